@@ -1,0 +1,1 @@
+//! HTCondor's config language and defaults.
