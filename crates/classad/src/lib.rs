@@ -1,6 +1,21 @@
 //! The ClassAd language, and the ad itself. No I/O.
 
+mod eval;
+mod expr;
+mod functions;
 mod intern;
+mod json;
+mod limits;
 mod name;
+mod number;
+mod operator;
+mod syntax;
+mod time;
+mod value;
 
+pub use eval::{Binding, Context, Scope};
+pub use expr::{Expr, Side};
 pub use name::Name;
+pub use syntax::SyntaxError;
+pub use time::AbsTime;
+pub use value::{List, Record, Value};

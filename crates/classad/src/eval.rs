@@ -1,0 +1,214 @@
+//! Evaluates expressions against a pair of ads.
+
+mod budget;
+mod lookup;
+
+use budget::Budget;
+use lookup::Active;
+pub(crate) use lookup::{Frame, Place, Role};
+
+use crate::expr::{Call, Chain, Expr, Node, Step};
+use crate::limits;
+use crate::name::Name;
+use crate::value::{Held, List, Members, Value};
+
+/// Anything in which attributes can be looked up.
+pub trait Scope: Sync {
+    fn lookup(&self, name: &Name) -> Option<Binding<'_>>;
+    fn names(&self) -> Vec<Name>;
+}
+
+/// What an attribute stands for.
+#[derive(Clone, Debug)]
+pub enum Binding<'a> {
+    Value(Value<'a>),
+    Expr(&'a Expr),
+}
+
+/// The ads and the time that an evaluation sees.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    now: i64,
+    my: &'a dyn Scope,
+    target: Option<&'a dyn Scope>,
+}
+
+impl<'a> Context<'a> {
+    /// `now` is in Unix seconds.
+    pub fn new(now: i64) -> Self {
+        Self { now, my: &Empty, target: None }
+    }
+
+    #[must_use]
+    pub fn my(self, my: &'a dyn Scope) -> Self {
+        Self { my, ..self }
+    }
+
+    #[must_use]
+    pub fn target(self, target: &'a dyn Scope) -> Self {
+        Self { target: Some(target), ..self }
+    }
+
+    /// Evaluates an attribute of `MY`; undefined if it has none of that name.
+    pub fn attribute(&self, name: &Name) -> Value<'a> {
+        match self.my.lookup(name) {
+            Some(Binding::Value(value)) => value,
+            Some(Binding::Expr(expr)) => expr.eval(self),
+            None => Value::Undefined,
+        }
+    }
+
+    pub(crate) fn run(&self, evaluate: impl FnOnce(&Evaluator<'_, 'a>) -> Value<'a>) -> Value<'a> {
+        let budget = Budget::new();
+        let value = evaluate(&Evaluator { context: self, budget: &budget, place: &Place::Ad(Role::My), active: None });
+        // Not even `isError` may see a limit being reached: the answer would depend on where that happened.
+        if budget.is_spent() { Value::Error } else { value }
+    }
+}
+
+struct Empty;
+
+impl Scope for Empty {
+    fn lookup(&self, _: &Name) -> Option<Binding<'_>> {
+        None
+    }
+
+    fn names(&self) -> Vec<Name> {
+        Vec::new()
+    }
+}
+
+/// An evaluation under way, as seen from one place in the ads.
+#[derive(Clone, Copy)]
+pub(crate) struct Evaluator<'s, 'a> {
+    context: &'s Context<'a>,
+    pub(crate) budget: &'s Budget,
+    place: &'s Place<'a>,
+    active: Option<&'s Active<'s>>,
+}
+
+impl<'a> Evaluator<'_, 'a> {
+    pub(crate) fn now(&self) -> i64 {
+        self.context.now
+    }
+
+    pub(crate) fn eval(&self, expr: &'a Expr) -> Value<'a> {
+        let Some(_level) = self.budget.descend(1) else { return Value::Error };
+        let expr = expr.bare();
+        match &expr.0 {
+            Node::Attribute(name, keyword) => self.unscoped(name, *keyword),
+            Node::Scoped(scoped) => self.scoped(scoped),
+            Node::Absolute(name) => self.absolute(name),
+            Node::Unary(operator, operand) => operator.apply(&self.eval(operand)),
+            Node::Chain(chain) => self.chain(chain),
+            Node::And(operands) => self.logical(operands, false),
+            Node::Or(operands) => self.logical(operands, true),
+            Node::Conditional(operands) => self.conditional(operands),
+            Node::Call(call) => self.call(call),
+            _ => self.constant(expr),
+        }
+    }
+
+    fn constant(&self, expr: &'a Expr) -> Value<'a> {
+        match &expr.0 {
+            Node::List(members) => Value::List(List(Members::Written(Held::Borrowed(members), self.place.clone()))),
+            Node::Record(fields) => self.record(Held::Borrowed(fields), self.place.clone()),
+            _ => self.paid(expr.as_literal().unwrap_or(Value::Error)),
+        }
+    }
+
+    /// `&&` when `decisive` is false, and `||` when it is true.
+    fn logical(&self, operands: &'a [Expr], decisive: bool) -> Value<'a> {
+        let mut undefined = false;
+        for operand in operands {
+            let value = self.eval(operand);
+            match value.as_bool() {
+                Some(truth) if truth == decisive => return Value::Bool(decisive),
+                Some(_) => {}
+                None if matches!(value, Value::Undefined) => undefined = true,
+                None => return Value::Error,
+            }
+        }
+        if undefined { Value::Undefined } else { Value::Bool(!decisive) }
+    }
+
+    pub(crate) fn conditional(&self, [condition, then, otherwise]: &'a [Expr; 3]) -> Value<'a> {
+        let condition = self.eval(condition);
+        match condition.as_bool() {
+            Some(truth) => self.eval(if truth { then } else { otherwise }),
+            None if matches!(condition, Value::Undefined) => Value::Undefined,
+            None => Value::Error,
+        }
+    }
+
+    fn chain(&self, chain: &'a Chain) -> Value<'a> {
+        let mut value = self.eval(&chain.first);
+        for step in &chain.steps {
+            value = match step {
+                Step::Binary(operator, operand) => operator.apply(&value, &self.eval(operand)),
+                Step::Select(name) => self.select(&value, name),
+                Step::Index(index) => self.subscript(&value, &self.eval(index)),
+                Step::Default(fallback) if matches!(value, Value::Undefined) => self.eval(fallback),
+                Step::Default(_) => continue,
+            };
+        }
+        value
+    }
+
+    fn call(&self, call: &'a Call) -> Value<'a> {
+        match call.function {
+            Some(function) => self.paid(function.call(self, &call.arguments)),
+            None => Value::Error,
+        }
+    }
+
+    fn subscript(&self, container: &Value<'a>, index: &Value<'a>) -> Value<'a> {
+        match (container, index) {
+            (Value::Error, _) | (_, Value::Error) => Value::Error,
+            (Value::Undefined, _) | (_, Value::Undefined) => Value::Undefined,
+            (Value::Record(record), Value::Str(name)) => {
+                self.own(&record.place(), &Name::new(name)).unwrap_or(Value::Undefined)
+            }
+            (Value::List(list), Value::Int(index)) => match (&list.0, usize::try_from(*index)) {
+                (Members::Written(_, place), Ok(index)) => self.at(place).member(list, index),
+                (Members::Built(_), Ok(index)) => self.member(list, index),
+                _ => Value::Error,
+            },
+            _ => Value::Error,
+        }
+    }
+
+    /// Evaluates the members here, as HTCondor's functions do, even if the list was written in the other ad.
+    pub(crate) fn members(&self, list: &List<'a>) -> impl Iterator<Item = Value<'a>> {
+        (0..list.len()).take_while(|_| !self.budget.is_spent()).map(|index| self.member(list, index))
+    }
+
+    fn member(&self, list: &List<'a>, index: usize) -> Value<'a> {
+        match &list.0 {
+            _ if index >= list.len() => Value::Error,
+            Members::Written(Held::Borrowed(members), _) => self.eval(&members[index]),
+            Members::Written(Held::Shared(members), _) => self.eval_transient(&members[index]),
+            Members::Built(members) => self.paid(members[index].clone()),
+        }
+    }
+
+    /// Builds a list, for as long as the budget lasts.
+    pub(crate) fn list(&self, members: impl Iterator<Item = Value<'a>>) -> Value<'a> {
+        members.take_while(|_| self.budget.spend(limits::STEPS_PER_MEMBER)).collect()
+    }
+
+    /// Pays for a string as it comes into play, which covers whatever then reads it once.
+    pub(crate) fn paid(&self, value: Value<'a>) -> Value<'a> {
+        match &value {
+            Value::Str(text) if !self.budget.spend_bytes(text.len()) => Value::Error,
+            _ => value,
+        }
+    }
+
+    pub(crate) fn at<'t>(&'t self, place: &'t Place<'a>) -> Evaluator<'t, 'a> {
+        Evaluator { place, ..*self }
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests;

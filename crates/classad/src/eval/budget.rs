@@ -1,0 +1,58 @@
+//! What one evaluation may still use.
+
+use std::cell::Cell;
+
+use crate::limits;
+
+/// Once any limit is reached it stays spent, and everything evaluates to `error` at once.
+pub(crate) struct Budget {
+    steps: Cell<usize>,
+    depth: Cell<u32>,
+}
+
+impl Budget {
+    pub(super) fn new() -> Self {
+        Self { steps: Cell::new(limits::STEPS), depth: Cell::new(0) }
+    }
+
+    pub(crate) fn is_spent(&self) -> bool {
+        self.steps.get() == 0
+    }
+
+    /// Whether there was enough.
+    pub(crate) fn spend(&self, steps: usize) -> bool {
+        self.steps.set(self.steps.get().saturating_sub(steps));
+        !self.is_spent()
+    }
+
+    pub(crate) fn spend_bytes(&self, bytes: usize) -> bool {
+        self.spend(bytes / limits::BYTES_PER_STEP)
+    }
+
+    pub(crate) fn exhaust(&self) {
+        self.steps.set(0);
+    }
+
+    /// Takes a step, and `levels` of the stack until the result is dropped.
+    pub(crate) fn descend(&self, levels: u32) -> Option<Level<'_>> {
+        let above = self.depth.get();
+        if above + levels > limits::DEPTH {
+            self.exhaust();
+        }
+        self.spend(1).then(|| {
+            self.depth.set(above + levels);
+            Level { budget: self, above }
+        })
+    }
+}
+
+pub(crate) struct Level<'b> {
+    budget: &'b Budget,
+    above: u32,
+}
+
+impl Drop for Level<'_> {
+    fn drop(&mut self) {
+        self.budget.depth.set(self.above);
+    }
+}

@@ -1,0 +1,247 @@
+//! What a name means: the two ads, the records inside them, and cycles.
+
+use std::sync::Arc;
+
+use super::{Binding, Evaluator, Scope};
+use crate::expr::{Expr, Field, Keyword, Scoped, field_order};
+use crate::limits;
+use crate::name::Name;
+use crate::value::{Held, List, Members, Origin, Record, Value};
+
+/// One of the context's two ads. Inside its target, `MY` means that target.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    My,
+    Target,
+}
+
+impl Role {
+    fn other(self) -> Self {
+        match self {
+            Self::My => Self::Target,
+            Self::Target => Self::My,
+        }
+    }
+}
+
+/// Where the search for a name begins.
+#[derive(Clone)]
+pub(crate) enum Place<'a> {
+    /// Around a record that a function made.
+    Nowhere,
+    Ad(Role),
+    Nested(Arc<Frame<'a>>),
+}
+
+/// A record, and what encloses it.
+pub(crate) struct Frame<'a> {
+    pub(crate) fields: Held<'a, Field>,
+    parent: Place<'a>,
+    /// The ad that all of it is in.
+    role: Option<Role>,
+    depth: u32,
+}
+
+impl Place<'_> {
+    fn role(&self) -> Option<Role> {
+        match self {
+            Self::Nowhere => None,
+            Self::Ad(role) => Some(*role),
+            Self::Nested(frame) => frame.role,
+        }
+    }
+
+    /// Ads share equal expressions, so an address alone does not tell them apart.
+    fn identity(&self) -> (Option<Role>, *const Field) {
+        (self.role(), if let Self::Nested(frame) = self { frame.fields.as_ptr() } else { std::ptr::null() })
+    }
+
+    fn detached<'any>(&self) -> Place<'any> {
+        match self {
+            Self::Nowhere => Place::Nowhere,
+            Self::Ad(role) => Place::Ad(*role),
+            Self::Nested(frame) => Place::Nested(frame.detached()),
+        }
+    }
+
+    fn depth(&self) -> u32 {
+        if let Self::Nested(frame) = self { frame.depth } else { 0 }
+    }
+}
+
+impl Frame<'_> {
+    fn detached<'any>(&self) -> Arc<Frame<'any>> {
+        let Self { fields, parent, role, depth } = self;
+        Arc::new(Frame { fields: fields.shared(), parent: parent.detached(), role: *role, depth: *depth })
+    }
+}
+
+/// An attribute whose evaluation has begun and not ended.
+pub(super) struct Active<'s> {
+    holder: (Option<Role>, *const Field),
+    name: &'s Name,
+    caller: Option<&'s Active<'s>>,
+}
+
+impl<'a> Evaluator<'_, 'a> {
+    /// Only a name that stands directly in an ad falls through to the other one: one inside a record does not.
+    pub(super) fn unscoped(&self, name: &Name, keyword: Option<Keyword>) -> Value<'a> {
+        match (self.search(self.place, name, keyword), self.place) {
+            (Some(value), _) => value,
+            (None, Place::Ad(role)) => self.own(&Place::Ad(role.other()), name).unwrap_or(Value::Undefined),
+            (None, _) => Value::Undefined,
+        }
+    }
+
+    pub(super) fn scoped(&self, Scoped { scope, in_target, name, keyword }: &Scoped) -> Value<'a> {
+        let role = match self.place {
+            Place::Ad(role) if *in_target => role.other(),
+            Place::Ad(role) => *role,
+            _ => {
+                let keyword = if *in_target { Keyword::Target } else { Keyword::My };
+                return self.select(&self.unscoped(scope, Some(keyword)), name);
+            }
+        };
+        self.ad(role).and_then(|_| self.search(&Place::Ad(role), name, *keyword)).unwrap_or(Value::Undefined)
+    }
+
+    /// While two ads are matched, the outermost scope is the match, which holds only `LEFT` and `RIGHT`.
+    pub(super) fn absolute(&self, name: &Name) -> Value<'a> {
+        let keyword = Keyword::of(name);
+        let is_side = matches!(keyword, Some(Keyword::Left | Keyword::Right | Keyword::CurrentTime));
+        match keyword {
+            _ if self.context.target.is_none() => self.search(&Place::Ad(Role::My), name, keyword),
+            Some(keyword) if is_side => self.meaning(keyword, &Place::Ad(Role::My)),
+            _ => None,
+        }
+        .unwrap_or(Value::Undefined)
+    }
+
+    /// `container.name`, which maps over a list.
+    pub(super) fn select(&self, container: &Value<'a>, name: &Name) -> Value<'a> {
+        let Some(_level) = self.budget.descend(2) else { return Value::Error };
+        match container {
+            Value::Undefined => Value::Undefined,
+            Value::Record(record) => self.search(&record.place(), name, Keyword::of(name)).unwrap_or(Value::Undefined),
+            Value::List(list) => self.select_each(list, name),
+            _ => Value::Error,
+        }
+    }
+
+    fn select_each(&self, list: &List<'a>, name: &Name) -> Value<'a> {
+        let Some(_level) = self.budget.descend(2) else { return Value::Error };
+        self.list(self.members(list).map(|member| self.select(&member, name)))
+    }
+
+    /// Looks outwards from `place`.
+    fn search(&self, mut place: &Place<'a>, name: &Name, keyword: Option<Keyword>) -> Option<Value<'a>> {
+        loop {
+            let found = self.own(place, name).or_else(|| self.meaning(keyword?, place));
+            match place {
+                Place::Nested(frame) if found.is_none() && self.budget.spend(1) => place = &frame.parent,
+                _ => return found,
+            }
+        }
+    }
+
+    /// Evaluates an attribute that `place` itself has.
+    pub(super) fn own(&self, place: &Place<'a>, name: &Name) -> Option<Value<'a>> {
+        let frame = match place {
+            Place::Nowhere => return None,
+            Place::Nested(frame) => frame,
+            Place::Ad(role) => {
+                return Some(match self.ad(*role)?.lookup(name)? {
+                    Binding::Value(value) => self.paid(value),
+                    Binding::Expr(expr) => self.enter(place, name, |inside| inside.eval(expr)),
+                });
+            }
+        };
+        let index = frame.fields.binary_search_by(|(field, _)| field_order(field, name)).ok()?;
+        Some(self.enter(place, name, |inside| match &frame.fields {
+            Held::Borrowed(fields) => inside.eval(&fields[index].1),
+            Held::Shared(fields) => inside.eval_transient(&fields[index].1),
+        }))
+    }
+
+    /// An attribute that needs its own value finds it undefined.
+    fn enter(&self, place: &Place<'a>, name: &Name, eval: impl FnOnce(&Evaluator<'_, 'a>) -> Value<'a>) -> Value<'a> {
+        let holder = place.identity();
+        let mut callers = std::iter::successors(self.active, |active| active.caller);
+        if callers.any(|active| active.holder == holder && active.name == name) {
+            return Value::Undefined;
+        }
+        eval(&Evaluator { place, active: Some(&Active { holder, name, caller: self.active }), ..*self })
+    }
+
+    fn meaning(&self, keyword: Keyword, place: &Place<'a>) -> Option<Value<'a>> {
+        let matching = self.context.target.is_some();
+        let meant = match (keyword, place) {
+            (Keyword::CurrentTime, _) => return Some(Value::Int(self.now())),
+            (Keyword::My | Keyword::This, _) => place,
+            (Keyword::Parent, Place::Nested(frame)) => &frame.parent,
+            (Keyword::Root, _) if matching => return Some(Value::Undefined),
+            (Keyword::Root, _) => &Place::Ad(Role::My),
+            (Keyword::Target | Keyword::Other, Place::Ad(role)) => &Place::Ad(role.other()),
+            (Keyword::Ad, Place::Ad(_)) if matching => place,
+            (Keyword::Left, Place::Ad(_)) if matching => &Place::Ad(Role::My),
+            (Keyword::Right, Place::Ad(_)) => &Place::Ad(Role::Target),
+            _ => return None,
+        };
+        self.whole(meant)
+    }
+
+    fn whole(&self, place: &Place<'a>) -> Option<Value<'a>> {
+        Some(Value::Record(Record(match place {
+            Place::Nowhere => return None,
+            Place::Ad(role) => Origin::Ad(self.ad(*role)?, *role),
+            Place::Nested(frame) => Origin::Nested(frame.clone()),
+        })))
+    }
+
+    fn ad(&self, role: Role) -> Option<&'a dyn Scope> {
+        match role {
+            Role::My => Some(self.context.my),
+            Role::Target => self.context.target,
+        }
+    }
+
+    pub(crate) fn record(&self, fields: Held<'a, Field>, parent: Place<'a>) -> Value<'a> {
+        let depth = parent.depth() + 1;
+        if depth > limits::RECORD_DEPTH {
+            self.budget.exhaust();
+        }
+        self.budget.spend(limits::STEPS_PER_MEMBER);
+        Value::Record(Record(Origin::Nested(Arc::new(Frame { fields, role: parent.role(), parent, depth }))))
+    }
+
+    /// Evaluates an expression that will not live as long as its value must.
+    pub(crate) fn eval_transient(&self, expr: &Expr) -> Value<'a> {
+        let brief: &Evaluator<'_, '_> = self;
+        self.detached(brief.eval(expr))
+    }
+
+    fn detached(&self, value: Value<'_>) -> Value<'a> {
+        let Some(_level) = self.budget.descend(4) else { return Value::Error };
+        let place = |place: &Place<'_>| {
+            self.budget.spend(place.depth() as usize * limits::STEPS_PER_MEMBER);
+            place.detached()
+        };
+        match value {
+            Value::Undefined => Value::Undefined,
+            Value::Error => Value::Error,
+            Value::Bool(value) => Value::Bool(value),
+            Value::Int(value) => Value::Int(value),
+            Value::Real(value) => Value::Real(value),
+            Value::Str(text) => self.paid(text.into_owned().into()),
+            Value::AbsTime(time) => Value::AbsTime(time),
+            Value::RelTime(seconds) => Value::RelTime(seconds),
+            Value::Record(record) => self.whole(&place(&record.place())).unwrap_or(Value::Undefined),
+            Value::List(List(Members::Written(members, at))) => {
+                Value::List(List(Members::Written(members.shared(), place(&at))))
+            }
+            Value::List(List(Members::Built(members))) => {
+                self.list(members.iter().map(|member| self.detached(member.clone())))
+            }
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! The expression tree, and what can be learned from it without evaluating it.
+
+use std::sync::Arc;
+
+use crate::eval::Context;
+use crate::functions::{Function, Reads};
+use crate::name::Name;
+use crate::operator::{Binary, Unary};
+use crate::syntax::{self, Dialect, SyntaxError};
+use crate::time::AbsTime;
+use crate::value::Value;
+
+/// A parsed expression. It prints in wire syntax.
+#[derive(Clone, PartialEq)]
+pub struct Expr(pub(crate) Node);
+
+/// Where a reference asks for its attribute to be looked up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
+    My,
+    Target,
+    /// In `MY`, and failing that in `TARGET`.
+    Unscoped,
+}
+
+impl Expr {
+    /// Parses the daemons' syntax, in which the only escape in a string is `\"`.
+    pub fn parse(text: &str) -> Result<Self, SyntaxError> {
+        syntax::parse(text, Dialect::Old, 0)
+    }
+
+    /// Parses new syntax, in which strings have C's escapes.
+    pub fn parse_new(text: &str) -> Result<Self, SyntaxError> {
+        syntax::parse(text, Dialect::New, 0)
+    }
+
+    pub fn eval<'a>(&'a self, context: &Context<'a>) -> Value<'a> {
+        context.run(|evaluator| evaluator.eval(self))
+    }
+
+    /// Visits every attribute that this names directly, in order and with repeats.
+    pub fn references(&self, visit: &mut dyn FnMut(Side, &Name)) {
+        match &self.0 {
+            Node::Attribute(_, Some(Keyword::My | Keyword::Target)) => {}
+            Node::Attribute(name, _) | Node::Absolute(name) => visit(Side::Unscoped, name),
+            Node::Scoped(scoped) => visit(scoped.side(), &scoped.name),
+            _ => self.children(&mut |child| child.references(visit)),
+        }
+    }
+
+    /// Whether the value can depend on more than the time and on what [`Expr::references`] visits.
+    pub fn is_dynamic(&self) -> bool {
+        let is_ad = |keyword: Option<Keyword>| keyword.is_some_and(|keyword| keyword != Keyword::CurrentTime);
+        match &self.0 {
+            Node::Attribute(_, keyword) => is_ad(*keyword),
+            Node::Scoped(scoped) => is_ad(scoped.keyword),
+            Node::Absolute(_) => true,
+            // A name that a record lacks is looked up in whichever ad holds the record.
+            Node::Chain(chain) if chain.steps.iter().any(|step| matches!(step, Step::Select(_))) => true,
+            // Functions evaluate a list's members where they are called, which may be in the other ad.
+            Node::List(_) => self.has_references() || self.any_child(Self::is_dynamic),
+            Node::Call(call) if call.reads() == Reads::Anything => true,
+            Node::Call(call) if call.reads() == Reads::Lists => self.any_child(|argument| match argument.0 {
+                Node::List(_) => argument.any_child(Self::is_dynamic),
+                _ => argument.is_dynamic(),
+            }),
+            _ => self.any_child(Self::is_dynamic),
+        }
+    }
+
+    /// The operands of the top-level `&&`, through parentheses and in order.
+    pub fn conjuncts(&self) -> Vec<&Self> {
+        let (mut found, mut pending) = (Vec::new(), vec![self]);
+        while let Some(expr) = pending.pop().map(Self::bare) {
+            match &expr.0 {
+                Node::And(operands) => pending.extend(operands.iter().rev()),
+                _ => found.push(expr),
+            }
+        }
+        found
+    }
+
+    /// The attribute, if this is nothing but a reference to one.
+    pub fn as_reference(&self) -> Option<(Side, &Name)> {
+        match &self.bare().0 {
+            Node::Attribute(name, None) => Some((Side::Unscoped, name)),
+            Node::Scoped(scoped) if scoped.keyword.is_none() => Some((scoped.side(), &scoped.name)),
+            _ => None,
+        }
+    }
+
+    /// The parts of `attribute == literal` or `attribute =?= literal`, in either order.
+    pub fn as_equality(&self) -> Option<(Side, &Name, Value<'_>)> {
+        let Node::Chain(chain) = &self.bare().0 else { return None };
+        let [Step::Binary(Binary::Equal | Binary::Is, second)] = &*chain.steps else { return None };
+        [(&chain.first, second), (second, &chain.first)].into_iter().find_map(|(reference, literal)| {
+            let (side, name) = reference.as_reference()?;
+            Some((side, name, literal.bare().as_literal()?))
+        })
+    }
+
+    pub(crate) fn as_literal(&self) -> Option<Value<'_>> {
+        Some(match &self.0 {
+            Node::Undefined => Value::Undefined,
+            Node::Error => Value::Error,
+            Node::Bool(value) => Value::Bool(*value),
+            Node::Int(value) => Value::Int(*value),
+            Node::Real(value) => Value::Real(*value),
+            Node::Str(text) => Value::from(&**text),
+            Node::AbsTime(time) => Value::AbsTime(*time),
+            Node::RelTime(seconds) => Value::RelTime(*seconds),
+            _ => return None,
+        })
+    }
+
+    /// Without the parentheses around it.
+    pub(crate) fn bare(mut self: &Self) -> &Self {
+        while let Node::Parenthesized(inner) = &self.0 {
+            self = inner;
+        }
+        self
+    }
+
+    pub(crate) fn children<'a>(&'a self, visit: &mut dyn FnMut(&'a Self)) {
+        match &self.0 {
+            Node::Parenthesized(operand) | Node::Unary(_, operand) => visit(operand),
+            Node::And(operands) | Node::Or(operands) => operands.iter().for_each(visit),
+            Node::Conditional(operands) => operands.iter().for_each(visit),
+            Node::List(members) => members.iter().for_each(visit),
+            Node::Call(call) => call.arguments.iter().for_each(visit),
+            Node::Record(fields) => fields.iter().for_each(|(_, expr)| visit(expr)),
+            Node::Chain(chain) => {
+                visit(&chain.first);
+                for step in &chain.steps {
+                    if let Step::Binary(_, operand) | Step::Index(operand) | Step::Default(operand) = step {
+                        visit(operand);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn any_child(&self, test: impl Fn(&Self) -> bool) -> bool {
+        let mut found = false;
+        self.children(&mut |child| found = found || test(child));
+        found
+    }
+
+    fn has_references(&self) -> bool {
+        let mut found = false;
+        self.references(&mut |_, _| found = true);
+        found
+    }
+}
+
+/// Runs of operators are flat, so the height of a tree follows its brackets, not its length.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Node {
+    Undefined,
+    Error,
+    Bool(bool),
+    Int(i64),
+    Real(f64),
+    Str(Box<str>),
+    AbsTime(AbsTime),
+    RelTime(f64),
+    Attribute(Name, Option<Keyword>),
+    Scoped(Scoped),
+    /// `.name`: looked up in the outermost scope.
+    Absolute(Name),
+    /// Kept, because `unparse()` shows them.
+    Parenthesized(Box<Expr>),
+    Unary(Unary, Box<Expr>),
+    Chain(Box<Chain>),
+    And(Box<[Expr]>),
+    Or(Box<[Expr]>),
+    Conditional(Box<[Expr; 3]>),
+    Call(Box<Call>),
+    /// Counted, like a record, so that a value can outlive the text that `eval()` parsed.
+    List(Arc<[Expr]>),
+    /// In [`field_order`], without repeats.
+    Record(Arc<[Field]>),
+}
+
+pub(crate) type Field = (Name, Expr);
+
+/// The order in which HTCondor keeps and prints the attributes of a record.
+pub(crate) fn field_order(a: &Name, b: &Name) -> std::cmp::Ordering {
+    let (a, b) = (a.as_str(), b.as_str());
+    a.len().cmp(&b.len()).then_with(|| crate::operator::compare_ignoring_case(a, b))
+}
+
+/// Of fields with one name, the first gives the spelling and the last the value.
+pub(crate) fn sorted_fields(mut fields: Vec<Field>) -> Arc<[Field]> {
+    fields.sort_by(|a, b| field_order(&a.0, &b.0));
+    fields.dedup_by(|later, first| {
+        let repeated = later.0 == first.0;
+        if repeated {
+            std::mem::swap(&mut later.1, &mut first.1);
+        }
+        repeated
+    });
+    fields.into()
+}
+
+/// `MY.name` or `TARGET.name`.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Scoped {
+    /// `MY` or `TARGET`, as it was spelled.
+    pub(crate) scope: Name,
+    pub(crate) in_target: bool,
+    pub(crate) name: Name,
+    pub(crate) keyword: Option<Keyword>,
+}
+
+impl Scoped {
+    fn side(&self) -> Side {
+        if self.in_target { Side::Target } else { Side::My }
+    }
+}
+
+/// An operand, and what is done to it from left to right.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Chain {
+    pub(crate) first: Expr,
+    pub(crate) steps: Box<[Step]>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) enum Step {
+    Binary(Binary, Expr),
+    /// `.name`
+    Select(Name),
+    /// `[index]`
+    Index(Expr),
+    /// `?: fallback`
+    Default(Expr),
+}
+
+#[derive(Clone)]
+pub(crate) struct Call {
+    pub(crate) name: Name,
+    /// Calling an unknown function is an error of evaluation, not of syntax.
+    pub(crate) function: Option<&'static Function>,
+    pub(crate) arguments: Box<[Expr]>,
+}
+
+impl Call {
+    fn reads(&self) -> Reads {
+        self.function.map_or(Reads::Arguments, |function| function.reads)
+    }
+}
+
+impl PartialEq for Call {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name && self.arguments == other.arguments
+    }
+}
+
+/// What a name means when no attribute has it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Keyword {
+    My,
+    This,
+    Parent,
+    Root,
+    CurrentTime,
+    // These exist only while two ads are matched.
+    Target,
+    Other,
+    Ad,
+    Left,
+    Right,
+}
+
+impl Keyword {
+    pub(crate) fn of(name: &Name) -> Option<Self> {
+        const ALL: [(&str, Keyword); 11] = [
+            ("my", Keyword::My),
+            ("self", Keyword::This),
+            ("parent", Keyword::Parent),
+            ("root", Keyword::Root),
+            ("toplevel", Keyword::Root),
+            ("CurrentTime", Keyword::CurrentTime),
+            ("target", Keyword::Target),
+            ("other", Keyword::Other),
+            ("ad", Keyword::Ad),
+            ("left", Keyword::Left),
+            ("right", Keyword::Right),
+        ];
+        ALL.iter().find(|(word, _)| name.is(word)).map(|(_, keyword)| *keyword)
+    }
+}

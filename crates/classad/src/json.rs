@@ -1,0 +1,54 @@
+//! Values as JSON, in the form that `condor_status -json` has.
+
+use serde_json::Value as Json;
+
+use crate::expr::{Expr, Field, Node};
+use crate::value::{Contents, List, Members, Value};
+use crate::{Binding, Scope};
+
+impl Value<'_> {
+    /// `undefined` is `null`. What JSON cannot hold becomes the string `/Expr(…)/`.
+    pub fn to_json(&self) -> Json {
+        match self {
+            Self::Undefined => Json::Null,
+            Self::Bool(value) => (*value).into(),
+            Self::Int(value) => (*value).into(),
+            Self::Real(value) if value.is_finite() => (*value).into(),
+            Self::Str(text) => (**text).into(),
+            Self::List(List(Members::Built(members))) => members.iter().map(Self::to_json).collect(),
+            Self::List(List(Members::Written(members, _))) => members.iter().map(Expr::to_json).collect(),
+            Self::Record(record) => match record.contents() {
+                Contents::Fields(fields) => object(fields),
+                Contents::Ad(ad) => whole(ad),
+            },
+            _ => quoted(self),
+        }
+    }
+}
+
+impl Expr {
+    /// As [`Value::to_json`], with nothing evaluated.
+    pub(crate) fn to_json(&self) -> Json {
+        match &self.0 {
+            Node::List(members) => members.iter().map(Self::to_json).collect(),
+            Node::Record(fields) => object(fields),
+            _ => self.as_literal().map_or_else(|| quoted(self), |value| value.to_json()),
+        }
+    }
+}
+
+fn object(fields: &[Field]) -> Json {
+    fields.iter().map(|(name, expr)| (name.as_str(), expr.to_json())).collect()
+}
+
+fn whole(ad: &dyn Scope) -> Json {
+    let json = |binding| match binding {
+        Binding::Value(value) => value.to_json(),
+        Binding::Expr(expr) => expr.to_json(),
+    };
+    ad.names().iter().filter_map(|name| Some((name.as_str(), json(ad.lookup(name)?)))).collect()
+}
+
+fn quoted(source: &dyn std::fmt::Display) -> Json {
+    format!("/Expr({source})/").into()
+}

@@ -1,0 +1,20 @@
+//! The caps that keep any input within a 2 MiB stack, and within bounded time and memory.
+
+/// The longest source text, in bytes.
+pub(crate) const SOURCE_BYTES: usize = 4 << 20;
+
+/// How deep the parser goes. An operator that nests costs one, and a bracket costs [`BRACKET`].
+pub(crate) const NESTING: u32 = 600;
+pub(crate) const BRACKET: u32 = 3;
+
+/// How deep an evaluation goes, through operators, calls and attributes.
+pub(crate) const DEPTH: u32 = 600;
+
+/// How many records may enclose one another.
+pub(crate) const RECORD_DEPTH: u32 = NESTING / BRACKET;
+
+/// The work of one evaluation. Text is paid for by its length, so this bounds memory as well as time.
+pub(crate) const STEPS: usize = 10_000_000;
+pub(crate) const BYTES_PER_STEP: usize = 8;
+/// For each member of a list that an evaluation builds.
+pub(crate) const STEPS_PER_MEMBER: usize = 8;

@@ -1,0 +1,18 @@
+//! From text to expressions, and back.
+
+mod error;
+mod lexer;
+mod parser;
+mod printer;
+
+pub use error::SyntaxError;
+pub(crate) use lexer::{is_space, scalar};
+pub(crate) use parser::parse;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Dialect {
+    /// What daemons speak: a backslash escapes only a quote.
+    Old,
+    /// C's escapes. `eval()` reads it and `unparse()` writes it.
+    New,
+}

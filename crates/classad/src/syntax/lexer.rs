@@ -1,0 +1,243 @@
+//! Splits source text into tokens.
+
+use std::borrow::Cow;
+
+use super::Dialect;
+use super::error::Problem;
+use crate::limits;
+use crate::operator::Binary;
+use crate::value::Value;
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Token<'a> {
+    Undefined,
+    Error,
+    Bool(bool),
+    Int(i64),
+    Real(f64),
+    Str(Cow<'a, str>),
+    Name(Cow<'a, str>),
+    Operator(Binary),
+    And,
+    Or,
+    Elvis,
+    /// Any other single byte; the parser knows which of them it wants.
+    Mark(u8),
+    Bad(Problem),
+    End,
+}
+
+/// The value of a wire text that is one scalar, if reading it needs no allocation.
+pub(crate) fn scalar(text: &str) -> Option<Value<'_>> {
+    match text.as_bytes() {
+        long if long.len() > limits::SOURCE_BYTES => None,
+        [b'"', inner @ .., b'"'] => memchr::memchr2(b'"', 0, inner).is_none().then(|| text[1..text.len() - 1].into()),
+        [b'0'..=b'9' | b'.', ..] | [b'-', b'0'..=b'9' | b'.', ..] => match number(text) {
+            (Token::Int(value), length) if length == text.len() => Some(Value::Int(value)),
+            (Token::Real(value), length) if length == text.len() => Some(Value::Real(value)),
+            _ => None,
+        },
+        _ => match keyword(text)? {
+            Token::Bool(value) => Some(Value::Bool(value)),
+            Token::Undefined => Some(Value::Undefined),
+            Token::Error => Some(Value::Error),
+            _ => None,
+        },
+    }
+}
+
+pub(super) struct Lexer<'a> {
+    source: &'a str,
+    position: usize,
+    dialect: Dialect,
+    /// After an operand, `-1` is a subtraction; anywhere else it is a number.
+    after_operand: bool,
+}
+
+impl<'a> Lexer<'a> {
+    pub(super) fn new(source: &'a str, dialect: Dialect) -> Self {
+        Self { source, position: 0, dialect, after_operand: false }
+    }
+
+    /// The next token, and the offset at which it starts.
+    pub(super) fn next(&mut self) -> (Token<'a>, usize) {
+        if let Err(problem) = self.skip_blanks() {
+            return (Token::Bad(problem), self.position);
+        }
+        let start = self.position;
+        let (token, length) = self.token(&self.source[start..]);
+        self.position += length;
+        self.after_operand = match token {
+            Token::Operator(_) | Token::And | Token::Or | Token::Elvis => false,
+            Token::Mark(mark) => b".)]}".contains(&mark),
+            _ => true,
+        };
+        (token, start)
+    }
+
+    fn skip_blanks(&mut self) -> Result<(), Problem> {
+        loop {
+            let rest = self.source[self.position..].trim_start_matches(is_space);
+            self.position = self.source.len() - rest.len();
+            self.position += match rest.as_bytes() {
+                [b'/', b'/', ..] => rest.find('\n').unwrap_or(rest.len()),
+                [b'/', b'*', ..] => rest[2..].find("*/").ok_or(Problem::Unclosed("comment"))? + 4,
+                _ => return Ok(()),
+            };
+        }
+    }
+
+    fn token(&self, rest: &'a str) -> (Token<'a>, usize) {
+        let operator = |operator: Binary| (Token::Operator(operator), operator.symbol().len());
+        match rest.as_bytes() {
+            [] => (Token::End, 0),
+            [b'0'..=b'9', ..] | [b'.', b'0'..=b'9', ..] => number(rest),
+            [b'-', b'0'..=b'9', ..] | [b'-', b'.', b'0'..=b'9', ..] if !self.after_operand => number(rest),
+            [b'a'..=b'z' | b'A'..=b'Z' | b'_', ..] => {
+                let word = &rest[..rest.bytes().take_while(|b| b.is_ascii_alphanumeric() || *b == b'_').count()];
+                (keyword(word).unwrap_or(Token::Name(word.into())), word.len())
+            }
+            [quote @ (b'"' | b'\''), ..] => {
+                let quoted = match self.dialect {
+                    Dialect::Old => old_string(rest, *quote),
+                    Dialect::New => new_string(rest, *quote),
+                };
+                match quoted {
+                    Ok((text, _)) if text.contains('\0') => (Token::Bad(Problem::Nul), 0),
+                    Ok((text, length)) if *quote == b'"' => (Token::Str(text), length),
+                    Ok((text, length)) => (Token::Name(text), length),
+                    Err(problem) => (Token::Bad(problem), 0),
+                }
+            }
+            [b'?', ..] => match rest[1..].trim_start_matches(is_space).strip_prefix(':') {
+                Some(after) => (Token::Elvis, rest.len() - after.len()),
+                None => (Token::Mark(b'?'), 1),
+            },
+            [b'&', b'&', ..] => (Token::And, 2),
+            [b'|', b'|', ..] => (Token::Or, 2),
+            [b'=', b'?', b'=', ..] => operator(Binary::Is),
+            [b'=', b'!', b'=', ..] => operator(Binary::Isnt),
+            [b'=', b'=', ..] => operator(Binary::Equal),
+            [b'!', b'=', ..] => operator(Binary::NotEqual),
+            [b'<', b'=', ..] => operator(Binary::LessOrEqual),
+            [b'<', b'<', ..] => operator(Binary::ShiftLeft),
+            [b'<', ..] => operator(Binary::Less),
+            [b'>', b'=', ..] => operator(Binary::GreaterOrEqual),
+            [b'>', b'>', b'>', ..] => operator(Binary::ShiftRightUnsigned),
+            [b'>', b'>', ..] => operator(Binary::ShiftRight),
+            [b'>', ..] => operator(Binary::Greater),
+            [b'+', ..] => operator(Binary::Add),
+            [b'-', ..] => operator(Binary::Subtract),
+            [b'*', ..] => operator(Binary::Multiply),
+            [b'/', ..] => operator(Binary::Divide),
+            [b'%', ..] => operator(Binary::Remainder),
+            [b'&', ..] => operator(Binary::BitAnd),
+            [b'|', ..] => operator(Binary::BitOr),
+            [b'^', ..] => operator(Binary::BitXor),
+            [mark, ..] => (Token::Mark(*mark), rest.ceil_char_boundary(1)),
+        }
+    }
+}
+
+/// C's `isspace`.
+pub(crate) fn is_space(c: char) -> bool {
+    matches!(c, ' ' | '\t'..='\r')
+}
+
+pub(super) fn keyword(word: &str) -> Option<Token<'static>> {
+    let is = |keyword: &str| word.eq_ignore_ascii_case(keyword);
+    Some(match word.len() {
+        2 if is("is") => Token::Operator(Binary::Is),
+        4 if is("true") => Token::Bool(true),
+        4 if is("isnt") => Token::Operator(Binary::Isnt),
+        5 if is("false") => Token::Bool(false),
+        5 if is("error") => Token::Error,
+        9 if is("undefined") => Token::Undefined,
+        _ => return None,
+    })
+}
+
+fn number(text: &str) -> (Token<'static>, usize) {
+    let bytes = text.as_bytes();
+    let digits = |from: usize| from + bytes[from..].iter().take_while(|b| b.is_ascii_digit()).count();
+    let sign = usize::from(bytes[0] == b'-');
+    let whole = digits(sign);
+    let mut end = whole;
+    if bytes.get(end) == Some(&b'.') {
+        end = digits(whole + 1);
+        if end == whole + 1 {
+            return (Token::Bad(Problem::Expected("a number with digits after its point")), 0);
+        }
+    }
+    if let Some(b'e' | b'E') = bytes.get(end) {
+        end = digits(end + 1 + usize::from(matches!(bytes.get(end + 1), Some(b'+' | b'-'))));
+    }
+    let token = match &bytes[..end] {
+        _ if end > whole => text[..end]
+            .parse()
+            .map_or(Token::Bad(Problem::Expected("a number with digits in its exponent")), Token::Real),
+        [b'0', _, ..] => Token::Bad(Problem::LeadingZero),
+        // HTCondor lets `-017` through, as a decimal, but not `-018`.
+        [b'-', b'0', rest @ ..] if rest.iter().any(|digit| *digit > b'7') => Token::Bad(Problem::LeadingZero),
+        // It reads an integer that does not fit as zero.
+        _ => Token::Int(text[..end].parse().unwrap_or(0)),
+    };
+    (token, end)
+}
+
+fn unclosed(quote: u8) -> Problem {
+    Problem::Unclosed(if quote == b'"' { "string" } else { "quoted name" })
+}
+
+/// A backslash escapes a quote, unless that quote ends the line.
+fn old_string(source: &str, quote: u8) -> Result<(Cow<'_, str>, usize), Problem> {
+    let bytes = source.as_bytes();
+    let (mut unescaped, mut start) = (String::new(), 1);
+    for at in memchr::memchr_iter(quote, bytes).skip(1) {
+        if bytes[at - 1] == b'\\' && !matches!(bytes.get(at + 1), None | Some(b'\n')) {
+            unescaped.push_str(&source[start..at - 1]);
+            start = at;
+        } else if start == 1 {
+            return Ok((source[1..at].into(), at + 1));
+        } else {
+            return Ok(((unescaped + &source[start..at]).into(), at + 1));
+        }
+    }
+    Err(unclosed(quote))
+}
+
+/// As in C, strings with only space between them are one.
+fn new_string(source: &str, quote: u8) -> Result<(Cow<'_, str>, usize), Problem> {
+    let mut text = Vec::new();
+    let mut rest = &source.as_bytes()[1..];
+    loop {
+        let (byte, after) = match rest {
+            [] => return Err(unclosed(quote)),
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', after @ ..] => (octal(&[*a, *b, *c]), after),
+            [b'\\', a @ b'0'..=b'7', b @ b'0'..=b'7', after @ ..] => (octal(&[*a, *b]), after),
+            [b'\\', a @ b'0'..=b'7', after @ ..] => (octal(&[*a]), after),
+            [b'\\', letter, after @ ..] => {
+                (CONTROLS.iter().find(|(name, _)| name == letter).map_or(*letter, |(_, control)| *control), after)
+            }
+            [byte, after @ ..] if *byte != quote => (*byte, after),
+            [_, after @ ..] => {
+                let length = source.len() - after.len();
+                match source[length..].trim_start_matches(is_space).as_bytes() {
+                    [next, after @ ..] if *next == quote => rest = after,
+                    _ => return Ok((String::from_utf8_lossy(&text).into_owned().into(), length)),
+                }
+                continue;
+            }
+        };
+        text.push(byte);
+        rest = after;
+    }
+}
+
+/// The letters that follow a backslash in new syntax, and what they stand for.
+pub(super) const CONTROLS: [(u8, u8); 8] =
+    [(b'a', 7), (b'b', 8), (b't', 9), (b'n', 10), (b'v', 11), (b'f', 12), (b'r', 13), (b'\\', b'\\')];
+
+fn octal(digits: &[u8]) -> u8 {
+    digits.iter().fold(0, |value, digit| value * 8 + (digit - b'0'))
+}

@@ -1,0 +1,270 @@
+//! Writes expressions and values as text.
+
+use std::fmt::{self, Write};
+
+use super::Dialect;
+use super::lexer::{CONTROLS, keyword};
+use crate::expr::{Chain, Expr, Node, Step, field_order};
+use crate::name::Name;
+use crate::number::Scientific;
+use crate::operator::{Binary, Unary};
+use crate::time::Interval;
+use crate::value::{Contents, List, Members, Record, Value};
+use crate::{Binding, Scope};
+
+impl fmt::Display for Expr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Printer::new(f, Dialect::Old).expr(self)
+    }
+}
+
+impl fmt::Debug for Expr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl fmt::Display for Value<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Printer::new(f, Dialect::Old).value(self)
+    }
+}
+
+/// The old dialect parses back to what was printed. The new one is, byte for byte, what HTCondor's `unparse()` gives.
+pub(crate) struct Printer<'w> {
+    out: &'w mut dyn Write,
+    dialect: Dialect,
+    /// Whether what is being printed ends the text.
+    last: bool,
+}
+
+impl<'w> Printer<'w> {
+    pub(crate) fn new(out: &'w mut dyn Write, dialect: Dialect) -> Self {
+        Self { out, dialect, last: true }
+    }
+
+    pub(crate) fn expr(&mut self, expr: &Expr) -> fmt::Result {
+        match &expr.0 {
+            Node::Parenthesized(inner) => self.bracketed("(", [&**inner], "", ")", Self::expr),
+            Node::Unary(operator, operand) => self.unary(*operator, operand),
+            Node::Chain(chain) => self.chain(chain),
+            Node::And(operands) => self.separated(operands, " && ", Self::expr),
+            Node::Or(operands) => self.separated(operands, " || ", Self::expr),
+            Node::Conditional(operands) => self.conditional(operands),
+            Node::Call(call) => {
+                self.name(&call.name).and_then(|()| self.bracketed("(", &call.arguments, ",", ")", Self::expr))
+            }
+            Node::List(members) => self.bracketed("{ ", members.iter(), ",", " }", Self::expr),
+            Node::Record(fields) => self.fields(fields),
+            _ => self.leaf(expr),
+        }
+    }
+
+    pub(crate) fn value(&mut self, value: &Value<'_>) -> fmt::Result {
+        match value {
+            Value::List(List(Members::Written(members, _))) => {
+                self.bracketed("{ ", members.iter(), ",", " }", Self::expr)
+            }
+            Value::List(List(Members::Built(members))) => self.bracketed("{ ", members.iter(), ",", " }", Self::value),
+            Value::Record(record) => self.record(record),
+            _ => self.scalar(value),
+        }
+    }
+
+    fn leaf(&mut self, expr: &Expr) -> fmt::Result {
+        match &expr.0 {
+            Node::Attribute(name, _) => self.name(name),
+            Node::Scoped(scoped) => self.name(&scoped.scope).and_then(|()| self.selection(&scoped.name)),
+            Node::Absolute(name) => self.out.write_char('.').and_then(|()| self.name(name)),
+            _ => expr.as_literal().map_or(Ok(()), |value| self.scalar(&value)),
+        }
+    }
+
+    fn scalar(&mut self, value: &Value<'_>) -> fmt::Result {
+        match value {
+            Value::Undefined => self.out.write_str("undefined"),
+            Value::Error => self.out.write_str("error"),
+            Value::Bool(value) => write!(self.out, "{value}"),
+            Value::Int(value) => write!(self.out, "{value}"),
+            Value::Real(value) => self.real(*value),
+            Value::Str(text) => self.string(text),
+            Value::AbsTime(time) => write!(self.out, "absTime(\"{time}\")"),
+            Value::RelTime(seconds) => write!(self.out, "relTime(\"{}\")", Interval(*seconds)),
+            Value::List(_) | Value::Record(_) => self.value(value),
+        }
+    }
+
+    fn real(&mut self, value: f64) -> fmt::Result {
+        if !value.is_finite() {
+            write!(self.out, "real(\"{}\")", Scientific(value))
+        } else if self.dialect == Dialect::Old || value == 0.0 {
+            write!(self.out, "{value:?}")
+        } else {
+            write!(self.out, "{}", Scientific(value))
+        }
+    }
+
+    /// Old syntax has no literal for a quote before a newline, nor for a final backslash in the middle of a line.
+    /// Printed plainly they would end the string in the wrong place, so they become calls that give the same value.
+    fn string(&mut self, text: &str) -> fmt::Result {
+        if self.dialect == Dialect::New {
+            self.quoted(text, '"')
+        } else if text.contains("\"\n") {
+            self.bracketed("strcat(", text.split_inclusive('"'), ",", ")", Self::string)
+        } else if text.ends_with('\\') && !self.last {
+            self.out.write_str("substr(")?;
+            self.quoted(&format!("{text} "), '"')?;
+            self.out.write_str(",0,-1)")
+        } else {
+            self.quoted(text, '"')
+        }
+    }
+
+    fn quoted(&mut self, text: &str, quote: char) -> fmt::Result {
+        self.out.write_char(quote)?;
+        for (index, piece) in text.split(quote).enumerate() {
+            if index > 0 {
+                write!(self.out, "\\{quote}")?;
+            }
+            match self.dialect {
+                Dialect::Old => self.out.write_str(piece)?,
+                Dialect::New => piece.bytes().try_for_each(|byte| self.escaped(byte))?,
+            }
+        }
+        self.out.write_char(quote)
+    }
+
+    fn escaped(&mut self, byte: u8) -> fmt::Result {
+        match CONTROLS.iter().find(|(_, control)| *control == byte) {
+            Some((letter, _)) => write!(self.out, "\\{}", char::from(*letter)),
+            None if matches!(byte, b' '..=b'~') => self.out.write_char(byte.into()),
+            None => write!(self.out, "\\{byte:03o}"),
+        }
+    }
+
+    fn name(&mut self, name: &Name) -> fmt::Result {
+        let text = name.as_str();
+        let plain = text.starts_with(|c: char| !c.is_ascii_digit())
+            && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
+            && keyword(text).is_none()
+            && !(self.dialect == Dialect::New && name.is("parent"));
+        if plain { self.out.write_str(text) } else { self.quoted(text, '\'') }
+    }
+
+    fn selection(&mut self, name: &Name) -> fmt::Result {
+        self.out.write_char('.')?;
+        match self.dialect {
+            Dialect::Old => self.name(name),
+            Dialect::New => self.out.write_str(name.as_str()),
+        }
+    }
+
+    fn unary(&mut self, operator: Unary, operand: &Expr) -> fmt::Result {
+        let leading = if let Node::Chain(chain) = &operand.0 { &chain.first } else { operand };
+        // `-1` is a literal, which binds more tightly than the operator in `- 1`.
+        let apart = operator == Unary::Minus && matches!(leading.0, Node::Int(_) | Node::Real(_));
+        match self.dialect {
+            Dialect::New => write!(self.out, " {}", operator.symbol()),
+            Dialect::Old => write!(self.out, "{}{}", operator.symbol(), if apart { " " } else { "" }),
+        }?;
+        self.expr(operand)
+    }
+
+    fn chain(&mut self, chain: &Chain) -> fmt::Result {
+        let last = std::mem::replace(&mut self.last, false);
+        self.expr(&chain.first)?;
+        let mut after_integer = matches!(chain.first.0, Node::Int(_));
+        for (index, step) in chain.steps.iter().enumerate() {
+            self.last = last && index + 1 == chain.steps.len();
+            self.step(step, std::mem::take(&mut after_integer))?;
+        }
+        self.last = last;
+        Ok(())
+    }
+
+    fn step(&mut self, step: &Step, after_integer: bool) -> fmt::Result {
+        let (symbol, operand) = match step {
+            // `1.a` would read as a broken real.
+            Step::Select(name) if after_integer && self.dialect == Dialect::Old => {
+                return self.out.write_char(' ').and_then(|()| self.selection(name));
+            }
+            Step::Select(name) => return self.selection(name),
+            Step::Index(index) => return self.bracketed("[", [index], "", "]", Self::expr),
+            Step::Default(fallback) => ("?:", fallback),
+            Step::Binary(Binary::Is, operand) if self.dialect == Dialect::New => ("is", operand),
+            Step::Binary(Binary::Isnt, operand) if self.dialect == Dialect::New => ("isnt", operand),
+            Step::Binary(operator, operand) => (operator.symbol(), operand),
+        };
+        write!(self.out, " {symbol} ")?;
+        self.expr(operand)
+    }
+
+    fn conditional(&mut self, [condition, then, otherwise]: &[Expr; 3]) -> fmt::Result {
+        self.bracketed("", [condition, then], " ? ", " : ", Self::expr)?;
+        self.expr(otherwise)
+    }
+
+    fn record(&mut self, record: &Record<'_>) -> fmt::Result {
+        match record.contents() {
+            Contents::Fields(fields) => self.fields(fields),
+            Contents::Ad(ad) => self.ad(ad),
+        }
+    }
+
+    fn fields(&mut self, fields: &[(Name, Expr)]) -> fmt::Result {
+        self.bracketed("[ ", fields, "; ", " ]", |printer, (name, expr)| printer.field(name, &Binding::Expr(expr)))
+    }
+
+    fn ad(&mut self, ad: &dyn Scope) -> fmt::Result {
+        let mut names = ad.names();
+        names.sort_by(field_order);
+        let fields = names.iter().filter_map(|name| Some((name, ad.lookup(name)?)));
+        self.bracketed("[ ", fields, "; ", " ]", |printer, (name, binding)| printer.field(name, &binding))
+    }
+
+    fn field(&mut self, name: &Name, binding: &Binding<'_>) -> fmt::Result {
+        self.name(name)?;
+        self.out.write_str(" = ")?;
+        self.binding(binding)
+    }
+
+    pub(crate) fn binding(&mut self, binding: &Binding<'_>) -> fmt::Result {
+        match binding {
+            Binding::Value(value) => self.value(value),
+            Binding::Expr(expr) => self.expr(expr),
+        }
+    }
+
+    fn bracketed<T>(
+        &mut self,
+        open: &str,
+        items: impl IntoIterator<Item = T>,
+        separator: &str,
+        close: &str,
+        print: impl Fn(&mut Self, T) -> fmt::Result,
+    ) -> fmt::Result {
+        let last = std::mem::replace(&mut self.last, false);
+        self.out.write_str(open)?;
+        self.separated(items, separator, print)?;
+        self.last = last;
+        self.out.write_str(close)
+    }
+
+    fn separated<T>(
+        &mut self,
+        items: impl IntoIterator<Item = T>,
+        separator: &str,
+        print: impl Fn(&mut Self, T) -> fmt::Result,
+    ) -> fmt::Result {
+        let (last, mut items) = (self.last, items.into_iter().peekable());
+        while let Some(item) = items.next() {
+            let more = items.peek().is_some();
+            self.last = last && !more;
+            print(self, item)?;
+            if more {
+                self.out.write_str(separator)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,226 @@
+//! What an expression evaluates to.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use crate::eval::{Frame, Place, Role, Scope};
+use crate::expr::{Expr, Field, Node};
+use crate::syntax;
+use crate::time::AbsTime;
+
+/// It borrows from the ads and the expression that gave it, and prints in wire syntax.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value<'a> {
+    Undefined,
+    Error,
+    Bool(bool),
+    Int(i64),
+    Real(f64),
+    Str(Cow<'a, str>),
+    List(List<'a>),
+    Record(Record<'a>),
+    AbsTime(AbsTime),
+    /// In seconds.
+    RelTime(f64),
+}
+
+impl<'a> Value<'a> {
+    /// Whether a constraint with this value holds: it is `true`, or a number other than zero.
+    pub fn is_true(&self) -> bool {
+        self.as_bool() == Some(true)
+    }
+
+    /// Of a boolean or a number.
+    pub fn as_bool(&self) -> Option<bool> {
+        match *self {
+            Self::Bool(value) => Some(value),
+            Self::Int(value) => Some(value != 0),
+            Self::Real(value) => Some(value != 0.0),
+            _ => None,
+        }
+    }
+
+    /// Of a boolean or a number; a real loses its fraction.
+    pub fn as_int(&self) -> Option<i64> {
+        match *self {
+            Self::Bool(value) => Some(value.into()),
+            Self::Int(value) => Some(value),
+            Self::Real(value) => Some(value as i64),
+            _ => None,
+        }
+    }
+
+    /// Of a boolean or a number.
+    pub fn as_real(&self) -> Option<f64> {
+        match *self {
+            Self::Bool(value) => Some(value.into()),
+            Self::Int(value) => Some(value as f64),
+            Self::Real(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    pub fn as_str(&self) -> Option<&str> {
+        if let Self::Str(text) = self { Some(text) } else { None }
+    }
+
+    pub fn into_str(self) -> Option<Cow<'a, str>> {
+        if let Self::Str(text) = self { Some(text) } else { None }
+    }
+
+    /// The members of a list that holds nothing but literal strings.
+    pub fn strings(&self) -> Option<Vec<String>> {
+        match self {
+            Self::List(List(Members::Built(members))) => members.iter().map(|m| Some(m.as_str()?.to_owned())).collect(),
+            Self::List(List(Members::Written(members, _))) => members
+                .iter()
+                .map(|member| if let Node::Str(text) = &member.0 { Some(text.to_string()) } else { None })
+                .collect(),
+            _ => None,
+        }
+    }
+
+    /// Reads a wire text that is one scalar, without allocating. `None` means that it takes the parser.
+    #[allow(dead_code)]
+    pub(crate) fn literal(text: &'a str) -> Option<Self> {
+        syntax::scalar(text)
+    }
+}
+
+impl From<bool> for Value<'_> {
+    fn from(value: bool) -> Self {
+        Self::Bool(value)
+    }
+}
+
+impl From<i64> for Value<'_> {
+    fn from(value: i64) -> Self {
+        Self::Int(value)
+    }
+}
+
+impl From<f64> for Value<'_> {
+    fn from(value: f64) -> Self {
+        Self::Real(value)
+    }
+}
+
+impl<'a> From<&'a str> for Value<'a> {
+    fn from(text: &'a str) -> Self {
+        Self::Str(Cow::Borrowed(text))
+    }
+}
+
+impl From<String> for Value<'_> {
+    fn from(text: String) -> Self {
+        Self::Str(Cow::Owned(text))
+    }
+}
+
+/// Collects into a list.
+impl<'a> FromIterator<Value<'a>> for Value<'a> {
+    fn from_iter<I: IntoIterator<Item = Self>>(members: I) -> Self {
+        Self::List(List(Members::Built(members.into_iter().collect())))
+    }
+}
+
+/// Two lists are equal if they print alike.
+#[derive(Clone)]
+pub struct List<'a>(pub(crate) Members<'a>);
+
+#[derive(Clone)]
+pub(crate) enum Members<'a> {
+    /// As they stand in the source, to be evaluated when they are asked for.
+    Written(Held<'a, Expr>, Place<'a>),
+    Built(Arc<[Value<'a>]>),
+}
+
+impl List<'_> {
+    pub(crate) fn len(&self) -> usize {
+        match &self.0 {
+            Members::Written(members, _) => members.len(),
+            Members::Built(members) => members.len(),
+        }
+    }
+}
+
+/// A nested ad, or the whole of `MY` or `TARGET`. Two records are equal if they print alike.
+#[derive(Clone)]
+pub struct Record<'a>(pub(crate) Origin<'a>);
+
+#[derive(Clone)]
+pub(crate) enum Origin<'a> {
+    Ad(&'a dyn Scope, Role),
+    Nested(Arc<Frame<'a>>),
+}
+
+pub(crate) enum Contents<'r> {
+    Ad(&'r dyn Scope),
+    Fields(&'r [Field]),
+}
+
+impl<'a> Record<'a> {
+    pub(crate) fn contents(&self) -> Contents<'_> {
+        match &self.0 {
+            Origin::Ad(ad, _) => Contents::Ad(*ad),
+            Origin::Nested(frame) => Contents::Fields(&frame.fields),
+        }
+    }
+
+    pub(crate) fn place(&self) -> Place<'a> {
+        match &self.0 {
+            Origin::Ad(_, role) => Place::Ad(*role),
+            Origin::Nested(frame) => Place::Nested(frame.clone()),
+        }
+    }
+}
+
+impl fmt::Debug for List<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&Value::List(self.clone()), f)
+    }
+}
+
+impl fmt::Debug for Record<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&Value::Record(self.clone()), f)
+    }
+}
+
+impl PartialEq for List<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        format!("{self:?}") == format!("{other:?}")
+    }
+}
+
+impl PartialEq for Record<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        format!("{self:?}") == format!("{other:?}")
+    }
+}
+
+/// Part of a tree: borrowed where it can be, since threads would contend for the count.
+#[derive(Clone)]
+pub(crate) enum Held<'a, T> {
+    Borrowed(&'a Arc<[T]>),
+    Shared(Arc<[T]>),
+}
+
+impl<T> Held<'_, T> {
+    pub(crate) fn shared<'any>(&self) -> Held<'any, T> {
+        Held::Shared(Arc::clone(self))
+    }
+}
+
+impl<T> Deref for Held<'_, T> {
+    type Target = Arc<[T]>;
+
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::Borrowed(parts) => parts,
+            Self::Shared(parts) => parts,
+        }
+    }
+}
