@@ -1,1 +1,40 @@
 //! HTCondor's config language and defaults.
+//!
+//! A [`Source`] says where config comes from, and a [`Config`] is that config as one daemon reads it.
+//!
+//! ```
+//! use eyrie_config::{Config, Source};
+//!
+//! let source = Source::text("NEGOTIATOR.QUERY_TIMEOUT = 2 * $(MINUTE)");
+//! let config = Config::load(&source, "NEGOTIATOR", None)?;
+//! assert_eq!(config.seconds("QUERY_TIMEOUT")?.as_secs(), 120);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod condition;
+mod config;
+mod defaults;
+mod evaluate;
+mod expand;
+mod filename;
+mod functions;
+mod input;
+mod knob;
+mod limits;
+mod load;
+mod load_error;
+mod network;
+mod platform;
+mod reader;
+mod reference;
+mod setting;
+mod source;
+mod syntax;
+mod table;
+mod templates;
+
+pub use config::{Config, Lenient};
+pub use knob::{BadKnob, FromKnob};
+pub use load_error::LoadError;
+pub use setting::{Origin, Setting};
+pub use source::Source;

@@ -1,0 +1,140 @@
+//! `if`, `elif`, `else` and `endif`.
+
+use std::cmp::Ordering;
+
+use crate::limits::excerpt;
+use crate::load_error::Cause;
+use crate::syntax::{after_keyword, is_name, leading_integer, strip_prefix_ignore_case};
+use crate::table::Table;
+use crate::{Origin, defaults, templates};
+
+/// The `if` blocks that are open at a line, outermost first.
+#[derive(Default)]
+pub(crate) struct Branches(Vec<Block>);
+
+struct Block {
+    opened_at: Origin,
+    state: State,
+    had_else: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    /// No branch has been taken yet.
+    Waiting,
+    Taking,
+    /// A branch was taken before, or the whole block is being skipped.
+    Done,
+}
+
+impl Branches {
+    pub(crate) fn active(&self) -> bool {
+        self.0.last().is_none_or(|block| block.state == State::Taking)
+    }
+
+    pub(crate) fn unclosed(&self) -> Option<&Origin> {
+        self.0.last().map(|block| &block.opened_at)
+    }
+
+    /// Acts on `line` and returns true if it is one of the four keywords. Only conditions that matter are tested.
+    pub(crate) fn follow(
+        &mut self,
+        line: &str,
+        at: &Origin,
+        test: impl FnOnce(&str) -> Result<bool, Cause>,
+    ) -> Result<bool, Cause> {
+        let decide = |condition| Ok::<_, Cause>(if test(condition)? { State::Taking } else { State::Waiting });
+        if let Some(condition) = after_keyword(line, "if") {
+            let state = if self.active() { decide(condition)? } else { State::Done };
+            self.0.push(Block { opened_at: at.clone(), state, had_else: false });
+        } else if let Some(condition) = after_keyword(line, "elif") {
+            let block = self.next_branch("elif")?;
+            block.state = if block.state == State::Waiting { decide(condition)? } else { State::Done };
+        } else if after_keyword(line, "else").is_some() {
+            let block = self.next_branch("else")?;
+            block.state = if block.state == State::Waiting { State::Taking } else { State::Done };
+            block.had_else = true;
+        } else if after_keyword(line, "endif").is_some() {
+            self.0.pop().ok_or(Cause::WithoutIf("endif"))?;
+        } else {
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    fn next_branch(&mut self, keyword: &'static str) -> Result<&mut Block, Cause> {
+        let block = self.0.last_mut().ok_or(Cause::WithoutIf(keyword))?;
+        if block.had_else { Err(Cause::AfterElse(keyword)) } else { Ok(block) }
+    }
+}
+
+/// Tests a condition whose macros have been expanded. One that expanded to nothing is false.
+pub(crate) fn holds(condition: &str, table: &Table) -> Result<bool, Cause> {
+    let condition = condition.trim_ascii();
+    let (negated, test) = condition.strip_prefix('!').map_or((false, condition), |rest| (true, rest.trim_ascii()));
+    let result = if test.is_empty() {
+        Some(false)
+    } else if let Some(subject) = after_keyword(test, "defined") {
+        is_defined(subject, table)
+    } else if let Some(comparison) = strip_prefix_ignore_case(test, "version") {
+        compare_version(comparison)
+    } else {
+        literal(test)
+    };
+    result.map(|result| result != negated).ok_or_else(|| Cause::Condition(excerpt(condition)))
+}
+
+fn literal(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "yes" | "t" => Some(true),
+        "false" | "no" | "f" => Some(false),
+        // Rust would also take `+1`, `inf` and `nan`.
+        number if number.trim_start_matches('-').starts_with(|c: char| c.is_ascii_digit() || c == '.') => {
+            number.parse::<f64>().ok().map(|number| number != 0.0)
+        }
+        _ => None,
+    }
+}
+
+fn is_defined(subject: &str, table: &Table) -> Option<bool> {
+    if let Some(template) = after_keyword(subject, "use").filter(|template| !template.is_empty()) {
+        let (category, name) = template.split_once(':').unwrap_or((template, ""));
+        let exists = || templates::in_category(category).any(|t| name.is_empty() || t.is_named(name));
+        return (!template.contains([' ', '\t'])).then(exists);
+    }
+    if subject.is_empty() {
+        return Some(false);
+    }
+    // `defined $(X)` tests what X holds, and a number or an IPv4 address counts as defined.
+    let is_literal = literal(subject).is_some() || subject.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+    is_name(subject).then(|| table.read(subject).map_or(is_literal, |raw| !raw.is_empty()))
+}
+
+/// `comparison` is the rest of `version >= 25.14`. Only as many parts as it gives are compared.
+fn compare_version(comparison: &str) -> Option<bool> {
+    // Stock refuses a comparison that has no space in it.
+    comparison.find([' ', '\t'])?;
+    let comparison = comparison.trim_ascii();
+    let (operator, version) = comparison.split_at(comparison.find(|c| !"<=>!".contains(c))?);
+    let version = version.trim_ascii().trim_start_matches(['v', 'V']);
+    let theirs = version_parts(version);
+    if theirs.len() < 2 || theirs[0] < 6 || !version.chars().all(|c| c.is_ascii_alphanumeric() || ". ".contains(c)) {
+        return None;
+    }
+    let ours = version_parts(&defaults::find("CONDOR_VERSION")?.raw);
+    let order = ours.get(..theirs.len())?.cmp(&theirs);
+    let (negated, operator) = operator.strip_prefix('!').map_or((false, operator), |rest| (true, rest));
+    let test = match operator {
+        "<" => Ordering::is_lt,
+        "<=" => Ordering::is_le,
+        "=" | "==" => Ordering::is_eq,
+        ">=" => Ordering::is_ge,
+        ">" => Ordering::is_gt,
+        _ => return None,
+    };
+    Some(test(order) != negated)
+}
+
+fn version_parts(version: &str) -> Vec<i64> {
+    version.split('.').map_while(leading_integer).take(3).collect()
+}

@@ -1,0 +1,140 @@
+//! Macro expansion.
+//!
+//! The language is defined by rewriting: replace the first reference, then look at the result again. That is
+//! why a name can be built from other macros, and why a default is expanded only when it is used.
+
+use std::borrow::Cow;
+
+use crate::Source;
+use crate::functions::{self, Function};
+use crate::limits::{Budget, Limit, MAX_FUNCTION_DEPTH, MAX_MACRO_DEPTH, MAX_VALUE_BYTES, excerpt};
+use crate::reference::Reference;
+use crate::table::Table;
+
+pub(crate) struct Expander<'a> {
+    table: &'a Table,
+    source: &'a Source,
+    budget: &'a mut Budget,
+    function_depth: usize,
+    fault: Option<String>,
+}
+
+/// A replacement whose own references are still being expanded.
+struct Open {
+    reference: String,
+    /// How much text follows the replacement. Unlike its position, this holds while the replacement is rewritten.
+    following: usize,
+}
+
+impl<'a> Expander<'a> {
+    pub(crate) fn new(table: &'a Table, source: &'a Source, budget: &'a mut Budget) -> Self {
+        Self { table, source, budget, function_depth: 0, fault: None }
+    }
+
+    pub(crate) fn expand(&mut self, text: &str) -> Result<String, Limit> {
+        let is_dollar = |found: &Reference| found.function.is_none() && found.body.eq_ignore_ascii_case("DOLLAR");
+        let mut text = self.rewrite(text, |found| !is_dollar(found))?;
+
+        // Last of all, so that `$(DOLLAR)(X)` comes out as `$(X)`.
+        let mut from = 0;
+        while let Some(Reference { span, resume, .. }) = Reference::find(&text, from, self.budget, is_dollar)? {
+            self.budget.step(text.len() - resume)?;
+            text.replace_range(span, "$");
+            from = resume;
+        }
+        Ok(text)
+    }
+
+    /// Replaces only references to the knob being assigned, so that `A = $(A) more` extends its old value.
+    pub(crate) fn expand_own(&mut self, name: &str, text: &str) -> Result<String, Limit> {
+        let bare = self.table.without_own_prefix(name).unwrap_or(name);
+        self.rewrite(text, |found| {
+            matches!(found.function, None | Some(Function::Filename(_)))
+                && [name, bare].iter().any(|own| found.name().eq_ignore_ascii_case(own))
+        })
+    }
+
+    /// What went wrong in the first function that failed.
+    pub(crate) fn into_fault(self) -> Option<String> {
+        self.fault
+    }
+
+    pub(crate) fn report(&mut self, fault: String) {
+        self.fault.get_or_insert(fault);
+    }
+
+    pub(crate) fn variable(&self, name: &str) -> Option<&'a str> {
+        self.source.variable(name)
+    }
+
+    /// The expanded value of the knob that a function's argument names, if it names one.
+    pub(crate) fn knob(&mut self, argument: &str) -> Result<Option<String>, Limit> {
+        self.table.read(argument).map(|raw| self.argument(raw)).transpose()
+    }
+
+    pub(crate) fn knob_or_text(&mut self, argument: &str) -> Result<String, Limit> {
+        self.argument(self.table.read(argument).unwrap_or(argument))
+    }
+
+    pub(crate) fn uses_macros(&self, argument: &str) -> bool {
+        self.table.read(argument).unwrap_or(argument).contains('$')
+    }
+
+    fn argument(&mut self, text: &str) -> Result<String, Limit> {
+        if self.function_depth == MAX_FUNCTION_DEPTH {
+            return Err(Limit::FunctionDepth);
+        }
+        self.function_depth += 1;
+        let expanded = self.expand(text);
+        self.function_depth -= 1;
+        // The function will parse it.
+        self.budget.examine(expanded.as_ref().map_or(0, |text| 4 * text.len()))?;
+        expanded
+    }
+
+    fn rewrite(&mut self, text: &str, wanted: impl Fn(&Reference) -> bool) -> Result<String, Limit> {
+        if text.len() > MAX_VALUE_BYTES {
+            return Err(Limit::ValueSize);
+        }
+        self.budget.step(text.len())?;
+        let mut text = text.to_owned();
+        let mut open = Vec::<Open>::new();
+        let mut from = 0;
+        while let Some(found) = Reference::find(&text, from, self.budget, &wanted)? {
+            let following = text.len() - found.span.end;
+            while open.pop_if(|outer| outer.following > following).is_some() {}
+            open.push(Open { reference: text[found.span.clone()].to_owned(), following });
+            if open.len() > MAX_MACRO_DEPTH {
+                return Err(find_loop(&open).unwrap_or(Limit::MacroDepth));
+            }
+
+            let replacement = self.replacement(&found)?;
+            let length = found.span.start + replacement.len() + following;
+            if length > MAX_VALUE_BYTES {
+                return Err(find_loop(&open).unwrap_or(Limit::ValueSize));
+            }
+            self.budget.step(length - from)?;
+            from = found.resume;
+            text.replace_range(found.span, &replacement);
+        }
+        Ok(text)
+    }
+
+    fn replacement(&mut self, found: &Reference) -> Result<Cow<'a, str>, Limit> {
+        Ok(match found.function {
+            Some(function) => functions::call(function, found.body, self)?.into(),
+            None => match self.table.read(found.name()) {
+                Some(raw) if !raw.is_empty() => raw.into(),
+                _ => found.default().unwrap_or_default().to_owned().into(),
+            },
+        })
+    }
+}
+
+fn find_loop(open: &[Open]) -> Option<Limit> {
+    (1..open.len()).find_map(|end| {
+        let start = open[..end].iter().position(|outer| outer.reference == open[end].reference)?;
+        let chain: Vec<_> = open[start..=end].iter().map(|step| step.reference.as_str()).collect();
+        Some(Limit::MacroLoop(excerpt(&chain.join(" -> "))))
+    })
+}

@@ -1,0 +1,246 @@
+//! Carries out the statements of a file, and of the files and templates that it pulls in.
+
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::condition::{self, Branches};
+use crate::expand::Expander;
+use crate::input::{self, InputError, Output};
+use crate::limits::{Budget, COMMAND_TIME, Limit, MAX_FILES, MAX_INCLUDE_DEPTH, MAX_WARNINGS, excerpt};
+use crate::load_error::Cause;
+use crate::syntax::{Include, Lines, Statement, after_keyword, is_name, leading_integer};
+use crate::table::Table;
+use crate::templates::{self, Template};
+use crate::{LoadError, Origin, Source};
+
+pub(crate) struct Reader<'a> {
+    pub(crate) source: &'a Source,
+    pub(crate) table: Table,
+    pub(crate) files: Vec<PathBuf>,
+    pub(crate) warnings: Vec<String>,
+    budget: Budget,
+    depth: usize,
+    /// Files and commands, including those that turned out not to exist.
+    inputs: usize,
+    /// Set by the first command.
+    deadline: Option<Instant>,
+}
+
+impl<'a> Reader<'a> {
+    pub(crate) fn new(source: &'a Source, table: Table) -> Self {
+        let (files, warnings, budget) = (Vec::new(), Vec::new(), Budget::for_load());
+        Self { source, table, files, warnings, budget, depth: 0, inputs: 0, deadline: None }
+    }
+
+    /// Reads a file, or the output of `command |`. If it is not there, `advice` goes into the error;
+    /// without advice, that is no error.
+    pub(crate) fn read(&mut self, name: &Path, advice: Option<&'static str>) -> Result<(), LoadError> {
+        self.count_input()?;
+        let label = name.to_string_lossy();
+        match label.contains('|') {
+            false => self.read_file(name, advice),
+            true => {
+                let output = if label.ends_with('|') { self.run(&label) } else { Err(InputError::BadCommand) };
+                self.read_input(&label, output.and_then(Output::if_successful), Some(""))
+            }
+        }
+    }
+
+    pub(crate) fn read_text(&mut self, name: &str, text: &str) -> Result<(), LoadError> {
+        let file = Arc::<str>::from(name);
+        self.nested(text, &|line| Origin::Line { file: file.clone(), line })
+    }
+
+    pub(crate) fn use_template(&mut self, template: &Template, arguments: &str, at: &Origin) -> Result<(), LoadError> {
+        let origin = Origin::Template { name: template.title, used_at: Arc::new(at.clone()) };
+        self.nested(&template.text(arguments)?, &|_| origin.clone())
+    }
+
+    pub(crate) fn assign(&mut self, name: &str, value: &str, at: &Origin) -> Result<(), Limit> {
+        let raw = Expander::new(&self.table, self.source, &mut self.budget).expand_own(name, value)?;
+        self.table.set(name, raw, at.clone())
+    }
+
+    pub(crate) fn expand(&mut self, text: &str, at: &Origin) -> Result<String, Limit> {
+        if !text.contains('$') {
+            return Ok(text.to_owned());
+        }
+        let mut expander = Expander::new(&self.table, self.source, &mut self.budget);
+        let expanded = expander.expand(text)?;
+        if let Some(fault) = expander.into_fault() {
+            self.warn(at, fault);
+        }
+        self.budget.examine(expanded.len())?;
+        Ok(expanded)
+    }
+
+    pub(crate) fn warn(&mut self, at: &Origin, message: impl Display) {
+        if self.warnings.len() < MAX_WARNINGS {
+            self.warnings.push(format!("{at}: {message}"));
+        }
+    }
+
+    pub(crate) fn count_input(&mut self) -> Result<(), Limit> {
+        self.inputs += 1;
+        if self.inputs > MAX_FILES { Err(Limit::Files) } else { Ok(()) }
+    }
+
+    fn nested(&mut self, text: &str, origin: &dyn Fn(usize) -> Origin) -> Result<(), LoadError> {
+        if self.depth == MAX_INCLUDE_DEPTH {
+            return Err(Limit::IncludeDepth.into());
+        }
+        self.budget.examine(text.len())?;
+        self.depth += 1;
+        let result = self.statements(text, origin);
+        self.depth -= 1;
+        result
+    }
+
+    fn statements(&mut self, text: &str, origin: &dyn Fn(usize) -> Origin) -> Result<(), LoadError> {
+        let mut lines = Lines::new(text);
+        let mut branches = Branches::default();
+        while let Some(line) = lines.next() {
+            let at = origin(line.number);
+            self.budget.step(0).map_err(|limit| Cause::from(limit).at(&at))?;
+            // A leading colon once hid conditionals from releases that lacked them.
+            let hidden = |rest: &&str| branches.unclosed().is_some() || after_keyword(rest, "if").is_some();
+            let text = line.text.strip_prefix(':').filter(hidden).unwrap_or(&line.text);
+
+            let is_branch = branches.follow(text, &at, |condition| self.test(condition, &at));
+            if is_branch.map_err(|cause| cause.at(&at))? {
+                if after_keyword(text, "else").is_some_and(|rest| after_keyword(rest, "if").is_some()) {
+                    self.warn(&at, "`else if` is a plain `else`, and its condition is ignored; write `elif`");
+                }
+            } else if branches.active() {
+                match Statement::parse(text).map_err(|cause| cause.at(&at))? {
+                    // In stock, a code above zero ends only the file that it is in.
+                    Statement::Error { code, message } if leading_integer(code) > Some(0) => {
+                        return self.carry_out(Statement::Warning { message }, &mut lines, &at).map_err(|e| e.via(&at));
+                    }
+                    statement => self.carry_out(statement, &mut lines, &at).map_err(|error| error.via(&at))?,
+                }
+            }
+        }
+        branches.unclosed().map_or(Ok(()), |opened_at| Err(Cause::UnclosedIf.at(opened_at)))
+    }
+
+    fn test(&mut self, condition: &str, at: &Origin) -> Result<bool, Cause> {
+        if matches!(condition, "" | "!") {
+            return Err(Cause::Condition(condition.to_owned()));
+        }
+        condition::holds(&self.expand(condition, at)?, &self.table)
+    }
+
+    fn carry_out(&mut self, statement: Statement, lines: &mut Lines, at: &Origin) -> Result<(), LoadError> {
+        match statement {
+            Statement::Assign { name, value, with_colon } => {
+                // Stock's own sample config wrote this one knob with a colon.
+                if with_colon && !name.eq_ignore_ascii_case("RunBenchmarks") {
+                    if lines.strict {
+                        return Err(Cause::StrictColon(excerpt(name)).into());
+                    }
+                    self.warn(at, format_args!("assigning with `:` is obsolete; write `{} = value`", excerpt(name)));
+                }
+                let name = self.name(name, at)?;
+                self.assign(&name, value, at)?;
+            }
+            Statement::Append { name, separator, value } => {
+                let name = self.name(name, at)?;
+                let value = match self.table.read(&name) {
+                    Some(old) if !old.is_empty() => [old, separator, value].concat(),
+                    _ => value.to_owned(),
+                };
+                self.assign(&name, &value, at)?;
+            }
+            Statement::Block { name, tag } => {
+                let name = self.name(name, at)?;
+                self.assign(&name, &block(lines, tag)?, at)?;
+            }
+            Statement::Use { category, templates } => {
+                let category = self.expand(category, at)?;
+                for (name, arguments) in templates::calls(templates)? {
+                    self.use_template(templates::find(&category, name)?, arguments, at)?;
+                }
+            }
+            Statement::Include { options, target } => self.include(&options, target, at)?,
+            Statement::Error { message, .. } => return Err(Cause::Raised(self.expand(message, at)?).into()),
+            Statement::Warning { message } => {
+                let message = self.expand(message, at)?;
+                self.warn(at, excerpt(&message));
+            }
+            Statement::Section => {}
+        }
+        Ok(())
+    }
+
+    fn name(&mut self, written: &str, at: &Origin) -> Result<String, Cause> {
+        let name = self.expand(written, at)?;
+        if is_name(&name) { Ok(name) } else { Err(Cause::BadName(excerpt(&name))) }
+    }
+
+    fn include(&mut self, options: &Include, target: &str, at: &Origin) -> Result<(), LoadError> {
+        self.count_input()?;
+        let target = self.expand(target, at)?;
+        let advice = (!options.optional).then_some("; check the name, or write `include ifexist`");
+        if let Some(cache) = options.cache {
+            let cache = self.expand(cache, at)?;
+            if !Path::new(&cache).exists() {
+                match self.run(&target).and_then(Output::if_successful) {
+                    Ok(text) => fs::write(&cache, text).map_err(|error| Cause::WriteCache(excerpt(&cache), error))?,
+                    Err(InputError::Failed(_)) if options.optional => return Ok(()),
+                    failure => return self.read_input(&target, failure, advice),
+                }
+            }
+            self.read_file(cache.as_ref(), advice)
+        } else if options.command || target.ends_with('|') {
+            let output = self.run(&target);
+            // Stock reads an included command's output however the command ends.
+            if let Some(status) = output.as_ref().ok().map(|output| output.status).filter(|status| !status.success()) {
+                self.warn(at, InputError::Failed(status));
+            }
+            self.read_input(&target, output.map(|output| output.text), advice)
+        } else {
+            self.read_file(target.as_ref(), advice)
+        }
+    }
+
+    fn read_file(&mut self, path: &Path, advice: Option<&'static str>) -> Result<(), LoadError> {
+        let text = input::read_file(path).inspect(|_| self.files.push(path.to_owned()));
+        self.read_input(&path.to_string_lossy(), text, advice)
+    }
+
+    fn read_input(
+        &mut self,
+        name: &str,
+        text: Result<String, InputError>,
+        advice: Option<&'static str>,
+    ) -> Result<(), LoadError> {
+        let (error, advice) = match (text, advice) {
+            (Ok(text), _) => return self.read_text(name, &text),
+            (Err(InputError::Absent(_)), None) => return Ok(()),
+            (Err(error @ InputError::Absent(_)), Some(advice)) => (error, advice),
+            (Err(error), _) => (error, ""),
+        };
+        Err(Cause::Input { name: excerpt(name), error, advice }.into())
+    }
+
+    fn run(&mut self, command: &str) -> Result<Output, InputError> {
+        let deadline = *self.deadline.get_or_insert_with(|| Instant::now() + COMMAND_TIME);
+        input::run(command, self.source.environment(), deadline)
+    }
+}
+
+fn block(lines: &mut Lines, tag: &str) -> Result<String, Cause> {
+    let mut value = String::new();
+    for line in lines {
+        if line.text.strip_prefix('@') == Some(tag) {
+            value.pop();
+            return Ok(value);
+        }
+        value.extend([&line.text, "\n"]);
+    }
+    Err(Cause::UnclosedBlock(excerpt(tag)))
+}

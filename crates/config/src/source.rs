@@ -1,0 +1,88 @@
+//! Where config comes from.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use crate::network::Network;
+use crate::platform::Platform;
+
+/// Where config comes from. Cheap to clone; clones share what was detected about the host.
+#[derive(Clone)]
+pub struct Source(Arc<Shared>);
+
+struct Shared {
+    root: Root,
+    environment: BTreeMap<String, String>,
+    platform: OnceLock<Platform>,
+    network: OnceLock<Network>,
+}
+
+pub(crate) enum Root {
+    /// `CONDOR_CONFIG` or the usual places, then the user's file and the `_CONDOR_` variables.
+    Process,
+    File(PathBuf),
+    Text(String),
+}
+
+impl Source {
+    /// What a stock daemon would read if it were started in this process's present environment.
+    pub fn from_process() -> Self {
+        Self::new(Root::Process, process_environment())
+    }
+
+    /// One root file and the files that it names, without the user's file or `_CONDOR_` overrides.
+    pub fn file(path: impl Into<PathBuf>) -> Self {
+        Self::new(Root::File(path.into()), process_environment())
+    }
+
+    /// `text` as the root file, with an empty environment, on a host named `localhost` that has only 127.0.0.1.
+    pub fn text(text: &str) -> Self {
+        Self::new(Root::Text(text.to_owned()), BTreeMap::new())
+    }
+
+    fn new(root: Root, environment: BTreeMap<String, String>) -> Self {
+        Self(Arc::new(Shared { root, environment, platform: OnceLock::new(), network: OnceLock::new() }))
+    }
+
+    pub(crate) fn root(&self) -> &Root {
+        &self.0.root
+    }
+
+    pub(crate) fn environment(&self) -> &BTreeMap<String, String> {
+        &self.0.environment
+    }
+
+    pub(crate) fn variable(&self, name: &str) -> Option<&str> {
+        self.0.environment.get(name).map(String::as_str)
+    }
+
+    pub(crate) fn platform(&self) -> &Platform {
+        self.0.platform.get_or_init(Platform::detect)
+    }
+
+    pub(crate) fn network(&self) -> &Network {
+        self.0.network.get_or_init(|| match self.root() {
+            Root::Text(_) => Network::loopback(),
+            Root::Process | Root::File(_) => Network::detect(),
+        })
+    }
+}
+
+// The environment may hold secrets, so it is left out.
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.root() {
+            Root::Process => f.debug_tuple("Process").field(&self.variable("CONDOR_CONFIG")).finish(),
+            Root::File(path) => f.debug_tuple("File").field(path).finish(),
+            Root::Text(_) => f.write_str("Text"),
+        }
+    }
+}
+
+fn process_environment() -> BTreeMap<String, String> {
+    let text = |os: &OsStr| os.to_string_lossy().into_owned();
+    std::env::vars_os().map(|(name, value)| (text(&name), text(&value))).collect()
+}

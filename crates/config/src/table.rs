@@ -1,0 +1,121 @@
+//! The unexpanded settings, and the order in which a name is looked up among them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::limits::{Limit, MAX_TABLE_BYTES};
+use crate::syntax::strip_prefix_ignore_case;
+use crate::{Origin, Setting, defaults};
+
+pub(crate) struct Table {
+    subsystem: String,
+    local_name: Option<String>,
+    /// By upper-case name.
+    entries: HashMap<String, Entry>,
+    bytes: usize,
+}
+
+struct Entry {
+    name: String,
+    raw: String,
+    origin: Origin,
+    read: AtomicBool,
+}
+
+impl Table {
+    pub(crate) fn new(subsystem: &str, local_name: Option<&str>) -> Self {
+        let local_name = local_name.filter(|name| !name.is_empty()).map(str::to_owned);
+        Self { subsystem: subsystem.to_owned(), local_name, entries: HashMap::new(), bytes: 0 }
+    }
+
+    pub(crate) fn subsystem(&self) -> &str {
+        &self.subsystem
+    }
+
+    pub(crate) fn local_name(&self) -> Option<&str> {
+        self.local_name.as_deref()
+    }
+
+    pub(crate) fn set(&mut self, name: &str, raw: String, origin: Origin) -> Result<(), Limit> {
+        let entry = Entry { name: name.to_owned(), raw, origin, read: AtomicBool::new(false) };
+        self.bytes += entry.bytes();
+        if let Some(old) = self.entries.insert(name.to_ascii_uppercase(), entry) {
+            self.bytes -= old.bytes();
+        }
+        if self.bytes > MAX_TABLE_BYTES { Err(Limit::TableSize) } else { Ok(()) }
+    }
+
+    /// The unexpanded value. Every spelling of the name counts as read, since the knob itself is honoured.
+    pub(crate) fn read(&self, name: &str) -> Option<&str> {
+        let mut found = None;
+        for key in self.keys(name) {
+            let entry = self.entries.get(&key).inspect(|entry| entry.read.store(true, Ordering::Relaxed));
+            found = found.or(entry.map(|entry| entry.raw.as_str())).or_else(|| Some(&defaults::find(&key)?.raw));
+        }
+        found
+    }
+
+    pub(crate) fn default_for(&self, name: &str) -> Option<&'static str> {
+        self.keys(name).find_map(|key| defaults::find(&key)).map(|knob| knob.raw.as_str())
+    }
+
+    pub(crate) fn explain(&self, name: &str) -> Option<Setting> {
+        self.keys(name).find_map(|key| match self.entries.get(&key) {
+            Some(entry) => Some(self.setting(entry)),
+            None => defaults::find(&key).map(|knob| Setting {
+                name: knob.name.to_owned(),
+                raw: knob.raw.clone(),
+                origin: Origin::Default,
+                default: Some(knob.raw.clone()),
+            }),
+        })
+    }
+
+    /// `NAME` for `PREFIX.NAME`, when the prefix is this daemon's.
+    pub(crate) fn without_own_prefix<'a>(&self, name: &'a str) -> Option<&'a str> {
+        self.prefixes().find_map(|prefix| strip_prefix_ignore_case(name, prefix)?.strip_prefix('.'))
+    }
+
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.names_starting_with("")
+    }
+
+    /// `start` is in upper case.
+    pub(crate) fn names_starting_with(&self, start: &str) -> Vec<String> {
+        let built_in = defaults::starting_with(start).map(|(key, knob)| (key, knob.name));
+        let set = self.entries.iter().filter(|(key, _)| key.starts_with(start));
+        let names: BTreeMap<_, _> = built_in.chain(set.map(|(key, entry)| (key, entry.name.as_str()))).collect();
+        names.into_values().map(str::to_owned).collect()
+    }
+
+    pub(crate) fn unread(&self) -> Vec<Setting> {
+        let unread = |entry: &Entry| entry.origin.is_administrator() && !entry.read.load(Ordering::Relaxed);
+        let sorted: BTreeMap<_, _> = self.entries.iter().filter(|(_, entry)| unread(entry)).collect();
+        sorted.into_values().map(|entry| self.setting(entry)).collect()
+    }
+
+    fn setting(&self, entry: &Entry) -> Setting {
+        let bare = entry.name.rsplit('.').next().unwrap_or_default();
+        let default = self.default_for(&entry.name).or_else(|| self.default_for(bare)).map(str::to_owned);
+        Setting { name: entry.name.clone(), raw: entry.raw.clone(), origin: entry.origin.clone(), default }
+    }
+
+    /// The keys under which `name` may be stored, most specific first.
+    fn keys(&self, name: &str) -> impl Iterator<Item = String> {
+        let prefixed = self.prefixes().map(move |prefix| [prefix, name].join("."));
+        prefixed.chain([name.to_owned()]).map(|mut key| {
+            key.make_ascii_uppercase();
+            key
+        })
+    }
+
+    fn prefixes(&self) -> impl Iterator<Item = &str> {
+        self.local_name().into_iter().chain([self.subsystem()])
+    }
+}
+
+impl Entry {
+    fn bytes(&self) -> usize {
+        size_of::<(String, Self)>() + 2 * self.name.len() + self.raw.len()
+    }
+}
