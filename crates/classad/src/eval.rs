@@ -1,13 +1,15 @@
 //! Evaluates expressions against a pair of ads.
 
 mod budget;
+mod definition;
 mod lookup;
 
-use budget::Budget;
+pub(crate) use budget::Budget;
+pub(crate) use definition::{Definition, Reference, Resolution};
 use lookup::Active;
 pub(crate) use lookup::{Frame, Place, Role};
 
-use crate::expr::{Call, Chain, Expr, Node, Step};
+use crate::expr::{Call, Expr, Node, Step};
 use crate::limits;
 use crate::name::Name;
 use crate::value::{Held, List, Members, Value};
@@ -92,6 +94,10 @@ impl<'a> Evaluator<'_, 'a> {
         self.context.now
     }
 
+    fn is_matching(&self) -> bool {
+        self.context.target.is_some()
+    }
+
     pub(crate) fn eval(&self, expr: &'a Expr) -> Value<'a> {
         let Some(_level) = self.budget.descend(1) else { return Value::Error };
         let expr = expr.bare();
@@ -100,7 +106,7 @@ impl<'a> Evaluator<'_, 'a> {
             Node::Scoped(scoped) => self.scoped(scoped),
             Node::Absolute(name) => self.absolute(name),
             Node::Unary(operator, operand) => operator.apply(&self.eval(operand)),
-            Node::Chain(chain) => self.chain(chain),
+            Node::Chain(chain) => self.chain(&chain.first, &chain.steps),
             Node::And(operands) => self.logical(operands, false),
             Node::Or(operands) => self.logical(operands, true),
             Node::Conditional(operands) => self.conditional(operands),
@@ -141,9 +147,9 @@ impl<'a> Evaluator<'_, 'a> {
         }
     }
 
-    fn chain(&self, chain: &'a Chain) -> Value<'a> {
-        let mut value = self.eval(&chain.first);
-        for step in &chain.steps {
+    fn chain(&self, first: &'a Expr, steps: &'a [Step]) -> Value<'a> {
+        let mut value = self.eval(first);
+        for step in steps {
             value = match step {
                 Step::Binary(operator, operand) => operator.apply(&value, &self.eval(operand)),
                 Step::Select(name) => self.select(&value, name),
@@ -156,6 +162,7 @@ impl<'a> Evaluator<'_, 'a> {
     }
 
     fn call(&self, call: &'a Call) -> Value<'a> {
+        let Some(_level) = self.budget.descend(1) else { return Value::Error };
         match call.function {
             Some(function) => self.paid(function.call(self, &call.arguments)),
             None => Value::Error,
@@ -184,11 +191,18 @@ impl<'a> Evaluator<'_, 'a> {
     }
 
     fn member(&self, list: &List<'a>, index: usize) -> Value<'a> {
-        match &list.0 {
-            _ if index >= list.len() => Value::Error,
-            Members::Written(Held::Borrowed(members), _) => self.eval(&members[index]),
-            Members::Written(Held::Shared(members), _) => self.eval_transient(&members[index]),
-            Members::Built(members) => self.paid(members[index].clone()),
+        let (members, place) = match &list.0 {
+            _ if index >= list.len() => return Value::Error,
+            Members::Built(members) if self.budget.spend(1) => return self.paid(members[index].clone()),
+            Members::Built(_) => return Value::Error,
+            Members::Written(members, place) => (members, place),
+        };
+        // A record or a list belongs where it was written.
+        let is_container = matches!(members[index].bare().0, Node::Record(_) | Node::List(_));
+        let evaluator = if is_container { self.at(place) } else { *self };
+        match members {
+            Held::Borrowed(members) => evaluator.eval(&members[index]),
+            Held::Shared(members) => evaluator.eval_transient(&members[index]),
         }
     }
 

@@ -99,6 +99,11 @@ impl Expr {
         })
     }
 
+    /// The attributes, if this is nothing but `[ name = …; … ]`.
+    pub fn as_record(&self) -> Option<&[(Name, Self)]> {
+        if let Node::Record(fields) = &self.0 { Some(fields) } else { None }
+    }
+
     pub(crate) fn as_literal(&self) -> Option<Value<'_>> {
         Some(match &self.0 {
             Node::Undefined => Value::Undefined,
@@ -131,11 +136,7 @@ impl Expr {
             Node::Record(fields) => fields.iter().for_each(|(_, expr)| visit(expr)),
             Node::Chain(chain) => {
                 visit(&chain.first);
-                for step in &chain.steps {
-                    if let Step::Binary(_, operand) | Step::Index(operand) | Step::Default(operand) = step {
-                        visit(operand);
-                    }
-                }
+                chain.steps.iter().filter_map(Step::operand).for_each(visit);
             }
             _ => {}
         }
@@ -236,6 +237,15 @@ pub(crate) enum Step {
     Index(Expr),
     /// `?: fallback`
     Default(Expr),
+}
+
+impl Step {
+    pub(crate) fn operand(&self) -> Option<&Expr> {
+        match self {
+            Self::Binary(_, operand) | Self::Index(operand) | Self::Default(operand) => Some(operand),
+            Self::Select(_) => None,
+        }
+    }
 }
 
 #[derive(Clone)]

@@ -18,3 +18,14 @@ pub(crate) const STEPS: usize = 10_000_000;
 pub(crate) const BYTES_PER_STEP: usize = 8;
 /// For each member of a list that an evaluation builds.
 pub(crate) const STEPS_PER_MEMBER: usize = 8;
+
+/// Of a regular expression.
+pub(crate) const PATTERN_BYTES: usize = 64 << 10;
+/// For each thread.
+pub(crate) const CACHED_PATTERNS: usize = 256;
+/// The memory in which one match backtracks.
+pub(crate) const MATCH_KIB: usize = 16 << 10;
+pub(crate) const STEPS_PER_JIT: usize = 1000;
+/// A match pays for the worst that its limit allows, which almost no pattern comes near: hence the low prices.
+pub(crate) const TRIES_PER_STEP: usize = 64;
+pub(crate) const SCANNED_PER_STEP: usize = 32 << 10;

@@ -8,6 +8,7 @@ mod printer;
 pub use error::SyntaxError;
 pub(crate) use lexer::{is_space, scalar};
 pub(crate) use parser::parse;
+pub(crate) use printer::Printer;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Dialect {

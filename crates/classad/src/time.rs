@@ -46,12 +46,22 @@ impl AbsTime {
         if rest.iter().any(u8::is_ascii_digit) || wall == -1 {
             return None;
         }
-        let offset = zone.unwrap_or_else(|| Self::local(wall - i64::from(Self::local(wall).offset)).offset);
-        Some(Self { seconds: wall - i64::from(offset), offset })
+        Some(zone.map_or_else(|| Self::from_wall(wall), |offset| Self { seconds: wall - i64::from(offset), offset }))
+    }
+
+    /// The instant at which this machine's clocks show `wall`.
+    pub(crate) fn from_wall(wall: i64) -> Self {
+        let offset = Self::local(wall.saturating_sub(Self::local(wall).offset.into())).offset;
+        Self { seconds: wall.saturating_sub(offset.into()), offset }
+    }
+
+    /// What a clock at this offset shows, in seconds since 1970.
+    pub(crate) fn wall(self) -> i64 {
+        self.seconds.saturating_add(self.offset.into())
     }
 
     pub(crate) fn civil(self) -> Civil {
-        Civil::at(self.seconds.saturating_add(self.offset.into()))
+        Civil::at(self.wall())
     }
 }
 
@@ -95,6 +105,29 @@ impl Civil {
     pub(crate) fn at(seconds: i64) -> Self {
         let in_cycle = EPOCH.saturating_add(SignedDuration::from_secs(seconds.rem_euclid(CYCLE)));
         Self { year: i64::from(in_cycle.year()) + 400 * seconds.div_euclid(CYCLE), in_cycle }
+    }
+
+    /// From the year to the second.
+    pub(crate) fn parts(&self) -> [i64; 6] {
+        let time = self.in_cycle;
+        [
+            self.year,
+            time.month().into(),
+            time.day().into(),
+            time.hour().into(),
+            time.minute().into(),
+            time.second().into(),
+        ]
+    }
+
+    /// Sunday is zero.
+    pub(crate) fn day_of_week(&self) -> i64 {
+        self.in_cycle.weekday().to_sunday_zero_offset().into()
+    }
+
+    /// The first of January is zero.
+    pub(crate) fn day_of_year(&self) -> i64 {
+        i64::from(self.in_cycle.day_of_year()) - 1
     }
 
     /// The inverse of [`Civil::at`]. A field that is out of range carries into the next, as in C.

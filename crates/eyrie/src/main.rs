@@ -1,6 +1,7 @@
 //! The `eyrie` command.
 
 mod config;
+mod eval;
 
 use std::process::ExitCode;
 
@@ -18,10 +19,13 @@ struct Cli {
 enum Command {
     /// Print the values of config knobs
     Config(config::Args),
+    /// Evaluate ClassAd expressions
+    Eval(eval::Args),
 }
 
 fn main() -> anyhow::Result<ExitCode> {
     match Cli::parse().command {
         Command::Config(args) => config::run(args),
+        Command::Eval(args) => eval::run(args),
     }
 }

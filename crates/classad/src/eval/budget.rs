@@ -19,6 +19,14 @@ impl Budget {
         self.steps.get() == 0
     }
 
+    pub(crate) fn has(&self, steps: usize) -> bool {
+        self.steps.get() > steps
+    }
+
+    pub(crate) fn depth(&self) -> u32 {
+        self.depth.get()
+    }
+
     /// Whether there was enough.
     pub(crate) fn spend(&self, steps: usize) -> bool {
         self.steps.set(self.steps.get().saturating_sub(steps));

@@ -34,15 +34,36 @@ pub(crate) enum Place<'a> {
 }
 
 /// A record, and what encloses it.
+#[derive(Clone)]
 pub(crate) struct Frame<'a> {
     pub(crate) fields: Held<'a, Field>,
-    parent: Place<'a>,
+    pub(super) parent: Place<'a>,
     /// The ad that all of it is in.
     role: Option<Role>,
     depth: u32,
+    falls_through: bool,
 }
 
 impl Place<'_> {
+    /// The same place, from which unscoped names go on to the other ad if it is a record that stands directly in an ad.
+    pub(crate) fn falling_through(self) -> Self {
+        match self {
+            Self::Nested(mut frame) if matches!(frame.parent, Self::Ad(_)) => {
+                Arc::make_mut(&mut frame).falls_through = true;
+                Self::Nested(frame)
+            }
+            other => other,
+        }
+    }
+
+    /// Where an unscoped name is looked for last. A name inside a record normally has no such place.
+    pub(super) fn alternative(&self) -> Option<Self> {
+        match self {
+            Self::Nested(frame) if !frame.falls_through => None,
+            _ => Some(Self::Ad(self.role()?.other())),
+        }
+    }
+
     fn role(&self) -> Option<Role> {
         match self {
             Self::Nowhere => None,
@@ -70,9 +91,19 @@ impl Place<'_> {
 }
 
 impl Frame<'_> {
+    pub(super) fn position(&self, name: &Name) -> Option<usize> {
+        self.fields.binary_search_by(|(field, _)| field_order(field, name)).ok()
+    }
+
     fn detached<'any>(&self) -> Arc<Frame<'any>> {
-        let Self { fields, parent, role, depth } = self;
-        Arc::new(Frame { fields: fields.shared(), parent: parent.detached(), role: *role, depth: *depth })
+        let Self { fields, parent, role, depth, .. } = self;
+        Arc::new(Frame {
+            fields: fields.shared(),
+            parent: parent.detached(),
+            role: *role,
+            depth: *depth,
+            falls_through: false,
+        })
     }
 }
 
@@ -84,13 +115,10 @@ pub(super) struct Active<'s> {
 }
 
 impl<'a> Evaluator<'_, 'a> {
-    /// Only a name that stands directly in an ad falls through to the other one: one inside a record does not.
     pub(super) fn unscoped(&self, name: &Name, keyword: Option<Keyword>) -> Value<'a> {
-        match (self.search(self.place, name, keyword), self.place) {
-            (Some(value), _) => value,
-            (None, Place::Ad(role)) => self.own(&Place::Ad(role.other()), name).unwrap_or(Value::Undefined),
-            (None, _) => Value::Undefined,
-        }
+        self.search(self.place, name, keyword)
+            .or_else(|| self.own(&self.place.alternative()?, name))
+            .unwrap_or(Value::Undefined)
     }
 
     pub(super) fn scoped(&self, Scoped { scope, in_target, name, keyword }: &Scoped) -> Value<'a> {
@@ -110,7 +138,7 @@ impl<'a> Evaluator<'_, 'a> {
         let keyword = Keyword::of(name);
         let is_side = matches!(keyword, Some(Keyword::Left | Keyword::Right | Keyword::CurrentTime));
         match keyword {
-            _ if self.context.target.is_none() => self.search(&Place::Ad(Role::My), name, keyword),
+            _ if !self.is_matching() => self.search(&Place::Ad(Role::My), name, keyword),
             Some(keyword) if is_side => self.meaning(keyword, &Place::Ad(Role::My)),
             _ => None,
         }
@@ -118,7 +146,7 @@ impl<'a> Evaluator<'_, 'a> {
     }
 
     /// `container.name`, which maps over a list.
-    pub(super) fn select(&self, container: &Value<'a>, name: &Name) -> Value<'a> {
+    pub(crate) fn select(&self, container: &Value<'a>, name: &Name) -> Value<'a> {
         let Some(_level) = self.budget.descend(2) else { return Value::Error };
         match container {
             Value::Undefined => Value::Undefined,
@@ -144,37 +172,46 @@ impl<'a> Evaluator<'_, 'a> {
         }
     }
 
-    /// Evaluates an attribute that `place` itself has.
+    /// Evaluates an attribute that `place` itself has. One that needs its own value finds it undefined.
     pub(super) fn own(&self, place: &Place<'a>, name: &Name) -> Option<Value<'a>> {
-        let frame = match place {
+        let value = match place {
             Place::Nowhere => return None,
-            Place::Nested(frame) => frame,
-            Place::Ad(role) => {
-                return Some(match self.ad(*role)?.lookup(name)? {
-                    Binding::Value(value) => self.paid(value),
-                    Binding::Expr(expr) => self.enter(place, name, |inside| inside.eval(expr)),
-                });
+            Place::Ad(role) => match self.ad(*role)?.lookup(name)? {
+                Binding::Value(value) => return Some(self.paid(value)),
+                Binding::Expr(expr) => self.enter(place, name, |inside| inside.eval(expr)),
+            },
+            Place::Nested(frame) => {
+                let index = frame.position(name)?;
+                self.enter(place, name, |inside| inside.field(frame, index))
             }
         };
-        let index = frame.fields.binary_search_by(|(field, _)| field_order(field, name)).ok()?;
-        Some(self.enter(place, name, |inside| match &frame.fields {
-            Held::Borrowed(fields) => inside.eval(&fields[index].1),
-            Held::Shared(fields) => inside.eval_transient(&fields[index].1),
-        }))
+        value.or(Some(Value::Undefined))
     }
 
-    /// An attribute that needs its own value finds it undefined.
-    fn enter(&self, place: &Place<'a>, name: &Name, eval: impl FnOnce(&Evaluator<'_, 'a>) -> Value<'a>) -> Value<'a> {
+    pub(super) fn field(&self, frame: &Frame<'a>, index: usize) -> Value<'a> {
+        match &frame.fields {
+            Held::Borrowed(fields) => self.eval(&fields[index].1),
+            Held::Shared(fields) => self.eval_transient(&fields[index].1),
+        }
+    }
+
+    /// Does `work` inside the attribute `name` of `place`, unless the evaluation is inside it already.
+    pub(crate) fn enter<T>(
+        &self,
+        place: &Place<'a>,
+        name: &Name,
+        work: impl FnOnce(&Evaluator<'_, 'a>) -> T,
+    ) -> Option<T> {
         let holder = place.identity();
         let mut callers = std::iter::successors(self.active, |active| active.caller);
         if callers.any(|active| active.holder == holder && active.name == name) {
-            return Value::Undefined;
+            return None;
         }
-        eval(&Evaluator { place, active: Some(&Active { holder, name, caller: self.active }), ..*self })
+        Some(work(&Evaluator { place, active: Some(&Active { holder, name, caller: self.active }), ..*self }))
     }
 
-    fn meaning(&self, keyword: Keyword, place: &Place<'a>) -> Option<Value<'a>> {
-        let matching = self.context.target.is_some();
+    pub(super) fn meaning(&self, keyword: Keyword, place: &Place<'a>) -> Option<Value<'a>> {
+        let matching = self.is_matching();
         let meant = match (keyword, place) {
             (Keyword::CurrentTime, _) => return Some(Value::Int(self.now())),
             (Keyword::My | Keyword::This, _) => place,
@@ -198,7 +235,7 @@ impl<'a> Evaluator<'_, 'a> {
         })))
     }
 
-    fn ad(&self, role: Role) -> Option<&'a dyn Scope> {
+    pub(super) fn ad(&self, role: Role) -> Option<&'a dyn Scope> {
         match role {
             Role::My => Some(self.context.my),
             Role::Target => self.context.target,
@@ -211,7 +248,13 @@ impl<'a> Evaluator<'_, 'a> {
             self.budget.exhaust();
         }
         self.budget.spend(limits::STEPS_PER_MEMBER);
-        Value::Record(Record(Origin::Nested(Arc::new(Frame { fields, role: parent.role(), parent, depth }))))
+        Value::Record(Record(Origin::Nested(Arc::new(Frame {
+            fields,
+            role: parent.role(),
+            parent,
+            depth,
+            falls_through: false,
+        }))))
     }
 
     /// Evaluates an expression that will not live as long as its value must.

@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 
 use super::Dialect;
 use super::lexer::{CONTROLS, keyword};
-use crate::expr::{Chain, Expr, Node, Step, field_order};
+use crate::expr::{Expr, Node, Step, field_order};
 use crate::name::Name;
 use crate::number::Scientific;
 use crate::operator::{Binary, Unary};
@@ -36,25 +36,42 @@ pub(crate) struct Printer<'w> {
     dialect: Dialect,
     /// Whether what is being printed ends the text.
     last: bool,
+    /// The margin, if the members of lists and records go on lines of their own.
+    margin: Option<usize>,
 }
+
+struct Block {
+    open: &'static str,
+    separator: &'static str,
+    close: &'static str,
+    indent: usize,
+}
+
+const LIST: &Block = &Block { open: "{ ", separator: ",", close: " }", indent: 3 };
+const RECORD: &Block = &Block { open: "[ ", separator: "; ", close: " ]", indent: 4 };
 
 impl<'w> Printer<'w> {
     pub(crate) fn new(out: &'w mut dyn Write, dialect: Dialect) -> Self {
-        Self { out, dialect, last: true }
+        Self { out, dialect, last: true, margin: None }
+    }
+
+    pub(crate) fn indented(&mut self) -> &mut Self {
+        self.margin = Some(0);
+        self
     }
 
     pub(crate) fn expr(&mut self, expr: &Expr) -> fmt::Result {
         match &expr.0 {
             Node::Parenthesized(inner) => self.bracketed("(", [&**inner], "", ")", Self::expr),
             Node::Unary(operator, operand) => self.unary(*operator, operand),
-            Node::Chain(chain) => self.chain(chain),
+            Node::Chain(chain) => self.chain(&chain.first, &chain.steps),
             Node::And(operands) => self.separated(operands, " && ", Self::expr),
             Node::Or(operands) => self.separated(operands, " || ", Self::expr),
             Node::Conditional(operands) => self.conditional(operands),
             Node::Call(call) => {
                 self.name(&call.name).and_then(|()| self.bracketed("(", &call.arguments, ",", ")", Self::expr))
             }
-            Node::List(members) => self.bracketed("{ ", members.iter(), ",", " }", Self::expr),
+            Node::List(members) => self.block(LIST, members.iter(), Self::expr),
             Node::Record(fields) => self.fields(fields),
             _ => self.leaf(expr),
         }
@@ -62,10 +79,8 @@ impl<'w> Printer<'w> {
 
     pub(crate) fn value(&mut self, value: &Value<'_>) -> fmt::Result {
         match value {
-            Value::List(List(Members::Written(members, _))) => {
-                self.bracketed("{ ", members.iter(), ",", " }", Self::expr)
-            }
-            Value::List(List(Members::Built(members))) => self.bracketed("{ ", members.iter(), ",", " }", Self::value),
+            Value::List(List(Members::Written(members, _))) => self.block(LIST, members.iter(), Self::expr),
+            Value::List(List(Members::Built(members))) => self.block(LIST, members.iter(), Self::value),
             Value::Record(record) => self.record(record),
             _ => self.scalar(value),
         }
@@ -142,7 +157,7 @@ impl<'w> Printer<'w> {
         }
     }
 
-    fn name(&mut self, name: &Name) -> fmt::Result {
+    pub(crate) fn name(&mut self, name: &Name) -> fmt::Result {
         let text = name.as_str();
         let plain = text.starts_with(|c: char| !c.is_ascii_digit())
             && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
@@ -151,7 +166,7 @@ impl<'w> Printer<'w> {
         if plain { self.out.write_str(text) } else { self.quoted(text, '\'') }
     }
 
-    fn selection(&mut self, name: &Name) -> fmt::Result {
+    pub(crate) fn selection(&mut self, name: &Name) -> fmt::Result {
         self.out.write_char('.')?;
         match self.dialect {
             Dialect::Old => self.name(name),
@@ -170,12 +185,12 @@ impl<'w> Printer<'w> {
         self.expr(operand)
     }
 
-    fn chain(&mut self, chain: &Chain) -> fmt::Result {
+    pub(crate) fn chain(&mut self, first: &Expr, steps: &[Step]) -> fmt::Result {
         let last = std::mem::replace(&mut self.last, false);
-        self.expr(&chain.first)?;
-        let mut after_integer = matches!(chain.first.0, Node::Int(_));
-        for (index, step) in chain.steps.iter().enumerate() {
-            self.last = last && index + 1 == chain.steps.len();
+        self.expr(first)?;
+        let mut after_integer = matches!(first.0, Node::Int(_));
+        for (index, step) in steps.iter().enumerate() {
+            self.last = last && index + 1 == steps.len();
             self.step(step, std::mem::take(&mut after_integer))?;
         }
         self.last = last;
@@ -212,14 +227,14 @@ impl<'w> Printer<'w> {
     }
 
     fn fields(&mut self, fields: &[(Name, Expr)]) -> fmt::Result {
-        self.bracketed("[ ", fields, "; ", " ]", |printer, (name, expr)| printer.field(name, &Binding::Expr(expr)))
+        self.block(RECORD, fields, |printer, (name, expr)| printer.field(name, &Binding::Expr(expr)))
     }
 
     fn ad(&mut self, ad: &dyn Scope) -> fmt::Result {
         let mut names = ad.names();
         names.sort_by(field_order);
         let fields = names.iter().filter_map(|name| Some((name, ad.lookup(name)?)));
-        self.bracketed("[ ", fields, "; ", " ]", |printer, (name, binding)| printer.field(name, &binding))
+        self.block(RECORD, fields, |printer, (name, binding)| printer.field(name, &binding))
     }
 
     fn field(&mut self, name: &Name, binding: &Binding<'_>) -> fmt::Result {
@@ -233,6 +248,26 @@ impl<'w> Printer<'w> {
             Binding::Value(value) => self.value(value),
             Binding::Expr(expr) => self.expr(expr),
         }
+    }
+
+    fn block<T>(
+        &mut self,
+        block: &Block,
+        items: impl IntoIterator<Item = T>,
+        print: impl Fn(&mut Self, T) -> fmt::Result,
+    ) -> fmt::Result {
+        let Some(margin) = self.margin else {
+            return self.bracketed(block.open, items, block.separator, block.close, print);
+        };
+        let (outer, inner) = (margin + block.indent, margin + 2 * block.indent);
+        write!(self.out, "\n{:outer$}{}", "", block.open.trim())?;
+        self.margin = Some(inner);
+        self.separated(items, block.separator, |printer, item| {
+            write!(printer.out, "\n{:inner$}", "")?;
+            print(printer, item)
+        })?;
+        self.margin = Some(margin);
+        write!(self.out, "\n{:outer$}{}", "", block.close.trim())
     }
 
     fn bracketed<T>(

@@ -1,0 +1,131 @@
+//! A job's arguments and environment, in HTCondor's first syntax (no quoting) and its second (single quotes).
+
+use std::collections::BTreeMap;
+
+use super::{Args, Fault, Outcome, list, string};
+use crate::limits;
+use crate::value::Value;
+
+const BLANKS: [char; 4] = [' ', '\t', '\n', '\r'];
+
+pub(super) fn args_to_list<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    let (quoting, line) = (has_quoting(args)?, string(args.value(0))?);
+    Ok(args.evaluator.list(words(args, &line, quoting)?.into_iter().map(Value::from)))
+}
+
+pub(super) fn list_to_args<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    let (quoting, words) = (has_quoting(args)?, list(args.value(0)).or(Err(Fault::Error))?);
+    let mut line = String::new();
+    for word in args.evaluator.members(&words) {
+        match string(word)? {
+            word if quoting => push_quoted(&mut line, &word),
+            word if word.contains(BLANKS) => return Err(Fault::Error),
+            word => line.extend([if line.is_empty() { "" } else { " " }, &word]),
+        }
+    }
+    Ok(line.into())
+}
+
+/// `envV1ToV2`. The text may start with its own delimiter, in place of `;`.
+pub(super) fn upgrade_environment<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    let value = args.value(0);
+    let text = value.as_str().ok_or(Fault::of(&value))?;
+    let delimiter = text.chars().next().filter(|first| "!#$%&*+,-/:;<>?@^`|~\x1F".contains(*first)).unwrap_or(';');
+    let mut environment = Environment::default();
+    let entries = text.split([delimiter, '\n']).map(|entry| entry.trim_start_matches(BLANKS));
+    for entry in entries.filter(|entry| !entry.is_empty()) {
+        environment.set(args, entry)?;
+    }
+    Ok(environment.line().into())
+}
+
+pub(super) fn merge_environment<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    let mut environment = Environment::default();
+    for value in (0..args.exprs.len()).map(|index| args.value(index)).filter(|value| *value != Value::Undefined) {
+        for entry in words(args, &string(value)?, true)? {
+            environment.set(args, &entry)?;
+        }
+    }
+    Ok(environment.line().into())
+}
+
+/// Whole entries, by the name of their variable.
+#[derive(Default)]
+struct Environment(BTreeMap<String, String>);
+
+impl Environment {
+    fn set(&mut self, args: Args<'_, '_>, entry: &str) -> Outcome<()> {
+        afford_word(args)?;
+        let name = match entry.split_once('=') {
+            Some((name, _)) if !name.is_empty() => name,
+            // A `$$(…)` macro becomes an assignment when the job is matched.
+            None if entry.contains("$$") => entry,
+            _ => return Err(Fault::Error),
+        };
+        self.0.insert(name.to_owned(), entry.to_owned());
+        Ok(())
+    }
+
+    fn line(&self) -> String {
+        let mut line = String::new();
+        self.0.values().for_each(|entry| push_quoted(&mut line, entry));
+        line
+    }
+}
+
+fn has_quoting(args: Args<'_, '_>) -> Outcome<bool> {
+    match args.value_or(1, 2) {
+        Value::Int(1) => Ok(false),
+        Value::Int(2) => Ok(true),
+        _ => Err(Fault::Error),
+    }
+}
+
+fn afford_word(args: Args<'_, '_>) -> Outcome<()> {
+    args.afford(limits::STEPS_PER_MEMBER * limits::BYTES_PER_STEP)
+}
+
+/// Inside single quotes, two of them stand for one.
+fn words(args: Args<'_, '_>, line: &str, quoting: bool) -> Outcome<Vec<String>> {
+    let (mut words, mut word, mut quoted) = (Vec::new(), None::<String>, false);
+    let mut characters = line.chars().peekable();
+    while let Some(c) = characters.next() {
+        if !quoted && BLANKS.contains(&c) {
+            if let Some(word) = word.take() {
+                afford_word(args)?;
+                words.push(word);
+            }
+            continue;
+        }
+        let word = word.get_or_insert_default();
+        if c != '\'' || !quoting || (quoted && characters.next_if_eq(&'\'').is_some()) {
+            word.push(c);
+        } else {
+            quoted = !quoted;
+        }
+    }
+    words.extend(word);
+    if quoted { Err(Fault::Error) } else { Ok(words) }
+}
+
+/// Quotes go around each run of characters that need them, not around the word.
+fn push_quoted(line: &mut String, word: &str) {
+    if !line.is_empty() {
+        line.push(' ');
+    }
+    let mut quoted = false;
+    for c in word.chars() {
+        if quoted != (c == '\'' || BLANKS.contains(&c)) {
+            quoted = !quoted;
+            line.push('\'');
+        }
+        line.extend(std::iter::repeat_n(c, if c == '\'' { 2 } else { 1 }));
+    }
+    line.push_str(if word.is_empty() {
+        "''"
+    } else if quoted {
+        "'"
+    } else {
+        ""
+    });
+}

@@ -1,0 +1,92 @@
+//! Functions of lists.
+
+use super::{Args, Fault, Outcome, list};
+use crate::operator::Binary;
+use crate::value::{Contents, Value};
+
+pub(super) fn size<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    let size = match args.value(0) {
+        Value::Str(text) => text.len(),
+        Value::List(list) => list.len(),
+        Value::Record(record) => match record.contents() {
+            Contents::Fields(fields) => fields.len(),
+            Contents::Ad(ad) => {
+                let count = ad.names().len();
+                args.evaluator.budget.spend(count);
+                count
+            }
+        },
+        other => return Err(Fault::of(&other)),
+    };
+    Ok(Value::Int(size as i64))
+}
+
+pub(super) fn member<'a>(args: Args<'_, 'a>, equality: Binary) -> Outcome<Value<'a>> {
+    let (wanted, members) = (args.value(0), list(args.value(1)));
+    match wanted {
+        Value::Undefined if equality == Binary::Equal => Err(Fault::Undefined),
+        Value::Error if equality == Binary::Equal => members.and(Err(Fault::Error)),
+        Value::List(_) | Value::Record(_) => members.and(Err(Fault::Error)),
+        _ => Ok(args.evaluator.members(&members?).any(|member| equality.apply(&member, &wanted).is_true()).into()),
+    }
+}
+
+/// `anyCompare` when `decisive` is true, and `allCompare` when it is false.
+pub(super) fn compare<'a>(args: Args<'_, 'a>, decisive: bool) -> Outcome<Value<'a>> {
+    let symbol = args.value(0);
+    let operator = match symbol.as_str().ok_or(Fault::of(&symbol))? {
+        "<" => Binary::Less,
+        "<=" => Binary::LessOrEqual,
+        "==" => Binary::Equal,
+        "!=" => Binary::NotEqual,
+        ">=" => Binary::GreaterOrEqual,
+        ">" => Binary::Greater,
+        "is" => Binary::Is,
+        "isnt" => Binary::Isnt,
+        _ => return Err(Fault::Error),
+    };
+    let (members, other) = (list(args.value(1))?, args.value(2));
+    for member in args.evaluator.members(&members) {
+        match operator.apply(&member, &other) {
+            Value::Bool(holds) if holds == decisive => return Ok(decisive.into()),
+            Value::Bool(_) => {}
+            Value::Undefined => return Ok(false.into()),
+            _ => return Err(Fault::Error),
+        }
+    }
+    Ok((!decisive).into())
+}
+
+pub(super) fn sum<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    Ok(reduce(args, |sum, next| Binary::Add.apply(&sum, &next))?.unwrap_or(Value::Int(0)))
+}
+
+pub(super) fn average<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    let mut count = 1.0;
+    let sum = reduce(args, |sum, next| {
+        count += 1.0;
+        Binary::Add.apply(&sum, &next)
+    });
+    Ok(Binary::Divide.apply(&sum?.ok_or(Fault::Undefined)?, &count.into()))
+}
+
+pub(super) fn extreme<'a>(args: Args<'_, 'a>, beats: Binary) -> Outcome<Value<'a>> {
+    reduce(args, |best, next| if beats.apply(&next, &best).is_true() { next } else { best })?.ok_or(Fault::Undefined)
+}
+
+/// Combines the numbers in a list, skipping members that are undefined.
+fn reduce<'a>(
+    args: Args<'_, 'a>,
+    mut combine: impl FnMut(Value<'a>, Value<'a>) -> Value<'a>,
+) -> Outcome<Option<Value<'a>>> {
+    let mut result = None;
+    for member in args.evaluator.members(&list(args.value(0))?) {
+        result = match (result, member) {
+            (result, Value::Undefined) => result,
+            (_, member) if member.as_real().is_none() => return Err(Fault::Error),
+            (Some(result), member) => Some(combine(result, member)),
+            (None, member) => Some(member),
+        };
+    }
+    Ok(result)
+}

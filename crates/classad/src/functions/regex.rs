@@ -1,0 +1,130 @@
+//! PCRE2, cached, and held to the evaluation's budget.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use foldhash::HashMap;
+use pcre2::bytes::{CaptureLocations, Regex, RegexBuilder};
+
+use super::{Fault, Outcome};
+use crate::eval::Budget;
+use crate::limits;
+
+/// PCRE2 does not say how much it backtracked, so a search is tried under each of these limits in turn, and pays
+/// for the one that sufficed. The last is PCRE2's default, which HTCondor uses.
+const MATCH_LIMITS: [usize; 6] = [64, 1 << 10, 1 << 13, 1 << 16, 1 << 20, 10_000_000];
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(super) struct Options {
+    caseless: bool,
+    multi_line: bool,
+    dot_all: bool,
+    extended: bool,
+    /// An empty match does not count where the search begins.
+    pub(super) advancing: bool,
+}
+
+impl Options {
+    pub(super) fn new(letters: &str) -> Self {
+        let [caseless, multi_line, dot_all, extended] = ['i', 'm', 's', 'x'].map(|letter| letters.contains(letter));
+        Self { caseless, multi_line, dot_all, extended, advancing: false }
+    }
+}
+
+pub(super) struct Pattern {
+    source: Box<str>,
+    options: Options,
+    /// Whether one part of the pattern can run over the whole subject, which the match limit does not count.
+    repeats: bool,
+    /// Compiled to machine code, under the first of the limits.
+    quick: Regex,
+}
+
+thread_local! {
+    /// By the hash of source and options; a collision costs a compilation.
+    static CACHE: RefCell<HashMap<u64, Rc<Pattern>>> = RefCell::default();
+}
+
+impl Pattern {
+    pub(super) fn cached(source: &str, options: Options, budget: &Budget) -> Outcome<Rc<Self>> {
+        CACHE.with_borrow_mut(|cache| {
+            let key = std::hash::BuildHasher::hash_one(cache.hasher(), (source, options));
+            if let Some(known) = cache.get(&key).filter(|known| *known.source == *source && known.options == options) {
+                return Ok(known.clone());
+            }
+            let quick = compile(source, options, MATCH_LIMITS[0], budget)?;
+            let repeats = source.contains(['*', '+', '{']);
+            let pattern = Rc::new(Self { source: source.into(), options, repeats, quick });
+            if cache.len() >= limits::CACHED_PATTERNS {
+                // Half of them by chance, so that a working set that is a little too large still mostly hits.
+                cache.retain(|_, _| fastrand::bool());
+            }
+            cache.insert(key, pattern.clone());
+            Ok(pattern)
+        })
+    }
+
+    pub(super) fn is_match(&self, subject: &str, budget: &Budget) -> Outcome<bool> {
+        let subject = subject.as_bytes();
+        let found = self.search(subject, 0, budget, |regex| Ok(regex.find(subject)?.map(|found| (found.start(), ()))));
+        Ok(found?.is_some())
+    }
+
+    /// The groups of the first match at or after `from`.
+    pub(super) fn captures(&self, subject: &[u8], from: usize, budget: &Budget) -> Outcome<Option<CaptureLocations>> {
+        self.search(subject, from, budget, |regex| {
+            let mut groups = regex.capture_locations();
+            Ok(regex.captures_read_at(&mut groups, subject, from)?.map(|found| (found.start(), groups)))
+        })
+    }
+
+    /// `attempt` gives the offset of a match, and whatever else is wanted of it.
+    fn search<T>(
+        &self,
+        subject: &[u8],
+        from: usize,
+        budget: &Budget,
+        attempt: impl Fn(&Regex) -> Result<Option<(usize, T)>, pcre2::Error>,
+    ) -> Outcome<Option<T>> {
+        let reach = if self.repeats { subject.len() } else { self.source.len() };
+        for limit in MATCH_LIMITS {
+            // The limit holds for each place where a match might start.
+            let cost = |last_start: usize| {
+                let tries = (last_start.saturating_sub(from) + 1).saturating_mul(limit);
+                1 + tries / limits::TRIES_PER_STEP + tries.saturating_mul(reach) / limits::SCANNED_PER_STEP
+            };
+            if !budget.has(cost(subject.len())) {
+                break;
+            }
+            let found = match limit == MATCH_LIMITS[0] {
+                true => attempt(&self.quick),
+                false => attempt(&compile(&self.source, self.options, limit, budget)?),
+            };
+            budget.spend(cost(if let Ok(Some((start, _))) = found { start } else { subject.len() }));
+            if let Ok(found) = found {
+                return Ok(found.map(|(_, result)| result));
+            }
+        }
+        Err(Fault::Error)
+    }
+}
+
+fn compile(source: &str, options: Options, limit: usize, budget: &Budget) -> Outcome<Regex> {
+    // The pattern is the only way to set limits, and the last setting in it wins.
+    if source.len() > limits::PATTERN_BYTES || source.contains("(*LIMIT_") {
+        return Err(Fault::Error);
+    }
+    let quick = limit == MATCH_LIMITS[0];
+    if !budget.spend(source.len() + if quick { limits::STEPS_PER_JIT } else { limits::STEPS_PER_JIT / 16 }) {
+        return Err(Fault::Error);
+    }
+    let advancing = if options.advancing { "(*NOTEMPTY_ATSTART)" } else { "" };
+    RegexBuilder::new()
+        .caseless(options.caseless)
+        .multi_line(options.multi_line)
+        .dotall(options.dot_all)
+        .extended(options.extended)
+        .jit_if_available(quick)
+        .build(&format!("(*LIMIT_MATCH={limit})(*LIMIT_HEAP={}){advancing}{source}", limits::MATCH_KIB))
+        .or(Err(Fault::Error))
+}

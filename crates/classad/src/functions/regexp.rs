@@ -1,0 +1,119 @@
+//! Functions that match and replace with regular expressions.
+
+use pcre2::bytes::CaptureLocations;
+
+use super::regex::{Options, Pattern};
+use super::string_lists::Delimiters;
+use super::{Args, Fault, Outcome, list, strict, string};
+use crate::value::Value;
+
+pub(super) fn matches<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    let [source, subject, letters] = strict([args.value(0), args.value(1), args.value_or(2, "")])?;
+    let budget = args.evaluator.budget;
+    let pattern = Pattern::cached(&string(source)?, Options::new(&string(letters)?), budget)?;
+    pattern.is_match(&string(subject)?, budget).map(Value::Bool)
+}
+
+/// `regexpMember`, in which a pattern that does not compile merely matches nothing.
+pub(super) fn matches_member<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    let [source, members, letters] = strict([args.value(0), args.value(1), args.value_or(2, "")])?;
+    let budget = args.evaluator.budget;
+    let pattern = Pattern::cached(&string(source)?, Options::new(&string(letters)?), budget).ok();
+    let mut otherwise = Value::Bool(false);
+    for member in args.evaluator.members(&list(members)?) {
+        match (member, &pattern) {
+            (Value::Str(subject), Some(pattern)) if pattern.is_match(&subject, budget)? => return Ok(true.into()),
+            (Value::Str(_), _) => {}
+            (Value::Undefined, _) => otherwise = Value::Undefined,
+            _ => return Err(Fault::Error),
+        }
+    }
+    Ok(otherwise)
+}
+
+/// `stringList_regexpMember`, which is undefined for an empty list.
+pub(super) fn matches_item<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    let (source, list) = (string(args.value(0))?, string(args.value(1))?);
+    let delimiters = Delimiters::new(&string(args.value_or(2, ", "))?);
+    let options = Options::new(&string(args.value_or(3, ""))?.to_ascii_lowercase());
+    let pattern = Pattern::cached(&source, options, args.evaluator.budget)?;
+    let mut otherwise = Value::Undefined;
+    for item in delimiters.items(&list) {
+        if pattern.is_match(item, args.evaluator.budget)? {
+            return Ok(true.into());
+        }
+        otherwise = false.into();
+    }
+    Ok(otherwise)
+}
+
+/// The option `f` keeps the text around matches, and `g` goes on after the first.
+pub(super) fn substitute<'a>(args: Args<'_, 'a>, implied: &str) -> Outcome<Value<'a>> {
+    let [source, subject, template, letters] =
+        strict([args.value(0), args.value(1), args.value(2), args.value_or(3, "")])?;
+    let letters = string(letters)? + implied;
+    let replaced = replace(args, &string(source)?, string(subject)?.as_bytes(), &string(template)?, &letters)?;
+    Ok(String::from_utf8_lossy(&replaced).into_owned().into())
+}
+
+fn replace(args: Args<'_, '_>, source: &str, subject: &[u8], template: &str, letters: &str) -> Outcome<Vec<u8>> {
+    let (full, global, mut options) = (letters.contains('f'), letters.contains('g'), Options::new(letters));
+    let budget = args.evaluator.budget;
+    let (mut out, mut at) = (Vec::new(), 0);
+    loop {
+        args.afford(source.len() + template.len())?;
+        let groups = Pattern::cached(source, options, budget)?.captures(subject, at, budget)?;
+        let found = groups.and_then(|groups| Some((groups.get(0)?, groups)));
+        match found.filter(|((start, _), _)| !options.advancing || *start == at) {
+            Some(((start, end), groups)) => {
+                if full {
+                    out.extend(subject.get(at..start).ok_or(Fault::Error)?);
+                }
+                expand(args, template.as_bytes(), subject, &groups, &mut out)?;
+                at = end;
+                options.advancing |= start == end;
+            }
+            // After an empty match HTCondor copies one byte to move on, and fails if there is none.
+            None if options.advancing => {
+                out.push(*subject.get(at).ok_or(Fault::Error)?);
+                at += 1;
+                options.advancing = false;
+            }
+            None => break,
+        }
+        if !global {
+            break;
+        }
+    }
+    if full {
+        out.extend(&subject[at..]);
+    }
+    Ok(out)
+}
+
+/// `\0` to `\9` stand for groups. Naming one after the last that took part is an error.
+fn expand(
+    args: Args<'_, '_>,
+    mut template: &[u8],
+    subject: &[u8],
+    groups: &CaptureLocations,
+    out: &mut Vec<u8>,
+) -> Outcome<()> {
+    let last = (0..groups.len()).rfind(|group| groups.get(*group).is_some()).unwrap_or(0);
+    loop {
+        template = match template {
+            [] => return Ok(()),
+            [b'\\', digit @ b'0'..=b'9', rest @ ..] => {
+                let group = Some(usize::from(digit - b'0')).filter(|group| *group <= last).ok_or(Fault::Error)?;
+                let text = groups.get(group).and_then(|(start, end)| subject.get(start..end)).unwrap_or_default();
+                args.afford(text.len())?;
+                out.extend(text);
+                rest
+            }
+            [byte, rest @ ..] => {
+                out.push(*byte);
+                rest
+            }
+        };
+    }
+}

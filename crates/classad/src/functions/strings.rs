@@ -1,0 +1,104 @@
+//! Building, cutting and comparing strings.
+
+use std::borrow::Cow;
+use std::cmp::Ordering;
+
+use super::{Args, Fault, Outcome, defined};
+use crate::value::Value;
+
+pub(super) fn strcat<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    let mut joined = String::new();
+    for index in 0..args.exprs.len() {
+        joined.push_str(&args.text(args.value(index))?);
+    }
+    Ok(joined.into())
+}
+
+/// `join(list)`, `join(separator, list)` or `join(separator, item, …)`.
+pub(super) fn join<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    match (args.value_or(0, ""), args.exprs.len()) {
+        (Value::List(list), 1) => joined(args, "".into(), &mut args.evaluator.members(&list)),
+        (separator, 2) => match args.value(1) {
+            Value::List(list) => joined(args, separator, &mut args.evaluator.members(&list)),
+            item => joined(args, separator, &mut std::iter::once(item)),
+        },
+        (separator, count) => joined(args, separator, &mut (1..count).map(|index| args.value(index))),
+    }
+}
+
+/// Skips what is undefined, and is undefined only if that leaves nothing.
+fn joined<'a>(
+    args: Args<'_, 'a>,
+    separator: Value<'a>,
+    items: &mut dyn Iterator<Item = Value<'a>>,
+) -> Outcome<Value<'a>> {
+    let mut skipped = matches!(separator, Value::Undefined);
+    let separator = if skipped { "".into() } else { args.text(separator)? };
+    let mut joined = None::<String>;
+    for item in items {
+        if matches!(item, Value::Undefined) {
+            skipped = true;
+            continue;
+        }
+        let joined = joined.get_or_insert_default();
+        if !joined.is_empty() {
+            args.afford(separator.len())?;
+            joined.push_str(&separator);
+        }
+        joined.push_str(&args.text(item)?);
+    }
+    if skipped && joined.is_none() { Err(Fault::Undefined) } else { Ok(joined.unwrap_or_default().into()) }
+}
+
+/// Counts bytes. A negative offset is from the end, and a negative length leaves that much off the end.
+pub(super) fn substr<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    let values = defined([args.value(0), args.value(1), args.value_or(2, i64::from(i32::MAX))])?;
+    let [Value::Str(text), Value::Int(offset), Value::Int(length)] = values else { return Err(Fault::Error) };
+    // HTCondor keeps the low 32 bits of each.
+    let (size, offset, length) = (text.len() as i64, i64::from(offset as i32), i64::from(length as i32));
+    let start = if offset < 0 { size + offset } else { offset }.clamp(0, size);
+    let end = if length < 0 { size + length } else { start + length }.clamp(start, size);
+    let range = start as usize..end as usize;
+    Ok(Value::Str(match text {
+        Cow::Borrowed(text) => String::from_utf8_lossy(&text.as_bytes()[range]),
+        Cow::Owned(text) => String::from_utf8_lossy(&text.as_bytes()[range]).into_owned().into(),
+    }))
+}
+
+pub(super) fn compare<'a>(args: Args<'_, 'a>, order: fn(&str, &str) -> Ordering) -> Outcome<Value<'a>> {
+    let [a, b] = defined([args.value(0), args.value(1)])?;
+    Ok(Value::Int(order(&args.text(a)?, &args.text(b)?) as i64))
+}
+
+pub(super) fn versions<'a>(args: Args<'_, 'a>, verdict: fn(i64) -> Value<'a>) -> Outcome<Value<'a>> {
+    let [a, b] = defined([args.value(0), args.value(1)])?;
+    Ok(verdict(version_order(&args.text(a)?, &args.text(b)?)))
+}
+
+pub(super) fn version_in_range<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+    let [low, high] = defined([args.value(1), args.value(2)])?;
+    let version = args.text(args.value(0)).or(Err(Fault::Error))?;
+    let (low, high) = (args.text(low)?, args.text(high)?);
+    Ok((version_order(&low, &version) <= 0 && version_order(&version, &high) <= 0).into())
+}
+
+/// Runs of digits compare as numbers, and as fractions if they have leading zeros. `versioncmp` shows the size of
+/// the result as well as its sign.
+fn version_order(a: &str, b: &str) -> i64 {
+    let (a, b) = (a.as_bytes(), b.as_bytes());
+    let same = a.iter().zip(b).take_while(|(a, b)| a == b).count();
+    let byte = |text: &[u8]| text.get(same).map_or(0, |byte| i64::from(*byte as i8));
+    let start = same - a[..same].iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
+    // The leading zeros and all the digits of the number in which the two part. A last digit is not a leading zero.
+    let shape = |text: &[u8]| {
+        let digits = text[start..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+        let zeros = text[start..].iter().take(digits.saturating_sub(1)).take_while(|byte| **byte == b'0').count();
+        (zeros as i64, digits as i64)
+    };
+    match (shape(a), shape(b)) {
+        ((_, 0), _) | (_, (_, 0)) => byte(a) - byte(b),
+        ((a_zeros, _), (b_zeros, _)) if a_zeros != b_zeros => b_zeros - a_zeros,
+        ((0, a_digits), (0, b_digits)) if a_digits != b_digits => a_digits - b_digits,
+        _ => byte(a) - byte(b),
+    }
+}
