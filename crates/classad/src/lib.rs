@@ -1,5 +1,6 @@
 //! The ClassAd language, and the ad itself. No I/O.
 
+mod ad;
 mod eval;
 mod expr;
 mod functions;
@@ -13,6 +14,7 @@ mod syntax;
 mod time;
 mod value;
 
+pub use ad::{Ad, AdBuilder, AdError, Attribute, MAX_ATTRIBUTES, Secrets, is_private, split_line};
 pub use eval::{Binding, Context, Scope};
 pub use expr::{Expr, Side};
 pub use name::Name;

@@ -1,0 +1,198 @@
+//! The ad: immutable, cheap to clone, and stored as its differences from a relative.
+//!
+//! An ad is a *base* table that it shares with its siblings and its own earlier versions, a patch over
+//! that table, and the attributes that the table lacks. Values stay in their wire text, so that a new
+//! version is compared, and a reply is written, without parsing or printing.
+
+mod builder;
+mod cells;
+mod lines;
+mod secrets;
+mod shape;
+mod shared;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+pub use builder::AdBuilder;
+use cells::{Cell, Cells};
+pub use lines::{AdError, MAX_ATTRIBUTES, split_line};
+pub use secrets::{Secrets, is_private};
+use shape::Shape;
+
+use crate::{Binding, Context, Expr, Name, Scope, Value};
+
+/// A set of named expressions. It never holds a private attribute: those go to [`Secrets`].
+#[derive(Clone)]
+pub struct Ad(Arc<Patched>);
+
+struct Table {
+    shape: Arc<Shape>,
+    cells: Cells,
+}
+
+struct Patched {
+    base: Arc<Table>,
+    /// Which positions of the base this ad overrides.
+    overridden: Box<[Marks]>,
+    /// The names that the base lacks.
+    added: Arc<Shape>,
+    /// The added values, then the overriding ones in the base's order.
+    cells: Cells,
+}
+
+/// One bit for each of 32 positions, and the index of the first marked one's cell.
+#[derive(Clone, Copy, Default)]
+struct Marks {
+    bits: u32,
+    first: u32,
+}
+
+/// One attribute of an ad.
+#[derive(Clone, Copy)]
+pub struct Attribute<'a> {
+    name: &'a Name,
+    cell: Cell<'a>,
+}
+
+impl Ad {
+    pub fn builder() -> AdBuilder {
+        AdBuilder::default()
+    }
+
+    /// Starts a changed copy, which shares what stays the same.
+    pub fn edit(&self) -> AdBuilder {
+        AdBuilder::over(self.clone())
+    }
+
+    pub fn get(&self, name: &Name) -> Option<Attribute<'_>> {
+        self.find(name.folded_hash(), |candidate| candidate == name)
+    }
+
+    /// As [`Ad::get`], for a name that is not at hand as a [`Name`].
+    pub fn attribute(&self, name: &str) -> Option<Attribute<'_>> {
+        self.find(crate::name::folded_hash(name), |candidate| candidate.is(name))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Attribute<'_>> {
+        let Patched { base, added, cells, .. } = &*self.0;
+        let shared = base.shape.names().iter().enumerate().filter_map(|(at, name)| self.at(name, at));
+        let own = added.names().iter().enumerate();
+        shared.chain(own.filter_map(|(at, name)| Some(Attribute { name, cell: cells.get(at)? })))
+    }
+
+    /// Evaluates an attribute with no other ad and no clock. Use a [`Context`] where those matter.
+    pub fn value(&self, name: &str) -> Value<'_> {
+        match self.attribute(name).map(|attribute| (attribute.name, attribute.binding())) {
+            None => Value::Undefined,
+            Some((_, Binding::Value(value))) => value,
+            Some((name, Binding::Expr(_))) => Context::new(0).my(self).attribute(name),
+        }
+    }
+
+    pub fn string(&self, name: &str) -> Option<Cow<'_, str>> {
+        self.value(name).into_str()
+    }
+
+    pub fn int(&self, name: &str) -> Option<i64> {
+        self.value(name).as_int()
+    }
+
+    pub fn real(&self, name: &str) -> Option<f64> {
+        self.value(name).as_real()
+    }
+
+    pub fn boolean(&self, name: &str) -> Option<bool> {
+        self.value(name).as_bool()
+    }
+
+    /// Whether both are clones of one ad, which is quicker to learn than whether they are equal.
+    pub fn is(&self, other: &Ad) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    fn find(&self, hash: u64, is_it: impl Fn(&Name) -> bool) -> Option<Attribute<'_>> {
+        let Patched { base, added, cells, .. } = &*self.0;
+        if let Some((at, name)) = base.shape.find(hash, &is_it) {
+            return self.at(name, at);
+        }
+        let (at, name) = added.find(hash, &is_it)?;
+        Some(Attribute { name, cell: cells.get(at)? })
+    }
+
+    fn at<'a>(&'a self, name: &'a Name, position: usize) -> Option<Attribute<'a>> {
+        let cell = match self.0.override_of(position) {
+            Some(index) => self.0.cells.get(index),
+            None => self.0.base.cells.get(position),
+        };
+        Some(Attribute { name, cell: cell? })
+    }
+}
+
+impl Patched {
+    fn override_of(&self, position: usize) -> Option<usize> {
+        let Marks { bits, first } = *self.overridden.get(position / 32)?;
+        let bit = 1 << (position % 32);
+        (bits & bit != 0).then(|| (first + (bits & (bit - 1)).count_ones()) as usize)
+    }
+}
+
+impl<'a> Attribute<'a> {
+    pub fn name(&self) -> &'a Name {
+        self.name
+    }
+
+    /// The expression as it travels on the wire.
+    pub fn text(&self) -> &'a str {
+        self.cell.text()
+    }
+
+    /// The parsed expression, unless this is a plain scalar. Equal texts give the same address.
+    pub fn expr(&self) -> Option<&'a Expr> {
+        self.cell.parsed().map(|parsed| &parsed.expr)
+    }
+
+    /// The names that the expression may find in its own ad, each once.
+    pub fn own_references(&self) -> &'a [Name] {
+        self.cell.parsed().map_or(&[], |parsed| &parsed.own_references)
+    }
+
+    fn binding(&self) -> Binding<'a> {
+        match self.expr() {
+            Some(expr) => Binding::Expr(expr),
+            None => Binding::Value(Value::literal(self.text()).unwrap_or(Value::Error)),
+        }
+    }
+}
+
+impl Scope for Ad {
+    fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
+        self.get(name).map(|attribute| attribute.binding())
+    }
+
+    fn names(&self) -> Vec<Name> {
+        self.iter().map(|attribute| attribute.name.clone()).collect()
+    }
+}
+
+impl Default for Ad {
+    fn default() -> Self {
+        Self::builder().build()
+    }
+}
+
+/// The form of `condor_status -long`: one attribute a line.
+impl fmt::Display for Ad {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.iter().try_for_each(|attribute| writeln!(f, "{} = {}", attribute.name, attribute.text()))
+    }
+}
+
+impl fmt::Debug for Ad {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.iter().map(|attribute| (attribute.name, attribute.text()))).finish()
+    }
+}

@@ -1,0 +1,125 @@
+//! Making an ad, or a changed copy of one, from values.
+
+use std::fmt::{Display, Write};
+use std::ops::Range;
+
+use super::cells::{Cell, Source};
+use super::lines::{assemble, keep_last, standalone};
+use super::{Ad, AdError, Attribute, MAX_ATTRIBUTES, is_private};
+use crate::{Expr, Value};
+
+/// Changes apply in order. Private names are left out: see [`Secrets`](super::Secrets).
+#[derive(Clone, Default)]
+pub struct AdBuilder {
+    original: Option<Ad>,
+    text: String,
+    /// Each name, and its value unless it is removed, as pieces of `text`.
+    changes: Vec<(Range<usize>, Option<Range<usize>>)>,
+}
+
+impl AdBuilder {
+    pub(super) fn over(original: Ad) -> Self {
+        Self { original: Some(original), text: String::with_capacity(256), changes: Vec::with_capacity(8) }
+    }
+
+    pub fn set<'v>(&mut self, name: &str, value: impl Into<Value<'v>>) -> &mut Self {
+        self.change(name, Some(&value.into()))
+    }
+
+    pub fn set_expr(&mut self, name: &str, expr: &Expr) -> &mut Self {
+        self.change(name, Some(expr))
+    }
+
+    /// Sets `name` to the unevaluated expression of an attribute, which may be another ad's.
+    pub fn copy(&mut self, name: &str, from: Attribute) -> &mut Self {
+        self.change(name, Some(&from.text()))
+    }
+
+    /// Sets every attribute that `other` has.
+    pub fn merge(&mut self, other: &Ad) -> &mut Self {
+        other.iter().fold(self, |builder, attribute| builder.copy(attribute.name().as_str(), attribute))
+    }
+
+    pub fn remove(&mut self, name: &str) -> &mut Self {
+        self.change(name, None)
+    }
+
+    /// A value that has no wire form (a string with a NUL in it, say) becomes `error`.
+    /// New attributes past [`MAX_ATTRIBUTES`] are left out.
+    pub fn build(&self) -> Ad {
+        let piece = |range: &Range<usize>| &self.text[range.clone()];
+        let source = |value: &Option<_>| value.as_ref().map_or(Source::Removed, |value| Source::Text(piece(value)));
+        let mut changes: Vec<_> = self.changes.iter().map(|(name, value)| (piece(name), source(value))).collect();
+        loop {
+            let made = match &self.original {
+                Some(original) => apply(original, &changes),
+                None => standalone(present(changes.clone())),
+            };
+            match made {
+                Ok(ad) => return ad,
+                Err(_) => changes.iter_mut().for_each(|change| defuse(&mut change.1)),
+            }
+        }
+    }
+
+    fn change(&mut self, name: &str, value: Option<&dyn Display>) -> &mut Self {
+        if !is_private(name) {
+            let start = self.text.len();
+            self.text.push_str(name);
+            let middle = self.text.len();
+            let value = value.and_then(|value| write!(self.text, "{value}").ok()).map(|()| middle..self.text.len());
+            self.changes.push((start..middle, value));
+        }
+        self
+    }
+}
+
+fn defuse(source: &mut Source) {
+    if matches!(source, Source::Text(text) if super::shared::check(text).is_err()) {
+        *source = Source::Cell(Cell::Inline("error"));
+    }
+}
+
+fn apply(original: &Ad, changes: &[(&str, Source)]) -> Result<Ad, AdError> {
+    let old = &*original.0;
+    let kept = |index| old.cells.get(index).map_or(Source::Removed, Source::Cell);
+    let mut additions = Vec::with_capacity(old.added.names().len() + changes.len());
+    additions.extend(old.added.names().iter().enumerate().map(|(index, name)| (name.as_str(), kept(index))));
+    let mut overrides = Vec::with_capacity(128);
+    for (word, marks) in old.overridden.iter().enumerate() {
+        let (mut bits, mut index) = (marks.bits, marks.first as usize);
+        while bits != 0 {
+            overrides.push((word * 32 + bits.trailing_zeros() as usize, kept(index)));
+            (bits, index) = (bits & (bits - 1), index + 1);
+        }
+    }
+    let already = overrides.len();
+    for &(name, source) in changes {
+        if let Some((position, _)) = old.base.shape.position(name) {
+            overrides.push((position, source));
+        } else if let Some((index, _)) = old.added.position(name) {
+            additions[index].1 = source;
+        } else {
+            additions.push((name, source));
+        }
+    }
+    if overrides.len() > already {
+        // The sort is stable, so reversing first puts the latest change of each position in front.
+        overrides.reverse();
+        overrides.sort_by_key(|change| change.0);
+        overrides.dedup_by_key(|change| change.0);
+    }
+    let mut additions = present(additions);
+    additions.truncate(MAX_ATTRIBUTES - old.base.shape.names().len());
+    assemble(old.base.clone(), &overrides, additions)
+}
+
+/// What is left once removals have taken effect.
+fn present<'a>(mut attributes: Vec<(&'a str, Source<'a>)>) -> Vec<(&'a str, Source<'a>)> {
+    if attributes.len() > MAX_ATTRIBUTES || attributes.iter().any(|(_, source)| matches!(source, Source::Removed)) {
+        keep_last(&mut attributes);
+        attributes.retain(|(_, source)| !matches!(source, Source::Removed));
+        attributes.truncate(MAX_ATTRIBUTES);
+    }
+    attributes
+}

@@ -1,0 +1,154 @@
+//! Making an ad from `Name = expression` lines, at a cost that follows what is new in them.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::cells::{Cells, Source};
+use super::shape::Shape;
+use super::{Ad, Marks, Patched, Secrets, Table, is_private};
+
+/// The most attributes in one ad. A large slot ad has 2,000.
+pub const MAX_ATTRIBUTES: usize = 50_000;
+const MAX_NAME: usize = 1_000;
+
+/// Why lines do not make an ad. It never quotes a value.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum AdError {
+    #[error("line {0} of the ad is not of the form `Name = expression`")]
+    NotAnAttribute(usize),
+    #[error("the value of {name} does not parse: {why}")]
+    BadValue { name: String, why: String },
+    #[error("the ad has {0} attributes, and the limit is {MAX_ATTRIBUTES}")]
+    TooManyAttributes(usize),
+}
+
+impl Ad {
+    /// Reads an ad, and sets its private attributes apart. If a name repeats, the last one wins.
+    ///
+    /// The ad shares storage with the first of `relatives` that resembles it; they never change the result.
+    pub fn from_lines(lines: &[&str], relatives: &[&Ad]) -> Result<(Ad, Secrets), AdError> {
+        if lines.len() > MAX_ATTRIBUTES {
+            return Err(AdError::TooManyAttributes(lines.len()));
+        }
+        let mut tried = None;
+        for base in relatives.iter().map(|relative| &relative.0.base) {
+            if tried.replace(Arc::as_ptr(base)) != Some(Arc::as_ptr(base))
+                && let Some(made) = patch(base, lines)?
+            {
+                return Ok(made);
+            }
+        }
+        let (mut public, mut private) = (Vec::with_capacity(lines.len()), Vec::new());
+        for (number, line) in lines.iter().enumerate() {
+            let (name, text) = split_line(line).ok_or(AdError::NotAnAttribute(number + 1))?;
+            if is_private(name) { private.push((name, text)) } else { public.push((name, Source::Text(text))) }
+        }
+        Ok((standalone(public)?, Secrets::checked(private)?))
+    }
+}
+
+/// The name and the expression's text, both trimmed.
+pub fn split_line(line: &str) -> Option<(&str, &str)> {
+    let (name, text) = line.split_at(memchr::memchr(b'=', line.as_bytes())?);
+    let name = name.trim_ascii();
+    let is_name = (1..=MAX_NAME).contains(&name.len()) && name.bytes().fold(true, |ok, byte| ok & (byte >= b' '));
+    is_name.then(|| (name, text[1..].trim_ascii()))
+}
+
+/// `None` if the lines are too unlike `base` for sharing to pay.
+fn patch(base: &Arc<Table>, lines: &[&str]) -> Result<Option<(Ad, Secrets)>, AdError> {
+    const MISSING: u16 = u16::MAX;
+    const SAME: u16 = u16::MAX - 1;
+    let names = base.shape.names();
+    let allowed = lines.len() / 3;
+    if names.len().abs_diff(lines.len()) > allowed {
+        return Ok(None);
+    }
+    // For each position of the base: MISSING, SAME, or an index into `changed`.
+    let mut fates = vec![MISSING; names.len()];
+    let (mut changed, mut added, mut private) = (Vec::with_capacity(allowed + 1), Vec::new(), Vec::new());
+    let mut next = 0;
+    for (number, line) in lines.iter().enumerate() {
+        if changed.len() + added.len() > allowed {
+            return Ok(None);
+        }
+        // A daemon sends its attributes in the same order each time.
+        let in_order = names.get(next).and_then(|name| line.strip_prefix(name.as_str())?.strip_prefix(" = "));
+        let (position, text) = match in_order {
+            Some(text) => (next, text),
+            None => {
+                let (name, text) = split_line(line).ok_or(AdError::NotAnAttribute(number + 1))?;
+                match base.shape.position(name) {
+                    Some((position, known)) if known.as_str() == name => (position, text),
+                    Some(_) => return Ok(None),
+                    None if is_private(name) => {
+                        private.push((name, text));
+                        continue;
+                    }
+                    None => {
+                        added.push((name, Source::Text(text)));
+                        continue;
+                    }
+                }
+            }
+        };
+        next = position + 1;
+        fates[position] = if base.cells.get(position).is_some_and(|cell| cell.text() == text) {
+            SAME
+        } else {
+            changed.push(text.trim_ascii());
+            (changed.len() - 1) as u16
+        };
+    }
+    let mut overrides = Vec::with_capacity(changed.len() * 2);
+    for (position, &fate) in fates.iter().enumerate().filter(|(_, fate)| **fate != SAME) {
+        overrides.push((position, changed.get(usize::from(fate)).map_or(Source::Removed, |text| Source::Text(text))));
+    }
+    Ok(Some((assemble(base.clone(), &overrides, added)?, Secrets::checked(private)?)))
+}
+
+/// An ad that is its own base.
+pub(super) fn standalone(mut attributes: Vec<(&str, Source)>) -> Result<Ad, AdError> {
+    let shape = shape_of(&mut attributes);
+    let cells = Cells::pack(attributes.iter().map(|attribute| attribute.1))
+        .map_err(|(index, why)| AdError::BadValue { name: attributes[index].0.into(), why })?;
+    assemble(Arc::new(Table { shape, cells }), &[], Vec::new())
+}
+
+/// `overrides` must be in the order of their positions.
+pub(super) fn assemble(
+    base: Arc<Table>,
+    overrides: &[(usize, Source)],
+    mut additions: Vec<(&str, Source)>,
+) -> Result<Ad, AdError> {
+    let added = shape_of(&mut additions);
+    let mut overridden = vec![Marks::default(); overrides.last().map_or(0, |last| last.0 / 32 + 1)];
+    for (index, (position, _)) in overrides.iter().enumerate().rev() {
+        let marks = &mut overridden[position / 32];
+        marks.bits |= 1 << (position % 32);
+        marks.first = (additions.len() + index) as u32;
+    }
+    let sources = additions.iter().map(|added| added.1).chain(overrides.iter().map(|changed| changed.1));
+    let cells = Cells::pack(sources).map_err(|(index, why)| {
+        let overriding = || base.shape.names()[overrides[index - additions.len()].0].as_str();
+        AdError::BadValue { name: additions.get(index).map_or_else(overriding, |added| added.0).into(), why }
+    })?;
+    Ok(Ad(Arc::new(Patched { base, overridden: overridden.into(), added, cells })))
+}
+
+/// Drops all but the last of each name from `attributes`.
+fn shape_of(attributes: &mut Vec<(&str, Source)>) -> Arc<Shape> {
+    loop {
+        match Shape::of(attributes.iter().map(|attribute| attribute.0)) {
+            Some(shape) => return shape,
+            None => keep_last(attributes),
+        }
+    }
+}
+
+pub(super) fn keep_last<T>(attributes: &mut Vec<(&str, T)>) {
+    let mut seen = HashSet::new();
+    attributes.reverse();
+    attributes.retain(|(name, _)| seen.insert(name.to_ascii_lowercase()));
+    attributes.reverse();
+}

@@ -1,0 +1,86 @@
+//! Private attributes. Whoever holds a claim id holds the slot, so they are kept out of every `Ad`.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use super::AdError;
+use super::lines::keep_last;
+use crate::{Context, Expr, Name, Value};
+
+/// Whether HTCondor treats an attribute of this name as a secret.
+pub fn is_private(name: &str) -> bool {
+    const NAMES: [&str; 6] = ["ClaimId", "ClaimIds", "ClaimIdList", "ChildClaimIds", "Capability", "TransferKey"];
+    const PREFIX: &str = "_condor_priv";
+    NAMES.iter().any(|private| private.eq_ignore_ascii_case(name))
+        || name.get(..PREFIX.len()).is_some_and(|start| start.eq_ignore_ascii_case(PREFIX))
+}
+
+/// The private attributes that came with an ad. They cannot be printed; each way out is called `expose`.
+#[derive(Clone, Default, PartialEq)]
+pub struct Secrets(Box<[(Name, Arc<str>)]>);
+
+impl Secrets {
+    /// One private attribute whose value is a string.
+    pub fn of(name: &str, secret: &str) -> Self {
+        Self([(Name::new(name), Value::from(secret).to_string().into())].into())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// These and `newer` together; `newer` wins.
+    pub fn merged(&self, newer: &Self) -> Self {
+        let replaced: std::collections::HashSet<_> = newer.0.iter().map(|secret| &secret.0).collect();
+        let kept = self.0.iter().filter(|secret| !replaced.contains(&secret.0));
+        Self(newer.0.iter().chain(kept).take(super::MAX_ATTRIBUTES).cloned().collect())
+    }
+
+    pub fn only(&self, keep: impl Fn(&Name) -> bool) -> Self {
+        Self(self.0.iter().filter(|secret| keep(&secret.0)).cloned().collect())
+    }
+
+    /// The value of an attribute that is a string.
+    pub fn expose(&self, name: &str) -> Option<Cow<'_, str>> {
+        let text = self.text(name)?;
+        match Value::literal(text) {
+            Some(value) => value.into_str(),
+            None => Some(Expr::parse(text).ok()?.eval(&Context::new(0)).into_str()?.into_owned().into()),
+        }
+    }
+
+    /// The members of an attribute that is a list of strings.
+    pub fn expose_list(&self, name: &str) -> Option<Vec<String>> {
+        Expr::parse(self.text(name)?).ok()?.eval(&Context::new(0)).strings()
+    }
+
+    /// Each name, with its expression's wire text.
+    pub fn expose_all(&self) -> impl Iterator<Item = (&Name, &str)> {
+        self.0.iter().map(|(name, text)| (name, &**text))
+    }
+
+    fn text(&self, name: &str) -> Option<&str> {
+        self.expose_all().find(|secret| secret.0.is(name)).map(|secret| secret.1)
+    }
+
+    pub(super) fn checked(mut lines: Vec<(&str, &str)>) -> Result<Self, AdError> {
+        if lines.len() > 2 || matches!(lines[..], [(first, _), (second, _)] if first.eq_ignore_ascii_case(second)) {
+            keep_last(&mut lines);
+        }
+        let mut secrets: Vec<(Name, Arc<str>)> = Vec::with_capacity(lines.len());
+        for (name, text) in lines {
+            super::shared::check(text).map_err(|why| AdError::BadValue { name: name.into(), why })?;
+            // A startd sends each claim id under two names.
+            let twin = secrets.iter().take(4).find(|earlier| *earlier.1 == *text).map(|earlier| earlier.1.clone());
+            secrets.push((Name::new(name), twin.unwrap_or_else(|| text.into())));
+        }
+        Ok(Self(secrets.into()))
+    }
+}
+
+impl fmt::Debug for Secrets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.0.iter().map(|secret| &secret.0)).finish()
+    }
+}

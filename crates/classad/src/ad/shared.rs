@@ -1,0 +1,73 @@
+//! Expressions and long strings: stored once, however many ads hold them.
+
+use std::collections::HashSet;
+use std::sync::{Arc, OnceLock};
+
+use crate::intern::{self, Interner};
+use crate::{Expr, Name, Side, Value};
+
+pub(super) struct Shared {
+    text: Box<str>,
+    is_scalar: bool,
+    parsed: OnceLock<Option<Box<Parsed>>>,
+}
+
+pub(super) struct Parsed {
+    pub(super) expr: Expr,
+    pub(super) own_references: Box<[Name]>,
+}
+
+static VALUES: Interner<Shared> = Interner::new();
+
+impl Shared {
+    /// The error says what is wrong without quoting the text, which may be a secret.
+    pub(super) fn of(text: &str) -> Result<Arc<Self>, String> {
+        let hash = intern::hash(text.as_bytes());
+        if let Some(known) = VALUES.find(hash, |known| *known.text == *text) {
+            return Ok(known);
+        }
+        let is_scalar = check(text)?;
+        Ok(VALUES.add(hash, Self { text: text.into(), is_scalar, parsed: OnceLock::new() }))
+    }
+
+    pub(super) fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// Most expressions are only ever passed on, so the tree is kept from its first use, not before.
+    pub(super) fn parsed(&self) -> Option<&Parsed> {
+        if self.is_scalar {
+            return None;
+        }
+        self.parsed.get_or_init(|| Expr::parse(&self.text).ok().map(Parsed::new)).as_deref()
+    }
+}
+
+/// Checks the syntax, and says whether the text is one scalar.
+pub(super) fn check(text: &str) -> Result<bool, String> {
+    if text.contains('\0') {
+        return Err("it holds a NUL byte".into());
+    }
+    if Value::literal(text).is_some() {
+        return Ok(true);
+    }
+    Expr::parse(text).map(|_| false).map_err(|error| error.without_text())
+}
+
+impl Parsed {
+    fn new(expr: Expr) -> Box<Self> {
+        let (mut seen, mut names) = (HashSet::new(), Vec::new());
+        expr.references(&mut |side, name| {
+            if !matches!(side, Side::Target) && seen.insert(name.clone()) {
+                names.push(name.clone());
+            }
+        });
+        Box::new(Self { expr, own_references: names.into() })
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        VALUES.forget(intern::hash(self.text.as_bytes()), self);
+    }
+}

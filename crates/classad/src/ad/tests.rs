@@ -1,0 +1,134 @@
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+/// The plain twin of an ad: folded name to text.
+type Model = BTreeMap<String, String>;
+
+fn read(lines: &[String], relatives: &[&Ad]) -> Ad {
+    Ad::from_lines(&lines.iter().map(String::as_str).collect::<Vec<_>>(), relatives).unwrap().0
+}
+
+fn model(lines: &[String]) -> Model {
+    lines.iter().map(|line| split_line(line).unwrap()).map(|(name, text)| (name.to_lowercase(), text.into())).collect()
+}
+
+fn assert_holds(ad: &Ad, expected: &Model) {
+    let listed: Vec<_> = ad.iter().map(|a| (a.name().as_str().to_lowercase(), a.text().to_string())).collect();
+    assert_eq!(listed.len(), expected.len());
+    assert_eq!(&listed.into_iter().collect::<Model>(), expected);
+    for name in (0..120).map(|n| format!("a{n}")) {
+        let wanted = expected.get(&name).map(String::as_str);
+        assert_eq!(ad.attribute(&name).map(|a| a.text()), wanted);
+        assert_eq!(ad.get(&Name::new(&name.to_uppercase())).map(|a| a.text()), wanted);
+    }
+}
+
+fn text() -> impl Strategy<Value = String> {
+    prop_oneof!["[1-3]", "\"[aé]{0,70}\"", "A[0-9] \\+ 1", Just(r#""\S""#.to_string())]
+}
+
+fn line() -> impl Strategy<Value = String> {
+    let name = prop_oneof![30 => Just("A"), 1 => Just("a")];
+    (name, 0..120, prop_oneof![" = ", "=", " =  "], text()).prop_map(|(a, n, is, text)| format!("{a}{n}{is}{text}"))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 100, ..ProptestConfig::default() })]
+
+    #[test]
+    fn relatives_never_change_what_an_ad_holds(
+        texts in prop::collection::vec(text(), 0..100),
+        versions in prop::collection::vec(prop::collection::vec((0..100usize, prop::option::of(line())), 0..12), 1..6),
+    ) {
+        let mut lines: Vec<_> = texts.iter().enumerate().map(|(n, text)| format!("A{n} = {text}")).collect();
+        let mut ad = read(&lines, &[]);
+        for edits in versions {
+            for (at, edit) in edits {
+                match edit {
+                    Some(line) => lines.insert(at.min(lines.len()), line),
+                    None if at < lines.len() => drop(lines.remove(at)),
+                    None => {}
+                }
+            }
+            ad = read(&lines, &[&ad]);
+            assert_holds(&ad, &model(&lines));
+        }
+    }
+
+    #[test]
+    fn edits_apply_in_order(
+        lines in prop::collection::vec(line(), 0..100),
+        rounds in prop::collection::vec(prop::collection::vec((0..120, prop::option::of(0..9i64)), 0..20), 1..4),
+    ) {
+        let (mut ad, mut expected) = (read(&lines, &[]), model(&lines));
+        for edits in rounds {
+            let mut builder = ad.edit();
+            for (n, value) in edits {
+                let name = format!("a{n}");
+                match value {
+                    Some(value) => (builder.set(&name, value), expected.insert(name, value.to_string())),
+                    None => (builder.remove(&name), expected.remove(&name)),
+                };
+            }
+            ad = builder.build();
+            assert_holds(&ad, &expected);
+        }
+    }
+}
+
+fn slot(load: u32) -> Vec<String> {
+    (0..30).map(|n| format!("A{n} = {n}")).chain([format!("Load = {load}"), "Start = Load < A3".into()]).collect()
+}
+
+#[test]
+fn a_new_version_shares_its_base_and_an_unlike_ad_does_not() {
+    let first = read(&slot(1), &[]);
+    let second = read(&slot(7), &[&first]);
+    assert!(Arc::ptr_eq(&first.0.base, &second.0.base));
+    assert_eq!((first.boolean("start"), second.boolean("start")), (Some(true), Some(false)));
+    let unlike: Vec<_> = (0..32).map(|n| format!("A{n} = -1")).collect();
+    assert!(!Arc::ptr_eq(&first.0.base, &read(&unlike, &[&first]).0.base));
+}
+
+#[test]
+fn shared_names_and_values_are_freed_with_their_last_user() {
+    let ad = read(&["OnlyInThisTest = OnlyInThisTestToo + 1".into()], &[]);
+    let Some(Cell::Shared(value)) = ad.0.base.cells.get(0) else { panic!("an expression is shared") };
+    let (value, shape) = (Arc::downgrade(value), Arc::downgrade(&ad.0.base.shape));
+    let twin = read(&["OnlyInThisTest = OnlyInThisTestToo + 1".into()], &[]);
+    assert_eq!((value.strong_count(), shape.strong_count()), (2, 2));
+    drop((ad, twin));
+    assert_eq!((value.strong_count(), shape.strong_count()), (0, 0));
+}
+
+#[test]
+fn private_attributes_are_set_apart_in_any_case() {
+    let lines = ["Open = 1", r#"claimID = "hush""#, r#"_CONDOR_PrivKey = "hush""#, r#"ChildClaimIds = {"a", "b"}"#];
+    let (ad, secrets) = Ad::from_lines(&lines, &[]).unwrap();
+    assert_eq!(ad.edit().set("Capability", "hush").build().to_string(), "Open = 1\n");
+    assert_eq!(secrets.expose("ClaimId").as_deref(), Some("hush"));
+    assert_eq!(secrets.expose_list("childclaimids").unwrap(), ["a", "b"]);
+    assert!(!format!("{secrets:?}").contains("hush"));
+}
+
+#[test]
+fn a_malformed_line_is_named_but_not_quoted() {
+    let first = read(&slot(1), &[]);
+    for (bad, named) in [("A3 = \"hush", "A3"), ("New = hush +", "New"), ("A3 = \"hush\0\"", "A3"), ("hush", "33")] {
+        let lines = slot(1);
+        let lines: Vec<_> = lines.iter().map(String::as_str).chain([bad]).collect();
+        for relatives in [&[][..], &[&first]] {
+            let message = Ad::from_lines(&lines, relatives).unwrap_err().to_string();
+            assert!(message.contains(named) && !message.contains("hush"), "{message}");
+        }
+    }
+}
+
+#[test]
+fn a_string_with_no_wire_form_is_built_as_error() {
+    assert_eq!(Ad::builder().set("A", "x\0y").set("B", "z").build().to_string(), "A = error\nB = \"z\"\n");
+}
