@@ -1,0 +1,129 @@
+//! The live ads of a pool: sharing, snapshots and lookup. No I/O and no clock.
+
+mod kind;
+mod projection;
+mod snapshot;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, Secrets};
+pub use kind::Kind;
+use parking_lot::Mutex;
+pub use projection::Projection;
+pub use snapshot::Snapshot;
+use table::Table;
+
+/// The most ads of one kind.
+pub const MAX_ADS: usize = 5_000_000;
+/// The most kinds at once. Each invented `MyType` is one.
+pub const MAX_KINDS: usize = 10_000;
+
+/// One daemon's or slot's latest ad.
+#[derive(Clone, Debug)]
+pub struct Record {
+    /// See [`Kind::key`].
+    pub key: Box<str>,
+    pub ad: Ad,
+    /// The private attributes that came in the ad itself.
+    pub secrets: Secrets,
+    /// The second ad that a startd sends with a slot, which holds its claim ids.
+    pub private: Option<PrivateAd>,
+    /// The last second, in Unix time, in which the ad is alive.
+    pub expires: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct PrivateAd {
+    /// Anything else that it held, beyond what the slot's ad says.
+    pub rest: Option<Ad>,
+    pub secrets: Secrets,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Full {
+    #[error("the collector already holds {MAX_ADS} ads of this type")]
+    Ads,
+    #[error("the collector already holds ads of {MAX_KINDS} different types")]
+    Kinds,
+}
+
+/// Every lock in here is held for a lookup or a few pointer copies, never while an ad is read or freed.
+#[derive(Default)]
+pub struct Store {
+    tables: Mutex<HashMap<Kind, Table, foldhash::fast::RandomState>>,
+}
+
+impl Store {
+    /// The ads of one kind as they are now, however they change afterwards.
+    pub fn snapshot(&self, kind: &Kind) -> Snapshot {
+        self.tables.lock().get(kind).map(Table::snapshot).unwrap_or_default()
+    }
+
+    pub fn get(&self, kind: &Kind, key: &str) -> Option<Arc<Record>> {
+        self.tables.lock().get(kind)?.get(key).cloned()
+    }
+
+    /// The latest ad from the daemon at this `MyAddress`, with which its next ad can share most of its storage.
+    pub fn latest_from(&self, kind: &Kind, address: &str) -> Option<Arc<Record>> {
+        self.tables.lock().get(kind)?.latest_from(address).cloned()
+    }
+
+    /// Stores an ad, and gives the one that it replaces.
+    pub fn put(&self, kind: &Kind, record: Record) -> Result<Option<Arc<Record>>, Full> {
+        let family = table::family(&record);
+        let mut tables = self.tables.lock();
+        if let Some(table) = tables.get_mut(kind) {
+            return table.put(record.into(), family);
+        }
+        if tables.len() >= MAX_KINDS && matches!(kind, Kind::Generic(_)) {
+            return Err(Full::Kinds);
+        }
+        tables.entry(kind.clone()).or_default().put(record.into(), family)
+    }
+
+    /// Replaces or removes `old`, and says so, unless a newer ad has taken its place since it was read.
+    pub fn replace(&self, kind: &Kind, old: &Arc<Record>, new: Option<Record>) -> bool {
+        let new = new.map(|new| (table::family(&new), Arc::new(new)));
+        let mut tables = self.tables.lock();
+        let Some(table) = tables.get_mut(kind) else { return false };
+        if !table.get(&old.key).is_some_and(|current| Arc::ptr_eq(current, old)) {
+            return false;
+        }
+        match new {
+            Some((family, new)) => drop(table.put(new, family)),
+            None => table.remove(&old.key),
+        }
+        if table.is_empty() {
+            tables.remove(kind);
+        }
+        true
+    }
+
+    /// Every kind of which there is an ad.
+    pub fn kinds(&self) -> Vec<Kind> {
+        self.tables.lock().keys().cloned().collect()
+    }
+
+    pub fn count(&self, kind: &Kind) -> usize {
+        self.tables.lock().get(kind).map_or(0, Table::len)
+    }
+
+    /// The ads whose time is up, for the caller to [`Store::replace`]. Nearly free while there are none.
+    pub fn expired(&self, kind: &Kind, now: i64) -> Vec<Arc<Record>> {
+        let Some(snapshot) = self.tables.lock().get_mut(kind).and_then(|table| table.begin_sweep(now)) else {
+            return Vec::new();
+        };
+        let (mut expired, mut soonest) = (Vec::new(), i64::MAX);
+        for record in snapshot.iter() {
+            if record.expires < now { expired.push(record.clone()) } else { soonest = soonest.min(record.expires) }
+        }
+        if let Some(table) = self.tables.lock().get_mut(kind) {
+            table.expect_expiry(soonest);
+        }
+        expired
+    }
+}

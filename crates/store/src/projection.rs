@@ -1,0 +1,46 @@
+//! Choosing the attributes that a query asked for.
+
+use std::collections::HashSet;
+
+use eyrie_classad::{Ad, Attribute, Name, Secrets};
+use foldhash::fast::RandomState;
+
+/// The names in a query's `Projection`. With none, it keeps everything.
+#[derive(Default)]
+pub struct Projection {
+    names: Vec<Name>,
+    named: HashSet<Name, RandomState>,
+}
+
+impl Projection {
+    pub fn parse(list: &str) -> Self {
+        let mut named = HashSet::default();
+        let names = list.split([',', ' ', '\t', '\r', '\n']).filter(|name| !name.is_empty()).map(Name::new);
+        let names = names.filter(|name| named.insert(name.clone())).take(eyrie_classad::MAX_ATTRIBUTES).collect();
+        Self { names, named }
+    }
+
+    /// The named attributes, and all that their expressions refer to, so that the reader can evaluate them.
+    pub fn of<'a>(&self, ad: &'a Ad) -> Vec<Attribute<'a>> {
+        if self.names.is_empty() {
+            return ad.iter().collect();
+        }
+        let mut chosen = Vec::with_capacity(self.names.len() + 8);
+        chosen.extend(self.names.iter().filter_map(|name| ad.get(name)));
+        let mut referred = HashSet::with_hasher(self.named.hasher().clone());
+        let mut next = 0;
+        while let Some(attribute) = chosen.get(next) {
+            for name in attribute.own_references() {
+                if !self.named.contains(name) && referred.insert(name) {
+                    chosen.extend(ad.get(name));
+                }
+            }
+            next += 1;
+        }
+        chosen
+    }
+
+    pub fn of_secrets(&self, secrets: &Secrets) -> Secrets {
+        secrets.only(|name| self.names.is_empty() || self.named.contains(name))
+    }
+}

@@ -1,0 +1,32 @@
+//! A frozen list of ads. It shares pages with the live table, which copies a page before it changes it.
+
+use std::sync::Arc;
+
+use crate::Record;
+
+pub(crate) const PAGE: usize = 64;
+
+pub(crate) type Page = [Option<Arc<Record>>; PAGE];
+
+/// Taking one costs a pointer for every 64 ads.
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub(crate) pages: Vec<Arc<Page>>,
+}
+
+impl Snapshot {
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Record>> {
+        self.pages.iter().flat_map(|page| page.iter().flatten())
+    }
+
+    /// The change feed: what `older` held and what this holds, for each place where they differ.
+    ///
+    /// However often an ad changed in between, it appears once. A place may have passed to another key.
+    pub fn changes_since<'a>(&'a self, older: &'a Self) -> impl Iterator<Item = [Option<&'a Arc<Record>>; 2]> {
+        let pages = (0..self.pages.len().max(older.pages.len())).map(|at| [older.pages.get(at), self.pages.get(at)]);
+        pages
+            .filter(|[old, new]| old.map(Arc::as_ptr) != new.map(Arc::as_ptr))
+            .flat_map(|pages| (0..PAGE).map(move |at| pages.map(|page| page?[at].as_ref())))
+            .filter(|[old, new]| old.map(Arc::as_ptr) != new.map(Arc::as_ptr))
+    }
+}

@@ -1,0 +1,101 @@
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::*;
+
+fn ad(lines: &[&str]) -> Ad {
+    Ad::from_lines(lines, &[]).unwrap().0
+}
+
+fn record(key: u8, expires: i64) -> Record {
+    let ad = Ad::builder().set("MyAddress", format!("host{}", key / 4)).build();
+    Record { key: key.to_string().into(), ad, secrets: Secrets::default(), private: None, expires }
+}
+
+fn contents(snapshot: &Snapshot) -> BTreeMap<Box<str>, i64> {
+    snapshot.iter().map(|record| (record.key.clone(), record.expires)).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), cases: 50, ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_store_acts_as_a_map_and_its_snapshots_as_copies(
+        rounds in prop::collection::vec(prop::collection::vec((any::<u8>(), prop::option::of(0..50i64)), 0..200), 1..5),
+    ) {
+        let (store, mut model) = (Store::default(), BTreeMap::new());
+        for (now, changes) in (0..).step_by(5).zip(rounds) {
+            let (before, mut follower) = (store.snapshot(&Kind::Slot), model.clone());
+            for (key, expires) in changes {
+                let name: Box<str> = key.to_string().into();
+                let (old, expected) = match expires {
+                    Some(expires) => (store.put(&Kind::Slot, record(key, expires)).unwrap(), model.insert(name, expires)),
+                    None => {
+                        let old = store.get(&Kind::Slot, &name).filter(|old| store.replace(&Kind::Slot, old, None));
+                        (old, model.remove(&name))
+                    }
+                };
+                prop_assert_eq!(old.map(|old| old.expires), expected);
+            }
+            for expired in store.expired(&Kind::Slot, now) {
+                store.replace(&Kind::Slot, &expired, None);
+            }
+            model.retain(|_, expires| *expires >= now);
+            let after = store.snapshot(&Kind::Slot);
+            prop_assert_eq!(&contents(&before), &follower);
+            prop_assert_eq!((&contents(&after), store.count(&Kind::Slot)), (&model, model.len()));
+
+            after.changes_since(&before).filter_map(|[old, _]| old).for_each(|old| _ = follower.remove(&old.key));
+            follower.extend(after.changes_since(&before).filter_map(|[_, new]| new).map(|new| (new.key.clone(), new.expires)));
+            prop_assert_eq!(&follower, &model);
+        }
+    }
+}
+
+#[test]
+fn a_removal_that_was_overtaken_by_an_update_does_nothing() {
+    let store = Store::default();
+    store.put(&Kind::Slot, record(1, 10)).unwrap();
+    let old = store.put(&Kind::Slot, record(1, 20)).unwrap().unwrap();
+    assert!(!store.replace(&Kind::Slot, &old, None));
+    assert_eq!(store.get(&Kind::Slot, "1").unwrap().expires, 20);
+}
+
+#[test]
+fn a_daemons_latest_ad_is_found_by_its_address() {
+    let store = Store::default();
+    for key in [4, 5, 8] {
+        store.put(&Kind::Slot, record(key, 0)).unwrap();
+    }
+    assert_eq!(&*store.latest_from(&Kind::Slot, "\"host1\"").unwrap().key, "5");
+}
+
+#[test]
+fn invented_types_are_capped_and_leave_with_their_last_ad() {
+    let (store, kind) = (Store::default(), |n: usize| Kind::named(&format!("type{n}")));
+    let one = record(1, 0);
+    (0..MAX_KINDS).for_each(|n| _ = store.put(&kind(n), one.clone()).unwrap());
+    assert_eq!(store.put(&kind(MAX_KINDS), one.clone()).unwrap_err(), Full::Kinds);
+    store.replace(&kind(0), &store.get(&Kind::named("TYPE0"), "1").unwrap(), None);
+    assert!(store.put(&kind(MAX_KINDS), one).is_ok());
+}
+
+#[test]
+fn a_projection_brings_what_its_expressions_need_once() {
+    let ad = ad(&["Start = a + MY.B + TARGET.C", "A = Start + D", "B = 1", "C = 2", "D = B", "E = 3"]);
+    let names = |list| Projection::parse(list).of(&ad).iter().map(|a| a.name().to_string()).collect::<Vec<_>>();
+    assert_eq!(names("start, Missing START"), ["Start", "A", "B", "D"]);
+    assert_eq!(names("").len(), 6);
+}
+
+#[test]
+fn keys_follow_the_kind() {
+    assert_eq!(Kind::Slot.key(&ad(&["Machine = \"m\"", "SlotID = 2"])).unwrap(), "m:2");
+    assert_eq!(
+        Kind::Submitter.key(&ad(&["Name = \"a\"", "ScheddName = \"s\"", "MyAddress = \"<h:1>\""])).unwrap(),
+        "as"
+    );
+    assert_eq!(Kind::License.key(&ad(&["Name = \"a\""])), Err("Name and MyAddress"));
+}

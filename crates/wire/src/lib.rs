@@ -1,0 +1,24 @@
+//! HTCondor's CEDAR protocol: framing, ciphers, the ad codec and addresses. It opens no sockets.
+
+mod address;
+mod cipher;
+mod command;
+mod datagram;
+mod error;
+mod message;
+mod outgoing;
+mod packet;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod version;
+
+pub use address::{Address, BadAddress};
+pub use cipher::{Cipher, Key, Protection};
+pub use command::Command;
+pub use datagram::{Datagram, Reassembler, seal_datagrams};
+pub use error::WireError;
+pub use message::Message;
+pub use outgoing::Outgoing;
+pub use stream::{MAX_MESSAGE, Stream, Transport};
+pub use version::{PLATFORM, VERSION, Version};

@@ -1,0 +1,164 @@
+//! Writing the fields of a message.
+
+use std::ops::Range;
+
+use eyrie_classad::{Ad, Attribute, Secrets};
+
+use crate::cipher::Legacy;
+use crate::message::{NULL_STRING, SECRET_MARK};
+use crate::{Cipher, Command, Protection, WireError};
+
+/// A message being written. Get one from the connection that will send it: encryption changes the encoding.
+#[derive(Default)]
+pub struct Outgoing {
+    bytes: Vec<u8>,
+    protection: Option<Protection>,
+    sized: bool,
+    /// What to encrypt when there is a key but only secrets are encrypted.
+    secrets: Vec<Range<usize>>,
+    /// Runs on from one part of a long message to the next.
+    legacy: Option<Legacy>,
+}
+
+impl Outgoing {
+    pub fn new(protection: Option<&Protection>) -> Self {
+        Self { protection: protection.cloned(), sized: protection.is_some_and(Protection::encrypts), ..Self::default() }
+    }
+
+    /// The bytes written and not yet sent.
+    pub fn pending(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn int(&mut self, value: i64) -> &mut Self {
+        self.bytes(&value.to_be_bytes())
+    }
+
+    pub fn command(&mut self, command: Command) -> &mut Self {
+        self.int(command.0)
+    }
+
+    /// Keeps 31 bits of the value, as the protocol does.
+    pub fn real(&mut self, value: f64) -> &mut Self {
+        if !value.is_normal() {
+            return self.int(0).int(0);
+        }
+        let exponent = (value.to_bits() >> 52 & 0x7ff) as i64 - 1022;
+        let fraction = f64::from_bits(value.to_bits() & !(0x7ff << 52) | 1022 << 52);
+        self.int((fraction * f64::from(i32::MAX)) as i64).int(exponent)
+    }
+
+    pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
+        self.bytes.extend_from_slice(bytes);
+        self
+    }
+
+    /// A length, then the bytes.
+    pub fn blob(&mut self, bytes: &[u8]) -> &mut Self {
+        self.int(bytes.len() as i64).bytes(bytes)
+    }
+
+    /// The string ends at its first NUL, if it has one.
+    pub fn string(&mut self, text: &str) -> &mut Self {
+        self.text(self.sized, [until_nul(text)])
+    }
+
+    /// What stands for "no value" in the answer to a config query.
+    pub fn null_string(&mut self) -> &mut Self {
+        if self.sized { self.blob(&[NULL_STRING]) } else { self.bytes(&[NULL_STRING]) }
+    }
+
+    /// A string that is encrypted whenever the session has a key.
+    pub fn secret(&mut self, text: &str) -> &mut Self {
+        self.secret_text([until_nul(text)])
+    }
+
+    pub fn ad(&mut self, ad: &Ad) -> &mut Self {
+        self.attributes(ad.iter(), &Secrets::default())
+    }
+
+    /// An ad and its private attributes. Only for a peer that is entitled to them.
+    pub fn ad_with_secrets(&mut self, ad: &Ad, secrets: &Secrets) -> &mut Self {
+        self.attributes(ad.iter(), secrets)
+    }
+
+    /// An ad made of just these attributes.
+    pub fn attributes<'a>(&mut self, public: impl IntoIterator<Item = Attribute<'a>>, secrets: &Secrets) -> &mut Self {
+        self.bare_attributes(public, secrets).string("").string("")
+    }
+
+    /// As [`Outgoing::attributes`], for the few replies that leave out an ad's two closing strings.
+    pub fn bare_attributes<'a>(
+        &mut self,
+        public: impl IntoIterator<Item = Attribute<'a>>,
+        secrets: &Secrets,
+    ) -> &mut Self {
+        let (start, mut count) = (self.bytes.len(), 0_i64);
+        self.int(0);
+        public.into_iter().for_each(|attribute| {
+            self.text(self.sized, [attribute.name().as_str(), " = ", attribute.text()]);
+            count += 1;
+        });
+        for (name, text) in secrets.expose_all() {
+            if self.encrypts_secrets_alone() {
+                self.string(SECRET_MARK);
+            }
+            self.secret_text([name.as_str(), " = ", text]);
+            count += 1;
+        }
+        self.bytes[start..start + 8].copy_from_slice(&count.to_be_bytes());
+        self
+    }
+
+    #[inline]
+    fn text<const N: usize>(&mut self, sized: bool, pieces: [&str; N]) -> &mut Self {
+        let length = pieces.iter().map(|piece| piece.len()).sum::<usize>() + 1;
+        if sized {
+            self.int(length as i64);
+        }
+        for piece in pieces {
+            self.bytes(piece.as_bytes());
+        }
+        self.bytes.push(0);
+        self
+    }
+
+    fn secret_text<const N: usize>(&mut self, pieces: [&str; N]) -> &mut Self {
+        let start = self.bytes.len();
+        self.text(self.protection.is_some(), pieces);
+        if self.encrypts_secrets_alone() {
+            self.secrets.push(start..self.bytes.len());
+        }
+        self
+    }
+
+    fn encrypts_secrets_alone(&self) -> bool {
+        self.protection.is_some() && !self.sized
+    }
+
+    /// Hands over what is pending, under the legacy cipher if there is one, and forgets it.
+    pub(crate) fn drain<T>(&mut self, take: impl FnOnce(&[u8]) -> Result<T, WireError>) -> Result<T, WireError> {
+        if let Some(Protection { key, encrypt, .. }) =
+            self.protection.as_ref().filter(|p| p.key.cipher() != Cipher::Aes)
+        {
+            let cipher = match &mut self.legacy {
+                Some(cipher) => cipher,
+                unset => unset.insert(Legacy::new(key, true)?),
+            };
+            for range in self.secrets.drain(..).chain(encrypt.then_some(0..self.bytes.len())) {
+                cipher.apply(&mut self.bytes[range])?;
+            }
+        }
+        let taken = take(&self.bytes);
+        self.bytes.clear();
+        taken
+    }
+
+    pub(crate) fn protection(&self) -> Option<&Protection> {
+        self.protection.as_ref()
+    }
+}
+
+fn until_nul(text: &str) -> &str {
+    text.split('\0').next().unwrap_or_default()
+}

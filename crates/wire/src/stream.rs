@@ -1,0 +1,171 @@
+//! Messages over a byte stream.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::packet::Packets;
+use crate::{Message, Outgoing, Protection, WireError};
+
+/// The longest message that a peer may send, unless [`Stream::set_limit`] says otherwise. A slot ad has 26 kB.
+pub const MAX_MESSAGE: usize = 16 << 20;
+const READ_SIZE: usize = 64 << 10;
+const PACKET_SIZE: usize = 64 << 10;
+
+/// A socket, or anything else that carries bytes in order.
+pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
+
+/// One connection. While it is idle it holds no buffer.
+pub struct Stream {
+    io: Box<dyn Transport>,
+    packets: Packets,
+    protection: Option<Protection>,
+    /// Bytes read; those before `used` are dealt with.
+    inbox: Vec<u8>,
+    used: usize,
+    /// The packets so far of an unfinished message, decrypted.
+    partial: Vec<u8>,
+    limit: usize,
+    timeout: Duration,
+}
+
+impl Stream {
+    /// `timeout` bounds each [`Stream::receive`] and each [`Stream::send`].
+    pub fn new(io: impl Transport + 'static, timeout: Duration) -> Self {
+        let (inbox, partial) = Default::default();
+        let (packets, limit) = (Packets::new(), MAX_MESSAGE);
+        Self { io: Box::new(io), packets, protection: None, inbox, used: 0, partial, limit, timeout }
+    }
+
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
+    pub fn set_limit(&mut self, bytes: usize) {
+        self.limit = bytes;
+    }
+
+    /// Protects all later messages, in both directions.
+    pub fn protect(&mut self, protection: Protection) -> Result<(), WireError> {
+        self.packets.protect(&protection)?;
+        self.protection = Some(protection);
+        Ok(())
+    }
+
+    /// Forgets what has passed, which was meant for a shared port or a broker rather than for the peer.
+    pub fn start_afresh(&mut self) {
+        (self.packets, self.protection) = (Packets::new(), None);
+    }
+
+    /// Waits, for any length of time, until the peer starts a message. Safe to cancel.
+    pub async fn readable(&mut self) -> Result<(), WireError> {
+        if self.is_between_messages() { self.fill().await } else { Ok(()) }
+    }
+
+    /// Safe to cancel.
+    pub async fn receive(&mut self) -> Result<Message, WireError> {
+        if !self.take_packets()? {
+            let timeout = self.timeout;
+            let rest = async {
+                loop {
+                    self.fill().await?;
+                    if self.take_packets()? {
+                        return Ok(());
+                    }
+                }
+            };
+            within(timeout, rest).await?;
+        }
+        Message::new(std::mem::take(&mut self.partial), self.protection.as_ref())
+    }
+
+    /// A message to fill in and [`Stream::send`].
+    pub fn message(&self) -> Outgoing {
+        Outgoing::new(self.protection.as_ref())
+    }
+
+    /// Sends the message, which must not be empty, and leaves it ready to be filled in again.
+    pub async fn send(&mut self, message: &mut Outgoing) -> Result<(), WireError> {
+        self.send_all(std::slice::from_mut(message)).await
+    }
+
+    /// Sends several messages in one write.
+    pub async fn send_all(&mut self, messages: &mut [Outgoing]) -> Result<(), WireError> {
+        let mut out = Vec::with_capacity(messages.iter().map(|message| message.pending() + 128).sum());
+        for message in messages {
+            self.frame(message, true, &mut out)?;
+            *message = self.message();
+        }
+        self.write(&out).await
+    }
+
+    /// Sends what is written so far of a long message. More must follow.
+    pub async fn send_part(&mut self, message: &mut Outgoing) -> Result<(), WireError> {
+        let mut out = Vec::with_capacity(message.pending() + 256);
+        self.frame(message, false, &mut out)?;
+        self.write(&out).await
+    }
+
+    fn frame(&mut self, message: &mut Outgoing, ends: bool, out: &mut Vec<u8>) -> Result<(), WireError> {
+        message.drain(|bytes| {
+            let count = bytes.len().div_ceil(PACKET_SIZE);
+            (1..)
+                .zip(bytes.chunks(PACKET_SIZE))
+                .try_for_each(|(n, body)| self.packets.write(body, ends && n == count, out))
+        })
+    }
+
+    async fn write(&mut self, bytes: &[u8]) -> Result<(), WireError> {
+        within(self.timeout, async { Ok(self.io.write_all(bytes).await?) }).await
+    }
+
+    /// Moves whole packets from the inbox to the message; true once that is complete.
+    fn take_packets(&mut self) -> Result<bool, WireError> {
+        loop {
+            let unread = &self.inbox[self.used..];
+            let Some(length) = self.packets.length(unread)? else { return Ok(false) };
+            if self.partial.len() + length > self.limit {
+                return Err(WireError::TooLong(self.limit));
+            }
+            let Some(packet) = unread.get(..length) else { return Ok(false) };
+            if self.partial.is_empty() {
+                self.partial.reserve(if packet[0] == 0 { unread.len().max(READ_SIZE / 2) } else { length });
+            }
+            self.used += length;
+            if self.packets.read(packet, &mut self.partial)? {
+                return Ok(true);
+            }
+        }
+    }
+
+    async fn fill(&mut self) -> Result<(), WireError> {
+        self.inbox.drain(..std::mem::take(&mut self.used));
+        let count = poll_fn(|context| {
+            if self.inbox.capacity() - self.inbox.len() < READ_SIZE / 2 {
+                self.inbox.reserve(READ_SIZE);
+            }
+            let read = pin!(self.io.read_buf(&mut self.inbox)).poll(context);
+            if read.is_pending() && self.inbox.len() < READ_SIZE / 4 {
+                self.inbox = self.inbox.clone();
+            }
+            read
+        });
+        match count.await? {
+            0 if self.is_between_messages() => Err(WireError::Closed),
+            0 => Err(WireError::Truncated),
+            _ => Ok(()),
+        }
+    }
+
+    fn is_between_messages(&self) -> bool {
+        self.used == self.inbox.len() && self.partial.is_empty()
+    }
+}
+
+async fn within(timeout: Duration, work: impl Future<Output = Result<(), WireError>>) -> Result<(), WireError> {
+    tokio::time::timeout(timeout, work).await.unwrap_or(Err(WireError::TimedOut(timeout.as_secs())))
+}
