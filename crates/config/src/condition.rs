@@ -123,16 +123,16 @@ fn compare_version(comparison: &str) -> Option<bool> {
     }
     let ours = version_parts(&defaults::find("CONDOR_VERSION")?.raw);
     let order = ours.get(..theirs.len())?.cmp(&theirs);
-    let (negated, operator) = operator.strip_prefix('!').map_or((false, operator), |rest| (true, rest));
     let test = match operator {
         "<" => Ordering::is_lt,
         "<=" => Ordering::is_le,
         "=" | "==" => Ordering::is_eq,
+        "!=" | "!==" => Ordering::is_ne,
         ">=" => Ordering::is_ge,
         ">" => Ordering::is_gt,
         _ => return None,
     };
-    Some(test(order) != negated)
+    Some(test(order))
 }
 
 fn version_parts(version: &str) -> Vec<i64> {

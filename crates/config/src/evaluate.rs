@@ -23,9 +23,14 @@ pub(crate) fn string(text: &str) -> Option<String> {
     evaluate(text, |value| value.as_str().map(str::to_owned))
 }
 
-/// A string without its quotes, and any other value in ClassAd syntax.
+/// A string without its quotes, and any other value in the new ClassAd syntax.
 pub(crate) fn printed(text: &str) -> Option<String> {
-    evaluate(text, |value| Some(value.as_str().map_or_else(|| value.to_string(), str::to_owned)))
+    evaluate(text, |value| match value {
+        Value::Str(text) => Some(text.to_string()),
+        // `Display` writes the old syntax, which spells reals and backslashes differently.
+        Value::Real(_) | Value::List(_) | Value::Record(_) => string(&format!("string({value})")),
+        _ => Some(value.to_string()),
+    })
 }
 
 fn evaluate<T>(text: &str, convert: impl FnOnce(Value) -> Option<T>) -> Option<T> {

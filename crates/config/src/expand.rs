@@ -87,8 +87,7 @@ impl<'a> Expander<'a> {
         self.function_depth += 1;
         let expanded = self.expand(text);
         self.function_depth -= 1;
-        // The function will parse it.
-        self.budget.examine(expanded.as_ref().map_or(0, |text| 4 * text.len()))?;
+        self.budget.evaluate(expanded.as_ref().map_or(0, String::len))?;
         expanded
     }
 

@@ -29,6 +29,8 @@ pub(crate) enum InputError {
     TooLong,
     #[error("it has NUL bytes, so it is UTF-16 or not text; save it as UTF-8")]
     NotText,
+    #[error("its lines end in a carriage return alone; save it with Unix or Windows line ends")]
+    CarriageReturns,
     #[error("it is a pipe, which could block for ever; use a file, or `include command`")]
     Pipe,
     #[error("the config's commands did not finish within {} s; make this one faster", COMMAND_TIME.as_secs())]
@@ -114,6 +116,8 @@ fn text(bytes: &[u8]) -> Result<String, InputError> {
         Err(InputError::TooLong)
     } else if bytes.contains(&0) {
         Err(InputError::NotText)
+    } else if !bytes.contains(&b'\n') && bytes.trim_ascii().contains(&b'\r') {
+        Err(InputError::CarriageReturns)
     } else {
         Ok(String::from_utf8_lossy(bytes).into_owned())
     }

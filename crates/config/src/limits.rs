@@ -1,6 +1,6 @@
 //! The caps that keep a bad config from hanging or exhausting the process. All are far above real pools' needs.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const MIB: usize = 1 << 20;
 
@@ -41,6 +41,8 @@ pub(crate) enum Limit {
 pub(crate) struct Budget {
     /// In bytes examined one at a time.
     left: usize,
+    /// A backstop for ClassAd expressions, whose steps are not counted here.
+    deadline: Instant,
 }
 
 impl Budget {
@@ -49,16 +51,21 @@ impl Budget {
     const BULK: usize = 128;
 
     pub(crate) fn for_knob() -> Self {
-        Self { left: 250_000 * Self::STEP }
+        Self { left: 250_000 * Self::STEP, deadline: Instant::now() + Duration::from_secs(20) }
     }
 
     pub(crate) fn for_load() -> Self {
-        Self { left: 2_000_000 * Self::STEP }
+        Self { left: 2_000_000 * Self::STEP, deadline: Instant::now() + 2 * COMMAND_TIME }
     }
 
     /// Pays for one statement or substitution that copies or searches `bytes`.
     pub(crate) fn step(&mut self, bytes: usize) -> Result<(), Limit> {
         self.examine(Self::STEP + bytes / Self::BULK)
+    }
+
+    /// Pays for parsing and evaluating an expression of `bytes`.
+    pub(crate) fn evaluate(&mut self, bytes: usize) -> Result<(), Limit> {
+        if Instant::now() > self.deadline { Err(Limit::Work) } else { self.examine(4 * bytes) }
     }
 
     pub(crate) fn examine(&mut self, bytes: usize) -> Result<(), Limit> {

@@ -3,15 +3,17 @@
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use pcre2::bytes::Regex;
 
+use crate::input::InputError;
 use crate::limits::{MAX_FILES, excerpt};
 use crate::load_error::Cause;
 use crate::network::{Addresses, Protocol};
-use crate::reader::Reader;
+use crate::reader::{Need, Reader};
 use crate::source::Root;
 use crate::syntax::{leading_integer, list_items, strip_prefix_ignore_case};
 use crate::table::Table;
@@ -58,23 +60,29 @@ struct Loader<'a>(Reader<'a>);
 impl Loader<'_> {
     fn read_root(&mut self) -> Result<(), LoadError> {
         let source = self.0.source;
-        let (path, advice) = match (source.root(), source.variable("CONDOR_CONFIG")) {
-            (Root::Text(text), _) => return self.0.read_text("<Text>", text),
-            (Root::File(path), _) => (path.clone(), ""),
-            (Root::Process, Some(name)) if name.eq_ignore_ascii_case("ONLY_ENV") || name == "/dev/null" => {
-                return Ok(());
-            }
-            (Root::Process, Some(name)) => (name.into(), "; set CONDOR_CONFIG to the root config file"),
+        match (source.root(), source.variable("CONDOR_CONFIG")) {
+            (Root::Text(text), _) => self.0.read_text("<Text>", text),
+            (Root::File(path), _) => self.read_root_file(path, ""),
+            (Root::Process, Some(name)) if name.eq_ignore_ascii_case("ONLY_ENV") || name == "/dev/null" => Ok(()),
+            (Root::Process, Some(command)) if command.ends_with('|') => self.0.read(command, Need::Required("")),
+            (Root::Process, Some(name)) => self.read_root_file(name.as_ref(), "; set CONDOR_CONFIG to a config file"),
             (Root::Process, None) => {
                 let usual = ["/etc/condor", "/usr/local/etc"].into_iter().map(Path::new);
                 let directories = usual.chain(source.platform().condor_home.as_deref());
                 let mut files = directories.map(|directory| directory.join("condor_config"));
-                (files.find(|file| file.is_file()).ok_or(Cause::NoRootFile)?, "")
+                self.read_root_file(&files.find(|file| file.is_file()).ok_or(Cause::NoRootFile)?, "")
             }
-        };
+        }
+    }
+
+    fn read_root_file(&mut self, path: &Path, advice: &'static str) -> Result<(), LoadError> {
+        if path.is_dir() {
+            let error = InputError::Io(ErrorKind::IsADirectory.into());
+            return Err(Cause::Input { name: path.display().to_string(), error, advice }.into());
+        }
         let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
         self.detected("CONFIG_ROOT", directory.display())?;
-        self.0.read(&path, Some(advice))
+        self.0.read_file(path, Need::Required(advice))
     }
 
     fn read_local_config(&mut self) -> Result<(), LoadError> {
@@ -87,7 +95,7 @@ impl Loader<'_> {
 
     fn read_directories(&mut self, list: &str) -> Result<(), LoadError> {
         const EXCLUDE: &str = "LOCAL_CONFIG_DIR_EXCLUDE_REGEXP";
-        let (advice, named_at) = (self.advice_for_local_files()?, self.origin("LOCAL_CONFIG_DIR"));
+        let (need, named_at) = (self.need_for_local_files()?, self.origin("LOCAL_CONFIG_DIR"));
         for directory in list_items(list) {
             self.0.count_input()?;
             let pattern = self.text(EXCLUDE)?;
@@ -104,7 +112,7 @@ impl Loader<'_> {
             }
             files.sort();
             for file in files {
-                self.0.read(&file, advice).map_err(|error| error.via(&named_at))?;
+                self.0.read_file(&file, need).map_err(|error| error.via(&named_at))?;
             }
         }
         Ok(())
@@ -113,7 +121,7 @@ impl Loader<'_> {
     /// A local file may change the list. The rest of the old list is then dropped, and no file is read twice.
     fn read_local_files(&mut self) -> Result<(), LoadError> {
         const FILES: &str = "LOCAL_CONFIG_FILE";
-        let advice = self.advice_for_local_files()?;
+        let need = self.need_for_local_files()?;
         let mut done = HashSet::new();
         let mut list = self.text(FILES)?;
         'list: loop {
@@ -121,7 +129,7 @@ impl Loader<'_> {
             let mut names: Vec<_> = if list.contains('|') { vec![&*list] } else { list_items(&list).collect() };
             names.retain(|name| !done.contains(*name));
             for name in names {
-                self.0.read(name.as_ref(), advice).map_err(|error| error.via(&named_at))?;
+                self.0.read(name, need).map_err(|error| error.via(&named_at))?;
                 done.insert(name.to_owned());
                 let latest = self.text(FILES)?;
                 if !latest.is_empty() && latest != list {
@@ -133,7 +141,7 @@ impl Loader<'_> {
         }
     }
 
-    fn advice_for_local_files(&mut self) -> Result<Option<&'static str>, LoadError> {
+    fn need_for_local_files(&mut self) -> Result<Need, LoadError> {
         const REQUIRE: &str = "REQUIRE_LOCAL_CONFIG_FILE";
         // For this knob stock looks only at the first letter.
         let required = match self.text(REQUIRE)?.bytes().next() {
@@ -141,7 +149,8 @@ impl Loader<'_> {
             Some(b'f' | b'F') => false,
             _ => self.boolean(REQUIRE)?.unwrap_or(true),
         };
-        Ok(required.then_some("; create it, or set REQUIRE_LOCAL_CONFIG_FILE = false"))
+        let advice = "; create it, or set REQUIRE_LOCAL_CONFIG_FILE = false";
+        Ok(if required { Need::Required(advice) } else { Need::Optional })
     }
 
     fn read_user_file(&mut self) -> Result<(), LoadError> {
@@ -149,7 +158,7 @@ impl Loader<'_> {
         let home = source.platform().user_home.as_deref().or(source.variable("HOME").map(Path::new));
         match home {
             Some(home) if !name.is_empty() && !source.platform().is_root => {
-                self.0.read(&home.join(".condor").join(name), None)
+                self.0.read_file(&home.join(".condor").join(name), Need::Optional)
             }
             _ => Ok(()),
         }
@@ -206,12 +215,12 @@ impl Loader<'_> {
     fn detect_addresses(&mut self) -> Result<(), LoadError> {
         if self.0.table.read("FULL_HOSTNAME") == Some("") {
             let advice = "this host has no name; with NO_DNS, set DEFAULT_DOMAIN_NAME or NETWORK_HOSTNAME";
-            self.0.warn(&self.origin("NO_DNS"), advice);
+            self.0.warn(self.origin("NO_DNS"), advice);
         }
         let addresses = match self.addresses()? {
             Ok(addresses) => addresses,
             Err(problem) => {
-                self.0.warn(&self.origin("NETWORK_INTERFACE"), problem);
+                self.0.warn(self.origin("NETWORK_INTERFACE"), problem);
                 return Ok(());
             }
         };
@@ -228,7 +237,7 @@ impl Loader<'_> {
                 _ => None,
             };
             if let Some(problem) = problem {
-                self.0.warn(&self.origin(knob), format_args!("{knob} {problem}"));
+                self.0.warn(self.origin(knob), format_args!("{knob} {problem}"));
             }
             if let Some(address) = address {
                 self.detected(name, address)?;

@@ -11,7 +11,7 @@ use crate::expand::Expander;
 use crate::input::{self, InputError, Output};
 use crate::limits::{Budget, COMMAND_TIME, Limit, MAX_FILES, MAX_INCLUDE_DEPTH, MAX_WARNINGS, excerpt};
 use crate::load_error::Cause;
-use crate::syntax::{Include, Lines, Statement, after_keyword, is_name, leading_integer};
+use crate::syntax::{Include, Lines, Statement, after_keyword, is_name};
 use crate::table::Table;
 use crate::templates::{self, Template};
 use crate::{LoadError, Origin, Source};
@@ -29,24 +29,39 @@ pub(crate) struct Reader<'a> {
     deadline: Option<Instant>,
 }
 
+/// Whether a file or command has to exist.
+#[derive(Clone, Copy)]
+pub(crate) enum Need {
+    Optional,
+    /// With the advice that ends the error message.
+    Required(&'static str),
+}
+
 impl<'a> Reader<'a> {
     pub(crate) fn new(source: &'a Source, table: Table) -> Self {
         let (files, warnings, budget) = (Vec::new(), Vec::new(), Budget::for_load());
         Self { source, table, files, warnings, budget, depth: 0, inputs: 0, deadline: None }
     }
 
-    /// Reads a file, or the output of `command |`. If it is not there, `advice` goes into the error;
-    /// without advice, that is no error.
-    pub(crate) fn read(&mut self, name: &Path, advice: Option<&'static str>) -> Result<(), LoadError> {
-        self.count_input()?;
-        let label = name.to_string_lossy();
-        match label.contains('|') {
-            false => self.read_file(name, advice),
-            true => {
-                let output = if label.ends_with('|') { self.run(&label) } else { Err(InputError::BadCommand) };
-                self.read_input(&label, output.and_then(Output::if_successful), Some(""))
-            }
+    /// Reads a file, or the output of `command |`.
+    pub(crate) fn read(&mut self, name: &str, need: Need) -> Result<(), LoadError> {
+        if !name.contains('|') {
+            return self.read_file(name.as_ref(), need);
         }
+        self.count_input()?;
+        let output = if name.ends_with('|') { self.run(name) } else { Err(InputError::BadCommand) };
+        self.read_input(name, output.and_then(Output::if_successful), Need::Required(""))
+    }
+
+    pub(crate) fn read_file(&mut self, path: &Path, need: Need) -> Result<(), LoadError> {
+        self.count_input()?;
+        // Stock takes a directory for an empty file, and pools may rely on that.
+        if path.is_dir() {
+            self.warn(path.display(), "this is a directory, so it is skipped; LOCAL_CONFIG_DIR reads directories");
+            return Ok(());
+        }
+        let text = input::read_file(path).inspect(|_| self.files.push(path.to_owned()));
+        self.read_input(&path.to_string_lossy(), text, need)
     }
 
     pub(crate) fn read_text(&mut self, name: &str, text: &str) -> Result<(), LoadError> {
@@ -56,7 +71,10 @@ impl<'a> Reader<'a> {
 
     pub(crate) fn use_template(&mut self, template: &Template, arguments: &str, at: &Origin) -> Result<(), LoadError> {
         let origin = Origin::Template { name: template.title, used_at: Arc::new(at.clone()) };
-        self.nested(&template.text(arguments)?, &|_| origin.clone())
+        let text = template.text(arguments);
+        // Filling in a template costs far more than reading a file of the same length.
+        self.budget.examine(32 * text.len())?;
+        self.nested(&text, &|_| origin.clone())
     }
 
     pub(crate) fn assign(&mut self, name: &str, value: &str, at: &Origin) -> Result<(), Limit> {
@@ -65,6 +83,7 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn expand(&mut self, text: &str, at: &Origin) -> Result<String, Limit> {
+        self.budget.step(text.len())?;
         if !text.contains('$') {
             return Ok(text.to_owned());
         }
@@ -77,7 +96,7 @@ impl<'a> Reader<'a> {
         Ok(expanded)
     }
 
-    pub(crate) fn warn(&mut self, at: &Origin, message: impl Display) {
+    pub(crate) fn warn(&mut self, at: impl Display, message: impl Display) {
         if self.warnings.len() < MAX_WARNINGS {
             self.warnings.push(format!("{at}: {message}"));
         }
@@ -115,13 +134,8 @@ impl<'a> Reader<'a> {
                     self.warn(&at, "`else if` is a plain `else`, and its condition is ignored; write `elif`");
                 }
             } else if branches.active() {
-                match Statement::parse(text).map_err(|cause| cause.at(&at))? {
-                    // In stock, a code above zero ends only the file that it is in.
-                    Statement::Error { code, message } if leading_integer(code) > Some(0) => {
-                        return self.carry_out(Statement::Warning { message }, &mut lines, &at).map_err(|e| e.via(&at));
-                    }
-                    statement => self.carry_out(statement, &mut lines, &at).map_err(|error| error.via(&at))?,
-                }
+                let statement = Statement::parse(text).map_err(|cause| cause.at(&at))?;
+                self.carry_out(statement, &mut lines, &at).map_err(|error| error.via(&at))?;
             }
         }
         branches.unclosed().map_or(Ok(()), |opened_at| Err(Cause::UnclosedIf.at(opened_at)))
@@ -144,6 +158,9 @@ impl<'a> Reader<'a> {
                     }
                     self.warn(at, format_args!("assigning with `:` is obsolete; write `{} = value`", excerpt(name)));
                 }
+                if value.starts_with('\u{a0}') || value.ends_with('\u{a0}') {
+                    self.warn(at, "this value starts or ends with a no-break space, which is kept; retype the space");
+                }
                 let name = self.name(name, at)?;
                 self.assign(&name, value, at)?;
             }
@@ -161,12 +178,12 @@ impl<'a> Reader<'a> {
             }
             Statement::Use { category, templates } => {
                 let category = self.expand(category, at)?;
-                for (name, arguments) in templates::calls(templates)? {
-                    self.use_template(templates::find(&category, name)?, arguments, at)?;
+                for (template, arguments) in templates::calls(&category, templates)? {
+                    self.use_template(template, arguments, at)?;
                 }
             }
             Statement::Include { options, target } => self.include(&options, target, at)?,
-            Statement::Error { message, .. } => return Err(Cause::Raised(self.expand(message, at)?).into()),
+            Statement::Error { message } => return Err(Cause::Raised(self.expand(message, at)?).into()),
             Statement::Warning { message } => {
                 let message = self.expand(message, at)?;
                 self.warn(at, excerpt(&message));
@@ -177,51 +194,54 @@ impl<'a> Reader<'a> {
     }
 
     fn name(&mut self, written: &str, at: &Origin) -> Result<String, Cause> {
-        let name = self.expand(written, at)?;
+        // In stock, a template's argument that ends up in a name cannot be a macro.
+        let name = if matches!(at, Origin::Template { .. }) { written.to_owned() } else { self.expand(written, at)? };
         if is_name(&name) { Ok(name) } else { Err(Cause::BadName(excerpt(&name))) }
     }
 
     fn include(&mut self, options: &Include, target: &str, at: &Origin) -> Result<(), LoadError> {
-        self.count_input()?;
         let target = self.expand(target, at)?;
-        let advice = (!options.optional).then_some("; check the name, or write `include ifexist`");
+        let advice = "; check the name, or write `include ifexist`";
+        let need = if options.optional { Need::Optional } else { Need::Required(advice) };
         if let Some(cache) = options.cache {
-            let cache = self.expand(cache, at)?;
-            if !Path::new(&cache).exists() {
-                match self.run(&target).and_then(Output::if_successful) {
-                    Ok(text) => fs::write(&cache, text).map_err(|error| Cause::WriteCache(excerpt(&cache), error))?,
-                    Err(InputError::Failed(_)) if options.optional => return Ok(()),
-                    failure => return self.read_input(&target, failure, advice),
-                }
+            let cache = PathBuf::from(self.expand(cache, at)?);
+            match self.fill_cache(&cache, &target) {
+                Err(cause) if options.optional => self.warn(at, cause),
+                filled => filled?,
             }
-            self.read_file(cache.as_ref(), advice)
+            self.read_file(&cache, need)
         } else if options.command || target.ends_with('|') {
+            self.count_input()?;
             let output = self.run(&target);
             // Stock reads an included command's output however the command ends.
             if let Some(status) = output.as_ref().ok().map(|output| output.status).filter(|status| !status.success()) {
                 self.warn(at, InputError::Failed(status));
             }
-            self.read_input(&target, output.map(|output| output.text), advice)
+            self.read_input(&target, output.map(|output| output.text), need)
         } else {
-            self.read_file(target.as_ref(), advice)
+            self.read_file(target.as_ref(), need)
         }
     }
 
-    fn read_file(&mut self, path: &Path, advice: Option<&'static str>) -> Result<(), LoadError> {
-        let text = input::read_file(path).inspect(|_| self.files.push(path.to_owned()));
-        self.read_input(&path.to_string_lossy(), text, advice)
+    fn fill_cache(&mut self, cache: &Path, command: &str) -> Result<(), Cause> {
+        if cache.exists() {
+            return Ok(());
+        }
+        let text = self.run(command).and_then(Output::if_successful);
+        let text = text.map_err(|error| Cause::Input { name: excerpt(command), error, advice: "" })?;
+        // Renamed into place, so that a daemon starting at the same time never reads half of it.
+        let draft = cache.with_added_extension(format!("{:x}~", fastrand::u64(..)));
+        fs::write(&draft, text).and_then(|()| fs::rename(&draft, cache)).map_err(|error| {
+            let _ = fs::remove_file(&draft);
+            Cause::WriteCache(excerpt(&cache.to_string_lossy()), error)
+        })
     }
 
-    fn read_input(
-        &mut self,
-        name: &str,
-        text: Result<String, InputError>,
-        advice: Option<&'static str>,
-    ) -> Result<(), LoadError> {
-        let (error, advice) = match (text, advice) {
+    fn read_input(&mut self, name: &str, text: Result<String, InputError>, need: Need) -> Result<(), LoadError> {
+        let (error, advice) = match (text, need) {
             (Ok(text), _) => return self.read_text(name, &text),
-            (Err(InputError::Absent(_)), None) => return Ok(()),
-            (Err(error @ InputError::Absent(_)), Some(advice)) => (error, advice),
+            (Err(InputError::Absent(_)), Need::Optional) => return Ok(()),
+            (Err(error @ InputError::Absent(_)), Need::Required(advice)) => (error, advice),
             (Err(error), _) => (error, ""),
         };
         Err(Cause::Input { name: excerpt(name), error, advice }.into())

@@ -27,21 +27,20 @@ impl<'a> Lines<'a> {
         let (index, mut physical) = self.physical.next()?;
         let mut text = String::new();
         loop {
-            let piece = physical.trim_ascii();
-            let is_comment = piece.starts_with('#') && !self.old_comments;
-            if is_comment && text.is_empty() {
+            // Stock leaves the end of a file that lacks a final newline as it is, spaces or backslash included.
+            let complete = physical.ends_with('\n');
+            let piece = if complete { physical.trim_ascii() } else { physical.trim_ascii_start() };
+            let continues = if !piece.starts_with('#') || self.old_comments {
                 text.push_str(piece);
-                break;
-            }
-            if !is_comment {
+                complete && text.ends_with('\\') && text.pop().is_some()
+            } else if text.is_empty() {
                 text.push_str(piece);
-            }
-            // A backslash is kept when it is the very last character of the file.
-            if !(piece.ends_with('\\') && physical.ends_with('\n')) {
+                false
+            } else {
+                piece.ends_with('\\')
+            };
+            if !continues {
                 break;
-            }
-            if !is_comment {
-                text.pop();
             }
             let Some((_, next)) = self.physical.next() else { break };
             physical = next;
@@ -95,7 +94,6 @@ pub(crate) enum Statement<'a> {
         target: &'a str,
     },
     Error {
-        code: &'a str,
         message: &'a str,
     },
     Warning {
@@ -138,7 +136,7 @@ impl<'a> Statement<'a> {
         Ok(match name.strip_prefix('@').unwrap_or(name).to_ascii_lowercase().as_str() {
             "use" => Self::Use { category: words, templates: value },
             "include" => Self::Include { options: Include::parse(words)?, target: value },
-            "error" => Self::Error { code: words, message: value },
+            "error" => Self::Error { message: value },
             "warning" => Self::Warning { message: value },
             _ => Self::Assign { name, value, with_colon: true },
         })

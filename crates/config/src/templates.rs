@@ -29,8 +29,12 @@ pub(crate) fn in_category(category: &str) -> impl Iterator<Item = &'static Templ
     TEMPLATES.iter().filter(move |template| template.category.eq_ignore_ascii_case(category))
 }
 
-/// Splits `Name, Other(a, b)` into names and their arguments.
-pub(crate) fn calls(mut list: &str) -> Result<Vec<(&str, &str)>, Cause> {
+/// The templates that `Name, Other(a, b)` names, each with its arguments.
+pub(crate) fn calls<'a>(category: &str, mut list: &'a str) -> Result<Vec<(&'static Template, &'a str)>, Cause> {
+    if list.len() > MAX_VALUE_BYTES {
+        return Err(Limit::ValueSize.into());
+    }
+    in_category(category).next().ok_or_else(|| Cause::UnknownCategory(excerpt(category)))?;
     let is_gap = |c: char| c == ',' || c.is_ascii_whitespace();
     let mut calls = Vec::new();
     // As in stock, a name without parentheses gets the arguments of the name before it.
@@ -45,7 +49,7 @@ pub(crate) fn calls(mut list: &str) -> Result<Vec<(&str, &str)>, Cause> {
         if let Some(inside) = list.strip_prefix('(') {
             (arguments, list) = split_at_close(inside).ok_or_else(|| Cause::UnclosedArguments(excerpt(name)))?;
         }
-        calls.push((name, arguments));
+        calls.push((find(category, name)?, arguments));
     }
 }
 
@@ -55,8 +59,8 @@ impl Template {
     }
 
     /// The template's lines, with `arguments` filled in.
-    pub(crate) fn text(&self, arguments: &str) -> Result<String, Limit> {
-        if arguments.len() > MAX_VALUE_BYTES { Err(Limit::ValueSize) } else { Ok(fill(self.body, arguments)) }
+    pub(crate) fn text(&self, arguments: &str) -> String {
+        fill(self.body, arguments)
     }
 }
 

@@ -1,0 +1,3 @@
+//! The `eyrie` program, run as a user runs it.
+
+mod config;
