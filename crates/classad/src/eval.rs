@@ -4,9 +4,11 @@ mod budget;
 mod definition;
 mod lookup;
 
+use std::fmt::Write;
+
 pub(crate) use budget::Budget;
 pub(crate) use definition::{Definition, Reference, Resolution};
-use lookup::Active;
+use lookup::{Active, Moved};
 pub(crate) use lookup::{Frame, Place, Role};
 
 use crate::expr::{Call, Expr, Node, Step};
@@ -62,7 +64,13 @@ impl<'a> Context<'a> {
 
     pub(crate) fn run(&self, evaluate: impl FnOnce(&Evaluator<'_, 'a>) -> Value<'a>) -> Value<'a> {
         let budget = Budget::new();
-        let value = evaluate(&Evaluator { context: self, budget: &budget, place: &Place::Ad(Role::My), active: None });
+        let value = evaluate(&Evaluator {
+            context: self,
+            budget: &budget,
+            place: &Place::Ad(Role::My),
+            moved: Some(&Moved::default()),
+            active: None,
+        });
         // Not even `isError` may see a limit being reached: the answer would depend on where that happened.
         if budget.is_spent() { Value::Error } else { value }
     }
@@ -85,7 +93,10 @@ impl Scope for Empty {
 pub(crate) struct Evaluator<'s, 'a> {
     context: &'s Context<'a>,
     pub(crate) budget: &'s Budget,
+    /// Where the expression was written.
     place: &'s Place<'a>,
+    /// Where its names are looked up instead, after [`Evaluator::move_scope`].
+    moved: Option<&'s Moved>,
     active: Option<&'s Active<'s>>,
 }
 
@@ -148,11 +159,15 @@ impl<'a> Evaluator<'_, 'a> {
     }
 
     fn chain(&self, first: &'a Expr, steps: &'a [Step]) -> Value<'a> {
+        let before = self.moved.and_then(Moved::get);
         let mut value = self.eval(first);
         for step in steps {
             value = match step {
                 Step::Binary(operator, operand) => operator.apply(&value, &self.eval(operand)),
-                Step::Select(name) => self.select(&value, name),
+                Step::Select(name) => {
+                    self.moved.inspect(|moved| moved.set(before));
+                    self.select(&value, name)
+                }
                 Step::Index(index) => self.subscript(&value, &self.eval(index)),
                 Step::Default(fallback) if matches!(value, Value::Undefined) => self.eval(fallback),
                 Step::Default(_) => continue,
@@ -176,7 +191,8 @@ impl<'a> Evaluator<'_, 'a> {
             (Value::Record(record), Value::Str(name)) => {
                 self.own(&record.place(), &Name::new(name)).unwrap_or(Value::Undefined)
             }
-            (Value::List(list), Value::Int(index)) => match (&list.0, usize::try_from(*index)) {
+            // HTCondor keeps the low 32 bits of an index.
+            (Value::List(list), Value::Int(index)) => match (&list.0, usize::try_from(*index as i32)) {
                 (Members::Written(_, place), Ok(index)) => self.at(place).member(list, index),
                 (Members::Built(_), Ok(index)) => self.member(list, index),
                 _ => Value::Error,
@@ -208,7 +224,14 @@ impl<'a> Evaluator<'_, 'a> {
 
     /// Builds a list, for as long as the budget lasts.
     pub(crate) fn list(&self, members: impl Iterator<Item = Value<'a>>) -> Value<'a> {
-        members.take_while(|_| self.budget.spend(limits::STEPS_PER_MEMBER)).collect()
+        let affordable = |member: &Value<'a>| match member {
+            // These cost nothing to repeat, but whoever prints the list would have to write each in full.
+            Value::Record(_) | Value::List(List(Members::Written(..))) => {
+                write!(self.budget.meter(), "{member}").is_ok()
+            }
+            _ => true,
+        };
+        members.take_while(|member| self.budget.spend(limits::STEPS_PER_MEMBER) && affordable(member)).collect()
     }
 
     /// Pays for a string as it comes into play, which covers whatever then reads it once.
@@ -220,7 +243,7 @@ impl<'a> Evaluator<'_, 'a> {
     }
 
     pub(crate) fn at<'t>(&'t self, place: &'t Place<'a>) -> Evaluator<'t, 'a> {
-        Evaluator { place, ..*self }
+        Evaluator { place, moved: None, ..*self }
     }
 }
 

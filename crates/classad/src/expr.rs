@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::eval::Context;
+use crate::eval::{Context, Reference};
 use crate::functions::{Function, Reads};
 use crate::name::Name;
 use crate::operator::{Binary, Unary};
@@ -59,7 +59,7 @@ impl Expr {
             Node::Chain(chain) if chain.steps.iter().any(|step| matches!(step, Step::Select(_))) => true,
             // Functions evaluate a list's members where they are called, which may be in the other ad.
             Node::List(_) => self.has_references() || self.any_child(Self::is_dynamic),
-            Node::Call(call) if call.reads() == Reads::Anything => true,
+            Node::Call(call) if matches!(call.reads(), Reads::Definition | Reads::Anything) => true,
             Node::Call(call) if call.reads() == Reads::Lists => self.any_child(|argument| match argument.0 {
                 Node::List(_) => argument.any_child(Self::is_dynamic),
                 _ => argument.is_dynamic(),
@@ -69,6 +69,9 @@ impl Expr {
     }
 
     /// The operands of the top-level `&&`, through parentheses and in order.
+    ///
+    /// Each means alone what it means in the whole. A few calls change what the names after them mean, and an
+    /// expression with such a call before its last operand is not split.
     pub fn conjuncts(&self) -> Vec<&Self> {
         let (mut found, mut pending) = (Vec::new(), vec![self]);
         while let Some(expr) = pending.pop().map(Self::bare) {
@@ -77,7 +80,7 @@ impl Expr {
                 _ => found.push(expr),
             }
         }
-        found
+        if found.iter().rev().skip(1).any(|operand| operand.moves_scope()) { vec![self] } else { found }
     }
 
     /// The attribute, if this is nothing but a reference to one.
@@ -113,7 +116,8 @@ impl Expr {
             Node::Real(value) => Value::Real(*value),
             Node::Str(text) => Value::from(&**text),
             Node::AbsTime(time) => Value::AbsTime(*time),
-            Node::RelTime(seconds) => Value::RelTime(*seconds),
+            // HTCondor prints this literal as an interval, but evaluates it to a plain number.
+            Node::RelTime(seconds) => Value::Real(*seconds),
             _ => return None,
         })
     }
@@ -146,6 +150,11 @@ impl Expr {
         let mut found = false;
         self.children(&mut |child| found = found || test(child));
         found
+    }
+
+    fn moves_scope(&self) -> bool {
+        let moves = matches!(&self.0, Node::Call(call) if call.reads() == Reads::Definition && call.arguments.first().and_then(Reference::of).is_some());
+        moves || self.any_child(Self::moves_scope)
     }
 
     fn has_references(&self) -> bool {
@@ -302,3 +311,6 @@ impl Keyword {
         ALL.iter().find(|(word, _)| name.is(word)).map(|(_, keyword)| *keyword)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -36,6 +36,8 @@ pub(crate) enum Reads {
     Arguments,
     /// Its arguments, and the members of those that are lists. It returns no list that it was given.
     Lists,
+    /// The expression that its first argument names. Looking for that moves the scope, for the rest of the caller too.
+    Definition,
     Anything,
 }
 
@@ -172,9 +174,9 @@ static FUNCTIONS: &[Function] = &[
     // Expressions as data
     Function::new("eval", 1..=1, reflection::eval).reading(Reads::Anything),
     Function::new("unparse", 1..=1, reflection::unparse).reading(Reads::Anything),
-    Function::new("unresolved", 1..=2, reflection::unresolved).reading(Reads::Anything),
-    Function::new("evalInEachContext", 2..=2, reflection::eval_in_each_context).reading(Reads::Anything),
-    Function::new("countMatches", 2..=2, reflection::count_matches).reading(Reads::Anything),
+    Function::new("unresolved", 1..=2, reflection::unresolved).reading(Reads::Definition),
+    Function::new("evalInEachContext", 2..=2, reflection::eval_in_each_context).reading(Reads::Definition),
+    Function::new("countMatches", 2..=2, reflection::count_matches).reading(Reads::Definition),
 ];
 
 type Body = for<'a> fn(Args<'_, 'a>) -> Outcome<Value<'a>>;
@@ -249,3 +251,6 @@ fn defined<const N: usize>(values: [Value<'_>; N]) -> Outcome<[Value<'_>; N]> {
 fn strict<const N: usize>(values: [Value<'_>; N]) -> Outcome<[Value<'_>; N]> {
     if values.iter().any(|value| matches!(value, Value::Error)) { Err(Fault::Error) } else { defined(values) }
 }
+
+#[cfg(test)]
+mod tests;

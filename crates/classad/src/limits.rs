@@ -3,6 +3,9 @@
 /// The longest source text, in bytes.
 pub(crate) const SOURCE_BYTES: usize = 4 << 20;
 
+/// The longest name, in bytes. Names are compared without being paid for.
+pub(crate) const NAME_BYTES: usize = 1000;
+
 /// How deep the parser goes. An operator that nests costs one, and a bracket costs [`BRACKET`].
 pub(crate) const NESTING: u32 = 600;
 pub(crate) const BRACKET: u32 = 3;
@@ -16,6 +19,8 @@ pub(crate) const RECORD_DEPTH: u32 = NESTING / BRACKET;
 /// The work of one evaluation. Text is paid for by its length, so this bounds memory as well as time.
 pub(crate) const STEPS: usize = 10_000_000;
 pub(crate) const BYTES_PER_STEP: usize = 8;
+/// Entering an attribute looks through those already entered, for a cycle.
+pub(crate) const CALLERS_PER_STEP: usize = 8;
 /// For each member of a list that an evaluation builds.
 pub(crate) const STEPS_PER_MEMBER: usize = 8;
 
@@ -26,6 +31,10 @@ pub(crate) const CACHED_PATTERNS: usize = 256;
 /// The memory in which one match backtracks.
 pub(crate) const MATCH_KIB: usize = 16 << 10;
 pub(crate) const STEPS_PER_JIT: usize = 1000;
+pub(crate) const STEPS_PER_SEARCH: usize = 32;
 /// A match pays for the worst that its limit allows, which almost no pattern comes near: hence the low prices.
 pub(crate) const TRIES_PER_STEP: usize = 64;
 pub(crate) const SCANNED_PER_STEP: usize = 32 << 10;
+
+#[cfg(test)]
+mod tests;

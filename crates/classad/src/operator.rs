@@ -1,6 +1,7 @@
 //! The operators whose operands are always evaluated, and what they do to values.
 
 use std::cmp::Ordering;
+use std::mem::discriminant;
 
 use crate::time::AbsTime;
 use crate::value::Value;
@@ -180,6 +181,8 @@ pub(crate) fn compare_ignoring_case(a: &str, b: &str) -> Ordering {
 /// `None` for two lists or two records, which cannot be compared.
 fn identical(left: &Value<'_>, right: &Value<'_>) -> Option<bool> {
     match (left, right) {
+        // To HTCondor, a list that a function made is of another type than one that was written.
+        (Value::List(a), Value::List(b)) if discriminant(&a.0) != discriminant(&b.0) => Some(false),
         (Value::List(_), Value::List(_)) | (Value::Record(_), Value::Record(_)) => None,
         _ => Some(left == right),
     }

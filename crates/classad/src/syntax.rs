@@ -17,3 +17,6 @@ pub(crate) enum Dialect {
     /// C's escapes. `eval()` reads it and `unparse()` writes it.
     New,
 }
+
+#[cfg(test)]
+pub(crate) mod tests;

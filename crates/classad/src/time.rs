@@ -72,7 +72,7 @@ fn split_zone(text: &str) -> (&[u8], Option<i32>) {
     }
     match text.as_bytes() {
         [rest @ .., sign @ (b'+' | b'-'), a, b, c, d] | [rest @ .., sign @ (b'+' | b'-'), a, b, b':', c, d]
-            if [a, b, c, d].into_iter().all(u8::is_ascii_digit) =>
+            if !rest.is_empty() && [a, b, c, d].into_iter().all(u8::is_ascii_digit) =>
         {
             let offset = (decimal(&[*a, *b]) * 3600 + decimal(&[*c, *d]) * 60) as i32;
             (rest, Some(if *sign == b'-' { -offset } else { offset }))

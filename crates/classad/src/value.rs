@@ -83,7 +83,6 @@ impl<'a> Value<'a> {
     }
 
     /// Reads a wire text that is one scalar, without allocating. `None` means that it takes the parser.
-    #[allow(dead_code)]
     pub(crate) fn literal(text: &'a str) -> Option<Self> {
         syntax::scalar(text)
     }

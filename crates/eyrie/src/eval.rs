@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::SystemTime;
 
-use anyhow::{Context as _, anyhow, bail};
-use eyrie_classad::{Binding, Context, Expr, Name, Scope};
+use anyhow::{Context as _, anyhow, bail, ensure};
+use eyrie_classad::{Ad, AdError, Context, Expr, MAX_ATTRIBUTES, Name, split_line};
 use serde_json::json;
 
 /// Exit status: 0 if every expression parsed, whatever its value; 1 if one did not, or if a file is unusable.
@@ -92,40 +92,49 @@ fn read_text(path: &Path) -> anyhow::Result<String> {
     Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned())
 }
 
-struct Ad(HashMap<Name, Expr>);
-
-impl Scope for Ad {
-    fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
-        self.0.get(name).map(Binding::Expr)
-    }
-
-    fn names(&self) -> Vec<Name> {
-        self.0.keys().cloned().collect()
-    }
-}
-
 fn read_ad(path: &Path) -> anyhow::Result<Ad> {
     let text = read_text(path)?;
     // Comments become blank lines, so that errors still name the right one.
-    let lines: Vec<&str> =
-        text.lines().map(|line| if line.trim_start().starts_with('#') { "" } else { line }).collect();
-    let text = lines.join("\n");
-    let ad = if text.trim_start().starts_with('[') { parse_bracketed(&text) } else { parse_long(&text) };
-    ad.with_context(|| format!("cannot read an ad from {}", path.display()))
+    let lines: Vec<_> = text.lines().map(|line| if is_comment(line) { "" } else { line }).collect();
+    let bare = lines.join("\n");
+    let attributes = if bare.trim_start().starts_with('[') { parse_bracketed(&bare) } else { parse_long(&text) };
+    attributes
+        .and_then(|attributes| build(&attributes))
+        .with_context(|| format!("cannot read an ad from {}", path.display()))
 }
 
-fn parse_bracketed(text: &str) -> anyhow::Result<Ad> {
+fn is_comment(line: &str) -> bool {
+    line.trim_start().starts_with('#')
+}
+
+fn parse_bracketed(text: &str) -> anyhow::Result<Vec<(Name, Expr)>> {
     let expr = Expr::parse_new(text).map_err(|error| anyhow!("{}\n{}", error.without_text(), error.pointer(text)))?;
-    let fields = expr.as_record().context("expected nothing after the closing `]`")?;
-    Ok(Ad(fields.iter().cloned().collect()))
+    Ok(expr.as_record().context("expected nothing after the closing `]`")?.to_vec())
 }
 
-fn parse_long(text: &str) -> anyhow::Result<Ad> {
-    let mut ad = HashMap::new();
-    for (line, number) in text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
-        let (name, source) = line.split_once('=').with_context(|| format!("line {number}: expected `Name = value`"))?;
-        let expr = Expr::parse(source.trim()).map_err(|error| anyhow!("line {number}: {error}"))?;
-        ad.insert(Name::new(name.trim()), expr);
+fn parse_long(text: &str) -> anyhow::Result<Vec<(Name, Expr)>> {
+    let (mut attributes, mut paragraph_of, mut paragraph) = (Vec::new(), HashMap::new(), 0);
+    for (line, number) in text.lines().zip(1..).filter(|(line, _)| !is_comment(line)) {
+        if line.trim().is_empty() {
+            paragraph = number;
+            continue;
+        }
+        let (name, source) = split_line(line)
+            .filter(|(name, _)| !name.contains(char::is_whitespace))
+            .with_context(|| format!("line {number} is not of the form `Name = expression`"))?;
+        let expr = Expr::parse(source).map_err(|error| {
+            anyhow!("line {number}, in the value of {name}: {}\n{}", error.without_text(), error.pointer(source))
+        })?;
+        // A blank line is also what parts the ads of `condor_status -long`, and merging them would mislead.
+        if paragraph_of.insert(Name::new(name), paragraph).is_some_and(|earlier| earlier != paragraph) {
+            bail!("line {number} sets {name} again after a blank line; the file must hold one ad");
+        }
+        attributes.push((Name::new(name), expr));
     }
-    Ok(Ad(ad))
+    Ok(attributes)
+}
+
+fn build(attributes: &[(Name, Expr)]) -> anyhow::Result<Ad> {
+    ensure!(attributes.len() <= MAX_ATTRIBUTES, AdError::TooManyAttributes(attributes.len()));
+    Ok(attributes.iter().fold(&mut Ad::builder(), |ad, (name, expr)| ad.set_expr(name.as_str(), expr)).build())
 }

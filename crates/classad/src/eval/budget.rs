@@ -1,6 +1,7 @@
 //! What one evaluation may still use.
 
 use std::cell::Cell;
+use std::fmt;
 
 use crate::limits;
 
@@ -37,6 +38,11 @@ impl Budget {
         self.spend(bytes / limits::BYTES_PER_STEP)
     }
 
+    /// Pays for what is written to it, and keeps none of it.
+    pub(crate) fn meter(&self) -> impl fmt::Write {
+        Meter(self)
+    }
+
     pub(crate) fn exhaust(&self) {
         self.steps.set(0);
     }
@@ -51,6 +57,15 @@ impl Budget {
             self.depth.set(above + levels);
             Level { budget: self, above }
         })
+    }
+}
+
+struct Meter<'b>(&'b Budget);
+
+impl fmt::Write for Meter<'_> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        // Rounded up, for most pieces are shorter than a step.
+        self.0.spend(text.len().div_ceil(limits::BYTES_PER_STEP)).then_some(()).ok_or(fmt::Error)
     }
 }
 

@@ -81,7 +81,7 @@ impl<'a> Evaluator<'_, 'a> {
         let name = reference.name();
         let container = match reference {
             Reference::Unscoped(_) => {
-                return match (self.resolve_from(self.place, name), self.place.alternative()) {
+                return match (self.resolve_from(self.here(), name), self.here().alternative()) {
                     (Resolution::Missing(_), Some(other)) if fall_through && self.is_matching() => {
                         self.resolve_from(&other, name)
                     }
@@ -95,7 +95,7 @@ impl<'a> Evaluator<'_, 'a> {
         match container {
             Value::Record(record) => self.resolve_from(&record.place(), name),
             Value::List(_) if fall_through => {
-                Resolution::Found(self.place.clone(), Definition::Bound(Binding::Value(self.select(&container, name))))
+                Resolution::Found(self.here().clone(), Definition::Bound(Binding::Value(self.select(&container, name))))
             }
             Value::Undefined => Resolution::UndefinedScope,
             _ => Resolution::BadScope,
@@ -104,7 +104,7 @@ impl<'a> Evaluator<'_, 'a> {
 
     /// In the innermost ad or record alone.
     pub(crate) fn definition_here(&self, name: &Name) -> Option<Definition<'a>> {
-        match self.place {
+        match self.here() {
             Place::Nowhere => None,
             Place::Ad(role) => self.ad(*role)?.lookup(name).map(Definition::Bound),
             Place::Nested(frame) => Some(Definition::Field(frame.clone(), frame.position(name)?)),

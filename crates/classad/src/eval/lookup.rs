@@ -1,5 +1,6 @@
 //! What a name means: the two ads, the records inside them, and cycles.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use super::{Binding, Evaluator, Scope};
@@ -114,15 +115,34 @@ pub(super) struct Active<'s> {
     caller: Option<&'s Active<'s>>,
 }
 
+pub(super) type Moved = Cell<Option<&'static Place<'static>>>;
+
 impl<'a> Evaluator<'_, 'a> {
+    /// HTCondor stays where it last searched for a definition, until the attribute that it is evaluating ends. After
+    /// `countMatches(TARGET.x, …)`, `MY` and `TARGET` have changed places.
+    pub(crate) fn move_scope(&self, to: &Place<'_>) {
+        let to = match to {
+            Place::Nowhere => &Place::Nowhere,
+            Place::Ad(Role::My) => &Place::Ad(Role::My),
+            Place::Ad(Role::Target) => &Place::Ad(Role::Target),
+            Place::Nested(_) => return,
+        };
+        self.moved.inspect(|moved| moved.set(Some(to)));
+    }
+
+    /// Where the search for a name begins.
+    pub(super) fn here(&self) -> &Place<'a> {
+        self.moved.and_then(Cell::get).unwrap_or(self.place)
+    }
+
     pub(super) fn unscoped(&self, name: &Name, keyword: Option<Keyword>) -> Value<'a> {
-        self.search(self.place, name, keyword)
-            .or_else(|| self.own(&self.place.alternative()?, name))
+        self.search(self.here(), name, keyword)
+            .or_else(|| self.own(&self.here().alternative()?, name))
             .unwrap_or(Value::Undefined)
     }
 
     pub(super) fn scoped(&self, Scoped { scope, in_target, name, keyword }: &Scoped) -> Value<'a> {
-        let role = match self.place {
+        let role = match self.here() {
             Place::Ad(role) if *in_target => role.other(),
             Place::Ad(role) => *role,
             _ => {
@@ -203,11 +223,13 @@ impl<'a> Evaluator<'_, 'a> {
         work: impl FnOnce(&Evaluator<'_, 'a>) -> T,
     ) -> Option<T> {
         let holder = place.identity();
+        self.budget.spend(self.budget.depth() as usize / limits::CALLERS_PER_STEP);
         let mut callers = std::iter::successors(self.active, |active| active.caller);
         if callers.any(|active| active.holder == holder && active.name == name) {
             return None;
         }
-        Some(work(&Evaluator { place, active: Some(&Active { holder, name, caller: self.active }), ..*self }))
+        let active = Active { holder, name, caller: self.active };
+        Some(work(&Evaluator { place, moved: Some(&Moved::default()), active: Some(&active), ..*self }))
     }
 
     pub(super) fn meaning(&self, keyword: Keyword, place: &Place<'a>) -> Option<Value<'a>> {

@@ -75,8 +75,7 @@ impl Environment {
 
 fn has_quoting(args: Args<'_, '_>) -> Outcome<bool> {
     match args.value_or(1, 2) {
-        Value::Int(1) => Ok(false),
-        Value::Int(2) => Ok(true),
+        Value::Int(version) if matches!(version as i32, 1 | 2) => Ok(version as i32 == 2),
         _ => Err(Fault::Error),
     }
 }

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt::{self, Write};
 
 use super::{Args, Fault, Outcome};
+use crate::eval::Budget;
 use crate::number;
 use crate::syntax::{Dialect, Printer};
 use crate::time::Interval;
@@ -50,7 +51,7 @@ impl<'a> Args<'_, 'a> {
 
     /// Prints in new syntax, for as long as the budget lasts.
     pub(super) fn printed(self, print: impl FnOnce(&mut Printer<'_>) -> fmt::Result) -> Outcome<String> {
-        let mut out = Metered { args: self, text: String::new() };
+        let mut out = Metered { budget: self.evaluator.budget, text: String::new() };
         print(&mut Printer::new(&mut out, Dialect::New)).or(Err(Fault::Error))?;
         Ok(out.text)
     }
@@ -60,15 +61,14 @@ fn whole(seconds: f64) -> f64 {
     number::truncate(seconds) as f64
 }
 
-struct Metered<'e, 'a> {
-    args: Args<'e, 'a>,
+struct Metered<'b> {
+    budget: &'b Budget,
     text: String,
 }
 
-impl Write for Metered<'_, '_> {
+impl Write for Metered<'_> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        // Rounded up, for most pieces are shorter than a step.
-        self.args.afford(text.len().next_multiple_of(crate::limits::BYTES_PER_STEP)).or(Err(fmt::Error))?;
+        self.budget.meter().write_str(text)?;
         self.text.write_str(text)
     }
 }

@@ -67,11 +67,20 @@ pub(super) fn average<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
         count += 1.0;
         Binary::Add.apply(&sum, &next)
     });
-    Ok(Binary::Divide.apply(&sum?.ok_or(Fault::Undefined)?, &count.into()))
+    Ok(sum?.map_or(Value::Int(0), |sum| Binary::Divide.apply(&sum, &count.into())))
 }
 
+/// As in arithmetic, one real makes the result real, and booleans become integers.
 pub(super) fn extreme<'a>(args: Args<'_, 'a>, beats: Binary) -> Outcome<Value<'a>> {
-    reduce(args, |best, next| if beats.apply(&next, &best).is_true() { next } else { best })?.ok_or(Fault::Undefined)
+    let better = |best: Value<'a>, next: Value<'a>| {
+        let winner = if beats.apply(&next, &best).is_true() { &next } else { &best };
+        match (&best, &next) {
+            (Value::Real(_), _) | (_, Value::Real(_)) => winner.as_real().map(Value::Real),
+            _ => winner.as_int().map(Value::Int),
+        }
+        .unwrap_or(Value::Error)
+    };
+    reduce(args, better)?.ok_or(Fault::Undefined)
 }
 
 /// Combines the numbers in a list, skipping members that are undefined.

@@ -31,7 +31,7 @@ pub(super) fn unparse<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
 /// The names that an attribute needs and cannot find, or whether any of them matches a pattern.
 pub(super) fn unresolved<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     let reference = Reference::of(&args.exprs[0]).ok_or(Fault::Error)?;
-    let Resolution::Found(place, definition) = args.evaluator.resolve(&reference, true) else {
+    let Resolution::Found(place, definition) = look_up(args, &reference) else {
         return Err(Fault::Undefined);
     };
     let mut missing = BTreeMap::new();
@@ -81,6 +81,14 @@ fn follow<'a>(args: Args<'_, 'a>, reference: &Reference<'a>, missing: &mut BTree
     Some(())
 }
 
+fn look_up<'a>(args: Args<'_, 'a>, reference: &Reference<'a>) -> Resolution<'a> {
+    let resolution = args.evaluator.resolve(reference, true);
+    if let Resolution::Found(place, _) | Resolution::Missing(place) = &resolution {
+        args.evaluator.move_scope(place);
+    }
+    resolution
+}
+
 pub(super) fn eval_in_each_context<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     in_each_record(args, |values| args.evaluator.list(values))
 }
@@ -101,7 +109,7 @@ fn in_each_record<'a>(
     gather: impl FnOnce(&mut dyn Iterator<Item = Value<'a>>) -> Value<'a>,
 ) -> Outcome<Value<'a>> {
     let itself = Definition::Bound(Binding::Expr(&args.exprs[0]));
-    let (place, definition) = match Reference::of(&args.exprs[0]).map(|first| args.evaluator.resolve(&first, true)) {
+    let (place, definition) = match Reference::of(&args.exprs[0]).map(|first| look_up(args, &first)) {
         Some(Resolution::Found(place, definition)) => (Some(place), definition),
         Some(Resolution::Missing(place)) => (Some(place), itself),
         _ => (None, itself),

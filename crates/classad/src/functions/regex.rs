@@ -36,6 +36,8 @@ pub(super) struct Pattern {
     options: Options,
     /// Whether one part of the pattern can run over the whole subject, which the match limit does not count.
     repeats: bool,
+    /// Whether PCRE2 will try it only at the starts of lines.
+    anchored: bool,
     /// Compiled to machine code, under the first of the limits.
     quick: Regex,
 }
@@ -54,7 +56,8 @@ impl Pattern {
             }
             let quick = compile(source, options, MATCH_LIMITS[0], budget)?;
             let repeats = source.contains(['*', '+', '{']);
-            let pattern = Rc::new(Self { source: source.into(), options, repeats, quick });
+            let pattern =
+                Rc::new(Self { source: source.into(), options, repeats, anchored: is_anchored(source), quick });
             if cache.len() >= limits::CACHED_PATTERNS {
                 // Half of them by chance, so that a working set that is a little too large still mostly hits.
                 cache.retain(|_, _| fastrand::bool());
@@ -90,8 +93,16 @@ impl Pattern {
         for limit in MATCH_LIMITS {
             // The limit holds for each place where a match might start.
             let cost = |last_start: usize| {
-                let tries = (last_start.saturating_sub(from) + 1).saturating_mul(limit);
-                1 + tries / limits::TRIES_PER_STEP + tries.saturating_mul(reach) / limits::SCANNED_PER_STEP
+                let passed = last_start.saturating_sub(from);
+                let starts = if self.anchored && limit > MATCH_LIMITS[0] {
+                    passed.min(memchr::memchr_iter(b'\n', subject).count())
+                } else {
+                    passed
+                };
+                let tries = (starts + 1).saturating_mul(limit);
+                limits::STEPS_PER_SEARCH
+                    + tries / limits::TRIES_PER_STEP
+                    + tries.saturating_mul(reach) / limits::SCANNED_PER_STEP
             };
             if !budget.has(cost(subject.len())) {
                 break;
@@ -107,6 +118,26 @@ impl Pattern {
         }
         Err(Fault::Error)
     }
+}
+
+/// Errs towards no: a pattern with any rare way of hiding a bracket is not looked into.
+fn is_anchored(source: &str) -> bool {
+    let obscure = ["\\Q", "\\c", "#", "(*", "(?C", "[]", "[^]", "[:", "[ ", "[^ ", "\t", "\\E"];
+    if !(source.starts_with('^') || source.starts_with(".*")) || obscure.iter().any(|mark| source.contains(mark)) {
+        return false;
+    }
+    let (mut bytes, mut depth, mut in_class) = (source.bytes(), 0, false);
+    while let Some(byte) = bytes.next() {
+        match (byte, in_class) {
+            (b'\\', _) => _ = bytes.next(),
+            (b'[' | b']', _) => in_class = byte == b'[',
+            (b'(', false) => depth += 1,
+            (b')', false) => depth -= 1,
+            (b'|', false) if depth == 0 => return false,
+            _ => {}
+        }
+    }
+    true
 }
 
 fn compile(source: &str, options: Options, limit: usize, budget: &Budget) -> Outcome<Regex> {

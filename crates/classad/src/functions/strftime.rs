@@ -10,15 +10,23 @@ const LONGEST: usize = 1022;
 
 /// `parts` run from the year to the second, and are shown as they are even if out of range.
 pub(super) fn strftime(format: &str, parts: [i64; 6]) -> Option<String> {
+    // A year that C cannot hold is an error, not an unknown directive.
+    i32::try_from(parts[0]).ok()?;
     let (mut out, mut rest) = (String::new(), format);
     while let Some((text, directive)) = rest.split_once('%').filter(|_| out.len() <= LONGEST) {
         out.push_str(text);
         let (flags, after) = split_while(directive, |c| "_-0^#".contains(c));
         let (width, after) = split_while(after, |c| c.is_ascii_digit());
-        let mut after = after.strip_prefix(['E', 'O']).unwrap_or(after).chars();
+        // The C locale has no other forms for `E` and `O` to choose, but not every letter takes them.
+        let refused = match after.chars().next() {
+            Some('E') => "aAbBdDeFgGhHIjklmMSUVwW",
+            Some('O') => "aAcDFxXY",
+            _ => "",
+        };
+        let mut after = after[usize::from(!refused.is_empty())..].chars();
         let letter = after.next();
         rest = after.as_str();
-        let field = letter.and_then(|letter| field(letter, parts));
+        let field = letter.filter(|letter| !refused.contains(*letter)).and_then(|letter| field(letter, parts));
         let field = field.unwrap_or_else(|| Field::Text(format!("%{}", &directive[..directive.len() - rest.len()])));
         let width = if width.is_empty() { 0 } else { width.parse().ok().filter(|width| *width <= LONGEST)? };
         out.push_str(&styled(field, letter, flags, width));
@@ -79,11 +87,13 @@ fn field(letter: char, parts: [i64; 6]) -> Option<Field> {
         'W' => zeros((yearday + 7 - (weekday + 6) % 7) / 7, 2),
         'y' => zeros(year.rem_euclid(100), 2),
         'Y' => zeros(year, 1),
-        // HTCondor hands `strftime` no offset.
+        // HTCondor hands `strftime` no offset, and never says that it is summer.
         'z' => Field::Text("+0000".into()),
         'Z' => {
-            let instant = Timestamp::from_second(AbsTime::from_wall(Civil::seconds(parts)?).seconds);
-            Field::Text(TimeZone::system().to_offset_info(instant.unwrap_or_default()).abbreviation().into())
+            let zone = TimeZone::system();
+            let seasons = [1, 7].map(|month| Timestamp::from_second(Civil::seconds([year, month, 1, 0, 0, 0])?).ok());
+            let mut names = seasons.into_iter().map(|instant| zone.to_offset_info(instant.unwrap_or_default()));
+            Field::Text(names.find(|name| name.dst().is_std())?.abbreviation().into())
         }
         '%' => Field::Text("%".into()),
         _ => return None,

@@ -201,6 +201,9 @@ impl<'a> Parser<'a> {
 
     fn name(&mut self) -> Parsed<Name> {
         let Token::Name(text) = &self.token else { return Err(self.expected("an attribute name")) };
+        if text.len() > limits::NAME_BYTES {
+            return Err(SyntaxError::new(Problem::LongName, self.source, self.offset));
+        }
         let name = Name::new(text);
         self.advance();
         Ok(name)

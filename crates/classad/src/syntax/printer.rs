@@ -91,6 +91,7 @@ impl<'w> Printer<'w> {
             Node::Attribute(name, _) => self.name(name),
             Node::Scoped(scoped) => self.name(&scoped.scope).and_then(|()| self.selection(&scoped.name)),
             Node::Absolute(name) => self.out.write_char('.').and_then(|()| self.name(name)),
+            Node::RelTime(seconds) => self.scalar(&Value::RelTime(*seconds)),
             _ => expr.as_literal().map_or(Ok(()), |value| self.scalar(&value)),
         }
     }

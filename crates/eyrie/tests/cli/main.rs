@@ -1,3 +1,4 @@
 //! The `eyrie` program, run as a user runs it.
 
 mod config;
+mod eval;

@@ -1,0 +1,63 @@
+use proptest::prelude::*;
+
+use crate::eval::tests::{Lines, NOW};
+use crate::syntax::tests::{seeded, source};
+use crate::{Context, Expr, Side, Value};
+
+fn parse(source: &str) -> Expr {
+    Expr::parse(source).unwrap()
+}
+
+fn conjuncts(source: &str) -> Vec<String> {
+    parse(source).conjuncts().iter().map(ToString::to_string).collect()
+}
+
+#[test]
+fn a_node_is_three_words() {
+    assert!(size_of::<Expr>() <= 24);
+}
+
+#[test]
+fn conjuncts_go_through_parentheses_but_not_through_or() {
+    assert_eq!(conjuncts("(a && (b || c && d)) && !e"), ["a", "b || c && d", "!e"]);
+    assert_eq!(conjuncts("a && countMatches(TARGET.b, c) > 0").len(), 2);
+    assert_eq!(conjuncts("countMatches(TARGET.b, c) > 0 && a").len(), 1);
+}
+
+#[test]
+fn references_carry_their_side() {
+    let mut found = Vec::new();
+    parse("my.a + f(TARGET.b, {c}) ?: d.e").references(&mut |side, name| found.push(format!("{side:?} {name}")));
+    assert_eq!(found, ["My a", "Target b", "Unscoped c", "Unscoped d"]);
+}
+
+#[test]
+fn an_expression_is_dynamic_when_its_references_do_not_tell_all() {
+    for source in ["eval(a)", "random()", "TARGET[a]", "size(MY)", "a.b", "{a}", "countMatches(a, b)", "unparse(a)"] {
+        assert!(parse(source).is_dynamic(), "{source}");
+    }
+    for source in ["time() - CurrentTime", "MY.a[b]", "max({a, TARGET.b})", "{1, 2}", "regexp(a, b)"] {
+        assert!(!parse(source).is_dynamic(), "{source}");
+    }
+}
+
+#[test]
+fn an_equality_is_recognised_in_either_order() {
+    assert_eq!(parse("(Name == \"x\")").as_equality(), Some((Side::Unscoped, &"name".into(), "x".into())));
+    assert_eq!(parse("-1 =?= (TARGET.a)").as_equality(), Some((Side::Target, &"a".into(), Value::Int(-1))));
+    for source in ["a != 1", "a == b", "a == 1 == true", "a + 1 == 2", "CurrentTime == 1"] {
+        assert_eq!(parse(source).as_equality(), None, "{source}");
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(1000))]
+
+    #[test]
+    fn an_expression_holds_when_all_of_its_conjuncts_do(source in source()) {
+        let (my, target) = (Lines::new("a = 1"), Lines::new("a = 0 \n b = 2"));
+        let (expr, context) = (parse(&source), Context::new(NOW).my(&my).target(&target));
+        let all = expr.conjuncts().iter().all(|conjunct| conjunct.eval(&context).is_true());
+        prop_assert_eq!(all, expr.eval(&context).is_true());
+    }
+}
