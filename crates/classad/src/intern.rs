@@ -17,8 +17,10 @@ pub(crate) fn hash(bytes: &[u8]) -> u64 {
 
 /// `T` must call [`Interner::forget`] when it is dropped.
 pub(crate) struct Interner<T> {
-    shards: [Mutex<HashTable<(u64, Weak<T>)>>; SHARDS],
+    shards: [Shard<T>; SHARDS],
 }
+
+type Shard<T> = Mutex<HashTable<(u64, Weak<T>)>>;
 
 impl<T> Interner<T> {
     pub(crate) const fn new() -> Self {
@@ -49,7 +51,7 @@ impl<T> Interner<T> {
     }
 
     // The table itself uses the lowest and the highest bits.
-    fn shard(&self, hash: u64) -> &Mutex<HashTable<(u64, Weak<T>)>> {
+    fn shard(&self, hash: u64) -> &Shard<T> {
         &self.shards[(hash >> 40) as usize % SHARDS]
     }
 }

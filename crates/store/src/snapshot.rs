@@ -19,6 +19,12 @@ impl Snapshot {
         self.pages.iter().flat_map(|page| page.iter().flatten())
     }
 
+    /// The ads from a place on, each with the place after it, so that a long scan can pause.
+    pub fn iter_from(&self, place: usize) -> impl Iterator<Item = (usize, &Arc<Record>)> {
+        let places = self.pages.iter().skip(place / PAGE).flat_map(|page| page.iter()).skip(place % PAGE);
+        (place + 1..).zip(places).filter_map(|(next, record)| Some((next, record.as_ref()?)))
+    }
+
     /// The change feed: what `older` held and what this holds, for each place where they differ.
     ///
     /// However often an ad changed in between, it appears once. A place may have passed to another key.

@@ -1,0 +1,204 @@
+//! Sending a daemon's ads to its collectors, none of which can hold up the daemon or another collector.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::Duration;
+
+use eyrie_classad::{Ad, Secrets};
+use eyrie_wire::{Address, Command, Stream};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::task::AbortHandle;
+use tracing::warn;
+
+use crate::client::failed;
+use crate::settings::General;
+use crate::{Client, Daemon, DialError};
+
+/// The most ads that wait for one collector; the oldest go first.
+const MAX_QUEUED: usize = 100_000;
+const MAX_PAUSE: Duration = Duration::from_secs(30);
+const FAREWELL: Duration = Duration::from_secs(2);
+const CAPABILITY_LIFETIME: i64 = 3600;
+
+/// Takes updates and invalidations for the collector in this process.
+pub type LocalCollector = Arc<dyn Fn(Command, &Ad, &Secrets) + Send + Sync>;
+
+#[derive(Default)]
+pub(crate) struct Advertiser {
+    local: Mutex<Option<LocalCollector>>,
+    links: Mutex<Vec<Link>>,
+    sequence: AtomicI64,
+    /// When to make a new one, and the present one.
+    capability: Mutex<(i64, Secrets)>,
+}
+
+struct Link {
+    address: Address,
+    by_udp: bool,
+    queue: watch::Sender<Queue>,
+    task: AbortHandle,
+}
+
+#[derive(Clone)]
+struct Update {
+    command: Command,
+    ad: Ad,
+    secrets: Secrets,
+}
+
+/// In order of arrival, with only the latest of each command and name.
+#[derive(Default)]
+struct Queue {
+    updates: BTreeMap<u64, Update>,
+    turn_of: HashMap<(Command, String), u64>,
+    turns: u64,
+}
+
+impl Daemon {
+    /// Queues an update or an invalidation for every collector. It never waits.
+    pub fn advertise(&self, command: Command, ad: Ad) {
+        let is_own = [Command::UPDATE_MASTER_AD, Command::UPDATE_COLLECTOR_AD, Command::UPDATE_NEGOTIATOR_AD];
+        let mut update = Update { command, ad, secrets: Secrets::default() };
+        if is_own.contains(&command) {
+            let sequence = self.advertiser.sequence.fetch_add(1, Relaxed) + 1;
+            (update.ad, update.secrets) =
+                (update.ad.edit().set("UpdateSequenceNumber", sequence).build(), self.capability());
+        }
+        let local = self.advertiser.local.lock().clone();
+        local.inspect(|collector| collector(command, &update.ad, &update.secrets));
+        for link in &*self.advertiser.links.lock() {
+            link.queue.send_modify(|queue| queue.push(update.clone()));
+        }
+    }
+
+    pub fn set_local_collector(&self, collector: Option<LocalCollector>) {
+        *self.advertiser.local.lock() = collector;
+    }
+
+    fn capability(&self) -> Secrets {
+        let (mut current, now) = (self.advertiser.capability.lock(), crate::now());
+        if current.0 <= now {
+            let made = self.security().admin_capability(self.address(), self, CAPABILITY_LIFETIME);
+            let made = made.inspect_err(|why| warn!("remote administration is off: {why}"));
+            *current = (now + CAPABILITY_LIFETIME / 6, made.unwrap_or_default());
+        }
+        current.1.clone()
+    }
+}
+
+impl Advertiser {
+    /// Keeps the connections to collectors that are still listed.
+    pub(crate) fn connect(&self, client: &Arc<Client>, general: &General) {
+        self.capability.lock().0 = 0;
+        let mut links = self.links.lock();
+        let mut old = std::mem::take(&mut *links);
+        for address in &general.collectors {
+            let by_udp = !general.update_by_tcp && address.takes_udp();
+            let kept = old.iter().position(|link| link.address == *address && link.by_udp == by_udp);
+            links.push(kept.map_or_else(|| Link::open(client, address, by_udp), |at| old.swap_remove(at)));
+        }
+    }
+
+    pub(crate) async fn finish(&self) {
+        *self.local.lock() = None;
+        let (links, deadline) = (std::mem::take(&mut *self.links.lock()), tokio::time::Instant::now() + FAREWELL);
+        for link in &links {
+            let mut queue = link.queue.subscribe();
+            let _ = tokio::time::timeout_at(deadline, queue.wait_for(|queue| queue.updates.is_empty())).await.is_ok();
+        }
+    }
+}
+
+impl Link {
+    fn open(client: &Arc<Client>, address: &Address, by_udp: bool) -> Self {
+        let queue = watch::Sender::new(Queue::default());
+        let task = tokio::spawn(deliver(client.clone(), address.clone(), by_udp, queue.clone())).abort_handle();
+        Self { address: address.clone(), by_udp, queue, task }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn deliver(client: Arc<Client>, address: Address, by_udp: bool, queue: watch::Sender<Queue>) {
+    let (mut changes, mut open, mut pause) = (queue.subscribe(), None::<Stream>, Duration::ZERO);
+    loop {
+        let next = changes.borrow_and_update().updates.first_key_value().map(|(&turn, update)| (turn, update.clone()));
+        let Some((turn, update)) = next else {
+            // A collector never speaks first, so anything from it means that it has gone.
+            let hung_up = async { Some(open.as_mut()?.readable().await) };
+            tokio::select! {
+                _ = changes.changed() => {}
+                Some(_) = hung_up => open = None,
+            }
+            continue;
+        };
+        match update.send(&client, &address, by_udp, &mut open).await {
+            Ok(()) => {
+                queue.send_modify(|queue| queue.remove(turn));
+                pause = Duration::ZERO;
+            }
+            Err(why) => {
+                warn!("{} will be tried again: {why}", update.command);
+                pause = (pause * 2).clamp(Duration::from_millis(500), MAX_PAUSE);
+                tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            }
+        }
+    }
+}
+
+impl Update {
+    async fn send(
+        &self,
+        client: &Client,
+        address: &Address,
+        by_udp: bool,
+        open: &mut Option<Stream>,
+    ) -> Result<(), DialError> {
+        let Self { command, ad, secrets } = self;
+        if by_udp && client.send_datagram(address, *command, |message| _ = message.ad_with_secrets(ad, secrets)).await?
+        {
+            return Ok(());
+        }
+        let is_open = open.is_some();
+        let mut stream = match open.take() {
+            Some(stream) => stream,
+            None => client.dial(address, *command, None).await?,
+        };
+        let mut message = stream.message();
+        if is_open {
+            message.command(*command);
+        }
+        stream.send(message.ad_with_secrets(ad, secrets)).await.map_err(|cause| failed(address, cause))?;
+        *open = Some(stream);
+        Ok(())
+    }
+
+    fn key(&self) -> (Command, String) {
+        (self.command, self.ad.string("Name").unwrap_or_default().into())
+    }
+}
+
+impl Queue {
+    fn push(&mut self, update: Update) {
+        self.turns += 1;
+        if let Some(outdated) = self.turn_of.insert(update.key(), self.turns) {
+            self.updates.remove(&outdated);
+        }
+        self.updates.insert(self.turns, update);
+        if let Some(&oldest) = self.updates.keys().next().filter(|_| self.updates.len() > MAX_QUEUED) {
+            self.remove(oldest);
+        }
+    }
+
+    fn remove(&mut self, turn: u64) {
+        if let Some(update) = self.updates.remove(&turn) {
+            self.turn_of.remove(&update.key());
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The life of an accepted TCP connection.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use eyrie_security::{Endpoint, Level, Peer, SecurityError};
+use eyrie_wire::{Command, MAX_MESSAGE, Stream, WireError};
+use tokio::net::TcpStream;
+use tracing::{debug, warn};
+
+use crate::port::Residents;
+use crate::{Daemon, Request, Then};
+
+/// How long a peer may take over one message.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+/// The longest message from a peer that may do no more than read, or has yet to say who it is.
+const MAX_UNTRUSTED: usize = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+enum Unserved {
+    #[error(transparent)]
+    Security(#[from] SecurityError),
+    #[error("no daemon here has the shared-port name {0:?}")]
+    NoSuchDaemon(String),
+    #[error("it names no daemon with ?sock=, and this port has no collector to take it")]
+    NoDefault,
+}
+
+/// A connection between two commands.
+struct Idle {
+    daemon: Arc<Daemon>,
+    peer: Peer,
+    stream: Stream,
+}
+
+/// Each open connection holds a clone.
+static OPEN: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
+
+pub(crate) fn count() -> usize {
+    Arc::strong_count(&OPEN) - 1
+}
+
+pub(crate) async fn serve(socket: TcpStream, from: SocketAddr, residents: Arc<Residents>) {
+    let _counted = OPEN.clone();
+    // The steps are boxed so that a connection that is only waiting holds none of their state.
+    let mut step = Box::pin(first_command(socket, from, residents)).await;
+    while let Ok(Some(mut idle)) = step {
+        step = match idle.stream.readable().await {
+            Ok(()) => Box::pin(next_command(idle)).await,
+            Err(error) => Err(error.into()),
+        };
+    }
+    match step {
+        Err(why) if why.is_routine() => debug!(peer = %from, "connection ended: {why}"),
+        Err(why) => warn!(peer = %from, "connection dropped: {why}"),
+        Ok(_) => {}
+    }
+}
+
+async fn first_command(
+    socket: TcpStream,
+    from: SocketAddr,
+    residents: Arc<Residents>,
+) -> Result<Option<Box<Idle>>, Unserved> {
+    let local = socket.local_addr().map_err(WireError::from)?;
+    let mut stream = Stream::new(socket, PATIENCE);
+    stream.set_limit(MAX_UNTRUSTED);
+    let mut first = stream.receive().await?;
+    let (mut command, mut sock) = (first.command()?, None);
+    if command == Command::SHARED_PORT_CONNECT {
+        sock = Some(first.string()?);
+        stream.start_afresh();
+        first = stream.receive().await?;
+        command = first.command()?;
+    }
+    let daemon = residents.find(sock.as_deref().unwrap_or(""));
+    let daemon = daemon.ok_or_else(|| sock.clone().map_or(Unserved::NoDefault, Unserved::NoSuchDaemon))?;
+    let us = Endpoint { socket: local, sock: sock.as_deref(), address: daemon.address() };
+    let Some(accepted) = daemon.security().accept(&mut stream, (command, first), from, &us, &*daemon).await? else {
+        return Ok(None);
+    };
+    let levels = eyrie_security::Commands::levels(&*daemon, accepted.command).unwrap_or_default();
+    if !levels.iter().any(|level| matches!(level, Level::Allow | Level::Read)) {
+        stream.set_limit(MAX_MESSAGE);
+    }
+    Ok(run(daemon, Request::new(accepted, Some(stream))).await)
+}
+
+async fn next_command(idle: Box<Idle>) -> Result<Option<Box<Idle>>, Unserved> {
+    let Idle { daemon, peer, mut stream } = *idle;
+    let mut message = stream.receive().await?;
+    let accepted = daemon.security().admit(message.command()?, peer, Some(message), &*daemon).await?;
+    Ok(run(daemon, Request::new(accepted, Some(stream))).await)
+}
+
+async fn run(daemon: Arc<Daemon>, request: Request) -> Option<Box<Idle>> {
+    let Then::KeepOpen(request) = daemon.handle(request).await else { return None };
+    request.into_parts().map(|(peer, stream)| Box::new(Idle { daemon, peer, stream }))
+}
+
+impl Unserved {
+    /// Glideins vanish all the time, and a stock daemon tries its family's session on any local peer first.
+    fn is_routine(&self) -> bool {
+        match self {
+            Self::Security(SecurityError::UnknownSession | SecurityError::Wire(WireError::Closed)) => true,
+            Self::Security(SecurityError::Wire(WireError::Io(error))) => {
+                matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::TimedOut)
+            }
+            _ => false,
+        }
+    }
+}
+
+impl From<WireError> for Unserved {
+    fn from(error: WireError) -> Self {
+        Self::Security(error.into())
+    }
+}

@@ -1,0 +1,153 @@
+//! One role's face to the pool: its address, its security and its commands.
+
+use std::collections::BTreeMap;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use eyrie_classad::{Ad, Secrets};
+use eyrie_security::{ClaimId, Commands, Level, Security};
+use eyrie_wire::{Address, Command, Stream};
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tracing::warn;
+
+use crate::advertise::Advertiser;
+use crate::describe::Monitor;
+use crate::settings::General;
+use crate::{Client, CommandError, DialError, Request, Settings, Then};
+
+/// What an administrator asked a daemon to pass on to whoever runs it.
+#[derive(Debug, PartialEq)]
+pub enum Control {
+    Reconfigure,
+    /// The daemon with this name in `DAEMON_LIST` was told to exit.
+    Exit(String),
+}
+
+pub struct Daemon {
+    address: Address,
+    pub(crate) client: Arc<Client>,
+    general: RwLock<Arc<General>>,
+    routes: RwLock<BTreeMap<Command, Route>>,
+    tasks: Mutex<JoinSet<()>>,
+    pub(crate) advertiser: Advertiser,
+    pub(crate) monitor: Monitor,
+}
+
+type Handling = Pin<Box<dyn Future<Output = Result<Then, CommandError>> + Send>>;
+
+#[derive(Clone)]
+struct Route {
+    levels: &'static [Level],
+    handler: Arc<dyn Fn(Request) -> Handling + Send + Sync>,
+}
+
+impl Daemon {
+    /// It answers the commands that every daemon does, once a [`Port`](crate::Port) leads to it.
+    pub fn start(settings: Settings, address: Address, control: mpsc::Sender<Control>) -> Arc<Self> {
+        let Settings { security, general } = settings;
+        let daemon = Arc::new(Self {
+            client: Arc::new(Client::with(security, general.network.clone(), Some(address.clone()))),
+            address,
+            general: RwLock::new(Arc::new(general)),
+            routes: RwLock::default(),
+            tasks: Mutex::default(),
+            advertiser: Advertiser::default(),
+            monitor: Monitor::new(),
+        });
+        daemon.advertiser.connect(&daemon.client, &daemon.general());
+        crate::builtin::route(&daemon, control);
+        let client = daemon.client.clone();
+        daemon.spawn(async move {
+            loop {
+                tokio::time::sleep(Duration::from_secs(60)).await;
+                client.security.sweep();
+            }
+        });
+        daemon
+    }
+
+    pub fn reconfigure(&self, settings: Settings) {
+        self.security().reconfigure(settings.security);
+        self.advertiser.connect(&self.client, &settings.general);
+        *self.general.write() = Arc::new(settings.general);
+        self.monitor.reconfigured();
+    }
+
+    /// Ends its tasks and commands, and gives its last ads a moment to leave.
+    pub async fn stop(&self) {
+        self.routes.write().clear();
+        self.tasks.lock().abort_all();
+        self.advertiser.finish().await;
+    }
+
+    /// Answers `commands` for peers that hold any one of `levels`. The first level sets the security policy.
+    pub fn route<F>(
+        &self,
+        commands: &[Command],
+        levels: &'static [Level],
+        handler: impl Fn(Request) -> F + Send + Sync + 'static,
+    ) where
+        F: Future<Output = Result<Then, CommandError>> + Send + 'static,
+    {
+        let route = Route { levels, handler: Arc::new(move |request| Box::pin(handler(request))) };
+        self.routes.write().extend(commands.iter().map(|&command| (command, route.clone())));
+    }
+
+    /// Runs a task until it ends or the daemon stops.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let mut tasks = self.tasks.lock();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(task);
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    pub fn security(&self) -> &Security {
+        &self.client.security
+    }
+
+    /// See [`Client::dial`].
+    pub async fn dial(
+        &self,
+        address: &Address,
+        command: Command,
+        claim: Option<&ClaimId>,
+    ) -> Result<Stream, DialError> {
+        self.client.dial(address, command, claim).await
+    }
+
+    /// Asks the collectors outside this process. See [`Client::query`].
+    pub async fn query(&self, command: Command, query: &Ad) -> Result<Vec<(Ad, Secrets)>, DialError> {
+        self.client.query(&self.general().collectors, command, query).await
+    }
+
+    pub(crate) fn general(&self) -> Arc<General> {
+        self.general.read().clone()
+    }
+
+    pub(crate) async fn handle(&self, request: Request) -> Then {
+        let (command, peer) = (request.command(), request.peer().clone());
+        let Some(handler) = self.routes.read().get(&command).map(|route| route.handler.clone()) else {
+            return Then::Close;
+        };
+        handler(request).await.unwrap_or_else(|error| {
+            warn!(peer = %peer.socket(), user = peer.user(), "{command} failed: {error}");
+            Then::Close
+        })
+    }
+}
+
+impl Commands for Daemon {
+    fn levels(&self, command: Command) -> Option<&'static [Level]> {
+        self.routes.read().get(&command).map(|route| route.levels)
+    }
+
+    fn all(&self) -> Vec<(Command, &'static [Level])> {
+        self.routes.read().iter().map(|(&command, route)| (command, route.levels)).collect()
+    }
+}

@@ -1,0 +1,111 @@
+//! What every daemon says about itself in its ad.
+
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use eyrie_classad::AdBuilder;
+use eyrie_wire::{PLATFORM, VERSION};
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+use parking_lot::Mutex;
+
+use crate::{Daemon, now};
+
+/// "Recent" is the last one to two of these.
+const WINDOW: Duration = Duration::from_secs(120);
+
+pub(crate) struct Monitor {
+    started: i64,
+    reconfigured: AtomicI64,
+    first: Sample,
+    recent: Mutex<[Sample; 2]>,
+}
+
+#[derive(Clone, Copy)]
+struct Sample {
+    at: Instant,
+    user: f64,
+    system: f64,
+}
+
+impl Daemon {
+    /// The attributes that every daemon's ad has. The `MonitorSelf` figures are those of the whole process.
+    pub fn describe(&self) -> AdBuilder {
+        let (general, monitor, now) = (self.general(), &self.monitor, now());
+        let (latest, recent) = monitor.sample();
+        let cores = std::thread::available_parallelism().map_or(1, usize::from) as f64;
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let kilobytes = |name| {
+            let figure = status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
+            figure.and_then(|digits| digits.parse::<i64>().ok()).unwrap_or(0)
+        };
+        let mut ad = general.attributes.edit();
+        ad.set("Machine", general.network.hostname.as_str())
+            .set("MyAddress", self.address().to_string())
+            .set("CondorVersion", VERSION)
+            .set("CondorPlatform", PLATFORM)
+            .set("EyrieVersion", env!("CARGO_PKG_VERSION"))
+            .set("MyCurrentTime", now)
+            .set("DaemonStartTime", monitor.started)
+            .set("DaemonLastReconfigTime", monitor.reconfigured.load(Relaxed))
+            .set("DaemonCoreDutyCycle", latest.cores_since(monitor.first) / cores)
+            .set("RecentDaemonCoreDutyCycle", latest.cores_since(recent) / cores)
+            .set("MonitorSelfTime", now)
+            .set("MonitorSelfAge", now - monitor.started)
+            .set("MonitorSelfCPUUsage", 100.0 * latest.cores_since(recent))
+            .set("MonitorSelfUserCpuTime", latest.user as i64)
+            .set("MonitorSelfSysCpuTime", latest.system as i64)
+            .set("MonitorSelfImageSize", kilobytes("VmSize:"))
+            .set("MonitorSelfResidentSetSize", kilobytes("VmRSS:"))
+            .set("MonitorSelfRegisteredSocketCount", crate::connection::count() as i64)
+            .set("MonitorSelfSecuritySessions", self.security().session_count() as i64);
+        ad
+    }
+
+    /// The `Name` for its ad, given the value of a knob such as `MASTER_NAME`.
+    pub fn name(&self, configured: Option<&str>) -> String {
+        let general = self.general();
+        let host = &general.network.hostname;
+        let is_host = |name: &str| {
+            [host.as_str(), host.split('.').next().unwrap_or(host)].iter().any(|own| own.eq_ignore_ascii_case(name))
+        };
+        match configured {
+            None => general.default_name.clone(),
+            Some(name) if name.contains('@') => name.into(),
+            Some(name) if is_host(name) => host.clone(),
+            Some(name) => format!("{name}@{host}"),
+        }
+    }
+}
+
+impl Monitor {
+    pub(crate) fn new() -> Self {
+        let (started, first) = (now(), Sample::take());
+        Self { started, reconfigured: started.into(), first, recent: Mutex::new([first; 2]) }
+    }
+
+    pub(crate) fn reconfigured(&self) {
+        self.reconfigured.store(now(), Relaxed);
+    }
+
+    /// The present sample, and the one at which "recent" begins.
+    fn sample(&self) -> (Sample, Sample) {
+        let (latest, mut recent) = (Sample::take(), self.recent.lock());
+        if latest.at - recent[1].at >= WINDOW {
+            *recent = [recent[1], latest];
+        }
+        (latest, recent[0])
+    }
+}
+
+impl Sample {
+    fn take() -> Self {
+        let usage = getrusage(UsageWho::RUSAGE_SELF).map(|usage| [usage.user_time(), usage.system_time()]);
+        let [user, system] = usage.map_or([0.0; 2], |times| times.map(|time| time.num_microseconds() as f64 / 1e6));
+        Self { at: Instant::now(), user, system }
+    }
+
+    fn cores_since(self, earlier: Self) -> f64 {
+        (self.user + self.system - earlier.user - earlier.system) / (self.at - earlier.at).as_secs_f64().max(1.0)
+    }
+}

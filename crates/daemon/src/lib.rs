@@ -1,0 +1,30 @@
+//! What every Eyrie daemon does: listen, dial, route commands and advertise itself.
+
+mod advertise;
+mod builtin;
+mod client;
+mod connection;
+mod daemon;
+mod describe;
+mod knobs;
+mod network;
+mod port;
+mod request;
+mod settings;
+mod udp;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+pub use advertise::LocalCollector;
+pub use client::{Client, DialError};
+pub use daemon::{Control, Daemon};
+pub use eyrie_security::{ClaimId, Level};
+pub use network::Network;
+pub use port::{ListenError, Port};
+pub use request::{CommandError, Request, Then};
+pub use settings::{Settings, collectors};
+
+/// Unix time, in seconds.
+pub fn now() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_secs() as i64)
+}

@@ -1,0 +1,79 @@
+//! This host's addresses, and how its sockets are set up.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::time::Duration;
+
+use eyrie_config::{BadKnob, Config};
+use eyrie_wire::Address;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Network {
+    pub(crate) hostname: String,
+    /// One for each enabled IP version, the preferred one first. Never empty.
+    pub(crate) ips: Vec<IpAddr>,
+    pub(crate) bind_all: bool,
+    pub(crate) prefer_outbound_ipv4: bool,
+    pub(crate) backlog: i32,
+    /// How long a connection may be silent before the kernel asks whether its peer is still there.
+    pub(crate) keepalive: Option<Duration>,
+    /// Holds the fragments that arrive while the daemon is busy.
+    pub(crate) udp_buffer: usize,
+}
+
+impl Network {
+    pub fn read(config: &Config) -> Result<Self, BadKnob> {
+        let mut ips = Vec::new();
+        for knob in ["IP_ADDRESS", "IPV4_ADDRESS", "IPV6_ADDRESS"] {
+            let Some(text) = config.get(knob)? else { continue };
+            let ip: IpAddr = text.parse().map_err(|_| config.bad(knob, "it is not an IP address"))?;
+            if ips.iter().all(|known: &IpAddr| known.is_ipv4() != ip.is_ipv4()) {
+                ips.push(ip);
+            }
+        }
+        if ips.is_empty() {
+            return Err(config.bad("NETWORK_INTERFACE", "no interface of an enabled IP version matches it"));
+        }
+        let keepalive = config.optional::<i64>("TCP_KEEPALIVE_INTERVAL")?.unwrap_or(360);
+        let backlog = config.optional::<i64>("SOCKET_LISTEN_BACKLOG")?.unwrap_or(4096);
+        Ok(Self {
+            hostname: config.text("FULL_HOSTNAME")?,
+            ips,
+            bind_all: config.boolean("BIND_ALL_INTERFACES")?,
+            prefer_outbound_ipv4: config.optional("PREFER_OUTBOUND_IPV4")?.unwrap_or(true),
+            backlog: backlog.clamp(1, i32::MAX.into()) as i32,
+            // The kernel takes no more than about nine hours, and 0 asks for its default of two.
+            keepalive: (keepalive >= 0)
+                .then(|| Duration::from_secs(if keepalive == 0 { 7200 } else { keepalive.min(32_767) as u64 })),
+            udp_buffer: config.bytes("COLLECTOR_SOCKET_BUFSIZE")?.unwrap_or(10 << 20).min(1 << 30) as usize,
+        })
+    }
+
+    /// The address to advertise for this port.
+    pub fn address(&self, port: u16) -> Address {
+        let sockets: Vec<_> = self.ips.iter().map(|&ip| SocketAddr::new(ip, port)).collect();
+        Address::of(sockets[0], &sockets[1..]).with("alias", self.hostname.as_str())
+    }
+
+    /// Whether the address's host is this one. It may wait for DNS.
+    pub fn is_local(&self, address: &Address) -> bool {
+        let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| {
+            let socket = interface.address?;
+            let v4 = socket.as_sockaddr_in().map(|socket| IpAddr::from(socket.ip()));
+            v4.or(socket.as_sockaddr_in6().map(|socket| socket.ip().into()))
+        });
+        let own: Vec<_> = interfaces.filter(|_| self.bind_all).chain(self.ips.iter().copied()).collect();
+        let is_own = |socket: SocketAddr| own.contains(&socket.ip()) || self.bind_all && socket.ip().is_loopback();
+        address.host().eq_ignore_ascii_case(&self.hostname)
+            || (address.host(), 0).to_socket_addrs().is_ok_and(|mut sockets| sockets.any(is_own))
+    }
+
+    /// Where to bind a socket of `ip`'s version; `None` if that version is off.
+    pub(crate) fn bind_ip(&self, ip: IpAddr) -> Option<IpAddr> {
+        let own = self.ips.iter().find(|own| own.is_ipv4() == ip.is_ipv4())?;
+        Some(match (self.bind_all, own) {
+            (true, IpAddr::V4(_)) => Ipv4Addr::UNSPECIFIED.into(),
+            (true, IpAddr::V6(_)) => Ipv6Addr::UNSPECIFIED.into(),
+            (false, _) => *own,
+        })
+    }
+}

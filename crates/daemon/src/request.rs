@@ -1,0 +1,63 @@
+//! What a command's handler gets, and what it gives back.
+
+use eyrie_security::{Accepted, Peer};
+use eyrie_wire::{Command, Message, Stream, WireError};
+
+/// One authorized command.
+pub struct Request {
+    accepted: Accepted,
+    /// `None` if it came by UDP.
+    stream: Option<Stream>,
+}
+
+/// What becomes of the connection.
+pub enum Then {
+    Close,
+    /// Wait for another command from the same peer, for as long as it takes.
+    KeepOpen(Box<Request>),
+}
+
+/// Logged with the peer's name, and the connection is closed.
+#[derive(Debug, thiserror::Error)]
+pub enum CommandError {
+    #[error(transparent)]
+    Wire(#[from] WireError),
+    #[error("it needs a reply, so it must come by TCP")]
+    NeedsTcp,
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl Request {
+    pub(crate) fn new(accepted: Accepted, stream: Option<Stream>) -> Self {
+        Self { accepted, stream }
+    }
+
+    pub fn command(&self) -> Command {
+        self.accepted.command
+    }
+
+    pub fn peer(&self) -> &Peer {
+        &self.accepted.peer
+    }
+
+    /// The command's payload, and after that the peer's next message.
+    pub async fn receive(&mut self) -> Result<Message, CommandError> {
+        match self.accepted.payload.take() {
+            Some(payload) => Ok(payload),
+            None => Ok(self.stream()?.receive().await?),
+        }
+    }
+
+    pub fn stream(&mut self) -> Result<&mut Stream, CommandError> {
+        self.stream.as_mut().ok_or(CommandError::NeedsTcp)
+    }
+
+    pub fn keep_open(self) -> Then {
+        Then::KeepOpen(Box::new(self))
+    }
+
+    pub(crate) fn into_parts(self) -> Option<(Peer, Stream)> {
+        Some((self.accepted.peer, self.stream?))
+    }
+}

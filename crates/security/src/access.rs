@@ -1,0 +1,179 @@
+//! One `ALLOW_*` or `DENY_*` list.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs};
+
+use ipnet::IpNet;
+
+pub(crate) struct List {
+    pub(crate) knob: String,
+    entries: Vec<Entry>,
+}
+
+struct Entry {
+    /// In lower case, as is a host name.
+    user: String,
+    host: Host,
+}
+
+#[derive(Clone)]
+enum Host {
+    Any,
+    Network(IpNet),
+    Name(String),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Verdict {
+    Listed,
+    Unlisted,
+    /// Only the peer's host names can tell.
+    AskNames,
+}
+
+impl List {
+    pub(crate) fn unset(knob: String) -> Self {
+        Self { knob, entries: Vec::new() }
+    }
+
+    /// Also gives what is wrong with each entry that was left out. With `pool_alias`, `condor@` and
+    /// `condor_pool@` stand for each other: the pool password's identity was renamed in 23.9.
+    pub(crate) fn parse(knob: &str, words: &[String], denies: bool, pool_alias: bool) -> (Self, Vec<String>) {
+        let (mut entries, mut problems) = (Vec::new(), Vec::new());
+        for word in words {
+            let lower = word.to_ascii_lowercase();
+            let (user, host) = split(&lower);
+            if word.starts_with('+') {
+                problems.push(format!("{word} is a netgroup, which Eyrie cannot check; list its members instead"));
+                continue;
+            }
+            // Stock never matches such an entry, so it must not start to admit anyone.
+            if !denies && !(is_stock_pattern(user) && (is_stock_pattern(host) || network(host).is_some())) {
+                problems.push(format!("{word} has a second * that is not at the end of the name"));
+                continue;
+            }
+            let alias = match (user.strip_prefix("condor@"), user.strip_prefix("condor_pool@")) {
+                (Some(domain), _) if pool_alias => Some(format!("condor_pool@{domain}")),
+                (_, Some(domain)) if pool_alias => Some(format!("condor@{domain}")),
+                _ => None,
+            };
+            for host in hosts(host) {
+                let users = alias.iter().map(String::as_str).chain([user]);
+                entries.extend(users.map(|user| Entry { user: user.into(), host: host.clone() }));
+            }
+        }
+        (Self { knob: knob.into(), entries }, problems)
+    }
+
+    /// `user` and `names` must be in lower case.
+    pub(crate) fn check(&self, user: &str, ip: IpAddr, names: Option<&[String]>) -> Verdict {
+        let mut verdict = Verdict::Unlisted;
+        for entry in self.entries.iter().filter(|entry| glob(&entry.user, user)) {
+            match (&entry.host, names) {
+                (Host::Any, _) => return Verdict::Listed,
+                (Host::Network(network), _) if network.contains(&ip) => return Verdict::Listed,
+                (Host::Name(name), Some(names)) if names.iter().any(|own| glob(name, own)) => return Verdict::Listed,
+                (Host::Name(_), None) => verdict = Verdict::AskNames,
+                _ => {}
+            }
+        }
+        verdict
+    }
+}
+
+/// The user and the host of an entry.
+fn split(entry: &str) -> (&str, &str) {
+    match entry.split_once('/') {
+        Some(_) if network(entry).is_some() => ("*", entry),
+        Some(parts) => parts,
+        None if entry.contains('@') => (entry, "*"),
+        None => ("*", entry),
+    }
+}
+
+/// A plain name also stands for its addresses, so that it works without reverse DNS.
+fn hosts(text: &str) -> Vec<Host> {
+    if text == "*" {
+        return vec![Host::Any];
+    }
+    if let Some(network) = network(text) {
+        return vec![Host::Network(network)];
+    }
+    let addresses = (!text.contains('*')).then(|| (text, 0).to_socket_addrs().ok()).flatten().into_iter().flatten();
+    addresses.map(|socket| Host::Network(socket.ip().into())).chain([Host::Name(text.into())]).collect()
+}
+
+/// An address, `address/bits`, `address/mask`, or the first parts of an address and `*`.
+fn network(text: &str) -> Option<IpNet> {
+    let text = text.replace(['[', ']'], "");
+    if let Some((address, mask)) = text.split_once('/') {
+        let address = address.parse().ok()?;
+        return match mask.parse() {
+            Ok(bits) => IpNet::new(address, bits).ok(),
+            Err(_) => IpNet::with_netmask(address, mask.parse().ok()?).ok(),
+        };
+    }
+    if let Some((start, rest)) = text.split_once(".*").filter(|_| !text.contains(':')) {
+        let parts = start.split('.').count();
+        let whole = format!("{start}{}", ".0".repeat(4_usize.checked_sub(parts)?)).parse::<Ipv4Addr>().ok()?;
+        return IpNet::new(whole.into(), 8 * parts as u8).ok().filter(|_| rest.replace(".*", "").is_empty());
+    }
+    if let Some(start) = text.strip_suffix(":*") {
+        let whole = format!("{start}::").parse::<Ipv6Addr>().ok()?;
+        return IpNet::new(whole.into(), 16 * start.split(':').count() as u8).ok();
+    }
+    text.parse::<IpAddr>().ok().map(|address| address.to_canonical().into())
+}
+
+fn is_stock_pattern(pattern: &str) -> bool {
+    pattern.strip_suffix('*').unwrap_or(pattern).matches('*').count() <= 1
+}
+
+fn glob(pattern: &str, text: &str) -> bool {
+    let Some((start, rest)) = pattern.split_once('*') else { return pattern == text };
+    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = text.strip_prefix(start).and_then(|text| text.strip_suffix(end));
+    let after = |text: &str, piece: &str| text.find(piece).map(|at| at + piece.len());
+    inner.is_some_and(|inner| {
+        middle.split('*').try_fold(0, |at, piece| Some(at + after(&inner[at..], piece)?)).is_some()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lists(entry: &str, user: &str, ip: &str, name: &str) -> bool {
+        let (list, _) = List::parse("ALLOW_READ", &[entry.into()], false, true);
+        list.check(user, ip.parse().unwrap(), Some(&[name.into()])) == Verdict::Listed
+    }
+
+    #[test]
+    fn each_form_of_entry_matches_its_own_and_no_other() {
+        for entry in [
+            "10.1.*",
+            "10.1.*.*",
+            "10.1.2.3",
+            "10.1.0.0/16",
+            "10.1.0.0/255.255.0.0",
+            "*/10.1.2.0/30",
+            "*.SITE.example",
+            "al*@*/node*",
+            "*/*site*",
+        ] {
+            assert!(lists(entry, "alice@x", "10.1.2.3", "node.site.example"), "{entry}");
+            assert!(!lists(entry, "alice@x", "10.10.2.3", "evil.example"), "{entry}");
+        }
+        for entry in ["fd00::/16", "[fd00::1]", "fd00:*", "alice@x/fd00::1"] {
+            assert!(lists(entry, "alice@x", "fd00::1", "") && !lists(entry, "alice@x", "fd01::1", ""), "{entry}");
+        }
+        assert!(lists("*@x", "alice@x", "::1", "") && !lists("*@x", "alice@x.y", "::1", ""));
+        assert!(lists("condor_pool@*", "condor@password", "::1", ""));
+        assert!(!lists("a*a", "u@x", "::1", "a"));
+    }
+
+    #[test]
+    fn an_entry_that_stock_never_matches_admits_nobody_and_is_reported() {
+        let (list, problems) = List::parse("ALLOW_READ", &["*@*.example".into(), "+staff".into()], false, true);
+        assert!(list.entries.is_empty() && problems.len() == 2);
+    }
+}

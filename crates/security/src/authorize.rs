@@ -1,0 +1,89 @@
+//! Whether a peer may use a level. Asked anew for every command.
+
+use std::sync::Arc;
+
+use crate::access::Verdict;
+use crate::peer::Proof;
+use crate::policy::Need;
+use crate::{Denied, Level, Peer, Security, Settings};
+
+impl Security {
+    /// Any one of `levels` will do. The refusal is that of the first.
+    pub async fn authorize(&self, peer: &Peer, levels: &[Level]) -> Result<(), Denied> {
+        let (settings, mut names, mut refusal) = (self.settings(), None::<Arc<[String]>>, None);
+        if settings.tokens.revokes(&peer.identity, (self.clock)()) {
+            return Err(Denied::Revoked { user: peer.user().into() });
+        }
+        for &level in levels {
+            let mut answer = settings.check(peer, level, names.as_deref());
+            if matches!(answer, Err(Denied::Unresolved { .. })) {
+                names = Box::pin(self.hosts.names(peer.socket.ip(), (self.clock)())).await;
+                answer = settings.check(peer, level, names.as_deref());
+            }
+            match answer {
+                Ok(()) => return Ok(()),
+                Err(why) => refusal = refusal.or(Some(why)),
+            }
+        }
+        Err(refusal.unwrap_or_else(|| Denied::Misconfigured("no level grants this command".into())))
+    }
+}
+
+impl Settings {
+    fn check(&self, peer: &Peer, level: Level, names: Option<&[String]>) -> Result<(), Denied> {
+        let identity = &*peer.identity;
+        if level == Level::Allow {
+            return Ok(());
+        }
+        if identity.token.as_ref().is_some_and(|token| !token.covers(level)) {
+            return Err(Denied::Scope { user: peer.user().into(), level });
+        }
+        if level != Level::Client {
+            self.suffices(peer, level)?;
+        }
+        if identity.granted.contains(level) {
+            return Ok(());
+        }
+        self.lists(&identity.user.to_ascii_lowercase(), peer, level, names)
+    }
+
+    /// Whether the connection is as strong as this level's policy demands. It may have been made for another.
+    pub(crate) fn suffices(&self, peer: &Peer, level: Level) -> Result<(), Denied> {
+        let (policy, proof) = (self.policy(level)?, peer.identity.proof);
+        let required = |need| need == Need::Required;
+        let what = match proof {
+            Proof::None if required(policy.authentication) => "authentication",
+            Proof::Method(method) if !policy.methods.contains(&method) => "another authentication method",
+            _ if required(policy.encryption) && !peer.encrypted => "encryption",
+            _ if required(policy.integrity) && !peer.signed => "integrity",
+            _ if required(policy.negotiation) && !peer.in_session => "a security session",
+            _ => return Ok(()),
+        };
+        Err(Denied::Weak { level, what })
+    }
+
+    fn lists(&self, user: &str, peer: &Peer, level: Level, names: Option<&[String]>) -> Result<(), Denied> {
+        let (rules, ip) = (self.rules(level), peer.socket.ip());
+        let unresolved = |knob: &String| Denied::Unresolved { knob: knob.clone() };
+        match rules.deny.check(user, ip, names) {
+            Verdict::Listed => {
+                return Err(Denied::Excluded { user: peer.user().into(), knob: rules.deny.knob.clone() });
+            }
+            Verdict::AskNames => return Err(unresolved(&rules.deny.knob)),
+            Verdict::Unlisted => {}
+        }
+        let mut refusal = match rules.allow.check(user, ip, names) {
+            Verdict::Listed => return Ok(()),
+            Verdict::AskNames => unresolved(&rules.allow.knob),
+            Verdict::Unlisted => Denied::NotAllowed { user: peer.user().into(), level, knob: rules.allow.knob.clone() },
+        };
+        for higher in Level::ALL.into_iter().filter(|higher| higher.implies() == Some(level)) {
+            match self.lists(user, peer, higher, names) {
+                Ok(()) => return Ok(()),
+                Err(why @ Denied::Unresolved { .. }) => refusal = why,
+                Err(_) => {}
+            }
+        }
+        Err(refusal)
+    }
+}

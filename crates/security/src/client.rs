@@ -1,0 +1,202 @@
+//! The client's side of the start of a command.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, AdBuilder};
+use eyrie_wire::{Address, Command, Key, Outgoing, Protection, Stream, VERSION, seal_datagrams};
+
+use crate::crypto::{KeyExchange, nonce};
+use crate::method::{Attempt, Server};
+use crate::peer::{Identity, Proof};
+use crate::policy::{Need, Policy, items};
+use crate::server::version_in;
+use crate::session::Session;
+use crate::{ClaimId, Level, Peer, Security, SecurityError, Settings};
+
+/// The daemon that was dialled.
+pub struct Target<'a> {
+    pub address: &'a Address,
+    pub socket: SocketAddr,
+    /// Where it can reach us, if we listen.
+    pub reply_to: Option<&'a Address>,
+}
+
+impl Security {
+    /// Starts a command on a new connection; its payload may follow at once.
+    ///
+    /// After [`SecurityError::UnknownSession`], try again on another connection, without a claim.
+    pub async fn start(
+        &self,
+        stream: &mut Stream,
+        to: &Target<'_>,
+        command: Command,
+        claim: Option<&ClaimId>,
+    ) -> Result<Peer, SecurityError> {
+        let settings = self.settings();
+        if let Some(claim) = claim {
+            // Only the daemon that made the claim id can answer under its key, so ALLOW_CLIENT has nothing to add.
+            let session =
+                claim.session(Identity::new("server-side@matchsession", Proof::Match), Level::Client, &settings)?;
+            return resume(stream, to, command, &session).await;
+        }
+        let peer = if client_policy(&settings)?.negotiation == Need::Never {
+            stream.send_part(stream.message().command(command)).await?;
+            Peer::stranger(to.socket)
+        } else if let Some(session) = self.outgoing.find(&session_key(to, command), (self.clock)()) {
+            resume(stream, to, command, &session).await.inspect_err(|_| self.forget_session(&session.id))?
+        } else {
+            self.negotiate_with(stream, to, command, None).await?
+        };
+        self.trust(peer, command).await
+    }
+
+    /// Makes the session that [`Security::datagrams`] needs, on a connection that then has no more use.
+    pub async fn prepare(&self, stream: &mut Stream, to: &Target<'_>, command: Command) -> Result<(), SecurityError> {
+        let peer = self.negotiate_with(stream, to, Command::DC_AUTHENTICATE, Some(command)).await?;
+        self.trust(peer, command).await.map(drop)
+    }
+
+    /// The UDP packets for a command and its payload; `None` while there is no session that can send them.
+    pub fn datagrams(
+        &self,
+        to: &Target<'_>,
+        command: Command,
+        payload: impl FnOnce(&mut Outgoing),
+    ) -> Result<Option<Vec<Vec<u8>>>, SecurityError> {
+        let settings = self.settings();
+        if client_policy(&settings)?.negotiation == Need::Never {
+            let mut message = Outgoing::new(None);
+            payload(message.command(command));
+            return Ok(Some(seal_datagrams(message, "")?));
+        }
+        let Some(session) = self.outgoing.find(&session_key(to, command), (self.clock)()) else { return Ok(None) };
+        let key = session.udp_key(settings.udp_cipher);
+        if key.is_none() && !session.keys.is_empty() {
+            return Ok(None);
+        }
+        let mut message = Outgoing::new(session.protection(key).as_ref());
+        payload(message.command(Command::DC_AUTHENTICATE).ad(&resume_request(to, command, &session, key)?.build()));
+        Ok(Some(seal_datagrams(message, &session.id)?))
+    }
+
+    /// Drops a session that its server says it does not know.
+    pub fn forget_session(&self, id: &str) {
+        self.outgoing.retain(|session| session.id != id);
+    }
+
+    async fn trust(&self, server: Peer, command: Command) -> Result<Peer, SecurityError> {
+        let verdict = self.authorize(&server, &[Level::Client]).await;
+        verdict.map(|()| server).map_err(|why| SecurityError::Denied { command, why })
+    }
+
+    async fn negotiate_with(
+        &self,
+        stream: &mut Stream,
+        to: &Target<'_>,
+        command: Command,
+        on_behalf_of: Option<Command>,
+    ) -> Result<Peer, SecurityError> {
+        let (settings, now, exchange) = (self.settings(), (self.clock)(), KeyExchange::new()?);
+        let (policy, mut request) = (client_policy(&settings)?, introduction(to, command));
+        policy.write_request(&mut request);
+        request.set("NewSession", "YES").set("NegotiatedSession", true).set("Enact", "NO");
+        request.set("ECDHPublicKey", exchange.public()?).set("TrustDomain", settings.tokens.issuer());
+        request.set("Subsystem", settings.subsystem.as_str()).set("ServerPid", i64::from(std::process::id()));
+        if let Some(real) = on_behalf_of {
+            request.set("AuthCommand", real.0);
+        }
+        stream.send(stream.message().command(Command::DC_AUTHENTICATE).ad(&request.build())).await?;
+
+        let command = on_behalf_of.unwrap_or(command);
+        let decision = match stream.receive().await {
+            Err(eyrie_wire::WireError::Closed) => return Err(SecurityError::HungUp(command)),
+            message => message?.ad()?,
+        };
+        let terms = policy.accept(&decision)?;
+        let list = |name| items(&decision.string(name).unwrap_or_default()).map(String::from).collect();
+        let server =
+            Server { address: to.address, socket: to.socket, issuers: list("TrustDomain"), keys: list("IssuerKeys") };
+        let attempt = Attempt { settings: &settings, peer_version: version_in(&decision), now };
+        let identity =
+            if terms.authenticate { attempt.request(stream, &terms, &server).await? } else { Identity::unknown() };
+        let key = match (decision.string("ECDHPublicKey"), terms.ciphers.first()) {
+            (Some(theirs), Some(&cipher)) => Some(Key::new(cipher, &exchange.finish(&theirs)?)),
+            _ if terms.encrypt || terms.sign => {
+                return Err(SecurityError::Policy("the server agreed to use a key, and offered none".into()));
+            }
+            _ => None,
+        };
+        let session = Session::agreed(&terms, key, settings.udp_cipher, identity, attempt.peer_version);
+        let peer = protect(stream, to, &session, session.protection(session.keys.first()))?;
+
+        let verdict = stream.receive().await?.ad()?;
+        let text = |name| verdict.string(name).unwrap_or_default();
+        if !matches!(&*text("ReturnCode"), "AUTHORIZED" | "") {
+            return Err(SecurityError::Unwelcome { command, user: text("User").into() });
+        }
+        let session = Arc::new(session.lasting(text("Sid").into(), &terms, now, 0));
+        for valid in items(&text("ValidCommands")).filter_map(|number| number.parse().ok()).take(1000) {
+            self.outgoing.insert(session_key(to, Command(valid)), session.clone());
+        }
+        Ok(peer)
+    }
+}
+
+async fn resume(
+    stream: &mut Stream,
+    to: &Target<'_>,
+    command: Command,
+    session: &Session,
+) -> Result<Peer, SecurityError> {
+    let request = resume_request(to, command, session, session.keys.first())?.set("ResumeResponse", true).build();
+    stream.send(stream.message().command(Command::DC_AUTHENTICATE).ad(&request)).await?;
+    let reply = stream.receive().await?.ad()?;
+    if reply.string("ReturnCode").as_deref() != Some("AUTHORIZED") {
+        return Err(SecurityError::UnknownSession);
+    }
+    let peer = protect(stream, to, session, session.protection(session.keys.first()))?;
+    Ok(Peer { version: version_in(&reply), ..peer })
+}
+
+fn protect(
+    stream: &mut Stream,
+    to: &Target,
+    session: &Session,
+    how: Option<Protection>,
+) -> Result<Peer, SecurityError> {
+    let peer = session.peer(to.socket, how.as_ref());
+    how.into_iter().try_for_each(|protection| stream.protect(protection))?;
+    Ok(peer)
+}
+
+fn resume_request(
+    to: &Target,
+    command: Command,
+    session: &Session,
+    key: Option<&Key>,
+) -> Result<AdBuilder, SecurityError> {
+    let mut request = introduction(to, command);
+    request.set("UseSession", "YES").set("Sid", session.id.as_str()).set("Nonce", nonce()?);
+    if let Some(key) = key {
+        request.set("CryptoMethods", key.cipher().name());
+    }
+    Ok(request)
+}
+
+fn introduction(to: &Target, command: Command) -> AdBuilder {
+    let mut request = Ad::builder();
+    request.set("Command", command.0).set("RemoteVersion", VERSION).set("ConnectSinful", to.address.to_string());
+    if let Some(address) = to.reply_to {
+        request.set("ServerCommandSock", address.to_string());
+    }
+    request
+}
+
+fn client_policy(settings: &Settings) -> Result<&Policy, SecurityError> {
+    settings.policy(Level::Client).map_err(|why| SecurityError::Policy(why.to_string()))
+}
+
+fn session_key(to: &Target, command: Command) -> String {
+    format!("{}{}", to.address, command.0)
+}

@@ -1,0 +1,50 @@
+//! Why a peer was refused. These are for the pool's own log; the peer learns only that it was.
+
+use eyrie_wire::{Command, WireError};
+
+use crate::Level;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SecurityError {
+    #[error(transparent)]
+    Wire(#[from] WireError),
+    #[error("{0} is not a command that this daemon answers")]
+    UnknownCommand(Command),
+    #[error("the security settings of the two ends do not fit together: {0}")]
+    Policy(String),
+    #[error("authentication failed: {0}")]
+    Authentication(String),
+    /// Normal after either end restarts. The next attempt makes a new session.
+    #[error("the session is unknown or has expired")]
+    UnknownSession,
+    #[error("{command} refused: {why}")]
+    Denied { command: Command, why: Denied },
+    #[error("the server hung up: it does not know {0}, or its SEC_* settings do not fit ours; its log says which")]
+    HungUp(Command),
+    #[error("the server does not let {user} send {command}; see ALLOW_* and the log on that host")]
+    Unwelcome { command: Command, user: String },
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Denied {
+    #[error("{user} is not in {knob}, nor in the list of a level that implies {level}; add it there to let it in")]
+    NotAllowed { user: String, level: Level, knob: String },
+    #[error("{user} is excluded by {knob}")]
+    Excluded { user: String, knob: String },
+    #[error("{knob} names hosts, and looking up this peer's name took too long; check DNS")]
+    Unresolved { knob: String },
+    #[error("the token of {user} is limited to scopes that lack {level}; issue one with that scope")]
+    Scope { user: String, level: Level },
+    #[error("the token of {user} is revoked by SEC_TOKEN_REVOCATION_EXPR")]
+    Revoked { user: String },
+    #[error("{level} requires {what}, which this connection lacks; check SEC_CLIENT_* on the peer")]
+    Weak { level: Level, what: &'static str },
+    #[error("{0}")]
+    Misconfigured(String),
+}
+
+impl From<openssl::error::ErrorStack> for SecurityError {
+    fn from(error: openssl::error::ErrorStack) -> Self {
+        Self::Wire(error.into())
+    }
+}

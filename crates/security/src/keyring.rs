@@ -1,0 +1,143 @@
+//! The secrets on this host: the pool password, the signing keys and the tokens.
+
+use std::collections::BTreeMap;
+use std::fs::{self, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use eyrie_config::{BadKnob, Config};
+use nix::unistd::Uid;
+use parking_lot::Mutex;
+use pcre2::bytes::Regex;
+
+use crate::crypto::{hkdf, random_hex};
+
+const MAX_FILE: u64 = 1 << 20;
+
+pub(crate) struct Keyring {
+    password: Option<PathBuf>,
+    pub(crate) pool_key: Option<PathBuf>,
+    pool_key_is_password: bool,
+    key_folder: Option<PathBuf>,
+    pub(crate) token_folder: Option<PathBuf>,
+    /// Editors' backups and the like.
+    excluded: Option<Regex>,
+    /// Read again in each second that they are needed, so that a new or deleted key needs no reconfig.
+    loaded: Mutex<Option<(i64, Arc<Keys>)>>,
+}
+
+/// Each secret, or why it cannot be used.
+pub(crate) struct Keys {
+    pub(crate) password: Result<Vec<u8>, String>,
+    /// By name: the key that signs tokens.
+    pub(crate) signing: BTreeMap<String, Result<[u8; 32], String>>,
+}
+
+impl Keyring {
+    pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
+        const EXCLUDE: &str = "LOCAL_CONFIG_DIR_EXCLUDE_REGEXP";
+        let home = std::env::home_dir().filter(|_| config.subsystem() == "TOOL" && !Uid::current().is_root());
+        let token_folder = config.optional("SEC_TOKEN_DIRECTORY")?.or(home.map(|home| home.join(".condor/tokens.d")));
+        Ok(Self {
+            password: config.optional("SEC_PASSWORD_FILE")?,
+            pool_key: config.optional("SEC_TOKEN_POOL_SIGNING_KEY_FILE")?,
+            pool_key_is_password: config.optional("SEC_TOKEN_POOL_SIGNING_KEY_IS_PASSWORD")?.unwrap_or(false),
+            key_folder: config.optional("SEC_PASSWORD_DIRECTORY")?,
+            token_folder: token_folder.or(config.optional("SEC_TOKEN_SYSTEM_DIRECTORY")?),
+            excluded: config
+                .get(EXCLUDE)?
+                .map(|text| Regex::new(&text))
+                .transpose()
+                .map_err(|e| config.bad(EXCLUDE, e))?,
+            loaded: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn keys(&self, now: i64) -> Arc<Keys> {
+        let mut loaded = self.loaded.lock();
+        match &*loaded {
+            Some((when, keys)) if *when == now => keys.clone(),
+            _ => loaded.insert((now, Arc::new(self.load()))).1.clone(),
+        }
+    }
+
+    /// The lines of the token files, in order.
+    pub(crate) fn tokens(&self) -> Vec<String> {
+        let files = self.files(self.token_folder.as_deref()).into_values().filter_map(|path| read_private(&path).ok());
+        let text = files.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).collect::<Vec<_>>().join("\n");
+        let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim());
+        lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(String::from).collect()
+    }
+
+    fn load(&self) -> Keys {
+        let password = self.password.as_deref().ok_or("SEC_PASSWORD_FILE is not set".into()).and_then(read_private);
+        let mut files = self.files(self.key_folder.as_deref());
+        files.remove("POOL");
+        files.extend(self.pool_key.clone().filter(|path| path.exists()).map(|path| ("POOL".into(), path)));
+        let signing = files.into_iter().map(|(name, path)| {
+            let master = read_private(&path).map(|bytes| match name.as_str() {
+                "POOL" if self.pool_key_is_password => as_password(bytes).repeat(2),
+                "POOL" => scramble(bytes).repeat(2),
+                _ => scramble(bytes),
+            });
+            (name, master.and_then(|master| hkdf(&master, b"htcondor", b"master jwt").map_err(|e| e.to_string())))
+        });
+        let password = password.map(as_password).and_then(|password| match password.is_empty() {
+            true => Err("the password in SEC_PASSWORD_FILE is empty".into()),
+            false => Ok(password),
+        });
+        Keys { password, signing: signing.collect() }
+    }
+
+    fn files(&self, folder: Option<&Path>) -> BTreeMap<String, PathBuf> {
+        let entries = folder.and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
+        let named = entries.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())));
+        let is_excluded =
+            |name: &str| self.excluded.as_ref().is_some_and(|r| r.is_match(name.as_bytes()).unwrap_or(true));
+        named.filter(|(name, path)| !is_excluded(name) && path.is_file()).collect()
+    }
+}
+
+impl Keys {
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.signing.keys().map(String::as_str)
+    }
+}
+
+/// Writes a new random key, which also serves as a pool password, and says so. An existing file is left alone.
+pub fn create_key(path: &Path) -> io::Result<bool> {
+    if let Some(folder) = path.parent() {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    }
+    // A password ends at a NUL before or after scrambling; hex digits give neither.
+    let key = scramble(random_hex::<32>()?.into_bytes());
+    match OpenOptions::new().write(true).create_new(true).mode(0o600).open(path) {
+        Ok(mut file) => file.write_all(&key).map(|()| true),
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+fn read_private(path: &Path) -> Result<Vec<u8>, String> {
+    let problem = |what: &dyn std::fmt::Display| format!("{}: {what}", path.display());
+    let file = fs::metadata(path).map_err(|error| problem(&error))?;
+    if !file.is_file() || !(1..=MAX_FILE).contains(&file.len()) {
+        return Err(problem(&"it must be a plain file, not empty, of at most 1 MiB"));
+    }
+    if file.uid() != Uid::current().as_raw() || file.mode() & 0o077 != 0 {
+        return Err(problem(&"it must belong to the user who starts Eyrie, with mode 0600"));
+    }
+    fs::read(path).map_err(|error| problem(&error))
+}
+
+/// Its own inverse. It only keeps a key from being read at a glance.
+fn scramble(bytes: Vec<u8>) -> Vec<u8> {
+    bytes.into_iter().zip([0xde, 0xad, 0xbe, 0xef].into_iter().cycle()).map(|(byte, mask)| byte ^ mask).collect()
+}
+
+fn as_password(file: Vec<u8>) -> Vec<u8> {
+    let until_nul = |bytes: Vec<u8>| bytes.into_iter().take_while(|byte| *byte != 0).collect();
+    until_nul(scramble(until_nul(file)))
+}

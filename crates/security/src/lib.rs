@@ -1,0 +1,83 @@
+//! Authentication, sessions and authorization, as HTCondor does them. What Eyrie cannot check, it refuses.
+
+mod access;
+mod authorize;
+mod claim;
+mod client;
+mod crypto;
+mod error;
+mod hosts;
+mod keyring;
+mod level;
+mod map;
+mod method;
+mod peer;
+mod policy;
+mod server;
+mod session;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod token;
+
+use std::sync::Arc;
+
+pub use claim::ClaimId;
+pub use client::Target;
+pub use error::{Denied, SecurityError};
+pub use keyring::create_key;
+pub use level::Level;
+use parking_lot::RwLock;
+pub use peer::Peer;
+pub use server::{Accepted, Commands, Endpoint};
+pub use settings::Settings;
+pub use token::{Grant, TokenError};
+
+/// The security state of one daemon or tool: its settings, and its sessions in both directions.
+pub struct Security {
+    settings: RwLock<Arc<Settings>>,
+    /// By session id.
+    incoming: session::Sessions,
+    /// By the server's address and a command.
+    outgoing: session::Sessions,
+    hosts: hosts::Hosts,
+    /// Unix time.
+    clock: fn() -> i64,
+}
+
+impl Security {
+    pub fn new(settings: Settings, clock: fn() -> i64) -> Self {
+        let (incoming, outgoing, hosts) = Default::default();
+        Self { settings: RwLock::new(Arc::new(settings)), incoming, outgoing, hosts, clock }
+    }
+
+    /// Sessions and connections stay, and face the new settings with their next command.
+    pub fn reconfigure(&self, settings: Settings) {
+        let (settings, now) = (Arc::new(settings), (self.clock)());
+        *self.settings.write() = settings.clone();
+        self.incoming.retain(|session| !settings.tokens.revokes(&session.identity, now));
+        self.outgoing.retain(|_| false);
+        self.hosts.clear();
+    }
+
+    /// Frees what has expired. Call it every minute or so.
+    pub fn sweep(&self) {
+        let now = (self.clock)();
+        self.incoming.retain(|session| session.is_live(now));
+        self.outgoing.retain(|session| session.is_live(now));
+    }
+
+    pub fn session_count(&self) -> usize {
+        self.incoming.len()
+    }
+
+    /// Signs an IDTOKEN with one of this host's keys.
+    pub fn mint(&self, grant: &Grant) -> Result<String, TokenError> {
+        let (settings, now) = (self.settings(), (self.clock)());
+        settings.tokens.mint(grant, &settings.keyring.keys(now), now)
+    }
+
+    fn settings(&self) -> Arc<Settings> {
+        self.settings.read().clone()
+    }
+}

@@ -1,0 +1,140 @@
+//! Authentication: the two ends try their common methods, in the server's order, until one works.
+
+mod fs;
+mod password;
+
+use std::net::SocketAddr;
+
+use eyrie_wire::{Address, Stream, Version};
+pub(crate) use fs::Fs;
+
+use crate::peer::Identity;
+use crate::policy::Terms;
+use crate::{Endpoint, SecurityError, Settings};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Method {
+    Fs,
+    Password,
+    Token,
+}
+
+/// Who the other end is, or why this method failed while the connection is still fit for the next.
+type Outcome = Result<Identity, String>;
+
+/// What the methods need to know on either side.
+pub(crate) struct Attempt<'a> {
+    pub(crate) settings: &'a Settings,
+    pub(crate) peer_version: Version,
+    pub(crate) now: i64,
+}
+
+/// What a client knows of its server.
+pub(crate) struct Server<'a> {
+    pub(crate) address: &'a Address,
+    pub(crate) socket: SocketAddr,
+    pub(crate) issuers: Vec<String>,
+    pub(crate) keys: Vec<String>,
+}
+
+impl Method {
+    pub(crate) fn parse(name: &str) -> Option<Self> {
+        match name.to_ascii_uppercase().as_str() {
+            "FS" => Some(Self::Fs),
+            "PASSWORD" => Some(Self::Password),
+            "TOKEN" | "TOKENS" | "IDTOKEN" | "IDTOKENS" => Some(Self::Token),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Fs => "FS",
+            Self::Password => "PASSWORD",
+            Self::Token => "IDTOKENS",
+        }
+    }
+
+    pub(crate) fn wire_name(self) -> &'static str {
+        if self == Self::Token { "TOKEN" } else { self.name() }
+    }
+
+    fn bit(self) -> i64 {
+        match self {
+            Self::Fs => 4,
+            Self::Password => 512,
+            Self::Token => 2048,
+        }
+    }
+}
+
+impl Attempt<'_> {
+    pub(crate) async fn serve(
+        &self,
+        stream: &mut Stream,
+        terms: &Terms,
+        us: &Endpoint<'_>,
+    ) -> Result<Identity, SecurityError> {
+        let (mut left, mut failures) = (terms.methods.clone(), Vec::new());
+        loop {
+            // A client that finds our proof wrong may just hang up; the cause is in the failures so far.
+            let offered = match stream.receive().await {
+                Err(_) if !failures.is_empty() => return Err(failed(&failures)),
+                message => message?.int()?,
+            };
+            let chosen = left.iter().position(|method| offered & method.bit() != 0).map(|at| left.remove(at));
+            stream.send(stream.message().int(chosen.map_or(0, Method::bit))).await?;
+            let Some(method) = chosen else { return give_up(terms, &failures) };
+            let outcome = match method {
+                Method::Fs => fs::serve(self, stream, us).await?,
+                Method::Password | Method::Token => password::serve(self, stream, method).await?,
+            };
+            match outcome {
+                Ok(identity) => {
+                    // No wrapped key follows: it comes from the ECDH exchange.
+                    stream.send(stream.message().int(0)).await?;
+                    return Ok(identity);
+                }
+                Err(why) => failures.push(format!("{}: {why}", method.name())),
+            }
+        }
+    }
+
+    pub(crate) async fn request(
+        &self,
+        stream: &mut Stream,
+        terms: &Terms,
+        server: &Server<'_>,
+    ) -> Result<Identity, SecurityError> {
+        let (mut left, mut failures) = (terms.methods.clone(), Vec::new());
+        loop {
+            stream.send(stream.message().int(left.iter().fold(0, |bits, method| bits | method.bit()))).await?;
+            let chosen = stream.receive().await?.int()?;
+            let Some(method) = left.iter().position(|method| method.bit() == chosen).map(|at| left.remove(at)) else {
+                return give_up(terms, &failures);
+            };
+            let outcome = match method {
+                Method::Fs => fs::request(self, stream, server).await?,
+                Method::Password | Method::Token => password::request(self, stream, method, server).await?,
+            };
+            match outcome {
+                Ok(identity) if stream.receive().await?.int()? == 0 => return Ok(identity),
+                Ok(_) => {
+                    return Err(SecurityError::Policy("the server predates ECDH; upgrade it to HTCondor 10".into()));
+                }
+                Err(why) => failures.push(format!("{}: {why}", method.name())),
+            }
+        }
+    }
+}
+
+fn give_up(terms: &Terms, failures: &[String]) -> Result<Identity, SecurityError> {
+    if terms.must_authenticate { Err(failed(failures)) } else { Ok(Identity::unknown()) }
+}
+
+fn failed(failures: &[String]) -> SecurityError {
+    SecurityError::Authentication(match failures {
+        [] => "the two ends have no method in common; compare their SEC_*_AUTHENTICATION_METHODS".into(),
+        _ => failures.join(". "),
+    })
+}

@@ -1,0 +1,109 @@
+//! FS: a client on the same host proves who it is by making a directory that the server names.
+
+use std::net::SocketAddr;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use eyrie_wire::Stream;
+use nix::unistd::{Uid, User};
+
+use super::{Attempt, Method, Outcome, Server};
+use crate::crypto::random_hex;
+use crate::peer::{Identity, Proof};
+use crate::{Endpoint, SecurityError};
+
+pub(crate) struct Fs {
+    pub(crate) folder: PathBuf,
+    /// The user that root counts as.
+    pub(crate) root_is: Option<String>,
+    /// Whether to refuse servers before 25.14, whose directory names do not say who asked.
+    pub(crate) must_bind: bool,
+}
+
+pub(super) async fn serve(
+    attempt: &Attempt<'_>,
+    stream: &mut Stream,
+    us: &Endpoint<'_>,
+) -> Result<Outcome, SecurityError> {
+    let settings = attempt.settings;
+    // The last `_` invites the client to add the address that it dialled, so that nobody can relay the challenge.
+    let name = format!("FS_{}_{}_{}_", us.socket.ip(), us.socket.port(), random_hex::<12>()?);
+    let path = settings.fs.folder.join(name).to_string_lossy().into_owned();
+    stream.send(stream.message().string(&path)).await?;
+
+    let mut answer = stream.receive().await?;
+    let (made, dialled) = (answer.int()? == 0, if answer.is_finished() { String::new() } else { answer.string()? });
+    let owner = if !made {
+        Err("the client could not make the directory".into())
+    } else if !dialled.is_empty() && !is_us(&dialled, us) {
+        Err("the client dialled another address than this daemon's".into())
+    } else {
+        tokio::task::spawn_blocking(move || owner(Path::new(&(path + &dialled))))
+            .await
+            .unwrap_or_else(|e| Err(e.to_string()))
+    };
+    stream.send(stream.message().int(if owner.is_ok() { 0 } else { -1 })).await?;
+    Ok(owner.map(|owner| {
+        let name = settings.fs.root_is.as_ref().filter(|_| owner.uid.is_root()).unwrap_or(&owner.name);
+        let mapped = settings.map.user(Method::Fs, name, &settings.uid_domain);
+        Identity::new(mapped.unwrap_or_else(|| format!("{name}@{}", settings.uid_domain)), Proof::Method(Method::Fs))
+    }))
+}
+
+fn is_us(dialled: &str, us: &Endpoint) -> bool {
+    let (socket, sock) = dialled.split_once("?sock=").map_or((dialled, None), |(socket, sock)| (socket, Some(sock)));
+    let is_ours = |socket: SocketAddr| socket == us.socket || us.address.sockets().contains(&socket);
+    !dialled.contains('/') && socket.parse().is_ok_and(is_ours) && (sock.is_none() || sock == us.sock)
+}
+
+fn owner(path: &Path) -> Result<User, String> {
+    let made = path.symlink_metadata().map_err(|_| "the client is not on this host, or has another /tmp")?;
+    if !made.is_dir() || made.mode() & 0o7777 != 0o700 || made.nlink() > 2 {
+        return Err(format!("{} is not a new directory with mode 0700", path.display()));
+    }
+    User::from_uid(Uid::from_raw(made.uid())).ok().flatten().ok_or(format!("user id {} has no name", made.uid()))
+}
+
+pub(super) async fn request(
+    attempt: &Attempt<'_>,
+    stream: &mut Stream,
+    server: &Server<'_>,
+) -> Result<Outcome, SecurityError> {
+    let path = stream.receive().await?.string()?;
+    let sock = server.address.sock().map(|sock| format!("?sock={sock}")).unwrap_or_default();
+    let dialled = if path.ends_with('_') { format!("{}{sock}", server.socket) } else { String::new() };
+    let name = path.rsplit('/').next().unwrap_or_default();
+    let is_for_us =
+        !dialled.is_empty() || name.starts_with(&format!("FS_{}_{}_", server.socket.ip(), server.socket.port()));
+    let is_old = name.matches('_').count() == 1 && !attempt.settings.fs.must_bind;
+
+    let made = if name.starts_with("FS_") && (is_for_us || is_old) && !sock.contains('/') {
+        Made::at(format!("{path}{dialled}")).map_err(|error| format!("cannot make {path}: {error}"))
+    } else {
+        Err("the server named a directory that is meant for another server".into())
+    };
+    let mut answer = stream.message();
+    answer.int(if made.is_ok() { 0 } else { -1 });
+    if !dialled.is_empty() {
+        answer.string(&dialled);
+    }
+    stream.send(&mut answer).await?;
+    let accepted = stream.receive().await?.int()? == 0;
+    // FS proves nothing about the server.
+    Ok(made.and_then(|_| accepted.then(Identity::unknown).ok_or("the server is not on this host".into())))
+}
+
+/// Removed however the exchange ends.
+struct Made(String);
+
+impl Made {
+    fn at(path: String) -> std::io::Result<Self> {
+        std::fs::DirBuilder::new().mode(0o700).create(&path).map(|()| Self(path))
+    }
+}
+
+impl Drop for Made {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir(&self.0);
+    }
+}

@@ -1,0 +1,209 @@
+//! PASSWORD and IDTOKENS: each end proves that it knows a shared key, in three messages.
+//!
+//! The key comes from the pool password or from a token's signature. All three messages are sent even
+//! after a failure, with empty fields, so that the next method starts in step.
+
+use eyrie_wire::{Message, Outgoing, Stream, Version, WireError};
+use openssl::error::ErrorStack;
+use openssl::hash::MessageDigest;
+
+use super::{Attempt, Method, Outcome, Server};
+use crate::crypto::{hkdf, hmac, random, same};
+use crate::peer::{Identity, Proof};
+use crate::token::Credential;
+use crate::{Grant, SecurityError};
+
+const GOOD: i64 = 0;
+const FAILED: i64 = -1;
+const CHALLENGE: usize = 256;
+
+/// A constant of HTCondor's protocol.
+const SEED: &[u8; 256] = b"\
+    \x3e\x4a\x50\x20\x47\xd5\xf4\xe5\xdc\x7c\x69\xbb\x52\x10\xcb\xb6\x16\x7a\xdd\x80\x84\xf7\xdd\x9e\xf3\xad\x2c\xca\
+    \x71\xd2\x83\xdd\x11\x4a\x4f\xbb\x7b\x1e\xe9\x0a\xdf\xa8\x62\xc4\x43\x04\xde\x54\x73\xa3\x17\x2f\x73\x5c\x2c\xbb\
+    \x6e\x77\x5b\x5d\x40\xd3\x9f\xac\xe8\x73\x18\x25\x23\xf9\x25\x2b\x62\x3b\xe0\xd4\xb1\x67\xa3\xa8\x04\x0c\xac\xfe\
+    \xe9\xee\x3d\xa0\x2c\x0a\xbb\xf4\xd9\xd8\xb1\x1f\x89\x00\x4c\x94\x39\x23\xce\x5d\x95\x08\xbb\x3f\x04\xbc\x66\xa3\
+    \xfa\x20\xa1\x3a\x41\x6c\x5e\x6f\x4e\x0d\x31\x87\xd4\x5f\xc7\x83\x35\xc5\xe4\x85\xdb\x2c\x5a\x37\x17\x97\x0c\xc2\
+    \x6e\x7b\x6b\x9d\x19\x65\xb4\x7a\x67\xdf\x77\xa3\x1f\x22\xf0\x8a\x6c\x0b\xa5\x70\x97\xa2\x1a\x9c\xa7\xc6\x04\x24\
+    \xf7\x27\x39\xab\x5c\xb9\x15\xa4\x18\x5b\xd1\x09\x82\x8e\x35\xe4\x21\x08\xab\x85\x1c\x08\xa3\xdf\xfd\xe0\xe3\xb0\
+    \x6f\x3d\x39\x38\xcd\xad\x6d\xf6\xef\x9a\x6f\x6d\xc2\xcb\x74\xf0\x22\x85\x12\xeb\x7a\x3d\x68\x23\x01\x06\x84\xb0\
+    \x15\xc1\x2a\xc3\x01\x4c\x4f\x9f\x93\x8e\x38\x4d\xad\x1e\x3b\xd7\x45\xff\x8c\x14\x1f\xd7\x0b\x46\x5b\xa8\xaf\x5d\
+    \x1b\x98\xb4\xb1";
+
+pub(super) async fn serve(
+    attempt: &Attempt<'_>,
+    stream: &mut Stream,
+    method: Method,
+) -> Result<Outcome, SecurityError> {
+    let mut hello = stream.receive().await?;
+    let (status, client) = (hello.int()?, name(&mut hello)?);
+    let token = if method == Method::Token { Some(hello.string()?) } else { None };
+    let theirs = hello.blob()?.to_vec();
+    let known = match status == GOOD && theirs.len() == CHALLENGE {
+        true => attempt.expect(&client, token.as_deref()),
+        false => Err(attempt.what_the_client_lacks(method)),
+    };
+
+    let (server, ours) = (attempt.pool_user(), random::<CHALLENGE>()?);
+    let mut reply = stream.message();
+    match &known {
+        Ok((_, key)) => {
+            let proof = server_proof(key, &client, &server, &theirs, &ours)?;
+            put_name(put_name(reply.int(GOOD), &client), &server).blob(&theirs).blob(&ours).blob(&proof)
+        }
+        Err(_) => put_name(put_name(reply.int(FAILED), ""), "").blob(&[]).blob(&[]).blob(&[]),
+    };
+    stream.send(&mut reply).await?;
+
+    let last = stream.receive().await;
+    let (identity, key) = match known {
+        Ok(known) => known,
+        Err(why) => return Ok(Err(why)),
+    };
+    let mut last = last?;
+    if last.int()? != GOOD {
+        return Ok(Err(mismatch(method)));
+    }
+    let echoed = name(&mut last)? == client && last.blob()? == ours;
+    if echoed && same(last.blob()?, &client_proof(&key, &client, &ours)?) {
+        return Ok(Ok(identity));
+    }
+    // The client believes that it has succeeded, so no other method can follow.
+    Err(SecurityError::Authentication(format!("{}: the client's proof is wrong", method.name())))
+}
+
+pub(super) async fn request(
+    attempt: &Attempt<'_>,
+    stream: &mut Stream,
+    method: Method,
+    server: &Server<'_>,
+) -> Result<Outcome, SecurityError> {
+    let secret = match method {
+        Method::Token => attempt.token_for(server).and_then(|token| {
+            Ok((token_key(&token.public, &token.signature).map_err(|e| e.to_string())?, token.user, token.public))
+        }),
+        _ => attempt.password_key().map(|key| (key, attempt.pool_user(), String::new())),
+    };
+    let ours = random::<CHALLENGE>()?;
+    let (status, client, token, challenge) = match &secret {
+        Ok((_, client, token)) => (GOOD, client.as_str(), token.as_str(), &ours[..]),
+        Err(_) => (FAILED, "", "", &[][..]),
+    };
+    let mut hello = stream.message();
+    put_name(hello.int(status), client);
+    if method == Method::Token {
+        hello.string(token);
+    }
+    stream.send(hello.blob(challenge)).await?;
+
+    let mut reply = stream.receive().await?;
+    let (status, _, server) = (reply.int()?, name(&mut reply)?, name(&mut reply)?);
+    let (_, theirs, proof) = (reply.blob()?.len(), reply.blob()?.to_vec(), reply.blob()?.to_vec());
+    let key = match &secret {
+        Err(why) => Err(why.clone()),
+        Ok(_) if status != GOOD => Err("the server refused it; its log says why".into()),
+        Ok((key, ..))
+            if theirs.len() == CHALLENGE && same(&proof, &server_proof(key, client, &server, &ours, &theirs)?) =>
+        {
+            Ok(key)
+        }
+        Ok(_) => Err(mismatch(method)),
+    };
+    let mut last = stream.message();
+    match key {
+        Ok(key) => put_name(last.int(GOOD), client).blob(&theirs).blob(&client_proof(key, client, &theirs)?),
+        Err(_) => put_name(last.int(FAILED), "").blob(&[]).blob(&[]),
+    };
+    stream.send(&mut last).await?;
+    Ok(key.map(|_| Identity::new(server, Proof::Method(method))))
+}
+
+impl Attempt<'_> {
+    /// The name of whoever holds the pool password, which depends on the other end's version.
+    fn pool_user(&self) -> String {
+        match self.peer_version >= Version(23, 9, 0) {
+            true => "condor@password".into(),
+            false => format!("condor_pool@{}", self.settings.uid_domain),
+        }
+    }
+
+    /// Who the client is if it can prove to know the key, and that key.
+    fn expect(&self, client: &str, token: Option<&str>) -> Result<(Identity, Vec<u8>), String> {
+        let Some(token) = token else {
+            if client != "condor@password" && !client.starts_with("condor_pool@") {
+                return Err(format!("the client calls itself {client:?}, which is not the pool's name"));
+            }
+            return Ok((Identity::new(self.pool_user(), Proof::Method(Method::Password)), self.password_key()?));
+        };
+        let keys = self.settings.keyring.keys(self.now);
+        let (claims, signature) = self.settings.tokens.verify(token, &keys, self.now).map_err(|why| why.to_string())?;
+        let identity = Identity::new(claims.text("sub"), Proof::Method(Method::Token));
+        Ok((Identity { token: Some(claims), ..identity }, token_key(token, &signature).map_err(|e| e.to_string())?))
+    }
+
+    fn what_the_client_lacks(&self, method: Method) -> String {
+        if method == Method::Password {
+            return "the client cannot read its SEC_PASSWORD_FILE".into();
+        }
+        let keys = self.settings.keyring.keys(self.now);
+        format!(
+            "the client has no token that was issued by {:?} (TRUST_DOMAIN) and signed with one of the keys {:?}",
+            self.settings.tokens.issuer(),
+            keys.names().collect::<Vec<_>>()
+        )
+    }
+
+    fn password_key(&self) -> Result<Vec<u8>, String> {
+        let keys = self.settings.keyring.keys(self.now);
+        let password = keys.password.as_ref().map_err(String::clone)?;
+        hmac(MessageDigest::sha1(), SEED, &[password, password]).map_err(|error| error.to_string())
+    }
+
+    /// The first token that fits; failing that, a fresh one, if this host has one of the server's keys.
+    fn token_for(&self, server: &Server) -> Result<Credential, String> {
+        let (settings, user) = (self.settings, self.pool_user());
+        let keys = settings.keyring.keys(self.now);
+        let minted =
+            server.keys.iter().filter(|_| server.issuers.iter().any(|theirs| theirs == settings.tokens.issuer()));
+        let minted = minted.filter_map(|key| {
+            settings.tokens.mint(&Grant { user: &user, key, scopes: &[], seconds: Some(60) }, &keys, self.now).ok()
+        });
+        let mut first_problem = None;
+        for token in settings.keyring.tokens().into_iter().chain(minted) {
+            match Credential::fitting(&token, &server.issuers, &server.keys, self.now) {
+                Ok(credential) => return Ok(credential),
+                Err(why) => first_problem = first_problem.or(Some(why.to_string())),
+            }
+        }
+        let folder = settings.keyring.token_folder.clone().unwrap_or_default();
+        Err(first_problem.unwrap_or_else(|| format!("there is no token, with mode 0600, in {}", folder.display())))
+    }
+}
+
+fn mismatch(method: Method) -> String {
+    match method {
+        Method::Token => "the token was signed with another key than the server's key of that name".into(),
+        _ => "the two ends have different passwords in SEC_PASSWORD_FILE".into(),
+    }
+}
+
+fn token_key(public: &str, signature: &[u8]) -> Result<Vec<u8>, ErrorStack> {
+    hkdf(signature, &[SEED, public.as_bytes()].concat(), b"master ka").map(Vec::from)
+}
+
+fn server_proof(key: &[u8], client: &str, server: &str, first: &[u8], second: &[u8]) -> Result<Vec<u8>, ErrorStack> {
+    hmac(MessageDigest::sha1(), key, &[client.as_bytes(), b" ", server.as_bytes(), &[0], first, second])
+}
+
+fn client_proof(key: &[u8], client: &str, challenge: &[u8]) -> Result<Vec<u8>, ErrorStack> {
+    hmac(MessageDigest::sha1(), key, &[client.as_bytes(), &[0], challenge])
+}
+
+fn name(message: &mut Message) -> Result<String, WireError> {
+    message.int()?;
+    message.string()
+}
+
+fn put_name<'a>(message: &'a mut Outgoing, name: &str) -> &'a mut Outgoing {
+    message.int(name.len() as i64).string(name)
+}

@@ -1,0 +1,86 @@
+//! Who is at the other end.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use eyrie_wire::Version;
+
+use crate::level::Levels;
+use crate::method::Method;
+use crate::token::Claims;
+
+/// The other end of a connection, as far as it has been proved.
+#[derive(Clone, Debug)]
+pub struct Peer {
+    pub(crate) socket: SocketAddr,
+    pub(crate) identity: Arc<Identity>,
+    pub(crate) version: Version,
+    pub(crate) in_session: bool,
+    pub(crate) encrypted: bool,
+    pub(crate) signed: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Identity {
+    pub(crate) user: String,
+    pub(crate) proof: Proof,
+    pub(crate) token: Option<Claims>,
+    /// Held without any `ALLOW_*` entry.
+    pub(crate) granted: Levels,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Proof {
+    None,
+    Method(Method),
+    /// It knew the secret of a claim id or capability.
+    Match,
+    /// It runs in this process, or was started by the same master.
+    Family,
+}
+
+impl Peer {
+    /// A peer that sent a bare command, and so has proved nothing.
+    pub(crate) fn stranger(socket: SocketAddr) -> Self {
+        let (identity, version) = (Arc::new(Identity::unknown()), Version::default());
+        Self { socket, identity, version, in_session: false, encrypted: false, signed: false }
+    }
+
+    /// Another role of this process.
+    pub fn family(socket: SocketAddr) -> Self {
+        Self { identity: Arc::new(Identity::new("condor@family", Proof::Family)), ..Self::stranger(socket) }
+    }
+
+    pub fn socket(&self) -> SocketAddr {
+        self.socket
+    }
+
+    /// `name@domain`, or `unauthenticated@unmapped`.
+    pub fn user(&self) -> &str {
+        &self.identity.user
+    }
+
+    /// How it authenticated, in stock's spelling.
+    pub fn method(&self) -> Option<&'static str> {
+        match self.identity.proof {
+            Proof::None => None,
+            Proof::Method(method) => Some(method.name()),
+            Proof::Match => Some("MATCH"),
+            Proof::Family => Some("FAMILY"),
+        }
+    }
+
+    pub fn version(&self) -> Version {
+        self.version
+    }
+}
+
+impl Identity {
+    pub(crate) fn new(user: impl Into<String>, proof: Proof) -> Self {
+        Self { user: user.into(), proof, token: None, granted: Levels::default() }
+    }
+
+    pub(crate) fn unknown() -> Self {
+        Self::new("unauthenticated@unmapped", Proof::None)
+    }
+}

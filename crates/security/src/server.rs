@@ -1,0 +1,220 @@
+//! The server's side of the start of a command: a bare command, a resumed session, or a new one.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use eyrie_classad::Ad;
+use eyrie_wire::{Address, Command, Datagram, Key, Message, Stream, VERSION, Version, WireError};
+
+use crate::crypto::{KeyExchange, nonce, random_hex};
+use crate::level::Levels;
+use crate::method::Attempt;
+use crate::peer::Identity;
+use crate::policy::{ciphers_in, is_yes};
+use crate::session::Session;
+use crate::{Level, Peer, Security, SecurityError};
+
+/// The commands that a daemon answers.
+pub trait Commands: Sync {
+    /// The levels, any one of which lets a peer send it. The first sets the policy.
+    fn levels(&self, command: Command) -> Option<&'static [Level]>;
+    fn all(&self) -> Vec<(Command, &'static [Level])>;
+}
+
+/// Where a connection arrived.
+pub struct Endpoint<'a> {
+    pub socket: SocketAddr,
+    /// The shared-port name that the client asked for.
+    pub sock: Option<&'a str>,
+    pub address: &'a Address,
+}
+
+/// An authorized command.
+pub struct Accepted {
+    pub command: Command,
+    pub peer: Peer,
+    /// The rest of the message that held the command, if the payload is there.
+    pub payload: Option<Message>,
+}
+
+impl Security {
+    /// Takes a connection from the first message, whose command has been read, to an authorized command.
+    /// `None` if the client wanted only a session, or to know whether it would be let in.
+    pub async fn accept(
+        &self,
+        stream: &mut Stream,
+        (command, mut first): (Command, Message),
+        from: SocketAddr,
+        us: &Endpoint<'_>,
+        commands: &impl Commands,
+    ) -> Result<Option<Accepted>, SecurityError> {
+        if command != Command::DC_AUTHENTICATE {
+            return self.admit(command, Peer::stranger(from), Some(first), commands).await.map(Some);
+        }
+        let request = first.ad()?;
+        drop(first);
+        let command = command_in(&request, "Command")?;
+        let is_inquiry = [Command::DC_AUTHENTICATE, Command::DC_SEC_QUERY].contains(&command);
+        let wanted = if is_inquiry { command_in(&request, "AuthCommand")? } else { command };
+        let levels = commands.levels(wanted).ok_or(SecurityError::UnknownCommand(wanted))?;
+
+        let peer = if is_yes(&request, "UseSession") {
+            self.resume(stream, &request, from).await?
+        } else {
+            let timeout = self.settings().rules(levels[0]).timeout;
+            let negotiation = self.negotiate(stream, &request, (wanted, levels), from, us, commands);
+            tokio::time::timeout(timeout, negotiation).await.map_err(|_| WireError::TimedOut(timeout.as_secs()))??
+        };
+        let admitted = self.admit(wanted, peer.clone(), None, commands).await;
+        if command == Command::DC_SEC_QUERY {
+            stream.send(stream.message().ad(&ping_reply(&peer, admitted.is_ok()))).await?;
+        }
+        admitted.map(|accepted| (!is_inquiry).then_some(accepted))
+    }
+
+    /// Decrypts and authorizes a command that came by UDP.
+    pub async fn accept_datagram(
+        &self,
+        datagram: Datagram,
+        from: SocketAddr,
+        commands: &impl Commands,
+    ) -> Result<Accepted, SecurityError> {
+        let (cipher, now) = (self.settings().udp_cipher, (self.clock)());
+        let find = |id: &str| self.incoming.find(id, now).ok_or(SecurityError::UnknownSession);
+        let keyed = datagram.session().map(find).transpose()?;
+        let (encrypted, signed) = (datagram.is_encrypted(), datagram.is_signed());
+        let mut message = datagram.open(keyed.as_ref().and_then(|session| session.udp_key(cipher)))?;
+        let command = message.command()?;
+        if command != Command::DC_AUTHENTICATE {
+            return self.admit(command, Peer::stranger(from), Some(message), commands).await;
+        }
+        let request = message.ad()?;
+        let session = find(&request.string("Sid").unwrap_or_default())?;
+        // Session ids travel in the clear, so only the session's key shows that this is its owner.
+        let is_proved = keyed.is_some_and(|keyed| Arc::ptr_eq(&keyed, &session));
+        if !is_proved && (session.encrypt || encrypted || signed) {
+            return Err(WireError::Forged.into());
+        }
+        if let Some(protection) = session.protection(session.udp_key(cipher)).filter(|_| !is_proved) {
+            message.unlock_secrets(&protection)?;
+        }
+        // Stock senders never sign a datagram, so its encryption has to count for integrity as well.
+        let peer = Peer { encrypted, signed: signed || encrypted, ..session.peer(from, None) };
+        self.admit(command_in(&request, "Command")?, peer, Some(message), commands).await
+    }
+
+    /// Authorizes one more command from a peer that is already known.
+    pub async fn admit(
+        &self,
+        command: Command,
+        peer: Peer,
+        payload: Option<Message>,
+        commands: &impl Commands,
+    ) -> Result<Accepted, SecurityError> {
+        let levels = commands.levels(command).ok_or(SecurityError::UnknownCommand(command))?;
+        self.authorize(&peer, levels).await.map_err(|why| SecurityError::Denied { command, why })?;
+        Ok(Accepted { command, peer, payload })
+    }
+
+    async fn resume(&self, stream: &mut Stream, request: &Ad, from: SocketAddr) -> Result<Peer, SecurityError> {
+        let session = self.incoming.find(&request.string("Sid").unwrap_or_default(), (self.clock)());
+        if request.boolean("ResumeResponse") == Some(true) {
+            let mut reply = Ad::builder();
+            reply.set("ReturnCode", if session.is_some() { "AUTHORIZED" } else { "SID_NOT_FOUND" });
+            stream
+                .send(stream.message().ad(&reply.set("RemoteVersion", VERSION).set("Nonce", nonce()?).build()))
+                .await?;
+        }
+        let session = session.ok_or(SecurityError::UnknownSession)?;
+        let asked = ciphers_in(request, "CryptoMethods");
+        let key = session.keys.iter().find(|key| asked.first() == Some(&key.cipher())).or(session.keys.first());
+        let protection = session.protection(key);
+        let mut peer = session.peer(from, protection.as_ref());
+        peer.version = peer.version.max(version_in(request));
+        protection.into_iter().try_for_each(|protection| stream.protect(protection))?;
+        Ok(peer)
+    }
+
+    async fn negotiate(
+        &self,
+        stream: &mut Stream,
+        request: &Ad,
+        (command, levels): (Command, &[Level]),
+        from: SocketAddr,
+        us: &Endpoint<'_>,
+        commands: &impl Commands,
+    ) -> Result<Peer, SecurityError> {
+        let (settings, now) = (self.settings(), (self.clock)());
+        let terms =
+            settings.policy(levels[0]).map_err(|why| SecurityError::Denied { command, why })?.decide(request)?;
+        let mut decision = Ad::builder();
+        terms.write(&mut decision);
+        let key_names = settings.keyring.keys(now).names().collect::<Vec<_>>().join(",");
+        decision.set("Enact", "YES").set("NegotiatedSession", true).set("RemoteVersion", VERSION);
+        decision.set("TrustDomain", settings.tokens.issuer()).set("IssuerKeys", key_names);
+
+        // Clients before 23.10 expect a key only along with authentication.
+        let wants_key =
+            terms.authenticate || terms.encrypt || terms.sign || request.attribute("AuthenticationNew").is_some();
+        let exchange = match (request.string("ECDHPublicKey"), terms.ciphers.first()) {
+            (Some(theirs), Some(&cipher)) if wants_key => Some((KeyExchange::new()?, theirs, cipher)),
+            _ if terms.encrypt || terms.sign => {
+                return Err(SecurityError::Policy("the client predates ECDH; upgrade it to HTCondor 10".into()));
+            }
+            _ => None,
+        };
+        if let Some((ours, ..)) = &exchange {
+            decision.set("ECDHPublicKey", ours.public()?);
+        }
+        stream.send(stream.message().ad(&decision.build())).await?;
+
+        let attempt = Attempt { settings: &settings, peer_version: version_in(request), now };
+        let identity = if terms.authenticate { attempt.serve(stream, &terms, us).await? } else { Identity::unknown() };
+        let key = exchange
+            .map(|(ours, theirs, cipher)| ours.finish(&theirs).map(|key| Key::new(cipher, &key)))
+            .transpose()?;
+        let session = Session::agreed(&terms, key, settings.udp_cipher, identity, attempt.peer_version);
+        let session = session.lasting(format!("eyrie:{}", random_hex::<16>()?), &terms, now, settings.slop);
+        let protection = session.protection(session.keys.first());
+        let peer = session.peer(from, protection.as_ref());
+        protection.into_iter().try_for_each(|protection| stream.protect(protection))?;
+
+        // The client will reuse the session for each of these, so none may demand more than it has.
+        let covered = Levels::of([levels[0]]);
+        let valid = valid_commands(commands, |others| {
+            others == levels
+                || others.iter().any(|&other| covered.contains(other) && settings.suffices(&peer, other).is_ok())
+        });
+        let verdict = self.authorize(&peer, levels).await;
+        let mut reply = Ad::builder();
+        reply.set("ReturnCode", if verdict.is_ok() { "AUTHORIZED" } else { "DENIED" }).set("Sid", session.id.as_str());
+        reply.set("User", peer.user()).set("ValidCommands", valid).set("TriedAuthentication", terms.authenticate);
+        if verdict.is_ok() {
+            self.incoming.insert(session.id.clone(), Arc::new(session));
+        }
+        stream.send(stream.message().ad(&reply.build())).await?;
+        verdict.map(|()| peer).map_err(|why| SecurityError::Denied { command, why })
+    }
+}
+
+pub(crate) fn valid_commands(commands: &impl Commands, is_valid: impl Fn(&[Level]) -> bool) -> String {
+    let valid = commands.all().into_iter().filter(|(_, levels)| is_valid(levels));
+    valid.map(|(command, _)| command.0.to_string()).collect::<Vec<_>>().join(",")
+}
+
+pub(crate) fn version_in(ad: &Ad) -> Version {
+    ad.string("RemoteVersion").and_then(|text| Version::parse(&text)).unwrap_or_default()
+}
+
+fn command_in(request: &Ad, name: &str) -> Result<Command, WireError> {
+    request.int(name).map(Command).ok_or(WireError::Missing("a command number"))
+}
+
+fn ping_reply(peer: &Peer, authorized: bool) -> Ad {
+    let mut reply = Ad::builder();
+    if let Some(token) = &peer.identity.token {
+        reply.set("AuthTokenSubject", token.text("sub")).set("AuthTokenIssuer", token.text("iss"));
+        reply.set("AuthTokenId", token.text("jti"));
+    }
+    reply.set("AuthorizationSucceeded", authorized).build()
+}

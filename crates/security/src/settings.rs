@@ -1,0 +1,202 @@
+//! The security knobs.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use eyrie_config::{BadKnob, Config};
+use eyrie_wire::Cipher;
+use nix::unistd::{Uid, User};
+
+use crate::access::List;
+use crate::keyring::Keyring;
+use crate::map::Map;
+use crate::method::{Fs, Method};
+use crate::policy::{Need, Policy};
+use crate::token::TokenRules;
+use crate::{Denied, Level};
+
+/// Reading these looks up the host names in `ALLOW_*` and `DENY_*`, so it may block.
+pub struct Settings {
+    levels: Vec<Rules>,
+    pub(crate) subsystem: String,
+    pub(crate) uid_domain: String,
+    pub(crate) keyring: Keyring,
+    pub(crate) tokens: TokenRules,
+    pub(crate) fs: Fs,
+    pub(crate) map: Map,
+    /// What AES sessions use over UDP.
+    pub(crate) udp_cipher: Cipher,
+    /// How much longer than its client a server keeps a session.
+    pub(crate) slop: i64,
+    pub(crate) remote_administration: bool,
+    warnings: Vec<String>,
+}
+
+pub(crate) struct Rules {
+    /// A level whose settings contradict each other refuses everyone; the others carry on.
+    policy: Result<Policy, String>,
+    pub(crate) allow: List,
+    pub(crate) deny: List,
+    pub(crate) timeout: Duration,
+}
+
+impl Settings {
+    pub fn read(config: &Config) -> Result<Self, BadKnob> {
+        let flag = |name, default| config.optional(name).map(|set| set.unwrap_or(default));
+        let mut reader = Reader {
+            config,
+            legacy: flag("LEGACY_ALLOW_SEMANTICS", false)?,
+            fips: flag("FIPS", false)?,
+            pool_alias: flag("USE_POOL_USERNAME_EQUIVALENT", true)?,
+            warnings: Vec::new(),
+        };
+        let levels = Level::ALL.into_iter().map(|level| reader.rules(level)).collect::<Result<_, _>>()?;
+        reader.warnings.sort();
+        reader.warnings.dedup();
+        Ok(Self {
+            levels,
+            subsystem: config.subsystem().into(),
+            uid_domain: config.text("UID_DOMAIN")?,
+            keyring: Keyring::read(config)?,
+            tokens: TokenRules::read(config)?,
+            fs: Fs {
+                folder: config.optional("FS_LOCAL_DIR")?.unwrap_or_else(|| PathBuf::from("/tmp")),
+                root_is: if flag("FS_ROOT_TO_CONDOR", true)? { condor_user(config)? } else { None },
+                must_bind: flag("SEC_FS_ENFORCE_CHANNEL_BINDING", false)?
+                    && config.is_set("SEC_FS_ENFORCE_CHANNEL_BINDING"),
+            },
+            map: Map::read(config)?,
+            udp_cipher: if reader.fips { Cipher::TripleDes } else { Cipher::Blowfish },
+            slop: config.integer("SEC_SESSION_DURATION_SLOP")?,
+            remote_administration: config.boolean("SEC_ENABLE_REMOTE_ADMINISTRATION")?,
+            warnings: reader.warnings,
+        })
+    }
+
+    /// Settings that were skipped, or that shut everyone out.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// The file of the signing key named `POOL`.
+    pub fn pool_key_file(&self) -> Option<&std::path::Path> {
+        self.keyring.pool_key.as_deref()
+    }
+
+    pub(crate) fn rules(&self, level: Level) -> &Rules {
+        &self.levels[level as usize]
+    }
+
+    pub(crate) fn policy(&self, level: Level) -> Result<&Policy, Denied> {
+        self.rules(level).policy.as_ref().map_err(|why| Denied::Misconfigured(why.clone()))
+    }
+}
+
+struct Reader<'a> {
+    config: &'a Config,
+    legacy: bool,
+    fips: bool,
+    pool_alias: bool,
+    warnings: Vec<String>,
+}
+
+impl Reader<'_> {
+    fn rules(&mut self, level: Level) -> Result<Rules, BadKnob> {
+        let policy = self.policy(level)?.consistent().map_err(|why| format!("SEC_{level}_* admits nobody: {why}"));
+        self.warnings.extend(policy.as_ref().err().cloned());
+        let timeout = self.number(level, "SEC_", "_AUTHENTICATION_TIMEOUT")?.filter(|seconds| *seconds > 0);
+        let timeout = Duration::from_secs(timeout.unwrap_or(20).min(3600).unsigned_abs());
+        Ok(Rules { policy, allow: self.list(level, "ALLOW_")?, deny: self.list(level, "DENY_")?, timeout })
+    }
+
+    fn policy(&mut self, level: Level) -> Result<Policy, BadKnob> {
+        let own_prefix = format!("SEC_{}_", self.config.subsystem());
+        let duration = self.number(level, &own_prefix, "_SESSION_DURATION")?;
+        let duration = duration.or(self.number(level, "SEC_", "_SESSION_DURATION")?);
+        let authentication = self.need(level, "_AUTHENTICATION", Need::Optional)?;
+        let mut ciphers = self.choices(level, "_CRYPTO_METHODS", "AES BLOWFISH 3DES", Cipher::parse)?;
+        ciphers.retain(|cipher| !self.fips || *cipher != Cipher::Blowfish);
+        Ok(Policy {
+            negotiation: self.need(level, "_NEGOTIATION", Need::Preferred)?,
+            authentication: if level == Level::Allow { authentication.min(Need::Optional) } else { authentication },
+            encryption: self.need(level, "_ENCRYPTION", Need::Optional)?,
+            integrity: self.need(level, "_INTEGRITY", Need::Optional)?,
+            methods: self.choices(level, "_AUTHENTICATION_METHODS", "FS IDTOKENS", Method::parse)?,
+            ciphers,
+            duration: duration.unwrap_or(if self.is_tool() { 60 } else { 86_400 }).clamp(0, i32::MAX.into()),
+            lease: self.number(level, "SEC_", "_SESSION_LEASE")?.unwrap_or(3600).clamp(0, i32::MAX.into()),
+        })
+    }
+
+    fn list(&mut self, level: Level, prefix: &str) -> Result<List, BadKnob> {
+        let own = format!("_{}", self.config.subsystem());
+        let knob = self.find(level, prefix, &[&own, ""])?.filter(|_| level == Level::Client || !self.is_tool());
+        let Some(knob) = knob else { return Ok(List::unset(format!("{prefix}{level}"))) };
+        let denies = prefix == "DENY_";
+        let (list, problems) = List::parse(&knob, &self.config.list(&knob)?, denies, self.pool_alias);
+        match problems.first() {
+            Some(problem) if denies => return Err(self.config.bad(&knob, problem)),
+            _ => self.warnings.extend(problems.iter().map(|problem| format!("{knob}: {problem}; it admits nobody"))),
+        }
+        Ok(list)
+    }
+
+    fn need(&self, level: Level, suffix: &str, default: Need) -> Result<Need, BadKnob> {
+        let Some(knob) = self.find(level, "SEC_", &[suffix])? else { return Ok(default) };
+        Need::parse(&self.config.text(&knob)?)
+            .ok_or_else(|| self.config.bad(&knob, "use REQUIRED, PREFERRED, OPTIONAL or NEVER"))
+    }
+
+    fn number(&self, level: Level, prefix: &str, suffix: &str) -> Result<Option<i64>, BadKnob> {
+        self.find(level, prefix, &[suffix])?.map(|knob| self.config.integer(&knob)).transpose()
+    }
+
+    fn choices<T: PartialEq>(
+        &mut self,
+        level: Level,
+        suffix: &str,
+        default: &str,
+        parse: fn(&str) -> Option<T>,
+    ) -> Result<Vec<T>, BadKnob> {
+        let Some(knob) = self.find(level, "SEC_", &[suffix])? else {
+            return Ok(default.split(' ').filter_map(parse).collect());
+        };
+        let mut choices = Vec::new();
+        for word in self.config.list(&knob)? {
+            match parse(&word) {
+                Some(choice) if !choices.contains(&choice) => choices.push(choice),
+                None if self.config.is_set(&knob) => {
+                    self.warnings.push(format!("{knob}: Eyrie does not have {word}, and will not offer or accept it"));
+                }
+                _ => {}
+            }
+        }
+        Ok(choices)
+    }
+
+    /// The first knob with a value, among this level's and those that it falls back to.
+    fn find(&self, level: Level, prefix: &str, suffixes: &[&str]) -> Result<Option<String>, BadKnob> {
+        let mut found = None;
+        // All are read, so that none is reported as unknown just because another overrides it.
+        for name in level.setting_names(self.legacy) {
+            for knob in suffixes.iter().map(|suffix| format!("{prefix}{name}{suffix}")) {
+                found = found.or(self.config.get(&knob)?.map(|_| knob));
+            }
+        }
+        Ok(found)
+    }
+
+    fn is_tool(&self) -> bool {
+        matches!(self.config.subsystem(), "TOOL" | "SUBMIT")
+    }
+}
+
+/// The account that stock daemons would run as.
+fn condor_user(config: &Config) -> Result<Option<String>, BadKnob> {
+    let ids = config.get("CONDOR_IDS")?.and_then(|ids| ids.split('.').next()?.parse().ok().map(Uid::from_raw));
+    let user = match Some(Uid::current()).filter(|uid| !uid.is_root()).or(ids) {
+        Some(uid) => User::from_uid(uid),
+        None => User::from_name("condor"),
+    };
+    Ok(user.ok().flatten().map(|user| user.name))
+}
