@@ -1,0 +1,179 @@
+//! `COLLECTOR_PERSISTENT_AD_LOG`, in HTCondor's own journal format, so that either program can take over the other's.
+//!
+//! A line is an operation: `101 key …` makes an ad, `102 key` deletes it, `103 key Name value` sets an attribute and
+//! `104 key Name` removes one. What lies between `105` and `106` counts only if the `106` is there.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use eyrie_classad::Ad;
+use eyrie_store::{Record, Snapshot};
+
+/// The file is rewritten once it has grown by this much, and by as much as it held.
+const SLACK: u64 = 1 << 20;
+
+pub(crate) struct Journal {
+    path: PathBuf,
+    /// Open for appending, with its length when it was last rewritten. `None` asks for a rewrite.
+    file: Option<(File, u64)>,
+    /// The ads as the file knows them.
+    saved: Snapshot,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum JournalError {
+    #[error("cannot use COLLECTOR_PERSISTENT_AD_LOG {}: {cause}", .path.display())]
+    Io { path: PathBuf, cause: io::Error },
+    #[error("COLLECTOR_PERSISTENT_AD_LOG {} is damaged at {place}; mend it, or move it away to start empty", .path.display())]
+    Damaged { path: PathBuf, place: String },
+}
+
+/// For each key, its lines by folded name.
+type Contents = BTreeMap<String, BTreeMap<String, String>>;
+
+impl Journal {
+    /// Also gives the ads that it holds.
+    pub(crate) fn open(path: &Path) -> Result<(Self, Vec<Ad>), JournalError> {
+        let journal = Self { path: path.into(), file: None, saved: Snapshot::default() };
+        let contents = match fs::metadata(path) {
+            Ok(file) if file.is_file() => journal.read()?,
+            Ok(_) => return Err(journal.failed(io::Error::other("it is not a plain file"))),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Contents::new(),
+            Err(cause) => return Err(journal.failed(cause)),
+        };
+        let mut ads: Vec<Ad> = Vec::new();
+        for (key, lines) in &contents {
+            let read = Ad::from_lines(&lines.values().map(String::as_str).collect::<Vec<_>>(), ads.last().as_slice());
+            ads.push(read.map_err(|why| journal.damaged(format!("{key}: {why}")))?.0);
+        }
+        Ok((journal, ads))
+    }
+
+    /// Brings the file up to date with those of `ads` that are to be kept.
+    pub(crate) fn follow(&mut self, ads: Snapshot, keep: impl Fn(&Record) -> bool) -> Result<(), JournalError> {
+        let is_short = |(file, was): &(File, u64)| file.metadata().is_ok_and(|now| now.len() < 2 * was + SLACK);
+        let written = match self.file.take().filter(is_short) {
+            Some((file, was)) => self.append(&file, &ads, keep).map(|()| (file, was)),
+            None => self.rewrite(&ads, keep),
+        };
+        (self.file, self.saved) = (Some(written.map_err(|cause| self.failed(cause))?), ads);
+        Ok(())
+    }
+
+    fn append(&self, mut file: &File, ads: &Snapshot, keep: impl Fn(&Record) -> bool) -> io::Result<()> {
+        let (mut gone, mut come) = (Vec::new(), Vec::new());
+        for [old, new] in ads.changes_since(&self.saved) {
+            old.filter(|old| keep(old)).map_or(Ok(()), |old| writeln!(gone, "102 {}", key(old)))?;
+            new.filter(|new| keep(new)).map_or(Ok(()), |new| write_ad(&mut come, new))?;
+        }
+        if gone.is_empty() && come.is_empty() {
+            return Ok(());
+        }
+        file.write_all(&[b"105 \n", &gone[..], &come, b"106 \n"].concat())?;
+        file.sync_data()
+    }
+
+    fn rewrite(&self, ads: &Snapshot, keep: impl Fn(&Record) -> bool) -> io::Result<(File, u64)> {
+        let draft = self.path.with_added_extension("tmp");
+        let mut out = BufWriter::new(File::create(&draft)?);
+        writeln!(out, "107 1 CreationTimestamp {}", eyrie_daemon::now())?;
+        ads.iter().filter(|record| keep(record)).try_for_each(|record| write_ad(&mut out, record))?;
+        let file = out.into_inner()?;
+        file.sync_data()?;
+        fs::rename(draft, &self.path)?;
+        file.metadata().map(|written| (file, written.len()))
+    }
+
+    fn read(&self) -> Result<Contents, JournalError> {
+        let mut file = BufReader::new(File::open(&self.path).map_err(|cause| self.failed(cause))?);
+        let (mut contents, mut pending, mut in_transaction) = (Contents::new(), Vec::new(), false);
+        for number in 1.. {
+            let mut line = Vec::new();
+            file.read_until(b'\n', &mut line).map_err(|cause| self.failed(cause))?;
+            // A last line without its end was cut off by a crash.
+            if !line.ends_with(b"\n") {
+                break;
+            }
+            match String::from_utf8_lossy(&line).trim() {
+                "105" => (pending, in_transaction) = (Vec::new(), true),
+                "106" => in_transaction = false,
+                line => pending.push((number, line.to_string())),
+            }
+            for (number, line) in pending.drain(..if in_transaction { 0 } else { pending.len() }) {
+                apply(&mut contents, &line).ok_or_else(|| self.damaged(format!("line {number}")))?;
+            }
+        }
+        Ok(contents)
+    }
+
+    fn failed(&self, cause: io::Error) -> JournalError {
+        JournalError::Io { path: self.path.clone(), cause }
+    }
+
+    fn damaged(&self, place: String) -> JournalError {
+        JournalError::Damaged { path: self.path.clone(), place }
+    }
+}
+
+fn apply(contents: &mut Contents, line: &str) -> Option<()> {
+    match line.splitn(4, ' ').collect::<Vec<_>>()[..] {
+        ["101", key, ..] => drop(contents.insert(key.into(), BTreeMap::new())),
+        ["102", key] => drop(contents.remove(key)),
+        ["103", key, name, value] => {
+            drop(contents.get_mut(key)?.insert(name.to_lowercase(), format!("{name} = {value}")))
+        }
+        ["104", key, name] => drop(contents.get_mut(key)?.remove(&name.to_lowercase())),
+        ["106" | "107" | "", ..] => {}
+        _ => return None,
+    }
+    Some(())
+}
+
+fn key(record: &Record) -> String {
+    format!("<{}>", record.key.replace(char::is_whitespace, ""))
+}
+
+fn write_ad(out: &mut impl Write, record: &Record) -> io::Result<()> {
+    let key = key(record);
+    writeln!(out, "101 {key} Machine Job")?;
+    for attribute in record.ad.iter().filter(|attribute| !attribute.name().as_str().contains(' ')) {
+        writeln!(out, "103 {key} {} {}", attribute.name(), attribute.text().replace('\n', " "))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use eyrie_store::{Kind, Store};
+
+    use super::*;
+
+    fn names(path: &Path) -> Vec<String> {
+        Journal::open(path).unwrap().1.iter().map(|ad| ad.string("Name").unwrap().into()).collect()
+    }
+
+    #[test]
+    fn it_follows_the_kept_ads_and_ignores_an_unfinished_write() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, store) = (folder.path().join("log"), Store::default());
+        let mut journal = Journal::open(&path).unwrap().0;
+        for (name, away) in [("a", true), ("b", false), ("c", true), ("a", false)] {
+            let ad = Ad::builder().set("Name", name).set("Away", away).set("Note", "two\n102 <c>").build();
+            let record = Record { key: name.into(), ad, secrets: Default::default(), private: None, expires: 0 };
+            store.put(&Kind::Slot, record).unwrap();
+            journal.follow(store.snapshot(&Kind::Slot), |record| record.ad.boolean("Away") == Some(true)).unwrap();
+        }
+        assert_eq!(names(&path), ["c"]);
+        journal.file.unwrap().0.write_all(b"105 \n102 <c>\n101 <d").unwrap();
+        assert_eq!(names(&path), ["c"]);
+    }
+
+    #[test]
+    fn a_damaged_file_is_named_with_its_line_and_left_alone() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "101 <a> Machine Job\r\nnonsense\n").unwrap();
+        assert!(Journal::open(file.path()).err().unwrap().to_string().contains("damaged at line 2"));
+    }
+}

@@ -1,0 +1,108 @@
+//! The collector role: it takes updates, answers queries and lets ads expire.
+
+mod commands;
+mod journal;
+mod offline;
+mod own_ad;
+mod query;
+mod removal;
+mod reply;
+mod settings;
+mod stamp;
+mod stats;
+mod update;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use eyrie_daemon::{Daemon, LocalCollector, now};
+use eyrie_security::Peer;
+use eyrie_store::Store;
+pub use journal::JournalError;
+use parking_lot::{Mutex, RwLock};
+pub use settings::Settings;
+use tokio::sync::Notify;
+use tracing::warn;
+
+pub struct Collector {
+    daemon: Arc<Daemon>,
+    store: Arc<Store>,
+    settings: RwLock<Arc<Settings>>,
+    reconfigured: Notify,
+    stats: Mutex<stats::Stats>,
+    /// Where offline and absent ads are kept through a restart.
+    journal: Option<Mutex<journal::Journal>>,
+}
+
+impl Collector {
+    pub fn start(daemon: Arc<Daemon>, store: Arc<Store>, settings: Settings) -> Result<Arc<Self>, JournalError> {
+        let opened = settings.journal.as_deref().map(journal::Journal::open).transpose()?;
+        let (journal, kept) = opened.unzip();
+        let collector = Arc::new(Self {
+            daemon,
+            store,
+            stats: Mutex::new(stats::Stats::new(now())),
+            settings: RwLock::new(Arc::new(settings)),
+            reconfigured: Notify::new(),
+            journal: journal.map(Mutex::new),
+        });
+        collector.restore(kept.unwrap_or_default());
+        commands::route(&collector);
+        collector.daemon.set_local_collector(Some(collector.local()));
+        collector.daemon.spawn(collector.clone().advertise_itself());
+        collector.daemon.spawn(collector.clone().keep_house());
+        Ok(collector)
+    }
+
+    pub fn reconfigure(&self, settings: Settings) {
+        if settings.journal != self.settings().journal {
+            warn!("the new COLLECTOR_PERSISTENT_AD_LOG takes effect at the next restart");
+        }
+        *self.settings.write() = Arc::new(settings);
+        self.reconfigured.notify_one();
+    }
+
+    pub async fn stop(self: &Arc<Self>) {
+        self.withdraw_itself();
+        self.off_thread(|collector| collector.save_offline_ads()).await;
+    }
+
+    /// The way in for the other daemons of this process.
+    pub fn local(self: &Arc<Self>) -> LocalCollector {
+        let socket = self.daemon.address().sockets().first().copied().unwrap_or(([127, 0, 0, 1], 0).into());
+        let (collector, peer) = (self.clone(), Peer::family(socket));
+        Arc::new(move |command, ad, secrets| match commands::Action::of(command) {
+            Some(commands::Action::Invalidate(kind)) => collector.invalidate(kind, ad),
+            _ => {
+                let update = update::Update { command, ad: ad.clone(), secrets: secrets.clone(), private: None };
+                collector
+                    .take(update, &peer)
+                    .unwrap_or_else(|why| warn!("{command} from this process was refused: {why}"));
+            }
+        })
+    }
+
+    async fn keep_house(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let chores = |collector: &Self| {
+                collector.expire(now());
+                collector.save_offline_ads();
+            };
+            self.off_thread(chores).await;
+        }
+    }
+
+    /// Runs work that may take long where it cannot delay a connection.
+    async fn off_thread<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> Option<T> {
+        let collector = self.clone();
+        tokio::task::spawn_blocking(move || work(&collector)).await.ok()
+    }
+
+    fn settings(&self) -> Arc<Settings> {
+        self.settings.read().clone()
+    }
+}

@@ -1,0 +1,115 @@
+//! The collector's ad about itself and its pool.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, AdBuilder};
+use eyrie_daemon::now;
+use eyrie_store::{Kind, Record, Snapshot};
+use eyrie_wire::Command;
+
+use crate::Collector;
+
+/// By `JobUniverse`, and last the sum.
+const UNIVERSES: [&str; 15] = [
+    "Unknown",
+    "Standard",
+    "Pipe",
+    "Linda",
+    "PVM",
+    "Vanilla",
+    "PVMD",
+    "Scheduler",
+    "MPI",
+    "Grid",
+    "Java",
+    "Parallel",
+    "Local",
+    "VM",
+    "All",
+];
+
+impl Collector {
+    pub(crate) async fn advertise_itself(self: Arc<Self>) {
+        let mut most_running = [0; UNIVERSES.len()];
+        loop {
+            let advertise = move |collector: &Self| {
+                let mut ad = collector.describe();
+                collector.count_the_pool(&mut ad, &mut most_running);
+                collector.daemon.advertise(Command::UPDATE_COLLECTOR_AD, ad.build());
+                most_running
+            };
+            most_running = self.off_thread(advertise).await.unwrap_or(most_running);
+            let (settings, name) = (self.settings(), self.name());
+            // Its own ad must not expire, however short the pool's lifetime for ads.
+            let pause =
+                settings.update_interval.min(std::time::Duration::from_millis(settings.lifetime.unsigned_abs() * 900));
+            let _ = tokio::time::timeout(pause, self.reconfigured.notified()).await;
+            if name != self.name() {
+                self.withdraw(&name);
+            }
+        }
+    }
+
+    pub(crate) fn withdraw_itself(&self) {
+        self.withdraw(&self.name());
+    }
+
+    /// The collector ads, its own brought up to the moment.
+    pub(crate) fn with_fresh_statistics(&self) -> Snapshot {
+        if let Some(old) = self.store.get(&Kind::Collector, &self.name()) {
+            let ad = old.ad.edit().merge(&self.describe().build()).build();
+            self.store.replace(&Kind::Collector, &old, Some(Record { ad, ..(*old).clone() }));
+        }
+        self.store.snapshot(&Kind::Collector)
+    }
+
+    fn withdraw(&self, name: &str) {
+        let query = Ad::builder().set("MyType", "Query").set("TargetType", "Collector").set("Name", name).build();
+        self.daemon.advertise(Command::INVALIDATE_COLLECTOR_ADS, query);
+    }
+
+    fn name(&self) -> String {
+        self.daemon.name(self.settings().name.as_deref())
+    }
+
+    fn describe(&self) -> AdBuilder {
+        let (mut ad, settings) = (self.daemon.describe(), self.settings());
+        ad.set("MyType", "Collector")
+            .set("Name", self.name())
+            .set("CollectorIpAddr", self.daemon.address().to_string());
+        ad.set("UpdateInterval", 24 * settings.update_interval.as_secs() as i64);
+        if let Some(admin) = &settings.admin {
+            ad.set("CondorAdmin", admin.as_str());
+        }
+        let (slots, submitters) = (self.store.count(&Kind::Slot), self.store.count(&Kind::Submitter));
+        let mut stats = self.stats.lock();
+        stats.gauge(&mut ad, "MachineAds", slots);
+        stats.gauge(&mut ad, "SubmitterAds", submitters);
+        stats.write(&mut ad, now(), settings.window);
+        ad
+    }
+
+    fn count_the_pool(&self, ad: &mut AdBuilder, most_running: &mut [i64; UNIVERSES.len()]) {
+        let (slots, submitters) = (self.store.snapshot(&Kind::Slot), self.store.snapshot(&Kind::Submitter));
+        for name in ["RunningJobs", "IdleJobs"] {
+            ad.set(name, submitters.iter().filter_map(|record| record.ad.int(name)).fold(0, i64::saturating_add));
+        }
+        let (mut states, mut running) = (HashMap::<_, i64>::new(), [0; UNIVERSES.len()]);
+        let [by_universe @ .., all] = &mut running;
+        for (slot, state) in slots.iter().filter_map(|record| Some((&record.ad, record.ad.string("State")?))) {
+            *states.entry(state).or_default() += 1;
+            if let Some(count) = slot.int("JobUniverse").and_then(|number| by_universe.get_mut(number as usize)) {
+                (*count, *all) = (*count + 1, *all + 1);
+            }
+        }
+        ad.set("HostsTotal", states.values().sum::<i64>());
+        for state in ["Claimed", "Unclaimed", "Owner"] {
+            ad.set(&format!("Hosts{state}"), states.get(state).copied().unwrap_or(0));
+        }
+        for ((universe, count), most) in UNIVERSES.iter().zip(running).zip(most_running) {
+            *most = count.max(*most);
+            ad.set(&format!("CurrentJobsRunning{universe}"), count).set(&format!("MaxJobsRunning{universe}"), *most);
+        }
+    }
+}

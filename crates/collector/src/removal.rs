@@ -1,0 +1,78 @@
+//! How ads leave: by invalidation, or by not being renewed.
+
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, Context, Name};
+use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_store::{Kind, Record};
+use tracing::{debug, warn};
+
+use crate::Collector;
+
+impl Collector {
+    /// A query ad in, nothing out. The connection stays open, since updates may follow on it.
+    pub(crate) async fn serve_invalidation(
+        self: Arc<Self>,
+        mut request: Request,
+        kind: Option<Kind>,
+    ) -> Result<Then, CommandError> {
+        match request.receive().await?.ad() {
+            Ok(query) if target(kind.clone(), &query).is_some_and(|kind| kind.key(&query).is_ok()) => {
+                self.invalidate(kind, &query)
+            }
+            Ok(query) => drop(self.off_thread(move |collector| collector.invalidate(kind, &query)).await),
+            Err(why) => warn!(peer = %request.peer().socket(), "{} ignored: {why}", request.command()),
+        }
+        Ok(request.keep_open())
+    }
+
+    /// If the query names one ad, that one goes, whatever its `Requirements` say. Otherwise all that meet them go.
+    pub(crate) fn invalidate(&self, kind: Option<Kind>, query: &Ad) {
+        let (settings, now) = (self.settings(), now());
+        let Some(kind) = target(kind, query).filter(|_| !settings.ignore_invalidations) else { return };
+        let leave = |record: &Arc<Record>| self.retire(&kind, record, settings.expire_invalidated.then_some(now));
+        if let Ok(key) = kind.key(query) {
+            self.store.get(&kind, &key).inspect(leave);
+        } else if let Some(requirements) = crate::query::expression(query, "Requirements") {
+            let matches = |record: &&Arc<Record>| requirements.eval(&Context::new(now).my(&record.ad)).is_true();
+            self.store.snapshot(&kind).iter().filter(matches).for_each(leave);
+        }
+    }
+
+    pub(crate) fn expire(&self, now: i64) {
+        for kind in self.store.kinds() {
+            for record in self.store.expired(&kind, now) {
+                debug!("the ad of {} expired", record.key);
+                self.retire(&kind, &record, Some(now));
+            }
+        }
+    }
+
+    pub(crate) fn remove_where(&self, kind: &Kind, is_unwanted: impl Fn(&Record) -> bool) {
+        self.store
+            .snapshot(kind)
+            .iter()
+            .filter(|record| is_unwanted(record))
+            .for_each(|record| self.retire(kind, record, None));
+    }
+
+    /// A slot that `expired` may stay on as absent.
+    fn retire(&self, kind: &Kind, record: &Arc<Record>, expired: Option<i64>) {
+        let absent = expired.filter(|_| *kind == Kind::Slot).and_then(|now| self.as_absent(record, now));
+        let has_stand_in = *kind == Kind::Slot && crate::stamp::daemon_ad_for_old_startd(&record.ad).is_some();
+        if self.store.replace(kind, record, absent) && has_stand_in {
+            self.store
+                .get(&Kind::StartDaemon, &record.key)
+                .inspect(|ad| _ = self.store.replace(&Kind::StartDaemon, ad, None));
+        }
+    }
+}
+
+fn target(kind: Option<Kind>, query: &Ad) -> Option<Kind> {
+    let named = query.string("TargetType");
+    match kind {
+        Some(Kind::Slot) if named.as_deref().map(Kind::named) == Some(Kind::StartDaemon) => Some(Kind::StartDaemon),
+        Some(kind) => Some(kind),
+        None => Some(Kind::Generic(Name::new(&named?))),
+    }
+}

@@ -1,0 +1,67 @@
+//! The collector's knobs.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use eyrie_classad::Expr;
+use eyrie_config::{BadKnob, Config};
+
+pub struct Settings {
+    pub(crate) name: Option<String>,
+    pub(crate) admin: Option<String>,
+    /// How long an ad outlives its last update, unless it sets `ClassAdLifetime` itself.
+    pub(crate) lifetime: i64,
+    pub(crate) update_interval: Duration,
+    /// Updates for which this is not true are refused.
+    pub(crate) admit: Option<Expr>,
+    /// Whether ads are stamped with `UpdatesTotal` and its kin.
+    pub(crate) count_updates: bool,
+    pub(crate) only_one_negotiator: bool,
+    pub(crate) ignore_invalidations: bool,
+    /// Whether an invalidated ad is treated as one that expired, and so may become absent.
+    pub(crate) expire_invalidated: bool,
+    /// Slots for which this is true stay, marked absent, when they expire.
+    pub(crate) absent: Option<Expr>,
+    pub(crate) absent_lifetime: i64,
+    pub(crate) offline_lifetime: i64,
+    pub(crate) journal: Option<PathBuf>,
+    /// How long a reader may take over each part of its answer.
+    pub(crate) query_timeout: Duration,
+    /// How long it may take over all of it.
+    pub(crate) query_deadline: Duration,
+    /// The span of the `Recent` statistics.
+    pub(crate) window: i64,
+}
+
+impl Settings {
+    pub fn read(config: &Config) -> Result<Self, BadKnob> {
+        let flag = |name, default| config.optional(name).map(|set| set.unwrap_or(default));
+        // For each of these, 0 asks for the fallback.
+        let seconds = |name, default, for_zero: i32| match config.optional::<i64>(name)?.unwrap_or(default) {
+            0 => Ok(for_zero.unsigned_abs()),
+            seconds @ 1.. => Ok(seconds.min(i32::MAX.into()) as u32),
+            _ => Err(config.bad(name, "it must not be negative")),
+        };
+        let duration =
+            |name, default, for_zero| seconds(name, default, for_zero).map(|n| Duration::from_secs(n.into()));
+        let forever = i32::MAX;
+        Ok(Self {
+            name: config.get("COLLECTOR_NAME")?,
+            admin: config.get("CONDOR_ADMIN")?,
+            lifetime: seconds("CLASSAD_LIFETIME", 900, forever)?.into(),
+            update_interval: duration("COLLECTOR_UPDATE_INTERVAL", 900, 900)?,
+            admit: config.optional("COLLECTOR_REQUIREMENTS")?,
+            count_updates: flag("COLLECTOR_DAEMON_STATS", true)?,
+            only_one_negotiator: flag("COLLECTOR_ALLOW_ONLY_ONE_NEGOTIATOR", false)?,
+            ignore_invalidations: flag("IGNORE_INVALIDATE", false)?,
+            expire_invalidated: flag("EXPIRE_INVALIDATED_ADS", false)?,
+            absent: config.optional("ABSENT_REQUIREMENTS")?,
+            absent_lifetime: seconds("ABSENT_EXPIRE_ADS_AFTER", 30 * 86_400, forever)?.into(),
+            offline_lifetime: seconds("OFFLINE_EXPIRE_ADS_AFTER", 0, forever)?.into(),
+            journal: config.optional("COLLECTOR_PERSISTENT_AD_LOG")?.or(config.optional("OFFLINE_LOG")?),
+            query_timeout: duration("QUERY_TIMEOUT", 60, 60)?,
+            query_deadline: duration("COLLECTOR_QUERY_MAX_WORKTIME", 0, 3600)?,
+            window: seconds("STATISTICS_WINDOW_SECONDS", 1200, 1200)?.into(),
+        })
+    }
+}

@@ -1,0 +1,175 @@
+//! The collector's counters, under the names that monitoring reads from stock.
+
+use std::collections::{HashMap, VecDeque};
+
+use eyrie_classad::AdBuilder;
+use eyrie_store::Kind;
+
+/// The recent window moves in this many steps.
+const STEPS: i64 = 5;
+/// Peers invent types, so only this many get counters of their own.
+const MAX_LABELS: usize = 100;
+
+pub(crate) struct Stats {
+    total: Period,
+    /// Oldest first.
+    recent: VecDeque<Period>,
+    active_queries: usize,
+    peak_queries: usize,
+    peaks: HashMap<&'static str, i64>,
+}
+
+#[derive(Default)]
+struct Period {
+    start: i64,
+    all: Updates,
+    by_kind: HashMap<Kind, Updates>,
+    dropped_queries: i64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Updates {
+    total: i64,
+    initial: i64,
+    lost: i64,
+    most_lost: i64,
+}
+
+impl Stats {
+    pub(crate) fn new(now: i64) -> Self {
+        let (total, recent, peaks) = (Period { start: now, ..Period::default() }, VecDeque::new(), HashMap::new());
+        Self { total, recent, active_queries: 0, peak_queries: 0, peaks }
+    }
+
+    /// `lost` is `None` for an update with nothing before it to count from.
+    pub(crate) fn count_update(&mut self, kind: &Kind, lost: Option<i64>, now: i64, window: i64) {
+        let (initial, lost) = (lost.is_none().into(), lost.unwrap_or(0));
+        let one = Updates { total: 1, initial, lost, most_lost: lost };
+        let has_label = self.total.by_kind.len() < MAX_LABELS || self.total.by_kind.contains_key(kind);
+        self.in_periods(now, window, |period| {
+            period.all = period.all.plus(one);
+            if has_label {
+                let counts = period.by_kind.entry(kind.clone()).or_default();
+                *counts = counts.plus(one);
+            }
+        });
+    }
+
+    /// False, and counted as dropped, if `limit` are active already.
+    pub(crate) fn begin_query(&mut self, limit: usize, now: i64, window: i64) -> bool {
+        if self.active_queries >= limit {
+            self.in_periods(now, window, |period| period.dropped_queries += 1);
+            return false;
+        }
+        self.active_queries += 1;
+        self.peak_queries = self.peak_queries.max(self.active_queries);
+        true
+    }
+
+    pub(crate) fn end_query(&mut self) {
+        self.active_queries -= 1;
+    }
+
+    /// Writes a figure that goes up and down, and the highest that it was when written.
+    pub(crate) fn gauge(&mut self, ad: &mut AdBuilder, name: &'static str, value: usize) {
+        let peak = self.peaks.entry(name).or_default();
+        *peak = (value as i64).max(*peak);
+        ad.set(name, value as i64).set(&format!("{name}Peak"), *peak);
+    }
+
+    pub(crate) fn write(&mut self, ad: &mut AdBuilder, now: i64, window: i64) {
+        self.in_periods(now, window, |_| {});
+        let lifetime = now - self.total.start;
+        ad.set("StatsLifetime", lifetime)
+            .set("RecentStatsLifetime", lifetime.min(window))
+            .set("StatsLastUpdateTime", now);
+        ad.set("ActiveQueryWorkers", self.active_queries as i64)
+            .set("ActiveQueryWorkersPeak", self.peak_queries as i64);
+        // A query starts at once or is dropped.
+        self.gauge(ad, "PendingQueries", 0);
+        for (prefix, periods) in [("", vec![&self.total]), ("Recent", self.recent.iter().collect())] {
+            let sum = |of: &dyn Fn(&Period) -> Option<Updates>| {
+                periods.iter().filter_map(|period| of(period)).fold(Updates::default(), Updates::plus)
+            };
+            let all = sum(&|period| Some(period.all));
+            all.write(ad, prefix, "");
+            ad.set(&format!("{prefix}UpdatesLostMax"), all.most_lost);
+            ad.set(&format!("{prefix}UpdatesLostRatio"), all.lost as f64 / all.total.max(1) as f64);
+            ad.set(
+                &format!("{prefix}DroppedQueries"),
+                periods.iter().map(|period| period.dropped_queries).sum::<i64>(),
+            );
+            for (kind, label) in self.total.by_kind.keys().filter_map(|kind| Some((kind, label(kind)?))) {
+                sum(&|period| period.by_kind.get(kind).copied()).write(ad, prefix, &format!("_{label}"));
+            }
+        }
+    }
+
+    fn in_periods(&mut self, now: i64, window: i64, count: impl Fn(&mut Period)) {
+        while self.recent.pop_front_if(|period| period.start + window <= now).is_some() {}
+        if self.recent.back().is_none_or(|period| period.start + (window / STEPS).max(1) <= now) {
+            self.recent.push_back(Period { start: now, ..Period::default() });
+        }
+        self.recent.back_mut().into_iter().chain([&mut self.total]).for_each(count);
+    }
+}
+
+impl Updates {
+    fn plus(self, other: Self) -> Self {
+        let (total, initial) = (self.total + other.total, self.initial + other.initial);
+        Self {
+            total,
+            initial,
+            lost: self.lost.saturating_add(other.lost),
+            most_lost: self.most_lost.max(other.most_lost),
+        }
+    }
+
+    fn write(self, ad: &mut AdBuilder, prefix: &str, suffix: &str) {
+        for (name, count) in [("Total", self.total), ("Initial", self.initial), ("Lost", self.lost)] {
+            ad.set(&format!("{prefix}Updates{name}{suffix}"), count);
+        }
+    }
+}
+
+/// `None` for an invented type that would not make an attribute name.
+fn label(kind: &Kind) -> Option<&str> {
+    let is_word =
+        |name: &&str| name.len() < 100 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    Some(match kind {
+        Kind::Slot => "Slot",
+        Kind::StartDaemon => "StartD",
+        Kind::Schedd => "Schedd",
+        Kind::Submitter => "Submittor",
+        Kind::Master => "Master",
+        Kind::Collector => "Collector",
+        Kind::Negotiator => "Negotiator",
+        Kind::Accounting => "Accounting",
+        Kind::Grid => "Grid",
+        Kind::License => "License",
+        Kind::Storage => "Storage",
+        Kind::Had => "HAD",
+        Kind::CheckpointServer => "CkptSrvr",
+        Kind::Generic(name) => Some(name.as_str()).filter(is_word)?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use eyrie_classad::Ad;
+
+    use super::*;
+
+    #[test]
+    fn recent_figures_forget_what_totals_keep() {
+        let (mut stats, mut ad) = (Stats::new(0), Ad::builder());
+        stats.count_update(&Kind::Slot, None, 0, 100);
+        stats.count_update(&Kind::Slot, Some(3), 90, 100);
+        stats.count_update(&Kind::named("not = a name"), Some(0), 90, 100);
+        stats.write(&mut ad, 120, 100);
+        let (ad, names) =
+            (ad.build(), ["UpdatesTotal", "RecentUpdatesTotal_Slot", "RecentUpdatesInitial", "UpdatesLost_Slot"]);
+        assert_eq!(names.map(|name| ad.int(name).unwrap()), [3, 1, 0, 3]);
+        assert!(!ad.to_string().contains("not = a name"));
+    }
+}

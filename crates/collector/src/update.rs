@@ -1,0 +1,199 @@
+//! Taking an ad in.
+
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, Context, Name, Secrets, split_line};
+use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_security::Peer;
+use eyrie_store::{Kind, PrivateAd, Record};
+use eyrie_wire::{Command, Message, WireError};
+use tracing::warn;
+
+use crate::commands::Action;
+use crate::{Collector, Settings, stamp};
+
+/// Reading a message this long would keep other connections waiting.
+const LARGE: usize = 512 << 10;
+/// A private ad's copies of these are never used: a query gets the slot's.
+pub(crate) const INHERITED: [&str; 4] = ["MyType", "Name", "MyAddress", "LastHeardFrom"];
+
+pub(crate) struct Update {
+    pub(crate) command: Command,
+    pub(crate) ad: Ad,
+    pub(crate) secrets: Secrets,
+    pub(crate) private: Option<PrivateAd>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("the ad named {name} is malformed: {cause}")]
+    Malformed { name: String, cause: WireError },
+    #[error("the ad needs {0}")]
+    Nameless(&'static str),
+    #[error("COLLECTOR_REQUIREMENTS is not true for {0:?}")]
+    Requirements(String),
+    #[error("MyAddress and {1} of {0:?} differ, which COLLECTOR_REQUIREMENTS forbids")]
+    TwoAddresses(String, &'static str),
+    #[error("{0:?} is another user's submitter ad")]
+    NotOwn(String),
+    #[error("there is no slot {0:?} to merge into")]
+    NothingToMerge(String),
+    #[error(transparent)]
+    Full(#[from] eyrie_store::Full),
+}
+
+impl Collector {
+    /// An ad in, and after a slot perhaps its private ad; nothing out, except for the command that asks to be
+    /// acknowledged. A bad ad costs only itself, so the connection stays for the next.
+    pub(crate) async fn serve_update(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        let (message, command, peer) = (request.receive().await?, request.command(), request.peer().clone());
+        let is_large = message.remaining() > LARGE;
+        let work = move |collector: &Self| {
+            let taken = collector.read(command, message).and_then(|update| collector.take(update, &peer));
+            taken.map_err(|why| warn!(peer = %peer.socket(), user = peer.user(), "{command} ignored: {why}")).is_ok()
+        };
+        let taken = if is_large { self.off_thread(work).await == Some(true) } else { work(&self) };
+        if command != Command::UPDATE_STARTD_AD_WITH_ACK {
+            return Ok(request.keep_open());
+        }
+        if taken {
+            let stream = request.stream()?;
+            stream.send(stream.message().int(1)).await?;
+        }
+        Ok(Then::Close)
+    }
+
+    fn read(&self, command: Command, mut message: Message) -> Result<Update, Refusal> {
+        let malformed =
+            |name: Option<&str>, cause| Refusal::Malformed { name: name.unwrap_or("nothing").into(), cause };
+        let lines = message.ad_lines().map_err(|cause| malformed(None, cause))?;
+        // Only a guess at who this is, to find the stored ads that it can share storage with.
+        let [my_type, name, address] = peek(&lines, ["MyType =", "Name =", "MyAddress ="]);
+        let unquoted = |text| str::trim_matches(text, '"');
+        let kind = kind_of(command, my_type.map(unquoted));
+        let previous = kind.as_ref().zip(name).and_then(|(kind, name)| self.store.get(kind, unquoted(name)));
+        let sibling = kind.and_then(|kind| self.store.latest_from(&kind, address.unwrap_or("")));
+        let relatives: Vec<_> = previous.iter().chain(&sibling).map(|record| &record.ad).collect();
+        let (ad, secrets) = Ad::from_lines(&lines, &relatives).map_err(|cause| malformed(name, cause.into()))?;
+
+        let has_private = command == Command::UPDATE_STARTD_AD && !message.is_finished();
+        let private = has_private.then(|| read_private(&mut message)).transpose();
+        let private = private.map_err(|cause| malformed(ad.attribute("Name").map(|name| name.text()), cause))?;
+        Ok(Update { command, ad, secrets, private })
+    }
+
+    pub(crate) fn take(&self, update: Update, peer: &Peer) -> Result<(), Refusal> {
+        let (Update { command, ad, secrets, private }, settings, now) = (update, self.settings(), now());
+        let kind = kind_of(command, ad.string("MyType").as_deref()).ok_or(Refusal::Nameless("MyType"))?;
+        let key = kind.key(&ad).map_err(Refusal::Nameless)?;
+        if command == Command::UPDATE_OWN_SUBMITTOR_AD && !is_own(&ad, peer) {
+            return Err(Refusal::NotOwn(key));
+        }
+        let mut stamped = ad.edit();
+        stamp::sender(&mut stamped, peer);
+        if command == Command::MERGE_STARTD_AD {
+            admit(&settings, &kind, &key, &stamped.build(), now)?;
+            return self.merge(key, &ad, &secrets);
+        }
+        let previous = self.store.get(&kind, &key);
+        let sequence = stamp::Sequence::between(previous.as_ref().map(|record| &record.ad), &ad);
+        if settings.count_updates {
+            sequence.write(&mut stamped);
+        }
+        if ad.attribute("LastHeardFrom").is_none() {
+            stamped.set("LastHeardFrom", now);
+        }
+        if command == Command::UPDATE_STARTD_AD_WITH_ACK && self.journal.is_some() && ad.boolean("Offline").is_none() {
+            crate::offline::mark_offline(&mut stamped, settings.offline_lifetime, now);
+        }
+        let ad = stamped.build();
+        admit(&settings, &kind, &key, &ad, now)?;
+
+        if kind == Kind::Negotiator && settings.only_one_negotiator {
+            self.remove_where(&kind, |record| *record.key != *key);
+        }
+        let expires = expiry(&ad, &settings, now);
+        if kind == Kind::Slot
+            && let Some(ad) = stamp::daemon_ad_for_old_startd(&ad)
+        {
+            let record = Record { key: key.as_str().into(), ad, secrets: secrets.clone(), private: None, expires };
+            self.store.put(&Kind::StartDaemon, record)?;
+        }
+        // A forwarder may leave out the private ad of a claimed slot.
+        let private = private.or_else(|| previous.as_ref()?.private.clone());
+        self.store.put(&kind, Record { key: key.into(), ad, secrets, private, expires })?;
+        self.stats.lock().count_update(&kind, sequence.lost(), now, settings.window);
+        Ok(())
+    }
+
+    fn merge(&self, key: String, changes: &Ad, secrets: &Secrets) -> Result<(), Refusal> {
+        let mut changes = changes.edit();
+        let kept = ["MyType", "TargetType", "AuthenticatedIdentity", "AuthenticationMethod"];
+        let changes = kept.into_iter().fold(&mut changes, |changes, name| changes.remove(name)).build();
+        while let Some(old) = self.store.get(&Kind::Slot, &key) {
+            let ad = old.ad.edit().merge(&changes).build();
+            let (expires, secrets) = (expiry(&ad, &self.settings(), now()), old.secrets.merged(secrets));
+            if self.store.replace(&Kind::Slot, &old, Some(Record { ad, secrets, expires, ..(*old).clone() })) {
+                return Ok(());
+            }
+        }
+        Err(Refusal::NothingToMerge(key))
+    }
+}
+
+pub(crate) fn expiry(ad: &Ad, settings: &Settings, now: i64) -> i64 {
+    ad.int("LastHeardFrom").unwrap_or(now).saturating_add(ad.int("ClassAdLifetime").unwrap_or(settings.lifetime))
+}
+
+fn kind_of(command: Command, my_type: Option<&str>) -> Option<Kind> {
+    match Action::of(command)? {
+        Action::Update(Some(Kind::Slot))
+            if command != Command::MERGE_STARTD_AD
+                && my_type.is_some_and(|name| name.eq_ignore_ascii_case("StartD")) =>
+        {
+            Some(Kind::StartDaemon)
+        }
+        Action::Update(kind) => kind.or_else(|| Some(Kind::Generic(Name::new(my_type?)))),
+        _ => None,
+    }
+}
+
+/// The text of the first line with each of these beginnings.
+fn peek<'a, const N: usize>(lines: &[&'a str], starts: [&str; N]) -> [Option<&'a str>; N] {
+    starts.map(|start| lines.iter().find_map(|line| line.strip_prefix(start)).map(str::trim_ascii))
+}
+
+fn read_private(message: &mut Message) -> Result<PrivateAd, WireError> {
+    let mut lines = message.ad_lines()?;
+    let is_inherited = |name: &str| INHERITED.iter().any(|inherited| inherited.eq_ignore_ascii_case(name));
+    lines.retain(|line| !split_line(line).is_some_and(|(name, _)| is_inherited(name)));
+    let (rest, secrets) = Ad::from_lines(&lines, &[])?;
+    let has_rest = rest.iter().next().is_some();
+    Ok(PrivateAd { rest: has_rest.then_some(rest), secrets })
+}
+
+/// A submitter is named `group.user@domain`.
+fn is_own(ad: &Ad, peer: &Peer) -> bool {
+    let name = ad.string("Name").unwrap_or_default();
+    let owner = name.split('@').next().and_then(|name| name.rsplit('.').next());
+    peer.method().is_some() && !peer.user().ends_with("@unmapped") && owner == peer.user().split('@').next()
+}
+
+fn admit(settings: &Settings, kind: &Kind, key: &str, ad: &Ad, now: i64) -> Result<(), Refusal> {
+    let Some(requirements) = &settings.admit else { return Ok(()) };
+    // The expression may test either address, so both must be the same.
+    let other = match kind {
+        Kind::Slot | Kind::StartDaemon => "StartdIpAddr",
+        Kind::Schedd | Kind::Submitter => "ScheddIpAddr",
+        Kind::Master => "MasterIpAddr",
+        Kind::Negotiator => "NegotiatorIpAddr",
+        Kind::Collector => "CollectorIpAddr",
+        _ => "MyAddress",
+    };
+    if ad.string(other).is_some_and(|address| Some(address) != ad.string("MyAddress")) {
+        return Err(Refusal::TwoAddresses(key.into(), other));
+    }
+    let nothing = Ad::default();
+    let admitted = requirements.eval(&Context::new(now).my(&nothing).target(ad)).is_true();
+    if admitted { Ok(()) } else { Err(Refusal::Requirements(key.into())) }
+}
