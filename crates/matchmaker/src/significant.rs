@@ -1,0 +1,105 @@
+//! The job attributes that matching may read. Schedds group their jobs by these, and send nothing else.
+
+use eyrie_classad::{Ad, Expr, Name, Side};
+use foldhash::{HashMap, HashSet};
+
+use crate::{Policy, Standing};
+
+const MOST_NAMES: usize = 4096;
+const LONGEST_NAME: usize = 256;
+
+/// Names that slots refer to without having them, but that are the negotiator's or a running job's to supply.
+const NOT_FROM_JOBS: [&str; 26] = [
+    "CurrentTime",
+    "DSlotId",
+    "DynamicSlot",
+    "JobCurrentStartDate",
+    "JobState",
+    "KFlops",
+    "LastHeardFrom",
+    "MachineLastMatchTime",
+    "MachineMatchCount",
+    "Mips",
+    "Offline",
+    "PartitionableSlot",
+    "PelicanPluginVersion",
+    "RemoteGroupResourcesInUse",
+    "RemoteOwner",
+    "RemoteUser",
+    "RemoteUserFloor",
+    "RemoteUserPrio",
+    "RemoteUserResourcesInUse",
+    "SlotID",
+    "SlotWeight",
+    "SubmitterGroupResourcesInUse",
+    "SubmitterUserPrio",
+    "SubmitterUserResourcesInUse",
+    "SubmittorPrio",
+    "TotalJobRunTime",
+];
+
+pub struct Significant<'a> {
+    policy: &'a Policy,
+    found: HashSet<Name>,
+    /// For each expression, by address: its unscoped names that every slot so far has had. Slots share expressions.
+    undecided: HashMap<*const Expr, Vec<Name>>,
+}
+
+impl<'a> Significant<'a> {
+    pub fn new(policy: &'a Policy) -> Self {
+        Self { policy, found: HashSet::default(), undecided: HashMap::default() }
+    }
+
+    pub fn add(&mut self, slot: &'a Ad, standing: &Standing) {
+        if *standing == Standing::Free {
+            // A job's Requirements can lead to any attribute of the slot. Lists hold only data, and are long.
+            let attributes = slot.iter().filter(|attribute| !attribute.text().starts_with('{'));
+            let ranks = self.policy.pre_job_rank.iter().chain(&self.policy.post_job_rank);
+            attributes.filter_map(|attribute| attribute.expr()).chain(ranks).for_each(|expr| self.scan(expr, slot));
+        } else if slot.boolean("DynamicSlot") != Some(true) {
+            // A schedd fits further jobs to the slots that it holds. A dynamic slot has its parent's policy.
+            self.scan_requirements(slot);
+        }
+    }
+
+    /// In alphabetical order.
+    pub fn into_names(self) -> Vec<Name> {
+        let from_jobs = |name: &Name| !NOT_FROM_JOBS.iter().any(|other| name.is(other));
+        let mut names: Vec<_> = self.found.into_iter().filter(from_jobs).collect();
+        names.sort_by_cached_key(|name| name.as_str().to_ascii_lowercase());
+        names
+    }
+
+    fn scan_requirements(&mut self, slot: &'a Ad) {
+        let mut pending: Vec<_> = slot.attribute("Requirements").into_iter().collect();
+        let mut seen = HashSet::default();
+        while let Some(attribute) = pending.pop() {
+            if let Some(expr) = attribute.expr().filter(|_| seen.insert(attribute.name())) {
+                self.scan(expr, slot);
+                pending.extend(attribute.own_references().iter().filter_map(|name| slot.get(name)));
+            }
+        }
+    }
+
+    fn scan(&mut self, expr: &'a Expr, slot: &Ad) {
+        let found = &mut self.found;
+        let undecided = self.undecided.entry(expr).or_insert_with(|| {
+            let mut unscoped = HashSet::default();
+            expr.references(&mut |side, name| match side {
+                Side::Target => note(found, name),
+                Side::Unscoped => _ = unscoped.insert(name.clone()),
+                Side::My => {}
+            });
+            unscoped.into_iter().collect()
+        });
+        undecided.extract_if(.., |name| slot.get(name).is_none()).for_each(|name| note(found, &name));
+    }
+}
+
+/// Leaves out what could not stand in a comma-separated list, or would swell it without bound.
+fn note(found: &mut HashSet<Name>, name: &Name) {
+    let is_plain = name.as_str().bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    if is_plain && name.as_str().len() <= LONGEST_NAME && found.len() < MOST_NAMES {
+        found.insert(name.clone());
+    }
+}
