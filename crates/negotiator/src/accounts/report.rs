@@ -1,0 +1,71 @@
+//! Accounts as the ads that `condor_userprio` reads.
+
+use eyrie_classad::{Ad, AdBuilder, MAX_ATTRIBUTES, Value};
+
+use super::{Account, Accounts, Factors};
+
+/// The accounting group of everybody who is in no other. Tools list users under it.
+pub(crate) const ROOT_GROUP: &str = "<none>";
+
+impl Accounts {
+    /// The root group, and then every user.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        [ROOT_GROUP].into_iter().chain(self.users.keys().map(String::as_str))
+    }
+
+    pub(crate) fn ad(&self, name: &str, factors: &Factors, negotiator: &str) -> Option<Ad> {
+        let mut ad = Ad::builder();
+        ad.set("MyType", "Accounting").set("NegotiatorName", negotiator).set("LastUpdate", self.updated);
+        self.describe(&mut ad, name, factors, "").map(|()| ad.build())
+    }
+
+    /// The older form of the listing: one ad, with `Name1`, `Priority1`, `Name2` and so on.
+    pub(crate) fn numbered(&self, factors: &Factors) -> Ad {
+        const MOST_ATTRIBUTES_EACH: usize = 16;
+        let (mut ad, mut count) = (Ad::builder(), 0_i64);
+        for name in self.names().take(MAX_ATTRIBUTES / MOST_ATTRIBUTES_EACH - 1) {
+            count += 1;
+            self.describe(&mut ad, name, factors, &count.to_string());
+        }
+        ad.set("LastUpdate", self.updated).set("NumSubmittors", count).build()
+    }
+
+    fn describe(&self, ad: &mut AdBuilder, name: &str, factors: &Factors, suffix: &str) -> Option<()> {
+        let account = if name == ROOT_GROUP { self.total() } else { *self.users.get(name)? };
+        let factor = account.factor.unwrap_or_else(|| factors.of(name));
+        for (attribute, value) in [
+            ("Name", name.into()),
+            ("IsAccountingGroup", (name == ROOT_GROUP).into()),
+            ("AccountingGroup", ROOT_GROUP.into()),
+            ("Priority", (account.priority * factor).into()),
+            ("PriorityFactor", factor.into()),
+            ("Ceiling", (-1).into()),
+            ("Floor", 0.into()),
+            ("ResourcesUsed", account.held.slots.into()),
+            ("WeightedResourcesUsed", account.held.weight.into()),
+            ("AccumulatedUsage", account.slot_seconds.into()),
+            ("WeightedAccumulatedUsage", account.weight_seconds.into()),
+            ("BeginUsageTime", account.first_use.into()),
+            ("LastUsageTime", account.last_use.into()),
+            ("SubmitterShare", account.share.0.into()),
+            ("SubmitterLimit", Value::Real(account.share.1)),
+        ] {
+            ad.set(&format!("{attribute}{suffix}"), value);
+        }
+        Some(())
+    }
+
+    fn total(&self) -> Account {
+        let mut total = Account::NEW;
+        for account in self.users.values() {
+            total.held.slots += account.held.slots;
+            total.held.weight += account.held.weight;
+            total.slot_seconds += account.slot_seconds;
+            total.weight_seconds += account.weight_seconds;
+            total.last_use = total.last_use.max(account.last_use);
+        }
+        total.first_use =
+            self.users.values().map(|account| account.first_use).filter(|&time| time > 0).min().unwrap_or(0);
+        total
+    }
+}

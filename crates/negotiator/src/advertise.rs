@@ -1,0 +1,61 @@
+//! The negotiator's own ads at the collectors.
+
+use eyrie_classad::{Ad, AdBuilder, Expr, Value};
+use eyrie_wire::Command;
+
+use crate::Negotiator;
+use crate::accounts::ROOT_GROUP;
+
+impl Negotiator {
+    pub(crate) async fn keep_advertising(&self) {
+        loop {
+            self.daemon.advertise(Command::UPDATE_NEGOTIATOR_AD, self.ad());
+            _ = tokio::time::timeout(self.settings().update_interval, self.announce.notified()).await;
+        }
+    }
+
+    pub(crate) fn ad(&self) -> Ad {
+        let mut ad = self.daemon.describe();
+        ad.set("MyType", "Negotiator").set("Name", self.name.as_str());
+        ad.set("NegotiatorIpAddr", self.daemon.address().to_string());
+        self.history.lock().describe(&mut ad);
+        ad.build()
+    }
+
+    /// Sends the accounting ads of these users, and withdraws those of the ones that have no account.
+    pub(crate) fn advertise_accounts<'a>(&self, users: impl IntoIterator<Item = &'a str>) {
+        let settings = self.settings();
+        if !settings.advertise_accounting {
+            return;
+        }
+        for user in users.into_iter().chain([ROOT_GROUP]) {
+            let ad = self.accounts.lock().ad(user, &settings.factors, &self.name);
+            match ad {
+                Some(ad) => self.daemon.advertise(Command::UPDATE_ACCOUNTING_AD, ad),
+                None => {
+                    let mut query = invalidation("Accounting", "Name", user);
+                    query.set("Name", user).set("NegotiatorName", self.name.as_str());
+                    self.daemon.advertise(Command::INVALIDATE_ACCOUNTING_ADS, query.build());
+                }
+            }
+        }
+    }
+
+    pub(crate) fn withdraw(&self) {
+        let accounts = invalidation("Accounting", "NegotiatorName", &self.name).build();
+        self.daemon.advertise(Command::INVALIDATE_ACCOUNTING_ADS, accounts);
+        let own = invalidation("Negotiator", "Name", &self.name).set("Name", self.name.as_str()).build();
+        self.daemon.advertise(Command::INVALIDATE_NEGOTIATOR_ADS, own);
+    }
+}
+
+/// Selects the ads of a type in which `attribute` is `value`.
+fn invalidation(kind: &str, attribute: &str, value: &str) -> AdBuilder {
+    let mut query = Ad::builder();
+    query.set("MyType", "Query").set("TargetType", kind);
+    match Expr::parse(&format!("{attribute} =?= {}", Value::from(value))) {
+        Ok(requirements) => query.set_expr("Requirements", &requirements),
+        Err(_) => query.set("Requirements", false),
+    };
+    query
+}

@@ -1,0 +1,141 @@
+//! The messages between the negotiator and a schedd.
+//!
+//! Each submitter gets two rounds on the schedd's connection: one in which all its requests are read, and a later
+//! one in which it is told the outcome. The schedd is free to do other work in between.
+
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use eyrie_classad::Ad;
+use eyrie_matchmaker::{Reason, Request};
+use eyrie_store::Record;
+use eyrie_wire::{Command, Outgoing, Stream, WireError};
+
+use crate::accounts::ROOT_GROUP;
+use crate::survey::claim_id;
+
+/// About 400 kB of real slot ads.
+const MESSAGES_PER_WRITE: usize = 16;
+
+/// What opens a round.
+pub(crate) struct Greeting<'a> {
+    pub(crate) user: &'a str,
+    pub(crate) tag: &'a str,
+    pub(crate) significant: &'a str,
+    pub(crate) negotiator: &'a str,
+}
+
+/// How much of one submitter's list is kept.
+#[derive(Clone, Copy)]
+pub(crate) struct Ration {
+    pub(crate) requests: usize,
+    pub(crate) bytes: usize,
+}
+
+/// The answer to a request, which is given by its ad.
+pub(crate) enum Verdict {
+    Match(Ad, Arc<Record>),
+    Rejection(Ad, Reason),
+}
+
+impl Greeting<'_> {
+    /// A connection that was dialled for this round has already named the command.
+    pub(crate) async fn send(&self, stream: &mut Stream, is_first: bool) -> Result<(), WireError> {
+        let mut ad = Ad::builder();
+        ad.set("Owner", self.user).set("SubmitterTag", self.tag);
+        ad.set("AutoClusterAttrs", self.significant).set("NegotiatorName", self.negotiator);
+        let mut message = stream.message();
+        if !is_first {
+            message.command(Command::NEGOTIATE);
+        }
+        stream.send(message.ad(&ad.build())).await
+    }
+}
+
+/// Reads the submitter's requests, and ends the round.
+///
+/// They are asked for in one go, because the schedd applies its own limits on matches afresh to each list.
+pub(crate) async fn fetch(stream: &mut Stream, ration: Ration) -> Result<Vec<Request>, WireError> {
+    stream.send(stream.message().command(Command::SEND_RESOURCE_REQUEST_LIST).int(ration.requests as i64)).await?;
+    let (mut requests, mut bytes) = (Vec::<Request>::new(), 0);
+    for received in 0..ration.requests {
+        let mut message = stream.receive().await?;
+        match message.command()? {
+            Command::JOB_INFO => bytes += message.remaining(),
+            // After an empty list, and only then, the schedd has ended the round by itself.
+            Command::NO_MORE_JOBS if received == 0 => return Ok(requests),
+            Command::NO_MORE_JOBS => break,
+            _ => return Err(WireError::Malformed("neither a request nor the end of the list")),
+        }
+        if bytes <= ration.bytes {
+            match request(&message.ad_lines()?, requests.last()) {
+                Ok(request) => requests.push(request),
+                Err(why) => tracing::warn!("skipping a job that a schedd sent: {why}"),
+            }
+        }
+    }
+    if bytes > ration.bytes {
+        tracing::warn!(
+            "a submitter's requests exceed {} bytes, so only the first {} are considered; REMOVE_SIGNIFICANT_ATTRIBUTES \
+             can make them fewer",
+            ration.bytes,
+            requests.len()
+        );
+    }
+    stream.send(stream.message().command(Command::END_NEGOTIATE)).await?;
+    Ok(requests)
+}
+
+/// Sends the verdicts, and ends the round. Those left in `verdicts` after an error were never sent.
+pub(crate) async fn deliver(stream: &mut Stream, verdicts: &mut Vec<Verdict>) -> Result<(), WireError> {
+    while !verdicts.is_empty() {
+        let batch = verdicts.drain(..verdicts.len().min(MESSAGES_PER_WRITE));
+        let mut messages: Vec<_> = batch.map(|verdict| verdict.encode(stream.message())).collect();
+        stream.send_all(&mut messages).await?;
+    }
+    stream.send(stream.message().command(Command::END_NEGOTIATE)).await
+}
+
+fn request(lines: &[&str], previous: Option<&Request>) -> Result<Request, String> {
+    let relative = previous.map(|previous| &previous.ad);
+    let (ad, _) = Ad::from_lines(lines, relative.as_slice()).map_err(|error| error.to_string())?;
+    if ad.int("ClusterId").is_none() || ad.int("ProcId").is_none() {
+        return Err("it has no ClusterId and ProcId".into());
+    }
+    let count = ad.int("_condor_RESOURCE_COUNT").unwrap_or(1).clamp(1, 1 << 31) as usize;
+    Ok(Request { ad, count })
+}
+
+impl Verdict {
+    fn encode(&self, mut message: Outgoing) -> Outgoing {
+        let (Self::Match(job, _) | Self::Rejection(job, _)) = self;
+        let [cluster, process, shape] =
+            ["ClusterId", "ProcId", "AutoClusterId"].map(|name| job.int(name).unwrap_or(-1));
+        match self {
+            Self::Match(_, slot) => {
+                // An `Ad` cannot hold a private attribute, so the claim id is the only secret that leaves here.
+                let mut ad = slot.ad.edit();
+                ad.set("_condor_RESOURCE_CLUSTER", cluster).set("_condor_RESOURCE_PROC", process);
+                ad.set("RemoteNegotiatingGroup", ROOT_GROUP).remove("RemoteGroup");
+                // The schedd reuses a claim only for jobs with the same limits.
+                match job.string("ConcurrencyLimits") {
+                    Some(limits) => ad.set("MatchedConcurrencyLimits", limits.to_ascii_lowercase()),
+                    None => ad.remove("MatchedConcurrencyLimits"),
+                };
+                message.command(Command::PERMISSION_AND_AD).secret(&claim_id(slot).unwrap_or_default()).ad(&ad.build());
+            }
+            Self::Rejection(_, reason) => {
+                let reason = match reason {
+                    Reason::NoMatch => "no match found",
+                    Reason::SubmitterLimit => "submitter limit exceeded",
+                };
+                message
+                    .command(Command::REJECTED_WITH_REASON)
+                    .string(&format!("{reason} |{shape}|{cluster}.{process}|"));
+            }
+        }
+        message
+    }
+}

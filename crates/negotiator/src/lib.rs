@@ -1,0 +1,135 @@
+//! The negotiator role.
+//!
+//! Each `cycle` reads the `pool`, makes a `survey` of it, asks the `schedds` for their requests, has the matchmaker
+//! plan, and delivers the plan. The `accounts` carry usage from cycle to cycle, and `commands` show and edit them.
+
+mod accounts;
+mod advertise;
+mod commands;
+mod conversation;
+mod cycle;
+mod pacing;
+mod pool;
+mod schedds;
+mod settings;
+mod statistics;
+mod survey;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+pub use accounts::AccountsError;
+use accounts::{Accounts, AccountsFile};
+use eyrie_daemon::Daemon;
+use eyrie_store::Store;
+use parking_lot::{Mutex, RwLock};
+pub use settings::Settings;
+use statistics::History;
+use tokio::sync::{Notify, watch};
+
+pub struct Negotiator {
+    daemon: Arc<Daemon>,
+    /// The collector's ads, if it runs in this process.
+    store: Option<Arc<Store>>,
+    name: String,
+    settings: RwLock<Arc<Settings>>,
+    accounts: Mutex<Accounts>,
+    /// Held while the disk is written, so never on an I/O thread.
+    file: Mutex<AccountsFile>,
+    history: Mutex<History>,
+    /// Somebody has asked for a cycle since the last one began.
+    cycle_wanted: AtomicBool,
+    /// The time of the next cycle may have changed.
+    wake: Notify,
+    /// The negotiator ad should be sent now.
+    announce: Notify,
+    stopping: watch::Sender<bool>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("the negotiator cannot start: {0}")]
+    Accounts(#[from] AccountsError),
+}
+
+impl Negotiator {
+    /// Without a `store`, each cycle downloads the pool from the collector.
+    pub fn start(daemon: Arc<Daemon>, store: Option<Arc<Store>>, settings: Settings) -> Result<Arc<Self>, StartError> {
+        let (file, accounts) = AccountsFile::open(&settings.accounts_file)?;
+        let (stopping, mut stopped) = watch::channel(false);
+        let negotiator = Arc::new(Self {
+            name: daemon.name(settings.name.as_deref()),
+            daemon,
+            store,
+            settings: RwLock::new(settings.into()),
+            accounts: Mutex::new(accounts),
+            file: Mutex::new(file),
+            history: Mutex::default(),
+            cycle_wanted: AtomicBool::new(false),
+            wake: Notify::new(),
+            announce: Notify::new(),
+            stopping,
+        });
+        commands::route(&negotiator);
+        let running = negotiator.clone();
+        negotiator.daemon.spawn(async move {
+            tokio::select! {
+                _ = stopped.changed() => {}
+                () = running.keep_advertising() => {}
+                () = cycle::run_forever(running.clone()) => {}
+            }
+        });
+        Ok(negotiator)
+    }
+
+    /// Takes effect with the next cycle. The name and the accounts file change only with a restart.
+    pub fn reconfigure(&self, settings: Settings) {
+        let old = self.settings();
+        if (&old.name, &old.accounts_file) != (&settings.name, &settings.accounts_file) {
+            tracing::warn!("a new NEGOTIATOR_NAME or EYRIE_ACCOUNTS_FILE takes effect only after a restart");
+        }
+        *self.settings.write() = settings.into();
+        self.wake.notify_one();
+        self.announce.notify_one();
+    }
+
+    /// Abandons any cycle, saves the accounts and withdraws the negotiator's ads.
+    pub async fn stop(self: &Arc<Self>) {
+        self.stopping.send_replace(true);
+        self.stopping.closed().await;
+        if let Err(error) = self.save().await {
+            tracing::error!("{error}");
+        }
+        self.withdraw();
+    }
+
+    fn settings(&self) -> Arc<Settings> {
+        self.settings.read().clone()
+    }
+
+    fn want_cycle(&self) {
+        self.cycle_wanted.store(true, Ordering::Relaxed);
+        self.wake.notify_one();
+    }
+
+    /// Returns once the accounts, as they are now, are durable.
+    async fn save(self: &Arc<Self>) -> Result<(), AccountsError> {
+        self.off_thread(|negotiator| {
+            let mut file = negotiator.file.lock();
+            let accounts = negotiator.accounts.lock().clone();
+            file.save(accounts)
+        })
+        .await
+    }
+
+    /// Runs what computes at length, or waits for the disk, away from the I/O threads.
+    async fn off_thread<T: Send + 'static>(self: &Arc<Self>, work: impl FnOnce(&Self) -> T + Send + 'static) -> T {
+        let negotiator = self.clone();
+        match tokio::task::spawn_blocking(move || work(&negotiator)).await.map_err(|error| error.try_into_panic()) {
+            Ok(done) => done,
+            Err(Ok(panic)) => std::panic::resume_unwind(panic),
+            // The runtime is shutting down, and is about to drop the caller.
+            Err(Err(_)) => std::future::pending().await,
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! The conversations under way. Each is a task of its own and may outlast its cycle, so no schedd holds up another.
+
+use std::sync::Arc;
+
+use eyrie_daemon::DialError;
+use eyrie_matchmaker::Request;
+use eyrie_security::ClaimId;
+use eyrie_store::Record;
+use eyrie_wire::{Address, BadAddress, Command, Stream, WireError};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout_at};
+
+use crate::conversation::{self, Greeting, Ration, Verdict};
+use crate::survey::{Schedd, Waiting};
+use crate::{Negotiator, Settings};
+
+const LONGEST_REQUEST: usize = 1 << 20;
+
+#[derive(Default)]
+pub(crate) struct Schedds {
+    tasks: JoinSet<Event>,
+    busy: foldhash::HashMap<tokio::task::Id, Schedd>,
+}
+
+pub(crate) enum Event {
+    Answered(Box<Answer>),
+    /// With the matches that could not be sent.
+    Delivered(Vec<Arc<Record>>),
+}
+
+/// A schedd's requests, and the line on which it expects the outcome.
+pub(crate) struct Answer {
+    pub(crate) line: Line,
+    /// `None` where the conversation failed.
+    pub(crate) submitters: Vec<(Waiting, Option<Vec<Request>>)>,
+}
+
+/// A connection to one schedd, for one cycle. A restarted schedd therefore needs no care.
+pub(crate) struct Line {
+    pub(crate) schedd: Schedd,
+    negotiator: Arc<Negotiator>,
+    settings: Arc<Settings>,
+    significant: Arc<str>,
+    /// Between rounds. A round that fails takes it along.
+    stream: Option<Stream>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error("its ScheddIpAddr is unusable: {0}")]
+    Address(#[from] BadAddress),
+    #[error(transparent)]
+    Dial(#[from] DialError),
+    #[error("the schedd hung up; its log says why (does its ALLOW_NEGOTIATOR admit this host?)")]
+    HungUp,
+    #[error(transparent)]
+    Wire(WireError),
+    #[error("the schedd took longer than NEGOTIATOR_MAX_TIME_PER_SCHEDD")]
+    OutOfTime,
+}
+
+impl Schedds {
+    pub(crate) fn busy(&self) -> impl ExactSizeIterator<Item = &Schedd> {
+        self.busy.values()
+    }
+
+    pub(crate) fn ask(&mut self, line: Line, submitters: Vec<Waiting>, ration: Ration) {
+        self.spawn(line.schedd.clone(), line.ask(submitters, ration));
+    }
+
+    pub(crate) fn tell(&mut self, line: Line, verdicts: Vec<(Waiting, Vec<Verdict>)>) {
+        self.spawn(line.schedd.clone(), line.tell(verdicts));
+    }
+
+    /// The next conversation to end, with no event if it panicked. Waits for ever if there is none. Safe to cancel.
+    pub(crate) async fn next(&mut self) -> (Schedd, Option<Event>) {
+        while let Some(ended) = self.tasks.join_next_with_id().await {
+            let (id, event) = ended.map_or_else(|error| (error.id(), None), |(id, event)| (id, Some(event)));
+            if let Some(schedd) = self.busy.remove(&id) {
+                return (schedd, event);
+            }
+        }
+        std::future::pending().await
+    }
+
+    fn spawn(&mut self, schedd: Schedd, task: impl Future<Output = Event> + Send + 'static) {
+        self.busy.insert(self.tasks.spawn(task).id(), schedd);
+    }
+}
+
+impl Line {
+    pub(crate) fn new(schedd: Schedd, negotiator: &Arc<Negotiator>, significant: Arc<str>) -> Self {
+        Self { schedd, negotiator: negotiator.clone(), settings: negotiator.settings(), significant, stream: None }
+    }
+
+    async fn ask(mut self, waiting: Vec<Waiting>, ration: Ration) -> Event {
+        let deadline = Instant::now() + self.settings.time_per_schedd;
+        let mut submitters: Vec<_> = waiting.into_iter().map(|submitter| (submitter, None)).collect();
+        for (submitter, requests) in &mut submitters {
+            let round = async {
+                let mut stream = self.open(submitter).await?;
+                *requests = Some(conversation::fetch(&mut stream, ration).await?);
+                Ok(stream)
+            };
+            let outcome = timeout_at(deadline, round).await;
+            if !self.close(submitter, outcome.unwrap_or(Err(Failure::OutOfTime))) {
+                break;
+            }
+        }
+        Event::Answered(Answer { line: self, submitters }.into())
+    }
+
+    async fn tell(mut self, mut verdicts: Vec<(Waiting, Vec<Verdict>)>) -> Event {
+        let deadline = Instant::now() + self.settings.time_per_schedd;
+        for (submitter, verdicts) in verdicts.iter_mut().filter(|(_, verdicts)| !verdicts.is_empty()) {
+            let round = async {
+                let mut stream = self.open(submitter).await?;
+                conversation::deliver(&mut stream, verdicts).await?;
+                Ok(stream)
+            };
+            let outcome = timeout_at(deadline, round).await;
+            if !self.close(submitter, outcome.unwrap_or(Err(Failure::OutOfTime))) {
+                break;
+            }
+        }
+        let slot = |verdict| if let Verdict::Match(_, slot) = verdict { Some(slot) } else { None };
+        Event::Delivered(verdicts.into_iter().flat_map(|(_, unsent)| unsent).filter_map(slot).collect())
+    }
+
+    /// Begins a round.
+    async fn open(&mut self, submitter: &Waiting) -> Result<Stream, Failure> {
+        let (mut stream, is_first) = match self.stream.take() {
+            Some(stream) => (stream, false),
+            None => {
+                let capability = submitter.record.secrets.expose("Capability").filter(|_| self.settings.match_password);
+                let session = capability.and_then(|capability| ClaimId::parse(&capability));
+                let address = Address::parse(&self.schedd.address)?;
+                (self.negotiator.daemon.dial(&address, Command::NEGOTIATE, session.as_ref()).await?, true)
+            }
+        };
+        stream.set_timeout(self.settings.timeout);
+        stream.set_limit(LONGEST_REQUEST);
+        let (user, tag) = (&submitter.user, &self.schedd.tag);
+        let greeting = Greeting { user, tag, significant: &self.significant, negotiator: &self.negotiator.name };
+        greeting.send(&mut stream, is_first).await?;
+        Ok(stream)
+    }
+
+    /// Ends a round, and says whether the schedd's other submitters are worth trying.
+    fn close(&mut self, submitter: &Waiting, outcome: Result<Stream, Failure>) -> bool {
+        match outcome {
+            Ok(stream) => {
+                self.stream = Some(stream);
+                true
+            }
+            Err(failure) => {
+                tracing::warn!(peer = %self.schedd.address, "cannot negotiate for {}: {failure}", submitter.user);
+                // A schedd hangs up on a submitter that it no longer knows, and one user's job can be too long.
+                matches!(failure, Failure::HungUp | Failure::Wire(WireError::TooLong(_) | WireError::Ad(_)))
+            }
+        }
+    }
+}
+
+impl From<WireError> for Failure {
+    fn from(error: WireError) -> Self {
+        use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
+        match error {
+            WireError::Closed => Self::HungUp,
+            WireError::Io(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => Self::HungUp,
+            error => Self::Wire(error),
+        }
+    }
+}

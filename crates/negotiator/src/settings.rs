@@ -1,0 +1,132 @@
+//! Every knob that the negotiator honours.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use eyrie_classad::Name;
+use eyrie_config::{BadKnob, Config};
+use eyrie_matchmaker::Policy;
+use pcre2::bytes::{Regex, RegexBuilder};
+
+use crate::accounts::{Factors, WORST};
+use crate::pacing::Pacing;
+
+pub struct Settings {
+    pub(crate) name: Option<String>,
+    pub(crate) pacing: Pacing,
+    pub(crate) policy: Policy,
+    /// How long a schedd may take over one message.
+    pub(crate) timeout: Duration,
+    /// How long a schedd may take to send all its requests, and again to take all its matches.
+    pub(crate) time_per_schedd: Duration,
+    /// Whether to use the session that a submitter ad offers.
+    pub(crate) match_password: bool,
+    pub(crate) insignificant: Insignificant,
+    pub(crate) accounts_file: PathBuf,
+    pub(crate) half_life: Duration,
+    pub(crate) factors: Factors,
+    pub(crate) update_interval: Duration,
+    pub(crate) update_after_cycle: bool,
+    pub(crate) advertise_accounting: bool,
+    /// How many cycles the negotiator ad describes.
+    pub(crate) history_length: usize,
+}
+
+/// Job attributes by which schedds should not tell jobs apart, although slots refer to them.
+pub(crate) struct Insignificant {
+    names: Vec<String>,
+    pattern: Option<Regex>,
+}
+
+impl Settings {
+    pub fn read(config: &Config) -> Result<Self, BadKnob> {
+        let spool = || config.path("SPOOL").map(|spool| spool.join("Accounts.sqlite"));
+        Ok(Self {
+            name: config.optional("NEGOTIATOR_NAME")?.or(config.local_name().map(String::from)),
+            pacing: Pacing {
+                interval: period(config, "NEGOTIATOR_INTERVAL")?,
+                min_interval: config.seconds("NEGOTIATOR_MIN_INTERVAL")?,
+                delay: config.optional("NEGOTIATOR_CYCLE_DELAY")?.unwrap_or(Duration::from_secs(20)),
+            },
+            policy: Policy {
+                pre_job_rank: config.optional("NEGOTIATOR_PRE_JOB_RANK")?,
+                post_job_rank: config.optional("NEGOTIATOR_POST_JOB_RANK")?,
+                slot_weight: config.optional("SLOT_WEIGHT")?,
+                ignore_weights: !config.boolean("NEGOTIATOR_USE_SLOT_WEIGHTS")?,
+                time_per_submitter: Some(period(config, "NEGOTIATOR_MAX_TIME_PER_SUBMITTER")?),
+                time_per_round: Some(period(config, "NEGOTIATOR_MAX_TIME_PER_CYCLE")?),
+            },
+            timeout: period(config, "NEGOTIATOR_TIMEOUT")?,
+            time_per_schedd: period(config, "NEGOTIATOR_MAX_TIME_PER_SCHEDD")?,
+            match_password: config.boolean("SEC_ENABLE_MATCH_PASSWORD_AUTHENTICATION")?,
+            insignificant: Insignificant {
+                names: config.list("REMOVE_SIGNIFICANT_ATTRIBUTES")?,
+                pattern: pattern(config, "REMOVE_SIGNIFICANT_ATTRIBUTES_REGEX")?,
+            },
+            accounts_file: config.optional("EYRIE_ACCOUNTS_FILE")?.map_or_else(spool, Ok)?,
+            half_life: Duration::from_secs_f64(positive(config, "PRIORITY_HALFLIFE")?),
+            factors: Factors {
+                default: positive(config, "DEFAULT_PRIO_FACTOR")?,
+                nice: positive(config, "NICE_USER_PRIO_FACTOR")?,
+                remote: positive(config, "REMOTE_PRIO_FACTOR")?,
+                local_domain: config.optional("ACCOUNTANT_LOCAL_DOMAIN")?,
+            },
+            update_interval: period(config, "NEGOTIATOR_UPDATE_INTERVAL")?,
+            update_after_cycle: config.boolean("NEGOTIATOR_UPDATE_AFTER_CYCLE")?,
+            advertise_accounting: config.optional("NEGOTIATOR_ADVERTISE_ACCOUNTING")?.unwrap_or(true),
+            history_length: config.integer("NEGOTIATION_CYCLE_STATS_LENGTH")?.clamp(0, 100) as usize,
+        })
+    }
+}
+
+impl Insignificant {
+    pub(crate) fn contains(&self, name: &Name) -> bool {
+        let matches = |pattern: &Regex| pattern.is_match(name.as_str().as_bytes()).unwrap_or(false);
+        self.names.iter().any(|listed| name.is(listed)) || self.pattern.as_ref().is_some_and(matches)
+    }
+}
+
+fn period(config: &Config, name: &str) -> Result<Duration, BadKnob> {
+    let period = config.seconds(name)?;
+    if period.is_zero() { Err(config.bad(name, "expected at least 1 second")) } else { Ok(period) }
+}
+
+fn positive(config: &Config, name: &str) -> Result<f64, BadKnob> {
+    let number = config.real(name)?;
+    if (1e-6..=WORST).contains(&number) {
+        Ok(number)
+    } else {
+        Err(config.bad(name, "expected a number from 1e-6 to 1e18"))
+    }
+}
+
+fn pattern(config: &Config, name: &str) -> Result<Option<Regex>, BadKnob> {
+    let compile = |text: String| RegexBuilder::new().caseless(true).build(&text);
+    config.optional(name)?.map(compile).transpose().map_err(|error| config.bad(name, error))
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use eyrie_config::Source;
+
+    use super::*;
+
+    pub(crate) fn settings(text: &str) -> Result<Settings, BadKnob> {
+        Settings::read(&Config::load(&Source::text(&format!("SPOOL = /spool\n{text}")), "NEGOTIATOR", None).unwrap())
+    }
+
+    #[test]
+    fn values_that_would_break_the_arithmetic_are_refused_by_name() {
+        assert_eq!(settings("").unwrap().accounts_file, PathBuf::from("/spool/Accounts.sqlite"));
+        for (name, value) in [
+            ("PRIORITY_HALFLIFE", "0"),
+            ("DEFAULT_PRIO_FACTOR", "-1"),
+            ("NEGOTIATOR_INTERVAL", "0"),
+            ("NEGOTIATOR_PRE_JOB_RANK", "1 +"),
+            ("REMOVE_SIGNIFICANT_ATTRIBUTES_REGEX", "("),
+        ] {
+            let error = settings(&format!("{name} = {value}")).err().unwrap().to_string();
+            assert!(error.starts_with(name), "{error}");
+        }
+    }
+}
