@@ -84,12 +84,12 @@ impl Ad {
         shared.chain(own.filter_map(|(at, name)| Some(Attribute { name, cell: cells.get(at)? })))
     }
 
-    /// Evaluates an attribute with no other ad and no clock. Use a [`Context`] where those matter.
+    /// Evaluates an attribute with no other ad, no clock and little effort. Use a [`Context`] where those matter.
     pub fn value(&self, name: &str) -> Value<'_> {
         match self.attribute(name).map(|attribute| (attribute.name, attribute.binding())) {
             None => Value::Undefined,
             Some((_, Binding::Value(value))) => value,
-            Some((name, Binding::Expr(_))) => Context::new(0).my(self).attribute(name),
+            Some((name, Binding::Expr(_))) => Context::brief().my(self).attribute(name),
         }
     }
 

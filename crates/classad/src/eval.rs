@@ -35,12 +35,18 @@ pub struct Context<'a> {
     now: i64,
     my: &'a dyn Scope,
     target: Option<&'a dyn Scope>,
+    steps: usize,
 }
 
 impl<'a> Context<'a> {
     /// `now` is in Unix seconds.
     pub fn new(now: i64) -> Self {
-        Self { now, my: &Empty, target: None }
+        Self { now, my: &Empty, target: None, steps: crate::limits::STEPS }
+    }
+
+    /// For reading a field on a thread that others wait for.
+    pub(crate) fn brief() -> Self {
+        Self { steps: crate::limits::BRIEF_STEPS, ..Self::new(0) }
     }
 
     #[must_use]
@@ -63,7 +69,7 @@ impl<'a> Context<'a> {
     }
 
     pub(crate) fn run(&self, evaluate: impl FnOnce(&Evaluator<'_, 'a>) -> Value<'a>) -> Value<'a> {
-        let budget = Budget::new();
+        let budget = Budget::new(self.steps);
         let value = evaluate(&Evaluator {
             context: self,
             budget: &budget,

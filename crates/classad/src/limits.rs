@@ -18,6 +18,8 @@ pub(crate) const RECORD_DEPTH: u32 = NESTING / BRACKET;
 
 /// The work of one evaluation. Text is paid for by its length, so this bounds memory as well as time.
 pub(crate) const STEPS: usize = 10_000_000;
+/// The work of reading one of an ad's own fields, such as its `Name`.
+pub(crate) const BRIEF_STEPS: usize = 20_000;
 pub(crate) const BYTES_PER_STEP: usize = 8;
 /// Entering an attribute looks through those already entered, for a cycle.
 pub(crate) const CALLERS_PER_STEP: usize = 8;

@@ -62,6 +62,10 @@ impl Daemon {
         ad
     }
 
+    pub fn start_time(&self) -> i64 {
+        self.monitor.started
+    }
+
     /// The `Name` for its ad, given the value of a knob such as `MASTER_NAME`.
     pub fn name(&self, configured: Option<&str>) -> String {
         let general = self.general();

@@ -18,7 +18,7 @@ use crate::{Daemon, Network};
 pub struct Port {
     number: u16,
     residents: Arc<Residents>,
-    _listeners: JoinSet<()>,
+    listeners: JoinSet<()>,
 }
 
 /// The daemons behind a port, by shared-port name. The one named "" gets whatever names no other.
@@ -53,7 +53,7 @@ impl Port {
                 listeners.spawn(crate::udp::serve(bound, residents.clone()));
             }
         }
-        Ok(Self { number, residents, _listeners: listeners })
+        Ok(Self { number, residents, listeners })
     }
 
     pub fn number(&self) -> u16 {
@@ -63,6 +63,15 @@ impl Port {
     /// Leads connections for `sock` to a daemon. With "", also datagrams and connections that name nobody.
     pub fn attach(&self, sock: &str, daemon: &Arc<Daemon>) {
         self.residents.0.write().insert(sock.into(), daemon.clone());
+    }
+
+    pub fn is_vacant(&self) -> bool {
+        self.residents.0.read().is_empty()
+    }
+
+    /// Returns once the number is free again.
+    pub async fn close(mut self) {
+        self.listeners.shutdown().await;
     }
 
     pub fn detach(&self, daemon: &Arc<Daemon>) {

@@ -48,10 +48,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     for warning in config.warnings() {
         note(format_args!("warning: {warning}"));
     }
-    match report(&config, &args, &mut BufWriter::new(io::stdout().lock())) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(ExitCode::SUCCESS),
-        status => Ok(status?.into()),
-    }
+    Ok(report(&config, &args, &mut BufWriter::new(io::stdout().lock()))?.into())
 }
 
 fn report(config: &Config, args: &Args, out: &mut impl Write) -> io::Result<u8> {

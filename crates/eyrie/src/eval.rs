@@ -51,10 +51,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         Some(text) => text.lines().collect(),
         None => args.expressions.iter().map(String::as_str).collect(),
     };
-    match report(&sources, &context, &args, &mut BufWriter::new(io::stdout().lock())) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(ExitCode::SUCCESS),
-        status => Ok(status?),
-    }
+    Ok(report(&sources, &context, &args, &mut BufWriter::new(io::stdout().lock()))?)
 }
 
 fn report(sources: &[&str], context: &Context<'_>, args: &Args, out: &mut impl Write) -> io::Result<ExitCode> {

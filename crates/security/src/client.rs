@@ -9,7 +9,7 @@ use eyrie_wire::{Address, Command, Key, Outgoing, Protection, Stream, VERSION, s
 use crate::crypto::{KeyExchange, nonce};
 use crate::method::{Attempt, Server};
 use crate::peer::{Identity, Proof};
-use crate::policy::{Need, Policy, items};
+use crate::policy::{Need, Policy, items, plain_ad};
 use crate::server::version_in;
 use crate::session::Session;
 use crate::{ClaimId, Level, Peer, Security, SecurityError, Settings};
@@ -111,7 +111,7 @@ impl Security {
         let command = on_behalf_of.unwrap_or(command);
         let decision = match stream.receive().await {
             Err(eyrie_wire::WireError::Closed) => return Err(SecurityError::HungUp(command)),
-            message => message?.ad()?,
+            message => plain_ad(&mut message?)?,
         };
         let terms = policy.accept(&decision)?;
         let list = |name| items(&decision.string(name).unwrap_or_default()).map(String::from).collect();
@@ -130,7 +130,7 @@ impl Security {
         let session = Session::agreed(&terms, key, settings.udp_cipher, identity, attempt.peer_version);
         let peer = protect(stream, to, &session, session.protection(session.keys.first()))?;
 
-        let verdict = stream.receive().await?.ad()?;
+        let verdict = plain_ad(&mut stream.receive().await?)?;
         let text = |name| verdict.string(name).unwrap_or_default();
         if !matches!(&*text("ReturnCode"), "AUTHORIZED" | "") {
             return Err(SecurityError::Unwelcome { command, user: text("User").into() });
@@ -151,7 +151,7 @@ async fn resume(
 ) -> Result<Peer, SecurityError> {
     let request = resume_request(to, command, session, session.keys.first())?.set("ResumeResponse", true).build();
     stream.send(stream.message().command(Command::DC_AUTHENTICATE).ad(&request)).await?;
-    let reply = stream.receive().await?.ad()?;
+    let reply = plain_ad(&mut stream.receive().await?)?;
     if reply.string("ReturnCode").as_deref() != Some("AUTHORIZED") {
         return Err(SecurityError::UnknownSession);
     }

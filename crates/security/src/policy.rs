@@ -1,7 +1,7 @@
 //! What each end wants of a connection, and what the two then agree on.
 
 use eyrie_classad::{Ad, AdBuilder};
-use eyrie_wire::Cipher;
+use eyrie_wire::{Cipher, Message, WireError};
 
 use crate::SecurityError;
 use crate::method::Method;
@@ -199,6 +199,20 @@ impl Terms {
             ad.set("AuthRequired", false);
         }
     }
+}
+
+/// An ad of the handshake. It comes from a stranger, so nothing in it is evaluated.
+pub(crate) fn plain_ad(message: &mut Message) -> Result<Ad, WireError> {
+    let lines = message.ad_lines()?;
+    if lines.len() > 100 || lines.iter().any(|line| line.len() > 32 << 10) {
+        return Err(WireError::Malformed("a security ad of over 100 attributes, or one of over 32 KiB"));
+    }
+    let (ad, _) = Ad::from_lines(&lines, &[])?;
+    let mut plain = ad.edit();
+    for attribute in ad.iter().filter(|attribute| attribute.expr().is_some()) {
+        plain.remove(attribute.name().as_str());
+    }
+    Ok(plain.build())
 }
 
 pub(crate) fn is_yes(ad: &Ad, name: &str) -> bool {

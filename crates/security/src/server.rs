@@ -10,7 +10,7 @@ use crate::crypto::{KeyExchange, nonce, random_hex};
 use crate::level::Levels;
 use crate::method::Attempt;
 use crate::peer::Identity;
-use crate::policy::{ciphers_in, is_yes};
+use crate::policy::{ciphers_in, is_yes, plain_ad};
 use crate::session::Session;
 use crate::{Level, Peer, Security, SecurityError};
 
@@ -51,7 +51,7 @@ impl Security {
         if command != Command::DC_AUTHENTICATE {
             return self.admit(command, Peer::stranger(from), Some(first), commands).await.map(Some);
         }
-        let request = first.ad()?;
+        let request = plain_ad(&mut first)?;
         drop(first);
         let command = command_in(&request, "Command")?;
         let is_inquiry = [Command::DC_AUTHENTICATE, Command::DC_SEC_QUERY].contains(&command);
@@ -88,7 +88,7 @@ impl Security {
         if command != Command::DC_AUTHENTICATE {
             return self.admit(command, Peer::stranger(from), Some(message), commands).await;
         }
-        let request = message.ad()?;
+        let request = plain_ad(&mut message)?;
         let session = find(&request.string("Sid").unwrap_or_default())?;
         // Session ids travel in the clear, so only the session's key shows that this is its owner.
         let is_proved = keyed.is_some_and(|keyed| Arc::ptr_eq(&keyed, &session));

@@ -12,8 +12,8 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub(super) fn new() -> Self {
-        Self { steps: Cell::new(limits::STEPS), depth: Cell::new(0) }
+    pub(super) fn new(steps: usize) -> Self {
+        Self { steps: Cell::new(steps), depth: Cell::new(0) }
     }
 
     pub(crate) fn is_spent(&self) -> bool {

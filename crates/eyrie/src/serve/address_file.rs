@@ -1,0 +1,30 @@
+//! The file by which tools on the same host find a daemon.
+
+use std::fs;
+use std::path::PathBuf;
+
+use eyrie_wire::{Address, PLATFORM, VERSION};
+use tracing::warn;
+
+/// Removed when dropped, so that nobody dials a daemon that is gone.
+pub(super) struct AddressFile(PathBuf);
+
+impl AddressFile {
+    pub(super) fn write(path: PathBuf, address: &Address) -> Option<Self> {
+        let draft = path.with_added_extension("new");
+        let written =
+            fs::write(&draft, format!("{address}\n{VERSION}\n{PLATFORM}\n")).and_then(|()| fs::rename(draft, &path));
+        written
+            .inspect_err(|why| {
+                warn!("cannot write {}: {why}; tools on this host will ask the collector", path.display())
+            })
+            .ok()?;
+        Some(Self(path))
+    }
+}
+
+impl Drop for AddressFile {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
