@@ -128,6 +128,10 @@ impl Accounts {
     }
 
     pub(crate) fn edit(&mut self, name: &str, edit: Edit, now: i64) -> Result<(), Refused> {
+        // Before the first cycle the clock is not running, and that cycle would age the edit by decades.
+        if self.updated == 0 {
+            self.updated = now;
+        }
         let at_least = |value: f64, least| if value <= WORST { Ok(value.max(least)) } else { Err(Refused::Value) };
         match edit {
             Edit::Factor(factor) => self.open(name)?.factor = Some(at_least(factor, LEAST_FACTOR)?),

@@ -101,18 +101,23 @@ pub(crate) async fn deliver(stream: &mut Stream, verdicts: &mut Vec<Verdict>) ->
 fn request(lines: &[&str], previous: Option<&Request>) -> Result<Request, String> {
     let relative = previous.map(|previous| &previous.ad);
     let (ad, _) = Ad::from_lines(lines, relative.as_slice()).map_err(|error| error.to_string())?;
-    if ad.int("ClusterId").is_none() || ad.int("ProcId").is_none() {
+    if number(&ad, "ClusterId").is_none() || number(&ad, "ProcId").is_none() {
         return Err("it has no ClusterId and ProcId".into());
     }
-    let count = ad.int("_condor_RESOURCE_COUNT").unwrap_or(1).clamp(1, 1 << 31) as usize;
+    let count = number(&ad, "_condor_RESOURCE_COUNT").unwrap_or(1).clamp(1, 1 << 31) as usize;
     Ok(Request { ad, count })
+}
+
+/// Takes only a literal: this runs on an I/O thread, where nothing that a peer wrote is evaluated.
+fn number(job: &Ad, name: &str) -> Option<i64> {
+    job.attribute(name)?.text().parse().ok()
 }
 
 impl Verdict {
     fn encode(&self, mut message: Outgoing) -> Outgoing {
         let (Self::Match(job, _) | Self::Rejection(job, _)) = self;
         let [cluster, process, shape] =
-            ["ClusterId", "ProcId", "AutoClusterId"].map(|name| job.int(name).unwrap_or(-1));
+            ["ClusterId", "ProcId", "AutoClusterId"].map(|name| number(job, name).unwrap_or(-1));
         match self {
             Self::Match(_, slot) => {
                 // An `Ad` cannot hold a private attribute, so the claim id is the only secret that leaves here.
@@ -120,7 +125,8 @@ impl Verdict {
                 ad.set("_condor_RESOURCE_CLUSTER", cluster).set("_condor_RESOURCE_PROC", process);
                 ad.set("RemoteNegotiatingGroup", ROOT_GROUP).remove("RemoteGroup");
                 // The schedd reuses a claim only for jobs with the same limits.
-                match job.string("ConcurrencyLimits") {
+                let limits = job.attribute("ConcurrencyLimits").filter(|limits| limits.expr().is_none());
+                match limits.and_then(|_| job.string("ConcurrencyLimits")) {
                     Some(limits) => ad.set("MatchedConcurrencyLimits", limits.to_ascii_lowercase()),
                     None => ad.remove("MatchedConcurrencyLimits"),
                 };

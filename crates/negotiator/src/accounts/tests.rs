@@ -57,6 +57,14 @@ fn edits_are_held_to_sane_names_and_values() {
 }
 
 #[test]
+fn a_priority_set_before_the_first_cycle_ages_from_then() {
+    let mut accounts = Accounts::default();
+    accounts.edit("ann@home", Edit::Priority(8.0), 100 * DAY).unwrap();
+    accounts.advance(101 * DAY, HALF_LIFE);
+    assert_eq!(accounts.effective_priority("ann@home", &factors()), 4.0);
+}
+
+#[test]
 fn a_user_who_never_ran_anything_is_forgotten_on_leaving() {
     let mut accounts = Accounts::default();
     accounts.edit("bo@home", Edit::Factor(4.0), 0).unwrap();
