@@ -72,6 +72,11 @@ impl Ad {
         self.find(name.folded_hash(), |candidate| candidate == name)
     }
 
+    /// As [`Ad::get`], but the attribute is spelt as it was asked for.
+    pub fn get_as<'a>(&'a self, name: &'a Name) -> Option<Attribute<'a>> {
+        self.get(name).map(|found| Attribute { name, ..found })
+    }
+
     /// As [`Ad::get`], for a name that is not at hand as a [`Name`].
     pub fn attribute(&self, name: &str) -> Option<Attribute<'_>> {
         self.find(crate::name::folded_hash(name), |candidate| candidate.is(name))

@@ -21,18 +21,19 @@ impl Projection {
     }
 
     /// The named attributes, and all that their expressions refer to, so that the reader can evaluate them.
-    pub fn of<'a>(&self, ad: &'a Ad) -> Vec<Attribute<'a>> {
+    /// Each is spelt as it was asked for, as in stock.
+    pub fn of<'a>(&'a self, ad: &'a Ad) -> Vec<Attribute<'a>> {
         if self.names.is_empty() {
             return ad.iter().collect();
         }
         let mut chosen = Vec::with_capacity(self.names.len() + 8);
-        chosen.extend(self.names.iter().filter_map(|name| ad.get(name)));
+        chosen.extend(self.names.iter().filter_map(|name| ad.get_as(name)));
         let mut referred = HashSet::with_hasher(self.named.hasher().clone());
         let mut next = 0;
         while let Some(attribute) = chosen.get(next) {
             for name in attribute.own_references() {
                 if !self.named.contains(name) && referred.insert(name) {
-                    chosen.extend(ad.get(name));
+                    chosen.extend(ad.get_as(name));
                 }
             }
             next += 1;

@@ -86,7 +86,7 @@ fn invented_types_are_capped_and_leave_with_their_last_ad() {
 fn a_projection_brings_what_its_expressions_need_once() {
     let ad = ad(&["Start = a + MY.B + TARGET.C", "A = Start + D", "B = 1", "C = 2", "D = B", "E = 3"]);
     let names = |list| Projection::parse(list).of(&ad).iter().map(|a| a.name().to_string()).collect::<Vec<_>>();
-    assert_eq!(names("start, Missing START"), ["Start", "A", "B", "D"]);
+    assert_eq!(names("start, Missing START"), ["start", "a", "B", "D"]);
     assert_eq!(names("").len(), 6);
 }
 

@@ -1,0 +1,175 @@
+//! `eyrie up`, `serve` and `status`, on loopback.
+
+use std::io::{BufRead, BufReader, Lines, Write};
+use std::net::TcpStream;
+use std::path::Path;
+use std::process::{Child, ChildStderr, Command, Output, Stdio};
+
+use eyrie_classad::{Ad, Secrets};
+use eyrie_config::{Config, Source};
+use eyrie_daemon::{Client, Network, collectors};
+use eyrie_wire::{Address, Command as Wire};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::TempDir;
+
+struct Pool {
+    folder: TempDir,
+    process: Child,
+    log: Lines<BufReader<ChildStderr>>,
+    runtime: tokio::runtime::Runtime,
+    client: Client,
+    address: Address,
+}
+
+fn eyrie(folder: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_eyrie"));
+    command.env_clear().env("CONDOR_CONFIG", folder.join("condor_config")).env("HOME", folder).args(arguments);
+    command
+}
+
+fn errors(output: Output) -> String {
+    assert_eq!(output.status.code(), Some(1));
+    String::from_utf8(output.stderr).unwrap()
+}
+
+fn slot(name: &str) -> Ad {
+    Ad::builder().set("MyType", "Machine").set("Name", name).set("State", "Unclaimed").set("Cpus", 4).build()
+}
+
+impl Pool {
+    fn up(local: &str) -> Self {
+        let folder = TempDir::new().unwrap();
+        std::fs::write(folder.path().join("local.conf"), local).unwrap();
+        let mut up = eyrie(folder.path(), &["up", "--port", "0", "--dir", folder.path().to_str().unwrap()]);
+        let mut process = up.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut printed = BufReader::new(process.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
+        assert!(printed.any(|line| line.contains("export CONDOR_CONFIG=")), "it did not come up");
+        let config = Config::load(&Source::file(folder.path().join("condor_config")), "TOOL", None).unwrap();
+        Self {
+            log: BufReader::new(process.stderr.take().unwrap()).lines(),
+            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(),
+            client: Client::new(eyrie_security::Settings::read(&config).unwrap(), Network::read(&config).unwrap()),
+            address: collectors(&config, "COLLECTOR_HOST").unwrap().remove(0),
+            folder,
+            process,
+        }
+    }
+
+    /// Whether the collector took it.
+    fn advertise(&self, ad: &Ad) -> bool {
+        self.runtime.block_on(async {
+            let mut stream = self.client.dial(&self.address, Wire::UPDATE_STARTD_AD_WITH_ACK, None).await.unwrap();
+            stream.send(stream.message().ad_with_secrets(ad, &Secrets::of("ClaimId", "hush"))).await.unwrap();
+            stream.receive().await.is_ok()
+        })
+    }
+
+    fn query(&self, command: Wire, lines: &[&str]) -> Vec<(Ad, Secrets)> {
+        let (query, pool) = (Ad::from_lines(lines, &[]).unwrap().0, [self.address.clone()]);
+        self.runtime.block_on(self.client.query(&pool, command, &query)).unwrap()
+    }
+
+    fn status(&self, arguments: &[&str]) -> String {
+        let output = eyrie(self.folder.path(), &["status"]).args(arguments).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.process.id() as i32), signal).unwrap();
+    }
+
+    /// The next line of the log that has this text.
+    fn logged(&mut self, text: &str) -> String {
+        self.log.by_ref().map(Result::unwrap).find(|line| line.contains(text)).unwrap()
+    }
+
+    fn reconfigure(&mut self, local: &str) -> String {
+        std::fs::write(self.folder.path().join("local.conf"), local).unwrap();
+        self.signal(Signal::SIGHUP);
+        self.logged("in force")
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+}
+
+#[test]
+fn status_lists_what_was_advertised_and_sigterm_ends_it_cleanly() {
+    let mut pool = Pool::up("");
+    assert!(pool.status(&[]).contains("No slots"));
+    assert!(["slot10@a", "slot2@a", "\u{1b}[2Jevil"].iter().all(|name| pool.advertise(&slot(name))));
+    let table = pool.status(&[]);
+    assert!(table.find("slot2@a") < table.find("slot10@a") && table.contains("3 slots: 3 Unclaimed"), "{table}");
+    assert!(!table.contains('\u{1b}'));
+    let json: serde_json::Value = serde_json::from_str(&pool.status(&["--json"])).unwrap();
+    assert_eq!((&json["slots"][1]["Name"], &json["slots"][1]["Cpus"]), (&"slot2@a".into(), &4.into()));
+
+    pool.signal(Signal::SIGTERM);
+    assert!(pool.process.wait().unwrap().success());
+    assert!(errors(eyrie(pool.folder.path(), &["status"]).output().unwrap()).contains("cannot connect"));
+}
+
+#[test]
+fn a_new_config_applies_without_losing_ads_and_a_bad_one_does_not() {
+    let mut pool = Pool::up("NO_SUCH_KNOB = 1");
+    assert!(pool.logged("does not act on").contains("NO_SUCH_KNOB"));
+    assert!(pool.advertise(&slot("early")));
+    assert!(pool.reconfigure("COLLECTOR_REQUIREMENTS = Name != \"late\"").contains("new config is in force"));
+    let refusal = pool.reconfigure("\nCOLLECTOR_REQUIREMENTS = Name !=");
+    assert!(refusal.contains("local.conf, line 2") && refusal.contains("stays"), "{refusal}");
+    assert!(!pool.advertise(&slot("late")));
+    assert!(pool.status(&[]).contains("early"));
+}
+
+#[test]
+fn queries_honour_constraint_projection_and_limit_for_each_type() {
+    let pool = Pool::up("");
+    assert!(["a", "b", "c"].iter().all(|name| pool.advertise(&slot(name))));
+    let several = [
+        r#"TargetType = "Machine, Collector""#,
+        r#"MachineRequirements = Name != "a""#,
+        "MachineLimitResults = 1",
+        r#"Projection = ifThenElse(TARGET.Cpus > 0 ?: false, "Name", "MyType")"#,
+    ];
+    let texts: Vec<_> = pool.query(Wire::QUERY_MULTIPLE_ADS, &several).iter().map(|(ad, _)| ad.to_string()).collect();
+    assert_eq!(texts, ["Name = \"b\"\n", "MyType = \"Collector\"\n"]);
+    assert!(pool.query(Wire::QUERY_STARTD_ADS, &[]).iter().all(|(_, secrets)| secrets.is_empty()));
+    let asked = pool.query(Wire::QUERY_STARTD_ADS, &["SendPrivateAttributes = true", "LimitResults = 2"]);
+    assert_eq!((asked.len(), asked[0].1.expose("ClaimId").as_deref()), (2, Some("hush")));
+}
+
+#[test]
+fn a_reader_gets_no_secrets_by_asking_for_them() {
+    let pool = Pool::up("DENY_ADMINISTRATOR = *\nDENY_NEGOTIATOR = *");
+    assert!(pool.advertise(&slot("a")));
+    let ads = pool.query(Wire::QUERY_ANY_ADS, &["SendPrivateAttributes = true"]);
+    assert!(ads.len() > 1 && ads.iter().all(|(_, secrets)| secrets.is_empty()));
+}
+
+#[test]
+fn nonsense_on_the_port_is_logged_with_its_sender_and_costs_nothing_else() {
+    let mut pool = Pool::up("");
+    TcpStream::connect(pool.address.sockets()[0]).unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+    assert!(pool.logged("not HTCondor's protocol").contains("peer=127.0.0.1"));
+    assert!(pool.advertise(&slot("a")));
+}
+
+#[test]
+fn what_keeps_it_from_starting_is_named() {
+    let pool = Pool::up("");
+    let (folder, other) = (pool.folder.path(), TempDir::new().unwrap());
+    let run = |arguments: &[&str]| errors(eyrie(folder, arguments).output().unwrap());
+    assert!(run(&["up", "--dir", folder.to_str().unwrap()]).contains("another `eyrie up`"));
+    assert!(
+        run(&["up", "--dir", other.path().to_str().unwrap(), "--port", &pool.address.port().to_string()])
+            .contains("--port 0")
+    );
+    assert!(run(&["serve"]).contains("stop what holds the port"));
+    std::fs::write(folder.join("local.conf"), "SEC_WRITE_ENCRYPTION = maybe").unwrap();
+    assert!(run(&["serve"]).contains("local.conf, line 1"));
+}
