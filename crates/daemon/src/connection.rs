@@ -10,6 +10,7 @@ use eyrie_wire::{Command, MAX_MESSAGE, Stream, WireError};
 use tokio::net::TcpStream;
 use tracing::{debug, warn};
 
+use crate::paced::Paced;
 use crate::port::Residents;
 use crate::{Daemon, Request, Then};
 
@@ -65,7 +66,7 @@ async fn first_command(
     residents: Arc<Residents>,
 ) -> Result<Option<Box<Idle>>, Unserved> {
     let local = socket.local_addr().map_err(WireError::from)?;
-    let mut stream = Stream::new(socket, PATIENCE);
+    let mut stream = Stream::new(Paced::new(socket), PATIENCE);
     stream.set_limit(MAX_UNTRUSTED);
     let mut first = stream.receive().await?;
     let (mut command, mut sock) = (first.command()?, None);

@@ -8,6 +8,7 @@ mod daemon;
 mod describe;
 mod knobs;
 mod network;
+mod paced;
 mod port;
 mod request;
 mod settings;
