@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 pub use builder::AdBuilder;
 use cells::{Cell, Cells};
-pub use lines::{AdError, MAX_ATTRIBUTES, split_line};
+pub use lines::{AdError, MAX_ATTRIBUTES, peek_line, split_line};
 pub use secrets::{Secrets, is_private};
 use shape::Shape;
 

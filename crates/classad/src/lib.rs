@@ -14,7 +14,7 @@ mod syntax;
 mod time;
 mod value;
 
-pub use ad::{Ad, AdBuilder, AdError, Attribute, MAX_ATTRIBUTES, Secrets, is_private, split_line};
+pub use ad::{Ad, AdBuilder, AdError, Attribute, MAX_ATTRIBUTES, Secrets, is_private, peek_line, split_line};
 pub use eval::{Binding, Context, Scope};
 pub use expr::{Expr, Side};
 pub use name::Name;

@@ -45,7 +45,7 @@ impl Journal {
         };
         let mut ads: Vec<Ad> = Vec::new();
         for (key, lines) in &contents {
-            let read = Ad::from_lines(&lines.values().map(String::as_str).collect::<Vec<_>>(), ads.last().as_slice());
+            let read = Ad::from_lines(&lines.values().collect::<Vec<_>>(), ads.last().as_slice());
             ads.push(read.map_err(|why| journal.damaged(format!("{key}: {why}")))?.0);
         }
         Ok((journal, ads))

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Context, Name, Secrets, split_line};
+use eyrie_classad::{Ad, Context, Name, Secrets, peek_line, split_line};
 use eyrie_daemon::{CommandError, Request, Then, now};
 use eyrie_security::Peer;
 use eyrie_store::{Kind, PrivateAd, Record};
@@ -68,7 +68,7 @@ impl Collector {
             |name: Option<&str>, cause| Refusal::Malformed { name: name.unwrap_or("nothing").into(), cause };
         let lines = message.ad_lines().map_err(|cause| malformed(None, cause))?;
         // Only a guess at who this is, to find the stored ads that it can share storage with.
-        let [my_type, name, address] = peek(&lines, ["MyType =", "Name =", "MyAddress ="]);
+        let [my_type, name, address] = ["MyType", "Name", "MyAddress"].map(|name| peek_line(&lines, name));
         let unquoted = |text| str::trim_matches(text, '"');
         let kind = kind_of(command, my_type.map(unquoted));
         let previous = kind.as_ref().zip(name).and_then(|(kind, name)| self.store.get(kind, unquoted(name)));
@@ -158,15 +158,10 @@ fn kind_of(command: Command, my_type: Option<&str>) -> Option<Kind> {
     }
 }
 
-/// The text of the first line with each of these beginnings.
-fn peek<'a, const N: usize>(lines: &[&'a str], starts: [&str; N]) -> [Option<&'a str>; N] {
-    starts.map(|start| lines.iter().find_map(|line| line.strip_prefix(start)).map(str::trim_ascii))
-}
-
 fn read_private(message: &mut Message) -> Result<PrivateAd, WireError> {
     let mut lines = message.ad_lines()?;
     let is_inherited = |name: &str| INHERITED.iter().any(|inherited| inherited.eq_ignore_ascii_case(name));
-    lines.retain(|line| !split_line(line).is_some_and(|(name, _)| is_inherited(name)));
+    lines.retain(|line| !str::from_utf8(line).ok().and_then(split_line).is_some_and(|(name, _)| is_inherited(name)));
     let (rest, secrets) = Ad::from_lines(&lines, &[])?;
     let has_rest = rest.iter().next().is_some();
     Ok(PrivateAd { rest: has_rest.then_some(rest), secrets })

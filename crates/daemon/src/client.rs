@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Secrets, split_line};
+use eyrie_classad::{Ad, Secrets, peek_line};
 use eyrie_security::{ClaimId, Security, SecurityError, Target};
 use eyrie_wire::{Address, Command, Message, Outgoing, Stream, WireError};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
@@ -185,8 +185,7 @@ fn read_answer(mut answer: Message) -> Result<Vec<(Ad, Secrets)>, WireError> {
     let mut latest_from = std::collections::HashMap::new();
     while answer.int()? != 0 {
         let lines = answer.ad_lines()?;
-        let address = lines.iter().filter(|line| line.starts_with("MyAddress")).find_map(|line| split_line(line));
-        let address = address.map(|(_, text)| text.to_string());
+        let address = peek_line(&lines, "MyAddress").map(String::from);
         let sibling = latest_from.get(&address).map(|&at: &usize| &ads[at].0);
         match Ad::from_lines(&lines, sibling.as_slice()) {
             Ok(ad) => {

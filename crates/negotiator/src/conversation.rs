@@ -98,7 +98,7 @@ pub(crate) async fn deliver(stream: &mut Stream, verdicts: &mut Vec<Verdict>) ->
     stream.send(stream.message().command(Command::END_NEGOTIATE)).await
 }
 
-fn request(lines: &[&str], previous: Option<&Request>) -> Result<Request, String> {
+fn request(lines: &[&[u8]], previous: Option<&Request>) -> Result<Request, String> {
     let relative = previous.map(|previous| &previous.ad);
     let (ad, _) = Ad::from_lines(lines, relative.as_slice()).map_err(|error| error.to_string())?;
     if number(&ad, "ClusterId").is_none() || number(&ad, "ProcId").is_none() {

@@ -1,7 +1,5 @@
 //! Reading the fields of one received message.
 
-use std::ops::Range;
-
 use eyrie_classad::{Ad, AdError, MAX_ATTRIBUTES, Secrets};
 
 use crate::cipher::Legacy;
@@ -65,8 +63,7 @@ impl Message {
     }
 
     pub fn bytes(&mut self, count: usize) -> Result<&[u8], WireError> {
-        let range = self.take(count)?;
-        Ok(&self.bytes[range])
+        Ok(self.take(count)?)
     }
 
     /// A length, then that many bytes.
@@ -76,14 +73,20 @@ impl Message {
     }
 
     pub fn string(&mut self) -> Result<String, WireError> {
-        let range = self.text()?;
-        Ok(self.owned(range))
+        Ok(String::from_utf8_lossy(self.text()?).into())
     }
 
     /// A string that is encrypted whenever the session has a key.
     pub fn secret(&mut self) -> Result<String, WireError> {
-        let range = self.secret_text()?;
-        Ok(self.owned(range))
+        let Some(mut cipher) = self.secrets.take() else { return self.string() };
+        cipher.apply(self.take(8)?)?;
+        self.at -= 8;
+        let count = self.length()?;
+        let secret = self.take(count)?;
+        cipher.apply(secret)?;
+        let secret = String::from_utf8_lossy(&secret[..count.saturating_sub(1)]).into();
+        self.secrets = Some(cipher);
+        Ok(secret)
     }
 
     /// An ad, without its private attributes.
@@ -96,80 +99,73 @@ impl Message {
     }
 
     /// The `Name = expression` lines of an ad, unchecked. Private ones are among them.
-    pub fn ad_lines(&mut self) -> Result<Vec<&str>, WireError> {
+    pub fn ad_lines(&mut self) -> Result<Vec<&[u8]>, WireError> {
         let count = self.length()?;
         if count > MAX_ATTRIBUTES {
             return Err(AdError::TooManyAttributes(count).into());
         }
-        let start = self.at;
-        let mut lines = Vec::with_capacity(count.min(self.remaining()));
-        for _ in 0..count {
-            let line = self.text()?;
-            lines.push(if self.bytes[line.clone()] == *SECRET_MARK.as_bytes() { self.secret_text()? } else { line });
+        if self.secrets.is_some() {
+            self.reveal_secret_lines(count)?;
         }
-        let end = self.at;
+        let (mut rest, sized) = (&self.bytes[self.at..], self.sized);
+        let mut lines = Vec::with_capacity(count.min(rest.len()));
+        while lines.len() < count {
+            let line = next_text(&mut rest, sized)?;
+            if line != SECRET_MARK.as_bytes() {
+                lines.push(line);
+            }
+        }
         // Two strings that once held the ad's types follow, except in a few replies.
-        if !self.is_finished() {
-            self.text()?;
-            self.text()?;
+        if !rest.is_empty() {
+            next_text(&mut rest, sized)?;
+            next_text(&mut rest, sized)?;
         }
-        let text = as_text(&mut self.bytes[start..end]);
-        Ok(lines.into_iter().map(|line| text.get(line.start - start..line.end - start).unwrap_or_default()).collect())
+        self.at = self.bytes.len() - rest.len();
+        Ok(lines)
+    }
+
+    /// Decrypts them in place and blanks their lengths, so that they read like any other line.
+    fn reveal_secret_lines(&mut self, count: usize) -> Result<(), WireError> {
+        let start = self.at;
+        for _ in 0..count {
+            if self.text()? == SECRET_MARK.as_bytes() {
+                let length = self.at..self.at + 8;
+                self.secret()?;
+                self.bytes[length].fill(b' ');
+            }
+        }
+        self.at = start;
+        Ok(())
     }
 
     fn length(&mut self) -> Result<usize, WireError> {
         self.int()?.try_into().map_err(|_| WireError::Malformed("a negative length"))
     }
 
-    fn take(&mut self, count: usize) -> Result<Range<usize>, WireError> {
-        if count > self.remaining() {
-            return Err(WireError::Missing("more bytes"));
-        }
+    fn take(&mut self, count: usize) -> Result<&mut [u8], WireError> {
+        let taken = self.bytes[self.at..].get_mut(..count).ok_or(WireError::Missing("more bytes"))?;
         self.at += count;
-        Ok(self.at - count..self.at)
+        Ok(taken)
     }
 
-    fn text(&mut self) -> Result<Range<usize>, WireError> {
-        if self.sized {
-            let count = self.length()?;
-            return self.sized_text(count);
-        }
-        let rest = &self.bytes[self.at..];
-        let end = if rest.first() == Some(&NULL_STRING) { Some(0) } else { memchr::memchr(0, rest) };
-        let range = self.take(end.ok_or(WireError::Missing("a string"))? + 1)?;
-        Ok(range.start..range.end - 1)
-    }
-
-    fn sized_text(&mut self, count: usize) -> Result<Range<usize>, WireError> {
-        // Blanking the length lets a whole ad be checked as text in one pass.
-        self.bytes[self.at - 8..self.at].fill(0);
-        let range = self.take(count)?;
-        Ok(range.start..range.end - count.min(1))
-    }
-
-    fn secret_text(&mut self) -> Result<Range<usize>, WireError> {
-        let Some(mut cipher) = self.secrets.take() else { return self.text() };
-        cipher.apply(self.bytes[self.at..].get_mut(..8).ok_or(WireError::Missing("a secret"))?)?;
-        let count = self.length()?;
-        let range = self.sized_text(count)?;
-        cipher.apply(&mut self.bytes[self.at - count..self.at])?;
-        self.secrets = Some(cipher);
-        Ok(range)
-    }
-
-    fn owned(&mut self, range: Range<usize>) -> String {
-        as_text(&mut self.bytes[range]).into()
+    fn text(&mut self) -> Result<&[u8], WireError> {
+        let mut rest = &self.bytes[self.at..];
+        let text = next_text(&mut rest, self.sized)?;
+        self.at = self.bytes.len() - rest.len();
+        Ok(text)
     }
 }
 
-/// HTCondor's strings are bytes. One that is not UTF-8 becomes `?`, in place, so that no line moves.
-fn as_text(bytes: &mut [u8]) -> &str {
-    let mut from = 0;
-    if !bytes.is_ascii() {
-        while let Err(error) = std::str::from_utf8(&bytes[from..]) {
-            from += error.valid_up_to();
-            bytes[from] = b'?';
-        }
-    }
-    std::str::from_utf8(bytes).unwrap_or_default()
+/// Takes one string, without its end, off the front of `rest`.
+#[inline(always)]
+fn next_text<'a>(rest: &mut &'a [u8], sized: bool) -> Result<&'a [u8], WireError> {
+    let split = if sized {
+        rest.split_first_chunk().and_then(|(length, rest)| rest.split_at_checked(u64::from_be_bytes(*length) as usize))
+    } else {
+        let end = if rest.first() == Some(&NULL_STRING) { Some(0) } else { memchr::memchr(0, rest) };
+        end.map(|end| rest.split_at(end + 1))
+    };
+    let Some(([text @ .., _], after)) = split else { return Err(WireError::Missing("a string")) };
+    *rest = after;
+    Ok(text)
 }

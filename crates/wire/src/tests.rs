@@ -137,7 +137,7 @@ fn a_secret_is_never_in_the_clear_once_there_is_a_key() {
 fn bytes_that_are_not_utf8_cost_only_themselves() {
     let fill = |message: &mut Outgoing| _ = message.int(2).bytes(b"A = \"caf\xe9\"\0B = \"\xc3\xa9\"\0\0\0");
     let ad = run(async { received(None, &sent(None, fill).await).await }).unwrap().ad().unwrap();
-    assert_eq!(ad.to_string(), "A = \"caf?\"\nB = \"é\"\n");
+    assert_eq!(ad.to_string(), "A = \"caf\u{fffd}\"\nB = \"é\"\n");
 }
 
 #[test]

@@ -26,7 +26,7 @@ impl Ad {
     /// Reads an ad, and sets its private attributes apart. If a name repeats, the last one wins.
     ///
     /// The ad shares storage with the first of `relatives` that resembles it; they never change the result.
-    pub fn from_lines(lines: &[&str], relatives: &[&Ad]) -> Result<(Ad, Secrets), AdError> {
+    pub fn from_lines(lines: &[impl AsRef<[u8]>], relatives: &[&Ad]) -> Result<(Ad, Secrets), AdError> {
         if lines.len() > MAX_ATTRIBUTES {
             return Err(AdError::TooManyAttributes(lines.len()));
         }
@@ -38,6 +38,7 @@ impl Ad {
                 return Ok(made);
             }
         }
+        let lines: Vec<_> = lines.iter().map(|line| String::from_utf8_lossy(line.as_ref())).collect();
         let (mut public, mut private) = (Vec::with_capacity(lines.len()), Vec::new());
         for (number, line) in lines.iter().enumerate() {
             let (name, text) = split_line(line).ok_or(AdError::NotAnAttribute(number + 1))?;
@@ -45,6 +46,12 @@ impl Ad {
         }
         Ok((standalone(public)?, Secrets::checked(private)?))
     }
+}
+
+/// The text of the first line that gives `name`, spelt and spaced as stock does. A quick look, which may miss.
+pub fn peek_line<'a>(lines: &[&'a [u8]], name: &str) -> Option<&'a str> {
+    let mut likely = lines.iter().filter(|line| line.get(name.len()) == Some(&b' '));
+    str::from_utf8(likely.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b" = "))?).ok()
 }
 
 /// The name and the expression's text, both trimmed.
@@ -56,26 +63,31 @@ pub fn split_line(line: &str) -> Option<(&str, &str)> {
 }
 
 /// `None` if the lines are too unlike `base` for sharing to pay.
-fn patch(base: &Arc<Table>, lines: &[&str]) -> Result<Option<(Ad, Secrets)>, AdError> {
+fn patch(base: &Arc<Table>, lines: &[impl AsRef<[u8]>]) -> Result<Option<(Ad, Secrets)>, AdError> {
     const MISSING: u16 = u16::MAX;
     const SAME: u16 = u16::MAX - 1;
     let names = base.shape.names();
-    let allowed = lines.len() / 3;
+    let allowed = lines.len() / 4;
     if names.len().abs_diff(lines.len()) > allowed {
         return Ok(None);
     }
     // For each position of the base: MISSING, SAME, or an index into `changed`.
     let mut fates = vec![MISSING; names.len()];
     let (mut changed, mut added, mut private) = (Vec::with_capacity(allowed + 1), Vec::new(), Vec::new());
+    let is_same = |position, text: &[u8]| base.cells.get(position).is_some_and(|cell| cell.text().as_bytes() == text);
     let mut next = 0;
-    for (number, line) in lines.iter().enumerate() {
-        if changed.len() + added.len() > allowed {
-            return Ok(None);
-        }
+    for (number, line) in lines.iter().map(AsRef::as_ref).enumerate() {
         // A daemon sends its attributes in the same order each time.
-        let in_order = names.get(next).and_then(|name| line.strip_prefix(name.as_str())?.strip_prefix(" = "));
+        let in_order =
+            names.get(next).and_then(|name| line.strip_prefix(name.as_str().as_bytes())?.strip_prefix(b" = "));
+        if in_order.is_some_and(|text| is_same(next, text)) {
+            fates[next] = SAME;
+            next += 1;
+            continue;
+        }
+        let (Ok(line), true) = (str::from_utf8(line), changed.len() + added.len() <= allowed) else { return Ok(None) };
         let (position, text) = match in_order {
-            Some(text) => (next, text),
+            Some(text) => (next, line[line.len() - text.len()..].trim_ascii()),
             None => {
                 let (name, text) = split_line(line).ok_or(AdError::NotAnAttribute(number + 1))?;
                 match base.shape.position(name) {
@@ -93,10 +105,10 @@ fn patch(base: &Arc<Table>, lines: &[&str]) -> Result<Option<(Ad, Secrets)>, AdE
             }
         };
         next = position + 1;
-        fates[position] = if base.cells.get(position).is_some_and(|cell| cell.text() == text) {
+        fates[position] = if in_order.is_none() && is_same(position, text.as_bytes()) {
             SAME
         } else {
-            changed.push(text.trim_ascii());
+            changed.push(text);
             (changed.len() - 1) as u16
         };
     }

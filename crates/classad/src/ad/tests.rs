@@ -9,7 +9,7 @@ use super::*;
 type Model = BTreeMap<String, String>;
 
 fn read(lines: &[String], relatives: &[&Ad]) -> Ad {
-    Ad::from_lines(&lines.iter().map(String::as_str).collect::<Vec<_>>(), relatives).unwrap().0
+    Ad::from_lines(lines, relatives).unwrap().0
 }
 
 fn model(lines: &[String]) -> Model {
