@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, Expr};
 use eyrie_store::{Record, Snapshot};
 
 /// The file is rewritten once it has grown by this much, and by as much as it held.
@@ -26,8 +26,8 @@ pub(crate) struct Journal {
 pub enum JournalError {
     #[error("cannot use COLLECTOR_PERSISTENT_AD_LOG {}: {cause}", .path.display())]
     Io { path: PathBuf, cause: io::Error },
-    #[error("COLLECTOR_PERSISTENT_AD_LOG {} is damaged at {place}; mend it, or move it away to start empty", .path.display())]
-    Damaged { path: PathBuf, place: String },
+    #[error("COLLECTOR_PERSISTENT_AD_LOG {} is damaged at line {line}; mend it, or move it away to start empty", .path.display())]
+    Damaged { path: PathBuf, line: usize },
 }
 
 /// For each key, its lines by folded name.
@@ -45,8 +45,10 @@ impl Journal {
         };
         let mut ads: Vec<Ad> = Vec::new();
         for (key, lines) in &contents {
-            let read = Ad::from_lines(&lines.values().collect::<Vec<_>>(), ads.last().as_slice());
-            ads.push(read.map_err(|why| journal.damaged(format!("{key}: {why}")))?.0);
+            match Ad::from_lines(&lines.values().collect::<Vec<_>>(), ads.last().as_slice()) {
+                Ok((ad, _)) => ads.push(ad),
+                Err(why) => tracing::warn!("{key} in COLLECTOR_PERSISTENT_AD_LOG was skipped: {why}"),
+            }
         }
         Ok((journal, ads))
     }
@@ -77,7 +79,8 @@ impl Journal {
 
     fn rewrite(&self, ads: &Snapshot, keep: impl Fn(&Record) -> bool) -> io::Result<(File, u64)> {
         let draft = self.path.with_added_extension("tmp");
-        let mut out = BufWriter::new(File::create(&draft)?);
+        let _ = fs::remove_file(&draft);
+        let mut out = BufWriter::new(File::create_new(&draft)?);
         writeln!(out, "107 1 CreationTimestamp {}", eyrie_daemon::now())?;
         ads.iter().filter(|record| keep(record)).try_for_each(|record| write_ad(&mut out, record))?;
         let file = out.into_inner()?;
@@ -102,7 +105,8 @@ impl Journal {
                 line => pending.push((number, line.to_string())),
             }
             for (number, line) in pending.drain(..if in_transaction { 0 } else { pending.len() }) {
-                apply(&mut contents, &line).ok_or_else(|| self.damaged(format!("line {number}")))?;
+                apply(&mut contents, &line)
+                    .ok_or_else(|| JournalError::Damaged { path: self.path.clone(), line: number })?;
             }
         }
         Ok(contents)
@@ -110,10 +114,6 @@ impl Journal {
 
     fn failed(&self, cause: io::Error) -> JournalError {
         JournalError::Io { path: self.path.clone(), cause }
-    }
-
-    fn damaged(&self, place: String) -> JournalError {
-        JournalError::Damaged { path: self.path.clone(), place }
     }
 }
 
@@ -139,7 +139,10 @@ fn write_ad(out: &mut impl Write, record: &Record) -> io::Result<()> {
     let key = key(record);
     writeln!(out, "101 {key} Machine Job")?;
     for attribute in record.ad.iter().filter(|attribute| !attribute.name().as_str().contains(' ')) {
-        writeln!(out, "103 {key} {} {}", attribute.name(), attribute.text().replace('\n', " "))?;
+        // Printing anew drops comments, which a line break would have ended.
+        let reprinted = attribute.text().contains('\n').then(|| attribute.expr()).flatten().map(Expr::to_string);
+        let text = reprinted.as_deref().unwrap_or(attribute.text());
+        writeln!(out, "103 {key} {} {}", attribute.name(), text.replace('\n', " "))?;
     }
     Ok(())
 }
@@ -160,7 +163,8 @@ mod tests {
         let (path, store) = (folder.path().join("log"), Store::default());
         let mut journal = Journal::open(&path).unwrap().0;
         for (name, away) in [("a", true), ("b", false), ("c", true), ("a", false)] {
-            let ad = Ad::builder().set("Name", name).set("Away", away).set("Note", "two\n102 <c>").build();
+            let (odd, _) = Ad::from_lines(&["Sum = 1 + // comment\n2", "Note = \"two\n102 <c>\""], &[]).unwrap();
+            let ad = odd.edit().set("Name", name).set("Away", away).build();
             let record = Record { key: name.into(), ad, secrets: Default::default(), private: None, expires: 0 };
             store.put(&Kind::Slot, record).unwrap();
             journal.follow(store.snapshot(&Kind::Slot), |record| record.ad.boolean("Away") == Some(true)).unwrap();

@@ -1,5 +1,6 @@
 //! What a query ad asks for.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Expr, Name};
@@ -15,13 +16,15 @@ pub(crate) struct Part {
     pub(crate) ads: Snapshot,
     /// Whether it asks for the slots' private ads rather than the slots.
     pub(crate) private: bool,
-    pub(crate) wish: Arc<Wish>,
+    pub(crate) wish: Wish,
 }
 
+/// Cheap to clone, so that asking for many types costs no more than asking for one.
+#[derive(Clone)]
 pub(crate) struct Wish {
-    pub(crate) constraint: Option<Expr>,
+    pub(crate) constraint: Option<Arc<Expr>>,
     pub(crate) skip_absent: bool,
-    pub(crate) columns: Columns,
+    pub(crate) columns: Arc<Columns>,
     pub(crate) limit: usize,
 }
 
@@ -40,12 +43,14 @@ pub(crate) fn plan(
     hide_absent: bool,
 ) -> Result<Vec<Part>, &'static str> {
     let target = query.string("TargetType").unwrap_or_default();
-    let general = Arc::new(Wish::read(query, "", hide_absent));
+    let general = Wish::everything(hide_absent).amended(query, "", hide_absent);
     let part = |kind: Kind, private, wish| Part { ads: store.snapshot(&kind), kind, private, wish };
     let kinds = match (command, kind) {
         (Command::QUERY_STARTD_PVT_ADS, _) => return Ok(vec![part(Kind::Slot, true, general)]),
         (Command::QUERY_MULTIPLE_ADS | Command::QUERY_MULTIPLE_PVT_ADS, _) => {
-            let names: Vec<_> = target.split([',', ' ']).filter(|name| !name.is_empty()).collect();
+            let mut seen = HashSet::new();
+            let names = target.split([',', ' ']).filter(|name| !name.is_empty() && seen.insert(name.to_lowercase()));
+            let names: Vec<_> = names.take(MAX_TYPES + 1).collect();
             if !(1..=MAX_TYPES).contains(&names.len()) {
                 return Err("TargetType must list between 1 and 100 types");
             }
@@ -54,10 +59,7 @@ pub(crate) fn plan(
                 if private && command != Command::QUERY_MULTIPLE_PVT_ADS {
                     return Err("private ads need the command for negotiators");
                 }
-                let is_special = ["Requirements", "Projection", "LimitResults"]
-                    .iter()
-                    .any(|key| query.attribute(&format!("{name}{key}")).is_some());
-                let wish = if is_special { Arc::new(Wish::read(query, name, hide_absent)) } else { general.clone() };
+                let wish = general.clone().amended(query, name, hide_absent);
                 Ok(part(if private { Kind::Slot } else { Kind::named(name) }, private, wish))
             };
             return names.into_iter().map(one).collect();
@@ -74,26 +76,29 @@ pub(crate) fn plan(
 }
 
 impl Wish {
-    /// In a query for several types, attributes that begin with a type's name override the general ones.
-    fn read(query: &Ad, prefix: &str, hide_absent: bool) -> Self {
-        let name = |key: &str| {
-            Some(format!("{prefix}{key}")).filter(|own| query.attribute(own).is_some()).unwrap_or(key.into())
-        };
-        let (constraint, projection) = (expression(query, &name("Requirements")), name("Projection"));
-        let mut asks_for_absent = false;
-        if let Some(constraint) = &constraint {
-            constraint.references(&mut |_, name| asks_for_absent |= name.is("Absent"));
-        }
-        let columns = match query.string(&projection) {
-            None if query.attribute(&projection).is_some() => Columns::Computed(Name::new(&projection)),
-            list => Columns::Fixed(Projection::parse(&list.unwrap_or_default())),
-        };
+    fn everything(skip_absent: bool) -> Self {
         Self {
-            constraint,
-            skip_absent: hide_absent && !asks_for_absent,
-            columns,
-            limit: limit(query, &name("LimitResults")),
+            constraint: None,
+            skip_absent,
+            columns: Arc::new(Columns::Fixed(Projection::default())),
+            limit: usize::MAX,
         }
+    }
+
+    /// In a query for several types, attributes that begin with a type's name override the general ones.
+    fn amended(mut self, query: &Ad, prefix: &str, hide_absent: bool) -> Self {
+        if let Some(constraint) = expression(query, &format!("{prefix}Requirements")) {
+            self.skip_absent = hide_absent;
+            constraint.references(&mut |_, name| self.skip_absent &= !name.is("Absent"));
+            self.constraint = Some(constraint.into());
+        }
+        if let Some(projection) = query.attribute(&format!("{prefix}Projection")) {
+            self.columns = Arc::new(match query.string(projection.name().as_str()) {
+                Some(list) => Columns::Fixed(Projection::parse(&list)),
+                None => Columns::Computed(projection.name().clone()),
+            });
+        }
+        Self { limit: limit(query, &format!("{prefix}LimitResults")), ..self }
     }
 }
 

@@ -16,7 +16,8 @@ impl Collector {
         mut request: Request,
         kind: Option<Kind>,
     ) -> Result<Then, CommandError> {
-        match request.receive().await?.ad() {
+        let message = request.receive().await?;
+        match self.read_query(message).await {
             Ok(query) if target(kind.clone(), &query).is_some_and(|kind| kind.key(&query).is_ok()) => {
                 self.invalidate(kind, &query)
             }

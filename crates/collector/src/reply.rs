@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use eyrie_classad::{Ad, Context, Name, Secrets};
 use eyrie_daemon::{CommandError, Level, Request, Then, now};
 use eyrie_store::{Kind, Projection, Record};
-use eyrie_wire::{Command, Outgoing, Stream, WireError};
+use eyrie_wire::{Command, Message, Outgoing, Stream, WireError};
 use tokio::sync::Semaphore;
 
 use crate::Collector;
@@ -16,6 +16,8 @@ use crate::update::INHERITED;
 
 /// Each query in progress holds about two slices.
 const MAX_QUERIES: usize = 1000;
+/// Parsing one this long would keep other connections waiting.
+const LARGE_QUERY: usize = 8 << 10;
 const SLICE_BYTES: usize = 128 << 10;
 const SLICE_TIME: Duration = Duration::from_millis(5);
 /// Reading all of a million slots takes under a minute.
@@ -49,7 +51,7 @@ impl Collector {
         mut request: Request,
         kind: Option<Kind>,
     ) -> Result<Then, CommandError> {
-        let (query, command, settings) = (request.receive().await?.ad()?, request.command(), self.settings());
+        let (message, command, settings) = (request.receive().await?, request.command(), self.settings());
         let is_negotiator = [Command::QUERY_STARTD_PVT_ADS, Command::QUERY_MULTIPLE_PVT_ADS].contains(&command);
         if !self.stats.lock().begin_query(
             if is_negotiator { 2 * MAX_QUERIES } else { MAX_QUERIES },
@@ -59,6 +61,7 @@ impl Collector {
             return Err(CommandError::Refused(format!("{MAX_QUERIES} queries are already being answered")));
         }
         let _active = Active(&self);
+        let query = self.read_query(message).await?;
         let trusted = [Level::Negotiator, Level::Administrator];
         let with_secrets = query.boolean("SendPrivateAttributes") == Some(true)
             && self.daemon.security().authorize(request.peer(), &trusted).await.is_ok();
@@ -79,6 +82,10 @@ impl Collector {
         let late = |_| WireError::TimedOut(settings.query_deadline.as_secs());
         tokio::time::timeout(settings.query_deadline, self.send(scan, stream)).await.map_err(late)??;
         Ok(Then::Close)
+    }
+
+    pub(crate) async fn read_query(self: &Arc<Self>, mut message: Message) -> Result<Ad, CommandError> {
+        Ok(if message.remaining() > LARGE_QUERY { self.in_turn(move |_| message.ad()).await? } else { message.ad() }?)
     }
 
     async fn send(self: &Arc<Self>, mut scan: Scan, stream: &mut Stream) -> Result<(), CommandError> {
@@ -113,7 +120,7 @@ impl Scan {
     fn advance(mut self) -> Self {
         let (start, absent) = (Instant::now(), Name::new("Absent"));
         while let Some(part) = self.parts.pop_front() {
-            let wish = &*part.wish;
+            let wish = &part.wish;
             let mut records = part.ads.iter_from(self.place);
             let is_finished = loop {
                 let Some((next, record)) = records.next().filter(|_| self.allowance > 0 && self.sent < wish.limit)
@@ -135,8 +142,7 @@ impl Scan {
                         self.write(ad, Some(secrets).filter(|_| part.private || self.with_secrets), &wish.columns);
                     }
                 }
-                // Reading the clock costs as much as a simple constraint.
-                if self.out.pending() >= SLICE_BYTES || next % 8 == 0 && start.elapsed() > SLICE_TIME {
+                if self.out.pending() >= SLICE_BYTES || start.elapsed() > SLICE_TIME {
                     break false;
                 }
             };

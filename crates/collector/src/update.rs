@@ -13,7 +13,7 @@ use crate::commands::Action;
 use crate::{Collector, Settings, stamp};
 
 /// Reading a message this long would keep other connections waiting.
-const LARGE: usize = 512 << 10;
+const LARGE: usize = 128 << 10;
 /// A private ad's copies of these are never used: a query gets the slot's.
 pub(crate) const INHERITED: [&str; 4] = ["MyType", "Name", "MyAddress", "LastHeardFrom"];
 
@@ -46,14 +46,19 @@ impl Collector {
     /// An ad in, and after a slot perhaps its private ad; nothing out, except for the command that asks to be
     /// acknowledged. A bad ad costs only itself, so the connection stays for the next.
     pub(crate) async fn serve_update(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let (message, command, peer) = (request.receive().await?, request.command(), request.peer().clone());
+        let (command, peer) = (request.command(), request.peer().clone());
+        let is_open_to_all = command == Command::UPDATE_OWN_SUBMITTOR_AD;
+        if is_open_to_all && (peer.method().is_none() || peer.user().ends_with("@unmapped")) {
+            return Err(CommandError::Refused("it takes an authenticated user".into()));
+        }
+        let message = request.receive().await?;
         let is_large = message.remaining() > LARGE;
         let work = move |collector: &Self| {
             let taken = collector.read(command, message).and_then(|update| collector.take(update, &peer));
             taken.map_err(|why| warn!(peer = %peer.socket(), user = peer.user(), "{command} ignored: {why}")).is_ok()
         };
         let taken = if is_large { self.off_thread(work).await == Some(true) } else { work(&self) };
-        if command != Command::UPDATE_STARTD_AD_WITH_ACK {
+        if command != Command::UPDATE_STARTD_AD_WITH_ACK && (taken || !is_open_to_all) {
             return Ok(request.keep_open());
         }
         if taken {
@@ -171,7 +176,7 @@ fn read_private(message: &mut Message) -> Result<PrivateAd, WireError> {
 fn is_own(ad: &Ad, peer: &Peer) -> bool {
     let name = ad.string("Name").unwrap_or_default();
     let owner = name.split('@').next().and_then(|name| name.rsplit('.').next());
-    peer.method().is_some() && !peer.user().ends_with("@unmapped") && owner == peer.user().split('@').next()
+    owner == peer.user().split('@').next()
 }
 
 fn admit(settings: &Settings, kind: &Kind, key: &str, ad: &Ad, now: i64) -> Result<(), Refusal> {

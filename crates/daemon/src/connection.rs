@@ -48,7 +48,14 @@ pub(crate) async fn serve(socket: TcpStream, from: SocketAddr, residents: Arc<Re
     // The steps are boxed so that a connection that is only waiting holds none of their state.
     let mut step = Box::pin(first_command(socket, from, residents)).await;
     while let Ok(Some(mut idle)) = step {
-        step = match idle.stream.readable().await {
+        let mut stopped = idle.daemon.stopped.subscribe();
+        let readable = tokio::select! {
+            biased;
+            readable = idle.stream.readable() => readable,
+            // Its peer must learn that now, or it would lose its next update.
+            _ = stopped.wait_for(|stopped| *stopped) => return,
+        };
+        step = match readable {
             Ok(()) => Box::pin(next_command(idle)).await,
             Err(error) => Err(error.into()),
         };

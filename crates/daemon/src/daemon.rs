@@ -9,7 +9,7 @@ use eyrie_classad::{Ad, Secrets};
 use eyrie_security::{ClaimId, Commands, Level, Security};
 use eyrie_wire::{Address, Command, Stream};
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tracing::warn;
 
@@ -32,6 +32,7 @@ pub struct Daemon {
     general: RwLock<Arc<General>>,
     routes: RwLock<BTreeMap<Command, Route>>,
     tasks: Mutex<JoinSet<()>>,
+    pub(crate) stopped: watch::Sender<bool>,
     pub(crate) advertiser: Advertiser,
     pub(crate) monitor: Monitor,
 }
@@ -54,6 +55,7 @@ impl Daemon {
             general: RwLock::new(Arc::new(general)),
             routes: RwLock::default(),
             tasks: Mutex::default(),
+            stopped: watch::Sender::new(false),
             advertiser: Advertiser::default(),
             monitor: Monitor::new(),
         });
@@ -76,8 +78,9 @@ impl Daemon {
         self.monitor.reconfigured();
     }
 
-    /// Ends its tasks and commands, and gives its last ads a moment to leave.
+    /// Ends its tasks, commands and idle connections, and gives its last ads a moment to leave.
     pub async fn stop(&self) {
+        self.stopped.send_replace(true);
         self.routes.write().clear();
         self.tasks.lock().abort_all();
         self.advertiser.finish().await;

@@ -123,7 +123,12 @@ impl Visit for Line {
         let text = format!("{value:?}");
         let text = printable(&text[..text.floor_char_boundary(MAX_FIELD)]);
         if field.name() == "peer" {
-            self.host = text.parse().ok().map(|socket: SocketAddr| socket.ip());
+            self.host = text
+                .trim_start_matches('<')
+                .split(['?', '>'])
+                .next()
+                .and_then(|socket| socket.parse().ok())
+                .map(|socket: SocketAddr| socket.ip());
         }
         match field.name() {
             "message" => self.message = text,

@@ -52,7 +52,8 @@ impl Cycles {
     async fn run(&mut self, start: Instant) {
         let (settings, now) = (self.negotiator.settings(), eyrie_daemon::now());
         let (mut watch, mut statistics) = (Stopwatch::start(), Statistics::new(now));
-        let pool = match &self.negotiator.store {
+        let store = self.negotiator.store.lock().clone();
+        let pool = match &store {
             Some(store) => Pool::of(store),
             None => match Pool::download(&self.negotiator.daemon, settings.policy.slot_weight.as_ref()).await {
                 Ok(pool) => pool,

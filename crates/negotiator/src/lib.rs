@@ -30,7 +30,7 @@ use tokio::sync::{Notify, watch};
 pub struct Negotiator {
     daemon: Arc<Daemon>,
     /// The collector's ads, if it runs in this process.
-    store: Option<Arc<Store>>,
+    store: Mutex<Option<Arc<Store>>>,
     name: String,
     settings: RwLock<Arc<Settings>>,
     accounts: Mutex<Accounts>,
@@ -60,7 +60,7 @@ impl Negotiator {
         let negotiator = Arc::new(Self {
             name: daemon.name(settings.name.as_deref()),
             daemon,
-            store,
+            store: Mutex::new(store),
             settings: RwLock::new(settings.into()),
             accounts: Mutex::new(accounts),
             file: Mutex::new(file),
@@ -91,6 +91,11 @@ impl Negotiator {
         *self.settings.write() = settings.into();
         self.wake.notify_one();
         self.announce.notify_one();
+    }
+
+    /// For when the collector of this process starts or stops. It takes effect with the next cycle.
+    pub fn set_store(&self, store: Option<Arc<Store>>) {
+        *self.store.lock() = store;
     }
 
     /// Abandons any cycle, saves the accounts and withdraws the negotiator's ads.

@@ -33,6 +33,7 @@ pub(super) struct Member {
     pub(super) role: Role,
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one for each daemon, and only until it starts")]
 pub(super) enum Role {
     Master(master::Settings),
     Collector(eyrie_collector::Settings),
@@ -68,7 +69,11 @@ impl Plan {
         let collector = collector.map(|config| collector_place(master, config)).transpose()?;
         let shared_port = match &collector {
             Some(place) if place.sock.is_some() => place.port,
-            _ => master.optional("SHARED_PORT_PORT")?.unwrap_or(0),
+            // By default that is the collector's port, which the collector may have taken for itself.
+            _ => master
+                .optional("SHARED_PORT_PORT")?
+                .filter(|&port| collector.iter().all(|its| its.port != port))
+                .unwrap_or(0),
         };
 
         let mut members = Vec::new();

@@ -173,7 +173,7 @@ impl Supervisor {
                 Collector::start(daemon.clone(), self.store.clone(), settings).map(Role::Collector).map_err(Into::into)
             }
             plan::Role::Negotiator(settings) => {
-                let store = reports_here.then(|| self.store.clone());
+                let store = self.local_collector(reports_here).map(|_| self.store.clone());
                 Negotiator::start(daemon.clone(), store, settings).map(Role::Negotiator).map_err(Into::into)
             }
         };
@@ -212,11 +212,13 @@ impl Supervisor {
     /// Tells the daemons of this process about each other.
     fn introduce(&self) {
         for running in &self.running {
-            if !matches!(running.role, Role::Collector(_)) {
-                running.daemon.set_local_collector(self.local_collector(running.reports_here));
+            let collector = self.local_collector(running.reports_here);
+            if let Role::Negotiator(negotiator) = &running.role {
+                negotiator.set_store(collector.is_some().then(|| self.store.clone()));
             }
-        }
-        for running in &self.running {
+            if !matches!(running.role, Role::Collector(_)) {
+                running.daemon.set_local_collector(collector);
+            }
             if let Role::Master(master) = &running.role {
                 master.note_running(
                     self.running.iter().map(|running| (running.name.clone(), running.daemon.start_time())),

@@ -131,10 +131,10 @@ fn queries_honour_constraint_projection_and_limit_for_each_type() {
     let pool = Pool::up("");
     assert!(["a", "b", "c"].iter().all(|name| pool.advertise(&slot(name))));
     let several = [
-        r#"TargetType = "Machine, Collector""#,
+        r#"TargetType = "Machine, Collector, machine""#,
         r#"MachineRequirements = Name != "a""#,
         "MachineLimitResults = 1",
-        r#"Projection = ifThenElse(TARGET.Cpus > 0 ?: false, "Name", "MyType")"#,
+        r#"Projection = ifThenElse(TARGET.MyType == "Machine", "Name", "MyType")"#,
     ];
     let texts: Vec<_> = pool.query(Wire::QUERY_MULTIPLE_ADS, &several).iter().map(|(ad, _)| ad.to_string()).collect();
     assert_eq!(texts, ["Name = \"b\"\n", "MyType = \"Collector\"\n"]);
@@ -157,6 +157,36 @@ fn nonsense_on_the_port_is_logged_with_its_sender_and_costs_nothing_else() {
     TcpStream::connect(pool.address.sockets()[0]).unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
     assert!(pool.logged("not HTCondor's protocol").contains("peer=127.0.0.1"));
     assert!(pool.advertise(&slot("a")));
+}
+
+#[test]
+fn a_restart_closes_update_connections_so_that_no_update_is_lost() {
+    let pool = Pool::up("");
+    pool.runtime.block_on(async {
+        let mut updates = pool.client.dial(&pool.address, Wire::UPDATE_STARTD_AD, None).await.unwrap();
+        updates.send(updates.message().ad(&slot("a"))).await.unwrap();
+        pool.client.dial(&pool.address, Wire::DC_OFF_GRACEFUL, None).await.unwrap();
+        assert!(updates.readable().await.is_err());
+    });
+}
+
+#[test]
+fn a_stranger_cannot_stay_connected_by_sending_a_submitter_ad() {
+    let mut pool = Pool::up("SEC_CLIENT_NEGOTIATION = NEVER");
+    pool.runtime.block_on(async {
+        let mut stream = pool.client.dial(&pool.address, Wire::UPDATE_OWN_SUBMITTOR_AD, None).await.unwrap();
+        stream.send(stream.message().ad(&slot("unauthenticated"))).await.unwrap();
+        assert!(stream.readable().await.is_err());
+    });
+    assert!(pool.logged("UPDATE_OWN_SUBMITTOR_AD").contains("authenticated user"));
+}
+
+#[test]
+fn the_collector_may_keep_its_port_to_itself() {
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let pool =
+        Pool::up(&format!("COLLECTOR_PORT = {port}\nCOLLECTOR_HOST = 127.0.0.1\nCOLLECTOR_USES_SHARED_PORT = false"));
+    assert!(pool.status(&[]).contains("Collector"));
 }
 
 #[test]
