@@ -32,7 +32,8 @@ def test_collector_and_master_ads_describe_the_same_manager(pool):
 
 @pytest.mark.parametrize("config", ["", "USE_SHARED_PORT = false"], ids=["shared-port", "own-ports"])
 def test_config_val_asks_each_daemon(pool, config):
-    cm, desk = manager(pool, f"{config}\nColour = grey\nCOLLECTOR.Colour = red\nNEGOTIATOR.Colour = $(Shade) blue\nShade = pale"), pool.desk()
+    cm = manager(pool, f"{config}\nColour = grey\nCOLLECTOR.Colour = red\nNEGOTIATOR.Colour = $(Shade) blue\nShade = pale")
+    desk = pool.desk()
     ask = ["condor_config_val", "-name", cm.fqdn]
     assert [desk.run(*ask, flag, "colour") for flag in ("-master", "-negotiator")] == ["grey\n", "pale blue\n"]
     assert "00-test, line 3" in cm.run("condor_config_val", "-collector", "-verbose", "Colour")
