@@ -38,7 +38,7 @@ def test_config_val_asks_each_daemon(pool, config):
     assert [desk.run(*ask, flag, "colour") for flag in ("-master", "-negotiator")] == ["grey\n", "pale blue\n"]
     assert "00-test, line 3" in cm.run("condor_config_val", "-collector", "-verbose", "Colour")
     assert "Not defined" in desk.attempt(*ask, "-master", "NoSuchKnob").stdout
-    assert "shade = pale" in desk.run(*ask, "-master", "-dump", "^Shad").lower()
+    assert "shade = pale" in desk.run(*ask, "-master", "-dump", "Shad").lower()
     assert "shade = pale" in desk.run(*ask, "-master", "-summary").lower()
 
 

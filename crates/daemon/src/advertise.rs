@@ -80,7 +80,7 @@ impl Daemon {
     fn capability(&self) -> Secrets {
         let (mut current, now) = (self.advertiser.capability.lock(), crate::now());
         if current.0 <= now {
-            let made = self.security().admin_capability(self.address(), self, CAPABILITY_LIFETIME);
+            let made = self.security().admin_capability(&self.address(), self, CAPABILITY_LIFETIME);
             let made = made.inspect_err(|why| warn!("remote administration is off: {why}"));
             *current = (now + CAPABILITY_LIFETIME / 6, made.unwrap_or_default());
         }

@@ -33,8 +33,7 @@ pub(crate) fn route(daemon: &Arc<Daemon>, control: mpsc::Sender<Control>) {
     let manners = [Command::DC_SET_PEACEFUL_SHUTDOWN, Command::DC_SET_FORCE_SHUTDOWN];
     daemon.route(&manners, ADMINISTRATOR, async |_| Ok(Then::Close));
 
-    let config = daemon.general().config.clone();
-    let name = config.local_name().unwrap_or(config.subsystem()).to_string();
+    let name = daemon.entry().to_string();
     let reconfigure = [Command::DC_RECONFIG, Command::DC_RECONFIG_FULL];
     let off = [Command::DC_OFF_GRACEFUL, Command::DC_OFF_FAST, Command::DC_OFF_PEACEFUL, Command::DC_OFF_FORCE];
     daemon.route(&[&reconfigure[..], &off].concat(), ADMINISTRATOR, move |request| {

@@ -52,8 +52,8 @@ impl Client {
         command: Command,
         mut claim: Option<&ClaimId>,
     ) -> Result<Stream, DialError> {
-        // The claim's session, then a remembered one, may each turn out to be forgotten.
-        for attempts_left in (0..3).rev() {
+        // The claim's session, the family's and a remembered one may each turn out to be forgotten.
+        for attempts_left in (0..4).rev() {
             let (mut stream, to) = self.connect(address).await?;
             match Box::pin(self.security.start(&mut stream, &to, command, claim.take())).await {
                 Ok(_) => return Ok(stream),

@@ -6,13 +6,12 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use eyrie_security::{Endpoint, Level, Peer, SecurityError};
-use eyrie_wire::{Command, MAX_MESSAGE, Stream, WireError};
+use eyrie_wire::{MAX_MESSAGE, Stream, WireError};
 use tokio::net::TcpStream;
 use tracing::{debug, warn};
 
 use crate::paced::Paced;
-use crate::port::Residents;
-use crate::{Daemon, Request, Then};
+use crate::{Daemon, Entrance, Request, Then};
 
 /// How long a peer may take over one message.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
@@ -20,13 +19,11 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_UNTRUSTED: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
-enum Unserved {
+pub(crate) enum Unserved {
     #[error(transparent)]
     Security(#[from] SecurityError),
-    #[error("no daemon here has the shared-port name {0:?}")]
-    NoSuchDaemon(String),
-    #[error("it names no daemon with ?sock=, and this port has no collector to take it")]
-    NoDefault,
+    #[error("no daemon with the shared-port name {name:?} took it: {cause}")]
+    NotTaken { name: String, cause: io::Error },
 }
 
 /// A connection between two commands.
@@ -43,50 +40,51 @@ pub(crate) fn count() -> usize {
     Arc::strong_count(&OPEN) - 1
 }
 
-pub(crate) async fn serve(socket: TcpStream, from: SocketAddr, residents: Arc<Residents>) {
+pub(crate) async fn serve(socket: TcpStream, entrance: Entrance) {
     let _counted = OPEN.clone();
+    let Ok(from) = socket.peer_addr().map(|from| SocketAddr::new(from.ip().to_canonical(), from.port())) else {
+        return;
+    };
     // The steps are boxed so that a connection that is only waiting holds none of their state.
-    let mut step = Box::pin(first_command(socket, from, residents)).await;
-    while let Ok(Some(mut idle)) = step {
+    match Box::pin(entrance.route(socket)).await {
+        Ok(Some((socket, daemon, sock))) => {
+            let (first, scope) = (Box::pin(first_command(socket, from, daemon.clone(), sock)), daemon);
+            scope.scope(async move { converse(first.await).await.unwrap_or_else(|why| why.log(from)) }).await;
+        }
+        Ok(None) => {}
+        Err(why) => why.log(from),
+    }
+}
+
+async fn converse(mut step: Result<Option<Box<Idle>>, Unserved>) -> Result<(), Unserved> {
+    while let Some(mut idle) = step? {
         let mut stopped = idle.daemon.stopped.subscribe();
-        let readable = tokio::select! {
+        tokio::select! {
             biased;
-            readable = idle.stream.readable() => readable,
+            readable = idle.stream.readable() => readable?,
             // Its peer must learn that now, or it would lose its next update.
-            _ = stopped.wait_for(|stopped| *stopped) => return,
-        };
-        step = match readable {
-            Ok(()) => Box::pin(next_command(idle)).await,
-            Err(error) => Err(error.into()),
-        };
+            _ = stopped.wait_for(|stopped| *stopped) => break,
+        }
+        step = Box::pin(next_command(idle)).await;
     }
-    match step {
-        Err(why) if why.is_routine() => debug!(peer = %from, "connection ended: {why}"),
-        Err(why) => warn!(peer = %from, "connection dropped: {why}"),
-        Ok(_) => {}
-    }
+    Ok(())
 }
 
 async fn first_command(
     socket: TcpStream,
     from: SocketAddr,
-    residents: Arc<Residents>,
+    daemon: Arc<Daemon>,
+    sock: Option<String>,
 ) -> Result<Option<Box<Idle>>, Unserved> {
     let local = socket.local_addr().map_err(WireError::from)?;
     let mut stream = Stream::new(Paced::new(socket), PATIENCE);
     stream.set_limit(MAX_UNTRUSTED);
     let mut first = stream.receive().await?;
-    let (mut command, mut sock) = (first.command()?, None);
-    if command == Command::SHARED_PORT_CONNECT {
-        sock = Some(first.string()?);
-        stream.start_afresh();
-        first = stream.receive().await?;
-        command = first.command()?;
-    }
-    let daemon = residents.find(sock.as_deref().unwrap_or(""));
-    let daemon = daemon.ok_or_else(|| sock.clone().map_or(Unserved::NoDefault, Unserved::NoSuchDaemon))?;
-    let us = Endpoint { socket: local, sock: sock.as_deref(), address: daemon.address() };
-    let Some(accepted) = daemon.security().accept(&mut stream, (command, first), from, &us, &*daemon).await? else {
+    let address = daemon.address();
+    // A stock shared port keeps the name that was asked for to itself.
+    let us = Endpoint { socket: local, sock: sock.as_deref().or(address.sock()), address: &address };
+    let Some(accepted) = daemon.security().accept(&mut stream, (first.command()?, first), from, &us, &*daemon).await?
+    else {
         return Ok(None);
     };
     let levels = eyrie_security::Commands::levels(&*daemon, accepted.command).unwrap_or_default();
@@ -109,6 +107,13 @@ async fn run(daemon: Arc<Daemon>, request: Request) -> Option<Box<Idle>> {
 }
 
 impl Unserved {
+    fn log(&self, from: SocketAddr) {
+        match self.is_routine() {
+            true => debug!(peer = %from, "connection ended: {self}"),
+            false => warn!(peer = %from, "connection dropped: {self}"),
+        }
+    }
+
     /// Glideins vanish all the time, and a stock daemon tries its family's session on any local peer first.
     fn is_routine(&self) -> bool {
         match self {

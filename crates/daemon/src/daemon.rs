@@ -16,7 +16,7 @@ use tracing::warn;
 use crate::advertise::Advertiser;
 use crate::describe::Monitor;
 use crate::settings::General;
-use crate::{Client, CommandError, DialError, Request, Settings, Then};
+use crate::{Client, CommandError, DialError, Entrance, Request, Settings, Then};
 
 /// What an administrator asked a daemon to pass on to whoever runs it.
 #[derive(Debug, PartialEq)]
@@ -27,7 +27,9 @@ pub enum Control {
 }
 
 pub struct Daemon {
-    address: Address,
+    name: Arc<str>,
+    pub(crate) entrance: Entrance,
+    sock: Option<String>,
     pub(crate) client: Arc<Client>,
     general: RwLock<Arc<General>>,
     routes: RwLock<BTreeMap<Command, Route>>,
@@ -35,6 +37,10 @@ pub struct Daemon {
     pub(crate) stopped: watch::Sender<bool>,
     pub(crate) advertiser: Advertiser,
     pub(crate) monitor: Monitor,
+}
+
+tokio::task_local! {
+    static CURRENT: Arc<str>;
 }
 
 type Handling = Pin<Box<dyn Future<Output = Result<Then, CommandError>> + Send>>;
@@ -46,12 +52,25 @@ struct Route {
 }
 
 impl Daemon {
-    /// It answers the commands that every daemon does, once a [`Port`](crate::Port) leads to it.
-    pub fn start(settings: Settings, address: Address, control: mpsc::Sender<Control>) -> Arc<Self> {
+    /// It answers the commands that every daemon does, once it is attached to `entrance`, where it goes by `sock`
+    /// if the port is shared. `name` is its entry in `DAEMON_LIST`.
+    pub fn start(
+        name: &str,
+        settings: Settings,
+        entrance: &Entrance,
+        sock: Option<&str>,
+        control: mpsc::Sender<Control>,
+    ) -> Arc<Self> {
         let Settings { security, general } = settings;
         let daemon = Arc::new(Self {
-            client: Arc::new(Client::with(security, general.network.clone(), Some(address.clone()))),
-            address,
+            client: Arc::new(Client::with(
+                security,
+                general.network.clone(),
+                Some(behind(entrance.direct().clone(), sock)),
+            )),
+            name: name.into(),
+            entrance: entrance.clone(),
+            sock: sock.map(String::from),
             general: RwLock::new(Arc::new(general)),
             routes: RwLock::default(),
             tasks: Mutex::default(),
@@ -103,11 +122,26 @@ impl Daemon {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
-        tasks.spawn(task);
+        tasks.spawn(self.scope(task));
     }
 
-    pub fn address(&self) -> &Address {
-        &self.address
+    /// The address to advertise, which changes with the brokers that the port is registered at.
+    pub fn address(&self) -> Address {
+        behind(self.entrance.public().borrow().clone(), self.sock.as_deref())
+    }
+
+    /// Its entry in `DAEMON_LIST`.
+    pub fn entry(&self) -> &str {
+        &self.name
+    }
+
+    /// The entry of the daemon that the calling task works for, so that a line can go to the right log.
+    pub fn current() -> Option<Arc<str>> {
+        CURRENT.try_with(Arc::clone).ok()
+    }
+
+    pub(crate) fn scope<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+        CURRENT.scope(self.name.clone(), work)
     }
 
     pub fn security(&self) -> &Security {
@@ -143,6 +177,14 @@ impl Daemon {
             Then::Close
         })
     }
+}
+
+fn behind(port: Address, sock: Option<&str>) -> Address {
+    let Some(sock) = sock else { return port };
+    let private = port.param("PrivAddr").and_then(|text| Address::parse(text).ok());
+    let port =
+        private.into_iter().fold(port, |port, private| port.with("PrivAddr", private.with("sock", sock).to_string()));
+    port.with("noUDP", "").with("sock", sock)
 }
 
 impl Commands for Daemon {

@@ -1,29 +1,26 @@
 //! A listening port, which any number of daemons may share.
 
-use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use parking_lot::RwLock;
+use eyrie_classad::Ad;
+use eyrie_wire::Address;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
-use tokio::net::{TcpListener, UdpSocket};
+use tokio::net::{TcpListener, UdpSocket, UnixListener};
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use crate::{Daemon, Network};
+use crate::connection::PATIENCE;
+use crate::{Entrance, Network, Sockets};
 
 /// Stops listening when dropped. Connections that are open stay so.
 pub struct Port {
-    number: u16,
-    residents: Arc<Residents>,
+    entrance: Entrance,
     listeners: JoinSet<()>,
 }
-
-/// The daemons behind a port, by shared-port name. The one named "" gets whatever names no other.
-#[derive(Default)]
-pub(crate) struct Residents(RwLock<HashMap<String, Arc<Daemon>>>);
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {protocol} {socket}: {cause}{}", match .cause.kind() {
@@ -38,82 +35,131 @@ pub struct ListenError {
 }
 
 impl Port {
-    /// Listens on every enabled IP version. Port 0 takes any that is free.
-    pub fn listen(network: &Network, mut number: u16, udp: bool) -> Result<Self, ListenError> {
-        let (residents, mut listeners) = (Arc::new(Residents::default()), JoinSet::new());
+    /// Binds every enabled IP version; port 0 takes any that is free. Peers wait until it is [`Port::open`].
+    pub fn bind(network: &Network, mut number: u16, udp: bool) -> Result<Sockets, ListenError> {
+        let mut sockets = Sockets::default();
         for ip in network.ips.iter().filter_map(|&ip| network.bind_ip(ip)) {
             let socket = SocketAddr::new(ip, number);
             let (listener, socket) =
                 tcp(network, socket).map_err(|cause| ListenError { protocol: "TCP", socket, cause })?;
             number = socket.port();
-            listeners.spawn(accept(listener, residents.clone()));
+            sockets.tcp.push(listener.into());
             if udp {
                 let bound =
                     datagram(network, socket).map_err(|cause| ListenError { protocol: "UDP", socket, cause })?;
-                listeners.spawn(crate::udp::serve(bound, residents.clone()));
+                sockets.udp.push(bound.into());
             }
         }
-        Ok(Self { number, residents, listeners })
+        Ok(sockets)
     }
 
-    pub fn number(&self) -> u16 {
-        self.number
+    /// Starts to serve. Behind a stock shared port, `shared_port_ad` is the file that tells its address.
+    pub fn open(network: &Network, sockets: Sockets, shared_port_ad: Option<&Path>) -> io::Result<Self> {
+        let ready = |descriptor: OwnedFd| {
+            let socket = Socket::from(descriptor);
+            socket.set_nonblocking(true).and_then(|()| socket.set_cloexec(true)).map(|()| socket)
+        };
+        let tcp = sockets.tcp.into_iter().map(|socket| TcpListener::from_std(ready(socket)?.into()));
+        let tcp = tcp.collect::<io::Result<Vec<_>>>()?;
+        let behind = sockets.shared.zip(shared_port_ad);
+        let entrance = Entrance::new(match (&behind, tcp.first()) {
+            (Some((_, file)), _) => address_in(file)?,
+            (None, Some(listener)) => network.address(listener.local_addr()?.port()),
+            (None, None) => return Err(io::Error::other("there is no socket to listen on")),
+        });
+        let mut listeners = JoinSet::new();
+        for listener in tcp {
+            // Accepted sockets inherit these, which saves system calls on each.
+            tune(network, &socket2::SockRef::from(&listener))?;
+            listeners.spawn(accept(listener, entrance.clone()));
+        }
+        for socket in sockets.udp {
+            listeners.spawn(crate::udp::serve(UdpSocket::from_std(ready(socket)?.into())?, entrance.clone()));
+        }
+        if let Some(((_, socket), file)) = behind {
+            listeners.spawn(take_over(UnixListener::from_std(ready(socket)?.into())?, entrance.clone()));
+            listeners.spawn(follow(file.into(), entrance.clone()));
+        }
+        Ok(Self { entrance, listeners })
     }
 
-    /// Leads connections for `sock` to a daemon. With "", also datagrams and connections that name nobody.
-    pub fn attach(&self, sock: &str, daemon: &Arc<Daemon>) {
-        self.residents.0.write().insert(sock.into(), daemon.clone());
-    }
-
-    pub fn is_vacant(&self) -> bool {
-        self.residents.0.read().is_empty()
+    pub fn entrance(&self) -> &Entrance {
+        &self.entrance
     }
 
     /// Returns once the number is free again.
     pub async fn close(mut self) {
         self.listeners.shutdown().await;
     }
-
-    pub fn detach(&self, daemon: &Arc<Daemon>) {
-        self.residents.0.write().retain(|_, resident| !Arc::ptr_eq(resident, daemon));
-    }
 }
 
-impl Residents {
-    pub(crate) fn find(&self, sock: &str) -> Option<Arc<Daemon>> {
-        self.0.read().get(sock).cloned()
-    }
-}
-
-async fn accept(listener: TcpListener, residents: Arc<Residents>) {
+async fn accept(listener: TcpListener, entrance: Entrance) {
     loop {
         match listener.accept().await {
-            Ok((socket, from)) => drop(tokio::spawn(crate::connection::serve(socket, from, residents.clone()))),
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-            Err(error) => {
-                warn!("cannot accept a connection: {error}; if descriptors ran out, raise the hard limit (ulimit -Hn)");
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
+            Ok((socket, _)) => entrance.admit(socket),
+            Err(error) => pause_after(error).await,
         }
     }
 }
 
-fn tcp(network: &Network, at: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {
-    let socket = unbound(at, Type::STREAM)?;
-    socket.set_reuse_address(true)?;
-    // Accepted sockets inherit these, which saves system calls on each.
-    tune(network, &socket)?;
-    socket.bind(&at.into())?;
-    socket.listen(network.backlog)?;
-    let listener = TcpListener::from_std(socket.into())?;
-    listener.local_addr().map(|bound| (listener, bound))
+async fn take_over(listener: UnixListener, entrance: Entrance) {
+    loop {
+        let (shared_port, entrance) = match listener.accept().await {
+            Ok((shared_port, _)) => (shared_port, entrance.clone()),
+            Err(error) => {
+                pause_after(error).await;
+                continue;
+            }
+        };
+        tokio::spawn(async move {
+            match tokio::time::timeout(PATIENCE, crate::neighbours::take_over(shared_port))
+                .await
+                .map_err(io::Error::from)
+                .flatten()
+            {
+                Ok(socket) => entrance.admit(socket),
+                Err(why) => warn!("a connection from the shared port was lost: {why}"),
+            }
+        });
+    }
 }
 
-fn datagram(network: &Network, at: SocketAddr) -> io::Result<UdpSocket> {
+async fn pause_after(error: io::Error) {
+    if error.kind() != io::ErrorKind::ConnectionAborted {
+        warn!("cannot accept a connection: {error}; if descriptors ran out, raise COLLECTOR_MAX_FILE_DESCRIPTORS");
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+/// A stock shared port's address changes when it registers with a broker.
+async fn follow(file: PathBuf, entrance: Entrance) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        address_in(&file).into_iter().for_each(|address| entrance.publish(address));
+    }
+}
+
+fn address_in(file: &Path) -> io::Result<Address> {
+    let text = std::fs::read_to_string(file).unwrap_or_default();
+    let lines: Vec<_> = text.lines().filter(|line| line.starts_with("MyAddress")).collect();
+    let address = Ad::from_lines(&lines, &[]).ok().and_then(|(ad, _)| Address::parse(&ad.string("MyAddress")?).ok());
+    address.ok_or_else(|| io::Error::other(format!("{} does not give the shared port's address", file.display())))
+}
+
+fn tcp(network: &Network, at: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+    let socket = unbound(at, Type::STREAM)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&at.into())?;
+    socket.listen(network.backlog)?;
+    let bound = socket.local_addr()?.as_socket().unwrap_or(at);
+    Ok((socket, bound))
+}
+
+fn datagram(network: &Network, at: SocketAddr) -> io::Result<Socket> {
     let socket = unbound(at, Type::DGRAM)?;
     socket.set_recv_buffer_size(network.udp_buffer)?;
     socket.bind(&at.into())?;
-    UdpSocket::from_std(socket.into())
+    Ok(socket)
 }
 
 fn unbound(at: SocketAddr, kind: Type) -> io::Result<Socket> {

@@ -11,21 +11,20 @@ use tokio::net::UdpSocket;
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use crate::port::Residents;
-use crate::{Daemon, Request};
+use crate::{Daemon, Entrance, Request};
 
 /// How many commands may be waiting for something, such as DNS, before more are dropped.
 const MAX_WAITING: usize = 1000;
 
-pub(crate) async fn serve(socket: UdpSocket, residents: Arc<Residents>) {
+pub(crate) async fn serve(socket: UdpSocket, entrance: Entrance) {
     let (mut packet, mut reassembler, mut waiting) = (vec![0; 1 << 16], Reassembler::default(), JoinSet::new());
     loop {
         let Ok((length, from)) = socket.recv_from(&mut packet).await else { continue };
         let whole = reassembler.take(&packet[..length], from, Instant::now());
         let whole = whole.inspect_err(|why| warn!(peer = %from, "datagram dropped: {why}")).ok().flatten();
-        let Some((datagram, daemon)) = whole.zip(residents.find("")) else { continue };
+        let Some((datagram, daemon)) = whole.zip(entrance.default_resident()) else { continue };
         // Nearly all finish at once, and so stay in order. One that does not must not hold up the rest.
-        let mut work = Box::pin(handle(datagram, from, daemon));
+        let mut work = Box::pin(daemon.scope(handle(datagram, from, daemon.clone())));
         if poll_fn(|context| Poll::Ready(work.as_mut().poll(context))).await.is_pending() {
             while waiting.try_join_next().is_some() {}
             if waiting.len() < MAX_WAITING {

@@ -34,11 +34,16 @@ impl Security {
         claim: Option<&ClaimId>,
     ) -> Result<Peer, SecurityError> {
         let settings = self.settings();
-        if let Some(claim) = claim {
+        let family = self.family_claim(to).filter(|_| claim.is_none());
+        if let Some(claim) = claim.or(family.as_ref()) {
             // Only the daemon that made the claim id can answer under its key, so ALLOW_CLIENT has nothing to add.
             let session =
                 claim.session(Identity::new("server-side@matchsession", Proof::Match), Level::Client, &settings)?;
-            return resume(stream, to, command, &session).await;
+            let resumed = resume(stream, to, command, &session).await;
+            if family.is_some() && matches!(resumed, Err(SecurityError::UnknownSession)) {
+                self.note_stranger(to.address);
+            }
+            return resumed;
         }
         let peer = if client_policy(&settings)?.negotiation == Need::Never {
             stream.send_part(stream.message().command(command)).await?;

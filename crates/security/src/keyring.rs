@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,8 +13,7 @@ use parking_lot::Mutex;
 use pcre2::bytes::Regex;
 
 use crate::crypto::{hkdf, random_hex};
-
-const MAX_FILE: u64 = 1 << 20;
+use crate::vault::vault;
 
 pub(crate) struct Keyring {
     password: Option<PathBuf>,
@@ -55,6 +54,10 @@ impl Keyring {
         })
     }
 
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.password, &self.pool_key, &self.key_folder, &self.token_folder].into_iter().flatten()
+    }
+
     pub(crate) fn keys(&self, now: i64) -> Arc<Keys> {
         let mut loaded = self.loaded.lock();
         match &*loaded {
@@ -75,7 +78,7 @@ impl Keyring {
         let password = self.password.as_deref().ok_or("SEC_PASSWORD_FILE is not set".into()).and_then(read_private);
         let mut files = self.files(self.key_folder.as_deref());
         files.remove("POOL");
-        files.extend(self.pool_key.clone().filter(|path| path.exists()).map(|path| ("POOL".into(), path)));
+        files.extend(self.pool_key.clone().map(|path| ("POOL".into(), path)));
         let signing = files.into_iter().map(|(name, path)| {
             let master = read_private(&path).map(|bytes| match name.as_str() {
                 "POOL" if self.pool_key_is_password => as_password(bytes).repeat(2),
@@ -92,17 +95,17 @@ impl Keyring {
     }
 
     fn files(&self, folder: Option<&Path>) -> BTreeMap<String, PathBuf> {
-        let entries = folder.and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
-        let named = entries.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())));
+        let Some(folder) = folder else { return BTreeMap::new() };
         let is_excluded =
             |name: &str| self.excluded.as_ref().is_some_and(|r| r.is_match(name.as_bytes()).unwrap_or(true));
-        named.filter(|(name, path)| !is_excluded(name) && path.is_file()).collect()
+        let names = vault().list(folder).into_iter().filter(|name| !is_excluded(name));
+        names.map(|name| (name.clone(), folder.join(name))).collect()
     }
 }
 
 impl Keys {
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
-        self.signing.keys().map(String::as_str)
+        self.signing.iter().filter(|(_, key)| key.is_ok()).map(|(name, _)| name.as_str())
     }
 }
 
@@ -121,15 +124,7 @@ pub fn create_key(path: &Path) -> io::Result<bool> {
 }
 
 fn read_private(path: &Path) -> Result<Vec<u8>, String> {
-    let problem = |what: &dyn std::fmt::Display| format!("{}: {what}", path.display());
-    let file = fs::metadata(path).map_err(|error| problem(&error))?;
-    if !file.is_file() || !(1..=MAX_FILE).contains(&file.len()) {
-        return Err(problem(&"it must be a plain file, not empty, of at most 1 MiB"));
-    }
-    if file.uid() != Uid::current().as_raw() || file.mode() & 0o077 != 0 {
-        return Err(problem(&"it must belong to the user who starts Eyrie, with mode 0600"));
-    }
-    fs::read(path).map_err(|error| problem(&error))
+    vault().read(path, true)
 }
 
 /// Its own inverse. It only keeps a key from being read at a glance.

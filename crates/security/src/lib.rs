@@ -6,6 +6,7 @@ mod claim;
 mod client;
 mod crypto;
 mod error;
+mod family;
 mod hosts;
 mod keyring;
 mod level;
@@ -19,19 +20,22 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod token;
+mod vault;
 
 use std::sync::Arc;
 
 pub use claim::ClaimId;
 pub use client::Target;
 pub use error::{Denied, SecurityError};
+pub use family::found_family;
 pub use keyring::create_key;
 pub use level::Level;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 pub use peer::Peer;
 pub use server::{Accepted, Commands, Endpoint};
 pub use settings::Settings;
 pub use token::{Grant, TokenError};
+pub use vault::{OwnFiles, Vault, use_vault};
 
 /// The security state of one daemon or tool: its settings, and its sessions in both directions.
 pub struct Security {
@@ -41,14 +45,15 @@ pub struct Security {
     /// By the server's address and a command.
     outgoing: session::Sessions,
     hosts: hosts::Hosts,
+    family: Mutex<Option<family::Family>>,
     /// Unix time.
     clock: fn() -> i64,
 }
 
 impl Security {
     pub fn new(settings: Settings, clock: fn() -> i64) -> Self {
-        let (incoming, outgoing, hosts) = Default::default();
-        Self { settings: RwLock::new(Arc::new(settings)), incoming, outgoing, hosts, clock }
+        let (incoming, outgoing, hosts, family) = Default::default();
+        Self { settings: RwLock::new(Arc::new(settings)), incoming, outgoing, hosts, family, clock }
     }
 
     /// Sessions and connections stay, and face the new settings with their next command.

@@ -83,6 +83,11 @@ impl Settings {
         self.keyring.pool_key.as_deref()
     }
 
+    /// The files and folders that it will ask the [`Vault`](crate::Vault) for.
+    pub fn vault_paths(&self) -> Vec<PathBuf> {
+        self.keyring.paths().cloned().collect()
+    }
+
     pub(crate) fn rules(&self, level: Level) -> &Rules {
         &self.levels[level as usize]
     }

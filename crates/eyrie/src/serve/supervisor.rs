@@ -157,13 +157,13 @@ impl Supervisor {
         }
         let key = (place.port, place.sock.is_none().then(|| name.clone()));
         if !self.ports.contains_key(&key) {
-            self.ports.insert(key.clone(), Port::listen(&place.network, place.port, place.is_default)?);
+            self.ports.insert(
+                key.clone(),
+                Port::open(&place.network, Port::bind(&place.network, place.port, place.is_default)?, None)?,
+            );
         }
-        let mut address = place.network.address(self.ports[&key].number());
-        if let Some(sock) = &place.sock {
-            address = address.with("noUDP", "").with("sock", sock);
-        }
-        let daemon = Daemon::start(settings, address, self.control.0.clone());
+        let daemon =
+            Daemon::start(&name, settings, self.ports[&key].entrance(), place.sock.as_deref(), self.control.0.clone());
         daemon.set_local_collector(self.local_collector(reports_here));
         let started: anyhow::Result<_> = match role {
             plan::Role::Master(settings) => {
@@ -182,10 +182,10 @@ impl Supervisor {
         }
         let role = started?;
         for sock in place.sock.as_deref().into_iter().chain(place.is_default.then_some("")) {
-            self.ports[&key].attach(sock, &daemon);
+            self.ports[&key].entrance().attach(sock, &daemon);
         }
         info!("{name} is at {}", daemon.address());
-        let _address_file = address_file.and_then(|path| AddressFile::write(path, daemon.address()));
+        let _address_file = address_file.and_then(|path| AddressFile::write(path, &daemon.address()));
         self.running.push(Running { name, place, reports_here, daemon, role, _address_file });
         Ok(())
     }
@@ -194,7 +194,7 @@ impl Supervisor {
     async fn stop(&mut self, is_meant: impl Fn(&str) -> bool) {
         while let Some(at) = self.running.iter().rposition(|running| is_meant(&running.name)) {
             let Running { name, daemon, role, .. } = self.running.remove(at);
-            self.ports.values().for_each(|port| port.detach(&daemon));
+            self.ports.values().for_each(|port| port.entrance().detach(&daemon));
             match role {
                 Role::Master(master) => master.stop(),
                 Role::Collector(collector) => collector.stop().await,
@@ -203,7 +203,7 @@ impl Supervisor {
             daemon.stop().await;
             info!("{name} has stopped");
         }
-        for (_, port) in self.ports.extract_if(|_, port| port.is_vacant()).collect::<Vec<_>>() {
+        for (_, port) in self.ports.extract_if(|_, port| port.entrance().is_vacant()).collect::<Vec<_>>() {
             port.close().await;
         }
         self.introduce();

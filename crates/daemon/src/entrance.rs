@@ -1,0 +1,144 @@
+//! The way in to the daemons behind one port, however a connection came about.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use eyrie_wire::{Address, Command, WireError};
+use parking_lot::RwLock;
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+
+use crate::connection::{self, Unserved};
+use crate::{Daemon, Neighbours};
+
+/// A packet header and a command.
+const OPENING: usize = 13;
+const MAX_CONNECT_MESSAGE: usize = 4096;
+
+#[derive(Clone)]
+pub struct Entrance(Arc<Shared>);
+
+struct Shared {
+    direct: Address,
+    public: watch::Sender<Address>,
+    residents: RwLock<Residents>,
+}
+
+#[derive(Default)]
+struct Residents {
+    here: HashMap<String, Arc<Daemon>>,
+    /// Who gets datagrams, and the connections that name nobody.
+    default: String,
+    /// Where to look for a daemon that is not in this process.
+    neighbours: Option<Neighbours>,
+}
+
+impl Entrance {
+    pub(crate) fn new(direct: Address) -> Self {
+        Self(Arc::new(Shared { public: watch::Sender::new(direct.clone()), direct, residents: RwLock::default() }))
+    }
+
+    /// Leads connections for `sock` to a daemon. At first, "" stands for those that name nobody.
+    pub fn attach(&self, sock: &str, daemon: &Arc<Daemon>) {
+        self.0.residents.write().here.insert(sock.into(), daemon.clone());
+    }
+
+    pub fn detach(&self, daemon: &Arc<Daemon>) {
+        self.0.residents.write().here.retain(|_, resident| !Arc::ptr_eq(resident, daemon));
+    }
+
+    pub fn is_vacant(&self) -> bool {
+        self.0.residents.read().here.is_empty()
+    }
+
+    /// Makes this a shared port: what names nobody goes to `default`, and other names to stock daemons.
+    pub fn share(&self, default: &str, neighbours: Neighbours) {
+        let mut residents = self.0.residents.write();
+        (residents.default, residents.neighbours) = (default.into(), Some(neighbours));
+    }
+
+    /// The address of the port itself, without any broker or private network.
+    pub fn direct(&self) -> &Address {
+        &self.0.direct
+    }
+
+    /// The address that the daemons here advertise, less their `sock`.
+    pub fn public(&self) -> watch::Receiver<Address> {
+        self.0.public.subscribe()
+    }
+
+    pub(crate) fn publish(&self, address: Address) {
+        self.0.public.send_if_modified(|old| std::mem::replace(old, address.clone()) != address);
+    }
+
+    /// Serves a connection on which the peer is about to speak as a client.
+    pub(crate) fn admit(&self, socket: TcpStream) {
+        tokio::spawn(connection::serve(socket, self.clone()));
+    }
+
+    pub(crate) fn default_resident(&self) -> Option<Arc<Daemon>> {
+        let residents = self.0.residents.read();
+        residents.here.get(&residents.default).cloned()
+    }
+
+    /// The daemon that the connection is for; `None` if that is a stock daemon, which now has it.
+    pub(crate) async fn route(
+        &self,
+        mut socket: TcpStream,
+    ) -> Result<Option<(TcpStream, Arc<Daemon>, Option<String>)>, Unserved> {
+        let asked = tokio::time::timeout(connection::PATIENCE, requested_name(&mut socket)).await;
+        let asked = asked.map_err(|_| WireError::TimedOut(connection::PATIENCE.as_secs()))??;
+        let (name, daemon, neighbours) = {
+            let residents = self.0.residents.read();
+            let name = asked.clone().unwrap_or_else(|| residents.default.clone());
+            let daemon = residents.here.get(&name).cloned();
+            (name, daemon, residents.neighbours.clone())
+        };
+        match (daemon, neighbours) {
+            (Some(daemon), _) => Ok(Some((socket, daemon, asked))),
+            (None, Some(neighbours)) => match neighbours.hand_over(socket, &name) {
+                Ok(()) => Ok(None),
+                Err(cause) => Err(Unserved::NotTaken { name, cause }),
+            },
+            (None, None) => Err(Unserved::NotTaken { name, cause: io::ErrorKind::NotFound.into() }),
+        }
+    }
+}
+
+/// Takes the shared-port message off the front of a connection, if there is one, and not a byte more.
+async fn requested_name(socket: &mut TcpStream) -> Result<Option<String>, WireError> {
+    let opening = peek(socket).await?;
+    if opening[5..] != Command::SHARED_PORT_CONNECT.0.to_be_bytes() {
+        return Ok(None);
+    }
+    let length = u32::from_be_bytes([opening[1], opening[2], opening[3], opening[4]]) as usize;
+    if opening[0] == 0 || !(8..=MAX_CONNECT_MESSAGE).contains(&length) {
+        return Err(WireError::Malformed("a shared-port request that is not one packet of at most 4 KiB"));
+    }
+    let mut packet = vec![0; 5 + length];
+    socket.read_exact(&mut packet).await?;
+    let name = packet[OPENING..].split(|byte| *byte == 0).next().unwrap_or_default();
+    Ok(Some(String::from_utf8_lossy(name).into()))
+}
+
+async fn peek(socket: &TcpStream) -> Result<[u8; OPENING], WireError> {
+    let mut opening = [0; OPENING];
+    loop {
+        let has_ended = socket.ready(Interest::READABLE).await?.is_read_closed();
+        let peeked = socket.try_io(Interest::READABLE, || {
+            use std::os::fd::AsRawFd;
+            match nix::sys::socket::recv(socket.as_raw_fd(), &mut opening, nix::sys::socket::MsgFlags::MSG_PEEK)? {
+                // Saying so makes the runtime wait for more bytes, rather than report these again.
+                1..OPENING if !has_ended && opening[0] <= 10 => Err(io::ErrorKind::WouldBlock.into()),
+                count => Ok(count),
+            }
+        });
+        match peeked {
+            Ok(0) => return Err(WireError::Closed),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            other => return Ok(other.map(|_| opening)?),
+        }
+    }
+}

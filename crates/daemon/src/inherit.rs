@@ -1,0 +1,82 @@
+//! What a stock `condor_master` passes to a daemon that it starts.
+
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use eyrie_security::ClaimId;
+use eyrie_wire::Address;
+
+use crate::neighbours::adopt;
+
+pub struct Inheritance {
+    pub parent: Parent,
+    pub sockets: Sockets,
+}
+
+#[derive(Clone)]
+pub struct Parent {
+    pub pid: i32,
+    pub address: Option<Address>,
+    /// For commands between the master and this daemon.
+    pub session: Option<ClaimId>,
+    pub family: Option<ClaimId>,
+}
+
+/// They are bound already.
+#[derive(Default)]
+pub struct Sockets {
+    /// The daemon's name on the shared port, and the socket over which connections are passed to it.
+    pub(crate) shared: Option<(String, OwnedFd)>,
+    pub(crate) tcp: Vec<OwnedFd>,
+    pub(crate) udp: Vec<OwnedFd>,
+}
+
+impl Inheritance {
+    /// `None` if no master started this process, and on any later call. Call it before opening any file.
+    pub fn take() -> io::Result<Option<Self>> {
+        static TAKEN: AtomicBool = AtomicBool::new(false);
+        let Some(public) = std::env::var("CONDOR_INHERIT").ok().filter(|_| !TAKEN.swap(true, Relaxed)) else {
+            return Ok(None);
+        };
+        let private = std::env::var("CONDOR_PRIVATE_INHERIT").unwrap_or_default();
+        let claim = |key: &str| private.split(' ').find_map(|word| ClaimId::parse(word.strip_prefix(key)?));
+        let broken =
+            || io::Error::other("CONDOR_INHERIT is not as condor_master writes it; unset it to run without a master");
+
+        let mut words = public.split(' ');
+        let pid = words.next().and_then(|digits| digits.parse().ok()).ok_or_else(broken)?;
+        let address = words.next().and_then(|text| Address::parse(text).ok());
+        let mut words = words.skip_while(|word| *word != "0").skip(1);
+        let (mut sockets, mut adopted) = (Sockets::default(), Vec::new());
+        // A socket's state begins with its descriptor.
+        let mut socket = |state: &str| {
+            let number = state.split('*').next().and_then(|digits| digits.parse::<RawFd>().ok());
+            let is_open = |number: &RawFd| std::fs::read_link(format!("/proc/self/fd/{number}")).is_ok();
+            let number = number
+                .filter(|number| *number > 2 && is_open(number) && !adopted.contains(number))
+                .ok_or_else(broken)?;
+            adopted.push(number);
+            io::Result::Ok(adopt(number))
+        };
+        while let Some(word) = words.next() {
+            match word.strip_prefix("SharedPort:").and_then(|rest| rest.split_once('*')) {
+                Some((path, state)) => {
+                    sockets.shared = Some((path.rsplit('/').next().unwrap_or(path).into(), socket(state)?))
+                }
+                None if word == "1" => sockets.tcp.push(socket(words.next().unwrap_or_default())?),
+                None if word == "2" => sockets.udp.push(socket(words.next().unwrap_or_default())?),
+                None => break,
+            }
+        }
+        let parent = Parent { pid, address, session: claim("SessionKey:"), family: claim("FamilySessionKey:") };
+        Ok(Some(Self { parent, sockets }))
+    }
+}
+
+impl Sockets {
+    /// The daemon's name on the shared port, if it is behind one.
+    pub fn sock(&self) -> Option<&str> {
+        self.shared.as_ref().map(|shared| shared.0.as_str())
+    }
+}

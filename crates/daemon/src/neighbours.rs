@@ -1,0 +1,79 @@
+//! Passing connections between processes on one host, as HTCondor's shared port does.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use socket2::{Domain, SockAddr, Socket, Type};
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::net::{TcpStream, UnixStream};
+
+/// A packet that holds only the command `SHARED_PORT_PASS_SOCK`. One byte with the descriptor follows it.
+const ANNOUNCEMENT: [u8; 13] = [1, 0, 0, 0, 8, 0, 0, 0, 0, 0, 0, 0, 76];
+
+/// Where stock daemons wait for connections.
+#[derive(Clone)]
+pub struct Neighbours {
+    /// `CONDOR_PRIVATE_SHARED_PORT_COOKIE`: a secret, so that no stranger can pose as a daemon.
+    pub cookie: Arc<str>,
+    /// `DAEMON_SOCKET_DIR`, for daemons that were started without the cookie.
+    pub folder: Arc<PathBuf>,
+}
+
+impl Neighbours {
+    /// It never waits: a daemon that is stuck loses the connections that its queue cannot hold.
+    pub(crate) fn hand_over(&self, connection: TcpStream, name: &str) -> io::Result<()> {
+        let is_name =
+            !name.starts_with('.') && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        if !is_name || name.is_empty() {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        let daemon = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+        match daemon.connect(&SockAddr::unix(format!("\0{}/{name}", self.cookie))?) {
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
+                daemon.connect(&SockAddr::unix(self.folder.join(name))?)?
+            }
+            other => other?,
+        }
+        let connection = connection.into_std()?;
+        connection.set_nonblocking(false)?;
+        daemon.send_with_flags(&ANNOUNCEMENT, nix::libc::MSG_NOSIGNAL)?;
+        let (byte, descriptors) = ([IoSlice::new(&[0])], [connection.as_raw_fd()]);
+        sendmsg::<()>(
+            daemon.as_raw_fd(),
+            &byte,
+            &[ControlMessage::ScmRights(&descriptors)],
+            MsgFlags::MSG_NOSIGNAL,
+            None,
+        )?;
+        Ok(())
+    }
+}
+
+/// The other end of [`Neighbours::hand_over`], for running behind a stock shared port.
+pub(crate) async fn take_over(mut shared_port: UnixStream) -> io::Result<TcpStream> {
+    shared_port.read_exact(&mut [0; ANNOUNCEMENT.len()]).await?;
+    let receive = || {
+        let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
+        let mut into = [IoSliceMut::new(&mut byte)];
+        let message = recvmsg::<()>(shared_port.as_raw_fd(), &mut into, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+        let descriptors = message.cmsgs()?.flat_map(|control| match control {
+            ControlMessageOwned::ScmRights(descriptors) => descriptors,
+            _ => Vec::new(),
+        });
+        descriptors.map(adopt).last().ok_or_else(|| io::Error::other("no connection came with the message"))
+    };
+    let connection = std::net::TcpStream::from(shared_port.async_io(Interest::READABLE, receive).await?);
+    connection.set_nonblocking(true)?;
+    connection.set_nodelay(true)?;
+    TcpStream::from_std(connection)
+}
+
+/// Only for an open descriptor that another process has just passed to this one, and only once.
+#[expect(unsafe_code, reason = "the kernel hands over a descriptor as a bare number")]
+pub(crate) fn adopt(descriptor: RawFd) -> OwnedFd {
+    // SAFETY: nothing else in this process knows of the descriptor.
+    unsafe { OwnedFd::from_raw_fd(descriptor) }
+}

@@ -1,0 +1,66 @@
+//! The sessions that a master hands to the daemons that it starts, so that they trust each other without any config.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use eyrie_wire::Address;
+
+use crate::crypto::random_hex;
+use crate::level::Levels;
+use crate::peer::{Identity, Proof};
+use crate::{ClaimId, Level, Security, SecurityError, Target};
+
+/// Addresses change with each restart, so the list of strangers is cleared at this length.
+const MAX_STRANGERS: usize = 10_000;
+
+pub(crate) struct Family {
+    claim: ClaimId,
+    /// Daemons on this host that turned out to have another master.
+    strangers: HashSet<Address>,
+}
+
+/// The text of a new family's claim id, which is a secret.
+pub fn found_family() -> Result<String, SecurityError> {
+    let info = r#"Encryption="YES";Integrity="YES";CryptoMethodsList="AES.BLOWFISH.3DES";ShortVersion="24.0.0";"#;
+    Ok(format!("family:{}#[{info}]{}", random_hex::<16>()?, random_hex::<32>()?))
+}
+
+impl Security {
+    /// Lets in whoever knows the claim id, and offers it to the daemons of this host.
+    pub fn join_family(&self, claim: &ClaimId) -> Result<(), SecurityError> {
+        use Level::{Administrator, AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd, Daemon, Negotiator};
+        let levels = [Administrator, Daemon, Negotiator, AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd];
+        self.welcome(claim, "condor@family", Levels::of(levels))?;
+        *self.family.lock() = Some(Family { claim: claim.clone(), strangers: HashSet::new() });
+        Ok(())
+    }
+
+    /// Lets in the master that started this daemon.
+    pub fn obey_parent(&self, claim: &ClaimId) -> Result<(), SecurityError> {
+        self.welcome(claim, "condor@parent", Levels::of([Level::Administrator, Level::Daemon]))
+    }
+
+    /// The family's claim id, if the daemon may be one of the family.
+    pub(crate) fn family_claim(&self, to: &Target) -> Option<ClaimId> {
+        let ip = to.socket.ip();
+        let is_local = ip.is_loopback() || to.reply_to?.sockets().iter().any(|own| own.ip() == ip);
+        let family = self.family.lock();
+        family.as_ref().filter(|family| is_local && !family.strangers.contains(to.address)).map(|f| f.claim.clone())
+    }
+
+    pub(crate) fn note_stranger(&self, address: &Address) {
+        if let Some(Family { strangers, .. }) = &mut *self.family.lock() {
+            if strangers.len() >= MAX_STRANGERS {
+                strangers.clear();
+            }
+            strangers.insert(address.clone());
+        }
+    }
+
+    fn welcome(&self, claim: &ClaimId, user: &str, granted: Levels) -> Result<(), SecurityError> {
+        let identity = Identity { granted, ..Identity::new(user, Proof::Family) };
+        let session = claim.session(identity, Level::Daemon, &self.settings())?;
+        self.incoming.insert(session.id.clone(), Arc::new(session));
+        Ok(())
+    }
+}
