@@ -84,7 +84,9 @@ def test_daemons_go_off_and_on_and_restart(pool):
     cm.process = None
 
 
-def test_a_collectors_administrator_reaches_a_manager_through_its_capability(pool):
+def test_a_collectors_administrator_reaches_a_manager_through_its_capability(pool, request):
+    if request.config.getoption("stock") == "previous":
+        pytest.skip("the tools of 23.9 do not use it, even with a stock master")
     pool.host("cm", "stock", "MASTER COLLECTOR")
     other, desk = pool.negotiator("ALLOW_ADMINISTRATOR = nobody@nowhere"), pool.desk()
     until(lambda: desk.names("-negotiator") and other.fqdn in desk.names("-master"))

@@ -158,7 +158,8 @@ pub fn seal_datagrams(mut message: Outgoing, session: &str) -> Result<Vec<Vec<u8
         0 | 1 => Ok(vec![[&security, body].concat()]),
         count if body.len() <= MAX_MESSAGE => Ok((body.chunks(FRAGMENT_SIZE).enumerate())
             .map(|(number, piece)| {
-                let (last, length) = ([u8::from(number + 1 == count)], (piece.len() as u16).to_be_bytes());
+                let (last, length) =
+                    ([u8::from(number + 1 == count)], ((security.len() + piece.len()) as u16).to_be_bytes());
                 [&FRAGMENT[..], &last, &(number as u16).to_be_bytes(), &length, &id, &security, piece].concat()
             })
             .collect()),
