@@ -165,7 +165,14 @@ mod tests {
         for (name, away) in [("a", true), ("b", false), ("c", true), ("a", false)] {
             let (odd, _) = Ad::from_lines(&["Sum = 1 + // comment\n2", "Note = \"two\n102 <c>\""], &[]).unwrap();
             let ad = odd.edit().set("Name", name).set("Away", away).build();
-            let record = Record { key: name.into(), ad, secrets: Default::default(), private: None, expires: 0 };
+            let record = Record {
+                key: name.into(),
+                ad,
+                secrets: Default::default(),
+                private: None,
+                expires: 0,
+                origin: Default::default(),
+            };
             store.put(&Kind::Slot, record).unwrap();
             journal.follow(store.snapshot(&Kind::Slot), |record| record.ad.boolean("Away") == Some(true)).unwrap();
         }

@@ -11,13 +11,14 @@ mod settings;
 mod stamp;
 mod stats;
 mod update;
+mod view;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_daemon::{Daemon, LocalCollector, now};
 use eyrie_security::Peer;
-use eyrie_store::Store;
+use eyrie_store::{Origin, Store};
 pub use journal::JournalError;
 use parking_lot::{Mutex, RwLock};
 pub use settings::Settings;
@@ -27,35 +28,32 @@ use tracing::warn;
 pub struct Collector {
     daemon: Arc<Daemon>,
     store: Arc<Store>,
+    /// What marks the ads that come in by this collector.
+    origin: Origin,
+    /// The collector that this one is a view of.
+    parent: Option<Arc<Collector>>,
     settings: RwLock<Arc<Settings>>,
     reconfigured: Notify,
     stats: Mutex<stats::Stats>,
-    /// Where offline and absent ads are kept through a restart.
+    most_running: Mutex<own_ad::ByUniverse>,
+    /// Where offline and absent ads are kept through a restart. Only the top has one.
     journal: Option<Mutex<journal::Journal>>,
 }
 
 impl Collector {
+    /// Starts the top of a tree, or a collector on its own.
     pub fn start(daemon: Arc<Daemon>, store: Arc<Store>, settings: Settings) -> Result<Arc<Self>, JournalError> {
         let opened = settings.journal.as_deref().map(journal::Journal::open).transpose()?;
         let (journal, kept) = opened.unzip();
-        let collector = Arc::new(Self {
-            daemon,
-            store,
-            stats: Mutex::new(stats::Stats::new(now())),
-            settings: RwLock::new(Arc::new(settings)),
-            reconfigured: Notify::new(),
-            journal: journal.map(Mutex::new),
-        });
+        let collector = Arc::new(Self { journal: journal.map(Mutex::new), ..Self::new(daemon, store, settings) });
         collector.restore(kept.unwrap_or_default());
-        commands::route(&collector);
-        collector.daemon.set_local_collector(Some(collector.local()));
-        collector.daemon.spawn(collector.clone().advertise_itself());
+        collector.open();
         collector.daemon.spawn(collector.clone().keep_house());
         Ok(collector)
     }
 
     pub fn reconfigure(&self, settings: Settings) {
-        if settings.journal != self.settings().journal {
+        if self.parent.is_none() && settings.journal != self.settings().journal {
             warn!("the new COLLECTOR_PERSISTENT_AD_LOG takes effect at the next restart");
         }
         *self.settings.write() = Arc::new(settings);
@@ -80,6 +78,26 @@ impl Collector {
                     .unwrap_or_else(|why| warn!("{command} from this process was refused: {why}"));
             }
         })
+    }
+
+    fn new(daemon: Arc<Daemon>, store: Arc<Store>, settings: Settings) -> Self {
+        Self {
+            daemon,
+            store,
+            origin: Origin::default(),
+            parent: None,
+            stats: Mutex::new(stats::Stats::new(now())),
+            most_running: Mutex::default(),
+            settings: RwLock::new(Arc::new(settings)),
+            reconfigured: Notify::new(),
+            journal: None,
+        }
+    }
+
+    fn open(self: &Arc<Self>) {
+        commands::route(self);
+        self.daemon.set_local_collector(Some(self.local()));
+        self.daemon.spawn(self.clone().advertise_itself());
     }
 
     async fn keep_house(self: Arc<Self>) {

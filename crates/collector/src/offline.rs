@@ -19,7 +19,7 @@ impl Collector {
         let mut ad = record.ad.edit();
         ad.set("Absent", true).set("ClassAdLifetime", settings.absent_lifetime);
         let ad = ad.set("LastHeardFrom", now).set("MyCurrentTime", now).build();
-        Some(self.kept(record.key.clone(), ad))
+        Some(Record { origin: record.origin, ..self.kept(record.key.clone(), ad) })
     }
 
     pub(crate) fn restore(&self, ads: Vec<Ad>) {
@@ -48,7 +48,7 @@ impl Collector {
 
     fn kept(&self, key: Box<str>, ad: Ad) -> Record {
         let expires = crate::update::expiry(&ad, &self.settings(), now());
-        Record { key, ad, secrets: Secrets::default(), private: None, expires }
+        Record { key, ad, secrets: Secrets::default(), private: None, expires, origin: self.origin }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, AdBuilder};
+use eyrie_classad::{Ad, AdBuilder, Secrets};
 use eyrie_daemon::now;
 use eyrie_store::{Kind, Record, Snapshot};
 use eyrie_wire::Command;
@@ -29,18 +29,16 @@ const UNIVERSES: [&str; 15] = [
     "All",
 ];
 
+pub(crate) type ByUniverse = [i64; UNIVERSES.len()];
+
 impl Collector {
     pub(crate) async fn advertise_itself(self: Arc<Self>) {
-        let mut most_running = [0; UNIVERSES.len()];
         loop {
-            let advertise = move |collector: &Self| {
-                let mut ad = collector.describe();
-                collector.count_the_pool(&mut ad, &mut most_running);
-                collector.daemon.advertise(Command::UPDATE_COLLECTOR_AD, ad.build());
-                most_running
-            };
-            most_running = self.off_thread(advertise).await.unwrap_or(most_running);
             let (settings, name) = (self.settings(), self.name());
+            if !self.is_name_of_ancestor(&name) {
+                self.off_thread(|this| this.daemon.advertise(Command::UPDATE_COLLECTOR_AD, this.own_ad().build()))
+                    .await;
+            }
             // Its own ad must not expire, however short the pool's lifetime for ads.
             let pause =
                 settings.update_interval.min(std::time::Duration::from_millis(settings.lifetime.unsigned_abs() * 900));
@@ -57,6 +55,14 @@ impl Collector {
 
     /// The collector ads, its own brought up to the moment.
     pub(crate) fn with_fresh_statistics(&self) -> Snapshot {
+        if self.parent.is_some() {
+            // A view's ad is not in the store if it shares its name, as by default it does.
+            let (key, ad) = (self.name().into(), self.own_ad().set("LastHeardFrom", now()).build());
+            let own =
+                Record { key, ad, secrets: Secrets::default(), private: None, expires: i64::MAX, origin: self.origin };
+            let (own, stored) = (Arc::new(own), self.snapshot(&Kind::Collector));
+            return [&own].into_iter().chain(stored.iter().filter(|other| other.key != own.key)).cloned().collect();
+        }
         if let Some(old) = self.store.get(&Kind::Collector, &self.name()) {
             let ad = old.ad.edit().merge(&self.describe().build()).build();
             self.store.replace(&Kind::Collector, &old, Some(Record { ad, ..(*old).clone() }));
@@ -65,12 +71,21 @@ impl Collector {
     }
 
     fn withdraw(&self, name: &str) {
+        if self.is_name_of_ancestor(name) {
+            return;
+        }
         let query = Ad::builder().set("MyType", "Query").set("TargetType", "Collector").set("Name", name).build();
         self.daemon.advertise(Command::INVALIDATE_COLLECTOR_ADS, query);
     }
 
-    fn name(&self) -> String {
+    pub(crate) fn name(&self) -> String {
         self.daemon.name(self.settings().name.as_deref())
+    }
+
+    fn own_ad(&self) -> AdBuilder {
+        let mut ad = self.describe();
+        self.count_the_pool(&mut ad);
+        ad
     }
 
     fn describe(&self) -> AdBuilder {
@@ -82,7 +97,7 @@ impl Collector {
         if let Some(admin) = &settings.admin {
             ad.set("CondorAdmin", admin.as_str());
         }
-        let (slots, submitters) = (self.store.count(&Kind::Slot), self.store.count(&Kind::Submitter));
+        let (slots, submitters) = (self.count(&Kind::Slot), self.count(&Kind::Submitter));
         let mut stats = self.stats.lock();
         stats.gauge(&mut ad, "MachineAds", slots);
         stats.gauge(&mut ad, "SubmitterAds", submitters);
@@ -90,8 +105,8 @@ impl Collector {
         ad
     }
 
-    fn count_the_pool(&self, ad: &mut AdBuilder, most_running: &mut [i64; UNIVERSES.len()]) {
-        let (slots, submitters) = (self.store.snapshot(&Kind::Slot), self.store.snapshot(&Kind::Submitter));
+    fn count_the_pool(&self, ad: &mut AdBuilder) {
+        let (slots, submitters) = (self.snapshot(&Kind::Slot), self.snapshot(&Kind::Submitter));
         for name in ["RunningJobs", "IdleJobs"] {
             ad.set(name, submitters.iter().filter_map(|record| record.ad.int(name)).fold(0, i64::saturating_add));
         }
@@ -107,7 +122,7 @@ impl Collector {
         for state in ["Claimed", "Unclaimed", "Owner"] {
             ad.set(&format!("Hosts{state}"), states.get(state).copied().unwrap_or(0));
         }
-        for ((universe, count), most) in UNIVERSES.iter().zip(running).zip(most_running) {
+        for ((universe, count), most) in UNIVERSES.iter().zip(running).zip(&mut *self.most_running.lock()) {
             *most = count.max(*most);
             ad.set(&format!("CurrentJobsRunning{universe}"), count).set(&format!("MaxJobsRunning{universe}"), *most);
         }

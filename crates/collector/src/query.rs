@@ -4,8 +4,10 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Expr, Name};
-use eyrie_store::{Kind, Projection, Snapshot, Store};
+use eyrie_store::{Kind, Projection, Snapshot};
 use eyrie_wire::Command;
+
+use crate::Collector;
 
 /// Far more than there are types worth asking for at once.
 const MAX_TYPES: usize = 100;
@@ -39,12 +41,12 @@ pub(crate) fn plan(
     command: Command,
     kind: Option<Kind>,
     query: &Ad,
-    store: &Store,
+    collector: &Collector,
     hide_absent: bool,
 ) -> Result<Vec<Part>, &'static str> {
     let target = query.string("TargetType").unwrap_or_default();
     let general = Wish::everything(hide_absent).amended(query, "", hide_absent);
-    let part = |kind: Kind, private, wish| Part { ads: store.snapshot(&kind), kind, private, wish };
+    let part = |kind: Kind, private, wish| Part { ads: collector.snapshot(&kind), kind, private, wish };
     let kinds = match (command, kind) {
         (Command::QUERY_STARTD_PVT_ADS, _) => return Ok(vec![part(Kind::Slot, true, general)]),
         (Command::QUERY_MULTIPLE_ADS | Command::QUERY_MULTIPLE_PVT_ADS, _) => {
@@ -70,7 +72,12 @@ pub(crate) fn plan(
         (_, Some(kind)) => vec![kind],
         (Command::QUERY_GENERIC_ADS, _) if target.is_empty() => return Err("TargetType must name a type"),
         (Command::QUERY_GENERIC_ADS, _) => vec![Kind::Generic(Name::new(&target))],
-        _ => store.kinds(),
+        _ => {
+            let mut kinds = collector.store.kinds();
+            // A view has an ad of its own even when the store has none.
+            kinds.extend((!kinds.contains(&Kind::Collector)).then_some(Kind::Collector));
+            kinds
+        }
     };
     Ok(kinds.into_iter().map(|kind| part(kind, false, general.clone())).collect())
 }

@@ -33,10 +33,10 @@ impl Collector {
         let Some(kind) = target(kind, query).filter(|_| !settings.ignore_invalidations) else { return };
         let leave = |record: &Arc<Record>| self.retire(&kind, record, settings.expire_invalidated.then_some(now));
         if let Ok(key) = kind.key(query) {
-            self.store.get(&kind, &key).inspect(leave);
+            self.get(&kind, &key).inspect(leave);
         } else if let Some(requirements) = crate::query::expression(query, "Requirements") {
             let matches = |record: &&Arc<Record>| requirements.eval(&Context::new(now).my(&record.ad)).is_true();
-            self.store.snapshot(&kind).iter().filter(matches).for_each(leave);
+            self.snapshot(&kind).iter().filter(matches).for_each(leave);
         }
     }
 
@@ -50,8 +50,7 @@ impl Collector {
     }
 
     pub(crate) fn remove_where(&self, kind: &Kind, is_unwanted: impl Fn(&Record) -> bool) {
-        self.store
-            .snapshot(kind)
+        self.snapshot(kind)
             .iter()
             .filter(|record| is_unwanted(record))
             .for_each(|record| self.retire(kind, record, None));
@@ -59,7 +58,7 @@ impl Collector {
 
     /// A slot that `expired` may stay on as absent.
     fn retire(&self, kind: &Kind, record: &Arc<Record>, expired: Option<i64>) {
-        let absent = expired.filter(|_| *kind == Kind::Slot).and_then(|now| self.as_absent(record, now));
+        let absent = expired.filter(|_| *kind == Kind::Slot).and_then(|now| self.top().as_absent(record, now));
         let has_stand_in = *kind == Kind::Slot && crate::stamp::daemon_ad_for_old_startd(&record.ad).is_some();
         if self.store.replace(kind, record, absent) && has_stand_in {
             self.store

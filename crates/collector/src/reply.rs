@@ -68,9 +68,9 @@ impl Collector {
         let stream = request.stream()?;
         stream.set_timeout(settings.query_timeout);
 
-        let (out, hide_absent) = (stream.message(), settings.absent.is_some());
+        let (out, hide_absent) = (stream.message(), self.top().settings().absent.is_some());
         let plan = move |collector: &Self| {
-            let mut parts = query::plan(command, kind, &query, &collector.store, hide_absent)?;
+            let mut parts = query::plan(command, kind, &query, collector, hide_absent)?;
             if let Some(part) = parts.iter_mut().find(|part| part.kind == Kind::Collector) {
                 part.ads = collector.with_fresh_statistics();
             }

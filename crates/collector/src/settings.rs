@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use eyrie_classad::Expr;
 use eyrie_config::{BadKnob, Config};
+use eyrie_wire::Address;
 
 pub struct Settings {
     pub(crate) name: Option<String>,
@@ -34,7 +35,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn read(config: &Config) -> Result<Self, BadKnob> {
+    /// `view_hosts` are the entries of `CONDOR_VIEW_HOST` that are not collectors of this process.
+    pub fn read(config: &Config, _view_hosts: Vec<Address>) -> Result<Self, BadKnob> {
         let flag = |name, default| config.optional(name).map(|set| set.unwrap_or(default));
         // For each of these, 0 asks for the fallback.
         let seconds = |name, default, for_zero: i32| match config.optional::<i64>(name)?.unwrap_or(default) {

@@ -36,6 +36,8 @@ pub(crate) enum Refusal {
     TwoAddresses(String, &'static str),
     #[error("{0:?} is another user's submitter ad")]
     NotOwn(String),
+    #[error("{0:?} is the name of a collector higher up this tree; give the sender its own COLLECTOR_NAME")]
+    NameOfAncestor(String),
     #[error("there is no slot {0:?} to merge into")]
     NothingToMerge(String),
     #[error(transparent)]
@@ -94,10 +96,13 @@ impl Collector {
         if command == Command::UPDATE_OWN_SUBMITTOR_AD && !is_own(&ad, peer) {
             return Err(Refusal::NotOwn(key));
         }
+        if kind == Kind::Collector && self.is_name_of_ancestor(&key) {
+            return Err(Refusal::NameOfAncestor(key));
+        }
         let mut stamped = ad.edit();
         stamp::sender(&mut stamped, peer);
         if command == Command::MERGE_STARTD_AD {
-            admit(&settings, &kind, &key, &stamped.build(), now)?;
+            self.admit(&kind, &key, &stamped.build(), peer, now)?;
             return self.merge(key, &ad, &secrets);
         }
         let previous = self.store.get(&kind, &key);
@@ -108,26 +113,48 @@ impl Collector {
         if ad.attribute("LastHeardFrom").is_none() {
             stamped.set("LastHeardFrom", now);
         }
-        if command == Command::UPDATE_STARTD_AD_WITH_ACK && self.journal.is_some() && ad.boolean("Offline").is_none() {
+        if command == Command::UPDATE_STARTD_AD_WITH_ACK
+            && self.top().journal.is_some()
+            && ad.boolean("Offline").is_none()
+        {
             crate::offline::mark_offline(&mut stamped, settings.offline_lifetime, now);
         }
         let ad = stamped.build();
-        admit(&settings, &kind, &key, &ad, now)?;
+        self.admit(&kind, &key, &ad, peer, now)?;
 
         if kind == Kind::Negotiator && settings.only_one_negotiator {
             self.remove_where(&kind, |record| *record.key != *key);
         }
-        let expires = expiry(&ad, &settings, now);
+        let (expires, origin) = (expiry(&ad, &settings, now), self.origin);
         if kind == Kind::Slot
             && let Some(ad) = stamp::daemon_ad_for_old_startd(&ad)
         {
-            let record = Record { key: key.as_str().into(), ad, secrets: secrets.clone(), private: None, expires };
+            let record =
+                Record { key: key.as_str().into(), ad, secrets: secrets.clone(), private: None, expires, origin };
             self.store.put(&Kind::StartDaemon, record)?;
         }
         // A forwarder may leave out the private ad of a claimed slot.
         let private = private.or_else(|| previous.as_ref()?.private.clone());
-        self.store.put(&kind, Record { key: key.into(), ad, secrets, private, expires })?;
-        self.stats.lock().count_update(&kind, sequence.lost(), now, settings.window);
+        self.store.put(&kind, Record { key: key.into(), ad, secrets, private, expires, origin })?;
+        for collector in self.lineage() {
+            let window = collector.settings.read().window;
+            collector.stats.lock().count_update(&kind, sequence.lost(), now, window);
+        }
+        Ok(())
+    }
+
+    /// An ad must satisfy each collector up the tree. To those above, its sender is their child.
+    fn admit(&self, kind: &Kind, key: &str, ad: &Ad, peer: &Peer, now: i64) -> Result<(), Refusal> {
+        let mut below = self.settings();
+        admit(&below, kind, key, ad, now)?;
+        for settings in self.lineage().skip(1).map(Self::settings) {
+            if settings.admit.is_some() && settings.admit != below.admit {
+                let mut relayed = ad.edit();
+                stamp::sender(&mut relayed, &Peer::family(peer.socket()));
+                admit(&settings, kind, key, &relayed.build(), now)?;
+                below = settings;
+            }
+        }
         Ok(())
     }
 
@@ -135,9 +162,12 @@ impl Collector {
         let mut changes = changes.edit();
         let kept = ["MyType", "TargetType", "AuthenticatedIdentity", "AuthenticationMethod"];
         let changes = kept.into_iter().fold(&mut changes, |changes, name| changes.remove(name)).build();
-        while let Some(old) = self.store.get(&Kind::Slot, &key) {
+        while let Some(old) = self.get(&Kind::Slot, &key) {
             let ad = old.ad.edit().merge(&changes).build();
-            let (expires, secrets) = (expiry(&ad, &self.settings(), now()), old.secrets.merged(secrets));
+            // The slot may have its lifetime from a view.
+            let is_renewed = ["LastHeardFrom", "ClassAdLifetime"].iter().any(|name| changes.attribute(name).is_some());
+            let expires = if is_renewed { expiry(&ad, &self.settings(), now()) } else { old.expires };
+            let secrets = old.secrets.merged(secrets);
             if self.store.replace(&Kind::Slot, &old, Some(Record { ad, secrets, expires, ..(*old).clone() })) {
                 return Ok(());
             }

@@ -51,7 +51,8 @@ impl Pool {
         for (ad, secrets) in public {
             let kind = Kind::named(&ad.string("MyType").unwrap_or_default());
             let Ok(key) = kind.key(&ad) else { continue };
-            let mut record = Record { key: key.into(), ad, secrets, private: None, expires: i64::MAX };
+            let mut record =
+                Record { key: key.into(), ad, secrets, private: None, expires: i64::MAX, origin: Default::default() };
             match kind {
                 Kind::Slot => {
                     record.private =

@@ -1,6 +1,7 @@
 //! The live ads of a pool: sharing, snapshots and lookup. No I/O and no clock.
 
 mod kind;
+mod origin;
 mod projection;
 mod snapshot;
 mod table;
@@ -12,7 +13,8 @@ use std::sync::Arc;
 
 use eyrie_classad::{Ad, Secrets};
 pub use kind::Kind;
-use parking_lot::Mutex;
+pub use origin::{Origin, Reach};
+use parking_lot::{Mutex, RwLock};
 pub use projection::Projection;
 pub use snapshot::Snapshot;
 use table::Table;
@@ -34,6 +36,7 @@ pub struct Record {
     pub private: Option<PrivateAd>,
     /// The last second, in Unix time, in which the ad is alive.
     pub expires: i64,
+    pub origin: Origin,
 }
 
 #[derive(Clone, Debug)]
@@ -55,9 +58,25 @@ pub enum Full {
 #[derive(Default)]
 pub struct Store {
     tables: Mutex<HashMap<Kind, Table, foldhash::fast::RandomState>>,
+    tree: RwLock<origin::Tree>,
 }
 
 impl Store {
+    /// Puts the view of this name under `parent`. A name always gets the same origin.
+    pub fn view(&self, name: &str, parent: Origin) -> Origin {
+        self.tree.write().graft(name, parent)
+    }
+
+    /// Whether `origin` is `view` or lies below it.
+    pub fn is_within(&self, origin: Origin, view: Origin) -> bool {
+        self.tree.read().is_within(origin, view)
+    }
+
+    /// As [`Store::is_within`], for asking about many ads.
+    pub fn reach(&self, view: Origin) -> Reach {
+        self.tree.read().reach(view)
+    }
+
     /// The ads of one kind as they are now, however they change afterwards.
     pub fn snapshot(&self, kind: &Kind) -> Snapshot {
         self.tables.lock().get(kind).map(Table::snapshot).unwrap_or_default()

@@ -14,6 +14,16 @@ pub struct Snapshot {
     pub(crate) pages: Vec<Arc<Page>>,
 }
 
+impl FromIterator<Arc<Record>> for Snapshot {
+    fn from_iter<I: IntoIterator<Item = Arc<Record>>>(records: I) -> Self {
+        let (mut records, mut pages) = (records.into_iter().fuse().peekable(), Vec::new());
+        while records.peek().is_some() {
+            pages.push(Arc::new(std::array::from_fn(|_| records.next())));
+        }
+        Self { pages }
+    }
+}
+
 impl Snapshot {
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Record>> {
         self.pages.iter().flat_map(|page| page.iter().flatten())

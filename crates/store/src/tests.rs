@@ -11,7 +11,14 @@ fn ad(lines: &[&str]) -> Ad {
 
 fn record(key: u8, expires: i64) -> Record {
     let ad = Ad::builder().set("MyAddress", format!("host{}", key / 4)).build();
-    Record { key: key.to_string().into(), ad, secrets: Secrets::default(), private: None, expires }
+    Record {
+        key: key.to_string().into(),
+        ad,
+        secrets: Secrets::default(),
+        private: None,
+        expires,
+        origin: Origin::default(),
+    }
 }
 
 fn contents(snapshot: &Snapshot) -> BTreeMap<Box<str>, i64> {
@@ -88,6 +95,19 @@ fn a_projection_brings_what_its_expressions_need_once() {
     let names = |list| Projection::parse(list).of(&ad).iter().map(|a| a.name().to_string()).collect::<Vec<_>>();
     assert_eq!(names("start, Missing START"), ["start", "a", "B", "D"]);
     assert_eq!(names("").len(), 6);
+}
+
+#[test]
+fn a_view_reaches_the_views_below_it_and_keeps_its_origin_when_it_moves() {
+    let (store, top) = (Store::default(), Origin::default());
+    let [left, right] = ["LEFT", "RIGHT"].map(|name| store.view(name, top));
+    let leaf = store.view("LEAF", left);
+    let seen = |view| [top, left, right, leaf].map(|origin| store.reach(view).has(origin));
+    assert_eq!([seen(top), seen(left)], [[true; 4], [false, true, false, true]]);
+    assert_eq!(store.view("leaf", right), leaf);
+    assert_eq!([seen(left), seen(right)], [[false, true, false, false], [false, false, true, true]]);
+    store.view("RIGHT", leaf);
+    assert_eq!(seen(left), [false, true, false, false]);
 }
 
 #[test]

@@ -93,7 +93,7 @@ impl Plan {
                 reports_here: collectors(config, "COLLECTOR_HOST")?.iter().any(is_ours),
                 daemon,
                 role: match name {
-                    COLLECTOR => Role::Collector(eyrie_collector::Settings::read(config)?),
+                    COLLECTOR => Role::Collector(eyrie_collector::Settings::read(config, Vec::new())?),
                     NEGOTIATOR => Role::Negotiator(eyrie_negotiator::Settings::read(config)?),
                     _ => Role::Master(master::Settings::read(config)?),
                 },
