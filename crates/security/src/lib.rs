@@ -2,6 +2,7 @@
 
 mod access;
 mod authorize;
+mod bootstrap;
 mod claim;
 mod client;
 mod crypto;

@@ -8,7 +8,8 @@ use eyrie_wire::Cipher;
 use nix::unistd::{Uid, User};
 
 use crate::access::List;
-use crate::keyring::Keyring;
+use crate::bootstrap::Bootstrap;
+use crate::keyring::{Keyring, create_key};
 use crate::map::Map;
 use crate::method::{Fs, Method};
 use crate::policy::{Need, Policy};
@@ -29,6 +30,7 @@ pub struct Settings {
     /// How much longer than its client a server keeps a session.
     pub(crate) slop: i64,
     pub(crate) remote_administration: bool,
+    bootstrap: Option<Bootstrap>,
     warnings: Vec<String>,
 }
 
@@ -69,6 +71,7 @@ impl Settings {
             udp_cipher: if reader.fips { Cipher::TripleDes } else { Cipher::Blowfish },
             slop: config.integer("SEC_SESSION_DURATION_SLOP")?,
             remote_administration: config.boolean("SEC_ENABLE_REMOTE_ADMINISTRATION")?,
+            bootstrap: Bootstrap::read(config)?,
             warnings: reader.warnings,
         })
     }
@@ -81,6 +84,17 @@ impl Settings {
     /// The file of the signing key named `POOL`.
     pub fn pool_key_file(&self) -> Option<&std::path::Path> {
         self.keyring.pool_key.as_deref()
+    }
+
+    /// Makes what a new collector needs in order to issue tokens: the `POOL` key, a CA and a host certificate.
+    /// It writes with this process's own rights, leaves existing files alone, and gives lines for the log.
+    pub fn create_missing_credentials(&self) -> Vec<String> {
+        let missing_key = self.pool_key_file().filter(|path| matches!(path.try_exists(), Ok(false)));
+        let key = missing_key.map(|path| match create_key(path) {
+            Ok(_) => format!("made the signing key {}", path.display()),
+            Err(error) => format!("cannot make the signing key {}: {error}; no token can be issued", path.display()),
+        });
+        key.into_iter().chain(self.bootstrap.as_ref().and_then(Bootstrap::create)).collect()
     }
 
     /// The files and folders that it will ask the [`Vault`](crate::Vault) for.
