@@ -83,7 +83,7 @@ impl<'a> Value<'a> {
     }
 
     /// Reads a wire text that is one scalar, without allocating. `None` means that it takes the parser.
-    pub(crate) fn literal(text: &'a str) -> Option<Self> {
+    pub fn literal(text: &'a str) -> Option<Self> {
         syntax::scalar(text)
     }
 }
