@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 
+use crate::ccb::Contact;
+
 const MAX_LENGTH: usize = 16 * 1024;
 
 /// Where a daemon listens, and how to reach it.
@@ -77,6 +79,34 @@ impl Address {
     pub fn with(mut self, key: &str, value: impl Into<String>) -> Self {
         self.params.insert(key.into(), value.into());
         self
+    }
+
+    pub fn without(mut self, key: &str) -> Self {
+        self.params.remove(key);
+        self
+    }
+
+    /// Whether it is reached through a broker.
+    pub fn is_hidden(&self) -> bool {
+        self.param("CCBID").is_some_and(|contacts| !contacts.is_empty())
+    }
+
+    /// The brokers that lead to it.
+    pub fn contacts(&self) -> Vec<Contact> {
+        self.param("CCBID").unwrap_or_default().split(' ').filter_map(Contact::parse).collect()
+    }
+
+    /// What to dial from the private network of this name: within its own, a daemon needs no broker or forwarder.
+    pub fn seen_from(&self, private_network: Option<&str>) -> Self {
+        if private_network.is_none() || self.param("PrivNet") != private_network {
+            return self.clone();
+        }
+        let private = self.param("PrivAddr").and_then(|text| Self::parse(text).ok());
+        let private = private.unwrap_or_else(|| self.clone()).without("CCBID");
+        match (private.sock(), self.sock()) {
+            (None, Some(sock)) => private.with("sock", sock),
+            _ => private,
+        }
     }
 
     pub fn host(&self) -> &str {

@@ -81,6 +81,7 @@ commands! {
     END_NEGOTIATE = 425,
     REJECTED = 426,
     MATCH_INFO = 440,
+    ALIVE = 441,
     SET_PRIORITY = 449,
     GET_PRIORITY = 451,
     RESET_USAGE = 458,

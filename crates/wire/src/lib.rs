@@ -1,6 +1,7 @@
 //! HTCondor's CEDAR protocol: framing, ciphers, the ad codec and addresses. It opens no sockets.
 
 mod address;
+pub mod ccb;
 mod cipher;
 mod command;
 mod datagram;
@@ -21,4 +22,4 @@ pub use error::WireError;
 pub use message::Message;
 pub use outgoing::Outgoing;
 pub use stream::{MAX_MESSAGE, Stream, Transport};
-pub use version::{PLATFORM, VERSION, Version};
+pub use version::{PLATFORM, VERSION, Version, handshake_version};

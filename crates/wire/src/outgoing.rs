@@ -110,6 +110,11 @@ impl Outgoing {
         self
     }
 
+    /// A short message without protection, as the packet to write on a socket that no [`crate::Stream`] has yet.
+    pub fn into_clear_packet(self) -> Vec<u8> {
+        [&[1][..], &(self.bytes.len() as u32).to_be_bytes(), &self.bytes].concat()
+    }
+
     #[inline]
     fn text<const N: usize>(&mut self, sized: bool, pieces: [&str; N]) -> &mut Self {
         let length = pieces.iter().map(|piece| piece.len()).sum::<usize>() + 1;

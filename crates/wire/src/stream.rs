@@ -61,6 +61,16 @@ impl Stream {
         (self.packets, self.protection) = (Packets::new(), None);
     }
 
+    /// The connection beneath the framing and the cipher, and the bytes that were read from it ahead of time.
+    pub fn into_transport(self) -> (Box<dyn Transport>, Vec<u8>) {
+        (self.io, self.inbox[self.used..].into())
+    }
+
+    /// Roughly how many bytes of the next message have come.
+    pub fn received(&self) -> usize {
+        self.partial.len() + self.inbox.len() - self.used
+    }
+
     /// Waits, for any length of time, until the peer starts a message. Safe to cancel.
     pub async fn readable(&mut self) -> Result<(), WireError> {
         if self.is_between_messages() { self.fill().await } else { Ok(()) }

@@ -1,0 +1,160 @@
+//! What a broker, its targets and their requesters say to each other.
+
+use eyrie_classad::{Ad, Secrets, Value, split_line};
+
+use crate::{Address, Command, Message, Outgoing, WireError};
+
+/// The longest message of the protocol. It has room for the longest address.
+pub const MAX_NOTE: usize = 40 << 10;
+
+/// One message. Each step of the protocol uses a few of the fields; the rest stay empty, and are not sent.
+#[derive(Clone, Default)]
+pub struct Note {
+    pub command: Option<Command>,
+    /// A contact in a registration, and only its number in a request.
+    pub ccbid: String,
+    /// The cookie of a registration, or the connect id of a request.
+    pub secret: String,
+    /// Where the target is to connect to.
+    pub address: String,
+    /// For the peer's log.
+    pub name: String,
+    pub request: String,
+    pub result: Option<bool>,
+    pub error: String,
+    /// The requester cannot be dialled, so the broker must carry the connection.
+    pub wants_relay: bool,
+    pub is_relayed: bool,
+    /// The further hops of a tunnel.
+    pub route: String,
+}
+
+/// One way to a hidden daemon: a broker, and the daemon's number there.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Contact {
+    pub broker: Address,
+    pub id: u64,
+}
+
+impl Note {
+    pub fn of(command: Command) -> Self {
+        Self { command: Some(command), ..Self::default() }
+    }
+
+    pub fn outcome(outcome: Result<(), String>) -> Self {
+        Self { result: Some(outcome.is_ok()), error: outcome.err().unwrap_or_default(), ..Self::default() }
+    }
+
+    /// Only constants count, so that a peer cannot have anything evaluated.
+    pub fn read(message: &mut Message) -> Result<Self, WireError> {
+        if message.remaining() > MAX_NOTE {
+            return Err(WireError::TooLong(MAX_NOTE));
+        }
+        let mut note = Self::default();
+        for line in message.ad_lines()? {
+            let line = String::from_utf8_lossy(line);
+            let Some((name, text)) = split_line(&line) else { continue };
+            let string = || Value::literal(text).and_then(Value::into_str).unwrap_or_default().into_owned();
+            let is_true = text.eq_ignore_ascii_case("true");
+            match name.to_ascii_lowercase().as_str() {
+                "command" => note.command = text.parse().ok().map(Command),
+                "ccbid" => note.ccbid = string(),
+                "claimid" => note.secret = string(),
+                "myaddress" => note.address = string(),
+                "name" => note.name = printable(&string()),
+                "requestid" => note.request = string(),
+                "result" => note.result = Some(is_true),
+                "errorstring" => note.error = printable(&string()),
+                "ccbstreamingrequired" => note.wants_relay = is_true,
+                "proxymode" => note.is_relayed = is_true,
+                "ccbroute" => note.route = string(),
+                _ => {}
+            }
+        }
+        Ok(note)
+    }
+
+    pub fn write<'a>(&self, message: &'a mut Outgoing) -> &'a mut Outgoing {
+        let mut ad = Ad::builder();
+        self.command.map(|command| ad.set("Command", command.0));
+        self.result.map(|result| ad.set("Result", result));
+        let strings = [
+            ("CCBID", &self.ccbid),
+            ("MyAddress", &self.address),
+            ("Name", &self.name),
+            ("RequestID", &self.request),
+            ("ErrorString", &self.error),
+            ("CCBRoute", &self.route),
+        ];
+        for (name, text) in strings.into_iter().filter(|(_, text)| !text.is_empty()) {
+            ad.set(name, text.as_str());
+        }
+        for (name, _) in [("CCBStreamingRequired", self.wants_relay), ("ProxyMode", self.is_relayed)]
+            .into_iter()
+            .filter(|(_, is_set)| *is_set)
+        {
+            ad.set(name, true);
+        }
+        let secrets = if self.secret.is_empty() { Secrets::default() } else { Secrets::of("ClaimId", &self.secret) };
+        message.ad_with_secrets(&ad.build(), &secrets)
+    }
+}
+
+impl Contact {
+    /// Reads `host:port?key=value#number`. A tunnel's contact, which has several numbers, is not one.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (broker, id) = text.split_once('#')?;
+        Some(Self { broker: Address::parse(broker).ok()?, id: id.parse().ok()? })
+    }
+}
+
+impl std::fmt::Display for Contact {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}#{}", self.broker.to_string().trim_matches(['<', '>']), self.id)
+    }
+}
+
+/// A number that nobody can guess, for a cookie or part of a connect id.
+pub fn unguessable() -> Result<u64, WireError> {
+    let mut bytes = [0; 8];
+    openssl::rand::rand_bytes(&mut bytes)?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
+/// As much of a peer's text as is fit for a log, and for another peer's parser.
+fn printable(text: &str) -> String {
+    text.chars().filter(|c| matches!(c, ' '..='~') && !matches!(c, '"' | '\\')).take(300).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(write: impl FnOnce(&mut Outgoing)) -> Note {
+        let mut message = Outgoing::new(None);
+        write(&mut message);
+        Note::read(&mut Message::new(message.into_clear_packet()[5..].into(), None).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn a_request_survives_the_wire() {
+        let sent =
+            Note { ccbid: "7".into(), secret: "abc".into(), wants_relay: true, ..Note::of(Command::CCB_REQUEST) };
+        let got = read(|message| _ = sent.write(message));
+        assert_eq!((got.command, &*got.ccbid, &*got.secret), (Some(Command::CCB_REQUEST), "7", "abc"));
+        assert_eq!((got.wants_relay, got.is_relayed, got.result), (true, false, None));
+    }
+
+    #[test]
+    fn expressions_in_a_note_are_not_evaluated() {
+        let got = read(|message| _ = message.int(2).string(r#"ccbid = strcat("4", "2")"#).string(r#"NAME = "a""#));
+        assert_eq!((&*got.ccbid, &*got.name), ("", "a"));
+    }
+
+    #[test]
+    fn contacts_survive_inside_an_address_and_tunnels_are_left_out() {
+        let contact = Contact::parse("10.0.0.1:9618?addrs=10.0.0.1-9618&noUDP&sock=collector2#17").unwrap();
+        let hidden = Address::new("192.168.0.2", 4000).with("CCBID", format!("{contact} 10.0.0.2:9618#1#2 junk"));
+        assert_eq!(Address::parse(&hidden.to_string()).unwrap().contacts(), [contact]);
+    }
+}
