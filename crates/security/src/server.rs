@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use eyrie_classad::Ad;
-use eyrie_wire::{Address, Command, Datagram, Key, Message, Stream, VERSION, Version, WireError};
+use eyrie_wire::{Address, Command, Datagram, Key, Message, Stream, Version, WireError, handshake_version};
 
 use crate::crypto::{KeyExchange, nonce, random_hex};
 use crate::level::Levels;
@@ -121,9 +121,8 @@ impl Security {
         if request.boolean("ResumeResponse") == Some(true) {
             let mut reply = Ad::builder();
             reply.set("ReturnCode", if session.is_some() { "AUTHORIZED" } else { "SID_NOT_FOUND" });
-            stream
-                .send(stream.message().ad(&reply.set("RemoteVersion", VERSION).set("Nonce", nonce()?).build()))
-                .await?;
+            reply.set("RemoteVersion", handshake_version(&self.settings().subsystem));
+            stream.send(stream.message().ad(&reply.set("Nonce", nonce()?).build())).await?;
         }
         let session = session.ok_or(SecurityError::UnknownSession)?;
         let asked = ciphers_in(request, "CryptoMethods");
@@ -150,7 +149,8 @@ impl Security {
         let mut decision = Ad::builder();
         terms.write(&mut decision);
         let key_names = settings.keyring.keys(now).names().collect::<Vec<_>>().join(",");
-        decision.set("Enact", "YES").set("NegotiatedSession", true).set("RemoteVersion", VERSION);
+        decision.set("Enact", "YES").set("NegotiatedSession", true);
+        decision.set("RemoteVersion", handshake_version(&settings.subsystem));
         decision.set("TrustDomain", settings.tokens.issuer()).set("IssuerKeys", key_names);
 
         // Clients before 23.10 expect a key only along with authentication.
