@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Secrets};
+use eyrie_classad::{Ad, AdBuilder, Secrets};
 use eyrie_wire::{Address, Command, Stream};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -30,6 +30,8 @@ pub(crate) struct Advertiser {
     local: Mutex<Option<LocalCollector>>,
     links: Mutex<Vec<Link>>,
     sequence: AtomicI64,
+    /// The daemon's own ad, unless it has been withdrawn.
+    latest: Mutex<Option<(Command, Ad)>>,
     /// When to make a new one, and the present one.
     capability: Mutex<(i64, Secrets)>,
 }
@@ -60,17 +62,38 @@ impl Daemon {
     /// Queues an update or an invalidation for every collector. It never waits.
     pub fn advertise(&self, command: Command, ad: Ad) {
         let is_own = [Command::UPDATE_MASTER_AD, Command::UPDATE_COLLECTOR_AD, Command::UPDATE_NEGOTIATOR_AD];
+        let withdraws =
+            [Command::INVALIDATE_MASTER_ADS, Command::INVALIDATE_COLLECTOR_ADS, Command::INVALIDATE_NEGOTIATOR_ADS];
         let mut update = Update { command, ad, secrets: Secrets::default() };
+        if withdraws.contains(&command) {
+            *self.advertiser.latest.lock() = None;
+        }
         if is_own.contains(&command) {
+            // Kept before the address is read, so that no change of address slips between the two.
+            *self.advertiser.latest.lock() = Some((command, update.ad.clone()));
             let sequence = self.advertiser.sequence.fetch_add(1, Relaxed) + 1;
-            (update.ad, update.secrets) =
-                (update.ad.edit().set("UpdateSequenceNumber", sequence).build(), self.capability());
+            (update.ad, update.secrets) = (
+                readdressed(&update.ad, &self.address()).set("UpdateSequenceNumber", sequence).build(),
+                self.capability(),
+            );
         }
         let local = self.advertiser.local.lock().clone();
         local.inspect(|collector| collector(command, &update.ad, &update.secrets));
         for link in &*self.advertiser.links.lock() {
             link.queue.send_modify(|queue| queue.push(update.clone()));
         }
+    }
+
+    /// Sends the daemon's ad again whenever its address changes, since nobody can reach it at the old one.
+    pub(crate) fn advertise_each_address(self: &Arc<Self>) {
+        let (daemon, mut address) = (self.clone(), self.entrance.public());
+        self.spawn(async move {
+            while address.changed().await.is_ok() {
+                daemon.advertiser.capability.lock().0 = 0;
+                let latest = daemon.advertiser.latest.lock().clone();
+                latest.into_iter().for_each(|(command, ad)| daemon.advertise(command, ad));
+            }
+        });
     }
 
     pub fn set_local_collector(&self, collector: Option<LocalCollector>) {
@@ -86,6 +109,15 @@ impl Daemon {
         }
         current.1.clone()
     }
+}
+
+/// An ad names its daemon's address under `MyAddress` and under older names such as `MasterIpAddr`.
+fn readdressed(ad: &Ad, address: &Address) -> AdBuilder {
+    let (mut edited, old, new) = (ad.edit(), ad.attribute("MyAddress").map(|old| old.text()), address.to_string());
+    for attribute in ad.iter().filter(|attribute| Some(attribute.text()) == old) {
+        edited.set(attribute.name().as_str(), new.as_str());
+    }
+    edited
 }
 
 impl Advertiser {

@@ -4,25 +4,31 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Secrets, peek_line};
-use eyrie_security::{ClaimId, Security, SecurityError, Target};
-use eyrie_wire::{Address, Command, Message, Outgoing, Stream, WireError};
+use eyrie_security::{ClaimId, Peer, Security, SecurityError, Target};
+use eyrie_wire::{Address, Command, Outgoing, Stream};
+use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::Network;
+use crate::callback::Expected;
 use crate::connection::PATIENCE;
+use crate::daemon::behind;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// The answer to a query is one message, however large the pool.
-const MAX_ANSWER: usize = 8 << 30;
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The calling side of a daemon or a tool. It keeps its sessions from one call to the next.
 pub struct Client {
     pub(crate) security: Security,
-    network: Network,
+    pub(crate) network: Network,
     reply_to: Option<Address>,
+    /// The public address of a daemon's port.
+    port: Option<watch::Receiver<Address>>,
+    pub(crate) expected: Expected,
+    /// The collector that answered the latest query.
+    pub(crate) answered: Mutex<Option<Address>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -41,7 +47,13 @@ impl Client {
     }
 
     pub(crate) fn with(security: eyrie_security::Settings, network: Network, reply_to: Option<Address>) -> Self {
-        Self { security: Security::new(security, crate::now), network, reply_to }
+        let (port, expected, answered) = Default::default();
+        Self { security: Security::new(security, crate::now), network, reply_to, port, expected, answered }
+    }
+
+    /// Has hidden daemons connect back to this port.
+    pub(crate) fn at(self, port: watch::Receiver<Address>) -> Self {
+        Self { port: Some(port), ..self }
     }
 
     /// Connects and starts a command, whose payload may follow at once. It uses the claim's session if the
@@ -50,39 +62,27 @@ impl Client {
         &self,
         address: &Address,
         command: Command,
-        mut claim: Option<&ClaimId>,
+        claim: Option<&ClaimId>,
     ) -> Result<Stream, DialError> {
+        Ok(self.start(address, command, claim).await?.0)
+    }
+
+    pub(crate) async fn start(
+        &self,
+        address: &Address,
+        command: Command,
+        mut claim: Option<&ClaimId>,
+    ) -> Result<(Stream, Peer), DialError> {
         // The claim's session, the family's and a remembered one may each turn out to be forgotten.
         for attempts_left in (0..4).rev() {
             let (mut stream, to) = self.connect(address).await?;
             match Box::pin(self.security.start(&mut stream, &to, command, claim.take())).await {
-                Ok(_) => return Ok(stream),
+                Ok(peer) => return Ok((stream, peer)),
                 Err(SecurityError::UnknownSession) if attempts_left > 0 => {}
                 Err(cause) => return Err(failed(address, cause)),
             }
         }
         Err(failed(address, SecurityError::UnknownSession))
-    }
-
-    /// The ads that the first collector to answer gives. The error is the first collector's.
-    pub async fn query(
-        &self,
-        collectors: &[Address],
-        command: Command,
-        query: &Ad,
-    ) -> Result<Vec<(Ad, Secrets)>, DialError> {
-        let mut first_error = None;
-        for address in collectors {
-            let answer = async {
-                let stream = self.dial(address, command, None).await?;
-                ask(stream, query).await.map_err(|cause| failed(address, cause))
-            };
-            match answer.await {
-                Ok(ads) => return Ok(ads),
-                Err(error) => first_error = first_error.or(Some(error)),
-            }
-        }
-        Err(first_error.unwrap_or(DialError::NoCollector))
     }
 
     /// Sends a command by UDP, and says so; false if the session has no cipher that works there.
@@ -112,6 +112,21 @@ impl Client {
     }
 
     async fn connect<'a>(&'a self, address: &'a Address) -> Result<(Stream, Target<'a>), DialError> {
+        let way = address.seen_from(self.network.private_name.as_deref());
+        if !way.is_hidden() {
+            let (opened, socket) = self.open_to(&way).await?;
+            return Ok((Stream::new(opened, PATIENCE), self.target(address, socket)));
+        }
+        let (mut stream, socket) = Box::pin(self.through_brokers(&way)).await?;
+        if let Some(sock) = way.sock() {
+            stream.send(&mut asking_for(sock)).await.map_err(|cause| failed(address, cause))?;
+            stream.start_afresh();
+        }
+        Ok((stream, self.target(address, socket)))
+    }
+
+    /// Connects without any broker, and gets past a shared port.
+    pub(crate) async fn open_to(&self, address: &Address) -> Result<(TcpStream, SocketAddr), DialError> {
         let reach = async {
             let mut reached = Err(io::ErrorKind::AddrNotAvailable.into());
             for socket in self.sockets(address).await? {
@@ -120,18 +135,19 @@ impl Client {
                     break;
                 }
             }
-            reached
+            let (mut opened, socket) = reached?;
+            if let Some(sock) = address.sock() {
+                timeout(PATIENCE, opened.write_all(&asking_for(sock).into_clear_packet())).await??;
+            }
+            Ok((opened, socket))
         };
-        let (opened, socket) =
-            reach.await.map_err(|cause| DialError::Unreachable { address: address.clone().into(), cause })?;
-        let mut stream = Stream::new(opened, PATIENCE);
-        if let Some(sock) = address.sock() {
-            let mut hello = stream.message();
-            hello.command(Command::SHARED_PORT_CONNECT).string(sock).string("Eyrie").int(-1).int(0);
-            stream.send(&mut hello).await.map_err(|cause| failed(address, cause))?;
-            stream.start_afresh();
-        }
-        Ok((stream, self.target(address, socket)))
+        reach.await.map_err(|cause| DialError::Unreachable { address: address.clone().into(), cause })
+    }
+
+    /// Where the pool reaches the daemon that this dials for; `None` in a tool.
+    pub(crate) fn own_address(&self) -> Option<Address> {
+        let port = self.port.as_ref()?.borrow().clone();
+        Some(behind(port, self.reply_to.as_ref()?.sock()))
     }
 
     /// The few worth trying, best first. Never empty.
@@ -168,32 +184,12 @@ pub(crate) fn failed(address: &Address, cause: impl Into<SecurityError>) -> Dial
     DialError::Failed { address: address.clone().into(), cause: cause.into() }
 }
 
+fn asking_for(sock: &str) -> Outgoing {
+    let mut message = Outgoing::new(None);
+    message.command(Command::SHARED_PORT_CONNECT).string(sock).string("Eyrie").int(-1).int(0);
+    message
+}
+
 fn no_common_version() -> io::Error {
     io::Error::other("it has no address of an IP version that ENABLE_IPV4 and ENABLE_IPV6 allow")
-}
-
-async fn ask(mut stream: Stream, query: &Ad) -> Result<Vec<(Ad, Secrets)>, WireError> {
-    stream.send(stream.message().ad(query)).await?;
-    stream.set_limit(MAX_ANSWER);
-    stream.set_timeout(ANSWER_TIMEOUT);
-    let answer = stream.receive().await?;
-    tokio::task::spawn_blocking(|| read_answer(answer)).await.map_err(io::Error::other)?
-}
-
-fn read_answer(mut answer: Message) -> Result<Vec<(Ad, Secrets)>, WireError> {
-    let mut ads: Vec<(Ad, Secrets)> = Vec::new();
-    let mut latest_from = std::collections::HashMap::new();
-    while answer.int()? != 0 {
-        let lines = answer.ad_lines()?;
-        let address = peek_line(&lines, "MyAddress").map(String::from);
-        let sibling = latest_from.get(&address).map(|&at: &usize| &ads[at].0);
-        match Ad::from_lines(&lines, sibling.as_slice()) {
-            Ok(ad) => {
-                latest_from.insert(address, ads.len());
-                ads.push(ad);
-            }
-            Err(why) => tracing::warn!("an ad in a collector's answer was skipped: {why}"),
-        }
-    }
-    Ok(ads)
 }

@@ -63,11 +63,10 @@ impl Daemon {
     ) -> Arc<Self> {
         let Settings { security, general } = settings;
         let daemon = Arc::new(Self {
-            client: Arc::new(Client::with(
-                security,
-                general.network.clone(),
-                Some(behind(entrance.direct().clone(), sock)),
-            )),
+            client: Arc::new(
+                Client::with(security, general.network.clone(), Some(behind(entrance.direct().clone(), sock)))
+                    .at(entrance.public()),
+            ),
             name: name.into(),
             entrance: entrance.clone(),
             sock: sock.map(String::from),
@@ -80,6 +79,8 @@ impl Daemon {
         });
         daemon.advertiser.connect(&daemon.client, &daemon.general());
         crate::builtin::route(&daemon, control);
+        daemon.take_callbacks();
+        daemon.advertise_each_address();
         let client = daemon.client.clone();
         daemon.spawn(async move {
             loop {
@@ -179,7 +180,7 @@ impl Daemon {
     }
 }
 
-fn behind(port: Address, sock: Option<&str>) -> Address {
+pub(crate) fn behind(port: Address, sock: Option<&str>) -> Address {
     let Some(sock) = sock else { return port };
     let private = port.param("PrivAddr").and_then(|text| Address::parse(text).ok());
     let port =

@@ -1,6 +1,5 @@
 //! What every daemon says about itself in its ad.
 
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use eyrie_classad::AdBuilder;
@@ -8,15 +7,19 @@ use eyrie_wire::{PLATFORM, VERSION};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use crate::{Daemon, now};
 
 /// "Recent" is the last one to two of these.
 const WINDOW: Duration = Duration::from_secs(120);
 
+type Addendum = Box<dyn Fn(&mut AdBuilder) + Send>;
+
 pub(crate) struct Monitor {
     started: i64,
-    reconfigured: AtomicI64,
+    reconfigured: watch::Sender<i64>,
+    addendum: Mutex<Option<Addendum>>,
     first: Sample,
     recent: Mutex<[Sample; 2]>,
 }
@@ -47,7 +50,7 @@ impl Daemon {
             .set("EyrieVersion", env!("CARGO_PKG_VERSION"))
             .set("MyCurrentTime", now)
             .set("DaemonStartTime", monitor.started)
-            .set("DaemonLastReconfigTime", monitor.reconfigured.load(Relaxed))
+            .set("DaemonLastReconfigTime", *monitor.reconfigured.borrow())
             .set("DaemonCoreDutyCycle", latest.cores_since(monitor.first) / cores)
             .set("RecentDaemonCoreDutyCycle", latest.cores_since(recent) / cores)
             .set("MonitorSelfTime", now)
@@ -59,7 +62,15 @@ impl Daemon {
             .set("MonitorSelfResidentSetSize", kilobytes("VmRSS:"))
             .set("MonitorSelfRegisteredSocketCount", crate::connection::count() as i64)
             .set("MonitorSelfSecuritySessions", self.security().session_count() as i64);
+        if let Some(add) = &*monitor.addendum.lock() {
+            add(&mut ad);
+        }
         ad
+    }
+
+    /// Lets a second role that lives in this daemon add to its ad.
+    pub fn describe_also(&self, add: impl Fn(&mut AdBuilder) + Send + 'static) {
+        *self.monitor.addendum.lock() = Some(Box::new(add));
     }
 
     pub fn start_time(&self) -> i64 {
@@ -85,11 +96,17 @@ impl Daemon {
 impl Monitor {
     pub(crate) fn new() -> Self {
         let (started, first) = (now(), Sample::take());
-        Self { started, reconfigured: started.into(), first, recent: Mutex::new([first; 2]) }
+        let (reconfigured, addendum) = (watch::Sender::new(started), Mutex::default());
+        Self { started, reconfigured, addendum, first, recent: Mutex::new([first; 2]) }
     }
 
     pub(crate) fn reconfigured(&self) {
-        self.reconfigured.store(now(), Relaxed);
+        self.reconfigured.send_replace(now());
+    }
+
+    /// Changes whenever new settings are in force.
+    pub(crate) fn reconfigurations(&self) -> watch::Receiver<i64> {
+        self.reconfigured.subscribe()
     }
 
     /// The present sample, and the one at which "recent" begins.

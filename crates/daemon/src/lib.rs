@@ -2,17 +2,23 @@
 
 mod advertise;
 mod builtin;
+mod callback;
 mod client;
 mod connection;
 mod daemon;
 mod describe;
 mod entrance;
+mod hidden;
 mod inherit;
 mod knobs;
 mod neighbours;
 mod network;
 mod paced;
 mod port;
+mod query;
+mod race;
+mod reachable;
+mod registration;
 mod request;
 mod settings;
 mod udp;
@@ -20,6 +26,7 @@ mod udp;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use advertise::LocalCollector;
+pub use callback::Callback;
 pub use client::{Client, DialError};
 pub use daemon::{Control, Daemon};
 pub use entrance::Entrance;

@@ -18,6 +18,10 @@ pub struct Network {
     pub(crate) keepalive: Option<Duration>,
     /// Holds the fragments that arrive while the daemon is busy.
     pub(crate) udp_buffer: usize,
+    /// Daemons that name the same private network are dialled without their brokers.
+    pub(crate) private_name: Option<String>,
+    /// Whether a broker may be asked to carry a connection.
+    pub(crate) may_relay: bool,
 }
 
 impl Network {
@@ -45,6 +49,8 @@ impl Network {
             keepalive: (keepalive >= 0)
                 .then(|| Duration::from_secs(if keepalive == 0 { 7200 } else { keepalive.min(32_767) as u64 })),
             udp_buffer: config.bytes("COLLECTOR_SOCKET_BUFSIZE")?.unwrap_or(10 << 20).min(1 << 30) as usize,
+            private_name: config.optional("PRIVATE_NETWORK_NAME")?,
+            may_relay: config.boolean("CCB_CLIENT_STREAMING")?,
         })
     }
 
@@ -56,12 +62,8 @@ impl Network {
 
     /// Whether the address's host is this one. It may wait for DNS.
     pub fn is_local(&self, address: &Address) -> bool {
-        let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| {
-            let socket = interface.address?;
-            let v4 = socket.as_sockaddr_in().map(|socket| IpAddr::from(socket.ip()));
-            v4.or(socket.as_sockaddr_in6().map(|socket| socket.ip().into()))
-        });
-        let own: Vec<_> = interfaces.filter(|_| self.bind_all).chain(self.ips.iter().copied()).collect();
+        let others = interfaces().map(|(_, ip)| ip).filter(|_| self.bind_all);
+        let own: Vec<_> = others.chain(self.ips.iter().copied()).collect();
         let is_own = |socket: SocketAddr| own.contains(&socket.ip()) || self.bind_all && socket.ip().is_loopback();
         address.host().eq_ignore_ascii_case(&self.hostname)
             || (address.host(), 0).to_socket_addrs().is_ok_and(|mut sockets| sockets.any(is_own))
@@ -76,4 +78,26 @@ impl Network {
             (false, _) => *own,
         })
     }
+}
+
+/// The IP address that a knob means by an address, or by a list of interface names and addresses with a `*` in each.
+pub(crate) fn interface(patterns: &str) -> Option<IpAddr> {
+    let matches = |text: &str| {
+        patterns.split([',', ' ']).any(|pattern| match pattern.split_once('*') {
+            Some((start, end)) => text.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
+            None => text == pattern,
+        })
+    };
+    patterns.trim_matches(['[', ']']).parse().ok().or_else(|| {
+        let found = interfaces().filter(|(name, ip)| matches(name) || matches(&ip.to_string()));
+        found.map(|(_, ip)| ip).min_by_key(|ip| (ip.is_loopback(), ip.is_ipv6()))
+    })
+}
+
+fn interfaces() -> impl Iterator<Item = (String, IpAddr)> {
+    nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| {
+        let socket = interface.address?;
+        let v4 = socket.as_sockaddr_in().map(|socket| IpAddr::from(socket.ip()));
+        Some((interface.interface_name, v4.or(socket.as_sockaddr_in6().map(|socket| socket.ip().into()))?))
+    })
 }

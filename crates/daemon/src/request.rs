@@ -53,6 +53,11 @@ impl Request {
         self.stream.as_mut().ok_or(CommandError::NeedsTcp)
     }
 
+    /// Takes the connection away from the daemon, which reads no more commands from it.
+    pub fn into_stream(self) -> Result<Stream, CommandError> {
+        self.stream.ok_or(CommandError::NeedsTcp)
+    }
+
     pub fn keep_open(self) -> Then {
         Then::KeepOpen(Box::new(self))
     }

@@ -5,6 +5,7 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_wire::Address;
 
 use crate::Network;
+use crate::reachable::Reach;
 
 /// Reading these may wait for DNS.
 pub struct Settings {
@@ -16,6 +17,7 @@ pub(crate) struct General {
     /// For `condor_config_val` to ask about.
     pub(crate) config: Config,
     pub(crate) network: Network,
+    pub(crate) reach: Reach,
     /// The collectors outside this process.
     pub(crate) collectors: Vec<Address>,
     pub(crate) update_by_tcp: bool,
@@ -33,6 +35,7 @@ impl Settings {
         let user = user.filter(|user| !user.uid.is_root() && user.name != "condor");
         let general = General {
             config: config.clone(),
+            reach: Reach::read(config)?,
             collectors: collectors(config, "COLLECTOR_HOST")?.into_iter().filter(|one| !is_ours(one)).collect(),
             update_by_tcp: config.boolean("UPDATE_COLLECTOR_WITH_TCP")?,
             attributes: attributes(config)?,
