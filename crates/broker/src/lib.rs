@@ -1,0 +1,97 @@
+//! The broker role (CCB). A daemon that cannot be dialled, the target, keeps a connection open to here. A requester
+//! asks over that for the target to connect to it, or, if it cannot be dialled either, to be relayed.
+
+mod file;
+mod ledger;
+mod line;
+mod relay;
+mod request;
+mod settings;
+mod stats;
+mod target;
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use eyrie_daemon::{Daemon, Level};
+use eyrie_wire::{Address, Command};
+use parking_lot::{Mutex, RwLock};
+pub use settings::Settings;
+use tokio::sync::Notify;
+use tracing::warn;
+
+use crate::ledger::Ledger;
+use crate::line::Line;
+use crate::stats::Stats;
+
+/// A pilot may hold no more than the right to advertise itself.
+const TARGETS: &[Level] = &[Level::Daemon, Level::AdvertiseStartd, Level::AdvertiseSchedd, Level::AdvertiseMaster];
+
+pub struct Broker {
+    daemon: Arc<Daemon>,
+    settings: RwLock<Arc<Settings>>,
+    reconfigured: Notify,
+    /// The targets that are connected, by id. `None` while the broker is off.
+    lines: Mutex<Option<HashMap<u64, Arc<Line>>>>,
+    /// Opened for the first target, so that a broker that nobody uses has no task and no file.
+    ledger: OnceLock<Arc<Ledger>>,
+    stats: Stats,
+}
+
+impl Broker {
+    pub fn start(daemon: Arc<Daemon>, settings: Settings) -> Arc<Self> {
+        let broker = Arc::new(Self {
+            daemon,
+            lines: Mutex::new(settings.enabled.then(HashMap::new)),
+            stats: Stats::new(settings.window),
+            settings: RwLock::new(Arc::new(settings)),
+            reconfigured: Notify::new(),
+            ledger: OnceLock::new(),
+        });
+        let (one, two, three) = (broker.clone(), broker.clone(), Arc::downgrade(&broker));
+        broker.daemon.route(&[Command::CCB_REGISTER], TARGETS, move |request| one.clone().register(request));
+        broker.daemon.route(&[Command::CCB_REQUEST], &[Level::Read], move |request| two.clone().request(request));
+        broker.daemon.describe_also(move |ad| {
+            if let Some(broker) = three.upgrade() {
+                broker.stats.write(ad, broker.ledger.get().map_or(0, |ledger| ledger.len()));
+            }
+        });
+        broker
+    }
+
+    pub fn reconfigure(&self, settings: Settings) {
+        if self.ledger.get().is_some_and(|ledger| ledger.path() != settings.file(&self.address())) {
+            warn!("the new place of the CCB reconnect file takes effect at the next restart");
+        }
+        match settings.enabled {
+            true => _ = self.lines.lock().get_or_insert_default(),
+            false => self.hang_up(),
+        }
+        self.stats.set_window(settings.window);
+        *self.settings.write() = Arc::new(settings);
+        self.reconfigured.notify_one();
+        self.lines.lock().iter().flat_map(HashMap::values).for_each(|line| line.wake());
+    }
+
+    /// Disconnects the targets, and saves their ids.
+    pub async fn stop(&self) {
+        self.hang_up();
+        if let Some(ledger) = self.ledger.get() {
+            ledger.save().await;
+        }
+    }
+
+    fn hang_up(&self) {
+        let lines = self.lines.lock().take();
+        lines.iter().flat_map(HashMap::values).for_each(|line| line.close());
+    }
+
+    /// Where anyone can dial it.
+    fn address(&self) -> Address {
+        self.daemon.address().without("CCBID").without("PrivAddr").without("PrivNet")
+    }
+
+    fn settings(&self) -> Arc<Settings> {
+        self.settings.read().clone()
+    }
+}

@@ -1,0 +1,140 @@
+//! Carrying a connection between two daemons of which neither can dial the other. HTCondor calls it streaming.
+
+use std::future::poll_fn;
+use std::io;
+use std::mem::MaybeUninit;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::time::Duration;
+
+use eyrie_wire::ccb::Note;
+use eyrie_wire::{Command, Stream, WireError};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tracing::debug;
+
+use crate::Broker;
+use crate::line::Line;
+use crate::request::{Refusal, while_waiting};
+use crate::stats::{Count, Gauge};
+
+const CHUNK: usize = 32 << 10;
+/// How long one end may carry on after the other has finished.
+const LINGER: Duration = Duration::from_secs(60);
+
+/// A target that has connected to the broker for a requester.
+pub(crate) struct Meeting {
+    place: Place,
+    target: Stream,
+    /// What the target would have said, had it reached the requester itself.
+    hello: Box<Note>,
+}
+
+/// One of the relays that the limits allow.
+struct Place {
+    broker: Arc<Broker>,
+    stage: Gauge,
+}
+
+impl Broker {
+    pub(crate) async fn meet(
+        self: &Arc<Self>,
+        line: Arc<Line>,
+        note: &Note,
+        requester: &mut Stream,
+    ) -> Result<Meeting, Refusal> {
+        self.stats.add(Count::RelayRequests, 1);
+        let limits = self.settings().relay.ok_or(Refusal::NoRelay)?;
+        let (handshakes, relays) = self.stats.rise_for_handshake();
+        let place = Place { broker: self.clone(), stage: Gauge::Handshakes };
+        if handshakes + relays > limits.sessions {
+            return Err(Refusal::Limit("CCB_SERVER_MAX_STREAMING_SESSIONS"));
+        }
+        if handshakes > limits.handshakes {
+            return Err(Refusal::Limit("CCB_SERVER_MAX_STREAMING_HANDSHAKES"));
+        }
+        // A connect id of our own: the requester's might be guessable, or be that of another request.
+        let (mut callback, address) = (self.daemon.expect_callback()?, self.address().to_string());
+        let mut call = line.place(address.clone(), callback.connect_id(), note.name.clone())?;
+        let hello =
+            Note { address, secret: note.secret.clone(), request: call.number().to_string(), ..Note::default() };
+        let arrival = async {
+            let mut arrival = pin!(callback.arrival());
+            tokio::select! {
+                biased;
+                arrived = &mut arrival => return Ok(arrived),
+                report = call.report() => report?,
+            }
+            Ok(arrival.await)
+        };
+        let (target, _) = while_waiting(requester, limits.handshake_timeout, arrival).await?;
+        Ok(Meeting { place, target, hello: Box::new(hello) })
+    }
+}
+
+impl Meeting {
+    /// The two ends then authenticate each other and encrypt, so the broker cannot read what it carries.
+    pub(crate) async fn relay(self, mut requester: Stream) {
+        let Self { mut place, target, hello } = self;
+        let stats = &place.broker.stats;
+        if let Err(why) = Box::pin(introduce(&mut requester, hello)).await {
+            return debug!("a requester left as its relay began: {why}");
+        }
+        stats.begin_relay();
+        place.stage = Gauge::Relays;
+
+        let [(one, from_one), (two, from_two)] = [requester, target].map(Stream::into_transport);
+        let ((read_one, write_one), (read_two, write_two)) = (tokio::io::split(one), tokio::io::split(two));
+        let count = |bytes| stats.add(Count::RelayBytes, bytes);
+        let mut there = pin!(pump(from_one, read_one, write_two, count));
+        let mut back = pin!(pump(from_two, read_two, write_one, count));
+        let (first, rest) = tokio::select! {
+            ended = &mut there => (ended, back),
+            ended = &mut back => (ended, there),
+        };
+        if let Err(why) = first.and(tokio::time::timeout(LINGER, rest).await.map_err(io::Error::from).flatten()) {
+            debug!("a relay broke: {why}");
+            stats.add(Count::RelaysFailed, 1);
+        }
+    }
+}
+
+async fn introduce(requester: &mut Stream, hello: Box<Note>) -> Result<(), WireError> {
+    let (mut answer, mut greeting) = (requester.message(), requester.message());
+    Note { is_relayed: true, ..Note::outcome(Ok(())) }.write(&mut answer);
+    hello.write(greeting.command(Command::CCB_REVERSE_CONNECT));
+    requester.send_all(&mut [answer, greeting]).await
+}
+
+/// Copies one direction to its end, which it passes on. While nothing flows it holds no buffer.
+async fn pump(
+    mut chunk: Vec<u8>,
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    count: impl Fn(usize),
+) -> io::Result<()> {
+    let copied = async {
+        loop {
+            to.write_all(&std::mem::take(&mut chunk)).await?;
+            let read = poll_fn(|context| {
+                let mut space = [MaybeUninit::uninit(); CHUNK];
+                let mut buffer = ReadBuf::uninit(&mut space);
+                Pin::new(&mut from).poll_read(context, &mut buffer).map_ok(|()| buffer.filled().to_vec())
+            });
+            chunk = read.await?;
+            match chunk.len() {
+                0 => return Ok(()),
+                bytes => count(bytes),
+            }
+        }
+    };
+    let copied = copied.await;
+    // It fails only if that end has gone as well.
+    let _ = to.shutdown().await;
+    copied
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.broker.stats.fall(self.stage);
+    }
+}

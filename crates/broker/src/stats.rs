@@ -1,0 +1,131 @@
+//! The `CCB*` statistics in the collector's ad.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use eyrie_classad::AdBuilder;
+use parking_lot::Mutex;
+
+/// The recent window moves in this many steps.
+const STEPS: u32 = 5;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Count {
+    Reconnects,
+    Requests,
+    NotFound,
+    Succeeded,
+    Failed,
+    RelayRequests,
+    Relays,
+    RelaysFailed,
+    RelayBytes,
+}
+
+const COUNTS: [&str; 9] = [
+    "CCBReconnects",
+    "CCBRequests",
+    "CCBRequestsNotFound",
+    "CCBRequestsSucceeded",
+    "CCBRequestsFailed",
+    "CCBStreamingRequests",
+    "CCBStreamingSessions",
+    "CCBStreamingFailed",
+    "CCBStreamingBytes",
+];
+
+#[derive(Clone, Copy)]
+pub(crate) enum Gauge {
+    Targets,
+    Handshakes,
+    Relays,
+    Ids,
+}
+
+const GAUGES: [&str; 4] =
+    ["CCBEndpointsConnected", "CCBStreamingHandshakesActive", "CCBStreamingActive", "CCBEndpointsRegistered"];
+
+pub(crate) struct Stats(Mutex<Figures>);
+
+#[derive(Default)]
+struct Figures {
+    window: Duration,
+    total: [usize; COUNTS.len()],
+    recent: VecDeque<(Instant, [usize; COUNTS.len()])>,
+    levels: [usize; GAUGES.len()],
+    peaks: [usize; GAUGES.len()],
+}
+
+impl Stats {
+    pub(crate) fn new(window: Duration) -> Self {
+        Self(Mutex::new(Figures { window, ..Figures::default() }))
+    }
+
+    pub(crate) fn set_window(&self, window: Duration) {
+        self.0.lock().window = window;
+    }
+
+    pub(crate) fn add(&self, count: Count, amount: usize) {
+        self.0.lock().add(count, amount);
+    }
+
+    pub(crate) fn rise(&self, gauge: Gauge) {
+        self.0.lock().shift(gauge, 1);
+    }
+
+    pub(crate) fn fall(&self, gauge: Gauge) {
+        self.0.lock().shift(gauge, -1);
+    }
+
+    /// Counts one more handshake, and returns the handshakes and the relays of that same moment.
+    pub(crate) fn rise_for_handshake(&self) -> (usize, usize) {
+        let mut figures = self.0.lock();
+        figures.shift(Gauge::Handshakes, 1);
+        (figures.levels[Gauge::Handshakes as usize], figures.levels[Gauge::Relays as usize])
+    }
+
+    /// Turns a handshake into a relay in one step, so that their sum is always right.
+    pub(crate) fn begin_relay(&self) {
+        let mut figures = self.0.lock();
+        figures.shift(Gauge::Handshakes, -1);
+        figures.shift(Gauge::Relays, 1);
+        figures.add(Count::Relays, 1);
+    }
+
+    pub(crate) fn write(&self, ad: &mut AdBuilder, ids: usize) {
+        let mut figures = self.0.lock();
+        figures.age();
+        figures.set(Gauge::Ids, ids);
+        for (at, name) in COUNTS.into_iter().enumerate() {
+            let recent: usize = figures.recent.iter().map(|(_, counts)| counts[at]).sum();
+            ad.set(name, figures.total[at] as i64).set(&format!("Recent{name}"), recent as i64);
+        }
+        for (at, name) in GAUGES.into_iter().enumerate() {
+            ad.set(name, figures.levels[at] as i64).set(&format!("{name}Peak"), figures.peaks[at] as i64);
+        }
+    }
+}
+
+impl Figures {
+    fn add(&mut self, count: Count, amount: usize) {
+        self.age();
+        if self.recent.back().is_none_or(|(start, _)| start.elapsed() >= self.window / STEPS) {
+            self.recent.push_back((Instant::now(), Default::default()));
+        }
+        let latest = self.recent.back_mut().map(|(_, counts)| counts);
+        latest.into_iter().chain([&mut self.total]).for_each(|counts| counts[count as usize] += amount);
+    }
+
+    fn age(&mut self) {
+        while self.recent.pop_front_if(|(start, _)| start.elapsed() >= self.window).is_some() {}
+    }
+
+    fn shift(&mut self, gauge: Gauge, by: isize) {
+        self.set(gauge, self.levels[gauge as usize].saturating_add_signed(by));
+    }
+
+    fn set(&mut self, gauge: Gauge, level: usize) {
+        let at = gauge as usize;
+        (self.levels[at], self.peaks[at]) = (level, self.peaks[at].max(level));
+    }
+}

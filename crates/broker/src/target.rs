@@ -1,0 +1,156 @@
+//! `CCB_REGISTER`, and the life of a target's connection from there on.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_wire::ccb::{Contact, MAX_NOTE, Note, unguessable};
+use eyrie_wire::{Command, Stream, WireError};
+use tokio::time::Instant;
+use tracing::{debug, info, warn};
+
+use crate::Broker;
+use crate::file::Entry;
+use crate::ledger::Tenancy;
+use crate::line::{Line, Next};
+use crate::stats::{Count, Gauge};
+
+/// Calls are numbered from 1, so this marks one that only tests the target.
+const PROBE: &str = "0";
+
+struct Target {
+    broker: Arc<Broker>,
+    tenancy: Tenancy,
+    line: Arc<Line>,
+    stream: Stream,
+    socket: SocketAddr,
+    /// When it last spoke, or was probed.
+    quiet_since: Instant,
+    is_probed: bool,
+}
+
+impl Broker {
+    /// An ad in, with the old id and cookie if the target has had one; an ad with the contact and cookie out.
+    /// A stock target exits on a reply that has no contact, so it is refused by hanging up.
+    pub(crate) async fn register(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        let off = || CommandError::Refused("ENABLE_CCB_SERVER is false here, or the broker is stopping".into());
+        request.stream()?.set_limit(MAX_NOTE);
+        let (note, socket) = (Note::read(&mut request.receive().await?)?, request.peer().socket());
+        if self.lines.lock().is_none() {
+            return Err(off());
+        }
+        let (tenancy, cookie) = self.admit(&note, socket).await?;
+        let (id, line, stream) = (tenancy.id, Arc::<Line>::default(), request.into_stream()?);
+        let replaced = self.lines.lock().as_mut().ok_or_else(off)?.insert(id, line.clone());
+        replaced.inspect(|old| old.close());
+        self.stats.rise(Gauge::Targets);
+        let broker = self.clone();
+        let mut target =
+            Box::new(Target { broker, tenancy, line, stream, socket, quiet_since: Instant::now(), is_probed: false });
+
+        let (ccbid, secret) = (Contact { broker: self.address(), id }.to_string(), cookie.to_string());
+        target.send(&Note { ccbid, secret, ..Note::of(Command::CCB_REGISTER) }).await?;
+        debug!(peer = %socket, "{} registered as CCB id {id}", note.name);
+        // A task of its own, so that what the handshake needed is freed.
+        self.daemon.spawn(async move {
+            match target.serve().await {
+                Err(why @ WireError::TimedOut(_)) => info!(peer = %target.socket, "CCB id {id} was dropped: {why}"),
+                Err(why) => debug!(peer = %target.socket, "CCB id {id} has gone: {why}"),
+                Ok(()) => {}
+            }
+        });
+        Ok(Then::Close)
+    }
+
+    /// Its id and its cookie.
+    async fn admit(self: &Arc<Self>, note: &Note, socket: SocketAddr) -> Result<(Tenancy, u64), CommandError> {
+        let (ledger, ip) = (self.ledger().await, socket.ip());
+        let old_id = note.ccbid.rsplit_once('#').and_then(|(_, id)| id.parse().ok());
+        if let Some((id, cookie)) = old_id.zip(note.secret.parse().ok()) {
+            match ledger.reenter(Entry { ip, id, cookie }, self.settings().reconnect_from_any_ip) {
+                Ok(tenancy) => {
+                    self.stats.add(Count::Reconnects, 1);
+                    return Ok((tenancy, cookie));
+                }
+                Err(why) => warn!(peer = %socket, "{} gets a new CCB id in place of {id}: {why}", note.name),
+            }
+        }
+        let cookie = unguessable()?;
+        let full = || CommandError::Refused("this broker has as many targets as it can; add another".into());
+        Ok((ledger.enter(ip, cookie).ok_or_else(full)?, cookie))
+    }
+}
+
+impl Target {
+    /// The steps are boxed so that a target that is only waiting holds none of their state.
+    async fn serve(&mut self) -> Result<(), WireError> {
+        loop {
+            let call = match self.line.next() {
+                Next::Send(call) => Some(call),
+                Next::Wait => None,
+                Next::HangUp => return Ok(()),
+            };
+            let silence = self.broker.settings().heartbeat.map(|beat| if self.is_probed { beat } else { 2 * beat });
+            let deadline = self.quiet_since + silence.unwrap_or_default();
+            if let Some(call) = call {
+                Box::pin(self.send(&call)).await?;
+                // Its reports are read between calls, or each side could end up waiting for the other to read.
+                self.line.wake();
+            }
+            let has_spoken = tokio::select! {
+                biased;
+                readable = self.stream.readable() => readable.map(|()| true)?,
+                () = tokio::time::sleep_until(deadline), if silence.is_some() => false,
+                () = self.line.woken() => continue,
+            };
+            match (has_spoken, self.is_probed) {
+                (true, _) => Box::pin(self.listen()).await?,
+                (false, false) => Box::pin(self.probe()).await?,
+                (false, true) => return Err(WireError::TimedOut(3 * silence.unwrap_or_default().as_secs())),
+            }
+            (self.quiet_since, self.is_probed) = (Instant::now(), !has_spoken);
+        }
+    }
+
+    async fn listen(&mut self) -> Result<(), WireError> {
+        let note = Note::read(&mut self.stream.receive().await?)?;
+        // Notes that were read in one go would otherwise keep this thread from other connections.
+        tokio::task::consume_budget().await;
+        match note.result {
+            _ if note.command == Some(Command::ALIVE) => self.send(&Note::of(Command::ALIVE)).await?,
+            None => return Err(WireError::Malformed("neither a heartbeat nor a result")),
+            Some(_) if note.request == PROBE => {}
+            Some(succeeded) => {
+                self.broker.stats.add(if succeeded { Count::Succeeded } else { Count::Failed }, 1);
+                self.line.settle(note);
+            }
+        }
+        Ok(())
+    }
+
+    /// A target's heartbeat may be slower than ours, or off. But each one answers a request, here to call the broker.
+    async fn probe(&mut self) -> Result<(), WireError> {
+        let (address, name) = (self.broker.address().to_string(), "the broker, to test the connection".into());
+        let (request, secret) = (PROBE.into(), PROBE.into());
+        self.send(&Note { address, name, request, secret, ..Note::of(Command::CCB_REQUEST) }).await
+    }
+
+    async fn send(&mut self, note: &Note) -> Result<(), WireError> {
+        self.stream.send(note.write(&mut self.stream.message())).await
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        self.line.close();
+        if let Some(lines) = &mut *self.broker.lines.lock()
+            && lines.get(&self.tenancy.id).is_some_and(|line| Arc::ptr_eq(line, &self.line))
+        {
+            lines.remove(&self.tenancy.id);
+            if lines.len() < lines.capacity() / 8 {
+                lines.shrink_to_fit();
+            }
+        }
+        self.broker.stats.fall(Gauge::Targets);
+    }
+}
