@@ -70,6 +70,14 @@ impl Action {
     }
 }
 
+/// The commands to update and to invalidate an ad of this kind.
+pub(crate) fn to_change(kind: &Kind) -> [C; 2] {
+    let kind = if *kind == Kind::StartDaemon { &Kind::Slot } else { kind };
+    let [.., generic] = &FAMILIES;
+    let (_, [update, _, invalidate], _) = FAMILIES.iter().find(|(of, ..)| of.as_ref() == Some(kind)).unwrap_or(generic);
+    [*update, *invalidate]
+}
+
 pub(crate) fn route(collector: &Arc<Collector>) {
     let families = FAMILIES
         .iter()

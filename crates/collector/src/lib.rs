@@ -1,6 +1,7 @@
-//! The collector role: it takes updates, answers queries and lets ads expire.
+//! The collector role: it takes updates, answers queries, lets ads expire and forwards them.
 
 mod commands;
+mod forward;
 mod journal;
 mod offline;
 mod own_ad;
@@ -32,6 +33,10 @@ pub struct Collector {
     origin: Origin,
     /// The collector that this one is a view of.
     parent: Option<Arc<Collector>>,
+    /// The parents outside this process.
+    uplinks: RwLock<Vec<Arc<forward::Uplink>>>,
+    /// What the ads that it forwards are marked with.
+    mark: String,
     settings: RwLock<Arc<Settings>>,
     reconfigured: Notify,
     stats: Mutex<stats::Stats>,
@@ -52,16 +57,19 @@ impl Collector {
         Ok(collector)
     }
 
-    pub fn reconfigure(&self, settings: Settings) {
+    pub fn reconfigure(self: &Arc<Self>, settings: Settings) {
         if self.parent.is_none() && settings.journal != self.settings().journal {
             warn!("the new COLLECTOR_PERSISTENT_AD_LOG takes effect at the next restart");
         }
+        let is_policy_new = settings.forward != self.settings().forward;
         *self.settings.write() = Arc::new(settings);
+        self.connect_parents(is_policy_new);
         self.reconfigured.notify_one();
     }
 
     pub async fn stop(self: &Arc<Self>) {
         self.withdraw_itself();
+        self.finish_forwarding().await;
         self.off_thread(|collector| collector.save_offline_ads()).await;
     }
 
@@ -83,7 +91,9 @@ impl Collector {
     fn new(daemon: Arc<Daemon>, store: Arc<Store>, settings: Settings) -> Self {
         Self {
             daemon,
+            mark: forward::trail::mark_of(&store),
             store,
+            uplinks: RwLock::default(),
             origin: Origin::default(),
             parent: None,
             stats: Mutex::new(stats::Stats::new(now())),
@@ -96,6 +106,7 @@ impl Collector {
 
     fn open(self: &Arc<Self>) {
         commands::route(self);
+        self.connect_parents(false);
         self.daemon.set_local_collector(Some(self.local()));
         self.daemon.spawn(self.clone().advertise_itself());
     }

@@ -8,6 +8,7 @@ use eyrie_store::{Kind, Record};
 use tracing::{debug, warn};
 
 use crate::Collector;
+use crate::forward::trail;
 
 impl Collector {
     /// A query ad in, nothing out. The connection stays open, since updates may follow on it.
@@ -31,7 +32,14 @@ impl Collector {
     pub(crate) fn invalidate(&self, kind: Option<Kind>, query: &Ad) {
         let (settings, now) = (self.settings(), now());
         let Some(kind) = target(kind, query).filter(|_| !settings.ignore_invalidations) else { return };
-        let leave = |record: &Arc<Record>| self.retire(&kind, record, settings.expire_invalidated.then_some(now));
+        if trail::has(query, &self.mark) {
+            return;
+        }
+        let leave = |record: &Arc<Record>| {
+            if self.retire(&kind, record, settings.expire_invalidated.then_some(now)) {
+                self.forward_invalidation(&kind, record, query);
+            }
+        };
         if let Ok(key) = kind.key(query) {
             self.get(&kind, &key).inspect(leave);
         } else if let Some(requirements) = crate::query::expression(query, "Requirements") {
@@ -53,18 +61,20 @@ impl Collector {
         self.snapshot(kind)
             .iter()
             .filter(|record| is_unwanted(record))
-            .for_each(|record| self.retire(kind, record, None));
+            .for_each(|record| _ = self.retire(kind, record, None));
     }
 
-    /// A slot that `expired` may stay on as absent.
-    fn retire(&self, kind: &Kind, record: &Arc<Record>, expired: Option<i64>) {
+    /// A slot that `expired` may stay on as absent. False if a newer ad has taken its place.
+    fn retire(&self, kind: &Kind, record: &Arc<Record>, expired: Option<i64>) -> bool {
         let absent = expired.filter(|_| *kind == Kind::Slot).and_then(|now| self.top().as_absent(record, now));
         let has_stand_in = *kind == Kind::Slot && crate::stamp::daemon_ad_for_old_startd(&record.ad).is_some();
-        if self.store.replace(kind, record, absent) && has_stand_in {
+        let is_retired = self.store.replace(kind, record, absent);
+        if is_retired && has_stand_in {
             self.store
                 .get(&Kind::StartDaemon, &record.key)
                 .inspect(|ad| _ = self.store.replace(&Kind::StartDaemon, ad, None));
         }
+        is_retired
     }
 }
 

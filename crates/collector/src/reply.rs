@@ -174,7 +174,7 @@ impl Scan {
 }
 
 /// A negotiator joins private ads to slots by name and address.
-fn private_ad(record: &Record) -> Option<(Ad, &Secrets)> {
+pub(crate) fn private_ad(record: &Record) -> Option<(Ad, &Secrets)> {
     let private = record.private.as_ref()?;
     let mut ad = private.rest.as_ref().map_or_else(Ad::builder, Ad::edit);
     for attribute in INHERITED.iter().filter_map(|name| record.ad.attribute(name)) {

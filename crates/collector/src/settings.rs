@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use eyrie_classad::Expr;
+use eyrie_classad::{Expr, Name};
 use eyrie_config::{BadKnob, Config};
 use eyrie_wire::Address;
+
+use crate::forward::Policy;
 
 pub struct Settings {
     pub(crate) name: Option<String>,
@@ -32,11 +34,14 @@ pub struct Settings {
     pub(crate) query_deadline: Duration,
     /// The span of the `Recent` statistics.
     pub(crate) window: i64,
+    /// The collectors outside this process that it forwards to.
+    pub(crate) parents: Vec<Address>,
+    pub(crate) forward: Policy,
 }
 
 impl Settings {
     /// `view_hosts` are the entries of `CONDOR_VIEW_HOST` that are not collectors of this process.
-    pub fn read(config: &Config, _view_hosts: Vec<Address>) -> Result<Self, BadKnob> {
+    pub fn read(config: &Config, view_hosts: Vec<Address>) -> Result<Self, BadKnob> {
         let flag = |name, default| config.optional(name).map(|set| set.unwrap_or(default));
         // For each of these, 0 asks for the fallback.
         let seconds = |name, default, for_zero: i32| match config.optional::<i64>(name)?.unwrap_or(default) {
@@ -47,10 +52,11 @@ impl Settings {
         let duration =
             |name, default, for_zero| seconds(name, default, for_zero).map(|n| Duration::from_secs(n.into()));
         let forever = i32::MAX;
+        let lifetime = seconds("CLASSAD_LIFETIME", 900, forever)?.into();
         Ok(Self {
             name: config.get("COLLECTOR_NAME")?,
             admin: config.get("CONDOR_ADMIN")?,
-            lifetime: seconds("CLASSAD_LIFETIME", 900, forever)?.into(),
+            lifetime,
             update_interval: duration("COLLECTOR_UPDATE_INTERVAL", 900, 900)?,
             admit: config.optional("COLLECTOR_REQUIREMENTS")?,
             count_updates: flag("COLLECTOR_DAEMON_STATS", true)?,
@@ -64,6 +70,29 @@ impl Settings {
             query_timeout: duration("QUERY_TIMEOUT", 60, 60)?,
             query_deadline: duration("COLLECTOR_QUERY_MAX_WORKTIME", 0, 3600)?,
             window: seconds("STATISTICS_WINDOW_SECONDS", 1200, 1200)?.into(),
+            forward: if view_hosts.is_empty() { Policy::default() } else { forwarding(config, lifetime)? },
+            parents: view_hosts,
         })
     }
+}
+
+fn forwarding(config: &Config, lifetime: i64) -> Result<Policy, BadKnob> {
+    // Forwarding is always by TCP, so a wish for UDP is left unread, and is reported.
+    let by_tcp = "UPDATE_VIEW_COLLECTOR_WITH_TCP";
+    if config.explain(by_tcp).is_some_and(|setting| setting.raw.eq_ignore_ascii_case("true")) {
+        config.boolean(by_tcp)?;
+    }
+    let filter = || {
+        let watched = config.list("COLLECTOR_FORWARD_WATCH_LIST")?.iter().map(|name| Name::new(name)).collect();
+        match config.optional("COLLECTOR_FORWARD_INTERVAL")?.unwrap_or(lifetime / 3) {
+            interval @ 0.. => Ok((watched, interval)),
+            _ => Err(config.bad("COLLECTOR_FORWARD_INTERVAL", "it must not be negative")),
+        }
+    };
+    Ok(Policy {
+        types: config.list("CONDOR_VIEW_CLASSAD_TYPES")?,
+        filter: config.boolean("COLLECTOR_FORWARD_FILTERING")?.then(filter).transpose()?,
+        projection: config.optional("COLLECTOR_FORWARD_PROJECTION")?,
+        claimed_private_ads: config.boolean("COLLECTOR_FORWARD_CLAIMED_PRIVATE_ADS")?,
+    })
 }

@@ -7,9 +7,10 @@ use eyrie_daemon::{CommandError, Request, Then, now};
 use eyrie_security::Peer;
 use eyrie_store::{Kind, PrivateAd, Record};
 use eyrie_wire::{Command, Message, WireError};
-use tracing::warn;
+use tracing::{debug, warn};
 
 use crate::commands::Action;
+use crate::forward::trail;
 use crate::{Collector, Settings, stamp};
 
 /// Reading a message this long would keep other connections waiting.
@@ -96,6 +97,11 @@ impl Collector {
         if command == Command::UPDATE_OWN_SUBMITTOR_AD && !is_own(&ad, peer) {
             return Err(Refusal::NotOwn(key));
         }
+        // A merge may well be an edited copy of an ad from a parent.
+        if command != Command::MERGE_STARTD_AD && trail::has(&ad, &self.mark) {
+            debug!(peer = %peer.socket(), "the ad of {key:?} was forwarded in a circle");
+            return Ok(());
+        }
         if kind == Kind::Collector && self.is_name_of_ancestor(&key) {
             return Err(Refusal::NameOfAncestor(key));
         }
@@ -106,6 +112,9 @@ impl Collector {
             return self.merge(key, &ad, &secrets);
         }
         let previous = self.store.get(&kind, &key);
+        if previous.as_ref().is_some_and(|previous| trail::is_overtaken(&ad, &previous.ad)) {
+            return Ok(());
+        }
         let sequence = stamp::Sequence::between(previous.as_ref().map(|record| &record.ad), &ad);
         if settings.count_updates {
             sequence.write(&mut stamped);
@@ -135,7 +144,9 @@ impl Collector {
         }
         // A forwarder may leave out the private ad of a claimed slot.
         let private = private.or_else(|| previous.as_ref()?.private.clone());
-        self.store.put(&kind, Record { key: key.into(), ad, secrets, private, expires, origin })?;
+        let replaced =
+            self.store.put(&kind, Record { key: key.as_str().into(), ad, secrets, private, expires, origin })?;
+        self.forward_update(&kind, &key, replaced.as_deref());
         for collector in self.lineage() {
             let window = collector.settings.read().window;
             collector.stats.lock().count_update(&kind, sequence.lost(), now, window);
@@ -160,7 +171,7 @@ impl Collector {
 
     fn merge(&self, key: String, changes: &Ad, secrets: &Secrets) -> Result<(), Refusal> {
         let mut changes = changes.edit();
-        let kept = ["MyType", "TargetType", "AuthenticatedIdentity", "AuthenticationMethod"];
+        let kept = ["MyType", "TargetType", "AuthenticatedIdentity", "AuthenticationMethod", trail::ATTRIBUTE];
         let changes = kept.into_iter().fold(&mut changes, |changes, name| changes.remove(name)).build();
         while let Some(old) = self.get(&Kind::Slot, &key) {
             let ad = old.ad.edit().merge(&changes).build();
@@ -169,6 +180,7 @@ impl Collector {
             let expires = if is_renewed { expiry(&ad, &self.settings(), now()) } else { old.expires };
             let secrets = old.secrets.merged(secrets);
             if self.store.replace(&Kind::Slot, &old, Some(Record { ad, secrets, expires, ..(*old).clone() })) {
+                self.forward_update(&Kind::Slot, &key, None);
                 return Ok(());
             }
         }

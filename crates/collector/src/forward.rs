@@ -1,0 +1,124 @@
+//! Passing ads on to the collectors that `CONDOR_VIEW_HOST` names outside this process.
+//!
+//! An update only notes its key in each parent's backlog. That parent's task sends whatever the store holds for the
+//! key when its turn comes.
+
+mod backlog;
+mod courier;
+mod item;
+mod policy;
+#[cfg(test)]
+mod tests;
+pub(crate) mod trail;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use backlog::{Backlog, Id};
+use eyrie_classad::Ad;
+use eyrie_store::{Kind, Record};
+use eyrie_wire::Address;
+use parking_lot::Mutex;
+pub(crate) use policy::Policy;
+use tokio::sync::{Notify, watch};
+
+use crate::Collector;
+
+/// How long the last invalidations get to leave.
+const FAREWELL: Duration = Duration::from_millis(500);
+
+/// What a collector shares with the task that serves one parent.
+pub(crate) struct Uplink {
+    address: Address,
+    backlog: Mutex<Backlog>,
+    woken: Notify,
+    /// Whether the task is sending to a parent that answers.
+    is_busy: watch::Sender<bool>,
+    dismissed: Notify,
+}
+
+impl Collector {
+    /// Keeps the connections to parents that are still listed.
+    pub(crate) fn connect_parents(self: &Arc<Self>, is_policy_new: bool) {
+        let (settings, mut uplinks) = (self.settings(), self.uplinks.write());
+        for dropped in uplinks.extract_if(.., |uplink| !settings.parents.contains(&uplink.address)) {
+            dropped.dismissed.notify_one();
+        }
+        if is_policy_new {
+            uplinks.iter().for_each(|uplink| uplink.note(Backlog::fall_behind));
+        }
+        for address in &settings.parents {
+            if !uplinks.iter().any(|uplink| uplink.address == *address) {
+                let uplink = Arc::new(Uplink::new(address.clone()));
+                self.daemon.spawn(courier::serve(self.clone(), uplink.clone()));
+                uplinks.push(uplink);
+            }
+        }
+    }
+
+    pub(crate) async fn finish_forwarding(&self) {
+        let (uplinks, deadline) = (std::mem::take(&mut *self.uplinks.write()), tokio::time::Instant::now() + FAREWELL);
+        for uplink in uplinks {
+            let mut is_busy = uplink.is_busy.subscribe();
+            let is_done = |is_busy: &bool| !is_busy && !uplink.backlog.lock().has_work();
+            let _ = tokio::time::timeout_at(deadline, is_busy.wait_for(is_done)).await.is_ok();
+        }
+    }
+
+    /// Call it once the ad is stored. `previous` is the version that it replaced.
+    pub(crate) fn forward_update(&self, kind: &Kind, key: &str, previous: Option<&Record>) {
+        for collector in self.forwarders() {
+            let (settings, Some(record)) = (collector.settings(), collector.get(kind, key)) else { continue };
+            let previous = previous.filter(|previous| collector.sees(previous));
+            if settings.forward.covers(kind, &record.ad) && settings.forward.is_news(kind, previous, &record) {
+                collector.note(|backlog| backlog.update((kind.clone(), key.into())));
+            }
+        }
+    }
+
+    /// Call it once `query` has removed the ad.
+    pub(crate) fn forward_invalidation(&self, kind: &Kind, record: &Record, query: &Ad) {
+        for collector in self.forwarders().filter(|collector| collector.settings().forward.covers(kind, &record.ad)) {
+            let invalidation = item::invalidation(kind, &record.ad, query, &self.mark);
+            collector.note(|backlog| backlog.invalidate((kind.clone(), record.key.clone()), invalidation.clone()));
+        }
+    }
+
+    fn forwarders(&self) -> impl Iterator<Item = &Self> {
+        self.lineage().filter(|collector| !collector.uplinks.read().is_empty())
+    }
+
+    fn note(&self, change: impl Fn(&mut Backlog)) {
+        self.uplinks.read().iter().for_each(|uplink| uplink.note(&change));
+    }
+
+    /// Every ad that a parent should have. It takes a pass over the store.
+    fn forwarded_ads(&self) -> Vec<Id> {
+        let (settings, mut ids) = (self.settings(), Vec::new());
+        for kind in self.store.kinds() {
+            let ads = self.snapshot(&kind);
+            let wanted = ads.iter().filter(|record| settings.forward.covers(&kind, &record.ad));
+            // The parent makes its own stand-ins.
+            let sent = wanted.filter(|record| !self.is_stand_in(&kind, record));
+            ids.extend(sent.map(|record| (kind.clone(), record.key.clone())));
+        }
+        ids
+    }
+
+    fn is_stand_in(&self, kind: &Kind, record: &Record) -> bool {
+        let slot = (*kind == Kind::StartDaemon).then(|| self.store.get(&Kind::Slot, &record.key)).flatten();
+        slot.is_some_and(|slot| crate::stamp::daemon_ad_for_old_startd(&slot.ad).is_some())
+    }
+}
+
+impl Uplink {
+    fn new(address: Address) -> Self {
+        let (backlog, woken, is_busy, dismissed) = Default::default();
+        Self { address, backlog, woken, is_busy, dismissed }
+    }
+
+    fn note(&self, change: impl Fn(&mut Backlog)) {
+        change(&mut self.backlog.lock());
+        self.woken.notify_one();
+    }
+}

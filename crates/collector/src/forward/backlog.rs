@@ -1,0 +1,188 @@
+//! What one parent has yet to be told, and what it may have missed. No I/O.
+//!
+//! Updates are not acknowledged, and a stock collector hangs up on an ad that it refuses, losing those behind it.
+//! So items go in batches, and are kept until the parent has answered a question that followed them. A batch that
+//! fails goes again in halves, until the refused item is alone.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use eyrie_classad::Ad;
+use eyrie_store::Kind;
+
+/// The most invalidations that wait, and the fewest updates that may.
+pub(super) const MAX_WAITING: usize = 100_000;
+const MAX_BATCH: usize = 1024;
+const MAX_SUSPECTS: usize = 10_000;
+
+pub(super) type Id = (Kind, Box<str>);
+
+/// An ad to send as it now is, or to invalidate with this query.
+pub(super) type Item = (Id, Option<Ad>);
+
+pub(super) struct Backlog {
+    updates: Line<()>,
+    invalidations: Line<Ad>,
+    /// The parent needs every ad, so there is no point in listing them.
+    is_behind: bool,
+    max_updates: usize,
+    /// Sent, and not known to have been taken.
+    batch: Vec<Item>,
+    batch_size: usize,
+    /// These have failed on their own. Each goes in a batch by itself, where it harms no other.
+    suspects: HashSet<Id>,
+}
+
+/// First come, first served, with one place for each ad.
+struct Line<T> {
+    items: BTreeMap<i64, (Id, T)>,
+    places: HashMap<Id, i64>,
+}
+
+impl Default for Backlog {
+    fn default() -> Self {
+        Self {
+            updates: Line::new(),
+            invalidations: Line::new(),
+            is_behind: true,
+            max_updates: MAX_WAITING,
+            batch: Vec::new(),
+            batch_size: MAX_BATCH,
+            suspects: HashSet::new(),
+        }
+    }
+}
+
+impl Backlog {
+    pub(super) fn update(&mut self, id: Id) {
+        self.invalidations.remove(&id);
+        self.is_behind |= self.updates.items.len() >= self.max_updates;
+        if !self.is_behind {
+            self.updates.push_back(id, ());
+        }
+    }
+
+    pub(super) fn invalidate(&mut self, id: Id, query: Ad) {
+        self.updates.remove(&id);
+        self.invalidations.push_back(id, query);
+        // The oldest is the nearest to expiring by itself.
+        if self.invalidations.items.len() > MAX_WAITING {
+            self.invalidations.pop_front();
+        }
+    }
+
+    pub(super) fn fall_behind(&mut self) {
+        self.is_behind = true;
+    }
+
+    /// The parent is away, or has restarted.
+    pub(super) fn start_over(&mut self) {
+        self.take_back();
+        (self.updates, self.is_behind, self.batch_size) = (Line::new(), true, MAX_BATCH);
+    }
+
+    /// If true, the caller must list every ad for [`Backlog::catch_up`]. Later updates are noted again.
+    pub(super) fn begin_catch_up(&mut self) -> bool {
+        self.updates.items.is_empty() && std::mem::take(&mut self.is_behind)
+    }
+
+    pub(super) fn catch_up(&mut self, ids: impl IntoIterator<Item = Id>) {
+        for id in ids {
+            self.updates.push_back(id, ());
+        }
+        self.max_updates = MAX_WAITING.max(2 * self.updates.items.len());
+    }
+
+    /// Whether anything waits for a parent that is keeping up.
+    pub(super) fn has_work(&self) -> bool {
+        !self.is_behind && self.first().is_some()
+    }
+
+    /// Moves the next item into the batch, unless there is none or the batch must be confirmed first.
+    pub(super) fn next(&mut self) -> Option<Item> {
+        if self.needs_confirming() {
+            return None;
+        }
+        let invalidation = self.invalidations.pop_front().map(|(id, query)| (id, Some(query)));
+        let item = invalidation.or_else(|| Some((self.updates.pop_front()?.0, None)))?;
+        self.batch.push(item.clone());
+        Some(item)
+    }
+
+    pub(super) fn needs_confirming(&self) -> bool {
+        let Some((first, _)) = self.batch.first() else { return false };
+        self.batch.len() >= self.batch_size
+            || [Some(first), self.first()].into_iter().flatten().any(|id| self.suspects.contains(id))
+    }
+
+    pub(super) fn confirm(&mut self) {
+        for (id, _) in self.batch.drain(..) {
+            self.suspects.remove(&id);
+        }
+        self.batch_size = MAX_BATCH.min(self.batch_size + self.batch_size.div_ceil(2));
+    }
+
+    /// The parent hung up, and has not restarted. Gives the item that it refuses, once that is certain.
+    pub(super) fn fail(&mut self) -> Option<Id> {
+        match &self.batch[..] {
+            [] => {}
+            [(id, _)] if self.suspects.contains(id) => return self.batch.pop().map(|(id, _)| id),
+            // A firewall may have cut the connection, so it gets a second chance.
+            [(id, _)] => {
+                if self.suspects.len() >= MAX_SUSPECTS {
+                    self.suspects.clear();
+                }
+                self.suspects.insert(id.clone());
+            }
+            several => self.batch_size = several.len() / 2,
+        }
+        self.take_back();
+        None
+    }
+
+    fn first(&self) -> Option<&Id> {
+        self.invalidations.first().or_else(|| self.updates.first())
+    }
+
+    /// Their order does not matter: invalidations go first, and an update sends only what is in the store.
+    fn take_back(&mut self) {
+        while let Some((id, query)) = self.batch.pop() {
+            match query {
+                Some(_) if self.invalidations.items.len() >= MAX_WAITING => {}
+                Some(query) => self.invalidations.push_front(id, query),
+                None => self.updates.push_front(id, ()),
+            }
+        }
+    }
+}
+
+impl<T> Line<T> {
+    fn new() -> Self {
+        Self { items: BTreeMap::new(), places: HashMap::new() }
+    }
+
+    fn first(&self) -> Option<&Id> {
+        self.items.values().next().map(|(id, _)| id)
+    }
+
+    fn push_back(&mut self, id: Id, item: T) {
+        self.insert(self.items.last_key_value().map_or(0, |(last, _)| last + 1), id, item);
+    }
+
+    fn push_front(&mut self, id: Id, item: T) {
+        self.insert(self.items.first_key_value().map_or(0, |(first, _)| first - 1), id, item);
+    }
+
+    /// An ad that is in the line already keeps its place, so that one which changes often is not put off for ever.
+    fn insert(&mut self, place: i64, id: Id, item: T) {
+        let place = *self.places.entry(id.clone()).or_insert(place);
+        self.items.insert(place, (id, item));
+    }
+
+    fn pop_front(&mut self) -> Option<(Id, T)> {
+        self.items.pop_first().map(|(_, item)| item).inspect(|(id, _)| _ = self.places.remove(id))
+    }
+
+    fn remove(&mut self, id: &Id) {
+        self.places.remove(id).inspect(|place| _ = self.items.remove(place));
+    }
+}

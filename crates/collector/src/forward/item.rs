@@ -1,0 +1,57 @@
+//! What an update and an invalidation look like on their way to a parent.
+
+use eyrie_classad::{Ad, Context, Expr};
+use eyrie_store::{Kind, Projection, Record};
+use eyrie_wire::Outgoing;
+
+use super::{Policy, trail};
+
+/// All that Eyrie or HTCondor makes a key from, for any kind.
+const IDENTITY: [&str; 11] = [
+    "Name",
+    "Machine",
+    "SlotID",
+    "MyAddress",
+    "StartdIpAddr",
+    "ScheddName",
+    "ScheddIpAddr",
+    "NegotiatorName",
+    "HashName",
+    "Owner",
+    "GridmanagerSelectionValue",
+];
+
+pub(super) fn write_update(out: &mut Outgoing, record: &Record, policy: &Policy, mark: &str, now: i64) {
+    let mut ad = record.ad.edit();
+    // A stock child leaves its verdict in the ad, and a stock parent would obey it.
+    let ad = ad.set(trail::ATTRIBUTE, trail::extended(&record.ad, mark)).remove("ShouldForward").build();
+    let list = policy.projection.as_ref().map(|expr| expr.eval(&Context::new(now).my(&record.ad)));
+    let list = list.as_ref().and_then(|list| list.as_str()).filter(|list| !list.trim_matches([' ', ',']).is_empty());
+    let projection = list.map(|list| Projection::parse(&format!("{} {list}", trail::ATTRIBUTE))).unwrap_or_default();
+    out.attributes(projection.of(&ad), &projection.of_secrets(&record.secrets));
+
+    if (policy.claimed_private_ads || ad.string("State").as_deref() != Some("Claimed"))
+        && let Some((private, secrets)) = crate::reply::private_ad(record)
+    {
+        out.ad_with_secrets(&private, secrets);
+    }
+}
+
+/// It names the one ad, since `cause` may have an expression that would also remove other children's ads.
+pub(super) fn invalidation(kind: &Kind, ad: &Ad, cause: &Ad, mark: &str) -> Ad {
+    let mut query = Ad::builder();
+    for name in IDENTITY.into_iter().filter(|name| ad.attribute(name).is_some()) {
+        query.set(name, ad.value(name));
+    }
+    match (kind, ad.string("MyType")) {
+        (Kind::Slot, _) | (_, None) => query.set("TargetType", "Machine"),
+        (_, Some(name)) => query.set("TargetType", &*name),
+    };
+    // Stock falls back on this where it cannot make a key.
+    let by_name = ad.attribute("Name").and_then(|name| Expr::parse(&format!("TARGET.Name == ({})", name.text())).ok());
+    match by_name {
+        Some(expr) => query.set_expr("Requirements", &expr),
+        None => query.set("Requirements", false),
+    };
+    query.set("MyType", "Query").set(trail::ATTRIBUTE, trail::extended(cause, mark)).build()
+}

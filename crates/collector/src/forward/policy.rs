@@ -1,0 +1,55 @@
+//! Which ads are forwarded, and when.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use eyrie_classad::{Ad, Expr, Name, Secrets};
+use eyrie_store::{Kind, Record};
+
+#[derive(Default, PartialEq)]
+pub(crate) struct Policy {
+    /// The values of `MyType` to forward. With none, startds' and submitters' ads go.
+    pub(crate) types: Vec<String>,
+    /// With a filter, an update goes if it changes one of these, or is the first in an interval of so many seconds.
+    pub(crate) filter: Option<(Vec<Name>, i64)>,
+    /// Gives, within each ad, the list of its attributes to send.
+    pub(crate) projection: Option<Expr>,
+    pub(crate) claimed_private_ads: bool,
+}
+
+impl Policy {
+    pub(super) fn covers(&self, kind: &Kind, ad: &Ad) -> bool {
+        if self.types.is_empty() {
+            return matches!(kind, Kind::Slot | Kind::StartDaemon | Kind::Submitter);
+        }
+        let is_listed = |name: &str| self.types.iter().any(|listed| listed.eq_ignore_ascii_case(name));
+        ad.string("MyType")
+            .is_some_and(|name| is_listed(&name) || name.eq_ignore_ascii_case("Slot") && is_listed("Machine"))
+    }
+
+    pub(super) fn is_news(&self, kind: &Kind, previous: Option<&Record>, record: &Record) -> bool {
+        let (Some((watched, interval)), Some(previous), Kind::Slot | Kind::Submitter) = (&self.filter, previous, kind)
+        else {
+            return true;
+        };
+        // Fixed intervals need no memory of what was sent. Each ad has its own phase, so they do not all go at once.
+        let phase = i64::from(BuildHasherDefault::<DefaultHasher>::default().hash_one(&record.key) as u32);
+        let period = |of: &Record| of.ad.int("LastHeardFrom")?.saturating_add(phase).checked_div(*interval);
+        period(record).is_none()
+            || period(record) != period(previous)
+            || previous.ad.boolean("Absent") == Some(true)
+            || watched.iter().any(|name| values(previous, name) != values(record, name))
+    }
+}
+
+/// The attribute's text in each place where a record may have it.
+fn values<'a>(record: &'a Record, name: &Name) -> [Option<&'a str>; 4] {
+    let public = |ad: &'a Ad| ad.get(name).map(|attribute| attribute.text());
+    let secret = |secrets: &'a Secrets| secrets.expose_all().find(|(own, _)| *own == name).map(|(_, text)| text);
+    let private = record.private.as_ref();
+    [
+        public(&record.ad),
+        secret(&record.secrets),
+        private.and_then(|private| public(private.rest.as_ref()?)),
+        private.and_then(|private| secret(&private.secrets)),
+    ]
+}

@@ -1,0 +1,31 @@
+//! The marks that a forwarded ad gathers, by which a store knows one that has come back to it.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
+
+use eyrie_classad::Ad;
+use eyrie_store::Store;
+
+pub(crate) const ATTRIBUTE: &str = "EyrieForwardedBy";
+
+/// The same for every collector on a store, and for no other anywhere.
+pub(crate) fn mark_of(store: &Arc<Store>) -> String {
+    static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    format!("{:016x}", SEED.hash_one(Arc::as_ptr(store)))
+}
+
+pub(crate) fn has(ad: &Ad, mark: &str) -> bool {
+    ad.string(ATTRIBUTE).is_some_and(|trail| trail.contains(mark))
+}
+
+/// A child that catches up may send what it last heard from a daemon that has since moved to another child.
+pub(crate) fn is_overtaken(ad: &Ad, stored: &Ad) -> bool {
+    let age = |ad: &Ad| Some((ad.int("LastHeardFrom")?, (ad.int("DaemonStartTime")?, ad.int("UpdateSequenceNumber")?)));
+    // The children's clocks and the daemon's own count must agree, since either alone can go back.
+    ad.attribute(ATTRIBUTE).is_some()
+        && age(ad).zip(age(stored)).is_some_and(|(ad, stored)| ad.0 < stored.0 && ad.1 < stored.1)
+}
+
+pub(super) fn extended(ad: &Ad, mark: &str) -> String {
+    ad.string(ATTRIBUTE).map_or_else(|| mark.into(), |trail| format!("{trail},{mark}"))
+}
