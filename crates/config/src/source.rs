@@ -13,13 +13,15 @@ use crate::platform::Platform;
 #[derive(Clone)]
 pub struct Source(Arc<Shared>);
 
+#[derive(Clone)]
 struct Shared {
     root: Root,
     environment: BTreeMap<String, String>,
-    platform: OnceLock<Platform>,
-    network: OnceLock<Network>,
+    platform: Arc<OnceLock<Platform>>,
+    network: Arc<OnceLock<Network>>,
 }
 
+#[derive(Clone)]
 pub(crate) enum Root {
     /// `CONDOR_CONFIG` or the usual places, then the user's file and the `_CONDOR_` variables.
     Process,
@@ -43,8 +45,15 @@ impl Source {
         Self::new(Root::Text(text.to_owned()), BTreeMap::new())
     }
 
+    /// The same source, for a daemon that is started with these variables added to its environment.
+    pub fn with_variables(&self, variables: &[(String, String)]) -> Self {
+        let mut shared = Shared::clone(&self.0);
+        shared.environment.extend(variables.iter().cloned());
+        Self(Arc::new(shared))
+    }
+
     fn new(root: Root, environment: BTreeMap<String, String>) -> Self {
-        Self(Arc::new(Shared { root, environment, platform: OnceLock::new(), network: OnceLock::new() }))
+        Self(Arc::new(Shared { root, environment, platform: Arc::default(), network: Arc::default() }))
     }
 
     pub(crate) fn root(&self) -> &Root {

@@ -131,6 +131,11 @@ impl Daemon {
         behind(self.entrance.public().borrow().clone(), self.sock.as_deref())
     }
 
+    /// Its address for programs on the same host, which need no broker.
+    pub fn direct_address(&self) -> Address {
+        behind(self.entrance.direct().clone(), self.sock.as_deref())
+    }
+
     /// Its entry in `DAEMON_LIST`.
     pub fn entry(&self) -> &str {
         &self.name

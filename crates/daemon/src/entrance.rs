@@ -49,8 +49,8 @@ impl Entrance {
         self.0.residents.write().here.retain(|_, resident| !Arc::ptr_eq(resident, daemon));
     }
 
-    pub fn is_vacant(&self) -> bool {
-        self.0.residents.read().here.is_empty()
+    pub fn is_shared(&self) -> bool {
+        self.0.residents.read().neighbours.is_some()
     }
 
     /// Makes this a shared port: what names nobody goes to `default`, and other names to stock daemons.

@@ -1,12 +1,18 @@
-//! The daemon's log: one line an event, on standard error, at a rate that no peer can drive up.
+//! The log: one line an event, on standard error and in its daemon's file, at a rate that no peer can drive up.
+
+mod file;
 
 use std::collections::HashMap;
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
+use eyrie_daemon::Daemon;
+use file::LogFile;
+pub(crate) use file::Settings as FileSettings;
 use parking_lot::Mutex;
 use tracing::callsite::Identifier;
 use tracing::field::{Field, Visit};
@@ -17,19 +23,55 @@ use crate::terminal::printable;
 
 const MAX_FIELD: usize = 2000;
 /// For each kind of message: lines at once, and lines a second after that.
-const FOR_ALL: Rate = Rate { burst: 200.0, per_second: 5.0 };
+const FOR_ALL: Rate = Rate { burst: 500.0, per_second: 5.0 };
 /// The share of one host, so that it cannot hide the same trouble at another.
 const FOR_EACH_HOST: Rate = Rate { burst: 20.0, per_second: 0.1 };
 const MAX_BUCKETS: usize = 10_000;
 
 static VERBOSE: AtomicBool = AtomicBool::new(false);
+static FILES: LazyLock<Mutex<Files>> = LazyLock::new(Mutex::default);
 
 pub(crate) fn start() {
     let _ = tracing::subscriber::set_global_default(Log::default());
 }
 
-pub(crate) fn set_verbose(verbose: bool) {
+/// `files` are by entry of `DAEMON_LIST`. The last also takes the lines that concern no daemon in particular.
+pub(crate) fn configure(verbose: bool, files: Vec<(String, FileSettings)>) {
     VERBOSE.store(verbose, Relaxed);
+    let mut all = Files::default();
+    for (name, settings) in files {
+        // Two daemons may name one file, which must then be rotated only once.
+        let known = all.files.iter().position(|file| file.settings.path == settings.path);
+        all.general = known.unwrap_or(all.files.len());
+        all.files.extend(known.is_none().then(|| LogFile::new(settings)));
+        all.by_daemon.insert(name, all.general);
+    }
+    *FILES.lock() = all;
+}
+
+#[derive(Default)]
+struct Files {
+    files: Vec<LogFile>,
+    by_daemon: HashMap<String, usize>,
+    general: usize,
+    has_failed: bool,
+}
+
+impl Files {
+    fn write(&mut self, daemon: &str, line: &str) {
+        let Some(file) = self.files.get_mut(self.by_daemon.get(daemon).copied().unwrap_or(self.general)) else {
+            return;
+        };
+        if let Err(why) = file.write(line)
+            && !std::mem::replace(&mut self.has_failed, true)
+        {
+            let _ = writeln!(
+                std::io::stderr(),
+                "cannot write {}: {why}; the log goes on here",
+                file.settings.path.display()
+            );
+        }
+    }
 }
 
 #[derive(Default)]
@@ -54,6 +96,8 @@ struct Line {
     message: String,
     fields: String,
     host: Option<IpAddr>,
+    /// From the field `log`: whose log it belongs in, if the running task does not tell.
+    daemon: Option<String>,
 }
 
 impl Log {
@@ -100,8 +144,15 @@ impl Subscriber for Log {
         let Some(skipped) = self.admit(event.metadata().callsite(), line.host, Instant::now()) else { return };
         let (time, level) = (jiff::Zoned::now().strftime("%Y-%m-%d %H:%M:%S"), event.metadata().level());
         let more = if skipped > 0 { format!(" (and {skipped} more like this)") } else { String::new() };
-        let _ =
-            std::io::stderr().write_all(format!("{time} {level:5} {}{}{more}\n", line.message, line.fields).as_bytes());
+        let text = format!("{time} {level:5} {}{}{more}\n", line.message, line.fields);
+        let _ = std::io::stderr().write_all(text.as_bytes());
+        // Work that was moved off its task's thread is known only by its crate.
+        let by_crate =
+            || event.metadata().target().trim_start_matches("eyrie_").split(':').next().unwrap_or("").to_uppercase();
+        FILES.lock().write(
+            &line.daemon.or_else(|| Daemon::current().map(|name| name.to_string())).unwrap_or_else(by_crate),
+            &text,
+        );
     }
 
     // Eyrie has no spans.
@@ -132,6 +183,7 @@ impl Visit for Line {
         }
         match field.name() {
             "message" => self.message = text,
+            "log" => self.daemon = Some(text.trim_matches('"').into()),
             name => _ = write!(self.fields, " {name}={text}"),
         }
     }

@@ -11,7 +11,7 @@ mod up;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// An HTCondor pool in one program.
 #[derive(Parser)]
@@ -33,17 +33,31 @@ enum Command {
     Config(config::Args),
     /// Evaluate ClassAd expressions
     Eval(eval::Args),
+    /// The part of `serve` that stays root
+    #[command(hide = true)]
+    Keeper,
 }
 
-fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+fn run() -> anyhow::Result<ExitCode> {
+    // A stock master passes arguments of its own, and no command.
+    let first = std::env::args_os().nth(1).unwrap_or_default();
+    if (first == "serve" || Cli::command().find_subcommand(first).is_none())
+        && let Some(code) = serve::run_as_child()?
+    {
+        return Ok(code);
+    }
+    match Cli::parse().command {
         Command::Up(args) => up::run(args),
         Command::Serve(args) => serve::run(args),
         Command::Status(args) => status::run(args),
         Command::Config(args) => config::run(args),
         Command::Eval(args) => eval::run(args),
-    };
-    outcome.unwrap_or_else(|error| {
+        Command::Keeper => serve::run_keeper(),
+    }
+}
+
+fn main() -> ExitCode {
+    run().unwrap_or_else(|error| {
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }

@@ -1,34 +1,58 @@
 //! `eyrie serve`: what `condor_master` and its daemons would do, in one process.
 
 mod address_file;
+mod cast;
+mod child;
+mod entry;
+mod keeper;
 mod master;
+mod place;
 mod plan;
+mod ports;
+mod process;
+mod stock;
 mod supervisor;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use eyrie_config::Source;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use supervisor::Supervisor;
+use eyrie_daemon::Inheritance;
+pub(crate) use keeper::run as run_keeper;
+use nix::sys::signal::SigSet;
+use plan::Part;
+use supervisor::{Options, Supervisor};
 
 /// It reads CONDOR_CONFIG and stays in the foreground. SIGHUP applies a new config; SIGTERM stops it.
 #[derive(clap::Args)]
 pub(crate) struct Args {}
 
 pub(crate) fn run(Args {}: Args) -> anyhow::Result<ExitCode> {
-    run_with(Source::from_process(), || Ok(()))
+    supervise(Options { part: Part::Master, own_config: None, inheritance: None }, || Ok(()))
 }
 
-/// `ready` is called once every daemon is listening.
-pub(crate) fn run_with(source: Source, ready: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<ExitCode> {
+/// Serves a config that is the user's own. `ready` is called once every daemon is listening.
+pub(crate) fn run_own(config: PathBuf, ready: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<ExitCode> {
+    supervise(Options { part: Part::Master, own_config: Some(config), inheritance: None }, ready)
+}
+
+/// Plays the daemon that a stock master has started this process as; `None` if none has.
+pub(crate) fn run_as_child() -> anyhow::Result<Option<ExitCode>> {
+    let Some(inheritance) = Inheritance::take()? else { return Ok(None) };
+    let part = child::part(std::env::args_os().map(|word| word.to_string_lossy().into()).collect(), &inheritance)?;
+    let served = supervise(Options { part, own_config: None, inheritance: Some(inheritance) }, || Ok(()));
+    // Under a master nobody reads standard error.
+    served.inspect_err(|why| tracing::error!("{why:#}")).map(Some)
+}
+
+fn supervise(options: Options, ready: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<ExitCode> {
+    // A stock master starts its daemons with nearly every signal blocked.
+    SigSet::empty().thread_set_mask()?;
     crate::log::start();
-    // Each glidein holds connections open, so the usual soft limit of 1,024 is nowhere near enough.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    tracing::info!("Eyrie {} is starting", env!("CARGO_PKG_VERSION"));
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
-        let supervisor = Supervisor::start(source).await?;
+        let supervisor = Supervisor::start(options).await?;
         ready()?;
         supervisor.run().await;
         Ok(ExitCode::SUCCESS)

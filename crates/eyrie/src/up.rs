@@ -37,10 +37,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let write = |path: &Path, text| fs::write(path, text).with_context(|| format!("cannot write {}", path.display()));
     write(&config, manager_config(&folder, port))?;
     write(&folder.join("worker.conf"), worker.clone())?;
-    let source = Source::file(&config);
-    make_credentials(&source, &folder.join("worker-tokens"))?;
+    make_credentials(&Source::file(&config), &folder.join("worker-tokens"))?;
 
-    crate::serve::run_with(source, || {
+    crate::serve::run_own(config.clone(), || {
         let quoted = config.display().to_string().replace('\'', r"'\''");
         let indented: String = worker.lines().map(|line| format!("    {line}\n")).collect();
         Ok(writeln!(

@@ -25,6 +25,11 @@ pub fn found_family() -> Result<String, SecurityError> {
     Ok(format!("family:{}#[{info}]{}", random_hex::<16>()?, random_hex::<32>()?))
 }
 
+/// The secret part of the names under which a master's daemons wait for connections from the shared port.
+pub fn shared_port_cookie() -> Result<String, SecurityError> {
+    Ok(random_hex::<16>()?)
+}
+
 impl Security {
     /// Lets in whoever knows the claim id, and offers it to the daemons of this host.
     pub fn join_family(&self, claim: &ClaimId) -> Result<(), SecurityError> {

@@ -28,7 +28,7 @@ use std::sync::Arc;
 pub use claim::ClaimId;
 pub use client::Target;
 pub use error::{Denied, SecurityError};
-pub use family::found_family;
+pub use family::{found_family, shared_port_cookie};
 pub use keyring::create_key;
 pub use level::Level;
 use parking_lot::{Mutex, RwLock};

@@ -1,6 +1,7 @@
 //! The master: its ad, and the commands of `condor_on`, `condor_off` and `condor_restart`.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use eyrie_classad::Ad;
@@ -11,16 +12,29 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tracing::info;
 
-use super::plan::MASTER;
+use super::entry::MASTER;
 
-/// What the supervisor is to do. `None` means every daemon.
-#[derive(Debug, PartialEq)]
+/// What the supervisor is to do. `None` means every daemon but the master.
+#[derive(Clone)]
 pub(super) enum Order {
     Reconfigure,
     On(Option<String>),
-    Off(Option<String>),
-    Restart(Option<String>),
-    Exit,
+    Off(Option<String>, Manner),
+    Restart(Option<String>, Manner),
+    Exit(Manner),
+    /// The stock daemon with this process id promises to be heard from again within this time.
+    Alive(u32, Duration),
+    /// This stock daemon has started or ended.
+    Changed(String),
+}
+
+/// How a daemon is to treat its running jobs when it stops, from the gentlest on.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Manner {
+    Peaceful,
+    Graceful,
+    Fast,
+    Kill,
 }
 
 #[derive(Clone)]
@@ -37,14 +51,19 @@ pub(super) struct Master {
     /// Each running daemon, and when it started.
     running: Mutex<Vec<(String, i64)>>,
     changed: Notify,
-    orders: mpsc::Sender<Order>,
+    /// Whether a plain order to stop is to let jobs finish.
+    is_peaceful: AtomicBool,
+    orders: mpsc::UnboundedSender<Order>,
 }
 
 #[rustfmt::skip]
-const COMMANDS: [C; 13] = [
+const COMMANDS: [C; 22] = [
     C::DAEMONS_ON, C::DAEMONS_OFF, C::DAEMONS_OFF_FAST, C::DAEMONS_OFF_PEACEFUL, C::DAEMONS_OFF_FLEX,
     C::DAEMON_ON, C::DAEMON_OFF, C::DAEMON_OFF_FAST, C::DAEMON_OFF_PEACEFUL,
     C::MASTER_OFF, C::MASTER_OFF_FAST, C::RESTART, C::RESTART_PEACEFUL,
+    C::CHILD_ON, C::CHILD_OFF, C::CHILD_OFF_FAST,
+    C::DC_OFF_GRACEFUL, C::DC_OFF_FAST, C::DC_OFF_PEACEFUL, C::DC_OFF_FORCE,
+    C::DC_SET_PEACEFUL_SHUTDOWN, C::DC_SET_FORCE_SHUTDOWN,
 ];
 
 impl Settings {
@@ -59,12 +78,23 @@ impl Settings {
 
 impl Master {
     /// Its first ad goes out with the first [`Master::note_running`].
-    pub(super) fn start(daemon: Arc<Daemon>, settings: Settings, orders: mpsc::Sender<Order>) -> Arc<Self> {
+    pub(super) fn start(daemon: Arc<Daemon>, settings: Settings, orders: mpsc::UnboundedSender<Order>) -> Arc<Self> {
         let (name, settings) = (daemon.name(settings.name.as_deref()), Mutex::new(settings));
-        let master =
-            Arc::new(Self { daemon, name, settings, running: Mutex::default(), changed: Notify::new(), orders });
+        let master = Arc::new(Self {
+            daemon,
+            name,
+            settings,
+            running: Mutex::default(),
+            changed: Notify::new(),
+            is_peaceful: false.into(),
+            orders,
+        });
         let this = master.clone();
         master.daemon.route(&COMMANDS, &[Level::Administrator], move |request| this.clone().take_order(request));
+        let this = master.clone();
+        master.daemon.route(&[C::DC_CHILDALIVE], &[Level::Daemon], move |request| this.clone().take_promise(request));
+        // Only `condor_who -wait` would use the news, and that is not answered.
+        master.daemon.route(&[C::DC_SET_READY], &[Level::Daemon], async |_| Ok(Then::Close));
         let this = master.clone();
         master.daemon.spawn(async move {
             loop {
@@ -81,11 +111,14 @@ impl Master {
             tracing::warn!("the new MASTER_NAME takes effect at the next restart");
         }
         *self.settings.lock() = settings;
+        self.changed.notify_one();
     }
 
     pub(super) fn note_running(&self, running: impl Iterator<Item = (String, i64)>) {
-        *self.running.lock() = running.collect();
-        self.changed.notify_one();
+        let running: Vec<_> = running.collect();
+        if std::mem::replace(&mut *self.running.lock(), running.clone()) != running {
+            self.changed.notify_one();
+        }
     }
 
     pub(super) fn stop(&self) {
@@ -106,26 +139,51 @@ impl Master {
         self.daemon.advertise(C::UPDATE_MASTER_AD, ad.build());
     }
 
-    /// Graceful, fast and peaceful differ only in how they treat running jobs, and there are none here.
     async fn take_order(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        if !self.settings.lock().obeys {
-            return Err(CommandError::Refused("ALLOW_ADMIN_COMMANDS is false".into()));
-        }
-        let order = match request.command() {
+        let command = request.command();
+        let manner = match command {
+            C::DAEMONS_OFF_FAST | C::DAEMON_OFF_FAST | C::MASTER_OFF_FAST | C::CHILD_OFF_FAST | C::DC_OFF_FAST => {
+                Manner::Fast
+            }
+            C::DAEMONS_OFF_PEACEFUL | C::DAEMON_OFF_PEACEFUL | C::RESTART_PEACEFUL | C::DC_OFF_PEACEFUL => {
+                Manner::Peaceful
+            }
+            C::DC_OFF_FORCE => Manner::Graceful,
+            _ if self.is_peaceful.load(Relaxed) => Manner::Peaceful,
+            _ => Manner::Graceful,
+        };
+        let order = match command {
+            C::DC_SET_PEACEFUL_SHUTDOWN | C::DC_SET_FORCE_SHUTDOWN => {
+                self.is_peaceful.store(command == C::DC_SET_PEACEFUL_SHUTDOWN, Relaxed);
+                return Ok(Then::Close);
+            }
+            C::DC_OFF_GRACEFUL | C::DC_OFF_FAST | C::DC_OFF_PEACEFUL | C::DC_OFF_FORCE => Order::Exit(manner),
+            _ if !self.settings.lock().obeys => {
+                return Err(CommandError::Refused("ALLOW_ADMIN_COMMANDS is false".into()));
+            }
             C::DAEMONS_ON => Order::On(None),
-            C::DAEMONS_OFF | C::DAEMONS_OFF_FAST | C::DAEMONS_OFF_PEACEFUL => Order::Off(None),
-            C::RESTART | C::RESTART_PEACEFUL => Order::Restart(None),
-            C::MASTER_OFF | C::MASTER_OFF_FAST => Order::Exit,
+            C::DAEMONS_OFF | C::DAEMONS_OFF_FAST | C::DAEMONS_OFF_PEACEFUL => Order::Off(None, manner),
+            C::RESTART | C::RESTART_PEACEFUL => Order::Restart(None, manner),
+            C::MASTER_OFF | C::MASTER_OFF_FAST => Order::Exit(manner),
             C::DAEMONS_OFF_FLEX => return Err(CommandError::Refused("Eyrie has neither -drain nor -exec".into())),
-            command => match request.receive().await?.string()?.to_uppercase() {
-                name if command == C::DAEMON_ON => Order::On(Some(name)),
-                name if name == MASTER => Order::Exit,
-                name => Order::Off(Some(name)),
+            _ => match request.receive().await?.string()?.to_uppercase() {
+                name if [C::DAEMON_ON, C::CHILD_ON].contains(&command) => Order::On(Some(name)),
+                name if name == MASTER => Order::Exit(manner),
+                name => Order::Off(Some(name), manner),
             },
         };
-        info!(peer = %request.peer().socket(), user = request.peer().user(), "{MASTER} got {}", request.command());
-        // Nobody is listening only when the process is on its way out.
-        let _ = self.orders.send(order).await;
-        Ok(Then::Close)
+        info!(peer = %request.peer().socket(), user = request.peer().user(), "{MASTER} got {command}");
+        self.pass_on(order)
+    }
+
+    /// `DC_CHILDALIVE`: a process id, and the seconds within which it will send the next.
+    async fn take_promise(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        let mut message = request.receive().await?;
+        let (pid, seconds) = (message.int()? as u32, message.int()? as u32);
+        self.pass_on(Order::Alive(pid, Duration::from_secs(seconds.into())))
+    }
+
+    fn pass_on(&self, order: Order) -> Result<Then, CommandError> {
+        self.orders.send(order).map(|()| Then::Close).map_err(|_| CommandError::Refused("Eyrie is stopping".into()))
     }
 }

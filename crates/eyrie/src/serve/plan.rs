@@ -1,34 +1,47 @@
 //! From the config to what should be running. All of it is checked before any of it takes effect.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 
+use anyhow::{Context, bail};
 use eyrie_config::{BadKnob, Config, Source};
 use eyrie_daemon::{Network, collectors};
 use eyrie_wire::Address;
 
-use super::master;
+use super::entry::{COLLECTOR, Entry, MASTER, NEGOTIATOR};
+use super::place::{Host, Place, SharedPort};
+use super::process::Process;
+use super::{master, stock};
 
-pub(super) const MASTER: &str = "MASTER";
-const COLLECTOR: &str = "COLLECTOR";
-const NEGOTIATOR: &str = "NEGOTIATOR";
+/// Which daemons this process is to be.
+#[derive(Clone)]
+pub(super) enum Part {
+    /// All of `DAEMON_LIST`.
+    Master,
+    /// One, which a stock master has started with these arguments.
+    Child { subsystem: &'static str, arguments: Vec<String> },
+}
 
 pub(super) struct Plan {
-    /// The collector comes first, so that it hears the others.
+    /// Each collector comes before its views and before the other daemons, so that it hears them.
     pub(super) members: Vec<Member>,
-    /// Folders that must exist.
-    pub(super) folders: Vec<PathBuf>,
-    pub(super) verbose: bool,
+    pub(super) stock: Vec<stock::Settings>,
+    pub(super) network: Network,
+    pub(super) shared: Option<SharedPort>,
+    pub(super) process: Process,
     pub(super) warnings: Vec<String>,
 }
 
-/// One entry of `DAEMON_LIST`.
+/// A daemon that Eyrie plays.
 pub(super) struct Member {
     pub(super) name: String,
     pub(super) place: Place,
     pub(super) address_file: Option<PathBuf>,
-    /// Whether `COLLECTOR_HOST` lists the collector of this process.
-    pub(super) reports_here: bool,
+    pub(super) log: Option<crate::log::FileSettings>,
+    /// The daemon that turns this one on and off, as HAD does a negotiator.
+    pub(super) controller: Option<String>,
+    /// The collector of this process that it reports to; for a collector, the one that it is a view of.
+    pub(super) above: Option<String>,
     pub(super) daemon: eyrie_daemon::Settings,
     pub(super) role: Role,
 }
@@ -40,122 +53,144 @@ pub(super) enum Role {
     Negotiator(eyrie_negotiator::Settings),
 }
 
-/// Where a daemon listens.
-#[derive(Clone, PartialEq)]
-pub(super) struct Place {
-    pub(super) network: Network,
-    /// 0 for any.
-    pub(super) port: u16,
-    /// Its name on the shared port; `None` if the port is its own.
-    pub(super) sock: Option<String>,
-    /// Whether it gets the port's datagrams, and the connections that name nobody.
-    pub(super) is_default: bool,
+struct Draft {
+    entry: Entry,
+    config: Config,
+    place: Place,
 }
 
 impl Plan {
     /// It may wait for DNS, and for commands that the config includes.
-    pub(super) fn read(source: &Source) -> anyhow::Result<Self> {
-        let mut configs = vec![Config::load(source, MASTER, None)?];
-        let mut warnings = configs[0].warnings().to_vec();
-        let listed: BTreeSet<_> = configs[0].list("DAEMON_LIST")?.iter().map(|name| name.to_uppercase()).collect();
-        for name in &listed {
-            match name.as_str() {
-                MASTER | "SHARED_PORT" => {}
-                COLLECTOR | NEGOTIATOR => configs.push(Config::load(source, name, None)?),
-                _ => warnings.push(format!("DAEMON_LIST has {name}, which Eyrie cannot run; start it on another host")),
-            }
-        }
-        let (master, collector) = (&configs[0], configs.iter().find(|config| config.subsystem() == COLLECTOR));
-        let collector = collector.map(|config| collector_place(master, config)).transpose()?;
-        let shared_port = match &collector {
-            Some(place) if place.sock.is_some() => place.port,
-            // By default that is the collector's port, which the collector may have taken for itself.
-            _ => master
-                .optional("SHARED_PORT_PORT")?
-                .filter(|&port| collector.iter().all(|its| its.port != port))
-                .unwrap_or(0),
+    pub(super) fn read(source: &Source, part: &Part) -> anyhow::Result<Self> {
+        let master = Config::load(source, MASTER, None)?;
+        let entries = match part {
+            Part::Master => Entry::all(&master)?,
+            Part::Child { subsystem, arguments } => vec![Entry::child(subsystem, arguments)],
         };
-
-        let mut members = Vec::new();
-        for config in configs[1..].iter().chain([master]) {
-            let name = config.subsystem();
-            let place = match &collector {
-                Some(place) if name == COLLECTOR => place.clone(),
-                _ => other_place(master, config, shared_port)?,
+        let host = Host::read(&master, entries.iter().find(|entry| entry.name == COLLECTOR))?;
+        let (played, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|entry| entry.is_played);
+        let stock =
+            others.iter().map(|entry| stock::Settings::read(entry, &master, &host)).collect::<Result<_, _>>()?;
+        let mut drafts = Vec::new();
+        for entry in played {
+            let config = match entry.subsystem.filter(|_| entry.name != MASTER) {
+                Some(subsystem) => {
+                    Config::load(&source.with_variables(&entry.environment), subsystem, entry.local_name())?
+                }
+                None => master.clone(),
             };
-            let is_ours = |address: &Address| collector.as_ref().is_some_and(|place| place.is_at(address));
-            let daemon = eyrie_daemon::Settings::read(config, is_ours)?;
-            warnings.extend_from_slice(daemon.security.warnings());
-            members.push(Member {
-                name: name.into(),
-                place,
-                address_file: config.optional(&format!("{name}_ADDRESS_FILE"))?,
-                reports_here: collectors(config, "COLLECTOR_HOST")?.iter().any(is_ours),
-                daemon,
-                role: match name {
-                    COLLECTOR => Role::Collector(eyrie_collector::Settings::read(config, Vec::new())?),
-                    NEGOTIATOR => Role::Negotiator(eyrie_negotiator::Settings::read(config)?),
-                    _ => Role::Master(master::Settings::read(config)?),
-                },
-            });
+            drafts.push(Draft { place: host.place(&entry, &config)?, entry, config });
         }
-        let folders = vec![master.path("LOG")?, master.path("SPOOL")?];
-        let verbose = configs.iter().try_fold(false, |any, config| is_verbose(config).map(|this| any || this))?;
+        check_places(&drafts)?;
+
+        let mut warnings = master.warnings().to_vec();
+        let mut members = Vec::new();
+        for (draft, parent) in in_order(&drafts, &host)? {
+            let member =
+                draft.member(parent, &drafts, &host, &master).with_context(|| format!("for {}", draft.entry.name))?;
+            warnings.extend_from_slice(member.daemon.security.warnings());
+            members.push(member);
+        }
+        let configs: Vec<_> = drafts.iter().map(|draft| &draft.config).collect();
+        let process = Process::read(&master, &configs, &others)?;
         warnings.sort();
         warnings.dedup();
-        warnings.extend(unread(&configs));
-        Ok(Self { members, folders, verbose, warnings })
+        warnings.extend(unread(configs.into_iter().chain([&master])));
+        Ok(Self { members, stock, network: host.network, shared: host.shared, process, warnings })
+    }
+
+    /// Every entry, and the daemon that turns it on and off, if there is one.
+    pub(super) fn controllers(&self) -> impl Iterator<Item = (&String, &Option<String>)> {
+        let played = self.members.iter().map(|member| (&member.name, &member.controller));
+        played.chain(self.stock.iter().map(|settings| (&settings.name, &settings.controller)))
     }
 }
 
-impl Place {
-    fn is_at(&self, address: &Address) -> bool {
-        let by_name = address.sock().is_none_or(|sock| Some(sock) == self.sock.as_deref());
-        address.port() == self.port && by_name && self.network.is_local(address)
+impl Draft {
+    fn member(&self, parent: Option<&Self>, all: &[Self], host: &Host, master: &Config) -> Result<Member, BadKnob> {
+        let (Self { entry, config, place }, subsystem) = (self, self.config.subsystem());
+        let collector_at = |address: &Address| all.iter().find(|other| other.is_collector_at(address, host));
+        let daemon = eyrie_daemon::Settings::read(config, |address| collector_at(address).is_some())?;
+        let (role, above) = match subsystem {
+            COLLECTOR => {
+                let mut elsewhere = collectors(config, "CONDOR_VIEW_HOST")?;
+                elsewhere.retain(|address| {
+                    !parent.into_iter().chain([self]).any(|known| known.is_collector_at(address, host))
+                });
+                let settings = eyrie_collector::Settings::read(config, elsewhere)?;
+                (Role::Collector(settings), parent)
+            }
+            NEGOTIATOR => (Role::Negotiator(eyrie_negotiator::Settings::read(config)?), None),
+            _ => (Role::Master(master::Settings::read(config)?), None),
+        };
+        let reports_to = collectors(config, "COLLECTOR_HOST")?.iter().find_map(collector_at);
+        let prefix = config.local_name().map(|name| format!("{name}.")).unwrap_or_default();
+        Ok(Member {
+            name: entry.name.clone(),
+            place: place.clone(),
+            address_file: config.optional(&format!("{prefix}{subsystem}_ADDRESS_FILE"))?,
+            log: crate::log::FileSettings::read(config, master)?,
+            controller: stock::controller(master, &entry.name)?,
+            above: if subsystem == COLLECTOR { above } else { reports_to }.map(|draft| draft.entry.name.clone()),
+            daemon,
+            role,
+        })
+    }
+
+    fn is_collector_at(&self, address: &Address, host: &Host) -> bool {
+        self.config.subsystem() == COLLECTOR && host.leads_to(address, &self.place)
     }
 }
 
-/// The entry of `COLLECTOR_HOST` that names this host gives the port, unless `COLLECTOR_ARGS` does.
-fn collector_place(master: &Config, config: &Config) -> Result<Place, BadKnob> {
-    let network = Network::read(config)?;
-    let listed = collectors(config, "COLLECTOR_HOST")?.into_iter().find(|address| network.is_local(address));
-    let (port, sock) = arguments(master, COLLECTOR)?;
-    let is_shared =
-        port.is_none() && config.boolean("USE_SHARED_PORT")? && config.boolean("COLLECTOR_USES_SHARED_PORT")?;
-    let usual = config.optional(if is_shared { "SHARED_PORT_PORT" } else { "COLLECTOR_PORT" })?.unwrap_or(9618);
-    let sock = sock.or(listed.as_ref().and_then(Address::sock).map(String::from)).unwrap_or("collector".into());
-    let port = port.or(listed.map(|address| address.port())).unwrap_or(usual);
-    Ok(Place { network, port, sock: is_shared.then_some(sock), is_default: true })
+/// Each daemon, and for a sub-collector that forwards to a collector of this process, that one.
+///
+/// The main collector is never a view, since the negotiator must see its ads and no others.
+fn in_order<'a>(drafts: &'a [Draft], host: &Host) -> Result<Vec<(&'a Draft, Option<&'a Draft>)>, BadKnob> {
+    let (mut waiting, mut others) = (Vec::new(), Vec::new());
+    for draft in drafts {
+        if draft.config.subsystem() != COLLECTOR {
+            others.push((draft, None));
+            continue;
+        }
+        let at = |address: &Address| {
+            drafts.iter().find(|other| !std::ptr::eq(*other, draft) && other.is_collector_at(address, host))
+        };
+        let parent = collectors(&draft.config, "CONDOR_VIEW_HOST")?.iter().find_map(at);
+        waiting.push((draft, parent.filter(|_| draft.entry.name != COLLECTOR)));
+    }
+    let (mut ordered, mut placed) = (Vec::new(), HashSet::new());
+    while !waiting.is_empty() {
+        let is_ready =
+            |(_, parent): &(_, Option<&Draft>)| parent.is_none_or(|parent| placed.contains(&parent.entry.name));
+        // In a ring, one has to forward as it would to another host.
+        let next = waiting.iter().position(is_ready).map_or((0, false), |at| (at, true));
+        let (draft, parent) = waiting.remove(next.0);
+        placed.insert(&draft.entry.name);
+        ordered.push((draft, parent.filter(|_| next.1)));
+    }
+    ordered.extend(others);
+    Ok(ordered)
 }
 
-fn other_place(master: &Config, config: &Config, shared_port: u16) -> Result<Place, BadKnob> {
-    let (network, (port, sock)) = (Network::read(config)?, arguments(master, config.subsystem())?);
-    Ok(if port.is_none() && config.boolean("USE_SHARED_PORT")? {
-        Place { network, port: shared_port, sock: sock.or(Some(config.subsystem().to_lowercase())), is_default: false }
-    } else {
-        Place { network, port: port.unwrap_or(0), sock: None, is_default: true }
-    })
-}
-
-/// The `-p` and `-sock` in `<NAME>_ARGS`.
-fn arguments(master: &Config, name: &str) -> Result<(Option<u16>, Option<String>), BadKnob> {
-    let knob = format!("{name}_ARGS");
-    let words = master.list(&knob)?;
-    let after =
-        |flags: &[&str]| words.windows(2).find(|pair| flags.contains(&pair[0].as_str())).map(|pair| pair[1].clone());
-    let port = after(&["-p", "-port"]).map(|digits| digits.parse()).transpose();
-    Ok((port.map_err(|_| master.bad(&knob, "-p needs a port number"))?, after(&["-sock"])))
-}
-
-fn is_verbose(config: &Config) -> Result<bool, BadKnob> {
-    let flags = [config.list("ALL_DEBUG")?, config.list(&format!("{}_DEBUG", config.subsystem()))?].concat();
-    Ok(flags.iter().any(|flag| ["D_FULLDEBUG", "D_ALL", "D_ALWAYS:2"].contains(&flag.to_uppercase().as_str())))
+fn check_places(drafts: &[Draft]) -> anyhow::Result<()> {
+    for (at, Draft { entry, place, .. }) in drafts.iter().enumerate() {
+        let clashes = |other: &&Draft| {
+            place.port.is_some_and(|port| port != 0 && other.place.port == Some(port))
+                || place.sock.is_some() && other.place.sock == place.sock
+        };
+        if let Some(other) = drafts[..at].iter().find(clashes) {
+            let (first, second) = (&other.entry.name, &entry.name);
+            bail!("{first} and {second} would listen in the same place; give another -p or -sock in {second}_ARGS");
+        }
+    }
+    Ok(())
 }
 
 /// A few lines that name every knob that was set and that no daemon here reads.
-fn unread(configs: &[Config]) -> Vec<String> {
+fn unread<'a>(configs: impl Iterator<Item = &'a Config>) -> Vec<String> {
     let names = |config: &Config| config.unread().into_iter().map(|setting| setting.name).collect::<BTreeSet<_>>();
-    let unread: Vec<_> = configs.iter().map(names).reduce(|all, one| &all & &one).into_iter().flatten().collect();
-    let line = |names: &[String]| format!("these knobs are set, but Eyrie does not act on them: {}", names.join(" "));
+    let unread: Vec<_> = configs.map(names).reduce(|all, one| &all & &one).into_iter().flatten().collect();
+    let line =
+        |names: &[String]| format!("these knobs are set, but Eyrie itself does not act on them: {}", names.join(" "));
     unread.chunks(30).map(line).collect()
 }

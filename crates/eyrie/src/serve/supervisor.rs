@@ -1,252 +1,276 @@
-//! Starts, reconfigures and stops the daemons. This is the one place where roles are wired together.
+//! Brings what is running into line with the config, and with what administrators have asked for.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
-use eyrie_collector::Collector;
 use eyrie_config::Source;
-use eyrie_daemon::{Control, Daemon, Port};
-use eyrie_negotiator::Negotiator;
-use eyrie_store::Store;
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use eyrie_daemon::{ClaimId, Control, Inheritance};
+use nix::unistd::Uid;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tracing::{error, info, warn};
 
-use super::address_file::AddressFile;
-use super::master::{Master, Order};
-use super::plan::{self, MASTER, Member, Place, Plan};
+use super::cast::Cast;
+use super::entry::{COLLECTOR, MASTER};
+use super::keeper::Keeper;
+use super::master::{Manner, Order};
+use super::plan::{Part, Plan, Role};
+use super::ports::Ports;
+use super::stock::{Household, Stock};
+
+pub(super) struct Options {
+    pub(super) part: Part,
+    /// A config file to read instead of `CONDOR_CONFIG`. Its folder is the user's own, so root is not given up.
+    pub(super) own_config: Option<PathBuf>,
+    pub(super) inheritance: Option<Inheritance>,
+}
 
 pub(super) struct Supervisor {
+    part: Part,
+    own_config: Option<PathBuf>,
     source: Source,
-    store: Arc<Store>,
-    /// By the number that was asked for, which may be 0, and the daemon whose own it is, if it is not shared.
-    ports: HashMap<(u16, Option<String>), Port>,
-    running: Vec<Running>,
-    /// Those that an administrator has turned off.
+    cast: Cast,
+    stock: BTreeMap<String, Stock>,
+    /// Those that have been turned off, or that wait for their controller to turn them on.
     held: BTreeSet<String>,
-    control: (mpsc::Sender<Control>, mpsc::Receiver<Control>),
-    orders: (mpsc::Sender<Order>, mpsc::Receiver<Order>),
-    /// HUP, TERM, INT and QUIT.
-    signals: [Signal; 4],
-}
-
-struct Running {
-    name: String,
-    place: Place,
-    reports_here: bool,
-    daemon: Arc<Daemon>,
-    role: Role,
-    _address_file: Option<AddressFile>,
-}
-
-enum Role {
-    Master(Arc<Master>),
-    Collector(Arc<Collector>),
-    Negotiator(Arc<Negotiator>),
+    /// Every entry that has been in `DAEMON_LIST`, and whether it still is.
+    listed: BTreeMap<String, bool>,
+    keeper: Option<Keeper>,
+    family: Option<String>,
+    cookie: Arc<str>,
+    is_leaving: bool,
+    control: mpsc::Receiver<Control>,
+    orders: (mpsc::UnboundedSender<Order>, mpsc::UnboundedReceiver<Order>),
 }
 
 impl Supervisor {
-    pub(super) async fn start(source: Source) -> anyhow::Result<Self> {
-        let [hup, term, int, quit] =
-            [SignalKind::hangup(), SignalKind::terminate(), SignalKind::interrupt(), SignalKind::quit()].map(signal);
+    pub(super) async fn start(Options { part, own_config, inheritance }: Options) -> anyhow::Result<Self> {
+        let orders = mpsc::unbounded_channel();
+        forward_signals(&orders.0)?;
+        let source = own_config.as_ref().map_or_else(Source::from_process, Source::file);
+        let plan = read_plan(&source, &part).await?;
+        let (parent, sockets) = inheritance.map(|inherited| (inherited.parent, inherited.sockets)).unzip();
+        let cookie: Arc<str> = eyrie_security::shared_port_cookie()?.into();
+        plan.process.prepare()?;
+        let ports = Ports::bind(&plan, cookie.clone(), sockets)?;
+        let keeper = use_root(&plan, own_config.is_none())?;
+
+        let family = (plan.process.has_family && parent.is_none()).then(eyrie_security::found_family).transpose()?;
+        let inherited = parent.as_ref().and_then(|parent| parent.family.clone()).filter(|_| plan.process.has_family);
+        let (sender, control) = mpsc::channel(16);
+        let cast = Cast::new(ports, family.as_deref().and_then(ClaimId::parse).or(inherited), sender, orders.0.clone());
+        let (stock, held, listed, is_leaving) = Default::default();
         let mut supervisor = Self {
+            part,
+            own_config,
             source,
-            store: Arc::default(),
-            ports: HashMap::new(),
-            running: Vec::new(),
-            held: BTreeSet::new(),
-            control: mpsc::channel(16),
-            orders: mpsc::channel(16),
-            signals: [hup?, term?, int?, quit?],
+            cast,
+            stock,
+            held,
+            listed,
+            keeper,
+            family,
+            cookie,
+            is_leaving,
+            control,
+            orders,
         };
-        info!("Eyrie {} is starting", env!("CARGO_PKG_VERSION"));
-        let plan = supervisor.plan().await?;
-        supervisor.apply(plan).await?;
+        supervisor.apply(plan, false).await?;
+        if let Some((parent, running)) = parent.zip(supervisor.cast.running().first()) {
+            super::child::attend(parent, &running.daemon, supervisor.orders.0.clone())?;
+        }
         Ok(supervisor)
     }
 
     pub(super) async fn run(mut self) {
-        loop {
-            let [hup, term, int, quit] = &mut self.signals;
+        // Eyrie's own daemons go last, so that the stock ones can still withdraw their ads.
+        while !self.is_leaving || self.stock.values().any(|stock| stock.process().is_some()) {
             let order = tokio::select! {
-                _ = hup.recv() => Order::Reconfigure,
-                _ = term.recv() => break,
-                _ = int.recv() => break,
-                _ = quit.recv() => break,
                 Some(order) = self.orders.1.recv() => order,
-                Some(control) = self.control.1.recv() => match control {
+                Some(control) = self.control.recv() => match control {
                     Control::Reconfigure => Order::Reconfigure,
-                    Control::Exit(name) if name == MASTER => break,
+                    Control::Exit(_) if self.cast.find(MASTER).is_none() => Order::Exit(Manner::Graceful),
                     // A master starts a daemon again when it exits.
-                    Control::Exit(name) => Order::Restart(Some(name)),
+                    Control::Exit(name) => Order::Restart(Some(name), Manner::Graceful),
                 },
             };
-            if order == Order::Exit {
-                break;
-            }
             if let Err(why) = self.obey(order).await {
                 error!("{why:#}");
             }
+            self.introduce();
         }
-        info!("Eyrie is stopping");
-        self.stop(|_| true).await;
+        self.cast.stop(|_| true).await;
+        self.cast.ports.close().await;
     }
 
     async fn obey(&mut self, order: Order) -> anyhow::Result<()> {
-        let is_meant =
-            |wanted: &Option<String>, name: &str| wanted.as_ref().map_or(name != MASTER, |wanted| wanted == name);
-        if let Order::Off(wanted) = &order {
-            let names = self.running.iter().map(|running| running.name.clone());
-            self.held.extend(names.filter(|name| is_meant(wanted, name)));
-            self.stop(|name| is_meant(wanted, name)).await;
-            return Ok(());
-        }
-        let plan = self.plan().await.context("the config in force stays, since the new one is bad")?;
-        match &order {
-            Order::On(wanted) => self.held.retain(|name| !is_meant(wanted, name)),
-            Order::Restart(Some(wanted)) => self.stop(|name| name == wanted).await,
-            Order::Restart(None) => {
-                self.held.clear();
-                self.stop(|_| true).await;
+        match order {
+            Order::Exit(manner) => {
+                info!("Eyrie is stopping");
+                self.is_leaving = true;
+                self.stock.values().for_each(|stock| stock.turn_off(manner));
             }
-            _ => {}
+            Order::Alive(pid, within) => self.stock.values().for_each(|stock| stock.expect_news(pid, within)),
+            Order::Changed(name) if self.stock.get(&name).is_some_and(|stock| stock.process().is_none()) => {
+                // Two negotiators must never run at once, so what HAD turned on stops when HAD does.
+                let controlled: Vec<_> =
+                    self.controllers().filter(|(_, by)| *by == name).map(|(name, _)| name).collect();
+                self.turn_off(controlled, Manner::Fast).await;
+            }
+            Order::Changed(_) => {}
+            Order::Off(wanted, manner) => self.turn_off(self.meant(wanted)?, manner).await,
+            _ if self.is_leaving => {}
+            Order::Reconfigure => {
+                self.apply(self.plan().await?, true).await?;
+                info!("the new config is in force");
+            }
+            Order::On(wanted) => {
+                let (plan, is_for_all) = (self.plan().await?, wanted.is_none());
+                let has_controller =
+                    |name: &String| plan.controllers().any(|(controlled, by)| controlled == name && by.is_some());
+                for name in self.meant(wanted)?.iter().filter(|name| !(is_for_all && has_controller(name))) {
+                    self.held.remove(name);
+                }
+                self.apply(plan, false).await?;
+            }
+            Order::Restart(wanted, manner) => {
+                let (plan, names) = (self.plan().await?, self.meant(wanted)?);
+                names.iter().filter_map(|name| self.stock.get(name)).for_each(|stock| stock.restart(manner));
+                self.cast.stop(|name| names.iter().any(|meant| meant == name)).await;
+                self.apply(plan, false).await?;
+            }
         }
-        self.apply(plan).await?;
-        info!("the new config is in force");
         Ok(())
     }
 
     async fn plan(&self) -> anyhow::Result<Plan> {
-        let source = self.source.clone();
-        tokio::task::spawn_blocking(move || Plan::read(&source)).await?
+        read_plan(&self.source, &self.part).await.context("the config in force stays, since the new one is bad")
+    }
+
+    /// The one that was named, or else all but the master.
+    fn meant(&self, wanted: Option<String>) -> anyhow::Result<Vec<String>> {
+        let listed =
+            self.listed.iter().filter(|(name, is_listed)| **is_listed && *name != MASTER).map(|(name, _)| name.clone());
+        let names: Vec<_> = listed.filter(|name| wanted.as_ref().is_none_or(|wanted| wanted == name)).collect();
+        anyhow::ensure!(wanted.is_none() || !names.is_empty(), "{} is not in DAEMON_LIST", wanted.unwrap_or_default());
+        Ok(names)
+    }
+
+    async fn turn_off(&mut self, names: Vec<String>, manner: Manner) {
+        names.iter().filter_map(|name| self.stock.get(name)).for_each(|stock| stock.turn_off(manner));
+        self.cast.stop(|name| names.iter().any(|meant| meant == name)).await;
+        self.held.extend(names);
     }
 
     /// One daemon's failing to start does not keep the others from their new settings.
-    async fn apply(&mut self, plan: Plan) -> anyhow::Result<()> {
-        crate::log::set_verbose(plan.verbose);
+    async fn apply(&mut self, plan: Plan, is_reconfig: bool) -> anyhow::Result<()> {
+        plan.process.prepare()?;
+        let logs = plan.members.iter().filter_map(|member| Some((member.name.clone(), member.log.clone()?)));
+        crate::log::configure(plan.process.verbose, logs.collect());
         plan.warnings.iter().for_each(|warning| warn!("{warning}"));
-        for folder in &plan.folders {
-            let advice =
-                || format!("cannot make {}; set LOCAL_DIR to a folder that this user may write", folder.display());
-            std::fs::create_dir_all(folder).with_context(advice)?;
+        if (&plan.network, &plan.shared) != (&self.cast.ports.network, &self.cast.ports.shared) {
+            warn!("the new addresses and shared port take effect when Eyrie is started again");
         }
-        self.stop(|name| plan.members.iter().all(|member| member.name != name)).await;
-        let mut outcome = Ok(());
-        for member in plan.members {
-            let name = member.name.clone();
-            match self.running.iter_mut().find(|running| running.name == name) {
-                Some(running) => running.reconfigure(member),
-                None if self.held.contains(&name) => {}
-                None => {
-                    outcome = outcome.and(self.launch(member).await.with_context(|| format!("{name} cannot start")))
-                }
+        self.listed.values_mut().for_each(|is_listed| *is_listed = false);
+        for (name, controller) in plan.controllers() {
+            if self.listed.insert(name.clone(), true).is_none() && controller.is_some() {
+                self.held.insert(name.clone());
             }
+        }
+        self.cast.stop(|name| plan.members.iter().all(|member| member.name != name)).await;
+        let unlisted = self.stock.iter().filter(|(name, _)| plan.stock.iter().all(|settings| settings.name != **name));
+        unlisted.for_each(|(_, stock)| stock.turn_off(Manner::Graceful));
+
+        let mut outcome = Ok(());
+        for member in plan.members.into_iter().filter(|member| !self.held.contains(&member.name)) {
+            outcome = outcome.and(self.cast.apply(member).await);
         }
         self.introduce();
-        outcome
-    }
-
-    async fn launch(&mut self, member: Member) -> anyhow::Result<()> {
-        let Member { name, place, address_file, reports_here, daemon: settings, role } = member;
-        if let (plan::Role::Collector(_), Some(path)) = (&role, settings.security.pool_key_file()) {
-            // As stock does, so that a new pool can issue tokens at once. Most pools have the key already.
-            if eyrie_security::create_key(path).is_ok_and(|is_new| is_new) {
-                info!("made the signing key {}", path.display());
+        outcome?;
+        for settings in plan.stock {
+            let name = settings.name.clone();
+            match self.stock.get(&name) {
+                Some(stock) if is_reconfig => stock.reconfigure(settings),
+                Some(_) => {}
+                None => {
+                    let stock = Stock::watch(settings, self.household()?);
+                    self.stock.insert(name.clone(), stock);
+                }
             }
+            self.stock.get(&name).filter(|_| !self.held.contains(&name)).inspect(|stock| stock.turn_on());
         }
-        let key = (place.port, place.sock.is_none().then(|| name.clone()));
-        if !self.ports.contains_key(&key) {
-            self.ports.insert(
-                key.clone(),
-                Port::open(&place.network, Port::bind(&place.network, place.port, place.is_default)?, None)?,
-            );
-        }
-        let daemon =
-            Daemon::start(&name, settings, self.ports[&key].entrance(), place.sock.as_deref(), self.control.0.clone());
-        daemon.set_local_collector(self.local_collector(reports_here));
-        let started: anyhow::Result<_> = match role {
-            plan::Role::Master(settings) => {
-                Ok(Role::Master(Master::start(daemon.clone(), settings, self.orders.0.clone())))
-            }
-            plan::Role::Collector(settings) => {
-                Collector::start(daemon.clone(), self.store.clone(), settings).map(Role::Collector).map_err(Into::into)
-            }
-            plan::Role::Negotiator(settings) => {
-                let store = self.local_collector(reports_here).map(|_| self.store.clone());
-                Negotiator::start(daemon.clone(), store, settings).map(Role::Negotiator).map_err(Into::into)
-            }
-        };
-        if started.is_err() {
-            daemon.stop().await;
-        }
-        let role = started?;
-        for sock in place.sock.as_deref().into_iter().chain(place.is_default.then_some("")) {
-            self.ports[&key].entrance().attach(sock, &daemon);
-        }
-        info!("{name} is at {}", daemon.address());
-        let _address_file = address_file.and_then(|path| AddressFile::write(path, &daemon.address()));
-        self.running.push(Running { name, place, reports_here, daemon, role, _address_file });
         Ok(())
     }
 
-    /// The last to start stops first, while the collector can still hear it.
-    async fn stop(&mut self, is_meant: impl Fn(&str) -> bool) {
-        while let Some(at) = self.running.iter().rposition(|running| is_meant(&running.name)) {
-            let Running { name, daemon, role, .. } = self.running.remove(at);
-            self.ports.values().for_each(|port| port.entrance().detach(&daemon));
-            match role {
-                Role::Master(master) => master.stop(),
-                Role::Collector(collector) => collector.stop().await,
-                Role::Negotiator(negotiator) => negotiator.stop().await,
-            }
-            daemon.stop().await;
-            info!("{name} has stopped");
-        }
-        for (_, port) in self.ports.extract_if(|_, port| port.entrance().is_vacant()).collect::<Vec<_>>() {
-            port.close().await;
-        }
-        self.introduce();
+    fn household(&mut self) -> anyhow::Result<Arc<Household>> {
+        let keeper = match self.keeper.clone() {
+            Some(keeper) => keeper,
+            None => self
+                .keeper
+                .insert(Keeper::start(self.own_config.as_deref(), Vec::new()).context("cannot start the keeper")?)
+                .clone(),
+        };
+        let master = self.cast.find(MASTER).context("only a master starts other daemons")?.daemon.clone();
+        Ok(Arc::new(Household {
+            keeper,
+            master,
+            family: self.family.clone(),
+            cookie: self.cookie.clone(),
+            orders: self.orders.0.clone(),
+        }))
     }
 
-    /// Tells the daemons of this process about each other.
+    /// Each daemon that has a controller, and that one.
+    fn controllers(&self) -> impl Iterator<Item = (String, String)> {
+        let played =
+            self.cast.running().iter().filter_map(|running| Some((running.name.clone(), running.controller.clone()?)));
+        played.chain(self.stock.iter().filter_map(|(name, stock)| Some((name.clone(), stock.controller()?))))
+    }
+
     fn introduce(&self) {
-        for running in &self.running {
-            let collector = self.local_collector(running.reports_here);
-            if let Role::Negotiator(negotiator) = &running.role {
-                negotiator.set_store(collector.is_some().then(|| self.store.clone()));
-            }
-            if !matches!(running.role, Role::Collector(_)) {
-                running.daemon.set_local_collector(collector);
-            }
-            if let Role::Master(master) = &running.role {
-                master.note_running(
-                    self.running.iter().map(|running| (running.name.clone(), running.daemon.start_time())),
-                );
-            }
-        }
-    }
-
-    fn local_collector(&self, is_wanted: bool) -> Option<eyrie_daemon::LocalCollector> {
-        self.running.iter().filter(|_| is_wanted).find_map(|running| match &running.role {
-            Role::Collector(collector) => Some(collector.local()),
-            _ => None,
-        })
+        self.cast
+            .introduce(self.stock.iter().filter_map(|(name, stock)| Some((name.clone(), stock.process()?.started))));
     }
 }
 
-impl Running {
-    fn reconfigure(&mut self, member: Member) {
-        if member.place != self.place {
-            warn!("{} keeps its address and socket settings until it is restarted", self.name);
-        }
-        self.reports_here = member.reports_here;
-        self.daemon.reconfigure(member.daemon);
-        match (&self.role, member.role) {
-            (Role::Master(master), plan::Role::Master(settings)) => master.reconfigure(settings),
-            (Role::Collector(collector), plan::Role::Collector(settings)) => collector.reconfigure(settings),
-            (Role::Negotiator(negotiator), plan::Role::Negotiator(settings)) => negotiator.reconfigure(settings),
-            _ => warn!("{} keeps its role until it is restarted", self.name),
-        }
+async fn read_plan(source: &Source, part: &Part) -> anyhow::Result<Plan> {
+    let (source, part) = (source.clone(), part.clone());
+    tokio::task::spawn_blocking(move || Plan::read(&source, &part)).await?
+}
+
+/// Does what needs root, and then gives it up if `may_drop`, leaving a keeper behind that still has it.
+fn use_root(plan: &Plan, may_drop: bool) -> anyhow::Result<Option<Keeper>> {
+    let collector =
+        plan.members.iter().find(|member| member.name == COLLECTOR && matches!(member.role, Role::Collector(..)));
+    collector
+        .into_iter()
+        .flat_map(|member| member.daemon.security.create_missing_credentials())
+        .for_each(|line| info!("{line}"));
+    if !may_drop || !Uid::current().is_root() {
+        return Ok(None);
     }
+    let Some(account) = plan.process.account else {
+        warn!("Eyrie stays root, since there is no user named condor; add one, or set CONDOR_IDS");
+        return Ok(None);
+    };
+    let permitted: BTreeSet<_> = plan.members.iter().flat_map(|member| member.daemon.security.vault_paths()).collect();
+    let keeper = Keeper::start(None, permitted.into_iter().collect()).context("cannot start the keeper")?;
+    eyrie_security::use_vault(Box::new(keeper.clone()));
+    super::process::give_up_root(account)?;
+    Ok(Some(keeper))
+}
+
+fn forward_signals(orders: &mpsc::UnboundedSender<Order>) -> anyhow::Result<()> {
+    for (kind, order) in [
+        (SignalKind::hangup(), Order::Reconfigure),
+        (SignalKind::terminate(), Order::Exit(Manner::Graceful)),
+        (SignalKind::interrupt(), Order::Exit(Manner::Fast)),
+        (SignalKind::quit(), Order::Exit(Manner::Fast)),
+    ] {
+        let (mut signals, orders) = (signal(kind)?, orders.clone());
+        tokio::spawn(async move { while signals.recv().await.is_some() && orders.send(order.clone()).is_ok() {} });
+    }
+    Ok(())
 }

@@ -1,0 +1,203 @@
+//! The daemons that Eyrie plays. This is the one place where roles are wired together.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::Context;
+use eyrie_collector::Collector;
+use eyrie_daemon::{ClaimId, Control, Daemon};
+use eyrie_negotiator::Negotiator;
+use eyrie_store::Store;
+use tokio::sync::mpsc;
+use tracing::{info, warn};
+
+use super::address_file::AddressFile;
+use super::entry::MASTER;
+use super::master::{Master, Order};
+use super::place::Place;
+use super::plan::{self, Member};
+use super::ports::Ports;
+
+pub(super) struct Cast {
+    pub(super) ports: Ports,
+    /// In the order in which they started.
+    running: Vec<Running>,
+    /// By the collector at the top of each tree. Its ads outlive its being turned off and on.
+    stores: HashMap<String, Arc<Store>>,
+    family: Option<ClaimId>,
+    control: mpsc::Sender<Control>,
+    orders: mpsc::UnboundedSender<Order>,
+}
+
+pub(super) struct Running {
+    pub(super) name: String,
+    pub(super) controller: Option<String>,
+    pub(super) daemon: Arc<Daemon>,
+    place: Place,
+    above: Option<String>,
+    role: Role,
+    _address_file: Option<AddressFile>,
+}
+
+enum Role {
+    Master(Arc<Master>),
+    Collector(Arc<Collector>),
+    Negotiator(Arc<Negotiator>),
+}
+
+impl Cast {
+    pub(super) fn new(
+        ports: Ports,
+        family: Option<ClaimId>,
+        control: mpsc::Sender<Control>,
+        orders: mpsc::UnboundedSender<Order>,
+    ) -> Self {
+        Self { ports, running: Vec::new(), stores: HashMap::new(), family, control, orders }
+    }
+
+    pub(super) fn running(&self) -> &[Running] {
+        &self.running
+    }
+
+    pub(super) fn find(&self, name: &str) -> Option<&Running> {
+        self.running.iter().find(|running| running.name == name)
+    }
+
+    /// Starts the daemon, or gives it its new settings.
+    pub(super) async fn apply(&mut self, member: Member) -> anyhow::Result<()> {
+        let name = member.name.clone();
+        // A view belongs to its parent's store, so it cannot change parents while it runs.
+        if self.find(&name).is_some_and(|old| matches!(old.role, Role::Collector(..)) && old.above != member.above) {
+            self.stop(|other| other == name).await;
+        }
+        match self.running.iter_mut().find(|running| running.name == name) {
+            Some(running) => running.reconfigure(member),
+            None => self.launch(member).await.with_context(|| format!("{name} cannot start"))?,
+        }
+        Ok(())
+    }
+
+    /// Stops these and their views. The last to start stops first, while the collector can still hear it.
+    pub(super) async fn stop(&mut self, is_meant: impl Fn(&str) -> bool) {
+        let mut leaving: Vec<String> = Vec::new();
+        for Running { name, above, role, .. } in &self.running {
+            if is_meant(name)
+                || matches!(role, Role::Collector(..)) && above.as_ref().is_some_and(|parent| leaving.contains(parent))
+            {
+                leaving.push(name.clone());
+            }
+        }
+        let mut farewells = tokio::task::JoinSet::new();
+        while let Some(at) = self.running.iter().rposition(|running| leaving.contains(&running.name)) {
+            let Running { name, daemon, role, .. } = self.running.remove(at);
+            self.ports.leave(&name, &daemon).await;
+            match role {
+                Role::Master(master) => master.stop(),
+                Role::Negotiator(negotiator) => negotiator.stop().await,
+                Role::Collector(collector) => collector.stop().await,
+            }
+            // Each may wait for a collector elsewhere, so they do it at the same time.
+            farewells.spawn(async move { daemon.stop().await });
+            info!(log = name, "{name} has stopped");
+        }
+        farewells.join_all().await;
+    }
+
+    /// Tells the daemons about each other. `others` are the stock daemons that are running, and since when.
+    pub(super) fn introduce(&self, others: impl Iterator<Item = (String, i64)>) {
+        for running in self.running.iter().filter(|running| !matches!(running.role, Role::Collector(..))) {
+            running.daemon.set_local_collector(self.collector(&running.above).map(Collector::local));
+            if let Role::Negotiator(negotiator) = &running.role {
+                negotiator.set_store(self.store_of(&running.above));
+            }
+        }
+        if let Some(Role::Master(master)) = self.find(MASTER).map(|running| &running.role) {
+            master.note_running(
+                self.running.iter().map(|running| (running.name.clone(), running.daemon.start_time())).chain(others),
+            );
+        }
+    }
+
+    async fn launch(&mut self, member: Member) -> anyhow::Result<()> {
+        let Member { name, place, address_file, controller, above, daemon: settings, role, .. } = member;
+        if matches!(role, plan::Role::Collector(..)) && above.is_some() && self.collector(&above).is_none() {
+            info!(log = name, "{name} waits for {}, which is off", above.unwrap_or_default());
+            return Ok(());
+        }
+        let entrances = self.ports.entrances(&name, &place)?;
+        let (entrance, sock) = entrances.first().context("it has nowhere to listen")?;
+        let daemon = Daemon::start(&name, settings, entrance, sock.as_deref(), self.control.clone());
+        let role = match self.start_role(&name, role, &daemon, &above) {
+            Ok(role) => role,
+            Err(why) => {
+                self.ports.leave(&name, &daemon).await;
+                daemon.stop().await;
+                return Err(why);
+            }
+        };
+        for (entrance, sock) in &entrances {
+            entrance.attach(sock.as_deref().filter(|_| entrance.is_shared()).unwrap_or(""), &daemon);
+        }
+        info!(log = name, "{name} is at {}", daemon.address());
+        let _address_file =
+            address_file.map(AddressFile::new).inspect(|file| file.write_address(&daemon.direct_address()));
+        self.running.push(Running { name, controller, daemon, place, above, role, _address_file });
+        Ok(())
+    }
+
+    fn start_role(
+        &mut self,
+        name: &str,
+        role: plan::Role,
+        daemon: &Arc<Daemon>,
+        above: &Option<String>,
+    ) -> anyhow::Result<Role> {
+        self.family.iter().try_for_each(|claim| daemon.security().join_family(claim))?;
+        daemon.set_local_collector(self.collector(above).map(Collector::local));
+        Ok(match role {
+            plan::Role::Master(settings) => Role::Master(Master::start(daemon.clone(), settings, self.orders.clone())),
+            plan::Role::Negotiator(settings) => {
+                Role::Negotiator(Negotiator::start(daemon.clone(), self.store_of(above), settings)?)
+            }
+            plan::Role::Collector(settings) => {
+                let collector = match self.collector(above) {
+                    Some(parent) => Collector::start_view(daemon.clone(), parent, settings),
+                    None => {
+                        Collector::start(daemon.clone(), self.stores.entry(name.into()).or_default().clone(), settings)?
+                    }
+                };
+                Role::Collector(collector)
+            }
+        })
+    }
+
+    fn collector(&self, name: &Option<String>) -> Option<&Arc<Collector>> {
+        match &self.find(name.as_ref()?)?.role {
+            Role::Collector(collector) => Some(collector),
+            _ => None,
+        }
+    }
+
+    /// `None` for a view, whose ads are only some of a store's.
+    fn store_of(&self, name: &Option<String>) -> Option<Arc<Store>> {
+        self.stores.get(&self.find(name.as_ref()?).filter(|collector| collector.above.is_none())?.name).cloned()
+    }
+}
+
+impl Running {
+    fn reconfigure(&mut self, member: Member) {
+        if member.place != self.place {
+            warn!("{} keeps its address until it is restarted", self.name);
+        }
+        (self.above, self.controller) = (member.above, member.controller);
+        self.daemon.reconfigure(member.daemon);
+        match (&self.role, member.role) {
+            (Role::Master(master), plan::Role::Master(settings)) => master.reconfigure(settings),
+            (Role::Negotiator(negotiator), plan::Role::Negotiator(settings)) => negotiator.reconfigure(settings),
+            (Role::Collector(collector), plan::Role::Collector(settings)) => {
+                collector.reconfigure(settings);
+            }
+            _ => warn!("{} keeps its role until it is restarted", self.name),
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Running as one daemon of a stock `condor_master`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::bail;
+use eyrie_config::{Config, Source};
+use eyrie_daemon::{CommandError, Daemon, Inheritance, Level, Parent, Request, Then};
+use eyrie_wire::Command;
+use nix::sys::signal::Signal;
+use tokio::sync::mpsc;
+use tracing::warn;
+
+use super::entry::{COLLECTOR, MASTER, NEGOTIATOR};
+use super::master::{Manner, Order};
+use super::plan::Part;
+
+/// The master kills a daemon that it has not heard from for this long.
+const PROMISE: Duration = Duration::from_secs(3600);
+
+/// The daemon that the master means this process to be. It does not say, so unless an argument or the program's
+/// name does, it is the one whose knob names this program.
+pub(super) fn part(mut arguments: Vec<String>, inheritance: &Inheritance) -> anyhow::Result<Part> {
+    let program = arguments.remove(0).to_uppercase();
+    let named = |role: &&str| {
+        program.ends_with(role) || arguments.first().is_some_and(|first| first.eq_ignore_ascii_case(role))
+    };
+    let local_name = arguments.windows(2).find(|pair| pair[0] == "-local-name").map(|pair| pair[1].to_uppercase());
+    let subsystem = match ([COLLECTOR, NEGOTIATOR].into_iter().find(named), local_name) {
+        (Some(subsystem), _) => subsystem,
+        (None, Some(name)) if name.contains(NEGOTIATOR) || arguments.iter().any(|word| word == "negotiator") => {
+            NEGOTIATOR
+        }
+        (None, Some(_)) => COLLECTOR,
+        (None, None) => by_config(inheritance)?,
+    };
+    Ok(Part::Child { subsystem, arguments })
+}
+
+fn by_config(inheritance: &Inheritance) -> anyhow::Result<&'static str> {
+    let master = Config::load(&Source::from_process(), MASTER, None)?;
+    let (listed, us) = (master.list("DAEMON_LIST")?, std::env::current_exe()?);
+    let is_us = |name: &&str| {
+        let program = master.optional::<PathBuf>(name).ok().flatten().and_then(|path| path.canonicalize().ok());
+        program.as_ref() == Some(&us) && listed.iter().any(|entry| entry.eq_ignore_ascii_case(name))
+    };
+    Ok(
+        match (
+            [COLLECTOR, NEGOTIATOR].into_iter().filter(is_us).collect::<Vec<_>>().as_slice(),
+            inheritance.sockets.sock(),
+        ) {
+            (&[only], _) => only,
+            ([_, _], Some(sock)) if sock.starts_with("negotiator") => NEGOTIATOR,
+            ([_, _], Some(_)) => COLLECTOR,
+            _ => {
+                bail!("cannot tell which daemon to be; set COLLECTOR_ARGS = collector and NEGOTIATOR_ARGS = negotiator")
+            }
+        },
+    )
+}
+
+/// Takes the master's signals, keeps telling it that all is well, and leaves when it does.
+pub(super) fn attend(parent: Parent, daemon: &Arc<Daemon>, orders: mpsc::UnboundedSender<Order>) -> anyhow::Result<()> {
+    parent.session.iter().try_for_each(|claim| daemon.security().obey_parent(claim))?;
+    let signals = orders.clone();
+    daemon.route(&[Command::DC_RAISESIGNAL], &[Level::Daemon], move |request| take_signal(request, signals.clone()));
+    let pid = parent.pid;
+    daemon.spawn(async move {
+        while nix::unistd::getppid().as_raw() == pid {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        let _ = orders.send(Order::Exit(Manner::Fast));
+    });
+    let this = daemon.clone();
+    daemon.spawn(async move {
+        while let Some(address) = &parent.address {
+            let told = async {
+                let mut stream = this.dial(address, Command::DC_CHILDALIVE, parent.session.as_ref()).await?;
+                anyhow::Ok(
+                    stream.send(stream.message().int(std::process::id().into()).int(PROMISE.as_secs() as i64)).await?,
+                )
+            };
+            told.await.unwrap_or_else(|why| warn!("cannot tell the master that this daemon is alive: {why}"));
+            tokio::time::sleep(PROMISE / 4).await;
+        }
+    });
+    Ok(())
+}
+
+async fn take_signal(mut request: Request, orders: mpsc::UnboundedSender<Order>) -> Result<Then, CommandError> {
+    let number = request.receive().await?.int()?;
+    let _ = orders.send(match Signal::try_from(number as i32) {
+        Ok(Signal::SIGHUP) => Order::Reconfigure,
+        Ok(Signal::SIGTERM | Signal::SIGQUIT) => Order::Exit(Manner::Fast),
+        _ => return Err(CommandError::Refused(format!("signal {number} means nothing to Eyrie"))),
+    });
+    Ok(Then::Close)
+}

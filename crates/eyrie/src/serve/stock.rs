@@ -1,0 +1,275 @@
+//! Watching over a daemon that Eyrie does not play: starting it, restarting it with back-off, and stopping it.
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::Duration;
+
+use eyrie_config::{BadKnob, Config};
+use eyrie_daemon::Daemon;
+use eyrie_wire::{Address, Command};
+use nix::sys::signal::Signal;
+use serde::de::DeserializeOwned;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep};
+use tracing::{error, info, warn};
+
+use super::entry::Entry;
+use super::keeper::{Keeper, Request};
+use super::master::{Manner, Order};
+use super::place::Host;
+
+const TICK: Duration = Duration::from_millis(100);
+/// The exit status with which a daemon asks to stay down.
+const STAY_DOWN: i32 = 99;
+
+#[derive(Clone)]
+pub(super) struct Settings {
+    pub(super) name: String,
+    pub(super) controller: Option<String>,
+    address_file: Option<PathBuf>,
+    /// After its nth failure in a row it waits `constant + factor^n` seconds, up to `ceiling`.
+    constant: f64,
+    factor: f64,
+    ceiling: f64,
+    /// Once it has run this long, its failures are forgotten.
+    recovery: Duration,
+    graceful_timeout: Duration,
+    fast_timeout: Duration,
+}
+
+/// What every daemon that the master starts is given.
+pub(super) struct Household {
+    pub(super) keeper: Keeper,
+    pub(super) master: Arc<Daemon>,
+    pub(super) family: Option<String>,
+    pub(super) cookie: Arc<str>,
+    pub(super) orders: mpsc::UnboundedSender<Order>,
+}
+
+/// Turn it off, and wait until it has no process, before dropping it.
+pub(super) struct Stock {
+    wish: watch::Sender<Wish>,
+    process: watch::Receiver<Option<Process>>,
+}
+
+#[derive(Clone)]
+struct Wish {
+    settings: Settings,
+    /// `None` to keep it running.
+    off: Option<Manner>,
+    /// How often each has been asked for.
+    restarts: (u64, Manner),
+    reconfigs: u64,
+    /// When it counts as hung, by its own last promise.
+    deadline: Option<(u32, Instant)>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Process {
+    pid: u32,
+    pub(super) started: i64,
+}
+
+struct Watcher {
+    household: Arc<Household>,
+    name: String,
+    wish: watch::Receiver<Wish>,
+    process: watch::Sender<Option<Process>>,
+}
+
+impl Settings {
+    pub(super) fn read(entry: &Entry, master: &Config, host: &Host) -> Result<Self, BadKnob> {
+        let name = &entry.name;
+        // The keeper acts on these; they are read here so that a mistake is found before anything starts.
+        host.place(entry, master)?;
+        master.get(&format!("{name}_USERID"))?;
+        let number = |what| {
+            master
+                .optional(&format!("MASTER_{name}_{what}"))?
+                .map_or_else(|| master.real(&format!("MASTER_{what}")), Ok)
+        };
+        let number = |what| number(what).map(|seconds: f64| seconds.clamp(0.0, 1e7));
+        let prefix = entry.local_name().map(|name| format!("{name}.")).unwrap_or_default();
+        Ok(Self {
+            name: name.clone(),
+            controller: controller(master, name)?,
+            address_file: master.optional(&format!("{prefix}{}_ADDRESS_FILE", entry.subsystem.unwrap_or(name)))?,
+            constant: number("BACKOFF_CONSTANT")?,
+            factor: number("BACKOFF_FACTOR")?,
+            ceiling: number("BACKOFF_CEILING")?,
+            recovery: Duration::try_from_secs_f64(number("RECOVER_FACTOR")?).unwrap_or_default(),
+            graceful_timeout: master.optional("SHUTDOWN_GRACEFUL_TIMEOUT")?.unwrap_or(Duration::from_secs(1800)),
+            fast_timeout: master.seconds("SHUTDOWN_FAST_TIMEOUT")?,
+        })
+    }
+
+    fn pause(&self, failures: i32) -> Duration {
+        Duration::from_secs_f64((self.constant + self.factor.powi(failures).ceil()).min(self.ceiling).max(1.0))
+    }
+}
+
+pub(super) fn controller(master: &Config, name: &str) -> Result<Option<String>, BadKnob> {
+    Ok(master.get(&format!("MASTER_{name}_CONTROLLER"))?.map(|name| name.to_uppercase()))
+}
+
+impl Stock {
+    /// It is off until [`Stock::turn_on`].
+    pub(super) fn watch(settings: Settings, household: Arc<Household>) -> Self {
+        let (name, off) = (settings.name.clone(), Some(Manner::Graceful));
+        let wish =
+            watch::Sender::new(Wish { settings, off, restarts: (0, Manner::Graceful), reconfigs: 0, deadline: None });
+        let (sender, process) = watch::channel(None);
+        tokio::spawn(Watcher { household, name, wish: wish.subscribe(), process: sender }.run());
+        Self { wish, process }
+    }
+
+    pub(super) fn reconfigure(&self, settings: Settings) {
+        self.wish.send_modify(|wish| (wish.settings, wish.reconfigs) = (settings, wish.reconfigs + 1));
+    }
+
+    pub(super) fn turn_on(&self) {
+        self.wish.send_modify(|wish| wish.off = None);
+    }
+
+    pub(super) fn turn_off(&self, manner: Manner) {
+        self.wish.send_modify(|wish| wish.off = Some(manner));
+    }
+
+    pub(super) fn restart(&self, manner: Manner) {
+        self.wish.send_modify(|wish| wish.restarts = (wish.restarts.0 + 1, manner));
+    }
+
+    /// Takes a daemon's promise to be heard from again, if it is this one's.
+    pub(super) fn expect_news(&self, pid: u32, within: Duration) {
+        if self.process().is_some_and(|process| process.pid == pid) {
+            self.wish.send_modify(|wish| wish.deadline = Some((pid, Instant::now() + within)));
+        }
+    }
+
+    pub(super) fn process(&self) -> Option<Process> {
+        *self.process.borrow()
+    }
+
+    pub(super) fn controller(&self) -> Option<String> {
+        self.wish.borrow().settings.controller.clone()
+    }
+}
+
+impl Watcher {
+    async fn run(mut self) {
+        let mut failures = 0;
+        while let Ok(wish) = self.wish.wait_for(|wish| wish.off.is_none()).await.map(|wish| wish.clone()) {
+            let (began, outcome) = (Instant::now(), self.live(&wish).await);
+            let (name, wish) = (&self.name, self.wish.borrow().clone());
+            failures = if began.elapsed() > wish.settings.recovery { 0 } else { failures };
+            let pause = wish.settings.pause(failures);
+            match outcome {
+                Ok(None) => {
+                    info!("{name} has stopped");
+                    continue;
+                }
+                Ok(Some(status)) if status.code() == Some(STAY_DOWN) => {
+                    info!("{name} has exited, and asks not to be started again");
+                    let _ = self.household.orders.send(Order::Off(Some(name.clone()), Manner::Fast));
+                    let _ = self.wish.wait_for(|wish| wish.off.is_some()).await.is_ok();
+                    continue;
+                }
+                Ok(Some(status)) => {
+                    warn!("{name} ended ({status}); its own log may say why. Next try in {} s", pause.as_secs())
+                }
+                Err(why) => error!("{name}: {why}. Next try in {} s", pause.as_secs()),
+            }
+            // An administrator who turns it off or restarts it does not want to wait.
+            let ordered = self.wish.wait_for(|now| now.off.is_some() || now.restarts != wish.restarts);
+            failures = if tokio::time::timeout(pause, ordered).await.is_ok() { 0 } else { failures.saturating_add(1) };
+        }
+    }
+
+    /// Runs it once. The status is `None` if it ended because it was told to.
+    async fn live(&mut self, first: &Wish) -> Result<Option<ExitStatus>, String> {
+        let Household { master, family, cookie, .. } = &*self.household;
+        let inherit = format!("{} {} 0 0", std::process::id(), master.direct_address());
+        let pid = self
+            .ask(Request::Start {
+                name: self.name.clone(),
+                inherit,
+                family: family.clone(),
+                cookie: cookie.to_string(),
+            })
+            .await?;
+        info!("{} has started, as process {pid}", self.name);
+        self.note(Some(Process { pid, started: eyrie_daemon::now() }));
+        let outcome = self.follow(pid, first).await;
+        self.note(None);
+        outcome
+    }
+
+    async fn follow(&self, pid: u32, first: &Wish) -> Result<Option<ExitStatus>, String> {
+        let (mut told, mut reconfigs) = (None::<(Manner, Instant)>, first.reconfigs);
+        loop {
+            sleep(TICK).await;
+            if let Some(status) = self.ask::<Option<i32>>(Request::Poll(self.name.clone())).await? {
+                return Ok(told.is_none().then(|| ExitStatus::from_raw(status)));
+            }
+            let wish = self.wish.borrow().clone();
+            if std::mem::replace(&mut reconfigs, wish.reconfigs) != reconfigs {
+                self.signal(Signal::SIGHUP).await?;
+            }
+            if wish.deadline.is_some_and(|(whose, deadline)| whose == pid && deadline < Instant::now()) {
+                error!("{} has not been heard from within its NOT_RESPONDING_TIMEOUT, and is killed", self.name);
+                self.signal(Signal::SIGKILL).await?;
+            }
+            let overdue = match told {
+                Some((Manner::Graceful, since)) if since.elapsed() > wish.settings.graceful_timeout => {
+                    Some(Manner::Fast)
+                }
+                Some((Manner::Fast, since)) if since.elapsed() > wish.settings.fast_timeout => Some(Manner::Kill),
+                _ => None,
+            };
+            let manner = wish.off.or((wish.restarts != first.restarts).then_some(wish.restarts.1)).max(overdue);
+            if let Some(manner) = manner.filter(|manner| told.is_none_or(|(earlier, _)| *manner > earlier)) {
+                self.tell_to_stop(manner, &wish.settings).await?;
+                told = Some((manner, Instant::now()));
+            }
+        }
+    }
+
+    async fn tell_to_stop(&self, manner: Manner, settings: &Settings) -> Result<(), String> {
+        match (manner, &settings.address_file) {
+            // No signal says "let the jobs finish". If the command fails, the jobs must still not be killed.
+            (Manner::Peaceful, Some(file)) => {
+                let text = std::fs::read_to_string(file).unwrap_or_default();
+                let sent = match Address::parse(text.lines().next().unwrap_or_default()) {
+                    Ok(address) => self
+                        .household
+                        .master
+                        .dial(&address, Command::DC_OFF_PEACEFUL, None)
+                        .await
+                        .map_err(|why| why.to_string()),
+                    Err(_) => Err(format!("{} does not give its address", file.display())),
+                };
+                sent.err().inspect(|why| error!("{} cannot be stopped peacefully, and runs on: {why}", self.name));
+                Ok(())
+            }
+            (Manner::Peaceful | Manner::Graceful, _) => self.signal(Signal::SIGTERM).await,
+            (Manner::Fast, _) => self.signal(Signal::SIGQUIT).await,
+            (Manner::Kill, _) => self.signal(Signal::SIGKILL).await,
+        }
+    }
+
+    fn note(&self, process: Option<Process>) {
+        self.process.send_replace(process);
+        let _ = self.household.orders.send(Order::Changed(self.name.clone()));
+    }
+
+    async fn signal(&self, signal: Signal) -> Result<(), String> {
+        self.ask(Request::Signal { name: self.name.clone(), signal: signal as i32 }).await
+    }
+
+    async fn ask<T: DeserializeOwned + Send + 'static>(&self, request: Request) -> Result<T, String> {
+        let keeper = self.household.keeper.clone();
+        tokio::task::spawn_blocking(move || keeper.ask(&request)).await.map_err(|error| error.to_string())?
+    }
+}
