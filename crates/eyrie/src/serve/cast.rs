@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Context;
+use eyrie_broker::Broker;
 use eyrie_collector::Collector;
 use eyrie_daemon::{ClaimId, Control, Daemon};
 use eyrie_negotiator::Negotiator;
@@ -41,7 +42,7 @@ pub(super) struct Running {
 
 enum Role {
     Master(Arc<Master>),
-    Collector(Arc<Collector>),
+    Collector(Arc<Collector>, Arc<Broker>),
     Negotiator(Arc<Negotiator>),
 }
 
@@ -94,7 +95,7 @@ impl Cast {
             match role {
                 Role::Master(master) => master.stop(),
                 Role::Negotiator(negotiator) => negotiator.stop().await,
-                Role::Collector(collector) => collector.stop().await,
+                Role::Collector(collector, broker) => drop(tokio::join!(collector.stop(), broker.stop())),
             }
             // Each may wait for a collector elsewhere, so they do it at the same time.
             farewells.spawn(async move { daemon.stop().await });
@@ -138,6 +139,10 @@ impl Cast {
         for (entrance, sock) in &entrances {
             entrance.attach(sock.as_deref().filter(|_| entrance.is_shared()).unwrap_or(""), &daemon);
         }
+        // One registration with a broker serves every daemon behind a shared port.
+        if sock.is_none() || name == MASTER {
+            daemon.stay_reachable();
+        }
         info!(log = name, "{name} is at {}", daemon.address());
         let _address_file =
             address_file.map(AddressFile::new).inspect(|file| file.write_address(&daemon.direct_address()));
@@ -159,21 +164,21 @@ impl Cast {
             plan::Role::Negotiator(settings) => {
                 Role::Negotiator(Negotiator::start(daemon.clone(), self.store_of(above), settings)?)
             }
-            plan::Role::Collector(settings) => {
+            plan::Role::Collector(settings, broker) => {
                 let collector = match self.collector(above) {
                     Some(parent) => Collector::start_view(daemon.clone(), parent, settings),
                     None => {
                         Collector::start(daemon.clone(), self.stores.entry(name.into()).or_default().clone(), settings)?
                     }
                 };
-                Role::Collector(collector)
+                Role::Collector(collector, Broker::start(daemon.clone(), broker))
             }
         })
     }
 
     fn collector(&self, name: &Option<String>) -> Option<&Arc<Collector>> {
         match &self.find(name.as_ref()?)?.role {
-            Role::Collector(collector) => Some(collector),
+            Role::Collector(collector, _) => Some(collector),
             _ => None,
         }
     }
@@ -194,8 +199,9 @@ impl Running {
         match (&self.role, member.role) {
             (Role::Master(master), plan::Role::Master(settings)) => master.reconfigure(settings),
             (Role::Negotiator(negotiator), plan::Role::Negotiator(settings)) => negotiator.reconfigure(settings),
-            (Role::Collector(collector), plan::Role::Collector(settings)) => {
+            (Role::Collector(collector, broker), plan::Role::Collector(settings, broker_settings)) => {
                 collector.reconfigure(settings);
+                broker.reconfigure(broker_settings);
             }
             _ => warn!("{} keeps its role until it is restarted", self.name),
         }

@@ -49,7 +49,7 @@ pub(super) struct Member {
 #[expect(clippy::large_enum_variant, reason = "there is one for each daemon, and only until it starts")]
 pub(super) enum Role {
     Master(master::Settings),
-    Collector(eyrie_collector::Settings),
+    Collector(eyrie_collector::Settings, eyrie_broker::Settings),
     Negotiator(eyrie_negotiator::Settings),
 }
 
@@ -118,7 +118,7 @@ impl Draft {
                     !parent.into_iter().chain([self]).any(|known| known.is_collector_at(address, host))
                 });
                 let settings = eyrie_collector::Settings::read(config, elsewhere)?;
-                (Role::Collector(settings), parent)
+                (Role::Collector(settings, eyrie_broker::Settings::read(config)?), parent)
             }
             NEGOTIATOR => (Role::Negotiator(eyrie_negotiator::Settings::read(config)?), None),
             _ => (Role::Master(master::Settings::read(config)?), None),
