@@ -26,6 +26,7 @@ const PINGS: [(Command, &[Level]); 11] = [
 const ADMINISTRATOR: &[Level] = &[Level::Administrator];
 
 pub(crate) fn route(daemon: &Arc<Daemon>, control: mpsc::Sender<Control>) {
+    crate::tokens::route(daemon);
     for (command, levels) in PINGS {
         daemon.route(&[command], levels, async |_| Ok(Then::Close));
     }

@@ -21,6 +21,7 @@ mod reachable;
 mod registration;
 mod request;
 mod settings;
+mod tokens;
 mod udp;
 
 use std::time::{SystemTime, UNIX_EPOCH};

@@ -6,6 +6,7 @@ mod log;
 mod serve;
 mod status;
 mod terminal;
+mod token;
 mod up;
 
 use std::io::{self, Write};
@@ -29,6 +30,8 @@ enum Command {
     Serve(serve::Args),
     /// List the pool
     Status(status::Args),
+    /// Make, list and approve tokens
+    Token(token::Args),
     /// Print the values of config knobs
     Config(config::Args),
     /// Evaluate ClassAd expressions
@@ -50,6 +53,7 @@ fn run() -> anyhow::Result<ExitCode> {
         Command::Up(args) => up::run(args),
         Command::Serve(args) => serve::run(args),
         Command::Status(args) => status::run(args),
+        Command::Token(args) => token::run(args),
         Command::Config(args) => config::run(args),
         Command::Eval(args) => eval::run(args),
         Command::Keeper => serve::run_keeper(),

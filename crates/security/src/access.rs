@@ -1,8 +1,10 @@
 //! One `ALLOW_*` or `DENY_*` list.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
+
+use crate::hosts::addresses;
 
 pub(crate) struct List {
     pub(crate) knob: String,
@@ -98,12 +100,12 @@ fn hosts(text: &str) -> Vec<Host> {
     if let Some(network) = network(text) {
         return vec![Host::Network(network)];
     }
-    let addresses = (!text.contains('*')).then(|| (text, 0).to_socket_addrs().ok()).flatten().into_iter().flatten();
-    addresses.map(|socket| Host::Network(socket.ip().into())).chain([Host::Name(text.into())]).collect()
+    let addresses = if text.contains('*') { Vec::new() } else { addresses(text) };
+    addresses.into_iter().map(|address| Host::Network(address.into())).chain([Host::Name(text.into())]).collect()
 }
 
 /// An address, `address/bits`, `address/mask`, or the first parts of an address and `*`.
-fn network(text: &str) -> Option<IpNet> {
+pub(crate) fn network(text: &str) -> Option<IpNet> {
     let text = text.replace(['[', ']'], "");
     if let Some((address, mask)) = text.split_once('/') {
         let address = address.parse().ok()?;
@@ -128,7 +130,7 @@ fn is_stock_pattern(pattern: &str) -> bool {
     pattern.strip_suffix('*').unwrap_or(pattern).matches('*').count() <= 1
 }
 
-fn glob(pattern: &str, text: &str) -> bool {
+pub(crate) fn glob(pattern: &str, text: &str) -> bool {
     let Some((start, rest)) = pattern.split_once('*') else { return pattern == text };
     let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
     let inner = text.strip_prefix(start).and_then(|text| text.strip_suffix(end));

@@ -44,7 +44,7 @@ impl ClaimId {
         let listed = ["CryptoMethodsList", "CryptoMethods"].map(|name| ciphers_in(&info, name));
         let ciphers = listed.iter().find(|ciphers| !ciphers.is_empty()).unwrap_or(&policy.ciphers);
         let (derived, legacy) =
-            (session_key(self.secret.as_bytes())?, hash(MessageDigest::md5(), self.secret.as_bytes())?);
+            (session_key(self.secret.as_bytes()), hash(MessageDigest::md5(), self.secret.as_bytes())?);
         let fips = settings.udp_cipher == Cipher::TripleDes;
         let key = |&cipher: &Cipher| Key::new(cipher, if cipher == Cipher::Aes || fips { &derived } else { &legacy });
         let keys: Vec<_> = ciphers.iter().filter(|cipher| policy.ciphers.contains(cipher)).map(key).collect();

@@ -4,14 +4,22 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use openssl::bn::{BigNum, BigNumContext};
 use openssl::ec::{EcGroup, EcKey, EcPoint, PointConversionForm};
 use openssl::error::ErrorStack;
-use openssl::hash::MessageDigest;
-use openssl::md::Md;
 use openssl::nid::Nid;
-use openssl::pkey::{Id, PKey, Private};
-use openssl::pkey_ctx::PkeyCtx;
-use openssl::sign::Signer;
+use openssl::pkey::Private;
 
 use crate::SecurityError;
+
+/// A function that hashes its first argument and then the pieces of its second.
+macro_rules! digest {
+    ($hasher:ident) => {
+        |first, rest| {
+            let mut hasher = openssl::sha::$hasher::new();
+            hasher.update(first);
+            rest.iter().for_each(|piece| hasher.update(piece));
+            hasher.finish()
+        }
+    };
+}
 
 /// Our half of a P-256 key agreement.
 pub(crate) struct KeyExchange(EcKey<Private>);
@@ -38,30 +46,44 @@ impl KeyExchange {
         let (mut shared, mut x, mut y) = (EcPoint::new(curve)?, BigNum::new()?, BigNum::new()?);
         shared.mul2(curve, &point, self.0.private_key(), &mut scratch)?;
         shared.affine_coordinates(curve, &mut x, &mut y, &mut scratch)?;
-        Ok(session_key(&x.to_vec_padded(32)?)?)
+        Ok(session_key(&x.to_vec_padded(32)?))
     }
 }
 
-pub(crate) fn session_key(secret: &[u8]) -> Result<[u8; 32], ErrorStack> {
+pub(crate) fn session_key(secret: &[u8]) -> [u8; 32] {
     hkdf(secret, b"htcondor", b"keygen")
 }
 
-pub(crate) fn hkdf(secret: &[u8], salt: &[u8], info: &[u8]) -> Result<[u8; 32], ErrorStack> {
-    let (mut context, mut key) = (PkeyCtx::new_id(Id::HKDF)?, [0; 32]);
-    context.derive_init()?;
-    context.set_hkdf_md(Md::sha256())?;
-    context.set_hkdf_key(secret)?;
-    context.set_hkdf_salt(salt)?;
-    context.add_hkdf_info(info)?;
-    context.derive(Some(&mut key))?;
-    Ok(key)
+/// RFC 5869 with SHA-256, for one block of output.
+pub(crate) fn hkdf(secret: &[u8], salt: &[u8], info: &[u8]) -> [u8; 32] {
+    hmac_sha256(&hmac_sha256(salt, &[secret]), &[info, &[1]])
 }
 
-pub(crate) fn hmac(digest: MessageDigest, key: &[u8], pieces: &[&[u8]]) -> Result<Vec<u8>, ErrorStack> {
-    let key = PKey::hmac(key)?;
-    let mut signer = Signer::new(digest, &key)?;
-    pieces.iter().try_for_each(|piece| signer.update(piece))?;
-    signer.sign_to_vec()
+pub(crate) fn hmac_sha1(key: &[u8], pieces: &[&[u8]]) -> [u8; 20] {
+    hmac(digest!(Sha1), 64, key, pieces)
+}
+
+pub(crate) fn hmac_sha256(key: &[u8], pieces: &[&[u8]]) -> [u8; 32] {
+    hmac(digest!(Sha256), 64, key, pieces)
+}
+
+pub(crate) fn hmac_sha384(key: &[u8], pieces: &[&[u8]]) -> [u8; 48] {
+    hmac(digest!(Sha384), 128, key, pieces)
+}
+
+pub(crate) fn hmac_sha512(key: &[u8], pieces: &[&[u8]]) -> [u8; 64] {
+    hmac(digest!(Sha512), 128, key, pieces)
+}
+
+/// RFC 2104. OpenSSL's own looks its algorithms up by name at each use, which costs many times the hashing.
+fn hmac<const N: usize>(digest: fn(&[u8], &[&[u8]]) -> [u8; N], block: usize, key: &[u8], pieces: &[&[u8]]) -> [u8; N] {
+    let mut padded = [0; 128];
+    match key.len() > block {
+        true => padded[..N].copy_from_slice(&digest(key, &[])),
+        false => padded[..key.len()].copy_from_slice(key),
+    }
+    let inner = digest(&padded.map(|byte| byte ^ 0x36)[..block], pieces);
+    digest(&padded.map(|byte| byte ^ 0x5c)[..block], &[&inner])
 }
 
 /// Takes the same time wherever they differ.
@@ -82,4 +104,27 @@ pub(crate) fn random_hex<const N: usize>() -> Result<String, ErrorStack> {
 
 pub(crate) fn nonce() -> Result<String, ErrorStack> {
     Ok(BASE64_STANDARD.encode(random::<33>()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use openssl::hash::MessageDigest;
+
+    use super::*;
+
+    #[test]
+    fn each_hmac_agrees_with_openssls_for_keys_of_any_length() {
+        for length in 1..300 {
+            let key: Vec<_> = (0..length).map(|at| at as u8).collect();
+            let theirs = |digest| {
+                let key = openssl::pkey::PKey::hmac(&key).unwrap();
+                openssl::sign::Signer::new(digest, &key).unwrap().sign_oneshot_to_vec(b"one two").unwrap()
+            };
+            let pieces: &[&[u8]] = &[b"one ", b"two"];
+            assert_eq!(theirs(MessageDigest::sha1()), hmac_sha1(&key, pieces));
+            assert_eq!(theirs(MessageDigest::sha256()), hmac_sha256(&key, pieces));
+            assert_eq!(theirs(MessageDigest::sha384()), hmac_sha384(&key, pieces));
+            assert_eq!(theirs(MessageDigest::sha512()), hmac_sha512(&key, pieces));
+        }
+    }
 }

@@ -1,9 +1,9 @@
-//! The host names of an address, for access lists that name hosts.
+//! Names and addresses, for access lists that name hosts.
 
-use std::collections::HashMap;
-use std::net::IpAddr;
+use std::collections::{BTreeMap, HashMap};
+use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -49,6 +49,27 @@ impl Hosts {
     pub(crate) fn clear(&self) {
         self.known.lock().clear();
     }
+}
+
+/// It blocks. Every level of every daemon asks for the same names, so answers are kept while a config is read.
+pub(crate) fn addresses(name: &str) -> Vec<IpAddr> {
+    const PAUSE: Duration = Duration::from_secs(3);
+    const OLDEST: Duration = Duration::from_secs(60);
+    type Answers = BTreeMap<String, (Instant, Vec<IpAddr>)>;
+    static RECENT: Mutex<Option<(Instant, Answers)>> = Mutex::new(None);
+
+    let mut recent = RECENT.lock();
+    // Timed from the last question, or one slow lookup would void all the answers before it.
+    let mut answers =
+        recent.take().filter(|(last, _)| last.elapsed() < PAUSE).map(|(_, kept)| kept).unwrap_or_default();
+    let known = answers.remove(name).filter(|(when, _)| when.elapsed() < OLDEST);
+    let (when, found) = known.unwrap_or_else(|| {
+        let found = (name, 0).to_socket_addrs().into_iter().flatten().map(|socket| socket.ip()).collect();
+        (Instant::now(), found)
+    });
+    answers.insert(name.into(), (when, found.clone()));
+    *recent = Some((Instant::now(), answers));
+    found
 }
 
 /// Whoever owns an address can give it any name, so the name must lead back to the address.

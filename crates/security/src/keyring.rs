@@ -13,18 +13,24 @@ use parking_lot::Mutex;
 use pcre2::bytes::Regex;
 
 use crate::crypto::{hkdf, random_hex};
+use crate::shared::Shared;
 use crate::vault::vault;
 
 pub(crate) struct Keyring {
+    pub(crate) places: Places,
+    /// Editors' backups and the like.
+    excluded: Option<Regex>,
+    /// Read again in each second that they are needed, so that a new or deleted key needs no reconfig.
+    loaded: Mutex<Option<(i64, Arc<Keys>)>>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct Places {
     password: Option<PathBuf>,
     pub(crate) pool_key: Option<PathBuf>,
     pool_key_is_password: bool,
     key_folder: Option<PathBuf>,
     pub(crate) token_folder: Option<PathBuf>,
-    /// Editors' backups and the like.
-    excluded: Option<Regex>,
-    /// Read again in each second that they are needed, so that a new or deleted key needs no reconfig.
-    loaded: Mutex<Option<(i64, Arc<Keys>)>>,
 }
 
 /// Each secret, or why it cannot be used.
@@ -35,27 +41,29 @@ pub(crate) struct Keys {
 }
 
 impl Keyring {
-    pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
+    pub(crate) fn read(config: &Config) -> Result<Arc<Self>, BadKnob> {
+        static KEYRINGS: Shared<(Places, Option<String>), Keyring> = Shared::new();
         const EXCLUDE: &str = "LOCAL_CONFIG_DIR_EXCLUDE_REGEXP";
         let home = std::env::home_dir().filter(|_| config.subsystem() == "TOOL" && !Uid::current().is_root());
         let token_folder = config.optional("SEC_TOKEN_DIRECTORY")?.or(home.map(|home| home.join(".condor/tokens.d")));
-        Ok(Self {
+        let places = Places {
             password: config.optional("SEC_PASSWORD_FILE")?,
             pool_key: config.optional("SEC_TOKEN_POOL_SIGNING_KEY_FILE")?,
             pool_key_is_password: config.optional("SEC_TOKEN_POOL_SIGNING_KEY_IS_PASSWORD")?.unwrap_or(false),
             key_folder: config.optional("SEC_PASSWORD_DIRECTORY")?,
             token_folder: token_folder.or(config.optional("SEC_TOKEN_SYSTEM_DIRECTORY")?),
-            excluded: config
-                .get(EXCLUDE)?
-                .map(|text| Regex::new(&text))
-                .transpose()
-                .map_err(|e| config.bad(EXCLUDE, e))?,
-            loaded: Mutex::default(),
-        })
+        };
+        let keyring = KEYRINGS.find_or((places, config.get(EXCLUDE)?), |(places, excluded)| {
+            let excluded = excluded.as_deref().map(Regex::new).transpose().map_err(|why| config.bad(EXCLUDE, why))?;
+            Ok(Self { places: places.clone(), excluded, loaded: Mutex::default() })
+        })?;
+        *keyring.loaded.lock() = None;
+        Ok(keyring)
     }
 
     pub(crate) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        [&self.password, &self.pool_key, &self.key_folder, &self.token_folder].into_iter().flatten()
+        let Places { password, pool_key, key_folder, token_folder, .. } = &self.places;
+        [password, pool_key, key_folder, token_folder].into_iter().flatten()
     }
 
     pub(crate) fn keys(&self, now: i64) -> Arc<Keys> {
@@ -68,24 +76,33 @@ impl Keyring {
 
     /// The lines of the token files, in order.
     pub(crate) fn tokens(&self) -> Vec<String> {
-        let files = self.files(self.token_folder.as_deref()).into_values().filter_map(|path| read_private(&path).ok());
-        let text = files.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).collect::<Vec<_>>().join("\n");
-        let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim());
-        lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(String::from).collect()
+        self.token_files().into_iter().filter_map(|(_, tokens)| tokens.ok()).flatten().collect()
+    }
+
+    /// Each file's tokens, or why it cannot be used.
+    pub(crate) fn token_files(&self) -> Vec<(PathBuf, Result<Vec<String>, String>)> {
+        let tokens = |bytes: Vec<u8>| {
+            let text = String::from_utf8_lossy(&bytes);
+            let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim());
+            lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(String::from).collect()
+        };
+        let files = self.files(self.places.token_folder.as_deref()).into_values();
+        files.map(|path| (path.clone(), read_private(&path).map(tokens))).collect()
     }
 
     fn load(&self) -> Keys {
-        let password = self.password.as_deref().ok_or("SEC_PASSWORD_FILE is not set".into()).and_then(read_private);
-        let mut files = self.files(self.key_folder.as_deref());
+        let password =
+            self.places.password.as_deref().ok_or("SEC_PASSWORD_FILE is not set".into()).and_then(read_private);
+        let mut files = self.files(self.places.key_folder.as_deref());
         files.remove("POOL");
-        files.extend(self.pool_key.clone().map(|path| ("POOL".into(), path)));
+        files.extend(self.places.pool_key.clone().map(|path| ("POOL".into(), path)));
         let signing = files.into_iter().map(|(name, path)| {
             let master = read_private(&path).map(|bytes| match name.as_str() {
-                "POOL" if self.pool_key_is_password => as_password(bytes).repeat(2),
+                "POOL" if self.places.pool_key_is_password => as_password(bytes).repeat(2),
                 "POOL" => scramble(bytes).repeat(2),
                 _ => scramble(bytes),
             });
-            (name, master.and_then(|master| hkdf(&master, b"htcondor", b"master jwt").map_err(|e| e.to_string())))
+            (name, master.map(|master| hkdf(&master, b"htcondor", b"master jwt")))
         });
         let password = password.map(as_password).and_then(|password| match password.is_empty() {
             true => Err("the password in SEC_PASSWORD_FILE is empty".into()),

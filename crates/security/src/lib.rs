@@ -9,17 +9,21 @@ mod crypto;
 mod error;
 mod family;
 mod hosts;
+mod issuing;
 mod keyring;
 mod level;
 mod map;
 mod method;
 mod peer;
 mod policy;
+mod scitoken;
 mod server;
 mod session;
 mod settings;
+mod shared;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod token;
 mod vault;
 
@@ -47,14 +51,15 @@ pub struct Security {
     outgoing: session::Sessions,
     hosts: hosts::Hosts,
     family: Mutex<Option<family::Family>>,
+    requests: Mutex<issuing::Requests>,
     /// Unix time.
     clock: fn() -> i64,
 }
 
 impl Security {
     pub fn new(settings: Settings, clock: fn() -> i64) -> Self {
-        let (incoming, outgoing, hosts, family) = Default::default();
-        Self { settings: RwLock::new(Arc::new(settings)), incoming, outgoing, hosts, family, clock }
+        let (incoming, outgoing, hosts, family, requests) = Default::default();
+        Self { settings: RwLock::new(Arc::new(settings)), incoming, outgoing, hosts, family, requests, clock }
     }
 
     /// Sessions and connections stay, and face the new settings with their next command.
@@ -64,6 +69,8 @@ impl Security {
         self.incoming.retain(|session| !settings.tokens.revokes(&session.identity, now));
         self.outgoing.retain(|_| false);
         self.hosts.clear();
+        // As in stock, this is how an administrator withdraws them.
+        self.requests.lock().forget_rules();
     }
 
     /// Frees what has expired. Call it every minute or so.

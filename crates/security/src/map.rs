@@ -2,19 +2,32 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use eyrie_config::{BadKnob, Config};
 use pcre2::bytes::{Regex, RegexBuilder};
 
 use crate::method::Method;
+use crate::shared::Shared;
+use crate::vault::vault;
 
 const KNOB: &str = "CERTIFICATE_MAPFILE";
-const MAX_FILE: u64 = 64 << 20;
 
 #[derive(Default)]
 pub(crate) struct Map {
     /// By method, in upper case.
     rules: HashMap<String, Vec<Rule>>,
+    /// The files and folders that it was read from.
+    pub(crate) paths: Vec<PathBuf>,
+}
+
+/// What the files say now. Only if that is new are they parsed.
+#[derive(Default, PartialEq)]
+struct Text {
+    literal: bool,
+    paths: Vec<PathBuf>,
+    /// Runs of lines between includes: the file, the first line's number, and the lines.
+    runs: Vec<(PathBuf, usize, String)>,
 }
 
 enum Rule {
@@ -24,13 +37,16 @@ enum Rule {
 }
 
 impl Map {
-    pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
-        let (mut map, literal) = (Self::default(), config.boolean("CERTIFICATE_MAPFILE_ASSUME_HASH_KEYS")?);
+    pub(crate) fn read(config: &Config) -> Result<Arc<Self>, BadKnob> {
+        static MAPS: Shared<Text, Map> = Shared::new();
+        let mut text = Text { literal: config.boolean("CERTIFICATE_MAPFILE_ASSUME_HASH_KEYS")?, ..Text::default() };
+        let path = config.optional::<PathBuf>(KNOB)?;
+        text.paths.extend(path.clone());
         // Packaged configs name a map file that is often never written, which stock takes as empty.
-        if let Some(path) = config.optional::<PathBuf>(KNOB)?.filter(|path| path.try_exists().unwrap_or(true)) {
-            map.add_file(&path, literal, true).map_err(|problem| config.bad(KNOB, problem))?;
+        if let Some(path) = path.filter(|path| path.try_exists().unwrap_or(true)) {
+            text.add_file(&path, true).map_err(|problem| config.bad(KNOB, problem))?;
         }
-        Ok(map)
+        MAPS.find_or(text, Self::parse).map_err(|problem| config.bad(KNOB, problem))
     }
 
     /// The first line that fits decides. A user without a domain gets `domain`.
@@ -56,30 +72,15 @@ impl Map {
         Some(if user.contains('@') { user } else { format!("{user}@{domain}") })
     }
 
-    fn add_file(&mut self, path: &Path, literal: bool, may_include: bool) -> Result<(), String> {
-        let problem = |what: &dyn std::fmt::Display| format!("{}: {what}", path.display());
-        let file = path.metadata().map_err(|error| problem(&error))?;
-        if file.is_dir() && !may_include {
-            let entries = path.read_dir().map_err(|error| problem(&error))?.flatten();
-            let is_backup = |name: &str| name.starts_with(['.', '#']) || name.ends_with('~') || name.contains(".rpm");
-            let entries = entries.filter(|entry| !is_backup(&entry.file_name().to_string_lossy()));
-            let mut files: Vec<_> = entries.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
-            files.sort();
-            return files.iter().try_for_each(|file| self.add_file(file, literal, false));
+    fn parse(text: &Text) -> Result<Self, String> {
+        let mut map = Self { paths: text.paths.clone(), ..Self::default() };
+        for (path, first, lines) in &text.runs {
+            let lines = (*first..).zip(lines.lines().map(str::trim));
+            for (number, line) in lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')) {
+                map.add_line(line, text.literal).map_err(|why| format!("{}: line {number}: {why}", path.display()))?;
+            }
         }
-        if !file.is_file() || file.len() > MAX_FILE {
-            return Err(problem(&"it must be a plain file of at most 64 MiB"));
-        }
-        let text = std::fs::read_to_string(path).map_err(|error| problem(&error))?;
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim)) {
-            let added = match line.strip_prefix("@include").filter(|_| may_include) {
-                Some(other) => self.add_file(&path.with_file_name("").join(field(other).0), literal, false),
-                None if line.is_empty() || line.starts_with('#') => Ok(()),
-                None => self.add_line(line, literal),
-            };
-            added.map_err(|why| problem(&format!("line {number}: {why}")))?;
-        }
-        Ok(())
+        Ok(map)
     }
 
     fn add_line(&mut self, line: &str, literal: bool) -> Result<(), String> {
@@ -102,6 +103,41 @@ impl Map {
             _ => rules.push(Rule::Names([(pattern, user)].into())),
         }
         Ok(())
+    }
+}
+
+impl Text {
+    fn add_file(&mut self, path: &Path, may_include: bool) -> Result<(), String> {
+        let text = String::from_utf8(vault().read(path, false)?);
+        let text = text.map_err(|_| format!("{}: it is not UTF-8 text", path.display()))?;
+        let text = text.trim_start_matches('\u{feff}');
+        if !may_include || !text.contains("@include") {
+            self.runs.push((path.into(), 1, text.into()));
+            return Ok(());
+        }
+        let mut run = (path.into(), 1, String::new());
+        for (number, line) in (1..).zip(text.split_inclusive('\n')) {
+            let Some(other) = line.trim().strip_prefix("@include") else {
+                run.2 += line;
+                continue;
+            };
+            self.runs.push(std::mem::replace(&mut run, (path.into(), number + 1, String::new())));
+            let included = self.include(path.with_file_name("").join(field(other).0));
+            included.map_err(|why| format!("{}: line {number}: {why}", path.display()))?;
+        }
+        self.runs.push(run);
+        Ok(())
+    }
+
+    fn include(&mut self, path: PathBuf) -> Result<(), String> {
+        self.paths.push(path.clone());
+        let mut names = vault().list(&path);
+        if names.is_empty() && !path.is_dir() {
+            return self.add_file(&path, false);
+        }
+        names.retain(|name| !(name.starts_with(['.', '#']) || name.ends_with('~') || name.contains(".rpm")));
+        names.sort();
+        names.iter().try_for_each(|name| self.add_file(&path.join(name), false))
     }
 }
 

@@ -2,11 +2,15 @@
 
 mod fs;
 mod password;
+mod ssl;
+mod tunnel;
+mod unproved;
 
 use std::net::SocketAddr;
 
 use eyrie_wire::{Address, Stream, Version};
 pub(crate) use fs::Fs;
+pub(crate) use unproved::ClaimToBe;
 
 use crate::peer::Identity;
 use crate::policy::Terms;
@@ -17,6 +21,10 @@ pub(crate) enum Method {
     Fs,
     Password,
     Token,
+    Ssl,
+    SciToken,
+    ClaimToBe,
+    Anonymous,
 }
 
 /// Who the other end is, or why this method failed while the connection is still fit for the next.
@@ -43,6 +51,10 @@ impl Method {
             "FS" => Some(Self::Fs),
             "PASSWORD" => Some(Self::Password),
             "TOKEN" | "TOKENS" | "IDTOKEN" | "IDTOKENS" => Some(Self::Token),
+            "SSL" => Some(Self::Ssl),
+            "SCITOKEN" | "SCITOKENS" => Some(Self::SciToken),
+            "CLAIMTOBE" => Some(Self::ClaimToBe),
+            "ANONYMOUS" => Some(Self::Anonymous),
             _ => None,
         }
     }
@@ -52,6 +64,10 @@ impl Method {
             Self::Fs => "FS",
             Self::Password => "PASSWORD",
             Self::Token => "IDTOKENS",
+            Self::Ssl => "SSL",
+            Self::SciToken => "SCITOKENS",
+            Self::ClaimToBe => "CLAIMTOBE",
+            Self::Anonymous => "ANONYMOUS",
         }
     }
 
@@ -59,11 +75,19 @@ impl Method {
         if self == Self::Token { "TOKEN" } else { self.name() }
     }
 
+    pub(crate) fn uses_tls(self) -> bool {
+        matches!(self, Self::Ssl | Self::SciToken)
+    }
+
     fn bit(self) -> i64 {
         match self {
+            Self::ClaimToBe => 2,
             Self::Fs => 4,
+            Self::Anonymous => 128,
+            Self::Ssl => 256,
             Self::Password => 512,
             Self::Token => 2048,
+            Self::SciToken => 4096,
         }
     }
 }
@@ -88,6 +112,8 @@ impl Attempt<'_> {
             let outcome = match method {
                 Method::Fs => fs::serve(self, stream, us).await?,
                 Method::Password | Method::Token => password::serve(self, stream, method).await?,
+                Method::Ssl | Method::SciToken => Box::pin(ssl::serve(self, stream, method)).await?,
+                Method::ClaimToBe | Method::Anonymous => unproved::serve(self, stream, method).await?,
             };
             match outcome {
                 Ok(identity) => {
@@ -116,6 +142,9 @@ impl Attempt<'_> {
             let outcome = match method {
                 Method::Fs => fs::request(self, stream, server).await?,
                 Method::Password | Method::Token => password::request(self, stream, method, server).await?,
+                Method::Ssl => Box::pin(ssl::request(self, stream, server)).await?,
+                Method::ClaimToBe | Method::Anonymous => unproved::request(self, stream, method).await?,
+                Method::SciToken => return Err(failed(&["Eyrie cannot present a SciToken".into()])),
             };
             match outcome {
                 Ok(identity) if stream.receive().await?.int()? == 0 => return Ok(identity),

@@ -80,6 +80,11 @@ impl Identity {
         Self { user: user.into(), proof, token: None, granted: Levels::default() }
     }
 
+    /// Whether it has no name of its own in this pool.
+    pub(crate) fn is_anonymous(&self) -> bool {
+        matches!(self.proof, Proof::None | Proof::Method(Method::Anonymous)) || self.user.ends_with("@unmapped")
+    }
+
     pub(crate) fn unknown() -> Self {
         Self::new("unauthenticated@unmapped", Proof::None)
     }

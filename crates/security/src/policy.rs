@@ -229,7 +229,7 @@ pub(crate) fn ciphers_in(ad: &Ad, name: &str) -> Vec<Cipher> {
     items(&ad.string(name).unwrap_or_default().replace('.', ",")).filter_map(Cipher::parse).take(8).collect()
 }
 
-fn methods_in(ad: &Ad, name: &str) -> Vec<Method> {
+pub(crate) fn methods_in(ad: &Ad, name: &str) -> Vec<Method> {
     items(&ad.string(name).unwrap_or_default()).filter_map(Method::parse).take(16).collect()
 }
 

@@ -10,9 +10,13 @@ use crate::crypto::{KeyExchange, nonce, random_hex};
 use crate::level::Levels;
 use crate::method::Attempt;
 use crate::peer::Identity;
-use crate::policy::{ciphers_in, is_yes, plain_ad};
+use crate::policy::{Need, Terms, ciphers_in, is_yes, methods_in, plain_ad};
 use crate::session::Session;
-use crate::{Level, Peer, Security, SecurityError};
+use crate::{Level, Peer, Security, SecurityError, Settings};
+
+const UDP_SECONDS: i64 = 60;
+/// A child collector speaks for thousands of workers.
+const FORWARDER_UDP_SECONDS: i64 = 10;
 
 /// The commands that a daemon answers.
 pub trait Commands: Sync {
@@ -144,8 +148,7 @@ impl Security {
         commands: &impl Commands,
     ) -> Result<Peer, SecurityError> {
         let (settings, now) = (self.settings(), (self.clock)());
-        let terms =
-            settings.policy(levels[0]).map_err(|why| SecurityError::Denied { command, why })?.decide(request)?;
+        let terms = settings.terms(request, command, levels[0], now).await?;
         let mut decision = Ad::builder();
         terms.write(&mut decision);
         let key_names = settings.keyring.keys(now).names().collect::<Vec<_>>().join(",");
@@ -180,7 +183,8 @@ impl Security {
         protection.into_iter().try_for_each(|protection| stream.protect(protection))?;
 
         // The client will reuse the session for each of these, so none may demand more than it has.
-        let covered = Levels::of([levels[0]]);
+        // A command that is open to all shows nothing about the others, which a better login might be allowed.
+        let covered = Levels::of(Some(levels[0]).filter(|_| !levels.contains(&Level::Allow)));
         let valid = valid_commands(commands, |others| {
             others == levels
                 || others.iter().any(|&other| covered.contains(other) && settings.suffices(&peer, other).is_ok())
@@ -194,6 +198,32 @@ impl Security {
         }
         stream.send(stream.message().ad(&reply.build())).await?;
         verdict.map(|()| peer).map_err(|why| SecurityError::Denied { command, why })
+    }
+}
+
+impl Settings {
+    async fn terms(&self, request: &Ad, command: Command, level: Level, now: i64) -> Result<Terms, SecurityError> {
+        let mut policy = self.policy(level).map_err(|why| SecurityError::Denied { command, why })?.clone();
+        if [Command::DC_LIST_TOKEN_REQUEST, Command::DC_APPROVE_TOKEN_REQUEST].contains(&command) {
+            // What these may do depends on who sends them.
+            policy.authentication = Need::Required;
+        }
+        let offered = methods_in(request, "AuthMethods");
+        let may_use_tls = policy.methods.iter().any(|method| method.uses_tls() && offered.contains(method));
+        let no_tls = if may_use_tls { self.tls.server.context(now).await.err() } else { None };
+        policy.methods.retain(|method| no_tls.is_none() || !method.uses_tls());
+        let mut terms = policy.decide(request).map_err(|error| match (error, no_tls) {
+            (SecurityError::Authentication(why), Some(cause)) => {
+                SecurityError::Authentication(format!("{why}. SSL is not offered, since {cause}"))
+            }
+            (error, _) => error,
+        })?;
+        // A session made for no command is for UDP, whose sender never learns that a restart has ended it.
+        if request.int("Command") == Some(Command::DC_AUTHENTICATE.0) {
+            let is_collector = request.string("Subsystem").as_deref() == Some("COLLECTOR");
+            terms.duration = terms.duration.min(if is_collector { FORWARDER_UDP_SECONDS } else { UDP_SECONDS });
+        }
+        Ok(terms)
     }
 }
 

@@ -9,6 +9,7 @@ use eyrie_wire::{Cipher, Key, Protection, Version};
 use parking_lot::Mutex;
 
 use crate::Peer;
+use crate::method::Method;
 use crate::peer::{Identity, Proof};
 use crate::policy::Terms;
 
@@ -74,7 +75,7 @@ impl Session {
     }
 
     fn is_anonymous(&self) -> bool {
-        self.identity.proof == Proof::None
+        self.identity.is_anonymous() || self.identity.proof == Proof::Method(Method::ClaimToBe)
     }
 }
 

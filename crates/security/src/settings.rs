@@ -1,19 +1,23 @@
 //! The security knobs.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use eyrie_classad::Ad;
 use eyrie_config::{BadKnob, Config};
 use eyrie_wire::Cipher;
 use nix::unistd::{Uid, User};
 
 use crate::access::List;
 use crate::bootstrap::Bootstrap;
+use crate::issuing::Issuing;
 use crate::keyring::{Keyring, create_key};
 use crate::map::Map;
-use crate::method::{Fs, Method};
+use crate::method::{ClaimToBe, Fs, Method};
 use crate::policy::{Need, Policy};
-use crate::token::TokenRules;
+use crate::tls::Tls;
+use crate::token::{Claims, TokenRules};
 use crate::{Denied, Level};
 
 /// Reading these looks up the host names in `ALLOW_*` and `DENY_*`, so it may block.
@@ -21,10 +25,15 @@ pub struct Settings {
     levels: Vec<Rules>,
     pub(crate) subsystem: String,
     pub(crate) uid_domain: String,
-    pub(crate) keyring: Keyring,
+    pub(crate) keyring: Arc<Keyring>,
     pub(crate) tokens: TokenRules,
+    pub(crate) issuing: Issuing,
     pub(crate) fs: Fs,
-    pub(crate) map: Map,
+    pub(crate) claim_to_be: ClaimToBe,
+    pub(crate) tls: Tls,
+    /// The names by which SciTokens may address this pool.
+    pub(crate) audiences: Vec<String>,
+    pub(crate) map: Arc<Map>,
     /// What AES sessions use over UDP.
     pub(crate) udp_cipher: Cipher,
     /// How much longer than its client a server keeps a session.
@@ -61,12 +70,19 @@ impl Settings {
             uid_domain: config.text("UID_DOMAIN")?,
             keyring: Keyring::read(config)?,
             tokens: TokenRules::read(config)?,
+            issuing: Issuing::read(config)?,
             fs: Fs {
                 folder: config.optional("FS_LOCAL_DIR")?.unwrap_or_else(|| PathBuf::from("/tmp")),
                 root_is: if flag("FS_ROOT_TO_CONDOR", true)? { condor_user(config)? } else { None },
                 must_bind: flag("SEC_FS_ENFORCE_CHANNEL_BINDING", false)?
                     && config.is_set("SEC_FS_ENFORCE_CHANNEL_BINDING"),
             },
+            claim_to_be: ClaimToBe {
+                user: config.get("SEC_CLAIMTOBE_USER")?,
+                with_domain: config.boolean("SEC_CLAIMTOBE_INCLUDE_DOMAIN")?,
+            },
+            tls: Tls::read(config)?,
+            audiences: config.list("SCITOKENS_SERVER_AUDIENCE")?,
             map: Map::read(config)?,
             udp_cipher: if reader.fips { Cipher::TripleDes } else { Cipher::Blowfish },
             slop: config.integer("SEC_SESSION_DURATION_SLOP")?,
@@ -83,7 +99,35 @@ impl Settings {
 
     /// The file of the signing key named `POOL`.
     pub fn pool_key_file(&self) -> Option<&std::path::Path> {
-        self.keyring.pool_key.as_deref()
+        self.keyring.places.pool_key.as_deref()
+    }
+
+    /// The name of the key that signs new tokens.
+    pub fn issuer_key(&self) -> &str {
+        &self.issuing.key
+    }
+
+    /// The most seconds that a new token may last.
+    pub fn longest_token(&self) -> Option<i64> {
+        self.issuing.longest_token
+    }
+
+    /// The user, at `UID_DOMAIN` unless it has a domain.
+    pub fn qualified(&self, user: &str) -> String {
+        if user.contains('@') { user.into() } else { format!("{user}@{}", self.uid_domain) }
+    }
+
+    /// The claims of each token in the token directory, with its `kid` and `file`; or what is wrong with it.
+    pub fn held_tokens(&self) -> Vec<Result<Ad, String>> {
+        let files = self.keyring.token_files().into_iter();
+        let described = files.flat_map(|(path, tokens)| {
+            let describe = |token: String| match Claims::describe(&token) {
+                Some(mut claims) => Ok(claims.set("file", path.display().to_string()).build()),
+                None => Err(format!("{}: a line is not a token", path.display())),
+            };
+            tokens.map_or_else(|why| vec![Err(why)], |tokens| tokens.into_iter().map(describe).collect())
+        });
+        described.collect()
     }
 
     /// Makes what a new collector needs in order to issue tokens: the `POOL` key, a CA and a host certificate.
@@ -99,7 +143,7 @@ impl Settings {
 
     /// The files and folders that it will ask the [`Vault`](crate::Vault) for.
     pub fn vault_paths(&self) -> Vec<PathBuf> {
-        self.keyring.paths().cloned().collect()
+        self.keyring.paths().chain(self.tls.paths()).chain(&self.map.paths).cloned().collect()
     }
 
     pub(crate) fn rules(&self, level: Level) -> &Rules {
@@ -135,12 +179,14 @@ impl Reader<'_> {
         let authentication = self.need(level, "_AUTHENTICATION", Need::Optional)?;
         let mut ciphers = self.choices(level, "_CRYPTO_METHODS", "AES BLOWFISH 3DES", Cipher::parse)?;
         ciphers.retain(|cipher| !self.fips || *cipher != Cipher::Blowfish);
+        let mut methods = self.choices(level, "_AUTHENTICATION_METHODS", "FS IDTOKENS", Method::parse)?;
+        methods.retain(|method| level != Level::Client || *method != Method::SciToken);
         Ok(Policy {
             negotiation: self.need(level, "_NEGOTIATION", Need::Preferred)?,
             authentication: if level == Level::Allow { authentication.min(Need::Optional) } else { authentication },
             encryption: self.need(level, "_ENCRYPTION", Need::Optional)?,
             integrity: self.need(level, "_INTEGRITY", Need::Optional)?,
-            methods: self.choices(level, "_AUTHENTICATION_METHODS", "FS IDTOKENS", Method::parse)?,
+            methods,
             ciphers,
             duration: duration.unwrap_or(if self.is_tool() { 60 } else { 86_400 }).clamp(0, i32::MAX.into()),
             lease: self.number(level, "SEC_", "_SESSION_LEASE")?.unwrap_or(3600).clamp(0, i32::MAX.into()),
@@ -184,6 +230,10 @@ impl Reader<'_> {
         for word in self.config.list(&knob)? {
             match parse(&word) {
                 Some(choice) if !choices.contains(&choice) => choices.push(choice),
+                None if word.eq_ignore_ascii_case("GSI") => self.warnings.push(format!(
+                    "{knob}: GSI is skipped, as HTCondor has dropped it; for X.509 proxies list SSL, set \
+                     AUTH_SSL_ALLOW_CLIENT_PROXY, and change GSI to SSL in the map file"
+                )),
                 None if self.config.is_set(&knob) => {
                     self.warnings.push(format!("{knob}: Eyrie does not have {word}, and will not offer or accept it"));
                 }

@@ -1,16 +1,16 @@
 //! IDTOKENS: JSON web tokens whose signature is a shared secret, and never travels.
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use eyrie_classad::{Ad, Context, Expr, Value};
+use eyrie_classad::{Ad, AdBuilder, Context, Expr, Value};
 use eyrie_config::{BadKnob, Config};
-use openssl::hash::MessageDigest;
 use serde_json::{Value as Json, json};
 
 use crate::Level;
-use crate::crypto::{hmac, random_hex};
+use crate::crypto::{hmac_sha256, hmac_sha384, hmac_sha512, random_hex};
 use crate::keyring::Keys;
 use crate::level::Levels;
-use crate::peer::Identity;
+use crate::method::Method;
+use crate::peer::{Identity, Proof};
 
 /// How far ahead of ours an issuer's clock may be.
 const CLOCK_SKEW: i64 = 300;
@@ -34,9 +34,10 @@ pub struct Grant<'a> {
 /// The part of a token that is no secret: `header.payload`, read.
 #[derive(Debug)]
 pub(crate) struct Claims {
-    key: String,
-    algorithm: String,
-    scopes: Option<Levels>,
+    pub(crate) key: String,
+    pub(crate) algorithm: String,
+    /// `None` means no limit.
+    pub(crate) scopes: Option<Levels>,
     /// As `SEC_TOKEN_REVOCATION_EXPR` sees them.
     all: Ad,
 }
@@ -97,7 +98,8 @@ impl TokenRules {
     }
 
     pub(crate) fn revokes(&self, identity: &Identity, now: i64) -> bool {
-        identity.token.as_ref().is_some_and(|claims| self.is_revoked(claims, now))
+        let is_ours = identity.proof == Proof::Method(Method::Token);
+        is_ours && identity.token.as_ref().is_some_and(|claims| self.is_revoked(claims, now))
     }
 
     /// An expression that is neither true nor false revokes, as in stock.
@@ -138,6 +140,10 @@ impl Credential {
 
 impl Claims {
     fn parse(public: &str) -> Option<Self> {
+        Self::parse_with_payload(public).map(|(claims, _)| claims)
+    }
+
+    pub(crate) fn parse_with_payload(public: &str) -> Option<(Self, Json)> {
         let json = |part| serde_json::from_slice::<Json>(&decode(part)?).ok();
         let (header, payload) = public.split_once('.')?;
         let (header, payload) = (json(header)?, json(payload)?);
@@ -157,7 +163,15 @@ impl Claims {
         };
         // A capability token draws its rights from a database that Eyrie does not keep.
         let has_times = ["exp", "iat", "nbf"].iter().all(|name| payload.get(name).is_none_or(Json::is_number));
-        (!claims.text("sub").is_empty() && payload["cap"] != true && has_times).then_some(claims)
+        (!claims.text("sub").is_empty() && payload["cap"] != true && has_times).then_some((claims, payload))
+    }
+
+    /// All that a whole token says but its signature.
+    pub(crate) fn describe(token: &str) -> Option<AdBuilder> {
+        let claims = Self::parse(token.rsplit_once('.')?.0)?;
+        let mut all = claims.all.edit();
+        all.set("kid", claims.key);
+        Some(all)
     }
 
     pub(crate) fn text(&self, name: &str) -> String {
@@ -173,7 +187,15 @@ impl Claims {
         if !issuers.contains(&issuer) {
             return Err(TokenError::WrongIssuer { issuer, ours: issuers.join(", ") });
         }
-        match (self.all.int("exp"), self.all.int("nbf")) {
+        self.is_current(now)
+    }
+
+    pub(crate) fn expires(&self) -> Option<i64> {
+        self.all.int("exp")
+    }
+
+    pub(crate) fn is_current(&self, now: i64) -> Result<(), TokenError> {
+        match (self.expires(), self.all.int("nbf")) {
             (Some(expires), _) if expires < now => Err(TokenError::Expired(now.saturating_sub(expires))),
             (_, Some(starts)) if starts > now + CLOCK_SKEW => Err(TokenError::Early(starts - now)),
             _ => Ok(()),
@@ -182,17 +204,16 @@ impl Claims {
 }
 
 fn sign(public: &str, algorithm: &str, key: &str, keys: &Keys) -> Result<Vec<u8>, TokenError> {
-    let digest = match algorithm {
-        "HS256" => MessageDigest::sha256(),
-        "HS384" => MessageDigest::sha384(),
-        "HS512" => MessageDigest::sha512(),
-        _ => return Err(TokenError::Malformed),
-    };
     let key = keys.signing.get(key).ok_or_else(|| TokenError::UnknownKey(key.into()))?;
     let key = key.as_ref().map_err(|why| TokenError::BadKey(why.clone()))?;
-    hmac(digest, key, &[public.as_bytes()]).map_err(|error| TokenError::BadKey(error.to_string()))
+    match algorithm {
+        "HS256" => Ok(hmac_sha256(key, &[public.as_bytes()]).into()),
+        "HS384" => Ok(hmac_sha384(key, &[public.as_bytes()]).into()),
+        "HS512" => Ok(hmac_sha512(key, &[public.as_bytes()]).into()),
+        _ => Err(TokenError::Malformed),
+    }
 }
 
-fn decode(part: &str) -> Option<Vec<u8>> {
+pub(crate) fn decode(part: &str) -> Option<Vec<u8>> {
     BASE64_URL_SAFE_NO_PAD.decode(part.trim_end_matches('=')).ok()
 }

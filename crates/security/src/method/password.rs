@@ -4,11 +4,9 @@
 //! after a failure, with empty fields, so that the next method starts in step.
 
 use eyrie_wire::{Message, Outgoing, Stream, Version, WireError};
-use openssl::error::ErrorStack;
-use openssl::hash::MessageDigest;
 
 use super::{Attempt, Method, Outcome, Server};
-use crate::crypto::{hkdf, hmac, random, same};
+use crate::crypto::{hkdf, hmac_sha1, random, same};
 use crate::peer::{Identity, Proof};
 use crate::token::Credential;
 use crate::{Grant, SecurityError};
@@ -48,7 +46,7 @@ pub(super) async fn serve(
     let mut reply = stream.message();
     match &known {
         Ok((_, key)) => {
-            let proof = server_proof(key, &client, &server, &theirs, &ours)?;
+            let proof = server_proof(key, &client, &server, &theirs, &ours);
             put_name(put_name(reply.int(GOOD), &client), &server).blob(&theirs).blob(&ours).blob(&proof)
         }
         Err(_) => put_name(put_name(reply.int(FAILED), ""), "").blob(&[]).blob(&[]).blob(&[]),
@@ -65,7 +63,7 @@ pub(super) async fn serve(
         return Ok(Err(mismatch(method)));
     }
     let echoed = name(&mut last)? == client && last.blob()? == ours;
-    if echoed && same(last.blob()?, &client_proof(&key, &client, &ours)?) {
+    if echoed && same(last.blob()?, &client_proof(&key, &client, &ours)) {
         return Ok(Ok(identity));
     }
     // The client believes that it has succeeded, so no other method can follow.
@@ -79,9 +77,9 @@ pub(super) async fn request(
     server: &Server<'_>,
 ) -> Result<Outcome, SecurityError> {
     let secret = match method {
-        Method::Token => attempt.token_for(server).and_then(|token| {
-            Ok((token_key(&token.public, &token.signature).map_err(|e| e.to_string())?, token.user, token.public))
-        }),
+        Method::Token => attempt
+            .token_for(server)
+            .map(|token| (token_key(&token.public, &token.signature), token.user, token.public)),
         _ => attempt.password_key().map(|key| (key, attempt.pool_user(), String::new())),
     };
     let ours = random::<CHALLENGE>()?;
@@ -103,7 +101,7 @@ pub(super) async fn request(
         Err(why) => Err(why.clone()),
         Ok(_) if status != GOOD => Err("the server refused it; its log says why".into()),
         Ok((key, ..))
-            if theirs.len() == CHALLENGE && same(&proof, &server_proof(key, client, &server, &ours, &theirs)?) =>
+            if theirs.len() == CHALLENGE && same(&proof, &server_proof(key, client, &server, &ours, &theirs)) =>
         {
             Ok(key)
         }
@@ -111,7 +109,7 @@ pub(super) async fn request(
     };
     let mut last = stream.message();
     match key {
-        Ok(key) => put_name(last.int(GOOD), client).blob(&theirs).blob(&client_proof(key, client, &theirs)?),
+        Ok(key) => put_name(last.int(GOOD), client).blob(&theirs).blob(&client_proof(key, client, &theirs)),
         Err(_) => put_name(last.int(FAILED), "").blob(&[]).blob(&[]),
     };
     stream.send(&mut last).await?;
@@ -138,7 +136,7 @@ impl Attempt<'_> {
         let keys = self.settings.keyring.keys(self.now);
         let (claims, signature) = self.settings.tokens.verify(token, &keys, self.now).map_err(|why| why.to_string())?;
         let identity = Identity::new(claims.text("sub"), Proof::Method(Method::Token));
-        Ok((Identity { token: Some(claims), ..identity }, token_key(token, &signature).map_err(|e| e.to_string())?))
+        Ok((Identity { token: Some(claims), ..identity }, token_key(token, &signature)))
     }
 
     fn what_the_client_lacks(&self, method: Method) -> String {
@@ -156,7 +154,7 @@ impl Attempt<'_> {
     fn password_key(&self) -> Result<Vec<u8>, String> {
         let keys = self.settings.keyring.keys(self.now);
         let password = keys.password.as_ref().map_err(String::clone)?;
-        hmac(MessageDigest::sha1(), SEED, &[password, password]).map_err(|error| error.to_string())
+        Ok(hmac_sha1(SEED, &[password, password]).into())
     }
 
     /// The first token that fits; failing that, a fresh one, if this host has one of the server's keys.
@@ -175,7 +173,7 @@ impl Attempt<'_> {
                 Err(why) => first_problem = first_problem.or(Some(why.to_string())),
             }
         }
-        let folder = settings.keyring.token_folder.clone().unwrap_or_default();
+        let folder = settings.keyring.places.token_folder.clone().unwrap_or_default();
         Err(first_problem.unwrap_or_else(|| format!("there is no token, with mode 0600, in {}", folder.display())))
     }
 }
@@ -187,16 +185,16 @@ fn mismatch(method: Method) -> String {
     }
 }
 
-fn token_key(public: &str, signature: &[u8]) -> Result<Vec<u8>, ErrorStack> {
-    hkdf(signature, &[SEED, public.as_bytes()].concat(), b"master ka").map(Vec::from)
+fn token_key(public: &str, signature: &[u8]) -> Vec<u8> {
+    hkdf(signature, &[SEED, public.as_bytes()].concat(), b"master ka").into()
 }
 
-fn server_proof(key: &[u8], client: &str, server: &str, first: &[u8], second: &[u8]) -> Result<Vec<u8>, ErrorStack> {
-    hmac(MessageDigest::sha1(), key, &[client.as_bytes(), b" ", server.as_bytes(), &[0], first, second])
+fn server_proof(key: &[u8], client: &str, server: &str, first: &[u8], second: &[u8]) -> [u8; 20] {
+    hmac_sha1(key, &[client.as_bytes(), b" ", server.as_bytes(), &[0], first, second])
 }
 
-fn client_proof(key: &[u8], client: &str, challenge: &[u8]) -> Result<Vec<u8>, ErrorStack> {
-    hmac(MessageDigest::sha1(), key, &[client.as_bytes(), &[0], challenge])
+fn client_proof(key: &[u8], client: &str, challenge: &[u8]) -> [u8; 20] {
+    hmac_sha1(key, &[client.as_bytes(), &[0], challenge])
 }
 
 fn name(message: &mut Message) -> Result<String, WireError> {

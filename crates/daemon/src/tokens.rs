@@ -1,0 +1,36 @@
+//! The commands by which peers fetch, request and approve tokens.
+
+use std::sync::Arc;
+
+use eyrie_security::Level;
+use eyrie_wire::Command;
+
+use crate::{CommandError, Daemon, Request, Then};
+
+const OPEN_TO_ALL: [Command; 5] = [
+    Command::DC_GET_SESSION_TOKEN,
+    Command::DC_START_TOKEN_REQUEST,
+    Command::DC_FINISH_TOKEN_REQUEST,
+    Command::DC_LIST_TOKEN_REQUEST,
+    Command::DC_APPROVE_TOKEN_REQUEST,
+];
+
+pub(crate) fn route(daemon: &Arc<Daemon>) {
+    let this = daemon.clone();
+    let handler = move |request| answer(this.clone(), request);
+    // They follow DAEMON's policy but need no ALLOW entry; what a peer may do is decided with each answer.
+    daemon.route(&OPEN_TO_ALL, &[Level::Daemon, Level::Allow], handler.clone());
+    daemon.route(&[Command::DC_AUTO_APPROVE_TOKEN_REQUEST], &[Level::Administrator], handler);
+}
+
+async fn answer(daemon: Arc<Daemon>, mut request: Request) -> Result<Then, CommandError> {
+    // The sender of a datagram may be forged, and rules go by address.
+    request.stream()?;
+    let (payload, peer) = (request.receive().await?, request.peer().clone());
+    let answers = daemon.security().answer_token_command(request.command(), payload, &peer).await?;
+    let stream = request.stream()?;
+    for answer in answers {
+        stream.send(stream.message().ad(&answer)).await?;
+    }
+    Ok(Then::Close)
+}

@@ -1,0 +1,129 @@
+//! SCITOKENS: JSON web tokens that are checked with their issuer's published keys.
+
+mod https;
+mod issuers;
+mod key;
+
+use serde_json::Value as Json;
+
+use crate::level::Levels;
+use crate::method::Method;
+use crate::peer::{Identity, Proof};
+use crate::token::{Claims, decode};
+use crate::{Level, Settings};
+
+const MAX_TOKEN: usize = 32 << 10;
+const ANY_AUDIENCE: [&str; 2] = ["ANY", "https://wlcg.cern.ch/jwt/v1/any"];
+
+/// A token whose claims are acceptable, and whose signature is still to be checked.
+struct Unverified<'a> {
+    claims: Claims,
+    user: String,
+    signed: &'a str,
+    signature: Vec<u8>,
+}
+
+impl Settings {
+    pub(crate) async fn scitoken_holder(&self, token: &str, now: i64) -> Result<Identity, String> {
+        // First, so that a stranger cannot make this host call an issuer that the map file does not name.
+        let token = self.read_scitoken(token, now)?;
+        let keys = issuers::keys(&token.claims.text("iss"), &token.claims.key, now).await?;
+        token.verify(&keys)
+    }
+
+    fn read_scitoken<'a>(&self, token: &'a str, now: i64) -> Result<Unverified<'a>, String> {
+        let malformed = || "the token is not a JSON web token with kid, iss, sub and exp".to_string();
+        let (signed, signature) = token.rsplit_once('.').filter(|_| token.len() <= MAX_TOKEN).ok_or_else(malformed)?;
+        let (mut claims, payload) = Claims::parse_with_payload(signed).ok_or_else(malformed)?;
+        let (signature, _) = decode(signature).zip(claims.expires()).ok_or_else(malformed)?;
+        claims.is_current(now).map_err(|why| why.to_string())?;
+
+        let issuer = claims.text("iss");
+        // A comma in the issuer could make the map file see another one.
+        if !issuer.starts_with("https://") || issuer.contains([',', '?', '#', '@']) {
+            return Err(format!("the token's issuer, {issuer:?}, is not a plain https URL"));
+        }
+        let name = format!("{issuer},{}", claims.text("sub"));
+        let user = self.map.user(Method::SciToken, &name, &self.uid_domain);
+        let user = user.ok_or_else(|| format!("no SCITOKENS line in CERTIFICATE_MAPFILE matches {name:?}"))?;
+        if user.starts_with("PLUGIN:") {
+            return Err(format!("CERTIFICATE_MAPFILE leaves {name:?} to a plugin, which Eyrie cannot run"));
+        }
+        let named = payload["aud"].as_array().map_or(std::slice::from_ref(&payload["aud"]), Vec::as_slice);
+        let is_us = |name: &str| ANY_AUDIENCE.contains(&name) || self.audiences.iter().any(|ours| ours == name);
+        if !named.iter().filter_map(Json::as_str).any(is_us) {
+            return Err(format!("the token is for {}, which is not in SCITOKENS_SERVER_AUDIENCE", payload["aud"]));
+        }
+        claims.scopes = Some(scopes(&claims.text("scope")));
+        Ok(Unverified { claims, user, signed, signature })
+    }
+}
+
+impl Unverified<'_> {
+    fn verify(self, keys: &[key::PublicKey]) -> Result<Identity, String> {
+        let Self { claims, user, signed, signature } = self;
+        let mut named = keys.iter().filter(|key| key.id == claims.key);
+        if !named.any(|key| key.verifies(&claims.algorithm, signed.as_bytes(), &signature)) {
+            return Err(format!("the token is not signed, by RS256 or ES256, with its issuer's key {:?}", claims.key));
+        }
+        Ok(Identity { token: Some(claims), ..Identity::new(user, Proof::Method(Method::SciToken)) })
+    }
+}
+
+/// Unlike an IDTOKEN, one without scopes may do nothing.
+fn scopes(list: &str) -> Levels {
+    let has = |wanted: &str| list.split(' ').any(|scope| scope == wanted);
+    let read = has("compute.read").then_some(Level::Read);
+    let write = ["compute.create", "compute.modify", "compute.cancel"].into_iter().all(has).then_some(Level::Write);
+    let named = list.split(' ').filter_map(|scope| Level::parse(scope.strip_prefix("condor:/")?));
+    Levels::of(named.chain(read).chain(write))
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
+    use eyrie_config::{Config, Source};
+    use openssl::hash::MessageDigest;
+    use openssl::pkey::PKey;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_token_needs_its_mapping_audience_time_and_signature() {
+        let map = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&map, "SCITOKENS ^https://issuer\\.test,(.*) \\1@vo\n").unwrap();
+        let config = format!("CERTIFICATE_MAPFILE = {}\nSCITOKENS_SERVER_AUDIENCE = cm", map.path().display());
+        let settings = Settings::read(&Config::load(&Source::text(&config), "COLLECTOR", None).unwrap()).unwrap();
+        let rsa = openssl::rsa::Rsa::generate(2048).unwrap();
+        let (n, e) = (BASE64.encode(rsa.n().to_vec()), BASE64.encode(rsa.e().to_vec()));
+        let keys = [key::PublicKey::parse(&json!({"kty": "RSA", "kid": "one", "n": n, "e": e})).unwrap()];
+        let private = PKey::from_rsa(rsa).unwrap();
+
+        let present = |name: &str, value: Json| {
+            let mut header = json!({"alg": "RS256", "kid": "one"});
+            let mut payload = json!({"iss": "https://issuer.test", "sub": "ann", "aud": ["x", "cm"], "exp": 2000});
+            *(if header.get(name).is_some() { &mut header[name] } else { &mut payload[name] }) = value;
+            let signed = [header, payload].map(|part| BASE64.encode(part.to_string())).join(".");
+            let mut signer = openssl::sign::Signer::new(MessageDigest::sha256(), &private).unwrap();
+            let signature = BASE64.encode(signer.sign_oneshot_to_vec(signed.as_bytes()).unwrap());
+            settings.read_scitoken(&format!("{signed}.{signature}"), 1000)?.verify(&keys)
+        };
+        let reader = present("scope", "compute.read compute.create".into()).unwrap();
+        let token = reader.token.unwrap();
+        assert!(reader.user == "ann@vo" && token.covers(Level::Read) && !token.covers(Level::Write));
+        assert!(!present("scope", "storage.read:/".into()).unwrap().token.unwrap().covers(Level::Read));
+        for (name, value, why) in [
+            ("iss", json!("https://other.test"), "no SCITOKENS line"),
+            ("iss", json!("https://issuer.test,.other.test"), "plain https URL"),
+            ("aud", json!("elsewhere"), "SCITOKENS_SERVER_AUDIENCE"),
+            ("exp", json!(999), "expired"),
+            ("exp", Json::Null, "not a JSON web token"),
+            ("alg", json!("none"), "not signed"),
+            ("kid", json!("two"), "not signed"),
+        ] {
+            let refusal = present(name, value).unwrap_err();
+            assert!(refusal.contains(why), "{name}: {refusal}");
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Blocking HTTPS requests, bounded in time and size.
+
+use std::error::Error;
+use std::io::{self, Read, Write};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::time::{Duration, Instant};
+
+use httparse::Status::Complete;
+use openssl::error::ErrorStack;
+use openssl::ssl::{SslConnector, SslMethod, SslVersion};
+
+use crate::tls::trust::Trust;
+
+/// For all the requests of one [`Https`] together. It is less than a client waits.
+const PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_PATIENCE: Duration = Duration::from_secs(4);
+const MAX_ANSWER: usize = 1 << 20;
+
+pub(super) struct Https {
+    connector: SslConnector,
+    deadline: Instant,
+}
+
+/// A socket on which a trickle cannot outlast the deadline.
+#[derive(Debug)]
+struct Timed(TcpStream, Instant);
+
+impl Https {
+    pub(super) fn new() -> Result<Self, ErrorStack> {
+        let mut connector = SslConnector::builder(SslMethod::tls_client())?;
+        connector.set_min_proto_version(Some(SslVersion::TLS1_2))?;
+        connector.set_cert_store(Trust { system: true, ..Trust::default() }.store()?);
+        Ok(Self { connector: connector.build(), deadline: Instant::now() + PATIENCE })
+    }
+
+    /// Redirections are not followed.
+    pub(super) fn get(&self, url: &str) -> Result<Vec<u8>, Box<dyn Error>> {
+        let rest = url.strip_prefix("https://").filter(|rest| rest.bytes().all(|byte| byte.is_ascii_graphic()));
+        let rest = rest.ok_or("it is not an https URL")?;
+        let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
+        let (host, port) =
+            authority.rsplit_once(':').filter(|_| !authority.ends_with(']')).unwrap_or((authority, "443"));
+        let host = host.trim_matches(['[', ']']);
+
+        let mut socket = Err(io::ErrorKind::AddrNotAvailable.into());
+        for address in (host, port.parse::<u16>()?).to_socket_addrs()? {
+            let patience = left(self.deadline).map(|left| left.min(CONNECT_PATIENCE));
+            socket = socket.or_else(|_| TcpStream::connect_timeout(&address, patience?));
+        }
+        let mut tls = self.connector.connect(host, Timed(socket?, self.deadline))?;
+        let headers =
+            format!("Host: {authority}\r\nUser-Agent: Eyrie\r\nAccept: application/json\r\nConnection: close");
+        tls.write_all(format!("GET /{path} HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes())?;
+
+        let (mut answer, mut piece) = (Vec::new(), [0; 16 << 10]);
+        while answer.len() <= MAX_ANSWER {
+            let count = tls.read(&mut piece)?;
+            answer.extend(&piece[..count]);
+            match body(&answer, count == 0)? {
+                Some(body) => return Ok(body),
+                None if count == 0 => return Err("the answer is cut short".into()),
+                None => {}
+            }
+        }
+        Err("the answer is longer than 1 MiB".into())
+    }
+}
+
+/// `None` while more must come.
+fn body(answer: &[u8], has_ended: bool) -> Result<Option<Vec<u8>>, Box<dyn Error>> {
+    let mut headers = [httparse::EMPTY_HEADER; 100];
+    let mut head = httparse::Response::new(&mut headers);
+    let Complete(start) = head.parse(answer)? else { return Ok(None) };
+    if head.code != Some(200) {
+        return Err(format!("the answer has status {}", head.code.unwrap_or(0)).into());
+    }
+    let header = |name| head.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name));
+    let mut rest = &answer[start..];
+    if header("transfer-encoding").is_none() {
+        let Some(length) = header("content-length") else { return Ok(has_ended.then(|| rest.into())) };
+        return Ok(rest.get(..str::from_utf8(length.value)?.trim().parse::<usize>()?).map(Vec::from));
+    }
+    let mut body = Vec::new();
+    while let Complete((start, size)) = httparse::parse_chunk_size(rest).map_err(|_| "a chunk has no size")? {
+        if size == 0 {
+            return Ok(Some(body));
+        }
+        let Some((chunk, [_, _, after @ ..])) = rest[start..].split_at_checked(size.try_into()?) else { break };
+        body.extend(chunk);
+        rest = after;
+    }
+    Ok(None)
+}
+
+fn left(deadline: Instant) -> io::Result<Duration> {
+    Some(deadline.saturating_duration_since(Instant::now())).filter(|left| !left.is_zero()).ok_or_else(too_slow)
+}
+
+fn too_slow() -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {} s", PATIENCE.as_secs()))
+}
+
+/// OpenSSL would take `WouldBlock` as an invitation to try again.
+fn timed_out(error: io::Error) -> io::Error {
+    if error.kind() == io::ErrorKind::WouldBlock { too_slow() } else { error }
+}
+
+impl Read for Timed {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.0.set_read_timeout(Some(left(self.1)?))?;
+        self.0.read(bytes).map_err(timed_out)
+    }
+}
+
+impl Write for Timed {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.set_write_timeout(Some(left(self.1)?))?;
+        self.0.write(bytes).map_err(timed_out)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_body_is_given_only_once_it_is_whole() {
+        for rest in ["Content-Length: 5\r\n\r\nhello", "Transfer-Encoding: chunked\r\n\r\n2\r\nhe\r\n3\r\nllo\r\n0\r\n"]
+        {
+            let answer = format!("HTTP/1.1 200 OK\r\n{rest}").into_bytes();
+            assert_eq!(body(&answer, false).unwrap().unwrap(), b"hello");
+            assert!((0..answer.len()).all(|cut| body(&answer[..cut], true).unwrap().is_none()));
+        }
+        assert!(body(b"HTTP/1.1 302 Found\r\n\r\n", true).unwrap_err().to_string().contains("302"));
+    }
+}

@@ -1,0 +1,227 @@
+//! The `AUTH_SSL_*` knobs, and the OpenSSL contexts that they describe.
+
+pub(crate) mod known_hosts;
+pub(crate) mod names;
+pub(crate) mod trust;
+
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use eyrie_config::{BadKnob, Config};
+use known_hosts::KnownHosts;
+use openssl::asn1::Asn1Time;
+use openssl::pkey::{PKey, Private};
+use openssl::ssl::{SslContext, SslMethod, SslMode, SslOptions, SslSessionCacheMode, SslVerifyMode, SslVersion};
+use openssl::stack::Stack;
+use openssl::x509::store::X509Store;
+use openssl::x509::verify::X509VerifyFlags;
+use openssl::x509::{X509, X509StoreContext};
+use tracing::warn;
+use trust::Trust;
+
+use crate::shared::Shared;
+use crate::vault::vault;
+
+/// How soon renewed files are noticed without a reconfig.
+const KEEP_SECONDS: i64 = 300;
+const RETRY_SECONDS: i64 = 10;
+
+pub(crate) struct Tls {
+    pub(crate) server: Arc<Side>,
+    pub(crate) client: Arc<Side>,
+    pub(crate) requires_certificate: bool,
+    pub(crate) requires_mapping: bool,
+    pub(crate) checks_host: bool,
+    pub(crate) known_hosts: Arc<KnownHosts>,
+}
+
+/// The context of one end, built when it is first needed.
+pub(crate) struct Side {
+    knobs: Knobs,
+    /// Set by each reading of the config.
+    is_stale: AtomicBool,
+    loaded: tokio::sync::Mutex<Option<Loaded>>,
+}
+
+struct Loaded {
+    until: i64,
+    context: Result<SslContext, String>,
+}
+
+#[derive(Clone, PartialEq)]
+struct Knobs {
+    /// `SERVER` or `CLIENT`.
+    role: &'static str,
+    trust: Trust,
+    /// Certificate and key files, to choose from.
+    pairs: Vec<(PathBuf, PathBuf)>,
+    needs_pair: bool,
+    /// Whether the administrator named the files, so that their absence is news.
+    is_configured: bool,
+    allows_proxies: bool,
+    ciphers: Option<String>,
+}
+
+struct Credential {
+    certificate: X509,
+    chain: Vec<X509>,
+    key: PKey<Private>,
+}
+
+impl Tls {
+    pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
+        let requires_certificate = config.boolean("AUTH_SSL_REQUIRE_CLIENT_CERTIFICATE")?;
+        let mut server = Knobs::read(config, "SERVER", true)?;
+        server.allows_proxies = config.boolean("AUTH_SSL_ALLOW_CLIENT_PROXY")?;
+        let mut client = Knobs::read(config, "CLIENT", requires_certificate)?;
+        if config.boolean("AUTH_SSL_USE_CLIENT_PROXY_ENV_VAR")?
+            && let Some(proxy) = std::env::var_os("X509_USER_PROXY")
+        {
+            client.pairs = vec![(proxy.clone().into(), proxy.into())];
+        }
+        Ok(Self {
+            server: Side::shared(server)?,
+            client: Side::shared(client)?,
+            requires_certificate,
+            requires_mapping: config.boolean("AUTH_SSL_REQUIRE_CLIENT_MAPPING")?,
+            checks_host: !config.boolean("SSL_SKIP_HOST_CHECK")?,
+            known_hosts: Arc::new(KnownHosts::read(config)?),
+        })
+    }
+
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        let sides = [&self.server.knobs, &self.client.knobs].into_iter();
+        let files = sides.flat_map(|side| side.pairs.iter().flat_map(|(a, b)| [a, b]).chain(side.trust.paths()));
+        files.chain(self.known_hosts.paths())
+    }
+}
+
+impl Side {
+    fn shared(knobs: Knobs) -> Result<Arc<Self>, BadKnob> {
+        static SIDES: Shared<Knobs, Side> = Shared::new();
+        let new = |knobs: &Knobs| Ok(Self { knobs: knobs.clone(), is_stale: false.into(), loaded: None.into() });
+        SIDES.find_or(knobs, new).inspect(|side| side.is_stale.store(true, SeqCst))
+    }
+
+    pub(crate) async fn context(&self, now: i64) -> Result<SslContext, String> {
+        let mut loaded = self.loaded.lock().await;
+        if self.is_stale.swap(false, SeqCst) {
+            *loaded = None;
+        }
+        if let Some(loaded) = loaded.as_ref().filter(|loaded| now < loaded.until) {
+            return loaded.context.clone();
+        }
+        let knobs = self.knobs.clone();
+        let built = tokio::task::spawn_blocking(move || knobs.context(now).map_err(|why| why.to_string())).await;
+        let context = built.unwrap_or_else(|error| Err(error.to_string()));
+        let was_working = loaded.as_ref().is_none_or(|loaded| loaded.context.is_ok());
+        if let Some(why) = context.as_ref().err().filter(|_| self.knobs.is_configured && was_working) {
+            warn!("SSL cannot be used as a {}: {why}", self.knobs.role.to_lowercase());
+        }
+        let until = now + if context.is_ok() { KEEP_SECONDS } else { RETRY_SECONDS };
+        loaded.insert(Loaded { until, context }).context.clone()
+    }
+}
+
+impl Knobs {
+    fn read(config: &Config, role: &'static str, needs_pair: bool) -> Result<Self, BadKnob> {
+        let knob = |name| format!("AUTH_SSL_{role}_{name}");
+        let paths = |name| {
+            let list = config.get(&knob(name))?.unwrap_or_default();
+            let paths = list.split(',').map(str::trim).filter(|path| !path.is_empty());
+            Ok::<Vec<_>, BadKnob>(paths.map(PathBuf::from).collect())
+        };
+        Ok(Self {
+            role,
+            trust: Trust {
+                files: paths("CAFILE")?,
+                folders: config.get(&knob("CADIR"))?.iter().flat_map(std::env::split_paths).collect(),
+                system: config.boolean(&knob("USE_DEFAULT_CAS"))?,
+            },
+            pairs: paths("CERTFILE")?.into_iter().zip(paths("KEYFILE")?).collect(),
+            needs_pair,
+            is_configured: config.is_set(&knob("CERTFILE")),
+            allows_proxies: false,
+            ciphers: config.get("AUTH_SSL_CIPHERLIST")?,
+        })
+    }
+
+    fn context(&self, now: i64) -> Result<SslContext, Box<dyn Error>> {
+        let (credential, store) = (self.credential(now)?, self.trust.store()?);
+        let mut context = SslContext::builder(SslMethod::tls())?;
+        context.set_min_proto_version(Some(SslVersion::TLS1_2))?;
+        // TLS is dropped once it has named the peer, so nothing is ever resumed.
+        context.set_session_cache_mode(SslSessionCacheMode::OFF);
+        context.set_options(SslOptions::NO_TICKET | SslOptions::NO_RENEGOTIATION);
+        context.set_num_tickets(0)?;
+        // A post-quantum exchange would cost more and guard nothing: the session's key is agreed outside TLS.
+        context.set_groups_list("X25519:P-256:P-384:P-521")?;
+        context.set_mode(SslMode::NO_AUTO_CHAIN);
+        context.set_verify(SslVerifyMode::PEER);
+        if self.allows_proxies {
+            context.verify_param_mut().set_flags(X509VerifyFlags::ALLOW_PROXY_CERTS)?;
+        }
+        if let Some(ciphers) = &self.ciphers {
+            let set = !ciphers.contains('\0') && context.set_cipher_list(ciphers).is_ok();
+            set.then_some(()).ok_or("AUTH_SSL_CIPHERLIST names no cipher that OpenSSL has")?;
+        }
+        if let Some(credential) = credential {
+            context.set_certificate(&credential.certificate)?;
+            context.set_private_key(&credential.key)?;
+            credential.into_chain(&store)?.into_iter().try_for_each(|link| context.add_extra_chain_cert(link))?;
+        }
+        context.set_cert_store(store);
+        Ok(context.build())
+    }
+
+    /// The first pair that can be used.
+    fn credential(&self, now: i64) -> Result<Option<Credential>, String> {
+        let mut problems = Vec::new();
+        for (certificate, key) in &self.pairs {
+            match Credential::load(certificate, key, now) {
+                Ok(credential) => return Ok(Some(credential)),
+                Err(why) => problems.push(why),
+            }
+        }
+        problems.push(format!("check AUTH_SSL_{0}_CERTFILE and AUTH_SSL_{0}_KEYFILE", self.role));
+        let problem = format!("there is no usable certificate: {}", problems.join("; "));
+        if self.needs_pair {
+            return Err(problem);
+        }
+        if self.is_configured && !self.pairs.is_empty() {
+            warn!("calling servers anonymously, since {problem}");
+        }
+        Ok(None)
+    }
+}
+
+impl Credential {
+    fn load(certificate_file: &Path, key_file: &Path, now: i64) -> Result<Self, String> {
+        let problem = |path: &Path, what| format!("{}: {what}", path.display());
+        let mut chain = X509::stack_from_pem(&vault().read(certificate_file, false)?).unwrap_or_default().into_iter();
+        let certificate = chain.next().ok_or_else(|| problem(certificate_file, "it holds no PEM certificate"))?;
+        // Without a passphrase, OpenSSL would ask the terminal for one.
+        let key = PKey::private_key_from_pem_passphrase(&vault().read(key_file, false)?, b"")
+            .map_err(|_| problem(key_file, "it holds no PEM key, or one with a passphrase"))?;
+        if !certificate.public_key().is_ok_and(|public| public.public_eq(&key)) {
+            return Err(problem(key_file, "it is the key of another certificate"));
+        }
+        if Asn1Time::from_unix(now).is_ok_and(|now| certificate.not_after() < now) {
+            return Err(problem(certificate_file, "it has expired"));
+        }
+        Ok(Self { certificate, chain: chain.collect(), key })
+    }
+
+    /// The file's chain, or else the one that the trusted CAs give. OpenSSL would look for that at each handshake.
+    fn into_chain(self, store: &X509Store) -> Result<Vec<X509>, openssl::error::ErrorStack> {
+        if !self.chain.is_empty() {
+            return Ok(self.chain);
+        }
+        X509StoreContext::new()?.init(store, &self.certificate, &*Stack::new()?, |search| {
+            search.verify_cert()?;
+            Ok(search.chain().into_iter().flatten().skip(1).map(ToOwned::to_owned).collect())
+        })
+    }
+}

@@ -1,0 +1,120 @@
+//! Servers that are trusted by their own certificate: lines of `[!]host SSL base64`.
+
+use std::fs::{self, OpenOptions};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use eyrie_config::{BadKnob, Config};
+use nix::unistd::Uid;
+use parking_lot::Mutex;
+
+use crate::vault::vault;
+
+/// Stands for the certificate of a host that a CA vouches for.
+const BY_CA: &str = "@trusted";
+/// Anyone who may advertise can make a daemon dial new names.
+const MAX_FILE: u64 = 16 << 20;
+
+pub(crate) struct KnownHosts {
+    /// All are read, in order, and the first that can be is written.
+    files: Vec<PathBuf>,
+    trusts_first_use: bool,
+}
+
+struct Entry {
+    file: PathBuf,
+    is_trusted: bool,
+    certificate: String,
+}
+
+static EDITING: Mutex<()> = Mutex::new(());
+
+impl KnownHosts {
+    pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
+        let is_tool = config.subsystem() == "TOOL";
+        let home = std::env::home_dir().filter(|_| is_tool && !Uid::current().is_root());
+        let own = config.optional("SEC_KNOWN_HOSTS")?.or(home.map(|home| home.join(".condor/known_hosts")));
+        let file = own.or(config.optional("SEC_SYSTEM_KNOWN_HOSTS")?);
+        // A daemon that has given up root cannot write the system's file.
+        let spool = config.optional::<PathBuf>("SPOOL")?.filter(|_| !is_tool).map(|spool| spool.join("known_hosts"));
+        let files = file.into_iter().chain(spool).collect();
+        Ok(Self { files, trusts_first_use: config.boolean("BOOTSTRAP_SSL_SERVER_TRUST")? })
+    }
+
+    pub(crate) fn paths(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// Decides on a server. `unvouched` is the top of its chain, in DER, if no trusted CA signed that. It blocks.
+    pub(crate) fn check(&self, host: &str, unvouched: Option<&[u8]>) -> Result<(), String> {
+        if unvouched.is_none() && !self.trusts_first_use {
+            return Ok(());
+        }
+        let _alone = EDITING.lock();
+        let known = self.find(host)?;
+        let Some(seen) = unvouched.map(|der| BASE64_STANDARD.encode(der)) else {
+            // Or else an impostor's certificate would later count as this host's first.
+            return if known.is_none() { self.add("", host, BY_CA).map(drop) } else { Ok(()) };
+        };
+        let unvouched = |file: &Path| {
+            format!(
+                "no trusted CA signed the certificate of {host}; set AUTH_SSL_CLIENT_CAFILE, or check the line \
+                 for it in {} and remove the !",
+                file.display()
+            )
+        };
+        match known {
+            Some(entry) if entry.certificate != seen => Err(format!(
+                "the certificate of {host} is not the one in {}; if it was replaced on purpose, delete that line",
+                entry.file.display()
+            )),
+            Some(entry) if entry.is_trusted => Ok(()),
+            Some(entry) => Err(unvouched(&entry.file)),
+            None if self.trusts_first_use => self.add("", host, &seen).map(drop),
+            None => Err(match self.add("!", host, &seen) {
+                Ok(file) => unvouched(file),
+                Err(_) => format!("no trusted CA signed the certificate of {host}; set AUTH_SSL_CLIENT_CAFILE"),
+            }),
+        }
+    }
+
+    fn find(&self, host: &str) -> Result<Option<Entry>, String> {
+        for file in &self.files {
+            let bytes = match vault().read(file, false) {
+                Ok(bytes) => bytes,
+                Err(why) if file.exists() => return Err(why),
+                Err(_) => continue,
+            };
+            for line in String::from_utf8_lossy(&bytes).lines() {
+                if let [name, method, certificate, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
+                    && name.trim_start_matches('!').eq_ignore_ascii_case(host)
+                {
+                    let is_trusted = !name.starts_with('!') && method == "SSL";
+                    return Ok(Some(Entry { file: file.clone(), is_trusted, certificate: certificate.into() }));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn add(&self, mark: &str, host: &str, certificate: &str) -> Result<&Path, String> {
+        // The name comes from an address that a peer advertised, and must not be able to forge a line.
+        if host.is_empty() || !host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_:".contains(&byte)) {
+            return Err(format!("{host:?} is not a host name"));
+        }
+        let append = |file: &Path| {
+            let _ = file.parent().map(fs::create_dir_all);
+            if file.metadata().is_ok_and(|file| !file.is_file() || file.len() > MAX_FILE) {
+                return false;
+            }
+            let lacks_newline = fs::read(file).is_ok_and(|text| text.last().is_some_and(|end| *end != b'\n'));
+            let line = format!("{}{mark}{host} SSL {certificate}\n", if lacks_newline { "\n" } else { "" });
+            let opened = OpenOptions::new().append(true).create(true).mode(0o644).open(file);
+            opened.and_then(|mut file| file.write_all(line.as_bytes())).is_ok()
+        };
+        let written = self.files.iter().map(PathBuf::as_path).find(|file| append(file));
+        written.ok_or_else(|| format!("cannot remember {host}: none of {:?} can be written to", self.files))
+    }
+}

@@ -1,0 +1,67 @@
+//! The certificate authorities that one end believes.
+
+use std::path::PathBuf;
+
+use openssl::error::ErrorStack;
+use openssl::x509::X509;
+use openssl::x509::store::{X509Store, X509StoreBuilder};
+use tracing::warn;
+
+use crate::vault::{OwnFiles, Vault, vault};
+
+/// OpenSSL is built into Eyrie, so it does not know where this distribution keeps its bundle.
+const BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Trust {
+    /// The last that can be read counts, as in stock.
+    pub(crate) files: Vec<PathBuf>,
+    pub(crate) folders: Vec<PathBuf>,
+    pub(crate) system: bool,
+}
+
+impl Trust {
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.files.iter().chain(&self.folders)
+    }
+
+    /// Reads them all now, so that no handshake waits for a disk.
+    pub(crate) fn store(&self) -> Result<X509Store, ErrorStack> {
+        let file = self.files.iter().rev().find_map(|path| vault().read(path, false).ok());
+        let mut trusted = file.map(certificates).unwrap_or_default();
+        if let Some(path) = self.files.last().filter(|_| trusted.is_empty()) {
+            warn!("no CA can be read from {}; certificates that depend on it are refused", path.display());
+        }
+        trusted.extend(hashed(vault(), &self.folders));
+        if self.system {
+            let bundle = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
+            let bundle = bundle.or_else(|| BUNDLES.map(PathBuf::from).into_iter().find(|path| path.exists()));
+            trusted.extend(bundle.and_then(|path| OwnFiles.read(&path, false).ok()).into_iter().flat_map(certificates));
+            let folders: Vec<_> = std::env::var_os("SSL_CERT_DIR").iter().flat_map(std::env::split_paths).collect();
+            trusted.extend(hashed(&OwnFiles, &folders));
+        }
+        let mut store = X509StoreBuilder::new()?;
+        trusted.into_iter().try_for_each(|certificate| store.add_cert(certificate))?;
+        Ok(store.build())
+    }
+}
+
+/// Only files named as by `openssl rehash` count: a CA is switched off by removing its link.
+fn hashed(files: &dyn Vault, folders: &[PathBuf]) -> Vec<X509> {
+    let is_hash = |name: &String| {
+        name.split_once('.').is_some_and(|(hash, count)| {
+            hash.len() == 8 && u32::from_str_radix(hash, 16).is_ok() && count.parse::<u8>().is_ok()
+        })
+    };
+    let paths = folders.iter().flat_map(|at| files.list(at).into_iter().filter(is_hash).map(|name| at.join(name)));
+    paths.filter_map(|path| files.read(&path, false).ok()).flat_map(certificates).collect()
+}
+
+fn certificates(pem: Vec<u8>) -> Vec<X509> {
+    X509::stack_from_pem(&pem).unwrap_or_default()
+}
