@@ -1,0 +1,6 @@
+//! A broker on loopback, among bare targets and requesters and among whole daemons.
+
+mod daemons;
+mod ids;
+mod requests;
+mod rig;
