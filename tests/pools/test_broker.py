@@ -154,6 +154,17 @@ def test_a_hidden_negotiator_reaches_a_hidden_schedd_through_the_relay(pool, bro
     run_a_job(hidden(pool.schedd), pool.worker())
 
 
+def test_a_tool_that_cannot_be_called_back_falls_back_on_the_relay(pool):
+    cm, desk = pool.collector(), pool.desk()
+    until(desk.names, set())
+    inner = hidden(pool.collector, f"CONDOR_HOST = inner.pool.example\nCCB_ADDRESS = {cm.address}", name="inner")
+    address = brokered_address(inner, "-collector")
+    assert inner.fqdn in desk.run(pool.dir / "eyrie", "status", "--pool", address)
+    desk.refuse_inbound()
+    assert inner.fqdn in desk.run(pool.dir / "eyrie", "status", "--pool", address)
+    assert statistic(cm, "CCBStreamingSessions") > 0
+
+
 def test_a_host_that_is_only_a_broker_carries_no_ads(pool):
     cm, broker = pool.cm("ENABLE_CCB_SERVER = false"), pool.collector("CONDOR_HOST = broker.pool.example", name="broker")
     until(broker.names, set())

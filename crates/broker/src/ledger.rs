@@ -16,7 +16,7 @@ use crate::Broker;
 use crate::file::{self, Entry};
 
 const MAX_RECORDS: usize = 1_000_000;
-const RETRY: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(60);
 
 /// Brokers that are configured with one file share its ledger, so that neither overwrites the other.
 static OPEN: Mutex<Vec<Weak<Ledger>>> = Mutex::new(Vec::new());
