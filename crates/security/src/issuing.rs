@@ -39,7 +39,7 @@ struct Wish {
 
 /// The peer is told these.
 #[derive(Debug, PartialEq, thiserror::Error)]
-enum Refusal {
+pub(crate) enum Refusal {
     #[error("{0} is off on this daemon")]
     Disabled(&'static str),
     #[error("the request lacks a usable {0}")]
@@ -116,7 +116,7 @@ impl Security {
         Ok(vec![last.set("Owner", 0).build()])
     }
 
-    async fn token_answers(&self, command: Command, asked: &Ad, peer: &Peer) -> Result<Vec<Ad>, Refusal> {
+    pub(crate) async fn token_answers(&self, command: Command, asked: &Ad, peer: &Peer) -> Result<Vec<Ad>, Refusal> {
         let (settings, now) = (self.settings(), (self.clock)());
         // Anyone may ask, but only over a connection that is as strong as DAEMON's policy demands.
         if command != Command::DC_AUTO_APPROVE_TOKEN_REQUEST && settings.suffices(peer, Level::Daemon).is_err() {

@@ -9,7 +9,7 @@ use pcre2::bytes::{Regex, RegexBuilder};
 
 use crate::method::Method;
 use crate::shared::Shared;
-use crate::vault::vault;
+use crate::vault::{read_public, vault};
 
 const KNOB: &str = "CERTIFICATE_MAPFILE";
 
@@ -108,7 +108,7 @@ impl Map {
 
 impl Text {
     fn add_file(&mut self, path: &Path, may_include: bool) -> Result<(), String> {
-        let text = String::from_utf8(vault().read(path, false)?);
+        let text = String::from_utf8(read_public(path)?);
         let text = text.map_err(|_| format!("{}: it is not UTF-8 text", path.display()))?;
         let text = text.trim_start_matches('\u{feff}');
         if !may_include || !text.contains("@include") {

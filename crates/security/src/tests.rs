@@ -1,5 +1,8 @@
 //! A client and a server, each with its own config, over an in-memory connection.
 
+mod certificates;
+mod requests;
+
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -59,7 +62,8 @@ impl Host {
         let base = format!(
             "SEC_PASSWORD_DIRECTORY = {folder}/keys\nSEC_TOKEN_DIRECTORY = {folder}/tokens\nFS_LOCAL_DIR = {folder}"
         );
-        let text = format!("{base}\nUID_DOMAIN = test\nALLOW_READ = *\nALLOW_WRITE = *\n{config}");
+        let text =
+            format!("{base}\nLOCAL_DIR = {folder}\nUID_DOMAIN = test\nALLOW_READ = *\nALLOW_WRITE = *\n{config}");
         Settings::read(&Config::load(&Source::text(&text), "COLLECTOR", None).unwrap()).unwrap()
     }
 
@@ -82,7 +86,7 @@ fn run<T>(work: impl Future<Output = T>) -> T {
 
 /// The client as the server sees it, once a payload has got through; or what each of the two has to say.
 fn call(client: &Host, server: &Host, command: Command, claim: Option<&ClaimId>) -> Result<Peer, String> {
-    let ((near, far), address) = (tokio::io::duplex(1 << 16), Address::of(socket(), &[]));
+    let ((near, far), address) = (tokio::io::duplex(1 << 16), Address::of(socket(), &[]).with("alias", "cm.test"));
     let calling = async {
         let mut stream = Stream::new(near, Duration::from_secs(60));
         client
@@ -224,7 +228,7 @@ fn a_capability_opens_a_session_only_with_its_secret() {
 #[test]
 fn a_datagram_needs_its_sessions_key() {
     let server = Host::new(BY_TOKEN);
-    let (client, address) = (server.trusted(BY_TOKEN), Address::of(socket(), &[]));
+    let (client, address) = (server.trusted(BY_TOKEN), Address::of(socket(), &[]).with("alias", "cm.test"));
     call(&client, &server, WRITE, None).unwrap();
     let accept = |packet: &[u8]| {
         let datagram = Reassembler::default().take(packet, socket(), std::time::Instant::now()).unwrap().unwrap();

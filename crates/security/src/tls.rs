@@ -94,7 +94,7 @@ impl Tls {
     pub(crate) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
         let sides = [&self.server.knobs, &self.client.knobs].into_iter();
         let files = sides.flat_map(|side| side.pairs.iter().flat_map(|(a, b)| [a, b]).chain(side.trust.paths()));
-        files.chain(self.known_hosts.paths())
+        files.chain(self.known_hosts.vault_path())
     }
 }
 

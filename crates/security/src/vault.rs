@@ -32,6 +32,11 @@ pub(crate) fn vault() -> &'static dyn Vault {
     VAULT.get().map_or(&OwnFiles, Box::as_ref)
 }
 
+/// For files that are seldom closed to this process, and may be large.
+pub(crate) fn read_public(path: &Path) -> Result<Vec<u8>, String> {
+    OwnFiles.read(path, false).or_else(|_| vault().read(path, false))
+}
+
 impl Vault for OwnFiles {
     fn read(&self, path: &Path, is_secret: bool) -> Result<Vec<u8>, String> {
         let problem = |what: &dyn std::fmt::Display| format!("{}: {what}", path.display());

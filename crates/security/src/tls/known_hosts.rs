@@ -10,7 +10,7 @@ use eyrie_config::{BadKnob, Config};
 use nix::unistd::Uid;
 use parking_lot::Mutex;
 
-use crate::vault::vault;
+use crate::vault::read_public;
 
 /// Stands for the certificate of a host that a CA vouches for.
 const BY_CA: &str = "@trusted";
@@ -18,8 +18,9 @@ const BY_CA: &str = "@trusted";
 const MAX_FILE: u64 = 16 << 20;
 
 pub(crate) struct KnownHosts {
-    /// All are read, in order, and the first that can be is written.
-    files: Vec<PathBuf>,
+    file: Option<PathBuf>,
+    /// Read second, and written by a daemon that has given up root and so cannot write the first.
+    in_spool: Option<PathBuf>,
     trusts_first_use: bool,
 }
 
@@ -37,14 +38,14 @@ impl KnownHosts {
         let home = std::env::home_dir().filter(|_| is_tool && !Uid::current().is_root());
         let own = config.optional("SEC_KNOWN_HOSTS")?.or(home.map(|home| home.join(".condor/known_hosts")));
         let file = own.or(config.optional("SEC_SYSTEM_KNOWN_HOSTS")?);
-        // A daemon that has given up root cannot write the system's file.
-        let spool = config.optional::<PathBuf>("SPOOL")?.filter(|_| !is_tool).map(|spool| spool.join("known_hosts"));
-        let files = file.into_iter().chain(spool).collect();
-        Ok(Self { files, trusts_first_use: config.boolean("BOOTSTRAP_SSL_SERVER_TRUST")? })
+        let spool = config.optional::<PathBuf>("SPOOL")?.filter(|_| !is_tool);
+        let in_spool = spool.map(|spool| spool.join("known_hosts"));
+        Ok(Self { file, in_spool, trusts_first_use: config.boolean("BOOTSTRAP_SSL_SERVER_TRUST")? })
     }
 
-    pub(crate) fn paths(&self) -> &[PathBuf] {
-        &self.files
+    /// Not the one in the spool: whoever can write there could link it to any of root's files.
+    pub(crate) fn vault_path(&self) -> Option<&PathBuf> {
+        self.file.as_ref()
     }
 
     /// Decides on a server. `unvouched` is the top of its chain, in DER, if no trusted CA signed that. It blocks.
@@ -81,18 +82,14 @@ impl KnownHosts {
     }
 
     fn find(&self, host: &str) -> Result<Option<Entry>, String> {
-        for file in &self.files {
-            let bytes = match vault().read(file, false) {
-                Ok(bytes) => bytes,
-                Err(why) if file.exists() => return Err(why),
-                Err(_) => continue,
-            };
+        for file in self.files().filter(|file| file.try_exists().unwrap_or(true)) {
+            let bytes = read_public(file)?;
             for line in String::from_utf8_lossy(&bytes).lines() {
                 if let [name, method, certificate, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
                     && name.trim_start_matches('!').eq_ignore_ascii_case(host)
                 {
                     let is_trusted = !name.starts_with('!') && method == "SSL";
-                    return Ok(Some(Entry { file: file.clone(), is_trusted, certificate: certificate.into() }));
+                    return Ok(Some(Entry { file: file.into(), is_trusted, certificate: certificate.into() }));
                 }
             }
         }
@@ -114,7 +111,11 @@ impl KnownHosts {
             let opened = OpenOptions::new().append(true).create(true).mode(0o644).open(file);
             opened.and_then(|mut file| file.write_all(line.as_bytes())).is_ok()
         };
-        let written = self.files.iter().map(PathBuf::as_path).find(|file| append(file));
-        written.ok_or_else(|| format!("cannot remember {host}: none of {:?} can be written to", self.files))
+        let written = self.files().find(|file| append(file));
+        written.ok_or_else(|| format!("cannot remember {host}; set SEC_KNOWN_HOSTS to a file that this user may write"))
+    }
+
+    fn files(&self) -> impl Iterator<Item = &Path> {
+        self.file.iter().chain(&self.in_spool).map(PathBuf::as_path)
     }
 }

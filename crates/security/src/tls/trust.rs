@@ -7,7 +7,7 @@ use openssl::x509::X509;
 use openssl::x509::store::{X509Store, X509StoreBuilder};
 use tracing::warn;
 
-use crate::vault::{OwnFiles, Vault, vault};
+use crate::vault::{OwnFiles, Vault, read_public, vault};
 
 /// OpenSSL is built into Eyrie, so it does not know where this distribution keeps its bundle.
 const BUNDLES: [&str; 4] = [
@@ -32,7 +32,7 @@ impl Trust {
 
     /// Reads them all now, so that no handshake waits for a disk.
     pub(crate) fn store(&self) -> Result<X509Store, ErrorStack> {
-        let file = self.files.iter().rev().find_map(|path| vault().read(path, false).ok());
+        let file = self.files.iter().rev().find_map(|path| read_public(path).ok());
         let mut trusted = file.map(certificates).unwrap_or_default();
         if let Some(path) = self.files.last().filter(|_| trusted.is_empty()) {
             warn!("no CA can be read from {}; certificates that depend on it are refused", path.display());
