@@ -75,6 +75,19 @@ def test_a_self_made_certificate_is_trusted_at_first_use_and_then_held_to(pool, 
     assert not status(ours, AUTH_SSL_CLIENT_CAFILE=cm.dir / "trust_domain_ca.pem")
 
 
+@pytest.mark.parametrize("setting", ["MaxProtocol = TLSv1.2", "Groups = P-384:X25519", "Groups = P-521"])
+def test_ssl_works_both_ways_with_an_openssl_that_prefers_something_else(pool, setting):
+    config = pool.dir / "openssl.cnf"
+    config.write_text(f"openssl_conf = a\n[a]\nssl_conf = b\n[b]\nsystem_default = c\n[c]\n{setting}\n")
+    ssl_pool(pool, worker1="ca")
+    stock = pool.host("worker1", "stock", "MASTER COLLECTOR", "CONDOR_HOST = worker1.pool.example", security=SSL, start=False)
+    stock.env["OPENSSL_CONF"] = str(config)
+    stock.start()
+    assert ping(stock, "READ")["Remote Mapping"] == "worker1@hosts.example"
+    del stock.env["OPENSSL_CONF"]
+    until(lambda: status(stock), "")
+
+
 def test_a_server_offers_ssl_only_once_it_has_a_certificate_and_takes_up_a_renewed_one(pool):
     for ca in ("ca", "other-ca"):
         certificate(pool.dir, ca)
@@ -129,6 +142,7 @@ def test_a_folder_of_cas_counts_only_those_that_are_hashed(pool):
 @pytest.mark.parametrize("method", ["ANONYMOUS", "CLAIMTOBE"])
 def test_a_method_that_proves_nothing_gives_stocks_name_and_only_where_it_is_listed(pool, method):
     config = f"SEC_READ_AUTHENTICATION = REQUIRED\nSEC_READ_AUTHENTICATION_METHODS = {method}\nALLOW_WRITE = *"
+    config += "\nSEC_CLAIMTOBE_INCLUDE_DOMAIN = true"  # not the default in 23.9
     hosts = [pool.host(name, kind, "MASTER COLLECTOR", f"CONDOR_HOST = {name}.pool.example\n{config}")
              for name, kind in (("cm", "cm"), ("judge", "stock"))]
     desk = pool.desk(f"SEC_CLIENT_AUTHENTICATION_METHODS = {method}\nSEC_CLAIMTOBE_USER = carol")

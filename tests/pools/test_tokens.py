@@ -1,7 +1,6 @@
 """Asking for tokens and approving them, with stock tools and `eyrie token`; and how long sessions last."""
 
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -77,8 +76,10 @@ def test_a_worker_asks_by_itself_and_joins_once_a_rule_covers_it(pool):
     cm.run(*rule, f"{worker.ip}/32")
     until(cm.names, worker.slots)
     assert cm.ads()[0]["AuthenticatedIdentity"].startswith("condor@")
-    token = desk.run("condor_token_request", "-identity", "condor@pool.example", "-authz", "ADVERTISE_SCHEDD")
-    assert re.search(r"^eyJ[\w-]+\.[\w-]+\.[\w-]+$", token, re.M)
+    late = pool.worker(name="late", security=NEW_POOL, password=None, start=False)
+    cm.run(*rule, f"{late.ip}/32")
+    late.start()
+    until(cm.names, worker.slots | late.slots)
 
 
 def test_a_fetched_token_can_do_no_more_than_the_login_that_fetched_it(pool):

@@ -86,7 +86,7 @@ impl Attempt<'_> {
             if tls.requires_mapping {
                 return Err(problem);
             }
-            tracing::debug!("{problem}");
+            tracing::info!("{problem}, so the client counts as ssl@unmapped");
         }
         Ok(identity)
     }
