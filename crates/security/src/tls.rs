@@ -154,11 +154,12 @@ impl Knobs {
         context.set_min_proto_version(Some(SslVersion::TLS1_2))?;
         // TLS is dropped once it has named the peer, so nothing is ever resumed.
         context.set_session_cache_mode(SslSessionCacheMode::OFF);
-        context.set_options(SslOptions::NO_TICKET | SslOptions::NO_RENEGOTIATION | SslOptions::CIPHER_SERVER_PREFERENCE);
+        context.set_options(SslOptions::NO_TICKET | SslOptions::NO_RENEGOTIATION);
         context.set_num_tickets(0)?;
         // Cheapest first: the session's key is agreed outside TLS. Each group after the slash costs more than the
         // rest of a handshake, so a client that has guessed one is asked to try again if it can.
         context.set_groups_list("X25519:P-256:X25519MLKEM768/P-384:P-521")?;
+        context.set_options(SslOptions::CIPHER_SERVER_PREFERENCE);
         context.set_mode(SslMode::NO_AUTO_CHAIN);
         context.set_verify(SslVerifyMode::PEER);
         if self.allows_proxies {
