@@ -171,6 +171,17 @@ fn a_restart_closes_update_connections_so_that_no_update_is_lost() {
 }
 
 #[test]
+fn the_negotiator_does_not_work_from_the_ads_of_a_collector_that_is_off() {
+    let mut pool = Pool::up("NEGOTIATOR_INTERVAL = 1\nNEGOTIATOR_MIN_INTERVAL = 1");
+    pool.runtime.block_on(async {
+        let master = pool.address.clone().with("sock", "master");
+        let mut order = pool.client.dial(&master, Wire::DAEMON_OFF, None).await.unwrap();
+        order.send(order.message().string("collector")).await.unwrap();
+    });
+    assert!(pool.logged("negotiation cycle").contains("skipping"));
+}
+
+#[test]
 fn a_stranger_cannot_stay_connected_by_sending_a_submitter_ad() {
     let mut pool = Pool::up("SEC_CLIENT_NEGOTIATION = NEVER");
     pool.runtime.block_on(async {
