@@ -46,7 +46,6 @@ pub(super) struct Member {
     pub(super) role: Role,
 }
 
-#[expect(clippy::large_enum_variant, reason = "there is one for each daemon, and only until it starts")]
 pub(super) enum Role {
     Master(master::Settings),
     Collector(eyrie_collector::Settings, eyrie_broker::Settings),
