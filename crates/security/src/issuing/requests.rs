@@ -130,7 +130,8 @@ impl Desk<'_> {
     pub(super) fn list(&self, asked: &Ad) -> impl Iterator<Item = Ad> {
         let only = field(asked, "RequestId").ok();
         let shown = self.table.waiting.iter().filter(move |(id, request)| {
-            let may_see = self.is_administrator || request.wish.user == self.peer.user();
+            // Whoever sees a request can collect its token, so only those who could approve it do.
+            let may_see = self.is_administrator || request.wish.is_within(&self.peer.identity, self.now);
             may_see && request.token.is_none() && only.as_ref().is_none_or(|only| only == *id)
         });
         shown.map(|(id, request)| {

@@ -77,7 +77,10 @@ fn a_token_cannot_be_used_to_get_a_stronger_or_longer_one() {
         (lasting("WRITE", 100), false),
         (lasting("", 100), false),
     ] {
-        assert_eq!(server.approve(&reader, &server.request(&reader, &wish).unwrap()).is_ok(), is_granted);
+        let id = server.request(&reader, &wish).unwrap();
+        let listed = server.ask(&reader, Command::DC_LIST_TOKEN_REQUEST, &ticket(&id, ""), "ClientId");
+        assert_eq!(listed.unwrap() == "client", is_granted);
+        assert_eq!(server.approve(&reader, &id).is_ok(), is_granted);
     }
     let fetch = |wish| server.ask(&reader, Command::DC_GET_SESSION_TOKEN, &wish, "Token");
     let claims = Claims::describe(&fetch(wish("admin@test", "")).unwrap()).unwrap().build();
