@@ -22,6 +22,7 @@ pub(crate) struct Keyring {
     excluded: Option<Regex>,
     /// Read again in each second that they are needed, so that a new or deleted key needs no reconfig.
     loaded: Mutex<Option<(i64, Arc<Keys>)>>,
+    reading: tokio::sync::Mutex<()>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -55,7 +56,7 @@ impl Keyring {
         };
         let keyring = KEYRINGS.find_or((places, config.get(EXCLUDE)?), |(places, excluded)| {
             let excluded = excluded.as_deref().map(Regex::new).transpose().map_err(|why| config.bad(EXCLUDE, why))?;
-            Ok(Self { places: places.clone(), excluded, loaded: Mutex::default() })
+            Ok(Self { places: places.clone(), excluded, loaded: Mutex::default(), reading: ().into() })
         })?;
         *keyring.loaded.lock() = None;
         Ok(keyring)
@@ -67,11 +68,25 @@ impl Keyring {
     }
 
     pub(crate) fn keys(&self, now: i64) -> Arc<Keys> {
-        let mut loaded = self.loaded.lock();
-        match &*loaded {
-            Some((when, keys)) if *when == now => keys.clone(),
-            _ => loaded.insert((now, Arc::new(self.load()))).1.clone(),
+        self.cached(now).unwrap_or_else(|| {
+            let keys = Arc::new(self.load());
+            *self.loaded.lock() = Some((now, keys.clone()));
+            keys
+        })
+    }
+
+    /// Reads off the I/O threads, so that a slow disk holds up only those who need the keys.
+    pub(crate) async fn fresh_keys(self: &Arc<Self>, now: i64) -> Arc<Keys> {
+        if let Some(keys) = self.cached(now) {
+            return keys;
         }
+        let (_turn, keyring) = (self.reading.lock().await, self.clone());
+        tokio::task::spawn_blocking(move || keyring.keys(now)).await.unwrap_or_else(|_| self.keys(now))
+    }
+
+    /// A handshake keeps the time at which it began, so later keys serve it too, unless the clock was set back.
+    fn cached(&self, now: i64) -> Option<Arc<Keys>> {
+        self.loaded.lock().clone().filter(|(when, _)| (now..now + 60).contains(when)).map(|(_, keys)| keys)
     }
 
     /// The lines of the token files, in order.

@@ -151,7 +151,7 @@ impl Security {
         let terms = settings.terms(request, command, levels[0], now).await?;
         let mut decision = Ad::builder();
         terms.write(&mut decision);
-        let key_names = settings.keyring.keys(now).names().collect::<Vec<_>>().join(",");
+        let key_names = settings.keyring.fresh_keys(now).await.names().collect::<Vec<_>>().join(",");
         decision.set("Enact", "YES").set("NegotiatedSession", true);
         decision.set("RemoteVersion", handshake_version(&settings.subsystem));
         decision.set("TrustDomain", settings.tokens.issuer()).set("IssuerKeys", key_names);

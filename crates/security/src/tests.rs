@@ -171,6 +171,15 @@ fn a_map_file_renames_local_users() {
 }
 
 #[test]
+fn a_slow_handshake_does_not_make_the_keys_be_read_again() {
+    let server = Host::new("");
+    let keyring = &server.security.settings().keyring;
+    let keys = run(keyring.fresh_keys(NOW));
+    assert!(Arc::ptr_eq(&keys, &keyring.keys(NOW - 5)) && Arc::ptr_eq(&keys, &keyring.keys(NOW)));
+    assert!(!Arc::ptr_eq(&keys, &keyring.keys(NOW + 1)));
+}
+
+#[test]
 fn each_fault_of_a_token_has_its_own_message_at_the_server() {
     let server = Host::new("TRUST_DOMAIN = new, old\nSEC_TOKEN_MAX_AGE = 100");
     let settings = server.security.settings();
