@@ -229,3 +229,28 @@ def test_a_big_tree_is_one_process_and_a_hidden_worker_under_it_runs_a_job(pool,
     assert pool.schedd().submit(script="true").finish() == [0]
     assert [line for line in processes(cm) if "condor_" in line] == []
     assert f"C{count - 1} is at" in (cm.dir / f"log/Old{count - 1}Log").read_text()
+
+
+def test_it_exits_when_its_keeper_dies_but_not_when_that_is_asked_to_stop(pool):
+    cm, desk = with_schedd(pool), pool.desk()
+    keeper = pid_of(cm, "eyrie keeper")
+    os.kill(keeper, signal.SIGTERM)
+    stays(lambda: desk.names("-schedd"), {cm.fqdn}, seconds=2)
+    os.kill(keeper, signal.SIGKILL)
+    assert cm.process.wait(30) == 1
+    cm.crash()
+    assert "its keeper process has ended" in cm.log()
+
+
+def test_a_collector_that_cannot_start_does_not_keep_a_reconfig_from_stock_daemons(pool):
+    cm = with_schedd(pool, "SCHEDD_ARGS = -p 9777")
+    cm.configure("""
+        DAEMON_LIST = $(DAEMON_LIST) COLLECTOR2
+        COLLECTOR2 = $(COLLECTOR)
+        COLLECTOR2_ARGS = -local-name COLLECTOR2 -p 9777
+        Colour = 7
+        SCHEDD_ATTRS = Colour
+    """)
+    cm.run("condor_reconfig")
+    until(lambda: cm.names("-schedd", "-constraint", "Colour == 7"))
+    assert "in use" in cm.log()

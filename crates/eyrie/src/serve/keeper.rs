@@ -8,7 +8,7 @@ mod service;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::process::{ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::Arc;
 
 use eyrie_security::Vault;
@@ -49,7 +49,6 @@ pub(super) struct Keeper(Arc<Mutex<Pipes>>);
 struct Pipes {
     requests: ChildStdin,
     answers: BufReader<ChildStdout>,
-    _process: Child,
 }
 
 impl Keeper {
@@ -61,8 +60,15 @@ impl Keeper {
         // In a group of its own, so that Ctrl-C leaves the order of stopping to the master.
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).spawn()?;
         let (requests, answers) = process.stdin.take().zip(process.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-        let keeper =
-            Self(Arc::new(Mutex::new(Pipes { requests, answers: BufReader::new(answers), _process: process })));
+        let keeper = Self(Arc::new(Mutex::new(Pipes { requests, answers: BufReader::new(answers) })));
+        let users = Arc::downgrade(&keeper.0);
+        // Without it nobody can authenticate, and only a fresh start brings root back.
+        std::thread::Builder::new().name("keeper".into()).spawn(move || {
+            if let Some(status) = process.wait().ok().filter(|_| users.strong_count() > 0) {
+                tracing::error!("Eyrie stops, since its keeper process has ended ({status}); start Eyrie again");
+                std::process::exit(1);
+            }
+        })?;
         keeper.ask::<()>(&Request::Permit(permitted)).map_err(io::Error::other)?;
         Ok(keeper)
     }

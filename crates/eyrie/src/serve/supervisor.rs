@@ -188,7 +188,6 @@ impl Supervisor {
             outcome = outcome.and(self.cast.apply(member).await);
         }
         self.introduce();
-        outcome?;
         for settings in plan.stock {
             let name = settings.name.clone();
             match self.stock.get(&name) {
@@ -201,7 +200,7 @@ impl Supervisor {
             }
             self.stock.get(&name).filter(|_| !self.held.contains(&name)).inspect(|stock| stock.turn_on());
         }
-        Ok(())
+        outcome
     }
 
     fn household(&mut self) -> anyhow::Result<Arc<Household>> {

@@ -13,6 +13,7 @@ use eyrie_security::{OwnFiles, Vault};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, User};
 use serde_json::{Value, json};
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::Request;
 use crate::serve::entry::{COLLECTOR, Entry, MASTER, NEGOTIATOR};
@@ -28,6 +29,7 @@ struct Service {
 }
 
 pub(crate) fn run() -> anyhow::Result<ExitCode> {
+    outlive_signals()?;
     let mut service = Service::default();
     for line in io::stdin().lock().lines().map_while(Result::ok) {
         let answer = serde_json::from_str(&line).map_err(Into::into).and_then(|request| service.answer(request));
@@ -141,4 +143,13 @@ fn start(name: &str, inherit: String, family: Option<String>, cookie: String) ->
 
 fn pid(child: &Child) -> Pid {
     Pid::from_raw(child.id() as i32)
+}
+
+/// A service manager signals every process, and the master needs this one to stop in good order.
+/// The signals are caught and not ignored, since stock daemons would inherit that.
+fn outlive_signals() -> std::io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let _inside = runtime.enter();
+    let kinds = [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup(), SignalKind::quit()];
+    kinds.into_iter().try_for_each(|kind| signal(kind).map(drop))
 }
