@@ -8,7 +8,6 @@ use eyrie_wire::{Stream, WireError};
 use openssl::ssl::{self, ErrorCode, Ssl, SslRef, SslStream};
 use openssl::x509::X509VerifyResult;
 use tokio::sync::Semaphore;
-use tokio::task::spawn_blocking;
 
 const READY: i64 = 0;
 const WANTS_MORE: i64 = 2;
@@ -18,10 +17,7 @@ const BROKEN: i64 = -1;
 const MAX_TURNS: usize = 8;
 const MAX_FRAME: usize = 256 << 10;
 
-/// A usual chain is read in a millisecond, which is not worth a change of threads. A longer one may take many.
-const SHORT_TURN: usize = 8 << 10;
-
-/// Signing takes a millisecond, so a storm of handshakes must leave the others a core.
+/// Signing takes a millisecond, so it runs off the I/O threads and leaves them a core.
 static SIGNERS: LazyLock<Semaphore> =
     LazyLock::new(|| Semaphore::new(std::thread::available_parallelism().map_or(1, |cores| cores.get().max(2) - 1)));
 
@@ -96,13 +92,9 @@ impl<'a> Tunnel<'a> {
     async fn shake(mut self, mut theirs: i64) -> Result<Self, Failure> {
         for _ in 0..MAX_TURNS {
             let (turn, mut tls) = (SIGNERS.acquire().await, self.tls);
-            let is_short = tls.get_ref().received.len() <= SHORT_TURN;
-            let stepping = move || (tls.do_handshake(), tls, turn);
+            let stepping = tokio::task::spawn_blocking(move || (tls.do_handshake(), tls, turn));
             let step;
-            (step, self.tls, _) = match is_short {
-                true => stepping(),
-                false => spawn_blocking(stepping).await.map_err(|error| WireError::from(io::Error::other(error)))?,
-            };
+            (step, self.tls, _) = stepping.await.map_err(|error| WireError::from(io::Error::other(error)))?;
             let ours = match step {
                 Ok(()) => FINISHED,
                 Err(error) if error.code() == ErrorCode::WANT_READ => WANTS_MORE,
