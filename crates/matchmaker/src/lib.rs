@@ -3,6 +3,7 @@
 //! `shares` decides whose turn it is and how much they may take. A `finder` picks the slot for one request.
 
 mod finder;
+mod groups;
 mod overlay;
 mod pair;
 mod shares;
@@ -15,6 +16,7 @@ mod timer;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr};
+pub use groups::{Group, GroupState, Groups, Quota, ROOT_GROUP};
 pub use significant::Significant;
 pub use slot::{Slot, Standing};
 

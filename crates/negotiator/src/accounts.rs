@@ -2,15 +2,17 @@
 
 mod file;
 mod report;
+mod settings;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub(crate) use eyrie_matchmaker::ROOT_GROUP;
 pub use file::AccountsError;
 pub(crate) use file::AccountsFile;
-pub(crate) use report::ROOT_GROUP;
+pub(crate) use settings::Accounting;
 
 const BEST_PRIORITY: f64 = 0.5;
 const LEAST_FACTOR: f64 = 1.0;
@@ -45,15 +47,6 @@ struct Account {
 pub(crate) struct Usage {
     pub(crate) slots: i64,
     pub(crate) weight: f64,
-}
-
-/// The priority factors of users whose factor no administrator has set.
-pub(crate) struct Factors {
-    pub(crate) default: f64,
-    pub(crate) nice: f64,
-    pub(crate) remote: f64,
-    /// Users of any other domain are remote.
-    pub(crate) local_domain: Option<String>,
 }
 
 /// An administrator's change to one account.
@@ -122,9 +115,9 @@ impl Accounts {
         }
     }
 
-    pub(crate) fn effective_priority(&self, name: &str, factors: &Factors) -> f64 {
+    pub(crate) fn effective_priority(&self, name: &str, settings: &Accounting) -> f64 {
         let account = self.users.get(name).unwrap_or(&Account::NEW);
-        account.priority * account.factor.unwrap_or_else(|| factors.of(name))
+        account.priority * account.factor.unwrap_or_else(|| settings.factor(name))
     }
 
     pub(crate) fn edit(&mut self, name: &str, edit: Edit, now: i64) -> Result<(), Refused> {
@@ -185,16 +178,5 @@ impl Usage {
     pub(crate) fn add(&mut self, weight: f64) {
         self.slots += 1;
         self.weight += weight;
-    }
-}
-
-impl Factors {
-    fn of(&self, name: &str) -> f64 {
-        let domain = name.rsplit_once('@').map_or("", |(_, domain)| domain);
-        match &self.local_domain {
-            _ if name.starts_with("nice-user") => self.nice,
-            Some(local) if local != domain => self.remote,
-            _ => self.default,
-        }
     }
 }

@@ -25,11 +25,11 @@ impl Negotiator {
     /// Sends the accounting ads of these users, and withdraws those of the ones that have no account.
     pub(crate) fn advertise_accounts<'a>(&self, users: impl IntoIterator<Item = &'a str>) {
         let settings = self.settings();
-        if !settings.advertise_accounting {
+        if !settings.accounting.advertise {
             return;
         }
         for user in users.into_iter().chain([ROOT_GROUP]) {
-            let ad = self.accounts.lock().ad(user, &settings.factors, &self.name);
+            let ad = self.accounts.lock().ad(user, &settings.accounting, &self.name);
             match ad {
                 Some(ad) => self.daemon.advertise(Command::UPDATE_ACCOUNTING_AD, ad),
                 None => {

@@ -75,7 +75,7 @@ fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Option<Vec<A
     let (settings, accounts) = (negotiator.settings(), negotiator.accounts.lock().clone());
     let ads: Box<dyn Iterator<Item = Ad>> = match command {
         Command::QUERY_NEGOTIATOR_ADS => Box::new([negotiator.ad()].into_iter()),
-        _ => Box::new(accounts.names().filter_map(|name| accounts.ad(name, &settings.factors, &negotiator.name))),
+        _ => Box::new(accounts.names().filter_map(|name| accounts.ad(name, &settings.accounting, &negotiator.name))),
     };
     let (start, context) = (Instant::now(), Context::new(eyrie_daemon::now()));
     let holds = |ad: &Ad| match query.get(&Name::new("Requirements")).map(|constraint| constraint.expr()) {
@@ -92,7 +92,7 @@ fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Option<Vec<A
 async fn list_numbered(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
     let list = |negotiator: &Negotiator| {
         let accounts = negotiator.accounts.lock().clone();
-        accounts.numbered(&negotiator.settings().factors)
+        accounts.numbered(&negotiator.settings().accounting)
     };
     let ad = negotiator.off_thread(list).await;
     let stream = request.stream()?;

@@ -110,7 +110,7 @@ impl Cycles {
         let work = move |negotiator: &Negotiator| {
             let survey = Survey::take(&pool, &mut handed_out, &settings, now);
             let mut accounts = negotiator.accounts.lock();
-            accounts.advance(now, settings.half_life);
+            accounts.advance(now, settings.accounting.half_life);
             accounts.rebuild(survey.usage.iter().map(|(user, usage)| (user.as_str(), *usage)));
             (survey, handed_out)
         };
@@ -195,7 +195,7 @@ impl Cycles {
 
         let accounts = self.negotiator.accounts.lock();
         let account = |user: &String| Account {
-            priority: accounts.effective_priority(user, &settings.factors),
+            priority: accounts.effective_priority(user, &settings.accounting),
             usage: survey.usage.get(user).map_or(0.0, |usage| usage.weight),
         };
         let submitter = |(submitter, requests): (&Waiting, Option<Vec<Request>>)| {

@@ -55,7 +55,7 @@ pub enum StartError {
 impl Negotiator {
     /// Without a `store`, each cycle downloads the pool from the collector.
     pub fn start(daemon: Arc<Daemon>, store: Option<Arc<Store>>, settings: Settings) -> Result<Arc<Self>, StartError> {
-        let (file, accounts) = AccountsFile::open(&settings.accounts_file)?;
+        let (file, accounts) = AccountsFile::open(&settings.accounting.file)?;
         let (stopping, mut stopped) = watch::channel(false);
         let negotiator = Arc::new(Self {
             name: daemon.name(settings.name.as_deref()),
@@ -85,7 +85,7 @@ impl Negotiator {
     /// Takes effect with the next cycle. The name and the accounts file change only with a restart.
     pub fn reconfigure(&self, settings: Settings) {
         let old = self.settings();
-        if (&old.name, &old.accounts_file) != (&settings.name, &settings.accounts_file) {
+        if (&old.name, &old.accounting.file) != (&settings.name, &settings.accounting.file) {
             tracing::warn!("a new NEGOTIATOR_NAME or EYRIE_ACCOUNTS_FILE takes effect only after a restart");
         }
         *self.settings.write() = settings.into();

@@ -1,6 +1,7 @@
 //! Every knob that the negotiator honours.
 
-use std::path::PathBuf;
+mod groups;
+
 use std::time::Duration;
 
 use eyrie_classad::Name;
@@ -8,7 +9,7 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_matchmaker::Policy;
 use pcre2::bytes::{Regex, RegexBuilder};
 
-use crate::accounts::{Factors, WORST};
+use crate::accounts::Accounting;
 use crate::pacing::Pacing;
 
 pub struct Settings {
@@ -22,12 +23,9 @@ pub struct Settings {
     /// Whether to use the session that a submitter ad offers.
     pub(crate) match_password: bool,
     pub(crate) insignificant: Insignificant,
-    pub(crate) accounts_file: PathBuf,
-    pub(crate) half_life: Duration,
-    pub(crate) factors: Factors,
+    pub(crate) accounting: Accounting,
     pub(crate) update_interval: Duration,
     pub(crate) update_after_cycle: bool,
-    pub(crate) advertise_accounting: bool,
     /// How many cycles the negotiator ad describes.
     pub(crate) history_length: usize,
 }
@@ -40,7 +38,6 @@ pub(crate) struct Insignificant {
 
 impl Settings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
-        let spool = || config.path("SPOOL").map(|spool| spool.join("Accounts.sqlite"));
         Ok(Self {
             name: config.optional("NEGOTIATOR_NAME")?.or(config.local_name().map(String::from)),
             pacing: Pacing {
@@ -63,17 +60,9 @@ impl Settings {
                 names: config.list("REMOVE_SIGNIFICANT_ATTRIBUTES")?,
                 pattern: pattern(config, "REMOVE_SIGNIFICANT_ATTRIBUTES_REGEX")?,
             },
-            accounts_file: config.optional("EYRIE_ACCOUNTS_FILE")?.map_or_else(spool, Ok)?,
-            half_life: Duration::from_secs_f64(positive(config, "PRIORITY_HALFLIFE")?),
-            factors: Factors {
-                default: positive(config, "DEFAULT_PRIO_FACTOR")?,
-                nice: positive(config, "NICE_USER_PRIO_FACTOR")?,
-                remote: positive(config, "REMOTE_PRIO_FACTOR")?,
-                local_domain: config.optional("ACCOUNTANT_LOCAL_DOMAIN")?,
-            },
+            accounting: Accounting::read(config, groups::read(config)?.into())?,
             update_interval: period(config, "NEGOTIATOR_UPDATE_INTERVAL")?,
             update_after_cycle: config.boolean("NEGOTIATOR_UPDATE_AFTER_CYCLE")?,
-            advertise_accounting: config.optional("NEGOTIATOR_ADVERTISE_ACCOUNTING")?.unwrap_or(true),
             history_length: config.integer("NEGOTIATION_CYCLE_STATS_LENGTH")?.clamp(0, 100) as usize,
         })
     }
@@ -89,15 +78,6 @@ impl Insignificant {
 fn period(config: &Config, name: &str) -> Result<Duration, BadKnob> {
     let period = config.seconds(name)?;
     if period.is_zero() { Err(config.bad(name, "expected at least 1 second")) } else { Ok(period) }
-}
-
-fn positive(config: &Config, name: &str) -> Result<f64, BadKnob> {
-    let number = config.real(name)?;
-    if (1e-6..=WORST).contains(&number) {
-        Ok(number)
-    } else {
-        Err(config.bad(name, "expected a number from 1e-6 to 1e18"))
-    }
 }
 
 fn pattern(config: &Config, name: &str) -> Result<Option<Regex>, BadKnob> {
@@ -117,7 +97,7 @@ pub(crate) mod tests {
 
     #[test]
     fn values_that_would_break_the_arithmetic_are_refused_by_name() {
-        assert_eq!(settings("").unwrap().accounts_file, PathBuf::from("/spool/Accounts.sqlite"));
+        assert_eq!(settings("").unwrap().accounting.file, std::path::PathBuf::from("/spool/Accounts.sqlite"));
         for (name, value) in [
             ("PRIORITY_HALFLIFE", "0"),
             ("DEFAULT_PRIO_FACTOR", "-1"),

@@ -2,10 +2,7 @@
 
 use eyrie_classad::{Ad, AdBuilder, MAX_ATTRIBUTES, Value};
 
-use super::{Account, Accounts, Factors};
-
-/// The accounting group of everybody who is in no other. Tools list users under it.
-pub(crate) const ROOT_GROUP: &str = "<none>";
+use super::{Account, Accounting, Accounts, ROOT_GROUP};
 
 impl Accounts {
     /// The root group, and then every user.
@@ -13,26 +10,26 @@ impl Accounts {
         [ROOT_GROUP].into_iter().chain(self.users.keys().map(String::as_str))
     }
 
-    pub(crate) fn ad(&self, name: &str, factors: &Factors, negotiator: &str) -> Option<Ad> {
+    pub(crate) fn ad(&self, name: &str, settings: &Accounting, negotiator: &str) -> Option<Ad> {
         let mut ad = Ad::builder();
         ad.set("MyType", "Accounting").set("NegotiatorName", negotiator).set("LastUpdate", self.updated);
-        self.describe(&mut ad, name, factors, "").map(|()| ad.build())
+        self.describe(&mut ad, name, settings, "").map(|()| ad.build())
     }
 
     /// The older form of the listing: one ad, with `Name1`, `Priority1`, `Name2` and so on.
-    pub(crate) fn numbered(&self, factors: &Factors) -> Ad {
+    pub(crate) fn numbered(&self, settings: &Accounting) -> Ad {
         const MOST_ATTRIBUTES_EACH: usize = 16;
         let (mut ad, mut count) = (Ad::builder(), 0_i64);
         for name in self.names().take(MAX_ATTRIBUTES / MOST_ATTRIBUTES_EACH - 1) {
             count += 1;
-            self.describe(&mut ad, name, factors, &count.to_string());
+            self.describe(&mut ad, name, settings, &count.to_string());
         }
         ad.set("LastUpdate", self.updated).set("NumSubmittors", count).build()
     }
 
-    fn describe(&self, ad: &mut AdBuilder, name: &str, factors: &Factors, suffix: &str) -> Option<()> {
+    fn describe(&self, ad: &mut AdBuilder, name: &str, settings: &Accounting, suffix: &str) -> Option<()> {
         let account = if name == ROOT_GROUP { self.total() } else { *self.users.get(name)? };
-        let factor = account.factor.unwrap_or_else(|| factors.of(name));
+        let factor = account.factor.unwrap_or_else(|| settings.factor(name));
         for (attribute, value) in [
             ("Name", name.into()),
             ("IsAccountingGroup", (name == ROOT_GROUP).into()),

@@ -3,8 +3,10 @@ use super::*;
 const DAY: i64 = 86_400;
 const HALF_LIFE: Duration = Duration::from_secs(DAY as u64);
 
-fn factors() -> Factors {
-    Factors { default: 1.0, nice: 100.0, remote: 10.0, local_domain: Some("home".into()) }
+fn factors() -> Accounting {
+    let knobs =
+        "DEFAULT_PRIO_FACTOR = 1\nNICE_USER_PRIO_FACTOR = 100\nREMOTE_PRIO_FACTOR = 10\nACCOUNTANT_LOCAL_DOMAIN = home";
+    crate::settings::tests::settings(knobs).unwrap().accounting
 }
 
 fn holding(weight: f64) -> Accounts {

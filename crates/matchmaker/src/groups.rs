@@ -1,0 +1,105 @@
+//! The tree of accounting groups.
+
+use foldhash::HashMap;
+
+/// The accounting group of everybody who is in no other.
+pub const ROOT_GROUP: &str = "<none>";
+
+/// The root is first, and a parent comes before its children.
+#[derive(Clone, Debug)]
+pub struct Groups {
+    groups: Vec<Group>,
+    parents: Vec<usize>,
+    children: Vec<Vec<usize>>,
+    by_name: HashMap<String, usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Group {
+    /// The whole path, such as `physics.theory`.
+    pub name: String,
+    pub quota: Quota,
+    /// It may take what other groups leave of their quotas.
+    pub accepts_surplus: bool,
+    /// Its users compete once more, with no quota, for whatever is left.
+    pub autoregroup: bool,
+    /// The priority factor of its users.
+    pub factor: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Quota {
+    /// In slot weight.
+    Static(f64),
+    /// A fraction of what the parent has left after the static quotas.
+    Dynamic(f64),
+}
+
+/// What a round made of one group.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct GroupState {
+    /// For the group's own users.
+    pub quota: f64,
+    /// For the group and all below it.
+    pub subtree_quota: f64,
+    /// The weight that its users hold or wait for.
+    pub requested: f64,
+    pub sort_key: f64,
+}
+
+impl Default for Groups {
+    fn default() -> Self {
+        let root = Group {
+            name: ROOT_GROUP.into(),
+            quota: Quota::Dynamic(0.0),
+            accepts_surplus: true,
+            autoregroup: false,
+            factor: None,
+        };
+        Self { groups: vec![root], parents: vec![0], children: vec![Vec::new()], by_name: HashMap::default() }
+    }
+}
+
+impl Groups {
+    /// The error says why the group has no place in the tree.
+    pub fn add(&mut self, group: Group) -> Result<(), &'static str> {
+        let name = group.name.to_ascii_lowercase();
+        if name == ROOT_GROUP || self.by_name.contains_key(&name) {
+            return Err("there is one of that name already");
+        }
+        let parent = match name.rsplit_once('.') {
+            Some((parent, _)) => *self.by_name.get(parent).ok_or("its parent is not listed")?,
+            None => 0,
+        };
+        self.groups[0].autoregroup |= group.autoregroup;
+        self.by_name.insert(name, self.groups.len());
+        self.children[parent].push(self.groups.len());
+        self.groups.push(group);
+        self.parents.push(parent);
+        self.children.push(Vec::new());
+        Ok(())
+    }
+
+    pub fn all(&self) -> &[Group] {
+        &self.groups
+    }
+
+    pub fn named(&self, name: &str) -> Option<usize> {
+        if name == ROOT_GROUP { Some(0) } else { self.by_name.get(&name.to_ascii_lowercase()).copied() }
+    }
+
+    /// The deepest group on the path of a submitter named `group.subgroup.user@domain`.
+    pub fn of(&self, submitter: &str) -> usize {
+        let path = submitter.rsplit_once('@').map_or("", |(path, _)| path).to_ascii_lowercase();
+        path.match_indices('.').map_while(|(end, _)| self.by_name.get(&path[..end]).copied()).last().unwrap_or(0)
+    }
+
+    /// The group, its parent, and so on up to the root.
+    pub fn lineage(&self, group: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(group), |&group| (group != 0).then(|| self.parents[group]))
+    }
+
+    pub fn children(&self, group: usize) -> &[usize] {
+        &self.children[group]
+    }
+}

@@ -1,0 +1,58 @@
+//! The knobs of accounting.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use eyrie_config::{BadKnob, Config};
+use eyrie_matchmaker::Groups;
+
+use super::WORST;
+
+pub(crate) struct Accounting {
+    pub(crate) file: PathBuf,
+    pub(crate) half_life: Duration,
+    pub(crate) advertise: bool,
+    pub(super) groups: Arc<Groups>,
+    default_factor: f64,
+    nice_factor: f64,
+    remote_factor: f64,
+    /// Users of any other domain are remote.
+    local_domain: Option<String>,
+}
+
+impl Accounting {
+    pub(crate) fn read(config: &Config, groups: Arc<Groups>) -> Result<Self, BadKnob> {
+        let spool = || config.path("SPOOL").map(|spool| spool.join("Accounts.sqlite"));
+        Ok(Self {
+            file: config.optional("EYRIE_ACCOUNTS_FILE")?.map_or_else(spool, Ok)?,
+            half_life: Duration::from_secs_f64(positive(config, "PRIORITY_HALFLIFE")?),
+            advertise: config.optional("NEGOTIATOR_ADVERTISE_ACCOUNTING")?.unwrap_or(true),
+            groups,
+            default_factor: positive(config, "DEFAULT_PRIO_FACTOR")?,
+            nice_factor: positive(config, "NICE_USER_PRIO_FACTOR")?,
+            remote_factor: positive(config, "REMOTE_PRIO_FACTOR")?,
+            local_domain: config.optional("ACCOUNTANT_LOCAL_DOMAIN")?,
+        })
+    }
+
+    /// The priority factor of a user whose factor no administrator has set.
+    pub(super) fn factor(&self, name: &str) -> f64 {
+        let domain = name.rsplit_once('@').map_or("", |(_, domain)| domain);
+        match (self.groups.all()[self.groups.of(name)].factor, &self.local_domain) {
+            _ if name.starts_with("nice-user") => self.nice_factor,
+            (Some(factor), _) => factor,
+            (_, Some(local)) if local != domain => self.remote_factor,
+            _ => self.default_factor,
+        }
+    }
+}
+
+fn positive(config: &Config, name: &str) -> Result<f64, BadKnob> {
+    let number = config.real(name)?;
+    if (1e-6..=WORST).contains(&number) {
+        Ok(number)
+    } else {
+        Err(config.bad(name, "expected a number from 1e-6 to 1e18"))
+    }
+}
