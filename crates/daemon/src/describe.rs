@@ -62,6 +62,7 @@ impl Daemon {
             .set("MonitorSelfResidentSetSize", kilobytes("VmRSS:"))
             .set("MonitorSelfRegisteredSocketCount", crate::connection::count() as i64)
             .set("MonitorSelfSecuritySessions", self.security().session_count() as i64);
+        crate::cpu::describe(&mut ad, latest.user + latest.system);
         if let Some(add) = &*monitor.addendum.lock() {
             add(&mut ad);
         }

@@ -9,6 +9,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use eyrie_matchmaker::GroupState;
 pub(crate) use eyrie_matchmaker::ROOT_GROUP;
 pub use file::AccountsError;
 pub(crate) use file::AccountsFile;
@@ -23,9 +24,24 @@ const LONGEST_NAME: usize = 512;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Accounts {
-    users: BTreeMap<String, Account>,
+    /// Users and groups.
+    by_name: BTreeMap<String, Account>,
     /// The Unix time up to which usage has been charged.
     updated: i64,
+    edits: u64,
+    /// What the last cycle made of each group.
+    quotas: BTreeMap<String, GroupState>,
+    /// How much of each concurrency limit is in use.
+    limits: Vec<(String, f64)>,
+}
+
+/// What the accounts tell the matchmaker about one user.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Terms {
+    /// The effective priority.
+    pub(crate) priority: f64,
+    pub(crate) floor: f64,
+    pub(crate) ceiling: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,7 +50,12 @@ struct Account {
     priority: f64,
     /// Set by an administrator.
     factor: Option<f64>,
+    floor: Option<f64>,
+    ceiling: Option<f64>,
+    /// For a group, by its own users.
     held: Usage,
+    /// For a group, by its own users and those of the groups below it.
+    held_in_subtree: Usage,
     slot_seconds: f64,
     weight_seconds: f64,
     first_use: i64,
@@ -65,6 +86,8 @@ pub(crate) enum Edit {
 pub(crate) enum Refused {
     #[error("a user's name must have 1 to {LONGEST_NAME} bytes, and no white space")]
     Name,
+    #[error("that is the name of a group")]
+    Group,
     #[error("there are {MOST_ACCOUNTS} accounts already; remove some with condor_userprio -delete")]
     Full,
     #[error("the value must be a number no greater than {WORST:e}")]
@@ -76,9 +99,10 @@ impl Accounts {
     pub(crate) fn advance(&mut self, now: i64, half_life: Duration) {
         let seconds = now.saturating_sub(std::mem::replace(&mut self.updated, now)).max(0) as f64;
         let kept = 0.5_f64.powf(seconds / half_life.as_secs_f64());
-        for account in self.users.values_mut() {
+        for account in self.by_name.values_mut() {
             let Usage { slots, weight } = account.held;
-            account.priority = (weight + (account.priority - weight) * kept).max(BEST_PRIORITY);
+            let goal = weight.max(account.held_in_subtree.weight);
+            account.priority = (goal + (account.priority - goal) * kept).max(BEST_PRIORITY);
             account.slot_seconds += slots as f64 * seconds;
             account.weight_seconds += weight * seconds;
             if slots > 0 {
@@ -89,35 +113,73 @@ impl Accounts {
     }
 
     /// Replaces what everybody holds, and opens an account for each newcomer. Accounts with nothing to remember go.
-    pub(crate) fn rebuild<'a>(&mut self, holders: impl IntoIterator<Item = (&'a str, Usage)>) {
-        self.users.retain(|_, account| {
-            (account.held, account.share) = Default::default();
+    pub(crate) fn rebuild<'a>(&mut self, holders: impl IntoIterator<Item = (&'a str, Usage)>, settings: &Accounting) {
+        self.by_name.retain(|_, account| {
+            (account.held, account.held_in_subtree, account.share) = Default::default();
             *account != Account::NEW
         });
-        for (name, usage) in holders {
-            match self.open(name) {
-                Ok(account) => account.held = usage,
-                Err(error) => tracing::warn!("no account is kept for {name:.80?}: {error}"),
+        holders.into_iter().for_each(|(name, usage)| self.hold(name, usage, settings));
+    }
+
+    /// Replaces what one user holds, and passes the difference on to their groups.
+    pub(crate) fn hold(&mut self, name: &str, usage: Usage, settings: &Accounting) {
+        let groups = &settings.groups;
+        let account = if groups.named(name).is_some() { Err(Refused::Group) } else { self.open(name) };
+        let before = match account {
+            Ok(account) => std::mem::replace(&mut account.held, usage),
+            Err(error) => return tracing::warn!("no account is kept for {name:.80?}: {error}"),
+        };
+        let own = groups.of(name);
+        // As in stock, the root's account is only for those who are in no other group.
+        for group in groups.lineage(own).filter(|&group| group == own || group != 0) {
+            let account = self.by_name.entry(groups.all()[group].name.clone()).or_insert(Account::NEW);
+            account.held_in_subtree.exchange(before, usage);
+            if group == own {
+                account.held.exchange(before, usage);
             }
         }
     }
 
     /// Adds a new match to what the user holds.
     pub(crate) fn charge(&mut self, name: &str, weight: f64) {
-        if let Some(account) = self.users.get_mut(name) {
+        if let Some(account) = self.by_name.get_mut(name) {
             account.held.add(weight);
         }
     }
 
+    /// `states` runs parallel to the tree's groups.
+    #[allow(dead_code)]
+    pub(crate) fn note_groups(&mut self, states: &[GroupState], settings: &Accounting) {
+        let groups = settings.groups.all();
+        if states.len() == groups.len() {
+            self.quotas = groups.iter().map(|group| group.name.clone()).zip(states.iter().copied()).collect();
+        }
+    }
+
+    #[allow(dead_code)]
+    pub(crate) fn note_limits(&mut self, in_use: Vec<(String, f64)>) {
+        self.limits = in_use;
+    }
+
+    /// Grows with each edit and each lease that ends.
+    #[allow(dead_code)]
+    pub(crate) fn edits(&self) -> u64 {
+        self.edits
+    }
+
     pub(crate) fn note_share(&mut self, name: &str, share: f64, pool_weight: f64) {
-        if let Some(account) = self.users.get_mut(name) {
+        if let Some(account) = self.by_name.get_mut(name) {
             account.share = (share, share * pool_weight);
         }
     }
 
-    pub(crate) fn effective_priority(&self, name: &str, settings: &Accounting) -> f64 {
-        let account = self.users.get(name).unwrap_or(&Account::NEW);
-        account.priority * account.factor.unwrap_or_else(|| settings.factor(name))
+    pub(crate) fn terms(&self, name: &str, settings: &Accounting) -> Terms {
+        let account = self.by_name.get(name).unwrap_or(&Account::NEW);
+        Terms {
+            priority: account.priority * account.factor.unwrap_or_else(|| settings.factor(name)),
+            floor: account.floor.unwrap_or(0.0),
+            ceiling: account.ceiling,
+        }
     }
 
     pub(crate) fn edit(&mut self, name: &str, edit: Edit, now: i64) -> Result<(), Refused> {
@@ -133,23 +195,25 @@ impl Accounts {
             Edit::FirstUse(time) => self.open(name)?.first_use = time,
             Edit::LastUse(time) => self.open(name)?.last_use = time,
             Edit::ResetUsage => self.open(name)?.reset_usage(now),
-            Edit::Delete => _ = self.users.remove(name),
+            Edit::Delete => _ = self.by_name.remove(name),
         }
+        self.edits += 1;
         Ok(())
     }
 
     pub(crate) fn reset_all_usage(&mut self, now: i64) {
-        self.users.values_mut().for_each(|account| account.reset_usage(now));
+        self.edits += 1;
+        self.by_name.values_mut().for_each(|account| account.reset_usage(now));
     }
 
     fn open(&mut self, name: &str) -> Result<&mut Account, Refused> {
         if !is_user_name(name) {
             return Err(Refused::Name);
         }
-        if self.users.len() >= MOST_ACCOUNTS && !self.users.contains_key(name) {
+        if self.by_name.len() >= MOST_ACCOUNTS && !self.by_name.contains_key(name) {
             return Err(Refused::Full);
         }
-        Ok(self.users.entry(name.to_owned()).or_insert(Account::NEW))
+        Ok(self.by_name.entry(name.to_owned()).or_insert(Account::NEW))
     }
 }
 
@@ -161,7 +225,10 @@ impl Account {
     const NEW: Self = Self {
         priority: BEST_PRIORITY,
         factor: None,
+        floor: None,
+        ceiling: None,
         held: Usage { slots: 0, weight: 0.0 },
+        held_in_subtree: Usage { slots: 0, weight: 0.0 },
         slot_seconds: 0.0,
         weight_seconds: 0.0,
         first_use: 0,
@@ -178,5 +245,12 @@ impl Usage {
     pub(crate) fn add(&mut self, weight: f64) {
         self.slots += 1;
         self.weight += weight;
+    }
+
+    /// Replaces one part of a sum.
+    fn exchange(&mut self, old: Self, new: Self) {
+        self.slots += new.slots - old.slots;
+        // Rounding must not leave weight behind when the last slot goes.
+        self.weight = if self.slots > 0 { (self.weight - old.weight + new.weight).max(0.0) } else { 0.0 };
     }
 }

@@ -111,7 +111,7 @@ impl Cycles {
             let survey = Survey::take(&pool, &mut handed_out, &settings, now);
             let mut accounts = negotiator.accounts.lock();
             accounts.advance(now, settings.accounting.half_life);
-            accounts.rebuild(survey.usage.iter().map(|(user, usage)| (user.as_str(), *usage)));
+            accounts.rebuild(survey.usage.iter().map(|(user, usage)| (user.as_str(), *usage)), &settings.accounting);
             (survey, handed_out)
         };
         let survey;
@@ -195,7 +195,7 @@ impl Cycles {
 
         let accounts = self.negotiator.accounts.lock();
         let account = |user: &String| Account {
-            priority: accounts.effective_priority(user, &settings.accounting),
+            priority: accounts.terms(user, &settings.accounting).priority,
             usage: survey.usage.get(user).map_or(0.0, |usage| usage.weight),
         };
         let submitter = |(submitter, requests): (&Waiting, Option<Vec<Request>>)| {

@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use accounts::AccountsError;
 use accounts::{Accounts, AccountsFile};
-use eyrie_daemon::Daemon;
+use eyrie_daemon::{Activity, Daemon};
 use eyrie_store::Store;
 use parking_lot::{Mutex, RwLock};
 pub use settings::Settings;
@@ -55,7 +55,7 @@ pub enum StartError {
 impl Negotiator {
     /// Without a `store`, each cycle downloads the pool from the collector.
     pub fn start(daemon: Arc<Daemon>, store: Option<Arc<Store>>, settings: Settings) -> Result<Arc<Self>, StartError> {
-        let (file, accounts) = AccountsFile::open(&settings.accounting.file)?;
+        let (file, accounts) = AccountsFile::open(&settings.accounting)?;
         let (stopping, mut stopped) = watch::channel(false);
         let negotiator = Arc::new(Self {
             name: daemon.name(settings.name.as_deref()),
@@ -130,7 +130,8 @@ impl Negotiator {
     /// Runs what computes at length, or waits for the disk, away from the I/O threads.
     async fn off_thread<T: Send + 'static>(self: &Arc<Self>, work: impl FnOnce(&Self) -> T + Send + 'static) -> T {
         let negotiator = self.clone();
-        match tokio::task::spawn_blocking(move || work(&negotiator)).await.map_err(|error| error.try_into_panic()) {
+        let counted = move || Activity::Matching.count(|| work(&negotiator));
+        match tokio::task::spawn_blocking(counted).await.map_err(|error| error.try_into_panic()) {
             Ok(done) => done,
             Err(Ok(panic)) => std::panic::resume_unwind(panic),
             // The runtime is shutting down, and is about to drop the caller.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use eyrie_classad::{Ad, Expr, Secrets};
 use eyrie_daemon::Daemon;
+use eyrie_matchmaker::Standing;
 use eyrie_store::{Kind, PrivateAd, Record, Snapshot, Store};
 use eyrie_wire::Command;
 use foldhash::HashMap;
@@ -64,6 +65,26 @@ impl Pool {
             }
         }
         Self::Downloaded { slots, submitters }
+    }
+}
+
+impl crate::Negotiator {
+    /// Each slot in use, with the user who is charged for it.
+    #[allow(dead_code)]
+    pub(crate) async fn holdings(self: &Arc<Self>) -> Vec<(String, Ad)> {
+        let store = self.store.lock().clone();
+        let pool = match store {
+            Some(store) => Ok(Pool::of(&store)),
+            None => Pool::download(&self.daemon, None).await,
+        };
+        let Ok(pool) = pool.inspect_err(|error| tracing::warn!("cannot list the slots in use: {error}")) else {
+            return Vec::new();
+        };
+        let holding = |record: &Arc<Record>| match Standing::of(&record.ad) {
+            Standing::Used(user) => Some((user.to_string(), record.ad.clone())),
+            _ => None,
+        };
+        self.off_thread(move |_| pool.slots().filter_map(holding).collect()).await
     }
 }
 

@@ -1,10 +1,10 @@
 //! The accounts on disk, in SQLite.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rusqlite::{Connection, Row, TransactionBehavior, params};
 
-use super::{Account, Accounts, Usage};
+use super::{Account, Accounting, Accounts, Usage};
 
 /// Step `n` takes a file from format version `n` to `n + 1`. SQLite's `user_version` holds the version.
 const MIGRATIONS: [&str; 1] = ["
@@ -49,7 +49,8 @@ pub enum AccountsError {
 
 impl AccountsFile {
     /// Creates the file if there is none.
-    pub(crate) fn open(path: &Path) -> Result<(Self, Accounts), AccountsError> {
+    pub(crate) fn open(settings: &Accounting) -> Result<(Self, Accounts), AccountsError> {
+        let path = &settings.file;
         let unreadable = |error| AccountsError::Read { path: path.to_owned(), error };
         let mut connection = Connection::open(path).map_err(unreadable)?;
         let found = connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(unreadable)?;
@@ -64,7 +65,7 @@ impl AccountsFile {
     /// All or nothing, and durable when it returns.
     pub(crate) fn save(&mut self, accounts: Accounts) -> Result<(), AccountsError> {
         // An idle pool leaves the disk alone: the clock matters only while some account changes.
-        if accounts.users != self.saved.users {
+        if accounts.by_name != self.saved.by_name {
             self.write(&accounts).map_err(|error| AccountsError::Write { path: self.path.clone(), error })?;
             self.saved = accounts;
         }
@@ -74,7 +75,8 @@ impl AccountsFile {
     fn write(&mut self, accounts: &Accounts) -> rusqlite::Result<()> {
         let transaction = self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let mut put = transaction.prepare("INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
-        for (name, account) in accounts.users.iter().filter(|(name, new)| self.saved.users.get(*name) != Some(new)) {
+        for (name, account) in accounts.by_name.iter().filter(|(name, new)| self.saved.by_name.get(*name) != Some(new))
+        {
             let Account { priority, factor, held, slot_seconds, weight_seconds, first_use, last_use, .. } = account;
             let Usage { slots, weight } = held;
             put.execute(params![
@@ -90,7 +92,7 @@ impl AccountsFile {
             ])?;
         }
         drop(put);
-        for name in self.saved.users.keys().filter(|name| !accounts.users.contains_key(*name)) {
+        for name in self.saved.by_name.keys().filter(|name| !accounts.by_name.contains_key(*name)) {
             transaction.execute("DELETE FROM accounts WHERE name = ?", [name])?;
         }
         transaction.execute("UPDATE clock SET updated = ?", [accounts.updated])?;
@@ -121,6 +123,7 @@ fn load(connection: &Connection) -> rusqlite::Result<Accounts> {
         };
         Ok((row.get("name")?, account))
     };
-    let users = connection.prepare("SELECT * FROM accounts")?.query_map([], account)?.collect::<Result<_, _>>()?;
-    Ok(Accounts { users, updated: connection.query_row("SELECT updated FROM clock", [], |row| row.get(0))? })
+    let by_name = connection.prepare("SELECT * FROM accounts")?.query_map([], account)?.collect::<Result<_, _>>()?;
+    let updated = connection.query_row("SELECT updated FROM clock", [], |row| row.get(0))?;
+    Ok(Accounts { by_name, updated, ..Accounts::default() })
 }

@@ -7,7 +7,7 @@ use super::{Account, Accounting, Accounts, ROOT_GROUP};
 impl Accounts {
     /// The root group, and then every user.
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
-        [ROOT_GROUP].into_iter().chain(self.users.keys().map(String::as_str))
+        [ROOT_GROUP].into_iter().chain(self.by_name.keys().map(String::as_str).filter(|name| *name != ROOT_GROUP))
     }
 
     pub(crate) fn ad(&self, name: &str, settings: &Accounting, negotiator: &str) -> Option<Ad> {
@@ -28,7 +28,7 @@ impl Accounts {
     }
 
     fn describe(&self, ad: &mut AdBuilder, name: &str, settings: &Accounting, suffix: &str) -> Option<()> {
-        let account = if name == ROOT_GROUP { self.total() } else { *self.users.get(name)? };
+        let account = self.by_name.get(name).or((name == ROOT_GROUP).then_some(&Account::NEW))?;
         let factor = account.factor.unwrap_or_else(|| settings.factor(name));
         for (attribute, value) in [
             ("Name", name.into()),
@@ -50,19 +50,5 @@ impl Accounts {
             ad.set(&format!("{attribute}{suffix}"), value);
         }
         Some(())
-    }
-
-    fn total(&self) -> Account {
-        let mut total = Account::NEW;
-        for account in self.users.values() {
-            total.held.slots += account.held.slots;
-            total.held.weight += account.held.weight;
-            total.slot_seconds += account.slot_seconds;
-            total.weight_seconds += account.weight_seconds;
-            total.last_use = total.last_use.max(account.last_use);
-        }
-        total.first_use =
-            self.users.values().map(|account| account.first_use).filter(|&time| time > 0).min().unwrap_or(0);
-        total
     }
 }
