@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_daemon::{Activity, CommandError, Request, Then};
 use eyrie_wire::ccb::{MAX_NOTE, Note};
 use eyrie_wire::{Address, Stream, WireError};
 use tracing::{debug, info};
@@ -49,7 +49,7 @@ impl Broker {
         let outcome = match self.line_for(&note) {
             Ok(line) if note.wants_relay => match self.meet(line, &note, &mut requester).await {
                 Ok(meeting) => {
-                    self.daemon.spawn(meeting.relay(requester));
+                    self.daemon.spawn(Activity::Ccb.watch(Box::pin(meeting.relay(requester))));
                     return Ok(Then::Close);
                 }
                 Err(why) => Err(why),

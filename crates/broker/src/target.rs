@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_daemon::{Activity, CommandError, Request, Then};
 use eyrie_wire::ccb::{Contact, MAX_NOTE, Note, unguessable};
 use eyrie_wire::{Command, Stream, WireError};
 use tokio::time::Instant;
@@ -53,7 +53,8 @@ impl Broker {
         debug!(peer = %socket, "{} registered as CCB id {id}", note.name);
         // A task of its own, so that what the handshake needed is freed.
         self.daemon.spawn(async move {
-            match target.serve().await {
+            let ended = Activity::Ccb.watch(std::pin::pin!(target.serve())).await;
+            match ended {
                 Err(why @ WireError::TimedOut(_)) => info!(peer = %target.socket, "CCB id {id} was dropped: {why}"),
                 Err(why) => debug!(peer = %target.socket, "CCB id {id} has gone: {why}"),
                 Ok(()) => {}

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use backlog::{Backlog, Id};
 use eyrie_classad::Ad;
+use eyrie_daemon::Activity;
 use eyrie_store::{Kind, Record};
 use eyrie_wire::Address;
 use parking_lot::Mutex;
@@ -50,7 +51,7 @@ impl Collector {
         for address in &settings.parents {
             if !uplinks.iter().any(|uplink| uplink.address == *address) {
                 let uplink = Arc::new(Uplink::new(address.clone()));
-                self.daemon.spawn(courier::serve(self.clone(), uplink.clone()));
+                self.daemon.spawn(Activity::Forwarding.watch(Box::pin(courier::serve(self.clone(), uplink.clone()))));
                 uplinks.push(uplink);
             }
         }

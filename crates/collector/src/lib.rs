@@ -17,7 +17,7 @@ mod view;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_daemon::{Daemon, LocalCollector, now};
+use eyrie_daemon::{Activity, Daemon, LocalCollector, now};
 use eyrie_security::Peer;
 use eyrie_store::{Origin, Store};
 pub use journal::JournalError;
@@ -70,7 +70,7 @@ impl Collector {
     pub async fn stop(self: &Arc<Self>) {
         self.withdraw_itself();
         self.finish_forwarding().await;
-        self.off_thread(|collector| collector.save_offline_ads()).await;
+        self.off_thread(Activity::Housekeeping, |collector| collector.save_offline_ads()).await;
     }
 
     /// The way in for the other daemons of this process.
@@ -118,17 +118,18 @@ impl Collector {
                 collector.expire(now());
                 collector.save_offline_ads();
             };
-            self.off_thread(chores).await;
+            self.off_thread(Activity::Housekeeping, chores).await;
         }
     }
 
     /// Runs work that may take long where it cannot delay a connection.
     async fn off_thread<T: Send + 'static>(
         self: &Arc<Self>,
+        activity: Activity,
         work: impl FnOnce(&Self) -> T + Send + 'static,
     ) -> Option<T> {
         let collector = self.clone();
-        tokio::task::spawn_blocking(move || work(&collector)).await.ok()
+        tokio::task::spawn_blocking(move || activity.count(|| work(&collector))).await.ok()
     }
 
     fn settings(&self) -> Arc<Settings> {

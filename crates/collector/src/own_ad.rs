@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder, Secrets};
-use eyrie_daemon::now;
+use eyrie_daemon::{Activity, now};
 use eyrie_store::{Kind, Record, Snapshot};
 use eyrie_wire::Command;
 
@@ -36,8 +36,10 @@ impl Collector {
         loop {
             let (settings, name) = (self.settings(), self.name());
             if !self.is_name_of_ancestor(&name) {
-                self.off_thread(|this| this.daemon.advertise(Command::UPDATE_COLLECTOR_AD, this.own_ad().build()))
-                    .await;
+                self.off_thread(Activity::Housekeeping, |this| {
+                    this.daemon.advertise(Command::UPDATE_COLLECTOR_AD, this.own_ad().build())
+                })
+                .await;
             }
             // Its own ad must not expire, however short the pool's lifetime for ads.
             let pause =

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Context, Name};
-use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_daemon::{Activity, CommandError, Request, Then, now};
 use eyrie_store::{Kind, Record};
 use tracing::{debug, warn};
 
@@ -22,7 +22,9 @@ impl Collector {
             Ok(query) if target(kind.clone(), &query).is_some_and(|kind| kind.key(&query).is_ok()) => {
                 self.invalidate(kind, &query)
             }
-            Ok(query) => drop(self.off_thread(move |collector| collector.invalidate(kind, &query)).await),
+            Ok(query) => {
+                self.off_thread(Activity::Updates, move |collector| collector.invalidate(kind, &query)).await;
+            }
             Err(why) => warn!(peer = %request.peer().socket(), "{} ignored: {why}", request.command()),
         }
         Ok(request.keep_open())

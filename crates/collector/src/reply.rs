@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use eyrie_classad::{Ad, Context, Name, Secrets};
-use eyrie_daemon::{CommandError, Level, Request, Then, now};
+use eyrie_daemon::{Activity, CommandError, Level, Request, Then, now};
 use eyrie_store::{Kind, Projection, Record};
 use eyrie_wire::{Command, Message, Outgoing, Stream, WireError};
 use tokio::sync::Semaphore;
@@ -110,7 +110,7 @@ impl Collector {
         work: impl FnOnce(&Self) -> T + Send + 'static,
     ) -> Result<T, CommandError> {
         let turn = CORES.acquire().await;
-        let done = self.off_thread(move |collector| (work(collector), turn).0).await;
+        let done = self.off_thread(Activity::Queries, move |collector| (work(collector), turn).0).await;
         done.ok_or_else(|| CommandError::Refused("it was cut short".into()))
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Context, Name, Secrets, peek_line, split_line};
-use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_daemon::{Activity, CommandError, Request, Then, now};
 use eyrie_security::Peer;
 use eyrie_store::{Kind, PrivateAd, Record};
 use eyrie_wire::{Command, Message, WireError};
@@ -60,7 +60,7 @@ impl Collector {
             let taken = collector.read(command, message).and_then(|update| collector.take(update, &peer));
             taken.map_err(|why| warn!(peer = %peer.socket(), user = peer.user(), "{command} ignored: {why}")).is_ok()
         };
-        let taken = if is_large { self.off_thread(work).await == Some(true) } else { work(&self) };
+        let taken = if is_large { self.off_thread(Activity::Updates, work).await == Some(true) } else { work(&self) };
         if command != Command::UPDATE_STARTD_AD_WITH_ACK && (taken || !is_open_to_all) {
             return Ok(request.keep_open());
         }

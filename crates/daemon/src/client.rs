@@ -4,6 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use eyrie_meter::Activity;
 use eyrie_security::{ClaimId, Peer, Security, SecurityError, Target};
 use eyrie_wire::{Address, Command, Outgoing, Stream};
 use parking_lot::Mutex;
@@ -76,7 +77,8 @@ impl Client {
         // The claim's session, the family's and a remembered one may each turn out to be forgotten.
         for attempts_left in (0..4).rev() {
             let (mut stream, to) = self.connect(address).await?;
-            match Box::pin(self.security.start(&mut stream, &to, command, claim.take())).await {
+            let handshake = Box::pin(self.security.start(&mut stream, &to, command, claim.take()));
+            match Activity::Handshakes.watch(handshake).await {
                 Ok(peer) => return Ok((stream, peer)),
                 Err(SecurityError::UnknownSession) if attempts_left > 0 => {}
                 Err(cause) => return Err(failed(address, cause)),

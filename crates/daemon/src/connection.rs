@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tracing::{debug, warn};
 
 use crate::paced::Paced;
-use crate::{Daemon, Entrance, Request, Then};
+use crate::{Activity, Daemon, Entrance, Request, Then};
 
 /// How long a peer may take over one message.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
@@ -46,7 +46,7 @@ pub(crate) async fn serve(socket: TcpStream, entrance: Entrance) {
         return;
     };
     // The steps are boxed so that a connection that is only waiting holds none of their state.
-    match Box::pin(entrance.route(socket)).await {
+    match Activity::Handshakes.watch(Box::pin(entrance.route(socket))).await {
         Ok(Some((socket, daemon, sock))) => {
             let (first, scope) = (Box::pin(first_command(socket, from, daemon.clone(), sock)), daemon);
             scope.scope(async move { converse(first.await).await.unwrap_or_else(|why| why.log(from)) }).await;
@@ -65,7 +65,8 @@ async fn converse(mut step: Result<Option<Box<Idle>>, Unserved>) -> Result<(), U
             // Its peer must learn that now, or it would lose its next update.
             _ = stopped.wait_for(|stopped| *stopped) => break,
         }
-        step = Box::pin(next_command(idle)).await;
+        // Only updates keep a connection open.
+        step = Activity::Updates.watch(Box::pin(next_command(idle))).await;
     }
     Ok(())
 }
@@ -83,8 +84,8 @@ async fn first_command(
     let address = daemon.address();
     // A stock shared port keeps the name that was asked for to itself.
     let us = Endpoint { socket: local, sock: sock.as_deref().or(address.sock()), address: &address };
-    let Some(accepted) = daemon.security().accept(&mut stream, (first.command()?, first), from, &us, &*daemon).await?
-    else {
+    let handshake = Box::pin(daemon.security().accept(&mut stream, (first.command()?, first), from, &us, &*daemon));
+    let Some(accepted) = Activity::Handshakes.watch(handshake).await? else {
         return Ok(None);
     };
     let levels = eyrie_security::Commands::levels(&*daemon, accepted.command).unwrap_or_default();

@@ -16,7 +16,7 @@ use tracing::warn;
 use crate::advertise::Advertiser;
 use crate::describe::Monitor;
 use crate::settings::General;
-use crate::{Client, CommandError, DialError, Entrance, Request, Settings, Then};
+use crate::{Activity, Client, CommandError, DialError, Entrance, Request, Settings, Then};
 
 /// What an administrator asked a daemon to pass on to whoever runs it.
 #[derive(Debug, PartialEq)]
@@ -48,6 +48,7 @@ type Handling = Pin<Box<dyn Future<Output = Result<Then, CommandError>> + Send>>
 #[derive(Clone)]
 struct Route {
     levels: &'static [Level],
+    activity: Option<Activity>,
     handler: Arc<dyn Fn(Request) -> Handling + Send + Sync>,
 }
 
@@ -115,8 +116,9 @@ impl Daemon {
     ) where
         F: Future<Output = Result<Then, CommandError>> + Send + 'static,
     {
-        let route = Route { levels, handler: Arc::new(move |request| Box::pin(handler(request))) };
-        self.routes.write().extend(commands.iter().map(|&command| (command, route.clone())));
+        let route = Route { levels, activity: None, handler: Arc::new(move |request| Box::pin(handler(request))) };
+        let entry = |&command| (command, Route { activity: activity(command), ..route.clone() });
+        self.routes.write().extend(commands.iter().map(entry));
     }
 
     /// Runs a task until it ends or the daemon stops.
@@ -175,13 +177,27 @@ impl Daemon {
 
     pub(crate) async fn handle(&self, request: Request) -> Then {
         let (command, peer) = (request.command(), request.peer().clone());
-        let Some(handler) = self.routes.read().get(&command).map(|route| route.handler.clone()) else {
+        let Some(Route { activity, handler, .. }) = self.routes.read().get(&command).cloned() else {
             return Then::Close;
         };
-        handler(request).await.unwrap_or_else(|error| {
+        let outcome = match activity {
+            Some(activity) => activity.watch(handler(request)).await,
+            None => handler(request).await,
+        };
+        outcome.unwrap_or_else(|error| {
             warn!(peer = %peer.socket(), user = peer.user(), "{command} failed: {error}");
             Then::Close
         })
+    }
+}
+
+/// What the time spent on a command counts as.
+fn activity(command: Command) -> Option<Activity> {
+    match command.to_string().split('_').next()? {
+        "UPDATE" | "INVALIDATE" | "MERGE" => Some(Activity::Updates),
+        "QUERY" | "GET" => Some(Activity::Queries),
+        "CCB" => Some(Activity::Ccb),
+        _ => None,
     }
 }
 

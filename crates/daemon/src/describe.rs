@@ -9,7 +9,7 @@ use nix::sys::time::TimeValLike;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{Daemon, now};
+use crate::{Activity, Daemon, now};
 
 /// "Recent" is the last one to two of these.
 const WINDOW: Duration = Duration::from_secs(120);
@@ -62,7 +62,7 @@ impl Daemon {
             .set("MonitorSelfResidentSetSize", kilobytes("VmRSS:"))
             .set("MonitorSelfRegisteredSocketCount", crate::connection::count() as i64)
             .set("MonitorSelfSecuritySessions", self.security().session_count() as i64);
-        crate::cpu::describe(&mut ad, latest.user + latest.system);
+        describe_cpu(&mut ad, latest.user + latest.system);
         if let Some(add) = &*monitor.addendum.lock() {
             add(&mut ad);
         }
@@ -92,6 +92,16 @@ impl Daemon {
             Some(name) => format!("{name}@{host}"),
         }
     }
+}
+
+fn describe_cpu(ad: &mut AdBuilder, total: f64) {
+    let (mut other, rounded) = (total, |seconds: f64| (seconds * 1e3).round() / 1e3);
+    for activity in Activity::ALL {
+        let seconds = activity.total().as_secs_f64();
+        ad.set(&format!("EyrieCpu{activity:?}"), rounded(seconds));
+        other -= seconds;
+    }
+    ad.set("EyrieCpuOther", rounded(other.max(0.0))).set("EyrieCpuTotal", rounded(total));
 }
 
 impl Monitor {

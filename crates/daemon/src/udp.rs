@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
@@ -11,7 +12,7 @@ use tokio::net::UdpSocket;
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use crate::{Daemon, Entrance, Request};
+use crate::{Activity, Daemon, Entrance, Request};
 
 /// How many commands may be waiting for something, such as DNS, before more are dropped.
 const MAX_WAITING: usize = 1000;
@@ -24,8 +25,8 @@ pub(crate) async fn serve(socket: UdpSocket, entrance: Entrance) {
         let whole = whole.inspect_err(|why| warn!(peer = %from, "datagram dropped: {why}")).ok().flatten();
         let Some((datagram, daemon)) = whole.zip(entrance.default_resident()) else { continue };
         // Nearly all finish at once, and so stay in order. One that does not must not hold up the rest.
-        let mut work = Box::pin(daemon.scope(handle(datagram, from, daemon.clone())));
-        if poll_fn(|context| Poll::Ready(work.as_mut().poll(context))).await.is_pending() {
+        let mut work = Activity::Updates.watch(Box::pin(daemon.scope(handle(datagram, from, daemon.clone()))));
+        if poll_fn(|context| Poll::Ready(Pin::new(&mut work).poll(context))).await.is_pending() {
             while waiting.try_join_next().is_some() {}
             if waiting.len() < MAX_WAITING {
                 waiting.spawn(work);

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use eyrie_config::{BadKnob, Config};
+use eyrie_meter::Activity;
 use known_hosts::KnownHosts;
 use openssl::asn1::Asn1Time;
 use openssl::pkey::{PKey, Private};
@@ -114,7 +115,8 @@ impl Side {
             return loaded.context.clone();
         }
         let knobs = self.knobs.clone();
-        let built = tokio::task::spawn_blocking(move || knobs.context(now).map_err(|why| why.to_string())).await;
+        let build = move || Activity::Handshakes.count(|| knobs.context(now)).map_err(|why| why.to_string());
+        let built = tokio::task::spawn_blocking(build).await;
         let context = built.unwrap_or_else(|error| Err(error.to_string()));
         let was_working = loaded.as_ref().is_none_or(|loaded| loaded.context.is_ok());
         if let Some(why) = context.as_ref().err().filter(|_| self.knobs.is_configured && was_working) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_daemon::{DialError, now};
+use eyrie_daemon::{Activity, DialError, now};
 use eyrie_wire::{Command, Outgoing, Stream, WireError};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
@@ -77,7 +77,7 @@ impl Courier {
                     uplink.backlog.lock().catch_up(ids.iter().cloned());
                 }
             };
-            self.collector.off_thread(list).await;
+            self.collector.off_thread(Activity::Forwarding, list).await;
         }
         self.uplink.is_busy.send_replace(true);
         if self.send_some().await? {

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::sync::LazyLock;
 
+use eyrie_meter::Activity;
 use eyrie_wire::{Stream, WireError};
 use openssl::ssl::{self, ErrorCode, Ssl, SslRef, SslStream};
 use openssl::x509::X509VerifyResult;
@@ -92,7 +93,8 @@ impl<'a> Tunnel<'a> {
     async fn shake(mut self, mut theirs: i64) -> Result<Self, Failure> {
         for _ in 0..MAX_TURNS {
             let (turn, mut tls) = (SIGNERS.acquire().await, self.tls);
-            let stepping = tokio::task::spawn_blocking(move || (tls.do_handshake(), tls, turn));
+            let stepping =
+                tokio::task::spawn_blocking(move || (Activity::Handshakes.count(|| tls.do_handshake()), tls, turn));
             let step;
             (step, self.tls, _) = stepping.await.map_err(|error| WireError::from(io::Error::other(error)))?;
             let ours = match step {

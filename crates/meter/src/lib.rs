@@ -1,0 +1,120 @@
+//! Where the process's CPU time goes, summed by activity.
+//!
+//! Measurements nest, and time counts for the innermost.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use nix::time::{ClockId, clock_gettime};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activity {
+    Handshakes,
+    Updates,
+    Queries,
+    Ccb,
+    Forwarding,
+    Housekeeping,
+    Matching,
+    Accounts,
+}
+
+static NANOSECONDS: [AtomicU64; Activity::ALL.len()] = [const { AtomicU64::new(0) }; Activity::ALL.len()];
+
+thread_local! {
+    /// All that this thread has counted. What it grows by during a measurement belongs to inner ones.
+    static COUNTED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
+
+impl Activity {
+    pub const ALL: [Self; 8] = [
+        Self::Handshakes,
+        Self::Updates,
+        Self::Queries,
+        Self::Ccb,
+        Self::Forwarding,
+        Self::Housekeeping,
+        Self::Matching,
+        Self::Accounts,
+    ];
+
+    /// Does `work`, and counts the CPU time that this thread spends on it. That takes two system calls.
+    pub fn count<T>(self, work: impl FnOnce() -> T) -> T {
+        let start = thread_time();
+        self.measure(work, || thread_time().saturating_sub(start))
+    }
+
+    /// Awaits `work`, and counts the time inside its polls. Updates are too many to afford a system call, so
+    /// theirs is the time on the clock, which includes any wait for a core.
+    pub fn watch<F: Future + Unpin>(self, mut work: F) -> impl Future<Output = F::Output> + Unpin {
+        poll_fn(move |context| {
+            let poll = || Pin::new(&mut work).poll(context);
+            if self != Self::Updates {
+                return self.count(poll);
+            }
+            let start = Instant::now();
+            self.measure(poll, || start.elapsed())
+        })
+    }
+
+    /// Since the process started.
+    pub fn total(self) -> Duration {
+        Duration::from_nanos(NANOSECONDS[self as usize].load(Relaxed))
+    }
+
+    fn measure<T>(self, work: impl FnOnce() -> T, elapsed: impl FnOnce() -> Duration) -> T {
+        let (before, done) = (COUNTED.get(), work());
+        let own = elapsed().saturating_sub(COUNTED.get() - before);
+        COUNTED.set(COUNTED.get() + own);
+        NANOSECONDS[self as usize].fetch_add(own.as_nanos() as u64, Relaxed);
+        done
+    }
+}
+
+fn thread_time() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::{Context, Poll, Waker};
+
+    use super::*;
+
+    const SPELL: Duration = Duration::from_millis(20);
+
+    fn burn(time: Duration) {
+        let start = thread_time();
+        while thread_time() - start < time {}
+    }
+
+    #[test]
+    fn time_counts_once_for_the_innermost_activity_and_sleep_not_at_all() {
+        Activity::Matching.count(|| {
+            burn(SPELL);
+            Activity::Accounts.count(|| burn(3 * SPELL));
+            std::thread::sleep(3 * SPELL);
+        });
+        assert!((SPELL..2 * SPELL).contains(&Activity::Matching.total()), "{:?}", Activity::Matching.total());
+        assert!((3 * SPELL..4 * SPELL).contains(&Activity::Accounts.total()), "{:?}", Activity::Accounts.total());
+    }
+
+    #[test]
+    fn a_task_counts_only_while_it_is_polled() {
+        for activity in [Activity::Queries, Activity::Updates] {
+            let mut task = Box::pin(activity.watch(poll_fn(|_| {
+                burn(SPELL);
+                Poll::<()>::Pending
+            })));
+            let start = Instant::now();
+            assert!(task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+            let polled = start.elapsed();
+            burn(SPELL);
+            drop(task);
+            assert!((SPELL..polled + SPELL / 2).contains(&activity.total()), "{activity:?}: {:?}", activity.total());
+        }
+    }
+}
