@@ -1,14 +1,11 @@
 //! `COLLECTOR_PERSISTENT_AD_LOG`, in HTCondor's own journal format, so that either program can take over the other's.
-//!
-//! A line is an operation: `101 key …` makes an ad, `102 key` deletes it, `103 key Name value` sets an attribute and
-//! `104 key Name` removes one. What lies between `105` and `106` counts only if the `106` is there.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use eyrie_classad::{Ad, Expr};
+use eyrie_store::journal::{self, Contents, Unreadable};
 use eyrie_store::{Record, Snapshot};
 
 /// The file is rewritten once it has grown by this much, and by as much as it held.
@@ -26,12 +23,9 @@ pub(crate) struct Journal {
 pub enum JournalError {
     #[error("cannot use COLLECTOR_PERSISTENT_AD_LOG {}: {cause}", .path.display())]
     Io { path: PathBuf, cause: io::Error },
-    #[error("COLLECTOR_PERSISTENT_AD_LOG {} is damaged at line {line}; mend it, or move it away to start empty", .path.display())]
-    Damaged { path: PathBuf, line: usize },
+    #[error("cannot read COLLECTOR_PERSISTENT_AD_LOG {}: {cause}; mend it, or move it away to start empty", .path.display())]
+    Unreadable { path: PathBuf, cause: Unreadable },
 }
-
-/// For each key, its lines by folded name.
-type Contents = BTreeMap<String, BTreeMap<String, String>>;
 
 impl Journal {
     /// Also gives the ads that it holds.
@@ -40,12 +34,13 @@ impl Journal {
         let contents = match fs::metadata(path) {
             Ok(file) if file.is_file() => journal.read()?,
             Ok(_) => return Err(journal.failed(io::Error::other("it is not a plain file"))),
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Contents::new(),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Contents::default(),
             Err(cause) => return Err(journal.failed(cause)),
         };
         let mut ads: Vec<Ad> = Vec::new();
-        for (key, lines) in &contents {
-            match Ad::from_lines(&lines.values().collect::<Vec<_>>(), ads.last().as_slice()) {
+        for (key, entry) in contents.ads {
+            let lines: Vec<_> = entry.fields.values().map(|field| format!("{} = {}", field.name, field.text)).collect();
+            match Ad::from_lines(&lines, ads.last().as_slice()) {
                 Ok((ad, _)) => ads.push(ad),
                 Err(why) => tracing::warn!("{key} in COLLECTOR_PERSISTENT_AD_LOG was skipped: {why}"),
             }
@@ -90,45 +85,13 @@ impl Journal {
     }
 
     fn read(&self) -> Result<Contents, JournalError> {
-        let mut file = BufReader::new(File::open(&self.path).map_err(|cause| self.failed(cause))?);
-        let (mut contents, mut pending, mut in_transaction) = (Contents::new(), Vec::new(), false);
-        for number in 1.. {
-            let mut line = Vec::new();
-            file.read_until(b'\n', &mut line).map_err(|cause| self.failed(cause))?;
-            // A last line without its end was cut off by a crash.
-            if !line.ends_with(b"\n") {
-                break;
-            }
-            match String::from_utf8_lossy(&line).trim() {
-                "105" => (pending, in_transaction) = (Vec::new(), true),
-                "106" => in_transaction = false,
-                line => pending.push((number, line.to_string())),
-            }
-            for (number, line) in pending.drain(..if in_transaction { 0 } else { pending.len() }) {
-                apply(&mut contents, &line)
-                    .ok_or_else(|| JournalError::Damaged { path: self.path.clone(), line: number })?;
-            }
-        }
-        Ok(contents)
+        let file = BufReader::new(File::open(&self.path).map_err(|cause| self.failed(cause))?);
+        journal::read(file, |_| true).map_err(|cause| JournalError::Unreadable { path: self.path.clone(), cause })
     }
 
     fn failed(&self, cause: io::Error) -> JournalError {
         JournalError::Io { path: self.path.clone(), cause }
     }
-}
-
-fn apply(contents: &mut Contents, line: &str) -> Option<()> {
-    match line.splitn(4, ' ').collect::<Vec<_>>()[..] {
-        ["101", key, ..] => drop(contents.insert(key.into(), BTreeMap::new())),
-        ["102", key] => drop(contents.remove(key)),
-        ["103", key, name, value] => {
-            drop(contents.get_mut(key)?.insert(name.to_lowercase(), format!("{name} = {value}")))
-        }
-        ["104", key, name] => drop(contents.get_mut(key)?.remove(&name.to_lowercase())),
-        ["106" | "107" | "", ..] => {}
-        _ => return None,
-    }
-    Some(())
 }
 
 fn key(record: &Record) -> String {

@@ -1,5 +1,6 @@
 //! The live ads of a pool: sharing, snapshots and lookup. No I/O and no clock.
 
+pub mod journal;
 mod kind;
 mod origin;
 mod projection;
