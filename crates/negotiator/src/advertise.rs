@@ -4,7 +4,7 @@ use eyrie_classad::{Ad, AdBuilder, Expr, Value};
 use eyrie_wire::Command;
 
 use crate::Negotiator;
-use crate::accounts::ROOT_GROUP;
+use crate::accounts::{Accounting, Form};
 
 impl Negotiator {
     pub(crate) async fn keep_advertising(&self) {
@@ -22,21 +22,26 @@ impl Negotiator {
         ad.build()
     }
 
-    /// Sends the accounting ads of these users, and withdraws those of the ones that have no account.
+    /// Sends the accounting ads of every group, and of these users.
     pub(crate) fn advertise_accounts<'a>(&self, users: impl IntoIterator<Item = &'a str>) {
-        let settings = self.settings();
-        if !settings.accounting.advertise {
+        let settings = &self.settings().accounting;
+        settings.group_names().for_each(|group| self.advertise_account(group, settings));
+        users.into_iter().for_each(|user| self.advertise_account(user, settings));
+    }
+
+    /// Sends one accounting ad, or withdraws it if there is no such account.
+    pub(crate) fn advertise_account(&self, name: &str, settings: &Accounting) {
+        if !settings.advertise {
             return;
         }
-        for user in users.into_iter().chain([ROOT_GROUP]) {
-            let ad = self.accounts.lock().ad(user, &settings.accounting, &self.name);
-            match ad {
-                Some(ad) => self.daemon.advertise(Command::UPDATE_ACCOUNTING_AD, ad),
-                None => {
-                    let mut query = invalidation("Accounting", "Name", user);
-                    query.set("Name", user).set("NegotiatorName", self.name.as_str());
-                    self.daemon.advertise(Command::INVALIDATE_ACCOUNTING_ADS, query.build());
-                }
+        let ad = self.accounts.lock().ad(name, Form::Advertised, settings, &self.name);
+        match ad {
+            Some(ad) => self.daemon.advertise(Command::UPDATE_ACCOUNTING_AD, ad),
+            None => {
+                // A collector goes by these two, which make the key, so another negotiator's ad stays.
+                let mut query = invalidation("Accounting", "Name", name);
+                query.set("Name", name).set("NegotiatorName", self.name.as_str());
+                self.daemon.advertise(Command::INVALIDATE_ACCOUNTING_ADS, query.build());
             }
         }
     }

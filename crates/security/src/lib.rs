@@ -35,6 +35,7 @@ pub use error::{Denied, SecurityError};
 pub use family::{found_family, shared_port_cookie};
 pub use keyring::create_key;
 pub use level::Level;
+pub use map::UserMap;
 use parking_lot::{Mutex, RwLock};
 pub use peer::Peer;
 pub use server::{Accepted, Commands, Endpoint};

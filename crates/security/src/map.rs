@@ -1,4 +1,5 @@
 //! `CERTIFICATE_MAPFILE`: lines of `METHOD pattern user` that rename whoever has authenticated.
+//! ClassAd user maps have the same format.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -36,6 +37,30 @@ enum Rule {
     Names(HashMap<String, String>),
 }
 
+/// One of a daemon's ClassAd user maps, whose lines have `*` for a method.
+pub struct UserMap(Map);
+
+impl UserMap {
+    /// It is empty unless `<subsystem>_CLASSAD_USER_MAP_NAMES` lists it.
+    pub fn read(config: &Config, subsystem: &str, name: &str) -> Result<Self, BadKnob> {
+        if !config.list(&format!("{subsystem}_CLASSAD_USER_MAP_NAMES"))?.iter().any(|listed| listed == name) {
+            return Ok(Self(Map::default()));
+        }
+        let (mut text, mut knob) = (Text { literal: true, ..Text::default() }, format!("CLASSAD_USER_MAPFILE_{name}"));
+        if let Some(path) = config.optional::<PathBuf>(&knob)? {
+            text.add_file(&path, true).map_err(|problem| config.bad(&knob, problem))?;
+        } else {
+            knob = format!("CLASSAD_USER_MAPDATA_{name}");
+            text.runs.extend(config.optional(&knob)?.map(|lines| ("its value".into(), 1, lines)));
+        }
+        Map::parse(&text).map(Self).map_err(|problem| config.bad(&knob, problem))
+    }
+
+    pub fn get(&self, name: &str) -> Option<String> {
+        self.0.find("*", name)
+    }
+}
+
 impl Map {
     pub(crate) fn read(config: &Config) -> Result<Arc<Self>, BadKnob> {
         static MAPS: Shared<Text, Map> = Shared::new();
@@ -49,9 +74,15 @@ impl Map {
         MAPS.find_or(text, Self::parse).map_err(|problem| config.bad(KNOB, problem))
     }
 
-    /// The first line that fits decides. A user without a domain gets `domain`.
+    /// A user without a domain gets `domain`.
     pub(crate) fn user(&self, method: Method, name: &str, domain: &str) -> Option<String> {
-        let user = self.rules.get(method.name())?.iter().find_map(|rule| match rule {
+        let user = self.find(method.name(), name)?;
+        Some(if user.contains('@') { user } else { format!("{user}@{domain}") })
+    }
+
+    /// The first line that fits decides.
+    fn find(&self, method: &str, name: &str) -> Option<String> {
+        self.rules.get(method)?.iter().find_map(|rule| match rule {
             Rule::Names(names) => names.get(name).cloned(),
             Rule::Pattern(pattern, user) => {
                 let groups = pattern.captures(name.as_bytes()).ok()??;
@@ -68,8 +99,7 @@ impl Map {
                     },
                 ))
             }
-        })?;
-        Some(if user.contains('@') { user } else { format!("{user}@{domain}") })
+        })
     }
 
     fn parse(text: &Text) -> Result<Self, String> {

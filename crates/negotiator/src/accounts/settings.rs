@@ -6,11 +6,14 @@ use std::time::Duration;
 
 use eyrie_config::{BadKnob, Config};
 use eyrie_matchmaker::Groups;
+use eyrie_security::UserMap;
 
 use super::WORST;
 
 pub(crate) struct Accounting {
     pub(crate) file: PathBuf,
+    /// The stock negotiator's, which is read when there is no `file` yet.
+    pub(super) stock_file: Option<PathBuf>,
     pub(crate) half_life: Duration,
     pub(crate) advertise: bool,
     pub(super) groups: Arc<Groups>,
@@ -19,6 +22,8 @@ pub(crate) struct Accounting {
     remote_factor: f64,
     /// Users of any other domain are remote.
     local_domain: Option<String>,
+    /// From who asks, to the beginnings of the names whose factors they may set.
+    factor_setters: UserMap,
 }
 
 impl Accounting {
@@ -26,6 +31,7 @@ impl Accounting {
         let spool = || config.path("SPOOL").map(|spool| spool.join("Accounts.sqlite"));
         Ok(Self {
             file: config.optional("EYRIE_ACCOUNTS_FILE")?.map_or_else(spool, Ok)?,
+            stock_file: config.optional("ACCOUNTANT_DATABASE_FILE")?,
             half_life: Duration::from_secs_f64(positive(config, "PRIORITY_HALFLIFE")?),
             advertise: config.optional("NEGOTIATOR_ADVERTISE_ACCOUNTING")?.unwrap_or(true),
             groups,
@@ -33,13 +39,25 @@ impl Accounting {
             nice_factor: positive(config, "NICE_USER_PRIO_FACTOR")?,
             remote_factor: positive(config, "REMOTE_PRIO_FACTOR")?,
             local_domain: config.optional("ACCOUNTANT_LOCAL_DOMAIN")?,
+            factor_setters: UserMap::read(config, "NEGOTIATOR", "PRIORITY_FACTOR_AUTHORIZATION")?,
         })
+    }
+
+    pub(crate) fn group_names(&self) -> impl Iterator<Item = &str> {
+        self.groups.all().iter().map(|group| group.name.as_str())
+    }
+
+    /// Whether `asker` may, without being an administrator.
+    pub(crate) fn may_set_factor(&self, asker: &str, user: &str) -> bool {
+        let prefixes = self.factor_setters.get(asker).unwrap_or_default();
+        prefixes.split(',').map(str::trim).any(|prefix| !prefix.is_empty() && user.starts_with(prefix))
     }
 
     /// The priority factor of a user whose factor no administrator has set.
     pub(super) fn factor(&self, name: &str) -> f64 {
         let domain = name.rsplit_once('@').map_or("", |(_, domain)| domain);
-        match (self.groups.all()[self.groups.of(name)].factor, &self.local_domain) {
+        let group = self.groups.named(name).unwrap_or_else(|| self.groups.of(name));
+        match (self.groups.all()[group].factor, &self.local_domain) {
             _ if name.starts_with("nice-user") => self.nice_factor,
             (Some(factor), _) => factor,
             (_, Some(local)) if local != domain => self.remote_factor,

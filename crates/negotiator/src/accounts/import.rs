@@ -1,0 +1,100 @@
+//! Taking over the accounts of a stock negotiator, from its `ACCOUNTANT_DATABASE_FILE`.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, BufReader};
+use std::path::Path;
+
+use eyrie_store::journal::{self, Entry, Unreadable};
+
+use super::dial::{Dial, Lease, Setting};
+use super::{Account, Accounting, Accounts, MOST_ACCOUNTS, ROOT_GROUP, Usage, WORST, is_group_name, is_user_name};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ImportError {
+    #[error(transparent)]
+    Journal(#[from] Unreadable),
+    #[error("it is damaged at line {line}: {name} is {text:.40}, which is not a number")]
+    Number { line: usize, name: String, text: String },
+    #[error("line {line} is no record of an accountant")]
+    Foreign { line: usize },
+    #[error("it has more than {MOST_ACCOUNTS} accounts; remove some with stock's condor_userprio -delete")]
+    TooMany,
+}
+
+/// `None` if there is no such file.
+pub(super) fn read(path: &Path, settings: &Accounting) -> Result<Option<Accounts>, ImportError> {
+    let file = match fs::metadata(path) {
+        Ok(file) if file.is_file() => File::open(path),
+        Ok(_) => Err(io::Error::other("it is not a plain file")),
+        Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => return Ok(None),
+        Err(error) => Err(error),
+    };
+    // The slots, which may be millions, are in the collector anyway.
+    let contents = journal::read(BufReader::new(file.map_err(Unreadable::Io)?), |key| !key.starts_with("Resource."))?;
+    match contents.unfinished {
+        Some(line @ 1) => return Err(ImportError::Foreign { line }),
+        Some(line) => tracing::warn!(
+            "{} ends in an unfinished write, from line {line}; as stock would, the import leaves that out",
+            path.display()
+        ),
+        None => {}
+    }
+    let (mut by_name, mut updated) = (BTreeMap::new(), None);
+    for (key, entry) in &contents.ads {
+        match key.split_once('.') {
+            Some(("Accountant", _)) => updated = number(entry, "LastUpdateTime")?.filter(|&time| time > 0.0),
+            Some(("Customer", name)) if is_user_name(name) || name == ROOT_GROUP => {
+                let account = account(name, entry, settings)?;
+                by_name.extend((account != Account::NEW).then(|| (name.to_owned(), account)));
+            }
+            Some(("Customer", name)) => {
+                tracing::warn!("{}, line {}: no account can be named {name:.80?}", path.display(), entry.line);
+            }
+            _ => return Err(ImportError::Foreign { line: entry.line }),
+        }
+    }
+    if by_name.len() > MOST_ACCOUNTS {
+        return Err(ImportError::TooMany);
+    }
+    Ok(Some(Accounts::restore(by_name, updated.map_or_else(eyrie_daemon::now, |time| time as i64), settings)))
+}
+
+fn account(name: &str, entry: &Entry, settings: &Accounting) -> Result<Account, ImportError> {
+    let or_zero = |attribute| number(entry, attribute).map(Option::unwrap_or_default);
+    let slot_seconds = or_zero("AccumulatedUsage")?;
+    let weight_seconds = number(entry, "WeightedAccumulatedUsage")?.unwrap_or(slot_seconds);
+    let mut account = Account {
+        priority: or_zero("Priority")?.max(Account::NEW.priority),
+        held: Usage { slots: or_zero("ResourcesUsed")? as i64, weight: or_zero("WeightedResourcesUsed")? },
+        // Stock notes apart what the claims that began or ended since its last update add or take away.
+        slot_seconds: (slot_seconds + or_zero("UnchargedTime")?).max(0.0),
+        weight_seconds: (weight_seconds + or_zero("WeightedUnchargedTime")?).max(0.0),
+        first_use: or_zero("BeginUsageTime")? as i64,
+        last_use: or_zero("LastUsageTime")? as i64,
+        ..Account::NEW
+    };
+    // No tool sets anything on a group, so its factor is only a copy of the config's.
+    for dial in Dial::ALL.into_iter().filter(|_| !is_group_name(name)) {
+        account.dials[dial as usize] = setting(dial, entry, settings.factor(name))?;
+    }
+    Ok(account)
+}
+
+fn setting(dial: Dial, entry: &Entry, configured_factor: f64) -> Result<Setting, ImportError> {
+    let field = |suffix: &str| number(entry, &format!("{}{suffix}", dial.attribute()));
+    // Stock writes the configured factor, to six places, into every account; one under 1 stands for none.
+    let is_choice =
+        |&number: &f64| dial != Dial::Factor || (number >= 1.0 && (number - configured_factor.max(1.0)).abs() > 1e-6);
+    let position = |number: Option<f64>| dial.position(number.filter(is_choice)?).ok()?;
+    let (until, before) = (field("LeaseExpiration")?.filter(|&until| until > 0.0), position(field("PreLeaseValue")?));
+    Ok(Setting { value: position(field("")?), lease: until.map(|until| Lease { until: until as i64, before }) })
+}
+
+fn number(entry: &Entry, name: &str) -> Result<Option<f64>, ImportError> {
+    let Some(field) = entry.fields.get(&name.to_ascii_lowercase()) else { return Ok(None) };
+    match field.text.parse::<f64>() {
+        Ok(number) if !number.is_nan() => Ok(Some(number.clamp(-WORST, WORST))),
+        _ => Err(ImportError::Number { line: field.line, name: field.name.clone(), text: field.text.clone() }),
+    }
+}

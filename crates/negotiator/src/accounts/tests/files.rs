@@ -1,0 +1,211 @@
+use std::fs;
+
+use rusqlite::Connection;
+use tempfile::TempDir;
+
+use super::*;
+
+const STOCK: &str = "107 1 CreationTimestamp 80000
+101 Accountant. * *
+103 Accountant. LastUpdateTime 86400
+101 Customer.lab * *
+103 Customer.lab PriorityFactor 6.000000
+103 Customer.lab WeightedAccumulatedUsage 70.000000
+101 Customer.never@away * *
+103 Customer.never@away PriorityFactor 10.000000
+105
+101 Customer.lab.ann@home * *
+103 Customer.lab.ann@home PriorityFactor 6.000000
+103 Customer.lab.ann@home Priority 8.000000
+103 Customer.lab.ann@home ResourcesUsed 2
+103 Customer.lab.ann@home WeightedResourcesUsed 4.000000
+103 Customer.lab.ann@home AccumulatedUsage 30.000000
+103 Customer.lab.ann@home WeightedAccumulatedUsage 60.000000
+103 Customer.lab.ann@home WeightedUnchargedTime 10.000000
+103 Customer.lab.ann@home BeginUsageTime 81000
+103 Customer.lab.ann@home LastUsageTime 86000
+103 Customer.lab.ann@home Ceiling -1
+101 Resource.slot1@node@<10.0.0.1:9618> * *
+106
+101 Customer.bo@home * *
+103 Customer.bo@home PriorityFactorPreLeaseValue 1.000000
+103 Customer.bo@home PriorityFactorLeaseExpiration 90000
+103 Customer.bo@home PriorityFactor 40.000000
+103 Customer.bo@home Floor 2
+103 Customer.bo@home CeilingPreLeaseValue 3
+103 Customer.bo@home CeilingLeaseExpiration 0
+103 Customer.bo@home Ceiling 7
+";
+
+fn spool() -> (TempDir, Accounting) {
+    let folder = tempfile::tempdir().unwrap();
+    let settings = with(&format!("SPOOL = {}\nGROUP_NAMES = lab\nGROUP_PRIO_FACTOR_lab = 6", folder.path().display()));
+    (folder, settings)
+}
+
+fn put_stock_file(settings: &Accounting, text: &str) {
+    fs::write(settings.stock_file.as_ref().unwrap(), text).unwrap();
+}
+
+fn open(settings: &Accounting) -> Accounts {
+    AccountsFile::open(settings).unwrap().1
+}
+
+fn refusal(settings: &Accounting) -> String {
+    AccountsFile::open(settings).err().unwrap().to_string()
+}
+
+#[test]
+fn what_was_saved_is_there_without_a_clean_close() {
+    let (_folder, settings) = spool();
+    let (mut file, _) = AccountsFile::open(&settings).unwrap();
+    let mut accounts = holding(3.0);
+    accounts.hold("lab.cy@home", slots(2), &settings);
+    accounts.edit("gone@home", Edit::Set(Dial::Factor, 2.0), DAY).unwrap();
+    file.save(accounts.clone()).unwrap();
+    accounts.edit("gone@home", Edit::Delete, DAY).unwrap();
+    for (value, dial) in (2..).zip(Dial::ALL) {
+        accounts.edit("bo@home", Edit::Set(dial, value as f64), DAY).unwrap();
+        accounts.edit("bo@home", lease(dial, 10.0 * value as f64, value * DAY), DAY).unwrap();
+    }
+    accounts.advance(2 * DAY, HALF_LIFE);
+    file.save(accounts.clone()).unwrap();
+    assert_eq!(open(&settings), Accounts { edits: 0, ..accounts });
+}
+
+#[test]
+fn a_file_of_version_1_is_brought_up_to_date_and_stocks_is_not_read() {
+    let (_folder, settings) = spool();
+    put_stock_file(&settings, STOCK);
+    let version_1 = "
+        PRAGMA journal_mode = WAL;
+        CREATE TABLE accounts (
+            name TEXT PRIMARY KEY, priority REAL NOT NULL CHECK (priority > 0), factor REAL CHECK (factor > 0),
+            slots INTEGER NOT NULL, weight REAL NOT NULL, slot_seconds REAL NOT NULL, weight_seconds REAL NOT NULL,
+            first_use INTEGER NOT NULL, last_use INTEGER NOT NULL
+        ) STRICT, WITHOUT ROWID;
+        CREATE TABLE clock (updated INTEGER NOT NULL) STRICT;
+        INSERT INTO clock VALUES (900);
+        INSERT INTO accounts VALUES ('ann@home', 2.5, 4, 1, 2, 30, 60, 700, 800);
+        PRAGMA user_version = 1;";
+    Connection::open(&settings.file).unwrap().execute_batch(version_1).unwrap();
+
+    let (mut file, mut accounts) = AccountsFile::open(&settings).unwrap();
+    let ann = accounts.by_name["ann@home"];
+    assert_eq!((ann.held, ann.slot_seconds, ann.weight_seconds), (Usage { slots: 1, weight: 2.0 }, 30.0, 60.0));
+    assert_eq!((ann.first_use, ann.last_use, accounts.updated), (700, 800, 900));
+    assert_eq!(Vec::from_iter(accounts.by_name.keys()), [ROOT_GROUP, "ann@home"]);
+    accounts.edit("ann@home", Edit::Set(Dial::Ceiling, 3.0), 900).unwrap();
+    file.save(accounts).unwrap();
+    assert_eq!(open(&settings).terms("ann@home", &settings), Terms { priority: 10.0, floor: 0.0, ceiling: Some(3.0) });
+    assert_eq!(file_version(&settings), 2);
+}
+
+fn file_version(settings: &Accounting) -> i64 {
+    Connection::open(&settings.file).unwrap().pragma_query_value(None, "user_version", |row| row.get(0)).unwrap()
+}
+
+#[test]
+fn a_newer_or_damaged_file_is_refused_and_left_alone() {
+    let ((_one, newer), (_other, damaged)) = (spool(), spool());
+    Connection::open(&newer.file).unwrap().pragma_update(None, "user_version", 99).unwrap();
+    fs::write(&damaged.file, "not a database ".repeat(100)).unwrap();
+    for (settings, complaint) in [(newer, "format version 99"), (damaged, "cannot read the accounts")] {
+        let (before, error) = (fs::read(&settings.file).unwrap(), refusal(&settings));
+        assert!(error.contains(complaint) && error.contains(settings.file.to_str().unwrap()), "{error}");
+        assert_eq!(fs::read(&settings.file).unwrap(), before);
+    }
+}
+
+#[test]
+fn absurd_numbers_in_the_file_are_brought_within_bounds() {
+    let (_folder, settings) = spool();
+    put_stock_file(&settings, STOCK);
+    open(&settings);
+    let edit = "UPDATE accounts SET priority = 9e999, factor = 9e999, slots = 9223372036854775807, weight = 9e999";
+    Connection::open(&settings.file).unwrap().execute_batch(edit).unwrap();
+    let mut accounts = open(&settings);
+    accounts.hold("lab.bo@home", slots(1), &settings);
+    accounts.advance(2 * DAY, HALF_LIFE);
+    assert!(accounts.terms("lab.ann@home", &settings).priority.is_finite());
+}
+
+#[test]
+fn stocks_accounts_are_imported_once_without_its_copies_of_the_configured_factors() {
+    let (_folder, settings) = spool();
+    put_stock_file(&settings, STOCK);
+    let mut accounts = open(&settings);
+    assert_eq!(fs::read_to_string(settings.stock_file.as_ref().unwrap()).unwrap(), STOCK);
+    assert_eq!(Vec::from_iter(accounts.by_name.keys()), ["bo@home", "lab", "lab.ann@home"]);
+    let held = Usage { slots: 2, weight: 4.0 };
+    let (slot_seconds, weight_seconds, first_use, last_use) = (30.0, 70.0, 81_000, 86_000);
+    let ann = Account { priority: 8.0, held, slot_seconds, weight_seconds, first_use, last_use, ..Account::NEW };
+    assert_eq!((accounts.by_name["lab.ann@home"], accounts.updated), (ann, DAY));
+    assert_eq!(accounts.by_name["lab"], Account { held, held_in_subtree: held, weight_seconds, ..Account::NEW });
+
+    put_stock_file(&settings, "nonsense\n");
+    assert_eq!(open(&settings), accounts);
+    let later = with("DEFAULT_PRIO_FACTOR = 4");
+    assert_eq!(accounts.terms("bo@home", &later), Terms { priority: 20.0, floor: 2.0, ceiling: Some(7.0) });
+    accounts.advance(90_000, HALF_LIFE);
+    assert_eq!(accounts.terms("bo@home", &later), Terms { priority: 2.0, floor: 2.0, ceiling: Some(7.0) });
+}
+
+#[test]
+fn a_damaged_file_of_stocks_imports_nothing_until_it_is_mended() {
+    let (_folder, settings) = spool();
+    let path = settings.stock_file.as_ref().unwrap();
+    fs::create_dir(path).unwrap();
+    assert!(refusal(&settings).contains("not a plain file"));
+    fs::remove_dir(path).unwrap();
+    for (text, line) in [
+        (STOCK.replace("Priority 8.0", "Priority 8,0"), 12),
+        (STOCK.replace("Floor 2", "Floor nan"), 27),
+        (STOCK.replace("106", "106\n\0\0\0"), 23),
+        (STOCK.replace('\n', "\r"), 1),
+        (format!("{STOCK}101 1.0 Job Machine\n"), 31),
+    ] {
+        put_stock_file(&settings, &text);
+        let error = refusal(&settings);
+        assert!(error.contains(path.to_str().unwrap()) && error.contains("Mend the file"), "{error}");
+        assert!([':', ' '].iter().any(|end| error.contains(&format!("line {line}{end}"))), "{error}");
+        assert_eq!(file_version(&settings), 0);
+    }
+    put_stock_file(&settings, &format!("\u{feff}{}105\n102 Customer.bo@home\n", STOCK.replace('\n', "\r\n\r\n")));
+    assert_eq!(open(&settings).by_name.len(), 3);
+}
+
+#[test]
+fn an_import_that_fails_half_way_leaves_nothing_and_is_done_again() {
+    let (_folder, settings) = spool();
+    put_stock_file(&settings, STOCK);
+    let database = Connection::open(&settings.file).unwrap();
+    database.execute_batch("CREATE TABLE clock (obstacle)").unwrap();
+    assert!(refusal(&settings).contains("already exists"));
+    database.execute_batch("DROP TABLE clock").unwrap();
+    assert_eq!(open(&settings).by_name.len(), 3);
+}
+
+#[test]
+fn an_empty_knob_turns_the_import_off() {
+    let (folder, settings) = spool();
+    put_stock_file(&settings, "nonsense\n");
+    let settings = with(&format!("SPOOL = {}\nACCOUNTANT_DATABASE_FILE =", folder.path().display()));
+    assert_eq!(open(&settings), Accounts::default());
+}
+
+#[test]
+fn the_file_levels_off_while_users_come_and_go() {
+    let (folder, settings) = spool();
+    let (mut file, mut accounts) = AccountsFile::open(&settings).unwrap();
+    let sizes = [0..40, 40..160].map(|rounds| {
+        for round in rounds {
+            let names: Vec<_> = (0..200).map(|n| format!("{round}-{n}@home")).collect();
+            accounts.advance(DAY + round, HALF_LIFE);
+            accounts.rebuild(names.iter().map(|name| (name.as_str(), Usage::default())), &settings);
+            file.save(accounts.clone()).unwrap();
+        }
+        fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().metadata().unwrap().len()).sum::<u64>()
+    });
+    assert!(sizes[1] < sizes[0] + (64 << 10), "{sizes:?}");
+}

@@ -1,0 +1,34 @@
+use eyrie_classad::MAX_ATTRIBUTES;
+
+use super::*;
+
+#[test]
+fn groups_come_first_level_by_level_and_roll_up() {
+    let settings = with("GROUP_NAMES = a, a.x, b\nGROUP_QUOTA_a.x = 3\nGROUP_ACCEPT_SURPLUS_a.x = true");
+    let mut accounts = holding(0.0);
+    accounts.rebuild([("ann@home", slots(1)), ("a.bo@home", slots(2)), ("a.x.cy@home", slots(4))], &settings);
+    let state = GroupState { quota: 2.5, subtree_quota: 2.5, requested: 7.0, sort_key: 1.5 };
+    accounts.note_groups(&[GroupState::default(), GroupState::default(), state, GroupState::default()], &settings);
+    accounts.note_groups(&[GroupState::default()], &settings);
+    accounts.note_limits(vec![("db.read".into(), 1.5)]);
+    for (form, used) in [(Form::Numbered, [1, 2, 0, 4]), (Form::RolledUp, [7, 6, 0, 4])] {
+        let ad = accounts.numbered(form, &settings);
+        assert_eq!([1, 2, 3, 4].map(|n| ad.string(&format!("Name{n}")).unwrap()), [ROOT_GROUP, "a", "b", "a.x"]);
+        assert_eq!([1, 2, 3, 4].map(|n| ad.int(&format!("ResourcesUsed{n}")).unwrap()), used);
+        let quotas = ["ConfigQuota4", "EffectiveQuota4", "Requested4", "GroupSortKey4", "ConcurrencyLimit_db_read"];
+        assert_eq!(quotas.map(|name| ad.real(name).unwrap()), [3.0, 2.5, 7.0, 1.5, 1.5]);
+        assert_eq!(["AccountingGroup4", "SurplusPolicy4"].map(|name| ad.string(name).unwrap()), ["a", "byquota"]);
+        assert_eq!(ad.int("NumSubmittors"), Some(7));
+    }
+}
+
+#[test]
+fn a_listing_too_long_for_one_ad_keeps_the_latest_users_whole() {
+    let user = |n: i64| (format!("{n}@home"), Account { last_use: n, ..Account::NEW });
+    let accounts = Accounts { by_name: (1..=5000).map(user).collect(), ..Accounts::default() };
+    let ad = accounts.numbered(Form::RolledUp, &factors());
+    let count = ad.int("NumSubmittors").unwrap();
+    assert!(count > 3000 && ad.iter().count() <= MAX_ATTRIBUTES, "{count}");
+    assert_eq!(ad.string("Name2").unwrap(), "5000@home");
+    assert_eq!(ad.real(&format!("SubmitterLimit{count}")), Some(0.0));
+}

@@ -1,0 +1,122 @@
+//! The commands with which `condor_userprio` changes the accounts.
+
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, AdBuilder};
+use eyrie_daemon::{Level, Request, Then};
+use eyrie_security::Peer;
+use eyrie_wire::{Command, Message, WireError};
+
+use super::Outcome;
+use crate::Negotiator;
+use crate::accounts::{Dial, Edit};
+
+/// A user and a factor in; an ad with `ErrorCode` out, once the change is durable.
+///
+/// WRITE is enough to ask, since a map may let others than administrators set some users' factors.
+pub(super) async fn set_factor(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
+    let mut message = request.receive().await?;
+    let (user, factor) = (message.string()?, message.real()?);
+    let peer = request.peer().clone();
+    let outcome = match negotiator.daemon.security().authorize(&peer, &[Level::Administrator]).await {
+        Err(denied) if !negotiator.settings().accounting.may_set_factor(peer.user(), &user) => {
+            tracing::warn!(peer = %peer.socket(), "refusing to set a priority factor: {denied}");
+            let asker = peer.user();
+            Err(format!("{asker} is not an administrator, and PRIORITY_FACTOR_AUTHORIZATION gives them no such user"))
+        }
+        _ => apply(&negotiator, &peer, &user, Edit::Set(Dial::Factor, factor)).await,
+    };
+    let mut reply = Ad::builder();
+    match outcome {
+        Ok(()) => reply.set("ErrorCode", 0),
+        Err(why) => reply.set("ErrorCode", 1).set("ErrorString", why),
+    };
+    answer(request, &reply).await
+}
+
+/// An ad in that starts or cancels a lease; an ad with `Success` out, once the change is durable.
+pub(super) async fn lease(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
+    let dial = match request.command() {
+        Command::MANAGE_CEILING => Dial::Ceiling,
+        Command::MANAGE_FLOOR => Dial::Floor,
+        _ => Dial::Factor,
+    };
+    let (order, peer) = (request.receive().await?.ad()?, request.peer().clone());
+    let outcome = match decode_lease(dial, &order) {
+        Ok((user, edit)) => apply(&negotiator, &peer, &user, edit).await,
+        Err(why) => Err(why),
+    };
+    let mut reply = Ad::builder();
+    reply.set("Success", outcome.is_ok()).set("ErrorString", outcome.err().unwrap_or_default());
+    answer(request, &reply).await
+}
+
+fn decode_lease(dial: Dial, order: &Ad) -> Result<(String, Edit), String> {
+    let lacks = |what: &str| format!("the request needs {what}");
+    let user = order.string("Submitter").ok_or_else(|| lacks("a Submitter"))?;
+    let edit = match order.string("Action").unwrap_or_default().to_ascii_lowercase().as_str() {
+        "set" => Edit::Lease {
+            dial,
+            value: order.real(dial.attribute()).ok_or_else(|| lacks(&format!("a {}", dial.attribute())))?,
+            seconds: order.int("Duration").ok_or_else(|| lacks("a Duration"))?,
+        },
+        "cancel" => Edit::CancelLease(dial),
+        _ => return Err(lacks("an Action of \"set\" or \"cancel\"")),
+    };
+    Ok((user.into(), edit))
+}
+
+/// A user and perhaps a value in; nothing out, so a refusal shows only in the log.
+pub(super) async fn unanswered(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
+    let mut message = request.receive().await?;
+    let user = message.string()?;
+    let (peer, edit) = (request.peer().clone(), decode(request.command(), &mut message)?);
+    _ = apply(&negotiator, &peer, &user, edit).await;
+    Ok(Then::Close)
+}
+
+fn decode(command: Command, message: &mut Message) -> Result<Edit, WireError> {
+    Ok(match command {
+        Command::SET_PRIORITY => Edit::Priority(message.real()?),
+        Command::SET_FLOOR => Edit::Set(Dial::Floor, message.int()? as f64),
+        Command::SET_CEILING => Edit::Set(Dial::Ceiling, message.int()? as f64),
+        Command::SET_ACCUMUSAGE => Edit::WeightSeconds(message.real()?),
+        Command::SET_BEGINTIME => Edit::FirstUse(message.int()?),
+        Command::SET_LASTTIME => Edit::LastUse(message.int()?),
+        Command::RESET_USAGE => Edit::ResetUsage,
+        Command::DELETE_USER => Edit::Delete,
+        _ => return Err(WireError::Malformed("a command that edits no account")),
+    })
+}
+
+/// Nothing in, nothing out.
+pub(super) async fn reset_all_usage(negotiator: Arc<Negotiator>, request: Request) -> Outcome {
+    negotiator.accounts.lock().reset_all_usage(eyrie_daemon::now());
+    tracing::info!(peer = %request.peer().socket(), "{} reset everybody's usage", request.peer().user());
+    if let Err(error) = negotiator.save().await {
+        tracing::warn!("{error}");
+    }
+    Ok(Then::Close)
+}
+
+async fn apply(negotiator: &Arc<Negotiator>, peer: &Peer, user: &str, edit: Edit) -> Result<(), String> {
+    let edited = negotiator.accounts.lock().edit(user, edit, eyrie_daemon::now());
+    let outcome = match edited {
+        Ok(()) => negotiator.save().await.map_err(|error| error.to_string()),
+        Err(refused) => Err(refused.to_string()),
+    };
+    match &outcome {
+        Ok(()) => {
+            tracing::info!(peer = %peer.socket(), "{} edited the account of {user:.200?}: {edit:?}", peer.user());
+            negotiator.advertise_account(user, &negotiator.settings().accounting);
+        }
+        Err(why) => tracing::warn!(peer = %peer.socket(), "cannot edit the account of {user:.200?}: {why}"),
+    }
+    outcome
+}
+
+async fn answer(mut request: Request, reply: &AdBuilder) -> Outcome {
+    let stream = request.stream()?;
+    stream.send(stream.message().ad(&reply.build())).await?;
+    Ok(Then::Close)
+}

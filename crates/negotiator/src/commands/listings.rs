@@ -1,0 +1,118 @@
+//! The commands with which `condor_userprio` reads the accounts.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use eyrie_classad::{Ad, Context, MAX_ATTRIBUTES, Name, Secrets};
+use eyrie_daemon::{Activity, CommandError, Request, Then};
+use eyrie_store::Projection;
+use eyrie_wire::{Command, WireError};
+use tokio::sync::Semaphore;
+
+use super::Outcome;
+use crate::Negotiator;
+use crate::accounts::Form;
+
+/// How long one query's constraint may be evaluated.
+const QUERY_TIME: Duration = Duration::from_secs(10);
+/// How long a listing may keep its turn.
+const TURN: Duration = Duration::from_secs(60);
+
+/// A listing holds a copy of the accounts until its reader has taken it.
+static TURNS: Semaphore = Semaphore::const_new(8);
+
+/// One query ad in; the accounting ads, or the negotiator's own, out as from a collector.
+pub(super) async fn query(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
+    let (command, mut message) = (request.command(), request.receive().await?);
+    in_turn(async {
+        let work = move |negotiator: &Negotiator| select(negotiator, command, &message.ad()?);
+        let (ads, projection) = compute(&negotiator, work).await?;
+        let stream = request.stream()?;
+        let mut reply = stream.message();
+        for ad in ads {
+            if reply.int(1).attributes(projection.of(&ad), &Secrets::default()).pending() > 1 << 16 {
+                stream.send_part(&mut reply).await?;
+            }
+        }
+        Ok(stream.send(reply.int(0)).await?)
+    })
+    .await
+}
+
+fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Result<(Vec<Ad>, Projection), CommandError> {
+    let (settings, accounts) = (negotiator.settings(), negotiator.accounts.lock().clone());
+    let ad = |name| accounts.ad(name, Form::Direct, &settings.accounting, &negotiator.name);
+    let ads: Box<dyn Iterator<Item = Ad>> = match command {
+        Command::QUERY_NEGOTIATOR_ADS => Box::new([negotiator.ad()].into_iter()),
+        _ => Box::new(accounts.names(&settings.accounting).filter_map(ad)),
+    };
+    let (start, context) = (Instant::now(), Context::new(eyrie_daemon::now()));
+    let holds = |ad: &Ad| match query.get(&Name::new("Requirements")).map(|constraint| constraint.expr()) {
+        Some(Some(constraint)) => constraint.eval(&context.my(ad)).is_true(),
+        Some(None) => query.value("Requirements").is_true(),
+        None => true,
+    };
+    let limit = query.int("LimitResults").filter(|&limit| limit > 0).map_or(usize::MAX, |limit| limit as usize);
+    let selected = ads.take_while(|_| start.elapsed() < QUERY_TIME).filter(holds).take(limit).collect();
+    if start.elapsed() >= QUERY_TIME {
+        return Err(CommandError::Refused(format!("its constraint ran for {QUERY_TIME:?}; simplify it")));
+    }
+    Ok((selected, Projection::parse(&query.string("Projection").unwrap_or_default())))
+}
+
+/// Nothing in; every account out, in one ad with numbered attributes.
+pub(super) async fn numbered(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
+    let form = if request.command() == Command::GET_PRIORITY_ROLLUP { Form::RolledUp } else { Form::Numbered };
+    let list = move |negotiator: &Negotiator| {
+        let accounts = negotiator.accounts.lock().clone();
+        accounts.numbered(form, &negotiator.settings().accounting)
+    };
+    in_turn(async { send_bare(&mut request, compute(&negotiator, list).await).await }).await
+}
+
+/// A user in; the slots that they hold out, in one ad with numbered attributes.
+pub(super) async fn slots(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
+    let user = request.receive().await?.string()?;
+    in_turn(async {
+        let holdings = negotiator.holdings().await;
+        send_bare(&mut request, compute(&negotiator, move |_| slots_of(&user, &holdings)).await).await
+    })
+    .await
+}
+
+fn slots_of(user: &str, holdings: &[(String, Ad)]) -> Ad {
+    let entry = |slot: &Ad| {
+        // The tool cuts the name at its last `@`, where stock puts the startd's address.
+        let address = slot.string("StartdIpAddr").unwrap_or_default();
+        let since = slot.int("EnteredCurrentState").unwrap_or_else(eyrie_daemon::now);
+        (format!("{}@{address}", slot.string("Name").unwrap_or_default()), since)
+    };
+    let mut slots: Vec<_> = holdings.iter().filter(|(holder, _)| holder == user).map(|(_, slot)| entry(slot)).collect();
+    if slots.len() > MAX_ATTRIBUTES / 2 {
+        tracing::warn!("one ad has room for only {} of the slots of {user}; use condor_status", MAX_ATTRIBUTES / 2);
+    }
+    slots.sort_unstable();
+    let mut ad = Ad::builder();
+    for (number, (name, since)) in (1..=MAX_ATTRIBUTES / 2).zip(slots) {
+        ad.set(&format!("Name{number}"), name).set(&format!("StartTime{number}"), since);
+    }
+    ad.build()
+}
+
+async fn in_turn(listing: impl Future<Output = Result<(), CommandError>>) -> Outcome {
+    let _turn = TURNS.acquire().await;
+    tokio::time::timeout(TURN, listing).await.map_err(|_| WireError::TimedOut(TURN.as_secs()))??;
+    Ok(Then::Close)
+}
+
+async fn compute<T: Send + 'static>(
+    negotiator: &Arc<Negotiator>,
+    work: impl FnOnce(&Negotiator) -> T + Send + 'static,
+) -> T {
+    negotiator.off_thread(|negotiator| Activity::Queries.count(|| work(negotiator))).await
+}
+
+async fn send_bare(request: &mut Request, ad: Ad) -> Result<(), CommandError> {
+    let stream = request.stream()?;
+    Ok(stream.send(stream.message().bare_attributes(ad.iter(), &Secrets::default())).await?)
+}
