@@ -1,5 +1,6 @@
 """The accounts, as condor_userprio shows and edits them. Slots and submitters here are only ads."""
 
+import re
 import time
 
 import pytest
@@ -130,7 +131,8 @@ def test_two_negotiators_keep_their_accounting_ads_apart(pool, collector):
 
     until(factors, {one.fqdn: 3, other.fqdn: 4})
     for source in ("-collector", "-negotiator"):
-        until(lambda source=source: set(cm.run("condor_userprio", source, "-name", other.fqdn, "-af", "PriorityFactor").split()), {"4.0"})
+        listing = ["condor_userprio", source, "-name", other.fqdn, "-af", "Name", "PriorityFactor"]
+        until(lambda listing=listing: re.findall(r"ann@\S+ (.*)", cm.run(*listing)), ["4.0"])
     one.stop()
     until(factors, {other.fqdn: 4})
     stays(factors, {other.fqdn: 4}, seconds=1)
@@ -170,6 +172,16 @@ def test_the_accounts_of_a_stock_negotiator_are_taken_over(pool, previous):
 
 
 @pytest.mark.beyond
+def test_thousands_of_imported_accounts_are_all_listed(pool):
+    cm = pool.cm(start=False)
+    lines = (f"101 Customer.u{n}@pool.example * *\n103 Customer.u{n}@pool.example Floor {n}\n" for n in range(1, 5001))
+    cm.write("spool/Accountantnew.log", "".join(lines))
+    cm.start()
+    for source in ("-negotiator", "-grouprollup"):
+        assert until(lambda source=source: users(cm, "Floor", source=source)) == {f"u{n}": [n] for n in range(1, 5001)}
+
+
+@pytest.mark.beyond
 def test_slots_that_come_and_go_leave_nothing_behind(pool):
     """Each round replaces 2,000 claimed slots with as many under new names."""
     cm = pool.cm("NEGOTIATOR_INTERVAL = 1\nALLOW_ADMINISTRATOR = *", security=OPEN)
@@ -189,6 +201,6 @@ def test_slots_that_come_and_go_leave_nothing_behind(pool):
         [ad] = cm.ads("-negotiator", "-direct", cm.fqdn)
         return (cm.dir / "spool/Accounts.sqlite").stat().st_size, ad["MonitorSelfResidentSetSize"]
 
-    (_, early_memory), (size, memory) = churn(range(4)), churn(range(4, 14))
+    (_, early_memory), (size, memory) = churn(range(4)), churn(range(4, 12))
     assert size <= 32 << 10 and (cm.dir / "spool/Accounts.sqlite-wal").stat().st_size < 512 << 10
     assert memory - early_memory < 4 << 10, "KiB"

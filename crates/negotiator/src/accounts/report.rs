@@ -8,8 +8,9 @@ use eyrie_matchmaker::Quota;
 
 use super::{Account, Accounting, Accounts, Dial, Usage, is_group_name};
 
-/// The most concurrency limits in the numbered listing.
-const MOST_LIMITS: usize = MAX_ATTRIBUTES / 8;
+/// In the numbered listing, which takes about 500 bytes of one message for each.
+const MOST_NUMBERED: usize = 30_000;
+const NUMBERED_PER_PIECE: usize = 1000;
 
 /// Stock describes a group a little differently in each listing, and `condor_userprio` shows the differences.
 #[derive(Clone, Copy, PartialEq)]
@@ -55,40 +56,38 @@ impl Accounts {
         Some(ad.build())
     }
 
-    /// The older form of the listing: one ad, with `Name1`, `Priority1`, `Name2` and so on.
-    pub(crate) fn numbered(&self, form: Form, settings: &Accounting) -> Ad {
-        let (mut ad, mut count) = (Ad::builder(), 0_i64);
-        let limits = &self.limits[..self.limits.len().min(MOST_LIMITS)];
-        for (limit, in_use) in limits {
-            let limit = limit.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
-            ad.set(&format!("ConcurrencyLimit_{limit:.200}"), *in_use);
-        }
-        let mut room = MAX_ATTRIBUTES - limits.len() - 2;
+    /// The older form of the listing, with `Name1`, `Priority1`, `Name2` and so on. It travels as one ad, but is in
+    /// pieces here, since it may have more attributes than an [`Ad`] can.
+    pub(crate) fn numbered(&self, form: Form, settings: &Accounting) -> Vec<Ad> {
         let totals = if form == Form::RolledUp { self.rolled_up(settings) } else { Vec::new() };
-        let mut names: Vec<_> = self.names(settings).collect();
-        // If some must be left out, let it be those whom the tool would hide.
-        names[settings.groups.all().len()..].sort_by_cached_key(|name| Reverse(self.by_name[*name].last_use));
-        for name in names {
-            let account = match settings.groups.named(name) {
-                Some(group) if settings.groups.all()[group].name == name => {
-                    totals.get(group).or(self.by_name.get(name))
-                }
-                _ if is_group_name(name) => continue,
-                _ => self.by_name.get(name),
-            };
-            let fields = self.fields(name, account.unwrap_or(&Account::NEW), form, settings);
-            let Some(left) = room.checked_sub(fields.len() + 2) else {
-                tracing::warn!("one ad has room for only {count} accounts; list them without -grouprollup");
-                break;
-            };
-            (room, count) = (left, count + 1);
-            ad.set(&format!("Name{count}"), name);
-            ad.set(&format!("AccountingGroup{count}"), belongs_to(name, form, settings));
-            for (attribute, value) in fields {
-                ad.set(&format!("{attribute}{count}"), value);
-            }
+        let groups = settings.groups.all().len();
+        let mut names: Vec<_> = self.names(settings).take(groups).collect();
+        names.extend(self.by_name.keys().map(String::as_str).filter(|name| !is_group_name(name)));
+        if names.len() > MOST_NUMBERED {
+            tracing::warn!("listing only the {MOST_NUMBERED} accounts that were used last");
+            names[groups..].sort_by_cached_key(|name| Reverse(self.by_name[*name].last_use));
+            names.truncate(MOST_NUMBERED);
         }
-        ad.set("LastUpdate", self.updated).set("NumSubmittors", count).build()
+        let piece = |(index, names): (usize, &[&str])| {
+            let mut ad = Ad::builder();
+            for (number, &name) in (index * NUMBERED_PER_PIECE + 1..).zip(names) {
+                let total = settings.groups.named(name).and_then(|group| totals.get(group));
+                let account = total.or(self.by_name.get(name)).unwrap_or(&Account::NEW);
+                ad.set(&format!("Name{number}"), name);
+                ad.set(&format!("AccountingGroup{number}"), belongs_to(name, form, settings));
+                for (attribute, value) in self.fields(name, account, form, settings) {
+                    ad.set(&format!("{attribute}{number}"), value);
+                }
+            }
+            ad.build()
+        };
+        let mut head = Ad::builder();
+        head.set("LastUpdate", self.updated).set("NumSubmittors", names.len() as i64);
+        for (limit, in_use) in self.limits.iter().take(MAX_ATTRIBUTES - 2) {
+            let limit = limit.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
+            head.set(&format!("ConcurrencyLimit_{limit:.200}"), *in_use);
+        }
+        [head.build()].into_iter().chain(names.chunks(NUMBERED_PER_PIECE).enumerate().map(piece)).collect()
     }
 
     fn fields(&self, name: &str, account: &Account, form: Form, settings: &Accounting) -> Fields {

@@ -67,7 +67,7 @@ pub(super) async fn numbered(negotiator: Arc<Negotiator>, mut request: Request) 
         let accounts = negotiator.accounts.lock().clone();
         accounts.numbered(form, &negotiator.settings().accounting)
     };
-    in_turn(async { send_bare(&mut request, compute(&negotiator, list).await).await }).await
+    in_turn(async { send_as_one(&negotiator, &mut request, list).await }).await
 }
 
 /// A user in; the slots that they hold out, in one ad with numbered attributes.
@@ -75,12 +75,13 @@ pub(super) async fn slots(negotiator: Arc<Negotiator>, mut request: Request) -> 
     let user = request.receive().await?.string()?;
     in_turn(async {
         let holdings = negotiator.holdings().await;
-        send_bare(&mut request, compute(&negotiator, move |_| slots_of(&user, &holdings)).await).await
+        send_as_one(&negotiator, &mut request, move |_| slots_of(&user, &holdings)).await
     })
     .await
 }
 
-fn slots_of(user: &str, holdings: &[(String, Ad)]) -> Ad {
+fn slots_of(user: &str, holdings: &[(String, Ad)]) -> Vec<Ad> {
+    const PER_PIECE: usize = MAX_ATTRIBUTES / 2;
     let entry = |slot: &Ad| {
         // The tool cuts the name at its last `@`, where stock puts the startd's address.
         let address = slot.string("StartdIpAddr").unwrap_or_default();
@@ -88,15 +89,15 @@ fn slots_of(user: &str, holdings: &[(String, Ad)]) -> Ad {
         (format!("{}@{address}", slot.string("Name").unwrap_or_default()), since)
     };
     let mut slots: Vec<_> = holdings.iter().filter(|(holder, _)| holder == user).map(|(_, slot)| entry(slot)).collect();
-    if slots.len() > MAX_ATTRIBUTES / 2 {
-        tracing::warn!("one ad has room for only {} of the slots of {user}; use condor_status", MAX_ATTRIBUTES / 2);
-    }
     slots.sort_unstable();
-    let mut ad = Ad::builder();
-    for (number, (name, since)) in (1..=MAX_ATTRIBUTES / 2).zip(slots) {
-        ad.set(&format!("Name{number}"), name).set(&format!("StartTime{number}"), since);
-    }
-    ad.build()
+    let piece = |(index, slots): (usize, &[(String, i64)])| {
+        let mut ad = Ad::builder();
+        for (number, (name, since)) in (index * PER_PIECE + 1..).zip(slots) {
+            ad.set(&format!("Name{number}"), name.as_str()).set(&format!("StartTime{number}"), *since);
+        }
+        ad.build()
+    };
+    slots.chunks(PER_PIECE).enumerate().map(piece).collect()
 }
 
 async fn in_turn(listing: impl Future<Output = Result<(), CommandError>>) -> Outcome {
@@ -112,7 +113,31 @@ async fn compute<T: Send + 'static>(
     negotiator.off_thread(|negotiator| Activity::Queries.count(|| work(negotiator))).await
 }
 
-async fn send_bare(request: &mut Request, ad: Ad) -> Result<(), CommandError> {
+async fn send_as_one(
+    negotiator: &Arc<Negotiator>,
+    request: &mut Request,
+    pieces: impl FnOnce(&Negotiator) -> Vec<Ad> + Send + 'static,
+) -> Result<(), CommandError> {
     let stream = request.stream()?;
-    Ok(stream.send(stream.message().bare_attributes(ad.iter(), &Secrets::default())).await?)
+    let mut reply = stream.message();
+    let write = move |negotiator: &Negotiator| {
+        reply.bare_attributes(pieces(negotiator).iter().flat_map(Ad::iter), &Secrets::default());
+        reply
+    };
+    Ok(stream.send(&mut compute(negotiator, write).await).await?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_with_more_slots_than_an_ad_has_room_for_gets_them_all() {
+        let slot = |n| Ad::builder().set("Name", format!("slot{n:05}@node")).set("EnteredCurrentState", n).build();
+        let holdings: Vec<_> = (0..=30_000_i64).map(|n| (if n == 0 { "bo" } else { "ann" }.into(), slot(n))).collect();
+        let pieces = slots_of("ann", &holdings);
+        assert_eq!(pieces.iter().flat_map(Ad::iter).count(), 60_000);
+        assert_eq!(pieces[1].string("Name30000").unwrap(), "slot30000@node@");
+        assert_eq!(pieces[1].int("StartTime30000"), Some(30_000));
+    }
 }

@@ -1,5 +1,3 @@
-use eyrie_classad::MAX_ATTRIBUTES;
-
 use super::*;
 
 #[test]
@@ -12,7 +10,8 @@ fn groups_come_first_level_by_level_and_roll_up() {
     accounts.note_groups(&[GroupState::default()], &settings);
     accounts.note_limits(vec![("db.read".into(), 1.5)]);
     for (form, used) in [(Form::Numbered, [1, 2, 0, 4]), (Form::RolledUp, [7, 6, 0, 4])] {
-        let ad = accounts.numbered(form, &settings);
+        let pieces = accounts.numbered(form, &settings);
+        let ad = pieces[0].edit().merge(&pieces[1]).build();
         assert_eq!([1, 2, 3, 4].map(|n| ad.string(&format!("Name{n}")).unwrap()), [ROOT_GROUP, "a", "b", "a.x"]);
         assert_eq!([1, 2, 3, 4].map(|n| ad.int(&format!("ResourcesUsed{n}")).unwrap()), used);
         let quotas = ["ConfigQuota4", "EffectiveQuota4", "Requested4", "GroupSortKey4", "ConcurrencyLimit_db_read"];
@@ -23,12 +22,11 @@ fn groups_come_first_level_by_level_and_roll_up() {
 }
 
 #[test]
-fn a_listing_too_long_for_one_ad_keeps_the_latest_users_whole() {
+fn a_numbered_listing_that_is_too_long_keeps_the_latest_users() {
     let user = |n: i64| (format!("{n}@home"), Account { last_use: n, ..Account::NEW });
-    let accounts = Accounts { by_name: (1..=5000).map(user).collect(), ..Accounts::default() };
-    let ad = accounts.numbered(Form::RolledUp, &factors());
-    let count = ad.int("NumSubmittors").unwrap();
-    assert!(count > 3000 && ad.iter().count() <= MAX_ATTRIBUTES, "{count}");
-    assert_eq!(ad.string("Name2").unwrap(), "5000@home");
-    assert_eq!(ad.real(&format!("SubmitterLimit{count}")), Some(0.0));
+    let accounts = Accounts { by_name: (1..=31_000).map(user).collect(), ..Accounts::default() };
+    let pieces = accounts.numbered(Form::RolledUp, &factors());
+    let name = |number| pieces.iter().find_map(|piece| piece.string(&format!("Name{number}")));
+    assert_eq!(pieces[0].int("NumSubmittors"), Some(30_000));
+    assert_eq!([2, 30_000, 30_001].map(name), [Some("31000@home".into()), Some("1002@home".into()), None]);
 }
