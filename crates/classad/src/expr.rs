@@ -68,6 +68,12 @@ impl Expr {
         }
     }
 
+    /// Whether equal attributes and an equal time always give an equal value: it calls neither `random` nor `eval`.
+    pub fn is_repeatable(&self) -> bool {
+        !matches!(&self.0, Node::Call(call) if call.reads() == Reads::Anything)
+            && !self.any_child(|child| !child.is_repeatable())
+    }
+
     /// The operands of the top-level `&&`, through parentheses and in order.
     ///
     /// Each means alone what it means in the whole. A few calls change what the names after them mean, and an
@@ -107,7 +113,8 @@ impl Expr {
         if let Node::Record(fields) = &self.0 { Some(fields) } else { None }
     }
 
-    pub(crate) fn as_literal(&self) -> Option<Value<'_>> {
+    /// The value, if this is nothing but a scalar.
+    pub fn as_literal(&self) -> Option<Value<'_>> {
         Some(match &self.0 {
             Node::Undefined => Value::Undefined,
             Node::Error => Value::Error,

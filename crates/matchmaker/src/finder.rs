@@ -1,29 +1,30 @@
 //! Finding the best slot for one request.
 
-mod clauses;
 mod fast;
+mod memo;
 mod orders;
 #[cfg(test)]
 mod plain;
+mod trace;
 
-pub(crate) use fast::Fast;
+pub(crate) use fast::{Fast, Tuning};
 #[cfg(test)]
 pub(crate) use plain::Plain;
 
 use crate::Reason;
-use crate::overlay::Overlay;
+use crate::pair::{Fit, Search};
 use crate::timer::{OutOfTime, Timer};
 
 pub(crate) trait Finder<'a> {
-    /// The best-ranked slot that is free, is affordable, accepts the job and is accepted by it.
-    fn best(&mut self, search: &Search<'_, 'a>, timer: &mut Timer) -> Result<Result<usize, Reason>, OutOfTime>;
-}
+    /// What it remembers from one match of a request to the next. Meanwhile the job must look the same, the purse may
+    /// only shrink, and each slot that is found must be taken.
+    type Run: Default;
 
-pub(crate) struct Search<'s, 'a> {
-    /// The submitter and its request, by index.
-    pub(crate) request: (usize, usize),
-    pub(crate) job: &'s Overlay<'a>,
-    /// A slot that is taken stays taken for the rest of the round.
-    pub(crate) free: &'s [bool],
-    pub(crate) affordable: &'s dyn Fn(usize) -> bool,
+    /// The best-ranked slot that fits and is admitted. Failing that, the best in which room can be made.
+    fn best(
+        &mut self,
+        run: &mut Self::Run,
+        search: &Search<'_, 'a>,
+        timer: &mut Timer,
+    ) -> Result<Result<Fit, Reason>, OutOfTime>;
 }

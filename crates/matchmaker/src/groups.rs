@@ -1,6 +1,12 @@
 //! The tree of accounting groups.
 
+mod quotas;
+mod surplus;
+
+use eyrie_classad::Expr;
 use foldhash::HashMap;
+pub(crate) use quotas::Quotas;
+pub(crate) use surplus::{Rounding, allot};
 
 /// The accounting group of everybody who is in no other.
 pub const ROOT_GROUP: &str = "<none>";
@@ -33,6 +39,20 @@ pub enum Quota {
     Static(f64),
     /// A fraction of what the parent has left after the static quotas.
     Dynamic(f64),
+}
+
+#[derive(Clone, Default)]
+pub struct QuotaRules {
+    /// Static quotas stand even if they add up to more than the parent has.
+    pub oversubscribe: bool,
+    /// A group that accepts no surplus is held to its quota together with all below it.
+    pub strict: bool,
+    /// How often quota that a group could not use is offered again. Zero counts as one.
+    pub divisions: usize,
+    /// Groups take turns in steps of this weight.
+    pub step: Option<f64>,
+    /// Groups go in ascending order of this.
+    pub order: Option<Expr>,
 }
 
 /// What a round made of one group.

@@ -1,72 +1,112 @@
 //! Decides which request gets which slot. No I/O and no clock: a [`Round`] goes in, and a [`Plan`] comes out.
 //!
-//! `shares` decides whose turn it is and how much they may take. A `finder` picks the slot for one request.
+//! The `rota` gives each group its turn and its quota. `shares` cuts that among the group's submitters. In a `turn`,
+//! one submitter's requests take the slots that a `finder` picks. The `ledger` counts what has gone.
 
+mod carve;
+mod evict;
 mod finder;
 mod groups;
-mod overlay;
+mod ledger;
+mod limits;
+mod network;
 mod pair;
+mod policy;
+mod purse;
+mod rota;
 mod shares;
 mod significant;
 mod slot;
 #[cfg(test)]
 mod tests;
 mod timer;
+mod turn;
+mod view;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Expr};
-pub use groups::{Group, GroupState, Groups, Quota, ROOT_GROUP};
+use eyrie_classad::Ad;
+use foldhash::HashMap;
+pub use groups::{Group, GroupState, Groups, Quota, QuotaRules, ROOT_GROUP};
+pub use limits::{Limits, parse_limits};
+pub use network::Protocols;
+pub use policy::{Policy, Preemption};
 pub use significant::Significant;
-pub use slot::{Slot, Standing};
+pub use slot::{Child, Slot, Standing, holder};
 
 /// Everything that one plan depends on.
 #[derive(Clone, Default)]
 pub struct Round {
     /// The Unix time that every expression sees.
     pub now: i64,
-    pub policy: Policy,
+    pub policy: Arc<Policy>,
+    pub portion: Portion,
+    /// Counts up, so that groups take turns at the slots that rounding leaves over.
+    pub rotation: usize,
     /// The slots that may be handed out. Of two that rank alike, the earlier goes first.
     pub slots: Vec<Slot>,
-    /// The weight of all slots, free or not: the pie that is shared.
-    pub pool_weight: f64,
+    pub pool: Part,
+    /// Under [`Policy::partition_by`], the parts that `slots` lie in.
+    pub parts: Vec<Part>,
     /// The weight of the lightest slot, free or not.
     pub least_weight: f64,
+    /// How much of each concurrency limit is in use, by lower-case name.
+    pub limits: HashMap<String, f64>,
+    /// Everybody who asks for a slot, or holds one of `slots`.
     pub accounts: Vec<Account>,
     pub submitters: Vec<Submitter>,
 }
 
-/// What the administrator has decided.
+/// How much of the pool a round has to give, which decides how shares are rounded.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Portion {
+    /// All that is free. Submitters are served in order of priority, as in stock.
+    #[default]
+    Whole,
+    /// A slot or a few. Whoever is furthest behind is served first, or the best priorities would get every round-up.
+    Trickle,
+}
+
+/// The pool, or the slots of one site.
 #[derive(Clone, Default)]
-pub struct Policy {
-    /// Outranks the job's own `Rank`. `MY` is the slot.
-    pub pre_job_rank: Option<Expr>,
-    /// Settles what the job's own `Rank` leaves tied. `MY` is the slot.
-    pub post_job_rank: Option<Expr>,
-    /// Stands in for the `SlotWeight` of a slot that has none.
-    pub slot_weight: Option<Expr>,
-    /// Every slot weighs 1.
-    pub ignore_weights: bool,
-    pub time_per_submitter: Option<Duration>,
-    pub time_per_round: Option<Duration>,
+pub struct Part {
+    /// Of all its slots, free or not: the pie that users share.
+    pub weight: f64,
+    /// What the groups' quotas divide. It differs from `weight` where every slot weighs 1 but some can be carved.
+    pub capacity: f64,
+    /// The weight that each group's own users hold. Missing entries are zero.
+    pub usage: Vec<f64>,
 }
 
 /// One user, whose jobs may wait at several schedds.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Account {
     /// The effective priority, above zero. Shares are in inverse proportion to it.
     pub priority: f64,
     /// The weight of the slots that the user already holds.
     pub usage: f64,
+    /// Below this usage, the user is served before the others of the group.
+    pub floor: f64,
+    pub ceiling: Option<f64>,
+    /// An index into [`Policy::groups`].
+    pub group: usize,
 }
 
 /// One user at one schedd.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Submitter {
     /// An index into [`Round::accounts`].
     pub account: usize,
+    /// The same number for all submitters of one schedd.
+    pub schedd: usize,
+    pub protocols: Protocols,
+    /// The weight of its idle jobs, which is its group's claim to quota.
+    pub demand: f64,
+    /// The same for its running jobs. If no submitter has this, the slots that the group holds stand for them.
+    pub running: Option<f64>,
     /// In the schedd's order. `None` if they are still on their way: the share is then left untouched.
-    pub requests: Option<Vec<Request>>,
+    pub requests: Option<Arc<Vec<Request>>>,
 }
 
 /// A job that stands for `count` jobs like it.
@@ -74,15 +114,22 @@ pub struct Submitter {
 pub struct Request {
     pub ad: Ad,
     pub count: usize,
+    /// It has been refused by every slot but those marked [`Slot::is_new`].
+    pub only_new: bool,
 }
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Plan {
     /// One for each of [`Round::submitters`].
     pub awards: Vec<Award>,
-    /// For each of [`Round::accounts`], its fraction of the pool in the first spin.
-    pub shares: Vec<f64>,
-    /// How often the pie was cut.
+    /// For each of [`Round::accounts`], its fraction of its group's pie in the first spin, and that fraction's weight.
+    pub shares: Vec<(f64, f64)>,
+    pub groups: Vec<GroupState>,
+    /// How often the quotas were divided.
+    pub divisions: usize,
+    /// How many turns groups had.
+    pub pies: usize,
+    /// How often a pie was cut.
     pub spins: usize,
 }
 
@@ -92,28 +139,49 @@ pub struct Award {
     pub matches: Vec<Match>,
     /// The requests that got fewer slots than they asked for.
     pub rejections: Vec<(usize, Reason)>,
+    /// What would keep the submitter from one more slot, were one free.
+    pub bound: Option<Reason>,
     /// The requests that were not reached in time are neither matched nor rejected.
     pub out_of_time: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Match {
     pub request: usize,
     pub slot: usize,
+    /// Which of the slot's [`Slot::claims`] goes with it.
+    pub claim: usize,
+    /// How many of the request's jobs it is expected to run.
+    pub jobs: usize,
+    pub cost: f64,
+    /// The job's `ConcurrencyLimits` on this slot, in lower case.
+    pub limits: Option<String>,
+    /// Those of the slot's [`Slot::children`] that must make room.
+    pub victims: Vec<usize>,
+    /// The group in whose turn it was made. That is the root after autoregroup.
+    pub group: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// Of the reasons that several slots give, the last in this order counts.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
-    /// No free slot and the job accept each other.
+    /// No slot on offer and the job accept each other.
     NoMatch,
+    /// One does, but it shares no IP version with the schedd.
+    Network,
+    /// One does, but it is claimed and may not be taken away.
+    PreemptionRefused,
+    ConcurrencyLimit(Arc<str>),
     /// One does, but it is beyond the submitter's share.
-    SubmitterLimit,
+    Share,
+    Quota,
+    Ceiling,
 }
 
 impl Round {
     /// `elapsed` tells how long planning has taken so far. It is compared only with the policy's time limits.
-    pub fn plan(&self, elapsed: &dyn Fn() -> Duration) -> Plan {
+    pub fn plan(&self, elapsed: &(dyn Fn() -> Duration + Sync)) -> Plan {
         let pairs = pair::Pairs::new(self);
-        shares::allocate(self, &pairs, finder::Fast::new(&pairs), elapsed)
+        turn::Table::new(&pairs, finder::Fast::new(finder::Tuning::default()), elapsed).allocate()
     }
 }

@@ -1,182 +1,137 @@
-//! Fair share. The pool is a pie, cut in inverse proportion to priority, and each submitter takes its slice in turn.
+//! Fair share. A pie is cut in inverse proportion to priority, and each submitter takes its slice in turn.
 //! Those that want no more leave, and the pie is cut again among the rest, until nothing changes.
 
-use std::time::Duration;
+use foldhash::HashMap;
 
-use crate::finder::{Finder, Search};
-use crate::pair::Pairs;
-use crate::timer::{OutOfTime, Timer};
-use crate::{Account, Award, Match, Plan, Reason, Round};
+use crate::Portion;
+use crate::finder::Finder;
+use crate::turn::{Slice, Table};
 
-pub(crate) fn allocate<'a>(
-    round: &'a Round,
-    pairs: &Pairs<'a>,
-    finder: impl Finder<'a>,
-    elapsed: &dyn Fn() -> Duration,
-) -> Plan {
-    let (accounts, free) = (round.accounts.clone(), vec![true; round.slots.len()]);
-    let mut table = Table { round, pairs, finder, elapsed, accounts, free };
-    let mut guests: Vec<_> = (0..round.submitters.len()).map(|index| Guest::new(round, index)).collect();
-
-    let shares = table.shares(&guests);
-    guests.sort_by(|a, b| {
-        let [a, b] = [a, b].map(|guest| precedence(&round.accounts[guest.account], shares[guest.account]));
-        a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1))
-    });
-    let mut spins = 1;
-    while table.spin(&mut guests, spins == 1) && guests.iter().any(Guest::is_hungry) && table.free.contains(&true) {
-        spins += 1;
-    }
-    for guest in guests.iter_mut().filter(|guest| guest.is_hungry()) {
-        table.timed(guest, Table::explain);
-    }
-
-    guests.sort_by_key(|guest| guest.index);
-    Plan { awards: guests.into_iter().map(|guest| guest.award).collect(), shares, spins }
+/// One group's turn.
+#[derive(Clone, Copy)]
+pub(crate) struct Pie<'p> {
+    pub(crate) group: usize,
+    pub(crate) weight: f64,
+    /// The most that the group may hold.
+    pub(crate) quota: Option<f64>,
+    /// The same, in each part of the pool.
+    pub(crate) parts: &'p [f64],
 }
 
-/// The better priority goes first, and between equals the one that holds less of its share.
-fn precedence(account: &Account, share: f64) -> (f64, f64) {
-    (account.priority, if share > 0.0 { account.usage / share } else { f64::MAX })
+#[derive(Clone, Copy, PartialEq)]
+enum Spin {
+    /// For those below their floor, who get no more than that.
+    Floors,
+    First,
+    Later,
 }
 
-struct Table<'t, 'a, F> {
-    round: &'a Round,
-    pairs: &'t Pairs<'a>,
-    finder: F,
-    elapsed: &'t dyn Fn() -> Duration,
-    /// Usage grows with each match.
-    accounts: Vec<Account>,
-    free: Vec<bool>,
-}
-
-/// A submitter, as the round goes on.
-struct Guest {
-    index: usize,
-    account: usize,
-    is_awaited: bool,
-    /// For each request, how many more slots it may yet get.
-    wanted: Vec<usize>,
-    spent: Duration,
-    award: Award,
-}
-
-impl Guest {
-    fn new(round: &Round, index: usize) -> Self {
-        let submitter = &round.submitters[index];
-        let wanted = submitter.requests.iter().flatten().map(|request| request.count).collect();
-        let (account, is_awaited) = (submitter.account, submitter.requests.is_none());
-        Self { index, account, is_awaited, wanted, spent: Duration::ZERO, award: Award::default() }
+impl<'a, F: Finder<'a>> Table<'a, F> {
+    /// `members` loses those who want no more.
+    pub(crate) fn share(&mut self, pie: Pie, members: &mut Vec<usize>) {
+        self.plan.pies += 1;
+        members.iter().for_each(|&guest| self.guests[guest].join(pie.group));
+        let is_below_floor = |&guest: &usize| {
+            let account = self.guests[guest].account;
+            self.ledger.usage[account] < self.round.accounts[account].floor
+        };
+        let mut needy: Vec<_> = members.iter().copied().filter(is_below_floor).collect();
+        if !needy.is_empty() {
+            self.spin(pie, &mut needy, Spin::Floors);
+        }
+        let mut spin = Spin::First;
+        while self.spin(pie, members, spin) && !members.is_empty() && self.ledger.open > 0 {
+            spin = Spin::Later;
+        }
     }
 
-    fn is_hungry(&self) -> bool {
-        !self.award.out_of_time && self.wanted.iter().any(|&count| count > 0)
-    }
-
-    fn has_share(&self) -> bool {
-        self.is_awaited || self.is_hungry()
-    }
-
-    fn reject(&mut self, request: usize, reason: Reason) {
-        self.wanted[request] = 0;
-        self.award.rejections.push((request, reason));
-    }
-}
-
-impl<'a, F: Finder<'a>> Table<'_, 'a, F> {
     /// Gives everybody a turn. True if that changed anything.
-    fn spin(&mut self, guests: &mut [Guest], is_first: bool) -> bool {
-        let shares = self.shares(guests);
-        let mut pie: f64 = guests.iter().filter(|guest| guest.has_share()).map(|guest| self.due(guest, &shares)).sum();
-        let mut changed = false;
-        for guest in guests.iter_mut().filter(|guest| guest.is_hungry()) {
-            let limit = self.due(guest, &shares).min(pie);
-            if !is_first && limit < self.round.least_weight {
-                continue;
-            }
-            let (matches, usage) = (guest.award.matches.len(), self.accounts[guest.account].usage);
-            self.timed(guest, |table, guest, timer| table.serve(guest, limit, timer));
-            pie -= self.accounts[guest.account].usage - usage;
-            changed |= guest.award.matches.len() > matches || !guest.is_hungry();
+    fn spin(&mut self, pie: Pie, members: &mut Vec<usize>, spin: Spin) -> bool {
+        self.plan.spins += 1;
+        let (round, is_trickle) = (self.round, self.round.portion == Portion::Trickle);
+        let preempts = round.policy.preemption.is_some();
+        // Those who hold slots and ask for none have a share only where slots could be taken from them.
+        if !preempts {
+            members.retain(|&guest| self.guests[guest].has_asked());
         }
-        changed
+        let goes_on_by_rank = preempts && spin != Spin::Later;
+        let room = |table: &Self| pie.quota.map_or(f64::MAX, |most| (most - table.ledger.pool.own[pie.group]).max(0.0));
+        let (shares, room_at_first) = (self.cut(members), room(self));
+        let due = |table: &Self, guest: usize| {
+            let account = table.guests[guest].account;
+            let due = match round.policy.ignore_priorities {
+                true => f64::MAX / 1e9,
+                false => (shares[&account] * pie.weight - table.ledger.usage[account]).max(0.0),
+            };
+            let unclaimed = due.min(if is_trickle { room(table) } else { room_at_first });
+            (if preempts { due } else { unclaimed }, unclaimed)
+        };
+        let mut left: f64 = members.iter().map(|&guest| due(self, guest).0).sum();
+        if !goes_on_by_rank && (room_at_first <= 0.0 || (left <= 0.0 && !preempts)) {
+            return false;
+        }
+        if spin != Spin::Later || is_trickle {
+            self.line_up(members, |guest| due(self, guest).0);
+        }
+        if spin == Spin::First {
+            shares.iter().for_each(|(&account, &share)| self.plan.shares[account] = (share, share * pie.weight));
+        }
+
+        let (count, mut has_matched) = (members.len(), false);
+        members.retain(|&guest| {
+            let (account, is_awaited) = (self.guests[guest].account, self.guests[guest].is_awaited);
+            let (terms, usage) = (&round.accounts[account], self.ledger.usage[account]);
+            if is_awaited || (!goes_on_by_rank && room(self) <= 0.0) {
+                return true;
+            }
+            if !self.guests[guest].has_asked() {
+                return false;
+            }
+            let (weight, unclaimed) = due(self, guest);
+            let weight = weight.min(left).min(if spin == Spin::Floors { terms.floor } else { f64::MAX });
+            // What rounding leaves goes out in the first spin of the next cycle. A trickle cannot wait for that.
+            if spin == Spin::Later && !is_trickle && weight < round.least_weight {
+                return true;
+            }
+            let headroom = terms.ceiling.map_or(f64::MAX, |ceiling| ceiling - usage.trunc());
+            if headroom <= 0.0 || headroom < round.least_weight {
+                return false;
+            }
+            let slice = Slice { weight, unclaimed, headroom, goes_on_by_rank, parts: pie.parts };
+            let stays = self.serve(guest, slice);
+            let taken = self.ledger.usage[account] - usage;
+            left -= taken;
+            has_matched |= taken > 0.0;
+            stays && (!is_trickle || self.guests[guest].is_hungry())
+        });
+        has_matched || members.len() < count
     }
 
-    /// Each account's fraction of the pool. A user at several schedds counts once.
-    fn shares(&self, guests: &[Guest]) -> Vec<f64> {
-        let mut priorities = vec![None; self.accounts.len()];
-        for guest in guests.iter().filter(|guest| guest.has_share()) {
-            priorities[guest.account] = Some(self.accounts[guest.account].priority);
-        }
+    /// Each account's fraction of the pie. A user at several schedds counts once.
+    fn cut(&self, members: &[usize]) -> HashMap<usize, f64> {
+        let mut accounts: Vec<_> = members.iter().map(|&guest| self.guests[guest].account).collect();
+        accounts.sort_unstable();
+        accounts.dedup();
+        let priority = |&account: &usize| self.round.accounts[account].priority;
         // Relative to the worst priority, round factors give exact shares.
-        let worst = priorities.iter().flatten().copied().fold(0.0, f64::max);
-        let parts: f64 = priorities.iter().flatten().map(|priority| worst / priority).sum();
-        priorities.iter().map(|priority| priority.map_or(0.0, |priority| worst / (priority * parts))).collect()
+        let worst = accounts.iter().map(priority).fold(0.0, f64::max);
+        let parts: f64 = accounts.iter().map(|account| worst / priority(account)).sum();
+        accounts.iter().map(|account| (*account, worst / (priority(account) * parts))).collect()
     }
 
-    fn due(&self, guest: &Guest, shares: &[f64]) -> f64 {
-        (shares[guest.account] * self.round.pool_weight - self.accounts[guest.account].usage).max(0.0)
-    }
-
-    /// Matches requests in their order, up to a weight of `limit`.
-    fn serve(&mut self, guest: &mut Guest, limit: f64, timer: &mut Timer) -> Result<(), OutOfTime> {
-        let slots = &self.round.slots;
-        let mut taken = 0.0;
-        for request in 0..guest.wanted.len() {
-            while guest.wanted[request] > 0 && taken < limit {
-                // The first slot of a turn may be of any weight, or nobody with a small share would get a big one.
-                let affordable = |slot: usize| taken <= 0.0 || taken + slots[slot].weight <= limit;
-                match self.find(guest, request, &affordable, timer)? {
-                    Ok(slot) => {
-                        self.free[slot] = false;
-                        self.accounts[guest.account].usage += slots[slot].weight;
-                        taken += slots[slot].weight;
-                        guest.wanted[request] -= 1;
-                        guest.award.matches.push(Match { request, slot });
-                    }
-                    Err(Reason::NoMatch) => guest.reject(request, Reason::NoMatch),
-                    // A later spin may bring a bigger slice.
-                    Err(Reason::SubmitterLimit) => break,
-                }
+    fn line_up(&self, members: &mut [usize], due: impl Fn(usize) -> f64) {
+        let place = |guest: usize| {
+            let account = self.guests[guest].account;
+            let (priority, usage) = (self.round.accounts[account].priority, self.ledger.usage[account]);
+            match self.round.portion {
+                // Between equal priorities, the one that holds less of its share.
+                Portion::Whole => (priority, if usage + due(guest) > 0.0 { usage / (usage + due(guest)) } else { 2.0 }),
+                // The Sainte-Laguë rule, which favours neither big shares nor small ones.
+                Portion::Trickle => ((usage + 0.5) * priority, priority),
             }
-        }
-        Ok(())
-    }
-
-    /// Rejects what is still waiting when the pie is gone.
-    fn explain(&mut self, guest: &mut Guest, timer: &mut Timer) -> Result<(), OutOfTime> {
-        for request in 0..guest.wanted.len() {
-            if guest.wanted[request] > 0
-                && let Err(reason) = self.find(guest, request, &|_| false, timer)?
-            {
-                guest.reject(request, reason);
-            }
-        }
-        Ok(())
-    }
-
-    fn find(
-        &mut self,
-        guest: &Guest,
-        request: usize,
-        affordable: &dyn Fn(usize) -> bool,
-        timer: &mut Timer,
-    ) -> Result<Result<usize, Reason>, OutOfTime> {
-        let requests = self.round.submitters[guest.index].requests.as_deref().unwrap_or_default();
-        let job = self.pairs.job(&requests[request].ad, self.accounts[guest.account]);
-        self.finder.best(&Search { request: (guest.index, request), job: &job, free: &self.free, affordable }, timer)
-    }
-
-    fn timed(
-        &mut self,
-        guest: &mut Guest,
-        turn: impl FnOnce(&mut Self, &mut Guest, &mut Timer) -> Result<(), OutOfTime>,
-    ) {
-        let (policy, elapsed) = (&self.round.policy, self.elapsed);
-        let start = elapsed();
-        let left = policy.time_per_submitter.unwrap_or(Duration::MAX).saturating_sub(guest.spent);
-        let deadline = start.saturating_add(left).min(policy.time_per_round.unwrap_or(Duration::MAX));
-        guest.award.out_of_time = turn(self, guest, &mut Timer::new(elapsed, deadline)).is_err();
-        guest.spent = guest.spent.saturating_add(elapsed().saturating_sub(start));
+        };
+        let mut placed: Vec<_> = members.iter().map(|&guest| (place(guest), guest)).collect();
+        placed.sort_by(|(a, _), (b, _)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        members.iter_mut().zip(placed).for_each(|(member, (_, guest))| *member = guest);
     }
 }

@@ -3,13 +3,13 @@
 use eyrie_classad::{Ad, Expr, Name, Side};
 use foldhash::{HashMap, HashSet};
 
-use crate::{Policy, Standing};
+use crate::Policy;
 
 const MOST_NAMES: usize = 4096;
 const LONGEST_NAME: usize = 256;
 
 /// Names that slots refer to without having them, but that are the negotiator's or a running job's to supply.
-const NOT_FROM_JOBS: [&str; 26] = [
+const NOT_FROM_JOBS: [&str; 34] = [
     "CurrentTime",
     "DSlotId",
     "DynamicSlot",
@@ -23,7 +23,11 @@ const NOT_FROM_JOBS: [&str; 26] = [
     "Offline",
     "PartitionableSlot",
     "PelicanPluginVersion",
+    "RemoteAutoregroup",
+    "RemoteGroup",
+    "RemoteGroupQuota",
     "RemoteGroupResourcesInUse",
+    "RemoteNegotiatingGroup",
     "RemoteOwner",
     "RemoteUser",
     "RemoteUserFloor",
@@ -31,7 +35,11 @@ const NOT_FROM_JOBS: [&str; 26] = [
     "RemoteUserResourcesInUse",
     "SlotID",
     "SlotWeight",
+    "SubmitterAutoregroup",
+    "SubmitterGroup",
+    "SubmitterGroupQuota",
     "SubmitterGroupResourcesInUse",
+    "SubmitterNegotiatingGroup",
     "SubmitterUserPrio",
     "SubmitterUserResourcesInUse",
     "SubmittorPrio",
@@ -50,11 +58,15 @@ impl<'a> Significant<'a> {
         Self { policy, found: HashSet::default(), undecided: HashMap::default() }
     }
 
-    pub fn add(&mut self, slot: &'a Ad, standing: &Standing) {
-        if *standing == Standing::Free {
+    /// `is_offered` says whether this negotiator may hand the slot out.
+    pub fn add(&mut self, slot: &'a Ad, is_offered: bool) {
+        if is_offered {
             // A job's Requirements can lead to any attribute of the slot. Lists hold only data, and are long.
             let attributes = slot.iter().filter(|attribute| !attribute.text().starts_with('{'));
-            let ranks = self.policy.pre_job_rank.iter().chain(&self.policy.post_job_rank);
+            let Policy { pre_job_rank, post_job_rank, preemption, match_exprs, .. } = self.policy;
+            let preemption = preemption.iter().flat_map(|rules| [&rules.requirements, &rules.rank]);
+            let ranks = [pre_job_rank, post_job_rank].into_iter().chain(preemption).flatten();
+            let ranks = ranks.chain(match_exprs.iter().map(|(_, expr)| expr));
             attributes.filter_map(|attribute| attribute.expr()).chain(ranks).for_each(|expr| self.scan(expr, slot));
         } else if slot.boolean("DynamicSlot") != Some(true) {
             // A schedd fits further jobs to the slots that it holds. A dynamic slot has its parent's policy.
@@ -64,7 +76,8 @@ impl<'a> Significant<'a> {
 
     /// In alphabetical order.
     pub fn into_names(self) -> Vec<Name> {
-        let from_jobs = |name: &Name| !NOT_FROM_JOBS.iter().any(|other| name.is(other));
+        let is_added = |name: &Name| self.policy.match_exprs.iter().any(|(added, _)| added == name);
+        let from_jobs = |name: &Name| !NOT_FROM_JOBS.iter().any(|other| name.is(other)) && !is_added(name);
         let mut names: Vec<_> = self.found.into_iter().filter(from_jobs).collect();
         names.sort_by_cached_key(|name| name.as_str().to_ascii_lowercase());
         names

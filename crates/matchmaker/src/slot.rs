@@ -1,16 +1,65 @@
-//! What a slot's ad says about its weight and its availability.
+//! A slot on offer, and what a slot's ad says about its availability.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
-use eyrie_classad::{Ad, Context};
+use eyrie_classad::Ad;
 
-use crate::Policy;
+use crate::Protocols;
+use crate::carve::Assets;
 
-/// A slot that may be handed out. A partitionable one goes whole: the schedd and the startd carve it.
+/// A slot that may be handed out. A partitionable one without a consumption policy goes whole: the schedd and the
+/// startd carve it.
 #[derive(Clone)]
 pub struct Slot {
     pub ad: Ad,
     pub weight: f64,
+    /// An index into [`Round::parts`](crate::Round::parts).
+    pub part: usize,
+    /// The account that a job must preempt.
+    pub holder: Option<usize>,
+    /// How many claim ids it has. Only a consumption policy uses more than one.
+    pub claims: usize,
+    /// The dynamic slots that may be preempted to make room in it.
+    pub children: Vec<Child>,
+    /// It has come free since the last round.
+    pub is_new: bool,
+    pub(crate) protocols: Protocols,
+    pub(crate) is_partitionable: bool,
+    /// Of a slot with a consumption policy.
+    pub(crate) assets: Option<Arc<Assets>>,
+}
+
+#[derive(Clone)]
+pub struct Child {
+    pub ad: Ad,
+    /// An index into [`Round::accounts`](crate::Round::accounts).
+    pub holder: usize,
+}
+
+impl Slot {
+    /// Unclaimed, with one claim id.
+    pub fn new(ad: Ad, weight: f64) -> Self {
+        let is_partitionable = ad.boolean("PartitionableSlot") == Some(true);
+        Self {
+            weight,
+            part: 0,
+            holder: None,
+            claims: 1,
+            children: Vec::new(),
+            is_new: false,
+            protocols: Protocols::of(&ad.string("MyAddress").unwrap_or_default()),
+            is_partitionable,
+            assets: is_partitionable.then(|| Assets::of(&ad)).flatten().map(Arc::new),
+            ad,
+        }
+    }
+}
+
+/// Whose claim a new job must beat: the one that already waits for the slot, or else the one that runs.
+pub fn holder(slot: &Ad) -> Option<Cow<'_, str>> {
+    let names = ["PreemptingAccountingGroup", "PreemptingUser", "AccountingGroup", "RemoteUser"];
+    names.into_iter().find_map(|name| slot.string(name))
 }
 
 #[derive(Debug, PartialEq)]
@@ -38,20 +87,5 @@ impl<'a> Standing<'a> {
             // In the other states, such as Owner and Drained, the slot's own Requirements decide.
             _ => Self::Free,
         }
-    }
-}
-
-impl Policy {
-    /// What holding the slot costs.
-    pub fn weight(&self, slot: &Ad, now: i64) -> f64 {
-        /// Keeps sums finite, whatever a startd says.
-        const HEAVIEST: f64 = 1e15;
-        if self.ignore_weights {
-            return 1.0;
-        }
-        let context = Context::new(now).my(slot);
-        let own = slot.attribute("SlotWeight").and_then(|weight| context.attribute(weight.name()).as_real());
-        let weight = own.or_else(|| self.slot_weight.as_ref()?.eval(&context).as_real());
-        weight.filter(|weight| (0.0..=HEAVIEST).contains(weight)).unwrap_or(1.0)
     }
 }

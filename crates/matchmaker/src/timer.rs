@@ -4,14 +4,16 @@ use std::time::Duration;
 
 pub(crate) struct OutOfTime;
 
+/// A clone counts its own ticks, for use on another thread.
+#[derive(Clone)]
 pub(crate) struct Timer<'a> {
-    elapsed: &'a dyn Fn() -> Duration,
+    elapsed: &'a (dyn Fn() -> Duration + Sync),
     deadline: Duration,
     ticks: u32,
 }
 
 impl<'a> Timer<'a> {
-    pub(crate) fn new(elapsed: &'a dyn Fn() -> Duration, deadline: Duration) -> Self {
+    pub(crate) fn new(elapsed: &'a (dyn Fn() -> Duration + Sync), deadline: Duration) -> Self {
         Self { elapsed, deadline, ticks: 0 }
     }
 

@@ -8,13 +8,10 @@ mod tests;
 
 use std::sync::Arc;
 
-use eyrie_classad::Ad;
-use eyrie_matchmaker::{Reason, Request};
+use eyrie_classad::{Ad, Expr};
+use eyrie_matchmaker::{Policy, Reason, Request};
 use eyrie_store::Record;
 use eyrie_wire::{Command, Outgoing, Stream, WireError};
-
-use crate::accounts::ROOT_GROUP;
-use crate::survey::claim_id;
 
 /// About 400 kB of real slot ads.
 const MESSAGES_PER_WRITE: usize = 16;
@@ -25,6 +22,7 @@ pub(crate) struct Greeting<'a> {
     pub(crate) tag: &'a str,
     pub(crate) significant: &'a str,
     pub(crate) negotiator: &'a str,
+    pub(crate) constraint: Option<&'a Expr>,
 }
 
 /// How much of one submitter's list is kept.
@@ -36,8 +34,21 @@ pub(crate) struct Ration {
 
 /// The answer to a request, which is given by its ad.
 pub(crate) enum Verdict {
-    Match(Ad, Arc<Record>),
+    Match(Ad, Box<Grant>),
     Rejection(Ad, Reason),
+}
+
+/// One claim on a slot. It holds secrets, so it cannot be printed.
+pub(crate) struct Grant {
+    pub(crate) slot: Arc<Record>,
+    pub(crate) claim: String,
+    /// The claim ids of the dynamic slots that must make room.
+    pub(crate) victims: Vec<String>,
+    pub(crate) limits: Option<String>,
+    pub(crate) policy: Arc<Policy>,
+    /// The submitter's group, and the one in whose turn the match was made.
+    pub(crate) group: usize,
+    pub(crate) turn_of: usize,
 }
 
 impl Greeting<'_> {
@@ -46,6 +57,9 @@ impl Greeting<'_> {
         let mut ad = Ad::builder();
         ad.set("Owner", self.user).set("SubmitterTag", self.tag);
         ad.set("AutoClusterAttrs", self.significant).set("NegotiatorName", self.negotiator);
+        if let Some(constraint) = self.constraint {
+            ad.set_expr("NegotiatorJobConstraint", constraint);
+        }
         let mut message = stream.message();
         if !is_first {
             message.command(Command::NEGOTIATE);
@@ -105,7 +119,7 @@ fn request(lines: &[&[u8]], previous: Option<&Request>) -> Result<Request, Strin
         return Err("it has no ClusterId and ProcId".into());
     }
     let count = number(&ad, "_condor_RESOURCE_COUNT").unwrap_or(1).clamp(1, 1 << 31) as usize;
-    Ok(Request { ad, count })
+    Ok(Request { ad, count, only_new: false })
 }
 
 /// Takes only a literal: this runs on an I/O thread, where nothing that a peer wrote is evaluated.
@@ -119,23 +133,20 @@ impl Verdict {
         let [cluster, process, shape] =
             ["ClusterId", "ProcId", "AutoClusterId"].map(|name| number(job, name).unwrap_or(-1));
         match self {
-            Self::Match(_, slot) => {
-                // An `Ad` cannot hold a private attribute, so the claim id is the only secret that leaves here.
-                let mut ad = slot.ad.edit();
+            Self::Match(_, grant) => {
+                let mut ad = grant.describe();
                 ad.set("_condor_RESOURCE_CLUSTER", cluster).set("_condor_RESOURCE_PROC", process);
-                ad.set("RemoteNegotiatingGroup", ROOT_GROUP).remove("RemoteGroup");
-                // The schedd reuses a claim only for jobs with the same limits.
-                let limits = job.attribute("ConcurrencyLimits").filter(|limits| limits.expr().is_none());
-                match limits.and_then(|_| job.string("ConcurrencyLimits")) {
-                    Some(limits) => ad.set("MatchedConcurrencyLimits", limits.to_ascii_lowercase()),
-                    None => ad.remove("MatchedConcurrencyLimits"),
-                };
-                message.command(Command::PERMISSION_AND_AD).secret(&claim_id(slot).unwrap_or_default()).ad(&ad.build());
+                let claims = Vec::from_iter([&grant.claim].into_iter().chain(&grant.victims).map(String::as_str));
+                message.command(Command::PERMISSION_AND_AD).secret(&claims.join(" ")).ad(&ad.build());
             }
             Self::Rejection(_, reason) => {
                 let reason = match reason {
-                    Reason::NoMatch => "no match found",
-                    Reason::SubmitterLimit => "submitter limit exceeded",
+                    Reason::NoMatch | Reason::Network => "no match found",
+                    Reason::PreemptionRefused => "PREEMPTION_REQUIREMENTS == False",
+                    Reason::ConcurrencyLimit(name) => &format!("concurrency limit {name} reached"),
+                    Reason::Share => "submitter limit exceeded",
+                    Reason::Quota => "group quota exceeded",
+                    Reason::Ceiling => "submitter ceiling exceeded",
                 };
                 message
                     .command(Command::REJECTED_WITH_REASON)
@@ -143,5 +154,24 @@ impl Verdict {
             }
         }
         message
+    }
+}
+
+impl Grant {
+    /// The slot's ad, for the schedd. An `Ad` cannot hold a private attribute, so no secret is in it.
+    fn describe(&self) -> eyrie_classad::AdBuilder {
+        let (mut ad, groups) = (self.slot.ad.edit(), self.policy.groups.all());
+        self.policy.match_exprs.iter().for_each(|(name, expr)| _ = ad.set_expr(name.as_str(), expr));
+        ad.remove("RemoteGroup").remove("MatchedConcurrencyLimits");
+        ad.set("RemoteNegotiatingGroup", groups[self.turn_of].name.as_str());
+        ad.set("RemoteAutoregroup", self.turn_of == 0 && groups[0].autoregroup);
+        if self.policy.has_groups() {
+            ad.set("RemoteGroup", groups[self.group].name.as_str());
+        }
+        // The schedd reuses a claim only for jobs with the same limits.
+        if let Some(limits) = &self.limits {
+            ad.set("MatchedConcurrencyLimits", limits.as_str());
+        }
+        ad
     }
 }

@@ -1,277 +1,286 @@
-//! The negotiation cycle: survey the pool, gather requests, plan, deliver.
+//! When things happen: a full cycle every interval, and in between a round for whatever has changed.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use eyrie_matchmaker::{Account, Plan, Reason, Request, Round, Submitter};
+use eyrie_matchmaker::Portion;
+use eyrie_store::{Kind, Store};
 use foldhash::HashSet;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until};
 
 use crate::conversation::{Ration, Verdict};
+use crate::market::Market;
 use crate::pool::Pool;
-use crate::schedds::{Answer, Event, Line, Schedds};
+use crate::roster::{Freshness, Queue, Schedd};
+use crate::schedds::{Line, Schedds};
 use crate::statistics::{Statistics, Stopwatch};
-use crate::survey::{HandedOut, Schedd, Survey, Waiting};
-use crate::{Negotiator, Settings};
+use crate::{Negotiator, inform};
 
-/// How long one schedd may keep the others waiting. An answer that comes later is used in the next cycle.
+/// How often the collector's ads are looked at. Slots are looked at only once in `LULL` while nobody waits.
+const TICK: Duration = Duration::from_millis(100);
+const LULL: Duration = Duration::from_secs(1);
+/// How long one schedd may keep the others waiting, with matching on change and without. After that its share is kept.
+const GRACE: Duration = Duration::from_millis(400);
 const PATIENCE: Duration = Duration::from_secs(3);
+const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 const MOST_CONVERSATIONS: usize = 4096;
 const MOST_REQUESTS: usize = 10_000;
-/// With nothing to give, requests are read only to tell their owners why they wait.
+/// With nothing to give before the next cycle, requests are read only to tell their owners why they wait.
 const MOST_REQUESTS_IN_A_FULL_POOL: usize = 200;
 const MOST_BYTES_PER_SUBMITTER: usize = 32 << 20;
 const MOST_BYTES: usize = 1 << 30;
 
-/// What lasts from one cycle to the next.
-struct Cycles {
+struct Driver {
     negotiator: Arc<Negotiator>,
+    /// Away only while it is worked on.
+    market: Option<Box<Market>>,
     schedds: Schedds,
-    handed_out: HandedOut,
-    /// Requests that no plan has seen yet.
-    answers: BTreeMap<Schedd, Answer>,
-    /// The schedds whose last conversation brought nothing. No share is kept for them.
-    failing: HashSet<Schedd>,
+    /// The collector's ads, if matching follows their changes.
+    followed: Option<Arc<Store>>,
+    /// The last cycle, and what it computed for.
+    last: Option<(Range<Instant>, Duration)>,
+    /// What has been done since the last cycle.
+    between: Statistics,
+    slots_seen: Instant,
+    /// The last round.
+    planned: Range<Instant>,
+    /// Since when the next round has been put off.
+    wanted_since: Option<Instant>,
+    saved: Instant,
 }
 
 pub(crate) async fn run_forever(negotiator: Arc<Negotiator>) {
-    let (schedds, handed_out, answers, failing) = Default::default();
-    let mut cycles = Cycles { negotiator, schedds, handed_out, answers, failing };
+    let (market, now) = (Some(Market::new(negotiator.settings()).into()), Instant::now());
+    let (schedds, followed, last, between, wanted_since) = Default::default();
+    let mut driver = Driver {
+        negotiator,
+        market,
+        schedds,
+        followed,
+        last,
+        between,
+        wanted_since,
+        slots_seen: now,
+        planned: now..now,
+        saved: now,
+    };
     loop {
-        let start = Instant::now();
-        cycles.negotiator.cycle_wanted.store(false, Ordering::Relaxed);
-        cycles.run(start).await;
-        cycles.rest(start..Instant::now()).await;
+        if driver.next_cycle() <= Instant::now() {
+            driver.cycle().await;
+        } else {
+            driver.catch_up().await;
+        }
+        let is_watchful = driver.followed.is_some() || driver.market().has_news;
+        driver.wait(driver.next_cycle().min(Instant::now() + if is_watchful { TICK } else { LULL })).await;
     }
 }
 
-impl Cycles {
-    async fn run(&mut self, start: Instant) {
-        let (settings, now) = (self.negotiator.settings(), eyrie_daemon::now());
-        let (mut watch, mut statistics) = (Stopwatch::start(), Statistics::new(now));
+impl Driver {
+    fn next_cycle(&self) -> Instant {
+        let Some((last, work)) = &self.last else { return self.saved };
+        // Changes are matched anyway, so schedds' wishes for a cycle may take only a hundredth of the time.
+        let may_be_wanted = self.followed.is_none() || last.start.elapsed() > *work * 100;
+        let settings = self.negotiator.settings();
+        let is_outdated = self.followed.is_some() && !Arc::ptr_eq(&settings, &self.market().census.settings);
+        let is_wanted = may_be_wanted && self.negotiator.cycle_wanted.load(Ordering::Relaxed);
+        settings.pacing.next(last, is_wanted || is_outdated)
+    }
+
+    async fn cycle(&mut self) {
+        let (start, settings) = (Instant::now(), self.negotiator.settings());
+        self.negotiator.cycle_wanted.store(false, Ordering::Relaxed);
+        let (mut watch, mut statistics) = (Stopwatch::start(), Statistics::new(eyrie_daemon::now()));
         let store = self.negotiator.store.lock().clone();
+        self.followed = store.clone().filter(|_| settings.on_change);
         let pool = match &store {
             Some(store) => Pool::of(store),
-            None => match Pool::download(&self.negotiator.daemon, settings.policy.slot_weight.as_ref()).await {
+            None => match Pool::download(&self.negotiator.daemon, Some(&settings)).await {
                 Ok(pool) => pool,
-                Err(error) => return tracing::warn!("skipping a negotiation cycle: {error}"),
+                Err(error) => {
+                    self.last = Some((start..Instant::now(), Duration::ZERO));
+                    return tracing::warn!("skipping a negotiation cycle: {error}");
+                }
             },
         };
         statistics.reading = watch.lap();
 
-        let mut survey = self.survey(pool, &settings, now).await;
-        (statistics.total_slots, statistics.free_slots) = (survey.total_slots, survey.free.len());
+        let (used, is_followed) = (settings.clone(), self.followed.is_some());
+        self.work(move |market, negotiator| market.survey(negotiator, pool, used, is_followed)).await;
+        statistics.count_slots(&self.market().census);
         statistics.accounting = watch.lap();
+        let surveyed = start.elapsed();
 
-        let awaited = self.gather(&mut survey, start + settings.pacing.interval).await;
+        self.gather(start + settings.pacing.interval).await;
+        statistics.count_absent(&self.market().roster);
         statistics.fetching = watch.lap();
 
-        let mut answers: Vec<_> = std::mem::take(&mut self.answers).into_values().collect();
-        statistics.count_requests(&answers, &awaited);
-        let (round, users) = self.round(&mut survey, &mut answers, &awaited, &settings, now);
-        statistics.arranging = watch.lap();
-
-        let (round, plan) = self.plan(round).await;
-        statistics.count_plan(&plan, |index| &users[round.submitters[index].account]);
-        self.charge(&round, &plan, &users);
-        self.deliver(answers, &round, &plan, &survey).await;
+        let mut told = self.round(Portion::Whole, &mut statistics).await;
+        let work = surveyed + (self.planned.end - self.planned.start);
+        let patience = Instant::now() + PATIENCE;
+        while !told.is_empty() && Instant::now() < patience {
+            if let Some(schedd) = self.wait(Instant::now() + TICK).await {
+                told.remove(&schedd);
+            }
+            self.catch_up().await;
+        }
         statistics.matching = watch.lap();
 
-        statistics.end = eyrie_daemon::now();
-        statistics.log();
+        statistics.finish(std::mem::take(&mut self.between), eyrie_daemon::now());
         self.negotiator.history.lock().push(statistics, settings.history_length);
-        self.negotiator.advertise_accounts(survey.usage.keys().map(String::as_str));
+        self.negotiator.advertise_accounts(HashSet::from_iter(self.market().users()));
         if settings.update_after_cycle {
             self.negotiator.announce.notify_one();
         }
+        self.save().await;
+        self.last = Some((start..Instant::now(), work));
+    }
+
+    /// Asks every schedd for its requests, and waits for those that are prompt.
+    async fn gather(&mut self, next_cycle: Instant) {
+        let patience = Instant::now() + if self.followed.is_some() { GRACE } else { PATIENCE };
+        let mut asked = HashSet::default();
+        loop {
+            self.ask(Some(&mut asked));
+            let (now, roster) = (Instant::now(), &self.market().roster);
+            // While nobody else is waiting, a slow schedd holds up nobody.
+            let is_needed = roster.queues().any(|(_, queue)| queue.freshness == Freshness::Fresh)
+                || self.negotiator.cycle_wanted.load(Ordering::Relaxed)
+                || self.followed.as_ref().is_some_and(|store| roster.lags(&store.snapshot(&Kind::Submitter)));
+            let deadline = if is_needed { patience } else { patience.max(next_cycle) };
+            let is_coming = |queue: &Queue| queue.freshness == Freshness::BeingRead;
+            let is_expected = roster.desks.values().any(|desk| desk.is_expected(now, |_| true));
+            if now >= deadline || !(is_expected || !is_needed && roster.queues().any(|(_, queue)| is_coming(queue))) {
+                return;
+            }
+            self.wait(deadline.min(now + TICK)).await;
+        }
+    }
+
+    /// What happens between cycles. Without matching on change, that is only serving the schedds that were late.
+    async fn catch_up(&mut self) {
+        let now = Instant::now();
+        if let Some(store) = &self.followed {
+            let is_due = now >= self.slots_seen + LULL || self.market().is_anybody_waiting();
+            let (slots, submitters) = (is_due.then(|| store.snapshot(&Kind::Slot)), store.snapshot(&Kind::Submitter));
+            self.slots_seen = if is_due { now } else { self.slots_seen };
+            self.work(move |market, negotiator| market.follow(negotiator, slots, submitters)).await;
+        }
+        if self.is_round_due(now) {
+            let mut between = std::mem::take(&mut self.between);
+            self.round(Portion::Trickle, &mut between).await;
+            self.between = between;
+        }
+        if self.followed.is_some() {
+            self.ask(None);
+        }
+        if self.saved.elapsed() >= SAVE_INTERVAL {
+            self.save().await;
+        }
+    }
+
+    /// Rounds take at most half of the time. A list that is about to come for the first time is waited for.
+    fn is_round_due(&mut self, now: Instant) -> bool {
+        let market = self.market();
+        // A share that was kept for a schedd must go to the others once that has been silent for too long.
+        let is_silent = || market.roster.desks.values().any(|desk| desk.silence(now).is_some());
+        let is_overdue = self.followed.is_some() && now >= self.planned.end + LULL && is_silent();
+        let is_rested = now >= self.planned.end + (self.planned.end - self.planned.start).min(LULL);
+        let is_newcomer_near = market.roster.desks.values().any(|desk| {
+            desk.busy_since().is_some_and(|since| now < since + GRACE)
+                && desk.is_expected(now, |queue| queue.requests.is_none())
+        });
+        let is_wanted = market.has_news || is_overdue;
+        let wanted_since = is_wanted.then(|| *self.wanted_since.get_or_insert(now));
+        wanted_since.is_some_and(|since| is_rested && (!is_newcomer_near || now >= since + GRACE))
+    }
+
+    /// Starts a conversation with each schedd that is due for one. In a cycle, each is `asked` once.
+    fn ask(&mut self, mut asked: Option<&mut HashSet<Schedd>>) {
+        let Some(market) = self.market.as_deref_mut() else { return };
+        let (now, has_slots) = (Instant::now(), self.followed.is_some() || !market.census.offers.is_empty());
+        let submitters = market.roster.queues().filter(|(_, queue)| queue.idle_jobs > 0).count().max(1);
+        let ration = Ration {
+            requests: if has_slots { MOST_REQUESTS } else { MOST_REQUESTS_IN_A_FULL_POOL },
+            bytes: MOST_BYTES_PER_SUBMITTER.min(MOST_BYTES / submitters),
+        };
+        for (schedd, desk) in &mut market.roster.desks {
+            if self.schedds.count() >= MOST_CONVERSATIONS {
+                return tracing::warn!("some schedds must wait: {MOST_CONVERSATIONS} are being served already");
+            }
+            if asked.as_ref().is_some_and(|asked| asked.contains(schedd)) {
+                continue;
+            }
+            let waiting = desk.ask(asked.is_some(), now);
+            if !waiting.is_empty() {
+                asked.iter_mut().for_each(|asked| _ = asked.insert(schedd.clone()));
+                desk.begin(now);
+                self.schedds.ask(Line::new(schedd.clone(), &self.negotiator, &market.census), waiting, ration);
+            }
+        }
+    }
+
+    /// Plans, and starts to deliver. Returns the schedds that are being told.
+    async fn round(&mut self, portion: Portion, statistics: &mut Statistics) -> HashSet<Schedd> {
+        let (start, mut counted) = (Instant::now(), std::mem::take(statistics));
+        let mut letters;
+        (letters, *statistics) =
+            self.work(move |market, negotiator| (market.round(negotiator, portion, &mut counted), counted)).await;
+        (self.planned, self.wanted_since) = (start..Instant::now(), None);
+        let mut told = HashSet::default();
+        let Some(market) = self.market.as_deref_mut() else { return told };
+        for (schedd, desk) in &mut market.roster.desks {
+            let (line, letters) = (desk.line.take(), letters.remove(schedd).unwrap_or_default());
+            let verdicts = || letters.iter().flat_map(|(_, verdicts)| verdicts);
+            if verdicts().next().is_none() {
+                continue;
+            }
+            for verdict in verdicts().filter(|_| market.census.settings.inform_startd) {
+                if let Verdict::Match(_, grant) = verdict {
+                    inform::startd(&self.negotiator, grant);
+                }
+            }
+            desk.begin(self.planned.end);
+            self.schedds
+                .tell(line.unwrap_or_else(|| Line::new(schedd.clone(), &self.negotiator, &market.census)), letters);
+            told.insert(schedd.clone());
+        }
+        told
+    }
+
+    /// Sleeps until `until`, or until something happens. Returns the schedd whose conversation has ended, if one has.
+    async fn wait(&mut self, until: Instant) -> Option<Schedd> {
+        let (schedd, event) = tokio::select! {
+            biased;
+            ended = self.schedds.next() => ended,
+            () = sleep_until(until) => return None,
+            () = self.negotiator.wake.notified() => return None,
+        };
+        let ended = schedd.clone();
+        self.work(move |market, _| market.hear(&schedd, event)).await;
+        Some(ended)
+    }
+
+    async fn save(&mut self) {
+        self.saved = Instant::now();
         if let Err(error) = self.negotiator.save().await {
             tracing::warn!("{error}");
         }
     }
 
-    /// Waits until the next cycle is due.
-    async fn rest(&mut self, last: Range<Instant>) {
-        loop {
-            let is_wanted = !self.answers.is_empty() || self.negotiator.cycle_wanted.load(Ordering::Relaxed);
-            tokio::select! {
-                () = sleep_until(self.negotiator.settings().pacing.next(&last, is_wanted)) => return,
-                () = self.negotiator.wake.notified() => {}
-                (schedd, event) = self.schedds.next() => self.note(schedd, event),
-            }
-        }
+    fn market(&self) -> &Market {
+        self.market.as_ref().expect("`work` puts it back, and is never cancelled but with the whole driver")
     }
 
-    /// Takes stock of the pool, and brings the accounts up to date.
-    async fn survey(&mut self, pool: Pool, settings: &Arc<Settings>, now: i64) -> Survey {
-        let (mut handed_out, settings) = (std::mem::take(&mut self.handed_out), settings.clone());
-        let work = move |negotiator: &Negotiator| {
-            let survey = Survey::take(&pool, &mut handed_out, &settings, now);
-            let mut accounts = negotiator.accounts.lock();
-            accounts.advance(now, settings.accounting.half_life);
-            accounts.rebuild(survey.usage.iter().map(|(user, usage)| (user.as_str(), *usage)), &settings.accounting);
-            (survey, handed_out)
-        };
-        let survey;
-        (survey, self.handed_out) = self.negotiator.off_thread(work).await;
-        survey
-    }
-
-    /// Asks every schedd for its requests. Returns the submitters whose share is kept although they are late.
-    async fn gather(&mut self, survey: &mut Survey, next_cycle: Instant) -> Vec<Waiting> {
-        let mut asked = self.ask(survey);
-        let patience = Instant::now() + PATIENCE;
-        while !asked.is_empty() {
-            let is_needed = !self.answers.is_empty() || self.negotiator.cycle_wanted.load(Ordering::Relaxed);
-            tokio::select! {
-                // While nobody else is waiting, a slow schedd holds up nobody.
-                () = sleep_until(if is_needed { patience } else { patience.max(next_cycle) }) => break,
-                () = self.negotiator.wake.notified() => {}
-                (schedd, event) = self.schedds.next() => {
-                    asked.remove(&schedd);
-                    self.note(schedd, event);
-                }
-            }
-        }
-        asked.into_iter().filter(|(schedd, _)| !self.failing.contains(schedd)).flat_map(|(_, late)| late).collect()
-    }
-
-    fn ask(&mut self, survey: &mut Survey) -> BTreeMap<Schedd, Vec<Waiting>> {
-        let mut waiting = std::mem::take(&mut survey.waiting);
-        let submitters = waiting.values().map(Vec::len).sum::<usize>().max(1);
-        let ration = Ration {
-            requests: if survey.free.is_empty() { MOST_REQUESTS_IN_A_FULL_POOL } else { MOST_REQUESTS },
-            bytes: MOST_BYTES_PER_SUBMITTER.min(MOST_BYTES / submitters),
-        };
-        self.failing.retain(|schedd| waiting.contains_key(schedd));
-        for schedd in self.schedds.busy().chain(self.answers.keys()) {
-            waiting.remove(schedd);
-        }
-        let significant = Arc::<str>::from(survey.significant.as_str());
-        waiting.retain(|schedd, submitters| {
-            let has_room = self.schedds.busy().len() + self.answers.len() < MOST_CONVERSATIONS;
-            if has_room {
-                let line = Line::new(schedd.clone(), &self.negotiator, significant.clone());
-                self.schedds.ask(line, submitters.clone(), ration);
-            } else {
-                tracing::warn!(peer = %schedd.address, "skipping a schedd: {MOST_CONVERSATIONS} are being served already");
-            }
-            has_room
-        });
-        waiting
-    }
-
-    fn note(&mut self, schedd: Schedd, event: Option<Event>) {
-        match event {
-            Some(Event::Answered(answer)) if answer.submitters.iter().any(|(_, requests)| requests.is_some()) => {
-                self.failing.remove(&schedd);
-                self.answers.insert(schedd, *answer);
-            }
-            Some(Event::Answered(answer)) => {
-                let users = answer.submitters.into_iter().map(|(submitter, _)| submitter.user);
-                self.negotiator.history.lock().note_failures(users);
-                self.failing.insert(schedd);
-            }
-            Some(Event::Delivered(unsent)) => unsent.iter().for_each(|slot| self.handed_out.take_back(slot)),
-            None => _ = self.failing.insert(schedd),
-        }
-    }
-
-    /// The matchmaker's input, and the name of each of its accounts. The submitters of `answers` come first, in order.
-    fn round(
-        &self,
-        survey: &mut Survey,
-        answers: &mut [Answer],
-        awaited: &[Waiting],
-        settings: &Settings,
-        now: i64,
-    ) -> (Round, Vec<String>) {
-        let answered = answers.iter_mut().flat_map(|answer| &mut answer.submitters);
-        let answered = answered.map(|(submitter, requests)| (&*submitter, Some(requests.take().unwrap_or_default())));
-        let everybody: Vec<_> = answered.chain(awaited.iter().map(|submitter| (submitter, None))).collect();
-        let users = Vec::from_iter(BTreeSet::from_iter(everybody.iter().map(|(submitter, _)| submitter.user.clone())));
-
-        let accounts = self.negotiator.accounts.lock();
-        let account = |user: &String| Account {
-            priority: accounts.terms(user, &settings.accounting).priority,
-            usage: survey.usage.get(user).map_or(0.0, |usage| usage.weight),
-        };
-        let submitter = |(submitter, requests): (&Waiting, Option<Vec<Request>>)| {
-            warn_of_limits(&submitter.user, requests.as_deref().unwrap_or_default());
-            Submitter { account: users.partition_point(|user| *user < submitter.user), requests }
-        };
-        let round = Round {
-            now,
-            policy: settings.policy.clone(),
-            accounts: users.iter().map(account).collect(),
-            submitters: everybody.into_iter().map(submitter).collect(),
-            slots: std::mem::take(&mut survey.free),
-            pool_weight: survey.pool_weight,
-            least_weight: survey.least_weight,
-        };
-        (round, users)
-    }
-
-    async fn plan(&mut self, round: Round) -> (Round, Plan) {
-        let work = move |negotiator: &Negotiator| {
-            let start = std::time::Instant::now();
-            let plan = round.plan(&|| if *negotiator.stopping.borrow() { Duration::MAX } else { start.elapsed() });
-            (round, plan)
-        };
-        self.negotiator.off_thread(work).await
-    }
-
-    fn charge(&self, round: &Round, plan: &Plan, users: &[String]) {
-        let mut accounts = self.negotiator.accounts.lock();
-        for (user, share) in users.iter().zip(&plan.shares) {
-            accounts.note_share(user, *share, round.pool_weight);
-        }
-        for (submitter, award) in round.submitters.iter().zip(&plan.awards) {
-            for found in &award.matches {
-                accounts.charge(&users[submitter.account], round.slots[found.slot].weight);
-            }
-        }
-    }
-
-    async fn deliver(&mut self, answers: Vec<Answer>, round: &Round, plan: &Plan, survey: &Survey) {
-        let (mut outcomes, mut told) = (round.submitters.iter().zip(&plan.awards), HashSet::default());
-        for Answer { line, submitters } in answers {
-            let mut letters = Vec::new();
-            for ((waiting, _), (submitter, award)) in submitters.into_iter().zip(&mut outcomes) {
-                let job = |request: usize| submitter.requests.as_deref().unwrap_or_default()[request].ad.clone();
-                let mut verdicts = Vec::new();
-                for found in &award.matches {
-                    let slot = &survey.records[found.slot];
-                    tracing::debug!("matched {} to {}", slot.key, waiting.user);
-                    self.handed_out.remember(slot, waiting.user.clone());
-                    verdicts.push(Verdict::Match(job(found.request), slot.clone()));
-                }
-                let rejection = |&(request, reason): &(usize, Reason)| Verdict::Rejection(job(request), reason);
-                verdicts.extend(award.rejections.iter().map(rejection));
-                letters.push((waiting, verdicts));
-            }
-            told.insert(line.schedd.clone());
-            self.schedds.tell(line, letters);
-        }
-        let patience = Instant::now() + PATIENCE;
-        while !told.is_empty()
-            && let Ok((schedd, event)) = timeout_at(patience, self.schedds.next()).await
-        {
-            told.remove(&schedd);
-            self.note(schedd, event);
-        }
-    }
-}
-
-fn warn_of_limits(user: &str, requests: &[Request]) {
-    let is_limited =
-        |ad: &eyrie_classad::Ad| ad.attribute("ConcurrencyLimits").is_some_and(|limits| limits.text() != "\"\"");
-    if requests.iter().any(|request| is_limited(&request.ad)) {
-        tracing::warn!(
-            "jobs of {user} set ConcurrencyLimits, which Eyrie does not enforce yet; they are matched without limit. \
-             Run the stock negotiator if the limits must hold"
-        );
+    async fn work<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&mut Market, &Negotiator) -> T + Send + 'static,
+    ) -> T {
+        let mut market = self.market.take().expect("as in `market`");
+        let done;
+        (done, market) = self.negotiator.off_thread(move |negotiator| (work(&mut market, negotiator), market)).await;
+        self.market = Some(market);
+        done
     }
 }

@@ -1,19 +1,30 @@
 //! The negotiator role.
 //!
-//! Each `cycle` reads the `pool`, makes a `survey` of it, asks the `schedds` for their requests, has the matchmaker
-//! plan, and delivers the plan. The `accounts` carry usage from cycle to cycle, and `commands` show and edit them.
+//! The `market` holds a `census` of the `pool`'s slots and a `roster` of its submitters, and has the matchmaker plan on
+//! them. The `cycle` decides when, and talks to the `schedds`. The `accounts` carry usage through time, and `commands`
+//! show and edit them.
 
+#[allow(dead_code)]
 mod accounts;
 mod advertise;
+mod census;
+mod claims;
 mod commands;
 mod conversation;
 mod cycle;
+mod draft;
+#[allow(dead_code)]
+mod findings;
+mod handouts;
+mod inform;
+mod market;
+mod offline;
 mod pacing;
 mod pool;
+mod roster;
 mod schedds;
 mod settings;
 mod statistics;
-mod survey;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -22,6 +33,7 @@ pub use accounts::AccountsError;
 use accounts::{Accounts, AccountsFile};
 use eyrie_daemon::{Activity, Daemon};
 use eyrie_store::Store;
+use findings::Findings;
 use parking_lot::{Mutex, RwLock};
 pub use settings::Settings;
 use statistics::History;
@@ -37,6 +49,7 @@ pub struct Negotiator {
     /// Held while the disk is written, so never on an I/O thread.
     file: Mutex<AccountsFile>,
     history: Mutex<History>,
+    findings: Mutex<Arc<Findings>>,
     /// Somebody has asked for a cycle since the last one began.
     cycle_wanted: AtomicBool,
     /// The time of the next cycle may have changed.
@@ -65,6 +78,7 @@ impl Negotiator {
             accounts: Mutex::new(accounts),
             file: Mutex::new(file),
             history: Mutex::default(),
+            findings: Mutex::default(),
             cycle_wanted: AtomicBool::new(false),
             wake: Notify::new(),
             announce: Notify::new(),
@@ -110,6 +124,11 @@ impl Negotiator {
 
     fn settings(&self) -> Arc<Settings> {
         self.settings.read().clone()
+    }
+
+    #[allow(dead_code)]
+    fn findings(&self) -> Arc<Findings> {
+        self.findings.lock().clone()
     }
 
     fn want_cycle(&self) {

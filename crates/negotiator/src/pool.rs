@@ -2,53 +2,48 @@
 
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Expr, Secrets};
+use eyrie_classad::{Ad, Expr, Secrets, Value};
 use eyrie_daemon::Daemon;
 use eyrie_matchmaker::Standing;
 use eyrie_store::{Kind, PrivateAd, Record, Snapshot, Store};
 use eyrie_wire::Command;
 use foldhash::HashMap;
 
-pub(crate) enum Pool {
-    Shared { slots: Snapshot, submitters: Snapshot },
-    Downloaded { slots: Vec<Arc<Record>>, submitters: Vec<Arc<Record>> },
+use crate::Settings;
+
+pub(crate) struct Pool {
+    pub(crate) slots: Snapshot,
+    pub(crate) submitters: Snapshot,
 }
 
 impl Pool {
     pub(crate) fn of(store: &Store) -> Self {
-        Self::Shared { slots: store.snapshot(&Kind::Slot), submitters: store.snapshot(&Kind::Submitter) }
+        Self { slots: store.snapshot(&Kind::Slot), submitters: store.snapshot(&Kind::Submitter) }
     }
 
-    /// `slot_weight` is the pool's stand-in for a missing `SlotWeight`.
-    pub(crate) async fn download(daemon: &Daemon, slot_weight: Option<&Expr>) -> Result<Self, String> {
+    /// With `settings`, only what a cycle under them needs.
+    pub(crate) async fn download(daemon: &Daemon, settings: Option<&Settings>) -> Result<Self, String> {
         let ask = async |command, query| daemon.query(command, &query).await.map_err(|error| error.to_string());
         let private = ask(Command::QUERY_STARTD_PVT_ADS, query("MachinePrivate")).await?;
         let mut public = query("Submitter,Machine").edit();
-        if let Ok(projection) = Expr::parse(&projection(slot_weight)) {
+        if let Some(constraint) = settings.and_then(|settings| settings.policy.slot_constraint.as_ref()) {
+            public.set_expr("MachineRequirements", constraint);
+        }
+        if let Some(Ok(projection)) = settings.and_then(projection).as_deref().map(Expr::parse) {
             public.set_expr("MachineProjection", &projection);
         }
         Ok(Self::join(ask(Command::QUERY_MULTIPLE_PVT_ADS, public.build()).await?, private))
     }
 
-    pub(crate) fn slots(&self) -> Box<dyn Iterator<Item = &Arc<Record>> + '_> {
-        match self {
-            Self::Shared { slots, .. } => Box::new(slots.iter()),
-            Self::Downloaded { slots, .. } => Box::new(slots.iter()),
-        }
-    }
-
-    pub(crate) fn submitters(&self) -> Box<dyn Iterator<Item = &Arc<Record>> + '_> {
-        match self {
-            Self::Shared { submitters, .. } => Box::new(submitters.iter()),
-            Self::Downloaded { submitters, .. } => Box::new(submitters.iter()),
-        }
+    pub(crate) fn slots(&self) -> impl Iterator<Item = &Arc<Record>> {
+        self.slots.iter()
     }
 
     /// Gives each slot the claim ids that came under the same name from the same address.
     pub(crate) fn join(public: Vec<(Ad, Secrets)>, private: Vec<(Ad, Secrets)>) -> Self {
         let identity = |ad: &Ad| ["Name", "MyAddress"].map(|name| ad.string(name).unwrap_or_default().into_owned());
         let mut private: HashMap<_, _> = private.into_iter().map(|(ad, secrets)| (identity(&ad), secrets)).collect();
-        let (mut slots, mut submitters) = (Vec::new(), Vec::new());
+        let (mut slots, mut submitters) = (Vec::<Arc<Record>>::new(), Vec::<Arc<Record>>::new());
         for (ad, secrets) in public {
             let kind = Kind::named(&ad.string("MyType").unwrap_or_default());
             let Ok(key) = kind.key(&ad) else { continue };
@@ -64,19 +59,24 @@ impl Pool {
                 _ => {}
             }
         }
-        Self::Downloaded { slots, submitters }
+        Self { slots: slots.into_iter().collect(), submitters: submitters.into_iter().collect() }
     }
 }
 
 impl crate::Negotiator {
+    /// Every slot, whole, whatever the constraints say.
+    pub(crate) async fn whole_pool(&self) -> Result<Pool, String> {
+        let store = self.store.lock().clone();
+        match store {
+            Some(store) => Ok(Pool::of(&store)),
+            None => Pool::download(&self.daemon, None).await,
+        }
+    }
+
     /// Each slot in use, with the user who is charged for it.
     #[allow(dead_code)]
     pub(crate) async fn holdings(self: &Arc<Self>) -> Vec<(String, Ad)> {
-        let store = self.store.lock().clone();
-        let pool = match store {
-            Some(store) => Ok(Pool::of(&store)),
-            None => Pool::download(&self.daemon, None).await,
-        };
+        let pool = self.whole_pool().await;
         let Ok(pool) = pool.inspect_err(|error| tracing::warn!("cannot list the slots in use: {error}")) else {
             return Vec::new();
         };
@@ -94,12 +94,46 @@ fn query(types: &str) -> Ad {
     query.set("SendPrivateAttributes", true).build()
 }
 
-/// Most slots are claimed, and of those only what they cost, and whom, is needed.
-fn projection(slot_weight: Option<&Expr>) -> String {
-    let mut names =
-        "Name MyType State Absent DynamicSlot AccountingGroup RemoteUser Requirements SlotWeight".to_owned();
-    if let Some(slot_weight) = slot_weight {
-        slot_weight.references(&mut |_, name| names.extend([" ", name.as_str()]));
+/// Most slots are claimed. Of those that no job can take, only what they cost, and whom, is needed.
+fn projection(settings: &Settings) -> Option<String> {
+    let policy = &settings.policy;
+    let is_kept = match &policy.preemption {
+        None => "false",
+        Some(rules) if rules.partitionable || rules.is_by_priority() => return None,
+        Some(_) => r#"unparse(Rank) != "0.0" && unparse(Rank) != "0""#,
+    };
+    let mut names = "Name MyType State Activity Absent DynamicSlot PartitionableSlot Cpus AccountingGroup RemoteUser \
+                     PreemptingAccountingGroup PreemptingUser ConcurrencyLimits PreemptingConcurrencyLimits \
+                     Requirements SlotWeight"
+        .to_owned();
+    let read = [&policy.slot_weight, &policy.slot_constraint, &policy.partition_by, &settings.pool_size_constraint];
+    for expr in read.into_iter().flatten() {
+        if expr.is_dynamic() {
+            return None;
+        }
+        expr.references(&mut |_, name| names.extend([" ", name.as_str()]));
     }
-    format!(r#"ifThenElse(State =?= "Claimed", "{names}", "")"#)
+    Some(format!(r#"ifThenElse(State =?= "Claimed" && !({is_kept}), {}, "")"#, Value::from(names)))
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    /// Attributes are separated by `;`.
+    pub(crate) fn ad(text: &str) -> (Ad, Secrets) {
+        Ad::from_lines(&text.split(';').map(str::trim).collect::<Vec<_>>(), &[]).unwrap()
+    }
+
+    /// Named `s0`, `s1` and so on.
+    pub(crate) fn slot(number: usize, text: &str, claim: &str) -> Record {
+        let named = |rest: &str| ad(&format!(r#"MyType = "Machine"; Name = "s{number}"; MyAddress = "<a:1>"; {rest}"#));
+        let pool = Pool::join(vec![named(text)], vec![named(&format!("ClaimId = {claim:?}"))]);
+        Record::clone(pool.slots().next().unwrap())
+    }
+
+    pub(crate) fn pool(slots: &[&str]) -> Pool {
+        let slots = slots.iter().enumerate().map(|(n, text)| Arc::new(slot(n, text, &format!("claim{n}"))));
+        Pool { slots: slots.collect(), submitters: Snapshot::default() }
+    }
 }

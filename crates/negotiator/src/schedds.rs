@@ -2,16 +2,19 @@
 
 use std::sync::Arc;
 
+use eyrie_classad::Name;
 use eyrie_daemon::DialError;
 use eyrie_matchmaker::Request;
 use eyrie_security::ClaimId;
 use eyrie_store::Record;
 use eyrie_wire::{Address, BadAddress, Command, Stream, WireError};
+use foldhash::HashSet;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
-use crate::conversation::{self, Greeting, Ration, Verdict};
-use crate::survey::{Schedd, Waiting};
+use crate::census::{self, Census};
+use crate::conversation::{self, Grant, Greeting, Ration, Verdict};
+use crate::roster::Schedd;
 use crate::{Negotiator, Settings};
 
 const LONGEST_REQUEST: usize = 1 << 20;
@@ -24,23 +27,32 @@ pub(crate) struct Schedds {
 
 pub(crate) enum Event {
     Answered(Box<Answer>),
-    /// With the matches that could not be sent.
-    Delivered(Vec<Arc<Record>>),
+    Delivered {
+        /// The matches that could not be sent.
+        unsent: Vec<Grant>,
+        /// What cut the delivery short for all submitters.
+        failure: Option<String>,
+    },
+}
+
+pub(crate) struct Waiting {
+    pub(crate) user: String,
+    /// The submitter ad, whose secrets may offer a session.
+    pub(crate) record: Arc<Record>,
 }
 
 /// A schedd's requests, and the line on which it expects the outcome.
 pub(crate) struct Answer {
     pub(crate) line: Line,
-    /// `None` where the conversation failed.
-    pub(crate) submitters: Vec<(Waiting, Option<Vec<Request>>)>,
+    pub(crate) submitters: Vec<(Waiting, Result<Vec<Request>, String>)>,
 }
 
-/// A connection to one schedd, for one cycle. A restarted schedd therefore needs no care.
+/// A connection to one schedd, for one round. A restarted schedd therefore needs no care.
 pub(crate) struct Line {
-    pub(crate) schedd: Schedd,
+    schedd: Schedd,
     negotiator: Arc<Negotiator>,
     settings: Arc<Settings>,
-    significant: Arc<str>,
+    pub(crate) significant: Arc<HashSet<Name>>,
     /// Between rounds. A round that fails takes it along.
     stream: Option<Stream>,
 }
@@ -60,8 +72,8 @@ enum Failure {
 }
 
 impl Schedds {
-    pub(crate) fn busy(&self) -> impl ExactSizeIterator<Item = &Schedd> {
-        self.busy.values()
+    pub(crate) fn count(&self) -> usize {
+        self.busy.len()
     }
 
     pub(crate) fn ask(&mut self, line: Line, submitters: Vec<Waiting>, ration: Ration) {
@@ -89,42 +101,46 @@ impl Schedds {
 }
 
 impl Line {
-    pub(crate) fn new(schedd: Schedd, negotiator: &Arc<Negotiator>, significant: Arc<str>) -> Self {
-        Self { schedd, negotiator: negotiator.clone(), settings: negotiator.settings(), significant, stream: None }
+    pub(crate) fn new(schedd: Schedd, negotiator: &Arc<Negotiator>, census: &Census) -> Self {
+        let (settings, significant) = (census.settings.clone(), census.significant.clone());
+        Self { schedd, negotiator: negotiator.clone(), settings, significant, stream: None }
     }
 
     async fn ask(mut self, waiting: Vec<Waiting>, ration: Ration) -> Event {
         let deadline = Instant::now() + self.settings.time_per_schedd;
-        let mut submitters: Vec<_> = waiting.into_iter().map(|submitter| (submitter, None)).collect();
-        for (submitter, requests) in &mut submitters {
-            let round = async {
-                let mut stream = self.open(submitter).await?;
-                *requests = Some(conversation::fetch(&mut stream, ration).await?);
-                Ok(stream)
+        let (mut submitters, mut fatal) = (Vec::new(), None::<String>);
+        for submitter in waiting {
+            let requests = match fatal.clone() {
+                Some(why) => Err(why),
+                None => {
+                    let round = async {
+                        let mut stream = self.open(&submitter).await?;
+                        Ok((conversation::fetch(&mut stream, ration).await?, stream))
+                    };
+                    let outcome = timeout_at(deadline, round).await.unwrap_or(Err(Failure::OutOfTime));
+                    self.close(&submitter, outcome, &mut fatal)
+                }
             };
-            let outcome = timeout_at(deadline, round).await;
-            if !self.close(submitter, outcome.unwrap_or(Err(Failure::OutOfTime))) {
-                break;
-            }
+            submitters.push((submitter, requests));
         }
         Event::Answered(Answer { line: self, submitters }.into())
     }
 
     async fn tell(mut self, mut verdicts: Vec<(Waiting, Vec<Verdict>)>) -> Event {
-        let deadline = Instant::now() + self.settings.time_per_schedd;
+        let (deadline, mut failure) = (Instant::now() + self.settings.time_per_schedd, None);
         for (submitter, verdicts) in verdicts.iter_mut().filter(|(_, verdicts)| !verdicts.is_empty()) {
             let round = async {
                 let mut stream = self.open(submitter).await?;
-                conversation::deliver(&mut stream, verdicts).await?;
-                Ok(stream)
+                Ok((conversation::deliver(&mut stream, verdicts).await?, stream))
             };
-            let outcome = timeout_at(deadline, round).await;
-            if !self.close(submitter, outcome.unwrap_or(Err(Failure::OutOfTime))) {
+            let outcome = timeout_at(deadline, round).await.unwrap_or(Err(Failure::OutOfTime));
+            if self.close(submitter, outcome, &mut failure).is_err() && failure.is_some() {
                 break;
             }
         }
-        let slot = |verdict| if let Verdict::Match(_, slot) = verdict { Some(slot) } else { None };
-        Event::Delivered(verdicts.into_iter().flat_map(|(_, unsent)| unsent).filter_map(slot).collect())
+        let grant = |verdict| if let Verdict::Match(_, grant) = verdict { Some(*grant) } else { None };
+        let unsent = verdicts.into_iter().flat_map(|(_, unsent)| unsent).filter_map(grant).collect();
+        Event::Delivered { unsent, failure }
     }
 
     /// Begins a round.
@@ -141,22 +157,31 @@ impl Line {
         stream.set_timeout(self.settings.timeout);
         stream.set_limit(LONGEST_REQUEST);
         let (user, tag) = (&submitter.user, &self.schedd.tag);
-        let greeting = Greeting { user, tag, significant: &self.significant, negotiator: &self.negotiator.name };
+        let (significant, constraint) = (&census::listed(&self.significant), self.settings.job_constraint.as_ref());
+        let greeting = Greeting { user, tag, significant, negotiator: &self.negotiator.name, constraint };
         greeting.send(&mut stream, is_first).await?;
         Ok(stream)
     }
 
-    /// Ends a round, and says whether the schedd's other submitters are worth trying.
-    fn close(&mut self, submitter: &Waiting, outcome: Result<Stream, Failure>) -> bool {
+    /// Ends a round. A failure after which the schedd's other submitters are not worth trying goes to `fatal` too.
+    fn close<T>(
+        &mut self,
+        submitter: &Waiting,
+        outcome: Result<(T, Stream), Failure>,
+        fatal: &mut Option<String>,
+    ) -> Result<T, String> {
         match outcome {
-            Ok(stream) => {
+            Ok((done, stream)) => {
                 self.stream = Some(stream);
-                true
+                Ok(done)
             }
             Err(failure) => {
                 tracing::warn!(peer = %self.schedd.address, "cannot negotiate for {}: {failure}", submitter.user);
                 // A schedd hangs up on a submitter that it no longer knows, and one user's job can be too long.
-                matches!(failure, Failure::HungUp | Failure::Wire(WireError::TooLong(_) | WireError::Ad(_)))
+                if !matches!(failure, Failure::HungUp | Failure::Wire(WireError::TooLong(_) | WireError::Ad(_))) {
+                    *fatal = Some(failure.to_string());
+                }
+                Err(failure.to_string())
             }
         }
     }

@@ -1,10 +1,13 @@
 //! Every knob that the negotiator honours.
 
 mod groups;
+mod limits;
+mod policy;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::Name;
+use eyrie_classad::{Expr, Name};
 use eyrie_config::{BadKnob, Config};
 use eyrie_matchmaker::Policy;
 use pcre2::bytes::{Regex, RegexBuilder};
@@ -15,7 +18,21 @@ use crate::pacing::Pacing;
 pub struct Settings {
     pub(crate) name: Option<String>,
     pub(crate) pacing: Pacing,
-    pub(crate) policy: Policy,
+    /// Whether changes are matched between cycles.
+    pub(crate) on_change: bool,
+    pub(crate) policy: Arc<Policy>,
+    /// Slots for which this is not true are offered, but add nothing to the pie.
+    pub(crate) pool_size_constraint: Option<Expr>,
+    pub(crate) submitter_constraint: Option<Expr>,
+    /// Schedds leave out the jobs for which this is not true.
+    pub(crate) job_constraint: Option<Expr>,
+    /// A slot whose startd will shut down within so many seconds is not offered.
+    pub(crate) shutdown_margin: i64,
+    /// A slot whose job is suspended is charged to nobody.
+    pub(crate) discount_suspended: bool,
+    /// A group's demand is the weight of its jobs, not their number.
+    pub(crate) weighted_demand: bool,
+    pub(crate) inform_startd: bool,
     /// How long a schedd may take over one message.
     pub(crate) timeout: Duration,
     /// How long a schedd may take to send all its requests, and again to take all its matches.
@@ -38,6 +55,7 @@ pub(crate) struct Insignificant {
 
 impl Settings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
+        let groups = Arc::new(groups::read(config)?);
         Ok(Self {
             name: config.optional("NEGOTIATOR_NAME")?.or(config.local_name().map(String::from)),
             pacing: Pacing {
@@ -45,14 +63,18 @@ impl Settings {
                 min_interval: config.seconds("NEGOTIATOR_MIN_INTERVAL")?,
                 delay: config.optional("NEGOTIATOR_CYCLE_DELAY")?.unwrap_or(Duration::from_secs(20)),
             },
-            policy: Policy {
-                pre_job_rank: config.optional("NEGOTIATOR_PRE_JOB_RANK")?,
-                post_job_rank: config.optional("NEGOTIATOR_POST_JOB_RANK")?,
-                slot_weight: config.optional("SLOT_WEIGHT")?,
-                ignore_weights: !config.boolean("NEGOTIATOR_USE_SLOT_WEIGHTS")?,
-                time_per_submitter: Some(period(config, "NEGOTIATOR_MAX_TIME_PER_SUBMITTER")?),
-                time_per_round: Some(period(config, "NEGOTIATOR_MAX_TIME_PER_CYCLE")?),
+            on_change: config.optional("EYRIE_NEGOTIATE_ON_CHANGE")?.unwrap_or(true),
+            policy: policy::read(config, groups.clone())?.into(),
+            pool_size_constraint: match config.optional("NEGOTIATOR_SLOT_POOLSIZE_CONSTRAINT")? {
+                None => config.optional("GROUP_DYNAMIC_MACH_CONSTRAINT")?,
+                set => set,
             },
+            submitter_constraint: config.optional("NEGOTIATOR_SUBMITTER_CONSTRAINT")?,
+            job_constraint: config.optional("NEGOTIATOR_JOB_CONSTRAINT")?,
+            shutdown_margin: config.integer("NEGOTIATOR_TRIM_SHUTDOWN_THRESHOLD")?,
+            discount_suspended: config.boolean("NEGOTIATOR_DISCOUNT_SUSPENDED_RESOURCES")?,
+            weighted_demand: config.boolean("NEGOTIATOR_USE_WEIGHTED_DEMAND")?,
+            inform_startd: config.boolean("NEGOTIATOR_INFORM_STARTD")?,
             timeout: period(config, "NEGOTIATOR_TIMEOUT")?,
             time_per_schedd: period(config, "NEGOTIATOR_MAX_TIME_PER_SCHEDD")?,
             match_password: config.boolean("SEC_ENABLE_MATCH_PASSWORD_AUTHENTICATION")?,
@@ -60,7 +82,7 @@ impl Settings {
                 names: config.list("REMOVE_SIGNIFICANT_ATTRIBUTES")?,
                 pattern: pattern(config, "REMOVE_SIGNIFICANT_ATTRIBUTES_REGEX")?,
             },
-            accounting: Accounting::read(config, groups::read(config)?.into())?,
+            accounting: Accounting::read(config, groups)?,
             update_interval: period(config, "NEGOTIATOR_UPDATE_INTERVAL")?,
             update_after_cycle: config.boolean("NEGOTIATOR_UPDATE_AFTER_CYCLE")?,
             history_length: config.integer("NEGOTIATION_CYCLE_STATS_LENGTH")?.clamp(0, 100) as usize,

@@ -4,12 +4,12 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use eyrie_classad::{AdBuilder, Value};
-use eyrie_matchmaker::{Plan, Reason};
+use eyrie_matchmaker::{Award, Plan, Reason};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
-use crate::schedds::Answer;
-use crate::survey::Waiting;
+use crate::census::{Census, Role};
+use crate::roster::{Freshness, Roster, Schedd};
 
 /// The most names in one list of the ad.
 const MOST_NAMES: usize = 100;
@@ -18,28 +18,29 @@ const MOST_NAMES: usize = 100;
 pub(crate) struct History {
     /// The latest comes first.
     cycles: VecDeque<Statistics>,
-    /// Whose conversations have failed since then. A failure can come after its cycle has ended.
-    failed: BTreeSet<String>,
 }
 
 #[derive(Default)]
 pub(crate) struct Statistics {
     start: i64,
-    pub(crate) end: i64,
+    end: i64,
     /// Since the end of the cycle before.
     period: i64,
     pub(crate) reading: Cost,
     pub(crate) accounting: Cost,
     pub(crate) fetching: Cost,
-    pub(crate) arranging: Cost,
     pub(crate) matching: Cost,
-    pub(crate) total_slots: usize,
-    pub(crate) free_slots: usize,
-    schedds: usize,
-    submitters: usize,
+    total_slots: usize,
+    free_slots: usize,
+    schedds: BTreeSet<String>,
+    submitters: BTreeSet<String>,
     idle_jobs: usize,
+    /// With those made since the cycle before, so that rates come out right.
     matches: usize,
+    matches_on_change: usize,
     rejections: usize,
+    divisions: usize,
+    pies: usize,
     spins: usize,
     failed: BTreeSet<String>,
     late_schedds: BTreeSet<String>,
@@ -59,13 +60,8 @@ pub(crate) struct Stopwatch(Instant, Duration);
 impl History {
     pub(crate) fn push(&mut self, mut cycle: Statistics, length: usize) {
         cycle.period = self.cycles.front().map_or(0, |last| cycle.end - last.end);
-        cycle.failed.append(&mut self.failed);
         self.cycles.push_front(cycle);
         self.cycles.truncate(length);
-    }
-
-    pub(crate) fn note_failures(&mut self, users: impl Iterator<Item = String>) {
-        self.failed.extend(users);
     }
 
     pub(crate) fn describe(&self, ad: &mut AdBuilder) {
@@ -82,38 +78,55 @@ impl Statistics {
         Self { start, ..Self::default() }
     }
 
-    pub(crate) fn count_requests(&mut self, answers: &[Answer], awaited: &[Waiting]) {
-        let submitters = || answers.iter().flat_map(|answer| &answer.submitters);
-        self.schedds = answers.len();
-        self.submitters = BTreeSet::from_iter(submitters().map(|(submitter, _)| &submitter.user)).len();
-        self.idle_jobs = submitters().map(|(submitter, _)| submitter.idle_jobs).sum();
-        let failed = submitters().filter(|(_, requests)| requests.is_none());
-        self.failed = failed.map(|(submitter, _)| submitter.user.clone()).collect();
-        self.late_schedds =
-            awaited.iter().filter_map(|late| Some(late.record.ad.string("ScheddName")?.into())).collect();
+    pub(crate) fn count_slots(&mut self, census: &Census) {
+        let offers = census.offers.values().filter(|offer| offer.reading.role != Role::Matched);
+        (self.total_slots, self.free_slots) = (census.tally.slots, offers.count());
     }
 
-    /// `user` names a submitter of the plan.
-    pub(crate) fn count_plan<'a>(&mut self, plan: &Plan, user: impl Fn(usize) -> &'a String) {
-        self.spins = plan.spins;
-        for (index, award) in plan.awards.iter().enumerate() {
-            self.matches += award.matches.len();
-            self.rejections += award.rejections.len();
-            if award.out_of_time {
-                self.out_of_time.insert(user(index).clone());
-            }
-            if award.rejections.iter().any(|(_, reason)| *reason == Reason::SubmitterLimit) {
-                self.at_their_share.insert(user(index).clone());
+    /// The submitters whose lists have not come.
+    pub(crate) fn count_absent(&mut self, roster: &Roster) {
+        for (user, queue) in roster.queues() {
+            if queue.has_failed() {
+                self.failed.insert(user.clone());
+            } else if queue.freshness == Freshness::BeingRead {
+                self.late_schedds.extend(queue.record.ad.string("ScheddName").map(String::from));
             }
         }
     }
 
-    pub(crate) fn log(&self) {
-        let Self { matches, rejections, submitters, free_slots, total_slots, .. } = self;
-        if *submitters > 0 {
+    pub(crate) fn count_plan(&mut self, plan: &Plan) {
+        (self.divisions, self.pies, self.spins) = (plan.divisions, plan.pies, plan.spins);
+    }
+
+    pub(crate) fn count_award(&mut self, schedd: &Schedd, user: &str, idle_jobs: usize, award: &Award) {
+        self.schedds.insert(schedd.address.clone());
+        self.submitters.insert(user.to_owned());
+        self.idle_jobs += idle_jobs;
+        self.matches += award.matches.len();
+        self.rejections += award.rejections.len();
+        if award.out_of_time {
+            self.out_of_time.insert(user.to_owned());
+        }
+        if award.rejections.iter().any(|(_, reason)| *reason >= Reason::Share) {
+            self.at_their_share.insert(user.to_owned());
+        }
+    }
+
+    /// `between` is what the rounds since the cycle before did.
+    pub(crate) fn finish(&mut self, mut between: Self, end: i64) {
+        (self.end, self.matches_on_change) = (end, between.matches);
+        self.matches += between.matches;
+        self.out_of_time.append(&mut between.out_of_time);
+        self.log();
+    }
+
+    fn log(&self) {
+        let Self { matches, matches_on_change, rejections, free_slots, total_slots, .. } = self;
+        let submitters = self.submitters.len();
+        if submitters + matches > 0 {
             tracing::info!(
-                "negotiated for {submitters} submitters in {:.3} s: {matches} matches, {rejections} rejections; \
-                 {free_slots} of {total_slots} slots were free",
+                "negotiated for {submitters} submitters in {:.3} s: {matches} matches ({matches_on_change} of them \
+                 since the last cycle), {rejections} rejections; {free_slots} of {total_slots} slots were on offer",
                 self.total().wall.as_secs_f64()
             );
         }
@@ -127,7 +140,7 @@ impl Statistics {
     }
 
     fn total(&self) -> Cost {
-        self.reading + self.accounting + self.fetching + self.arranging + self.matching
+        self.reading + self.accounting + self.fetching + self.matching
     }
 
     fn figures(&self) -> Vec<(String, Value<'static>)> {
@@ -140,17 +153,17 @@ impl Statistics {
             ("TotalSlots", count(self.total_slots)),
             ("TrimmedSlots", count(self.free_slots)),
             ("CandidateSlots", count(self.free_slots)),
-            ("NumSchedulers", count(self.schedds)),
-            ("ActiveSubmitterCount", count(self.submitters)),
+            ("NumSchedulers", count(self.schedds.len())),
+            ("ActiveSubmitterCount", count(self.submitters.len())),
             ("NumIdleJobs", count(self.idle_jobs)),
             ("NumJobsConsidered", count(self.matches + self.rejections)),
             ("Matches", count(self.matches)),
             ("Rejections", count(self.rejections)),
             ("MatchRate", rate(self.total().wall.as_secs_f64())),
             ("MatchRateSustained", rate(self.period as f64)),
-            // Without accounting groups there is one pie, and no quota to iterate over.
-            ("Pies", count(1)),
-            ("SlotShareIter", count(0)),
+            ("MatchesOnChange", count(self.matches_on_change)),
+            ("Pies", count(self.pies)),
+            ("SlotShareIter", count(self.divisions)),
             ("PieSpins", count(self.spins)),
             ("SubmittersFailed", list(&self.failed).into()),
             ("SubmittersOutOfTime", list(&self.out_of_time).into()),
@@ -162,7 +175,8 @@ impl Statistics {
             ("", self.total()),
             ("Phase1", self.reading),
             ("Phase2", self.accounting),
-            ("Phase3", self.arranging),
+            // Stock sorts submitters here, which takes Eyrie no time worth measuring.
+            ("Phase3", Cost::default()),
             ("Phase4", self.fetching + self.matching),
             ("Prefetch", self.fetching),
         ] {

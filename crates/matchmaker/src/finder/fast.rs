@@ -1,84 +1,186 @@
 //! Walks the slots from the best rank down, and stops at the first that fits.
 //!
-//! Ranking first means that most slots are never tested. Those that are mostly fail, and fail by the clause that
-//! failed last time, so that one is tried before the whole of `Requirements`.
+//! Ranking first means that most slots are never tested. The longer nothing fits, the more are tested at a time, and
+//! long stretches go to all cores.
 
-use eyrie_classad::Scope;
-use foldhash::HashMap;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::sync::Arc;
 
-use super::clauses::Clauses;
+use parking_lot::Mutex;
+use rayon::prelude::*;
+
+use super::Finder;
+use super::memo::{Memo, Pair};
 use super::orders::Orders;
-use super::{Finder, Search};
 use crate::Reason;
-use crate::overlay::Watched;
-use crate::pair::Pairs;
+use crate::ledger::State;
+use crate::pair::{Fit, Kind, Ranks, Search};
 use crate::timer::{OutOfTime, Timer};
 
-pub(crate) struct Fast<'p, 'a> {
-    pairs: &'p Pairs<'a>,
+pub(crate) struct Fast<'a> {
+    tuning: Tuning,
     orders: Orders<'a>,
-    slots: Vec<Clauses<'a>>,
-    requests: HashMap<(usize, usize), Progress<'a>>,
+    /// One for each thread of the pool. The caller uses the first, while the pool rests.
+    memos: Vec<Mutex<Memo<'a>>>,
+    runs: u64,
 }
 
-/// Where the last search for a request left off.
+#[derive(Clone, Copy)]
+pub(crate) struct Tuning {
+    /// With fewer slots than this, a memo costs more than it saves.
+    pub(crate) least_for_memo: usize,
+    /// How many slots are worth sending to another core.
+    pub(crate) chunk: usize,
+}
+
 #[derive(Default)]
-struct Progress<'a> {
-    clauses: Clauses<'a>,
-    order: u64,
-    /// So many slots at the head of that order are taken or do not fit.
-    passed: usize,
+pub(crate) struct Run {
+    /// Zero until the first search.
+    id: u64,
+    order: Arc<[u32]>,
+    /// How much of the order has been tested as it is, and how much for room that can be made.
+    tested: usize,
+    tested_for_room: usize,
+    /// Tested, but not yet looked at.
+    ahead: VecDeque<Fit>,
+    /// Carved slots have left their places in the order.
+    carved: BinaryHeap<(Ranks, Reverse<usize>)>,
+    last_found: Option<usize>,
+    reason: Option<Reason>,
+    /// Those that a concurrency limit refused. By the end, the share may be the weightier reason.
+    limited: Vec<Fit>,
 }
 
-impl<'p, 'a> Fast<'p, 'a> {
-    pub(crate) fn new(pairs: &'p Pairs<'a>) -> Self {
-        let slots = pairs.slots.iter().map(|_| Clauses::default()).collect();
-        Self { pairs, orders: Orders::default(), slots, requests: HashMap::default() }
+impl Default for Tuning {
+    fn default() -> Self {
+        Self { least_for_memo: 16, chunk: 256 }
     }
 }
 
-impl<'a> Finder<'a> for Fast<'_, 'a> {
-    fn best(&mut self, search: &Search<'_, 'a>, timer: &mut Timer) -> Result<Result<usize, Reason>, OutOfTime> {
-        let pairs = self.pairs;
-        let order = self.orders.of(pairs, search, timer)?;
-        let progress = self.requests.entry(search.request).or_default();
-        if progress.order != order.id {
-            (progress.order, progress.passed) = (order.id, 0);
-        }
-        let job = Watched::new(search.job, std::slice::from_ref(&pairs.usage));
-        let mut fits = |index: usize| {
-            let (slot, of_slot, of_job) = (&pairs.slots[index], &mut self.slots[index], &mut progress.clauses);
-            let job: &dyn Scope = &job;
-            !of_slot.refuse_again(pairs, slot, job)
-                && !of_job.refuse_again(pairs, job, slot)
-                && of_job.accept(pairs, search.job, job, slot)
-                && of_slot.accept(pairs, slot, slot, job)
-        };
+impl Fast<'_> {
+    pub(crate) fn new(tuning: Tuning) -> Self {
+        let memos = (0..rayon::current_num_threads()).map(|_| Mutex::new(Memo::new())).collect();
+        Self { tuning, orders: Orders::default(), memos, runs: 0 }
+    }
+}
 
-        let (mut found, mut first_open) = (Err(Reason::NoMatch), None);
-        for (at, &slot) in order.slots.iter().enumerate().skip(progress.passed) {
-            let slot = slot as usize;
-            if !search.free[slot] {
-                continue;
-            }
-            let affordable = (search.affordable)(slot);
-            // One slot beyond the share is enough to settle the reason.
-            if !affordable && first_open.is_some() {
-                continue;
-            }
+impl<'a> Finder<'a> for Fast<'a> {
+    type Run = Run;
+
+    fn best(
+        &mut self,
+        run: &mut Run,
+        search: &Search<'_, 'a>,
+        timer: &mut Timer,
+    ) -> Result<Result<Fit, Reason>, OutOfTime> {
+        let mut carved = Vec::from_iter(run.last_found.take());
+        if run.id == 0 {
+            self.runs += 1;
+            run.id = self.runs;
+            (run.order, run.tested) = self.orders.of(search, self.tuning.chunk, timer)?;
+            let may_evict = search.pairs.round.policy.preemption.as_ref().is_some_and(|rules| rules.partitionable);
+            run.tested_for_room = if may_evict { run.tested } else { run.order.len() };
+            carved.extend(search.ledger.leftovers.keys().filter(|&&slot| search.may_see(slot)));
+        }
+        for slot in carved.into_iter().filter(|&slot| search.ledger.states[slot] == State::Carved) {
             timer.tick()?;
-            if fits(slot) {
-                first_open.get_or_insert(at);
-                found = if affordable { Ok(slot) } else { Err(Reason::SubmitterLimit) };
-                if affordable {
-                    break;
+            run.carved.push((search.ranks(&search.job, &search.rest(slot), slot), Reverse(slot)));
+        }
+
+        while let Some(fit) = self.next(run, search, timer)? {
+            match search.admit(&fit) {
+                Ok(()) => {
+                    run.last_found = Some(fit.slot);
+                    return Ok(Ok(fit));
+                }
+                Err(Reason::ConcurrencyLimit(_)) => run.limited.push(fit),
+                Err(reason) => run.note(reason),
+            }
+        }
+        let limited = run.limited.iter().filter_map(|fit| search.admit(fit).err());
+        Ok(Err(limited.chain(run.reason.clone()).max().unwrap_or(Reason::NoMatch)))
+    }
+}
+
+impl<'a> Fast<'a> {
+    /// The next slot that fits, by rank.
+    fn next(&self, run: &mut Run, search: &Search<'_, 'a>, timer: &mut Timer) -> Result<Option<Fit>, OutOfTime> {
+        let mut stretch = 1;
+        while run.ahead.is_empty() && run.tested < run.order.len() {
+            self.test(run, stretch, search, timer)?;
+            stretch *= 2;
+        }
+        let place = |fit: &Fit| (search.ranks(&search.job, &search.slot(fit.slot), fit.slot), Reverse(fit.slot));
+        let rival = run.ahead.front().filter(|_| !run.carved.is_empty()).map(place);
+        while let Some(&(_, Reverse(slot))) = run.carved.peek().filter(|&&best| Some(best) > rival) {
+            timer.tick()?;
+            run.carved.pop();
+            match search.fit(slot, || false) {
+                Ok(fit) => return Ok(Some(fit)),
+                Err(reason) => run.note(reason),
+            }
+        }
+        if let Some(fit) = run.ahead.pop_front() {
+            return Ok(Some(fit));
+        }
+        while let Some(slot) = run.order.get(run.tested_for_room).map(|&slot| slot as usize) {
+            timer.tick()?;
+            run.tested_for_room += 1;
+            if let Some(fit) = (search.ledger.states[slot] == State::Untouched).then(|| search.eviction(slot)).flatten()
+            {
+                return Ok(Some(fit));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Tests up to `count` more slots of the order.
+    fn test(&self, run: &mut Run, count: usize, search: &Search<'_, 'a>, timer: &mut Timer) -> Result<(), OutOfTime> {
+        // One slot beyond the share settles the reason. After that, the price alone is enough to pass over the others.
+        let is_settled = run.reason >= Some(Reason::Share);
+        let is_worth_testing = |&slot: &usize| {
+            let offered = &search.pairs.round.slots[slot];
+            let has_price = is_settled && offered.holder.is_none() && offered.assets.is_none();
+            search.ledger.states[slot] == State::Untouched
+                && (!has_price || search.affords(slot, Kind::Unclaimed, offered.weight))
+        };
+        let unseen = run.order[run.tested..].iter().map(|&slot| slot as usize).inspect(|_| run.tested += 1);
+        let slots: Vec<_> = unseen.filter(is_worth_testing).take(count).collect();
+
+        let (id, uses_memo) = (run.id, run.order.len() >= self.tuning.least_for_memo);
+        let test = |slots: &[usize], timer: &mut Timer| {
+            let mut memo = self.memos[rayon::current_thread_index().unwrap_or(0) % self.memos.len()].lock();
+            let (mut fits, mut reason) = (Vec::new(), Reason::NoMatch);
+            for &slot in slots {
+                timer.tick()?;
+                let agree = || match uses_memo {
+                    true => memo.agree(&Pair { search, run: id, slot }),
+                    false => search.agree(&search.job, &search.slot(slot)),
+                };
+                match search.fit(slot, agree) {
+                    Ok(fit) => fits.push(fit),
+                    Err(refusal) => reason = reason.max(refusal),
                 }
             }
+            Ok((fits, reason))
+        };
+        let results: Vec<_> = if slots.len() <= self.tuning.chunk {
+            vec![test(&slots, timer)?]
+        } else {
+            let chunks = slots.par_chunks(self.tuning.chunk);
+            chunks.map(|slots| test(slots, &mut timer.clone())).collect::<Result<_, _>>()?
+        };
+        for (fits, reason) in results {
+            run.ahead.extend(fits);
+            run.note(reason);
         }
-        // A refusal that looked at the submitter's usage may not stand after the next match.
-        if !job.was_read() {
-            progress.passed = first_open.unwrap_or(order.slots.len());
-        }
-        Ok(found)
+        Ok(())
+    }
+}
+
+impl Run {
+    fn note(&mut self, reason: Reason) {
+        self.reason = self.reason.take().max(Some(reason));
     }
 }

@@ -1,69 +1,109 @@
-//! The free slots in order of rank, sorted once for all the requests that rank them alike.
+//! The open slots in order of rank, sorted once for all the requests that rank them alike.
 
-use eyrie_classad::Name;
+use std::cmp::Reverse;
+use std::sync::Arc;
 
-use super::Search;
-use crate::overlay::{Overlay, Traced};
-use crate::pair::Pairs;
+use eyrie_classad::{Name, Scope};
+use rayon::prelude::*;
+
+use super::trace::{Trace, Whose};
+use crate::ledger::State;
+use crate::pair::Search;
 use crate::timer::{OutOfTime, Timer};
+use crate::view::View;
 
-/// Each costs four bytes a free slot.
+/// Each costs four bytes a slot.
 const MOST_KEPT: usize = 128;
 
+/// The one used last comes first.
 #[derive(Default)]
-pub(super) struct Orders<'a> {
-    /// The one used last comes first.
-    kept: Vec<Order<'a>>,
-    made: u64,
-}
+pub(super) struct Orders<'a>(Vec<Order<'a>>);
 
-pub(super) struct Order<'a> {
-    pub(super) id: u64,
-    pub(super) slots: Vec<u32>,
-    request: (usize, usize),
-    job: Overlay<'a>,
-    /// What the three ranks looked up in that job, over all slots. `None` stands for everything.
+struct Order<'a> {
+    slots: Arc<[u32]>,
+    /// So many at the front have been taken.
+    gone: usize,
+    only_new: bool,
+    job: View<'a>,
+    /// What the ranks read of that job, over all slots. `None` stands for everything.
     read: Option<Vec<Name>>,
+    /// The edition of the usages, if the ranks may have read a holder's.
+    edition: Option<u64>,
 }
 
 impl<'a> Orders<'a> {
+    /// The order, and where its untouched slots begin. Over `chunk` slots are ranked on all cores.
     pub(super) fn of(
         &mut self,
-        pairs: &Pairs<'a>,
         search: &Search<'_, 'a>,
-        timer: &mut Timer,
-    ) -> Result<&Order<'a>, OutOfTime> {
-        match self.kept.iter().position(|order| order.serves(pairs, search)) {
-            Some(at) => self.kept[..=at].rotate_right(1),
+        chunk: usize,
+        timer: &Timer,
+    ) -> Result<(Arc<[u32]>, usize), OutOfTime> {
+        match self.0.iter().position(|order| order.serves(search)) {
+            Some(at) => self.0[..=at].rotate_right(1),
             None => {
-                self.made += 1;
-                self.kept.truncate(MOST_KEPT - 1);
-                self.kept.insert(0, Order::new(self.made, pairs, search, timer)?);
+                self.0.truncate(MOST_KEPT - 1);
+                self.0.insert(0, Order::new(search, chunk, timer)?);
             }
         }
-        Ok(&self.kept[0])
+        let order = &mut self.0[0];
+        let is_gone = |slot: &&u32| search.ledger.states[**slot as usize] != State::Untouched;
+        order.gone += order.slots[order.gone..].iter().take_while(is_gone).count();
+        Ok((order.slots.clone(), order.gone))
     }
 }
 
 impl<'a> Order<'a> {
-    fn new(id: u64, pairs: &Pairs<'a>, search: &Search<'_, 'a>, timer: &mut Timer) -> Result<Self, OutOfTime> {
-        let traced = Traced::new(search.job);
-        let mut ranked = Vec::new();
-        for slot in (0..search.free.len()).filter(|&slot| search.free[slot]) {
-            timer.tick()?;
-            ranked.push((pairs.ranks(&traced, slot), slot as u32));
+    fn new(search: &Search<'_, 'a>, chunk: usize, timer: &Timer) -> Result<Self, OutOfTime> {
+        let (states, offered) = (&search.ledger.states, &search.pairs.round.slots);
+        let open: Vec<_> =
+            (0..states.len()).filter(|&slot| states[slot] == State::Untouched && search.may_see(slot)).collect();
+        let rank = |slots: &[usize]| {
+            let (trace, mut timer) = (Trace::new(), timer.clone());
+            let job = trace.of(Whose::Job, &search.job);
+            let rank = |&index: &usize| {
+                let slot = search.slot(index);
+                // Only a claimed slot has attributes that change.
+                let traced = offered[index].holder.map(|_| trace.of(Whose::Slot, &slot));
+                let slot = traced.as_ref().map_or(&slot as &dyn Scope, |traced| traced);
+                timer.tick().map(|()| (Reverse(search.ranks(&job, slot, index)), index as u32))
+            };
+            let ranked: Vec<_> = slots.iter().map(rank).collect::<Result<_, _>>()?;
+            Ok((ranked, trace.into_reads()))
+        };
+        let chunks: Vec<_> = if open.len() <= chunk {
+            vec![rank(&open)?]
+        } else {
+            open.par_chunks(chunk).map(rank).collect::<Result<_, _>>()?
+        };
+
+        let (mut ranked, mut read, mut is_live) = (Vec::with_capacity(open.len()), Some(Vec::new()), false);
+        for (ranks, reads) in chunks {
+            ranked.extend(ranks);
+            read = read.filter(|_| reads.is_some());
+            for (whose, name) in reads.into_iter().flatten() {
+                match (whose, &mut read) {
+                    (Whose::Slot, _) => is_live |= search.pairs.slot_fields.is_live(&name),
+                    (Whose::Job, Some(read)) if !read.contains(&name) => read.push(name),
+                    _ => {}
+                }
+            }
         }
-        ranked.sort_by(|a, b| a.0.best_first(&b.0));
-        let slots = ranked.iter().map(|(_, slot)| *slot).collect();
-        let job = Overlay { ad: search.job.ad, written: search.job.written.clone() };
-        Ok(Self { id, slots, request: search.request, job, read: traced.into_read() })
+        ranked.sort_unstable();
+        Ok(Self {
+            slots: ranked.into_iter().map(|(_, slot)| slot).collect(),
+            gone: 0,
+            only_new: search.only_new,
+            job: search.job,
+            read,
+            edition: is_live.then_some(search.ledger.shown.edition),
+        })
     }
 
-    fn serves(&self, pairs: &Pairs, search: &Search<'_, 'a>) -> bool {
-        let agree = |name| self.job.agrees_with(search.job, name);
-        match &self.read {
-            Some(read) => read.iter().all(agree),
-            None => self.request == search.request && agree(&pairs.usage),
-        }
+    fn serves(&self, search: &Search<'_, 'a>) -> bool {
+        let agree = |name| self.job.key(name).0 == search.job.key(name).0;
+        self.only_new == search.only_new
+            && self.edition.is_none_or(|edition| edition == search.ledger.shown.edition)
+            && self.read.as_ref().is_some_and(|read| read.iter().all(agree))
     }
 }

@@ -1,19 +1,34 @@
 //! The reference: it evaluates everything, every time. The fast finder must give the same answers.
 
-use super::{Finder, Search};
+use std::cmp::Reverse;
+
+use super::Finder;
 use crate::Reason;
-use crate::pair::Pairs;
+use crate::ledger::State;
+use crate::pair::{Fit, Search};
 use crate::timer::{OutOfTime, Timer};
 
-pub(crate) struct Plain<'p, 'a>(pub(crate) &'p Pairs<'a>);
+pub(crate) struct Plain;
 
-impl<'a> Finder<'a> for Plain<'_, 'a> {
-    fn best(&mut self, search: &Search<'_, 'a>, _: &mut Timer) -> Result<Result<usize, Reason>, OutOfTime> {
-        let (pairs, job) = (self.0, search.job);
-        let fits = |&slot: &usize| pairs.accepts(job, &pairs.slots[slot]) && pairs.accepts(&pairs.slots[slot], job);
-        let fitting: Vec<_> = (0..pairs.slots.len()).filter(|&slot| search.free[slot]).filter(fits).collect();
-        let affordable = fitting.iter().copied().filter(|&slot| (search.affordable)(slot));
-        let best = affordable.min_by(|&a, &b| pairs.ranks(job, a).best_first(&pairs.ranks(job, b)));
-        Ok(best.ok_or(if fitting.is_empty() { Reason::NoMatch } else { Reason::SubmitterLimit }))
+impl<'a> Finder<'a> for Plain {
+    type Run = ();
+
+    fn best(&mut self, _: &mut (), search: &Search<'_, 'a>, _: &mut Timer) -> Result<Result<Fit, Reason>, OutOfTime> {
+        let states = &search.ledger.states;
+        let mut slots: Vec<_> =
+            (0..states.len()).filter(|&slot| states[slot] != State::Closed && search.may_see(slot)).collect();
+        slots.sort_by_key(|&slot| Reverse(search.ranks(&search.job, &search.rest(slot), slot)));
+
+        let fits = slots.iter().map(|&slot| search.fit(slot, || search.agree(&search.job, &search.slot(slot))));
+        let untouched = slots.iter().filter(|&&slot| states[slot] == State::Untouched);
+        let evictions = untouched.filter_map(|&slot| search.eviction(slot)).map(Ok);
+        let mut reason = Reason::NoMatch;
+        for fit in fits.chain(evictions) {
+            match fit.and_then(|fit| search.admit(&fit).map(|()| fit)) {
+                Ok(fit) => return Ok(Ok(fit)),
+                Err(refusal) => reason = reason.max(refusal),
+            }
+        }
+        Ok(Err(reason))
     }
 }

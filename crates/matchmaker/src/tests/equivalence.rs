@@ -1,54 +1,106 @@
 //! Random pools, with undefined and error values, cycles, and names that fall through to the other ad.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::expr;
-use crate::finder::Plain;
+use super::matching::CARVED;
+use super::{expr, groups};
+use crate::finder::{Fast, Plain, Tuning};
 use crate::pair::Pairs;
-use crate::{Reason, Round, shares};
+use crate::turn::Table;
+use crate::{Plan, Policy, Portion, Preemption, Round};
 
 #[test]
 fn the_fast_finder_makes_the_same_plan_as_the_plain_one() {
-    let (mut matches, mut unmatched, mut limited) = (0, 0, 0);
-    for seed in 0..800 {
+    let mut seen = BTreeMap::<String, usize>::new();
+    for seed in 0..600 {
         let round = round(&mut Rng::with_seed(seed));
-        let pairs = Pairs::new(&round);
-        let plan = round.untimed();
-        assert_eq!(plan, shares::allocate(&round, &pairs, Plain(&pairs), &|| Duration::ZERO), "seed {seed}");
+        let (pairs, never) = (Pairs::new(&round), || Duration::ZERO);
+        let plan = Table::new(&pairs, Plain, &never).allocate();
+        // Small pools would reach neither the memo nor the other cores.
+        let tuning = Tuning { least_for_memo: 0, chunk: if seed % 8 == 0 { 2 } else { 256 } };
+        assert_eq!(Table::new(&pairs, Fast::new(tuning), &never).allocate(), plan, "seed {seed}");
+        assert!(seed % 8 > 0 || round.untimed() == plan, "seed {seed}");
+        check(&round, &plan, seed);
 
-        let mut given = HashSet::new();
-        for (award, submitter) in plan.awards.iter().zip(&round.submitters) {
-            assert!(award.matches.iter().all(|found| given.insert(found.slot)), "seed {seed}: a slot went twice");
-            for (index, request) in submitter.requests.iter().flatten().enumerate() {
-                let got = award.matches.iter().filter(|found| found.request == index).count();
-                let rejections = award.rejections.iter().filter(|rejection| rejection.0 == index).count();
-                assert!(got <= request.count && rejections == usize::from(got < request.count), "seed {seed}");
-            }
-            unmatched += award.rejections.iter().filter(|rejection| rejection.1 == Reason::NoMatch).count();
-            limited += award.rejections.iter().filter(|rejection| rejection.1 == Reason::SubmitterLimit).count();
+        for award in &plan.awards {
+            let reasons = award.rejections.iter().map(|(_, reason)| format!("{reason:?}"));
+            let kinds = award.matches.iter().map(|found| match &round.slots[found.slot] {
+                _ if found.claim > 0 => "carved",
+                _ if !found.victims.is_empty() => "evicted",
+                slot if slot.holder.is_some() => "preempted",
+                _ => "matched",
+            });
+            reasons.chain(kinds.map(String::from)).for_each(|outcome| *seen.entry(outcome).or_default() += 1);
         }
-        matches += given.len();
     }
-    assert!(matches > 2000 && unmatched > 2000 && limited > 100, "too tame: {matches}, {unmatched}, {limited}");
+    assert!(seen.len() >= 11 && seen.values().all(|&count| count >= 5) && seen["matched"] > 1000, "too tame: {seen:?}");
+}
+
+fn check(round: &Round, plan: &Plan, seed: u64) {
+    let mut given = HashSet::new();
+    for (award, submitter) in plan.awards.iter().zip(&round.submitters) {
+        let is_new = |found: &crate::Match| {
+            found.claim < round.slots[found.slot].claims && given.insert((found.slot, found.claim))
+        };
+        assert!(award.matches.iter().all(is_new), "seed {seed}: a claim went twice");
+        for (index, request) in submitter.requests.iter().flat_map(|all| all.iter()).enumerate() {
+            let got = award.matches.iter().filter(|found| found.request == index).count();
+            let rejections = award.rejections.iter().filter(|rejection| rejection.0 == index).count();
+            assert!(got <= request.count && rejections == usize::from(got < request.count), "seed {seed}");
+        }
+    }
+    let limited =
+        plan.awards.iter().flat_map(|award| &award.matches).filter(|found| found.limits.as_deref() == Some("x"));
+    assert!(limited.count() <= 2, "seed {seed}: a limit was exceeded");
+}
+
+fn policy(rng: &mut Rng) -> Policy {
+    let tree = [("a", 0.5, pick(rng, &["", "+", "~"])), ("b", 3.0, pick(rng, &["", "+"]))];
+    let mut policy = groups::policy(&tree[..if rng.u8(..3) == 0 { 2 } else { 0 }]);
+    let any = |rng: &mut Rng| if rng.bool() { expr(&term(rng, 1)) } else { None };
+    (policy.pre_job_rank, policy.post_job_rank) = (any(rng), any(rng));
+    let preemption = Preemption { requirements: any(rng), rank: any(rng), early: false, partitionable: true };
+    policy.preemption = rng.bool().then_some(preemption);
+    policy.partition_by = expr("Site").filter(|_| rng.bool());
+    (policy.live_usage, policy.limits.others) = (rng.bool(), Some(2.0));
+    policy.match_lists = rng.bool();
+    policy
 }
 
 fn round(rng: &mut Rng) -> Round {
-    let mut round = Round { now: 2, ..Round::default() };
-    round.policy.pre_job_rank = if rng.bool() { expr(&term(rng, 1)) } else { None };
-    round.policy.post_job_rank = if rng.bool() { expr(&term(rng, 1)) } else { None };
-    for _ in 0..rng.usize(1..12) {
-        let slot = format!("{}; SlotWeight = {}", attributes(rng), pick(rng, &["1", "1", "1", "0", "2", "5"]));
-        round = round.slots(rng.usize(1..4), &slot);
-    }
+    let portion = if rng.bool() { Portion::Whole } else { Portion::Trickle };
+    let mut round = Round { now: 2, portion, ..Round::under(policy(rng)) };
     for _ in 0..rng.usize(1..4) {
         let ranks = ["0".to_owned(), term(rng, 1)];
-        let jobs: Vec<_> =
-            (0..rng.usize(1..7)).map(|n| format!("{}; Rank = {}", attributes(rng), ranks[n % 2])).collect();
-        let requests: Vec<_> = jobs.iter().map(|job| (rng.usize(1..6), job.as_str())).collect();
-        round = round.user(rng.u8(1..4).into(), rng.u8(0..3).into(), &requests);
+        let limits = ["", "", "", r#"ConcurrencyLimits = "x""#, r#"ConcurrencyLimits = TARGET.Site == 0 ? "x" : "y""#];
+        let job =
+            |n: usize| format!("{}; Rank = {}; RequestCpus = 1; {}", attributes(rng), ranks[n % 2], pick(rng, &limits));
+        let jobs: Vec<_> = (0..6).map(job).collect();
+        let requests: Vec<_> = jobs[rng.usize(..6)..].iter().map(|job| (rng.usize(1..6), job.as_str())).collect();
+        round = round.member(pick(rng, &["a", "b", ""]), rng.u8(1..4).into(), rng.u8(0..3).into(), &requests);
+        let account = round.accounts.last_mut().unwrap();
+        (account.floor, account.ceiling) = (f64::from(rng.u8(..8) / 7 * 2), (rng.u8(..8) == 0).then_some(3.0));
+
+        for _ in 0..rng.usize(1..6) {
+            let weight = pick(rng, &["1", "1", "1", "0", "2", "5"]);
+            let slot = format!("{}; SlotWeight = {weight}; Site = {}", attributes(rng), rng.u8(..2));
+            round = match (rng.u8(..6), round.policy.preemption.is_some()) {
+                (0, _) => round.slots(1, &format!("{slot}; {CARVED}; Cpus = 3; Memory = 1; A = Cpus")),
+                (1, true) => round
+                    .slots(1, &format!("{slot}; Cpus = 0; Requirements = Cpus > 1; Rank = {}", term(rng, 0)))
+                    .children(&["Cpus = 1"; 3]),
+                (2 | 3, true) => round.claimed(rng.usize(1..4), &format!("{slot}; Rank = {}", term(rng, 0))),
+                _ => round.slots(rng.usize(1..4), &slot),
+            };
+        }
+    }
+    round.slots.iter_mut().for_each(|slot| slot.is_new = rng.bool());
+    for requests in round.submitters.iter_mut().filter_map(|submitter| submitter.requests.as_mut()) {
+        Arc::make_mut(requests).iter_mut().for_each(|request| request.only_new = rng.u8(..8) == 0);
     }
     if rng.u8(..4) == 0 {
         round.submitters[0].requests = None;
@@ -91,6 +143,7 @@ fn term(rng: &mut Rng, depth: usize) -> String {
         (_, 1) => format!("ifThenElse({}, {}, {})", reference(rng), term(rng, depth - 1), term(rng, depth - 1)),
         (_, 2) => format!("TARGET[{} ? \"A\" : \"B\"]", term(rng, depth - 1)),
         (_, 3) => format!("(size({}) % 2)", pick(rng, &["MY", "TARGET"])),
+        (_, 4) => format!("countMatches({}, {{ [ A = 1 ], [ B = {} ] }})", reference(rng), term(rng, 0)),
         _ => {
             let operator = pick(rng, &["+", "-", "*", "<", "==", "=?=", "&&", "||", "?:"]);
             format!("({} {operator} {})", term(rng, depth - 1), term(rng, depth - 1))
@@ -99,7 +152,14 @@ fn term(rng: &mut Rng, depth: usize) -> String {
 }
 
 fn reference(rng: &mut Rng) -> String {
-    let rare = ["Start", "Requirements", "SubmitterUserResourcesInUse", "SubmitterUserPrio", "CurrentTime"];
+    let rare = [
+        "Start",
+        "Requirements",
+        "SubmitterUserResourcesInUse",
+        "RemoteUserResourcesInUse",
+        "SubmitterUserPrio",
+        "CurrentTime",
+    ];
     let names: &[&str] = if rng.u8(..4) == 0 { &rare } else { &["A", "B", "c"] };
     format!("{}{}", pick(rng, &["", "", "MY.", "TARGET.", "TARGET."]), pick(rng, names))
 }

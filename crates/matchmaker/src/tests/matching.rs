@@ -1,11 +1,10 @@
 use super::{ad, expr};
-use crate::{Policy, Reason, Round, Significant, Standing};
+use crate::{Policy, Protocols, Reason, Round, Significant, Standing};
 
 /// The slots that one request gets, in order, when it asks for all.
 fn picks(policy: Policy, slots: &[&str], job: &str) -> Vec<usize> {
-    let round = slots.iter().fold(Round { policy, ..Round::default() }, |round, slot| round.slots(1, slot));
-    let plan = round.user(500.0, 0.0, &[(slots.len(), job)]).untimed();
-    plan.awards[0].matches.iter().map(|found| found.slot).collect()
+    let round = slots.iter().fold(Round::under(policy), |round, slot| round.slots(1, slot));
+    round.user(500.0, 0.0, &[(slots.len(), job)]).picks(0)
 }
 
 #[test]
@@ -33,7 +32,9 @@ fn the_pre_job_rank_counts_first_and_the_post_job_rank_last() {
 #[test]
 fn slots_see_the_submitters_priority_and_growing_usage() {
     let slots = ["Requirements = SubmitterUserPrio == 500 && SubmitterUserResourcesInUse < 2"; 4];
-    assert_eq!(picks(Policy::default(), &slots, "SubmitterUserPrio = 1"), [0, 1]);
+    assert_eq!(picks(Policy { live_usage: true, ..Policy::default() }, &slots, "SubmitterUserPrio = 1"), [0, 1]);
+    let round = Round::default().slots(4, slots[0]).user(500.0, 0.0, &[(3, ""), (1, "")]);
+    assert_eq!(round.counts(), [3]);
 }
 
 #[test]
@@ -46,7 +47,7 @@ fn negotiator_requirements_replace_a_slots_requirements() {
 fn a_clause_that_reads_the_attribute_around_it_refuses_nobody_on_its_own() {
     let slot = "Requirements = Start; Start = isUndefined(Start) && TARGET.Welcome";
     let requests = [(1, "Welcome = false"), (1, "Welcome = true")];
-    assert_eq!(Round::default().slots(1, slot).user(1.0, 0.0, &requests).counts(), [1]);
+    assert_eq!(Round::default().slots(40, slot).user(1.0, 0.0, &requests).counts(), [1]);
 }
 
 #[test]
@@ -84,7 +85,55 @@ fn significant_attributes_are_those_that_some_slot_must_take_from_the_job() {
     ]
     .map(ad);
     let mut significant = Significant::new(&policy);
-    slots.iter().for_each(|slot| significant.add(slot, &Standing::of(slot)));
+    slots.iter().for_each(|slot| significant.add(slot, Standing::of(slot) == Standing::Free));
     let names = significant.into_names();
     assert_eq!(names.iter().map(|name| name.as_str()).collect::<Vec<_>>(), ["Cpus", "Project", "Site", "Urgency"]);
+}
+
+#[test]
+fn a_random_clause_is_drawn_for_each_slot() {
+    for slot in ["Requirements = random(2) == 0", "Requirements = Luck == 0; Luck = random(2)"] {
+        let count = Round::default().slots(200, slot).user(1.0, 0.0, &[(200, "")]).counts()[0];
+        assert!((1..200).contains(&count), "{slot}: {count}");
+    }
+}
+
+#[test]
+fn schedd_and_startd_must_share_an_ip_version() {
+    let addresses = ["<10.0.0.1:1?sock=a>", "<[2001:db8::1]:1>", "<10.0.0.1:1?addrs=10.0.0.1-1+[2001-db8--1]-1&noUDP>"];
+    let pool = addresses.iter().fold(Round::default(), |pool, slot| pool.slots(1, &format!("MyAddress = {slot:?}")));
+    for (schedd, picks) in addresses.into_iter().zip([&[0, 2][..], &[1, 2], &[0, 1, 2]]) {
+        let mut round = pool.clone().user(1.0, 0.0, &[(3, "")]);
+        round.submitters[0].protocols = Protocols::of(schedd);
+        assert_eq!(round.picks(0), picks, "{schedd}");
+        assert_eq!(round.reasons(0), vec![Reason::Network; 3 - picks.len()]);
+    }
+}
+
+pub(super) const CARVED: &str = r#"PartitionableSlot = true; MachineResources = "Cpus Memory Swap"; SlotWeight = Cpus;
+    ConsumptionCpus = TARGET.RequestCpus; ConsumptionMemory = quantize(TARGET.RequestMemory, 512); Claims = 4"#;
+
+#[test]
+fn a_consumption_policy_gives_one_slot_to_several_users_at_the_cost_of_what_each_takes() {
+    let round = Round::default().slots(1, &format!("{CARVED}; Cpus = 8; Memory = 1536"));
+    let job = [(9, "RequestCpus = 2; RequestMemory = 1; Requirements = RequestMemory == 512")];
+    let plan = round.user(1.0, 0.0, &job).user(1.0, 0.0, &job).untimed();
+    let matches = plan.awards.iter().map(|award| Vec::from_iter(award.matches.iter().map(|one| (one.claim, one.cost))));
+    assert_eq!(Vec::from_iter(matches), [vec![(0, 2.0), (1, 2.0)], vec![(2, 2.0)]]);
+}
+
+#[test]
+fn a_carved_slot_is_ranked_by_what_is_left_of_it() {
+    let slot = format!("{CARVED}; Cpus = 2; Memory = 9999");
+    for (rank, expected) in [("Cpus", [0, 1, 0, 1]), ("-Cpus", [0, 0, 1, 1])] {
+        let round = Round::default().slots(2, &slot).user(1.0, 0.0, &[(9, &format!("RequestCpus = 1; Rank = {rank}"))]);
+        assert_eq!(round.picks(0), expected);
+    }
+}
+
+#[test]
+fn depth_first_expects_a_partitionable_slot_to_be_filled() {
+    let round = Round::under(Policy { depth_first: true, ..Policy::default() });
+    let round = round.slots(9, "PartitionableSlot = true; Cpus = 8; Memory = 400");
+    assert_eq!(round.user(1.0, 0.0, &[(5, "RequestCpus = 1; RequestMemory = 100")]).counts(), [2]);
 }

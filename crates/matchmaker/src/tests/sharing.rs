@@ -1,7 +1,7 @@
-use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use crate::{Reason, Round};
+use crate::{Policy, Portion, Reason, Round};
 
 fn pool(slots: usize) -> Round {
     Round::default().slots(slots, "")
@@ -11,7 +11,7 @@ fn pool(slots: usize) -> Round {
 fn shares_are_in_inverse_proportion_to_priority() {
     let round = pool(8).user(1500.0, 0.0, &[(8, "")]).user(500.0, 0.0, &[(8, "")]);
     assert_eq!(round.counts(), [2, 6]);
-    assert_eq!(round.untimed().shares, [0.25, 0.75]);
+    assert_eq!(round.untimed().shares, [(0.25, 2.0), (0.75, 6.0)]);
 }
 
 #[test]
@@ -43,7 +43,7 @@ fn the_share_of_an_awaited_submitter_is_left_untouched() {
     let mut round = pool(8).user(1.0, 0.0, &[]).user(1.0, 0.0, &[(9, "")]);
     round.submitters[0].requests = None;
     assert_eq!(round.counts(), [0, 4]);
-    assert_eq!(round.untimed().awards[1].rejections, [(0, Reason::SubmitterLimit)]);
+    assert_eq!(round.untimed().awards[1].rejections, [(0, Reason::Share)]);
 }
 
 #[test]
@@ -60,12 +60,51 @@ fn a_slot_bigger_than_any_share_goes_to_the_best_priority() {
 
 #[test]
 fn a_submitter_that_runs_out_of_time_leaves_its_share_to_the_others() {
-    let mut round = pool(400).user(1.0, 0.0, &[(400, "")]).user(2.0, 0.0, &[(20, "")]);
-    round.policy.time_per_submitter = Some(Duration::from_secs(30));
-    let readings = Cell::new(0);
-    let plan = round.plan(&|| Duration::from_secs(readings.replace(readings.get() + 1)));
+    let round = Round::under(Policy { time_per_submitter: Some(Duration::from_secs(30)), ..Policy::default() });
+    let round = round.slots(400, "").user(1.0, 0.0, &[(400, "")]).user(2.0, 0.0, &[(20, "")]);
+    let readings = AtomicU64::new(0);
+    let plan = round.plan(&|| Duration::from_secs(readings.fetch_add(1, Ordering::Relaxed)));
     assert!(plan.awards[0].out_of_time && plan.awards[0].rejections.is_empty());
     assert!((1..200).contains(&plan.awards[0].matches.len()));
     assert!(!plan.awards[1].out_of_time);
     assert_eq!(plan.awards[1].matches.len(), 20);
+}
+
+#[test]
+fn a_ceiling_stops_a_user_and_frees_the_share() {
+    let mut round = pool(8).user(1.0, 1.0, &[(9, "")]).user(1.0, 0.0, &[(9, "")]).slots(1, "Requirements = Mine");
+    round.accounts[0].ceiling = Some(3.0);
+    assert_eq!((round.counts(), round.untimed().awards[0].bound.clone()), (vec![2, 6], Some(Reason::Ceiling)));
+}
+
+#[test]
+fn a_floor_is_served_before_better_priorities() {
+    let mut round = pool(8).user(1.0, 0.0, &[(9, "")]).user(1000.0, 0.0, &[(9, "")]);
+    round.accounts[1].floor = 3.0;
+    assert_eq!(round.counts(), [5, 3]);
+}
+
+#[test]
+fn slots_that_come_one_at_a_time_are_shared_to_within_one() {
+    for priorities in [&[1.0, 3.0][..], &[1.0; 10], &[1.0, 1.01, 1.02, 2.0, 5.0, 1000.0]] {
+        let mut held = vec![0.0; priorities.len()];
+        for size in 1..=60 {
+            let round = Round { portion: Portion::Trickle, ..pool(1) };
+            let users = priorities.iter().zip(&held);
+            let counts =
+                users.fold(round, |round, (&priority, &usage)| round.user(priority, usage, &[(9, "")])).counts();
+            held[counts.iter().position(|&count| count == 1).unwrap()] += 1.0;
+            let parts: f64 = priorities.iter().map(|priority| 1.0 / priority).sum();
+            for (priority, held) in priorities.iter().zip(&held) {
+                assert!((held - f64::from(size) / (priority * parts)).abs() < 1.0, "{priorities:?} at {size}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_trickle_leaves_no_slot_to_rounding() {
+    let round = (0..4).fold(pool(7), |round, _| round.user(1.0, 0.0, &[(9, "")]));
+    assert_eq!(round.counts(), [1, 1, 1, 1]);
+    assert_eq!(Round { portion: Portion::Trickle, ..round }.counts(), [2, 2, 2, 1]);
 }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::survey::tests::{ad, pool};
+use crate::pool::tests::{ad, pool};
 
 const PLENTY: Ration = Ration { requests: 10, bytes: 1 << 20 };
 
@@ -51,18 +51,24 @@ async fn no_more_than_the_ration_is_kept() {
 }
 
 #[tokio::test]
-async fn a_match_names_its_job_and_carries_no_secret_but_the_claim_id() {
+async fn a_match_names_its_job_and_carries_no_secret_but_the_claim_ids() {
     let pool = pool(&[r#"_condor_PrivRemoteAdminCapability = "admin"; ChildClaimIds = { "child" }"#]);
     let job = ad("ClusterId = 4; ProcId = 2; AutoClusterId = 9").0;
     let slot = pool.slots().next().unwrap().clone();
     let (mut negotiator, mut schedd) = connection();
-    let mut verdicts = vec![Verdict::Match(job.clone(), slot), Verdict::Rejection(job, Reason::NoMatch)];
+    let (claim, victims, policy) = ("claim0".into(), vec!["child".into()], Arc::default());
+    let grant = Grant { slot, claim, victims, limits: Some("db".into()), policy, group: 0, turn_of: 0 };
+    let mut verdicts = vec![Verdict::Match(job.clone(), grant.into()), Verdict::Rejection(job, Reason::NoMatch)];
     deliver(&mut negotiator, &mut verdicts).await.unwrap();
 
     let mut found = schedd.receive().await.unwrap();
-    assert_eq!((found.command().unwrap(), found.secret().unwrap()), (Command::PERMISSION_AND_AD, "claim0".into()));
+    assert_eq!(
+        (found.command().unwrap(), found.secret().unwrap()),
+        (Command::PERMISSION_AND_AD, "claim0 child".into())
+    );
     let (slot, secrets) = found.ad_with_secrets().unwrap();
     assert!(secrets.is_empty());
+    assert_eq!(slot.string("MatchedConcurrencyLimits").as_deref(), Some("db"));
     assert_eq!((slot.int("_condor_RESOURCE_CLUSTER"), slot.int("_condor_RESOURCE_PROC")), (Some(4), Some(2)));
 
     let mut rejection = schedd.receive().await.unwrap();

@@ -1,0 +1,256 @@
+//! Evaluates each clause of `Requirements` once for each distinct tuple of the values that it reads.
+//!
+//! `Requirements` is split at `&&`, through attributes such as `START`, and never at `||`. What is known of a clause is
+//! a decision tree: a node names the attribute that evaluation read next, and has a branch for each value met so far.
+//! Values are numbered, and each attribute's numbers are kept by slot, so a known verdict touches no ad.
+
+use eyrie_classad::{Context, Expr, Name, Side};
+use foldhash::HashMap;
+
+use super::trace::{Trace, Whose};
+use crate::pair::Search;
+use crate::view::{Key, View};
+
+/// Beyond these, a pair is evaluated whole.
+const MOST_CLAUSES: usize = 512;
+const MOST_FOLLOWED: usize = 8;
+/// Beyond these, nothing more is learned. They hold one thread's memo to about 100 MB.
+const MOST_NODES: usize = 1 << 20;
+const MOST_CELLS: usize = 1 << 23;
+
+/// Stands for a value whose number has not been looked up yet.
+const UNREAD: u32 = 0;
+
+/// One thread's knowledge.
+pub(super) struct Memo<'a> {
+    columns: Vec<Column>,
+    column_of: HashMap<Name, u32>,
+    cells: usize,
+    values: Vec<Known<'a>>,
+    value_of: HashMap<Key<'a>, u32>,
+    nodes: Vec<Node>,
+    branches: HashMap<(u32, u32), u32>,
+    /// By the clause's text, so that different `Requirements` share what they have in common.
+    roots: HashMap<(Whose, String), (&'a Expr, u32)>,
+    /// The attributes that were opened to reach the current clause.
+    followed: Vec<u32>,
+    /// How many more clauses the current `Requirements` may have.
+    allowance: usize,
+}
+
+struct Column {
+    name: Name,
+    /// By slot. Empty until a slot's is read, and for an attribute that changes.
+    of_slots: Vec<u32>,
+    is_live: bool,
+    /// Of the job of one run.
+    of_job: (u64, u32),
+}
+
+#[derive(Default)]
+struct Known<'a> {
+    expr: Option<&'a Expr>,
+    is_repeatable: Option<bool>,
+    /// As a job's attribute and as a slot's. The clause that refused last comes first.
+    clauses: [Vec<Clause<'a>>; 2],
+}
+
+#[derive(Clone, Copy)]
+struct Clause<'a> {
+    expr: &'a Expr,
+    root: u32,
+    is_repeatable: bool,
+    /// If the clause only names an attribute of its own ad.
+    opens: Option<u32>,
+}
+
+#[derive(Clone, Copy)]
+enum Node {
+    Unknown,
+    Read(Whose, u32),
+    Verdict(bool),
+}
+
+/// One job, and one slot that has not been carved.
+pub(super) struct Pair<'p, 's, 'a> {
+    pub(super) search: &'p Search<'s, 'a>,
+    /// Changes whenever the job does.
+    pub(super) run: u64,
+    pub(super) slot: usize,
+}
+
+impl<'a> Memo<'a> {
+    pub(super) fn new() -> Self {
+        Self {
+            columns: Vec::new(),
+            column_of: HashMap::default(),
+            cells: 0,
+            values: vec![Known::default()],
+            value_of: HashMap::default(),
+            nodes: Vec::new(),
+            branches: HashMap::default(),
+            roots: HashMap::default(),
+            followed: Vec::new(),
+            allowance: 0,
+        }
+    }
+
+    /// As [`Search::agree`].
+    pub(super) fn agree(&mut self, pair: &Pair<'_, '_, 'a>) -> bool {
+        let search = pair.search;
+        let requirements = self.column(pair, &search.pairs.requirements);
+        [Whose::Job, Whose::Slot].into_iter().all(|owner| {
+            self.allowance = MOST_CLAUSES;
+            self.open(pair, owner, requirements).unwrap_or_else(|| {
+                let (my, target) = pair.views(owner);
+                search.accepts(&my, &target)
+            })
+        })
+    }
+
+    /// Whether an attribute is true. `None` if its clauses cannot tell.
+    fn open(&mut self, pair: &Pair<'_, '_, 'a>, owner: Whose, column: u32) -> Option<bool> {
+        let value = self.value(pair, owner, column) as usize;
+        if self.values[value].clauses[owner as usize].is_empty() {
+            self.values[value].clauses[owner as usize] = self.split(pair, owner, self.values[value].expr?)?;
+        }
+        let count = self.values[value].clauses[owner as usize].len();
+        self.allowance = self.allowance.checked_sub(count)?;
+        self.followed.push(column);
+        let mut verdicts = (0..count).map(|at| {
+            let clause: Clause = self.values[value].clauses[owner as usize][at];
+            let opened = clause.opens.filter(|&inner| self.may_open(pair, owner, inner));
+            (at, if let Some(inner) = opened { self.open(pair, owner, inner) } else { self.test(pair, owner, clause) })
+        });
+        let stop = verdicts.find(|(_, verdict)| *verdict != Some(true));
+        self.followed.pop();
+        let Some((at, verdict)) = stop else { return Some(true) };
+        self.values[value].clauses[owner as usize][..=at].rotate_right(1);
+        verdict
+    }
+
+    fn may_open(&mut self, pair: &Pair<'_, '_, 'a>, owner: Whose, column: u32) -> bool {
+        let value = self.value(pair, owner, column) as usize;
+        self.values[value].expr.is_some() && self.followed.len() < MOST_FOLLOWED && !self.followed.contains(&column)
+    }
+
+    fn split(&mut self, pair: &Pair<'_, '_, 'a>, owner: Whose, whole: &'a Expr) -> Option<Vec<Clause<'a>>> {
+        let conjuncts = whole.conjuncts();
+        if conjuncts.len() > MOST_CLAUSES || self.is_full() {
+            return None;
+        }
+        let clause = |expr: &'a Expr| {
+            let next = self.nodes.len() as u32;
+            let (first, root) = *self.roots.entry((owner, expr.to_string())).or_insert((expr, next));
+            // Two numbers can print alike.
+            let root = if first == expr { root } else { next };
+            self.nodes.extend((root == next).then_some(Node::Unknown));
+            let own = expr.as_reference().filter(|(side, _)| *side != Side::Target);
+            let opens = own.map(|(_, name)| self.column(pair, name));
+            Clause { expr, root, is_repeatable: expr.is_repeatable(), opens }
+        };
+        Some(conjuncts.into_iter().map(clause).collect())
+    }
+
+    /// Inside an attribute, that attribute is undefined. So a clause that reads one from which it was cut may mean
+    /// something else on its own, and gets no verdict.
+    fn test(&mut self, pair: &Pair<'_, '_, 'a>, owner: Whose, clause: Clause<'a>) -> Option<bool> {
+        let mut node = clause.root;
+        loop {
+            match self.nodes[node as usize] {
+                Node::Verdict(verdict) => return Some(verdict),
+                Node::Read(whose, column) if whose == owner && self.followed.contains(&column) => return None,
+                Node::Read(whose, column) => {
+                    let value = self.value(pair, whose, column);
+                    let Some(&next) = self.branches.get(&(node, value)) else { break };
+                    node = next;
+                }
+                Node::Unknown => break,
+            }
+        }
+        let (trace, (job, slot)) = (Trace::new(), pair.views(Whose::Job));
+        let (job, slot) = (trace.of(Whose::Job, &job), trace.of(Whose::Slot, &slot));
+        let (my, target) = if owner == Whose::Job { (&job, &slot) } else { (&slot, &job) };
+        let verdict = clause.expr.eval(&Context::new(pair.search.pairs.round.now).my(my).target(target)).is_true();
+
+        let reads = trace.into_reads()?;
+        let is_followed = |name: &Name| self.followed.iter().any(|&column| self.columns[column as usize].name == *name);
+        if reads.iter().any(|(whose, name)| *whose == owner && is_followed(name)) {
+            return None;
+        }
+        if clause.is_repeatable && !self.is_full() {
+            self.learn(pair, clause.root, &reads, verdict);
+        }
+        Some(verdict)
+    }
+
+    fn learn(&mut self, pair: &Pair<'_, '_, 'a>, mut node: u32, reads: &[(Whose, Name)], verdict: bool) {
+        for (whose, name) in reads {
+            let column = self.column(pair, name);
+            let value = self.value(pair, *whose, column);
+            let Known { expr, is_repeatable, .. } = &mut self.values[value as usize];
+            if !*is_repeatable.get_or_insert_with(|| expr.is_none_or(Expr::is_repeatable)) {
+                return;
+            }
+            self.nodes[node as usize] = Node::Read(*whose, column);
+            node = *self.branches.entry((node, value)).or_insert_with(|| {
+                self.nodes.push(Node::Unknown);
+                self.nodes.len() as u32 - 1
+            });
+        }
+        self.nodes[node as usize] = Node::Verdict(verdict);
+    }
+
+    fn is_full(&self) -> bool {
+        self.nodes.len().max(self.values.len()) >= MOST_NODES
+    }
+
+    fn column(&mut self, pair: &Pair, name: &Name) -> u32 {
+        if let Some(&column) = self.column_of.get(name) {
+            return column;
+        }
+        let is_live = pair.search.pairs.slot_fields.is_live(name);
+        self.columns.push(Column { name: name.clone(), of_slots: Vec::new(), is_live, of_job: (0, UNREAD) });
+        self.column_of.insert(name.clone(), self.columns.len() as u32 - 1);
+        self.columns.len() as u32 - 1
+    }
+
+    fn value(&mut self, pair: &Pair<'_, '_, 'a>, whose: Whose, column: u32) -> u32 {
+        let Column { of_slots, of_job, .. } = &self.columns[column as usize];
+        let known = match whose {
+            Whose::Job if of_job.0 == pair.run => of_job.1,
+            Whose::Job => UNREAD,
+            Whose::Slot => of_slots.get(pair.slot).copied().unwrap_or(UNREAD),
+        };
+        if known == UNREAD { self.read(pair, whose, column) } else { known }
+    }
+
+    fn read(&mut self, pair: &Pair<'_, '_, 'a>, whose: Whose, column: u32) -> u32 {
+        let (column, slots) = (&mut self.columns[column as usize], pair.search.ledger.states.len());
+        let (key, expr) = pair.views(whose).0.key(&column.name);
+        let value = *self.value_of.entry(key).or_insert_with(|| {
+            self.values.push(Known { expr, ..Known::default() });
+            self.values.len() as u32 - 1
+        });
+        if whose == Whose::Job {
+            column.of_job = (pair.run, value);
+            return value;
+        }
+        if column.of_slots.is_empty() && !column.is_live && self.cells + slots <= MOST_CELLS {
+            column.of_slots = vec![UNREAD; slots];
+            self.cells += slots;
+        }
+        if let Some(cell) = column.of_slots.get_mut(pair.slot) {
+            *cell = value;
+        }
+        value
+    }
+}
+
+impl<'a> Pair<'_, '_, 'a> {
+    /// The owner's first.
+    fn views(&self, owner: Whose) -> (View<'a>, View<'a>) {
+        let (job, slot) = (self.search.job, self.search.slot(self.slot));
+        if owner == Whose::Job { (job, slot) } else { (slot, job) }
+    }
+}

@@ -1,0 +1,52 @@
+//! Turns the configured quotas into weights, for a pool of a given size.
+
+use super::{Groups, Quota, QuotaRules};
+
+/// By group.
+pub(crate) struct Quotas {
+    /// For the group's own users.
+    pub(crate) own: Vec<f64>,
+    /// For the group and all below it.
+    pub(crate) subtree: Vec<f64>,
+}
+
+impl Quotas {
+    pub(crate) fn new(groups: &Groups, rules: &QuotaRules, capacity: f64) -> Self {
+        let count = groups.all().len();
+        let (mut own, mut subtree) = (vec![0.0; count], vec![0.0; count]);
+        subtree[0] = capacity;
+        for parent in 0..count {
+            let (whole, children) = (subtree[parent], groups.children(parent));
+            if whole <= 0.0 {
+                continue;
+            }
+            let (mut fixed, mut fractions) = (0.0, 0.0);
+            for &child in children {
+                match groups.all()[child].quota {
+                    Quota::Static(weight) => fixed += weight,
+                    Quota::Dynamic(fraction) => fractions += fraction,
+                }
+            }
+            let scale = if fixed > whole && !rules.oversubscribe { whole / fixed } else { 1.0 };
+            let per_fraction = (whole - fixed).max(0.0) / f64::max(fractions, 1.0);
+            for &child in children {
+                subtree[child] = match groups.all()[child].quota {
+                    Quota::Static(weight) => weight * scale,
+                    Quota::Dynamic(fraction) => fraction * per_fraction,
+                };
+            }
+            let given: f64 = children.iter().map(|&child| subtree[child]).sum();
+            own[parent] = if rules.oversubscribe && parent != 0 { whole } else { (whole - given).max(0.0) };
+        }
+        Self { own, subtree }
+    }
+
+    /// The most that a group which accepts no surplus may hold, with all below it.
+    pub(crate) fn bar(&self, groups: &Groups, group: usize) -> Option<f64> {
+        let settings = &groups.all()[group];
+        (!settings.accepts_surplus).then_some(match settings.quota {
+            Quota::Static(weight) => weight,
+            Quota::Dynamic(_) => self.subtree[group],
+        })
+    }
+}

@@ -1,0 +1,149 @@
+//! Who holds what, and which slots are on offer. It is taken afresh for each cycle, and follows changes in between.
+
+mod reading;
+mod tally;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, Name};
+use eyrie_matchmaker::{Significant, Slot};
+use eyrie_store::{Record, Snapshot};
+use foldhash::{HashMap, HashSet};
+pub(crate) use reading::{Reading, Role};
+pub(crate) use tally::{Charge, Sign, Tally};
+
+use crate::{Settings, claims};
+
+/// A free slot that changes in one of these is worth another look before the next cycle.
+const TELLING: [&str; 7] = ["State", "Activity", "Cpus", "Memory", "Requirements", "Start", "DaemonStartTime"];
+const MOST_SIGNIFICANT: usize = 4096;
+
+pub(crate) struct Census {
+    pub(crate) settings: Arc<Settings>,
+    /// Every ad is read at this time, so that what it added can be taken away exactly.
+    now: i64,
+    seen: Snapshot,
+    pub(crate) tally: Tally,
+    /// The slots that have a role, by the record's key.
+    pub(crate) offers: BTreeMap<Box<str>, Offer>,
+    /// The same, for the dynamic slots that may be evicted.
+    pub(crate) children: HashMap<Box<str>, (Ad, String)>,
+    /// The keys of those that have come free, and that waiting requests have not seen.
+    pub(crate) new: HashSet<Box<str>>,
+    /// One has joined those since this was last cleared.
+    pub(crate) has_arrivals: bool,
+    /// The job attributes that schedds must send. It only grows.
+    pub(crate) significant: Arc<HashSet<Name>>,
+}
+
+pub(crate) struct Offer {
+    pub(crate) record: Arc<Record>,
+    pub(crate) slot: Slot,
+    pub(crate) reading: Reading,
+}
+
+impl Census {
+    pub(crate) fn take(slots: Snapshot, settings: Arc<Settings>, now: i64) -> Self {
+        let (tally, offers, children, new, has_arrivals, significant) = Default::default();
+        let mut census =
+            Self { settings, now, seen: slots.clone(), tally, offers, children, new, has_arrivals, significant };
+        let settings = census.settings.clone();
+        let mut significant = Significant::new(&settings.policy);
+        for record in slots.iter() {
+            if let Some(reading) = Reading::of(record, &settings, now) {
+                significant.add(&record.ad, reading.role.is_matched_with_jobs());
+                census.tally.count(&reading, Sign::Add, &settings.policy.groups);
+                census.list(record, reading);
+            }
+        }
+        let mut names = significant.into_names();
+        settings.job_constraint.iter().for_each(|rule| rule.references(&mut |_, name| names.push(name.clone())));
+        census.require(names);
+        census
+    }
+
+    /// The work is in proportion to what has changed.
+    pub(crate) fn follow(&mut self, slots: Snapshot) {
+        let (settings, before) = (self.settings.clone(), std::mem::replace(&mut self.seen, slots.clone()));
+        let (groups, now) = (&settings.policy.groups, self.now);
+        let (mut arrivals, mut former) = (Vec::new(), HashMap::default());
+        // A slot can leave one place and come back in another, so all leave before any arrives.
+        for [old, new] in slots.changes_since(&before) {
+            let [was, is] = [old, new].map(|record| Reading::of(record?, &settings, now));
+            if was != is {
+                was.iter().for_each(|was| self.tally.count(was, Sign::Remove, groups));
+                is.iter().for_each(|is| self.tally.count(is, Sign::Add, groups));
+            }
+            if let Some(old) = old {
+                self.children.remove(&old.key);
+                former.extend(self.offers.remove_entry(&old.key));
+            }
+            arrivals.extend(new.zip(is));
+        }
+        let mut significant = Significant::new(&settings.policy);
+        for (record, reading) in arrivals {
+            let is_news = |old: &Offer| {
+                let differs = |name| {
+                    old.record.ad.attribute(name).map(|a| a.text()) != record.ad.attribute(name).map(|a| a.text())
+                };
+                old.reading.role != Role::Free
+                    || TELLING.into_iter().any(differs)
+                    || claims::of(&old.record) != claims::of(record)
+            };
+            if reading.role == Role::Free && former.get(&record.key).is_none_or(is_news) {
+                significant.add(&record.ad, true);
+                self.renew(&record.key);
+            }
+            self.list(record, reading);
+        }
+        self.new.retain(|key| self.offers.contains_key(key));
+        self.require(significant.into_names());
+    }
+
+    /// Has the waiting requests look at a slot.
+    pub(crate) fn renew(&mut self, key: &str) {
+        self.new.insert(key.into());
+        self.has_arrivals = true;
+    }
+
+    fn list(&mut self, record: &Arc<Record>, reading: Reading) {
+        let claims = match &reading.role {
+            Role::Withheld => return,
+            Role::Evictable(user) => {
+                return drop(self.children.insert(record.key.clone(), (record.ad.clone(), user.clone())));
+            }
+            Role::Offline | Role::Matched => 1,
+            Role::Free | Role::Preemptable(_) => claims::of(record).len(),
+        };
+        if claims > 0 {
+            let mut slot = Slot::new(record.ad.clone(), reading.weight);
+            slot.claims = claims;
+            self.offers.insert(record.key.clone(), Offer { record: record.clone(), slot, reading });
+        }
+    }
+
+    fn require(&mut self, names: Vec<Name>) {
+        for name in names {
+            let is_known = self.significant.len() >= MOST_SIGNIFICANT || self.significant.contains(&name);
+            if !is_known && !self.settings.insignificant.contains(&name) {
+                Arc::make_mut(&mut self.significant).insert(name);
+            }
+        }
+    }
+}
+
+impl Role {
+    fn is_matched_with_jobs(&self) -> bool {
+        matches!(self, Self::Free | Self::Preemptable(_) | Self::Offline)
+    }
+}
+
+/// In alphabetical order, separated by commas.
+pub(crate) fn listed(names: &HashSet<Name>) -> String {
+    let mut names: Vec<_> = names.iter().map(Name::as_str).collect();
+    names.sort_by_cached_key(|name| name.to_ascii_lowercase());
+    names.join(",")
+}

@@ -1,0 +1,98 @@
+//! What one slot's ad means to the negotiator.
+
+use eyrie_classad::{Ad, Context, Expr, Value};
+use eyrie_matchmaker::{Standing, holder};
+use eyrie_store::Record;
+
+use crate::Settings;
+
+const LONGEST_PART: usize = 256;
+
+#[derive(PartialEq)]
+pub(crate) struct Reading {
+    pub(crate) weight: f64,
+    /// What it adds to the pie, and to the capacity that quotas divide.
+    pub(super) size: (f64, f64),
+    /// Its value of `EYRIE_PARTITION_BY`.
+    pub(crate) part: Option<String>,
+    pub(super) user: Option<String>,
+    /// Who has it next, once its job has retired.
+    pub(super) heir: Option<String>,
+    /// The concurrency limits of both, in lower case.
+    pub(super) limits: String,
+    pub(crate) role: Role,
+}
+
+#[derive(PartialEq)]
+pub(crate) enum Role {
+    Free,
+    /// With the user whose claim a job must beat.
+    Preemptable(String),
+    /// A dynamic slot that may make room in its parent, with its user.
+    Evictable(String),
+    /// It can only be marked as wanted.
+    Offline,
+    /// Its startd knows of a match, and waits for the claim.
+    Matched,
+    Withheld,
+}
+
+impl Reading {
+    /// `None` for a slot that is no part of this negotiator's pool. The same ad at the same `now` reads the same.
+    pub(super) fn of(record: &Record, settings: &Settings, now: i64) -> Option<Self> {
+        let (ad, policy, context) = (&record.ad, &settings.policy, Context::new(now).my(&record.ad));
+        let holds = |constraint: &Option<Expr>| constraint.as_ref().is_none_or(|rule| rule.eval(&context).is_true());
+        let standing = Standing::of(ad);
+        if record.expires < now || standing == Standing::Absent || !holds(&policy.slot_constraint) {
+            return None;
+        }
+        let weight = policy.weight(ad, now);
+        let is_carved = policy.ignore_weights && ad.boolean("PartitionableSlot") == Some(true);
+        let capacity = if is_carved { ad.int("Cpus").unwrap_or(1).clamp(0, 1 << 31) as f64 } else { weight };
+        let size = if holds(&settings.pool_size_constraint) { (weight, capacity) } else { (0.0, 0.0) };
+        let part = policy.partition_by.as_ref().map(|by| match by.eval(&context) {
+            Value::Str(text) => text.chars().take(LONGEST_PART).collect(),
+            other => other.to_string().chars().take(LONGEST_PART).collect(),
+        });
+        let mut reading =
+            Self { weight, size, part, user: None, heir: None, limits: String::new(), role: Role::Withheld };
+        match standing {
+            Standing::Used(user) => reading.note_claims(ad, &user, settings),
+            Standing::Free => reading.role = Role::Free,
+            _ if ad.boolean("Offline") == Some(true) => reading.role = Role::Offline,
+            _ if ad.string("State").as_deref() == Some("Matched") => reading.role = Role::Matched,
+            _ => {}
+        }
+        if matches!(reading.role, Role::Free | Role::Preemptable(_)) && is_leaving(ad, settings.shutdown_margin, now) {
+            reading.role = Role::Withheld;
+        }
+        Some(reading)
+    }
+
+    fn note_claims(&mut self, ad: &Ad, user: &str, settings: &Settings) {
+        let is_excused = settings.discount_suspended && ad.string("Activity").as_deref() == Some("Suspended");
+        self.user = (!is_excused).then(|| user.to_owned());
+        self.heir = ad.string("PreemptingUser").and_then(|_| holder(ad)).map(String::from);
+        for limits in ["ConcurrencyLimits", "PreemptingConcurrencyLimits"].iter().filter_map(|name| ad.string(name)) {
+            self.limits.extend([&limits.to_ascii_lowercase(), ","]);
+        }
+        let holder = || self.heir.clone().unwrap_or_else(|| user.to_owned());
+        let may_make_room = settings.policy.preemption.as_ref().is_some_and(|rules| rules.partitionable)
+            && ad.boolean("DynamicSlot") == Some(true)
+            && ad.string("State").as_deref() == Some("Claimed")
+            && ad.int("RetirementTimeRemaining").unwrap_or(0) <= 0;
+        if settings.policy.may_preempt(ad) {
+            self.role = Role::Preemptable(holder());
+        } else if may_make_room && self.heir.is_none() {
+            self.role = Role::Evictable(holder());
+        }
+    }
+}
+
+/// Whether its startd will shut itself down within `margin` seconds.
+fn is_leaving(slot: &Ad, margin: i64, now: i64) -> bool {
+    margin > 0 && {
+        let later = Context::new(slot.int("MyCurrentTime").unwrap_or(now).saturating_add(margin)).my(slot);
+        ["DaemonShutdown", "DaemonShutdownFast"].into_iter().any(|name| later.attribute(&name.into()).is_true())
+    }
+}

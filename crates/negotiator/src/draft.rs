@@ -1,0 +1,121 @@
+//! Puts the census, the roster and the accounts into the matchmaker's terms, and remembers what its indices stand for.
+
+use std::sync::Arc;
+
+use eyrie_matchmaker::{Account, Child, Portion, Protocols, Round, Submitter};
+use eyrie_store::Record;
+use foldhash::HashMap;
+
+use crate::census::{Census, Offer, Role};
+use crate::roster::{Queue, Schedd};
+use crate::{Negotiator, claims};
+
+pub(crate) struct Draft {
+    pub(crate) round: Round,
+    /// By account.
+    pub(crate) users: Vec<String>,
+    /// By submitter.
+    pub(crate) schedds: Vec<Schedd>,
+    /// By slot.
+    pub(crate) sources: Vec<Source>,
+    account_of: HashMap<String, usize>,
+    part_of: HashMap<String, usize>,
+}
+
+pub(crate) struct Source {
+    pub(crate) record: Arc<Record>,
+    pub(crate) part: Option<String>,
+    /// The claim id of each of the slot's children.
+    pub(crate) children: Vec<String>,
+}
+
+impl Draft {
+    pub(crate) fn new(census: &Census, portion: Portion, rotation: usize) -> Self {
+        let round = Round {
+            now: eyrie_daemon::now(),
+            policy: census.settings.policy.clone(),
+            portion,
+            rotation,
+            pool: census.tally.pool.clone(),
+            least_weight: census.tally.least_weight(),
+            limits: census.tally.limits.clone(),
+            ..Round::default()
+        };
+        let (users, schedds, sources, account_of, part_of) = Default::default();
+        Self { round, users, schedds, sources, account_of, part_of }
+    }
+
+    /// The submitters of one schedd must be added one after another.
+    pub(crate) fn add_submitter(
+        &mut self,
+        census: &Census,
+        schedd: &Schedd,
+        user: &str,
+        queue: &Queue,
+        is_relieved: bool,
+    ) {
+        let previous = self.round.submitters.last().filter(|_| self.schedds.last() == Some(schedd));
+        let (is_weighted, is_cycle) = (census.settings.weighted_demand, self.round.portion == Portion::Whole);
+        // Slots tell of running jobs sooner than schedds do, but only if both are counted alike.
+        let is_counted_alike = is_weighted && !self.round.policy.ignore_weights;
+        let submitter = Submitter {
+            schedd: previous.map_or(self.schedds.len(), |previous| previous.schedd),
+            account: self.account(user),
+            protocols: Protocols::of(&schedd.address),
+            demand: queue.demand(is_weighted),
+            running: (is_cycle && !is_counted_alike).then(|| queue.running(is_weighted)),
+            requests: queue.bid(is_relieved),
+        };
+        self.round.submitters.push(submitter);
+        self.schedds.push(schedd.clone());
+    }
+
+    /// Whether some request has not been refused by the slots that are not new.
+    pub(crate) fn needs_old_slots(&self) -> bool {
+        let mut requests =
+            self.round.submitters.iter().flat_map(|submitter| submitter.requests.iter().flat_map(|all| all.iter()));
+        requests.any(|request| request.count > 0 && !request.only_new)
+    }
+
+    pub(crate) fn add_slot(&mut self, census: &Census, Offer { record, slot, reading }: &Offer) {
+        let mut slot = slot.clone();
+        slot.is_new = census.new.contains(&record.key);
+        if let Role::Preemptable(holder) = &reading.role {
+            slot.holder = Some(self.account(holder));
+        }
+        if let Some(part) = &reading.part {
+            slot.part = *self.part_of.entry(part.clone()).or_insert_with(|| {
+                self.round.parts.push(census.tally.part(part));
+                self.round.parts.len() - 1
+            });
+        }
+        let mut children = Vec::new();
+        for (name, claim) in if census.children.is_empty() { Vec::new() } else { claims::of_children(record) } {
+            if let Some((ad, holder)) = census.children.get(name.as_str()).filter(|_| !claim.is_empty()) {
+                slot.children.push(Child { ad: ad.clone(), holder: self.account(holder) });
+                children.push(claim);
+            }
+        }
+        self.round.slots.push(slot);
+        self.sources.push(Source { record: record.clone(), part: reading.part.clone(), children });
+    }
+
+    /// Fills in the accounts. It comes last.
+    pub(crate) fn close(&mut self, census: &Census, negotiator: &Negotiator) {
+        let (accounts, settings) = (negotiator.accounts.lock(), &census.settings);
+        let account = |user: &String| {
+            let (terms, usage) = (accounts.terms(user, &settings.accounting), census.tally.held(user).against_share());
+            let group = settings.policy.groups.of(user);
+            Account { priority: terms.priority, usage, floor: terms.floor, ceiling: terms.ceiling, group }
+        };
+        self.round.accounts = self.users.iter().map(account).collect();
+    }
+
+    fn account(&mut self, user: &str) -> usize {
+        self.account_of.get(user).copied().unwrap_or_else(|| {
+            self.account_of.insert(user.to_owned(), self.users.len());
+            self.users.push(user.to_owned());
+            self.users.len() - 1
+        })
+    }
+}

@@ -1,0 +1,50 @@
+//! Marking the offline slots that jobs want, so that `condor_rooster` or a provisioner can bring them up.
+
+use eyrie_classad::{Ad, Expr, Value};
+use eyrie_daemon::Daemon;
+use eyrie_matchmaker::Plan;
+use eyrie_wire::Command;
+use foldhash::HashMap;
+
+use crate::draft::Draft;
+
+pub(crate) fn mark(daemon: &Daemon, draft: &Draft, plan: &Plan) {
+    // One change for each ad, since a queue to a remote collector keeps only the last.
+    let mut changes = HashMap::default();
+    for (index, award) in plan.awards.iter().enumerate() {
+        let requests = draft.round.submitters[index].requests.as_ref().map_or(&[][..], |all| all);
+        for found in &award.matches {
+            let (slot, request) = (&draft.round.slots[found.slot].ad, &requests[found.request]);
+            let name = slot.string("Name").unwrap_or_default();
+            if let Some((first, id)) = first_slot(slot, &name).zip(slot.int("SlotID")) {
+                let change = changes.entry(first).or_insert_with(|| addressed(slot));
+                change.set(&format!("slot{id}_MachineLastMatchTime"), draft.round.now);
+            }
+            let change = changes.entry(name.into_owned()).or_insert_with(|| addressed(slot));
+            change.set("MachineLastMatchTime", draft.round.now).set("MachineMatchCount", request.count as i64);
+            let (schedd, count) = (Value::from(draft.schedds[index].address.as_str()), request.count);
+            let shape = request.ad.int("AutoClusterId").unwrap_or(-1);
+            let list = format!("{{ [ Scheduler = {schedd}; AutoclusterID = {shape}; RequestCount = {count} ] }}");
+            if let Ok(list) = Expr::parse(&list) {
+                change.set_expr("OfflineMatches", &list);
+            }
+        }
+    }
+    for (name, mut change) in changes {
+        daemon.advertise(Command::MERGE_STARTD_AD, change.set("Name", name).build());
+    }
+}
+
+fn addressed(slot: &Ad) -> eyrie_classad::AdBuilder {
+    let mut change = Ad::builder();
+    slot.attribute("StartdIpAddr").into_iter().for_each(|address| _ = change.copy("StartdIpAddr", address));
+    change
+}
+
+/// The slot that speaks for the whole machine.
+fn first_slot(slot: &Ad, name: &str) -> Option<String> {
+    slot.string("OfflinePrimarySlotName").map(String::from).or_else(|| {
+        let (local, host) = name.split_once('@')?;
+        Some(format!("{}1@{host}", &local[..local.find(|next: char| next.is_ascii_digit())?]))
+    })
+}

@@ -1,0 +1,99 @@
+//! One schedd: what it is doing, and when it may be asked again.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use eyrie_classad::Name;
+use foldhash::HashSet;
+use tokio::time::Instant;
+
+use super::{Freshness, Queue};
+use crate::schedds::{Answer, Line, Waiting};
+
+/// Between cycles a schedd rests this many times as long as it worked, within these bounds.
+const REST_FACTOR: u32 = 3;
+const REST: (Duration, Duration) = (Duration::from_millis(400), Duration::from_secs(20));
+/// Its users' share is kept while it is silent for this long, or for three times as long as it took before.
+const SILENCE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(crate) struct Desk {
+    /// By the submitter's name.
+    pub(crate) queues: BTreeMap<String, Queue>,
+    /// The connection on which it answered, kept for the outcome.
+    pub(crate) line: Option<Line>,
+    /// When the conversation under way began.
+    busy_since: Option<Instant>,
+    /// How long it took over its last list.
+    took: Duration,
+    rests_until: Option<Instant>,
+}
+
+impl Desk {
+    pub(crate) fn busy_since(&self) -> Option<Instant> {
+        self.busy_since
+    }
+
+    pub(crate) fn begin(&mut self, now: Instant) {
+        self.busy_since = Some(now);
+    }
+
+    /// The submitters to ask for now. A cycle asks whether or not the schedd has rested.
+    pub(crate) fn ask(&mut self, is_cycle: bool, now: Instant) -> Vec<Waiting> {
+        let is_resting = self.line.is_some() || self.rests_until.is_some_and(|until| now < until);
+        if self.busy_since.is_some() || (is_resting && !is_cycle) {
+            return Vec::new();
+        }
+        let is_ready =
+            |queue: &Queue| queue.is_due && (is_cycle || queue.backoff.is_none_or(|(_, until)| until <= now));
+        let ask = |(user, queue): (&String, &mut Queue)| {
+            (queue.is_due, queue.freshness) = (false, Freshness::BeingRead);
+            Waiting { user: user.clone(), record: queue.record.clone() }
+        };
+        self.queues.iter_mut().filter(|(_, queue)| is_ready(queue)).map(ask).collect()
+    }
+
+    /// A list that lacks an attribute which is `significant` by now must be read again.
+    pub(crate) fn answered(&mut self, answer: Answer, significant: &HashSet<Name>, now: Instant) {
+        self.took = self.end(now);
+        let is_complete = significant.is_subset(&answer.line.significant);
+        for (submitter, requests) in answer.submitters {
+            let Some(queue) = self.queues.get_mut(&submitter.user).filter(|queue| !queue.is_barred()) else { continue };
+            match requests {
+                Ok(requests) => queue.answered(requests),
+                Err(why) => queue.failed(&why, now),
+            }
+            queue.freshness = if is_complete && !queue.has_failed() { Freshness::Fresh } else { Freshness::Old };
+            queue.is_due |= !is_complete;
+        }
+        self.line = Some(answer.line);
+    }
+
+    /// Ends a conversation of any kind, and says how long it took.
+    pub(crate) fn end(&mut self, now: Instant) -> Duration {
+        let took = self.busy_since.take().map_or(Duration::ZERO, |since| now - since);
+        self.rests_until = self.rests_until.max(Some(now + (took * REST_FACTOR).clamp(REST.0, REST.1)));
+        took
+    }
+
+    pub(crate) fn fail(&mut self, why: &str, now: Instant) {
+        for queue in self.queues.values_mut().filter(|queue| queue.idle_jobs > 0 && !queue.is_barred()) {
+            queue.freshness = Freshness::Old;
+            queue.failed(why, now);
+        }
+    }
+
+    /// For how long, if it has been silent for too long to keep a share for.
+    pub(crate) fn silence(&self, now: Instant) -> Option<Duration> {
+        self.busy_since.map(|since| now - since).filter(|&silence| silence > SILENCE.max(self.took * 3))
+    }
+
+    /// Whether lists are still to come that a plan should wait for.
+    pub(crate) fn is_expected(&self, now: Instant, is_wanted: impl Fn(&Queue) -> bool) -> bool {
+        let is_coming =
+            |queue: &Queue| queue.freshness == Freshness::BeingRead || (queue.is_due && self.line.is_none());
+        self.busy_since.is_some()
+            && self.silence(now).is_none()
+            && self.queues.values().any(|queue| is_coming(queue) && !queue.has_failed() && is_wanted(queue))
+    }
+}
