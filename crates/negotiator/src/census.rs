@@ -103,6 +103,11 @@ impl Census {
         self.require(significant.into_names());
     }
 
+    /// Lets go of the ads that are not on offer.
+    pub(crate) fn stop_following(&mut self) {
+        self.seen = Snapshot::default();
+    }
+
     /// Has the waiting requests look at a slot.
     pub(crate) fn renew(&mut self, key: &str) {
         self.new.insert(key.into());

@@ -26,8 +26,8 @@ pub(crate) struct Market {
     pub(crate) handouts: Handouts,
     /// Something has happened that may let an earlier request have a slot that it could not have before.
     pub(crate) has_news: bool,
-    /// Slots are set aside for a schedd that has yet to confirm its list.
-    pub(crate) has_reservations: bool,
+    /// Slots or shares are set aside for a schedd that has yet to send its list.
+    has_reservations: bool,
     /// How many rounds have handed out a slot.
     rotation: usize,
     /// When matching last ran.
@@ -57,6 +57,9 @@ impl Market {
     pub(crate) fn survey(&mut self, negotiator: &Negotiator, pool: Pool, settings: Arc<Settings>, is_followed: bool) {
         let now = eyrie_daemon::now();
         self.census = Census::take(pool.slots, settings.clone(), now);
+        if !is_followed {
+            self.census.stop_following();
+        }
         self.handouts.charge_all(&mut self.census);
         let settling = if is_followed { handouts::SETTLING } else { Duration::ZERO };
         self.handouts.review(&mut self.census, settling, Instant::now());
@@ -73,6 +76,7 @@ impl Market {
         if self.roster.follow(submitters, &self.census.settings, eyrie_daemon::now()) {
             // A submitter that has left, or wants less, leaves its share to the others.
             self.census.tally.is_relieved = true;
+            self.has_news |= self.has_reservations;
             self.publish(negotiator);
         }
         let Some(slots) = slots else { return };
