@@ -75,6 +75,10 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
             let pools = policy.ignore_weights || division.part.is_some();
             let rounding = if pools { Rounding::Pool(round.rotation) } else { Rounding::Keep };
             division.allotted = allot(&policy.groups, &division.quotas, &division.demand, rounding);
+            if self.regroups(0) {
+                // From its first turn on the root's quota is the whole pool, and what it leaves is surplus.
+                division.quotas.own[0] = division.quotas.subtree[0];
+            }
         }
         let (order, held) = (self.order(divisions), self.ledger.pool.own.clone());
         let gaps = (0..held.len()).map(|group| self.gap(divisions, group));

@@ -136,8 +136,12 @@ impl Verdict {
             Self::Match(_, grant) => {
                 let mut ad = grant.describe();
                 ad.set("_condor_RESOURCE_CLUSTER", cluster).set("_condor_RESOURCE_PROC", process);
-                let claims = Vec::from_iter([&grant.claim].into_iter().chain(&grant.victims).map(String::as_str));
-                message.command(Command::PERMISSION_AND_AD).secret(&claims.join(" ")).ad(&ad.build());
+                let claims = match grant.victims.join(" ").as_str() {
+                    "" => grant.claim.clone(),
+                    // The schedd drops a victim that no space follows.
+                    victims => format!("{} {victims} ", grant.claim),
+                };
+                message.command(Command::PERMISSION_AND_AD).secret(&claims).ad(&ad.build());
             }
             Self::Rejection(_, reason) => {
                 let reason = match reason {

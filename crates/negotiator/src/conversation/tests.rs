@@ -64,7 +64,7 @@ async fn a_match_names_its_job_and_carries_no_secret_but_the_claim_ids() {
     let mut found = schedd.receive().await.unwrap();
     assert_eq!(
         (found.command().unwrap(), found.secret().unwrap()),
-        (Command::PERMISSION_AND_AD, "claim0 child".into())
+        (Command::PERMISSION_AND_AD, "claim0 child ".into())
     );
     let (slot, secrets) = found.ad_with_secrets().unwrap();
     assert!(secrets.is_empty());
