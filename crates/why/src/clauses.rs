@@ -1,0 +1,50 @@
+//! An ad's `Requirements`, split at `&&`, through attributes such as `START`.
+
+use eyrie_classad::{Ad, Attribute, Expr, Name, Side};
+
+const MOST_CLAUSES: usize = 256;
+const MOST_OPENED: usize = 16;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Clause<'a> {
+    pub(crate) expr: &'a Expr,
+    pub(crate) within: &'a Name,
+}
+
+/// Empty if `Requirements` is a plain value or is missing.
+#[derive(Default)]
+pub(crate) struct Clauses<'a> {
+    pub(crate) list: Vec<Clause<'a>>,
+    /// The attributes that were opened. Inside one, it is itself undefined, so a clause that reads one may mean
+    /// something else on its own.
+    pub(crate) opened: Vec<&'a Name>,
+    /// The list stops short of the last clause.
+    pub(crate) is_partial: bool,
+}
+
+impl<'a> Clauses<'a> {
+    pub(crate) fn of(ad: &'a Ad, requirements: &Name) -> Self {
+        let mut clauses = Self::default();
+        if let Some(attribute) = ad.get(requirements) {
+            clauses.open(ad, attribute);
+        }
+        clauses
+    }
+
+    fn open(&mut self, ad: &'a Ad, attribute: Attribute<'a>) {
+        self.opened.push(attribute.name());
+        for expr in attribute.expr().map(Expr::conjuncts).unwrap_or_default() {
+            let inner =
+                expr.as_reference().filter(|(side, _)| *side != Side::Target).and_then(|(_, name)| ad.get(name));
+            match inner {
+                Some(inner) if self.may_open(inner) => self.open(ad, inner),
+                _ if self.list.len() < MOST_CLAUSES => self.list.push(Clause { expr, within: attribute.name() }),
+                _ => return self.is_partial = true,
+            }
+        }
+    }
+
+    fn may_open(&self, attribute: Attribute) -> bool {
+        attribute.expr().is_some() && self.opened.len() < MOST_OPENED && !self.opened.contains(&attribute.name())
+    }
+}

@@ -1,0 +1,209 @@
+//! Why cores are idle: each slot that runs no job gets one cause, and the cores are summed by site.
+
+mod multipliers;
+mod sieve;
+mod thresholds;
+
+use std::collections::BTreeMap;
+
+use eyrie_classad::{Ad, Expr, Value};
+pub(crate) use sieve::{Sides, Sieve};
+
+use crate::judge::{InTime, Judge, spread};
+use crate::report::excerpt;
+use crate::{Availability, Hold, IdleReport, Reason, Scene, Site, Slot};
+
+const USUAL_SITE: &str = "GLIDEIN_Site ?: GLIDEIN_CMSSite ?: GLIDEIN_ResourceName ?: Site ?: SiteName";
+const MOST_SITES: usize = 2000;
+const MOST_REQUESTS: usize = 50_000;
+/// Keeps sums finite, whatever a startd says.
+const MOST_CORES: f64 = 1e9;
+/// More of a resource than any job asks for.
+const PLENTY: i64 = 1 << 50;
+const SHORTAGES: [(&str, Reason); 3] =
+    [("Memory", Reason::ShortOfMemory), ("Disk", Reason::ShortOfDisk), ("Cpus", Reason::ShortOfCpus)];
+
+/// A request that waits, as slots see it, and why a slot that fits it is idle.
+struct Waiting {
+    job: Ad,
+    cause: Reason,
+}
+
+struct Idle<'a> {
+    slot: &'a Slot,
+    cores: f64,
+    site: String,
+    /// `None` if it takes the requests to tell.
+    cause: Option<Reason>,
+}
+
+/// `by` gives a slot's site.
+pub fn explain_idle(scene: &Scene, by: Option<&Expr>) -> IdleReport {
+    let usual = Expr::parse(USUAL_SITE).ok();
+    let by = by.or(usual.as_ref());
+    let mut report = IdleReport { by: by.map_or(String::new(), |by| excerpt(by, 1000)), ..IdleReport::default() };
+    report.idle_jobs = scene.submitters.iter().fold(0, |sum, submitter| sum.saturating_add(submitter.idle_jobs));
+    report.requests = scene.submitters.iter().map(|submitter| submitter.requests.len()).sum();
+
+    let (judge, mut idle) = (Judge::until(scene, 0.4), Vec::new());
+    let surveyed =
+        spread(&scene.slots).map_while(|slot| survey(scene, &judge, slot, by, &mut report, &mut idle).ok()).count();
+    if surveyed < scene.slots.len() {
+        report.cut(format!(
+            "Time ran out: the cores are those of an even sample, {surveyed} of {} slots.",
+            scene.slots.len()
+        ));
+    }
+    if multipliers::find(scene, &Judge::until(scene, 0.6), &mut report.multipliers).is_err() {
+        report.cut("Time ran out in the search for attributes that multiply the autoclusters.".into());
+    }
+    if compare(scene, &Judge::until(scene, 1.0), &mut idle, &mut report).is_err() {
+        report.cut(
+            "Time ran out: the slots that were compared with jobs are an even sample, and the rest are not_examined."
+                .into(),
+        );
+    }
+    report.sum(idle);
+    report
+}
+
+/// Counts the slot's cores, and notes it if they are idle.
+fn survey<'a>(
+    scene: &Scene,
+    judge: &Judge,
+    slot: &'a Slot,
+    by: Option<&Expr>,
+    report: &mut IdleReport,
+    idle: &mut Vec<Idle<'a>>,
+) -> InTime<()> {
+    judge.tick()?;
+    // A backfill slot offers another slot's cores a second time.
+    let is_own = |cores: &f64| *cores > 0.0 && *cores <= MOST_CORES && slot.ad.boolean("BackfillSlot") != Some(true);
+    let Some(cores) = slot.ad.real("Cpus").filter(is_own) else { return Ok(()) };
+    let is_claimed = slot.availability == Availability::Claimed;
+    if !is_claimed || slot.ad.string("Activity").as_deref() == Some("Idle") {
+        let cause = match slot.availability {
+            Availability::Claimed => Some(Reason::ClaimedIdle),
+            Availability::Offline => Some(Reason::Offline),
+            Availability::Matched => Some(Reason::Matched),
+            Availability::Free if slot.is_retiring(scene.now) => Some(Reason::Retiring),
+            Availability::Free => (!judge.admits(scene.slot_constraint, &slot.ad)?).then_some(Reason::SlotConstraint),
+        };
+        let context = judge.alone(&slot.ad)?;
+        let site = match by.map_or(Value::Undefined, |by| by.eval(&context)) {
+            Value::Undefined => "(none)".into(),
+            Value::Str(text) => excerpt(text, 100),
+            other => excerpt(other, 100),
+        };
+        idle.push(Idle { slot, cores, site, cause });
+    }
+    report.total_cores += cores;
+    Ok(())
+}
+
+/// Finds the causes that depend on the requests.
+fn compare(scene: &Scene, judge: &Judge, idle: &mut [Idle], report: &mut IdleReport) -> InTime<()> {
+    let mut open = idle.iter_mut().filter(|idle| idle.cause.is_none()).peekable();
+    if open.peek().is_none() {
+        return Ok(());
+    }
+    let waiting = waiting(scene, judge, report)?;
+    if waiting.is_empty() {
+        let unheard = scene.submitters.iter().map(|submitter| match submitter.contact.reason() {
+            Some(reason) => reason,
+            None if !submitter.requests.is_empty() => Reason::NoIdleJobs,
+            None if scene.job_constraint.is_some() => Reason::JobConstraint,
+            None => Reason::NotOffered,
+        });
+        let cause = unheard.min().unwrap_or(Reason::NoIdleJobs);
+        open.for_each(|idle| idle.cause = Some(cause));
+        return Ok(());
+    }
+    let mut sieve = Sieve::new(judge, waiting.iter().map(|waiting| &waiting.job).collect())?;
+    for idle in open {
+        let slot = scene.views.slot(&idle.slot.ad);
+        idle.cause = Some(match sieve.first(&slot, Sides::Both)? {
+            Some(fitting) => waiting[fitting].cause,
+            None => misfit(&mut sieve, &slot)?,
+        });
+    }
+    Ok(())
+}
+
+/// Those nearest to getting a slot come first.
+fn waiting(scene: &Scene, judge: &Judge, report: &mut IdleReport) -> InTime<Vec<Waiting>> {
+    let submitters = scene.submitters.iter().enumerate();
+    let all = submitters
+        .flat_map(|(index, submitter)| submitter.requests.iter().map(move |request| (index, submitter, request)));
+    let all: Vec<_> = all.filter(|(_, _, request)| request.count > 0).collect();
+    if all.len() > MOST_REQUESTS {
+        report.cut(format!("Slots were compared with an even sample, {MOST_REQUESTS} of {} requests.", all.len()));
+    }
+    let mut waiting = Vec::new();
+    for &(index, submitter, request) in spread(&all).take(MOST_REQUESTS) {
+        judge.tick()?;
+        let of_hold = |hold: &Hold| match hold {
+            Hold::IpVersion => Some(Reason::IpVersion),
+            Hold::Share => Some(Reason::Priority),
+            Hold::Quota => Some(Reason::Quota),
+            Hold::Ceiling => Some(Reason::Ceiling),
+            Hold::Limit(_) => Some(Reason::ConcurrencyLimit),
+            Hold::Preemption => None,
+        };
+        // What is left of a share is shared again, so that bound alone leaves no slot idle.
+        let bound = submitter.bound.iter().filter(|bound| **bound != Hold::Share);
+        let cause = submitter.contact.reason().or_else(|| request.hold.iter().chain(bound).find_map(of_hold));
+        let cause = cause.unwrap_or(if submitter.out_of_time { Reason::OutOfTime } else { Reason::NotYetConsidered });
+        waiting.push(Waiting { job: scene.views.job(&request.ad, index), cause });
+    }
+    waiting.sort_by_key(|waiting| (waiting.cause != Reason::NotYetConsidered, std::cmp::Reverse(waiting.cause)));
+    Ok(waiting)
+}
+
+/// For a slot that fits no request. It is short of a resource if, with plenty of that, it would fit one.
+fn misfit(sieve: &mut Sieve, slot: &Ad) -> InTime<Reason> {
+    let with_plenty = |shortages: &[(&str, Reason)]| {
+        let mut richer = slot.edit();
+        shortages.iter().fold(&mut richer, |richer, (resource, _)| richer.set(resource, PLENTY)).build()
+    };
+    let richest = with_plenty(&SHORTAGES);
+    if sieve.first(&richest, Sides::Both)?.is_none() {
+        let is_wanted = sieve.first(&richest, Sides::Job)?.is_some() || sieve.first(slot, Sides::Job)?.is_some();
+        return Ok(if is_wanted { Reason::SlotRequirements } else { Reason::JobRequirements });
+    }
+    for shortage in SHORTAGES {
+        if sieve.first(&with_plenty(&[shortage]), Sides::Both)?.is_some() {
+            return Ok(shortage.1);
+        }
+    }
+    // Every job needs more of two or three.
+    let has_the_memory = sieve.first(&with_plenty(&SHORTAGES[1..]), Sides::Both)?.is_some();
+    Ok(if has_the_memory { Reason::ShortOfDisk } else { Reason::ShortOfMemory })
+}
+
+impl IdleReport {
+    fn cut(&mut self, note: String) {
+        self.cut_short = true;
+        self.notes.push(note);
+    }
+
+    fn sum(&mut self, idle: Vec<Idle>) {
+        let mut sites = BTreeMap::<String, BTreeMap<Reason, f64>>::new();
+        for Idle { cores, site, cause, .. } in idle {
+            let cause = cause.unwrap_or(Reason::NotExamined);
+            *sites.entry(site).or_default().entry(cause).or_default() += cores;
+            *self.causes.entry(cause).or_default() += cores;
+            self.idle_cores += cores;
+        }
+        let site = |(site, causes): (_, BTreeMap<_, f64>)| Site { site, idle_cores: causes.values().sum(), causes };
+        self.sites = sites.into_iter().map(site).collect();
+        self.sites.sort_by(|a, b| b.idle_cores.total_cmp(&a.idle_cores));
+        if self.sites.len() > MOST_SITES {
+            let mut others = BTreeMap::new();
+            for (cause, cores) in self.sites.drain(MOST_SITES..).flat_map(|site| site.causes) {
+                *others.entry(cause).or_default() += cores;
+            }
+            self.sites.push(site(("(others)".into(), others)));
+        }
+    }
+}

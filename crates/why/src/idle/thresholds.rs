@@ -1,0 +1,76 @@
+//! Clauses such as `TARGET.Disk >= RequestDisk`, which `condor_submit` gives every job.
+//!
+//! Requests can have thousands of amounts, each of which would cost an evaluation for each slot. With the jobs sorted
+//! by amount, those that ask for too much are known at once.
+
+use eyrie_classad::{Ad, Expr, Name, Side, Value};
+use foldhash::{HashMap, HashSet};
+
+use crate::judge::{InTime, Judge, Traced};
+
+/// Those that the most jobs have.
+const MOST_THRESHOLDS: usize = 16;
+
+/// The two sides of `TARGET.supply >= demand`.
+pub(super) struct Comparands {
+    supply: Name,
+    demand: Expr,
+}
+
+pub(super) struct Threshold {
+    supply: Name,
+    /// The amounts hold for a slot that has none of these. `RequestMemory` often looks for `MemoryUsage`.
+    unless: Vec<Name>,
+    /// Each job with its amount, the largest first.
+    demands: Vec<(f64, usize)>,
+}
+
+impl Comparands {
+    pub(super) fn of(clause: &str) -> Option<Self> {
+        let (left, right) = clause.split_once(" >= ")?;
+        let (left, demand) = (Expr::parse(left).ok()?, Expr::parse(right).ok()?);
+        let (Side::Target, supply) = left.as_reference()? else { return None };
+        demand.as_reference().is_some().then(|| Self { supply: supply.clone(), demand })
+    }
+}
+
+impl Threshold {
+    /// `clauses` gives jobs, by index, with such a clause of theirs. An amount that reads what was `opened` is unsure.
+    pub(super) fn all<'c>(
+        judge: &Judge,
+        jobs: &[&Ad],
+        clauses: impl Iterator<Item = (usize, &'c Comparands)>,
+        opened: &HashSet<&Name>,
+    ) -> InTime<Vec<Self>> {
+        let (bare, mut found) = (Ad::default(), HashMap::<_, Vec<_>>::default());
+        for (job, Comparands { supply, demand }) in clauses {
+            let (my, slot) = (Traced::new(jobs[job]), Traced::new(&bare));
+            let amount = exact(&demand.eval(&judge.facing(&my, &slot)?));
+            let is_sure = |read: Vec<Name>| !read.iter().any(|name| opened.contains(name));
+            if let (Some(amount), Some(unless), true) = (amount, slot.into_read(), my.into_read().is_some_and(is_sure))
+            {
+                found.entry((supply.clone(), unless)).or_default().push((amount, job));
+            }
+        }
+        let mut all: Vec<_> =
+            found.into_iter().map(|((supply, unless), demands)| Self { supply, unless, demands }).collect();
+        all.sort_by_key(|threshold| std::cmp::Reverse(threshold.demands.len()));
+        all.truncate(MOST_THRESHOLDS);
+        all.iter_mut().for_each(|threshold| threshold.demands.sort_by(|a, b| b.0.total_cmp(&a.0)));
+        Ok(all)
+    }
+
+    /// The jobs that ask for more than the slot has.
+    pub(super) fn refusing(&self, slot: &Ad) -> impl Iterator<Item = usize> {
+        let supply = slot.get(&self.supply).and_then(|supply| exact(&Value::literal(supply.text())?));
+        let supply =
+            supply.filter(|_| self.unless.iter().all(|name| slot.get(name).is_none())).unwrap_or(f64::INFINITY);
+        self.demands.iter().take_while(move |(amount, _)| *amount > supply).map(|(_, job)| *job)
+    }
+}
+
+/// A number that compares the same as an integer and as a real.
+fn exact(value: &Value) -> Option<f64> {
+    let number = if let Value::Int(_) | Value::Real(_) = value { value.as_real() } else { None };
+    number.filter(|number| number.abs() < 2_f64.powi(53))
+}

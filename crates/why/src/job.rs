@@ -1,0 +1,136 @@
+//! Why one job waits: find its submitter and its request, take a `census` of the slots, and give the `verdict`.
+
+mod census;
+mod comparison;
+mod status;
+mod suggest;
+mod verdict;
+
+use census::Census;
+use eyrie_classad::Ad;
+pub use status::explain_status;
+
+use crate::judge::Judge;
+use crate::report::{counted, excerpt};
+use crate::{Contact, JobId, JobReport, Reason, Request, Scene, Submitter};
+
+/// A job, and what the negotiator knows of it.
+struct Case<'a> {
+    job: &'a Ad,
+    /// The ad is the job's own, and not only its request's.
+    is_whole: bool,
+    /// An index into the scene's submitters.
+    submitter: Option<usize>,
+    request: Option<&'a Request>,
+}
+
+/// Without its ad, the job is sought among the requests of the `schedds`.
+pub fn explain_job(scene: &Scene, id: JobId, schedds: &[String], job: Option<&Ad>) -> JobReport {
+    let schedds: foldhash::HashSet<_> = schedds.iter().map(|name| name.to_ascii_lowercase()).collect();
+    let is_there = |(_, submitter): &(usize, &Submitter)| schedds.contains(&submitter.schedd.to_ascii_lowercase());
+    let submitters: Vec<_> = scene.submitters.iter().enumerate().filter(is_there).collect();
+    match job {
+        Some(job) => {
+            explain_status(id, job, scene.now).unwrap_or_else(|| Case::of(job, &submitters).explain(scene, id))
+        }
+        None => from_requests(scene, id, &submitters),
+    }
+}
+
+fn from_requests(scene: &Scene, id: JobId, submitters: &[(usize, &Submitter)]) -> JobReport {
+    let requests = submitters.iter().flat_map(|&(index, own)| own.requests.iter().map(move |request| (index, request)));
+    let of_cluster = requests.filter(|(_, request)| number(&request.ad, "ClusterId") == Some(id.cluster.into()));
+    let is_another =
+        |request: &Request| id.process.is_some_and(|own| number(&request.ad, "ProcId") != Some(own.into()));
+    if let Some((submitter, request)) = of_cluster.min_by_key(|(_, request)| is_another(request)) {
+        let case = Case { job: &request.ad, is_whole: false, submitter: Some(submitter), request: Some(request) };
+        let mut report = case.explain(scene, id);
+        let sample = JobId::of(&request.ad).unwrap_or(id);
+        report.notes.push(format!("This is from the request that the schedd last sent for job {sample}."));
+        return report;
+    }
+    match submitters.iter().find(|(_, submitter)| matches!(submitter.contact, Contact::Failed(_))) {
+        Some((_, submitter)) => {
+            let mut report = JobReport::new(id, Reason::ScheddUnreachable, verdict::of_contact(submitter));
+            report.schedd = Some(excerpt(&submitter.schedd, 300));
+            report
+        }
+        None => {
+            let explanation = "The schedd could not be asked, and none of the requests that it last sent is from that \
+                               cluster. Ask again on the schedd's host.";
+            JobReport::new(id, Reason::UnknownJob, explanation.into())
+        }
+    }
+}
+
+impl<'a> Case<'a> {
+    fn of(job: &'a Ad, submitters: &[(usize, &'a Submitter)]) -> Self {
+        let found = account_names(job).iter().find_map(|name| {
+            let without_domain = |user: &'a str| user.rsplit_once('@').map_or(user, |(user, _)| user);
+            let exact = submitters.iter().find(|(_, submitter)| submitter.user == *name);
+            exact.or_else(|| submitters.iter().find(|(_, submitter)| without_domain(&submitter.user) == name))
+        });
+        let request = found.and_then(|(_, submitter)| request_for(job, &submitter.requests));
+        Self { job, is_whole: true, submitter: found.map(|(index, _)| *index), request }
+    }
+
+    fn explain(&self, scene: &Scene, id: JobId) -> JobReport {
+        let view = self.submitter.map_or_else(|| self.job.clone(), |submitter| scene.views.job(self.job, submitter));
+        let judge = Judge::until(scene, 0.6);
+        let is_excluded = self.is_whole && matches!(judge.admits(scene.job_constraint, self.job), Ok(false));
+        let census = Census::take(scene, &judge, &view, self.submitter);
+        let counts = &census.counts;
+
+        let mut report = verdict::give(scene, self, id, is_excluded, counts);
+        if let Some(submitter) = self.submitter.map(|index| &scene.submitters[index]) {
+            report.submitter = Some(excerpt(&submitter.user, 300));
+            report.schedd = Some(excerpt(&submitter.schedd, 300));
+        }
+        if counts.examined < counts.total {
+            report.cut_short = true;
+            let (examined, total) = (counts.examined, counted(counts.total, "slot"));
+            report.notes.push(format!("Time ran out: the counts are of an even sample, {examined} of {total}."));
+        }
+        let judge = Judge::until(scene, 1.0);
+        if suggest::gather(&judge, &view, &census, &mut report.suggestions).is_err() {
+            report.cut_short = true;
+            report.notes.push("Time ran out in the search for a change that would match.".into());
+        }
+        report.slots = Some(counts.clone());
+        (report.job_clauses, report.slot_clauses) = census.into_clauses();
+        report
+    }
+}
+
+/// What the job's submitter may be called, the likeliest first.
+fn account_names(job: &Ad) -> Vec<String> {
+    const PARALLEL_UNIVERSE: i64 = 11;
+    let names: &[&str] = match job.string("AccountingGroup") {
+        _ if job.int("JobUniverse") == Some(PARALLEL_UNIVERSE) => &["Scheduler"],
+        Some(group) if !group.is_empty() => &["AccountingGroup"],
+        _ => &["User", "Owner"],
+    };
+    names.iter().filter_map(|name| job.string(name)).map(String::from).collect()
+}
+
+/// A request names only the first of its jobs. The others have its autocluster, once the schedd has worked that out.
+fn request_for<'a>(job: &Ad, requests: &'a [Request]) -> Option<&'a Request> {
+    let by_numbers = |names: &[&str]| {
+        let own: Vec<_> = names.iter().map(|name| number(job, name)).collect::<Option<_>>()?;
+        requests
+            .iter()
+            .find(|request| names.iter().zip(&own).all(|(name, own)| number(&request.ad, name) == Some(*own)))
+    };
+    let is_alike = |request: &&Request| {
+        let mut shared = request.ad.iter().filter(|attribute| Request::is_shared(attribute.name()));
+        shared.all(|attribute| job.get(attribute.name()).is_some_and(|own| own.text() == attribute.text()))
+    };
+    by_numbers(&["ClusterId", "ProcId"])
+        .or_else(|| by_numbers(&["AutoClusterId"]))
+        .or_else(|| requests.iter().find(is_alike))
+}
+
+/// Takes only a literal, so that looking through many requests costs little whatever they hold.
+fn number(ad: &Ad, name: &str) -> Option<i64> {
+    ad.attribute(name)?.text().parse().ok()
+}

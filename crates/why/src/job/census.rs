@@ -1,0 +1,208 @@
+//! One job against every slot: how far each slot gets, and which clauses remove the others.
+
+use std::collections::BTreeMap;
+
+use eyrie_classad::{Ad, Expr, Name, Scope};
+use foldhash::HashMap;
+
+use crate::clauses::Clauses;
+use crate::judge::{InTime, Judge, Traced, spread};
+use crate::report::excerpt;
+use crate::{Availability, ClauseCount, Scene, Slot, SlotCounts};
+
+/// Clauses are told apart by so many bytes of their text.
+pub(super) const LONGEST_CLAUSE: usize = 1000;
+const SLOT_CLAUSES_SHOWN: usize = 20;
+const VALUES_SHOWN: usize = 6;
+
+#[derive(Default)]
+pub(super) struct Census<'a> {
+    pub(super) counts: SlotCounts,
+    pub(super) job_clauses: Clauses<'a>,
+    /// The slots that the job could be given if only they matched, as they are when empty.
+    pub(super) misses: Vec<Miss>,
+    /// The free slots that would match if they were empty, as they are now.
+    pub(super) leftovers: Vec<Miss>,
+    job_tally: Tally,
+    slot_tally: Tally,
+}
+
+/// A slot that does not match.
+pub(super) struct Miss {
+    pub(super) slot: Ad,
+    /// The job's clauses that refuse it, by their index.
+    pub(super) refusing: Vec<usize>,
+    pub(super) refuses_job: bool,
+    /// The attributes such as `RequestMemory` that every refusing clause of both sides reads.
+    pub(super) levers: Vec<Name>,
+}
+
+/// Sums by a clause's text.
+#[derive(Default)]
+struct Tally {
+    counts: Vec<ClauseCount>,
+    by_text: HashMap<String, usize>,
+    /// Spares printing, since slots share their expressions. The ad keeps the address from being reused.
+    by_address: HashMap<*const Expr, (usize, Ad)>,
+}
+
+/// A clause that is not true. It is `None` if only the whole of `Requirements` can be blamed.
+struct Refusal {
+    clause: Option<usize>,
+    read_of_job: Vec<Name>,
+}
+
+struct Pair<'p> {
+    judge: &'p Judge<'p>,
+    job: &'p Ad,
+    slot: &'p Ad,
+}
+
+impl<'a> Census<'a> {
+    pub(super) fn take(scene: &Scene, judge: &Judge, job: &'a Ad, submitter: Option<usize>) -> Self {
+        let mut census = Self { job_clauses: Clauses::of(job, &judge.requirements), ..Self::default() };
+        for clause in 0..census.job_clauses.list.len() {
+            census.job_tally.find(job, &census.job_clauses, Some(clause));
+        }
+        let slots: Vec<_> = scene.slots.iter().filter(|slot| judge.tick().is_err() || !slot.is_dynamic()).collect();
+        census.counts.total = slots.len();
+        // How far it got shows in the counts.
+        _ = spread(&slots).try_for_each(|slot| census.examine(scene, judge, job, submitter, slot));
+        census
+    }
+
+    pub(super) fn into_clauses(self) -> (Vec<ClauseCount>, Vec<ClauseCount>) {
+        let mut of_slots = self.slot_tally.counts;
+        of_slots.sort_by(|a, b| (b.removes, b.alone, &a.clause).cmp(&(a.removes, a.alone, &b.clause)));
+        of_slots.truncate(SLOT_CLAUSES_SHOWN);
+        (self.job_tally.counts, of_slots)
+    }
+
+    fn examine(&mut self, scene: &Scene, judge: &Judge, job: &Ad, submitter: Option<usize>, slot: &Slot) -> InTime<()> {
+        judge.tick()?;
+        let emptied = slot.emptied();
+        let empty = emptied.as_ref().unwrap_or(&slot.ad);
+        let empty_view = scene.views.slot(empty);
+        let is_admitted = judge.admits(scene.slot_constraint, empty)?;
+        let fits_empty = judge.matches(job, &empty_view)?;
+        let is_reached = submitter.is_none_or(|submitter| scene.views.reaches(submitter, &slot.ad));
+
+        let mut is_free = slot.availability == Availability::Free && fits_empty && is_admitted;
+        if slot.availability == Availability::Free && emptied.is_some() {
+            let (view, is_offered) = (scene.views.slot(&slot.ad), judge.admits(scene.slot_constraint, &slot.ad)?);
+            is_free = is_offered && judge.matches(job, &view)?;
+            if is_offered && is_reached && fits_empty && !is_free {
+                let miss = self.dissect(&Pair { judge, job, slot: &view }, false)?;
+                self.leftovers.push(miss);
+            }
+        }
+
+        if fits_empty || is_free {
+            self.counts.accepted_by_job += 1;
+            self.counts.matching += 1;
+            *match slot.availability {
+                _ if !is_admitted && !is_free => &mut self.counts.excluded,
+                _ if !is_reached => &mut self.counts.other_ip_version,
+                _ if is_free => &mut self.counts.free,
+                Availability::Offline => &mut self.counts.offline,
+                _ => &mut self.counts.busy,
+            } += 1;
+        } else {
+            let miss = self.dissect(&Pair { judge, job, slot: &empty_view }, true)?;
+            if is_admitted && is_reached {
+                self.misses.push(miss);
+            }
+        }
+        self.counts.examined += 1;
+        Ok(())
+    }
+
+    fn dissect(&mut self, pair: &Pair, is_counted: bool) -> InTime<Miss> {
+        let slot_clauses = Clauses::of(pair.slot, &pair.judge.requirements);
+        let (by_job, by_slot) = (pair.refusals(&self.job_clauses, true)?, pair.refusals(&slot_clauses, false)?);
+        if is_counted {
+            self.counts.accepted_by_job += usize::from(by_job.is_empty());
+            self.job_tally.add(pair, pair.job, &self.job_clauses, &by_job, by_slot.is_empty());
+            self.slot_tally.add(pair, pair.slot, &slot_clauses, &by_slot, by_job.is_empty());
+        }
+        let mut reads = by_job.iter().chain(&by_slot).map(|refusal| &refusal.read_of_job);
+        let mut levers: Vec<_> =
+            reads.next().into_iter().flatten().filter(|name| resource_of(name).is_some()).cloned().collect();
+        reads.for_each(|read| levers.retain(|name| read.contains(name)));
+        let refusing = by_job.iter().filter_map(|refusal| refusal.clause).collect();
+        Ok(Miss { slot: pair.slot.clone(), refusing, refuses_job: !by_slot.is_empty(), levers })
+    }
+}
+
+/// `Memory`, for `RequestMemory`.
+pub(super) fn resource_of(request: &Name) -> Option<&str> {
+    let (prefix, resource) = request.as_str().split_at_checked("Request".len())?;
+    (prefix.eq_ignore_ascii_case("Request") && !resource.is_empty()).then_some(resource)
+}
+
+impl Pair<'_> {
+    /// Empty exactly if the side accepts the other.
+    fn refusals(&self, clauses: &Clauses, of_job: bool) -> InTime<Vec<Refusal>> {
+        let refusal = |clause: Option<usize>| {
+            let job = Traced::new(self.job);
+            let (my, target): (&dyn Scope, &dyn Scope) = if of_job { (&job, self.slot) } else { (self.slot, &job) };
+            let holds = match clause {
+                Some(clause) => clauses.list[clause].expr.eval(&self.judge.facing(my, target)?).is_true(),
+                None => self.judge.accepts(my, target)?,
+            };
+            Ok((!holds).then(|| Refusal { clause, read_of_job: job.into_read().unwrap_or_default() }))
+        };
+        let Some(whole) = refusal(None)? else { return Ok(Vec::new()) };
+        let parts = (0..clauses.list.len()).filter_map(|clause| refusal(Some(clause)).transpose());
+        let parts = parts.collect::<InTime<Vec<_>>>()?;
+        Ok(if parts.is_empty() { vec![whole] } else { parts })
+    }
+
+    fn job_values(&self, names: &[Name]) -> BTreeMap<String, String> {
+        let names = names.iter().filter(|name| **name != self.judge.requirements);
+        let value = |name: &Name| match self.job.get(name) {
+            // A name that the job lacks and the slot has was only passing through.
+            None if self.slot.get(name).is_some() => None,
+            _ => Some(excerpt(self.judge.facing(self.job, self.slot).ok()?.attribute(name), 100)),
+        };
+        names.filter_map(|name| Some((name.to_string(), value(name)?))).take(VALUES_SHOWN).collect()
+    }
+}
+
+impl Tally {
+    fn add(&mut self, pair: &Pair, owner: &Ad, clauses: &Clauses, refusals: &[Refusal], other_side_accepts: bool) {
+        let mut found: Vec<_> =
+            refusals.iter().map(|refusal| (self.find(owner, clauses, refusal.clause), refusal)).collect();
+        found.sort_by_key(|(index, _)| *index);
+        found.dedup_by_key(|(index, _)| *index);
+        for &(index, refusal) in &found {
+            let count = &mut self.counts[index];
+            if count.removes == 0 {
+                count.job_values = pair.job_values(&refusal.read_of_job);
+            }
+            count.removes += 1;
+            count.alone += usize::from(other_side_accepts && found.len() == 1);
+        }
+    }
+
+    fn find(&mut self, owner: &Ad, clauses: &Clauses, clause: Option<usize>) -> usize {
+        let Some(clause) = clause.map(|clause| clauses.list[clause]) else {
+            let whole = owner.attribute("Requirements").map_or("undefined", |requirements| requirements.text());
+            return self.named(excerpt(whole, LONGEST_CLAUSE), "Requirements");
+        };
+        if let Some((index, _)) = self.by_address.get(&std::ptr::from_ref(clause.expr)) {
+            return *index;
+        }
+        let index = self.named(excerpt(clause.expr, LONGEST_CLAUSE), clause.within.as_str());
+        self.by_address.insert(clause.expr, (index, owner.clone()));
+        index
+    }
+
+    fn named(&mut self, text: String, within: &str) -> usize {
+        *self.by_text.entry(text).or_insert_with_key(|text| {
+            let (clause, within) = (text.clone(), within.into());
+            self.counts.push(ClauseCount { clause, within, removes: 0, alone: 0, job_values: BTreeMap::new() });
+            self.counts.len() - 1
+        })
+    }
+}

@@ -1,0 +1,51 @@
+//! The jobs that are not waiting for the negotiator at all.
+
+use eyrie_classad::Ad;
+
+use crate::report::excerpt;
+use crate::{JobId, JobReport, Reason};
+
+/// What the job's own ad explains. `None` if it waits for a match.
+pub fn explain_status(id: JobId, job: &Ad, now: i64) -> Option<JobReport> {
+    let detail = |lead: &str, name| {
+        job.string(name).map_or(String::new(), |text| format!("{lead}{}", excerpt(text.trim_end_matches('.'), 1000)))
+    };
+    let (reason, explanation) = match job.int("JobStatus") {
+        Some(2) => (Reason::Running, format!("It is running{}.", detail(" on ", "RemoteHost"))),
+        Some(3) => (Reason::Removed, format!("It was removed{}.", detail(": ", "RemoveReason"))),
+        Some(4) => (Reason::Completed, format!("It has completed{}.", ending(job))),
+        Some(5) => (Reason::Held, format!("It is held{}. condor_release lets it run.", detail(": ", "HoldReason"))),
+        Some(6) => (Reason::Running, "It has run, and is sending back its output.".into()),
+        Some(7) => (Reason::Running, format!("It is suspended{}.", detail(" on ", "RemoteHost"))),
+        _ => match (unmatched_universe(job), job.int("JobCoolDownExpiration").filter(|&end| end > now)) {
+            (Some(universe), _) => (
+                Reason::NotNegotiated,
+                format!("The schedd starts jobs of the {universe} universe without the negotiator; see its log."),
+            ),
+            (None, Some(end)) => (
+                Reason::CoolingDown,
+                format!("After its last attempt, the schedd keeps it back for {} s more.", end.saturating_sub(now)),
+            ),
+            (None, None) => return None,
+        },
+    };
+    Some(JobReport::new(id, reason, explanation))
+}
+
+fn ending(job: &Ad) -> String {
+    match (job.boolean("ExitBySignal"), job.int("ExitSignal"), job.int("ExitCode")) {
+        (Some(true), Some(signal), _) => format!(", by signal {signal}"),
+        (_, _, Some(code)) => format!(", with exit code {code}"),
+        _ => String::new(),
+    }
+}
+
+fn unmatched_universe(job: &Ad) -> Option<&'static str> {
+    match job.int("JobUniverse")? {
+        7 => Some("scheduler"),
+        // One with no resource yet gets it by a match.
+        9 if !job.string("GridResource")?.contains("$$") => Some("grid"),
+        12 => Some("local"),
+        _ => None,
+    }
+}

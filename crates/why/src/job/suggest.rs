@@ -1,0 +1,253 @@
+//! The smallest changes with which the job would match. Each is tried on the slots before it is given.
+
+use std::collections::BTreeMap;
+
+use eyrie_classad::{Ad, Binding, Expr, Name, Scope, Value};
+
+use super::census::{Census, LONGEST_CLAUSE, Miss, resource_of};
+use super::comparison::Comparison;
+use crate::clauses::Clauses;
+use crate::judge::{InTime, Judge};
+use crate::report::{counted, excerpt};
+use crate::slot::resources;
+use crate::{Change, Suggestion};
+
+const MOST_SUGGESTIONS: usize = 6;
+const MOST_LEVERS: usize = 16;
+const MOST_CONSTANTS: usize = 16;
+/// How many of the nearest slots are tried when no single change is enough.
+const MOST_COMBINATIONS: usize = 64;
+/// Beyond any real request, and far from overflow.
+const LARGEST_REQUEST: i64 = 1 << 53;
+
+struct Search<'s> {
+    judge: &'s Judge<'s>,
+    job: &'s Ad,
+    clauses: &'s Clauses<'s>,
+    /// The text of each clause.
+    texts: Vec<String>,
+    misses: &'s [Miss],
+    noun: &'static str,
+}
+
+/// The job with one request changed, at less cost than a new ad.
+struct Trial<'t> {
+    job: &'t Ad,
+    request: &'t Name,
+    amount: i64,
+}
+
+/// What was found stays in `found` if time runs out.
+pub(super) fn gather(judge: &Judge, job: &Ad, census: &Census, found: &mut Vec<Suggestion>) -> InTime<()> {
+    let (misses, noun) = match (census.counts.free, census.counts.busy) {
+        (0, 0) => (&census.misses, "slot"),
+        (0, _) => (&census.leftovers, "free slot"),
+        _ => return Ok(()),
+    };
+    let clauses = &census.job_clauses;
+    let texts = clauses.list.iter().map(|clause| clause.expr.to_string()).collect();
+    let search = Search { judge, job, clauses, texts, misses, noun };
+    search.requests(found)?;
+    search.clauses(found)?;
+    if found.is_empty() {
+        found.extend(search.combination()?);
+    }
+    found.truncate(MOST_SUGGESTIONS);
+    Ok(())
+}
+
+impl Search<'_> {
+    fn requests(&self, found: &mut Vec<Suggestion>) -> InTime<()> {
+        let mut levers: Vec<&Name> = Vec::new();
+        for lever in self.misses.iter().flat_map(|miss| &miss.levers) {
+            if levers.len() < MOST_LEVERS && !levers.contains(&lever) {
+                levers.push(lever);
+            }
+        }
+        let mut nearest = Vec::new();
+        for request in levers.into_iter().filter_map(|lever| Some(self.job.get(lever)?.name())) {
+            let slots: Vec<_> =
+                self.misses.iter().filter(|miss| miss.levers.contains(request)).map(|miss| &miss.slot).collect();
+            if let Some((current, amount)) = self.nearest_amount(request, &slots)? {
+                let size = current.abs_diff(amount) as f64 / current.max(amount).max(1) as f64;
+                nearest.push((size, Change::Set { attribute: request.to_string(), value: amount }));
+            }
+        }
+        nearest.sort_by(|a, b| a.0.total_cmp(&b.0));
+        for (_, change) in nearest {
+            found.extend(self.verify(vec![change], self.misses)?);
+        }
+        Ok(())
+    }
+
+    /// What the job asks for now, and the nearest amount with which one of the slots matches.
+    fn nearest_amount(&self, request: &Name, slots: &[&Ad]) -> InTime<Option<(i64, i64)>> {
+        let Some(current) = slots.first().map_or(Ok(None), |slot| self.amount(request, slot))? else { return Ok(None) };
+        let resource = resource_of(request).unwrap_or_default();
+        // No job runs without these three, whatever the slot's expression lets through.
+        let least = i64::from(["Cpus", "Memory", "Disk"].iter().any(|name| name.eq_ignore_ascii_case(resource)));
+        let mut best: Option<i64> = None;
+        for &slot in slots {
+            let works = |amount| self.judge.matches(&Trial { job: self.job, request, amount }, slot);
+            let mut probes = self.constants(slot, request)?;
+            probes.extend(slot.int(resource).into_iter().chain([least]));
+            probes.extend(best.map(|best| best + (current - best).signum()));
+            let is_nearer = |probe: i64| best.is_none_or(|best| current.abs_diff(probe) < current.abs_diff(best));
+            probes.retain(|&probe| (least..=LARGEST_REQUEST).contains(&probe) && probe != current && is_nearer(probe));
+            probes.sort_by_key(|&probe| (current.abs_diff(probe), probe));
+            probes.dedup();
+            for mut good in probes {
+                if works(good)? {
+                    let mut bad = current;
+                    while good.abs_diff(bad) > 1 {
+                        let middle = good.midpoint(bad);
+                        if works(middle)? { good = middle } else { bad = middle }
+                    }
+                    best = Some(good);
+                    break;
+                }
+            }
+        }
+        Ok(best.map(|best| (current, best)))
+    }
+
+    fn amount(&self, request: &Name, slot: &Ad) -> InTime<Option<i64>> {
+        let amount = self.judge.facing(self.job, slot)?.attribute(request).as_int();
+        Ok(amount.filter(|amount| (0..=LARGEST_REQUEST).contains(amount)))
+    }
+
+    /// The numbers in those of the slot's attributes that name the request, as in `START = RequestCpus == 8`.
+    fn constants(&self, slot: &Ad, request: &Name) -> InTime<Vec<i64>> {
+        self.judge.tick()?;
+        let mut constants = Vec::new();
+        for clause in Clauses::of(slot, &self.judge.requirements).list {
+            let mut names_it = false;
+            clause.expr.references(&mut |_, name| names_it |= name == request);
+            // That one is known to compare with what the slot has.
+            if names_it && !clause.within.is("WithinResourceLimits") {
+                let text = excerpt(clause.expr, LONGEST_CLAUSE);
+                let words = text.split(|letter: char| !letter.is_ascii_alphanumeric());
+                constants.extend(words.filter_map(|word| word.parse::<i64>().ok()));
+            }
+        }
+        let constants = constants.into_iter().filter(|&constant| constant < LARGEST_REQUEST).take(MOST_CONSTANTS);
+        Ok(constants.flat_map(|constant| [constant - 1, constant, constant + 1]).collect())
+    }
+
+    /// For each clause that alone removes some slots: a nearer constant, and after those, doing without it.
+    fn clauses(&self, found: &mut Vec<Suggestion>) -> InTime<()> {
+        let mut culprits = BTreeMap::<usize, Vec<&Ad>>::new();
+        for miss in self.misses.iter().filter(|miss| !miss.refuses_job) {
+            self.judge.tick()?;
+            if let [first, rest @ ..] = &miss.refusing[..]
+                && rest.iter().all(|&other| self.texts[other] == self.texts[*first])
+            {
+                culprits.entry(*first).or_default().push(&miss.slot);
+            }
+        }
+        let mut culprits: Vec<_> = culprits.into_iter().map(|(clause, slots)| (&self.texts[clause], slots)).collect();
+        culprits.sort_by_key(|(_, slots)| std::cmp::Reverse(slots.len()));
+        culprits.truncate(MOST_SUGGESTIONS);
+        for (clause, slots) in &culprits {
+            if let Some(comparison) = Comparison::of(clause)
+                && let Some(with) = comparison.nearest(self.judge, self.job, slots)?
+            {
+                found.extend(self.verify(vec![Change::Replace { clause: clause.to_string(), with }], self.misses)?);
+            }
+        }
+        for (clause, _) in &culprits {
+            found.extend(self.verify(vec![Change::Drop { clause: clause.to_string() }], self.misses)?);
+        }
+        Ok(())
+    }
+
+    /// The fewest changes that fit the job to one of the nearest slots.
+    fn combination(&self) -> InTime<Option<Suggestion>> {
+        let mut nearest: Vec<_> = self.misses.iter().collect();
+        nearest.sort_by_key(|miss| miss.refusing.len() + usize::from(miss.refuses_job && miss.refusing.is_empty()));
+        let mut fewest: Option<Vec<Change>> = None;
+        for miss in nearest.into_iter().take(MOST_COMBINATIONS) {
+            let changes = self.fit_to(&miss.slot)?;
+            if fewest.as_ref().is_none_or(|fewest| changes.len() < fewest.len())
+                && self.verify(changes.clone(), std::slice::from_ref(miss))?.is_some()
+            {
+                fewest = Some(changes);
+            }
+        }
+        fewest.map_or(Ok(None), |changes| self.verify(changes, self.misses))
+    }
+
+    /// Lowers each request to what the slot has, and then eases or drops each clause that still refuses.
+    fn fit_to(&self, slot: &Ad) -> InTime<Vec<Change>> {
+        let mut changes = Vec::new();
+        for resource in resources(slot) {
+            if let Some(request) = self.job.attribute(&format!("Request{resource}"))
+                && let Some(value) = slot.int(&resource)
+                && self.amount(request.name(), slot)?.is_some_and(|amount| amount > value)
+            {
+                changes.push(Change::Set { attribute: request.name().to_string(), value });
+            }
+        }
+        let Some(job) = self.changed(&changes) else { return Ok(changes) };
+        for (index, (clause, text)) in self.clauses.list.iter().zip(&self.texts).enumerate() {
+            if !clause.expr.eval(&self.judge.facing(&job, slot)?).is_true() && !self.texts[..index].contains(text) {
+                let nearer = Comparison::of(text).map_or(Ok(None), |own| own.nearest(self.judge, &job, &[slot]))?;
+                let clause = text.clone();
+                changes.push(match nearer {
+                    Some(with) => Change::Replace { clause, with },
+                    None => Change::Drop { clause },
+                });
+            }
+        }
+        Ok(changes)
+    }
+
+    /// `None` unless the changed job matches one of the slots.
+    fn verify(&self, mut changes: Vec<Change>, misses: &[Miss]) -> InTime<Option<Suggestion>> {
+        let Some(job) = self.changed(&changes).filter(|_| !changes.is_empty()) else { return Ok(None) };
+        let matching =
+            misses.iter().map(|miss| self.judge.matches(&job, &miss.slot).map(usize::from)).sum::<InTime<usize>>()?;
+        for change in &mut changes {
+            let shorten = |text: &mut String| *text = excerpt(&text, LONGEST_CLAUSE);
+            match change {
+                Change::Set { .. } => {}
+                Change::Replace { clause, with } => [clause, with].into_iter().for_each(shorten),
+                Change::Drop { clause } => shorten(clause),
+            }
+        }
+        let list: Vec<_> = changes.iter().map(Change::to_string).collect();
+        let text = format!("{} would match {}", list.join(" and "), counted(matching, self.noun));
+        Ok((matching > 0).then_some(Suggestion { text, changes, slots: matching }))
+    }
+
+    /// `None` if its `Requirements` cannot be put together again.
+    fn changed(&self, changes: &[Change]) -> Option<Ad> {
+        let (mut job, mut edits) = (self.job.edit(), BTreeMap::new());
+        for change in changes {
+            match change {
+                Change::Set { attribute, value } => _ = job.set(attribute, *value),
+                Change::Replace { clause, with } => _ = edits.insert(clause, with.as_str()),
+                Change::Drop { clause } => _ = edits.insert(clause, "true"),
+            }
+        }
+        if !edits.is_empty() {
+            let clauses: Vec<_> =
+                self.texts.iter().map(|text| format!("({})", edits.get(text).unwrap_or(&&**text))).collect();
+            job.set_expr(
+                "Requirements",
+                &Expr::parse(&clauses.join(" && ")).ok().filter(|_| !self.clauses.is_partial)?,
+            );
+        }
+        Some(job.build())
+    }
+}
+
+impl Scope for Trial<'_> {
+    fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
+        if name == self.request { Some(Binding::Value(Value::Int(self.amount))) } else { self.job.lookup(name) }
+    }
+
+    fn names(&self) -> Vec<Name> {
+        self.job.names()
+    }
+}

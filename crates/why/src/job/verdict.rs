@@ -1,0 +1,114 @@
+//! The one reason that is given: the first obstacle on the job's way to a slot.
+
+use super::Case;
+use crate::report::{counted, excerpt};
+use crate::{Contact, Hold, JobId, JobReport, Reason, Scene, SlotCounts, Submitter};
+
+type Verdict = (Reason, String);
+
+/// `is_excluded` is by `NEGOTIATOR_JOB_CONSTRAINT`.
+pub(super) fn give(scene: &Scene, case: &Case, id: JobId, is_excluded: bool, slots: &SlotCounts) -> JobReport {
+    let submitter = case.submitter.map(|index| &scene.submitters[index]);
+    let (reason, explanation) = match (submitter, scene.job_constraint.filter(|_| is_excluded)) {
+        (Some(submitter), None) | (Some(submitter @ Submitter { contact: Contact::Excluded, .. }), _) => {
+            let absent = submitter.contact.reason().map(|reason| (reason, of_contact(submitter)));
+            absent.or_else(|| of_slots(scene, slots)).unwrap_or_else(|| of_turn(scene, case, submitter, slots))
+        }
+        (_, Some(constraint)) => {
+            let constraint = excerpt(constraint, 300);
+            (Reason::JobConstraint, format!("NEGOTIATOR_JOB_CONSTRAINT is not true of it: {constraint}"))
+        }
+        (None, None) => {
+            let explanation = "The negotiator has yet to see a submitter ad that counts this job. If that lasts, check \
+                               with condor_status -submitters that the schedd reports to this pool.";
+            (Reason::NotYetConsidered, explanation.into())
+        }
+    };
+    let mut report = JobReport::new(id, reason, explanation);
+    if let (Reason::ConcurrencyLimit, Some(Hold::Limit(name))) =
+        (reason, case.request.and_then(|own| own.hold.as_ref()))
+    {
+        report.limit = Some(excerpt(name, 300));
+    }
+    report
+}
+
+pub(super) fn of_contact(submitter: &Submitter) -> String {
+    let (user, schedd) = (excerpt(&submitter.user, 300), excerpt(&submitter.schedd, 300));
+    match &submitter.contact {
+        Contact::Failed(why) => format!("The negotiator cannot get requests from {schedd}: {}", excerpt(why, 1000)),
+        Contact::Excluded => format!("NEGOTIATOR_SUBMITTER_CONSTRAINT is not true of {user} at {schedd}."),
+        Contact::Skipped => format!("{schedd} asks for no matches for {user}: the submitter ad has SkipMatchmaking."),
+        Contact::Awaited | Contact::Answered => format!("The negotiator is waiting for the requests of {schedd}."),
+    }
+}
+
+/// `None` if some slot could take the job, now or later.
+fn of_slots(scene: &Scene, slots: &SlotCounts) -> Option<Verdict> {
+    let (examined, matching) = (counted(slots.examined, "slot"), counted(slots.matching, "slot"));
+    Some(if slots.total == 0 {
+        (Reason::NoSlots, "The pool has no slots.".into())
+    } else if slots.examined == 0 {
+        (Reason::NotExamined, "Time ran out before one slot was compared with it; simplify its Requirements.".into())
+    } else if slots.accepted_by_job == 0 {
+        (Reason::JobRequirements, format!("Its Requirements accept none of {examined}."))
+    } else if slots.matching == 0 {
+        let accepted = slots.accepted_by_job;
+        (Reason::SlotRequirements, format!("It accepts {accepted} of {examined}, but none of those accepts it."))
+    } else if slots.excluded == slots.matching {
+        let constraint = scene.slot_constraint.map_or(String::new(), |constraint| excerpt(constraint, 300));
+        let explanation = format!("It matches {matching}, but NEGOTIATOR_SLOT_CONSTRAINT admits none: {constraint}");
+        (Reason::SlotConstraint, explanation)
+    } else if slots.offline + slots.busy + slots.free == 0 {
+        (Reason::IpVersion, format!("It matches {matching}, but its schedd has no IP version in common with them."))
+    } else {
+        return None;
+    })
+}
+
+fn of_turn(scene: &Scene, case: &Case, submitter: &Submitter, slots: &SlotCounts) -> Verdict {
+    let hold = case.request.and_then(|request| request.hold.as_ref());
+    let holds = |kind: Hold| hold == Some(&kind) || submitter.bound == Some(kind);
+    let (user, usage) = (excerpt(&submitter.user, 300), submitter.usage);
+    let rivals =
+        scene.submitters.iter().filter(|other| other.user != submitter.user && other.contact == Contact::Answered);
+    let best_rival = rivals.map(|rival| rival.priority).min_by(f64::total_cmp);
+
+    if case.request.is_some_and(|request| request.count == 0) {
+        let explanation =
+            "The schedd was given a slot for it. If it stays idle, the claim fails; see the schedd's log.";
+        (Reason::Matched, explanation.into())
+    } else if let Some(Hold::Limit(name)) = hold {
+        (Reason::ConcurrencyLimit, format!("The concurrency limit {} has no room for it.", excerpt(name, 300)))
+    } else if holds(Hold::Ceiling) {
+        let advice = "condor_userprio -setceiling changes it";
+        (Reason::Ceiling, format!("{user} holds a weight of {usage}, and the ceiling allows no more; {advice}."))
+    } else if holds(Hold::Quota) {
+        let group = excerpt(&submitter.group, 300);
+        (Reason::Quota, format!("The quota of group {group} has no room for it; see condor_userprio -quotas."))
+    } else if hold == Some(&Hold::Share)
+        || (holds(Hold::Share) && slots.free == 0 && slots.busy > 0 && best_rival.is_some())
+    {
+        let rival = best_rival.map_or(String::new(), |best| format!(" The best of the others who wait has {best:.2}."));
+        let own = format!("{user} holds a weight of {usage} at priority {:.2}", submitter.priority);
+        (Reason::Priority, format!("{own}, and one more slot is beyond that share.{rival}"))
+    } else if slots.free + slots.busy == 0 {
+        (Reason::Offline, format!("It matches only what is offline: {}.", counted(slots.offline, "slot")))
+    } else if slots.free == 0 {
+        let preemption = if hold == Some(&Hold::Preemption) { " The pool's policy lets it preempt none." } else { "" };
+        (Reason::AllBusy, format!("It matches {}, but none has room now.{preemption}", counted(slots.busy, "slot")))
+    } else {
+        let free = counted(slots.free, "free slot");
+        if submitter.out_of_time {
+            (
+                Reason::OutOfTime,
+                format!("It matches {free}, but a NEGOTIATOR_MAX_TIME_PER_* limit ended the turn of {user}."),
+            )
+        } else if case.request.is_none() {
+            let causes = "it is new, or a limit such as MAX_JOBS_RUNNING keeps it back";
+            (Reason::NotOffered, format!("It matches {free}, but was not among the schedd's last requests: {causes}."))
+        } else {
+            (Reason::NotYetConsidered, format!("It matches {free}, which the negotiator has yet to offer it."))
+        }
+    }
+}

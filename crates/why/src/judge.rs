@@ -1,0 +1,103 @@
+//! Evaluation against a deadline. One expression can be costly, so the clock is read before each.
+
+use std::time::Duration;
+
+use eyrie_classad::{Binding, Context, Expr, Name, Scope};
+use parking_lot::Mutex;
+
+use crate::Scene;
+
+pub(crate) struct OutOfTime;
+
+pub(crate) type InTime<T> = Result<T, OutOfTime>;
+
+pub(crate) struct Judge<'a> {
+    pub(crate) requirements: Name,
+    now: i64,
+    elapsed: &'a dyn Fn() -> Duration,
+    deadline: Duration,
+}
+
+impl<'a> Judge<'a> {
+    /// It stops once this `fraction` of the scene's time has passed, which leaves some for the steps after it.
+    pub(crate) fn until(scene: &Scene<'a>, fraction: f64) -> Self {
+        let deadline = scene.time_limit.mul_f64(fraction);
+        Self { requirements: Name::new("Requirements"), now: scene.now, elapsed: scene.elapsed, deadline }
+    }
+
+    pub(crate) fn tick(&self) -> InTime<()> {
+        if (self.elapsed)() < self.deadline { Ok(()) } else { Err(OutOfTime) }
+    }
+
+    pub(crate) fn alone<'s>(&self, my: &'s dyn Scope) -> InTime<Context<'s>> {
+        self.tick().map(|()| Context::new(self.now).my(my))
+    }
+
+    pub(crate) fn facing<'s>(&self, my: &'s dyn Scope, target: &'s dyn Scope) -> InTime<Context<'s>> {
+        Ok(self.alone(my)?.target(target))
+    }
+
+    /// Whether the `Requirements` of `my` hold for `target`.
+    pub(crate) fn accepts(&self, my: &dyn Scope, target: &dyn Scope) -> InTime<bool> {
+        Ok(self.facing(my, target)?.attribute(&self.requirements).is_true())
+    }
+
+    pub(crate) fn matches(&self, job: &dyn Scope, slot: &dyn Scope) -> InTime<bool> {
+        Ok(self.accepts(job, slot)? && self.accepts(slot, job)?)
+    }
+
+    pub(crate) fn admits(&self, constraint: Option<&Expr>, ad: &dyn Scope) -> InTime<bool> {
+        constraint.map_or(Ok(true), |constraint| Ok(constraint.eval(&self.alone(ad)?).is_true()))
+    }
+}
+
+/// Every item once, in an order of which any beginning is an even sample.
+pub(crate) fn spread<T>(items: &[T]) -> impl Iterator<Item = &T> {
+    let count = items.len();
+    let is_coprime = |step: &usize| {
+        let (mut a, mut b) = (*step, count);
+        while b != 0 {
+            (a, b) = (b, a % b);
+        }
+        a == 1
+    };
+    // Multiples of the golden ratio fill an interval most evenly.
+    let step = ((count as f64 * 0.618) as usize..).find(is_coprime).unwrap_or(1);
+    (0..count).map(move |turn| &items[turn * step % count])
+}
+
+/// Notes every name that is looked up in an ad, found or not. An ad that agrees on those gives the same result.
+pub(crate) struct Traced<'s> {
+    scope: &'s dyn Scope,
+    read: Mutex<Option<Vec<Name>>>,
+}
+
+impl<'s> Traced<'s> {
+    const MOST_NAMES: usize = 64;
+
+    pub(crate) fn new(scope: &'s dyn Scope) -> Self {
+        Self { scope, read: Mutex::new(Some(Vec::new())) }
+    }
+
+    /// `None` if the ad was read as a whole, or nearly so.
+    pub(crate) fn into_read(self) -> Option<Vec<Name>> {
+        self.read.into_inner()
+    }
+}
+
+impl Scope for Traced<'_> {
+    fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
+        let mut read = self.read.lock();
+        match &mut *read {
+            Some(names) if names.contains(name) => {}
+            Some(names) if names.len() < Self::MOST_NAMES => names.push(name.clone()),
+            _ => *read = None,
+        }
+        self.scope.lookup(name)
+    }
+
+    fn names(&self) -> Vec<Name> {
+        *self.read.lock() = None;
+        self.scope.names()
+    }
+}

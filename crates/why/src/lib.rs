@@ -1,0 +1,19 @@
+//! Explains why a job waits, and why cores are idle. No I/O and no clock: a [`Scene`] goes in, and a report comes out.
+
+mod clauses;
+mod idle;
+mod job;
+mod judge;
+mod report;
+mod scene;
+mod slot;
+#[cfg(test)]
+mod tests;
+
+pub use idle::explain_idle;
+pub use job::{explain_job, explain_status};
+pub use report::{
+    Answer, Change, ClauseCount, IdleReport, JobId, JobReport, Multiplier, Question, Reason, Site, SlotCounts,
+    Suggestion,
+};
+pub use scene::{Availability, Contact, Hold, Request, Scene, Slot, Submitter, Views};

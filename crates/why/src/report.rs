@@ -1,0 +1,279 @@
+//! What `eyrie why` asks, and what it is told. These travel as JSON.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display, Write};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(tag = "about", rename_all = "snake_case")]
+pub enum Question {
+    /// The job's ad follows, if one of the `schedds` gave it.
+    Job { id: JobId, schedds: Vec<String> },
+    /// `by` is an expression that gives a slot's site.
+    Idle { by: Option<String> },
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer<Report> {
+    Report(Report),
+    Error(String),
+}
+
+/// `12.0`, or all of cluster `12`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+pub struct JobId {
+    pub cluster: u32,
+    pub process: Option<u32>,
+}
+
+macro_rules! reasons {
+    ($($variant:ident = $name:literal,)*) => {
+        /// Of two reasons why a job waits, the later has got further on the way to a slot.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+        pub enum Reason {
+            $(#[serde(rename = $name)] $variant,)*
+        }
+
+        impl Display for Reason {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    $(Self::$variant => $name,)*
+                })
+            }
+        }
+    };
+}
+
+reasons! {
+    UnknownJob = "unknown_job",
+    Running = "running",
+    Held = "held",
+    Completed = "completed",
+    Removed = "removed",
+    NotNegotiated = "not_negotiated",
+    CoolingDown = "cooling_down",
+    Skipped = "skipped",
+    SubmitterConstraint = "submitter_constraint",
+    JobConstraint = "job_constraint",
+    ScheddUnreachable = "schedd_unreachable",
+    NotYetConsidered = "not_yet_considered",
+    NotExamined = "not_examined",
+    NoSlots = "no_slots",
+    JobRequirements = "job_requirements",
+    SlotRequirements = "slot_requirements",
+    SlotConstraint = "slot_constraint",
+    IpVersion = "ip_version",
+    ConcurrencyLimit = "concurrency_limit",
+    Ceiling = "ceiling",
+    Quota = "quota",
+    Priority = "priority",
+    Offline = "offline",
+    AllBusy = "all_busy",
+    OutOfTime = "out_of_time",
+    NotOffered = "not_offered",
+    Matched = "matched",
+    // Only cores are idle for these.
+    ClaimedIdle = "claimed_idle",
+    Retiring = "retiring",
+    NoIdleJobs = "no_idle_jobs",
+    ShortOfMemory = "short_of_memory",
+    ShortOfDisk = "short_of_disk",
+    ShortOfCpus = "short_of_cpus",
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct JobReport {
+    pub job: String,
+    pub reason: Reason,
+    pub explanation: String,
+    pub schedd: Option<String>,
+    pub submitter: Option<String>,
+    pub negotiator: Option<String>,
+    /// The concurrency limit that is used up.
+    pub limit: Option<String>,
+    /// `None` if the job was not compared with the slots.
+    pub slots: Option<SlotCounts>,
+    /// All of the job's clauses, in their order.
+    pub job_clauses: Vec<ClauseCount>,
+    /// The clauses that remove the most slots.
+    pub slot_clauses: Vec<ClauseCount>,
+    /// The smallest first.
+    pub suggestions: Vec<Suggestion>,
+    /// A time limit ended the analysis early.
+    pub cut_short: bool,
+    pub notes: Vec<String>,
+}
+
+/// A partitionable slot counts once, and is judged by what it has when empty.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub struct SlotCounts {
+    pub total: usize,
+    pub examined: usize,
+    pub accepted_by_job: usize,
+    /// Those that accept the job too. Each is in one of the counts below.
+    pub matching: usize,
+    pub excluded: usize,
+    pub other_ip_version: usize,
+    pub offline: usize,
+    pub busy: usize,
+    pub free: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct ClauseCount {
+    pub clause: String,
+    /// The attribute in which it stands, such as `START`.
+    pub within: String,
+    pub removes: usize,
+    /// The slots that nothing else removes.
+    pub alone: usize,
+    /// The job's attributes that it read when it first refused.
+    pub job_values: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Suggestion {
+    /// Such as `request_memory 3900 would match 412 slots`.
+    pub text: String,
+    /// All of them together.
+    pub changes: Vec<Change>,
+    pub slots: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Change {
+    Set { attribute: String, value: i64 },
+    Replace { clause: String, with: String },
+    Drop { clause: String },
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub struct IdleReport {
+    pub negotiator: Option<String>,
+    /// The expression that gave the sites.
+    pub by: String,
+    pub total_cores: f64,
+    pub idle_cores: f64,
+    pub causes: BTreeMap<Reason, f64>,
+    /// The most idle first.
+    pub sites: Vec<Site>,
+    pub idle_jobs: usize,
+    pub requests: usize,
+    pub multipliers: Vec<Multiplier>,
+    /// A limit on time or size ended the analysis early.
+    pub cut_short: bool,
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Site {
+    pub site: String,
+    pub idle_cores: f64,
+    pub causes: BTreeMap<Reason, f64>,
+}
+
+/// Attributes without which many requests would be one.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Multiplier {
+    pub attributes: Vec<String>,
+    /// Of the submitters that it affects: their requests now, and without the attributes.
+    pub requests: usize,
+    pub without: usize,
+    /// The first few, the most affected in front.
+    pub submitters: Vec<String>,
+    /// How many slots refer to one of the attributes, and the names of the first few.
+    pub slots: usize,
+    pub example_slots: Vec<String>,
+    /// The knobs that do.
+    pub knobs: Vec<String>,
+    pub advice: String,
+}
+
+impl JobReport {
+    /// One that says nothing about slots.
+    pub fn new(job: JobId, reason: Reason, explanation: String) -> Self {
+        Self {
+            job: job.to_string(),
+            reason,
+            explanation,
+            schedd: None,
+            submitter: None,
+            negotiator: None,
+            limit: None,
+            slots: None,
+            job_clauses: Vec::new(),
+            slot_clauses: Vec::new(),
+            suggestions: Vec::new(),
+            cut_short: false,
+            notes: Vec::new(),
+        }
+    }
+}
+
+impl JobId {
+    pub fn of(job: &eyrie_classad::Ad) -> Option<Self> {
+        let number = |name| job.int(name)?.try_into().ok();
+        Some(Self { cluster: number("ClusterId")?, process: Some(number("ProcId")?) })
+    }
+}
+
+impl FromStr for JobId {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let number = |text: &str| text.parse().map_err(|_| "expected a job such as 12.0, or a cluster such as 12");
+        match text.split_once('.') {
+            Some((cluster, process)) => Ok(Self { cluster: number(cluster)?, process: Some(number(process)?) }),
+            None => Ok(Self { cluster: number(text)?, process: None }),
+        }
+    }
+}
+
+impl Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.cluster)?;
+        self.process.map_or(Ok(()), |process| write!(f, ".{process}"))
+    }
+}
+
+impl Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Set { attribute, value } => {
+                let word = attribute.to_ascii_lowercase().replacen("request", "request_", 1);
+                // In a submit file a bare number of disk is in KiB too, but few would guess it.
+                write!(f, "{word} {value}{}", if word == "request_disk" { "K" } else { "" })
+            }
+            Self::Replace { clause, with } => write!(f, "{with} in place of {clause}"),
+            Self::Drop { clause } => write!(f, "dropping {clause}"),
+        }
+    }
+}
+
+/// As much of a peer's text as a report may hold. The rest is never printed, however long it is.
+pub(crate) fn excerpt(text: impl Display, most_bytes: usize) -> String {
+    struct Bounded(String, usize);
+
+    impl Write for Bounded {
+        fn write_str(&mut self, piece: &str) -> fmt::Result {
+            let end = piece.floor_char_boundary(self.1 - self.0.len());
+            self.0.push_str(&piece[..end]);
+            if end == piece.len() { Ok(()) } else { Err(fmt::Error) }
+        }
+    }
+
+    let mut out = Bounded(String::new(), most_bytes);
+    if write!(out, "{text}").is_err() {
+        out.0.push('…');
+    }
+    out.0
+}
+
+/// `1 slot`, `2 slots`.
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

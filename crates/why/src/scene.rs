@@ -1,0 +1,125 @@
+//! What the negotiator knows, as the analysis takes it.
+
+use std::time::Duration;
+
+use eyrie_classad::{Ad, Expr, Name};
+
+use crate::Reason;
+
+pub struct Scene<'a> {
+    /// The Unix time that every expression sees.
+    pub now: i64,
+    pub slots: Vec<Slot>,
+    /// Everybody with idle jobs.
+    pub submitters: Vec<Submitter>,
+    pub slot_constraint: Option<&'a Expr>,
+    pub job_constraint: Option<&'a Expr>,
+    /// The job attributes by which schedds are asked to tell jobs apart.
+    pub significant: Vec<Name>,
+    /// The knobs whose expressions may read jobs.
+    pub policies: Vec<(&'static str, &'a Expr)>,
+    pub views: &'a dyn Views,
+    /// How long the analysis has taken so far.
+    pub elapsed: &'a dyn Fn() -> Duration,
+    pub time_limit: Duration,
+}
+
+/// Ads as matching sees them. A submitter is given by its index in [`Scene::submitters`].
+pub trait Views {
+    fn slot(&self, slot: &Ad) -> Ad;
+    fn job(&self, job: &Ad, submitter: usize) -> Ad;
+    /// Whether the submitter's schedd and the slot share an IP version.
+    fn reaches(&self, submitter: usize, slot: &Ad) -> bool;
+}
+
+pub struct Slot {
+    pub ad: Ad,
+    pub availability: Availability,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Availability {
+    Free,
+    /// Handed to a schedd, which has yet to claim it.
+    Matched,
+    Claimed,
+    Offline,
+}
+
+/// One user at one schedd.
+#[derive(Clone)]
+pub struct Submitter {
+    pub user: String,
+    pub schedd: String,
+    pub group: String,
+    pub idle_jobs: usize,
+    pub contact: Contact,
+    /// The effective priority. Lower is better.
+    pub priority: f64,
+    /// The weight that the user holds.
+    pub usage: f64,
+    /// What would keep the user from one more slot, were one free.
+    pub bound: Option<Hold>,
+    pub requests: Vec<Request>,
+    /// A time limit cut the submitter's turn short.
+    pub out_of_time: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Contact {
+    Awaited,
+    Answered,
+    /// With what went wrong.
+    Failed(String),
+    /// By `NEGOTIATOR_SUBMITTER_CONSTRAINT`.
+    Excluded,
+    /// By the `SkipMatchmaking` of its ad.
+    Skipped,
+}
+
+/// A job that stands for others like it.
+#[derive(Clone)]
+pub struct Request {
+    pub ad: Ad,
+    /// How many of them are not matched yet.
+    pub count: usize,
+    pub hold: Option<Hold>,
+}
+
+/// What kept a request from a slot that fits it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Hold {
+    IpVersion,
+    Preemption,
+    Share,
+    Quota,
+    Ceiling,
+    /// With the limit's name.
+    Limit(String),
+}
+
+impl Contact {
+    /// Why the submitter took no part in matching.
+    pub(crate) fn reason(&self) -> Option<Reason> {
+        match self {
+            Self::Answered => None,
+            Self::Awaited => Some(Reason::NotYetConsidered),
+            Self::Failed(_) => Some(Reason::ScheddUnreachable),
+            Self::Excluded => Some(Reason::SubmitterConstraint),
+            Self::Skipped => Some(Reason::Skipped),
+        }
+    }
+}
+
+impl Request {
+    /// What a schedd adds to a request for the protocol's sake.
+    const BOOKKEEPING: [&str; 5] =
+        ["AutoClusterId", "ServerTime", "WantMatchDiagnostics", "_condor_RESOURCE_COUNT", "WantPslotPreemption"];
+    /// A schedd sends these whether or not it tells jobs apart by them.
+    pub(crate) const IDENTITY: [&str; 3] = ["GlobalJobId", "ClusterId", "ProcId"];
+
+    /// Whether all the jobs of a request agree on an attribute of its ad.
+    pub(crate) fn is_shared(name: &Name) -> bool {
+        !Self::BOOKKEEPING.iter().chain(&Self::IDENTITY).any(|other| name.is(other))
+    }
+}

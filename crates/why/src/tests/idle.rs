@@ -1,0 +1,98 @@
+use super::*;
+use crate::Availability::{Claimed, Free, Matched, Offline};
+
+fn cause(pool: &Pool) -> Reason {
+    let causes: Vec<_> = pool.idle().causes.into_keys().collect();
+    assert_eq!(causes.len(), 1, "{causes:?}");
+    causes[0]
+}
+
+#[test]
+fn each_idle_slot_gets_its_cause() {
+    for (availability, slot, expected) in [
+        (Free, "GLIDEIN_ToRetire = 999", Reason::Retiring),
+        (Free, "Draining = true", Reason::Retiring),
+        (Free, r#"Activity = "Retiring""#, Reason::Retiring),
+        (Free, "GLIDEIN_ToRetire = 1001", Reason::NotYetConsidered),
+        (Free, "Memory = 0", Reason::ShortOfMemory),
+        (Free, "Disk = 99", Reason::ShortOfDisk),
+        (Free, "Disk = 99; Memory = 99", Reason::ShortOfMemory),
+        (Free, "Cpus = 1", Reason::ShortOfCpus),
+        (Free, "Cpus = 1; Disk = 99", Reason::ShortOfDisk),
+        (Free, "START = false; Memory = 0", Reason::SlotRequirements),
+        (Free, "Bad = true", Reason::JobRequirements),
+        (Free, "Banned = true", Reason::SlotConstraint),
+        (Offline, "", Reason::Offline),
+        (Matched, "", Reason::Matched),
+        (Claimed, r#"Activity = "Idle""#, Reason::ClaimedIdle),
+    ] {
+        let pool = Pool { slot_constraint: expr("Banned =!= true"), ..Pool::default() };
+        let jobs = ["RequestCpus = 2; Requirements = Bad =!= true", "RequestCpus = 2; Requirements = false"];
+        assert_eq!(cause(&pool.with(availability, &format!("Cpus = 2; {slot}")).queue(&jobs)), expected, "{slot}");
+    }
+}
+
+#[test]
+fn a_slot_that_fits_a_job_is_idle_for_the_negotiators_reason() {
+    assert_eq!(cause(&Pool::of(&[""])), Reason::NoIdleJobs);
+    let cases: [(Edit, _); 8] = [
+        (|ann| ann.requests[0].hold = Some(Hold::Quota), Reason::Quota),
+        (|ann| ann.requests[0].hold = Some(Hold::Limit("matlab".into())), Reason::ConcurrencyLimit),
+        (|ann| ann.bound = Some(Hold::Ceiling), Reason::Ceiling),
+        (|ann| ann.requests[0].count = 0, Reason::NoIdleJobs),
+        (|ann| ann.requests.clear(), Reason::NotOffered),
+        (|ann| ann.out_of_time = true, Reason::OutOfTime),
+        (|ann| ann.contact = Contact::Failed("refused".into()), Reason::ScheddUnreachable),
+        (|ann| (ann.contact, ann.requests) = (Contact::Excluded, Vec::new()), Reason::SubmitterConstraint),
+    ];
+    for (change, expected) in cases {
+        let mut pool = Pool::of(&[""]).queue(&[""]);
+        change(&mut pool.submitters[0]);
+        assert_eq!(cause(&pool), expected);
+    }
+}
+
+#[test]
+fn cores_are_counted_once_and_summed_by_site() {
+    let slots = [
+        r#"GLIDEIN_Site = "north"; Cpus = 3; PartitionableSlot = true; TotalSlotCpus = 8"#,
+        r#"GLIDEIN_Site = "north"; Cpus = 2; Draining = true"#,
+        r#"Site = "south"; Cpus = 4"#,
+        "Cpus = 1",
+        "Cpus = 8; BackfillSlot = true",
+        "Cpus = 0",
+        r#"Cpus = real("NaN")"#,
+    ];
+    let pool =
+        Pool::of(&slots).with(Claimed, r#"GLIDEIN_Site = "north"; Cpus = 5; DynamicSlot = true; Activity = "Busy""#);
+    let sites = |report: IdleReport| {
+        report.sites.into_iter().map(|site| format!("{} {}", site.site, site.idle_cores)).collect::<Vec<_>>()
+    };
+    let report = pool.idle();
+    assert_eq!((report.idle_cores, report.total_cores), (10.0, 15.0));
+    assert_eq!(report.sites[0].causes, [(Reason::Retiring, 2.0), (Reason::NoIdleJobs, 3.0)].into());
+    assert_eq!(sites(report), ["north 5", "south 4", "(none) 1"]);
+    assert_eq!(sites(pool.view(|scene| explain_idle(scene, expr("Cpus > 2").as_ref()))), ["true 7", "false 3"]);
+}
+
+#[test]
+fn endless_sites_are_folded_into_one_row() {
+    let slots: Vec<_> = (0..2100).map(|n| format!("Site = {n}")).collect();
+    let sites = Pool::of(&slots.iter().map(String::as_str).collect::<Vec<_>>()).idle().sites;
+    assert_eq!((sites.len(), &*sites[2000].site, sites[2000].idle_cores), (2001, "(others)", 100.0));
+}
+
+#[test]
+fn a_slot_costs_its_distinct_refusals_and_not_every_request() {
+    let mut pool = Pool::of(&["Disk = 10; START = TARGET.Project > 2"; 100]);
+    let jobs = (0..2000).map(|n| job(&format!("Project = {}; RequestDisk = {}", n % 4, 100 + n)));
+    pool.submitters.push(submitter("ann@x", jobs));
+    // Far fewer than the 200,000 pairs.
+    pool.ticks = Some(20_000);
+    assert_eq!(cause(&pool), Reason::ShortOfDisk);
+
+    pool.ticks = Some(13_000);
+    let report = pool.idle();
+    assert!(report.cut_short && report.causes.contains_key(&Reason::NotExamined));
+    assert_eq!(report.idle_cores, 100.0);
+}
