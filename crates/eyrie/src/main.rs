@@ -7,7 +7,9 @@ mod serve;
 mod status;
 mod terminal;
 mod token;
+mod tool;
 mod up;
+mod why;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -30,6 +32,8 @@ enum Command {
     Serve(serve::Args),
     /// List the pool
     Status(status::Args),
+    /// Explain why a job waits, or why cores are idle
+    Why(why::Args),
     /// Make, list and approve tokens
     Token(token::Args),
     /// Print the values of config knobs
@@ -53,6 +57,7 @@ fn run() -> anyhow::Result<ExitCode> {
         Command::Up(args) => up::run(args),
         Command::Serve(args) => serve::run(args),
         Command::Status(args) => status::run(args),
+        Command::Why(args) => why::run(args),
         Command::Token(args) => token::run(args),
         Command::Config(args) => config::run(args),
         Command::Eval(args) => eval::run(args),

@@ -6,12 +6,10 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use eyrie_classad::{Ad, Value};
-use eyrie_config::{Config, Source};
-use eyrie_daemon::{Client, Network, collectors};
-use eyrie_wire::{Address, Command};
 use serde_json::json;
 
 use crate::terminal::{printable, table};
+use crate::tool::{Pool, Tool};
 
 const SLOT: [&str; 7] = ["Name", "State", "Activity", "Cpus", "Memory", "SlotType", "RemoteUser"];
 const DAEMON: [&str; 3] = ["MyType", "Name", "MyAddress"];
@@ -19,9 +17,8 @@ const DAEMON: [&str; 3] = ["MyType", "Name", "MyAddress"];
 /// It finds the pool, and its own credentials, through CONDOR_CONFIG.
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Ask this collector instead of COLLECTOR_HOST
-    #[arg(long, value_name = "HOST[:PORT]", value_parser = |text: &str| Address::parse_or_port(text, 9618))]
-    pool: Option<Address>,
+    #[command(flatten)]
+    pool: Pool,
 
     /// Print one object, with the lists `slots` and `daemons`
     #[arg(long)]
@@ -29,15 +26,9 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let config = Config::load(&Source::from_process(), "TOOL", None)?;
-    let client = Client::new(eyrie_security::Settings::read(&config)?, Network::read(&config)?);
-    let pool = args.pool.map_or_else(|| collectors(&config, "COLLECTOR_HOST"), |one| Ok(vec![one]))?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let tool = Tool::new(&args.pool)?;
     let ask = |types: &str, columns: &[&str]| {
-        let query =
-            Ad::builder().set("MyType", "Query").set("TargetType", types).set("Projection", columns.join(" ")).build();
-        let ads = runtime.block_on(client.query(&pool, Command::QUERY_MULTIPLE_ADS, &query));
-        let mut ads: Vec<_> = ads.context("cannot list the pool")?.into_iter().map(|(ad, _)| ad).collect();
+        let mut ads = tool.list(types, columns).context("cannot list the pool")?;
         ads.sort_by_cached_key(|ad| natural(&cells(ad, columns).join(" ")));
         anyhow::Ok(ads)
     };

@@ -5,13 +5,13 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 use eyrie_classad::Ad;
-use eyrie_config::{Config, Source};
-use eyrie_daemon::{Client, Network, collectors, now};
+use eyrie_daemon::now;
 use eyrie_security::{Grant, Level, Security, Settings};
 use eyrie_wire::{Address, Command};
 use serde_json::{Value as Json, json};
 
 use crate::terminal::{printable, table};
+use crate::tool::{self, Pool, Tool};
 
 /// Headings, and the attributes under them.
 const TOKEN: [(&str, &str); 7] = [
@@ -76,9 +76,8 @@ enum Action {
 
 #[derive(clap::Args)]
 struct Report {
-    /// Ask this daemon instead of the first in COLLECTOR_HOST
-    #[arg(long, value_name = "HOST[:PORT]", value_parser = |text: &str| Address::parse_or_port(text, 9618))]
-    pool: Option<Address>,
+    #[command(flatten)]
+    pool: Pool,
 
     /// Print a list of objects
     #[arg(long)]
@@ -86,10 +85,10 @@ struct Report {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let config = Config::load(&Source::from_process(), "TOOL", None)?;
-    let settings = Settings::read(&config)?;
+    let settings = || anyhow::Ok(Settings::read(&tool::config()?)?);
     match args.action {
         Action::Create { identity, scopes, lifetime, key } => {
+            let settings = settings()?;
             let (user, key) = (settings.qualified(&identity), key.unwrap_or_else(|| settings.issuer_key().into()));
             let seconds = lifetime.into_iter().chain(settings.longest_token()).min();
             let token = Security::new(settings, now).mint(&Grant { user: &user, key: &key, scopes: &scopes, seconds });
@@ -97,7 +96,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         Action::List { requests: false, report } => {
             let mut tokens = Vec::new();
-            for held in settings.held_tokens() {
+            for held in settings()?.held_tokens() {
                 match held {
                     Ok(token) => tokens.push(token),
                     Err(why) => writeln!(io::stderr(), "warning: {}", printable(&why))?,
@@ -106,11 +105,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
             report.print(&TOKEN, &tokens, "No tokens.")?;
         }
         Action::List { requests: true, report } => {
-            let requests = report.desk(&config, settings)?.ask(Command::DC_LIST_TOKEN_REQUEST, &Ad::default());
+            let requests = Desk::at(&report.pool)?.ask(Command::DC_LIST_TOKEN_REQUEST, &Ad::default());
             report.print(&REQUEST, &requests.context("cannot list the requests")?, "No requests are waiting.")?;
         }
         Action::Approve { request, report } => {
-            let approved = report.desk(&config, settings)?.approve(&request);
+            let approved = Desk::at(&report.pool)?.approve(&request);
             report.print(&REQUEST, &[approved.with_context(|| format!("cannot approve {request}"))?], "")?;
         }
     }
@@ -118,15 +117,6 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 impl Report {
-    fn desk(&self, config: &Config, settings: Settings) -> anyhow::Result<Desk> {
-        let address = self.pool.clone().or(collectors(config, "COLLECTOR_HOST")?.into_iter().next());
-        Ok(Desk {
-            address: address.context("COLLECTOR_HOST names no collector; use --pool")?,
-            client: Client::new(settings, Network::read(config)?),
-            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
-        })
-    }
-
     fn print(&self, columns: &[(&str, &str)], ads: &[Ad], if_none: &str) -> io::Result<()> {
         let mut out = io::stdout().lock();
         if self.json {
@@ -150,11 +140,16 @@ impl Report {
 /// The daemon at which requests wait.
 struct Desk {
     address: Address,
-    client: Client,
-    runtime: tokio::runtime::Runtime,
+    tool: Tool,
 }
 
 impl Desk {
+    fn at(pool: &Pool) -> anyhow::Result<Self> {
+        let tool = Tool::new(pool)?;
+        let address = tool.collectors.first().context("COLLECTOR_HOST names no collector; use --pool")?.clone();
+        Ok(Self { address, tool })
+    }
+
     fn approve(&self, id: &str) -> anyhow::Result<Ad> {
         let found = self.ask(Command::DC_LIST_TOKEN_REQUEST, &Ad::builder().set("RequestId", id).build())?;
         let request = found.into_iter().find(|request| request.string("RequestId").as_deref() == Some(id));
@@ -166,8 +161,8 @@ impl Desk {
 
     /// The ads that come before the one with the verdict.
     fn ask(&self, command: Command, question: &Ad) -> anyhow::Result<Vec<Ad>> {
-        self.runtime.block_on(async {
-            let (mut stream, mut ads) = (self.client.dial(&self.address, command, None).await?, Vec::new());
+        self.tool.runtime.block_on(async {
+            let (mut stream, mut ads) = (self.tool.client.dial(&self.address, command, None).await?, Vec::new());
             stream.send(stream.message().ad(question)).await?;
             while ads.len() < MAX_REQUESTS {
                 let ad = stream.receive().await?.ad()?;

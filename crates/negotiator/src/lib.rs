@@ -13,7 +13,6 @@ mod commands;
 mod conversation;
 mod cycle;
 mod draft;
-#[allow(dead_code)]
 mod findings;
 mod handouts;
 mod inform;
@@ -25,6 +24,7 @@ mod roster;
 mod schedds;
 mod settings;
 mod statistics;
+mod why;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -85,6 +85,7 @@ impl Negotiator {
             stopping,
         });
         commands::route(&negotiator);
+        why::route(&negotiator);
         let running = negotiator.clone();
         negotiator.daemon.spawn(async move {
             tokio::select! {
@@ -126,7 +127,6 @@ impl Negotiator {
         self.settings.read().clone()
     }
 
-    #[allow(dead_code)]
     fn findings(&self) -> Arc<Findings> {
         self.findings.lock().clone()
     }

@@ -92,6 +92,8 @@ pub struct JobReport {
     pub schedd: Option<String>,
     pub submitter: Option<String>,
     pub negotiator: Option<String>,
+    /// When it last ran matching, in Unix time.
+    pub last_cycle: Option<i64>,
     /// The concurrency limit that is used up.
     pub limit: Option<String>,
     /// `None` if the job was not compared with the slots.
@@ -154,6 +156,8 @@ pub enum Change {
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub struct IdleReport {
     pub negotiator: Option<String>,
+    /// When it last ran matching, in Unix time.
+    pub last_cycle: Option<i64>,
     /// The expression that gave the sites.
     pub by: String,
     pub total_cores: f64,
@@ -203,6 +207,7 @@ impl JobReport {
             schedd: None,
             submitter: None,
             negotiator: None,
+            last_cycle: None,
             limit: None,
             slots: None,
             job_clauses: Vec::new(),

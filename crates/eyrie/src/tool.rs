@@ -1,0 +1,49 @@
+//! What the commands that ask a pool start from: the tools' config, the pool's collectors, and a client.
+
+use std::sync::Arc;
+
+use eyrie_classad::Ad;
+use eyrie_config::{Config, LoadError, Source};
+use eyrie_daemon::{Client, DialError, Network, collectors};
+use eyrie_wire::{Address, Command};
+use tokio::runtime::Runtime;
+
+#[derive(clap::Args)]
+pub(crate) struct Pool {
+    /// Ask this collector instead of COLLECTOR_HOST
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = |text: &str| Address::parse_or_port(text, 9618))]
+    pool: Option<Address>,
+}
+
+pub(crate) struct Tool {
+    pub(crate) config: Config,
+    pub(crate) collectors: Vec<Address>,
+    pub(crate) client: Arc<Client>,
+    pub(crate) runtime: Runtime,
+}
+
+/// From `CONDOR_CONFIG`, as HTCondor's own tools see it.
+pub(crate) fn config() -> Result<Config, LoadError> {
+    Config::load(&Source::from_process(), "TOOL", None)
+}
+
+impl Tool {
+    pub(crate) fn new(pool: &Pool) -> anyhow::Result<Self> {
+        let config = config()?;
+        Ok(Self {
+            client: Client::new(eyrie_security::Settings::read(&config)?, Network::read(&config)?).into(),
+            collectors: pool.pool.clone().map_or_else(|| collectors(&config, "COLLECTOR_HOST"), |one| Ok(vec![one]))?,
+            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+            config,
+        })
+    }
+
+    /// Some attributes of every ad of the `types`, which are separated by commas.
+    pub(crate) fn list(&self, types: &str, attributes: &[&str]) -> Result<Vec<Ad>, DialError> {
+        let mut query = Ad::builder();
+        query.set("MyType", "Query").set("TargetType", types).set("Projection", attributes.join(" "));
+        let ads =
+            self.runtime.block_on(self.client.query(&self.collectors, Command::QUERY_MULTIPLE_ADS, &query.build()))?;
+        Ok(ads.into_iter().map(|(ad, _)| ad).collect())
+    }
+}

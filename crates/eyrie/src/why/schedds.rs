@@ -1,0 +1,205 @@
+//! Finding a job's schedd, and getting the job's ad from its queue or its history.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use eyrie_classad::{Ad, Expr};
+use eyrie_daemon::Client;
+use eyrie_why::JobId;
+use eyrie_wire::{Address, Command};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use crate::tool::Tool;
+
+const QUERY_SCHEDD_HISTORY: Command = Command(515);
+const QUERY_JOB_ADS: Command = Command(516);
+
+const SCHEDD_TIMEOUT: Duration = Duration::from_secs(10);
+const MOST_SCHEDDS: usize = 512;
+const MOST_AT_ONCE: usize = 128;
+/// How far back the history is read, in jobs. For a job that never was, the schedd would read all of it.
+const HISTORY_DEPTH: i64 = 10_000;
+const MOST_NAMED: usize = 10;
+
+pub(super) struct Search {
+    /// The one that has the job, or else those that could not be asked.
+    pub(super) schedds: Vec<String>,
+    pub(super) job: Option<Ad>,
+    pub(super) notes: Vec<String>,
+}
+
+#[derive(Clone)]
+struct Schedd {
+    name: String,
+    address: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Shelf {
+    Queue,
+    History,
+}
+
+pub(super) fn search(tool: &Tool, id: JobId, name: Option<String>) -> anyhow::Result<Search> {
+    let candidates = candidates(tool, name)?;
+    let (mut found, mut lacking, mut silent, mut notes) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for (schedd, answer) in ask_all(tool, candidates, id, Shelf::Queue)? {
+        match answer {
+            Ok(Some(job)) => found.push((schedd.name, job)),
+            Ok(None) => lacking.push(schedd),
+            Err(error) => {
+                notes.push(format!("cannot ask the schedd {}: {error:#}", schedd.name));
+                silent.push(schedd.name);
+            }
+        }
+    }
+    notes.truncate(MOST_NAMED);
+    // A job that waits at a silent schedd is likelier meant than one of the same number that has ended elsewhere.
+    if found.is_empty() && silent.is_empty() {
+        let asked = listed(lacking.iter().map(|schedd| &*schedd.name));
+        for (schedd, answer) in ask_all(tool, lacking, id, Shelf::History)? {
+            match answer {
+                Ok(job) => found.extend(job.map(|job| (schedd.name, job))),
+                Err(error) => notes.push(format!("cannot read the history of {}: {error:#}", schedd.name)),
+            }
+        }
+        if found.is_empty() {
+            notes.push(format!("The queue, and the last {HISTORY_DEPTH} jobs that left it, were searched at {asked}."));
+        }
+    }
+    let owners = listed(found.iter().map(|(name, _)| &**name));
+    ensure!(found.len() <= 1, "{owners} each have a job {id}; choose one with --schedd");
+    Ok(match found.pop() {
+        Some((name, job)) => Search { schedds: vec![name], job: Some(job), notes },
+        None => Search { schedds: silent, job: None, notes },
+    })
+}
+
+fn listed<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
+    let more = names.len().saturating_sub(MOST_NAMED);
+    let first = names.take(MOST_NAMED).collect::<Vec<_>>().join(", ");
+    if more == 0 { first } else { format!("{first} and {more} more") }
+}
+
+/// Never empty.
+fn candidates(tool: &Tool, name: Option<String>) -> anyhow::Result<Vec<Schedd>> {
+    let name = name.or(tool.config.optional("SCHEDD_HOST")?);
+    if name.is_none()
+        && let Some(local) = local(tool)?
+    {
+        return Ok(vec![local]);
+    }
+    let mut schedds = advertised(tool)?;
+    ensure!(!schedds.is_empty(), "this host has no schedd, and the collector knows of none");
+    if let Some(wanted) = name {
+        let known = listed(schedds.iter().map(|schedd| &*schedd.name));
+        let is_named = |name: &str| name.eq_ignore_ascii_case(&wanted);
+        let is_exact = schedds.iter().any(|schedd| is_named(&schedd.name));
+        schedds.retain(|Schedd { name, .. }| {
+            is_named(if is_exact { name } else { name.split(['.', '@']).next().unwrap_or(name) })
+        });
+        ensure!(!schedds.is_empty(), "no schedd is named {wanted}; the collector knows of {known}");
+    }
+    ensure!(schedds.len() <= MOST_SCHEDDS, "the pool has {} schedds; name one with --schedd", schedds.len());
+    Ok(schedds)
+}
+
+/// A schedd leaves its address in one file, and its ad in another.
+fn local(tool: &Tool) -> anyhow::Result<Option<Schedd>> {
+    let read =
+        |knob| anyhow::Ok(tool.config.optional::<PathBuf>(knob)?.and_then(|path| std::fs::read_to_string(path).ok()));
+    let Some(address) = read("SCHEDD_ADDRESS_FILE")?.and_then(|text| text.lines().next().map(String::from)) else {
+        return Ok(None);
+    };
+    let in_file = read("SCHEDD_DAEMON_AD_FILE")?.and_then(|text| {
+        let lines: Vec<_> = text.lines().filter(|line| line.contains('=')).collect();
+        Some(Ad::from_lines(&lines, &[]).ok()?.0.string("Name")?.into_owned())
+    });
+    let at_collector = || {
+        let place =
+            |address: &str| Address::parse(address).ok().map(|own| (own.sockets(), own.sock().map(String::from)));
+        Some(advertised(tool).ok()?.into_iter().find(|schedd| place(&schedd.address) == place(&address))?.name)
+    };
+    Ok(Some(Schedd { name: in_file.or_else(at_collector).unwrap_or_else(|| address.clone()), address }))
+}
+
+/// A schedd that flocks here sends only submitter ads.
+fn advertised(tool: &Tool) -> anyhow::Result<Vec<Schedd>> {
+    let ads = tool.list("Scheduler,Submitter", &["Name", "MyAddress", "ScheddName", "ScheddIpAddr"]);
+    let mut addresses = BTreeMap::new();
+    for ad in ads.context("cannot find the job's schedd")? {
+        let text = |name| ad.string(name).map(String::from);
+        match (text("ScheddName").zip(text("ScheddIpAddr")), text("Name").zip(text("MyAddress"))) {
+            (Some((name, address)), _) => _ = addresses.entry(name).or_insert(address),
+            (None, Some((name, address))) => _ = addresses.insert(name, address),
+            (None, None) => {}
+        }
+    }
+    Ok(addresses.into_iter().map(|(name, address)| Schedd { name, address }).collect())
+}
+
+type Answers = Vec<(Schedd, anyhow::Result<Option<Ad>>)>;
+
+fn ask_all(tool: &Tool, schedds: Vec<Schedd>, id: JobId, shelf: Shelf) -> anyhow::Result<Answers> {
+    let turns = Arc::new(Semaphore::new(MOST_AT_ONCE));
+    let start = |schedd: Schedd| {
+        let (client, turns) = (tool.client.clone(), turns.clone());
+        tool.runtime.spawn(async move {
+            let _turn = turns.acquire().await;
+            let answer = timeout(SCHEDD_TIMEOUT, fetch(&client, &schedd.address, id, shelf)).await;
+            (schedd, answer.unwrap_or_else(|_| Err(anyhow!("no answer in {} s", SCHEDD_TIMEOUT.as_secs()))))
+        })
+    };
+    let asking: Vec<_> = schedds.into_iter().map(start).collect();
+    asking.into_iter().map(|task| Ok(tool.runtime.block_on(task)?)).collect()
+}
+
+/// Of a cluster, an idle job if it has one.
+async fn fetch(client: &Client, address: &str, id: JobId, shelf: Shelf) -> anyhow::Result<Option<Ad>> {
+    let address = Address::parse(address).map_err(|why| anyhow!("its address is {why}"))?;
+    let mut constraint = format!("ClusterId == {}", id.cluster);
+    match id.process {
+        Some(process) => constraint += &format!(" && ProcId == {process}"),
+        None if shelf == Shelf::Queue => {
+            if let Some(idle) = first(client, &address, shelf, &format!("{constraint} && JobStatus == 1")).await? {
+                return Ok(Some(idle));
+            }
+        }
+        None => {}
+    }
+    first(client, &address, shelf, &constraint).await
+}
+
+/// Each job comes in a message of its own, and the list ends with an ad whose `Owner` is a number.
+async fn first(client: &Client, address: &Address, shelf: Shelf, constraint: &str) -> anyhow::Result<Option<Ad>> {
+    let mut query = Ad::builder();
+    query.set_expr("Requirements", &Expr::parse(constraint)?);
+    let command = match shelf {
+        Shelf::Queue => {
+            query.set("LimitResults", 1);
+            QUERY_JOB_ADS
+        }
+        Shelf::History => {
+            query.set("NumJobMatches", 1).set("ScanLimit", HISTORY_DEPTH).set("StreamResults", true);
+            QUERY_SCHEDD_HISTORY
+        }
+    };
+    let mut stream = client.dial(address, command, None).await?;
+    stream.send(stream.message().ad(&query.build())).await?;
+    // It is read to its end, or the schedd would log a failure to send.
+    let mut job = None;
+    loop {
+        let ad = stream.receive().await?.ad()?;
+        match (ad.int("Owner"), ad.int("ErrorCode").unwrap_or(0)) {
+            (None, _) => job = job.or(Some(ad)),
+            (Some(0), 0) => return Ok(job),
+            (Some(0), _) => bail!("{}", ad.string("ErrorString").unwrap_or("it reports an error".into())),
+            // A history opens with one.
+            (Some(_), _) => {}
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! `EYRIE_WHY`: a question in JSON, and perhaps a job's ad, in; an answer in JSON out.
+
+mod scene;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use eyrie_classad::{Ad, Expr};
+use eyrie_daemon::{CommandError, Level, Request, Then};
+use eyrie_why::{Answer, Question, explain_idle, explain_job};
+use eyrie_wire::{Command, Message};
+use serde::Serialize;
+use tokio::sync::{Mutex, Semaphore};
+
+use crate::Negotiator;
+use crate::pool::Pool;
+
+const MOST_WAITING: usize = 16;
+/// How long a download of the pool serves further questions.
+const FRESH: Duration = Duration::from_secs(10);
+
+struct Desk {
+    negotiator: Arc<Negotiator>,
+    places: Semaphore,
+    /// The latest download, and when it ended. Whoever holds the lock has the one turn at analysing.
+    turn: Mutex<Option<(Instant, Arc<Pool>)>>,
+}
+
+pub(crate) fn route(negotiator: &Arc<Negotiator>) {
+    let desk = Arc::new(Desk {
+        negotiator: negotiator.clone(),
+        places: Semaphore::new(1 + MOST_WAITING),
+        turn: Mutex::default(),
+    });
+    negotiator.daemon.route(&[Command::EYRIE_WHY], &[Level::Read], move |request| desk.clone().serve(request));
+}
+
+impl Desk {
+    async fn serve(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        request.stream()?;
+        let message = request.receive().await?;
+        let answer = self.answer(message).await.unwrap_or_else(|why| encode(&Answer::<()>::Error(why)));
+        let stream = request.stream()?;
+        stream.send(stream.message().blob(&answer)).await?;
+        Ok(Then::Close)
+    }
+
+    async fn answer(self: &Arc<Self>, mut message: Message) -> Result<Vec<u8>, String> {
+        let _place = self
+            .places
+            .try_acquire()
+            .map_err(|_| format!("{MOST_WAITING} questions are waiting already; try again"))?;
+        let question = message.string().map_err(|error| error.to_string())?;
+        let question: Question = serde_json::from_str(&question).map_err(|error| {
+            format!("the question is not understood ({error}); use Eyrie {}", env!("CARGO_PKG_VERSION"))
+        })?;
+        let mut turn = self.turn.lock().await;
+        let pool = self.pool(&mut turn).await?;
+        self.negotiator.off_thread(move |negotiator| analyse(negotiator, &pool, question, message)).await
+    }
+
+    async fn pool(self: &Arc<Self>, kept: &mut Option<(Instant, Arc<Pool>)>) -> Result<Arc<Pool>, String> {
+        if let Some((_, pool)) = kept.as_ref().filter(|(since, _)| since.elapsed() < FRESH) {
+            return Ok(pool.clone());
+        }
+        let pool =
+            Arc::new(self.negotiator.whole_pool().await.map_err(|why| format!("it cannot read the pool: {why}"))?);
+        if self.negotiator.store.lock().is_none() {
+            *kept = Some((Instant::now(), pool.clone()));
+            self.negotiator.daemon.spawn(self.clone().forget_later());
+        }
+        Ok(pool)
+    }
+
+    /// A large pool takes gigabytes, which should not wait for the next question to be freed.
+    async fn forget_later(self: Arc<Self>) {
+        tokio::time::sleep(FRESH).await;
+        let stale = self.turn.lock().await.take_if(|(since, _)| since.elapsed() >= FRESH);
+        self.negotiator.off_thread(|_| drop(stale)).await;
+    }
+}
+
+fn analyse(negotiator: &Negotiator, pool: &Pool, question: Question, mut rest: Message) -> Result<Vec<u8>, String> {
+    let (settings, findings, name) = (negotiator.settings(), negotiator.findings(), Some(negotiator.name.clone()));
+    let last_cycle = Some(findings.time).filter(|&time| time > 0);
+    Ok(match question {
+        Question::Job { id, schedds } => {
+            let job: Option<Ad> = (!rest.is_finished())
+                .then(|| rest.ad())
+                .transpose()
+                .map_err(|why| format!("the job's ad is refused: {why}"))?;
+            let mut report =
+                scene::with(pool, &findings, &settings, |scene| explain_job(scene, id, &schedds, job.as_ref()));
+            (report.negotiator, report.last_cycle) = (name, last_cycle);
+            encode(&Answer::Report(report))
+        }
+        Question::Idle { by } => {
+            let by =
+                by.as_deref().map(Expr::parse).transpose().map_err(|why| format!("--by is no expression: {why}"))?;
+            let by = by.as_ref().or(settings.policy.partition_by.as_ref());
+            let mut report = scene::with(pool, &findings, &settings, |scene| explain_idle(scene, by));
+            (report.negotiator, report.last_cycle) = (name, last_cycle);
+            encode(&Answer::Report(report))
+        }
+    })
+}
+
+fn encode(answer: &Answer<impl Serialize>) -> Vec<u8> {
+    // Only a map whose keys are not strings could fail, and reports have none.
+    serde_json::to_vec(answer).unwrap_or_default()
+}
