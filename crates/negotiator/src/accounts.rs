@@ -159,15 +159,7 @@ impl Accounts {
         }
     }
 
-    /// Adds a new match to what the user holds.
-    pub(crate) fn charge(&mut self, name: &str, weight: f64) {
-        if let Some(account) = self.by_name.get_mut(name) {
-            account.held.add(weight);
-        }
-    }
-
     /// `states` runs parallel to the tree's groups.
-    #[allow(dead_code)]
     pub(crate) fn note_groups(&mut self, states: &[GroupState], settings: &Accounting) {
         let groups = settings.groups.all();
         if states.len() == groups.len() {
@@ -175,13 +167,11 @@ impl Accounts {
         }
     }
 
-    #[allow(dead_code)]
     pub(crate) fn note_limits(&mut self, in_use: Vec<(String, f64)>) {
         self.limits = in_use;
     }
 
     /// Grows with each edit and each lease that ends.
-    #[allow(dead_code)]
     pub(crate) fn edits(&self) -> u64 {
         self.edits
     }
@@ -321,11 +311,6 @@ impl Account {
 }
 
 impl Usage {
-    pub(crate) fn add(&mut self, weight: f64) {
-        self.slots += 1;
-        self.weight += weight;
-    }
-
     /// Replaces one part of a sum.
     fn exchange(&mut self, old: Self, new: Self) {
         self.slots += new.slots - old.slots;
