@@ -1,5 +1,7 @@
-"""Bare HTCondor commands, for what no stock tool would send. A test runs this inside a host with `Host.raw`."""
+"""HTCondor's wire format, in the clear. Import it, or run it inside a host with `Host.raw`."""
 
+import io
+import json
 import socket
 import struct
 
@@ -18,8 +20,63 @@ def slot(name, *lines):
     return ad('MyType = "Machine"', f'Name = "{name}"', 'MyAddress = "<10.77.0.250:20000>"', *lines)
 
 
-def message(command, body):
-    return struct.pack(">BI", 1, len(body) + 8) + number(command) + body
+class Expression(str):
+    """A value that `pack` writes without quotes."""
+
+
+def assignments(attributes):
+    return [f"{name} = {value if isinstance(value, Expression) else json.dumps(value)}" for name, value in attributes.items()]
+
+
+def pack(attributes):
+    """An ad, from a dict."""
+    return ad(*assignments(attributes))
+
+
+def packet(body):
+    return struct.pack(">BI", 1, len(body)) + body
+
+
+def message(command, body=b""):
+    return packet(number(command) + body)
+
+
+class Incoming:
+    """The next message on a socket, to be read field by field."""
+
+    def __init__(self, link):
+        body, last = b"", False
+        while not last:
+            last, length = struct.unpack(">BI", self._exactly(link, 5))
+            body += self._exactly(link, length)
+        self._body = io.BytesIO(body)
+
+    @staticmethod
+    def _exactly(link, length):
+        data = b""
+        while len(data) < length:
+            if not (more := link.recv(length - len(data))):
+                raise ConnectionResetError("the peer closed the connection")
+            data += more
+        return data
+
+    def number(self):
+        return struct.unpack(">q", self._body.read(8))[0]
+
+    def string(self):
+        return b"".join(iter(lambda: self._body.read(1) or b"\0", b"\0")).decode()
+
+    def ad(self):
+        """A dict. Whatever is not a plain value is an `Expression`."""
+        attributes = {}
+        for _ in range(self.number()):
+            name, text = map(str.strip, self.string().split("=", 1))
+            try:
+                attributes[name] = json.loads(text)
+            except ValueError:
+                attributes[name] = Expression(text)
+        self.string(), self.string()  # MyType and TargetType
+        return attributes
 
 
 def connect(port, receive_buffer=None):
