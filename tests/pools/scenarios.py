@@ -194,6 +194,9 @@ class _Author:
         self.knobs |= {"MATLAB_LIMIT": self.random.randint(1, 6), "DB_LIMIT": self.random.randint(3, 9),
                        "CONCURRENCY_LIMIT_DEFAULT_big": self.random.randint(1, 4), "site.east_LIMIT": self.random.randint(0, 3)}
         self.sometimes(0.5, "CONCURRENCY_LIMIT_DEFAULT", self.random.randint(2, 5))
+        # Stock aborts when it explains a refusal from a cached list of slots that a per-slot limit has thinned.
+        if any(isinstance(job.get("ConcurrencyLimits"), Expression) for jobs in self.scenario.idle.values() for *_, job in jobs):
+            self.knobs["NEGOTIATOR_MATCHLIST_CACHING"] = False
 
     def set_preemption(self):
         if self.preempting:

@@ -67,7 +67,7 @@ class Contestant:
             console.publish(scenario.slots, schedds)
             console.reschedule()
             until(lambda: console.cycle("TotalSlots"), len(scenario.slots), pause=0.05)
-            until(lambda: sum(len(schedd.matches) for schedd in schedds), console.cycle("Matches"), pause=0.05)
+            until(lambda: sum(len(schedd.matches) for schedd in schedds), console.cycle("Matches"), timeout=20, pause=0.05)
             assert not console.cycle("SubmittersFailed")
             assert console.cycle("TotalSlots", age=1) == 0, "the scenario met more than one cycle"
         self.host.crash()
