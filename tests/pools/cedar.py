@@ -33,6 +33,12 @@ def pack(attributes):
     return ad(*assignments(attributes))
 
 
+def sinful(ips, port):
+    """A daemon's address."""
+    hosts = [f"[{ip}]" if ":" in ip else ip for ip in ips]
+    return f"<{hosts[0]}:{port}?addrs={'+'.join(f'{host}-{port}'.replace(':', '-') for host in hosts)}>"
+
+
 def packet(body):
     return struct.pack(">BI", 1, len(body)) + body
 

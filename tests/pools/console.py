@@ -9,6 +9,15 @@ from pool import OPEN, ToolError, until
 # The manager's `security`: bare commands carry no identity.
 TRUSTING = OPEN + "ALLOW_WRITE = *\nALLOW_ADMINISTRATOR = *\n"
 
+# After the cycle that comes with starting, only `reschedule` brings any matching.
+ON_COMMAND = """
+NEGOTIATOR_INTERVAL = 3600
+NEGOTIATOR_MIN_INTERVAL = 0
+NEGOTIATOR_CYCLE_DELAY = 0
+NEGOTIATOR_UPDATE_AFTER_CYCLE = true
+EYRIE_NEGOTIATE_ON_CHANGE = false
+"""
+
 # Nothing listens here.
 NOWHERE = "<10.77.0.250:20000>"
 
@@ -101,6 +110,15 @@ class Console:
 
     def await_first_cycle(self):
         until(lambda: self.cycle("End"), pause=0.05)
+
+    def negotiate(self, slots, schedds):
+        """Show an ON_COMMAND manager a pool, run one cycle, and wait for its matches to arrive."""
+        self.publish(slots, schedds)
+        self.reschedule()
+        until(lambda: self.cycle("TotalSlots"), len(slots), pause=0.05)
+        until(lambda: sum(len(schedd.matches) for schedd in schedds), self.cycle("Matches"), pause=0.05)
+        assert not self.cycle("SubmittersFailed")
+        assert self.cycle("TotalSlots", age=1) == 0, "the pool met more than one cycle"
 
     def _command(self, command, body=b""):
         [negotiator] = self.ads("Negotiator")

@@ -1,11 +1,10 @@
-"""Random pools and policies, each fixed by a seed. `python scenarios.py SEED` prints one.
+"""Random pools and policies, each fixed by a seed.
 
 Stock breaks some ties by the order of its hash tables or by the clock, so a scenario has none: priority factors differ,
 slots and groups are totally ordered, and a user at two schedds has the same jobs at both.
 """
 
 import random
-import sys
 from dataclasses import dataclass, field
 
 from cedar import Expression, assignments
@@ -204,7 +203,3 @@ class _Author:
             self.sometimes(0.3, "NEGOTIATOR_CONSIDER_EARLY_PREEMPTION", True)
         else:
             self.sometimes(0.5, "NEGOTIATOR_CONSIDER_PREEMPTION", False)
-
-
-if __name__ == "__main__":
-    print(generate(int(sys.argv[1])))

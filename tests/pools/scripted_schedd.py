@@ -3,10 +3,9 @@
 import contextlib
 import socket
 import threading
-from collections import Counter
 from dataclasses import dataclass
 
-from cedar import Incoming, message, pack, packet
+from cedar import Incoming, message, pack, packet, sinful
 
 DC_AUTHENTICATE, NEGOTIATE, SEND_RESOURCE_REQUEST_LIST, JOB_INFO, NO_MORE_JOBS = 60010, 416, 518, 419, 418
 PERMISSION_AND_AD, REJECTED_WITH_REASON, END_NEGOTIATE = 472, 476, 425
@@ -28,22 +27,20 @@ class Match:
     user: str
     job: dict
     slot: dict
-    claim: str
 
 
 class ScriptedSchedd:
-    def __init__(self, host, name="scripted", address="<{ip}:{port}>", running=()):
-        """Listens on `host`. `running` has a (user, weight) for each job that already holds a slot."""
+    def __init__(self, host, name="scripted", ips=(), running=()):
+        """Listens on `host`, at its usual address or at `ips`. `running` has a (user, weight) for each job that already holds a slot."""
         self.name, self.running = name, running
-        self.requests, self.matches, self.rejections = [], [], []
-        self.lists_sent = Counter()
-        self.asked = threading.Event()
+        self.requests, self.matches = [], []
+        self.lists_sent = 0
         self.awake = threading.Event()  # clear it, and the schedd hangs halfway through its next list
         self.awake.set()
-        self._listener = host.socket()
-        self._listener.bind((host.ip, 0))
+        self._listener = host.socket(socket.AF_INET6 if ips else socket.AF_INET)
+        self._listener.bind(("", 0))
         self._listener.listen()
-        self.address = address.format(ip=host.ip, port=self._listener.getsockname()[1])
+        self.address = sinful(ips or [host.ip], self._listener.getsockname()[1])
         self._sockets = [self._listener]
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -100,22 +97,21 @@ class ScriptedSchedd:
             order = Incoming(link)
             command = order.number()
             if command == SEND_RESOURCE_REQUEST_LIST:
-                if not self._send_list(link, user, unsent, order.number()):
+                if not self._send_list(link, unsent, order.number()):
                     return
             elif command == PERMISSION_AND_AD:
-                claim, slot = order.string(), order.ad()
+                _claim, slot = order.string(), order.ad()
                 request = self.requests[slot["_condor_RESOURCE_CLUSTER"] - 1]
                 request.idle -= not slot.get("Offline")
-                self.matches.append(Match(user, request.job, slot, claim))
-            elif command == REJECTED_WITH_REASON:
-                self.rejections.append((user, order.string().split("|")[0].strip()))
-            else:
-                assert command == END_NEGOTIATE, f"unexpected command {command}"
+                self.matches.append(Match(user, request.job, slot))
+            elif command == END_NEGOTIATE:
                 return
+            else:
+                assert command == REJECTED_WITH_REASON, f"unexpected command {command}"
 
-    def _send_list(self, link, user, unsent, most):
+    def _send_list(self, link, unsent, most):
         """Says whether the round goes on, as it does unless the list is empty."""
-        self.lists_sent[user] += 1
+        self.lists_sent += 1
         sent = 0
         while unsent and sent < most:
             cluster = unsent.pop(0)
@@ -125,7 +121,6 @@ class ScriptedSchedd:
                                                      "_condor_RESOURCE_COUNT": request.idle, "WantMatchDiagnostics": 2,
                                                      **request.job})))
                 sent += 1
-        self.asked.set()
         self.awake.wait()
         if sent < most:
             link.sendall(message(NO_MORE_JOBS))

@@ -12,24 +12,13 @@ from collections import namedtuple
 
 import pytest
 
-from console import TRUSTING, Console
-from pool import until
+from console import ON_COMMAND, TRUSTING, Console
 from scenarios import USUAL_SEEDS, generate
 from scripted_schedd import ScriptedSchedd
 
 pytestmark = pytest.mark.negotiator
 
-# After the cycle that comes with starting, only RESCHEDULE brings one.
-ONE_CYCLE = """
-CONDOR_HOST = $(FULL_HOSTNAME)
-USE_SHARED_PORT = false
-COLLECTOR_QUERY_WORKERS = 0
-NEGOTIATOR_INTERVAL = 3600
-NEGOTIATOR_MIN_INTERVAL = 0
-NEGOTIATOR_CYCLE_DELAY = 0
-NEGOTIATOR_UPDATE_AFTER_CYCLE = true
-EYRIE_NEGOTIATE_ON_CHANGE = false
-"""
+ALONE = "CONDOR_HOST = $(FULL_HOSTNAME)\nUSE_SHARED_PORT = false\nCOLLECTOR_QUERY_WORKERS = 0\n"
 
 Allocation = namedtuple("Allocation", "slots cores preemptions")
 
@@ -39,7 +28,7 @@ class Contestant:
 
     def __init__(self, desk, name, kind, **options):
         self.desk = desk
-        self.host = desk.pool.host(name, kind, "MASTER COLLECTOR NEGOTIATOR", ONE_CYCLE, security=TRUSTING, password=None,
+        self.host = desk.pool.host(name, kind, "MASTER COLLECTOR NEGOTIATOR", ALONE + ON_COMMAND, security=TRUSTING, password=None,
                                    start=False, **options)
 
     def start(self, scenario):
@@ -64,12 +53,7 @@ class Contestant:
             for schedd in schedds:
                 for user, count, job in scenario.idle[schedd.name]:
                     schedd.submit(user, count, **job)
-            console.publish(scenario.slots, schedds)
-            console.reschedule()
-            until(lambda: console.cycle("TotalSlots"), len(scenario.slots), pause=0.05)
-            until(lambda: sum(len(schedd.matches) for schedd in schedds), console.cycle("Matches"), timeout=20, pause=0.05)
-            assert not console.cycle("SubmittersFailed")
-            assert console.cycle("TotalSlots", age=1) == 0, "the scenario met more than one cycle"
+            console.negotiate(scenario.slots, schedds)
         self.host.crash()
         return [match for schedd in schedds for match in schedd.matches]
 
@@ -100,7 +84,8 @@ def test_one_cycle_allocates_what_stock_does(contestants, seed):
     ours, theirs = [started.matches() for started in (eyrie.start(scenario), stock.start(scenario))]
     if allocations(ours) != allocations(theirs) and stock.host.stock != current.host.stock and eyrie.host.pool.software.eyrie:
         theirs = current.start(scenario).matches()  # where the releases disagree, the current one is right
-    assert allocations(ours) == allocations(theirs), f"\n{scenario}\n\nEyrie:{listing(ours)}\nStock:{listing(theirs)}"
+    print(f"{scenario}\n\nEyrie:{listing(ours)}\nStock:{listing(theirs)}")
+    assert allocations(ours) == allocations(theirs)
 
 
 def without(pattern, scenario):
