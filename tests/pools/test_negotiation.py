@@ -1,12 +1,13 @@
 """The negotiator among stock schedds that are strict, restarting, frozen or insistent."""
 
 import os
+import platform
 import signal
 from pathlib import Path
 
 import pytest
 
-from pool import stays, until
+from pool import machine, until
 
 pytestmark = pytest.mark.negotiator
 
@@ -217,13 +218,27 @@ def test_the_pool_can_be_downloaded_from_a_stock_collector(pool):
     until(lambda: cm.names("-any", "-constraint", 'MyType == "Negotiator" || MyType == "Accounting"'), set())
 
 
-def test_an_offline_slot_is_never_handed_out(pool):
-    cm = pool.cm()
-    asleep, schedd = pool.worker("Offline = true\nSTARTD_ATTRS = Offline", name="asleep"), pool.schedd()
-    until(cm.names, asleep.slots)
+def test_an_offline_slot_is_marked_as_wanted_but_never_claimed_and_outlives_a_restart(pool):
+    cm, schedd = pool.cm("COLLECTOR_PERSISTENT_AD_LOG = $(SPOOL)/offline"), pool.schedd()
+    until(cm.names, set())
+    asleep = {"Offline": True, "State": "Unclaimed", "Requirements": True, "StartdIpAddr": machine("")["MyAddress"], "Cpus": 1,
+              "Disk": 10**6, "Arch": platform.machine().upper(), "OpSys": "LINUX", "HasFileTransfer": True,
+              "CondorVersion": "$CondorVersion: 23.9.6 2024-08-08 $"}
+    assert cm.advertise("UPDATE_STARTD_AD", machine("fitting", Memory=1024, **asleep), machine("cramped", Memory=1, **asleep))
+    until(cm.names, {"fitting", "cramped"})
     job = schedd.submit()
-    stays(job.starts, [])
+
+    def wanted():
+        return cm.names("-constraint", "MachineLastMatchTime > 0")
+
+    until(wanted, {"fitting"})
+    assert schedd.run("condor_q", job.id, "-af", "NumJobMatches ?: 0").split() == ["0"]
+    schedd.run("condor_hold", job.id, user="alice")  # so that only memory can bring the mark back
+    cm.stop()
+    until(cm.start().names, {"fitting", "cramped"})
+    assert wanted() == {"fitting"}
     pool.worker(name="awake")
+    schedd.run("condor_release", job.id, user="alice")
     until(job.starts, ["awake"])
 
 
