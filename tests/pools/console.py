@@ -94,11 +94,12 @@ class Console:
             self._updates.sendall(message(UPDATE_SUBMITTOR_AD, pack(submitter)))
 
     def publish(self, slots, schedds):
-        """Fill an empty collector, and wait until it holds everything."""
+        """Add to the collector, and wait until it holds everything."""
+        before = len(self.ads("Machine"))
         self.advertise_slots(slots)
         for schedd in schedds:
             self.advertise_submitters(schedd)
-        expected = len(slots), sum(len(schedd.submitter_ads()) for schedd in schedds)
+        expected = before + len(slots), sum(len(schedd.submitter_ads()) for schedd in schedds)
         until(lambda: (len(self.ads("Machine")), len(self.ads("Submitter"))), expected, pause=0.05)
 
     # The negotiator, which needs NEGOTIATOR_UPDATE_AFTER_CYCLE
@@ -112,13 +113,15 @@ class Console:
         until(lambda: self.cycle("End"), pause=0.05)
 
     def negotiate(self, slots, schedds):
-        """Show an ON_COMMAND manager a pool, run one cycle, and wait for its matches to arrive."""
-        self.publish(slots, schedds)
-        self.reschedule()
-        until(lambda: self.cycle("TotalSlots"), len(slots), pause=0.05)
+        """Show an ON_COMMAND manager a pool, run one cycle with the schedds, and wait for its matches to arrive."""
+        # Stock takes RemoteGroupQuota from the cycle before, so that one has the slots too.
+        for age, news in enumerate([(slots, []), ([], schedds)]):
+            self.publish(*news)
+            self.reschedule()
+            until(lambda age=age: self.cycle("TotalSlots", age), len(slots), pause=0.05)
         until(lambda: sum(len(schedd.matches) for schedd in schedds), self.cycle("Matches"), pause=0.05)
         assert not self.cycle("SubmittersFailed")
-        assert self.cycle("TotalSlots", age=1) == 0, "the pool met more than one cycle"
+        assert self.cycle("TotalSlots", age=2) == 0, "there was a cycle too many"
 
     def _command(self, command, body=b""):
         [negotiator] = self.ads("Negotiator")

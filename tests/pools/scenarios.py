@@ -150,6 +150,8 @@ class _Author:
                        "Project": self.pick("ice", "fire", "air")}
                 if self.limited and self.chance(0.6):
                     job["ConcurrencyLimits"] = self.pick(*LIMITS)
+                elif self.limited and self.preempting:
+                    job["ConcurrencyLimits"] = "plenty"  # without any, stock charges it the limits of the job that it preempts
                 count = self.pick(1, 2, 4, 7, 12, 25)
                 for schedd in self.homes[user]:
                     self.scenario.idle[schedd].append((user, count, job))
@@ -162,7 +164,7 @@ class _Author:
         # The second leaves claimed slots to be ordered by the kind of preemption, then by PREEMPTION_RANK.
         self.knobs["NEGOTIATOR_POST_JOB_RANK"] = self.pick("MY.Place", "ifThenElse(isUndefined(MY.RemoteUser), MY.Place, 0)")
         self.knobs["PREEMPTION_RANK"] = "-MY.Place"
-        self.sometimes(0.15 * self.weighted, "NEGOTIATOR_DEPTH_FIRST", True)
+        self.chance(0)
 
     def set_quotas(self):
         self.knobs["GROUP_NAMES"] = ", ".join(self.groups)
@@ -190,7 +192,7 @@ class _Author:
         self.knobs["GROUP_SORT_EXPR"] = f'ifThenElse(AccountingGroup == "<none>", 1000, {self.pick(place, starvation)})'
 
     def set_limits(self):
-        self.knobs |= {"MATLAB_LIMIT": self.random.randint(1, 6), "DB_LIMIT": self.random.randint(3, 9),
+        self.knobs |= {"PLENTY_LIMIT": 1000, "MATLAB_LIMIT": self.random.randint(1, 6), "DB_LIMIT": self.random.randint(3, 9),
                        "CONCURRENCY_LIMIT_DEFAULT_big": self.random.randint(1, 4), "site.east_LIMIT": self.random.randint(0, 3)}
         self.sometimes(0.5, "CONCURRENCY_LIMIT_DEFAULT", self.random.randint(2, 5))
         # Stock aborts when it explains a refusal from a cached list of slots that a per-slot limit has thinned.

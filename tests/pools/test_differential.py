@@ -18,7 +18,13 @@ from scripted_schedd import ScriptedSchedd
 
 pytestmark = pytest.mark.negotiator
 
-ALONE = "CONDOR_HOST = $(FULL_HOSTNAME)\nUSE_SHARED_PORT = false\nCOLLECTOR_QUERY_WORKERS = 0\n"
+# With this half-life, priorities do not depend on how long the test takes.
+SETUP = """
+CONDOR_HOST = $(FULL_HOSTNAME)
+USE_SHARED_PORT = false
+COLLECTOR_QUERY_WORKERS = 0
+PRIORITY_HALFLIFE = 2000000000
+"""
 
 Allocation = namedtuple("Allocation", "slots cores preemptions")
 
@@ -28,7 +34,7 @@ class Contestant:
 
     def __init__(self, desk, name, kind, **options):
         self.desk = desk
-        self.host = desk.pool.host(name, kind, "MASTER COLLECTOR NEGOTIATOR", ALONE + ON_COMMAND, security=TRUSTING, password=None,
+        self.host = desk.pool.host(name, kind, "MASTER COLLECTOR NEGOTIATOR", SETUP + ON_COMMAND, security=TRUSTING, password=None,
                                    start=False, **options)
 
     def start(self, scenario):

@@ -58,6 +58,16 @@ def test_a_consumption_policy_lets_one_cycle_carve_a_slot_many_times(pool):
     until(lambda: [ad.get("LastNegotiationCycleMatches0") for ad in schedd.ads("-negotiator")], [3])
 
 
+@pytest.mark.parametrize("depth_first, slots", [(True, 2), (False, 8)])
+def test_depth_first_gives_no_more_partitionable_slots_than_the_jobs_can_fill(pool, depth_first, slots):
+    cm, desk = pool.cm(ON_COMMAND + f"NEGOTIATOR_DEPTH_FIRST = {depth_first}", security=TRUSTING), pool.desk()
+    with Console(desk, cm) as console, ScriptedSchedd(desk) as schedd:
+        schedd.submit("alice@pool.example", 8)
+        console.await_first_cycle()
+        console.negotiate([free_slot(f"slot1@node{n}", PartitionableSlot=True, Cpus=4) for n in range(10)], [schedd])
+    assert len(schedd.matches) == slots
+
+
 @pytest.mark.parametrize("inform, state", [(True, "Matched"), (False, "Unclaimed")])
 def test_a_startd_hears_of_its_match_from_the_negotiator_only_on_request(pool, inform, state):
     cm, worker, desk = pool.cm(f"NEGOTIATOR_INFORM_STARTD = {inform}"), pool.worker(), pool.desk()
