@@ -72,6 +72,7 @@ class _Author:
             self.set_limits()
         self.set_preemption()
         self.sometimes(0.25, "NEGOTIATOR_USE_SLOT_WEIGHTS", False)
+        self.avoid_faults_of_stock()
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -150,8 +151,6 @@ class _Author:
                        "Project": self.pick("ice", "fire", "air")}
                 if self.limited and self.chance(0.6):
                     job["ConcurrencyLimits"] = self.pick(*LIMITS)
-                elif self.limited and self.preempting:
-                    job["ConcurrencyLimits"] = "plenty"  # without any, stock charges it the limits of the job that it preempts
                 count = self.pick(1, 2, 4, 7, 12, 25)
                 for schedd in self.homes[user]:
                     self.scenario.idle[schedd].append((user, count, job))
@@ -164,7 +163,6 @@ class _Author:
         # The second leaves claimed slots to be ordered by the kind of preemption, then by PREEMPTION_RANK.
         self.knobs["NEGOTIATOR_POST_JOB_RANK"] = self.pick("MY.Place", "ifThenElse(isUndefined(MY.RemoteUser), MY.Place, 0)")
         self.knobs["PREEMPTION_RANK"] = "-MY.Place"
-        self.chance(0)
 
     def set_quotas(self):
         self.knobs["GROUP_NAMES"] = ", ".join(self.groups)
@@ -192,12 +190,9 @@ class _Author:
         self.knobs["GROUP_SORT_EXPR"] = f'ifThenElse(AccountingGroup == "<none>", 1000, {self.pick(place, starvation)})'
 
     def set_limits(self):
-        self.knobs |= {"PLENTY_LIMIT": 1000, "MATLAB_LIMIT": self.random.randint(1, 6), "DB_LIMIT": self.random.randint(3, 9),
+        self.knobs |= {"MATLAB_LIMIT": self.random.randint(1, 6), "DB_LIMIT": self.random.randint(3, 9),
                        "CONCURRENCY_LIMIT_DEFAULT_big": self.random.randint(1, 4), "site.east_LIMIT": self.random.randint(0, 3)}
         self.sometimes(0.5, "CONCURRENCY_LIMIT_DEFAULT", self.random.randint(2, 5))
-        # Stock aborts when it explains a refusal from a cached list of slots that a per-slot limit has thinned.
-        if any(isinstance(job.get("ConcurrencyLimits"), Expression) for jobs in self.scenario.idle.values() for *_, job in jobs):
-            self.knobs["NEGOTIATOR_MATCHLIST_CACHING"] = False
 
     def set_preemption(self):
         if self.preempting:
@@ -205,3 +200,19 @@ class _Author:
             self.sometimes(0.3, "NEGOTIATOR_CONSIDER_EARLY_PREEMPTION", True)
         else:
             self.sometimes(0.5, "NEGOTIATOR_CONSIDER_PREEMPTION", False)
+
+    def avoid_faults_of_stock(self):
+        """Eyrie does not copy these."""
+        jobs = [job for requests in self.scenario.idle.values() for *_, job in requests]
+        # Its cache of candidates puts a carved slot last, whatever the ranks say, and crashes on a limit that depends on the slot.
+        if (any("ConsumptionCpus" in slot for slot in self.scenario.slots)
+                or any(isinstance(job.get("ConcurrencyLimits"), Expression) for job in jobs)):
+            self.knobs["NEGOTIATOR_MATCHLIST_CACHING"] = False
+        # Strict enforcement counts a group's earlier steps twice, and leaves it below its quota.
+        if "GROUP_QUOTA_ROUND_ROBIN_RATE" in self.knobs:
+            self.knobs["NEGOTIATOR_STRICT_ENFORCE_QUOTA"] = False
+        # A job that names no limits is charged those of the job that it preempts.
+        if self.limited and self.preempting:
+            self.knobs["PLENTY_LIMIT"] = 1000
+            for job in jobs:
+                job.setdefault("ConcurrencyLimits", "plenty")
