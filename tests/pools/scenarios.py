@@ -177,12 +177,14 @@ class _Author:
             self.sometimes(0.08, f"GROUP_AUTOREGROUP_{group}", True)
         self.sometimes(0.5, "GROUP_ACCEPT_SURPLUS", True)
         self.sometimes(0.1, "GROUP_AUTOREGROUP", True)
-        self.sometimes(0.25, "GROUP_QUOTA_ROUND_ROBIN_RATE", self.pick(1, 2, 5))
+        # Whole steps would leave it to stock's rounding errors whether a group gets 7 or 8.
+        self.sometimes(0.25, "GROUP_QUOTA_ROUND_ROBIN_RATE", self.pick(1.013, 2.017, 5.003))
         self.sometimes(0.15, "GROUP_QUOTA_MAX_ALLOCATION_ROUNDS", 1)
         self.sometimes(0.2, "NEGOTIATOR_ALLOW_QUOTA_OVERSUBSCRIPTION", self.chance(0.5))
         self.sometimes(0.2, "NEGOTIATOR_STRICT_ENFORCE_QUOTA", False)
         self.sometimes(0.15, "NEGOTIATOR_USE_WEIGHTED_DEMAND", False)
-        self.sometimes(0.15, "NEGOTIATOR_SLOT_POOLSIZE_CONSTRAINT", "Speed > 1")
+        # By name, which is among the few things that stock knows of a claimed slot when preemption is off.
+        self.sometimes(0.15, "NEGOTIATOR_SLOT_POOLSIZE_CONSTRAINT", '!regexp("[37]$", Name)')
         place = "0"
         for number, group in enumerate(self.random.sample(self.groups, len(self.groups)), 1):
             place = f'ifThenElse(AccountingGroup == "{group}", {number}, {place})'
