@@ -42,6 +42,8 @@ pub struct Round {
     pub now: i64,
     pub policy: Arc<Policy>,
     pub portion: Portion,
+    /// Shortens the policy's time for each submitter.
+    pub time_per_submitter: Option<Duration>,
     /// Counts up, so that groups take turns at the slots that rounding leaves over.
     pub rotation: usize,
     /// The slots that may be handed out. Of two that rank alike, the earlier goes first.

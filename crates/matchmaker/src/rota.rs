@@ -81,27 +81,39 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
             }
         }
         let (order, held) = (self.order(divisions), self.ledger.pool.own.clone());
-        let gaps = (0..held.len()).map(|group| self.gap(divisions, group));
+        let has_surplus = policy.groups.all()[1..].iter().any(|group| group.accepts_surplus);
+        let gaps = (0..held.len()).map(|group| self.gap(divisions, group, has_surplus));
         let widest = gaps.fold(0.0, f64::max);
         let step = policy.quotas.step.unwrap_or(f64::MAX).max(widest / MOST_STEPS);
         let steps = (widest / step).ceil().max(1.0) as usize;
+        // A group whose requests are on their way keeps its allotment.
+        let mut is_awaited = vec![false; held.len()];
+        for guest in self.guests.iter().filter(|guest| guest.is_awaited) {
+            is_awaited[round.accounts[guest.account].group] = true;
+        }
+        let is_owed = (1..held.len()).any(|group| is_awaited[group] && held[group] < total(divisions, group));
         for taken in 1..=steps {
             // While every group has what it aims at, none may grow.
             let reach = if taken == steps { f64::from(widest > 0.0) } else { taken as f64 * step / widest };
             for &group in &order {
-                self.give_turn(divisions, group, (held[group], reach), &mut members[group]);
+                if !(is_owed && self.regroups(group)) {
+                    self.give_turn(divisions, group, (held[group], reach), &mut members[group]);
+                }
+            }
+            if self.ledger.open == 0 {
+                break;
             }
         }
 
         let mut is_any_left = false;
         for division in divisions {
             for (group, &held) in self.holdings(division.part).own.iter().enumerate() {
-                if held < division.allotted[group] || self.regroups(group) {
+                if (held < division.allotted[group] && !is_awaited[group]) || self.regroups(group) {
                     (division.demand[group], is_any_left) = (held, true);
                 }
             }
         }
-        is_any_left && self.ledger.open > 0
+        is_any_left && self.ledger.open > 0 && !(is_owed && self.regroups(0))
     }
 
     /// The group may go the fraction `reach` of the way from what it `held` to its bound.
@@ -226,8 +238,7 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
     }
 
     /// How far the group is from what it is allotted, or from its quota where there is no surplus to be had.
-    fn gap(&self, divisions: &[Division], group: usize) -> f64 {
-        let has_surplus = self.round.policy.groups.all()[1..].iter().any(|group| group.accepts_surplus);
+    fn gap(&self, divisions: &[Division], group: usize, has_surplus: bool) -> f64 {
         let gap = |division: &Division| {
             let aim = if has_surplus { division.allotted[group] } else { division.quotas.own[group] };
             let aim = if self.regroups(group) { division.quotas.subtree[0] } else { aim };

@@ -227,6 +227,7 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
         let (start, left) = (elapsed(), |most: Option<Duration>, spent| Some(most?.saturating_sub(spent)));
         let allowances = [
             left(policy.time_per_submitter, self.guests[guest].spent),
+            left(self.round.time_per_submitter, self.guests[guest].spent),
             left(policy.time_per_schedd, *self.spent_by_schedd.entry(schedd).or_default()),
             left(policy.time_per_round, start),
             policy.time_per_turn,

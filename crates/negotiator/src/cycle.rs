@@ -120,7 +120,7 @@ impl Driver {
         let work = surveyed + (self.planned.end - self.planned.start);
         let patience = Instant::now() + PATIENCE;
         while !told.is_empty() && Instant::now() < patience {
-            if let Some(schedd) = self.wait(Instant::now() + TICK).await {
+            for schedd in self.wait(Instant::now() + TICK).await {
                 told.remove(&schedd);
             }
             self.catch_up().await;
@@ -147,6 +147,7 @@ impl Driver {
             // While nobody else is waiting, a slow schedd holds up nobody.
             let is_needed = roster.queues().any(|(_, queue)| queue.freshness == Freshness::Fresh)
                 || self.negotiator.cycle_wanted.load(Ordering::Relaxed)
+                || (self.followed.is_some() && roster.queues().any(|(_, queue)| queue.has_failed()))
                 || self.followed.as_ref().is_some_and(|store| roster.lags(&store.snapshot(&Kind::Submitter)));
             let deadline = if is_needed { patience } else { patience.max(next_cycle) };
             let is_coming = |queue: &Queue| queue.freshness == Freshness::BeingRead;
@@ -162,7 +163,7 @@ impl Driver {
     async fn catch_up(&mut self) {
         let now = Instant::now();
         if let Some(store) = &self.followed {
-            let is_due = now >= self.slots_seen + LULL || self.market().is_anybody_waiting();
+            let is_due = now >= self.slots_seen + if self.market().is_anybody_waiting() { TICK } else { LULL };
             let (slots, submitters) = (is_due.then(|| store.snapshot(&Kind::Slot)), store.snapshot(&Kind::Submitter));
             self.slots_seen = if is_due { now } else { self.slots_seen };
             self.work(move |market, negotiator| market.follow(negotiator, slots, submitters)).await;
@@ -180,7 +181,7 @@ impl Driver {
         }
     }
 
-    /// Rounds take at most half of the time. A list that is about to come for the first time is waited for.
+    /// A round is followed by a rest of its own length. A list that is about to come for the first time is waited for.
     fn is_round_due(&mut self, now: Instant) -> bool {
         let market = self.market();
         // A share that was kept for a schedd must go to the others once that has been silent for too long.
@@ -249,17 +250,17 @@ impl Driver {
         told
     }
 
-    /// Sleeps until `until`, or until something happens. Returns the schedd whose conversation has ended, if one has.
-    async fn wait(&mut self, until: Instant) -> Option<Schedd> {
-        let (schedd, event) = tokio::select! {
+    /// Sleeps until `until`, or until something happens. Returns the schedds whose conversations have ended.
+    async fn wait(&mut self, until: Instant) -> Vec<Schedd> {
+        let endings = tokio::select! {
             biased;
-            ended = self.schedds.next() => ended,
-            () = sleep_until(until) => return None,
-            () = self.negotiator.wake.notified() => return None,
+            endings = self.schedds.endings() => endings,
+            () = sleep_until(until) => return Vec::new(),
+            () = self.negotiator.wake.notified() => return Vec::new(),
         };
-        let ended = schedd.clone();
-        self.work(move |market, _| market.hear(&schedd, event)).await;
-        Some(ended)
+        let ended = endings.iter().map(|ending| ending.schedd.clone()).collect();
+        self.work(move |market, _| endings.into_iter().for_each(|ending| market.hear(ending))).await;
+        ended
     }
 
     async fn save(&mut self) {

@@ -27,7 +27,8 @@ struct Handout {
     record: Arc<Record>,
     claim: String,
     charge: Charge,
-    made: Instant,
+    /// When the schedd got it. Until then it cannot lapse.
+    sent: Option<Instant>,
     /// When the claim id was first seen to be spent.
     spent: Option<Instant>,
 }
@@ -41,16 +42,9 @@ impl Handouts {
         self.0.contains_key(key)
     }
 
-    pub(crate) fn add(
-        &mut self,
-        census: &mut Census,
-        record: &Arc<Record>,
-        claim: String,
-        charge: Charge,
-        made: Instant,
-    ) {
+    pub(crate) fn add(&mut self, census: &mut Census, record: &Arc<Record>, claim: String, charge: Charge) {
         census.tally.charge(&charge, Sign::Add, &census.settings.policy.groups);
-        let handout = Handout { record: record.clone(), claim, charge, made, spent: None };
+        let handout = Handout { record: record.clone(), claim, charge, sent: None, spent: None };
         self.0.entry(record.key.clone()).or_default().push(handout);
     }
 
@@ -59,6 +53,11 @@ impl Handouts {
         for handout in self.0.values().flatten() {
             census.tally.charge(&handout.charge, Sign::Add, &census.settings.policy.groups);
         }
+    }
+
+    pub(crate) fn note_sent(&mut self, key: &str, claim: &str, now: Instant) {
+        let handouts = self.0.get_mut(key).into_iter().flatten();
+        handouts.filter(|handout| handout.claim == claim).for_each(|handout| handout.sent = Some(now));
     }
 
     /// For a match that never left this process.
@@ -79,7 +78,7 @@ impl Handouts {
             let is_current = |handout: &Handout| latest.as_ref().is_some_and(|ad| is_same_update(&handout.record, ad));
             let unspent = latest.as_ref().filter(|_| !handouts.iter().all(is_current)).map(|latest| claims::of(latest));
             !release(census, key, handouts, |handout| {
-                let age = now - handout.made;
+                let age = handout.sent.map_or(Duration::ZERO, |sent| now - sent);
                 if is_matched || is_current(handout) {
                     return age >= LONGEST;
                 }

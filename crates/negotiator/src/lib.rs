@@ -4,7 +4,6 @@
 //! them. The `cycle` decides when, and talks to the `schedds`. The `accounts` carry usage through time, and `commands`
 //! show and edit them.
 
-#[allow(dead_code)]
 mod accounts;
 mod advertise;
 mod census;

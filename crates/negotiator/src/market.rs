@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_matchmaker::{Award, Match, Plan, Portion, Protocols};
+use eyrie_matchmaker::{Award, Match, Plan, Portion, Preemption, Protocols};
 use eyrie_store::Snapshot;
 use tokio::time::Instant;
 
@@ -16,14 +16,21 @@ use crate::findings::{Contact, Finding, Findings};
 use crate::handouts::{self, Handouts};
 use crate::pool::Pool;
 use crate::roster::{Freshness, Roster, Schedd};
-use crate::schedds::{Event, Waiting};
+use crate::schedds::{Ending, Event, Waiting};
 use crate::statistics::Statistics;
 use crate::{Negotiator, Settings, claims, offline};
+
+/// A submitter whose requests take longer than this to match is left for the next cycle.
+const TIME_BETWEEN_CYCLES: Duration = Duration::from_secs(5);
 
 pub(crate) struct Market {
     pub(crate) census: Census,
     pub(crate) roster: Roster,
     pub(crate) handouts: Handouts,
+    /// The slot keys and claim ids that are on their way to each schedd.
+    posted: BTreeMap<Schedd, Vec<(Box<str>, String)>>,
+    /// Whether changes are matched between cycles.
+    is_followed: bool,
     /// Something has happened that may let an earlier request have a slot that it could not have before.
     pub(crate) has_news: bool,
     /// Slots or shares are set aside for a schedd that has yet to send its list.
@@ -45,6 +52,8 @@ impl Market {
             census: Census::take(Snapshot::default(), settings, 0),
             roster: Roster::default(),
             handouts: Handouts::default(),
+            posted: BTreeMap::new(),
+            is_followed: false,
             has_news: false,
             has_reservations: false,
             rotation: 0,
@@ -57,6 +66,7 @@ impl Market {
     pub(crate) fn survey(&mut self, negotiator: &Negotiator, pool: Pool, settings: Arc<Settings>, is_followed: bool) {
         let now = eyrie_daemon::now();
         self.census = Census::take(pool.slots, settings.clone(), now);
+        self.is_followed = is_followed;
         if !is_followed {
             self.census.stop_following();
         }
@@ -97,20 +107,23 @@ impl Market {
         }
     }
 
-    /// Takes note of how a conversation has ended. There is no event if it panicked.
-    pub(crate) fn hear(&mut self, schedd: &Schedd, event: Option<Event>) {
-        let (now, desk) = (Instant::now(), self.roster.desks.entry(schedd.clone()).or_default());
-        let (unsent, failure) = match event {
+    /// Takes note of how a conversation has ended.
+    pub(crate) fn hear(&mut self, Ending { schedd, event, time }: Ending) {
+        for (key, claim) in self.posted.remove(&schedd).unwrap_or_default() {
+            self.handouts.note_sent(&key, &claim, time);
+        }
+        let desk = self.roster.desks.entry(schedd).or_default();
+        let (unsent, failures) = match event {
             Some(Event::Answered(answer)) => {
                 self.has_news = true;
-                return desk.answered(*answer, &self.census.significant, now);
+                return desk.answered(*answer, &self.census.significant, time);
             }
-            Some(Event::Delivered { unsent, failure }) => (unsent, failure),
-            None => (Vec::new(), Some("the conversation ended in a fault of Eyrie's".into())),
+            Some(Event::Delivered { unsent, failures }) => (unsent, failures),
+            None => (Vec::new(), desk.queues.keys().map(|user| (user.clone(), "a fault in Eyrie".into())).collect()),
         };
-        desk.end(now);
-        if let Some(why) = failure {
-            desk.fail(&why, now);
+        desk.end(time);
+        for (user, why) in failures {
+            desk.queues.get_mut(&user).into_iter().for_each(|queue| queue.failed(&why, time));
             self.has_news = true;
         }
         for grant in unsent {
@@ -181,13 +194,21 @@ impl Market {
     fn draft(&mut self, portion: Portion) -> Draft {
         let mut draft = Draft::new(&self.census, portion, self.rotation);
         let (now, is_relieved) = (Instant::now(), self.census.tally.is_relieved || self.has_reservations);
+        let is_cycle = portion == Portion::Whole;
+        draft.round.time_per_submitter = (!is_cycle).then_some(TIME_BETWEEN_CYCLES);
+        // Where slots can be taken from them, those who only hold slots have a share too.
+        let counts_holders = draft.round.policy.preemption.as_ref().is_some_and(Preemption::is_by_priority);
         for (schedd, desk) in &mut self.roster.desks {
             let is_silent = desk.silence(now).is_some();
             for (user, queue) in desk.queues.iter_mut().filter(|(_, queue)| queue.has_jobs()) {
+                // Without matching on change, a list that has had its round is not read again before the next cycle.
+                let is_served = !self.is_followed && queue.freshness == Freshness::Old && queue.is_waiting();
                 if is_silent || queue.has_failed() {
                     // It misses this round's new slots.
                     queue.reasons.fill(None);
-                } else if portion == Portion::Whole || queue.is_waiting() || queue.requests.is_none() {
+                } else if !is_cycle && (queue.out_of_time || is_served) {
+                    continue;
+                } else if is_cycle || counts_holders || queue.is_waiting() || queue.requests.is_none() {
                     draft.add_submitter(&self.census, schedd, user, queue, is_relieved);
                 }
             }
@@ -217,6 +238,9 @@ impl Market {
             return None;
         };
         let is_delivered = is_idle && queue.freshness == Freshness::Fresh;
+        if award.out_of_time {
+            statistics.note_out_of_time(user);
+        }
         if is_delivered {
             statistics.count_award(&draft.schedds[index], user, queue.idle_jobs, award);
         }
@@ -232,12 +256,13 @@ impl Market {
             .filter_map(|(reason, request)| Some(Verdict::Rejection(request.ad.clone(), reason.clone()?)))
             .collect();
         let matches = award.matches.iter().filter_map(|found| {
-            Some(Verdict::Match(bid[found.request].ad.clone(), self.hand_out(draft, submitter.account, found)?.into()))
+            Some(Verdict::Match(bid[found.request].ad.clone(), self.hand_out(draft, index, found)?.into()))
         });
         Some((waiting, matches.chain(rejections).collect()))
     }
 
-    fn hand_out(&mut self, draft: &Draft, account: usize, found: &Match) -> Option<Grant> {
+    fn hand_out(&mut self, draft: &Draft, index: usize, found: &Match) -> Option<Grant> {
+        let account = draft.round.submitters[index].account;
         let (source, user, policy) = (&draft.sources[found.slot], &draft.users[account], &draft.round.policy);
         let claim = claims::of(&source.record).into_iter().nth(found.claim)?;
         tracing::debug!("matched {} to {user}", source.record.key);
@@ -248,7 +273,9 @@ impl Market {
             limits: found.limits.clone().unwrap_or_default(),
             is_promise: draft.round.slots[found.slot].holder.is_some(),
         };
-        self.handouts.add(&mut self.census, &source.record, claim.clone(), charge, Instant::now());
+        self.handouts.add(&mut self.census, &source.record, claim.clone(), charge);
+        let posted = self.posted.entry(draft.schedds[index].clone()).or_default();
+        posted.push((source.record.key.clone(), claim.clone()));
         Some(Grant {
             slot: source.record.clone(),
             claim,
@@ -265,7 +292,8 @@ impl Market {
         if !self.census.offers.values().any(|offer| offer.reading.role == Role::Offline) {
             return;
         }
-        let mut draft = self.draft(Portion::Trickle);
+        let mut draft = self.draft(Portion::Whole);
+        (draft.round.portion, draft.round.time_per_submitter) = (Portion::Trickle, Some(TIME_BETWEEN_CYCLES));
         for requests in draft.round.submitters.iter_mut().filter_map(|submitter| submitter.requests.as_mut()) {
             Arc::make_mut(requests).iter_mut().for_each(|request| request.only_new = false);
         }

@@ -54,7 +54,10 @@ impl Roster {
     pub(crate) fn renew(&mut self, ads: Snapshot, settings: &Settings, now: i64) {
         self.follow(ads.clone(), settings, now);
         ads.iter().for_each(|record| self.enter(record, settings, now));
-        self.desks.values_mut().flat_map(|desk| desk.queues.values_mut()).for_each(|queue| queue.reasons.fill(None));
+        self.desks.values_mut().flat_map(|desk| desk.queues.values_mut()).for_each(|queue| {
+            queue.reasons.fill(None);
+            queue.out_of_time = false;
+        });
     }
 
     /// For when the lists lack an attribute that slots have come to refer to.

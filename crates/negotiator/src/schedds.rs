@@ -21,7 +21,7 @@ const LONGEST_REQUEST: usize = 1 << 20;
 
 #[derive(Default)]
 pub(crate) struct Schedds {
-    tasks: JoinSet<Event>,
+    tasks: JoinSet<(Event, Instant)>,
     busy: foldhash::HashMap<tokio::task::Id, Schedd>,
 }
 
@@ -30,9 +30,17 @@ pub(crate) enum Event {
     Delivered {
         /// The matches that could not be sent.
         unsent: Vec<Grant>,
-        /// What cut the delivery short for all submitters.
-        failure: Option<String>,
+        /// The submitters that were not told everything, and why.
+        failures: Vec<(String, String)>,
     },
+}
+
+pub(crate) struct Ending {
+    pub(crate) schedd: Schedd,
+    /// `None` if the conversation panicked.
+    pub(crate) event: Option<Event>,
+    /// The negotiator may have been too busy to notice at once.
+    pub(crate) time: Instant,
 }
 
 pub(crate) struct Waiting {
@@ -84,19 +92,22 @@ impl Schedds {
         self.spawn(line.schedd.clone(), line.tell(verdicts));
     }
 
-    /// The next conversation to end, with no event if it panicked. Waits for ever if there is none. Safe to cancel.
-    pub(crate) async fn next(&mut self) -> (Schedd, Option<Event>) {
-        while let Some(ended) = self.tasks.join_next_with_id().await {
-            let (id, event) = ended.map_or_else(|error| (error.id(), None), |(id, event)| (id, Some(event)));
-            if let Some(schedd) = self.busy.remove(&id) {
-                return (schedd, event);
-            }
-        }
-        std::future::pending().await
+    /// Waits for a conversation to end, and gives all that have. Waits for ever if there is none. Safe to cancel.
+    pub(crate) async fn endings(&mut self) -> Vec<Ending> {
+        let Some(first) = self.tasks.join_next_with_id().await else { return std::future::pending().await };
+        let ended = [first].into_iter().chain(std::iter::from_fn(|| self.tasks.try_join_next_with_id()));
+        let ending = |ended: Result<_, tokio::task::JoinError>| {
+            let (id, event, time) = match ended {
+                Ok((id, (event, time))) => (id, Some(event), time),
+                Err(error) => (error.id(), None, Instant::now()),
+            };
+            Some(Ending { schedd: self.busy.remove(&id)?, event, time })
+        };
+        ended.filter_map(ending).collect()
     }
 
     fn spawn(&mut self, schedd: Schedd, task: impl Future<Output = Event> + Send + 'static) {
-        self.busy.insert(self.tasks.spawn(task).id(), schedd);
+        self.busy.insert(self.tasks.spawn(async { (task.await, Instant::now()) }).id(), schedd);
     }
 }
 
@@ -127,20 +138,23 @@ impl Line {
     }
 
     async fn tell(mut self, mut verdicts: Vec<(Waiting, Vec<Verdict>)>) -> Event {
-        let (deadline, mut failure) = (Instant::now() + self.settings.time_per_schedd, None);
+        let deadline = Instant::now() + self.settings.time_per_schedd;
+        let (mut failures, mut fatal) = (Vec::new(), None::<String>);
         for (submitter, verdicts) in verdicts.iter_mut().filter(|(_, verdicts)| !verdicts.is_empty()) {
-            let round = async {
-                let mut stream = self.open(submitter).await?;
-                Ok((conversation::deliver(&mut stream, verdicts).await?, stream))
-            };
-            let outcome = timeout_at(deadline, round).await.unwrap_or(Err(Failure::OutOfTime));
-            if self.close(submitter, outcome, &mut failure).is_err() && failure.is_some() {
-                break;
+            let mut failure = fatal.clone();
+            if failure.is_none() {
+                let round = async {
+                    let mut stream = self.open(submitter).await?;
+                    Ok((conversation::deliver(&mut stream, verdicts).await?, stream))
+                };
+                let outcome = timeout_at(deadline, round).await.unwrap_or(Err(Failure::OutOfTime));
+                failure = self.close(submitter, outcome, &mut fatal).err();
             }
+            failures.extend(failure.map(|why| (submitter.user.clone(), why)));
         }
         let grant = |verdict| if let Verdict::Match(_, grant) = verdict { Some(*grant) } else { None };
         let unsent = verdicts.into_iter().flat_map(|(_, unsent)| unsent).filter_map(grant).collect();
-        Event::Delivered { unsent, failure }
+        Event::Delivered { unsent, failures }
     }
 
     /// Begins a round.

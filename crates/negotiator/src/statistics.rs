@@ -104,12 +104,13 @@ impl Statistics {
         self.idle_jobs += idle_jobs;
         self.matches += award.matches.len();
         self.rejections += award.rejections.len();
-        if award.out_of_time {
-            self.out_of_time.insert(user.to_owned());
-        }
         if award.rejections.iter().any(|(_, reason)| *reason >= Reason::Share) {
             self.at_their_share.insert(user.to_owned());
         }
+    }
+
+    pub(crate) fn note_out_of_time(&mut self, user: &str) {
+        self.out_of_time.insert(user.to_owned());
     }
 
     /// `between` is what the rounds since the cycle before did.

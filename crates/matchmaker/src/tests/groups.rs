@@ -136,3 +136,12 @@ fn groups_take_turns_at_the_odd_slot_of_a_site() {
     round.rotation = 1;
     assert_eq!(round.counts(), [1, 2]);
 }
+
+#[test]
+fn the_allotment_of_an_awaited_group_is_left_untouched() {
+    for flags in ["+", "~", "+~"] {
+        let mut round = with(policy(&[("a", 0.5, flags), ("b", 0.5, flags)]), 8, &[("a", 9), ("b", 9)]);
+        round.submitters[0].requests = None;
+        assert_eq!(round.counts(), [0, 4], "{flags}");
+    }
+}

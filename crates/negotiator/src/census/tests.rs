@@ -119,7 +119,10 @@ fn a_slot_that_was_handed_out_is_charged_until_its_claim_shows_or_lapses() {
         let (mut census, mut handouts, start) = (census("", &[first]), Handouts::default(), Instant::now());
         let charge = Charge { user: "ann".into(), weight: 1.0, part: None, limits: "db".into(), is_promise: false };
         let record = census.offers["s0"].record.clone();
-        handouts.add(&mut census, &record, "claim0".into(), charge, start);
+        handouts.add(&mut census, &record, "claim0".into(), charge);
+        handouts.review(&mut census, SETTLING, start + seconds(999));
+        assert!(handouts.has("s0"), "it lapsed before it was sent");
+        handouts.note_sent("s0", "claim0", start);
         update.inspect(|(text, claim)| advertise(&mut census, text, claim));
         for age in [seconds(0), ends / 2, ends] {
             handouts.review(&mut census, SETTLING, start + age);

@@ -50,7 +50,10 @@ impl Desk {
             (queue.is_due, queue.freshness) = (false, Freshness::BeingRead);
             Waiting { user: user.clone(), record: queue.record.clone() }
         };
-        self.queues.iter_mut().filter(|(_, queue)| is_ready(queue)).map(ask).collect()
+        let mut ready: Vec<_> = self.queues.iter_mut().filter(|(_, queue)| is_ready(queue)).collect();
+        // Or a schedd that runs out of time would always fail the same users.
+        ready.sort_by_key(|(_, queue)| !queue.has_failed());
+        ready.into_iter().map(ask).collect()
     }
 
     /// A list that lacks an attribute which is `significant` by now must be read again.
@@ -58,7 +61,11 @@ impl Desk {
         self.took = self.end(now);
         let is_complete = significant.is_subset(&answer.line.significant);
         for (submitter, requests) in answer.submitters {
-            let Some(queue) = self.queues.get_mut(&submitter.user).filter(|queue| !queue.is_barred()) else { continue };
+            let Some(queue) = self.queues.get_mut(&submitter.user) else { continue };
+            if queue.is_barred() {
+                queue.freshness = Freshness::Old;
+                continue;
+            }
             match requests {
                 Ok(requests) => queue.answered(requests),
                 Err(why) => queue.failed(&why, now),
@@ -74,13 +81,6 @@ impl Desk {
         let took = self.busy_since.take().map_or(Duration::ZERO, |since| now - since);
         self.rests_until = self.rests_until.max(Some(now + (took * REST_FACTOR).clamp(REST.0, REST.1)));
         took
-    }
-
-    pub(crate) fn fail(&mut self, why: &str, now: Instant) {
-        for queue in self.queues.values_mut().filter(|queue| queue.idle_jobs > 0 && !queue.is_barred()) {
-            queue.freshness = Freshness::Old;
-            queue.failed(why, now);
-        }
     }
 
     /// For how long, if it has been silent for too long to keep a share for.

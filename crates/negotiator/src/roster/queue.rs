@@ -26,6 +26,7 @@ pub(crate) struct Queue {
     /// For each request, why it got no more.
     pub(crate) reasons: Vec<Option<Reason>>,
     pub(crate) bound: Option<Reason>,
+    /// Its requests take too long to match, and are left for the next cycle.
     pub(crate) out_of_time: bool,
     /// The ad's idle jobs, less those matched since.
     pub(crate) idle_jobs: usize,
@@ -87,7 +88,12 @@ impl Queue {
         (self.requests, self.contact, self.backoff) = (Some(requests.into()), Contact::Answered, None);
     }
 
-    pub(super) fn failed(&mut self, why: &str, now: Instant) {
+    /// Matches that were counted may not have arrived, so the ad's count stands again.
+    pub(crate) fn failed(&mut self, why: &str, now: Instant) {
+        if self.is_barred() {
+            return;
+        }
+        (self.idle_jobs, self.freshness) = (count(&self.record.ad, "IdleJobs"), Freshness::Old);
         let pause = self.backoff.map_or(Duration::from_secs(1), |(last, _)| LONGEST_BACKOFF.min(last * 2));
         (self.contact, self.backoff) = (Contact::Failed(why.to_owned()), Some((pause, now + pause)));
         self.is_due = self.idle_jobs > 0;

@@ -60,7 +60,7 @@ fn a_schedd_rests_three_times_as_long_as_it_worked_but_a_cycle_does_not_wait() {
 fn a_failing_schedd_is_tried_ever_less_often() {
     let (mut desk, mut now) = (desk(), Instant::now());
     for pause in [1, 2, 4, 8, 16, 32, 64, 64].map(Duration::from_secs) {
-        desk.fail("no route", now);
+        desk.queues.get_mut("ann").unwrap().failed("no route", now);
         assert!(desk.ask(false, now + pause / 2).is_empty());
         now += pause;
         assert_eq!(desk.ask(false, now).len(), 1);
@@ -97,4 +97,17 @@ fn a_list_is_read_again_if_it_was_old_or_if_it_was_cut_short() {
         queue.settle(&queue.bid(false).unwrap(), &award(matches, &[]), delivered);
         assert_eq!((queue.is_due, queue.requests.map(|all| all[0].count)), (is_due, left));
     }
+}
+
+#[test]
+fn a_submitter_whose_matches_did_not_arrive_is_asked_again_and_first() {
+    let (mut roster, now) = (Roster::default(), Instant::now());
+    roster.follow(ads(&[("ann", "a", 1), ("zoe", "a", 1)]), &settings("").unwrap(), 0);
+    let mut desk = roster.desks.pop_first().unwrap().1;
+    let queue = desk.queues.get_mut("zoe").unwrap();
+    queue.answered(vec![request("AutoClusterId = 1", 1)]);
+    queue.settle(&queue.bid(false).unwrap(), &award(1, &[]), true);
+    queue.failed("it hung up", now);
+    let asked = desk.ask(false, now + Duration::from_secs(1));
+    assert_eq!(Vec::from_iter(asked.into_iter().map(|waiting| waiting.user)), ["zoe", "ann"]);
 }
