@@ -74,7 +74,6 @@ impl crate::Negotiator {
     }
 
     /// Each slot in use, with the user who is charged for it.
-    #[allow(dead_code)]
     pub(crate) async fn holdings(self: &Arc<Self>) -> Vec<(String, Ad)> {
         let pool = self.whole_pool().await;
         let Ok(pool) = pool.inspect_err(|error| tracing::warn!("cannot list the slots in use: {error}")) else {
@@ -104,7 +103,7 @@ fn projection(settings: &Settings) -> Option<String> {
     };
     let mut names = "Name MyType State Activity Absent DynamicSlot PartitionableSlot Cpus AccountingGroup RemoteUser \
                      PreemptingAccountingGroup PreemptingUser ConcurrencyLimits PreemptingConcurrencyLimits \
-                     Requirements SlotWeight"
+                     Requirements SlotWeight EnteredCurrentState StartdIpAddr"
         .to_owned();
     let read = [&policy.slot_weight, &policy.slot_constraint, &policy.partition_by, &settings.pool_size_constraint];
     for expr in read.into_iter().flatten() {
