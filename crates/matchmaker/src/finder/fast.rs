@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 
+use eyrie_meter::Activity;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
@@ -169,7 +170,9 @@ impl<'a> Fast<'a> {
             vec![test(&slots, timer)?]
         } else {
             let chunks = slots.par_chunks(self.tuning.chunk);
-            chunks.map(|slots| test(slots, &mut timer.clone())).collect::<Result<_, _>>()?
+            chunks
+                .map(|slots| Activity::Matching.count(|| test(slots, &mut timer.clone())))
+                .collect::<Result<_, _>>()?
         };
         for (fits, reason) in results {
             run.ahead.extend(fits);

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use eyrie_classad::{Name, Scope};
+use eyrie_meter::Activity;
 use rayon::prelude::*;
 
 use super::trace::{Trace, Whose};
@@ -74,7 +75,7 @@ impl<'a> Order<'a> {
         let chunks: Vec<_> = if open.len() <= chunk {
             vec![rank(&open)?]
         } else {
-            open.par_chunks(chunk).map(rank).collect::<Result<_, _>>()?
+            open.par_chunks(chunk).map(|slots| Activity::Matching.count(|| rank(slots))).collect::<Result<_, _>>()?
         };
 
         let (mut ranked, mut read, mut is_live) = (Vec::with_capacity(open.len()), Some(Vec::new()), false);

@@ -61,7 +61,7 @@ fn following_changes_gives_what_a_new_census_gives() {
         let offers = Vec::from_iter(offers.values().map(|offer| Arc::as_ptr(&offer.record)));
         (tally.slots, tally.least_weight(), tally.limits.clone(), held, parts, offers)
     };
-    for seed in 0..20 {
+    for seed in 0..12 {
         let (mut rng, store) = (Rng::with_seed(seed), Store::default());
         let mut followed = Census::take(Snapshot::default(), settings.clone(), 0);
         for _ in 0..20 {

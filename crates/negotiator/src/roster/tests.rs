@@ -8,7 +8,7 @@ use crate::pool::Pool;
 use crate::pool::tests::ad;
 use crate::settings::tests::settings;
 
-fn ads(submitters: &[(&str, &str, usize)]) -> Snapshot {
+pub(crate) fn ads(submitters: &[(&str, &str, usize)]) -> Snapshot {
     let submitter = |(user, schedd, idle): &(&str, &str, usize)| {
         ad(&format!(r#"MyType = "Submitter"; Name = "{user}"; ScheddIpAddr = "{schedd}"; IdleJobs = {idle}"#))
     };
@@ -21,7 +21,7 @@ fn desk() -> Desk {
     roster.desks.pop_first().unwrap().1
 }
 
-fn request(text: &str, count: usize) -> Request {
+pub(crate) fn request(text: &str, count: usize) -> Request {
     Request { ad: ad(text).0, count, only_new: false }
 }
 
