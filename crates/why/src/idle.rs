@@ -43,6 +43,7 @@ pub fn explain_idle(scene: &Scene, by: Option<&Expr>) -> IdleReport {
     let by = by.or(usual.as_ref());
     let mut report = IdleReport { by: by.map_or(String::new(), |by| excerpt(by, 1000)), ..IdleReport::default() };
     report.idle_jobs = scene.submitters.iter().fold(0, |sum, submitter| sum.saturating_add(submitter.idle_jobs));
+    report.offered_jobs = scene.submitters.iter().fold(0, |sum, own| sum.saturating_add(own.offered_jobs()));
     report.requests = scene.submitters.iter().map(|submitter| submitter.requests.len()).sum();
 
     let (judge, mut idle) = (Judge::until(scene, 0.4), Vec::new());

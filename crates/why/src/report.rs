@@ -166,6 +166,8 @@ pub struct IdleReport {
     /// The most idle first.
     pub sites: Vec<Site>,
     pub idle_jobs: usize,
+    /// Those that the schedds' requests stand for.
+    pub offered_jobs: usize,
     pub requests: usize,
     pub multipliers: Vec<Multiplier>,
     /// A limit on time or size ended the analysis early.
@@ -187,6 +189,8 @@ pub struct Multiplier {
     /// Of the submitters that it affects: their requests now, and without the attributes.
     pub requests: usize,
     pub without: usize,
+    /// Those submitters' jobs, of which the requests may cover only the first.
+    pub idle_jobs: usize,
     /// The first few, the most affected in front.
     pub submitters: Vec<String>,
     /// How many slots refer to one of the attributes, and the names of the first few.

@@ -111,6 +111,13 @@ impl Contact {
     }
 }
 
+impl Submitter {
+    /// The jobs that the requests stand for. A schedd may offer only the first few.
+    pub(crate) fn offered_jobs(&self) -> usize {
+        self.requests.iter().fold(0, |sum, request| sum.saturating_add(request.count.max(1)))
+    }
+}
+
 impl Request {
     /// What a schedd adds to a request for the protocol's sake.
     const BOOKKEEPING: [&str; 5] =

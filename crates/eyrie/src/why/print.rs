@@ -75,10 +75,10 @@ pub(super) fn idle(mut out: &mut dyn Write, reports: &Reports<IdleReport>) -> io
             write!(out, "{}", if index == 0 { "" } else { "\n" })?;
             line(out, &format!("Negotiator {}", report.negotiator.as_deref().unwrap_or_default()))?;
         }
-        let IdleReport { idle_cores, total_cores, idle_jobs, requests, .. } = report;
+        let IdleReport { idle_cores, total_cores, idle_jobs, offered_jobs, requests, .. } = report;
         writeln!(
             out,
-            "Idle cores: {} of {}. Idle jobs: {idle_jobs}; their requests: {requests}.",
+            "Idle cores: {} of {}. Idle jobs: {idle_jobs}; offered by their schedds: {offered_jobs}; requests: {requests}.",
             cores(*idle_cores),
             cores(*total_cores)
         )?;
@@ -106,15 +106,11 @@ pub(super) fn idle(mut out: &mut dyn Write, reports: &Reports<IdleReport>) -> io
 }
 
 fn multiplier(out: &mut dyn Write, found: &Multiplier) -> io::Result<()> {
+    let Multiplier { requests, without, idle_jobs, .. } = found;
     let (attributes, users) = (found.attributes.join(" with "), found.submitters.join(", "));
+    let effect = format!("{requests} requests could be {without} ({idle_jobs} idle jobs of {users})");
     writeln!(out)?;
-    line(
-        out,
-        &format!(
-            "{attributes} multiplies the autoclusters: {} requests could be {} ({users}).",
-            found.requests, found.without
-        ),
-    )?;
+    line(out, &format!("{attributes} multiplies the autoclusters: {effect}."))?;
     line(out, &found.advice)
 }
 
@@ -184,7 +180,7 @@ Removes  Alone  In            The job's clause
             sites: vec![site("north", Reason::ShortOfMemory, 8.0), site("south\r", Reason::Retiring, 0.5)],
             ..IdleReport::default()
         };
-        let expected = r"Idle cores: 8.5 of 20. Idle jobs: 0; their requests: 0.
+        let expected = r"Idle cores: 8.5 of 20. Idle jobs: 0; offered by their schedds: 0; requests: 0.
 
 Site     Idle  short_of_memory  retiring
 north    8     8                -

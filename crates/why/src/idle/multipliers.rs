@@ -14,6 +14,8 @@ use crate::{Multiplier, Request, Scene, Submitter};
 
 /// Attributes are named if they at least double the requests of some submitters, and add so many in all.
 const MANY: usize = 50;
+/// So many are enough to judge a whole queue by, if the schedd offers only its head.
+const SAMPLE: usize = 10;
 /// Of the attributes with the most values, so many are tried alone, and so many in twos and threes.
 const TRIED_ALONE: usize = 32;
 const TRIED_TOGETHER: usize = 8;
@@ -130,11 +132,17 @@ impl Multiplier {
         let mut counts: Vec<_> = counts.collect();
         counts.sort_by_key(|(_, before, after)| std::cmp::Reverse(before - after));
         let (requests, without) = counts.iter().fold((0, 0), |sum, (_, before, after)| (sum.0 + before, sum.1 + after));
+        let in_whole_queue = |&(submitter, before, after): &(&Submitter, usize, usize)| match before - after {
+            added @ SAMPLE.. => added.max(added.saturating_mul(submitter.idle_jobs) / submitter.offered_jobs()),
+            added => added,
+        };
+        let added = counts.iter().map(in_whole_queue).fold(0, usize::saturating_add);
         let advice = format!("REMOVE_SIGNIFICANT_ATTRIBUTES can leave out {}.", attributes.join(" and "));
-        (requests - without >= MANY).then(|| Self {
+        (added >= MANY).then(|| Self {
             attributes,
             requests,
             without,
+            idle_jobs: counts.iter().fold(0, |sum, (submitter, ..)| sum.saturating_add(submitter.idle_jobs)),
             submitters: counts.iter().take(EXAMPLES).map(|(submitter, ..)| excerpt(&submitter.user, 300)).collect(),
             slots: 0,
             example_slots: Vec::new(),

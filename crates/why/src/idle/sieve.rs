@@ -6,12 +6,13 @@
 use eyrie_classad::{Ad, Expr, Name};
 use foldhash::{HashMap, HashSet};
 
-use super::thresholds::{Comparands, Threshold};
+use super::thresholds::{Cap, Comparands, Threshold, amounts};
 use crate::clauses::Clauses;
 use crate::judge::{InTime, Judge, Traced};
 
 /// Bounds the memory of the columns, at about 100 MB. Without a column, jobs are struck out one by one.
 const MOST_CELLS: usize = 2_000_000;
+const MOST_DEMANDS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Sides {
@@ -29,8 +30,13 @@ pub(crate) struct Sieve<'a> {
     holders: Vec<Jobs>,
     /// What was opened in any job to find its clauses.
     opened: HashSet<&'a Name>,
+    everybody: Jobs,
     thresholds: Vec<Threshold>,
     columns: HashMap<Name, Column>,
+    /// For each slot clause that has refused, by address. The ad keeps the address from being reused.
+    caps: HashMap<*const Expr, (Option<Cap>, Ad)>,
+    /// For each demand of a cap, what every job asks for.
+    amounts: HashMap<Name, Vec<f64>>,
 }
 
 /// The jobs, grouped by the text of one attribute.
@@ -48,6 +54,8 @@ struct Refusal {
     clause: Option<usize>,
     /// `None` if it holds for this job only.
     read_of_job: Option<Vec<Name>>,
+    /// It holds only for the jobs that ask for as much of this, or more.
+    demand: Option<Name>,
 }
 
 impl<'a> Sieve<'a> {
@@ -77,7 +85,10 @@ impl<'a> Sieve<'a> {
         let each = clauses.iter().enumerate().flat_map(|(job, own)| own.iter().map(move |(_, number)| (job, number)));
         let comparisons = each.filter_map(|(job, number)| Some((job, comparands.get(number)?)));
         let thresholds = Threshold::all(judge, &jobs, comparisons, &opened)?;
-        Ok(Self { judge, jobs, clauses, holders, opened, thresholds, columns: HashMap::default() })
+        let mut everybody = Jobs::default();
+        (0..jobs.len()).for_each(|job| everybody.push(job));
+        let (columns, caps, amounts) = Default::default();
+        Ok(Self { judge, jobs, clauses, holders, opened, everybody, thresholds, columns, caps, amounts })
     }
 
     pub(crate) fn first(&mut self, slot: &Ad, sides: Sides) -> InTime<Option<usize>> {
@@ -112,22 +123,38 @@ impl<'a> Sieve<'a> {
         }
     }
 
-    fn by_slot(&self, job: usize, slot: &Ad, clauses: &mut Clauses) -> InTime<Option<Refusal>> {
+    fn by_slot(&mut self, job: usize, slot: &Ad, clauses: &mut Clauses) -> InTime<Option<Refusal>> {
         for at in 0..clauses.list.len() {
-            let (expr, job) = (clauses.list[at].expr, self.jobs[job]);
+            let (expr, ad) = (clauses.list[at].expr, self.jobs[job]);
             // Tracing costs more than most clauses do, so only a refusal is traced.
-            if expr.eval(&self.judge.facing(slot, job)?).is_true() {
+            if expr.eval(&self.judge.facing(slot, ad)?).is_true() {
                 continue;
             }
-            let (my, target) = (Traced::new(slot), Traced::new(job));
+            let (my, target) = (Traced::new(slot), Traced::new(ad));
             if !expr.eval(&self.judge.facing(&my, &target)?).is_true()
                 && my.into_read().is_some_and(|read| !read.iter().any(|name| clauses.opened.contains(&name)))
             {
                 clauses.list[..=at].rotate_right(1);
-                return Ok(Some(Refusal { clause: None, read_of_job: target.into_read() }));
+                let plain = Refusal { clause: None, read_of_job: target.into_read(), demand: None };
+                return Ok(Some(self.by_cap(expr, job, slot)?.unwrap_or(plain)));
             }
         }
         Ok(None)
+    }
+
+    /// Widens the refusal of a clause that caps a demand.
+    fn by_cap(&mut self, clause: &Expr, job: usize, slot: &Ad) -> InTime<Option<Refusal>> {
+        let known = self.caps.entry(clause).or_insert_with(|| (Cap::of(&clause.to_string()), slot.clone()));
+        let Some(cap @ Cap { demand, rest, .. }) = &known.0 else { return Ok(None) };
+        if !self.amounts.contains_key(demand) && self.amounts.len() < MOST_DEMANDS {
+            self.amounts.insert(demand.clone(), amounts(self.judge, &self.jobs, cap)?);
+        }
+        if self.amounts.get(demand).is_none_or(|amounts| amounts[job].is_nan()) {
+            return Ok(None);
+        }
+        let target = Traced::new(self.jobs[job]);
+        rest.eval(&self.judge.facing(slot, &target)?);
+        Ok(Some(Refusal { clause: None, read_of_job: target.into_read(), demand: Some(demand.clone()) }))
     }
 
     fn by_job(&mut self, job: usize, slot: &Ad) -> InTime<Option<Refusal>> {
@@ -137,7 +164,7 @@ impl<'a> Sieve<'a> {
                 && let Some(read) = my.into_read().filter(|read| !read.iter().any(|name| self.opened.contains(name)))
             {
                 self.clauses[job][..=at].rotate_right(1);
-                return Ok(Some(Refusal { clause: Some(clause), read_of_job: Some(read) }));
+                return Ok(Some(Refusal { clause: Some(clause), read_of_job: Some(read), demand: None }));
             }
         }
         Ok(None)
@@ -147,7 +174,7 @@ impl<'a> Sieve<'a> {
     fn by_whole(&self, job: usize, slot: &Ad, sides: Sides) -> InTime<Option<Refusal>> {
         let job = Traced::new(self.jobs[job]);
         let is_match = self.judge.accepts(&job, slot)? && (sides == Sides::Job || self.judge.accepts(slot, &job)?);
-        Ok((!is_match).then(|| Refusal { clause: None, read_of_job: job.into_read() }))
+        Ok((!is_match).then(|| Refusal { clause: None, read_of_job: job.into_read(), demand: None }))
     }
 
     /// Strikes out every job for which the refusal of `job` holds too.
@@ -163,15 +190,18 @@ impl<'a> Sieve<'a> {
         }
         let classes = read.iter().map(|name| &self.columns[name]).map(|column| &column.classes[column.class_of[job]]);
         let sets: Vec<_> = classes.chain(refusal.clause.map(|clause| &self.holders[clause])).collect();
-        let Some(smallest) = sets.iter().min_by_key(|set| set.0.len()) else {
-            standing.fill(0);
-            return Ok(());
-        };
+        let amounts = refusal.demand.map(|demand| &self.amounts[&demand]);
+        let smallest = sets.iter().copied().min_by_key(|set| set.0.len()).unwrap_or(&self.everybody);
         for &(word, bits) in &smallest.0 {
-            if standing[word] & bits != 0 {
-                let others = sets.iter().filter(|set| !std::ptr::eq(**set, *smallest));
-                standing[word] &= !others.fold(bits, |bits, set| bits & set.word(word));
+            let mut struck = standing[word] & bits;
+            if struck != 0 {
+                struck = sets.iter().fold(struck, |bits, set| bits & set.word(word));
             }
+            if let Some(amounts) = amounts.filter(|_| struck != 0) {
+                let asks_as_much = amounts[word * 64..].iter().take(64).map(|amount| *amount >= amounts[job]);
+                struck &= asks_as_much.enumerate().fold(0, |bits, (at, is)| bits | u64::from(is) << at);
+            }
+            standing[word] &= !struck;
         }
         Ok(())
     }

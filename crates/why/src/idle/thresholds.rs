@@ -1,4 +1,4 @@
-//! Clauses such as `TARGET.Disk >= RequestDisk`, which `condor_submit` gives every job.
+//! Clauses such as `TARGET.Memory >= RequestMemory`, which `condor_submit` gives every job, and their twins in slots.
 //!
 //! Requests can have thousands of amounts, each of which would cost an evaluation for each slot. With the jobs sorted
 //! by amount, those that ask for too much are known at once.
@@ -32,6 +32,55 @@ impl Comparands {
         let (Side::Target, supply) = left.as_reference()? else { return None };
         demand.as_reference().is_some().then(|| Self { supply: supply.clone(), demand })
     }
+}
+
+/// A slot's `TARGET.demand <= supply` or `(TARGET.demand - discount) <= supply`. If it refuses a job, it refuses each
+/// that asks for more and agrees on what the rest of it reads.
+pub(super) struct Cap {
+    pub(super) demand: Name,
+    /// `TARGET.demand`
+    reference: Expr,
+    /// The clause with a constant in place of the demand.
+    pub(super) rest: Expr,
+}
+
+impl Cap {
+    pub(super) fn of(clause: &str) -> Option<Self> {
+        let (left, supply) = clause.rsplit_once(" <= ")?;
+        Expr::parse(supply).ok()?.as_reference()?;
+        let (demand, discount) = match left.strip_prefix('(').and_then(|left| left.strip_suffix(')')) {
+            Some(difference) => difference.split_once(" - ")?,
+            None => (left, "0"),
+        };
+        // Only a single term is sure to be subtracted whole.
+        let mut depth = 0;
+        let is_operator = |letter| {
+            depth += i32::from(letter == '(') - i32::from(letter == ')');
+            depth <= 0 && letter == ' '
+        };
+        let unquoted = discount.split('"').step_by(2).collect::<String>();
+        if discount.contains(['\\', '\'']) || unquoted.chars().any(is_operator) {
+            return None;
+        }
+        let reference = Expr::parse(demand).ok()?;
+        let (Side::Target, demand) = reference.as_reference()? else { return None };
+        Some(Self {
+            demand: demand.clone(),
+            rest: Expr::parse(&format!("(0 - {discount}) <= {supply}")).ok()?,
+            reference,
+        })
+    }
+}
+
+/// What each job asks for, as far as that is a number that depends on nothing but the job. Otherwise it is NaN.
+pub(super) fn amounts(judge: &Judge, jobs: &[&Ad], cap: &Cap) -> InTime<Vec<f64>> {
+    let bare = Ad::default();
+    let amount = |&job: &&Ad| {
+        let slot = Traced::new(&bare);
+        let amount = exact(&cap.reference.eval(&judge.facing(&slot, job)?));
+        Ok(amount.filter(|_| slot.into_read().is_some_and(|read| read.is_empty())).unwrap_or(f64::NAN))
+    };
+    jobs.iter().map(amount).collect()
 }
 
 impl Threshold {

@@ -105,7 +105,8 @@ fn of_turn(scene: &Scene, case: &Case, submitter: &Submitter, slots: &SlotCounts
                 format!("It matches {free}, but a NEGOTIATOR_MAX_TIME_PER_* limit ended the turn of {user}."),
             )
         } else if case.request.is_none() {
-            let causes = "it is new, or a limit such as MAX_JOBS_RUNNING keeps it back";
+            let causes = "it is new, or the schedd offers only the jobs ahead of it, by a limit such as MAX_JOBS_RUNNING or \
+                          MAX_CONCURRENT_UPLOADS_PER_USER";
             (Reason::NotOffered, format!("It matches {free}, but was not among the schedd's last requests: {causes}."))
         } else {
             (Reason::NotYetConsidered, format!("It matches {free}, which the negotiator has yet to offer it."))

@@ -83,6 +83,16 @@ fn endless_sites_are_folded_into_one_row() {
 }
 
 #[test]
+fn thousands_of_amounts_cost_a_few_evaluations_when_only_the_slot_compares_them() {
+    let limits =
+        r#"WithinResourceLimits = (TARGET.RequestDisk - ifThenElse(Kept =?= "a (", 5, 0)) <= MY.Disk; Disk = 10"#;
+    let mut pool = Pool { ticks: Some(25_000), ..Pool::of(&[limits; 100]) };
+    let jobs = (0..2000).map(|n| job(&format!("Requirements = true; RequestDisk = {}", 2100 - n)));
+    pool.submitters.push(submitter("ann@x", jobs));
+    assert_eq!(cause(&pool), Reason::ShortOfDisk);
+}
+
+#[test]
 fn a_slot_costs_its_distinct_refusals_and_not_every_request() {
     let mut pool = Pool::of(&["Disk = 10; START = TARGET.Project > 2"; 100]);
     let jobs = (0..2000).map(|n| job(&format!("Project = {}; RequestDisk = {}", n % 4, 100 + n)));

@@ -55,5 +55,15 @@ fn a_resource_request_is_not_to_be_removed_and_a_few_requests_are_no_trouble() {
     let mut pool = pool(&["RequestMemory"], |n| format!("RequestMemory = {n}"));
     assert!(pool.idle().multipliers[0].advice.starts_with("Have the jobs use fewer values of RequestMemory"));
     pool.submitters[1].requests.truncate(40);
+    pool.submitters[1].idle_jobs = 40;
     assert!(found(&pool).is_empty());
+}
+
+#[test]
+fn the_head_of_a_long_queue_is_enough_to_judge_by() {
+    let mut pool = pool(&["GlobalJobId"], |_| String::new());
+    pool.submitters[1].requests.truncate(20);
+    assert_eq!(found(&pool), [("GlobalJobId".into(), 20, 1)]);
+    let report = pool.idle();
+    assert_eq!((report.offered_jobs, report.multipliers[0].idle_jobs), (22, 200));
 }

@@ -11,7 +11,7 @@ use crate::judge::{Judge, spread};
 fn clause(rng: &mut Rng) -> String {
     let name = ["A", "B", "MY.A", "TARGET.A", "TARGET.B", "Memory", "RequestMemory"][rng.usize(..7)];
     let number = rng.u32(..4);
-    match rng.u32(..17) {
+    match rng.u32(..20) {
         0 => "Extra".into(),
         1 => "isUndefined(Extra)".into(),
         2 => "(Requirements ?: true)".into(),
@@ -23,6 +23,9 @@ fn clause(rng: &mut Rng) -> String {
         8 => format!("{name} =!= {number}"),
         9 => format!("{name} > {number}"),
         10..13 => format!("TARGET.{} >= {name}", ["A", "Memory"][rng.usize(..2)]),
+        13 => format!("TARGET.RequestMemory <= {name}"),
+        14 => format!("(TARGET.RequestMemory - ifThenElse({name} > 1, 500, TARGET.A)) <= MY.Memory"),
+        15 => format!("(TARGET.RequestMemory - {name} > 700 ? 0 : 9000) <= MY.Memory"),
         _ => format!("({name} ?: 1) >= {}", number / 2),
     }
 }
