@@ -168,7 +168,8 @@ impl Multiplier {
         if asked.is_empty() {
             self.advice = format!(
                 "The negotiator does not ask for {list}: the jobs' own expressions or the schedd's config do, or the schedd \
-                 remembers it. Add it to REMOVE_SIGNIFICANT_ATTRIBUTES on the schedd, and reconfigure that."
+                 remembers it. Add it to REMOVE_SIGNIFICANT_ATTRIBUTES on the schedd, and reconfigure that; \
+                 it regroups the jobs when its queue next changes."
             );
             return Ok(());
         }

@@ -141,6 +141,7 @@ impl Search<'_> {
             self.judge.tick()?;
             if let [first, rest @ ..] = &miss.refusing[..]
                 && rest.iter().all(|&other| self.texts[other] == self.texts[*first])
+                && !self.checks_request(*first, &miss.slot)
             {
                 culprits.entry(*first).or_default().push(&miss.slot);
             }
@@ -159,6 +160,15 @@ impl Search<'_> {
             found.extend(self.verify(vec![Change::Drop { clause: clause.to_string() }], self.misses)?);
         }
         Ok(())
+    }
+
+    /// An older static slot leaves it to the job to check that its request fits. Doing without that is no cure.
+    fn checks_request(&self, clause: usize, slot: &Ad) -> bool {
+        let mut names = Vec::new();
+        self.clauses.list[clause].expr.references(&mut |_, name| names.push(name.clone()));
+        let is_compared =
+            |resource: &str| slot.attribute(resource).is_some() && names.iter().any(|name| name.is(resource));
+        names.iter().filter_map(resource_of).take(MOST_LEVERS).any(is_compared)
     }
 
     /// The fewest changes that fit the job to one of the nearest slots.

@@ -192,6 +192,7 @@ fn the_nearest_request_is_suggested() {
     assert_eq!(suggestions(&slots, "RequestMemory = 4000"), ["request_memory 3900 would match 2 slots"]);
     for (slot, job, expected) in [
         ("", "RequestDisk = DiskUsage * 2; DiskUsage = 600", "request_disk 1000K"),
+        ("Requirements = START", "RequestMemory = 4000", "request_memory 1000"),
         ("Cpus = 4", "RequestCpus = 6", "request_cpus 4"),
         ("START = TARGET.RequestMemory * 3 < Memory", "RequestMemory = 900", "request_memory 333"),
         ("Cpus = 16; START = RequestCpus == 8", "", "request_cpus 8"),
