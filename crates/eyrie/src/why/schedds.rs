@@ -15,9 +15,6 @@ use tokio::time::timeout;
 
 use crate::tool::Tool;
 
-const QUERY_SCHEDD_HISTORY: Command = Command(515);
-const QUERY_JOB_ADS: Command = Command(516);
-
 const SCHEDD_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_SCHEDDS: usize = 512;
 const MOST_AT_ONCE: usize = 128;
@@ -181,11 +178,11 @@ async fn first(client: &Client, address: &Address, shelf: Shelf, constraint: &st
     let command = match shelf {
         Shelf::Queue => {
             query.set("LimitResults", 1);
-            QUERY_JOB_ADS
+            Command::QUERY_JOB_ADS
         }
         Shelf::History => {
             query.set("NumJobMatches", 1).set("ScanLimit", HISTORY_DEPTH).set("StreamResults", true);
-            QUERY_SCHEDD_HISTORY
+            Command::QUERY_SCHEDD_HISTORY
         }
     };
     let mut stream = client.dial(address, command, None).await?;

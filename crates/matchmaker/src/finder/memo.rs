@@ -32,6 +32,8 @@ pub(super) struct Memo<'a> {
     branches: HashMap<(u32, u32), u32>,
     /// By the clause's text, so that different `Requirements` share what they have in common.
     roots: HashMap<(Whose, String), (&'a Expr, u32)>,
+    /// By slot: it refused the last job, so it is asked first about the next.
+    is_picky: Vec<bool>,
     /// The attributes that were opened to reach the current clause.
     followed: Vec<u32>,
     /// How many more clauses the current `Requirements` may have.
@@ -67,7 +69,8 @@ struct Clause<'a> {
 #[derive(Clone, Copy)]
 enum Node {
     Unknown,
-    Read(Whose, u32),
+    /// With the branch that was taken last, by its value. That is nearly always the next, too.
+    Read(Whose, u32, (u32, u32)),
     Verdict(bool),
 }
 
@@ -90,6 +93,7 @@ impl<'a> Memo<'a> {
             nodes: Vec::new(),
             branches: HashMap::default(),
             roots: HashMap::default(),
+            is_picky: Vec::new(),
             followed: Vec::new(),
             allowance: 0,
         }
@@ -99,13 +103,17 @@ impl<'a> Memo<'a> {
     pub(super) fn agree(&mut self, pair: &Pair<'_, '_, 'a>) -> bool {
         let search = pair.search;
         let requirements = self.column(pair, &search.pairs.requirements);
-        [Whose::Job, Whose::Slot].into_iter().all(|owner| {
+        self.is_picky.resize(search.ledger.states.len(), false);
+        let sides = if self.is_picky[pair.slot] { [Whose::Slot, Whose::Job] } else { [Whose::Job, Whose::Slot] };
+        let refuser = sides.into_iter().find(|&owner| {
             self.allowance = MOST_CLAUSES;
-            self.open(pair, owner, requirements).unwrap_or_else(|| {
+            !self.open(pair, owner, requirements).unwrap_or_else(|| {
                 let (my, target) = pair.views(owner);
                 search.accepts(&my, &target)
             })
-        })
+        });
+        self.is_picky[pair.slot] = refuser == Some(Whose::Slot);
+        refuser.is_none()
     }
 
     /// Whether an attribute is true. `None` if its clauses cannot tell.
@@ -159,11 +167,15 @@ impl<'a> Memo<'a> {
         loop {
             match self.nodes[node as usize] {
                 Node::Verdict(verdict) => return Some(verdict),
-                Node::Read(whose, column) if whose == owner && self.followed.contains(&column) => return None,
-                Node::Read(whose, column) => {
+                Node::Read(whose, column, _) if whose == owner && self.followed.contains(&column) => return None,
+                Node::Read(whose, column, mut last) => {
                     let value = self.value(pair, whose, column);
-                    let Some(&next) = self.branches.get(&(node, value)) else { break };
-                    node = next;
+                    if last.0 != value {
+                        let Some(&next) = self.branches.get(&(node, value)) else { break };
+                        last = (value, next);
+                        self.nodes[node as usize] = Node::Read(whose, column, last);
+                    }
+                    node = last.1;
                 }
                 Node::Unknown => break,
             }
@@ -192,7 +204,7 @@ impl<'a> Memo<'a> {
             if !*is_repeatable.get_or_insert_with(|| expr.is_none_or(Expr::is_repeatable)) {
                 return;
             }
-            self.nodes[node as usize] = Node::Read(*whose, column);
+            self.nodes[node as usize] = Node::Read(*whose, column, (UNREAD, 0));
             node = *self.branches.entry((node, value)).or_insert_with(|| {
                 self.nodes.push(Node::Unknown);
                 self.nodes.len() as u32 - 1
@@ -215,6 +227,7 @@ impl<'a> Memo<'a> {
         self.columns.len() as u32 - 1
     }
 
+    #[inline]
     fn value(&mut self, pair: &Pair<'_, '_, 'a>, whose: Whose, column: u32) -> u32 {
         let Column { of_slots, of_job, .. } = &self.columns[column as usize];
         let known = match whose {
@@ -225,6 +238,7 @@ impl<'a> Memo<'a> {
         if known == UNREAD { self.read(pair, whose, column) } else { known }
     }
 
+    #[inline(never)]
     fn read(&mut self, pair: &Pair<'_, '_, 'a>, whose: Whose, column: u32) -> u32 {
         let (column, slots) = (&mut self.columns[column as usize], pair.search.ledger.states.len());
         let (key, expr) = pair.views(whose).0.key(&column.name);
