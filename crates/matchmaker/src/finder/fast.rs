@@ -1,10 +1,10 @@
 //! Walks the slots from the best rank down, and stops at the first that fits.
 //!
-//! Ranking first means that most slots are never tested. The longer nothing fits, the more are tested at a time, and
-//! long stretches go to all cores.
+//! Ranking first means that most slots are never tested. When nothing fits for long, ever longer stretches go to all
+//! cores.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use eyrie_meter::Activity;
@@ -31,6 +31,8 @@ pub(crate) struct Fast<'a> {
 pub(crate) struct Tuning {
     /// With fewer slots than this, a memo costs more than it saves.
     pub(crate) least_for_memo: usize,
+    /// How far one core searches before the others join in.
+    pub(crate) alone: usize,
     /// How many slots are worth sending to another core.
     pub(crate) chunk: usize,
 }
@@ -43,8 +45,8 @@ pub(crate) struct Run {
     /// How much of the order has been tested as it is, and how much for room that can be made.
     tested: usize,
     tested_for_room: usize,
-    /// Tested, but not yet looked at.
-    ahead: VecDeque<Fit>,
+    /// The next of the order that fits, while carved slots go before it.
+    ahead: Option<Fit>,
     /// Carved slots have left their places in the order.
     carved: BinaryHeap<(Ranks, Reverse<usize>)>,
     last_found: Option<usize>,
@@ -55,7 +57,7 @@ pub(crate) struct Run {
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { least_for_memo: 16, chunk: 256 }
+        Self { least_for_memo: 16, alone: 1024, chunk: 256 }
     }
 }
 
@@ -107,13 +109,13 @@ impl<'a> Finder<'a> for Fast<'a> {
 impl<'a> Fast<'a> {
     /// The next slot that fits, by rank.
     fn next(&self, run: &mut Run, search: &Search<'_, 'a>, timer: &mut Timer) -> Result<Option<Fit>, OutOfTime> {
-        let mut stretch = 1;
-        while run.ahead.is_empty() && run.tested < run.order.len() {
+        let mut stretch = self.tuning.alone;
+        while run.ahead.is_none() && run.tested < run.order.len() {
             self.test(run, stretch, search, timer)?;
             stretch *= 2;
         }
         let place = |fit: &Fit| (search.ranks(&search.job, &search.slot(fit.slot), fit.slot), Reverse(fit.slot));
-        let rival = run.ahead.front().filter(|_| !run.carved.is_empty()).map(place);
+        let rival = run.ahead.as_ref().filter(|_| !run.carved.is_empty()).map(place);
         while let Some(&(_, Reverse(slot))) = run.carved.peek().filter(|&&best| Some(best) > rival) {
             timer.tick()?;
             run.carved.pop();
@@ -122,7 +124,7 @@ impl<'a> Fast<'a> {
                 Err(reason) => run.note(reason),
             }
         }
-        if let Some(fit) = run.ahead.pop_front() {
+        if let Some(fit) = run.ahead.take() {
             return Ok(Some(fit));
         }
         while let Some(slot) = run.order.get(run.tested_for_room).map(|&slot| slot as usize) {
@@ -136,7 +138,7 @@ impl<'a> Fast<'a> {
         Ok(None)
     }
 
-    /// Tests up to `count` more slots of the order.
+    /// Tests up to `count` more slots of the order, until one fits.
     fn test(&self, run: &mut Run, count: usize, search: &Search<'_, 'a>, timer: &mut Timer) -> Result<(), OutOfTime> {
         // One slot beyond the share settles the reason. After that, the price alone is enough to pass over the others.
         let is_settled = run.reason >= Some(Reason::Share);
@@ -146,37 +148,42 @@ impl<'a> Fast<'a> {
             search.ledger.states[slot] == State::Untouched
                 && (!has_price || search.affords(slot, Kind::Unclaimed, offered.weight))
         };
-        let unseen = run.order[run.tested..].iter().map(|&slot| slot as usize).inspect(|_| run.tested += 1);
-        let slots: Vec<_> = unseen.filter(is_worth_testing).take(count).collect();
+        let (order, start) = (run.order.clone(), run.tested);
+        let stretch = &order[start..order.len().min(start + count)];
 
-        let (id, uses_memo) = (run.id, run.order.len() >= self.tuning.least_for_memo);
-        let test = |slots: &[usize], timer: &mut Timer| {
+        let (id, uses_memo) = (run.id, order.len() >= self.tuning.least_for_memo);
+        let test = |slots: &[u32], timer: &mut Timer| {
             let mut memo = self.memos[rayon::current_thread_index().unwrap_or(0) % self.memos.len()].lock();
-            let (mut fits, mut reason) = (Vec::new(), Reason::NoMatch);
-            for &slot in slots {
+            let mut reason = Reason::NoMatch;
+            for (at, slot) in
+                slots.iter().map(|&slot| slot as usize).enumerate().filter(|(_, slot)| is_worth_testing(slot))
+            {
                 timer.tick()?;
                 let agree = || match uses_memo {
                     true => memo.agree(&Pair { search, run: id, slot }),
                     false => search.agree(&search.job, &search.slot(slot)),
                 };
                 match search.fit(slot, agree) {
-                    Ok(fit) => fits.push(fit),
+                    Ok(fit) => return Ok((at + 1, Some(fit), reason)),
                     Err(refusal) => reason = reason.max(refusal),
                 }
             }
-            Ok((fits, reason))
+            Ok((slots.len(), None, reason))
         };
-        let results: Vec<_> = if slots.len() <= self.tuning.chunk {
-            vec![test(&slots, timer)?]
+        let results: Vec<_> = if stretch.len() <= self.tuning.alone {
+            vec![test(stretch, timer)?]
         } else {
-            let chunks = slots.par_chunks(self.tuning.chunk);
+            let chunks = stretch.par_chunks(self.tuning.chunk);
             chunks
                 .map(|slots| Activity::Matching.count(|| test(slots, &mut timer.clone())))
                 .collect::<Result<_, _>>()?
         };
-        for (fits, reason) in results {
-            run.ahead.extend(fits);
+        for (tested, fit, reason) in results {
             run.note(reason);
+            (run.tested, run.ahead) = (run.tested + tested, fit);
+            if run.ahead.is_some() {
+                break;
+            }
         }
         Ok(())
     }

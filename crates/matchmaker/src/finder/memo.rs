@@ -32,8 +32,10 @@ pub(super) struct Memo<'a> {
     branches: HashMap<(u32, u32), u32>,
     /// By the clause's text, so that different `Requirements` share what they have in common.
     roots: HashMap<(Whose, String), (&'a Expr, u32)>,
-    /// By slot: it refused the last job, so it is asked first about the next.
-    is_picky: Vec<bool>,
+    /// By slot.
+    suspects: Vec<Option<Suspect<'a>>>,
+    /// The clause that has refused the current pair.
+    culprit: Option<Suspect<'a>>,
     /// The attributes that were opened to reach the current clause.
     followed: Vec<u32>,
     /// How many more clauses the current `Requirements` may have.
@@ -66,6 +68,14 @@ struct Clause<'a> {
     opens: Option<u32>,
 }
 
+/// A clause that has refused, and the attributes that were opened to reach it.
+#[derive(Clone, Copy)]
+struct Suspect<'a> {
+    owner: Whose,
+    clause: Clause<'a>,
+    followed: [Option<u32>; 3],
+}
+
 #[derive(Clone, Copy)]
 enum Node {
     Unknown,
@@ -93,7 +103,8 @@ impl<'a> Memo<'a> {
             nodes: Vec::new(),
             branches: HashMap::default(),
             roots: HashMap::default(),
-            is_picky: Vec::new(),
+            suspects: Vec::new(),
+            culprit: None,
             followed: Vec::new(),
             allowance: 0,
         }
@@ -103,17 +114,35 @@ impl<'a> Memo<'a> {
     pub(super) fn agree(&mut self, pair: &Pair<'_, '_, 'a>) -> bool {
         let search = pair.search;
         let requirements = self.column(pair, &search.pairs.requirements);
-        self.is_picky.resize(search.ledger.states.len(), false);
-        let sides = if self.is_picky[pair.slot] { [Whose::Slot, Whose::Job] } else { [Whose::Job, Whose::Slot] };
-        let refuser = sides.into_iter().find(|&owner| {
-            self.allowance = MOST_CLAUSES;
-            !self.open(pair, owner, requirements).unwrap_or_else(|| {
-                let (my, target) = pair.views(owner);
-                search.accepts(&my, &target)
-            })
-        });
-        self.is_picky[pair.slot] = refuser == Some(Whose::Slot);
-        refuser.is_none()
+        self.suspects.resize(search.ledger.states.len(), None);
+        self.culprit = None;
+        let agrees = !self.refuses_again(pair, requirements)
+            && [Whose::Job, Whose::Slot].into_iter().all(|owner| {
+                self.allowance = MOST_CLAUSES;
+                self.open(pair, owner, requirements).unwrap_or_else(|| {
+                    let (my, target) = pair.views(owner);
+                    search.accepts(&my, &target)
+                })
+            });
+        if self.culprit.is_some() {
+            self.suspects[pair.slot] = self.culprit;
+        }
+        agrees
+    }
+
+    /// Whether the clause that last kept this slot from a job keeps it from this one.
+    fn refuses_again(&mut self, pair: &Pair<'_, '_, 'a>, requirements: u32) -> bool {
+        let Some(Suspect { owner, clause, followed }) = self.suspects[pair.slot] else { return false };
+        if owner == Whose::Job {
+            let value = self.value(pair, owner, requirements) as usize;
+            if !self.values[value].clauses[owner as usize].iter().any(|own| own.root == clause.root) {
+                return false;
+            }
+        }
+        self.followed.extend(followed.into_iter().flatten());
+        let verdict = self.test(pair, owner, clause);
+        self.followed.clear();
+        verdict == Some(false)
     }
 
     /// Whether an attribute is true. `None` if its clauses cannot tell.
@@ -128,12 +157,30 @@ impl<'a> Memo<'a> {
         let mut verdicts = (0..count).map(|at| {
             let clause: Clause = self.values[value].clauses[owner as usize][at];
             let opened = clause.opens.filter(|&inner| self.may_open(pair, owner, inner));
-            (at, if let Some(inner) = opened { self.open(pair, owner, inner) } else { self.test(pair, owner, clause) })
+            (
+                at,
+                if let Some(inner) = opened {
+                    self.open(pair, owner, inner)
+                } else {
+                    self.try_clause(pair, owner, clause)
+                },
+            )
         });
         let stop = verdicts.find(|(_, verdict)| *verdict != Some(true));
         self.followed.pop();
         let Some((at, verdict)) = stop else { return Some(true) };
         self.values[value].clauses[owner as usize][..=at].rotate_right(1);
+        verdict
+    }
+
+    fn try_clause(&mut self, pair: &Pair<'_, '_, 'a>, owner: Whose, clause: Clause<'a>) -> Option<bool> {
+        let verdict = self.test(pair, owner, clause);
+        // Another job may reach the same clause by another way, or not at all.
+        let deepest = if owner == Whose::Job { 1 } else { 3 };
+        if verdict == Some(false) && self.followed.len() <= deepest {
+            let followed = [0, 1, 2].map(|depth| self.followed.get(depth).copied());
+            self.culprit = Some(Suspect { owner, clause, followed });
+        }
         verdict
     }
 

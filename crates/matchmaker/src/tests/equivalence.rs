@@ -21,7 +21,8 @@ fn the_fast_finder_makes_the_same_plan_as_the_plain_one() {
         let (pairs, never) = (Pairs::new(&round), || Duration::ZERO);
         let plan = Table::new(&pairs, Plain, &never).allocate();
         // Small pools would reach neither the memo nor the other cores.
-        let tuning = Tuning { least_for_memo: 0, chunk: if seed % 8 == 0 { 2 } else { 256 } };
+        let chunk = if seed % 8 == 0 { 2 } else { 256 };
+        let tuning = Tuning { least_for_memo: 0, alone: chunk, chunk };
         assert_eq!(Table::new(&pairs, Fast::new(tuning), &never).allocate(), plan, "seed {seed}");
         assert!(seed % 8 > 0 || round.untimed() == plan, "seed {seed}");
         check(&round, &plan, seed);
