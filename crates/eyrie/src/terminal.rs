@@ -5,14 +5,24 @@ use std::io::{self, Write};
 /// Control characters are spelt out, so that text cannot move the cursor or forge a line.
 pub(crate) fn printable(text: &str) -> String {
     text.chars().fold(String::with_capacity(text.len()), |mut safe, next| {
-        let reorders = matches!(next, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if next.is_control() || reorders {
+        if steers(next) {
             safe.extend(next.escape_default())
         } else {
             safe.push(next)
         }
         safe
     })
+}
+
+/// JSON escapes only the controls of ASCII by itself.
+pub(crate) fn printable_json(json: &str) -> String {
+    let escape =
+        |next: char| if steers(next) && next > '~' { format!("\\u{:04x}", u32::from(next)) } else { next.into() };
+    json.chars().map(escape).collect()
+}
+
+fn steers(next: char) -> bool {
+    next.is_control() || matches!(next, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Columns as wide as their widest cell, within reason.
@@ -30,4 +40,15 @@ pub(crate) fn table(
         let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
         writeln!(out, "{}", cells.join("  ").trim_end())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn json_keeps_its_meaning_and_its_lines_but_cannot_steer_a_terminal() {
+        let value = serde_json::json!(["\u{9b}2J\u{202e}é"]);
+        let printed = super::printable_json(&format!("{value:#}"));
+        assert_eq!(printed, "[\n  \"\\u009b2J\\u202eé\"\n]");
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&printed).unwrap(), value);
+    }
 }

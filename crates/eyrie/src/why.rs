@@ -114,8 +114,9 @@ fn about_job(id: JobId, schedd: Option<String>, options: &Options) -> anyhow::Re
 impl Reports<JobReport> {
     /// A negotiator that serves other jobs or other slots has the least to say.
     fn furthest_first(mut self) -> Self {
+        let has_free_slot = |report: &JobReport| report.slots.as_ref().is_some_and(|slots| slots.free > 0);
         for other in &mut self.others {
-            if other.reason > self.first.reason {
+            if (has_free_slot(other), other.reason) > (has_free_slot(&self.first), self.first.reason) {
                 std::mem::swap(other, &mut self.first);
             }
         }
@@ -127,7 +128,7 @@ impl<Report: Serialize> Reports<Report> {
     fn print(&self, options: &Options, readable: fn(&mut dyn Write, &Self) -> io::Result<()>) -> io::Result<()> {
         let mut out = BufWriter::new(io::stdout().lock());
         if options.json {
-            writeln!(out, "{}", serde_json::to_string_pretty(self)?)?;
+            writeln!(out, "{}", crate::terminal::printable_json(&serde_json::to_string_pretty(self)?))?;
         } else {
             readable(&mut out, self)?;
         }

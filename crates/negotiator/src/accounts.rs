@@ -221,6 +221,11 @@ impl Accounts {
         Ok(())
     }
 
+    /// Accounts with a setting are never dropped, so whoever may make them could crowd out everybody's history.
+    pub(crate) fn has_room_to_spare_for(&self, name: &str) -> bool {
+        self.by_name.len() < MOST_ACCOUNTS / 2 || self.by_name.contains_key(name)
+    }
+
     pub(crate) fn reset_all_usage(&mut self, now: i64) {
         self.edits += 1;
         self.by_name.values_mut().for_each(|account| account.reset_usage(now));

@@ -12,7 +12,7 @@ use eyrie_classad::{Ad, Name};
 use eyrie_matchmaker::{Significant, Slot};
 use eyrie_store::{Record, Snapshot};
 use foldhash::{HashMap, HashSet};
-pub(crate) use reading::{Reading, Role};
+pub(crate) use reading::{Reading, Role, is_leaving};
 pub(crate) use tally::{Charge, Sign, Tally};
 
 use crate::{Settings, claims};

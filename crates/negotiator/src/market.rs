@@ -87,7 +87,11 @@ impl Market {
         if self.census.significant.len() > significant {
             self.roster.outdate();
         }
+        let handed_out = self.handouts.keys().len();
         self.handouts.review(&mut self.census, handouts::SETTLING, Instant::now());
+        if self.handouts.keys().len() < handed_out {
+            self.publish(negotiator);
+        }
         self.update_accounts(negotiator);
 
         let has_arrivals = std::mem::take(&mut self.census.has_arrivals);

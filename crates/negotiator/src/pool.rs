@@ -32,7 +32,8 @@ impl Pool {
         if let Some(Ok(projection)) = settings.and_then(projection).as_deref().map(Expr::parse) {
             public.set_expr("MachineProjection", &projection);
         }
-        Ok(Self::join(ask(Command::QUERY_MULTIPLE_PVT_ADS, public.build()).await?, private))
+        let public = ask(Command::QUERY_MULTIPLE_PVT_ADS, public.build()).await?;
+        tokio::task::spawn_blocking(|| Self::join(public, private)).await.map_err(|error| error.to_string())
     }
 
     pub(crate) fn slots(&self) -> impl Iterator<Item = &Arc<Record>> {

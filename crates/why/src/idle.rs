@@ -87,6 +87,7 @@ fn survey<'a>(
             Availability::Claimed => Some(Reason::ClaimedIdle),
             Availability::Offline => Some(Reason::Offline),
             Availability::Matched => Some(Reason::Matched),
+            Availability::Leaving => Some(Reason::Retiring),
             Availability::Free if slot.is_retiring(scene.now) => Some(Reason::Retiring),
             Availability::Free => (!judge.admits(scene.slot_constraint, &slot.ad)?).then_some(Reason::SlotConstraint),
         };

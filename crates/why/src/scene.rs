@@ -43,6 +43,8 @@ pub enum Availability {
     /// Handed to a schedd, which has yet to claim it.
     Matched,
     Claimed,
+    /// Unclaimed, but not offered, because its startd is about to shut down.
+    Leaving,
     Offline,
 }
 

@@ -77,21 +77,27 @@ impl AccountsFile {
     pub(crate) fn open(settings: &Accounting) -> Result<(Self, Accounts), AccountsError> {
         let path = settings.file.clone();
         let unreadable = |error| AccountsError::Read { path: path.clone(), error };
+        let existed = path.exists();
         let mut connection = Connection::open(&path).map_err(unreadable)?;
         let found = connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(unreadable)?;
         if !(0..=VERSION).contains(&found) {
             return Err(AccountsError::Newer { path, found });
+        }
+        if existed && found == 0 {
+            tracing::warn!(
+                "{} holds no accounts, so it is made anew; if it once did, restore a backup",
+                path.display()
+            );
         }
         let stock = settings.stock_file.as_ref().filter(|_| found == 0);
         let read = |from: &PathBuf| {
             import::read(from, settings).map_err(|error| AccountsError::Import { path: from.clone(), error })
         };
         let imported = stock.map(read).transpose()?.flatten();
-        migrate(&mut connection, found, imported.as_ref()).map_err(unreadable)?;
+        let (saved, updated) = migrate(&mut connection, found, imported.as_ref()).map_err(unreadable)?;
         if let Some((from, imported)) = stock.zip(imported) {
             tracing::info!("imported {} accounts from {}", imported.by_name.len(), from.display());
         }
-        let (saved, updated) = load(&connection).map_err(unreadable)?;
         Ok((Self { path, connection, saved: saved.clone() }, Accounts::restore(saved, updated, settings)))
     }
 
@@ -112,14 +118,20 @@ impl AccountsFile {
 }
 
 /// One transaction, so that after a crash the file still has its old version and all of this is done again.
-fn migrate(connection: &mut Connection, from: i64, imported: Option<&Accounts>) -> rusqlite::Result<()> {
+fn migrate(
+    connection: &mut Connection,
+    from: i64,
+    imported: Option<&Accounts>,
+) -> rusqlite::Result<(BTreeMap<String, Account>, i64)> {
     connection.execute_batch(PRAGMAS)?;
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
     MIGRATIONS[from as usize..].iter().try_for_each(|step| transaction.execute_batch(step))?;
     imported.map_or(Ok(()), |accounts| write(&transaction, &BTreeMap::new(), accounts))?;
     // Written even when it is current, so that a file which cannot be written is found out at the start.
     transaction.pragma_update(None, "user_version", VERSION)?;
-    transaction.commit()
+    // A file that cannot be loaded must stay as it is.
+    let loaded = load(&transaction)?;
+    transaction.commit().map(|()| loaded)
 }
 
 fn write(transaction: &Transaction, saved: &BTreeMap<String, Account>, accounts: &Accounts) -> rusqlite::Result<()> {

@@ -174,3 +174,11 @@ fn a_map_lets_others_set_the_factors_of_some_users() {
     }
     assert!(!with(map).may_set_factor("ann@home", "ice.bo@home"));
 }
+
+#[test]
+fn half_of_the_room_is_kept_for_real_users_and_administrators() {
+    let mut accounts = Accounts::default();
+    assert!(accounts.has_room_to_spare_for("new"));
+    accounts.by_name.extend((0..MOST_ACCOUNTS / 2).map(|number| (number.to_string(), Account::NEW)));
+    assert_eq!(["7", "new"].map(|name| accounts.has_room_to_spare_for(name)), [true, false]);
+}

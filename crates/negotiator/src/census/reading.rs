@@ -90,7 +90,7 @@ impl Reading {
 }
 
 /// Whether its startd will shut itself down within `margin` seconds.
-fn is_leaving(slot: &Ad, margin: i64, now: i64) -> bool {
+pub(crate) fn is_leaving(slot: &Ad, margin: i64, now: i64) -> bool {
     margin > 0 && {
         let later = Context::new(slot.int("MyCurrentTime").unwrap_or(now).saturating_add(margin)).my(slot);
         ["DaemonShutdown", "DaemonShutdownFast"].into_iter().any(|name| later.attribute(&name.into()).is_true())

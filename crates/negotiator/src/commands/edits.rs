@@ -24,6 +24,9 @@ pub(super) async fn set_factor(negotiator: Arc<Negotiator>, mut request: Request
             let asker = peer.user();
             Err(format!("{asker} is not an administrator, and PRIORITY_FACTOR_AUTHORIZATION gives them no such user"))
         }
+        Err(_) if !negotiator.accounts.lock().has_room_to_spare_for(&user) => {
+            Err("there are so many accounts that only an administrator may open another".into())
+        }
         _ => apply(&negotiator, &peer, &user, Edit::Set(Dial::Factor, factor)).await,
     };
     let mut reply = Ad::builder();
@@ -102,7 +105,7 @@ pub(super) async fn reset_all_usage(negotiator: Arc<Negotiator>, request: Reques
 async fn apply(negotiator: &Arc<Negotiator>, peer: &Peer, user: &str, edit: Edit) -> Result<(), String> {
     let edited = negotiator.accounts.lock().edit(user, edit, eyrie_daemon::now());
     let outcome = match edited {
-        Ok(()) => negotiator.save().await.map_err(|error| error.to_string()),
+        Ok(()) => negotiator.save().await.map_err(|error| format!("it is in force, but not yet saved: {error}")),
         Err(refused) => Err(refused.to_string()),
     };
     match &outcome {

@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 
 use super::Outcome;
 use crate::Negotiator;
-use crate::accounts::Form;
+use crate::accounts::{Accounts, Form};
 
 /// How long one query's constraint may be evaluated.
 const QUERY_TIME: Duration = Duration::from_secs(10);
@@ -20,17 +20,19 @@ const TURN: Duration = Duration::from_secs(60);
 
 /// A listing holds a copy of the accounts until its reader has taken it.
 static TURNS: Semaphore = Semaphore::const_new(8);
+/// A list of slots may need a download of the whole pool.
+static POOL_TURN: Semaphore = Semaphore::const_new(1);
 
 /// One query ad in; the accounting ads, or the negotiator's own, out as from a collector.
 pub(super) async fn query(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
     let (command, mut message) = (request.command(), request.receive().await?);
     in_turn(async {
         let work = move |negotiator: &Negotiator| select(negotiator, command, &message.ad()?);
-        let (ads, projection) = compute(&negotiator, work).await?;
+        let ads = compute(&negotiator, work).await?;
         let stream = request.stream()?;
         let mut reply = stream.message();
         for ad in ads {
-            if reply.int(1).attributes(projection.of(&ad), &Secrets::default()).pending() > 1 << 16 {
+            if reply.int(1).attributes(ad.iter(), &Secrets::default()).pending() > 1 << 16 {
                 stream.send_part(&mut reply).await?;
             }
         }
@@ -39,8 +41,10 @@ pub(super) async fn query(negotiator: Arc<Negotiator>, mut request: Request) -> 
     .await
 }
 
-fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Result<(Vec<Ad>, Projection), CommandError> {
-    let (settings, accounts) = (negotiator.settings(), negotiator.accounts.lock().clone());
+fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Result<Vec<Ad>, CommandError> {
+    let settings = negotiator.settings();
+    let is_own = command == Command::QUERY_NEGOTIATOR_ADS;
+    let accounts = if is_own { Accounts::default() } else { negotiator.accounts.lock().clone() };
     let ad = |name| accounts.ad(name, Form::Direct, &settings.accounting, &negotiator.name);
     let ads: Box<dyn Iterator<Item = Ad>> = match command {
         Command::QUERY_NEGOTIATOR_ADS => Box::new([negotiator.ad()].into_iter()),
@@ -53,11 +57,18 @@ fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Result<(Vec<
         None => true,
     };
     let limit = query.int("LimitResults").filter(|&limit| limit > 0).map_or(usize::MAX, |limit| limit as usize);
-    let selected = ads.take_while(|_| start.elapsed() < QUERY_TIME).filter(holds).take(limit).collect();
+    // A long projection is as costly as a constraint, so it too is applied against the clock.
+    let projection = Projection::parse(&query.string("Projection").unwrap_or_default());
+    let project = |ad: Ad| {
+        let mut part = Ad::builder();
+        projection.of(&ad).into_iter().for_each(|attribute| _ = part.copy(attribute.name().as_str(), attribute));
+        part.build()
+    };
+    let selected = ads.take_while(|_| start.elapsed() < QUERY_TIME).filter(holds).take(limit).map(project).collect();
     if start.elapsed() >= QUERY_TIME {
-        return Err(CommandError::Refused(format!("its constraint ran for {QUERY_TIME:?}; simplify it")));
+        return Err(CommandError::Refused(format!("it ran for {QUERY_TIME:?}; simplify its constraint or projection")));
     }
-    Ok((selected, Projection::parse(&query.string("Projection").unwrap_or_default())))
+    Ok(selected)
 }
 
 /// Nothing in; every account out, in one ad with numbered attributes.
@@ -74,6 +85,7 @@ pub(super) async fn numbered(negotiator: Arc<Negotiator>, mut request: Request) 
 pub(super) async fn slots(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
     let user = request.receive().await?.string()?;
     in_turn(async {
+        let _turn = POOL_TURN.acquire().await;
         let holdings = negotiator.holdings().await;
         send_as_one(&negotiator, &mut request, move |_| slots_of(&user, &holdings)).await
     })

@@ -21,7 +21,12 @@ struct Matching<'a> {
 /// Only a record's `ad` goes into the scene, and an `Ad` cannot hold a private attribute.
 pub(super) fn with<T>(pool: &Pool, findings: &Findings, settings: &Settings, analyse: impl FnOnce(&Scene) -> T) -> T {
     let (now, start, policy) = (eyrie_daemon::now(), Instant::now(), &*settings.policy);
-    let slot = |record: &Record| Some(Slot { availability: availability(record, findings)?, ad: record.ad.clone() });
+    let slot = |record: &Record| {
+        Some(Slot {
+            availability: availability(record, findings, settings.shutdown_margin, now)?,
+            ad: record.ad.clone(),
+        })
+    };
     let preemption = policy.preemption.as_ref();
     let policies = [
         ("NEGOTIATOR_PRE_JOB_RANK", policy.pre_job_rank.as_ref()),
@@ -45,10 +50,11 @@ pub(super) fn with<T>(pool: &Pool, findings: &Findings, settings: &Settings, ana
 }
 
 /// `None` for a slot that is no part of the pool.
-fn availability(slot: &Record, findings: &Findings) -> Option<Availability> {
+fn availability(slot: &Record, findings: &Findings, margin: i64, now: i64) -> Option<Availability> {
     Some(match Standing::of(&slot.ad) {
         Standing::Absent => return None,
         Standing::Free if findings.handed_out.contains(&slot.key) => Availability::Matched,
+        Standing::Free if crate::census::is_leaving(&slot.ad, margin, now) => Availability::Leaving,
         Standing::Free => Availability::Free,
         Standing::Used(_) => Availability::Claimed,
         Standing::Withheld if slot.ad.boolean("Offline") == Some(true) => Availability::Offline,

@@ -74,7 +74,10 @@ fn of_turn(scene: &Scene, case: &Case, submitter: &Submitter, slots: &SlotCounts
         scene.submitters.iter().filter(|other| other.user != submitter.user && other.contact == Contact::Answered);
     let best_rival = rivals.map(|rival| rival.priority).min_by(f64::total_cmp);
 
-    if case.request.is_some_and(|request| request.count == 0) {
+    // A schedd may list only the head of its queue, and the job may be one of the rest.
+    let is_all_listed = submitter.idle_jobs <= submitter.requests.iter().map(|request| request.count).sum();
+    let is_served = case.request.is_some_and(|request| request.count == 0);
+    if is_served && is_all_listed {
         let explanation =
             "The schedd was given a slot for it. If it stays idle, the claim fails; see the schedd's log.";
         (Reason::Matched, explanation.into())
@@ -104,7 +107,7 @@ fn of_turn(scene: &Scene, case: &Case, submitter: &Submitter, slots: &SlotCounts
                 Reason::OutOfTime,
                 format!("It matches {free}, but a NEGOTIATOR_MAX_TIME_PER_* limit ended the turn of {user}."),
             )
-        } else if case.request.is_none() {
+        } else if case.request.is_none() || is_served {
             let causes = "it is new, or the schedd offers only the jobs ahead of it, by a limit such as MAX_JOBS_RUNNING or \
                           MAX_CONCURRENT_UPLOADS_PER_USER";
             (Reason::NotOffered, format!("It matches {free}, but was not among the schedd's last requests: {causes}."))

@@ -37,7 +37,7 @@ fn the_slots_decide_the_reason_in_the_order_in_which_a_job_meets_them() {
 
 #[test]
 fn what_the_negotiator_found_decides_once_some_slot_matches() {
-    let cases: [(Edit, _); 13] = [
+    let cases: [(Edit, _); 14] = [
         (|ann| ann.contact = Contact::Excluded, Reason::SubmitterConstraint),
         (|ann| ann.contact = Contact::Skipped, Reason::Skipped),
         (|ann| ann.contact = Contact::Awaited, Reason::NotYetConsidered),
@@ -48,7 +48,8 @@ fn what_the_negotiator_found_decides_once_some_slot_matches() {
         (|ann| ann.requests[0].hold = Some(Hold::Share), Reason::Priority),
         (|ann| ann.bound = Some(Hold::Ceiling), Reason::Ceiling),
         (|ann| ann.bound = Some(Hold::Quota), Reason::Quota),
-        (|ann| ann.requests[0].count = 0, Reason::Matched),
+        (|ann| (ann.requests[0].count, ann.idle_jobs) = (0, 0), Reason::Matched),
+        (|ann| ann.requests[0].count = 0, Reason::NotOffered),
         (|ann| ann.requests.clear(), Reason::NotOffered),
         (|ann| ann.out_of_time = true, Reason::OutOfTime),
     ];
