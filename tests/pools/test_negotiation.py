@@ -108,7 +108,7 @@ def descendants(pid):
 
 
 def test_a_match_carries_no_secret_but_its_claim_id(pool):
-    cm = pool.cm()
+    cm = pool.cm("EYRIE_NEGOTIATE_ON_CHANGE = false")  # the witness takes one connection, and a cycle makes only one
     worker = pool.worker('_condor_privPlanted = "hush"\nPlanted = "aloud"\nSTARTD_ATTRS = _condor_privPlanted Planted')
     until(cm.names, worker.slots)
     desk = pool.desk()

@@ -134,7 +134,8 @@ def test_a_full_slot_is_busy_for_the_next_in_line_and_a_matter_of_priority_for_i
     bobs = schedd.submit("request_memory = 2000", user="bob")
     report = explained(schedd, bobs, "all_busy")
     assert (report["slots"]["total"], report["slots"]["busy"]) == (1, 1)
-    assert advice(report) == ["request_memory 512 would match 1 free slot"]
+    # A slot that has just been carved rests for a moment.
+    until(lambda: advice(explained(schedd, bobs, "all_busy")), ["request_memory 512 would match 1 free slot"])
     too_large = schedd.submit("request_memory = 3000", user="bob")
     assert advice(explained(schedd, too_large, "job_requirements")) == ["request_memory 2048 would match 1 slot"]
 
