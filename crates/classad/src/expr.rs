@@ -98,13 +98,32 @@ impl Expr {
         }
     }
 
-    /// The parts of `attribute == literal` or `attribute =?= literal`, in either order.
-    pub fn as_equality(&self) -> Option<(Side, &Name, Value<'_>)> {
+    /// What an ad must have for this to be true within it: for each list, one of the attributes must equal its string,
+    /// if case is ignored.
+    pub fn demanded_strings(&self) -> Vec<Vec<(&Name, &str)>> {
+        if self.moves_scope() { Vec::new() } else { self.demands() }
+    }
+
+    fn demands(&self) -> Vec<Vec<(&Name, &str)>> {
+        match &self.bare().0 {
+            Node::And(operands) => operands.iter().flat_map(Self::demands).collect(),
+            Node::Or(operands) => {
+                let choices: Option<Vec<_>> = operands.iter().map(|one| one.demands().into_iter().next()).collect();
+                choices.map(|choices| choices.concat()).into_iter().collect()
+            }
+            _ => self.as_equality().map(|choice| vec![choice]).into_iter().collect(),
+        }
+    }
+
+    /// The parts of `attribute == "string"` or `attribute =?= "string"`, in either order, for an attribute of `MY`.
+    fn as_equality(&self) -> Option<(&Name, &str)> {
         let Node::Chain(chain) = &self.bare().0 else { return None };
         let [Step::Binary(Binary::Equal | Binary::Is, second)] = &*chain.steps else { return None };
         [(&chain.first, second), (second, &chain.first)].into_iter().find_map(|(reference, literal)| {
-            let (side, name) = reference.as_reference()?;
-            Some((side, name, literal.bare().as_literal()?))
+            match (reference.as_reference()?, &literal.bare().0) {
+                ((Side::My | Side::Unscoped, name), Node::Str(text)) => Some((name, &**text)),
+                _ => None,
+            }
         })
     }
 

@@ -8,6 +8,7 @@ mod own_ad;
 mod query;
 mod removal;
 mod reply;
+mod scan;
 mod settings;
 mod stamp;
 mod stats;

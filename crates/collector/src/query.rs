@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Expr, Name};
-use eyrie_store::{Kind, Projection, Snapshot};
+use eyrie_store::{Kind, Projection, Sieve, Snapshot};
 use eyrie_wire::Command;
 
 use crate::Collector;
@@ -25,6 +25,7 @@ pub(crate) struct Part {
 #[derive(Clone)]
 pub(crate) struct Wish {
     pub(crate) constraint: Option<Arc<Expr>>,
+    pub(crate) sieve: Arc<Sieve>,
     pub(crate) skip_absent: bool,
     pub(crate) columns: Arc<Columns>,
     pub(crate) limit: usize,
@@ -86,6 +87,7 @@ impl Wish {
     fn everything(skip_absent: bool) -> Self {
         Self {
             constraint: None,
+            sieve: Arc::default(),
             skip_absent,
             columns: Arc::new(Columns::Fixed(Projection::default())),
             limit: usize::MAX,
@@ -97,6 +99,7 @@ impl Wish {
         if let Some(constraint) = expression(query, &format!("{prefix}Requirements")) {
             self.skip_absent = hide_absent;
             constraint.references(&mut |_, name| self.skip_absent &= !name.is("Absent"));
+            self.sieve = Sieve::new(&constraint).into();
             self.constraint = Some(constraint.into());
         }
         if let Some(projection) = query.attribute(&format!("{prefix}Projection")) {

@@ -3,7 +3,9 @@
 pub mod journal;
 mod kind;
 mod origin;
+mod page;
 mod projection;
+mod sieve;
 mod snapshot;
 mod table;
 #[cfg(test)]
@@ -17,6 +19,7 @@ pub use kind::Kind;
 pub use origin::{Origin, Reach};
 use parking_lot::{Mutex, RwLock};
 pub use projection::Projection;
+pub use sieve::Sieve;
 pub use snapshot::Snapshot;
 use table::Table;
 

@@ -2,11 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::Record;
-
-pub(crate) const PAGE: usize = 64;
-
-pub(crate) type Page = [Option<Arc<Record>>; PAGE];
+use crate::page::{PAGE, Page, ones};
+use crate::{Record, Sieve};
 
 /// Taking one costs a pointer for every 64 ads.
 #[derive(Clone, Default)]
@@ -18,7 +15,7 @@ impl FromIterator<Arc<Record>> for Snapshot {
     fn from_iter<I: IntoIterator<Item = Arc<Record>>>(records: I) -> Self {
         let (mut records, mut pages) = (records.into_iter().fuse().peekable(), Vec::new());
         while records.peek().is_some() {
-            pages.push(Arc::new(std::array::from_fn(|_| records.next())));
+            pages.push(Arc::new(Page::new(std::array::from_fn(|_| records.next()))));
         }
         Self { pages }
     }
@@ -26,13 +23,17 @@ impl FromIterator<Arc<Record>> for Snapshot {
 
 impl Snapshot {
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Record>> {
-        self.pages.iter().flat_map(|page| page.iter().flatten())
+        self.pages.iter().flat_map(|page| page.records().iter().flatten())
     }
 
-    /// The ads from a place on, each with the place after it, so that a long scan can pause.
-    pub fn iter_from(&self, place: usize) -> impl Iterator<Item = (usize, &Arc<Record>)> {
-        let places = self.pages.iter().skip(place / PAGE).flat_map(|page| page.iter()).skip(place % PAGE);
-        (place + 1..).zip(places).filter_map(|(next, record)| Some((next, record.as_ref()?)))
+    /// The ads from a place on that pass the sieve, each with the place to go on from. So that a long scan can pause
+    /// even while nothing passes, there is also a step without an ad after each page.
+    pub fn sift<'a>(&'a self, from: usize, sieve: &'a Sieve) -> impl Iterator<Item = (usize, Option<&'a Arc<Record>>)> {
+        self.pages.iter().enumerate().skip(from / PAGE).flat_map(move |(number, page)| {
+            let start = number * PAGE;
+            let passed = ones(sieve.pass(page) & u64::MAX << from.saturating_sub(start));
+            passed.map(move |at| (start + at + 1, page.records()[at].as_ref())).chain([(start + PAGE, None)])
+        })
     }
 
     /// The change feed: what `older` held and what this holds, for each place where they differ.
@@ -42,7 +43,7 @@ impl Snapshot {
         let pages = (0..self.pages.len().max(older.pages.len())).map(|at| [older.pages.get(at), self.pages.get(at)]);
         pages
             .filter(|[old, new]| old.map(Arc::as_ptr) != new.map(Arc::as_ptr))
-            .flat_map(|pages| (0..PAGE).map(move |at| pages.map(|page| page?[at].as_ref())))
+            .flat_map(|pages| (0..PAGE).map(move |at| pages.map(|page| page?.records()[at].as_ref())))
             .filter(|[old, new]| old.map(Arc::as_ptr) != new.map(Arc::as_ptr))
     }
 }

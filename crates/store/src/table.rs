@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
-use crate::snapshot::PAGE;
+use crate::page::{PAGE, Page};
 use crate::{Full, MAX_ADS, Record, Snapshot};
 
 #[derive(Default)]
@@ -72,7 +72,7 @@ impl Table {
             None => {
                 let place = self.vacant.pop().unwrap_or(count as u32);
                 if place as usize == self.records.pages.len() * PAGE {
-                    self.records.pages.push(Arc::new([const { None }; PAGE]));
+                    self.records.pages.push(Arc::new(Page::new([const { None }; PAGE])));
                 }
                 self.by_key.insert_unique(hash, Entry { hash, family, place }, |entry| entry.hash);
                 place
@@ -80,7 +80,7 @@ impl Table {
         };
         self.by_family.insert(family, place);
         self.expect_expiry(record.expires);
-        Ok(self.place(place).replace(record))
+        Ok(self.replace(place, Some(record)))
     }
 
     pub(crate) fn remove(&mut self, key: &str) {
@@ -89,7 +89,7 @@ impl Table {
             let (Entry { family, place, .. }, _) = entry.remove();
             self.leave_family(family, place);
             self.vacant.push(place);
-            *self.place(place) = None;
+            self.replace(place, None);
         }
     }
 
@@ -111,13 +111,13 @@ impl Table {
         }
     }
 
-    fn place(&mut self, place: u32) -> &mut Option<Arc<Record>> {
-        &mut Arc::make_mut(&mut self.records.pages[place as usize / PAGE])[place as usize % PAGE]
+    fn replace(&mut self, place: u32, record: Option<Arc<Record>>) -> Option<Arc<Record>> {
+        Arc::make_mut(&mut self.records.pages[place as usize / PAGE]).replace(place as usize % PAGE, record)
     }
 }
 
 fn at(records: &Snapshot, place: u32) -> Option<&Arc<Record>> {
-    records.pages[place as usize / PAGE][place as usize % PAGE].as_ref()
+    records.pages[place as usize / PAGE].records()[place as usize % PAGE].as_ref()
 }
 
 fn has_key(records: &Snapshot, key: &str) -> impl Fn(&Entry) -> bool {

@@ -25,8 +25,57 @@ fn contents(snapshot: &Snapshot) -> BTreeMap<Box<str>, i64> {
     snapshot.iter().map(|record| (record.key.clone(), record.expires)).collect()
 }
 
+const NAMES: [&str; 10] = ["A", "B", "C", "D", "E", "F", "G", "H", "I", "J"];
+const VALUES: [&str; 9] = [r#""x""#, r#""X""#, r#""y""#, r#""q\"""#, r#"strcat("x")"#, "A", "1", "undefined", r#""""#];
+
+fn constraint() -> impl Strategy<Value = String> {
+    let scope = prop::sample::select(&["", "", "MY.", "TARGET."]);
+    let operator = prop::sample::select(&["==", "==", "==", "=?=", "!="]);
+    let test = (scope, prop::sample::select(&NAMES), operator, prop::sample::select(&VALUES))
+        .prop_map(|(scope, name, operator, value)| format!("{scope}{name} {operator} {value}"));
+    test.prop_recursive(3, 8, 3, |inner| {
+        let joint = prop::sample::select(&[" && ", " || ", " || ", " && !"]);
+        (prop::collection::vec(inner, 2..4), joint).prop_map(|(parts, joint)| format!("({})", parts.join(joint)))
+    })
+}
+
+/// Takes one step at a time, as a scan that pauses after each would.
+fn sifted(snapshot: &Snapshot, sieve: &Sieve) -> Vec<Arc<Record>> {
+    let step = |from| snapshot.sift(from, sieve).next();
+    std::iter::successors(step(0), |(next, _)| step(*next)).filter_map(|(_, record)| record.cloned()).collect()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), cases: 50, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_sieve_loses_no_ad_that_meets_the_constraint(
+        rounds in prop::collection::vec((
+            prop::collection::vec((0..150u8, prop::collection::vec(prop::sample::select(&VALUES), 0..10)), 0..100),
+            prop::collection::vec(constraint(), 1..8),
+        ), 1..5),
+    ) {
+        let (store, mut snapshots) = (Store::default(), Vec::new());
+        for (changes, constraints) in rounds {
+            for (key, values) in changes {
+                let lines: Vec<_> = NAMES.iter().zip(&values).map(|(name, value)| format!("{name} = {value}")).collect();
+                let new = Record { ad: Ad::from_lines(&lines, &[]).unwrap().0, ..record(key, 0) };
+                if store.put(&Kind::Slot, new).unwrap().is_some() && values.is_empty() {
+                    store.replace(&Kind::Slot, &store.get(&Kind::Slot, &key.to_string()).unwrap(), None);
+                }
+            }
+            // Pages are changed in place in some rounds, and copied in others.
+            snapshots.push(store.snapshot(&Kind::Slot));
+            for (snapshot, text) in snapshots.iter().flat_map(|one| constraints.iter().map(move |text| (one, text))) {
+                let constraint = eyrie_classad::Expr::parse(text).unwrap();
+                let meets = |record: &&Arc<Record>| constraint.eval(&eyrie_classad::Context::new(0).my(&record.ad)).is_true();
+                let plain: Vec<_> = snapshot.iter().filter(meets).map(|record| record.key.clone()).collect();
+                let passed = sifted(snapshot, &Sieve::new(&constraint));
+                prop_assert_eq!(passed.iter().filter(meets).map(|record| record.key.clone()).collect::<Vec<_>>(), plain, "{}", text);
+            }
+            snapshots.truncate(constraints.len() % 2);
+        }
+    }
 
     #[test]
     fn the_store_acts_as_a_map_and_its_snapshots_as_copies(
@@ -59,6 +108,14 @@ proptest! {
             prop_assert_eq!(&follower, &model);
         }
     }
+}
+
+#[test]
+fn a_sieve_passes_over_nearly_all_other_machines() {
+    let snapshot: Snapshot = (0..=255).map(|key| Arc::new(record(key, 0))).collect();
+    let constraint = eyrie_classad::Expr::parse(r#"Cpus > 0 && (Name == "x" || MyAddress == "HOST7")"#).unwrap();
+    // Hashes are short, so another host or two may slip through.
+    assert!((4..=16).contains(&sifted(&snapshot, &Sieve::new(&constraint)).len()));
 }
 
 #[test]

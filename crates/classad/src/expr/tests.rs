@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use crate::eval::tests::{Lines, NOW};
 use crate::syntax::tests::{seeded, source};
-use crate::{Context, Expr, Side, Value};
+use crate::{Context, Expr};
 
 fn parse(source: &str) -> Expr {
     Expr::parse(source).unwrap()
@@ -42,11 +42,15 @@ fn an_expression_is_dynamic_when_its_references_do_not_tell_all() {
 }
 
 #[test]
-fn an_equality_is_recognised_in_either_order() {
-    assert_eq!(parse("(Name == \"x\")").as_equality(), Some((Side::Unscoped, &"name".into(), "x".into())));
-    assert_eq!(parse("-1 =?= (TARGET.a)").as_equality(), Some((Side::Target, &"a".into(), Value::Int(-1))));
-    for source in ["a != 1", "a == b", "a == 1 == true", "a + 1 == 2", "CurrentTime == 1"] {
-        assert_eq!(parse(source).as_equality(), None, "{source}");
+fn only_strings_that_must_match_are_demanded() {
+    let demanded = |source| format!("{:?}", parse(source).demanded_strings());
+    assert_eq!(
+        demanded(r#"a > 1 && ("x" =?= MY.b) && (c == "y" || d == "z" && e)"#),
+        r#"[[(b, "x")], [(c, "y"), (d, "z")]]"#
+    );
+    for source in [r#"a != "x""#, "a == b", "a == 1", r#"a == "x" == false"#, r#"TARGET.a == "x""#, r#"a == "x" || b"#]
+    {
+        assert_eq!(demanded(source), "[]", "{source}");
     }
 }
 

@@ -31,7 +31,7 @@ pub(super) fn write_update(out: &mut Outgoing, record: &Record, policy: &Policy,
     out.attributes(projection.of(&ad), &projection.of_secrets(&record.secrets));
 
     if (policy.claimed_private_ads || ad.string("State").as_deref() != Some("Claimed"))
-        && let Some((private, secrets)) = crate::reply::private_ad(record)
+        && let Some((private, secrets)) = crate::scan::private_ad(record)
     {
         out.ad_with_secrets(&private, secrets);
     }

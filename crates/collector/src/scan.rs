@@ -1,0 +1,106 @@
+//! Going through the ads that a query asked for, a slice at a time.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use eyrie_classad::{Ad, Context, Name, Secrets};
+use eyrie_daemon::now;
+use eyrie_store::{Projection, Record};
+use eyrie_wire::Outgoing;
+
+use crate::query::{self, Columns, Part};
+use crate::update::INHERITED;
+
+pub(crate) const SLICE_BYTES: usize = 128 << 10;
+const SLICE_TIME: Duration = Duration::from_millis(5);
+
+pub(crate) struct Scan {
+    query: Ad,
+    parts: VecDeque<Part>,
+    /// Where in the first part to go on, and how many of its ads have been sent.
+    place: usize,
+    sent: usize,
+    /// How many more may be sent in all.
+    allowance: usize,
+    with_secrets: bool,
+    now: i64,
+    pub(crate) worked: Duration,
+    pub(crate) out: Outgoing,
+}
+
+impl Scan {
+    pub(crate) fn new(query: Ad, parts: Vec<Part>, with_secrets: bool, out: Outgoing) -> Self {
+        let (parts, allowance, worked) = (parts.into(), query::limit(&query, "LimitResults"), Duration::ZERO);
+        Self { query, parts, place: 0, sent: 0, allowance, with_secrets, now: now(), worked, out }
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        self.parts.is_empty()
+    }
+
+    /// Writes ads until the slice is full or its time is up.
+    pub(crate) fn advance(mut self) -> Self {
+        let (start, absent) = (Instant::now(), Name::new("Absent"));
+        while let Some(part) = self.parts.pop_front() {
+            let wish = &part.wish;
+            let mut records = part.ads.sift(self.place, &wish.sieve);
+            let is_finished = loop {
+                let Some((next, record)) = records.next().filter(|_| self.allowance > 0 && self.sent < wish.limit)
+                else {
+                    break true;
+                };
+                self.place = next;
+                let private = record.filter(|_| part.private).and_then(|record| private_ad(record));
+                let shown = if part.private {
+                    private.as_ref().map(|(ad, secrets)| (ad, *secrets))
+                } else {
+                    record.map(|record| (&record.ad, &record.secrets))
+                };
+                if let Some((ad, secrets)) = shown {
+                    let context = Context::new(self.now).my(ad);
+                    if wish.constraint.as_ref().is_none_or(|constraint| constraint.eval(&context).is_true())
+                        && !(wish.skip_absent && context.attribute(&absent).is_true())
+                    {
+                        self.write(ad, Some(secrets).filter(|_| part.private || self.with_secrets), &wish.columns);
+                    }
+                }
+                if self.out.pending() >= SLICE_BYTES || start.elapsed() > SLICE_TIME {
+                    break false;
+                }
+            };
+            drop(records);
+            if !is_finished {
+                self.parts.push_front(part);
+                break;
+            }
+            (self.place, self.sent) = (0, 0);
+        }
+        self.worked += start.elapsed();
+        self
+    }
+
+    fn write(&mut self, ad: &Ad, secrets: Option<&Secrets>, columns: &Columns) {
+        let computed;
+        let projection = match columns {
+            Columns::Fixed(projection) => projection,
+            Columns::Computed(name) => {
+                let list = Context::new(self.now).my(&self.query).target(ad).attribute(name);
+                computed = Projection::parse(list.as_str().unwrap_or_default());
+                &computed
+            }
+        };
+        let secrets = secrets.map(|secrets| projection.of_secrets(secrets)).unwrap_or_default();
+        self.out.int(1).attributes(projection.of(ad), &secrets);
+        (self.sent, self.allowance) = (self.sent + 1, self.allowance - 1);
+    }
+}
+
+/// A negotiator joins private ads to slots by name and address.
+pub(crate) fn private_ad(record: &Record) -> Option<(Ad, &Secrets)> {
+    let private = record.private.as_ref()?;
+    let mut ad = private.rest.as_ref().map_or_else(Ad::builder, Ad::edit);
+    for attribute in INHERITED.iter().filter_map(|name| record.ad.attribute(name)) {
+        ad.copy(attribute.name().as_str(), attribute);
+    }
+    Some((ad.build(), &private.secrets))
+}
