@@ -4,6 +4,7 @@
 //! that table, and the attributes that the table lacks. Values stay in their wire text, so that a new
 //! version is compared, and a reply is written, without parsing or printing.
 
+mod archive;
 mod builder;
 mod cells;
 mod lines;
@@ -17,6 +18,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
+pub use archive::{ArchiveReader, ArchiveWriter};
 pub use builder::AdBuilder;
 use cells::{Cell, Cells};
 pub use lines::{AdError, MAX_ATTRIBUTES, peek_line, split_line};

@@ -1,0 +1,334 @@
+//! Ads as bytes that keep their sharing: each base, list of names and long value is written once.
+//!
+//! docs/restart.md describes the encoding. It is stored on disk, so any change to it needs a new version there.
+
+#[cfg(test)]
+mod tests;
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::cells::{Cell, Cells, Source};
+use super::lines::assemble;
+use super::shape::Shape;
+use super::shared::Shared;
+use super::{Ad, MAX_ATTRIBUTES, Secrets, Table, is_private};
+use crate::Name;
+
+const BUFFER: usize = 256 << 10;
+
+/// The low two bits of a value's code. The rest is a length, or for `KNOWN` a number.
+const REMOVED: u64 = 0;
+const PLAIN: u64 = 1;
+const FIRST: u64 = 2;
+const KNOWN: u64 = 3;
+
+/// The first error is kept for [`ArchiveWriter::finish`].
+pub struct ArchiveWriter<'a> {
+    sink: &'a mut dyn Write,
+    outcome: io::Result<()>,
+    buffer: Vec<u8>,
+    /// The texts of the row that is being written.
+    texts: Vec<u8>,
+    bases: Numbers<'a, Table>,
+    shapes: Numbers<'a, Shape>,
+    values: Numbers<'a, Shared>,
+}
+
+/// What has been written, by address. The borrow keeps an address from passing to another thing.
+struct Numbers<'a, T>(HashMap<*const T, u64>, PhantomData<&'a T>);
+
+/// It allocates only for what it has read, whatever the lengths claim. Its errors never quote the input.
+pub struct ArchiveReader<'a> {
+    source: BufReader<&'a mut dyn Read>,
+    bases: Vec<Arc<Table>>,
+    shapes: Vec<Arc<Shape>>,
+    values: Vec<Arc<Shared>>,
+    /// The row that was read last.
+    codes: Vec<u64>,
+    texts: Vec<u8>,
+}
+
+impl<'a> ArchiveWriter<'a> {
+    pub fn new(sink: &'a mut dyn Write) -> Self {
+        let (buffer, texts) = (Vec::with_capacity(2 * BUFFER), Vec::new());
+        let (bases, shapes, values) = (Numbers::new(), Numbers::new(), Numbers::new());
+        Self { sink, outcome: Ok(()), buffer, texts, bases, shapes, values }
+    }
+
+    #[inline]
+    pub fn number(&mut self, mut number: u64) -> &mut Self {
+        while number >= 0x80 {
+            self.buffer.push(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.buffer.push(number as u8);
+        self
+    }
+
+    pub fn int(&mut self, int: i64) -> &mut Self {
+        self.number(int.cast_unsigned())
+    }
+
+    pub fn flag(&mut self, flag: bool) -> &mut Self {
+        self.number(flag.into())
+    }
+
+    pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
+        self.number(bytes.len() as u64).buffer.extend_from_slice(bytes);
+        self.drain(BUFFER)
+    }
+
+    pub fn text(&mut self, text: &str) -> &mut Self {
+        self.bytes(text.as_bytes())
+    }
+
+    pub fn ad(&mut self, ad: &'a Ad) -> &mut Self {
+        let ad = &*ad.0;
+        let known = self.bases.meet(&ad.base);
+        self.number(known.map_or(0, |number| number + 1));
+        if known.is_none() {
+            self.shape(&ad.base.shape).row(&ad.base.cells, ad.base.shape.names().len());
+        }
+        let overrides: u32 = ad.overridden.iter().map(|marks| marks.bits.count_ones()).sum();
+        self.number(overrides.into());
+        let mut next = 0;
+        for (word, marks) in ad.overridden.iter().enumerate() {
+            let mut bits = marks.bits;
+            while bits != 0 {
+                let position = word as u64 * 32 + u64::from(bits.trailing_zeros());
+                self.number(position - next);
+                (bits, next) = (bits & (bits - 1), position + 1);
+            }
+        }
+        self.shape(&ad.added).row(&ad.cells, ad.added.names().len() + overrides as usize)
+    }
+
+    pub fn secrets(&mut self, secrets: &Secrets) -> &mut Self {
+        self.number(secrets.expose_all().count() as u64);
+        secrets.expose_all().fold(self, |writer, (name, text)| writer.text(name.as_str()).text(text))
+    }
+
+    pub fn finish(mut self) -> io::Result<()> {
+        self.drain(0);
+        self.outcome
+    }
+
+    fn shape(&mut self, shape: &'a Arc<Shape>) -> &mut Self {
+        if let Some(number) = self.shapes.meet(shape) {
+            return self.number(number + 1);
+        }
+        self.number(0).number(shape.names().len() as u64);
+        shape.names().iter().fold(self, |writer, name| writer.text(name.as_str()))
+    }
+
+    fn row(&mut self, cells: &'a Cells, count: usize) -> &mut Self {
+        for index in 0..count {
+            let (text, tag) = match cells.get(index) {
+                None => ("", REMOVED),
+                Some(Cell::Inline(text)) => (text, PLAIN),
+                // Not numbering what only one row holds keeps the table small.
+                Some(Cell::Shared(value)) if Arc::strong_count(value) == 1 => (value.text(), PLAIN),
+                Some(Cell::Shared(value)) => match self.values.meet(value) {
+                    None => (value.text(), FIRST),
+                    Some(number) => {
+                        self.number(number << 2 | KNOWN);
+                        continue;
+                    }
+                },
+            };
+            self.number((text.len() as u64) << 2 | tag).texts.extend_from_slice(text.as_bytes());
+        }
+        self.buffer.append(&mut self.texts);
+        self.drain(BUFFER)
+    }
+
+    fn drain(&mut self, least: usize) -> &mut Self {
+        if self.buffer.len() >= least {
+            if self.outcome.is_ok() {
+                self.outcome = self.sink.write_all(&self.buffer);
+            }
+            self.buffer.clear();
+        }
+        self
+    }
+}
+
+impl<'a, T> Numbers<'a, T> {
+    fn new() -> Self {
+        Self(HashMap::default(), PhantomData)
+    }
+
+    /// Its number, if it has been met before. Otherwise it takes the next.
+    fn meet(&mut self, thing: &'a Arc<T>) -> Option<u64> {
+        let next = self.0.len() as u64;
+        Some(*self.0.entry(Arc::as_ptr(thing)).or_insert(next)).filter(|number| *number != next)
+    }
+}
+
+impl<'a> ArchiveReader<'a> {
+    pub fn new(source: &'a mut dyn Read) -> Self {
+        let (bases, shapes, values, codes, texts) = Default::default();
+        Self { source: BufReader::with_capacity(BUFFER, source), bases, shapes, values, codes, texts }
+    }
+
+    /// The error for input that holds `what`, which no writer makes.
+    pub fn damaged(what: &str) -> io::Error {
+        io::Error::new(io::ErrorKind::InvalidData, format!("it holds {what}"))
+    }
+
+    #[inline]
+    pub fn number(&mut self) -> io::Result<u64> {
+        let mut number = 0;
+        for shift in (0..64).step_by(7) {
+            let mut byte = [0];
+            self.source.read_exact(&mut byte)?;
+            number |= u64::from(byte[0] & 0x7f) << shift;
+            if byte[0] < 0x80 {
+                return Ok(number);
+            }
+        }
+        Err(Self::damaged("a number of over 64 bits"))
+    }
+
+    pub fn int(&mut self) -> io::Result<i64> {
+        self.number().map(u64::cast_signed)
+    }
+
+    pub fn flag(&mut self) -> io::Result<bool> {
+        Ok(self.at_most(1)? == 1)
+    }
+
+    pub fn at_most(&mut self, most: usize) -> io::Result<usize> {
+        let number = usize::try_from(self.number()?).ok().filter(|number| *number <= most);
+        number.ok_or_else(|| Self::damaged("a number that is out of range"))
+    }
+
+    pub fn bytes(&mut self) -> io::Result<&[u8]> {
+        let length = self.number()?;
+        self.fill(length).map(|()| &self.texts[..])
+    }
+
+    pub fn text(&mut self) -> io::Result<&str> {
+        utf8(self.bytes()?)
+    }
+
+    pub fn ad(&mut self) -> io::Result<Ad> {
+        let base = match self.at_most(self.bases.len())? {
+            0 => self.base()?,
+            number => self.bases[number - 1].clone(),
+        };
+        let (size, mut positions) = (base.shape.names().len(), Vec::with_capacity(256));
+        for _ in 0..self.at_most(size)? {
+            positions.push(positions.last().map_or(0, |last| last + 1) + self.at_most(size)?);
+        }
+        let added = self.shape()?;
+        let names = added.names();
+        let is_in_base = |name: &Name| base.shape.find(name.folded_hash(), |other| other == name).is_some();
+        if positions.last().is_some_and(|last| *last >= size) || names.iter().any(is_in_base) {
+            return Err(Self::damaged("an ad that does not fit its base"));
+        }
+        let sources = self.row(names.len() + positions.len())?;
+        let additions = names.iter().map(Name::as_str).zip(sources.iter().copied()).collect();
+        let overrides: Vec<_> = positions.into_iter().zip(sources[names.len()..].iter().copied()).collect();
+        assemble(base, &overrides, additions).map_err(|_| bad_value())
+    }
+
+    pub fn secrets(&mut self) -> io::Result<Secrets> {
+        let mut lines = Vec::new();
+        for _ in 0..self.at_most(MAX_ATTRIBUTES)? {
+            lines.push((self.text()?.to_owned(), self.text()?.to_owned()));
+        }
+        Secrets::checked(lines.iter().map(|(name, text)| (&**name, &**text)).collect()).map_err(|_| bad_value())
+    }
+
+    /// Checks that nothing follows.
+    pub fn finish(mut self) -> io::Result<()> {
+        if self.source.fill_buf()?.is_empty() { Ok(()) } else { Err(Self::damaged("bytes after its end")) }
+    }
+
+    fn base(&mut self) -> io::Result<Arc<Table>> {
+        let shape = self.shape()?;
+        let cells = Cells::pack(self.row(shape.names().len())?.into_iter()).map_err(|_| bad_value())?;
+        let base = Arc::new(Table { shape, cells });
+        self.bases.push(base.clone());
+        Ok(base)
+    }
+
+    fn shape(&mut self) -> io::Result<Arc<Shape>> {
+        if let Some(number) = self.at_most(self.shapes.len())?.checked_sub(1) {
+            return Ok(self.shapes[number].clone());
+        }
+        let mut names = Vec::new();
+        for _ in 0..self.at_most(MAX_ATTRIBUTES)? {
+            names.push(self.text()?.to_owned());
+        }
+        let shape = Shape::of(names.iter().map(String::as_str)).filter(|_| !names.iter().any(|name| is_private(name)));
+        let shape = shape.ok_or_else(|| Self::damaged("an ad with a repeated or private name"))?;
+        self.shapes.push(shape.clone());
+        Ok(shape)
+    }
+
+    fn row(&mut self, count: usize) -> io::Result<Vec<Source<'_>>> {
+        let (mut length, mut next) = (0_u64, self.values.len());
+        self.codes.clear();
+        for _ in 0..count {
+            let code = self.number()?;
+            length = length.saturating_add(text_length(code));
+            self.codes.push(code);
+        }
+        self.fill(length)?;
+        let texts = utf8(&self.texts)?;
+        let pieces = self.codes.iter().scan(0, |start, &code| {
+            let range = *start..*start + text_length(code) as usize;
+            *start = range.end;
+            Some((code, range))
+        });
+        let text = |range| texts.get(range).ok_or_else(bad_value);
+        for (_, range) in pieces.clone().filter(|(code, _)| code & 3 == FIRST) {
+            self.values.push(Shared::of(text(range)?).map_err(|_| bad_value())?);
+        }
+        let shared = |number: usize| self.values.get(number).map(|value| Source::Cell(Cell::Shared(value)));
+        let mut sources = Vec::with_capacity(count);
+        for (code, range) in pieces {
+            sources.push(match code & 3 {
+                REMOVED => Source::Removed,
+                PLAIN => Source::Text(text(range)?),
+                FIRST => shared(next).inspect(|_| next += 1).ok_or_else(bad_value)?,
+                _ => shared((code >> 2) as usize).ok_or_else(bad_value)?,
+            });
+        }
+        Ok(sources)
+    }
+
+    /// Reads so many bytes into `texts`.
+    fn fill(&mut self, mut length: u64) -> io::Result<()> {
+        self.texts.clear();
+        while length > 0 {
+            let ready = self.source.fill_buf()?;
+            let taken = length.min(ready.len() as u64) as usize;
+            if taken == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            self.texts.extend_from_slice(&ready[..taken]);
+            self.source.consume(taken);
+            length -= taken as u64;
+        }
+        Ok(())
+    }
+}
+
+fn text_length(code: u64) -> u64 {
+    if matches!(code & 3, PLAIN | FIRST) { code >> 2 } else { 0 }
+}
+
+fn utf8(bytes: &[u8]) -> io::Result<&str> {
+    str::from_utf8(bytes).map_err(|_| ArchiveReader::damaged("text that is not UTF-8"))
+}
+
+fn bad_value() -> io::Error {
+    ArchiveReader::damaged("a value that does not parse")
+}
