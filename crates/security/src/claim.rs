@@ -62,6 +62,7 @@ impl ClaimId {
             expires: info.int("SessionExpires").filter(|time| *time > 0).unwrap_or(i64::MAX),
             lease: 0,
             last_used: 0.into(),
+            grounds: None,
         })
     }
 }

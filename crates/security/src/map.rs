@@ -20,6 +20,8 @@ pub(crate) struct Map {
     rules: HashMap<String, Vec<Rule>>,
     /// The files and folders that it was read from.
     pub(crate) paths: Vec<PathBuf>,
+    /// Of all that the files say.
+    pub(crate) digest: [u8; 32],
 }
 
 /// What the files say now. Only if that is new are they parsed.
@@ -103,7 +105,7 @@ impl Map {
     }
 
     fn parse(text: &Text) -> Result<Self, String> {
-        let mut map = Self { paths: text.paths.clone(), ..Self::default() };
+        let mut map = Self { paths: text.paths.clone(), digest: text.digest(), ..Self::default() };
         for (path, first, lines) in &text.runs {
             let lines = (*first..).zip(lines.lines().map(str::trim));
             for (number, line) in lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')) {
@@ -137,6 +139,13 @@ impl Map {
 }
 
 impl Text {
+    fn digest(&self) -> [u8; 32] {
+        let mut digest = openssl::sha::Sha256::new();
+        digest.update(&[self.literal.into()]);
+        self.runs.iter().for_each(|(.., lines)| digest.update(lines.as_bytes()));
+        digest.finish()
+    }
+
     fn add_file(&mut self, path: &Path, may_include: bool) -> Result<(), String> {
         let text = String::from_utf8(read_public(path)?);
         let text = text.map_err(|_| format!("{}: it is not UTF-8 text", path.display()))?;

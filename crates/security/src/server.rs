@@ -178,6 +178,7 @@ impl Security {
             .transpose()?;
         let session = Session::agreed(&terms, key, settings.udp_cipher, identity, attempt.peer_version);
         let session = session.lasting(format!("eyrie:{}", random_hex::<16>()?), &terms, now, settings.slop);
+        let session = Session { grounds: settings.grounds(&session, levels[0], now), ..session };
         let protection = session.protection(session.keys.first());
         let peer = session.peer(from, protection.as_ref());
         protection.into_iter().try_for_each(|protection| stream.protect(protection))?;

@@ -12,6 +12,7 @@ use crate::Peer;
 use crate::method::Method;
 use crate::peer::{Identity, Proof};
 use crate::policy::Terms;
+use crate::saved::Grounds;
 
 /// Past these a new session is not remembered, and its client authenticates again next time.
 const MAX_SESSIONS: usize = 2_000_000;
@@ -30,6 +31,8 @@ pub(crate) struct Session {
     /// How long it may go unused; 0 for no limit.
     pub(crate) lease: i64,
     pub(crate) last_used: AtomicI64,
+    /// `None` for one that must not outlive its daemon.
+    pub(crate) grounds: Option<Grounds>,
 }
 
 impl Session {
@@ -47,6 +50,7 @@ impl Session {
             expires: 0,
             lease: 0,
             last_used: AtomicI64::new(0),
+            grounds: None,
         }
     }
 
@@ -108,6 +112,10 @@ impl Sessions {
         let mut table = self.0.lock();
         table.sessions.retain(|_, session| keep(session));
         table.anonymous = table.sessions.values().filter(|session| session.is_anonymous()).count();
+    }
+
+    pub(crate) fn list(&self, is_wanted: impl Fn(&Session) -> bool) -> Vec<Arc<Session>> {
+        self.0.lock().sessions.values().filter(|session| is_wanted(session)).cloned().collect()
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -2,6 +2,7 @@
 
 mod certificates;
 mod requests;
+mod saved;
 
 use std::net::SocketAddr;
 use std::time::Duration;

@@ -1,7 +1,7 @@
 //! IDTOKENS: JSON web tokens whose signature is a shared secret, and never travels.
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use eyrie_classad::{Ad, AdBuilder, Context, Expr, Value};
+use eyrie_classad::{Ad, AdBuilder, ArchiveReader, ArchiveWriter, Context, Expr, Value};
 use eyrie_config::{BadKnob, Config};
 use serde_json::{Value as Json, json};
 
@@ -102,6 +102,12 @@ impl TokenRules {
         is_ours && identity.token.as_ref().is_some_and(|claims| self.is_revoked(claims, now))
     }
 
+    /// Whether it came by a token whose issuer is no longer trusted.
+    pub(crate) fn disowns(&self, identity: &Identity) -> bool {
+        let is_ours = identity.proof == Proof::Method(Method::Token);
+        is_ours && identity.token.as_ref().is_none_or(|claims| !self.issuers.contains(&claims.text("iss")))
+    }
+
     /// An expression that is neither true nor false revokes, as in stock.
     fn is_revoked(&self, claims: &Claims, now: i64) -> bool {
         let context = Context::new(now).my(&claims.all);
@@ -172,6 +178,22 @@ impl Claims {
         let mut all = claims.all.edit();
         all.set("kid", claims.key);
         Some(all)
+    }
+
+    pub(crate) fn write<'a>(&'a self, out: &mut ArchiveWriter<'a>) {
+        out.text(&self.key).text(&self.algorithm).ad(&self.all).flag(self.scopes.is_some());
+        if let Some(scopes) = self.scopes {
+            let names: Vec<_> =
+                Level::ALL.into_iter().filter(|level| scopes.contains(*level)).map(Level::name).collect();
+            out.text(&names.join(","));
+        }
+    }
+
+    pub(crate) fn read(input: &mut ArchiveReader) -> std::io::Result<Self> {
+        let (key, algorithm, all) = (input.text()?.into(), input.text()?.into(), input.ad()?);
+        let names = if input.flag()? { Some(input.text()?) } else { None };
+        let scopes = names.map(|names| Levels::of(names.split(',').filter_map(Level::parse)));
+        Ok(Self { key, algorithm, scopes, all })
     }
 
     pub(crate) fn text(&self, name: &str) -> String {

@@ -71,6 +71,11 @@ impl Store {
         self.tree.write().graft(name, parent)
     }
 
+    /// Every view that there has been, with its name.
+    pub fn views(&self) -> Vec<(Origin, Box<str>)> {
+        self.tree.read().views()
+    }
+
     /// Whether `origin` is `view` or lies below it.
     pub fn is_within(&self, origin: Origin, view: Origin) -> bool {
         self.tree.read().is_within(origin, view)

@@ -27,6 +27,10 @@ impl Tree {
         Origin(at as u32 + 1)
     }
 
+    pub(crate) fn views(&self) -> Vec<(Origin, Box<str>)> {
+        (1..).map(Origin).zip(self.0.iter().map(|(name, _)| name.clone())).collect()
+    }
+
     pub(crate) fn is_within(&self, origin: Origin, view: Origin) -> bool {
         let parent = |origin: &Origin| Some(self.0.get(origin.0.checked_sub(1)? as usize)?.1);
         // Two views that are swapping places are each other's parent for a moment.

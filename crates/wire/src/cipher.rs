@@ -88,6 +88,11 @@ impl Key {
         Self::new(cipher, self.material())
     }
 
+    /// For saving a session.
+    pub fn expose(&self) -> &[u8] {
+        self.material()
+    }
+
     fn material(&self) -> &[u8] {
         &self.bytes[..self.length.into()]
     }
