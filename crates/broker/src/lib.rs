@@ -2,6 +2,7 @@
 //! asks over that for the target to connect to it, or, if it cannot be dialled either, to be relayed.
 
 mod file;
+mod hang_ups;
 mod ledger;
 mod line;
 mod relay;
@@ -20,6 +21,7 @@ pub use settings::Settings;
 use tokio::sync::Notify;
 use tracing::warn;
 
+use crate::hang_ups::HangUps;
 use crate::ledger::Ledger;
 use crate::line::Line;
 use crate::stats::Stats;
@@ -33,6 +35,7 @@ pub struct Broker {
     reconfigured: Notify,
     /// The targets that are connected, by id. `None` while the broker is off.
     lines: Mutex<Option<HashMap<u64, Arc<Line>>>>,
+    hang_ups: Mutex<HangUps>,
     /// Opened for the first target, so that a broker that nobody uses has no task and no file.
     ledger: OnceLock<Arc<Ledger>>,
     stats: Stats,
@@ -46,8 +49,10 @@ impl Broker {
             stats: Stats::new(settings.window),
             settings: RwLock::new(Arc::new(settings)),
             reconfigured: Notify::new(),
+            hang_ups: Mutex::new(HangUps::new()),
             ledger: OnceLock::new(),
         });
+        Daemon::add_local_broker(&broker);
         let (one, two, three) = (broker.clone(), broker.clone(), Arc::downgrade(&broker));
         broker.daemon.route(&[Command::CCB_REGISTER], TARGETS, move |request| one.clone().register(request));
         broker.daemon.route(&[Command::CCB_REQUEST], &[Level::Read], move |request| two.clone().request(request));

@@ -43,6 +43,7 @@ impl Broker {
         let (id, line, stream) = (tenancy.id, Arc::<Line>::default(), request.into_stream()?);
         let replaced = self.lines.lock().as_mut().ok_or_else(off)?.insert(id, line.clone());
         replaced.inspect(|old| old.close());
+        self.hang_ups.lock().remove(id);
         self.stats.rise(Gauge::Targets);
         let broker = self.clone();
         let mut target =
@@ -54,6 +55,9 @@ impl Broker {
         // A task of its own, so that what the handshake needed is freed.
         self.daemon.spawn(async move {
             let ended = Activity::Ccb.watch(std::pin::pin!(target.serve())).await;
+            if matches!(ended, Err(WireError::Closed)) {
+                target.broker.hang_ups.lock().add(id);
+            }
             match ended {
                 Err(why @ WireError::TimedOut(_)) => info!(peer = %target.socket, "CCB id {id} was dropped: {why}"),
                 Err(why) => debug!(peer = %target.socket, "CCB id {id} has gone: {why}"),

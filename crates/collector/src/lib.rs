@@ -1,6 +1,7 @@
 //! The collector role: it takes updates, answers queries, lets ads expire and forwards them.
 
 mod commands;
+mod departure;
 mod forward;
 mod journal;
 mod offline;
@@ -82,9 +83,9 @@ impl Collector {
             Some(commands::Action::Invalidate(kind)) => collector.invalidate(kind, ad),
             _ => {
                 let update = update::Update { command, ad: ad.clone(), secrets: secrets.clone(), private: None };
-                collector
-                    .take(update, &peer)
-                    .unwrap_or_else(|why| warn!("{command} from this process was refused: {why}"));
+                if let Err(why) = collector.take(update, &peer) {
+                    warn!("{command} from this process was refused: {why}");
+                }
             }
         })
     }

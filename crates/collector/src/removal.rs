@@ -10,6 +10,9 @@ use tracing::{debug, warn};
 use crate::Collector;
 use crate::forward::trail;
 
+/// Starts the trail of an invalidation that no daemon sent, so that each Eyrie parent can tell.
+const DEPARTED: &str = "departed";
+
 impl Collector {
     /// A query ad in, nothing out. The connection stays open, since updates may follow on it.
     pub(crate) async fn serve_invalidation(
@@ -37,8 +40,11 @@ impl Collector {
         if trail::has(query, &self.mark) {
             return;
         }
+        let is_departure = trail::has(query, DEPARTED);
         let leave = |record: &Arc<Record>| {
-            if self.retire(&kind, record, settings.expire_invalidated.then_some(now)) {
+            // A worker that died may have started again, and report to another child.
+            let has_moved = is_departure && query.string("MyAddress") != record.ad.string("MyAddress");
+            if !has_moved && self.retire(&kind, record, (is_departure || settings.expire_invalidated).then_some(now)) {
                 self.forward_invalidation(&kind, record, query);
             }
         };
@@ -57,6 +63,15 @@ impl Collector {
                 self.retire(&kind, &record, Some(now));
             }
         }
+    }
+
+    /// The ad of a dead worker goes as if it had expired, but parents are told. False if a newer ad has taken its place.
+    pub(crate) fn remove_departed(&self, kind: &Kind, record: &Arc<Record>) -> bool {
+        let is_retired = self.retire(kind, record, Some(now()));
+        if is_retired {
+            self.forward_invalidation(kind, record, &Ad::builder().set(trail::ATTRIBUTE, DEPARTED).build());
+        }
+        is_retired
     }
 
     pub(crate) fn remove_where(&self, kind: &Kind, is_unwanted: impl Fn(&Record) -> bool) {

@@ -1,5 +1,6 @@
 //! The collector's knobs.
 
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -28,6 +29,12 @@ pub struct Settings {
     pub(crate) absent_lifetime: i64,
     pub(crate) offline_lifetime: i64,
     pub(crate) journal: Option<PathBuf>,
+    /// Whether a startd that hangs up is probed, and loses its ads if it has gone.
+    pub(crate) probes: bool,
+    /// The brokers outside this process that a probe may ask.
+    pub(crate) probe_brokers: Vec<SocketAddr>,
+    /// How long a living worker may take to come back to its broker.
+    pub(crate) reregistration: Duration,
     /// How long a reader may take over each part of its answer.
     pub(crate) query_timeout: Duration,
     /// How long it may take over all of it.
@@ -53,7 +60,12 @@ impl Settings {
             |name, default, for_zero| seconds(name, default, for_zero).map(|n| Duration::from_secs(n.into()));
         let forever = i32::MAX;
         let lifetime = seconds("CLASSAD_LIFETIME", 900, forever)?.into();
+        let probes = flag("EYRIE_PROBE_STARTDS", true)?;
+        let reconnect = duration("CCB_RECONNECT_TIME", 60, 0)?;
         Ok(Self {
+            probes,
+            probe_brokers: if probes { probe_brokers(config)? } else { Vec::new() },
+            reregistration: reconnect + reconnect / 4,
             name: config.get("COLLECTOR_NAME")?,
             admin: config.get("CONDOR_ADMIN")?,
             lifetime,
@@ -74,6 +86,14 @@ impl Settings {
             parents: view_hosts,
         })
     }
+}
+
+/// It may wait for DNS. A broker whose name is not found is not asked.
+fn probe_brokers(config: &Config) -> Result<Vec<SocketAddr>, BadKnob> {
+    let knob = if config.get("EYRIE_PROBE_BROKERS")?.is_some() { "EYRIE_PROBE_BROKERS" } else { "COLLECTOR_HOST" };
+    let brokers = eyrie_daemon::collectors(config, knob)?;
+    let found = brokers.iter().flat_map(|broker| (broker.host(), broker.port()).to_socket_addrs());
+    Ok(found.flatten().collect())
 }
 
 fn forwarding(config: &Config, lifetime: i64) -> Result<Policy, BadKnob> {

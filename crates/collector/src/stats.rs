@@ -25,6 +25,8 @@ struct Period {
     all: Updates,
     by_kind: HashMap<Kind, Updates>,
     dropped_queries: i64,
+    departed_startds: i64,
+    departed_slots: i64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -52,6 +54,13 @@ impl Stats {
                 let counts = period.by_kind.entry(kind.clone()).or_default();
                 *counts = counts.plus(one);
             }
+        });
+    }
+
+    pub(crate) fn count_departure(&mut self, slots: i64, now: i64, window: i64) {
+        self.in_periods(now, window, |period| {
+            period.departed_startds += 1;
+            period.departed_slots += slots;
         });
     }
 
@@ -95,10 +104,12 @@ impl Stats {
             all.write(ad, prefix, "");
             ad.set(&format!("{prefix}UpdatesLostMax"), all.most_lost);
             ad.set(&format!("{prefix}UpdatesLostRatio"), all.lost as f64 / all.total.max(1) as f64);
-            ad.set(
-                &format!("{prefix}DroppedQueries"),
-                periods.iter().map(|period| period.dropped_queries).sum::<i64>(),
-            );
+            let mut count = |name, of: fn(&Period) -> i64| {
+                ad.set(&format!("{prefix}{name}"), periods.iter().map(|period| of(period)).sum::<i64>());
+            };
+            count("DroppedQueries", |period| period.dropped_queries);
+            count("EyrieDepartedStartds", |period| period.departed_startds);
+            count("EyrieDepartedSlots", |period| period.departed_slots);
             for (kind, label) in self.total.by_kind.keys().filter_map(|kind| Some((kind, label(kind)?))) {
                 sum(&|period| period.by_kind.get(kind).copied()).write(ad, prefix, &format!("_{label}"));
             }

@@ -10,6 +10,7 @@ use eyrie_wire::{Command, Message, WireError};
 use tracing::{debug, warn};
 
 use crate::commands::Action;
+use crate::departure::Stored;
 use crate::forward::trail;
 use crate::{Collector, Settings, stamp};
 
@@ -58,9 +59,13 @@ impl Collector {
         let is_large = message.remaining() > LARGE;
         let work = move |collector: &Self| {
             let taken = collector.read(command, message).and_then(|update| collector.take(update, &peer));
-            taken.map_err(|why| warn!(peer = %peer.socket(), user = peer.user(), "{command} ignored: {why}")).is_ok()
+            taken.map_err(|why| warn!(peer = %peer.socket(), user = peer.user(), "{command} ignored: {why}")).ok()
         };
-        let taken = if is_large { self.off_thread(Activity::Updates, work).await == Some(true) } else { work(&self) };
+        let taken = if is_large { self.off_thread(Activity::Updates, work).await.flatten() } else { work(&self) };
+        if let Some(Some(stored)) = &taken {
+            self.watch_sender(&mut request, stored);
+        }
+        let taken = taken.is_some();
         if command != Command::UPDATE_STARTD_AD_WITH_ACK && (taken || !is_open_to_all) {
             return Ok(request.keep_open());
         }
@@ -90,7 +95,8 @@ impl Collector {
         Ok(Update { command, ad, secrets, private })
     }
 
-    pub(crate) fn take(&self, update: Update, peer: &Peer) -> Result<(), Refusal> {
+    /// `None` for a merge, and for a forwarded ad that is no news.
+    pub(crate) fn take(&self, update: Update, peer: &Peer) -> Result<Option<Stored>, Refusal> {
         let (Update { command, ad, secrets, private }, settings, now) = (update, self.settings(), now());
         let kind = kind_of(command, ad.string("MyType").as_deref()).ok_or(Refusal::Nameless("MyType"))?;
         let key = kind.key(&ad).map_err(Refusal::Nameless)?;
@@ -100,7 +106,7 @@ impl Collector {
         // A merge may well be an edited copy of an ad from a parent.
         if command != Command::MERGE_STARTD_AD && trail::has(&ad, &self.mark) {
             debug!(peer = %peer.socket(), "the ad of {key:?} was forwarded in a circle");
-            return Ok(());
+            return Ok(None);
         }
         if kind == Kind::Collector && self.is_name_of_ancestor(&key) {
             return Err(Refusal::NameOfAncestor(key));
@@ -109,11 +115,11 @@ impl Collector {
         stamp::sender(&mut stamped, peer);
         if command == Command::MERGE_STARTD_AD {
             self.admit(&kind, &key, &stamped.build(), peer, now)?;
-            return self.merge(key, &ad, &secrets);
+            return self.merge(key, &ad, &secrets).map(|()| None);
         }
         let previous = self.store.get(&kind, &key);
         if previous.as_ref().is_some_and(|previous| trail::is_overtaken(&ad, &previous.ad)) {
-            return Ok(());
+            return Ok(None);
         }
         let sequence = stamp::Sequence::between(previous.as_ref().map(|record| &record.ad), &ad);
         if settings.count_updates {
@@ -151,7 +157,7 @@ impl Collector {
             let window = collector.settings.read().window;
             collector.stats.lock().count_update(&kind, sequence.lost(), now, window);
         }
-        Ok(())
+        Ok(Some(Stored { kind, key, replaced }))
     }
 
     /// An ad must satisfy each collector up the tree. To those above, its sender is their child.

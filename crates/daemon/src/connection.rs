@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tracing::{debug, warn};
 
 use crate::paced::Paced;
-use crate::{Activity, Daemon, Entrance, Request, Then};
+use crate::{Activity, Daemon, Entrance, Follower, Request, Then};
 
 /// How long a peer may take over one message.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
@@ -31,6 +31,7 @@ struct Idle {
     daemon: Arc<Daemon>,
     peer: Peer,
     stream: Stream,
+    follower: Option<Box<dyn Follower>>,
 }
 
 /// Each open connection holds a clone.
@@ -61,7 +62,7 @@ async fn converse(mut step: Result<Option<Box<Idle>>, Unserved>) -> Result<(), U
         let mut stopped = idle.daemon.stopped.subscribe();
         tokio::select! {
             biased;
-            readable = idle.stream.readable() => readable?,
+            readable = idle.stream.readable() => readable.inspect_err(|why| idle.ended(why))?,
             // Its peer must learn that now, or it would lose its next update.
             _ = stopped.wait_for(|stopped| *stopped) => break,
         }
@@ -95,16 +96,28 @@ async fn first_command(
     Ok(run(daemon, Request::new(accepted, Some(stream))).await)
 }
 
-async fn next_command(idle: Box<Idle>) -> Result<Option<Box<Idle>>, Unserved> {
-    let Idle { daemon, peer, mut stream } = *idle;
-    let mut message = stream.receive().await?;
+async fn next_command(mut idle: Box<Idle>) -> Result<Option<Box<Idle>>, Unserved> {
+    let mut message = idle.stream.receive().await.inspect_err(|why| idle.ended(why))?;
+    let Idle { daemon, peer, stream, follower } = *idle;
     let accepted = daemon.security().admit(message.command()?, peer, Some(message), &*daemon).await?;
-    Ok(run(daemon, Request::new(accepted, Some(stream))).await)
+    let mut request = Request::new(accepted, Some(stream));
+    request.follower = follower;
+    Ok(run(daemon, request).await)
 }
 
 async fn run(daemon: Arc<Daemon>, request: Request) -> Option<Box<Idle>> {
-    let Then::KeepOpen(request) = daemon.handle(request).await else { return None };
-    request.into_parts().map(|(peer, stream)| Box::new(Idle { daemon, peer, stream }))
+    let Then::KeepOpen(mut request) = daemon.handle(request).await else { return None };
+    let follower = request.follower.take();
+    request.into_parts().map(|(peer, stream)| Box::new(Idle { daemon, peer, stream, follower }))
+}
+
+impl Idle {
+    fn ended(&mut self, why: &WireError) {
+        if let Some(follower) = self.follower.take().filter(|_| matches!(why, WireError::Closed | WireError::Truncated))
+        {
+            follower.hung_up();
+        }
+    }
 }
 
 impl Unserved {

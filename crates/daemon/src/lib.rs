@@ -15,6 +15,7 @@ mod neighbours;
 mod network;
 mod paced;
 mod port;
+mod probe;
 mod query;
 mod race;
 mod reachable;
@@ -37,7 +38,8 @@ pub use inherit::{Inheritance, Parent, Sockets};
 pub use neighbours::Neighbours;
 pub use network::Network;
 pub use port::{ListenError, Port};
-pub use request::{CommandError, Request, Then};
+pub use probe::{Finding, LocalBroker, Presence};
+pub use request::{CommandError, Follower, Request, Then};
 pub use settings::{Settings, collectors};
 
 /// Unix time, in seconds.

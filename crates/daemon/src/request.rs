@@ -1,5 +1,7 @@
 //! What a command's handler gets, and what it gives back.
 
+use std::any::Any;
+
 use eyrie_security::{Accepted, Peer};
 use eyrie_wire::{Command, Message, Stream, WireError};
 
@@ -8,6 +10,14 @@ pub struct Request {
     accepted: Accepted,
     /// `None` if it came by UDP.
     stream: Option<Stream>,
+    pub(crate) follower: Option<Box<dyn Follower>>,
+}
+
+/// What a role remembers of a connection from one command to the next.
+pub trait Follower: Any + Send + Sync {
+    /// The peer closed the connection in good order, as the kernel does for a process that dies. It is not called
+    /// after a reset or a timeout, which a network can cause, nor when this end closes.
+    fn hung_up(self: Box<Self>);
 }
 
 /// What becomes of the connection.
@@ -30,7 +40,7 @@ pub enum CommandError {
 
 impl Request {
     pub(crate) fn new(accepted: Accepted, stream: Option<Stream>) -> Self {
-        Self { accepted, stream }
+        Self { accepted, stream, follower: None }
     }
 
     pub fn command(&self) -> Command {
@@ -56,6 +66,13 @@ impl Request {
     /// Takes the connection away from the daemon, which reads no more commands from it.
     pub fn into_stream(self) -> Result<Stream, CommandError> {
         self.stream.ok_or(CommandError::NeedsTcp)
+    }
+
+    /// The connection's follower, which `make` gives if it has none yet. `None` over UDP.
+    pub fn follower<F: Follower>(&mut self, make: impl FnOnce(&Peer) -> F) -> Option<&mut F> {
+        self.stream.as_ref()?;
+        let follower: &mut dyn Any = &mut **self.follower.get_or_insert_with(|| Box::new(make(&self.accepted.peer)));
+        follower.downcast_mut()
     }
 
     pub fn keep_open(self) -> Then {

@@ -1,9 +1,11 @@
 //! Who is at the other end.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use eyrie_wire::Version;
+use eyrie_wire::{Address, Version};
 
 use crate::level::Levels;
 use crate::method::Method;
@@ -18,6 +20,8 @@ pub struct Peer {
     pub(crate) in_session: bool,
     pub(crate) encrypted: bool,
     pub(crate) signed: bool,
+    /// A digest of where it said that it listens, which is all that a resumption tells of who calls.
+    pub(crate) listens_at: Option<NonZeroU32>,
 }
 
 #[derive(Debug)]
@@ -27,6 +31,8 @@ pub(crate) struct Identity {
     pub(crate) token: Option<Claims>,
     /// Held without any `ALLOW_*` entry.
     pub(crate) granted: Levels,
+    /// By its own word.
+    pub(crate) is_startd: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,7 +49,7 @@ impl Peer {
     /// A peer that sent a bare command, and so has proved nothing.
     pub(crate) fn stranger(socket: SocketAddr) -> Self {
         let (identity, version) = (Arc::new(Identity::unknown()), Version::default());
-        Self { socket, identity, version, in_session: false, encrypted: false, signed: false }
+        Self { socket, identity, version, in_session: false, encrypted: false, signed: false, listens_at: None }
     }
 
     /// Another role of this process.
@@ -73,11 +79,23 @@ impl Peer {
     pub fn version(&self) -> Version {
         self.version
     }
+
+    /// Whether by its own word it is the startd with this address, and not a tool or a forwarder.
+    pub fn is_startd_at(&self, address: &Address) -> bool {
+        self.identity.is_startd || self.listens_at == Some(digest(address))
+    }
+}
+
+/// Leaves out the brokers, which change while a daemon runs.
+pub(crate) fn digest(address: &Address) -> NonZeroU32 {
+    let mut hasher = DefaultHasher::new();
+    (address.host(), address.port(), address.sock()).hash(&mut hasher);
+    NonZeroU32::MIN | hasher.finish() as u32
 }
 
 impl Identity {
     pub(crate) fn new(user: impl Into<String>, proof: Proof) -> Self {
-        Self { user: user.into(), proof, token: None, granted: Levels::default() }
+        Self { user: user.into(), proof, token: None, granted: Levels::default(), is_startd: false }
     }
 
     /// Whether it has no name of its own in this pool.

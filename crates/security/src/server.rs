@@ -9,7 +9,7 @@ use eyrie_wire::{Address, Command, Datagram, Key, Message, Stream, Version, Wire
 use crate::crypto::{KeyExchange, nonce, random_hex};
 use crate::level::Levels;
 use crate::method::Attempt;
-use crate::peer::Identity;
+use crate::peer::{Identity, digest};
 use crate::policy::{Need, Terms, ciphers_in, is_yes, methods_in, plain_ad};
 use crate::session::Session;
 use crate::{Level, Peer, Security, SecurityError, Settings};
@@ -134,6 +134,8 @@ impl Security {
         let protection = session.protection(key);
         let mut peer = session.peer(from, protection.as_ref());
         peer.version = peer.version.max(version_in(request));
+        peer.listens_at =
+            request.string("ServerCommandSock").and_then(|text| Some(digest(&Address::parse(&text).ok()?)));
         protection.into_iter().try_for_each(|protection| stream.protect(protection))?;
         Ok(peer)
     }
@@ -173,6 +175,7 @@ impl Security {
 
         let attempt = Attempt { settings: &settings, peer_version: version_in(request), now };
         let identity = if terms.authenticate { attempt.serve(stream, &terms, us).await? } else { Identity::unknown() };
+        let identity = Identity { is_startd: request.string("Subsystem").as_deref() == Some("STARTD"), ..identity };
         let key = exchange
             .map(|(ours, theirs, cipher)| ours.finish(&theirs).map(|key| Key::new(cipher, &key)))
             .transpose()?;

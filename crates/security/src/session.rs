@@ -75,7 +75,8 @@ impl Session {
 
     pub(crate) fn peer(&self, socket: SocketAddr, protection: Option<&Protection>) -> Peer {
         let (encrypted, signed) = protection.map_or((false, false), |p| (p.encrypts(), p.signs()));
-        Peer { socket, identity: self.identity.clone(), version: self.version, in_session: true, encrypted, signed }
+        let (identity, version) = (self.identity.clone(), self.version);
+        Peer { socket, identity, version, in_session: true, encrypted, signed, listens_at: None }
     }
 
     fn is_anonymous(&self) -> bool {

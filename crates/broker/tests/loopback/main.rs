@@ -2,5 +2,6 @@
 
 mod daemons;
 mod ids;
+mod probes;
 mod requests;
 mod rig;

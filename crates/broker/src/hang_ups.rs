@@ -1,0 +1,52 @@
+//! The targets that have lately closed their connections in good order, which a lost link or a restart never does.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use eyrie_daemon::{LocalBroker, Presence};
+use eyrie_wire::ccb::Contact;
+
+use crate::Broker;
+
+/// An id is remembered for at least this long, or until this many more have come.
+const GENERATION: Duration = Duration::from_secs(60);
+const MAX_IDS: usize = 100_000;
+
+pub(crate) struct HangUps {
+    newer: HashSet<u64>,
+    older: HashSet<u64>,
+    turned: Instant,
+}
+
+impl HangUps {
+    pub(crate) fn new() -> Self {
+        Self { newer: HashSet::new(), older: HashSet::new(), turned: Instant::now() }
+    }
+
+    pub(crate) fn add(&mut self, id: u64) {
+        if self.turned.elapsed() > GENERATION || self.newer.len() >= MAX_IDS {
+            (self.older, self.turned) = (std::mem::take(&mut self.newer), Instant::now());
+        }
+        self.newer.insert(id);
+    }
+
+    pub(crate) fn remove(&mut self, id: u64) {
+        self.newer.remove(&id);
+        self.older.remove(&id);
+    }
+}
+
+impl LocalBroker for Broker {
+    fn presence(&self, contact: &Contact) -> Option<Presence> {
+        let own = self.ledger.get().map(|_| self.address())?;
+        if own.sock() != contact.broker.sock() || own.sockets() != contact.broker.sockets() {
+            return None;
+        }
+        if self.lines.lock().as_ref()?.contains_key(&contact.id) {
+            return Some(Presence::Connected);
+        }
+        let hang_ups = self.hang_ups.lock();
+        let has_hung_up = hang_ups.newer.contains(&contact.id) || hang_ups.older.contains(&contact.id);
+        Some(if has_hung_up { Presence::HungUp } else { Presence::Missing })
+    }
+}

@@ -1,0 +1,161 @@
+//! Noticing that a worker has died, long before its ads would expire.
+//!
+//! Each startd's connection remembers the records that it brought. A newer ad from anywhere is another record, so it is
+//! never taken for one of them.
+
+use std::collections::HashSet;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use eyrie_daemon::{Activity, Finding, Follower, Request, now};
+use eyrie_security::Peer;
+use eyrie_store::{Kind, Record};
+use eyrie_wire::Address;
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use crate::Collector;
+
+/// Time for a dying worker's other sockets to close, or for a living one to send its ads again.
+const SETTLE: Duration = Duration::from_secs(1);
+const MAX_SUSPECTS: usize = 100_000;
+/// A place for each worker that has hung up and awaits its verdict.
+static SUSPECTS: Semaphore = Semaphore::const_new(MAX_SUSPECTS);
+
+/// The ads of one connection.
+struct Watch {
+    collector: Weak<Collector>,
+    peer: Peer,
+    /// Whether the sender is the startd that its ads describe; `None` until the first.
+    is_own: Option<bool>,
+    records: HashSet<Brought>,
+    /// When to look for records that were invalidated, or have expired.
+    prune_at: usize,
+}
+
+/// Known by its place in memory, which is not reused while this lives.
+struct Brought(Weak<Record>);
+
+/// What an update changed in the store.
+pub(crate) struct Stored {
+    pub(crate) kind: Kind,
+    pub(crate) key: String,
+    pub(crate) replaced: Option<Arc<Record>>,
+}
+
+impl Collector {
+    pub(crate) fn watch_sender(self: &Arc<Self>, request: &mut Request, stored: &Stored) {
+        if !matches!(stored.kind, Kind::Slot | Kind::StartDaemon) || !self.settings.read().probes {
+            return;
+        }
+        let new = |peer: &Peer| Watch {
+            collector: Arc::downgrade(self),
+            peer: peer.clone(),
+            is_own: None,
+            records: HashSet::new(),
+            prune_at: 0,
+        };
+        let Some(watch) = request.follower(new).filter(|watch| watch.is_own != Some(false)) else { return };
+        if let Some(record) = self.store.get(&stored.kind, &stored.key) {
+            watch.note(&record, stored.replaced.as_ref());
+        }
+    }
+
+    async fn inquire(self: Arc<Self>, watch: Box<Watch>) {
+        sleep(SETTLE).await;
+        let latest = watch.left(&self).map(|(_, record)| record).max_by_key(|record| record.ad.int("LastHeardFrom"));
+        let Some(text) = latest.and_then(|record| record.ad.string("MyAddress").map(String::from)) else { return };
+        let Ok(address) = Address::parse(&text) else { return };
+        if !Box::pin(self.is_gone(&address, &watch)).await {
+            return;
+        }
+        let mut slots = None;
+        for (kind, record) in watch.left(&self) {
+            if record.ad.string("MyAddress").as_deref() == Some(&text) && self.remove_departed(&kind, &record) {
+                *slots.get_or_insert(0) += i64::from(kind == Kind::Slot);
+            }
+            tokio::task::consume_budget().await;
+        }
+        let Some(slots) = slots else { return };
+        info!(peer = %watch.peer.socket(), "a startd has gone without a word; slots removed: {slots}");
+        for collector in self.lineage() {
+            let window = collector.settings.read().window;
+            collector.stats.lock().count_departure(slots, now(), window);
+        }
+    }
+
+    /// What a passing state could also cause must be found twice, with time between for that to pass.
+    async fn is_gone(&self, address: &Address, watch: &Watch) -> bool {
+        let probe = async || {
+            let settings = self.settings();
+            if !settings.probes || watch.left(self).next().is_none() {
+                return Finding::Nothing;
+            }
+            self.daemon.probe(address, watch.peer.socket().ip(), &settings.probe_brokers).await
+        };
+        match probe().await {
+            Finding::Gone => return true,
+            Finding::Nothing => return false,
+            Finding::TurnedAway => sleep(SETTLE).await,
+            Finding::Unlisted => sleep(self.settings().reregistration).await,
+        }
+        probe().await != Finding::Nothing
+    }
+}
+
+impl Watch {
+    fn note(&mut self, record: &Arc<Record>, replaced: Option<&Arc<Record>>) {
+        let address = || Address::parse(&record.ad.string("MyAddress")?).ok();
+        if !*self.is_own.get_or_insert_with(|| address().is_some_and(|address| self.peer.is_startd_at(&address))) {
+            return;
+        }
+        if let Some(replaced) = replaced {
+            self.records.remove(&Brought(Arc::downgrade(replaced)));
+        }
+        if self.records.len() >= self.prune_at {
+            self.records.retain(|brought| brought.0.strong_count() > 0);
+            self.prune_at = self.records.len() * 5 / 4 + 2;
+            self.records.shrink_to(self.prune_at);
+        }
+        self.records.insert(Brought(Arc::downgrade(record)));
+    }
+
+    /// Its ads that are still the latest. A machine that is asleep is meant not to answer.
+    fn left<'a>(&'a self, collector: &'a Collector) -> impl Iterator<Item = (Kind, Arc<Record>)> + 'a {
+        let records = self.records.iter().filter_map(|brought| brought.0.upgrade());
+        records.filter(|record| record.ad.boolean("Offline") != Some(true)).filter_map(|record| {
+            let holds =
+                |kind: &Kind| collector.store.get(kind, &record.key).is_some_and(|now| Arc::ptr_eq(&now, &record));
+            Some(([Kind::Slot, Kind::StartDaemon].into_iter().find(holds)?, record))
+        })
+    }
+}
+
+impl Follower for Watch {
+    fn hung_up(self: Box<Self>) {
+        let Some(collector) = self.collector.upgrade().filter(|collector| self.left(collector).next().is_some()) else {
+            return;
+        };
+        let Ok(place) = SUSPECTS.try_acquire() else {
+            return warn!("{MAX_SUSPECTS} workers are waiting to be probed, so the ads of others are left to expire");
+        };
+        let inquiry = Activity::Housekeeping.watch(Box::pin(collector.clone().inquire(self)));
+        collector.daemon.spawn(async move { (inquiry.await, place).0 });
+    }
+}
+
+impl PartialEq for Brought {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ptr_eq(&other.0)
+    }
+}
+
+impl Eq for Brought {}
+
+impl Hash for Brought {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.0.as_ptr().hash(hasher);
+    }
+}
