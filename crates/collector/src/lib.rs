@@ -1,6 +1,7 @@
 //! The collector role: it takes updates, answers queries, lets ads expire and forwards them.
 
 mod commands;
+mod coverage;
 mod departure;
 mod forward;
 mod journal;
@@ -9,6 +10,7 @@ mod own_ad;
 mod query;
 mod removal;
 mod reply;
+mod saved;
 mod scan;
 mod settings;
 mod stamp;
@@ -24,6 +26,7 @@ use eyrie_security::Peer;
 use eyrie_store::{Origin, Store};
 pub use journal::JournalError;
 use parking_lot::{Mutex, RwLock};
+pub use saved::{Heir, Holdings, Restored, SavedAds};
 pub use settings::Settings;
 use tokio::sync::Notify;
 use tracing::warn;
@@ -31,6 +34,7 @@ use tracing::warn;
 pub struct Collector {
     daemon: Arc<Daemon>,
     store: Arc<Store>,
+    coverage: Arc<coverage::Coverage>,
     /// What marks the ads that come in by this collector.
     origin: Origin,
     /// The collector that this one is a view of.
@@ -49,10 +53,10 @@ pub struct Collector {
 
 impl Collector {
     /// Starts the top of a tree, or a collector on its own.
-    pub fn start(daemon: Arc<Daemon>, store: Arc<Store>, settings: Settings) -> Result<Arc<Self>, JournalError> {
+    pub fn start(daemon: Arc<Daemon>, ads: Holdings, settings: Settings) -> Result<Arc<Self>, JournalError> {
         let opened = settings.journal.as_deref().map(journal::Journal::open).transpose()?;
         let (journal, kept) = opened.unzip();
-        let collector = Arc::new(Self { journal: journal.map(Mutex::new), ..Self::new(daemon, store, settings) });
+        let collector = Arc::new(Self { journal: journal.map(Mutex::new), ..Self::new(daemon, ads, settings) });
         collector.restore(kept.unwrap_or_default());
         collector.open();
         collector.daemon.spawn(collector.clone().keep_house());
@@ -70,6 +74,7 @@ impl Collector {
     }
 
     pub async fn stop(self: &Arc<Self>) {
+        self.coverage.close(now(), self.parent.is_none());
         self.withdraw_itself();
         self.finish_forwarding().await;
         self.off_thread(Activity::Housekeeping, |collector| collector.save_offline_ads()).await;
@@ -90,11 +95,12 @@ impl Collector {
         })
     }
 
-    fn new(daemon: Arc<Daemon>, store: Arc<Store>, settings: Settings) -> Self {
+    fn new(daemon: Arc<Daemon>, Holdings { store, coverage }: Holdings, settings: Settings) -> Self {
         Self {
             daemon,
             mark: forward::trail::mark_of(&store),
             store,
+            coverage,
             uplinks: RwLock::default(),
             origin: Origin::default(),
             parent: None,
@@ -107,6 +113,7 @@ impl Collector {
     }
 
     fn open(self: &Arc<Self>) {
+        self.coverage.open(now(), self.settings().lifetime);
         commands::route(self);
         self.connect_parents(false);
         self.daemon.set_local_collector(Some(self.local()));

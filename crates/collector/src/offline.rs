@@ -34,13 +34,14 @@ impl Collector {
                 warn!("an ad in COLLECTOR_PERSISTENT_AD_LOG was skipped: {why}");
             }
         }
+        // Some that were saved for the restart may have expired meanwhile.
+        self.expire(now());
         self.save_offline_ads();
     }
 
     /// It waits for the disk.
     pub(crate) fn save_offline_ads(&self) {
         let Some(journal) = &self.journal else { return };
-        let is_away = |record: &Record| ["Offline", "Absent"].iter().any(|name| record.ad.boolean(name) == Some(true));
         if let Err(why) = journal.lock().follow(self.store.snapshot(&Kind::Slot), is_away) {
             warn!("{why}");
         }
@@ -50,6 +51,10 @@ impl Collector {
         let expires = crate::update::expiry(&ad, &self.settings(), now());
         Record { key, ad, secrets: Secrets::default(), private: None, expires, origin: self.origin }
     }
+}
+
+pub(crate) fn is_away(record: &Record) -> bool {
+    ["Offline", "Absent"].iter().any(|name| record.ad.boolean(name) == Some(true))
 }
 
 /// A machine that goes to sleep must look idle, so that a job can match it and have it woken.

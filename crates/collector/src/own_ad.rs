@@ -99,6 +99,7 @@ impl Collector {
         if let Some(admin) = &settings.admin {
             ad.set("CondorAdmin", admin.as_str());
         }
+        self.coverage.describe(&mut ad, now());
         let (slots, submitters) = (self.count(&Kind::Slot), self.count(&Kind::Submitter));
         let mut stats = self.stats.lock();
         stats.gauge(&mut ad, "MachineAds", slots);

@@ -227,7 +227,7 @@ fn is_own(ad: &Ad, peer: &Peer) -> bool {
     owner == peer.user().split('@').next()
 }
 
-fn admit(settings: &Settings, kind: &Kind, key: &str, ad: &Ad, now: i64) -> Result<(), Refusal> {
+pub(crate) fn admit(settings: &Settings, kind: &Kind, key: &str, ad: &Ad, now: i64) -> Result<(), Refusal> {
     let Some(requirements) = &settings.admit else { return Ok(()) };
     // The expression may test either address, so both must be the same.
     let other = match kind {

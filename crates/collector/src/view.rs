@@ -5,13 +5,14 @@ use std::sync::Arc;
 use eyrie_daemon::{Daemon, now};
 use eyrie_store::{Kind, Record, Snapshot};
 
-use crate::{Collector, Settings};
+use crate::{Collector, Holdings, Settings};
 
 impl Collector {
     /// Starts a sub-collector of `parent`. It has the ads of any earlier one with its entry in `DAEMON_LIST`.
     pub fn start_view(daemon: Arc<Daemon>, parent: &Arc<Self>, settings: Settings) -> Arc<Self> {
         let origin = parent.store.view(daemon.entry(), parent.origin);
-        let view = Self { origin, parent: Some(parent.clone()), ..Self::new(daemon, parent.store.clone(), settings) };
+        let ads = Holdings { store: parent.store.clone(), coverage: parent.coverage.clone() };
+        let view = Self { origin, parent: Some(parent.clone()), ..Self::new(daemon, ads, settings) };
         let view = Arc::new(view);
         view.open();
         view

@@ -10,6 +10,7 @@ mod place;
 mod plan;
 mod ports;
 mod process;
+mod state;
 mod stock;
 mod supervisor;
 

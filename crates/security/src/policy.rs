@@ -140,7 +140,7 @@ impl Policy {
             if terms.must_authenticate {
                 return Err(SecurityError::Authentication(format!(
                     "the client offers {:?} and this daemon takes {:?}; if IDTOKENS is missing from the offer, \
-                     the client has no token",
+                     the client has no token, or one that has expired",
                     request.string("AuthMethods").unwrap_or_default(),
                     method_list(&self.methods)
                 )));

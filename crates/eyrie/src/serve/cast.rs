@@ -1,6 +1,5 @@
 //! The daemons that Eyrie plays. This is the one place where roles are wired together.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -18,13 +17,13 @@ use super::master::{Master, Order};
 use super::place::Place;
 use super::plan::{self, Member};
 use super::ports::Ports;
+use super::state::State;
 
 pub(super) struct Cast {
     pub(super) ports: Ports,
     /// In the order in which they started.
     running: Vec<Running>,
-    /// By the collector at the top of each tree. Its ads outlive its being turned off and on.
-    stores: HashMap<String, Arc<Store>>,
+    pub(super) state: Arc<State>,
     family: Option<ClaimId>,
     control: mpsc::Sender<Control>,
     orders: mpsc::UnboundedSender<Order>,
@@ -49,11 +48,12 @@ enum Role {
 impl Cast {
     pub(super) fn new(
         ports: Ports,
+        state: Arc<State>,
         family: Option<ClaimId>,
         control: mpsc::Sender<Control>,
         orders: mpsc::UnboundedSender<Order>,
     ) -> Self {
-        Self { ports, running: Vec::new(), stores: HashMap::new(), family, control, orders }
+        Self { ports, running: Vec::new(), state, family, control, orders }
     }
 
     pub(super) fn running(&self) -> &[Running] {
@@ -97,6 +97,7 @@ impl Cast {
                 Role::Negotiator(negotiator) => negotiator.stop().await,
                 Role::Collector(collector, broker) => drop(tokio::join!(collector.stop(), broker.stop())),
             }
+            self.state.dismiss(&daemon);
             // Each may wait for a collector elsewhere, so they do it at the same time.
             farewells.spawn(async move { daemon.stop().await });
             info!(log = name, "{name} has stopped");
@@ -136,6 +137,7 @@ impl Cast {
                 return Err(why);
             }
         };
+        self.state.welcome(&daemon);
         for (entrance, sock) in &entrances {
             entrance.attach(sock.as_deref().filter(|_| entrance.is_shared()).unwrap_or(""), &daemon);
         }
@@ -167,9 +169,7 @@ impl Cast {
             plan::Role::Collector(settings, broker) => {
                 let collector = match self.collector(above) {
                     Some(parent) => Collector::start_view(daemon.clone(), parent, settings),
-                    None => {
-                        Collector::start(daemon.clone(), self.stores.entry(name.into()).or_default().clone(), settings)?
-                    }
+                    None => Collector::start(daemon.clone(), self.state.ads(name), settings)?,
                 };
                 Role::Collector(collector, Broker::start(daemon.clone(), broker))
             }
@@ -185,7 +185,7 @@ impl Cast {
 
     /// `None` for a view, whose ads are only some of a store's.
     fn store_of(&self, name: &Option<String>) -> Option<Arc<Store>> {
-        self.stores.get(&self.find(name.as_ref()?).filter(|collector| collector.above.is_none())?.name).cloned()
+        Some(self.state.ads(&self.find(name.as_ref()?).filter(|collector| collector.above.is_none())?.name).store)
     }
 }
 

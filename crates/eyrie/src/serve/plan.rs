@@ -11,7 +11,7 @@ use eyrie_wire::Address;
 use super::entry::{COLLECTOR, Entry, MASTER, NEGOTIATOR};
 use super::place::{Host, Place, SharedPort};
 use super::process::Process;
-use super::{master, stock};
+use super::{master, state, stock};
 
 /// Which daemons this process is to be.
 #[derive(Clone)]
@@ -29,6 +29,7 @@ pub(super) struct Plan {
     pub(super) network: Network,
     pub(super) shared: Option<SharedPort>,
     pub(super) process: Process,
+    pub(super) state: state::Settings,
     pub(super) warnings: Vec<String>,
 }
 
@@ -92,10 +93,17 @@ impl Plan {
         }
         let configs: Vec<_> = drafts.iter().map(|draft| &draft.config).collect();
         let process = Process::read(&master, &configs, &others)?;
+        let state = match (part, &drafts[..]) {
+            (Part::Child { .. }, [only]) => state::Settings::read(&only.config, &only.entry.name, &members)?,
+            _ => {
+                let collector = drafts.iter().find(|draft| draft.entry.name == COLLECTOR);
+                state::Settings::read(collector.map_or(&master, |draft| &draft.config), MASTER, &members)?
+            }
+        };
         warnings.sort();
         warnings.dedup();
         warnings.extend(unread(configs.into_iter().chain([&master])));
-        Ok(Self { members, stock, network: host.network, shared: host.shared, process, warnings })
+        Ok(Self { members, stock, network: host.network, shared: host.shared, process, state, warnings })
     }
 
     /// Every entry, and the daemon that turns it on and off, if there is one.

@@ -18,6 +18,7 @@ use super::keeper::Keeper;
 use super::master::{Manner, Order};
 use super::plan::{Part, Plan, Role};
 use super::ports::Ports;
+use super::state::State;
 use super::stock::{Household, Stock};
 
 pub(super) struct Options {
@@ -60,7 +61,12 @@ impl Supervisor {
         let family = (plan.process.has_family && parent.is_none()).then(eyrie_security::found_family).transpose()?;
         let inherited = parent.as_ref().and_then(|parent| parent.family.clone()).filter(|_| plan.process.has_family);
         let (sender, control) = mpsc::channel(16);
-        let cast = Cast::new(ports, family.as_deref().and_then(ClaimId::parse).or(inherited), sender, orders.0.clone());
+        open_logs(&plan);
+        // On a thread that takes updates, whose allocator can then reuse the memory of the ads that they replace.
+        let (state, plan) = tokio::spawn(async move { (State::restore(&plan.state, &plan.members), plan) }).await?;
+        tokio::spawn(state.clone().keep_saving());
+        let claim = family.as_deref().and_then(ClaimId::parse).or(inherited);
+        let cast = Cast::new(ports, state, claim, sender, orders.0.clone());
         let (stock, held, listed, is_leaving) = Default::default();
         let mut supervisor = Self {
             part,
@@ -102,6 +108,8 @@ impl Supervisor {
             self.introduce();
         }
         self.cast.stop(|_| true).await;
+        // The port is held meanwhile, so that no successor starts from the older file.
+        self.cast.state.save(true).await;
         self.cast.ports.close().await;
     }
 
@@ -167,8 +175,8 @@ impl Supervisor {
     /// One daemon's failing to start does not keep the others from their new settings.
     async fn apply(&mut self, plan: Plan, is_reconfig: bool) -> anyhow::Result<()> {
         plan.process.prepare()?;
-        let logs = plan.members.iter().filter_map(|member| Some((member.name.clone(), member.log.clone()?)));
-        crate::log::configure(plan.process.verbose, logs.collect());
+        self.cast.state.reconfigure(plan.state.clone());
+        open_logs(&plan);
         plan.warnings.iter().for_each(|warning| warn!("{warning}"));
         if (&plan.network, &plan.shared) != (&self.cast.ports.network, &self.cast.ports.shared) {
             warn!("the new addresses and shared port take effect when Eyrie is started again");
@@ -237,6 +245,11 @@ impl Supervisor {
 async fn read_plan(source: &Source, part: &Part) -> anyhow::Result<Plan> {
     let (source, part) = (source.clone(), part.clone());
     tokio::task::spawn_blocking(move || Plan::read(&source, &part)).await?
+}
+
+fn open_logs(plan: &Plan) {
+    let logs = plan.members.iter().filter_map(|member| Some((member.name.clone(), member.log.clone()?)));
+    crate::log::configure(plan.process.verbose, logs.collect());
 }
 
 /// Does what needs root, and then gives it up if `may_drop`, leaving a keeper behind that still has it.

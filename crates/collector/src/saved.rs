@@ -1,0 +1,194 @@
+//! The ads of a tree of collectors, which outlive them: in memory, and as a part of the saved state.
+
+#[cfg(test)]
+mod tests;
+
+use std::hash::{Hash, Hasher};
+use std::io;
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, ArchiveReader, ArchiveWriter, Name};
+use eyrie_security::Peer;
+use eyrie_store::{Kind, Origin, PrivateAd, Record, Snapshot, Store};
+
+use crate::coverage::Coverage;
+use crate::{Settings, stamp, update};
+
+/// In the file a kind is its place here, counted from 2; 1 is a generic kind, and 0 ends the list.
+const KINDS: [Kind; 13] = [
+    Kind::Slot,
+    Kind::StartDaemon,
+    Kind::Schedd,
+    Kind::Submitter,
+    Kind::Master,
+    Kind::Collector,
+    Kind::Negotiator,
+    Kind::Accounting,
+    Kind::Grid,
+    Kind::License,
+    Kind::Storage,
+    Kind::Had,
+    Kind::CheckpointServer,
+];
+const MAX_VIEWS: usize = 100_000;
+
+#[derive(Clone, Default)]
+pub struct Holdings {
+    pub store: Arc<Store>,
+    pub(crate) coverage: Arc<Coverage>,
+}
+
+/// Holdings as they were at one moment.
+pub struct SavedAds {
+    before: i64,
+    views: Vec<(Origin, Box<str>)>,
+    ads: Vec<(Kind, Snapshot)>,
+    own: Vec<Kind>,
+}
+
+/// A collector that is about to start, by its entry in `DAEMON_LIST`.
+pub struct Heir<'a> {
+    pub name: &'a str,
+    /// The collector that it is a view of.
+    pub parent: Option<&'a str>,
+    pub settings: &'a Settings,
+}
+
+/// What became of the ads in the file.
+#[derive(Debug, Default, PartialEq)]
+pub struct Restored {
+    pub ads: usize,
+    pub expired: usize,
+    pub refused: usize,
+}
+
+impl Holdings {
+    /// `own` are the kinds that this process's daemons advertise, whose ads would describe a process that is gone.
+    pub fn save(&self, own: &[Kind], now: i64) -> SavedAds {
+        // Read first, so that it vouches for no ad that comes after the snapshots.
+        let before = self.coverage.before(now);
+        let ads = self.store.kinds().into_iter().map(|kind| (kind.clone(), self.store.snapshot(&kind))).collect();
+        SavedAds { before, ads, views: self.store.views(), own: own.into() }
+    }
+
+    /// Reads the ads of the tree under `top`, before it starts. They are dropped if it is not among `heirs`.
+    pub fn restore(
+        input: &mut ArchiveReader,
+        top: &str,
+        heirs: &[Heir],
+        now: i64,
+        tally: &mut Restored,
+    ) -> io::Result<Self> {
+        let (store, earlier, before) = (Store::default(), tally.ads, input.int()?);
+        let under_top =
+            |name: &str| Some(lineage(heirs, name)).filter(|line| line.last().is_some_and(|h| h.name == top));
+        let top = under_top(top).unwrap_or_default();
+        let mut views = vec![(Origin::default(), top.clone())];
+        for _ in 0..input.at_most(MAX_VIEWS)? {
+            // The ads of a view that has left the config stay with the top, as they do through a reconfig.
+            let line = under_top(input.text()?).unwrap_or_else(|| top.clone());
+            views.push((line.iter().rev().skip(1).fold(Origin::default(), |up, view| store.view(view.name, up)), line));
+        }
+        while let Some(kind) = read_kind(input)? {
+            let journal = top.first().map(|top| top.settings).filter(|top| kind == Kind::Slot && top.journal.is_some());
+            while let Some(view) = input.at_most(views.len())?.checked_sub(1) {
+                let (origin, line) = &views[view];
+                let record = read_record(input, *origin)?;
+                // The journal knows better which slots are away, and an expired one may yet become absent.
+                if journal.is_some() && crate::offline::is_away(&record) {
+                    continue;
+                }
+                if record.expires < now && journal.is_none_or(|top| top.absent.is_none()) {
+                    tally.expired += 1;
+                } else if is_admitted(line, &kind, &record, now) && store.put(&kind, record).is_ok() {
+                    tally.ads += 1;
+                } else {
+                    tally.refused += 1;
+                }
+            }
+        }
+        Ok(Self { store: store.into(), coverage: Coverage::restored(before, tally.ads - earlier).into() })
+    }
+}
+
+impl SavedAds {
+    pub fn write<'a>(&'a self, out: &mut ArchiveWriter<'a>) {
+        out.int(self.before).number(self.views.len() as u64);
+        self.views.iter().for_each(|(_, name)| _ = out.text(name));
+        for (kind, ads) in &self.ads {
+            match kind {
+                Kind::Generic(name) => out.number(1).text(name.as_str()),
+                _ => out.number(KINDS.iter().take_while(|known| *known != kind).count() as u64 + 2),
+            };
+            for record in self.kept(kind, ads) {
+                let view = self.views.iter().position(|view| view.0 == record.origin);
+                write_record(out.number(view.map_or(1, |at| at as u64 + 2)), record);
+            }
+            out.number(0);
+        }
+        out.number(0);
+    }
+
+    fn kept<'a>(&self, kind: &Kind, ads: &'a Snapshot) -> impl Iterator<Item = &'a Arc<Record>> + use<'a> {
+        let (may_be_own, has_no_version) = (self.own.contains(kind), *kind == Kind::Accounting);
+        let is_own = move |ad: &Ad| {
+            ad.string("AuthenticationMethod").as_deref() == Some("FAMILY")
+                && (has_no_version || ad.attribute("EyrieVersion").is_some())
+        };
+        ads.iter().filter(move |record| !(may_be_own && is_own(&record.ad)))
+    }
+}
+
+/// Changes when an ad comes, goes or is replaced. To compare with an older snapshot would keep its ads in memory.
+impl Hash for SavedAds {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        for record in self.ads.iter().flat_map(|(kind, ads)| self.kept(kind, ads)) {
+            (Arc::as_ptr(record), record.expires).hash(state);
+        }
+    }
+}
+
+/// The collector of this name, its parent, and so on.
+fn lineage<'a>(heirs: &'a [Heir<'a>], name: &str) -> Vec<&'a Heir<'a>> {
+    let find = |name: &str| heirs.iter().find(|heir| heir.name.eq_ignore_ascii_case(name));
+    std::iter::successors(find(name), |heir| find(heir.parent?)).take(heirs.len()).collect()
+}
+
+/// As for an update: to the collectors above the first, the sender is their child.
+fn is_admitted(line: &[&Heir], kind: &Kind, Record { key, ad, .. }: &Record, now: i64) -> bool {
+    let Some((first, above)) = line.split_first() else { return false };
+    let admits = |heir: &Heir, ad: &Ad| update::admit(heir.settings, kind, key, ad, now).is_ok();
+    let relayed = || {
+        let mut relayed = ad.edit();
+        stamp::sender(&mut relayed, &Peer::family(([127, 0, 0, 1], 0).into()));
+        relayed.build()
+    };
+    let mut stricter =
+        above.iter().filter(|up| up.settings.admit.is_some() && up.settings.admit != first.settings.admit);
+    admits(first, ad) && stricter.all(|up| admits(up, &relayed()))
+}
+
+fn read_kind(input: &mut ArchiveReader) -> io::Result<Option<Kind>> {
+    Ok(match input.at_most(KINDS.len() + 1)? {
+        0 => None,
+        1 => Some(Kind::Generic(Name::new(input.text()?))),
+        number => Some(KINDS[number - 2].clone()),
+    })
+}
+
+fn write_record<'a>(out: &mut ArchiveWriter<'a>, record: &'a Record) {
+    out.text(&record.key).int(record.expires).ad(&record.ad).secrets(&record.secrets).flag(record.private.is_some());
+    if let Some(PrivateAd { rest, secrets }) = &record.private {
+        out.secrets(secrets).flag(rest.is_some());
+        rest.iter().for_each(|rest| _ = out.ad(rest));
+    }
+}
+
+fn read_record(input: &mut ArchiveReader, origin: Origin) -> io::Result<Record> {
+    let (key, expires, ad, secrets) = (input.text()?.into(), input.int()?, input.ad()?, input.secrets()?);
+    let private = match input.flag()? {
+        true => Some(PrivateAd { secrets: input.secrets()?, rest: input.flag()?.then(|| input.ad()).transpose()? }),
+        false => None,
+    };
+    Ok(Record { key, ad, secrets, private, expires, origin })
+}

@@ -1,0 +1,236 @@
+//! The ads and sessions that outlive their daemons, and through a file in `SPOOL` the process.
+
+mod file;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::{self, Read, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use eyrie_classad::{ArchiveReader, ArchiveWriter};
+use eyrie_collector::{Heir, Holdings, Restored, SavedAds};
+use eyrie_config::{BadKnob, Config};
+use eyrie_daemon::{Activity, Daemon, now};
+use eyrie_security::SavedSessions;
+use eyrie_store::Kind;
+use nix::unistd::Uid;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tracing::{debug, info, warn};
+
+use super::entry::MASTER;
+use super::plan::{Member, Role};
+
+/// What a part of the file holds.
+const END: usize = 0;
+const ADS: usize = 1;
+const SESSIONS: usize = 2;
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Settings {
+    path: PathBuf,
+    /// `None` if nothing is saved or restored.
+    interval: Option<Duration>,
+    /// The kinds of ad that this process advertises.
+    own: Vec<Kind>,
+}
+
+pub(super) struct State {
+    settings: watch::Sender<Settings>,
+    kept: Mutex<Kept>,
+    /// Held while the file is written.
+    latest: Mutex<Latest>,
+}
+
+#[derive(Clone, Default)]
+struct Kept {
+    /// By the collector at the top of each tree.
+    ads: BTreeMap<String, Holdings>,
+    /// By daemon.
+    sessions: BTreeMap<String, Sessions>,
+}
+
+#[derive(Clone)]
+enum Sessions {
+    Live(Arc<Daemon>),
+    Waiting(SavedSessions),
+}
+
+/// All that goes into the file.
+#[derive(Hash)]
+struct Contents {
+    ads: Vec<(String, SavedAds)>,
+    sessions: Vec<(String, SavedSessions)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Latest {
+    Untried,
+    /// With the hash of its contents.
+    Written(u64),
+    Failed,
+}
+
+impl Settings {
+    /// `entry` tells this process from others that a stock master has started with the same `SPOOL`.
+    pub(super) fn read(config: &Config, entry: &str, members: &[Member]) -> Result<Self, BadKnob> {
+        let name = if entry == MASTER { "eyrie.state".into() } else { format!("eyrie-{}.state", entry.to_lowercase()) };
+        let interval = config.optional("EYRIE_SNAPSHOT_INTERVAL")?.unwrap_or(Duration::from_secs(60));
+        let kinds = |member: &Member| match member.role {
+            Role::Master(_) => vec![Kind::Master],
+            Role::Collector(..) => vec![Kind::Collector],
+            Role::Negotiator(_) => vec![Kind::Negotiator, Kind::Accounting],
+        };
+        Ok(Self {
+            path: config.path("SPOOL")?.join(name),
+            interval: Some(interval).filter(|interval| !interval.is_zero()),
+            own: members.iter().flat_map(kinds).collect(),
+        })
+    }
+}
+
+impl State {
+    /// It waits for the disk. Done before any daemon starts, it can neither overwrite an ad nor be seen in part.
+    pub(super) fn restore(settings: &Settings, members: &[Member]) -> Arc<Self> {
+        let heirs = members.iter().filter_map(|Member { name, above, role, .. }| match role {
+            Role::Collector(settings, _) => Some(Heir { name, parent: above.as_deref(), settings }),
+            _ => None,
+        });
+        let kept = settings.interval.map(|_| Activity::Housekeeping.count(|| Kept::load(settings, heirs.collect())));
+        let mut kept = kept.unwrap_or_default();
+        kept.sessions.retain(|name, _| members.iter().any(|member| member.name == *name));
+        Arc::new(Self::new(settings.clone(), kept))
+    }
+
+    pub(super) fn reconfigure(&self, settings: Settings) {
+        self.settings.send_if_modified(|old| std::mem::replace(old, settings.clone()) != settings);
+    }
+
+    /// Those of the tree under this collector.
+    pub(super) fn ads(&self, top: &str) -> Holdings {
+        self.kept.lock().ads.entry(top.into()).or_default().clone()
+    }
+
+    /// Gives a daemon that is starting the sessions that it had.
+    pub(super) fn welcome(&self, daemon: &Arc<Daemon>) {
+        let name = daemon.entry();
+        let waiting = self.kept.lock().sessions.get(name).cloned();
+        if let Some(Sessions::Waiting(saved)) = waiting.filter(|_| self.settings.borrow().interval.is_some()) {
+            let (restored, refused) = daemon.security().restore_sessions(saved);
+            let others: String = refused.iter().map(|(why, count)| format!("; left out {count} {why}")).collect();
+            if restored > 0 || !refused.is_empty() {
+                info!(log = name, "{name} has {restored} of its sessions back{others}");
+            }
+        }
+        self.kept.lock().sessions.insert(name.into(), Sessions::Live(daemon.clone()));
+    }
+
+    /// Keeps the sessions of a daemon that has stopped.
+    pub(super) fn dismiss(&self, daemon: &Daemon) {
+        let saved = daemon.security().save_sessions();
+        self.kept.lock().sessions.insert(daemon.entry().into(), Sessions::Waiting(saved));
+    }
+
+    pub(super) async fn keep_saving(self: Arc<Self>) {
+        let mut settings = self.settings.subscribe();
+        loop {
+            let interval = settings.borrow_and_update().interval.unwrap_or(Duration::MAX);
+            if tokio::time::timeout(interval, settings.changed()).await.is_err() {
+                self.save(false).await;
+            }
+        }
+    }
+
+    /// The last one is written even if nothing has changed, for the time that it vouches for.
+    pub(super) async fn save(self: &Arc<Self>, is_last: bool) {
+        let state = self.clone();
+        let _ = tokio::task::spawn_blocking(move || Activity::Housekeeping.count(|| state.write(is_last))).await;
+    }
+
+    fn new(settings: Settings, kept: Kept) -> Self {
+        Self { settings: watch::Sender::new(settings), kept: Mutex::new(kept), latest: Mutex::new(Latest::Untried) }
+    }
+
+    fn write(&self, is_last: bool) {
+        let (mut latest, started) = (self.latest.lock(), Instant::now());
+        let Settings { path, interval: Some(_), own } = self.settings.borrow().clone() else { return };
+        let kept = self.kept.lock().clone();
+        let contents = kept.contents(&own, now());
+        let written = Latest::Written(BuildHasherDefault::<DefaultHasher>::default().hash_one(&contents));
+        if *latest == written && !is_last && path.exists() {
+            return;
+        }
+        let (outcome, path) = (file::replace(&path, |out| contents.write(out)), path.display());
+        match (&outcome, *latest) {
+            (Ok(()), Latest::Failed) => info!("{path} is being saved again"),
+            (Ok(()), _) => debug!("saved {path} in {:.3} s", started.elapsed().as_secs_f64()),
+            (Err(_), Latest::Failed) => {}
+            (Err(why), _) => warn!(
+                "cannot save {path}: {why}; a restart would lose the newer ads and sessions. Check SPOOL and its \
+                 free space, or set EYRIE_SNAPSHOT_INTERVAL = 0"
+            ),
+        }
+        *latest = if outcome.is_ok() { written } else { Latest::Failed };
+    }
+}
+
+impl Kept {
+    fn load(settings: &Settings, heirs: Vec<Heir>) -> Self {
+        const COLD: &str = "daemons come back with their next update, but not those whose token has expired";
+        let (started, path) = (Instant::now(), settings.path.display());
+        match file::open(&settings.path, Uid::effective()).and_then(|mut file| Self::read(&mut file, &heirs, now())) {
+            Ok((kept, Restored { ads, expired, refused })) => {
+                let seconds = started.elapsed().as_secs_f64();
+                info!(
+                    "restored {ads} ads from {path} in {seconds:.2} s; {expired} had expired, and the config refuses \
+                     {refused}"
+                );
+                return kept;
+            }
+            Err(why) if why.kind() == io::ErrorKind::NotFound => info!("starting cold, as there is no {path}: {COLD}"),
+            Err(why) => warn!("starting cold, as {path} cannot be used: {why}. It will be replaced; {COLD}"),
+        }
+        Self::default()
+    }
+
+    fn read(source: &mut dyn Read, heirs: &[Heir], now: i64) -> io::Result<(Self, Restored)> {
+        let (mut input, mut kept, mut tally) = (ArchiveReader::new(source), Self::default(), Restored::default());
+        while let part @ (ADS | SESSIONS) = input.at_most(SESSIONS)? {
+            let name = input.text()?.to_owned();
+            if part == SESSIONS {
+                kept.sessions.insert(name, Sessions::Waiting(SavedSessions::read(&mut input)?));
+                continue;
+            }
+            let holdings = Holdings::restore(&mut input, &name, heirs, now, &mut tally)?;
+            if heirs.iter().any(|heir| heir.name == name && heir.parent.is_none()) {
+                kept.ads.insert(name, holdings);
+            }
+        }
+        input.finish().map(|()| (kept, tally))
+    }
+
+    fn contents(self, own: &[Kind], now: i64) -> Contents {
+        let saved = |sessions| match sessions {
+            Sessions::Live(daemon) => daemon.security().save_sessions(),
+            Sessions::Waiting(saved) => saved,
+        };
+        Contents {
+            ads: self.ads.into_iter().map(|(name, holdings)| (name, holdings.save(own, now))).collect(),
+            sessions: self.sessions.into_iter().map(|(name, sessions)| (name, saved(sessions))).collect(),
+        }
+    }
+}
+
+impl Contents {
+    fn write(&self, sink: &mut dyn Write) -> io::Result<()> {
+        let mut out = ArchiveWriter::new(sink);
+        self.ads.iter().for_each(|(name, ads)| ads.write(out.number(ADS as u64).text(name)));
+        self.sessions.iter().for_each(|(name, sessions)| sessions.write(out.number(SESSIONS as u64).text(name)));
+        out.number(END as u64);
+        out.finish()
+    }
+}

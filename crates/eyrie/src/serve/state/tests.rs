@@ -1,0 +1,150 @@
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+
+use eyrie_classad::{Ad, Secrets};
+use eyrie_config::Source;
+use eyrie_security::Security;
+use eyrie_store::{Origin, Record};
+
+use super::*;
+
+/// Written by hand from docs/restart.md. Every later Eyrie must read it, or say which version it is.
+const VERSION_1: &[u8] = b"Eyrie state\n\x01\0\0\0\
+    \x01\x09COLLECTOR\x64\x01\x03SUB\
+    \x02\
+    \x01\x01a\xe8\x07\
+        \0\0\x03\x04Name\x04Cpus\x05Start\x0d\x05\x22\"a\"4Cpus > 1\0\0\0\
+        \0\x01\x01\x07ClaimId\x06\"hush\"\0\
+    \x02\x01b\xe9\x07\
+        \x01\x02\0\0\0\x01\x04Rank\x03\x0d\0\"b\"\
+        \0\0\
+    \0\0\
+    \x02\x09COLLECTOR\
+    \x01\x03sid\x05a@b.c\x08IDTOKENS\
+        \x01\x04POOL\x05HS256\0\0\x01\x03iss\x15\"b.c\"\0\x02\x01\x04READ\
+        \x18\0\x05\x01\x03AES\x03key\x01\x01\xe8\x07\x3c\x64\x04READ\x5a\x07\
+    \0\
+    \0\
+    \x0b\xe7\xdd\x00";
+
+fn config() -> Config {
+    Config::load(&Source::text("TRUST_DOMAIN = b.c\nSEC_PASSWORD_DIRECTORY = /nonexistent"), "COLLECTOR", None).unwrap()
+}
+
+fn put(path: &Path, bytes: &[u8], mode: u32) {
+    fs::write(path, bytes).and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode))).unwrap();
+}
+
+fn refusal(path: &Path) -> String {
+    file::open(path, Uid::effective()).err().expect("the file was taken").to_string()
+}
+
+fn state(path: PathBuf) -> State {
+    State::new(Settings { path, interval: Some(Duration::MAX), own: Vec::new() }, Kept::default())
+}
+
+fn advertise(state: &State, expires: i64) {
+    let (key, ad, secrets, origin) = ("a".into(), Ad::default(), Secrets::default(), Origin::default());
+    state.ads("COLLECTOR").store.put(&Kind::Slot, Record { key, ad, secrets, private: None, expires, origin }).unwrap();
+}
+
+#[test]
+fn version_1_is_read_and_written_as_documented() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    put(file.path(), VERSION_1, 0o600);
+    let settings = &eyrie_collector::Settings::read(&config(), Vec::new()).unwrap();
+    let heirs = [("COLLECTOR", None), ("SUB", Some("COLLECTOR"))].map(|(name, parent)| Heir { name, parent, settings });
+    let kept = Kept::read(&mut file::open(file.path(), Uid::effective()).unwrap(), &heirs, 110).unwrap().0;
+
+    let store = &kept.ads["COLLECTOR"].store;
+    let [a, b] = ["a", "b"].map(|key| store.get(&Kind::Slot, key).unwrap());
+    assert_eq!((a.ad.to_string().as_str(), a.expires), ("Name = \"a\"\nCpus = 4\nStart = Cpus > 1\n", 1000));
+    assert_eq!(a.private.as_ref().unwrap().secrets.expose("ClaimId").as_deref(), Some("hush"));
+    assert_eq!(b.ad.to_string(), "Name = \"b\"\nStart = Cpus > 1\nRank = Cpus > 1\n");
+    assert_eq!([a.origin, b.origin], [Origin::default(), store.view("SUB", Origin::default())]);
+
+    let contents = kept.contents(&[], 110);
+    let security = Security::new(eyrie_security::Settings::read(&config()).unwrap(), || 110);
+    let refused = security.restore_sessions(contents.sessions[0].1.clone()).1;
+    assert!(refused.into_keys().eq(["made with another signing key, pool password or map file"]));
+    file::replace(file.path(), |out| contents.write(out)).unwrap();
+    assert_eq!(fs::read(file.path()).unwrap().escape_ascii().to_string(), VERSION_1.escape_ascii().to_string());
+}
+
+#[test]
+fn a_file_that_is_cut_short_or_has_any_byte_changed_is_refused() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for at in 0..VERSION_1.len() {
+        put(file.path(), &VERSION_1[..at], 0o600);
+        assert!(refusal(file.path()).contains("cut short"));
+        let mut changed = VERSION_1.to_vec();
+        changed[at] ^= 3;
+        put(file.path(), &changed, 0o600);
+        let why = match at {
+            0..12 => "not a state file",
+            12 => "its format is version 2, and this Eyrie reads 1",
+            13..16 => "version",
+            _ => "checksum",
+        };
+        assert!(refusal(file.path()).contains(why), "{at}");
+    }
+}
+
+#[test]
+fn a_file_that_someone_else_could_have_written_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let [path, link, pipe] = ["state", "link", "pipe"].map(|name| folder.path().join(name));
+    for mode in [0o620, 0o602] {
+        put(&path, VERSION_1, mode);
+        assert!(refusal(&path).contains("others may have written it"));
+    }
+    put(&path, VERSION_1, 0o600);
+    let stranger = Uid::from_raw(Uid::effective().as_raw() + 1);
+    assert!(file::open(&path, stranger).err().unwrap().to_string().contains("belongs to user"));
+    std::os::unix::fs::symlink(&path, &link).unwrap();
+    assert!(refusal(&link).contains("symbolic link"));
+    nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    assert!(refusal(&pipe).contains("not a regular file"));
+}
+
+#[test]
+fn a_write_that_fails_leaves_the_older_file_and_no_other() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state");
+    put(&path, VERSION_1, 0o600);
+    assert!(file::replace(&path, |out| out.write_all(b"half").and(Err(io::ErrorKind::StorageFull.into()))).is_err());
+    assert_eq!((fs::read(&path).unwrap().as_slice(), fs::read_dir(&folder).unwrap().count()), (VERSION_1, 1));
+}
+
+#[test]
+fn it_is_written_only_after_a_change_and_only_for_its_owner() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state");
+    let state = state(path.clone());
+    let is_rewritten = |is_last| {
+        put(&path, b"old", 0o644);
+        state.write(is_last);
+        fs::read(&path).unwrap() != b"old"
+    };
+    advertise(&state, 1);
+    assert!(is_rewritten(false) && fs::metadata(&path).unwrap().mode() & 0o777 == 0o600);
+    assert!(!is_rewritten(false) && is_rewritten(true));
+    advertise(&state, 1);
+    assert!(is_rewritten(false));
+    fs::remove_file(&path).unwrap();
+    state.write(false);
+    assert!(path.exists());
+}
+
+#[test]
+fn saving_resumes_when_a_missing_spool_is_back() {
+    let folder = tempfile::tempdir().unwrap();
+    let spool = folder.path().join("spool");
+    let state = state(spool.join("state"));
+    state.write(false);
+    assert!(*state.latest.lock() == Latest::Failed);
+    fs::create_dir(&spool).unwrap();
+    state.write(false);
+    assert!(file::open(&spool.join("state"), Uid::effective()).is_ok());
+}
