@@ -44,17 +44,18 @@ impl Broker {
         request.stream()?.set_limit(MAX_NOTE);
         let (mut note, socket) = (Note::read(&mut request.receive().await?)?, request.peer().socket());
         note.name = format!("{} at {socket}", note.name);
-        let mut requester = request.into_stream()?;
         self.stats.add(Count::Requests, 1);
         let outcome = match self.line_for(&note) {
-            Ok(line) if note.wants_relay => match self.meet(line, &note, &mut requester).await {
+            Ok(line) if note.wants_relay => match self.meet(line, &note, request.stream()?).await {
+                Ok(_) if !request.stay() => Err(Refusal::Limit("COLLECTOR_MAX_FILE_DESCRIPTORS")),
                 Ok(meeting) => {
+                    let requester = request.into_stream()?;
                     self.daemon.spawn(Activity::Ccb.watch(Box::pin(meeting.relay(requester))));
                     return Ok(Then::Close);
                 }
                 Err(why) => Err(why),
             },
-            Ok(line) => self.reverse(line, &note, &mut requester).await,
+            Ok(line) => self.reverse(line, &note, request.stream()?).await,
             Err(why) => Err(why),
         };
         match &outcome {
@@ -72,6 +73,7 @@ impl Broker {
             Ok(()) => {}
         }
         let answer = Note::outcome(outcome.map_err(|why| why.to_string()));
+        let requester = request.stream()?;
         if let Err(why) = requester.send(answer.write(&mut requester.message())).await {
             debug!(peer = %socket, "a CCB requester did not take its answer: {why}");
         }

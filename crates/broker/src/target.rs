@@ -39,6 +39,9 @@ impl Broker {
         if self.lines.lock().is_none() {
             return Err(off());
         }
+        if !request.stay() {
+            return Ok(Then::Close);
+        }
         let (tenancy, cookie) = self.admit(&note, socket).await?;
         let (id, line, stream) = (tenancy.id, Arc::<Line>::default(), request.into_stream()?);
         let replaced = self.lines.lock().as_mut().ok_or_else(off)?.insert(id, line.clone());

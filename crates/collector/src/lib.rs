@@ -8,6 +8,7 @@ mod journal;
 mod offline;
 mod own_ad;
 mod query;
+mod readers;
 mod removal;
 mod reply;
 mod saved;

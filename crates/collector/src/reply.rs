@@ -9,11 +9,10 @@ use eyrie_store::Kind;
 use eyrie_wire::{Command, Message, Stream, WireError};
 use tokio::sync::Semaphore;
 
+use crate::readers::{MAX_QUERIES, NEGOTIATORS, PUBLIC, Reader};
 use crate::scan::{SLICE_BYTES, Scan};
 use crate::{Collector, query};
 
-/// Each query in progress holds about two slices.
-const MAX_QUERIES: usize = 1000;
 /// Parsing one this long would keep other connections waiting.
 const LARGE_QUERY: usize = 8 << 10;
 /// Reading all of a million slots takes under a minute.
@@ -35,13 +34,13 @@ impl Collector {
     ) -> Result<Then, CommandError> {
         let (message, command, settings) = (request.receive().await?, request.command(), self.settings());
         let is_negotiator = [Command::QUERY_STARTD_PVT_ADS, Command::QUERY_MULTIPLE_PVT_ADS].contains(&command);
-        if !self.stats.lock().begin_query(
-            if is_negotiator { 2 * MAX_QUERIES } else { MAX_QUERIES },
-            now(),
-            settings.window,
-        ) {
-            return Err(CommandError::Refused(format!("{MAX_QUERIES} queries are already being answered")));
-        }
+        let Some(reader) = if is_negotiator { &NEGOTIATORS } else { &PUBLIC }.admit().await else {
+            self.stats.lock().drop_query(now(), settings.window);
+            let why =
+                format!("{MAX_QUERIES} queries are already being answered; narrow ALLOW_READ, or add a collector");
+            return Err(CommandError::Refused(why));
+        };
+        self.stats.lock().begin_query();
         let _active = Active(&self);
         let query = self.read_query(message).await?;
         let trusted = [Level::Negotiator, Level::Administrator];
@@ -61,7 +60,7 @@ impl Collector {
         let scan = self.in_turn(move |collector| plan(collector).map(Scan::advance)).await?;
         let scan = scan.map_err(|why: &str| CommandError::Refused(why.into()))?;
         let late = |_| WireError::TimedOut(settings.query_deadline.as_secs());
-        tokio::time::timeout(settings.query_deadline, self.send(scan, stream)).await.map_err(late)??;
+        tokio::time::timeout(settings.query_deadline, self.send(scan, stream, reader)).await.map_err(late)??;
         Ok(Then::Close)
     }
 
@@ -69,13 +68,18 @@ impl Collector {
         Ok(if message.remaining() > LARGE_QUERY { self.in_turn(move |_| message.ad()).await? } else { message.ad() }?)
     }
 
-    async fn send(self: &Arc<Self>, mut scan: Scan, stream: &mut Stream) -> Result<(), CommandError> {
+    async fn send(
+        self: &Arc<Self>,
+        mut scan: Scan,
+        stream: &mut Stream,
+        mut reader: Reader<'_>,
+    ) -> Result<(), CommandError> {
         while !scan.is_finished() {
             if scan.worked > MAX_WORK {
                 return Err(CommandError::Refused(format!("it has used {} s of CPU; simplify it", MAX_WORK.as_secs())));
             }
             if scan.out.pending() >= SLICE_BYTES {
-                stream.send_part(&mut scan.out).await?;
+                reader.wait_for(scan.out.pending(), stream.send_part(&mut scan.out)).await?;
             }
             scan = tokio::select! {
                 scan = self.in_turn(|_| scan.advance()) => scan?,
@@ -83,7 +87,7 @@ impl Collector {
                 _ = stream.readable() => return Ok(()),
             };
         }
-        Ok(stream.send(scan.out.int(0)).await?)
+        reader.wait_for(scan.out.pending(), stream.send(scan.out.int(0))).await
     }
 
     async fn in_turn<T: Send + 'static>(

@@ -64,15 +64,13 @@ impl Stats {
         });
     }
 
-    /// False, and counted as dropped, if `limit` are active already.
-    pub(crate) fn begin_query(&mut self, limit: usize, now: i64, window: i64) -> bool {
-        if self.active_queries >= limit {
-            self.in_periods(now, window, |period| period.dropped_queries += 1);
-            return false;
-        }
+    pub(crate) fn drop_query(&mut self, now: i64, window: i64) {
+        self.in_periods(now, window, |period| period.dropped_queries += 1);
+    }
+
+    pub(crate) fn begin_query(&mut self) {
         self.active_queries += 1;
         self.peak_queries = self.peak_queries.max(self.active_queries);
-        true
     }
 
     pub(crate) fn end_query(&mut self) {
@@ -94,7 +92,7 @@ impl Stats {
             .set("StatsLastUpdateTime", now);
         ad.set("ActiveQueryWorkers", self.active_queries as i64)
             .set("ActiveQueryWorkersPeak", self.peak_queries as i64);
-        // A query starts at once or is dropped.
+        // Stock's figure is of queries that wait for a worker process.
         self.gauge(ad, "PendingQueries", 0);
         for (prefix, periods) in [("", vec![&self.total]), ("Recent", self.recent.iter().collect())] {
             let sum = |of: &dyn Fn(&Period) -> Option<Updates>| {

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_security::{Endpoint, Level, Peer, SecurityError};
@@ -10,11 +10,17 @@ use eyrie_wire::{MAX_MESSAGE, Stream, WireError};
 use tokio::net::TcpStream;
 use tracing::{debug, warn};
 
+use crate::intake::{FOR_COMMAND, Intake, WRITERS};
 use crate::paced::Paced;
-use crate::{Activity, Daemon, Entrance, Follower, Request, Then};
+use crate::request::Link;
+use crate::room::{Seat, Visit};
+use crate::{Activity, Daemon, Entrance, Request, Then};
 
 /// How long a peer may take over one message.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+/// While descriptors are short: how long a peer may take over its first message, and over its handshake.
+pub(crate) const FOR_OPENING: Duration = Duration::from_secs(1);
+const FOR_HANDSHAKE: Duration = Duration::from_secs(5);
 /// The longest message from a peer that may do no more than read, or has yet to say who it is.
 const MAX_UNTRUSTED: usize = 1 << 20;
 
@@ -30,58 +36,77 @@ pub(crate) enum Unserved {
 struct Idle {
     daemon: Arc<Daemon>,
     peer: Peer,
-    stream: Stream,
-    follower: Option<Box<dyn Follower>>,
+    link: Link,
 }
 
-/// Each open connection holds a clone.
-static OPEN: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
-
-pub(crate) fn count() -> usize {
-    Arc::strong_count(&OPEN) - 1
-}
-
-pub(crate) async fn serve(socket: TcpStream, entrance: Entrance) {
-    let _counted = OPEN.clone();
+pub(crate) async fn serve(socket: TcpStream, visit: Visit, entrance: Entrance) {
     let Ok(from) = socket.peer_addr().map(|from| SocketAddr::new(from.ip().to_canonical(), from.port())) else {
         return;
     };
     // The steps are boxed so that a connection that is only waiting holds none of their state.
-    match Activity::Handshakes.watch(Box::pin(entrance.route(socket))).await {
-        Ok(Some((socket, daemon, sock))) => {
-            let (first, scope) = (Box::pin(first_command(socket, from, daemon.clone(), sock)), daemon);
-            scope.scope(async move { converse(first.await).await.unwrap_or_else(|why| why.log(from)) }).await;
-        }
-        Ok(None) => {}
-        Err(why) => why.log(from),
+    let Some(idle) = Box::pin(pass(socket, from, visit, entrance)).await else { return };
+    let scope = idle.daemon.clone();
+    scope.scope(async move { converse(idle).await.unwrap_or_else(|why| why.log(from)) }).await;
+}
+
+/// Serves it until it ends, is closed to make room, or becomes a lasting connection.
+async fn pass(socket: TcpStream, from: SocketAddr, visit: Visit, entrance: Entrance) -> Option<Box<Idle>> {
+    let served = async {
+        let routed = Activity::Handshakes.watch(Box::pin(entrance.route(socket))).await;
+        let (socket, daemon, sock) = routed.map_err(|why| why.log(from)).ok()??;
+        let first = Box::pin(first_command(socket, from, visit.0.clone(), daemon.clone(), sock));
+        daemon.scope(async { seek_place(first.await).await.map_err(|why| why.log(from)).ok()? }).await
+    };
+    tokio::select! {
+        biased;
+        idle = served => idle,
+        () = visit.dismissed() => None,
     }
 }
 
-async fn converse(mut step: Result<Option<Box<Idle>>, Unserved>) -> Result<(), Unserved> {
+/// One that finds no lasting place is still served while it has more to say, since a daemon sends its ads in a row.
+async fn seek_place(mut step: Result<Option<Box<Idle>>, Unserved>) -> Result<Option<Box<Idle>>, Unserved> {
     while let Some(mut idle) = step? {
+        if idle.link.seat.stay() {
+            return Ok(Some(idle));
+        }
+        let Ok(readable) = tokio::time::timeout(FOR_OPENING, idle.link.stream.readable()).await else {
+            idle.link.seat.turn_away();
+            break;
+        };
+        readable.inspect_err(|why| idle.ended(why))?;
+        step = Activity::Updates.watch(Box::pin(next_command(idle))).await;
+    }
+    Ok(None)
+}
+
+async fn converse(mut idle: Box<Idle>) -> Result<(), Unserved> {
+    loop {
         let mut stopped = idle.daemon.stopped.subscribe();
         tokio::select! {
             biased;
-            readable = idle.stream.readable() => readable.inspect_err(|why| idle.ended(why))?,
+            readable = idle.link.stream.readable() => readable.inspect_err(|why| idle.ended(why))?,
             // Its peer must learn that now, or it would lose its next update.
-            _ = stopped.wait_for(|stopped| *stopped) => break,
+            _ = stopped.wait_for(|stopped| *stopped) => return Ok(()),
         }
         // Only updates keep a connection open.
-        step = Activity::Updates.watch(Box::pin(next_command(idle))).await;
+        let Some(next) = Activity::Updates.watch(Box::pin(next_command(idle))).await? else { return Ok(()) };
+        idle = next;
     }
-    Ok(())
 }
 
 async fn first_command(
     socket: TcpStream,
     from: SocketAddr,
+    seat: Arc<Seat>,
     daemon: Arc<Daemon>,
     sock: Option<String>,
 ) -> Result<Option<Box<Idle>>, Unserved> {
     let local = socket.local_addr().map_err(WireError::from)?;
-    let mut stream = Stream::new(Paced::new(socket), PATIENCE);
+    let mut stream = Stream::new(Intake::new(Paced::new(socket), seat.clone()), PATIENCE);
     stream.set_limit(MAX_UNTRUSTED);
     let mut first = stream.receive().await?;
+    seat.allow(FOR_HANDSHAKE);
     let address = daemon.address();
     // A stock shared port keeps the name that was asked for to itself.
     let us = Endpoint { socket: local, sock: sock.as_deref().or(address.sock()), address: &address };
@@ -89,32 +114,36 @@ async fn first_command(
     let Some(accepted) = Activity::Handshakes.watch(handshake).await? else {
         return Ok(None);
     };
+    seat.allow(FOR_COMMAND);
     let levels = eyrie_security::Commands::levels(&*daemon, accepted.command).unwrap_or_default();
     if !levels.iter().any(|level| matches!(level, Level::Allow | Level::Read)) {
         stream.set_limit(MAX_MESSAGE);
+        seat.unfinished.charge_to(Some(&WRITERS));
     }
-    Ok(run(daemon, Request::new(accepted, Some(stream))).await)
+    if levels.iter().all(|level| matches!(level, Level::Negotiator | Level::Administrator)) {
+        seat.spare();
+    }
+    Ok(run(daemon, Request::new(accepted, Some(Link { stream, seat, follower: None }))).await)
 }
 
 async fn next_command(mut idle: Box<Idle>) -> Result<Option<Box<Idle>>, Unserved> {
-    let mut message = idle.stream.receive().await.inspect_err(|why| idle.ended(why))?;
-    let Idle { daemon, peer, stream, follower } = *idle;
+    let mut message = idle.link.stream.receive().await.inspect_err(|why| idle.ended(why))?;
+    let Idle { daemon, peer, link } = *idle;
     let accepted = daemon.security().admit(message.command()?, peer, Some(message), &*daemon).await?;
-    let mut request = Request::new(accepted, Some(stream));
-    request.follower = follower;
-    Ok(run(daemon, request).await)
+    Ok(run(daemon, Request::new(accepted, Some(link))).await)
 }
 
 async fn run(daemon: Arc<Daemon>, request: Request) -> Option<Box<Idle>> {
-    let Then::KeepOpen(mut request) = daemon.handle(request).await else { return None };
-    let follower = request.follower.take();
-    request.into_parts().map(|(peer, stream)| Box::new(Idle { daemon, peer, stream, follower }))
+    let Then::KeepOpen(request) = daemon.handle(request).await else { return None };
+    let (peer, link) = request.into_parts()?;
+    link.seat.unfinished.clear();
+    Some(Box::new(Idle { daemon, peer, link }))
 }
 
 impl Idle {
     fn ended(&mut self, why: &WireError) {
-        if let Some(follower) = self.follower.take().filter(|_| matches!(why, WireError::Closed | WireError::Truncated))
-        {
+        let is_orderly = matches!(why, WireError::Closed | WireError::Truncated);
+        if let Some(follower) = self.link.follower.take().filter(|_| is_orderly) {
             follower.hung_up();
         }
     }

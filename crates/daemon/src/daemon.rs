@@ -15,6 +15,7 @@ use tracing::warn;
 
 use crate::advertise::Advertiser;
 use crate::describe::Monitor;
+use crate::room::ROOM;
 use crate::settings::General;
 use crate::{Activity, Client, CommandError, DialError, Entrance, Request, Settings, Then};
 
@@ -62,6 +63,7 @@ impl Daemon {
         sock: Option<&str>,
         control: mpsc::Sender<Control>,
     ) -> Arc<Self> {
+        ROOM.read_limit();
         let Settings { security, general } = settings;
         let daemon = Arc::new(Self {
             client: Arc::new(
@@ -93,6 +95,7 @@ impl Daemon {
     }
 
     pub fn reconfigure(&self, settings: Settings) {
+        ROOM.read_limit();
         self.security().reconfigure(settings.security);
         self.advertiser.connect(&self.client, &settings.general);
         *self.general.write() = Arc::new(settings.general);

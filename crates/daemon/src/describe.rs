@@ -60,7 +60,7 @@ impl Daemon {
             .set("MonitorSelfSysCpuTime", latest.system as i64)
             .set("MonitorSelfImageSize", kilobytes("VmSize:"))
             .set("MonitorSelfResidentSetSize", kilobytes("VmRSS:"))
-            .set("MonitorSelfRegisteredSocketCount", crate::connection::count() as i64)
+            .set("MonitorSelfRegisteredSocketCount", crate::room::ROOM.connections() as i64)
             .set("MonitorSelfSecuritySessions", self.security().session_count() as i64);
         describe_cpu(&mut ad, latest.user + latest.system);
         if let Some(add) = &*monitor.addendum.lock() {

@@ -11,6 +11,7 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 
 use crate::connection::{self, Unserved};
+use crate::room::ROOM;
 use crate::{Daemon, Neighbours};
 
 /// A packet header and a command.
@@ -75,7 +76,7 @@ impl Entrance {
 
     /// Serves a connection on which the peer is about to speak as a client.
     pub(crate) fn admit(&self, socket: TcpStream) {
-        tokio::spawn(connection::serve(socket, self.clone()));
+        tokio::spawn(connection::serve(socket, ROOM.enter(connection::FOR_OPENING), self.clone()));
     }
 
     pub(crate) fn default_resident(&self) -> Option<Arc<Daemon>> {

@@ -14,7 +14,11 @@ use tokio::task::JoinSet;
 use tracing::warn;
 
 use crate::connection::PATIENCE;
+use crate::room::ROOM;
 use crate::{Entrance, Network, Sockets};
+
+/// What the kernel may queue for a peer beyond what is in flight. Left alone, it takes 4 MB for a reader that never reads.
+const MAX_UNSENT: u32 = 512 << 10;
 
 /// Stops listening when dropped. Connections that are open stay so.
 pub struct Port {
@@ -71,6 +75,7 @@ impl Port {
         for listener in tcp {
             // Accepted sockets inherit these, which saves system calls on each.
             tune(network, &socket2::SockRef::from(&listener))?;
+            socket2::SockRef::from(&listener).set_tcp_notsent_lowat(MAX_UNSENT)?;
             listeners.spawn(accept(listener, entrance.clone()));
         }
         for socket in sockets.udp {
@@ -96,7 +101,11 @@ impl Port {
 async fn accept(listener: TcpListener, entrance: Entrance) {
     loop {
         match listener.accept().await {
-            Ok((socket, _)) => entrance.admit(socket),
+            Ok((socket, _)) => {
+                // Meanwhile the others wait in the kernel's queue, where they take no descriptor.
+                ROOM.make_room().await;
+                entrance.admit(socket);
+            }
             Err(error) => pause_after(error).await,
         }
     }
@@ -111,6 +120,7 @@ async fn take_over(listener: UnixListener, entrance: Entrance) {
                 continue;
             }
         };
+        ROOM.make_room().await;
         tokio::spawn(async move {
             match tokio::time::timeout(PATIENCE, crate::neighbours::take_over(shared_port))
                 .await
@@ -127,6 +137,7 @@ async fn take_over(listener: UnixListener, entrance: Entrance) {
 async fn pause_after(error: io::Error) {
     if error.kind() != io::ErrorKind::ConnectionAborted {
         warn!("cannot accept a connection: {error}; if descriptors ran out, raise COLLECTOR_MAX_FILE_DESCRIPTORS");
+        ROOM.shed();
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }

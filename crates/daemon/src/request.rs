@@ -1,15 +1,29 @@
 //! What a command's handler gets, and what it gives back.
 
 use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
 
 use eyrie_security::{Accepted, Peer};
 use eyrie_wire::{Command, Message, Stream, WireError};
+
+use crate::intake::FOR_COMMAND;
+use crate::room::Seat;
+
+/// While descriptors are short, how long a peer may take over a command's payload.
+const FOR_PAYLOAD: Duration = Duration::from_secs(2);
 
 /// One authorized command.
 pub struct Request {
     accepted: Accepted,
     /// `None` if it came by UDP.
-    stream: Option<Stream>,
+    link: Option<Link>,
+}
+
+/// What a connection keeps from one command to the next.
+pub(crate) struct Link {
+    pub(crate) stream: Stream,
+    pub(crate) seat: Arc<Seat>,
     pub(crate) follower: Option<Box<dyn Follower>>,
 }
 
@@ -23,7 +37,7 @@ pub trait Follower: Any + Send + Sync {
 /// What becomes of the connection.
 pub enum Then {
     Close,
-    /// Wait for another command from the same peer, for as long as it takes.
+    /// Wait for another command from the same peer, for as long as it takes if there are descriptors to spare.
     KeepOpen(Box<Request>),
 }
 
@@ -39,8 +53,8 @@ pub enum CommandError {
 }
 
 impl Request {
-    pub(crate) fn new(accepted: Accepted, stream: Option<Stream>) -> Self {
-        Self { accepted, stream, follower: None }
+    pub(crate) fn new(accepted: Accepted, link: Option<Link>) -> Self {
+        Self { accepted, link }
     }
 
     pub fn command(&self) -> Command {
@@ -53,25 +67,42 @@ impl Request {
 
     /// The command's payload, and after that the peer's next message.
     pub async fn receive(&mut self) -> Result<Message, CommandError> {
-        match self.accepted.payload.take() {
-            Some(payload) => Ok(payload),
-            None => Ok(self.stream()?.receive().await?),
+        if let Some(payload) = self.accepted.payload.take() {
+            return Ok(payload);
         }
+        let link = self.link.as_mut().ok_or(CommandError::NeedsTcp)?;
+        link.seat.allow(FOR_PAYLOAD);
+        let message = link.stream.receive().await?;
+        link.seat.allow(FOR_COMMAND);
+        Ok(message)
     }
 
     pub fn stream(&mut self) -> Result<&mut Stream, CommandError> {
-        self.stream.as_mut().ok_or(CommandError::NeedsTcp)
+        Ok(&mut self.link.as_mut().ok_or(CommandError::NeedsTcp)?.stream)
     }
 
     /// Takes the connection away from the daemon, which reads no more commands from it.
     pub fn into_stream(self) -> Result<Stream, CommandError> {
-        self.stream.ok_or(CommandError::NeedsTcp)
+        let link = self.link.ok_or(CommandError::NeedsTcp)?;
+        link.seat.unfinished.charge_to(None);
+        Ok(link.stream)
+    }
+
+    /// Asks for a place among the lasting connections, before [`Request::into_stream`]. False if descriptors are too
+    /// short, which is logged.
+    pub fn stay(&self) -> bool {
+        let Some(Link { seat, .. }) = &self.link else { return false };
+        let may_stay = seat.stay();
+        if !may_stay {
+            seat.turn_away();
+        }
+        may_stay
     }
 
     /// The connection's follower, which `make` gives if it has none yet. `None` over UDP.
     pub fn follower<F: Follower>(&mut self, make: impl FnOnce(&Peer) -> F) -> Option<&mut F> {
-        self.stream.as_ref()?;
-        let follower: &mut dyn Any = &mut **self.follower.get_or_insert_with(|| Box::new(make(&self.accepted.peer)));
+        let follower = &mut self.link.as_mut()?.follower;
+        let follower: &mut dyn Any = &mut **follower.get_or_insert_with(|| Box::new(make(&self.accepted.peer)));
         follower.downcast_mut()
     }
 
@@ -79,7 +110,7 @@ impl Request {
         Then::KeepOpen(Box::new(self))
     }
 
-    pub(crate) fn into_parts(self) -> Option<(Peer, Stream)> {
-        Some((self.accepted.peer, self.stream?))
+    pub(crate) fn into_parts(self) -> Option<(Peer, Link)> {
+        Some((self.accepted.peer, self.link?))
     }
 }

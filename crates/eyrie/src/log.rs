@@ -1,6 +1,7 @@
 //! The log: one line an event, on standard error and in its daemon's file, at a rate that no peer can drive up.
 
 mod file;
+mod full_disk;
 
 use std::collections::HashMap;
 use std::fmt::{self, Write as _};
@@ -54,7 +55,6 @@ struct Files {
     files: Vec<LogFile>,
     by_daemon: HashMap<String, usize>,
     general: usize,
-    has_failed: bool,
 }
 
 impl Files {
@@ -63,7 +63,7 @@ impl Files {
             return;
         };
         if let Err(why) = file.write(line)
-            && !std::mem::replace(&mut self.has_failed, true)
+            && file.lost == 1
         {
             let _ = writeln!(
                 std::io::stderr(),
@@ -77,6 +77,7 @@ impl Files {
 #[derive(Default)]
 struct Log {
     buckets: Mutex<HashMap<(Identifier, Option<IpAddr>), Bucket>>,
+    complaints: Mutex<full_disk::Complaints>,
 }
 
 #[derive(Clone, Copy)]
@@ -142,6 +143,13 @@ impl Subscriber for Log {
         let mut line = Line::default();
         event.record(&mut line);
         let Some(skipped) = self.admit(event.metadata().callsite(), line.host, Instant::now()) else { return };
+        // What peers say may quote anything, and must not hide a line.
+        if line.host.is_none()
+            && full_disk::is_complaint(&line.message)
+            && !self.complaints.lock().is_news(&line.message, Instant::now())
+        {
+            return;
+        }
         let (time, level) = (jiff::Zoned::now().strftime("%Y-%m-%d %H:%M:%S"), event.metadata().level());
         let more = if skipped > 0 { format!(" (and {skipped} more like this)") } else { String::new() };
         let text = format!("{time} {level:5} {}{}{more}\n", line.message, line.fields);

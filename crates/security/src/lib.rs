@@ -11,6 +11,7 @@ mod family;
 mod hosts;
 mod issuing;
 mod keyring;
+mod lane;
 mod level;
 mod map;
 mod method;

@@ -1,12 +1,14 @@
 //! The server's side of the start of a command: a bare command, a resumed session, or a new one.
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 
 use eyrie_classad::Ad;
 use eyrie_wire::{Address, Command, Datagram, Key, Message, Stream, Version, WireError, handshake_version};
 
 use crate::crypto::{KeyExchange, nonce, random_hex};
+use crate::lane::Lane;
 use crate::level::Levels;
 use crate::method::Attempt;
 use crate::peer::{Identity, digest};
@@ -14,6 +16,8 @@ use crate::policy::{Need, Terms, ciphers_in, is_yes, methods_in, plain_ad};
 use crate::session::Session;
 use crate::{Level, Peer, Security, SecurityError, Settings};
 
+const NO_TURN: &str = "too many peers are joining at once for it to get a turn; if that lasts, add cores, or raise \
+                       SEC_DEFAULT_AUTHENTICATION_TIMEOUT here and on the peers";
 const UDP_SECONDS: i64 = 60;
 /// A child collector speaks for thousands of workers.
 const FORWARDER_UDP_SECONDS: i64 = 10;
@@ -66,8 +70,12 @@ impl Security {
             self.resume(stream, &request, from).await?
         } else {
             let timeout = self.settings().rules(levels[0]).timeout;
-            let negotiation = self.negotiate(stream, &request, (wanted, levels), from, us, commands);
-            tokio::time::timeout(timeout, negotiation).await.map_err(|_| WireError::TimedOut(timeout.as_secs()))??
+            let negotiation = pin!(self.negotiate(stream, &request, (wanted, levels), from, us, commands));
+            // One that began any later could hardly finish, and would only waste the CPU.
+            let in_turns = Lane::for_levels(levels).run(timeout / 4 * 3, negotiation);
+            let ended =
+                tokio::time::timeout(timeout, in_turns).await.map_err(|_| WireError::TimedOut(timeout.as_secs()))?;
+            ended.ok_or_else(|| SecurityError::Authentication(NO_TURN.into()))??
         };
         let admitted = self.admit(wanted, peer.clone(), None, commands).await;
         if command == Command::DC_SEC_QUERY {

@@ -25,6 +25,8 @@ pub(super) struct LogFile {
     pub(super) settings: Settings,
     /// Opened with its first line, since most sub-collectors never log one.
     open: Option<File>,
+    /// Lines that could not be written since the last that could.
+    pub(super) lost: u64,
 }
 
 impl Settings {
@@ -66,10 +68,20 @@ fn seconds(text: &str) -> Option<u64> {
 
 impl LogFile {
     pub(super) fn new(settings: Settings) -> Self {
-        Self { settings, open: None }
+        Self { settings, open: None, lost: 0 }
     }
 
     pub(super) fn write(&mut self, line: &str) -> io::Result<()> {
+        let written = match self.lost {
+            0 => self.append(line),
+            // The first of them may have been cut short.
+            lost => self.append(&format!("\nlines that could not be written to this file: {lost}\n{line}")),
+        };
+        self.lost = if written.is_ok() { 0 } else { self.lost + 1 };
+        written
+    }
+
+    fn append(&mut self, line: &str) -> io::Result<()> {
         let open = || File::options().create(true).append(true).open(&self.settings.path);
         let mut file = self.open.take().map_or_else(open, Ok)?;
         if self.is_full(&file, line.len())? {
@@ -127,6 +139,18 @@ mod tests {
         let paths = [None, Some("VIEW_SERVER2"), Some("B")].map(|name| settings(text, name).path);
         assert_eq!(paths, ["/l/CollectorLog", "/l/ViewServer2Log", "/b"].map(PathBuf::from));
         assert!(settings(text, None).limit == Limit::Seconds(172_800));
+    }
+
+    #[test]
+    fn a_log_that_can_be_written_again_says_how_much_it_lacks() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("CollectorLog");
+        std::os::unix::fs::symlink("/dev/full", &path).unwrap();
+        let mut log = LogFile::new(settings(&format!("LOG = {}", folder.path().display()), None));
+        assert!(["a\n", "b\n"].iter().all(|line| log.write(line).is_err()));
+        fs::remove_file(&path).unwrap();
+        ["c\n", "d\n"].iter().for_each(|line| log.write(line).unwrap());
+        assert_eq!(fs::read_to_string(path).unwrap(), "\nlines that could not be written to this file: 2\nc\nd\n");
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use eyrie_daemon::Activity;
-use rusqlite::{Connection, Row, Transaction, TransactionBehavior, params};
+use rusqlite::{Connection, ErrorCode, Row, Transaction, TransactionBehavior, params};
 
 use super::dial::{Dial, Lease, Setting};
 use super::import::{self, ImportError};
@@ -75,6 +75,34 @@ pub enum AccountsError {
 impl AccountsFile {
     /// Creates the file if there is none, with the accounts of the stock negotiator if there are any.
     pub(crate) fn open(settings: &Accounting) -> Result<(Self, Accounts), AccountsError> {
+        let lacks_space = |error: &rusqlite::Error| {
+            matches!(error.sqlite_error_code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
+        };
+        Self::open_to_write(settings).or_else(|failure| match &failure {
+            AccountsError::Read { path, error } if lacks_space(error) => {
+                let Ok(Some(opened)) = Self::open_without_writing(settings) else { return Err(failure) };
+                tracing::warn!("cannot write to {}: {error}; matching goes on, but check the disk", path.display());
+                Ok(opened)
+            }
+            _ => Err(failure),
+        })
+    }
+
+    /// For a full disk. `None` if the file needs a migration.
+    fn open_without_writing(settings: &Accounting) -> rusqlite::Result<Option<(Self, Accounts)>> {
+        let connection = Connection::open(&settings.file)?;
+        // Otherwise even reading needs room, for an index that processes share.
+        connection.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
+        if connection.pragma_query_value(None, "user_version", |row| row.get::<_, i64>(0))? != VERSION {
+            return Ok(None);
+        }
+        connection.execute_batch(PRAGMAS)?;
+        let (saved, updated) = load(&connection)?;
+        let accounts = Accounts::restore(saved.clone(), updated, settings);
+        Ok(Some((Self { path: settings.file.clone(), connection, saved }, accounts)))
+    }
+
+    fn open_to_write(settings: &Accounting) -> Result<(Self, Accounts), AccountsError> {
         let path = settings.file.clone();
         let unreadable = |error| AccountsError::Read { path: path.clone(), error };
         let existed = path.exists();

@@ -1,0 +1,134 @@
+//! Handshakes take turns at a share of the cores, so that a storm of them starves nothing else.
+//!
+//! A turn lasts for one step, from a message's arrival to the answer. Nobody holds one while waiting for a peer.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::Poll;
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+
+use crate::Level;
+
+/// So few cannot starve anything, and are spared the cost of taking turns.
+const FEW: usize = 16;
+
+/// Apart, so that a query never queues behind a storm of workers.
+static WORKERS: LazyLock<Lane> = LazyLock::new(Lane::of_half_the_cores);
+static OTHERS: LazyLock<Lane> = LazyLock::new(Lane::of_half_the_cores);
+
+pub(crate) struct Lane {
+    under_way: AtomicUsize,
+    /// Lets only a few new handshakes queue for a turn. Those that have begun thus finish, rather than all time out.
+    entry: Semaphore,
+    turns: Semaphore,
+}
+
+struct UnderWay<'a>(&'a AtomicUsize);
+
+impl Lane {
+    pub(crate) fn for_levels(levels: &[Level]) -> &'static Self {
+        let is_worker = levels.iter().any(|level| matches!(level, Level::AdvertiseStartd | Level::AdvertiseMaster));
+        if is_worker { &WORKERS } else { &OTHERS }
+    }
+
+    fn of_half_the_cores() -> Self {
+        Self::new(std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)))
+    }
+
+    fn new(width: usize) -> Self {
+        Self { under_way: AtomicUsize::new(0), entry: Semaphore::new(width), turns: Semaphore::new(width) }
+    }
+
+    /// `None` if it could not begin within `patience`.
+    pub(crate) async fn run<F: Future>(&self, patience: Duration, mut work: Pin<&mut F>) -> Option<F::Output> {
+        let is_crowded = self.under_way.fetch_add(1, Relaxed) >= FEW;
+        let _under_way = UnderWay(&self.under_way);
+        let mut entry =
+            if is_crowded { Some(tokio::time::timeout(patience, self.entry.acquire()).await.ok()?) } else { None };
+        loop {
+            let mut turn = None;
+            if self.under_way.load(Relaxed) > FEW {
+                turn = Some(self.turns.acquire().await);
+                // Whatever else is ready runs first, and other handshakes find the turn taken.
+                tokio::task::yield_now().await;
+            }
+            let mut turn = Some((turn, entry.take()));
+            // The step, and then a wait for whatever wakes it.
+            let step = poll_fn(|context| match turn.take() {
+                Some(_turn) => work.as_mut().poll(context).map(Some),
+                None => Poll::Ready(None),
+            });
+            if let Some(done) = step.await {
+                return Some(done);
+            }
+        }
+    }
+}
+
+impl Drop for UnderWay<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+    use std::sync::Arc;
+
+    use tokio::sync::Barrier;
+    use tokio::task::JoinSet;
+
+    use super::*;
+
+    const DAY: Duration = Duration::from_secs(86_400);
+    const STORM: usize = 2000;
+
+    fn storm<F: Future<Output = ()> + Send + 'static>(handshake: impl Fn() -> F) -> JoinSet<Option<()>> {
+        let lane = Arc::new(Lane::new(1));
+        let start = |_| {
+            let (lane, work) = (lane.clone(), handshake());
+            async move { lane.run(DAY, pin!(work)).await }
+        };
+        (0..STORM).map(start).collect()
+    }
+
+    #[tokio::test]
+    async fn other_work_overtakes_a_storm() {
+        static STEPS: AtomicUsize = AtomicUsize::new(0);
+        let storm = storm(async || {
+            for _ in 0..3 {
+                STEPS.fetch_add(1, Relaxed);
+                tokio::task::yield_now().await;
+            }
+        });
+        let before_it = tokio::spawn(async { STEPS.load(Relaxed) }).await.unwrap();
+        assert!(before_it < STORM / 10, "{before_it} steps came first");
+        storm.join_all().await;
+        assert_eq!(STEPS.load(Relaxed), 3 * STORM);
+    }
+
+    #[tokio::test]
+    async fn waiting_for_a_peer_holds_no_turn() {
+        // No peer answers until every handshake is waiting for its own.
+        let peers = Arc::new(Barrier::new(STORM));
+        let storm = storm(|| {
+            let peers = peers.clone();
+            async move { _ = peers.wait().await }
+        });
+        let done = tokio::time::timeout(Duration::from_secs(60), storm.join_all()).await.unwrap();
+        assert_eq!(done, [Some(()); STORM]);
+    }
+
+    #[tokio::test]
+    async fn a_newcomer_that_gets_no_turn_is_shed() {
+        let lane = Lane::new(0);
+        assert_eq!(lane.run(Duration::ZERO, pin!(async {})).await, Some(()));
+        lane.under_way.store(FEW, Relaxed);
+        assert_eq!(lane.run(Duration::ZERO, pin!(async {})).await, None);
+    }
+}
