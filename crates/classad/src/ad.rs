@@ -8,6 +8,7 @@ mod archive;
 mod builder;
 mod cells;
 mod lines;
+mod patch;
 mod secrets;
 mod shape;
 mod shared;

@@ -90,7 +90,7 @@ impl Collector {
         let (ad, secrets) = Ad::from_lines(&lines, &relatives).map_err(|cause| malformed(name, cause.into()))?;
 
         let has_private = command == Command::UPDATE_STARTD_AD && !message.is_finished();
-        let private = has_private.then(|| read_private(&mut message)).transpose();
+        let private = has_private.then(|| read_private(&mut message, previous.iter().chain(&sibling))).transpose();
         let private = private.map_err(|cause| malformed(ad.attribute("Name").map(|name| name.text()), cause))?;
         Ok(Update { command, ad, secrets, private })
     }
@@ -211,11 +211,15 @@ fn kind_of(command: Command, my_type: Option<&str>) -> Option<Kind> {
     }
 }
 
-fn read_private(message: &mut Message) -> Result<PrivateAd, WireError> {
+fn read_private<'a>(
+    message: &mut Message,
+    relatives: impl Iterator<Item = &'a Arc<Record>>,
+) -> Result<PrivateAd, WireError> {
     let mut lines = message.ad_lines()?;
     let is_inherited = |name: &str| INHERITED.iter().any(|inherited| inherited.eq_ignore_ascii_case(name));
     lines.retain(|line| !str::from_utf8(line).ok().and_then(split_line).is_some_and(|(name, _)| is_inherited(name)));
-    let (rest, secrets) = Ad::from_lines(&lines, &[])?;
+    let relatives: Vec<_> = relatives.filter_map(|record| record.private.as_ref()?.rest.as_ref()).collect();
+    let (rest, secrets) = Ad::from_lines(&lines, &relatives)?;
     let has_rest = rest.iter().next().is_some();
     Ok(PrivateAd { rest: has_rest.then_some(rest), secrets })
 }

@@ -13,9 +13,9 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep};
 
 /// The most that this delays a message.
-const PAUSE: Duration = Duration::from_millis(8);
+const PAUSE: Duration = Duration::from_millis(25);
 /// This much ends a pause early, so that pacing never limits throughput.
-const BATCH: c_int = 256 << 10;
+const BATCH: c_int = 1 << 20;
 /// Reads in quick succession, with no reply between them, that make a trickle.
 const TRICKLE: u8 = 4;
 

@@ -103,7 +103,7 @@ impl Outgoing {
             if self.encrypts_secrets_alone() {
                 self.string(SECRET_MARK);
             }
-            self.secret_text([name.as_str(), " = ", text]);
+            self.secret_text([name.as_str(), " = ", &text]);
             count += 1;
         }
         self.bytes[start..start + 8].copy_from_slice(&count.to_be_bytes());

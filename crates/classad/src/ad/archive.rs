@@ -109,7 +109,7 @@ impl<'a> ArchiveWriter<'a> {
 
     pub fn secrets(&mut self, secrets: &Secrets) -> &mut Self {
         self.number(secrets.expose_all().count() as u64);
-        secrets.expose_all().fold(self, |writer, (name, text)| writer.text(name.as_str()).text(text))
+        secrets.expose_all().fold(self, |writer, (name, text)| writer.text(name.as_str()).text(&text))
     }
 
     pub fn finish(mut self) -> io::Result<()> {

@@ -4,7 +4,7 @@ use std::fmt::{Display, Write};
 use std::ops::Range;
 
 use super::cells::{Cell, Source};
-use super::lines::{assemble, keep_last, standalone};
+use super::lines::{assemble, assemble_as, keep_last, standalone};
 use super::{Ad, AdError, Attribute, MAX_ATTRIBUTES, is_private};
 use crate::{Expr, Value};
 
@@ -95,10 +95,10 @@ fn apply(original: &Ad, changes: &[(&str, Source)]) -> Result<Ad, AdError> {
     }
     let already = overrides.len();
     for &(name, source) in changes {
-        if let Some((position, _)) = old.base.shape.position(name) {
-            overrides.push((position, source));
-        } else if let Some((index, _)) = old.added.position(name) {
+        if let Some((index, _)) = old.added.position(name) {
             additions[index].1 = source;
+        } else if let Some((position, _)) = old.base.shape.position(name) {
+            overrides.push((position, source));
         } else {
             additions.push((name, source));
         }
@@ -108,6 +108,9 @@ fn apply(original: &Ad, changes: &[(&str, Source)]) -> Result<Ad, AdError> {
         overrides.reverse();
         overrides.sort_by_key(|change| change.0);
         overrides.dedup_by_key(|change| change.0);
+    }
+    if additions.len() == old.added.names().len() && !additions.iter().any(|(_, it)| matches!(it, Source::Removed)) {
+        return assemble_as(old.base.clone(), &overrides, old.added.clone(), additions.iter().map(|added| added.1));
     }
     let mut additions = present(additions);
     additions.truncate(MAX_ATTRIBUTES - old.base.shape.names().len());

@@ -10,6 +10,9 @@ const INLINE: usize = 63;
 const LENGTH_BITS: u32 = 6;
 const SHARED: u32 = 1 << 31;
 const REMOVED: u32 = u32::MAX;
+/// Marks a piece of `FREQUENT`, which holds a third of a slot's values.
+const IN_FREQUENT: u32 = 1 << 30;
+const FREQUENT: &str = "truefalseundefined0.01";
 
 #[derive(Default)]
 pub(super) struct Cells {
@@ -40,9 +43,8 @@ impl Cells {
         let mut codes = Vec::with_capacity(count);
         let (mut text, mut shared) = (String::with_capacity(count * 16), Vec::with_capacity(count / 4));
         let mut inline = |piece: &str| {
-            let code = (text.len() << LENGTH_BITS | piece.len()) as u32;
             text.push_str(piece);
-            code
+            code(text.len() - piece.len(), piece)
         };
         let mut share = |value| {
             shared.push(value);
@@ -51,6 +53,7 @@ impl Cells {
         for source in sources {
             codes.push(match source {
                 Source::Removed => REMOVED,
+                Source::Cell(Cell::Inline(piece)) | Source::Text(piece) if let Some(code) = frequent(piece) => code,
                 Source::Cell(Cell::Inline(piece)) => inline(piece),
                 Source::Cell(Cell::Shared(value)) => share(value.clone()),
                 Source::Text(piece) if is_inline(piece) => inline(piece),
@@ -62,21 +65,46 @@ impl Cells {
     }
 
     /// `None` for an attribute that was removed.
+    #[inline]
     pub(super) fn get(&self, index: usize) -> Option<Cell<'_>> {
         let code = self.codes[index];
-        if code & SHARED == 0 {
-            let start = (code >> LENGTH_BITS) as usize;
-            return Some(Cell::Inline(&self.text[start..start + (code as usize & INLINE)]));
+        if code & SHARED != 0 {
+            return self.shared(index).map(Cell::Shared);
         }
-        self.shared.get((code & !SHARED) as usize).map(Cell::Shared)
+        let text = if code & IN_FREQUENT == 0 { &*self.text } else { FREQUENT };
+        let start = ((code & !IN_FREQUENT) >> LENGTH_BITS) as usize;
+        Some(Cell::Inline(&text[start..start + (code as usize & INLINE)]))
+    }
+
+    #[inline]
+    pub(super) fn shared(&self, index: usize) -> Option<&Arc<Shared>> {
+        self.shared.get((self.codes[index] ^ SHARED) as usize)
     }
 }
 
+fn code(start: usize, piece: &str) -> u32 {
+    (start << LENGTH_BITS | piece.len()) as u32
+}
+
+#[inline]
+fn frequent(piece: &str) -> Option<u32> {
+    let start = match piece {
+        "true" => 0,
+        "false" => 4,
+        "undefined" => 9,
+        "0" | "0.0" => 18,
+        "1" => 21,
+        _ => return None,
+    };
+    Some(IN_FREQUENT | code(start, piece))
+}
+
 fn is_inline(text: &str) -> bool {
-    text.len() <= INLINE && Value::literal(text).is_some() && !text.contains('\0')
+    text.len() <= INLINE && Value::literal(text).is_some()
 }
 
 impl<'a> Cell<'a> {
+    #[inline]
     pub(super) fn text(self) -> &'a str {
         match self {
             Self::Inline(text) => text,

@@ -1,5 +1,6 @@
 //! Making an ad from `Name = expression` lines, at a cost that follows what is new in them.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -31,14 +32,15 @@ impl Ad {
             return Err(AdError::TooManyAttributes(lines.len()));
         }
         let mut tried = None;
-        for base in relatives.iter().map(|relative| &relative.0.base) {
-            if tried.replace(Arc::as_ptr(base)) != Some(Arc::as_ptr(base))
-                && let Some(made) = patch(base, lines)?
+        for relative in relatives {
+            let base = Arc::as_ptr(&relative.0.base);
+            if tried.replace(base) != Some(base)
+                && let Some(made) = super::patch::over(relative, lines)?
             {
                 return Ok(made);
             }
         }
-        let lines: Vec<_> = lines.iter().map(|line| String::from_utf8_lossy(line.as_ref())).collect();
+        let lines: Vec<_> = lines.iter().map(|line| text_of(line.as_ref())).collect();
         let (mut public, mut private) = (Vec::with_capacity(lines.len()), Vec::new());
         for (number, line) in lines.iter().enumerate() {
             let (name, text) = split_line(line).ok_or(AdError::NotAnAttribute(number + 1))?;
@@ -62,61 +64,9 @@ pub fn split_line(line: &str) -> Option<(&str, &str)> {
     is_name.then(|| (name, text[1..].trim_ascii()))
 }
 
-/// `None` if the lines are too unlike `base` for sharing to pay.
-fn patch(base: &Arc<Table>, lines: &[impl AsRef<[u8]>]) -> Result<Option<(Ad, Secrets)>, AdError> {
-    const MISSING: u16 = u16::MAX;
-    const SAME: u16 = u16::MAX - 1;
-    let names = base.shape.names();
-    let allowed = lines.len() / 4;
-    if names.len().abs_diff(lines.len()) > allowed {
-        return Ok(None);
-    }
-    // For each position of the base: MISSING, SAME, or an index into `changed`.
-    let mut fates = vec![MISSING; names.len()];
-    let (mut changed, mut added, mut private) = (Vec::with_capacity(allowed + 1), Vec::new(), Vec::new());
-    let is_same = |position, text: &[u8]| base.cells.get(position).is_some_and(|cell| cell.text().as_bytes() == text);
-    let mut next = 0;
-    for (number, line) in lines.iter().map(AsRef::as_ref).enumerate() {
-        // A daemon sends its attributes in the same order each time.
-        let in_order =
-            names.get(next).and_then(|name| line.strip_prefix(name.as_str().as_bytes())?.strip_prefix(b" = "));
-        if in_order.is_some_and(|text| is_same(next, text)) {
-            fates[next] = SAME;
-            next += 1;
-            continue;
-        }
-        let (Ok(line), true) = (str::from_utf8(line), changed.len() + added.len() <= allowed) else { return Ok(None) };
-        let (position, text) = match in_order {
-            Some(text) => (next, line[line.len() - text.len()..].trim_ascii()),
-            None => {
-                let (name, text) = split_line(line).ok_or(AdError::NotAnAttribute(number + 1))?;
-                match base.shape.position(name) {
-                    Some((position, known)) if known.as_str() == name => (position, text),
-                    Some(_) => return Ok(None),
-                    None if is_private(name) => {
-                        private.push((name, text));
-                        continue;
-                    }
-                    None => {
-                        added.push((name, Source::Text(text)));
-                        continue;
-                    }
-                }
-            }
-        };
-        next = position + 1;
-        fates[position] = if in_order.is_none() && is_same(position, text.as_bytes()) {
-            SAME
-        } else {
-            changed.push(text);
-            (changed.len() - 1) as u16
-        };
-    }
-    let mut overrides = Vec::with_capacity(changed.len() * 2);
-    for (position, &fate) in fates.iter().enumerate().filter(|(_, fate)| **fate != SAME) {
-        overrides.push((position, changed.get(usize::from(fate)).map_or(Source::Removed, |text| Source::Text(text))));
-    }
-    Ok(Some((assemble(base.clone(), &overrides, added)?, Secrets::checked(private)?)))
+/// Checking is several times quicker than repairing.
+fn text_of(line: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Cow::from)
 }
 
 /// An ad that is its own base.
@@ -134,16 +84,27 @@ pub(super) fn assemble(
     mut additions: Vec<(&str, Source)>,
 ) -> Result<Ad, AdError> {
     let added = shape_of(&mut additions);
+    assemble_as(base, overrides, added, additions.iter().map(|added| added.1))
+}
+
+/// As [`assemble`], for additions whose shape is at hand. There must be a value for each of its names.
+pub(super) fn assemble_as<'a>(
+    base: Arc<Table>,
+    overrides: &[(usize, Source<'a>)],
+    added: Arc<Shape>,
+    additions: impl Iterator<Item = Source<'a>>,
+) -> Result<Ad, AdError> {
+    let count = added.names().len();
     let mut overridden = vec![Marks::default(); overrides.last().map_or(0, |last| last.0 / 32 + 1)];
     for (index, (position, _)) in overrides.iter().enumerate().rev() {
         let marks = &mut overridden[position / 32];
         marks.bits |= 1 << (position % 32);
-        marks.first = (additions.len() + index) as u32;
+        marks.first = (count + index) as u32;
     }
-    let sources = additions.iter().map(|added| added.1).chain(overrides.iter().map(|changed| changed.1));
+    let sources = additions.chain(overrides.iter().map(|changed| changed.1));
     let cells = Cells::pack(sources).map_err(|(index, why)| {
-        let overriding = || base.shape.names()[overrides[index - additions.len()].0].as_str();
-        AdError::BadValue { name: additions.get(index).map_or_else(overriding, |added| added.0).into(), why }
+        let overriding = || &base.shape.names()[overrides[index - count].0];
+        AdError::BadValue { name: added.names().get(index).unwrap_or_else(overriding).as_str().into(), why }
     })?;
     Ok(Ad(Arc::new(Patched { base, overridden: overridden.into(), added, cells })))
 }

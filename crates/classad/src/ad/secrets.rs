@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::AdError;
 use super::lines::keep_last;
+use super::shared::Shared;
 use crate::{Context, Expr, Name, Value};
 
 /// Whether HTCondor treats an attribute of this name as a secret.
@@ -18,12 +19,20 @@ pub fn is_private(name: &str) -> bool {
 
 /// The private attributes that came with an ad. They cannot be printed; each way out is called `expose`.
 #[derive(Clone, Default, PartialEq)]
-pub struct Secrets(Box<[(Name, Arc<str>)]>);
+pub struct Secrets(Box<[(Name, Text)]>);
+
+/// Most of a claim id is its daemon's address, which is no secret and is stored already.
+#[derive(Clone)]
+struct Text {
+    /// A string whose text, less the closing quote, comes first.
+    address: Option<Arc<Shared>>,
+    rest: Arc<str>,
+}
 
 impl Secrets {
     /// One private attribute whose value is a string.
     pub fn of(name: &str, secret: &str) -> Self {
-        Self([(Name::new(name), Value::from(secret).to_string().into())].into())
+        Self([(Name::new(name), Text::new(&Value::from(secret).to_string()))].into())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -42,40 +51,63 @@ impl Secrets {
     }
 
     /// The value of an attribute that is a string.
-    pub fn expose(&self, name: &str) -> Option<Cow<'_, str>> {
+    pub fn expose(&self, name: &str) -> Option<String> {
         let text = self.text(name)?;
-        match Value::literal(text) {
-            Some(value) => value.into_str(),
-            None => Some(Expr::parse(text).ok()?.eval(&Context::new(0)).into_str()?.into_owned().into()),
+        match Value::literal(&text) {
+            Some(value) => value.as_str().map(String::from),
+            None => Expr::parse(&text).ok()?.eval(&Context::new(0)).as_str().map(String::from),
         }
     }
 
     /// The members of an attribute that is a list of strings.
     pub fn expose_list(&self, name: &str) -> Option<Vec<String>> {
-        Expr::parse(self.text(name)?).ok()?.eval(&Context::new(0)).strings()
+        Expr::parse(&self.text(name)?).ok()?.eval(&Context::new(0)).strings()
     }
 
     /// Each name, with its expression's wire text.
-    pub fn expose_all(&self) -> impl Iterator<Item = (&Name, &str)> {
-        self.0.iter().map(|(name, text)| (name, &**text))
+    pub fn expose_all(&self) -> impl Iterator<Item = (&Name, Cow<'_, str>)> {
+        self.0.iter().map(|(name, text)| (name, text.whole()))
     }
 
-    fn text(&self, name: &str) -> Option<&str> {
-        self.expose_all().find(|secret| secret.0.is(name)).map(|secret| secret.1)
+    fn text(&self, name: &str) -> Option<Cow<'_, str>> {
+        self.0.iter().find(|secret| secret.0.is(name)).map(|secret| secret.1.whole())
     }
 
     pub(super) fn checked(mut lines: Vec<(&str, &str)>) -> Result<Self, AdError> {
         if lines.len() > 2 || matches!(lines[..], [(first, _), (second, _)] if first.eq_ignore_ascii_case(second)) {
             keep_last(&mut lines);
         }
-        let mut secrets: Vec<(Name, Arc<str>)> = Vec::with_capacity(lines.len());
-        for (name, text) in lines {
+        let mut secrets: Vec<(Name, Text)> = Vec::with_capacity(lines.len());
+        for &(name, text) in &lines {
             super::shared::check(text).map_err(|why| AdError::BadValue { name: name.into(), why })?;
             // A startd sends each claim id under two names.
-            let twin = secrets.iter().take(4).find(|earlier| *earlier.1 == *text).map(|earlier| earlier.1.clone());
-            secrets.push((Name::new(name), twin.unwrap_or_else(|| text.into())));
+            let twin = secrets.iter().zip(&lines).take(4).find(|(_, line)| line.1 == text).map(|(it, _)| it.1.clone());
+            secrets.push((Name::new(name), twin.unwrap_or_else(|| Text::new(text))));
         }
         Ok(Self(secrets.into()))
+    }
+}
+
+impl Text {
+    fn new(text: &str) -> Self {
+        let split = text.starts_with("\"<").then(|| text.split_at(text.find('>').map_or(0, |end| end + 1)));
+        match split.and_then(|(address, rest)| Some((Shared::of(&[address, "\""].concat()).ok()?, rest))) {
+            Some((address, rest)) => Self { address: Some(address), rest: rest.into() },
+            None => Self { address: None, rest: text.into() },
+        }
+    }
+
+    fn whole(&self) -> Cow<'_, str> {
+        match self.address.as_ref().and_then(|address| address.text().strip_suffix('"')) {
+            Some(address) => [address, &self.rest].concat().into(),
+            None => Cow::Borrowed(&self.rest),
+        }
+    }
+}
+
+impl PartialEq for Text {
+    fn eq(&self, other: &Self) -> bool {
+        self.whole() == other.whole()
     }
 }
 

@@ -45,11 +45,11 @@ impl Shared {
 
 /// Checks the syntax, and says whether the text is one scalar.
 pub(super) fn check(text: &str) -> Result<bool, String> {
-    if text.contains('\0') {
-        return Err("it holds a NUL byte".into());
-    }
     if Value::literal(text).is_some() {
         return Ok(true);
+    }
+    if text.contains('\0') {
+        return Err("it holds a NUL byte".into());
     }
     Expr::parse(text).map(|_| false).map_err(|error| error.without_text())
 }

@@ -1,5 +1,6 @@
 //! Which ads are forwarded, and when.
 
+use std::borrow::Cow;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use eyrie_classad::{Ad, Expr, Name, Secrets};
@@ -42,8 +43,8 @@ impl Policy {
 }
 
 /// The attribute's text in each place where a record may have it.
-fn values<'a>(record: &'a Record, name: &Name) -> [Option<&'a str>; 4] {
-    let public = |ad: &'a Ad| ad.get(name).map(|attribute| attribute.text());
+fn values<'a>(record: &'a Record, name: &Name) -> [Option<Cow<'a, str>>; 4] {
+    let public = |ad: &'a Ad| ad.get(name).map(|attribute| attribute.text().into());
     let secret = |secrets: &'a Secrets| secrets.expose_all().find(|(own, _)| *own == name).map(|(_, text)| text);
     let private = record.private.as_ref();
     [
