@@ -1,5 +1,6 @@
 //! The `eyrie` command.
 
+mod bench;
 mod config;
 mod eval;
 mod log;
@@ -43,6 +44,8 @@ enum Command {
     Config(config::Args),
     /// Evaluate ClassAd expressions
     Eval(eval::Args),
+    /// Measure a manager under a simulated pool, beside HTCondor's if that is installed
+    Bench(bench::Args),
     /// The part of `serve` that stays root
     #[command(hide = true)]
     Keeper,
@@ -64,6 +67,7 @@ fn run() -> anyhow::Result<ExitCode> {
         Command::Token(args) => token::run(args),
         Command::Config(args) => config::run(args),
         Command::Eval(args) => eval::run(args),
+        Command::Bench(args) => bench::run(args),
         Command::Keeper => serve::run_keeper(),
     }
 }

@@ -23,6 +23,12 @@ pub struct Target<'a> {
 }
 
 impl Security {
+    /// Another client, which shares these settings and has no sessions yet.
+    pub fn sibling(&self) -> Self {
+        let (incoming, outgoing, hosts, family, requests) = Default::default();
+        Self { settings: self.settings().into(), incoming, outgoing, hosts, family, requests, clock: self.clock }
+    }
+
     /// Starts a command on a new connection; its payload may follow at once.
     ///
     /// After [`SecurityError::UnknownSession`], try again on another connection, without a claim.

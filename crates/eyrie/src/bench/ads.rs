@@ -1,0 +1,83 @@
+//! A very large pool's ads without its connections: what they take to keep, and to update.
+
+use std::time::Instant;
+
+use eyrie_swarm::{Feed, Layout};
+use serde::Serialize;
+use serde_json::json;
+
+use super::observer::{Observer, Survey, within};
+use super::report::{Report, figure};
+use super::server::{Program, Server};
+use super::stage::Stage;
+
+const MOST_ROUNDS: usize = 5;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[arg(long, default_value_t = 1_000_000, value_parser = super::count())]
+    slots: usize,
+    /// The slots of the pool to compare with
+    #[arg(long, default_value_t = 10_000, value_parser = super::count())]
+    baseline: usize,
+    /// For sending every slot once
+    #[arg(long, value_name = "SECONDS", default_value_t = 1200, value_parser = super::seconds())]
+    time_limit: u64,
+}
+
+#[derive(Serialize)]
+struct Costs {
+    slots: usize,
+    insert_cpu_us: f64,
+    refresh_cpu_us: f64,
+    refreshes_per_s: f64,
+    memory_mb: f64,
+}
+
+pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+    // The small pool is refreshed several times, to steady its figure.
+    let rounds = (args.slots / args.baseline).clamp(1, MOST_ROUNDS);
+    stage.progress.set_length(rounds as u64 + 3);
+    let small = measure(args.baseline, rounds, args.time_limit, stage).await?;
+    let large = measure(args.slots, 1, args.time_limit, stage).await?;
+
+    let mut report = Report::new("ads");
+    report.headings = &["Slots", "CPU for a new slot µs", "CPU for an update µs", "Memory MB"];
+    let row =
+        |at: &Costs| [at.slots as f64, at.insert_cpu_us, at.refresh_cpu_us, at.memory_mb].map(Some).map(figure).into();
+    report.rows = vec![row(&small), row(&large)];
+    report.target("Memory", Some(large.memory_mb), 5000.0, "MB");
+    report.target(
+        "CPU for an update, over the baseline's",
+        Some(large.refresh_cpu_us / small.refresh_cpu_us),
+        1.5,
+        "times",
+    );
+    report.figures = json!({ "baseline": small, "large": large });
+    Ok(report)
+}
+
+async fn measure(slots: usize, refreshes: usize, limit: u64, stage: &Stage<'_>) -> anyhow::Result<Costs> {
+    let server = Server::start(stage, &Program::Eyrie, "CLASSAD_LIFETIME = 86400")?;
+    let observer = Observer::new(stage, &server).await?;
+    let layout = Layout::new(slots, slots.div_ceil(Layout::SLOTS_PER_GLIDEIN), stage.options.seed);
+    let mut feed = Feed::new(stage.catalog.clone(), layout, server.address.clone(), stage.security("STARTD")?)?;
+    let (mut cpu, mut wall) = (Vec::new(), Vec::new());
+    for round in 0..=refreshes {
+        stage.say(format!("{slots} slots: {}", if round == 0 { "sending" } else { "updating" }));
+        let (began, before) = (Instant::now(), server.cpu());
+        let arrival = async {
+            let sequence = i64::from(feed.round().await?);
+            let is_whole =
+                |survey: &Survey| survey.slots() == slots && survey.0.values().all(|machine| machine.1 == sequence);
+            observer.at_rest(&server, is_whole).await
+        };
+        let arrival = within(limit, "getting every slot listed", None, arrival).await?;
+        cpu.push(arrival.cpu.saturating_sub(before).as_secs_f64() * 1e6 / slots as f64);
+        wall.push((arrival.time - began).as_secs_f64());
+        stage.progress.inc(1);
+    }
+    let mean = |all: &[f64]| all[1..].iter().sum::<f64>() / refreshes as f64;
+    let (refresh_cpu_us, refreshes_per_s) = (mean(&cpu), slots as f64 / mean(&wall));
+    Ok(Costs { slots, insert_cpu_us: cpu[0], refresh_cpu_us, refreshes_per_s, memory_mb: server.memory() })
+}

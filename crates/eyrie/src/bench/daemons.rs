@@ -1,0 +1,166 @@
+//! More connected daemons than one process has descriptors for: several collectors forward to one at the top, and
+//! each has a swarm in a process of its own.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use eyrie_swarm::{Layout, Plan, Swarm, Tally};
+use eyrie_wire::Address;
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout, Command};
+
+use super::Options;
+use super::observer::{Observer, within};
+use super::report::{Report, figure};
+use super::server::{Program, Server};
+use super::stage::{self, Stage};
+
+const MOST_PROCESSES: usize = 200;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[arg(long, default_value_t = 100_000, value_parser = super::count())]
+    daemons: usize,
+    /// The collectors that they connect to [default: as few as the descriptor limit allows]
+    #[arg(long, value_parser = super::count())]
+    processes: Option<usize>,
+    /// How long they are held once all have joined
+    #[arg(long, default_value_t = 60, value_parser = super::seconds())]
+    seconds: u64,
+    #[arg(long, value_name = "MS", default_value_t = 100, value_parser = super::milliseconds())]
+    round_trip: u64,
+    /// For all to join
+    #[arg(long, value_name = "SECONDS", default_value_t = 1200, value_parser = super::seconds())]
+    time_limit: u64,
+}
+
+#[derive(clap::Args)]
+pub(super) struct WorkerArgs {
+    folder: PathBuf,
+    port: u16,
+    first: u32,
+    daemons: u32,
+    round_trip: u16,
+}
+
+/// A swarm's process. It prints its tally for each line that it reads, and exits when its input ends.
+struct Worker {
+    process: Child,
+    tallies: Lines<BufReader<ChildStdout>>,
+}
+
+pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+    let (daemons, fewest) = (args.daemons, args.daemons.div_ceil(stage.most_connections()));
+    let processes = args.processes.unwrap_or(fewest).min(daemons);
+    ensure!(
+        (fewest..=MOST_PROCESSES).contains(&processes),
+        "{daemons} daemons need at least {fewest} processes, and the most is {MOST_PROCESSES}; change --processes or \
+         --daemons, or raise `ulimit -Hn`"
+    );
+    let top = Server::start(stage, &Program::Eyrie, "")?;
+    let observer = Observer::new(stage, &top).await?;
+    let knobs = format!("DAEMON_LIST = MASTER, COLLECTOR\nCONDOR_VIEW_HOST = 127.0.0.1:{}", top.address.port());
+    let mut collectors = Vec::new();
+    for _ in 0..processes {
+        let collector = Server::start(stage, &Program::Eyrie, &knobs)?;
+        Observer::new(stage, &collector).await?;
+        collectors.push(collector);
+    }
+    let cpu = || collectors.iter().chain([&top]).map(Server::cpu).sum::<Duration>().as_secs_f64();
+    let (began, empty_cpu, mut workers) = (Instant::now(), cpu(), Vec::new());
+    stage.progress.set_length(daemons as u64);
+    stage.say("joining");
+    let joined = async {
+        // One swarm after another, since together they would keep each other waiting for the CPU.
+        for (part, collector) in collectors.iter().enumerate() {
+            let (first, end) = (daemons * part / processes, daemons * (part + 1) / processes);
+            let mut worker = Worker::start(stage, collector, [first, end - first, args.round_trip as usize])?;
+            while let connected = first + worker.tally().await?.connected
+                && connected < end
+            {
+                collector.check()?;
+                stage.progress.set_position(connected as u64);
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            workers.push(worker);
+        }
+        top.until(async || observer.survey().await.is_ok_and(|survey| survey.slots() >= daemons)).await
+    };
+    within(args.time_limit, "joining", None, joined).await?;
+    let (join, joined_cpu) = (began.elapsed().as_secs_f64(), cpu());
+
+    stage.say("holding");
+    tokio::time::sleep(Duration::from_secs(args.seconds)).await;
+    let (cores, mut tallies) = ((cpu() - joined_cpu) / args.seconds as f64, Vec::new());
+    for worker in &mut workers {
+        tallies.push(worker.tally().await?);
+    }
+    let connected: usize = tallies.iter().map(|tally| tally.connected).sum();
+    let (listed, open) = (observer.survey().await?.0.len(), collectors.iter().map(Server::descriptors).sum::<usize>());
+    let (below, above) = (collectors.iter().map(Server::memory).sum::<f64>(), top.memory());
+    for mut worker in workers {
+        worker.process.kill().await?;
+    }
+
+    let mut report = Report::new("daemons");
+    let shortfall = (connected != daemons || open < daemons).then(|| format!("{connected} are, on {open} descriptors"));
+    report.answer(format!("All {daemons} are connected"), shortfall);
+    report.answer("The top collector lists them all", (listed != daemons).then(|| format!("it lists {listed}")));
+    let dropped: usize = tallies.iter().map(|tally| tally.lost_connections).sum();
+    report.answer("No connection was lost", (dropped > 0).then(|| format!("{dropped} were")));
+    report.headings = &["Daemons", "Join s", "Join CPU s", "Cores while held", "Collectors MB", "Top MB"];
+    report.rows.push([daemons as f64, join, joined_cpu - empty_cpu, cores, below, above].map(Some).map(figure).into());
+    report.notes.push(format!(
+        "A process may have {} descriptors, so {processes} Eyrie processes held the connections, and forwarded to one \
+         more. Each had a swarm process, whose startds have a session, a connection and one slot each, and no CCB.",
+        stage.descriptors
+    ));
+    report.figures = json!({
+        "daemons": daemons, "collector_processes": processes, "round_trip_ms": args.round_trip, "seconds": args.seconds,
+        "join_s": join, "join_cpu_s": joined_cpu - empty_cpu, "cores_while_held": cores, "open_descriptors": open,
+        "collectors_memory_mb": below, "top_memory_mb": above, "swarms": tallies,
+    });
+    Ok(report)
+}
+
+impl Worker {
+    fn start(stage: &Stage, collector: &Server, numbers: [usize; 3]) -> anyhow::Result<Self> {
+        let (mut command, options) = (Command::new(std::env::current_exe()?), stage.options);
+        command.args(["bench", "worker"]).arg(stage.folder.path()).arg(collector.address.port().to_string());
+        command.args(numbers.map(|number| number.to_string()));
+        command.args(["--method", &options.method, "--seed", &options.seed.to_string()]);
+        if let Some(ads) = &options.ads {
+            command.arg("--ads").arg(ads);
+        }
+        let mut process =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).kill_on_drop(true).spawn()?;
+        Ok(Self { tallies: BufReader::new(process.stdout.take().context("no pipe")?).lines(), process })
+    }
+
+    async fn tally(&mut self) -> anyhow::Result<Tally> {
+        const GONE: &str = "a swarm process exited; it may have run out of memory";
+        self.process.stdin.as_mut().context(GONE)?.write_all(b"\n").await.ok().context(GONE)?;
+        Ok(serde_json::from_str(&self.tallies.next_line().await?.context(GONE)?)?)
+    }
+}
+
+pub(super) async fn work(args: WorkerArgs, options: &Options, runtime: &tokio::runtime::Handle) -> anyhow::Result<()> {
+    let layout = Layout::new(args.daemons as usize, args.daemons as usize, options.seed);
+    let plan = Plan {
+        first: args.first.into(),
+        ccb: false,
+        round_trip: Duration::from_millis(args.round_trip.into()),
+        update_interval: Some(Duration::from_secs(300)),
+        ..Plan::quiet(stage::catalog(options)?, layout, vec![Address::new("127.0.0.1", args.port)])
+    };
+    let security = eyrie_security::Settings::read(&stage::config(&args.folder, options, "STARTD")?)?;
+    let answering = runtime.spawn_blocking(move || {
+        let swarm = Swarm::start(plan, security)?;
+        io::stdin().lines().try_for_each(|line| Ok(writeln!(io::stdout(), "{}", line.map(|_| json!(swarm.tally()))?)?))
+    });
+    answering.await?
+}

@@ -1,0 +1,73 @@
+//! Many daemons that join at once, from near and far.
+
+use std::time::{Duration, Instant};
+
+use eyrie_swarm::Plan;
+use serde_json::json;
+
+use super::observer::{Observer, within};
+use super::probe::Probe;
+use super::report::{Report, figure};
+use super::server::{Program, Server};
+use super::stage::Stage;
+
+const QUERY_PERIOD: Duration = Duration::from_millis(25);
+/// Two connections, two handshakes and a registration take 12; the rest is for noise.
+const ROUND_TRIPS: f64 = 20.0;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[arg(long, default_value_t = 2000, value_parser = super::count())]
+    daemons: usize,
+    #[arg(long, value_name = "MS", value_delimiter = ',', default_value = "0,100,300", value_parser = super::milliseconds())]
+    round_trips: Vec<u64>,
+    /// For each round trip
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = super::seconds())]
+    time_limit: u64,
+}
+
+pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+    let (mut report, mut runs, mut nearest) = (Report::new("join"), Vec::new(), None);
+    let (layout, limit) = (stage.layout(args.daemons, Some(args.daemons))?, args.time_limit);
+    let round_trips = std::collections::BTreeSet::from_iter(&args.round_trips);
+    report.headings = &["Round trip ms", "Join s", "CPU s", "Query median ms", "Query p99 ms"];
+    stage.progress.set_length(round_trips.len() as u64);
+    for &ms in round_trips {
+        stage.say(format!("{} daemons at {ms} ms", args.daemons));
+        let server = Server::start(stage, &Program::Eyrie, "")?;
+        let observer = Observer::new(stage, &server).await?;
+        // The queries ask for a glidein that was there before.
+        let resident = stage
+            .swarm(Plan { first: args.daemons as u64, ..stage.plan(stage.layout(5, None)?, &server.collectors) })?;
+        within(limit, "joining", Some(&resident), observer.complete(&server, &resident)).await?;
+        let (asker, roster) = (observer.clone(), resident.roster());
+        let queries = Probe::start(QUERY_PERIOD, move || {
+            let (asker, glidein) = (asker.clone(), roster.first().cloned());
+            async move { Some(asker.machine(&glidein?).await.map(|(took, _)| took)) }
+        });
+
+        let (began, cpu, round_trip) = (Instant::now(), server.cpu(), Duration::from_millis(ms));
+        let swarm = stage.swarm(Plan { round_trip, ..stage.plan(layout.clone(), &server.collectors) })?;
+        within(limit, "joining", Some(&swarm), observer.complete(&server, &swarm)).await?;
+        let (took, cpu) = (began.elapsed().as_secs_f64(), server.cpu().saturating_sub(cpu).as_secs_f64());
+        let queries = queries.finish().await;
+
+        report.answer(format!("At {ms} ms, each joined at its first try"), swarm.tally().last_error);
+        report.answer(format!("At {ms} ms, queries were right"), queries.fault());
+        report.target(&format!("At {ms} ms, a query's 99th percentile"), queries.p99_ms, 100.0, "ms");
+        match nearest {
+            None => nearest = Some(took),
+            Some(nearest) => {
+                let most = nearest * 1.25 + ROUND_TRIPS * round_trip.as_secs_f64();
+                report.target(&format!("At {ms} ms, joining"), Some(took), most, "s");
+            }
+        }
+        report
+            .rows
+            .push([Some(ms as f64), Some(took), Some(cpu), queries.median_ms, queries.p99_ms].map(figure).into());
+        runs.push(json!({ "round_trip_ms": ms, "join_s": took, "cpu_s": cpu, "queries": queries }));
+        stage.progress.inc(1);
+    }
+    report.figures = json!({ "daemons": args.daemons, "runs": runs });
+    Ok(report)
+}

@@ -1,0 +1,49 @@
+//! What a process and all below it use, as Linux tells it.
+
+use std::fs;
+use std::time::Duration;
+
+use nix::unistd::Pid;
+
+/// The unit of times in `/proc`.
+const TICK: Duration = Duration::from_millis(10);
+
+/// Parents come before their children.
+pub(super) fn tree(top: Pid) -> Vec<Pid> {
+    let threads = fs::read_dir(format!("/proc/{top}/task")).into_iter().flatten().flatten();
+    let lists: Vec<_> = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
+    let children = lists.iter().flat_map(|list| list.split_whitespace()).filter_map(|pid| pid.parse().ok());
+    [top].into_iter().chain(children.map(Pid::from_raw).flat_map(tree)).collect()
+}
+
+/// With that of the children that have ended.
+pub(super) fn cpu(top: Pid) -> Duration {
+    let of = |pid| {
+        let own = Duration::from(nix::time::clock_getcpuclockid(pid).ok()?.now().ok()?);
+        let reaped: u32 = status(pid)?.split(' ').skip(13).take(2).filter_map(|ticks| ticks.parse::<u32>().ok()).sum();
+        Some(own + TICK * reaped)
+    };
+    tree(top).into_iter().filter_map(of).sum()
+}
+
+/// The proportional set size, in MB of a million bytes.
+pub(super) fn memory(top: Pid) -> f64 {
+    let of = |pid| {
+        let sums = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
+        sums.lines().find_map(|line| line.strip_prefix("Pss:"))?.trim_end_matches("kB").trim().parse::<f64>().ok()
+    };
+    tree(top).into_iter().filter_map(of).sum::<f64>() * 1024.0 / 1e6
+}
+
+pub(super) fn descriptors(top: Pid) -> usize {
+    tree(top).into_iter().filter_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).ok()).map(Iterator::count).sum()
+}
+
+pub(super) fn is_running(pid: Pid) -> bool {
+    status(pid).is_some_and(|fields| !fields.starts_with(['Z', 'X']))
+}
+
+/// The fields after the program's name.
+fn status(pid: Pid) -> Option<String> {
+    Some(fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(") ")?.1.into())
+}

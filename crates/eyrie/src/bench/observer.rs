@@ -1,0 +1,154 @@
+//! A nearby client, which asks a server what it holds and compares that with what the swarm has sent.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use eyrie_classad::{Ad, Expr};
+use eyrie_daemon::{Client, Network};
+use eyrie_swarm::{Presence, Swarm};
+use eyrie_wire::{Address, Command};
+
+use super::server::Server;
+use super::stage::Stage;
+
+const START_LIMIT: Duration = Duration::from_secs(120);
+
+#[derive(Clone)]
+pub(super) struct Observer {
+    pub(super) client: Arc<Client>,
+    collector: Address,
+}
+
+/// For each machine that the collector lists: how many slots, and their lowest `UpdateSequenceNumber`.
+pub(super) struct Survey(pub(super) HashMap<String, (usize, i64)>);
+
+/// The moment at which a server had all that was sent, and its CPU time by then.
+pub(super) struct Arrival {
+    pub(super) time: Instant,
+    pub(super) cpu: Duration,
+}
+
+impl Observer {
+    /// Waits until each of the server's collectors answers, and the server is at rest.
+    pub(super) async fn new(stage: &Stage<'_>, server: &Server) -> anyhow::Result<Self> {
+        let client = Arc::new(Client::new(stage.security("SCHEDD")?, Network::read(&stage.config("SCHEDD")?)?));
+        let mut last = Ok(());
+        let started = async {
+            for collector in server.collectors.iter().chain([&server.address]) {
+                let observer = Self { client: client.clone(), collector: collector.clone() };
+                let answers = async || {
+                    last = observer.query(Command::QUERY_STARTD_ADS, "false", "").await.map(drop);
+                    last.is_ok()
+                };
+                server.until(answers).await?;
+            }
+            server.quiet().await
+        };
+        let started = tokio::time::timeout(START_LIMIT, started).await;
+        let late = || format!("the server was not ready within {} s", START_LIMIT.as_secs());
+        started.map_err(|elapsed| last.err().unwrap_or(elapsed.into())).with_context(late)??;
+        Ok(Self { client, collector: server.address.clone() })
+    }
+
+    pub(super) async fn query(&self, command: Command, constraint: &str, projection: &str) -> anyhow::Result<Vec<Ad>> {
+        let kind = match command {
+            Command::QUERY_NEGOTIATOR_ADS => "Negotiator",
+            Command::QUERY_SUBMITTOR_ADS => "Submitter",
+            _ => "Machine",
+        };
+        let mut query = Ad::builder();
+        query.set("MyType", "Query").set("TargetType", kind).set_expr("Requirements", &Expr::parse(constraint)?);
+        if !projection.is_empty() {
+            query.set("Projection", projection);
+        }
+        let ads = self.client.query(std::slice::from_ref(&self.collector), command, &query.build()).await?;
+        Ok(ads.into_iter().map(|(ad, _)| ad).collect())
+    }
+
+    /// One glidein's whole ads, checked. Gives how long they took to come, and the glidein's address.
+    pub(super) async fn machine(&self, glidein: &Presence) -> anyhow::Result<(Duration, Address)> {
+        let (began, machine) = (Instant::now(), &*glidein.machine);
+        let ads = self.query(Command::QUERY_STARTD_ADS, &format!("Machine == \"{machine}\""), "").await?;
+        let took = began.elapsed();
+        let right =
+            ads.iter().filter(|ad| ad.string("Machine").as_deref() == Some(machine) && ad.int("Memory").is_some());
+        let (found, right, slots) = (ads.len(), right.count(), glidein.slots);
+        ensure!(
+            [found, right] == [slots; 2],
+            "{machine} has {slots} slots; a query gave {found} ads, {right} of them its own"
+        );
+        let address = ads.first().and_then(|ad| ad.string("MyAddress")).unwrap_or_default();
+        Ok((took, Address::parse(&address).with_context(|| format!("the address of {machine} came back damaged"))?))
+    }
+
+    pub(super) async fn survey(&self) -> anyhow::Result<Survey> {
+        let mut machines = HashMap::new();
+        for ad in self.query(Command::QUERY_STARTD_ADS, "true", "Machine UpdateSequenceNumber").await? {
+            let (slots, oldest) =
+                machines.entry(ad.string("Machine").unwrap_or_default().into()).or_insert((0, i64::MAX));
+            (*slots, *oldest) = (*slots + 1, ad.int("UpdateSequenceNumber").unwrap_or(0).min(*oldest));
+        }
+        Ok(Survey(machines))
+    }
+
+    /// Waits until every glidein is connected and listed in full. For a server that has other work too.
+    pub(super) async fn complete(&self, server: &Server, swarm: &Swarm) -> anyhow::Result<()> {
+        let is_complete = async || is_connected(swarm) && self.survey().await.is_ok_and(|survey| survey.has_all(swarm));
+        server.until(is_complete).await
+    }
+
+    /// As [`Observer::complete`], but asks only once the server is at rest, so as not to add to what is measured.
+    pub(super) async fn arrival(&self, server: &Server, swarm: &Swarm) -> anyhow::Result<Arrival> {
+        server.until(async || is_connected(swarm)).await?;
+        self.at_rest(server, |survey| survey.has_all(swarm)).await
+    }
+
+    pub(super) async fn at_rest(&self, server: &Server, is_whole: impl Fn(&Survey) -> bool) -> anyhow::Result<Arrival> {
+        loop {
+            let arrival = Arrival { time: server.quiet().await?, cpu: server.cpu() };
+            if self.survey().await.is_ok_and(|survey| is_whole(&survey)) {
+                return Ok(arrival);
+            }
+        }
+    }
+}
+
+fn is_connected(swarm: &Swarm) -> bool {
+    swarm.tally().connected == swarm.layout().glideins()
+}
+
+impl Survey {
+    pub(super) fn slots(&self) -> usize {
+        self.0.values().map(|(slots, _)| slots).sum()
+    }
+
+    /// Whether all its slots are listed, and none is stale.
+    pub(super) fn shows(&self, glidein: &Presence) -> bool {
+        self.0
+            .get(&*glidein.machine)
+            .is_some_and(|&(slots, oldest)| slots == glidein.slots && oldest >= glidein.sequence.into())
+    }
+
+    fn has_all(&self, swarm: &Swarm) -> bool {
+        swarm.roster().iter().filter(|glidein| self.shows(glidein)).count() == swarm.layout().glideins()
+    }
+}
+
+/// Gives a step of a scenario so many seconds. `swarm` may know why it took longer.
+pub(super) async fn within<T>(
+    seconds: u64,
+    what: &str,
+    swarm: Option<&Swarm>,
+    step: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    let late = || format!("{what} took over {seconds} s, the --time-limit{}", swarm.map(plight).unwrap_or_default());
+    tokio::time::timeout(Duration::from_secs(seconds), step).await.ok().with_context(late)?
+}
+
+pub(super) fn plight(swarm: &Swarm) -> String {
+    let tally = swarm.tally();
+    let error = tally.last_error.map(|error| format!("; the last error was {error}")).unwrap_or_default();
+    format!("; {} of {} glideins were connected{error}", tally.connected, swarm.layout().glideins())
+}

@@ -1,0 +1,83 @@
+//! A manager that is killed, or stopped, and must show its pool again with no help from the glideins.
+
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::observer::{Observer, within};
+use super::report::{Report, figure};
+use super::server::{Program, Server};
+use super::stage::Stage;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[arg(long, default_value_t = 100_000, value_parser = super::count())]
+    slots: usize,
+    /// [default: one for five slots, or as many as the descriptor limit allows]
+    #[arg(long, value_parser = super::count())]
+    glideins: Option<usize>,
+    /// The manager's EYRIE_SNAPSHOT_INTERVAL. It is killed two of these after the last glidein has joined
+    #[arg(long, value_name = "SECONDS", default_value_t = 15, value_parser = super::seconds())]
+    snapshot_interval: u64,
+    /// For each step
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = super::seconds())]
+    time_limit: u64,
+}
+
+pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+    let (layout, limit) = (stage.layout(args.slots, args.glideins)?, args.time_limit);
+    let knobs = format!("CLASSAD_LIFETIME = 86400\nEYRIE_SNAPSHOT_INTERVAL = {}", args.snapshot_interval);
+    let mut server = Server::start(stage, &Program::Eyrie, &knobs)?;
+    let (observer, glideins) = (Observer::new(stage, &server).await?, layout.glideins());
+    let (mut report, mut runs) = (Report::new("restart"), Vec::new());
+    report.headings = &["Signal", "Stop s", "Listed again s", "Memory MB", "Reconnected s"];
+    stage.progress.set_length(3);
+    stage.say("joining");
+    let swarm = stage.swarm(stage.plan(layout, &server.collectors))?;
+    within(limit, "joining", Some(&swarm), observer.complete(&server, &swarm)).await?;
+
+    for signal in ["SIGKILL", "SIGTERM"] {
+        stage.progress.inc(1);
+        stage.say(signal);
+        if signal == "SIGKILL" {
+            tokio::time::sleep(Duration::from_secs(2 * args.snapshot_interval)).await;
+            within(limit, "saving", None, server.quiet()).await?;
+        }
+        // The glideins have just sent newer ads than the last restart found, so an old file will not do.
+        let (roster, before, stopping) = (swarm.roster(), swarm.tally(), Instant::now());
+        swarm.set_silent(true);
+        match signal {
+            "SIGKILL" => server.kill(),
+            _ => within(limit, "stopping", None, server.terminate()).await?,
+        }
+        let (stop, began) = (stopping.elapsed().as_secs_f64(), Instant::now());
+        server.start_again()?;
+        let is_back =
+            async || observer.survey().await.is_ok_and(|survey| roster.iter().all(|glidein| survey.shows(glidein)));
+        let back =
+            within(limit, "restoring", None, server.until(is_back)).await.map(|()| began.elapsed().as_secs_f64());
+        report.answer(format!("After {signal}, every slot is back"), back.as_ref().err().map(|why| format!("{why:#}")));
+        let (back, memory, began) = (back.ok(), server.memory(), Instant::now());
+        report.target(&format!("After {signal}, from start to a full listing"), back, 5.0, "s");
+
+        swarm.set_silent(false);
+        let reconnected = async {
+            server.until(async || swarm.tally().joins >= before.joins + glideins).await?;
+            observer.complete(&server, &swarm).await
+        };
+        within(limit, "reconnecting", Some(&swarm), reconnected).await?;
+        let (again, kept) = (began.elapsed().as_secs_f64(), swarm.tally().ccb_ids_kept - before.ccb_ids_kept);
+        report.answer(
+            format!("After {signal}, CCB ids were kept"),
+            (kept < glideins).then(|| format!("{kept} of {glideins}")),
+        );
+        report.rows.push(
+            [signal.into()].into_iter().chain([Some(stop), back, Some(memory), Some(again)].map(figure)).collect(),
+        );
+        runs.push(
+            json!({ "signal": signal, "stop_s": stop, "listed_s": back, "memory_mb": memory, "reconnected_s": again }),
+        );
+    }
+    report.figures = json!({ "slots": args.slots, "glideins": glideins, "snapshot_interval_s": args.snapshot_interval, "runs": runs });
+    Ok(report)
+}

@@ -1,0 +1,305 @@
+//! The same pools, of growing size, at Eyrie and at stock.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use eyrie_swarm::{Schedd, Swarm};
+use eyrie_wire::{Address, Command};
+use serde::Serialize;
+use serde_json::json;
+
+use super::chart::{Chart, Line};
+use super::observer::{Observer, plight};
+use super::probe::Latencies;
+use super::report::{Report, figure};
+use super::server::{Program, Server, find_stock};
+use super::stage::Stage;
+
+/// A cycle happens only when it is asked for.
+const KNOBS: &str = "\
+CLASSAD_LIFETIME = 86400
+NEGOTIATOR_INTERVAL = 86400
+NEGOTIATOR_MIN_INTERVAL = 1
+NEGOTIATOR_CYCLE_DELAY = 1
+NEGOTIATOR_MAX_TIME_PER_SUBMITTER = 3600
+NEGOTIATOR_MAX_TIME_PER_SCHEDD = 3600
+NEGOTIATOR_MAX_TIME_PER_PIESPIN = 3600
+EYRIE_NEGOTIATE_ON_CHANGE = false";
+/// By then the pause after the negotiator's first cycle is over.
+const FIRST_CYCLE: Duration = Duration::from_millis(2200);
+const QUERIES: usize = 15;
+
+#[derive(clap::Args)]
+#[group(id = "sweep")]
+pub(super) struct Args {
+    /// The numbers of slots
+    #[arg(long, value_delimiter = ',', default_value = "1000,3000,10000", value_parser = super::count())]
+    sizes: Vec<usize>,
+    /// HTCondor's condor_master [default: the one on PATH, if any]
+    #[arg(long, value_name = "FILE")]
+    stock: Option<PathBuf>,
+    /// Measure Eyrie alone
+    #[arg(long, conflicts_with = "stock")]
+    no_stock: bool,
+    /// The sub-collectors of HTCondor's tree; 0 for no tree
+    #[arg(long, default_value_t = 8)]
+    children: u8,
+    /// For one contestant at one size; if that is not enough, it skips the larger ones
+    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = super::seconds())]
+    time_limit: u64,
+}
+
+/// One contestant at one size. What it did not get to is `None`.
+#[derive(Default, Serialize)]
+struct Point {
+    contestant: &'static str,
+    slots: usize,
+    glideins: usize,
+    outcome: Outcome,
+    why: Option<String>,
+    join_s: Option<f64>,
+    join_cpu_s: Option<f64>,
+    refresh_cpu_s: Option<f64>,
+    empty_memory_mb: Option<f64>,
+    memory_mb: Option<f64>,
+    query_ms: Option<f64>,
+    listing_ms: Option<f64>,
+    cycle_s: Option<f64>,
+    cycle_cpu_s: Option<f64>,
+    matches: Option<usize>,
+    failed_joins: usize,
+    lost_connections: usize,
+    took_s: f64,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Outcome {
+    #[default]
+    Skipped,
+    Finished,
+    OutOfTime,
+    Wrong,
+}
+
+pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+    let mut report = Report::new("sweep");
+    let master = args.stock.clone().or_else(find_stock).filter(|_| !args.no_stock);
+    let stock = master.map(identify).transpose()?;
+    let mut contestants = vec![("Eyrie", Program::Eyrie)];
+    match &stock {
+        Some((master, _)) => {
+            let (alone, tree) =
+                (Program::Stock { master, children: 0 }, Program::Stock { master, children: args.children.into() });
+            contestants.extend(
+                [("HTCondor", alone)].into_iter().chain((args.children > 0).then_some(("HTCondor tree", tree))),
+            );
+        }
+        None if args.no_stock => {}
+        None => {
+            report.notes.push("condor_master is not on PATH; name it with --stock to compare with HTCondor.".into())
+        }
+    }
+    let sizes = std::collections::BTreeSet::from_iter(&args.sizes);
+    stage.progress.set_length((sizes.len() * contestants.len()) as u64);
+    let mut points = Vec::<Point>::new();
+    for &slots in sizes {
+        for (contestant, program) in &contestants {
+            let mut point = Point { contestant, slots, ..Point::default() };
+            if points.iter().all(|earlier| earlier.contestant != *contestant || earlier.outcome == Outcome::Finished) {
+                attempt(&mut point, program, args.time_limit, stage).await?;
+            }
+            points.push(point);
+            stage.progress.inc(1);
+        }
+    }
+    let names = Vec::from_iter(contestants.iter().map(|(name, _)| *name));
+    summarize(&mut report, &points, &names, args.time_limit);
+    report.figures = json!({
+        "stock": stock.as_ref().map(|(_, version)| version),
+        "tree_children": args.children,
+        "time_limit_s": args.time_limit,
+        "round_trip_ms": 0,
+        "points": points,
+    });
+    Ok(report)
+}
+
+/// The program's real path, and its version.
+fn identify(master: PathBuf) -> anyhow::Result<(PathBuf, String)> {
+    let advice =
+        || format!("{} does not run as condor_master; name that with --stock, or give --no-stock", master.display());
+    let path = master.canonicalize().with_context(advice)?;
+    let output = std::process::Command::new(&path).arg("-version").env("CONDOR_CONFIG", "/dev/null").output();
+    let said = String::from_utf8_lossy(&output.with_context(advice)?.stdout).into_owned();
+    Ok((path, said.lines().find(|line| line.starts_with("$CondorVersion")).with_context(advice)?.into()))
+}
+
+async fn attempt(point: &mut Point, program: &Program<'_>, limit: u64, stage: &Stage<'_>) -> anyhow::Result<()> {
+    stage.say(format!("{}, {} slots: starting", point.contestant, point.slots));
+    let (layout, server) = (stage.layout(point.slots, None)?, Server::start(stage, program, KNOBS)?);
+    let observer = Observer::new(stage, &server).await?;
+    let negotiator = tokio::time::timeout(Duration::from_secs(120), negotiator(&server, &observer)).await;
+    let negotiator = negotiator.with_context(|| format!("the negotiator of {} did not start", point.contestant))??;
+    (point.glideins, point.empty_memory_mb) = (layout.glideins(), Some(server.memory()));
+
+    let (began, cpu) = (Instant::now(), server.cpu());
+    let swarm = stage.swarm(stage.plan(layout, &server.collectors))?;
+    let bout = Bout { stage, server: &server, observer, swarm, negotiator, began, cpu };
+    (point.outcome, point.why) = match tokio::time::timeout(Duration::from_secs(limit), bout.measure(point)).await {
+        Ok(Ok(())) => (Outcome::Finished, None),
+        Ok(Err(why)) => (Outcome::Wrong, Some(format!("{why:#}"))),
+        Err(_) => (Outcome::OutOfTime, Some(format!("not done in {limit} s{}", plight(&bout.swarm)))),
+    };
+    let tally = bout.swarm.tally();
+    (point.failed_joins, point.lost_connections) = (tally.failed_joins, tally.lost_connections);
+    point.took_s = began.elapsed().as_secs_f64();
+    Ok(())
+}
+
+async fn negotiator(server: &Server, observer: &Observer) -> anyhow::Result<Address> {
+    let mut ads = Vec::new();
+    let has_started = async || {
+        ads = observer.query(Command::QUERY_NEGOTIATOR_ADS, "true", "MyAddress").await.unwrap_or_default();
+        !ads.is_empty()
+    };
+    server.until(has_started).await?;
+    server.quiet().await?;
+    Ok(Address::parse(&ads[0].string("MyAddress").unwrap_or_default())?)
+}
+
+struct Bout<'a> {
+    stage: &'a Stage<'a>,
+    server: &'a Server,
+    observer: Observer,
+    swarm: Swarm,
+    negotiator: Address,
+    /// When the glideins set out, and the server's CPU time then.
+    began: Instant,
+    cpu: Duration,
+}
+
+impl Bout<'_> {
+    async fn measure(&self, point: &mut Point) -> anyhow::Result<()> {
+        let Self { server, observer, swarm, .. } = self;
+        let label = format!("{}, {} slots", point.contestant, point.slots);
+        self.stage.say(format!("{label}: joining"));
+        let joined = observer.arrival(server, swarm).await?;
+        let join = joined.time - self.began;
+        (point.join_s, point.join_cpu_s) =
+            (Some(join.as_secs_f64()), Some(joined.cpu.saturating_sub(self.cpu).as_secs_f64()));
+
+        self.stage.say(format!("{label}: updating"));
+        let cpu = server.cpu();
+        // All at once would only fill the kernel's buffers.
+        swarm.refresh(join / 3);
+        server.until(async || swarm.tally().refreshes >= point.glideins).await?;
+        point.refresh_cpu_s = Some(observer.arrival(server, swarm).await?.cpu.saturating_sub(cpu).as_secs_f64());
+        point.memory_mb = Some(server.memory());
+
+        self.stage.say(format!("{label}: querying"));
+        let (roster, mut times) = (swarm.roster(), Vec::new());
+        for glidein in roster.iter().step_by(roster.len() / QUERIES + 1) {
+            times.push(Ok(observer.machine(glidein).await?.0));
+        }
+        point.query_ms = Latencies::of(&times).median_ms;
+        let began = Instant::now();
+        let listed = observer.survey().await?.slots();
+        ensure!(listed == point.slots, "it lists {listed} slots");
+        point.listing_ms = Some(began.elapsed().as_secs_f64() * 1e3);
+
+        self.stage.say(format!("{label}: negotiating"));
+        let schedd = Schedd::start("swarm", point.glideins.div_ceil(4), &self.stage.config("SCHEDD")?)?;
+        let cycled = self.cycle(&schedd, point).await;
+        schedd.stop().await;
+        cycled
+    }
+
+    async fn cycle(&self, schedd: &Schedd, point: &mut Point) -> anyhow::Result<()> {
+        let Self { server, observer, .. } = self;
+        tokio::time::sleep_until((self.began + FIRST_CYCLE).into()).await;
+        let submitters = schedd.advertise(&server.address).await?;
+        let listed = async || observer.query(Command::QUERY_SUBMITTOR_ADS, "true", "Name").await;
+        server.until(async || listed().await.is_ok_and(|ads| ads.len() == submitters)).await?;
+        server.quiet().await?;
+
+        let (began, cpu) = (Instant::now(), server.cpu());
+        schedd.reschedule(&self.negotiator).await?;
+        // A negotiator that has run out of slots does not reject what is left.
+        let is_over = async || {
+            let progress = schedd.progress();
+            progress
+                .last_verdict
+                .is_some_and(|last| progress.unanswered == 0 || last.elapsed() > Duration::from_secs(5))
+        };
+        server.until(is_over).await?;
+        server.quiet().await?;
+        let (progress, cpu) = (schedd.progress(), server.cpu().saturating_sub(cpu));
+        let roomy =
+            format!("State == \"Unclaimed\" && Cpus > 0 && Memory >= {}", progress.least_memory.unwrap_or(i64::MAX));
+        let faults = schedd.faults(&observer.query(Command::QUERY_STARTD_ADS, &roomy, "").await?);
+        ensure!(faults.is_empty(), "the cycle had {} faults; the first: {}", faults.len(), faults[0]);
+        point.cycle_s = progress.last_verdict.map(|last| (last - began).as_secs_f64());
+        (point.cycle_cpu_s, point.matches) = (Some(cpu.as_secs_f64()), Some(progress.matches));
+        Ok(())
+    }
+}
+
+/// A chart's file, title, subtitle and unit, and its figure.
+type Measure = (&'static str, &'static str, &'static str, &'static str, fn(&Point) -> Option<f64>);
+
+const MEASURES: [Measure; 5] = [
+    ("join", "Time to join", "Every glidein authenticates, registers with CCB and sends its slots", "s", |at| {
+        at.join_s
+    }),
+    ("cpu", "CPU for a round of updates", "Every slot is advertised once more", "s", |at| at.refresh_cpu_s),
+    ("memory", "Memory", "Proportional set size of all the manager's processes", "MB", |at| at.memory_mb),
+    ("query", "Query latency", "Median time to fetch one machine's ads", "ms", |at| at.query_ms),
+    ("cycle", "Negotiation cycle", "From the schedd's request to the last match or rejection", "s", |at| at.cycle_s),
+];
+
+fn summarize(report: &mut Report, points: &[Point], contestants: &[&'static str], limit: u64) {
+    report.headings = &[
+        "Contestant",
+        "Slots",
+        "Glideins",
+        "Join s",
+        "Update CPU s",
+        "Memory MB",
+        "Query ms",
+        "Cycle s",
+        "Matches",
+        "",
+    ];
+    for point in points {
+        let counts = [point.slots, point.glideins].map(|count| (count > 0).then_some(count as f64));
+        let figures = counts.into_iter().chain(MEASURES.map(|measure| measure.4(point)));
+        let figures = figures.chain([point.matches.map(|count| count as f64)]).map(figure);
+        let remark = match point.outcome {
+            Outcome::Finished => String::new(),
+            Outcome::Skipped => "skipped".into(),
+            Outcome::OutOfTime => format!("not done in {limit} s"),
+            Outcome::Wrong => "wrong".into(),
+        };
+        report.rows.push([point.contestant.into()].into_iter().chain(figures).chain([remark]).collect());
+    }
+    let of = |name| points.iter().filter(move |point| point.contestant == name);
+    let first = |name, outcome| {
+        let point = of(name).find(|point| point.outcome == outcome)?;
+        Some(format!("at {} slots, {}", point.slots, point.why.as_ref()?))
+    };
+    for &name in contestants {
+        report.answer(format!("{name} gave only right answers"), first(name, Outcome::Wrong));
+    }
+    report.answer("Eyrie was never out of time", first("Eyrie", Outcome::OutOfTime));
+    for (file, title, subtitle, unit, measure) in MEASURES {
+        let line =
+            |&name| Line { name, points: of(name).filter_map(|at| Some((at.slots as f64, measure(at)?))).collect() };
+        let (subtitle, lines) =
+            (format!("{subtitle}. Simulated pool; lower is better."), contestants.iter().map(line).collect());
+        report
+            .charts
+            .push((file, Chart { title, subtitle, across: "Slots in the pool", unit, is_logarithmic: true, lines }));
+    }
+}

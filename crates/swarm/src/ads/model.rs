@@ -1,0 +1,215 @@
+//! A sample, cut into runs of ready-made wire bytes and the lines between them that vary.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{Sample, digest};
+
+pub(super) struct Model {
+    /// Fit for a host name.
+    pub(super) site: String,
+    pub(super) pieces: Vec<Piece>,
+}
+
+pub(super) enum Piece {
+    /// Whole lines, each with its length before it.
+    Run {
+        bytes: Vec<u8>,
+        lines: usize,
+    },
+    /// `start` is `Name = `.
+    Drawn {
+        start: String,
+        owner: Owner,
+        form: Form,
+    },
+    Known {
+        start: String,
+        fact: Fact,
+    },
+}
+
+/// With what a drawn value changes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Owner {
+    Host,
+    HostUpdate,
+    Job,
+    JobUpdate,
+}
+
+pub(super) enum Form {
+    /// From half of this to half as much again.
+    Int(u64),
+    Real(u64),
+    Time,
+    /// Six hex digits go between the two.
+    Text(String, String),
+}
+
+/// What the swarm decides for itself, whatever the sample says.
+#[derive(Clone, Copy)]
+pub(super) enum Fact {
+    Fixed(&'static str),
+    Name,
+    Machine,
+    Address,
+    Routes,
+    PublicClaim,
+    State,
+    Activity,
+    SlotType,
+    IsPartitionable,
+    IsDynamic,
+    DynamicId,
+    Children,
+    Amount(Resource),
+    OfChildren(&'static Fact),
+    User,
+    Now,
+    Sequence,
+    /// So many seconds after the glidein's start.
+    Born(u64),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Resource {
+    Cpus,
+    Memory,
+    Disk,
+}
+
+const CPUS: Fact = Fact::Amount(Resource::Cpus);
+const MEMORY: Fact = Fact::Amount(Resource::Memory);
+const DISK: Fact = Fact::Amount(Resource::Disk);
+const FACTS: &[(&str, Fact)] = &[
+    ("MyType", Fact::Fixed("\"Machine\"")),
+    ("HasStartDaemonAd", Fact::Fixed("true")),
+    ("Name", Fact::Name),
+    ("Machine", Fact::Machine),
+    ("MyAddress", Fact::Address),
+    ("StartdIpAddr", Fact::Address),
+    ("AddressV1", Fact::Routes),
+    ("PublicClaimId", Fact::PublicClaim),
+    ("State", Fact::State),
+    ("Activity", Fact::Activity),
+    ("SlotType", Fact::SlotType),
+    ("PartitionableSlot", Fact::IsPartitionable),
+    ("DynamicSlot", Fact::IsDynamic),
+    ("DSlotId", Fact::DynamicId),
+    ("NumDynamicSlots", Fact::Children),
+    ("Cpus", CPUS),
+    ("Memory", MEMORY),
+    ("Disk", DISK),
+    ("TotalSlotCpus", CPUS),
+    ("TotalSlotMemory", MEMORY),
+    ("TotalSlotDisk", DISK),
+    ("ChildCpus", Fact::OfChildren(&CPUS)),
+    ("ChildMemory", Fact::OfChildren(&MEMORY)),
+    ("ChildDisk", Fact::OfChildren(&DISK)),
+    ("ChildName", Fact::OfChildren(&Fact::Name)),
+    ("ChildState", Fact::OfChildren(&Fact::State)),
+    ("ChildActivity", Fact::OfChildren(&Fact::Activity)),
+    ("ChildRemoteUser", Fact::OfChildren(&Fact::User)),
+    ("ChildRemoteOwner", Fact::OfChildren(&Fact::User)),
+    ("RemoteUser", Fact::User),
+    ("RemoteOwner", Fact::User),
+    ("MyCurrentTime", Fact::Now),
+    ("UpdateSequenceNumber", Fact::Sequence),
+    ("DaemonStartTime", Fact::Born(0)),
+    ("GLIDEIN_ToRetire", Fact::Born(3 * 86_400)),
+    ("GLIDEIN_ToDie", Fact::Born(4 * 86_400)),
+];
+
+/// What a collector adds, and what would change how it or the negotiator treats the slot.
+const LEFT_OUT: &str = "AuthenticatedIdentity AuthenticationMethod LastHeardFrom UpdatesHistory UpdatesLost \
+    UpdatesSequenced UpdatesTotal ClassAdLifetime Absent Offline AccountingGroup ShouldForward LastForwarded \
+    EyrieForwardedBy";
+pub(super) const OF_JOB: &str = "GlobalJobId JobId JobPid JobStart StarterPid ScratchDirFileCount StderrMtime \
+    StdoutMtime ExecutableSize NumPids ProjectName ClientMachine RemoteScheddName";
+pub(super) const OF_JOB_UPDATE: &str = "CPUsUsage CondorLoadAvg LoadAvg DiskUsage ImageSize ResidentSetSize \
+    RetirementTimeRemaining TotalClaimRunTime TotalJobRunTime TotalTimeClaimedBusy";
+pub(super) const OF_HOST_UPDATE: &str = "ClockMin ConsoleIdle KeyboardIdle DaemonCoreDutyCycle LastUpdate \
+    RecentDaemonCoreDutyCycle ExpectedMachineGracefulDrainingBadput ExpectedMachineGracefulDrainingCompletion \
+    ExpectedMachineQuickDrainingBadput ExpectedMachineQuickDrainingCompletion MonitorSelfAge MonitorSelfCPUUsage \
+    MonitorSelfResidentSetSize MonitorSelfTime TotalCondorLoadAvg TotalLoadAvg";
+const OF_STATE: &str = "EnteredCurrentState EnteredCurrentActivity";
+
+impl Model {
+    pub(super) fn all(samples: &[Sample]) -> Vec<Self> {
+        let mut values: HashMap<&str, (usize, HashSet<&str>)> = HashMap::new();
+        for (name, text) in samples.iter().flatten() {
+            let (count, distinct) = values.entry(name).or_default();
+            *count += 1;
+            distinct.insert(text);
+        }
+        let rules = values.into_iter().filter_map(|(name, (count, distinct))| {
+            let is_in = |list: &str| list.split(' ').any(|listed| listed.eq_ignore_ascii_case(name));
+            if is_in(LEFT_OUT) || FACTS.iter().any(|(fact, _)| fact.eq_ignore_ascii_case(name)) {
+                return None;
+            }
+            let lists = [
+                (OF_JOB, Owner::Job),
+                (OF_STATE, Owner::Job),
+                (OF_JOB_UPDATE, Owner::JobUpdate),
+                (OF_HOST_UPDATE, Owner::HostUpdate),
+            ];
+            let listed = lists.into_iter().find(|(list, _)| is_in(list)).map(|(_, owner)| owner);
+            let owner = listed.or((count >= 8 && distinct.len() > count / 2).then_some(Owner::Host));
+            Some((name, (digest(name), owner)))
+        });
+        let rules = rules.collect();
+        samples.iter().map(|sample| Self::new(sample, &rules)).collect()
+    }
+
+    fn new(sample: &Sample, rules: &HashMap<&str, (u64, Option<Owner>)>) -> Self {
+        let known = |&(name, fact)| (digest(name), Piece::Known { start: format!("{name} = "), fact });
+        let mut lines: Vec<_> = FACTS.iter().map(known).collect();
+        for (name, text) in sample {
+            let Some(&(place, owner)) = rules.get(name.as_str()) else { continue };
+            let piece = match owner.and_then(|owner| Some((owner, Form::of(text)?))) {
+                Some((owner, form)) => Piece::Drawn { start: format!("{name} = "), owner, form },
+                None => {
+                    let line = format!("{name} = {text}\0");
+                    Piece::Run { bytes: [&(line.len() as u64).to_be_bytes(), line.as_bytes()].concat(), lines: 1 }
+                }
+            };
+            lines.push((place, piece));
+        }
+        // Stock sends an ad in the order of a hash table, so the lines that change are scattered.
+        lines.sort_by_key(|(place, _)| *place);
+        let mut pieces = Vec::new();
+        for (_, piece) in lines {
+            match (pieces.last_mut(), piece) {
+                (Some(Piece::Run { bytes, lines }), Piece::Run { bytes: more, .. }) => {
+                    bytes.extend(more);
+                    *lines += 1;
+                }
+                (_, piece) => pieces.push(piece),
+            }
+        }
+        let site = sample.iter().find(|(name, _)| name == "GLIDEIN_Site").map_or("", |(_, text)| text);
+        let site: String = site.chars().filter(char::is_ascii_alphanumeric).take(40).collect();
+        Self { site: if site.is_empty() { "site".into() } else { site.to_lowercase() }, pieces }
+    }
+}
+
+impl Form {
+    /// `None` for what cannot safely be varied: an expression, a boolean, a string with escapes.
+    fn of(text: &str) -> Option<Self> {
+        const MOST: u64 = 1 << 50;
+        if let Some(inner) = text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+            let middle = inner.len() / 2;
+            let (before, after) = (middle.saturating_sub(3), inner.len().min(middle + 3));
+            let is_plain = inner.is_ascii() && !inner.contains(['"', '\\']);
+            return is_plain.then(|| Self::Text(format!("\"{}", &inner[..before]), format!("{}\"", &inner[after..])));
+        }
+        match text.parse::<i64>() {
+            Ok(1_500_000_000..2_100_000_000) => Some(Self::Time),
+            Ok(number) => Some(Self::Int(number.unsigned_abs().min(MOST) + 20)),
+            Err(_) => {
+                let real = text.parse::<f64>().ok().filter(|real| real.is_finite())?;
+                Some(Self::Real((real.abs() as u64).min(MOST)))
+            }
+        }
+    }
+}

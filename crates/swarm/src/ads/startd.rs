@@ -1,0 +1,288 @@
+//! The slots of one glidein, and their ads as they go on an encrypted connection.
+
+use std::fmt::{self, Write};
+use std::net::{Ipv4Addr, SocketAddr};
+
+use eyrie_wire::{Address, Outgoing};
+
+use super::model::{Fact, Form, Model, Owner, Piece, Resource};
+use super::{Catalog, digest, mix};
+
+/// One static slot, or a partitionable slot followed by its dynamic ones.
+pub(crate) struct Startd<'a> {
+    model: &'a Model,
+    key: u64,
+    pub(crate) ip: Ipv4Addr,
+    pub(crate) machine: String,
+    /// What follows the `@` in its slots' names.
+    name: String,
+    direct: Address,
+    address: String,
+    contact: String,
+    born: u64,
+    /// For each slot, how many jobs it has had.
+    jobs: Vec<u32>,
+    /// The number of the update that is being sent.
+    pub(crate) sequence: u32,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Static,
+    Partitionable,
+    Dynamic,
+}
+
+/// An ad being written.
+struct Sheet {
+    bytes: Vec<u8>,
+    lines: usize,
+}
+
+impl<'a> Startd<'a> {
+    /// `port` goes into its address, and `epoch` is the Unix time at which the pool began.
+    pub(crate) fn new(catalog: &'a Catalog, number: u64, slots: usize, port: u16, epoch: i64) -> Self {
+        let key = mix(catalog.seed, number);
+        let model = &catalog.models[(key % catalog.models.len() as u64) as usize];
+        let ip = Ipv4Addr::from(0x7f01_0001 + (number % 0xfd_0000) as u32);
+        let machine = format!("node{number:07}.compute.{}.invalid", model.site);
+        let direct = Address::of(SocketAddr::new(ip.into(), port), &[]).with("alias", machine.as_str());
+        let direct = direct.with("noUDP", "").with("sock", format!("startd_{}_{:04x}", key % 999_983, key >> 48));
+        Self {
+            name: format!("glidein_{}_{}@{machine}", mix(key, 1) % 4_000_000, mix(key, 2) % 1_000_000_000),
+            address: direct.to_string(),
+            contact: String::new(),
+            born: epoch.unsigned_abs().saturating_sub(mix(key, 3) % 86_400),
+            jobs: vec![0; slots],
+            sequence: 0,
+            direct,
+            model,
+            key,
+            ip,
+            machine,
+        }
+    }
+
+    pub(crate) fn slots(&self) -> usize {
+        self.jobs.len()
+    }
+
+    /// From now on its address leads through a broker.
+    pub(crate) fn hide_behind(&mut self, contact: &str) {
+        self.address = self.direct.clone().with("CCBID", contact).with("PrivNet", self.machine.as_str()).to_string();
+        self.contact = contact.into();
+    }
+
+    /// Ends the slot's job, and mostly starts another.
+    pub(crate) fn change_state(&mut self, slot: usize) {
+        self.jobs[slot] = self.jobs[slot].wrapping_add(1);
+    }
+
+    /// The slot's public ad, then its private one.
+    pub(crate) fn write_update(&self, slot: usize, now: i64, message: &mut Outgoing) {
+        let (mut ad, now) = (Sheet::new(36 << 10), now.unsigned_abs());
+        let (job, sequence, is_claimed) = (self.job(slot), u64::from(self.sequence), self.is_claimed(slot));
+        for (place, piece) in (0..).zip(&self.model.pieces) {
+            match piece {
+                Piece::Run { bytes, lines } => {
+                    ad.bytes.extend_from_slice(bytes);
+                    ad.lines += lines;
+                }
+                Piece::Drawn { owner: Owner::Job | Owner::JobUpdate, form, .. }
+                    if !is_claimed && matches!(form, Form::Text(..)) => {}
+                Piece::Drawn { start, owner, form } => {
+                    let (key, time) = match owner {
+                        Owner::Host => (self.key, self.born),
+                        Owner::HostUpdate => (mix(self.key, sequence), now),
+                        Owner::Job => (job, self.born + u64::from(self.jobs[slot])),
+                        Owner::JobUpdate => (mix(job, sequence), now),
+                    };
+                    ad.line(start, |ad| ad.draw(form, mix(key, place), time));
+                }
+                Piece::Known { start, fact } if self.has(*fact, slot) => {
+                    ad.line(start, |ad| self.state(*fact, slot, now, ad))
+                }
+                Piece::Known { .. } => {}
+            }
+        }
+        ad.finish(message);
+
+        let mut ad = self.heading("\"Machine\"", slot);
+        ad.line("ClaimId = ", |ad| self.claim(slot, ad));
+        if self.kind(slot) == Kind::Partitionable {
+            ad.line("NumDynamicSlots = ", |ad| self.state(Fact::Children, slot, now, ad));
+            ad.line("ChildClaimIds = ", |ad| self.each_child(ad, |child, ad| self.claim(child, ad)));
+        }
+        ad.finish(message);
+    }
+
+    pub(crate) fn write_invalidation(&self, slot: usize, message: &mut Outgoing) {
+        let mut ad = self.heading("\"Query\"", slot);
+        ad.line("TargetType = ", |ad| ad.text("\"Machine\""));
+        ad.line("Requirements = TARGET.Name == ", |ad| self.state(Fact::Name, slot, 0, ad));
+        ad.finish(message);
+    }
+
+    fn heading(&self, kind: &'static str, slot: usize) -> Sheet {
+        let mut ad = Sheet::new(2048);
+        for (start, fact) in
+            [("MyType = ", Fact::Fixed(kind)), ("Name = ", Fact::Name), ("MyAddress = ", Fact::Address)]
+        {
+            ad.line(start, |ad| self.state(fact, slot, 0, ad));
+        }
+        ad
+    }
+
+    fn kind(&self, slot: usize) -> Kind {
+        match (self.slots(), slot) {
+            (1, _) => Kind::Static,
+            (_, 0) => Kind::Partitionable,
+            _ => Kind::Dynamic,
+        }
+    }
+
+    fn job(&self, slot: usize) -> u64 {
+        mix(mix(!self.key, slot as u64), self.jobs[slot].into())
+    }
+
+    fn is_claimed(&self, slot: usize) -> bool {
+        match self.kind(slot) {
+            Kind::Static => !self.job(slot).is_multiple_of(5),
+            kind => kind == Kind::Dynamic,
+        }
+    }
+
+    fn has(&self, fact: Fact, slot: usize) -> bool {
+        match fact {
+            Fact::PublicClaim | Fact::User => self.is_claimed(slot),
+            Fact::IsPartitionable | Fact::Children | Fact::OfChildren(_) => self.kind(slot) == Kind::Partitionable,
+            Fact::IsDynamic | Fact::DynamicId => self.kind(slot) == Kind::Dynamic,
+            _ => true,
+        }
+    }
+
+    fn state(&self, fact: Fact, slot: usize, now: u64, ad: &mut Sheet) {
+        let (job, is_claimed) = (self.job(slot), self.is_claimed(slot));
+        match fact {
+            Fact::Fixed(text) => ad.text(text),
+            Fact::Name => ad.format(format_args!("\"{}\"", self.slot_name(slot))),
+            Fact::Machine => ad.format(format_args!("\"{}\"", self.machine)),
+            Fact::Address => ad.format(format_args!("\"{}\"", self.address)),
+            Fact::Routes => self.routes(ad),
+            Fact::PublicClaim => ad.format(format_args!("\"{}#{}#{}#...\"", self.address, self.born, job % 99_991)),
+            Fact::State => ad.text(if is_claimed { "\"Claimed\"" } else { "\"Unclaimed\"" }),
+            Fact::Activity => ad.text(if is_claimed && job % 23 > 0 { "\"Busy\"" } else { "\"Idle\"" }),
+            Fact::SlotType => ad.text(["\"Static\"", "\"Partitionable\"", "\"Dynamic\""][self.kind(slot) as usize]),
+            Fact::IsPartitionable | Fact::IsDynamic => ad.text("true"),
+            Fact::DynamicId => ad.number(slot as u64),
+            Fact::Children => ad.number(self.slots() as u64 - 1),
+            Fact::Amount(resource) => ad.number(self.amount(resource, slot)),
+            Fact::OfChildren(fact) => self.each_child(ad, |child, ad| self.state(*fact, child, now, ad)),
+            Fact::User => ad.format(format_args!("\"scientist{}@access.invalid\"", (job >> 8) % 211)),
+            Fact::Now => ad.number(now),
+            Fact::Sequence => ad.number(self.sequence.into()),
+            Fact::Born(later) => ad.number(self.born + later),
+        }
+    }
+
+    fn amount(&self, resource: Resource, slot: usize) -> u64 {
+        let is_leftover = self.kind(slot) == Kind::Partitionable;
+        let job = self.job(slot);
+        let cpus = if is_leftover { [0, 1, 1, 2, 4, 8, 16] } else { [1, 1, 1, 1, 1, 2, 4] }[(job >> 16) as usize % 7];
+        match resource {
+            Resource::Cpus => cpus,
+            Resource::Memory if is_leftover => cpus * (1000 + (job >> 24) % 3000) + (job >> 40) % 2000,
+            Resource::Memory => cpus * 128 * (8 + (job >> 24) % 24),
+            Resource::Disk => 1_000_000 + (job >> 32) % 200_000_000,
+        }
+    }
+
+    fn slot_name(&self, slot: usize) -> String {
+        if slot == 0 { format!("slot1@{}", self.name) } else { format!("slot1_{slot}@{}", self.name) }
+    }
+
+    /// It ends in a digest of the slot's name, by which a schedd can tell whose it is.
+    fn claim(&self, slot: usize, ad: &mut Sheet) {
+        const SESSION: &str = r#"[Encryption=\"YES\";Integrity=\"YES\";CryptoMethods=\"AES\";]"#;
+        let (job, mark) = (self.job(slot), digest(&self.slot_name(slot)));
+        let (address, born, count, fresh) = (&self.address, self.born, job % 99_991, mix(job, 1));
+        ad.format(format_args!("\"{address}#{born}#{count}#{SESSION}{fresh:016x}{:016x}{mark:016x}\"", mix(job, 2)));
+    }
+
+    /// As long as that of a glidein with two brokers, each with several addresses.
+    fn routes(&self, ad: &mut Sheet) {
+        let (ip, port, sock) = (self.ip, self.direct.port(), self.direct.sock().unwrap_or_default());
+        let id = self.contact.rsplit('#').next().unwrap_or_default();
+        let route = format!(
+            r#"[ p=\"IPv4\"; a=\"{ip}\"; port={port}; n=\"Internet\"; alias=\"{}\"; spid=\"{sock}\"; ccbid=\"{id}\"; noUDP=true; ]"#,
+            self.machine
+        );
+        ad.format(format_args!("\"{{{}}}\"", [route.as_str(); 8].join(", ")));
+    }
+
+    fn each_child(&self, ad: &mut Sheet, write: impl Fn(usize, &mut Sheet)) {
+        for child in 1..self.slots() {
+            ad.text(if child == 1 { "{ " } else { "," });
+            write(child, ad);
+        }
+        ad.text(" }");
+    }
+}
+
+pub(crate) fn is_claim_of(claim: &str, slot_name: &str) -> bool {
+    claim.ends_with(&format!("{:016x}", digest(slot_name)))
+}
+
+impl Sheet {
+    fn new(capacity: usize) -> Self {
+        Self { bytes: Vec::with_capacity(capacity), lines: 0 }
+    }
+
+    fn line(&mut self, start: &str, value: impl FnOnce(&mut Self)) {
+        let at = self.bytes.len();
+        self.bytes.extend_from_slice(&[0; 8]);
+        self.text(start);
+        value(self);
+        self.bytes.push(0);
+        let length = (self.bytes.len() - at - 8) as u64;
+        self.bytes[at..at + 8].copy_from_slice(&length.to_be_bytes());
+        self.lines += 1;
+    }
+
+    fn draw(&mut self, form: &Form, random: u64, time: u64) {
+        match form {
+            Form::Int(about) => self.number(about / 2 + random % about),
+            Form::Real(about) => {
+                self.number(about / 2 + random % (about + 1));
+                self.text(".");
+                self.number((random >> 20) % 1_000_000_000_000);
+            }
+            Form::Time => self.number(time.saturating_sub(random % 3600)),
+            Form::Text(before, after) => self.format(format_args!("{before}{:06x}{after}", random >> 40)),
+        }
+    }
+
+    fn text(&mut self, text: &str) {
+        self.bytes.extend_from_slice(text.as_bytes());
+    }
+
+    fn number(&mut self, number: u64) {
+        self.format(format_args!("{number}"));
+    }
+
+    fn format(&mut self, text: fmt::Arguments) {
+        // Writing to memory cannot fail.
+        let _ = self.write_fmt(text);
+    }
+
+    fn finish(self, message: &mut Outgoing) {
+        message.int(self.lines as i64).bytes(&self.bytes).string("").string("");
+    }
+}
+
+impl Write for Sheet {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.text(text);
+        Ok(())
+    }
+}

@@ -1,0 +1,242 @@
+//! The life of a glidein: join, advertise, answer the broker, come back after a restart, leave.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use eyrie_daemon::now;
+use eyrie_security::Security;
+use eyrie_wire::ccb::{Contact, Note};
+use eyrie_wire::{Address, Command, Stream, WireError};
+use fastrand::Rng;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::ads::{Startd, digest, mix};
+use crate::link::Place;
+use crate::swarm::{Orders, Shared};
+use crate::{Presence, SwarmError};
+
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+const HEARTBEAT: Duration = Duration::from_secs(300);
+
+/// Whether the glidein on this machine will go without invalidating its slots, as one in ten does.
+pub fn dies_abruptly(machine: &str) -> bool {
+    digest(machine).is_multiple_of(10)
+}
+
+pub(crate) async fn keep_filled(shared: Arc<Shared>, seat: usize) {
+    let plan = &shared.plan;
+    for number in (plan.first + seat as u64..).step_by(shared.seats.len()) {
+        let startd = Startd::new(&plan.catalog, number, plan.layout.0[seat] as usize, shared.port.number, now());
+        let random = Rng::with_seed(mix(digest(&startd.machine), number));
+        let glidein = Glidein {
+            shared: &shared,
+            seat,
+            collector: &plan.collectors[seat % plan.collectors.len()],
+            place: Place { ip: startd.ip, round_trip: plan.round_trip },
+            security: shared.security.sibling(),
+            orders: shared.orders.subscribe(),
+            refreshes: shared.orders.borrow().refreshes,
+            grant: Note::default(),
+            startd,
+            random,
+        };
+        glidein.live().await;
+    }
+}
+
+struct Glidein<'a> {
+    shared: &'a Shared,
+    seat: usize,
+    startd: Startd<'a>,
+    collector: &'a Address,
+    place: Place,
+    security: Security,
+    orders: watch::Receiver<Orders>,
+    /// How many of the refreshes that were asked for it has done.
+    refreshes: u32,
+    /// The broker's last answer, with which it asks for the same id again.
+    grant: Note,
+    random: Rng,
+}
+
+struct Links {
+    updates: Stream,
+    broker: Option<Stream>,
+}
+
+impl Glidein<'_> {
+    async fn live(mut self) {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            // The sender outlives every glidein.
+            let _ = self.orders.wait_for(|orders| !orders.is_silent).await;
+            let why = match Box::pin(self.join()).await {
+                Ok(links) => {
+                    let Err(why) = self.stay(links).await else { return };
+                    self.shared.tally.lock().lost_connections += 1;
+                    pause = FIRST_PAUSE;
+                    why
+                }
+                Err(why) => {
+                    self.shared.tally.lock().failed_joins += 1;
+                    why
+                }
+            };
+            self.shared.tally.lock().last_error = Some(format!("{}: {why}", self.startd.machine));
+            sleep(pause.mul_f64(0.5 + self.random.f64() / 2.0)).await;
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    async fn join(&mut self) -> Result<Links, SwarmError> {
+        let _turn = self.shared.joining.acquire().await;
+        let broker = if self.shared.plan.ccb { Some(self.register().await?) } else { None };
+        let mut updates = self.place.dial(&self.security, self.collector, Command::UPDATE_STARTD_AD).await?;
+        self.advertise(&mut updates, 0..self.startd.slots(), true).await?;
+        Ok(Links { updates, broker })
+    }
+
+    /// As in stock, a registration never resumes a session.
+    async fn register(&mut self) -> Result<Stream, SwarmError> {
+        let mut link = self.place.dial(&self.security.sibling(), self.collector, Command::CCB_REGISTER).await?;
+        let (ccbid, secret, name) = (self.grant.ccbid.clone(), self.grant.secret.clone(), self.startd.machine.clone());
+        link.send(Note { ccbid, secret, name, ..Note::of(Command::CCB_REGISTER) }.write(&mut link.message())).await?;
+        let grant = Note::read(&mut link.receive().await?)?;
+        Contact::parse(&grant.ccbid).ok_or(WireError::Malformed("no CCBID of the form address#number"))?;
+        self.shared.tally.lock().ccb_ids_kept += usize::from(grant.ccbid == self.grant.ccbid);
+        self.startd.hide_behind(&grant.ccbid);
+        self.grant = grant;
+        Ok(link)
+    }
+
+    /// Returns once it has left.
+    async fn stay(&mut self, mut links: Links) -> Result<(), SwarmError> {
+        let (seat, machine, slots) = (self.seat, self.startd.machine.as_str().into(), self.startd.slots());
+        let presence = Presence { seat, machine, slots, sequence: self.startd.sequence, since: Instant::now().into() };
+        *self.shared.seats[seat].lock() = Some(presence);
+        {
+            let mut tally = self.shared.tally.lock();
+            (tally.connected, tally.joins) = (tally.connected + 1, tally.joins + 1);
+        }
+        let served = self.serve(&mut links).await;
+        *self.shared.seats[seat].lock() = None;
+        self.shared.tally.lock().connected -= 1;
+        served?;
+        if dies_abruptly(&self.startd.machine) {
+            self.shared.tally.lock().died += 1;
+            return Ok(());
+        }
+        for slot in 0..slots {
+            let mut message = links.updates.message();
+            self.startd.write_invalidation(slot, message.command(Command::INVALIDATE_STARTD_ADS));
+            links.updates.send(&mut message).await?;
+        }
+        self.shared.tally.lock().left += 1;
+        Ok(())
+    }
+
+    /// Returns when its time is up.
+    async fn serve(&mut self, Links { updates, broker }: &mut Links) -> Result<(), SwarmError> {
+        let (plan, slots) = (&self.shared.plan, self.startd.slots());
+        let between_changes = plan.job_time.map(|time| time / slots as u32);
+        let mut update = plan.update_interval.map(|interval| Instant::now() + interval.mul_f64(self.random.f64()));
+        let mut change = some_time(between_changes, &mut self.random);
+        let (mut heartbeat, mut refresh, mut end) = (Instant::now() + HEARTBEAT, None, None);
+        loop {
+            let orders = *self.orders.borrow_and_update();
+            if orders.refreshes != self.refreshes && refresh.is_none() {
+                let share = self.seat as f64 / self.shared.seats.len() as f64;
+                refresh = Some(Instant::now() + orders.spread.mul_f64(share));
+            }
+            end = end.or_else(|| some_time(plan.lifetime, &mut self.random)).filter(|_| orders.is_churning);
+            let next = [update, change, refresh, end].into_iter().flatten().fold(heartbeat, Instant::min);
+            tokio::select! {
+                readable = updates.readable() => {
+                    readable?;
+                    return Err(WireError::Malformed("an answer to an update").into());
+                }
+                Some(readable) = async { Some(broker.as_mut()?.readable().await) } => {
+                    readable?;
+                    if let Some(link) = broker {
+                        Box::pin(self.answer(link)).await?;
+                    }
+                    continue;
+                }
+                _ = self.orders.changed() => continue,
+                () = sleep_until(next) => {}
+            }
+            if Some(next) == end {
+                return Ok(());
+            } else if Some(next) == update {
+                update = plan.update_interval.map(|interval| Instant::now() + interval);
+                self.advertise(updates, 0..slots, false).await?;
+            } else if Some(next) == refresh {
+                (refresh, self.refreshes) = (None, orders.refreshes);
+                self.advertise(updates, 0..slots, false).await?;
+                if let Some(presence) = &mut *self.shared.seats[self.seat].lock() {
+                    presence.sequence = self.startd.sequence;
+                }
+                self.shared.tally.lock().refreshes += 1;
+            } else if Some(next) == change {
+                change = some_time(between_changes, &mut self.random);
+                let slot = self.random.usize(..slots);
+                self.startd.change_state(slot);
+                self.shared.tally.lock().state_changes += 1;
+                // A partitionable slot lists its children's states.
+                self.advertise(updates, [slot].into_iter().chain((slot > 0).then_some(0)), false).await?;
+            } else {
+                heartbeat = Instant::now() + HEARTBEAT;
+                if let Some(link) = broker {
+                    link.send(Note::of(Command::ALIVE).write(&mut link.message())).await?;
+                }
+            }
+        }
+    }
+
+    /// On a new connection, the handshake has already named the first command.
+    async fn advertise(
+        &mut self,
+        stream: &mut Stream,
+        slots: impl Iterator<Item = usize>,
+        mut is_new: bool,
+    ) -> Result<(), WireError> {
+        self.startd.sequence += 1;
+        for slot in slots {
+            let mut message = stream.message();
+            if !std::mem::take(&mut is_new) {
+                message.command(Command::UPDATE_STARTD_AD);
+            }
+            self.startd.write_update(slot, now(), &mut message);
+            stream.send(&mut message).await?;
+            self.shared.tally.lock().slots_sent += 1;
+        }
+        Ok(())
+    }
+
+    async fn answer(&self, link: &mut Stream) -> Result<(), WireError> {
+        let request = Note::read(&mut link.receive().await?)?;
+        if request.command != Some(Command::CCB_REQUEST) {
+            return Ok(());
+        }
+        let outcome = self.call(&request).await.map_err(|why| why.to_string());
+        self.shared.tally.lock().calls_answered += usize::from(outcome.is_ok());
+        let report = Note { request: request.request, secret: request.secret, ..Note::outcome(outcome) };
+        link.send(report.write(&mut link.message())).await
+    }
+
+    /// It serves no commands, so it hangs up once it has said who it is.
+    async fn call(&self, request: &Note) -> Result<(), SwarmError> {
+        let address = Address::parse(&request.address).map_err(|_| WireError::Malformed("a bad return address"))?;
+        let mut stream = self.place.open(&address).await?;
+        let (mut message, hello) = (stream.message(), Note { command: None, ..request.clone() });
+        Ok(stream.send(hello.write(message.command(Command::CCB_REVERSE_CONNECT))).await?)
+    }
+}
+
+/// After an exponential wait with this mean.
+fn some_time(mean: Option<Duration>, random: &mut Rng) -> Option<Instant> {
+    let wait = Duration::try_from_secs_f64(mean?.as_secs_f64() * (1.0 - random.f64()).ln().abs()).ok()?;
+    Instant::now().checked_add(wait)
+}

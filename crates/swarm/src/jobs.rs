@@ -1,0 +1,136 @@
+//! A simulated schedd's idle jobs, and the matches that they have had.
+
+use std::collections::HashSet;
+
+use eyrie_classad::{Ad, AdError, Context, Name};
+
+use crate::ads::is_claim_of;
+
+const USERS: usize = 10;
+const MOST_SHAPES: usize = 500;
+
+pub(crate) struct Queue {
+    /// A cluster's id is its place here, plus one.
+    pub(crate) clusters: Vec<Cluster>,
+    pub(crate) matches: Vec<Match>,
+}
+
+/// Like jobs of one user.
+pub(crate) struct Cluster {
+    pub(crate) user: String,
+    pub(crate) ad: Ad,
+    pub(crate) idle: usize,
+    pub(crate) is_rejected: bool,
+}
+
+pub(crate) struct Match {
+    pub(crate) claim: String,
+    pub(crate) slot: Ad,
+}
+
+impl Queue {
+    /// So many modest jobs, and for each user one more that no slot can hold.
+    pub(crate) fn new(jobs: usize) -> Result<Self, AdError> {
+        let shapes = jobs.div_ceil(2).min(MOST_SHAPES);
+        let modest = (0..shapes).map(|shape| (200 + shape * 7 % 1500, (jobs + shape) / shapes));
+        let giants = (0..shapes.clamp(1, USERS)).map(|user| (100_000_000 + user, 1));
+        let clusters =
+            modest.chain(giants).enumerate().map(|(place, (memory, idle))| Cluster::new(place, memory, idle));
+        Ok(Self { clusters: clusters.collect::<Result<_, _>>()?, matches: Vec::new() })
+    }
+
+    pub(crate) fn cluster_of(&self, slot: &Ad) -> Option<usize> {
+        let place = usize::try_from(slot.int("_condor_RESOURCE_CLUSTER")?).ok()?.checked_sub(1);
+        place.filter(|place| *place < self.clusters.len())
+    }
+
+    /// What is wrong with the matches. `free` must include every unclaimed slot that might suit a job left idle.
+    pub(crate) fn faults(&self, free: &[Ad], now: i64) -> Vec<String> {
+        let (mut faults, mut taken) = (Vec::new(), HashSet::new());
+        for Match { claim, slot } in &self.matches {
+            let name = slot.string("Name").unwrap_or_default();
+            let fault = match self.cluster_of(slot) {
+                _ if !taken.insert(name.clone()) => "was handed out twice",
+                None => "was given to a job that does not exist",
+                _ if !is_claim_of(claim, &name) => "came with another slot's claim id",
+                _ if slot.string("State").as_deref() != Some("Unclaimed") => "was handed out while claimed",
+                Some(place) if !fits(&self.clusters[place].ad, slot, now) => "does not suit its job",
+                Some(_) => continue,
+            };
+            faults.push(format!("{name} {fault}"));
+        }
+        for cluster in self.clusters.iter().filter(|cluster| cluster.idle > 0) {
+            let mut left = free.iter().filter_map(|slot| Some((slot.string("Name")?, slot)));
+            if let Some((name, _)) = left.find(|(name, slot)| !taken.contains(name) && fits(&cluster.ad, slot, now)) {
+                faults.push(format!("{name} stayed free, though it suits an idle job of {}", cluster.user));
+            }
+        }
+        faults
+    }
+}
+
+impl Cluster {
+    fn new(place: usize, memory: usize, idle: usize) -> Result<Self, AdError> {
+        let (id, owner) = (place + 1, format!("user{}", place % USERS));
+        let user = format!("{owner}@swarm.invalid");
+        let wish = ["true", "TARGET.HasPython =?= true", "TARGET.HasCurl =!= false", "TARGET.Cpus < 16"][place % 4];
+        let text = format!(
+            "MyType = \"Job\"\nTargetType = \"Machine\"\nClusterId = {id}\nProcId = 0\nAutoClusterId = {id}\n\
+             Owner = \"{owner}\"\nUser = \"{user}\"\nProjectName = \"project{project}\"\nJobUniverse = 5\n\
+             RequestCpus = 1\nRequestMemory = {memory}\nRequestDisk = {disk}\nEstimatedHours = {hours}\n\
+             UNDESIRED_Sites = \"Site{site:02}\"\nWantMatchDiagnostics = 2\nRank = 0\n\
+             Requirements = TARGET.Memory >= RequestMemory && TARGET.Disk >= RequestDisk && TARGET.Arch == \"X86_64\" \
+             && TARGET.OpSys == \"LINUX\" && TARGET.HasFileTransfer && ({wish})",
+            project = place % 60,
+            disk = 100_000 + place * 1000,
+            hours = 1 + place % 12,
+            site = 1 + place % 42,
+        );
+        Ok(Self { ad: Ad::from_lines(&Vec::from_iter(text.lines()), &[])?.0, user, idle, is_rejected: false })
+    }
+}
+
+fn fits(job: &Ad, slot: &Ad, now: i64) -> bool {
+    let requirements = Name::new("Requirements");
+    let accepts = |my: &Ad, target: &Ad| Context::new(now).my(my).target(target).attribute(&requirements).is_true();
+    accepts(job, slot) && accepts(slot, job)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ads::digest;
+
+    fn offer(name: &str, change: &str) -> Match {
+        let text = format!(
+            "Name = \"{name}\";State = \"Unclaimed\";Memory = 4000;Disk = 9000000;Arch = \"X86_64\";OpSys = \"LINUX\";\
+             HasFileTransfer = true;Requirements = true;_condor_RESOURCE_CLUSTER = 1;{change}"
+        );
+        let slot = Ad::from_lines(&Vec::from_iter(text.split_terminator(';')), &[]).unwrap().0;
+        Match { claim: format!("{:016x}", digest(name)), slot }
+    }
+
+    #[test]
+    fn each_kind_of_wrong_match_is_found() {
+        let faults = |matches, free: &[Ad]| Queue { matches, ..Queue::new(1).unwrap() }.faults(free, 0).join("; ");
+        assert_eq!(faults(vec![offer("a", "")], &[offer("a", "").slot]), "");
+        for (matches, expected) in [
+            (vec![offer("a", ""), offer("a", "")], "twice"),
+            (vec![offer("a", "Memory = 1")], "does not suit"),
+            (vec![offer("a", "Requirements = false")], "does not suit"),
+            (vec![offer("a", "State = \"Claimed\"")], "while claimed"),
+            (vec![offer("a", "Name = \"b\"")], "claim id"),
+            (vec![offer("a", "_condor_RESOURCE_CLUSTER = 99")], "does not exist"),
+        ] {
+            assert!(faults(matches, &[]).contains(expected), "{expected}");
+        }
+        assert!(faults(vec![], &[offer("a", "").slot]).contains("stayed free"));
+    }
+
+    #[test]
+    fn the_queue_has_the_jobs_asked_for_and_a_giant_for_each_user() {
+        for (jobs, giants) in [(0, 1), (5, 3), (5003, 10)] {
+            assert_eq!(Queue::new(jobs).unwrap().clusters.iter().map(|one| one.idle).sum::<usize>(), jobs + giants);
+        }
+    }
+}

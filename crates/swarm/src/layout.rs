@@ -1,0 +1,43 @@
+//! How a pool's slots are spread over its glideins.
+
+/// The number of slots at each seat. A glidein that leaves is replaced by one of the same size.
+#[derive(Clone)]
+pub struct Layout(pub(crate) Vec<u32>);
+
+impl Layout {
+    /// In real pools, on average.
+    pub const SLOTS_PER_GLIDEIN: usize = 5;
+
+    /// Two glideins in five have one static slot; the others share the rest unevenly. Every glidein has a slot, so
+    /// there may be fewer than asked for.
+    pub fn new(slots: usize, glideins: usize, seed: u64) -> Self {
+        let (glideins, mut random) = (glideins.max(1).min(slots), fastrand::Rng::with_seed(seed));
+        let weight = |seat| if seat > 0 && random.u8(..5) < 2 { 0 } else { random.u128(1..=14) };
+        let weights: Vec<_> = (0..glideins).map(weight).collect();
+        let (total, spare) = (weights.iter().sum::<u128>(), (slots - glideins) as u128);
+        let (mut so_far, mut given) = (0, 0);
+        let share = |weight| {
+            so_far += weight;
+            let due = spare * so_far / total;
+            1 + (due - std::mem::replace(&mut given, due)) as u32
+        };
+        Self(weights.into_iter().map(share).collect())
+    }
+
+    pub fn glideins(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn slots(&self) -> usize {
+        self.0.iter().map(|&slots| slots as usize).sum()
+    }
+}
+
+#[test]
+fn every_slot_has_a_seat_and_every_seat_a_slot() {
+    for (slots, glideins, seats) in [(0, 3, 0), (1, 0, 1), (7, 7, 7), (5, 9, 5), (9, 1, 1), (100_000, 9500, 9500)] {
+        let layout = Layout::new(slots, glideins, 1);
+        assert_eq!((layout.slots(), layout.glideins()), (slots, seats));
+        assert!(!layout.0.contains(&0));
+    }
+}

@@ -1,0 +1,20 @@
+//! Simulated glideins and schedds that speak HTCondor's protocol on loopback sockets, to Eyrie or to stock.
+
+mod ads;
+mod feed;
+mod glidein;
+mod jobs;
+mod layout;
+mod link;
+mod requester;
+mod schedd;
+mod swarm;
+
+pub use ads::{BadDump, Catalog};
+pub use feed::Feed;
+pub use glidein::dies_abruptly;
+pub use layout::Layout;
+pub use link::SwarmError;
+pub use requester::call_back;
+pub use schedd::{Progress, Schedd};
+pub use swarm::{Plan, Presence, Swarm, Tally};

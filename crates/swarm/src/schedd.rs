@@ -1,0 +1,173 @@
+//! A schedd that only negotiates: it advertises its submitters, asks for slots, and claims nothing.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use eyrie_classad::Ad;
+use eyrie_config::Config;
+use eyrie_daemon::{CommandError, Daemon, Level, Network, Port, Request, Then, now};
+use eyrie_wire::{Address, Command, Message, Stream, VERSION, WireError};
+use parking_lot::Mutex;
+
+use crate::SwarmError;
+use crate::jobs::{Match, Queue};
+use crate::link::{PATIENCE, loopback};
+
+pub struct Schedd {
+    name: String,
+    daemon: Arc<Daemon>,
+    desk: Arc<Mutex<Desk>>,
+    _port: Port,
+}
+
+/// How far a negotiator has got with the queue.
+pub struct Progress {
+    pub matches: usize,
+    /// Clusters with idle jobs that have had no rejection.
+    pub unanswered: usize,
+    /// When the last match or rejection came.
+    pub last_verdict: Option<Instant>,
+    /// The least memory, in MB, that an idle job asks for.
+    pub least_memory: Option<i64>,
+}
+
+struct Desk {
+    queue: Queue,
+    last_verdict: Option<Instant>,
+}
+
+impl Schedd {
+    /// Listens with `jobs` that most free slots suit, and a few that none does. `config` is a schedd's.
+    pub fn start(name: &str, jobs: usize, config: &Config) -> Result<Self, SwarmError> {
+        let network = Network::read(config)?;
+        loopback(&network.address(0))?;
+        let port = Port::open(&network, Port::bind(&network, 0, false)?, None)?;
+        let (settings, control) = (eyrie_daemon::Settings::read(config, |_| true)?, tokio::sync::mpsc::channel(1).0);
+        let daemon = Daemon::start("SCHEDD", settings, port.entrance(), None, control);
+        port.entrance().attach("", &daemon);
+        let desk = Arc::new(Mutex::new(Desk { queue: Queue::new(jobs).map_err(WireError::from)?, last_verdict: None }));
+        let shared = desk.clone();
+        daemon.route(&[Command::NEGOTIATE], &[Level::Negotiator], move |request| negotiate(request, shared.clone()));
+        Ok(Self { name: name.into(), daemon, desk, _port: port })
+    }
+
+    /// Sends an ad for each submitter, and says how many there are.
+    pub async fn advertise(&self, collector: &Address) -> Result<usize, SwarmError> {
+        loopback(collector)?;
+        let mut idle = BTreeMap::<_, i64>::new();
+        for cluster in &self.desk.lock().queue.clusters {
+            *idle.entry(cluster.user.clone()).or_default() += cluster.idle as i64;
+        }
+        let address = self.daemon.address().to_string();
+        for (user, &jobs) in &idle {
+            let mut ad = Ad::builder();
+            ad.set("MyType", "Submitter").set("Name", user.as_str()).set("ScheddName", self.name.as_str());
+            ad.set("MyAddress", address.as_str()).set("ScheddIpAddr", address.as_str()).set("SubmitterTag", "");
+            ad.set("IdleJobs", jobs).set("WeightedIdleJobs", jobs).set("RunningJobs", 0).set("CondorVersion", VERSION);
+            let mut stream = self.daemon.dial(collector, Command::UPDATE_SUBMITTOR_AD, None).await?;
+            stream.send(stream.message().ad(&ad.build())).await?;
+        }
+        Ok(idle.len())
+    }
+
+    /// Asks for a cycle.
+    pub async fn reschedule(&self, negotiator: &Address) -> Result<(), SwarmError> {
+        loopback(negotiator)?;
+        self.daemon.dial(negotiator, Command::RESCHEDULE, None).await?;
+        Ok(())
+    }
+
+    pub fn progress(&self) -> Progress {
+        let Desk { queue, last_verdict } = &*self.desk.lock();
+        let waiting = || queue.clusters.iter().filter(|cluster| cluster.idle > 0);
+        Progress {
+            matches: queue.matches.len(),
+            unanswered: waiting().filter(|cluster| !cluster.is_rejected).count(),
+            last_verdict: *last_verdict,
+            least_memory: waiting().filter_map(|cluster| cluster.ad.int("RequestMemory")).min(),
+        }
+    }
+
+    /// What is wrong with the matches so far. `free` are the unclaimed slots with [`Progress::least_memory`].
+    pub fn faults(&self, free: &[Ad]) -> Vec<String> {
+        self.desk.lock().queue.faults(free, now())
+    }
+
+    pub async fn stop(self) {
+        self.daemon.stop().await;
+    }
+}
+
+/// `NEGOTIATE`: one round for one submitter. The connection stays open for the next.
+async fn negotiate(mut request: Request, desk: Arc<Mutex<Desk>>) -> Result<Then, CommandError> {
+    let user = request.receive().await?.ad()?.string("Owner").unwrap_or_default().into_owned();
+    let stream = request.stream()?;
+    stream.set_timeout(PATIENCE);
+    let mut unsent = 0;
+    loop {
+        let mut message = stream.receive().await?;
+        let most = match message.command()? {
+            Command::SEND_RESOURCE_REQUEST_LIST => message.int()?.max(1) as usize,
+            Command::SEND_JOB_INFO => 1,
+            Command::END_NEGOTIATE => break,
+            verdict => {
+                desk.lock().note(verdict, &mut message)?;
+                continue;
+            }
+        };
+        let requests = desk.lock().requests(&user, &mut unsent, most);
+        list(stream, &requests, most).await?;
+        if requests.is_empty() {
+            break;
+        }
+    }
+    Ok(request.keep_open())
+}
+
+async fn list(stream: &mut Stream, requests: &[Ad], most: usize) -> Result<(), WireError> {
+    let mut messages: Vec<_> = (0..most.min(requests.len() + 1)).map(|_| stream.message()).collect();
+    for (place, message) in messages.iter_mut().enumerate() {
+        match requests.get(place) {
+            Some(request) => message.command(Command::JOB_INFO).ad(request),
+            None => message.command(Command::NO_MORE_JOBS),
+        };
+    }
+    stream.send_all(&mut messages).await
+}
+
+impl Desk {
+    /// The user's next requests, from the cluster at `unsent` on.
+    fn requests(&self, user: &str, unsent: &mut usize, most: usize) -> Vec<Ad> {
+        let rest = self.queue.clusters.iter().enumerate().skip(*unsent);
+        let wanted = rest.filter(|(_, cluster)| cluster.user == user && cluster.idle > 0).take(most);
+        let request = wanted.map(|(place, cluster)| {
+            *unsent = place + 1;
+            cluster.ad.edit().set("_condor_RESOURCE_COUNT", cluster.idle as i64).build()
+        });
+        request.collect()
+    }
+
+    fn note(&mut self, verdict: Command, message: &mut Message) -> Result<(), WireError> {
+        let queue = &mut self.queue;
+        match verdict {
+            Command::PERMISSION_AND_AD => {
+                let (claim, slot) = (message.secret()?, message.ad()?);
+                if let Some(place) = queue.cluster_of(&slot) {
+                    queue.clusters[place].idle = queue.clusters[place].idle.saturating_sub(1);
+                }
+                queue.matches.push(Match { claim, slot });
+            }
+            Command::REJECTED_WITH_REASON => {
+                let id = message.string()?.split('|').nth(1).and_then(|id| id.parse::<usize>().ok());
+                if let Some(cluster) = id.and_then(|id| queue.clusters.get_mut(id.checked_sub(1)?)) {
+                    cluster.is_rejected = true;
+                }
+            }
+            Command::REJECTED => {}
+            _ => return Err(WireError::Malformed("a message that has no place in a negotiation")),
+        }
+        self.last_verdict = Some(Instant::now());
+        Ok(())
+    }
+}
