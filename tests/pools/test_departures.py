@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pool import machine, stays, until
+from pool import children, machine, stays, until
 
 pytestmark = [pytest.mark.collector, pytest.mark.beyond]
 
@@ -26,7 +26,7 @@ def kill_startd(worker):
     for pid in family:
         if Path(f"/proc/{pid}/comm").read_text().strip() == "condor_startd":
             return os.kill(pid, signal.SIGKILL)
-        family += map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+        family += children(pid)
     raise AssertionError("no startd is running")
 
 
@@ -57,7 +57,7 @@ def test_dead_workers_leave_and_are_not_matched_while_the_rest_stay(pool):
     kill_startd(orphaned)
     rest = slots(alive, cut_off) | {"by-hand"}
     until(cm.names, rest, timeout=20)
-    assert departed(cm) == ["3", "4"]
+    until(lambda: departed(cm), ["3", "4"])
     job = schedd.submit(count=2)
     until(job.starts, ["alive"])
     stays(cm.names, rest, seconds=2)
@@ -75,7 +75,7 @@ def test_hidden_workers_leave_by_the_word_of_this_broker_or_another(pool):
     far.crash()
     kill_startd(orphaned)
     until(cm.names, alive.slots, timeout=20)
-    assert departed(cm) == ["3", "3"]
+    until(lambda: departed(cm), ["3", "3"])
 
 
 def test_a_parent_hears_of_a_dead_worker_but_probes_none_for_a_dead_child(pool):

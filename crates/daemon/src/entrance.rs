@@ -25,6 +25,7 @@ struct Shared {
     direct: Address,
     public: watch::Sender<Address>,
     residents: RwLock<Residents>,
+    is_open: watch::Sender<bool>,
 }
 
 #[derive(Default)]
@@ -38,12 +39,27 @@ struct Residents {
 
 impl Entrance {
     pub(crate) fn new(direct: Address) -> Self {
-        Self(Arc::new(Shared { public: watch::Sender::new(direct.clone()), direct, residents: RwLock::default() }))
+        let (residents, is_open) = Default::default();
+        Self(Arc::new(Shared { public: watch::Sender::new(direct.clone()), direct, residents, is_open }))
     }
 
     /// Leads connections for `sock` to a daemon. At first, "" stands for those that name nobody.
     pub fn attach(&self, sock: &str, daemon: &Arc<Daemon>) {
         self.0.residents.write().here.insert(sock.into(), daemon.clone());
+        if !self.is_shared() {
+            self.open();
+        }
+    }
+
+    /// Says that every daemon of a shared port is attached. Until then peers wait in the kernel's queue, since one
+    /// that is turned away may not try again for minutes.
+    pub fn open(&self) {
+        self.0.is_open.send_replace(true);
+    }
+
+    pub(crate) async fn opened(&self) {
+        // The sender is this entrance's own.
+        let _ = self.0.is_open.subscribe().wait_for(|is_open| *is_open).await;
     }
 
     pub fn detach(&self, daemon: &Arc<Daemon>) {

@@ -57,7 +57,7 @@ impl Port {
         Ok(sockets)
     }
 
-    /// Starts to serve. Behind a stock shared port, `shared_port_ad` is the file that tells its address.
+    /// Serves once its entrance has a daemon. Behind a stock shared port, `shared_port_ad` is the file that tells its address.
     pub fn open(network: &Network, sockets: Sockets, shared_port_ad: Option<&Path>) -> io::Result<Self> {
         let ready = |descriptor: OwnedFd| {
             let socket = Socket::from(descriptor);
@@ -99,6 +99,7 @@ impl Port {
 }
 
 async fn accept(listener: TcpListener, entrance: Entrance) {
+    entrance.opened().await;
     loop {
         match listener.accept().await {
             Ok((socket, _)) => {
@@ -112,6 +113,7 @@ async fn accept(listener: TcpListener, entrance: Entrance) {
 }
 
 async fn take_over(listener: UnixListener, entrance: Entrance) {
+    entrance.opened().await;
     loop {
         let (shared_port, entrance) = match listener.accept().await {
             Ok((shared_port, _)) => (shared_port, entrance.clone()),

@@ -19,6 +19,7 @@ const MAX_WAITING: usize = 1000;
 
 pub(crate) async fn serve(socket: UdpSocket, entrance: Entrance) {
     let (mut packet, mut reassembler, mut waiting) = (vec![0; 1 << 16], Reassembler::default(), JoinSet::new());
+    entrance.opened().await;
     loop {
         let Ok((length, from)) = socket.recv_from(&mut packet).await else { continue };
         let whole = reassembler.take(&packet[..length], from, Instant::now());

@@ -25,6 +25,12 @@ fn config() -> Config {
 
 /// It answers each update with the size of its payload.
 fn start() -> (Arc<Daemon>, Port) {
+    let (daemon, port) = unattached();
+    port.entrance().attach("", &daemon);
+    (daemon, port)
+}
+
+fn unattached() -> (Arc<Daemon>, Port) {
     let (config, control) = (config(), tokio::sync::mpsc::channel(1).0);
     let network = Network::read(&config).unwrap();
     let port = Port::open(&network, Port::bind(&network, 0, false).unwrap(), None).unwrap();
@@ -35,7 +41,6 @@ fn start() -> (Arc<Daemon>, Port) {
         stream.send(stream.message().int(size as i64)).await?;
         Ok(Then::Close)
     });
-    port.entrance().attach("", &daemon);
     (daemon, port)
 }
 
@@ -48,6 +53,15 @@ fn update(daemon: &Daemon, config: &Config, size: usize) -> impl Future<Output =
         stream.send(stream.message().string(&"x".repeat(size))).await.unwrap();
         assert!(stream.receive().await.unwrap().int().unwrap() > size as i64);
     }
+}
+
+#[tokio::test]
+async fn a_worker_that_comes_while_the_daemon_is_starting_waits_for_it() {
+    let (daemon, port) = unattached();
+    let early = tokio::spawn(update(&daemon, &config(), 1));
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    port.entrance().attach("", &daemon);
+    early.await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -132,3 +132,20 @@ fn a_malformed_line_is_named_but_not_quoted() {
 fn a_string_with_no_wire_form_is_built_as_error() {
     assert_eq!(Ad::builder().set("A", "x\0y").set("B", "z").build().to_string(), "A = error\nB = \"z\"\n");
 }
+
+#[test]
+fn what_the_collector_adds_is_not_inherited_by_the_next_version() {
+    let stamped = read(&slot(1), &[]).edit().set("Heard", 1).set("Sender", "a").build();
+    let next = read(&slot(2), &[&stamped]);
+    assert_holds(&next, &model(&slot(2)));
+    let stamped_again = next.edit().set("Heard", 2).set("Sender", "b").build();
+    assert!(Arc::ptr_eq(&stamped.0.added, &stamped_again.0.added));
+    assert_eq!((stamped_again.int("Heard"), next.edit().set("Heard", 3).build().iter().count()), (Some(2), 33));
+}
+
+#[test]
+fn a_secret_reads_back_whole_whether_or_not_it_starts_with_an_address() {
+    for secret in ["<192.0.2.1:9618?a=b>#1#key", "<", "<a>", "<a\">b", "<a\\>b>", "a>b", ""] {
+        assert_eq!(Secrets::of("ClaimId", secret).expose("claimid").as_deref(), Some(secret));
+    }
+}

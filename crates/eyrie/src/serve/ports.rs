@@ -69,6 +69,10 @@ impl Ports {
         Ok(entrances)
     }
 
+    pub(super) fn let_peers_in(&self) {
+        self.open.values().for_each(|port| port.entrance().open());
+    }
+
     pub(super) async fn leave(&mut self, name: &str, daemon: &Arc<Daemon>) {
         self.open.values().for_each(|port| port.entrance().detach(daemon));
         if let Some(port) = self.open.remove(&Some(name.into())) {

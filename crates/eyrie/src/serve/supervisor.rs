@@ -196,6 +196,7 @@ impl Supervisor {
             outcome = outcome.and(self.cast.apply(member).await);
         }
         self.introduce();
+        self.cast.ports.let_peers_in();
         for settings in plan.stock {
             let name = settings.name.clone();
             match self.stock.get(&name) {

@@ -1,5 +1,6 @@
 //! The `eyrie` program, run as a user runs it.
 
+mod bench;
 mod config;
 mod eval;
 mod pool;

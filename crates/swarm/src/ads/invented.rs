@@ -193,7 +193,7 @@ impl Writer {
 
     /// What `STARTD_SLOT_ATTRS` copies into every slot.
     fn siblings(&mut self) {
-        for sibling in 1..=self.host.u32(..44) {
+        for sibling in 1..=self.host.u32(..34) {
             self.set(format!("slot1_{sibling}_State"), "\"Claimed\"");
             self.set(format!("slot1_{sibling}_Activity"), "\"Busy\"");
             self.draw(&format!("slot1_{sibling}_JobStarts"), 0..5000);
