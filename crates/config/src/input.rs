@@ -53,6 +53,7 @@ impl Output {
 }
 
 pub(crate) fn read_file(path: &Path) -> Result<String, InputError> {
+    refuse_a_fuzzer()?;
     // Without O_NONBLOCK, merely opening a FIFO waits for a writer.
     let flags = OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
     let file = File::options().read(true).custom_flags(flags.bits()).open(path).map_err(InputError::Absent)?;
@@ -66,6 +67,7 @@ pub(crate) fn read_file(path: &Path) -> Result<String, InputError> {
 
 /// Runs `line` without a shell. A trailing `|` only marks it as a command.
 pub(crate) fn run(line: &str, environment: &BTreeMap<String, String>, deadline: Instant) -> Result<Output, InputError> {
+    refuse_a_fuzzer()?;
     let words = words(line.trim_end_matches(['|', ' '])).ok_or(InputError::BadCommand)?;
     let (program, arguments) = words.split_first().ok_or(InputError::BadCommand)?;
     let mut child = Command::new(program)
@@ -84,6 +86,11 @@ pub(crate) fn run(line: &str, environment: &BTreeMap<String, String>, deadline: 
         Err(error)
     })?;
     Ok(Output { text: text(&bytes)?, status })
+}
+
+/// What a fuzzer makes up must not reach the host.
+fn refuse_a_fuzzer() -> Result<(), InputError> {
+    if cfg!(fuzzing) { Err(InputError::Absent(io::ErrorKind::NotFound.into())) } else { Ok(()) }
 }
 
 fn collect(child: &mut Child, deadline: Instant) -> Result<(Vec<u8>, ExitStatus), InputError> {

@@ -1,0 +1,15 @@
+//! Any text as a config. A build for fuzzing reads no other file and runs no command.
+#![no_main]
+
+use eyrie_config::{Config, Source};
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    let source = Source::text(text);
+    let config = match Config::load(&source, "COLLECTOR", Some("CHILD")) {
+        Ok(config) => config,
+        Err(error) => return assert!(!error.to_string().is_empty()),
+    };
+    for name in config.unread().iter().take(20).map(|setting| &*setting.name) {
+        let _ = (config.boolean(name), config.real(name), config.seconds(name), config.bytes(name), config.list(name));
+    }
+});
