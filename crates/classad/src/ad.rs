@@ -9,6 +9,7 @@ mod builder;
 mod cells;
 mod lines;
 mod patch;
+mod picker;
 mod secrets;
 mod shape;
 mod shared;
@@ -17,12 +18,14 @@ mod tests;
 
 use std::borrow::Cow;
 use std::fmt;
+use std::hint::black_box;
 use std::sync::Arc;
 
 pub use archive::{ArchiveReader, ArchiveWriter};
 pub use builder::AdBuilder;
 use cells::{Cell, Cells};
 pub use lines::{AdError, MAX_ATTRIBUTES, peek_line, split_line};
+pub use picker::Picker;
 pub use secrets::{Secrets, is_private};
 use shape::Shape;
 
@@ -122,6 +125,15 @@ impl Ad {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
+    /// Draws ads that are about to be read into the processor's cache. That takes little longer for many than for one.
+    pub fn warm<'a>(ads: impl Iterator<Item = &'a Ad> + Clone) {
+        black_box(ads.clone().map(|ad| ad.0.overridden.len()).sum::<usize>());
+        for Patched { base, overridden, cells, .. } in ads.map(|ad| &*ad.0) {
+            let marks = overridden.iter().step_by(8).fold(0, |all, marks| all ^ marks.bits);
+            black_box((marks, Arc::as_ptr(&base.shape), cells.sample().fold(0, |all, byte| all ^ byte)));
+        }
+    }
+
     fn find(&self, hash: u64, is_it: impl Fn(&Name) -> bool) -> Option<Attribute<'_>> {
         let Patched { base, added, cells, .. } = &*self.0;
         if let Some((at, name)) = base.shape.find(hash, &is_it) {
@@ -131,16 +143,21 @@ impl Ad {
         Some(Attribute { name, cell: cells.get(at)? })
     }
 
+    #[inline(always)]
     fn at<'a>(&'a self, name: &'a Name, position: usize) -> Option<Attribute<'a>> {
-        let cell = match self.0.override_of(position) {
-            Some(index) => self.0.cells.get(index),
-            None => self.0.base.cells.get(position),
-        };
-        Some(Attribute { name, cell: cell? })
+        let (cells, index) = self.0.locate(position);
+        Some(Attribute { name, cell: cells.get(index)? })
     }
 }
 
 impl Patched {
+    /// Where the value for a position of the base is.
+    #[inline(always)]
+    fn locate(&self, position: usize) -> (&Cells, usize) {
+        self.override_of(position).map_or((&self.base.cells, position), |index| (&self.cells, index))
+    }
+
+    #[inline(always)]
     fn override_of(&self, position: usize) -> Option<usize> {
         let Marks { bits, first } = *self.overridden.get(position / 32)?;
         let bit = 1 << (position % 32);

@@ -15,7 +15,7 @@ mod time;
 mod value;
 
 pub use ad::{Ad, AdBuilder, AdError, Attribute, MAX_ATTRIBUTES, Secrets, is_private, peek_line, split_line};
-pub use ad::{ArchiveReader, ArchiveWriter};
+pub use ad::{ArchiveReader, ArchiveWriter, Picker};
 pub use eval::{Binding, Context, Scope};
 pub use expr::{Expr, Side};
 pub use name::Name;

@@ -21,7 +21,7 @@ impl Collector {
         kind: Option<Kind>,
     ) -> Result<Then, CommandError> {
         let message = request.receive().await?;
-        match self.read_query(message).await {
+        match crate::reply::read_query(message).await {
             Ok(query) if target(kind.clone(), &query).is_some_and(|kind| kind.key(&query).is_ok()) => {
                 self.invalidate(kind, &query)
             }

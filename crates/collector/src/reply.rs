@@ -1,5 +1,6 @@
 //! Answering a query, a slice at a time, so that neither a costly query nor a slow reader delays another.
 
+use std::io;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -7,7 +8,8 @@ use eyrie_classad::Ad;
 use eyrie_daemon::{Activity, CommandError, Level, Request, Then, now};
 use eyrie_store::Kind;
 use eyrie_wire::{Command, Message, Stream, WireError};
-use tokio::sync::Semaphore;
+use tokio::runtime::{Builder, Runtime};
+use tokio::task::JoinSet;
 
 use crate::readers::{MAX_QUERIES, NEGOTIATORS, PUBLIC, Reader};
 use crate::scan::{SLICE_BYTES, Scan};
@@ -18,9 +20,9 @@ const LARGE_QUERY: usize = 8 << 10;
 /// Reading all of a million slots takes under a minute.
 const MAX_WORK: Duration = Duration::from_secs(300);
 
-/// Queries take turns at the cores, in the order in which they ask.
-static CORES: LazyLock<Semaphore> =
-    LazyLock::new(|| Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)));
+/// Queries take turns here, away from the I/O threads. One that has just come goes before those under way.
+static THREADS: LazyLock<io::Result<Runtime>> =
+    LazyLock::new(|| Builder::new_multi_thread().thread_name("queries").global_queue_interval(1).enable_time().build());
 
 /// Counts a query as active for as long as it lives.
 struct Active<'a>(&'a Collector);
@@ -42,62 +44,62 @@ impl Collector {
         };
         self.stats.lock().begin_query();
         let _active = Active(&self);
-        let query = self.read_query(message).await?;
+        let query = read_query(message).await?;
         let trusted = [Level::Negotiator, Level::Administrator];
         let with_secrets = query.boolean("SendPrivateAttributes") == Some(true)
             && self.daemon.security().authorize(request.peer(), &trusted).await.is_ok();
-        let stream = request.stream()?;
-        stream.set_timeout(settings.query_timeout);
-
-        let (out, hide_absent) = (stream.message(), self.top().settings().absent.is_some());
-        let plan = move |collector: &Self| {
-            let mut parts = query::plan(command, kind, &query, collector, hide_absent)?;
+        let hide_absent = self.top().settings().absent.is_some();
+        let collector = self.clone();
+        in_turn(async move {
+            let refused = |why: &str| CommandError::Refused(why.into());
+            let mut parts = query::plan(command, kind, &query, &collector, hide_absent).map_err(refused)?;
             if let Some(part) = parts.iter_mut().find(|part| part.kind == Kind::Collector) {
                 part.ads = collector.with_fresh_statistics();
             }
-            Ok(Scan::new(query, parts, with_secrets, out))
-        };
-        let scan = self.in_turn(move |collector| plan(collector).map(Scan::advance)).await?;
-        let scan = scan.map_err(|why: &str| CommandError::Refused(why.into()))?;
-        let late = |_| WireError::TimedOut(settings.query_deadline.as_secs());
-        tokio::time::timeout(settings.query_deadline, self.send(scan, stream, reader)).await.map_err(late)??;
+            let stream = request.stream()?;
+            stream.set_timeout(settings.query_timeout);
+            let sending = send(Scan::new(query, parts, with_secrets, stream.message()), stream, reader);
+            let late = |_| WireError::TimedOut(settings.query_deadline.as_secs());
+            tokio::time::timeout(settings.query_deadline, sending).await.map_err(late)?
+        })
+        .await?;
         Ok(Then::Close)
     }
+}
 
-    pub(crate) async fn read_query(self: &Arc<Self>, mut message: Message) -> Result<Ad, CommandError> {
-        Ok(if message.remaining() > LARGE_QUERY { self.in_turn(move |_| message.ad()).await? } else { message.ad() }?)
-    }
+pub(crate) async fn read_query(mut message: Message) -> Result<Ad, CommandError> {
+    if message.remaining() > LARGE_QUERY { in_turn(async move { Ok(message.ad()?) }).await } else { Ok(message.ad()?) }
+}
 
-    async fn send(
-        self: &Arc<Self>,
-        mut scan: Scan,
-        stream: &mut Stream,
-        mut reader: Reader<'_>,
-    ) -> Result<(), CommandError> {
-        while !scan.is_finished() {
-            if scan.worked > MAX_WORK {
-                return Err(CommandError::Refused(format!("it has used {} s of CPU; simplify it", MAX_WORK.as_secs())));
-            }
-            if scan.out.pending() >= SLICE_BYTES {
-                reader.wait_for(scan.out.pending(), stream.send_part(&mut scan.out)).await?;
-            }
-            scan = tokio::select! {
-                scan = self.in_turn(|_| scan.advance()) => scan?,
-                // The reader has nothing more to say, so this is its hanging up.
-                _ = stream.readable() => return Ok(()),
-            };
+async fn send(mut scan: Scan, stream: &mut Stream, mut reader: Reader<'_>) -> Result<(), CommandError> {
+    loop {
+        scan.advance();
+        if scan.is_finished() {
+            return reader.wait_for(scan.out.pending(), stream.send(scan.out.int(0))).await;
         }
-        reader.wait_for(scan.out.pending(), stream.send(scan.out.int(0))).await
+        if scan.worked > MAX_WORK {
+            return Err(CommandError::Refused(format!("it has used {} s of CPU; simplify it", MAX_WORK.as_secs())));
+        }
+        if scan.out.pending() >= SLICE_BYTES {
+            reader.wait_for(scan.out.pending(), stream.send_part(&mut scan.out)).await?;
+        }
+        tokio::select! {
+            biased;
+            // The reader has nothing more to say, so this is its hanging up.
+            _ = stream.readable() => return Ok(()),
+            () = tokio::task::yield_now() => {}
+        }
     }
+}
 
-    async fn in_turn<T: Send + 'static>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&Self) -> T + Send + 'static,
-    ) -> Result<T, CommandError> {
-        let turn = CORES.acquire().await;
-        let done = self.off_thread(Activity::Queries, move |collector| (work(collector), turn).0).await;
-        done.ok_or_else(|| CommandError::Refused("it was cut short".into()))
-    }
+/// Runs `work` on the queries' threads, for as long as it is awaited.
+async fn in_turn<T: Send + 'static>(
+    work: impl Future<Output = Result<T, CommandError>> + Send + 'static,
+) -> Result<T, CommandError> {
+    let threads = THREADS.as_ref().map_err(|why| CommandError::Refused(format!("queries have no threads: {why}")))?;
+    let mut task = JoinSet::new();
+    task.spawn_on(Activity::Queries.watch(Box::pin(work)), threads.handle());
+    task.join_next().await.and_then(Result::ok).ok_or_else(|| CommandError::Refused("it was cut short".into()))?
 }
 
 impl Drop for Active<'_> {

@@ -39,7 +39,7 @@ impl Scan {
     }
 
     /// Writes ads until the slice is full or its time is up.
-    pub(crate) fn advance(mut self) -> Self {
+    pub(crate) fn advance(&mut self) {
         let (start, absent) = (Instant::now(), Name::new("Absent"));
         while let Some(part) = self.parts.pop_front() {
             let wish = &part.wish;
@@ -76,7 +76,6 @@ impl Scan {
             (self.place, self.sent) = (0, 0);
         }
         self.worked += start.elapsed();
-        self
     }
 
     fn write(&mut self, ad: &Ad, secrets: Option<&Secrets>, columns: &Columns) {
@@ -90,7 +89,10 @@ impl Scan {
             }
         };
         let secrets = secrets.map(|secrets| projection.of_secrets(secrets)).unwrap_or_default();
-        self.out.int(1).attributes(projection.of(ad), &secrets);
+        match projection.keeps_everything() {
+            true => self.out.int(1).ad_with_secrets(ad, &secrets),
+            false => self.out.int(1).attributes(projection.of(ad), &secrets),
+        };
         (self.sent, self.allowance) = (self.sent + 1, self.allowance - 1);
     }
 }

@@ -51,7 +51,9 @@ fn supervise(options: Options, ready: impl FnOnce() -> anyhow::Result<()>) -> an
     SigSet::empty().thread_set_mask()?;
     crate::log::start();
     tracing::info!("Eyrie {} is starting", env!("CARGO_PKG_VERSION"));
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    // Waking another thread costs more than most messages do, and queries, signing and matching need cores too.
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let outcome = runtime.block_on(async {
         let supervisor = Supervisor::start(options).await?;
         ready()?;

@@ -66,7 +66,7 @@ impl Clone for Page {
 }
 
 /// The positions of the bits that are set, lowest first.
-pub(crate) fn ones(bits: u64) -> impl Iterator<Item = usize> {
+pub(crate) fn ones(bits: u64) -> impl Iterator<Item = usize> + Clone {
     let rest = |bits: u64| Some(bits).filter(|bits| *bits != 0);
     std::iter::successors(rest(bits), move |bits| rest(bits & (bits - 1))).map(|bits| bits.trailing_zeros() as usize)
 }

@@ -2,13 +2,13 @@
 
 use std::collections::HashSet;
 
-use eyrie_classad::{Ad, Attribute, Name, Secrets};
+use eyrie_classad::{Ad, Attribute, Name, Picker, Secrets};
 use foldhash::fast::RandomState;
 
 /// The names in a query's `Projection`. With none, it keeps everything.
 #[derive(Default)]
 pub struct Projection {
-    names: Vec<Name>,
+    picker: Picker,
     named: HashSet<Name, RandomState>,
 }
 
@@ -17,17 +17,20 @@ impl Projection {
         let mut named = HashSet::default();
         let names = list.split([',', ' ', '\t', '\r', '\n']).filter(|name| !name.is_empty()).map(Name::new);
         let names = names.filter(|name| named.insert(name.clone())).take(eyrie_classad::MAX_ATTRIBUTES).collect();
-        Self { names, named }
+        Self { picker: Picker::new(names), named }
+    }
+
+    pub fn keeps_everything(&self) -> bool {
+        self.named.is_empty()
     }
 
     /// The named attributes, and all that their expressions refer to, so that the reader can evaluate them.
     /// Each is spelt as it was asked for, as in stock.
     pub fn of<'a>(&'a self, ad: &'a Ad) -> Vec<Attribute<'a>> {
-        if self.names.is_empty() {
+        if self.keeps_everything() {
             return ad.iter().collect();
         }
-        let mut chosen = Vec::with_capacity(self.names.len() + 8);
-        chosen.extend(self.names.iter().filter_map(|name| ad.get_as(name)));
+        let mut chosen = self.picker.pick(ad);
         let mut referred = HashSet::with_hasher(self.named.hasher().clone());
         let mut next = 0;
         while let Some(attribute) = chosen.get(next) {
@@ -42,6 +45,6 @@ impl Projection {
     }
 
     pub fn of_secrets(&self, secrets: &Secrets) -> Secrets {
-        secrets.only(|name| self.names.is_empty() || self.named.contains(name))
+        secrets.only(|name| self.keeps_everything() || self.named.contains(name))
     }
 }

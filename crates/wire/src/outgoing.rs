@@ -84,7 +84,8 @@ impl Outgoing {
 
     /// An ad made of just these attributes.
     pub fn attributes<'a>(&mut self, public: impl IntoIterator<Item = Attribute<'a>>, secrets: &Secrets) -> &mut Self {
-        self.bare_attributes(public, secrets).string("").string("")
+        let sized = self.sized;
+        self.bare_attributes(public, secrets).text(sized, []).text(sized, [])
     }
 
     /// As [`Outgoing::attributes`], for the few replies that leave out an ad's two closing strings.

@@ -1,4 +1,4 @@
-//! A row of values, packed: four bytes each, and the text of the short ones in one piece.
+//! A row of values, packed: three bytes each, in one piece with the text of the short ones.
 
 use std::sync::Arc;
 
@@ -7,20 +7,26 @@ use crate::Value;
 
 /// Scalars up to this length cost less to repeat than to share.
 const INLINE: usize = 63;
-const LENGTH_BITS: u32 = 6;
-const SHARED: u32 = 1 << 31;
-const REMOVED: u32 = u32::MAX;
-/// Marks a piece of `FREQUENT`, which holds a third of a slot's values.
-const IN_FREQUENT: u32 = 1 << 30;
-const FREQUENT: &str = "truefalseundefined0.01";
+/// What the number in a code can count to. Scalars that would start later in a row are shared instead.
+const NUMBERS: usize = 1 << 14;
+/// A third of a slot's values are pieces of this.
+const FREQUENT_TEXT: &str = "truefalseundefined0.01";
+
+/// Tags. One below them all is the length of a piece of the row's text.
+const FREQUENT: u8 = 64;
+const REMOVED: u8 = 95;
+const SHARED: u8 = 96;
 
 #[derive(Default)]
 pub(super) struct Cells {
-    /// `REMOVED`, `SHARED` with an index, or the offset and length of a piece of `text`.
-    codes: Box<[u32]>,
-    text: Box<str>,
+    /// The short values, and then the codes from the last to the first.
+    packed: Box<str>,
     shared: Box<[Arc<Shared>]>,
 }
+
+/// A tag and a number, in ASCII so that they may stand in a `str`.
+#[derive(Clone, Copy)]
+pub(super) struct Code([u8; 3]);
 
 #[derive(Clone, Copy)]
 pub(super) enum Cell<'a> {
@@ -42,52 +48,69 @@ impl Cells {
         let count = sources.size_hint().0;
         let mut codes = Vec::with_capacity(count);
         let (mut text, mut shared) = (String::with_capacity(count * 16), Vec::with_capacity(count / 4));
-        let mut inline = |piece: &str| {
-            text.push_str(piece);
-            code(text.len() - piece.len(), piece)
-        };
         let mut share = |value| {
             shared.push(value);
-            SHARED | (shared.len() - 1) as u32
+            Code::new(SHARED + ((shared.len() - 1) / NUMBERS) as u8, shared.len() - 1)
+        };
+        let inline = |text: &mut String, piece: &str| {
+            text.push_str(piece);
+            Code::new(piece.len() as u8, text.len() - piece.len())
         };
         for source in sources {
-            codes.push(match source {
-                Source::Removed => REMOVED,
-                Source::Cell(Cell::Inline(piece)) | Source::Text(piece) if let Some(code) = frequent(piece) => code,
-                Source::Cell(Cell::Inline(piece)) => inline(piece),
+            let Code(code) = match source {
+                Source::Removed => Code::new(REMOVED, 0),
                 Source::Cell(Cell::Shared(value)) => share(value.clone()),
-                Source::Text(piece) if is_inline(piece) => inline(piece),
-                Source::Text(piece) => share(Shared::of(piece).map_err(|why| (codes.len(), why))?),
-            });
+                Source::Cell(Cell::Inline(piece)) | Source::Text(piece) if let Some(code) = frequent(piece) => code,
+                Source::Cell(Cell::Inline(piece)) if text.len() < NUMBERS => inline(&mut text, piece),
+                Source::Text(piece) if text.len() < NUMBERS && is_inline(piece) => inline(&mut text, piece),
+                Source::Cell(Cell::Inline(piece)) | Source::Text(piece) => {
+                    share(Shared::of(piece).map_err(|why| (codes.len(), why))?)
+                }
+            };
+            codes.push(code);
         }
+        codes.reverse();
+        let codes = str::from_utf8(codes.as_flattened()).expect("codes are ASCII");
         // Copied, not shrunk in place: the tail that shrinking frees is too small for the allocator to reuse.
-        Ok(Self { codes: codes.into(), text: text.as_str().into(), shared: shared.drain(..).collect() })
+        Ok(Self { packed: [&text, codes].concat().into(), shared: shared.drain(..).collect() })
     }
 
     /// `None` for an attribute that was removed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn get(&self, index: usize) -> Option<Cell<'_>> {
-        let code = self.codes[index];
-        if code & SHARED != 0 {
-            return self.shared(index).map(Cell::Shared);
-        }
-        let text = if code & IN_FREQUENT == 0 { &*self.text } else { FREQUENT };
-        let start = ((code & !IN_FREQUENT) >> LENGTH_BITS) as usize;
-        Some(Cell::Inline(&text[start..start + (code as usize & INLINE)]))
+        self.cell(self.code(index))
     }
 
-    #[inline]
-    pub(super) fn shared(&self, index: usize) -> Option<&Arc<Shared>> {
-        self.shared.get((self.codes[index] ^ SHARED) as usize)
+    #[inline(always)]
+    pub(super) fn code(&self, index: usize) -> Code {
+        let codes = self.packed.as_bytes().as_rchunks().1;
+        Code(codes[codes.len() - 1 - index])
+    }
+
+    #[inline(always)]
+    pub(super) fn cell(&self, Code([tag, high, low]): Code) -> Option<Cell<'_>> {
+        let number = usize::from(high) << 7 | usize::from(low);
+        if tag >= REMOVED {
+            return Some(Cell::Shared(&self.shared[usize::from(tag.checked_sub(SHARED)?) * NUMBERS + number]));
+        }
+        let text = if tag < FREQUENT { &*self.packed } else { FREQUENT_TEXT };
+        Some(Cell::Inline(&text[number..number + usize::from(tag % FREQUENT)]))
+    }
+
+    /// A byte of each cache line.
+    pub(super) fn sample(&self) -> impl Iterator<Item = &u8> {
+        self.packed.as_bytes().iter().rev().step_by(64)
     }
 }
 
-fn code(start: usize, piece: &str) -> u32 {
-    (start << LENGTH_BITS | piece.len()) as u32
+impl Code {
+    fn new(tag: u8, number: usize) -> Self {
+        Self([tag, (number >> 7) as u8 & 127, number as u8 & 127])
+    }
 }
 
 #[inline]
-fn frequent(piece: &str) -> Option<u32> {
+fn frequent(piece: &str) -> Option<Code> {
     let start = match piece {
         "true" => 0,
         "false" => 4,
@@ -96,7 +119,7 @@ fn frequent(piece: &str) -> Option<u32> {
         "1" => 21,
         _ => return None,
     };
-    Some(IN_FREQUENT | code(start, piece))
+    Some(Code::new(FREQUENT + piece.len() as u8, start))
 }
 
 fn is_inline(text: &str) -> bool {

@@ -1,6 +1,6 @@
 //! Reading lines as their differences from a relative, without hashing or parsing those that are the same.
 
-use super::cells::{Cell, Source};
+use super::cells::Source;
 use super::lines::{assemble, assemble_as};
 use super::{Ad, AdError, Patched, Secrets, is_private, split_line};
 use crate::Name;
@@ -70,11 +70,11 @@ pub(super) fn over(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(
         };
     }
 
-    // What the relative has already interned need not be looked up again.
+    // What the relative has already checked or interned need not be again.
     let source = |fate: u16, old: Option<usize>| {
         let Some(&text) = changed.get(usize::from(fate)) else { return Source::Removed };
-        let old = old.and_then(|index| relative.0.cells.shared(index)).filter(|old| old.text() == text);
-        old.map_or(Source::Text(text), |old| Source::Cell(Cell::Shared(old)))
+        let old = old.and_then(|index| relative.0.cells.get(index)).filter(|old| old.text() == text);
+        old.map_or(Source::Text(text), Source::Cell)
     };
     let (fates, extra_fates) = fates.split_at(names.len());
     let mut overrides = Vec::with_capacity(changed.len() * 2);

@@ -8,7 +8,7 @@ use crate::{Expr, Name, Side, Value};
 
 pub(super) struct Shared {
     text: Box<str>,
-    is_scalar: bool,
+    /// `None` for a scalar.
     parsed: OnceLock<Option<Box<Parsed>>>,
 }
 
@@ -26,8 +26,8 @@ impl Shared {
         if let Some(known) = VALUES.find(hash, |known| *known.text == *text) {
             return Ok(known);
         }
-        let is_scalar = check(text)?;
-        Ok(VALUES.add(hash, Self { text: text.into(), is_scalar, parsed: OnceLock::new() }))
+        let parsed = if check(text)? { OnceLock::from(None) } else { OnceLock::new() };
+        Ok(VALUES.add(hash, Self { text: text.into(), parsed }))
     }
 
     pub(super) fn text(&self) -> &str {
@@ -36,9 +36,6 @@ impl Shared {
 
     /// Most expressions are only ever passed on, so the tree is kept from its first use, not before.
     pub(super) fn parsed(&self) -> Option<&Parsed> {
-        if self.is_scalar {
-            return None;
-        }
         self.parsed.get_or_init(|| Expr::parse(&self.text).ok().map(Parsed::new)).as_deref()
     }
 }

@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -17,6 +18,12 @@ fn model(lines: &[String]) -> Model {
 }
 
 fn assert_holds(ad: &Ad, expected: &Model) {
+    // One for all cases, so that it meets both new shapes and known ones, and fills its memory.
+    static PICKER: LazyLock<Picker> =
+        LazyLock::new(|| Picker::new((0..400).map(|n| Name::new(&format!("a{n}"))).collect()));
+    let picked = PICKER.pick(ad).into_iter().map(|a| (a.name().to_string(), a.text().to_string()));
+    let named = |name: &str| name.strip_prefix('a').is_some_and(|n| n.parse().is_ok_and(|n: u32| n < 400));
+    assert_eq!(picked.collect::<Model>(), expected.clone().into_iter().filter(|(name, _)| named(name)).collect());
     let listed: Vec<_> = ad.iter().map(|a| (a.name().as_str().to_lowercase(), a.text().to_string())).collect();
     assert_eq!(listed.len(), expected.len());
     assert_eq!(&listed.into_iter().collect::<Model>(), expected);
@@ -103,6 +110,14 @@ fn shared_names_and_values_are_freed_with_their_last_user() {
     assert_eq!((value.strong_count(), shape.strong_count()), (2, 2));
     drop((ad, twin));
     assert_eq!((value.strong_count(), shape.strong_count()), (0, 0));
+}
+
+#[test]
+fn a_row_holds_more_text_and_more_shared_values_than_a_code_can_count() {
+    let lines: Vec<_> = (0..20_000).map(|n| format!("A{n} = \"{n:é>20}\"")).collect();
+    let ad = read(&lines, &[]);
+    assert_holds(&ad, &model(&lines));
+    assert_holds(&Ad::builder().merge(&ad).build(), &model(&lines));
 }
 
 #[test]
