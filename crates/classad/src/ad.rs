@@ -130,7 +130,8 @@ impl Ad {
         black_box(ads.clone().map(|ad| ad.0.overridden.len()).sum::<usize>());
         for Patched { base, overridden, cells, .. } in ads.map(|ad| &*ad.0) {
             let marks = overridden.iter().step_by(8).fold(0, |all, marks| all ^ marks.bits);
-            black_box((marks, Arc::as_ptr(&base.shape), cells.sample().fold(0, |all, byte| all ^ byte)));
+            black_box((marks, Arc::as_ptr(&base.shape)));
+            cells.warm();
         }
     }
 
@@ -151,6 +152,11 @@ impl Ad {
 }
 
 impl Patched {
+    /// Of its own cells.
+    fn count(&self) -> usize {
+        self.added.names().len() + self.overridden.iter().map(|marks| marks.bits.count_ones() as usize).sum::<usize>()
+    }
+
     /// Where the value for a position of the base is.
     #[inline(always)]
     fn locate(&self, position: usize) -> (&Cells, usize) {

@@ -10,8 +10,11 @@ use crate::intern::{self, Interner};
 #[derive(Clone)]
 pub struct Name(Arc<Spelling>);
 
+const EQUALS: &str = " = ";
+
 struct Spelling {
-    text: Box<str>,
+    /// The name and `EQUALS`, as a line of an ad starts.
+    start: Box<str>,
     folded_hash: u64,
 }
 
@@ -20,17 +23,25 @@ static NAMES: Interner<Spelling> = Interner::new();
 impl Name {
     pub fn new(text: &str) -> Self {
         let hash = intern::hash(text.as_bytes());
-        let known = NAMES.find(hash, |known| *known.text == *text);
-        Self(known.unwrap_or_else(|| NAMES.add(hash, Spelling { text: text.into(), folded_hash: folded_hash(text) })))
+        let known = NAMES.find(hash, |known| known.text() == text);
+        Self(known.unwrap_or_else(|| {
+            NAMES.add(hash, Spelling { start: [text, EQUALS].concat().into(), folded_hash: folded_hash(text) })
+        }))
     }
 
     pub fn as_str(&self) -> &str {
-        &self.0.text
+        self.0.text()
+    }
+
+    /// What follows this name in a line that is spelt and spaced as stock does.
+    #[inline(always)]
+    pub(crate) fn value_in<'a>(&self, line: &'a [u8]) -> Option<&'a [u8]> {
+        line.strip_prefix(self.0.start.as_bytes())
     }
 
     /// Whether this is `text`, in any case.
     pub fn is(&self, text: &str) -> bool {
-        self.0.text.eq_ignore_ascii_case(text)
+        self.0.text().eq_ignore_ascii_case(text)
     }
 
     pub(crate) fn folded_hash(&self) -> u64 {
@@ -50,9 +61,16 @@ pub(crate) fn folded_hash(text: &str) -> u64 {
     }
 }
 
+impl Spelling {
+    #[inline]
+    fn text(&self) -> &str {
+        &self.start[..self.start.len() - EQUALS.len()]
+    }
+}
+
 impl Drop for Spelling {
     fn drop(&mut self) {
-        NAMES.forget(intern::hash(self.text.as_bytes()), self);
+        NAMES.forget(intern::hash(self.text().as_bytes()), self);
     }
 }
 

@@ -107,7 +107,12 @@ impl Attempt<'_> {
                 message => message?.int()?,
             };
             let chosen = left.iter().position(|method| offered & method.bit() != 0).map(|at| left.remove(at));
-            stream.send(stream.message().int(chosen.map_or(0, Method::bit))).await?;
+            let mut choice = stream.message();
+            choice.int(chosen.map_or(0, Method::bit));
+            match chosen.is_some_and(Method::uses_tls) {
+                true => stream.send_with_next(&mut choice)?,
+                false => stream.send(&mut choice).await?,
+            }
             let Some(method) = chosen else { return give_up(terms, &failures) };
             let outcome = match method {
                 Method::Fs => fs::serve(self, stream, us).await?,
@@ -118,7 +123,7 @@ impl Attempt<'_> {
             match outcome {
                 Ok(identity) => {
                     // No wrapped key follows: it comes from the ECDH exchange.
-                    stream.send(stream.message().int(0)).await?;
+                    stream.send_with_next(stream.message().int(0))?;
                     return Ok(identity);
                 }
                 Err(why) => failures.push(format!("{}: {why}", method.name())),

@@ -161,6 +161,7 @@ impl Knobs {
         // Cheapest first: the session's key is agreed outside TLS. Each group after the slash costs more than the
         // rest of a handshake, so a client that has guessed one is asked to try again if it can.
         context.set_groups_list("X25519:P-256:X25519MLKEM768/P-384:P-521")?;
+        context.set_ciphersuites("TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256")?;
         context.set_options(SslOptions::CIPHER_SERVER_PREFERENCE);
         context.set_mode(SslMode::NO_AUTO_CHAIN);
         context.set_verify(SslVerifyMode::PEER);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use eyrie_classad::Name;
+use eyrie_classad::{Ad, Name};
 use parking_lot::Mutex;
 
 use crate::Record;
@@ -40,6 +40,11 @@ impl Page {
         std::mem::replace(&mut self.records[at], record)
     }
 
+    /// Readies the ads in these places to be read.
+    pub(crate) fn warm(&self, places: u64) {
+        Ad::warm(ones(places).filter_map(|at| Some(&self.records[at].as_ref()?.ad)));
+    }
+
     /// The mark of one attribute in each place.
     pub(crate) fn marks(&self, name: &Name) -> [Mark; PAGE] {
         let known = self.columns.lock().iter().find(|column| column.name == *name).map(|c| (c.stale, c.marks));
@@ -47,6 +52,7 @@ impl Page {
         if stale == 0 {
             return marks;
         }
+        self.warm(stale);
         for at in ones(stale) {
             marks[at] = self.records[at].as_ref().map_or(Mark::NO_STRING, |record| Mark::of(&record.ad, name));
         }

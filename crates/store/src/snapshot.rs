@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use eyrie_classad::Ad;
-
 use crate::page::{PAGE, Page, ones};
 use crate::{Record, Sieve};
 
@@ -33,9 +31,9 @@ impl Snapshot {
     pub fn sift<'a>(&'a self, from: usize, sieve: &'a Sieve) -> impl Iterator<Item = (usize, Option<&'a Arc<Record>>)> {
         self.pages.iter().enumerate().skip(from / PAGE).flat_map(move |(number, page)| {
             let start = number * PAGE;
-            let passed = ones(sieve.pass(page) & u64::MAX << from.saturating_sub(start));
-            Ad::warm(passed.clone().filter_map(|at| Some(&page.records()[at].as_ref()?.ad)));
-            passed.map(move |at| (start + at + 1, page.records()[at].as_ref())).chain([(start + PAGE, None)])
+            let passed = sieve.pass(page) & u64::MAX << from.saturating_sub(start);
+            page.warm(passed);
+            ones(passed).map(move |at| (start + at + 1, page.records()[at].as_ref())).chain([(start + PAGE, None)])
         })
     }
 

@@ -29,6 +29,8 @@ pub struct Stream {
     used: usize,
     /// The packets so far of an unfinished message, decrypted.
     partial: Vec<u8>,
+    /// Packets that wait for the next write.
+    outbox: Vec<u8>,
     limit: usize,
     timeout: Duration,
 }
@@ -36,9 +38,9 @@ pub struct Stream {
 impl Stream {
     /// `timeout` bounds each [`Stream::receive`] and each [`Stream::send`].
     pub fn new(io: impl Transport + 'static, timeout: Duration) -> Self {
-        let (inbox, partial) = Default::default();
+        let (inbox, partial, outbox) = Default::default();
         let (packets, limit) = (Packets::new(), MAX_MESSAGE);
-        Self { io: Box::new(io), packets, protection: None, inbox, used: 0, partial, limit, timeout }
+        Self { io: Box::new(io), packets, protection: None, inbox, used: 0, partial, outbox, limit, timeout }
     }
 
     pub fn set_timeout(&mut self, timeout: Duration) {
@@ -103,9 +105,17 @@ impl Stream {
         self.send_all(std::slice::from_mut(message)).await
     }
 
+    /// Sends the message along with the next, which saves waking the peer twice. That must follow without a wait.
+    pub fn send_with_next(&mut self, message: &mut Outgoing) -> Result<(), WireError> {
+        let mut out = self.take_outbox(message.pending());
+        self.frame(message, true, &mut out)?;
+        self.outbox = out;
+        Ok(())
+    }
+
     /// Sends several messages in one write.
     pub async fn send_all(&mut self, messages: &mut [Outgoing]) -> Result<(), WireError> {
-        let mut out = Vec::with_capacity(messages.iter().map(|message| message.pending() + 128).sum());
+        let mut out = self.take_outbox(messages.iter().map(|message| message.pending() + 128).sum());
         for message in messages {
             self.frame(message, true, &mut out)?;
             *message = self.message();
@@ -115,9 +125,14 @@ impl Stream {
 
     /// Sends what is written so far of a long message. More must follow.
     pub async fn send_part(&mut self, message: &mut Outgoing) -> Result<(), WireError> {
-        let mut out = Vec::with_capacity(message.pending() + 256);
+        let mut out = self.take_outbox(message.pending() + 256);
         self.frame(message, false, &mut out)?;
         self.write(&out).await
+    }
+
+    fn take_outbox(&mut self, room: usize) -> Vec<u8> {
+        self.outbox.reserve_exact(room);
+        std::mem::take(&mut self.outbox)
     }
 
     fn frame(&mut self, message: &mut Outgoing, ends: bool, out: &mut Vec<u8>) -> Result<(), WireError> {

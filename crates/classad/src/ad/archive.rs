@@ -93,8 +93,7 @@ impl<'a> ArchiveWriter<'a> {
         if known.is_none() {
             self.shape(&ad.base.shape).row(&ad.base.cells, ad.base.shape.names().len());
         }
-        let overrides: u32 = ad.overridden.iter().map(|marks| marks.bits.count_ones()).sum();
-        self.number(overrides.into());
+        self.number((ad.count() - ad.added.names().len()) as u64);
         let mut next = 0;
         for (word, marks) in ad.overridden.iter().enumerate() {
             let mut bits = marks.bits;
@@ -104,7 +103,7 @@ impl<'a> ArchiveWriter<'a> {
                 (bits, next) = (bits & (bits - 1), position + 1);
             }
         }
-        self.shape(&ad.added).row(&ad.cells, ad.added.names().len() + overrides as usize)
+        self.shape(&ad.added).row(&ad.cells, ad.count())
     }
 
     pub fn secrets(&mut self, secrets: &Secrets) -> &mut Self {

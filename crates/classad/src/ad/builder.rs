@@ -2,10 +2,11 @@
 
 use std::fmt::{Display, Write};
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::cells::{Cell, Source};
 use super::lines::{assemble, assemble_as, keep_last, standalone};
-use super::{Ad, AdError, Attribute, MAX_ATTRIBUTES, is_private};
+use super::{Ad, AdError, Attribute, MAX_ATTRIBUTES, Patched, is_private};
 use crate::{Expr, Value};
 
 /// Changes apply in order. Private names are left out: see [`Secrets`](super::Secrets).
@@ -52,6 +53,7 @@ impl AdBuilder {
         let mut changes: Vec<_> = self.changes.iter().map(|(name, value)| (piece(name), source(value))).collect();
         loop {
             let made = match &self.original {
+                Some(original) if let Some(ad) = fill_gaps(original, &changes) => Ok(ad),
                 Some(original) => apply(original, &changes),
                 None => standalone(present(changes.clone())),
             };
@@ -78,6 +80,14 @@ fn defuse(source: &mut Source) {
     if matches!(source, Source::Text(text) if super::shared::check(text).is_err()) {
         *source = Source::Cell(Cell::Inline("error"));
     }
+}
+
+/// The quick way, for when each change sets a name that the ad has kept a place for, as a collector's stamps do.
+fn fill_gaps(original: &Ad, changes: &[(&str, Source)]) -> Option<Ad> {
+    let Patched { base, overridden, added, cells } = &*original.0;
+    let gap = |&(name, source)| Some((added.position(name).filter(|at| cells.get(at.0).is_none())?.0, source));
+    let cells = cells.filled(original.0.count(), &changes.iter().map(gap).collect::<Option<Vec<_>>>()?)?;
+    Some(Ad(Arc::new(Patched { base: base.clone(), overridden: overridden.clone(), added: added.clone(), cells })))
 }
 
 fn apply(original: &Ad, changes: &[(&str, Source)]) -> Result<Ad, AdError> {

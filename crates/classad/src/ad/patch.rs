@@ -2,7 +2,7 @@
 
 use super::cells::Source;
 use super::lines::{assemble, assemble_as};
-use super::{Ad, AdError, Patched, Secrets, is_private, split_line};
+use super::{Ad, AdError, Patched, Secrets, Table, is_private, split_line};
 use crate::Name;
 
 const MISSING: u16 = u16::MAX;
@@ -12,40 +12,42 @@ const LEEWAY: usize = 4;
 
 /// `None` if the lines are too unlike the relative's base for sharing to pay.
 pub(super) fn over(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(Ad, Secrets)>, AdError> {
-    let Patched { base, added, .. } = &*relative.0;
+    let Patched { base, added, cells, .. } = &*relative.0;
     let (names, extras) = (base.shape.names(), added.names());
     let allowed = lines.len() / 4 + LEEWAY;
     if names.len().abs_diff(lines.len()) > allowed {
         return Ok(None);
     }
+    // These were last read minutes ago, and the loops below would wait for memory at every other line.
+    Ad::warm([relative].into_iter());
+    base.cells.warm();
+    base.cells.warm_shared();
     // For each name of the base, and then each that the relative adds: MISSING, SAME, or an index into `changed`.
     let mut fates = vec![MISSING; names.len() + extras.len()];
     let (mut changed, mut new, mut private) = (Vec::with_capacity(allowed + 1), Vec::new(), Vec::new());
-    let is_same = |position, text: &[u8]| base.cells.get(position).is_some_and(|cell| cell.text().as_bytes() == text);
+    let own = |position: usize| position.checked_sub(names.len()).or_else(|| relative.0.override_of(position));
     // A daemon sends its attributes in the same order each time.
-    let (mut next, mut next_extra) = (0, 0);
-    for (number, line) in lines.iter().map(AsRef::as_ref).enumerate() {
-        let in_order = value_in(line, names.get(next));
-        if in_order.is_some_and(|text| is_same(next, text)) {
-            fates[next] = SAME;
-            next += 1;
-            continue;
-        }
+    let (mut number, mut next, mut next_extra) = (0, 0, 0);
+    loop {
+        let run = run_of_same(base, next, &lines[number..]);
+        fates[next..next + run].fill(SAME);
+        (number, next) = (number + run + 1, next + run);
+        let Some(line) = lines.get(number - 1).map(AsRef::as_ref) else { break };
         if changed.len() + new.len() > allowed {
             return Ok(None);
         }
-        let expected = match in_order {
-            Some(text) => Some((next, text)),
-            None => value_in(line, extras.get(next_extra)).map(|text| (names.len() + next_extra, text)),
-        };
-        let Ok(piece) = str::from_utf8(expected.map_or(line, |(_, text)| text)) else { return Ok(None) };
+        let expected = |position, name: Option<&Name>| Some((position, name?.value_in(line)?));
+        let expected = expected(next, names.get(next))
+            .or_else(|| expected(names.len() + next_extra, extras.get(next_extra)))
+            .or_else(|| expected(next + 1, names.get(next + 1)));
         let (position, text) = match expected {
-            Some((position, _)) => (position, piece.trim_ascii()),
+            Some(expected) => expected,
             None => {
-                let (name, text) = split_line(piece).ok_or(AdError::NotAnAttribute(number + 1))?;
+                let Ok(line) = str::from_utf8(line) else { return Ok(None) };
+                let (name, text) = split_line(line).ok_or(AdError::NotAnAttribute(number))?;
                 let extra = || added.position(name).map(|(index, known)| (names.len() + index, known));
                 match base.shape.position(name).or_else(extra) {
-                    Some((position, known)) if known.as_str() == name => (position, text),
+                    Some((position, known)) if known.as_str() == name => (position, text.as_bytes()),
                     Some(_) => return Ok(None),
                     None if is_private(name) => {
                         private.push((name, text));
@@ -62,26 +64,25 @@ pub(super) fn over(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(
             Some(index) => next_extra = index + 1,
             None => next = position + 1,
         }
-        fates[position] = if expected.is_none() && position < names.len() && is_same(position, text.as_bytes()) {
-            SAME
-        } else {
-            changed.push(text);
-            (changed.len() - 1) as u16
-        };
+        if position < names.len() && base.cells.texts()(position) == Some(text) {
+            fates[position] = SAME;
+            continue;
+        }
+        // What the relative has already checked or interned need not be again.
+        let old = own(position).filter(|&index| cells.texts()(index) == Some(text)).and_then(|index| cells.get(index));
+        let fresh = || str::from_utf8(text).ok().map(|text| Source::Text(text.trim_ascii()));
+        let Some(source) = old.map(Source::Cell).or_else(fresh) else { return Ok(None) };
+        fates[position] = changed.len() as u16;
+        changed.push(source);
     }
 
-    // What the relative has already checked or interned need not be again.
-    let source = |fate: u16, old: Option<usize>| {
-        let Some(&text) = changed.get(usize::from(fate)) else { return Source::Removed };
-        let old = old.and_then(|index| relative.0.cells.get(index)).filter(|old| old.text() == text);
-        old.map_or(Source::Text(text), Source::Cell)
-    };
+    let source = |fate: u16| changed.get(usize::from(fate)).copied().unwrap_or(Source::Removed);
     let (fates, extra_fates) = fates.split_at(names.len());
     let mut overrides = Vec::with_capacity(changed.len() * 2);
     for (position, &fate) in fates.iter().enumerate().filter(|(_, fate)| **fate != SAME) {
-        overrides.push((position, source(fate, relative.0.override_of(position))));
+        overrides.push((position, source(fate)));
     }
-    let additions = extra_fates.iter().enumerate().map(|(index, &fate)| source(fate, Some(index)));
+    let additions = extra_fates.iter().map(|&fate| source(fate));
     let unused = extra_fates.iter().filter(|fate| **fate == MISSING).count();
     let ad = if !new.is_empty() || unused > 2 * LEEWAY {
         let known = extras.iter().map(Name::as_str).zip(additions).filter(|(_, it)| !matches!(it, Source::Removed));
@@ -95,10 +96,15 @@ pub(super) fn over(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(
     Ok(Some((ad, Secrets::checked(private)?)))
 }
 
-/// What follows the name, if the line is spelt and spaced as stock does.
-#[inline]
-fn value_in<'a>(line: &'a [u8], name: Option<&Name>) -> Option<&'a [u8]> {
-    let name = name?.as_str().as_bytes();
-    let (start, rest) = line.split_at_checked(name.len())?;
-    rest.strip_prefix(b" = ").filter(|_| start == name)
+/// How many of the lines, from the first on, are the base's from the position `start` on.
+#[inline(never)]
+fn run_of_same(base: &Table, start: usize, lines: &[impl AsRef<[u8]>]) -> usize {
+    let (text, names) = (base.cells.texts(), &base.shape.names()[start..]);
+    let mut run = 0;
+    while let (Some(name), Some(line)) = (names.get(run), lines.get(run))
+        && name.value_in(line.as_ref()).is_some_and(|value| text(start + run) == Some(value))
+    {
+        run += 1;
+    }
+    run
 }

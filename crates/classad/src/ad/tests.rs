@@ -62,7 +62,13 @@ proptest! {
                 }
             }
             ad = read(&lines, &[&ad]);
-            assert_holds(&ad, &model(&lines));
+            let mut expected = model(&lines);
+            assert_holds(&ad, &expected);
+            // From the second version on, these fill the places that the stamps before them left.
+            let stamp = "s".repeat(lines.len());
+            ad = ad.edit().set("Heard", 7).set("Sender", stamp.as_str()).set("heard", true).build();
+            expected.extend([("heard".into(), "true".into()), ("sender".into(), format!("{stamp:?}"))]);
+            assert_holds(&ad, &expected);
         }
     }
 
