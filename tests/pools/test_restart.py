@@ -56,6 +56,7 @@ def test_a_hidden_worker_keeps_its_sub_collector_and_its_address_through_a_crash
 
 
 def test_the_first_answer_has_all_ten_thousand_slots_and_the_collector_says_what_it_vouches_for(pool):
+    """Field case R4."""
     cm, desk = pool.collector(security=TRUSTING), pool.desk(security=TRUSTING)
     with Console(desk, cm) as console:
         console.publish([free_slot(f"slot{n}") for n in range(10_000)], [])
@@ -91,6 +92,7 @@ def test_a_crash_leaves_the_view_incomplete_and_no_ad_of_a_daemon_that_is_gone(p
 
 
 def test_a_worker_with_an_expired_token_returns_by_its_session_and_a_revoked_one_does_not(pool):
+    """Field case R29."""
     cm = token_collector(pool)
     cm.configure("ALLOW_DAEMON = $(ALLOW_DAEMON), banned@pool.example")
     cm.signal("HUP")

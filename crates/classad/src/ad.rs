@@ -135,6 +135,13 @@ impl Ad {
         }
     }
 
+    /// As [`Ad::warm`], for one ad of which every value is about to be read.
+    pub fn warm_whole(&self) {
+        Self::warm([self].into_iter());
+        self.0.base.cells.warm();
+        self.0.base.cells.warm_shared();
+    }
+
     fn find(&self, hash: u64, is_it: impl Fn(&Name) -> bool) -> Option<Attribute<'_>> {
         let Patched { base, added, cells, .. } = &*self.0;
         if let Some((at, name)) = base.shape.find(hash, &is_it) {

@@ -21,11 +21,21 @@ const LARGE_QUERY: usize = 8 << 10;
 const MAX_WORK: Duration = Duration::from_secs(300);
 
 /// Queries take turns here, away from the I/O threads. One that has just come goes before those under way.
-static THREADS: LazyLock<io::Result<Runtime>> =
-    LazyLock::new(|| Builder::new_multi_thread().thread_name("queries").global_queue_interval(1).enable_time().build());
+static THREADS: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
+    let half = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+    Builder::new_multi_thread()
+        .thread_name("queries")
+        .worker_threads(half)
+        .global_queue_interval(1)
+        .enable_time()
+        .build()
+});
 
 /// Counts a query as active for as long as it lives.
-struct Active<'a>(&'a Collector);
+struct Active {
+    collector: Arc<Collector>,
+    reader: Reader<'static>,
+}
 
 impl Collector {
     /// A query ad in; one long message out, with each matching ad and then an end mark.
@@ -43,16 +53,16 @@ impl Collector {
             return Err(CommandError::Refused(why));
         };
         self.stats.lock().begin_query();
-        let _active = Active(&self);
+        let mut active = Active { collector: self.clone(), reader };
         let query = read_query(message).await?;
         let trusted = [Level::Negotiator, Level::Administrator];
         let with_secrets = query.boolean("SendPrivateAttributes") == Some(true)
             && self.daemon.security().authorize(request.peer(), &trusted).await.is_ok();
         let hide_absent = self.top().settings().absent.is_some();
-        let collector = self.clone();
         in_turn(async move {
+            let Active { collector, reader } = &mut active;
             let refused = |why: &str| CommandError::Refused(why.into());
-            let mut parts = query::plan(command, kind, &query, &collector, hide_absent).map_err(refused)?;
+            let mut parts = query::plan(command, kind, &query, collector, hide_absent).map_err(refused)?;
             if let Some(part) = parts.iter_mut().find(|part| part.kind == Kind::Collector) {
                 part.ads = collector.with_fresh_statistics();
             }
@@ -71,7 +81,7 @@ pub(crate) async fn read_query(mut message: Message) -> Result<Ad, CommandError>
     if message.remaining() > LARGE_QUERY { in_turn(async move { Ok(message.ad()?) }).await } else { Ok(message.ad()?) }
 }
 
-async fn send(mut scan: Scan, stream: &mut Stream, mut reader: Reader<'_>) -> Result<(), CommandError> {
+async fn send(mut scan: Scan, stream: &mut Stream, reader: &mut Reader<'_>) -> Result<(), CommandError> {
     loop {
         scan.advance();
         if scan.is_finished() {
@@ -102,8 +112,8 @@ async fn in_turn<T: Send + 'static>(
     task.join_next().await.and_then(Result::ok).ok_or_else(|| CommandError::Refused("it was cut short".into()))?
 }
 
-impl Drop for Active<'_> {
+impl Drop for Active {
     fn drop(&mut self) {
-        self.0.stats.lock().end_query();
+        self.collector.stats.lock().end_query();
     }
 }

@@ -89,10 +89,12 @@ impl Scan {
             }
         };
         let secrets = secrets.map(|secrets| projection.of_secrets(secrets)).unwrap_or_default();
-        match projection.keeps_everything() {
-            true => self.out.int(1).ad_with_secrets(ad, &secrets),
-            false => self.out.int(1).attributes(projection.of(ad), &secrets),
-        };
+        if projection.keeps_everything() {
+            ad.warm_whole();
+            self.out.int(1).ad_with_secrets(ad, &secrets);
+        } else {
+            self.out.int(1).attributes(projection.of(ad), &secrets);
+        }
         (self.sent, self.allowance) = (self.sent + 1, self.allowance - 1);
     }
 }

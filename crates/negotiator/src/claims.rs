@@ -10,9 +10,7 @@ pub(crate) fn of(slot: &Record) -> Vec<String> {
     let Some(private) = &slot.private else { return Vec::new() };
     let mut ids: Vec<_> = match private.secrets.expose("ClaimIdList") {
         Some(list) => list.split([' ', ',']).take(MOST).map(String::from).collect(),
-        None => Vec::from_iter(
-            ["ClaimId", "Capability"].iter().find_map(|name| private.secrets.expose(name)).map(String::from),
-        ),
+        None => Vec::from_iter(["ClaimId", "Capability"].iter().find_map(|name| private.secrets.expose(name))),
     };
     ids.retain(|id| !id.is_empty());
     ids

@@ -49,6 +49,20 @@ fn sender() -> SocketAddr {
     ([127, 0, 0, 1], 9618).into()
 }
 
+#[test]
+fn a_message_that_waits_for_the_next_keeps_the_protection_of_its_time() {
+    run(async {
+        let (near, far) = duplex(1 << 10);
+        let (mut near, mut far) = (Stream::new(near, PATIENCE), Stream::new(far, PATIENCE));
+        near.send_with_next(near.message().int(1)).unwrap();
+        near.protect(protection(Cipher::Aes, true, true)).unwrap();
+        near.send(near.message().int(2)).await.unwrap();
+        assert_eq!(far.receive().await.unwrap().int().unwrap(), 1);
+        far.protect(protection(Cipher::Aes, true, true)).unwrap();
+        assert_eq!(far.receive().await.unwrap().int().unwrap(), 2);
+    });
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), cases: 100, ..ProptestConfig::default() })]
 

@@ -18,10 +18,8 @@ pub(super) fn over(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(
     if names.len().abs_diff(lines.len()) > allowed {
         return Ok(None);
     }
-    // These were last read minutes ago, and the loops below would wait for memory at every other line.
-    Ad::warm([relative].into_iter());
-    base.cells.warm();
-    base.cells.warm_shared();
+    // It was last read minutes ago, and the loop below would wait for memory at every other line.
+    relative.warm_whole();
     // For each name of the base, and then each that the relative adds: MISSING, SAME, or an index into `changed`.
     let mut fates = vec![MISSING; names.len() + extras.len()];
     let (mut changed, mut new, mut private) = (Vec::with_capacity(allowed + 1), Vec::new(), Vec::new());

@@ -1,4 +1,4 @@
-//! Many daemons that join at once, from near and far.
+//! Many daemons that join at once, from near and far. Field case R2.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! A distant pool that churns for a long time, and then meets a manager that has forgotten it.
+//! A distant pool that churns for a long time, and then meets a manager that has forgotten it. Field case R1.
 
 use std::collections::HashSet;
 use std::sync::Arc;

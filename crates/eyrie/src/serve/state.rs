@@ -19,11 +19,14 @@ use eyrie_security::SavedSessions;
 use eyrie_store::Kind;
 use nix::unistd::Uid;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tracing::{debug, info, warn};
 
 use super::entry::MASTER;
 use super::plan::{Member, Role};
+
+/// Leaves a save about a tenth of a busy core, so that it delays no answer and still ends.
+const COURTESY: i32 = 10;
 
 /// What a part of the file holds.
 const END: usize = 0;
@@ -147,8 +150,17 @@ impl State {
 
     /// The last one is written even if nothing has changed, for the time that it vouches for.
     pub(super) async fn save(self: &Arc<Self>, is_last: bool) {
-        let state = self.clone();
-        let _ = tokio::task::spawn_blocking(move || Activity::Housekeeping.count(|| state.write(is_last))).await;
+        let (state, (done, finished)) = (self.clone(), oneshot::channel::<()>());
+        // A thread of its own, since a priority that is given up cannot be had again.
+        let started = std::thread::Builder::new().name("saving".into()).spawn(move || {
+            let _ = rustix::process::nice(if is_last { 0 } else { COURTESY });
+            Activity::Housekeeping.count(|| state.write(is_last));
+            drop(done);
+        });
+        match started {
+            Ok(_) => _ = finished.await,
+            Err(why) => warn!("cannot start a thread to save the ads and sessions: {why}; raise `ulimit -u`"),
+        }
     }
 
     fn new(settings: Settings, kept: Kept) -> Self {
