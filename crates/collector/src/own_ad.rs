@@ -115,7 +115,7 @@ impl Collector {
         }
         let (mut states, mut running) = (HashMap::<_, i64>::new(), [0; UNIVERSES.len()]);
         let [by_universe @ .., all] = &mut running;
-        for (slot, state) in slots.iter().filter_map(|record| Some((&record.ad, record.ad.string("State")?))) {
+        for (slot, state) in slots.read().filter_map(|record| Some((&record.ad, record.ad.string("State")?))) {
             *states.entry(state).or_default() += 1;
             if let Some(count) = slot.int("JobUniverse").and_then(|number| by_universe.get_mut(number as usize)) {
                 (*count, *all) = (*count + 1, *all + 1);

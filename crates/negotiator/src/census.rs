@@ -52,7 +52,7 @@ impl Census {
             Self { settings, now, seen: slots.clone(), tally, offers, children, new, has_arrivals, significant };
         let settings = census.settings.clone();
         let mut significant = Significant::new(&settings.policy);
-        for record in slots.iter() {
+        for record in slots.read() {
             if let Some(reading) = Reading::of(record, &settings, now) {
                 significant.add(&record.ad, reading.role.is_matched_with_jobs());
                 census.tally.count(&reading, Sign::Add, &settings.policy.groups);

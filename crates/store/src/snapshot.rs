@@ -26,6 +26,11 @@ impl Snapshot {
         self.pages.iter().flat_map(|page| page.records().iter().flatten())
     }
 
+    /// As [`Snapshot::iter`], but quicker if every ad is then read.
+    pub fn read(&self) -> impl Iterator<Item = &Arc<Record>> {
+        self.pages.iter().inspect(|page| page.warm(u64::MAX)).flat_map(|page| page.records().iter().flatten())
+    }
+
     /// The ads from a place on that pass the sieve, each with the place to go on from. So that a long scan can pause
     /// even while nothing passes, there is also a step without an ad after each page.
     pub fn sift<'a>(&'a self, from: usize, sieve: &'a Sieve) -> impl Iterator<Item = (usize, Option<&'a Arc<Record>>)> {

@@ -17,6 +17,7 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_daemon::{Activity, Daemon, now};
 use eyrie_security::SavedSessions;
 use eyrie_store::Kind;
+use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Uid;
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
@@ -27,6 +28,8 @@ use super::plan::{Member, Role};
 
 /// Leaves a save about a tenth of a busy core, so that it delays no answer and still ends.
 const COURTESY: i32 = 10;
+/// Keeps saving to a twentieth of a core, however large the pool.
+const REST: u32 = 20;
 
 /// What a part of the file holds.
 const END: usize = 0;
@@ -38,6 +41,8 @@ pub(super) struct Settings {
     path: PathBuf,
     /// `None` if nothing is saved or restored.
     interval: Option<Duration>,
+    /// The interval is the default, and grows with the cost of a save.
+    is_elastic: bool,
     /// The kinds of ad that this process advertises.
     own: Vec<Kind>,
 }
@@ -82,7 +87,8 @@ impl Settings {
     /// `entry` tells this process from others that a stock master has started with the same `SPOOL`.
     pub(super) fn read(config: &Config, entry: &str, members: &[Member]) -> Result<Self, BadKnob> {
         let name = if entry == MASTER { "eyrie.state".into() } else { format!("eyrie-{}.state", entry.to_lowercase()) };
-        let interval = config.optional("EYRIE_SNAPSHOT_INTERVAL")?.unwrap_or(Duration::from_secs(60));
+        let chosen = config.optional("EYRIE_SNAPSHOT_INTERVAL")?;
+        let interval = chosen.unwrap_or(Duration::from_secs(60));
         let kinds = |member: &Member| match member.role {
             Role::Master(_) => vec![Kind::Master],
             Role::Collector(..) => vec![Kind::Collector],
@@ -91,8 +97,14 @@ impl Settings {
         Ok(Self {
             path: config.path("SPOOL")?.join(name),
             interval: Some(interval).filter(|interval| !interval.is_zero()),
+            is_elastic: chosen.is_none(),
             own: members.iter().flat_map(kinds).collect(),
         })
+    }
+
+    fn pause_after(&self, cost: Duration) -> Duration {
+        let least = if self.is_elastic { cost * REST } else { Duration::ZERO };
+        self.interval.unwrap_or(Duration::MAX).max(least)
     }
 }
 
@@ -139,28 +151,28 @@ impl State {
     }
 
     pub(super) async fn keep_saving(self: Arc<Self>) {
-        let mut settings = self.settings.subscribe();
+        let (mut settings, mut cost) = (self.settings.subscribe(), Duration::ZERO);
         loop {
-            let interval = settings.borrow_and_update().interval.unwrap_or(Duration::MAX);
+            let interval = settings.borrow_and_update().pause_after(cost);
             if tokio::time::timeout(interval, settings.changed()).await.is_err() {
-                self.save(false).await;
+                cost = self.save(false).await;
             }
         }
     }
 
-    /// The last one is written even if nothing has changed, for the time that it vouches for.
-    pub(super) async fn save(self: &Arc<Self>, is_last: bool) {
-        let (state, (done, finished)) = (self.clone(), oneshot::channel::<()>());
+    /// The last one is written even if nothing has changed, for the time that it vouches for. Gives its CPU time.
+    pub(super) async fn save(self: &Arc<Self>, is_last: bool) -> Duration {
+        let (state, (done, finished)) = (self.clone(), oneshot::channel());
         // A thread of its own, since a priority that is given up cannot be had again.
         let started = std::thread::Builder::new().name("saving".into()).spawn(move || {
             let _ = rustix::process::nice(if is_last { 0 } else { COURTESY });
             Activity::Housekeeping.count(|| state.write(is_last));
-            drop(done);
+            let _ = done.send(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from));
         });
-        match started {
-            Ok(_) => _ = finished.await,
-            Err(why) => warn!("cannot start a thread to save the ads and sessions: {why}; raise `ulimit -u`"),
+        if let Err(why) = started {
+            warn!("cannot start a thread to save the ads and sessions: {why}; raise `ulimit -u`");
         }
+        finished.await.unwrap_or_default()
     }
 
     fn new(settings: Settings, kept: Kept) -> Self {
@@ -169,7 +181,7 @@ impl State {
 
     fn write(&self, is_last: bool) {
         let (mut latest, started) = (self.latest.lock(), Instant::now());
-        let Settings { path, interval: Some(_), own } = self.settings.borrow().clone() else { return };
+        let Settings { path, interval: Some(_), own, .. } = self.settings.borrow().clone() else { return };
         let kept = self.kept.lock().clone();
         let contents = kept.contents(&own, now());
         let written = Latest::Written(BuildHasherDefault::<DefaultHasher>::default().hash_one(&contents));

@@ -41,7 +41,7 @@ fn refusal(path: &Path) -> String {
 }
 
 fn state(path: PathBuf) -> State {
-    State::new(Settings { path, interval: Some(Duration::MAX), own: Vec::new() }, Kept::default())
+    State::new(Settings { path, interval: Some(Duration::MAX), is_elastic: false, own: Vec::new() }, Kept::default())
 }
 
 fn advertise(state: &State, expires: i64) {
@@ -147,4 +147,13 @@ fn saving_resumes_when_a_missing_spool_is_back() {
     fs::create_dir(&spool).unwrap();
     state.write(false);
     assert!(file::open(&spool.join("state"), Uid::effective()).is_ok());
+}
+
+#[test]
+fn costly_saves_come_less_often_unless_the_interval_was_chosen() {
+    let pause = |knobs, cost| {
+        let config = Config::load(&Source::text(knobs), "MASTER", None).unwrap();
+        Settings::read(&config, MASTER, &[]).unwrap().pause_after(Duration::from_secs(cost)).as_secs()
+    };
+    assert_eq!([pause("", 1), pause("", 10), pause("EYRIE_SNAPSHOT_INTERVAL = 60", 10)], [60, 200, 60]);
 }
