@@ -122,10 +122,10 @@ impl Cells {
     }
 }
 
-/// No read here depends on another, so the processor waits for them all at once.
+/// No read here depends on another, so the processor waits for them all at once. More than this would not stay.
 #[inline]
 fn warm(text: &str) {
-    black_box(text.as_bytes().chunks(64).fold(0, |all, line| all ^ line[0]));
+    black_box(text.as_bytes().chunks(64).take(256).fold(0, |all, line| all ^ line[0]));
 }
 
 impl Packer {
