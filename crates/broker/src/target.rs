@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use eyrie_daemon::{Activity, CommandError, Request, Then};
+use eyrie_daemon::{Activity, CommandError, Request, Then, logbook, now};
+use eyrie_why::{Cause, Incident};
 use eyrie_wire::ccb::{Contact, MAX_NOTE, Note, unguessable};
-use eyrie_wire::{Command, Stream, WireError};
+use eyrie_wire::{Address, Command, Stream, WireError};
 use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
@@ -24,6 +25,8 @@ struct Target {
     line: Arc<Line>,
     stream: Stream,
     socket: SocketAddr,
+    /// By its own word.
+    host: Option<Box<str>>,
     /// When it last spoke, or was probed.
     quiet_since: Instant,
     is_probed: bool,
@@ -48,9 +51,9 @@ impl Broker {
         replaced.inspect(|old| old.close());
         self.hang_ups.lock().remove(id);
         self.stats.rise(Gauge::Targets);
-        let broker = self.clone();
+        let (broker, host, quiet_since) = (self.clone(), host_in(&note.name), Instant::now());
         let mut target =
-            Box::new(Target { broker, tenancy, line, stream, socket, quiet_since: Instant::now(), is_probed: false });
+            Box::new(Target { broker, tenancy, line, stream, socket, host, quiet_since, is_probed: false });
 
         let (ccbid, secret) = (Contact { broker: self.address(), id }.to_string(), cookie.to_string());
         target.send(&Note { ccbid, secret, ..Note::of(Command::CCB_REGISTER) }).await?;
@@ -61,6 +64,7 @@ impl Broker {
             if matches!(ended, Err(WireError::Closed)) {
                 target.broker.hang_ups.lock().add(id);
             }
+            ended.as_ref().err().inspect(|why| target.note_loss(why));
             match ended {
                 Err(why @ WireError::TimedOut(_)) => info!(peer = %target.socket, "CCB id {id} was dropped: {why}"),
                 Err(why) => debug!(peer = %target.socket, "CCB id {id} has gone: {why}"),
@@ -89,7 +93,19 @@ impl Broker {
     }
 }
 
+/// A target calls itself by its subsystem and its address.
+fn host_in(name: &str) -> Option<Box<str>> {
+    Address::parse(name.rsplit(' ').next()?).ok()?.param("alias").filter(|host| host.len() < 256).map(Into::into)
+}
+
 impl Target {
+    fn note_loss(&self, why: &WireError) {
+        let cause = if matches!(why, WireError::Closed) { Cause::CcbClosed } else { Cause::CcbLost };
+        let (address, detail) =
+            (Some(self.socket.ip()), &format!("the link of CCB id {} ended: {why}", self.tenancy.id));
+        logbook().note(Incident { cause, address, host: self.host.as_deref(), site: None, detail }, now());
+    }
+
     /// The steps are boxed so that a target that is only waiting holds none of their state.
     async fn serve(&mut self) -> Result<(), WireError> {
         loop {

@@ -198,7 +198,7 @@ impl<'a> Attribute<'a> {
         self.cell.parsed().map_or(&[], |parsed| &parsed.own_references)
     }
 
-    fn binding(&self) -> Binding<'a> {
+    pub(crate) fn binding(&self) -> Binding<'a> {
         match self.expr() {
             Some(expr) => Binding::Expr(expr),
             None => Binding::Value(Value::literal(self.text()).unwrap_or(Value::Error)),

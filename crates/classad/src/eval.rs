@@ -45,7 +45,7 @@ impl<'a> Context<'a> {
     }
 
     /// For reading a field on a thread that others wait for.
-    pub(crate) fn brief() -> Self {
+    pub fn brief() -> Self {
         Self { steps: crate::limits::BRIEF_STEPS, ..Self::new(0) }
     }
 

@@ -132,6 +132,11 @@ impl Expr {
         if let Node::Record(fields) = &self.0 { Some(fields) } else { None }
     }
 
+    /// The members, if this is nothing but `{ …, … }`.
+    pub fn as_list(&self) -> Option<&[Self]> {
+        if let Node::List(members) = &self.0 { Some(members) } else { None }
+    }
+
     /// The value, if this is nothing but a scalar.
     pub fn as_literal(&self) -> Option<Value<'_>> {
         Some(match &self.0 {

@@ -4,7 +4,7 @@ use serde_json::Value as Json;
 
 use crate::expr::{Expr, Field, Node};
 use crate::value::{Contents, List, Members, Value};
-use crate::{Binding, Scope};
+use crate::{Attribute, Binding, Scope};
 
 impl Value<'_> {
     /// `undefined` is `null`. What JSON cannot hold becomes the string `/Expr(…)/`.
@@ -26,6 +26,13 @@ impl Value<'_> {
     }
 }
 
+impl Attribute<'_> {
+    /// As [`Value::to_json`], with nothing evaluated.
+    pub fn to_json(&self) -> Json {
+        bound(self.binding())
+    }
+}
+
 impl Expr {
     /// As [`Value::to_json`], with nothing evaluated.
     pub(crate) fn to_json(&self) -> Json {
@@ -42,11 +49,14 @@ fn object(fields: &[Field]) -> Json {
 }
 
 fn whole(ad: &dyn Scope) -> Json {
-    let json = |binding| match binding {
+    ad.names().iter().filter_map(|name| Some((name.as_str(), bound(ad.lookup(name)?)))).collect()
+}
+
+fn bound(binding: Binding) -> Json {
+    match binding {
         Binding::Value(value) => value.to_json(),
         Binding::Expr(expr) => expr.to_json(),
-    };
-    ad.names().iter().filter_map(|name| Some((name.as_str(), json(ad.lookup(name)?)))).collect()
+    }
 }
 
 fn quoted(source: &dyn std::fmt::Display) -> Json {

@@ -94,4 +94,6 @@ pub(crate) fn route(collector: &Arc<Collector>) {
             _ => daemon.route(command, levels, move |request| this.clone().serve_update(request)),
         }
     }
+    let this = collector.clone();
+    collector.daemon.route(&[C::EYRIE_WHY_WORKER], READ, move |request| this.clone().serve_why(request));
 }

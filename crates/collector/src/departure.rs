@@ -11,6 +11,7 @@ use std::time::Duration;
 use eyrie_daemon::{Activity, Finding, Follower, Request, now};
 use eyrie_security::Peer;
 use eyrie_store::{Kind, Record};
+use eyrie_why::Cause;
 use eyrie_wire::Address;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
@@ -66,7 +67,8 @@ impl Collector {
     async fn inquire(self: Arc<Self>, watch: Box<Watch>) {
         sleep(SETTLE).await;
         let latest = watch.left(&self).map(|(_, record)| record).max_by_key(|record| record.ad.int("LastHeardFrom"));
-        let Some(text) = latest.and_then(|record| record.ad.string("MyAddress").map(String::from)) else { return };
+        let Some(ad) = latest.map(|record| record.ad.clone()) else { return };
+        let Some(text) = ad.string("MyAddress").map(String::from) else { return };
         let Ok(address) = Address::parse(&text) else { return };
         if !Box::pin(self.is_gone(&address, &watch)).await {
             return;
@@ -79,7 +81,9 @@ impl Collector {
             tokio::task::consume_budget().await;
         }
         let Some(slots) = slots else { return };
-        info!(peer = %watch.peer.socket(), "a startd has gone without a word; slots removed: {slots}");
+        let what = format!("a startd has gone without a word; slots removed: {slots}");
+        info!(peer = %watch.peer.socket(), "{what}");
+        self.note_incident(Cause::Died, &ad, Some(watch.peer.socket().ip()), &what);
         for collector in self.lineage() {
             let window = collector.settings.read().window;
             collector.stats.lock().count_departure(slots, now(), window);

@@ -18,6 +18,7 @@ mod stamp;
 mod stats;
 mod update;
 mod view;
+mod workers;
 
 use std::sync::Arc;
 use std::time::Duration;

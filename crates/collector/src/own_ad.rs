@@ -66,7 +66,7 @@ impl Collector {
             return [&own].into_iter().chain(stored.iter().filter(|other| other.key != own.key)).cloned().collect();
         }
         if let Some(old) = self.store.get(&Kind::Collector, &self.name()) {
-            let ad = old.ad.edit().merge(&self.describe().build()).build();
+            let ad = old.ad.edit().merge(&self.ad()).build();
             self.store.replace(&Kind::Collector, &old, Some(Record { ad, ..(*old).clone() }));
         }
         self.store.snapshot(&Kind::Collector)
@@ -82,6 +82,11 @@ impl Collector {
 
     pub(crate) fn name(&self) -> String {
         self.daemon.name(self.settings().name.as_deref())
+    }
+
+    /// Its ad as of now, without the sums over the pool.
+    pub fn ad(&self) -> Ad {
+        self.describe().build()
     }
 
     fn own_ad(&self) -> AdBuilder {

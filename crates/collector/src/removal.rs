@@ -5,6 +5,7 @@ use std::sync::Arc;
 use eyrie_classad::{Ad, Context, Name};
 use eyrie_daemon::{Activity, CommandError, Request, Then, now};
 use eyrie_store::{Kind, Record};
+use eyrie_why::Cause;
 use tracing::{debug, warn};
 
 use crate::Collector;
@@ -60,7 +61,16 @@ impl Collector {
         for kind in self.store.kinds() {
             for record in self.store.expired(&kind, now) {
                 debug!("the ad of {} expired", record.key);
-                self.retire(&kind, &record, Some(now));
+                let was_listed = kind == Kind::Slot && record.ad.boolean("Absent") != Some(true);
+                if self.retire(&kind, &record, Some(now)) && was_listed {
+                    let silence = now.saturating_sub(record.ad.int("LastHeardFrom").unwrap_or(now));
+                    self.note_incident(
+                        Cause::Expired,
+                        &record.ad,
+                        None,
+                        &format!("{} was silent for {silence} s", record.key),
+                    );
+                }
             }
         }
     }

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use eyrie_classad::Ad;
 use eyrie_daemon::{Activity, CommandError, Level, Request, Then, now};
-use eyrie_store::Kind;
+use eyrie_store::{GROUP_BY, Groups, Kind};
 use eyrie_wire::{Command, Message, Stream, WireError};
 use tokio::runtime::{Builder, Runtime};
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 use crate::readers::{MAX_QUERIES, NEGOTIATORS, PUBLIC, Reader};
@@ -19,6 +20,8 @@ use crate::{Collector, query};
 const LARGE_QUERY: usize = 8 << 10;
 /// Reading all of a million slots takes under a minute.
 const MAX_WORK: Duration = Duration::from_secs(300);
+/// Each query for sums may hold tens of megabytes.
+static GROUPINGS: Semaphore = Semaphore::const_new(8);
 
 /// Queries take turns here, away from the I/O threads. One that has just come goes before those under way.
 static THREADS: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
@@ -62,13 +65,16 @@ impl Collector {
         in_turn(async move {
             let Active { collector, reader } = &mut active;
             let refused = |why: &str| CommandError::Refused(why.into());
+            let groups = query.string(GROUP_BY).map(|list| Groups::by(&list)).transpose();
+            let groups = groups.map_err(|why| refused(&format!("{GROUP_BY}: {why}")))?;
+            let _place = if groups.is_some() { Some(GROUPINGS.acquire().await) } else { None };
             let mut parts = query::plan(command, kind, &query, collector, hide_absent).map_err(refused)?;
             if let Some(part) = parts.iter_mut().find(|part| part.kind == Kind::Collector) {
                 part.ads = collector.with_fresh_statistics();
             }
             let stream = request.stream()?;
             stream.set_timeout(settings.query_timeout);
-            let sending = send(Scan::new(query, parts, with_secrets, stream.message()), stream, reader);
+            let sending = send(Scan::new(query, parts, with_secrets, groups, stream.message()), stream, reader);
             let late = |_| WireError::TimedOut(settings.query_deadline.as_secs());
             tokio::time::timeout(settings.query_deadline, sending).await.map_err(late)?
         })

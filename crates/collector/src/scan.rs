@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use eyrie_classad::{Ad, Context, Name, Secrets};
 use eyrie_daemon::now;
-use eyrie_store::{Projection, Record};
+use eyrie_store::{Groups, Projection, Record};
 use eyrie_wire::Outgoing;
 
 use crate::query::{self, Columns, Part};
@@ -13,6 +13,9 @@ use crate::update::INHERITED;
 
 pub(crate) const SLICE_BYTES: usize = 128 << 10;
 const SLICE_TIME: Duration = Duration::from_millis(5);
+/// A query that has had this much is a long one, and its slices are short, so that it holds up no short one.
+const LONG: Duration = Duration::from_millis(10);
+const SHORT_SLICE_TIME: Duration = Duration::from_micros(500);
 
 pub(crate) struct Scan {
     query: Ad,
@@ -23,24 +26,27 @@ pub(crate) struct Scan {
     /// How many more may be sent in all.
     allowance: usize,
     with_secrets: bool,
+    /// If the query asks for sums in place of the ads.
+    groups: Option<Groups>,
     now: i64,
     pub(crate) worked: Duration,
     pub(crate) out: Outgoing,
 }
 
 impl Scan {
-    pub(crate) fn new(query: Ad, parts: Vec<Part>, with_secrets: bool, out: Outgoing) -> Self {
+    pub(crate) fn new(query: Ad, parts: Vec<Part>, with_secrets: bool, groups: Option<Groups>, out: Outgoing) -> Self {
         let (parts, allowance, worked) = (parts.into(), query::limit(&query, "LimitResults"), Duration::ZERO);
-        Self { query, parts, place: 0, sent: 0, allowance, with_secrets, now: now(), worked, out }
+        Self { query, parts, place: 0, sent: 0, allowance, with_secrets, groups, now: now(), worked, out }
     }
 
     pub(crate) fn is_finished(&self) -> bool {
-        self.parts.is_empty()
+        self.parts.is_empty() && self.groups.is_none()
     }
 
     /// Writes ads until the slice is full or its time is up.
     pub(crate) fn advance(&mut self) {
         let (start, absent) = (Instant::now(), Name::new("Absent"));
+        let time = if self.worked < LONG { SLICE_TIME } else { SHORT_SLICE_TIME };
         while let Some(part) = self.parts.pop_front() {
             let wish = &part.wish;
             let mut records = part.ads.sift(self.place, &wish.sieve);
@@ -64,7 +70,7 @@ impl Scan {
                         self.write(ad, Some(secrets).filter(|_| part.private || self.with_secrets), &wish.columns);
                     }
                 }
-                if self.out.pending() >= SLICE_BYTES || start.elapsed() > SLICE_TIME {
+                if self.out.pending() >= SLICE_BYTES || start.elapsed() > time {
                     break false;
                 }
             };
@@ -75,10 +81,20 @@ impl Scan {
             }
             (self.place, self.sent) = (0, 0);
         }
+        while self.parts.is_empty() && self.out.pending() < SLICE_BYTES {
+            let Some(group) = self.groups.as_mut().and_then(Groups::pop) else {
+                self.groups = None;
+                break;
+            };
+            self.out.int(1).ad(&group);
+        }
         self.worked += start.elapsed();
     }
 
     fn write(&mut self, ad: &Ad, secrets: Option<&Secrets>, columns: &Columns) {
+        if let Some(groups) = &mut self.groups {
+            return groups.add(ad, self.now);
+        }
         let computed;
         let projection = match columns {
             Columns::Fixed(projection) => projection,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use eyrie_classad::{Expr, Name};
 use eyrie_config::{BadKnob, Config};
+use eyrie_why::Sites;
 use eyrie_wire::Address;
 
 use crate::forward::Policy;
@@ -44,6 +45,7 @@ pub struct Settings {
     /// The collectors outside this process that it forwards to.
     pub(crate) parents: Vec<Address>,
     pub(crate) forward: Policy,
+    pub(crate) sites: Sites,
 }
 
 impl Settings {
@@ -84,6 +86,7 @@ impl Settings {
             window: seconds("STATISTICS_WINDOW_SECONDS", 1200, 1200)?.into(),
             forward: if view_hosts.is_empty() { Policy::default() } else { forwarding(config, lifetime)? },
             parents: view_hosts,
+            sites: Sites::by(config.optional("EYRIE_PARTITION_BY")?),
         })
     }
 }

@@ -58,8 +58,13 @@ impl Collector {
         let message = request.receive().await?;
         let is_large = message.remaining() > LARGE;
         let work = move |collector: &Self| {
-            let taken = collector.read(command, message).and_then(|update| collector.take(update, &peer));
-            taken.map_err(|why| warn!(peer = %peer.socket(), user = peer.user(), "{command} ignored: {why}")).ok()
+            let refuse = |why: Refusal, ad: Option<&Ad>| {
+                warn!(peer = %peer.socket(), user = peer.user(), "{command} ignored: {why}");
+                collector.note_refusal(&why, ad, &peer);
+            };
+            let update = collector.read(command, message).map_err(|why| refuse(why, None)).ok()?;
+            let ad = update.ad.clone();
+            collector.take(update, &peer).map_err(|why| refuse(why, Some(&ad))).ok()
         };
         let taken = if is_large { self.off_thread(Activity::Updates, work).await.flatten() } else { work(&self) };
         if let Some(Some(stored)) = &taken {
@@ -147,6 +152,10 @@ impl Collector {
             let record =
                 Record { key: key.as_str().into(), ad, secrets: secrets.clone(), private: None, expires, origin };
             self.store.put(&Kind::StartDaemon, record)?;
+        }
+        // A dynamic slot says nothing new of where its worker is.
+        if kind == Kind::Slot && previous.is_none() && ad.attribute("DynamicSlot").is_none() {
+            self.note_arrival(&ad, peer);
         }
         // A forwarder may leave out the private ad of a claimed slot.
         let private = private.or_else(|| previous.as_ref()?.private.clone());

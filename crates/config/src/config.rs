@@ -50,6 +50,7 @@ impl Config {
 
     /// Like [`get`](Self::get), but fails only when there is no value to show, as in a macro loop.
     pub fn lenient(&self, name: &str) -> Result<Lenient, BadKnob> {
+        self.0.source.note_asked(name);
         self.expand(name, self.0.table.read(name))
     }
 

@@ -31,6 +31,14 @@ impl BadKnob {
         };
         Self { name, set, problem: problem.to_string() }
     }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn origin(&self) -> Option<&Origin> {
+        self.set.as_deref().map(|(_, origin)| origin)
+    }
 }
 
 impl Display for BadKnob {

@@ -17,6 +17,7 @@ mod defaults;
 mod evaluate;
 mod expand;
 mod filename;
+mod finding;
 mod functions;
 mod input;
 mod knob;
@@ -34,6 +35,7 @@ mod table;
 mod templates;
 
 pub use config::{Config, Lenient};
+pub use finding::{Finding, Severity};
 pub use knob::{BadKnob, FromKnob};
 pub use load_error::LoadError;
 pub use setting::{Origin, Setting};

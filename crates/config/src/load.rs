@@ -293,6 +293,7 @@ impl Loader<'_> {
 
     /// The expanded value as it stands; empty when undefined.
     fn text(&mut self, name: &str) -> Result<String, LoadError> {
+        self.0.source.note_asked(name);
         let raw = self.0.table.read(name).unwrap_or_default().to_owned();
         let at = self.origin(name);
         self.0.expand(&raw, &at).map_err(|limit| self.bad(name, &raw, limit))

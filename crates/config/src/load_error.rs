@@ -72,6 +72,11 @@ impl Cause {
 }
 
 impl LoadError {
+    /// The line at fault.
+    pub fn origin(&self) -> Option<&Origin> {
+        self.trail.first()
+    }
+
     /// Adds the next place outwards.
     pub(crate) fn via(mut self, origin: &Origin) -> Self {
         // A place in a template already names the line that used it.

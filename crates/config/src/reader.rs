@@ -78,6 +78,9 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn assign(&mut self, name: &str, value: &str, at: &Origin) -> Result<(), Limit> {
+        if let Some(oddity) = value.chars().find_map(oddity) {
+            self.warn(at, format_args!("the value of {} has {oddity}", excerpt(name)));
+        }
         let raw = Expander::new(&self.table, self.source, &mut self.budget).expand_own(name, value)?;
         self.table.set(name, raw, at.clone())
     }
@@ -157,9 +160,6 @@ impl<'a> Reader<'a> {
                         return Err(Cause::StrictColon(excerpt(name)).into());
                     }
                     self.warn(at, format_args!("assigning with `:` is obsolete; write `{} = value`", excerpt(name)));
-                }
-                if value.starts_with('\u{a0}') || value.ends_with('\u{a0}') {
-                    self.warn(at, "this value starts or ends with a no-break space, which is kept; retype the space");
                 }
                 let name = self.name(name, at)?;
                 self.assign(&name, value, at)?;
@@ -263,4 +263,17 @@ fn block(lines: &mut Lines, tag: &str) -> Result<String, Cause> {
         value.extend([&line.text, "\n"]);
     }
     Err(Cause::UnclosedBlock(excerpt(tag)))
+}
+
+/// What an editor or a web page leaves in a value, where it looks like something else.
+fn oddity(letter: char) -> Option<&'static str> {
+    Some(match letter {
+        '\u{a0}' | '\u{2000}'..='\u{200a}' | '\u{202f}' | '\u{3000}' => {
+            "a no-break or wide space, which is kept and separates nothing; retype the space"
+        }
+        '\u{200b}' | '\u{2060}' | '\u{feff}' => "an invisible character, which is kept; retype the line",
+        '\u{201c}' | '\u{201d}' => "a curly quote, which quotes nothing; retype it as \"",
+        char::REPLACEMENT_CHARACTER => "bytes that are not UTF-8, which are lost; save the file as UTF-8",
+        _ => return None,
+    })
 }

@@ -34,6 +34,15 @@ pub enum Origin {
 }
 
 impl Origin {
+    /// The file and line; for a template, those that used it.
+    pub fn place(&self) -> Option<(&str, usize)> {
+        match self {
+            Self::Line { file, line } => Some((file, *line)),
+            Self::Template { used_at, .. } => used_at.place(),
+            _ => None,
+        }
+    }
+
     pub(crate) fn is_administrator(&self) -> bool {
         match self {
             Self::Default | Self::Detected => false,

@@ -1,10 +1,10 @@
 //! Where config comes from.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::network::Network;
 use crate::platform::Platform;
@@ -19,6 +19,7 @@ struct Shared {
     environment: BTreeMap<String, String>,
     platform: Arc<OnceLock<Platform>>,
     network: Arc<OnceLock<Network>>,
+    asked: Option<Arc<Mutex<BTreeSet<String>>>>,
 }
 
 #[derive(Clone)]
@@ -52,8 +53,21 @@ impl Source {
         Self(Arc::new(shared))
     }
 
+    /// The names, in upper case, of all the knobs that `reader` asks for, whether or not they are set.
+    pub fn knobs_asked_by(&self, reader: impl FnOnce(&Self)) -> BTreeSet<String> {
+        let asked = Arc::<Mutex<BTreeSet<_>>>::default();
+        reader(&Self(Arc::new(Shared { asked: Some(asked.clone()), ..Shared::clone(&self.0) })));
+        asked.lock().map(|asked| asked.clone()).unwrap_or_default()
+    }
+
     fn new(root: Root, environment: BTreeMap<String, String>) -> Self {
-        Self(Arc::new(Shared { root, environment, platform: Arc::default(), network: Arc::default() }))
+        Self(Arc::new(Shared { root, environment, platform: Arc::default(), network: Arc::default(), asked: None }))
+    }
+
+    pub(crate) fn note_asked(&self, name: &str) {
+        if let Some(Ok(mut asked)) = self.0.asked.as_deref().map(Mutex::lock) {
+            asked.insert(name.to_ascii_uppercase());
+        }
     }
 
     pub(crate) fn root(&self) -> &Root {

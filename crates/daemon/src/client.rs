@@ -113,7 +113,7 @@ impl Client {
         send.await.map_err(unreachable)
     }
 
-    async fn connect<'a>(&'a self, address: &'a Address) -> Result<(Stream, Target<'a>), DialError> {
+    pub(crate) async fn connect<'a>(&'a self, address: &'a Address) -> Result<(Stream, Target<'a>), DialError> {
         let way = address.seen_from(self.network.private_name.as_deref());
         if !way.is_hidden() {
             let (opened, socket) = self.open_to(&way).await?;
@@ -153,7 +153,7 @@ impl Client {
     }
 
     /// The few worth trying, best first. Never empty.
-    async fn sockets(&self, address: &Address) -> io::Result<Vec<SocketAddr>> {
+    pub(crate) async fn sockets(&self, address: &Address) -> io::Result<Vec<SocketAddr>> {
         let mut sockets = address.sockets();
         if sockets.is_empty() {
             sockets.extend(timeout(CONNECT_TIMEOUT, tokio::net::lookup_host((address.host(), address.port()))).await??);

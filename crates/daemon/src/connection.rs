@@ -71,7 +71,7 @@ async fn seek_place(mut step: Result<Option<Box<Idle>>, Unserved>) -> Result<Opt
             return Ok(Some(idle));
         }
         let Ok(readable) = tokio::time::timeout(FOR_OPENING, idle.link.stream.readable()).await else {
-            idle.link.seat.turn_away();
+            idle.link.seat.turn_away(idle.peer.socket());
             break;
         };
         readable.inspect_err(|why| idle.ended(why))?;

@@ -1,12 +1,13 @@
 //! One role's face to the pool: its address, its security and its commands.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Secrets};
-use eyrie_security::{ClaimId, Commands, Level, Security};
+use eyrie_security::{ClaimId, Commands, Level, Security, SecurityError};
 use eyrie_wire::{Address, Command, Stream};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{mpsc, watch};
@@ -159,6 +160,11 @@ impl Daemon {
         &self.client.security
     }
 
+    /// It dials with this daemon's credentials.
+    pub fn client(&self) -> &Arc<Client> {
+        &self.client
+    }
+
     /// See [`Client::dial`].
     pub async fn dial(
         &self,
@@ -219,5 +225,9 @@ impl Commands for Daemon {
 
     fn all(&self) -> Vec<(Command, &'static [Level])> {
         self.routes.read().iter().map(|(&command, route)| (command, route.levels)).collect()
+    }
+
+    fn refused(&self, from: SocketAddr, host: Option<&str>, why: &SecurityError) {
+        crate::incidents::note_refusal(from, host, why);
     }
 }

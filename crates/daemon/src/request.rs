@@ -94,7 +94,7 @@ impl Request {
         let Some(Link { seat, .. }) = &self.link else { return false };
         let may_stay = seat.stay();
         if !may_stay {
-            seat.turn_away();
+            seat.turn_away(self.peer().socket());
         }
         may_stay
     }

@@ -4,6 +4,7 @@
 //! for dialling out. When there is no room for a newcomer, a passing connection that has overstayed is closed.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -54,6 +55,11 @@ pub(crate) struct Seat {
 
 /// Keeps a connection among the passing ones, until it stays or this is dropped.
 pub(crate) struct Visit(pub(crate) Arc<Seat>);
+
+/// How many connections can stay open in a process with so many descriptors.
+pub fn lasting_connections(limit: usize) -> usize {
+    State { limit, ..State::default() }.most_lasting()
+}
 
 impl Room {
     fn new(limit: usize) -> Self {
@@ -137,6 +143,10 @@ impl State {
         self.limit.saturating_sub(own).max(self.reserve() / 2)
     }
 
+    fn most_lasting(&self) -> usize {
+        self.capacity() - self.reserve() / 2
+    }
+
     fn is_crowded(&self) -> bool {
         self.connections >= self.capacity()
     }
@@ -173,7 +183,7 @@ impl Seat {
     /// Makes it a lasting connection, if there is room for one.
     pub(crate) fn stay(&self) -> bool {
         let mut state = self.room.state.lock();
-        if state.passing.contains_key(&self.place()) && state.lasting() >= state.capacity() - state.reserve() / 2 {
+        if state.passing.contains_key(&self.place()) && state.lasting() >= state.most_lasting() {
             return false;
         }
         state.passing.remove(&self.place());
@@ -183,8 +193,9 @@ impl Seat {
     }
 
     /// Counts a connection that is closed because it could not stay.
-    pub(crate) fn turn_away(&self) {
+    pub(crate) fn turn_away(&self, from: SocketAddr) {
         self.room.state.lock().note_shed(1);
+        crate::incidents::note_no_room(from);
     }
 
     fn place(&self) -> usize {

@@ -2,27 +2,23 @@
 
 mod file;
 mod full_disk;
+mod line;
 
 use std::collections::HashMap;
-use std::fmt::{self, Write as _};
 use std::io::Write as _;
-use std::net::{IpAddr, SocketAddr};
-use std::sync::LazyLock;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
-use eyrie_daemon::Daemon;
 use file::LogFile;
 pub(crate) use file::Settings as FileSettings;
+use line::Line;
 use parking_lot::Mutex;
 use tracing::callsite::Identifier;
-use tracing::field::{Field, Visit};
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
-use crate::terminal::printable;
-
-const MAX_FIELD: usize = 2000;
 /// For each kind of message: lines at once, and lines a second after that.
 const FOR_ALL: Rate = Rate { burst: 500.0, per_second: 5.0 };
 /// The share of one host, so that it cannot hide the same trouble at another.
@@ -30,10 +26,46 @@ const FOR_EACH_HOST: Rate = Rate { burst: 20.0, per_second: 0.1 };
 const MAX_BUCKETS: usize = 10_000;
 
 static VERBOSE: AtomicBool = AtomicBool::new(false);
+static AS_JSON: AtomicBool = AtomicBool::new(false);
+/// The lines that wait for the config to say which format they are to have.
+static EARLY: Mutex<Option<Vec<Line>>> = Mutex::new(None);
 static FILES: LazyLock<Mutex<Files>> = LazyLock::new(Mutex::default);
 
+/// Nothing is written before [`set_format`] or [`release`].
 pub(crate) fn start() {
+    *EARLY.lock() = Some(Vec::new());
     let _ = tracing::subscriber::set_global_default(Log::default());
+}
+
+pub(crate) fn set_format(as_json: bool) {
+    AS_JSON.store(as_json, Relaxed);
+    release();
+}
+
+pub(crate) fn release() {
+    EARLY.lock().take().iter().flatten().for_each(write);
+}
+
+/// Does `work`, and gives the warnings that it would have logged.
+pub(crate) fn capture<T>(work: impl FnOnce() -> T) -> (T, Vec<String>) {
+    let captured = Arc::<Mutex<Vec<_>>>::default();
+    let done = tracing::subscriber::with_default(Log { captured: Some(captured.clone()), ..Log::default() }, work);
+    (done, std::mem::take(&mut captured.lock()))
+}
+
+fn write(line: &Line) {
+    let text = render(line);
+    let _ = std::io::stderr().write_all(text.as_bytes());
+    FILES.lock().write(&line.daemon, &text);
+}
+
+fn render(line: &Line) -> String {
+    if AS_JSON.load(Relaxed) { line.json() } else { line.text() }
+}
+
+/// A line that the log writes about itself.
+fn remark(message: String) -> String {
+    render(&Line::new(Level::WARN, message))
 }
 
 /// `files` are by entry of `DAEMON_LIST`. The last also takes the lines that concern no daemon in particular.
@@ -65,11 +97,9 @@ impl Files {
         if let Err(why) = file.write(line)
             && file.lost == 1
         {
-            let _ = writeln!(
-                std::io::stderr(),
-                "cannot write {}: {why}; the log goes on here",
-                file.settings.path.display()
-            );
+            let complaint =
+                remark(format!("cannot write {}: {why}; the log goes on here", file.settings.path.display()));
+            let _ = std::io::stderr().write_all(complaint.as_bytes());
         }
     }
 }
@@ -78,6 +108,7 @@ impl Files {
 struct Log {
     buckets: Mutex<HashMap<(Identifier, Option<IpAddr>), Bucket>>,
     complaints: Mutex<full_disk::Complaints>,
+    captured: Option<Arc<Mutex<Vec<String>>>>,
 }
 
 #[derive(Clone, Copy)]
@@ -90,15 +121,6 @@ struct Bucket {
     lines: f64,
     at: Instant,
     skipped: u64,
-}
-
-#[derive(Default)]
-struct Line {
-    message: String,
-    fields: String,
-    host: Option<IpAddr>,
-    /// From the field `log`: whose log it belongs in, if the running task does not tell.
-    daemon: Option<String>,
 }
 
 impl Log {
@@ -140,8 +162,10 @@ impl Subscriber for Log {
     }
 
     fn event(&self, event: &Event<'_>) {
-        let mut line = Line::default();
-        event.record(&mut line);
+        let mut line = Line::of(event);
+        if let Some(captured) = &self.captured {
+            return captured.lock().extend((line.level <= Level::WARN).then_some(line.message));
+        }
         let Some(skipped) = self.admit(event.metadata().callsite(), line.host, Instant::now()) else { return };
         // What peers say may quote anything, and must not hide a line.
         if line.host.is_none()
@@ -150,17 +174,11 @@ impl Subscriber for Log {
         {
             return;
         }
-        let (time, level) = (jiff::Zoned::now().strftime("%Y-%m-%d %H:%M:%S"), event.metadata().level());
-        let more = if skipped > 0 { format!(" (and {skipped} more like this)") } else { String::new() };
-        let text = format!("{time} {level:5} {}{}{more}\n", line.message, line.fields);
-        let _ = std::io::stderr().write_all(text.as_bytes());
-        // Work that was moved off its task's thread is known only by its crate.
-        let by_crate =
-            || event.metadata().target().trim_start_matches("eyrie_").split(':').next().unwrap_or("").to_uppercase();
-        FILES.lock().write(
-            &line.daemon.or_else(|| Daemon::current().map(|name| name.to_string())).unwrap_or_else(by_crate),
-            &text,
-        );
+        line.skipped = skipped;
+        if let Some(early) = &mut *EARLY.lock() {
+            return early.push(line);
+        }
+        write(&line);
     }
 
     // Eyrie has no spans.
@@ -175,26 +193,6 @@ impl Subscriber for Log {
     fn enter(&self, _: &span::Id) {}
 
     fn exit(&self, _: &span::Id) {}
-}
-
-impl Visit for Line {
-    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        let text = format!("{value:?}");
-        let text = printable(&text[..text.floor_char_boundary(MAX_FIELD)]);
-        if field.name() == "peer" {
-            self.host = text
-                .trim_start_matches('<')
-                .split(['?', '>'])
-                .next()
-                .and_then(|socket| socket.parse().ok())
-                .map(|socket: SocketAddr| socket.ip());
-        }
-        match field.name() {
-            "message" => self.message = text,
-            "log" => self.daemon = Some(text.trim_matches('"').into()),
-            name => _ = write!(self.fields, " {name}={text}"),
-        }
-    }
 }
 
 #[cfg(test)]

@@ -2,7 +2,10 @@
 
 mod bench;
 mod config;
+mod demo;
+mod doctor;
 mod eval;
+mod help;
 mod log;
 mod serve;
 mod status;
@@ -18,6 +21,11 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 /// An HTCondor pool in one program.
+///
+/// Eyrie is an HTCondor central manager. It speaks HTCondor's protocol and reads its config, from the file that
+/// CONDOR_CONFIG names or else from /etc/condor. `eyrie up` starts one with no config at all.
+///
+/// Eyrie is independent of the HTCondor project.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
@@ -31,9 +39,11 @@ enum Command {
     Up(up::Args),
     /// Run the daemons of an HTCondor config, in place of condor_master
     Serve(serve::Args),
+    /// Check a config without starting it
+    Doctor(doctor::Args),
     /// List the pool
     Status(status::Args),
-    /// Explain why a job waits, or why cores are idle
+    /// Explain why a job waits, why cores are idle, or why a worker is missing
     Why(why::Args),
     /// Make, list and approve tokens
     Token(token::Args),
@@ -43,6 +53,14 @@ enum Command {
     Eval(eval::Args),
     /// Measure a manager under a simulated pool, beside HTCondor's if that is installed
     Bench(bench::Args),
+    /// Print a shell's completions for this command
+    Completions(help::CompletionsArgs),
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Man(help::ManArgs),
+    /// The simulated pool of `up --demo`
+    #[command(hide = true)]
+    Demo,
     /// The part of `serve` that stays root
     #[command(hide = true)]
     Keeper,
@@ -59,12 +77,16 @@ fn run() -> anyhow::Result<ExitCode> {
     match Cli::parse().command {
         Command::Up(args) => up::run(args),
         Command::Serve(args) => serve::run(args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Status(args) => status::run(args),
         Command::Why(args) => why::run(args),
         Command::Token(args) => token::run(args),
         Command::Config(args) => config::run(args),
         Command::Eval(args) => eval::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Completions(args) => help::completions(args, Cli::command()),
+        Command::Man(args) => help::man(args, Cli::command()),
+        Command::Demo => demo::run(),
         Command::Keeper => serve::run_keeper(),
     }
 }

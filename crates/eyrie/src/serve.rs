@@ -3,6 +3,8 @@
 mod address_file;
 mod cast;
 mod child;
+#[cfg(test)]
+mod compatibility;
 mod entry;
 mod keeper;
 mod master;
@@ -13,7 +15,9 @@ mod process;
 mod state;
 mod stock;
 mod supervisor;
+mod web;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -21,7 +25,7 @@ use std::time::Duration;
 use eyrie_daemon::Inheritance;
 pub(crate) use keeper::run as run_keeper;
 use nix::sys::signal::SigSet;
-use plan::Part;
+pub(crate) use plan::{Member, Part, Plan};
 use supervisor::{Options, Supervisor};
 
 /// It reads CONDOR_CONFIG and stays in the foreground. SIGHUP applies a new config; SIGTERM stops it.
@@ -29,11 +33,14 @@ use supervisor::{Options, Supervisor};
 pub(crate) struct Args {}
 
 pub(crate) fn run(Args {}: Args) -> anyhow::Result<ExitCode> {
-    supervise(Options { part: Part::Master, own_config: None, inheritance: None }, || Ok(()))
+    supervise(Options { part: Part::Master, own_config: None, inheritance: None }, |_| Ok(()))
 }
 
-/// Serves a config that is the user's own. `ready` is called once every daemon is listening.
-pub(crate) fn run_own(config: PathBuf, ready: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<ExitCode> {
+/// Serves a config that is the user's own. Once all is listening, `ready` is told where the dashboard is.
+pub(crate) fn run_own(
+    config: PathBuf,
+    ready: impl FnOnce(Option<SocketAddr>) -> anyhow::Result<()>,
+) -> anyhow::Result<ExitCode> {
     supervise(Options { part: Part::Master, own_config: Some(config), inheritance: None }, ready)
 }
 
@@ -41,12 +48,15 @@ pub(crate) fn run_own(config: PathBuf, ready: impl FnOnce() -> anyhow::Result<()
 pub(crate) fn run_as_child() -> anyhow::Result<Option<ExitCode>> {
     let Some(inheritance) = Inheritance::take()? else { return Ok(None) };
     let part = child::part(std::env::args_os().map(|word| word.to_string_lossy().into()).collect(), &inheritance)?;
-    let served = supervise(Options { part, own_config: None, inheritance: Some(inheritance) }, || Ok(()));
+    let served = supervise(Options { part, own_config: None, inheritance: Some(inheritance) }, |_| Ok(()));
     // Under a master nobody reads standard error.
     served.inspect_err(|why| tracing::error!("{why:#}")).map(Some)
 }
 
-fn supervise(options: Options, ready: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<ExitCode> {
+fn supervise(
+    options: Options,
+    ready: impl FnOnce(Option<SocketAddr>) -> anyhow::Result<()>,
+) -> anyhow::Result<ExitCode> {
     // A stock master starts its daemons with nearly every signal blocked.
     SigSet::empty().thread_set_mask()?;
     crate::log::start();
@@ -55,8 +65,8 @@ fn supervise(options: Options, ready: impl FnOnce() -> anyhow::Result<()>) -> an
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let outcome = runtime.block_on(async {
-        let supervisor = Supervisor::start(options).await?;
-        ready()?;
+        let supervisor = Supervisor::start(options).await.inspect_err(|_| crate::log::release())?;
+        ready(supervisor.web_address())?;
         supervisor.run().await;
         Ok(ExitCode::SUCCESS)
     });

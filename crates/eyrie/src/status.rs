@@ -1,64 +1,127 @@
-//! `eyrie status`: the slots and daemons of the pool.
+//! `eyrie status`: the pool's slots, totals, schedds, submitters and shares.
 
-use std::collections::BTreeMap;
-use std::io::{self, BufWriter, Write};
+mod groups;
+mod listing;
+
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::Context;
-use eyrie_classad::{Ad, Value};
-use serde_json::json;
+use anyhow::ensure;
+use eyrie_classad::{Ad, AdBuilder, Expr};
+use eyrie_store::Groups;
+use listing::Listing;
+use serde_json::{Value as Json, json};
 
-use crate::terminal::{printable, table};
+use crate::terminal::{printable, printable_json};
 use crate::tool::{Pool, Tool};
-
-const SLOT: [&str; 7] = ["Name", "State", "Activity", "Cpus", "Memory", "SlotType", "RemoteUser"];
-const DAEMON: [&str; 3] = ["MyType", "Name", "MyAddress"];
 
 /// It finds the pool, and its own credentials, through CONDOR_CONFIG.
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// What to list; by default the daemons and the slots
+    view: Option<View>,
+
     #[command(flatten)]
     pool: Pool,
 
-    /// Print one object, with the lists `slots` and `daemons`
+    /// Only the ads for which this is true
+    #[arg(long, value_name = "EXPR", value_parser = |text: &str| Expr::parse(text))]
+    constraint: Option<Expr>,
+
+    /// Sum the slots for each value of these expressions, which have commas between them
+    #[arg(long, value_name = "EXPRS", value_parser = |text: &str| Groups::by(text).map(|_| text.to_string()))]
+    group_by: Vec<String>,
+
+    /// Ask again and again, until Ctrl-C
+    #[arg(long, value_name = "SECONDS", num_args = 0..=1, default_missing_value = "2", value_parser = clap::value_parser!(u32).range(1..))]
+    watch: Option<u32>,
+
+    /// Print one object; with --watch, one on each line
     #[arg(long)]
     json: bool,
 }
 
-pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let tool = Tool::new(&args.pool)?;
-    let ask = |types: &str, columns: &[&str]| {
-        let mut ads = tool.list(types, columns).context("cannot list the pool")?;
-        ads.sort_by_cached_key(|ad| natural(&cells(ad, columns).join(" ")));
-        anyhow::Ok(ads)
-    };
-    let (slots, daemons) = (ask("Machine", &SLOT)?, ask("Collector,Negotiator,Scheduler", &DAEMON)?);
-
-    let mut out = BufWriter::new(io::stdout().lock());
-    if args.json {
-        let object = |ad: &Ad, columns: &[&str]| columns.iter().map(|&name| (name, ad.value(name).to_json())).collect();
-        let list = |ads: &[Ad], columns| ads.iter().map(|ad| object(ad, columns)).collect::<Vec<serde_json::Value>>();
-        writeln!(out, "{:#}", json!({"slots": list(&slots, &SLOT), "daemons": list(&daemons, &DAEMON)}))?;
-    } else {
-        table(&mut out, &DAEMON[..2], daemons.iter().map(|ad| cells(ad, &DAEMON[..2])))?;
-        writeln!(out)?;
-        if !slots.is_empty() {
-            table(&mut out, &SLOT, slots.iter().map(|ad| cells(ad, &SLOT)))?;
-            writeln!(out)?;
-        }
-        writeln!(out, "{}", totals(&slots))?;
-    }
-    out.flush()?;
-    Ok(ExitCode::SUCCESS)
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum View {
+    /// Each slot
+    Slots,
+    /// Slots by state, for each platform
+    Totals,
+    /// Each schedd's jobs
+    Schedds,
+    /// Each submitter's jobs at each schedd
+    Submitters,
+    /// What users and groups hold, against their shares and quotas
+    Shares,
 }
 
-fn cells(ad: &Ad, columns: &[&str]) -> Vec<String> {
-    let cell = |name: &&str| match ad.value(name) {
-        Value::Undefined => String::new(),
-        Value::Str(text) => text.into(),
-        other => other.to_string(),
+/// A part of the answer.
+trait Section {
+    fn write(&self, out: &mut Vec<u8>) -> io::Result<()>;
+    /// Adds its keys to the object.
+    fn describe(&self, object: &mut Json);
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let is_of_slots = matches!(args.view, None | Some(View::Slots | View::Totals));
+    ensure!(is_of_slots || args.group_by.is_empty(), "--group-by sums slots, and goes with no other view");
+    let (tool, mut out) = (Tool::new(&args.pool)?, io::stdout().lock());
+    let Some(seconds) = args.watch else {
+        out.write_all(&args.render(&tool)?)?;
+        return Ok(ExitCode::SUCCESS);
     };
-    columns.iter().map(cell).collect()
+    loop {
+        // A manager that is restarting is worth watching for.
+        let page = args.render(&tool).unwrap_or_else(|why| {
+            let why = printable(&format!("{why:#}"));
+            if args.json { format!("{}\n", json!({"error": why})) } else { format!("error: {why}\n") }.into()
+        });
+        if !args.json {
+            let clear = if out.is_terminal() { "\x1b[H\x1b[2J" } else { "\n" };
+            writeln!(out, "{clear}{}, every {seconds} s\n", jiff::Zoned::now().strftime("%H:%M:%S"))?;
+        }
+        out.write_all(&page).and_then(|()| out.flush())?;
+        std::thread::sleep(Duration::from_secs(seconds.into()));
+    }
+}
+
+impl Args {
+    fn render(&self, tool: &Tool) -> anyhow::Result<Vec<u8>> {
+        let (sections, mut page) = (self.sections(tool)?, Vec::new());
+        if self.json {
+            let mut object = json!({});
+            sections.iter().for_each(|section| section.describe(&mut object));
+            let text = if self.watch.is_some() { object.to_string() } else { format!("{object:#}") };
+            writeln!(page, "{}", printable_json(&text))?;
+            return Ok(page);
+        }
+        for section in sections {
+            page.extend((!page.is_empty()).then_some(b'\n'));
+            section.write(&mut page)?;
+        }
+        Ok(page)
+    }
+
+    fn sections(&self, tool: &Tool) -> anyhow::Result<Vec<Box<dyn Section>>> {
+        let list = |form| anyhow::Ok(Box::new(Listing::fetch(tool, form, self.query())?) as Box<dyn Section>);
+        let sum = |by: &str| anyhow::Ok(Box::new(groups::fetch(tool, by, self.query())?) as Box<dyn Section>);
+        Ok(match self.view {
+            _ if !self.group_by.is_empty() => vec![sum(&self.group_by.join(", "))?],
+            None => vec![Box::new(Listing::fetch(tool, &listing::DAEMONS, Ad::builder())?), list(&listing::SLOTS)?],
+            Some(View::Slots) => vec![list(&listing::SLOTS)?],
+            Some(View::Totals) => vec![sum("Arch, OpSys")?],
+            Some(View::Schedds) => vec![list(&listing::SCHEDDS)?],
+            Some(View::Submitters) => vec![list(&listing::SUBMITTERS)?],
+            Some(View::Shares) => vec![list(&listing::SHARES)?],
+        })
+    }
+
+    fn query(&self) -> AdBuilder {
+        let mut query = Ad::builder();
+        self.constraint.iter().for_each(|constraint| _ = query.set_expr("Requirements", constraint));
+        query
+    }
 }
 
 /// Sorts `slot2` before `slot10`.
@@ -67,15 +130,7 @@ fn natural(text: &str) -> Vec<(usize, Vec<u8>)> {
     runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { 0 }, run.to_vec())).collect()
 }
 
-fn totals(slots: &[Ad]) -> String {
-    let mut states = BTreeMap::<_, usize>::new();
-    for slot in slots {
-        *states.entry(slot.string("State").unwrap_or("unknown".into())).or_default() += 1;
-    }
-    let parts: Vec<_> = states.iter().map(|(state, count)| format!("{count} {}", printable(state))).collect();
-    match slots.len() {
-        0 => "No slots: no worker has joined.".into(),
-        1 => format!("1 slot: {}", parts.join(", ")),
-        count => format!("{count} slots: {}", parts.join(", ")),
-    }
+/// With at most two decimals.
+fn number(amount: f64) -> String {
+    ((amount * 100.0).round() / 100.0).to_string()
 }

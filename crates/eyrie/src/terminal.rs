@@ -1,6 +1,37 @@
 //! Putting other people's text on a terminal or in a log.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
+
+/// By their ANSI codes.
+#[derive(Clone, Copy)]
+pub(crate) enum Colour {
+    Bold = 1,
+    Red = 31,
+    Green = 32,
+    Yellow = 33,
+    Blue = 34,
+}
+
+/// Only if standard output is a terminal that wants colour.
+pub(crate) fn paint(text: &str, colour: Colour) -> String {
+    static IS_WANTED: LazyLock<bool> = LazyLock::new(|| {
+        let variable = |name| std::env::var_os(name).unwrap_or_default();
+        io::stdout().is_terminal() && variable("NO_COLOR").is_empty() && variable("TERM") != "dumb"
+    });
+    if *IS_WANTED { format!("\x1b[{}m{text}\x1b[0m", colour as u8) } else { text.into() }
+}
+
+/// For the words that tell how a slot or a step is doing.
+fn colour_of(word: &str) -> Option<Colour> {
+    match word {
+        "Claimed" | "Busy" => Some(Colour::Blue),
+        "Unclaimed" | "ok" => Some(Colour::Green),
+        "Matched" | "Preempting" | "Drained" | "Owner" | "Retiring" | "Suspended" => Some(Colour::Yellow),
+        "failed" => Some(Colour::Red),
+        _ => None,
+    }
+}
 
 /// Control characters are spelt out, so that text cannot move the cursor or forge a line.
 pub(crate) fn printable(text: &str) -> String {
@@ -36,8 +67,13 @@ pub(crate) fn table(
         [headings].into_iter().chain(rows).map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(100);
     let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
-    rows.iter().try_for_each(|row| {
-        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
+    rows.iter().enumerate().try_for_each(|(number, row)| {
+        let padded = |(cell, width): (&String, &usize)| {
+            let colour = if number == 0 { Some(Colour::Bold) } else { colour_of(cell) };
+            let padding = " ".repeat(width.saturating_sub(cell.chars().count()));
+            colour.map_or_else(|| cell.clone(), |colour| paint(cell, colour)) + &padding
+        };
+        let cells: Vec<_> = row.iter().zip(&widths).map(padded).collect();
         writeln!(out, "{}", cells.join("  ").trim_end())
     })
 }

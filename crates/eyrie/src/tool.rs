@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, AdBuilder};
 use eyrie_config::{Config, LoadError, Source};
-use eyrie_daemon::{Client, DialError, Network, collectors};
+use eyrie_daemon::{Client, Daemon, DialError, Network, collectors};
 use eyrie_wire::{Address, Command};
-use tokio::runtime::Runtime;
+use tokio::runtime::{Handle, Runtime};
 
 #[derive(clap::Args)]
 pub(crate) struct Pool {
@@ -19,7 +19,8 @@ pub(crate) struct Tool {
     pub(crate) config: Config,
     pub(crate) collectors: Vec<Address>,
     pub(crate) client: Arc<Client>,
-    pub(crate) runtime: Runtime,
+    pub(crate) runtime: Handle,
+    _own_runtime: Option<Runtime>,
 }
 
 /// From `CONDOR_CONFIG`, as HTCondor's own tools see it.
@@ -30,17 +31,29 @@ pub(crate) fn config() -> Result<Config, LoadError> {
 impl Tool {
     pub(crate) fn new(pool: &Pool) -> anyhow::Result<Self> {
         let config = config()?;
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         Ok(Self {
             client: Client::new(eyrie_security::Settings::read(&config)?, Network::read(&config)?).into(),
             collectors: pool.pool.clone().map_or_else(|| collectors(&config, "COLLECTOR_HOST"), |one| Ok(vec![one]))?,
-            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+            runtime: runtime.handle().clone(),
+            _own_runtime: Some(runtime),
             config,
         })
     }
 
+    /// It asks the collector `daemon`, as that daemon. Use it only off the runtime's own threads.
+    pub(crate) fn within(daemon: &Daemon, config: Config, runtime: Handle) -> Self {
+        let (client, collectors) = (daemon.client().clone(), vec![daemon.direct_address()]);
+        Self { config, collectors, client, runtime, _own_runtime: None }
+    }
+
     /// Some attributes of every ad of the `types`, which are separated by commas.
     pub(crate) fn list(&self, types: &str, attributes: &[&str]) -> Result<Vec<Ad>, DialError> {
-        let mut query = Ad::builder();
+        self.query(&mut Ad::builder(), types, attributes)
+    }
+
+    /// As [`Tool::list`], with what else `query` demands.
+    pub(crate) fn query(&self, query: &mut AdBuilder, types: &str, attributes: &[&str]) -> Result<Vec<Ad>, DialError> {
         query.set("MyType", "Query").set("TargetType", types).set("Projection", attributes.join(" "));
         let ads =
             self.runtime.block_on(self.client.query(&self.collectors, Command::QUERY_MULTIPLE_ADS, &query.build()))?;

@@ -12,7 +12,8 @@ use eyrie_config::{Config, Source};
 use eyrie_security::{Grant, Level, Security};
 use nix::unistd::{Uid, User};
 
-const DOMAIN: &str = "eyrie.local";
+pub(crate) const DOMAIN: &str = "eyrie.local";
+const HTTP_PORT: u16 = 9680;
 
 /// It listens on loopback only, and stays in the foreground until Ctrl-C.
 #[derive(clap::Args)]
@@ -24,10 +25,18 @@ pub(crate) struct Args {
     /// The port to listen on; 0 picks a free one
     #[arg(long, default_value_t = 9618)]
     port: u16,
+
+    /// The dashboard's port [default: 9680 if that is free, or else any]
+    #[arg(long, value_name = "PORT")]
+    http_port: Option<u16>,
+
+    /// Fill the pool with simulated glideins and jobs; its state is kept apart, in the subfolder `demo`
+    #[arg(long)]
+    demo: bool,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let folder = state_folder(args.dir)?;
+    let folder = state_folder(args.dir, args.demo)?;
     let lock = File::open(&folder)?;
     lock.try_lock().map_err(|_| anyhow!("another `eyrie up` is using {}; stop it, or give --dir", folder.display()))?;
     let taken = || format!("cannot listen on port {}; choose another with --port, or any with --port 0", args.port);
@@ -35,16 +44,28 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let (config, worker) = (folder.join("condor_config"), worker_config(&folder, port));
     let write = |path: &Path, text| fs::write(path, text).with_context(|| format!("cannot write {}", path.display()));
-    write(&config, manager_config(&folder, port))?;
+    let usual_is_free = args.port != 0 && TcpListener::bind((Ipv4Addr::LOCALHOST, HTTP_PORT)).is_ok();
+    let mut knobs = format!(
+        "EYRIE_HTTP_ADDRESS = 127.0.0.1:{}\n",
+        args.http_port.unwrap_or(if usual_is_free { HTTP_PORT } else { 0 })
+    );
+    if args.demo {
+        knobs += crate::demo::MANAGER_CONFIG;
+    }
+    write(&config, manager_config(&folder, port, &knobs))?;
     write(&folder.join("worker.conf"), worker.clone())?;
     make_credentials(&Source::file(&config), &folder.join("worker-tokens"))?;
 
-    crate::serve::run_own(config.clone(), || {
+    let mut demo = None;
+    crate::serve::run_own(config.clone(), |dashboard| {
+        demo = args.demo.then(|| crate::demo::start(&config)).transpose()?;
+        let kind = if args.demo { ", with simulated glideins and jobs" } else { "" };
+        let dashboard = dashboard.map_or(String::new(), |address| format!("Its dashboard is at http://{address}/\n\n"));
         let quoted = config.display().to_string().replace('\'', r"'\''");
         let indented: String = worker.lines().map(|line| format!("    {line}\n")).collect();
         Ok(writeln!(
             io::stdout(),
-            "\nEyrie is up on 127.0.0.1:{port}. Ctrl-C stops it.\n\n\
+            "\nEyrie is up on 127.0.0.1:{port}{kind}. Ctrl-C stops it.\n\n{dashboard}\
              To reach it with `eyrie status` or `condor_status`, in another terminal:\n\n    \
              export CONDOR_CONFIG='{quoted}'\n\n\
              To join an HTCondor worker on this machine, add this to its config (it is also in {}):\n\n{indented}",
@@ -53,11 +74,12 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-fn state_folder(chosen: Option<PathBuf>) -> anyhow::Result<PathBuf> {
+fn state_folder(chosen: Option<PathBuf>, is_demo: bool) -> anyhow::Result<PathBuf> {
     let state = std::env::var_os("XDG_STATE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
     let usual = state.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).map(|state| state.join("eyrie"));
     let folder =
         std::path::absolute(chosen.or(usual).context("there is no home folder to keep state in; give --dir")?)?;
+    let folder = if is_demo { folder.join("demo") } else { folder };
     let fits_a_config =
         folder.to_str().is_some_and(|text| !text.contains(['$', '\n', '\r']) && !text.ends_with([' ', '\\']));
     ensure!(fits_a_config, "a config file cannot name {folder:?}; give a --dir without $ or line breaks");
@@ -65,7 +87,7 @@ fn state_folder(chosen: Option<PathBuf>) -> anyhow::Result<PathBuf> {
     Ok(folder)
 }
 
-fn manager_config(folder: &Path, port: u16) -> String {
+fn manager_config(folder: &Path, port: u16, knobs: &str) -> String {
     let owner = User::from_uid(Uid::current()).ok().flatten().map_or("condor".into(), |user| user.name);
     format!(
         "\
@@ -83,6 +105,7 @@ ALLOW_ADMINISTRATOR = {owner}@{DOMAIN}, condor@{DOMAIN}, condor@password
 ALLOW_NEGOTIATOR = $(ALLOW_ADMINISTRATOR)
 ALLOW_DAEMON = $(ALLOW_ADMINISTRATOR), worker@{DOMAIN}
 NEGOTIATOR_CYCLE_DELAY = 1
+{knobs}\
 include ifexist : $(LOCAL_DIR)/local.conf
 ",
         folder = folder.display(),

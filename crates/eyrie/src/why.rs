@@ -1,8 +1,9 @@
-//! `eyrie why`: the negotiator's own account of a job that waits, and of cores that are idle.
+//! `eyrie why`: the manager's own account of a job that waits, of cores that are idle, and of a missing worker.
 
 mod negotiators;
 mod print;
 mod schedds;
+mod workers;
 
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
@@ -31,6 +32,8 @@ enum Subject {
         #[arg(long, value_name = "NAME")]
         schedd: Option<String>,
         #[command(flatten)]
+        negotiator: Negotiator,
+        #[command(flatten)]
         options: Options,
     },
     /// Idle cores by site and cause, and any attribute that multiplies the autoclusters
@@ -39,18 +42,31 @@ enum Subject {
         #[arg(long, value_name = "EXPR", value_parser = |text: &str| Expr::parse(text).map(|by| by.to_string()))]
         by: Option<String>,
         #[command(flatten)]
+        negotiator: Negotiator,
+        #[command(flatten)]
         options: Options,
     },
+    /// Why a worker was refused or lost; without a name, the sums by cause and site
+    Worker {
+        /// Its host name, a slot's name, or the address that it connects from
+        #[arg(value_name = "NAME|IP")]
+        name: Option<String>,
+        #[command(flatten)]
+        options: Options,
+    },
+}
+
+#[derive(clap::Args)]
+struct Negotiator {
+    /// Ask this negotiator only
+    #[arg(long = "negotiator", value_name = "NAME")]
+    name: Option<String>,
 }
 
 #[derive(clap::Args)]
 struct Options {
     #[command(flatten)]
     pool: Pool,
-
-    /// Ask this negotiator only
-    #[arg(long, value_name = "NAME")]
-    negotiator: Option<String>,
 
     /// Print one object
     #[arg(long)]
@@ -59,7 +75,7 @@ struct Options {
 
 /// One report for each negotiator that answered.
 #[derive(Serialize)]
-struct Reports<Report> {
+pub(crate) struct Reports<Report> {
     #[serde(flatten)]
     first: Report,
     others: Vec<Report>,
@@ -67,25 +83,44 @@ struct Reports<Report> {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     match args.subject {
-        Subject::Job { id, schedd, options } => {
-            let reports = about_job(id, schedd, &options)?;
-            reports.print(&options, print::job)?;
-            Ok(if reports.first.reason == Reason::UnknownJob { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+        Subject::Job { id, schedd, negotiator, options } => {
+            let reports = about_job(&Tool::new(&options.pool)?, id, schedd, negotiator.name.as_deref())?;
+            options.print(&reports, print::job)?;
+            if reports.first.reason == Reason::UnknownJob {
+                return Ok(ExitCode::FAILURE);
+            }
         }
-        Subject::Idle { by, options } => {
-            let (tool, question) = (Tool::new(&options.pool)?, Question::Idle { by });
-            let (mut reports, notes) =
-                negotiators::ask::<IdleReport>(&tool, options.negotiator.as_deref(), question, None)?;
-            reports.first.notes.extend(notes);
-            reports.print(&options, print::idle)?;
-            Ok(ExitCode::SUCCESS)
+        Subject::Idle { by, negotiator, options } => {
+            options.print(&about_idle(&Tool::new(&options.pool)?, by, negotiator.name.as_deref())?, print::idle)?;
+        }
+        Subject::Worker { name: Some(name), options } => {
+            let report = workers::ask(&Tool::new(&options.pool)?, Some(&workers::look_up(&name)))?;
+            options.print(&report, workers::print_one)?;
+        }
+        Subject::Worker { name: None, options } => {
+            options.print(&workers::ask(&Tool::new(&options.pool)?, None)?, workers::print_all)?;
         }
     }
+    Ok(ExitCode::SUCCESS)
 }
 
-fn about_job(id: JobId, schedd: Option<String>, options: &Options) -> anyhow::Result<Reports<JobReport>> {
-    let tool = Tool::new(&options.pool)?;
-    let Search { schedds, job, mut notes } = schedds::search(&tool, id, schedd)?;
+pub(crate) fn about_idle(
+    tool: &Tool,
+    by: Option<String>,
+    negotiator: Option<&str>,
+) -> anyhow::Result<Reports<IdleReport>> {
+    let (mut reports, notes) = negotiators::ask::<IdleReport>(tool, negotiator, Question::Idle { by }, None)?;
+    reports.first.notes.extend(notes);
+    Ok(reports)
+}
+
+pub(crate) fn about_job(
+    tool: &Tool,
+    id: JobId,
+    schedd: Option<String>,
+    negotiator: Option<&str>,
+) -> anyhow::Result<Reports<JobReport>> {
+    let Search { schedds, job, mut notes } = schedds::search(tool, id, schedd)?;
     let id = job.as_ref().and_then(JobId::of).unwrap_or(id);
     let settled = match &job {
         Some(job) => explain_status(id, job, eyrie_daemon::now()),
@@ -99,7 +134,7 @@ fn about_job(id: JobId, schedd: Option<String>, options: &Options) -> anyhow::Re
         Some(first) => Reports { first, others: Vec::new() },
         None => {
             let question = Question::Job { id, schedds };
-            let asked = negotiators::ask::<JobReport>(&tool, options.negotiator.as_deref(), question, job.as_ref());
+            let asked = negotiators::ask::<JobReport>(tool, negotiator, question, job.as_ref());
             let (reports, failures) =
                 asked.map_err(|error| notes.iter().cloned().fold(error, anyhow::Error::context))?;
             notes.extend(failures);
@@ -124,13 +159,13 @@ impl Reports<JobReport> {
     }
 }
 
-impl<Report: Serialize> Reports<Report> {
-    fn print(&self, options: &Options, readable: fn(&mut dyn Write, &Self) -> io::Result<()>) -> io::Result<()> {
+impl Options {
+    fn print<R: Serialize>(&self, report: &R, readable: fn(&mut dyn Write, &R) -> io::Result<()>) -> io::Result<()> {
         let mut out = BufWriter::new(io::stdout().lock());
-        if options.json {
-            writeln!(out, "{}", crate::terminal::printable_json(&serde_json::to_string_pretty(self)?))?;
+        if self.json {
+            writeln!(out, "{}", crate::terminal::printable_json(&serde_json::to_string_pretty(report)?))?;
         } else {
-            readable(&mut out, self)?;
+            readable(&mut out, report)?;
         }
         out.flush()
     }

@@ -14,7 +14,8 @@ impl Negotiator {
         }
     }
 
-    pub(crate) fn ad(&self) -> Ad {
+    /// Its ad as of now.
+    pub fn ad(&self) -> Ad {
         let mut ad = self.daemon.describe();
         ad.set("MyType", "Negotiator").set("Name", self.name.as_str());
         ad.set("NegotiatorIpAddr", self.daemon.address().to_string());

@@ -163,6 +163,7 @@ impl Statistics {
             ("MatchRate", rate(self.total().wall.as_secs_f64())),
             ("MatchRateSustained", rate(self.period as f64)),
             ("MatchesOnChange", count(self.matches_on_change)),
+            ("WallTime", self.total().wall.as_secs_f64().into()),
             ("Pies", count(self.pies)),
             ("SlotShareIter", count(self.divisions)),
             ("PieSpins", count(self.spins)),

@@ -66,6 +66,24 @@ impl List {
         (Self { knob: knob.into(), entries }, problems)
     }
 
+    /// Whether it lists the user on some host; for `None`, any user.
+    pub(crate) fn may_list(&self, user: Option<&str>) -> bool {
+        self.entries.iter().any(|entry| user.is_none_or(|user| glob(&entry.user, &user.to_ascii_lowercase())))
+    }
+
+    /// Whether it lists the user on every host; for `None`, every user.
+    pub(crate) fn lists_everywhere(&self, user: Option<&str>) -> bool {
+        self.users_from_anywhere().any(|pattern| glob(pattern, &user.unwrap_or("*@*").to_ascii_lowercase()))
+    }
+
+    pub(crate) fn users_from_anywhere(&self) -> impl Iterator<Item = &str> {
+        let is_anywhere = |host: &Host| match host {
+            Host::Network(network) => network.prefix_len() == 0,
+            other => matches!(other, Host::Any),
+        };
+        self.entries.iter().filter(move |entry| is_anywhere(&entry.host)).map(|entry| entry.user.as_str())
+    }
+
     /// `user` and `names` must be in lower case.
     pub(crate) fn check(&self, user: &str, ip: IpAddr, names: Option<&[String]>) -> Verdict {
         let mut verdict = Verdict::Unlisted;

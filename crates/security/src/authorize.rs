@@ -10,15 +10,20 @@ use crate::{Denied, Level, Peer, Security, Settings};
 impl Security {
     /// Any one of `levels` will do. The refusal is that of the first.
     pub async fn authorize(&self, peer: &Peer, levels: &[Level]) -> Result<(), Denied> {
+        self.decide(peer, levels, true).await
+    }
+
+    /// `by_policy`: the connection must also be as strong as the level's `SEC_*` demand.
+    pub(crate) async fn decide(&self, peer: &Peer, levels: &[Level], by_policy: bool) -> Result<(), Denied> {
         let (settings, mut names, mut refusal) = (self.settings(), None::<Arc<[String]>>, None);
         if settings.tokens.revokes(&peer.identity, (self.clock)()) {
             return Err(Denied::Revoked { user: peer.user().into() });
         }
         for &level in levels {
-            let mut answer = settings.check(peer, level, names.as_deref());
+            let mut answer = settings.check(peer, level, by_policy, names.as_deref());
             if matches!(answer, Err(Denied::Unresolved { .. })) {
                 names = Box::pin(self.hosts.names(peer.socket.ip(), (self.clock)())).await;
-                answer = settings.check(peer, level, names.as_deref());
+                answer = settings.check(peer, level, by_policy, names.as_deref());
             }
             match answer {
                 Ok(()) => return Ok(()),
@@ -30,7 +35,7 @@ impl Security {
 }
 
 impl Settings {
-    fn check(&self, peer: &Peer, level: Level, names: Option<&[String]>) -> Result<(), Denied> {
+    fn check(&self, peer: &Peer, level: Level, by_policy: bool, names: Option<&[String]>) -> Result<(), Denied> {
         let identity = &*peer.identity;
         if level == Level::Allow {
             return Ok(());
@@ -38,7 +43,7 @@ impl Settings {
         if identity.token.as_ref().is_some_and(|token| !token.covers(level)) {
             return Err(Denied::Scope { user: peer.user().into(), level });
         }
-        if level != Level::Client {
+        if by_policy && level != Level::Client {
             self.suffices(peer, level)?;
         }
         if identity.granted.contains(level) {

@@ -14,6 +14,11 @@ pub enum SecurityError {
     Policy(String),
     #[error("authentication failed: {0}")]
     Authentication(String),
+    #[error(
+        "too many peers are joining at once for it to get a turn; if that lasts, add cores, or raise \
+         SEC_DEFAULT_AUTHENTICATION_TIMEOUT here and on the peers"
+    )]
+    NoTurn,
     /// Normal after either end restarts. The next attempt makes a new session.
     #[error("the session is unknown or has expired")]
     UnknownSession,

@@ -27,10 +27,10 @@ pub(crate) struct Keyring {
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct Places {
-    password: Option<PathBuf>,
+    pub(crate) password: Option<PathBuf>,
     pub(crate) pool_key: Option<PathBuf>,
     pool_key_is_password: bool,
-    key_folder: Option<PathBuf>,
+    pub(crate) key_folder: Option<PathBuf>,
     pub(crate) token_folder: Option<PathBuf>,
 }
 
@@ -126,7 +126,7 @@ impl Keyring {
         Keys { password, signing: signing.collect() }
     }
 
-    fn files(&self, folder: Option<&Path>) -> BTreeMap<String, PathBuf> {
+    pub(crate) fn files(&self, folder: Option<&Path>) -> BTreeMap<String, PathBuf> {
         let Some(folder) = folder else { return BTreeMap::new() };
         let is_excluded =
             |name: &str| self.excluded.as_ref().is_some_and(|r| r.is_match(name.as_bytes()).unwrap_or(true));

@@ -2,6 +2,7 @@
 
 mod access;
 mod authorize;
+mod bearer;
 mod bootstrap;
 mod claim;
 mod client;
@@ -17,6 +18,7 @@ mod map;
 mod method;
 mod peer;
 mod policy;
+mod review;
 mod saved;
 mod scitoken;
 mod server;
@@ -31,6 +33,7 @@ mod vault;
 
 use std::sync::Arc;
 
+pub use bearer::BearerError;
 pub use claim::ClaimId;
 pub use client::Target;
 pub use error::{Denied, SecurityError};

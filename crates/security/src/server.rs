@@ -16,8 +16,6 @@ use crate::policy::{Need, Terms, ciphers_in, is_yes, methods_in, plain_ad};
 use crate::session::Session;
 use crate::{Level, Peer, Security, SecurityError, Settings};
 
-const NO_TURN: &str = "too many peers are joining at once for it to get a turn; if that lasts, add cores, or raise \
-                       SEC_DEFAULT_AUTHENTICATION_TIMEOUT here and on the peers";
 const UDP_SECONDS: i64 = 60;
 /// A child collector speaks for thousands of workers.
 const FORWARDER_UDP_SECONDS: i64 = 10;
@@ -27,6 +25,8 @@ pub trait Commands: Sync {
     /// The levels, any one of which lets a peer send it. The first sets the policy.
     fn levels(&self, command: Command) -> Option<&'static [Level]>;
     fn all(&self) -> Vec<(Command, &'static [Level])>;
+    /// Hears of each handshake that fails and each command that is denied. `host` is the peer's own word.
+    fn refused(&self, _from: SocketAddr, _host: Option<&str>, _why: &SecurityError) {}
 }
 
 /// Where a connection arrived.
@@ -73,9 +73,14 @@ impl Security {
             let negotiation = pin!(self.negotiate(stream, &request, (wanted, levels), from, us, commands));
             // One that began any later could hardly finish, and would only waste the CPU.
             let in_turns = Lane::for_levels(levels).run(timeout / 4 * 3, negotiation);
-            let ended =
-                tokio::time::timeout(timeout, in_turns).await.map_err(|_| WireError::TimedOut(timeout.as_secs()))?;
-            ended.ok_or_else(|| SecurityError::Authentication(NO_TURN.into()))??
+            let ended = match tokio::time::timeout(timeout, in_turns).await {
+                Ok(ended) => ended.unwrap_or(Err(SecurityError::NoTurn)),
+                Err(_) => Err(WireError::TimedOut(timeout.as_secs()).into()),
+            };
+            ended.inspect_err(|why| {
+                let caller = request.string("ServerCommandSock").and_then(|text| Address::parse(&text).ok());
+                commands.refused(from, caller.as_ref().and_then(|caller| caller.param("alias")), why);
+            })?
         };
         let admitted = self.admit(wanted, peer.clone(), None, commands).await;
         if command == Command::DC_SEC_QUERY {
@@ -124,7 +129,8 @@ impl Security {
         commands: &impl Commands,
     ) -> Result<Accepted, SecurityError> {
         let levels = commands.levels(command).ok_or(SecurityError::UnknownCommand(command))?;
-        self.authorize(&peer, levels).await.map_err(|why| SecurityError::Denied { command, why })?;
+        let verdict = self.authorize(&peer, levels).await.map_err(|why| SecurityError::Denied { command, why });
+        verdict.inspect_err(|why| commands.refused(peer.socket, None, why))?;
         Ok(Accepted { command, peer, payload })
     }
 

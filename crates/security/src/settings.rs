@@ -39,13 +39,15 @@ pub struct Settings {
     /// How much longer than its client a server keeps a session.
     pub(crate) slop: i64,
     pub(crate) remote_administration: bool,
-    bootstrap: Option<Bootstrap>,
+    pub(crate) bootstrap: Option<Bootstrap>,
     warnings: Vec<String>,
 }
 
 pub(crate) struct Rules {
     /// A level whose settings contradict each other refuses everyone; the others carry on.
     policy: Result<Policy, String>,
+    /// The knob that lists its methods.
+    pub(crate) methods_knob: String,
     pub(crate) allow: List,
     pub(crate) deny: List,
     pub(crate) timeout: Duration,
@@ -169,7 +171,15 @@ impl Reader<'_> {
         self.warnings.extend(policy.as_ref().err().cloned());
         let timeout = self.number(level, "SEC_", "_AUTHENTICATION_TIMEOUT")?.filter(|seconds| *seconds > 0);
         let timeout = Duration::from_secs(timeout.unwrap_or(20).min(3600).unsigned_abs());
-        Ok(Rules { policy, allow: self.list(level, "ALLOW_")?, deny: self.list(level, "DENY_")?, timeout })
+        let methods_knob = self.find(level, "SEC_", &["_AUTHENTICATION_METHODS"])?;
+        let methods_knob = methods_knob.unwrap_or("SEC_DEFAULT_AUTHENTICATION_METHODS".into());
+        Ok(Rules {
+            policy,
+            methods_knob,
+            allow: self.list(level, "ALLOW_")?,
+            deny: self.list(level, "DENY_")?,
+            timeout,
+        })
     }
 
     fn policy(&mut self, level: Level) -> Result<Policy, BadKnob> {

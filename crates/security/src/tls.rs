@@ -65,7 +65,7 @@ struct Knobs {
     ciphers: Option<String>,
 }
 
-struct Credential {
+pub(crate) struct Credential {
     certificate: X509,
     chain: Vec<X509>,
     key: PKey<Private>,
@@ -104,6 +104,15 @@ impl Side {
         static SIDES: Shared<Knobs, Side> = Shared::new();
         let new = |knobs: &Knobs| Ok(Self { knobs: knobs.clone(), is_stale: false.into(), loaded: None.into() });
         SIDES.find_or(knobs, new).inspect(|side| side.is_stale.store(true, SeqCst))
+    }
+
+    /// Certificate and key files.
+    pub(crate) fn pairs(&self) -> &[(PathBuf, PathBuf)] {
+        &self.knobs.pairs
+    }
+
+    pub(crate) fn authority_file(&self) -> Option<&Path> {
+        self.knobs.trust.files.iter().rev().map(PathBuf::as_path).find(|path| path.is_file())
     }
 
     pub(crate) async fn context(&self, now: i64) -> Result<SslContext, String> {
@@ -203,7 +212,7 @@ impl Knobs {
 }
 
 impl Credential {
-    fn load(certificate_file: &Path, key_file: &Path, now: i64) -> Result<Self, String> {
+    pub(crate) fn load(certificate_file: &Path, key_file: &Path, now: i64) -> Result<Self, String> {
         let problem = |path: &Path, what| format!("{}: {what}", path.display());
         let mut chain = X509::stack_from_pem(&vault().read(certificate_file, false)?).unwrap_or_default().into_iter();
         let certificate = chain.next().ok_or_else(|| problem(certificate_file, "it holds no PEM certificate"))?;

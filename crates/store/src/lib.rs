@@ -1,5 +1,6 @@
 //! The live ads of a pool: sharing, snapshots and lookup. No I/O and no clock.
 
+mod groups;
 pub mod journal;
 mod kind;
 mod origin;
@@ -15,6 +16,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Secrets};
+pub use groups::{GROUP_BY, Groups, STATES, Sums};
 pub use kind::Kind;
 pub use origin::{Origin, Reach};
 use parking_lot::{Mutex, RwLock};

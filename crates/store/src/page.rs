@@ -12,10 +12,12 @@ pub(crate) const PAGE: usize = 64;
 /// A page keeps the marks of this many attributes, the latest that were asked for.
 const MAX_COLUMNS: usize = 8;
 
+/// In this order, so that taking a snapshot brings the way to the columns into the cache.
+#[repr(C)]
 pub(crate) struct Page {
-    records: [Option<Arc<Record>>; PAGE],
     /// Filled in by queries, so that an update pays only for rubbing out its own marks.
     columns: Mutex<Vec<Column>>,
+    records: [Option<Arc<Record>>; PAGE],
 }
 
 #[derive(Clone)]

@@ -33,7 +33,7 @@ impl Snapshot {
 
     /// The ads from a place on that pass the sieve, each with the place to go on from. So that a long scan can pause
     /// even while nothing passes, there is also a step without an ad after each page.
-    pub fn sift<'a>(&'a self, from: usize, sieve: &'a Sieve) -> impl Iterator<Item = (usize, Option<&'a Arc<Record>>)> {
+    pub fn sift<'a>(&'a self, from: usize, sieve: &Sieve) -> impl Iterator<Item = (usize, Option<&'a Arc<Record>>)> {
         self.pages.iter().enumerate().skip(from / PAGE).flat_map(move |(number, page)| {
             let start = number * PAGE;
             let passed = sieve.pass(page) & u64::MAX << from.saturating_sub(start);

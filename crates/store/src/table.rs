@@ -38,6 +38,8 @@ pub(crate) fn family(record: &Record) -> u64 {
 
 impl Table {
     pub(crate) fn snapshot(&self) -> Snapshot {
+        // Plain reads wait for memory together, whereas each increment would wait alone.
+        std::hint::black_box(self.records.pages.iter().map(Arc::strong_count).sum::<usize>());
         self.records.clone()
     }
 

@@ -25,17 +25,24 @@ pub struct Catalog {
     /// Never empty.
     models: Vec<Model>,
     seed: u64,
+    /// Whose jobs a demo's slots run. Empty for any other pool.
+    users: Vec<String>,
 }
 
 impl Catalog {
     /// An invented pool of 42 sites.
     pub fn generated(seed: u64) -> Self {
-        Self { models: Model::all(&invented::samples(seed)), seed }
+        Self { models: Model::all(&invented::samples(seed)), seed, users: Vec::new() }
     }
 
     /// A pool like the one in the output of `condor_status -long`.
     pub fn from_dump(dump: impl BufRead, seed: u64) -> Result<Self, BadDump> {
-        Ok(Self { models: Model::all(&dump::samples(dump)?), seed })
+        Ok(Self { models: Model::all(&dump::samples(dump)?), seed, users: Vec::new() })
+    }
+
+    /// For a pool that people look at: its slots say that they are simulated, and run the jobs of these users.
+    pub fn for_show(self, users: Vec<String>) -> Self {
+        Self { users, ..self }
     }
 }
 

@@ -31,11 +31,15 @@ pub(crate) struct Match {
 impl Queue {
     /// So many modest jobs, and for each user one more that no slot can hold.
     pub(crate) fn new(jobs: usize) -> Result<Self, AdError> {
+        Self::of(jobs, &Vec::from_iter((0..USERS).map(|number| format!("user{number}@swarm.invalid"))))
+    }
+
+    pub(crate) fn of(jobs: usize, users: &[String]) -> Result<Self, AdError> {
         let shapes = jobs.div_ceil(2).min(MOST_SHAPES);
         let modest = (0..shapes).map(|shape| (200 + shape * 7 % 1500, (jobs + shape) / shapes));
-        let giants = (0..shapes.clamp(1, USERS)).map(|user| (100_000_000 + user, 1));
-        let clusters =
-            modest.chain(giants).enumerate().map(|(place, (memory, idle))| Cluster::new(place, memory, idle));
+        let giants = (0..shapes.max(1).min(users.len())).map(|user| (100_000_000 + user, 1));
+        let clusters = modest.chain(giants).zip(users.iter().cycle()).enumerate();
+        let clusters = clusters.map(|(place, ((memory, idle), user))| Cluster::new(place, user.clone(), memory, idle));
         Ok(Self { clusters: clusters.collect::<Result<_, _>>()?, matches: Vec::new() })
     }
 
@@ -70,13 +74,12 @@ impl Queue {
 }
 
 impl Cluster {
-    fn new(place: usize, memory: usize, idle: usize) -> Result<Self, AdError> {
-        let (id, owner) = (place + 1, format!("user{}", place % USERS));
-        let user = format!("{owner}@swarm.invalid");
+    fn new(place: usize, user: String, memory: usize, idle: usize) -> Result<Self, AdError> {
+        let (id, owner) = (place + 1, user.split('@').next().unwrap_or_default());
         let wish = ["true", "TARGET.HasPython =?= true", "TARGET.HasCurl =!= false", "TARGET.Cpus < 16"][place % 4];
         let text = format!(
             "MyType = \"Job\"\nTargetType = \"Machine\"\nClusterId = {id}\nProcId = 0\nAutoClusterId = {id}\n\
-             Owner = \"{owner}\"\nUser = \"{user}\"\nProjectName = \"project{project}\"\nJobUniverse = 5\n\
+             Owner = \"{owner}\"\nUser = \"{user}\"\nProjectName = \"project{project}\"\nJobUniverse = 5\nJobStatus = 1\n\
              RequestCpus = 1\nRequestMemory = {memory}\nRequestDisk = {disk}\nEstimatedHours = {hours}\n\
              UNDESIRED_Sites = \"Site{site:02}\"\nWantMatchDiagnostics = 2\nRank = 0\n\
              Requirements = TARGET.Memory >= RequestMemory && TARGET.Disk >= RequestDisk && TARGET.Arch == \"X86_64\" \

@@ -1,10 +1,10 @@
 //! A schedd that only negotiates: it advertises its submitters, asks for slots, and claims nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, Context, Name};
 use eyrie_config::Config;
 use eyrie_daemon::{CommandError, Daemon, Level, Network, Port, Request, Then, now};
 use eyrie_wire::{Address, Command, Message, Stream, VERSION, WireError};
@@ -49,22 +49,47 @@ impl Schedd {
         let desk = Arc::new(Mutex::new(Desk { queue: Queue::new(jobs).map_err(WireError::from)?, last_verdict: None }));
         let shared = desk.clone();
         daemon.route(&[Command::NEGOTIATE], &[Level::Negotiator], move |request| negotiate(request, shared.clone()));
+        let (queries, shared) = ([Command::QUERY_JOB_ADS, Command::QUERY_SCHEDD_HISTORY], desk.clone());
+        daemon.route(&queries, &[Level::Read], move |request| show_job(request, shared.clone()));
         Ok(Self { name: name.into(), daemon, desk, _port: port })
     }
 
-    /// Sends an ad for each submitter, and says how many there are.
+    /// Puts the jobs of these users in the place of its queue.
+    pub fn refill(&self, jobs: usize, users: &[String]) -> Result<(), SwarmError> {
+        self.desk.lock().queue = Queue::of(jobs, users).map_err(WireError::from)?;
+        Ok(())
+    }
+
+    /// Sends an ad for each submitter and for itself, and says how many submitters there are.
     pub async fn advertise(&self, collector: &Address) -> Result<usize, SwarmError> {
+        self.advertise_with(collector, &HashMap::new()).await
+    }
+
+    /// As [`Schedd::advertise`], for users who have so many jobs running.
+    pub async fn advertise_with(
+        &self,
+        collector: &Address,
+        running: &HashMap<String, i64>,
+    ) -> Result<usize, SwarmError> {
         loopback(collector)?;
         let mut idle = BTreeMap::<_, i64>::new();
         for cluster in &self.desk.lock().queue.clusters {
             *idle.entry(cluster.user.clone()).or_default() += cluster.idle as i64;
         }
         let address = self.daemon.address().to_string();
+        let running = |user: &String| running.get(user).copied().unwrap_or(0);
+        let mut own = Ad::builder();
+        own.set("MyType", "Scheduler").set("Name", self.name.as_str()).set("MyAddress", address.as_str());
+        own.set("TotalIdleJobs", idle.values().sum::<i64>()).set("TotalHeldJobs", 0).set("EyrieSimulated", true);
+        own.set("TotalRunningJobs", idle.keys().map(running).sum::<i64>());
+        let mut stream = self.daemon.dial(collector, Command::UPDATE_SCHEDD_AD, None).await?;
+        stream.send(stream.message().ad(&own.build())).await?;
         for (user, &jobs) in &idle {
             let mut ad = Ad::builder();
             ad.set("MyType", "Submitter").set("Name", user.as_str()).set("ScheddName", self.name.as_str());
             ad.set("MyAddress", address.as_str()).set("ScheddIpAddr", address.as_str()).set("SubmitterTag", "");
-            ad.set("IdleJobs", jobs).set("WeightedIdleJobs", jobs).set("RunningJobs", 0).set("CondorVersion", VERSION);
+            ad.set("IdleJobs", jobs).set("WeightedIdleJobs", jobs).set("CondorVersion", VERSION);
+            ad.set("RunningJobs", running(user)).set("WeightedRunningJobs", running(user)).set("HeldJobs", 0);
             let mut stream = self.daemon.dial(collector, Command::UPDATE_SUBMITTOR_AD, None).await?;
             stream.send(stream.message().ad(&ad.build())).await?;
         }
@@ -97,6 +122,19 @@ impl Schedd {
     pub async fn stop(self) {
         self.daemon.stop().await;
     }
+}
+
+/// A query in; the first job that meets it out, and then an end mark. It has no history.
+async fn show_job(mut request: Request, desk: Arc<Mutex<Desk>>) -> Result<Then, CommandError> {
+    let (query, requirements) = (request.receive().await?.ad()?, Name::new("Requirements"));
+    let is_of_queue = request.command() == Command::QUERY_JOB_ADS;
+    let meets = |job: &Ad| is_of_queue && Context::new(now()).my(&query).target(job).attribute(&requirements).is_true();
+    let job = desk.lock().queue.clusters.iter().map(|cluster| &cluster.ad).find(|job| meets(job)).cloned();
+    let stream = request.stream()?;
+    for ad in job.into_iter().chain([Ad::builder().set("Owner", 0).build()]) {
+        stream.send(stream.message().ad(&ad)).await?;
+    }
+    Ok(Then::Close)
 }
 
 /// `NEGOTIATE`: one round for one submitter. The connection stays open for the next.

@@ -11,9 +11,9 @@ pub(crate) use sieve::{Sides, Sieve};
 
 use crate::judge::{InTime, Judge, spread};
 use crate::report::excerpt;
+use crate::site::USUAL_SITE;
 use crate::{Availability, Hold, IdleReport, Reason, Scene, Site, Slot};
 
-const USUAL_SITE: &str = "GLIDEIN_Site ?: GLIDEIN_CMSSite ?: GLIDEIN_ResourceName ?: Site ?: SiteName";
 const MOST_SITES: usize = 2000;
 const MOST_REQUESTS: usize = 50_000;
 /// Keeps sums finite, whatever a startd says.
@@ -92,11 +92,7 @@ fn survey<'a>(
             Availability::Free => (!judge.admits(scene.slot_constraint, &slot.ad)?).then_some(Reason::SlotConstraint),
         };
         let context = judge.alone(&slot.ad)?;
-        let site = match by.map_or(Value::Undefined, |by| by.eval(&context)) {
-            Value::Undefined => "(none)".into(),
-            Value::Str(text) => excerpt(text, 100),
-            other => excerpt(other, 100),
-        };
+        let site = crate::site::name(by.map_or(Value::Undefined, |by| by.eval(&context)));
         idle.push(Idle { slot, cores, site, cause });
     }
     report.total_cores += cores;

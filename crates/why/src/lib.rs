@@ -1,19 +1,25 @@
-//! Explains why a job waits, and why cores are idle. No I/O and no clock: a [`Scene`] goes in, and a report comes out.
+//! Explains why a job waits, why cores are idle, and why a worker is missing. No I/O and no clock.
 
+mod cause;
 mod clauses;
 mod idle;
 mod job;
 mod judge;
+mod logbook;
 mod report;
 mod scene;
+mod site;
 mod slot;
 #[cfg(test)]
 mod tests;
 
+pub use cause::Cause;
 pub use idle::explain_idle;
 pub use job::{explain_job, explain_status};
+pub use logbook::{Event, Incident, Logbook, Tally, Worker, WorkerReport, WorkersReport};
 pub use report::{
     Answer, Change, ClauseCount, IdleReport, JobId, JobReport, Multiplier, Question, Reason, Site, SlotCounts,
     Suggestion,
 };
 pub use scene::{Availability, Contact, Hold, Request, Scene, Slot, Submitter, Views};
+pub use site::Sites;

@@ -157,6 +157,7 @@ commands! {
     DC_AUTO_APPROVE_TOKEN_REQUEST = 60051,
 
     EYRIE_WHY = 69001,
+    EYRIE_WHY_WORKER = 69002,
 }
 
 impl fmt::Display for Command {

@@ -75,7 +75,10 @@ impl LogFile {
         let written = match self.lost {
             0 => self.append(line),
             // The first of them may have been cut short.
-            lost => self.append(&format!("\nlines that could not be written to this file: {lost}\n{line}")),
+            lost => {
+                let notice = super::remark(format!("lines that could not be written to this file: {lost}"));
+                self.append(&format!("\n{notice}{line}"))
+            }
         };
         self.lost = if written.is_ok() { 0 } else { self.lost + 1 };
         written
@@ -150,7 +153,8 @@ mod tests {
         assert!(["a\n", "b\n"].iter().all(|line| log.write(line).is_err()));
         fs::remove_file(&path).unwrap();
         ["c\n", "d\n"].iter().for_each(|line| log.write(line).unwrap());
-        assert_eq!(fs::read_to_string(path).unwrap(), "\nlines that could not be written to this file: 2\nc\nd\n");
+        let text = fs::read_to_string(path).unwrap();
+        assert!(text.starts_with('\n') && text.ends_with(" lines that could not be written to this file: 2\nc\nd\n"));
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use eyrie_broker::Broker;
 use eyrie_collector::Collector;
+use eyrie_config::Config;
 use eyrie_daemon::{ClaimId, Control, Daemon};
 use eyrie_negotiator::Negotiator;
 use eyrie_store::Store;
@@ -18,6 +19,7 @@ use super::place::Place;
 use super::plan::{self, Member};
 use super::ports::Ports;
 use super::state::State;
+use super::web::Roles;
 
 pub(super) struct Cast {
     pub(super) ports: Ports,
@@ -33,6 +35,7 @@ pub(super) struct Running {
     pub(super) name: String,
     pub(super) controller: Option<String>,
     pub(super) daemon: Arc<Daemon>,
+    config: Config,
     place: Place,
     above: Option<String>,
     role: Role,
@@ -120,8 +123,19 @@ impl Cast {
         }
     }
 
+    /// For the HTTP server. `None` while that collector is off.
+    pub(super) fn roles_around(&self, collector: &str) -> Option<Roles> {
+        let (Running { daemon, config, .. }, name) = (self.find(collector)?, Some(collector.into()));
+        let negotiator = self.running.iter().find_map(|running| match &running.role {
+            Role::Negotiator(negotiator) if running.above == name => Some(negotiator.clone()),
+            _ => None,
+        });
+        let (store, collector) = (self.store_of(&name)?, self.collector(&name)?.clone());
+        Some(Roles { daemon: daemon.clone(), config: config.clone(), store, collector, negotiator })
+    }
+
     async fn launch(&mut self, member: Member) -> anyhow::Result<()> {
-        let Member { name, place, address_file, controller, above, daemon: settings, role, .. } = member;
+        let Member { name, config, place, address_file, controller, above, daemon: settings, role, .. } = member;
         if matches!(role, plan::Role::Collector(..)) && above.is_some() && self.collector(&above).is_none() {
             info!(log = name, "{name} waits for {}, which is off", above.unwrap_or_default());
             return Ok(());
@@ -148,7 +162,7 @@ impl Cast {
         info!(log = name, "{name} is at {}", daemon.address());
         let _address_file =
             address_file.map(AddressFile::new).inspect(|file| file.write_address(&daemon.direct_address()));
-        self.running.push(Running { name, controller, daemon, place, above, role, _address_file });
+        self.running.push(Running { name, controller, daemon, config, place, above, role, _address_file });
         Ok(())
     }
 
@@ -194,7 +208,7 @@ impl Running {
         if member.place != self.place {
             warn!("{} keeps its address until it is restarted", self.name);
         }
-        (self.above, self.controller) = (member.above, member.controller);
+        (self.above, self.controller, self.config) = (member.above, member.controller, member.config);
         self.daemon.reconfigure(member.daemon);
         match (&self.role, member.role) {
             (Role::Master(master), plan::Role::Master(settings)) => master.reconfigure(settings),

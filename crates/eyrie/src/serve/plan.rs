@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
-use eyrie_config::{BadKnob, Config, Source};
+use eyrie_config::{BadKnob, Config, Finding, Setting, Source};
 use eyrie_daemon::{Network, collectors};
 use eyrie_wire::Address;
 
@@ -15,35 +15,41 @@ use super::{master, state, stock};
 
 /// Which daemons this process is to be.
 #[derive(Clone)]
-pub(super) enum Part {
+pub(crate) enum Part {
     /// All of `DAEMON_LIST`.
     Master,
     /// One, which a stock master has started with these arguments.
     Child { subsystem: &'static str, arguments: Vec<String> },
 }
 
-pub(super) struct Plan {
+pub(crate) struct Plan {
     /// Each collector comes before its views and before the other daemons, so that it hears them.
-    pub(super) members: Vec<Member>,
+    pub(crate) members: Vec<Member>,
     pub(super) stock: Vec<stock::Settings>,
     pub(super) network: Network,
     pub(super) shared: Option<SharedPort>,
-    pub(super) process: Process,
+    pub(crate) process: Process,
     pub(super) state: state::Settings,
+    /// With the collector whose pool it shows.
+    pub(super) web: Option<(eyrie_web::Settings, String)>,
+    /// What no daemon here reads.
+    pub(crate) unread: Vec<Setting>,
     pub(super) warnings: Vec<String>,
 }
 
 /// A daemon that Eyrie plays.
-pub(super) struct Member {
-    pub(super) name: String,
+pub(crate) struct Member {
+    pub(crate) name: String,
+    pub(crate) config: Config,
     pub(super) place: Place,
     pub(super) address_file: Option<PathBuf>,
     pub(super) log: Option<crate::log::FileSettings>,
     /// The daemon that turns this one on and off, as HAD does a negotiator.
     pub(super) controller: Option<String>,
     /// The collector of this process that it reports to; for a collector, the one that it is a view of.
-    pub(super) above: Option<String>,
-    pub(super) daemon: eyrie_daemon::Settings,
+    pub(crate) above: Option<String>,
+    pub(crate) forwards_to_itself: bool,
+    pub(crate) daemon: eyrie_daemon::Settings,
     pub(super) role: Role,
 }
 
@@ -61,7 +67,7 @@ struct Draft {
 
 impl Plan {
     /// It may wait for DNS, and for commands that the config includes.
-    pub(super) fn read(source: &Source, part: &Part) -> anyhow::Result<Self> {
+    pub(crate) fn read(source: &Source, part: &Part) -> anyhow::Result<Self> {
         let master = Config::load(source, MASTER, None)?;
         let entries = match part {
             Part::Master => Entry::all(&master)?,
@@ -100,10 +106,42 @@ impl Plan {
                 state::Settings::read(collector.map_or(&master, |draft| &draft.config), MASTER, &members)?
             }
         };
+        let web = match top(&members) {
+            Some(top) => eyrie_web::Settings::read(&top.config)?.map(|settings| (settings, top.name.clone())),
+            None => None,
+        };
         warnings.sort();
         warnings.dedup();
-        warnings.extend(unread(configs.into_iter().chain([&master])));
-        Ok(Self { members, stock, network: host.network, shared: host.shared, process, state, warnings })
+        let unread = unread(configs.into_iter().chain([&master]));
+        Ok(Self { members, stock, network: host.network, shared: host.shared, process, state, web, unread, warnings })
+    }
+
+    /// Whether its collectors admit no worker, or everyone.
+    pub(crate) fn review_access(&self) -> Vec<Finding> {
+        let has_own_worker = self.stock.iter().any(|daemon| daemon.name == "STARTD");
+        // Workers may come in by the sub-collectors alone.
+        let is_entrance = |member: &Member| {
+            self.members.iter().all(|view| !view.is_collector() || view.above.as_ref() != Some(&member.name))
+        };
+        let review = |member: &Member| {
+            let mut findings = member.daemon.security.review_access(&member.config, has_own_worker);
+            findings.retain(|finding| finding.check != "admits_no_worker" || is_entrance(member));
+            findings
+        };
+        let mut findings = Vec::from_iter(self.members.iter().filter(|member| member.is_collector()).flat_map(review));
+        findings.sort_by(|a, b| a.message.cmp(&b.message));
+        findings.dedup();
+        findings
+    }
+
+    /// All that the log should say of this config.
+    pub(super) fn remarks(&self) -> impl Iterator<Item = String> {
+        let access = self.review_access().into_iter().map(|finding| format!("{} {}", finding.message, finding.fix));
+        let unread = self.unread.chunks(30).map(|settings| {
+            let names = Vec::from_iter(settings.iter().map(|setting| setting.name.as_str())).join(" ");
+            format!("these knobs are set, but Eyrie itself does not act on them: {names}")
+        });
+        self.warnings.iter().cloned().chain(access).chain(unread)
     }
 
     /// Every entry, and the daemon that turns it on and off, if there is one.
@@ -113,14 +151,28 @@ impl Plan {
     }
 }
 
+impl Member {
+    pub(crate) fn is_collector(&self) -> bool {
+        matches!(self.role, Role::Collector(..))
+    }
+}
+
+/// The main collector, or else the first that has a store of its own.
+fn top(members: &[Member]) -> Option<&Member> {
+    let tops = members.iter().filter(|member| member.is_collector() && member.above.is_none());
+    tops.min_by_key(|member| member.name != COLLECTOR)
+}
+
 impl Draft {
     fn member(&self, parent: Option<&Self>, all: &[Self], host: &Host, master: &Config) -> Result<Member, BadKnob> {
         let (Self { entry, config, place }, subsystem) = (self, self.config.subsystem());
         let collector_at = |address: &Address| all.iter().find(|other| other.is_collector_at(address, host));
         let daemon = eyrie_daemon::Settings::read(config, |address| collector_at(address).is_some())?;
+        let mut forwards_to_itself = false;
         let (role, above) = match subsystem {
             COLLECTOR => {
                 let mut elsewhere = collectors(config, "CONDOR_VIEW_HOST")?;
+                forwards_to_itself = elsewhere.iter().any(|address| self.is_collector_at(address, host));
                 elsewhere.retain(|address| {
                     !parent.into_iter().chain([self]).any(|known| known.is_collector_at(address, host))
                 });
@@ -134,6 +186,8 @@ impl Draft {
         let prefix = config.local_name().map(|name| format!("{name}.")).unwrap_or_default();
         Ok(Member {
             name: entry.name.clone(),
+            config: config.clone(),
+            forwards_to_itself,
             place: place.clone(),
             address_file: config.optional(&format!("{prefix}{subsystem}_ADDRESS_FILE"))?,
             log: crate::log::FileSettings::read(config, master)?,
@@ -193,11 +247,12 @@ fn check_places(drafts: &[Draft]) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A few lines that name every knob that was set and that no daemon here reads.
-fn unread<'a>(configs: impl Iterator<Item = &'a Config>) -> Vec<String> {
-    let names = |config: &Config| config.unread().into_iter().map(|setting| setting.name).collect::<BTreeSet<_>>();
-    let unread: Vec<_> = configs.map(names).reduce(|all, one| &all & &one).into_iter().flatten().collect();
-    let line =
-        |names: &[String]| format!("these knobs are set, but Eyrie itself does not act on them: {}", names.join(" "));
-    unread.chunks(30).map(line).collect()
+/// The settings that none of these configs was asked for.
+fn unread<'a>(mut configs: impl Iterator<Item = &'a Config>) -> Vec<Setting> {
+    let mut unread = configs.next().map(Config::unread).unwrap_or_default();
+    for config in configs {
+        let names = BTreeSet::from_iter(config.unread().into_iter().map(|setting| setting.name));
+        unread.retain(|setting| names.contains(&setting.name));
+    }
+    unread
 }

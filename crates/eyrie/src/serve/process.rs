@@ -10,16 +10,17 @@ use tracing::{info, warn};
 
 use super::entry::{COLLECTOR, Entry};
 
-pub(super) struct Process {
+pub(crate) struct Process {
     /// Whom to run as, if started as root.
     pub(super) account: Option<(Uid, Gid)>,
     folders: Vec<PathBuf>,
     /// Stock daemons need these; Eyrie does not.
     stock_folders: Vec<PathBuf>,
     /// `None` for as many as the hard limit allows.
-    descriptors: Option<u64>,
+    pub(crate) descriptors: Option<u64>,
     pub(super) has_family: bool,
     pub(super) verbose: bool,
+    pub(super) logs_json: bool,
 }
 
 impl Process {
@@ -39,6 +40,11 @@ impl Process {
             descriptors: descriptors(master, played)?,
             has_family: master.boolean("SEC_USE_FAMILY_SESSION")?,
             verbose,
+            logs_json: match master.get("EYRIE_LOG_FORMAT")?.map(|format| format.to_lowercase()).as_deref() {
+                None | Some("text") => false,
+                Some("json") => true,
+                Some(_) => return Err(master.bad("EYRIE_LOG_FORMAT", "expected text or json")),
+            },
         })
     }
 

@@ -1,12 +1,14 @@
 //! Brings what is running into line with the config, and with what administrators have asked for.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
 use eyrie_config::Source;
 use eyrie_daemon::{ClaimId, Control, Inheritance};
+use eyrie_web::Web;
 use nix::unistd::Uid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -32,7 +34,9 @@ pub(super) struct Supervisor {
     part: Part,
     own_config: Option<PathBuf>,
     source: Source,
-    cast: Cast,
+    pub(super) cast: Cast,
+    /// With the collector whose pool it shows.
+    web: Option<(Web, String)>,
     stock: BTreeMap<String, Stock>,
     /// Those that have been turned off, or that wait for their controller to turn them on.
     held: BTreeSet<String>,
@@ -52,10 +56,12 @@ impl Supervisor {
         forward_signals(&orders.0)?;
         let source = own_config.as_ref().map_or_else(Source::from_process, Source::file);
         let plan = read_plan(&source, &part).await?;
+        crate::log::set_format(plan.process.logs_json);
         let (parent, sockets) = inheritance.map(|inherited| (inherited.parent, inherited.sockets)).unzip();
         let cookie: Arc<str> = eyrie_security::shared_port_cookie()?.into();
         plan.process.prepare()?;
         let ports = Ports::bind(&plan, cookie.clone(), sockets)?;
+        let web = reopen(None, &plan)?;
         let keeper = use_root(&plan, own_config.is_none())?;
 
         let family = (plan.process.has_family && parent.is_none()).then(eyrie_security::found_family).transpose()?;
@@ -73,6 +79,7 @@ impl Supervisor {
             own_config,
             source,
             cast,
+            web,
             stock,
             held,
             listed,
@@ -88,6 +95,10 @@ impl Supervisor {
             super::child::attend(parent, &running.daemon, supervisor.orders.0.clone())?;
         }
         Ok(supervisor)
+    }
+
+    pub(super) fn web_address(&self) -> Option<SocketAddr> {
+        self.web.as_ref().map(|(web, _)| web.address())
     }
 
     pub(super) async fn run(mut self) {
@@ -107,6 +118,7 @@ impl Supervisor {
             }
             self.introduce();
         }
+        self.web = None;
         self.cast.stop(|_| true).await;
         // The port is held meanwhile, so that no successor starts from the older file.
         self.cast.state.save(true).await;
@@ -177,7 +189,8 @@ impl Supervisor {
         plan.process.prepare()?;
         self.cast.state.reconfigure(plan.state.clone());
         open_logs(&plan);
-        plan.warnings.iter().for_each(|warning| warn!("{warning}"));
+        plan.remarks().for_each(|remark| warn!("{remark}"));
+        let mut outcome = reopen(self.web.take(), &plan).map(|web| self.web = web);
         if (&plan.network, &plan.shared) != (&self.cast.ports.network, &self.cast.ports.shared) {
             warn!("the new addresses and shared port take effect when Eyrie is started again");
         }
@@ -191,7 +204,6 @@ impl Supervisor {
         let unlisted = self.stock.iter().filter(|(name, _)| plan.stock.iter().all(|settings| settings.name != **name));
         unlisted.for_each(|(_, stock)| stock.turn_off(Manner::Graceful));
 
-        let mut outcome = Ok(());
         for member in plan.members.into_iter().filter(|member| !self.held.contains(&member.name)) {
             outcome = outcome.and(self.cast.apply(member).await);
         }
@@ -240,6 +252,9 @@ impl Supervisor {
     fn introduce(&self) {
         self.cast
             .introduce(self.stock.iter().filter_map(|(name, stock)| Some((name.clone(), stock.process()?.started))));
+        if let Some((web, collector)) = &self.web {
+            web.show(self.cast.roles_around(collector).map(|roles| Arc::new(roles) as _));
+        }
     }
 }
 
@@ -248,7 +263,18 @@ async fn read_plan(source: &Source, part: &Part) -> anyhow::Result<Plan> {
     tokio::task::spawn_blocking(move || Plan::read(&source, &part)).await?
 }
 
+/// The HTTP server that the plan asks for, which is the old one if its address stays.
+fn reopen(old: Option<(Web, String)>, plan: &Plan) -> anyhow::Result<Option<(Web, String)>> {
+    let Some((settings, collector)) = plan.web.clone() else { return Ok(None) };
+    let web = match old.filter(|(web, _)| web.listens_as(&settings)) {
+        Some((web, _)) => web.with(settings),
+        None => Web::start(settings)?,
+    };
+    Ok(Some((web, collector)))
+}
+
 fn open_logs(plan: &Plan) {
+    crate::log::set_format(plan.process.logs_json);
     let logs = plan.members.iter().filter_map(|member| Some((member.name.clone(), member.log.clone()?)));
     crate::log::configure(plan.process.verbose, logs.collect());
 }

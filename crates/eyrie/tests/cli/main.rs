@@ -2,5 +2,10 @@
 
 mod bench;
 mod config;
+mod doctor;
 mod eval;
+mod http;
 mod pool;
+mod rig;
+mod status;
+mod workers;

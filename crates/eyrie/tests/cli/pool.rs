@@ -1,102 +1,13 @@
-//! `eyrie up`, `serve` and `status`, on loopback.
+//! `eyrie up` and `serve`, on loopback.
 
-use std::io::{BufRead, BufReader, Lines, Write};
+use std::io::Write;
 use std::net::TcpStream;
-use std::path::Path;
-use std::process::{Child, ChildStderr, Command, Output, Stdio};
 
-use eyrie_classad::{Ad, Secrets};
-use eyrie_config::{Config, Source};
-use eyrie_daemon::{Client, Network, collectors};
-use eyrie_wire::{Address, Command as Wire};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use eyrie_wire::Command as Wire;
+use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-struct Pool {
-    folder: TempDir,
-    process: Child,
-    log: Lines<BufReader<ChildStderr>>,
-    runtime: tokio::runtime::Runtime,
-    client: Client,
-    address: Address,
-}
-
-fn eyrie(folder: &Path, arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_eyrie"));
-    command.env_clear().env("CONDOR_CONFIG", folder.join("condor_config")).env("HOME", folder).args(arguments);
-    command
-}
-
-fn errors(output: Output) -> String {
-    assert_eq!(output.status.code(), Some(1));
-    String::from_utf8(output.stderr).unwrap()
-}
-
-fn slot(name: &str) -> Ad {
-    Ad::builder().set("MyType", "Machine").set("Name", name).set("State", "Unclaimed").set("Cpus", 4).build()
-}
-
-impl Pool {
-    fn up(local: &str) -> Self {
-        let folder = TempDir::new().unwrap();
-        std::fs::write(folder.path().join("local.conf"), local).unwrap();
-        let mut up = eyrie(folder.path(), &["up", "--port", "0", "--dir", folder.path().to_str().unwrap()]);
-        let mut process = up.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let mut printed = BufReader::new(process.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
-        assert!(printed.any(|line| line.contains("export CONDOR_CONFIG=")), "it did not come up");
-        let config = Config::load(&Source::file(folder.path().join("condor_config")), "TOOL", None).unwrap();
-        Self {
-            log: BufReader::new(process.stderr.take().unwrap()).lines(),
-            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(),
-            client: Client::new(eyrie_security::Settings::read(&config).unwrap(), Network::read(&config).unwrap()),
-            address: collectors(&config, "COLLECTOR_HOST").unwrap().remove(0),
-            folder,
-            process,
-        }
-    }
-
-    /// Whether the collector took it.
-    fn advertise(&self, ad: &Ad) -> bool {
-        self.runtime.block_on(async {
-            let mut stream = self.client.dial(&self.address, Wire::UPDATE_STARTD_AD_WITH_ACK, None).await.unwrap();
-            stream.send(stream.message().ad_with_secrets(ad, &Secrets::of("ClaimId", "hush"))).await.unwrap();
-            stream.receive().await.is_ok()
-        })
-    }
-
-    fn query(&self, command: Wire, lines: &[&str]) -> Vec<(Ad, Secrets)> {
-        let (query, pool) = (Ad::from_lines(lines, &[]).unwrap().0, [self.address.clone()]);
-        self.runtime.block_on(self.client.query(&pool, command, &query)).unwrap()
-    }
-
-    fn status(&self, arguments: &[&str]) -> String {
-        let output = eyrie(self.folder.path(), &["status"]).args(arguments).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap()
-    }
-
-    fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.process.id() as i32), signal).unwrap();
-    }
-
-    /// The next line of the log that has this text.
-    fn logged(&mut self, text: &str) -> String {
-        self.log.by_ref().map(Result::unwrap).find(|line| line.contains(text)).unwrap()
-    }
-
-    fn reconfigure(&mut self, local: &str) -> String {
-        std::fs::write(self.folder.path().join("local.conf"), local).unwrap();
-        self.signal(Signal::SIGHUP);
-        self.logged("in force")
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        let _ = self.process.kill().and_then(|()| self.process.wait());
-    }
-}
+use crate::rig::{Pool, errors, eyrie, slot};
 
 #[test]
 fn status_lists_what_was_advertised_and_sigterm_ends_it_cleanly() {
@@ -213,4 +124,15 @@ fn what_keeps_it_from_starting_is_named() {
     assert!(run(&["serve"]).contains("stop what holds the port"));
     std::fs::write(folder.join("local.conf"), "SEC_WRITE_ENCRYPTION = maybe").unwrap();
     assert!(run(&["serve"]).contains("local.conf, line 1"));
+}
+
+#[test]
+fn a_json_log_has_nothing_but_objects_from_its_first_line() {
+    let mut pool = Pool::up("EYRIE_LOG_FORMAT = JSON\nCOLLECTOR_REQUIREMENTS = Cpus < 1");
+    assert!(!pool.advertise(&slot("a\"\\b")));
+    let mut lines = std::iter::repeat_with(|| serde_json::from_str::<serde_json::Value>(&pool.logged("")).unwrap());
+    assert!(lines.next().unwrap()["message"].as_str().unwrap().ends_with("is starting"));
+    let refusal = lines.find(|line| line["peer"].is_string()).unwrap();
+    assert_eq!((&refusal["level"], &refusal["daemon"]), (&"warn".into(), &"COLLECTOR".into()));
+    assert!(refusal["time"].as_str().unwrap().parse::<jiff::Timestamp>().is_ok());
 }

@@ -11,6 +11,7 @@ use super::{Catalog, digest, mix};
 /// One static slot, or a partitionable slot followed by its dynamic ones.
 pub(crate) struct Startd<'a> {
     model: &'a Model,
+    users: &'a [String],
     key: u64,
     pub(crate) ip: Ipv4Addr,
     pub(crate) machine: String,
@@ -57,6 +58,7 @@ impl<'a> Startd<'a> {
             sequence: 0,
             direct,
             model,
+            users: &catalog.users,
             key,
             ip,
             machine,
@@ -104,6 +106,9 @@ impl<'a> Startd<'a> {
                 }
                 Piece::Known { .. } => {}
             }
+        }
+        if !self.users.is_empty() {
+            ad.line("EyrieSimulated = ", |ad| ad.text("true"));
         }
         ad.finish(message);
 
@@ -178,7 +183,10 @@ impl<'a> Startd<'a> {
             Fact::Children => ad.number(self.slots() as u64 - 1),
             Fact::Amount(resource) => ad.number(self.amount(resource, slot)),
             Fact::OfChildren(fact) => self.each_child(ad, |child, ad| self.state(*fact, child, now, ad)),
-            Fact::User => ad.format(format_args!("\"scientist{}@access.invalid\"", (job >> 8) % 211)),
+            Fact::User => match self.users.get((job >> 8) as usize % self.users.len().max(1)) {
+                Some(user) => ad.format(format_args!("\"{user}\"")),
+                None => ad.format(format_args!("\"scientist{}@access.invalid\"", (job >> 8) % 211)),
+            },
             Fact::Now => ad.number(now),
             Fact::Sequence => ad.number(self.sequence.into()),
             Fact::Born(later) => ad.number(self.born + later),

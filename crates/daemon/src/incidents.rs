@@ -1,0 +1,33 @@
+//! The process's one record of the workers that it refused or lost.
+
+use std::net::SocketAddr;
+use std::sync::LazyLock;
+
+use eyrie_security::{Denied, SecurityError};
+use eyrie_why::{Cause, Incident, Logbook};
+use parking_lot::{Mutex, MutexGuard};
+
+pub fn logbook() -> MutexGuard<'static, Logbook> {
+    static LOGBOOK: LazyLock<Mutex<Logbook>> = LazyLock::new(Mutex::default);
+    LOGBOOK.lock()
+}
+
+pub(crate) fn note_refusal(from: SocketAddr, host: Option<&str>, why: &SecurityError) {
+    let cause = match why {
+        SecurityError::Authentication(_) => Cause::Authentication,
+        SecurityError::Policy(_)
+        | SecurityError::Denied { why: Denied::Weak { .. } | Denied::Misconfigured(_), .. } => Cause::SecurityPolicy,
+        SecurityError::Denied { .. } => Cause::Authorization,
+        SecurityError::NoTurn => Cause::Overload,
+        _ => Cause::Handshake,
+    };
+    note(cause, from, host, &why.to_string());
+}
+
+pub(crate) fn note_no_room(from: SocketAddr) {
+    note(Cause::Overload, from, None, "there was no descriptor to spare for a lasting connection");
+}
+
+fn note(cause: Cause, from: SocketAddr, host: Option<&str>, detail: &str) {
+    logbook().note(Incident { cause, address: Some(from.ip().to_canonical()), host, site: None, detail }, crate::now());
+}

@@ -1,0 +1,123 @@
+//! `eyrie doctor`: what is wrong with a config, found without starting it.
+
+mod connect;
+mod knobs;
+mod layout;
+pub(crate) mod names;
+mod report;
+
+use std::collections::HashSet;
+use std::process::ExitCode;
+
+use eyrie_config::Severity::{Error, Warning};
+use eyrie_config::{BadKnob, Config, Finding, LoadError, Origin, Source};
+
+use crate::serve::{Part, Plan};
+
+/// It reads CONDOR_CONFIG, and changes nothing. Exit status: 1 if it finds an error.
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// On a worker: also try each step of joining the pool
+    #[arg(long)]
+    connect: bool,
+
+    /// How many workers the collector should have room for
+    #[arg(long, value_name = "N")]
+    workers: Option<u32>,
+
+    /// Print one object, with the lists `findings` and `steps`
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let (source, mut steps) = (Source::from_process(), Vec::new());
+    let mut findings = examine(&source, args.workers);
+    if args.connect {
+        match connect::rehearse(&source, &mut findings) {
+            Ok(tried) => steps = tried,
+            Err(why) => findings.push(broken(&why)),
+        }
+    }
+    // Most knobs are read by several daemons.
+    let mut seen = HashSet::new();
+    findings.sort_by_key(|finding| finding.severity);
+    findings.retain(|finding| seen.insert((finding.knob.clone(), finding.message.clone())));
+    report::print(&findings, &steps, args.json)?;
+    Ok(if findings.iter().any(|finding| finding.severity == Error) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn examine(source: &Source, workers: Option<u32>) -> Vec<Finding> {
+    let master = match Config::load(source, "MASTER", None) {
+        Ok(master) => master,
+        Err(why) => return vec![broken(&why.into())],
+    };
+    let (plan, logged) = crate::log::capture(|| Plan::read(source, &Part::Master));
+    let mut findings = Vec::from_iter(master.warnings().iter().map(|warning| about_a_line(warning)));
+    findings.extend(logged.iter().map(|warning| about_a_knob(&master, warning)));
+    let plan = match plan {
+        Ok(plan) => plan,
+        Err(why) => {
+            findings.push(broken(&why));
+            findings.extend(knobs::review(&master, &master.unread(), &[]));
+            return findings;
+        }
+    };
+    let serves_others = plan.members.iter().any(|member| member.is_collector());
+    for member in &plan.members {
+        let (security, config) = (&member.daemon.security, &member.config);
+        findings.extend(security.warnings().iter().map(|warning| about_a_knob(config, warning)));
+        if member.is_collector() || !serves_others {
+            findings.extend(security.review_files(config, eyrie_daemon::now()));
+        }
+    }
+    findings.extend(plan.review_access());
+    findings.extend(layout::review(&plan, workers));
+    let played = Vec::from_iter(plan.members.iter().map(|member| member.config.subsystem()));
+    findings.extend(knobs::review(&master, &plan.unread, &played));
+    findings
+}
+
+/// What would keep Eyrie from starting.
+fn broken(why: &anyhow::Error) -> Finding {
+    let (knob, load) = (why.downcast_ref::<BadKnob>(), why.downcast_ref::<LoadError>());
+    Finding {
+        severity: Error,
+        check: "invalid",
+        knob: knob.map(|knob| knob.name().into()),
+        origin: knob.and_then(BadKnob::origin).or(load.and_then(LoadError::origin)).cloned(),
+        message: knob.map_or_else(|| format!("{why:#}"), BadKnob::to_string),
+        fix: "Correct it; Eyrie does not start on this config.".into(),
+    }
+}
+
+/// A warning of the reader is `FILE, line N: problem; cure`.
+fn about_a_line(warning: &str) -> Finding {
+    let parts = warning.split_once(", line ").and_then(|(file, rest)| {
+        let line = rest.split([':', ',']).next()?.parse().ok()?;
+        Some((Origin::Line { file: file.into(), line }, rest.split_once(": ")?.1))
+    });
+    let (origin, text) = parts.map_or((None, warning), |(origin, text)| (Some(origin), text));
+    let (message, fix) = problem_and_cure(text);
+    let knob = text.strip_prefix("the value of ").and_then(|rest| rest.split(' ').next()).map(String::from);
+    Finding { severity: Warning, check: "syntax", knob, origin, message, fix }
+}
+
+/// A warning of a daemon is `problem; cure`, and names its knob.
+fn about_a_knob(config: &Config, warning: &str) -> Finding {
+    let is_knob = |word: &&str| word.contains('_') && config.explain(word).is_some();
+    let knob = warning.split([' ', ':', ';', ',']).find(is_knob).unwrap_or_default();
+    let (message, fix) = problem_and_cure(warning.strip_prefix(&format!("{knob}: ")).unwrap_or(warning));
+    let check = if warning.contains("GSI is skipped") { "obsolete" } else { "not_honoured" };
+    let finding = config.finding((Warning, check), knob, message, fix);
+    Finding { knob: finding.knob.filter(|knob| !knob.is_empty()), ..finding }
+}
+
+fn problem_and_cure(text: &str) -> (String, String) {
+    let sentence = |text: &str| {
+        let mut letters = text.chars();
+        letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).chain(['.']).collect()
+    };
+    let (problem, cure) = text.split_once("; ").unwrap_or((text, "change the setting, unless that is what you want"));
+    (sentence(problem), sentence(cure))
+}

@@ -1,0 +1,86 @@
+//! `--connect`: joining the pool as this host's startd would, a step at a time.
+
+use eyrie_config::Severity::Error;
+use eyrie_config::{Config, Finding, Source};
+use eyrie_daemon::{Client, Network, Step, collectors};
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub(super) struct Tried {
+    /// The knob that names the server.
+    pub(super) knob: &'static str,
+    pub(super) server: String,
+    pub(super) step: &'static str,
+    /// `ok`, `failed` or `skipped`.
+    pub(super) status: &'static str,
+    pub(super) detail: String,
+}
+
+const STEPS: [Step; 5] = [Step::Name, Step::Tcp, Step::Authentication, Step::Authorization, Step::Ccb];
+
+/// Adds a finding for each step that fails.
+pub(super) fn rehearse(source: &Source, findings: &mut Vec<Finding>) -> anyhow::Result<Vec<Tried>> {
+    let config = Config::load(source, "STARTD", None)?;
+    let client = Client::new(eyrie_security::Settings::read(&config)?, Network::read(&config)?);
+    let (runtime, mut tried) = (tokio::runtime::Builder::new_current_thread().enable_all().build()?, Vec::new());
+    for (knob, steps) in [("COLLECTOR_HOST", &STEPS[..4]), ("CCB_ADDRESS", &STEPS)] {
+        let servers = collectors(&config, knob)?;
+        if servers.is_empty() && knob == "COLLECTOR_HOST" {
+            return Err(config.bad(knob, "it must name the pool's collector").into());
+        } else if servers.is_empty() {
+            let detail = "CCB_ADDRESS is not set, so schedds must be able to dial this host".into();
+            tried.push(Tried { knob, server: String::new(), step: name(Step::Ccb), status: "skipped", detail });
+        }
+        for server in servers {
+            let mut outcomes = match knob {
+                "COLLECTOR_HOST" => runtime.block_on(client.rehearse_update(&server)),
+                _ => runtime.block_on(client.rehearse_registration(&server)),
+            }
+            .into_iter();
+            for &step in steps {
+                let (status, detail) = match outcomes.next() {
+                    None => ("skipped", String::new()),
+                    Some((_, Ok(found))) => ("ok", found),
+                    Some((_, Err(why))) => {
+                        findings.push(failure(
+                            &config,
+                            knob,
+                            step,
+                            format!("At {server}, {} fails: {why}.", name(step)),
+                        ));
+                        ("failed", why)
+                    }
+                };
+                tried.push(Tried { knob, server: server.to_string(), step: name(step), status, detail });
+            }
+        }
+    }
+    runtime.shutdown_background();
+    Ok(tried)
+}
+
+fn name(step: Step) -> &'static str {
+    ["name", "tcp", "authentication", "authorization", "ccb"][step as usize]
+}
+
+fn failure(config: &Config, server_knob: &str, step: Step, message: String) -> Finding {
+    let own_methods = "SEC_CLIENT_AUTHENTICATION_METHODS";
+    let (knob, fix) = match step {
+        Step::Name => (server_knob, "Check the name, and this host's DNS."),
+        Step::Tcp => {
+            (server_knob, "Check the port, that the manager runs, and the firewalls on the way out of this site.")
+        }
+        Step::Authentication => (
+            if config.is_set(own_methods) { own_methods } else { "SEC_DEFAULT_AUTHENTICATION_METHODS" },
+            "Give this worker a credential of the pool. On the manager, `eyrie why worker` has that end's view.",
+        ),
+        Step::Authorization => (
+            "ALLOW_DAEMON",
+            "On the manager, list this identity in ALLOW_DAEMON, or in ALLOW_ADVERTISE_STARTD and _MASTER.",
+        ),
+        Step::Ccb => (server_knob, "On the broker, check ENABLE_CCB_SERVER and COLLECTOR_MAX_FILE_DESCRIPTORS."),
+    };
+    let finding = config.finding((Error, name(step)), knob, message, fix);
+    // That knob is the manager's, whatever this host has under its name.
+    Finding { origin: finding.origin.filter(|_| step != Step::Authorization), ..finding }
+}

@@ -1,0 +1,67 @@
+//! How the collectors of this host are arranged, and whether they have room for the pool.
+
+use eyrie_config::Finding;
+use eyrie_config::Severity::{Error, Info, Warning};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::Uid;
+
+use crate::serve::{Member, Plan};
+
+/// A glidein's startd and master each keep one for updates, and it has one for CCB.
+const DESCRIPTORS_PER_WORKER: usize = 3;
+/// Without `--workers`, room for fewer is worth a warning.
+const SMALL_POOL: usize = 3000;
+
+pub(super) fn review(plan: &Plan, workers: Option<u32>) -> Vec<Finding> {
+    let collectors = Vec::from_iter(plan.members.iter().filter(|member| member.is_collector()));
+    let Some(top) = collectors.first() else { return Vec::new() };
+    let views = collectors.iter().filter(|collector| collector.above.is_some()).count();
+    let mut findings = Vec::from_iter(descriptors(plan, top, workers));
+    if views > 0 {
+        let message = format!(
+            "Eyrie needs no tree on one host: it runs the sub-collectors, {views} here, as views of one store."
+        );
+        let fix = "They cost little. Remove them once no worker is sent to their addresses.";
+        findings.push(top.config.finding((Info, "needless"), "DAEMON_LIST", message, fix));
+    }
+    findings.extend(collectors.iter().filter_map(|collector| forwarding(collector, views)));
+    findings.extend(collectors.iter().filter_map(|collector| log_recipe(collector)));
+    findings
+}
+
+fn forwarding(Member { name, config, forwards_to_itself, above, .. }: &Member, views: usize) -> Option<Finding> {
+    let is_child = config.local_name().is_some();
+    let (severity, effect, fix) = match () {
+        // A whole tree usually shares one CONDOR_VIEW_HOST, which names its top.
+        () if !forwards_to_itself || views > 0 && !is_child => return None,
+        () if is_child && above.is_none() && config.list("CONDOR_VIEW_HOST").is_ok_and(|hosts| hosts.len() == 1) => {
+            (Error, "so its ads reach no other collector", "Name the main collector there.")
+        }
+        () => (Warning, "which is skipped", "Remove that entry, unless sub-collectors share this file."),
+    };
+    let message = format!("{name} is told to forward to itself, {effect}.");
+    Some(config.finding((severity, "forwards_to_itself"), "CONDOR_VIEW_HOST", message, fix))
+}
+
+fn log_recipe(Member { name, config, .. }: &Member) -> Option<Finding> {
+    let (knob, local) = (format!("{name}_ENVIRONMENT"), config.local_name()?);
+    config.explain(&knob).filter(|setting| setting.raw.to_ascii_uppercase().contains("_CONDOR_COLLECTOR_LOG"))?;
+    let message = "This way of giving a sub-collector its log dates from before local names. Eyrie needs none.";
+    let fix = format!("Remove it, or set {local}.COLLECTOR_LOG.");
+    Some(config.finding((Warning, "obsolete"), &knob, message, fix))
+}
+
+fn descriptors(plan: &Plan, top: &Member, workers: Option<u32>) -> Option<Finding> {
+    let hard = getrlimit(Resource::RLIMIT_NOFILE).ok()?.1;
+    let wanted = plan.process.descriptors.unwrap_or(hard);
+    // Root raises the hard limit.
+    let limit = if Uid::current().is_root() { wanted } else { wanted.min(hard) };
+    let room = eyrie_daemon::lasting_connections(limit.try_into().ok()?) / DESCRIPTORS_PER_WORKER;
+    let (severity, pool) = workers.map_or((Warning, SMALL_POOL), |workers| (Error, workers as usize));
+    let enough = (pool * DESCRIPTORS_PER_WORKER * 11 / 10 + 128).next_multiple_of(1000);
+    let message = format!("{limit} descriptors are room for about {room} workers; more would be turned away.");
+    let fix = format!(
+        "For {pool} workers, set it to {enough}. Unless root starts Eyrie, raise the hard limit too (`ulimit -Hn`, LimitNOFILE)."
+    );
+    (room < pool).then(|| top.config.finding((severity, "descriptors"), "COLLECTOR_MAX_FILE_DESCRIPTORS", message, fix))
+}

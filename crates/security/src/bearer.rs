@@ -1,0 +1,42 @@
+//! An IDTOKEN that is shown whole, as over HTTP.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use crate::crypto::same;
+use crate::method::Method;
+use crate::peer::{Identity, Proof};
+use crate::token::decode;
+use crate::{Denied, Level, Peer, Security, TokenError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum BearerError {
+    #[error(transparent)]
+    Token(#[from] TokenError),
+    #[error("the token's signature is wrong; issue one with this pool's key")]
+    Forged,
+    #[error(transparent)]
+    Denied(#[from] Denied),
+}
+
+impl BearerError {
+    /// Otherwise the token itself is not good.
+    pub fn is_about_rights(&self) -> bool {
+        matches!(self, Self::Denied(_))
+    }
+}
+
+impl Security {
+    /// Its scopes and the lists for READ apply. `SEC_READ_*` do not, since they describe HTCondor's own protocol.
+    pub async fn let_bearer_read(&self, token: &str, from: SocketAddr) -> Result<(), BearerError> {
+        let (settings, now) = (self.settings(), (self.clock)());
+        let (public, shown) = token.rsplit_once('.').ok_or(TokenError::Malformed)?;
+        let (claims, signature) = settings.tokens.verify(public, &*settings.keyring.fresh_keys(now).await, now)?;
+        if !decode(shown).is_some_and(|shown| same(&shown, &signature)) {
+            return Err(BearerError::Forged);
+        }
+        let identity = Identity::new(claims.text("sub"), Proof::Method(Method::Token));
+        let peer = Peer { identity: Arc::new(Identity { token: Some(claims), ..identity }), ..Peer::stranger(from) };
+        Ok(self.decide(&peer, &[Level::Read], false).await?)
+    }
+}

@@ -1,0 +1,134 @@
+//! Whether a collector's settings admit no worker, or admit everyone.
+
+mod files;
+
+use eyrie_config::Severity::{Error, Warning};
+use eyrie_config::{Config, Finding};
+
+use crate::method::Method;
+use crate::policy::{Need, Policy};
+use crate::{Level, Settings};
+
+const STRANGER: &str = "unauthenticated@unmapped";
+const POWERS: [(Level, &str); 5] = [
+    (Level::Administrator, "stop or reconfigure the daemons"),
+    (Level::Negotiator, "read every claim id, and so use every slot"),
+    (Level::AdvertiseStartd, "join as a worker, and get users' jobs and credentials"),
+    (Level::AdvertiseSchedd, "join as a schedd, and run jobs on the workers"),
+    (Level::Daemon, "act as one of the pool's daemons"),
+];
+
+impl Settings {
+    /// `has_own_worker`: a startd of the same master needs no entry in any list.
+    pub fn review_access(&self, config: &Config, has_own_worker: bool) -> Vec<Finding> {
+        let mut findings = Vec::from_iter(self.admits_no_worker(config));
+        findings.iter_mut().filter(|_| has_own_worker).for_each(|finding| finding.severity = Warning);
+        for (level, power) in POWERS {
+            let (Some((how, fix)), knob) = (self.way_for_anyone(level), &self.rules(level).allow.knob) else {
+                continue;
+            };
+            let message = format!("Anyone who can reach this host may {power}: {how}.");
+            let finding = config.finding((Error, "admits_everyone"), knob, message, fix);
+            if findings.iter().all(|known| (known.check, &known.knob) != (finding.check, &finding.knob)) {
+                findings.push(finding);
+            }
+        }
+        findings
+    }
+
+    fn admits_no_worker(&self, config: &Config) -> Option<Finding> {
+        let rules = self.rules(Level::AdvertiseStartd);
+        let found = |severity, knob: &str, why: &str, fix: &str| {
+            Some(config.finding(
+                (severity, "admits_no_worker"),
+                knob,
+                format!("No worker of another host can join: {why}."),
+                fix,
+            ))
+        };
+        let policy = match self.policy(Level::AdvertiseStartd) {
+            Ok(policy) => policy,
+            Err(why) => {
+                let fix = "List IDTOKENS, PASSWORD or SSL, and set nothing to NEVER that a REQUIRED setting needs.";
+                return found(Error, &rules.methods_knob, &why.to_string(), fix);
+            }
+        };
+        if !rules.allow.may_list(None) {
+            let knob = if config.get(&rules.allow.knob).is_ok_and(|set| set.is_some()) {
+                &rules.allow.knob
+            } else {
+                "ALLOW_DAEMON"
+            };
+            let fix = "List the workers' identities in ALLOW_DAEMON, or in ALLOW_ADVERTISE_STARTD and _MASTER.";
+            return match self.rules(Level::Write).allow.may_list(None) {
+                true => found(
+                    Error,
+                    knob,
+                    &format!("{knob} lists nobody, and ALLOW_WRITE no longer lets a daemon advertise"),
+                    fix,
+                ),
+                // It may be only a part of a config, whose security is in another file.
+                false => found(Warning, knob, &format!("{knob} lists nobody"), fix),
+            };
+        }
+        let guests = self.guests(policy);
+        if guests.is_empty() {
+            let fix = "Add IDTOKENS, PASSWORD or SSL, and give the workers the credential.";
+            return found(Error, &rules.methods_knob, "the only method is FS, which works on one host alone", fix);
+        }
+        let listed = Vec::from_iter(guests.iter().map(Option::as_deref).filter(|user| rules.allow.may_list(*user)));
+        if listed.is_empty() {
+            let names = Vec::from_iter(guests.into_iter().flatten()).join(" or ");
+            let why = format!("with these methods a worker is {names}, whom {} does not list", rules.allow.knob);
+            return found(
+                Error,
+                &rules.allow.knob,
+                &why,
+                "List that identity, or add a method that gives a listed one.",
+            );
+        }
+        if listed.iter().all(|user| rules.deny.lists_everywhere(*user)) {
+            let why = format!("{} excludes all whom {} lists", rules.deny.knob, rules.allow.knob);
+            return found(Error, &rules.deny.knob, &why, "Narrow it; a DENY list wins over an ALLOW list.");
+        }
+        None
+    }
+
+    /// The identities that a peer on another host can have. `None` stands for any.
+    fn guests(&self, policy: &Policy) -> Vec<Option<String>> {
+        let methods = policy.methods.iter().filter(|_| policy.authentication != Need::Never);
+        let of = |method: &Method| match method {
+            Method::Fs => vec![],
+            Method::Password => vec![Some("condor@password".into()), Some(format!("condor_pool@{}", self.uid_domain))],
+            _ => vec![None],
+        };
+        methods.flat_map(of).chain((policy.authentication != Need::Required).then(|| Some(STRANGER.into()))).collect()
+    }
+
+    /// How a peer with no secret at all gets this level from any address, and the cure.
+    fn way_for_anyone(&self, level: Level) -> Option<(String, String)> {
+        let (rules, policy) = (self.rules(level), self.policy(level).ok()?);
+        let (list, methods) = (&rules.allow.knob, &rules.methods_knob);
+        let is_in = |user: &str| rules.allow.lists_everywhere(Some(user)) && !rules.deny.lists_everywhere(Some(user));
+        let offers = |method| policy.authentication != Need::Never && policy.methods.contains(&method);
+        let is_in_by = |method, name: &str, unmapped: &str| {
+            offers(method) && is_in(&self.map.user(method, name, &self.uid_domain).unwrap_or(unmapped.into()))
+        };
+        let name_them = format!("List identities such as condor@{} in {list}", self.uid_domain);
+        Some(if policy.authentication != Need::Required && is_in(STRANGER) {
+            let fix = format!("{name_them}, and set SEC_DEFAULT_AUTHENTICATION = REQUIRED.");
+            (format!("authentication is not required, and {list} lists every peer"), fix)
+        } else if offers(Method::ClaimToBe) && rules.allow.users_from_anywhere().any(is_in) {
+            ("CLAIMTOBE believes any name".into(), format!("Take CLAIMTOBE out of {methods}."))
+        } else if is_in_by(Method::Anonymous, "CONDOR_ANONYMOUS_USER", "CONDOR_ANONYMOUS_USER") {
+            (format!("{list} lists ANONYMOUS peers too"), format!("Take ANONYMOUS out of {methods}."))
+        } else if !self.tls.requires_certificate
+            && is_in_by(Method::Ssl, "unauthenticated", STRANGER)
+            && (self.bootstrap.is_some() || self.tls.server.pairs().iter().any(|(certificate, _)| certificate.exists()))
+        {
+            (format!("SSL asks a client for no certificate, and {list} lists every peer"), name_them + ".")
+        } else {
+            return None;
+        })
+    }
+}

@@ -1,0 +1,160 @@
+//! Sums over the slots that share some values.
+
+use std::collections::BTreeMap;
+
+use eyrie_classad::{Ad, Context, Expr, Value};
+
+/// The attribute of a query that lists the expressions to group by, in a string.
+pub const GROUP_BY: &str = "EyrieGroupBy";
+/// The states of a slot. The last stands for any other.
+pub const STATES: [&str; 8] =
+    ["Claimed", "Unclaimed", "Matched", "Preempting", "Owner", "Drained", "Backfill", "Other"];
+
+const MY_TYPE: &str = "EyrieGroup";
+const MOST_KEYS: usize = 8;
+const LONGEST_KEY: usize = 1000;
+/// For the groups of one question, which is room for well over 100,000.
+const MOST_BYTES: usize = 64 << 20;
+const OTHERS: &str = "(others)";
+
+pub struct Groups {
+    by: Vec<Expr>,
+    sums: BTreeMap<Vec<String>, Sums>,
+    bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Sums {
+    /// In the order of [`STATES`].
+    pub slots: [i64; STATES.len()],
+    pub cpus: f64,
+    /// In MiB.
+    pub memory: f64,
+}
+
+impl Groups {
+    /// `list` is expressions with commas between them.
+    pub fn by(list: &str) -> Result<Self, String> {
+        let whole =
+            Expr::parse(&format!("{{{list}\n}}")).map_err(|why| format!("it is no list of expressions: {why}"))?;
+        let by = whole.as_list().filter(|by| (1..=MOST_KEYS).contains(&by.len()));
+        let by = by.ok_or(format!("give from 1 to {MOST_KEYS} expressions, with commas between them"))?;
+        Ok(Self { by: by.into(), sums: BTreeMap::new(), bytes: 0 })
+    }
+
+    pub fn expressions(&self) -> &[Expr] {
+        &self.by
+    }
+
+    pub fn add(&mut self, slot: &Ad, now: i64) {
+        let context = Context::new(now).my(slot);
+        let key = |by: &Expr| {
+            let mut text = match by.eval(&context) {
+                Value::Str(text) => text[..text.floor_char_boundary(LONGEST_KEY)].into(),
+                Value::List(_) | Value::Record(_) => "(a list or an ad)".into(),
+                other => other.to_string(),
+            };
+            text.shrink_to_fit();
+            text
+        };
+        self.sum(self.by.iter().map(key).collect(), Sums::of(slot));
+    }
+
+    /// Takes one ad of a collector's answer: a group from Eyrie, or a slot from a collector that cannot group.
+    pub fn take(&mut self, ad: &Ad, now: i64) {
+        if ad.string("MyType").as_deref() != Some(MY_TYPE) || ad.attribute("Name").is_some() {
+            return self.add(ad, now);
+        }
+        let key = (0..self.by.len()).map(|at| ad.string(&format!("Key{at}")).unwrap_or_default().into()).collect();
+        self.sum(key, Sums { slots: STATES.map(|state| ad.int(state).unwrap_or(0)), ..Sums::of(ad) });
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = (&[String], &Sums)> {
+        self.sums.iter().map(|(key, sums)| (&key[..], sums))
+    }
+
+    pub fn total(&self) -> Sums {
+        let mut total = Sums::default();
+        self.sums.values().for_each(|sums| total += *sums);
+        total
+    }
+
+    /// Takes out the first group, as it travels in an answer.
+    pub fn pop(&mut self) -> Option<Ad> {
+        let ((key, sums), mut ad) = (self.sums.pop_first()?, Ad::builder());
+        ad.set("MyType", MY_TYPE).set("Cpus", sums.cpus).set("Memory", sums.memory);
+        key.iter().enumerate().for_each(|(at, text)| _ = ad.set(&format!("Key{at}"), text.as_str()));
+        STATES.iter().zip(sums.slots).for_each(|(state, count)| _ = ad.set(state, count));
+        Some(ad.build())
+    }
+
+    fn sum(&mut self, mut key: Vec<String>, more: Sums) {
+        if !self.sums.contains_key(&key) {
+            self.bytes +=
+                2 * size_of::<Sums>() + key.iter().map(|text| 2 * size_of::<String>() + text.len()).sum::<usize>();
+            if self.bytes > MOST_BYTES {
+                key.fill(OTHERS.into());
+            }
+        }
+        *self.sums.entry(key).or_default() += more;
+    }
+}
+
+impl Sums {
+    pub fn of(slot: &Ad) -> Self {
+        let (state, mut slots) = (slot.string("State").unwrap_or_default(), [0; STATES.len()]);
+        slots[STATES.iter().position(|known| *known == state).unwrap_or(STATES.len() - 1)] = 1;
+        // The bound keeps sums finite, whatever a startd says.
+        let amount = |name| slot.real(name).filter(|amount| (0.0..1e15).contains(amount)).unwrap_or(0.0);
+        Self { slots, cpus: amount("Cpus"), memory: amount("Memory") }
+    }
+
+    pub fn count(&self) -> i64 {
+        self.slots.iter().fold(0, |sum, count| sum.saturating_add(*count))
+    }
+}
+
+impl std::ops::AddAssign for Sums {
+    fn add_assign(&mut self, more: Self) {
+        self.slots.iter_mut().zip(more.slots).for_each(|(count, more)| *count = count.saturating_add(more));
+        (self.cpus, self.memory) = (self.cpus + more.cpus, self.memory + more.memory);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn slots() -> impl Iterator<Item = Ad> {
+        (0..60).map(|n: i64| {
+            let state = ["Claimed", "Unclaimed", "Strange"][n as usize % 3];
+            Ad::builder()
+                .set("Site", format!("s\"{}", n % 4))
+                .set("State", state)
+                .set("Cpus", n)
+                .set("Memory", -1)
+                .build()
+        })
+    }
+
+    #[test]
+    fn groups_that_have_travelled_equal_those_made_from_the_slots() {
+        let by = || Groups::by("Site, ifThenElse(Cpus < 30, \"small\", Missing)").unwrap();
+        let (mut server, mut client, mut plain) = (by(), by(), by());
+        slots().for_each(|slot| server.add(&slot, 0));
+        std::iter::from_fn(|| server.pop()).for_each(|group| client.take(&group, 0));
+        slots().for_each(|slot| plain.take(&slot, 0));
+        assert!(client.rows().eq(plain.rows()));
+        let (key, sums) = client.rows().nth(1).unwrap();
+        assert_eq!((key.join("/").as_str(), sums.count(), sums.cpus, sums.memory), ("s\"0/undefined", 7, 308.0, 0.0));
+    }
+
+    #[test]
+    fn a_bad_list_is_refused_and_too_many_groups_become_one() {
+        assert!(["", "a,", "a} ?: {b", "1,2,3,4,5,6,7,8,9"].iter().all(|list| Groups::by(list).is_err()));
+        let mut groups = Groups { bytes: MOST_BYTES - 500, ..Groups::by("Cpus").unwrap() };
+        slots().for_each(|slot| groups.add(&slot, 0));
+        let rows = Vec::from_iter(groups.rows().map(|(key, sums)| (key[0].as_str(), sums.count())));
+        assert_eq!(rows, [(OTHERS, 58), ("0", 1), ("1", 1)]);
+    }
+}

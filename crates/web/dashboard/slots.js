@@ -1,0 +1,42 @@
+// Searching the slots, and one slot's whole ad.
+
+import { badge, card, form, link, make, number, pending, quiet, stateTint, table } from "./elements.js";
+
+const PAGE = 50;
+/** A search takes a pass over the pool, so only every so many summaries bring a new one. */
+const EVERY = 3;
+
+export function slots(ask, parameters) {
+  const name = parameters.get("name");
+  const content = pending(() => name === null ? page(ask, parameters) : whole(ask, name));
+  const fields = { search: "Name, site, user or state", constraint: "Constraint, such as Cpus > 4 && HasSingularity" };
+  const elements = [card("whole", name ?? "Slots", "", name === null ? form("slots", parameters, fields, "Search") : null, content)];
+  let summaries = 0;
+  return { elements, update: () => ++summaries % EVERY === 0 && content.refresh() };
+}
+
+async function page(ask, parameters) {
+  const wish = Object.fromEntries([...parameters].filter(([name]) => ["search", "constraint", "after"].includes(name)));
+  const { total, next, ads } = await ask("slots", { ...wish, limit: PAGE });
+  const row = (ad) => [
+    link("slots", { name: shown(ad.Name) }, shown(ad.Name)),
+    ad.EyrieSite,
+    badge(shown(ad.State), stateTint(ad.State)),
+    ...[ad.Activity, ad.SlotType, ad.Cpus, ad.Memory, ad.RemoteUser].map(shown),
+  ];
+  const headings = ["Name", "Site", "State", "Activity", "Type", "#Cores", "#MiB", "User"];
+  const found = quiet(`${number(total)} ${total === 1 ? "slot" : "slots"}`);
+  return [found, table(headings, ads.map(row), ""), next && make("p", {}, link("slots", { ...wish, after: next }, "Next page →"))];
+}
+
+async function whole(ask, name) {
+  // In the daemons' syntax a backslash escapes only a quote.
+  const { ads: [ad] } = await ask("slots", { constraint: `Name =?= "${name.replaceAll('"', '\\"')}"`, attributes: "*" });
+  if (!ad) return make("p", {}, "This slot is not in the pool. ", link("workers", { name }, "Ask why."));
+  const written = (value) => typeof value === "string" && /^\/Expr\((.*)\)\/$/s.exec(value)?.[1] || JSON.stringify(value);
+  const names = Object.keys(ad).sort((a, b) => a.localeCompare(b));
+  const rows = names.map((name) => [name, make("code", {}, written(ad[name]))]);
+  return [make("p", {}, link("workers", { name }, "Refusals and losses of its worker")), table(["Attribute", "Value"], rows)];
+}
+
+const shown = (value) => typeof value === "object" && value !== null ? JSON.stringify(value) : `${value ?? ""}`;

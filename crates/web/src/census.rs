@@ -1,0 +1,143 @@
+//! Slots by site and state, kept up at a cost that follows the changes and not the pool.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use eyrie_store::{Record, STATES, Snapshot, Sums};
+use eyrie_why::Sites;
+use foldhash::{HashMap, HashSet};
+
+/// Workers choose their sites' names.
+const MOST_SITES: usize = 2000;
+pub(crate) const OTHERS: &str = "(others)";
+
+#[derive(Default)]
+pub(crate) struct Census {
+    seen: Snapshot,
+    by: Option<Sites>,
+    /// What each record of `seen` counts for, by its place in memory.
+    counted: HashMap<usize, Counted>,
+    pub(crate) sites: HashMap<Arc<str>, Count>,
+    /// The slots of each worker, by a hash of its name.
+    workers: HashMap<u64, u32>,
+    /// Workers, since the first count.
+    pub(crate) joins: u64,
+    pub(crate) departures: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Count {
+    /// In the order of [`STATES`].
+    pub(crate) slots: [u64; STATES.len()],
+    /// In thousandths, so that what is added can be taken away exactly.
+    pub(crate) millicores: u64,
+}
+
+struct Counted {
+    site: Arc<str>,
+    worker: u64,
+    millicores: u32,
+    state: u8,
+}
+
+impl Census {
+    pub(crate) fn follow(&mut self, latest: Snapshot, by: &Sites) {
+        let is_fresh = self.by.as_ref() != Some(by);
+        if is_fresh {
+            *self = Self { by: Some(by.clone()), joins: self.joins, departures: self.departures, ..Self::default() };
+        }
+        let (seen, mut emptied) = (std::mem::replace(&mut self.seen, latest.clone()), HashSet::default());
+        for old in latest.changes_since(&seen).filter_map(|[old, _]| old) {
+            emptied.extend(self.subtract(old));
+        }
+        for new in latest.changes_since(&seen).filter_map(|[_, new]| new) {
+            // An absent slot is only a memory of one.
+            if new.ad.boolean("Absent") != Some(true)
+                && let Some(worker) = self.add(new, by)
+            {
+                self.joins += u64::from(!emptied.remove(&worker) && !is_fresh);
+            }
+        }
+        self.departures += emptied.len() as u64;
+    }
+
+    pub(crate) fn workers(&self) -> usize {
+        self.workers.len()
+    }
+
+    /// Gives its worker, if this is that one's first slot.
+    fn add(&mut self, record: &Arc<Record>, by: &Sites) -> Option<u64> {
+        let (name, sums) = (by.of(&record.ad), Sums::of(&record.ad));
+        let name = if self.sites.len() < MOST_SITES || self.sites.contains_key(&*name) { &name } else { OTHERS };
+        let site = self.sites.get_key_value(name).map_or_else(|| name.into(), |(known, _)| known.clone());
+        let (state, millicores) = (sums.slots.iter().position(|count| *count > 0)?, (sums.cpus * 1000.0) as u32);
+        let count = self.sites.entry(site.clone()).or_default();
+        count.slots[state] += 1;
+        count.millicores += u64::from(millicores);
+        // Several glideins may share a machine, and each names its slots `slot1@ITS_NAME`.
+        let worker = self.workers.hasher().hash_one(record.key.split_once('@').map_or(&*record.key, |(_, name)| name));
+        self.counted.insert(Arc::as_ptr(record).addr(), Counted { site, worker, millicores, state: state as u8 });
+        let slots = self.workers.entry(worker).or_default();
+        *slots += 1;
+        (*slots == 1).then_some(worker)
+    }
+
+    /// Gives its worker, if this was that one's last slot.
+    fn subtract(&mut self, record: &Arc<Record>) -> Option<u64> {
+        let Counted { site, worker, millicores, state } = self.counted.remove(&Arc::as_ptr(record).addr())?;
+        let count = self.sites.get_mut(&site)?;
+        count.slots[usize::from(state)] -= 1;
+        count.millicores -= u64::from(millicores);
+        if *count == Count::default() {
+            self.sites.remove(&site);
+        }
+        let slots = self.workers.get_mut(&worker)?;
+        *slots -= 1;
+        (*slots == 0).then(|| self.workers.remove(&worker)).map(|_| worker)
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use eyrie_classad::{Ad, Secrets};
+    use eyrie_store::{Kind, Origin, Store};
+
+    use super::*;
+
+    /// Adds, changes and removes some slots.
+    pub(crate) fn churn(store: &Store, random: &mut fastrand::Rng) -> Snapshot {
+        for _ in 0..random.usize(..60) {
+            let key = format!("slot{}@node{}", random.u8(..2), random.u8(..80));
+            if let Some(old) = store.get(&Kind::Slot, &key).filter(|_| random.bool()) {
+                store.replace(&Kind::Slot, &old, None);
+                continue;
+            }
+            let mut ad = Ad::builder();
+            ad.set("State", STATES[random.usize(..3)])
+                .set("Cpus", random.f64() * 8.0)
+                .set("Absent", random.u8(..9) == 0);
+            let ad = ad.set("GLIDEIN_Site", format!("site{}", random.u8(..30))).build();
+            let (secrets, origin) = (Secrets::default(), Origin::default());
+            store.put(&Kind::Slot, Record { key: key.into(), ad, secrets, private: None, expires: 0, origin }).unwrap();
+        }
+        store.snapshot(&Kind::Slot)
+    }
+
+    #[test]
+    fn following_the_changes_equals_counting_afresh() {
+        let (store, mut random, sites) = (Store::default(), fastrand::Rng::with_seed(2), Sites::by(None));
+        let (mut census, mut before, mut moves) = (Census::default(), HashSet::default(), (0, 0));
+        census.follow(Snapshot::default(), &sites);
+        for _ in 0..200 {
+            let (latest, mut fresh) = (churn(&store, &mut random), Census::default());
+            let present = latest.iter().filter(|record| record.ad.boolean("Absent") == Some(false));
+            let workers = HashSet::from_iter(present.map(|record| record.key[6..].to_string()));
+            moves = (moves.0 + workers.difference(&before).count(), moves.1 + before.difference(&workers).count());
+            census.follow(latest.clone(), &sites);
+            fresh.follow(latest, &sites);
+            assert_eq!((&census.sites, census.workers()), (&fresh.sites, workers.len()));
+            assert_eq!((census.joins as usize, census.departures as usize), moves);
+            before = workers;
+        }
+    }
+}

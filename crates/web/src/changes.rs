@@ -1,0 +1,128 @@
+//! The change stream, as server-sent events.
+
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use eyrie_daemon::{Activity, now};
+use eyrie_store::{Record, Snapshot, Store};
+use http_body_util::Either;
+use http_body_util::channel::{Channel, Sender};
+use hyper::body::Bytes;
+use serde::Deserialize;
+use serde_json::json;
+use tokio::runtime::Handle;
+use tokio::time::{sleep, timeout};
+
+use crate::Site;
+use crate::gate::Pass;
+use crate::listing::{Columns, List};
+use crate::reply::{self, Problem, Response};
+use crate::server::Visitor;
+
+/// Each keeps a snapshot of the pool alive.
+pub(crate) const MOST_STREAMS: usize = 16;
+const PAUSE: Duration = Duration::from_secs(1);
+const CHUNK: usize = 64 << 10;
+const FOR_A_CHUNK: Duration = Duration::from_secs(10);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Wish {
+    list: Option<String>,
+    attributes: Option<String>,
+    /// Whether to start with the ads that are there already.
+    #[serde(default)]
+    initial: bool,
+}
+
+struct Feed {
+    list: List,
+    columns: Columns,
+    /// What the reader knows; `None` if it is to hear only of what changes from now on.
+    seen: Option<Snapshot>,
+    sender: Sender<Bytes>,
+    visitor: Arc<Visitor>,
+}
+
+pub(crate) fn open(site: Arc<Site>, visitor: Arc<Visitor>, pass: Pass, wish: Wish) -> Result<Response, Problem> {
+    let list = List::named(wish.list.as_deref().unwrap_or("slots"));
+    let list = list.ok_or_else(|| Problem::bad_request("list: expected slots, schedds, submitters or the like"))?;
+    let place = site.streams.clone().try_acquire_owned();
+    let place = place.map_err(|_| Problem::unavailable(format!("{MOST_STREAMS} streams are open already")))?;
+    let (sender, body) = Channel::new(1);
+    let (columns, seen) = (list.columns(wish.attributes.as_deref())?, wish.initial.then(Snapshot::default));
+    let mut feed = Feed { list, columns, seen, sender, visitor };
+    tokio::spawn(async move {
+        // A token that expires or is revoked ends its stream.
+        while let Ok(manager) = pass.admit(&site).await {
+            let step = move || Activity::Queries.count(|| feed.catch_up(manager.store()).map(|()| feed));
+            let Ok(Some(kept)) = tokio::task::spawn_blocking(step).await else { break };
+            feed = kept;
+            sleep(PAUSE).await;
+        }
+        drop(place);
+    });
+    Ok(reply::of("text/event-stream", Either::Right(body)))
+}
+
+impl Feed {
+    /// `None` once the reader has gone, or is too slow.
+    fn catch_up(&mut self, store: &Store) -> Option<()> {
+        let (latest, mut text) = (store.snapshot(&self.list.kind), String::new());
+        let seen = self.seen.replace(latest.clone()).unwrap_or_else(|| latest.clone());
+        for (event, record) in events(&seen, &latest) {
+            let data = match event {
+                "put" => json!({"key": record.key, "ad": self.columns.of(&record.ad)}),
+                _ => json!({"key": record.key}),
+            };
+            _ = write!(text, "event: {event}\ndata: {data}\n\n");
+            if text.len() >= CHUNK {
+                self.send(std::mem::take(&mut text))?;
+            }
+        }
+        self.send(text + &format!("event: sync\ndata: {}\n\n", json!({"time": now()})))
+    }
+
+    fn send(&mut self, text: String) -> Option<()> {
+        Handle::current()
+            .block_on(async { timeout(FOR_A_CHUNK, self.sender.send_data(text.into())).await })
+            .ok()?
+            .ok()?;
+        self.visitor.progress.notify_one();
+        Some(())
+    }
+}
+
+/// A key can move to another place, and is then not reported as removed.
+fn events<'a>(old: &'a Snapshot, new: &'a Snapshot) -> impl Iterator<Item = (&'static str, &'a Arc<Record>)> {
+    let puts = || new.changes_since(old).filter_map(|[_, new]| new);
+    let present = foldhash::HashSet::from_iter(puts().map(|record| &record.key));
+    let removals = new.changes_since(old).filter_map(|[old, _]| old).filter(move |old| !present.contains(&old.key));
+    removals.map(|record| ("remove", record)).chain(puts().map(|record| ("put", record)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+    use crate::census::tests::churn;
+
+    #[test]
+    fn a_reader_that_applies_the_events_has_what_the_store_has() {
+        let (store, mut random) = (Store::default(), fastrand::Rng::with_seed(1));
+        let (mut seen, mut copy) = (Snapshot::default(), BTreeMap::new());
+        for _ in 0..200 {
+            let latest = churn(&store, &mut random);
+            for (event, record) in events(&seen, &latest) {
+                match event {
+                    "put" => _ = copy.insert(record.key.clone(), Arc::as_ptr(record)),
+                    _ => assert!(copy.remove(&record.key).is_some()),
+                }
+            }
+            assert_eq!(copy, latest.iter().map(|record| (record.key.clone(), Arc::as_ptr(record))).collect());
+            seen = latest;
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Who may ask.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use hyper::StatusCode;
+use hyper::header::{AUTHORIZATION, HOST};
+use hyper::http::request::Parts;
+use hyper::http::uri::Authority;
+use tracing::warn;
+
+use crate::reply::Problem;
+use crate::{Manager, Site};
+
+/// What a visitor has shown.
+pub(crate) struct Pass {
+    token: Option<String>,
+    from: SocketAddr,
+}
+
+/// A page elsewhere can point a name of its own at this host, and would then be let in as if it were the dashboard.
+pub(crate) fn check_host(site: &Site, request: &Parts) -> Result<(), Problem> {
+    let mut named = request.headers.get_all(HOST).iter().map(|host| Authority::try_from(host.as_bytes()));
+    let (Some(Ok(authority)), None) = (named.next(), named.next()) else {
+        return Err(Problem::bad_request("the request needs one Host header"));
+    };
+    let host = authority.host().trim_matches(['[', ']']).trim_end_matches('.');
+    if host.parse::<IpAddr>().is_ok() || site.settings().hosts.iter().any(|known| known.eq_ignore_ascii_case(host)) {
+        return Ok(());
+    }
+    Err(Problem(StatusCode::FORBIDDEN, "this server does not go by that name; add it to EYRIE_HTTP_HOSTS".into()))
+}
+
+/// Such a page cannot read the answers, but it could keep the manager busy with them.
+pub(crate) fn check_origin(request: &Parts) -> Result<(), Problem> {
+    match request.headers.get("sec-fetch-site").map(|origin| origin.as_bytes()) {
+        None | Some(b"same-origin" | b"none") => Ok(()),
+        Some(_) => Err(Problem(StatusCode::FORBIDDEN, "pages from other sites may not ask".into())),
+    }
+}
+
+impl Pass {
+    pub(crate) fn of(request: &Parts, from: SocketAddr) -> Self {
+        let shown = request.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let token =
+            shown.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("Bearer")).map(|(_, token)| token.trim().into());
+        Self { token, from }
+    }
+
+    /// The log gets the reason for a refusal; the visitor does not.
+    pub(crate) async fn admit(&self, site: &Site) -> Result<Arc<dyn Manager>, Problem> {
+        let manager = site.manager().ok_or_else(|| Problem::unavailable("the collector is off"))?;
+        if !site.settings().demands_token {
+            return Ok(manager);
+        }
+        let Some(token) = &self.token else {
+            let advice = "send an IDTOKEN with READ as `Authorization: Bearer TOKEN`";
+            return Err(Problem(StatusCode::UNAUTHORIZED, advice.into()));
+        };
+        let Err(why) = manager.daemon().security().let_bearer_read(token, self.from).await else { return Ok(manager) };
+        warn!(peer = %self.from, log = "COLLECTOR", "HTTP request refused: {why}");
+        let status = if why.is_about_rights() { StatusCode::FORBIDDEN } else { StatusCode::UNAUTHORIZED };
+        Err(Problem(status, "that token may not read this pool; the manager's log says why".into()))
+    }
+}

@@ -1,0 +1,165 @@
+//! Ads a page at a time, and sums over them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use eyrie_classad::{Ad, Context, Expr, Name, Picker};
+use eyrie_daemon::now;
+use eyrie_store::{Groups, Kind, Record, STATES, Sieve, Snapshot, Store, Sums};
+use eyrie_why::Sites;
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+
+use crate::reply::{self, Problem, Response};
+
+const MOST_ADS: usize = 1000;
+/// A page ends with the ad that takes it past this.
+const MOST_BYTES: usize = 2 << 20;
+const MOST_ATTRIBUTES: usize = 200;
+const MOST_GROUPS: usize = 10_000;
+const FOR_A_SCAN: Duration = Duration::from_secs(10);
+
+const LISTS: [(&str, Kind, &str); 7] = [
+    ("slots", Kind::Slot, "Name,Machine,State,Activity,Cpus,Memory,SlotType,RemoteUser"),
+    ("schedds", Kind::Schedd, "Name,TotalRunningJobs,TotalIdleJobs,TotalHeldJobs"),
+    ("submitters", Kind::Submitter, "Name,ScheddName,RunningJobs,IdleJobs,HeldJobs"),
+    ("accounts", Kind::Accounting, "Name,IsAccountingGroup,WeightedResourcesUsed,EffectiveQuota,Priority"),
+    ("negotiators", Kind::Negotiator, "Name,MyAddress"),
+    ("collectors", Kind::Collector, "Name,MyAddress"),
+    ("masters", Kind::Master, "Name,MyAddress"),
+];
+
+pub(crate) struct List {
+    pub(crate) kind: Kind,
+    usual_attributes: &'static str,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct PageWish {
+    constraint: Option<String>,
+    search: Option<String>,
+    attributes: Option<String>,
+    limit: Option<usize>,
+    after: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct GroupsWish {
+    by: String,
+    constraint: Option<String>,
+}
+
+/// Which attributes to show; `None` for all.
+pub(crate) struct Columns(Option<Picker>);
+
+impl List {
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        LISTS
+            .into_iter()
+            .find(|(known, ..)| *known == name)
+            .map(|(_, kind, usual_attributes)| Self { kind, usual_attributes })
+    }
+
+    pub(crate) fn columns(&self, attributes: Option<&str>) -> Result<Columns, Problem> {
+        let names = attributes.unwrap_or(self.usual_attributes).split([',', ' ']).filter(|name| !name.is_empty());
+        let names = Vec::from_iter(names.map(Name::new));
+        if names.len() > MOST_ATTRIBUTES {
+            return Err(Problem::bad_request(format!("attributes: name at most {MOST_ATTRIBUTES}, or * for all")));
+        }
+        Ok(Columns((attributes != Some("*")).then(|| Picker::new(names))))
+    }
+
+    /// Pages go by key, so an ad that stays is on exactly one of them, whatever else comes and goes.
+    pub(crate) fn page(&self, store: &Store, sites: &Sites, wish: PageWish) -> Result<Response, Problem> {
+        let (columns, limit) = (self.columns(wish.attributes.as_deref())?, wish.limit.unwrap_or(100));
+        if !(1..=MOST_ADS).contains(&limit) {
+            return Err(Problem::bad_request(format!("limit: expected a number from 1 to {MOST_ADS}")));
+        }
+        let (search, snapshot) = (wish.search.unwrap_or_default().to_lowercase(), store.snapshot(&self.kind));
+        let (mut total, mut following, mut first) = (0, 0, BTreeMap::<&str, &Ad>::new());
+        scan(&snapshot, wish.constraint.as_deref(), |record| {
+            if !search.split_whitespace().all(|word| mentions(record, sites, word)) {
+                return;
+            }
+            total += 1;
+            if wish.after.as_deref().is_none_or(|after| *record.key > *after) {
+                following += 1;
+                if first.len() < limit || first.last_key_value().is_some_and(|(last, _)| *record.key < **last) {
+                    first.insert(&record.key, &record.ad);
+                    (first.len() > limit).then(|| first.pop_last());
+                }
+            }
+        })?;
+        let (mut ads, mut bytes, mut last) = (Vec::new(), 0, None);
+        for (key, ad) in first {
+            let mut shown = columns.of(ad);
+            if self.kind == Kind::Slot && wish.attributes.is_none() {
+                shown["EyrieSite"] = sites.of(ad).into();
+            }
+            (bytes, last) = (bytes + shown.to_string().len(), Some(key));
+            ads.push(shown);
+            if bytes > MOST_BYTES {
+                break;
+            }
+        }
+        Ok(reply::json(&json!({"total": total, "next": last.filter(|_| ads.len() < following), "ads": ads})))
+    }
+}
+
+impl Columns {
+    /// Nothing is evaluated. An [`Ad`] never holds a private attribute.
+    pub(crate) fn of(&self, ad: &Ad) -> Json {
+        let chosen = self.0.as_ref().map_or_else(|| ad.iter().collect(), |picker| picker.pick(ad));
+        chosen.iter().map(|attribute| (attribute.name().as_str(), attribute.to_json())).collect()
+    }
+}
+
+pub(crate) fn groups(store: &Store, wish: GroupsWish) -> Result<Response, Problem> {
+    let (mut groups, now) = (Groups::by(&wish.by).map_err(|why| Problem::bad_request(format!("by: {why}")))?, now());
+    scan(&store.snapshot(&Kind::Slot), wish.constraint.as_deref(), |record| groups.add(&record.ad, now))?;
+    if groups.rows().nth(MOST_GROUPS).is_some() {
+        return Err(Problem::bad_request(format!("there are over {MOST_GROUPS} groups; add a constraint")));
+    }
+    Ok(reply::json(&groups_as_json(&groups)))
+}
+
+pub fn groups_as_json(groups: &Groups) -> Json {
+    let row = |(key, sums): (&[String], &Sums)| {
+        let states = Json::from_iter(STATES.into_iter().zip(sums.slots));
+        json!({"key": key, "slots": sums.count(), "states": states, "cpus": sums.cpus, "memory": sums.memory})
+    };
+    let by = Vec::from_iter(groups.expressions().iter().map(Expr::to_string));
+    json!({"by": by, "groups": Json::from_iter(groups.rows().map(row)), "total": row((&[], &groups.total()))})
+}
+
+pub(crate) fn expression(parameter: &str, text: Option<&str>) -> Result<Option<Expr>, Problem> {
+    text.map(Expr::parse).transpose().map_err(|why| Problem::bad_request(format!("{parameter}: {why}")))
+}
+
+fn scan<'a>(ads: &'a Snapshot, constraint: Option<&str>, mut take: impl FnMut(&'a Arc<Record>)) -> Result<(), Problem> {
+    let (constraint, start, now) = (expression("constraint", constraint)?, Instant::now(), now());
+    let sieve = constraint.as_ref().map(Sieve::new).unwrap_or_default();
+    for record in ads.sift(0, &sieve).filter_map(|(_, record)| record) {
+        if constraint.as_ref().is_none_or(|constraint| constraint.eval(&Context::new(now).my(&record.ad)).is_true()) {
+            take(record);
+        }
+        if start.elapsed() > FOR_A_SCAN {
+            return Err(Problem::bad_request(format!("this takes over {} s; simplify it", FOR_A_SCAN.as_secs())));
+        }
+    }
+    Ok(())
+}
+
+/// `word` is in lower case.
+fn mentions(record: &Record, sites: &Sites, word: &str) -> bool {
+    let has = |text: &str| text.to_lowercase().contains(word);
+    has(&record.key)
+        || ["State", "Activity"]
+            .iter()
+            .any(|name| record.ad.string(name).is_some_and(|text| text.eq_ignore_ascii_case(word)))
+        || record.ad.string("RemoteUser").is_some_and(|user| has(&user))
+        || has(&sites.of(&record.ad))
+}

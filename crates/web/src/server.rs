@@ -1,0 +1,71 @@
+//! Connections: how many there may be, and how long each may last.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use crate::Site;
+
+const MOST_CONNECTIONS: usize = 128;
+const MOST_FROM_ONE_HOST: usize = 48;
+const MOST_HEAD_BYTES: usize = 32 << 10;
+const FOR_HEAD: Duration = Duration::from_secs(10);
+/// A negotiator may take two minutes over a question.
+const FOR_ANSWER: Duration = Duration::from_secs(150);
+
+/// One connection, which carries one request.
+pub(crate) struct Visitor {
+    pub(crate) from: SocketAddr,
+    /// Each notification gives it more time.
+    pub(crate) progress: Notify,
+}
+
+pub(crate) async fn serve(listener: TcpListener, site: Arc<Site>) {
+    let (mut tasks, mut hosts) = (JoinSet::new(), HashMap::new());
+    loop {
+        let accepted = tokio::select! {
+            biased;
+            Some(ended) = tasks.join_next_with_id() => {
+                hosts.remove(&ended.map_or_else(|error| error.id(), |(id, ())| id));
+                continue;
+            }
+            accepted = listener.accept(), if tasks.len() < MOST_CONNECTIONS => accepted,
+        };
+        let Ok((socket, from)) = accepted else {
+            // Descriptors have run out, and the pool needs them more.
+            sleep(Duration::from_millis(200)).await;
+            continue;
+        };
+        let from = SocketAddr::new(from.ip().to_canonical(), from.port());
+        if !from.ip().is_loopback() && hosts.values().filter(|host| **host == from.ip()).count() >= MOST_FROM_ONE_HOST {
+            warn!(peer = %from, "HTTP connection dropped: its host has {MOST_FROM_ONE_HOST} open already");
+            continue;
+        }
+        hosts.insert(tasks.spawn(attend(socket, from, site.clone())).id(), from.ip());
+    }
+}
+
+async fn attend(socket: TcpStream, from: SocketAddr, site: Arc<Site>) {
+    let visitor = Arc::new(Visitor { from, progress: Notify::new() });
+    let service = service_fn(|request: hyper::Request<_>| {
+        let (site, visitor) = (site.clone(), visitor.clone());
+        async move { Ok::<_, Infallible>(crate::routes::answer(site, visitor, request.into_parts().0).await) }
+    });
+    let mut http = http1::Builder::new();
+    http.keep_alive(false).timer(TokioTimer::new()).header_read_timeout(FOR_HEAD).max_buf_size(MOST_HEAD_BYTES);
+    tokio::select! {
+        _ = http.serve_connection(TokioIo::new(socket), service) => {}
+        () = async { while timeout(FOR_ANSWER, visitor.progress.notified()).await.is_ok() {} } => {}
+    }
+}

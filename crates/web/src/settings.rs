@@ -1,0 +1,41 @@
+//! The `EYRIE_HTTP_*` knobs.
+
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+
+use eyrie_config::{BadKnob, Config};
+use eyrie_why::Sites;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub(crate) address: SocketAddr,
+    /// The names by which visitors may address it, besides IP addresses.
+    pub(crate) hosts: Vec<String>,
+    pub(crate) demands_token: bool,
+    /// Stands at the top of the dashboard.
+    pub(crate) notice: Option<String>,
+    pub(crate) sites: Sites,
+}
+
+impl Settings {
+    /// `None` if HTTP is off. It may wait for DNS.
+    pub fn read(config: &Config) -> Result<Option<Self>, BadKnob> {
+        const ADDRESS: &str = "EYRIE_HTTP_ADDRESS";
+        const TOKEN: &str = "EYRIE_HTTP_REQUIRE_TOKEN";
+        let Some(text) = config.get(ADDRESS)? else { return Ok(None) };
+        let only_port = text.parse().ok().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
+        let address = only_port.or_else(|| text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6));
+        let address =
+            address.ok_or_else(|| config.bad(ADDRESS, "expected a place to listen, such as 127.0.0.1:9680"))?;
+        let demands_token = match (config.optional(TOKEN)?, address.ip().is_loopback()) {
+            (Some(false), false) => return Err(config.bad(TOKEN, "only on loopback can it do without tokens")),
+            (wish, is_loopback) => wish.unwrap_or(!is_loopback),
+        };
+        let mut hosts = config.list("EYRIE_HTTP_HOSTS")?;
+        hosts.extend(
+            [config.get("FULL_HOSTNAME")?, config.get("HOSTNAME")?, Some("localhost".into())].into_iter().flatten(),
+        );
+        hosts.extend(text.rsplit_once(':').map(|(host, _)| host.into()));
+        let (notice, sites) = (config.get("EYRIE_HTTP_NOTICE")?, Sites::by(config.optional("EYRIE_PARTITION_BY")?));
+        Ok(Some(Self { address, hosts, demands_token, notice, sites }))
+    }
+}

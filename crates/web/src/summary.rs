@@ -1,0 +1,203 @@
+//! The pool and its manager at one moment.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use eyrie_classad::Ad;
+use eyrie_daemon::{Activity, logbook, now};
+use eyrie_store::{Kind, STATES, Store};
+use eyrie_why::Cause;
+use serde::Serialize;
+
+use crate::census::{Census, OTHERS};
+use crate::{Manager, Settings};
+
+const MOST_SITES: usize = 100;
+/// Of submitters, of users, and of groups.
+const MOST_NAMES: usize = 50;
+const LONGEST_NAME: usize = 200;
+
+pub(crate) type States = BTreeMap<&'static str, u64>;
+
+#[derive(Default, Serialize)]
+pub(crate) struct Summary {
+    pub(crate) time: i64,
+    pub(crate) name: String,
+    pub(crate) version: &'static str,
+    pub(crate) notice: Option<String>,
+    pub(crate) start_time: i64,
+    /// Whether every living daemon has had time to report.
+    pub(crate) view_complete: bool,
+    pub(crate) workers: usize,
+    pub(crate) slots: u64,
+    pub(crate) cpus: f64,
+    pub(crate) states: States,
+    /// The largest first.
+    pub(crate) sites: Vec<Site>,
+    pub(crate) joins: u64,
+    pub(crate) departures: u64,
+    pub(crate) schedds: usize,
+    pub(crate) jobs: Jobs,
+    pub(crate) submitters: Vec<Submitter>,
+    pub(crate) groups: Vec<Share>,
+    pub(crate) users: Vec<Share>,
+    pub(crate) cycle: Option<Cycle>,
+    pub(crate) cpu_seconds: BTreeMap<String, f64>,
+    pub(crate) cpu_total_seconds: f64,
+    pub(crate) memory_bytes: i64,
+    pub(crate) connections: i64,
+    pub(crate) ccb_targets: i64,
+    pub(crate) updates: i64,
+    pub(crate) incidents: BTreeMap<Cause, u64>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Site {
+    pub(crate) site: String,
+    pub(crate) slots: u64,
+    pub(crate) cpus: f64,
+    pub(crate) states: States,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub(crate) struct Jobs {
+    pub(crate) running: u64,
+    pub(crate) idle: u64,
+    pub(crate) held: u64,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Submitter {
+    name: String,
+    #[serde(flatten)]
+    jobs: Jobs,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Share {
+    pub(crate) name: String,
+    pub(crate) in_use: f64,
+    pub(crate) quota: Option<f64>,
+    pub(crate) requested: Option<f64>,
+    pub(crate) priority: Option<f64>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct Cycle {
+    pub(crate) time: i64,
+    pub(crate) seconds: f64,
+    pub(crate) matches: i64,
+    pub(crate) matches_on_change: i64,
+    pub(crate) rejections: i64,
+}
+
+impl Summary {
+    pub(crate) fn take(manager: &dyn Manager, census: &Census, settings: &Settings) -> Self {
+        let (store, own, sites) = (manager.store(), manager.collector_ad(), sites(census));
+        let (figure, incidents) = (|name| own.int(name).unwrap_or(0), logbook().totals());
+        let activities = Activity::ALL.iter().map(|activity| format!("{activity:?}")).chain(["Other".into()]);
+        let cpu = |name: String| (name.to_lowercase(), own.real(&format!("EyrieCpu{name}")).unwrap_or(0.0));
+        let elsewhere = || Some(store.snapshot(&Kind::Negotiator).iter().next()?.ad.clone());
+        let ((jobs, submitters), [groups, users]) = (queues(store), shares(store));
+        Self {
+            time: now(),
+            name: name(&own),
+            version: env!("CARGO_PKG_VERSION"),
+            notice: settings.notice.clone(),
+            start_time: figure("DaemonStartTime"),
+            view_complete: own.boolean("EyrieViewComplete") == Some(true),
+            workers: census.workers(),
+            slots: sites.iter().map(|site| site.slots).sum(),
+            cpus: census.sites.values().map(|count| count.millicores).sum::<u64>() as f64 / 1000.0,
+            states: STATES.map(|state| (state, sites.iter().map(|site| site.states[state]).sum())).into(),
+            sites,
+            joins: census.joins,
+            departures: census.departures,
+            schedds: store.count(&Kind::Schedd),
+            jobs,
+            submitters,
+            groups,
+            users,
+            cycle: manager.negotiator_ad().or_else(elsewhere).as_ref().and_then(cycle),
+            cpu_seconds: activities.map(cpu).collect(),
+            cpu_total_seconds: own.real("EyrieCpuTotal").unwrap_or(0.0),
+            memory_bytes: 1024 * figure("MonitorSelfResidentSetSize"),
+            connections: figure("MonitorSelfRegisteredSocketCount"),
+            ccb_targets: figure("CCBEndpointsConnected"),
+            updates: figure("UpdatesTotal"),
+            incidents,
+        }
+    }
+}
+
+fn sites(census: &Census) -> Vec<Site> {
+    let mut all = Vec::from_iter(census.sites.iter().map(|(name, count)| (&**name, *count)));
+    all.sort_by_key(|(name, count)| (*name == OTHERS, Reverse(count.slots.iter().sum::<u64>()), *name));
+    while all.len() > MOST_SITES
+        && let (Some((_, small)), Some((name, rest))) = (all.pop(), all.last_mut())
+    {
+        (*name, rest.millicores) = (OTHERS, rest.millicores + small.millicores);
+        rest.slots.iter_mut().zip(small.slots).for_each(|(sum, more)| *sum += more);
+    }
+    let site = |(name, count): (&str, crate::census::Count)| Site {
+        site: name.into(),
+        slots: count.slots.iter().sum(),
+        cpus: count.millicores as f64 / 1000.0,
+        states: STATES.into_iter().zip(count.slots).collect(),
+    };
+    all.into_iter().map(site).collect()
+}
+
+/// The sum, and the submitters with the most jobs.
+fn queues(store: &Store) -> (Jobs, Vec<Submitter>) {
+    let (mut total, mut by_name) = (Jobs::default(), BTreeMap::<_, Jobs>::new());
+    for record in store.snapshot(&Kind::Submitter).read() {
+        let count = |name| record.ad.int(name).unwrap_or(0).clamp(0, u32::MAX.into()).unsigned_abs();
+        let [running, idle, held] = ["RunningJobs", "IdleJobs", "HeldJobs"].map(count);
+        for jobs in [&mut total, by_name.entry(name(&record.ad)).or_default()] {
+            *jobs = Jobs { running: jobs.running + running, idle: jobs.idle + idle, held: jobs.held + held };
+        }
+    }
+    let mut submitters = Vec::from_iter(by_name.into_iter().map(|(name, jobs)| Submitter { name, jobs }));
+    submitters.sort_by_key(|Submitter { jobs, .. }| Reverse(jobs.running + jobs.idle + jobs.held));
+    submitters.truncate(MOST_NAMES);
+    (total, submitters)
+}
+
+/// The groups and the users that hold the most. Of several negotiators' accounts of one name, the largest counts.
+fn shares(store: &Store) -> [Vec<Share>; 2] {
+    let [mut groups, mut users] = [Vec::new(), Vec::new()];
+    for ad in store.snapshot(&Kind::Accounting).read().map(|record| &record.ad) {
+        let figure = |name| ad.real(name).filter(|figure| figure.is_finite());
+        let share = Share {
+            name: name(ad),
+            in_use: figure("WeightedResourcesUsed").unwrap_or(0.0),
+            quota: figure("EffectiveQuota"),
+            requested: figure("Requested"),
+            priority: figure("Priority"),
+        };
+        if ad.boolean("IsAccountingGroup") == Some(true) { &mut groups } else { &mut users }.push(share);
+    }
+    [groups, users].map(|mut shares| {
+        shares.sort_by(|a, b| b.in_use.total_cmp(&a.in_use).then_with(|| a.name.cmp(&b.name)));
+        let mut seen = foldhash::HashSet::default();
+        shares.into_iter().filter(|share| seen.insert(share.name.clone())).take(MOST_NAMES).collect()
+    })
+}
+
+fn cycle(negotiator: &Ad) -> Option<Cycle> {
+    let figure = |name| negotiator.real(&format!("LastNegotiationCycle{name}0")).filter(|figure| figure.is_finite());
+    let count = |name| figure(name).unwrap_or(0.0) as i64;
+    Some(Cycle {
+        time: figure("Time")? as i64,
+        seconds: figure("WallTime").or_else(|| figure("Duration"))?,
+        matches: count("Matches"),
+        matches_on_change: count("MatchesOnChange"),
+        rejections: count("Rejections"),
+    })
+}
+
+fn name(ad: &Ad) -> String {
+    let name = ad.string("Name").unwrap_or_default();
+    name[..name.floor_char_boundary(LONGEST_NAME)].into()
+}

@@ -1,0 +1,31 @@
+//! Which site a slot is at.
+
+use eyrie_classad::{Ad, Context, Expr, Value};
+
+use crate::report::excerpt;
+
+pub(crate) const USUAL_SITE: &str = "GLIDEIN_Site ?: GLIDEIN_CMSSite ?: GLIDEIN_ResourceName ?: Site ?: SiteName";
+/// The site of a slot that names none.
+pub(crate) const NO_SITE: &str = "(none)";
+
+#[derive(Clone, PartialEq)]
+pub struct Sites(Option<Expr>);
+
+impl Sites {
+    /// Without an expression, it goes by the attributes that glideins usually have.
+    pub fn by(expression: Option<Expr>) -> Self {
+        Self(expression.or_else(|| Expr::parse(USUAL_SITE).ok()))
+    }
+
+    pub fn of(&self, slot: &Ad) -> String {
+        name(self.0.as_ref().map_or(Value::Undefined, |by| by.eval(&Context::brief().my(slot))))
+    }
+}
+
+pub(crate) fn name(site: Value) -> String {
+    match site {
+        Value::Undefined => NO_SITE.into(),
+        Value::Str(text) => excerpt(text, 100),
+        other => excerpt(other, 100),
+    }
+}
