@@ -1,0 +1,40 @@
+"""The manual's way of moving a pool over, followed to the letter."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from pool import until
+
+MANUAL = Path(__file__).parents[2] / "docs/moving.md"
+
+
+@pytest.mark.reach
+def test_each_step_and_the_way_back_leave_a_pool_that_runs_jobs(pool):
+    blocks = MANUAL.read_text().replace("/usr/bin/eyrie", f"{pool.dir}/eyrie")
+    watching, collector, negotiator = re.findall(r"```\n(.*?)```", blocks, re.DOTALL)
+    cm = pool.host("cm", "stock", "MASTER COLLECTOR NEGOTIATOR")
+    worker, schedd = pool.worker("UPDATE_INTERVAL = 2"), pool.schedd("SCHEDD_INTERVAL = 2")
+
+    def runs_a_job():
+        assert schedd.submit(script="true").finish() == [0]
+        return ["EyrieVersion" in until(lambda flag=flag: cm.ads(flag))[0] for flag in ("-collector", "-negotiator")]
+
+    def restart(config):
+        cm.stop()
+        cm.write("config/99-eyrie", config)
+        cm.start()
+
+    until(cm.names, worker.slots)
+    restart(watching)
+    until(lambda: cm.names("-pool", f"{cm.fqdn}:9700"), worker.slots)
+    assert runs_a_job() == [False, False]
+    cm.run("condor_userprio", "-setfactor", "alice@pool.example", "1234")
+    restart(collector)
+    assert runs_a_job() == [True, False]
+    restart(collector + negotiator)
+    assert runs_a_job() == [True, True]
+    assert "1234.00" in cm.run("condor_userprio", "-allusers")
+    restart("")
+    assert runs_a_job() == [False, False]
