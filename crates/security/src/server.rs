@@ -10,7 +10,7 @@ use eyrie_wire::{Address, Command, Datagram, Key, Message, Stream, Version, Wire
 use crate::crypto::{KeyExchange, nonce, random_hex};
 use crate::lane::Lane;
 use crate::level::Levels;
-use crate::method::Attempt;
+use crate::method::{Attempt, Method};
 use crate::peer::{Identity, digest};
 use crate::policy::{Need, Terms, ciphers_in, is_yes, methods_in, plain_ad};
 use crate::session::Session;
@@ -188,7 +188,10 @@ impl Security {
         stream.send(stream.message().ad(&decision.build())).await?;
 
         let attempt = Attempt { settings: &settings, peer_version: version_in(request), now };
-        let identity = if terms.authenticate { attempt.serve(stream, &terms, us).await? } else { Identity::unknown() };
+        let identity = match terms.authenticate {
+            true => attempt.serve(stream, &terms, us).await.map_err(|why| settings.explain(why, &terms, levels[0]))?,
+            false => Identity::unknown(),
+        };
         let identity = Identity { is_startd: request.string("Subsystem").as_deref() == Some("STARTD"), ..identity };
         let key = exchange
             .map(|(ours, theirs, cipher)| ours.finish(&theirs).map(|key| Key::new(cipher, &key)))
@@ -220,6 +223,18 @@ impl Security {
 }
 
 impl Settings {
+    /// A stock client that has no token leaves the method out, and then fails at one that was never meant for it.
+    fn explain(&self, error: SecurityError, terms: &Terms, level: Level) -> SecurityError {
+        let takes_tokens = self.policy(level).is_ok_and(|policy| policy.methods.contains(&Method::Token));
+        match error {
+            SecurityError::Authentication(why) if takes_tokens && !terms.methods.contains(&Method::Token) => {
+                let hint = "IDTOKENS: the client has no token, or only expired ones, or does not list the method";
+                SecurityError::Authentication(format!("{why}. {hint}"))
+            }
+            error => error,
+        }
+    }
+
     async fn terms(&self, request: &Ad, command: Command, level: Level, now: i64) -> Result<Terms, SecurityError> {
         let mut policy = self.policy(level).map_err(|why| SecurityError::Denied { command, why })?.clone();
         if [Command::DC_LIST_TOKEN_REQUEST, Command::DC_APPROVE_TOKEN_REQUEST].contains(&command) {

@@ -64,7 +64,11 @@ function figures({ slots, states, workers, sites, cpus, jobs, schedds, cycle, me
     ["Workers", number(workers), `${some(cpus, "core")} at ${some(sites.length, "site")}`],
     ["Running jobs", number(jobs.running), some(schedds, "schedd")],
     ["Idle jobs", number(jobs.idle), `${number(jobs.held)} held`],
-    ["Last cycle", cycle ? seconds(cycle.seconds) : "–", cycle ? `${number(cycle.matches + cycle.matches_on_change)} matched` : "no negotiator has run"],
+    [
+      "Last cycle",
+      cycle ? seconds(cycle.seconds) : "–",
+      cycle ? `${number(cycle.matches + cycle.matches_on_change)} matched` : "no negotiator has run",
+    ],
     ["The manager's memory", `${number(memory_bytes / 1e6)} MB`, some(connections, "connection")],
   ];
 }

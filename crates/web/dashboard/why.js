@@ -25,11 +25,15 @@ function job({ job, submitter, reason, explanation, suggestions, slots, job_clau
     removes,
     alone,
   ];
-  const clauses = (title, counts) => counts.length ? [make("h3", {}, title), table(["Clause", "In", "=", "#Removes", "#Alone"], counts.map(row))] : [];
+  const clauses = (title, counts) =>
+    counts.length ? [make("h3", {}, title), table(["Clause", "In", "=", "#Removes", "#Alone"], counts.map(row))] : [];
   return [
     make("p.verdict", {}, make("strong", {}, `Job ${job}${whose} `), badge(reason, tint)),
     make("p", {}, explanation),
-    slots && quiet(`Of ${number(slots.examined)} slots, the job accepts ${number(slots.accepted_by_job)}, and ${number(slots.matching)} accept it too.`),
+    slots &&
+    quiet(
+      `Of ${number(slots.examined)} slots, the job accepts ${number(slots.accepted_by_job)}, and ${number(slots.matching)} accept it too.`,
+    ),
     suggestions.length ? make("h3", {}, "The smallest changes") : null,
     ...suggestions.map(({ text }) => make("p", {}, text)),
     ...clauses("The job's clauses", job_clauses),
@@ -51,7 +55,9 @@ function idle({ idle_cores, total_cores, idle_jobs, causes, sites, multipliers, 
   return [
     make("p", {}, `${number(idle_cores)} of ${number(total_cores)} cores are idle, and ${number(idle_jobs)} jobs wait.`),
     make("div.controls", {}, names.map((name, at) => badge(`${name} ${number(causes[name])}`, tint(at)))),
-    ...multipliers.map(({ attributes, advice }) => make("p", {}, `${attributes.join(" with ")} multiplies the autoclusters. ${advice}`)),
+    ...multipliers.map(({ attributes, advice }) =>
+      make("p", {}, make("strong", {}, `Autoclusters multiply by ${attributes.join(" × ")}. `), advice)
+    ),
     table(["Site", "=", "#Idle cores", ...names.map((name) => `#${name}`)], sites.slice(0, 100).map(row), ""),
     ...notes.map(quiet),
   ];
@@ -75,10 +81,14 @@ export function workers(ask, parameters) {
   });
   const search = form("workers", parameters, { name: "Host name, slot name or address" }, "Ask");
   // A question about one worker takes a pass over the pool.
-  return { elements: [card("whole", "Why is a worker missing?", "eyrie why worker", search, answer)], update: () => name ?? answer.refresh() };
+  return {
+    elements: [card("whole", "Why is a worker missing?", "eyrie why worker", search, answer)],
+    update: () => name ?? answer.refresh(),
+  };
 }
 
-const cause = ({ cause }) => badge(cause, ["expired", "died", "ccb_lost"].includes(cause) ? "amber" : cause === "ccb_closed" ? "grey" : "red");
+const cause = ({ cause }) =>
+  badge(cause, ["expired", "died", "ccb_lost"].includes(cause) ? "amber" : cause === "ccb_closed" ? "grey" : "red");
 
 export function tallies(rows, ifEmpty) {
   const who = ({ host, address }) => link("workers", { name: host ?? address ?? "" }, host ?? address ?? "");

@@ -83,8 +83,8 @@ pub struct Tally {
 #[derive(Default)]
 pub struct Logbook {
     books: BTreeMap<Cause, Book>,
-    /// The site of the latest worker to join from each network.
-    sites: HashMap<IpAddr, Box<str>>,
+    /// The site of the workers that joined from each network, if they all gave the same.
+    sites: HashMap<IpAddr, Option<Box<str>>>,
 }
 
 #[derive(Default)]
@@ -135,7 +135,7 @@ impl Logbook {
             self.sites.clear();
         }
         if site != NO_SITE {
-            self.sites.insert(network(from), site.into());
+            self.sites.entry(network(from)).or_insert_with(|| Some(site.into())).take_if(|known| **known != *site);
         }
     }
 
@@ -198,7 +198,7 @@ impl Logbook {
 
     fn place<'a>(&'a self, entry: &'a Entry) -> Place<'a> {
         let network = entry.who.0.map(network);
-        match (entry.site.as_ref().or_else(|| self.sites.get(&network?)), network) {
+        match (entry.site.as_ref().or_else(|| self.sites.get(&network?)?.as_ref()), network) {
             (Some(site), _) => Place::Site(site),
             (None, Some(network)) => Place::Network(network),
             (None, None) => Place::Site(NO_SITE),
@@ -251,9 +251,11 @@ mod tests {
     }
 
     #[test]
-    fn a_refused_worker_takes_its_site_from_its_neighbours() {
+    fn a_refused_worker_takes_its_site_from_its_neighbours_if_they_agree() {
         let mut book = Logbook::default();
-        book.note_arrival([10, 0, 0, 9].into(), "north");
+        for (address, site) in [([10, 0, 0, 9], "north"), ([10, 0, 1, 8], "east"), ([10, 0, 1, 9], "west")] {
+            book.note_arrival(address.into(), site);
+        }
         for address in [[10, 0, 0, 1], [10, 0, 0, 1], [10, 0, 0, 2], [10, 0, 1, 1]] {
             book.note(at(Cause::Authentication, address, "node"), 1);
         }

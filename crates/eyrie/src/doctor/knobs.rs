@@ -33,7 +33,7 @@ const OBSOLETE: [(&[&str], &str, &str); 5] = [
         "Remove it, and set CCB_ADDRESS on hidden hosts.",
     ),
     (
-        &["CKPT_SERVER", "USE_CKPT_SERVER", "QUILL", "STORK", "DBMSD", "HDFS"],
+        &["CKPT_SERVER", "USE_CKPT_SERVER", "QUILL", "STORK", "DBMSD", "HDFS", "LEASEMANAGER"],
         "The daemon that it was for is no longer part of HTCondor.",
         "Remove it.",
     ),
@@ -75,7 +75,7 @@ pub(super) fn review(config: &Config, unread: &[Setting], played: &[&str]) -> Ve
             return None;
         }
         if let Some((_, message, fix)) =
-            OBSOLETE.iter().find(|(starts, ..)| starts.iter().any(|start| name.starts_with(start)))
+            OBSOLETE.iter().find(|(starts, ..)| starts.iter().any(|start| name.starts_with(start) || prefix == *start))
         {
             return found((Warning, "obsolete"), message, fix).filter(|_| !mentioned.contains(name));
         }

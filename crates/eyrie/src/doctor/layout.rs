@@ -25,7 +25,11 @@ pub(super) fn review(plan: &Plan, workers: Option<u32>) -> Vec<Finding> {
         findings.push(top.config.finding((Info, "needless"), "DAEMON_LIST", message, fix));
     }
     findings.extend(collectors.iter().filter_map(|collector| forwarding(collector, views)));
-    findings.extend(collectors.iter().filter_map(|collector| log_recipe(collector)));
+    let mut recipes = collectors.iter().filter_map(|collector| log_recipe(collector));
+    findings.extend(recipes.next().map(|first| match recipes.count() {
+        0 => first,
+        more => Finding { fix: format!("{} Do the same for {more} more sub-collectors.", first.fix), ..first },
+    }));
     findings
 }
 

@@ -20,8 +20,9 @@ const DAEMONS: [&str; 12] = [
     "GANGLIAD",
     "HAD",
 ];
-const LEVELS: [&str; 11] = [
+const LEVELS: [&str; 12] = [
     "DEFAULT",
+    "ALLOW",
     "READ",
     "WRITE",
     "ADMINISTRATOR",

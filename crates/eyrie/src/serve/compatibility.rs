@@ -65,7 +65,8 @@ fn knobs() -> String {
     let honoured = BTreeSet::from_iter(names.read_by_eyrie.iter().filter_map(|name| names.form(name)));
     let mut text = String::from(
         "\n## Knobs\n\nThey are grouped as in HTCondor's manual. `*` stands for any text. A knob that is not read has no effect on \
-         Eyrie,\nthough stock daemons and tools on the same host may act on it.\n",
+         Eyrie,\nthough stock daemons and tools on the same host may act on it. Those that only give other knobs their values,\n\
+         such as `CONDOR_HOST` and `LOCAL_DIR`, work as in HTCondor and are not listed.\n",
     );
     for (section, title) in
         [("collector", "The collector"), ("negotiator", "The negotiator"), ("every daemon", "Every daemon")]

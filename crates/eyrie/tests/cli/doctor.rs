@@ -65,6 +65,7 @@ fn what_is_sound_raises_no_alarm() {
         "ALLOW_DAEMON =\nALLOW_ADVERTISE_STARTD = condor@password",
         "NUM_CPUS = 4\nMY_OWN = 1\nALLOW_WRITE2 = x\nALLOW_WRITER = a@b\nALLOW_WRITE = $(ALLOW_WRITER)\nSCHEDD_DEBUG = D_PID",
         "CONDOR_VIEW_CLASSAD_TYPES = Machine\nHOSTALLOW_WRITE = a@b\nALLOW_WRITE = $(HOSTALLOW_WRITE)\nMATLAB_LIMIT = 3",
+        "CONDOR_HOST = localhost\nBIN = /bin\nLIB = /lib\nFLOCK_FROM = a.example\nTOOL_DEBUG = D_PID",
         "\u{feff}collector_name\t=  Zürich \r\n\r\n  negotiator_interval=5\r\n",
     ] {
         assert_eq!(brief(more), "", "{more}");
@@ -91,6 +92,7 @@ fn each_mistake_is_laid_at_its_knob() {
         ("COLECTOR_DEBUG = D_PID", "warning misspelt COLECTOR_DEBUG"),
         ("EYRIE_GO_FASTER = true", "warning misspelt EYRIE_GO_FASTER"),
         ("GROUP_NAMES = cms\nGROUP_QUOTA_csm = 5", "warning misspelt GROUP_QUOTA_csm"),
+        ("LeaseManager.PRUNE_INTERVAL = 60", "warning obsolete LeaseManager.PRUNE_INTERVAL"),
         ("GSI_DAEMON_CERT = x", "warning obsolete GSI_DAEMON_CERT"),
         ("SEC_READ_AUTHENTICATION_METHODS = FS, GSI", "warning obsolete SEC_READ_AUTHENTICATION_METHODS"),
         ("KEEP_POOL_HISTORY = true", "warning not_honoured KEEP_POOL_HISTORY"),
