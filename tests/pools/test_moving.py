@@ -17,9 +17,13 @@ def test_each_step_and_the_way_back_leave_a_pool_that_runs_jobs(pool):
     cm = pool.host("cm", "stock", "MASTER COLLECTOR NEGOTIATOR")
     worker, schedd = pool.worker("UPDATE_INTERVAL = 2"), pool.schedd("SCHEDD_INTERVAL = 2")
 
-    def runs_a_job():
+    def are_eyrie(flag):
+        return sorted("EyrieVersion" in ad for ad in cm.ads(flag))
+
+    def runs_a_job(*, collectors, negotiators):
         assert schedd.submit(script="true").finish() == [0]
-        return ["EyrieVersion" in until(lambda flag=flag: cm.ads(flag))[0] for flag in ("-collector", "-negotiator")]
+        until(lambda: are_eyrie("-collector"), collectors)
+        until(lambda: are_eyrie("-negotiator"), negotiators)
 
     def restart(config):
         cm.stop()
@@ -29,12 +33,12 @@ def test_each_step_and_the_way_back_leave_a_pool_that_runs_jobs(pool):
     until(cm.names, worker.slots)
     restart(watching)
     until(lambda: cm.names("-pool", f"{cm.fqdn}:9700"), worker.slots)
-    assert runs_a_job() == [False, False]
+    runs_a_job(collectors=[False, True], negotiators=[False])
     cm.run("condor_userprio", "-setfactor", "alice@pool.example", "1234")
     restart(collector)
-    assert runs_a_job() == [True, False]
+    runs_a_job(collectors=[True], negotiators=[False])
     restart(collector + negotiator)
-    assert runs_a_job() == [True, True]
+    runs_a_job(collectors=[True], negotiators=[True])
     assert "1234.00" in cm.run("condor_userprio", "-allusers")
     restart("")
-    assert runs_a_job() == [False, False]
+    runs_a_job(collectors=[False], negotiators=[False])
