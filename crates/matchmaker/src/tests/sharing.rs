@@ -71,6 +71,27 @@ fn a_submitter_that_runs_out_of_time_leaves_its_share_to_the_others() {
 }
 
 #[test]
+fn each_time_limit_stops_only_those_that_it_covers() {
+    let limit = Some(Duration::from_secs(30));
+    let cases = [
+        (Policy { time_per_turn: limit, ..Policy::default() }, [20, 20]),
+        (Policy { time_per_schedd: limit, ..Policy::default() }, [0, 20]),
+        (Policy { time_per_round: limit, ..Policy::default() }, [0, 0]),
+    ];
+    for (policy, expected) in cases {
+        let round = Round::under(policy).slots(400, "").user(1.0, 0.0, &[(400, "")]);
+        let mut round = round.user(2.0, 0.0, &[(20, "")]).user(3.0, 0.0, &[(20, "")]);
+        for (submitter, schedd) in round.submitters.iter_mut().zip([0, 0, 1]) {
+            submitter.schedd = schedd;
+        }
+        let readings = AtomicU64::new(0);
+        let plan = round.plan(&|| Duration::from_secs(readings.fetch_add(1, Ordering::Relaxed)));
+        assert!(plan.awards[0].out_of_time);
+        assert_eq!([plan.awards[1].matches.len(), plan.awards[2].matches.len()], expected);
+    }
+}
+
+#[test]
 fn a_ceiling_stops_a_user_and_frees_the_share() {
     let mut round = pool(8).user(1.0, 1.0, &[(9, "")]).user(1.0, 0.0, &[(9, "")]).slots(1, "Requirements = Mine");
     round.accounts[0].ceiling = Some(3.0);
