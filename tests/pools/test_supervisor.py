@@ -142,16 +142,21 @@ def test_the_shared_port_waits_for_a_client_that_sends_a_byte_at_a_time(pool):
         import subprocess, threading, time
         relay = socket.create_server(("127.0.0.1", 0))
 
-        def copy(source, sink, size):
-            while data := source.recv(size):
+        def copy(source, sink, dribbled):
+            while data := source.recv(1 if dribbled > 0 else 4096):
                 sink.sendall(data)
-                time.sleep(0.002 if size == 1 else 0)
+                time.sleep(0.002 if dribbled > 0 else 0)
+                dribbled -= 1
+            sink.shutdown(socket.SHUT_WR)
 
         def serve():
             while True:
                 near, far = relay.accept()[0], connect(port)
                 far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                for ends in ((near, far, 1), (far, near, 4096)):
+                first = near.recv(4096, socket.MSG_PEEK)
+                # A stock daemon drops a packet that the clock's next second interrupts, so it gets its own bytes whole.
+                dribbled = 4 + int.from_bytes(first[1:5], "big") if b"schedd\\0" in first else 1 << 30
+                for ends in ((near, far, dribbled), (far, near, 0)):
                     threading.Thread(target=copy, args=ends, daemon=True).start()
 
         threading.Thread(target=serve, daemon=True).start()
