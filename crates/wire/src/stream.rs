@@ -51,6 +51,18 @@ impl Stream {
         self.limit = bytes;
     }
 
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    pub fn protection(&self) -> Option<&Protection> {
+        self.protection.as_ref()
+    }
+
     /// Protects all later messages, in both directions.
     pub fn protect(&mut self, protection: Protection) -> Result<(), WireError> {
         self.packets.protect(&protection)?;
@@ -128,6 +140,34 @@ impl Stream {
         let mut out = self.take_outbox(message.pending() + 256);
         self.frame(message, false, &mut out)?;
         self.write(&out).await
+    }
+
+    /// Writes whatever waits for the next message, without one.
+    pub async fn flush(&mut self) -> Result<(), WireError> {
+        let out = std::mem::take(&mut self.outbox);
+        if out.is_empty() { Ok(()) } else { self.write(&out).await }
+    }
+
+    /// As [`Stream::send_with_next`], for bytes with no framing and no protection: a file's body when there is no AES.
+    pub fn send_raw_with_next(&mut self, bytes: &[u8]) {
+        self.outbox.extend_from_slice(bytes);
+    }
+
+    /// Exactly `count` bytes that were sent between two messages with no framing. Safe to cancel.
+    pub async fn receive_raw(&mut self, count: usize) -> Result<Vec<u8>, WireError> {
+        if count > self.limit {
+            return Err(WireError::TooLong(self.limit));
+        }
+        let timeout = self.timeout;
+        let rest = async {
+            while self.inbox.len() - self.used < count {
+                self.fill().await?;
+            }
+            Ok(())
+        };
+        within(timeout, rest).await?;
+        self.used += count;
+        Ok(self.inbox[self.used - count..self.used].into())
     }
 
     fn take_outbox(&mut self, room: usize) -> Vec<u8> {
