@@ -1,0 +1,71 @@
+//! What a job's ad says about its files.
+
+use std::borrow::Cow;
+use std::path::PathBuf;
+
+use eyrie_classad::Ad;
+
+use crate::name::is_url;
+
+pub(crate) const NULL_FILE: &str = "/dev/null";
+
+#[derive(Clone)]
+pub(crate) struct Job {
+    pub(crate) ad: Ad,
+    pub(crate) spool: PathBuf,
+}
+
+impl Job {
+    /// An attribute that names one file.
+    pub(crate) fn file(&self, attribute: &str) -> Option<Cow<'_, str>> {
+        self.ad.string(attribute).filter(|path| !path.is_empty() && path != NULL_FILE)
+    }
+
+    /// An attribute that names files with commas between them. To be unset is not to be empty.
+    pub(crate) fn list(&self, attribute: &str) -> Option<Vec<String>> {
+        let list = self.ad.string(attribute)?;
+        Some(list.split(',').map(str::trim).filter(|entry| !entry.is_empty()).map(String::from).collect())
+    }
+
+    /// An `Iwd` that is not absolute would mean this process's own folder.
+    pub(crate) fn folder(&self) -> Option<PathBuf> {
+        self.ad.string("Iwd").map(|folder| PathBuf::from(&*folder)).filter(|folder| folder.is_absolute())
+    }
+
+    pub(crate) fn preserves_paths(&self) -> bool {
+        self.ad.boolean("PreserveRelativePaths") == Some(true)
+    }
+
+    pub(crate) fn event_logs(&self) -> Vec<PathBuf> {
+        let folder = self.folder().unwrap_or_default();
+        ["UserLog", "DAGManNodesLog"].iter().filter_map(|log| Some(folder.join(&*self.file(log)?))).collect()
+    }
+
+    pub(crate) fn max_bytes(&self, attribute: &str) -> Option<u64> {
+        self.ad.int(attribute)?.checked_mul(1 << 20)?.try_into().ok()
+    }
+
+    pub(crate) fn executable(&self) -> Option<Cow<'_, str>> {
+        self.file("Cmd").filter(|_| self.ad.boolean("TransferExecutable") != Some(false))
+    }
+
+    /// All but the executable. Of two with one name, the later wins.
+    pub(crate) fn inputs(&self) -> Vec<String> {
+        let mut inputs: Vec<String> = self.file("x509userproxy").map(String::from).into_iter().collect();
+        let plugins = self.ad.string("TransferPlugins").unwrap_or_default();
+        inputs.extend(plugins.split(';').filter_map(|plugin| Some(plugin.split_once('=')?.1.trim().into())));
+        inputs.extend(["TransferInput", "PublicInputFiles"].iter().filter_map(|list| self.list(list)).flatten());
+        inputs.extend(["In", "OrigCmd"].iter().filter_map(|file| self.file(file)).map(String::from));
+        // `condor_submit` moves the URLs that have a queue of their own into attributes that this one lists.
+        let queues = self.ad.attribute("TransferQueueInputList").and_then(|list| list.expr()?.as_list());
+        let lists = queues.unwrap_or_default().iter().filter_map(|list| self.list(list.as_reference()?.1.as_str()));
+        inputs.extend(lists.flatten());
+        inputs.retain(|input| !input.is_empty());
+        inputs
+    }
+
+    pub(crate) fn stores_outputs_at_urls(&self) -> bool {
+        self.file("OutputDestination").is_some_and(|destination| is_url(&destination))
+            || self.ad.string("TransferOutputRemaps").is_some_and(|remaps| remaps.contains("://"))
+    }
+}

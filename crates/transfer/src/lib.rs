@@ -1,0 +1,37 @@
+//! HTCondor's file transfer protocol, on a stream that is already authenticated.
+//!
+//! ```text
+//! job ad → listing → reader → sender ⇒ receiver → writer ← destination ← job ad
+//! ```
+//!
+//! The sender and the receiver know the protocol and no files. The rest knows files and no protocol, and runs on
+//! blocking threads with the owner's [`Rights`]. They hand each other batches of pieces, so a small sandbox costs one
+//! change of thread. [`Sandbox`] puts them together for a schedd, and [`worker`] for a simulated worker.
+
+mod delegation;
+mod destination;
+mod go_ahead;
+mod job;
+mod limits;
+mod line;
+mod listing;
+mod name;
+mod outcome;
+mod queue;
+mod reader;
+mod receiver;
+mod remaps;
+mod report;
+mod rights;
+mod sandbox;
+mod sender;
+mod spool;
+pub mod worker;
+mod writer;
+
+pub use go_ahead::Progress;
+pub use outcome::{Failure, Moved};
+pub use queue::{Load, Queue};
+pub use rights::Rights;
+pub use sandbox::{Sandbox, Terms};
+pub use spool::spooled_attributes;

@@ -1,0 +1,156 @@
+//! A job's spool folder.
+//!
+//! What arrives goes to a folder within it, which one rename marks as whole. Its entries are then moved up. Whoever
+//! finds that unfinished finishes it, so a job never starts from half of one checkpoint and half of another.
+
+use std::ffi::OsStr;
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use eyrie_classad::{Ad, Value};
+
+use crate::destination::STREAMS;
+use crate::job::Job;
+use crate::{name, remaps};
+
+const ARRIVING: &str = ".eyrie-arriving";
+const ARRIVED: &str = ".eyrie-arrived";
+/// Spooled inputs are dated back by this, so that whole seconds tell them from outputs however soon those come.
+const BACKDATING: Duration = Duration::from_secs(5);
+
+/// What to set in the ad of a job whose inputs are spooled, so that it runs from `spool_folder`.
+///
+/// What is changed is kept as `SUBMIT_…`, which `condor_transfer_data` puts back. It is empty if that was done before.
+pub fn spooled_attributes(job: &Ad, spool_folder: &Path) -> Ad {
+    let mut changes = Ad::builder();
+    if job.attribute("SUBMIT_Iwd").is_some() {
+        return changes.build();
+    }
+    let job = Job { ad: job.clone(), spool: spool_folder.into() };
+    let mut change = |attribute: &str, old: &str, new: Value| {
+        changes.set(&format!("SUBMIT_{attribute}"), old).set(attribute, new);
+    };
+    change("Iwd", &job.ad.string("Iwd").unwrap_or_default(), spool_folder.to_string_lossy().into_owned().into());
+    let stdin = job.file("In").filter(|_| job.ad.boolean("TransferIn") != Some(false));
+    let files = [("Cmd", job.executable()), ("In", stdin)].into_iter();
+    for (attribute, path) in files.chain(["UserLog", "x509userproxy"].map(|attribute| (attribute, job.file(attribute))))
+    {
+        if let Some(path) = path.filter(|path| path.contains('/') && !name::is_url(path)) {
+            change(attribute, &path, name::base(&path).into());
+        }
+    }
+    if let Some(inputs) = job.list("TransferInput") {
+        let keeps = |entry: &str| name::is_url(entry) || job.preserves_paths() && !entry.starts_with('/');
+        let names = inputs.iter().map(|entry| if keeps(entry) { entry } else { name::base(entry) });
+        let names: Vec<_> = names.filter(|name| !name.is_empty()).collect();
+        change("TransferInput", &inputs.join(","), names.join(",").into());
+    }
+    if let Some(text) = job.ad.string("TransferOutputRemaps") {
+        // The worker follows those to URLs, and the tool the others.
+        let to_url = |rule: &&str| remaps::split_once(rule, '=').is_some_and(|(_, path)| name::is_url(path.trim()));
+        let (urls, paths): (Vec<_>, Vec<_>) = remaps::rules(&text).partition(to_url);
+        change(
+            "TransferOutputRemaps",
+            &paths.join(";"),
+            if urls.is_empty() { Value::Undefined } else { urls.join(";").into() },
+        );
+    }
+    changes.build()
+}
+
+pub(crate) fn staging(spool: &Path) -> PathBuf {
+    spool.join(ARRIVING)
+}
+
+pub(crate) fn is_reserved(name: &OsStr) -> bool {
+    name == ARRIVING || name == ARRIVED
+}
+
+pub(crate) fn begin(spool: &Path) -> io::Result<()> {
+    unless_missing(move_up(spool))?;
+    abandon(spool)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(staging(spool))
+}
+
+pub(crate) fn abandon(spool: &Path) -> io::Result<()> {
+    unless_missing(fs::remove_dir_all(staging(spool)))
+}
+
+pub(crate) fn commit(spool: &Path, are_inputs: bool) -> io::Result<()> {
+    if are_inputs {
+        let then = SystemTime::now() - BACKDATING;
+        let then = rustix::fs::Timespec::try_from(then.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
+        let then = then.map_err(io::Error::other)?;
+        let times = rustix::fs::Timestamps { last_access: then, last_modification: then };
+        for entry in fs::read_dir(staging(spool))? {
+            rustix::fs::utimensat(rustix::fs::CWD, entry?.path(), &times, rustix::fs::AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+    }
+    fs::rename(staging(spool), spool.join(ARRIVED))?;
+    move_up(spool)
+}
+
+/// The names at the top of the folder, which need not exist.
+pub(crate) fn entries(spool: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut names = unless_missing(names_in(spool))?;
+    if names.iter().any(|name| name.as_os_str() == ARRIVED) {
+        move_up(spool)?;
+        names = names_in(spool)?;
+    }
+    names.retain(|name| !is_reserved(name.as_os_str()));
+    names.sort_unstable();
+    Ok(names)
+}
+
+/// The entries that a run of the job left.
+pub(crate) fn left_by_runs(job: &Job) -> io::Result<Vec<PathBuf>> {
+    // Stock dates the end of spooling a second early, and the disk's clock may lag by a tick.
+    let since = job.ad.int("StageInFinish").unwrap_or(0).saturating_sub(1);
+    let (logs, mut names) = (job.event_logs(), entries(&job.spool)?);
+    names.retain(|name| {
+        let path = job.spool.join(name);
+        !logs.contains(&path) && fs::symlink_metadata(path).is_ok_and(|entry| entry.mtime() >= since)
+    });
+    Ok(names)
+}
+
+/// The entries that the job's owner wants back: its outputs, its streams and its log.
+pub(crate) fn outputs(job: &Job) -> io::Result<Vec<PathBuf>> {
+    let mut wanted = match job.list("SpooledOutputFiles") {
+        Some(names) => names.into_iter().map(PathBuf::from).collect(),
+        None => left_by_runs(job)?,
+    };
+    let streams = STREAMS.iter().filter_map(|(_, attribute)| job.file(attribute));
+    wanted.extend(streams.map(|path| name::base(&path).into()));
+    wanted.extend(job.event_logs().iter().filter_map(|log| log.strip_prefix(&job.spool).ok().map(PathBuf::from)));
+    wanted.sort_unstable();
+    // A worker wrote `SpooledOutputFiles`, so it may only choose among what is there.
+    let mut names = entries(&job.spool)?;
+    names.retain(|name| wanted.binary_search(name).is_ok());
+    Ok(names)
+}
+
+fn move_up(spool: &Path) -> io::Result<()> {
+    let arrived = spool.join(ARRIVED);
+    for name in names_in(&arrived)? {
+        let (from, to) = (arrived.join(&name), spool.join(&name));
+        match fs::symlink_metadata(&to) {
+            Ok(old) if old.is_dir() => fs::remove_dir_all(&to)?,
+            Ok(_) => fs::remove_file(&to)?,
+            Err(_) => {}
+        }
+        fs::rename(from, to)?;
+    }
+    fs::remove_dir(arrived)
+}
+
+fn names_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().into())).collect()
+}
+
+fn unless_missing<T: Default>(result: io::Result<T>) -> io::Result<T> {
+    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(T::default()) } else { Err(error) })
+}
