@@ -26,6 +26,8 @@ mod rights;
 mod sandbox;
 mod sender;
 mod spool;
+#[cfg(test)]
+mod tests;
 pub mod worker;
 mod writer;
 

@@ -1,0 +1,238 @@
+//! Senders against receivers, over streams in memory and in temporary folders.
+
+mod framing;
+mod inputs;
+mod names;
+mod outputs;
+mod queueing;
+mod spooling;
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use eyrie_classad::Ad;
+use eyrie_wire::{Cipher, Key, Protection, Stream, Version};
+use tempfile::TempDir;
+
+use crate::go_ahead::Gate;
+use crate::limits::CHUNK;
+use crate::line::Piece;
+use crate::outcome::Fault;
+use crate::receiver::{self, Expected, Sink};
+use crate::sender::{self, Batch, Source};
+use crate::*;
+
+const USUAL: Duration = Duration::from_secs(20);
+
+/// Our own rights, counting their uses.
+#[derive(Default)]
+struct Counted(AtomicUsize);
+
+impl Rights for Counted {
+    fn act(&self, work: &mut dyn FnMut()) -> std::io::Result<()> {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        work();
+        Ok(())
+    }
+}
+
+/// A folder with the job's `home` and `spool` in it, and the job.
+struct Site {
+    root: TempDir,
+    job: Ad,
+    rights: Arc<Counted>,
+    sealed: bool,
+}
+
+impl Site {
+    /// `lines` are the job's attributes, with `ROOT` for the folder.
+    fn new(lines: &str) -> Self {
+        let root = TempDir::new().unwrap();
+        fs::create_dir(root.path().join("home")).unwrap();
+        let mut site = Self { root, job: Ad::default(), rights: Arc::default(), sealed: true };
+        site.set("Iwd = \"ROOT/home\"\nClusterId = 7\nProcId = 0\nStreamOut = false\nStreamErr = false");
+        site.set(lines);
+        site
+    }
+
+    fn set(&mut self, lines: &str) {
+        let lines = lines.replace("ROOT", self.root.path().to_str().unwrap());
+        let lines: Vec<_> = lines.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        self.job = self.job.edit().merge(&Ad::from_lines(&lines, &[]).unwrap().0).build();
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.root.path().join(name)
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
+    }
+
+    fn link(&self, name: &str, target: &str) {
+        std::os::unix::fs::symlink(self.path(target), self.path(name)).unwrap();
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    fn mode(&self, name: &str) -> u32 {
+        fs::metadata(self.path(name)).unwrap().mode() & 0o7777
+    }
+
+    /// Every name under the folder, without following links.
+    fn tree(&self, folder: &str) -> Vec<String> {
+        let (top, mut names) = (self.path(folder), Vec::new());
+        let mut folders = vec![top.clone()];
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+                names.push(entry.path().strip_prefix(&top).unwrap().to_string_lossy().into_owned());
+                folders.extend(entry.file_type().unwrap().is_dir().then(|| entry.path()));
+            }
+        }
+        names.sort();
+        names
+    }
+
+    fn sandbox(&self) -> Sandbox {
+        Sandbox::new(&self.job, self.path("spool"), self.rights.clone())
+    }
+
+    /// How sending the inputs ended, and what a worker got.
+    async fn inputs(&self) -> (Result<Moved, Failure>, Got) {
+        let ((mut near, far), sandbox) = (pair(self.sealed), self.sandbox());
+        tokio::join!(
+            async move { sandbox.send_inputs(&mut near, terms(&Queue::new(0, 0), &mut drop)).await },
+            collect(far)
+        )
+    }
+
+    /// How receiving the outputs ended, here and at the worker.
+    async fn outputs(&self, is_final: bool, script: impl Into<Script>) -> (Result<Moved, Failure>, Result<(), Fault>) {
+        let ((mut near, far), sandbox) = (pair(self.sealed), self.sandbox());
+        let receive = async move { sandbox.receive_outputs(&mut near, terms(&Queue::new(0, 0), &mut drop)).await };
+        tokio::join!(receive, play(far, is_final, script.into()))
+    }
+
+    /// The reason for which the job is held after these final outputs.
+    async fn refusal(&self, pieces: Vec<Piece>) -> String {
+        let (here, there) = self.outputs(true, pieces).await;
+        let failure = here.unwrap_err();
+        assert_eq!((failure.code, failure.try_again), (12, false), "{failure}");
+        assert!(there.is_err_and(|fault| fault.at_peer && !fault.try_again));
+        failure.reason
+    }
+}
+
+fn terms<'a>(queue: &'a Queue, progress: &'a mut (dyn FnMut(Progress) + Send)) -> Terms<'a> {
+    Terms { queue, peer_version: Version(25, 14, 0), peer_name: "slot1@ep", own_name: "ap", progress }
+}
+
+fn pair(sealed: bool) -> (Stream, Stream) {
+    let (near, far) = tokio::io::duplex(64 << 10);
+    let (mut near, mut far) = (Stream::new(near, USUAL), Stream::new(far, USUAL));
+    if sealed {
+        let key = Key::new(Cipher::Aes, b"thirty-two bytes of key material");
+        let protection = Protection { key, encrypt: true, sign: true };
+        near.protect(protection.clone()).unwrap();
+        far.protect(protection).unwrap();
+    }
+    (near, far)
+}
+
+/// What a sender is to send, right or wrong, and the failure that it then reports.
+struct Script(Vec<Piece>, Result<(), Fault>);
+
+impl From<Vec<Piece>> for Script {
+    fn from(pieces: Vec<Piece>) -> Self {
+        Self(pieces, Ok(()))
+    }
+}
+
+impl Source for Script {
+    fn size(&self) -> u64 {
+        self.0.iter().map(|piece| if let Piece::File { size, .. } = piece { *size } else { 0 }).sum()
+    }
+
+    async fn next(&mut self) -> Batch {
+        Batch { pieces: std::mem::take(&mut self.0), end: Some(self.1.clone()) }
+    }
+}
+
+async fn play(mut stream: Stream, is_final: bool, mut script: Script) -> Result<(), Fault> {
+    sender::send(&mut stream, Gate::open(), is_final, &mut script, &mut Moved::default()).await
+}
+
+/// Names and contents. A name with a slash at its end is a folder.
+fn pieces(entries: &[(&str, &str)]) -> Vec<Piece> {
+    let mut pieces = Vec::new();
+    for (name, contents) in entries {
+        pieces.push(match name.strip_suffix('/') {
+            Some(name) => Piece::Folder { name: name.into(), mode: 0o755 },
+            None => Piece::File { name: name.into(), mode: 0o644, size: contents.len() as u64 },
+        });
+        pieces.extend(contents.as_bytes().chunks(CHUNK).map(|chunk| Piece::Data(chunk.into())));
+    }
+    pieces
+}
+
+/// What a receiver got, in order: names, modes, and contents or URLs.
+#[derive(Default)]
+struct Got {
+    items: Vec<(PathBuf, u32, Vec<u8>)>,
+    fault: Option<Fault>,
+}
+
+impl Got {
+    fn names(&self) -> Vec<&str> {
+        self.items.iter().map(|(name, ..)| name.to_str().unwrap()).collect()
+    }
+
+    fn item(&self, name: &str) -> (u32, &[u8]) {
+        let (_, mode, contents) = self.items.iter().find(|item| item.0 == Path::new(name)).unwrap();
+        (*mode, contents)
+    }
+}
+
+impl Sink for Got {
+    fn begin(&mut self, _: bool) {}
+
+    async fn take(&mut self, pieces: Vec<Piece>) {
+        for piece in pieces {
+            match piece {
+                Piece::File { name, mode, .. } | Piece::Folder { name, mode } => self.items.push((name, mode, vec![])),
+                Piece::Url { name, url } => self.items.push((name, 0, url.into())),
+                Piece::Data(bytes) => self.items.last_mut().unwrap().2.extend(bytes),
+            }
+        }
+    }
+
+    async fn finish(&mut self, pieces: Vec<Piece>, _: bool) -> Result<(), Fault> {
+        self.take(pieces).await;
+        Ok(())
+    }
+}
+
+async fn collect(mut stream: Stream) -> Got {
+    let (mut got, moved) = (Got::default(), &mut Moved::default());
+    got.fault = receiver::receive(&mut stream, Gate::open(), Expected::default(), &mut got, moved).await.err();
+    got
+}
+
+/// Text in which a chunk that is out of place would show.
+fn text(length: usize) -> String {
+    let mut text: String = (0..length / 4 + 1).map(|number| format!("{number:>4}")).collect();
+    text.truncate(length);
+    text
+}
+
+fn set_mode(path: &Path, mode: u32) {
+    fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
+}

@@ -1,0 +1,155 @@
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use super::*;
+
+#[tokio::test]
+async fn files_of_every_awkward_size_arrive_whole_with_and_without_aes() {
+    let sizes = [0, 1, CHUNK - 1, CHUNK, CHUNK + 1, 3 * CHUNK + 17];
+    let mut site = Site::new("TransferInput = \"data/\"");
+    sizes.iter().for_each(|size| site.write(&format!("home/data/{size}"), text(*size)));
+    for sealed in [true, false] {
+        site.sealed = sealed;
+        let (sent, got) = site.inputs().await;
+        let moved = sent.unwrap();
+        assert_eq!((moved.files, moved.bytes), (6, sizes.iter().sum::<usize>() as u64));
+        assert!(sizes.iter().all(|size| got.item(&size.to_string()).1 == text(*size).as_bytes()));
+    }
+}
+
+#[tokio::test]
+async fn the_ad_names_what_is_sent_and_urls_come_last() {
+    let site = Site::new(
+        r#"Cmd = "ROOT/bin/run.sh"
+        In = "stdin"
+        x509userproxy = "ROOT/proxy"
+        TransferPlugins = "foo,bar = tools/plugin"
+        TransferQueueInputList = { TransferQueue_SLOW }
+        TransferQueue_SLOW = "osdf:///slow/c"
+        TransferInput = "https://example.org/a?token=x/y, whole ,contents/,link""#,
+    );
+    for name in ["bin/run.sh", "proxy", "home/stdin", "home/tools/plugin", "home/whole/sub/x", "home/contents/y"] {
+        site.write(name, name);
+    }
+    site.link("home/link", "proxy");
+    rustix::fs::mkfifoat(rustix::fs::CWD, site.path("home/contents/pipe"), rustix::fs::Mode::RWXU).unwrap();
+    set_mode(&site.path("bin/run.sh"), 0o4751);
+
+    let (sent, got) = site.inputs().await;
+    let names = ["link", "plugin", "proxy", "run.sh", "stdin", "whole", "whole/sub", "whole/sub/x", "y", "a", "c"];
+    assert_eq!(got.names(), names);
+    assert_eq!(got.item("run.sh"), (0o751, &b"bin/run.sh"[..]));
+    assert_eq!(got.item("link").1, b"proxy");
+    assert_eq!(got.item("a").1, b"https://example.org/a?token=x/y");
+    assert_eq!(sent.unwrap().urls, 2);
+}
+
+#[tokio::test]
+async fn relative_paths_are_kept_on_request_but_not_the_executables() {
+    let site =
+        Site::new("PreserveRelativePaths = true\nCmd = \"a/run\"\nTransferInput = \"./a/b/c, d/e/, ROOT/far/f\"");
+    ["home/a/run", "home/a/b/c", "home/a/b/other", "home/d/e/g", "far/f"].iter().for_each(|name| site.write(name, ""));
+    assert_eq!(site.inputs().await.1.names(), ["a", "a/b", "a/b/c", "d", "d/e", "d/e/g", "f", "run"]);
+}
+
+#[tokio::test]
+async fn a_name_need_not_be_text() {
+    let (site, name) = (Site::new("TransferInput = \"./\""), OsStr::from_bytes(b"caf\xe9"));
+    fs::write(site.path("home").join(name), "x").unwrap();
+    assert_eq!(site.inputs().await.1.items[0].0, name);
+}
+
+#[tokio::test]
+async fn a_missing_input_holds_the_job_and_the_worker_hears_why() {
+    let site = Site::new("Cmd = \"/bin/true\"\nTransferExecutable = false\nTransferInput = \"gone\"");
+    let (sent, got) = site.inputs().await;
+    let (failure, heard) = (sent.unwrap_err(), got.fault.unwrap());
+    let details =
+        format!("reading from file {}: (errno 2) No such file or directory", site.path("home/gone").display());
+    let place = "access point ap while sending files to execution point slot1@ep";
+    assert_eq!(failure.reason, format!("Transfer input files failure at {place}. Details: {details}"));
+    assert_eq!((failure.code, failure.subcode, failure.try_again), (13, 2, false));
+    assert_eq!((heard.code, heard.subcode, heard.try_again, heard.detail), (13, 2, false, details));
+}
+
+#[tokio::test]
+async fn what_cannot_be_sent_holds_the_job() {
+    let cases = [
+        ("TransferInput = \"link\"", true, 13, "symbolic link to a directory"),
+        ("TransferInput = \"deep\"", true, 13, "more than 64 parts"),
+        ("TransferInput = \"../home/big\"\nPreserveRelativePaths = true", true, 13, "has `..` in it"),
+        ("TransferInput = \"big\"\nMaxTransferInputMB = 1", true, 32, "max=1 MB"),
+        ("TransferInput = \"https://example.org/a\"", false, 13, "use AES"),
+        ("EncryptInputFiles = \"*\"", false, 13, "use AES"),
+        ("Iwd = \"home\"", true, 13, "not an absolute path"),
+    ];
+    for (lines, sealed, code, words) in cases {
+        let site = Site { sealed, ..Site::new(lines) };
+        site.write("home/big", vec![0; (1 << 20) + 1]);
+        site.write(&format!("home/deep/{}x", "d/".repeat(64)), "");
+        site.link("home/link", "home/deep");
+        let (sent, got) = site.inputs().await;
+        let failure = sent.unwrap_err();
+        assert!(failure.code == code && !failure.try_again && failure.reason.contains(words), "{lines}: {failure:?}");
+        assert!(got.items.is_empty() && got.fault.is_some());
+    }
+}
+
+#[tokio::test]
+async fn a_worker_that_goes_away_is_worth_another_try() {
+    let site = Site::new("Cmd = \"run\"");
+    site.write("home/run", "");
+    let (mut near, _) = pair(true);
+    let failure = site.sandbox().send_inputs(&mut near, terms(&Queue::new(0, 0), &mut drop)).await.unwrap_err();
+    assert!(failure.try_again, "{failure}");
+}
+
+#[tokio::test]
+async fn a_file_that_shrinks_on_the_way_is_not_passed_off_as_whole() {
+    let site = Site::new("Cmd = \"run\"");
+    site.write("home/run", text(2 * CHUNK));
+    let ((mut near, far), sandbox, path) = (pair(true), site.sandbox(), site.path("home/run"));
+    let mut shrink = move |_| fs::write(&path, "short").unwrap();
+    let send = async move { sandbox.send_inputs(&mut near, terms(&Queue::new(0, 0), &mut shrink)).await };
+    let (sent, got) = tokio::join!(send, collect(far));
+    assert!(sent.is_err_and(|failure| failure.try_again && failure.reason.contains("shrank")));
+    assert!(got.fault.is_some());
+}
+
+#[tokio::test]
+async fn without_the_owners_rights_nothing_is_read() {
+    struct Denied;
+    impl Rights for Denied {
+        fn act(&self, _: &mut dyn FnMut()) -> std::io::Result<()> {
+            Err(rustix::io::Errno::PERM.into())
+        }
+    }
+    let site = Site::new("Cmd = \"run\"");
+    site.write("home/run", "");
+    let ((mut near, far), queue) = (pair(true), Queue::new(0, 0));
+    let (sandbox, mut ignore) = (Sandbox::new(&site.job, site.path("spool"), Arc::new(Denied)), drop);
+    let (sent, got) = tokio::join!(sandbox.send_inputs(&mut near, terms(&queue, &mut ignore)), collect(far));
+    assert!(sent.unwrap_err().reason.contains("taking the rights of the job's owner"));
+    assert!(got.items.is_empty());
+}
+
+#[tokio::test]
+async fn a_small_job_changes_thread_once_each_way_and_runs_in_a_task() {
+    let site = Site::new("Cmd = \"run\"\nOut = \"out\"\nErr = \"err\"");
+    site.write("home/run", "#!/bin/sh\n");
+    let ((mut near, mut far), sandbox) = (pair(true), site.sandbox());
+    let schedd = tokio::spawn(async move {
+        let (queue, mut told) = (Queue::new(1, 1), Vec::new());
+        sandbox.send_inputs(&mut near, terms(&queue, &mut |step| told.push(step))).await.unwrap();
+        sandbox.receive_outputs(&mut near, terms(&queue, &mut |step| told.push(step))).await.unwrap();
+        (told, near.timeout())
+    });
+    let worker = tokio::spawn(async move {
+        assert_eq!(worker::discard_inputs(&mut far).await.unwrap().bytes, 10);
+        worker::send_outputs(&mut far, &[("_condor_stdout", b"hello"), ("_condor_stderr", b"")]).await.unwrap();
+    });
+    worker.await.unwrap();
+    assert_eq!(schedd.await.unwrap(), (vec![Progress::Started; 2], USUAL));
+    assert_eq!((site.read("home/out"), site.read("home/err")), ("hello".into(), "".into()));
+    assert_eq!(site.rights.0.load(Ordering::Relaxed), 2);
+}

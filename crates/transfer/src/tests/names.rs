@@ -1,0 +1,47 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+fn any_name() -> impl Strategy<Value = String> {
+    let part = prop::sample::select(&["..", ".", "", "a", "listed", "link", "log", "far", "secret", "...", "home"]);
+    prop::collection::vec(part, 1..5).prop_map(|parts| parts.join("/"))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn whatever_a_worker_sends_nothing_changes_outside_its_outputs(
+        names in prop::collection::vec(any_name(), 1..12),
+        list in prop::sample::select(&["undefined", "\"listed\"", "\"all/\""]),
+        is_final: bool,
+    ) {
+        let site = Site::new(&format!("UserLog = \"log\"\nTransferOutput = {list}"));
+        ["far/secret", "home/log", "home/listed/a", "spool/a"].iter().for_each(|name| site.write(name, "untouched"));
+        ["home/link", "home/listed/link", "spool/link"].iter().for_each(|name| site.link(name, "far"));
+        site.link("home/secret", "far/secret");
+        let is_open = |name: &String| match (is_final, list) {
+            (false, _) => name.starts_with("spool/"),
+            (true, "\"listed\"") => name.starts_with("home/listed/"),
+            (true, _) => name.starts_with("home/"),
+        };
+        let closed = || site.tree("").into_iter().filter(|name| !is_open(name)).collect::<Vec<_>>();
+        let before = closed();
+
+        // An absolute name stays within the site, so that a failure of this test does no harm. So does one that climbs.
+        let within = |name: &String| name.matches("..").count() < 2;
+        let root = site.root.path().display();
+        let names = names.iter().filter(|name| within(name) && !(name.starts_with('/') && name.contains("..")));
+        let names: Vec<_> = names.map(|name| if name.starts_with('/') { format!("{root}{name}") } else { name.clone() }).collect();
+        let entries: Vec<_> = names.iter().map(|name| (&**name, if name.ends_with('/') { "" } else { "x" })).collect();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        let (here, there) = runtime.block_on(site.outputs(is_final, pieces(&entries)));
+
+        prop_assert_eq!(here.is_ok(), there.is_ok());
+        prop_assert_eq!(closed(), before);
+        prop_assert_eq!([site.read("far/secret"), site.read("home/log")], ["untouched"; 2]);
+    }
+}

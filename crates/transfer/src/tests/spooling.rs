@@ -1,0 +1,74 @@
+use std::time::SystemTime;
+
+use super::*;
+
+#[tokio::test]
+async fn a_checkpoint_replaces_the_last_and_then_the_inputs() {
+    let site = Site::new(
+        "Out = \"out\"\nTransferInput = \"state, fixed\"\nTransferOutput = \"\"\nTransferCheckpoint = \"state d\"",
+    );
+    ["home/state", "home/fixed"].iter().for_each(|name| site.write(name, "0"));
+    assert_eq!(site.sandbox().intermediate_files().await.unwrap(), None);
+    for (state, inner) in [("1", "d/old"), ("2", "d/new")] {
+        let sent = pieces(&[("state", state), ("d/", ""), (inner, ""), ("_condor_stdout", "so far")]);
+        assert!(site.outputs(false, sent).await.0.unwrap().intermediate);
+    }
+    let got = site.inputs().await.1;
+    assert_eq!(got.names(), ["_condor_stdout", "d", "d/new", "fixed", "state"]);
+    assert_eq!((got.item("state").1, site.read("home/state")), (&b"2"[..], "0".into()));
+    assert_eq!(site.sandbox().intermediate_files().await.unwrap().unwrap(), "_condor_stdout,d,state");
+}
+
+#[tokio::test]
+async fn a_checkpoint_that_fails_changes_nothing() {
+    let site = Site::new("UserLog = \"ROOT/spool/log\"");
+    site.write("spool/state", "1");
+    let reported = Script(pieces(&[("state", "2")]), Err(Fault::new(13, 2, "no second file".into())));
+    for script in [reported, pieces(&[("state", "2"), ("log", "forged")]).into()] {
+        assert!(site.outputs(false, script).await.0.unwrap_err().moved.intermediate);
+        assert_eq!((site.tree("spool"), site.read("spool/state")), (vec!["state".into()], "1".into()));
+    }
+}
+
+#[tokio::test]
+async fn after_a_crash_a_whole_checkpoint_is_used_and_half_of_one_is_not() {
+    let site = Site::new("");
+    for (name, contents) in [("a", "2"), ("b", "1"), (".eyrie-arrived/b", "2"), (".eyrie-arriving/a", "3")] {
+        site.write(&format!("spool/{name}"), contents);
+    }
+    let got = site.inputs().await.1;
+    assert_eq!((got.names(), got.item("a").1, got.item("b").1), (vec!["a", "b"], &b"2"[..], &b"2"[..]));
+}
+
+#[tokio::test]
+async fn a_spooled_job_runs_from_the_spool_and_gives_back_only_what_it_made() {
+    let mut site = Site::new(
+        r#"Cmd = "/elsewhere/run"
+        Out = "out"
+        UserLog = "/elsewhere/log"
+        TransferInput = "in/data, https://example.org/u"
+        TransferOutputRemaps = "made = /elsewhere/made; up = https://example.org/up""#,
+    );
+    let changes = spooled_attributes(&site.job, &site.path("spool"));
+    site.job = site.job.edit().merge(&changes).build();
+    assert_eq!(site.job.string("SUBMIT_TransferOutputRemaps").unwrap(), "made = /elsewhere/made");
+    assert_eq!(site.job.string("TransferOutputRemaps").unwrap().trim(), "up = https://example.org/up");
+    assert_eq!(spooled_attributes(&site.job, &site.path("spool")).iter().count(), 0);
+
+    site.write("spool/log", "events");
+    let ((mut near, far), sandbox, queue, mut ignore) = (pair(true), site.sandbox(), Queue::new(0, 0), drop);
+    let script = pieces(&[("run", "r"), ("data", "d"), ("log", "stale")]).into();
+    tokio::join!(sandbox.receive_spooled(&mut near, terms(&queue, &mut ignore)), play(far, false, script)).0.unwrap();
+    site.set(&format!("StageInFinish = {}", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()));
+    assert_eq!(site.inputs().await.1.names(), ["data", "run", "u"]);
+    site.outputs(true, pieces(&[("made", "m"), ("_condor_stdout", "o")])).await.0.unwrap();
+
+    site.write("secret", "");
+    let listed = ("SpooledOutputFiles = \"data, ../secret, ROOT/secret\"", ["data", "log", "out"]);
+    for (lines, names) in [("", ["log", "made", "out"]), listed] {
+        site.set(lines);
+        let ((mut near, far), sandbox) = (pair(true), site.sandbox());
+        let (sent, got) = tokio::join!(sandbox.send_spooled(&mut near, terms(&queue, &mut ignore)), collect(far));
+        assert_eq!((sent.unwrap().files, got.names(), got.item("log").1), (3, names.into(), &b"events"[..]));
+    }
+}
