@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::limits::LONG_PATIENCE;
 use crate::line::Line;
 use crate::outcome::Fault;
-use crate::queue::{Direction, Queue, Ticket};
+use crate::queue::{Direction, Lent, Queue, Ticket};
 use crate::report;
 
 const PENDING: i64 = 0;
@@ -74,6 +74,11 @@ impl<'a> Gate<'a> {
     /// Lets the next transfer have the disk.
     pub(crate) fn leave(&mut self) {
         self.ticket = None;
+    }
+
+    /// The same for a while. A peer cannot be asked to wait a second time.
+    pub(crate) fn step_aside(&mut self) -> Option<Lent<'_>> {
+        self.ticket.as_mut().map(Ticket::lend)
     }
 
     async fn give(

@@ -43,6 +43,9 @@ pub(crate) struct Ticket<'a> {
     call: Option<Arc<Notify>>,
 }
 
+/// A turn that others may use for now. Dropping it takes the turn back, even if that is one more than the limit.
+pub(crate) struct Lent<'a>(&'a Mutex<Lane>);
+
 impl Queue {
     /// `MAX_CONCURRENT_UPLOADS` and `MAX_CONCURRENT_DOWNLOADS`; 0 is no limit.
     pub fn new(max_uploads: usize, max_downloads: usize) -> Self {
@@ -124,12 +127,26 @@ impl Ticket<'_> {
         self.call.is_some()
     }
 
+    /// Only once the turn has come.
+    pub(crate) fn lend(&mut self) -> Lent<'_> {
+        let mut lane = self.lane.lock();
+        lane.running -= 1;
+        lane.admit();
+        Lent(self.lane)
+    }
+
     /// Safe to cancel.
     pub(crate) async fn turn(&mut self) {
         if let Some(call) = &self.call {
             call.notified().await;
             self.call = None;
         }
+    }
+}
+
+impl Drop for Lent<'_> {
+    fn drop(&mut self) {
+        self.0.lock().running += 1;
     }
 }
 

@@ -149,10 +149,12 @@ impl<S: Sink> Receiver<'_, '_, S> {
         Ok(())
     }
 
-    /// A stock peer whose plugin gave no result leaves out the ad. What came instead, the next item's kind, is returned.
+    /// A stock peer whose plugin gave no result leaves out the ad. The next item's kind is then returned.
     async fn described(&mut self) -> Result<Option<i64>, Fault> {
         self.line.set_patience(if self.expected.plugins { LONG_PATIENCE } else { PATIENCE });
+        let lent = if self.expected.plugins { self.gate.step_aside() } else { None };
         let mut message = self.line.message().await?;
+        drop(lent);
         self.line.set_patience(PATIENCE);
         if message.remaining() == size_of::<i64>() {
             return Ok(Some(message.int()?));

@@ -23,7 +23,7 @@ const BACKDATING: Duration = Duration::from_secs(5);
 
 /// What to set in the ad of a job whose inputs are spooled, so that it runs from `spool_folder`.
 ///
-/// What is changed is kept as `SUBMIT_…`, which `condor_transfer_data` puts back. It is empty if that was done before.
+/// What is changed is kept as `SUBMIT_…`, which `condor_transfer_data` puts back. A second time, it is empty.
 pub fn spooled_attributes(job: &Ad, spool_folder: &Path) -> Ad {
     let mut changes = Ad::builder();
     if job.attribute("SUBMIT_Iwd").is_some() {

@@ -137,7 +137,7 @@ impl Writer {
         let Some(place) = self.destination.place(name, false)? else { return Ok(()) };
         let path = place.path();
         let failed = |error: io::Error| unwritable(&place, error);
-        // Mode 0 is what Windows sends. The file is not emptied yet, since it may be the log; and a pipe must not block.
+        // Mode 0 is what Windows sends. The file is not emptied yet, as it may be the log. A pipe must not block.
         let mode = if mode == 0 { 0o600 } else { mode };
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let open = |spot: &Spot| Ok(openat(spot.folder(), &spot.name, flags | spot.links, Mode::from_raw_mode(mode))?);

@@ -15,7 +15,7 @@ fn ad(lines: &str) -> Ad {
 
 /// Opens a transfer and its first item, and passes the go-ahead.
 async fn open(line: &mut Line<'_>, kind: i64, name: &str) {
-    line.put(|message| message.int(1).ad(&Ad::default())).unwrap();
+    line.put(|message| message.int(1).ad(&ad("SandboxSize = 9"))).unwrap();
     line.put_int(kind).unwrap();
     line.put(|message| message.string(name)).unwrap();
     line.put_int(300).unwrap();
@@ -62,6 +62,26 @@ async fn a_worker_may_take_hours_to_store_a_file_at_a_url() {
     assert_eq!((moved.urls, moved.peer_stats.to_string().trim()), (1, "HttpsSizeBytes = 5"));
     let failure = stored("Result = 1\nErrorString = \"403\"").await.unwrap_err();
     assert!(failure.code == 12 && !failure.try_again && failure.reason.ends_with("403"), "{failure:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_worker_that_runs_a_plugin_keeps_nobody_waiting() {
+    let (site, queue) = (Site::new("OutputDestination = \"https://example.org/\""), Queue::new(1, 1));
+    queue.set_threshold(0);
+    let ((mut near, mut far), sandbox, mut ignore) = (pair(true), site.sandbox(), drop);
+    let worker = async {
+        let line = &mut Line::new(&mut far).unwrap();
+        open(line, 999, "a").await;
+        assert_eq!(queue.downloads().running, 1);
+        line.flush().await.unwrap();
+        tokio::time::sleep(USUAL).await;
+        assert_eq!(queue.downloads().running, 0);
+        line.put(|message| message.ad(&ad("SubCommand = 7\nResult = 0"))).unwrap();
+        close(line, "Result = 0").await;
+        line.ad().await.unwrap();
+    };
+    tokio::join!(sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore)), worker).0.unwrap();
+    assert_eq!(queue.downloads().running, 0);
 }
 
 #[tokio::test]

@@ -31,7 +31,7 @@ proptest! {
         let closed = || site.tree("").into_iter().filter(|name| !is_open(name)).collect::<Vec<_>>();
         let before = closed();
 
-        // An absolute name stays within the site, so that a failure of this test does no harm. So does one that climbs.
+        // Names that are absolute or climb stay within the site, so that a failure of this test does no harm.
         let within = |name: &String| name.matches("..").count() < 2;
         let root = site.root.path().display();
         let names = names.iter().filter(|name| within(name) && !(name.starts_with('/') && name.contains("..")));

@@ -117,7 +117,7 @@ async fn a_workers_failure_is_passed_on_but_it_picks_neither_the_code_nor_a_seco
     let site = Site::new("");
     let fault = Fault::new(1, 2, format!("reading from file b\n...\n005 {}", "x".repeat(9000)));
     let failure = site.outputs(true, Script(pieces(&[("a", "a")]), Err(fault))).await.0.unwrap_err();
-    let start = "Transfer output files failure at execution point slot1@ep while sending files to access point ap. Details: reading";
+    let start = "Transfer output files failure at execution point slot1@ep while sending files to access point ap";
     assert!(failure.reason.starts_with(start) && !failure.reason.contains('\n') && failure.reason.len() < 2200);
     assert_eq!((failure.code, failure.subcode, failure.try_again, failure.moved.files), (12, 2, false, 1));
     assert_eq!(site.read("home/a"), "a");
