@@ -95,6 +95,19 @@ impl Ad {
         shared.chain(own.filter_map(|(at, name)| Some(Attribute { name, cell: cells.get(at)? })))
     }
 
+    /// The attributes that `other` lacks or has with another text. It is quick for an edited copy of `other`.
+    pub fn beyond(&self, other: &Ad) -> Vec<Attribute<'_>> {
+        let Patched { base, overridden, added, cells } = &*self.0;
+        let differs = |own: &Attribute| other.get(own.name).is_none_or(|theirs| theirs.text() != own.text());
+        if !Arc::ptr_eq(base, &other.0.base) || other.0.count() > 0 {
+            return self.iter().filter(differs).collect();
+        }
+        let marked = (0..overridden.len() * 32).filter(|position| self.0.override_of(*position).is_some());
+        let changed = marked.filter_map(|position| self.at(&base.shape.names()[position], position)).filter(differs);
+        let own = added.names().iter().enumerate();
+        changed.chain(own.filter_map(|(at, name)| Some(Attribute { name, cell: cells.get(at)? }))).collect()
+    }
+
     /// Evaluates an attribute with no other ad, no clock and little effort. Use a [`Context`] where those matter.
     pub fn value(&self, name: &str) -> Value<'_> {
         match self.attribute(name).map(|attribute| (attribute.name, attribute.binding())) {

@@ -21,6 +21,13 @@ const MAX_QUEUED: usize = 100_000;
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 const FAREWELL: Duration = Duration::from_secs(2);
 const CAPABILITY_LIFETIME: i64 = 3600;
+/// The commands that send and withdraw a daemon's own ad.
+const OWN: [(Command, Command); 4] = [
+    (Command::UPDATE_MASTER_AD, Command::INVALIDATE_MASTER_ADS),
+    (Command::UPDATE_COLLECTOR_AD, Command::INVALIDATE_COLLECTOR_ADS),
+    (Command::UPDATE_NEGOTIATOR_AD, Command::INVALIDATE_NEGOTIATOR_ADS),
+    (Command::UPDATE_SCHEDD_AD, Command::INVALIDATE_SCHEDD_ADS),
+];
 
 /// Takes updates and invalidations for the collector in this process.
 pub type LocalCollector = Arc<dyn Fn(Command, &Ad, &Secrets) + Send + Sync>;
@@ -61,14 +68,16 @@ struct Queue {
 impl Daemon {
     /// Queues an update or an invalidation for every collector. It never waits.
     pub fn advertise(&self, command: Command, ad: Ad) {
-        let is_own = [Command::UPDATE_MASTER_AD, Command::UPDATE_COLLECTOR_AD, Command::UPDATE_NEGOTIATOR_AD];
-        let withdraws =
-            [Command::INVALIDATE_MASTER_ADS, Command::INVALIDATE_COLLECTOR_ADS, Command::INVALIDATE_NEGOTIATOR_ADS];
-        let mut update = Update { command, ad, secrets: Secrets::default() };
-        if withdraws.contains(&command) {
+        self.advertise_with(command, ad, Secrets::default());
+    }
+
+    /// As [`Daemon::advertise`], for an ad with private attributes.
+    pub fn advertise_with(&self, command: Command, ad: Ad, secrets: Secrets) {
+        let mut update = Update { command, ad, secrets };
+        if OWN.iter().any(|(_, withdrawal)| *withdrawal == command) {
             *self.advertiser.latest.lock() = None;
         }
-        if is_own.contains(&command) {
+        if OWN.iter().any(|(update, _)| *update == command) {
             // Kept before the address is read, so that no change of address slips between the two.
             *self.advertiser.latest.lock() = Some((command, update.ad.clone()));
             let sequence = self.advertiser.sequence.fetch_add(1, Relaxed) + 1;

@@ -68,6 +68,11 @@ impl Client {
         Ok(self.start(address, command, claim).await?.0)
     }
 
+    /// How many connections it may dial and keep open.
+    pub fn most_connections(&self) -> usize {
+        crate::room::ROOM.most_dialled()
+    }
+
     pub(crate) async fn start(
         &self,
         address: &Address,

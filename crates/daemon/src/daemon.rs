@@ -137,6 +137,11 @@ impl Daemon {
         behind(self.entrance.public().borrow().clone(), self.sock.as_deref())
     }
 
+    /// Changes whenever [`Daemon::address`] does.
+    pub fn moves(&self) -> watch::Receiver<Address> {
+        self.entrance.public()
+    }
+
     /// Its address for programs on the same host, which need no broker.
     pub fn direct_address(&self) -> Address {
         behind(self.entrance.direct().clone(), self.sock.as_deref())

@@ -78,6 +78,10 @@ impl Daemon {
         self.monitor.started
     }
 
+    pub fn hostname(&self) -> String {
+        self.general().network.hostname.clone()
+    }
+
     /// The `Name` for its ad, given the value of a knob such as `MASTER_NAME`.
     pub fn name(&self, configured: Option<&str>) -> String {
         let general = self.general();

@@ -2,6 +2,9 @@
 
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use eyrie_security::ClaimId;
@@ -75,6 +78,19 @@ impl Inheritance {
 }
 
 impl Sockets {
+    /// Listens where the master's shared port will pass connections for `sock`.
+    pub fn behind_shared_port(sock: &str, folder: &Path) -> io::Result<Self> {
+        let address = match std::env::var("CONDOR_PRIVATE_SHARED_PORT_COOKIE") {
+            Ok(cookie) => SocketAddr::from_abstract_name(format!("{cookie}/{sock}"))?,
+            Err(_) => SocketAddr::from_pathname(folder.join(sock))?,
+        };
+        Ok(Self { shared: Some((sock.into(), UnixListener::bind_addr(&address)?.into())), ..Self::default() })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shared.is_none() && self.tcp.is_empty()
+    }
+
     /// The daemon's name on the shared port, if it is behind one.
     pub fn sock(&self) -> Option<&str> {
         self.shared.as_ref().map(|shared| shared.0.as_str())

@@ -77,6 +77,12 @@ impl Request {
         Ok(message)
     }
 
+    /// As [`Request::receive`], in a long conversation: what came before no longer counts as an unfinished message.
+    pub async fn next_call(&mut self) -> Result<Message, CommandError> {
+        self.link.iter().for_each(|link| link.seat.unfinished.clear());
+        self.receive().await
+    }
+
     pub fn stream(&mut self) -> Result<&mut Stream, CommandError> {
         Ok(&mut self.link.as_mut().ok_or(CommandError::NeedsTcp)?.stream)
     }
@@ -86,6 +92,12 @@ impl Request {
         let link = self.link.ok_or(CommandError::NeedsTcp)?;
         link.seat.unfinished.charge_to(None);
         Ok(link.stream)
+    }
+
+    /// As [`Request::into_stream`], for a transfer that may be long and must not be closed to make room.
+    pub fn into_lasting_stream(self) -> Result<Stream, CommandError> {
+        self.link.iter().for_each(|link| link.seat.spare());
+        self.into_stream()
     }
 
     /// Asks for a place among the lasting connections, before [`Request::into_stream`]. False if descriptors are too

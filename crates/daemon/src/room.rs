@@ -75,6 +75,12 @@ impl Room {
         self.state.lock().connections
     }
 
+    /// An eighth is left for accepted connections and for files.
+    pub(crate) fn most_dialled(&self) -> usize {
+        let state = self.state.lock();
+        state.limit - (state.limit / 8).max(state.reserve())
+    }
+
     /// Returns once there is room for one more connection.
     pub(crate) async fn make_room(&'static self) {
         self.survey();

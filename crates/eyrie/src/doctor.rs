@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use eyrie_config::Severity::{Error, Warning};
 use eyrie_config::{BadKnob, Config, Finding, LoadError, Origin, Source};
 
-use crate::serve::{Part, Plan};
+use crate::serve::{Member, Part, Plan};
 
 /// It reads CONDOR_CONFIG, and changes nothing. Exit status: 1 if it finds an error.
 #[derive(clap::Args)]
@@ -71,9 +71,15 @@ fn examine(source: &Source, workers: Option<u32>) -> Vec<Finding> {
             findings.extend(security.review_files(config, eyrie_daemon::now()));
         }
     }
+    findings.extend(plan.apart.iter().filter_map(Member::obstacle).map(|why| Finding {
+        fix: "Until then the other daemons start, and the schedd does not.".into(),
+        severity: Warning,
+        check: "not_honoured",
+        ..broken(&why.clone().into())
+    }));
     findings.extend(plan.review_access());
     findings.extend(layout::review(&plan, workers));
-    let played = Vec::from_iter(plan.members.iter().map(|member| member.config.subsystem()));
+    let played = Vec::from_iter(plan.members.iter().chain(&plan.apart).map(|member| member.config.subsystem()));
     findings.extend(knobs::review(&master, &plan.unread, &played));
     findings
 }

@@ -15,6 +15,9 @@ use crate::server::Commands;
 use crate::session::Session;
 use crate::{Level, Security, SecurityError, Settings};
 
+/// The name of a worker that calls in a claim's session.
+pub const WORKER: &str = "execute-side@matchsession";
+
 /// It cannot be printed.
 #[derive(Clone, PartialEq)]
 pub struct ClaimId {
@@ -29,6 +32,22 @@ impl ClaimId {
         let (session, rest) = text.rsplit_once('#')?;
         let (info, secret) = rest.strip_prefix('[')?.rsplit_once(']')?;
         (!secret.is_empty()).then(|| Self { session: session.into(), info: info.into(), secret: secret.into() })
+    }
+
+    /// A second session under the same secret, for a job's files.
+    pub fn for_files(&self) -> Self {
+        let info = r#"Encryption="YES";Integrity="YES";"#.to_owned();
+        let ciphers = self.info.split_inclusive(';').filter(|line| line.starts_with("CryptoMethods"));
+        Self {
+            session: format!("filetrans.{}", self.session),
+            info: info + &String::from_iter(ciphers),
+            ..self.clone()
+        }
+    }
+
+    /// The session's id, settings and secret, as a starter takes them.
+    pub fn expose(&self) -> [String; 3] {
+        [self.session.clone(), format!("[{}]", self.info), self.secret.clone()]
     }
 
     /// The session, in which the other end counts as `identity`.
@@ -81,22 +100,65 @@ impl Security {
         commands: &impl Commands,
         seconds: i64,
     ) -> Result<Secrets, SecurityError> {
-        let settings = self.settings();
-        if !settings.remote_administration {
+        if !self.settings().remote_administration {
             return Ok(Secrets::default());
         }
-        let (granted, now) = (Levels::of([Level::Administrator]), (self.clock)());
+        let holder = ("collector-side@matchsession", Level::Administrator);
+        let text = self.capability(&format!("admin_{address}"), holder, commands, seconds)?;
+        Ok(Secrets::of("_condor_PrivRemoteAdminCapability", &text))
+    }
+
+    /// The private attribute of a submitter ad, with which the collector's negotiators may negotiate for `seconds`.
+    pub fn negotiator_capability(
+        &self,
+        address: &Address,
+        commands: &impl Commands,
+        seconds: i64,
+    ) -> Result<Secrets, SecurityError> {
+        let holder = ("negotiator-side@matchsession", Level::Negotiator);
+        Ok(Secrets::of("Capability", &self.capability(&address.to_string(), holder, commands, seconds)?))
+    }
+
+    /// Lets the worker that made the claim id call in its session, as [`WORKER`], which holds no level.
+    ///
+    /// False if a session of that id exists: a worker chooses the id, and must not take over another's.
+    pub fn expect_worker(&self, claim: &ClaimId) -> Result<bool, SecurityError> {
+        if self.incoming.find(&claim.session, (self.clock)()).is_some() {
+            return Ok(false);
+        }
+        let session = claim.session(Identity::new(WORKER, Proof::Match), Level::Daemon, &self.settings())?;
+        self.incoming.insert(claim.session.clone(), Arc::new(session));
+        Ok(true)
+    }
+
+    /// Undoes [`Security::expect_worker`].
+    pub fn dismiss_worker(&self, claim: &ClaimId) {
+        self.incoming.remove(&claim.session);
+    }
+
+    fn capability(
+        &self,
+        name: &str,
+        (user, level): (&str, Level),
+        commands: &impl Commands,
+        seconds: i64,
+    ) -> Result<String, SecurityError> {
+        let (granted, now) = (Levels::of([level]), (self.clock)());
         let valid =
-            crate::server::valid_commands(commands, |levels| levels.iter().any(|level| granted.contains(*level)));
+            crate::server::valid_commands(commands, |_, levels| levels.iter().any(|level| granted.contains(*level)));
         let claim = ClaimId {
-            session: format!("admin_{address}#{now}#{}", random_hex::<8>()?),
+            session: format!("{name}#{now}#{}", random_hex::<8>()?),
             info: format!(r#"Encryption="YES";Integrity="YES";ValidCommands="{valid}""#),
             secret: random_hex::<32>()?,
         };
-        let identity = Identity { granted, ..Identity::new("collector-side@matchsession", Proof::Match) };
-        let session = Session { expires: now + seconds, ..claim.session(identity, Level::Administrator, &settings)? };
+        let identity = Identity { granted, ..Identity::new(user, Proof::Match) };
+        let session = Session { expires: now + seconds, ..claim.session(identity, level, &self.settings())? };
         self.incoming.insert(claim.session.clone(), Arc::new(session));
-        let text = format!("{}#[{}]{}", claim.session, claim.info, claim.secret);
-        Ok(Secrets::of("_condor_PrivRemoteAdminCapability", &text))
+        Ok(format!("{}#[{}]{}", claim.session, claim.info, claim.secret))
     }
+}
+
+/// A secret that nobody can guess, such as a job's transfer key.
+pub fn new_secret() -> Result<String, SecurityError> {
+    Ok(random_hex::<24>()?)
 }

@@ -37,6 +37,17 @@ pub struct Endpoint<'a> {
     pub address: &'a Address,
 }
 
+/// What these may do depends on who sends them, so they demand authentication whatever the policy.
+const PERSONAL: [Command; 7] = [
+    Command::DC_LIST_TOKEN_REQUEST,
+    Command::DC_APPROVE_TOKEN_REQUEST,
+    Command::QMGMT_WRITE_CMD,
+    Command::ACT_ON_JOBS,
+    Command::SPOOL_JOB_FILES_WITH_PERMS,
+    Command::TRANSFER_DATA_WITH_PERMS,
+    Command::QUERY_JOB_ADS_WITH_AUTH,
+];
+
 /// An authorized command.
 pub struct Accepted {
     pub command: Command,
@@ -206,9 +217,9 @@ impl Security {
         // The client will reuse the session for each of these, so none may demand more than it has.
         // A command that is open to all shows nothing about the others, which a better login might be allowed.
         let covered = Levels::of(Some(levels[0]).filter(|_| !levels.contains(&Level::Allow)));
-        let valid = valid_commands(commands, |others| {
-            others == levels
-                || others.iter().any(|&other| covered.contains(other) && settings.suffices(&peer, other).is_ok())
+        let valid = valid_commands(commands, |command, others| {
+            let is_covered = |&other: &Level| covered.contains(other) && settings.suffices(&peer, other).is_ok();
+            (terms.authenticate || !PERSONAL.contains(&command)) && (others == levels || others.iter().any(is_covered))
         });
         let verdict = self.authorize(&peer, levels).await;
         let mut reply = Ad::builder();
@@ -237,8 +248,7 @@ impl Settings {
 
     async fn terms(&self, request: &Ad, command: Command, level: Level, now: i64) -> Result<Terms, SecurityError> {
         let mut policy = self.policy(level).map_err(|why| SecurityError::Denied { command, why })?.clone();
-        if [Command::DC_LIST_TOKEN_REQUEST, Command::DC_APPROVE_TOKEN_REQUEST].contains(&command) {
-            // What these may do depends on who sends them.
+        if PERSONAL.contains(&command) {
             policy.authentication = Need::Required;
         }
         let offered = methods_in(request, "AuthMethods");
@@ -260,8 +270,8 @@ impl Settings {
     }
 }
 
-pub(crate) fn valid_commands(commands: &impl Commands, is_valid: impl Fn(&[Level]) -> bool) -> String {
-    let valid = commands.all().into_iter().filter(|(_, levels)| is_valid(levels));
+pub(crate) fn valid_commands(commands: &impl Commands, is_valid: impl Fn(Command, &[Level]) -> bool) -> String {
+    let valid = commands.all().into_iter().filter(|(command, levels)| is_valid(*command, levels));
     valid.map(|(command, _)| command.0.to_string()).collect::<Vec<_>>().join(",")
 }
 

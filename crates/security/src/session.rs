@@ -109,6 +109,10 @@ impl Sessions {
         }
     }
 
+    pub(crate) fn remove(&self, key: &str) {
+        self.0.lock().sessions.remove(key);
+    }
+
     pub(crate) fn retain(&self, keep: impl Fn(&Session) -> bool) {
         let mut table = self.0.lock();
         table.sessions.retain(|_, session| keep(session));

@@ -31,6 +31,11 @@ impl AdBuilder {
         self.change(name, Some(expr))
     }
 
+    /// Sets `name` to an expression in wire syntax. One that does not parse becomes `error`.
+    pub fn set_text(&mut self, name: &str, text: &str) -> &mut Self {
+        self.change(name, Some(&text))
+    }
+
     /// Sets `name` to the unevaluated expression of an attribute, which may be another ad's.
     pub fn copy(&mut self, name: &str, from: Attribute) -> &mut Self {
         self.change(name, Some(&from.text()))

@@ -8,6 +8,7 @@ use eyrie_collector::Collector;
 use eyrie_config::Config;
 use eyrie_daemon::{ClaimId, Control, Daemon};
 use eyrie_negotiator::Negotiator;
+use eyrie_schedd::Schedd;
 use eyrie_store::Store;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
@@ -46,6 +47,7 @@ enum Role {
     Master(Arc<Master>),
     Collector(Arc<Collector>, Arc<Broker>),
     Negotiator(Arc<Negotiator>),
+    Schedd(Arc<Schedd>),
 }
 
 impl Cast {
@@ -98,6 +100,7 @@ impl Cast {
             match role {
                 Role::Master(master) => master.stop(),
                 Role::Negotiator(negotiator) => negotiator.stop().await,
+                Role::Schedd(schedd) => schedd.stop().await,
                 Role::Collector(collector, broker) => drop(tokio::join!(collector.stop(), broker.stop())),
             }
             self.state.dismiss(&daemon);
@@ -180,6 +183,7 @@ impl Cast {
             plan::Role::Negotiator(settings) => {
                 Role::Negotiator(Negotiator::start(daemon.clone(), self.store_of(above), settings)?)
             }
+            plan::Role::Schedd(settings) => Role::Schedd(Schedd::start(daemon.clone(), settings)?),
             plan::Role::Collector(settings, broker) => {
                 let collector = match self.collector(above) {
                     Some(parent) => Collector::start_view(daemon.clone(), parent, settings),
@@ -213,6 +217,7 @@ impl Running {
         match (&self.role, member.role) {
             (Role::Master(master), plan::Role::Master(settings)) => master.reconfigure(settings),
             (Role::Negotiator(negotiator), plan::Role::Negotiator(settings)) => negotiator.reconfigure(settings),
+            (Role::Schedd(schedd), plan::Role::Schedd(settings)) => schedd.reconfigure(settings),
             (Role::Collector(collector, broker), plan::Role::Collector(settings, broker_settings)) => {
                 collector.reconfigure(settings);
                 broker.reconfigure(broker_settings);

@@ -1,4 +1,4 @@
-//! Running as one daemon of a stock `condor_master`.
+//! Running as one daemon of a master, which is stock or Eyrie's own.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,12 +12,13 @@ use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tracing::warn;
 
-use super::entry::{COLLECTOR, MASTER, NEGOTIATOR};
+use super::entry::{COLLECTOR, MASTER, NEGOTIATOR, SCHEDD};
 use super::master::{Manner, Order};
 use super::plan::Part;
 
 /// The master kills a daemon that it has not heard from for this long.
 const PROMISE: Duration = Duration::from_secs(3600);
+const ROLES: [&str; 3] = [COLLECTOR, NEGOTIATOR, SCHEDD];
 
 /// The daemon that the master means this process to be. It does not say, so unless an argument or the program's
 /// name does, it is the one whose knob names this program.
@@ -27,15 +28,16 @@ pub(super) fn part(mut arguments: Vec<String>, inheritance: &Inheritance) -> any
         program.ends_with(role) || arguments.first().is_some_and(|first| first.eq_ignore_ascii_case(role))
     };
     let local_name = arguments.windows(2).find(|pair| pair[0] == "-local-name").map(|pair| pair[1].to_uppercase());
-    let subsystem = match ([COLLECTOR, NEGOTIATOR].into_iter().find(named), local_name) {
+    let subsystem = match (ROLES.into_iter().find(named), local_name) {
         (Some(subsystem), _) => subsystem,
         (None, Some(name)) if name.contains(NEGOTIATOR) || arguments.iter().any(|word| word == "negotiator") => {
             NEGOTIATOR
         }
+        (None, Some(name)) if name.contains(SCHEDD) || arguments.iter().any(|word| word == "schedd") => SCHEDD,
         (None, Some(_)) => COLLECTOR,
         (None, None) => by_config(inheritance)?,
     };
-    Ok(Part::Child { subsystem, arguments })
+    Ok(Part::Child { subsystem, arguments, has_stock_master: !inheritance.sockets.is_empty() })
 }
 
 fn by_config(inheritance: &Inheritance) -> anyhow::Result<&'static str> {
@@ -45,19 +47,16 @@ fn by_config(inheritance: &Inheritance) -> anyhow::Result<&'static str> {
         let program = master.optional::<PathBuf>(name).ok().flatten().and_then(|path| path.canonicalize().ok());
         program.as_ref() == Some(&us) && listed.iter().any(|entry| entry.eq_ignore_ascii_case(name))
     };
-    Ok(
-        match (
-            [COLLECTOR, NEGOTIATOR].into_iter().filter(is_us).collect::<Vec<_>>().as_slice(),
-            inheritance.sockets.sock(),
-        ) {
-            (&[only], _) => only,
-            ([_, _], Some(sock)) if sock.starts_with("negotiator") => NEGOTIATOR,
-            ([_, _], Some(_)) => COLLECTOR,
-            _ => {
-                bail!("cannot tell which daemon to be; set COLLECTOR_ARGS = collector and NEGOTIATOR_ARGS = negotiator")
-            }
-        },
-    )
+    let candidates = Vec::from_iter(ROLES.into_iter().filter(is_us));
+    let by_sock = |sock: &str| candidates.iter().copied().find(|role| sock.to_uppercase().starts_with(role));
+    Ok(match (&candidates[..], inheritance.sockets.sock()) {
+        (&[only], _) => only,
+        (_, Some(sock)) if let Some(role) = by_sock(sock) => role,
+        ([COLLECTOR, ..], Some(_)) => COLLECTOR,
+        _ => bail!(
+            "cannot tell which daemon to be; set COLLECTOR_ARGS = collector, and so for the negotiator and the schedd"
+        ),
+    })
 }
 
 /// Takes the master's signals, keeps telling it that all is well, and leaves when it does.

@@ -7,12 +7,14 @@ use eyrie_config::{BadKnob, Config};
 pub(super) const MASTER: &str = "MASTER";
 pub(super) const COLLECTOR: &str = "COLLECTOR";
 pub(super) const NEGOTIATOR: &str = "NEGOTIATOR";
+pub(super) const SCHEDD: &str = "SCHEDD";
 const SHARED_PORT: &str = "SHARED_PORT";
 
 /// HTCondor's own daemons. They know their names; any other is told its name with `-local-name`.
 const STOCK_NAMES: &str = "MASTER STARTD SCHEDD KBDD COLLECTOR NEGOTIATOR EVENTD CREDD HAD REPLICATION JOB_ROUTER \
                            ROOSTER SHARED_PORT DEFRAG GANGLIAD ANNEXD PLACEMENTD";
 
+#[derive(Clone)]
 pub(super) struct Entry {
     pub(super) name: String,
     pub(super) program: Option<PathBuf>,
@@ -24,6 +26,8 @@ pub(super) struct Entry {
     pub(super) is_condor: bool,
     /// Whether Eyrie plays it, rather than starting the program.
     pub(super) is_played: bool,
+    /// Whether the program to start is Eyrie's own, as it is for a role that acts for users and so must keep root.
+    pub(super) is_apart: bool,
 }
 
 impl Entry {
@@ -59,7 +63,8 @@ impl Entry {
                 (subsystem == Some(COLLECTOR) || name == NEGOTIATOR || name == MASTER) && !stock.contains(&name);
             let (arguments, environment) = (arguments(master, &name)?, environment(master, &name)?);
             let is_condor = subsystem.is_some() || condor.contains(&name);
-            entries.push(Self { name, program, arguments, environment, subsystem, is_condor, is_played });
+            let is_apart = subsystem == Some(SCHEDD) && !stock.contains(&name);
+            entries.push(Self { name, program, arguments, environment, subsystem, is_condor, is_played, is_apart });
         }
         Ok(entries)
     }
@@ -75,6 +80,7 @@ impl Entry {
             subsystem: Some(subsystem),
             is_condor: true,
             is_played: true,
+            is_apart: false,
         };
         Self { name: entry.local_name().unwrap_or(subsystem).to_uppercase(), ..entry }
     }

@@ -8,7 +8,7 @@ use eyrie_config::{BadKnob, Config, Finding, Setting, Source};
 use eyrie_daemon::{Network, collectors};
 use eyrie_wire::Address;
 
-use super::entry::{COLLECTOR, Entry, MASTER, NEGOTIATOR};
+use super::entry::{COLLECTOR, Entry, MASTER, NEGOTIATOR, SCHEDD};
 use super::place::{Host, Place, SharedPort};
 use super::process::Process;
 use super::{master, state, stock};
@@ -18,14 +18,17 @@ use super::{master, state, stock};
 pub(crate) enum Part {
     /// All of `DAEMON_LIST`.
     Master,
-    /// One, which a stock master has started with these arguments.
-    Child { subsystem: &'static str, arguments: Vec<String> },
+    /// One, which a master has started with these arguments.
+    Child { subsystem: &'static str, arguments: Vec<String>, has_stock_master: bool },
 }
 
 pub(crate) struct Plan {
     /// Each collector comes before its views and before the other daemons, so that it hears them.
     pub(crate) members: Vec<Member>,
+    /// Those that run as processes of their own.
     pub(super) stock: Vec<stock::Settings>,
+    /// Eyrie's own among those, as each will read the config.
+    pub(crate) apart: Vec<Member>,
     pub(super) network: Network,
     pub(super) shared: Option<SharedPort>,
     pub(crate) process: Process,
@@ -57,6 +60,7 @@ pub(super) enum Role {
     Master(master::Settings),
     Collector(eyrie_collector::Settings, eyrie_broker::Settings),
     Negotiator(eyrie_negotiator::Settings),
+    Schedd(eyrie_schedd::Settings),
 }
 
 struct Draft {
@@ -71,7 +75,7 @@ impl Plan {
         let master = Config::load(source, MASTER, None)?;
         let entries = match part {
             Part::Master => Entry::all(&master)?,
-            Part::Child { subsystem, arguments } => vec![Entry::child(subsystem, arguments)],
+            Part::Child { subsystem, arguments, .. } => vec![Entry::child(subsystem, arguments)],
         };
         let host = Host::read(&master, entries.iter().find(|entry| entry.name == COLLECTOR))?;
         let (played, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|entry| entry.is_played);
@@ -97,6 +101,14 @@ impl Plan {
             warnings.extend_from_slice(member.daemon.security.warnings());
             members.push(member);
         }
+        let mut apart = Vec::new();
+        for entry in others.iter().filter(|entry| entry.is_apart) {
+            let config = Config::load(&source.with_variables(&entry.environment), SCHEDD, entry.local_name())?;
+            let draft = Draft { place: host.place(entry, &config)?, entry: entry.clone(), config };
+            Process::read(&master, &[&draft.config], &[])?;
+            apart.push(draft.member(None, &[], &host, &master).with_context(|| format!("for {}", entry.name))?);
+        }
+        warnings.extend(apart.iter().filter_map(Member::obstacle).map(|why| format!("the schedd cannot start: {why}")));
         let configs: Vec<_> = drafts.iter().map(|draft| &draft.config).collect();
         let process = Process::read(&master, &configs, &others)?;
         let state = match (part, &drafts[..]) {
@@ -112,8 +124,23 @@ impl Plan {
         };
         warnings.sort();
         warnings.dedup();
-        let unread = unread(configs.into_iter().chain([&master]));
-        Ok(Self { members, stock, network: host.network, shared: host.shared, process, state, web, unread, warnings })
+        let unread = match part {
+            // Its master has reported them, and knows which the other daemons read.
+            Part::Child { has_stock_master: false, .. } => Vec::new(),
+            _ => unread(configs.into_iter().chain(apart.iter().map(|member| &member.config)).chain([&master])),
+        };
+        Ok(Self {
+            members,
+            stock,
+            apart,
+            network: host.network,
+            shared: host.shared,
+            process,
+            state,
+            web,
+            unread,
+            warnings,
+        })
     }
 
     /// Whether its collectors admit no worker, or everyone.
@@ -152,6 +179,15 @@ impl Plan {
 }
 
 impl Member {
+    pub(super) fn is_schedd(&self) -> bool {
+        matches!(self.role, Role::Schedd(_))
+    }
+
+    /// What keeps it from starting, though the config is good enough for the others.
+    pub(crate) fn obstacle(&self) -> Option<&BadKnob> {
+        if let Role::Schedd(settings) = &self.role { settings.obstacle() } else { None }
+    }
+
     pub(crate) fn is_collector(&self) -> bool {
         matches!(self.role, Role::Collector(..))
     }
@@ -180,6 +216,7 @@ impl Draft {
                 (Role::Collector(settings, eyrie_broker::Settings::read(config)?), parent)
             }
             NEGOTIATOR => (Role::Negotiator(eyrie_negotiator::Settings::read(config)?), None),
+            SCHEDD => (Role::Schedd(eyrie_schedd::Settings::read(config)?), None),
             _ => (Role::Master(master::Settings::read(config)?), None),
         };
         let reports_to = collectors(config, "COLLECTOR_HOST")?.iter().find_map(collector_at);

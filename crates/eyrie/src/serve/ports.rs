@@ -35,7 +35,15 @@ impl Ports {
         let (network, shared, is_inherited) = (plan.network.clone(), plan.shared.clone(), inherited.is_some());
         let (open, bound, publisher) = Default::default();
         let mut ports = Self { network, shared, cookie, open, bound, is_inherited, publisher };
-        if let Some(sockets) = inherited {
+        if let Some(mut sockets) = inherited {
+            // Eyrie's master passes none on, and leaves its daemons to listen where their arguments say.
+            if let Some(place) = plan.members.first().map(|only| &only.place).filter(|_| sockets.is_empty()) {
+                sockets = match place.sock.as_ref().zip(ports.shared.as_ref()) {
+                    Some((sock, shared)) => Sockets::behind_shared_port(sock, &shared.socket_folder)
+                        .with_context(|| format!("cannot listen behind the shared port as {sock}"))?,
+                    None => Port::bind(&ports.network, place.port.unwrap_or(0), true)?,
+                };
+            }
             ports.bound.insert(None, sockets);
             return Ok(ports);
         }

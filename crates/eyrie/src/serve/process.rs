@@ -73,12 +73,20 @@ impl Process {
 
 /// For good: there is no way back.
 pub(super) fn give_up_root((uid, gid): (Uid, Gid)) -> anyhow::Result<()> {
+    become_user((uid, gid), uid).map(|()| info!("gave up root, and runs as {uid}.{gid}"))
+}
+
+/// For a schedd, which takes root up again only to become a job's owner, or to read a key.
+pub(super) fn set_root_aside((uid, gid): (Uid, Gid)) -> anyhow::Result<()> {
+    become_user((uid, gid), Uid::from_raw(0)).map(|()| info!("runs as {uid}.{gid}, and as their owners for jobs"))
+}
+
+/// `kept` is the user that it can still become.
+fn become_user((uid, gid): (Uid, Gid), kept: Uid) -> anyhow::Result<()> {
     let name = User::from_uid(uid)?.and_then(|user| std::ffi::CString::new(user.name).ok());
     let groups = name.map_or(Ok(vec![gid]), |name| getgrouplist(&name, gid))?;
-    let changed = setgroups(&groups).and_then(|()| setresgid(gid, gid, gid)).and_then(|()| setresuid(uid, uid, uid));
-    changed.with_context(|| format!("cannot become user {uid}.{gid}; check CONDOR_IDS"))?;
-    info!("gave up root, and runs as {uid}.{gid}");
-    Ok(())
+    let changed = setgroups(&groups).and_then(|()| setresgid(gid, gid, gid)).and_then(|()| setresuid(kept, uid, kept));
+    changed.with_context(|| format!("cannot become user {uid}.{gid}; check CONDOR_IDS"))
 }
 
 fn account(master: &Config) -> Result<Option<(Uid, Gid)>, BadKnob> {

@@ -18,7 +18,7 @@ use super::cast::Cast;
 use super::entry::{COLLECTOR, MASTER};
 use super::keeper::Keeper;
 use super::master::{Manner, Order};
-use super::plan::{Part, Plan, Role};
+use super::plan::{Member, Part, Plan, Role};
 use super::ports::Ports;
 use super::state::State;
 use super::stock::{Household, Stock};
@@ -294,6 +294,10 @@ fn use_root(plan: &Plan, may_drop: bool) -> anyhow::Result<Option<Keeper>> {
         warn!("Eyrie stays root, since there is no user named condor; add one, or set CONDOR_IDS");
         return Ok(None);
     };
+    if plan.members.iter().any(Member::is_schedd) {
+        eyrie_security::use_vault(Box::new(eyrie_schedd::RootFiles));
+        return super::process::set_root_aside(account).map(|()| None);
+    }
     let permitted: BTreeSet<_> = plan.members.iter().flat_map(|member| member.daemon.security.vault_paths()).collect();
     let keeper = Keeper::start(None, permitted.into_iter().collect()).context("cannot start the keeper")?;
     eyrie_security::use_vault(Box::new(keeper.clone()));

@@ -114,8 +114,13 @@ fn start(name: &str, inherit: String, family: Option<String>, cookie: String) ->
     let program =
         entry.program.as_ref().with_context(|| format!("the knob {name} must give the path of its program"))?;
 
+    let program = if entry.is_apart { Path::new("/proc/self/exe") } else { program };
     let mut command = Command::new(program);
-    command.arg0(program.file_name().unwrap_or_default()).envs(entry.environment.iter().cloned());
+    match entry.is_apart {
+        true => command.arg0("eyrie").arg("schedd"),
+        false => command.arg0(program.file_name().unwrap_or_default()),
+    };
+    command.envs(entry.environment.iter().cloned());
     if entry.is_condor {
         let host = Host::read(&master, entries.iter().find(|entry| entry.name == COLLECTOR))?;
         let place = host.place(entry, &master)?;

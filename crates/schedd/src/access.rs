@@ -1,0 +1,128 @@
+//! Who may change a job.
+
+use eyrie_classad::Ad;
+use eyrie_config::{BadKnob, Config};
+use eyrie_security::Peer;
+use pcre2::bytes::Regex;
+
+pub(crate) struct Access {
+    uid_domain: String,
+    trusts_any_domain: bool,
+    /// Each with its domain.
+    superusers: Vec<String>,
+    /// Whom a superuser may act as. Without it, those who have jobs.
+    may_impersonate: Option<Regex>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Caller {
+    /// `name@domain`.
+    pub(crate) user: String,
+    pub(crate) is_super: bool,
+    /// Whether it has a name of its own in this pool.
+    pub(crate) is_known: bool,
+}
+
+impl Access {
+    pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
+        const KNOB: &str = "QUEUE_SUPER_USER_MAY_IMPERSONATE";
+        let uid_domain = config.text("UID_DOMAIN")?;
+        let qualified = |name: String| if name.contains('@') { name } else { format!("{name}@{uid_domain}") };
+        let pattern = config.optional::<String>(KNOB)?.map(|pattern| Regex::new(&pattern));
+        Ok(Self {
+            trusts_any_domain: config.optional("TRUST_UID_DOMAIN")?.unwrap_or(false),
+            superusers: config.list("QUEUE_SUPER_USERS")?.into_iter().map(qualified).collect(),
+            may_impersonate: pattern.transpose().map_err(|why| config.bad(KNOB, why))?,
+            uid_domain,
+        })
+    }
+
+    pub(crate) fn caller(&self, peer: &Peer) -> Caller {
+        let user = peer.user();
+        let is_known = !matches!(peer.method(), None | Some("ANONYMOUS" | "MATCH")) && !user.ends_with("@unmapped");
+        let is_listed = is_known && self.superusers.iter().any(|listed| is_same_user(listed, user));
+        Caller { user: user.into(), is_super: is_listed || peer.method() == Some("FAMILY"), is_known }
+    }
+
+    /// The caller, as it asks to be taken. `has_jobs` says that of a user.
+    pub(crate) fn impersonate(&self, real: &Caller, name: &str, has_jobs: impl Fn(&str) -> bool) -> Option<Caller> {
+        if name.is_empty() || name == real.name() || is_same_user(name, &real.user) {
+            return Some(real.clone());
+        }
+        let user = if name.contains('@') { name.into() } else { format!("{name}@{}", self.uid_domain) };
+        let other = Caller { user, is_super: false, is_known: true };
+        let is_allowed = match &self.may_impersonate {
+            Some(pattern) => pattern.is_match(other.name().as_bytes()).unwrap_or(false),
+            None => has_jobs(&other.user),
+        };
+        (real.is_super && is_allowed).then_some(other)
+    }
+
+    /// The account whose rights the caller's jobs have.
+    pub(crate) fn owner<'a>(&self, caller: &'a Caller) -> Result<&'a str, String> {
+        let (user, domain) = (&caller.user, &self.uid_domain);
+        match user.rsplit_once('@') {
+            _ if !caller.is_known => {
+                Err(format!("{user} may not own jobs; authenticate as a user of the schedd's host"))
+            }
+            Some((name, theirs)) if self.trusts_any_domain || theirs.eq_ignore_ascii_case(domain) => Ok(name),
+            _ => {
+                Err(format!("{user} may not own jobs, since the schedd's UID_DOMAIN is {domain}; map the user into it"))
+            }
+        }
+    }
+}
+
+impl Caller {
+    pub(crate) fn name(&self) -> &str {
+        self.user.rsplit_once('@').map_or(&self.user, |(name, _)| name)
+    }
+
+    pub(crate) fn owns(&self, job: &Ad) -> bool {
+        self.is_known && job.string("User").is_some_and(|user| is_same_user(&user, &self.user))
+    }
+
+    pub(crate) fn may_change(&self, job: &Ad) -> bool {
+        self.is_super || self.owns(job)
+    }
+}
+
+/// Account names have case, and domains do not.
+fn is_same_user(a: &str, b: &str) -> bool {
+    let parts = a.rsplit_once('@').zip(b.rsplit_once('@'));
+    parts.is_some_and(|((a, a_domain), (b, b_domain))| a == b && a_domain.eq_ignore_ascii_case(b_domain))
+}
+
+#[cfg(test)]
+mod tests {
+    use eyrie_config::Source;
+
+    use super::*;
+
+    fn access(text: &str) -> Access {
+        Access::read(&Config::load(&Source::text(&format!("UID_DOMAIN = here\n{text}")), "SCHEDD", None).unwrap())
+            .unwrap()
+    }
+
+    fn caller(user: &str, is_super: bool) -> Caller {
+        Caller { user: user.into(), is_super, is_known: true }
+    }
+
+    #[test]
+    fn a_namesake_from_another_domain_is_a_stranger() {
+        let (job, namesake) = (Ad::builder().set("User", "alice@here").build(), caller("alice@there", false));
+        assert!(caller("alice@HERE", false).may_change(&job) && !namesake.may_change(&job));
+        assert!(access("").owner(&namesake).unwrap_err().contains("UID_DOMAIN"));
+        assert_eq!(access("TRUST_UID_DOMAIN = true").owner(&namesake), Ok("alice"));
+    }
+
+    #[test]
+    fn only_a_superuser_acts_as_another_and_has_no_more_powers_then() {
+        let as_bob = |access: Access, is_super, has_jobs| {
+            access.impersonate(&caller("eve@here", is_super), "bob", |_| has_jobs).map(|bob| (bob.user, bob.is_super))
+        };
+        assert_eq!(as_bob(access(""), true, true), Some(("bob@here".into(), false)));
+        assert_eq!((as_bob(access(""), false, true), as_bob(access(""), true, false)), (None, None));
+        assert_eq!(as_bob(access("QUEUE_SUPER_USER_MAY_IMPERSONATE = ^a"), true, true), None);
+    }
+}

@@ -1,0 +1,223 @@
+//! A claim on a slot: one task, which asks for it, runs one job after another on it, and gives it up.
+
+mod choice;
+mod startd;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use eyrie_classad::Ad;
+use eyrie_daemon::{ClaimId, CommandError, Level, Request, Then};
+use eyrie_wire::{Address, Command};
+pub(crate) use startd::Unreached;
+use tokio::sync::watch;
+use tracing::{debug, info, warn};
+
+use crate::Schedd;
+use crate::job::{JobId, runs_here};
+use crate::queue::{Ending, Stop, Taken};
+use crate::run::{Aftermath, Run};
+use crate::suspects::Terms;
+
+/// The most that `keep_claim_idle` may ask for.
+const LONGEST_IDLE: Duration = Duration::from_secs(3600);
+/// A slot's ad has these from the negotiator, and the slots that are carved from it do not.
+const OF_THE_MATCH: [&str; 3] = ["RemoteGroup", "RemoteNegotiatingGroup", "RemoteAutoregroup"];
+
+/// A slot that may be claimed. It holds secrets, so it cannot be printed.
+pub(crate) struct Offer {
+    id: String,
+    /// The claim ids of the dynamic slots that must make room.
+    victims: Vec<String>,
+    slot: Ad,
+    submitter: Arc<str>,
+}
+
+/// While it lives, the startd may call in its session.
+pub(crate) struct Claim {
+    pub(crate) schedd: Arc<Schedd>,
+    id: Arc<str>,
+    pub(crate) session: Option<ClaimId>,
+    /// Whether each of that session and the one for files is this claim's to end.
+    has_sessions: [bool; 2],
+    pub(crate) startd: Address,
+    /// Empty for a claim that was found again after a restart.
+    pub(crate) slot: Ad,
+    submitter: Arc<str>,
+    /// Whether the startd has ended it.
+    pub(crate) ended: watch::Receiver<bool>,
+}
+
+/// How a running job's claim is stored: the startd's address, a space, and the claim id.
+pub(crate) struct Whereabouts;
+
+impl Whereabouts {
+    pub(crate) fn text(startd: &str, id: &str) -> Arc<str> {
+        format!("{startd} {id}").into()
+    }
+}
+
+impl Offer {
+    /// `claims` are separated by spaces.
+    pub(crate) fn new(claims: &str, slot: Ad, submitter: Arc<str>) -> Self {
+        let mut claims = claims.split_whitespace().map(String::from);
+        Self { id: claims.next().unwrap_or_default(), victims: claims.collect(), slot, submitter }
+    }
+}
+
+impl Schedd {
+    /// Claims the slot, if a job wants it. `named` is the job whose request the negotiator matched it with.
+    pub(crate) fn consider(self: &Arc<Self>, offer: Offer, named: Option<JobId>) {
+        let Offer { id, victims, slot, submitter } = offer;
+        let Some(startd) = slot.string("MyAddress").and_then(|address| Address::parse(&address).ok()) else {
+            return warn!("a match is passed over, since its slot has no usable MyAddress");
+        };
+        let Some(claim) = Claim::open(self, &id, startd, slot, submitter) else {
+            return debug!("a match is passed over, since the schedd has that claim already");
+        };
+        if let Some(job) = claim.choose(named, true) {
+            self.daemon.spawn(claim.pursue(job, victims));
+        }
+    }
+
+    /// Finds a job again that was running when the schedd stopped.
+    pub(crate) fn resume(self: &Arc<Self>, job: Taken, whereabouts: &str) {
+        let submitter = self.queue.lock().tallies.submitter(&job.ad).into();
+        let claim = whereabouts.split_once(' ').filter(|_| !runs_here(&job.ad));
+        match claim
+            .and_then(|(startd, id)| Claim::open(self, id, Address::parse(startd).ok()?, Ad::default(), submitter))
+        {
+            Some(claim) => self.daemon.spawn(async move {
+                Run::resume(&claim, job).await;
+                Box::pin(claim.release()).await;
+            }),
+            None => {
+                self.queue.lock().end(job.id, Ending::Lost("the schedd was restarted".into()), &self.settings().policy)
+            }
+        }
+    }
+
+    /// `ALIVE` and `RELEASE_CLAIM`: a claim id in. To the first, the seconds until the next is due, or -1.
+    pub(crate) async fn hear_of_claim(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        self.admit_worker(&request.peer().clone(), Level::Read).await?;
+        let id = request.receive().await?.secret()?;
+        let claim = self.claims.lock().get(id.as_str()).cloned();
+        if request.command() == Command::RELEASE_CLAIM {
+            claim.map(|ended| ended.send_replace(true));
+        } else {
+            let (seconds, stream) = (self.settings().alive_interval.as_secs() as i64, request.stream()?);
+            stream.send(stream.message().int(claim.map_or(-1, |_| seconds))).await?;
+        }
+        Ok(Then::Close)
+    }
+
+    /// Each running job holds a descriptor, unless its worker is simulated in this process.
+    pub(crate) fn most_claims(&self) -> usize {
+        self.settings().max_running.min(self.daemon.client().most_connections())
+    }
+
+    pub(crate) fn suspicion(&self) -> Terms {
+        let settings = self.settings();
+        Terms { failures: settings.set_aside_after, lasts: settings.set_aside_for, now: Instant::now() }
+    }
+}
+
+impl Claim {
+    /// `None` if there is one with this id.
+    fn open(schedd: &Arc<Schedd>, id: &str, startd: Address, slot: Ad, submitter: Arc<str>) -> Option<Self> {
+        let (id, (sender, ended)) = (Arc::<str>::from(id), watch::channel(false));
+        match schedd.claims.lock().entry(id.clone()) {
+            std::collections::hash_map::Entry::Occupied(_) => return None,
+            vacant => vacant.or_insert(sender),
+        };
+        let session = ClaimId::parse(&id).filter(|_| schedd.settings().match_password);
+        let expect = |session: ClaimId| schedd.daemon.security().expect_worker(&session).unwrap_or(false);
+        let has_sessions = session.as_ref().map_or([false; 2], |it| [it.clone(), it.for_files()].map(expect));
+        Some(Self { schedd: schedd.clone(), id, session, has_sessions, startd, slot, submitter, ended })
+    }
+
+    pub(crate) fn whereabouts(&self) -> Arc<str> {
+        Whereabouts::text(&self.startd.to_string(), &self.id)
+    }
+
+    /// The claim id less its secret.
+    pub(crate) fn public_id(&self) -> String {
+        format!("{}#...", self.id.rsplit_once('#').map_or("", |(public, _)| public))
+    }
+
+    async fn pursue(self, job: Taken, victims: Vec<String>) {
+        let (schedd, settings) = (self.schedd.clone(), self.schedd.settings());
+        let claim = match Box::pin(self.request(&job, victims)).await {
+            Ok(claim) => claim,
+            Err(why) => {
+                info!("job {} did not get its match: {why}", job.id);
+                return schedd.queue.lock().end(job.id, Ending::Unused, &settings.policy);
+            }
+        };
+        drop(settings);
+        let worker = claim.worker();
+        schedd.suspects.lock().note_claim(&claim.submitter, &worker, true, Instant::now());
+        let mut next = Some(job);
+        while let Some(job) = next {
+            let idle = Duration::from_secs(job.ad.int("KeepClaimIdle").unwrap_or(0).max(0) as u64).min(LONGEST_IDLE);
+            let Aftermath { is_usable, failed_quickly } = Run::start(&claim, job).await;
+            let terms = schedd.suspicion();
+            if failed_quickly
+                .is_some_and(|failed| schedd.suspects.lock().note_run(&claim.submitter, &worker, failed, terms))
+            {
+                let (submitter, seconds) = (&claim.submitter, terms.lasts.as_secs());
+                warn!(
+                    "{worker:?} is set aside for {seconds} s: it fails the jobs of {submitter} at once, and others do not"
+                );
+            }
+            let is_usable = is_usable && Box::pin(claim.deactivate(Stop::AtOnce)).await.unwrap_or(false);
+            next = if is_usable { Box::pin(claim.await_job(idle)).await } else { None };
+        }
+        schedd.suspects.lock().note_claim(&claim.submitter, &worker, false, Instant::now());
+        Box::pin(claim.release()).await;
+    }
+
+    async fn await_job(&self, idle: Duration) -> Option<Taken> {
+        let (deadline, mut ended) = (tokio::time::Instant::now() + idle, self.ended.clone());
+        while !*ended.borrow() {
+            let work = self.schedd.signals.work.notified();
+            match self.choose(None, false) {
+                None if tokio::time::Instant::now() < deadline => {}
+                job => return job,
+            }
+            tokio::select! {
+                _ = tokio::time::timeout_at(deadline, work) => {}
+                _ = ended.changed() => {}
+            }
+        }
+        None
+    }
+
+    /// What is left of a partitionable slot goes to the submitter's next job, without the negotiator.
+    fn offer_leftovers(&self, id: &str, slot: Ad) {
+        self.schedd.consider(Offer::new(id, self.adopt(slot, &OF_THE_MATCH), self.submitter.clone()), None);
+    }
+
+    /// A slot that the startd has described, with what the negotiator said of this one.
+    fn adopt(&self, slot: Ad, names: &[&str]) -> Ad {
+        let mut ad = slot.edit();
+        ad.remove("MatchedConcurrencyLimits").set("MyAddress", self.startd.to_string());
+        let is_kept = |name: &str| names.contains(&name) || name.starts_with("NegotiatorMatchExpr");
+        self.slot.iter().filter(|it| is_kept(it.name().as_str())).for_each(|it| _ = ad.copy(it.name().as_str(), it));
+        ad.build()
+    }
+
+    fn worker(&self) -> String {
+        self.slot.string("Machine").unwrap_or_default().into()
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.schedd.claims.lock().remove(&self.id);
+        let sessions = self.session.iter().flat_map(|session| [session.clone(), session.for_files()]);
+        for (session, _) in sessions.zip(self.has_sessions).filter(|(_, is_ours)| *is_ours) {
+            self.schedd.daemon.security().dismiss_worker(&session);
+        }
+    }
+}

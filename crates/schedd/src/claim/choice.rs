@@ -1,0 +1,56 @@
+//! Which job a claim runs next.
+
+use eyrie_classad::{Ad, Context, Name};
+use eyrie_daemon::now;
+
+use super::Claim;
+use crate::job::JobId;
+use crate::queue::Taken;
+
+/// The most autoclusters that are tried. If none suits, the slot goes back to the negotiator.
+const MAX_TRIED: usize = 200;
+
+impl Claim {
+    /// The negotiator has matched the slot with jobs like `named`, perhaps counting on a preemption, so that is not
+    /// checked again. Any other job must suit the slot as it is.
+    pub(super) fn choose(&self, named: Option<JobId>, is_new: bool) -> Option<Taken> {
+        let (schedd, most) = (&self.schedd, self.schedd.most_claims());
+        if schedd.suspects.lock().is_set_aside(&self.submitter, &self.worker(), schedd.suspicion()) {
+            return None;
+        }
+        // An old claim's last job has just made room, unless the limit was lowered.
+        let mut queue = Some(schedd.queue.lock()).filter(|queue| queue.claimed() < most)?;
+        let is_own =
+            |id: &JobId| queue.job(*id).is_some_and(|job| *queue.tallies.submitter(&job.ad) == *self.submitter);
+        if let Some(first) = named.filter(|_| is_new).and_then(|id| queue.first_like(id)).filter(is_own) {
+            return queue.take(first);
+        }
+        let candidates =
+            Vec::from_iter(queue.demands(&self.submitter).take(MAX_TRIED).map(|it| (it.first, it.job.clone())));
+        drop(queue);
+        candidates.iter().filter(|(_, job)| self.suits(job)).find_map(|(id, _)| {
+            let mut queue = Some(schedd.queue.lock()).filter(|queue| queue.claimed() < most)?;
+            // Another claim may have taken that very job meanwhile.
+            queue.first_like(*id).and_then(|first| queue.take(first))
+        })
+    }
+
+    fn suits(&self, job: &Ad) -> bool {
+        let (context, slot) = (Context::new(now()), &self.slot);
+        let of_job = |name| context.my(job).target(slot).attribute(&Name::new(name));
+        // The negotiator counts this claim against these limits, and no others.
+        let limits = slot.string("MatchedConcurrencyLimits").unwrap_or_default();
+        let fits = |resource: &str| {
+            let asked = context.my(job).target(slot).attribute(&Name::new(&format!("Request{resource}"))).as_real();
+            asked.zip(slot.real(resource)).is_none_or(|(asked, there)| asked <= there)
+        };
+        let is_willing = |name| context.my(slot).target(job).attribute(&Name::new(name)).is_true();
+        // A claimed slot's `Requirements` speak of who may preempt it, and are often false.
+        let own_terms = if slot.string("State").as_deref() == Some("Claimed") { "Start" } else { "Requirements" };
+        of_job("ConcurrencyLimits").as_str().unwrap_or_default().eq_ignore_ascii_case(&limits)
+            && slot.string("MachineResources").unwrap_or("Cpus Memory Disk".into()).split([' ', ',']).all(fits)
+            && of_job("Requirements").is_true()
+            && is_willing(own_terms)
+            && (slot.attribute("WithinResourceLimits").is_none() || is_willing("WithinResourceLimits"))
+    }
+}

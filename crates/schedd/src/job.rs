@@ -1,0 +1,114 @@
+//! The words for a job: its id, its status, and why it is held.
+
+use std::fmt;
+
+use eyrie_classad::Ad;
+
+pub(crate) const VANILLA: i64 = 5;
+pub(crate) const SCHEDULER: i64 = 7;
+
+/// The longest reason that is kept, in bytes.
+const MAX_REASON: usize = 8000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct JobId {
+    pub(crate) cluster: u32,
+    pub(crate) proc: u32,
+}
+
+/// The numbers are `JobStatus`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Status {
+    Idle = 1,
+    Running = 2,
+    Removed = 3,
+    Completed = 4,
+    Held = 5,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Hold {
+    pub(crate) reason: String,
+    pub(crate) code: i64,
+    pub(crate) subcode: i64,
+}
+
+/// HTCondor's numbers for `HoldReasonCode`, and from 1000 on for `VacateReasonCode`.
+pub(crate) mod code {
+    pub(crate) const USER_REQUEST: i64 = 1;
+    pub(crate) const JOB_POLICY: i64 = 3;
+    pub(crate) const CANNOT_START: i64 = 6;
+    pub(crate) const OUTPUT_TRANSFER: i64 = 12;
+    pub(crate) const INPUT_TRANSFER: i64 = 13;
+    pub(crate) const SPOOLING: i64 = 16;
+    pub(crate) const NO_ACCOUNT: i64 = 23;
+    pub(crate) const SYSTEM_POLICY: i64 = 26;
+    pub(crate) const JOB_DURATION: i64 = 46;
+    pub(crate) const EXECUTE_DURATION: i64 = 47;
+    pub(crate) const FIRST_VACATE: i64 = 1000;
+    pub(crate) const USER_VACATE: i64 = 1004;
+    pub(crate) const SHOULD_REQUEUE: i64 = 1005;
+    pub(crate) const NOT_ACTIVATED: i64 = 1006;
+    pub(crate) const STARTER_ERROR: i64 = 1007;
+    pub(crate) const RECONNECT_FAILED: i64 = 1008;
+}
+
+impl JobId {
+    pub(crate) fn new(cluster: i64, proc: i64) -> Option<Self> {
+        let number = |number| i32::try_from(number).ok()?.try_into().ok();
+        Some(Self { cluster: number(cluster)?, proc: number(proc)? })
+    }
+
+    /// Reads `12.0`.
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let (cluster, proc) = text.split_once('.')?;
+        Self::new(cluster.parse().ok()?, proc.parse().ok()?)
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.cluster, self.proc)
+    }
+}
+
+impl Status {
+    pub(crate) fn of(job: &Ad) -> Self {
+        match job.int("JobStatus") {
+            Some(1) => Self::Idle,
+            // Stock's queue also has jobs that transfer their output, or are suspended.
+            Some(2 | 6 | 7) => Self::Running,
+            Some(3) => Self::Removed,
+            Some(4) => Self::Completed,
+            _ => Self::Held,
+        }
+    }
+
+    pub(crate) fn is_final(self) -> bool {
+        matches!(self, Self::Removed | Self::Completed)
+    }
+}
+
+impl Hold {
+    pub(crate) fn new(code: i64, reason: impl AsRef<str>) -> Self {
+        Self { reason: one_line(reason.as_ref()), code, subcode: 0 }
+    }
+
+    pub(crate) fn with(self, subcode: i64) -> Self {
+        Self { subcode, ..self }
+    }
+
+    /// Whether the codes ask for another try, and not for a hold.
+    pub(crate) fn is_passing(&self) -> bool {
+        !(1..code::FIRST_VACATE).contains(&self.code) || self.subcode <= -code::FIRST_VACATE
+    }
+}
+
+pub(crate) fn runs_here(job: &Ad) -> bool {
+    job.int("JobUniverse") == Some(SCHEDULER)
+}
+
+/// A line break in a user's or a worker's text would let it forge an event, or an attribute in the history.
+pub(crate) fn one_line(text: &str) -> String {
+    text[..text.floor_char_boundary(MAX_REASON)].trim().replace(char::is_control, " ")
+}

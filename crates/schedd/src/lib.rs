@@ -1,0 +1,221 @@
+//! The schedd role.
+//!
+//! Tools reach the `queue` by `qmgmt`, `actions` and `query`. A negotiator's matches (`negotiate`) become `claim`s, each a
+//! task that has one job after another `run`. The `saver` keeps the queue in the `ledger`, and only then has the `post`
+//! write users' event logs, and finished jobs `retire` to the `history`.
+
+mod access;
+mod account;
+mod actions;
+mod admission;
+mod advertise;
+mod claim;
+mod event;
+mod history;
+mod job;
+mod ledger;
+mod local;
+mod negotiate;
+mod pace;
+mod policy;
+mod post;
+mod qmgmt;
+mod query;
+mod queue;
+mod retire;
+mod run;
+mod saver;
+mod scan;
+mod settings;
+mod spool;
+mod suspects;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use account::Accounts;
+pub use account::RootFiles;
+use eyrie_config::BadKnob;
+use eyrie_daemon::{CommandError, Daemon, Level, Request, Then};
+use eyrie_wire::Command;
+use foldhash::HashMap;
+use job::Status;
+pub use ledger::LedgerError;
+use ledger::{Contents, Ledger};
+use pace::Pace;
+use parking_lot::{Mutex, RwLock};
+use queue::{Queue, Signals, Taken};
+use saver::Saver;
+pub use settings::Settings;
+use tokio::sync::{mpsc, watch};
+
+pub struct Schedd {
+    daemon: Arc<Daemon>,
+    name: String,
+    settings: RwLock<Arc<Settings>>,
+    queue: Mutex<Queue>,
+    signals: Arc<Signals>,
+    pending: Mutex<saver::Pending>,
+    post: post::Post,
+    accounts: Accounts,
+    /// By claim id: whether the startd has ended the claim.
+    claims: Mutex<HashMap<Arc<str>, watch::Sender<bool>>>,
+    /// By transfer key.
+    ferries: Mutex<HashMap<String, Arc<run::Ferry>>>,
+    transfers: eyrie_transfer::Queue,
+    suspects: Mutex<suspects::Suspects>,
+    starts: Pace,
+    stops: Pace,
+    notices: Mutex<advertise::Notices>,
+    is_stopping: AtomicBool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Config(#[from] BadKnob),
+    #[error(transparent)]
+    Ledger(#[from] LedgerError),
+}
+
+impl Schedd {
+    /// It reads the whole queue first, which takes seconds for a million jobs.
+    pub fn start(daemon: Arc<Daemon>, mut settings: Settings) -> Result<Arc<Self>, StartError> {
+        settings.obstacle.take().map_or(Ok(()), Err)?;
+        let (ledger, contents) = Ledger::open(&settings.spool.join("Queue.sqlite"), settings.stock_queue.as_deref())?;
+        let signals = Arc::<Signals>::default();
+        let schedd = Arc::new(Self {
+            name: daemon.name(settings.name.as_deref()),
+            queue: Mutex::new(Queue::new(contents.next_cluster, &settings.accounting_domain, signals.clone())),
+            transfers: eyrie_transfer::Queue::new(0, 0),
+            settings: RwLock::new(settings.into()),
+            daemon,
+            signals,
+            pending: Mutex::default(),
+            post: post::Post::default(),
+            accounts: Accounts::default(),
+            claims: Mutex::default(),
+            ferries: Mutex::default(),
+            suspects: Mutex::default(),
+            starts: Pace::default(),
+            stops: Pace::default(),
+            notices: Mutex::default(),
+            is_stopping: AtomicBool::new(false),
+        });
+        schedd.apply_settings();
+        let letters = contents.letters.last().map_or(0, |(number, _)| *number);
+        let finished = contents.jobs.iter().filter(|(_, job, _)| Status::of(job).is_final()).count();
+        let recorded = schedd.settings().history.as_ref().map(|history| retire::latest_records(history, finished));
+        let running = schedd.restore(contents);
+
+        let (finished, to_retire) = mpsc::unbounded_channel();
+        let daemon = &schedd.daemon;
+        daemon.spawn(Saver { schedd: schedd.clone(), ledger, letters, finished }.run());
+        daemon.spawn(schedd.clone().keep_retiring(to_retire, recorded.unwrap_or_default()));
+        daemon.spawn(schedd.clone().keep_sweeping());
+        daemon.spawn(schedd.clone().keep_advertising());
+        daemon.spawn(schedd.clone().keep_rescheduling());
+        daemon.spawn(schedd.clone().keep_starting_here());
+        running.into_iter().for_each(|(job, claim)| schedd.resume(job, &claim));
+        schedd.route();
+        schedd.write_own_ad();
+        Ok(schedd)
+    }
+
+    /// The name, `SPOOL` and `ACCOUNTING_DOMAIN` change only with a restart.
+    pub fn reconfigure(&self, mut settings: Settings) {
+        let old = self.settings();
+        if let Some(obstacle) = settings.obstacle() {
+            return tracing::error!("the schedd keeps its old settings: {obstacle}");
+        }
+        if (&old.name, &old.spool, &old.accounting_domain)
+            != (&settings.name, &settings.spool, &settings.accounting_domain)
+        {
+            tracing::warn!("a new SCHEDD_NAME, SPOOL or ACCOUNTING_DOMAIN takes effect only after a restart");
+            settings.spool.clone_from(&old.spool);
+        }
+        *self.settings.write() = settings.into();
+        self.apply_settings();
+        self.notices.lock().outdate();
+        [&self.signals.advertise, &self.signals.start_here].iter().for_each(|signal| signal.notify_one());
+    }
+
+    /// Saves the queue and withdraws its ads. Jobs on workers run on, for the next start to find.
+    pub async fn stop(&self) {
+        self.stop_jobs_here().await;
+        if let Err(why) = self.saved().await {
+            tracing::error!("{why}");
+        }
+        self.withdraw();
+    }
+
+    fn settings(&self) -> Arc<Settings> {
+        self.settings.read().clone()
+    }
+
+    fn apply_settings(&self) {
+        let settings = self.settings();
+        self.transfers.resize(settings.max_uploads, settings.max_downloads);
+        settings.bytes_to_queue.inspect(|bytes| self.transfers.set_threshold(*bytes));
+        self.queue.lock().distinguish_by(settings.significant.iter().cloned());
+    }
+
+    /// Gives the jobs that were running, each with its claim.
+    fn restore(self: &Arc<Self>, Contents { clusters, jobs, letters, .. }: Contents) -> Vec<(Taken, Arc<str>)> {
+        self.send_letters(letters, true);
+        let mut queue = self.queue.lock();
+        for jobs in jobs.chunk_by(|a, b| a.0.cluster == b.0.cluster) {
+            let number = jobs[0].0.cluster;
+            queue.insert_cluster(number, clusters.get(&number).cloned().unwrap_or_default(), jobs.len());
+        }
+        let count = jobs.len();
+        let running = Vec::from_iter(
+            jobs.into_iter().filter_map(|(id, ad, claim)| queue.insert(id, ad, claim.clone()).zip(claim)),
+        );
+        tracing::info!("the queue has {count} jobs, of which {} were running", running.len());
+        running
+    }
+
+    fn route(self: &Arc<Self>) {
+        use Level::{Allow, Negotiator, Read, Write};
+        self.answer(&[Command::QMGMT_READ_CMD], &[Read], Self::manage_queue);
+        self.answer(&[Command::QMGMT_WRITE_CMD], &[Write], Self::manage_queue);
+        self.answer(&[Command::QUERY_JOB_ADS, Command::QUERY_JOB_ADS_WITH_AUTH], &[Read], Self::show_jobs);
+        self.answer(&[Command::QUERY_SCHEDD_HISTORY], &[Read], Self::show_history);
+        self.answer(&[Command::QUERY_SCHEDD_ADS, Command::QUERY_SUBMITTOR_ADS], &[Read], Self::show_ads);
+        self.answer(&[Command::ACT_ON_JOBS], &[Write], Self::act_on_jobs);
+        self.answer(&[Command::SPOOL_JOB_FILES_WITH_PERMS], &[Write], Self::take_spooled);
+        self.answer(&[Command::TRANSFER_DATA_WITH_PERMS], &[Write], Self::give_spooled);
+        self.answer(&[Command::RESCHEDULE], &[Write], Self::reschedule);
+        self.answer(&[Command::NEGOTIATE], &[Negotiator], Self::negotiate);
+        // A worker in a claim's session holds no level, so these two ask for the first themselves, of any other peer.
+        self.answer(&[Command::ALIVE, Command::RELEASE_CLAIM], &[Read, Allow], Self::hear_of_claim);
+        self.answer(&[Command::FILETRANS_UPLOAD, Command::FILETRANS_DOWNLOAD], &[Write, Allow], Self::move_files);
+    }
+
+    fn answer<F>(self: &Arc<Self>, commands: &[Command], levels: &'static [Level], handler: fn(Arc<Self>, Request) -> F)
+    where
+        F: Future<Output = Result<Then, CommandError>> + Send + 'static,
+    {
+        let schedd = self.clone();
+        self.daemon.route(commands, levels, move |request| handler(schedd.clone(), request));
+    }
+
+    /// Lets in a worker that calls in a claim's session, and anyone who holds the level.
+    async fn admit_worker(&self, peer: &eyrie_security::Peer, level: Level) -> Result<(), CommandError> {
+        if peer.method() == Some("MATCH") && peer.user() == eyrie_security::WORKER {
+            return Ok(());
+        }
+        self.daemon.security().authorize(peer, &[level]).await.map_err(|why| CommandError::Refused(why.to_string()))
+    }
+}
+
+/// Runs what computes at length, or waits for the disk, away from the I/O threads.
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
+        Ok(done) => done,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down, and is about to drop the caller.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}

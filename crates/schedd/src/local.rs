@@ -1,0 +1,136 @@
+//! The scheduler universe: jobs that run on the schedd's own host, as DAGMan does.
+
+mod process;
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use eyrie_classad::{Ad, Context, Value};
+use eyrie_daemon::now;
+use nix::sys::signal::Signal;
+use process::Process;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::job::{Hold, JobId, Status, code, runs_here};
+use crate::queue::{Ending, Stop, Taken};
+use crate::{Schedd, off_thread};
+
+/// Their `Requirements` may come true with time alone.
+const LOOK_AGAIN: Duration = Duration::from_secs(10);
+/// So that a job that asks to run again at every exit does not spin.
+const PAUSE: Duration = Duration::from_millis(200);
+/// How long a job has after its signal, unless it sets `JobMaxVacateTime`.
+const VACATE_SECONDS: i64 = 600;
+const AT_SHUTDOWN: Duration = Duration::from_secs(5);
+
+impl Schedd {
+    pub(crate) async fn keep_starting_here(self: Arc<Self>) {
+        loop {
+            let _ = tokio::time::timeout(LOOK_AGAIN, self.signals.start_here.notified()).await;
+            let schedd = self.clone();
+            for job in off_thread(move || schedd.choose_here()).await {
+                self.daemon.spawn(self.clone().run_here(job));
+            }
+            sleep(PAUSE).await;
+        }
+    }
+
+    /// They are idle afterwards, and start again with the schedd.
+    pub(crate) async fn stop_jobs_here(&self) {
+        let deadline = Instant::now() + AT_SHUTDOWN;
+        self.is_stopping.store(true, Relaxed);
+        while self.queue.lock().tallies.all.here(Status::Running) > 0 && Instant::now() < deadline {
+            {
+                let mut queue = self.queue.lock();
+                let all = queue.range(JobId::default()..=JobId { cluster: u32::MAX, proc: 0 });
+                let running =
+                    Vec::from_iter(all.filter(|(_, job)| job.claim.is_some() && runs_here(&job.ad)).map(|(id, _)| id));
+                running.into_iter().for_each(|id| queue.stop(id, Stop::Gently));
+            }
+            sleep(PAUSE).await;
+        }
+    }
+
+    /// Marks as running the jobs that may start now.
+    fn choose_here(&self) -> Vec<Taken> {
+        let idle = Vec::from_iter(self.queue.lock().idle_here().map(|(id, job)| (id, job.clone())));
+        if idle.is_empty() || self.is_stopping.load(Relaxed) {
+            return Vec::new();
+        }
+        let (settings, mut own_ad, mut chosen) = (self.settings(), self.own_ad(), Vec::new());
+        for (id, job) in idle {
+            let (running, of_user) = {
+                let tallies = &self.queue.lock().tallies;
+                (tallies.all, tallies.of_user(&job.string("User").unwrap_or_default()))
+            };
+            if own_ad.int("TotalSchedulerJobsRunning") != Some(running.here(Status::Running)) {
+                own_ad = own_ad.edit().set("TotalSchedulerJobsRunning", running.here(Status::Running)).build();
+            }
+            let context = Context::new(now());
+            let may_start = !(0..=of_user.here(Status::Running)).contains(&settings.max_here_per_owner)
+                && settings.start_here.iter().all(|start| start.eval(&context.my(&own_ad).target(&job)).is_true())
+                && context.my(&job).target(&own_ad).attribute(&"Requirements".into()).is_true();
+            let mut queue = self.queue.lock();
+            if let Some(taken) = may_start.then(|| queue.take(id)).flatten() {
+                queue.start(id, "".into(), |_, _| {});
+                chosen.push(taken);
+            }
+        }
+        chosen
+    }
+
+    async fn run_here(self: Arc<Self>, mut job: Taken) {
+        let ending = match self.launch_here(&job).await {
+            Ok(process) => self.follow_here(&mut job, process).await,
+            Err(ending) => ending,
+        };
+        self.queue.lock().end(job.id, ending, &self.settings().policy);
+    }
+
+    async fn launch_here(&self, job: &Taken) -> Result<Process, Ending> {
+        let account = self.accounts.find(&job.ad.string("Owner").unwrap_or_default()).await;
+        let account = account.map_err(|why| Ending::Failed(Hold::new(code::NO_ACCOUNT, why)))?;
+        self.saved().await.map_err(|_| Ending::Unused)?;
+        let process = Process::start(job.id, job.ad.clone(), account, self.settings()).await.map_err(Ending::Failed)?;
+        self.queue.lock().note_execution(job.id, &self.daemon.direct_address().to_string());
+        Ok(process)
+    }
+
+    async fn follow_here(&self, job: &mut Taken, mut process: Process) -> Ending {
+        let (mut told, mut deadline) = (Stop::No, None);
+        let status = loop {
+            told = tokio::select! {
+                status = process.wait() => break status,
+                Ok(stop) = async { job.stop.wait_for(|stop| *stop > told).await.map(|stop| *stop) } => stop,
+                Some(()) = async { Some(sleep_until(deadline?).await) } => Stop::AtOnce,
+            };
+            let seconds = job.ad.int("JobMaxVacateTime").unwrap_or(VACATE_SECONDS).clamp(0, 1 << 24);
+            deadline = (told == Stop::Gently).then(|| Instant::now() + Duration::from_secs(seconds as u64));
+            let status = self.queue.lock().job(job.id).map(|job| job.status);
+            process.signal(if told == Stop::Gently { soft_signal(&job.ad, status) } else { Signal::SIGKILL });
+        };
+        let Some(status) = status.filter(|_| told == Stop::No) else {
+            return Ending::Failed(Hold::new(code::USER_VACATE, "The job was vacated"));
+        };
+        self.queue.lock().change(job.id, |old, ad| {
+            crate::run::absorb_exit(ExitStatus::into_raw(status).into(), &Ad::default(), old, ad)
+        });
+        Ending::Exited
+    }
+}
+
+fn soft_signal(job: &Ad, status: Option<Status>) -> Signal {
+    let named = |attribute| match job.value(attribute) {
+        Value::Str(name) => name.to_uppercase().parse().ok(),
+        number => Signal::try_from(number.as_int()? as i32).ok(),
+    };
+    let particular = match status {
+        Some(Status::Removed) => named("RemoveKillSig"),
+        Some(Status::Held) => named("HoldKillSig"),
+        _ => None,
+    };
+    particular.or_else(|| named("KillSig")).unwrap_or(Signal::SIGTERM)
+}

@@ -1,0 +1,128 @@
+//! `NEGOTIATE`: one round for one submitter. The negotiator asks for its requests, and answers with matches and
+//! rejections, perhaps in a later round. The connection stays open for the next.
+
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, Context, Expr, Name, Value, split_line};
+use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_wire::{Command, Message, WireError};
+
+use crate::claim::Offer;
+use crate::job::{JobId, one_line};
+use crate::query::expression;
+use crate::queue::Demand;
+use crate::{Schedd, off_thread};
+
+/// The most autoclusters of one submitter in one round. The rest wait until more urgent ones have gone.
+const MAX_REQUESTS: usize = 20_000;
+const MESSAGES_PER_WRITE: usize = 256;
+
+impl Schedd {
+    pub(crate) async fn negotiate(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        let greeting = request.receive().await?.ad()?;
+        let submitter: Arc<str> = greeting.string("Owner").unwrap_or_default().into();
+        request.stream()?.set_timeout(self.settings().negotiator_timeout.max(std::time::Duration::from_secs(600)));
+        let (mut requests, mut previous) = (None, Ad::default());
+        loop {
+            let mut message = request.next_call().await?;
+            let most = match message.command()? {
+                Command::SEND_RESOURCE_REQUEST_LIST => message.int()?.max(1) as usize,
+                Command::SEND_JOB_INFO => 1,
+                Command::END_NEGOTIATE => break,
+                verdict => {
+                    self.hear(verdict, &mut message, &submitter, &mut previous)?;
+                    continue;
+                }
+            };
+            if requests.is_none() {
+                let (schedd, greeting, submitter) = (self.clone(), greeting.clone(), submitter.clone());
+                requests = Some(off_thread(move || schedd.requests(&submitter, &greeting)).await.into_iter());
+            }
+            let (stream, list) = (request.stream()?, Vec::from_iter(requests.iter_mut().flatten().take(most)));
+            for part in list.chunks(MESSAGES_PER_WRITE) {
+                let mut messages = Vec::from_iter(part.iter().map(|_| stream.message()));
+                messages.iter_mut().zip(part).for_each(|(message, ad)| _ = message.command(Command::JOB_INFO).ad(ad));
+                stream.send_all(&mut messages).await?;
+            }
+            if list.len() < most {
+                stream.send(stream.message().command(Command::NO_MORE_JOBS)).await?;
+            }
+            // After an empty list the negotiator does not end the round itself.
+            if list.is_empty() {
+                break;
+            }
+        }
+        Ok(request.keep_open())
+    }
+
+    fn requests(&self, submitter: &str, greeting: &Ad) -> Vec<Ad> {
+        let constraint = expression(greeting, "NegotiatorJobConstraint");
+        let listed = greeting.string("AutoClusterAttrs").unwrap_or_default();
+        let mut names = Vec::from_iter(listed.split([',', ' ']).filter(|name| !name.is_empty()).map(Name::new));
+        constraint.iter().for_each(|constraint| constraint.references(&mut |_, name| names.push(name.clone())));
+        let shunned = Value::from_iter(
+            self.suspects.lock().set_aside(submitter, self.suspicion()).into_iter().map(|it| it.to_owned().into()),
+        );
+        let shunned = Some(shunned.to_string()).filter(|list| list.contains('"'));
+
+        let mut queue = self.queue.lock();
+        queue.distinguish_by(names);
+        let room = self.most_claims().saturating_sub(queue.claimed());
+        let demands = queue.demands(submitter).take(if room == 0 { 0 } else { MAX_REQUESTS });
+        let requests =
+            Vec::from_iter(demands.map(|demand| (demand.job.clone(), request(&demand, room, shunned.as_deref()))));
+        drop(queue);
+        let meets = |job: &Ad, constraint: &Expr| constraint.eval(&Context::new(now()).my(job)).is_true();
+        let wanted = requests.into_iter().filter(|(job, _)| constraint.iter().all(|constraint| meets(job, constraint)));
+        wanted.map(|(_, request)| request.build()).collect()
+    }
+
+    /// `previous` is the round's last slot, with which this one may share storage.
+    fn hear(
+        self: &Arc<Self>,
+        verdict: Command,
+        message: &mut Message,
+        submitter: &Arc<str>,
+        previous: &mut Ad,
+    ) -> Result<(), WireError> {
+        match verdict {
+            Command::PERMISSION_AND_AD => {
+                let claims = message.secret()?;
+                *previous = Ad::from_lines(&message.ad_lines()?, &[previous])?.0;
+                let named = previous.int("_condor_RESOURCE_CLUSTER").zip(previous.int("_condor_RESOURCE_PROC"));
+                let named = named.and_then(|(cluster, proc)| JobId::new(cluster, proc));
+                self.consider(Offer::new(&claims, previous.clone(), submitter.clone()), named);
+            }
+            Command::REJECTED_WITH_REASON => {
+                let text = message.string()?;
+                let (reason, id) = (one_line(text.split('|').next().unwrap_or_default()), text.split('|').nth(2));
+                if let Some(id) = id.and_then(JobId::parse) {
+                    let note = |_: &Ad, ad: &mut eyrie_classad::AdBuilder| {
+                        ad.set("LastRejMatchReason", reason).set("LastRejMatchTime", now());
+                    };
+                    self.queue.lock().annotate(id, note);
+                }
+            }
+            Command::REJECTED => {}
+            _ => return Err(WireError::Malformed("a message that has no place in a negotiation")),
+        }
+        Ok(())
+    }
+}
+
+/// `shunned` is a list of the machines that are set aside.
+fn request(demand: &Demand, room: usize, shunned: Option<&str>) -> eyrie_classad::AdBuilder {
+    let mut ad = Ad::builder();
+    demand.lines().filter_map(split_line).for_each(|(name, text)| _ = ad.set_text(name, text));
+    demand.job.attribute("GlobalJobId").map(|id| ad.copy("GlobalJobId", id));
+    ad.set("ClusterId", i64::from(demand.first.cluster)).set("ProcId", i64::from(demand.first.proc));
+    ad.set("AutoClusterId", demand.autocluster).set("_condor_RESOURCE_COUNT", demand.count.min(room) as i64);
+    ad.set("MyType", "Job").set("WantMatchDiagnostics", 2).set("WantPslotPreemption", true);
+    if let Some((requirements, shunned)) = demand.job.attribute("Requirements").zip(shunned) {
+        ad.set_text(
+            "Requirements",
+            &format!("({}) && member(TARGET.Machine, {shunned}) =!= true", requirements.text()),
+        );
+    }
+    ad
+}

@@ -1,0 +1,165 @@
+//! Answering `condor_q` and `condor_history`: a query ad in; a message for each job out, and a last one that sums up.
+
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, AdBuilder, Context, Expr, Secrets, Value};
+use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_store::Projection;
+use eyrie_wire::{Outgoing, Stream};
+
+use crate::job::Status;
+use crate::queue::Tally;
+use crate::scan::Found;
+use crate::{Schedd, off_thread};
+
+/// So many records of the history are read in one turn.
+const PAGE: usize = 256;
+
+impl Schedd {
+    pub(crate) async fn show_jobs(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        let (query, settings) = (request.receive().await?.ad()?, self.settings());
+        let (caller, stream) = (settings.access.caller(request.peer()), request.stream()?);
+        let wants = |name| query.boolean(name) == Some(true);
+        if wants("ProjectionIsGroupBy") || wants("QueryDefaultAutocluster") {
+            return refuse(stream, "Eyrie's schedd does not list autoclusters; try `eyrie why idle`").await;
+        }
+        let wants_own = query.attribute("MyJobs").is_some_and(|wish| !["false", "0"].contains(&wish.text()));
+        let me = match (settings.only_my_jobs && wants_own && !caller.is_super, caller.is_known) {
+            (true, true) => Some(("User", caller.user.clone())),
+            (true, false) => query.string("Me").map(|name| ("Owner", name.into())),
+            (false, _) => None,
+        };
+        let (projection, me) = (Arc::new(projection(&query)), Arc::new(me));
+        let (mut scan, mut matched) = (self.scan(expression(&query, "Requirements")), Tally::default());
+        let limit = if wants("NoProcAds") { 0 } else { limit(&query, "LimitResults") };
+        while (matched.total() as usize) < limit {
+            let (projection, me, protection) = (projection.clone(), me.clone(), stream.protection().cloned());
+            let is_summary = wants("SummaryOnly");
+            let encode = move |jobs: Vec<Found>| {
+                let is_wanted = |job: &Found| me.iter().all(|(name, me)| job.ad.string(name).as_deref() == Some(me));
+                let mut messages = Vec::new();
+                for job in jobs.into_iter().filter(is_wanted).take(limit - matched.total() as usize) {
+                    matched.count(&job.ad, Status::of(&job.ad), 1);
+                    if !is_summary {
+                        let mut message = Outgoing::new(protection.as_ref());
+                        put_job(&mut message, &job, &projection);
+                        messages.push(message);
+                    }
+                }
+                (messages, matched)
+            };
+            let Some((mut messages, so_far)) = scan.page(encode).await else { break };
+            matched = so_far;
+            stream.send_all(&mut messages).await?;
+        }
+        let mut summary = last_ad();
+        summary.set("MyType", "Summary").set("ErrorCode", 0).set("ServerTime", now());
+        sum_up(&mut summary, "", matched);
+        let (all, mine) = {
+            let tallies = &self.queue.lock().tallies;
+            (tallies.all, tallies.of_user(&caller.user))
+        };
+        sum_up(&mut summary, "Allusers", all);
+        if let Some((_, name)) = &*me {
+            sum_up(summary.set("MyName", name.as_str()), "My", if caller.is_known { mine } else { matched });
+        }
+        stream.send(stream.message().ad(&summary.build())).await?;
+        Ok(Then::Close)
+    }
+
+    pub(crate) async fn show_history(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        let query = request.receive().await?.ad()?;
+        let stream = request.stream()?;
+        if query.string("HistoryRecordSource").is_some_and(|source| !source.is_empty()) {
+            return refuse(stream, "Eyrie's schedd keeps only the history of finished jobs, and no epochs").await;
+        }
+        let Some(history) = self.settings().history.clone() else {
+            return refuse(stream, "this schedd keeps no history, since HISTORY is empty").await;
+        };
+        let (is_forwards, most_read) = (query.boolean("HistoryReadForwards") == Some(true), limit(&query, "ScanLimit"));
+        let [wanted, since] = ["Requirements", "Since"].map(|name| expression(&query, name));
+        let holds = |expr: &Expr, job: &Ad| expr.eval(&Context::new(now()).my(job)).is_true();
+        let records =
+            off_thread(move || if is_forwards { history.oldest_first() } else { history.newest_first() }).await;
+        let records =
+            records.take(most_read).take_while(move |job| !since.as_ref().is_some_and(|since| holds(since, job)));
+        let mut records =
+            records.fuse().map(move |job| wanted.as_ref().is_none_or(|it| holds(it, &job)).then_some(job));
+
+        let (projection, limit) = (projection(&query), limit(&query, "NumJobMatches"));
+        let (mut read, mut sent, mut message) = (0, 0, stream.message());
+        while sent < limit {
+            let page: Vec<_>;
+            (records, page) = off_thread(move || {
+                let page = records.by_ref().take(PAGE).collect();
+                (records, page)
+            })
+            .await;
+            read += page.len();
+            for job in page.iter().flatten().take(limit - sent) {
+                message.attributes(projection.of(job), &Secrets::default());
+                sent += 1;
+                match query.boolean("StreamResults") {
+                    Some(true) => stream.send_with_next(&mut std::mem::replace(&mut message, stream.message()))?,
+                    _ => stream.send_part(&mut message).await?,
+                }
+            }
+            stream.flush().await?;
+            if page.len() < PAGE {
+                break;
+            }
+        }
+        let mut summary = last_ad();
+        summary.set("NumJobMatches", sent as i64).set("MalformedAds", 0).set("AdCount", read as i64);
+        stream.send(message.ad(&summary.build())).await?;
+        Ok(Then::Close)
+    }
+}
+
+/// With the attributes that are worked out when they are asked for.
+pub(crate) fn put_job(message: &mut Outgoing, job: &Found, projection: &Projection) {
+    let mut passing = Ad::builder();
+    job.autocluster.map(|number| passing.set("AutoClusterId", number));
+    let passing = passing.set("ServerTime", now()).build();
+    let is_stale = |attribute: &eyrie_classad::Attribute| passing.get(attribute.name()).is_some();
+    let stored = projection.of(&job.ad).into_iter().filter(|attribute| !is_stale(attribute));
+    message.attributes(stored.chain(passing.iter()), &Secrets::default());
+}
+
+pub(crate) fn expression(ad: &Ad, name: &str) -> Option<Expr> {
+    Expr::parse(ad.attribute(name)?.text()).ok()
+}
+
+fn projection(query: &Ad) -> Projection {
+    match query.value("Projection") {
+        Value::Str(names) => Projection::parse(&names),
+        list => Projection::parse(&list.strings().unwrap_or_default().join(",")),
+    }
+}
+
+fn limit(query: &Ad, name: &str) -> usize {
+    query.int(name).and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+/// No job has a number for its owner.
+fn last_ad() -> AdBuilder {
+    let mut ad = Ad::builder();
+    ad.set("Owner", 0);
+    ad
+}
+
+async fn refuse(stream: &mut Stream, why: &str) -> Result<Then, CommandError> {
+    stream.send(stream.message().ad(&last_ad().set("ErrorCode", 1).set("ErrorString", why).build())).await?;
+    Ok(Then::Close)
+}
+
+fn sum_up(summary: &mut AdBuilder, prefix: &str, tally: Tally) {
+    let statuses = [Status::Idle, Status::Running, Status::Removed, Status::Completed, Status::Held];
+    for (kind, count) in [("", Tally::on_workers as fn(&Tally, Status) -> i64), ("Scheduler", Tally::here)] {
+        statuses
+            .iter()
+            .for_each(|status| _ = summary.set(&format!("{prefix}{kind}{status:?}"), count(&tally, *status)));
+        summary.set(&format!("{prefix}{kind}Jobs"), statuses.iter().map(|status| count(&tally, *status)).sum::<i64>());
+    }
+    summary.set(&format!("{prefix}Suspended"), 0);
+}

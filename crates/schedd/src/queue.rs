@@ -1,0 +1,300 @@
+//! The jobs, in memory. No I/O: what must reach the disk collects in [`Unsaved`].
+
+mod fate;
+mod shapes;
+mod tally;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, AdBuilder, Name};
+pub(crate) use fate::{Ending, Stop};
+use foldhash::{HashMap, HashSet};
+pub(crate) use shapes::Demand;
+use shapes::{ShapeId, Shapes};
+pub(crate) use tally::{Tallies, Tally};
+use tokio::sync::{Notify, watch};
+
+use crate::event::Event;
+use crate::job::{JobId, Status, runs_here};
+use crate::post::Letter;
+
+pub(crate) struct Queue {
+    clusters: HashMap<u32, Cluster>,
+    jobs: BTreeMap<JobId, Job>,
+    pub(crate) next_cluster: u32,
+    pub(crate) tallies: Tallies,
+    shapes: Shapes,
+    /// Idle jobs of the scheduler universe.
+    idle_here: BTreeSet<JobId>,
+    /// How many jobs hold a claim, or wait for one.
+    claimed: usize,
+    pub(crate) unsaved: Unsaved,
+    signals: Arc<Signals>,
+}
+
+struct Cluster {
+    /// Its jobs' ads are edited copies of this, and so share its storage.
+    ad: Ad,
+    jobs: usize,
+}
+
+pub(crate) struct Job {
+    pub(crate) ad: Ad,
+    pub(crate) status: Status,
+    /// The autocluster that it is in, or was in when it was last idle.
+    shape: ShapeId,
+    /// While a task looks after it: how that task is told to stop it.
+    keeper: Option<watch::Sender<Stop>>,
+    /// While it may be running, what it takes to find it again. It holds the claim id, which is a secret.
+    pub(crate) claim: Option<Arc<str>>,
+    /// It is on its way to the history, and can no longer be changed.
+    is_leaving: bool,
+}
+
+/// What has changed since the saver last looked.
+#[derive(Default)]
+pub(crate) struct Unsaved {
+    pub(crate) clusters: HashSet<u32>,
+    pub(crate) jobs: HashSet<JobId>,
+    pub(crate) letters: Vec<Letter>,
+    /// Jobs that may go to the history once this is durable.
+    pub(crate) finished: Vec<JobId>,
+}
+
+/// How the queue wakes the tasks around it.
+#[derive(Default)]
+pub(crate) struct Signals {
+    pub(crate) save: Notify,
+    pub(crate) advertise: Notify,
+    /// A job has become idle, so the negotiator should look.
+    pub(crate) reschedule: Notify,
+    /// The same, for claims that wait for a job.
+    pub(crate) work: Notify,
+    /// A job of the scheduler universe may be able to start.
+    pub(crate) start_here: Notify,
+}
+
+/// A job that a task has taken. It must be given back with [`Queue::end`].
+pub(crate) struct Taken {
+    pub(crate) id: JobId,
+    pub(crate) ad: Ad,
+    pub(crate) stop: watch::Receiver<Stop>,
+}
+
+impl Queue {
+    pub(crate) fn new(next_cluster: u32, accounting_domain: &str, signals: Arc<Signals>) -> Self {
+        let (clusters, jobs, shapes, idle_here, unsaved) = Default::default();
+        let tallies = Tallies::new(accounting_domain);
+        Self { clusters, jobs, next_cluster, tallies, shapes, idle_here, claimed: 0, unsaved, signals }
+    }
+
+    /// For a cluster that is on disk, before [`Queue::insert`] is called for each of its jobs.
+    pub(crate) fn insert_cluster(&mut self, number: u32, ad: Ad, jobs: usize) {
+        self.clusters.insert(number, Cluster { ad, jobs });
+    }
+
+    /// For a job that is on disk. One that has a claim comes back taken.
+    pub(crate) fn insert(&mut self, id: JobId, ad: Ad, claim: Option<Arc<str>>) -> Option<Taken> {
+        let (keeper, stop) = claim.as_ref().map(|_| watch::channel(Stop::No)).unzip();
+        self.claimed += usize::from(claim.is_some() && !runs_here(&ad));
+        let job = Job { status: Status::of(&ad), ad: ad.clone(), shape: 0, keeper, claim, is_leaving: false };
+        self.tallies.count(&job.ad, job.status, 1);
+        self.jobs.insert(id, job);
+        self.file(id);
+        self.announce(id);
+        stop.map(|stop| Taken { id, ad, stop })
+    }
+
+    pub(crate) fn job(&self, id: JobId) -> Option<&Job> {
+        self.jobs.get(&id)
+    }
+
+    pub(crate) fn cluster(&self, number: u32) -> Option<&Ad> {
+        self.clusters.get(&number).map(|cluster| &cluster.ad)
+    }
+
+    pub(crate) fn range(&self, ids: RangeInclusive<JobId>) -> impl Iterator<Item = (JobId, &Job)> {
+        self.jobs.range(ids).map(|(id, job)| (*id, job))
+    }
+
+    pub(crate) fn claimed(&self) -> usize {
+        self.claimed
+    }
+
+    pub(crate) fn idle_here(&self) -> impl Iterator<Item = (JobId, &Ad)> {
+        self.idle_here.iter().filter_map(|id| Some((*id, &self.jobs.get(id)?.ad)))
+    }
+
+    /// Changes a job's ad, to be saved. `edit` is given the ad as it was. False if there is no such job.
+    pub(crate) fn change(&mut self, id: JobId, edit: impl FnOnce(&Ad, &mut AdBuilder)) -> bool {
+        let is_there = self.annotate(id, edit);
+        if is_there {
+            self.mark(id);
+        }
+        is_there
+    }
+
+    /// As [`Queue::change`], for what is not worth a write of its own.
+    pub(crate) fn annotate(&mut self, id: JobId, edit: impl FnOnce(&Ad, &mut AdBuilder)) -> bool {
+        let Some(old) = self.jobs.get(&id).filter(|job| !job.is_leaving).map(|job| job.ad.clone()) else {
+            return false;
+        };
+        let mut edited = old.edit();
+        edit(&old, &mut edited);
+        let new = edited.build();
+        let (before, after) = (Status::of(&old), Status::of(&new));
+        let shape = self.unfile(id);
+        if before != after || !tally::count_alike(&old, &new) {
+            // In this order, so that a submitter's only job does not take its tally along.
+            self.tallies.count(&new, after, 1);
+            self.tallies.count(&old, before, -1);
+            self.signals.advertise.notify_one();
+        }
+        self.jobs.entry(id).and_modify(|job| (job.ad, job.status) = (new, after));
+        self.file(id);
+        if before != after || self.jobs.get(&id).is_some_and(|job| job.shape != shape) {
+            self.announce(id);
+        }
+        self.shapes.prune(shape);
+        true
+    }
+
+    /// Sets an attribute of the cluster, and of each of its jobs that has no value of its own. `None` removes it.
+    pub(crate) fn change_cluster(&mut self, number: u32, name: &str, text: Option<&str>) {
+        let Some(cluster) = self.clusters.get_mut(&number) else { return };
+        let apply =
+            |ad: &mut AdBuilder| _ = if let Some(text) = text { ad.set_text(name, text) } else { ad.remove(name) };
+        let (old, mut edited) = (cluster.ad.attribute(name).map(|old| old.text().to_owned()), cluster.ad.edit());
+        apply(&mut edited);
+        cluster.ad = edited.build();
+        self.shapes.forget_cluster(number);
+        self.unsaved.clusters.insert(number);
+        self.signals.save.notify_one();
+        let inherits = |job: &Job| job.ad.attribute(name).map(|own| own.text()) == old.as_deref();
+        for (id, inherits) in Vec::from_iter(self.range(whole(number)).map(|(id, job)| (id, inherits(job)))) {
+            // The others are saved again too, since a job is stored as its differences from its cluster.
+            self.mark(id);
+            if inherits {
+                self.annotate(id, |_, ad| apply(ad));
+            }
+        }
+    }
+
+    /// Adds an event to the job's logs, once the queue as it is now is durable.
+    pub(crate) fn tell(&mut self, id: JobId, event: &Event) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        let before = self.unsaved.letters.len();
+        self.unsaved.letters.extend(Letter::all(id, &job.ad, event));
+        if self.unsaved.letters.len() > before {
+            self.signals.save.notify_one();
+        }
+    }
+
+    /// Takes a job that is idle and that nobody has taken.
+    pub(crate) fn take(&mut self, id: JobId) -> Option<Taken> {
+        self.jobs.get(&id).filter(|job| job.is_available())?;
+        let (shape, (keeper, stop)) = (self.unfile(id), watch::channel(Stop::No));
+        self.shapes.prune(shape);
+        let job = self.jobs.get_mut(&id)?;
+        job.keeper = Some(keeper);
+        self.claimed += usize::from(!runs_here(&job.ad));
+        Some(Taken { id, ad: job.ad.clone(), stop })
+    }
+
+    /// For a job that is in the history.
+    pub(crate) fn forget(&mut self, id: JobId) {
+        let Some(job) = self.jobs.remove(&id) else { return };
+        self.tallies.count(&job.ad, job.status, -1);
+        self.signals.advertise.notify_one();
+        self.mark(id);
+        if self.clusters.get_mut(&id.cluster).is_some_and(|cluster| {
+            cluster.jobs -= 1;
+            cluster.jobs == 0
+        }) {
+            self.clusters.remove(&id.cluster);
+            self.shapes.forget_cluster(id.cluster);
+            self.unsaved.clusters.insert(id.cluster);
+        }
+    }
+
+    /// Makes jobs that differ in any of these attributes ask for slots apart.
+    pub(crate) fn distinguish_by(&mut self, names: impl IntoIterator<Item = Name>) {
+        for id in self.shapes.widen(names) {
+            self.file(id);
+        }
+    }
+
+    /// What the submitter's idle jobs ask for, most urgent first.
+    pub(crate) fn demands<'a>(&'a self, submitter: &str) -> impl Iterator<Item = Demand<'a>> + use<'a> {
+        self.shapes.of(submitter).filter_map(|(shape, first)| Some(shape.demand(first, &self.jobs.get(&first)?.ad)))
+    }
+
+    /// The first idle job that asks for what this one does, or did.
+    pub(crate) fn first_like(&self, id: JobId) -> Option<JobId> {
+        self.shapes.first(self.jobs.get(&id)?.shape)
+    }
+
+    pub(crate) fn autoclusters(&self) -> usize {
+        self.shapes.len()
+    }
+
+    fn mark(&mut self, id: JobId) {
+        self.unsaved.jobs.insert(id);
+        self.signals.save.notify_one();
+    }
+
+    /// Puts the job where its state says: among those that wait for a slot or for this host, or that may leave.
+    fn file(&mut self, id: JobId) {
+        let Some((job, cluster)) = self.jobs.get_mut(&id).zip(self.clusters.get(&id.cluster)) else { return };
+        if job.is_available() && runs_here(&job.ad) {
+            self.idle_here.insert(id);
+        } else if job.is_available() {
+            job.shape = self.shapes.insert(id, &job.ad, &cluster.ad, &self.tallies);
+        } else if job.status.is_final() && job.keeper.is_none() && !job.is_leaving && !fate::lingers(&job.ad) {
+            job.is_leaving = true;
+            self.unsaved.finished.push(id);
+            self.signals.save.notify_one();
+        }
+    }
+
+    /// Gives the autocluster, which stays until it is pruned so that a job that returns to it keeps its number.
+    fn unfile(&mut self, id: JobId) -> ShapeId {
+        let Some(job) = self.jobs.get(&id) else { return 0 };
+        if job.is_available() && !self.idle_here.remove(&id) {
+            self.shapes.remove(id, job.shape);
+        }
+        job.shape
+    }
+
+    fn announce(&self, id: JobId) {
+        self.signals.advertise.notify_one();
+        match self.jobs.get(&id) {
+            Some(job) if runs_here(&job.ad) => self.signals.start_here.notify_one(),
+            Some(job) if job.is_available() => {
+                self.signals.reschedule.notify_one();
+                self.signals.work.notify_waiters();
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Job {
+    fn is_available(&self) -> bool {
+        self.status == Status::Idle && self.keeper.is_none()
+    }
+
+    /// Its `AutoClusterId`, while it is idle.
+    pub(crate) fn autocluster(&self) -> Option<i64> {
+        (self.status == Status::Idle && self.shape != 0).then_some(self.shape.into())
+    }
+}
+
+/// The ids of one cluster's jobs.
+pub(crate) fn whole(cluster: u32) -> RangeInclusive<JobId> {
+    JobId { cluster, proc: 0 }..=JobId { cluster, proc: u32::MAX }
+}

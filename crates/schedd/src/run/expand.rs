@@ -1,0 +1,100 @@
+//! `$$(Name)`, `$$(Name:default)` and `$$([expression])`: the parts of a job that its slot fills in.
+//!
+//! The job keeps its own text. What that became is kept as `MATCH_EXP_<attribute>`, so it outlasts a restart.
+
+use eyrie_classad::{Ad, AdBuilder, Context, Expr, Name, Value};
+
+use crate::job::{Hold, code};
+
+const EXPANDED: &str = "MATCH_EXP_";
+const FROM_NEGOTIATOR: &str = "NegotiatorMatchExpr";
+/// The most that a job's expansions may come to.
+const MAX_BYTES: usize = 1 << 20;
+
+/// The attributes to add to the job for this slot.
+pub(super) fn all(job: &Ad, slot: &Ad, now: i64) -> Result<Ad, Hold> {
+    let (mut added, mut room) = (Ad::builder(), MAX_BYTES);
+    let context = Context::new(now).my(job).target(slot);
+    for attribute in job.iter().filter(|it| it.text().contains("$$(") && !it.name().as_str().starts_with("MATCH_")) {
+        let name = attribute.name();
+        let failed =
+            |part: &str| Hold::new(code::CANNOT_START, format!("Cannot expand $$({part}) in the job attribute {name}"));
+        let literal = Value::literal(attribute.text()).and_then(Value::into_str);
+        let (mut rest, mut text) = (literal.as_deref().unwrap_or(attribute.text()), String::new());
+        while let Some((before, after)) = rest.split_once("$$(") {
+            let end = if after.starts_with('[') { after.find("])").map(|end| end + 1) } else { after.find(')') };
+            let Some((part, after)) = end.map(|end| (&after[..end], &after[end + 1..])) else { break };
+            let value = fill(part, slot, &context, &mut added).filter(|value| value.len() <= room);
+            let value = value.ok_or_else(|| failed(part))?;
+            (room, rest) = (room - value.len(), after);
+            text.extend([before, &value.replace(char::is_control, " ")]);
+        }
+        let (name, text) = (format!("{EXPANDED}{name}"), text + rest);
+        _ = if literal.is_some() { added.set(&name, text) } else { added.set_text(&name, &text) };
+    }
+    for attribute in slot.iter().filter(|it| it.name().as_str().starts_with(FROM_NEGOTIATOR)).take(100) {
+        added.set(&format!("{EXPANDED}{}", attribute.name()), slot.value(attribute.name().as_str()));
+    }
+    Ok(added.build())
+}
+
+/// The job as its worker is to see it.
+pub(super) fn applied(job: &Ad) -> Ad {
+    let mut changes = job.iter().filter_map(|it| Some((it.name().as_str().strip_prefix(EXPANDED)?, it))).peekable();
+    if changes.peek().is_none() {
+        return job.clone();
+    }
+    // A user can write these too, so they stand only for what had something to expand, which an owner's name never has.
+    let is_due = |name: &str| {
+        name.starts_with(FROM_NEGOTIATOR) || job.attribute(name).is_some_and(|it| it.text().contains("$$("))
+    };
+    let mut ad = job.edit();
+    changes.filter(|(name, _)| is_due(name)).for_each(|(name, value)| _ = ad.copy(name, value));
+    ad.build()
+}
+
+fn fill(part: &str, slot: &Ad, context: &Context, added: &mut AdBuilder) -> Option<String> {
+    let plain = |value: Value| match value {
+        Value::Undefined | Value::Error => None,
+        Value::Str(text) => Some(text.into_owned()),
+        other => Some(other.to_string()),
+    };
+    if let Some(expr) = part.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+        return plain(Expr::parse(expr).ok()?.eval(context));
+    }
+    let (name, default) = part.split_once(':').map_or((part, None), |(name, default)| (name, Some(default)));
+    if name.eq_ignore_ascii_case("DOLLARDOLLAR") {
+        return Some("$$".into());
+    }
+    let value = Context::brief().my(slot).attribute(&Name::new(name));
+    let text = plain(value).or(default.map(String::from))?;
+    added.set(
+        &format!("MATCH_{}", name.replace(|it: char| !it.is_ascii_alphanumeric(), "_")),
+        text.replace(char::is_control, " "),
+    );
+    Some(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::queue::tests::ad;
+
+    fn expanded(job: &str) -> Result<Ad, Hold> {
+        let (job, slot) = (ad(job), ad(r#"Site = "a \"b\""; Memory = 100"#));
+        Ok(applied(&job.edit().merge(&all(&job, &slot, 0)?).build()))
+    }
+
+    #[test]
+    fn names_defaults_and_expressions_are_filled_in_and_a_missing_name_holds_the_job() {
+        let job = expanded(r#"Args = "$$(Site) $$(Gone:x) $$([TARGET.Memory / 2]) $$(DollarDollar) $$(""#).unwrap();
+        assert_eq!(job.string("Args").unwrap(), r#"a "b" x 50 $$ $$("#);
+        assert!(expanded(r#"Args = "$$(Gone)""#).unwrap_err().reason.contains("$$(Gone) in the job attribute Args"));
+    }
+
+    #[test]
+    fn a_user_cannot_expand_a_job_into_another_owner() {
+        let job = expanded(r#"Owner = "alice"; MATCH_EXP_Owner = "bob""#).unwrap();
+        assert_eq!(job.string("Owner").unwrap(), "alice");
+    }
+}

@@ -1,0 +1,183 @@
+//! A running job's transfers. The starter opens a connection for each, and names the run by its transfer key.
+
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, AdBuilder, Context, Secrets};
+use eyrie_daemon::{CommandError, Level, Request, Then, now};
+use eyrie_transfer::{Progress, Sandbox, Terms};
+use eyrie_wire::Command;
+use tokio::sync::{Mutex, watch};
+use tracing::warn;
+
+use crate::Schedd;
+use crate::account::Account;
+use crate::event::Event;
+use crate::job::{Hold, JobId, Status, code};
+use crate::spool::may_use_spool;
+
+pub(crate) struct Ferry {
+    id: JobId,
+    account: Arc<Account>,
+    sandbox: Sandbox,
+    has_spool: bool,
+    /// Held during a transfer. It has the latest one's failure, and whether that was of the inputs.
+    latest: Mutex<Option<(Hold, bool)>>,
+    state: watch::Sender<State>,
+}
+
+#[derive(Clone, PartialEq)]
+enum State {
+    Open,
+    /// In a way that another try would not mend.
+    Failed(Box<Hold>),
+    /// The run is over, so nothing more may be read or written.
+    Closed,
+}
+
+/// The right of one run's worker to move its files.
+pub(super) struct Pass {
+    schedd: Arc<Schedd>,
+    key: String,
+    ferry: Arc<Ferry>,
+}
+
+impl Pass {
+    pub(super) async fn issue(schedd: &Arc<Schedd>, id: JobId, job: &Ad) -> Result<Self, Hold> {
+        let (settings, owner) = (schedd.settings(), job.string("Owner").unwrap_or_default());
+        let account = schedd.accounts.find(&owner).await.map_err(|why| Hold::new(code::NO_ACCOUNT, why))?;
+        let again = |why: String| Hold::new(code::SHOULD_REQUEUE, why);
+        let has_spool = may_use_spool(job);
+        if has_spool {
+            schedd.make_spool(id, job).await.map_err(again)?;
+        }
+        let mut ad = job.edit();
+        for (name, limit) in
+            [("MaxTransferInputMB", &settings.max_input_mb), ("MaxTransferOutputMB", &settings.max_output_mb)]
+        {
+            let limit = limit.as_ref().and_then(|limit| limit.eval(&Context::new(now()).my(job)).as_int());
+            limit.filter(|limit| *limit >= 0 && job.attribute(name).is_none()).map(|limit| ad.set(name, limit));
+        }
+        let sandbox = Sandbox::new(&ad.build(), schedd.spool_folder(id), account.clone());
+        let (latest, state) = (Mutex::default(), watch::Sender::new(State::Open));
+        let ferry = Arc::new(Ferry { id, account, sandbox, has_spool, latest, state });
+        let key = eyrie_security::new_secret().map_err(|why| again(why.to_string()))?;
+        schedd.ferries.lock().insert(key.clone(), ferry.clone());
+        Ok(Self { schedd: schedd.clone(), key, ferry })
+    }
+
+    pub(super) fn ferry(&self) -> &Arc<Ferry> {
+        &self.ferry
+    }
+
+    pub(super) fn secrets(&self) -> Secrets {
+        Secrets::of("TransferKey", &self.key)
+    }
+
+    /// It also stops a transfer that is under way.
+    pub(super) fn revoke(&self) {
+        self.schedd.ferries.lock().remove(&self.key);
+        self.ferry.state.send_replace(State::Closed);
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        self.revoke();
+    }
+}
+
+impl Ferry {
+    /// Waits for a transfer to fail for good.
+    pub(super) async fn failure(&self) -> Hold {
+        let mut state = self.state.subscribe();
+        loop {
+            if let State::Failed(hold) = &*state.borrow_and_update() {
+                return Hold::clone(hold);
+            }
+            // The sender is this ferry's own.
+            let _ = state.changed().await;
+        }
+    }
+
+    /// Waits for a transfer that is under way, and gives the latest one's failure.
+    pub(super) async fn settle(&self) -> Option<Hold> {
+        self.latest.lock().await.clone().map(|(hold, _)| hold)
+    }
+
+    /// Tells the starter which files an earlier run left.
+    pub(super) async fn add_leftovers(&self, job: &mut AdBuilder) {
+        match if self.has_spool { self.sandbox.intermediate_files().await } else { Ok(None) } {
+            Ok(files) => _ = files.map(|files| job.set("TransferIntermediate", files)),
+            Err(why) => warn!("cannot list the spool folder of job {}: {why}", self.id),
+        }
+    }
+
+    pub(super) fn ids(&self) -> (i64, i64) {
+        (self.account.uid.as_raw().into(), self.account.gid.as_raw().into())
+    }
+}
+
+impl Schedd {
+    /// `FILETRANS_UPLOAD` and `FILETRANS_DOWNLOAD`: a transfer key, and then the job's inputs out or its outputs in.
+    pub(crate) async fn move_files(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        self.admit_worker(&request.peer().clone(), Level::Write).await?;
+        let key = request.receive().await?.secret()?;
+        let ferry = self.ferries.lock().get(&key).cloned();
+        let ferry =
+            ferry.ok_or_else(|| CommandError::Refused("its transfer key is not that of a running job".into()))?;
+        let (is_input, peer_version) = (request.command() == Command::FILETRANS_UPLOAD, request.peer().version());
+        let (mut stream, mut state) = (request.into_lasting_stream()?, ferry.state.subscribe());
+        let transfer = async {
+            let (mut latest, id) = (ferry.latest.lock().await, ferry.id);
+            // A starter that got no inputs may still offer outputs, whose failure would hide the cause.
+            if !is_input && matches!(*latest, Some((_, true))) {
+                return;
+            }
+            let slot = self.queue.lock().job(id).and_then(|job| job.ad.string("RemoteHost").map(String::from));
+            let mut progress = |step| match step {
+                Progress::Queued => self.note_transfer(id, is_input, "Entered queue to transfer", "Queued", None),
+                Progress::Started => self.note_transfer(id, is_input, "Started transferring", "Started", None),
+            };
+            let (peer_name, own_name) = (&slot.unwrap_or_default(), &self.daemon.hostname());
+            let terms = Terms { queue: &self.transfers, peer_version, peer_name, own_name, progress: &mut progress };
+            let outcome = match is_input {
+                true => ferry.sandbox.send_inputs(&mut stream, terms).await,
+                false => ferry.sandbox.receive_outputs(&mut stream, terms).await,
+            };
+            let bytes = outcome.as_ref().unwrap_or_else(|failure| &failure.moved).bytes;
+            self.note_transfer(id, is_input, "Finished transferring", "Finished", Some(bytes));
+            let failure = outcome.err().map(|failure| match failure.try_again {
+                true => Hold::new(code::SHOULD_REQUEUE, failure.reason),
+                false => Hold::new(failure.code, failure.reason).with(failure.subcode),
+            });
+            *latest = failure.clone().map(|hold| (hold, is_input));
+            if let Some(hold) = failure.filter(|hold| !hold.is_passing()) {
+                ferry.state.send_if_modified(|state| {
+                    *state == State::Open && std::mem::replace(state, State::Failed(hold.into())) == State::Open
+                });
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = state.wait_for(|state| *state == State::Closed) => {}
+            () = transfer => {}
+        }
+        Ok(Then::Close)
+    }
+
+    fn note_transfer(&self, id: JobId, is_input: bool, words: &str, step: &str, bytes: Option<u64>) {
+        let (short, long, counter) =
+            if is_input { ("In", "input", "BytesSent") } else { ("Out", "output", "BytesRecvd") };
+        let mut queue = self.queue.lock();
+        queue.annotate(id, |old, ad| {
+            ad.set(&format!("Transfer{short}{step}"), now()).set("TransferQueued", step == "Queued");
+            ad.set(&format!("Transferring{short}put"), bytes.is_none());
+            for name in bytes.iter().flat_map(|_| [counter.to_owned(), format!("EyrieRun{counter}")]) {
+                ad.set(&name, old.real(&name).unwrap_or(0.0) + bytes.unwrap_or(0) as f64);
+            }
+        });
+        if queue.job(id).is_some_and(|job| job.status == Status::Running) {
+            queue.tell(id, &Event::Transfer(&format!("{words} {long} files")));
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The schedd's knobs.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use eyrie_classad::{Expr, Name};
+use eyrie_config::{BadKnob, Config};
+
+use crate::access::Access;
+use crate::admission::Rules;
+use crate::history::HistoryFile;
+use crate::pace::Rate;
+use crate::policy::Policy;
+use crate::queue::Stop;
+
+pub struct Settings {
+    pub(crate) name: Option<String>,
+    pub(crate) spool: PathBuf,
+    /// A stock schedd's queue, which is imported when there is none of Eyrie's.
+    pub(crate) stock_queue: Option<PathBuf>,
+    pub(crate) history: Option<HistoryFile>,
+    /// Jobs of the scheduler universe are told of these.
+    pub(crate) address_file: Option<PathBuf>,
+    pub(crate) ad_file: Option<PathBuf>,
+    pub(crate) uid_domain: String,
+    pub(crate) accounting_domain: String,
+    pub(crate) access: Access,
+    pub(crate) admission: Rules,
+    pub(crate) policy: Policy,
+    /// `None` to never look at idle and held jobs.
+    pub(crate) policy_interval: Option<Duration>,
+    pub(crate) removal: Stop,
+    pub(crate) only_my_jobs: bool,
+    pub(crate) sync_event_logs: bool,
+
+    pub(crate) update_interval: Duration,
+    pub(crate) min_interval: Duration,
+    pub(crate) send_reschedule: bool,
+    pub(crate) significant: Vec<Name>,
+    pub(crate) negotiator_timeout: Duration,
+    pub(crate) match_password: bool,
+
+    pub(crate) max_running: usize,
+    pub(crate) starts: Rate,
+    pub(crate) stops: Rate,
+    pub(crate) claim_leftovers: bool,
+    pub(crate) claim_timeout: Duration,
+    pub(crate) contact_timeout: Duration,
+    pub(crate) alive_interval: Duration,
+    pub(crate) default_lease: i64,
+    /// The slot's attributes that a job keeps as `MachineAttr<Name>0`, and for how many runs.
+    pub(crate) machine_attributes: Vec<String>,
+    pub(crate) machine_history: i64,
+    /// How many quick failures in a row set a worker aside; 0 for never.
+    pub(crate) set_aside_after: usize,
+    pub(crate) set_aside_for: Duration,
+
+    pub(crate) max_uploads: usize,
+    pub(crate) max_downloads: usize,
+    pub(crate) bytes_to_queue: Option<u64>,
+    pub(crate) max_input_mb: Option<Expr>,
+    pub(crate) max_output_mb: Option<Expr>,
+
+    pub(crate) start_here: Option<Expr>,
+    pub(crate) max_here_per_owner: i64,
+    /// Why this config cannot be served. Only the schedd's own start fails for it.
+    pub(crate) obstacle: Option<BadKnob>,
+}
+
+impl Settings {
+    pub fn read(config: &Config) -> Result<Self, BadKnob> {
+        let count = |knob| config.integer(knob).map(|count| count.max(0) as usize);
+        let seconds = |knob, usual| config.optional(knob).map(|set| set.unwrap_or(Duration::from_secs(usual)));
+        let positive = |knob, usual| seconds(knob, usual).map(|time| time.max(Duration::from_secs(1)));
+        let rate = |what| {
+            let count = config.optional::<usize>(&format!("JOB_{what}_COUNT"))?.unwrap_or(1).max(1);
+            Ok::<_, BadKnob>(Rate { count, every: config.optional(&format!("JOB_{what}_DELAY"))?.unwrap_or_default() })
+        };
+        Ok(Self {
+            name: config.optional("SCHEDD_NAME")?,
+            spool: config.path("SPOOL")?,
+            stock_queue: config.optional("JOB_QUEUE_LOG")?,
+            history: HistoryFile::read(config)?,
+            address_file: config.optional("SCHEDD_ADDRESS_FILE")?,
+            ad_file: config.optional("SCHEDD_DAEMON_AD_FILE")?,
+            uid_domain: config.text("UID_DOMAIN")?,
+            accounting_domain: config.text("ACCOUNTING_DOMAIN")?,
+            access: Access::read(config)?,
+            admission: Rules::read(config)?,
+            policy: Policy::read(config)?,
+            policy_interval: Some(config.seconds("PERIODIC_EXPR_INTERVAL")?).filter(|interval| !interval.is_zero()),
+            removal: if config.boolean("GRACEFULLY_REMOVE_JOBS")? { Stop::Gently } else { Stop::AtOnce },
+            only_my_jobs: config.boolean("CONDOR_Q_ONLY_MY_JOBS")?,
+            sync_event_logs: config.boolean("ENABLE_USERLOG_FSYNC")?,
+
+            update_interval: positive("SCHEDD_INTERVAL", 300)?,
+            min_interval: config.seconds("SCHEDD_MIN_INTERVAL")?.max(Duration::from_millis(100)),
+            send_reschedule: config.boolean("SCHEDD_SEND_RESCHEDULE")?,
+            significant: config.list("ADD_SIGNIFICANT_ATTRIBUTES")?.iter().map(|name| Name::new(name)).collect(),
+            negotiator_timeout: positive("NEGOTIATOR_TIMEOUT", 30)?,
+            match_password: config.boolean("SEC_ENABLE_MATCH_PASSWORD_AUTHENTICATION")?,
+
+            max_running: count("MAX_JOBS_RUNNING")?,
+            starts: rate("START")?,
+            stops: rate("STOP")?,
+            claim_leftovers: config.boolean("CLAIM_PARTITIONABLE_LEFTOVERS")?,
+            claim_timeout: positive("REQUEST_CLAIM_TIMEOUT", 1800)?,
+            contact_timeout: positive("STARTD_CONTACT_TIMEOUT", 45)?,
+            alive_interval: positive("ALIVE_INTERVAL", 300)?,
+            default_lease: config.optional("JOB_DEFAULT_LEASE_DURATION")?.unwrap_or(0),
+            machine_attributes: config.list("SYSTEM_JOB_MACHINE_ATTRS")?,
+            machine_history: config.integer("SYSTEM_JOB_MACHINE_ATTRS_HISTORY_LENGTH")?,
+            set_aside_after: config.optional("EYRIE_SET_ASIDE_AFTER")?.unwrap_or(5),
+            set_aside_for: positive("EYRIE_SET_ASIDE_FOR", 600)?,
+
+            max_uploads: count("MAX_CONCURRENT_UPLOADS")?,
+            max_downloads: count("MAX_CONCURRENT_DOWNLOADS")?,
+            bytes_to_queue: config.bytes("BYTES_REQUIRED_TO_QUEUE_FOR_TRANSFER")?,
+            max_input_mb: config.optional("MAX_TRANSFER_INPUT_MB")?,
+            max_output_mb: config.optional("MAX_TRANSFER_OUTPUT_MB")?,
+
+            start_here: config.optional("START_SCHEDULER_UNIVERSE")?,
+            max_here_per_owner: config.integer("MAX_RUNNING_SCHEDULER_JOBS_PER_OWNER")?,
+            obstacle: obstacle(config)?,
+        })
+    }
+
+    /// What keeps a schedd from starting with this config.
+    pub fn obstacle(&self) -> Option<&BadKnob> {
+        self.obstacle.as_ref()
+    }
+}
+
+fn obstacle(config: &Config) -> Result<Option<BadKnob>, BadKnob> {
+    const CURE: &str = "remove it, or add SCHEDD to EYRIE_STOCK_DAEMONS";
+    // Administrators enforce their rules with these, so a schedd that passed over them would admit too much.
+    if !config.list("JOB_TRANSFORM_NAMES")?.is_empty() {
+        return Ok(Some(config.bad("JOB_TRANSFORM_NAMES", format!("Eyrie's schedd has no job transforms; {CURE}"))));
+    }
+    if config.optional("ALLOW_SUBMIT_FROM_KNOWN_USERS_ONLY")? == Some(true) {
+        let problem = format!("Eyrie's schedd keeps no user records; use ALLOW_WRITE and {CURE}");
+        return Ok(Some(config.bad("ALLOW_SUBMIT_FROM_KNOWN_USERS_ONLY", problem)));
+    }
+    let sends_alives = config.get("STARTD_SENDS_ALIVES")?;
+    let problem = format!("Eyrie's schedd has the startd renew each claim; {CURE}");
+    Ok(sends_alives.filter(|set| set.eq_ignore_ascii_case("false")).map(|_| config.bad("STARTD_SENDS_ALIVES", problem)))
+}

@@ -1,0 +1,151 @@
+//! Jobs' folders under `SPOOL`, and the commands by which `condor_submit -spool` and `condor_transfer_data` use them.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, lchown};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, Expr};
+use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_transfer::{Sandbox, Terms};
+use eyrie_wire::{Stream, Version};
+use tracing::warn;
+
+use crate::account::as_root;
+use crate::job::{JobId, Status, code};
+use crate::queue::Stop;
+use crate::{Schedd, off_thread};
+
+impl Schedd {
+    /// Where stock keeps it too, so that an imported job finds its files.
+    pub(crate) fn spool_folder(&self, JobId { cluster, proc }: JobId) -> PathBuf {
+        self.settings().spool.join(format!(
+            "{}/{}/cluster{cluster}.proc{proc}.subproc0",
+            cluster % 10_000,
+            proc % 10_000
+        ))
+    }
+
+    /// It belongs to the job's owner, and the folders above it to the daemon.
+    pub(crate) async fn make_spool(&self, id: JobId, job: &Ad) -> Result<(), String> {
+        let (folder, account) =
+            (self.spool_folder(id), self.accounts.find(&job.string("Owner").unwrap_or_default()).await?);
+        off_thread(move || {
+            let make = || {
+                DirBuilder::new().recursive(true).mode(0o755).create(folder.with_file_name(""))?;
+                DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+                as_root(|| lchown(&folder, Some(account.uid.as_raw()), None))?
+            };
+            // Clearing up after another job may remove a folder above this one between the two steps.
+            make().or_else(|_| make()).map_err(|why| format!("cannot make {}: {why}; check SPOOL", folder.display()))
+        })
+        .await
+    }
+
+    pub(crate) async fn clear_spool(&self, id: JobId, job: &Ad) {
+        if !may_use_spool(job) {
+            return;
+        }
+        let (folder, account) =
+            (self.spool_folder(id), self.accounts.find(&job.string("Owner").unwrap_or_default()).await);
+        off_thread(move || {
+            // The owner may empty it, and only the daemon may then remove it.
+            account.iter().for_each(|account| _ = account.act(|| fs::remove_dir_all(&folder)));
+            match fs::remove_dir(&folder) {
+                Err(why) if why.kind() != io::ErrorKind::NotFound => warn!("cannot remove {}: {why}", folder.display()),
+                _ => _ = folder.ancestors().skip(1).take(2).try_for_each(fs::remove_dir),
+            }
+        })
+        .await;
+    }
+
+    /// `SPOOL_JOB_FILES_WITH_PERMS`: a version and a count, the ids, and each job's files in; 1 out.
+    pub(crate) async fn take_spooled(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        let (caller, mut first) = (self.settings().access.caller(request.peer()), request.receive().await?);
+        let (version, count, mut ids) = (Version::parse(&first.string()?), first.int()?, request.receive().await?);
+        let mut jobs = Vec::new();
+        for _ in 0..count {
+            let id = JobId::new(ids.int()?, ids.int()?).unwrap_or_default();
+            let awaits_files =
+                |job: &Ad| Status::of(job) == Status::Held && job.int("HoldReasonCode") == Some(code::SPOOLING);
+            let job = self.queue.lock().job(id).map(|job| job.ad.clone());
+            let job = job.filter(|job| caller.may_change(job) && awaits_files(job));
+            jobs.push((
+                id,
+                job.ok_or_else(|| CommandError::Refused(format!("job {id} is not waiting for this user's files")))?,
+            ));
+        }
+        let (mut stream, started) = (request.into_lasting_stream()?, now());
+        for (id, job) in &jobs {
+            if let Err(why) = self.move_spooled(&mut stream, (*id, job), version, true).await {
+                let mut queue = self.queue.lock();
+                jobs.iter().for_each(|(id, _)| queue.remove(*id, "Staging of job files failed", Stop::AtOnce));
+                return Err(why);
+            }
+        }
+        // The tool is about to be told that its files are safe.
+        let spool = self.settings().spool.clone();
+        off_thread(move || fs::File::open(spool).map(nix::unistd::syncfs)).await.ok();
+        for (id, _) in &jobs {
+            let mut queue = self.queue.lock();
+            queue.change(*id, |_, ad| _ = ad.set("StageInStart", started).set("StageInFinish", now() - 1));
+            queue.release(*id, "Data files spooled");
+        }
+        self.saved().await.map_err(CommandError::Refused)?;
+        stream.send(stream.message().int(1)).await?;
+        Ok(Then::Close)
+    }
+
+    /// `TRANSFER_DATA_WITH_PERMS`: a version and a constraint in; a count, and each job's ad and files out; 1 in.
+    pub(crate) async fn give_spooled(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        let (caller, mut first) = (self.settings().access.caller(request.peer()), request.receive().await?);
+        let (version, constraint) = (Version::parse(&first.string()?), Expr::parse(&first.string()?));
+        let constraint =
+            constraint.map_err(|why| CommandError::Refused(format!("its constraint does not parse: {why}")))?;
+        let mut jobs = self.scan(Some(constraint)).all().await;
+        jobs.retain(|job| caller.may_change(&job.ad));
+        let (mut stream, started) = (request.into_lasting_stream()?, now());
+        stream.send(stream.message().int(jobs.len() as i64)).await?;
+        for job in &jobs {
+            stream.send(stream.message().ad(&job.ad)).await?;
+            self.move_spooled(&mut stream, (job.id, &job.ad), version, false).await?;
+        }
+        if stream.receive().await?.int()? == 1 {
+            for job in jobs.iter().filter(|job| Status::of(&job.ad).is_final()) {
+                self.queue
+                    .lock()
+                    .change(job.id, |_, ad| _ = ad.set("StageOutStart", started).set("StageOutFinish", now()));
+            }
+        }
+        Ok(Then::Close)
+    }
+
+    async fn move_spooled(
+        &self,
+        stream: &mut Stream,
+        (id, job): (JobId, &Ad),
+        version: Option<Version>,
+        is_input: bool,
+    ) -> Result<(), CommandError> {
+        let owner = job.string("Owner").unwrap_or_default();
+        let account = self.accounts.find(&owner).await.map_err(CommandError::Refused)?;
+        let (sandbox, own_name) = (Sandbox::new(job, self.spool_folder(id), account), &self.daemon.hostname());
+        let (peer_version, progress) = (version.unwrap_or_default(), &mut drop);
+        let terms = Terms { queue: &self.transfers, peer_version, peer_name: &owner, own_name, progress };
+        let moved = if is_input {
+            sandbox.receive_spooled(stream, terms).await
+        } else {
+            sandbox.send_spooled(stream, terms).await
+        };
+        moved.map(drop).map_err(|failure| CommandError::Refused(format!("job {id}: {failure}")))
+    }
+}
+
+/// Whether its inputs were spooled, or it may save files between runs.
+pub(crate) fn may_use_spool(job: &Ad) -> bool {
+    ["SUBMIT_Iwd", "SuccessCheckpointExitCode", "SuccessCheckpointExitSignal"]
+        .iter()
+        .any(|name| job.attribute(name).is_some())
+        || job.string("WhenToTransferOutput").is_some_and(|when| when.eq_ignore_ascii_case("ON_EXIT_OR_EVICT"))
+}
