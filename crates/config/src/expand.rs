@@ -67,6 +67,11 @@ impl<'a> Expander<'a> {
         self.source.variable(name)
     }
 
+    /// Unchanged in a config, which has no folder to start from.
+    pub(crate) fn full_path(&self, path: &str) -> String {
+        self.table.job.as_ref().map_or_else(|| path.to_owned(), |job| job.folder.join(path).display().to_string())
+    }
+
     /// The expanded value of the knob that a function's argument names, if it names one.
     pub(crate) fn knob(&mut self, argument: &str) -> Result<Option<String>, Limit> {
         self.table.read(argument).map(|raw| self.argument(raw)).transpose()

@@ -58,7 +58,11 @@ pub(crate) fn call(function: Function, body: &str, expander: &mut Expander) -> R
             Ok(expander.variable(name).unwrap_or(default).to_owned())
         }
         Function::Eval => eval(body, expander),
-        Function::Filename(options) => Ok(filename::select(&expander.knob_or_text(body)?, options)),
+        Function::Filename(options) => {
+            let path = expander.knob_or_text(body)?;
+            let path = if options.contains(['f', 'F']) { expander.full_path(&path) } else { path };
+            Ok(filename::select(&path, options))
+        }
         Function::Int => int(body, expander),
         Function::RandomChoice => random_choice(body, expander),
         Function::RandomInteger => Ok(random_integer(body, expander)),

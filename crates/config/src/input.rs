@@ -25,7 +25,7 @@ pub(crate) enum InputError {
     Absent(io::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
-    #[error("it is longer than {} MiB; check that it is config, or split it", MAX_FILE_BYTES >> 20)]
+    #[error("it is longer than {} MiB; check that it is the right file, or split it", MAX_FILE_BYTES >> 20)]
     TooLong,
     #[error("it has NUL bytes, so it is UTF-16 or not text; save it as UTF-8")]
     NotText,
@@ -60,8 +60,17 @@ pub(crate) fn read_file(path: &Path) -> Result<String, InputError> {
     if file.metadata()?.file_type().is_fifo() {
         return Err(InputError::Pipe);
     }
+    read_all(file)
+}
+
+/// Reads text within the bounds that a config file has.
+pub fn read_text(from: impl Read) -> io::Result<String> {
+    read_all(from).map_err(io::Error::other)
+}
+
+fn read_all(from: impl Read) -> Result<String, InputError> {
     let mut bytes = Vec::new();
-    file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    from.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     text(&bytes)
 }
 

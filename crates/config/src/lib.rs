@@ -28,6 +28,7 @@ mod network;
 mod platform;
 mod reader;
 mod reference;
+mod script;
 mod setting;
 mod source;
 mod syntax;
@@ -36,7 +37,9 @@ mod templates;
 
 pub use config::{Config, Lenient};
 pub use finding::{Finding, Severity};
+pub use input::read_text;
 pub use knob::{BadKnob, FromKnob};
 pub use load_error::LoadError;
+pub use script::Script;
 pub use setting::{Origin, Setting};
 pub use source::Source;

@@ -27,6 +27,14 @@ pub(crate) enum Cause {
     WriteCache(String, io::Error),
     #[error("expected `NAME = value`, `use CATEGORY : Name`, `include : file` or a # comment, but found `{0}`")]
     NotAStatement(String),
+    #[error("expected `name = value`, `queue`, `include : file` or a # comment, but found `{0}`")]
+    NotASubmitStatement(String),
+    #[error(
+        "Eyrie does not support `use` in a submit description; put the template's lines in a file and `include` it"
+    )]
+    SubmitTemplate,
+    #[error("`queue` is not allowed in an included file; move it to the submit description itself")]
+    IncludedQueue,
     #[error("{0:?} is not a knob name; use letters, digits, `_` and `.`, and put a space before `+=` or `@=`")]
     BadName(String),
     #[error("after #opt:strict, `:` does not assign; write `{0} = value`")]

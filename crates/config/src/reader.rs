@@ -78,6 +78,9 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn assign(&mut self, name: &str, value: &str, at: &Origin) -> Result<(), Limit> {
+        if self.table.job.is_some() && self.table.origin(name) == Some(&Origin::Argument) && *at != Origin::Argument {
+            return Ok(());
+        }
         if let Some(oddity) = value.chars().find_map(oddity) {
             self.warn(at, format_args!("the value of {} has {oddity}", excerpt(name)));
         }
@@ -122,8 +125,17 @@ impl<'a> Reader<'a> {
     }
 
     fn statements(&mut self, text: &str, origin: &dyn Fn(usize) -> Origin) -> Result<(), LoadError> {
-        let mut lines = Lines::new(text);
-        let mut branches = Branches::default();
+        let queue = self.until_queue(&mut Lines::new(text), &mut Branches::default(), origin)?;
+        queue.map_or(Ok(()), |(_, at)| Err(Cause::IncludedQueue.at(&at)))
+    }
+
+    /// Stops at the end, or at a submit description's `queue`, and then gives the rest of that line.
+    pub(crate) fn until_queue(
+        &mut self,
+        lines: &mut Lines,
+        branches: &mut Branches,
+        origin: &dyn Fn(usize) -> Origin,
+    ) -> Result<Option<(String, Origin)>, LoadError> {
         while let Some(line) = lines.next() {
             let at = origin(line.number);
             self.budget.step(0).map_err(|limit| Cause::from(limit).at(&at))?;
@@ -137,11 +149,16 @@ impl<'a> Reader<'a> {
                     self.warn(&at, "`else if` is a plain `else`, and its condition is ignored; write `elif`");
                 }
             } else if branches.active() {
-                let statement = Statement::parse(text).map_err(|cause| cause.at(&at))?;
-                self.carry_out(statement, &mut lines, &at).map_err(|error| error.via(&at))?;
+                let is_submit = self.table.job.is_some();
+                if is_submit && let Some(rest) = after_keyword(text, "queue") {
+                    return Ok(Some((rest.to_owned(), at)));
+                }
+                let statement = if is_submit { Statement::parse_submit(text) } else { Statement::parse(text) };
+                let statement = statement.map_err(|cause| cause.at(&at))?;
+                self.carry_out(statement, lines, &at).map_err(|error| error.via(&at))?;
             }
         }
-        branches.unclosed().map_or(Ok(()), |opened_at| Err(Cause::UnclosedIf.at(opened_at)))
+        branches.unclosed().map_or(Ok(None), |opened_at| Err(Cause::UnclosedIf.at(opened_at)))
     }
 
     fn test(&mut self, condition: &str, at: &Origin) -> Result<bool, Cause> {
@@ -193,9 +210,13 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn name(&mut self, written: &str, at: &Origin) -> Result<String, Cause> {
+    pub(crate) fn name(&mut self, written: &str, at: &Origin) -> Result<String, Cause> {
         // In stock, a template's argument that ends up in a name cannot be a macro.
         let name = if matches!(at, Origin::Template { .. }) { written.to_owned() } else { self.expand(written, at)? };
+        let name = match name.strip_prefix('+') {
+            Some(attribute) if self.table.job.is_some() => format!("MY.{attribute}"),
+            _ => name,
+        };
         if is_name(&name) { Ok(name) } else { Err(Cause::BadName(excerpt(&name))) }
     }
 
@@ -247,7 +268,7 @@ impl<'a> Reader<'a> {
         Err(Cause::Input { name: excerpt(name), error, advice }.into())
     }
 
-    fn run(&mut self, command: &str) -> Result<Output, InputError> {
+    pub(crate) fn run(&mut self, command: &str) -> Result<Output, InputError> {
         let deadline = *self.deadline.get_or_insert_with(|| Instant::now() + COMMAND_TIME);
         input::run(command, self.source.environment(), deadline)
     }

@@ -21,6 +21,8 @@ pub enum Origin {
     Detected,
     /// A `_CONDOR_` variable.
     Environment,
+    /// An argument of the program, which no line of a [`Script`](crate::Script) can change.
+    Argument,
     /// A line of a file, or of a command's output.
     Line {
         file: Arc<str>,
@@ -46,7 +48,7 @@ impl Origin {
     pub(crate) fn is_administrator(&self) -> bool {
         match self {
             Self::Default | Self::Detected => false,
-            Self::Environment | Self::Line { .. } => true,
+            Self::Environment | Self::Argument | Self::Line { .. } => true,
             Self::Template { used_at, .. } => used_at.is_administrator(),
         }
     }
@@ -58,6 +60,7 @@ impl fmt::Display for Origin {
             Self::Default => f.write_str("<Default>"),
             Self::Detected => f.write_str("<Detected>"),
             Self::Environment => f.write_str("<Environment>"),
+            Self::Argument => f.write_str("the command line"),
             Self::Line { file, line } => write!(f, "{file}, line {line}"),
             Self::Template { name, used_at } => write!(f, "{used_at}, use {name}"),
         }

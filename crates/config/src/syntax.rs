@@ -1,5 +1,6 @@
 //! From text to lines, from a line to a statement, and from a value to its items.
 
+use crate::limits::excerpt;
 use crate::load_error::Cause;
 
 /// The lines of a file, trimmed and joined at backslashes, without comments and blank lines.
@@ -130,6 +131,16 @@ impl<'a> Statement<'a> {
             "@" => Self::Block { name, tag: value },
             _ => Self::Append { name, separator: separator(operator).ok_or_else(malformed)?, value },
         })
+    }
+
+    pub(crate) fn parse_submit(line: &'a str) -> Result<Self, Cause> {
+        match Self::parse(line) {
+            Ok(Self::Use { .. }) => Err(Cause::SubmitTemplate),
+            Ok(Self::Assign { with_colon: true, .. } | Self::Section) | Err(Cause::NotAStatement(_)) => {
+                Err(Cause::NotASubmitStatement(excerpt(line)))
+            }
+            other => other,
+        }
     }
 
     fn with_colon(name: &'a str, words: &'a str, value: &'a str) -> Result<Self, Cause> {

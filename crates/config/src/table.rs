@@ -1,6 +1,7 @@
 //! The unexpanded settings, and the order in which a name is looked up among them.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::limits::{Limit, MAX_TABLE_BYTES};
@@ -13,6 +14,17 @@ pub(crate) struct Table {
     /// By upper-case name.
     entries: HashMap<String, Entry>,
     bytes: usize,
+    /// Only a submit description has one.
+    pub(crate) job: Option<JobScope>,
+}
+
+/// What the macros of a submit description see in place of the config's prefixes and defaults.
+#[derive(Default)]
+pub(crate) struct JobScope {
+    /// By upper-case name.
+    pub(crate) defaults: HashMap<String, String>,
+    /// Where `$Ff()` starts from.
+    pub(crate) folder: PathBuf,
 }
 
 struct Entry {
@@ -25,7 +37,7 @@ struct Entry {
 impl Table {
     pub(crate) fn new(subsystem: &str, local_name: Option<&str>) -> Self {
         let local_name = local_name.filter(|name| !name.is_empty()).map(str::to_owned);
-        Self { subsystem: subsystem.to_owned(), local_name, entries: HashMap::new(), bytes: 0 }
+        Self { subsystem: subsystem.to_owned(), local_name, entries: HashMap::new(), bytes: 0, job: None }
     }
 
     pub(crate) fn subsystem(&self) -> &str {
@@ -47,12 +59,27 @@ impl Table {
 
     /// The unexpanded value. Every spelling of the name counts as read, since the knob itself is honoured.
     pub(crate) fn read(&self, name: &str) -> Option<&str> {
+        if let Some(job) = &self.job {
+            let key = name.to_ascii_uppercase();
+            let entry = self.entries.get(&key).inspect(|entry| entry.read.store(true, Ordering::Relaxed));
+            return entry.map(|entry| &entry.raw).or_else(|| job.defaults.get(&key)).map(String::as_str);
+        }
         let mut found = None;
         for key in self.keys(name) {
             let entry = self.entries.get(&key).inspect(|entry| entry.read.store(true, Ordering::Relaxed));
             found = found.or(entry.map(|entry| entry.raw.as_str())).or_else(|| Some(&defaults::find(&key)?.raw));
         }
         found
+    }
+
+    /// Where exactly this name was set.
+    pub(crate) fn origin(&self, name: &str) -> Option<&Origin> {
+        self.entries.get(&name.to_ascii_uppercase()).map(|entry| &entry.origin)
+    }
+
+    /// In no order, and without the defaults.
+    pub(crate) fn set_names(&self) -> impl Iterator<Item = &str> {
+        self.entries.values().map(|entry| entry.name.as_str())
     }
 
     pub(crate) fn default_for(&self, name: &str) -> Option<&'static str> {
