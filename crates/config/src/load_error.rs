@@ -27,8 +27,8 @@ pub(crate) enum Cause {
     WriteCache(String, io::Error),
     #[error("expected `NAME = value`, `use CATEGORY : Name`, `include : file` or a # comment, but found `{0}`")]
     NotAStatement(String),
-    #[error("expected `name = value`, `queue`, `include : file` or a # comment, but found `{0}`")]
-    NotASubmitStatement(String),
+    #[error("expected `name = value`, `queue`, `include : file` or a # comment, but found `{0}`{1}")]
+    NotASubmitStatement(String, String),
     #[error(
         "Eyrie does not support `use` in a submit description; put the template's lines in a file and `include` it"
     )]

@@ -287,7 +287,7 @@ fn block(lines: &mut Lines, tag: &str) -> Result<String, Cause> {
 }
 
 /// What an editor or a web page leaves in a value, where it looks like something else.
-fn oddity(letter: char) -> Option<&'static str> {
+pub(crate) fn oddity(letter: char) -> Option<&'static str> {
     Some(match letter {
         '\u{a0}' | '\u{2000}'..='\u{200a}' | '\u{202f}' | '\u{3000}' => {
             "a no-break or wide space, which is kept and separates nothing; retype the space"

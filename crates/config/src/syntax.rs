@@ -137,7 +137,8 @@ impl<'a> Statement<'a> {
         match Self::parse(line) {
             Ok(Self::Use { .. }) => Err(Cause::SubmitTemplate),
             Ok(Self::Assign { with_colon: true, .. } | Self::Section) | Err(Cause::NotAStatement(_)) => {
-                Err(Cause::NotASubmitStatement(excerpt(line)))
+                let oddity = line.chars().find_map(crate::reader::oddity).map(|oddity| format!("; it has {oddity}"));
+                Err(Cause::NotASubmitStatement(excerpt(line), oddity.unwrap_or_default()))
             }
             other => other,
         }
