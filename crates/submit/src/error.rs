@@ -1,0 +1,26 @@
+//! Why a description makes no jobs.
+
+use std::fmt::Display;
+
+use eyrie_config::{LoadError, Origin};
+
+#[derive(Debug, thiserror::Error)]
+pub enum SubmitError {
+    /// The lines or their macros cannot be read.
+    #[error(transparent)]
+    Syntax(#[from] LoadError),
+    /// They can be read, but do not describe a job.
+    #[error("{origin}: {problem}")]
+    Meaning { origin: Origin, problem: String },
+}
+
+impl SubmitError {
+    pub(crate) fn at(origin: &Origin, problem: impl Display) -> Self {
+        Self::Meaning { origin: origin.clone(), problem: problem.to_string() }
+    }
+}
+
+/// Enough of `text` to recognise it in a message.
+pub(crate) fn excerpt(text: &str) -> String {
+    text.char_indices().nth(200).map_or_else(|| text.to_owned(), |(end, _)| format!("{}...", &text[..end]))
+}

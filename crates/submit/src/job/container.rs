@@ -1,0 +1,63 @@
+//! Jobs that run in an image.
+
+use super::program::Universe;
+use crate::SubmitError;
+use crate::draft::Draft;
+use crate::line::Line;
+
+pub(super) struct Container {
+    /// What a slot must offer, as clauses of the job's requirements.
+    pub(super) needs: Vec<&'static str>,
+    /// The image, if it travels with the job's input.
+    pub(super) input: Option<Line>,
+}
+
+pub(super) fn read(draft: &mut Draft, universe: Universe) -> Result<Option<Container>, SubmitError> {
+    let images = (draft.find(&["container_image", "ContainerImage"])?, draft.find(&["docker_image", "DockerImage"])?);
+    match (universe, images) {
+        (Universe::Vanilla | Universe::Scheduler, (None, None)) => Ok(None),
+        (_, (None, None)) => Err(draft.fault("this universe needs a container_image or a docker_image")),
+        (Universe::Scheduler, (Some(line), _) | (_, Some(line))) => Err(line.fault("a scheduler job has no image")),
+        (Universe::Docker, (Some(line), _)) | (_, (Some(line), Some(_))) => {
+            Err(line.fault("this cannot go with docker_image or the docker universe; keep one of them"))
+        }
+        (Universe::Docker, (None, Some(image))) => {
+            draft.ad.set("DockerImage", image.unquoted()).set("WantDocker", true);
+            let mut needs = vec!["TARGET.HasDocker"];
+            let network = draft.find(&["docker_network_type", "DockerNetworkType"])?;
+            if network.is_some_and(|network| !["host", "none", "nat"].contains(&&*network.value)) {
+                needs.push("StringListMember(My.DockerNetworkType, TARGET.DockerNetworks)");
+            }
+            Ok(Some(Container { needs, input: None }))
+        }
+        (_, (None, Some(image))) => {
+            draft.ad.set("DockerImage", image.unquoted()).set("WantContainer", true).set("WantDockerImage", true);
+            Ok(Some(Container { needs: vec!["TARGET.HasContainer", "TARGET.HasDockerURL"], input: None }))
+        }
+        (_, (Some(image), None)) => any_runtime(draft, image).map(Some),
+    }
+}
+
+fn any_runtime(draft: &mut Draft, line: Line) -> Result<Container, SubmitError> {
+    let image = line.unquoted();
+    let (wish, need) = match image {
+        _ if image.starts_with("docker:") => ("WantDockerImage", "TARGET.HasDockerURL"),
+        _ if image.ends_with(".sif") => ("WantSIF", "TARGET.HasSIF"),
+        _ => ("WantSandboxImage", "TARGET.HasSandboxImage"),
+    };
+    let is_on_workers = draft.boolean(&["transfer_container", "TransferContainer"])? == Some(false)
+        || draft.settings.shared_images.iter().any(|folder| image.starts_with(folder));
+    let source = if is_on_workers { "local" } else { image.split_once("://").map_or("cedar", |(scheme, _)| scheme) };
+    draft
+        .ad
+        .set("WantContainer", true)
+        .set(wish, true)
+        .set("ContainerImage", image)
+        .set("ContainerImageSource", source);
+    let travels = !["local", "docker", "oras"].contains(&source);
+    if travels {
+        let name = image.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        draft.ad.set("ContainerImage", name).set("ContainerImageFullPath", image);
+    }
+    Ok(Container { needs: vec!["TARGET.HasContainer", need], input: travels.then_some(line) })
+}

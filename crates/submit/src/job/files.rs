@@ -1,0 +1,125 @@
+//! The job's folder, its three streams and its logs. Files are looked at, and never made or emptied.
+
+use std::path::Path;
+
+use nix::unistd::{AccessFlags, access};
+
+use crate::SubmitError;
+use crate::draft::Draft;
+use crate::line::Line;
+
+const NOWHERE: &str = "/dev/null";
+
+/// A stream's attribute, and the names of its three commands. The last name of a switch is its attribute.
+struct Stream {
+    attribute: &'static str,
+    file: [&'static str; 2],
+    transfer: [&'static str; 2],
+    stream: [&'static str; 2],
+}
+
+const STREAMS: [Stream; 3] = [
+    Stream {
+        attribute: "In",
+        file: ["input", "stdin"],
+        transfer: ["transfer_input", "TransferIn"],
+        stream: ["stream_input", "StreamIn"],
+    },
+    Stream {
+        attribute: "Out",
+        file: ["output", "stdout"],
+        transfer: ["transfer_output", "TransferOut"],
+        stream: ["stream_output", "StreamOut"],
+    },
+    Stream {
+        attribute: "Err",
+        file: ["error", "stderr"],
+        transfer: ["transfer_error", "TransferErr"],
+        stream: ["stream_error", "StreamErr"],
+    },
+];
+
+pub(super) fn folder(draft: &mut Draft) -> Result<(), SubmitError> {
+    if let Some(line) = draft.find(&["initialdir", "Iwd", "initial_dir", "job_iwd"])? {
+        draft.folder = draft.home.join(&line.value);
+        draft.script.set_folder(&draft.folder);
+        if !draft.folder.is_dir() {
+            draft.miss(&line, true, format!("there is no folder {}; make it first", draft.folder.display()))?;
+        }
+    }
+    if let Some(file) = draft.script.get("SUBMIT_FILE")? {
+        draft.ad.set("JobSubmitFile", file);
+    }
+    draft.ad.set("Iwd", draft.folder.display().to_string());
+    Ok(())
+}
+
+/// Gives the size of the standard input in KiB, if that is transferred.
+pub(super) fn streams(draft: &mut Draft) -> Result<i64, SubmitError> {
+    let mut size = 0;
+    for Stream { attribute, file, transfer, stream } in &STREAMS {
+        let file = draft.find(file)?.filter(|line| line.value != NOWHERE);
+        let (is_transferred, is_streamed) = (draft.boolean(transfer)?, draft.boolean(stream)?);
+        draft.ad.set(attribute, file.as_ref().map_or(NOWHERE, |line| &line.value));
+        let Some(line) = file.filter(|_| is_transferred != Some(false)) else {
+            draft.ad.set(transfer[1], false);
+            continue;
+        };
+        draft.ad.set(stream[1], is_streamed == Some(true));
+        match *attribute {
+            "In" => size = input(draft, &line, &line.value)?,
+            _ => output(draft, &line)?,
+        }
+    }
+    for names in [["log", "UserLog"], ["dagman_log", "DAGManNodesLog"]] {
+        if let Some(line) = draft.find(&names)? {
+            output(draft, &line)?;
+            draft.ad.set(names[1], draft.folder.join(&line.value).display().to_string());
+        }
+    }
+    Ok(size)
+}
+
+/// Gives its size in KiB.
+pub(super) fn input(draft: &mut Draft, line: &Line, name: &str) -> Result<i64, SubmitError> {
+    if !is_local(name) {
+        return Ok(0);
+    }
+    let path = draft.folder.join(name);
+    if let Err(why) = access(&path, AccessFlags::R_OK) {
+        draft.miss(
+            line,
+            draft.settings.insists_on_files,
+            format_args!("cannot read {}: {}", path.display(), why.desc()),
+        )?;
+    }
+    Ok(draft.notes.size(&path))
+}
+
+fn output(draft: &mut Draft, line: &Line) -> Result<(), SubmitError> {
+    let path = draft.folder.join(&line.value);
+    let target = if path.exists() { &path } else { path.parent().unwrap_or(Path::new("/")) };
+    match access(target, AccessFlags::W_OK) {
+        Err(why) if is_local(&line.value) => draft.miss(
+            line,
+            draft.settings.insists_on_files,
+            format_args!("cannot write to {}: {}", target.display(), why.desc()),
+        ),
+        _ => Ok(()),
+    }
+}
+
+/// A name with `$$()` in it is known only once the job is matched.
+fn is_local(name: &str) -> bool {
+    scheme(name).is_none() && !name.contains("$$(")
+}
+
+/// The transfer method of a URL. In `token+https://` the first part names a credential.
+pub(super) fn scheme(name: &str) -> Option<&str> {
+    let (scheme, _) = name.split_once("://")?;
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "+-.".contains(c);
+    (scheme.starts_with(|c: char| c.is_ascii_alphabetic()) && scheme.chars().all(is_allowed))
+        .then_some(scheme)?
+        .rsplit('+')
+        .next()
+}

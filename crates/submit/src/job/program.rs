@@ -1,0 +1,109 @@
+//! What runs: the universe, the executable and its arguments.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+
+use crate::draft::Draft;
+use crate::line::{KIB, Line};
+use crate::{SubmitError, words};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Universe {
+    Vanilla,
+    Scheduler,
+    /// To a schedd this and the next are vanilla.
+    Container,
+    Docker,
+}
+
+pub(super) fn universe(draft: &mut Draft) -> Result<Universe, SubmitError> {
+    let default = draft.settings.universe.as_deref().map(|name| Line::of_knob("DEFAULT_UNIVERSE", name));
+    let universe = match draft.find(&["universe", "JobUniverse"])?.or(default) {
+        None => Universe::Vanilla,
+        Some(line) => match line.value.to_ascii_lowercase().as_str() {
+            "vanilla" | "5" => Universe::Vanilla,
+            "scheduler" | "7" => Universe::Scheduler,
+            "container" => Universe::Container,
+            "docker" => Universe::Docker,
+            _ => return Err(line.fault("Eyrie supports only the vanilla, scheduler, container and docker universes")),
+        },
+    };
+    draft.ad.set("JobUniverse", if universe == Universe::Scheduler { 7 } else { 5 });
+    Ok(universe)
+}
+
+/// Gives its size in KiB.
+pub(super) fn executable(draft: &mut Draft, has_image: bool) -> Result<i64, SubmitError> {
+    let (command, is_transferred) = match draft.find(&["shell"])? {
+        Some(shell) => {
+            draft.ad.set("Arguments", words::join(["-c", &shell.value]));
+            ("/bin/sh".to_owned(), false)
+        }
+        None => {
+            arguments(draft)?;
+            named_executable(draft, has_image)?
+        }
+    };
+    let size = if command.is_empty() { 0 } else { draft.notes.size(&draft.folder.join(&command)) };
+    let image_size = match draft.find(&["image_size", "ImageSize"])? {
+        Some(line) => {
+            line.size(KIB).filter(|&size| size > 0).ok_or_else(|| line.fault("expected a size, such as 2 GB"))?
+        }
+        None => size,
+    };
+    draft.ad.set("Cmd", command).set("ExecutableSize", size).set("ImageSize", image_size);
+    if !is_transferred {
+        draft.ad.set("TransferExecutable", false);
+    }
+    Ok(size)
+}
+
+fn named_executable(draft: &mut Draft, has_image: bool) -> Result<(String, bool), SubmitError> {
+    let is_transferred = draft.boolean(&["transfer_executable", "TransferExecutable"])?.unwrap_or(true);
+    match draft.find(&["executable", "Cmd"])? {
+        None if has_image => Ok((String::new(), false)),
+        None => {
+            Err(draft.fault("the job has nothing to run; add `executable = FILE` or `shell = COMMAND` before `queue`"))
+        }
+        Some(line) if !is_transferred => Ok((line.value, false)),
+        Some(line) => {
+            // Unlike every other file, it is not looked for in `initialdir`.
+            let path = draft.home.join(&line.value);
+            if let Some(defect) = defect(&path).filter(|_| !line.value.contains("$$")) {
+                draft.miss(&line, true, format_args!("{} {defect}", path.display()))?;
+            }
+            Ok((path.display().to_string(), true))
+        }
+    }
+}
+
+fn defect(path: &Path) -> Option<String> {
+    let found = match fs::metadata(path) {
+        Ok(found) => found,
+        Err(why) => {
+            return Some(format!("cannot be read: {why}; if only workers have it, set transfer_executable = false"));
+        }
+    };
+    if !found.is_file() || found.len() == 0 {
+        return Some("is empty, or is not a file".into());
+    }
+    let mut start = Vec::new();
+    File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)).ok()?;
+    let first_line = start.split(|&byte| byte == b'\n').next()?;
+    (first_line.starts_with(b"#!") && first_line.ends_with(b"\r"))
+        .then(|| "is a script with Windows line ends, and would not start; convert it with dos2unix".into())
+}
+
+fn arguments(draft: &mut Draft) -> Result<(), SubmitError> {
+    match draft.find(&["arguments", "Args"])? {
+        None => draft.ad.set("Arguments", ""),
+        Some(line) if line.value.starts_with('"') => draft
+            .ad
+            .set("Arguments", words::join(words::split_quoted(&line.value).map_err(|why| line.quiet_fault(why))?)),
+        Some(line) => {
+            draft.ad.set("Args", words::split_plain(&line.value).map_err(|why| line.quiet_fault(why))?.join(" "))
+        }
+    };
+    Ok(())
+}

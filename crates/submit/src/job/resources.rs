@@ -1,0 +1,125 @@
+//! `request_*`, and what a job asks of its GPUs.
+
+use eyrie_classad::{AdBuilder, Expr};
+
+use crate::draft::Draft;
+use crate::line::{KIB, Line, MIB, after};
+use crate::{Settings, SubmitError};
+
+/// A command, its attribute, and the unit of that if it is a size.
+const STANDARD: [(&str, &str, Option<u64>); 4] = [
+    ("request_cpus", "RequestCpus", None),
+    ("request_memory", "RequestMemory", Some(MIB)),
+    ("request_disk", "RequestDisk", Some(KIB)),
+    ("request_gpus", "RequestGPUs", None),
+];
+
+/// These get a warning. As custom resources they would leave the job idle for ever.
+const SLIPS: [&str; 4] = ["cpu", "gpu", "gpu_memory", "gpus_memory"];
+
+/// A command, its attribute, and the property of a GPU that it bounds.
+const GPU_BOUNDS: [(&str, &str, &str, &str); 4] = [
+    ("gpus_minimum_capability", "GPUsMinCapability", "Capability", ">="),
+    ("gpus_maximum_capability", "GPUsMaxCapability", "Capability", "<="),
+    ("gpus_minimum_memory", "GPUsMinMemory", "GlobalMemoryMb", ">="),
+    ("gpus_minimum_runtime", "GPUsMinRuntime", "MaxSupportedVersion", ">="),
+];
+
+pub(super) fn is_custom(name: &str) -> bool {
+    let Some(resource) = after(name, "request_") else { return false };
+    let is_standard = STANDARD.iter().any(|(command, ..)| command.eq_ignore_ascii_case(name));
+    let is_slip = SLIPS.iter().any(|slip| slip.eq_ignore_ascii_case(resource));
+    is_resource(resource) && super::is_attribute(name) && !is_standard && !is_slip
+}
+
+pub(super) fn is_resource(name: &str) -> bool {
+    name.len() >= 2 && !name.starts_with('_')
+}
+
+pub(super) fn defaults(ad: &mut AdBuilder, settings: &Settings) -> Result<(), SubmitError> {
+    for (_, attribute, unit) in STANDARD {
+        if let Some((_, value)) = settings.requests.iter().find(|(name, _)| *name == attribute) {
+            let knob = format!("JOB_DEFAULT_{}", attribute.to_ascii_uppercase());
+            set_amount(ad, attribute, &Line::of_knob(&knob, value), unit)?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn read(draft: &mut Draft, custom: &[String]) -> Result<(), SubmitError> {
+    let mut wants_gpus = draft.settings.requests.iter().any(|(name, _)| *name == "RequestGPUs");
+    for (command, attribute, unit) in STANDARD {
+        let Some(line) = draft.find(&[command, attribute])? else { continue };
+        if let (Some(unit), Some(insists)) = (unit, draft.settings.insists_on_units)
+            && line.value.parse::<f64>().is_ok()
+        {
+            let advice = format!("this is in {}; add a unit such as MB or GB", if unit == KIB { "KiB" } else { "MiB" });
+            if insists {
+                return Err(line.fault(advice));
+            }
+            draft.notes.warn(&line.origin, format_args!("{command}: {advice}"));
+        }
+        set_amount(&mut draft.ad, attribute, &line, unit)?;
+        wants_gpus |= command == "request_gpus";
+    }
+    for name in custom {
+        if let Some(line) = draft.named(name)? {
+            draft.ad.set_expr(&format!("Request{}", &name["request_".len()..]), &line.expr()?);
+        }
+    }
+    if wants_gpus {
+        return gpu_properties(draft);
+    }
+    for command in GPU_BOUNDS.map(|(command, ..)| command).into_iter().chain(["require_gpus"]) {
+        if let Some(line) = draft.find(&[command])? {
+            draft.notes.warn(&line.origin, format_args!("{command} has no effect without request_gpus"));
+        }
+    }
+    Ok(())
+}
+
+fn set_amount(ad: &mut AdBuilder, attribute: &str, line: &Line, unit: Option<u64>) -> Result<(), SubmitError> {
+    match unit.and_then(|unit| line.size(unit)) {
+        Some(size) => ad.set(attribute, size),
+        None if line.value.eq_ignore_ascii_case("undefined") => ad.remove(attribute),
+        None if unit.is_none() => ad.set_expr(attribute, &line.expr()?),
+        None => {
+            let expr = line.expr().map_err(|_| line.fault("expected a size such as 2 GB, or a ClassAd expression"))?;
+            ad.set_expr(attribute, &expr)
+        }
+    };
+    Ok(())
+}
+
+fn gpu_properties(draft: &mut Draft) -> Result<(), SubmitError> {
+    let own = draft.find(&["require_gpus", "RequireGPUs"])?.map(|line| line.expr()).transpose()?;
+    let mut clauses = Vec::new();
+    for (command, attribute, property, comparison) in GPU_BOUNDS {
+        let Some(line) = draft.find(&[command, attribute])? else { continue };
+        match runtime_version(&line.value).filter(|_| attribute == "GPUsMinRuntime") {
+            Some(version) => _ = draft.ad.set(attribute, version),
+            None => set_amount(&mut draft.ad, attribute, &line, (attribute == "GPUsMinMemory").then_some(MIB))?,
+        }
+        let mut is_tested = false;
+        own.iter().for_each(|own| own.references(&mut |_, name| is_tested |= name.is(property)));
+        if !is_tested {
+            clauses.push(format!("{property} {comparison} {attribute}"));
+        }
+    }
+    if let Some(own) = own {
+        clauses
+            .insert(0, if clauses.is_empty() { own.to_string() } else { super::policy::operand(&own, &["||", "?"]) });
+    }
+    if !clauses.is_empty() {
+        let all = Expr::parse(&clauses.join(" && ")).map_err(|why| draft.fault(format_args!("require_gpus: {why}")))?;
+        draft.ad.set_expr("RequireGPUs", &all);
+    }
+    Ok(())
+}
+
+/// CUDA writes 12.1 as 12010.
+fn runtime_version(text: &str) -> Option<i64> {
+    let (major, minor) = text.split_once('.').unwrap_or((text, "0"));
+    let (major, minor) = (i64::from(major.parse::<u32>().ok()?), i64::from(minor.parse::<u8>().ok()?));
+    Some(if major > 1000 { major } else { 1000 * major + 10 * minor })
+}

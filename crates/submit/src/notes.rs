@@ -1,0 +1,57 @@
+//! What is remembered from one job of a description to the next.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use eyrie_config::Origin;
+
+const MOST_WARNINGS: usize = 20;
+const MOST_FOLDERS: usize = 10_000;
+/// In one folder of input, at any depth. A job's disk usage is only a first guess.
+const MOST_FILES_MEASURED: usize = 1_000_000;
+
+#[derive(Default)]
+pub(crate) struct Notes {
+    pub(crate) warnings: Vec<String>,
+    /// The commands that were looked for, to suggest in place of a misspelt one.
+    pub(crate) commands: BTreeSet<&'static str>,
+    folder_sizes: HashMap<PathBuf, u64>,
+}
+
+impl Notes {
+    pub(crate) fn warn(&mut self, origin: &Origin, message: impl Display) {
+        let warning = format!("{origin}: {message}");
+        if self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+
+    /// Of a file or a whole folder, in KiB; 0 if there is none.
+    pub(crate) fn size(&mut self, path: &Path) -> i64 {
+        if self.folder_sizes.len() == MOST_FOLDERS {
+            self.folder_sizes.clear();
+        }
+        let bytes = match fs::metadata(path) {
+            Ok(found) if found.is_dir() => *self.folder_sizes.entry(path.into()).or_insert_with(|| folder_size(path)),
+            found => found.map_or(0, |found| found.len()),
+        };
+        bytes.div_ceil(1024).cast_signed()
+    }
+}
+
+/// Links are not followed, so there can be no loop.
+fn folder_size(top: &Path) -> u64 {
+    let (mut folders, mut bytes, mut seen) = (vec![top.to_owned()], 0_u64, 0);
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten().take(MOST_FILES_MEASURED - seen) {
+            seen += 1;
+            match entry.metadata() {
+                Ok(found) if found.is_dir() => folders.push(entry.path()),
+                found => bytes = bytes.saturating_add(found.map_or(0, |found| found.len())),
+            }
+        }
+    }
+    bytes
+}

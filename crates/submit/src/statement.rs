@@ -1,0 +1,170 @@
+//! The grammar of `queue [count] [variables] [in | from | matching [files | dirs]] [slice] items`.
+
+use crate::error::excerpt;
+use crate::line::{after, integer, is_identifier};
+
+/// A schedd numbers jobs with 32-bit integers.
+pub(crate) const MOST_JOBS: u32 = i32::MAX as u32;
+const MOST_VARIABLES: usize = 1000;
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Statement<'a> {
+    /// Jobs for each item.
+    pub(crate) count: u32,
+    pub(crate) variables: Vec<String>,
+    pub(crate) mode: Option<Mode>,
+    pub(crate) slice: Slice,
+    /// What follows the keywords: the items, a `(` that opens them, or a file's name.
+    pub(crate) rest: &'a str,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Mode {
+    In,
+    From,
+    Matching { files: bool, folders: bool },
+}
+
+/// As in Python, with a positive step.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Slice {
+    start: Option<i32>,
+    end: Option<i32>,
+    step: Option<i32>,
+}
+
+impl<'a> Statement<'a> {
+    /// `text` is what follows `queue`, with its macros expanded.
+    pub(crate) fn parse(text: &'a str) -> Result<Self, String> {
+        let Some((head, mut mode, mut rest)) = split_at_keyword(text) else {
+            return Ok(Self { count: count(text)?, variables: vec![], mode: None, slice: Slice::default(), rest: "" });
+        };
+        let mut slice = Slice::default();
+        loop {
+            rest = rest.trim_ascii();
+            let (word, following) = first_word(rest);
+            let is_matching = matches!(mode, Mode::Matching { .. });
+            match word.to_ascii_lowercase().as_str() {
+                "table" if mode == Mode::From && !following.is_empty() => {
+                    return Err("Eyrie does not support `queue from table`; name the columns before `from`".into());
+                }
+                kind @ ("files" | "dirs" | "any") if is_matching && !following.is_empty() => {
+                    (mode, rest) = (Mode::Matching { files: kind != "dirs", folders: kind != "files" }, following);
+                }
+                _ => match rest.strip_prefix('[').and_then(|inside| inside.split_once(']')) {
+                    // A pattern may start with a bracket too.
+                    Some((inside, _)) if is_matching && !inside.contains(':') => break,
+                    Some((inside, following)) => (slice, rest) = (Slice::parse(inside)?, following),
+                    None => break,
+                },
+            }
+        }
+        if rest.is_empty() {
+            return Err("`queue` lacks its items; put them, or the `(` that opens them, on the same line".into());
+        }
+        let (number, variables) = split_off_variables(head);
+        if variables.len() > MOST_VARIABLES {
+            return Err(format!("`queue` has more than {MOST_VARIABLES} variables"));
+        }
+        let variables = if variables.is_empty() { vec!["Item".into()] } else { variables };
+        Ok(Self { count: count(number)?, variables, mode: Some(mode), slice, rest })
+    }
+}
+
+impl Slice {
+    fn parse(text: &str) -> Result<Self, String> {
+        let bound = |part: &str| (!part.is_empty()).then(|| part.parse::<i32>()).transpose();
+        let parts: Result<Vec<_>, _> = text.split(':').map(str::trim_ascii).map(bound).collect();
+        let part = |parts: &[Option<i32>], index: usize| parts.get(index).copied().flatten();
+        match parts {
+            Ok(parts) if parts.len() <= 3 && part(&parts, 2).is_none_or(|step| step > 0) => {
+                Ok(Self { start: part(&parts, 0), end: part(&parts, 1), step: part(&parts, 2) })
+            }
+            _ => Err(format!("expected a slice [start:end:step] with a step above 0, not [{}]", excerpt(text))),
+        }
+    }
+
+    /// The positions that it picks among `length` items.
+    pub(crate) fn rows(self, length: usize) -> std::iter::StepBy<std::ops::Range<usize>> {
+        let position = |bound: i32| match bound.unsigned_abs() as usize {
+            distance if bound < 0 => length.saturating_sub(distance),
+            distance => distance.min(length),
+        };
+        let step = self.step.map_or(1, |step| step.unsigned_abs() as usize);
+        (self.start.map_or(0, position)..self.end.map_or(length, position)).step_by(step)
+    }
+}
+
+fn count(text: &str) -> Result<u32, String> {
+    let text = text.trim_ascii();
+    let count = if text.is_empty() { Some(1) } else { integer(text).and_then(|count| u32::try_from(count).ok()) };
+    count.filter(|&count| count <= MOST_JOBS).ok_or_else(|| {
+        format!("expected a count from 0 to {MOST_JOBS}, or `in`, `from` or `matching`, but found `{}`", excerpt(text))
+    })
+}
+
+fn first_word(text: &str) -> (&str, &str) {
+    text.split_at(text.find(|c: char| c.is_ascii_whitespace() || c == '(').unwrap_or(text.len()))
+}
+
+fn split_at_keyword(text: &str) -> Option<(&str, Mode, &str)> {
+    let modes = [("in", Mode::In), ("from", Mode::From), ("matching", Mode::Matching { files: true, folders: true })];
+    let after_spaces = text.match_indices([' ', '\t']).map(|(at, _)| at + 1);
+    [0].into_iter().chain(after_spaces).find_map(|start| {
+        modes.iter().find_map(|&(keyword, mode)| {
+            let rest =
+                after(&text[start..], keyword).filter(|rest| rest.is_empty() || rest.starts_with([' ', '\t', '(']));
+            Some((&text[..start], mode, rest?))
+        })
+    })
+}
+
+/// The variables are the names at the end, and the count is whatever comes before them.
+fn split_off_variables(mut head: &str) -> (&str, Vec<String>) {
+    let is_separator = |c: char| c == ',' || c.is_ascii_whitespace();
+    let mut variables = Vec::new();
+    loop {
+        head = head.trim_end_matches(is_separator);
+        match head.rsplit(is_separator).next().filter(|name| name.split('.').all(is_identifier)) {
+            Some(name) => {
+                variables.push(name.to_owned());
+                head = &head[..head.len() - name.len()];
+            }
+            None => return (head, variables.into_iter().rev().collect()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_count_is_what_precedes_the_variables() {
+        let statement = Statement::parse("2 * 3 input, from_2 x1 FROM [1:] list.txt").unwrap();
+        assert_eq!((statement.count, statement.mode, statement.rest), (6, Some(Mode::From), "list.txt"));
+        assert_eq!(statement.variables, ["input", "from_2", "x1"]);
+    }
+
+    #[test]
+    fn a_bracket_after_matching_may_be_a_pattern() {
+        let statement = Statement::parse("matching dirs [::2] [ab]*").unwrap();
+        assert_eq!((statement.mode, statement.rest), (Some(Mode::Matching { files: false, folders: true }), "[ab]*"));
+    }
+
+    #[test]
+    fn slices_pick_as_in_python() {
+        for (text, rows) in [("1:", &[1, 2, 3, 4][..]), (":-3", &[0, 1]), ("-9:9:2", &[0, 2, 4]), ("3:1", &[])] {
+            assert_eq!(Slice::parse(text).unwrap().rows(5).collect::<Vec<_>>(), rows, "{text}");
+        }
+    }
+
+    #[test]
+    fn nonsense_is_refused() {
+        for text in
+            ["-1", "many", "3000000000", "x in", "in [::0] (a)", "in [a:b] (a)", "from table x.csv", "1 2 x in a"]
+        {
+            assert!(Statement::parse(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! From a description to its jobs, one at a time.
+
+use std::iter::StepBy;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use eyrie_classad::Ad;
+use eyrie_config::{Origin, Script, Source};
+
+use crate::draft::Draft;
+use crate::job::{self, Names};
+use crate::notes::Notes;
+use crate::statement::{MOST_JOBS, Statement};
+use crate::{Job, Settings, SubmitError, items};
+
+/// The text of a submit file, and what it is read with.
+pub struct Description {
+    name: String,
+    text: String,
+    folder: PathBuf,
+    overrides: Vec<(String, String)>,
+    source: Source,
+}
+
+impl Description {
+    /// `name` is for messages. Relative paths start from `folder`, which is absolute.
+    pub fn new(name: &str, text: &str, folder: impl Into<PathBuf>) -> Self {
+        // A last line without an end would keep its trailing spaces.
+        let (name, text) = (name.to_owned(), format!("{text}\n"));
+        Self { name, text, folder: folder.into(), overrides: Vec::new(), source: Source::from_process() }
+    }
+
+    /// Gives a command or a macro a value that the text cannot change.
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.overrides.push((name.trim_ascii().to_owned(), value.trim_ascii().to_owned()));
+    }
+}
+
+/// The jobs of a description. They all go into one cluster.
+pub struct Submission<'a> {
+    description: &'a Description,
+    settings: &'a Settings,
+    script: Script<'a>,
+    notes: Notes,
+    /// What every job has, unless its commands say otherwise.
+    base: Ad,
+    /// `None` between statements.
+    run: Option<Run>,
+    /// The whole ad of the first job.
+    first: Option<Ad>,
+    made: u32,
+    /// Whether every line has been read, and every job made.
+    is_finished: bool,
+}
+
+/// A `queue` statement, at one of its jobs.
+struct Run {
+    origin: Origin,
+    count: u32,
+    variables: Vec<String>,
+    items: Vec<String>,
+    later_rows: StepBy<Range<usize>>,
+    row: usize,
+    step: u32,
+    names: Names,
+}
+
+impl<'a> Submission<'a> {
+    /// Reads as far as the first job and tries to make it, so that most mistakes are found with no schedd.
+    pub fn new(description: &'a Description, settings: &'a Settings) -> Result<Self, SubmitError> {
+        let now = jiff::Zoned::now();
+        let mut script = Script::new(&description.source, &description.name, &description.text);
+        set_defaults(&mut script, &description.name, settings, &now);
+        script.set_folder(&description.folder);
+        for (name, value) in &description.overrides {
+            script.assign(name, value, &Origin::Argument)?;
+        }
+        let (base, mut notes) = (job::base(settings, now.timestamp().as_second())?, Notes::default());
+        let end = Origin::Line {
+            file: Arc::from(&*description.name),
+            line: description.text.trim_end().lines().count().max(1),
+        };
+        // A description without `queue` has one job.
+        let (text, origin) = script.next_queue()?.unwrap_or((String::new(), end));
+        let run = Run::start(&text, origin, &mut script, description, &mut notes)?;
+        let mut submission =
+            Self { description, settings, script, notes, base, run, first: None, made: 0, is_finished: false };
+        submission.find_job()?;
+        // The real first job repeats what this one warns of, with the right cluster in its file names.
+        let warned = submission.notes.warnings.len();
+        submission.draft(0, true)?;
+        submission.notes.warnings.truncate(warned);
+        Ok(submission)
+    }
+
+    /// Whether [`Submission::next_job`] has no more to give.
+    pub fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
+    pub fn next_job(&mut self, cluster: u32) -> Result<Option<Job>, SubmitError> {
+        let (Some(whole), Some(run)) = (self.draft(cluster, false)?, &mut self.run) else { return Ok(None) };
+        if self.made == MOST_JOBS {
+            return Err(SubmitError::at(&run.origin, format_args!("a cluster holds at most {MOST_JOBS} jobs")));
+        }
+        let job = Job::split(&whole, &mut self.first, cluster, self.made);
+        let job = job.map_err(|problem| SubmitError::at(&run.origin, problem))?;
+        self.made += 1;
+        if !run.advance() {
+            run.variables.iter().try_for_each(|name| self.script.bind(name, "", &run.origin))?;
+            self.run = None;
+            self.find_job()?;
+        }
+        Ok(Some(job))
+    }
+
+    /// Each names its place. Ask after the last job, since that may be the one that uses a macro.
+    pub fn warnings(&self) -> Vec<String> {
+        // DAGMan and other tools keep notes of their own under names with a dot.
+        let unread = self.script.unread().into_iter().filter(|line| !line.raw.is_empty() && !line.name.contains('.'));
+        let unused = unread.filter(|_| self.is_finished && self.made > 0).take(100).map(|line| {
+            let written = line.name.to_ascii_lowercase();
+            let likeness = |command: &&str| strsim::normalized_damerau_levenshtein(&written, command);
+            let likely = self.notes.commands.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+            let advice = match likely.filter(|command| likeness(command) >= 0.7) {
+                Some(command) if **command == written => "has no effect on these jobs".to_owned(),
+                Some(command) => format!("is not used; did you mean `{command}`?"),
+                None => "is not used; is it misspelt?".to_owned(),
+            };
+            format!("{}: `{}` {advice}", line.origin, crate::error::excerpt(&line.name))
+        });
+        self.script.warnings().iter().chain(&self.notes.warnings).cloned().chain(unused).collect()
+    }
+
+    /// Reads on to the next `queue` statement that has a job, unless it is at one.
+    fn find_job(&mut self) -> Result<(), SubmitError> {
+        self.script.set_folder(&self.description.folder);
+        while self.run.is_none()
+            && let Some((text, origin)) = self.script.next_queue()?
+        {
+            self.run = Run::start(&text, origin, &mut self.script, self.description, &mut self.notes)?;
+        }
+        self.is_finished = self.run.is_none();
+        Ok(())
+    }
+
+    fn draft(&mut self, cluster: u32, is_trial: bool) -> Result<Option<Ad>, SubmitError> {
+        let Some(run) = &self.run else { return Ok(None) };
+        if run.step == 0 {
+            run.bind(&mut self.script)?;
+        }
+        let numbers = [cluster, cluster, self.made, self.made, run.row as u32, run.row as u32, run.step];
+        for (name, number) in
+            ["Cluster", "ClusterId", "Process", "ProcId", "Row", "ItemIndex", "Step"].iter().zip(numbers)
+        {
+            self.script.set_default(name, number.to_string());
+        }
+        let Self { script, settings, notes, base, description, .. } = self;
+        let draft = Draft::new(script, settings, notes, base, &description.folder, &run.origin, is_trial);
+        job::make(draft, &run.names).map(Some)
+    }
+}
+
+impl Run {
+    /// `None` if the statement has no jobs.
+    fn start(
+        text: &str,
+        origin: Origin,
+        script: &mut Script,
+        description: &Description,
+        notes: &mut Notes,
+    ) -> Result<Option<Self>, SubmitError> {
+        let text = script.expand(text, &origin)?;
+        let statement = Statement::parse(&text).map_err(|problem| SubmitError::at(&origin, problem))?;
+        let items = items::load(&statement, script, &description.folder, &origin, notes)?;
+        let Statement { count, variables, slice, .. } = statement;
+        let mut later_rows = slice.rows(items.len());
+        let Some(row) = later_rows.next().filter(|_| count > 0) else { return Ok(None) };
+        let mut run = Self { origin, count, variables, items, later_rows, row, step: 0, names: Names::default() };
+        run.bind(script)?;
+        run.names = Names::sort(script);
+        Ok(Some(run))
+    }
+
+    fn bind(&self, script: &mut Script) -> Result<(), SubmitError> {
+        let fields = items::fields(&self.items[self.row], self.variables.len());
+        Ok(self.variables.iter().zip(fields).try_for_each(|(name, field)| script.bind(name, field, &self.origin))?)
+    }
+
+    /// False if that was the last job.
+    fn advance(&mut self) -> bool {
+        self.step = (self.step + 1) % self.count;
+        self.step > 0 || self.later_rows.next().map(|row| self.row = row).is_some()
+    }
+}
+
+fn set_defaults(script: &mut Script, file: &str, settings: &Settings, now: &jiff::Zoned) {
+    let fixed = [
+        ("SUBMIT_FILE", file),
+        ("JobId", "$(ClusterId).$(ProcId)"),
+        ("JobListId", "$(ClusterId)"),
+        ("IsWindows", "false"),
+        ("request_cpus", "$(RequestCpus)"),
+        ("request_memory", "$(RequestMemory)"),
+    ];
+    for (name, value) in fixed.into_iter().chain(settings.macros.iter().map(|(name, value)| (*name, &**value))) {
+        script.set_default(name, value.to_owned());
+    }
+    for (name, format) in [("SUBMIT_TIME", "%s"), ("Year", "%Y"), ("Month", "%m"), ("Day", "%d")] {
+        script.set_default(name, now.strftime(format).to_string());
+    }
+}
