@@ -6,7 +6,9 @@ mod demo;
 mod doctor;
 mod eval;
 mod help;
+mod jobs;
 mod log;
+mod schedds;
 mod serve;
 mod status;
 mod terminal;
@@ -43,6 +45,8 @@ enum Command {
     Doctor(doctor::Args),
     /// List the pool
     Status(status::Args),
+    #[command(flatten)]
+    Jobs(jobs::Command),
     /// Explain why a job waits, why cores are idle, or why a worker is missing
     Why(why::Args),
     /// Make, list and approve tokens
@@ -79,6 +83,7 @@ fn run() -> anyhow::Result<ExitCode> {
         Command::Serve(args) => serve::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Status(args) => status::run(args),
+        Command::Jobs(command) => jobs::run(command),
         Command::Why(args) => why::run(args),
         Command::Token(args) => token::run(args),
         Command::Config(args) => config::run(args),

@@ -22,12 +22,12 @@ pub(crate) fn paint(text: &str, colour: Colour) -> String {
     if *IS_WANTED { format!("\x1b[{}m{text}\x1b[0m", colour as u8) } else { text.into() }
 }
 
-/// For the words that tell how a slot or a step is doing.
+/// For the words that tell how a slot, a job or a step is doing.
 fn colour_of(word: &str) -> Option<Colour> {
     match word {
-        "Claimed" | "Busy" => Some(Colour::Blue),
-        "Unclaimed" | "ok" => Some(Colour::Green),
-        "Matched" | "Preempting" | "Drained" | "Owner" | "Retiring" | "Suspended" => Some(Colour::Yellow),
+        "Claimed" | "Busy" | "running" => Some(Colour::Blue),
+        "Unclaimed" | "ok" | "completed" => Some(Colour::Green),
+        "Matched" | "Preempting" | "Drained" | "Owner" | "Retiring" | "Suspended" | "held" => Some(Colour::Yellow),
         "failed" => Some(Colour::Red),
         _ => None,
     }

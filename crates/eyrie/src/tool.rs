@@ -25,7 +25,11 @@ pub(crate) struct Tool {
 
 /// From `CONDOR_CONFIG`, as HTCondor's own tools see it.
 pub(crate) fn config() -> Result<Config, LoadError> {
-    Config::load(&Source::from_process(), "TOOL", None)
+    config_of("TOOL")
+}
+
+pub(crate) fn config_of(subsystem: &str) -> Result<Config, LoadError> {
+    Config::load(&Source::from_process(), subsystem, None)
 }
 
 impl Tool {

@@ -1,7 +1,5 @@
 //! Finding a job's schedd, and getting the job's ad from its queue or its history.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +11,7 @@ use eyrie_wire::{Address, Command};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use crate::schedds::{MOST_NAMED, Schedd, advertised, listed, local, named};
 use crate::tool::Tool;
 
 const SCHEDD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -20,19 +19,12 @@ const MOST_SCHEDDS: usize = 512;
 const MOST_AT_ONCE: usize = 128;
 /// How far back the history is read, in jobs. For a job that never was, the schedd would read all of it.
 const HISTORY_DEPTH: i64 = 10_000;
-const MOST_NAMED: usize = 10;
 
 pub(super) struct Search {
     /// The one that has the job, or else those that could not be asked.
     pub(super) schedds: Vec<String>,
     pub(super) job: Option<Ad>,
     pub(super) notes: Vec<String>,
-}
-
-#[derive(Clone)]
-struct Schedd {
-    name: String,
-    address: String,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -76,12 +68,6 @@ pub(super) fn search(tool: &Tool, id: JobId, name: Option<String>) -> anyhow::Re
     })
 }
 
-fn listed<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
-    let more = names.len().saturating_sub(MOST_NAMED);
-    let first = names.take(MOST_NAMED).collect::<Vec<_>>().join(", ");
-    if more == 0 { first } else { format!("{first} and {more} more") }
-}
-
 /// Never empty.
 fn candidates(tool: &Tool, name: Option<String>) -> anyhow::Result<Vec<Schedd>> {
     let name = name.or(tool.config.optional("SCHEDD_HOST")?);
@@ -90,53 +76,13 @@ fn candidates(tool: &Tool, name: Option<String>) -> anyhow::Result<Vec<Schedd>> 
     {
         return Ok(vec![local]);
     }
-    let mut schedds = advertised(tool)?;
+    let mut schedds = advertised(tool).context("cannot find the job's schedd")?;
     ensure!(!schedds.is_empty(), "this host has no schedd, and the collector knows of none");
     if let Some(wanted) = name {
-        let known = listed(schedds.iter().map(|schedd| &*schedd.name));
-        let is_named = |name: &str| name.eq_ignore_ascii_case(&wanted);
-        let is_exact = schedds.iter().any(|schedd| is_named(&schedd.name));
-        schedds.retain(|Schedd { name, .. }| {
-            is_named(if is_exact { name } else { name.split(['.', '@']).next().unwrap_or(name) })
-        });
-        ensure!(!schedds.is_empty(), "no schedd is named {wanted}; the collector knows of {known}");
+        schedds = named(schedds, &wanted)?;
     }
     ensure!(schedds.len() <= MOST_SCHEDDS, "the pool has {} schedds; name one with --schedd", schedds.len());
     Ok(schedds)
-}
-
-/// A schedd leaves its address in one file, and its ad in another.
-fn local(tool: &Tool) -> anyhow::Result<Option<Schedd>> {
-    let read =
-        |knob| anyhow::Ok(tool.config.optional::<PathBuf>(knob)?.and_then(|path| std::fs::read_to_string(path).ok()));
-    let Some(address) = read("SCHEDD_ADDRESS_FILE")?.and_then(|text| text.lines().next().map(String::from)) else {
-        return Ok(None);
-    };
-    let in_file = read("SCHEDD_DAEMON_AD_FILE")?.and_then(|text| {
-        let lines: Vec<_> = text.lines().filter(|line| line.contains('=')).collect();
-        Some(Ad::from_lines(&lines, &[]).ok()?.0.string("Name")?.into_owned())
-    });
-    let at_collector = || {
-        let place =
-            |address: &str| Address::parse(address).ok().map(|own| (own.sockets(), own.sock().map(String::from)));
-        Some(advertised(tool).ok()?.into_iter().find(|schedd| place(&schedd.address) == place(&address))?.name)
-    };
-    Ok(Some(Schedd { name: in_file.or_else(at_collector).unwrap_or_else(|| address.clone()), address }))
-}
-
-/// A schedd that flocks here sends only submitter ads.
-fn advertised(tool: &Tool) -> anyhow::Result<Vec<Schedd>> {
-    let ads = tool.list("Scheduler,Submitter", &["Name", "MyAddress", "ScheddName", "ScheddIpAddr"]);
-    let mut addresses = BTreeMap::new();
-    for ad in ads.context("cannot find the job's schedd")? {
-        let text = |name| ad.string(name).map(String::from);
-        match (text("ScheddName").zip(text("ScheddIpAddr")), text("Name").zip(text("MyAddress"))) {
-            (Some((name, address)), _) => _ = addresses.entry(name).or_insert(address),
-            (None, Some((name, address))) => _ = addresses.insert(name, address),
-            (None, None) => {}
-        }
-    }
-    Ok(addresses.into_iter().map(|(name, address)| Schedd { name, address }).collect())
 }
 
 type Answers = Vec<(Schedd, anyhow::Result<Option<Ad>>)>;

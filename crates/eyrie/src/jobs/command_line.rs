@@ -1,0 +1,99 @@
+//! The flags of `eyrie submit` that stand for submit commands, and the job of `eyrie submit -- COMMAND`.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::Context;
+use eyrie_submit::{Description, quote_words};
+
+/// The macros that work in a command's words. Any other `$` is meant for the command itself.
+const MACROS: [&str; 2] = ["(Process)", "(Cluster)"];
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Submit commands, which override the file's")]
+pub(super) struct Flags {
+    /// Cores for each job
+    #[arg(long, value_name = "N")]
+    cpus: Option<String>,
+    /// Memory for each job, such as 4GB
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+    /// Disk for each job, such as 10GB
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<String>,
+    /// GPUs for each job
+    #[arg(long, value_name = "N")]
+    gpus: Option<String>,
+    /// The job's standard input
+    #[arg(long, value_name = "FILE")]
+    input: Option<String>,
+    /// The job's standard output; for a COMMAND, by default job.$(Cluster).$(Process).out
+    #[arg(long, value_name = "FILE")]
+    output: Option<String>,
+    /// The job's standard error; for a COMMAND, by default job.$(Cluster).$(Process).err
+    #[arg(long, value_name = "FILE")]
+    error: Option<String>,
+    /// The log of the jobs' events
+    #[arg(long, value_name = "FILE")]
+    log: Option<String>,
+    /// Send this file, folder or URL to the worker
+    #[arg(long, value_name = "FILE")]
+    transfer: Vec<String>,
+    /// The name under which `eyrie q` sums the jobs
+    #[arg(long, value_name = "NAME")]
+    batch_name: Option<String>,
+    /// Submit the jobs on hold
+    #[arg(long)]
+    hold: bool,
+}
+
+impl Flags {
+    pub(super) fn apply(self, description: &mut Description) {
+        let commands = [
+            ("request_cpus", self.cpus),
+            ("request_memory", self.memory),
+            ("request_disk", self.disk),
+            ("request_gpus", self.gpus),
+            ("input", self.input),
+            ("output", self.output),
+            ("error", self.error),
+            ("log", self.log),
+            ("transfer_input_files", (!self.transfer.is_empty()).then(|| self.transfer.join(","))),
+            ("batch_name", self.batch_name),
+            ("hold", self.hold.then(|| "true".into())),
+        ];
+        for (name, value) in commands {
+            value.iter().for_each(|value| description.set(name, value));
+        }
+    }
+}
+
+/// A path is sent to the worker. A bare name is looked for in `PATH`, and the worker must have it in the same place.
+pub(super) fn describe(program: &str, arguments: &[String], count: u32, folder: &Path) -> anyhow::Result<Description> {
+    let text = format!("output = job.$(JobId).out\nerror = job.$(JobId).err\nqueue {count}");
+    let mut description = Description::new("the command", &text, folder);
+    description.set("SUBMIT_FILE", "");
+    if program.contains('/') {
+        description.set("executable", &literal(program));
+    } else {
+        let is_program =
+            |path: &Path| path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
+        let folders = std::env::var_os("PATH").unwrap_or_default();
+        let found =
+            std::env::split_paths(&folders).map(|place| folder.join(place).join(program)).find(|path| is_program(path));
+        let found =
+            found.with_context(|| format!("{program} is not in PATH; for a file in this folder, write ./{program}"))?;
+        description.set("executable", &literal(&found.to_string_lossy()));
+        description.set("transfer_executable", "false");
+    }
+    description.set("arguments", &quote_words(arguments.iter().map(|word| literal(word))));
+    Ok(description)
+}
+
+fn literal(word: &str) -> String {
+    let mut pieces = word.split('$');
+    let first = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(first, |text, piece| {
+        text + if MACROS.iter().any(|name| piece.starts_with(name)) { "$" } else { "$(DOLLAR)" } + piece
+    })
+}

@@ -1,0 +1,170 @@
+//! `eyrie wait`: it asks the queue until no job is left to run, and then the history for how the others ended.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use eyrie_why::JobId;
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use super::record::{Record, State};
+use super::schedd::{Choice, Schedd};
+use super::selection::Selection;
+use super::{complain, print_json};
+use crate::terminal::printable;
+use crate::tool::Tool;
+
+const UNSUCCESSFUL: u8 = 3;
+const TIMED_OUT: u8 = 4;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// How long a schedd that has answered before may be away, as for a restart.
+const ABSENCE: Duration = Duration::from_secs(600);
+/// For a look that must be taken even if no time is left.
+const GRACE: Duration = Duration::from_secs(5);
+const MOST_LISTED: usize = 20;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Jobs such as 12.0, or clusters such as 12
+    #[arg(value_name = "JOB", required = true)]
+    ids: Vec<JobId>,
+
+    /// Give up after this long, such as 90 (seconds), 10m or 2h
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    timeout: Option<Duration>,
+
+    /// Print one object
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    schedd: Choice,
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let with_unit = || text.parse::<jiff::SignedDuration>().ok()?.try_into().ok();
+    seconds.or_else(with_unit).ok_or("expected a time such as 90, 10m or 2h")
+}
+
+/// By cluster and process.
+type Jobs = BTreeMap<(u32, u32), Record>;
+
+pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let jobs = follow(&args, &Tool::new(&args.schedd.pool)?)?;
+    // The status is the answer, even if nobody reads the rest.
+    let _ = report(jobs.as_ref(), args.json);
+    Ok(match jobs {
+        None => TIMED_OUT.into(),
+        Some(jobs) if jobs.values().all(|job| job.state == State::Completed) => ExitCode::SUCCESS,
+        Some(_) => UNSUCCESSFUL.into(),
+    })
+}
+
+/// Every job as it ended; `None` if time runs out.
+fn follow(args: &Args, tool: &Tool) -> anyhow::Result<Option<Jobs>> {
+    let (began, ids, mut schedd) = (Instant::now(), &args.ids, args.schedd.find(tool)?);
+    let left = || args.timeout.map_or(Duration::MAX, |allowed| allowed.saturating_sub(began.elapsed()));
+    let Some(mut jobs) = within(tool, left().max(GRACE), queued(&schedd, ids))? else { return Ok(None) };
+    // A mistyped number is found now, rather than when the other jobs have ended.
+    let absent: Vec<_> = ids.iter().copied().filter(|&id| jobs.range(span(id)).next().is_none()).collect();
+    let Some(past) = within(tool, left().max(GRACE), recall(&schedd, &absent, Jobs::new()))? else { return Ok(None) };
+
+    let (mut answered, mut cost) = (Instant::now(), Duration::ZERO);
+    while jobs.values().any(is_unfinished) {
+        // Short jobs are noticed soon, and a long wait or a long queue costs the schedd little.
+        let pause = (began.elapsed() / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE).max(cost * 10);
+        let look = async {
+            sleep(pause).await;
+            let asked = Instant::now();
+            queued(&schedd, ids).await.map(|jobs| (jobs, asked.elapsed()))
+        };
+        match within(tool, left(), look) {
+            Ok(None) => return Ok(None),
+            Ok(Some(seen)) => ((jobs, cost), answered) = (seen, Instant::now()),
+            Err(why) if answered.elapsed() > ABSENCE => return Err(why),
+            Err(_) => schedd = args.schedd.find(tool).unwrap_or(schedd),
+        }
+    }
+    jobs.extend(past);
+    within(tool, left().max(GRACE), recall(&schedd, ids, jobs))
+}
+
+fn within<T>(tool: &Tool, time: Duration, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<Option<T>> {
+    tool.runtime.block_on(async { timeout(time, work).await.ok().transpose() })
+}
+
+fn is_unfinished(job: &Record) -> bool {
+    matches!(job.state, State::Idle | State::Running | State::Suspended)
+}
+
+fn span(id: JobId) -> std::ops::RangeInclusive<(u32, u32)> {
+    (id.cluster, id.process.unwrap_or(0))..=(id.cluster, id.process.unwrap_or(u32::MAX))
+}
+
+async fn queued(schedd: &Schedd<'_>, ids: &[JobId]) -> anyhow::Result<Jobs> {
+    let mut jobs = Jobs::new();
+    schedd.queue(&Selection::of(ids).expr()?, false, |job| _ = jobs.insert((job.cluster, job.process), job)).await?;
+    Ok(jobs)
+}
+
+/// Adds the jobs of `ids` that are in the history, and fails unless all are then known.
+async fn recall(schedd: &Schedd<'_>, ids: &[JobId], mut jobs: Jobs) -> anyhow::Result<Jobs> {
+    // How many it lacks, if that is known.
+    let lack = |jobs: &Jobs, id: JobId| {
+        let size = if id.process.is_some() { 1 } else { jobs.range(span(id)).next()?.1.cluster_size? };
+        Some(size.saturating_sub(jobs.range(span(id)).count() as u32))
+    };
+    // A limit spares the schedd the older part of its history. The first search may only find a cluster's size.
+    for is_limited in [true, true, false] {
+        let open: Vec<_> = ids.iter().copied().filter(|&id| lack(&jobs, id) != Some(0)).collect();
+        if open.is_empty() {
+            break;
+        }
+        let known = |id: JobId| jobs.range(span(id)).count() as u32;
+        let most =
+            open.iter().map(|&id| lack(&jobs, id).unwrap_or(1).saturating_add(known(id))).fold(0, u32::saturating_add);
+        let note = |job: Record| _ = jobs.entry((job.cluster, job.process)).or_insert(job);
+        schedd.history(&Selection::of(&open).expr()?, is_limited.then_some(most), note).await?;
+    }
+    for &id in ids {
+        match (jobs.range(span(id)).next(), lack(&jobs, id)) {
+            (None, _) => bail!("{id} is in neither the queue nor the history of {}", schedd.name),
+            (_, Some(count @ 1..)) => bail!(
+                "the history of {} lacks {} of cluster {id}, so how they ended is not known",
+                schedd.name,
+                super::jobs(count.into())
+            ),
+            _ => {}
+        }
+    }
+    Ok(jobs)
+}
+
+/// Without `jobs`, time has run out.
+fn report(jobs: Option<&Jobs>, as_json: bool) -> io::Result<()> {
+    let Some(jobs) = jobs else {
+        complain("error", "time ran out before the jobs were seen to end; they were left as they are");
+        return if as_json { print_json(&json!({"outcome": "timeout"})) } else { Ok(()) };
+    };
+    let unsuccessful: Vec<_> = jobs.values().filter(|job| job.state != State::Completed).collect();
+    if as_json {
+        let outcome = if unsuccessful.is_empty() { "success" } else { "failure" };
+        return print_json(&json!({"outcome": outcome, "jobs": Vec::from_iter(jobs.values())}));
+    }
+    let mut out = io::stdout().lock();
+    for job in unsuccessful.iter().take(MOST_LISTED) {
+        writeln!(out, "{} {}: {}", job.id, job.state.word(), printable(&job.detail()))?;
+    }
+    let count = |state: State| match jobs.values().filter(|job| job.state == state).count() {
+        0 => None,
+        count => Some(format!("{count} {}", state.word())),
+    };
+    let counts = [State::Completed, State::Failed, State::Held, State::Removed].into_iter().filter_map(count);
+    writeln!(out, "{}: {}.", super::jobs(jobs.len() as u64), Vec::from_iter(counts).join(", "))
+}
