@@ -250,13 +250,14 @@ def jobs_of_both(desk, description, **options):
 
 
 def as_in_25(job, ours):
-    """23.9 rounds the input's size down, always tests a slot's disk, and lacks two attributes."""
+    """23.9 rounds the input's size down, always tests a slot's disk, and lacks a few attributes."""
     disk = "(TARGET.Disk >= RequestDisk)"
     lenient = f'(versionGE(split(TARGET.CondorVersion)[1],"25.12.0") || {disk})'
     if lenient in ours["requirements"]:
         job["requirements"] = job["requirements"].replace(disk, lenient)
     job["transferinputsizemb"] = str(-(-int(job["diskusage"]) // 1024))
-    return job | {name: ours[name] for name in ("containerimagesource", "wanttransferpluginmethods") if name in ours}
+    newer = ("containerimagesource", "containerimagefullpath", "wanttransferpluginmethods")
+    return {name: ours[name] for name in newer if name in ours} | job
 
 
 @pytest.mark.parametrize("name", CORPUS)
@@ -281,7 +282,7 @@ def test_the_pools_config_shapes_jobs_as_in_stock(desk):
 @pytest.mark.parametrize("description", REFUSED)
 def test_what_stock_refuses_is_refused_with_its_line(desk, description):
     stock, eyrie = both(desk, description)
-    assert stock.returncode != 0
+    assert stock.returncode != 0 or desk.is_previous and "itself" in REFUSED[description]  # 23.9 lets that through
     assert (eyrie.returncode, eyrie.stdout) == (1, "")
     assert re.match(rf"error: test.sub, line \d: .*{REFUSED[description]}", eyrie.stderr)
 

@@ -13,6 +13,7 @@ use crate::job::IDLE;
 const NEW_CLUSTER: i64 = 10002;
 const NEW_PROC: i64 = 10003;
 const COMMIT: i64 = 10007;
+const ABORT: i64 = 10024;
 const SET_ATTRIBUTE: i64 = 10027;
 const CLOSE: i64 = 10028;
 /// A failure is then reported by the commit.
@@ -50,7 +51,7 @@ pub struct Transaction<'a> {
     stream: Stream,
     cluster: u32,
     added: u32,
-    /// Jobs whose number the schedd has confirmed.
+    /// Jobs for which the schedd has answered.
     confirmed: u32,
     calls: Vec<Outgoing>,
     bytes: usize,
@@ -138,12 +139,27 @@ impl<'a> Transaction<'a> {
         }
         // A schedd that hung up may have said why.
         while self.confirmed < self.added {
-            if new_number(self.stream.receive().await?)? != self.confirmed {
-                return Err(WireError::Malformed("a job number out of order").into());
-            }
+            let number = new_number(self.stream.receive().await?);
             self.confirmed += 1;
+            match number {
+                Ok(number) if number == self.confirmed - 1 => {}
+                Ok(_) => return Err(WireError::Malformed("a job number out of order").into()),
+                Err(refusal) => {
+                    let _ = self.abort().await;
+                    return Err(refusal);
+                }
+            }
         }
         Ok(sent?)
+    }
+
+    /// The attributes of a refused job have failed too. Unless told to forget that, 23.9 fails the next user's commit.
+    async fn abort(&mut self) -> Result<(), WireError> {
+        self.stream.send(self.stream.message().int(ABORT)).await?;
+        for _ in self.confirmed..=self.added {
+            self.stream.receive().await?;
+        }
+        Ok(())
     }
 }
 
