@@ -90,10 +90,14 @@ pub(super) fn describe(program: &str, arguments: &[String], count: u32, folder: 
     Ok(description)
 }
 
+/// `$$` starts no macro, and so needs no escape.
 fn literal(word: &str) -> String {
-    let mut pieces = word.split('$');
-    let first = pieces.next().unwrap_or_default().to_owned();
-    pieces.fold(first, |text, piece| {
-        text + if MACROS.iter().any(|name| piece.starts_with(name)) { "$" } else { "$(DOLLAR)" } + piece
-    })
+    let escape = |text: &str| {
+        let mut pieces = text.split('$');
+        let first = pieces.next().unwrap_or_default().to_owned();
+        pieces.fold(first, |text, piece| {
+            text + if MACROS.iter().any(|name| piece.starts_with(name)) { "$" } else { "$(DOLLAR)" } + piece
+        })
+    };
+    word.split("$$").map(escape).collect::<Vec<_>>().join("$$")
 }

@@ -32,11 +32,24 @@ fn words_and_flags_override_the_file() {
 
 #[test]
 fn a_command_keeps_its_words_but_for_two_macros() {
-    let ads = ads("", &["--count", "2", "--cpus", "4", "--", "sh", "-c", "echo $(date) $ENV(HOME) \"$(Process)\"", ""]);
+    let ads = ads(
+        "",
+        &[
+            "--count",
+            "2",
+            "--cpus",
+            "4",
+            "--",
+            "sh",
+            "-c",
+            "echo $$ $$$ $1$2 $a$$ $(date) $((1+$x)) $ENV(HOME) \"$(Process)\"",
+            "",
+        ],
+    );
     let cluster = &ads["cluster"];
     assert_eq!((&cluster["Cmd"], &cluster["TransferExecutable"]), (&json!("/bin/sh"), &json!(false)));
     assert_eq!((&cluster["RequestCpus"], &cluster["Out"]), (&json!(4), &json!("job.1.0.out")));
-    assert_eq!(ads["jobs"][1]["Arguments"], "-c 'echo $(date) $ENV(HOME) \"1\"' ''");
+    assert_eq!(ads["jobs"][1]["Arguments"], "-c 'echo $$ $$$ $1$2 $a$$ $(date) $((1+$x)) $ENV(HOME) \"1\"' ''");
 }
 
 #[test]
