@@ -134,7 +134,8 @@ impl Settings {
 fn obstacle(config: &Config) -> Result<Option<BadKnob>, BadKnob> {
     const CURE: &str = "remove it, or add SCHEDD to EYRIE_STOCK_DAEMONS";
     // Administrators enforce their rules with these, so a schedd that passed over them would admit too much.
-    if !config.list("JOB_TRANSFORM_NAMES")?.is_empty() {
+    // HTCondor's own default only retries some failed downloads.
+    if config.list("JOB_TRANSFORM_NAMES")?.iter().any(|name| name != "PelicanRetry") {
         return Ok(Some(config.bad("JOB_TRANSFORM_NAMES", format!("Eyrie's schedd has no job transforms; {CURE}"))));
     }
     if config.optional("ALLOW_SUBMIT_FROM_KNOWN_USERS_ONLY")? == Some(true) {

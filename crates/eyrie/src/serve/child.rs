@@ -60,11 +60,17 @@ fn by_config(inheritance: &Inheritance) -> anyhow::Result<&'static str> {
 }
 
 /// Takes the master's signals, keeps telling it that all is well, and leaves when it does.
-pub(super) fn attend(parent: Parent, daemon: &Arc<Daemon>, orders: mpsc::UnboundedSender<Order>) -> anyhow::Result<()> {
+pub(super) fn attend(
+    parent: Parent,
+    has_stock_master: bool,
+    daemon: &Arc<Daemon>,
+    orders: mpsc::UnboundedSender<Order>,
+) -> anyhow::Result<()> {
     parent.session.iter().try_for_each(|claim| daemon.security().obey_parent(claim))?;
     let signals = orders.clone();
     daemon.route(&[Command::DC_RAISESIGNAL], &[Level::Daemon], move |request| take_signal(request, signals.clone()));
-    let pid = parent.pid;
+    // Eyrie's master has its keeper start daemons, and that ends when the master does.
+    let pid = if has_stock_master { parent.pid } else { nix::unistd::getppid().as_raw() };
     daemon.spawn(async move {
         while nix::unistd::getppid().as_raw() == pid {
             tokio::time::sleep(Duration::from_secs(1)).await;

@@ -92,7 +92,8 @@ impl Supervisor {
         };
         supervisor.apply(plan, false).await?;
         if let Some((parent, running)) = parent.zip(supervisor.cast.running().first()) {
-            super::child::attend(parent, &running.daemon, supervisor.orders.0.clone())?;
+            let has_stock_master = matches!(supervisor.part, Part::Child { has_stock_master: true, .. });
+            super::child::attend(parent, has_stock_master, &running.daemon, supervisor.orders.0.clone())?;
         }
         Ok(supervisor)
     }
