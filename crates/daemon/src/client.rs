@@ -2,11 +2,12 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use eyrie_meter::Activity;
 use eyrie_security::{ClaimId, Peer, Security, SecurityError, Target};
-use eyrie_wire::{Address, Command, Outgoing, Stream};
+use eyrie_wire::{Address, Command, Outgoing, Stream, Transport};
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
@@ -20,6 +21,8 @@ use crate::daemon::behind;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+type Connector = Box<dyn Fn(&Address) -> io::Result<Box<dyn Transport>> + Send + Sync>;
+
 /// The calling side of a daemon or a tool. It keeps its sessions from one call to the next.
 pub struct Client {
     pub(crate) security: Security,
@@ -30,6 +33,8 @@ pub struct Client {
     pub(crate) expected: Expected,
     /// The collector that answered the latest query.
     pub(crate) answered: Mutex<Option<Address>>,
+    /// What stands in for TCP, in a benchmark.
+    simulated: OnceLock<Connector>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -48,8 +53,8 @@ impl Client {
     }
 
     pub(crate) fn with(security: eyrie_security::Settings, network: Network, reply_to: Option<Address>) -> Self {
-        let (port, expected, answered) = Default::default();
-        Self { security: Security::new(security, crate::now), network, reply_to, port, expected, answered }
+        let (port, expected, answered, simulated) = Default::default();
+        Self { security: Security::new(security, crate::now), network, reply_to, port, expected, answered, simulated }
     }
 
     /// Has hidden daemons connect back to this port.
@@ -70,7 +75,16 @@ impl Client {
 
     /// How many connections it may dial and keep open.
     pub fn most_connections(&self) -> usize {
-        crate::room::ROOM.most_dialled()
+        if self.simulated.get().is_some() { usize::MAX } else { crate::room::ROOM.most_dialled() }
+    }
+
+    /// For a benchmark that needs more connections than there are descriptors: from now on `connect` makes them.
+    /// Only the first call counts.
+    pub fn simulate_network(
+        &self,
+        connect: impl Fn(&Address) -> io::Result<Box<dyn Transport>> + Send + Sync + 'static,
+    ) {
+        let _ = self.simulated.set(Box::new(connect));
     }
 
     pub(crate) async fn start(
@@ -120,11 +134,16 @@ impl Client {
 
     pub(crate) async fn connect<'a>(&'a self, address: &'a Address) -> Result<(Stream, Target<'a>), DialError> {
         let way = address.seen_from(self.network.private_name.as_deref());
-        if !way.is_hidden() {
+        let (mut stream, socket) = if let Some(connect) = self.simulated.get() {
+            let unreachable = |cause| DialError::Unreachable { address: address.clone().into(), cause };
+            let socket = self.sockets(&way).await.map_err(unreachable)?[0];
+            (Stream::new(connect(&way).map_err(unreachable)?, PATIENCE), socket)
+        } else if way.is_hidden() {
+            Box::pin(self.through_brokers(&way)).await?
+        } else {
             let (opened, socket) = self.open_to(&way).await?;
             return Ok((Stream::new(opened, PATIENCE), self.target(address, socket)));
-        }
-        let (mut stream, socket) = Box::pin(self.through_brokers(&way)).await?;
+        };
         if let Some(sock) = way.sock() {
             stream.send(&mut asking_for(sock)).await.map_err(|cause| failed(address, cause))?;
             stream.start_afresh();
