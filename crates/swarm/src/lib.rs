@@ -1,4 +1,4 @@
-//! Simulated glideins and schedds that speak HTCondor's protocol on loopback sockets, to Eyrie or to stock.
+//! Simulated glideins, schedds and workers that speak HTCondor's protocol on loopback sockets, to Eyrie or to stock.
 
 mod ads;
 mod feed;
@@ -6,9 +6,11 @@ mod glidein;
 mod jobs;
 mod layout;
 mod link;
+mod pipe;
 mod requester;
 mod schedd;
 mod swarm;
+mod workers;
 
 pub use ads::{BadDump, Catalog};
 pub use feed::Feed;
@@ -18,3 +20,4 @@ pub use link::SwarmError;
 pub use requester::call_back;
 pub use schedd::{Progress, Schedd};
 pub use swarm::{Plan, Presence, Swarm, Tally};
+pub use workers::{Activity, Workers, Workforce};

@@ -39,6 +39,10 @@ pub enum SwarmError {
     NotEncrypted,
     #[error("the broker answered: {0}")]
     Refused(String),
+    #[error("the schedd {0}")]
+    Unexpected(&'static str),
+    #[error("a transfer failed: {0}")]
+    Transfer(String),
 }
 
 /// Where a simulated peer is.

@@ -25,6 +25,8 @@ pub(crate) struct Startd<'a> {
     jobs: Vec<u32>,
     /// The number of the update that is being sent.
     pub(crate) sequence: u32,
+    /// For one that runs jobs, a core to each: how many cores its partitionable slot has left.
+    spare: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,6 +58,7 @@ impl<'a> Startd<'a> {
             born: epoch.unsigned_abs().saturating_sub(mix(key, 3) % 86_400),
             jobs: vec![0; slots],
             sequence: 0,
+            spare: None,
             direct,
             model,
             users: &catalog.users,
@@ -63,6 +66,18 @@ impl<'a> Startd<'a> {
             ip,
             machine,
         }
+    }
+
+    /// Makes it a worker with `spare` free cores and one in each dynamic slot, behind a shared port on 127.0.0.1.
+    pub(crate) fn for_jobs(mut self, spare: usize) -> Self {
+        let shared = Address::of(SocketAddr::new(Ipv4Addr::LOCALHOST.into(), self.direct.port()), &[]);
+        let shared = shared.with("alias", self.machine.as_str()).with("noUDP", "");
+        self.direct = shared.with("sock", self.direct.sock().unwrap_or_default());
+        Self { address: self.direct.to_string(), spare: Some(spare as u64), ..self }
+    }
+
+    pub(crate) fn address(&self) -> &str {
+        &self.address
     }
 
     pub(crate) fn slots(&self) -> usize {
@@ -80,8 +95,8 @@ impl<'a> Startd<'a> {
         self.jobs[slot] = self.jobs[slot].wrapping_add(1);
     }
 
-    /// The slot's public ad, then its private one.
-    pub(crate) fn write_update(&self, slot: usize, now: i64, message: &mut Outgoing) {
+    /// The slot's public ad, with some more lines.
+    pub(crate) fn write_ad(&self, slot: usize, now: i64, more: &[String], message: &mut Outgoing) {
         let (mut ad, now) = (Sheet::new(36 << 10), now.unsigned_abs());
         let (job, sequence, is_claimed) = (self.job(slot), u64::from(self.sequence), self.is_claimed(slot));
         for (place, piece) in (0..).zip(&self.model.pieces) {
@@ -110,12 +125,17 @@ impl<'a> Startd<'a> {
         if !self.users.is_empty() {
             ad.line("EyrieSimulated = ", |ad| ad.text("true"));
         }
+        more.iter().for_each(|line| ad.line(line, |_| {}));
         ad.finish(message);
+    }
 
+    /// The slot's public ad, then its private one.
+    pub(crate) fn write_update(&self, slot: usize, now: i64, message: &mut Outgoing) {
+        self.write_ad(slot, now, &[], message);
         let mut ad = self.heading("\"Machine\"", slot);
         ad.line("ClaimId = ", |ad| self.claim(slot, ad));
         if self.kind(slot) == Kind::Partitionable {
-            ad.line("NumDynamicSlots = ", |ad| self.state(Fact::Children, slot, now, ad));
+            ad.line("NumDynamicSlots = ", |ad| self.state(Fact::Children, slot, 0, ad));
             ad.line("ChildClaimIds = ", |ad| self.each_child(ad, |child, ad| self.claim(child, ad)));
         }
         ad.finish(message);
@@ -140,7 +160,7 @@ impl<'a> Startd<'a> {
 
     fn kind(&self, slot: usize) -> Kind {
         match (self.slots(), slot) {
-            (1, _) => Kind::Static,
+            (1, _) if self.spare.is_none() => Kind::Static,
             (_, 0) => Kind::Partitionable,
             _ => Kind::Dynamic,
         }
@@ -195,6 +215,9 @@ impl<'a> Startd<'a> {
 
     fn amount(&self, resource: Resource, slot: usize) -> u64 {
         let is_leftover = self.kind(slot) == Kind::Partitionable;
+        if let Some(spare) = self.spare {
+            return [1, 2048, 4 << 20][resource as usize] * if is_leftover { spare } else { 1 };
+        }
         let job = self.job(slot);
         let cpus = if is_leftover { [0, 1, 1, 2, 4, 8, 16] } else { [1, 1, 1, 1, 1, 2, 4] }[(job >> 16) as usize % 7];
         match resource {
@@ -229,8 +252,9 @@ impl<'a> Startd<'a> {
     }
 
     fn each_child(&self, ad: &mut Sheet, write: impl Fn(usize, &mut Sheet)) {
+        ad.text("{ ");
         for child in 1..self.slots() {
-            ad.text(if child == 1 { "{ " } else { "," });
+            ad.text(if child == 1 { "" } else { "," });
             write(child, ad);
         }
         ad.text(" }");

@@ -1,0 +1,113 @@
+//! A connection within this process.
+//!
+//! Tokio's own keeps the buffers that it has grown. An idle socket holds none, and neither does this.
+
+use std::collections::VecDeque;
+use std::io::{self, Read};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+/// About what a socket takes before its writer must wait.
+const CAPACITY: usize = 256 << 10;
+
+/// One end. It writes to the lane with its number, and reads from the other.
+pub(crate) struct Pipe {
+    lanes: Arc<[Mutex<Lane>; 2]>,
+    end: usize,
+}
+
+#[derive(Default)]
+struct Lane {
+    bytes: VecDeque<u8>,
+    /// The reader if it is empty, or the writer if it is full.
+    waiter: Option<Waker>,
+    is_closed: bool,
+}
+
+impl Pipe {
+    pub(crate) fn pair() -> [Self; 2] {
+        let lanes = Arc::default();
+        [0, 1].map(|end| Self { lanes: Arc::clone(&lanes), end })
+    }
+}
+
+impl Lane {
+    fn wait<T>(&mut self, context: &Context) -> Poll<T> {
+        self.waiter = Some(context.waker().clone());
+        Poll::Pending
+    }
+
+    fn wake(&mut self) {
+        self.waiter.take().into_iter().for_each(Waker::wake);
+    }
+
+    fn close(&mut self) {
+        self.is_closed = true;
+        self.wake();
+    }
+}
+
+impl AsyncRead for Pipe {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        let mut lane = self.lanes[1 - self.end].lock();
+        if lane.bytes.is_empty() && !lane.is_closed {
+            return lane.wait(context);
+        }
+        let count = lane.bytes.len().min(buffer.remaining());
+        lane.bytes.read_exact(buffer.initialize_unfilled_to(count))?;
+        buffer.advance(count);
+        if lane.bytes.is_empty() {
+            lane.bytes = VecDeque::new();
+        }
+        lane.wake();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Pipe {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let mut lane = self.lanes[self.end].lock();
+        match CAPACITY - lane.bytes.len() {
+            _ if lane.is_closed => Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
+            0 => lane.wait(context),
+            room => {
+                let taken = &bytes[..room.min(bytes.len())];
+                lane.bytes.extend(taken);
+                lane.wake();
+                Poll::Ready(Ok(taken.len()))
+            }
+        }
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        self.lanes[self.end].lock().close();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for Pipe {
+    fn drop(&mut self) {
+        self.lanes.iter().for_each(|lane| lane.lock().close());
+    }
+}
+
+#[tokio::test]
+async fn more_than_it_holds_arrives_in_order_and_then_the_end() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let ([mut near, mut far], mut received) = (Pipe::pair(), Vec::new());
+    let sent = Vec::from_iter((0..3 * CAPACITY + 1).map(|at| (at % 251) as u8));
+    let copy = sent.clone();
+    tokio::spawn(async move { near.write_all(&copy).await });
+    far.read_to_end(&mut received).await.unwrap();
+    assert!(received == sent);
+    assert_eq!(far.write(b"late").await.unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+}

@@ -1,0 +1,147 @@
+//! Workers for a real schedd to claim. A `negotiator` offers their partitionable slots; a `startd` carves those, a core
+//! to each job; and a `starter` makes a job's calls and moves its files, but runs no program.
+
+mod negotiator;
+mod startd;
+mod starter;
+
+use std::collections::HashMap;
+use std::io;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use eyrie_daemon::now;
+use eyrie_security::Security;
+use eyrie_wire::{Address, Stream, Transport};
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+
+use crate::ads::Startd;
+use crate::link::PATIENCE;
+use crate::pipe::Pipe;
+use crate::{Catalog, SwarmError};
+
+pub struct Workforce {
+    pub catalog: Arc<Catalog>,
+    /// In all. Each runs one job.
+    pub cores: usize,
+    /// The most jobs between their match and their execution, or between their end and their exit. Each may hold
+    /// sockets for a transfer.
+    pub at_once: usize,
+}
+
+pub struct Workers {
+    plan: Workforce,
+    security: Security,
+    runtime: Handle,
+    /// The shared port of them all.
+    address: Address,
+    epoch: i64,
+    /// What every claim id's secret starts with.
+    secret: String,
+    claims: Mutex<HashMap<startd::Core, startd::Claim>>,
+    /// See [`Workforce::at_once`].
+    turns: Semaphore,
+    /// One for each job that is to end.
+    ends: Semaphore,
+    activity: Mutex<Activity>,
+    /// The cluster and the process of each job that a starter was given.
+    started: Mutex<Vec<(u32, u32)>>,
+}
+
+/// What the workers have done so far.
+#[derive(Clone, Default)]
+pub struct Activity {
+    /// Jobs that have their inputs, and have begun and reported once.
+    pub executed: usize,
+    pub input_bytes: u64,
+    /// Jobs whose exit the schedd has acknowledged.
+    pub exited: usize,
+    pub released: usize,
+    /// The first thing that went wrong.
+    pub fault: Option<String>,
+}
+
+impl Workers {
+    /// Of one worker.
+    pub const CORES: usize = 8;
+    /// What each job writes to its standard output.
+    pub const OUTPUT: &str = "slept\n";
+
+    /// They live as long as the current runtime.
+    pub fn start(plan: Workforce, security: eyrie_security::Settings) -> Result<Arc<Self>, SwarmError> {
+        let socket = tokio::net::TcpSocket::new_v4()?;
+        socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
+        let listener = socket.listen(4096)?;
+        let workers = Arc::new(Self {
+            security: Security::new(security, now),
+            runtime: Handle::current(),
+            address: Address::of(listener.local_addr()?, &[]),
+            epoch: now(),
+            secret: eyrie_security::new_secret()?,
+            claims: Mutex::default(),
+            turns: Semaphore::new(plan.at_once.max(Self::CORES)),
+            ends: Semaphore::new(0),
+            activity: Mutex::default(),
+            started: Mutex::default(),
+            plan,
+        });
+        workers.spawn(workers.clone().listen(listener));
+        Ok(workers)
+    }
+
+    /// A connection to their port that takes no descriptor. Any other address is refused.
+    pub fn connect_in_memory(self: &Arc<Self>, to: &Address) -> io::Result<Box<dyn Transport>> {
+        if (to.host(), to.port()) != (self.address.host(), self.address.port()) {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        let [near, far] = Pipe::pair();
+        self.spawn(self.clone().serve(Stream::new(far, PATIENCE)));
+        Ok(Box::new(near))
+    }
+
+    /// Ends so many jobs, the oldest first. Their claims then take no other.
+    pub fn finish(&self, jobs: usize) {
+        self.ends.add_permits(jobs);
+    }
+
+    pub fn activity(&self) -> Activity {
+        self.activity.lock().clone()
+    }
+
+    /// The cluster and the process of each job, as often as it was started.
+    pub fn started(&self) -> Vec<(u32, u32)> {
+        self.started.lock().clone()
+    }
+
+    async fn listen(self: Arc<Self>, listener: TcpListener) -> Result<(), SwarmError> {
+        loop {
+            let (socket, _) = listener.accept().await?;
+            socket.set_nodelay(true)?;
+            self.spawn(self.clone().serve(Stream::new(socket, PATIENCE)));
+        }
+    }
+
+    fn spawn(self: &Arc<Self>, work: impl Future<Output = Result<(), SwarmError>> + Send + 'static) {
+        // Unboxed, the task would have room for it twice.
+        let (workers, work) = (self.clone(), Box::pin(work));
+        self.runtime.spawn(async move {
+            if let Err(why) = work.await {
+                workers.activity.lock().fault.get_or_insert(why.to_string());
+            }
+        });
+    }
+
+    /// The last worker may have fewer than the others.
+    fn cores_of(&self, worker: usize) -> usize {
+        (self.plan.cores - worker * Self::CORES).min(Self::CORES)
+    }
+
+    /// The worker, when so many of its cores are claimed.
+    fn machine(&self, worker: usize, claimed: usize) -> Startd<'_> {
+        Startd::new(&self.plan.catalog, worker as u64, 1 + claimed, self.address.port(), self.epoch)
+            .for_jobs(self.cores_of(worker) - claimed)
+    }
+}

@@ -1,0 +1,132 @@
+//! A worker's answers about claims. Every command comes in its claim's session.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use eyrie_classad::Ad;
+use eyrie_daemon::now;
+use eyrie_security::{ClaimId, Commands, Endpoint, Level};
+use eyrie_wire::{Command, Stream};
+
+use super::Workers;
+use crate::SwarmError;
+use crate::ads::Startd;
+
+const ACCEPTED: i64 = 1;
+const LEFTOVERS: i64 = 5;
+const NEW_SLOT: i64 = 7;
+const COMMANDS: [Command; 5] = [
+    Command::REQUEST_CLAIM,
+    Command::ACTIVATE_CLAIM,
+    Command::DEACTIVATE_CLAIM,
+    Command::DEACTIVATE_CLAIM_FORCIBLY,
+    Command::RELEASE_CLAIM,
+];
+
+/// What a claim id is for. The one after a worker's last core stands for its empty partitionable slot.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Core {
+    pub(super) worker: usize,
+    pub(super) index: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Claim {
+    Offered,
+    Idle,
+    Busy,
+    /// Its job has ended, and it takes no other.
+    Spent,
+    Released,
+}
+
+impl Workers {
+    /// A new claim id, in whose session a schedd may then call.
+    pub(super) fn issue(&self, machine: &Startd, core: Core) -> Result<String, SwarmError> {
+        const SESSION: &str = r#"[Encryption="YES";Integrity="YES";CryptoMethods="AES";]"#;
+        let (address, serial) = (machine.address(), core.worker * (Self::CORES + 1) + core.index);
+        let id = format!("{address}#{}#{serial}#{SESSION}{}{serial:016x}", self.epoch, self.secret);
+        ClaimId::parse(&id).iter().try_for_each(|session| self.security.expect_worker(session).map(drop))?;
+        self.claims.lock().insert(core, Claim::Offered);
+        Ok(id)
+    }
+
+    /// One connection, from the shared port's request on.
+    pub(super) async fn serve(self: Arc<Self>, mut stream: Stream) -> Result<(), SwarmError> {
+        // Boxed, so that a running job holds none of its state.
+        let Some(core) = Box::pin(self.answer(&mut stream)).await? else { return Ok(()) };
+        self.run_job(core, &mut stream).await
+    }
+
+    /// Gives the core, if the command was to run a job on it.
+    async fn answer(&self, stream: &mut Stream) -> Result<Option<Core>, SwarmError> {
+        let command = self.accept(stream).await?;
+        let (mut request, mut answer) = (stream.receive().await?, stream.message());
+        let id = request.secret()?;
+        let serial = id.rsplit_once(&self.secret);
+        let serial = serial.and_then(|(_, serial)| usize::from_str_radix(serial, 16).ok());
+        let serial = serial.ok_or(SwarmError::Unexpected("sent a claim id that no worker made"))?;
+        let core = Core { worker: serial / (Self::CORES + 1), index: serial % (Self::CORES + 1) };
+        match command {
+            Command::REQUEST_CLAIM if core.index >= self.cores_of(core.worker) => {
+                return Err(SwarmError::Unexpected("claimed a slot that has no core left"));
+            }
+            Command::REQUEST_CLAIM => {
+                self.advance(core, Claim::Offered, Claim::Idle)?;
+                let next = Core { index: core.index + 1, ..core };
+                let machine = self.machine(core.worker, next.index);
+                machine.write_ad(next.index, now(), &[], answer.int(NEW_SLOT).secret(&id));
+                machine.write_ad(0, now(), &[], answer.int(LEFTOVERS).secret(&self.issue(&machine, next)?));
+            }
+            Command::ACTIVATE_CLAIM => {
+                self.advance(core, Claim::Idle, Claim::Busy)?;
+                return Ok(stream.send(answer.int(ACCEPTED)).await.map(|()| Some(core))?);
+            }
+            Command::RELEASE_CLAIM => {
+                self.advance(core, Claim::Spent, Claim::Released)?;
+                ClaimId::parse(&id).inspect(|session| self.security.dismiss_worker(session));
+                self.activity.lock().released += 1;
+                return Ok(None);
+            }
+            _ => {
+                self.advance(core, Claim::Spent, Claim::Spent)?;
+                answer.ad(&Ad::builder().set("Start", false).build());
+            }
+        }
+        Ok(stream.send(&mut answer).await.map(|()| None)?)
+    }
+
+    async fn accept(&self, stream: &mut Stream) -> Result<Command, SwarmError> {
+        if stream.receive().await?.command()? != Command::SHARED_PORT_CONNECT {
+            return Err(SwarmError::Unexpected("did not ask the shared port for a startd"));
+        }
+        stream.start_afresh();
+        let (mut first, socket) = (stream.receive().await?, (Ipv4Addr::LOCALHOST, self.address.port()).into());
+        let us = Endpoint { socket, sock: None, address: &self.address };
+        let accepted = self.security.accept(stream, (first.command()?, first), socket, &us, self).await?;
+        let is_sealed = stream.protection().is_some_and(|it| it.key.cipher() == eyrie_wire::Cipher::Aes);
+        let accepted = accepted.filter(|accepted| is_sealed && accepted.peer.method() == Some("MATCH"));
+        Ok(accepted.ok_or(SwarmError::Unexpected("called outside a claim's AES session"))?.command)
+    }
+
+    pub(super) fn advance(&self, core: Core, from: Claim, to: Claim) -> Result<(), SwarmError> {
+        let mut claims = self.claims.lock();
+        let claim = claims.get_mut(&core).filter(|claim| **claim == from);
+        claim.map(|claim| *claim = to).ok_or(SwarmError::Unexpected(match from {
+            Claim::Offered => "requested a claim twice",
+            Claim::Idle => "activated a claim that was not idle",
+            _ => "gave up a claim whose job had not ended",
+        }))
+    }
+}
+
+/// A claim's session holds no level.
+impl Commands for Workers {
+    fn levels(&self, command: Command) -> Option<&'static [Level]> {
+        COMMANDS.contains(&command).then_some(&[Level::Allow])
+    }
+
+    fn all(&self) -> Vec<(Command, &'static [Level])> {
+        COMMANDS.into_iter().filter_map(|command| Some((command, self.levels(command)?))).collect()
+    }
+}
