@@ -3,6 +3,7 @@
 mod ads;
 mod chart;
 mod daemons;
+mod jobs;
 mod join;
 mod meter;
 mod observer;
@@ -48,6 +49,8 @@ enum Scenario {
     Daemons(daemons::Args),
     /// Store a great many slot ads
     Ads(ads::Args),
+    /// Fill a schedd's queue, and run many of its jobs at once on simulated workers
+    Jobs(jobs::Args),
     /// One of the swarm's processes in `daemons`
     #[command(hide = true)]
     Worker(daemons::WorkerArgs),
@@ -115,6 +118,7 @@ async fn play(
         Some(Scenario::Restart(args)) => restart::run(&args, &stage()?).await,
         Some(Scenario::Daemons(args)) => daemons::run(&args, &stage()?).await,
         Some(Scenario::Ads(args)) => ads::run(&args, &stage()?).await,
+        Some(Scenario::Jobs(args)) => jobs::run(&args, &stage()?).await,
         Some(Scenario::Worker(args)) => return daemons::work(args, options, swarm).await.map(|()| None),
     };
     report.map(Some)

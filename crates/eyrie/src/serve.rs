@@ -53,6 +53,11 @@ pub(crate) fn run_as_child() -> anyhow::Result<Option<ExitCode>> {
     served.inspect_err(|why| tracing::error!("{why:#}")).map(Some)
 }
 
+/// Waking another thread costs more than most messages do, and queries, signing and matching need cores too.
+pub(crate) fn io_threads() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2))
+}
+
 fn supervise(
     options: Options,
     ready: impl FnOnce(Option<SocketAddr>) -> anyhow::Result<()>,
@@ -61,9 +66,7 @@ fn supervise(
     SigSet::empty().thread_set_mask()?;
     crate::log::start();
     tracing::info!("Eyrie {} is starting", env!("CARGO_PKG_VERSION"));
-    // Waking another thread costs more than most messages do, and queries, signing and matching need cores too.
-    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(io_threads()).enable_all().build()?;
     let outcome = runtime.block_on(async {
         let supervisor = Supervisor::start(options).await.inspect_err(|_| crate::log::release())?;
         ready(supervisor.web_address())?;

@@ -35,6 +35,23 @@ pub(super) fn memory(top: Pid) -> f64 {
     tree(top).into_iter().filter_map(of).sum::<f64>() * 1024.0 / 1e6
 }
 
+/// The most that this process has had resident, in MB.
+pub(super) fn own_peak_memory() -> Option<f64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(peak.trim_end_matches("kB").trim().parse::<f64>().ok()? * 1024.0 / 1e6)
+}
+
+/// That of this process's living threads with this name.
+pub(super) fn cpu_of_threads(name: &str) -> Duration {
+    let of = |thread: fs::DirEntry| {
+        let stat = fs::read_to_string(thread.path().join("stat")).ok()?;
+        let fields = stat.split_once(&format!(" ({name}) "))?.1.split(' ');
+        Some(TICK * fields.skip(11).take(2).filter_map(|ticks| ticks.parse::<u32>().ok()).sum())
+    };
+    fs::read_dir("/proc/self/task").into_iter().flatten().flatten().filter_map(of).sum()
+}
+
 pub(super) fn descriptors(top: Pid) -> usize {
     tree(top).into_iter().filter_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).ok()).map(Iterator::count).sum()
 }

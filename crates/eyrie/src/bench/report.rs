@@ -22,6 +22,8 @@ pub(super) struct Report {
     pub(super) headings: &'static [&'static str],
     pub(super) rows: Vec<Vec<String>>,
     pub(super) notes: Vec<String>,
+    /// What is not real, if that is not the usual pool.
+    pub(super) simulated: Option<Value>,
 }
 
 #[derive(Serialize)]
@@ -44,8 +46,15 @@ impl Report {
     }
 
     pub(super) fn target(&mut self, what: &str, found: Option<f64>, most: f64, unit: &str) {
-        let (what, passed) =
-            (format!("{what}: at most {} {unit}", figure(Some(most))), found.is_some_and(|found| found <= most));
+        let passed = found.is_some_and(|found| found <= most);
+        self.judge(format!("{what}: at most {} {unit}", figure(Some(most))), found, unit, passed);
+    }
+
+    pub(super) fn target_at_least(&mut self, what: &str, found: f64, least: f64, unit: &str) {
+        self.judge(format!("{what}: at least {} {unit}", figure(Some(least))), Some(found), unit, found >= least);
+    }
+
+    fn judge(&mut self, what: String, found: Option<f64>, unit: &str, passed: bool) {
         self.checks.push(Check { kind: "target", what, found: format!("{} {unit}", figure(found)), passed });
     }
 
@@ -57,12 +66,12 @@ impl Report {
             "checks": self.checks,
             "figures": self.figures,
             "notes": self.notes,
-            "simulated": {
+            "simulated": self.simulated.clone().unwrap_or_else(|| json!({
                 "glideins": "tasks of `eyrie bench` on the server's machine, with real sockets and sessions",
                 "ads": if options.ads.is_some() { "grown from a dump of a real pool" } else { "generated" },
                 "schedds": "they negotiate, and claim nothing",
                 "network": "loopback; any round trip is a pause in the swarm, with no loss or slow start",
-            },
+            })),
             "method": options.method,
             "seed": options.seed,
             "eyrie": { "version": env!("CARGO_PKG_VERSION"), "debug_build": cfg!(debug_assertions) },

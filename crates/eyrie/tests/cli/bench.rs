@@ -63,3 +63,12 @@ fn a_pool_grows_from_a_dump() {
     let (figures, _) = bench(&format!("ads --slots 200 --baseline 100 --ads {}", dump.path().display()));
     assert_eq!(figures["large"]["slots"], 200);
 }
+
+#[test]
+fn jobs_are_queued_run_and_recorded_over_either_network() {
+    for (flag, network) in [("", "loopback"), (" --in-memory", "memory")] {
+        let (figures, _) = bench(&format!("jobs --queued 150 --running 43 --finished 20 --time-limit 60{flag}"));
+        assert_eq!(figures["network"], network);
+        assert_eq!(["submit", "start", "finish"].map(|phase| &figures[phase]["jobs"]), [150, 43, 20]);
+    }
+}

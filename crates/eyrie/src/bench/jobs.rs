@@ -1,0 +1,214 @@
+//! One schedd with a long queue, of which many jobs run at once on simulated workers.
+
+mod access_point;
+mod owner;
+
+use std::time::{Duration, Instant};
+
+use access_point::AccessPoint;
+use anyhow::{bail, ensure};
+use eyrie_swarm::{Activity, Workers, Workforce};
+use nix::unistd::Pid;
+use owner::Owner;
+use serde::Serialize;
+use serde_json::json;
+
+use super::meter;
+use super::observer::within;
+use super::report::{Report, figure};
+use super::stage::Stage;
+
+/// See [`Workforce::at_once`].
+const AT_ONCE: usize = 512;
+const GLANCE: Duration = Duration::from_millis(20);
+
+/// A cluster and a process.
+type JobId = (u32, u32);
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The jobs to submit
+    #[arg(long, default_value_t = 1_000_000, value_parser = super::count())]
+    queued: usize,
+    /// How many of those run at once
+    #[arg(long, default_value_t = 100_000, value_parser = super::count())]
+    running: usize,
+    /// How many of those then finish [default: a tenth]
+    #[arg(long, value_parser = super::count())]
+    finished: Option<usize>,
+    /// Reach the workers in memory, even if there are descriptors enough
+    #[arg(long)]
+    in_memory: bool,
+    /// For each of submitting, starting and finishing
+    #[arg(long, value_name = "SECONDS", default_value_t = 1200, value_parser = super::seconds())]
+    time_limit: u64,
+}
+
+#[derive(Serialize)]
+struct Phase {
+    jobs: usize,
+    wall_s: f64,
+    jobs_per_s: f64,
+    /// For each job.
+    schedd_cpu_us: f64,
+    /// The same, for the workers, the negotiator and the submitter.
+    other_cpu_us: f64,
+    memory_mb: f64,
+}
+
+pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+    let Args { queued, running, time_limit, .. } = *args;
+    let finished = args.finished.unwrap_or(running.div_ceil(10));
+    ensure!(running <= queued, "{running} jobs cannot run when {queued} are queued; give a smaller --running");
+    ensure!(finished <= running, "{finished} jobs cannot finish when {running} run; give a smaller --finished");
+    ensure!(stage.options.ads.is_none(), "a real pool's slots may refuse these jobs; leave out --ads");
+    stage.progress.set_length((queued + running + finished) as u64);
+
+    // Both ends of every connection are in this process.
+    let at_once = AT_ONCE.min(stage.descriptors / 16);
+    let in_memory = args.in_memory || 2 * (running + at_once) > stage.most_connections();
+    let owner = Owner::new(stage)?;
+    let schedd = AccessPoint::start(stage, queued, running)?;
+    let workers = {
+        let _there = stage.runtime.enter();
+        Workers::start(
+            Workforce { catalog: stage.catalog.clone(), cores: running, at_once },
+            stage.security("STARTD")?,
+        )?
+    };
+    if in_memory {
+        schedd.reach_in_memory(workers.clone());
+    }
+    let (mut report, address) = (Report::new("jobs"), &schedd.address());
+
+    stage.say("submitting");
+    let submit = within(time_limit, "submitting", None, owner.submit(address, queued, &stage.progress));
+    let (acknowledged, submitting) = measure(queued, submit).await?;
+    let listed = owner.queue(address, "true").await?;
+    report.answer("Every job that was acknowledged is in the queue", difference(&acknowledged, &listed));
+    drop(listed);
+
+    stage.say("starting");
+    workers.offer(address.clone(), owner.user(), stage.security("NEGOTIATOR")?);
+    let start = follow(stage, &workers, running, |activity| activity.executed);
+    let ((), starting) = measure(running, within(time_limit, "starting", None, start)).await?;
+    let started = sorted(workers.started());
+    let listed = owner.queue(address, "JobStatus == 2 && NumJobStarts == 1").await?;
+    report.answer("The jobs that it lists as running are those on the workers", difference(&started, &listed));
+
+    stage.say("finishing");
+    workers.finish(finished);
+    let finish = async {
+        follow(stage, &workers, finished, |activity| activity.exited.min(activity.released)).await?;
+        while owner.queue_length(address).await? > queued - finished {
+            tokio::time::sleep(GLANCE).await;
+        }
+        Ok(())
+    };
+    let ((), finishing) = measure(finished, within(time_limit, "finishing", None, finish)).await?;
+
+    stage.say("checking");
+    let recorded = owner.history(address, "JobStatus == 4 && ExitCode == 0").await?;
+    let and_recorded = |listed: Vec<JobId>| sorted([listed, recorded.clone()].concat());
+    let fault = miscount(finished, recorded.len())
+        .or(difference(&started, &and_recorded(owner.queue(address, "JobStatus == 2").await?)))
+        .or(difference(&acknowledged, &and_recorded(owner.queue(address, "true").await?)));
+    report.answer("The jobs that finished, and no others, went from the queue to the history", fault);
+    let (mut distinct, activity) = (sorted(workers.started()), workers.activity());
+    let starts = distinct.len();
+    distinct.dedup();
+    let fault = miscount(running, starts).or(miscount(running, distinct.len())).or(activity.fault);
+    report.answer("Each job on the workers was started exactly once", fault);
+    let fault = miscount(running * owner::INPUT_BYTES, activity.input_bytes as usize)
+        .or(miscount(finished, recorded.iter().filter(|job| owner.has_output(**job)).count()));
+    report.answer("Every input and output arrived", fault);
+    let mut events = owner.events()?.into_iter().zip([&acknowledged, &started, &recorded]);
+    let fault = events.find_map(|(logged, expected)| difference(expected, &logged));
+    report.answer("The event logs have each submission, start and end once", fault);
+
+    let peak = meter::own_peak_memory();
+    report.target("Peak memory, with the workers'", peak, 3000.0, "MB");
+    report.target_at_least("Starts", starting.jobs_per_s, 1000.0, "a second");
+    report.headings = &["Phase", "Jobs", "Time s", "Jobs a second", "Schedd CPU µs a job", "Other CPU µs", "Memory MB"];
+    report.rows = vec![submitting.row("Submit"), starting.row("Start"), finishing.row("Finish")];
+    describe(&mut report, in_memory, stage.descriptors);
+    report.figures = json!({
+        "submit": submitting, "start": starting, "finish": finishing, "peak_memory_mb": peak,
+        "network": if in_memory { "memory" } else { "loopback" }, "descriptors": stage.descriptors,
+    });
+    Ok(report)
+}
+
+fn describe(report: &mut Report, in_memory: bool, descriptors: usize) {
+    let network = match in_memory {
+        true => {
+            "The schedd reached the workers over an in-memory network; submits, matches and transfers used loopback."
+        }
+        false => "Every connection was a socket on loopback.",
+    };
+    let limit = format!("A process may have {descriptors} descriptors, and on loopback a running job takes two.");
+    let memory = "Memory is that of one process, with the schedd, the simulated workers and the submitter in it.";
+    report.notes = vec![network.into(), limit, memory.into()];
+    report.simulated = Some(json!({
+        "workers": "tasks in the schedd's process, with real sessions and transfers; they run no program",
+        "negotiator": "it speaks the protocol, and evaluates nothing",
+        "ads": "the slots' are generated",
+        "network": network,
+    }));
+}
+
+async fn measure<T>(jobs: usize, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<(T, Phase)> {
+    let clocks = || [AccessPoint::cpu(), meter::cpu(Pid::this())];
+    let (began, before) = (Instant::now(), clocks());
+    let outcome = work.await?;
+    let (wall_s, after) = (began.elapsed().as_secs_f64(), clocks());
+    let [schedd_cpu_us, all] = [0, 1].map(|of| after[of].saturating_sub(before[of]).as_secs_f64() * 1e6 / jobs as f64);
+    let (jobs_per_s, other_cpu_us) = (jobs as f64 / wall_s, (all - schedd_cpu_us).max(0.0));
+    Ok((
+        outcome,
+        Phase { jobs, wall_s, jobs_per_s, schedd_cpu_us, other_cpu_us, memory_mb: meter::memory(Pid::this()) },
+    ))
+}
+
+/// Waits until the workers' `count` reaches `goal`.
+async fn follow(
+    stage: &Stage<'_>,
+    workers: &Workers,
+    goal: usize,
+    count: fn(&Activity) -> usize,
+) -> anyhow::Result<()> {
+    let before = stage.progress.position();
+    loop {
+        let activity = workers.activity();
+        stage.progress.set_position(before + count(&activity) as u64);
+        match &activity.fault {
+            Some(fault) => bail!("a simulated worker failed, after {} of {goal} jobs: {fault}", count(&activity)),
+            None if count(&activity) >= goal => return Ok(()),
+            None => tokio::time::sleep(GLANCE).await,
+        }
+    }
+}
+
+impl Phase {
+    fn row(&self, name: &str) -> Vec<String> {
+        let figures =
+            [self.jobs as f64, self.wall_s, self.jobs_per_s, self.schedd_cpu_us, self.other_cpu_us, self.memory_mb];
+        [name.into()].into_iter().chain(figures.map(Some).map(figure)).collect()
+    }
+}
+
+fn sorted(mut jobs: Vec<JobId>) -> Vec<JobId> {
+    jobs.sort_unstable();
+    jobs
+}
+
+fn miscount(expected: usize, found: usize) -> Option<String> {
+    (expected != found).then(|| format!("{found} in place of {expected}"))
+}
+
+/// Both are sorted.
+fn difference(expected: &[JobId], found: &[JobId]) -> Option<String> {
+    let odd = || expected.iter().zip(found).find(|(expected, found)| expected != found);
+    miscount(expected.len(), found.len())
+        .or_else(|| odd().map(|(due, found)| format!("job {}.{} in place of {}.{}", found.0, found.1, due.0, due.1)))
+}
