@@ -43,6 +43,9 @@ pub(crate) struct Advertiser {
     capability: Mutex<(i64, Secrets)>,
 }
 
+/// A line to one collector. Ads wait in it until they can be sent, or it is dropped.
+pub struct Bulletin(Link);
+
 struct Link {
     address: Address,
     by_udp: bool,
@@ -91,6 +94,11 @@ impl Daemon {
         for link in &*self.advertiser.links.lock() {
             link.queue.send_modify(|queue| queue.push(update.clone()));
         }
+    }
+
+    /// For a collector that is not in `COLLECTOR_HOST`.
+    pub fn bulletin(&self, address: &Address) -> Bulletin {
+        Bulletin(Link::open(&self.client, address, !self.general().update_by_tcp && address.takes_udp()))
     }
 
     /// Sends the daemon's ad again whenever its address changes, since nobody can reach it at the old one.
@@ -149,6 +157,17 @@ impl Advertiser {
             let mut queue = link.queue.subscribe();
             let _ = tokio::time::timeout_at(deadline, queue.wait_for(|queue| queue.updates.is_empty())).await.is_ok();
         }
+    }
+}
+
+impl Bulletin {
+    /// It never waits.
+    pub fn post(&self, command: Command, ad: Ad, secrets: Secrets) {
+        self.0.queue.send_modify(|queue| queue.push(Update { command, ad, secrets }));
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.0.address
     }
 }
 

@@ -31,7 +31,7 @@ mod udp;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use advertise::LocalCollector;
+pub use advertise::{Bulletin, LocalCollector};
 pub use callback::Callback;
 pub use client::{Client, DialError};
 pub use daemon::{Control, Daemon};

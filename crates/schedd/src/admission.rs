@@ -11,7 +11,7 @@ const FIXED: [&str; 9] =
     ["Owner", "User", "OsUser", "ClusterId", "ProcId", "GlobalJobId", "JobUniverse", "JobStatus", "MyType"];
 
 /// An attribute, and the submit command that sets it. A job is refused if it is there, and not false or empty.
-const LACKING: [(&str, &str); 22] = [
+const LACKING: [(&str, &str); 23] = [
     ("StreamIn", "stream_input"),
     ("StreamOut", "stream_output"),
     ("StreamErr", "stream_error"),
@@ -32,6 +32,7 @@ const LACKING: [(&str, &str); 22] = [
     ("CommonInputCatalogs", "common input files"),
     ("OnEvictChecks", "retry_request_memory and on_evict_checks"),
     ("DataReuseManifestSHA256", "data reuse manifests"),
+    ("FlockTo", "a job's own FlockTo"),
     ("UserLogUseXML", "log_xml"),
     ("PrimaryUnixGroup", "primary_unix_group"),
 ];

@@ -1,39 +1,47 @@
-//! The schedd's ad and its submitters' at the collectors, and telling the negotiator of new jobs.
+//! Keeping the collectors of the schedd's pools up to date, and telling their negotiators of new jobs.
 
-use std::fs;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use eyrie_classad::{Ad, Context, Secrets};
-use eyrie_daemon::{CommandError, Request, Then, now};
-use eyrie_store::Projection;
-use eyrie_wire::{Address, Command, PLATFORM, VERSION};
+use eyrie_classad::{Ad, Secrets};
+use eyrie_daemon::{Bulletin, CommandError, Request, Then};
+use eyrie_wire::{Address, Command};
 use foldhash::HashMap;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
+use crate::describe::Figures;
+use crate::flock::Reach;
 use crate::job::Status;
-use crate::queue::Tally;
 use crate::{Schedd, off_thread};
 
-/// How long the collector keeps an ad, in update intervals.
-const LIVES: u32 = 3;
 const MAX_NEGOTIATORS: usize = 16;
 
 /// What the collectors have been told.
 #[derive(Default)]
 pub(crate) struct Notices {
-    submitters: HashMap<String, Tally>,
+    /// Its own first.
+    pools: Vec<Pool>,
+    pub(crate) reach: Reach,
     /// When all was last sent, changed or not.
     refreshed: Option<Instant>,
+    is_withdrawn: bool,
+}
+
+#[derive(Default)]
+struct Pool {
+    /// Its entry in `FLOCK_TO` and the line to it; `None` for the schedd's own.
+    far: Option<(String, Bulletin)>,
+    submitters: HashMap<String, Figures>,
     /// With the time at which to make a new one.
     capability: Option<(Instant, Secrets)>,
-    is_withdrawn: bool,
 }
 
 impl Notices {
     pub(crate) fn outdate(&mut self) {
-        (self.refreshed, self.capability) = (None, None);
+        self.refreshed = None;
+        self.pools.iter_mut().for_each(|pool| pool.capability = None);
     }
 }
 
@@ -46,7 +54,7 @@ impl Schedd {
                 let schedd = self.clone();
                 off_thread(move || schedd.write_own_ad()).await;
             }
-            // A second is short enough for a negotiator that matches on change, and spares the collector a flood.
+            // Short enough for a negotiator that matches on change, and yet it spares the collector a flood.
             sleep(settings.min_interval.min(Duration::from_secs(1)) / 2).await;
             tokio::select! {
                 _ = timeout(settings.update_interval, self.signals.advertise.notified()) => {}
@@ -57,14 +65,21 @@ impl Schedd {
 
     /// A stock negotiator would otherwise sleep until its next cycle.
     pub(crate) async fn keep_rescheduling(self: Arc<Self>) {
+        let (mut calls, mut latest) = (JoinSet::new(), HashMap::<_, tokio::task::AbortHandle>::default());
         loop {
             self.signals.reschedule.notified().await;
             let settings = self.settings();
-            if settings.send_reschedule {
-                self.advertise();
-                self.call_negotiators().await;
+            self.advertise();
+            let wanted = |pool: &&Pool| settings.send_reschedule && pool.submitters.values().any(|it| it.idle.0 > 0);
+            let pools = Vec::from_iter(self.notices.lock().pools.iter().filter(wanted).map(Pool::collector));
+            // Each pool by itself, so that a dead one delays no other.
+            for collector in pools {
+                if latest.get(&collector).is_none_or(|call| call.is_finished()) {
+                    latest.insert(collector.clone(), calls.spawn(self.clone().call_negotiators(collector)));
+                }
             }
             sleep(settings.min_interval).await;
+            while calls.try_join_next().is_some() {}
         }
     }
 
@@ -74,130 +89,96 @@ impl Schedd {
         Ok(Then::Close)
     }
 
-    /// `condor_status -direct`: a query ad in; one message with the ads that meet it out.
-    pub(crate) async fn show_ads(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let (query, wants_own) = (request.receive().await?.ad()?, request.command() == Command::QUERY_SCHEDD_ADS);
-        let projection = Projection::parse(&query.string("Projection").unwrap_or_default());
-        let ads = off_thread(move || {
-            let submitters = self.queue.lock().tallies.submitters.clone();
-            let submitters = submitters.iter().map(|(name, tally)| self.submitter_ad(name, tally));
-            let mut ads = if wants_own { vec![self.own_ad()] } else { submitters.collect() };
-            let requirements = crate::query::expression(&query, "Requirements");
-            ads.retain(|ad| requirements.iter().all(|it| it.eval(&Context::new(now()).my(ad)).is_true()));
-            ads
-        });
-        let (ads, stream) = (ads.await, request.stream()?);
-        let mut message = stream.message();
-        ads.iter().for_each(|ad| _ = message.int(1).attributes(projection.of(ad), &Secrets::default()));
-        stream.send(message.int(0)).await?;
-        Ok(Then::Close)
-    }
-
-    pub(crate) fn own_ad(&self) -> Ad {
-        let (settings, mut ad) = (self.settings(), self.daemon.describe());
-        let (all, submitters, owners, autoclusters) = {
-            let queue = self.queue.lock();
-            (queue.tallies.all, queue.tallies.submitters.len(), queue.tallies.users.len(), queue.autoclusters())
-        };
-        ad.set("MyType", "Scheduler").set("Name", self.name.as_str()).set("UidDomain", settings.uid_domain.as_str());
-        ad.set("ScheddIpAddr", self.daemon.address().to_string()).set("JobQueueBirthdate", self.daemon.start_time());
-        ad.set("NumUsers", submitters as i64).set("NumOwners", owners as i64).set("Autoclusters", autoclusters as i64);
-        ad.set("TotalJobAds", all.total()).set("TotalFlockedJobs", 0).set("MaxJobsRunning", self.most_claims() as i64);
-        for status in [Status::Idle, Status::Running] {
-            ad.set(&format!("Total{status:?}Jobs"), all.on_workers(status));
-            ad.set(&format!("TotalSchedulerJobs{status:?}"), all.here(status))
-                .set(&format!("TotalLocalJobs{status:?}"), 0);
-        }
-        for status in [Status::Held, Status::Removed] {
-            ad.set(&format!("Total{status:?}Jobs"), all.on_workers(status) + all.here(status));
-        }
-        for (way, load) in [("Upload", self.transfers.uploads()), ("Download", self.transfers.downloads())] {
-            ad.set(&format!("TransferQueueNum{way}ing"), load.running as i64);
-            ad.set(&format!("TransferQueueNumWaitingTo{way}"), load.waiting as i64);
-        }
-        ad.build()
-    }
-
-    /// Tools on this host find the schedd by this file.
-    pub(crate) fn write_own_ad(&self) {
-        let Some(path) = self.settings().ad_file.clone() else { return };
-        let (address, draft) = (self.daemon.direct_address().to_string(), path.with_added_extension("new"));
-        let ad = self.own_ad().edit().set("MyAddress", address.as_str()).set("ScheddIpAddr", address.as_str()).build();
-        if let Err(why) = fs::write(&draft, ad.to_string()).and_then(|()| fs::rename(draft, &path)) {
-            warn!("cannot write {}: {why}; tools on this host must ask the collector for the schedd", path.display());
-        }
-    }
-
     pub(crate) fn withdraw(&self) {
         let mut notices = self.notices.lock();
         notices.is_withdrawn = true;
-        notices.submitters.keys().for_each(|name| self.invalidate(Command::INVALIDATE_SUBMITTOR_ADS, name));
-        self.invalidate(Command::INVALIDATE_SCHEDD_ADS, &self.name);
-        self.settings().ad_file.as_ref().map(fs::remove_file);
+        notices.pools.iter().for_each(|pool| self.leave(pool));
+        self.settings().ad_file.as_ref().map(std::fs::remove_file);
     }
 
     /// Sends what has changed. True if it was time to send everything.
     fn advertise(&self) -> bool {
-        let (settings, mut notices, time) = (self.settings(), self.notices.lock(), Instant::now());
+        let (settings, mut notices, now) = (self.settings(), self.notices.lock(), Instant::now());
         if notices.is_withdrawn {
             return false;
         }
-        let is_due = notices.refreshed.is_none_or(|last| time - last >= settings.update_interval);
-        if settings.match_password && notices.capability.as_ref().is_none_or(|(renewal, _)| *renewal <= time) {
-            let life = settings
-                .update_interval
-                .saturating_mul(2 * LIVES)
-                .clamp(Duration::from_secs(3600), Duration::from_secs(1 << 24));
-            let made = self.daemon.security().negotiator_capability(
-                &self.daemon.address(),
-                &*self.daemon,
-                life.as_secs() as i64,
-            );
-            let made = made.inspect_err(|why| warn!("negotiators must authenticate as usual: {why}"));
-            notices.capability = Some((time + life / 4, made.unwrap_or_default()));
+        let is_due = notices.refreshed.is_none_or(|last| now - last >= settings.update_interval);
+        if is_due {
+            notices.refreshed = Some(now);
+            self.open_pools(&mut notices.pools, &settings.flock_to);
         }
-        let mut current = self.queue.lock().tallies.submitters.clone();
-        // One whose jobs are gone says so, and is withdrawn at the next refresh but one.
-        for (name, told) in &notices.submitters {
-            if is_due && told.total() == 0 && !current.contains_key(name) {
-                self.invalidate(Command::INVALIDATE_SUBMITTOR_ADS, name);
-            } else {
-                current.entry(name.clone()).or_default();
+        let (Notices { pools, reach, .. }, tallies) = (&mut *notices, self.queue.lock().tallies.clone());
+        let waiting = tallies.submitters.iter().filter(|(_, tally)| tally.on_workers(Status::Idle) > 0);
+        if reach.review(waiting.map(|(name, _)| name), settings.flocking, now) {
+            self.signals.reschedule.notify_one();
+        }
+        for (number, pool) in pools.iter_mut().enumerate() {
+            let mut current =
+                Figures::in_pool(&tallies, pool.name(), |name| reach.furthest(name, settings.flocking) >= number);
+            // One whose jobs are gone says so, and is withdrawn at the next refresh but one.
+            for (name, told) in &pool.submitters {
+                if is_due && *told == Figures::default() && !current.contains_key(name) {
+                    self.invalidate(pool, Command::INVALIDATE_SUBMITTOR_ADS, name);
+                } else {
+                    current.entry(name.clone()).or_default();
+                }
             }
+            let changed =
+                Vec::from_iter(current.iter().filter(|(name, it)| is_due || pool.submitters.get(*name) != Some(it)));
+            if is_due || !changed.is_empty() {
+                self.post(pool, Command::UPDATE_SCHEDD_AD, self.own_ad(), Secrets::default());
+            }
+            let capability = self.capability(pool, now);
+            for (name, figures) in changed {
+                self.post(
+                    pool,
+                    Command::UPDATE_SUBMITTOR_AD,
+                    self.submitter_ad(name, pool.name(), figures),
+                    capability.clone(),
+                );
+            }
+            pool.submitters = current;
         }
-        let changed = Vec::from_iter(
-            current.iter().filter(|(name, tally)| is_due || notices.submitters.get(*name) != Some(tally)),
-        );
-        if is_due || !changed.is_empty() {
-            self.daemon.advertise(Command::UPDATE_SCHEDD_AD, self.own_ad());
-        }
-        let capability = notices.capability.as_ref().map(|(_, secrets)| secrets.clone()).unwrap_or_default();
-        for (name, tally) in changed {
-            self.daemon.advertise_with(
-                Command::UPDATE_SUBMITTOR_AD,
-                self.submitter_ad(name, tally),
-                capability.clone(),
-            );
-        }
-        notices.submitters = current;
-        notices.refreshed = if is_due { Some(time) } else { notices.refreshed };
         is_due
     }
 
-    fn submitter_ad(&self, name: &str, tally: &Tally) -> Ad {
-        let (mut ad, address) = (Ad::builder(), self.daemon.address());
-        ad.set("MyType", "Submitter").set("Name", name).set("ScheddName", self.name.as_str()).set("SubmitterTag", "");
-        ad.set("MyAddress", address.to_string()).set("ScheddIpAddr", address.to_string());
-        ad.set("Machine", self.daemon.hostname()).set("CondorVersion", VERSION).set("CondorPlatform", PLATFORM);
-        for status in [Status::Idle, Status::Running] {
-            ad.set(&format!("{status:?}Jobs"), tally.on_workers(status));
-            ad.set(&format!("Weighted{status:?}Jobs"), tally.cores(status));
-            ad.set(&format!("SchedulerJobs{status:?}"), tally.here(status)).set(&format!("LocalJobs{status:?}"), 0);
+    /// Keeps those that are still listed.
+    fn open_pools(&self, pools: &mut Vec<Pool>, flock_to: &[(String, Address)]) {
+        let mut old = std::mem::take(pools);
+        let mut kept = |name: &str| old.iter().position(|pool| pool.name() == name).map(|at| old.swap_remove(at));
+        pools.push(kept("").unwrap_or_default());
+        for (name, address) in flock_to {
+            let far = || Some((name.clone(), self.daemon.bulletin(address)));
+            pools.push(kept(name).unwrap_or_else(|| Pool { far: far(), ..Pool::default() }));
         }
-        ad.set("HeldJobs", tally.on_workers(Status::Held) + tally.here(Status::Held)).set("FlockedJobs", 0).build()
     }
 
-    fn invalidate(&self, command: Command, name: &str) {
+    /// What lets the pool's negotiator in, whatever `ALLOW_NEGOTIATOR` says.
+    fn capability(&self, pool: &mut Pool, now: Instant) -> Secrets {
+        let settings = self.settings();
+        if settings.match_password && pool.capability.as_ref().is_none_or(|(renewal, _)| *renewal <= now) {
+            let seconds = settings.update_interval.as_secs().clamp(600, 1 << 24) * 6;
+            let (address, security) = (self.daemon.address(), self.daemon.security());
+            let made = security.negotiator_capability(&address, pool.name(), &*self.daemon, seconds as i64);
+            let made = made.inspect_err(|why| warn!("negotiators must authenticate as usual: {why}"));
+            pool.capability = Some((now + Duration::from_secs(seconds / 4), made.unwrap_or_default()));
+        }
+        pool.capability.as_ref().map(|(_, secrets)| secrets.clone()).unwrap_or_default()
+    }
+
+    fn post(&self, pool: &Pool, command: Command, ad: Ad, secrets: Secrets) {
+        match &pool.far {
+            Some((_, bulletin)) => bulletin.post(command, ad, secrets),
+            None => self.daemon.advertise_with(command, ad, secrets),
+        }
+    }
+
+    fn leave(&self, pool: &Pool) {
+        pool.submitters.keys().for_each(|name| self.invalidate(pool, Command::INVALIDATE_SUBMITTOR_ADS, name));
+        self.invalidate(pool, Command::INVALIDATE_SCHEDD_ADS, &self.name);
+    }
+
+    fn invalidate(&self, pool: &Pool, command: Command, name: &str) {
         let is_own = command == Command::INVALIDATE_SCHEDD_ADS;
         let mut query = Ad::builder();
         query.set("MyType", "Query").set("TargetType", if is_own { "Scheduler" } else { "Submitter" });
@@ -206,14 +187,20 @@ impl Schedd {
         if !is_own {
             query.set("ScheddName", self.name.as_str());
         }
-        self.daemon.advertise(command, query.build());
+        self.post(pool, command, query.build(), Secrets::default());
     }
 
-    async fn call_negotiators(&self) {
+    async fn call_negotiators(self: Arc<Self>, collector: Option<Address>) {
         let mut query = Ad::builder();
-        query.set("MyType", "Query").set("TargetType", "Negotiator").set("Requirements", true);
-        let negotiators =
-            self.daemon.query(Command::QUERY_NEGOTIATOR_ADS, &query.set("Projection", "MyAddress").build()).await;
+        query
+            .set("MyType", "Query")
+            .set("TargetType", "Negotiator")
+            .set("Requirements", true)
+            .set("Projection", "MyAddress");
+        let negotiators = match collector {
+            Some(far) => self.daemon.client().query(&[far], Command::QUERY_NEGOTIATOR_ADS, &query.build()).await,
+            None => self.daemon.query(Command::QUERY_NEGOTIATOR_ADS, &query.build()).await,
+        };
         let negotiators =
             negotiators.inspect_err(|why| debug!("cannot look for a negotiator: {why}")).unwrap_or_default();
         let addresses = negotiators.iter().filter_map(|(ad, _)| Address::parse(&ad.string("MyAddress")?).ok());
@@ -224,5 +211,15 @@ impl Schedd {
                 );
             }
         }
+    }
+}
+
+impl Pool {
+    fn name(&self) -> &str {
+        self.far.as_ref().map_or("", |(name, _)| name)
+    }
+
+    fn collector(&self) -> Option<Address> {
+        self.far.as_ref().map(|(_, bulletin)| bulletin.address().clone())
     }
 }

@@ -22,7 +22,7 @@ use crate::suspects::Terms;
 /// The most that `keep_claim_idle` may ask for.
 const LONGEST_IDLE: Duration = Duration::from_secs(3600);
 /// A slot's ad has these from the negotiator, and the slots that are carved from it do not.
-const OF_THE_MATCH: [&str; 3] = ["RemoteGroup", "RemoteNegotiatingGroup", "RemoteAutoregroup"];
+const OF_THE_MATCH: [&str; 4] = ["RemotePool", "RemoteGroup", "RemoteNegotiatingGroup", "RemoteAutoregroup"];
 
 /// A slot that may be claimed. It holds secrets, so it cannot be printed.
 pub(crate) struct Offer {
@@ -201,7 +201,7 @@ impl Claim {
     /// A slot that the startd has described, with what the negotiator said of this one.
     fn adopt(&self, slot: Ad, names: &[&str]) -> Ad {
         let mut ad = slot.edit();
-        ad.remove("MatchedConcurrencyLimits").set("MyAddress", self.startd.to_string());
+        ad.remove("MatchedConcurrencyLimits").remove("RemotePool").set("MyAddress", self.startd.to_string());
         let is_kept = |name: &str| names.contains(&name) || name.starts_with("NegotiatorMatchExpr");
         self.slot.iter().filter(|it| is_kept(it.name().as_str())).for_each(|it| _ = ad.copy(it.name().as_str(), it));
         ad.build()

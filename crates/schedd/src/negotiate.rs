@@ -2,6 +2,7 @@
 //! rejections, perhaps in a later round. The connection stays open for the next.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use eyrie_classad::{Ad, Context, Expr, Name, Value, split_line};
 use eyrie_daemon::{CommandError, Request, Then, now};
@@ -16,13 +17,32 @@ use crate::{Schedd, off_thread};
 /// The most autoclusters of one submitter in one round. The rest wait until more urgent ones have gone.
 const MAX_REQUESTS: usize = 20_000;
 const MESSAGES_PER_WRITE: usize = 256;
+const PATIENCE: Duration = Duration::from_secs(600);
+
+struct Round {
+    submitter: Arc<str>,
+    /// The negotiator's entry in `FLOCK_TO`; empty for the schedd's own pool.
+    pool: Arc<str>,
+    /// The last slot, with which the next may share storage.
+    previous: Ad,
+    has_rejected: bool,
+}
 
 impl Schedd {
     pub(crate) async fn negotiate(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
         let greeting = request.receive().await?.ad()?;
+        let settings = self.settings();
+        let tag = eyrie_security::negotiators_pool(request.peer()).map(Into::into).or(greeting.string("SubmitterTag"));
+        let pool: Arc<str> = tag.unwrap_or_default().into();
+        let number = settings.flock_to.iter().position(|(name, _)| **name == *pool).map(|at| at + 1);
+        let number = number.or(pool.is_empty().then_some(0));
+        let number = number.ok_or_else(|| CommandError::Refused(format!("the pool {pool:?} is not in FLOCK_TO")))?;
         let submitter: Arc<str> = greeting.string("Owner").unwrap_or_default().into();
-        request.stream()?.set_timeout(self.settings().negotiator_timeout.max(std::time::Duration::from_secs(600)));
-        let (mut requests, mut previous) = (None, Ad::default());
+        let is_asked = self.notices.lock().reach.furthest(&submitter, settings.flocking) >= number;
+        // A stock negotiator matches in the middle of a round.
+        request.stream()?.set_timeout(PATIENCE);
+        let mut round = Round { submitter: submitter.clone(), pool, previous: Ad::default(), has_rejected: false };
+        let mut requests = (!is_asked).then(Default::default);
         loop {
             let mut message = request.next_call().await?;
             let most = match message.command()? {
@@ -30,7 +50,7 @@ impl Schedd {
                 Command::SEND_JOB_INFO => 1,
                 Command::END_NEGOTIATE => break,
                 verdict => {
-                    self.hear(verdict, &mut message, &submitter, &mut previous)?;
+                    self.hear(verdict, &mut message, &mut round)?;
                     continue;
                 }
             };
@@ -51,6 +71,16 @@ impl Schedd {
             if list.is_empty() {
                 break;
             }
+        }
+        if self.notices.lock().reach.note_round(
+            &submitter,
+            number,
+            round.has_rejected,
+            settings.flocking,
+            Instant::now(),
+        ) {
+            self.signals.reschedule.notify_one();
+            self.signals.advertise.notify_one();
         }
         Ok(request.keep_open())
     }
@@ -77,21 +107,22 @@ impl Schedd {
         wanted.map(|(_, request)| request.build()).collect()
     }
 
-    /// `previous` is the round's last slot, with which this one may share storage.
-    fn hear(
-        self: &Arc<Self>,
-        verdict: Command,
-        message: &mut Message,
-        submitter: &Arc<str>,
-        previous: &mut Ad,
-    ) -> Result<(), WireError> {
+    fn hear(self: &Arc<Self>, verdict: Command, message: &mut Message, round: &mut Round) -> Result<(), WireError> {
+        round.has_rejected |= verdict != Command::PERMISSION_AND_AD;
         match verdict {
             Command::PERMISSION_AND_AD => {
                 let claims = message.secret()?;
-                *previous = Ad::from_lines(&message.ad_lines()?, &[previous])?.0;
-                let named = previous.int("_condor_RESOURCE_CLUSTER").zip(previous.int("_condor_RESOURCE_PROC"));
-                let named = named.and_then(|(cluster, proc)| JobId::new(cluster, proc));
-                self.consider(Offer::new(&claims, previous.clone(), submitter.clone()), named);
+                round.previous = Ad::from_lines(&message.ad_lines()?, &[&round.previous])?.0;
+                let [cluster, proc] =
+                    ["CLUSTER", "PROC"].map(|part| round.previous.int(&format!("_condor_RESOURCE_{part}")));
+                let named = cluster.zip(proc).and_then(|(cluster, proc)| JobId::new(cluster, proc));
+                let mut slot = round.previous.edit();
+                _ = if round.pool.is_empty() {
+                    slot.remove("RemotePool")
+                } else {
+                    slot.set("RemotePool", &*round.pool)
+                };
+                self.consider(Offer::new(&claims, slot.build(), round.submitter.clone()), named);
             }
             Command::REJECTED_WITH_REASON => {
                 let text = message.string()?;

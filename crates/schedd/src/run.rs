@@ -247,6 +247,7 @@ fn describe_match(claim: &Claim, old: &Ad, ad: &mut AdBuilder) {
     ad.set("StartdIpAddr", claim.startd.to_string()).set("PublicClaimId", claim.public_id());
     ad.set("LastMatchTime", now()).set("NumJobMatches", old.int("NumJobMatches").unwrap_or(0).saturating_add(1));
     ad.set("EyrieIsExecuting", false);
+    slot.attribute("RemotePool").map(|pool| ad.copy("RemotePool", pool));
     let resources = slot.string("MachineResources").unwrap_or("Cpus Memory Disk".into());
     let is_name =
         |name: &&str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');

@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use eyrie_classad::{Expr, Name};
 use eyrie_config::{BadKnob, Config};
+use eyrie_daemon::collectors;
+use eyrie_wire::Address;
 
 use crate::access::Access;
 use crate::admission::Rules;
+use crate::flock;
 use crate::history::HistoryFile;
 use crate::pace::Rate;
 use crate::policy::Policy;
@@ -37,8 +40,10 @@ pub struct Settings {
     pub(crate) min_interval: Duration,
     pub(crate) send_reschedule: bool,
     pub(crate) significant: Vec<Name>,
-    pub(crate) negotiator_timeout: Duration,
     pub(crate) match_password: bool,
+    /// Each collector as it is written, which is its name in ads.
+    pub(crate) flock_to: Vec<(String, Address)>,
+    pub(crate) flocking: flock::Terms,
 
     pub(crate) max_running: usize,
     pub(crate) starts: Rate,
@@ -76,6 +81,9 @@ impl Settings {
             let count = config.optional::<usize>(&format!("JOB_{what}_COUNT"))?.unwrap_or(1).max(1);
             Ok::<_, BadKnob>(Rate { count, every: config.optional(&format!("JOB_{what}_DELAY"))?.unwrap_or_default() })
         };
+        let far = config.list("FLOCK_COLLECTOR_HOSTS")?.into_iter().zip(collectors(config, "FLOCK_COLLECTOR_HOSTS")?);
+        let flock_to = Vec::from_iter(far.take(if config.boolean("FLOCK_BY_DEFAULT")? { usize::MAX } else { 0 }));
+        let update_interval = positive("SCHEDD_INTERVAL", 300)?;
         Ok(Self {
             name: config.optional("SCHEDD_NAME")?,
             spool: config.path("SPOOL")?,
@@ -93,11 +101,17 @@ impl Settings {
             only_my_jobs: config.boolean("CONDOR_Q_ONLY_MY_JOBS")?,
             sync_event_logs: config.boolean("ENABLE_USERLOG_FSYNC")?,
 
-            update_interval: positive("SCHEDD_INTERVAL", 300)?,
+            update_interval,
+            flocking: flock::Terms {
+                pools: flock_to.len(),
+                least: count("MIN_FLOCK_LEVEL")?,
+                step: count("FLOCK_INCREMENT")?.max(1),
+                patience: update_interval.saturating_mul(2),
+            },
+            flock_to,
             min_interval: config.seconds("SCHEDD_MIN_INTERVAL")?.max(Duration::from_millis(100)),
             send_reschedule: config.boolean("SCHEDD_SEND_RESCHEDULE")?,
             significant: config.list("ADD_SIGNIFICANT_ATTRIBUTES")?.iter().map(|name| Name::new(name)).collect(),
-            negotiator_timeout: positive("NEGOTIATOR_TIMEOUT", 30)?,
             match_password: config.boolean("SEC_ENABLE_MATCH_PASSWORD_AUTHENTICATION")?,
 
             max_running: count("MAX_JOBS_RUNNING")?,

@@ -13,10 +13,11 @@ use crate::peer::{Identity, Proof};
 use crate::policy::{Need, ciphers_in, is_yes};
 use crate::server::Commands;
 use crate::session::Session;
-use crate::{Level, Security, SecurityError, Settings};
+use crate::{Level, Peer, Security, SecurityError, Settings};
 
 /// The name of a worker that calls in a claim's session.
 pub const WORKER: &str = "execute-side@matchsession";
+const NEGOTIATOR: &str = "negotiator-side@matchsession";
 
 /// It cannot be printed.
 #[derive(Clone, PartialEq)]
@@ -109,13 +110,15 @@ impl Security {
     }
 
     /// The private attribute of a submitter ad, with which the collector's negotiators may negotiate for `seconds`.
+    /// [`negotiators_pool`] then gives `pool`.
     pub fn negotiator_capability(
         &self,
         address: &Address,
+        pool: &str,
         commands: &impl Commands,
         seconds: i64,
     ) -> Result<Secrets, SecurityError> {
-        let holder = ("negotiator-side@matchsession", Level::Negotiator);
+        let holder = (&*format!("{pool}{NEGOTIATOR}"), Level::Negotiator);
         Ok(Secrets::of("Capability", &self.capability(&address.to_string(), holder, commands, seconds)?))
     }
 
@@ -156,6 +159,11 @@ impl Security {
         self.incoming.insert(claim.session.clone(), Arc::new(session));
         Ok(format!("{}#[{}]{}", claim.session, claim.info, claim.secret))
     }
+}
+
+/// The pool whose capability a negotiator came with, if it came with one.
+pub fn negotiators_pool(peer: &Peer) -> Option<&str> {
+    peer.user().strip_suffix(NEGOTIATOR).filter(|_| peer.identity.proof == Proof::Match)
 }
 
 /// A secret that nobody can guess, such as a job's transfer key.

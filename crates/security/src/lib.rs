@@ -34,7 +34,7 @@ mod vault;
 use std::sync::Arc;
 
 pub use bearer::BearerError;
-pub use claim::{ClaimId, WORKER, new_secret};
+pub use claim::{ClaimId, WORKER, negotiators_pool, new_secret};
 pub use client::Target;
 pub use error::{Denied, SecurityError};
 pub use family::{found_family, shared_port_cookie};

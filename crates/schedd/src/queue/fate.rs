@@ -199,7 +199,7 @@ fn close_run(old: &Ad, ad: &mut AdBuilder, has_exited: bool) {
     ad.set("RemoteWallClockTime", real("RemoteWallClockTime") + seconds as f64);
     ad.set("LastRemoteWallClockTime", seconds as f64).set("CurrentHosts", 0).remove("ShadowBday");
     ad.set("CumulativeSlotTime", real("CumulativeSlotTime") + weight * seconds as f64);
-    keep_as_last(old, ad, &["RemoteHost", "PublicClaimId"]);
+    keep_as_last(old, ad, &["RemoteHost", "RemotePool", "PublicClaimId"]);
     ad.remove("StartdIpAddr").remove("RemoteSlotID");
     if has_exited {
         ad.set("CommittedSlotTime", real("CommittedSlotTime") + weight * seconds as f64);

@@ -1,6 +1,8 @@
 //! How many jobs are in each state: in all, for each user, and for each submitter.
 
-use eyrie_classad::Ad;
+use std::hash::Hash;
+
+use eyrie_classad::{Ad, Attribute, Value};
 use foldhash::HashMap;
 
 use crate::job::{Status, runs_here};
@@ -13,12 +15,14 @@ pub(crate) struct Tally {
     cores: [i64; 6],
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Tallies {
     accounting_domain: String,
     pub(crate) all: Tally,
     pub(crate) users: HashMap<String, Tally>,
     pub(crate) submitters: HashMap<String, Tally>,
+    /// Of the jobs that run in other pools, by submitter and pool.
+    pub(crate) away: HashMap<(String, String), Tally>,
 }
 
 impl Tally {
@@ -47,13 +51,13 @@ impl Tally {
 
 impl Tallies {
     pub(super) fn new(accounting_domain: &str) -> Self {
-        let (all, users, submitters) = Default::default();
-        Self { accounting_domain: accounting_domain.into(), all, users, submitters }
+        let (all, users, submitters, away) = Default::default();
+        Self { accounting_domain: accounting_domain.into(), all, users, submitters, away }
     }
 
     /// The name under which the negotiator accounts for the job.
     pub(crate) fn submitter(&self, job: &Ad) -> String {
-        match job.string("AccountingGroup").filter(|group| !group.is_empty()) {
+        match job.attribute("AccountingGroup").and_then(literal).filter(|group| !group.is_empty()) {
             Some(group) => format!("{group}@{}", self.accounting_domain),
             None => job.string("User").unwrap_or_default().into(),
         }
@@ -64,28 +68,33 @@ impl Tallies {
     }
 
     pub(super) fn count(&mut self, job: &Ad, status: Status, by: i64) {
-        let mut change = Tally::default();
-        change.count(job, status, by);
-        let add = |tally: &mut Tally| {
-            let sums = tally.jobs.as_flattened_mut().iter_mut().chain(&mut tally.cores);
-            sums.zip(change.jobs.as_flattened().iter().chain(&change.cores)).for_each(|(sum, more)| *sum += more);
-        };
-        add(&mut self.all);
-        let (user, submitter) = (job.string("User").unwrap_or_default().into_owned(), self.submitter(job));
-        for (tallies, name) in [(&mut self.users, user), (&mut self.submitters, submitter)] {
-            let mut tally = tallies.get(&name).copied().unwrap_or_default();
-            add(&mut tally);
-            _ = if tally.total() == 0 { tallies.remove(&name) } else { tallies.insert(name, tally) };
+        self.all.count(job, status, by);
+        let (count, submitter) = (|tally: &mut Tally| tally.count(job, status, by), self.submitter(job));
+        if let Some(pool) = job.attribute("RemotePool").filter(|_| status == Status::Running).and_then(literal) {
+            adjust(&mut self.away, (submitter.clone(), pool), count);
         }
+        adjust(&mut self.users, job.string("User").unwrap_or_default().into(), count);
+        adjust(&mut self.submitters, submitter, count);
     }
+}
+
+fn adjust<K: Eq + Hash>(tallies: &mut HashMap<K, Tally>, key: K, count: impl Fn(&mut Tally)) {
+    let mut tally = tallies.get(&key).copied().unwrap_or_default();
+    count(&mut tally);
+    _ = if tally.total() == 0 { tallies.remove(&key) } else { tallies.insert(key, tally) };
+}
+
+/// Only literals count: an expression could give something else when the job is taken off again.
+fn literal(attribute: Attribute) -> Option<String> {
+    Some(Value::literal(attribute.text())?.into_str()?.into())
 }
 
 /// Whether two versions of a job count the same, given the same status.
 pub(super) fn count_alike(old: &Ad, new: &Ad) -> bool {
-    cores(old) == cores(new) && old.string("AccountingGroup") == new.string("AccountingGroup")
+    let is_same = |name| old.attribute(name).map(|it| it.text()) == new.attribute(name).map(|it| it.text());
+    ["RequestCpus", "AccountingGroup", "RemotePool"].into_iter().all(is_same)
 }
 
-/// Only a literal counts: an expression could give another number when the job is taken off again.
 fn cores(job: &Ad) -> i64 {
     job.attribute("RequestCpus").and_then(|cpus| cpus.text().parse().ok()).unwrap_or(1).clamp(0, 1 << 20)
 }
