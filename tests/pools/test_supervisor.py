@@ -13,43 +13,27 @@ pytestmark = pytest.mark.reach
 QUICK = "MASTER_BACKOFF_CONSTANT = 1\nMASTER_BACKOFF_FACTOR = 1\n"
 
 
-def processes(host):
-    """For each command line on the host, its process id as the test sees it."""
-    def family(pid):
-        children = [child for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()]
-        return [pid] + [other for child in children for other in family(child)]
-
-    try:
-        return {Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " "): int(pid) for pid in family(host.process.pid)}
-    except OSError:
-        return processes(host)
-
-
-def pid_of(host, start):
-    return next((pid for line, pid in processes(host).items() if line.removeprefix(f"{host.pool.dir}/").startswith(start)), None)
-
-
 def with_schedd(pool, config=""):
-    cm = pool.cm(f"DAEMON_LIST = $(DAEMON_LIST) SCHEDD\n{QUICK}{config}")
+    cm = pool.cm(f"DAEMON_LIST = $(DAEMON_LIST) SCHEDD\nEYRIE_STOCK_DAEMONS = SCHEDD\n{QUICK}{config}")
     until(lambda: cm.names("-schedd"), {cm.fqdn})
     return cm
 
 
 def test_a_stock_daemon_is_restarted_reconfigured_and_turned_off_and_on(pool):
     cm = with_schedd(pool)
-    first = pid_of(cm, "condor_schedd")
+    first = cm.pid_of("condor_schedd")
     os.kill(first, signal.SIGKILL)
-    until(lambda: pid_of(cm, "condor_schedd") not in (None, first) and cm.run("condor_q"))
+    until(lambda: cm.pid_of("condor_schedd") not in (None, first) and cm.run("condor_q"))
     cm.configure("Colour = 7\nSCHEDD_ATTRS = Colour")
     cm.run("condor_reconfig")
     until(lambda: cm.names("-schedd", "-constraint", "Colour == 7"))
     cm.run("condor_off", "-schedd")
-    until(lambda: (pid_of(cm, "condor_schedd"), cm.names("-schedd")), (None, set()))
-    stays(lambda: pid_of(cm, "condor_schedd"), None, seconds=3)
+    until(lambda: (cm.pid_of("condor_schedd"), cm.names("-schedd")), (None, set()))
+    stays(lambda: cm.pid_of("condor_schedd"), None, seconds=3)
     cm.run("condor_on", "-schedd")
-    second = until(lambda: cm.names("-schedd") and pid_of(cm, "condor_schedd"))
+    second = until(lambda: cm.names("-schedd") and cm.pid_of("condor_schedd"))
     cm.run("condor_restart")
-    until(lambda: pid_of(cm, "condor_schedd") not in (None, second) and cm.run("condor_q"))
+    until(lambda: cm.pid_of("condor_schedd") not in (None, second) and cm.run("condor_q"))
     assert until(lambda: cm.ads("-master"))[0]["SCHEDD_StartTime"] > 0
     cm.stop()
 
@@ -80,12 +64,12 @@ def test_a_peaceful_stop_lets_the_job_finish(pool):
     stays(job.running, 1, seconds=3)
     cm.run("touch", "/tmp/go")
     assert job.finish() == [0] and len(job.starts()) == 1
-    until(lambda: pid_of(cm, "condor_startd"), None)
+    until(lambda: cm.pid_of("condor_startd"), None)
 
 
 @pytest.mark.parametrize("stock", ["COLLECTOR", "NEGOTIATOR"])
 def test_a_role_can_be_left_to_its_stock_program(pool, stock):
-    cm = with_schedd(pool, f"EYRIE_STOCK_DAEMONS = {stock}")
+    cm = with_schedd(pool, f"EYRIE_STOCK_DAEMONS = SCHEDD {stock}")
     pool.worker()
     assert cm.submit(script="true").finish() == [0]
     assert ["EyrieVersion" in until(lambda: cm.ads(flag))[0] for flag in ("-collector", "-negotiator")] == [
@@ -105,7 +89,7 @@ def test_had_turns_the_negotiator_on_and_its_death_turns_it_off(pool):
     until(lambda: cm.names("-negotiator"), {cm.fqdn})
     assert cm.log().index("got CHILD_ON") < cm.log().index("NEGOTIATOR is at")
     until(lambda: cm.names("-defrag"))
-    os.kill(pid_of(cm, "condor_had"), signal.SIGKILL)
+    os.kill(cm.pid_of("condor_had"), signal.SIGKILL)
     until(lambda: cm.names("-negotiator"), set(), timeout=8)
 
 
@@ -121,7 +105,7 @@ def test_it_gives_up_root_and_keeps_its_logs_limits_and_keys(pool):
     """)
     desk = pool.desk(password="new secret")
     until(cm.names, set())
-    pid = pid_of(cm, "eyrie serve")
+    pid = cm.pid_of("eyrie serve")
     status = dict(line.split(":\t") for line in Path(f"/proc/{pid}/status").read_text().splitlines() if ":\t" in line)
     assert status["Uid"].split() == status["Gid"].split() == ["1"] * 4 and int(status["CapEff"], 16) == 0
     assert [line.split()[3] for line in Path(f"/proc/{pid}/limits").read_text().splitlines() if "open files" in line] == ["3000"]
@@ -168,7 +152,7 @@ def test_the_shared_port_waits_for_a_client_that_sends_a_byte_at_a_time(pool):
 
 def test_half_sent_commands_and_a_stuck_daemon_delay_nobody_and_are_closed(pool):
     cm, desk = with_schedd(pool), pool.desk()
-    os.kill(pid_of(cm, "condor_schedd"), signal.SIGSTOP)
+    os.kill(cm.pid_of("condor_schedd"), signal.SIGSTOP)
     assert desk.raw("""
         hello = lambda name: message(75, name + b"\\0test\\0" + number(-1) + number(0))
         whole = hello(b"collector") + message(QUERY_STARTD_ADS, ad("A = 1"))
@@ -232,13 +216,13 @@ def test_a_big_tree_is_one_process_and_a_hidden_worker_under_it_runs_a_job(pool,
     worker.refuse_inbound()
     worker.start()
     assert pool.schedd().submit(script="true").finish() == [0]
-    assert [line for line in processes(cm) if "condor_" in line] == []
+    assert [line for line in cm.processes() if "condor_" in line] == []
     assert f"C{count - 1} is at" in (cm.dir / f"log/Old{count - 1}Log").read_text()
 
 
 def test_it_exits_when_its_keeper_dies_but_not_when_that_is_asked_to_stop(pool):
     cm, desk = with_schedd(pool), pool.desk()
-    keeper = pid_of(cm, "eyrie keeper")
+    keeper = cm.pid_of("eyrie keeper")
     os.kill(keeper, signal.SIGTERM)
     stays(lambda: desk.names("-schedd"), {cm.fqdn}, seconds=2)
     os.kill(keeper, signal.SIGKILL)

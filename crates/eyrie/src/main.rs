@@ -24,7 +24,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 /// An HTCondor pool in one program.
 ///
-/// Eyrie is an HTCondor central manager. It speaks HTCondor's protocol and reads its config, from the file that
+/// Eyrie is an HTCondor central manager and schedd. It speaks HTCondor's protocol and reads its config, from the file that
 /// CONDOR_CONFIG names or else from /etc/condor. `eyrie up` starts one with no config at all.
 ///
 /// Eyrie is independent of the HTCondor project.

@@ -146,7 +146,7 @@ pub(crate) fn lacks(name: &str, text: &str) -> Option<String> {
     (!is_off).then(|| refusal(command))
 }
 
-fn refusal(feature: &str) -> String {
+pub(crate) fn refusal(feature: &str) -> String {
     format!("Eyrie's schedd does not support {feature}; leave it out, or submit to an HTCondor schedd")
 }
 

@@ -93,7 +93,8 @@ impl Schedd {
         let mut notices = self.notices.lock();
         notices.is_withdrawn = true;
         notices.pools.iter().for_each(|pool| self.leave(pool));
-        self.settings().ad_file.as_ref().map(std::fs::remove_file);
+        let settings = self.settings();
+        settings.ad_file.iter().chain(&settings.super_address_file).for_each(|file| _ = std::fs::remove_file(file));
     }
 
     /// Sends what has changed. True if it was time to send everything.

@@ -82,7 +82,10 @@ impl Schedd {
             let Tallies { all, submitters, users, away, .. } = &queue.tallies;
             (*all, submitters.len(), users.len(), queue.autoclusters(), away.values().map(Tally::total).sum::<i64>())
         };
-        ad.set("MyType", "Scheduler").set("Name", self.name.as_str()).set("UidDomain", settings.uid_domain.as_str());
+        ad.merge(&settings.host)
+            .set("MyType", "Scheduler")
+            .set("Name", self.name.as_str())
+            .set("UidDomain", settings.uid_domain.as_str());
         ad.set("ScheddIpAddr", self.daemon.address().to_string()).set("JobQueueBirthdate", self.daemon.start_time());
         ad.set("NumUsers", submitters as i64).set("NumOwners", owners as i64).set("Autoclusters", autoclusters as i64);
         ad.set("TotalJobAds", all.total())
@@ -103,13 +106,22 @@ impl Schedd {
         ad.build()
     }
 
-    /// Tools on this host find the schedd by this file.
+    /// Tools on this host find the schedd by these files.
     pub(crate) fn write_own_ad(&self) {
-        let Some(path) = self.settings().ad_file.clone() else { return };
-        let (address, draft) = (self.daemon.direct_address().to_string(), path.with_added_extension("new"));
+        let (settings, address) = (self.settings(), self.daemon.direct_address().to_string());
         let ad = self.own_ad().edit().set("MyAddress", address.as_str()).set("ScheddIpAddr", address.as_str()).build();
-        if let Err(why) = fs::write(&draft, ad.to_string()).and_then(|()| fs::rename(draft, &path)) {
-            warn!("cannot write {}: {why}; tools on this host must ask the collector for the schedd", path.display());
+        let texts = [
+            (&settings.ad_file, ad.to_string()),
+            (&settings.super_address_file, format!("{address}\n{VERSION}\n{PLATFORM}\n")),
+        ];
+        for (path, text) in texts.iter().filter_map(|(path, text)| Some((path.as_ref()?, text))) {
+            let draft = path.with_added_extension("new");
+            if let Err(why) = fs::write(&draft, text).and_then(|()| fs::rename(draft, path)) {
+                warn!(
+                    "cannot write {}: {why}; tools on this host may have to ask the collector for the schedd",
+                    path.display()
+                );
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, Attribute, Expr, Value};
 
 pub(crate) const VANILLA: i64 = 5;
 pub(crate) const SCHEDULER: i64 = 7;
@@ -106,6 +106,12 @@ impl Hold {
 
 pub(crate) fn runs_here(job: &Ad) -> bool {
     job.int("JobUniverse") == Some(SCHEDULER)
+}
+
+/// The attribute's value, if that is a string and takes no evaluation.
+pub(crate) fn literal_string(attribute: Attribute) -> Option<String> {
+    let value = attribute.expr().map_or_else(|| Value::literal(attribute.text()), Expr::as_literal);
+    Some(value?.into_str()?.into())
 }
 
 /// A line break in a user's or a worker's text would let it forge an event, or an attribute in the history.

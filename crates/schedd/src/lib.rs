@@ -51,6 +51,9 @@ use saver::Saver;
 pub use settings::Settings;
 use tokio::sync::{mpsc, watch};
 
+/// `condor_preen` removes what it does not know from `SPOOL`, and spares names that start like this.
+const QUEUE_FILE: &str = "job_queue.log.sqlite";
+
 pub struct Schedd {
     daemon: Arc<Daemon>,
     name: String,
@@ -84,7 +87,7 @@ impl Schedd {
     /// It reads the whole queue first, which takes seconds for a million jobs.
     pub fn start(daemon: Arc<Daemon>, mut settings: Settings) -> Result<Arc<Self>, StartError> {
         settings.obstacle.take().map_or(Ok(()), Err)?;
-        let (ledger, contents) = Ledger::open(&settings.spool.join("Queue.sqlite"), settings.stock_queue.as_deref())?;
+        let (ledger, contents) = Ledger::open(&settings.spool.join(QUEUE_FILE), settings.stock_queue.as_deref())?;
         let signals = Arc::<Signals>::default();
         let schedd = Arc::new(Self {
             name: daemon.name(settings.name.as_deref()),

@@ -11,6 +11,7 @@ use std::time::Duration;
 use eyrie_classad::{Ad, Context, Value};
 use eyrie_daemon::now;
 use nix::sys::signal::Signal;
+use nix::sys::statvfs::statvfs;
 use process::Process;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -60,7 +61,10 @@ impl Schedd {
         if idle.is_empty() || self.is_stopping.load(Relaxed) {
             return Vec::new();
         }
-        let (settings, mut own_ad, mut chosen) = (self.settings(), self.own_ad(), Vec::new());
+        let (settings, mut chosen) = (self.settings(), Vec::new());
+        let free =
+            statvfs(&settings.spool).map_or(0, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
+        let mut own_ad = self.own_ad().edit().set("Disk", (free >> 10) as i64).build();
         for (id, job) in idle {
             let (running, of_user) = {
                 let tallies = &self.queue.lock().tallies;

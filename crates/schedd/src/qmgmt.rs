@@ -17,6 +17,7 @@ use transaction::{Key, Transaction};
 
 use crate::Schedd;
 use crate::access::Caller;
+use crate::admission::refusal;
 use crate::query::put_job;
 use crate::scan::Found;
 
@@ -50,6 +51,8 @@ const COMMIT_WITH_FLAGS: i64 = 10031;
 const SET_MATCHES_WITH_FLAGS: i64 = 10032;
 const ALLOW_PROTECTED: i64 = 10035;
 const GET_CAPABILITIES: i64 = 10036;
+const SET_FACTORY: i64 = 10037;
+const SEND_ITEMS: i64 = 10039;
 
 const NO_ANSWER: u8 = 2;
 const ONLY_MY_JOBS: u8 = 16;
@@ -114,8 +117,18 @@ impl Session {
         match number {
             // Two greetings of old tools.
             10001 | 10022 => {}
+            // Told the truth, condor_submit would drop `max_materialize` without a word. Only a commit can say why not.
             GET_CAPABILITIES => {
-                _ = answer.ad(&Ad::builder().set("LateMaterialize", false).set("UseJobsets", false).build())
+                answer.ad(&Ad::builder().set("LateMaterialize", true).set("LateMaterializeVersion", 2).build());
+            }
+            SET_FACTORY | SEND_ITEMS => {
+                self.transaction
+                    .note(Err(Refusal::invalid(refusal("late materialization (max_materialize, max_idle)"))));
+                if number == SEND_ITEMS {
+                    let (_, items) = (key(call)?, call.bytes(call.remaining())?);
+                    answer.string("items").int(memchr::memchr_iter(b'\n', items).count() as i64);
+                }
+                answer.int(0);
             }
             ACT_AS => put(answer, &self.act_as(&call.string()?)),
             ALLOW_PROTECTED => {
@@ -189,7 +202,7 @@ impl Session {
                 put_ad(answer, None);
             }
             _ => {
-                let why = format!("Eyrie's schedd lacks the queue call {number}; it has no job factories or job sets");
+                let why = format!("Eyrie's schedd lacks the queue call {number}");
                 return Err(CommandError::Refused(why));
             }
         }

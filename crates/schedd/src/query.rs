@@ -88,6 +88,11 @@ impl Schedd {
 
         let (projection, limit) = (projection(&query), limit(&query, "NumJobMatches"));
         let (mut read, mut sent, mut message) = (0, 0, stream.message());
+        let is_streamed = query.boolean("StreamResults") == Some(true);
+        if is_streamed {
+            let agreed = Ad::builder().set("Owner", 1).set("StreamResults", true).build();
+            stream.send(stream.message().ad(&agreed)).await?;
+        }
         while sent < limit {
             let page: Vec<_>;
             (records, page) = off_thread(move || {
@@ -99,9 +104,9 @@ impl Schedd {
             for job in page.iter().flatten().take(limit - sent) {
                 message.attributes(projection.of(job), &Secrets::default());
                 sent += 1;
-                match query.boolean("StreamResults") {
-                    Some(true) => stream.send_with_next(&mut std::mem::replace(&mut message, stream.message()))?,
-                    _ => stream.send_part(&mut message).await?,
+                match is_streamed {
+                    true => stream.send_with_next(&mut std::mem::replace(&mut message, stream.message()))?,
+                    false => stream.send_part(&mut message).await?,
                 }
             }
             stream.flush().await?;

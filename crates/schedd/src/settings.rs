@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use eyrie_classad::{Expr, Name};
+use eyrie_classad::{Ad, Expr, Name};
 use eyrie_config::{BadKnob, Config};
 use eyrie_daemon::collectors;
 use eyrie_wire::Address;
@@ -25,6 +25,10 @@ pub struct Settings {
     /// Jobs of the scheduler universe are told of these.
     pub(crate) address_file: Option<PathBuf>,
     pub(crate) ad_file: Option<PathBuf>,
+    /// Where tools that root runs look for the address.
+    pub(crate) super_address_file: Option<PathBuf>,
+    /// What the `Requirements` of the scheduler universe read of this host.
+    pub(crate) host: Ad,
     pub(crate) uid_domain: String,
     pub(crate) accounting_domain: String,
     pub(crate) access: Access,
@@ -91,6 +95,8 @@ impl Settings {
             history: HistoryFile::read(config)?,
             address_file: config.optional("SCHEDD_ADDRESS_FILE")?,
             ad_file: config.optional("SCHEDD_DAEMON_AD_FILE")?,
+            super_address_file: config.optional("SCHEDD_SUPER_ADDRESS_FILE")?,
+            host: host(config)?,
             uid_domain: config.text("UID_DOMAIN")?,
             accounting_domain: config.text("ACCOUNTING_DOMAIN")?,
             access: Access::read(config)?,
@@ -143,6 +149,13 @@ impl Settings {
     pub fn obstacle(&self) -> Option<&BadKnob> {
         self.obstacle.as_ref()
     }
+}
+
+fn host(config: &Config) -> Result<Ad, BadKnob> {
+    let mut ad = Ad::builder();
+    ad.set("Arch", config.text("ARCH")?).set("OpSys", config.text("OPSYS")?);
+    ad.set("Cpus", config.integer("DETECTED_CPUS")?).set("Memory", config.integer("DETECTED_MEMORY")?);
+    Ok(ad.build())
 }
 
 fn obstacle(config: &Config) -> Result<Option<BadKnob>, BadKnob> {

@@ -19,6 +19,7 @@ out of date. [`eyrie doctor`](doctor.md) applies it to your own config.
 ## Commands
 
 Eyrie answers these, for a peer that holds any one of the levels. It refuses every other command, and logs that.
+Where the schedd lists ALLOW second, that admits only a worker that calls in the session of its claim.
 ";
 
 #[tokio::test]
@@ -39,10 +40,16 @@ async fn commands() -> String {
          BIND_ALL_INTERFACES = false\nENABLE_IPV6 = false\nCOLLECTOR_HOST = 127.0.0.1:0\nDAEMON_LIST = MASTER COLLECTOR NEGOTIATOR\n"
     );
     std::fs::write(&config, text).unwrap();
-    let supervisor =
-        Supervisor::start(Options { part: Part::Master, own_config: Some(config), inheritance: None }).await.unwrap();
+    let start = async |part| {
+        Supervisor::start(Options { part, own_config: Some(config.clone()), inheritance: None }).await.unwrap()
+    };
+    let arguments = ["-p", "0"].map(String::from).into();
+    let processes = [
+        start(Part::Master).await,
+        start(Part::Child { subsystem: "SCHEDD", arguments, has_stock_master: false }).await,
+    ];
     let mut answered = BTreeMap::<_, Vec<_>>::new();
-    for running in supervisor.cast.running() {
+    for running in processes.iter().flat_map(|supervisor| supervisor.cast.running()) {
         for (command, levels) in running.daemon.all() {
             let levels = Vec::from_iter(levels.iter().map(ToString::to_string)).join(", ");
             answered.entry((levels, command.to_string())).or_default().push(running.name.to_lowercase());
@@ -50,7 +57,7 @@ async fn commands() -> String {
     }
     let mut rows = BTreeMap::<_, Vec<_>>::new();
     for ((levels, command), daemons) in answered {
-        rows.entry((if daemons.len() == 3 { "all".into() } else { daemons.join(", ") }, levels))
+        rows.entry((if daemons.len() == 4 { "all".into() } else { daemons.join(", ") }, levels))
             .or_default()
             .push(command);
     }
@@ -68,9 +75,12 @@ fn knobs() -> String {
          Eyrie,\nthough stock daemons and tools on the same host may act on it. Those that only give other knobs their values,\n\
          such as `CONDOR_HOST` and `LOCAL_DIR`, work as in HTCondor and are not listed.\n",
     );
-    for (section, title) in
-        [("collector", "The collector"), ("negotiator", "The negotiator"), ("every daemon", "Every daemon")]
-    {
+    for (section, title) in [
+        ("collector", "The collector"),
+        ("negotiator", "The negotiator"),
+        ("schedd", "The schedd and its shadows"),
+        ("every daemon", "Every daemon"),
+    ] {
         let forms = names.forms.iter().filter(|(_, its)| **its == section).map(|(form, _)| *form);
         let (read, unread): (Vec<_>, Vec<_>) =
             forms.partition(|form| honoured.contains(form) || names.is_honoured(form));

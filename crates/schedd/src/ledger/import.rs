@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{BufReader, ErrorKind};
 use std::path::Path;
 
-use eyrie_classad::{Ad, Value};
+use eyrie_classad::{Ad, Expr};
 use eyrie_store::journal::{self, Entry};
 
 use super::{Changes, LedgerError, Row};
@@ -38,7 +38,8 @@ pub(super) fn read(path: &Path) -> Result<Option<Changes>, LedgerError> {
 
 fn row(job: Ad, cluster: Ad, entry: &Entry) -> Row {
     let (status, mut ad) = (Status::of(&job), job.edit());
-    let claim = text(entry, "claimid").and_then(|text| Value::literal(text)?.into_str());
+    let claim =
+        text(entry, "claimid").and_then(|text| Some(Expr::parse(text).ok()?.as_literal()?.as_str()?.to_owned()));
     let claim = claim.zip(job.string("StartdIpAddr")).filter(|_| status == Status::Running && !runs_here(&job));
     let mut claim = claim.map(|(id, startd)| Whereabouts::text(&startd, &id));
     ad.set("JobStatus", if status == Status::Running && claim.is_none() { Status::Idle } else { status } as i64);

@@ -58,7 +58,7 @@ fn stocks_queue_is_imported_once_and_a_job_that_needs_what_is_lacking_is_held() 
     let (path, stock) = (folder.path().join("queue"), folder.path().join("job_queue.log"));
     let journal = "101 0.0 Job Machine\n103 0.0 NextClusterNum 12\n101 0.1 Owner *\n\
         101 04.-1 Job Machine\n103 04.-1 JobUniverse 5\n101 4.0 Job Machine\n103 4.0 JobStatus 2\n\
-        103 4.0 StartdIpAddr \"<a:1>\"\n103 4.0 ClaimId \"id\"\n101 4.1 Job Machine\n103 4.1 JobStatus 2\n\
+        103 4.0 StartdIpAddr \"<a:1>\"\n103 4.0 ClaimId \"\\\"id\"\n101 4.1 Job Machine\n103 4.1 JobStatus 2\n\
         101 05.-1 Job Machine\n103 05.-1 JobUniverse 9\n101 5.0 Job Machine\n103 5.0 JobStatus 1\n";
     std::fs::write(&stock, "103 9.0 A 1\n").unwrap();
     assert!(matches!(Ledger::open(&path, Some(&stock)), Err(LedgerError::Import { .. })));
@@ -68,7 +68,7 @@ fn stocks_queue_is_imported_once_and_a_job_that_needs_what_is_lacking_is_held() 
         let jobs = contents.jobs.iter().map(|(_, job, claim)| (job.int("JobStatus").unwrap(), claim.as_deref()));
         assert_eq!(
             (contents.next_cluster, Vec::from_iter(jobs)),
-            (12, vec![(2, Some("<a:1> id")), (1, None), (5, None)])
+            (12, vec![(2, Some("<a:1> \"id")), (1, None), (5, None)])
         );
         assert!(contents.jobs[2].1.string("HoldReason").unwrap().contains("the grid universe"));
     }

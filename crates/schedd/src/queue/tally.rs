@@ -1,11 +1,13 @@
 //! How many jobs are in each state: in all, for each user, and for each submitter.
+//!
+//! Only literals count: an expression could give something else when the job is taken off again.
 
 use std::hash::Hash;
 
-use eyrie_classad::{Ad, Attribute, Value};
+use eyrie_classad::Ad;
 use foldhash::HashMap;
 
-use crate::job::{Status, runs_here};
+use crate::job::{Status, literal_string, runs_here};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Tally {
@@ -57,7 +59,7 @@ impl Tallies {
 
     /// The name under which the negotiator accounts for the job.
     pub(crate) fn submitter(&self, job: &Ad) -> String {
-        match job.attribute("AccountingGroup").and_then(literal).filter(|group| !group.is_empty()) {
+        match job.attribute("AccountingGroup").and_then(literal_string).filter(|group| !group.is_empty()) {
             Some(group) => format!("{group}@{}", self.accounting_domain),
             None => job.string("User").unwrap_or_default().into(),
         }
@@ -70,7 +72,7 @@ impl Tallies {
     pub(super) fn count(&mut self, job: &Ad, status: Status, by: i64) {
         self.all.count(job, status, by);
         let (count, submitter) = (|tally: &mut Tally| tally.count(job, status, by), self.submitter(job));
-        if let Some(pool) = job.attribute("RemotePool").filter(|_| status == Status::Running).and_then(literal) {
+        if let Some(pool) = job.attribute("RemotePool").filter(|_| status == Status::Running).and_then(literal_string) {
             adjust(&mut self.away, (submitter.clone(), pool), count);
         }
         adjust(&mut self.users, job.string("User").unwrap_or_default().into(), count);
@@ -82,11 +84,6 @@ fn adjust<K: Eq + Hash>(tallies: &mut HashMap<K, Tally>, key: K, count: impl Fn(
     let mut tally = tallies.get(&key).copied().unwrap_or_default();
     count(&mut tally);
     _ = if tally.total() == 0 { tallies.remove(&key) } else { tallies.insert(key, tally) };
-}
-
-/// Only literals count: an expression could give something else when the job is taken off again.
-fn literal(attribute: Attribute) -> Option<String> {
-    Some(Value::literal(attribute.text())?.into_str()?.into())
 }
 
 /// Whether two versions of a job count the same, given the same status.

@@ -4,7 +4,7 @@
 
 use eyrie_classad::{Ad, AdBuilder, Context, Expr, Name, Value};
 
-use crate::job::{Hold, code};
+use crate::job::{Hold, code, literal_string};
 
 const EXPANDED: &str = "MATCH_EXP_";
 const FROM_NEGOTIATOR: &str = "NegotiatorMatchExpr";
@@ -19,7 +19,7 @@ pub(super) fn all(job: &Ad, slot: &Ad, now: i64) -> Result<Ad, Hold> {
         let name = attribute.name();
         let failed =
             |part: &str| Hold::new(code::CANNOT_START, format!("Cannot expand $$({part}) in the job attribute {name}"));
-        let literal = Value::literal(attribute.text()).and_then(Value::into_str);
+        let literal = literal_string(attribute);
         let (mut rest, mut text) = (literal.as_deref().unwrap_or(attribute.text()), String::new());
         while let Some((before, after)) = rest.split_once("$$(") {
             let end = if after.starts_with('[') { after.find("])").map(|end| end + 1) } else { after.find(')') };
@@ -87,8 +87,8 @@ mod tests {
 
     #[test]
     fn names_defaults_and_expressions_are_filled_in_and_a_missing_name_holds_the_job() {
-        let job = expanded(r#"Args = "$$(Site) $$(Gone:x) $$([TARGET.Memory / 2]) $$(DollarDollar) $$(""#).unwrap();
-        assert_eq!(job.string("Args").unwrap(), r#"a "b" x 50 $$ $$("#);
+        let job = expanded(r#"Args = "\"$$(Site) $$(Gone:x) $$([TARGET.Memory / 2]) $$(DollarDollar) $$(""#).unwrap();
+        assert_eq!(job.string("Args").unwrap(), r#""a "b" x 50 $$ $$("#);
         assert!(expanded(r#"Args = "$$(Gone)""#).unwrap_err().reason.contains("$$(Gone) in the job attribute Args"));
     }
 
