@@ -74,6 +74,13 @@ def test_what_eyrie_lacks_is_refused_by_name(schedd, description, name):
     assert name in refusal(schedd, description, count="word in (a, b)")
 
 
+@pytest.mark.beyond
+def test_what_has_no_effect_gets_a_warning(schedd):
+    job = schedd.submit(PARKED + "notification = always")
+    done = schedd.attempt("condor_submit", "job.sub", user="alice", cwd=job.dir)
+    assert done.returncode == 0 and "`notification` has no effect" in done.stdout + done.stderr
+
+
 def test_periodic_expressions_act_on_idle_and_held_jobs_with_stocks_codes(schedd):
     own = schedd.submit(PARKED + """
         periodic_hold = NumHolds =?= undefined

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -143,6 +144,19 @@ def test_one_match_fills_a_partitionable_slot_up_to_the_limit_and_its_claims_are
     assert times[-1] - times[-3] >= 1
     worker.run("touch", "/tmp/go")
     assert job.finish() == [0] * 6
+
+
+def test_an_idle_claim_is_kept_alive_past_its_lease(pool):
+    pool.cm()
+    pool.worker("MAX_CLAIM_ALIVES_MISSED = 3")
+    schedd = pool.own_schedd("ALIVE_INTERVAL = 2\nJOB_DEFAULT_LEASE_DURATION =")
+    first = schedd.submit("keep_claim_idle = 600", "true")
+    assert first.finish() == [0]
+    claim = until(lambda: first.field("LastPublicClaimId", tool="condor_history"))
+    time.sleep(9)
+    second = schedd.submit()
+    until(second.starts)
+    assert second.field("PublicClaimId") == claim
 
 
 @pytest.mark.beyond

@@ -37,6 +37,14 @@ const LACKING: [(&str, &str); 23] = [
     ("PrimaryUnixGroup", "primary_unix_group"),
 ];
 
+/// The same, for what a job can run without. These get a warning.
+const WITHOUT_EFFECT: [(&str, &str); 4] = [
+    ("JobNotification", "notification"),
+    ("JobAdInformationAttrs", "job_ad_information_attrs"),
+    ("UserLogExecuteEventAttrs", "ulog_execute_attrs"),
+    ("LastMatchListLength", "match_list_length"),
+];
+
 pub(crate) struct Rules {
     fixed: HashSet<Name>,
     /// Only the schedd may set these, since other programs take them as proof.
@@ -104,8 +112,8 @@ impl Rules {
     pub(crate) fn judge(&self, job: &Ad, schedd: &Ad, now: i64) -> Result<Option<String>, String> {
         check_features(job)?;
         let context = Context::new(now).my(schedd).target(job);
-        let mut warning = (job.int("JobNotification").unwrap_or(0) != 0)
-            .then(|| "Eyrie's schedd sends no mail, so `notification` has no effect".to_owned());
+        let idle = WITHOUT_EFFECT.iter().find(|(name, _)| job.attribute(name).is_some_and(|it| is_on(name, it.text())));
+        let mut warning = idle.map(|(_, command)| format!("`{command}` has no effect in Eyrie's schedd"));
         for Requirement { name, holds, reason, is_warning } in &self.requirements {
             if !holds.eval(&context).is_true() {
                 let reason = reason.as_ref().and_then(|reason| reason.eval(&context).as_str().map(String::from));
@@ -137,13 +145,16 @@ pub(crate) fn check_features(job: &Ad) -> Result<(), String> {
 /// The refusal, if this value of this attribute asks for what Eyrie does not have.
 pub(crate) fn lacks(name: &str, text: &str) -> Option<String> {
     let (attribute, command) = LACKING.iter().find(|(attribute, _)| attribute.eq_ignore_ascii_case(name))?;
-    let is_off = match Value::literal(text) {
-        Some(Value::Undefined | Value::Bool(false)) => true,
-        Some(Value::Int(0)) => !attribute.starts_with("Cron"),
-        Some(Value::Str(text)) => text.is_empty(),
-        _ => false,
-    };
-    (!is_off).then(|| refusal(command))
+    is_on(attribute, text).then(|| refusal(command))
+}
+
+fn is_on(attribute: &str, text: &str) -> bool {
+    match Value::literal(text) {
+        Some(Value::Undefined | Value::Bool(false)) => false,
+        Some(Value::Int(0)) => attribute.starts_with("Cron"),
+        Some(Value::Str(text)) => !text.is_empty(),
+        _ => true,
+    }
 }
 
 pub(crate) fn refusal(feature: &str) -> String {

@@ -78,7 +78,9 @@ proptest! {
         rounds in prop::collection::vec(prop::collection::vec((0..120, prop::option::of(0..9i64)), 0..20), 1..4),
     ) {
         let (mut ad, mut expected) = (read(&lines, &[]), model(&lines));
+        let (first, first_expected) = (ad.clone(), expected.clone());
         for edits in rounds {
+            let (last, last_expected) = (ad.clone(), expected.clone());
             let mut builder = ad.edit();
             for (n, value) in edits {
                 let name = format!("a{n}");
@@ -89,6 +91,11 @@ proptest! {
             }
             ad = builder.build();
             assert_holds(&ad, &expected);
+            for (other, theirs) in [(&first, &first_expected), (&last, &last_expected)] {
+                let beyond = ad.beyond(other).into_iter().map(|a| (a.name().as_str().to_lowercase(), a.text().to_string()));
+                let differing = expected.clone().into_iter().filter(|(name, text)| theirs.get(name) != Some(text));
+                assert_eq!(beyond.collect::<Model>(), differing.collect());
+            }
         }
     }
 }
