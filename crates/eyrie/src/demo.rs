@@ -1,6 +1,5 @@
 //! The simulated pool of `eyrie up --demo`. It is a process of its own, so that it does not count as the manager's load.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::sync::Arc;
@@ -10,7 +9,6 @@ use anyhow::Context;
 use eyrie_classad::Ad;
 use eyrie_config::{Config, Source};
 use eyrie_daemon::{Client, Network, collectors};
-use eyrie_store::{GROUP_BY, Groups};
 use eyrie_swarm::{Catalog, Layout, Plan, Schedd, Swarm};
 use eyrie_wire::{Address, Command as Wire};
 
@@ -86,18 +84,18 @@ async fn play() -> anyhow::Result<()> {
         let tide = 1.0 + (round as f64 / 6.0).sin() / 2.0;
         schedd.refill((600.0 * tide) as usize, &users)?;
         // The manager may be off for a while.
-        if let Ok(running) = running_jobs(&client, &pool).await {
-            let _ = schedd.advertise_with(&pool[0], &running).await;
+        if let Ok(slots) = claimed_slots(&client, &pool).await {
+            schedd.pretend_to_use(&slots);
+            let _ = schedd.advertise(&pool[0]).await;
         }
         tokio::time::sleep(ROUND).await;
     }
     Ok(())
 }
 
-/// The simulated schedd claims nothing, so it counts the slots that bear its users' names.
-async fn running_jobs(client: &Client, pool: &[Address]) -> anyhow::Result<HashMap<String, i64>> {
-    let (query, mut groups) =
-        (Ad::builder().set(GROUP_BY, "RemoteUser").build(), Groups::by("RemoteUser").map_err(anyhow::Error::msg)?);
-    client.query(pool, Wire::QUERY_STARTD_ADS, &query).await?.iter().for_each(|(ad, _)| groups.take(ad, 0));
-    Ok(groups.rows().map(|(key, sums)| (key.concat(), sums.count())).collect())
+/// The simulated schedd claims nothing, so its running jobs are made from the slots that bear its users' names.
+async fn claimed_slots(client: &Client, pool: &[Address]) -> anyhow::Result<Vec<Ad>> {
+    let mut query = Ad::builder();
+    query.set_text("Requirements", "RemoteUser isnt undefined").set("Projection", "Name RemoteUser Cpus Memory");
+    Ok(client.query(pool, Wire::QUERY_STARTD_ADS, &query.build()).await?.into_iter().map(|(ad, _)| ad).collect())
 }

@@ -1,6 +1,6 @@
-//! A simulated schedd's idle jobs, and the matches that they have had.
+//! A simulated schedd's idle jobs, the matches that they have had, and the jobs that it only shows.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use eyrie_classad::{Ad, AdError, Context, Name};
 
@@ -8,6 +8,8 @@ use crate::ads::is_claim_of;
 
 const USERS: usize = 10;
 const MOST_SHAPES: usize = 500;
+/// Above the clusters that are negotiated for.
+const FIRST_SHOWN: i64 = 1001;
 
 pub(crate) struct Queue {
     /// A cluster's id is its place here, plus one.
@@ -19,6 +21,8 @@ pub(crate) struct Queue {
 pub(crate) struct Cluster {
     pub(crate) user: String,
     pub(crate) ad: Ad,
+    /// With those that have been matched. They are never claimed, so they stay in the queue.
+    pub(crate) size: usize,
     pub(crate) idle: usize,
     pub(crate) is_rejected: bool,
 }
@@ -26,6 +30,55 @@ pub(crate) struct Cluster {
 pub(crate) struct Match {
     pub(crate) claim: String,
     pub(crate) slot: Ad,
+}
+
+/// Jobs that take no part in negotiation: one running in each claimed slot, and one held for each of their users.
+#[derive(Default)]
+pub(crate) struct Scenery {
+    /// By the slot's name.
+    running: HashMap<String, Ad>,
+    /// Each user's held job, which is the first of their cluster, and the last process number in it.
+    held: HashMap<String, (Ad, i64)>,
+}
+
+impl Scenery {
+    /// A job keeps its id for as long as its user keeps its slot.
+    pub(crate) fn follow(&mut self, slots: &[Ad], now: i64) {
+        let mut before = std::mem::take(&mut self.running);
+        for slot in slots {
+            let (Some(host), Some(user)) = (slot.string("Name"), slot.string("RemoteUser")) else { continue };
+            let known = before.remove(&*host).filter(|job| job.string("User").as_ref() == Some(&user));
+            let job = known.unwrap_or_else(|| {
+                let cluster = FIRST_SHOWN + self.held.len() as i64;
+                let (first, last) = self.held.entry(user.to_string()).or_insert_with(|| (held(cluster, &user, now), 0));
+                *last += 1;
+                let mut job = first.edit();
+                job.remove("HoldReason").set("ProcId", *last).set("JobStatus", 2).set("RemoteHost", &*host);
+                job.set("RequestCpus", slot.int("Cpus").unwrap_or(1)).set("EnteredCurrentStatus", now);
+                job.set("RequestMemory", slot.int("Memory").unwrap_or(1)).build()
+            });
+            self.running.insert(host.into(), job);
+        }
+    }
+
+    pub(crate) fn jobs(&self) -> impl Iterator<Item = &Ad> {
+        self.running.values().chain(self.held.values().map(|(job, _)| job))
+    }
+
+    /// How many of a user's jobs have this `JobStatus`.
+    pub(crate) fn count(&self, user: &str, status: i64) -> i64 {
+        let counts = |job: &&Ad| job.int("JobStatus") == Some(status) && job.string("User").as_deref() == Some(user);
+        self.jobs().filter(counts).count() as i64
+    }
+}
+
+fn held(cluster: i64, user: &str, now: i64) -> Ad {
+    let mut job = Ad::builder();
+    job.set("MyType", "Job").set("ClusterId", cluster).set("ProcId", 0).set("JobUniverse", 5).set("JobStatus", 5);
+    job.set("Owner", user.split('@').next().unwrap_or_default()).set("User", user).set("JobBatchName", "production");
+    job.set("RequestCpus", 1).set("RequestMemory", 2000).set("RequestDisk", 1 << 20);
+    job.set("QDate", now).set("EnteredCurrentStatus", now).set("Environment", "SIMULATED_TOKEN=hush");
+    job.set("HoldReason", "The simulated input file run0.dat is missing").build()
 }
 
 impl Queue {
@@ -89,7 +142,13 @@ impl Cluster {
             hours = 1 + place % 12,
             site = 1 + place % 42,
         );
-        Ok(Self { ad: Ad::from_lines(&Vec::from_iter(text.lines()), &[])?.0, user, idle, is_rejected: false })
+        Ok(Self {
+            ad: Ad::from_lines(&Vec::from_iter(text.lines()), &[])?.0,
+            user,
+            size: idle,
+            idle,
+            is_rejected: false,
+        })
     }
 }
 

@@ -1,17 +1,17 @@
 //! A schedd that only negotiates: it advertises its submitters, asks for slots, and claims nothing.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use eyrie_classad::{Ad, Context, Name};
+use eyrie_classad::{Ad, Context, Expr, Name, Picker, Secrets};
 use eyrie_config::Config;
 use eyrie_daemon::{CommandError, Daemon, Level, Network, Port, Request, Then, now};
 use eyrie_wire::{Address, Command, Message, Stream, VERSION, WireError};
 use parking_lot::Mutex;
 
 use crate::SwarmError;
-use crate::jobs::{Match, Queue};
+use crate::jobs::{Cluster, Match, Queue, Scenery};
 use crate::link::{PATIENCE, loopback};
 
 pub struct Schedd {
@@ -34,6 +34,8 @@ pub struct Progress {
 
 struct Desk {
     queue: Queue,
+    scenery: Scenery,
+    started: i64,
     last_verdict: Option<Instant>,
 }
 
@@ -46,11 +48,13 @@ impl Schedd {
         let (settings, control) = (eyrie_daemon::Settings::read(config, |_| true)?, tokio::sync::mpsc::channel(1).0);
         let daemon = Daemon::start("SCHEDD", settings, port.entrance(), None, control);
         port.entrance().attach("", &daemon);
-        let desk = Arc::new(Mutex::new(Desk { queue: Queue::new(jobs).map_err(WireError::from)?, last_verdict: None }));
+        let queue = Queue::new(jobs).map_err(WireError::from)?;
+        let desk =
+            Arc::new(Mutex::new(Desk { queue, scenery: Scenery::default(), started: now(), last_verdict: None }));
         let shared = desk.clone();
         daemon.route(&[Command::NEGOTIATE], &[Level::Negotiator], move |request| negotiate(request, shared.clone()));
         let (queries, shared) = ([Command::QUERY_JOB_ADS, Command::QUERY_SCHEDD_HISTORY], desk.clone());
-        daemon.route(&queries, &[Level::Read], move |request| show_job(request, shared.clone()));
+        daemon.route(&queries, &[Level::Read], move |request| show_jobs(request, shared.clone()));
         Ok(Self { name: name.into(), daemon, desk, _port: port })
     }
 
@@ -60,28 +64,26 @@ impl Schedd {
         Ok(())
     }
 
-    /// Sends an ad for each submitter and for itself, and says how many submitters there are.
-    pub async fn advertise(&self, collector: &Address) -> Result<usize, SwarmError> {
-        self.advertise_with(collector, &HashMap::new()).await
+    /// From now on it lists a running job for each of these slots that has a `RemoteUser`, and a few held ones.
+    pub fn pretend_to_use(&self, slots: &[Ad]) {
+        self.desk.lock().scenery.follow(slots, now());
     }
 
-    /// As [`Schedd::advertise`], for users who have so many jobs running.
-    pub async fn advertise_with(
-        &self,
-        collector: &Address,
-        running: &HashMap<String, i64>,
-    ) -> Result<usize, SwarmError> {
+    /// Sends an ad for each submitter and for itself, and says how many submitters there are.
+    pub async fn advertise(&self, collector: &Address) -> Result<usize, SwarmError> {
         loopback(collector)?;
         let mut idle = BTreeMap::<_, i64>::new();
         for cluster in &self.desk.lock().queue.clusters {
             *idle.entry(cluster.user.clone()).or_default() += cluster.idle as i64;
         }
         let address = self.daemon.address().to_string();
-        let running = |user: &String| running.get(user).copied().unwrap_or(0);
+        let count = |status| move |user: &String| self.desk.lock().scenery.count(user, status);
+        let (running, held) = (count(2), count(5));
         let mut own = Ad::builder();
         own.set("MyType", "Scheduler").set("Name", self.name.as_str()).set("MyAddress", address.as_str());
-        own.set("TotalIdleJobs", idle.values().sum::<i64>()).set("TotalHeldJobs", 0).set("EyrieSimulated", true);
+        own.set("TotalIdleJobs", idle.values().sum::<i64>()).set("EyrieSimulated", true);
         own.set("TotalRunningJobs", idle.keys().map(running).sum::<i64>());
+        own.set("TotalHeldJobs", idle.keys().map(held).sum::<i64>());
         let mut stream = self.daemon.dial(collector, Command::UPDATE_SCHEDD_AD, None).await?;
         stream.send(stream.message().ad(&own.build())).await?;
         for (user, &jobs) in &idle {
@@ -89,7 +91,7 @@ impl Schedd {
             ad.set("MyType", "Submitter").set("Name", user.as_str()).set("ScheddName", self.name.as_str());
             ad.set("MyAddress", address.as_str()).set("ScheddIpAddr", address.as_str()).set("SubmitterTag", "");
             ad.set("IdleJobs", jobs).set("WeightedIdleJobs", jobs).set("CondorVersion", VERSION);
-            ad.set("RunningJobs", running(user)).set("WeightedRunningJobs", running(user)).set("HeldJobs", 0);
+            ad.set("RunningJobs", running(user)).set("WeightedRunningJobs", running(user)).set("HeldJobs", held(user));
             let mut stream = self.daemon.dial(collector, Command::UPDATE_SUBMITTOR_AD, None).await?;
             stream.send(stream.message().ad(&ad.build())).await?;
         }
@@ -104,7 +106,7 @@ impl Schedd {
     }
 
     pub fn progress(&self) -> Progress {
-        let Desk { queue, last_verdict } = &*self.desk.lock();
+        let Desk { queue, last_verdict, .. } = &*self.desk.lock();
         let waiting = || queue.clusters.iter().filter(|cluster| cluster.idle > 0);
         Progress {
             matches: queue.matches.len(),
@@ -124,16 +126,33 @@ impl Schedd {
     }
 }
 
-/// A query in; the first job that meets it out, and then an end mark. It has no history.
-async fn show_job(mut request: Request, desk: Arc<Mutex<Desk>>) -> Result<Then, CommandError> {
-    let (query, requirements) = (request.receive().await?.ad()?, Name::new("Requirements"));
-    let is_of_queue = request.command() == Command::QUERY_JOB_ADS;
-    let meets = |job: &Ad| is_of_queue && Context::new(now()).my(&query).target(job).attribute(&requirements).is_true();
-    let job = desk.lock().queue.clusters.iter().map(|cluster| &cluster.ad).find(|job| meets(job)).cloned();
+/// A query in; the jobs that meet it out, and then the queue's totals. It has no history.
+async fn show_jobs(mut request: Request, desk: Arc<Mutex<Desk>>) -> Result<Then, CommandError> {
+    let query = request.receive().await?.ad()?;
+    let requirements = query.attribute("Requirements").and_then(|wish| Expr::parse(wish.text()).ok());
+    let names = query.string("Projection").unwrap_or_default();
+    let names = Vec::from_iter(names.split([',', ' ', '\n']).filter(|name| !name.is_empty()).map(Name::new));
+    let projection = (!names.is_empty()).then(|| Picker::new(names));
+    let mut left = match request.command() {
+        Command::QUERY_JOB_ADS => query.int("LimitResults").filter(|most| *most >= 0).unwrap_or(i64::MAX),
+        _ => 0,
+    };
+    let (summary, mut jobs) = {
+        let desk = desk.lock();
+        (desk.summary(), desk.jobs())
+    };
     let stream = request.stream()?;
-    for ad in job.into_iter().chain([Ad::builder().set("Owner", 0).build()]) {
-        stream.send(stream.message().ad(&ad)).await?;
+    while left > 0
+        && let Some(job) = jobs.next()
+    {
+        if requirements.as_ref().is_none_or(|wish| wish.eval(&Context::new(now()).my(&job)).is_true()) {
+            let chosen = projection.as_ref().map_or_else(|| job.iter().collect(), |picker| picker.pick(&job));
+            stream.send(stream.message().attributes(chosen, &Secrets::default())).await?;
+            left -= 1;
+        }
+        tokio::task::coop::consume_budget().await;
     }
+    stream.send(stream.message().ad(&summary)).await?;
     Ok(Then::Close)
 }
 
@@ -175,6 +194,31 @@ async fn list(stream: &mut Stream, requests: &[Ad], most: usize) -> Result<(), W
 }
 
 impl Desk {
+    /// Not in the order of their ids, just as stock's are not. Each is made when it is reached.
+    fn jobs(&self) -> impl Iterator<Item = Ad> + Send + use<> {
+        let submitted = |cluster: &Cluster| {
+            let mut ad = cluster.ad.edit();
+            ad.set("QDate", self.started).set("EnteredCurrentStatus", self.started);
+            (ad.set("JobBatchName", &*cluster.ad.string("ProjectName").unwrap_or_default()).build(), cluster.size)
+        };
+        let clusters = Vec::from_iter(self.queue.clusters.iter().map(submitted));
+        let largest = clusters.iter().map(|(_, size)| *size).max().unwrap_or(0);
+        let idle = (0..largest).flat_map(move |process| {
+            let having = clusters.iter().filter(|(_, size)| process < *size);
+            Vec::from_iter(having.map(|(ad, _)| ad.edit().set("ProcId", process as i64).build()))
+        });
+        idle.chain(Vec::from_iter(self.scenery.jobs().cloned()))
+    }
+
+    /// The ad that ends a list of jobs.
+    fn summary(&self) -> Ad {
+        let idle = self.queue.clusters.iter().map(|cluster| cluster.size as i64).sum::<i64>();
+        let count = |status| self.scenery.jobs().filter(|job| job.int("JobStatus") == Some(status)).count() as i64;
+        let (running, held, mut ad) = (count(2), count(5), Ad::builder());
+        ad.set("MyType", "Summary").set("Owner", 0).set("AllusersJobs", idle + running + held);
+        ad.set("AllusersIdle", idle).set("AllusersRunning", running).set("AllusersHeld", held).build()
+    }
+
     /// The user's next requests, from the cluster at `unsent` on.
     fn requests(&self, user: &str, unsent: &mut usize, most: usize) -> Vec<Ad> {
         let rest = self.queue.clusters.iter().enumerate().skip(*unsent);
