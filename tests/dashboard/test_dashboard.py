@@ -122,6 +122,48 @@ def test_slots_are_searched_paged_and_opened(page, demo):
     expect(page.locator("tr", has_text="EyrieSimulated")).to_contain_text("true")
 
 
+def test_jobs_are_paged_filtered_opened_and_explained(page, demo):
+    page.goto(demo.url + "#queue")
+    page.get_by_role("link", name="simulated-schedd").click()
+    first = page.locator("tbody tr a").first
+    expect(page.locator("tbody tr")).to_have_count(50)
+    expect(first).to_have_text("1.0")
+    expect(page.locator(".tile", has_text="Idle")).to_contain_text(re.compile(r"\d{3}"))
+    page.get_by_text("Next page").click()
+    expect(first).not_to_have_text("1.0")
+    page.locator("[name=status]").select_option("held")
+    page.locator("[name=owner]").fill("biology.simulated5")
+    page.keyboard.press("Enter")
+    expect(page.locator("tbody tr")).to_have_count(1)
+    expect(page.locator("tbody")).to_contain_text("run0.dat is missing")
+    first.click()
+    expect(page.locator("tr", has_text="JobBatchName")).to_contain_text("production")
+    expect(page.locator("main")).to_contain_text("may hold secrets: Environment")
+    assert "hush" not in page.content()
+    shoot(page, "job")
+    page.goto(demo.url + "#queue?schedd=simulated-schedd&constraint=ProcId<2 %26%26 (ClusterId<4 || ClusterId>1000)")
+    expect(page.locator("tbody tr", has_text="running").first).to_contain_text("slot")
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        shoot(page, f"queue-{scheme}")
+    page.get_by_text("Why is it idle?").first.click()
+    expect(page.locator(".verdict")).to_contain_text("Job 1.0")
+
+
+def test_markup_in_a_job_stays_text(page, demo):
+    def with_markup(route):
+        answer = route.fetch().json()
+        for job in answer.get("jobs", [answer]):
+            job |= dict.fromkeys(["owner", "batch", "hold_reason"], MARKUP) | {"status": "held", "ad": {"Args": MARKUP}}
+        route.fulfill(json=answer)
+
+    page.route(re.compile(r"/api/v1/jobs?\?"), with_markup)
+    for rest, places in (("&constraint=ClusterId==1 %26%26 ProcId==0", 3), ("&id=1.0", 1)):
+        page.goto(demo.url + "#queue?schedd=simulated-schedd" + rest)
+        expect(page.locator("td", has_text="<b id=forged>")).to_have_count(places)
+        assert page.locator("main img, #forged").count() == 0
+
+
 def test_the_why_views_give_their_reasons(page, demo):
     page.goto(demo.url + "#jobs")
     expect(card(page, "Why are cores idle")).to_contain_text("cores are idle, and")

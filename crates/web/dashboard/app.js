@@ -1,10 +1,11 @@
 // Chooses the view from the page's address, and keeps it up to date.
 
 import { overview } from "./overview.js";
+import { queue } from "./queue.js";
 import { slots } from "./slots.js";
 import { jobs, workers } from "./why.js";
 
-const VIEWS = new Map(Object.entries({ overview, slots, jobs, workers }));
+const VIEWS = new Map(Object.entries({ overview, slots, queue, jobs, workers }));
 const PAUSE = 2000;
 const find = (selector) => document.querySelector(selector);
 

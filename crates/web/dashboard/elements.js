@@ -44,6 +44,14 @@ export function table(headings, rows, ifEmpty) {
   return make("div.scroll", {}, make("table", {}, make("thead", {}, make("tr", {}, head)), make("tbody", {}, body)));
 }
 
+/** A whole ad, with its expressions as they are written. */
+export function attributes(ad) {
+  const written = (value) => typeof value === "string" && /^\/Expr\((.*)\)\/$/s.exec(value)?.[1] || JSON.stringify(value);
+  const names = Object.keys(ad).sort((a, b) => a.localeCompare(b));
+  const rows = names.map((name) => [name, make("code", {}, written(ad[name]))]);
+  return table(["Attribute", "Value"], rows);
+}
+
 /** `parts` are amounts with their tints, and `mark` is a limit to show. */
 export function bar(parts, whole, mark) {
   const share = (amount) => `${100 * amount / (whole || 1)}%`;
@@ -53,15 +61,21 @@ export function bar(parts, whole, mark) {
   return element;
 }
 
-/** Submitting it puts the fields into the page's address, which draws the view again. */
-export function form(view, parameters, fields, action) {
-  const inputs = Object.entries(fields).map(([name, placeholder]) =>
-    make("input", { name, placeholder, ariaLabel: placeholder, value: parameters.get(name) ?? "", spellcheck: false })
-  );
+/**
+ * Submitting it puts the fields and `kept` into the page's address, which draws the view again.
+ * A field is its placeholder, or a list of that and its choices.
+ */
+export function form(view, parameters, fields, action, kept = {}) {
+  const inputs = Object.entries(fields).map(([name, field]) => {
+    const [[placeholder, ...choices], value] = [[field].flat(), parameters.get(name) ?? ""];
+    if (choices.length === 0) return make("input", { name, placeholder, ariaLabel: placeholder, value, spellcheck: false });
+    const options = choices.map((choice) => make("option", { selected: choice === value }, choice));
+    return make("select", { name, ariaLabel: name }, make("option", { value: "" }, placeholder), options);
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     const filled = inputs.map((input) => [input.name, input.value.trim()]).filter(([, value]) => value);
-    const [before, after] = [location.hash, `#${view}?${new URLSearchParams(filled)}`];
+    const [before, after] = [location.hash, `#${view}?${new URLSearchParams([...Object.entries(kept), ...filled])}`];
     if (before === after) dispatchEvent(new Event("hashchange"));
     location.hash = after;
   };

@@ -1,6 +1,6 @@
 // Searching the slots, and one slot's whole ad.
 
-import { badge, card, form, link, make, number, pending, quiet, stateTint, table } from "./elements.js";
+import { attributes, badge, card, form, link, make, number, pending, quiet, stateTint, table } from "./elements.js";
 
 const PAGE = 50;
 /** A search takes a pass over the pool, so only every so many summaries bring a new one. */
@@ -33,10 +33,7 @@ async function whole(ask, name) {
   // In the daemons' syntax a backslash escapes only a quote.
   const { ads: [ad] } = await ask("slots", { constraint: `Name =?= "${name.replaceAll('"', '\\"')}"`, attributes: "*" });
   if (!ad) return make("p", {}, "This slot is not in the pool. ", link("workers", { name }, "Ask why."));
-  const written = (value) => typeof value === "string" && /^\/Expr\((.*)\)\/$/s.exec(value)?.[1] || JSON.stringify(value);
-  const names = Object.keys(ad).sort((a, b) => a.localeCompare(b));
-  const rows = names.map((name) => [name, make("code", {}, written(ad[name]))]);
-  return [make("p", {}, link("workers", { name }, "Refusals and losses of its worker")), table(["Attribute", "Value"], rows)];
+  return [make("p", {}, link("workers", { name }, "Refusals and losses of its worker")), attributes(ad)];
 }
 
 const shown = (value) => typeof value === "object" && value !== null ? JSON.stringify(value) : `${value ?? ""}`;

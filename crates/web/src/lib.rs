@@ -2,11 +2,13 @@
 //!
 //! A `census` follows the store's change feed. Every two seconds it gives a `summary`, which the `history` and the
 //! `metrics` are made from. Only `listing`, `changes` and the `why` questions read the ads for a visitor.
+//! The `jobs` are asked of their schedd each time.
 
 mod census;
 mod changes;
 mod gate;
 mod history;
+mod jobs;
 mod listing;
 mod metrics;
 mod reply;
@@ -74,6 +76,8 @@ struct Site {
     /// For passes over the ads, which leave the other cores to the pool.
     scans: Arc<Semaphore>,
     questions: Arc<Semaphore>,
+    /// For asking schedds, so that silent ones hold up nothing else.
+    queues: Arc<Semaphore>,
     streams: Arc<Semaphore>,
 }
 
@@ -96,6 +100,7 @@ impl Web {
             history: Mutex::default(),
             scans: Semaphore::new(1).into(),
             questions: Semaphore::new(4).into(),
+            queues: Semaphore::new(4).into(),
             streams: Semaphore::new(changes::MOST_STREAMS).into(),
         });
         let mut tasks = JoinSet::new();

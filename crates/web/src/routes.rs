@@ -16,13 +16,13 @@ use crate::gate::{self, Pass};
 use crate::reply::{self, Problem, Response};
 use crate::server::Visitor;
 use crate::summary::Summary;
-use crate::{Site, Why, changes, listing, metrics};
+use crate::{Site, Why, changes, jobs, listing, metrics};
 
 const FOR_A_TURN: Duration = Duration::from_secs(15);
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 /// They say nothing of the pool, so they need no token.
-const PAGES: [(&str, &str, &str); 9] = [
+const PAGES: [(&str, &str, &str); 10] = [
     ("/", "text/html; charset=utf-8", include_str!("../dashboard/index.html")),
     ("/style.css", "text/css; charset=utf-8", include_str!("../dashboard/style.css")),
     ("/icon.svg", "image/svg+xml", include_str!("../dashboard/icon.svg")),
@@ -30,6 +30,7 @@ const PAGES: [(&str, &str, &str); 9] = [
     ("/chart.js", SCRIPT, include_str!("../dashboard/chart.js")),
     ("/elements.js", SCRIPT, include_str!("../dashboard/elements.js")),
     ("/overview.js", SCRIPT, include_str!("../dashboard/overview.js")),
+    ("/queue.js", SCRIPT, include_str!("../dashboard/queue.js")),
     ("/slots.js", SCRIPT, include_str!("../dashboard/slots.js")),
     ("/why.js", SCRIPT, include_str!("../dashboard/why.js")),
 ];
@@ -91,6 +92,14 @@ async fn route(site: Arc<Site>, visitor: Arc<Visitor>, request: &Parts) -> Resul
         "groups" => {
             let wish = parameters(request)?;
             in_turn(&site.scans, move || listing::groups(manager.store(), wish)).await
+        }
+        "jobs" => {
+            let wish = parameters(request)?;
+            in_turn(&site.queues, move || jobs::page(&*manager, wish)).await
+        }
+        "job" => {
+            let wish = parameters(request)?;
+            in_turn(&site.queues, move || jobs::one(&*manager, wish)).await
         }
         "why/job" => {
             let AboutJob { id, schedd } = parameters(request)?;

@@ -3,7 +3,11 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
+use eyrie_classad::Ad;
+use eyrie_config::{Config, Source};
+use eyrie_swarm::Schedd;
 use serde_json::{Value, json};
+use tokio::runtime::Runtime;
 
 use crate::rig::{Pool, errors, eyrie, slot, until};
 
@@ -45,6 +49,57 @@ fn pages_hold_each_slot_once_although_others_arrive_meanwhile() {
     assert_eq!(json(&pool, "/api/v1/groups?by=State")["groups"][0]["slots"], 28);
 }
 
+/// A simulated schedd named `ap` with so many idle jobs, one that runs for ann, and one of hers that is held.
+fn schedd(pool: &Pool, runtime: &Runtime, jobs: usize) -> Schedd {
+    let config = Config::load(&Source::file(pool.folder.path().join("condor_config")), "SCHEDD", None).unwrap();
+    let schedd = runtime.block_on(async { Schedd::start("ap", jobs, &config) }).unwrap();
+    schedd.pretend_to_use(&[Ad::builder().set("Name", "slot1@w").set("RemoteUser", "ann@here").build()]);
+    runtime.block_on(schedd.advertise(&pool.address)).unwrap();
+    until(|| json(pool, "/api/v1/schedds")["total"] == 1);
+    schedd
+}
+
+fn ids(page: &Value) -> Vec<&str> {
+    page["jobs"].as_array().unwrap().iter().map(|job| job["id"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn pages_of_jobs_skip_none_although_the_schedd_lists_them_out_of_order() {
+    let (pool, runtime) = (Pool::up(""), Runtime::new().unwrap());
+    // Five in each cluster, of which the first sample holds only four.
+    let _schedd = schedd(&pool, &runtime, 2500);
+    let first = json(&pool, "/api/v1/jobs?schedd=ap&limit=7");
+    assert_eq!(ids(&first), ["1.0", "1.1", "1.2", "1.3", "1.4", "2.0", "2.1"]);
+    let totals = json!({"jobs": 2512, "idle": 2510, "running": 1, "held": 1, "completed": 0, "removed": 0});
+    assert_eq!((&first["totals"], &first["next"]), (&totals, &json!("2.1")));
+    assert_eq!(ids(&json(&pool, "/api/v1/jobs?schedd=ap&limit=4&after=2.1")), ["2.2", "2.3", "2.4", "3.0"]);
+    let last = json(&pool, "/api/v1/jobs?schedd=ap&limit=2&after=510.0");
+    assert_eq!((ids(&last), &last["next"]), (vec!["1001.0", "1001.1"], &Value::Null));
+}
+
+#[test]
+fn jobs_are_filtered_and_opened_without_their_environment() {
+    let (pool, runtime) = (Pool::up(""), Runtime::new().unwrap());
+    let schedd = schedd(&pool, &runtime, 4);
+    for (filter, expected) in [
+        ("owner=ann", &["1001.0", "1001.1"][..]),
+        ("owner=ann@here&status=held", &["1001.0"]),
+        ("status=idle&constraint=ProcId%3D%3D1%7C%7CClusterId%3E3", &["1.1", "2.1", "4.0"]),
+        ("owner=nobody", &[]),
+    ] {
+        assert_eq!(ids(&json(&pool, &format!("/api/v1/jobs?schedd=ap&{filter}"))), expected, "{filter}");
+    }
+    let job = json(&pool, "/api/v1/job?schedd=ap&id=1001.1");
+    assert_eq!([&job["status"], &job["host"], &job["ad"]["User"]], ["running", "slot1@w", "ann@here"]);
+    assert!(job["withheld"] == json!(["Environment"]) && !job.to_string().contains("hush"), "{job}");
+    assert_eq!(get(&pool, "/api/v1/job?schedd=ap&id=1001.2").0, 404);
+
+    runtime.block_on(schedd.stop());
+    drop(runtime);
+    let (status, body) = get(&pool, "/api/v1/jobs?schedd=ap");
+    assert!(status == 502 && body.contains("cannot read the queue of ap"), "{status} {body}");
+}
+
 #[test]
 fn what_cannot_be_answered_gets_its_status_and_its_reason() {
     let pool = Pool::up("EYRIE_HTTP_HOSTS = pool.example");
@@ -62,6 +117,16 @@ fn what_cannot_be_answered_gets_its_status_and_its_reason() {
         ("GET /api/v1/slots?constraint=Cpus%3E", "Host: localhost", 400, "constraint"),
         ("GET /api/v1/why/job?id=x", "Host: localhost", 400, "12.0"),
         ("GET /api/v1/why/job?id=1.0", "Host: localhost", 502, "no schedd"),
+        ("GET /api/v1/jobs", "Host: localhost", 400, "schedd"),
+        ("GET /api/v1/jobs?schedd=127.0.0.1:1", "Host: localhost", 404, "knows no schedd"),
+        ("GET /api/v1/jobs?schedd=a&limit=201", "Host: localhost", 400, "limit"),
+        ("GET /api/v1/jobs?schedd=a&after=12", "Host: localhost", 400, "12.0"),
+        ("GET /api/v1/jobs?schedd=a&status=busy", "Host: localhost", 400, "running"),
+        ("GET /api/v1/jobs?schedd=a&owner=a%22", "Host: localhost", 400, "owner"),
+        ("GET /api/v1/jobs?schedd=a&constraint=size(MY.env)", "Host: localhost", 400, "cannot be tested"),
+        ("GET /api/v1/jobs?schedd=a&constraint=size(ClaimId)", "Host: localhost", 400, "cannot be tested"),
+        ("GET /api/v1/jobs?schedd=a&constraint=eval(%22Env%22)", "Host: localhost", 400, "plainly"),
+        ("GET /api/v1/jobs?schedd=a&constraint=MY%5B%22Env%22%5D", "Host: localhost", 400, "plainly"),
     ] {
         let (got, body) = request(&pool, line, headers);
         assert!(got == status && body.contains(reason), "{line}, {headers}: {got} {body}");

@@ -1,0 +1,192 @@
+//! One schedd's jobs: a page of them, or one with its attributes.
+
+mod schedd;
+
+use std::collections::BTreeMap;
+
+use eyrie_classad::{Ad, Expr, is_private};
+use eyrie_why::JobId;
+use hyper::StatusCode;
+use schedd::Schedd;
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+
+use crate::Manager;
+use crate::listing::expression;
+use crate::reply::{self, Problem, Response};
+
+const MOST_JOBS: usize = 200;
+/// Of each text in a page. A job's own route gives all of it.
+const MOST_CHARACTERS: usize = 500;
+/// So many jobs are asked at once of a schedd that lists them in no order.
+const SAMPLE: usize = 2000;
+const MOST_SAMPLES: usize = 12;
+
+/// In the order of `JobStatus`, from 1.
+const STATUSES: [&str; 7] = ["idle", "running", "removed", "completed", "held", "transferring", "suspended"];
+/// `getenv` copies a user's tokens into these, and a visitor may be someone whom the schedd itself would not admit.
+const WITHHELD: [&str; 2] = ["Environment", "Env"];
+
+const TEXTS: [(&str, &str); 4] =
+    [("owner", "Owner"), ("batch", "JobBatchName"), ("host", "RemoteHost"), ("hold_reason", "HoldReason")];
+const NUMBERS: [(&str, &str); 6] = [
+    ("submitted", "QDate"),
+    ("status_since", "EnteredCurrentStatus"),
+    ("cpus", "RequestCpus"),
+    ("gpus", "RequestGpus"),
+    ("memory", "RequestMemory"),
+    ("disk", "RequestDisk"),
+];
+
+/// A cluster and a process.
+type Id = (u32, u32);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct PageWish {
+    schedd: String,
+    owner: Option<String>,
+    status: Option<String>,
+    constraint: Option<String>,
+    limit: Option<usize>,
+    after: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct JobWish {
+    schedd: String,
+    id: String,
+}
+
+/// It blocks.
+pub(crate) fn page(manager: &dyn Manager, wish: PageWish) -> Result<Response, Problem> {
+    let (filter, limit) = (wish.filter()?, wish.limit.unwrap_or(100));
+    if !(1..=MOST_JOBS).contains(&limit) {
+        return Err(Problem::bad_request(format!("limit: expected a number from 1 to {MOST_JOBS}")));
+    }
+    // The job after the page shows that there is another page.
+    let (mut jobs, summary) = lowest(&Schedd::find(manager, &wish.schedd)?, &filter, limit + 1)?;
+    let has_more = jobs.len() > limit && jobs.pop_last().is_some();
+    let next = jobs.last_key_value().filter(|_| has_more).map(|(_, job)| job["id"].clone());
+    Ok(reply::json(&json!({"totals": totals(&summary), "next": next, "jobs": Json::from_iter(jobs.into_values())})))
+}
+
+/// It blocks.
+pub(crate) fn one(manager: &dyn Manager, wish: JobWish) -> Result<Response, Problem> {
+    let (cluster, process) = id_in("id", &wish.id)?;
+    let (constraint, mut found) = (format!("ClusterId == {cluster} && ProcId == {process}"), None);
+    Schedd::find(manager, &wish.schedd)?.list(&constraint, &[], 1, |job| found = Some(job))?;
+    let gone = || format!("the queue of {} has no job {cluster}.{process}; it may have ended", wish.schedd);
+    let job = found.ok_or_else(|| Problem(StatusCode::NOT_FOUND, gone()))?;
+    let (withheld, shown): (Vec<_>, Vec<_>) = job.iter().partition(|it| is_withheld(it.name().as_str()));
+    let mut answer = row((cluster, process), &job);
+    answer["ad"] = shown.iter().map(|attribute| (attribute.name().as_str(), attribute.to_json())).collect();
+    answer["withheld"] = withheld.iter().map(|attribute| attribute.name().as_str()).collect();
+    Ok(reply::json(&answer))
+}
+
+/// The rows of the `count` lowest ids that pass the filter, and the schedd's summary.
+///
+/// Stock walks a hash table, so its limit gives some jobs and not the first. But the first are no higher than the lowest
+/// of those, so each sample narrows the next, until one is short and thus complete.
+fn lowest(schedd: &Schedd, filter: &str, count: usize) -> Result<(BTreeMap<Id, Json>, Ad), Problem> {
+    let columns = TEXTS.iter().chain(&NUMBERS).map(|(_, attribute)| *attribute);
+    let projection = Vec::from_iter(columns.chain(["ClusterId", "ProcId", "JobStatus"]));
+    let (most, mut jobs) = (if schedd.lists_in_order { count } else { SAMPLE }, BTreeMap::new());
+    for _ in 0..MOST_SAMPLES {
+        let bound = jobs.last_key_value().map_or("true".into(), |(last, _)| beyond('<', *last));
+        let mut listed = 0;
+        let summary = schedd.list(&format!("{bound} && {filter}"), &projection, most, |job| {
+            listed += 1;
+            let Some(JobId { cluster, process: Some(process) }) = JobId::of(&job) else { return };
+            let id = (cluster, process);
+            if jobs.len() < count || jobs.last_key_value().is_some_and(|(last, _)| id < *last) {
+                jobs.insert(id, row(id, &job));
+                (jobs.len() > count).then(|| jobs.pop_last());
+            }
+        })?;
+        if schedd.lists_in_order || listed < most {
+            return Ok((jobs, summary));
+        }
+    }
+    Err(schedd.failure(format!("{MOST_SAMPLES} queries did not find its first jobs; narrow the filter")))
+}
+
+impl PageWish {
+    fn filter(&self) -> Result<String, Problem> {
+        let mut clauses = vec!["true".to_string()];
+        if let Some(after) = &self.after {
+            clauses.push(beyond('>', id_in("after", after)?));
+        }
+        if let Some(owner) = &self.owner {
+            if owner.contains(|letter: char| letter.is_control() || ['"', '\\'].contains(&letter)) {
+                return Err(Problem::bad_request("owner: expected a name such as ann or ann@example.org"));
+            }
+            clauses.push(format!("{} == \"{owner}\"", if owner.contains('@') { "User" } else { "Owner" }));
+        }
+        if let Some(status) = &self.status {
+            let unknown = || Problem::bad_request(format!("status: expected one of {}", STATUSES.join(", ")));
+            let place = STATUSES.iter().position(|known| known.eq_ignore_ascii_case(status)).ok_or_else(unknown)?;
+            clauses.push(format!("JobStatus == {}", place + 1));
+        }
+        if let Some(constraint) = expression("constraint", self.constraint.as_deref())? {
+            check_reach(&constraint)?;
+            clauses.push(format!("({constraint})"));
+        }
+        Ok(clauses.join(" && "))
+    }
+}
+
+/// The schedd evaluates a constraint in the whole ad, where it could spell out a hidden value a letter at a time.
+fn check_reach(constraint: &Expr) -> Result<(), Problem> {
+    let mut hidden = None;
+    constraint.references(&mut |_, name| {
+        if is_private(name.as_str()) || is_withheld(name.as_str()) {
+            hidden = Some(name.as_str().to_string());
+        }
+    });
+    let why = match hidden {
+        Some(name) => format!("{name} is not shown here, and cannot be tested"),
+        None if constraint.is_dynamic() => "name each attribute plainly, outside eval(), lists and nested ads".into(),
+        None => return Ok(()),
+    };
+    Err(Problem::bad_request(format!("constraint: {why}")))
+}
+
+fn is_withheld(name: &str) -> bool {
+    WITHHELD.iter().any(|withheld| withheld.eq_ignore_ascii_case(name))
+}
+
+fn id_in(parameter: &str, text: &str) -> Result<Id, Problem> {
+    match text.parse() {
+        Ok(JobId { cluster, process: Some(process) }) => Ok((cluster, process)),
+        _ => Err(Problem::bad_request(format!("{parameter}: expected a job such as 12.0"))),
+    }
+}
+
+fn beyond(side: char, (cluster, process): Id) -> String {
+    format!("(ClusterId {side} {cluster} || ClusterId == {cluster} && ProcId {side} {process})")
+}
+
+/// Its values are evaluated, since a request is often an expression.
+fn row((cluster, process): Id, job: &Ad) -> Json {
+    let status = job.int("JobStatus").and_then(|code| STATUSES.get(usize::try_from(code).ok()?.checked_sub(1)?));
+    let mut row = json!({"id": format!("{cluster}.{process}"), "status": status});
+    for (field, attribute) in TEXTS {
+        row[field] = job.string(attribute).map(|text| String::from_iter(text.chars().take(MOST_CHARACTERS))).into();
+    }
+    for (field, attribute) in NUMBERS {
+        row[field] = job.int(attribute).into();
+    }
+    row
+}
+
+/// Of the whole queue. A schedd counts the jobs of its own host's scheduler universe apart.
+fn totals(summary: &Ad) -> Json {
+    let count = |status| {
+        let parts = ["", "Scheduler"].map(|kind| summary.int(&format!("Allusers{kind}{status}")).unwrap_or(0));
+        parts[0].saturating_add(parts[1])
+    };
+    ["jobs", "idle", "running", "held", "completed", "removed"].into_iter().map(|name| (name, count(name))).collect()
+}
