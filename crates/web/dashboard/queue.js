@@ -75,7 +75,7 @@ async function page(ask, parameters, showTotals) {
     job.gpus || null,
     job.memory,
     job.disk && Math.ceil(job.disk / 1024),
-    whereabouts(wish.schedd, job),
+    make("span.long", {}, whereabouts(wish.schedd, job)),
   ];
   const headings = ["Job", "Owner", "Batch", "Status", "Submitted", "Since", "#Cores", "#GPUs", "#MiB", "#Disk MiB", "Host or reason"];
   const turns = [after && link("queue", first, "← First page"), next && link("queue", { ...first, after: next }, "Next page →")];

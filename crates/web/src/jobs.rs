@@ -25,7 +25,8 @@ const MOST_SAMPLES: usize = 12;
 /// In the order of `JobStatus`, from 1.
 const STATUSES: [&str; 7] = ["idle", "running", "removed", "completed", "held", "transferring", "suspended"];
 /// `getenv` copies a user's tokens into these, and a visitor may be someone whom the schedd itself would not admit.
-const WITHHELD: [&str; 2] = ["Environment", "Env"];
+/// The last two are the copies in which `$$()` has been filled in.
+const WITHHELD: [&str; 4] = ["Environment", "Env", "MATCH_EXP_Environment", "MATCH_EXP_Env"];
 
 const TEXTS: [(&str, &str); 4] =
     [("owner", "Owner"), ("batch", "JobBatchName"), ("host", "RemoteHost"), ("hold_reason", "HoldReason")];

@@ -124,6 +124,7 @@ fn what_cannot_be_answered_gets_its_status_and_its_reason() {
         ("GET /api/v1/jobs?schedd=a&status=busy", "Host: localhost", 400, "running"),
         ("GET /api/v1/jobs?schedd=a&owner=a%22", "Host: localhost", 400, "owner"),
         ("GET /api/v1/jobs?schedd=a&constraint=size(MY.env)", "Host: localhost", 400, "cannot be tested"),
+        ("GET /api/v1/jobs?schedd=a&constraint=MATCH_EXP_Environment", "Host: localhost", 400, "cannot be tested"),
         ("GET /api/v1/jobs?schedd=a&constraint=size(ClaimId)", "Host: localhost", 400, "cannot be tested"),
         ("GET /api/v1/jobs?schedd=a&constraint=eval(%22Env%22)", "Host: localhost", 400, "plainly"),
         ("GET /api/v1/jobs?schedd=a&constraint=MY%5B%22Env%22%5D", "Host: localhost", 400, "plainly"),
