@@ -142,7 +142,7 @@ def test_jobs_are_paged_filtered_opened_and_explained(page, demo):
     assert "hush" not in page.content()
     shoot(page, "job")
     page.goto(demo.url + "#queue?schedd=simulated-schedd&constraint=ProcId<2 %26%26 (ClusterId<4 || ClusterId>1000)")
-    expect(page.locator("tbody tr", has_text="running").first).to_contain_text("slot")
+    expect(page.locator("tbody tr", has_text="running").first).to_contain_text(".compute.site")
     for scheme in ("light", "dark"):
         page.emulate_media(color_scheme=scheme)
         shoot(page, f"queue-{scheme}")

@@ -93,7 +93,8 @@ async function whole(ask, schedd, id) {
 
 function whereabouts(schedd, { id, status, host, hold_reason }) {
   if (status === "idle") return link("jobs", { id, schedd }, "Why is it idle?");
-  return status === "held" ? hold_reason : host && link("slots", { name: host }, host);
+  if (status === "held") return hold_reason;
+  return host && Object.assign(link("slots", { name: host }, host.split("@").at(-1)), { title: host });
 }
 
 const status = (job) => badge(job.status ?? "unknown", TINTS[job.status] ?? "grey");
