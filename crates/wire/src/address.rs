@@ -158,7 +158,13 @@ impl fmt::Display for Address {
 }
 
 fn escape(text: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    text.bytes().try_for_each(|byte| match byte.is_ascii_alphanumeric() || b"._-:#[]+".contains(&byte) {
+    let is_plain = |byte: u8| {
+        byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'_' | b'-' | b':' | b'#' | b'[' | b']' | b'+')
+    };
+    if text.bytes().all(is_plain) {
+        return f.write_str(text);
+    }
+    text.bytes().try_for_each(|byte| match is_plain(byte) {
         true => f.write_char(byte.into()),
         false => write!(f, "%{byte:02x}"),
     })

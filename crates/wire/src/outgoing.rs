@@ -8,6 +8,9 @@ use crate::cipher::Legacy;
 use crate::message::{NULL_STRING, SECRET_MARK};
 use crate::{Cipher, Command, Protection, WireError};
 
+/// About how many bytes an attribute takes.
+const USUAL_LINE: usize = 56;
+
 /// A message being written. Get one from the connection that will send it: encryption changes the encoding.
 #[derive(Default)]
 pub struct Outgoing {
@@ -28,6 +31,12 @@ impl Outgoing {
     /// The bytes written and not yet sent.
     pub fn pending(&self) -> usize {
         self.bytes.len()
+    }
+
+    /// Makes room for so many more bytes at once.
+    pub fn reserve(&mut self, bytes: usize) -> &mut Self {
+        self.bytes.reserve(bytes);
+        self
     }
 
     pub fn int(&mut self, value: i64) -> &mut Self {
@@ -94,9 +103,10 @@ impl Outgoing {
         public: impl IntoIterator<Item = Attribute<'a>>,
         secrets: &Secrets,
     ) -> &mut Self {
-        let (start, mut count) = (self.bytes.len(), 0_i64);
+        let (start, mut count, public) = (self.bytes.len(), 0_i64, public.into_iter());
+        self.reserve(public.size_hint().1.unwrap_or(0) * USUAL_LINE);
         self.int(0);
-        public.into_iter().for_each(|attribute| {
+        public.for_each(|attribute| {
             self.text(self.sized, [attribute.name().as_str(), " = ", attribute.text()]);
             count += 1;
         });

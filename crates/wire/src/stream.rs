@@ -1,5 +1,6 @@
 //! Messages over a byte stream.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::time::Duration;
@@ -13,6 +14,11 @@ use crate::{Message, Outgoing, Protection, WireError};
 pub const MAX_MESSAGE: usize = 16 << 20;
 const READ_SIZE: usize = 64 << 10;
 const PACKET_SIZE: usize = 64 << 10;
+
+thread_local! {
+    /// An empty inbox. Most reads find nothing yet, and freeing so large a block makes malloc tidy its whole arena.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 /// A socket, or anything else that carries bytes in order.
 pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -210,12 +216,16 @@ impl Stream {
     async fn fill(&mut self) -> Result<(), WireError> {
         self.inbox.drain(..std::mem::take(&mut self.used));
         let count = poll_fn(|context| {
+            if self.inbox.capacity() == 0 {
+                self.inbox = SPARE.take();
+            }
             if self.inbox.capacity() - self.inbox.len() < READ_SIZE / 2 {
                 self.inbox.reserve(READ_SIZE);
             }
             let read = pin!(self.io.read_buf(&mut self.inbox)).poll(context);
             if read.is_pending() && self.inbox.len() < READ_SIZE / 4 {
-                self.inbox = self.inbox.clone();
+                let unread = self.inbox.clone();
+                set_aside(std::mem::replace(&mut self.inbox, unread));
             }
             read
         });
@@ -228,6 +238,13 @@ impl Stream {
 
     fn is_between_messages(&self) -> bool {
         self.used == self.inbox.len() && self.partial.is_empty()
+    }
+}
+
+fn set_aside(mut inbox: Vec<u8>) {
+    if inbox.capacity() == READ_SIZE {
+        inbox.clear();
+        SPARE.set(inbox);
     }
 }
 
