@@ -114,7 +114,7 @@ fn apply(original: &Ad, changes: &[(&str, Source)]) -> Result<Ad, AdError> {
             additions[index].1 = source;
         } else if let Some((position, _)) = old.base.shape.position(name) {
             overrides.push((position, source));
-        } else {
+        } else if !matches!(source, Source::Removed) || may_have(&additions[old.added.names().len()..], name) {
             additions.push((name, source));
         }
     }
@@ -130,6 +130,11 @@ fn apply(original: &Ad, changes: &[(&str, Source)]) -> Result<Ad, AdError> {
     let mut additions = present(additions);
     additions.truncate(MAX_ATTRIBUTES - old.base.shape.names().len());
     assemble(old.base.clone(), &overrides, additions)
+}
+
+/// Many are not searched. A removal that is kept needlessly only costs a pass over them all.
+fn may_have(attributes: &[(&str, Source)], name: &str) -> bool {
+    attributes.len() > 32 || attributes.iter().any(|(other, _)| other.eq_ignore_ascii_case(name))
 }
 
 /// What is left once removals have taken effect.
