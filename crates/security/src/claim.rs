@@ -63,11 +63,14 @@ impl ClaimId {
         let policy = settings.policy(level).map_err(|why| SecurityError::Policy(why.to_string()))?;
         let listed = ["CryptoMethodsList", "CryptoMethods"].map(|name| ciphers_in(&info, name));
         let ciphers = listed.iter().find(|ciphers| !ciphers.is_empty()).unwrap_or(&policy.ciphers);
-        let (derived, legacy) =
-            (session_key(self.secret.as_bytes()), hash(MessageDigest::md5(), self.secret.as_bytes())?);
+        let derived = session_key(self.secret.as_bytes());
         let fips = settings.udp_cipher == Cipher::TripleDes;
-        let key = |&cipher: &Cipher| Key::new(cipher, if cipher == Cipher::Aes || fips { &derived } else { &legacy });
-        let keys: Vec<_> = ciphers.iter().filter(|cipher| policy.ciphers.contains(cipher)).map(key).collect();
+        let key = |&cipher: &Cipher| match cipher == Cipher::Aes || fips {
+            true => Ok(Key::new(cipher, &derived)),
+            false => hash(MessageDigest::md5(), self.secret.as_bytes()).map(|legacy| Key::new(cipher, &legacy)),
+        };
+        let keys = ciphers.iter().filter(|cipher| policy.ciphers.contains(cipher)).map(key);
+        let keys = keys.collect::<Result<Vec<_>, _>>()?;
         if keys.is_empty() {
             return Err(SecurityError::Policy("SEC_*_CRYPTO_METHODS has none of the claim's ciphers".into()));
         }

@@ -208,6 +208,9 @@ pub(crate) fn plain_ad(message: &mut Message) -> Result<Ad, WireError> {
         return Err(WireError::Malformed("a security ad of over 100 attributes, or one of over 32 KiB"));
     }
     let (ad, _) = Ad::from_lines(&lines, &[])?;
+    if ad.iter().all(|attribute| attribute.expr().is_none()) {
+        return Ok(ad);
+    }
     let mut plain = ad.edit();
     for attribute in ad.iter().filter(|attribute| attribute.expr().is_some()) {
         plain.remove(attribute.name().as_str());
