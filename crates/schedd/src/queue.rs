@@ -69,6 +69,8 @@ pub(crate) struct Unsaved {
 #[derive(Default)]
 pub(crate) struct Signals {
     pub(crate) save: Notify,
+    /// Somebody waits for that.
+    pub(crate) save_now: Notify,
     pub(crate) advertise: Notify,
     /// A job has become idle, so the negotiator should look.
     pub(crate) reschedule: Notify,

@@ -17,6 +17,8 @@ use crate::queue::Unsaved;
 use crate::{Schedd, off_thread};
 
 const RETRY: Duration = Duration::from_secs(1);
+/// How long a change that nobody waits for may wait for company. A short job makes a dozen, and each write has a sync.
+const LINGER: Duration = Duration::from_millis(250);
 /// So many new jobs enter the queue before others get a turn at its lock.
 const INSERTED_AT_ONCE: usize = 500;
 
@@ -52,6 +54,7 @@ impl Schedd {
         let (answer, answered) = oneshot::channel();
         ask(&mut self.pending.lock(), answer);
         self.signals.save.notify_one();
+        self.signals.save_now.notify_one();
         answered.await.unwrap_or_else(|_| Err("the schedd is stopping".into()))
     }
 }
@@ -62,6 +65,7 @@ impl Saver {
         loop {
             // Letters that were delivered are struck off with the next write, or after this long.
             let _ = tokio::time::timeout(RETRY, self.schedd.signals.save.notified()).await;
+            let _ = tokio::time::timeout(LINGER, self.schedd.signals.save_now.notified()).await;
             let outcome;
             (self, outcome) = off_thread(move || {
                 let outcome = self.save();
