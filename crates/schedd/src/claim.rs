@@ -23,6 +23,8 @@ use crate::suspects::Terms;
 const LONGEST_IDLE: Duration = Duration::from_secs(3600);
 /// A slot's ad has these from the negotiator, and the slots that are carved from it do not.
 const OF_THE_MATCH: [&str; 4] = ["RemotePool", "RemoteGroup", "RemoteNegotiatingGroup", "RemoteAutoregroup"];
+/// Only the first slot that is carved is counted against these.
+const LIMITS: &str = "MatchedConcurrencyLimits";
 
 /// A slot that may be claimed. It holds secrets, so it cannot be printed.
 pub(crate) struct Offer {
@@ -30,6 +32,8 @@ pub(crate) struct Offer {
     /// The claim ids of the dynamic slots that must make room.
     victims: Vec<String>,
     slot: Ad,
+    /// The negotiator's attributes, which the slots that are carved from this one inherit.
+    notes: Ad,
     submitter: Arc<str>,
 }
 
@@ -43,6 +47,8 @@ pub(crate) struct Claim {
     pub(crate) startd: Address,
     /// Empty for a claim that was found again after a restart.
     pub(crate) slot: Ad,
+    /// See [`Offer::notes`].
+    notes: Ad,
     submitter: Arc<str>,
     /// Whether the startd has ended it.
     pub(crate) ended: watch::Receiver<bool>,
@@ -61,18 +67,22 @@ impl Offer {
     /// `claims` are separated by spaces.
     pub(crate) fn new(claims: &str, slot: Ad, submitter: Arc<str>) -> Self {
         let mut claims = claims.split_whitespace().map(String::from);
-        Self { id: claims.next().unwrap_or_default(), victims: claims.collect(), slot, submitter }
+        let is_note =
+            |name: &str| OF_THE_MATCH.contains(&name) || name == LIMITS || name.starts_with("NegotiatorMatchExpr");
+        let mut notes = Ad::builder();
+        slot.iter().filter(|it| is_note(it.name().as_str())).for_each(|it| _ = notes.copy(it.name().as_str(), it));
+        Self { id: claims.next().unwrap_or_default(), victims: claims.collect(), slot, notes: notes.build(), submitter }
     }
 }
 
 impl Schedd {
     /// Claims the slot, if a job wants it. `named` is the job whose request the negotiator matched it with.
     pub(crate) fn consider(self: &Arc<Self>, offer: Offer, named: Option<JobId>) {
-        let Offer { id, victims, slot, submitter } = offer;
+        let Offer { id, victims, slot, notes, submitter } = offer;
         let Some(startd) = slot.string("MyAddress").and_then(|address| Address::parse(&address).ok()) else {
             return warn!("a match is passed over, since its slot has no usable MyAddress");
         };
-        let Some(claim) = Claim::open(self, &id, startd, slot, submitter) else {
+        let Some(claim) = Claim::open(self, &id, startd, slot, notes, submitter) else {
             return debug!("a match is passed over, since the schedd has that claim already");
         };
         if let Some(job) = claim.choose(named, true) {
@@ -84,9 +94,9 @@ impl Schedd {
     pub(crate) fn resume(self: &Arc<Self>, job: Taken, whereabouts: &str) {
         let submitter = self.queue.lock().tallies.submitter(&job.ad).into();
         let claim = whereabouts.split_once(' ').filter(|_| !runs_here(&job.ad));
-        match claim
-            .and_then(|(startd, id)| Claim::open(self, id, Address::parse(startd).ok()?, Ad::default(), submitter))
-        {
+        match claim.and_then(|(startd, id)| {
+            Claim::open(self, id, Address::parse(startd).ok()?, Ad::default(), Ad::default(), submitter)
+        }) {
             Some(claim) => self.daemon.spawn(async move {
                 Run::resume(&claim, job).await;
                 Box::pin(claim.release()).await;
@@ -124,7 +134,7 @@ impl Schedd {
 
 impl Claim {
     /// `None` if there is one with this id.
-    fn open(schedd: &Arc<Schedd>, id: &str, startd: Address, slot: Ad, submitter: Arc<str>) -> Option<Self> {
+    fn open(schedd: &Arc<Schedd>, id: &str, startd: Address, slot: Ad, notes: Ad, submitter: Arc<str>) -> Option<Self> {
         let (id, (sender, ended)) = (Arc::<str>::from(id), watch::channel(false));
         match schedd.claims.lock().entry(id.clone()) {
             std::collections::hash_map::Entry::Occupied(_) => return None,
@@ -133,7 +143,7 @@ impl Claim {
         let session = ClaimId::parse(&id).filter(|_| schedd.settings().match_password);
         let expect = |session: ClaimId| schedd.daemon.security().expect_worker(&session).unwrap_or(false);
         let has_sessions = session.as_ref().map_or([false; 2], |it| [it.clone(), it.for_files()].map(expect));
-        Some(Self { schedd: schedd.clone(), id, session, has_sessions, startd, slot, submitter, ended })
+        Some(Self { schedd: schedd.clone(), id, session, has_sessions, startd, slot, notes, submitter, ended })
     }
 
     pub(crate) fn whereabouts(&self) -> Arc<str> {
@@ -195,16 +205,16 @@ impl Claim {
 
     /// What is left of a partitionable slot goes to the submitter's next job, without the negotiator.
     fn offer_leftovers(&self, id: &str, slot: Ad) {
-        self.schedd.consider(Offer::new(id, self.adopt(slot, &OF_THE_MATCH), self.submitter.clone()), None);
+        let (notes, submitter) = (self.notes.edit().remove(LIMITS).build(), self.submitter.clone());
+        let slot = self.adopt(&slot, &notes);
+        self.schedd.consider(Offer { id: id.into(), victims: Vec::new(), slot, notes, submitter }, None);
     }
 
     /// A slot that the startd has described, with what the negotiator said of this one.
-    fn adopt(&self, slot: Ad, names: &[&str]) -> Ad {
+    fn adopt(&self, slot: &Ad, notes: &Ad) -> Ad {
         let mut ad = slot.edit();
-        ad.remove("MatchedConcurrencyLimits").remove("RemotePool").set("MyAddress", self.startd.to_string());
-        let is_kept = |name: &str| names.contains(&name) || name.starts_with("NegotiatorMatchExpr");
-        self.slot.iter().filter(|it| is_kept(it.name().as_str())).for_each(|it| _ = ad.copy(it.name().as_str(), it));
-        ad.build()
+        ad.remove(LIMITS).remove("RemotePool").set("MyAddress", self.startd.to_string());
+        ad.merge(notes).build()
     }
 
     fn worker(&self) -> String {

@@ -77,12 +77,11 @@ impl Claim {
             LEFTOVERS | PLAIN_LEFTOVERS => Some(self.read_slot(&mut answer)?),
             _ => return Err(self.refusal("the claim")),
         };
-        let slot = carved
-            .as_ref()
-            .map(|(_, slot)| self.adopt(slot.clone(), &[&OF_THE_MATCH[..], &["MatchedConcurrencyLimits"]].concat()));
+        let slot = carved.as_ref().map(|(_, slot)| self.adopt(slot, &self.notes));
         match (carved.filter(|(id, _)| **id != *self.id), slot) {
             (Some((id, _)), Some(slot)) => {
-                let other = Self::open(&schedd, &id, self.startd.clone(), slot, self.submitter.clone());
+                let other =
+                    Self::open(&schedd, &id, self.startd.clone(), slot, self.notes.clone(), self.submitter.clone());
                 // The first is given up before its id may come back with the leftovers.
                 self = other.ok_or_else(|| self.refusal("a new claim id"))?;
             }
