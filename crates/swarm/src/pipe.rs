@@ -3,7 +3,7 @@
 //! Tokio's own keeps the buffers that it has grown. An idle socket holds none, and neither does this.
 
 use std::collections::VecDeque;
-use std::io::{self, Read};
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -57,9 +57,9 @@ impl AsyncRead for Pipe {
         if lane.bytes.is_empty() && !lane.is_closed {
             return lane.wait(context);
         }
-        let count = lane.bytes.len().min(buffer.remaining());
-        lane.bytes.read_exact(buffer.initialize_unfilled_to(count))?;
-        buffer.advance(count);
+        let count = lane.bytes.as_slices().0.len().min(buffer.remaining());
+        buffer.put_slice(&lane.bytes.as_slices().0[..count]);
+        lane.bytes.drain(..count);
         if lane.bytes.is_empty() {
             lane.bytes = VecDeque::new();
         }

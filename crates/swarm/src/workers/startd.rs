@@ -15,6 +15,8 @@ use crate::ads::Startd;
 const ACCEPTED: i64 = 1;
 const LEFTOVERS: i64 = 5;
 const NEW_SLOT: i64 = 7;
+/// The bytes of two slots' ads, at most.
+const TWO_SLOTS: usize = 80 << 10;
 const COMMANDS: [Command; 5] = [
     Command::REQUEST_CLAIM,
     Command::ACTIVATE_CLAIM,
@@ -75,6 +77,7 @@ impl Workers {
                 self.advance(core, Claim::Offered, Claim::Idle)?;
                 let next = Core { index: core.index + 1, ..core };
                 let machine = self.machine(core.worker, next.index);
+                answer.reserve(TWO_SLOTS);
                 machine.write_ad(next.index, now(), &[], answer.int(NEW_SLOT).secret(&id));
                 machine.write_ad(0, now(), &[], answer.int(LEFTOVERS).secret(&self.issue(&machine, next)?));
             }

@@ -25,12 +25,12 @@ const DATA: [u8; 1000] = [b'x'; 1000];
 pub(super) const INPUT_BYTES: usize = PROGRAM.len() + DATA.len();
 const DESCRIPTION: &str = "\
 executable = sleep.sh
-arguments = 86400 $(Cluster) $(Process)
-transfer_input_files = data
+arguments = 86400 $(Process)
+transfer_input_files = ../data
 should_transfer_files = yes
-output = $(Cluster).$(Process).out
-error = $(Cluster).$(Process).err
-log = $(Cluster).log
+output = $(Process).out
+error = $(Process).err
+log = log
 request_cpus = 1
 request_disk = 1GB
 requirements = TARGET.Arch == \"X86_64\" && TARGET.OpSys == \"LINUX\"
@@ -39,6 +39,7 @@ requirements = TARGET.Arch == \"X86_64\" && TARGET.OpSys == \"LINUX\"
 
 pub(super) struct Owner {
     name: String,
+    uid: u32,
     client: Client,
     settings: eyrie_submit::Settings,
     /// Apart from the stage's folder, which no other user may enter.
@@ -77,7 +78,13 @@ impl Owner {
         );
         let config = Config::load(&Source::text(&(pool_config(folder, stage.options) + &knobs)), "SUBMIT", None)?;
         let client = Client::new(eyrie_security::Settings::read(&config)?, Network::read(&config)?);
-        Ok(Self { name: user, client, settings: eyrie_submit::Settings::read(&config)?, home })
+        Ok(Self {
+            name: user,
+            uid: account.uid.as_raw(),
+            client,
+            settings: eyrie_submit::Settings::read(&config)?,
+            home,
+        })
     }
 
     pub(super) fn user(&self) -> String {
@@ -91,15 +98,24 @@ impl Owner {
         jobs: usize,
         progress: &ProgressBar,
     ) -> anyhow::Result<Vec<JobId>> {
-        let mut acknowledged = Vec::with_capacity(jobs);
+        let (mut acknowledged, mut later) = (Vec::with_capacity(jobs), Vec::new());
         for (turn, first) in (0..jobs).step_by(CLUSTER).enumerate() {
             let (memory, count) = (2048 - 64 * (turn % 20), CLUSTER.min(jobs - first));
-            let text = format!("{DESCRIPTION}request_memory = {memory}\nqueue {count}\n");
+            let mut transaction = Transaction::begin(&self.client, schedd).await?;
+            let (cluster, folder) = (transaction.cluster(), self.home.path().join(transaction.cluster().to_string()));
+            fs::create_dir(&folder).and_then(|()| chown(&folder, Some(self.uid), None))?;
+            let text = format!("{DESCRIPTION}initialdir = {cluster}\nrequest_memory = {memory}\nqueue {count}\n");
             let description = Description::new("the bench's jobs", &text, self.home.path());
             let mut submission = Submission::new(&description, &self.settings)?;
-            let mut transaction = Transaction::begin(&self.client, schedd).await?;
-            while let Some(job) = submission.next_job(transaction.cluster())? {
-                transaction.add(&job).await?;
+            transaction.add(&submission.next_job(cluster)?.context("a cluster has no job")?).await?;
+            // What later jobs add to their cluster's ad is the same in each, and is slower to make than to submit.
+            while turn == 0
+                && let Some(job) = submission.next_job(cluster)?
+            {
+                later.push(job);
+            }
+            for job in &later[..count - 1] {
+                transaction.add(job).await?;
             }
             let receipt = transaction.commit().await?;
             acknowledged.extend((0..receipt.jobs).map(|process| (receipt.cluster, process)));
@@ -140,7 +156,7 @@ impl Owner {
     }
 
     pub(super) fn has_output(&self, (cluster, process): JobId) -> bool {
-        let read = |ending| fs::read_to_string(self.home.path().join(format!("{cluster}.{process}.{ending}"))).ok();
+        let read = |ending| fs::read_to_string(self.home.path().join(format!("{cluster}/{process}.{ending}"))).ok();
         read("out").as_deref() == Some(Workers::OUTPUT) && read("err").as_deref() == Some("")
     }
 
@@ -153,8 +169,8 @@ impl Owner {
             Some((kind, (id.next()?.parse().ok()?, id.next()?.parse().ok()?)))
         };
         for entry in fs::read_dir(self.home.path())? {
-            let path = entry?.path();
-            if path.extension().is_some_and(|ending| ending == "log") {
+            let path = entry?.path().join("log");
+            if path.exists() {
                 for line in BufReader::new(File::open(path)?).lines() {
                     heading(&line?).into_iter().for_each(|(kind, job)| events[kind].push(job));
                 }
