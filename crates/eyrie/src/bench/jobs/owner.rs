@@ -150,7 +150,9 @@ impl Owner {
             let ad = stream.receive().await?.ad()?;
             match ad.int("ClusterId").zip(ad.int("ProcId")) {
                 Some((cluster, process)) => jobs.push((cluster.try_into()?, process.try_into()?)),
-                None => return Ok((sorted(jobs), ad)),
+                None if ad.int("Owner") == Some(0) => return Ok((sorted(jobs), ad)),
+                // A history opens with an ad that agrees to stream.
+                None => {}
             }
         }
     }
