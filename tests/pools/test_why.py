@@ -168,7 +168,7 @@ def test_a_job_that_is_held_or_gone_says_so_and_one_number_at_two_schedds_needs_
     cm, schedd, other, desk = pool.cm(), pool.schedd(), pool.schedd(name="other"), pool.desk()
     held = schedd.submit("hold = true", count=2)
     other.submit()
-    done = schedd.submit("universe = local", script="exit 3")
+    done = schedd.submit("universe = scheduler", script="exit 3")
     assert "submitted on hold" in explained(schedd, held, "held")["explanation"]
     schedd.run("condor_release", f"{held.id}.1")
     until(lambda: [ask(schedd, "job", held.id)[key] for key in ("job", "reason")], [f"{held.id}.1", "no_slots"])

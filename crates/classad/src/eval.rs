@@ -49,6 +49,11 @@ impl<'a> Context<'a> {
         Self { steps: crate::limits::BRIEF_STEPS, ..Self::new(0) }
     }
 
+    /// For a policy that is evaluated on a thread that others wait for. It takes at most a few milliseconds.
+    pub fn modest(now: i64) -> Self {
+        Self { steps: crate::limits::STEPS / 25, ..Self::new(now) }
+    }
+
     #[must_use]
     pub fn my(self, my: &'a dyn Scope) -> Self {
         Self { my, ..self }

@@ -4,6 +4,7 @@
 //! thread ids of its own, so one thread can be an owner for a moment while the others go on.
 
 use std::ffi::CString;
+use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use eyrie_security::{OwnFiles, Vault};
 use foldhash::HashMap;
 use nix::unistd::{User, getgrouplist};
 use parking_lot::Mutex;
+use rustix::fs::{CWD, Mode, OFlags};
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups, getuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
@@ -126,4 +128,10 @@ pub(crate) fn as_root<T>(work: impl FnOnce() -> T) -> io::Result<T> {
 
 fn can_switch() -> bool {
     getuid().is_root()
+}
+
+/// For a path that the user chose, while acting as that user. It does not wait for the other end of a pipe.
+pub(crate) fn open(path: &Path, flags: OFlags) -> io::Result<File> {
+    let flags = if flags.contains(OFlags::PATH) { flags } else { flags | OFlags::NONBLOCK | OFlags::NOCTTY };
+    Ok(eyrie_transfer::open_as_user(CWD, path, flags, Mode::from_raw_mode(0o664))?.into())
 }

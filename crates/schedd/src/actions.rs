@@ -3,6 +3,7 @@
 //! An ad with the action and its jobs in; an ad with what would become of each out. The tool confirms, and is told once
 //! the change is durable.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Expr};
@@ -11,7 +12,7 @@ use eyrie_daemon::{CommandError, Request, Then};
 use crate::access::Caller;
 use crate::job::{Hold, JobId, Status, code};
 use crate::query::expression;
-use crate::queue::{Job, Queue, Stop, whole};
+use crate::queue::{Queue, Stop};
 use crate::{Schedd, off_thread};
 
 /// So many jobs are changed before others get a turn at the queue's lock.
@@ -93,14 +94,26 @@ impl Schedd {
         saved.map(|()| Then::Close).map_err(CommandError::Refused)
     }
 
-    /// Removes the jobs that a removed job names in `OtherJobRemoveRequirements`, as DAGMan does its nodes.
-    pub(crate) async fn remove_dependents(self: &Arc<Self>, id: JobId, job: &Ad) {
-        let constraint = job.string("OtherJobRemoveRequirements").and_then(|text| Expr::parse(&text).ok());
-        let Some((constraint, user)) = constraint.zip(job.string("User")) else { return };
-        let caller = Caller { user: user.into(), is_super: false, is_known: true };
-        let hold = Hold::new(0, format!("removed because job {id} was removed (OtherJobRemoveRequirements)"));
-        let ids = self.scan(Some(constraint)).all().await.into_iter().map(|job| job.id).collect();
-        self.carry_out(Order { action: Action::Remove, caller, hold, removal: self.settings().removal }, ids).await;
+    /// Removes the jobs that removed jobs name in `OtherJobRemoveRequirements`, as DAGMan does its nodes.
+    pub(crate) fn remove_dependents<'a>(self: &Arc<Self>, removed: impl Iterator<Item = &'a Ad>) {
+        let wish =
+            |job: &Ad| Some((job.string("User")?.into_owned(), job.string("OtherJobRemoveRequirements")?.into_owned()));
+        let (wishes, schedd) = (BTreeSet::from_iter(removed.filter_map(wish)), self.clone());
+        if wishes.is_empty() {
+            return;
+        }
+        self.daemon.spawn(async move {
+            for (user, text) in wishes {
+                let Ok(constraint) = Expr::parse(&text) else { continue };
+                let caller = Caller { user, is_super: false, is_known: true };
+                let hold =
+                    Hold::new(0, format!("removed with another job, whose OtherJobRemoveRequirements is {text}"));
+                let ids = schedd.scan(Some(constraint)).all().await.into_iter().map(|job| job.id).collect();
+                schedd
+                    .carry_out(Order { action: Action::Remove, caller, hold, removal: schedd.settings().removal }, ids)
+                    .await;
+            }
+        });
     }
 
     async fn foresee(self: &Arc<Self>, asked: &Ad, order: &Order) -> Vec<(JobId, Outcome)> {
@@ -110,19 +123,23 @@ impl Schedd {
             // A constraint means only the jobs that the action suits.
             return outcomes.filter(|(_, outcome)| matches!(outcome, Outcome::Success | Outcome::Denied)).collect();
         }
-        let (queue, mut outcomes) = (self.queue.lock(), Vec::new());
-        let outcome = |job: Option<&Job>| job.map_or(Outcome::NotFound, |job| order.foresee(&job.ad));
-        let mut words =
-            Vec::from_iter(asked.string("ActionIds").unwrap_or_default().split([',', ' ']).map(String::from));
-        words.sort_unstable();
-        words.dedup();
-        for word in words {
-            match (JobId::parse(&word), word.trim_end_matches(".-1").parse::<u32>()) {
-                (Some(id), _) => outcomes.push((id, outcome(queue.job(id)))),
-                (_, Ok(cluster)) if word.starts_with(|digit| ('1'..='9').contains(&digit)) => {
-                    outcomes.extend(queue.range(whole(cluster)).map(|(id, job)| (id, outcome(Some(job)))));
+        let (listed, mut outcomes) = (asked.string("ActionIds").unwrap_or_default(), Vec::new());
+        let parse = |word: &str| match (JobId::parse(word), word.trim_end_matches(".-1").parse()) {
+            (Some(id), _) => Some((id.cluster, Some(id.proc))),
+            (None, cluster) => Some((cluster.ok()?, None)),
+        };
+        let named = BTreeSet::from_iter(listed.split([',', ' ']).filter_map(parse));
+        for (cluster, proc) in named {
+            match proc.map(|proc| JobId { cluster, proc }) {
+                Some(id) => {
+                    let job = self.queue.lock().job(id).map(|job| job.ad.clone());
+                    outcomes.push((id, job.map_or(Outcome::NotFound, |job| order.foresee(&job))));
                 }
-                _ => {}
+                None if self.queue.lock().cluster(cluster).is_none() => {}
+                None => {
+                    let found = self.scan(Expr::parse(&format!("ClusterId == {cluster}")).ok()).all().await;
+                    outcomes.extend(found.iter().map(|job| (job.id, order.foresee(&job.ad))));
+                }
             }
         }
         outcomes

@@ -5,6 +5,7 @@ use eyrie_config::{BadKnob, Config};
 use foldhash::HashSet;
 
 use crate::job::{SCHEDULER, VANILLA};
+use crate::queue::Tallies;
 
 /// Whatever the config says, these are fixed once a job is queued.
 const FIXED: [&str; 9] =
@@ -52,9 +53,9 @@ pub(crate) struct Rules {
     /// Only a superuser may change these.
     protected: HashSet<Name>,
     requirements: Vec<Requirement>,
-    pub(crate) max_jobs: i64,
-    pub(crate) max_per_owner: i64,
-    pub(crate) max_per_submission: i64,
+    max_jobs: i64,
+    max_per_owner: i64,
+    max_per_submission: i64,
 }
 
 struct Requirement {
@@ -106,6 +107,16 @@ impl Rules {
     pub(crate) fn may_edit(&self, name: &str, is_super: bool) -> bool {
         let name = Name::new(name);
         !self.fixed.contains(&name) && !self.secure.contains(&name) && (is_super || !self.protected.contains(&name))
+    }
+
+    /// The first limit that so many new jobs would pass: the number by which `condor_submit` knows it, and its knob.
+    pub(crate) fn limit_passed(&self, tallies: &Tallies, user: &str, new: i64) -> Option<(i64, &'static str)> {
+        let limits = [
+            (-2, "MAX_JOBS_SUBMITTED", tallies.all.total(), self.max_jobs),
+            (-3, "MAX_JOBS_PER_OWNER", tallies.of_user(user).total(), self.max_per_owner),
+            (-4, "MAX_JOBS_PER_SUBMISSION", 0, self.max_per_submission),
+        ];
+        limits.into_iter().find(|(_, _, queued, limit)| queued + new > *limit).map(|(code, knob, ..)| (code, knob))
     }
 
     /// A refusal, or else perhaps a warning.

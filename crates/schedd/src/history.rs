@@ -3,7 +3,7 @@
 //! A record is an ad's lines and then a banner that starts with `***`. A full file gets a time added to its name.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -50,12 +50,12 @@ impl HistoryFile {
     /// All of them or none. They are durable when it returns.
     pub(crate) fn append(&self, jobs: &[Ad], now: i64) -> io::Result<()> {
         let failed = |why: io::Error| io::Error::new(why.kind(), format!("{}: {why}", self.path.display()));
-        let (mut file, length) = self.open().map_err(failed)?;
-        let mut text = String::new();
-        for job in jobs {
+        let (file, length) = self.open().map_err(failed)?;
+        let (mut out, mut offset) = (BufWriter::with_capacity(BLOCK as usize, &file), length);
+        let write = |job: &Ad| {
             let is_environment = |name: &eyrie_classad::Name| name.is("Env") || name.is("Environment");
-            let offset = length + text.len() as u64;
-            text += &lines(job.iter().filter(|attribute| self.has_environment || !is_environment(attribute.name())));
+            let mut text =
+                lines(job.iter().filter(|attribute| self.has_environment || !is_environment(attribute.name())));
             let [cluster, proc, completed] =
                 ["ClusterId", "ProcId", "CompletionDate"].map(|name| job.int(name).unwrap_or(-1));
             let owner = job.string("Owner").unwrap_or_default();
@@ -63,8 +63,12 @@ impl HistoryFile {
                 "{BANNER} Offset = {offset} ClusterId = {cluster} ProcId = {proc} Owner = {owner:?} \
                  CompletionDate = {completed} CurrentTime = {now}\n"
             );
-        }
-        let written = file.write_all(text.as_bytes()).and_then(|()| file.sync_data());
+            offset += text.len() as u64;
+            out.write_all(text.as_bytes())
+        };
+        let written = jobs.iter().try_for_each(write).and_then(|()| out.flush()).and_then(|()| file.sync_data());
+        // What it still holds must not follow the cut.
+        drop(out.into_parts());
         written.inspect_err(|_| _ = file.set_len(length)).map_err(failed)
     }
 

@@ -105,8 +105,11 @@ impl Ledger {
         let found: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
         let steps = usize::try_from(found).ok().and_then(|found| MIGRATIONS.get(found..));
         let steps = steps.ok_or_else(|| LedgerError::Newer { path: path.into(), found })?;
+        // It outlasts a damaged queue that is moved away, whose successor must not run the same old jobs again.
+        let mark = path.with_added_extension("imported");
         if !steps.is_empty() {
-            let imported = stock_queue.filter(|_| found == 0).map(import::read).transpose()?.flatten();
+            let imported =
+                stock_queue.filter(|_| found == 0 && !mark.exists()).map(import::read).transpose()?.flatten();
             let migrated = connection.transaction().and_then(|transaction| {
                 steps.iter().try_for_each(|step| transaction.execute_batch(step))?;
                 imported.iter().try_for_each(|changes| changes.write(&transaction, 0))?;
@@ -114,6 +117,9 @@ impl Ledger {
                 transaction.commit()
             });
             migrated.map_err(failed)?;
+        }
+        if stock_queue.is_some_and(Path::exists) && !mark.exists() {
+            File::create(&mark).map_err(|why| unreadable(format!("{}: {why}", mark.display())))?;
         }
         let contents = load(&connection).map_err(failed)?;
         Ok((Self { path: path.into(), connection, next_cluster: contents.next_cluster }, contents))

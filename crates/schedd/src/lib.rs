@@ -162,7 +162,7 @@ impl Schedd {
         let settings = self.settings();
         self.transfers.resize(settings.max_uploads, settings.max_downloads);
         settings.bytes_to_queue.inspect(|bytes| self.transfers.set_threshold(*bytes));
-        self.queue.lock().distinguish_by(settings.significant.iter().cloned());
+        self.queue.lock().stop_distinguishing();
     }
 
     /// Gives the jobs that were running, each with its claim.

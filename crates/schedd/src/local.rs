@@ -109,7 +109,7 @@ impl Schedd {
             told = tokio::select! {
                 status = process.wait() => break status,
                 Ok(stop) = async { job.stop.wait_for(|stop| *stop > told).await.map(|stop| *stop) } => stop,
-                Some(()) = async { Some(sleep_until(deadline?).await) } => Stop::AtOnce,
+                () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => Stop::AtOnce,
             };
             let seconds = job.ad.int("JobMaxVacateTime").unwrap_or(VACATE_SECONDS).clamp(0, 1 << 24);
             deadline = (told == Stop::Gently).then(|| Instant::now() + Duration::from_secs(seconds as u64));

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use eyrie_classad::{Ad, Context, Expr, Name, Value, split_line};
+use eyrie_classad::{Ad, Context, Expr, Name, Value};
 use eyrie_daemon::{CommandError, Request, Then, now};
 use eyrie_wire::{Command, Message, WireError};
 
@@ -16,7 +16,10 @@ use crate::{Schedd, off_thread};
 
 /// The most autoclusters of one submitter in one round. The rest wait until more urgent ones have gone.
 const MAX_REQUESTS: usize = 20_000;
-const MESSAGES_PER_WRITE: usize = 256;
+const MAX_BYTES: usize = 128 << 20;
+/// Real pools have about a hundred.
+const MAX_SIGNIFICANT: usize = 5000;
+const MESSAGES_PER_WRITE: usize = 32;
 const PATIENCE: Duration = Duration::from_secs(600);
 
 struct Round {
@@ -49,6 +52,7 @@ impl Schedd {
                 Command::SEND_RESOURCE_REQUEST_LIST => message.int()?.max(1) as usize,
                 Command::SEND_JOB_INFO => 1,
                 Command::END_NEGOTIATE => break,
+                _ if !is_asked => continue,
                 verdict => {
                     self.hear(verdict, &mut message, &mut round)?;
                     continue;
@@ -56,7 +60,8 @@ impl Schedd {
             };
             if requests.is_none() {
                 let (schedd, greeting, submitter) = (self.clone(), greeting.clone(), submitter.clone());
-                requests = Some(off_thread(move || schedd.requests(&submitter, &greeting)).await.into_iter());
+                requests =
+                    Some(off_thread(move || schedd.requests(&submitter, &greeting, number == 0)).await.into_iter());
             }
             let (stream, list) = (request.stream()?, Vec::from_iter(requests.iter_mut().flatten().take(most)));
             for part in list.chunks(MESSAGES_PER_WRITE) {
@@ -85,10 +90,13 @@ impl Schedd {
         Ok(request.keep_open())
     }
 
-    fn requests(&self, submitter: &str, greeting: &Ad) -> Vec<Ad> {
+    fn requests(&self, submitter: &str, greeting: &Ad, is_home: bool) -> Vec<Ad> {
         let constraint = expression(greeting, "NegotiatorJobConstraint");
         let listed = greeting.string("AutoClusterAttrs").unwrap_or_default();
         let mut names = Vec::from_iter(listed.split([',', ' ']).filter(|name| !name.is_empty()).map(Name::new));
+        let settings = self.settings();
+        names.retain(|name| !settings.insignificant.contains(name));
+        names.extend(settings.significant.iter().cloned());
         constraint.iter().for_each(|constraint| constraint.references(&mut |_, name| names.push(name.clone())));
         let shunned = Value::from_iter(
             self.suspects.lock().set_aside(submitter, self.suspicion()).into_iter().map(|it| it.to_owned().into()),
@@ -96,15 +104,19 @@ impl Schedd {
         let shunned = Some(shunned.to_string()).filter(|list| list.contains('"'));
 
         let mut queue = self.queue.lock();
-        queue.distinguish_by(names);
+        // Other pools leave room for what the schedd's own needs.
+        queue.distinguish_by(names, if is_home { MAX_SIGNIFICANT } else { MAX_SIGNIFICANT / 2 });
         let room = self.most_claims().saturating_sub(queue.claimed());
-        let demands = queue.demands(submitter).take(if room == 0 { 0 } else { MAX_REQUESTS });
-        let requests =
-            Vec::from_iter(demands.map(|demand| (demand.job.clone(), request(&demand, room, shunned.as_deref()))));
+        let demands = Vec::from_iter(queue.demands(submitter).take(if room == 0 { 0 } else { MAX_REQUESTS }));
         drop(queue);
         let meets = |job: &Ad, constraint: &Expr| constraint.eval(&Context::new(now()).my(job)).is_true();
-        let wanted = requests.into_iter().filter(|(job, _)| constraint.iter().all(|constraint| meets(job, constraint)));
-        wanted.map(|(_, request)| request.build()).collect()
+        let wanted = demands.iter().filter(|demand| constraint.iter().all(|constraint| meets(&demand.job, constraint)));
+        let mut bytes = 0;
+        let fits = |demand: &&Demand| {
+            bytes += demand.attributes().map(|attribute| attribute.text().len()).sum::<usize>();
+            bytes <= MAX_BYTES
+        };
+        wanted.take_while(fits).map(|demand| request(demand, room, shunned.as_deref())).collect()
     }
 
     fn hear(self: &Arc<Self>, verdict: Command, message: &mut Message, round: &mut Round) -> Result<(), WireError> {
@@ -142,9 +154,9 @@ impl Schedd {
 }
 
 /// `shunned` is a list of the machines that are set aside.
-fn request(demand: &Demand, room: usize, shunned: Option<&str>) -> eyrie_classad::AdBuilder {
+fn request(demand: &Demand, room: usize, shunned: Option<&str>) -> Ad {
     let mut ad = Ad::builder();
-    demand.lines().filter_map(split_line).for_each(|(name, text)| _ = ad.set_text(name, text));
+    demand.attributes().for_each(|attribute| _ = ad.copy(attribute.name().as_str(), attribute));
     demand.job.attribute("GlobalJobId").map(|id| ad.copy("GlobalJobId", id));
     ad.set("ClusterId", i64::from(demand.first.cluster)).set("ProcId", i64::from(demand.first.proc));
     ad.set("AutoClusterId", demand.autocluster).set("_condor_RESOURCE_COUNT", demand.count.min(room) as i64);
@@ -155,5 +167,5 @@ fn request(demand: &Demand, room: usize, shunned: Option<&str>) -> eyrie_classad
             &format!("({}) && member(TARGET.Machine, {shunned}) =!= true", requirements.text()),
         );
     }
-    ad
+    ad.build()
 }

@@ -55,7 +55,7 @@ impl Policy {
     }
 
     pub(crate) fn periodic(&self, job: &Ad, now: i64) -> Option<Verdict> {
-        let (status, context) = (Status::of(job), Context::new(now).my(job));
+        let (status, context) = (Status::of(job), Context::modest(now).my(job));
         let fired = |attribute, rules| fired(job, &context, attribute, rules);
         if status.is_final() && !context.attribute(&Name::new("LeaveJobInQueue")).is_true() {
             return Some(Verdict::Leave);
@@ -83,7 +83,7 @@ impl Policy {
 
     /// For a job whose ad has its exit status. `None` if it is complete.
     pub(crate) fn at_exit(&self, job: &Ad, now: i64) -> Option<Verdict> {
-        let context = Context::new(now).my(job);
+        let context = Context::modest(now).my(job);
         let rerun = || {
             let check = job.attribute("OnExitRemove")?;
             let reason = || format!("The job attribute OnExitRemove expression '{}' evaluated to FALSE", check.text());

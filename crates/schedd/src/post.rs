@@ -4,16 +4,17 @@
 //! doubt is looked for at the end of its log first. Each owner has a task, so a stuck disk delays only its users.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use eyrie_classad::Ad;
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
+use rustix::fs::OFlags;
+use rustix::io::Errno;
 use tokio::sync::oneshot;
 use tracing::warn;
 
@@ -24,8 +25,10 @@ use crate::{Schedd, off_thread};
 const RETRY: Duration = Duration::from_secs(2);
 /// How far before the letter's own length it is looked for, since other programs may write to the log too.
 const SLACK: u64 = 1 << 20;
-/// The most that waits for one log whose disk is full.
+/// The most that waits for one owner's logs while they cannot be written, and for how long.
 const MAX_BACKLOG: usize = 256 << 20;
+const LONGEST_FAULT: Duration = Duration::from_secs(86_400);
+const MAX_PATH: usize = 4096;
 /// How long a reply waits for its events to be written.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -56,6 +59,7 @@ struct Parcel {
     text: String,
     /// Some of it may be in the log already.
     is_in_doubt: bool,
+    failing_since: Option<Instant>,
 }
 
 impl Letter {
@@ -66,12 +70,13 @@ impl Letter {
         let dagman =
             log("DAGManNodesLog").filter(|_| job.string("DAGManNodesMask").is_none_or(|mask| is_listed(&mask)));
         let mut paths = Vec::from_iter(log("UserLog").into_iter().chain(dagman));
+        let (owner, folder) = (job.string("Owner").unwrap_or_default(), job.string("Iwd").unwrap_or_default());
+        paths.retain(|path| path.len() + folder.len() < 2 * MAX_PATH);
         paths.dedup();
         if paths.is_empty() {
             return Vec::new();
         }
         let text = event.text(id, job, jiff::Zoned::now().strftime("%Y-%m-%d %H:%M:%S"));
-        let (owner, folder) = (job.string("Owner").unwrap_or_default(), job.string("Iwd").unwrap_or_default());
         let whole = |path: &str| Path::new("/").join(&*folder).join(path).to_string_lossy().into();
         paths.iter().map(|path| Self { owner: owner.to_string(), path: whole(path), text: text.clone() }).collect()
     }
@@ -85,7 +90,12 @@ impl Schedd {
                 self.daemon.spawn(self.clone().deliver(owner.clone()));
                 Mailbox::default()
             });
-            mailbox.by_path.entry(path).or_default().add(Parcel { numbers: vec![number], text, is_in_doubt });
+            mailbox.by_path.entry(path).or_default().add(Parcel {
+                numbers: vec![number],
+                text,
+                is_in_doubt,
+                failing_since: None,
+            });
         }
     }
 
@@ -105,7 +115,7 @@ impl Schedd {
         let mut backlog = BTreeMap::<String, Parcel>::new();
         loop {
             // Dropping the waiters tells them.
-            let Mailbox { by_path, waiters: _waiters } = {
+            let Mailbox { by_path, waiters } = {
                 let mut boxes = self.post.boxes.lock();
                 let mailbox = boxes.get_mut(&owner).map(std::mem::take).unwrap_or_default();
                 if mailbox.by_path.is_empty() && backlog.is_empty() {
@@ -118,16 +128,16 @@ impl Schedd {
             by_path.into_iter().for_each(|(path, parcel)| backlog.entry(path).or_default().add(parcel));
             let (account, this) = (self.accounts.find(&owner).await, self.clone());
             backlog = off_thread(move || {
-                let sync = this.settings().sync_event_logs;
+                let (sync, mut room) = (this.settings().sync_event_logs, MAX_BACKLOG);
                 backlog.retain(|path, parcel| {
                     let account = account.as_ref().map_err(|why| io::Error::other(why.clone()));
                     let written = account.and_then(|account| account.act(|| parcel.append_to(path.as_ref(), sync))?);
-                    this.post.must_keep(path, parcel, written)
+                    this.post.must_keep(path, parcel, written, &mut room)
                 });
                 backlog
             })
             .await;
-            drop(_waiters);
+            drop(waiters);
             if is_only_retry && !backlog.is_empty() {
                 tokio::time::sleep(RETRY).await;
             }
@@ -136,12 +146,18 @@ impl Schedd {
 }
 
 impl Post {
-    fn must_keep(&self, path: &str, parcel: &mut Parcel, written: io::Result<()>) -> bool {
+    fn must_keep(&self, path: &str, parcel: &mut Parcel, written: io::Result<()>, room: &mut usize) -> bool {
         if let Err(why) = written {
-            let may_pass = matches!(why.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
-                || matches!(why.raw_os_error(), Some(nix::libc::EMFILE | nix::libc::ENFILE | nix::libc::EIO));
-            if may_pass && parcel.text.len() < MAX_BACKLOG {
-                if !std::mem::replace(&mut parcel.is_in_doubt, true) {
+            let passing =
+                [Errno::NOSPC, Errno::DQUOT, Errno::MFILE, Errno::NFILE, Errno::IO, Errno::STALE, Errno::ROFS];
+            // The other kind is a failed look-up of the owner.
+            let may_pass =
+                Errno::from_io_error(&why).map_or(why.kind() == ErrorKind::Other, |it| passing.contains(&it));
+            let is_first = parcel.failing_since.is_none();
+            let is_recent = parcel.failing_since.get_or_insert_with(Instant::now).elapsed() < LONGEST_FAULT;
+            if may_pass && is_recent && parcel.text.len() <= *room {
+                (*room, parcel.is_in_doubt) = (*room - parcel.text.len(), true);
+                if is_first {
                     warn!("cannot write to the event log {path:?}: {why}; its events wait");
                 }
                 return true;
@@ -161,12 +177,14 @@ impl Parcel {
     }
 
     fn append_to(&self, path: &Path, sync: bool) -> io::Result<()> {
-        let mut options = File::options();
-        // Opening a pipe would wait for its reader.
-        options.append(true).read(self.is_in_doubt).create(true).mode(0o664).custom_flags(nix::libc::O_NONBLOCK);
-        let mut log = options.open(path)?;
+        let access = if self.is_in_doubt { OFlags::RDWR } else { OFlags::WRONLY };
+        let mut log = crate::account::open(path, access | OFlags::APPEND | OFlags::CREATE)?;
+        let found = log.metadata()?;
+        if !found.is_file() {
+            return Err(io::Error::new(ErrorKind::InvalidInput, "it is not a plain file"));
+        }
         if self.is_in_doubt {
-            let length = log.metadata()?.len();
+            let length = found.len();
             let mut tail = vec![0; length.min(self.text.len() as u64 + SLACK) as usize];
             let start = length - tail.len() as u64;
             log.read_exact_at(&mut tail, start)?;

@@ -13,7 +13,9 @@ use crate::scan::Found;
 use crate::{Schedd, off_thread};
 
 /// So many records of the history are read in one turn.
-const PAGE: usize = 256;
+const PAGE: usize = 64;
+/// So many bytes of jobs are written before other connections get a turn.
+const PER_WRITE: usize = 128 << 10;
 
 impl Schedd {
     pub(crate) async fn show_jobs(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
@@ -29,28 +31,32 @@ impl Schedd {
             (true, false) => query.string("Me").map(|name| ("Owner", name.into())),
             (false, _) => None,
         };
-        let (projection, me) = (Arc::new(projection(&query)), Arc::new(me));
+        let (projection, me) = (projection(&query), Arc::new(me));
         let (mut scan, mut matched) = (self.scan(expression(&query, "Requirements")), Tally::default());
         let limit = if wants("NoProcAds") { 0 } else { limit(&query, "LimitResults") };
         while (matched.total() as usize) < limit {
-            let (projection, me, protection) = (projection.clone(), me.clone(), stream.protection().cloned());
-            let is_summary = wants("SummaryOnly");
-            let encode = move |jobs: Vec<Found>| {
-                let is_wanted = |job: &Found| me.iter().all(|(name, me)| job.ad.string(name).as_deref() == Some(me));
-                let mut messages = Vec::new();
-                for job in jobs.into_iter().filter(is_wanted).take(limit - matched.total() as usize) {
-                    matched.count(&job.ad, Status::of(&job.ad), 1);
-                    if !is_summary {
-                        let mut message = Outgoing::new(protection.as_ref());
-                        put_job(&mut message, &job, &projection);
-                        messages.push(message);
-                    }
-                }
-                (messages, matched)
+            let me = me.clone();
+            let choose = move |mut jobs: Vec<Found>| {
+                jobs.retain(|job| me.iter().all(|(name, me)| job.ad.string(name).as_deref() == Some(me)));
+                jobs.truncate(limit - matched.total() as usize);
+                jobs.iter().for_each(|job| matched.count(&job.ad, Status::of(&job.ad), 1));
+                (jobs, matched)
             };
-            let Some((mut messages, so_far)) = scan.page(encode).await else { break };
+            let Some((jobs, so_far)) = scan.page(choose).await else { break };
             matched = so_far;
-            stream.send_all(&mut messages).await?;
+            let mut unsent = 0;
+            for job in jobs.iter().filter(|_| !wants("SummaryOnly")) {
+                let mut message = stream.message();
+                put_job(&mut message, job, &projection);
+                unsent += message.pending();
+                stream.send_with_next(&mut message)?;
+                if unsent > PER_WRITE {
+                    unsent = 0;
+                    stream.flush().await?;
+                    tokio::task::yield_now().await;
+                }
+            }
+            stream.flush().await?;
         }
         let mut summary = last_ad();
         summary.set("MyType", "Summary").set("ErrorCode", 0).set("ServerTime", now());

@@ -163,25 +163,25 @@ impl Queue {
         true
     }
 
-    /// Sets an attribute of the cluster, and of each of its jobs that has no value of its own. `None` removes it.
-    pub(crate) fn change_cluster(&mut self, number: u32, name: &str, text: Option<&str>) {
-        let Some(cluster) = self.clusters.get_mut(&number) else { return };
-        let apply =
-            |ad: &mut AdBuilder| _ = if let Some(text) = text { ad.set_text(name, text) } else { ad.remove(name) };
-        let (old, mut edited) = (cluster.ad.attribute(name).map(|old| old.text().to_owned()), cluster.ad.edit());
-        apply(&mut edited);
-        cluster.ad = edited.build();
+    /// Gives the cluster's old ad, with which [`Queue::inherit`] must then be called for each of its jobs.
+    pub(crate) fn change_cluster(&mut self, number: u32, changes: &[Change]) -> Option<Ad> {
+        let cluster = self.clusters.get_mut(&number)?;
+        let mut edited = cluster.ad.edit();
+        changes.iter().for_each(|change| apply(*change, &mut edited));
         self.shapes.forget_cluster(number);
         self.unsaved.clusters.insert(number);
         self.signals.save.notify_one();
-        let inherits = |job: &Job| job.ad.attribute(name).map(|own| own.text()) == old.as_deref();
-        for (id, inherits) in Vec::from_iter(self.range(whole(number)).map(|(id, job)| (id, inherits(job)))) {
-            // The others are saved again too, since a job is stored as its differences from its cluster.
-            self.mark(id);
-            if inherits {
-                self.annotate(id, |_, ad| apply(ad));
-            }
-        }
+        Some(std::mem::replace(&mut cluster.ad, edited.build()))
+    }
+
+    /// Makes those of its cluster's changes for which the job has no value of its own. It is saved again in any case,
+    /// since a job is stored as its differences from its cluster.
+    pub(crate) fn inherit(&mut self, id: JobId, old_cluster: &Ad, changes: &[Change]) {
+        self.change(id, |old, ad| {
+            let text = |ad, name| Ad::attribute(ad, name).map(|attribute| attribute.text());
+            let inherited = changes.iter().filter(|(name, _)| text(old, name) == text(old_cluster, name));
+            inherited.for_each(|change| apply(*change, ad));
+        });
     }
 
     /// Adds an event to the job's logs, once the queue as it is now is durable.
@@ -221,16 +221,21 @@ impl Queue {
         }
     }
 
-    /// Makes jobs that differ in any of these attributes ask for slots apart.
-    pub(crate) fn distinguish_by(&mut self, names: impl IntoIterator<Item = Name>) {
-        for id in self.shapes.widen(names) {
-            self.file(id);
-        }
+    /// Makes jobs that differ in any of these attributes ask for slots apart, while there are fewer than `most` such.
+    pub(crate) fn distinguish_by(&mut self, names: impl IntoIterator<Item = Name>, most: usize) {
+        self.shapes.widen(names, most).into_iter().for_each(|id| self.file(id));
+    }
+
+    /// Undoes [`Queue::distinguish_by`].
+    pub(crate) fn stop_distinguishing(&mut self) {
+        self.shapes.narrow().into_iter().for_each(|id| self.file(id));
     }
 
     /// What the submitter's idle jobs ask for, most urgent first.
-    pub(crate) fn demands<'a>(&'a self, submitter: &str) -> impl Iterator<Item = Demand<'a>> + use<'a> {
-        self.shapes.of(submitter).filter_map(|(shape, first)| Some(shape.demand(first, &self.jobs.get(&first)?.ad)))
+    pub(crate) fn demands<'a>(&'a self, submitter: &str) -> impl Iterator<Item = Demand> + use<'a> {
+        self.shapes
+            .of(submitter)
+            .filter_map(|(shape, first)| Some(shape.demand(first, self.jobs.get(&first)?.ad.clone())))
     }
 
     /// The first idle job that asks for what this one does, or did.
@@ -292,6 +297,13 @@ impl Job {
     pub(crate) fn autocluster(&self) -> Option<i64> {
         (self.status == Status::Idle && self.shape != 0).then_some(self.shape.into())
     }
+}
+
+/// An attribute's name and its new text; `None` removes it.
+pub(crate) type Change<'a> = (&'a str, Option<&'a str>);
+
+pub(crate) fn apply((name, text): Change, ad: &mut AdBuilder) {
+    _ = if let Some(text) = text { ad.set_text(name, text) } else { ad.remove(name) };
 }
 
 /// The ids of one cluster's jobs.

@@ -25,7 +25,14 @@ impl Schedd {
     ) {
         let mut batches = Vec::new();
         while finished.recv_many(&mut batches, AT_ONCE).await > 0 {
-            for ids in std::mem::take(&mut batches).concat().chunks(AT_ONCE) {
+            let mut ids = std::mem::take(&mut batches).concat();
+            if !recorded.is_empty() {
+                // These go first, or another crash could find them too far back in the history.
+                let queue = self.queue.lock();
+                let name = |id: &JobId| queue.job(*id)?.ad.string("GlobalJobId");
+                ids.sort_by_cached_key(|id| !name(id).is_some_and(|name| recorded.contains(&*name)));
+            }
+            for ids in ids.chunks(AT_ONCE) {
                 let jobs = {
                     let queue = self.queue.lock();
                     Vec::from_iter(ids.iter().filter_map(|id| Some((*id, queue.job(*id)?.ad.clone()))))
@@ -36,10 +43,10 @@ impl Schedd {
                 self.record(jobs.iter().map(|(_, job)| job).filter(is_new).cloned().collect()).await;
                 for (id, job) in &jobs {
                     self.clear_spool(*id, job).await;
-                    if Status::of(job) == Status::Removed {
-                        self.remove_dependents(*id, job).await;
-                    }
                 }
+                self.remove_dependents(
+                    jobs.iter().map(|(_, job)| job).filter(|job| Status::of(job) == Status::Removed),
+                );
                 let mut queue = self.queue.lock();
                 ids.iter().for_each(|id| queue.forget(*id));
             }

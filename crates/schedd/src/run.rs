@@ -27,10 +27,12 @@ use crate::suspects::QUICK;
 
 /// How long a starter that has reported its job's end gets to leave by itself.
 const FAREWELL: Duration = Duration::from_secs(5);
+/// How long a worker gets to end a job. After that the schedd gives up the claim, and takes no more files.
+const TO_STOP_GENTLY: Duration = Duration::from_secs(3600);
+const TO_STOP_AT_ONCE: Duration = Duration::from_secs(30);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// Until the starter says how often it reports.
 const FIRST_SILENCE: Duration = Duration::from_secs(86_400);
-/// The most events of its own choosing that a worker may add to the job's log in one run.
-const MAX_EVENTS: u16 = 1000;
 
 pub(crate) struct Run<'a> {
     claim: &'a Claim,
@@ -46,7 +48,6 @@ pub(crate) struct Run<'a> {
     last_contact: Instant,
     /// After so long without a call, the connection counts as lost.
     silence: Duration,
-    events_left: u16,
 }
 
 /// What a run means for its claim.
@@ -59,7 +60,7 @@ pub(crate) struct Aftermath {
 
 enum Break {
     /// The starter has said its last, and this is the connection on which it did.
-    Reported(Ending, Stream),
+    Reported(Ending, Box<Stream>),
     /// The starter may still be there.
     Abandoned(Ending),
     Disconnected(WireError),
@@ -105,14 +106,17 @@ impl<'a> Run<'a> {
             is_suspended: false,
             last_contact: Instant::now(),
             silence: FIRST_SILENCE,
-            events_left: MAX_EVENTS,
         })
     }
 
     async fn launch(claim: &'a Claim, mut job: Taken) -> Result<(Self, Stream), (Ending, Aftermath)> {
         let (schedd, id) = (&claim.schedd, job.id);
         let usable = || Aftermath { is_usable: true, failed_quickly: None };
-        let unfit = |hold| (Ending::Failed(hold), usable());
+        // The claim would take a job that is not held again at once.
+        let unfit = |hold: Hold| {
+            let is_usable = !hold.is_passing();
+            (Ending::Failed(hold), Aftermath { is_usable, failed_quickly: None })
+        };
         // It may have been edited since it was taken.
         job.ad = schedd.queue.lock().job(id).map_or(job.ad, |current| current.ad.clone());
         let expansions = expand::all(&job.ad, &claim.slot, now()).map_err(unfit)?;
@@ -138,22 +142,40 @@ impl<'a> Run<'a> {
     /// Sees the job through, and gives it back. Says whether the starter reported the end, and whether the job failed.
     ///
     /// Without a connection, it is given the error that ended the last one, if this process had one.
-    async fn follow(&mut self, mut connection: Result<Stream, Option<WireError>>) -> (bool, bool) {
-        let (ending, stream) = loop {
+    async fn follow(&mut self, connection: Result<Stream, Option<WireError>>) -> (bool, bool) {
+        let stop = self.stop.clone();
+        let (ending, stream) = tokio::select! {
+            ended = self.attend(connection) => ended,
+            () = overdue(stop) => (vacated(), None),
+        };
+        Box::pin(self.conclude(ending, stream)).await
+    }
+
+    /// Gives the connection too, if the starter has reported the end on it.
+    async fn attend(&mut self, mut connection: Result<Stream, Option<WireError>>) -> (Ending, Option<Stream>) {
+        let mut pause = Duration::ZERO;
+        loop {
             let stream = match connection {
                 Ok(stream) => stream,
                 Err(why) => match Box::pin(self.reconnect(why)).await {
                     Ok(stream) => stream,
-                    Err(ending) => break (ending, None),
+                    Err(ending) => return (ending, None),
                 },
             };
+            let connected = Instant::now();
             match self.serve(stream).await {
-                Break::Reported(ending, stream) => break (ending, Some(stream)),
-                Break::Abandoned(ending) => break (ending, None),
+                Break::Reported(ending, stream) => return (ending, Some(*stream)),
+                Break::Abandoned(ending) => return (ending, None),
                 Break::Disconnected(why) => connection = Err(Some(why)),
             }
-        };
-        Box::pin(self.conclude(ending, stream)).await
+            // A starter that hangs up each time is called less and less often.
+            sleep_until(connected + pause).await;
+            pause = if connected.elapsed() > 2 * LONGEST_PAUSE {
+                Duration::ZERO
+            } else {
+                (pause * 2).clamp(Duration::from_secs(1), LONGEST_PAUSE)
+            };
+        }
     }
 
     async fn serve(&mut self, mut stream: Stream) -> Break {
@@ -161,15 +183,15 @@ impl<'a> Run<'a> {
             let (told, ferry) = (self.told, self.pass.ferry().clone());
             let step = tokio::select! {
                 biased;
-                readable = stream.readable() => Ok(readable),
                 Ok(stop) = async { self.stop.wait_for(|stop| *stop > told).await.map(|stop| *stop) } => Err(stop),
+                readable = stream.readable() => Ok(readable),
                 hold = ferry.failure() => return Break::Abandoned(Ending::Failed(hold)),
                 () = sleep_until(self.last_contact + self.silence) => Ok(Err(WireError::TimedOut(self.silence.as_secs()))),
             };
             match step {
                 Ok(Ok(())) => match Box::pin(self.answer(&mut stream)).await {
                     Ok(None) => {}
-                    Ok(Some(calls::Last::Exit(ending))) => return Break::Reported(ending, stream),
+                    Ok(Some(calls::Last::Exit(ending))) => return Break::Reported(ending, stream.into()),
                     Ok(Some(calls::Last::Error(hold))) => return Break::Abandoned(Ending::Failed(hold)),
                     Err(why) => return Break::Disconnected(why),
                 },
@@ -234,6 +256,15 @@ impl<'a> Run<'a> {
         let address = self.schedd.daemon.address().to_string();
         ["ShadowIpAddr", "TransferSocket", "MyAddress"].iter().for_each(|name| _ = ad.set(name, address.as_str()));
         ad.set("ShadowVersion", eyrie_wire::VERSION).set("UidDomain", self.schedd.settings().uid_domain.as_str());
+    }
+}
+
+/// Waits until a job that was told to stop has had its time.
+async fn overdue(mut stop: watch::Receiver<Stop>) {
+    // The sender lives for as long as the job is taken.
+    let _ = stop.wait_for(|stop| *stop != Stop::No).await.is_ok();
+    if timeout(TO_STOP_GENTLY, async { stop.wait_for(|stop| *stop == Stop::AtOnce).await.is_ok() }).await.is_ok() {
+        tokio::time::sleep(TO_STOP_AT_ONCE).await;
     }
 }
 

@@ -44,6 +44,7 @@ pub struct Settings {
     pub(crate) min_interval: Duration,
     pub(crate) send_reschedule: bool,
     pub(crate) significant: Vec<Name>,
+    pub(crate) insignificant: Vec<Name>,
     pub(crate) match_password: bool,
     /// Each collector as it is written, which is its name in ads.
     pub(crate) flock_to: Vec<(String, Address)>,
@@ -81,6 +82,7 @@ impl Settings {
         let count = |knob| config.integer(knob).map(|count| count.max(0) as usize);
         let seconds = |knob, usual| config.optional(knob).map(|set| set.unwrap_or(Duration::from_secs(usual)));
         let positive = |knob, usual| seconds(knob, usual).map(|time| time.max(Duration::from_secs(1)));
+        let names = |knob| config.list(knob).map(|names| names.iter().map(|name| Name::new(name)).collect());
         let rate = |what| {
             let count = config.optional::<usize>(&format!("JOB_{what}_COUNT"))?.unwrap_or(1).max(1);
             Ok::<_, BadKnob>(Rate { count, every: config.optional(&format!("JOB_{what}_DELAY"))?.unwrap_or_default() })
@@ -117,7 +119,8 @@ impl Settings {
             flock_to,
             min_interval: config.seconds("SCHEDD_MIN_INTERVAL")?.max(Duration::from_millis(100)),
             send_reschedule: config.boolean("SCHEDD_SEND_RESCHEDULE")?,
-            significant: config.list("ADD_SIGNIFICANT_ATTRIBUTES")?.iter().map(|name| Name::new(name)).collect(),
+            significant: names("ADD_SIGNIFICANT_ATTRIBUTES")?,
+            insignificant: names("REMOVE_SIGNIFICANT_ATTRIBUTES")?,
             match_password: config.boolean("SEC_ENABLE_MATCH_PASSWORD_AUTHENTICATION")?,
 
             max_running: count("MAX_JOBS_RUNNING")?,

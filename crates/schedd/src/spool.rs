@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, lchown};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -33,6 +33,11 @@ impl Schedd {
             (self.spool_folder(id), self.accounts.find(&job.string("Owner").unwrap_or_default()).await?);
         off_thread(move || {
             let make = || {
+                // A submission that was never saved may have left one, under a number that is now another user's.
+                let owners = [account.uid.as_raw(), rustix::process::geteuid().as_raw()];
+                if fs::symlink_metadata(&folder).is_ok_and(|old| !owners.contains(&old.uid())) {
+                    as_root(|| fs::remove_dir_all(&folder))??;
+                }
                 DirBuilder::new().recursive(true).mode(0o755).create(folder.with_file_name(""))?;
                 DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
                 as_root(|| lchown(&folder, Some(account.uid.as_raw()), None))?
@@ -86,7 +91,8 @@ impl Schedd {
         }
         // The tool is about to be told that its files are safe.
         let spool = self.settings().spool.clone();
-        off_thread(move || fs::File::open(spool).map(nix::unistd::syncfs)).await.ok();
+        let synced = off_thread(move || io::Result::Ok(rustix::fs::syncfs(fs::File::open(spool)?)?)).await;
+        synced.map_err(|why| CommandError::Refused(format!("cannot save spooled files: {why}; check SPOOL's disk")))?;
         for (id, _) in &jobs {
             let mut queue = self.queue.lock();
             queue.change(*id, |_, ad| _ = ad.set("StageInStart", started).set("StageInFinish", now() - 1));

@@ -34,6 +34,6 @@ mod writer;
 pub use go_ahead::Progress;
 pub use outcome::{Failure, Moved};
 pub use queue::{Load, Queue};
-pub use rights::Rights;
+pub use rights::{Rights, open_as_user};
 pub use sandbox::{Sandbox, Terms};
 pub use spool::spooled_attributes;

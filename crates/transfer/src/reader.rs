@@ -110,8 +110,8 @@ impl Reader {
             Item::File { path, .. } => {
                 // It may have become a pipe since it was listed, and opening that would wait for a writer.
                 let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-                let file =
-                    rustix::fs::open(&path, flags, Mode::empty()).map_err(|error| Fault::reading(&path, error))?;
+                let file = rights::open_as_user(rustix::fs::CWD, &path, flags, Mode::empty())
+                    .map_err(|error| Fault::reading(&path, error))?;
                 let file = File::from(file);
                 let metadata = file.metadata().map_err(|error| Fault::reading(&path, error))?;
                 self.announced = self.announced.saturating_add(metadata.len());

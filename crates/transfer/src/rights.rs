@@ -1,8 +1,11 @@
 //! Work on files, off the I/O threads and as the job's owner.
 
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::sync::Arc;
 
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use tokio::runtime::Handle;
 
 use crate::outcome::{Fault, SENDING};
@@ -37,5 +40,36 @@ impl<T: Send + 'static> Drop for Parked<T> {
         if let (Some(files), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
             runtime.spawn_blocking(move || drop(files));
         }
+    }
+}
+
+/// Opens a path that a user chose. It follows no link of `/proc/self/fd`, which would lead to whatever this process
+/// has open for other users, past the folders that keep those files private.
+pub fn open_as_user(
+    folder: impl AsFd,
+    path: impl AsRef<Path>,
+    flags: OFlags,
+    mode: Mode,
+) -> rustix::io::Result<OwnedFd> {
+    let mode = if flags.contains(OFlags::CREATE) { mode } else { Mode::empty() };
+    openat2(folder, path.as_ref(), flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_MAGICLINKS)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use rustix::fs::CWD;
+
+    use super::*;
+
+    #[test]
+    fn a_link_is_followed_unless_it_leads_through_this_processs_descriptors() {
+        let (folder, file) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+        let opens = |name, target: &Path| {
+            std::os::unix::fs::symlink(target, folder.path().join(name)).unwrap();
+            open_as_user(CWD, folder.path().join(name), OFlags::RDONLY, Mode::empty()).is_ok()
+        };
+        assert!(opens("plain", file.path()) && !opens("magic", format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref()));
     }
 }

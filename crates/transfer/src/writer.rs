@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, fchmod, mkdirat, openat, unlinkat};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, fchmod, mkdirat, unlinkat};
 use rustix::io::Errno;
 
 use crate::destination::{Destination, IS_THE_LOG, Place, Purpose};
@@ -15,7 +15,7 @@ use crate::job::Job;
 use crate::line::Piece;
 use crate::outcome::{Fault, RECEIVING};
 use crate::receiver::Sink;
-use crate::rights::{self, Parked, Rights};
+use crate::rights::{self, Parked, Rights, open_as_user};
 use crate::spool;
 
 const PRIVATE_FOLDER: u32 = 0o700;
@@ -140,7 +140,8 @@ impl Writer {
         // Mode 0 is what Windows sends. The file is not emptied yet, as it may be the log. A pipe must not block.
         let mode = if mode == 0 { 0o600 } else { mode };
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let open = |spot: &Spot| Ok(openat(spot.folder(), &spot.name, flags | spot.links, Mode::from_raw_mode(mode))?);
+        let open =
+            |spot: &Spot| Ok(open_as_user(spot.folder(), &spot.name, flags | spot.links, Mode::from_raw_mode(mode))?);
         let (spot, file) = Spot::reach(&place, open).map_err(failed)?;
         let file = File::from(file);
         let found = file.metadata().map_err(failed)?;
@@ -185,10 +186,12 @@ impl Writer {
         let make = |spot: &Spot| {
             let flags = OFlags::DIRECTORY | OFlags::CLOEXEC | spot.links;
             match mkdirat(spot.folder(), &spot.name, mode) {
-                Err(Errno::EXIST) => drop(openat(spot.folder(), &spot.name, flags | OFlags::PATH, Mode::empty())?),
+                Err(Errno::EXIST) => {
+                    drop(open_as_user(spot.folder(), &spot.name, flags | OFlags::PATH, Mode::empty())?)
+                }
                 Err(error) => return Err(error.into()),
                 // The umask may have taken bits away. As for a file, a disk without modes is no failure.
-                Ok(()) => _ = fchmod(openat(spot.folder(), &spot.name, flags, Mode::empty())?, mode),
+                Ok(()) => _ = fchmod(open_as_user(spot.folder(), &spot.name, flags, Mode::empty())?, mode),
             }
             Ok(())
         };
@@ -228,9 +231,9 @@ impl Spot {
             return Ok(Self { folder: None, name: place.path(), links: OFlags::NOFOLLOW });
         }
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let mut folder = openat(CWD, &place.trusted, flags, Mode::empty())?;
+        let mut folder = open_as_user(CWD, &place.trusted, flags, Mode::empty())?;
         for part in parts {
-            let enter = || openat(&folder, part, flags | OFlags::NOFOLLOW, Mode::empty());
+            let enter = || open_as_user(&folder, part, flags | OFlags::NOFOLLOW, Mode::empty());
             folder = match enter() {
                 Err(Errno::NOENT) => match mkdirat(&folder, part, Mode::from_raw_mode(PRIVATE_FOLDER)) {
                     // Jobs that end together may share the folder.

@@ -183,7 +183,7 @@ impl Cast {
             plan::Role::Negotiator(settings) => {
                 Role::Negotiator(Negotiator::start(daemon.clone(), self.store_of(above), settings)?)
             }
-            plan::Role::Schedd(settings) => Role::Schedd(Schedd::start(daemon.clone(), settings)?),
+            plan::Role::Schedd(settings) => Role::Schedd(Schedd::start(daemon.clone(), *settings)?),
             plan::Role::Collector(settings, broker) => {
                 let collector = match self.collector(above) {
                     Some(parent) => Collector::start_view(daemon.clone(), parent, settings),
@@ -217,7 +217,7 @@ impl Running {
         match (&self.role, member.role) {
             (Role::Master(master), plan::Role::Master(settings)) => master.reconfigure(settings),
             (Role::Negotiator(negotiator), plan::Role::Negotiator(settings)) => negotiator.reconfigure(settings),
-            (Role::Schedd(schedd), plan::Role::Schedd(settings)) => schedd.reconfigure(settings),
+            (Role::Schedd(schedd), plan::Role::Schedd(settings)) => schedd.reconfigure(*settings),
             (Role::Collector(collector, broker), plan::Role::Collector(settings, broker_settings)) => {
                 collector.reconfigure(settings);
                 broker.reconfigure(broker_settings);

@@ -60,7 +60,7 @@ pub(super) enum Role {
     Master(master::Settings),
     Collector(eyrie_collector::Settings, eyrie_broker::Settings),
     Negotiator(eyrie_negotiator::Settings),
-    Schedd(eyrie_schedd::Settings),
+    Schedd(Box<eyrie_schedd::Settings>),
 }
 
 struct Draft {
@@ -216,7 +216,7 @@ impl Draft {
                 (Role::Collector(settings, eyrie_broker::Settings::read(config)?), parent)
             }
             NEGOTIATOR => (Role::Negotiator(eyrie_negotiator::Settings::read(config)?), None),
-            SCHEDD => (Role::Schedd(eyrie_schedd::Settings::read(config)?), None),
+            SCHEDD => (Role::Schedd(eyrie_schedd::Settings::read(config)?.into()), None),
             _ => (Role::Master(master::Settings::read(config)?), None),
         };
         let reports_to = collectors(config, "COLLECTOR_HOST")?.iter().find_map(collector_at);

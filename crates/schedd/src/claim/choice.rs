@@ -25,8 +25,7 @@ impl Claim {
         if let Some(first) = named.filter(|_| is_new).and_then(|id| queue.first_like(id)).filter(is_own) {
             return queue.take(first);
         }
-        let candidates =
-            Vec::from_iter(queue.demands(&self.submitter).take(MAX_TRIED).map(|it| (it.first, it.job.clone())));
+        let candidates = Vec::from_iter(queue.demands(&self.submitter).take(MAX_TRIED).map(|it| (it.first, it.job)));
         drop(queue);
         candidates.iter().filter(|(_, job)| self.suits(job)).find_map(|(id, _)| {
             let mut queue = Some(schedd.queue.lock()).filter(|queue| queue.claimed() < most)?;
@@ -36,7 +35,7 @@ impl Claim {
     }
 
     fn suits(&self, job: &Ad) -> bool {
-        let (context, slot) = (Context::new(now()), &self.slot);
+        let (context, slot) = (Context::modest(now()), &self.slot);
         let of_job = |name| context.my(job).target(slot).attribute(&Name::new(name));
         // The negotiator counts this claim against these limits, and no others.
         let limits = slot.string("MatchedConcurrencyLimits").unwrap_or_default();

@@ -72,4 +72,7 @@ fn stocks_queue_is_imported_once_and_a_job_that_needs_what_is_lacking_is_held() 
         );
         assert!(contents.jobs[2].1.string("HoldReason").unwrap().contains("the grid universe"));
     }
+    std::fs::write(&stock, journal).unwrap();
+    std::fs::remove_file(&path).unwrap();
+    assert!(Ledger::open(&path, Some(&stock)).unwrap().1.jobs.is_empty());
 }

@@ -2,21 +2,20 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Context, Expr};
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
+use rustix::fs::{OFlags, fcntl_setfl};
 use tokio::sync::oneshot;
 
-use crate::account::{Account, as_root};
+use crate::account::{Account, as_root, open};
 use crate::job::{Hold, JobId, code};
 use crate::settings::Settings;
 
@@ -94,28 +93,29 @@ fn spawn(id: JobId, job: &Ad, account: &Arc<Account>, settings: &Settings, ad_fi
     fs::create_dir_all(ad_file.with_file_name(""))?;
     File::create(ad_file)?.write_all(job.to_string().as_bytes())?;
 
-    let [input, output, error] =
-        account.act(|| [open(path("In"), false), open(path("Out"), true), open(path("Err"), true)])?;
-    command.stdin(input?).stdout(output?).stderr(error?).process_group(0);
-    let (account, folder) = (account.clone(), std::ffi::CString::new(folder.into_os_string().into_encoded_bytes())?);
+    let named = |path: PathBuf, flags| {
+        open(&path, flags).map_err(|why| io::Error::new(why.kind(), format!("cannot open {}: {why}", path.display())))
+    };
+    let stream = |name, flags| {
+        let file = named(path(name), flags)?;
+        fcntl_setfl(&file, OFlags::APPEND)?;
+        io::Result::Ok(file)
+    };
+    let writing = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC;
+    let folder = account.act(|| {
+        named(path("Cmd"), OFlags::PATH)?;
+        command.stdin(stream("In", OFlags::RDONLY)?).stdout(stream("Out", writing)?).stderr(stream("Err", writing)?);
+        named(folder.clone(), OFlags::PATH | OFlags::DIRECTORY)
+    })??;
+    let account = account.clone();
     let prepare = move || {
         account.become_for_good()?;
-        rustix::process::chdir(folder.as_c_str())?;
+        rustix::process::fchdir(&folder)?;
         Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?)
     };
     #[expect(unsafe_code, reason = "ids and groups must be set between fork and exec, which std cannot do from here")]
     // SAFETY: it only makes system calls, with what was allocated before the fork.
-    unsafe { command.pre_exec(prepare) }.spawn()
-}
-
-fn open(path: PathBuf, writes: bool) -> io::Result<Stdio> {
-    let named = |why: io::Error| io::Error::new(why.kind(), format!("cannot open {}: {why}", path.display()));
-    let mut options = File::options();
-    // Opening a pipe would wait for its other end.
-    options.read(!writes).write(writes).create(writes).truncate(writes).custom_flags(OFlag::O_NONBLOCK.bits());
-    let file = options.open(&path).map_err(named)?;
-    fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
-    Ok(file.into())
+    unsafe { command.pre_exec(prepare) }.process_group(0).spawn()
 }
 
 /// Of an attribute in the syntax that has quoting, or else what `older` gives.

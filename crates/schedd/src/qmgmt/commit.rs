@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Value};
+use eyrie_classad::Ad;
 use eyrie_daemon::now;
 use eyrie_transfer::spooled_attributes;
 use nix::errno::Errno;
@@ -14,10 +14,13 @@ use crate::event::Event;
 use crate::job::{JobId, Status, code};
 use crate::ledger::{Changes, Row};
 use crate::post::Letter;
+use crate::queue::{self, whole};
 use crate::{Schedd, off_thread};
 
-/// So many jobs are edited before others get a turn at the queue's lock.
+/// So many attributes are edited before others get a turn at the queue's lock.
 const AT_ONCE: usize = 500;
+/// For a job, and again for its cluster.
+const MAX_ATTRIBUTES: usize = 10_000;
 
 /// What a job has unless it says otherwise, since tools and policies read these.
 const DEFAULTS: [(&str, &str); 20] = [
@@ -48,6 +51,19 @@ impl Session {
     pub(super) async fn commit(&mut self) -> Result<Option<String>, Refusal> {
         let (mut transaction, schedd) = (std::mem::take(&mut self.transaction), self.schedd.clone());
         transaction.failure.take().map_or(Ok(()), Err)?;
+        if transaction.edits.values().any(|lines| memchr::memchr_iter(b'\n', lines.as_bytes()).count() > MAX_ATTRIBUTES)
+        {
+            return Err(Refusal::new(Errno::E2BIG, format!("a job may set at most {MAX_ATTRIBUTES} attributes")));
+        }
+        if let Some(made) = transaction.new.values().next() {
+            // Others may have been committed since it began.
+            let tallies = &schedd.queue.lock().tallies;
+            if let Some((_, knob)) =
+                schedd.settings().admission.limit_passed(tallies, &made.submitter.user, transaction.jobs)
+            {
+                return Err(Refusal::invalid(format!("the submission would exceed {knob}")));
+            }
+        }
         let unsaved = |why| Refusal::new(Errno::ENOSPC, why);
         let mut warning = None;
         if !transaction.new.is_empty() {
@@ -82,8 +98,8 @@ impl Schedd {
         let (settings, now, own_ad) = (self.settings(), now(), self.own_ad());
         let (mut new, mut warning, host) = (Changes::default(), None, self.daemon.direct_address().to_string());
         for (&number, made) in &transaction.new {
-            let whole = Key { cluster: number, proc: None }..=Key { cluster: number, proc: Some(u32::MAX) };
-            let staged = Vec::from_iter(transaction.edits.extract_if(whole, |_, _| true));
+            let keys = Key { cluster: number, proc: None }..=Key { cluster: number, proc: Some(u32::MAX) };
+            let staged = Vec::from_iter(transaction.edits.extract_if(keys, |_, _| true));
             let Some(((_, shared), jobs @ [_, ..])) = staged.split_first() else { continue };
             let (user, owner) = (made.submitter.user.as_str(), made.submitter.name());
             let mut cluster = Ad::builder();
@@ -105,6 +121,10 @@ impl Schedd {
                 if ad.beyond(&cluster).iter().any(|own| own.name().is("Owner") || own.name().is("User")) {
                     check_owner(&ad, user, owner)?;
                     ad = ad.edit().set("Owner", owner).set("User", user).build();
+                }
+                if ad.attribute("AccountingGroup").is_some_and(|group| group.expr().is_some()) {
+                    // A job must stay with one submitter while nothing changes it.
+                    ad = ad.edit().set("AccountingGroup", ad.value("AccountingGroup")).build();
                 }
                 warning = settings.admission.judge(&ad, &own_ad, now).map_err(Refusal::invalid)?.or(warning);
                 let (ad, is_done) = self.first_state(id, ad, now)?;
@@ -140,25 +160,29 @@ impl Schedd {
     }
 
     fn edit(&self, edits: &BTreeMap<Key, String>) {
-        let mut queue = self.queue.lock();
-        for (count, (key, lines)) in (1..).zip(edits) {
-            match key.job() {
-                None => changes(lines).for_each(|(name, text)| queue.change_cluster(key.cluster, name, text)),
-                Some(id) => {
-                    let cluster = queue.cluster(id.cluster).cloned().unwrap_or_default();
-                    queue.change(id, |_, ad| {
-                        for (name, text) in changes(lines) {
-                            match (text, cluster.attribute(name)) {
-                                (Some(text), _) => ad.set_text(name, text),
-                                (None, Some(_)) => ad.set(name, Value::Undefined),
-                                (None, None) => ad.remove(name),
-                            };
-                        }
-                    });
+        let (mut queue, mut done) = (self.queue.lock(), 0);
+        for (key, lines) in edits {
+            let changes = Vec::from_iter(changes(lines));
+            let cluster = match key.proc {
+                Some(_) => queue.cluster(key.cluster).cloned(),
+                None => queue.change_cluster(key.cluster, &changes),
+            };
+            let Some(cluster) = cluster else { continue };
+            let ids = Vec::from_iter(queue.range(key.job().map_or(whole(key.cluster), |id| id..=id)).map(|(id, _)| id));
+            for id in ids {
+                // A job cannot lack what its cluster has.
+                let kept = |name| cluster.attribute(name).map(|_| "undefined");
+                let own =
+                    |ad: &mut _| changes.iter().for_each(|(name, text)| queue::apply((name, text.or(kept(name))), ad));
+                match key.proc {
+                    Some(_) => _ = queue.change(id, |_, ad| own(ad)),
+                    None => queue.inherit(id, &cluster, &changes),
                 }
-            }
-            if count % AT_ONCE == 0 {
-                parking_lot::MutexGuard::bump(&mut queue);
+                done += changes.len();
+                if done >= AT_ONCE {
+                    done = 0;
+                    parking_lot::MutexGuard::bump(&mut queue);
+                }
             }
         }
     }

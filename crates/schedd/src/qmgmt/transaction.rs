@@ -35,7 +35,7 @@ pub(super) struct Transaction {
     pub(super) edits: BTreeMap<Key, String>,
     /// The first refusal that the tool did not wait to hear.
     pub(super) failure: Option<Refusal>,
-    jobs: i64,
+    pub(super) jobs: i64,
     bytes: usize,
 }
 
@@ -84,22 +84,14 @@ impl Session {
     /// The error has the protocol's number for the limit that was reached.
     pub(super) fn new_proc(&mut self, cluster: i64) -> Result<i64, (i64, Errno)> {
         let (settings, cluster) = (self.schedd.settings(), Key::new(cluster, -1).cluster);
+        let made = self.transaction.new.get(&cluster).ok_or((-1, Errno::EACCES))?;
+        let (user, proc) = (&made.submitter.user, made.next_proc);
+        let limit = settings.admission.limit_passed(&self.schedd.queue.lock().tallies, user, self.transaction.jobs + 1);
+        limit.map_or(Ok(()), |(code, _)| Err((code, Errno::EINVAL)))?;
         self.transaction.charge(OVERHEAD).map_err(|refusal| (-1, refusal.errno))?;
-        let Transaction { new, edits, jobs, .. } = &mut self.transaction;
-        let NewCluster { submitter, next_proc } = new.get_mut(&cluster).ok_or((-1, Errno::EACCES))?;
-        let (rules, tallies) = (&settings.admission, &self.schedd.queue.lock().tallies);
-        for (code, queued, limit) in [
-            (-2, tallies.all.total(), rules.max_jobs),
-            (-3, tallies.of_user(&submitter.user).total(), rules.max_per_owner),
-            (-4, 0, rules.max_per_submission),
-        ] {
-            if queued + *jobs >= limit {
-                return Err((code, Errno::EINVAL));
-            }
-        }
-        let proc = *next_proc;
-        edits.insert(Key { cluster, proc: Some(proc) }, String::new());
-        (*jobs, *next_proc) = (*jobs + 1, proc + 1);
+        self.transaction.new.entry(cluster).and_modify(|made| made.next_proc += 1);
+        self.transaction.edits.insert(Key { cluster, proc: Some(proc) }, String::new());
+        self.transaction.jobs += 1;
         Ok(proc.into())
     }
 
@@ -124,15 +116,18 @@ impl Session {
                 return if is_same { Ok(()) } else { Err(Refusal::denied(format!("{name} cannot be changed"))) };
             }
             text.and_then(|text| lacks(name, text)).map_or(Ok(()), |why| Err(Refusal::invalid(why)))?;
+            if name.eq_ignore_ascii_case("AccountingGroup") && text.is_some_and(|text| Value::literal(text).is_none()) {
+                return Err(Refusal::invalid("AccountingGroup can be changed only to a plain string"));
+            }
             let size = job.iter().map(|it| it.name().as_str().len() + it.text().len()).sum::<usize>();
             check_size(size / 2 + text.map_or(0, str::len))?;
         }
         if only_ask {
             return Ok(());
         }
+        check_size(self.transaction.edits.get(&key).map_or(0, String::len) + text.map_or(0, str::len))?;
         self.transaction.charge(name.len() + text.map_or(0, str::len) + if is_new { 4 } else { OVERHEAD })?;
         let lines = self.transaction.edits.entry(key).or_default();
-        check_size(lines.len() + text.map_or(0, str::len))?;
         lines.extend([name, text.map_or("", |_| " = "), text.unwrap_or_default(), "\n"]);
         Ok(())
     }
@@ -178,10 +173,12 @@ impl Transaction {
     }
 
     fn charge(&mut self, bytes: usize) -> Result<(), Refusal> {
+        // Each may take half of what is left, so that one cannot shut the others out.
+        let fits = |staged: usize| (staged + self.bytes + 2 * bytes <= MAX_STAGED).then_some(staged + bytes);
+        let full =
+            |_| Refusal::new(Errno::ENOMEM, "open transactions hold too much; submit in smaller parts, or later");
+        STAGED.fetch_update(Relaxed, Relaxed, fits).map_err(full)?;
         self.bytes += bytes;
-        if STAGED.fetch_add(bytes, Relaxed) + bytes > MAX_STAGED {
-            return Err(Refusal::new(Errno::ENOMEM, "open transactions hold 1 GiB already; submit in smaller parts"));
-        }
         Ok(())
     }
 }
@@ -198,9 +195,7 @@ pub(super) fn changes(lines: &str) -> impl Iterator<Item = (&str, Option<&str>)>
 }
 
 pub(super) fn apply(lines: &str, ad: &mut AdBuilder) {
-    for (name, text) in changes(lines) {
-        _ = if let Some(text) = text { ad.set_text(name, text) } else { ad.remove(name) };
-    }
+    changes(lines).for_each(|change| crate::queue::apply(change, ad));
 }
 
 fn check_syntax(name: &str, text: Option<&str>) -> Result<(), Refusal> {

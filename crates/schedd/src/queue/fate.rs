@@ -190,7 +190,7 @@ const HOLD: [&str; 3] = ["HoldReason", "HoldReasonCode", "HoldReasonSubCode"];
 
 /// Whether a job that has ended asks to stay in the queue, as a spooled one does until its outputs are fetched.
 pub(super) fn lingers(job: &Ad) -> bool {
-    Context::new(now()).my(job).attribute(&Name::new("LeaveJobInQueue")).is_true()
+    Context::modest(now()).my(job).attribute(&Name::new("LeaveJobInQueue")).is_true()
 }
 
 fn close_run(old: &Ad, ad: &mut AdBuilder, has_exited: bool) {

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::fmt::Write;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Attribute, Name};
@@ -17,8 +18,7 @@ pub(super) type ShapeId = u32;
 const PRIORITIES: [&str; 5] = ["PreJobPrio1", "PreJobPrio2", "JobPrio", "PostJobPrio1", "PostJobPrio2"];
 const ALWAYS: [&str; 8] =
     ["Requirements", "Rank", "ConcurrencyLimits", "NiceUser", "JobUniverse", "Owner", "User", "AccountingGroup"];
-/// Real pools have about a hundred.
-const MAX_SIGNIFICANT: usize = 5000;
+const LONGEST_IN_KEY: usize = 64;
 
 pub(super) struct Shapes {
     significant: HashSet<Name>,
@@ -42,6 +42,8 @@ pub(super) struct Shape {
 struct Pattern {
     /// Each significant attribute that the job has, with its value, in order.
     key: Arc<str>,
+    /// A job that has them. It keeps the long values where the key says that they are.
+    example: Ad,
     /// The names that those refer to, beyond the significant ones.
     referred: Vec<Name>,
     submitter: Arc<str>,
@@ -49,12 +51,12 @@ struct Pattern {
 }
 
 /// One autocluster, as a negotiator is told of it.
-pub(crate) struct Demand<'a> {
+pub(crate) struct Demand {
     pub(crate) first: JobId,
-    pub(crate) job: &'a Ad,
+    pub(crate) job: Ad,
     pub(crate) count: usize,
     pub(crate) autocluster: i64,
-    key: &'a str,
+    pattern: Arc<Pattern>,
 }
 
 impl Default for Shapes {
@@ -97,17 +99,24 @@ impl Shapes {
         self.of_clusters.remove(&number);
     }
 
-    /// Adds significant attributes. If any is new, it gives all the jobs back, to be inserted again.
-    pub(super) fn widen(&mut self, names: impl IntoIterator<Item = Name>) -> Vec<JobId> {
+    /// Adds significant attributes, up to `most` in all. If any is new, it gives all the jobs back, to be inserted again.
+    pub(super) fn widen(&mut self, names: impl IntoIterator<Item = Name>, most: usize) -> Vec<JobId> {
         let before = self.significant.len();
         for name in names {
-            if self.significant.len() < MAX_SIGNIFICANT {
+            if self.significant.len() < most {
                 self.significant.insert(name);
             }
         }
-        if self.significant.len() == before {
-            return Vec::new();
-        }
+        if self.significant.len() == before { Vec::new() } else { self.clear() }
+    }
+
+    /// Forgets the attributes that were added, and gives all the jobs back.
+    pub(super) fn narrow(&mut self) -> Vec<JobId> {
+        self.significant = Self::default().significant;
+        self.clear()
+    }
+
+    fn clear(&mut self) -> Vec<JobId> {
         (self.by_key, self.lines, self.of_clusters) = Default::default();
         self.shapes.drain().flat_map(|(_, shape)| shape.jobs).collect()
     }
@@ -142,15 +151,15 @@ impl Shapes {
 }
 
 impl Shape {
-    pub(super) fn demand<'a>(&'a self, first: JobId, job: &'a Ad) -> Demand<'a> {
-        Demand { first, job, count: self.jobs.len(), autocluster: self.id.into(), key: &self.pattern.key }
+    pub(super) fn demand(&self, first: JobId, job: Ad) -> Demand {
+        Demand { first, job, count: self.jobs.len(), autocluster: self.id.into(), pattern: self.pattern.clone() }
     }
 }
 
-impl Demand<'_> {
-    /// The `Name = value` lines that all of its jobs have in common and that a match can depend on.
-    pub(crate) fn lines(&self) -> impl Iterator<Item = &str> {
-        self.key.split_terminator('\0')
+impl Demand {
+    /// The attributes that all of its jobs have in common and that a match can depend on.
+    pub(crate) fn attributes(&self) -> impl Iterator<Item = Attribute<'_>> {
+        self.pattern.key.split_terminator('\0').step_by(2).filter_map(|name| self.pattern.example.attribute(name))
     }
 }
 
@@ -167,10 +176,18 @@ impl Pattern {
             next += 1;
         }
         found.sort_unstable_by_key(|attribute| attribute.name().as_str());
-        let key = found.iter().flat_map(|attribute| [attribute.name().as_str(), " = ", attribute.text(), "\0"]);
+        let mut key = String::new();
+        for attribute in found {
+            // A long value is stored once, so its place stands for it, and each job need not pay for its length.
+            let _ = match (attribute.name(), attribute.text()) {
+                (name, text) if text.len() > LONGEST_IN_KEY => write!(key, "{name}\0@{:p}\0", text.as_ptr()),
+                (name, text) => write!(key, "{name}\0{text}\0"),
+            };
+        }
         let priority = |name| job.int(name).unwrap_or(0).clamp(i32::MIN.into(), i32::MAX.into()) as i32;
         Self {
-            key: String::from_iter(key).into(),
+            key: key.into(),
+            example: job.clone(),
             referred: referred.into_iter().collect(),
             submitter: tallies.submitter(job).into(),
             urgency: Reverse(PRIORITIES.map(priority)),

@@ -42,10 +42,21 @@ fn jobs_ask_together_until_something_that_a_match_reads_tells_them_apart() {
         ("Requirements = Size > 1; Size = 2; Site = 2", 1),
     ]);
     assert_eq!(demands(&queue), [("1.0".into(), 3)]);
-    queue.distinguish_by([Name::new("site")]);
+    queue.distinguish_by([Name::new("site")], 99);
     assert_eq!(demands(&queue), [("1.0".into(), 2), ("2.0".into(), 1)]);
     queue.change(JobId { cluster: 1, proc: 1 }, |_, ad| _ = ad.set("Size", 3).set("JobPrio", 1));
     assert_eq!(demands(&queue), [("1.1".into(), 1), ("1.0".into(), 1), ("2.0".into(), 1)]);
+    queue.stop_distinguishing();
+    assert_eq!(demands(&queue), [("1.1".into(), 1), ("1.0".into(), 2)]);
+}
+
+#[test]
+fn long_values_tell_jobs_apart_as_short_ones_do() {
+    let [one, other] = ["1", "2"].map(|end| format!("Requirements = {}{end}", "1 + ".repeat(99)));
+    let queue = queue_of(&[(&one, 1), (&other, 1), (&one, 1)]);
+    assert_eq!(demands(&queue), [("1.0".into(), 2), ("2.0".into(), 1)]);
+    let last = queue.demands("alice@here").last().unwrap();
+    assert!(last.attributes().any(|attribute| other.ends_with(attribute.text())));
 }
 
 #[test]
@@ -89,12 +100,16 @@ fn any_sequence_of_changes_leaves_the_indexes_as_a_recount_would() {
                 5 => _ = queue.start(id, "claim".into(), |_, _| {}),
                 6 => queue.end(id, if random.bool() { Ending::Exited } else { Ending::Unused }, &Policy::default()),
                 7 => _ = queue.change(id, |_, ad| _ = ad.set(name, number)),
-                8 => queue.change_cluster(id.cluster, name, Some(&number.to_string())),
-                9 => queue.distinguish_by([Name::new("B")]),
+                8 => {
+                    let changes = [(name, Some(["0", "1", "2"][number as usize]))];
+                    let old = queue.change_cluster(id.cluster, &changes).unwrap_or_default();
+                    (0..4).for_each(|proc| queue.inherit(JobId { proc, ..id }, &old, &changes));
+                }
+                9 => queue.distinguish_by([Name::new("B")], 99),
                 _ => std::mem::take(&mut queue.unsaved.finished).into_iter().for_each(|id| queue.forget(id)),
             }
         }
-        queue.distinguish_by([Name::new("B")]);
+        queue.distinguish_by([Name::new("B")], 99);
         let (mut tallies, mut groups) = (Tallies::new("here"), BTreeMap::<_, (JobId, usize)>::new());
         for (id, job) in &queue.jobs {
             tallies.count(&job.ad, Status::of(&job.ad), 1);

@@ -9,7 +9,7 @@ use tracing::debug;
 
 use super::{Run, usage, vacated};
 use crate::event::Event;
-use crate::job::{Hold, Status, code};
+use crate::job::{Hold, code};
 use crate::queue::{Ending, Stop};
 
 const GET_JOB: i64 = -63;
@@ -163,11 +163,7 @@ impl Run<'_> {
         own.or_else(|| Some(Hold::new(code, format!("Error from {slot}: {text}")).with(told.subcode)))
     }
 
-    fn tell(&mut self, event: &Event) {
-        let mut queue = self.schedd.queue.lock();
-        if self.events_left > 0 && queue.job(self.id).is_some_and(|job| job.status == Status::Running) {
-            self.events_left -= 1;
-            queue.tell(self.id, event);
-        }
+    pub(super) fn tell(&self, event: &Event) {
+        self.pass.ferry().tell(&mut self.schedd.queue.lock(), event);
     }
 }

@@ -14,8 +14,8 @@ const MAX_BYTES: usize = 1 << 20;
 /// The attributes to add to the job for this slot.
 pub(super) fn all(job: &Ad, slot: &Ad, now: i64) -> Result<Ad, Hold> {
     let (mut added, mut room) = (Ad::builder(), MAX_BYTES);
-    let context = Context::new(now).my(job).target(slot);
-    for attribute in job.iter().filter(|it| it.text().contains("$$(") && !it.name().as_str().starts_with("MATCH_")) {
+    let context = Context::modest(now).my(job).target(slot);
+    for attribute in job.iter().filter(|it| it.text().contains("$$(") && is_users_own(it.name().as_str())) {
         let name = attribute.name();
         let failed =
             |part: &str| Hold::new(code::CANNOT_START, format!("Cannot expand $$({part}) in the job attribute {name}"));
@@ -51,6 +51,12 @@ pub(super) fn applied(job: &Ad) -> Ad {
     let mut ad = job.edit();
     changes.filter(|(name, _)| is_due(name)).for_each(|(name, value)| _ = ad.copy(name, value));
     ad.build()
+}
+
+/// The others quote a worker, or an earlier failure to expand.
+fn is_users_own(name: &str) -> bool {
+    let starts = ["MATCH_", "MachineAttr", "RemoteHost", "LastRemoteHost", "SpooledOutputFiles"];
+    !name.ends_with("Reason") && !starts.iter().any(|start| name.starts_with(start))
 }
 
 fn fill(part: &str, slot: &Ad, context: &Context, added: &mut AdBuilder) -> Option<String> {
@@ -90,6 +96,11 @@ mod tests {
         let job = expanded(r#"Args = "\"$$(Site) $$(Gone:x) $$([TARGET.Memory / 2]) $$(DollarDollar) $$(""#).unwrap();
         assert_eq!(job.string("Args").unwrap(), r#""a "b" x 50 $$ $$("#);
         assert!(expanded(r#"Args = "$$(Gone)""#).unwrap_err().reason.contains("$$(Gone) in the job attribute Args"));
+    }
+
+    #[test]
+    fn the_reason_for_an_earlier_hold_does_not_hold_the_job_again() {
+        assert!(expanded(r#"LastHoldReason = "Cannot expand $$(Gone)""#).is_ok());
     }
 
     #[test]

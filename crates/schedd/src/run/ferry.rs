@@ -1,6 +1,7 @@
 //! A running job's transfers. The starter opens a connection for each, and names the run by its transfer key.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use eyrie_classad::{Ad, AdBuilder, Context, Secrets};
 use eyrie_daemon::{CommandError, Level, Request, Then, now};
@@ -13,7 +14,11 @@ use crate::Schedd;
 use crate::account::Account;
 use crate::event::Event;
 use crate::job::{Hold, JobId, Status, code};
+use crate::queue::Queue;
 use crate::spool::may_use_spool;
+
+/// The most events that a worker may add to the job's log in one run.
+const MAX_EVENTS: u64 = 1000;
 
 pub(crate) struct Ferry {
     id: JobId,
@@ -23,6 +28,7 @@ pub(crate) struct Ferry {
     /// Held during a transfer. It has the latest one's failure, and whether that was of the inputs.
     latest: Mutex<Option<(Hold, bool)>>,
     state: watch::Sender<State>,
+    events: AtomicU64,
 }
 
 #[derive(Clone, PartialEq)]
@@ -54,12 +60,12 @@ impl Pass {
         for (name, limit) in
             [("MaxTransferInputMB", &settings.max_input_mb), ("MaxTransferOutputMB", &settings.max_output_mb)]
         {
-            let limit = limit.as_ref().and_then(|limit| limit.eval(&Context::new(now()).my(job)).as_int());
+            let limit = limit.as_ref().and_then(|limit| limit.eval(&Context::modest(now()).my(job)).as_int());
             limit.filter(|limit| *limit >= 0 && job.attribute(name).is_none()).map(|limit| ad.set(name, limit));
         }
         let sandbox = Sandbox::new(&ad.build(), schedd.spool_folder(id), account.clone());
         let (latest, state) = (Mutex::default(), watch::Sender::new(State::Open));
-        let ferry = Arc::new(Ferry { id, account, sandbox, has_spool, latest, state });
+        let ferry = Arc::new(Ferry { id, account, sandbox, has_spool, latest, state, events: 0.into() });
         let key = eyrie_security::new_secret().map_err(|why| again(why.to_string()))?;
         schedd.ferries.lock().insert(key.clone(), ferry.clone());
         Ok(Self { schedd: schedd.clone(), key, ferry })
@@ -112,6 +118,15 @@ impl Ferry {
         }
     }
 
+    /// For an event that the worker has caused.
+    pub(super) fn tell(&self, queue: &mut Queue, event: &Event) {
+        if queue.job(self.id).is_some_and(|job| job.status == Status::Running)
+            && self.events.fetch_add(1, Relaxed) < MAX_EVENTS
+        {
+            queue.tell(self.id, event);
+        }
+    }
+
     pub(super) fn ids(&self) -> (i64, i64) {
         (self.account.uid.as_raw().into(), self.account.gid.as_raw().into())
     }
@@ -135,8 +150,8 @@ impl Schedd {
             }
             let slot = self.queue.lock().job(id).and_then(|job| job.ad.string("RemoteHost").map(String::from));
             let mut progress = |step| match step {
-                Progress::Queued => self.note_transfer(id, is_input, "Entered queue to transfer", "Queued", None),
-                Progress::Started => self.note_transfer(id, is_input, "Started transferring", "Started", None),
+                Progress::Queued => self.note_transfer(&ferry, is_input, "Entered queue to transfer", "Queued", None),
+                Progress::Started => self.note_transfer(&ferry, is_input, "Started transferring", "Started", None),
             };
             let (peer_name, own_name) = (&slot.unwrap_or_default(), &self.daemon.hostname());
             let terms = Terms { queue: &self.transfers, peer_version, peer_name, own_name, progress: &mut progress };
@@ -145,7 +160,7 @@ impl Schedd {
                 false => ferry.sandbox.receive_outputs(&mut stream, terms).await,
             };
             let bytes = outcome.as_ref().unwrap_or_else(|failure| &failure.moved).bytes;
-            self.note_transfer(id, is_input, "Finished transferring", "Finished", Some(bytes));
+            self.note_transfer(&ferry, is_input, "Finished transferring", "Finished", Some(bytes));
             let failure = outcome.err().map(|failure| match failure.try_again {
                 true => Hold::new(code::SHOULD_REQUEUE, failure.reason),
                 false => Hold::new(failure.code, failure.reason).with(failure.subcode),
@@ -165,19 +180,17 @@ impl Schedd {
         Ok(Then::Close)
     }
 
-    fn note_transfer(&self, id: JobId, is_input: bool, words: &str, step: &str, bytes: Option<u64>) {
+    fn note_transfer(&self, ferry: &Ferry, is_input: bool, words: &str, step: &str, bytes: Option<u64>) {
         let (short, long, counter) =
             if is_input { ("In", "input", "BytesSent") } else { ("Out", "output", "BytesRecvd") };
         let mut queue = self.queue.lock();
-        queue.annotate(id, |old, ad| {
+        queue.annotate(ferry.id, |old, ad| {
             ad.set(&format!("Transfer{short}{step}"), now()).set("TransferQueued", step == "Queued");
             ad.set(&format!("Transferring{short}put"), bytes.is_none());
             for name in bytes.iter().flat_map(|_| [counter.to_owned(), format!("EyrieRun{counter}")]) {
                 ad.set(&name, old.real(&name).unwrap_or(0.0) + bytes.unwrap_or(0) as f64);
             }
         });
-        if queue.job(id).is_some_and(|job| job.status == Status::Running) {
-            queue.tell(id, &Event::Transfer(&format!("{words} {long} files")));
-        }
+        ferry.tell(&mut queue, &Event::Transfer(&format!("{words} {long} files")));
     }
 }

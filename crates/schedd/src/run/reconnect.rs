@@ -10,14 +10,13 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info};
 
-use super::{Run, vacated};
+use super::{LONGEST_PAUSE, Run, vacated};
 use crate::claim::Unreached;
 use crate::event::Event;
 use crate::queue::{Ending, Stop};
 
 /// A worker that has hung up, and that its broker or its shared port then does not know for this long, is dead.
 const MISSING: Duration = Duration::from_secs(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 /// After a restart every running job comes here at once.
 static TURNS: Semaphore = Semaphore::const_new(512);
@@ -39,7 +38,7 @@ impl Run<'_> {
         let reason = why
             .as_ref()
             .map_or("The schedd was restarted".into(), |why| format!("The connection to the starter failed: {why}"));
-        self.schedd.queue.lock().tell(self.id, &Event::Disconnected { reason: &reason, startd: &startd });
+        self.tell(&Event::Disconnected { reason: &reason, startd: &startd });
         // A network can swallow a connection, but it is the worker's own kernel that closes one.
         let has_hung_up = match &why {
             Some(WireError::Io(error)) => matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe),
@@ -87,10 +86,9 @@ impl Run<'_> {
         self.introduce(&mut ad);
         let (stream, _) = self.claim.ask(&starter, "CA_RECONNECT_JOB", &mut ad, &self.pass.secrets()).await?;
         self.last_contact = Instant::now();
-        let mut queue = self.schedd.queue.lock();
         let count = job.int("NumJobReconnects").unwrap_or(0).saturating_add(1);
-        queue.change(self.id, |_, ad| _ = ad.set("NumJobReconnects", count));
-        queue.tell(self.id, &Event::Reconnected { startd, starter: &starter.to_string() });
+        self.schedd.queue.lock().change(self.id, |_, ad| _ = ad.set("NumJobReconnects", count));
+        self.tell(&Event::Reconnected { startd, starter: &starter.to_string() });
         Ok(stream)
     }
 
