@@ -48,6 +48,15 @@ def test_kills_at_random_moments_lose_no_job_and_finish_none_twice(pool, pytestc
     print(f"{len(acknowledged)} jobs acknowledged, {len(history)} finished, {len(first.events('JOB_RECONNECTED'))} reconnections")
 
 
+def test_a_claim_that_had_no_job_is_given_up_after_a_crash(pool):
+    cm, schedd = pool.cm(), pool.own_schedd(RESTART)
+    pool.worker()
+    assert schedd.submit("keep_claim_idle = 600", "true").finish() == [0]
+    until(lambda: cm.run("condor_status", "-af", "State", "Activity"), "Claimed Idle\n")
+    os.kill(schedd.pid_of("eyrie schedd"), signal.SIGKILL)
+    until(lambda: cm.run("condor_status", "-af", "State"), "Unclaimed\n")
+
+
 def test_a_full_disk_refuses_submits_and_loses_nothing(pool):
     pool.cm()
     worker, schedd = pool.worker(), pool.own_schedd(RESTART, start=False)

@@ -1,5 +1,7 @@
 """Eyrie's schedd and stock's tools: the queue, who may change it, and what is refused."""
 
+import shutil
+
 import pytest
 
 from pool import until
@@ -72,6 +74,22 @@ def test_limits_and_submit_requirements_refuse_the_whole_submission(schedd):
 ])
 def test_what_eyrie_lacks_is_refused_by_name(schedd, description, name):
     assert name in refusal(schedd, description, count="word in (a, b)")
+
+
+@pytest.mark.beyond
+def test_a_job_with_too_many_attributes_is_refused(schedd):
+    assert "at most 10000 attributes" in refusal(schedd, "".join(f"+A{number} = 1\n" for number in range(10_001)))
+
+
+@pytest.mark.beyond
+def test_a_spool_folder_that_another_user_left_is_not_taken_over(schedd):
+    cluster = int(schedd.submit(PARKED).id) + 1
+    folder = schedd.dir / f"spool/{cluster}/0/cluster{cluster}.proc0.subproc0"
+    schedd.run("mkdir", "-p", folder, user="condor")
+    (folder / "planted").touch()
+    shutil.chown(folder, "bob")
+    assert schedd.submit(PARKED, flags=["-spool"]).id == str(cluster)
+    assert folder.owner() == "alice" and (folder / "job.sh").exists() and not (folder / "planted").exists()
 
 
 @pytest.mark.beyond

@@ -4,6 +4,7 @@ mod choice;
 mod startd;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use eyrie_classad::Ad;
@@ -14,7 +15,7 @@ use tokio::sync::watch;
 use tracing::{debug, info, warn};
 
 use crate::Schedd;
-use crate::job::{JobId, runs_here};
+use crate::job::JobId;
 use crate::queue::{Ending, Stop, Taken};
 use crate::run::{Aftermath, Run};
 use crate::suspects::Terms;
@@ -37,6 +38,8 @@ pub(crate) struct Offer {
 pub(crate) struct Claim {
     pub(crate) schedd: Arc<Schedd>,
     id: Arc<str>,
+    /// Under which it is saved.
+    number: i64,
     pub(crate) session: Option<ClaimId>,
     /// Whether each of that session and the one for files is this claim's to end.
     has_sessions: [bool; 2],
@@ -83,10 +86,7 @@ impl Schedd {
     /// Finds a job again that was running when the schedd stopped.
     pub(crate) fn resume(self: &Arc<Self>, job: Taken, whereabouts: &str) {
         let submitter = self.queue.lock().tallies.submitter(&job.ad).into();
-        let claim = whereabouts.split_once(' ').filter(|_| !runs_here(&job.ad));
-        match claim
-            .and_then(|(startd, id)| Claim::open(self, id, Address::parse(startd).ok()?, Ad::default(), submitter))
-        {
+        match Claim::reopen(self, whereabouts, submitter) {
             Some(claim) => self.daemon.spawn(async move {
                 Run::resume(&claim, job).await;
                 Box::pin(claim.release()).await;
@@ -94,6 +94,16 @@ impl Schedd {
             None => {
                 self.queue.lock().end(job.id, Ending::Lost("the schedd was restarted".into()), &self.settings().policy)
             }
+        }
+    }
+
+    /// Gives up those claims from before a restart that no job has resumed. Their slots would else idle for minutes.
+    pub(crate) fn release_orphans(self: &Arc<Self>, saved: Vec<(i64, Arc<str>)>) {
+        for (number, whereabouts) in saved {
+            if let Some(claim) = Claim::reopen(self, &whereabouts, "".into()) {
+                self.daemon.spawn(async move { claim.release().await });
+            }
+            self.save_claim(number, None);
         }
     }
 
@@ -133,7 +143,15 @@ impl Claim {
         let session = ClaimId::parse(&id).filter(|_| schedd.settings().match_password);
         let expect = |session: ClaimId| schedd.daemon.security().expect_worker(&session).unwrap_or(false);
         let has_sessions = session.as_ref().map_or([false; 2], |it| [it.clone(), it.for_files()].map(expect));
-        Some(Self { schedd: schedd.clone(), id, session, has_sessions, startd, slot, submitter, ended })
+        let number = schedd.latest_claim.fetch_add(1, Relaxed) + 1;
+        let claim = Self { schedd: schedd.clone(), id, number, session, has_sessions, startd, slot, submitter, ended };
+        schedd.save_claim(number, Some(claim.whereabouts()));
+        Some(claim)
+    }
+
+    fn reopen(schedd: &Arc<Schedd>, whereabouts: &str, submitter: Arc<str>) -> Option<Self> {
+        let (startd, id) = whereabouts.split_once(' ')?;
+        Self::open(schedd, id, Address::parse(startd).ok()?, Ad::default(), submitter)
     }
 
     pub(crate) fn whereabouts(&self) -> Arc<str> {
@@ -215,6 +233,9 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         self.schedd.claims.lock().remove(&self.id);
+        if !self.schedd.is_stopping.load(Relaxed) {
+            self.schedd.save_claim(self.number, None);
+        }
         let sessions = self.session.iter().flat_map(|session| [session.clone(), session.for_files()]);
         for (session, _) in sessions.zip(self.has_sessions).filter(|(_, is_ours)| *is_ours) {
             self.schedd.daemon.security().dismiss_worker(&session);

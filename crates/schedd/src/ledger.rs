@@ -24,6 +24,7 @@ const MIGRATIONS: [&str; 1] = ["
     INSERT INTO counter VALUES (1);
     CREATE TABLE clusters (id INTEGER PRIMARY KEY, ad TEXT NOT NULL) STRICT;
     CREATE TABLE jobs (id INTEGER PRIMARY KEY, ad TEXT NOT NULL, claim TEXT) STRICT;
+    CREATE TABLE claims (id INTEGER PRIMARY KEY, claim TEXT NOT NULL) STRICT;
     CREATE TABLE letters (id INTEGER PRIMARY KEY, owner TEXT NOT NULL, path TEXT NOT NULL, text TEXT NOT NULL) STRICT;
 "];
 const VERSION: usize = MIGRATIONS.len();
@@ -43,6 +44,8 @@ pub(crate) struct Contents {
     pub(crate) next_cluster: u32,
     pub(crate) clusters: BTreeMap<u32, Ad>,
     pub(crate) jobs: Vec<(JobId, Ad, Option<Arc<str>>)>,
+    /// With a job or without.
+    pub(crate) claims: Vec<(i64, Arc<str>)>,
     /// Events that may or may not have reached their logs.
     pub(crate) letters: Vec<(i64, Letter)>,
 }
@@ -54,6 +57,7 @@ pub(crate) struct Changes {
     /// `None` for one that is gone.
     pub(crate) clusters: Vec<(u32, Option<Ad>)>,
     pub(crate) jobs: Vec<(JobId, Option<Row>)>,
+    pub(crate) claims: Vec<(i64, Option<Arc<str>>)>,
     pub(crate) letters: Vec<(i64, Letter)>,
     pub(crate) delivered: Vec<i64>,
 }
@@ -146,7 +150,7 @@ impl Ledger {
 
 impl Changes {
     pub(crate) fn is_empty(&self) -> bool {
-        self.clusters.is_empty() && self.jobs.is_empty() && self.letters.is_empty() && self.delivered.is_empty()
+        self.clusters.len() + self.jobs.len() + self.claims.len() + self.letters.len() + self.delivered.len() == 0
     }
 
     fn write(&self, to: &Transaction, saved_next_cluster: u32) -> rusqlite::Result<()> {
@@ -168,6 +172,12 @@ impl Changes {
                     params![key, lines(ad.beyond(cluster)), claim.as_deref()],
                 )?,
                 None => run("DELETE FROM jobs WHERE id = ?", params![key])?,
+            }
+        }
+        for (number, claim) in &self.claims {
+            match claim {
+                Some(claim) => run("REPLACE INTO claims VALUES (?, ?)", params![number, &**claim])?,
+                None => run("DELETE FROM claims WHERE id = ?", params![number])?,
             }
         }
         for (number, Letter { owner, path, text }) in &self.letters {
@@ -193,6 +203,10 @@ fn load(connection: &Connection) -> rusqlite::Result<Contents> {
         let cluster = contents.clusters.entry(id.cluster).or_default();
         let claim = row.get::<_, Option<String>>(2)?.map(Arc::from);
         contents.jobs.push((id, with_lines(Some(cluster), row.get_ref(1)?.as_str()?), claim));
+        Ok(())
+    })?;
+    each("SELECT id, claim FROM claims ORDER BY id", &mut |row| {
+        contents.claims.push((row.get(0)?, row.get_ref(1)?.as_str()?.into()));
         Ok(())
     })?;
     each("SELECT id, owner, path, text FROM letters ORDER BY id", &mut |row| {

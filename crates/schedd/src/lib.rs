@@ -33,7 +33,7 @@ mod spool;
 mod suspects;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicI64};
 
 use account::Accounts;
 pub use account::RootFiles;
@@ -65,6 +65,7 @@ pub struct Schedd {
     accounts: Accounts,
     /// By claim id: whether the startd has ended the claim.
     claims: Mutex<HashMap<Arc<str>, watch::Sender<bool>>>,
+    latest_claim: AtomicI64,
     /// By transfer key.
     ferries: Mutex<HashMap<String, Arc<run::Ferry>>>,
     transfers: eyrie_transfer::Queue,
@@ -87,7 +88,8 @@ impl Schedd {
     /// It reads the whole queue first, which takes seconds for a million jobs.
     pub fn start(daemon: Arc<Daemon>, mut settings: Settings) -> Result<Arc<Self>, StartError> {
         settings.obstacle.take().map_or(Ok(()), Err)?;
-        let (ledger, contents) = Ledger::open(&settings.spool.join(QUEUE_FILE), settings.stock_queue.as_deref())?;
+        let (ledger, mut contents) = Ledger::open(&settings.spool.join(QUEUE_FILE), settings.stock_queue.as_deref())?;
+        let claims = std::mem::take(&mut contents.claims);
         let signals = Arc::<Signals>::default();
         let schedd = Arc::new(Self {
             name: daemon.name(settings.name.as_deref()),
@@ -100,6 +102,7 @@ impl Schedd {
             post: post::Post::default(),
             accounts: Accounts::default(),
             claims: Mutex::default(),
+            latest_claim: claims.last().map_or(0, |(number, _)| *number).into(),
             ferries: Mutex::default(),
             suspects: Mutex::default(),
             starts: Pace::default(),
@@ -113,6 +116,7 @@ impl Schedd {
         let recorded = schedd.settings().history.as_ref().map(|history| retire::latest_records(history, finished));
         let running = schedd.restore(contents);
 
+        schedd.write_own_ad();
         let (finished, to_retire) = mpsc::unbounded_channel();
         let daemon = &schedd.daemon;
         daemon.spawn(Saver { schedd: schedd.clone(), ledger, letters, finished }.run());
@@ -122,8 +126,8 @@ impl Schedd {
         daemon.spawn(schedd.clone().keep_rescheduling());
         daemon.spawn(schedd.clone().keep_starting_here());
         running.into_iter().for_each(|(job, claim)| schedd.resume(job, &claim));
+        schedd.release_orphans(claims);
         schedd.route();
-        schedd.write_own_ad();
         Ok(schedd)
     }
 

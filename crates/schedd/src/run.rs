@@ -296,3 +296,19 @@ fn describe_match(claim: &Claim, old: &Ad, ad: &mut AdBuilder) {
         ad.set(&format!("MachineAttr{name}0"), slot.value(name));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_worker_has_a_deadline_only_once_its_job_is_to_stop() {
+        for (stop, allowed) in
+            [(Stop::No, None), (Stop::Gently, Some(TO_STOP_GENTLY)), (Stop::AtOnce, Some(TO_STOP_AT_ONCE))]
+        {
+            let ((_keeper, told), start) = (watch::channel(stop), Instant::now());
+            let waited = timeout(2 * TO_STOP_GENTLY, overdue(told)).await.ok().map(|()| start.elapsed());
+            assert_eq!(waited, allowed);
+        }
+    }
+}

@@ -25,6 +25,8 @@ const INSERTED_AT_ONCE: usize = 500;
 pub(crate) struct Pending {
     waiters: Vec<Answer>,
     submissions: Vec<(Changes, Answer)>,
+    /// In order; `None` for one that has ended.
+    claims: Vec<(i64, Option<Arc<str>>)>,
 }
 
 type Answer = oneshot::Sender<Result<(), String>>;
@@ -46,6 +48,12 @@ impl Schedd {
     /// Adds clusters and their jobs. After an error nothing of them is left.
     pub(crate) async fn enqueue(&self, new: Changes) -> Result<(), String> {
         self.ask_saver(|pending, answer| pending.submissions.push((new, answer))).await
+    }
+
+    /// So that a claim that has no job when the schedd crashes can be given up afterwards.
+    pub(crate) fn save_claim(&self, number: i64, whereabouts: Option<Arc<str>>) {
+        self.pending.lock().claims.push((number, whereabouts));
+        self.signals.save.notify_one();
     }
 
     async fn ask_saver(&self, ask: impl FnOnce(&mut Pending, Answer)) -> Result<(), String> {
@@ -79,8 +87,8 @@ impl Saver {
 
     fn save(&mut self) -> Result<(), String> {
         // Taken first, so that all that they wait for is among the changes.
-        let Pending { waiters, mut submissions } = std::mem::take(&mut *self.schedd.pending.lock());
-        let (changes, finished) = self.collect();
+        let Pending { waiters, mut submissions, claims } = std::mem::take(&mut *self.schedd.pending.lock());
+        let (changes, finished) = self.collect(claims);
         for (new, _) in &mut submissions {
             new.letters = self.bundle(new.letters.drain(..).map(|(_, letter)| letter));
         }
@@ -108,7 +116,7 @@ impl Saver {
         outcome
     }
 
-    fn collect(&mut self) -> (Changes, Vec<JobId>) {
+    fn collect(&mut self, claims: Vec<(i64, Option<Arc<str>>)>) -> (Changes, Vec<JobId>) {
         let mut queue = self.schedd.queue.lock();
         let Unsaved { clusters, jobs, letters, finished } = std::mem::take(&mut queue.unsaved);
         let row = |id: JobId| {
@@ -120,7 +128,7 @@ impl Saver {
         drop(queue);
         jobs.sort_unstable_by_key(|(id, _)| *id);
         let delivered = std::mem::take(&mut *self.schedd.post.delivered.lock());
-        (Changes { next_cluster: 0, clusters, jobs, letters: self.bundle(letters), delivered }, finished)
+        (Changes { next_cluster: 0, clusters, jobs, claims, letters: self.bundle(letters), delivered }, finished)
     }
 
     /// One numbered letter for each log.
@@ -154,6 +162,7 @@ impl Saver {
 
     fn put_back(&self, changes: Changes, finished: Vec<JobId>) {
         self.schedd.post.delivered.lock().extend(changes.delivered);
+        self.schedd.pending.lock().claims.splice(..0, changes.claims);
         let unsaved = &mut self.schedd.queue.lock().unsaved;
         unsaved.clusters.extend(changes.clusters.into_iter().map(|(number, _)| number));
         unsaved.jobs.extend(changes.jobs.into_iter().map(|(id, _)| id));

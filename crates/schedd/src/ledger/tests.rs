@@ -20,14 +20,17 @@ fn what_is_saved_comes_back_and_what_is_struck_off_does_not() {
         clusters: vec![(7, Some(cluster.clone()))],
         jobs: vec![(id(0), row(1, None)), (id(1), row(2, Some("claim"))), (id(2), row(3, None))],
         letters: vec![(1, letter.clone()), (2, letter.clone())],
+        claims: vec![(1, Some("gone".into())), (2, Some("idle".into()))],
         delivered: Vec::new(),
     };
-    let second = Changes { jobs: vec![(id(2), None)], delivered: vec![1], ..Changes::default() };
+    let second =
+        Changes { jobs: vec![(id(2), None)], claims: vec![(1, None)], delivered: vec![1], ..Changes::default() };
     Ledger::open(&path, None).unwrap().0.save(&[&first, &second]).unwrap();
 
     let (_, contents) = Ledger::open(&path, None).unwrap();
     let expected = [("7.0", r#"A = 1; B = "x\y""#, None), ("7.1", r#"A = 2; B = "x\y""#, Some("claim"))];
     assert_eq!(summary(&contents), expected.map(|(id, ad, claim)| (id.into(), ad.into(), claim)));
+    assert_eq!(contents.claims, [(2, "idle".into())]);
     assert_eq!((contents.next_cluster, contents.letters), (8, vec![(2, letter)]));
     assert_eq!(std::os::unix::fs::MetadataExt::mode(&path.metadata().unwrap()) & 0o777, 0o600);
 }
@@ -41,6 +44,7 @@ fn a_file_of_version_1_opens_and_one_of_a_later_version_is_left_alone() {
     run("CREATE TABLE counter (next_cluster INTEGER NOT NULL) STRICT; INSERT INTO counter VALUES (3);
          CREATE TABLE clusters (id INTEGER PRIMARY KEY, ad TEXT NOT NULL) STRICT;
          CREATE TABLE jobs (id INTEGER PRIMARY KEY, ad TEXT NOT NULL, claim TEXT) STRICT;
+         CREATE TABLE claims (id INTEGER PRIMARY KEY, claim TEXT NOT NULL) STRICT;
          CREATE TABLE letters (id INTEGER PRIMARY KEY, owner TEXT NOT NULL, path TEXT NOT NULL, text TEXT NOT NULL) STRICT;
          INSERT INTO clusters VALUES (2, 'A = 1\nB = 2\n'); INSERT INTO jobs VALUES (8589934597, 'B = 3\n', '<a:1> id');
          PRAGMA user_version = 1");

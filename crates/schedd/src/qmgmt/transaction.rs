@@ -225,3 +225,17 @@ fn check_size(bytes: usize) -> Result<(), Refusal> {
 fn no_such_job() -> Refusal {
     Refusal::new(Errno::ENOENT, "there is no such job")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_transaction_that_asks_for_too_much_is_refused_and_leaves_room_for_others() {
+        let (mut greedy, mut other) = (Transaction::default(), Transaction::default());
+        let granted = (0..2000).filter(|_| greedy.charge(1 << 20).is_ok()).count();
+        assert!(granted == 512 && other.charge(100 << 20).is_ok());
+        drop((greedy, other));
+        assert_eq!(STAGED.load(Relaxed), 0);
+    }
+}
