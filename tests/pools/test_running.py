@@ -146,6 +146,16 @@ def test_one_match_fills_a_partitionable_slot_up_to_the_limit_and_its_claims_are
     assert job.finish() == [0] * 6
 
 
+def test_a_spool_that_is_closed_to_users_stops_only_the_jobs_that_keep_files_there(pool):
+    pool.cm()
+    pool.worker()
+    schedd = pool.own_schedd()
+    (schedd.dir / "spool").chmod(0o700)
+    assert schedd.submit(script="true").finish() == [0]
+    saving = schedd.submit("when_to_transfer_output = ON_EXIT_OR_EVICT", "true")
+    until(lambda: saving.field("HoldReasonCode", "HoldReasonSubCode"), "13 13")
+
+
 def test_an_idle_claim_is_kept_alive_past_its_lease(pool):
     pool.cm()
     pool.worker("MAX_CLAIM_ALIVES_MISSED = 3")

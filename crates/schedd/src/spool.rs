@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use eyrie_classad::{Ad, Expr};
 use eyrie_daemon::{CommandError, Request, Then, now};
-use eyrie_transfer::{Sandbox, Terms};
+use eyrie_transfer::{Sandbox, Terms, may_use_spool};
 use eyrie_wire::{Stream, Version};
 use tracing::warn;
 
@@ -146,12 +146,4 @@ impl Schedd {
         };
         moved.map(drop).map_err(|failure| CommandError::Refused(format!("job {id}: {failure}")))
     }
-}
-
-/// Whether its inputs were spooled, or it may save files between runs.
-pub(crate) fn may_use_spool(job: &Ad) -> bool {
-    ["SUBMIT_Iwd", "SuccessCheckpointExitCode", "SuccessCheckpointExitSignal"]
-        .iter()
-        .any(|name| job.attribute(name).is_some())
-        || job.string("WhenToTransferOutput").is_some_and(|when| when.eq_ignore_ascii_case("ON_EXIT_OR_EVICT"))
 }

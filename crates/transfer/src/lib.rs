@@ -36,4 +36,4 @@ pub use outcome::{Failure, Moved};
 pub use queue::{Load, Queue};
 pub use rights::{Rights, open_as_user};
 pub use sandbox::{Sandbox, Terms};
-pub use spool::spooled_attributes;
+pub use spool::{may_use_spool, spooled_attributes};

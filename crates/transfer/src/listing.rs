@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, Metadata};
+use std::io::ErrorKind;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -34,7 +35,11 @@ impl Listing {
             job.folder().ok_or_else(|| Fault::new(SENDING, 0, "the job's Iwd is not an absolute path".into()))?;
         let mut listing = Self::default();
         // Listed first, since that finishes an interrupted move into the spool, where a spooled job's inputs are.
-        let spooled = spool::entries(&job.spool).map_err(|error| Fault::reading(&job.spool, error))?;
+        let spooled = match spool::entries(&job.spool) {
+            // An admin may close `SPOOL` to users, which is nothing to a job that keeps no files there.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied && !spool::may_use_spool(&job.ad) => Vec::new(),
+            entries => entries.map_err(|error| Fault::reading(&job.spool, error))?,
+        };
         for entry in job.inputs() {
             listing.add_entry(&folder, &entry, job.preserves_paths())?;
         }

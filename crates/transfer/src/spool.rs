@@ -21,6 +21,14 @@ const ARRIVED: &str = ".eyrie-arrived";
 /// Spooled inputs are dated back by this, so that whole seconds tell them from outputs however soon those come.
 const BACKDATING: Duration = Duration::from_secs(5);
 
+/// Whether a job's inputs were spooled, or it may save files between runs.
+pub fn may_use_spool(job: &Ad) -> bool {
+    ["SUBMIT_Iwd", "SuccessCheckpointExitCode", "SuccessCheckpointExitSignal"]
+        .iter()
+        .any(|name| job.attribute(name).is_some())
+        || job.string("WhenToTransferOutput").is_some_and(|when| when.eq_ignore_ascii_case("ON_EXIT_OR_EVICT"))
+}
+
 /// What to set in the ad of a job whose inputs are spooled, so that it runs from `spool_folder`.
 ///
 /// What is changed is kept as `SUBMIT_…`, which `condor_transfer_data` puts back. A second time, it is empty.

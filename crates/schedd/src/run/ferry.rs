@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use eyrie_classad::{Ad, AdBuilder, Context, Secrets};
 use eyrie_daemon::{CommandError, Level, Request, Then, now};
-use eyrie_transfer::{Progress, Sandbox, Terms};
+use eyrie_transfer::{Progress, Sandbox, Terms, may_use_spool};
 use eyrie_wire::Command;
 use tokio::sync::{Mutex, watch};
 use tracing::warn;
@@ -15,7 +15,6 @@ use crate::account::Account;
 use crate::event::Event;
 use crate::job::{Hold, JobId, Status, code};
 use crate::queue::Queue;
-use crate::spool::may_use_spool;
 
 /// The most events that a worker may add to the job's log in one run.
 const MAX_EVENTS: u64 = 1000;
