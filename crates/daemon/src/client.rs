@@ -132,6 +132,7 @@ impl Client {
         send.await.map_err(unreachable)
     }
 
+    /// The request to a shared port leaves with the first message, which must be sent at once.
     pub(crate) async fn connect<'a>(&'a self, address: &'a Address) -> Result<(Stream, Target<'a>), DialError> {
         let way = address.seen_from(self.network.private_name.as_deref());
         let (mut stream, socket) = if let Some(connect) = self.simulated.get() {
@@ -141,11 +142,11 @@ impl Client {
         } else if way.is_hidden() {
             Box::pin(self.through_brokers(&way)).await?
         } else {
-            let (opened, socket) = self.open_to(&way).await?;
-            return Ok((Stream::new(opened, PATIENCE), self.target(address, socket)));
+            let (opened, socket) = self.open_port(&way).await?;
+            (Stream::new(opened, PATIENCE), socket)
         };
         if let Some(sock) = way.sock() {
-            stream.send(&mut asking_for(sock)).await.map_err(|cause| failed(address, cause))?;
+            stream.send_with_next(&mut asking_for(sock)).map_err(|cause| failed(address, cause))?;
             stream.start_afresh();
         }
         Ok((stream, self.target(address, socket)))
@@ -153,6 +154,16 @@ impl Client {
 
     /// Connects without any broker, and gets past a shared port.
     pub(crate) async fn open_to(&self, address: &Address) -> Result<(TcpStream, SocketAddr), DialError> {
+        let (mut opened, socket) = self.open_port(address).await?;
+        if let Some(sock) = address.sock() {
+            let asked = timeout(PATIENCE, opened.write_all(&asking_for(sock).into_clear_packet())).await;
+            let asked = asked.unwrap_or_else(|late| Err(late.into()));
+            asked.map_err(|cause| DialError::Unreachable { address: address.clone().into(), cause })?;
+        }
+        Ok((opened, socket))
+    }
+
+    async fn open_port(&self, address: &Address) -> Result<(TcpStream, SocketAddr), DialError> {
         let reach = async {
             let mut reached = Err(io::ErrorKind::AddrNotAvailable.into());
             for socket in self.sockets(address).await? {
@@ -161,11 +172,7 @@ impl Client {
                     break;
                 }
             }
-            let (mut opened, socket) = reached?;
-            if let Some(sock) = address.sock() {
-                timeout(PATIENCE, opened.write_all(&asking_for(sock).into_clear_packet())).await??;
-            }
-            Ok((opened, socket))
+            reached
         };
         reach.await.map_err(|cause| DialError::Unreachable { address: address.clone().into(), cause })
     }

@@ -129,7 +129,7 @@ fn apply(original: &Ad, changes: &[(&str, Source)]) -> Result<Ad, AdError> {
     }
     let mut additions = present(additions);
     additions.truncate(MAX_ATTRIBUTES - old.base.shape.names().len());
-    assemble(old.base.clone(), &overrides, additions)
+    assemble(old.base.clone(), &overrides, additions).inspect(|ad| ad.0.added.keep())
 }
 
 /// Many are not searched. A removal that is kept needlessly only costs a pass over them all.

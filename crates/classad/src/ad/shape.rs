@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use crate::Name;
 use crate::intern::{self, Interner};
 
@@ -39,6 +41,14 @@ impl Shape {
             index[at] = position as u16;
         }
         Some(SHAPES.add(hash, Self { names, index, hash }))
+    }
+
+    /// Keeps a short one for a while. Every job's ad passes through the same dozen, and each would else be made anew.
+    pub(super) fn keep(self: &Arc<Self>) {
+        static KEPT: [Mutex<Option<Arc<Shape>>>; 256] = [const { Mutex::new(None) }; 256];
+        if self.names.len() <= 128 {
+            KEPT[(self.hash >> 56) as usize].lock().replace(self.clone());
+        }
     }
 
     pub(super) fn names(&self) -> &[Name] {

@@ -10,7 +10,9 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_daemon::Daemon;
 use eyrie_wire::{Address, Command};
 use nix::sys::signal::Signal;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::de::DeserializeOwned;
+use tokio::net::unix::pipe::Receiver;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep};
 use tracing::{error, info, warn};
@@ -20,7 +22,8 @@ use super::keeper::{Keeper, Request};
 use super::master::{Manner, Order};
 use super::place::Host;
 
-const TICK: Duration = Duration::from_millis(100);
+/// How often deadlines are looked at. An exit or an order is noticed at once.
+const TICK: Duration = Duration::from_secs(2);
 /// The exit status with which a daemon asks to stay down.
 const STAY_DOWN: i32 = 99;
 
@@ -112,6 +115,12 @@ impl Settings {
 
 pub(super) fn controller(master: &Config, name: &str) -> Result<Option<String>, BadKnob> {
     Ok(master.get(&format!("MASTER_{name}_CONTROLLER"))?.map(|name| name.to_uppercase()))
+}
+
+/// It becomes readable when the process exits. An old kernel has none.
+fn watch_process(pid: u32) -> Option<Receiver> {
+    let opened = pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()?;
+    Receiver::from_owned_fd_unchecked(opened).ok()
 }
 
 impl Stock {
@@ -208,8 +217,15 @@ impl Watcher {
 
     async fn follow(&self, pid: u32, first: &Wish) -> Result<Option<ExitStatus>, String> {
         let (mut told, mut reconfigs) = (None::<(Manner, Instant)>, first.reconfigs);
+        let (mut wishes, watched) = (self.wish.clone(), watch_process(pid));
+        wishes.mark_changed();
         loop {
-            sleep(TICK).await;
+            let exited = async { watched.as_ref()?.readable().await.ok() };
+            tokio::select! {
+                () = sleep(TICK) => {}
+                Ok(()) = wishes.changed() => {}
+                Some(()) = exited => {}
+            }
             if let Some(status) = self.ask::<Option<i32>>(Request::Poll(self.name.clone())).await? {
                 return Ok(told.is_none().then(|| ExitStatus::from_raw(status)));
             }
