@@ -57,7 +57,7 @@ def test_a_daemon_that_keeps_failing_waits_longer_each_time_and_status_99_keeps_
 
 
 def test_a_peaceful_stop_lets_the_job_finish(pool):
-    cm = with_schedd(pool, "DAEMON_LIST = $(DAEMON_LIST) STARTD\nNUM_CPUS = 1")
+    cm = with_schedd(pool, "DAEMON_LIST = $(DAEMON_LIST) STARTD\nNUM_CPUS = 1\nEYRIE_STOCK_DAEMONS = SCHEDD STARTD")
     job = cm.submit(script="until [ -e /tmp/go ]; do sleep 0.2; done")
     until(job.starts)
     cm.run("condor_off", "-peaceful", "-startd")

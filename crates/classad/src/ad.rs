@@ -7,6 +7,7 @@
 mod archive;
 mod builder;
 mod cells;
+mod command_line;
 mod lines;
 mod patch;
 mod picker;

@@ -34,6 +34,7 @@ mod source;
 mod syntax;
 mod table;
 mod templates;
+mod words;
 
 pub use config::{Config, Lenient};
 pub use finding::{Finding, Severity};

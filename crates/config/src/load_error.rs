@@ -85,6 +85,11 @@ impl LoadError {
         self.trail.first()
     }
 
+    /// Whether there is no config at all, and `CONDOR_CONFIG` names none.
+    pub fn is_absence(&self) -> bool {
+        matches!(*self.cause, Cause::NoRootFile)
+    }
+
     /// Adds the next place outwards.
     pub(crate) fn via(mut self, origin: &Origin) -> Self {
         // A place in a template already names the line that used it.

@@ -46,6 +46,13 @@ impl Source {
         Self::new(Root::Text(text.to_owned()), BTreeMap::new())
     }
 
+    /// `text` as the root file, on this host and in this process's environment.
+    pub fn generated(text: &str) -> Self {
+        let source = Self::new(Root::Text(text.to_owned()), process_environment());
+        source.0.network.get_or_init(Network::detect);
+        source
+    }
+
     /// The same source, for a daemon that is started with these variables added to its environment.
     pub fn with_variables(&self, variables: &[(String, String)]) -> Self {
         let mut shared = Shared::clone(&self.0);

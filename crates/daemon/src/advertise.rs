@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use eyrie_classad::{Ad, AdBuilder, Secrets};
-use eyrie_wire::{Address, Command, Stream};
+use eyrie_classad::{Ad, AdBuilder, Name, Secrets};
+use eyrie_wire::{Address, Command, Outgoing, Stream};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 use tracing::warn;
 
@@ -41,6 +41,7 @@ pub(crate) struct Advertiser {
     latest: Mutex<Option<(Command, Ad)>>,
     /// When to make a new one, and the present one.
     capability: Mutex<(i64, Secrets)>,
+    hang_ups: Arc<Notify>,
 }
 
 /// A line to one collector. Ads wait in it until they can be sent, or it is dropped.
@@ -66,6 +67,7 @@ struct Queue {
     updates: BTreeMap<u64, Update>,
     turn_of: HashMap<(Command, String), u64>,
     turns: u64,
+    failing_since: Option<Instant>,
 }
 
 impl Daemon {
@@ -89,6 +91,9 @@ impl Daemon {
                 self.capability(),
             );
         }
+        if command == Command::UPDATE_STARTD_AD {
+            update.secrets = update.secrets.merged(&self.capability());
+        }
         let local = self.advertiser.local.lock().clone();
         local.inspect(|collector| collector(command, &update.ad, &update.secrets));
         for link in &*self.advertiser.links.lock() {
@@ -96,9 +101,25 @@ impl Daemon {
         }
     }
 
+    /// Waits until a collector has closed its connection, and so may have lost the daemon's ads.
+    pub async fn collector_hung_up(&self) {
+        self.advertiser.hang_ups.notified().await;
+    }
+
+    /// For how long no collector has taken an update, though one was waiting.
+    pub fn unheard_for(&self) -> Duration {
+        let waited = |link: &Link| link.queue.borrow().failing_since.map_or(Duration::ZERO, |since| since.elapsed());
+        self.advertiser.links.lock().iter().map(waited).min().unwrap_or_default()
+    }
+
     /// For a collector that is not in `COLLECTOR_HOST`.
     pub fn bulletin(&self, address: &Address) -> Bulletin {
-        Bulletin(Link::open(&self.client, address, !self.general().update_by_tcp && address.takes_udp()))
+        Bulletin(Link::open(
+            &self.client,
+            address,
+            !self.general().update_by_tcp && address.takes_udp(),
+            Arc::default(),
+        ))
     }
 
     /// Sends the daemon's ad again whenever its address changes, since nobody can reach it at the old one.
@@ -146,7 +167,12 @@ impl Advertiser {
         for address in &general.collectors {
             let by_udp = !general.update_by_tcp && address.takes_udp();
             let kept = old.iter().position(|link| link.address == *address && link.by_udp == by_udp);
-            links.push(kept.map_or_else(|| Link::open(client, address, by_udp), |at| old.swap_remove(at)));
+            links.push(
+                kept.map_or_else(
+                    || Link::open(client, address, by_udp, self.hang_ups.clone()),
+                    |at| old.swap_remove(at),
+                ),
+            );
         }
     }
 
@@ -172,9 +198,10 @@ impl Bulletin {
 }
 
 impl Link {
-    fn open(client: &Arc<Client>, address: &Address, by_udp: bool) -> Self {
+    fn open(client: &Arc<Client>, address: &Address, by_udp: bool, hang_ups: Arc<Notify>) -> Self {
         let queue = watch::Sender::new(Queue::default());
-        let task = tokio::spawn(deliver(client.clone(), address.clone(), by_udp, queue.clone())).abort_handle();
+        let task =
+            tokio::spawn(deliver(client.clone(), address.clone(), by_udp, queue.clone(), hang_ups)).abort_handle();
         Self { address: address.clone(), by_udp, queue, task }
     }
 }
@@ -185,7 +212,13 @@ impl Drop for Link {
     }
 }
 
-async fn deliver(client: Arc<Client>, address: Address, by_udp: bool, queue: watch::Sender<Queue>) {
+async fn deliver(
+    client: Arc<Client>,
+    address: Address,
+    by_udp: bool,
+    queue: watch::Sender<Queue>,
+    hang_ups: Arc<Notify>,
+) {
     let (mut changes, mut open, mut pause) = (queue.subscribe(), None::<Stream>, Duration::ZERO);
     loop {
         let next = changes.borrow_and_update().updates.first_key_value().map(|(&turn, update)| (turn, update.clone()));
@@ -194,17 +227,27 @@ async fn deliver(client: Arc<Client>, address: Address, by_udp: bool, queue: wat
             let hung_up = async { Some(open.as_mut()?.readable().await) };
             tokio::select! {
                 _ = changes.changed() => {}
-                Some(_) = hung_up => open = None,
+                Some(_) = hung_up => {
+                    open = None;
+                    hang_ups.notify_one();
+                }
             }
             continue;
         };
         match update.send(&client, &address, by_udp, &mut open).await {
             Ok(()) => {
-                queue.send_modify(|queue| queue.remove(turn));
+                queue.send_modify(|queue| {
+                    queue.failing_since = None;
+                    queue.remove(turn);
+                });
+                if !pause.is_zero() {
+                    hang_ups.notify_one();
+                }
                 pause = Duration::ZERO;
             }
             Err(why) => {
                 warn!("{} will be tried again: {why}", update.command);
+                queue.send_modify(|queue| _ = queue.failing_since.get_or_insert_with(Instant::now));
                 pause = (pause * 2).clamp(Duration::from_millis(500), MAX_PAUSE);
                 tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
             }
@@ -220,9 +263,8 @@ impl Update {
         by_udp: bool,
         open: &mut Option<Stream>,
     ) -> Result<(), DialError> {
-        let Self { command, ad, secrets } = self;
-        if by_udp && client.send_datagram(address, *command, |message| _ = message.ad_with_secrets(ad, secrets)).await?
-        {
+        let command = &self.command;
+        if by_udp && client.send_datagram(address, *command, |message| _ = self.write(message)).await? {
             return Ok(());
         }
         let is_open = open.is_some();
@@ -234,9 +276,23 @@ impl Update {
         if is_open {
             message.command(*command);
         }
-        stream.send(message.ad_with_secrets(ad, secrets)).await.map_err(|cause| failed(address, cause))?;
+        stream.send(self.write(&mut message)).await.map_err(|cause| failed(address, cause))?;
         *open = Some(stream);
         Ok(())
+    }
+
+    /// A slot's claim ids go in an ad of their own, which a collector shows only to negotiators.
+    fn write<'a>(&self, message: &'a mut Outgoing) -> &'a mut Outgoing {
+        let is_claim = |name: &Name| self.command == Command::UPDATE_STARTD_AD && !name.as_str().starts_with('_');
+        let (claims, mut private) = (self.secrets.only(is_claim), Ad::builder());
+        message.ad_with_secrets(&self.ad, &self.secrets.only(|name| !is_claim(name)));
+        if claims.is_empty() {
+            return message;
+        }
+        for name in ["MyType", "Name", "MyAddress", "NumDynamicSlots"] {
+            self.ad.attribute(name).map(|attribute| private.copy(name, attribute));
+        }
+        message.ad_with_secrets(&private.build(), &claims)
     }
 
     fn key(&self) -> (Command, String) {

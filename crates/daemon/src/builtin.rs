@@ -30,7 +30,7 @@ pub(crate) fn route(daemon: &Arc<Daemon>, control: mpsc::Sender<Control>) {
     for (command, levels) in PINGS {
         daemon.route(&[command], levels, async |_| Ok(Then::Close));
     }
-    // These choose how long running jobs may take to end, and these daemons run none.
+    // These choose how long running jobs may take to end. A daemon that runs some takes these itself.
     let manners = [Command::DC_SET_PEACEFUL_SHUTDOWN, Command::DC_SET_FORCE_SHUTDOWN];
     daemon.route(&manners, ADMINISTRATOR, async |_| Ok(Then::Close));
 

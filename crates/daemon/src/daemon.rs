@@ -26,6 +26,8 @@ pub enum Control {
     Reconfigure,
     /// The daemon with this name in `DAEMON_LIST` was told to exit.
     Exit(String),
+    /// The startd has done its work, and is not to be started again.
+    Retire,
 }
 
 pub struct Daemon {

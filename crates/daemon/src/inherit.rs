@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use eyrie_security::ClaimId;
 use eyrie_wire::Address;
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 use crate::neighbours::adopt;
 
@@ -60,7 +61,10 @@ impl Inheritance {
                 .filter(|number| *number > 2 && is_open(number) && !adopted.contains(number))
                 .ok_or_else(broken)?;
             adopted.push(number);
-            io::Result::Ok(adopt(number))
+            let socket = adopt(number);
+            // No job may inherit it in turn.
+            fcntl(&socket, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
+            io::Result::Ok(socket)
         };
         while let Some(word) = words.next() {
             match word.strip_prefix("SharedPort:").and_then(|rest| rest.split_once('*')) {

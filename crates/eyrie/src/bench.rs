@@ -13,6 +13,7 @@ mod restart;
 mod server;
 mod soak;
 mod stage;
+mod start;
 mod sweep;
 
 use std::path::PathBuf;
@@ -51,6 +52,8 @@ enum Scenario {
     Ads(ads::Args),
     /// Fill a schedd's queue, and run many of its jobs at once on simulated workers
     Jobs(jobs::Args),
+    /// Time real jobs from `eyrie submit` to their start, in an idle `eyrie up`
+    Start(start::Args),
     /// One of the swarm's processes in `daemons`
     #[command(hide = true)]
     Worker(daemons::WorkerArgs),
@@ -119,6 +122,7 @@ async fn play(
         Some(Scenario::Daemons(args)) => daemons::run(&args, &stage()?).await,
         Some(Scenario::Ads(args)) => ads::run(&args, &stage()?).await,
         Some(Scenario::Jobs(args)) => jobs::run(&args, &stage()?).await,
+        Some(Scenario::Start(args)) => start::run(&args, &stage()?).await,
         Some(Scenario::Worker(args)) => return daemons::work(args, options, swarm).await.map(|()| None),
     };
     report.map(Some)

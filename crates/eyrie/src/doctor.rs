@@ -72,7 +72,7 @@ fn examine(source: &Source, workers: Option<u32>) -> Vec<Finding> {
         }
     }
     findings.extend(plan.apart.iter().filter_map(Member::obstacle).map(|why| Finding {
-        fix: "Until then the other daemons start, and the schedd does not.".into(),
+        fix: "Until then the other daemons start, and the one that it is for does not.".into(),
         severity: Warning,
         check: "not_honoured",
         ..broken(&why.clone().into())

@@ -18,6 +18,8 @@ use act::Action;
 
 use crate::terminal::{printable, printable_json};
 
+pub(crate) use wait::duration;
+
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Submit the jobs of a submit file, or a command

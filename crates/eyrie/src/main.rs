@@ -5,7 +5,9 @@ mod config;
 mod demo;
 mod doctor;
 mod eval;
+mod glidein;
 mod help;
+mod http_plugin;
 mod jobs;
 mod log;
 mod schedds;
@@ -24,8 +26,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 /// An HTCondor pool in one program.
 ///
-/// Eyrie is an HTCondor central manager and schedd. It speaks HTCondor's protocol and reads its config, from the file that
-/// CONDOR_CONFIG names or else from /etc/condor. `eyrie up` starts one with no config at all.
+/// Eyrie is an HTCondor central manager, schedd and startd. It speaks HTCondor's protocol and reads its config, from the file
+/// that CONDOR_CONFIG names or else from /etc/condor. `eyrie up` starts a pool with no config at all.
 ///
 /// Eyrie is independent of the HTCondor project.
 #[derive(Parser)]
@@ -37,8 +39,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a central manager on this machine, with no config
+    /// Run a pool on this machine, with no config
     Up(up::Args),
+    /// Lend this machine to a pool, with no config and no root
+    Glidein(glidein::Args),
     /// Run the daemons of an HTCondor config, in place of condor_master
     Serve(serve::Args),
     /// Check a config without starting it
@@ -68,6 +72,9 @@ enum Command {
     /// The part of `serve` that stays root
     #[command(hide = true)]
     Keeper,
+    /// The startd's file transfer plugin for http:// and https://
+    #[command(hide = true)]
+    HttpPlugin(http_plugin::Args),
 }
 
 fn run() -> anyhow::Result<ExitCode> {
@@ -80,6 +87,8 @@ fn run() -> anyhow::Result<ExitCode> {
     }
     match Cli::parse().command {
         Command::Up(args) => up::run(args),
+        Command::Glidein(args) => glidein::run(args),
+        Command::HttpPlugin(args) => http_plugin::run(args),
         Command::Serve(args) => serve::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Status(args) => status::run(args),

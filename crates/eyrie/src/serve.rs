@@ -22,6 +22,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use eyrie_config::Source;
 use eyrie_daemon::Inheritance;
 pub(crate) use keeper::run as run_keeper;
 use nix::sys::signal::SigSet;
@@ -33,7 +34,7 @@ use supervisor::{Options, Supervisor};
 pub(crate) struct Args {}
 
 pub(crate) fn run(Args {}: Args) -> anyhow::Result<ExitCode> {
-    supervise(Options { part: Part::Master, own_config: None, inheritance: None }, |_| Ok(()))
+    supervise(Options::new(Part::Master, Source::from_process()), |_| Ok(()))
 }
 
 /// Serves a config that is the user's own. Once all is listening, `ready` is told where the dashboard is.
@@ -41,14 +42,21 @@ pub(crate) fn run_own(
     config: PathBuf,
     ready: impl FnOnce(Option<SocketAddr>) -> anyhow::Result<()>,
 ) -> anyhow::Result<ExitCode> {
-    supervise(Options { part: Part::Master, own_config: Some(config), inheritance: None }, ready)
+    supervise(Options::own(Part::Master, config), ready)
+}
+
+/// Runs a startd by itself, on a port of its own. `config` gives the text each time that it is to be read.
+pub(crate) fn run_startd(mut config: impl FnMut() -> String + 'static) -> anyhow::Result<ExitCode> {
+    let source = Box::new(move || Source::generated(&config()));
+    supervise(Options { part: Part::Glidein, own_config: None, source, inheritance: None }, |_| Ok(()))
 }
 
 /// Plays the daemon that a stock master has started this process as; `None` if none has.
 pub(crate) fn run_as_child() -> anyhow::Result<Option<ExitCode>> {
     let Some(inheritance) = Inheritance::take()? else { return Ok(None) };
     let part = child::part(std::env::args_os().map(|word| word.to_string_lossy().into()).collect(), &inheritance)?;
-    let served = supervise(Options { part, own_config: None, inheritance: Some(inheritance) }, |_| Ok(()));
+    let served =
+        supervise(Options { inheritance: Some(inheritance), ..Options::new(part, Source::from_process()) }, |_| Ok(()));
     // Under a master nobody reads standard error.
     served.inspect_err(|why| tracing::error!("{why:#}")).map(Some)
 }
@@ -67,11 +75,12 @@ fn supervise(
     crate::log::start();
     tracing::info!("Eyrie {} is starting", env!("CARGO_PKG_VERSION"));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(io_threads()).enable_all().build()?;
+    let has_master = options.inheritance.is_some();
     let outcome = runtime.block_on(async {
         let supervisor = Supervisor::start(options).await.inspect_err(|_| crate::log::release())?;
         ready(supervisor.web_address())?;
-        supervisor.run().await;
-        Ok(ExitCode::SUCCESS)
+        let has_retired = supervisor.run().await;
+        Ok(if has_retired && has_master { ExitCode::from(stock::STAY_DOWN as u8) } else { ExitCode::SUCCESS })
     });
     // A stuck name lookup must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_millis(200));

@@ -23,13 +23,16 @@ pub(crate) struct Tool {
     _own_runtime: Option<Runtime>,
 }
 
-/// From `CONDOR_CONFIG`, as HTCondor's own tools see it.
+/// From `CONDOR_CONFIG`, as HTCondor's own tools see it. Where there is none, that of `eyrie up`.
 pub(crate) fn config() -> Result<Config, LoadError> {
     config_of("TOOL")
 }
 
 pub(crate) fn config_of(subsystem: &str) -> Result<Config, LoadError> {
-    Config::load(&Source::from_process(), subsystem, None)
+    Config::load(&Source::from_process(), subsystem, None).or_else(|why| {
+        let own = crate::up::usual_config().filter(|_| why.is_absence()).ok_or(why)?;
+        Config::load(&Source::file(own), subsystem, None)
+    })
 }
 
 impl Tool {

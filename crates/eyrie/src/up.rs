@@ -1,11 +1,12 @@
-//! `eyrie up`: a central manager with no config. It writes one, and then does what `eyrie serve` does.
+//! `eyrie up`: a pool with no config. It writes one, and then does what `eyrie serve` does.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::fs::OpenOptionsExt;
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use eyrie_config::{Config, Source};
@@ -14,13 +15,24 @@ use nix::unistd::{Uid, User};
 
 pub(crate) const DOMAIN: &str = "eyrie.local";
 const HTTP_PORT: u16 = 9680;
+/// Root may submit. Its jobs run as another user, who cannot reach its files, so those are always transferred.
+const FOR_ROOT: &str = "\
+CONDOR_IDS = 0.0
+FS_ROOT_TO_CONDOR = false
+EYRIE_ROOT_MAY_SUBMIT = true
+STARTD.FILESYSTEM_DOMAIN = jobs.invalid
+";
 
-/// It listens on loopback only, and stays in the foreground until Ctrl-C.
+/// It is the manager, the schedd and a worker, and stays in the foreground until Ctrl-C.
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Where to keep the config, the key and the accounts [default: ~/.local/state/eyrie]
+    /// Where to keep the config, the key, the queue and the accounts [default: ~/.local/state/eyrie]
     #[arg(long, value_name = "FOLDER")]
     dir: Option<PathBuf>,
+
+    /// Listen on this address of the machine, so that other machines can join
+    #[arg(long, value_name = "IP", default_value = "127.0.0.1", conflicts_with = "demo")]
+    listen: Ipv4Addr,
 
     /// The port to listen on; 0 picks a free one
     #[arg(long, default_value_t = 9618)]
@@ -39,46 +51,90 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let folder = state_folder(args.dir, args.demo)?;
     let lock = File::open(&folder)?;
     lock.try_lock().map_err(|_| anyhow!("another `eyrie up` is using {}; stop it, or give --dir", folder.display()))?;
-    let taken = || format!("cannot listen on port {}; choose another with --port, or any with --port 0", args.port);
-    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, args.port)).with_context(taken)?.local_addr()?.port();
+    ensure!(!args.listen.is_unspecified(), "--listen needs the one address at which other machines reach this one");
+    let taken = || {
+        format!(
+            "cannot listen on port {} of {}; choose another with --port, or any with --port 0",
+            args.port, args.listen
+        )
+    };
+    let port = TcpListener::bind((args.listen, args.port)).with_context(taken)?.local_addr()?.port();
+    let place = SocketAddrV4::new(args.listen, port);
 
-    let (config, worker) = (folder.join("condor_config"), worker_config(&folder, port));
+    let (config, worker) = (folder.join("condor_config"), worker_config(&folder, place));
     let write = |path: &Path, text| fs::write(path, text).with_context(|| format!("cannot write {}", path.display()));
     let usual_is_free = args.port != 0 && TcpListener::bind((Ipv4Addr::LOCALHOST, HTTP_PORT)).is_ok();
     let mut knobs = format!(
         "EYRIE_HTTP_ADDRESS = 127.0.0.1:{}\n",
         args.http_port.unwrap_or(if usual_is_free { HTTP_PORT } else { 0 })
     );
+    // The jobs' user cannot enter root's home.
+    let execute =
+        tempfile::Builder::new().prefix("eyrie-execute-").permissions(PermissionsExt::from_mode(0o711)).clone();
+    let execute = Uid::current().is_root().then(|| execute.tempdir()).transpose()?;
+    knobs.extend(execute.iter().map(|execute| format!("{FOR_ROOT}EXECUTE = {}\n", execute.path().display())));
     if args.demo {
-        knobs += crate::demo::MANAGER_CONFIG;
+        knobs.extend(["DAEMON_LIST = MASTER, COLLECTOR, NEGOTIATOR\n", crate::demo::MANAGER_CONFIG]);
     }
-    write(&config, manager_config(&folder, port, &knobs))?;
-    write(&folder.join("worker.conf"), worker.clone())?;
-    make_credentials(&Source::file(&config), &folder.join("worker-tokens"))?;
+    write(&config, manager_config(&folder, place, &knobs))?;
+    write(&folder.join("worker.conf"), worker)?;
+    let (source, token) = (Source::file(&config), folder.join("glidein.token"));
+    make_credentials(&source, &folder.join("worker-tokens/worker"), &token)?;
+    let schedd = schedd_address_file(&source)?;
+    schedd.iter().for_each(|stale| _ = fs::remove_file(stale));
 
     let mut demo = None;
     crate::serve::run_own(config.clone(), |dashboard| {
         demo = args.demo.then(|| crate::demo::start(&config)).transpose()?;
+        // So that a submit may follow the greeting at once.
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while schedd.as_ref().is_some_and(|file| !file.exists()) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(20));
+        }
         let kind = if args.demo { ", with simulated glideins and jobs" } else { "" };
         let dashboard = dashboard.map_or(String::new(), |address| format!("Its dashboard is at http://{address}/\n\n"));
-        let quoted = config.display().to_string().replace('\'', r"'\''");
-        let indented: String = worker.lines().map(|line| format!("    {line}\n")).collect();
+        let quoted = |path: &Path| format!("'{}'", path.display().to_string().replace('\'', r"'\''"));
+        let first = if args.demo { "eyrie status" } else { "eyrie submit --wait -- echo hello" };
+        let join = match place.ip().is_loopback() {
+            true => {
+                "To let other machines join, start it with --listen and this one's address. A glidein here can join with"
+            }
+            false => "To add a machine, copy the token to it and run",
+        };
         Ok(writeln!(
             io::stdout(),
-            "\nEyrie is up on 127.0.0.1:{port}{kind}. Ctrl-C stops it.\n\n{dashboard}\
-             To reach it with `eyrie status` or `condor_status`, in another terminal:\n\n    \
-             export CONDOR_CONFIG='{quoted}'\n\n\
-             To join an HTCondor worker on this machine, add this to its config (it is also in {}):\n\n{indented}",
+            "\nEyrie is up on {place}{kind}. Ctrl-C stops it.\n\n{dashboard}\
+             To use it, in another terminal:\n\n    export CONDOR_CONFIG={}\n    {first}\n\n\
+             {join}:\n\n    eyrie glidein --pool {place} --token {}\n\n\
+             An HTCondor worker can join with the config in {}\n",
+            quoted(&config),
+            quoted(&token),
             folder.join("worker.conf").display()
         )?)
     })
 }
 
-fn state_folder(chosen: Option<PathBuf>, is_demo: bool) -> anyhow::Result<PathBuf> {
+/// The config of an `eyrie up` that was given no `--dir`, if there has been one.
+pub(crate) fn usual_config() -> Option<PathBuf> {
+    Some(usual_folder()?.join("condor_config")).filter(|config| config.is_file())
+}
+
+fn usual_folder() -> Option<PathBuf> {
     let state = std::env::var_os("XDG_STATE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-    let usual = state.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).map(|state| state.join("eyrie"));
-    let folder =
-        std::path::absolute(chosen.or(usual).context("there is no home folder to keep state in; give --dir")?)?;
+    state.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).map(|state| state.join("eyrie"))
+}
+
+/// `None` if `local.conf` has taken the schedd away.
+fn schedd_address_file(source: &Source) -> anyhow::Result<Option<PathBuf>> {
+    let config = Config::load(source, "MASTER", None)?;
+    let is_listed = config.list("DAEMON_LIST")?.iter().any(|name| name.eq_ignore_ascii_case("SCHEDD"));
+    Ok(config.optional("SCHEDD_ADDRESS_FILE")?.filter(|_| is_listed))
+}
+
+fn state_folder(chosen: Option<PathBuf>, is_demo: bool) -> anyhow::Result<PathBuf> {
+    let folder = std::path::absolute(
+        chosen.or_else(usual_folder).context("there is no home folder to keep state in; give --dir")?,
+    )?;
     let folder = if is_demo { folder.join("demo") } else { folder };
     let fits_a_config =
         folder.to_str().is_some_and(|text| !text.contains(['$', '\n', '\r']) && !text.ends_with([' ', '\\']));
@@ -87,7 +143,7 @@ fn state_folder(chosen: Option<PathBuf>, is_demo: bool) -> anyhow::Result<PathBu
     Ok(folder)
 }
 
-fn manager_config(folder: &Path, port: u16, knobs: &str) -> String {
+fn manager_config(folder: &Path, place: SocketAddrV4, knobs: &str) -> String {
     let owner = User::from_uid(Uid::current()).ok().flatten().map_or("condor".into(), |user| user.name);
     format!(
         "\
@@ -95,8 +151,9 @@ fn manager_config(folder: &Path, port: u16, knobs: &str) -> String {
 LOCAL_DIR = {folder}
 LOCAL_CONFIG_FILE =
 LOCAL_CONFIG_DIR =
-DAEMON_LIST = MASTER, COLLECTOR, NEGOTIATOR
-CONDOR_HOST = 127.0.0.1
+DAEMON_LIST = MASTER, COLLECTOR, NEGOTIATOR, SCHEDD, STARTD
+CONDOR_HOST = {ip}
+NETWORK_INTERFACE = {ip}
 BIND_ALL_INTERFACES = false
 SEC_PASSWORD_DIRECTORY = $(LOCAL_DIR)/keys
 {pool}\
@@ -105,35 +162,41 @@ ALLOW_ADMINISTRATOR = {owner}@{DOMAIN}, condor@{DOMAIN}, condor@password
 ALLOW_NEGOTIATOR = $(ALLOW_ADMINISTRATOR)
 ALLOW_DAEMON = $(ALLOW_ADMINISTRATOR), worker@{DOMAIN}
 NEGOTIATOR_CYCLE_DELAY = 1
+SCHEDD_MIN_INTERVAL = 1
+SCHEDD.SEC_DEFAULT_AUTHENTICATION_METHODS = FS, IDTOKENS
+MachineMaxVacateTime = 20
+FILETRANSFER_PLUGINS =
+EYRIE_HIDE_FROM_JOBS = $(LOCAL_DIR)/worker-tokens, $(LOCAL_DIR)/glidein.token
 {knobs}\
 include ifexist : $(LOCAL_DIR)/local.conf
 ",
         folder = folder.display(),
-        pool = pool_config(port),
+        ip = place.ip(),
+        pool = pool_config(place),
     )
 }
 
-fn worker_config(folder: &Path, port: u16) -> String {
+fn worker_config(folder: &Path, place: SocketAddrV4) -> String {
     format!(
         "\
 DAEMON_LIST = MASTER, STARTD, SCHEDD
 SHARED_PORT_PORT = 0
-{pool}\
+{interface}{pool}\
 ALLOW_WRITE = *@{DOMAIN}
 # The token must belong to the user who starts condor_master: copy it if that is someone else.
 SEC_TOKEN_DIRECTORY = {folder}/worker-tokens
 ",
         folder = folder.display(),
-        pool = pool_config(port),
+        interface = if place.ip().is_loopback() { "NETWORK_INTERFACE = 127.0.0.1\n" } else { "" },
+        pool = pool_config(place),
     )
 }
 
 /// What the manager and its workers have in common.
-fn pool_config(port: u16) -> String {
+fn pool_config(place: SocketAddrV4) -> String {
     format!(
         "\
-COLLECTOR_HOST = 127.0.0.1:{port}
-NETWORK_INTERFACE = 127.0.0.1
+COLLECTOR_HOST = {place}
 ENABLE_IPV6 = false
 UID_DOMAIN = {DOMAIN}
 TRUST_DOMAIN = {DOMAIN}
@@ -146,16 +209,19 @@ ALLOW_READ = *
     )
 }
 
-/// The pool's signing key, which stays from one start to the next, and a token for workers.
-fn make_credentials(source: &Source, tokens: &Path) -> anyhow::Result<()> {
+/// The pool's signing key, which stays from one start to the next, and tokens for HTCondor's workers and for glideins.
+fn make_credentials(source: &Source, worker: &Path, glidein: &Path) -> anyhow::Result<()> {
     let settings = eyrie_security::Settings::read(&Config::load(source, "COLLECTOR", None)?)?;
     let key = settings.pool_key_file().context("SEC_TOKEN_POOL_SIGNING_KEY_FILE is empty")?;
     eyrie_security::create_key(key).with_context(|| format!("cannot make the key {}", key.display()))?;
-    let scopes = [Level::AdvertiseMaster, Level::AdvertiseStartd, Level::AdvertiseSchedd];
-    let grant = Grant { user: &format!("worker@{DOMAIN}"), key: "POOL", scopes: &scopes, seconds: None };
-    let token = Security::new(settings, eyrie_daemon::now).mint(&grant)?;
-    fs::create_dir_all(tokens)?;
-    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(tokens.join("worker"));
-    file.and_then(|mut file| writeln!(file, "{token}"))
-        .with_context(|| format!("cannot write a token in {}", tokens.display()))
+    let security = Security::new(settings, eyrie_daemon::now);
+    let all = [Level::AdvertiseStartd, Level::AdvertiseMaster, Level::AdvertiseSchedd];
+    for (path, scopes) in [(worker, &all[..]), (glidein, &all[..1])] {
+        let token = security.mint(&Grant { user: &format!("worker@{DOMAIN}"), key: "POOL", scopes, seconds: None })?;
+        let file = fs::create_dir_all(path.with_file_name(""))
+            .and_then(|()| File::options().write(true).create(true).truncate(true).mode(0o600).open(path));
+        file.and_then(|mut file| writeln!(file, "{token}"))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
 }

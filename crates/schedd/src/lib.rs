@@ -5,7 +5,6 @@
 //! write users' event logs, and finished jobs `retire` to the `history`.
 
 mod access;
-mod account;
 mod actions;
 mod admission;
 mod advertise;
@@ -31,12 +30,12 @@ mod scan;
 mod settings;
 mod spool;
 mod suspects;
+mod user_file;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
-use account::Accounts;
-pub use account::RootFiles;
+use eyrie_account::Accounts;
 use eyrie_config::BadKnob;
 use eyrie_daemon::{CommandError, Daemon, Level, Request, Then};
 use eyrie_wire::Command;
@@ -95,12 +94,12 @@ impl Schedd {
             name: daemon.name(settings.name.as_deref()),
             queue: Mutex::new(Queue::new(contents.next_cluster, &settings.accounting_domain, signals.clone())),
             transfers: eyrie_transfer::Queue::new(0, 0),
+            accounts: Accounts::new(settings.admits_root),
             settings: RwLock::new(settings.into()),
             daemon,
             signals,
             pending: Mutex::default(),
             post: post::Post::default(),
-            accounts: Accounts::default(),
             claims: Mutex::default(),
             latest_claim: claims.last().map_or(0, |(number, _)| *number).into(),
             ferries: Mutex::default(),

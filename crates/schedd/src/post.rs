@@ -178,7 +178,7 @@ impl Parcel {
 
     fn append_to(&self, path: &Path, sync: bool) -> io::Result<()> {
         let access = if self.is_in_doubt { OFlags::RDWR } else { OFlags::WRONLY };
-        let mut log = crate::account::open(path, access | OFlags::APPEND | OFlags::CREATE)?;
+        let mut log = crate::user_file::open(path, access | OFlags::APPEND | OFlags::CREATE)?;
         let found = log.metadata()?;
         if !found.is_file() {
             return Err(io::Error::new(ErrorKind::InvalidInput, "it is not a plain file"));

@@ -46,6 +46,7 @@ pub struct Settings {
     pub(crate) significant: Vec<Name>,
     pub(crate) insignificant: Vec<Name>,
     pub(crate) match_password: bool,
+    pub(crate) admits_root: bool,
     /// Each collector as it is written, which is its name in ads.
     pub(crate) flock_to: Vec<(String, Address)>,
     pub(crate) flocking: flock::Terms,
@@ -121,6 +122,7 @@ impl Settings {
             send_reschedule: config.boolean("SCHEDD_SEND_RESCHEDULE")?,
             significant: names("ADD_SIGNIFICANT_ATTRIBUTES")?,
             insignificant: names("REMOVE_SIGNIFICANT_ATTRIBUTES")?,
+            admits_root: config.optional("EYRIE_ROOT_MAY_SUBMIT")?.unwrap_or(false),
             match_password: config.boolean("SEC_ENABLE_MATCH_PASSWORD_AUTHENTICATION")?,
 
             max_running: count("MAX_JOBS_RUNNING")?,

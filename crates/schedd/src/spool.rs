@@ -6,13 +6,13 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use eyrie_account::as_root;
 use eyrie_classad::{Ad, Expr};
 use eyrie_daemon::{CommandError, Request, Then, now};
 use eyrie_transfer::{Sandbox, Terms, may_use_spool};
 use eyrie_wire::{Stream, Version};
 use tracing::warn;
 
-use crate::account::as_root;
 use crate::job::{JobId, Status, code};
 use crate::queue::Stop;
 use crate::{Schedd, off_thread};

@@ -142,6 +142,32 @@ impl Security {
         self.incoming.remove(&claim.session);
     }
 
+    /// A new claim id for a slot. With `has_session`, whoever knows it may call as a schedd.
+    pub fn issue_claim(&self, name: &str, has_session: bool) -> Result<String, SecurityError> {
+        const INFO: &str = r#"Encryption="YES";Integrity="YES";CryptoMethods="AES";ShortVersion="24.0.0";"#;
+        let claim = ClaimId { session: name.into(), info: INFO.into(), secret: random_hex::<32>()? };
+        if !has_session {
+            return Ok(format!("{name}#{}", claim.secret));
+        }
+        self.expect_schedd(&claim, i64::MAX)?;
+        Ok(format!("{name}#[{INFO}]{}", claim.secret))
+    }
+
+    /// Ends the session of [`Security::issue_claim`] shortly, so that a call which is on its way still gets its answer.
+    pub fn withdraw_claim(&self, claim: &ClaimId) {
+        if self.expect_schedd(claim, (self.clock)() + 20).is_err() {
+            self.incoming.remove(&claim.session);
+        }
+    }
+
+    fn expect_schedd(&self, claim: &ClaimId, expires: i64) -> Result<(), SecurityError> {
+        let (granted, own) = (Levels::of([Level::Daemon]), Some(claim.session.as_str().into()));
+        let identity = Identity { granted, claim: own, ..Identity::new("submit-side@matchsession", Proof::Match) };
+        let session = Session { expires, ..claim.session(identity, Level::Daemon, &self.settings())? };
+        self.incoming.insert(claim.session.clone(), Arc::new(session));
+        Ok(())
+    }
+
     fn capability(
         &self,
         name: &str,
@@ -161,6 +187,13 @@ impl Security {
         let session = Session { expires: now + seconds, ..claim.session(identity, level, &self.settings())? };
         self.incoming.insert(claim.session.clone(), Arc::new(session));
         Ok(format!("{}#[{}]{}", claim.session, claim.info, claim.secret))
+    }
+}
+
+impl Peer {
+    /// Whether it calls in the session of this claim, which [`Security::issue_claim`] made.
+    pub fn holds(&self, claim: &ClaimId) -> bool {
+        self.identity.claim.as_deref() == Some(&claim.session)
     }
 }
 

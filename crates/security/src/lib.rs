@@ -91,6 +91,17 @@ impl Security {
         self.incoming.len()
     }
 
+    /// The name of the host, if that leads back to the address.
+    pub async fn host_name(&self, ip: std::net::IpAddr) -> Option<String> {
+        self.hosts.names(ip, (self.clock)()).await?.first().cloned()
+    }
+
+    /// The files and folders that hold its passwords, keys and tokens.
+    pub fn secret_paths(&self) -> Vec<std::path::PathBuf> {
+        let settings = self.settings();
+        settings.keyring.paths().chain(settings.tls.keys()).cloned().collect()
+    }
+
     /// Signs an IDTOKEN with one of this host's keys.
     pub fn mint(&self, grant: &Grant) -> Result<String, TokenError> {
         let (settings, now) = (self.settings(), (self.clock)());

@@ -33,6 +33,8 @@ pub(crate) struct Identity {
     pub(crate) granted: Levels,
     /// By its own word.
     pub(crate) is_startd: bool,
+    /// The id of its session, if that is a claim on a slot of this daemon.
+    pub(crate) claim: Option<Box<str>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -95,7 +97,7 @@ pub(crate) fn digest(address: &Address) -> NonZeroU32 {
 
 impl Identity {
     pub(crate) fn new(user: impl Into<String>, proof: Proof) -> Self {
-        Self { user: user.into(), proof, token: None, granted: Levels::default(), is_startd: false }
+        Self { user: user.into(), proof, token: None, granted: Levels::default(), is_startd: false, claim: None }
     }
 
     /// Whether it has no name of its own in this pool.

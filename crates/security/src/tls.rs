@@ -92,6 +92,10 @@ impl Tls {
         })
     }
 
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &PathBuf> {
+        self.server.knobs.pairs.iter().chain(&self.client.knobs.pairs).map(|(_, key)| key)
+    }
+
     pub(crate) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
         let sides = [&self.server.knobs, &self.client.knobs].into_iter();
         let files = sides.flat_map(|side| side.pairs.iter().flat_map(|(a, b)| [a, b]).chain(side.trust.paths()));

@@ -19,6 +19,8 @@ pub(crate) enum Purpose {
     FinalOutputs,
     IntermediateOutputs,
     SpooledInputs,
+    /// On a worker.
+    Inputs,
 }
 
 pub(crate) struct Destination {
@@ -56,6 +58,10 @@ impl Destination {
         };
         match purpose {
             Purpose::SpooledInputs => destination.listed.push(PathBuf::new()),
+            Purpose::Inputs => {
+                (destination.root, destination.event_logs) = (job.folder().unwrap_or_default(), Vec::new());
+                destination.listed.push(PathBuf::new());
+            }
             Purpose::IntermediateOutputs => destination.allow_outputs(job),
             Purpose::FinalOutputs => {
                 destination.allow_outputs(job);
@@ -67,7 +73,7 @@ impl Destination {
 
     /// What arrives is kept apart until all of it has.
     pub(crate) fn is_staged(&self) -> bool {
-        self.purpose != Purpose::FinalOutputs
+        matches!(self.purpose, Purpose::IntermediateOutputs | Purpose::SpooledInputs)
     }
 
     /// `None` is for what is to be thrown away.

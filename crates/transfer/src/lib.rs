@@ -6,7 +6,8 @@
 //!
 //! The sender and the receiver know the protocol and no files. The rest knows files and no protocol, and runs on
 //! blocking threads with the owner's [`Rights`]. They hand each other batches of pieces, so a small sandbox costs one
-//! change of thread. [`Sandbox`] puts them together for a schedd, and [`worker`] for a simulated worker.
+//! change of thread. [`Sandbox`] puts them together for a schedd, [`Scratch`] for a startd, and [`worker`] for a
+//! simulated one.
 
 mod delegation;
 mod destination;
@@ -24,6 +25,7 @@ mod remaps;
 mod report;
 mod rights;
 mod sandbox;
+mod scratch;
 mod sender;
 mod spool;
 #[cfg(test)]
@@ -36,4 +38,5 @@ pub use outcome::{Failure, Moved};
 pub use queue::{Load, Queue};
 pub use rights::{Rights, open_as_user};
 pub use sandbox::{Sandbox, Terms};
+pub use scratch::{Catalog, Occasion, Outputs, Scratch, Url};
 pub use spool::{may_use_spool, spooled_attributes};

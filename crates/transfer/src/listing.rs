@@ -24,8 +24,12 @@ pub(crate) enum Item {
 /// Each name once, and a folder before what is in it.
 #[derive(Default)]
 pub(crate) struct Listing {
-    items: HashMap<PathBuf, Item>,
+    pub(crate) items: HashMap<PathBuf, Item>,
     weight: usize,
+    /// To be reported once the rest is sent.
+    pub(crate) fault: Option<Fault>,
+    /// Its paths have no links in them, and none may have appeared since.
+    pub(crate) is_resolved: bool,
 }
 
 impl Listing {
@@ -82,7 +86,7 @@ impl Listing {
         items
     }
 
-    fn add_entry(&mut self, folder: &Path, entry: &str, preserve_paths: bool) -> Result<(), Fault> {
+    pub(crate) fn add_entry(&mut self, folder: &Path, entry: &str, preserve_paths: bool) -> Result<(), Fault> {
         if name::is_url(entry) {
             let without_query = entry.split('?').next().unwrap_or_default();
             return self.insert(name::base(without_query).into(), Item::Url(entry.into()));
@@ -101,7 +105,7 @@ impl Listing {
     }
 
     /// With an empty name, only the contents of the folder.
-    fn add(&mut self, path: PathBuf, name: PathBuf) -> Result<(), Fault> {
+    pub(crate) fn add(&mut self, path: PathBuf, name: PathBuf) -> Result<(), Fault> {
         let metadata = examine(&path)?;
         if metadata.file_type().is_socket() || metadata.file_type().is_fifo() {
             return Ok(());

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 use crate::limits::{BATCH, CHUNK};
 use crate::line::{PERMISSIONS, Piece};
@@ -30,6 +30,8 @@ struct Reader {
     open: Option<Open>,
     max_bytes: Option<u64>,
     announced: u64,
+    last_fault: Option<Fault>,
+    links: ResolveFlags,
 }
 
 struct Open {
@@ -46,10 +48,12 @@ impl Files {
         list: impl FnOnce() -> Result<Listing, Fault> + Send + 'static,
     ) -> Self {
         let start = move || {
-            let listing = list()?;
+            let mut listing = list()?;
             let size = listing.size();
             check(size, max_bytes)?;
-            let reader = Reader { items: listing.into_items().into_iter(), open: None, max_bytes, announced: 0 };
+            let links = if listing.is_resolved { ResolveFlags::NO_SYMLINKS } else { ResolveFlags::NO_MAGICLINKS };
+            let (last_fault, items) = (listing.fault.take(), listing.into_items().into_iter());
+            let reader = Reader { items, open: None, max_bytes, announced: 0, last_fault, links };
             Ok((size, reader.read(size <= SMALL)))
         };
         let (size, (batch, reader)) =
@@ -103,14 +107,14 @@ impl Reader {
             self.open = Some(open);
             return Ok(Some(Piece::Data(bytes)));
         }
-        let Some((name, item)) = self.items.next() else { return Ok(None) };
+        let Some((name, item)) = self.items.next() else { return self.last_fault.take().map_or(Ok(None), Err) };
         Ok(Some(match item {
             Item::Folder { mode } => Piece::Folder { name, mode },
             Item::Url(url) => Piece::Url { name, url },
             Item::File { path, .. } => {
                 // It may have become a pipe since it was listed, and opening that would wait for a writer.
                 let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-                let file = rights::open_as_user(rustix::fs::CWD, &path, flags, Mode::empty())
+                let file = openat2(CWD, &path, flags, Mode::empty(), self.links)
                     .map_err(|error| Fault::reading(&path, error))?;
                 let file = File::from(file);
                 let metadata = file.metadata().map_err(|error| Fault::reading(&path, error))?;

@@ -7,13 +7,14 @@ use crate::limits::CHUNK;
 use crate::line::Piece;
 use crate::outcome::{Failure, Fault, INPUT, Moved, OUTPUT};
 use crate::receiver::{self, Expected, Sink};
+use crate::scratch::failure;
 use crate::sender::{self, Batch, Source};
 
 /// Follows command 61000 and the transfer key.
 pub async fn discard_inputs(stream: &mut Stream) -> Result<Moved, Failure> {
     let mut moved = Moved::default();
     let received = receiver::receive(stream, Gate::open(), Expected::default(), &mut Nowhere, &mut moved).await;
-    conclude(received, INPUT, moved)
+    received.map(|()| moved.clone()).map_err(|fault| failure(fault, INPUT, moved))
 }
 
 /// Follows command 61001 and the transfer key: the final outputs, as names and contents.
@@ -22,13 +23,7 @@ pub async fn discard_inputs(stream: &mut Stream) -> Result<Moved, Failure> {
 pub async fn send_outputs(stream: &mut Stream, files: &[(&str, &[u8])]) -> Result<Moved, Failure> {
     let mut moved = Moved::default();
     let sent = sender::send(stream, Gate::open(), true, &mut Memory(files), &mut moved).await;
-    conclude(sent, OUTPUT, moved)
-}
-
-fn conclude(result: Result<(), Fault>, code: i64, moved: Moved) -> Result<Moved, Failure> {
-    let Err(fault) = result else { return Ok(moved) };
-    let place = if fault.at_peer { "the access point" } else { "the execution point" };
-    Err(fault.into_failure(code, place, moved))
+    sent.map(|()| moved.clone()).map_err(|fault| failure(fault, OUTPUT, moved))
 }
 
 struct Nowhere;

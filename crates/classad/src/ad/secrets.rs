@@ -35,6 +35,11 @@ impl Secrets {
         Self([(Name::new(name), Text::new(&Value::from(secret).to_string()))].into())
     }
 
+    /// One private attribute whose value is a list of strings.
+    pub fn list<'a>(name: &str, secrets: impl Iterator<Item = &'a str>) -> Self {
+        Self([(Name::new(name), Text::new(&Value::from_iter(secrets.map(Value::from)).to_string()))].into())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

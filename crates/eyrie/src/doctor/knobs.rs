@@ -118,6 +118,7 @@ pub(super) fn review(config: &Config, unread: &[Setting], played: &[&str]) -> Ve
             "collector" if played.contains(&"COLLECTOR") => Warning,
             "negotiator" if played.contains(&"NEGOTIATOR") => Warning,
             "schedd" if played.contains(&"SCHEDD") => Warning,
+            "startd" if played.contains(&"STARTD") => Warning,
             "every daemon" => Info,
             _ => return None,
         };

@@ -1,8 +1,9 @@
 //! `eyrie submit`
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
@@ -49,6 +50,10 @@ pub(crate) struct Args {
     #[arg(long, conflicts_with_all = ["json", "dry_run"])]
     terse: bool,
 
+    /// Wait for the jobs, and print their standard output and error; the exit status is that of `eyrie wait`
+    #[arg(long, conflicts_with_all = ["json", "dry_run", "terse"])]
+    wait: bool,
+
     #[command(flatten)]
     schedd: Choice,
 
@@ -73,12 +78,13 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let settings = Settings::read(&tool::config_of("SUBMIT")?)?;
     let mut submission = Submission::new(&description, &settings)?;
+    let mut streams = args.wait.then(Vec::new);
     let outcome = match submission.is_finished() {
         true => Err(anyhow::anyhow!("there is nothing to submit: no `queue` statement has any jobs")),
         false if args.dry_run => print_ads(&mut submission, args.json).map(|()| None),
         false => Tool::new(&args.schedd.pool).and_then(|tool| {
             let schedd = args.schedd.find(&tool)?;
-            Ok(Some((tool.runtime.block_on(send(&mut submission, &schedd))?, schedd.name)))
+            Ok(Some((tool.runtime.block_on(send(&mut submission, &schedd, &mut streams))?, schedd.name)))
         }),
     };
     let mut warnings = submission.warnings();
@@ -88,6 +94,10 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
         None => {}
         Some((Receipt { cluster, jobs, .. }, schedd)) if args.json => {
             print_json(&json!({"schedd": schedd, "cluster": cluster, "jobs": jobs, "warnings": warnings}))?;
+        }
+        Some((Receipt { cluster, jobs: count, .. }, _)) if args.wait => {
+            writeln!(io::stderr(), "Waiting for {} of cluster {cluster}.", jobs(count.into()))?;
+            return super::wait::for_cluster(cluster, args.schedd, || show(&streams.unwrap_or_default()));
         }
         Some((receipt, _)) if args.terse => writeln!(io::stdout(), "{}", receipt.cluster)?,
         Some((receipt, _)) => {
@@ -107,13 +117,32 @@ fn read(file: &str, folder: &Path) -> anyhow::Result<Description> {
     Ok(Description::new(if file == "-" { "standard input" } else { file }, &text, folder))
 }
 
-async fn send(submission: &mut Submission<'_>, schedd: &Schedd<'_>) -> anyhow::Result<Receipt> {
+/// `streams`, if wanted, gets the files of each job's output and error.
+async fn send(
+    submission: &mut Submission<'_>,
+    schedd: &Schedd<'_>,
+    streams: &mut Option<Vec<[PathBuf; 2]>>,
+) -> anyhow::Result<Receipt> {
     let context = || format!("cannot submit to {}", schedd.name);
     let mut transaction = Transaction::begin(&schedd.tool.client, &schedd.address).await.with_context(context)?;
     while let Some(job) = submission.next_job(transaction.cluster())? {
         transaction.add(&job).await.with_context(context)?;
+        let text = |name| job.own.string(name).or(job.cluster.string(name)).unwrap_or_default();
+        streams
+            .iter_mut()
+            .for_each(|all| all.push(["Out", "Err"].map(|name| Path::new(&*text("Iwd")).join(&*text(name)))));
     }
     transaction.commit().await.with_context(context)
+}
+
+/// Each file once. That of a job which never ran is missing.
+fn show(streams: &[[PathBuf; 2]]) -> io::Result<()> {
+    let mut shown = HashSet::new();
+    for (at, path) in streams.iter().flat_map(|both| both.iter().enumerate()).filter(|(_, path)| shown.insert(*path)) {
+        let Some(mut file) = path.is_file().then(|| File::open(path)).transpose()? else { continue };
+        if at == 0 { io::copy(&mut file, &mut io::stdout()) } else { io::copy(&mut file, &mut io::stderr()) }?;
+    }
+    Ok(())
 }
 
 /// Each job is printed as it is made, so that any number of them fits in memory.

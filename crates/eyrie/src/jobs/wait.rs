@@ -46,7 +46,7 @@ pub(crate) struct Args {
     schedd: Choice,
 }
 
-fn duration(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let with_unit = || text.parse::<jiff::SignedDuration>().ok()?.try_into().ok();
     seconds.or_else(with_unit).ok_or("expected a time such as 90, 10m or 2h")
@@ -64,6 +64,22 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
         Some(jobs) if jobs.values().all(|job| job.state == State::Completed) => ExitCode::SUCCESS,
         Some(_) => UNSUCCESSFUL.into(),
     })
+}
+
+/// For `eyrie submit --wait`, whose standard output is the jobs' own. `show` comes before any complaint.
+pub(super) fn for_cluster(
+    cluster: u32,
+    schedd: Choice,
+    show: impl FnOnce() -> io::Result<()>,
+) -> anyhow::Result<ExitCode> {
+    let args = Args { ids: vec![JobId { cluster, process: None }], timeout: None, json: false, schedd };
+    let jobs = follow(&args, &Tool::new(&args.schedd.pool)?)?.unwrap_or_default();
+    show()?;
+    if jobs.values().all(|job| job.state == State::Completed) {
+        return Ok(ExitCode::SUCCESS);
+    }
+    summarize(&jobs, &mut io::stderr())?;
+    Ok(UNSUCCESSFUL.into())
 }
 
 /// Every job as it ended; `None` if time runs out.
@@ -152,13 +168,15 @@ fn report(jobs: Option<&Jobs>, as_json: bool) -> io::Result<()> {
         complain("error", "time ran out before the jobs were seen to end; they were left as they are");
         return if as_json { print_json(&json!({"outcome": "timeout"})) } else { Ok(()) };
     };
-    let unsuccessful: Vec<_> = jobs.values().filter(|job| job.state != State::Completed).collect();
     if as_json {
-        let outcome = if unsuccessful.is_empty() { "success" } else { "failure" };
+        let outcome = if jobs.values().all(|job| job.state == State::Completed) { "success" } else { "failure" };
         return print_json(&json!({"outcome": outcome, "jobs": Vec::from_iter(jobs.values())}));
     }
-    let mut out = io::stdout().lock();
-    for job in unsuccessful.iter().take(MOST_LISTED) {
+    summarize(jobs, &mut io::stdout().lock())
+}
+
+fn summarize(jobs: &Jobs, out: &mut impl Write) -> io::Result<()> {
+    for job in jobs.values().filter(|job| job.state != State::Completed).take(MOST_LISTED) {
         writeln!(out, "{} {}: {}", job.id, job.state.word(), printable(&job.detail()))?;
     }
     let count = |state: State| match jobs.values().filter(|job| job.state == state).count() {

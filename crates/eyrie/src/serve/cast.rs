@@ -9,13 +9,14 @@ use eyrie_config::Config;
 use eyrie_daemon::{ClaimId, Control, Daemon};
 use eyrie_negotiator::Negotiator;
 use eyrie_schedd::Schedd;
+use eyrie_startd::{Pace, Startd};
 use eyrie_store::Store;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 use super::address_file::AddressFile;
 use super::entry::MASTER;
-use super::master::{Master, Order};
+use super::master::{Manner, Master, Order};
 use super::place::Place;
 use super::plan::{self, Member};
 use super::ports::Ports;
@@ -48,6 +49,7 @@ enum Role {
     Collector(Arc<Collector>, Arc<Broker>),
     Negotiator(Arc<Negotiator>),
     Schedd(Arc<Schedd>),
+    Startd(Arc<Startd>),
 }
 
 impl Cast {
@@ -83,6 +85,18 @@ impl Cast {
         Ok(())
     }
 
+    /// False while a startd still has jobs. It asks to exit when they have left.
+    pub(super) fn send_jobs_away(&self, manner: Manner) -> bool {
+        let pace = match manner {
+            Manner::Peaceful => Pace::Peaceful,
+            Manner::Graceful => Pace::Graceful,
+            Manner::Fast | Manner::Kill => Pace::Fast,
+        };
+        self.running
+            .iter()
+            .all(|running| if let Role::Startd(startd) = &running.role { startd.leave(pace) } else { true })
+    }
+
     /// Stops these and their views. The last to start stops first, while the collector can still hear it.
     pub(super) async fn stop(&mut self, is_meant: impl Fn(&str) -> bool) {
         let mut leaving: Vec<String> = Vec::new();
@@ -101,6 +115,7 @@ impl Cast {
                 Role::Master(master) => master.stop(),
                 Role::Negotiator(negotiator) => negotiator.stop().await,
                 Role::Schedd(schedd) => schedd.stop().await,
+                Role::Startd(startd) => startd.stop().await,
                 Role::Collector(collector, broker) => drop(tokio::join!(collector.stop(), broker.stop())),
             }
             self.state.dismiss(&daemon);
@@ -184,6 +199,9 @@ impl Cast {
                 Role::Negotiator(Negotiator::start(daemon.clone(), self.store_of(above), settings)?)
             }
             plan::Role::Schedd(settings) => Role::Schedd(Schedd::start(daemon.clone(), *settings)?),
+            plan::Role::Startd(settings) => {
+                Role::Startd(Startd::start(daemon.clone(), *settings, self.control.clone())?)
+            }
             plan::Role::Collector(settings, broker) => {
                 let collector = match self.collector(above) {
                     Some(parent) => Collector::start_view(daemon.clone(), parent, settings),
@@ -218,6 +236,7 @@ impl Running {
             (Role::Master(master), plan::Role::Master(settings)) => master.reconfigure(settings),
             (Role::Negotiator(negotiator), plan::Role::Negotiator(settings)) => negotiator.reconfigure(settings),
             (Role::Schedd(schedd), plan::Role::Schedd(settings)) => schedd.reconfigure(*settings),
+            (Role::Startd(startd), plan::Role::Startd(settings)) => startd.reconfigure(*settings),
             (Role::Collector(collector, broker), plan::Role::Collector(settings, broker_settings)) => {
                 collector.reconfigure(settings);
                 broker.reconfigure(broker_settings);

@@ -12,13 +12,13 @@ use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tracing::warn;
 
-use super::entry::{COLLECTOR, MASTER, NEGOTIATOR, SCHEDD};
+use super::entry::{COLLECTOR, MASTER, NEGOTIATOR, SCHEDD, STARTD};
 use super::master::{Manner, Order};
 use super::plan::Part;
 
 /// The master kills a daemon that it has not heard from for this long.
 const PROMISE: Duration = Duration::from_secs(3600);
-const ROLES: [&str; 3] = [COLLECTOR, NEGOTIATOR, SCHEDD];
+const ROLES: [&str; 4] = [COLLECTOR, NEGOTIATOR, SCHEDD, STARTD];
 
 /// The daemon that the master means this process to be. It does not say, so unless an argument or the program's
 /// name does, it is the one whose knob names this program.
@@ -34,6 +34,7 @@ pub(super) fn part(mut arguments: Vec<String>, inheritance: &Inheritance) -> any
             NEGOTIATOR
         }
         (None, Some(name)) if name.contains(SCHEDD) || arguments.iter().any(|word| word == "schedd") => SCHEDD,
+        (None, Some(name)) if name.contains(STARTD) || arguments.iter().any(|word| word == "startd") => STARTD,
         (None, Some(_)) => COLLECTOR,
         (None, None) => by_config(inheritance)?,
     };
@@ -53,9 +54,7 @@ fn by_config(inheritance: &Inheritance) -> anyhow::Result<&'static str> {
         (&[only], _) => only,
         (_, Some(sock)) if let Some(role) = by_sock(sock) => role,
         ([COLLECTOR, ..], Some(_)) => COLLECTOR,
-        _ => bail!(
-            "cannot tell which daemon to be; set COLLECTOR_ARGS = collector, and so for the negotiator and the schedd"
-        ),
+        _ => bail!("cannot tell which daemon to be; set COLLECTOR_ARGS = collector, and so for each of the others"),
     })
 }
 
@@ -97,7 +96,8 @@ async fn take_signal(mut request: Request, orders: mpsc::UnboundedSender<Order>)
     let number = request.receive().await?.int()?;
     let _ = orders.send(match Signal::try_from(number as i32) {
         Ok(Signal::SIGHUP) => Order::Reconfigure,
-        Ok(Signal::SIGTERM | Signal::SIGQUIT) => Order::Exit(Manner::Fast),
+        Ok(Signal::SIGTERM) => Order::Exit(Manner::Graceful),
+        Ok(Signal::SIGQUIT) => Order::Exit(Manner::Fast),
         _ => return Err(CommandError::Refused(format!("signal {number} means nothing to Eyrie"))),
     });
     Ok(Then::Close)

@@ -37,17 +37,13 @@ async fn commands() -> String {
     let (config, local) = (folder.path().join("condor_config"), folder.path().display());
     let text = format!(
         "LOCAL_DIR = {local}\nETC = {local}\nLOCAL_CONFIG_FILE =\nLOCAL_CONFIG_DIR =\nNETWORK_INTERFACE = 127.0.0.1\n\
-         BIND_ALL_INTERFACES = false\nENABLE_IPV6 = false\nCOLLECTOR_HOST = 127.0.0.1:0\nDAEMON_LIST = MASTER COLLECTOR NEGOTIATOR\n"
+         BIND_ALL_INTERFACES = false\nENABLE_IPV6 = false\nCOLLECTOR_HOST = 127.0.0.1:0\nDAEMON_LIST = MASTER COLLECTOR NEGOTIATOR\nBASE_CGROUP =\n"
     );
     std::fs::write(&config, text).unwrap();
-    let start = async |part| {
-        Supervisor::start(Options { part, own_config: Some(config.clone()), inheritance: None }).await.unwrap()
-    };
-    let arguments = ["-p", "0"].map(String::from).into();
-    let processes = [
-        start(Part::Master).await,
-        start(Part::Child { subsystem: "SCHEDD", arguments, has_stock_master: false }).await,
-    ];
+    let start = async |part| Supervisor::start(Options::own(part, config.clone())).await.unwrap();
+    let child =
+        |subsystem| Part::Child { subsystem, arguments: ["-p", "0"].map(String::from).into(), has_stock_master: false };
+    let processes = [start(Part::Master).await, start(child("SCHEDD")).await, start(child("STARTD")).await];
     let mut answered = BTreeMap::<_, Vec<_>>::new();
     for running in processes.iter().flat_map(|supervisor| supervisor.cast.running()) {
         for (command, levels) in running.daemon.all() {
@@ -57,7 +53,7 @@ async fn commands() -> String {
     }
     let mut rows = BTreeMap::<_, Vec<_>>::new();
     for ((levels, command), daemons) in answered {
-        rows.entry((if daemons.len() == 4 { "all".into() } else { daemons.join(", ") }, levels))
+        rows.entry((if daemons.len() == 5 { "all".into() } else { daemons.join(", ") }, levels))
             .or_default()
             .push(command);
     }
@@ -79,6 +75,7 @@ fn knobs() -> String {
         ("collector", "The collector"),
         ("negotiator", "The negotiator"),
         ("schedd", "The schedd and its shadows"),
+        ("startd", "The startd and its starters"),
         ("every daemon", "Every daemon"),
     ] {
         let forms = names.forms.iter().filter(|(_, its)| **its == section).map(|(form, _)| *form);

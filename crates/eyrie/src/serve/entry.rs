@@ -8,6 +8,7 @@ pub(super) const MASTER: &str = "MASTER";
 pub(super) const COLLECTOR: &str = "COLLECTOR";
 pub(super) const NEGOTIATOR: &str = "NEGOTIATOR";
 pub(super) const SCHEDD: &str = "SCHEDD";
+pub(super) const STARTD: &str = "STARTD";
 const SHARED_PORT: &str = "SHARED_PORT";
 
 /// HTCondor's own daemons. They know their names; any other is told its name with `-local-name`.
@@ -61,9 +62,10 @@ impl Entry {
             let subsystem = by_name.or_else(by_program).map(|found| found.0);
             let is_played =
                 (subsystem == Some(COLLECTOR) || name == NEGOTIATOR || name == MASTER) && !stock.contains(&name);
-            let (arguments, environment) = (arguments(master, &name)?, environment(master, &name)?);
+            let (arguments, environment) =
+                (master.arguments(&format!("{name}_ARGS"))?, master.environment(&format!("{name}_ENVIRONMENT"))?);
             let is_condor = subsystem.is_some() || condor.contains(&name);
-            let is_apart = subsystem == Some(SCHEDD) && !stock.contains(&name);
+            let is_apart = matches!(subsystem, Some(SCHEDD | STARTD)) && !stock.contains(&name);
             entries.push(Self { name, program, arguments, environment, subsystem, is_condor, is_played, is_apart });
         }
         Ok(entries)
@@ -100,54 +102,11 @@ fn is_same_program(a: Option<&Path>, b: Option<&Path>) -> bool {
     a.is_some() && a.and_then(Path::file_name) == b.and_then(Path::file_name)
 }
 
-fn arguments(master: &Config, name: &str) -> Result<Vec<String>, BadKnob> {
-    let knob = format!("{name}_ARGS");
-    words(&master.get(&knob)?.unwrap_or_default(), &[' ', '\t']).map_err(|why| master.bad(&knob, why))
-}
-
-fn environment(master: &Config, name: &str) -> Result<Vec<(String, String)>, BadKnob> {
-    let knob = format!("{name}_ENVIRONMENT");
-    let pair = |word: &String| {
-        word.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("each entry must be NAME=value")
-    };
-    let words = words(&master.get(&knob)?.unwrap_or_default(), &[';']);
-    words.and_then(|words| words.iter().map(pair).collect()).map_err(|why| master.bad(&knob, why))
-}
-
-/// HTCondor's two syntaxes. In double quotes, words are split at spaces outside single quotes, and a quote is
-/// written twice to stand for itself. Otherwise they are split at `separators`, with no quoting.
-fn words(text: &str, separators: &[char]) -> Result<Vec<String>, &'static str> {
-    let Some(inner) = text.strip_prefix('"') else {
-        return Ok(text.split(separators).map(str::trim).filter(|word| !word.is_empty()).map(String::from).collect());
-    };
-    let inner = inner.strip_suffix('"').ok_or("the closing double quote is missing")?.replace("\"\"", "\"");
-    let (mut words, mut word, mut is_quoted, mut rest) = (Vec::new(), None::<String>, false, inner.chars().peekable());
-    while let Some(next) = rest.next() {
-        match next {
-            '\'' if !is_quoted || rest.next_if_eq(&'\'').is_none() => {
-                is_quoted = !is_quoted;
-                word.get_or_insert_default();
-            }
-            ' ' | '\t' if !is_quoted => words.extend(word.take()),
-            _ => word.get_or_insert_default().push(next),
-        }
-    }
-    words.extend(word);
-    if is_quoted { Err("a closing single quote is missing") } else { Ok(words) }
-}
-
 #[cfg(test)]
 mod tests {
     use eyrie_config::Source;
 
     use super::*;
-
-    #[test]
-    fn both_syntaxes_give_their_words() {
-        assert_eq!(words("-p  9620 'a", &[' ']).unwrap(), ["-p", "9620", "'a"]);
-        assert_eq!(words(r#""a 'b c'd '' 'it''s' ""q""""#, &[]).unwrap(), ["a", "b cd", "", "it's", "\"q\""]);
-        assert!(words("\"a 'b\"", &[]).is_err() && words("\"a", &[]).is_err());
-    }
 
     #[test]
     fn collectors_are_known_by_their_program_and_others_are_left_to_stock() {

@@ -8,7 +8,7 @@ use eyrie_config::{BadKnob, Config, Finding, Setting, Source};
 use eyrie_daemon::{Network, collectors};
 use eyrie_wire::Address;
 
-use super::entry::{COLLECTOR, Entry, MASTER, NEGOTIATOR, SCHEDD};
+use super::entry::{COLLECTOR, Entry, MASTER, NEGOTIATOR, SCHEDD, STARTD};
 use super::place::{Host, Place, SharedPort};
 use super::process::Process;
 use super::{master, state, stock};
@@ -20,6 +20,8 @@ pub(crate) enum Part {
     Master,
     /// One, which a master has started with these arguments.
     Child { subsystem: &'static str, arguments: Vec<String>, has_stock_master: bool },
+    /// A startd with no master, on any free port.
+    Glidein,
 }
 
 pub(crate) struct Plan {
@@ -61,6 +63,7 @@ pub(super) enum Role {
     Collector(eyrie_collector::Settings, eyrie_broker::Settings),
     Negotiator(eyrie_negotiator::Settings),
     Schedd(Box<eyrie_schedd::Settings>),
+    Startd(Box<eyrie_startd::Settings>),
 }
 
 struct Draft {
@@ -76,6 +79,7 @@ impl Plan {
         let entries = match part {
             Part::Master => Entry::all(&master)?,
             Part::Child { subsystem, arguments, .. } => vec![Entry::child(subsystem, arguments)],
+            Part::Glidein => vec![Entry::child(STARTD, &["-p".into(), "0".into()])],
         };
         let host = Host::read(&master, entries.iter().find(|entry| entry.name == COLLECTOR))?;
         let (played, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|entry| entry.is_played);
@@ -103,12 +107,15 @@ impl Plan {
         }
         let mut apart = Vec::new();
         for entry in others.iter().filter(|entry| entry.is_apart) {
-            let config = Config::load(&source.with_variables(&entry.environment), SCHEDD, entry.local_name())?;
+            let subsystem = entry.subsystem.unwrap_or(SCHEDD);
+            let config = Config::load(&source.with_variables(&entry.environment), subsystem, entry.local_name())?;
             let draft = Draft { place: host.place(entry, &config)?, entry: entry.clone(), config };
             Process::read(&master, &[&draft.config], &[])?;
             apart.push(draft.member(None, &[], &host, &master).with_context(|| format!("for {}", entry.name))?);
         }
-        warnings.extend(apart.iter().filter_map(Member::obstacle).map(|why| format!("the schedd cannot start: {why}")));
+        warnings.extend(apart.iter().filter_map(|member| {
+            Some(format!("the {} cannot start: {}", member.config.subsystem().to_lowercase(), member.obstacle()?))
+        }));
         let configs: Vec<_> = drafts.iter().map(|draft| &draft.config).collect();
         let process = Process::read(&master, &configs, &others)?;
         let state = match (part, &drafts[..]) {
@@ -179,13 +186,17 @@ impl Plan {
 }
 
 impl Member {
-    pub(super) fn is_schedd(&self) -> bool {
-        matches!(self.role, Role::Schedd(_))
+    pub(super) fn acts_for_users(&self) -> bool {
+        matches!(self.role, Role::Schedd(_) | Role::Startd(_))
     }
 
     /// What keeps it from starting, though the config is good enough for the others.
     pub(crate) fn obstacle(&self) -> Option<&BadKnob> {
-        if let Role::Schedd(settings) = &self.role { settings.obstacle() } else { None }
+        match &self.role {
+            Role::Schedd(settings) => settings.obstacle(),
+            Role::Startd(settings) => settings.obstacle(),
+            _ => None,
+        }
     }
 
     pub(crate) fn is_collector(&self) -> bool {
@@ -217,6 +228,7 @@ impl Draft {
             }
             NEGOTIATOR => (Role::Negotiator(eyrie_negotiator::Settings::read(config)?), None),
             SCHEDD => (Role::Schedd(eyrie_schedd::Settings::read(config)?.into()), None),
+            STARTD => (Role::Startd(eyrie_startd::Settings::read(config)?.into()), None),
             _ => (Role::Master(master::Settings::read(config)?), None),
         };
         let reports_to = collectors(config, "COLLECTOR_HOST")?.iter().find_map(collector_at);

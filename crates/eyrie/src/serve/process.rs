@@ -8,13 +8,14 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{Gid, Uid, User, chown, getgrouplist, setgroups, setresgid, setresuid};
 use tracing::{info, warn};
 
-use super::entry::{COLLECTOR, Entry};
+use super::entry::{COLLECTOR, Entry, STARTD};
 
 pub(crate) struct Process {
     /// Whom to run as, if started as root.
     pub(super) account: Option<(Uid, Gid)>,
+    pub(super) is_account_chosen: bool,
     folders: Vec<PathBuf>,
-    /// Stock daemons need these; Eyrie does not.
+    /// Only a startd or a stock daemon needs these.
     stock_folders: Vec<PathBuf>,
     /// `None` for as many as the hard limit allows.
     pub(crate) descriptors: Option<u64>,
@@ -36,7 +37,12 @@ impl Process {
         Ok(Self {
             account: account(master)?,
             folders: paths(&["LOG", "SPOOL"])?,
-            stock_folders: paths(if stock.is_empty() { &[] } else { &["LOCK", "RUN", "EXECUTE"] })?,
+            stock_folders: paths(match (stock.is_empty(), played.iter().any(|config| config.subsystem() == STARTD)) {
+                (true, false) => &[],
+                (true, true) => &["EXECUTE"],
+                (false, _) => &["LOCK", "RUN", "EXECUTE"],
+            })?,
+            is_account_chosen: master.is_set("CONDOR_IDS"),
             descriptors: descriptors(master, played)?,
             has_family: master.boolean("SEC_USE_FAMILY_SESSION")?,
             verbose,
@@ -76,9 +82,9 @@ pub(super) fn give_up_root((uid, gid): (Uid, Gid)) -> anyhow::Result<()> {
     become_user((uid, gid), uid).map(|()| info!("gave up root, and runs as {uid}.{gid}"))
 }
 
-/// For a schedd, which takes root up again only to become a job's owner, or to read a key.
+/// For a schedd or a startd, which takes root up again only to become a job's user, or to read a key.
 pub(super) fn set_root_aside((uid, gid): (Uid, Gid)) -> anyhow::Result<()> {
-    become_user((uid, gid), Uid::from_raw(0)).map(|()| info!("runs as {uid}.{gid}, and as their owners for jobs"))
+    become_user((uid, gid), Uid::from_raw(0)).map(|()| info!("runs as {uid}.{gid}, and as their users for jobs"))
 }
 
 /// `kept` is the user that it can still become.

@@ -93,7 +93,7 @@ impl Settings {
             Role::Master(_) => vec![Kind::Master],
             Role::Collector(..) => vec![Kind::Collector],
             Role::Negotiator(_) => vec![Kind::Negotiator, Kind::Accounting],
-            Role::Schedd(_) => Vec::new(),
+            Role::Schedd(_) | Role::Startd(_) => Vec::new(),
         };
         Ok(Self {
             path: config.path("SPOOL")?.join(name),

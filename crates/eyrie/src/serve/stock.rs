@@ -25,7 +25,7 @@ use super::place::Host;
 /// How often deadlines are looked at. An exit or an order is noticed at once.
 const TICK: Duration = Duration::from_secs(2);
 /// The exit status with which a daemon asks to stay down.
-const STAY_DOWN: i32 = 99;
+pub(super) const STAY_DOWN: i32 = 99;
 
 #[derive(Clone)]
 pub(super) struct Settings {

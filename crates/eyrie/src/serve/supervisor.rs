@@ -27,13 +27,25 @@ pub(super) struct Options {
     pub(super) part: Part,
     /// A config file to read instead of `CONDOR_CONFIG`. Its folder is the user's own, so root is not given up.
     pub(super) own_config: Option<PathBuf>,
+    /// It is asked each time that the config is read.
+    pub(super) source: Box<dyn FnMut() -> Source>,
     pub(super) inheritance: Option<Inheritance>,
+}
+
+impl Options {
+    pub(super) fn new(part: Part, source: Source) -> Self {
+        Self { part, own_config: None, source: Box::new(move || source.clone()), inheritance: None }
+    }
+
+    pub(super) fn own(part: Part, config: PathBuf) -> Self {
+        Self { own_config: Some(config.clone()), ..Self::new(part, Source::file(config)) }
+    }
 }
 
 pub(super) struct Supervisor {
     part: Part,
     own_config: Option<PathBuf>,
-    source: Source,
+    source: Box<dyn FnMut() -> Source>,
     pub(super) cast: Cast,
     /// With the collector whose pool it shows.
     web: Option<(Web, String)>,
@@ -46,16 +58,16 @@ pub(super) struct Supervisor {
     family: Option<String>,
     cookie: Arc<str>,
     is_leaving: bool,
+    has_retired: bool,
     control: mpsc::Receiver<Control>,
     orders: (mpsc::UnboundedSender<Order>, mpsc::UnboundedReceiver<Order>),
 }
 
 impl Supervisor {
-    pub(super) async fn start(Options { part, own_config, inheritance }: Options) -> anyhow::Result<Self> {
+    pub(super) async fn start(Options { part, own_config, mut source, inheritance }: Options) -> anyhow::Result<Self> {
         let orders = mpsc::unbounded_channel();
         forward_signals(&orders.0)?;
-        let source = own_config.as_ref().map_or_else(Source::from_process, Source::file);
-        let plan = read_plan(&source, &part).await?;
+        let plan = read_plan(source(), &part).await?;
         crate::log::set_format(plan.process.logs_json);
         let (parent, sockets) = inheritance.map(|inherited| (inherited.parent, inherited.sockets)).unzip();
         let cookie: Arc<str> = eyrie_security::shared_port_cookie()?.into();
@@ -73,7 +85,7 @@ impl Supervisor {
         tokio::spawn(state.clone().keep_saving());
         let claim = family.as_deref().and_then(ClaimId::parse).or(inherited);
         let cast = Cast::new(ports, state, claim, sender, orders.0.clone());
-        let (stock, held, listed, is_leaving) = Default::default();
+        let (stock, held, listed, is_leaving, has_retired) = Default::default();
         let mut supervisor = Self {
             part,
             own_config,
@@ -87,6 +99,7 @@ impl Supervisor {
             family,
             cookie,
             is_leaving,
+            has_retired,
             control,
             orders,
         };
@@ -102,13 +115,18 @@ impl Supervisor {
         self.web.as_ref().map(|(web, _)| web.address())
     }
 
-    pub(super) async fn run(mut self) {
+    /// True if its daemon asks not to be started again.
+    pub(super) async fn run(mut self) -> bool {
         // Eyrie's own daemons go last, so that the stock ones can still withdraw their ads.
         while !self.is_leaving || self.stock.values().any(|stock| stock.process().is_some()) {
             let order = tokio::select! {
                 Some(order) = self.orders.1.recv() => order,
                 Some(control) = self.control.recv() => match control {
                     Control::Reconfigure => Order::Reconfigure,
+                    Control::Retire => {
+                        self.has_retired = true;
+                        Order::Exit(Manner::Graceful)
+                    }
                     Control::Exit(_) if self.cast.find(MASTER).is_none() => Order::Exit(Manner::Graceful),
                     // A master starts a daemon again when it exits.
                     Control::Exit(name) => Order::Restart(Some(name), Manner::Graceful),
@@ -124,10 +142,12 @@ impl Supervisor {
         // The port is held meanwhile, so that no successor starts from the older file.
         self.cast.state.save(true).await;
         self.cast.ports.close().await;
+        self.has_retired
     }
 
     async fn obey(&mut self, order: Order) -> anyhow::Result<()> {
         match order {
+            Order::Exit(manner) if !self.cast.send_jobs_away(manner) => info!("Eyrie stops once its jobs have left"),
             Order::Exit(manner) => {
                 info!("Eyrie is stopping");
                 self.is_leaving = true;
@@ -144,7 +164,8 @@ impl Supervisor {
             Order::Off(wanted, manner) => self.turn_off(self.meant(wanted)?, manner).await,
             _ if self.is_leaving => {}
             Order::Reconfigure => {
-                self.apply(self.plan().await?, true).await?;
+                let plan = self.plan().await?;
+                self.apply(plan, true).await?;
                 info!("the new config is in force");
             }
             Order::On(wanted) => {
@@ -166,8 +187,8 @@ impl Supervisor {
         Ok(())
     }
 
-    async fn plan(&self) -> anyhow::Result<Plan> {
-        read_plan(&self.source, &self.part).await.context("the config in force stays, since the new one is bad")
+    async fn plan(&mut self) -> anyhow::Result<Plan> {
+        read_plan((self.source)(), &self.part).await.context("the config in force stays, since the new one is bad")
     }
 
     /// The one that was named, or else all but the master.
@@ -259,8 +280,8 @@ impl Supervisor {
     }
 }
 
-async fn read_plan(source: &Source, part: &Part) -> anyhow::Result<Plan> {
-    let (source, part) = (source.clone(), part.clone());
+async fn read_plan(source: Source, part: &Part) -> anyhow::Result<Plan> {
+    let part = part.clone();
     tokio::task::spawn_blocking(move || Plan::read(&source, &part)).await?
 }
 
@@ -292,11 +313,13 @@ fn use_root(plan: &Plan, may_drop: bool) -> anyhow::Result<Option<Keeper>> {
         return Ok(None);
     }
     let Some(account) = plan.process.account else {
-        warn!("Eyrie stays root, since there is no user named condor; add one, or set CONDOR_IDS");
+        if !plan.process.is_account_chosen {
+            warn!("Eyrie stays root, since there is no user named condor; add one, or set CONDOR_IDS");
+        }
         return Ok(None);
     };
-    if plan.members.iter().any(Member::is_schedd) {
-        eyrie_security::use_vault(Box::new(eyrie_schedd::RootFiles));
+    if plan.members.iter().any(Member::acts_for_users) {
+        eyrie_security::use_vault(Box::new(eyrie_account::RootFiles));
         return super::process::set_root_aside(account).map(|()| None);
     }
     let permitted: BTreeSet<_> = plan.members.iter().flat_map(|member| member.daemon.security.vault_paths()).collect();

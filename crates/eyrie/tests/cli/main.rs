@@ -10,4 +10,5 @@ mod pool;
 mod rig;
 mod status;
 mod submit;
+mod whole_pool;
 mod workers;

@@ -12,6 +12,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
+const MANAGER: &str = "DAEMON_LIST = MASTER, COLLECTOR, NEGOTIATOR\n";
+
 pub(crate) struct Pool {
     pub(crate) folder: TempDir,
     pub(crate) process: Child,
@@ -39,7 +41,12 @@ pub(crate) fn slot(name: &str) -> Ad {
 }
 
 impl Pool {
+    /// With neither a schedd nor a startd.
     pub(crate) fn up(local: &str) -> Self {
+        Self::whole(&format!("{MANAGER}{local}"))
+    }
+
+    pub(crate) fn whole(local: &str) -> Self {
         let folder = TempDir::new().unwrap();
         std::fs::write(folder.path().join("local.conf"), local).unwrap();
         let mut up = eyrie(folder.path(), &["up", "--port", "0", "--dir", folder.path().to_str().unwrap()]);
@@ -97,7 +104,7 @@ impl Pool {
     }
 
     pub(crate) fn reconfigure(&mut self, local: &str) -> String {
-        std::fs::write(self.folder.path().join("local.conf"), local).unwrap();
+        std::fs::write(self.folder.path().join("local.conf"), format!("{MANAGER}{local}")).unwrap();
         self.signal(Signal::SIGHUP);
         self.logged("in force")
     }

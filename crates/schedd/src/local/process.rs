@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Context, Expr};
+use eyrie_account::{Account, as_root};
+use eyrie_classad::Ad;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
@@ -15,9 +16,9 @@ use parking_lot::Mutex;
 use rustix::fs::{OFlags, fcntl_setfl};
 use tokio::sync::oneshot;
 
-use crate::account::{Account, as_root, open};
 use crate::job::{Hold, JobId, code};
 use crate::settings::Settings;
+use crate::user_file::open;
 
 pub(super) struct Process {
     /// `None` once it is reaped, after which the number may be another's.
@@ -77,17 +78,20 @@ fn reap(mut child: Child, pid: &Mutex<Option<Pid>>) -> Option<ExitStatus> {
 }
 
 fn spawn(id: JobId, job: &Ad, account: &Arc<Account>, settings: &Settings, ad_file: &Path) -> io::Result<Child> {
+    if account.uid.is_root() {
+        return Err(io::Error::other("no job runs as root; submit it as an ordinary user"));
+    }
     let folder = Path::new("/").join(&*job.string("Iwd").unwrap_or_default());
     let path = |name| folder.join(&*job.string(name).unwrap_or("/dev/null".into()));
     let mut command = Command::new(path("Cmd"));
-    command.arg0(format!("condor_scheduniv_exec.{id}")).args(words(job, "Arguments", "argsToList(Args ?: \"\", 1)")?);
-    let variables = words(job, "Environment", "argsToList(envV1ToV2(Env ?: \"\"))")?;
-    command.env_clear().envs(variables.iter().filter_map(|variable| variable.split_once('=')));
+    let variables = job.environment().map_err(io::Error::other)?;
+    command.arg0(format!("condor_scheduniv_exec.{id}")).args(job.arguments().map_err(io::Error::other)?);
+    command.env_clear().envs(variables.iter().cloned());
     command.env("CONDOR_ID", id.to_string()).env("_CONDOR_JOB_AD", ad_file);
     command.envs(job.string("x509userproxy").map(|_| ("X509_USER_PROXY", path("x509userproxy"))));
     command.envs(settings.address_file.iter().map(|file| ("_condor_SCHEDD_ADDRESS_FILE", file)));
     command.envs(settings.ad_file.iter().map(|file| ("_condor_SCHEDD_DAEMON_AD_FILE", file)));
-    if !variables.iter().any(|variable| variable.starts_with("CONDOR_CONFIG=")) {
+    if !variables.iter().any(|(name, _)| name == "CONDOR_CONFIG") {
         command.envs(std::env::var_os("CONDOR_CONFIG").map(|config| ("CONDOR_CONFIG", config)));
     }
     fs::create_dir_all(ad_file.with_file_name(""))?;
@@ -116,11 +120,4 @@ fn spawn(id: JobId, job: &Ad, account: &Arc<Account>, settings: &Settings, ad_fi
     #[expect(unsafe_code, reason = "ids and groups must be set between fork and exec, which std cannot do from here")]
     // SAFETY: it only makes system calls, with what was allocated before the fork.
     unsafe { command.pre_exec(prepare) }.process_group(0).spawn()
-}
-
-/// Of an attribute in the syntax that has quoting, or else what `older` gives.
-fn words(job: &Ad, attribute: &str, older: &str) -> io::Result<Vec<String>> {
-    let text = if job.string(attribute).is_some() { &format!("argsToList({attribute})") } else { older };
-    let words = Expr::parse(text).ok().and_then(|expr| expr.eval(&Context::new(0).my(job)).strings());
-    words.ok_or_else(|| io::Error::other(format!("its {attribute} attribute has an unclosed quote")))
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use eyrie_account::Account;
 use eyrie_classad::{Ad, AdBuilder, Context, Secrets};
 use eyrie_daemon::{CommandError, Level, Request, Then, now};
 use eyrie_transfer::{Progress, Sandbox, Terms, may_use_spool};
@@ -11,7 +12,6 @@ use tokio::sync::{Mutex, watch};
 use tracing::warn;
 
 use crate::Schedd;
-use crate::account::Account;
 use crate::event::Event;
 use crate::job::{Hold, JobId, Status, code};
 use crate::queue::Queue;

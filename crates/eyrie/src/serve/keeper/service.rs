@@ -117,7 +117,7 @@ fn start(name: &str, inherit: String, family: Option<String>, cookie: String) ->
     let program = if entry.is_apart { Path::new("/proc/self/exe") } else { program };
     let mut command = Command::new(program);
     match entry.is_apart {
-        true => command.arg0("eyrie").arg("schedd"),
+        true => command.arg0("eyrie").arg(entry.subsystem.unwrap_or_default().to_lowercase()),
         false => command.arg0(program.file_name().unwrap_or_default()),
     };
     command.envs(entry.environment.iter().cloned());

@@ -1,12 +1,11 @@
-//! Acting for a job's owner.
+//! Acting for a job's user.
 //!
-//! A schedd that root started runs as the condor user, and keeps root as its real and saved id. Linux gives each
-//! thread ids of its own, so one thread can be an owner for a moment while the others go on.
+//! A schedd or startd that root started runs as the condor user, and keeps root as its real and saved id. Linux gives each
+//! thread ids of its own, so one thread can be a user for a moment while the others go on.
 
 use std::ffi::CString;
-use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,7 +13,6 @@ use eyrie_security::{OwnFiles, Vault};
 use foldhash::HashMap;
 use nix::unistd::{User, getgrouplist};
 use parking_lot::Mutex;
-use rustix::fs::{CWD, Mode, OFlags};
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups, getuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
@@ -22,55 +20,78 @@ use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 const REMEMBERED: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug)]
-pub(crate) struct Account {
-    pub(crate) uid: Uid,
-    pub(crate) gid: Gid,
-    pub(crate) groups: Vec<Gid>,
+pub struct Account {
+    pub uid: Uid,
+    pub gid: Gid,
+    /// Empty if it is not known.
+    pub home: PathBuf,
+    groups: Vec<Gid>,
 }
 
 #[derive(Default)]
-pub(crate) struct Accounts(Mutex<HashMap<String, (Instant, Arc<Account>)>>);
+pub struct Accounts {
+    known: Mutex<HashMap<String, (Instant, Arc<Account>)>>,
+    admits_root: bool,
+}
 
-/// Reads keys as root, for a schedd that root started.
+/// Reads keys as root, for a daemon that root started.
 pub struct RootFiles;
 
 impl Accounts {
+    pub fn new(admits_root: bool) -> Self {
+        Self { admits_root, ..Self::default() }
+    }
+
     /// The error says why no job can belong to this user.
-    pub(crate) async fn find(&self, name: &str) -> Result<Arc<Account>, String> {
-        if let Some((_, account)) = self.0.lock().get(name).filter(|(found, _)| found.elapsed() < REMEMBERED) {
+    pub async fn find(&self, name: &str) -> Result<Arc<Account>, String> {
+        if let Some((_, account)) = self.known.lock().get(name).filter(|(found, _)| found.elapsed() < REMEMBERED) {
             return Ok(account.clone());
         }
-        let wanted = name.to_owned();
-        let account = Arc::new(crate::off_thread(move || Account::look_up(&wanted)).await?);
-        self.0.lock().insert(name.into(), (Instant::now(), account.clone()));
+        let (wanted, admits_root) = (name.to_owned(), self.admits_root);
+        let found = tokio::task::spawn_blocking(move || Account::look_up(&wanted, admits_root)).await;
+        let account = Arc::new(found.map_err(|why| format!("cannot look up the account {name:?}: {why}"))??);
+        self.known.lock().insert(name.into(), (Instant::now(), account.clone()));
         Ok(account)
     }
 }
 
 impl Account {
-    fn look_up(name: &str) -> Result<Self, String> {
+    /// The daemon's own. It may wait for the password database.
+    pub fn own() -> Self {
+        let home = User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.dir).unwrap_or_default();
+        Self { uid: geteuid(), gid: getegid(), home, groups: getgroups().unwrap_or_default() }
+    }
+
+    /// One of which only the ids are known.
+    pub fn bare(uid: u32, gid: u32) -> Self {
+        Self { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), home: PathBuf::new(), groups: Vec::new() }
+    }
+
+    fn look_up(name: &str, admits_root: bool) -> Result<Self, String> {
         let user = User::from_name(name).map_err(|why| format!("cannot look up the account {name:?}: {why}"))?;
-        let user = user.ok_or_else(|| format!("{name:?} has no account on the schedd's host"))?;
+        let user = user.ok_or_else(|| format!("{name:?} has no account on the daemon's host"))?;
         let (uid, gid) = (Uid::from_raw(user.uid.as_raw()), Gid::from_raw(user.gid.as_raw()));
         match (can_switch(), uid == geteuid()) {
+            (true, _) if uid.is_root() && admits_root => {}
             _ if uid.is_root() => return Err("root may not own jobs; submit as an ordinary user".into()),
-            // Its jobs could read the queue's file, and so take over everybody's claims.
+            // Its jobs could read the daemons' files, and so take over everybody's claims.
             (true, true) => {
                 return Err(format!("{name} runs the daemons, and may not own jobs; submit as another user"));
             }
-            (false, false) => return Err(format!("this schedd cannot act for {name}, since root did not start it")),
+            (false, false) => return Err(format!("this daemon cannot act for {name}, since root did not start it")),
             _ => {}
         }
         let groups = CString::new(name).ok().and_then(|name| getgrouplist(&name, user.gid).ok()).unwrap_or_default();
-        Ok(Self { uid, gid, groups: groups.into_iter().map(|group| Gid::from_raw(group.as_raw())).collect() })
+        let groups = groups.into_iter().map(|group| Gid::from_raw(group.as_raw())).collect();
+        Ok(Self { uid, gid, home: user.dir, groups })
     }
 
     /// Runs `work` on this thread with the account's rights. It must not start threads, which would keep them.
-    pub(crate) fn act<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
+    pub fn act<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
         if !can_switch() {
             return Ok(work());
         }
-        let _before = Restore(Self { uid: geteuid(), gid: getegid(), groups: getgroups()? });
+        let _before = Restore(Self { uid: geteuid(), gid: getegid(), home: PathBuf::new(), groups: getgroups()? });
         self.assume()?;
         Ok(work())
     }
@@ -83,7 +104,7 @@ impl Account {
     }
 
     /// For good, in a process that is about to run the account's program. It only makes system calls.
-    pub(crate) fn become_for_good(&self) -> io::Result<()> {
+    pub fn become_for_good(&self) -> io::Result<()> {
         if can_switch() {
             self.assume()?;
             set_thread_res_uid(None, Uid::ROOT, None)?;
@@ -99,7 +120,7 @@ struct Restore(Account);
 impl Drop for Restore {
     fn drop(&mut self) {
         if let Err(why) = self.0.assume() {
-            tracing::error!("the schedd stops, since a thread cannot give up a user's rights: {why}");
+            tracing::error!("the daemon stops, since a thread cannot give up a user's rights: {why}");
             std::process::abort();
         }
     }
@@ -121,17 +142,12 @@ impl Vault for RootFiles {
     }
 }
 
-/// In a schedd that root did not start, it runs with the rights that there are.
-pub(crate) fn as_root<T>(work: impl FnOnce() -> T) -> io::Result<T> {
-    Account { uid: Uid::ROOT, gid: Gid::ROOT, groups: Vec::new() }.act(work)
+/// In a daemon that root did not start, it runs with the rights that there are.
+pub fn as_root<T>(work: impl FnOnce() -> T) -> io::Result<T> {
+    Account::bare(0, 0).act(work)
 }
 
-fn can_switch() -> bool {
+/// Whether root started this process.
+pub fn can_switch() -> bool {
     getuid().is_root()
-}
-
-/// For a path that the user chose, while acting as that user. It does not wait for the other end of a pipe.
-pub(crate) fn open(path: &Path, flags: OFlags) -> io::Result<File> {
-    let flags = if flags.contains(OFlags::PATH) { flags } else { flags | OFlags::NONBLOCK | OFlags::NOCTTY };
-    Ok(eyrie_transfer::open_as_user(CWD, path, flags, Mode::from_raw_mode(0o664))?.into())
 }

@@ -1,0 +1,31 @@
+//! What a job's ad says to run it with. Each of the two has an attribute in the syntax with quoting, and an older one.
+
+use std::sync::LazyLock;
+
+use super::Ad;
+use crate::{Context, Expr};
+
+impl Ad {
+    pub fn arguments(&self) -> Result<Vec<String>, &'static str> {
+        static WORDS: LazyLock<Option<Expr>> = LazyLock::new(|| {
+            Expr::parse(r#"isString(Arguments) ? argsToList(Arguments) : argsToList(Args ?: "", 1)"#).ok()
+        });
+        self.words(&WORDS).ok_or("its Arguments attribute has an unclosed quote")
+    }
+
+    pub fn environment(&self) -> Result<Vec<(String, String)>, &'static str> {
+        static WORDS: LazyLock<Option<Expr>> = LazyLock::new(|| {
+            Expr::parse(r#"argsToList(isString(Environment) ? Environment : envV1ToV2(Env ?: ""))"#).ok()
+        });
+        let words = self.words(&WORDS).ok_or("its environment has an unclosed quote, or an entry without `=`")?;
+        Ok(words
+            .iter()
+            .filter_map(|word| word.split_once('='))
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect())
+    }
+
+    fn words(&self, expr: &Option<Expr>) -> Option<Vec<String>> {
+        expr.as_ref()?.eval(&Context::new(0).my(self)).strings()
+    }
+}

@@ -1,0 +1,72 @@
+//! How long a job takes from `eyrie submit` to its first instruction, in an idle pool. Nothing is simulated.
+
+use std::process::Stdio;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::Command;
+
+use super::observer::within;
+use super::probe::Latencies;
+use super::report::{Report, figure};
+use super::stage::Stage;
+
+/// At least this long before each job, for the pool to be idle again.
+const PAUSE: Duration = Duration::from_secs(1);
+const TIME_LIMIT: u64 = 120;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[arg(long, default_value_t = 30, value_parser = super::count())]
+    jobs: usize,
+}
+
+pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+    let (folder, program) = (stage.folder.path().join("pool"), std::env::current_exe()?);
+    let eyrie = || {
+        let mut command = Command::new(&program);
+        command.env("CONDOR_CONFIG", folder.join("condor_config")).current_dir(stage.folder.path()).kill_on_drop(true);
+        command
+    };
+    let mut pool = eyrie()
+        .args(["up", "--port", "0", "--dir"])
+        .arg(&folder)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    let mut greeting = BufReader::new(pool.stdout.take().context("`eyrie up` has no output")?).lines();
+    let ready = async { greeting.next_line().await?.context("`eyrie up` did not start; run it to see why") };
+    within(TIME_LIMIT, "starting the pool", None, ready).await?;
+
+    let (mut report, mut outcomes) = (Report::new("start"), Vec::new());
+    stage.progress.set_length(args.jobs as u64);
+    for _ in 0..args.jobs {
+        // At random, so as to keep step with no timer.
+        tokio::time::sleep(PAUSE.mul_f64(1.0 + 2.0 * fastrand::f64())).await;
+        let job = async {
+            let submitted = SystemTime::now();
+            let done = eyrie().args(["submit", "--wait", "--", "date", "+%s%N"]).output().await?;
+            ensure!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr));
+            let started = UNIX_EPOCH + Duration::from_nanos(String::from_utf8_lossy(&done.stdout).trim().parse()?);
+            Ok(started.duration_since(submitted)?)
+        };
+        outcomes.push(within(TIME_LIMIT, "running a job", None, job).await);
+        stage.progress.inc(1);
+    }
+    pool.id().map(|pid| kill(Pid::from_raw(pid as i32), Signal::SIGINT));
+    pool.wait().await?;
+
+    let times = Latencies::of(&outcomes);
+    report.answer("Every job ran, and its output came back", times.fault());
+    report.target("The median from submit to start", times.median_ms, 300.0, "ms");
+    report.headings = &["Jobs", "Median ms", "Worst ms"];
+    report.rows = vec![[Some(args.jobs as f64), times.median_ms, times.worst_ms].map(figure).into()];
+    report.notes =
+        vec!["The time runs from before `eyrie submit` is started to the job's own reading of the clock.".into()];
+    (report.figures, report.simulated) = (json!({ "start": times }), Some(json!({})));
+    Ok(report)
+}

@@ -1,0 +1,124 @@
+//! The commands of `condor_status -direct`, `condor_vacate`, `condor_drain` and `condor_off`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use eyrie_classad::{Ad, Context, Name, Secrets};
+use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_wire::Command as C;
+use tracing::info;
+
+use crate::Startd;
+use crate::machine::{Afterwards, Drain};
+use crate::order::{Cause, Pace, code};
+
+impl Startd {
+    /// A query in; the ads out, as a collector gives them.
+    pub(crate) async fn show_ads(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        let query = request.receive().await?.ad()?;
+        let types = query.string("TargetType").unwrap_or_default().to_lowercase();
+        let wants = |kind| types.split(',').any(|wanted| [kind, "any"].contains(&wanted.trim()));
+        let mut ads = Vec::from_iter(wants("startd").then(|| self.machine.lock().daemon_ad()));
+        if wants("machine") || wants("slot") || ads.is_empty() {
+            ads.extend(
+                self.with(|machine| {
+                    Vec::from_iter(machine.slots.keys().filter_map(|id| Some(machine.whole_ad(*id)?.0)))
+                }),
+            );
+        }
+        let stream = request.stream()?;
+        let mut reply = stream.message();
+        let write = move || {
+            let constraint = query.attribute("Requirements");
+            let names = query.string("Projection").unwrap_or_default();
+            let names = Vec::from_iter(names.split([' ', ',', '\n']).filter(|name| !name.is_empty()).map(Name::new));
+            let is_wanted = |ad: &&Ad| match constraint.map(|it| (it.expr(), it.text())) {
+                Some((Some(expr), _)) => expr.eval(&Context::modest(now()).my(*ad)).is_true(),
+                other => other.is_none_or(|(_, text)| text.eq_ignore_ascii_case("true")),
+            };
+            for ad in ads.iter().filter(is_wanted) {
+                let shown = ad.iter().filter(|it| names.is_empty() || names.contains(it.name()));
+                reply.int(1).attributes(shown, &Secrets::default());
+            }
+            reply
+        };
+        let mut reply =
+            tokio::task::spawn_blocking(write).await.map_err(|why| CommandError::Refused(why.to_string()))?;
+        stream.send(reply.int(0)).await?;
+        Ok(Then::Close)
+    }
+
+    /// Ends every claim, or that of the slot whose name follows.
+    pub(crate) async fn vacate(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        let command = note(&request);
+        let name = match command {
+            C::VACATE_CLAIM | C::VACATE_CLAIM_FAST => Some(request.receive().await?.string()?),
+            _ => None,
+        };
+        let pace =
+            if matches!(command, C::VACATE_CLAIM_FAST | C::VACATE_ALL_FAST) { Pace::Fast } else { Pace::Graceful };
+        self.with(|machine| {
+            let meant = machine
+                .slots
+                .iter()
+                .filter(|(_, slot)| name.as_ref().is_none_or(|name| slot.name.eq_ignore_ascii_case(name)));
+            let ids = Vec::from_iter(meant.map(|(id, _)| *id));
+            let eviction = Cause::new(code::VACATED, "Claim vacated by the administrator").at(pace);
+            ids.iter().for_each(|id| machine.evict(*id, eviction.clone()));
+            if ids.is_empty() {
+                Err(CommandError::Refused(format!("there is no slot named {:?}", name.unwrap_or_default())))
+            } else {
+                Ok(Then::Close)
+            }
+        })
+    }
+
+    /// `DRAIN_JOBS` and `CANCEL_DRAIN_JOBS`: an ad each way.
+    pub(crate) async fn drain(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+        let (command, ad, mut answer) = (note(&request), request.receive().await?.ad()?, Ad::builder());
+        let expr = |name| ad.attribute(name).and_then(|it| eyrie_classad::Expr::parse(it.text()).ok());
+        let outcome = if command == C::CANCEL_DRAIN_JOBS {
+            self.with(|machine| machine.cancel_drain(&ad.string("RequestID").unwrap_or_default()))
+        } else {
+            use Afterwards::{Exit, Reconfigure, Restart, Resume, Stay};
+            let afterwards =
+                [Stay, Resume, Exit, Restart, Reconfigure].get(ad.int("ResumeOnCompletion").unwrap_or(0) as usize);
+            let drain = Drain {
+                id: fastrand::u32(..1 << 30).to_string(),
+                reason: ad.string("DrainReason").unwrap_or("by command".into()).chars().take(1000).collect(),
+                pace: match ad.int("HowFast").unwrap_or(0) {
+                    ..10 => Pace::Graceful,
+                    10..20 => Pace::Quick,
+                    _ => Pace::Fast,
+                },
+                start: expr("StartExpr").filter(|start| start.as_literal().is_none_or(|value| value.is_true())),
+                afterwards: afterwards.copied().unwrap_or(Stay),
+                began: now(),
+                is_waiting: true,
+            };
+            answer.set("RequestID", drain.id.as_str());
+            self.with(|machine| machine.begin_drain(drain, expr("CheckExpr").as_ref()))
+        };
+        answer.set("Result", outcome.is_ok());
+        outcome.err().map(|why| answer.set("ErrorString", why).set("ErrorCode", 1));
+        let stream = request.stream()?;
+        stream.send(stream.message().ad(&answer.build())).await?;
+        Ok(Then::Close)
+    }
+
+    pub(crate) async fn turn_off(self: Arc<Self>, request: Request) -> Result<Then, CommandError> {
+        let command = note(&request);
+        if !matches!(command, C::DC_OFF_GRACEFUL | C::DC_OFF_FAST) {
+            self.is_peaceful.store(matches!(command, C::DC_OFF_PEACEFUL | C::DC_SET_PEACEFUL_SHUTDOWN), Relaxed);
+        }
+        if !matches!(command, C::DC_SET_PEACEFUL_SHUTDOWN | C::DC_SET_FORCE_SHUTDOWN) {
+            self.leave(if command == C::DC_OFF_FAST { Pace::Fast } else { Pace::Graceful });
+        }
+        Ok(Then::Close)
+    }
+}
+
+fn note(request: &Request) -> C {
+    info!(peer = %request.peer().socket(), user = request.peer().user(), "the startd got {}", request.command());
+    request.command()
+}

@@ -1,0 +1,75 @@
+//! What every slot says about the machine.
+
+use std::fs;
+use std::path::Path;
+
+use eyrie_classad::{Ad, AdBuilder};
+use eyrie_config::{BadKnob, Config};
+
+const TEXTS: [(&str, &str); 14] = [
+    ("Arch", "ARCH"),
+    ("OpSys", "OPSYS"),
+    ("OpSysLegacy", "OPSYSLEGACY"),
+    ("OpSysAndVer", "OPSYSANDVER"),
+    ("OpSysName", "OPSYSNAME"),
+    ("OpSysShortName", "OPSYSSHORTNAME"),
+    ("OpSysLongName", "OPSYSLONGNAME"),
+    ("UtsnameMachine", "UTSNAME_MACHINE"),
+    ("UtsnameNodename", "UTSNAME_NODENAME"),
+    ("UtsnameRelease", "UTSNAME_RELEASE"),
+    ("UtsnameSysname", "UTSNAME_SYSNAME"),
+    ("UtsnameVersion", "UTSNAME_VERSION"),
+    ("UidDomain", "UID_DOMAIN"),
+    ("FileSystemDomain", "FILESYSTEM_DOMAIN"),
+];
+const SHOWN_FLAGS: &str = "ssse3 sse4_1 sse4_2 avx avx2 avx512f avx512dq avx512_vnni";
+/// What each level of x86-64 from the second on adds, in the kernel's names.
+const LEVELS: [&str; 3] = [
+    "cx16 lahf_lm popcnt sse4_1 sse4_2 ssse3",
+    "avx avx2 bmi1 bmi2 f16c fma abm movbe xsave",
+    "avx512f avx512bw avx512cd avx512dq avx512vl",
+];
+/// `condor_submit` makes a job ask for most features by a `Has…` attribute. These are the ones that it does not.
+const SUPPORTS: &str = "TARGET.JobUniverse =?= 5 && TARGET.WantDocker =!= true && TARGET.WantContainer =!= true && \
+    TARGET.StreamIn =!= true && TARGET.StreamOut =!= true && TARGET.StreamErr =!= true && \
+    TARGET.WantIOProxy =!= true && TARGET.WantCheckpointSignal =!= true && TARGET.WantFTOnCheckpoint =!= true";
+
+/// Those that do not change.
+pub(crate) fn facts(config: &Config) -> Result<Ad, BadKnob> {
+    let mut ad = Ad::builder();
+    for (name, knob) in TEXTS {
+        config.get(knob)?.map(|text| ad.set(name, text));
+    }
+    for (name, knob) in [("OpSysVer", "OPSYSVER"), ("OpSysMajorVer", "OPSYSMAJORVER")] {
+        config.optional::<i64>(knob)?.map(|number| ad.set(name, number));
+    }
+    for ability in ["HasFileTransfer", "HasReconnect", "HasJobTransferPlugins", "HasPerFileEncryption"] {
+        ad.set(ability, true);
+    }
+    describe_processor(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default(), &mut ad);
+    Ok(ad.set("HasStartDaemonAd", true).set_text("EyrieSupportsJob", SUPPORTS).build())
+}
+
+fn describe_processor(cpuinfo: &str, ad: &mut AdBuilder) {
+    let field = |name| {
+        cpuinfo.lines().filter_map(|line| line.split_once(':')).find(|it| it.0.trim() == name).map(|it| it.1.trim())
+    };
+    for (name, key) in [("CpuFamily", "cpu family"), ("CpuModelNumber", "model")] {
+        field(key).and_then(|digits| digits.parse::<i64>().ok()).map(|number| ad.set(name, number));
+    }
+    let Some(flags) = field("flags") else { return };
+    let has = |flag| flags.split(' ').any(|own| own == flag);
+    SHOWN_FLAGS.split(' ').filter(|flag| has(*flag)).for_each(|flag| _ = ad.set(&format!("has_{flag}"), true));
+    ad.set("Microarch", format!("x86_64-v{}", 1 + LEVELS.iter().take_while(|level| level.split(' ').all(has)).count()));
+}
+
+pub(crate) fn load() -> f64 {
+    let text = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    text.split(' ').next().and_then(|figure| figure.parse().ok()).unwrap_or(0.0)
+}
+
+/// In KiB, where the folder is or will be.
+pub(crate) fn free_disk(folder: &Path) -> i64 {
+    let disk = folder.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok());
+    disk.map_or(0, |disk| (disk.f_bavail.saturating_mul(disk.f_frsize) / 1024) as i64)
+}

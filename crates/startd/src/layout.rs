@@ -1,0 +1,243 @@
+//! How the config divides the machine into slots.
+
+use std::sync::Arc;
+
+use eyrie_config::{BadKnob, Config, FromKnob};
+
+use crate::assets::{Asset, Assets, STANDARD};
+
+const MAX_SLOTS: usize = 10_000;
+const MAX_TYPES: usize = 100;
+const MAX_AMOUNT: i64 = 1 << 50;
+
+#[derive(Clone)]
+pub(crate) struct Layout {
+    pub(crate) total: Assets,
+    pub(crate) slots: Vec<Plan>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Plan {
+    /// The `N` of its `SLOT_TYPE_N`, or 0.
+    pub(crate) kind: usize,
+    pub(crate) is_partitionable: bool,
+    pub(crate) size: Assets,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Share {
+    /// An even part of what the others leave.
+    Auto,
+    Fraction(f64),
+    Amount(i64),
+}
+
+struct Kind {
+    number: usize,
+    count: usize,
+    is_partitionable: bool,
+    shares: Vec<Share>,
+}
+
+impl Layout {
+    /// `free_disk` is in KiB.
+    pub(crate) fn read(config: &Config, free_disk: i64) -> Result<Self, BadKnob> {
+        let total = total(config, free_disk)?;
+        let kinds = kinds(config, &total)?;
+        let exact = |share, at: usize| match share {
+            Share::Auto => None,
+            Share::Amount(amount) => Some(amount),
+            Share::Fraction(part) => Some(((total.0[at].amount as f64 * part + 1e-6) as i64).max((at == 0).into())),
+        };
+        let even_part = |at: usize| {
+            let (mut left, mut takers) = (total.0[at].amount, 0);
+            for kind in &kinds {
+                match exact(kind.shares[at], at) {
+                    Some(amount) => left = left.saturating_sub(amount.saturating_mul(kind.count as i64)),
+                    None => takers += kind.count as i64,
+                }
+            }
+            (left / takers.max(1)).max((at == 0).into())
+        };
+        let (mut left, mut slots) = (total.clone(), Vec::new());
+        for kind in &kinds {
+            let amount = |(at, share): (usize, &Share)| exact(*share, at).unwrap_or_else(|| even_part(at));
+            let amounts = Vec::from_iter(kind.shares.iter().enumerate().map(amount));
+            let knob = if kind.number == 0 { "NUM_SLOTS".into() } else { format!("NUM_SLOTS_TYPE_{}", kind.number) };
+            for _ in 0..kind.count {
+                let short = |name| {
+                    config.bad(
+                        &knob,
+                        format!("the slots need more {name} than the machine has; make them fewer or smaller"),
+                    )
+                };
+                let size = left.take(&amounts).map_err(short)?;
+                slots.push(Plan { kind: kind.number, is_partitionable: kind.is_partitionable, size });
+            }
+        }
+        Ok(Self { total, slots })
+    }
+
+    /// The disk is left out, since what is free of it keeps changing.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let outline = |plan: &Plan| {
+            (plan.kind, plan.is_partitionable, plan.size.cpus(), plan.size.memory(), plan.size.custom().to_vec())
+        };
+        self.slots.iter().map(outline).eq(other.slots.iter().map(outline))
+    }
+}
+
+fn total(config: &Config, free_disk: i64) -> Result<Assets, BadKnob> {
+    let amount = |knob| config.optional::<usize>(knob).map(|it| it.map(|it| (it as i64).min(MAX_AMOUNT)));
+    let cpus = amount("NUM_CPUS")?.filter(|cpus| *cpus > 0).or(amount("DETECTED_CPUS")?).unwrap_or(1);
+    let memory =
+        amount("MEMORY")?.or(amount("DETECTED_MEMORY")?).unwrap_or(0) - amount("RESERVED_MEMORY")?.unwrap_or(0);
+    let disk = amount("DISK")?.unwrap_or(free_disk - amount("RESERVED_DISK")?.unwrap_or(0) * 1024);
+    let standard = STANDARD.into_iter().zip([cpus, memory.max(0), disk.max(0)]);
+    let mut assets = Vec::from_iter(standard.map(|(name, amount)| Asset { name: name.into(), amount, ids: None }));
+
+    const PREFIX: &str = "MACHINE_RESOURCE_";
+    let mut names = config.list("MACHINE_RESOURCE_NAMES")?;
+    if names.is_empty() {
+        let own = |knob: &String| {
+            Some(knob.get(PREFIX.len()..).filter(|_| knob.to_uppercase().starts_with(PREFIX))?.to_owned())
+        };
+        names = config.names().iter().filter_map(own).collect();
+        names.retain(|name| !name.eq_ignore_ascii_case("NAMES") && !name.to_uppercase().starts_with("INVENTORY_"));
+    }
+    for name in names {
+        let knob = format!("{PREFIX}{name}");
+        let Some(text) = config.get(&knob)? else { continue };
+        let is_taken =
+            name.eq_ignore_ascii_case("Swap") || assets.iter().any(|asset| asset.name.eq_ignore_ascii_case(&name));
+        if is_taken
+            || !name.starts_with(char::is_alphabetic)
+            || !name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_')
+        {
+            return Err(config.bad(&knob, "a resource needs a name of its own, made of letters, digits and _"));
+        }
+        assets.push(match usize::from_knob(&text) {
+            Ok(amount) => Asset { name: name.into(), amount: (amount as i64).min(MAX_AMOUNT), ids: None },
+            Err(_) => {
+                let ids = Vec::from_iter(config.list(&knob)?.iter().map(|id| Arc::from(id.trim_matches('"'))));
+                Asset { name: name.into(), amount: ids.len() as i64, ids: Some(ids) }
+            }
+        });
+    }
+    Ok(Assets(assets))
+}
+
+fn kinds(config: &Config, total: &Assets) -> Result<Vec<Kind>, BadKnob> {
+    let (mut kinds, mut room) = (Vec::new(), MAX_SLOTS);
+    let mut count = |knob: &str| {
+        let count = config.optional::<usize>(knob)?.unwrap_or(0);
+        room =
+            room.checked_sub(count).ok_or_else(|| config.bad(knob, format!("a machine may have {MAX_SLOTS} slots")))?;
+        Ok(count)
+    };
+    for number in 1..=config.optional("MAX_SLOT_TYPES")?.unwrap_or(10).min(MAX_TYPES) {
+        let (count, knob) = (count(&format!("NUM_SLOTS_TYPE_{number}"))?, format!("SLOT_TYPE_{number}"));
+        if count > 0 {
+            let shares =
+                shares(&config.get(&knob)?.unwrap_or_default(), total).map_err(|why| config.bad(&knob, why))?;
+            let is_partitionable = config.optional(&format!("{knob}_PARTITIONABLE"))?.unwrap_or(false);
+            kinds.push(Kind { number, count, is_partitionable, shares });
+        }
+    }
+    if kinds.is_empty() {
+        let (count, mut shares) = (count("NUM_SLOTS")?, vec![Share::Auto; total.0.len()]);
+        shares[0] = if count == 0 { Share::Auto } else { Share::Amount(1) };
+        kinds.push(Kind { number: 0, count: count.max(1), is_partitionable: count == 0, shares });
+    }
+    Ok(kinds)
+}
+
+/// Such as `cpus=2, ram=25%, 1/8`, in which the last stands for every resource that is not named.
+fn shares(text: &str, total: &Assets) -> Result<Vec<Share>, String> {
+    let (mut named, mut others) = (vec![None; total.0.len()], Share::Auto);
+    let tight = Vec::from_iter(text.split('=').map(str::trim)).join("=");
+    for item in tight.split([',', ' ', '\t', '\n']).filter(|item| !item.is_empty()) {
+        let Some((name, value)) = item.split_once('=') else {
+            others = share(item).ok().filter(|share| !matches!(share, Share::Amount(_))).ok_or_else(|| {
+                format!("{item} is no share of the whole machine; write a fraction, a percentage, auto, or NAME={item}")
+            })?;
+            continue;
+        };
+        let own = total.0.iter().position(|asset| asset.name.eq_ignore_ascii_case(name));
+        let at = match (own, name.to_lowercase().as_str()) {
+            (Some(at), _) => at,
+            (_, "c" | "cpu") => 0,
+            (_, "m" | "mem" | "r" | "ram") => 1,
+            (_, "d") => 2,
+            // No job is given swap.
+            (_, "s" | "swap" | "v" | "virt" | "virtualmemory") => continue,
+            _ => return Err(format!("{name} is no resource of this machine; declare it with MACHINE_RESOURCE_{name}")),
+        };
+        named[at] = Some(share(value)?);
+    }
+    Ok(named.into_iter().map(|share| share.unwrap_or(others)).collect())
+}
+
+fn share(text: &str) -> Result<Share, String> {
+    let number = |text: &str| text.parse::<f64>().ok().filter(|number| (0.0..1e15).contains(number));
+    let fraction = |part: f64| (part <= 1.0).then_some(Share::Fraction(part));
+    let share = match (text.strip_suffix('%'), text.split_once('/')) {
+        _ if text.eq_ignore_ascii_case("auto") => Some(Share::Auto),
+        (Some(percent), _) => number(percent).and_then(|percent| fraction(percent / 100.0)),
+        (_, Some((above, below))) => {
+            number(above).zip(number(below)).and_then(|(above, below)| fraction(above / below))
+        }
+        _ => usize::from_knob(text).ok().map(|amount| Share::Amount(amount as i64)),
+    };
+    share.ok_or_else(|| format!("{text} is not an amount, a fraction of at most 1, a percentage or auto"))
+}
+
+#[cfg(test)]
+mod tests {
+    use eyrie_config::Source;
+
+    use super::*;
+
+    fn sizes(knobs: &str) -> Result<Vec<Vec<i64>>, String> {
+        let config = Config::load(&Source::text(&format!("NUM_CPUS = 8\nMEMORY = 8000\n{knobs}")), "STARTD", None);
+        let layout = Layout::read(&config.unwrap(), 800).map_err(|why| why.to_string())?;
+        Ok(layout.slots.iter().map(|plan| plan.size.0.iter().map(|asset| asset.amount).collect()).collect())
+    }
+
+    #[test]
+    fn named_shares_come_first_and_the_rest_is_divided_evenly() {
+        assert_eq!(sizes("").unwrap(), [[8, 8000, 800]]);
+        assert_eq!(sizes("NUM_SLOTS = 2").unwrap(), [[1, 4000, 400]; 2]);
+        let mixed = "MACHINE_RESOURCE_GPUs = a, b\nSLOT_TYPE_1 = cpus = 2, ram=25% gpus=2, 1/8\nNUM_SLOTS_TYPE_1 = 1\n\
+                     SLOT_TYPE_2 = swap=10%\nNUM_SLOTS_TYPE_2 = 2";
+        assert_eq!(sizes(mixed).unwrap(), [[2, 2000, 100, 2], [3, 3000, 350, 0], [3, 3000, 350, 0]]);
+    }
+
+    #[test]
+    fn a_layout_that_cannot_be_names_its_knob_and_the_cause() {
+        for (kind, count, cause) in [
+            ("cpus=3", 3, "more Cpus than"),
+            ("gpus=1", 1, "MACHINE_RESOURCE_gpus"),
+            ("ram=1/0", 1, "1/0 is not"),
+            ("4", 1, "NAME=4"),
+            ("auto", 10_001, "10000 slots"),
+        ] {
+            let why = sizes(&format!("SLOT_TYPE_1 = {kind}\nNUM_SLOTS_TYPE_1 = {count}")).unwrap_err();
+            assert!(why.contains("TYPE_1") && why.contains(cause), "{why}");
+        }
+    }
+
+    #[test]
+    fn no_slot_type_gives_out_more_than_there_is() {
+        let words = ["cpus", "ram", "disk", "=", "=", ",", " ", "1", "3", "0", "/", "%", "auto", "-", "9e99", "é"];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..300 {
+            let kind = String::from_iter((0..random.usize(..7)).map(|_| words[random.usize(..words.len())]));
+            let slots =
+                sizes(&format!("SLOT_TYPE_1 = {kind}\nNUM_SLOTS_TYPE_1 = {}", random.usize(1..4))).unwrap_or_default();
+            for (at, most) in [8_i64, 8000, 800].into_iter().enumerate() {
+                assert!((0..=most).contains(&slots.iter().map(|slot| slot[at]).sum()), "{kind}");
+            }
+        }
+    }
+}

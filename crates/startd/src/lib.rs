@@ -1,0 +1,243 @@
+//! The startd role.
+//!
+//! The `machine` holds the slots, and applies the `policy` to them. Schedds reach it by `claiming`, and tools by `admin`.
+//! Each job is a `run`: a task that talks to the schedd, moves files, and watches a `process`. `upkeep` moves time on, and
+//! `advertise` tells the collectors.
+
+mod admin;
+mod advertise;
+mod assets;
+mod cgroup;
+mod claiming;
+mod cron;
+mod host;
+mod layout;
+mod machine;
+mod order;
+mod plugins;
+mod policy;
+mod process;
+mod run;
+mod scratch;
+mod settings;
+mod slot;
+mod ticket;
+mod upkeep;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use eyrie_account::{Account, Accounts};
+use eyrie_daemon::{CommandError, Control, Daemon, Level, Request, Then, now};
+use eyrie_wire::Command;
+use machine::Machine;
+pub use order::Pace;
+use order::{Cause, code};
+use parking_lot::{Mutex, RwLock};
+pub use settings::Settings;
+use ticket::Ticket;
+use tokio::sync::{Notify, mpsc};
+use tokio::task::JoinSet;
+use tracing::warn;
+
+pub struct Startd {
+    daemon: Arc<Daemon>,
+    machine: Mutex<Machine>,
+    control: mpsc::Sender<Control>,
+    /// Woken by each change to the machine.
+    changed: Notify,
+    /// Woken when the collectors should hear of one soon.
+    urgent: Notify,
+    own_account: Arc<Account>,
+    accounts: Accounts,
+    launcher: process::Launcher,
+    /// Where scratch folders go. It has no link in it.
+    execute: PathBuf,
+    cgroups: Option<cgroup::Parent>,
+    plugins: RwLock<Arc<plugins::Plugins>>,
+    /// Those that a new config replaces.
+    chores: Mutex<JoinSet<()>>,
+    farewells: Mutex<JoinSet<()>>,
+    /// Whether a plain order to stop is to let jobs finish.
+    is_peaceful: AtomicBool,
+    /// Whether it leaves of its own accord, and is not to be started again.
+    is_retiring: AtomicBool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Config(#[from] eyrie_config::BadKnob),
+    #[error("cannot keep jobs in {}: {why}; set EXECUTE to a folder that the daemon's user may write", .path.display())]
+    Execute { path: PathBuf, why: std::io::Error },
+    #[error("cannot watch over the processes of jobs: {0}; the startd needs Linux 5.6 or later, with /proc")]
+    Kernel(std::io::Error),
+}
+
+impl Startd {
+    /// From now on the process adopts its descendants' orphans, and kills them. `control` hears when it has no more to do.
+    pub fn start(
+        daemon: Arc<Daemon>,
+        settings: Settings,
+        control: mpsc::Sender<Control>,
+    ) -> Result<Arc<Self>, StartError> {
+        settings.obstacle.clone().map_or(Ok(()), Err)?;
+        let (own_account, jobs) = (Arc::new(Account::own()), &settings.jobs);
+        let launcher = process::Launcher::start(&own_account).map_err(StartError::Kernel)?;
+        let execute =
+            scratch::prepare(&jobs.execute).map_err(|why| StartError::Execute { path: jobs.execute.clone(), why })?;
+        let cgroups = jobs.cgroup.as_deref().and_then(cgroup::Parent::find);
+        let name = settings.name.as_deref().map_or_else(|| daemon.hostname(), |name| daemon.name(Some(name)));
+        let issuer = daemon.clone();
+        let machine = Machine::new(
+            name,
+            settings.into(),
+            now(),
+            Box::new(move |has_session| Ticket::issue(&issuer, has_session)),
+        );
+        let (changed, urgent, accounts, plugins, chores, farewells, is_peaceful, is_retiring) = Default::default();
+        let machine = Mutex::new(machine);
+        let startd = Arc::new(Self {
+            daemon,
+            machine,
+            control,
+            changed,
+            urgent,
+            own_account,
+            accounts,
+            launcher,
+            execute,
+            cgroups,
+            plugins,
+            chores,
+            farewells,
+            is_peaceful,
+            is_retiring,
+        });
+        startd.describe_host();
+        startd.with(|machine| machine.review_all(false));
+        startd.route();
+        startd.start_chores();
+        startd.daemon.spawn(startd.clone().keep_up());
+        startd.daemon.spawn(startd.clone().keep_advertising());
+        Ok(startd)
+    }
+
+    /// The name, the slots' sizes, `EXECUTE` and `BASE_CGROUP` change only with a restart.
+    pub fn reconfigure(self: &Arc<Self>, settings: Settings) {
+        if let Some(obstacle) = settings.obstacle() {
+            tracing::error!("the startd takes no more jobs, and stops when its own have ended: {obstacle}");
+            self.leave(Pace::Peaceful);
+            return;
+        }
+        let fixed = |it: &Settings| (it.name.clone(), it.jobs.execute.clone(), it.jobs.cgroup.clone());
+        let is_same = fixed(&settings) == fixed(&self.settings());
+        if !(self.with(|machine| machine.reconfigure(settings.into())) && is_same) {
+            warn!("new slots, or a new STARTD_NAME, EXECUTE or BASE_CGROUP, take effect only after a restart");
+        }
+        self.describe_host();
+        self.with(|machine| machine.review_all(false));
+        self.start_chores();
+    }
+
+    /// Takes no more jobs, and sends away those that it has. True if none is left, so that it may be stopped.
+    pub fn leave(self: &Arc<Self>, pace: Pace) -> bool {
+        let is_peaceful = pace == Pace::Graceful && self.is_peaceful.load(std::sync::atomic::Ordering::Relaxed);
+        self.with(|machine| {
+            let eviction = Cause::new(code::SHUTDOWN, "The startd is shutting down");
+            eviction.at(if is_peaceful { Pace::Peaceful } else { pace }).join(&mut machine.leaving);
+            machine.review_all(false);
+            machine.touch_all();
+            machine.is_vacant()
+        })
+    }
+
+    /// Kills what jobs are left, and withdraws its ads.
+    pub async fn stop(self: &Arc<Self>) {
+        self.leave(Pace::Fast);
+        self.until(std::time::Duration::from_secs(60), |machine| machine.is_vacant().then_some(())).await;
+        let mut chores = std::mem::take(&mut *self.chores.lock());
+        chores.shutdown().await;
+        let farewells = std::mem::take(&mut *self.farewells.lock());
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(2), farewells.join_all()).await;
+        self.withdraw();
+        self.cgroups.iter().for_each(cgroup::Parent::remove);
+    }
+
+    fn settings(&self) -> Arc<Settings> {
+        self.machine.lock().settings.clone()
+    }
+
+    /// Changes the machine, and tells whoever should know.
+    fn with<T>(self: &Arc<Self>, change: impl FnOnce(&mut Machine) -> T) -> T {
+        let mut machine = self.machine.lock();
+        machine.now = now();
+        let result = change(&mut machine);
+        let (ended, is_urgent) = (std::mem::take(&mut machine.news.ended), machine.news.is_urgent);
+        drop(machine);
+        ended.into_iter().for_each(|claim| self.bid_farewell(claim));
+        if is_urgent {
+            self.urgent.notify_one();
+        }
+        self.changed.notify_waiters();
+        result
+    }
+
+    /// Looks at the machine after each change, until `look` gives something or time is up.
+    async fn until<T>(&self, patience: std::time::Duration, look: impl Fn(&Machine) -> Option<T>) -> Option<T> {
+        let deadline = tokio::time::Instant::now() + patience;
+        loop {
+            let changed = self.changed.notified();
+            let seen = look(&self.machine.lock());
+            if seen.is_some() || tokio::time::timeout_at(deadline, changed).await.is_err() {
+                return seen;
+            }
+        }
+    }
+
+    fn start_chores(self: &Arc<Self>) {
+        let mut chores = JoinSet::new();
+        chores.spawn(self.clone().find_plugins());
+        self.settings().cron.iter().for_each(|job| _ = chores.spawn(self.clone().keep_running(job.clone())));
+        *self.chores.lock() = chores;
+    }
+
+    fn route(self: &Arc<Self>) {
+        use Command as C;
+        use Level::{Administrator, Daemon, Negotiator, Read};
+        self.answer(&[C::REQUEST_CLAIM], &[Daemon], Self::request_claim);
+        self.answer(&[C::ACTIVATE_CLAIM], &[Daemon], Self::activate_claim);
+        self.answer(&[C::DEACTIVATE_CLAIM, C::DEACTIVATE_CLAIM_FORCIBLY], &[Daemon], Self::deactivate_claim);
+        self.answer(&[C::RELEASE_CLAIM, C::ALIVE, C::SUSPEND_CLAIM, C::CONTINUE_CLAIM], &[Daemon], Self::hear_of_claim);
+        self.answer(&[C::MATCH_INFO], &[Negotiator], Self::hear_of_claim);
+        self.answer(&[C::CA_CMD], &[Daemon], Self::find_job_again);
+        self.answer(&[C::QUERY_STARTD_ADS, C::QUERY_MULTIPLE_ADS], &[Read], Self::show_ads);
+        let vacate = [C::VACATE_CLAIM, C::VACATE_CLAIM_FAST, C::VACATE_ALL_CLAIMS, C::VACATE_ALL_FAST];
+        self.answer(&vacate, &[Administrator], Self::vacate);
+        self.answer(&[C::DRAIN_JOBS, C::CANCEL_DRAIN_JOBS], &[Administrator], Self::drain);
+        self.answer(
+            &[C::DC_OFF_GRACEFUL, C::DC_OFF_FAST, C::DC_OFF_PEACEFUL, C::DC_OFF_FORCE],
+            &[Administrator],
+            Self::turn_off,
+        );
+        self.answer(&[C::DC_SET_PEACEFUL_SHUTDOWN, C::DC_SET_FORCE_SHUTDOWN], &[Administrator], Self::turn_off);
+    }
+
+    fn answer<F>(self: &Arc<Self>, commands: &[Command], levels: &'static [Level], handler: fn(Arc<Self>, Request) -> F)
+    where
+        F: Future<Output = Result<Then, CommandError>> + Send + 'static,
+    {
+        let startd = self.clone();
+        self.daemon.route(commands, levels, move |request| handler(startd.clone(), request));
+    }
+}
+
+/// Runs what waits for the disk away from the I/O threads, with the account's rights.
+async fn acting_as<T: Send + 'static>(
+    account: &Arc<Account>,
+    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
+) -> std::io::Result<T> {
+    let account = account.clone();
+    tokio::task::spawn_blocking(move || account.act(work)?).await?
+}

@@ -1,0 +1,334 @@
+//! The slots, and every change to them. No I/O: what must be told to others collects in [`News`].
+
+mod describe;
+mod drain;
+mod review;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+pub(crate) use drain::{Afterwards, Drain};
+use eyrie_classad::{Ad, Context, Name};
+use tokio::sync::oneshot;
+use tracing::debug;
+
+use crate::Settings;
+use crate::assets::{Assets, STANDARD};
+use crate::layout::Layout;
+use crate::order::{Cause, Eviction, Pace, code};
+use crate::slot::{Application, Claim, Kind, Phase, Running, Slot, SlotId};
+use crate::ticket::{Id, Ticket};
+
+pub(crate) struct Machine {
+    pub(crate) name: String,
+    pub(crate) settings: Arc<Settings>,
+    /// As at the start.
+    pub(crate) layout: Layout,
+    pub(crate) slots: BTreeMap<SlotId, Slot>,
+    /// The attributes that all slots have in common.
+    pub(crate) host: Ad,
+    /// By cron job: its attributes, and the slots that they are for if not for all.
+    pub(crate) reports: BTreeMap<String, (Ad, Vec<usize>)>,
+    pub(crate) drain: Option<Drain>,
+    pub(crate) leaving: Option<Eviction>,
+    /// When the last claim ended, or else when the startd began.
+    pub(crate) idle_since: i64,
+    pub(crate) news: News,
+    pub(crate) now: i64,
+    issue: Box<dyn Fn(bool) -> Ticket + Send>,
+}
+
+#[derive(Default)]
+pub(crate) struct News {
+    pub(crate) changed: BTreeSet<SlotId>,
+    /// The names of slots that are no more.
+    pub(crate) gone: BTreeSet<Arc<str>>,
+    /// Something has changed that a match could depend on.
+    pub(crate) is_urgent: bool,
+    /// Claims whose schedds are yet to hear that they have ended.
+    pub(crate) ended: Vec<Claim>,
+}
+
+pub(crate) enum Grant {
+    Now(SlotId),
+    /// When the slot's job has left. The sender is dropped if that is called off.
+    Later(oneshot::Receiver<()>),
+}
+
+pub(crate) enum Refusal {
+    /// The last job has yet to leave.
+    NotYet,
+    Never(String),
+}
+
+impl Machine {
+    pub(crate) fn new(
+        name: String,
+        settings: Arc<Settings>,
+        now: i64,
+        issue: Box<dyn Fn(bool) -> Ticket + Send>,
+    ) -> Self {
+        let (layout, host) = (settings.layout.clone(), settings.facts.clone());
+        let (slots, reports, drain, leaving, news) = Default::default();
+        let mut machine =
+            Self { name, settings, layout, slots, host, reports, drain, leaving, idle_since: now, news, now, issue };
+        for (number, plan) in (1..).zip(machine.layout.slots.clone()) {
+            let kind = if plan.is_partitionable { Kind::Partitionable } else { Kind::Static };
+            machine.add(SlotId(number, 0), kind, plan.size);
+        }
+        machine
+    }
+
+    /// False if the slots would be laid out differently, which they are not until the next start.
+    pub(crate) fn reconfigure(&mut self, settings: Arc<Settings>) -> bool {
+        for (id, slot) in &mut self.slots {
+            slot.terms = settings.terms.get(id.0 - 1).unwrap_or(&slot.terms).clone();
+        }
+        self.reports.retain(|name, _| settings.cron.iter().any(|job| job.name == *name));
+        self.settings = settings;
+        self.touch_all();
+        self.settings.layout.is_like(&self.layout)
+    }
+
+    pub(crate) fn touch_all(&mut self) {
+        self.news.changed.extend(self.slots.keys());
+        self.news.is_urgent = true;
+    }
+
+    /// For when the address in them no longer leads here.
+    pub(crate) fn renew_offers(&mut self) {
+        Vec::from_iter(self.slots.keys().copied()).into_iter().for_each(|id| _ = self.renew_offer(id));
+    }
+
+    pub(crate) fn is_vacant(&self) -> bool {
+        self.slots.values().all(|slot| slot.claim.is_none())
+    }
+
+    pub(crate) fn holding(&self, ticket: &Id) -> Option<SlotId> {
+        self.find(|slot| slot.claim.as_ref().is_some_and(|claim| claim.ticket.id == *ticket))
+    }
+
+    pub(crate) fn find(&self, is_it: impl Fn(&Slot) -> bool) -> Option<SlotId> {
+        self.slots.iter().find(|(_, slot)| is_it(slot)).map(|(id, _)| *id)
+    }
+
+    pub(crate) fn claim(&mut self, id: SlotId) -> Option<&mut Claim> {
+        self.slots.get_mut(&id)?.claim.as_mut()
+    }
+
+    /// Changes the claim with this id, if there is one, and acts on the result.
+    pub(crate) fn with_claim<T>(&mut self, ticket: &Id, change: impl FnOnce(&mut Claim) -> T) -> Option<T> {
+        let id = self.holding(ticket)?;
+        let result = change(self.claim(id)?);
+        self.review(id);
+        Some(result)
+    }
+
+    pub(crate) fn evict(&mut self, id: SlotId, eviction: Eviction) {
+        self.claim(id).into_iter().for_each(|claim| eviction.clone().join(&mut claim.eviction));
+        self.review(id);
+    }
+
+    pub(crate) fn note_match(&mut self, ticket: &Id) {
+        let is_it =
+            |slot: &Slot| slot.offer.id == *ticket && slot.kind == Kind::Static && slot.phase == Phase::Unclaimed;
+        if let Some(id) = self.find(is_it) {
+            self.slots.entry(id).and_modify(|slot| slot.matched_at = Some(self.now));
+            self.review(id);
+        }
+    }
+
+    /// The error says why not.
+    pub(crate) fn request(&mut self, ticket: &Id, application: Application) -> Result<Grant, String> {
+        let id = self.find(|slot| slot.offer.id == *ticket).ok_or("its claim id is old, or was never this startd's")?;
+        self.slots.entry(id).and_modify(|slot| slot.matched_at = None);
+        self.settle(id);
+        // Whatever comes of it, the id is spent.
+        let (ad, ticket) = (self.ad(id), self.renew_offer(id).ok_or("the slot is gone")?);
+        let (now, slot) = (self.now, &self.slots[&id]);
+        let of_slot = |name| Context::modest(now).my(&ad).target(&application.job).attribute(&Name::new(name));
+        if !of_slot("Requirements").is_true() {
+            let unmet =
+                ["Start", "EyrieSupportsJob", "WithinResourceLimits"].into_iter().find(|name| !of_slot(name).is_true());
+            return Err(format!(
+                "{id} refuses the job: {}",
+                unmet.map_or("it takes none now".into(), |name| format!("{name} is not true"))
+            ));
+        }
+        let (rank, carved) =
+            (of_slot("Rank").as_real().unwrap_or(0.0), self.amounts(&ad, &slot.assets, &application.job));
+        let rivals = slot.claim.iter().chain(slot.successor.iter().map(|(claim, _)| claim));
+        if rivals.into_iter().any(|rival| rival.rank > rank) {
+            return Err(format!("{id} has a claim of a higher RANK"));
+        }
+        let (has_run, is_forsaken, eviction, run) = Default::default();
+        let (began, renewed, asked, began_while_draining) = (now, now, now, self.drain.is_some());
+        let claim = Claim {
+            ticket,
+            application,
+            rank,
+            began,
+            renewed,
+            asked,
+            has_run,
+            began_while_draining,
+            eviction,
+            is_forsaken,
+            run,
+        };
+        let id = if slot.kind == Kind::Partitionable { self.carve(id, &carved)? } else { id };
+        let slot = self.slots.get_mut(&id).ok_or("the slot is gone")?;
+        if slot.claim.is_none() {
+            slot.claim = Some(claim);
+            self.settle(id);
+            return Ok(Grant::Now(id));
+        }
+        let (sender, turn) = oneshot::channel();
+        slot.successor = Some((claim, sender));
+        self.review(id);
+        Ok(Grant::Later(turn))
+    }
+
+    /// Kills the jobs of dynamic slots whose room a negotiator has promised to another. The error says why not.
+    pub(crate) fn make_room(&mut self, ticket: &Id, victims: &[Id]) -> Result<(), String> {
+        let parent = self.find(|slot| slot.offer.id == *ticket).ok_or("its claim id is old")?;
+        let is_victim = |slot: &Slot| {
+            victims.contains(&slot.offer.id) || slot.claim.iter().any(|it| victims.contains(&it.ticket.id))
+        };
+        let ids =
+            Vec::from_iter(self.slots.range(parent.children()).filter(|(_, slot)| is_victim(slot)).map(|(id, _)| *id));
+        if let Some(id) = ids.iter().find(|id| self.ad(**id).int("RetirementTimeRemaining") > Some(0)) {
+            return Err(format!("the job in {id} has retirement time left"));
+        }
+        ids.into_iter().for_each(|id| self.evict(id, Cause::new(code::PRIORITY, PREEMPTED).at(Pace::Fast)));
+        Ok(())
+    }
+
+    /// Gives the slot's ad as the job is to see it.
+    pub(crate) fn activate(
+        &mut self,
+        ticket: &Id,
+        job: &Ad,
+        run: impl FnOnce() -> Running,
+    ) -> Result<(SlotId, Ad), Refusal> {
+        let id = self.holding(ticket).ok_or(Refusal::Never("it has no such claim".into()))?;
+        match self.slots[&id].run() {
+            Some(run) if run.vacating_since.is_some() => return Err(Refusal::NotYet),
+            Some(_) => return Err(Refusal::Never(format!("{id} is running a job already"))),
+            None => {}
+        }
+        let ad = self.ad(id);
+        let of_slot = |name| Context::modest(self.now).my(&ad).target(job).attribute(&Name::new(name));
+        if let Some(name) = ["Start", "WithinResourceLimits"].into_iter().find(|name| !of_slot(name).is_true()) {
+            return Err(Refusal::Never(format!("the {name} of {id} is not true for it")));
+        }
+        let rank = of_slot("Rank").as_real().unwrap_or(0.0);
+        if let Some(claim) = self.claim(id) {
+            // What the negotiator said of the match came with the first job only.
+            let mut job = job.edit();
+            OF_THE_MATCH.iter().for_each(|name| _ = claim.application.job.attribute(name).map(|it| job.copy(name, it)));
+            (claim.application.job, claim.rank, claim.has_run, claim.run) = (job.build(), rank, true, Some(run()));
+        }
+        self.settle(id);
+        Ok((id, self.ad(id)))
+    }
+
+    /// Ends the claim, whether it holds its slot or waits for it.
+    pub(crate) fn release(&mut self, ticket: &Id) {
+        self.with_claim(ticket, |claim| {
+            claim.is_forsaken = true;
+            Cause::new(code::RELEASED, "Schedd released the claim").at(Pace::Fast).join(&mut claim.eviction);
+        });
+        if let Some(id) = self.find(|slot| slot.successor.as_ref().is_some_and(|(claim, _)| claim.ticket.id == *ticket))
+        {
+            self.slots.entry(id).and_modify(|slot| slot.successor = None);
+            self.review(id);
+        }
+    }
+
+    /// How much of each resource a slot that is carved for the job gets.
+    fn amounts(&self, slot: &Ad, free: &Assets, job: &Ad) -> Vec<i64> {
+        let context = Context::modest(self.now).my(job).target(slot);
+        let amount = |(at, asset): (usize, &crate::assets::Asset)| {
+            let asked = context.attribute(&Name::new(&format!("Request{}", asset.name))).as_real();
+            let asked = (asked.unwrap_or(0.0).ceil() as i64).max((at < STANDARD.len()).into());
+            let rounding = self.settings.rounding.get(at).and_then(Option::as_ref);
+            let rounded = rounding.and_then(|expr| expr.eval(&context).as_real()).map_or(asked, |it| it.ceil() as i64);
+            rounded.min(asset.amount).max(asked)
+        };
+        free.0.iter().enumerate().map(amount).collect()
+    }
+
+    fn carve(&mut self, parent: SlotId, amounts: &[i64]) -> Result<SlotId, String> {
+        let free = &mut self.slots.get_mut(&parent).ok_or("the slot is gone")?.assets;
+        let assets = free.take(amounts).map_err(|name| format!("{parent} has too little {name} left"))?;
+        let taken = (1..).zip(self.slots.range(parent.children())).take_while(|(number, (id, _))| id.1 == *number);
+        let id = SlotId(parent.0, taken.count() + 1);
+        self.add(id, Kind::Dynamic, assets);
+        Ok(id)
+    }
+
+    fn add(&mut self, id: SlotId, kind: Kind, assets: Assets) {
+        let name = Arc::from(format!("{id}@{}", self.name));
+        let terms =
+            self.slots.get(&id.top()).map_or_else(|| &self.settings.terms[id.0 - 1], |parent| &parent.terms).clone();
+        self.news.gone.remove(&name);
+        let (offer, phase, entered_state, entered_activity) =
+            ((self.issue)(self.settings.match_password), Phase::Unclaimed, self.now, self.now);
+        let (matched_at, claim, successor) = Default::default();
+        self.slots.insert(
+            id,
+            Slot {
+                name,
+                kind,
+                terms,
+                assets,
+                phase,
+                entered_state,
+                entered_activity,
+                offer,
+                matched_at,
+                claim,
+                successor,
+            },
+        );
+        self.touch(id);
+    }
+
+    /// For a claim that has no job.
+    fn close(&mut self, id: SlotId) {
+        let Some(slot) = self.slots.get_mut(&id) else { return };
+        debug!("the claim on {id} has ended");
+        self.news.ended.extend(slot.claim.take().filter(|claim| !claim.is_forsaken));
+        self.idle_since = self.now;
+        let successor = slot.successor.take().filter(|_| self.leaving.is_none() && self.drain.is_none());
+        if let Some((claim, ())) = successor.and_then(|(claim, turn)| Some((claim, turn.send(()).ok()?))) {
+            (slot.entered_state, slot.entered_activity) = (self.now, self.now);
+            slot.claim = Some(Claim { began: self.now, renewed: self.now, ..claim });
+        } else if slot.kind == Kind::Dynamic {
+            let Some(Slot { name, assets, .. }) = self.slots.remove(&id) else { return };
+            self.slots.entry(id.top()).and_modify(|parent| parent.assets.give_back(assets));
+            self.news.changed.remove(&id);
+            self.news.gone.insert(name);
+            return self.touch(id.top());
+        }
+        self.touch(id);
+        self.settle(id);
+    }
+
+    /// Gives the old one.
+    fn renew_offer(&mut self, id: SlotId) -> Option<Ticket> {
+        self.touch(id);
+        Some(std::mem::replace(&mut self.slots.get_mut(&id)?.offer, (self.issue)(self.settings.match_password)))
+    }
+
+    fn touch(&mut self, id: SlotId) {
+        self.news.changed.extend([id, id.top()]);
+        self.news.is_urgent = true;
+    }
+}
+
+const PREEMPTED: &str = "Preempted for a Priority user";
+const OF_THE_MATCH: [&str; 4] = ["RemoteGroup", "RemoteNegotiatingGroup", "RemoteAutoregroup", "RemotePool"];

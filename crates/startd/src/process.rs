@@ -1,0 +1,200 @@
+//! Starting a program, and being sure that all of it has ended.
+//!
+//! Each program is made a subreaper, so whatever it starts stays below it, however that forks or changes its session. When
+//! the program ends, what is left falls to the startd's first thread. Nothing else does, since other threads start the
+//! programs; so all children of that thread are strays, and are killed.
+
+mod setup;
+pub(crate) mod tree;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{Child, ExitStatus};
+use std::sync::{Arc, mpsc};
+
+use eyrie_account::Account;
+use parking_lot::Mutex;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
+use tokio::net::unix::pipe;
+use tokio::sync::oneshot;
+
+use crate::order::{Cause, code};
+
+/// A program that waits for a stuck disk holds one up.
+const THREADS: usize = 4;
+
+pub(crate) struct Launch {
+    pub(crate) program: PathBuf,
+    pub(crate) arguments: Vec<String>,
+    pub(crate) environment: BTreeMap<String, String>,
+    pub(crate) account: Arc<Account>,
+    pub(crate) folder: PathBuf,
+    /// Standard input, output and error. They are opened with the program's own rights.
+    pub(crate) streams: [Option<PathBuf>; 3],
+    pub(crate) niceness: i32,
+    pub(crate) forbids_setuid: bool,
+    /// The files that make it a member of its cgroups.
+    pub(crate) cgroups: Vec<PathBuf>,
+    /// Files and folders that it is to find empty.
+    pub(crate) hidden: Vec<PathBuf>,
+    /// Folders, and the places at which it is to find them.
+    pub(crate) mounts: Vec<(PathBuf, PathBuf)>,
+}
+
+/// The kernel kills a program when the thread that started it ends, so these threads last as long as the startd.
+pub(crate) struct Launcher {
+    work: mpsc::Sender<Box<dyn FnOnce() + Send>>,
+    can_isolate: bool,
+}
+
+/// Dropping it kills it.
+pub(crate) struct Process {
+    /// `None` once it is reaped, after which its number may be another's.
+    child: Option<Child>,
+    /// It becomes readable at the exit.
+    exit: pipe::Receiver,
+}
+
+pub(crate) struct Ended {
+    pub(crate) status: ExitStatus,
+    pub(crate) usage: tree::Usage,
+}
+
+impl Launch {
+    pub(crate) fn new(program: PathBuf, account: Arc<Account>, folder: PathBuf) -> Self {
+        let (arguments, environment, streams, niceness, forbids_setuid, cgroups, hidden, mounts) = Default::default();
+        Self {
+            program,
+            arguments,
+            environment,
+            account,
+            folder,
+            streams,
+            niceness,
+            forbids_setuid,
+            cgroups,
+            hidden,
+            mounts,
+        }
+    }
+}
+
+impl Launcher {
+    pub(crate) fn start(own: &Arc<Account>) -> io::Result<Self> {
+        tree::adopt_orphans()?;
+        // Else a job of the same user could read the keys out of this process's memory.
+        rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
+        let (work, waiting) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+        let waiting = Arc::new(Mutex::new(waiting));
+        for _ in 0..THREADS {
+            let waiting = waiting.clone();
+            let next = move || waiting.lock().recv().ok();
+            std::thread::Builder::new()
+                .name("launcher".into())
+                .spawn(|| std::iter::from_fn(next).for_each(|work| work()))?;
+        }
+        let isolation = setup::try_isolation(own);
+        if let Err(why) = &isolation {
+            let loss = match eyrie_account::can_switch() {
+                true => "they share this machine's /tmp",
+                false => "they can read every file that the startd's user can, keys and tokens included",
+            };
+            tracing::warn!("jobs cannot have mounts of their own here ({why}), so {loss}");
+        }
+        Ok(Self { work, can_isolate: isolation.is_ok() })
+    }
+
+    pub(crate) fn can_isolate(&self) -> bool {
+        self.can_isolate
+    }
+
+    pub(crate) async fn launch(&self, launch: Launch) -> Result<Process, Cause> {
+        self.spawn(launch, None).await
+    }
+
+    pub(crate) async fn launch_with_output(&self, launch: Launch) -> Result<(Process, pipe::Receiver), Cause> {
+        let (writer, reader) =
+            pipe::pipe().and_then(|(writer, reader)| Ok((writer.into_blocking_fd()?, reader))).map_err(short)?;
+        Ok((self.spawn(launch, Some(writer)).await?, reader))
+    }
+
+    async fn spawn(&self, mut launch: Launch, output: Option<OwnedFd>) -> Result<Process, Cause> {
+        if !self.can_isolate {
+            (launch.hidden, launch.mounts) = Default::default();
+        }
+        let ((started, has_started), runtime) = (oneshot::channel(), tokio::runtime::Handle::current());
+        let _ = self.work.send(Box::new(move || {
+            let _inside = runtime.enter();
+            let _ = started.send(setup::spawn(&launch, output).and_then(Process::watch));
+        }));
+        has_started.await.map_err(|_| short(io::Error::other("its thread has ended")))?
+    }
+}
+
+impl Process {
+    fn watch(child: Child) -> Result<Self, Cause> {
+        let opened = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).map_err(io::Error::from);
+        match opened.and_then(pipe::Receiver::from_owned_fd_unchecked) {
+            Ok(exit) => Ok(Self { child: Some(child), exit }),
+            Err(why) => {
+                bury(child);
+                Err(short(why))
+            }
+        }
+    }
+
+    pub(crate) fn pid(&self) -> Option<Pid> {
+        self.child.as_ref().map(Pid::from_child)
+    }
+
+    /// Safe to cancel.
+    pub(crate) async fn exited(&self) {
+        let _ = self.exit.readable().await;
+    }
+
+    /// Returns once nothing of it is left.
+    pub(crate) async fn wait(&mut self) -> Ended {
+        self.exited().await;
+        let usage = self.pid().map(tree::usage).unwrap_or_default();
+        let status = self.child.take().and_then(|mut child| child.wait().ok());
+        if tree::has_strays() {
+            let _ = tokio::task::spawn_blocking(tree::kill_strays).await;
+        }
+        Ended { status: status.unwrap_or(ExitStatus::from_raw(Signal::KILL.as_raw())), usage }
+    }
+
+    /// To the program alone, which may pass it on.
+    pub(crate) fn signal(&self, signal: Signal) {
+        self.pid().inspect(|pid| tree::signal(&[*pid], signal));
+    }
+
+    pub(crate) fn signal_all(&self, signal: Signal) {
+        self.pid().inspect(|pid| tree::signal(&tree::family(*pid), signal));
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.child.take().into_iter().for_each(bury);
+    }
+}
+
+fn bury(mut child: Child) {
+    tree::signal(&tree::family(Pid::from_child(&child)), Signal::KILL);
+    let _ = std::thread::Builder::new().spawn(move || child.wait().map(|_| tree::kill_strays()));
+}
+
+/// This machine is short of something, which says nothing about the job.
+fn short(why: io::Error) -> Cause {
+    Cause::new(code::STARTER_ERROR, format!("The worker cannot start a process: {why}"))
+}
+
+/// Less what a master tells its daemons, which includes their sessions.
+pub(crate) fn own_environment() -> impl Iterator<Item = (String, String)> {
+    let variables =
+        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    variables.filter(|(name, _)| name != "CONDOR_INHERIT" && !name.starts_with("CONDOR_PRIVATE_"))
+}

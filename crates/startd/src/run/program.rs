@@ -1,0 +1,125 @@
+//! What a job's program is run with.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use eyrie_account::can_switch;
+use eyrie_classad::Context;
+use eyrie_daemon::now;
+
+use super::Site;
+use super::files::{JOB_AD, MACHINE_AD};
+use crate::order::{Cause, code};
+use crate::process::{Launch, Process};
+
+/// In the scratch folder, for what `MOUNT_UNDER_SCRATCH` lists.
+const PRIVATE: &str = ".private";
+
+impl Site<'_> {
+    pub(super) async fn launch(&self) -> Result<Process, Cause> {
+        let (jobs, mut launch) = (&self.run.settings.jobs, self.confined()?);
+        launch.arguments = self.job.arguments().map_err(unfit)?;
+        if let Some(wrapper) = &jobs.wrapper {
+            launch.arguments.insert(0, std::mem::replace(&mut launch.program, wrapper.clone()).display().to_string());
+        }
+        let named = |attribute| self.job.string(attribute).filter(|path| !path.is_empty() && path != "/dev/null");
+        launch.streams = match &self.files {
+            Some(files) => {
+                let [output, error] = files.streams().map(|name| name.map(|name| self.folder.join(name)));
+                [named("In").map(|path| self.arrived(&path)), output, error]
+            }
+            None => ["In", "Out", "Err"].map(|attribute| named(attribute).map(|path| launch.folder.join(&*path))),
+        };
+        let context = Context::modest(now()).my(self.job).target(&self.run.slot);
+        launch.niceness =
+            jobs.niceness.as_ref().and_then(|expr| expr.eval(&context).as_int()).unwrap_or(0).clamp(0, 19) as i32;
+        if let Some(cause) = self.run.orders.borrow().cause() {
+            return Err(cause.clone());
+        }
+        self.run.startd.launcher.launch(launch).await
+    }
+
+    /// The job's user, limits, mounts and environment.
+    pub(super) fn confined(&self) -> Result<Launch, Cause> {
+        Ok(Launch {
+            environment: self.environment()?,
+            cgroups: self.cgroup.iter().flat_map(|cgroup| cgroup.member_files()).collect(),
+            hidden: [self.run.startd.daemon.security().secret_paths(), self.run.settings.jobs.hidden.clone()].concat(),
+            mounts: self.mounts(),
+            forbids_setuid: self.run.settings.jobs.forbids_setuid,
+            ..Launch::new(self.program(), self.account.clone(), self.working_folder())
+        })
+    }
+
+    pub(super) fn working_folder(&self) -> PathBuf {
+        match &self.files {
+            Some(_) => self.folder.clone(),
+            None => Path::new("/").join(&*self.job.string("Iwd").unwrap_or_default()),
+        }
+    }
+
+    pub(super) fn program(&self) -> PathBuf {
+        let path = self.job.string("Cmd").unwrap_or_default();
+        match self.files.is_some() && self.job.boolean("TransferExecutable") != Some(false) {
+            true => self.arrived(path.split('?').next().filter(|_| path.contains("://")).unwrap_or(&path)),
+            false => self.working_folder().join(&*path),
+        }
+    }
+
+    /// Where a file of the schedd's host is once it has been transferred.
+    pub(super) fn arrived(&self, path: &str) -> PathBuf {
+        self.folder.join(Path::new(path).file_name().unwrap_or_default())
+    }
+
+    /// Each private folder, and the shared one that it stands for. One that the job needs to reach its own files stays.
+    pub(super) fn mounts(&self) -> Vec<(PathBuf, PathBuf)> {
+        let needed = [self.folder.clone(), self.working_folder(), self.program()];
+        let is_due =
+            |shared: &&PathBuf| can_switch() && shared.is_dir() && !needed.iter().any(|path| path.starts_with(shared));
+        let private = |shared: &PathBuf| {
+            (self.folder.join(PRIVATE).join(shared.strip_prefix("/").unwrap_or(shared)), shared.clone())
+        };
+        self.run.settings.jobs.under_scratch.iter().filter(is_due).map(private).collect()
+    }
+
+    fn environment(&self) -> Result<BTreeMap<String, String>, Cause> {
+        let (jobs, text) = (&self.run.settings.jobs, |path: &Path| path.display().to_string());
+        let mut all = BTreeMap::from_iter(
+            jobs.thread_variables.iter().map(|name| (name.clone(), self.run.assets.cpus().to_string())),
+        );
+        all.extend(jobs.environment.iter().cloned().chain(self.job.environment().map_err(unfit)?));
+        let mut set = |name: &str, value| all.insert(name.into(), value);
+        set("BATCH_SYSTEM", "HTCondor".into());
+        set("_CONDOR_SLOT", self.run.id.to_string());
+        set("_CONDOR_JOB_IWD", text(&self.working_folder()));
+        set("_CONDOR_JOB_AD", text(&self.folder.join(JOB_AD)));
+        set("_CONDOR_MACHINE_AD", text(&self.folder.join(MACHINE_AD)));
+        for name in ["_CONDOR_SCRATCH_DIR", "TMPDIR", "TEMP", "TMP", "APPTAINER_CACHEDIR"] {
+            set(name, text(&self.folder));
+        }
+        if jobs.sets_home && self.account.home.is_absolute() {
+            set("HOME", text(&self.account.home));
+        }
+        if let Some(proxy) = self.job.string("x509userproxy") {
+            set(
+                "X509_USER_PROXY",
+                text(&if self.files.is_some() { self.arrived(&proxy) } else { self.working_folder().join(&*proxy) }),
+            );
+        }
+        for (asset, ids) in
+            self.run.assets.custom().iter().filter_map(|asset| Some((asset, asset.ids.as_ref()?.join(","))))
+        {
+            let usual = asset.name.eq_ignore_ascii_case("GPUs").then(|| "CUDA_VISIBLE_DEVICES".into());
+            let names = jobs.id_variables.get(&asset.name).into_iter().flatten().cloned();
+            names
+                .chain(usual)
+                .chain([format!("_CONDOR_Assigned{}", asset.name)])
+                .for_each(|name| _ = set(&name, ids.clone()));
+        }
+        Ok(all)
+    }
+}
+
+fn unfit(why: &str) -> Cause {
+    Cause::new(code::CANNOT_START, format!("Failed to execute the job: {why}"))
+}

@@ -1,0 +1,228 @@
+//! A job's calls to its schedd. They wait while the connection is down, for as long as the job's lease lasts.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use eyrie_classad::{Ad, Secrets};
+use eyrie_daemon::ClaimId;
+use eyrie_wire::{Address, Message, Stream, WireError};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, sleep_until};
+use tracing::info;
+
+use super::Run;
+use crate::order::{Cause, Order, code};
+
+const GET_JOB: i64 = -63;
+const EXIT: i64 = -65;
+const REGISTER_STARTER: i64 = -77;
+const BEGIN_EXECUTION: i64 = -78;
+const UPDATE: i64 = -81;
+/// It has no answer.
+const LOG_EVENT: i64 = 284;
+const GET_SESSIONS: i64 = 288;
+
+const EXITED: i64 = 100;
+const EVICTED: i64 = 107;
+const REMOTE_ERROR_EVENT: i64 = 21;
+const PATIENCE: Duration = Duration::from_secs(300);
+/// How long a job that must leave waits for its schedd to answer.
+const HURRY: Duration = Duration::from_secs(10);
+
+/// A schedd that has found its job again.
+pub(crate) struct Return {
+    pub(crate) stream: Stream,
+    pub(crate) ad: Ad,
+    pub(crate) secrets: Secrets,
+}
+
+/// The way to a job's files. It holds secrets, so it cannot be printed.
+#[derive(Clone)]
+pub(super) struct Contact {
+    pub(super) address: Option<Address>,
+    pub(super) key: String,
+    pub(super) session: Option<ClaimId>,
+}
+
+/// The job's end of the link, which ends when this is dropped.
+pub(super) struct Shadow {
+    calls: mpsc::UnboundedSender<Call>,
+    pub(super) contact: watch::Receiver<Contact>,
+}
+
+pub(super) struct Link {
+    stream: Option<Stream>,
+    calls: mpsc::UnboundedReceiver<Call>,
+    returns: mpsc::Receiver<Return>,
+    contact: watch::Sender<Contact>,
+    heard: Instant,
+}
+
+struct Call {
+    numbers: Vec<i64>,
+    ad: Option<Ad>,
+    /// `None` for one that is not worth making twice.
+    done: Option<oneshot::Sender<()>>,
+}
+
+/// It fails if the schedd is gone for good.
+pub(super) type Answered = oneshot::Receiver<()>;
+
+pub(super) fn lapse() -> Cause {
+    Cause::new(code::DISCONNECTED, "The schedd did not come back within the job's lease")
+}
+
+impl Shadow {
+    pub(super) fn report_start(&self) -> Answered {
+        self.call(vec![BEGIN_EXECUTION], None)
+    }
+
+    pub(super) fn report_usage(&self, usage: Ad) -> Answered {
+        self.call(vec![UPDATE], Some(usage))
+    }
+
+    pub(super) fn report_exit(&self, status: ExitStatus, usage: Ad) -> impl Future<Output = ()> + use<> {
+        let answered = self.call(vec![EXIT, status.into_raw().into(), EXITED], Some(usage));
+        async { _ = answered.await }
+    }
+
+    /// With `was_told`, the startd or the schedd has ended the job, rather than an error.
+    pub(super) fn report_failure(&self, cause: &Cause, usage: Ad, was_told: bool) -> impl Future<Output = ()> + use<> {
+        let mut ad = Ad::builder();
+        let answered = if was_told && !cause.holds() {
+            ad.merge(&usage).set("VacateReason", cause.text.as_str()).set("VacateReasonCode", cause.code);
+            self.call(vec![EXIT, 0, EVICTED], Some(ad.set("VacateReasonSubCode", cause.subcode).build()))
+        } else {
+            // A schedd before 24.0 would hold the job for any code at all.
+            if cause.holds() {
+                ad.set("HoldReasonCode", cause.code).set("HoldReasonSubCode", cause.subcode);
+            }
+            ad.set("MyType", "RemoteErrorEvent").set("EventTypeNumber", REMOTE_ERROR_EVENT).set("Daemon", "starter");
+            drop(self.report_usage(usage));
+            self.call(vec![LOG_EVENT], Some(ad.set("ErrorMsg", cause.text.replace(char::is_control, " ")).build()))
+        };
+        async { _ = answered.await }
+    }
+
+    fn call(&self, numbers: Vec<i64>, ad: Option<Ad>) -> Answered {
+        let (done, answered) = oneshot::channel();
+        let _ = self.calls.send(Call { numbers, ad, done: Some(done) });
+        answered
+    }
+}
+
+impl Link {
+    /// The first three calls go together, which saves two round trips.
+    pub(super) async fn open(
+        run: &Run,
+        mut stream: Stream,
+        returns: mpsc::Receiver<Return>,
+    ) -> Result<(Self, Shadow, Ad), WireError> {
+        let opening = async {
+            stream.set_timeout(PATIENCE);
+            stream.send_with_next(stream.message().int(GET_JOB))?;
+            stream.send_with_next(stream.message().int(REGISTER_STARTER).ad(&run.introduction))?;
+            stream.send(stream.message().int(GET_SESSIONS).string("").string("")).await?;
+            let (job, secrets) = answer(&mut stream).await?.ok_or(WireError::Missing("the job"))?.ad_with_secrets()?;
+            answer(&mut stream).await?;
+            Ok::<_, WireError>((Contact::read(&job, &secrets, &mut stream).await?, job))
+        };
+        let (contact, job) = tokio::select! {
+            opened = opening => opened?,
+            _ = run.interrupted(true) => return Err(WireError::Closed),
+        };
+        let ((sender, calls), (contact, receiver)) = (mpsc::unbounded_channel(), watch::channel(contact));
+        let link = Self { stream: Some(stream), calls, returns, contact, heard: Instant::now() };
+        Ok((link, Shadow { calls: sender, contact: receiver }, job))
+    }
+
+    /// True if the lease has run out, in which case the job has been told to die.
+    pub(super) async fn keep(mut self, run: &Run) -> bool {
+        let jobs = &run.settings.jobs;
+        let interval = if run.lease.is_zero() { jobs.report_interval } else { jobs.report_interval.min(run.lease / 3) };
+        let (mut pending, mut due) = (None::<Call>, Instant::now() + jobs.first_report.min(interval));
+        loop {
+            if let (Some(stream), Some(call)) = (&mut self.stream, &pending) {
+                let (made, back) = tokio::select! {
+                    made = Box::pin(call.make(stream)) => (made.is_ok(), None),
+                    Some(back) = self.returns.recv() => (false, Some(back)),
+                    () = async { run.interrupted(false).await; tokio::time::sleep(HURRY).await } => return false,
+                };
+                (self.stream, self.heard) =
+                    if made { (self.stream.take(), Instant::now()) } else { (None, self.heard) };
+                let finished = pending.take_if(|call| made || call.done.is_none());
+                finished.and_then(|call| call.done).map(|done| done.send(()));
+                if let Some(back) = back {
+                    Box::pin(self.welcome(back, run)).await;
+                }
+                continue;
+            }
+            let is_connected = self.stream.is_some();
+            tokio::select! {
+                biased;
+                call = self.calls.recv(), if pending.is_none() => match call {
+                    None => return false,
+                    call => pending = call,
+                },
+                Some(back) = self.returns.recv() => Box::pin(self.welcome(back, run)).await,
+                // A schedd never speaks first.
+                Some(_) = async { Some(self.stream.as_mut()?.readable().await) } => self.stream = None,
+                () = sleep_until(due), if is_connected => {
+                    let usage = run.usage.borrow().edit().set("_condor_JOBINFO_MAXINTERVAL", interval.as_secs() as i64).build();
+                    (pending, due) = (Some(Call { numbers: vec![UPDATE], ad: Some(usage), done: None }), Instant::now() + interval);
+                }
+                _ = run.interrupted(true), if !is_connected && pending.is_some() => return false,
+                () = sleep_until(self.heard + run.lease), if !is_connected => {
+                    return run.orders.send_if_modified(|order| order.replace(Order::Kill(lapse()))) || pending.is_some();
+                }
+            }
+        }
+    }
+
+    async fn welcome(&mut self, Return { mut stream, ad, secrets }: Return, run: &Run) {
+        let greeting = async {
+            stream.send(stream.message().int(GET_SESSIONS).string("").string("")).await?;
+            Contact::read(&ad, &secrets, &mut stream).await
+        };
+        self.stream = None;
+        if let Ok(contact) = greeting.await {
+            info!("the schedd has found the job in {} again", run.id);
+            stream.set_timeout(PATIENCE);
+            self.contact.send_replace(contact);
+            (self.stream, self.heard) = (Some(stream), Instant::now());
+        }
+    }
+}
+
+impl Contact {
+    /// The answer to `GET_SESSIONS` is next on the stream.
+    async fn read(ad: &Ad, secrets: &Secrets, stream: &mut Stream) -> Result<Self, WireError> {
+        let mut session = None;
+        if let Some(mut sessions) = answer(stream).await? {
+            let mut next = || {
+                Ok::<_, WireError>([sessions.secret()?, "#".into(), sessions.secret()?, sessions.secret()?].concat())
+            };
+            let (_for_reconnecting, for_files) = (next()?, next()?);
+            session = ClaimId::parse(&for_files);
+        }
+        let address = ad.string("TransferSocket").and_then(|text| Address::parse(&text).ok());
+        Ok(Self { address, key: secrets.expose("TransferKey").unwrap_or_default(), session })
+    }
+}
+
+impl Call {
+    async fn make(&self, stream: &mut Stream) -> Result<(), WireError> {
+        let mut message = stream.message();
+        self.numbers.iter().for_each(|number| _ = message.int(*number));
+        self.ad.iter().for_each(|ad| _ = message.ad(ad));
+        stream.send(&mut message).await?;
+        if self.numbers == [LOG_EVENT] { Ok(()) } else { answer(stream).await.map(drop) }
+    }
+}
+
+/// What follows its number; `None` for a refusal.
+async fn answer(stream: &mut Stream) -> Result<Option<Message>, WireError> {
+    let mut message = stream.receive().await?;
+    Ok((message.int()? >= 0).then_some(message))
+}

@@ -1,0 +1,156 @@
+//! Jobs' scratch folders: making, measuring and removing them. All of it blocks.
+
+use std::ffi::CString;
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use eyrie_account::{Account, as_root};
+use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, chmodat, openat, renameat, unlinkat};
+use rustix::io::Errno;
+
+const PREFIX: &str = "eyrie_";
+/// The most entries of a folder that are measured.
+const MAX_MEASURED: i64 = 5_000_000;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Size {
+    pub(crate) kibibytes: i64,
+    pub(crate) files: i64,
+}
+
+/// Gives the real path of `EXECUTE`, from which it has cleared what a crash left.
+pub(crate) fn prepare(execute: &Path) -> io::Result<PathBuf> {
+    /// Held for as long as the process lives. Startds may share the folder, and none clears it while another is there.
+    static IN_USE: OnceLock<File> = OnceLock::new();
+    let execute = execute.canonicalize()?;
+    let lock = File::open(&execute)?;
+    if lock.try_lock().is_ok() {
+        let entries =
+            fs::read_dir(&execute)?.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX));
+        let old = Vec::from_iter(
+            entries.filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir())).map(|entry| entry.path()),
+        );
+        if !old.is_empty() {
+            tracing::info!("{} jobs were running when the startd last ended; they are cleared away", old.len());
+            crate::process::tree::kill_marked(&Vec::from_iter(
+                old.iter().map(|it| format!("_CONDOR_SCRATCH_DIR={}", it.display())),
+            ));
+            old.iter().for_each(|folder| {
+                _ = as_root(|| {
+                    fs::symlink_metadata(folder).map(|it| remove(folder, &Account::bare(it.uid(), it.gid())))
+                })
+            });
+        }
+    }
+    // Some network file systems have no locks.
+    let _ = lock.lock_shared();
+    IN_USE.get_or_init(|| lock);
+    let probe = make(&execute, &Account::own())?;
+    as_root(|| fs::remove_dir(probe))?.map(|()| execute)
+}
+
+/// Only the account may enter it.
+pub(crate) fn make(execute: &Path, account: &Account) -> io::Result<PathBuf> {
+    static SERIAL: AtomicU64 = AtomicU64::new(0);
+    let folder = execute.join(format!("{PREFIX}{}_{:06x}", SERIAL.fetch_add(1, Relaxed), fastrand::u32(..1 << 24)));
+    as_root(|| {
+        DirBuilder::new().mode(0o700).create(&folder)?;
+        lchown(&folder, Some(account.uid.as_raw()), Some(account.gid.as_raw()))
+    })??;
+    Ok(folder)
+}
+
+/// With the account's rights. It follows no link.
+pub(crate) fn measure(folder: &Path) -> Size {
+    let (mut size, mut waiting) = (Size::default(), vec![folder.to_owned()]);
+    while let Some(folder) = waiting.pop() {
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten().take((MAX_MEASURED - size.files) as usize) {
+            let Ok(found) = entry.metadata() else { continue };
+            size = Size { kibibytes: size.kibibytes + found.blocks() as i64 / 2, files: size.files + 1 };
+            waiting.extend(found.is_dir().then(|| entry.path()));
+        }
+    }
+    size
+}
+
+/// What is in it goes with the account's rights, so no link that a job has left can do harm.
+pub(crate) fn remove(folder: &Path, account: &Account) {
+    let attempt = || account.act(|| empty(folder))?.and_then(|()| as_root(|| fs::remove_dir(folder))?);
+    // A transfer that was cut short may still be writing its last file.
+    let pause = |_| std::thread::sleep(std::time::Duration::from_millis(200));
+    if let Err(why) = attempt().map_err(pause).or_else(|()| attempt()) {
+        tracing::warn!("cannot remove {}: {why}; remove it by hand", folder.display());
+    }
+}
+
+/// Each subfolder is first moved to the top, so that no depth costs stack or descriptors.
+fn empty(folder: &Path) -> io::Result<()> {
+    let top = enter(CWD, &CString::new(folder.as_os_str().as_encoded_bytes())?)?;
+    let (mark, mut moved) = (fastrand::u64(..), 0_u64);
+    let name = |number| CString::new(format!("{mark:x}.{number}"));
+    let clear = |folder: &OwnedFd, moved: &mut u64| {
+        for entry in Dir::read_from(folder)? {
+            let entry = entry?;
+            let (own, text) = (entry.file_name(), entry.file_name().to_string_lossy());
+            if [".", ".."].contains(&&*text) || text.starts_with(&format!("{mark:x}.")) {
+                continue;
+            }
+            match unlinkat(folder, own, AtFlags::empty()) {
+                Err(Errno::ISDIR) if unlinkat(folder, own, AtFlags::REMOVEDIR).is_err() => {
+                    // Moving a folder needs the right to write it.
+                    let _ = chmodat(folder, own, Mode::RWXU, AtFlags::empty());
+                    renameat(folder, own, &top, name(*moved)?)?;
+                    *moved += 1;
+                }
+                Ok(()) | Err(Errno::ISDIR | Errno::NOENT) => {}
+                Err(why) => return Err(io::Error::from(why)),
+            }
+        }
+        Ok(())
+    };
+    clear(&top, &mut moved)?;
+    let mut next = 0;
+    while next < moved {
+        clear(&enter(&top, &name(next)?)?, &mut moved)?;
+        unlinkat(&top, name(next)?, AtFlags::REMOVEDIR)?;
+        next += 1;
+    }
+    Ok(())
+}
+
+fn enter(parent: impl std::os::fd::AsFd, name: &CString) -> io::Result<OwnedFd> {
+    let _ = chmodat(&parent, name, Mode::RWXU, AtFlags::empty());
+    Ok(openat(parent, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    use super::*;
+
+    #[test]
+    fn a_folder_goes_however_deep_or_closed_and_what_its_links_lead_to_stays() {
+        let (execute, elsewhere, account) =
+            (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap(), Account::own());
+        let folder = make(execute.path(), &account).unwrap();
+        fs::write(elsewhere.path().join("kept"), [1; 100_000]).unwrap();
+        symlink(elsewhere.path(), folder.join("link")).unwrap();
+        fs::create_dir(folder.join("closed")).unwrap();
+        fs::write(folder.join("closed/file"), [1; 8192]).unwrap();
+        assert!(matches!(measure(&folder), Size { files: 3, kibibytes: 8..50 }));
+        fs::set_permissions(folder.join("closed"), PermissionsExt::from_mode(0o0)).unwrap();
+        let mut deepest = enter(CWD, &CString::new(folder.to_str().unwrap()).unwrap()).unwrap();
+        for _ in 0..5000 {
+            rustix::fs::mkdirat(&deepest, "d", Mode::RWXU).unwrap();
+            deepest = enter(&deepest, &c"d".to_owned()).unwrap();
+        }
+        remove(&folder, &account);
+        assert!(!folder.exists() && elsewhere.path().join("kept").exists());
+    }
+}

@@ -1,0 +1,165 @@
+//! What happens because time passes: the policy, leases, and the end of the startd's life.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use eyrie_daemon::{ClaimId, Control, now};
+use eyrie_wire::{Address, Command};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{debug, info};
+
+use crate::machine::Afterwards;
+use crate::order::Pace;
+use crate::slot::Claim;
+use crate::ticket::Id;
+use crate::{Settings, Startd, host};
+
+const TICK: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(30);
+/// As stock does for a slot with no keyboard, idleness counts from this long before the start.
+const IDLE_BEFORE: i64 = 1200;
+
+/// The times at which a startd with a lifetime takes no more jobs, asks them to leave, kills them, and is gone.
+struct End {
+    retire: i64,
+    vacate: i64,
+    kill: i64,
+    die: i64,
+}
+
+impl End {
+    fn of(settings: &Settings, started: i64) -> Option<Self> {
+        let lifetime = settings.lifetime?;
+        let (die, margin) = (started + lifetime, settings.retirement.unwrap_or(lifetime / 5).min(lifetime));
+        Some(Self { retire: die - margin, vacate: die - (margin / 2).min(60), kill: die - (margin / 4).min(10), die })
+    }
+}
+
+impl Startd {
+    pub(crate) async fn keep_up(self: Arc<Self>) {
+        let (mut polled, mut rejoined) = (Instant::now(), Instant::now());
+        loop {
+            sleep(TICK).await;
+            let settings = self.settings();
+            let is_poll = polled.elapsed() >= settings.polling_interval;
+            if is_poll {
+                polled = Instant::now();
+                self.describe_host();
+            }
+            self.with(|machine| machine.review_all(!is_poll));
+            self.renew_leases(&settings);
+            let patience = settings.rejoin.unwrap_or(Duration::MAX);
+            if self.daemon.unheard_for().min(rejoined.elapsed()) > patience {
+                info!("no collector has been reached for {} s, so the config is read again", patience.as_secs());
+                rejoined = Instant::now();
+                let _ = self.control.send(Control::Reconfigure).await;
+            }
+            if let Some(control) = self.review_life(&settings) {
+                let _ = self.control.send(control).await;
+            }
+        }
+    }
+
+    pub(crate) fn describe_host(self: &Arc<Self>) {
+        let (mut ad, started, clock) = (self.daemon.describe(), self.daemon.start_time(), jiff::Zoned::now());
+        ad.set("ClockMin", i64::from(clock.hour()) * 60 + i64::from(clock.minute()));
+        ad.set("ClockDay", i64::from(clock.weekday().to_sunday_zero_offset()));
+        ["KeyboardIdle", "ConsoleIdle"].iter().for_each(|name| _ = ad.set(name, now() - started + IDLE_BEFORE));
+        let end = End::of(&self.settings(), started);
+        ad.set("TimeToLive", end.as_ref().map_or(i32::MAX.into(), |end| end.die - now()));
+        end.map(|end| ad.set("GLIDEIN_ToRetire", end.retire).set("GLIDEIN_ToDie", end.die));
+        ad.set("HasFileTransferPluginMethods", self.plugins.read().methods());
+        ad.set("EyrieHasCgroups", self.cgroups.is_some()).set("EyrieHidesKeys", self.launcher.can_isolate());
+        self.with(|machine| machine.describe_host(ad, host::load()));
+    }
+
+    /// Gives what the supervisor is to do.
+    fn review_life(self: &Arc<Self>, settings: &Settings) -> Option<Control> {
+        let (afterwards, idle) =
+            self.with(|machine| (machine.review_drain(), machine.is_vacant().then_some(now() - machine.idle_since)));
+        let retire = |pace, why: &str| {
+            if !self.is_retiring.swap(true, Relaxed) {
+                info!("the startd retires, since {why}");
+            }
+            if self.machine.lock().leaving.as_ref().is_none_or(|leaving| leaving.pace < pace) {
+                self.leave(pace);
+            }
+        };
+        match End::of(settings, self.daemon.start_time()) {
+            Some(end) if now() >= end.kill => retire(Pace::Fast, "its lifetime is over"),
+            Some(end) if now() >= end.vacate => retire(Pace::Quick, "its lifetime is nearly over"),
+            Some(end) if now() >= end.retire => retire(Pace::Peaceful, "its lifetime is nearly over"),
+            _ => {}
+        }
+        if let Some((idle, _)) = idle.zip(settings.idle_exit).filter(|(idle, most)| idle >= most) {
+            retire(Pace::Graceful, &format!("it has had no claim for {idle} s"));
+        }
+        match afterwards {
+            Some(Afterwards::Exit) => retire(Pace::Graceful, "it is drained"),
+            Some(Afterwards::Restart) => _ = self.leave(Pace::Graceful),
+            Some(Afterwards::Reconfigure) => return Some(Control::Reconfigure),
+            _ => {}
+        }
+        let machine = self.machine.lock();
+        let exit =
+            if self.is_retiring.load(Relaxed) { Control::Retire } else { Control::Exit(self.daemon.entry().into()) };
+        (machine.leaving.is_some() && machine.is_vacant()).then_some(exit)
+    }
+
+    /// Asks after claims that have no job. A running job's own calls show that its schedd is there.
+    fn renew_leases(self: &Arc<Self>, settings: &Settings) {
+        let now = now();
+        for claim in self.machine.lock().slots.values_mut().filter_map(|slot| slot.claim.as_mut()) {
+            let pause = claim.lease(settings.alives_missed) / 3;
+            if claim.run.is_none() && now - claim.renewed >= pause && now - claim.asked >= pause.min(30) {
+                claim.asked = now;
+                let (startd, call) = (self.clone(), Call::about(claim));
+                self.daemon.spawn(async move {
+                    match call.make(&startd, Command::ALIVE).await {
+                        Some(-1) => startd.with(|machine| machine.release(&call.ticket)),
+                        Some(_) => {
+                            _ = startd.with(|machine| machine.with_claim(&call.ticket, |claim| claim.renewed = now))
+                        }
+                        None => {}
+                    }
+                });
+            }
+        }
+    }
+
+    /// Tells a schedd that its claim has ended.
+    pub(crate) fn bid_farewell(self: &Arc<Self>, claim: Claim) {
+        let (startd, call, mut farewells) = (self.clone(), Call::about(&claim), self.farewells.lock());
+        while farewells.try_join_next().is_some() {}
+        farewells.spawn(async move { _ = call.make(&startd, Command::RELEASE_CLAIM).await });
+    }
+}
+
+/// To a schedd, about one claim.
+struct Call {
+    schedd: Address,
+    ticket: Id,
+    session: Option<ClaimId>,
+}
+
+impl Call {
+    fn about(claim: &Claim) -> Self {
+        let (schedd, ticket) = (claim.application.schedd.clone(), &claim.ticket);
+        Self { schedd, ticket: ticket.id.clone(), session: ticket.session.clone() }
+    }
+
+    /// Gives the answer, if the command has one.
+    async fn make(&self, startd: &Startd, command: Command) -> Option<i64> {
+        let call = async {
+            let mut stream = startd.daemon.dial(&self.schedd, command, self.session.as_ref()).await?;
+            stream.send(stream.message().secret(self.ticket.expose())).await?;
+            Ok::<_, Box<dyn std::error::Error + Send + Sync>>(if command == Command::ALIVE {
+                stream.receive().await?.int()?
+            } else {
+                0
+            })
+        };
+        timeout(PATIENCE, call).await.ok()?.inspect_err(|why| debug!("{command} did not reach the schedd: {why}")).ok()
+    }
+}

@@ -1,0 +1,89 @@
+"""`eyrie glidein`, run by an ordinary user behind a NAT, in a pool whose manager and schedd are stock's."""
+
+import shutil
+
+import pytest
+
+from pool import SECURITY, stays, until
+
+pytestmark = [pytest.mark.jobs, pytest.mark.beyond]
+
+TOKENS = SECURITY + """
+SEC_DEFAULT_AUTHENTICATION_METHODS = FS, PASSWORD, IDTOKENS
+ALLOW_ADVERTISE_STARTD = glidein@pool.example
+"""
+
+
+def manager(pool):
+    cm = pool.host("cm", "stock", "MASTER COLLECTOR NEGOTIATOR", security=TOKENS)
+    until(lambda: cm.names("-collector"))
+    return cm
+
+
+def glidein(cm, *flags, where=None):
+    host = cm.pool.desk(name="borrowed", password=None)
+    token = host.write("token", cm.run("condor_token_create", "-identity", "glidein@pool.example", "-authz", "ADVERTISE_STARTD"), 0o600)
+    shutil.chown(token, "bob")
+    host.refuse_inbound()
+    bob = ["setpriv", "--reuid=bob", "--regid=bob", "--clear-groups", "env", "-i", "SLURM_CPUS_ON_NODE=3", "SLURM_MEM_PER_CPU=300"]
+    return host.start([*bob, cm.pool.dir / "eyrie", "glidein", "--pool", where or cm.address, "--token", token, *flags])
+
+
+def assert_it_leaves(host, cm):
+    assert host.process.wait(90) == 0
+    host.process = None
+    until(cm.names, set(), timeout=10)
+    assert list((host.dir / "tmp").iterdir()) == []
+
+
+def test_it_runs_jobs_that_cannot_get_its_token_and_leaves_when_told(pool):
+    cm = manager(pool)
+    host, schedd = glidein(cm, "--site", "Far Away"), pool.schedd()
+    [ad] = until(cm.ads)
+    assert (ad["Cpus"], ad["Memory"], ad["GLIDEIN_Site"], "CCBID" in ad["MyAddress"]) == (3, 900, "Far Away", True)
+    token = host.dir / "token"
+    job = schedd.submit("transfer_input_files = in", f"""
+        cat in; id -un; umount {token}; ln {token} hard
+        cat {token} hard /proc/[0-9]*/root{token}; head -c 1 /proc/$PPID/maps; true""", files={"in": "as "})
+    assert job.finish() == [0]
+    if not ad["EyrieHidesKeys"]:
+        pytest.skip("this machine gives users no namespaces")
+    assert job.output() == "as bob\n"
+    thief = schedd.submit(script=f"ln -s {token} loot")
+    assert "leads out of" in until(lambda: thief.events("JOB_HELD"))[0]["HoldReason"] and not (thief.dir / "loot").exists()
+
+    last = schedd.submit()
+    until(last.starts)
+    host.signal("TERM")
+    assert_it_leaves(host, cm)
+    until(lambda: last.events("JOB_EVICTED"))
+
+
+def test_it_passes_over_a_dead_collector_and_rejoins_one_that_restarts(pool):
+    cm = manager(pool)
+    glidein(cm, "--set", "EYRIE_STARTD_REJOIN_AFTER = 1", where=f"{cm.fqdn}:{pool.port}-{pool.port + 1}")
+    names = until(cm.names)
+    cm.crash()
+    until(cm.start().names, names)
+    assert pool.schedd().submit(script="true").finish() == [0]
+
+
+def test_near_its_end_it_takes_no_job_and_then_sends_away_the_one_that_it_has(pool):
+    cm, schedd = manager(pool), pool.schedd()
+    long = schedd.submit()
+    until(lambda: cm.names("-submitters"))
+    host = glidein(cm, "--lifetime", "40", "--set", "EYRIE_STARTD_RETIREMENT = 20")
+    until(long.starts)
+    until(lambda: cm.names("-constraint", 'Activity == "Retiring"'))
+    late = schedd.submit()
+    stays(late.starts, [], seconds=3)
+    assert_it_leaves(host, cm)
+    until(lambda: long.events("JOB_EVICTED"))
+    assert late.starts() == []
+
+
+def test_without_work_it_leaves(pool):
+    cm = manager(pool)
+    host = glidein(cm, "--idle-exit", "8")
+    until(cm.names)
+    assert_it_leaves(host, cm)
