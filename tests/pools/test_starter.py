@@ -1,5 +1,7 @@
 """What a job finds on Eyrie's startd, what it may do there, and what it leaves. The schedd is stock's."""
 
+import os
+import signal
 import sys
 
 import pytest
@@ -180,5 +182,5 @@ def test_what_a_crashed_startd_left_is_cleared_by_the_next(pool):
     until(lambda: worker.pid_of("sleep"))
     first, [folder] = worker.pid_of("sleep"), (worker.dir / "execute").iterdir()
     job.host.crash()
-    worker.run("kill", "-9", worker.pid_of("eyrie startd"))
+    os.kill(worker.pid_of("eyrie startd"), signal.SIGKILL)
     until(lambda: (first in worker.processes().values(), folder.exists()), (False, False))

@@ -163,7 +163,9 @@ impl Driver {
     async fn catch_up(&mut self) {
         let now = Instant::now();
         if let Some(store) = &self.followed {
-            let is_due = now >= self.slots_seen + if self.market().is_anybody_waiting() { TICK } else { LULL };
+            // A carved slot's rest starts when its claim is seen, so that must not wait for the next job.
+            let is_pressing = self.market().is_anybody_waiting() || self.market().handouts.keys().len() > 0;
+            let is_due = now >= self.slots_seen + if is_pressing { TICK } else { LULL };
             let (slots, submitters) = (is_due.then(|| store.snapshot(&Kind::Slot)), store.snapshot(&Kind::Submitter));
             self.slots_seen = if is_due { now } else { self.slots_seen };
             self.work(move |market, negotiator| market.follow(negotiator, slots, submitters)).await;

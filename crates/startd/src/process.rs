@@ -5,6 +5,7 @@
 //! programs; so all children of that thread are strays, and are killed.
 
 mod setup;
+mod spawn;
 pub(crate) mod tree;
 
 use std::collections::BTreeMap;
@@ -12,12 +13,12 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::{Child, ExitStatus};
+use std::process::ExitStatus;
 use std::sync::{Arc, mpsc};
 
 use eyrie_account::Account;
 use parking_lot::Mutex;
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, waitpid};
 use tokio::net::unix::pipe;
 use tokio::sync::oneshot;
 
@@ -38,6 +39,8 @@ pub(crate) struct Launch {
     pub(crate) forbids_setuid: bool,
     /// The files that make it a member of its cgroups.
     pub(crate) cgroups: Vec<PathBuf>,
+    /// Whether it gets mounts of its own, without which the next two have no effect.
+    pub(crate) is_isolated: bool,
     /// Files and folders that it is to find empty.
     pub(crate) hidden: Vec<PathBuf>,
     /// Folders, and the places at which it is to find them.
@@ -53,7 +56,7 @@ pub(crate) struct Launcher {
 /// Dropping it kills it.
 pub(crate) struct Process {
     /// `None` once it is reaped, after which its number may be another's.
-    child: Option<Child>,
+    pid: Option<Pid>,
     /// It becomes readable at the exit.
     exit: pipe::Receiver,
 }
@@ -65,7 +68,8 @@ pub(crate) struct Ended {
 
 impl Launch {
     pub(crate) fn new(program: PathBuf, account: Arc<Account>, folder: PathBuf) -> Self {
-        let (arguments, environment, streams, niceness, forbids_setuid, cgroups, hidden, mounts) = Default::default();
+        let (arguments, environment, streams, niceness, forbids_setuid, cgroups, is_isolated, hidden, mounts) =
+            Default::default();
         Self {
             program,
             arguments,
@@ -76,6 +80,7 @@ impl Launch {
             niceness,
             forbids_setuid,
             cgroups,
+            is_isolated,
             hidden,
             mounts,
         }
@@ -85,8 +90,6 @@ impl Launch {
 impl Launcher {
     pub(crate) fn start(own: &Arc<Account>) -> io::Result<Self> {
         tree::adopt_orphans()?;
-        // Else a job of the same user could read the keys out of this process's memory.
-        rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
         let (work, waiting) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
         let waiting = Arc::new(Mutex::new(waiting));
         for _ in 0..THREADS {
@@ -98,6 +101,8 @@ impl Launcher {
         }
         let isolation = setup::try_isolation(own);
         if let Err(why) = &isolation {
+            // No namespace then keeps a job of the same user from reading this process's memory.
+            rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
             let loss = match eyrie_account::can_switch() {
                 true => "they share this machine's /tmp",
                 false => "they can read every file that the startd's user can, keys and tokens included",
@@ -122,32 +127,30 @@ impl Launcher {
     }
 
     async fn spawn(&self, mut launch: Launch, output: Option<OwnedFd>) -> Result<Process, Cause> {
-        if !self.can_isolate {
-            (launch.hidden, launch.mounts) = Default::default();
-        }
+        launch.is_isolated &= self.can_isolate;
         let ((started, has_started), runtime) = (oneshot::channel(), tokio::runtime::Handle::current());
         let _ = self.work.send(Box::new(move || {
             let _inside = runtime.enter();
-            let _ = started.send(setup::spawn(&launch, output).and_then(Process::watch));
+            let _ = started.send(setup::start(&launch, output).and_then(Process::watch));
         }));
         has_started.await.map_err(|_| short(io::Error::other("its thread has ended")))?
     }
 }
 
 impl Process {
-    fn watch(child: Child) -> Result<Self, Cause> {
-        let opened = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).map_err(io::Error::from);
+    fn watch(pid: Pid) -> Result<Self, Cause> {
+        let opened = pidfd_open(pid, PidfdFlags::empty()).map_err(io::Error::from);
         match opened.and_then(pipe::Receiver::from_owned_fd_unchecked) {
-            Ok(exit) => Ok(Self { child: Some(child), exit }),
+            Ok(exit) => Ok(Self { pid: Some(pid), exit }),
             Err(why) => {
-                bury(child);
+                bury(pid);
                 Err(short(why))
             }
         }
     }
 
     pub(crate) fn pid(&self) -> Option<Pid> {
-        self.child.as_ref().map(Pid::from_child)
+        self.pid
     }
 
     /// Safe to cancel.
@@ -159,7 +162,7 @@ impl Process {
     pub(crate) async fn wait(&mut self) -> Ended {
         self.exited().await;
         let usage = self.pid().map(tree::usage).unwrap_or_default();
-        let status = self.child.take().and_then(|mut child| child.wait().ok());
+        let status = self.pid.take().and_then(reap);
         if tree::has_strays() {
             let _ = tokio::task::spawn_blocking(tree::kill_strays).await;
         }
@@ -178,13 +181,18 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.child.take().into_iter().for_each(bury);
+        self.pid.take().into_iter().for_each(bury);
     }
 }
 
-fn bury(mut child: Child) {
-    tree::signal(&tree::family(Pid::from_child(&child)), Signal::KILL);
-    let _ = std::thread::Builder::new().spawn(move || child.wait().map(|_| tree::kill_strays()));
+fn bury(pid: Pid) {
+    tree::signal(&tree::family(pid), Signal::KILL);
+    let _ = std::thread::Builder::new().spawn(move || reap(pid).map(|_| tree::kill_strays()));
+}
+
+fn reap(pid: Pid) -> Option<ExitStatus> {
+    let (_, status) = rustix::io::retry_on_intr(|| waitpid(Some(pid), WaitOptions::empty())).ok()??;
+    Some(ExitStatus::from_raw(status.as_raw()))
 }
 
 /// This machine is short of something, which says nothing about the job.

@@ -1,25 +1,24 @@
-//! What a new process does between `fork` and `exec`. All of it is prepared before, since it may not allocate.
+//! What a new process does before its `exec`. All of it is prepared before, since it may not allocate.
 
 use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_account::{Account, can_switch};
+use eyrie_account::{Account, as_root, can_switch};
 use nix::errno::Errno;
 use nix::libc;
 use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::CloneFlags;
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::fs::{Mode, OFlags, fcntl_setfl, open};
-use rustix::process::{self, DumpableBehavior, Signal, Uid};
+use rustix::process::{self, Pid, Signal};
 
 use super::Launch;
+use super::spawn::spawn;
 use crate::order::{Cause, code};
 
 /// Only an errno comes back from the new process, so the step that failed is put in its upper bits.
@@ -33,7 +32,9 @@ const NONE: Option<&CStr> = None;
 struct Setup {
     account: Arc<Account>,
     folder: CString,
-    streams: [Option<CString>; 3],
+    streams: [CString; 3],
+    /// In place of the second stream.
+    pipe: Option<OwnedFd>,
     niceness: i32,
     forbids_setuid: bool,
     cgroups: Vec<CString>,
@@ -48,43 +49,38 @@ struct Isolation {
     mounts: Vec<(CString, CString)>,
 }
 
-pub(super) fn spawn(launch: &Launch, output: Option<OwnedFd>) -> Result<Child, Cause> {
-    let mut command = Command::new(&launch.program);
-    command.args(&launch.arguments).env_clear().envs(&launch.environment);
-    command.stdin(Stdio::null()).stdout(output.map_or_else(Stdio::null, Stdio::from)).stderr(Stdio::null());
-    let setup = Setup::new(launch, false).map_err(|why| explain(launch, &why))?;
-    before_exec(&mut command, move || setup.run());
-    // Another thread's new process holds this one's files open until its own `exec`, perhaps a program just written.
-    for _ in 0..50 {
-        match command.spawn() {
-            Err(why) if why.raw_os_error() == Some(libc::ETXTBSY) => std::thread::sleep(Duration::from_millis(20)),
-            spawned => return spawned.map_err(|why| explain(launch, &why)),
+pub(super) fn start(launch: &Launch, pipe: Option<OwnedFd>) -> Result<Pid, Cause> {
+    let attempts = || {
+        let (setup, program) = (Setup::new(launch, pipe)?, text(&launch.program)?);
+        let arguments = launch.arguments.iter().map(|word| CString::new(word.as_str()));
+        let arguments = [Ok(program.clone())].into_iter().chain(arguments).collect::<Result<Vec<_>, _>>()?;
+        let variables = launch.environment.iter().map(|(name, value)| CString::new(format!("{name}={value}")));
+        let environment = variables.collect::<Result<Vec<_>, _>>()?;
+        // Another thread's new process holds this one's files open until its own `exec`, perhaps a program just written.
+        for _ in 0..50 {
+            match setup.launch(&|| setup.run(), &program, &arguments, &environment) {
+                Err(why) if why.raw_os_error() == Some(libc::ETXTBSY) => std::thread::sleep(Duration::from_millis(20)),
+                started => return started,
+            }
         }
-    }
-    Err(explain(launch, &Errno::ETXTBSY.into()))
+        Err(Errno::ETXTBSY.into())
+    };
+    attempts().map_err(|why| explain(launch, &why))
 }
 
 /// Whether this machine lets a job have mounts of its own. No program is run.
 pub(super) fn try_isolation(own: &Arc<Account>) -> io::Result<()> {
-    let launch = Launch { hidden: vec!["/proc".into()], ..Launch::new("/".into(), own.clone(), "/".into()) };
-    let (setup, mut command) = (Setup::new(&launch, true)?, Command::new("/"));
-    before_exec(&mut command, move || setup.confine().and(Err(io::Error::from_raw_os_error(STEP))));
-    match command.spawn() {
+    let launch =
+        Launch { is_isolated: true, hidden: vec!["/proc".into()], ..Launch::new("/".into(), own.clone(), "/".into()) };
+    let setup = Setup::new(&launch, None)?;
+    match setup.launch(&|| setup.confine().and(Err(io::Error::from_raw_os_error(STEP))), c"/", &[], &[]) {
         Err(why) if why.raw_os_error() != Some(STEP) => Err(why),
         _ => Ok(()),
     }
 }
 
-#[expect(unsafe_code, reason = "ids, mounts and descriptors must be set between fork and exec, which std cannot do")]
-fn before_exec(command: &mut Command, setup: impl Fn() -> io::Result<()> + Send + Sync + 'static) {
-    let prepare = move || {
-        // Whoever started the startd may have left it descriptors. Kernels before 5.11 lack this call.
-        // SAFETY: it only marks descriptors, and touches no memory.
-        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
-        setup()
-    };
-    // SAFETY: it only makes system calls, with what was allocated before the fork.
-    unsafe { command.pre_exec(prepare) };
+fn text(path: &Path) -> io::Result<CString> {
+    Ok(CString::new(path.as_os_str().as_bytes())?)
 }
 
 fn explain(launch: &Launch, why: &io::Error) -> Cause {
@@ -110,8 +106,7 @@ fn explain(launch: &Launch, why: &io::Error) -> Cause {
 }
 
 impl Setup {
-    fn new(launch: &Launch, must_isolate: bool) -> io::Result<Self> {
-        let text = |path: &Path| io::Result::Ok(CString::new(path.as_os_str().as_bytes())?);
+    fn new(launch: &Launch, pipe: Option<OwnedFd>) -> io::Result<Self> {
         let mut hidden = Vec::new();
         for path in &launch.hidden {
             let found = launch.account.act(|| path.metadata())?;
@@ -127,20 +122,33 @@ impl Setup {
             launch.mounts.iter().map(|(from, to)| Ok((text(from)?, text(to)?))).collect::<io::Result<Vec<_>>>()?;
         let ids = [launch.account.uid.as_raw(), launch.account.gid.as_raw()];
         let id_maps = (!can_switch()).then(|| ids.map(|id| format!("{id} {id} 1")));
-        let [input, output, error] = launch.streams.each_ref().map(|path| path.as_deref().map(text).transpose());
+        let [input, output, error] =
+            launch.streams.each_ref().map(|path| text(path.as_deref().unwrap_or("/dev/null".as_ref())));
         Ok(Self {
             account: launch.account.clone(),
             folder: text(&launch.folder)?,
             streams: [input?, output?, error?],
+            pipe,
             niceness: launch.niceness,
             forbids_setuid: launch.forbids_setuid,
             cgroups: launch.cgroups.iter().map(|path| text(path)).collect::<Result<_, _>>()?,
-            isolation: (must_isolate || hidden.len() + mounts.len() > 0).then_some(Isolation {
-                id_maps,
-                hidden,
-                mounts,
-            }),
+            isolation: launch.is_isolated.then_some(Isolation { id_maps, hidden, mounts }),
         })
+    }
+
+    fn launch(
+        &self,
+        setup: &dyn Fn() -> io::Result<()>,
+        program: &CStr,
+        arguments: &[CString],
+        environment: &[CString],
+    ) -> io::Result<Pid> {
+        let namespaces = match &self.isolation {
+            None => CloneFlags::empty(),
+            Some(Isolation { id_maps: None, .. }) => CloneFlags::CLONE_NEWNS,
+            Some(_) => CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS,
+        };
+        as_root(|| spawn(namespaces, setup, program, arguments, environment))?
     }
 
     fn run(&self) -> io::Result<()> {
@@ -148,16 +156,13 @@ impl Setup {
         self.confine().map_err(at(CONFINING))?;
         process::chdir(&self.folder).map_err(io::Error::from).map_err(at(ENTERING))?;
         for (number, path) in (0..).zip(&self.streams) {
-            path.iter().try_for_each(|path| open_stream(number, path)).map_err(at(OPENING + number * STEP))?;
+            open_stream(number, path).map_err(at(OPENING + number * STEP))?;
         }
-        Ok(())
+        Ok(self.pipe.iter().try_for_each(dup2_stdout)?)
     }
 
     fn confine(&self) -> io::Result<()> {
         process::setsid()?;
-        if can_switch() {
-            rustix::thread::set_thread_res_uid(None, Uid::ROOT, None)?;
-        }
         self.cgroups.iter().try_for_each(|members| write(members, "0"))?;
         self.isolation.iter().try_for_each(Isolation::enter)?;
         self.account.become_for_good()?;
@@ -176,14 +181,7 @@ impl Setup {
 
 impl Isolation {
     fn enter(&self) -> io::Result<()> {
-        unshare(if self.id_maps.is_some() {
-            CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS
-        } else {
-            CloneFlags::CLONE_NEWNS
-        })?;
         if let Some([users, groups]) = &self.id_maps {
-            // The maps are closed until this. Other jobs, each in a namespace of its own, still cannot look in.
-            process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
             write(c"/proc/self/setgroups", "deny")?;
             write(c"/proc/self/uid_map", users)?;
             write(c"/proc/self/gid_map", groups)?;

@@ -45,6 +45,7 @@ impl Site<'_> {
             environment: self.environment()?,
             cgroups: self.cgroup.iter().flat_map(|cgroup| cgroup.member_files()).collect(),
             hidden: [self.run.startd.daemon.security().secret_paths(), self.run.settings.jobs.hidden.clone()].concat(),
+            is_isolated: true,
             mounts: self.mounts(),
             forbids_setuid: self.run.settings.jobs.forbids_setuid,
             ..Launch::new(self.program(), self.account.clone(), self.working_folder())

@@ -18,6 +18,7 @@ const MEMORY: i64 = 102;
 const DISK: i64 = 104;
 /// With less than this many KiB free, a job that has more than its share of the disk is stopped.
 const NEARLY_FULL: i64 = 64 << 10;
+const FULL: i64 = 1 << 10;
 
 /// What has been measured so far.
 struct Meter {
@@ -150,7 +151,9 @@ impl Site<'_> {
         meter.disk = Size { kibibytes: size.kibibytes.max(meter.disk.kibibytes), ..size };
         let (used, own) = (size.kibibytes, self.run.assets.disk());
         let text = format!("The job has used {used} KiB of disk, and its slot has {own}; raise request_disk");
-        (used > own && (self.run.settings.jobs.limits_disk || free < NEARLY_FULL))
+        // A slot may have the whole disk, and so never quite reach its share.
+        let has_filled_it = free < NEARLY_FULL && used > own || free < FULL && used > own - own / 10;
+        (has_filled_it || self.run.settings.jobs.limits_disk && used > own)
             .then(|| Cause::new(code::OVERRUN, text).with(DISK))
     }
 
