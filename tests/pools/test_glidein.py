@@ -22,8 +22,10 @@ def manager(pool):
 
 def glidein(cm, *flags, where=None):
     host = cm.pool.desk(name="borrowed", password=None)
-    token = host.write("token", cm.run("condor_token_create", "-identity", "glidein@pool.example", "-authz", "ADVERTISE_STARTD"), 0o600)
-    shutil.chown(token, "bob")
+    (host.dir / "own").mkdir()
+    token = host.write("own/token", cm.run("condor_token_create", "-identity", "glidein@pool.example", "-authz", "ADVERTISE_STARTD"), 0o600)
+    for path in (token, token.parent, host.dir):
+        shutil.chown(path, "bob")
     host.refuse_inbound()
     bob = ["setpriv", "--reuid=bob", "--regid=bob", "--clear-groups", "env", "-i", "SLURM_CPUS_ON_NODE=3", "SLURM_MEM_PER_CPU=300"]
     return host.start([*bob, cm.pool.dir / "eyrie", "glidein", "--pool", where or cm.address, "--token", token, *flags])
@@ -38,12 +40,13 @@ def assert_it_leaves(host, cm):
 
 def test_it_runs_jobs_that_cannot_get_its_token_and_leaves_when_told(pool):
     cm = manager(pool)
-    host, schedd = glidein(cm, "--site", "Far Away"), pool.schedd()
+    # The token lies in /var/tmp, which a job would otherwise not see at all.
+    host, schedd = glidein(cm, "--site", "Far Away", "--set", "MOUNT_UNDER_SCRATCH = /tmp"), pool.schedd()
     [ad] = until(cm.ads)
     assert (ad["Cpus"], ad["Memory"], ad["GLIDEIN_Site"], "CCBID" in ad["MyAddress"]) == (3, 900, "Far Away", True)
-    token = host.dir / "token"
+    token = host.dir / "own/token"
     job = schedd.submit("transfer_input_files = in", f"""
-        cat in; id -un; umount {token}; ln {token} hard
+        cat in; id -un; touch /tmp/litter; umount {token}; ln {token} hard
         cat {token} hard /proc/[0-9]*/root{token}; head -c 1 /proc/$PPID/maps; true""", files={"in": "as "})
     assert job.finish() == [0]
     if not ad["EyrieHidesKeys"]:
@@ -51,6 +54,18 @@ def test_it_runs_jobs_that_cannot_get_its_token_and_leaves_when_told(pool):
     assert job.output() == "as bob\n"
     thief = schedd.submit(script=f"ln -s {token} loot")
     assert "leads out of" in until(lambda: thief.events("JOB_HELD"))[0]["HoldReason"] and not (thief.dir / "loot").exists()
+    for wish in ("input = /proc/self/environ", "output = /proc/self/comm"):
+        peeper = schedd.submit(f"""
+            should_transfer_files = NO
+            requirements = FileSystemDomain =!= ""
+            skip_filechecks = true
+            output = /dev/null
+            error = /dev/null
+            {wish}""")
+        until(lambda: "/proc/self" in peeper.field("HoldReason"))
+    assert schedd.submit(script=f"mv {token.parent} {host.dir}/moved").finish() == [0]
+    again = schedd.submit(script=f"cat {host.dir}/moved/token")
+    assert again.finish() == [0] and again.output() == ""
 
     last = schedd.submit()
     until(last.starts)
@@ -71,7 +86,8 @@ def test_it_passes_over_a_dead_collector_and_rejoins_one_that_restarts(pool):
 def test_near_its_end_it_takes_no_job_and_then_sends_away_the_one_that_it_has(pool):
     cm, schedd = manager(pool), pool.schedd()
     long = schedd.submit()
-    until(lambda: cm.names("-submitters"))
+    # At their first meeting, stock's schedd and negotiator may wait 20 s for each other.
+    until(lambda: "Negotiating for" in (schedd.dir / "log/SchedLog").read_text())
     host = glidein(cm, "--lifetime", "40", "--set", "EYRIE_STARTD_RETIREMENT = 20")
     until(long.starts)
     until(lambda: cm.names("-constraint", 'Activity == "Retiring"'))

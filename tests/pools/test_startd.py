@@ -141,10 +141,11 @@ def test_a_job_outlives_its_manager_and_ends_while_its_schedd_is_away(pool):
     assert [job.output(n) for n in (0, 1)] == [slot.split("@")[0] + "\n" for slot in slots]
 
 
-def test_a_job_whose_schedd_stays_away_ends_with_its_lease(pool):
+@pytest.mark.parametrize("fault", ["crash", "silence"])
+def test_a_job_whose_schedd_stays_away_ends_with_its_lease(pool, fault):
     cm, schedd, worker = pool.cm(), pool.schedd(), pool.own_worker()
     until(schedd.submit("job_lease_duration = 20").starts)
-    schedd.crash()
+    schedd.crash() if fault == "crash" else schedd.firewall("drop")
     stays(lambda: bool(worker.pid_of("sleep")), True, seconds=5)
     until(lambda: (worker.pid_of("sleep"), states(cm)), (None, ["Unclaimed Idle"]))
 

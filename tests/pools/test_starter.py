@@ -64,11 +64,25 @@ def test_a_program_that_cannot_start_holds_its_job(schedd):
 def test_processes_that_escape_their_group_and_files_in_tmp_go_with_the_job(schedd):
     job = schedd.submit(script="""
         (setsid env -i sh -c 'trap "" TERM HUP; sleep 601 & sleep 602 &' &)
-        mkdir -p closed/in; touch /tmp/litter closed/in/file; chmod 0 closed/in closed
+        mkdir -p closed/in; touch /tmp/litter /dev/shm/eyrie-litter closed/in/file; chmod 0 closed/in closed
         sleep 2; grep -las '^sleep.60[12]' /proc/*/cmdline | wc -l""")
     assert job.finish() == [0] and job.output() == "2\n"
     assert_nothing_is_left(job)
-    assert not (worker_of(job).dir / "tmp/litter").exists()
+    assert not (worker_of(job).dir / "tmp/litter").exists() and not os.path.exists("/dev/shm/eyrie-litter")
+
+
+def test_a_process_that_makes_itself_the_jobs_sibling_goes_too(schedd):
+    clone = {"x86_64": 56, "aarch64": 220}[os.uname().machine]
+    job = schedd.submit(script=f"""perl -e 'syscall({clone}, 0x8011, 0, 0, 0, 0) == 0 and exec "sleep", 606'; echo $?; sleep 3""")
+    until(lambda: worker_of(job).pid_of("sleep 606"))
+    assert job.finish() == [0]
+    assert_nothing_is_left(job)
+
+
+def test_a_job_cannot_steer_the_mounts_of_its_own_plugin(schedd):
+    job = schedd.submit('transfer_plugins = mine = plugin.sh\ntransfer_output_remaps = "x = mine://host/x"',
+                        "touch x; mv .private/tmp moved; ln -s /root .private/tmp", files={"plugin.sh": "#!/bin/sh\n"})
+    assert "Failed to confine" in hold(job)[2]
 
 
 def test_a_job_that_ignores_its_signal_is_killed_and_one_that_heeds_it_saves_its_work(schedd):
@@ -89,7 +103,8 @@ def test_a_link_as_output_gives_only_what_the_job_could_read(schedd):
     assert honest.finish() == [0] and (honest.dir / "link").read_text() == "mine\n" and not (honest.dir / "link").is_symlink()
     for script in (f"ln -s {key} loot", f"ln -sf {key} _condor_stdout"):
         thief = schedd.submit(script=script)
-        assert hold(thief)[:2] == (12, 13)
+        code, _, reason = hold(thief)
+        assert code == 12 and "leads out of" in reason
         assert all(path.read_bytes() != key.read_bytes() for path in thief.dir.iterdir())
     assert_nothing_is_left(honest)
 
@@ -159,7 +174,7 @@ def test_in_a_cgroup_the_kernel_keeps_a_job_to_its_memory(pool):
 
 def test_a_strangers_job_runs_as_the_slots_user_and_never_as_root(pool):
     pool.cm()
-    pool.own_worker("UID_DOMAIN = elsewhere\nSLOT1_USER = bob\nSLOT2_USER = root\nSLOT2_Bad = true\nSTARTD_ATTRS = Bad", cpus=2)
+    pool.own_worker("UID_DOMAIN = elsewhere\nSLOT1_USER = bob\nSLOT2_USER = root", cpus=2)
     schedd = pool.schedd()
     job, doomed = schedd.submit("requirements = SlotID == 1", "id -un"), schedd.submit("requirements = SlotID == 2", "id -un")
     assert job.finish() == [0] and job.output() == "bob\n"

@@ -6,7 +6,6 @@ mod size;
 use std::fmt::Write;
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -19,6 +18,7 @@ use places::Places;
 use size::Size;
 
 use crate::jobs::duration;
+use crate::workspace::Workspace;
 
 /// It names no real folder.
 const TOKENS: &str = "/proc/self/eyrie-tokens";
@@ -82,14 +82,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     eyrie_security::use_vault(Box::new(HeldToken(token)));
 
     let within = args.dir.clone().unwrap_or_else(std::env::temp_dir);
-    // Under root, the jobs' user must get through it.
-    let folder = tempfile::Builder::new()
-        .prefix("eyrie-glidein-")
-        .permissions(PermissionsExt::from_mode(0o711))
-        .tempdir_in(&within);
+    let folder = Workspace::new(&within);
     let folder = folder.with_context(|| format!("cannot make a folder in {}; give another --dir", within.display()))?;
     let token_file = args.token.canonicalize().ok().filter(|path| !is_piped && path.is_file());
-    let knobs = knobs(&args, &folder.path().canonicalize()?, token_file.as_deref())?;
+    let knobs = knobs(&args, folder.path(), token_file.as_deref())?;
     let (mut pool, mut brokers) = (args.pool.in_turn(), args.broker.map(Places::in_turn));
     crate::serve::run_startd(move || {
         let collector = pool.next().unwrap_or_default();
@@ -109,7 +105,7 @@ fn knobs(args: &Args, folder: &Path, token_file: Option<&Path>) -> anyhow::Resul
 LOCAL_DIR = {folder}
 LOG = $(LOCAL_DIR)
 SPOOL = $(LOCAL_DIR)
-EXECUTE = $(LOCAL_DIR)
+EXECUTE = $(LOCAL_DIR)/execute
 LOCAL_CONFIG_FILE =
 LOCAL_CONFIG_DIR =
 CONDOR_IDS = 0.0
@@ -141,7 +137,10 @@ EYRIE_HIDE_FROM_JOBS = {hidden}
         ("MEMORY", args.memory.map(u64::from).or(given.memory)),
         ("DISK", given.disk),
         ("EYRIE_STARTD_LIFETIME", args.lifetime.map(|time| time.as_secs().max(1)).or(given.seconds)),
-        ("EYRIE_STARTD_REJOIN_AFTER", args.pool.has_several().then(|| fastrand::u64(15..30))),
+        (
+            "EYRIE_STARTD_REJOIN_AFTER",
+            args.broker.iter().chain([&args.pool]).any(Places::has_several).then(|| fastrand::u64(15..30)),
+        ),
     ];
     sizes.iter().try_for_each(|(knob, value)| value.map_or(Ok(()), |value| writeln!(text, "{knob} = {value}")))?;
     if let Some(site) = &args.site {

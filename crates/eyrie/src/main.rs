@@ -18,6 +18,7 @@ mod token;
 mod tool;
 mod up;
 mod why;
+mod workspace;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

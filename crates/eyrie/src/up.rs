@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -12,6 +12,8 @@ use anyhow::{Context, anyhow, ensure};
 use eyrie_config::{Config, Source};
 use eyrie_security::{Grant, Level, Security};
 use nix::unistd::{Uid, User};
+
+use crate::workspace::Workspace;
 
 pub(crate) const DOMAIN: &str = "eyrie.local";
 const HTTP_PORT: u16 = 9680;
@@ -69,10 +71,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         args.http_port.unwrap_or(if usual_is_free { HTTP_PORT } else { 0 })
     );
     // The jobs' user cannot enter root's home.
-    let execute =
-        tempfile::Builder::new().prefix("eyrie-execute-").permissions(PermissionsExt::from_mode(0o711)).clone();
-    let execute = Uid::current().is_root().then(|| execute.tempdir()).transpose()?;
-    knobs.extend(execute.iter().map(|execute| format!("{FOR_ROOT}EXECUTE = {}\n", execute.path().display())));
+    let workspace = Uid::current().is_root().then(|| Workspace::new(&std::env::temp_dir())).transpose();
+    let workspace = workspace.context("cannot make a folder for jobs; set TMPDIR to one that anyone may enter")?;
+    knobs.extend(workspace.iter().map(|it| format!("{FOR_ROOT}EXECUTE = {}\n", it.execute().display())));
     if args.demo {
         knobs.extend(["DAEMON_LIST = MASTER, COLLECTOR, NEGOTIATOR\n", crate::demo::MANAGER_CONFIG]);
     }

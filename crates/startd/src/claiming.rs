@@ -108,7 +108,6 @@ impl Startd {
                 introduction: self.introduce(&ad).set("HasReconnect", can_reconnect).build(),
                 slot: ad,
                 assets: slot.assets.clone(),
-                slot_user: slot.terms.user.clone(),
                 from: claim.application.from,
                 lease: Duration::from_secs(lease as u64),
                 orders: orders.clone(),

@@ -144,8 +144,9 @@ fn kinds(config: &Config, total: &Assets) -> Result<Vec<Kind>, BadKnob> {
             kinds.push(Kind { number, count, is_partitionable, shares });
         }
     }
+    let count = count("NUM_SLOTS")?;
     if kinds.is_empty() {
-        let (count, mut shares) = (count("NUM_SLOTS")?, vec![Share::Auto; total.0.len()]);
+        let mut shares = vec![Share::Auto; total.0.len()];
         shares[0] = if count == 0 { Share::Auto } else { Share::Amount(1) };
         kinds.push(Kind { number: 0, count: count.max(1), is_partitionable: count == 0, shares });
     }

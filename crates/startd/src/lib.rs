@@ -21,6 +21,7 @@ mod run;
 mod scratch;
 mod settings;
 mod slot;
+mod slot_users;
 mod ticket;
 mod upkeep;
 
@@ -35,6 +36,7 @@ use machine::Machine;
 pub use order::Pace;
 use order::{Cause, code};
 use parking_lot::{Mutex, RwLock};
+pub use scratch::clear_jobs;
 pub use settings::Settings;
 use ticket::Ticket;
 use tokio::sync::{Notify, mpsc};
@@ -162,6 +164,7 @@ impl Startd {
         let farewells = std::mem::take(&mut *self.farewells.lock());
         let _ = tokio::time::timeout(std::time::Duration::from_secs(2), farewells.join_all()).await;
         self.withdraw();
+        let _ = tokio::task::spawn_blocking(process::tree::kill_strays).await;
         self.cgroups.iter().for_each(cgroup::Parent::remove);
     }
 

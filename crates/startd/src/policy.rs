@@ -26,8 +26,6 @@ pub(crate) struct Terms {
     pub(crate) policy: Arc<Policy>,
     /// Its own values for `STARTD_ATTRS`, and the attributes that only it has.
     pub(crate) attributes: Ad,
-    /// Whom its jobs run as, if not as their owners.
-    pub(crate) user: String,
 }
 
 impl Policy {
@@ -77,8 +75,6 @@ impl Terms {
                 }
             }
         }
-        let shared = config.get("NOBODY_SLOT_USER")?;
-        let user = config.get(&format!("{own}USER"))?.or(shared).unwrap_or("nobody".into());
-        Ok(Self { attributes: attributes.merge(&policy.published).build(), policy, user })
+        Ok(Self { attributes: attributes.merge(&policy.published).build(), policy })
     }
 }

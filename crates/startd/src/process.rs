@@ -2,11 +2,12 @@
 //!
 //! Each program is made a subreaper, so whatever it starts stays below it, however that forks or changes its session. When
 //! the program ends, what is left falls to the startd's first thread. Nothing else does, since other threads start the
-//! programs; so all children of that thread are strays, and are killed.
+//! programs; so all children of that thread are strays, and are killed. So is any other child that they did not start.
 
 mod setup;
 mod spawn;
 pub(crate) mod tree;
+mod view;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -14,18 +15,22 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use eyrie_account::Account;
 use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, waitpid};
 use tokio::net::unix::pipe;
 use tokio::sync::oneshot;
+pub(crate) use view::View;
 
 use crate::order::{Cause, code};
 
-/// A program that waits for a stuck disk holds one up.
+/// A program that waits for a stuck disk holds one up, until it is killed after this long.
 const THREADS: usize = 4;
+const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) struct Launch {
     pub(crate) program: PathBuf,
@@ -39,18 +44,15 @@ pub(crate) struct Launch {
     pub(crate) forbids_setuid: bool,
     /// The files that make it a member of its cgroups.
     pub(crate) cgroups: Vec<PathBuf>,
-    /// Whether it gets mounts of its own, without which the next two have no effect.
-    pub(crate) is_isolated: bool,
-    /// Files and folders that it is to find empty.
-    pub(crate) hidden: Vec<PathBuf>,
-    /// Folders, and the places at which it is to find them.
-    pub(crate) mounts: Vec<(PathBuf, PathBuf)>,
+    /// It has no effect where mounts cannot be had.
+    pub(crate) view: Option<View>,
 }
 
 /// The kernel kills a program when the thread that started it ends, so these threads last as long as the startd.
 pub(crate) struct Launcher {
     work: mpsc::Sender<Box<dyn FnOnce() + Send>>,
     can_isolate: bool,
+    secrets: Arc<view::Secrets>,
 }
 
 /// Dropping it kills it.
@@ -68,22 +70,8 @@ pub(crate) struct Ended {
 
 impl Launch {
     pub(crate) fn new(program: PathBuf, account: Arc<Account>, folder: PathBuf) -> Self {
-        let (arguments, environment, streams, niceness, forbids_setuid, cgroups, is_isolated, hidden, mounts) =
-            Default::default();
-        Self {
-            program,
-            arguments,
-            environment,
-            account,
-            folder,
-            streams,
-            niceness,
-            forbids_setuid,
-            cgroups,
-            is_isolated,
-            hidden,
-            mounts,
-        }
+        let (arguments, environment, streams, niceness, forbids_setuid, cgroups, view) = Default::default();
+        Self { program, arguments, environment, account, folder, streams, niceness, forbids_setuid, cgroups, view }
     }
 }
 
@@ -109,7 +97,7 @@ impl Launcher {
             };
             tracing::warn!("jobs cannot have mounts of their own here ({why}), so {loss}");
         }
-        Ok(Self { work, can_isolate: isolation.is_ok() })
+        Ok(Self { work, can_isolate: isolation.is_ok(), secrets: Arc::default() })
     }
 
     pub(crate) fn can_isolate(&self) -> bool {
@@ -127,13 +115,27 @@ impl Launcher {
     }
 
     async fn spawn(&self, mut launch: Launch, output: Option<OwnedFd>) -> Result<Process, Cause> {
-        launch.is_isolated &= self.can_isolate;
-        let ((started, has_started), runtime) = (oneshot::channel(), tokio::runtime::Handle::current());
+        launch.view.take_if(|_| !self.can_isolate);
+        let ((started, mut has_started), runtime) = (oneshot::channel(), tokio::runtime::Handle::current());
+        let (secrets, begun) = (self.secrets.clone(), Arc::new(AtomicI32::new(0)));
+        let noted = begun.clone();
         let _ = self.work.send(Box::new(move || {
             let _inside = runtime.enter();
-            let _ = started.send(setup::start(&launch, output).and_then(Process::watch));
+            let _ =
+                started.send(tree::enlist(|| setup::start(&launch, output, &secrets, &noted)).and_then(Process::watch));
         }));
-        has_started.await.map_err(|_| short(io::Error::other("its thread has ended")))?
+        loop {
+            let before = begun.load(SeqCst);
+            if let Ok(started) = tokio::time::timeout(PATIENCE, &mut has_started).await {
+                return started.map_err(|_| short(io::Error::other("its thread has ended")))?;
+            }
+            if let Some(pid) = Pid::from_raw(begun.load(SeqCst)).filter(|pid| pid.as_raw_pid() == before) {
+                tree::signal(&[pid], Signal::KILL);
+                return Err(short(io::Error::other(
+                    "its program, folder or streams are on a disk that does not answer",
+                )));
+            }
+        }
     }
 }
 
@@ -191,8 +193,9 @@ fn bury(pid: Pid) {
 }
 
 fn reap(pid: Pid) -> Option<ExitStatus> {
-    let (_, status) = rustix::io::retry_on_intr(|| waitpid(Some(pid), WaitOptions::empty())).ok()??;
-    Some(ExitStatus::from_raw(status.as_raw()))
+    let reaped = rustix::io::retry_on_intr(|| waitpid(Some(pid), WaitOptions::empty()));
+    tree::discharge(pid);
+    Some(ExitStatus::from_raw(reaped.ok()??.1.as_raw()))
 }
 
 /// This machine is short of something, which says nothing about the job.

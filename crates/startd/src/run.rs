@@ -38,7 +38,6 @@ pub(crate) struct Run {
     pub(crate) slot: Ad,
     pub(crate) introduction: Ad,
     pub(crate) assets: Assets,
-    pub(crate) slot_user: String,
     /// Where the claim came from.
     pub(crate) from: IpAddr,
     /// How long the job outlasts its connection.
@@ -116,6 +115,7 @@ impl Run {
         if !can_switch() {
             return Ok(startd.own_account.clone());
         }
+        let slot_user = jobs.slot_users.of(self.id);
         let is_ours = |domain: &str| domain.eq_ignore_ascii_case(&jobs.uid_domain);
         if jobs.runs_as_owner
             && job.boolean("RunAsOwner") != Some(false)
@@ -135,13 +135,13 @@ impl Run {
                 Err(format!("{} is not in UID_DOMAIN", self.from))
             } {
                 Ok(account) => return Ok(account),
-                Err(why) => debug!("the job in {} runs as {}: {why}", self.id, self.slot_user),
+                Err(why) => debug!("the job in {} runs as {slot_user}: {why}", self.id),
             }
         }
         let unusable = |why| {
             Cause::new(code::STARTER_ERROR, format!("The worker has no user for the job: {why}; set NOBODY_SLOT_USER"))
         };
-        startd.accounts.find(&self.slot_user).await.map_err(unusable)
+        startd.accounts.find(&slot_user).await.map_err(unusable)
     }
 }
 
@@ -169,7 +169,7 @@ impl<'a> Site<'a> {
             Some("YES") => true,
             _ => !is_shared,
         };
-        let files = transfers.then(|| Scratch::new(job, &folder, account.clone(), !can_switch()));
+        let files = transfers.then(|| Scratch::new(job, &folder, account.clone()));
         Ok(Self { run, shadow, job, account, folder, cgroup, files })
     }
 

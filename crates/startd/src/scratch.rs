@@ -13,9 +13,12 @@ use eyrie_account::{Account, as_root};
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, chmodat, openat, renameat, unlinkat};
 use rustix::io::Errno;
 
+use crate::process::tree::kill_marked;
+
 const PREFIX: &str = "eyrie_";
-/// The most entries of a folder that are measured.
-const MAX_MEASURED: i64 = 5_000_000;
+/// The most entries of a folder that are measured, and how deep.
+const MAX_MEASURED: i64 = 1_000_000;
+const MAX_DEPTH: usize = 64;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Size {
@@ -30,28 +33,32 @@ pub(crate) fn prepare(execute: &Path) -> io::Result<PathBuf> {
     let execute = execute.canonicalize()?;
     let lock = File::open(&execute)?;
     if lock.try_lock().is_ok() {
-        let entries =
-            fs::read_dir(&execute)?.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX));
-        let old = Vec::from_iter(
-            entries.filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir())).map(|entry| entry.path()),
-        );
-        if !old.is_empty() {
-            tracing::info!("{} jobs were running when the startd last ended; they are cleared away", old.len());
-            crate::process::tree::kill_marked(&Vec::from_iter(
-                old.iter().map(|it| format!("_CONDOR_SCRATCH_DIR={}", it.display())),
-            ));
-            old.iter().for_each(|folder| {
-                _ = as_root(|| {
-                    fs::symlink_metadata(folder).map(|it| remove(folder, &Account::bare(it.uid(), it.gid())))
-                })
-            });
-        }
+        clear_jobs(&execute);
     }
     // Some network file systems have no locks.
     let _ = lock.lock_shared();
     IN_USE.get_or_init(|| lock);
     let probe = make(&execute, &Account::own())?;
     as_root(|| fs::remove_dir(probe))?.map(|()| execute)
+}
+
+/// Kills and removes what the jobs of a startd that has crashed left in its `EXECUTE`.
+pub fn clear_jobs(execute: &Path) {
+    let is_scratch = |entry: &fs::DirEntry| {
+        entry.file_name().to_string_lossy().starts_with(PREFIX) && entry.file_type().is_ok_and(|it| it.is_dir())
+    };
+    let old =
+        Vec::from_iter(fs::read_dir(execute).into_iter().flatten().flatten().filter(is_scratch).map(|it| it.path()));
+    if old.is_empty() {
+        return;
+    }
+    tracing::info!("{} jobs were running when a startd last ended here; they are cleared away", old.len());
+    kill_marked(&Vec::from_iter(old.iter().map(|folder| format!("_CONDOR_SCRATCH_DIR={}", folder.display()))));
+    for folder in old {
+        fs::symlink_metadata(&folder)
+            .iter()
+            .for_each(|found| remove(&folder, &Account::bare(found.uid(), found.gid())));
+    }
 }
 
 /// Only the account may enter it.
@@ -67,13 +74,15 @@ pub(crate) fn make(execute: &Path, account: &Account) -> io::Result<PathBuf> {
 
 /// With the account's rights. It follows no link.
 pub(crate) fn measure(folder: &Path) -> Size {
-    let (mut size, mut waiting) = (Size::default(), vec![folder.to_owned()]);
-    while let Some(folder) = waiting.pop() {
-        for entry in fs::read_dir(folder).into_iter().flatten().flatten().take((MAX_MEASURED - size.files) as usize) {
-            let Ok(found) = entry.metadata() else { continue };
-            size = Size { kibibytes: size.kibibytes + found.blocks() as i64 / 2, files: size.files + 1 };
-            waiting.extend(found.is_dir().then(|| entry.path()));
-        }
+    let (mut size, mut open) = (Size::default(), Vec::from_iter(fs::read_dir(folder)));
+    while let Some(next) = open.last_mut().map(Iterator::next).filter(|_| size.files < MAX_MEASURED) {
+        let Some(Ok(entry)) = next else {
+            open.pop();
+            continue;
+        };
+        let Ok(found) = entry.metadata() else { continue };
+        size = Size { kibibytes: size.kibibytes + found.blocks() as i64 / 2, files: size.files + 1 };
+        open.extend((found.is_dir() && open.len() < MAX_DEPTH).then(|| fs::read_dir(entry.path()).ok()).flatten());
     }
     size
 }

@@ -1,6 +1,6 @@
 //! The startd's knobs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use eyrie_config::{BadKnob, Config};
 use crate::assets::STANDARD;
 use crate::layout::Layout;
 use crate::policy::{Policy, Terms};
+use crate::slot_users::SlotUsers;
 use crate::{cron, host};
 
 pub struct Settings {
@@ -38,7 +39,7 @@ pub struct Settings {
     pub(crate) lifetime: Option<i64>,
     /// How much of the end of its life it takes no new job in.
     pub(crate) retirement: Option<i64>,
-    /// When no collector has been reached for this long, the config is read again.
+    /// When no collector or no broker has been reached for this long, the config is read again.
     pub(crate) rejoin: Option<Duration>,
     pub(crate) jobs: Jobs,
     pub(crate) obstacle: Option<BadKnob>,
@@ -49,6 +50,7 @@ pub(crate) struct Jobs {
     pub(crate) execute: PathBuf,
     pub(crate) uid_domain: String,
     pub(crate) filesystem_domain: String,
+    pub(crate) slot_users: SlotUsers,
     pub(crate) runs_as_owner: bool,
     pub(crate) trusts_any_host: bool,
     pub(crate) trusts_own_host: bool,
@@ -63,6 +65,7 @@ pub(crate) struct Jobs {
     pub(crate) forbids_setuid: bool,
     pub(crate) hidden: Vec<PathBuf>,
     pub(crate) under_scratch: Vec<PathBuf>,
+    pub(crate) has_private_shm: bool,
     pub(crate) plugins: Vec<PathBuf>,
     pub(crate) plugin_timeout: Duration,
     pub(crate) first_report: Duration,
@@ -145,6 +148,7 @@ impl Jobs {
             execute: std::path::absolute(config.path("EXECUTE")?).map_err(|why| config.bad("EXECUTE", why))?,
             uid_domain: config.text("UID_DOMAIN")?,
             filesystem_domain: config.text("FILESYSTEM_DOMAIN")?,
+            slot_users: SlotUsers::read(config)?,
             runs_as_owner: flag("STARTER_ALLOW_RUNAS_OWNER", true)?,
             trusts_any_host: flag("TRUST_UID_DOMAIN", false)?,
             trusts_own_host: flag("TRUST_LOCAL_UID_DOMAIN", true)?,
@@ -157,6 +161,7 @@ impl Jobs {
             forbids_setuid: flag("DISABLE_SETUID", false)?,
             hidden: paths("EYRIE_HIDE_FROM_JOBS")?,
             under_scratch: under_scratch(config)?,
+            has_private_shm: flag("MOUNT_PRIVATE_DEV_SHM", true)?,
             plugins: paths("FILETRANSFER_PLUGINS")?,
             plugin_timeout: config.seconds("MAX_FILE_TRANSFER_PLUGIN_LIFETIME")?,
             first_report: config.seconds("STARTER_INITIAL_UPDATE_INTERVAL")?,
@@ -206,7 +211,9 @@ fn under_scratch(config: &Config) -> Result<Vec<PathBuf>, BadKnob> {
     let folders =
         Vec::from_iter(evaluated.unwrap_or(text).split([',', ' ']).filter(|it| !it.is_empty()).map(PathBuf::from));
     match folders.iter().all(|folder| folder.is_absolute()) {
-        true => Ok(folders),
+        true => Ok(BTreeSet::from_iter(folders.iter().filter_map(|folder| folder.canonicalize().ok()))
+            .into_iter()
+            .collect()),
         false => Err(config.bad(KNOB, "expected absolute paths, which cannot depend on the job")),
     }
 }

@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use eyrie_daemon::{ClaimId, Control, now};
 use eyrie_wire::{Address, Command};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info};
 
 use crate::machine::Afterwards;
 use crate::order::Pace;
+use crate::process::tree::kill_strays;
 use crate::slot::Claim;
 use crate::ticket::Id;
 use crate::{Settings, Startd, host};
@@ -39,6 +41,7 @@ impl End {
 impl Startd {
     pub(crate) async fn keep_up(self: Arc<Self>) {
         let (mut polled, mut rejoined) = (Instant::now(), Instant::now());
+        let (mut sweep, mut reachable) = (spawn_blocking(kill_strays), Instant::now());
         loop {
             sleep(TICK).await;
             let settings = self.settings();
@@ -46,12 +49,20 @@ impl Startd {
             if is_poll {
                 polled = Instant::now();
                 self.describe_host();
+                if sweep.is_finished() {
+                    sweep = spawn_blocking(kill_strays);
+                }
             }
             self.with(|machine| machine.review_all(!is_poll));
             self.renew_leases(&settings);
             let patience = settings.rejoin.unwrap_or(Duration::MAX);
-            if self.daemon.unheard_for().min(rejoined.elapsed()) > patience {
-                info!("no collector has been reached for {} s, so the config is read again", patience.as_secs());
+            if !settings.has_broker || self.daemon.address().is_hidden() {
+                reachable = Instant::now();
+            }
+            let lost_for = self.daemon.unheard_for().max(reachable.elapsed()).min(rejoined.elapsed());
+            // Claims know it by its present broker.
+            if lost_for > patience && self.machine.lock().is_vacant() {
+                info!("no collector or no broker has been reached for {} s, so others are tried", patience.as_secs());
                 rejoined = Instant::now();
                 let _ = self.control.send(Control::Reconfigure).await;
             }

@@ -34,7 +34,6 @@ pub struct Scratch {
     job: Job,
     folder: PathBuf,
     rights: Arc<dyn Rights>,
-    is_confined: bool,
 }
 
 /// It may hold a secret, so it cannot be printed.
@@ -67,11 +66,11 @@ pub struct Outputs {
 }
 
 impl Scratch {
-    /// `folder` must have no link in its path. With `is_confined` no output may lie outside it, which is for when the
-    /// `rights` reach files that the job itself cannot.
-    pub fn new(job: &Ad, folder: &Path, rights: Arc<dyn Rights>, is_confined: bool) -> Self {
+    /// `folder` must have no link in its path. No output may lie outside it, since the `rights` may reach files that are
+    /// hidden from the job itself.
+    pub fn new(job: &Ad, folder: &Path, rights: Arc<dyn Rights>) -> Self {
         let ad = job.edit().set("Iwd", &*folder.to_string_lossy()).build();
-        Self { job: Job { ad, spool: PathBuf::new() }, folder: folder.into(), rights, is_confined }
+        Self { job: Job { ad, spool: PathBuf::new() }, folder: folder.into(), rights }
     }
 
     /// The names of the files for the job's standard output and error; `None` for one that is thrown away.
@@ -148,10 +147,8 @@ impl Scratch {
                 faults.extend(listing.add(self.folder.join(&name), name.into()).err());
             }
         }
-        if self.is_confined {
-            listing.is_resolved = true;
-            listing.items.retain(|_, item| self.confine(item).map_err(|fault| faults.push(fault)).is_ok());
-        }
+        listing.is_resolved = true;
+        listing.items.retain(|_, item| self.confine(item).map_err(|fault| faults.push(fault)).is_ok());
         listing.fault = faults.into_iter().next();
         listing
     }

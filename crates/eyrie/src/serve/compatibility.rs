@@ -37,7 +37,8 @@ async fn commands() -> String {
     let (config, local) = (folder.path().join("condor_config"), folder.path().display());
     let text = format!(
         "LOCAL_DIR = {local}\nETC = {local}\nLOCAL_CONFIG_FILE =\nLOCAL_CONFIG_DIR =\nNETWORK_INTERFACE = 127.0.0.1\n\
-         BIND_ALL_INTERFACES = false\nENABLE_IPV6 = false\nCOLLECTOR_HOST = 127.0.0.1:0\nDAEMON_LIST = MASTER COLLECTOR NEGOTIATOR\nBASE_CGROUP =\n"
+         BIND_ALL_INTERFACES = false\nENABLE_IPV6 = false\nCOLLECTOR_HOST = 127.0.0.1:0\nSHARED_PORT_PORT = 0\n\
+         DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR\nBASE_CGROUP =\n"
     );
     std::fs::write(&config, text).unwrap();
     let start = async |part| Supervisor::start(Options::own(part, config.clone())).await.unwrap();

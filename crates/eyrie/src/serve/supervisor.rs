@@ -66,7 +66,7 @@ pub(super) struct Supervisor {
 impl Supervisor {
     pub(super) async fn start(Options { part, own_config, mut source, inheritance }: Options) -> anyhow::Result<Self> {
         let orders = mpsc::unbounded_channel();
-        forward_signals(&orders.0)?;
+        forward_signals(&orders.0, &part)?;
         let plan = read_plan(source(), &part).await?;
         crate::log::set_format(plan.process.logs_json);
         let (parent, sockets) = inheritance.map(|inherited| (inherited.parent, inherited.sockets)).unzip();
@@ -329,7 +329,7 @@ fn use_root(plan: &Plan, may_drop: bool) -> anyhow::Result<Option<Keeper>> {
     Ok(Some(keeper))
 }
 
-fn forward_signals(orders: &mpsc::UnboundedSender<Order>) -> anyhow::Result<()> {
+fn forward_signals(orders: &mpsc::UnboundedSender<Order>, part: &Part) -> anyhow::Result<()> {
     for (kind, order) in [
         (SignalKind::hangup(), Order::Reconfigure),
         (SignalKind::terminate(), Order::Exit(Manner::Graceful)),
@@ -337,7 +337,10 @@ fn forward_signals(orders: &mpsc::UnboundedSender<Order>) -> anyhow::Result<()> 
         (SignalKind::quit(), Order::Exit(Manner::Fast)),
     ] {
         let (mut signals, orders) = (signal(kind)?, orders.clone());
-        tokio::spawn(async move { while signals.recv().await.is_some() && orders.send(order.clone()).is_ok() {} });
+        // A glidein has no file to read again, and would only move to other brokers.
+        if !matches!((part, &order), (Part::Glidein, Order::Reconfigure)) {
+            tokio::spawn(async move { while signals.recv().await.is_some() && orders.send(order.clone()).is_ok() {} });
+        }
     }
     Ok(())
 }

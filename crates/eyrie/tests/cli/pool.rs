@@ -32,7 +32,7 @@ fn a_new_config_applies_without_losing_ads_and_a_bad_one_does_not() {
     assert!(pool.advertise(&slot("early")));
     assert!(pool.reconfigure("COLLECTOR_REQUIREMENTS = Name != \"late\"").contains("new config is in force"));
     let refusal = pool.reconfigure("\nCOLLECTOR_REQUIREMENTS = Name !=");
-    assert!(refusal.contains("local.conf, line 2") && refusal.contains("stays"), "{refusal}");
+    assert!(refusal.contains("local.conf, line 3") && refusal.contains("stays"), "{refusal}");
     assert!(!pool.advertise(&slot("late")));
     assert!(pool.status(&[]).contains("early"));
 }

@@ -6,19 +6,20 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::time::Duration;
 
-use eyrie_account::{Account, as_root, can_switch};
+use eyrie_account::{Account, as_root};
 use nix::errno::Errno;
 use nix::libc;
-use nix::mount::{MsFlags, mount};
 use nix::sched::CloneFlags;
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
-use rustix::fs::{Mode, OFlags, fcntl_setfl, open};
+use rustix::fs::{CWD, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, fcntl_setfl, fstatfs, open, openat2};
 use rustix::process::{self, Pid, Signal};
 
 use super::Launch;
-use super::spawn::spawn;
+use super::spawn::{close_others, spawn};
+use super::view::{Mounts, Secrets, View};
 use crate::order::{Cause, code};
 
 /// Only an errno comes back from the new process, so the step that failed is put in its upper bits.
@@ -27,7 +28,6 @@ const CONFINING: i32 = STEP;
 const ENTERING: i32 = 2 * STEP;
 /// And the next two, for output and error.
 const OPENING: i32 = 3 * STEP;
-const NONE: Option<&CStr> = None;
 
 struct Setup {
     account: Arc<Account>,
@@ -38,27 +38,31 @@ struct Setup {
     niceness: i32,
     forbids_setuid: bool,
     cgroups: Vec<CString>,
-    isolation: Option<Isolation>,
+    mounts: Option<Mounts>,
 }
 
-struct Isolation {
-    /// Without root, mounts need a user namespace, in which the ids stay what they are.
-    id_maps: Option<[String; 2]>,
-    /// Each with whether it is a folder.
-    hidden: Vec<(CString, bool)>,
-    mounts: Vec<(CString, CString)>,
-}
-
-pub(super) fn start(launch: &Launch, pipe: Option<OwnedFd>) -> Result<Pid, Cause> {
+/// `begun` has the process's number for as long as that has yet to reach its program.
+pub(super) fn start(
+    launch: &Launch,
+    pipe: Option<OwnedFd>,
+    secrets: &Secrets,
+    begun: &AtomicI32,
+) -> Result<Pid, Cause> {
     let attempts = || {
-        let (setup, program) = (Setup::new(launch, pipe)?, text(&launch.program)?);
+        let (setup, program) = (Setup::new(launch, pipe, secrets)?, text(&launch.program)?);
+        let run = || {
+            begun.store(process::getpid().as_raw_pid(), SeqCst);
+            setup.run()
+        };
         let arguments = launch.arguments.iter().map(|word| CString::new(word.as_str()));
         let arguments = [Ok(program.clone())].into_iter().chain(arguments).collect::<Result<Vec<_>, _>>()?;
         let variables = launch.environment.iter().map(|(name, value)| CString::new(format!("{name}={value}")));
         let environment = variables.collect::<Result<Vec<_>, _>>()?;
         // Another thread's new process holds this one's files open until its own `exec`, perhaps a program just written.
         for _ in 0..50 {
-            match setup.launch(&|| setup.run(), &program, &arguments, &environment) {
+            let started = setup.launch(&run, &program, &arguments, &environment);
+            begun.store(0, SeqCst);
+            match started {
                 Err(why) if why.raw_os_error() == Some(libc::ETXTBSY) => std::thread::sleep(Duration::from_millis(20)),
                 started => return started,
             }
@@ -70,16 +74,16 @@ pub(super) fn start(launch: &Launch, pipe: Option<OwnedFd>) -> Result<Pid, Cause
 
 /// Whether this machine lets a job have mounts of its own. No program is run.
 pub(super) fn try_isolation(own: &Arc<Account>) -> io::Result<()> {
-    let launch =
-        Launch { is_isolated: true, hidden: vec!["/proc".into()], ..Launch::new("/".into(), own.clone(), "/".into()) };
-    let setup = Setup::new(&launch, None)?;
+    let view = View { scratch: "/".into(), shared_memory: Some(1), ..View::default() };
+    let launch = Launch { view: Some(view), ..Launch::new("/".into(), own.clone(), "/".into()) };
+    let setup = Setup::new(&launch, None, &Secrets::default())?;
     match setup.launch(&|| setup.confine().and(Err(io::Error::from_raw_os_error(STEP))), c"/", &[], &[]) {
         Err(why) if why.raw_os_error() != Some(STEP) => Err(why),
         _ => Ok(()),
     }
 }
 
-fn text(path: &Path) -> io::Result<CString> {
+pub(super) fn text(path: &Path) -> io::Result<CString> {
     Ok(CString::new(path.as_os_str().as_bytes())?)
 }
 
@@ -106,22 +110,7 @@ fn explain(launch: &Launch, why: &io::Error) -> Cause {
 }
 
 impl Setup {
-    fn new(launch: &Launch, pipe: Option<OwnedFd>) -> io::Result<Self> {
-        let mut hidden = Vec::new();
-        for path in &launch.hidden {
-            let found = launch.account.act(|| path.metadata())?;
-            hidden.extend(
-                found
-                    .ok()
-                    .map(|found| found.is_dir())
-                    .map(|is_folder| text(path).map(|path| (path, is_folder)))
-                    .transpose()?,
-            );
-        }
-        let mounts =
-            launch.mounts.iter().map(|(from, to)| Ok((text(from)?, text(to)?))).collect::<io::Result<Vec<_>>>()?;
-        let ids = [launch.account.uid.as_raw(), launch.account.gid.as_raw()];
-        let id_maps = (!can_switch()).then(|| ids.map(|id| format!("{id} {id} 1")));
+    fn new(launch: &Launch, pipe: Option<OwnedFd>, secrets: &Secrets) -> io::Result<Self> {
         let [input, output, error] =
             launch.streams.each_ref().map(|path| text(path.as_deref().unwrap_or("/dev/null".as_ref())));
         Ok(Self {
@@ -132,7 +121,7 @@ impl Setup {
             niceness: launch.niceness,
             forbids_setuid: launch.forbids_setuid,
             cgroups: launch.cgroups.iter().map(|path| text(path)).collect::<Result<_, _>>()?,
-            isolation: launch.is_isolated.then_some(Isolation { id_maps, hidden, mounts }),
+            mounts: launch.view.as_ref().map(|view| Mounts::new(view, &launch.account, secrets)).transpose()?,
         })
     }
 
@@ -143,28 +132,28 @@ impl Setup {
         arguments: &[CString],
         environment: &[CString],
     ) -> io::Result<Pid> {
-        let namespaces = match &self.isolation {
-            None => CloneFlags::empty(),
-            Some(Isolation { id_maps: None, .. }) => CloneFlags::CLONE_NEWNS,
-            Some(_) => CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS,
-        };
+        let namespaces = self.mounts.as_ref().map_or(CloneFlags::empty(), Mounts::namespaces);
         as_root(|| spawn(namespaces, setup, program, arguments, environment))?
     }
 
     fn run(&self) -> io::Result<()> {
         let at = |step: i32| move |why: io::Error| io::Error::from_raw_os_error(step + why.raw_os_error().unwrap_or(0));
+        self.pipe.iter().try_for_each(dup2_stdout)?;
+        close_others();
         self.confine().map_err(at(CONFINING))?;
-        process::chdir(&self.folder).map_err(io::Error::from).map_err(at(ENTERING))?;
-        for (number, path) in (0..).zip(&self.streams) {
+        open_for_job(&self.folder, OFlags::PATH)
+            .and_then(|folder| Ok(process::fchdir(folder)?))
+            .map_err(at(ENTERING))?;
+        for (number, path) in (0..).zip(&self.streams).filter(|(number, _)| *number != 1 || self.pipe.is_none()) {
             open_stream(number, path).map_err(at(OPENING + number * STEP))?;
         }
-        Ok(self.pipe.iter().try_for_each(dup2_stdout)?)
+        Ok(())
     }
 
     fn confine(&self) -> io::Result<()> {
         process::setsid()?;
         self.cgroups.iter().try_for_each(|members| write(members, "0"))?;
-        self.isolation.iter().try_for_each(Isolation::enter)?;
+        self.mounts.iter().try_for_each(Mounts::enter)?;
         self.account.become_for_good()?;
         process::set_child_subreaper(Some(process::getpid()))?;
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -179,34 +168,21 @@ impl Setup {
     }
 }
 
-impl Isolation {
-    fn enter(&self) -> io::Result<()> {
-        if let Some([users, groups]) = &self.id_maps {
-            write(c"/proc/self/setgroups", "deny")?;
-            write(c"/proc/self/uid_map", users)?;
-            write(c"/proc/self/gid_map", groups)?;
-        }
-        mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
-        for (path, is_folder) in &self.hidden {
-            let covered = match is_folder {
-                true => mount(Some(c"tmpfs"), &**path, Some(c"tmpfs"), MsFlags::MS_RDONLY, NONE),
-                false => mount(Some(c"/dev/null"), &**path, NONE, MsFlags::MS_BIND, NONE),
-            };
-            // It may lie in a folder that is hidden already.
-            covered.or_else(|why| if why == Errno::ENOENT { Ok(()) } else { Err(why) })?;
-        }
-        Ok(self.mounts.iter().try_for_each(|(from, to)| mount(Some(&**from), &**to, NONE, MsFlags::MS_BIND, NONE))?)
-    }
+/// Until its `exec`, `/proc/self` would show the new process the startd's own memory and streams.
+fn open_for_job(path: &CStr, flags: OFlags) -> io::Result<OwnedFd> {
+    let mode = Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { 0o666 } else { 0 });
+    let file = openat2(CWD, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_MAGICLINKS)?;
+    if fstatfs(&file)?.f_type == PROC_SUPER_MAGIC { Err(Errno::EACCES.into()) } else { Ok(file) }
 }
 
 /// It does not wait for the other end of a pipe. Output is appended, so that two streams may share a file.
 fn open_stream(number: i32, path: &CStr) -> io::Result<()> {
     let access = if number == 0 { OFlags::RDONLY } else { OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC };
-    let file = open(path, access | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::from_raw_mode(0o666))?;
+    let file = open_for_job(path, access | OFlags::NONBLOCK | OFlags::NOCTTY)?;
     fcntl_setfl(&file, OFlags::APPEND)?;
     Ok([dup2_stdin, dup2_stdout, dup2_stderr][number as usize](file)?)
 }
 
-fn write(path: &CStr, text: &str) -> io::Result<()> {
+pub(super) fn write(path: &CStr, text: &str) -> io::Result<()> {
     Ok(rustix::io::write(open(path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?, text.as_bytes()).map(drop)?)
 }

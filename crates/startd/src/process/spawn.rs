@@ -33,12 +33,8 @@ pub(super) fn spawn(
     let (arguments, environment, failure) = (pointers(arguments), pointers(environment), AtomicI32::new(0));
     let start = || -> io::Result<Infallible> {
         setup()?;
-        // SAFETY: the table of handlers and that of descriptors are the new process's own. Kernels before 5.11 lack the last call,
-        // which keeps from the program whatever descriptors the startd was started with.
-        unsafe {
-            (1..=SIGNALS).for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
-            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
-        }
+        // SAFETY: the table of handlers is the new process's own.
+        (1..=SIGNALS).for_each(|signal| _ = unsafe { libc::signal(signal, libc::SIG_DFL) });
         SigSet::empty().thread_set_mask()?;
         // SAFETY: both lists end with a null pointer, and their strings outlive the call.
         unsafe { libc::execve(program.as_ptr(), arguments.as_ptr(), environment.as_ptr()) };
@@ -64,4 +60,10 @@ pub(super) fn spawn(
             Err(io::Error::from_raw_os_error(number))
         }
     }
+}
+
+/// For `setup` alone: closes all but the standard streams. Kernels before 5.9 lack the call.
+pub(super) fn close_others() {
+    // SAFETY: the table of descriptors is the new process's own, and it uses none of them again.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
 }

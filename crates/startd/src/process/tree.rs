@@ -1,6 +1,7 @@
 //! Finding, measuring and killing processes through `/proc`.
 
-use std::sync::OnceLock;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
@@ -12,8 +13,16 @@ const MAX_FAMILY: usize = 1 << 20;
 /// A process that waits for a dead file server cannot be killed.
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// The children that this process had before it was a startd, as after a shell's `exec`.
-static SPARED: OnceLock<Vec<Pid>> = OnceLock::new();
+/// The children that are no strays, by their numbers.
+#[derive(Default)]
+struct Household {
+    /// Those that are running, those that the process had before it was a startd, and those that will not die.
+    known: BTreeSet<i32>,
+    /// The threads that start programs, and whether each is doing so, in which case it has a child that is not known yet.
+    launchers: BTreeMap<i32, bool>,
+}
+
+static HOUSEHOLD: LazyLock<Mutex<Household>> = LazyLock::new(Mutex::default);
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Usage {
@@ -28,8 +37,22 @@ pub(crate) struct Usage {
 
 pub(super) fn adopt_orphans() -> io::Result<()> {
     let earlier = children_of_thread(getpid(), getpid())?;
-    SPARED.get_or_init(|| earlier);
+    HOUSEHOLD.lock().known.extend(earlier.iter().map(|pid| pid.as_raw_pid()));
     Ok(set_child_subreaper(Some(getpid()))?)
+}
+
+/// Takes note of the child that `start` gives the calling thread.
+pub(super) fn enlist<E>(start: impl FnOnce() -> Result<Pid, E>) -> Result<Pid, E> {
+    let thread = rustix::thread::gettid().as_raw_pid();
+    HOUSEHOLD.lock().launchers.insert(thread, true);
+    let (started, mut household) = (start(), HOUSEHOLD.lock());
+    household.launchers.insert(thread, false);
+    started.inspect(|pid| _ = household.known.insert(pid.as_raw_pid()))
+}
+
+/// For one that has been reaped.
+pub(super) fn discharge(pid: Pid) {
+    HOUSEHOLD.lock().known.remove(&pid.as_raw_pid());
 }
 
 /// The process and all below it.
@@ -75,17 +98,20 @@ pub(crate) fn own_memory(pids: &[Pid]) -> i64 {
     pids.iter().map(of).sum()
 }
 
+/// A quick look, which misses those that a job has made its own siblings with `CLONE_PARENT`.
 pub(super) fn has_strays() -> bool {
-    !strays().is_empty()
+    !strays(false).is_empty()
 }
 
 /// It blocks until they are gone.
-pub(super) fn kill_strays() {
+pub(crate) fn kill_strays() {
     /// While it is held nobody else reaps, so a stray's number cannot become another's.
     static REAPING: Mutex<()> = Mutex::new(());
-    let (deadline, _turn) = (Instant::now() + PATIENCE, REAPING.lock());
-    while let found @ [_, ..] = &strays()[..] {
-        if Instant::now() > deadline {
+    let (_turn, deadline) = (REAPING.lock(), Instant::now() + PATIENCE);
+    let mut killed = Vec::new();
+    while let found @ [_, ..] = &strays(true)[..] {
+        if Instant::now() > deadline && found == killed {
+            HOUSEHOLD.lock().known.extend(found.iter().map(|pid| pid.as_raw_pid()));
             return tracing::warn!(
                 "{} processes that a job left behind will not die, such as {}",
                 found.len(),
@@ -95,7 +121,10 @@ pub(super) fn kill_strays() {
         signal(found, Signal::STOP);
         found.iter().for_each(|stray| signal(&family(*stray), Signal::KILL));
         std::thread::sleep(Duration::from_millis(2));
-        found.iter().for_each(|stray| _ = waitpid(Some(*stray), WaitOptions::NOHANG));
+        // A child may have chosen another signal than SIGCHLD for its end.
+        let options = WaitOptions::NOHANG | WaitOptions::from_bits_retain(nix::libc::__WALL as u32);
+        found.iter().for_each(|stray| _ = waitpid(Some(*stray), options));
+        killed = found.to_vec();
     }
 }
 
@@ -112,10 +141,12 @@ pub(crate) fn kill_marked(entries: &[String]) {
     }
 }
 
-fn strays() -> Vec<Pid> {
-    let mut children = children_of_thread(getpid(), getpid()).unwrap_or_default();
-    children.retain(|child| SPARED.get().is_some_and(|spared| !spared.contains(child)));
-    children
+fn strays(of_launchers: bool) -> Vec<Pid> {
+    let household = HOUSEHOLD.lock();
+    let resting = household.launchers.iter().filter(|(_, is_busy)| of_launchers && !**is_busy);
+    let threads = resting.filter_map(|(thread, _)| Pid::from_raw(*thread)).chain([getpid()]);
+    let children = threads.flat_map(|thread| children_of_thread(getpid(), thread).unwrap_or_default());
+    children.filter(|child| !household.known.contains(&child.as_raw_pid())).collect()
 }
 
 fn children_of_thread(pid: Pid, thread: Pid) -> io::Result<Vec<Pid>> {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use eyrie_classad::Ad;
 use eyrie_transfer::{Catalog, Failure, Occasion};
 use eyrie_wire::{Command, Stream};
+use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 
 use super::Site;
 use super::shadow::{Answered, Contact, lapse};
@@ -101,13 +102,17 @@ impl Site<'_> {
         job.set("Iwd", &*self.working_folder().to_string_lossy());
         let plugins = self.job.string("TransferPlugins").unwrap_or_default();
         let plugins = plugins.split(';').filter_map(|entry| Some(self.arrived(entry.split_once('=')?.1.trim())));
-        let programs = Vec::from_iter(plugins.chain([self.program()]).filter(|program| program.starts_with(&folder)));
-        let private = Vec::from_iter(self.mounts().into_iter().map(|(private, _)| private));
+        let programs = Vec::from_iter(plugins.chain([self.program()]).filter(|it| it.parent() == Some(&folder)));
+        let private = if self.run.startd.launcher.can_isolate() { self.view().folders() } else { Vec::new() };
         let furnish = move || {
             write_ad(&folder.join(JOB_AD), &job.build())?;
             write_ad(&folder.join(MACHINE_AD), &slot)?;
             // One that is missing is reported when it is run.
-            programs.iter().for_each(|program| _ = fs::set_permissions(program, PermissionsExt::from_mode(0o755)));
+            let opened = programs
+                .iter()
+                .flat_map(|it| File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(it));
+            let files_only = opened.filter(|file| file.metadata().is_ok_and(|it| it.is_file()));
+            files_only.for_each(|file| _ = file.set_permissions(PermissionsExt::from_mode(0o755)));
             private.iter().try_for_each(fs::create_dir_all)?;
             Ok(files.map(|files| files.catalog()).unwrap_or_default().into())
         };

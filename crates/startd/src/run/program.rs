@@ -10,10 +10,7 @@ use eyrie_daemon::now;
 use super::Site;
 use super::files::{JOB_AD, MACHINE_AD};
 use crate::order::{Cause, code};
-use crate::process::{Launch, Process};
-
-/// In the scratch folder, for what `MOUNT_UNDER_SCRATCH` lists.
-const PRIVATE: &str = ".private";
+use crate::process::{Launch, Process, View};
 
 impl Site<'_> {
     pub(super) async fn launch(&self) -> Result<Process, Cause> {
@@ -44,9 +41,7 @@ impl Site<'_> {
         Ok(Launch {
             environment: self.environment()?,
             cgroups: self.cgroup.iter().flat_map(|cgroup| cgroup.member_files()).collect(),
-            hidden: [self.run.startd.daemon.security().secret_paths(), self.run.settings.jobs.hidden.clone()].concat(),
-            is_isolated: true,
-            mounts: self.mounts(),
+            view: Some(self.view()),
             forbids_setuid: self.run.settings.jobs.forbids_setuid,
             ..Launch::new(self.program(), self.account.clone(), self.working_folder())
         })
@@ -72,15 +67,18 @@ impl Site<'_> {
         self.folder.join(Path::new(path).file_name().unwrap_or_default())
     }
 
-    /// Each private folder, and the shared one that it stands for. One that the job needs to reach its own files stays.
-    pub(super) fn mounts(&self) -> Vec<(PathBuf, PathBuf)> {
-        let needed = [self.folder.clone(), self.working_folder(), self.program()];
-        let is_due =
-            |shared: &&PathBuf| can_switch() && shared.is_dir() && !needed.iter().any(|path| path.starts_with(shared));
-        let private = |shared: &PathBuf| {
-            (self.folder.join(PRIVATE).join(shared.strip_prefix("/").unwrap_or(shared)), shared.clone())
-        };
-        self.run.settings.jobs.under_scratch.iter().filter(is_due).map(private).collect()
+    pub(super) fn view(&self) -> View {
+        let (jobs, needed) = (&self.run.settings.jobs, [self.working_folder(), self.program()]);
+        // A job that is its starter's own user, on a shared file system, expects to see what that user does.
+        let is_apart = can_switch() || self.files.is_some();
+        let is_needed =
+            |shared: &Path| needed.iter().any(|path| path.starts_with(shared) && !path.starts_with(&self.folder));
+        View {
+            hidden: [self.run.startd.daemon.security().secret_paths(), jobs.hidden.clone()].concat(),
+            scratch: self.folder.clone(),
+            private: jobs.under_scratch.iter().filter(|shared| is_apart && !is_needed(shared)).cloned().collect(),
+            shared_memory: (is_apart && jobs.has_private_shm).then(|| self.run.assets.memory().max(1)),
+        }
     }
 
     fn environment(&self) -> Result<BTreeMap<String, String>, Cause> {

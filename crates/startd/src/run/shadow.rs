@@ -147,6 +147,7 @@ impl Link {
                 let (made, back) = tokio::select! {
                     made = Box::pin(call.make(stream)) => (made.is_ok(), None),
                     Some(back) = self.returns.recv() => (false, Some(back)),
+                    () = sleep_until(self.heard + run.lease), if !run.lease.is_zero() => (false, None),
                     () = async { run.interrupted(false).await; tokio::time::sleep(HURRY).await } => return false,
                 };
                 (self.stream, self.heard) =

@@ -51,8 +51,12 @@ impl Site<'_> {
             ["in", "out"].map(|end| self.folder.join(format!(".plugin.{:x}.{end}", fastrand::u64(..))));
         let mut launch = Launch { program: plugin.program.clone(), ..self.confined()? };
         launch.arguments.extend(plugin.command.map(String::from));
-        // A site's proxies are named there.
-        own_environment().for_each(|(name, value)| _ = launch.environment.entry(name).or_insert(value));
+        // The job's own plugin learns of the site's proxies, and of nothing else in the startd's environment.
+        let is_shown =
+            |name: &str| !plugin.program.starts_with(&self.folder) || name.to_lowercase().ends_with("_proxy");
+        own_environment()
+            .filter(|(name, _)| is_shown(name) && !name.starts_with("X509_"))
+            .for_each(|(name, value)| _ = launch.environment.entry(name).or_insert(value));
         let mut list = String::new();
         for Url { url, file } in urls {
             let (url, file) = (url.clone(), file.to_string_lossy().into_owned());
