@@ -11,13 +11,18 @@ from pool import stays, until
 pytestmark = pytest.mark.jobs
 
 SERVER = """
-import http.server, pathlib
+import http.server, pathlib, ssl
 class Files(http.server.SimpleHTTPRequestHandler):
     def do_PUT(self):
         pathlib.Path(self.path[1:]).write_bytes(self.rfile.read(int(self.headers["Content-Length"])))
         self.send_response(201)
         self.end_headers()
-http.server.ThreadingHTTPServer(("", 8000), Files).serve_forever()
+server = http.server.ThreadingHTTPServer(("", 8000), Files)
+if pathlib.Path("key.pem").exists():
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("cert.pem", "key.pem")
+    server.socket = tls.wrap_socket(server.socket, server_side=True)
+server.serve_forever()
 """
 GREEDY = "head -c 400000000 /dev/zero | sort >/dev/null; sleep 600"
 
@@ -114,6 +119,19 @@ def test_a_job_over_its_memory_is_held(schedd):
     code, subcode, reason = hold(job)
     assert (code, subcode) == (34, 102) and "request_memory" in reason
     assert_nothing_is_left(job)
+
+
+def test_an_https_server_must_show_a_certificate_that_the_job_trusts(schedd):
+    site = schedd.pool.desk(name="secure")
+    site.write("page", "in private")
+    site.run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", f"/CN={site.fqdn}",
+             "-keyout", site.dir / "key.pem", "-out", site.dir / "cert.pem")
+    site.start([sys.executable, "-c", f"import os; os.chdir('{site.dir}')\n{SERVER}"])
+    wish = f"transfer_input_files = https://{site.fqdn}:8000/page"
+    job = schedd.submit(f"{wish}\nenvironment = SSL_CERT_FILE={site.dir}/cert.pem", "cat page")
+    assert job.finish() == [0] and job.output() == "in private"
+    code, _, reason = hold(schedd.submit(wish))
+    assert code == 13 and "certificate" in reason
 
 
 def test_urls_go_through_the_own_plugin_a_stock_one_or_the_jobs(schedd):
