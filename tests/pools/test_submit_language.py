@@ -28,6 +28,24 @@ FILES = {
 # Each has `executable = job.sh` before it, and `queue` after it unless it has its own.
 CORPUS = {
     "bare": "",
+    "ec2": """
+        universe = grid
+        grid_resource = ec2 https://ec2.example.invalid/
+        ec2_access_key_id = a.in
+        ec2_secret_access_key = b.in
+        ec2_ami_id = ami-1
+        ec2_instance_type = m5.large
+        ec2_keypair_file = key.pem
+        ec2_security_groups = a, b
+        ec2_user_data = hello
+        ec2_user_data_file = rows.txt
+        ec2_spot_price = 0.1
+        ec2_availability_zone = z
+        ec2_ebs_volumes = vol-1:/dev/sdf
+        ec2_tag_names = Team
+        ec2_tag_Team = x
+        ec2_parameter_names = Monitoring.Enabled
+        ec2_parameter_Monitoring_Enabled = true""",
     "streams": "input = a.in \n output = out.$(Cluster).$(Process) \n error = /dev/null \n log = run0/log \n queue 3",
     "stream switches": "input = a.in \n output = o \n error = e \n stream_output = true \n transfer_error = false \n stream_input = 1",
     "other names": "stdin = a.in \n stdout = o \n Args = x y \n RequestMemory = 2G \n prio = -3 \n initial_dir = . \n JobBatchName = b",

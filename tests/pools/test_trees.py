@@ -172,6 +172,27 @@ def test_a_parent_that_is_away_delays_no_other_and_catches_up_on_its_return(pool
     until(lambda: [frozen.names(), dead.names()], [expected, expected | {"direct"}])
 
 
+def test_between_eyries_a_job_runs_each_type_needs_its_level_and_a_gap_is_mended(pool):
+    cm = pool.cm("DENY_ADVERTISE_MASTER = */lower.pool.example")
+    lower = tier(pool, "lower", "cm", "CONDOR_VIEW_CLASSAD_TYPES = Machine, Submitter, DaemonMaster")
+    worker = pool.worker("CONDOR_HOST = lower.pool.example", partitionable=True, cpus=2)
+    assert pool.schedd("CONDOR_HOST = lower.pool.example").submit(script="true", count=2).finish() == [0, 0]
+    assert lower.fqdn in lower.names("-master") - cm.names("-master")
+    until(lambda: "refuses" in lower.log())
+    worker.stop()
+
+    update(lower, lower.address, machine("a", Load=1, Old=1), machine("b", Load=1))
+    until(lambda: values(cm, "Load"), {"a": "1", "b": "1"})
+    cm.firewall(f"ip saddr {lower.ip} meta l4proto tcp reject with tcp reset")
+    update(lower, lower.address, machine("a", Load=2))
+    invalidate(lower, lower.address, "b")
+    until(lambda: "out of reach" in lower.log())
+    cm.firewall()
+    until(lambda: values(cm, "Load"), {"a": "2"})
+    update(lower, lower.address, machine("a", New=1))
+    until(lambda: [values(cm, name)["a"] for name in ("Load", "Old", "New")], ["undefined", "undefined", "1"])
+
+
 def test_types_filtering_and_projection_choose_what_a_parent_gets(pool):
     top = tier(pool, "top", kind="stock")
     cm = tier(pool, "cm", "top", """

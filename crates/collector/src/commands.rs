@@ -23,6 +23,8 @@ const NEGOTIATOR: &[Level] = &[Level::Negotiator];
 const STARTD: &[Level] = &[Level::AdvertiseStartd];
 const SCHEDD: &[Level] = &[Level::AdvertiseSchedd];
 const MASTER: &[Level] = &[Level::AdvertiseMaster];
+const ANY_ADVERTISER: &[Level] =
+    &[Level::AdvertiseStartd, Level::AdvertiseSchedd, Level::AdvertiseMaster, Level::Daemon, Level::Negotiator];
 const READ: &[Level] = &[Level::Read];
 
 #[rustfmt::skip]
@@ -78,6 +80,14 @@ pub(crate) fn to_change(kind: &Kind) -> [C; 2] {
     [*update, *invalidate]
 }
 
+/// `None` for a command that no collector forwards.
+pub(crate) fn levels_to_change(command: C) -> Option<&'static [Level]> {
+    FAMILIES
+        .iter()
+        .find(|(_, [update, _, invalidate], _)| [update, invalidate].contains(&&command))
+        .map(|family| family.2)
+}
+
 pub(crate) fn route(collector: &Arc<Collector>) {
     let families = FAMILIES
         .iter()
@@ -94,6 +104,8 @@ pub(crate) fn route(collector: &Arc<Collector>) {
             _ => daemon.route(command, levels, move |request| this.clone().serve_update(request)),
         }
     }
+    let this = collector.clone();
+    collector.daemon.route(&[C::EYRIE_FORWARD], ANY_ADVERTISER, move |request| this.clone().serve_child(request));
     let this = collector.clone();
     collector.daemon.route(&[C::EYRIE_WHY_WORKER], READ, move |request| this.clone().serve_why(request));
 }

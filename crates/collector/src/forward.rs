@@ -5,6 +5,8 @@
 
 mod backlog;
 mod courier;
+mod delta;
+mod inlet;
 mod item;
 mod policy;
 #[cfg(test)]

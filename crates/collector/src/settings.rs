@@ -116,6 +116,7 @@ fn forwarding(config: &Config, lifetime: i64) -> Result<Policy, BadKnob> {
         types: config.list("CONDOR_VIEW_CLASSAD_TYPES")?,
         filter: config.boolean("COLLECTOR_FORWARD_FILTERING")?.then(filter).transpose()?,
         projection: config.optional("COLLECTOR_FORWARD_PROJECTION")?,
+        sends_changes: config.optional("EYRIE_FORWARD_CHANGES")?.unwrap_or(true),
         claimed_private_ads: config.boolean("COLLECTOR_FORWARD_CLAIMED_PRIVATE_ADS")?,
     })
 }

@@ -19,6 +19,8 @@ use crate::{Client, Daemon, DialError};
 /// The most ads that wait for one collector; the oldest go first.
 const MAX_QUEUED: usize = 100_000;
 const MAX_PAUSE: Duration = Duration::from_secs(30);
+/// A collector that takes nothing for this long is probably out of reach.
+const STALL: Duration = Duration::from_secs(5);
 const FAREWELL: Duration = Duration::from_secs(2);
 const CAPABILITY_LIFETIME: i64 = 3600;
 /// The commands that send and withdraw a daemon's own ad.
@@ -68,6 +70,8 @@ struct Queue {
     turn_of: HashMap<(Command, String), u64>,
     turns: u64,
     failing_since: Option<Instant>,
+    /// Since when the first update has been first.
+    waiting_since: Option<Instant>,
 }
 
 impl Daemon {
@@ -192,6 +196,12 @@ impl Bulletin {
         self.0.queue.send_modify(|queue| queue.push(Update { command, ad, secrets }));
     }
 
+    /// Whether the collector refuses its ads, or does not answer.
+    pub fn is_stuck(&self) -> bool {
+        let queue = self.0.queue.borrow();
+        queue.failing_since.is_some() || queue.waiting_since.is_some_and(|since| since.elapsed() >= STALL)
+    }
+
     pub fn address(&self) -> &Address {
         &self.0.address
     }
@@ -239,6 +249,7 @@ async fn deliver(
                 queue.send_modify(|queue| {
                     queue.failing_since = None;
                     queue.remove(turn);
+                    queue.waiting_since = (!queue.updates.is_empty()).then(Instant::now);
                 });
                 if !pause.is_zero() {
                     hang_ups.notify_one();
@@ -303,6 +314,7 @@ impl Update {
 impl Queue {
     fn push(&mut self, update: Update) {
         self.turns += 1;
+        self.waiting_since.get_or_insert_with(Instant::now);
         if let Some(outdated) = self.turn_of.insert(update.key(), self.turns) {
             self.updates.remove(&outdated);
         }

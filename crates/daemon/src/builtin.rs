@@ -48,7 +48,7 @@ pub(crate) fn route(daemon: &Arc<Daemon>, control: mpsc::Sender<Control>) {
         }
     });
 
-    let instance = format!("{:016x}", fastrand::u64(..));
+    let instance = format!("{}{:012x}", crate::EYRIE_INSTANCE, fastrand::u64(..) >> 16);
     daemon.route(&[Command::DC_QUERY_INSTANCE], &[Level::Allow], move |mut request: Request| {
         let instance = instance.clone();
         async move {

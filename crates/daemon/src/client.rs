@@ -21,7 +21,7 @@ use crate::daemon::behind;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-type Connector = Box<dyn Fn(&Address) -> io::Result<Box<dyn Transport>> + Send + Sync>;
+type Connector = Box<dyn Fn(&Address) -> Option<Box<dyn Transport>> + Send + Sync>;
 
 /// The calling side of a daemon or a tool. It keeps its sessions from one call to the next.
 pub struct Client {
@@ -78,12 +78,9 @@ impl Client {
         if self.simulated.get().is_some() { usize::MAX } else { crate::room::ROOM.most_dialled() }
     }
 
-    /// For a benchmark that needs more connections than there are descriptors: from now on `connect` makes them.
-    /// Only the first call counts.
-    pub fn simulate_network(
-        &self,
-        connect: impl Fn(&Address) -> io::Result<Box<dyn Transport>> + Send + Sync + 'static,
-    ) {
+    /// For a benchmark that needs more connections than there are descriptors: from now on `connect` makes them,
+    /// unless it gives `None`. Only the first call counts.
+    pub fn simulate_network(&self, connect: impl Fn(&Address) -> Option<Box<dyn Transport>> + Send + Sync + 'static) {
         let _ = self.simulated.set(Box::new(connect));
     }
 
@@ -135,10 +132,10 @@ impl Client {
     /// The request to a shared port leaves with the first message, which must be sent at once.
     pub(crate) async fn connect<'a>(&'a self, address: &'a Address) -> Result<(Stream, Target<'a>), DialError> {
         let way = address.seen_from(self.network.private_name.as_deref());
-        let (mut stream, socket) = if let Some(connect) = self.simulated.get() {
+        let (mut stream, socket) = if let Some(pipe) = self.simulated.get().and_then(|connect| connect(&way)) {
             let unreachable = |cause| DialError::Unreachable { address: address.clone().into(), cause };
             let socket = self.sockets(&way).await.map_err(unreachable)?[0];
-            (Stream::new(connect(&way).map_err(unreachable)?, PATIENCE), socket)
+            (Stream::new(pipe, PATIENCE), socket)
         } else if way.is_hidden() {
             Box::pin(self.through_brokers(&way)).await?
         } else {

@@ -53,3 +53,6 @@ pub use settings::{Settings, collectors};
 pub fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_secs() as i64)
 }
+
+/// How an Eyrie daemon's answer to `DC_QUERY_INSTANCE` begins. A stock one's is all hexadecimal.
+pub const EYRIE_INSTANCE: &str = "Eyr1";

@@ -2,7 +2,9 @@
 
 mod ads;
 mod chart;
+mod cloud;
 mod daemons;
+mod forward;
 mod jobs;
 mod join;
 mod meter;
@@ -54,6 +56,10 @@ enum Scenario {
     Jobs(jobs::Args),
     /// Time real jobs from `eyrie submit` to their start, in an idle `eyrie up`
     Start(start::Args),
+    /// Fill a rented pool with jobs, through a real collector, negotiator and schedd
+    Cloud(cloud::Args),
+    /// Count the bytes that a collector forwards to its parent
+    Forward(forward::Args),
     /// One of the swarm's processes in `daemons`
     #[command(hide = true)]
     Worker(daemons::WorkerArgs),
@@ -123,6 +129,8 @@ async fn play(
         Some(Scenario::Ads(args)) => ads::run(&args, &stage()?).await,
         Some(Scenario::Jobs(args)) => jobs::run(&args, &stage()?).await,
         Some(Scenario::Start(args)) => start::run(&args, &stage()?).await,
+        Some(Scenario::Cloud(args)) => cloud::run(&args, &stage()?).await,
+        Some(Scenario::Forward(args)) => forward::run(&args, &stage()?).await,
         Some(Scenario::Worker(args)) => return daemons::work(args, options, swarm).await.map(|()| None),
     };
     report.map(Some)

@@ -1,6 +1,7 @@
 //! The user's commands: submitting jobs, listing them, acting on them and waiting for them.
 
 mod act;
+mod annex;
 mod batches;
 mod command_line;
 mod history;
@@ -40,6 +41,8 @@ pub(crate) enum Command {
         after_help = "The exit status is 0 if all succeeded, 3 if one failed, is held or was removed, and 4 on a timeout."
     )]
     Wait(wait::Args),
+    /// Rent EC2 instances that join the pool
+    Annex(Box<annex::Args>),
 }
 
 pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
@@ -51,6 +54,7 @@ pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Release(args) => act::run(Action::Release, args),
         Command::Rm(args) => act::run(Action::Remove, args),
         Command::Wait(args) => wait::run(args),
+        Command::Annex(args) => annex::run(*args),
     }
 }
 

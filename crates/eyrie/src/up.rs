@@ -120,7 +120,7 @@ pub(crate) fn usual_config() -> Option<PathBuf> {
     Some(usual_folder()?.join("condor_config")).filter(|config| config.is_file())
 }
 
-fn usual_folder() -> Option<PathBuf> {
+pub(crate) fn usual_folder() -> Option<PathBuf> {
     let state = std::env::var_os("XDG_STATE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
     state.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).map(|state| state.join("eyrie"))
 }
@@ -167,7 +167,7 @@ SCHEDD_MIN_INTERVAL = 1
 SCHEDD.SEC_DEFAULT_AUTHENTICATION_METHODS = FS, IDTOKENS
 MachineMaxVacateTime = 20
 FILETRANSFER_PLUGINS =
-EYRIE_HIDE_FROM_JOBS = $(LOCAL_DIR)/worker-tokens, $(LOCAL_DIR)/glidein.token
+EYRIE_HIDE_FROM_JOBS = $(LOCAL_DIR)/worker-tokens, $(LOCAL_DIR)/glidein.token, $(LOCAL_DIR)/annexes
 {knobs}\
 include ifexist : $(LOCAL_DIR)/local.conf
 ",

@@ -4,7 +4,7 @@ use eyrie_classad::{Ad, Context, Expr, Name, Value};
 use eyrie_config::{BadKnob, Config};
 use foldhash::HashSet;
 
-use crate::job::{SCHEDULER, VANILLA};
+use crate::job::{GRID, SCHEDULER, VANILLA};
 use crate::queue::Tallies;
 
 /// Whatever the config says, these are fixed once a job is queued.
@@ -139,7 +139,9 @@ impl Rules {
 pub(crate) fn check_features(job: &Ad) -> Result<(), String> {
     let universe = match job.attribute("JobUniverse").and_then(|universe| universe.text().parse().ok()) {
         Some(VANILLA | SCHEDULER) => None,
-        Some(9) => Some("the grid universe"),
+        Some(GRID) => {
+            crate::cloud::endpoint(job).is_none().then_some("the grid universe, but for `grid_resource = ec2 URL`")
+        }
         Some(10) => Some("the java universe"),
         Some(11) => Some("the parallel universe"),
         Some(12) => Some("the local universe"),

@@ -12,7 +12,8 @@ use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
 use crate::describe::Figures;
-use crate::flock::Reach;
+use crate::flock::watch::Going;
+use crate::flock::{Reach, Terms};
 use crate::job::Status;
 use crate::{Schedd, off_thread};
 
@@ -24,6 +25,7 @@ pub(crate) struct Notices {
     /// Its own first.
     pools: Vec<Pool>,
     pub(crate) reach: Reach,
+    pub(crate) going: Going,
     /// When all was last sent, changed or not.
     refreshed: Option<Instant>,
     is_withdrawn: bool,
@@ -39,6 +41,11 @@ struct Pool {
 }
 
 impl Notices {
+    /// Those that are out of reach do not count.
+    pub(crate) fn far_pools_asked(&self, submitter: &str, terms: Terms) -> usize {
+        self.pools.iter().skip(1).take(self.reach.furthest(submitter, terms)).filter(|pool| !pool.is_stuck()).count()
+    }
+
     pub(crate) fn outdate(&mut self) {
         self.refreshed = None;
         self.pools.iter_mut().for_each(|pool| pool.capability = None);
@@ -108,14 +115,20 @@ impl Schedd {
             notices.refreshed = Some(now);
             self.open_pools(&mut notices.pools, &settings.flock_to);
         }
-        let (Notices { pools, reach, .. }, tallies) = (&mut *notices, self.queue.lock().tallies.clone());
+        let (Notices { pools, reach, going, .. }, tallies) = (&mut *notices, self.queue.lock().tallies.clone());
         let waiting = tallies.submitters.iter().filter(|(_, tally)| tally.on_workers(Status::Idle) > 0);
-        if reach.review(waiting.map(|(name, _)| name), settings.flocking, now) {
+        let is_away = |number: usize| {
+            if number == 0 { self.is_home_away() } else { pools.get(number).is_some_and(Pool::is_stuck) }
+        };
+        if reach.review(waiting.map(|(name, _)| name), is_away, settings.flocking, now) {
             self.signals.reschedule.notify_one();
         }
         for (number, pool) in pools.iter_mut().enumerate() {
             let mut current =
                 Figures::in_pool(&tallies, pool.name(), |name| reach.furthest(name, settings.flocking) >= number);
+            for (name, figures) in current.iter_mut().filter(|(_, figures)| number > 0 && figures.idle.0 > 0) {
+                figures.going = going.get(&(name.clone(), number)).copied().unwrap_or(0);
+            }
             // One whose jobs are gone says so, and is withdrawn at the next refresh but one.
             for (name, told) in &pool.submitters {
                 if is_due && *told == Figures::default() && !current.contains_key(name) {
@@ -218,6 +231,10 @@ impl Schedd {
 impl Pool {
     fn name(&self) -> &str {
         self.far.as_ref().map_or("", |(name, _)| name)
+    }
+
+    fn is_stuck(&self) -> bool {
+        self.far.as_ref().is_some_and(|(_, bulletin)| bulletin.is_stuck())
     }
 
     fn collector(&self) -> Option<Address> {

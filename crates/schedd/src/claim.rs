@@ -32,7 +32,7 @@ pub(crate) struct Offer {
     id: String,
     /// The claim ids of the dynamic slots that must make room.
     victims: Vec<String>,
-    slot: Ad,
+    pub(crate) slot: Ad,
     /// The negotiator's attributes, which the slots that are carved from this one inherit.
     notes: Ad,
     submitter: Arc<str>,

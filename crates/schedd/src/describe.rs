@@ -18,6 +18,8 @@ use crate::{Schedd, off_thread};
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Figures {
     pub(crate) idle: (i64, i64),
+    /// The idle jobs that may go to this other pool. It is not in the ad, but a change has the ad sent.
+    pub(crate) going: usize,
     running: (i64, i64),
     running_elsewhere: i64,
     held: i64,
@@ -34,8 +36,9 @@ impl Figures {
             let figures = Self {
                 idle: if asks(name) { pair(tally, Status::Idle) } else { (0, 0) },
                 running: if pool.is_empty() { pair(tally, Status::Running) } else { (0, 0) },
+                going: 0,
                 running_elsewhere: 0,
-                held: tally.on_workers(Status::Held) + tally.here(Status::Held),
+                held: tally.away_from_here(Status::Held) + tally.here(Status::Held),
                 here: (tally.here(Status::Idle), tally.here(Status::Running)),
             };
             all.insert(name.clone(), figures);
@@ -97,7 +100,7 @@ impl Schedd {
                 .set(&format!("TotalLocalJobs{status:?}"), 0);
         }
         for status in [Status::Held, Status::Removed] {
-            ad.set(&format!("Total{status:?}Jobs"), all.on_workers(status) + all.here(status));
+            ad.set(&format!("Total{status:?}Jobs"), all.away_from_here(status) + all.here(status));
         }
         for (way, load) in [("Upload", self.transfers.uploads()), ("Download", self.transfers.downloads())] {
             ad.set(&format!("TransferQueueNum{way}ing"), load.running as i64);

@@ -41,6 +41,8 @@ pub(crate) enum Event<'a> {
         starter: &'a str,
     },
     ReconnectFailed(&'a str),
+    /// An instance has been launched.
+    GridSubmit,
     /// Such as "Started transferring input files".
     Transfer(&'a str),
 }
@@ -62,6 +64,7 @@ impl Event<'_> {
             Self::Disconnected { .. } => 22,
             Self::Reconnected { .. } => 23,
             Self::ReconnectFailed(_) => 24,
+            Self::GridSubmit => 27,
             Self::Transfer(_) => 40,
         }
     }
@@ -116,6 +119,10 @@ impl Event<'_> {
             Self::Aborted(reason) => writeln!(out, "Job was aborted.").and(reason_line(out, reason)),
             Self::Suspended { processes } => {
                 writeln!(out, "Job was suspended.\n\tNumber of processes actually suspended: {processes}")
+            }
+            Self::GridSubmit => {
+                let [resource, id] = ["GridResource", "GridJobId"].map(|name| string(name).unwrap_or_default());
+                writeln!(out, "Job submitted to grid resource\n    GridResource: {resource}\n    GridJobId: {id}")
             }
             Self::Unsuspended => writeln!(out, "Job was unsuspended."),
             Self::Held(Hold { reason, code, subcode }) => {

@@ -1,11 +1,20 @@
 //! Flocking: which pools a submitter asks for slots.
 //!
 //! Pool 0 is its own, and the rest are `FLOCK_TO` in order. A submitter goes one pool further when the furthest so far
-//! rejects a job or stays silent, and comes home when none of its jobs is idle.
+//! rejects a job, stays silent or is out of reach, and comes home when none of its jobs is idle. Which of its jobs may
+//! then go is for `near` to say, and `offers` compares what several pools give.
+
+pub(crate) mod near;
+pub(crate) mod offers;
+mod survey;
+pub(crate) mod watch;
 
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+
+/// How long another pool may ignore idle jobs, at most.
+const FAR_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Terms {
@@ -45,12 +54,19 @@ impl Reach {
     }
 
     /// Takes in who has idle jobs. True if any of them now goes further.
-    pub(crate) fn review<'a>(&mut self, waiting: impl Iterator<Item = &'a String>, terms: Terms, now: Instant) -> bool {
+    pub(crate) fn review<'a>(
+        &mut self,
+        waiting: impl Iterator<Item = &'a String>,
+        is_away: impl Fn(usize) -> bool,
+        terms: Terms,
+        now: Instant,
+    ) -> bool {
         let mut has_grown = false;
         let next = |submitter: &String| {
             let (furthest, heard) =
                 (self.furthest(submitter, terms), self.0.get(submitter).map_or(now, |(_, heard)| *heard));
-            let is_ignored = now - heard >= terms.patience && furthest < terms.pools;
+            let patience = if furthest == 0 { terms.patience } else { terms.patience.min(FAR_PATIENCE) };
+            let is_ignored = (now - heard >= patience || is_away(furthest)) && furthest < terms.pools;
             has_grown |= is_ignored;
             (submitter.clone(), if is_ignored { (furthest.saturating_add(terms.step), now) } else { (furthest, heard) })
         };
@@ -67,18 +83,19 @@ mod tests {
     fn a_rejection_or_silence_leads_one_pool_on_and_an_empty_queue_leads_home() {
         let terms = Terms { pools: 3, least: 0, step: 1, patience: Duration::from_secs(10) };
         let (mut reach, now, alice) = (Reach::default(), Instant::now(), ["alice".to_owned()]);
-        reach.review(alice.iter(), terms, now);
+        reach.review(alice.iter(), |_| false, terms, now);
         let rounds = [(0, false), (0, true), (0, true), (2, true)];
         assert_eq!(
             rounds.map(|(pool, rejects)| reach.note_round("alice", pool, rejects, terms, now)),
             [false, true, false, false]
         );
         assert!(
-            !reach.review(alice.iter(), terms, now + terms.patience / 2)
-                && reach.review(alice.iter(), terms, now + terms.patience)
+            !reach.review(alice.iter(), |_| false, terms, now + terms.patience / 2)
+                && reach.review(alice.iter(), |_| false, terms, now + terms.patience)
         );
         assert_eq!(reach.furthest("alice", terms), 2);
-        reach.review([].iter(), terms, now);
+        reach.review([].iter(), |_| false, terms, now);
         assert_eq!((reach.furthest("alice", terms), reach.furthest("alice", Terms { least: 9, ..terms })), (0, 3));
+        assert_eq!([0; 3].map(|_| reach.review(alice.iter(), |pool| pool < 2, terms, now)), [true, true, false]);
     }
 }

@@ -6,6 +6,7 @@ use eyrie_classad::{Ad, Attribute, Expr, Value};
 
 pub(crate) const VANILLA: i64 = 5;
 pub(crate) const SCHEDULER: i64 = 7;
+pub(crate) const GRID: i64 = 9;
 
 /// The longest reason that is kept, in bytes.
 const MAX_REASON: usize = 8000;
@@ -24,6 +25,14 @@ pub(crate) enum Status {
     Removed = 3,
     Completed = 4,
     Held = 5,
+}
+
+/// Where a job of its universe runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Workers,
+    Here,
+    Cloud,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -104,8 +113,14 @@ impl Hold {
     }
 }
 
-pub(crate) fn runs_here(job: &Ad) -> bool {
-    job.int("JobUniverse") == Some(SCHEDULER)
+impl Place {
+    pub(crate) fn of(job: &Ad) -> Self {
+        match job.int("JobUniverse") {
+            Some(SCHEDULER) => Self::Here,
+            Some(GRID) => Self::Cloud,
+            _ => Self::Workers,
+        }
+    }
 }
 
 /// The attribute's value, if that is a string and takes no evaluation.

@@ -9,6 +9,7 @@ mod actions;
 mod admission;
 mod advertise;
 mod claim;
+mod cloud;
 mod describe;
 mod event;
 mod flock;
@@ -40,7 +41,7 @@ use eyrie_config::BadKnob;
 use eyrie_daemon::{CommandError, Daemon, Level, Request, Then};
 use eyrie_wire::Command;
 use foldhash::HashMap;
-use job::Status;
+use job::{Place, Status};
 pub use ledger::LedgerError;
 use ledger::{Contents, Ledger};
 use pace::Pace;
@@ -72,6 +73,9 @@ pub struct Schedd {
     starts: Pace,
     stops: Pace,
     notices: Mutex<advertise::Notices>,
+    atlas: flock::near::Atlas,
+    offers: Mutex<Vec<flock::offers::Held>>,
+    fleets: cloud::Fleets,
     is_stopping: AtomicBool,
 }
 
@@ -107,6 +111,9 @@ impl Schedd {
             starts: Pace::default(),
             stops: Pace::default(),
             notices: Mutex::default(),
+            atlas: flock::near::Atlas::default(),
+            offers: Mutex::default(),
+            fleets: cloud::Fleets::default(),
             is_stopping: AtomicBool::new(false),
         });
         schedd.apply_settings();
@@ -124,6 +131,10 @@ impl Schedd {
         daemon.spawn(schedd.clone().keep_advertising());
         daemon.spawn(schedd.clone().keep_rescheduling());
         daemon.spawn(schedd.clone().keep_starting_here());
+        daemon.spawn(schedd.clone().keep_flocking());
+        let (in_cloud, running): (Vec<_>, Vec<_>) =
+            running.into_iter().partition(|(job, _)| Place::of(&job.ad) == Place::Cloud);
+        schedd.start_cloud(in_cloud);
         running.into_iter().for_each(|(job, claim)| schedd.resume(job, &claim));
         schedd.release_orphans(claims);
         schedd.route();
@@ -165,6 +176,7 @@ impl Schedd {
         let settings = self.settings();
         self.transfers.resize(settings.max_uploads, settings.max_downloads);
         settings.bytes_to_queue.inspect(|bytes| self.transfers.set_threshold(*bytes));
+        self.atlas.redraw(&settings.flock_to, &settings.preferences);
         self.queue.lock().stop_distinguishing();
     }
 

@@ -15,7 +15,7 @@ use nix::sys::statvfs::statvfs;
 use process::Process;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::job::{Hold, JobId, Status, code, runs_here};
+use crate::job::{Hold, JobId, Place, Status, code};
 use crate::queue::{Ending, Stop, Taken};
 use crate::{Schedd, off_thread};
 
@@ -47,8 +47,9 @@ impl Schedd {
             {
                 let mut queue = self.queue.lock();
                 let all = queue.range(JobId::default()..=JobId { cluster: u32::MAX, proc: 0 });
-                let running =
-                    Vec::from_iter(all.filter(|(_, job)| job.claim.is_some() && runs_here(&job.ad)).map(|(id, _)| id));
+                let running = Vec::from_iter(
+                    all.filter(|(_, job)| job.claim.is_some() && Place::of(&job.ad) == Place::Here).map(|(id, _)| id),
+                );
                 running.into_iter().for_each(|id| queue.stop(id, Stop::Gently));
             }
             sleep(PAUSE).await;

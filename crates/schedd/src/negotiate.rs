@@ -9,6 +9,7 @@ use eyrie_daemon::{CommandError, Request, Then, now};
 use eyrie_wire::{Command, Message, WireError};
 
 use crate::claim::Offer;
+use crate::flock::near::Look;
 use crate::job::{JobId, one_line};
 use crate::query::expression;
 use crate::queue::Demand;
@@ -26,6 +27,8 @@ struct Round {
     submitter: Arc<str>,
     /// The negotiator's entry in `FLOCK_TO`; empty for the schedd's own pool.
     pool: Arc<str>,
+    /// Its place in `FLOCK_TO`, if other pools are asked too.
+    rival: Option<usize>,
     /// The last slot, with which the next may share storage.
     previous: Ad,
     has_rejected: bool,
@@ -44,7 +47,10 @@ impl Schedd {
         let is_asked = self.notices.lock().reach.furthest(&submitter, settings.flocking) >= number;
         // A stock negotiator matches in the middle of a round.
         request.stream()?.set_timeout(PATIENCE);
-        let mut round = Round { submitter: submitter.clone(), pool, previous: Ad::default(), has_rejected: false };
+        let rival = Some(number)
+            .filter(|_| number > 0 && self.notices.lock().far_pools_asked(&submitter, settings.flocking) > 1);
+        let mut round =
+            Round { submitter: submitter.clone(), pool, rival, previous: Ad::default(), has_rejected: false };
         let mut requests = (!is_asked).then(Default::default);
         loop {
             let mut message = request.next_call().await?;
@@ -59,9 +65,9 @@ impl Schedd {
                 }
             };
             if requests.is_none() {
-                let (schedd, greeting, submitter) = (self.clone(), greeting.clone(), submitter.clone());
-                requests =
-                    Some(off_thread(move || schedd.requests(&submitter, &greeting, number == 0)).await.into_iter());
+                let (schedd, greeting, submitter, pool) =
+                    (self.clone(), greeting.clone(), submitter.clone(), round.pool.clone());
+                requests = Some(off_thread(move || schedd.requests(&submitter, &greeting, &pool)).await.into_iter());
             }
             let (stream, list) = (request.stream()?, Vec::from_iter(requests.iter_mut().flatten().take(most)));
             for part in list.chunks(MESSAGES_PER_WRITE) {
@@ -90,7 +96,8 @@ impl Schedd {
         Ok(request.keep_open())
     }
 
-    fn requests(&self, submitter: &str, greeting: &Ad, is_home: bool) -> Vec<Ad> {
+    fn requests(&self, submitter: &str, greeting: &Ad, pool: &str) -> Vec<Ad> {
+        let (is_home, mut journey) = (pool.is_empty(), self.journey(pool));
         let constraint = expression(greeting, "NegotiatorJobConstraint");
         let listed = greeting.string("AutoClusterAttrs").unwrap_or_default();
         let mut names = Vec::from_iter(listed.split([',', ' ']).filter(|name| !name.is_empty()).map(Name::new));
@@ -110,13 +117,22 @@ impl Schedd {
         let demands = Vec::from_iter(queue.demands(submitter).take(if room == 0 { 0 } else { MAX_REQUESTS }));
         drop(queue);
         let meets = |job: &Ad, constraint: &Expr| constraint.eval(&Context::new(now()).my(job)).is_true();
-        let wanted = demands.iter().filter(|demand| constraint.iter().all(|constraint| meets(&demand.job, constraint)));
+        let wanted =
+            demands.into_iter().filter(|demand| constraint.iter().all(|constraint| meets(&demand.job, constraint)));
+        let wanted = wanted.filter_map(|mut demand| {
+            let mut queue = self.queue.lock();
+            match &mut journey {
+                Some(journey) => demand.count = journey.count(&queue, &demand),
+                None => queue.look(demand.first).into_iter().for_each(|look| look.note_asked(demand.last, now())),
+            }
+            (demand.count > 0).then_some(demand)
+        });
         let mut bytes = 0;
-        let fits = |demand: &&Demand| {
+        let fits = |demand: &Demand| {
             bytes += demand.attributes().map(|attribute| attribute.text().len()).sum::<usize>();
             bytes <= MAX_BYTES
         };
-        wanted.take_while(fits).map(|demand| request(demand, room, shunned.as_deref())).collect()
+        wanted.take_while(fits).map(|demand| request(&demand, room, shunned.as_deref())).collect()
     }
 
     fn hear(self: &Arc<Self>, verdict: Command, message: &mut Message, round: &mut Round) -> Result<(), WireError> {
@@ -134,7 +150,11 @@ impl Schedd {
                 } else {
                     slot.set("RemotePool", &*round.pool)
                 };
-                self.consider(Offer::new(&claims, slot.build(), round.submitter.clone()), named);
+                let offer = Offer::new(&claims, slot.build(), round.submitter.clone());
+                match round.rival {
+                    Some(pool) => self.compare(offer, named, pool),
+                    None => self.consider(offer, named),
+                }
             }
             Command::REJECTED_WITH_REASON => {
                 let text = message.string()?;
@@ -143,7 +163,9 @@ impl Schedd {
                     let note = |_: &Ad, ad: &mut eyrie_classad::AdBuilder| {
                         ad.set("LastRejMatchReason", reason).set("LastRejMatchTime", now());
                     };
-                    self.queue.lock().annotate(id, note);
+                    let mut queue = self.queue.lock();
+                    queue.annotate(id, note);
+                    queue.look(id).filter(|_| round.pool.is_empty()).into_iter().for_each(Look::note_refused);
                 }
             }
             Command::REJECTED => {}

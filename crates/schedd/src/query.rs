@@ -16,6 +16,7 @@ use crate::{Schedd, off_thread};
 const PAGE: usize = 64;
 /// So many bytes of jobs are written before other connections get a turn.
 const PER_WRITE: usize = 128 << 10;
+const WAITS_UNTIL: &str = "EyrieWaitsUntil";
 
 impl Schedd {
     pub(crate) async fn show_jobs(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
@@ -34,12 +35,20 @@ impl Schedd {
         let (projection, me) = (projection(&query), Arc::new(me));
         let (mut scan, mut matched) = (self.scan(expression(&query, "Requirements")), Tally::default());
         let limit = if wants("NoProcAds") { 0 } else { limit(&query, "LimitResults") };
+        let shows_waits = !settings.flock_to.is_empty()
+            && (projection.keeps_everything()
+                || query.attribute("Projection").is_some_and(|it| it.text().contains(WAITS_UNTIL)));
         while (matched.total() as usize) < limit {
-            let me = me.clone();
+            let (me, schedd) = (me.clone(), self.clone());
             let choose = move |mut jobs: Vec<Found>| {
                 jobs.retain(|job| me.iter().all(|(name, me)| job.ad.string(name).as_deref() == Some(me)));
                 jobs.truncate(limit - matched.total() as usize);
                 jobs.iter().for_each(|job| matched.count(&job.ad, Status::of(&job.ad), 1));
+                for job in jobs.iter_mut().filter(|job| shows_waits && job.autocluster.is_some()) {
+                    if let Some(time) = schedd.waits_until(job.id, &job.ad) {
+                        job.ad = job.ad.edit().set(WAITS_UNTIL, time).build();
+                    }
+                }
                 (jobs, matched)
             };
             let Some((jobs, so_far)) = scan.page(choose).await else { break };
@@ -166,7 +175,7 @@ async fn refuse(stream: &mut Stream, why: &str) -> Result<Then, CommandError> {
 
 fn sum_up(summary: &mut AdBuilder, prefix: &str, tally: Tally) {
     let statuses = [Status::Idle, Status::Running, Status::Removed, Status::Completed, Status::Held];
-    for (kind, count) in [("", Tally::on_workers as fn(&Tally, Status) -> i64), ("Scheduler", Tally::here)] {
+    for (kind, count) in [("", Tally::away_from_here as fn(&Tally, Status) -> i64), ("Scheduler", Tally::here)] {
         statuses
             .iter()
             .for_each(|status| _ = summary.set(&format!("{prefix}{kind}{status:?}"), count(&tally, *status)));

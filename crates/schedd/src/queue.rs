@@ -19,7 +19,8 @@ pub(crate) use tally::{Tallies, Tally};
 use tokio::sync::{Notify, watch};
 
 use crate::event::Event;
-use crate::job::{JobId, Status, runs_here};
+use crate::flock::near::Look;
+use crate::job::{JobId, Place, Status};
 use crate::post::Letter;
 
 pub(crate) struct Queue {
@@ -30,6 +31,7 @@ pub(crate) struct Queue {
     shapes: Shapes,
     /// Idle jobs of the scheduler universe.
     idle_here: BTreeSet<JobId>,
+    idle_in_cloud: BTreeSet<JobId>,
     /// How many jobs hold a claim, or wait for one.
     claimed: usize,
     pub(crate) unsaved: Unsaved,
@@ -78,6 +80,8 @@ pub(crate) struct Signals {
     pub(crate) work: Notify,
     /// A job of the scheduler universe may be able to start.
     pub(crate) start_here: Notify,
+    /// A job of the grid universe has changed its status.
+    pub(crate) cloud: Notify,
 }
 
 /// A job that a task has taken. It must be given back with [`Queue::end`].
@@ -89,9 +93,9 @@ pub(crate) struct Taken {
 
 impl Queue {
     pub(crate) fn new(next_cluster: u32, accounting_domain: &str, signals: Arc<Signals>) -> Self {
-        let (clusters, jobs, shapes, idle_here, unsaved) = Default::default();
+        let (clusters, jobs, shapes, idle_here, idle_in_cloud, unsaved) = Default::default();
         let tallies = Tallies::new(accounting_domain);
-        Self { clusters, jobs, next_cluster, tallies, shapes, idle_here, claimed: 0, unsaved, signals }
+        Self { clusters, jobs, next_cluster, tallies, shapes, idle_here, idle_in_cloud, claimed: 0, unsaved, signals }
     }
 
     /// For a cluster that is on disk, before [`Queue::insert`] is called for each of its jobs.
@@ -102,7 +106,7 @@ impl Queue {
     /// For a job that is on disk. One that has a claim comes back taken.
     pub(crate) fn insert(&mut self, id: JobId, ad: Ad, claim: Option<Arc<str>>) -> Option<Taken> {
         let (keeper, stop) = claim.as_ref().map(|_| watch::channel(Stop::No)).unzip();
-        self.claimed += usize::from(claim.is_some() && !runs_here(&ad));
+        self.claimed += usize::from(claim.is_some() && Place::of(&ad) == Place::Workers);
         let job = Job { status: Status::of(&ad), ad: ad.clone(), shape: 0, keeper, claim, is_leaving: false };
         self.tallies.count(&job.ad, job.status, 1);
         self.jobs.insert(id, job);
@@ -203,8 +207,18 @@ impl Queue {
         self.shapes.prune(shape);
         let job = self.jobs.get_mut(&id)?;
         job.keeper = Some(keeper);
-        self.claimed += usize::from(!runs_here(&job.ad));
+        self.claimed += usize::from(Place::of(&job.ad) == Place::Workers);
         Some(Taken { id, ad: job.ad.clone(), stop })
+    }
+
+    pub(crate) fn take_for_cloud(&mut self) -> Option<Taken> {
+        self.take(*self.idle_in_cloud.first()?)
+    }
+
+    /// Saves what it takes to find a taken job again, whatever its status.
+    pub(crate) fn set_claim(&mut self, id: JobId, claim: Arc<str>) {
+        self.jobs.entry(id).and_modify(|job| job.claim = Some(claim));
+        self.mark(id);
     }
 
     /// For a job that is in the history.
@@ -225,12 +239,16 @@ impl Queue {
 
     /// Makes jobs that differ in any of these attributes ask for slots apart, while there are fewer than `most` such.
     pub(crate) fn distinguish_by(&mut self, names: impl IntoIterator<Item = Name>, most: usize) {
-        self.shapes.widen(names, most).into_iter().for_each(|id| self.file(id));
+        for (id, look) in self.shapes.widen(names, most) {
+            self.file(id);
+            // Autoclusters have only been split.
+            self.look(id).into_iter().for_each(|new| *new = look);
+        }
     }
 
     /// Undoes [`Queue::distinguish_by`].
     pub(crate) fn stop_distinguishing(&mut self) {
-        self.shapes.narrow().into_iter().for_each(|id| self.file(id));
+        self.shapes.narrow().into_iter().for_each(|(id, _)| self.file(id));
     }
 
     /// What the submitter's idle jobs ask for, most urgent first.
@@ -245,6 +263,16 @@ impl Queue {
         self.shapes.first(self.jobs.get(&id)?.shape)
     }
 
+    /// All such jobs, in order, and what the schedd's own pool makes of them.
+    pub(crate) fn alike(&self, id: JobId) -> Option<(Look, impl Iterator<Item = (JobId, &Ad)>)> {
+        let shape = self.shapes.get(self.jobs.get(&id)?.shape)?;
+        Some((shape.look, shape.jobs.iter().filter_map(|id| Some((*id, &self.jobs.get(id)?.ad)))))
+    }
+
+    pub(crate) fn look(&mut self, id: JobId) -> Option<&mut Look> {
+        self.shapes.look(self.jobs.get(&id)?.shape)
+    }
+
     pub(crate) fn autoclusters(&self) -> usize {
         self.shapes.len()
     }
@@ -254,13 +282,15 @@ impl Queue {
         self.signals.save.notify_one();
     }
 
-    /// Puts the job where its state says: among those that wait for a slot or for this host, or that may leave.
+    /// Puts the job where its state says: among those that wait for a slot, this host or an instance, or that may leave.
     fn file(&mut self, id: JobId) {
         let Some((job, cluster)) = self.jobs.get_mut(&id).zip(self.clusters.get(&id.cluster)) else { return };
-        if job.is_available() && runs_here(&job.ad) {
-            self.idle_here.insert(id);
-        } else if job.is_available() {
-            job.shape = self.shapes.insert(id, &job.ad, &cluster.ad, &self.tallies);
+        if job.is_available() {
+            match Place::of(&job.ad) {
+                Place::Workers => job.shape = self.shapes.insert(id, &job.ad, &cluster.ad, &self.tallies),
+                Place::Here => _ = self.idle_here.insert(id),
+                Place::Cloud => _ = self.idle_in_cloud.insert(id),
+            }
         } else if job.status.is_final() && job.keeper.is_none() && !job.is_leaving && !fate::lingers(&job.ad) {
             job.is_leaving = true;
             self.unsaved.finished.push(id);
@@ -271,7 +301,7 @@ impl Queue {
     /// Gives the autocluster, which stays until it is pruned so that a job that returns to it keeps its number.
     fn unfile(&mut self, id: JobId) -> ShapeId {
         let Some(job) = self.jobs.get(&id) else { return 0 };
-        if job.is_available() && !self.idle_here.remove(&id) {
+        if job.is_available() && !self.idle_here.remove(&id) && !self.idle_in_cloud.remove(&id) {
             self.shapes.remove(id, job.shape);
         }
         job.shape
@@ -280,7 +310,8 @@ impl Queue {
     fn announce(&self, id: JobId) {
         self.signals.advertise.notify_one();
         match self.jobs.get(&id) {
-            Some(job) if runs_here(&job.ad) => self.signals.start_here.notify_one(),
+            Some(job) if Place::of(&job.ad) == Place::Here => self.signals.start_here.notify_one(),
+            Some(job) if Place::of(&job.ad) == Place::Cloud => self.signals.cloud.notify_one(),
             Some(job) if job.is_available() => {
                 self.signals.reschedule.notify_one();
                 self.signals.work.notify_waiters();

@@ -11,6 +11,7 @@ use eyrie_wire::Address;
 use crate::access::Access;
 use crate::admission::Rules;
 use crate::flock;
+use crate::flock::near::Preferences;
 use crate::history::HistoryFile;
 use crate::pace::Rate;
 use crate::policy::Policy;
@@ -50,6 +51,9 @@ pub struct Settings {
     /// Each collector as it is written, which is its name in ads.
     pub(crate) flock_to: Vec<(String, Address)>,
     pub(crate) flocking: flock::Terms,
+    pub(crate) preferences: Preferences,
+    /// Between two looks at the instances of EC2 jobs.
+    pub(crate) cloud_interval: Duration,
 
     pub(crate) max_running: usize,
     pub(crate) starts: Rate,
@@ -91,6 +95,9 @@ impl Settings {
         let far = config.list("FLOCK_COLLECTOR_HOSTS")?.into_iter().zip(collectors(config, "FLOCK_COLLECTOR_HOSTS")?);
         let flock_to = Vec::from_iter(far.take(if config.boolean("FLOCK_BY_DEFAULT")? { usize::MAX } else { 0 }));
         let update_interval = positive("SCHEDD_INTERVAL", 300)?;
+        let preferences = Preferences::read(config, &flock_to)?;
+        // Offers can be compared only if every pool is asked.
+        let least_step = if preferences.rank.is_some() { flock_to.len() } else { 1 };
         Ok(Self {
             name: config.optional("SCHEDD_NAME")?,
             spool: config.path("SPOOL")?,
@@ -114,10 +121,12 @@ impl Settings {
             flocking: flock::Terms {
                 pools: flock_to.len(),
                 least: count("MIN_FLOCK_LEVEL")?,
-                step: count("FLOCK_INCREMENT")?.max(1),
+                step: count("FLOCK_INCREMENT")?.max(least_step),
                 patience: update_interval.saturating_mul(2),
             },
             flock_to,
+            preferences,
+            cloud_interval: positive("GRIDMANAGER_JOB_PROBE_INTERVAL", 60)?,
             min_interval: config.seconds("SCHEDD_MIN_INTERVAL")?.max(Duration::from_millis(100)),
             send_reschedule: config.boolean("SCHEDD_SEND_RESCHEDULE")?,
             significant: names("ADD_SIGNIFICANT_ATTRIBUTES")?,

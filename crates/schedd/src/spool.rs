@@ -138,7 +138,7 @@ impl Schedd {
         let account = self.accounts.find(&owner).await.map_err(CommandError::Refused)?;
         let (sandbox, own_name) = (Sandbox::new(job, self.spool_folder(id), account), &self.daemon.hostname());
         let (peer_version, progress) = (version.unwrap_or_default(), &mut drop);
-        let terms = Terms { queue: &self.transfers, peer_version, peer_name: &owner, own_name, progress };
+        let terms = Terms { queue: &self.transfers, link: None, peer_version, peer_name: &owner, own_name, progress };
         let moved = if is_input {
             sandbox.receive_spooled(stream, terms).await
         } else {

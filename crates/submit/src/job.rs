@@ -2,6 +2,7 @@
 
 mod accounting;
 mod container;
+mod ec2;
 mod environment;
 mod files;
 mod plain;
@@ -15,6 +16,7 @@ mod unsupported;
 use eyrie_classad::{Ad, Value, is_private};
 use eyrie_config::Script;
 use eyrie_wire::{PLATFORM, VERSION};
+use program::Universe;
 
 use crate::draft::Draft;
 use crate::line::{after, is_identifier};
@@ -91,6 +93,8 @@ pub(crate) struct Names {
     attributes: Vec<String>,
     /// `request_name`
     requests: Vec<String>,
+    /// `ec2_tag_name`
+    tags: Vec<String>,
     unsupported: Vec<String>,
 }
 
@@ -104,6 +108,7 @@ impl Names {
         Self {
             attributes: those(|name| after(name, "MY.").is_some()),
             requests: those(resources::is_custom),
+            tags: those(ec2::is_tag),
             unsupported: those(unsupported::is_command),
         }
     }
@@ -126,14 +131,17 @@ pub(crate) fn base(settings: &Settings, now: i64) -> Result<Ad, SubmitError> {
 
 pub(crate) fn make(mut draft: Draft, names: &Names) -> Result<Ad, SubmitError> {
     let draft = &mut draft;
-    if names.attributes.len() + names.requests.len() > MOST_OWN_ATTRIBUTES {
+    if names.attributes.len() + names.requests.len() + names.tags.len() > MOST_OWN_ATTRIBUTES {
         return Err(draft.fault(format_args!("a job may have at most {MOST_OWN_ATTRIBUTES} attributes of its own")));
     }
     let universe = program::universe(draft)?;
     unsupported::refuse(draft, &names.unsupported)?;
     files::folder(draft)?;
     let container = container::read(draft, universe)?;
-    let executable_size = program::executable(draft, container.is_some())?;
+    let executable_size = match universe {
+        Universe::Grid => ec2::read(draft, &names.tags).map(|()| 0)?,
+        _ => program::executable(draft, container.is_some())?,
+    };
     environment::read(draft)?;
     let input_size = files::streams(draft)?;
     transfer::read(draft, container.as_ref(), executable_size + input_size)?;

@@ -1,14 +1,14 @@
-//! Workers for a real schedd to claim. A `negotiator` offers their partitionable slots; a `startd` carves those, a core
+//! Workers for a real schedd to claim. A `negotiator` offers their partitionable slots, or their `adverts` bring a real one to; a `startd` carves those, a core
 //! to each job; and a `starter` makes a job's calls and moves its files, but runs no program.
 
+mod adverts;
 mod negotiator;
 mod startd;
 mod starter;
 
 use std::collections::HashMap;
-use std::io;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use eyrie_daemon::now;
 use eyrie_security::Security;
@@ -16,7 +16,7 @@ use eyrie_wire::{Address, Stream, Transport};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 
 use crate::ads::Startd;
 use crate::link::PATIENCE;
@@ -27,6 +27,7 @@ pub struct Workforce {
     pub catalog: Arc<Catalog>,
     /// In all. Each runs one job.
     pub cores: usize,
+    pub cores_each: usize,
     /// The most jobs between their match and their execution, or between their end and their exit. Each may hold
     /// sockets for a transfer.
     pub at_once: usize,
@@ -46,6 +47,8 @@ pub struct Workers {
     turns: Semaphore,
     /// One for each job that is to end.
     ends: Semaphore,
+    /// For each worker, if they advertise: told when its last core is claimed.
+    filled: OnceLock<Vec<Notify>>,
     activity: Mutex<Activity>,
     /// The cluster and the process of each job that a starter was given.
     started: Mutex<Vec<(u32, u32)>>,
@@ -65,8 +68,6 @@ pub struct Activity {
 }
 
 impl Workers {
-    /// Of one worker.
-    pub const CORES: usize = 8;
     /// What each job writes to its standard output.
     pub const OUTPUT: &str = "slept\n";
 
@@ -82,8 +83,9 @@ impl Workers {
             epoch: now(),
             secret: eyrie_security::new_secret()?,
             claims: Mutex::default(),
-            turns: Semaphore::new(plan.at_once.max(Self::CORES)),
+            turns: Semaphore::new(plan.at_once.max(plan.cores_each)),
             ends: Semaphore::new(0),
+            filled: OnceLock::new(),
             activity: Mutex::default(),
             started: Mutex::default(),
             plan,
@@ -92,14 +94,14 @@ impl Workers {
         Ok(workers)
     }
 
-    /// A connection to their port that takes no descriptor. Any other address is refused.
-    pub fn connect_in_memory(self: &Arc<Self>, to: &Address) -> io::Result<Box<dyn Transport>> {
+    /// A connection to their port that takes no descriptor. `None` for any other address.
+    pub fn connect_in_memory(self: &Arc<Self>, to: &Address) -> Option<Box<dyn Transport>> {
         if (to.host(), to.port()) != (self.address.host(), self.address.port()) {
-            return Err(io::ErrorKind::ConnectionRefused.into());
+            return None;
         }
         let [near, far] = Pipe::pair();
         self.spawn(self.clone().serve(Stream::new(far, PATIENCE)));
-        Ok(Box::new(near))
+        Some(Box::new(near))
     }
 
     /// Ends so many jobs, the oldest first. Their claims then take no other.
@@ -136,7 +138,7 @@ impl Workers {
 
     /// The last worker may have fewer than the others.
     fn cores_of(&self, worker: usize) -> usize {
-        (self.plan.cores - worker * Self::CORES).min(Self::CORES)
+        (self.plan.cores - worker * self.plan.cores_each).min(self.plan.cores_each)
     }
 
     /// The worker, when so many of its cores are claimed.

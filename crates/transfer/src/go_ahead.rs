@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use crate::limits::LONG_PATIENCE;
 use crate::line::Line;
+use crate::link::{Crossing, Link};
 use crate::outcome::Fault;
 use crate::queue::{Direction, Lent, Queue, Ticket};
 use crate::report;
@@ -34,16 +35,31 @@ pub(crate) struct Gate<'a> {
     started: bool,
     /// The most bytes that the peer will receive.
     pub(crate) peer_limit: Option<u64>,
+    pub(crate) crossing: Option<Crossing<'a>>,
 }
 
 impl<'a> Gate<'a> {
-    pub(crate) fn new(queue: &'a Queue, user: &'a str, progress: &'a mut (dyn FnMut(Progress) + Send)) -> Self {
-        Self { queue: Some((queue, user)), progress: Some(progress), ..Self::open() }
+    pub(crate) fn new(
+        queue: &'a Queue,
+        user: &'a str,
+        link: Option<&'a Link>,
+        progress: &'a mut (dyn FnMut(Progress) + Send),
+    ) -> Self {
+        Self { queue: Some((queue, user)), progress: Some(progress), crossing: link.map(Link::cross), ..Self::open() }
     }
 
     /// For an end that has no queue.
     pub(crate) fn open() -> Self {
-        Self { queue: None, progress: None, ticket: None, given: false, got: false, started: false, peer_limit: None }
+        Self {
+            queue: None,
+            progress: None,
+            ticket: None,
+            given: false,
+            got: false,
+            started: false,
+            peer_limit: None,
+            crossing: None,
+        }
     }
 
     pub(crate) async fn pass_as_sender(&mut self, line: &mut Line<'_>, bytes: u64) -> Result<(), Fault> {

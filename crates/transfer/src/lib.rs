@@ -15,6 +15,7 @@ mod go_ahead;
 mod job;
 mod limits;
 mod line;
+mod link;
 mod listing;
 mod name;
 mod outcome;
@@ -34,6 +35,7 @@ pub mod worker;
 mod writer;
 
 pub use go_ahead::Progress;
+pub use link::Link;
 pub use outcome::{Failure, Moved};
 pub use queue::{Load, Queue};
 pub use rights::{Rights, open_as_user};

@@ -134,6 +134,9 @@ impl<S: Sink> Receiver<'_, '_, S> {
         while left > 0 {
             let bytes = self.line.chunk(left.min(chunk as u64) as usize).await?;
             left -= bytes.len() as u64;
+            if let Some(crossing) = &mut self.gate.crossing {
+                crossing.pass(bytes.len()).await;
+            }
             self.moved.bytes += bytes.len() as u64;
             self.pass_on(Piece::Data(bytes)).await;
         }

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use crate::destination::Purpose;
 use crate::go_ahead::{Gate, Progress};
 use crate::job::Job;
+use crate::link::Link;
 use crate::listing::Listing;
 use crate::outcome::{Failure, Fault, INPUT, Moved, OUTPUT, SENDING};
 use crate::queue::Queue;
@@ -35,6 +36,8 @@ pub struct Sandbox {
 /// The circumstances of one transfer.
 pub struct Terms<'a> {
     pub queue: &'a Queue,
+    /// For a peer at a distant site.
+    pub link: Option<&'a Link>,
     /// The default stands for a current one.
     pub peer_version: Version,
     /// The slot or the client, for a failure's reason.
@@ -106,7 +109,7 @@ impl Sandbox {
         peer: &str,
     ) -> Result<Moved, Failure> {
         let (user, mut moved) = (self.user(), Moved::default());
-        let gate = Gate::new(terms.queue, &user, terms.progress);
+        let gate = Gate::new(terms.queue, &user, terms.link, terms.progress);
         match sender::send(stream, gate, code == OUTPUT, &mut files, &mut moved).await {
             Ok(()) => Ok(moved),
             Err(fault) => {
@@ -126,7 +129,7 @@ impl Sandbox {
         peer: &str,
     ) -> Result<Moved, Failure> {
         let (user, mut moved) = (self.user(), Moved::default());
-        let gate = Gate::new(terms.queue, &user, terms.progress);
+        let gate = Gate::new(terms.queue, &user, terms.link, terms.progress);
         let mut store = Store::new(&self.job, &self.rights, purpose);
         let received = receiver::receive(stream, gate, expected, &mut store, &mut moved).await;
         moved.intermediate = store.purpose == Purpose::IntermediateOutputs;

@@ -97,6 +97,10 @@ impl Sender<'_, '_> {
             }
             Piece::Data(bytes) => {
                 self.line.put_chunk(&bytes)?;
+                if let Some(crossing) = &mut self.gate.crossing {
+                    self.line.flush().await?;
+                    crossing.pass(bytes.len()).await;
+                }
                 self.moved.bytes += bytes.len() as u64;
                 self.owed = self.owed.saturating_sub(bytes.len() as u64);
             }

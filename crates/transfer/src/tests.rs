@@ -132,7 +132,7 @@ impl Site {
 }
 
 fn terms<'a>(queue: &'a Queue, progress: &'a mut (dyn FnMut(Progress) + Send)) -> Terms<'a> {
-    Terms { queue, peer_version: Version(25, 14, 0), peer_name: "slot1@ep", own_name: "ap", progress }
+    Terms { queue, link: None, peer_version: Version(25, 14, 0), peer_name: "slot1@ep", own_name: "ap", progress }
 }
 
 fn pair(sealed: bool) -> (Stream, Stream) {

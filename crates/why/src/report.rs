@@ -55,6 +55,7 @@ reasons! {
     Removed = "removed",
     NotNegotiated = "not_negotiated",
     CoolingDown = "cooling_down",
+    NearSiteWait = "near_site_wait",
     Skipped = "skipped",
     SubmitterConstraint = "submitter_constraint",
     JobConstraint = "job_constraint",
@@ -96,6 +97,8 @@ pub struct JobReport {
     pub last_cycle: Option<i64>,
     /// The concurrency limit that is used up.
     pub limit: Option<String>,
+    /// The Unix time until which it waits for a slot of its own pool.
+    pub until: Option<i64>,
     /// `None` if the job was not compared with the slots.
     pub slots: Option<SlotCounts>,
     /// All of the job's clauses, in their order.
@@ -213,6 +216,7 @@ impl JobReport {
             negotiator: None,
             last_cycle: None,
             limit: None,
+            until: None,
             slots: None,
             job_clauses: Vec::new(),
             slot_clauses: Vec::new(),

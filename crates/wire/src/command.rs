@@ -181,6 +181,7 @@ commands! {
 
     EYRIE_WHY = 69001,
     EYRIE_WHY_WORKER = 69002,
+    EYRIE_FORWARD = 69003,
 }
 
 impl fmt::Display for Command {

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_daemon::{Activity, DialError, now};
+use eyrie_daemon::{Activity, DialError, EYRIE_INSTANCE, now};
+use eyrie_store::Record;
 use eyrie_wire::{Command, Outgoing, Stream, WireError};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
-use super::backlog::Item;
+use super::backlog::{Id, Item};
+use super::delta::Encoder;
 use super::{Uplink, item};
 use crate::{Collector, commands};
 
@@ -26,6 +28,8 @@ struct Courier {
     uplink: Arc<Uplink>,
     /// The connection that the present batch went by.
     stream: Option<Stream>,
+    /// What an Eyrie parent has been told by that connection.
+    encoder: Option<Encoder>,
     /// Changes when the parent restarts. `None` while it is away.
     instance: Option<Vec<u8>>,
 }
@@ -39,7 +43,7 @@ enum Broken {
 }
 
 pub(super) async fn serve(collector: Arc<Collector>, uplink: Arc<Uplink>) {
-    let mut courier = Courier { collector, uplink: uplink.clone(), stream: None, instance: None };
+    let mut courier = Courier { collector, uplink: uplink.clone(), stream: None, encoder: None, instance: None };
     tokio::select! {
         () = courier.run() => {}
         () = uplink.dismissed.notified() => {}
@@ -51,7 +55,7 @@ impl Courier {
         self.await_parent().await;
         loop {
             let Err(why) = self.step().await else { continue };
-            self.stream = None;
+            (self.stream, self.encoder) = (None, None);
             self.uplink.is_busy.send_replace(false);
             debug!("forwarding to {} was interrupted: {why}", self.uplink.address);
             sleep(AFTER_HANG_UP).await;
@@ -80,7 +84,14 @@ impl Courier {
             self.collector.off_thread(Activity::Forwarding, list).await;
         }
         self.uplink.is_busy.send_replace(true);
-        if self.send_some().await? {
+        let is_eyrie = self.instance.as_ref().is_some_and(|instance| instance.starts_with(EYRIE_INSTANCE.as_bytes()));
+        let is_thin = is_eyrie && self.collector.settings().forward.sends_changes;
+        if self.stream.is_some() && is_thin != self.encoder.is_some() {
+            (self.stream, self.encoder) = (None, None);
+            self.uplink.backlog.lock().start_over();
+            return Ok(());
+        }
+        if if is_thin { self.send_changes().await? } else { self.send_some().await? } {
             tokio::task::yield_now().await;
             return Ok(());
         }
@@ -118,16 +129,47 @@ impl Courier {
         Ok(taken > 0)
     }
 
-    /// `None` for an ad that has expired meanwhile, or is absent. The parent will let it expire too.
-    async fn message(&mut self, ((kind, key), invalidation): Item) -> Result<Option<Outgoing>, Broken> {
-        let [update, invalidate] = commands::to_change(&kind);
+    /// As [`Courier::send_some`], but it waits until the parent has taken them.
+    async fn send_changes(&mut self) -> Result<bool, Broken> {
+        let Some(first) = self.uplink.backlog.lock().next() else { return Ok(false) };
+        let mut stream = match self.stream.take() {
+            Some(stream) => stream,
+            None => self.dial(Command::EYRIE_FORWARD).await?,
+        };
+        let (mut encoder, uplink) = (self.encoder.take().unwrap_or_else(Encoder::new), self.uplink.clone());
+        let encode = move |collector: &Collector| {
+            let (settings, mut next) = (collector.settings(), Some(first));
+            while let Some((id, invalidation)) = next {
+                let [update, invalidate] = commands::to_change(&id.0);
+                if let Some(query) = invalidation {
+                    encoder.invalidate(invalidate, &id, query);
+                } else if let Some(record) = present(collector, &id) {
+                    encoder.update(update, id, item::parts(&record, &settings.forward, &collector.mark, now()));
+                }
+                next = if encoder.is_full() { None } else { uplink.backlog.lock().next() };
+            }
+            encoder.prune(|id| present(collector, id).is_some());
+            encoder.finish().ok().map(|batch| (encoder, batch))
+        };
+        let (encoder, (batch, secrets)) =
+            self.collector.off_thread(Activity::Forwarding, encode).await.flatten().ok_or(WireError::Closed)?;
+        stream.send(stream.message().blob(&batch).secret(&secrets)).await?;
+        if let refused @ 1.. = stream.receive().await?.int()? {
+            warn!("{} refuses {refused} ads; its log says why", self.uplink.address);
+        }
+        self.uplink.backlog.lock().confirm();
+        (self.stream, self.encoder) = (Some(stream), Some(encoder));
+        Ok(true)
+    }
+
+    async fn message(&mut self, (id, invalidation): Item) -> Result<Option<Outgoing>, Broken> {
+        let [update, invalidate] = commands::to_change(&id.0);
         if let Some(query) = invalidation {
             let mut message = self.begin(invalidate).await?;
             message.ad(&query);
             return Ok(Some(message));
         }
-        let record = self.collector.get(&kind, &key).filter(|record| record.ad.boolean("Absent") != Some(true));
-        let Some(record) = record else { return Ok(None) };
+        let Some(record) = present(&self.collector, &id) else { return Ok(None) };
         let (mut message, settings) = (self.begin(update).await?, self.collector.settings());
         item::write_update(&mut message, &record, &settings.forward, &self.collector.mark, now());
         Ok(Some(message))
@@ -195,6 +237,11 @@ impl Broken {
             Self::Wire(error) => !matches!(error, WireError::TimedOut(_)),
         }
     }
+}
+
+/// `None` for an ad that has expired meanwhile, or is absent. The parent will let it expire too.
+fn present(collector: &Collector, (kind, key): &Id) -> Option<Arc<Record>> {
+    collector.get(kind, key).filter(|record| record.ad.boolean("Absent") != Some(true))
 }
 
 async fn read_instance(mut stream: Stream) -> Result<Vec<u8>, Broken> {

@@ -4,6 +4,7 @@ use eyrie_classad::{Ad, Context, Expr};
 use eyrie_store::{Kind, Projection, Record};
 use eyrie_wire::Outgoing;
 
+use super::delta::Parts;
 use super::{Policy, trail};
 
 /// All that Eyrie or HTCondor makes a key from, for any kind.
@@ -22,19 +23,37 @@ const IDENTITY: [&str; 11] = [
 ];
 
 pub(super) fn write_update(out: &mut Outgoing, record: &Record, policy: &Policy, mark: &str, now: i64) {
+    let (ad, projection) = marked(record, policy, mark, now);
+    out.attributes(projection.of(&ad), &projection.of_secrets(&record.secrets));
+    if let Some((private, secrets)) = crate::scan::private_ad(record).filter(|_| has_private_part(record, policy)) {
+        out.ad_with_secrets(&private, secrets);
+    }
+}
+
+/// The same for an Eyrie parent, which gives a private ad its slot's name by itself.
+pub(super) fn parts(record: &Record, policy: &Policy, mark: &str, now: i64) -> Parts {
+    let (mut ad, projection) = marked(record, policy, mark, now);
+    if !projection.keeps_everything() {
+        let mut kept = Ad::builder();
+        projection.of(&ad).into_iter().for_each(|attribute| _ = kept.copy(attribute.name().as_str(), attribute));
+        ad = kept.build();
+    }
+    let private = record.private.iter().filter(|_| has_private_part(record, policy));
+    let private = private.map(|private| (private.rest.clone().unwrap_or_default(), private.secrets.clone()));
+    [(ad, projection.of_secrets(&record.secrets))].into_iter().chain(private).collect()
+}
+
+fn marked(record: &Record, policy: &Policy, mark: &str, now: i64) -> (Ad, Projection) {
     let mut ad = record.ad.edit();
     // A stock child leaves its verdict in the ad, and a stock parent would obey it.
     let ad = ad.set(trail::ATTRIBUTE, trail::extended(&record.ad, mark)).remove("ShouldForward").build();
     let list = policy.projection.as_ref().map(|expr| expr.eval(&Context::new(now).my(&record.ad)));
     let list = list.as_ref().and_then(|list| list.as_str()).filter(|list| !list.trim_matches([' ', ',']).is_empty());
-    let projection = list.map(|list| Projection::parse(&format!("{} {list}", trail::ATTRIBUTE))).unwrap_or_default();
-    out.attributes(projection.of(&ad), &projection.of_secrets(&record.secrets));
+    (ad, list.map(|list| Projection::parse(&format!("{} {list}", trail::ATTRIBUTE))).unwrap_or_default())
+}
 
-    if (policy.claimed_private_ads || ad.string("State").as_deref() != Some("Claimed"))
-        && let Some((private, secrets)) = crate::scan::private_ad(record)
-    {
-        out.ad_with_secrets(&private, secrets);
-    }
+fn has_private_part(record: &Record, policy: &Policy) -> bool {
+    policy.claimed_private_ads || record.ad.string("State").as_deref() != Some("Claimed")
 }
 
 /// It names the one ad, since `cause` may have an expression that would also remove other children's ads.

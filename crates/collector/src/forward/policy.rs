@@ -15,6 +15,8 @@ pub(crate) struct Policy {
     /// Gives, within each ad, the list of its attributes to send.
     pub(crate) projection: Option<Expr>,
     pub(crate) claimed_private_ads: bool,
+    /// Whether an Eyrie parent gets only what has changed.
+    pub(crate) sends_changes: bool,
 }
 
 impl Policy {

@@ -1,7 +1,7 @@
 //! One schedd with a long queue, of which many jobs run at once on simulated workers.
 
-mod access_point;
-mod owner;
+pub(super) mod access_point;
+pub(super) mod owner;
 
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,7 @@ use super::report::{Report, figure};
 use super::stage::Stage;
 
 /// See [`Workforce::at_once`].
-const AT_ONCE: usize = 512;
+pub(super) const AT_ONCE: usize = 512;
 const GLANCE: Duration = Duration::from_millis(20);
 
 /// A cluster and a process.
@@ -68,11 +68,11 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     let at_once = AT_ONCE.min(stage.descriptors / 16);
     let in_memory = args.in_memory || 2 * (running + at_once) > stage.most_connections();
     let owner = Owner::new(stage)?;
-    let schedd = AccessPoint::start(stage, queued, running)?;
+    let schedd = AccessPoint::start(stage, queued, running, None)?;
     let workers = {
         let _there = stage.runtime.enter();
         Workers::start(
-            Workforce { catalog: stage.catalog.clone(), cores: running, at_once },
+            Workforce { catalog: stage.catalog.clone(), cores: running, cores_each: 8, at_once },
             stage.security("STARTD")?,
         )?
     };
@@ -126,7 +126,7 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     let fault = events.find_map(|(logged, expected)| difference(expected, &logged));
     report.answer("The event logs have each submission, start and end once", fault);
 
-    let peak = meter::own_peak_memory();
+    let peak = meter::peak_memory(Pid::this());
     report.target("Peak memory, with the workers'", peak, 3000.0, "MB");
     report.target_at_least("Starts", starting.jobs_per_s, 1000.0, "a second");
     report.headings = &["Phase", "Jobs", "Time s", "Jobs a second", "Schedd CPU µs a job", "Other CPU µs", "Memory MB"];
@@ -171,7 +171,7 @@ async fn measure<T>(jobs: usize, work: impl Future<Output = anyhow::Result<T>>) 
 }
 
 /// Waits until the workers' `count` reaches `goal`.
-async fn follow(
+pub(super) async fn follow(
     stage: &Stage<'_>,
     workers: &Workers,
     goal: usize,
@@ -197,17 +197,17 @@ impl Phase {
     }
 }
 
-fn sorted(mut jobs: Vec<JobId>) -> Vec<JobId> {
+pub(super) fn sorted(mut jobs: Vec<JobId>) -> Vec<JobId> {
     jobs.sort_unstable();
     jobs
 }
 
-fn miscount(expected: usize, found: usize) -> Option<String> {
+pub(super) fn miscount(expected: usize, found: usize) -> Option<String> {
     (expected != found).then(|| format!("{found} in place of {expected}"))
 }
 
 /// Both are sorted.
-fn difference(expected: &[JobId], found: &[JobId]) -> Option<String> {
+pub(super) fn difference(expected: &[JobId], found: &[JobId]) -> Option<String> {
     let odd = || expected.iter().zip(found).find(|(expected, found)| expected != found);
     miscount(expected.len(), found.len())
         .or_else(|| odd().map(|(due, found)| format!("job {}.{} in place of {}.{}", found.0, found.1, due.0, due.1)))

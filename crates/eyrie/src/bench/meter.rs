@@ -35,9 +35,9 @@ pub(super) fn memory(top: Pid) -> f64 {
     tree(top).into_iter().filter_map(of).sum::<f64>() * 1024.0 / 1e6
 }
 
-/// The most that this process has had resident, in MB.
-pub(super) fn own_peak_memory() -> Option<f64> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
+/// The most that the process has had resident, in MB.
+pub(super) fn peak_memory(pid: Pid) -> Option<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
     Some(peak.trim_end_matches("kB").trim().parse::<f64>().ok()? * 1024.0 / 1e6)
 }

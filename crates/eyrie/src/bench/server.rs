@@ -112,6 +112,10 @@ impl Server {
         meter::memory(self.pid())
     }
 
+    pub(super) fn peak_memory(&self) -> f64 {
+        meter::tree(self.pid()).into_iter().filter_map(meter::peak_memory).sum()
+    }
+
     pub(super) fn descriptors(&self) -> usize {
         meter::descriptors(self.pid())
     }

@@ -8,7 +8,7 @@ use eyrie_wire::Address;
 const MOST: usize = 10_000;
 
 #[derive(Clone)]
-pub(super) struct Places(Vec<Address>);
+pub(crate) struct Places(Vec<Address>);
 
 impl FromStr for Places {
     type Err = String;
@@ -29,7 +29,7 @@ impl Places {
         self.0.len() > 1
     }
 
-    pub(super) fn is_loopback(&self) -> bool {
+    pub(crate) fn is_loopback(&self) -> bool {
         self.0.iter().all(|one| {
             one.host() == "localhost" || one.host().parse().is_ok_and(|ip: IpAddr| ip.is_ipv4() && ip.is_loopback())
         })

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use eyrie_classad::{Ad, AdBuilder};
+use eyrie_classad::{Ad, AdBuilder, Expr};
 use eyrie_why::JobId;
 use eyrie_wire::Command;
 use serde_json::json;
@@ -88,6 +88,12 @@ pub(super) fn run(action: Action, args: Args) -> anyhow::Result<ExitCode> {
         problems.iter().for_each(|problem| complain("error", problem));
     }
     Ok(if problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+pub(super) async fn remove(schedd: Schedd<'_>, constraint: Expr, reason: &str) -> anyhow::Result<()> {
+    let mut request =
+        Request { schedd, action: Action::Remove, reason: Some(reason.into()), changed: 0, problems: Vec::new() };
+    request.on_matching(&Selection { constraint: Some(constraint), ..Selection::of(&[]) }, None).await
 }
 
 impl Request<'_> {

@@ -66,8 +66,24 @@ impl Choice {
 
 impl Schedd<'_> {
     /// If `only_own`, the schedd keeps to the jobs of whoever it authenticates.
-    pub(super) async fn queue(&self, wanted: &Expr, only_own: bool, visit: impl FnMut(Record)) -> anyhow::Result<()> {
-        let (mut query, client) = (query(wanted), &self.tool.client);
+    pub(super) async fn queue(
+        &self,
+        wanted: &Expr,
+        only_own: bool,
+        mut visit: impl FnMut(Record),
+    ) -> anyhow::Result<()> {
+        self.ads(wanted, &ATTRIBUTES, only_own, |ad| Record::of(ad).into_iter().for_each(&mut visit)).await
+    }
+
+    /// As [`Schedd::queue`], for other attributes.
+    pub(super) async fn ads(
+        &self,
+        wanted: &Expr,
+        attributes: &[&str],
+        only_own: bool,
+        visit: impl FnMut(&Ad),
+    ) -> anyhow::Result<()> {
+        let (mut query, client) = (query(wanted, attributes), &self.tool.client);
         let ask = async {
             let mut stream = None;
             if only_own {
@@ -92,9 +108,13 @@ impl Schedd<'_> {
         &self,
         wanted: &Expr,
         most: Option<u32>,
-        visit: impl FnMut(Record),
+        mut visit: impl FnMut(Record),
     ) -> anyhow::Result<()> {
-        let query = query(wanted).set("NumJobMatches", most.map_or(-1, i64::from)).set("StreamResults", true).build();
+        let visit = |ad: &Ad| Record::of(ad).into_iter().for_each(&mut visit);
+        let query = query(wanted, &ATTRIBUTES)
+            .set("NumJobMatches", most.map_or(-1, i64::from))
+            .set("StreamResults", true)
+            .build();
         let ask = async {
             exchange(self.tool.client.dial(&self.address, Command::QUERY_SCHEDD_HISTORY, None).await?, &query, visit)
                 .await
@@ -107,14 +127,14 @@ pub(super) fn user(tool: &Tool) -> anyhow::Result<String> {
     tool.config.get("USERNAME")?.context("this user id has no name; choose jobs with --user or --all")
 }
 
-fn query(wanted: &Expr) -> AdBuilder {
+fn query(wanted: &Expr, attributes: &[&str]) -> AdBuilder {
     let mut query = Ad::builder();
-    query.set_expr("Requirements", wanted).set("Projection", ATTRIBUTES.join(","));
+    query.set_expr("Requirements", wanted).set("Projection", attributes.join(","));
     query
 }
 
 /// Each job comes in a message of its own, and the list ends with an ad whose `Owner` is 0.
-async fn exchange(mut stream: Stream, query: &Ad, mut visit: impl FnMut(Record)) -> anyhow::Result<()> {
+async fn exchange(mut stream: Stream, query: &Ad, mut visit: impl FnMut(&Ad)) -> anyhow::Result<()> {
     stream.set_timeout(PATIENCE);
     let read = async {
         stream.send(stream.message().ad(query)).await?;
@@ -125,7 +145,7 @@ async fn exchange(mut stream: Stream, query: &Ad, mut visit: impl FnMut(Record))
                 ensure!(ad.int("ErrorCode").unwrap_or(0) == 0, "{failure}");
                 return Ok(());
             }
-            Record::of(&ad).into_iter().for_each(&mut visit);
+            visit(&ad);
         }
         bail!("it lists more than {MOST_JOBS} jobs; ask for fewer")
     };

@@ -118,7 +118,7 @@ fn read(file: &str, folder: &Path) -> anyhow::Result<Description> {
 }
 
 /// `streams`, if wanted, gets the files of each job's output and error.
-async fn send(
+pub(super) async fn send(
     submission: &mut Submission<'_>,
     schedd: &Schedd<'_>,
     streams: &mut Option<Vec<[PathBuf; 2]>>,

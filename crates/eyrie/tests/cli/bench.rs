@@ -72,3 +72,15 @@ fn jobs_are_queued_run_and_recorded_over_either_network() {
         assert_eq!(["submit", "start", "finish"].map(|phase| &figures[phase]["jobs"]), [150, 43, 20]);
     }
 }
+
+#[test]
+fn a_real_negotiator_fills_a_rented_pool() {
+    assert_eq!(bench("cloud --hosts 12 --slots 3 --time-limit 60").0["jobs"], 36);
+}
+
+#[test]
+fn a_refresh_is_forwarded_in_a_thirtieth_of_the_bytes() {
+    let (figures, _) = bench("forward --slots 200");
+    let [changes, whole] = [0, 1].map(|at| figures["contestants"][at]["refresh_bytes"].as_f64().unwrap());
+    assert!(changes * 30.0 < whole, "{figures}");
+}

@@ -5,7 +5,7 @@ use eyrie_daemon::now;
 
 use super::Claim;
 use crate::job::JobId;
-use crate::queue::Taken;
+use crate::queue::{Queue, Taken};
 
 /// The most autoclusters that are tried. If none suits, the slot goes back to the negotiator.
 const MAX_TRIED: usize = 200;
@@ -18,19 +18,28 @@ impl Claim {
         if schedd.suspects.lock().is_set_aside(&self.submitter, &self.worker(), schedd.suspicion()) {
             return None;
         }
+        let journey = match self.slot.string("RemotePool") {
+            Some(pool) => Some(schedd.journey(&pool)?),
+            None => None,
+        };
+        let take_like = |queue: &mut Queue, id| {
+            let first = journey.as_ref().map_or_else(|| queue.first_like(id), |journey| journey.pick(queue, id));
+            queue.take(first?)
+        };
         // An old claim's last job has just made room, unless the limit was lowered.
         let mut queue = Some(schedd.queue.lock()).filter(|queue| queue.claimed() < most)?;
         let is_own =
             |id: &JobId| queue.job(*id).is_some_and(|job| *queue.tallies.submitter(&job.ad) == *self.submitter);
-        if let Some(first) = named.filter(|_| is_new).and_then(|id| queue.first_like(id)).filter(is_own) {
-            return queue.take(first);
+        let first = named.filter(|_| is_new).and_then(|id| queue.first_like(id)).filter(is_own);
+        if let Some(job) = first.and_then(|first| take_like(&mut queue, first)) {
+            return Some(job);
         }
         let candidates = Vec::from_iter(queue.demands(&self.submitter).take(MAX_TRIED).map(|it| (it.first, it.job)));
         drop(queue);
         candidates.iter().filter(|(_, job)| self.suits(job)).find_map(|(id, _)| {
             let mut queue = Some(schedd.queue.lock()).filter(|queue| queue.claimed() < most)?;
             // Another claim may have taken that very job meanwhile.
-            queue.first_like(*id).and_then(|first| queue.take(first))
+            take_like(&mut queue, *id)
         })
     }
 

@@ -11,7 +11,7 @@ use eyrie_store::journal::{self, Entry};
 use super::{Changes, LedgerError, Row};
 use crate::admission::check_features;
 use crate::claim::Whereabouts;
-use crate::job::{JobId, Status, runs_here};
+use crate::job::{JobId, Place, Status};
 
 /// `None` if there is no such file. The file is left as it is.
 pub(super) fn read(path: &Path) -> Result<Option<Changes>, LedgerError> {
@@ -40,7 +40,9 @@ fn row(job: Ad, cluster: Ad, entry: &Entry) -> Row {
     let (status, mut ad) = (Status::of(&job), job.edit());
     let claim =
         text(entry, "claimid").and_then(|text| Some(Expr::parse(text).ok()?.as_literal()?.as_str()?.to_owned()));
-    let claim = claim.zip(job.string("StartdIpAddr")).filter(|_| status == Status::Running && !runs_here(&job));
+    let claim = claim
+        .zip(job.string("StartdIpAddr"))
+        .filter(|_| status == Status::Running && Place::of(&job) == Place::Workers);
     let mut claim = claim.map(|(id, startd)| Whereabouts::text(&startd, &id));
     ad.set("JobStatus", if status == Status::Running && claim.is_none() { Status::Idle } else { status } as i64);
     let is_factory = job.attribute("JobMaterializeDigestFile").is_some();
@@ -48,7 +50,10 @@ fn row(job: Ad, cluster: Ad, entry: &Entry) -> Row {
         let number = job.int("ClusterId").unwrap_or(0);
         tracing::warn!("cluster {number} is a job factory: the jobs that it has not made yet must be submitted again");
     }
-    if let Some(why) = check_features(&job).err().filter(|_| !status.is_final()) {
+    let has_instance = Place::of(&job) == Place::Cloud && job.string("GridJobId").is_some();
+    let orphan =
+        has_instance.then(|| "HTCondor started its instance; end that by hand, since a release starts another".into());
+    if let Some(why) = check_features(&job).err().or(orphan).filter(|_| !status.is_final()) {
         ad.set("JobStatus", Status::Held as i64).set("HoldReason", why).set("HoldReasonCode", 0);
         claim = None;
     }

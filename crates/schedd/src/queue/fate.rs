@@ -7,7 +7,7 @@ use eyrie_daemon::now;
 
 use super::Queue;
 use crate::event::Event;
-use crate::job::{Hold, JobId, Status, code, one_line, runs_here};
+use crate::job::{Hold, JobId, Place, Status, code, one_line};
 use crate::policy::{Policy, Verdict};
 
 /// What a job's task has been told. It only ever grows.
@@ -126,7 +126,7 @@ impl Queue {
     /// Gives back a job that was taken.
     pub(crate) fn end(&mut self, id: JobId, ending: Ending, policy: &Policy) {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.keeper.is_some()) else { return };
-        let (status, has_run, is_here) = (job.status, job.claim.take().is_some(), runs_here(&job.ad));
+        let (status, has_run, place) = (job.status, job.claim.take().is_some(), Place::of(&job.ad));
         let has_exited = status == Status::Running && matches!(ending, Ending::Exited);
         if has_run {
             self.change(id, |old, ad| close_run(old, ad, has_exited));
@@ -151,7 +151,7 @@ impl Queue {
             Ending::Unused => _ = self.change(id, |old, ad| _ = enter(old, ad, Status::Idle)),
         }
         self.jobs.entry(id).and_modify(|job| job.keeper = None);
-        self.claimed -= usize::from(!is_here);
+        self.claimed -= usize::from(place == Place::Workers);
         self.file(id);
         self.announce(id);
     }

@@ -9,6 +9,7 @@ use eyrie_classad::{Ad, Attribute, Name};
 use foldhash::{HashMap, HashSet};
 
 use super::Tallies;
+use crate::flock::near::Look;
 use crate::job::JobId;
 
 /// 0 is none. A number is not used again.
@@ -36,7 +37,8 @@ type Urgency = Reverse<[i32; 5]>;
 pub(super) struct Shape {
     id: ShapeId,
     pattern: Arc<Pattern>,
-    jobs: BTreeSet<JobId>,
+    pub(super) jobs: BTreeSet<JobId>,
+    pub(super) look: Look,
 }
 
 struct Pattern {
@@ -53,6 +55,7 @@ struct Pattern {
 /// One autocluster, as a negotiator is told of it.
 pub(crate) struct Demand {
     pub(crate) first: JobId,
+    pub(crate) last: JobId,
     pub(crate) job: Ad,
     pub(crate) count: usize,
     pub(crate) autocluster: i64,
@@ -79,7 +82,12 @@ impl Shapes {
             self.latest = self.latest.wrapping_add(1).max(1);
             self.latest
         });
-        self.shapes.entry(number).or_insert_with(|| Shape { id: number, pattern, jobs: BTreeSet::new() });
+        self.shapes.entry(number).or_insert_with(|| Shape {
+            id: number,
+            pattern,
+            jobs: BTreeSet::new(),
+            look: Look::default(),
+        });
         self.alter(number, |jobs| jobs.insert(id));
         number
     }
@@ -100,7 +108,7 @@ impl Shapes {
     }
 
     /// Adds significant attributes, up to `most` in all. If any is new, it gives all the jobs back, to be inserted again.
-    pub(super) fn widen(&mut self, names: impl IntoIterator<Item = Name>, most: usize) -> Vec<JobId> {
+    pub(super) fn widen(&mut self, names: impl IntoIterator<Item = Name>, most: usize) -> Vec<(JobId, Look)> {
         let before = self.significant.len();
         for name in names {
             if self.significant.len() < most {
@@ -111,14 +119,17 @@ impl Shapes {
     }
 
     /// Forgets the attributes that were added, and gives all the jobs back.
-    pub(super) fn narrow(&mut self) -> Vec<JobId> {
+    pub(super) fn narrow(&mut self) -> Vec<(JobId, Look)> {
         self.significant = Self::default().significant;
         self.clear()
     }
 
-    fn clear(&mut self) -> Vec<JobId> {
+    fn clear(&mut self) -> Vec<(JobId, Look)> {
         (self.by_key, self.lines, self.of_clusters) = Default::default();
-        self.shapes.drain().flat_map(|(_, shape)| shape.jobs).collect()
+        self.shapes
+            .drain()
+            .flat_map(|(_, Shape { jobs, look, .. })| jobs.into_iter().map(move |id| (id, look)))
+            .collect()
     }
 
     /// The submitter's autoclusters, each with its first job.
@@ -129,6 +140,14 @@ impl Shapes {
 
     pub(super) fn first(&self, shape: ShapeId) -> Option<JobId> {
         self.shapes.get(&shape)?.jobs.first().copied()
+    }
+
+    pub(super) fn get(&self, shape: ShapeId) -> Option<&Shape> {
+        self.shapes.get(&shape)
+    }
+
+    pub(super) fn look(&mut self, shape: ShapeId) -> Option<&mut Look> {
+        Some(&mut self.shapes.get_mut(&shape)?.look)
     }
 
     pub(super) fn len(&self) -> usize {
@@ -152,7 +171,8 @@ impl Shapes {
 
 impl Shape {
     pub(super) fn demand(&self, first: JobId, job: Ad) -> Demand {
-        Demand { first, job, count: self.jobs.len(), autocluster: self.id.into(), pattern: self.pattern.clone() }
+        let last = self.jobs.last().copied().unwrap_or(first);
+        Demand { first, last, job, count: self.jobs.len(), autocluster: self.id.into(), pattern: self.pattern.clone() }
     }
 }
 

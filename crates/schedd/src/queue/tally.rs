@@ -7,12 +7,12 @@ use std::hash::Hash;
 use eyrie_classad::Ad;
 use foldhash::HashMap;
 
-use crate::job::{Status, literal_string, runs_here};
+use crate::job::{Place, Status, literal_string};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Tally {
-    /// By status, for jobs that run on workers and then for those that run here.
-    jobs: [[i64; 6]; 2],
+    /// By place and status.
+    jobs: [[i64; 6]; 3],
     /// By status, of the jobs that run on workers.
     cores: [i64; 6],
 }
@@ -29,17 +29,21 @@ pub(crate) struct Tallies {
 
 impl Tally {
     pub(crate) fn count(&mut self, job: &Ad, status: Status, by: i64) {
-        let is_here = runs_here(job);
-        self.jobs[usize::from(is_here)][status as usize] += by;
-        self.cores[status as usize] += if is_here { 0 } else { by * cores(job) };
+        let place = Place::of(job);
+        self.jobs[place as usize][status as usize] += by;
+        self.cores[status as usize] += if place == Place::Workers { by * cores(job) } else { 0 };
     }
 
     pub(crate) fn on_workers(&self, status: Status) -> i64 {
-        self.jobs[0][status as usize]
+        self.jobs[Place::Workers as usize][status as usize]
     }
 
     pub(crate) fn here(&self, status: Status) -> i64 {
-        self.jobs[1][status as usize]
+        self.jobs[Place::Here as usize][status as usize]
+    }
+
+    pub(crate) fn away_from_here(&self, status: Status) -> i64 {
+        self.on_workers(status) + self.jobs[Place::Cloud as usize][status as usize]
     }
 
     pub(crate) fn cores(&self, status: Status) -> i64 {

@@ -13,6 +13,7 @@ use tracing::warn;
 
 use crate::Schedd;
 use crate::event::Event;
+use crate::flock::near::Route;
 use crate::job::{Hold, JobId, Status, code};
 use crate::queue::Queue;
 
@@ -24,6 +25,8 @@ pub(crate) struct Ferry {
     account: Arc<Account>,
     sandbox: Sandbox,
     has_spool: bool,
+    /// For a job in another pool.
+    route: Option<Arc<Route>>,
     /// Held during a transfer. It has the latest one's failure, and whether that was of the inputs.
     latest: Mutex<Option<(Hold, bool)>>,
     state: watch::Sender<State>,
@@ -64,7 +67,8 @@ impl Pass {
         }
         let sandbox = Sandbox::new(&ad.build(), schedd.spool_folder(id), account.clone());
         let (latest, state) = (Mutex::default(), watch::Sender::new(State::Open));
-        let ferry = Arc::new(Ferry { id, account, sandbox, has_spool, latest, state, events: 0.into() });
+        let route = job.string("RemotePool").and_then(|pool| schedd.atlas.route(&pool));
+        let ferry = Arc::new(Ferry { id, account, sandbox, has_spool, route, latest, state, events: 0.into() });
         let key = eyrie_security::new_secret().map_err(|why| again(why.to_string()))?;
         schedd.ferries.lock().insert(key.clone(), ferry.clone());
         Ok(Self { schedd: schedd.clone(), key, ferry })
@@ -153,13 +157,18 @@ impl Schedd {
                 Progress::Started => self.note_transfer(&ferry, is_input, "Started transferring", "Started", None),
             };
             let (peer_name, own_name) = (&slot.unwrap_or_default(), &self.daemon.hostname());
-            let terms = Terms { queue: &self.transfers, peer_version, peer_name, own_name, progress: &mut progress };
+            let link = ferry.route.as_ref().map(|route| &route.link);
+            let terms =
+                Terms { queue: &self.transfers, link, peer_version, peer_name, own_name, progress: &mut progress };
             let outcome = match is_input {
                 true => ferry.sandbox.send_inputs(&mut stream, terms).await,
                 false => ferry.sandbox.receive_outputs(&mut stream, terms).await,
             };
             let bytes = outcome.as_ref().unwrap_or_else(|failure| &failure.moved).bytes;
             self.note_transfer(&ferry, is_input, "Finished transferring", "Finished", Some(bytes));
+            if !is_input && outcome.is_ok() && !self.settings().flock_to.is_empty() {
+                self.queue.lock().job(id).inspect(|job| self.atlas.note_output(&job.ad, bytes));
+            }
             let failure = outcome.err().map(|failure| match failure.try_again {
                 true => Hold::new(code::SHOULD_REQUEUE, failure.reason),
                 false => Hold::new(failure.code, failure.reason).with(failure.subcode),

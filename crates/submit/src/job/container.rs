@@ -15,9 +15,11 @@ pub(super) struct Container {
 pub(super) fn read(draft: &mut Draft, universe: Universe) -> Result<Option<Container>, SubmitError> {
     let images = (draft.find(&["container_image", "ContainerImage"])?, draft.find(&["docker_image", "DockerImage"])?);
     match (universe, images) {
-        (Universe::Vanilla | Universe::Scheduler, (None, None)) => Ok(None),
+        (Universe::Vanilla | Universe::Scheduler | Universe::Grid, (None, None)) => Ok(None),
         (_, (None, None)) => Err(draft.fault("this universe needs a container_image or a docker_image")),
-        (Universe::Scheduler, (Some(line), _) | (_, Some(line))) => Err(line.fault("a scheduler job has no image")),
+        (Universe::Scheduler | Universe::Grid, (Some(line), _) | (_, Some(line))) => {
+            Err(line.fault("a job of this universe has no image"))
+        }
         (Universe::Docker, (Some(line), _)) | (_, (Some(line), Some(_))) => {
             Err(line.fault("this cannot go with docker_image or the docker universe; keep one of them"))
         }

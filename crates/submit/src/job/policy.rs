@@ -32,7 +32,7 @@ pub(super) fn read(draft: &mut Draft, universe: Universe) -> Result<(), SubmitEr
     if let Some(line) = draft.find(&["notification", "JobNotification"])? {
         draft.ad.set("JobNotification", line.choice(&NOTIFICATIONS)?);
     }
-    if universe == Universe::Scheduler {
+    if matches!(universe, Universe::Scheduler | Universe::Grid) {
         draft.ad.remove("JobLeaseDuration").set("KillSig", "SIGTERM");
     }
     if let Some(line) = draft.find(&["job_lease_duration", "JobLeaseDuration"])? {

@@ -12,6 +12,7 @@ use crate::{SubmitError, words};
 pub(super) enum Universe {
     Vanilla,
     Scheduler,
+    Grid,
     /// To a schedd this and the next are vanilla.
     Container,
     Docker,
@@ -24,12 +25,25 @@ pub(super) fn universe(draft: &mut Draft) -> Result<Universe, SubmitError> {
         Some(line) => match line.value.to_ascii_lowercase().as_str() {
             "vanilla" | "5" => Universe::Vanilla,
             "scheduler" | "7" => Universe::Scheduler,
+            "grid" | "9" => Universe::Grid,
             "container" => Universe::Container,
             "docker" => Universe::Docker,
-            _ => return Err(line.fault("Eyrie supports only the vanilla, scheduler, container and docker universes")),
+            _ => {
+                return Err(
+                    line.fault("Eyrie supports only the vanilla, scheduler, grid, container and docker universes")
+                );
+            }
         },
     };
-    draft.ad.set("JobUniverse", if universe == Universe::Scheduler { 7 } else { 5 });
+    if let Some(line) = draft.find(&["grid_resource"])?.filter(|_| universe != Universe::Grid) {
+        return Err(line.fault("this needs `universe = grid`"));
+    }
+    let number = match universe {
+        Universe::Scheduler => 7,
+        Universe::Grid => 9,
+        _ => 5,
+    };
+    draft.ad.set("JobUniverse", number);
     Ok(universe)
 }
 

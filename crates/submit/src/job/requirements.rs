@@ -27,7 +27,8 @@ struct Clauses<'a> {
 /// Finishes the ad.
 pub(super) fn add(draft: &mut Draft, universe: Universe, container: Option<&Container>) -> Result<Ad, SubmitError> {
     let settings = draft.settings;
-    let additions = if universe == Universe::Scheduler { &settings.other } else { &settings.vanilla };
+    let additions =
+        if matches!(universe, Universe::Scheduler | Universe::Grid) { &settings.other } else { &settings.vanilla };
     let job = draft.ad.build();
     let mut finished = job.edit();
 
@@ -46,6 +47,10 @@ pub(super) fn add(draft: &mut Draft, universe: Universe, container: Option<&Cont
         own.iter()
             .for_each(|line| draft.notes.warn(&line.origin, "+Requirements replaces this line; keep one of them"));
         return Ok(finished.build());
+    }
+    if universe == Universe::Grid {
+        own.iter().for_each(|line| draft.notes.warn(&line.origin, "an EC2 job is not matched, so this has no effect"));
+        return Ok(finished.set("Requirements", true).build());
     }
     let mut clauses = Clauses { job: &job, all: Vec::new(), tested: HashSet::new() };
     if let Some(line) = own {

@@ -26,7 +26,7 @@ const GROUPS: [(&str, &str); 10] = [
     ),
     (
         "other universes",
-        "grid_resource remote_universe remote_grid_resource arc_rte arc_application arc_resources arc_data_staging \
+        "remote_universe remote_grid_resource arc_rte arc_application arc_resources arc_data_staging \
          batch_extra_submit_args batch_project batch_queue batch_runtime machine_count node_count NodeCount \
          WantParallelScheduling parallel_script_shadow parallel_script_starter jar_files java_vm_args \
          java_vm_arguments java_vm_arguments2 vm_type vm_memory vm_vcpus vm_disk vm_macaddr vm_checkpoint \
@@ -51,7 +51,7 @@ const GROUPS: [(&str, &str); 10] = [
 ];
 
 const FAMILIES: [(&str, &str); 4] = [
-    ("other universes", "ec2_ gce_ azure_ cloud_label_"),
+    ("other universes", "gce_ azure_ cloud_label_"),
     ("job sets", "jobset."),
     ("requests that grow", "transform_body_"),
     ("tool daemons", "tool_daemon_"),

@@ -228,7 +228,7 @@ impl<'a> Startd<'a> {
         }
     }
 
-    fn slot_name(&self, slot: usize) -> String {
+    pub(crate) fn slot_name(&self, slot: usize) -> String {
         if slot == 0 { format!("slot1@{}", self.name) } else { format!("slot1_{slot}@{}", self.name) }
     }
 

@@ -29,7 +29,7 @@ impl Workers {
         let mut greeting = Ad::builder();
         greeting.set("Owner", submitter).set("AutoClusterAttrs", SIGNIFICANT).set("SubmitterTag", "");
         let mut stream = Place::NEARBY.dial(security, schedd, Command::NEGOTIATE).await?;
-        let (mut worker, workers) = (0, self.plan.cores.div_ceil(Self::CORES));
+        let (mut worker, workers) = (0, self.plan.cores.div_ceil(self.plan.cores_each));
         while worker < workers {
             let mut message = stream.message();
             if worker > 0 {
@@ -43,7 +43,7 @@ impl Workers {
                 format!("_condor_RESOURCE_PROC = {}", number("ProcId")),
             ];
             // Each match goes on to take a job for every core, and the request must last until the round's end.
-            let wanted = (number("_condor_RESOURCE_COUNT") as usize).div_ceil(Self::CORES).clamp(1, MATCHES);
+            let wanted = (number("_condor_RESOURCE_COUNT") as usize).div_ceil(self.plan.cores_each).clamp(1, MATCHES);
             for _ in 0..wanted.min(workers - worker) {
                 self.turns
                     .acquire_many(self.cores_of(worker) as u32)

@@ -46,7 +46,7 @@ impl Workers {
     /// A new claim id, in whose session a schedd may then call.
     pub(super) fn issue(&self, machine: &Startd, core: Core) -> Result<String, SwarmError> {
         const SESSION: &str = r#"[Encryption="YES";Integrity="YES";CryptoMethods="AES";]"#;
-        let (address, serial) = (machine.address(), core.worker * (Self::CORES + 1) + core.index);
+        let (address, serial) = (machine.address(), core.worker * (self.plan.cores_each + 1) + core.index);
         let id = format!("{address}#{}#{serial}#{SESSION}{}{serial:016x}", self.epoch, self.secret);
         ClaimId::parse(&id).iter().try_for_each(|session| self.security.expect_worker(session).map(drop))?;
         self.claims.lock().insert(core, Claim::Offered);
@@ -68,13 +68,18 @@ impl Workers {
         let serial = id.rsplit_once(&self.secret);
         let serial = serial.and_then(|(_, serial)| usize::from_str_radix(serial, 16).ok());
         let serial = serial.ok_or(SwarmError::Unexpected("sent a claim id that no worker made"))?;
-        let core = Core { worker: serial / (Self::CORES + 1), index: serial % (Self::CORES + 1) };
+        let core = Core { worker: serial / (self.plan.cores_each + 1), index: serial % (self.plan.cores_each + 1) };
         match command {
             Command::REQUEST_CLAIM if core.index >= self.cores_of(core.worker) => {
                 return Err(SwarmError::Unexpected("claimed a slot that has no core left"));
             }
             Command::REQUEST_CLAIM => {
                 self.advance(core, Claim::Offered, Claim::Idle)?;
+                if let Some(filled) = self.filled.get() {
+                    // A real negotiator takes no turn for the job.
+                    self.turns.acquire().await.into_iter().for_each(|turn| turn.forget());
+                    (core.index + 1 == self.cores_of(core.worker)).then(|| filled[core.worker].notify_one());
+                }
                 let next = Core { index: core.index + 1, ..core };
                 let machine = self.machine(core.worker, next.index);
                 answer.reserve(TWO_SLOTS);

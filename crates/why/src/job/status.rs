@@ -20,16 +20,31 @@ pub fn explain_status(id: JobId, job: &Ad, now: i64) -> Option<JobReport> {
         _ => match (unmatched_universe(job), job.int("JobCoolDownExpiration").filter(|&end| end > now)) {
             (Some(universe), _) => (
                 Reason::NotNegotiated,
-                format!("The schedd starts jobs of the {universe} universe without the negotiator; see its log."),
+                format!(
+                    "The schedd starts jobs of the {universe} universe without the negotiator{}.",
+                    Some(detail(": ", "EyrieCloudProblem"))
+                        .filter(|it| !it.is_empty())
+                        .unwrap_or("; see its log".into())
+                ),
             ),
             (None, Some(end)) => (
                 Reason::CoolingDown,
                 format!("After its last attempt, the schedd keeps it back for {} s more.", end.saturating_sub(now)),
             ),
-            (None, None) => return None,
+            (None, None) => return near_site_wait(id, job, now),
         },
     };
     Some(JobReport::new(id, reason, explanation))
+}
+
+fn near_site_wait(id: JobId, job: &Ad, now: i64) -> Option<JobReport> {
+    let until = job.int("EyrieWaitsUntil").filter(|&until| until > now)?;
+    let explanation = format!(
+        "It waits for a slot of its own pool, which should be quicker than moving its files. Another pool may have it from {}, in {} s.",
+        jiff::Timestamp::from_second(until).ok()?,
+        until - now
+    );
+    Some(JobReport { until: Some(until), ..JobReport::new(id, Reason::NearSiteWait, explanation) })
 }
 
 fn ending(job: &Ad) -> String {

@@ -20,7 +20,7 @@ const THREADS: &str = "schedd";
 const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// Dropping it stops the schedd.
-pub(super) struct AccessPoint {
+pub(in crate::bench) struct AccessPoint {
     daemon: Arc<Daemon>,
     _port: Port,
     _threads: Threads,
@@ -30,16 +30,22 @@ pub(super) struct AccessPoint {
 struct Threads(Option<Runtime>);
 
 impl AccessPoint {
-    pub(super) fn start(stage: &Stage, queued: usize, running: usize) -> anyhow::Result<Self> {
+    pub(in crate::bench) fn start(
+        stage: &Stage,
+        queued: usize,
+        running: usize,
+        collector: Option<&Address>,
+    ) -> anyhow::Result<Self> {
         let spool = tempfile::Builder::new().prefix("eyrie-schedd-").tempdir()?;
         let folder = stage.folder.path();
         // A job's owner looks there for what an earlier run left.
         std::fs::set_permissions(&spool, PermissionsExt::from_mode(0o711))?;
+        let collector = collector.map_or(String::new(), |at| format!("{}:{}", at.host(), at.port()));
         let knobs = format!(
             "\
 LOCAL_DIR = {0}
 SPOOL = {0}
-COLLECTOR_HOST =
+COLLECTOR_HOST = {collector}
 SCHEDD_SEND_RESCHEDULE = false
 MAX_JOBS_RUNNING = {running}
 MAX_JOBS_PER_OWNER = {queued}
@@ -57,22 +63,22 @@ ENABLE_HISTORY_ROTATION = false
         let _there = handle.enter();
         let network = Network::read(&config)?;
         let port = Port::open(&network, Port::bind(&network, 0, false)?, None)?;
-        let (settings, control) = (eyrie_daemon::Settings::read(&config, |_| true)?, tokio::sync::mpsc::channel(1).0);
+        let (settings, control) = (eyrie_daemon::Settings::read(&config, |_| false)?, tokio::sync::mpsc::channel(1).0);
         let daemon = Daemon::start("SCHEDD", settings, port.entrance(), None, control);
         Schedd::start(daemon.clone(), eyrie_schedd::Settings::read(&config)?)?;
         port.entrance().attach("", &daemon);
         Ok(Self { daemon, _port: port, _threads: threads, _spool: spool })
     }
 
-    pub(super) fn address(&self) -> Address {
+    pub(in crate::bench) fn address(&self) -> Address {
         self.daemon.address()
     }
 
-    pub(super) fn reach_in_memory(&self, workers: Arc<Workers>) {
+    pub(in crate::bench) fn reach_in_memory(&self, workers: Arc<Workers>) {
         self.daemon.client().simulate_network(move |address| workers.connect_in_memory(address));
     }
 
-    pub(super) fn cpu() -> Duration {
+    pub(in crate::bench) fn cpu() -> Duration {
         meter::cpu_of_threads(THREADS)
     }
 }

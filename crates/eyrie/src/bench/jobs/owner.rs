@@ -22,7 +22,7 @@ use crate::bench::stage::{Stage, pool_config};
 const CLUSTER: usize = 5000;
 const PROGRAM: &str = "#!/bin/sh\nsleep \"$1\" && echo slept\n";
 const DATA: [u8; 1000] = [b'x'; 1000];
-pub(super) const INPUT_BYTES: usize = PROGRAM.len() + DATA.len();
+pub(in crate::bench) const INPUT_BYTES: usize = PROGRAM.len() + DATA.len();
 const DESCRIPTION: &str = "\
 executable = sleep.sh
 arguments = 86400 $(Process)
@@ -37,7 +37,7 @@ requirements = TARGET.Arch == \"X86_64\" && TARGET.OpSys == \"LINUX\"
 +ProjectName = \"bench\"
 ";
 
-pub(super) struct Owner {
+pub(in crate::bench) struct Owner {
     name: String,
     uid: u32,
     client: Client,
@@ -48,7 +48,7 @@ pub(super) struct Owner {
 
 impl Owner {
     /// Whoever runs the bench; but root may not own jobs, so its schedd acts for `nobody`.
-    pub(super) fn new(stage: &Stage) -> anyhow::Result<Self> {
+    pub(in crate::bench) fn new(stage: &Stage) -> anyhow::Result<Self> {
         let account = if Uid::current().is_root() { User::from_name("nobody") } else { User::from_uid(Uid::current()) };
         let account = account?.context("the jobs need an owner with an account; run this as an ordinary user")?;
         let home =
@@ -87,12 +87,12 @@ impl Owner {
         })
     }
 
-    pub(super) fn user(&self) -> String {
+    pub(in crate::bench) fn user(&self) -> String {
         self.name.clone()
     }
 
     /// Gives the jobs that the schedd acknowledged, in order.
-    pub(super) async fn submit(
+    pub(in crate::bench) async fn submit(
         &self,
         schedd: &Address,
         jobs: usize,
@@ -125,17 +125,17 @@ impl Owner {
     }
 
     /// In order.
-    pub(super) async fn queue(&self, schedd: &Address, constraint: &str) -> anyhow::Result<Vec<JobId>> {
+    pub(in crate::bench) async fn queue(&self, schedd: &Address, constraint: &str) -> anyhow::Result<Vec<JobId>> {
         Ok(self.ask(schedd, Command::QUERY_JOB_ADS, Ad::builder().set_text("Requirements", constraint)).await?.0)
     }
 
-    pub(super) async fn queue_length(&self, schedd: &Address) -> anyhow::Result<usize> {
+    pub(in crate::bench) async fn queue_length(&self, schedd: &Address) -> anyhow::Result<usize> {
         let (_, summary) = self.ask(schedd, Command::QUERY_JOB_ADS, Ad::builder().set("LimitResults", 0)).await?;
         Ok(summary.int("AllusersJobs").context("the schedd's summary has no AllusersJobs")? as usize)
     }
 
     /// In order.
-    pub(super) async fn history(&self, schedd: &Address, constraint: &str) -> anyhow::Result<Vec<JobId>> {
+    pub(in crate::bench) async fn history(&self, schedd: &Address, constraint: &str) -> anyhow::Result<Vec<JobId>> {
         let mut query = Ad::builder();
         query.set_text("Requirements", constraint).set("StreamResults", true);
         Ok(self.ask(schedd, Command::QUERY_SCHEDD_HISTORY, &mut query).await?.0)
@@ -157,13 +157,13 @@ impl Owner {
         }
     }
 
-    pub(super) fn has_output(&self, (cluster, process): JobId) -> bool {
+    pub(in crate::bench) fn has_output(&self, (cluster, process): JobId) -> bool {
         let read = |ending| fs::read_to_string(self.home.path().join(format!("{cluster}/{process}.{ending}"))).ok();
         read("out").as_deref() == Some(Workers::OUTPUT) && read("err").as_deref() == Some("")
     }
 
     /// The jobs of the logs' submit, execute and terminate events, each in order.
-    pub(super) fn events(&self) -> anyhow::Result<[Vec<JobId>; 3]> {
+    pub(in crate::bench) fn events(&self) -> anyhow::Result<[Vec<JobId>; 3]> {
         let mut events = [const { Vec::new() }; 3];
         let heading = |line: &str| {
             let (number, rest) = line.split_once(" (")?;

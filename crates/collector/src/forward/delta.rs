@@ -1,0 +1,311 @@
+//! Ads as their differences from the last version that went by the same connection. No I/O.
+//!
+//! Both ends keep that version, in a numbered place. A batch is NUL-ended fields, deflated as one stream for the whole
+//! connection. Each item is `COMMAND PLACE BASE PARTS`, and then for each part its lines and an empty field. A line is
+//! `Name = value`; `-Name`; or for a secret `*Name SOURCE KEPT NEW`. A secret starts with `KEPT` bytes of its old value, or
+//! of the secret before it if `SOURCE` is 1, and its `NEW` bytes travel beside the batch. They are never compressed, since a
+//! batch's size would tell how much of them another ad had guessed.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+
+use eyrie_classad::{Ad, Secrets};
+use eyrie_wire::Command;
+use flate2::Compression;
+use flate2::write::{DeflateDecoder, DeflateEncoder};
+
+use super::backlog::Id;
+
+const MAX_PLACES: usize = 4_000_000;
+/// Of a batch's ads when they are whole. A sender stops at half of it.
+const MAX_BYTES: usize = 64 << 20;
+/// A sender also stops at so many bytes of differences, to fit in one message.
+const ENOUGH: usize = 2 << 20;
+const MAX_ITEMS: usize = 4096;
+/// For what is not worth keeping.
+const SCRATCH: usize = 0;
+
+/// An ad, and after a slot perhaps its private ad.
+pub(crate) type Parts = Vec<(Ad, Secrets)>;
+
+pub(super) struct Encoder {
+    places: Vec<Parts>,
+    numbers: HashMap<Id, usize>,
+    free: Vec<usize>,
+    /// With so many numbers in use, it is time to look for ads that have expired.
+    prune_at: usize,
+    latest: usize,
+    deflater: DeflateEncoder<Vec<u8>>,
+    fields: String,
+    secrets: String,
+    weight: usize,
+}
+
+pub(super) struct Decoder {
+    places: Vec<Parts>,
+    inflater: DeflateDecoder<Bounded>,
+}
+
+#[derive(Default)]
+struct Bounded(Vec<u8>);
+
+impl Encoder {
+    pub(super) fn new() -> Self {
+        let (numbers, free, fields, secrets) = Default::default();
+        let deflater = DeflateEncoder::new(Vec::new(), Compression::default());
+        Self {
+            places: vec![Vec::new()],
+            numbers,
+            free,
+            prune_at: 0,
+            latest: SCRATCH,
+            deflater,
+            fields,
+            secrets,
+            weight: 0,
+        }
+    }
+
+    pub(super) fn update(&mut self, command: Command, id: Id, parts: Parts) {
+        let known = self.numbers.get(&id).copied();
+        let place = known.or_else(|| self.free.pop()).or(Some(self.places.len()).filter(|next| *next < MAX_PLACES));
+        self.numbers.extend(place.map(|place| (id, place)));
+        // A new ad is most like the one before it, which is often of the same machine.
+        self.put(command, place.unwrap_or(SCRATCH), known.unwrap_or(self.latest), parts);
+        self.latest = place.unwrap_or(SCRATCH);
+    }
+
+    pub(super) fn invalidate(&mut self, command: Command, id: &Id, query: Ad) {
+        self.free.extend(self.numbers.remove(id));
+        self.put(command, SCRATCH, SCRATCH, vec![(query, Secrets::default())]);
+    }
+
+    /// Now and then, frees the places of ads that are gone.
+    pub(super) fn prune(&mut self, is_live: impl Fn(&Id) -> bool) {
+        if self.numbers.len() > self.prune_at {
+            self.free.extend(self.numbers.extract_if(|id, _| !is_live(id)).map(|(_, place)| place));
+            self.prune_at = self.numbers.len() * 3 / 2 + 100;
+        }
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.weight >= MAX_BYTES / 2 || self.fields.len() + self.secrets.len() >= ENOUGH
+    }
+
+    /// The batch, and its secrets.
+    pub(super) fn finish(&mut self) -> io::Result<(Vec<u8>, String)> {
+        self.deflater.write_all(std::mem::take(&mut self.fields).as_bytes())?;
+        self.deflater.flush()?;
+        self.weight = 0;
+        Ok((std::mem::take(self.deflater.get_mut()), std::mem::take(&mut self.secrets)))
+    }
+
+    fn put(&mut self, command: Command, place: usize, base: usize, parts: Parts) {
+        let (fields, nothing) = (&mut self.fields, Default::default());
+        let mut field = |pieces: &[&str]| fields.extend(pieces.iter().copied().chain(["\0"]));
+        field(&[&format!("{} {place} {base} {}", command.0, parts.len())]);
+        for (at, (ad, secrets)) in parts.iter().enumerate() {
+            let (old, old_secrets) = self.places[base].get(at).unwrap_or(&nothing);
+            ad.beyond(old).iter().for_each(|it| field(&[it.name().as_str(), " = ", it.text()]));
+            old.iter().filter(|it| ad.get(it.name()).is_none()).for_each(|it| field(&["-", it.name().as_str()]));
+            let (mut before, old_secrets) = (String::new(), texts(old_secrets));
+            for (name, text) in secrets.expose_all() {
+                let sources = [old_secrets.get(name.as_str()).map_or("", |old| old), &before];
+                let kept = sources.map(|source| {
+                    text.floor_char_boundary(source.bytes().zip(text.bytes()).take_while(|(a, b)| a == b).count())
+                });
+                let source = usize::from(kept[1] > kept[0]);
+                field(&[&format!("*{name} {source} {} {}", kept[source], text.len() - kept[source])]);
+                self.secrets += &text[kept[source]..];
+                before = text.into();
+            }
+            field(&[]);
+        }
+        self.weight += weight(&parts);
+        keep(&mut self.places, place, parts);
+    }
+}
+
+impl Decoder {
+    pub(super) fn new() -> Self {
+        Self { places: vec![Vec::new()], inflater: DeflateDecoder::new(Bounded::default()) }
+    }
+
+    /// `None` for what no encoder makes. The two ends are then out of step for good.
+    pub(super) fn decode(&mut self, batch: &[u8], mut secrets: &str) -> Option<Vec<(Command, Parts)>> {
+        self.inflater.write_all(batch).and_then(|()| self.inflater.flush()).ok()?;
+        let text = String::from_utf8(std::mem::take(&mut self.inflater.get_mut().0)).ok()?;
+        let (mut fields, mut items, mut room) = (text.split_terminator('\0'), Vec::new(), MAX_BYTES);
+        while let Some(heading) = fields.next() {
+            let [command, place, base, count] = numbers(heading)?;
+            (place <= self.places.len() && place < MAX_PLACES && (1..=2).contains(&count) && items.len() < MAX_ITEMS)
+                .then_some(())?;
+            let (base, nothing) = (self.places.get(base)?, Default::default());
+            let mut part = |at: usize| {
+                let lines = fields.by_ref().take_while(|line| !line.is_empty());
+                rebuild(base.get(at).unwrap_or(&nothing), lines, &mut secrets)
+            };
+            let parts = (0..count).map(&mut part).collect::<Option<Parts>>()?;
+            room = room.checked_sub(weight(&parts))?;
+            keep(&mut self.places, place, parts.clone());
+            items.push((Command(command.try_into().ok()?), parts));
+        }
+        Some(items)
+    }
+}
+
+fn rebuild<'a>(
+    (old, old_secrets): &(Ad, Secrets),
+    changes: impl Iterator<Item = &'a str>,
+    new: &mut &str,
+) -> Option<(Ad, Secrets)> {
+    let (mut ad, mut lines, mut before, mut room) =
+        (old.edit(), Vec::<std::borrow::Cow<[u8]>>::new(), String::new(), MAX_BYTES);
+    let old_secrets = texts(old_secrets);
+    for (count, line) in changes.enumerate() {
+        (count < 3 * eyrie_classad::MAX_ATTRIBUTES).then_some(())?;
+        if let Some(name) = line.strip_prefix('-') {
+            ad.remove(name);
+        } else if let Some((name, recipe)) = line.strip_prefix('*').and_then(|line| line.split_once(' ')) {
+            let ([source, kept, length], rest);
+            [source, kept, length] = numbers(recipe)?;
+            let source = if source == 1 { &before } else { old_secrets.get(name).map_or("", |old| old) };
+            (rest, *new) = new.split_at_checked(length)?;
+            before = [source.get(..kept)?, rest].concat();
+            room = room.checked_sub(before.len())?;
+            lines.push(format!("{name} = {before}").into_bytes().into());
+        } else {
+            lines.push(line.as_bytes().into());
+        }
+    }
+    let (changed, secrets) = Ad::from_lines(&lines, &[]).ok()?;
+    Some((ad.merge(&changed).build(), secrets))
+}
+
+fn texts(secrets: &Secrets) -> HashMap<&str, std::borrow::Cow<'_, str>> {
+    secrets.expose_all().map(|(name, text)| (name.as_str(), text)).collect()
+}
+
+fn numbers<const N: usize>(text: &str) -> Option<[usize; N]> {
+    text.splitn(N, ' ').map(|word| word.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+fn weight(parts: &Parts) -> usize {
+    let public = parts.iter().flat_map(|(ad, _)| ad.iter()).map(|it| it.name().as_str().len() + it.text().len());
+    public.chain(parts.iter().flat_map(|(_, secrets)| secrets.expose_all()).map(|(_, text)| text.len())).sum()
+}
+
+fn keep(places: &mut Vec<Parts>, place: usize, parts: Parts) {
+    match places.get_mut(place) {
+        Some(old) => *old = parts,
+        None => places.push(parts),
+    }
+}
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_BYTES {
+            Err(io::ErrorKind::FileTooLarge.into())
+        } else {
+            self.0.write(bytes)
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use eyrie_store::Kind;
+    use proptest::collection::{btree_map, vec};
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn part(lines: BTreeMap<String, String>) -> (Ad, Secrets) {
+        Ad::from_lines(&Vec::from_iter(lines.iter().map(|(name, text)| format!("{name} = {text}"))), &[]).unwrap()
+    }
+
+    fn plain(parts: &Parts) -> Vec<BTreeMap<String, String>> {
+        let secret = |secrets: &Secrets| {
+            Vec::from_iter(secrets.expose_all().map(|(name, text)| (name.to_string(), text.into())))
+        };
+        parts
+            .iter()
+            .map(|(ad, secrets)| {
+                ad.iter().map(|it| (it.name().to_string(), it.text().into())).chain(secret(secrets)).collect()
+            })
+            .collect()
+    }
+
+    fn deflated(fields: &[u8]) -> Vec<u8> {
+        let mut deflater = DeflateEncoder::new(Vec::new(), Compression::fast());
+        deflater.write_all(fields).and_then(|()| deflater.flush()).unwrap();
+        deflater.get_ref().clone()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_far_end_gets_exactly_what_was_put_in(batches in vec(vec(
+            (0..5u8, any::<bool>(), vec(btree_map("[A-D]|ClaimId|Capability", r#"[1-3]|A \+ 1|"(<a>#)?[éèx]{0,4}""#, 0..6), 1..3)), 0..6), 1..6)
+        ) {
+            let (mut encoder, mut decoder) = (Encoder::new(), Decoder::new());
+            for batch in batches {
+                let mut sent = Vec::new();
+                for (key, is_update, parts) in batch {
+                    let (id, mut parts) = ((Kind::Slot, key.to_string().into()), Vec::from_iter(parts.into_iter().map(part)));
+                    if is_update {
+                        encoder.update(Command::UPDATE_STARTD_AD, id, parts.clone());
+                    } else {
+                        parts = vec![(parts[0].0.clone(), Secrets::default())];
+                        encoder.invalidate(Command::INVALIDATE_STARTD_ADS, &id, parts[0].0.clone());
+                    }
+                    sent.push((is_update, plain(&parts)));
+                }
+                encoder.prune_at = 0;
+                encoder.prune(|id| &*id.1 != "0");
+                let (bytes, secrets) = encoder.finish().unwrap();
+                let got = decoder.decode(&bytes, &secrets).unwrap();
+                prop_assert_eq!(Vec::from_iter(got.iter().map(|(command, parts)| (*command == Command::UPDATE_STARTD_AD, plain(parts)))), sent);
+                prop_assert!(decoder.places.len() <= 6);
+            }
+        }
+
+        #[test]
+        fn nonsense_gives_no_more_items_than_it_has_fields(fields in vec(r"([0-2] ){3}[0-3]||\*ClaimId [01] [0-3] [0-3]|-?A( = 1)?", 0..9)) {
+            let items = Decoder::new().decode(&deflated(fields.join("\0").as_bytes()), "1é1");
+            prop_assert!(items.unwrap_or_default().len() <= fields.len());
+        }
+    }
+
+    #[test]
+    fn a_new_claim_id_costs_only_its_new_end_and_stays_out_of_the_compressed_part() {
+        let claims = |key| {
+            vec![part(
+                ["Capability", "ClaimId"].map(|name| (name.into(), format!("\"<10.0.0.1:9618>#1#{key}\""))).into(),
+            )]
+        };
+        let mut encoder = Encoder::new();
+        let mut send = |key| {
+            encoder.update(Command::UPDATE_STARTD_AD, (Kind::Slot, "a".into()), claims(key));
+            encoder.finish().unwrap().1
+        };
+        assert_eq!(["old", "new", "new"].map(&mut send), ["\"<10.0.0.1:9618>#1#old\"", "new\"", ""]);
+    }
+
+    #[test]
+    fn a_batch_that_would_swell_past_the_limit_is_refused() {
+        let large = format!("0 0 0 1\0A = \"{}\"\0\0", "x".repeat(1 << 20));
+        let copies = |count| {
+            Decoder::new().decode(&deflated((large.clone() + &"0 0 0 1\0\0".repeat(count)).as_bytes()), "").is_some()
+        };
+        assert_eq!([10, 70].map(copies), [true, false]);
+    }
+}

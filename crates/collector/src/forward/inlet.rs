@@ -1,0 +1,69 @@
+//! The parent's end of a thin link.
+
+use std::sync::Arc;
+
+use eyrie_daemon::{Activity, CommandError, Request, Then};
+use eyrie_security::Peer;
+use eyrie_store::PrivateAd;
+use eyrie_wire::{Command, WireError};
+use tracing::warn;
+
+use super::delta::{Decoder, Parts};
+use crate::Collector;
+use crate::commands::{self, Action};
+use crate::update::Update;
+
+impl Collector {
+    /// `EYRIE_FORWARD`: batches and their secrets in; for each, how many of its items were refused out.
+    pub(crate) async fn serve_child(self: Arc<Self>, request: Request) -> Result<Then, CommandError> {
+        let (peer, mut decoder) = (request.peer().clone(), Decoder::new());
+        let mut stream = request.into_lasting_stream()?;
+        while stream.readable().await.is_ok() {
+            let mut message = stream.receive().await?;
+            let (batch, secrets) = (message.blob()?.to_vec(), message.secret()?);
+            let decode = move |_: &Self| decoder.decode(&batch, &secrets).map(|items| (decoder, items));
+            let items;
+            (decoder, items) = (self.off_thread(Activity::Updates, decode).await.flatten())
+                .ok_or(WireError::Malformed("a batch of changes that does not fit those before it"))?;
+            // Each item needs the level that it would need by itself, under the present config.
+            let mut verdicts = Vec::<(Command, bool)>::new();
+            for (command, _) in &items {
+                if verdicts.iter().all(|(known, _)| known != command) {
+                    let levels = commands::levels_to_change(*command)
+                        .ok_or(WireError::Malformed("a command that changes no ad"))?;
+                    let verdict = self.daemon.security().authorize(&peer, levels).await;
+                    let verdict = verdict
+                        .inspect_err(|why| warn!(peer = %peer.socket(), "a forwarded {command} is refused: {why}"));
+                    verdicts.push((*command, verdict.is_ok()));
+                }
+            }
+            let peer = peer.clone();
+            let take = move |collector: &Self| {
+                let taken = items.into_iter().map(|(command, parts)| {
+                    verdicts.contains(&(command, true)) && collector.take_item(command, parts, &peer)
+                });
+                taken.filter(|is_taken| !is_taken).count()
+            };
+            let refused = self.off_thread(Activity::Updates, take).await.unwrap_or(0);
+            stream.send(stream.message().int(refused as i64)).await?;
+        }
+        Ok(Then::Close)
+    }
+
+    fn take_item(&self, command: Command, parts: Parts, peer: &Peer) -> bool {
+        let mut parts = parts.into_iter();
+        let (ad, secrets) = parts.next().unwrap_or_default();
+        if let Some(Action::Invalidate(kind)) = Action::of(command) {
+            self.invalidate(kind, &ad);
+            return true;
+        }
+        let private = parts.next().filter(|_| command == Command::UPDATE_STARTD_AD);
+        let private = private
+            .map(|(rest, secrets)| PrivateAd { rest: Some(rest).filter(|ad| ad.iter().next().is_some()), secrets });
+        let refuse = |why| {
+            warn!(peer = %peer.socket(), user = peer.user(), "a forwarded {command} is ignored: {why}");
+            self.note_refusal(&why, Some(&ad), peer);
+        };
+        self.take(Update { command, ad: ad.clone(), secrets, private }, peer).map_err(refuse).is_ok()
+    }
+}

@@ -1,0 +1,93 @@
+//! A rented pool, from its first host until every slot runs a job: a real collector, negotiator and schedd.
+
+use std::time::Instant;
+
+use anyhow::ensure;
+use eyrie_swarm::{Workers, Workforce};
+use eyrie_wire::Command;
+use nix::unistd::Pid;
+use serde_json::json;
+
+use super::jobs::access_point::AccessPoint;
+use super::jobs::owner::Owner;
+use super::jobs::{AT_ONCE, difference, follow, miscount, sorted};
+use super::meter;
+use super::observer::{Observer, Survey, within};
+use super::report::{Report, figure};
+use super::server::{Program, Server};
+use super::stage::Stage;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[arg(long, default_value_t = 10_000, value_parser = super::count())]
+    hosts: usize,
+    /// On each host
+    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u8).range(1..))]
+    slots: u8,
+    /// For each of submitting, starting and listing
+    #[arg(long, value_name = "SECONDS", default_value_t = 1200, value_parser = super::seconds())]
+    time_limit: u64,
+}
+
+pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+    let (hosts, cores_each, limit) = (args.hosts, usize::from(args.slots), args.time_limit);
+    let (jobs, at_once) = (hosts * cores_each, AT_ONCE.min(stage.descriptors / 16));
+    ensure!(stage.options.ads.is_none(), "a real pool's slots may refuse these jobs; leave out --ads");
+    let most = stage.most_connections() - 2 * at_once;
+    ensure!(
+        hosts <= most,
+        "{hosts} hosts need more than {} descriptors; ask for at most {most}, or raise `ulimit -Hn`",
+        stage.descriptors
+    );
+    stage.progress.set_length(2 * jobs as u64);
+    let manager = Server::start(stage, &Program::Eyrie, "CLASSAD_LIFETIME = 86400")?;
+    let (observer, owner) = (Observer::new(stage, &manager).await?, Owner::new(stage)?);
+    let schedd = AccessPoint::start(stage, jobs, jobs, Some(&manager.address))?;
+    let workers = {
+        let _there = stage.runtime.enter();
+        Workers::start(
+            Workforce { catalog: stage.catalog.clone(), cores: jobs, cores_each, at_once },
+            stage.security("STARTD")?,
+        )?
+    };
+    schedd.reach_in_memory(workers.clone());
+
+    stage.say("submitting");
+    let (address, began) = (schedd.address(), Instant::now());
+    let submitted = within(limit, "submitting", None, owner.submit(&address, jobs, &stage.progress)).await?;
+    let (submit_s, began) = (began.elapsed().as_secs_f64(), Instant::now());
+    stage.say("starting");
+    workers.advertise(&manager.address);
+    within(limit, "starting", None, follow(stage, &workers, jobs, |activity| activity.executed)).await?;
+    let start_s = began.elapsed().as_secs_f64();
+    let (manager_cpu_s, schedd_cpu_s) = (manager.cpu().as_secs_f64(), AccessPoint::cpu().as_secs_f64());
+
+    stage.say("checking");
+    let is_whole = |survey: &Survey| survey.slots() >= jobs + hosts;
+    within(limit, "getting every slot listed", None, observer.at_rest(&manager, is_whole)).await?;
+    let (mut report, started) = (Report::new("cloud"), sorted(workers.started()));
+    report.answer("Each job was started exactly once", difference(&submitted, &started).or(workers.activity().fault));
+    let running = owner.queue(&address, "JobStatus == 2 && NumJobStarts == 1").await?;
+    report.answer("The schedd lists them all as running", difference(&submitted, &running));
+    let claimed = observer.query(Command::QUERY_STARTD_ADS, "State == \"Claimed\"", "Name").await?;
+    report.answer("The collector lists a claimed slot for each", miscount(jobs, claimed.len()));
+
+    let (manager_peak_mb, schedd_peak_mb) = (manager.peak_memory(), meter::peak_memory(Pid::this()));
+    report.headings =
+        &["Hosts", "Jobs", "Submit s", "Until all run s", "Manager's peak MB", "Schedd's and hosts' peak MB"];
+    let row =
+        [Some(hosts as f64), Some(jobs as f64), Some(submit_s), Some(start_s), Some(manager_peak_mb), schedd_peak_mb];
+    report.rows = vec![row.map(figure).into()];
+    let network = "The schedd reached the hosts over an in-memory network; ads, matches and transfers used loopback.";
+    report.notes = vec![network.into()];
+    report.simulated = Some(json!({
+        "hosts": "tasks in the schedd's process, with real sessions and transfers; they run no program, and no EC2 starts them",
+        "ads": "the slots' are generated",
+        "network": network,
+    }));
+    report.figures = json!({
+        "hosts": hosts, "jobs": jobs, "submit_s": submit_s, "start_s": start_s, "manager_cpu_s": manager_cpu_s,
+        "schedd_cpu_s": schedd_cpu_s, "manager_peak_mb": manager_peak_mb, "schedd_peak_mb": schedd_peak_mb,
+    });
+    Ok(report)
+}

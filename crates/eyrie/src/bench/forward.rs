@@ -1,0 +1,107 @@
+//! The bytes that pass between a collector and its parent.
+
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use eyrie_swarm::{Feed, Layout};
+use serde::Serialize;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+
+use super::observer::{Observer, Survey, within};
+use super::report::{Report, figure};
+use super::server::{Program, Server, find_stock};
+use super::stage::Stage;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[arg(long, default_value_t = 5000, value_parser = super::count())]
+    slots: usize,
+    /// HTCondor's condor_master [default: that on the PATH]
+    #[arg(long, value_name = "PATH")]
+    stock: Option<PathBuf>,
+    /// For sending every slot once
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = super::seconds())]
+    time_limit: u64,
+}
+
+/// For one slot, in both directions.
+#[derive(Serialize)]
+struct Traffic {
+    contestant: &'static str,
+    first_bytes: f64,
+    refresh_bytes: f64,
+}
+
+pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+    let master = args.stock.clone().or_else(find_stock);
+    let own =
+        [("Eyrie", Program::Eyrie, ""), ("Eyrie, with whole ads", Program::Eyrie, "EYRIE_FORWARD_CHANGES = false")];
+    let stock = master.as_deref().map(|master| ("HTCondor", Program::Stock { master, children: 0 }, ""));
+    let (mut report, mut all) = (Report::new("forward"), Vec::new());
+    stage.progress.set_length(2 + u64::from(stock.is_some()));
+    for (contestant, program, knobs) in own.into_iter().chain(stock) {
+        stage.say(contestant);
+        let [first_bytes, refresh_bytes] = measure(args, stage, &program, knobs).await?;
+        report.rows.push(vec![contestant.into(), figure(Some(first_bytes)), figure(Some(refresh_bytes))]);
+        all.push(Traffic { contestant, first_bytes, refresh_bytes });
+        stage.progress.inc(1);
+    }
+    report.headings = &["Contestant", "Bytes for a new slot", "For a refresh"];
+    let least = all[1..].iter().map(|whole| whole.refresh_bytes).fold(f64::MAX, f64::min);
+    report.target_at_least("A refresh by whole ads, over one by changes", least / all[0].refresh_bytes, 30.0, "times");
+    report.notes.push("The bytes are TCP's payload. Whole ads go as they do to an HTCondor parent.".into());
+    report.figures = json!({ "slots": args.slots, "contestants": all });
+    Ok(report)
+}
+
+async fn measure(args: &Args, stage: &Stage<'_>, program: &Program<'_>, knobs: &str) -> anyhow::Result<[f64; 2]> {
+    const COLLECTOR: &str = "DAEMON_LIST = MASTER, COLLECTOR\nCLASSAD_LIFETIME = 86400";
+    let (parent, listener) =
+        (Server::start(stage, program, COLLECTOR)?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?);
+    let (observer, place) = (Observer::new(stage, &parent).await?, listener.local_addr()?);
+    let (bytes, mut relays) = (Arc::<AtomicU64>::default(), JoinSet::new());
+    relays.spawn(relay(listener, parent.address.port(), bytes.clone()));
+    let child = Server::start(stage, program, &format!("{COLLECTOR}\nCONDOR_VIEW_HOST = {place}\n{knobs}"))?;
+    Observer::new(stage, &child).await?;
+
+    let layout = Layout::new(args.slots, args.slots.div_ceil(Layout::SLOTS_PER_GLIDEIN), stage.options.seed);
+    let mut feed = Feed::new(stage.catalog.clone(), layout, child.address.clone(), stage.security("STARTD")?)?;
+    let mut rounds = [0.0; 2];
+    for round in &mut rounds {
+        let arrival = async {
+            let sequence = i64::from(feed.round().await?);
+            let is_whole = |survey: &Survey| {
+                survey.slots() == args.slots && survey.0.values().all(|machine| machine.1 == sequence)
+            };
+            observer.at_rest(&parent, is_whole).await
+        };
+        within(args.time_limit, "getting every slot to the parent", None, arrival).await?;
+        *round = bytes.swap(0, Relaxed) as f64 / args.slots as f64;
+    }
+    Ok(rounds)
+}
+
+async fn relay(listener: TcpListener, port: u16, bytes: Arc<AtomicU64>) -> std::io::Result<()> {
+    let mut copies = JoinSet::new();
+    loop {
+        let (near, far) = (listener.accept().await?.0, TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?);
+        let [(from_child, to_child), (from_parent, to_parent)] = [near, far].map(TcpStream::into_split);
+        copies.spawn(copy(from_child, to_parent, bytes.clone()));
+        copies.spawn(copy(from_parent, to_child, bytes.clone()));
+    }
+}
+
+async fn copy(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, bytes: Arc<AtomicU64>) -> std::io::Result<()> {
+    let mut buffer = vec![0; 64 << 10];
+    while let count @ 1.. = from.read(&mut buffer).await? {
+        bytes.fetch_add(count as u64, Relaxed);
+        to.write_all(&buffer[..count]).await?;
+    }
+    Ok(())
+}

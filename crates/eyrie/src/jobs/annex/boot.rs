@@ -1,0 +1,62 @@
+//! The script that an instance runs at its first start.
+
+/// However it ends, the instance is shut down, which terminates it. So it needs no word from the schedd.
+pub(super) fn script(lease_end: i64, download: Option<(&str, &str)>, arguments: &[String], token: &str) -> String {
+    let fetch = download.map_or("program=eyrie".into(), |(url, digest)| {
+        format!(
+            "\
+program=$(mktemp -d)/eyrie
+chmod 755 \"${{program%/*}}\"
+curl --fail --silent --show-error --location --retry 8 --max-time 600 --output \"$program\" --url {}
+echo {}\"  $program\" | sha256sum --check
+chmod 755 \"$program\"",
+            quoted(url),
+            quoted(digest)
+        )
+    });
+    format!(
+        "\
+#!/bin/sh
+trap 'shutdown -h now' EXIT
+set -e
+left() {{ echo $(({lease_end} - $(date +%s))); }}
+[ \"$(left)\" -gt 0 ]
+shutdown -h +$(($(left) / 60 + 1)) || true
+{fetch}
+echo {} | \"$program\" glidein --token - --lifetime \"$(left)\" {}
+",
+        quoted(token),
+        Vec::from_iter(arguments.iter().map(|word| quoted(word))).join(" ")
+    )
+}
+
+fn quoted(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn words_reach_the_glidein_unchanged_and_every_end_shuts_the_instance_down() {
+        let run = |lease_end, download| {
+            let script = script(lease_end, download, &["it's $(id)".into()], "to'ken");
+            let stand_ins =
+                "shutdown() { echo \"$2\"; }; curl() { return 1; }; eyrie() { cat; echo \"$6\"; return 1; }";
+            let folder = tempfile::tempdir().unwrap();
+            let done = Command::new("sh")
+                .env("TMPDIR", folder.path())
+                .args(["-c", &format!("{stand_ins}\n{script}")])
+                .output()
+                .unwrap();
+            String::from_utf8(done.stdout).unwrap()
+        };
+        let soon = eyrie_daemon::now() + 590;
+        assert_eq!(run(soon, None), "+10\nto'ken\nit's $(id)\nnow\n");
+        assert_eq!(run(soon, Some(("url", "digest"))), "+10\nnow\n");
+        assert_eq!(run(0, None), "now\n");
+    }
+}

@@ -1,0 +1,221 @@
+//! `eyrie annex start`
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use eyrie_config::read_text;
+use eyrie_daemon::now;
+use eyrie_ec2::Cloud;
+use eyrie_security::{Grant, Level, Security};
+use eyrie_submit::{Description, Settings, Submission};
+use serde_json::json;
+
+use super::plan::{Kind, Plan, price};
+use super::{Options, boot, find, name, user_data_file};
+use crate::jobs::{complain, duration, print_json, submit};
+use crate::tool::{self, Tool};
+
+const LONGEST_LEASE: Duration = Duration::from_secs(30 * 86_400);
+/// An instance that EC2 took away is replaced, unless that keeps happening. One that shut itself down is not.
+const ON_EXIT_REMOVE: &str = r#"substr(EC2StatusReasonCode, 0, 7) =!= "Server." || NumJobStarts >= 20"#;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Its name, which its slots show as GLIDEIN_Site
+    #[arg(value_name = "ANNEX", value_parser = name)]
+    annex: String,
+    /// How many instances
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    count: u32,
+    /// The types to try, cheapest first. On demand, each needs its price, as in m5.large=0.096
+    #[arg(long = "type", value_name = "TYPE[=PRICE]", required = true, value_delimiter = ',', value_parser = Kind::parse)]
+    types: Vec<Kind>,
+    /// The most to pay for one instance, in dollars an hour
+    #[arg(long, value_name = "PRICE", value_parser = price)]
+    max_price: f64,
+    /// Rent on demand, and not on the spot market
+    #[arg(long)]
+    on_demand: bool,
+    /// Every instance is gone this long from now, such as 2h
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    lease: Duration,
+    /// Slots of one core on each instance [default: one partitionable slot]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    slots: Option<u32>,
+    /// An instance shuts down after this long without work
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "15m")]
+    idle_exit: Duration,
+    /// Print the plan and its highest cost, and start nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    options: Options,
+
+    /// Such as https://ec2.us-east-1.amazonaws.com
+    #[arg(long, value_name = "URL", help_heading = "EC2")]
+    endpoint: String,
+    /// A file with the access key's id
+    #[arg(long, value_name = "FILE", help_heading = "EC2")]
+    access_key_file: PathBuf,
+    /// A file with the secret access key
+    #[arg(long, value_name = "FILE", help_heading = "EC2")]
+    secret_key_file: PathBuf,
+    /// An image that runs its user data as a script
+    #[arg(long, value_name = "AMI", help_heading = "EC2")]
+    image: String,
+    /// Another submit command, such as ec2_vpc_subnet=subnet-1
+    #[arg(long, value_name = "NAME=VALUE", help_heading = "EC2")]
+    set: Vec<String>,
+
+    /// The collectors as the instances reach them, in the form of `glidein --pool` [default: COLLECTOR_HOST]
+    #[arg(long, value_name = "HOST:PORT", help_heading = "Joining the pool")]
+    collector: Option<String>,
+    /// Whom the token names
+    #[arg(long, value_name = "USER", default_value = "worker", help_heading = "Joining the pool")]
+    identity: String,
+    /// Use this token, instead of signing one
+    #[arg(long, value_name = "FILE", conflicts_with = "identity", help_heading = "Joining the pool")]
+    token: Option<PathBuf>,
+    /// Where to get the eyrie program, if the image lacks it
+    #[arg(long, value_name = "URL", requires = "sha256", help_heading = "Joining the pool")]
+    download: Option<String>,
+    /// That program's digest
+    #[arg(long, value_name = "HEX", requires = "download", help_heading = "Joining the pool")]
+    sha256: Option<String>,
+}
+
+pub(super) fn run(args: &Args) -> anyhow::Result<()> {
+    ensure!(
+        (Duration::from_secs(1)..=LONGEST_LEASE).contains(&args.lease),
+        "--lease must be between a second and 30 days"
+    );
+    let plan = Plan::new(priced(args)?, args.max_price, !args.on_demand, args.count, args.slots, args.lease.as_secs());
+    ensure!(!plan.types.is_empty(), "{plan}No type can be had at that price; raise --max-price, or name others");
+    let cluster = (!args.dry_run).then(|| launch(args, &plan)).transpose()?;
+    if args.options.json {
+        return Ok(print_json(&json!({ "annex": args.annex, "cluster": cluster, "plan": plan }))?);
+    }
+    write!(io::stdout(), "{plan}")?;
+    if let Some(cluster) = cluster {
+        writeln!(io::stdout(), "The annex is cluster {cluster}. `eyrie annex stop {}` ends it.", args.annex)?;
+    }
+    Ok(())
+}
+
+/// EC2's own API has only the spot prices.
+fn priced(args: &Args) -> anyhow::Result<Vec<Kind>> {
+    let unpriced = Vec::from_iter(args.types.iter().filter(|kind| kind.price.is_none()).map(|kind| kind.name.clone()));
+    let Some(first) = unpriced.first() else { return Ok(args.types.clone()) };
+    ensure!(!args.on_demand, "on demand, each type needs its price, as in --type {first}=0.096");
+    let cloud = Cloud::new(&args.endpoint, &secret(&args.access_key_file)?, &secret(&args.secret_key_file)?);
+    let prices = cloud
+        .spot_prices(&unpriced, &jiff::Timestamp::from_second(now())?.to_string())
+        .context("cannot get the spot prices")?;
+    let found = |kind: &Kind| prices.iter().find(|(name, _)| *name == kind.name).map(|(_, price)| *price);
+    Ok(args.types.iter().map(|kind| Kind { price: kind.price.or(found(kind)), ..kind.clone() }).collect())
+}
+
+/// Gives the cluster.
+fn launch(args: &Args, plan: &Plan) -> anyhow::Result<u32> {
+    let (tool, annex) = (Tool::new(&args.options.schedd.pool)?, &args.annex);
+    let (schedd, lease_end) = (args.options.schedd.find(&tool)?, now() + args.lease.as_secs() as i64);
+    ensure!(
+        find(&schedd, Some(annex))?.is_empty(),
+        "you have an annex {annex} already; stop it, or choose another name"
+    );
+    let (file, download) = (user_data_file(annex)?, args.download.as_deref().zip(args.sha256.as_deref()));
+    let script = boot::script(lease_end, download, &glidein_arguments(args, &tool)?, &token(args, &tool)?);
+    let write = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(file.with_file_name(""))?;
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(&file)?.write_all(script.as_bytes())
+    };
+    write().with_context(|| format!("cannot write {}", file.display()))?;
+
+    let (description, settings) =
+        (describe(args, plan, lease_end, &file)?, Settings::read(&tool::config_of("SUBMIT")?)?);
+    let mut submission = Submission::new(&description, &settings)?;
+    let receipt = tool.runtime.block_on(submit::send(&mut submission, &schedd, &mut None))?;
+    submission.warnings().iter().chain(&receipt.warning).for_each(|warning| complain("warning", warning));
+    Ok(receipt.cluster)
+}
+
+fn describe(args: &Args, plan: &Plan, lease_end: i64, user_data: &Path) -> anyhow::Result<Description> {
+    let annex = &args.annex;
+    let text = format!(
+        "\
+universe = grid
+executable = {annex}
+batch_name = annex-{annex}
+MY.EyrieAnnex = \"{annex}\"
+MY.EyrieLeaseEnd = {lease_end}
+periodic_remove = time() >= EyrieLeaseEnd
+on_exit_remove = {ON_EXIT_REMOVE} || time() >= EyrieLeaseEnd
+queue {}",
+        args.count
+    );
+    let mut description = Description::new("the annex", &text, std::env::current_dir()?);
+    for word in &args.set {
+        let (name, value) = word.split_once('=').with_context(|| format!("--set {word}: expected NAME=VALUE"))?;
+        description.set(name, value);
+    }
+    let own = [
+        ("SUBMIT_FILE", String::new()),
+        ("grid_resource", format!("ec2 {}", args.endpoint)),
+        ("ec2_ami_id", args.image.clone()),
+        ("ec2_access_key_id", args.access_key_file.display().to_string()),
+        ("ec2_secret_access_key", args.secret_key_file.display().to_string()),
+        ("ec2_user_data_file", user_data.display().to_string()),
+        ("ec2_instance_type", Vec::from_iter(plan.types.iter().map(|kind| &*kind.name)).join(",")),
+        ("ec2_spot_price", if args.on_demand { String::new() } else { args.max_price.to_string() }),
+    ];
+    own.iter().for_each(|(name, value)| description.set(name, &value.replace('$', "$(DOLLAR)")));
+    Ok(description)
+}
+
+fn glidein_arguments(args: &Args, tool: &Tool) -> anyhow::Result<Vec<String>> {
+    let place = |at: &eyrie_wire::Address| {
+        let host = if at.host().contains(':') { format!("[{}]", at.host()) } else { at.host().into() };
+        format!("{host}:{}{}", at.port(), at.sock().map_or(String::new(), |sock| format!("?sock={sock}")))
+    };
+    let pool = args.collector.clone().unwrap_or_else(|| Vec::from_iter(tool.collectors.iter().map(place)).join(","));
+    let places = pool.parse::<crate::glidein::Places>().map_err(|why| anyhow::anyhow!("--collector {pool}: {why}"))?;
+    ensure!(
+        args.collector.is_some() || !places.is_loopback(),
+        "no instance could reach {pool}; give --collector, and a pool that listens there"
+    );
+    let mut words = vec![
+        format!("--pool={pool}"),
+        format!("--site={}", args.annex),
+        format!("--idle-exit={}", args.idle_exit.as_secs_f64()),
+    ];
+    words.extend(args.slots.iter().flat_map(|slots| [format!("--cpus={slots}"), format!("--set=NUM_SLOTS={slots}")]));
+    Ok(words)
+}
+
+/// It allows only what a glidein needs, and ends with the lease.
+fn token(args: &Args, tool: &Tool) -> anyhow::Result<String> {
+    if let Some(file) = &args.token {
+        return secret(file);
+    }
+    let settings = eyrie_security::Settings::read(&tool.config)?;
+    let (user, key) = (settings.qualified(&args.identity), settings.issuer_key().to_owned());
+    let seconds = [args.lease.as_secs() as i64].into_iter().chain(settings.longest_token()).min();
+    let token = Security::new(settings, now).mint(&Grant {
+        user: &user,
+        key: &key,
+        scopes: &[Level::AdvertiseStartd],
+        seconds,
+    });
+    token.context(
+        "cannot sign a token; get one of `eyrie token create --scope ADVERTISE_STARTD --lifetime SECONDS`, for --token",
+    )
+}
+
+fn secret(file: &Path) -> anyhow::Result<String> {
+    let text = File::open(file).and_then(read_text).with_context(|| format!("cannot read {}", file.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').trim().into())
+}

@@ -1,0 +1,154 @@
+//! Asking for the instances that a fleet lacks, many at a time, and never twice for one job.
+
+use std::collections::BTreeMap;
+use std::fs::Permissions;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use eyrie_daemon::now;
+use eyrie_ec2::{Error, Launch};
+use rustix::fs::OFlags;
+
+use super::Attempt;
+use super::fleet::{Fleet, Line, SETTLED, TAG, read};
+use super::order::Order;
+use crate::job::JobId;
+use crate::{off_thread, user_file};
+
+/// EC2 admits a thousand instances at once, and then two a second, so a larger request would wait long.
+const BATCH: usize = 100;
+/// For how long a type that is sold out is not asked for.
+const REST: Duration = Duration::from_secs(60);
+
+impl Fleet {
+    pub(super) async fn launch_missing(&mut self, line: &Line) -> Result<(), Error> {
+        let (mut fresh, mut unanswered) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, (_, _, Vec<_>)>::new());
+        for id in self.those(|id, berth| berth.instance.is_none() && self.is_wanted(id)) {
+            let (job, berth) = &self.jobs[&id];
+            match (Order::of(&job.ad, self.key_name(id)), berth.launch.clone()) {
+                (Err(why), _) => self.hold(id, &why),
+                (Ok(order), None) => fresh.entry(order).or_default().push(id),
+                (Ok(order), Some(attempt)) => {
+                    unanswered.entry(attempt.token.clone()).or_insert((order, attempt, Vec::new())).2.push(id)
+                }
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+        // The rest of the time is for what the last try launched to be listed.
+        for (order, attempt, ids) in unanswered.into_values() {
+            if now() - attempt.time < SETTLED / 3 {
+                let launch = self.request(line, &order, &attempt).await?;
+                self.send(line, launch, &attempt, &ids, false).await?;
+            }
+        }
+        for (order, ids) in fresh {
+            match self.fill(line, &order, &ids).await {
+                Err(Error::Refused(why)) => {
+                    ids.iter().filter(|id| self.jobs[id].1.launch.is_none()).for_each(|id| self.hold(*id, &why))
+                }
+                outcome => outcome?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes as many as there are of each type in turn.
+    async fn fill(&mut self, line: &Line, order: &Order, ids: &[JobId]) -> Result<(), Error> {
+        self.sold_out.retain(|_, (since, _)| since.elapsed() < REST);
+        let (mut left, mut problem) = (Vec::from_iter(ids.iter().rev().copied()), String::new());
+        for kind in &order.kinds {
+            while !left.is_empty() && !self.sold_out.contains_key(kind) {
+                let batch =
+                    Vec::from_iter(std::iter::from_fn(|| left.pop()).filter(|id| self.is_wanted(*id)).take(BATCH));
+                if !batch.is_empty() {
+                    self.launch(line, order, kind, &batch).await?;
+                }
+                left.extend(batch.into_iter().rev().filter(|id| self.jobs[id].1.launch.is_none()));
+            }
+            self.sold_out.get(kind).inspect(|(_, why)| problem.clone_from(why));
+        }
+        left.into_iter().for_each(|id| self.note_problem(id, &problem));
+        Ok(())
+    }
+
+    async fn launch(&mut self, line: &Line, order: &Order, kind: &str, ids: &[JobId]) -> Result<(), Error> {
+        let random = eyrie_security::new_secret().map_err(|why| Error::Unsure(why.to_string()))?;
+        let attempt = Attempt {
+            token: format!("{}-{}", self.tag, &random[..16]),
+            index: 0,
+            count: ids.len(),
+            kind: kind.into(),
+            time: now(),
+        };
+        let launch = self.request(line, order, &attempt).await?;
+        if let Some((name, file)) = order.key_pair.clone() {
+            make_key_pair(line, name, file).await?;
+        }
+        for (index, id) in ids.iter().enumerate() {
+            self.record(*id, |berth| berth.launch = Some(Attempt { index, ..attempt.clone() }));
+        }
+        if let Err(why) = self.schedd.saved().await {
+            ids.iter().for_each(|id| self.record(*id, |berth| berth.launch = None));
+            return Err(Error::Unsure(why.to_string()));
+        }
+        self.send(line, launch, &attempt, ids, true).await
+    }
+
+    async fn request(&self, line: &Line, order: &Order, attempt: &Attempt) -> Result<Launch, Error> {
+        let Order { mut parameters, mut tags, user_data, user_data_file, .. } = order.clone();
+        let mut user_data = user_data.into_bytes();
+        if let Some(file) = user_data_file {
+            user_data.extend(read(&line.owner, file).await?);
+        }
+        let more = [("UserData", BASE64_STANDARD.encode(user_data)), ("InstanceType", attempt.kind.clone())];
+        parameters
+            .extend(more.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| (name.into(), value)));
+        tags.push((TAG.into(), self.tag.clone()));
+        Ok(Launch { token: attempt.token.clone(), count: attempt.count, tags, parameters })
+    }
+
+    /// Jobs that surely get no instance from it are free for another launch.
+    async fn send(
+        &mut self,
+        line: &Line,
+        launch: Launch,
+        attempt: &Attempt,
+        ids: &[JobId],
+        is_first: bool,
+    ) -> Result<(), Error> {
+        let outcome = line.ask(move |cloud| cloud.launch(launch)).await;
+        let is_certain = match &outcome {
+            Ok(_) | Err(Error::SoldOut(_)) => true,
+            Err(Error::Throttled(_) | Error::Refused(_)) => is_first,
+            Err(Error::Unsure(_)) => false,
+        };
+        self.assign(outcome.iter().flatten());
+        let unserved = Vec::from_iter(ids.iter().filter(|id| is_certain && self.jobs[id].1.instance.is_none()));
+        unserved.iter().for_each(|id| self.record(**id, |berth| berth.launch = None));
+        let why = match outcome {
+            Ok(_) if unserved.is_empty() => return Ok(()),
+            Ok(_) => format!("EC2 has no more instances of {}", attempt.kind),
+            Err(Error::SoldOut(why)) => why,
+            Err(why) => return Err(why),
+        };
+        self.sold_out.insert(attempt.kind.clone(), (Instant::now(), why));
+        Ok(())
+    }
+}
+
+async fn make_key_pair(line: &Line, name: String, path: String) -> Result<(), Error> {
+    let key = line.ask(move |cloud| cloud.delete_key_pair(&name).and_then(|()| cloud.create_key_pair(&name))).await?;
+    let owner = line.owner.clone();
+    off_thread(move || {
+        let write = || {
+            let mut file = user_file::open(Path::new(&path), OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
+            file.set_permissions(Permissions::from_mode(0o600))?;
+            writeln!(file, "{key}")
+        };
+        owner.act(write).flatten().map_err(|why| Error::Refused(format!("cannot write {path}: {why}")))
+    })
+    .await
+}

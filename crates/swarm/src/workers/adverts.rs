@@ -1,0 +1,51 @@
+//! Workers that join a real collector, each with a connection and an authentication of its own.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use eyrie_classad::{Ad, Secrets};
+use eyrie_daemon::now;
+use eyrie_wire::{Address, Command};
+use tokio::sync::{Notify, Semaphore};
+
+use super::Workers;
+use super::startd::Core;
+use crate::SwarmError;
+use crate::link::Place;
+
+/// They share the CPU with the collector.
+const JOINING_AT_ONCE: usize = 200;
+
+impl Workers {
+    /// In place of [`Workers::offer`]. Each sends its empty partitionable slot, and all its slots once it is full.
+    pub fn advertise(self: &Arc<Self>, collector: &Address) {
+        let (workers, door) =
+            (self.plan.cores.div_ceil(self.plan.cores_each), Arc::new(Semaphore::new(JOINING_AT_ONCE)));
+        self.filled.get_or_init(|| (0..workers).map(|_| Notify::new()).collect());
+        (0..workers).for_each(|worker| self.spawn(self.clone().join(worker, collector.clone(), door.clone())));
+    }
+
+    async fn join(self: Arc<Self>, worker: usize, collector: Address, door: Arc<Semaphore>) -> Result<(), SwarmError> {
+        let (turn, empty) = (door.acquire().await, self.machine(worker, 0));
+        let from = Place { ip: empty.ip, round_trip: Duration::ZERO };
+        let mut stream = Box::pin(from.dial(&self.security, &collector, Command::UPDATE_STARTD_AD)).await?;
+        let (mut message, mut private) = (stream.message(), Ad::builder());
+        empty.write_ad(0, now(), &[], &mut message);
+        private.set("MyType", "Machine").set("Name", empty.slot_name(0)).set("MyAddress", empty.address());
+        let claim = Secrets::of("ClaimId", &self.issue(&empty, Core { worker, index: 0 })?);
+        stream.send(message.ad_with_secrets(&private.build(), &claim)).await?;
+        drop((turn, message));
+
+        if let Some(filled) = self.filled.get() {
+            filled[worker].notified().await;
+        }
+        let mut full = self.machine(worker, self.cores_of(worker));
+        full.sequence = 1;
+        for slot in 0..full.slots() {
+            let mut message = stream.message();
+            full.write_update(slot, now(), message.command(Command::UPDATE_STARTD_AD));
+            stream.send(&mut message).await?;
+        }
+        Ok(stream.readable().await?)
+    }
+}

@@ -1,0 +1,126 @@
+"""moto's EC2 on a host's loopback, with the faults of the real one. Run as a program, this is that server.
+
+moto launches `MinCount` instances where EC2 launches up to `MaxCount`, so the server evens that out. moto also ignores client
+tokens, and is left so: whoever sends a launch twice gets it twice.
+"""
+
+import base64
+import http.client
+import io
+import json
+import os
+import subprocess
+import sys
+import threading
+from urllib.parse import parse_qsl, urlencode
+
+PORT = 5000
+URL = f"http://127.0.0.1:{PORT}/"
+KEY_ID, SECRET = "AKIAMADEUP", "made-up-secret"
+ENVIRONMENT = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET, "MOTO_EC2_LOAD_DEFAULT_AMIS": "false"}
+
+
+class Cloud:
+    def __init__(self, host):
+        self.host = host
+        self.process = subprocess.Popen([*host.enter(), sys.executable, "-B", __file__], env=ENVIRONMENT | {"PATH": os.environ["PATH"]}, stdout=subprocess.PIPE)
+        assert self.process.stdout.readline() == b"ready\n"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.communicate()
+
+    def ask(self, **orders):
+        """Sets faults, and gives what has happened so far."""
+        connection = http.client.HTTPConnection("127.0.0.1", PORT)
+        with self.host.socket() as connection.sock:
+            connection.sock.connect(("127.0.0.1", PORT))
+            connection.request("POST", "/control", json.dumps(orders))
+            return json.load(connection.getresponse())
+
+    def instances(self, state=None):
+        return [instance for instance in self.ask()["instances"] if state in (None, instance["state"])]
+
+
+class Server:
+    def __init__(self):
+        from moto.ec2.models import ec2_backends
+        from moto.moto_server.werkzeug_app import create_backend_app
+
+        self.moto, self.backend, self.lock = create_backend_app("ec2"), ec2_backends["123456789012"]["us-east-1"], threading.Lock()
+        # `stock` has how many are left of a type, and `stall` the number of a launch whose answer never comes.
+        self.faults, self.requests, self.launches = {"throttle": 0, "stock": {}, "stall": 0}, 0, []
+
+    def __call__(self, environ, respond):
+        body = environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+        with self.lock:
+            before = len(self.launches)
+            answer = self.control(json.loads(body), respond) if environ["PATH_INFO"] == "/control" else self.api(environ, body, respond)
+            is_stalled = before < len(self.launches) == self.faults["stall"]
+        if is_stalled:
+            threading.Event().wait()
+        return answer
+
+    def control(self, orders, respond):
+        for action, reason in (("interrupt", "Server.SpotInstanceTermination"), ("shut_down", "Client.InstanceInitiatedShutdown")):
+            if name := orders.pop(action, None):
+                self.backend.terminate_instances([name])
+                self.backend.get_instance(name).state_reason.code = reason
+        self.faults |= orders
+        instances = [{
+            "id": it.id, "state": it.state, "type": it.instance_type, "key": it.key_name, "lifecycle": it.lifecycle,
+            "tags": {tag["key"]: tag["value"] for tag in it.get_tags()},
+        } for it in self.backend.all_instances()]
+        respond("200 OK", [])
+        return [json.dumps({"instances": instances, "launches": self.launches, "keys": list(self.backend.key_pairs)}).encode()]
+
+    def api(self, environ, body, respond):
+        def refuse(status, code):
+            respond(status, [("Content-Type", "text/xml")])
+            return [f"<Response><Errors><Error><Code>{code}</Code><Message>No.</Message></Error></Errors></Response>".encode()]
+
+        form = dict(parse_qsl(body.decode()))
+        self.requests += 1
+        if not is_signed(environ, body):
+            return refuse("401 Unauthorized", "AuthFailure")
+        if self.faults["throttle"] and self.requests % self.faults["throttle"] == 0:
+            return refuse("503 Service Unavailable", "RequestLimitExceeded")
+        if form["Action"] == "DescribeInstances":
+            form["MaxResults"] = "2"
+        if form["Action"] == "RunInstances":
+            stock, kind = self.faults["stock"], form.get("InstanceType")
+            count = min(int(form["MaxCount"]), stock.get(kind, sys.maxsize))
+            if count == 0:
+                return refuse("500 Internal Server Error", "InsufficientInstanceCapacity")
+            stock[kind] = stock.get(kind, sys.maxsize) - count
+            self.launches.append(form | {"UserData": base64.b64decode(form.get("UserData", "")).decode()})
+            form["MinCount"] = str(count)
+        body = urlencode(form).encode()
+        return list(self.moto(environ | {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}, respond))
+
+
+def is_signed(environ, body):
+    """botocore is the judge."""
+    from botocore.auth import SigV4Auth
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
+    request = AWSRequest("POST", URL, {"content-type": environ["CONTENT_TYPE"], "x-amz-date": environ["HTTP_X_AMZ_DATE"]}, body)
+    request.context["timestamp"] = environ["HTTP_X_AMZ_DATE"]
+    signer = SigV4Auth(Credentials(KEY_ID, SECRET), "ec2", "us-east-1")
+    signature = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
+    return environ["HTTP_AUTHORIZATION"].endswith(f"Signature={signature}")
+
+
+if __name__ == "__main__":
+    import logging
+
+    from werkzeug.serving import make_server
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = make_server("127.0.0.1", PORT, Server(), threaded=True)
+    print("ready", flush=True)
+    server.serve_forever()

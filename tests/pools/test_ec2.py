@@ -1,0 +1,156 @@
+"""The grid universe and `eyrie annex`, against moto on loopback."""
+
+import base64
+import json
+import re
+import shutil
+from collections import Counter
+
+import pytest
+
+from cloud import KEY_ID, SECRET, URL, Cloud
+from pool import stays, until
+
+pytestmark = [pytest.mark.jobs, pytest.mark.beyond]
+
+QUICK = "GRIDMANAGER_JOB_PROBE_INTERVAL = 1\n"
+KEYS = {"id": f"{KEY_ID}\n", "secret": f"\ufeff{SECRET}\r\n"}
+INSTANCE = f"""
+    universe = grid
+    grid_resource = ec2 {URL}
+    ec2_access_key_id = id
+    ec2_secret_access_key = secret
+    ec2_ami_id = ami-12345678
+    ec2_instance_type = m5.large
+"""
+
+
+class Manager:
+    """alice's `eyrie up`, with no worker of its own."""
+
+    def __init__(self, pool):
+        self.host, self.eyrie = pool.desk(name="manager"), pool.dir / "eyrie"
+        self.home = self.host.dir / "alice"
+        (self.home / "eyrie").mkdir(parents=True)
+        for name, text in (KEYS | {"eyrie/local.conf": QUICK + "DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR SCHEDD"}).items():
+            (self.home / name).write_text(text)
+        for path in (self.home, *self.home.rglob("*")):
+            shutil.chown(path, "alice", "alice")
+        self.environment = ["env", "-i", "PATH=/usr/bin:/bin", f"XDG_STATE_HOME={self.home}"]
+
+    def start(self):
+        alice = ["setpriv", "--reuid=alice", "--regid=alice", "--clear-groups", *self.environment]
+        self.host.start([*alice, self.eyrie, "up", "--listen", self.host.ip, "--port", str(self.host.pool.port)])
+        until(lambda: self.run("q"))
+
+    def run(self, *words):
+        return self.host.run(*self.environment, self.eyrie, *words, user="alice", cwd=self.home)
+
+    def rent(self, *words):
+        account = "--endpoint", URL, "--access-key-file", "id", "--secret-key-file", "secret", "--image", "ami-12345678"
+        return json.loads(self.run("annex", "start", "burst", *account, "--max-price", "0.5", "--json", *words))
+
+    def annex(self):
+        return json.loads(self.run("annex", "status", "--json"))["annexes"].get("burst")
+
+
+@pytest.fixture
+def rented(pool):
+    manager = Manager(pool)
+    manager.start()
+    with Cloud(manager.host) as cloud:
+        yield manager, cloud
+
+
+def test_a_stock_submit_file_starts_an_instance_and_the_job_ends_with_it(pool):
+    pool.collector()
+    schedd = pool.own_schedd(QUICK)
+    with Cloud(schedd) as cloud:
+        job = schedd.submit(INSTANCE + """
+            ec2_user_data = one,
+            ec2_user_data_file = more
+            ec2_keypair_file = key.pem
+            ec2_tag_names = Team
+            ec2_tag_Team = a & <b>
+            ec2_parameter_names = Monitoring.Enabled
+            ec2_parameter_Monitoring_Enabled = true""", files=KEYS | {"more": "two"})
+        until(job.running, 1)
+        [launch], [instance] = cloud.ask()["launches"], cloud.instances()
+        assert (launch["UserData"], launch["Monitoring.Enabled"], instance["tags"]["Team"]) == ("one,two", "true", "a & <b>")
+        assert job.field("EC2InstanceName", "GridJobStatus") == f"{instance['id']} running"
+        key = job.dir / "key.pem"
+        assert cloud.ask()["keys"] == [instance["key"]] and "PRIVATE KEY" in key.read_text() and key.stat().st_mode & 0o777 == 0o600
+        cloud.ask(shut_down=instance["id"])
+        assert job.finish() == [0] and len(job.events("GRID_SUBMIT")) == 1 and cloud.ask()["keys"] == []
+
+        spot = schedd.submit(INSTANCE + "ec2_spot_price = 0.02", files=KEYS)
+        until(spot.running, 1)
+        assert cloud.ask()["launches"][-1]["InstanceMarketOptions.SpotOptions.MaxPrice"] == "0.02"
+        for tool, running in (("condor_hold", 0), ("condor_release", 1), ("condor_rm", 0)):
+            schedd.run(tool, spot.id)
+            until(lambda: len(cloud.instances("running")), running)
+        until(lambda: spot.events("JOB_ABORTED"))
+        assert len(cloud.instances()) == 3
+
+        for wish, files, cause in (("", {"secret": "wrong"}, "AuthFailure"), ("ec2_ebs_volumes = vol-1:/dev/sdf\nec2_availability_zone = us-east-1a", {}, "InvalidVolume"),
+                                   (f"ec2_secret_access_key = {schedd.write('others', SECRET, 0o600)}\nskip_filechecks = true", {}, "Permission denied")):
+            [held] = until(lambda job=schedd.submit(INSTANCE + wish, files=KEYS | files): job.events("JOB_HELD"))
+            assert cause in held["HoldReason"]
+        until(lambda: cloud.instances("running"), [])
+        assert SECRET not in schedd.log() + schedd.run("condor_q", "-allusers", "-long")
+
+
+def test_an_annex_reaches_exactly_its_count_through_throttling_a_crash_and_an_interruption(rented):
+    manager, cloud = rented
+    wishes = "--count", "130", "--lease", "2h", "--type", "m5.xlarge=0.2,m5.large=0.1,t3.micro,m5.metal=3"
+    plan = manager.rent(*wishes, "--dry-run")["plan"]
+    assert ([kind["type"] for kind in plan["types"]], plan["highest_cost"]) == (["t3.micro", "m5.large", "m5.xlarge"], 130)
+    assert manager.annex() is None
+
+    cloud.ask(throttle=3, stock={"t3.micro": 0, "m5.large": 10}, stall=2)
+    manager.rent(*wishes)
+    until(lambda: len(cloud.instances()), 110)
+    manager.host.crash()
+    manager.start()
+    until(lambda: manager.annex()["states"], {"running": 130})
+    assert Counter((it["type"], it["lifecycle"]) for it in cloud.instances()) == {("m5.large", "spot"): 10, ("m5.xlarge", "spot"): 120}
+
+    first, second, *_ = cloud.instances()
+    cloud.ask(interrupt=first["id"])
+    until(lambda: (len(cloud.instances()), manager.annex()["states"]), (131, {"running": 130}))
+    cloud.ask(shut_down=second["id"])
+    until(lambda: manager.annex()["states"], {"running": 129})
+    stays(lambda: len(cloud.instances()), 131, seconds=2)
+    manager.run("annex", "stop", "burst")
+    assert len(cloud.instances("terminated")) == 131 and manager.annex() is None and len(cloud.ask()["launches"]) == 4
+
+
+def test_instances_join_by_their_user_data_run_jobs_and_shut_themselves_down(rented):
+    manager, cloud = rented
+    manager.rent("--count", "2", "--slots", "3", "--lease", "10m", "--idle-exit", "15", "--type", "m5.large=0.1", "--on-demand")
+    [launch] = until(lambda: cloud.ask()["launches"])
+    claims = json.loads(base64.urlsafe_b64decode(re.search(r"eyJ[\w-]+\.([\w-]+)", launch["UserData"])[1] + "=="))
+    assert (claims["scope"], claims["exp"] - claims["iat"]) == ("condor:/ADVERTISE_STARTD", 600)
+    assert launch["InstanceInitiatedShutdownBehavior"] == "terminate"
+
+    jobs = manager.run("submit", "--terse", "--count", "6", "--memory", "64", "--", "sh", "-c", "hostname; sleep 5").strip()
+    hosts = [manager.host.pool.desk(name=f"instance{number}") for number in (1, 2)]
+    for host in hosts:
+        host.write("shutdown", f'#!/bin/sh\necho "$2" >>{host.dir}/shutdowns\n', 0o755)
+        host.write("user-data", launch["UserData"])
+        host.refuse_inbound()
+        host.start(["env", "-i", f"PATH={host.dir}:{host.pool.dir}:/usr/bin:/bin", "sh", "-c", f"sh {host.dir}/user-data; sleep 600"])
+    until(lambda: manager.annex()["slots"], 6)
+    manager.run("wait", jobs)
+    assert {path.read_text().strip() for path in manager.home.glob("job.*.out")} == {host.fqdn for host in hosts}
+    until(lambda: [(host.dir / "shutdowns").read_text().split()[1:] for host in hosts], [["now"]] * 2)
+
+
+def test_the_schedd_ends_an_annex_with_its_lease(rented):
+    manager, cloud = rented
+    (manager.home / "eyrie/local.conf").write_text(QUICK + "DAEMON_LIST = MASTER COLLECTOR SCHEDD\nPERIODIC_EXPR_INTERVAL = 1")
+    manager.host.crash()
+    manager.start()
+    manager.rent("--count", "2", "--lease", "10", "--type", "m5.large")
+    until(manager.annex, None)
+    assert [instance["state"] for instance in cloud.instances()] == ["terminated"] * 2
