@@ -17,13 +17,16 @@ from urllib.parse import parse_qsl, urlencode
 PORT = 5000
 URL = f"http://127.0.0.1:{PORT}/"
 KEY_ID, SECRET = "AKIAMADEUP", "made-up-secret"
-ENVIRONMENT = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET, "MOTO_EC2_LOAD_DEFAULT_AMIS": "false"}
+ENVIRONMENT = {
+    "AWS_EC2_METADATA_DISABLED": "true", "AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET,
+    "MOTO_EC2_LOAD_DEFAULT_AMIS": "false", "PATH": os.environ["PATH"],
+}
 
 
 class Cloud:
     def __init__(self, host):
         self.host = host
-        self.process = subprocess.Popen([*host.enter(), sys.executable, "-B", __file__], env=ENVIRONMENT | {"PATH": os.environ["PATH"]}, stdout=subprocess.PIPE)
+        self.process = subprocess.Popen([*host.enter(), sys.executable, "-B", __file__], env=ENVIRONMENT, stdout=subprocess.PIPE)
         assert self.process.stdout.readline() == b"ready\n"
 
     def __enter__(self):
@@ -88,6 +91,8 @@ class Server:
             return refuse("401 Unauthorized", "AuthFailure")
         if self.faults["throttle"] and self.requests % self.faults["throttle"] == 0:
             return refuse("503 Service Unavailable", "RequestLimitExceeded")
+        if form["Action"] == "TerminateInstances" and self.faults.get("protect") in form.values():
+            return refuse("400 Bad Request", "OperationNotPermitted")
         if form["Action"] == "DescribeInstances":
             form["MaxResults"] = "2"
         if form["Action"] == "RunInstances":

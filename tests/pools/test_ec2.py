@@ -92,12 +92,35 @@ def test_a_stock_submit_file_starts_an_instance_and_the_job_ends_with_it(pool):
         until(lambda: spot.events("JOB_ABORTED"))
         assert len(cloud.instances()) == 3
 
-        for wish, files, cause in (("", {"secret": "wrong"}, "AuthFailure"), ("ec2_ebs_volumes = vol-1:/dev/sdf\nec2_availability_zone = us-east-1a", {}, "InvalidVolume"),
-                                   (f"ec2_secret_access_key = {schedd.write('others', SECRET, 0o600)}\nskip_filechecks = true", {}, "Permission denied")):
-            [held] = until(lambda job=schedd.submit(INSTANCE + wish, files=KEYS | files): job.events("JOB_HELD"))
+        for wish, files, cause in (
+            ("", {"secret": "wrong"}, "AuthFailure"),
+            ("ec2_ebs_volumes = vol-1:/dev/sdf\nec2_availability_zone = us-east-1a", {}, "InvalidVolume"),
+            (f"ec2_secret_access_key = {schedd.write('others', SECRET, 0o600)}\nskip_filechecks = true", {}, "Permission denied"),
+        ):
+            job = schedd.submit(INSTANCE + wish, files=KEYS | files)
+            [held] = until(lambda: job.events("JOB_HELD"))
             assert cause in held["HoldReason"]
         until(lambda: cloud.instances("running"), [])
         assert SECRET not in schedd.log() + schedd.run("condor_q", "-allusers", "-long")
+
+
+def test_a_waiting_job_can_be_edited_and_a_stubborn_instance_holds_up_only_its_own(pool):
+    pool.collector()
+    schedd = pool.own_schedd(QUICK)
+    with Cloud(schedd) as cloud:
+        cloud.ask(stock={"m5.large": 0})
+        jobs = schedd.submit(INSTANCE + "want_graceful_removal = false", count=3, files=KEYS)
+        until(lambda: jobs.field("EyrieCloudProblem").count("InsufficientInstanceCapacity"), 3)
+        schedd.run("condor_qedit", jobs.id, "EC2InstanceType", '"t3.micro"', user="alice")
+        until(jobs.running, 3)
+        stubborn = cloud.instances()[1]["id"]
+        cloud.ask(protect=stubborn)
+        schedd.run("condor_rm", jobs.id)
+        until(lambda: jobs.field("EC2InstanceName"), stubborn)
+        assert "OperationNotPermitted" in jobs.field("EyrieCloudProblem") and len(cloud.instances("running")) == 1
+        stays(lambda: jobs.field("EC2InstanceName"), stubborn, seconds=2)
+        schedd.run("condor_rm", "-forcex", jobs.id)
+        until(lambda: jobs.field("JobStatus"), "")
 
 
 def test_an_annex_reaches_exactly_its_count_through_throttling_a_crash_and_an_interruption(rented):
@@ -139,7 +162,8 @@ def test_instances_join_by_their_user_data_run_jobs_and_shut_themselves_down(ren
         host.write("shutdown", f'#!/bin/sh\necho "$2" >>{host.dir}/shutdowns\n', 0o755)
         host.write("user-data", launch["UserData"])
         host.refuse_inbound()
-        host.start(["env", "-i", f"PATH={host.dir}:{host.pool.dir}:/usr/bin:/bin", "sh", "-c", f"sh {host.dir}/user-data; sleep 600"])
+        host.start(["env", "-i", f"EYRIE_PER_BOOT={host.dir}/tmp", f"PATH={host.dir}:{host.pool.dir}:/usr/bin:/bin",
+                    "sh", "-c", f"sh {host.dir}/user-data; sleep 600"])
     until(lambda: manager.annex()["slots"], 6)
     manager.run("wait", jobs)
     assert {path.read_text().strip() for path in manager.home.glob("job.*.out")} == {host.fqdn for host in hosts}

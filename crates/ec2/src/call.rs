@@ -143,6 +143,12 @@ fn interpret<T>(action: &str, status: u16, body: &str, read: impl Fn(Node) -> T)
         code if SOLD_OUT.contains(&code) => Error::SoldOut,
         // An earlier request with this token was taken.
         "IdempotentParameterMismatch" | "IdempotentInstanceTerminated" => Error::Unsure,
+        // EC2 has yet to learn of its own new instance.
+        "InvalidInstanceID.NotFound" | "IncorrectState" | "IncorrectInstanceState"
+            if action != "TerminateInstances" =>
+        {
+            Error::Unsure
+        }
         _ if status >= 500 => Error::Unsure,
         _ => Error::Refused,
     };

@@ -39,6 +39,7 @@ pub struct Instance {
     /// Why it has ended, such as `Server.SpotInstanceTermination`.
     pub reason: String,
     pub host: String,
+    pub volumes: Vec<String>,
     /// The token of its launch, and its place in that.
     pub launch: (String, usize),
 }
@@ -87,9 +88,17 @@ impl Cloud {
         Ok(all)
     }
 
-    pub fn terminate(&self, ids: &[String]) -> Result<(), Error> {
-        ids.chunks(PAGE / 2)
-            .try_for_each(|ids| self.call("TerminateInstances", Parameters::default().list("InstanceId", ids), |_| ()))
+    /// Gives those that EC2 refuses to end, each with its words. One such would else spare all that are sent with it.
+    pub fn terminate(&self, ids: &[String]) -> Result<Vec<(String, String)>, Error> {
+        let (mut batches, mut spared) = (Vec::from_iter(ids.chunks(PAGE / 2)), Vec::new());
+        while let Some(ids) = batches.pop() {
+            match (self.call("TerminateInstances", Parameters::default().list("InstanceId", ids), |_| ()), ids) {
+                (Err(Error::Refused(why)), [id]) => spared.push((id.clone(), why)),
+                (Err(Error::Refused(_)), _) => batches.extend(ids.chunks(ids.len().div_ceil(2))),
+                (outcome, _) => outcome?,
+            }
+        }
+        Ok(spared)
     }
 
     /// For each of the types that is on offer, its lowest price now, in dollars an hour.
@@ -121,7 +130,7 @@ impl Cloud {
     }
 
     pub fn attach_volume(&self, instance: &str, volume: &str, device: &str) -> Result<(), Error> {
-        self.call(
+        self.call_once(
             "AttachVolume",
             Parameters::default().set("InstanceId", instance).set("VolumeId", volume).set("Device", device),
             |_| (),
@@ -163,6 +172,9 @@ fn instances(reservation: Node) -> impl Iterator<Item = Instance> {
             state: within("instanceState", "name"),
             reason: within("stateReason", "code"),
             host: names.into_iter().find(|name| !name.is_empty()).unwrap_or_default(),
+            volumes: items(item, "blockDeviceMapping")
+                .filter_map(|disk| Some(text(child(disk, "ebs")?, "volumeId")))
+                .collect(),
             launch: (tag.unwrap_or_default(), text(item, "amiLaunchIndex").parse().unwrap_or(0)),
         }
     })

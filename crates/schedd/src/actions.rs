@@ -10,7 +10,7 @@ use eyrie_classad::{Ad, Expr};
 use eyrie_daemon::{CommandError, Request, Then};
 
 use crate::access::Caller;
-use crate::job::{Hold, JobId, Status, code};
+use crate::job::{Hold, JobId, Place, Status, code};
 use crate::query::expression;
 use crate::queue::{Queue, Stop};
 use crate::{Schedd, off_thread};
@@ -197,6 +197,9 @@ impl Order {
             Action::Force => {
                 queue.stop(id, Stop::AtOnce);
                 queue.change(id, |_, ad| _ = ad.set("LeaveJobInQueue", false));
+                if Place::of(&job) == Place::Cloud {
+                    queue.change(id, |_, ad| _ = ad.set(crate::cloud::FORCED, true));
+                }
             }
             Action::Vacate(how) => queue.stop(id, how),
         }

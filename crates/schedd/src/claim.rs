@@ -176,10 +176,13 @@ impl Claim {
 
     async fn pursue(self, job: Taken, victims: Vec<String>) {
         let (schedd, settings) = (self.schedd.clone(), self.schedd.settings());
+        let route = self.slot.string("RemotePool").and_then(|pool| schedd.atlas.route(&pool));
+        let settle = |id| route.iter().for_each(|route| route.settle(id));
         let claim = match Box::pin(self.request(&job, victims)).await {
             Ok(claim) => claim,
             Err(why) => {
                 info!("job {} did not get its match: {why}", job.id);
+                settle(job.id);
                 return schedd.queue.lock().end(job.id, Ending::Unused, &settings.policy);
             }
         };
@@ -189,7 +192,8 @@ impl Claim {
         let mut next = Some(job);
         while let Some(job) = next {
             let idle = Duration::from_secs(job.ad.int("KeepClaimIdle").unwrap_or(0).max(0) as u64).min(LONGEST_IDLE);
-            let Aftermath { is_usable, failed_quickly } = Run::start(&claim, job).await;
+            let (id, Aftermath { is_usable, failed_quickly }) = (job.id, Run::start(&claim, job).await);
+            settle(id);
             let terms = schedd.suspicion();
             if failed_quickly
                 .is_some_and(|failed| schedd.suspects.lock().note_run(&claim.submitter, &worker, failed, terms))

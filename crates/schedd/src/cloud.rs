@@ -1,12 +1,14 @@
 //! The grid universe, for EC2: a job is an instance.
 //!
-//! The jobs of one owner, endpoint and key are a `fleet`, with a task. Each pass lists the instances that have the fleet's
+//! The jobs of one owner, endpoint and key are a `fleet`, with a task. Each `pass` lists the instances that have the fleet's
 //! tag, brings the jobs into line with them, ends those that no job wants, and has the missing ones `launch`ed. A launch is
 //! on disk before it is sent, and a job leaves only after its instance has ended, so a crash loses track of none.
 
 mod fleet;
 mod launch;
+mod line;
 mod order;
+mod pass;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +24,8 @@ use crate::Schedd;
 use crate::job::{Hold, code};
 use crate::queue::{Ending, Taken};
 
+/// `condor_rm -forcex` sets this.
+pub(crate) const FORCED: &str = "EyrieIsAbandoned";
 /// So that jobs that come together are launched together.
 const PAUSE: Duration = Duration::from_millis(200);
 
@@ -60,7 +64,12 @@ struct Attempt {
     index: usize,
     count: usize,
     kind: String,
+    /// The id of the key that can see its instances.
+    key_id: String,
     time: i64,
+    /// When it was last known to be on its way. After a restart that may be just now.
+    #[serde(skip, default = "eyrie_daemon::now")]
+    sent: i64,
 }
 
 /// The URL of `grid_resource = ec2 URL`.

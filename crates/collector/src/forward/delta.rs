@@ -17,6 +17,8 @@ use flate2::write::{DeflateDecoder, DeflateEncoder};
 use super::backlog::Id;
 
 const MAX_PLACES: usize = 4_000_000;
+/// Of the ads in all places when they are whole, which is about 300,000 real slots.
+const MAX_KEPT: usize = 8 << 30;
 /// Of a batch's ads when they are whole. A sender stops at half of it.
 const MAX_BYTES: usize = 64 << 20;
 /// A sender also stops at so many bytes of differences, to fit in one message.
@@ -29,7 +31,7 @@ const SCRATCH: usize = 0;
 pub(crate) type Parts = Vec<(Ad, Secrets)>;
 
 pub(super) struct Encoder {
-    places: Vec<Parts>,
+    places: Places,
     numbers: HashMap<Id, usize>,
     free: Vec<usize>,
     /// With so many numbers in use, it is time to look for ads that have expired.
@@ -42,8 +44,14 @@ pub(super) struct Encoder {
 }
 
 pub(super) struct Decoder {
-    places: Vec<Parts>,
+    places: Places,
     inflater: DeflateDecoder<Bounded>,
+}
+
+/// Each with its weight.
+struct Places {
+    all: Vec<(Parts, usize)>,
+    room: usize,
 }
 
 #[derive(Default)]
@@ -54,7 +62,7 @@ impl Encoder {
         let (numbers, free, fields, secrets) = Default::default();
         let deflater = DeflateEncoder::new(Vec::new(), Compression::default());
         Self {
-            places: vec![Vec::new()],
+            places: Places::new(),
             numbers,
             free,
             prune_at: 0,
@@ -67,17 +75,24 @@ impl Encoder {
     }
 
     pub(super) fn update(&mut self, command: Command, id: Id, parts: Parts) {
-        let known = self.numbers.get(&id).copied();
-        let place = known.or_else(|| self.free.pop()).or(Some(self.places.len()).filter(|next| *next < MAX_PLACES));
-        self.numbers.extend(place.map(|place| (id, place)));
+        let (known, weight) = (self.numbers.remove(&id), weight(&parts));
+        self.free.extend(known);
+        let place = self.free.last().copied().unwrap_or(self.places.all.len());
+        let place = if self.places.admits(place, weight) { place } else { SCRATCH };
+        if place != SCRATCH {
+            self.free.pop();
+            self.numbers.insert(id, place);
+        }
         // A new ad is most like the one before it, which is often of the same machine.
-        self.put(command, place.unwrap_or(SCRATCH), known.unwrap_or(self.latest), parts);
-        self.latest = place.unwrap_or(SCRATCH);
+        self.put(command, place, known.unwrap_or(self.latest), parts, weight);
+        self.latest = place;
     }
 
     pub(super) fn invalidate(&mut self, command: Command, id: &Id, query: Ad) {
         self.free.extend(self.numbers.remove(id));
-        self.put(command, SCRATCH, SCRATCH, vec![(query, Secrets::default())]);
+        let parts = vec![(query, Secrets::default())];
+        let weight = weight(&parts);
+        self.put(command, SCRATCH, SCRATCH, parts, weight);
     }
 
     /// Now and then, frees the places of ads that are gone.
@@ -100,12 +115,12 @@ impl Encoder {
         Ok((std::mem::take(self.deflater.get_mut()), std::mem::take(&mut self.secrets)))
     }
 
-    fn put(&mut self, command: Command, place: usize, base: usize, parts: Parts) {
+    fn put(&mut self, command: Command, place: usize, base: usize, parts: Parts, weight: usize) {
         let (fields, nothing) = (&mut self.fields, Default::default());
         let mut field = |pieces: &[&str]| fields.extend(pieces.iter().copied().chain(["\0"]));
         field(&[&format!("{} {place} {base} {}", command.0, parts.len())]);
         for (at, (ad, secrets)) in parts.iter().enumerate() {
-            let (old, old_secrets) = self.places[base].get(at).unwrap_or(&nothing);
+            let (old, old_secrets) = self.places.all[base].0.get(at).unwrap_or(&nothing);
             ad.beyond(old).iter().for_each(|it| field(&[it.name().as_str(), " = ", it.text()]));
             old.iter().filter(|it| ad.get(it.name()).is_none()).for_each(|it| field(&["-", it.name().as_str()]));
             let (mut before, old_secrets) = (String::new(), texts(old_secrets));
@@ -121,14 +136,14 @@ impl Encoder {
             }
             field(&[]);
         }
-        self.weight += weight(&parts);
-        keep(&mut self.places, place, parts);
+        self.weight += weight;
+        self.places.keep(place, parts, weight);
     }
 }
 
 impl Decoder {
     pub(super) fn new() -> Self {
-        Self { places: vec![Vec::new()], inflater: DeflateDecoder::new(Bounded::default()) }
+        Self { places: Places::new(), inflater: DeflateDecoder::new(Bounded::default()) }
     }
 
     /// `None` for what no encoder makes. The two ends are then out of step for good.
@@ -138,16 +153,16 @@ impl Decoder {
         let (mut fields, mut items, mut room) = (text.split_terminator('\0'), Vec::new(), MAX_BYTES);
         while let Some(heading) = fields.next() {
             let [command, place, base, count] = numbers(heading)?;
-            (place <= self.places.len() && place < MAX_PLACES && (1..=2).contains(&count) && items.len() < MAX_ITEMS)
-                .then_some(())?;
-            let (base, nothing) = (self.places.get(base)?, Default::default());
+            ((1..=2).contains(&count) && items.len() < MAX_ITEMS).then_some(())?;
+            let (base, nothing) = (&self.places.all.get(base)?.0, Default::default());
             let mut part = |at: usize| {
                 let lines = fields.by_ref().take_while(|line| !line.is_empty());
                 rebuild(base.get(at).unwrap_or(&nothing), lines, &mut secrets)
             };
             let parts = (0..count).map(&mut part).collect::<Option<Parts>>()?;
-            room = room.checked_sub(weight(&parts))?;
-            keep(&mut self.places, place, parts.clone());
+            let weight = weight(&parts);
+            room = room.checked_sub(weight).filter(|_| self.places.admits(place, weight))?;
+            self.places.keep(place, parts.clone(), weight);
             items.push((Command(command.try_into().ok()?), parts));
         }
         Some(items)
@@ -195,10 +210,22 @@ fn weight(parts: &Parts) -> usize {
     public.chain(parts.iter().flat_map(|(_, secrets)| secrets.expose_all()).map(|(_, text)| text.len())).sum()
 }
 
-fn keep(places: &mut Vec<Parts>, place: usize, parts: Parts) {
-    match places.get_mut(place) {
-        Some(old) => *old = parts,
-        None => places.push(parts),
+impl Places {
+    fn new() -> Self {
+        Self { all: vec![Default::default()], room: MAX_KEPT }
+    }
+
+    fn admits(&self, place: usize, weight: usize) -> bool {
+        let freed = self.all.get(place).map_or(0, |(_, weight)| *weight);
+        place == SCRATCH || place <= self.all.len() && place < MAX_PLACES && weight <= self.room + freed
+    }
+
+    fn keep(&mut self, place: usize, parts: Parts, weight: usize) {
+        self.all.resize_with(self.all.len().max(place + 1), Default::default);
+        let (_, freed) = std::mem::replace(&mut self.all[place], (parts, weight));
+        if place != SCRATCH {
+            self.room = self.room + freed - weight;
+        }
     }
 }
 
@@ -254,9 +281,11 @@ mod tests {
 
         #[test]
         fn the_far_end_gets_exactly_what_was_put_in(batches in vec(vec(
-            (0..5u8, any::<bool>(), vec(btree_map("[A-D]|ClaimId|Capability", r#"[1-3]|A \+ 1|"(<a>#)?[éèx]{0,4}""#, 0..6), 1..3)), 0..6), 1..6)
+            (0..5u8, any::<bool>(), vec(btree_map("[A-D]|ClaimId|Capability", r#"[1-3]|A \+ 1|"(<a>#)?[éèx]{0,4}""#, 0..6), 1..3)), 0..6), 1..6),
+            room in 0..300usize,
         ) {
             let (mut encoder, mut decoder) = (Encoder::new(), Decoder::new());
+            (encoder.places.room, decoder.places.room) = (room, room);
             for batch in batches {
                 let mut sent = Vec::new();
                 for (key, is_update, parts) in batch {
@@ -274,7 +303,7 @@ mod tests {
                 let (bytes, secrets) = encoder.finish().unwrap();
                 let got = decoder.decode(&bytes, &secrets).unwrap();
                 prop_assert_eq!(Vec::from_iter(got.iter().map(|(command, parts)| (*command == Command::UPDATE_STARTD_AD, plain(parts)))), sent);
-                prop_assert!(decoder.places.len() <= 6);
+                prop_assert!(decoder.places.all.len() <= 6);
             }
         }
 

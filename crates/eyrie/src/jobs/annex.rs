@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use eyrie_classad::{Ad, Expr, Value};
 use serde::Serialize;
 use serde_json::json;
@@ -67,6 +67,8 @@ struct Annex {
     /// `None` if the collector does not answer.
     slots: Option<usize>,
     problems: BTreeSet<String>,
+    #[serde(skip)]
+    user_data: PathBuf,
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -112,7 +114,8 @@ fn status(name: Option<&str>, options: &Options) -> anyhow::Result<()> {
 fn stop(name: &str, timeout: Duration, options: &Options) -> anyhow::Result<()> {
     let (tool, began) = (Tool::new(&options.schedd.pool)?, Instant::now());
     let schedd = options.schedd.find(&tool)?;
-    ensure!(!find(&schedd, Some(name))?.is_empty(), "you have no annex {name}; see `eyrie annex status`");
+    let annex = find(&schedd, Some(name))?.remove(name);
+    let user_data = annex.with_context(|| format!("you have no annex {name}; see `eyrie annex status`"))?.user_data;
     tool.runtime.block_on(act::remove(
         options.schedd.find(&tool)?,
         jobs_of(&tool, Some(name))?,
@@ -128,7 +131,7 @@ fn stop(name: &str, timeout: Duration, options: &Options) -> anyhow::Result<()> 
         }
         std::thread::sleep(Duration::from_millis(500));
     }
-    let _ = std::fs::remove_file(user_data_file(name)?);
+    let _ = std::fs::remove_file(user_data_folder()?.join(user_data.file_name().unwrap_or_default()));
     Ok(if options.json {
         print_json(&json!({ "stopped": name }))
     } else {
@@ -137,9 +140,10 @@ fn stop(name: &str, timeout: Duration, options: &Options) -> anyhow::Result<()> 
 }
 
 fn find(schedd: &Schedd, name: Option<&str>) -> anyhow::Result<BTreeMap<String, Annex>> {
-    const ATTRIBUTES: [&str; 7] = [
+    const ATTRIBUTES: [&str; 8] = [
         "EyrieAnnex",
         "EyrieLeaseEnd",
+        "EC2UserDataFile",
         "JobStatus",
         "GridJobStatus",
         "EyrieInstanceType",
@@ -152,6 +156,7 @@ fn find(schedd: &Schedd, name: Option<&str>) -> anyhow::Result<BTreeMap<String, 
             annexes.entry(job.string("EyrieAnnex").unwrap_or_default().into()).or_default(),
             job.string("GridJobStatus"),
         );
+        annex.user_data = job.string("EC2UserDataFile").unwrap_or_default().as_ref().into();
         annex.lease_end = job.int("EyrieLeaseEnd");
         if let Some(kind) = job.string("EyrieInstanceType").filter(|_| state.is_some()) {
             *annex.types.entry(kind.into()).or_default() += 1;
@@ -174,9 +179,10 @@ fn jobs_of(tool: &Tool, name: Option<&str>) -> anyhow::Result<Expr> {
     Ok(Expr::parse(&format!("{which} && Owner == {}", Value::from(user(tool)?)))?)
 }
 
-fn user_data_file(name: &str) -> anyhow::Result<PathBuf> {
-    let folder = crate::up::usual_folder().context("there is no home folder for the user data; set XDG_STATE_HOME")?;
-    Ok(folder.join("annexes").join(format!("{name}.sh")))
+fn user_data_folder() -> anyhow::Result<PathBuf> {
+    Ok(crate::up::usual_folder()
+        .context("there is no home folder for the user data; set XDG_STATE_HOME")?
+        .join("annexes"))
 }
 
 /// It goes into a path, a submit description and a script as it is.

@@ -13,8 +13,10 @@ use eyrie_ec2::{Error, Launch};
 use rustix::fs::OFlags;
 
 use super::Attempt;
-use super::fleet::{Fleet, Line, SETTLED, TAG, read};
+use super::fleet::{Fleet, TAG};
+use super::line::{Line, read};
 use super::order::Order;
+use super::pass::SETTLED;
 use crate::job::JobId;
 use crate::{off_thread, user_file};
 
@@ -27,6 +29,10 @@ impl Fleet {
     pub(super) async fn launch_missing(&mut self, line: &Line) -> Result<(), Error> {
         let (mut fresh, mut unanswered) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, (_, _, Vec<_>)>::new());
         for id in self.those(|id, berth| berth.instance.is_none() && self.is_wanted(id)) {
+            // It may have been edited while it waited. A launch that is sent again must stay the same.
+            if let Some((job, _)) = self.jobs.get_mut(&id).filter(|(_, berth)| berth.launch.is_none()) {
+                self.schedd.queue.lock().job(id).inspect(|current| job.ad = current.ad.clone());
+            }
             let (job, berth) = &self.jobs[&id];
             match (Order::of(&job.ad, self.key_name(id)), berth.launch.clone()) {
                 (Err(why), _) => self.hold(id, &why),
@@ -37,11 +43,16 @@ impl Fleet {
             }
             tokio::task::coop::consume_budget().await;
         }
-        // The rest of the time is for what the last try launched to be listed.
         for (order, attempt, ids) in unanswered.into_values() {
-            if now() - attempt.time < SETTLED / 3 {
-                let launch = self.request(line, &order, &attempt).await?;
-                self.send(line, launch, &attempt, &ids, false).await?;
+            if now() - attempt.time < SETTLED && attempt.key_id == line.key_id {
+                let again = async {
+                    let launch = self.request(line, &order, &attempt).await?;
+                    self.send(line, launch, &attempt, &ids, false).await
+                };
+                match again.await {
+                    Err(Error::Refused(why)) => ids.iter().for_each(|id| self.note_problem(*id, &why)),
+                    outcome => outcome?,
+                }
             }
         }
         for (order, ids) in fresh {
@@ -64,7 +75,11 @@ impl Fleet {
                 let batch =
                     Vec::from_iter(std::iter::from_fn(|| left.pop()).filter(|id| self.is_wanted(*id)).take(BATCH));
                 if !batch.is_empty() {
-                    self.launch(line, order, kind, &batch).await?;
+                    let outcome = self.launch(line, order, kind, &batch).await;
+                    for id in batch.iter().filter(|id| self.jobs[id].1.launch.is_none()) {
+                        self.delete_key_pair(line, *id).await;
+                    }
+                    outcome?;
                 }
                 left.extend(batch.into_iter().rev().filter(|id| self.jobs[id].1.launch.is_none()));
             }
@@ -81,7 +96,9 @@ impl Fleet {
             index: 0,
             count: ids.len(),
             kind: kind.into(),
+            key_id: line.key_id.clone(),
             time: now(),
+            sent: now(),
         };
         let launch = self.request(line, order, &attempt).await?;
         if let Some((name, file)) = order.key_pair.clone() {
@@ -121,10 +138,16 @@ impl Fleet {
     ) -> Result<(), Error> {
         let outcome = line.ask(move |cloud| cloud.launch(launch)).await;
         let is_certain = match &outcome {
-            Ok(_) | Err(Error::SoldOut(_)) => true,
-            Err(Error::Throttled(_) | Error::Refused(_)) => is_first,
+            Ok(_) => true,
             Err(Error::Unsure(_)) => false,
+            // An earlier try may still take effect.
+            Err(_) => is_first,
         };
+        if matches!(outcome, Ok(_) | Err(Error::Unsure(_))) {
+            ids.iter().for_each(|id| {
+                self.record(*id, |berth| berth.launch.iter_mut().for_each(|launch| launch.sent = now()))
+            });
+        }
         self.assign(outcome.iter().flatten());
         let unserved = Vec::from_iter(ids.iter().filter(|id| is_certain && self.jobs[id].1.instance.is_none()));
         unserved.iter().for_each(|id| self.record(**id, |berth| berth.launch = None));

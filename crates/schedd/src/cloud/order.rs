@@ -15,9 +15,17 @@ const PLAIN: [(&str, &str); 8] = [
     ("EC2IamProfileName", "IamInstanceProfile.Name"),
     ("EC2SpotPrice", "InstanceMarketOptions.SpotOptions.MaxPrice"),
 ];
-/// These keep count of the instances, so a job may not set them.
-const RESERVED: [&str; 7] =
-    ["Action", "Version", "ClientToken", "MinCount", "MaxCount", "TagSpecification", "InstanceMarketOptions"];
+/// These keep the instances in hand, so a job may not set them.
+const RESERVED: [&str; 8] = [
+    "Action",
+    "Version",
+    "ClientToken",
+    "MinCount",
+    "MaxCount",
+    "TagSpecification",
+    "InstanceMarketOptions",
+    "DisableApiTermination",
+];
 const MAX_LISTED: usize = 200;
 
 /// Jobs with equal orders are launched together.
@@ -54,7 +62,7 @@ impl Order {
         pairs(job, VOLUMES)?;
         for name in list(job, "EC2ParamNames") {
             if RESERVED.iter().any(|start| name.split('.').next().is_some_and(|it| it.eq_ignore_ascii_case(start))) {
-                return Err(format!("ec2_parameter_names lists {name}, which the schedd sets itself; take it out"));
+                return Err(format!("ec2_parameter_names lists {name}, which only the schedd may set; take it out"));
             }
             job.string(&format!("EC2Param_{}", name.replace('.', "_"))).inspect(|value| set(&name, value));
         }

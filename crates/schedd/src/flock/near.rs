@@ -36,16 +36,19 @@ pub(crate) struct Preferences {
     pub(super) window: Duration,
 }
 
-/// What the schedd's own pool makes of an autocluster. A job id stands for all of its jobs up to that one.
+/// What the schedd's own pool makes of an autocluster.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Look {
-    asked: Option<JobId>,
-    /// The oldest request that may still be answered, and its time.
-    open: Option<(JobId, i64)>,
-    passed_over: Option<JobId>,
+    asked: Option<Mark>,
+    /// The oldest request that may still be answered.
+    open: Option<Mark>,
+    passed_over: Option<Mark>,
     /// Whether any slot would run these jobs if it were empty, and when that was found.
     pub(super) fits: Option<(bool, i64)>,
 }
+
+/// The time of a request, and its last job. It stands for the jobs up to that one that were idle by then.
+type Mark = (i64, JobId);
 
 /// What has been learnt of other pools, and of jobs' sizes.
 #[derive(Default)]
@@ -58,8 +61,8 @@ pub(crate) struct Atlas {
 #[derive(Default)]
 pub(crate) struct Route {
     pub(crate) link: Link,
-    /// The Unix time by which the files of the jobs that went there should have crossed.
-    booked: Mutex<f64>,
+    /// For each job that is on its way there and lacks its inputs, their bytes; and the sum.
+    booked: Mutex<(HashMap<JobId, u64>, u128)>,
 }
 
 /// The way to one pool, as it is now.
@@ -101,15 +104,26 @@ impl Preferences {
 impl Look {
     /// Its own pool has been told of the jobs up to `last`.
     pub(crate) fn note_asked(&mut self, last: JobId, now: i64) {
-        if let Some((old, _)) = self.open.take_if(|(_, time)| now - *time >= FAIR_CHANCE) {
-            self.passed_over = self.passed_over.max(Some(old));
-        }
-        self.open.get_or_insert((last, now));
-        self.asked = Some(last);
+        self.passed_over = self.passed_over.max(self.open.take_if(|(time, _)| now - *time >= FAIR_CHANCE));
+        self.open.get_or_insert((now, last));
+        self.asked = Some((now, last));
     }
 
     pub(crate) fn note_refused(&mut self) {
         self.passed_over = self.passed_over.max(self.asked);
+    }
+}
+
+impl Route {
+    /// The job has its inputs, or will not need them.
+    pub(crate) fn settle(&self, id: JobId) {
+        let (each, sum) = &mut *self.booked.lock();
+        *sum -= u128::from(each.remove(&id).unwrap_or(0));
+    }
+
+    fn book(&self, id: JobId, bytes: u64) {
+        let (each, sum) = &mut *self.booked.lock();
+        *sum = *sum + u128::from(bytes) - u128::from(each.insert(id, bytes).unwrap_or(0));
     }
 }
 
@@ -154,10 +168,11 @@ impl Schedd {
         let (settings, route, now) = (self.settings(), self.atlas.route(pool)?, now());
         let [assumed, cap] = settings.preferences.rates[settings.flock_to.iter().position(|(name, _)| name == pool)?];
         let rates = [route.link.rate().or(assumed.map(|rate| rate as f64)), cap.map(|rate| rate as f64)];
-        let backlog = (*route.booked.lock() - now as f64).max(0.0);
+        let rate = rates.into_iter().flatten().reduce(f64::min);
+        let backlog = rate.map_or(0.0, |rate| route.booked.lock().1 as f64 / rate);
         Some(Journey {
             atlas: &self.atlas,
-            rate: rates.into_iter().flatten().reduce(f64::min),
+            rate,
             patience: settings.preferences.patience,
             silence: settings.flocking.patience.as_secs().min(1 << 40) as i64,
             is_home_away: self.is_home_away(),
@@ -193,12 +208,11 @@ impl Journey<'_> {
         if going == JUDGED { demand.count } else { going }
     }
 
-    /// The first job like this one that may go now. Its files are then expected on the link.
+    /// The first job like this one that may go now. Its inputs are then expected on the link.
     pub(crate) fn pick(&self, queue: &Queue, like: JobId) -> Option<JobId> {
         let (look, jobs) = queue.alike(like)?;
         let (id, job) = jobs.take(JUDGED).find(|(id, job)| self.admits(&look, *id, job))?;
-        let mut booked = self.route.booked.lock();
-        *booked = booked.max(self.now as f64) + self.seconds(job).min(LONGEST_WAIT);
+        self.route.book(id, (job.real("TransferInputSizeMB").unwrap_or(0.0) * MIB - MIB) as u64);
         Some(id)
     }
 
@@ -208,7 +222,8 @@ impl Journey<'_> {
     }
 
     fn admits(&self, look: &Look, id: JobId, job: &Ad) -> bool {
-        let is_passed_over = Some(id) <= look.passed_over || self.now.saturating_sub(idle_since(job)) >= self.silence;
+        let is_passed_over = look.passed_over.is_some_and(|(time, last)| id <= last && idle_since(job) <= time)
+            || self.now.saturating_sub(idle_since(job)) >= self.silence;
         self.is_home_away || is_passed_over && self.earliest(look, job) <= self.now
     }
 
@@ -254,6 +269,10 @@ mod tests {
         assert_eq!(going(&look, 1005), [true, false]);
         look.note_refused();
         assert_eq!(going(&look, 1005), [true, true]);
+        assert!(
+            !journey(&atlas, 1006).admits(&look, FIRST, &ad("EnteredCurrentStatus = 1006")),
+            "it was held till now"
+        );
     }
 
     #[test]

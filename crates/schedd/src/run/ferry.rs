@@ -166,6 +166,7 @@ impl Schedd {
             };
             let bytes = outcome.as_ref().unwrap_or_else(|failure| &failure.moved).bytes;
             self.note_transfer(&ferry, is_input, "Finished transferring", "Finished", Some(bytes));
+            ferry.route.iter().for_each(|route| route.settle(id));
             if !is_input && outcome.is_ok() && !self.settings().flock_to.is_empty() {
                 self.queue.lock().job(id).inspect(|job| self.atlas.note_output(&job.ad, bytes));
             }

@@ -9,12 +9,12 @@ use crate::{SETTINGS, describe, jobs, read, settings};
 fn what_eyrie_lacks_is_refused_by_name_and_line() {
     for (text, message) in [
         ("Max_Idle = 5", "line 2: Max_Idle: Eyrie does not support this command (late materialization)"),
-        ("ec2_tag_x = 1", "line 2: ec2_tag_x: Eyrie does not support this command (other universes)"),
+        ("gce_image = 1", "line 2: gce_image: Eyrie does not support this command (other universes)"),
         ("queue\nuse_oauth_services = box\nqueue", "line 3: use_oauth_services: Eyrie does not support"),
         ("queue cron_hour in (1)", "line 2: cron_hour: Eyrie does not support"),
         ("universe = java", "line 2: universe = java: Eyrie supports only"),
-        ("universe = grid", "needs `grid_resource = ...`"),
-        ("grid_resource = ec2 http://a/", "needs `universe = grid`"),
+        ("universe = grid\nqueue", "line 3: a job of the grid universe needs `grid_resource = ...`"),
+        ("grid_resource = ec2 http://a/", "line 2: grid_resource = ec2 http://a/: this needs `universe = grid`"),
         ("use template : x", "line 2: Eyrie does not support `use`"),
         ("queue from table (csv) x", "line 2: Eyrie does not support `queue from table`"),
         ("transfer_input_files = s3://a/b\nqueue", "line 3: Eyrie cannot sign s3://"),

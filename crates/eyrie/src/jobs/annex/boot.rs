@@ -1,6 +1,7 @@
 //! The script that an instance runs at its first start.
 
 /// However it ends, the instance is shut down, which terminates it. So it needs no word from the schedd.
+/// A reboot would lose the glidein and the timer, so that ends in a shutdown too.
 pub(super) fn script(lease_end: i64, download: Option<(&str, &str)>, arguments: &[String], token: &str) -> String {
     let fetch = download.map_or("program=eyrie".into(), |(url, digest)| {
         format!(
@@ -22,6 +23,11 @@ set -e
 left() {{ echo $(({lease_end} - $(date +%s))); }}
 [ \"$(left)\" -gt 0 ]
 shutdown -h +$(($(left) / 60 + 1)) || true
+per_boot=${{EYRIE_PER_BOOT:-/var/lib/cloud/scripts/per-boot}}
+if [ -w \"$per_boot\" ]; then
+  printf '#!/bin/sh\\nshutdown -h now\\n' >\"$per_boot/eyrie\"
+  chmod 755 \"$per_boot/eyrie\"
+fi
 {fetch}
 echo {} | \"$program\" glidein --token - --lifetime \"$(left)\" {}
 ",
@@ -48,10 +54,11 @@ mod tests {
                 "shutdown() { echo \"$2\"; }; curl() { return 1; }; eyrie() { cat; echo \"$6\"; return 1; }";
             let folder = tempfile::tempdir().unwrap();
             let done = Command::new("sh")
-                .env("TMPDIR", folder.path())
+                .envs(["TMPDIR", "EYRIE_PER_BOOT"].map(|name| (name, folder.path())))
                 .args(["-c", &format!("{stand_ins}\n{script}")])
                 .output()
                 .unwrap();
+            assert_eq!(folder.path().join("eyrie").exists(), lease_end > 0);
             String::from_utf8(done.stdout).unwrap()
         };
         let soon = eyrie_daemon::now() + 590;

@@ -15,7 +15,7 @@ use eyrie_submit::{Description, Settings, Submission};
 use serde_json::json;
 
 use super::plan::{Kind, Plan, price};
-use super::{Options, boot, find, name, user_data_file};
+use super::{Options, boot, find, name, user_data_folder};
 use crate::jobs::{complain, duration, print_json, submit};
 use crate::tool::{self, Tool};
 
@@ -127,7 +127,9 @@ fn launch(args: &Args, plan: &Plan) -> anyhow::Result<u32> {
         find(&schedd, Some(annex))?.is_empty(),
         "you have an annex {annex} already; stop it, or choose another name"
     );
-    let (file, download) = (user_data_file(annex)?, args.download.as_deref().zip(args.sha256.as_deref()));
+    // Another schedd may have an annex of this name.
+    let file = user_data_folder()?.join(format!("{annex}-{:08x}.sh", fastrand::u32(..)));
+    let download = args.download.as_deref().zip(args.sha256.as_deref());
     let script = boot::script(lease_end, download, &glidein_arguments(args, &tool)?, &token(args, &tool)?);
     let write = || {
         DirBuilder::new().recursive(true).mode(0o700).create(file.with_file_name(""))?;

@@ -1,0 +1,62 @@
+//! A fleet's way to its account and to its owner's files, for one pass.
+
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use eyrie_account::{Account, Accounts};
+use eyrie_ec2::{Cloud, Error};
+use rustix::fs::OFlags;
+use tokio::sync::Semaphore;
+
+use super::Access;
+use crate::{off_thread, user_file};
+
+/// EC2's limit for user data.
+const MAX_FILE: u64 = 16 << 10;
+
+/// Each call holds a thread, which the rest of the schedd needs too.
+static CALLS: Semaphore = Semaphore::const_new(32);
+
+pub(super) struct Line {
+    cloud: Arc<Cloud>,
+    pub(super) key_id: String,
+    pub(super) owner: Arc<Account>,
+}
+
+impl Line {
+    pub(super) async fn open(Access { owner, url, keys }: &Access, accounts: &Accounts) -> Result<Self, Error> {
+        let owner = accounts.find(owner).await.map_err(Error::Refused)?;
+        let (key_id, secret) = (read_key(&owner, &keys[0]).await?, read_key(&owner, &keys[1]).await?);
+        Ok(Self { cloud: Cloud::new(url, &key_id, &secret).into(), key_id, owner })
+    }
+
+    pub(super) async fn ask<T: Send + 'static>(&self, call: impl FnOnce(&Cloud) -> T + Send + 'static) -> T {
+        let (cloud, _turn) = (self.cloud.clone(), CALLS.acquire().await);
+        off_thread(move || call(&cloud)).await
+    }
+}
+
+/// With the owner's rights.
+pub(super) async fn read(owner: &Arc<Account>, path: String) -> Result<Vec<u8>, Error> {
+    let (owner, mut bytes) = (owner.clone(), Vec::new());
+    off_thread(move || {
+        let read =
+            owner.act(|| user_file::open(Path::new(&path), OFlags::RDONLY)?.take(MAX_FILE + 1).read_to_end(&mut bytes));
+        match read.flatten() {
+            Ok(size) if size as u64 > MAX_FILE => {
+                Err(Error::Refused(format!("{path} is larger than EC2 allows, {MAX_FILE} bytes")))
+            }
+            Ok(_) => Ok(bytes),
+            Err(why) => Err(Error::Refused(format!("cannot read {path}: {why}"))),
+        }
+    })
+    .await
+}
+
+async fn read_key(owner: &Arc<Account>, path: &str) -> Result<String, Error> {
+    let text = String::from_utf8(read(owner, path.into()).await?).unwrap_or_default();
+    let key = text.trim_start_matches('\u{feff}').trim();
+    let is_key = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+    is_key.then(|| key.into()).ok_or_else(|| Error::Refused(format!("{path} must hold a key and nothing else")))
+}
