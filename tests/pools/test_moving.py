@@ -13,7 +13,7 @@ MANUAL = Path(__file__).parents[2] / "docs/moving.md"
 @pytest.mark.reach
 def test_each_step_and_the_way_back_leave_a_pool_that_runs_jobs(pool):
     blocks = MANUAL.read_text().replace("/usr/bin/eyrie", f"{pool.dir}/eyrie")
-    watching, collector, negotiator, own_schedd = re.findall(r"```\n(.*?)```", blocks, re.DOTALL)
+    watching, collector, negotiator, own_schedd, own_startd = re.findall(r"```\n(.*?)```", blocks, re.DOTALL)
     cm = pool.host("cm", "stock", "MASTER COLLECTOR NEGOTIATOR")
     worker, schedd = pool.worker("UPDATE_INTERVAL = 2"), pool.schedd("SCHEDD_INTERVAL = 2")
 
@@ -46,5 +46,9 @@ def test_each_step_and_the_way_back_leave_a_pool_that_runs_jobs(pool):
     schedd.configure(own_schedd)
     schedd.start()
     until(lambda: are_eyrie("-schedd"), [True])
+    worker.stop()
+    worker.configure(own_startd)
+    worker.start()
+    until(lambda: are_eyrie("-startd"), [True])
     restart("")
     runs_a_job(collectors=[False], negotiators=[False])

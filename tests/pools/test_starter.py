@@ -125,7 +125,7 @@ def test_an_https_server_must_show_a_certificate_that_the_job_trusts(schedd):
     site = schedd.pool.desk(name="secure")
     site.write("page", "in private")
     site.run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", f"/CN={site.fqdn}",
-             "-keyout", site.dir / "key.pem", "-out", site.dir / "cert.pem")
+             "-addext", f"subjectAltName=DNS:{site.fqdn}", "-keyout", site.dir / "key.pem", "-out", site.dir / "cert.pem")
     site.start([sys.executable, "-c", f"import os; os.chdir('{site.dir}')\n{SERVER}"])
     wish = f"transfer_input_files = https://{site.fqdn}:8000/page"
     job = schedd.submit(f"{wish}\nenvironment = SSL_CERT_FILE={site.dir}/cert.pem", "cat page")
