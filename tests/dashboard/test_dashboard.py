@@ -201,7 +201,7 @@ def test_a_token_opens_it_and_markup_in_an_ad_stays_text(page, closed):
         page.get_by_role("link", name=tab, exact=True).click()
         expect(page.locator("[aria-current]")).to_have_text(tab)
         shows_it_as_text(page.locator("main tbody").first)
-    page.locator("tbody a").click()
+    page.locator("tbody a", has_text=MARKUP).click()
     shows_it_as_text(page.locator("h2").last)
     expect(page.locator("tr", has_text="Motto")).to_contain_text("<b id=forged>")
 
