@@ -24,7 +24,8 @@ if pathlib.Path("key.pem").exists():
     server.socket = tls.wrap_socket(server.socket, server_side=True)
 server.serve_forever()
 """
-GREEDY = "head -c 400000000 /dev/zero | sort >/dev/null; sleep 600"
+# It keeps its memory, since without a cgroup a peak between two measurements is not seen.
+GREEDY = """perl -e '$kept = "x"; $kept x= 300_000_000; sleep 600'; sleep 600"""
 
 
 @pytest.fixture(scope="module")
