@@ -2,6 +2,7 @@
 
 use eyrie_classad::Ad;
 use eyrie_daemon::now;
+use eyrie_wire::call::*;
 use eyrie_wire::{Message, Outgoing, Stream, WireError};
 use nix::errno::Errno;
 use tokio::time::Instant;
@@ -12,19 +13,6 @@ use crate::event::Event;
 use crate::job::{Hold, code};
 use crate::queue::{Ending, Stop};
 
-const GET_JOB: i64 = -63;
-const EXIT: i64 = -65;
-const GET_USER: i64 = -76;
-const REGISTER_STARTER: i64 = -77;
-const BEGIN_EXECUTION: i64 = -78;
-const UPDATE: i64 = -81;
-const TERMINATION: i64 = -82;
-const STATISTICS: i64 = -84;
-const LOG_EVENT: i64 = 284;
-const GET_SESSIONS: i64 = 288;
-const NOTIFY: i64 = 304;
-
-const REMOTE_ERROR_EVENT: i64 = 21;
 /// The reasons for an exit, less 100, that mean that the program ended by itself.
 const OWN_EXITS: [i64; 3] = [0, 3, 15];
 
@@ -61,7 +49,6 @@ impl Run<'_> {
             }
             REGISTER_STARTER | TERMINATION | STATISTICS | NOTIFY => _ = answer.int(0),
             EXIT => return Ok(Some(Last::Exit(self.hear_exit(&mut call).await?))),
-            // It has no answer.
             LOG_EVENT => return Ok(self.hear_event(&call.ad()?).await.map(Last::Error)),
             other => {
                 debug!("job {} made the call {other}, which is for remote I/O or credentials", self.id);

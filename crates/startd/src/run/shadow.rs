@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, Secrets};
 use eyrie_daemon::ClaimId;
+use eyrie_wire::call::*;
 use eyrie_wire::{Address, Message, Stream, WireError};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep_until};
@@ -14,18 +15,6 @@ use tracing::info;
 use super::Run;
 use crate::order::{Cause, Order, code};
 
-const GET_JOB: i64 = -63;
-const EXIT: i64 = -65;
-const REGISTER_STARTER: i64 = -77;
-const BEGIN_EXECUTION: i64 = -78;
-const UPDATE: i64 = -81;
-/// It has no answer.
-const LOG_EVENT: i64 = 284;
-const GET_SESSIONS: i64 = 288;
-
-const EXITED: i64 = 100;
-const EVICTED: i64 = 107;
-const REMOTE_ERROR_EVENT: i64 = 21;
 const PATIENCE: Duration = Duration::from_secs(300);
 /// How long a job that must leave waits for its schedd to answer.
 const HURRY: Duration = Duration::from_secs(10);

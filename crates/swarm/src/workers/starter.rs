@@ -6,6 +6,7 @@ use eyrie_classad::{Ad, AdBuilder, peek_line};
 use eyrie_daemon::now;
 use eyrie_security::{ClaimId, Target};
 use eyrie_transfer::{Failure, worker};
+use eyrie_wire::call::*;
 use eyrie_wire::{Address, Command, Message, Outgoing, Stream, VERSION};
 
 use super::Workers;
@@ -13,16 +14,6 @@ use super::startd::{Claim, Core};
 use crate::SwarmError;
 use crate::ads::mix;
 use crate::link::{Place, loopback};
-
-const GET_JOB: i64 = -63;
-const EXIT: i64 = -65;
-const REGISTER_STARTER: i64 = -77;
-const BEGIN_EXECUTION: i64 = -78;
-const UPDATE: i64 = -81;
-const TERMINATION: i64 = -82;
-const GET_SESSIONS: i64 = 288;
-/// The reason for an exit that means that the program ended by itself.
-const EXITED: i64 = 100;
 
 /// What it takes to move a job's files.
 struct Files {
