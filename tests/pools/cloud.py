@@ -16,6 +16,8 @@ from urllib.parse import parse_qsl, urlencode
 
 PORT = 5000
 URL = f"http://127.0.0.1:{PORT}/"
+# The other key's account has no instances.
+OTHER_KEY_ID = "AKIAOTHER"
 KEY_ID, SECRET = "AKIAMADEUP", "made-up-secret"
 ENVIRONMENT = {
     "AWS_EC2_METADATA_DISABLED": "true", "AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET,
@@ -55,7 +57,10 @@ class Server:
 
         self.moto, self.backend, self.lock = create_backend_app("ec2"), ec2_backends["123456789012"]["us-east-1"], threading.Lock()
         # `stock` has how many are left of a type, and `stall` the number of a launch whose answer never comes.
-        self.faults, self.requests, self.launches = {"throttle": 0, "stock": {}, "stall": 0}, 0, []
+        # `fail` has the codes with which the next launches fail, and `stillborn` the reason for which the next one's instance dies.
+        # `garble` spoils the answer to the next attachment of a volume.
+        self.faults, self.requests, self.launches = {"throttle": 0, "stock": {}, "stall": 0, "fail": []}, 0, []
+        self.tokens = []
 
     def __call__(self, environ, respond):
         body = environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
@@ -70,15 +75,22 @@ class Server:
     def control(self, orders, respond):
         for action, reason in (("interrupt", "Server.SpotInstanceTermination"), ("shut_down", "Client.InstanceInitiatedShutdown")):
             if name := orders.pop(action, None):
-                self.backend.terminate_instances([name])
-                self.backend.get_instance(name).state_reason.code = reason
+                self.end(name, reason)
+        made = {}
+        if zone := orders.pop("provide", None):
+            made = {"volume": self.backend.create_volume(1, zone).id, "address": self.backend.allocate_address("vpc").public_ip}
         self.faults |= orders
         instances = [{
             "id": it.id, "state": it.state, "type": it.instance_type, "key": it.key_name, "lifecycle": it.lifecycle,
-            "tags": {tag["key"]: tag["value"] for tag in it.get_tags()},
+            "tags": {tag["key"]: tag["value"] for tag in it.get_tags()}, "address": it.public_ip, "devices": list(it.block_device_mapping),
         } for it in self.backend.all_instances()]
         respond("200 OK", [])
-        return [json.dumps({"instances": instances, "launches": self.launches, "keys": list(self.backend.key_pairs)}).encode()]
+        seen = {"instances": instances, "launches": self.launches, "tokens": self.tokens, "keys": list(self.backend.key_pairs)}
+        return [json.dumps(seen | made).encode()]
+
+    def end(self, name, reason):
+        self.backend.terminate_instances([name])
+        self.backend.get_instance(name).state_reason.code = reason
 
     def api(self, environ, body, respond):
         def refuse(status, code):
@@ -93,9 +105,17 @@ class Server:
             return refuse("503 Service Unavailable", "RequestLimitExceeded")
         if form["Action"] == "TerminateInstances" and self.faults.get("protect") in form.values():
             return refuse("400 Bad Request", "OperationNotPermitted")
+        if form["Action"] == "AttachVolume" and self.faults.get("in_use") == form["VolumeId"]:
+            return refuse("400 Bad Request", "VolumeInUse")
         if form["Action"] == "DescribeInstances":
             form["MaxResults"] = "2"
+            if OTHER_KEY_ID in environ["HTTP_AUTHORIZATION"]:
+                form["Filter.1.Value.1"] = "none"
         if form["Action"] == "RunInstances":
+            self.tokens.append(form["ClientToken"])
+            if self.faults["fail"]:
+                code = self.faults["fail"].pop(0)
+                return refuse("500 Internal Server Error" if code == "InternalError" else "400 Bad Request", code)
             stock, kind = self.faults["stock"], form.get("InstanceType")
             count = min(int(form["MaxCount"]), stock.get(kind, sys.maxsize))
             if count == 0:
@@ -104,7 +124,13 @@ class Server:
             self.launches.append(form | {"UserData": base64.b64decode(form.get("UserData", "")).decode()})
             form["MinCount"] = str(count)
         body = urlencode(form).encode()
-        return list(self.moto(environ | {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}, respond))
+        answer = list(self.moto(environ | {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}, respond))
+        if form["Action"] == "RunInstances" and (reason := self.faults.pop("stillborn", None)):
+            self.end(self.backend.all_instances()[-1].id, reason)
+        if form["Action"] == "AttachVolume" and self.faults.pop("garble", False):
+            self.faults["in_use"] = form["VolumeId"]
+            return [b"".join(answer).replace(b"AttachVolumeResponse", b"x" * len("AttachVolumeResponse"))]
+        return answer
 
 
 def is_signed(environ, body):

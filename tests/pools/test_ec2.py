@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from cloud import KEY_ID, SECRET, URL, Cloud
+from cloud import KEY_ID, OTHER_KEY_ID, SECRET, URL, Cloud
 from pool import stays, until
 
 pytestmark = [pytest.mark.jobs, pytest.mark.beyond]
@@ -121,6 +121,38 @@ def test_a_waiting_job_can_be_edited_and_a_stubborn_instance_holds_up_only_its_o
         stays(lambda: jobs.field("EC2InstanceName"), stubborn, seconds=2)
         schedd.run("condor_rm", "-forcex", jobs.id)
         until(lambda: jobs.field("JobStatus"), "")
+
+
+def test_lost_requests_lost_answers_and_a_changed_key_neither_leak_an_instance_nor_double_one(pool):
+    pool.collector()
+    schedd = pool.own_schedd(QUICK)
+    with Cloud(schedd) as cloud:
+        # The refusal of a second try says nothing of the first, so there is a third.
+        made = cloud.ask(fail=["InternalError", "InvalidParameterValue"], garble=True, provide="us-east-1a")
+        job = schedd.submit(INSTANCE + f"""
+            ec2_availability_zone = us-east-1a
+            ec2_ebs_volumes = {made["volume"]}:/dev/sdf
+            ec2_elastic_ip = {made["address"]}""", files=KEYS)
+        until(job.running, 1)
+        tokens, [instance] = cloud.ask()["tokens"], cloud.instances()
+        assert tokens == tokens[:1] * 3 and instance["address"] == made["address"] and "/dev/sdf" in instance["devices"]
+
+        (job.dir / "id").write_text(OTHER_KEY_ID)
+        schedd.run("condor_rm", job.id)
+        until(lambda: "put back the key" in job.field("EyrieCloudProblem"))
+        (job.dir / "id").write_text(KEY_ID)
+        until(lambda: job.events("JOB_ABORTED"))
+        assert [it["state"] for it in cloud.instances()] == ["terminated"]
+
+        for fault, cause in (
+            ({"fail": ["InvalidParameterValue"]}, "InvalidParameterValue"),
+            ({"stillborn": "Client.VolumeLimitExceeded"}, "did not start: Client.VolumeLimitExceeded"),
+        ):
+            cloud.ask(**fault)
+            job = schedd.submit(INSTANCE + "ec2_keypair_file = key.pem", files=KEYS)
+            [held] = until(lambda: job.events("JOB_HELD"))
+            assert cause in held["HoldReason"]
+            until(lambda: cloud.ask()["keys"], [])
 
 
 def test_an_annex_reaches_exactly_its_count_through_throttling_a_crash_and_an_interruption(rented):
