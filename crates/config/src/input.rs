@@ -63,9 +63,9 @@ pub(crate) fn read_file(path: &Path) -> Result<String, InputError> {
     read_all(file)
 }
 
-/// Reads text within the bounds that a config file has.
+/// Reads text within the bounds that a config file has, less its byte-order mark.
 pub fn read_text(from: impl Read) -> io::Result<String> {
-    read_all(from).map_err(io::Error::other)
+    Ok(read_all(from).map_err(io::Error::other)?.trim_start_matches('\u{feff}').into())
 }
 
 fn read_all(from: impl Read) -> Result<String, InputError> {

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4;
+use backon::{BlockingRetryable, ExponentialBuilder};
 use roxmltree::{Document, Node, ParsingOptions};
 use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
@@ -13,8 +14,8 @@ use crate::Cloud;
 
 const VERSION: &str = "2016-11-15";
 const FORM: &str = "application/x-www-form-urlencoded; charset=utf-8";
-const ATTEMPTS: u32 = 5;
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const RETRIES: usize = 4;
+const FIRST_PAUSE: Duration = Duration::from_millis(350);
 const PATIENCE: Duration = Duration::from_secs(60);
 /// A thousand instances take about 6 MB.
 const MAX_REPLY: u64 = 64 << 20;
@@ -109,15 +110,8 @@ impl Cloud {
 
 /// The pauses double, and are jittered.
 fn persist<T>(attempt: impl Fn() -> Result<T, Error>, may_pass: fn(&Error) -> bool) -> Result<T, Error> {
-    for tried in 0..ATTEMPTS - 1 {
-        match attempt() {
-            Err(why) if may_pass(&why) => {
-                std::thread::sleep((FIRST_PAUSE * (1 << tried)).mul_f64(0.5 + fastrand::f64()))
-            }
-            outcome => return outcome,
-        }
-    }
-    attempt()
+    let pauses = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(RETRIES).with_jitter();
+    attempt.retry(pauses).when(may_pass).call()
 }
 
 fn interpret<T>(action: &str, status: u16, body: &str, read: impl Fn(Node) -> T) -> Result<T, Error> {

@@ -1,6 +1,7 @@
 //! `eyrie eval`: what an expression comes to, alone or between two ads.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -8,6 +9,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context as _, anyhow, bail, ensure};
 use eyrie_classad::{Ad, AdError, Context, Expr, MAX_ATTRIBUTES, Name, split_line};
+use eyrie_config::read_text;
 use serde_json::json;
 
 /// Exit status: 0 if every expression parsed, whatever its value; 1 if one did not, or if a file is unusable.
@@ -46,7 +48,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let context = my.as_ref().map_or(context, |ad| context.my(ad));
     let context = target.as_ref().map_or(context, |ad| context.target(ad));
 
-    let file = args.file.as_deref().map(read_text).transpose()?;
+    let file = args.file.as_deref().map(read_file).transpose()?;
     let sources: Vec<&str> = match &file {
         Some(text) => text.lines().collect(),
         None => args.expressions.iter().map(String::as_str).collect(),
@@ -84,13 +86,12 @@ fn report(sources: &[&str], context: &Context<'_>, args: &Args, out: &mut impl W
     Ok(status)
 }
 
-fn read_text(path: &Path) -> anyhow::Result<String> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned())
+fn read_file(path: &Path) -> anyhow::Result<String> {
+    File::open(path).and_then(read_text).with_context(|| format!("cannot read {}", path.display()))
 }
 
 fn read_ad(path: &Path) -> anyhow::Result<Ad> {
-    let text = read_text(path)?;
+    let text = read_file(path)?;
     // Comments become blank lines, so that errors still name the right one.
     let lines: Vec<_> = text.lines().map(|line| if is_comment(line) { "" } else { line }).collect();
     let bare = lines.join("\n");

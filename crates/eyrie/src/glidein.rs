@@ -74,7 +74,6 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let is_piped = args.token == Path::new("-");
     let token = if is_piped { read_text(io::stdin()) } else { File::open(&args.token).and_then(read_text) };
     let token = token.with_context(|| format!("cannot read the token in {}", args.token.display()))?;
-    let token = token.trim_start_matches('\u{feff}').to_owned();
     ensure!(
         token.lines().any(|line| line.trim().starts_with("eyJ") && line.split('.').count() == 3),
         "{} holds no token; make one on the manager with `eyrie token create`",

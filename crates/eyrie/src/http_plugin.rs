@@ -7,11 +7,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use backon::{BlockingRetryable, ExponentialBuilder};
 use eyrie_classad::{Ad, Expr};
 use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 
-const ATTEMPTS: u32 = 3;
+const RETRIES: usize = 2;
 /// For connecting, and for the start of an answer.
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -37,7 +38,8 @@ pub(crate) fn run(Args { words }: Args) -> anyhow::Result<ExitCode> {
             |name| ad.as_record()?.iter().find(|(own, _)| own.is(name))?.1.as_literal()?.as_str().map(String::from);
         let (url, file) =
             field("Url").zip(field("LocalFileName")).context("a transfer lacks its Url or its LocalFileName")?;
-        if let Err(why) = persist(|| transfer(&agent, &url, &file, is_upload)) {
+        let pauses = ExponentialBuilder::new().with_max_times(RETRIES).with_jitter();
+        if let Err(why) = (|| transfer(&agent, &url, &file, is_upload)).retry(pauses).when(may_pass).call() {
             fs::write(results, Ad::builder().set("TransferError", format!("{url} : {why}")).build().to_string())?;
             return Ok(ExitCode::FAILURE);
         }
@@ -46,15 +48,8 @@ pub(crate) fn run(Args { words }: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// A server's refusal is final.
-fn persist(attempt: impl Fn() -> Result<(), ureq::Error>) -> Result<(), ureq::Error> {
-    for tried in 1..ATTEMPTS {
-        match attempt() {
-            Err(ureq::Error::StatusCode(429 | 500..) | ureq::Error::Io(_) | ureq::Error::Timeout(_)) => {}
-            outcome => return outcome,
-        }
-        std::thread::sleep(Duration::from_secs(tried.into()).mul_f64(0.5 + fastrand::f64()));
-    }
-    attempt()
+fn may_pass(why: &ureq::Error) -> bool {
+    matches!(why, ureq::Error::StatusCode(429 | 500..) | ureq::Error::Io(_) | ureq::Error::Timeout(_))
 }
 
 fn transfer(agent: &Agent, url: &str, file: &str, is_upload: bool) -> Result<(), ureq::Error> {

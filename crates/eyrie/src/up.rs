@@ -94,7 +94,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         let kind = if args.demo { ", with simulated glideins and jobs" } else { "" };
         let dashboard = dashboard.map_or(String::new(), |address| format!("Its dashboard is at http://{address}/\n\n"));
-        let quoted = |path: &Path| format!("'{}'", path.display().to_string().replace('\'', r"'\''"));
+        let quoted = |path: &Path| shell_words::quote(&path.to_string_lossy()).into_owned();
         let first = if args.demo { "eyrie status" } else { "eyrie submit --wait -- echo hello" };
         let join = match place.ip().is_loopback() {
             true => {

@@ -309,10 +309,11 @@ impl Queue {
 
     fn announce(&self, id: JobId) {
         self.signals.advertise.notify_one();
-        match self.jobs.get(&id) {
-            Some(job) if Place::of(&job.ad) == Place::Here => self.signals.start_here.notify_one(),
-            Some(job) if Place::of(&job.ad) == Place::Cloud => self.signals.cloud.notify_one(),
-            Some(job) if job.is_available() => {
+        let Some(job) = self.jobs.get(&id) else { return };
+        match Place::of(&job.ad) {
+            Place::Here => self.signals.start_here.notify_one(),
+            Place::Cloud => self.signals.cloud.notify_one(),
+            _ if job.is_available() => {
                 self.signals.reschedule.notify_one();
                 self.signals.work.notify_waiters();
             }

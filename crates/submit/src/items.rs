@@ -35,7 +35,7 @@ pub(crate) fn load(
             SubmitError::at(at, format_args!("cannot read the items in {}: {why}", excerpt(statement.rest)))
         })?,
     };
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim_ascii).filter(|line| !line.is_empty());
+    let lines = text.lines().map(str::trim_ascii).filter(|line| !line.is_empty());
     let items: Vec<_> = match mode {
         Mode::From => lines.take(MOST_ITEMS + 1).map(str::to_owned).collect(),
         Mode::In => list(&text).take(MOST_ITEMS + 1).map(str::to_owned).collect(),

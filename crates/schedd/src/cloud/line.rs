@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use eyrie_account::{Account, Accounts};
+use eyrie_config::read_text;
 use eyrie_ec2::{Cloud, Error};
 use rustix::fs::OFlags;
 use tokio::sync::Semaphore;
@@ -55,8 +56,8 @@ pub(super) async fn read(owner: &Arc<Account>, path: String) -> Result<Vec<u8>, 
 }
 
 async fn read_key(owner: &Arc<Account>, path: &str) -> Result<String, Error> {
-    let text = String::from_utf8(read(owner, path.into()).await?).unwrap_or_default();
-    let key = text.trim_start_matches('\u{feff}').trim();
+    let text = read_text(&*read(owner, path.into()).await?).unwrap_or_default();
+    let key = text.trim();
     let is_key = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
     is_key.then(|| key.into()).ok_or_else(|| Error::Refused(format!("{path} must hold a key and nothing else")))
 }

@@ -1,5 +1,7 @@
 //! The script that an instance runs at its first start.
 
+use shell_words::{join, quote};
+
 /// However it ends, the instance is shut down, which terminates it. So it needs no word from the schedd.
 /// A reboot would lose the glidein and the timer, so that ends in a shutdown too.
 pub(super) fn script(lease_end: i64, download: Option<(&str, &str)>, arguments: &[String], token: &str) -> String {
@@ -11,8 +13,8 @@ chmod 755 \"${{program%/*}}\"
 curl --fail --silent --show-error --location --retry 8 --max-time 600 --output \"$program\" --url {}
 echo {}\"  $program\" | sha256sum --check
 chmod 755 \"$program\"",
-            quoted(url),
-            quoted(digest)
+            quote(url),
+            quote(digest)
         )
     });
     format!(
@@ -31,13 +33,9 @@ fi
 {fetch}
 echo {} | \"$program\" glidein --token - --lifetime \"$(left)\" {}
 ",
-        quoted(token),
-        Vec::from_iter(arguments.iter().map(|word| quoted(word))).join(" ")
+        quote(token),
+        join(arguments)
     )
-}
-
-fn quoted(word: &str) -> String {
-    format!("'{}'", word.replace('\'', r"'\''"))
 }
 
 #[cfg(test)]
@@ -65,5 +63,20 @@ mod tests {
         assert_eq!(run(soon, None), "+10\nto'ken\nit's $(id)\nnow\n");
         assert_eq!(run(soon, Some(("url", "digest"))), "+10\nnow\n");
         assert_eq!(run(0, None), "now\n");
+    }
+
+    #[test]
+    fn a_downloaded_program_runs_only_if_it_has_the_digest() {
+        const DIGEST: &str = "e23628ed42e31358d7234aac753c38be5a80846413438c57305799b91760056f";
+        let stand_ins = r#"shutdown() { :; }
+            curl() { while [ "$1" != --output ]; do shift; done; printf '#!/bin/sh\necho ran\n' >"$2"; }"#;
+        let has_run = |digest| {
+            let (script, folder) =
+                (script(eyrie_daemon::now() + 600, Some(("url", digest)), &[], ""), tempfile::tempdir().unwrap());
+            let mut shell = Command::new("sh");
+            shell.envs(["TMPDIR", "EYRIE_PER_BOOT"].map(|name| (name, folder.path())));
+            shell.args(["-c", &format!("{stand_ins}\n{script}")]).output().unwrap().stdout.ends_with(b"ran\n")
+        };
+        assert_eq!([has_run(DIGEST), has_run(&"0".repeat(64))], [true, false]);
     }
 }

@@ -219,5 +219,5 @@ fn token(args: &Args, tool: &Tool) -> anyhow::Result<String> {
 
 fn secret(file: &Path) -> anyhow::Result<String> {
     let text = File::open(file).and_then(read_text).with_context(|| format!("cannot read {}", file.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').trim().into())
+    Ok(text.trim().into())
 }
