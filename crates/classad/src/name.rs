@@ -33,6 +33,12 @@ impl Name {
         self.0.text()
     }
 
+    /// The name and ` = `, as a line of an ad starts.
+    #[inline(always)]
+    pub fn line_start(&self) -> &str {
+        &self.0.start
+    }
+
     /// What follows this name in a line that is spelt and spaced as stock does.
     #[inline(always)]
     pub(crate) fn value_in<'a>(&self, line: &'a [u8]) -> Option<&'a [u8]> {

@@ -107,14 +107,14 @@ impl Outgoing {
         self.reserve(public.size_hint().1.unwrap_or(0) * USUAL_LINE);
         self.int(0);
         public.for_each(|attribute| {
-            self.text(self.sized, [attribute.name().as_str(), " = ", attribute.text()]);
+            self.text(self.sized, [attribute.name().line_start(), attribute.text()]);
             count += 1;
         });
         for (name, text) in secrets.expose_all() {
             if self.encrypts_secrets_alone() {
                 self.string(SECRET_MARK);
             }
-            self.secret_text([name.as_str(), " = ", &text]);
+            self.secret_text([name.line_start(), &text]);
             count += 1;
         }
         self.bytes[start..start + 8].copy_from_slice(&count.to_be_bytes());
@@ -126,7 +126,7 @@ impl Outgoing {
         [&[1][..], &(self.bytes.len() as u32).to_be_bytes(), &self.bytes].concat()
     }
 
-    #[inline]
+    #[inline(always)]
     fn text<const N: usize>(&mut self, sized: bool, pieces: [&str; N]) -> &mut Self {
         let length = pieces.iter().map(|piece| piece.len()).sum::<usize>() + 1;
         if sized {

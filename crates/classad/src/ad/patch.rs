@@ -100,9 +100,45 @@ fn run_of_same(base: &Table, start: usize, lines: &[impl AsRef<[u8]>]) -> usize 
     let (text, names) = (base.cells.texts(), &base.shape.names()[start..]);
     let mut run = 0;
     while let (Some(name), Some(line)) = (names.get(run), lines.get(run))
-        && name.value_in(line.as_ref()).is_some_and(|value| text(start + run) == Some(value))
+        && let Some((own, value)) = line.as_ref().split_at_checked(name.line_start().len())
+        && same(own, name.line_start().as_bytes())
+        && text(start + run).is_some_and(|text| same(text, value))
     {
         run += 1;
     }
     run
+}
+
+/// As `==`. Most names and values are so short that a call of `memcmp` costs more than comparing their two ends.
+#[inline(always)]
+fn same(left: &[u8], right: &[u8]) -> bool {
+    #[inline(always)]
+    fn ends<const N: usize>(left: &[u8], right: &[u8]) -> bool {
+        (left.first_chunk::<N>() == right.first_chunk()) & (left.last_chunk::<N>() == right.last_chunk())
+    }
+    left.len() == right.len()
+        && match left.len() {
+            16..=32 => ends::<16>(left, right),
+            8..16 => ends::<8>(left, right),
+            4..8 => ends::<4>(left, right),
+            _ => left == right,
+        }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::same;
+
+    #[test]
+    fn the_quick_comparison_sees_a_difference_at_any_place_of_any_length() {
+        for length in 0..70 {
+            let text = vec![b'a'; length];
+            assert!(same(&text, &text.clone()) && !same(&text, &vec![b'a'; length + 1]));
+            for place in 0..length {
+                let mut other = text.clone();
+                other[place] = b'b';
+                assert!(!same(&text, &other), "at {place} of {length}");
+            }
+        }
+    }
 }
