@@ -75,6 +75,18 @@ impl Ad {
         AdBuilder::over(self.clone())
     }
 
+    /// Whether so little of its base is left that [`Ad::rebased`] would make its edited copies much smaller.
+    pub fn has_drifted(&self) -> bool {
+        self.0.count() > patch::allowance(self.0.base.shape.names().len())
+    }
+
+    /// The same ad as a base of its own. Names are sorted, so that ads with the same ones share their list.
+    pub fn rebased(&self) -> Ad {
+        let mut all = Vec::from_iter(self.iter().map(|it| (it.name.as_str(), cells::Source::Cell(it.cell))));
+        all.sort_by_key(|attribute| attribute.0);
+        lines::standalone(all).unwrap_or_else(|_| self.clone())
+    }
+
     pub fn get(&self, name: &Name) -> Option<Attribute<'_>> {
         self.find(name.folded_hash(), |candidate| candidate == name)
     }

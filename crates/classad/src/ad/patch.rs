@@ -10,11 +10,16 @@ const SAME: u16 = u16::MAX - 1;
 /// Lets the smallest ads be shared too, though their private lines are no part of them.
 const LEEWAY: usize = 4;
 
+/// In how many of so many attributes an ad may differ from its base.
+pub(super) fn allowance(attributes: usize) -> usize {
+    attributes / 4 + LEEWAY
+}
+
 /// `None` if the lines are too unlike the relative's base for sharing to pay.
 pub(super) fn over(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(Ad, Secrets)>, AdError> {
     let Patched { base, added, cells, .. } = &*relative.0;
     let (names, extras) = (base.shape.names(), added.names());
-    let allowed = lines.len() / 4 + LEEWAY;
+    let allowed = allowance(lines.len());
     if names.len().abs_diff(lines.len()) > allowed {
         return Ok(None);
     }

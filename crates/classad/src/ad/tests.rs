@@ -68,6 +68,7 @@ proptest! {
             let stamp = "s".repeat(lines.len());
             ad = ad.edit().set("Heard", 7).set("Sender", stamp.as_str()).set("heard", true).build();
             expected.extend([("heard".into(), "true".into()), ("sender".into(), format!("{stamp:?}"))]);
+            assert_holds(&ad.rebased(), &expected);
             assert_holds(&ad, &expected);
         }
     }
@@ -112,6 +113,18 @@ fn a_new_version_shares_its_base_and_an_unlike_ad_does_not() {
     assert_eq!((first.boolean("start"), second.boolean("start")), (Some(true), Some(false)));
     let unlike: Vec<_> = (0..32).map(|n| format!("A{n} = -1")).collect();
     assert!(!Arc::ptr_eq(&first.0.base, &read(&unlike, &[&first]).0.base));
+}
+
+#[test]
+fn an_ad_that_has_drifted_gets_a_base_whose_names_are_shared_whatever_their_order() {
+    let lines = Vec::from_iter((0..100).map(|n| format!("A{n} = 0")));
+    let (first, mut edits) = (read(&lines, &[]), read(&Vec::from_iter(lines.iter().rev().cloned()), &[]).edit());
+    (0..20).for_each(|n| _ = edits.set(&format!("A{n}"), 1));
+    assert!(!edits.build().has_drifted());
+    (20..40).for_each(|n| _ = edits.set(&format!("A{n}"), 1));
+    let (drifted, rebased) = (edits.build(), edits.build().rebased());
+    assert!(drifted.has_drifted() && !rebased.has_drifted());
+    assert!(Arc::ptr_eq(&rebased.0.base.shape, &first.rebased().0.base.shape));
 }
 
 #[test]

@@ -194,7 +194,10 @@ fn rebuild<'a>(
         }
     }
     let (changed, secrets) = Ad::from_lines(&lines, &[]).ok()?;
-    Some((ad.merge(&changed).build(), secrets))
+    let ad = ad.merge(&changed).build();
+    // Each ad is an edit of another, so differences pile up. A daemon's first ad makes the best base for its others.
+    let is_new_base = changed.attribute("MyAddress").is_some() || ad.has_drifted();
+    Some((if is_new_base { ad.rebased() } else { ad }, secrets))
 }
 
 fn texts(secrets: &Secrets) -> HashMap<&str, std::borrow::Cow<'_, str>> {
@@ -327,6 +330,21 @@ mod tests {
             encoder.finish().unwrap().1
         };
         assert_eq!(["old", "new", "new"].map(&mut send), ["\"<10.0.0.1:9618>#1#old\"", "new\"", ""]);
+    }
+
+    #[test]
+    fn differences_do_not_pile_up_along_a_link() {
+        let (mut encoder, mut decoder) = (Encoder::new(), Decoder::new());
+        for slot in 0..50 {
+            let lines = (0..100).map(|name| (format!("A{name}"), u8::from(name / 2 == slot).to_string()));
+            encoder.update(
+                Command::UPDATE_STARTD_AD,
+                (Kind::Slot, slot.to_string().into()),
+                vec![part(lines.collect())],
+            );
+        }
+        let items = decoder.decode(&encoder.finish().unwrap().0, "").unwrap();
+        assert_eq!(items.iter().filter(|(_, parts)| !parts[0].0.has_drifted()).count(), 50);
     }
 
     #[test]

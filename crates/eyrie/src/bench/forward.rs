@@ -1,4 +1,4 @@
-//! The bytes that pass between a collector and its parent.
+//! The bytes that pass between a collector and its parent, and the memory that they take there.
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
@@ -30,12 +30,13 @@ pub(super) struct Args {
     time_limit: u64,
 }
 
-/// For one slot, in both directions.
+/// For one slot. Traffic counts in both directions.
 #[derive(Serialize)]
 struct Traffic {
     contestant: &'static str,
     first_bytes: f64,
     refresh_bytes: f64,
+    parent_memory_bytes: f64,
 }
 
 pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
@@ -47,12 +48,12 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     stage.progress.set_length(2 + u64::from(stock.is_some()));
     for (contestant, program, knobs) in own.into_iter().chain(stock) {
         stage.say(contestant);
-        let [first_bytes, refresh_bytes] = measure(args, stage, &program, knobs).await?;
-        report.rows.push(vec![contestant.into(), figure(Some(first_bytes)), figure(Some(refresh_bytes))]);
-        all.push(Traffic { contestant, first_bytes, refresh_bytes });
+        let bytes @ [first_bytes, refresh_bytes, parent_memory_bytes] = measure(args, stage, &program, knobs).await?;
+        report.rows.push([contestant.into()].into_iter().chain(bytes.map(|it| figure(Some(it)))).collect());
+        all.push(Traffic { contestant, first_bytes, refresh_bytes, parent_memory_bytes });
         stage.progress.inc(1);
     }
-    report.headings = &["Contestant", "Bytes for a new slot", "For a refresh"];
+    report.headings = &["Contestant", "Bytes for a new slot", "For a refresh", "Of the parent's memory"];
     let least = all[1..].iter().map(|whole| whole.refresh_bytes).fold(f64::MAX, f64::min);
     report.target_at_least("A refresh by whole ads, over one by changes", least / all[0].refresh_bytes, 30.0, "times");
     report.notes.push("The bytes are TCP's payload. Whole ads go as they do to an HTCondor parent.".into());
@@ -60,7 +61,7 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     Ok(report)
 }
 
-async fn measure(args: &Args, stage: &Stage<'_>, program: &Program<'_>, knobs: &str) -> anyhow::Result<[f64; 2]> {
+async fn measure(args: &Args, stage: &Stage<'_>, program: &Program<'_>, knobs: &str) -> anyhow::Result<[f64; 3]> {
     const COLLECTOR: &str = "DAEMON_LIST = MASTER, COLLECTOR\nCLASSAD_LIFETIME = 86400";
     let (parent, listener) =
         (Server::start(stage, program, COLLECTOR)?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?);
@@ -72,7 +73,7 @@ async fn measure(args: &Args, stage: &Stage<'_>, program: &Program<'_>, knobs: &
 
     let layout = Layout::new(args.slots, args.slots.div_ceil(Layout::SLOTS_PER_GLIDEIN), stage.options.seed);
     let mut feed = Feed::new(stage.catalog.clone(), layout, child.address.clone(), stage.security("STARTD")?)?;
-    let mut rounds = [0.0; 2];
+    let (mut rounds, empty) = ([0.0; 2], parent.memory());
     for round in &mut rounds {
         let arrival = async {
             let sequence = i64::from(feed.round().await?);
@@ -84,7 +85,7 @@ async fn measure(args: &Args, stage: &Stage<'_>, program: &Program<'_>, knobs: &
         within(args.time_limit, "getting every slot to the parent", None, arrival).await?;
         *round = bytes.swap(0, Relaxed) as f64 / args.slots as f64;
     }
-    Ok(rounds)
+    Ok([rounds[0], rounds[1], (parent.memory() - empty) * 1e6 / args.slots as f64])
 }
 
 async fn relay(listener: TcpListener, port: u16, bytes: Arc<AtomicU64>) -> std::io::Result<()> {
