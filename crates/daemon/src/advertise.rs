@@ -330,3 +330,24 @@ impl Queue {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn update(name: usize, version: i64) -> Update {
+        let ad = Ad::builder().set("Name", name.to_string()).set("Version", version).build();
+        Update { command: Command::UPDATE_SUBMITTOR_AD, ad, secrets: Secrets::default() }
+    }
+
+    #[test]
+    fn only_the_latest_of_each_ad_waits_for_a_dead_collector_and_the_oldest_go_past_the_limit() {
+        let mut queue = Queue::default();
+        (0..100).for_each(|version| [0, 1].into_iter().for_each(|name| queue.push(update(name, version))));
+        assert_eq!(Vec::from_iter(queue.updates.values().map(|it| it.ad.int("Version"))), [Some(99); 2]);
+
+        (2..=MAX_QUEUED).for_each(|name| queue.push(update(name, 0)));
+        assert_eq!([queue.updates.len(), queue.turn_of.len()], [MAX_QUEUED; 2]);
+        assert_eq!(queue.updates.values().next().unwrap().key().1, "1");
+    }
+}

@@ -247,7 +247,7 @@ fn idle_since(job: &Ad) -> i64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::queue::tests::ad;
+    use crate::queue::tests::{ad, queue_of};
 
     const FIRST: JobId = JobId { cluster: 1, proc: 0 };
     const SECOND: JobId = JobId { cluster: 2, proc: 0 };
@@ -286,5 +286,20 @@ mod tests {
         assert_eq!(Journey { backlog: 10.0, patience: 2.0, ..journey(&atlas, 0) }.earliest(&look, &job), 1120);
         assert_eq!(journey(&atlas, 0).earliest(&Look { fits: Some((false, 0)), ..look }, &job), 0);
         assert_eq!(Journey { rate: None, ..journey(&atlas, 0) }.earliest(&look, &job), 0);
+    }
+
+    #[test]
+    fn inputs_are_booked_once_for_each_job_until_it_settles() {
+        let (atlas, queue) = (Atlas::default(), queue_of(&[("TransferInputSizeMB = 11", 1)]));
+        let journey = Journey { is_home_away: true, ..journey(&atlas, 0) };
+        let booked = || journey.route.booked.lock().1 >> 20;
+        journey.route.book(SECOND, 5 << 20);
+        for _ in 0..2 {
+            assert_eq!((journey.pick(&queue, FIRST), booked()), (Some(FIRST), 15));
+        }
+        for _ in 0..2 {
+            journey.route.settle(FIRST);
+            assert_eq!(booked(), 5);
+        }
     }
 }

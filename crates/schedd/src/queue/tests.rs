@@ -12,7 +12,7 @@ pub(crate) fn ad(text: &str) -> Ad {
     with_lines(None, &text.replace(';', "\n"))
 }
 
-fn queue_of(clusters: &[(&str, u32)]) -> Queue {
+pub(crate) fn queue_of(clusters: &[(&str, u32)]) -> Queue {
     let mut queue = Queue::new(1, "here", Arc::default());
     for (number, (text, jobs)) in (1..).zip(clusters) {
         let cluster = ad(&format!("User = \"alice@here\"; JobUniverse = 5; UserLog = \"/log\"; {text}"));
