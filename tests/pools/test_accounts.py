@@ -205,7 +205,8 @@ def test_the_accounts_of_a_stock_negotiator_are_taken_over(pool, previous):
     edit(cm, "setfactor", "lab.bo", 7)
     if not previous:
         edit(cm, "setceiling", "ed", 4, "-duration", 600)
-    until(lambda: users(cm, "WeightedAccumulatedUsage").get("shop.di", [0])[0] > 0)
+    # Stock may meet the slots in different cycles, and a use that has not begun yet would begin under Eyrie.
+    until(lambda: {user for user, use in users(cm, "WeightedAccumulatedUsage", "BeginUsageTime").items() if all(use)} >= set(HOLDERS))
     shown = ["Priority", "PriorityFactor", "Floor", "Ceiling", "BeginUsageTime"]
     before, usage = users(cm, *shown), users(cm, "WeightedAccumulatedUsage")
     cm.stop()
