@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -26,6 +27,14 @@ server.serve_forever()
 """
 # It keeps its memory, since without a cgroup a peak between two measurements is not seen.
 GREEDY = """perl -e '$kept = "x"; $kept x= 300_000_000; sleep 600'; sleep 600"""
+# The processes that a shadow forks for transfers end late, as they may on a busy host.
+LINGER = """
+#include <sys/syscall.h>
+#include <unistd.h>
+static pid_t shadow;
+__attribute__((constructor)) static void note(void) { shadow = getpid(); }
+void _exit(int status) { if (getpid() != shadow) sleep(2); for (;;) syscall(SYS_exit_group, status); }
+"""
 
 
 @pytest.fixture(scope="module")
@@ -157,6 +166,18 @@ def test_urls_go_through_the_own_plugin_a_stock_one_or_the_jobs(schedd):
     assert job.finish() == [0] and (site.dir / "copy").read_text() == "from afar "
     code, _, reason = hold(schedd.submit(f"{by_curl}/missing"))
     assert code == 13 and "404" in reason
+
+
+@pytest.mark.parametrize("description", ["", "executable = /bin/true\ntransfer_executable = false"], ids=["an input", "none"])
+def test_a_short_job_runs_once_though_its_shadow_is_slow_to_finish_with_the_inputs(pool, description):
+    schedd = pool.schedd(start=False)
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", schedd.dir / "linger.so", schedd.write("linger.c", LINGER)], check=True)
+    shadow = f'#!/bin/sh\nLD_PRELOAD={schedd.dir}/linger.so exec {schedd.stock}/sbin/condor_shadow "$@"\n'
+    schedd.configure(f"SHADOW = {schedd.write('shadow', shadow, 0o755)}")
+    pool.cm(), pool.own_worker()
+    job = schedd.start().submit(description, "true")
+    assert job.finish() == [0]
+    assert (job.events("SHADOW_EXCEPTION"), job.starts()) == ([], ["worker"])
 
 
 def test_a_job_that_fills_the_disk_is_held_and_the_next_one_runs(pool):

@@ -21,6 +21,7 @@ use eyrie_wire::Stream;
 pub(crate) use shadow::Return;
 use shadow::{Link, Shadow};
 use tokio::sync::{mpsc, watch::Sender};
+use tokio::time::Instant;
 use tracing::{debug, info};
 
 use crate::assets::Assets;
@@ -176,6 +177,7 @@ impl<'a> Site<'a> {
     /// Gives how the program ended, if it did so by itself and its outputs have arrived.
     async fn play(&self) -> Result<ExitStatus, Cause> {
         let catalog = Box::pin(self.bring_inputs()).await?;
+        let inputs_came = Instant::now();
         let process = Box::pin(self.launch()).await?;
         let begun = self.shadow.report_start();
         let (status, interruption) = self.watch(process).await;
@@ -191,7 +193,7 @@ impl<'a> Site<'a> {
             }
             _ => Occasion::Exit,
         };
-        let sent = Box::pin(self.send_outputs(begun, &catalog, occasion)).await;
+        let sent = Box::pin(self.send_outputs(begun, inputs_came, &catalog, occasion)).await;
         interruption.map_or(sent, Err).map(|()| status)
     }
 }

@@ -11,6 +11,7 @@ use eyrie_classad::Ad;
 use eyrie_transfer::{Catalog, Failure, Occasion};
 use eyrie_wire::{Command, Stream};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
+use tokio::time::Instant;
 
 use super::Site;
 use super::shadow::{Answered, Contact, lapse};
@@ -22,6 +23,8 @@ pub(super) const JOB_AD: &str = ".job.ad";
 pub(super) const MACHINE_AD: &str = ".machine.ad";
 /// For outputs whose connection fails, since the job's work is lost otherwise.
 const ATTEMPTS: u32 = 6;
+/// How long after the inputs a stock shadow may still be busy with them.
+const SETTLING: Duration = Duration::from_secs(10);
 
 impl Site<'_> {
     /// Gives what the scratch folder then holds.
@@ -46,6 +49,7 @@ impl Site<'_> {
     pub(super) async fn send_outputs(
         &self,
         mut ready: Answered,
+        inputs_came: Instant,
         catalog: &Arc<Catalog>,
         occasion: Occasion,
     ) -> Result<(), Cause> {
@@ -59,6 +63,7 @@ impl Site<'_> {
             let sent = async {
                 // A schedd that has restarted has a new key for the transfer.
                 ready.await.map_err(|_| lapse())?;
+                self.let_shadow_settle(inputs_came).await;
                 files.send_outputs(&mut self.dial(Command::FILETRANS_DOWNLOAD).await?, outputs).await.map_err(cause)
             };
             let outcome = tokio::select! {
@@ -75,6 +80,19 @@ impl Site<'_> {
                 () = tokio::time::sleep(Duration::from_millis(250 << attempt)) => attempt += 1,
             }
             ready = self.shadow.report_usage(self.run.usage.borrow().clone());
+        }
+    }
+
+    /// A stock shadow dies, and the job runs again, if outputs come before it has reaped the process that sent the inputs.
+    async fn let_shadow_settle(&self, inputs_came: Instant) {
+        let is_stock = !self.job.string("ShadowVersion").is_some_and(|it| it.contains("BuildID: eyrie-"));
+        let mut pause = Duration::from_millis(2);
+        while is_stock
+            && inputs_came.elapsed() < SETTLING
+            && self.shadow.ask_for_job().await.is_some_and(|job| job.boolean("TransferringInput") != Some(false))
+        {
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(250));
         }
     }
 

@@ -52,11 +52,11 @@ struct Call {
     numbers: Vec<i64>,
     ad: Option<Ad>,
     /// `None` for one that is not worth making twice.
-    done: Option<oneshot::Sender<()>>,
+    done: Option<oneshot::Sender<Option<Ad>>>,
 }
 
-/// It fails if the schedd is gone for good.
-pub(super) type Answered = oneshot::Receiver<()>;
+/// It fails if the schedd is gone for good, and has an ad if one was asked for.
+pub(super) type Answered = oneshot::Receiver<Option<Ad>>;
 
 pub(super) fn lapse() -> Cause {
     Cause::new(code::DISCONNECTED, "The schedd did not come back within the job's lease")
@@ -65,6 +65,11 @@ pub(super) fn lapse() -> Cause {
 impl Shadow {
     pub(super) fn report_start(&self) -> Answered {
         self.call(vec![BEGIN_EXECUTION], None)
+    }
+
+    /// Its ad as the submit side has it now.
+    pub(super) async fn ask_for_job(&self) -> Option<Ad> {
+        self.call(vec![GET_JOB], None).await.ok()?
     }
 
     pub(super) fn report_usage(&self, usage: Ad) -> Answered {
@@ -133,16 +138,17 @@ impl Link {
         let (mut pending, mut due) = (None::<Call>, Instant::now() + jobs.first_report.min(interval));
         loop {
             if let (Some(stream), Some(call)) = (&mut self.stream, &pending) {
-                let (made, back) = tokio::select! {
-                    made = Box::pin(call.make(stream)) => (made.is_ok(), None),
-                    Some(back) = self.returns.recv() => (false, Some(back)),
-                    () = sleep_until(self.heard + run.lease), if !run.lease.is_zero() => (false, None),
+                let (answer, back) = tokio::select! {
+                    answer = Box::pin(call.make(stream)) => (answer.ok(), None),
+                    Some(back) = self.returns.recv() => (None, Some(back)),
+                    () = sleep_until(self.heard + run.lease), if !run.lease.is_zero() => (None, None),
                     () = async { run.interrupted(false).await; tokio::time::sleep(HURRY).await } => return false,
                 };
+                let made = answer.is_some();
                 (self.stream, self.heard) =
                     if made { (self.stream.take(), Instant::now()) } else { (None, self.heard) };
                 let finished = pending.take_if(|call| made || call.done.is_none());
-                finished.and_then(|call| call.done).map(|done| done.send(()));
+                finished.and_then(|call| call.done).map(|done| done.send(answer.flatten()));
                 if let Some(back) = back {
                     Box::pin(self.welcome(back, run)).await;
                 }
@@ -202,12 +208,16 @@ impl Contact {
 }
 
 impl Call {
-    async fn make(&self, stream: &mut Stream) -> Result<(), WireError> {
+    async fn make(&self, stream: &mut Stream) -> Result<Option<Ad>, WireError> {
         let mut message = stream.message();
         self.numbers.iter().for_each(|number| _ = message.int(*number));
         self.ad.iter().for_each(|ad| _ = message.ad(ad));
         stream.send(&mut message).await?;
-        if self.numbers == [LOG_EVENT] { Ok(()) } else { answer(stream).await.map(drop) }
+        match self.numbers[..] {
+            [LOG_EVENT] => Ok(None),
+            [GET_JOB] => answer(stream).await?.map(|mut job| job.ad()).transpose(),
+            _ => answer(stream).await.map(|_| None),
+        }
     }
 }
 
