@@ -16,6 +16,7 @@ def favour_bob(cm):
 
 def occupy(cm, schedd, count=1):
     jobs = schedd.submit(count=count)
+    until(lambda: len(jobs.starts()), count)  # a starter that is stopped before the job begins may leave without a word
     until(lambda: len(cm.names("-constraint", 'Activity == "Busy"')), count)
     return jobs
 
