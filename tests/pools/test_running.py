@@ -1,6 +1,8 @@
 """Eyrie's schedd and stock workers: files, policy, claims, spooling and DAGMan."""
 
+import os
 import shutil
+import signal
 import tempfile
 import time
 from pathlib import Path
@@ -181,6 +183,22 @@ def test_a_job_leaves_a_dead_worker_within_a_minute_whatever_its_lease(pool, is_
     doomed.crash()
     assert job.finish(timeout=60) == [0] and job.starts() == ["doomed", "spare"]
     assert kinds(job, "JOB_DISCONNECTED", "JOB_RECONNECT_FAILED") == ["JOB_DISCONNECTED", "JOB_RECONNECT_FAILED"]
+
+
+@pytest.mark.parametrize("is_schedd_away", [False, True], ids=["watched", "across-a-restart"])
+def test_a_lost_run_is_logged_as_an_eviction_unless_the_schedd_was_away(pool, is_schedd_away):
+    pool.cm()
+    worker, schedd = pool.worker(), pool.own_schedd()
+    job = schedd.submit("requirements = NumJobStarts =!= 1")
+    until(job.starts)
+    if is_schedd_away:
+        schedd.crash()
+    os.kill(worker.pid_of("condor_starter"), signal.SIGKILL)
+    if is_schedd_away:
+        schedd.start()
+    until(lambda: job.field("JobStatus", "VacateReasonCode"), "1 1008")
+    ending = ["JOB_RECONNECT_FAILED"] + ["JOB_EVICTED"] * (not is_schedd_away)
+    until(lambda: kinds(job, "JOB_RECONNECT_FAILED", "JOB_EVICTED"), ending)
 
 
 def test_a_job_outlasts_a_fault_of_the_network(pool):

@@ -27,7 +27,7 @@ pub(crate) enum Ending {
     Exited,
     /// It is held, or else tries again, as the codes say.
     Failed(Hold),
-    /// Its worker is gone. The event log has been told.
+    /// It was not found again after a restart. The event log has been told.
     Lost(String),
 }
 

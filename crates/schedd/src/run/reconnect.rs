@@ -13,6 +13,7 @@ use tracing::{debug, info};
 use super::{LONGEST_PAUSE, Run, vacated};
 use crate::claim::Unreached;
 use crate::event::Event;
+use crate::job::{Hold, code};
 use crate::queue::{Ending, Stop};
 
 /// A worker that has hung up, and that its broker or its shared port then does not know for this long, is dead.
@@ -78,7 +79,11 @@ impl Run<'_> {
         if self.is_wanted() {
             self.schedd.queue.lock().tell(self.id, &Event::ReconnectFailed(&failure));
         }
-        Err(Ending::Lost(failure))
+        // Stock logs an eviction too, unless the run was lost while the schedd was away.
+        Err(match why {
+            Some(_) => Ending::Failed(Hold::new(code::RECONNECT_FAILED, failure)),
+            None => Ending::Lost(failure),
+        })
     }
 
     async fn find_starter(&mut self, job: &Ad, startd: &str) -> Result<Stream, Unreached> {
