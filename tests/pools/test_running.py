@@ -199,6 +199,7 @@ def test_a_lost_run_is_logged_as_an_eviction_unless_the_schedd_was_away(pool, is
     until(lambda: job.field("JobStatus", "VacateReasonCode"), "1 1008")
     ending = ["JOB_RECONNECT_FAILED"] + ["JOB_EVICTED"] * (not is_schedd_away)
     until(lambda: kinds(job, "JOB_RECONNECT_FAILED", "JOB_EVICTED"), ending)
+    stays(lambda: kinds(job, "JOB_RECONNECT_FAILED", "JOB_EVICTED"), ending, seconds=2)
 
 
 def test_a_job_outlasts_a_fault_of_the_network(pool):
