@@ -11,6 +11,7 @@
 
 mod delegation;
 mod destination;
+mod executor;
 mod go_ahead;
 mod job;
 mod limits;
@@ -34,6 +35,7 @@ mod tests;
 pub mod worker;
 mod writer;
 
+pub use executor::on_owner_thread;
 pub use go_ahead::Progress;
 pub use link::Link;
 pub use outcome::{Failure, Moved};
