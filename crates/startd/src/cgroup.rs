@@ -6,8 +6,6 @@ use std::{fs, io};
 use eyrie_account::as_root;
 use tracing::info;
 
-use crate::assets::Assets;
-
 const ROOT: &str = "/sys/fs/cgroup";
 /// In the second version a cgroup cannot have both processes and limited children, so Eyrie's own move to this one.
 const DAEMONS: &str = "eyrie-daemons";
@@ -17,6 +15,12 @@ const DAEMONS: &str = "eyrie-daemons";
 pub(crate) enum Parent {
     Unified(PathBuf),
     Split { memory: PathBuf, cpu: PathBuf },
+}
+
+pub(crate) struct CgroupLimits {
+    pub(crate) cpus: i64,
+    /// In bytes.
+    pub(crate) memory: Option<i64>,
 }
 
 /// Drop it when it has no processes.
@@ -55,12 +59,12 @@ impl Parent {
     }
 
     /// It blocks.
-    pub(crate) fn add(&self, name: &str, assets: &Assets, limits_memory: bool) -> io::Result<Cgroup> {
+    pub(crate) fn add(&self, name: &str, limits: &CgroupLimits) -> io::Result<Cgroup> {
         as_root(|| {
             // Another startd of this machine removes it as it stops, if it is empty.
             self.folders().try_for_each(make_folder)?;
-            let (cgroup, cpus) = (Cgroup(self.child(name)?), assets.cpus());
-            let bytes = limits_memory.then(|| assets.memory().saturating_mul(1 << 20).to_string());
+            let (cgroup, cpus) = (Cgroup(self.child(name)?), limits.cpus);
+            let bytes = limits.memory.map(|bytes| bytes.to_string());
             let (weight, limit, extras) = match &cgroup.0 {
                 Self::Unified(folder) => {
                     delegate(folder.parent().unwrap_or(folder))?;
@@ -148,7 +152,6 @@ fn vacate(folder: &Path) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::assets::Asset;
 
     #[test]
     fn in_the_unified_tree_a_job_gets_its_limits_below_the_startds_own_cgroup() {
@@ -156,8 +159,10 @@ mod tests {
         fs::create_dir(root.path().join("service")).unwrap();
         fs::write(root.path().join("cgroup.controllers"), "cpu memory").unwrap();
         let parent = Parent::make(root.path(), "0::/service/eyrie-daemons\n", "jobs").unwrap();
-        let assets = Assets([2, 3, 4].map(|amount| Asset { name: "".into(), amount, ids: None }).into());
-        let (cgroup, folder) = (parent.add("one", &assets, true).unwrap(), root.path().join("service/jobs/one"));
+        let (cgroup, folder) = (
+            parent.add("one", &CgroupLimits { cpus: 2, memory: Some(3 << 20) }).unwrap(),
+            root.path().join("service/jobs/one"),
+        );
         assert_eq!(
             ["cpu.weight", "memory.max"].map(|name| fs::read_to_string(folder.join(name)).unwrap()),
             ["200", "3145728"]

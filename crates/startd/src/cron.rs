@@ -1,10 +1,13 @@
 //! Startd cron: the administrator's programs, whose output becomes attributes of the slots.
 
+mod ads;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use ads::CronAds;
 use eyrie_classad::{Ad, AdBuilder, Expr, split_line};
 use eyrie_config::{BadKnob, Config};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
@@ -117,8 +120,9 @@ impl Startd {
                 match split_line(&text).filter(|(_, value)| Expr::parse(value).is_ok()) {
                     _ if output.limit() == 0 => return Err(format!("it printed over {MAX_OUTPUT} bytes for one ad")),
                     _ if text.is_empty() || text.starts_with('#') => {}
-                    _ if text.starts_with('-') => {
-                        self.publish(job, ad.take().unwrap_or_default());
+                    _ if let Some(separator) = text.strip_prefix('-') => {
+                        // An ad with no attributes leaves the last one standing, as in HTCondor.
+                        ad.take().into_iter().for_each(|ad| self.publish(job, tag(separator), ad));
                         output.set_limit(MAX_OUTPUT);
                     }
                     Some((name, value)) => {
@@ -127,7 +131,7 @@ impl Startd {
                     None => return Err("it printed a line that is not `Name = expression`".into()),
                 }
             }
-            ad.into_iter().for_each(|ad| self.publish(job, ad));
+            ad.into_iter().for_each(|ad| self.publish(job, "", ad));
             Ok(())
         };
         let ((), ended) = tokio::try_join!(read, async { Ok(process.wait().await) })?;
@@ -137,13 +141,20 @@ impl Startd {
         Ok(())
     }
 
-    fn publish(self: &Arc<Self>, job: &Job, ad: AdBuilder) {
-        let ad = ad.build();
+    fn publish(self: &Arc<Self>, job: &Job, tag: &str, ad: AdBuilder) {
         self.with(|machine| {
-            let old = machine.reports.insert(job.name.clone(), (ad.clone(), job.slots.clone()));
-            if old.is_none_or(|(old, _)| old.to_string() != ad.to_string()) {
+            if machine.reports.replace(job, tag, ad, machine.now) {
                 machine.touch_all();
             }
         });
     }
+}
+
+/// The name that the line which ends an ad gives it. A word with a colon, such as `update:true`, is an option.
+fn tag(separator: &str) -> &str {
+    separator
+        .split([' ', '\t', ','])
+        .find(|word| !word.is_empty())
+        .filter(|word| !word.contains(':'))
+        .unwrap_or_default()
 }

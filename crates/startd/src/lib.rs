@@ -86,7 +86,7 @@ impl Startd {
     ) -> Result<Arc<Self>, StartError> {
         settings.obstacle.clone().map_or(Ok(()), Err)?;
         let (own_account, jobs) = (Arc::new(Account::own()), &settings.jobs);
-        let launcher = process::Launcher::start(&own_account).map_err(StartError::Kernel)?;
+        let launcher = process::Launcher::start(&own_account, &jobs.program).map_err(StartError::Kernel)?;
         let execute =
             scratch::prepare(&jobs.execute).map_err(|why| StartError::Execute { path: jobs.execute.clone(), why })?;
         let cgroups = jobs.cgroup.as_deref().and_then(cgroup::Parent::find);

@@ -29,8 +29,7 @@ pub(crate) struct Machine {
     pub(crate) slots: BTreeMap<SlotId, Slot>,
     /// The attributes that all slots have in common.
     pub(crate) host: Ad,
-    /// By cron job: its attributes, and the slots that they are for if not for all.
-    pub(crate) reports: BTreeMap<String, (Ad, Vec<usize>)>,
+    pub(crate) reports: crate::cron::CronAds,
     pub(crate) drain: Option<Drain>,
     pub(crate) leaving: Option<Eviction>,
     /// When the last claim ended, or else when the startd began.
@@ -86,7 +85,7 @@ impl Machine {
         for (id, slot) in &mut self.slots {
             slot.terms = settings.terms.get(id.0 - 1).unwrap_or(&slot.terms).clone();
         }
-        self.reports.retain(|name, _| settings.cron.iter().any(|job| job.name == *name));
+        self.reports.keep_those_of(&settings.cron);
         self.settings = settings;
         self.touch_all();
         self.settings.layout.is_like(&self.layout)

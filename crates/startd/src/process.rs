@@ -4,6 +4,7 @@
 //! the program ends, what is left falls to the startd's first thread. Nothing else does, since other threads start the
 //! programs; so all children of that thread are strays, and are killed. So is any other child that they did not start.
 
+mod settings;
 mod setup;
 mod spawn;
 pub(crate) mod tree;
@@ -22,6 +23,7 @@ use std::time::Duration;
 use eyrie_account::Account;
 use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, waitpid};
+pub(crate) use settings::ProgramSettings;
 use tokio::net::unix::pipe;
 use tokio::sync::oneshot;
 pub(crate) use view::View;
@@ -76,7 +78,7 @@ impl Launch {
 }
 
 impl Launcher {
-    pub(crate) fn start(own: &Arc<Account>) -> io::Result<Self> {
+    pub(crate) fn start(own: &Arc<Account>, _settings: &ProgramSettings) -> io::Result<Self> {
         tree::adopt_orphans()?;
         let (work, waiting) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
         let waiting = Arc::new(Mutex::new(waiting));
@@ -101,6 +103,11 @@ impl Launcher {
     }
 
     pub(crate) fn can_isolate(&self) -> bool {
+        self.can_isolate
+    }
+
+    /// Whether jobs are kept from the startd's keys by more than the files' modes.
+    pub(crate) fn hides_keys(&self) -> bool {
         self.can_isolate
     }
 
@@ -201,6 +208,11 @@ fn reap(pid: Pid) -> Option<ExitStatus> {
 /// This machine is short of something, which says nothing about the job.
 fn short(why: io::Error) -> Cause {
     Cause::new(code::STARTER_ERROR, format!("The worker cannot start a process: {why}"))
+}
+
+/// Removes the file in which the supervisor of the job in this scratch folder has recorded its exit.
+pub(crate) fn remove_exit_record(scratch: &std::path::Path) {
+    let _ = eyrie_account::as_root(|| std::fs::remove_file(scratch.with_extension("exit")));
 }
 
 /// Less what a master tells its daemons, which includes their sessions.

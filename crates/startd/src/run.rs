@@ -142,19 +142,19 @@ impl Run {
         let unusable = |why| {
             Cause::new(code::STARTER_ERROR, format!("The worker has no user for the job: {why}; set NOBODY_SLOT_USER"))
         };
-        startd.accounts.find(&slot_user).await.map_err(unusable)
+        jobs.slot_users.account(self.id, &startd.accounts).await.map_err(unusable)
     }
 }
 
 impl<'a> Site<'a> {
     async fn prepare(run: &'a Run, shadow: &'a Shadow, job: &'a Ad) -> Result<Self, Cause> {
         let account = run.account(job).await?;
-        let (startd, owner, assets, limits_memory) =
-            (run.startd.clone(), account.clone(), run.assets.clone(), run.settings.jobs.limits_memory);
+        let (startd, owner) = (run.startd.clone(), account.clone());
+        let limits = run.settings.jobs.program.cgroup_limits(&run.assets, &run.slot, job);
         let make = move || {
             let folder = scratch::make(&startd.execute, &owner)?;
             let name = folder.file_name().unwrap_or_default().to_string_lossy();
-            let cgroup = startd.cgroups.as_ref().map(|parent| parent.add(&name, &assets, limits_memory)).transpose();
+            let cgroup = startd.cgroups.as_ref().map(|parent| parent.add(&name, &limits)).transpose();
             let cgroup =
                 cgroup.inspect_err(|why| tracing::warn!("a job gets no cgroup, and is measured instead: {why}"));
             std::io::Result::Ok((cgroup.unwrap_or_default().map(Arc::new), folder))

@@ -55,6 +55,7 @@ pub fn clear_jobs(execute: &Path) {
     tracing::info!("{} jobs were running when a startd last ended here; they are cleared away", old.len());
     kill_marked(&Vec::from_iter(old.iter().map(|folder| format!("_CONDOR_SCRATCH_DIR={}", folder.display()))));
     for folder in old {
+        crate::process::remove_exit_record(&folder);
         fs::symlink_metadata(&folder)
             .iter()
             .for_each(|found| remove(&folder, &Account::bare(found.uid(), found.gid())));

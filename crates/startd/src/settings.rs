@@ -1,16 +1,17 @@
 //! The startd's knobs.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Context, Expr};
+use eyrie_classad::{Ad, Expr};
 use eyrie_config::{BadKnob, Config};
 
 use crate::assets::STANDARD;
 use crate::layout::Layout;
 use crate::policy::{Policy, Terms};
+use crate::process::ProgramSettings;
 use crate::slot_users::SlotUsers;
 use crate::{cron, host};
 
@@ -54,28 +55,13 @@ pub(crate) struct Jobs {
     pub(crate) runs_as_owner: bool,
     pub(crate) trusts_any_host: bool,
     pub(crate) trusts_own_host: bool,
-    pub(crate) environment: Vec<(String, String)>,
-    pub(crate) sets_home: bool,
-    /// The variables that get the number of cores.
-    pub(crate) thread_variables: Vec<String>,
-    /// For each custom resource, the variables that get the ids of a job's units.
-    pub(crate) id_variables: HashMap<Arc<str>, Vec<String>>,
-    pub(crate) wrapper: Option<PathBuf>,
-    pub(crate) niceness: Option<Expr>,
-    pub(crate) forbids_setuid: bool,
-    pub(crate) hidden: Vec<PathBuf>,
-    pub(crate) under_scratch: Vec<PathBuf>,
-    pub(crate) has_private_shm: bool,
+    pub(crate) program: ProgramSettings,
     pub(crate) plugins: Vec<PathBuf>,
     pub(crate) plugin_timeout: Duration,
     pub(crate) first_report: Duration,
     pub(crate) report_interval: Duration,
     pub(crate) cgroup: Option<String>,
-    pub(crate) limits_memory: bool,
     pub(crate) limits_disk: bool,
-    /// For how long a job outside a cgroup may use more than so many times its cores.
-    pub(crate) cpu_factor: f64,
-    pub(crate) cpu_overrun: Option<Duration>,
 }
 
 impl Settings {
@@ -88,14 +74,6 @@ impl Settings {
                 policies.remove(&plan.kind).map_or_else(|| Policy::read(config, plan.kind).map(Arc::new), Ok)?;
             let policy = policies.entry(plan.kind).or_insert(known).clone();
             terms.push(Terms::read(config, number, plan.kind, policy)?.into());
-        }
-        let mut id_variables = HashMap::new();
-        for asset in layout.total.custom() {
-            let knob = format!("ENVIRONMENT_FOR_Assigned{}", asset.name);
-            // `NAME=/pattern/text/` gives a variable the ids unchanged too.
-            let names =
-                config.list(&knob)?.iter().filter_map(|entry| entry.split('=').next().map(String::from)).collect();
-            id_variables.insert(asset.name.clone(), names);
         }
         let seconds = |knob| Ok(positive(config, knob)?.map(|time| time.as_secs() as i64));
         let rounding = STANDARD.map(|name| config.optional(&format!("MODIFY_REQUEST_EXPR_REQUEST{name}")));
@@ -117,7 +95,7 @@ impl Settings {
             lifetime: seconds("EYRIE_STARTD_LIFETIME")?,
             retirement: seconds("EYRIE_STARTD_RETIREMENT")?,
             rejoin: positive(config, "EYRIE_STARTD_REJOIN_AFTER")?,
-            jobs: Jobs { id_variables, ..jobs },
+            jobs: Jobs { program: jobs.program.with_resources(config, &layout.total)?, ..jobs },
             obstacle: obstacle(config)?,
             layout,
             terms,
@@ -134,10 +112,6 @@ impl Jobs {
     fn read(config: &Config) -> Result<Self, BadKnob> {
         let flag = |knob, default| Ok(config.optional(knob)?.unwrap_or(default));
         let paths = |knob| Ok(config.list(knob)?.into_iter().map(PathBuf::from).collect());
-        let mut environment = config.environment("STARTER_JOB_ENVIRONMENT")?;
-        if config.boolean("JOB_INHERITS_STARTER_ENVIRONMENT")? {
-            environment.splice(..0, crate::process::own_environment());
-        }
         let cgroup = config.get("BASE_CGROUP")?;
         if cgroup.as_ref().is_some_and(|name| name.contains(['/', '.'])) {
             return Err(
@@ -152,30 +126,13 @@ impl Jobs {
             runs_as_owner: flag("STARTER_ALLOW_RUNAS_OWNER", true)?,
             trusts_any_host: flag("TRUST_UID_DOMAIN", false)?,
             trusts_own_host: flag("TRUST_LOCAL_UID_DOMAIN", true)?,
-            environment,
-            sets_home: flag("STARTER_SETS_HOME_ENV", true)?,
-            thread_variables: config.list("STARTER_NUM_THREADS_ENV_VARS")?,
-            id_variables: HashMap::new(),
-            wrapper: config.optional("USER_JOB_WRAPPER")?,
-            niceness: config.optional("JOB_RENICE_INCREMENT")?,
-            forbids_setuid: flag("DISABLE_SETUID", false)?,
-            hidden: paths("EYRIE_HIDE_FROM_JOBS")?,
-            under_scratch: under_scratch(config)?,
-            has_private_shm: flag("MOUNT_PRIVATE_DEV_SHM", true)?,
+            program: ProgramSettings::read(config)?,
             plugins: paths("FILETRANSFER_PLUGINS")?,
             plugin_timeout: config.seconds("MAX_FILE_TRANSFER_PLUGIN_LIFETIME")?,
             first_report: config.seconds("STARTER_INITIAL_UPDATE_INTERVAL")?,
             report_interval: positive(config, "STARTER_UPDATE_INTERVAL")?.unwrap_or(Duration::from_secs(300)),
             cgroup,
-            limits_memory: match config.get("CGROUP_MEMORY_LIMIT_POLICY")?.map(|it| it.to_lowercase()).as_deref() {
-                None | Some("none") => false,
-                Some("hard") => true,
-                Some(_) => return Err(config.bad("CGROUP_MEMORY_LIMIT_POLICY", "Eyrie has hard and none")),
-            },
             limits_disk: flag("STARTD_ENFORCE_DISK_LIMITS", false)?,
-            cpu_factor: config.optional("EYRIE_CPU_OVERRUN_FACTOR")?.unwrap_or(1.5),
-            cpu_overrun: Some(config.optional("EYRIE_CPU_OVERRUN_TIME")?.unwrap_or(Duration::from_secs(300)))
-                .filter(|time| !time.is_zero()),
         })
     }
 }
@@ -201,19 +158,4 @@ fn obstacle(config: &Config) -> Result<Option<BadKnob>, BadKnob> {
 
 fn positive(config: &Config, knob: &str) -> Result<Option<Duration>, BadKnob> {
     Ok(config.optional::<Duration>(knob)?.filter(|time| !time.is_zero()))
-}
-
-/// It is a list of folders, or an expression that gives one.
-fn under_scratch(config: &Config) -> Result<Vec<PathBuf>, BadKnob> {
-    const KNOB: &str = "MOUNT_UNDER_SCRATCH";
-    let text = config.get(KNOB)?.unwrap_or_default();
-    let evaluated = Expr::parse(&text).ok().and_then(|expr| expr.eval(&Context::new(0)).as_str().map(String::from));
-    let folders =
-        Vec::from_iter(evaluated.unwrap_or(text).split([',', ' ']).filter(|it| !it.is_empty()).map(PathBuf::from));
-    match folders.iter().all(|folder| folder.is_absolute()) {
-        true => Ok(BTreeSet::from_iter(folders.iter().filter_map(|folder| folder.canonicalize().ok()))
-            .into_iter()
-            .collect()),
-        false => Err(config.bad(KNOB, "expected absolute paths, which cannot depend on the job")),
-    }
 }

@@ -1,7 +1,9 @@
 //! Whom a job runs as, when not as its owner.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
+use eyrie_account::{Account, Accounts};
 use eyrie_config::{BadKnob, Config};
 
 use crate::slot::SlotId;
@@ -26,6 +28,10 @@ impl SlotUsers {
         }
         let pattern = config.explain("NOBODY_SLOT_USER").map(|it| it.raw).filter(|raw| raw.contains(SLOT_NAME));
         Ok(Self { own, others: pattern.or(config.get("NOBODY_SLOT_USER")?).unwrap_or("nobody".into()) })
+    }
+
+    pub(crate) async fn account(&self, id: SlotId, accounts: &Accounts) -> Result<Arc<Account>, String> {
+        accounts.find(&self.of(id)).await
     }
 
     pub(crate) fn of(&self, id: SlotId) -> String {

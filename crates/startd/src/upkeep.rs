@@ -81,7 +81,7 @@ impl Startd {
         ad.set("TimeToLive", end.as_ref().map_or(i32::MAX.into(), |end| end.die - now()));
         end.map(|end| ad.set("GLIDEIN_ToRetire", end.retire).set("GLIDEIN_ToDie", end.die));
         ad.set("HasFileTransferPluginMethods", self.plugins.read().methods());
-        ad.set("EyrieHasCgroups", self.cgroups.is_some()).set("EyrieHidesKeys", self.launcher.can_isolate());
+        ad.set("EyrieHasCgroups", self.cgroups.is_some()).set("EyrieHidesKeys", self.launcher.hides_keys());
         self.with(|machine| machine.describe_host(ad, host::load()));
     }
 

@@ -45,10 +45,15 @@ impl Machine {
 
     /// Without the lists of a partitionable slot, which only a collector needs.
     pub(crate) fn ad(&self, id: SlotId) -> Ad {
+        self.reports.describe_slot(id, |reports| self.ad_with(id, reports))
+    }
+
+    /// `reports` are the ads of cron jobs that are meant for this slot.
+    fn ad_with(&self, id: SlotId, reports: &[&Ad]) -> Ad {
         let Some(slot) = self.slots.get(&id) else { return Ad::default() };
         let (mut ad, plan) = (self.host.edit(), &self.layout.slots[id.0 - 1]);
         ad.merge(&slot.terms.attributes);
-        for (report, _) in self.reports.values().filter(|(_, slots)| slots.is_empty() || slots.contains(&id.0)) {
+        for report in reports {
             ad.merge(report);
         }
         ad.set("Name", &*slot.name).set("SlotID", id.0 as i64).set("SlotType", format!("{:?}", slot.kind));

@@ -14,7 +14,7 @@ use crate::process::{Launch, Process, View};
 
 impl Site<'_> {
     pub(super) async fn launch(&self) -> Result<Process, Cause> {
-        let (jobs, mut launch) = (&self.run.settings.jobs, self.confined()?);
+        let (jobs, mut launch) = (&self.run.settings.jobs.program, self.confined()?);
         launch.arguments = self.job.arguments().map_err(unfit)?;
         if let Some(wrapper) = &jobs.wrapper {
             launch.arguments.insert(0, std::mem::replace(&mut launch.program, wrapper.clone()).display().to_string());
@@ -42,9 +42,20 @@ impl Site<'_> {
             environment: self.environment()?,
             cgroups: self.cgroup.iter().flat_map(|cgroup| cgroup.member_files()).collect(),
             view: Some(self.view()),
-            forbids_setuid: self.run.settings.jobs.forbids_setuid,
+            forbids_setuid: self.run.settings.jobs.program.forbids_setuid,
             ..Launch::new(self.program(), self.account.clone(), self.working_folder())
         })
+    }
+
+    /// As [`Self::confined`], for a file transfer plugin. The site's own sees the machine's /tmp, where it may lie.
+    #[allow(dead_code)]
+    pub(super) fn confined_plugin(&self, program: &Path, readable: &[PathBuf]) -> Result<Launch, Cause> {
+        let mut launch = Launch { program: program.into(), ..self.confined()? };
+        if let Some(view) = launch.view.as_mut().filter(|_| !program.starts_with(&self.folder)) {
+            view.private
+                .retain(|shared| !program.starts_with(shared) && !readable.iter().any(|path| path.starts_with(shared)));
+        }
+        Ok(launch)
     }
 
     pub(super) fn working_folder(&self) -> PathBuf {
@@ -68,7 +79,7 @@ impl Site<'_> {
     }
 
     pub(super) fn view(&self) -> View {
-        let (jobs, needed) = (&self.run.settings.jobs, [self.working_folder(), self.program()]);
+        let (jobs, needed) = (&self.run.settings.jobs.program, [self.working_folder(), self.program()]);
         // A job that is its starter's own user, on a shared file system, expects to see what that user does.
         let is_apart = can_switch() || self.files.is_some();
         let is_needed =
@@ -82,7 +93,7 @@ impl Site<'_> {
     }
 
     fn environment(&self) -> Result<BTreeMap<String, String>, Cause> {
-        let (jobs, text) = (&self.run.settings.jobs, |path: &Path| path.display().to_string());
+        let (jobs, text) = (&self.run.settings.jobs.program, |path: &Path| path.display().to_string());
         let mut all = BTreeMap::from_iter(
             jobs.thread_variables.iter().map(|name| (name.clone(), self.run.assets.cpus().to_string())),
         );

@@ -99,7 +99,7 @@ impl Site<'_> {
 
     /// Gives the limit that the job has gone over.
     async fn measure(&self, process: &Process, meter: &mut Meter) -> Option<Cause> {
-        let (pid, jobs, assets) = (process.pid()?, &self.run.settings.jobs, &self.run.assets);
+        let (pid, jobs, assets) = (process.pid()?, &self.run.settings.jobs.program, &self.run.assets);
         let limit = Some(assets.memory() * 1024).filter(|_| jobs.limits_memory && self.cgroup.is_none());
         let look = move || {
             let (family, mut sum) = (tree::family(pid), Usage::default());
