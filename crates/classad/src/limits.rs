@@ -26,6 +26,9 @@ pub(crate) const CALLERS_PER_STEP: usize = 8;
 /// For each member of a list that an evaluation builds.
 pub(crate) const STEPS_PER_MEMBER: usize = 8;
 
+/// For `userMap` and `userHome`, which may try many patterns or ask the user directory.
+pub(crate) const STEPS_PER_USER_LOOKUP: usize = 1000;
+
 /// Of a regular expression.
 pub(crate) const PATTERN_BYTES: usize = 64 << 10;
 /// For each thread.

@@ -1,6 +1,6 @@
 //! Reading the fields of one received message.
 
-use eyrie_classad::{Ad, AdError, MAX_ATTRIBUTES, Secrets};
+use eyrie_classad::{Ad, AdError, MAX_ATTRIBUTES, Secrets, text_from_bytes};
 
 use crate::cipher::Legacy;
 use crate::{Cipher, Command, Protection, WireError};
@@ -73,7 +73,7 @@ impl Message {
     }
 
     pub fn string(&mut self) -> Result<String, WireError> {
-        Ok(String::from_utf8_lossy(self.text()?).into())
+        Ok(text_from_bytes(self.text()?).into())
     }
 
     /// A string that is encrypted whenever the session has a key.
@@ -84,7 +84,7 @@ impl Message {
         let count = self.length()?;
         let secret = self.take(count)?;
         cipher.apply(secret)?;
-        let secret = String::from_utf8_lossy(&secret[..count.saturating_sub(1)]).into();
+        let secret = text_from_bytes(&secret[..count.saturating_sub(1)]).into();
         self.secrets = Some(cipher);
         Ok(secret)
     }
@@ -158,7 +158,7 @@ impl Message {
 
 /// Takes one string, without its end, off the front of `rest`.
 #[inline(always)]
-fn next_text<'a>(rest: &mut &'a [u8], sized: bool) -> Result<&'a [u8], WireError> {
+pub(crate) fn next_text<'a>(rest: &mut &'a [u8], sized: bool) -> Result<&'a [u8], WireError> {
     let split = if sized {
         rest.split_first_chunk().and_then(|(length, rest)| rest.split_at_checked(u64::from_be_bytes(*length) as usize))
     } else {

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use eyrie_classad::{Ad, Attribute, Secrets};
+use eyrie_classad::{Ad, Attribute, Secrets, bytes_from_text, may_hold_stray_bytes, text_from_bytes};
 
 use crate::cipher::Legacy;
-use crate::message::{NULL_STRING, SECRET_MARK};
+use crate::message::{NULL_STRING, SECRET_MARK, next_text};
 use crate::{Cipher, Command, Protection, WireError};
 
 /// About how many bytes an attribute takes.
@@ -69,7 +69,7 @@ impl Outgoing {
 
     /// The string ends at its first NUL, if it has one.
     pub fn string(&mut self, text: &str) -> &mut Self {
-        self.text(self.sized, [until_nul(text)])
+        self.text(self.sized, [&bytes_from_text(until_nul(text))])
     }
 
     /// What stands for "no value" in the answer to a config query.
@@ -79,7 +79,7 @@ impl Outgoing {
 
     /// A string that is encrypted whenever the session has a key.
     pub fn secret(&mut self, text: &str) -> &mut Self {
-        self.secret_text([until_nul(text)])
+        self.secret_text([&bytes_from_text(until_nul(text))])
     }
 
     pub fn ad(&mut self, ad: &Ad) -> &mut Self {
@@ -107,14 +107,15 @@ impl Outgoing {
         self.reserve(public.size_hint().1.unwrap_or(0) * USUAL_LINE);
         self.int(0);
         public.for_each(|attribute| {
-            self.text(self.sized, [attribute.name().line_start(), attribute.text()]);
+            self.text(self.sized, [attribute.name().line_start().as_bytes(), attribute.text().as_bytes()]);
             count += 1;
         });
+        self.restore_stray_bytes(start + 8);
         for (name, text) in secrets.expose_all() {
             if self.encrypts_secrets_alone() {
                 self.string(SECRET_MARK);
             }
-            self.secret_text([name.line_start(), &text]);
+            self.secret_text([name.line_start().as_bytes(), &bytes_from_text(&text)]);
             count += 1;
         }
         self.bytes[start..start + 8].copy_from_slice(&count.to_be_bytes());
@@ -126,20 +127,33 @@ impl Outgoing {
         [&[1][..], &(self.bytes.len() as u32).to_be_bytes(), &self.bytes].concat()
     }
 
+    /// Writes the strings from `start` on again if one held bytes that are not UTF-8. That is rare, and one look at the
+    /// whole ad costs far less than one at each line.
+    fn restore_stray_bytes(&mut self, start: usize) {
+        if !may_hold_stray_bytes(&self.bytes[start..]) {
+            return;
+        }
+        let written = self.bytes.split_off(start);
+        let mut rest = &written[..];
+        while let Ok(line) = next_text(&mut rest, self.sized) {
+            self.text(self.sized, [&bytes_from_text(&text_from_bytes(line))]);
+        }
+    }
+
     #[inline(always)]
-    fn text<const N: usize>(&mut self, sized: bool, pieces: [&str; N]) -> &mut Self {
+    fn text<const N: usize>(&mut self, sized: bool, pieces: [&[u8]; N]) -> &mut Self {
         let length = pieces.iter().map(|piece| piece.len()).sum::<usize>() + 1;
         if sized {
             self.int(length as i64);
         }
         for piece in pieces {
-            self.bytes(piece.as_bytes());
+            self.bytes(piece);
         }
         self.bytes.push(0);
         self
     }
 
-    fn secret_text<const N: usize>(&mut self, pieces: [&str; N]) -> &mut Self {
+    fn secret_text<const N: usize>(&mut self, pieces: [&[u8]; N]) -> &mut Self {
         let start = self.bytes.len();
         self.text(self.protection.is_some(), pieces);
         if self.encrypts_secrets_alone() {

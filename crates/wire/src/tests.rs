@@ -151,7 +151,7 @@ fn a_secret_is_never_in_the_clear_once_there_is_a_key() {
 fn bytes_that_are_not_utf8_cost_only_themselves() {
     let fill = |message: &mut Outgoing| _ = message.int(2).bytes(b"A = \"caf\xe9\"\0B = \"\xc3\xa9\"\0\0\0");
     let ad = run(async { received(None, &sent(None, fill).await).await }).unwrap().ad().unwrap();
-    assert_eq!(ad.to_string(), "A = \"caf\u{fffd}\"\nB = \"é\"\n");
+    assert_eq!(ad.to_string(), "A = \"caf\u{10fee9}\"\nB = \"é\"\n");
 }
 
 #[test]
@@ -186,4 +186,18 @@ fn a_glideins_address_gives_its_sockets_and_parameters() {
     assert_eq!((address.sock(), address.param("CCBID")), (Some("startd_1"), Some("cm:9618?sock=c1#7")));
     assert_eq!((address.to_string().as_str(), address.takes_udp()), (text, false));
     assert!(Address::parse("cm.example").is_err());
+}
+
+#[test]
+fn bytes_that_are_not_utf_8_leave_as_they_came() {
+    let lines: [&[u8]; 3] = [b"A = 1", b"Args = \"caf\xe9\"", b"B = \"\xc3\xa9\""];
+    let (ad, _) = Ad::from_lines(&lines, &[]).unwrap();
+    let name = eyrie_classad::text_from_bytes(b"r\xe9sum\xe9");
+    for protection in [None, Some(protection(Cipher::Aes, true, true))] {
+        let bytes = run(sent(protection.clone(), |message| _ = message.ad(&ad).string(&name).int(7)));
+        let mut message = run(received(protection, &bytes)).unwrap();
+        assert_eq!(message.ad_lines().unwrap(), lines);
+        assert_eq!(message.string().unwrap(), name);
+        assert_eq!(message.int().unwrap(), 7);
+    }
 }

@@ -1,12 +1,12 @@
 //! Making an ad from `Name = expression` lines, at a cost that follows what is new in them.
 
-use std::borrow::Cow;
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::cells::{Cells, Source};
 use super::shape::Shape;
 use super::{Ad, Marks, Patched, Secrets, Table, is_private};
+use crate::text_from_bytes;
 
 /// The most attributes in one ad. A large slot ad has 2,000.
 pub const MAX_ATTRIBUTES: usize = 50_000;
@@ -40,7 +40,7 @@ impl Ad {
                 return Ok(made);
             }
         }
-        let lines: Vec<_> = lines.iter().map(|line| text_of(line.as_ref())).collect();
+        let lines: Vec<_> = lines.iter().map(|line| text_from_bytes(line.as_ref())).collect();
         let (mut public, mut private) = (Vec::with_capacity(lines.len()), Vec::new());
         for (number, line) in lines.iter().enumerate() {
             let (name, text) = split_line(line).ok_or(AdError::NotAnAttribute(number + 1))?;
@@ -62,11 +62,6 @@ pub fn split_line(line: &str) -> Option<(&str, &str)> {
     let name = name.trim_ascii();
     let is_name = (1..=MAX_NAME).contains(&name.len()) && name.bytes().fold(true, |ok, byte| ok & (byte >= b' '));
     is_name.then(|| (name, text[1..].trim_ascii()))
-}
-
-/// Checking is several times quicker than repairing.
-fn text_of(line: &[u8]) -> Cow<'_, str> {
-    str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Cow::from)
 }
 
 /// An ad that is its own base.

@@ -6,7 +6,7 @@ use crate::value::{Contents, Value};
 
 pub(super) fn size<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     let size = match args.value(0) {
-        Value::Str(text) => text.len(),
+        Value::Str(text) => crate::bytes_from_text(&text).len(),
         Value::List(list) => list.len(),
         Value::Record(record) => match record.contents() {
             Contents::Fields(fields) => fields.len(),

@@ -6,6 +6,7 @@ use super::regex::{Options, Pattern};
 use super::string_lists::Delimiters;
 use super::{Args, Fault, Outcome, list, strict, string};
 use crate::value::Value;
+use crate::{bytes_from_text, text_from_bytes};
 
 pub(super) fn matches<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     let [source, subject, letters] = strict([args.value(0), args.value(1), args.value_or(2, "")])?;
@@ -52,8 +53,8 @@ pub(super) fn substitute<'a>(args: Args<'_, 'a>, implied: &str) -> Outcome<Value
     let [source, subject, template, letters] =
         strict([args.value(0), args.value(1), args.value(2), args.value_or(3, "")])?;
     let letters = string(letters)? + implied;
-    let replaced = replace(args, &string(source)?, string(subject)?.as_bytes(), &string(template)?, &letters)?;
-    Ok(String::from_utf8_lossy(&replaced).into_owned().into())
+    let replaced = replace(args, &string(source)?, &bytes_from_text(&string(subject)?), &string(template)?, &letters)?;
+    Ok(text_from_bytes(&replaced).into_owned().into())
 }
 
 fn replace(args: Args<'_, '_>, source: &str, subject: &[u8], template: &str, letters: &str) -> Outcome<Vec<u8>> {

@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 
 use super::{Args, Fault, Outcome, defined};
 use crate::value::Value;
+use crate::{bytes_from_text, text_from_bytes};
 
 pub(super) fn strcat<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     let mut joined = String::new();
@@ -54,14 +55,15 @@ fn joined<'a>(
 pub(super) fn substr<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     let values = defined([args.value(0), args.value(1), args.value_or(2, i64::from(i32::MAX))])?;
     let [Value::Str(text), Value::Int(offset), Value::Int(length)] = values else { return Err(Fault::Error) };
+    let bytes = bytes_from_text(&text);
     // HTCondor keeps the low 32 bits of each.
-    let (size, offset, length) = (text.len() as i64, i64::from(offset as i32), i64::from(length as i32));
+    let (size, offset, length) = (bytes.len() as i64, i64::from(offset as i32), i64::from(length as i32));
     let start = if offset < 0 { size + offset } else { offset }.clamp(0, size);
     let end = if length < 0 { size + length } else { start + length }.clamp(start, size);
     let range = start as usize..end as usize;
-    Ok(Value::Str(match text {
-        Cow::Borrowed(text) => String::from_utf8_lossy(&text.as_bytes()[range]),
-        Cow::Owned(text) => String::from_utf8_lossy(&text.as_bytes()[range]).into_owned().into(),
+    Ok(Value::Str(match (&text, &bytes) {
+        (Cow::Borrowed(whole), Cow::Borrowed(_)) => text_from_bytes(&whole.as_bytes()[range]),
+        _ => text_from_bytes(&bytes[range]).into_owned().into(),
     }))
 }
 

@@ -183,3 +183,41 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn part_of_a_character_is_its_bytes() {
+    check(
+        r#"
+        size(substr("é", 1)) => 1
+        size(strcat(substr("é", 0, 1), "x")) => 2
+        "#,
+    );
+}
+
+#[test]
+fn user_map_and_user_home_look_in_the_daemons_tables() {
+    struct Tables;
+    impl crate::UserTables for Tables {
+        fn map(&self, map: &str, input: &str) -> Option<String> {
+            ((map, input) == ("labs", "bea")).then(|| "physics, Chemistry".into())
+        }
+
+        fn home(&self, user: &str) -> Option<String> {
+            (user == "bea").then(|| "/home/bea".into())
+        }
+    }
+    crate::install_user_tables("TEST", std::sync::Arc::new(Tables));
+    check(
+        r#"
+        userMap("labs", "bea") => "physics, Chemistry"
+        userMap("labs", "bea", "chemistry") => "Chemistry"
+        userMap("labs", "bea", "art", "none") => "physics"
+        userMap("labs", "bea", undefined) => "physics"
+        userMap("labs", "ana", "art") => undefined
+        userMap("labs", undefined, "art", "none") => "none"
+        userMap("labs", error, "art", "none") => error
+        userHome("bea", "/") => "/home/bea"
+        userHome("ana", "/") => "/"
+        "#,
+    );
+}

@@ -1,7 +1,8 @@
-//! Functions of user names. No map file and no password database is ever consulted.
+//! Functions of user names.
 
 use super::{Args, Fault, Outcome, string};
 use crate::value::Value;
+use crate::{UserTables, limits, user_tables};
 
 /// `without` gives the two halves of a name that has no `@`.
 pub(super) fn split_at_sign<'a>(args: Args<'_, 'a>, without: fn(&str) -> (&str, &str)) -> Outcome<Value<'a>> {
@@ -10,19 +11,45 @@ pub(super) fn split_at_sign<'a>(args: Args<'_, 'a>, without: fn(&str) -> (&str, 
     Ok(args.evaluator.list(halves.into_iter().map(|half| half.to_owned().into())))
 }
 
-/// As in a pool that defines no `CLASSAD_USER_MAP_NAMES`: nobody is mapped, which leaves the default.
+/// `userMap(map, user)` gives all that the map says. With a third argument it gives one item of that: the one which the
+/// argument names, or else the first. A fourth is the answer for a user whom the map lacks.
 pub(super) fn map<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
-    match (args.value(0), args.value(1)) {
-        (Value::Error, _) | (_, Value::Error) => Err(Fault::Error),
-        _ => args.optional(3).ok_or(Fault::Undefined),
-    }
+    let mapped = match (args.value(0), args.value(1)) {
+        (Value::Error, _) | (_, Value::Error) => return Err(Fault::Error),
+        (Value::Str(map), Value::Str(user)) => look_up(args, |tables| tables.map(&map, &user))?,
+        _ => None,
+    };
+    let answer = match (mapped, args.optional(2)) {
+        (Some(items), Some(preferred)) => choose(&items, preferred.into_str().as_deref()),
+        (mapped, _) => mapped,
+    };
+    answer.map(Value::from).or_else(|| args.optional(3)).ok_or(Fault::Undefined)
 }
 
-/// As in a pool that leaves `CLASSAD_ENABLE_USER_HOME` off: nobody has a home, which leaves the default.
+fn choose(items: &str, preferred: Option<&str>) -> Option<String> {
+    let mut items = items.split(',').map(str::trim).filter(|item| !item.is_empty());
+    let is_preferred = |item: &&str| preferred.is_some_and(|preferred| preferred.eq_ignore_ascii_case(item));
+    items.clone().find(is_preferred).or(items.next()).map(String::from)
+}
+
+/// `userHome(user)`, or `userHome(user, default)`.
 pub(super) fn home<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
-    match (args.value(0), args.value_or(1, "")) {
+    let user = args.value(0);
+    if let Value::Str(user) = &user
+        && let Some(home) = look_up(args, |tables| tables.home(user))?
+    {
+        return Ok(home.into());
+    }
+    match (user, args.value_or(1, "")) {
         (_, Value::Str(default)) if !default.is_empty() => Ok(Value::Str(default)),
         (Value::Str(_) | Value::Undefined, _) => Err(Fault::Undefined),
         _ => Err(Fault::Error),
     }
+}
+
+fn look_up(args: Args<'_, '_>, question: impl Fn(&dyn UserTables) -> Option<String>) -> Outcome<Option<String>> {
+    if !args.evaluator.budget.spend(limits::STEPS_PER_USER_LOOKUP) {
+        return Err(Fault::Error);
+    }
+    Ok(user_tables::ask(question))
 }

@@ -224,7 +224,7 @@ fn new_string(source: &str, quote: u8) -> Result<(Cow<'_, str>, usize), Problem>
                 let length = source.len() - after.len();
                 match source[length..].trim_start_matches(is_space).as_bytes() {
                     [next, after @ ..] if *next == quote => rest = after,
-                    _ => return Ok((String::from_utf8_lossy(&text).into_owned().into(), length)),
+                    _ => return Ok((crate::text_from_bytes(&text).into_owned().into(), length)),
                 }
                 continue;
             }

@@ -144,7 +144,7 @@ impl<'w> Printer<'w> {
             }
             match self.dialect {
                 Dialect::Old => self.out.write_str(piece)?,
-                Dialect::New => piece.bytes().try_for_each(|byte| self.escaped(byte))?,
+                Dialect::New => crate::bytes_from_text(piece).iter().try_for_each(|byte| self.escaped(*byte))?,
             }
         }
         self.out.write_char(quote)
