@@ -59,13 +59,21 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
 async fn call(security: Security, link: DuplexStream) -> Result<(), SecurityError> {
     let (mut stream, address) = (Stream::new(link, PATIENCE), Address::of(socket(), &[]));
-    security.start(&mut stream, &Target { address: &address, socket: socket(), reply_to: None }, COMMAND, None).await?;
+    security
+        .start(
+            &mut stream,
+            &Target { address: &address, socket: socket(), is_relayed: false, reply_to: None },
+            COMMAND,
+            None,
+        )
+        .await?;
     Ok(stream.send(stream.message().int(1)).await?)
 }
 
 async fn serve(security: Security, link: DuplexStream) -> Result<(), SecurityError> {
     let (mut stream, address) = (Stream::new(link, PATIENCE), Address::of(socket(), &[]));
-    let (mut first, us) = (stream.receive().await?, Endpoint { socket: socket(), sock: None, address: &address });
+    let (mut first, us) =
+        (stream.receive().await?, Endpoint { socket: socket(), sock: None, address: &address, is_relayed: false });
     security.accept(&mut stream, (first.command()?, first), socket(), &us, &OneCommand).await?;
     Ok(stream.receive().await.map(drop)?)
 }

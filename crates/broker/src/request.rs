@@ -50,7 +50,7 @@ impl Broker {
                 Ok(_) if !request.stay() => Err(Refusal::Limit("COLLECTOR_MAX_FILE_DESCRIPTORS")),
                 Ok(meeting) => {
                     let requester = request.into_stream()?;
-                    self.daemon.spawn(Activity::Ccb.watch(Box::pin(meeting.relay(requester))));
+                    self.daemon.spawn_for_peer(Activity::Ccb.watch(Box::pin(meeting.relay(requester))));
                     return Ok(Then::Close);
                 }
                 Err(why) => Err(why),

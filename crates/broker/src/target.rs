@@ -59,7 +59,7 @@ impl Broker {
         target.send(&Note { ccbid, secret, ..Note::of(Command::CCB_REGISTER) }).await?;
         debug!(peer = %socket, "{} registered as CCB id {id}", note.name);
         // A task of its own, so that what the handshake needed is freed.
-        self.daemon.spawn(async move {
+        self.daemon.spawn_for_peer(async move {
             let ended = Activity::Ccb.watch(std::pin::pin!(target.serve())).await;
             if matches!(ended, Err(WireError::Closed)) {
                 target.broker.hang_ups.lock().add(id);

@@ -146,7 +146,7 @@ impl Follower for Watch {
             return warn!("{MAX_SUSPECTS} workers are waiting to be probed, so the ads of others are left to expire");
         };
         let inquiry = Activity::Housekeeping.watch(Box::pin(collector.clone().inquire(self)));
-        collector.daemon.spawn(async move { (inquiry.await, place).0 });
+        collector.daemon.spawn_for_peer(async move { (inquiry.await, place).0 });
     }
 }
 

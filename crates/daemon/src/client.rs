@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use crate::Network;
 use crate::callback::Expected;
-use crate::connection::PATIENCE;
+use crate::connection::{Carrier, PATIENCE};
 use crate::daemon::behind;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -132,21 +132,21 @@ impl Client {
     /// The request to a shared port leaves with the first message, which must be sent at once.
     pub(crate) async fn connect<'a>(&'a self, address: &'a Address) -> Result<(Stream, Target<'a>), DialError> {
         let way = address.seen_from(self.network.private_name.as_deref());
-        let (mut stream, socket) = if let Some(pipe) = self.simulated.get().and_then(|connect| connect(&way)) {
+        let (mut stream, socket, carrier) = if let Some(pipe) = self.simulated.get().and_then(|connect| connect(&way)) {
             let unreachable = |cause| DialError::Unreachable { address: address.clone().into(), cause };
             let socket = self.sockets(&way).await.map_err(unreachable)?[0];
-            (Stream::new(pipe, PATIENCE), socket)
+            (Stream::new(pipe, PATIENCE), socket, Carrier::Direct)
         } else if way.is_hidden() {
             Box::pin(self.through_brokers(&way)).await?
         } else {
             let (opened, socket) = self.open_port(&way).await?;
-            (Stream::new(opened, PATIENCE), socket)
+            (Stream::new(opened, PATIENCE), socket, Carrier::Direct)
         };
         if let Some(sock) = way.sock() {
             stream.send_with_next(&mut asking_for(sock)).map_err(|cause| failed(address, cause))?;
             stream.start_afresh();
         }
-        Ok((stream, self.target(address, socket)))
+        Ok((stream, Target { is_relayed: carrier == Carrier::Broker, ..self.target(address, socket) }))
     }
 
     /// Connects without any broker, and gets past a shared port.
@@ -206,7 +206,7 @@ impl Client {
     }
 
     fn target<'a>(&'a self, address: &'a Address, socket: SocketAddr) -> Target<'a> {
-        Target { address, socket, reply_to: self.reply_to.as_ref() }
+        Target { address, socket, is_relayed: false, reply_to: self.reply_to.as_ref() }
     }
 }
 

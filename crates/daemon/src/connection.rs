@@ -32,6 +32,14 @@ pub(crate) enum Unserved {
     NotTaken { name: String, cause: io::Error },
 }
 
+/// How a connection's bytes travel.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Carrier {
+    Direct,
+    /// A broker relays them, so the other end of the socket is not the peer.
+    Broker,
+}
+
 /// A connection between two commands.
 struct Idle {
     daemon: Arc<Daemon>,
@@ -39,22 +47,28 @@ struct Idle {
     link: Link,
 }
 
-pub(crate) async fn serve(socket: TcpStream, visit: Visit, entrance: Entrance) {
+pub(crate) async fn serve(socket: TcpStream, carrier: Carrier, visit: Visit, entrance: Entrance) {
     let Ok(from) = socket.peer_addr().map(|from| SocketAddr::new(from.ip().to_canonical(), from.port())) else {
         return;
     };
     // The steps are boxed so that a connection that is only waiting holds none of their state.
-    let Some(idle) = Box::pin(pass(socket, from, visit, entrance)).await else { return };
+    let Some(idle) = Box::pin(pass(socket, from, carrier, visit, entrance)).await else { return };
     let scope = idle.daemon.clone();
     scope.scope(async move { converse(idle).await.unwrap_or_else(|why| why.log(from)) }).await;
 }
 
 /// Serves it until it ends, is closed to make room, or becomes a lasting connection.
-async fn pass(socket: TcpStream, from: SocketAddr, visit: Visit, entrance: Entrance) -> Option<Box<Idle>> {
+async fn pass(
+    socket: TcpStream,
+    from: SocketAddr,
+    carrier: Carrier,
+    visit: Visit,
+    entrance: Entrance,
+) -> Option<Box<Idle>> {
     let served = async {
-        let routed = Activity::Handshakes.watch(Box::pin(entrance.route(socket))).await;
+        let routed = Activity::Handshakes.watch(Box::pin(entrance.route(socket, carrier))).await;
         let (socket, daemon, sock) = routed.map_err(|why| why.log(from)).ok()??;
-        let first = Box::pin(first_command(socket, from, visit.0.clone(), daemon.clone(), sock));
+        let first = Box::pin(first_command(socket, from, carrier, visit.0.clone(), daemon.clone(), sock));
         daemon.scope(async { seek_place(first.await).await.map_err(|why| why.log(from)).ok()? }).await
     };
     tokio::select! {
@@ -98,6 +112,7 @@ async fn converse(mut idle: Box<Idle>) -> Result<(), Unserved> {
 async fn first_command(
     socket: TcpStream,
     from: SocketAddr,
+    carrier: Carrier,
     seat: Arc<Seat>,
     daemon: Arc<Daemon>,
     sock: Option<String>,
@@ -109,7 +124,8 @@ async fn first_command(
     seat.allow(FOR_HANDSHAKE);
     let address = daemon.address();
     // A stock shared port keeps the name that was asked for to itself.
-    let us = Endpoint { socket: local, sock: sock.as_deref().or(address.sock()), address: &address };
+    let is_relayed = carrier == Carrier::Broker;
+    let us = Endpoint { socket: local, sock: sock.as_deref().or(address.sock()), address: &address, is_relayed };
     let handshake = Box::pin(daemon.security().accept(&mut stream, (first.command()?, first), from, &us, &*daemon));
     let Some(accepted) = Activity::Handshakes.watch(handshake).await? else {
         return Ok(None);

@@ -37,7 +37,7 @@ pub struct Daemon {
     pub(crate) client: Arc<Client>,
     general: RwLock<Arc<General>>,
     routes: RwLock<BTreeMap<Command, Route>>,
-    tasks: Mutex<JoinSet<()>>,
+    tasks: Mutex<JoinSet<Option<()>>>,
     pub(crate) stopped: watch::Sender<bool>,
     pub(crate) advertiser: Advertiser,
     pub(crate) monitor: Monitor,
@@ -127,8 +127,17 @@ impl Daemon {
         self.routes.write().extend(commands.iter().map(entry));
     }
 
-    /// Runs a task until it ends or the daemon stops.
+    /// Runs a task until it ends or the daemon stops. If it panics, the process exits.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.add_task(crate::panics::exit_on_panic(task));
+    }
+
+    /// As [`Daemon::spawn`], for a task whose loss costs only one peer its connection. A panic ends that task alone.
+    pub fn spawn_for_peer(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.add_task(crate::contain_panics(task));
+    }
+
+    fn add_task(&self, task: impl Future<Output = Option<()>> + Send + 'static) {
         let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
         tasks.spawn(self.scope(task));

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use eyrie_wire::{Address, Command, WireError};
@@ -10,7 +11,7 @@ use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 
-use crate::connection::{self, Unserved};
+use crate::connection::{self, Carrier, Unserved};
 use crate::room::ROOM;
 use crate::{Daemon, Neighbours};
 
@@ -91,8 +92,19 @@ impl Entrance {
     }
 
     /// Serves a connection on which the peer is about to speak as a client.
-    pub(crate) fn admit(&self, socket: TcpStream) {
-        tokio::spawn(connection::serve(socket, ROOM.enter(connection::FOR_OPENING), self.clone()));
+    pub(crate) fn admit(&self, socket: TcpStream, carrier: Carrier) {
+        let visit = ROOM.enter(connection::FOR_OPENING);
+        tokio::spawn(crate::contain_panics(connection::serve(socket, carrier, visit, self.clone())));
+    }
+
+    /// For a connection from a stock shared port, which does not say how it came about. One whose other end is the
+    /// port of one of its brokers is a relay, or cannot be told from one.
+    pub(crate) fn infer_carrier(&self, socket: &TcpStream) -> Carrier {
+        let Ok(from) = socket.peer_addr() else { return Carrier::Broker };
+        let from = SocketAddr::new(from.ip().to_canonical(), from.port());
+        let contacts = self.0.public.borrow().contacts();
+        let is_broker = contacts.iter().any(|contact| contact.broker.sockets().contains(&from));
+        if is_broker { Carrier::Broker } else { Carrier::Direct }
     }
 
     pub(crate) fn default_resident(&self) -> Option<Arc<Daemon>> {
@@ -104,6 +116,7 @@ impl Entrance {
     pub(crate) async fn route(
         &self,
         mut socket: TcpStream,
+        carrier: Carrier,
     ) -> Result<Option<(TcpStream, Arc<Daemon>, Option<String>)>, Unserved> {
         let asked = tokio::time::timeout(connection::PATIENCE, requested_name(&mut socket)).await;
         let asked = asked.map_err(|_| WireError::TimedOut(connection::PATIENCE.as_secs()))??;
@@ -115,7 +128,7 @@ impl Entrance {
         };
         match (daemon, neighbours) {
             (Some(daemon), _) => Ok(Some((socket, daemon, asked))),
-            (None, Some(neighbours)) => match neighbours.hand_over(socket, &name) {
+            (None, Some(neighbours)) => match neighbours.hand_over(socket, carrier, &name) {
                 Ok(()) => Ok(None),
                 Err(cause) => Err(Unserved::NotTaken { name, cause }),
             },

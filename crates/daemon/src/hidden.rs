@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
 use crate::callback::Expected;
-use crate::connection::PATIENCE;
+use crate::connection::{Carrier, PATIENCE};
 use crate::race::Race;
 use crate::{Client, DialError};
 
@@ -46,8 +46,8 @@ enum Unbrokered {
 type Dialling<'a> = Pin<Box<dyn Future<Output = Result<(Stream, Peer), DialError>> + Send + 'a>>;
 
 impl Client {
-    /// A connection to the port of a hidden daemon, and where that connection comes from.
-    pub(crate) async fn through_brokers(&self, address: &Address) -> Result<(Stream, SocketAddr), DialError> {
+    /// A connection to the port of a hidden daemon, where that connection comes from, and who carries it.
+    pub(crate) async fn through_brokers(&self, address: &Address) -> Result<(Stream, SocketAddr, Carrier), DialError> {
         let mut contacts = address.contacts();
         fastrand::shuffle(&mut contacts);
         contacts.truncate(MAX_BROKERS);
@@ -61,20 +61,26 @@ impl Client {
         for &manner in manners {
             attempts.extend(contacts.iter().map(|contact| self.attempt(address, contact, manner)));
         }
-        let (_, (mut stream, socket)) = Race::new(HEAD_START).run(attempts).await.map_err(|why| {
+        let (_, (mut stream, socket, carrier)) = Race::new(HEAD_START).run(attempts).await.map_err(|why| {
             let why = why.unwrap_or_else(|| "its CCBID is malformed, or is a tunnel, which Eyrie cannot use".into());
             DialError::Unreachable { address: address.clone().into(), cause: std::io::Error::other(why) }
         })?;
         stream.set_limit(MAX_MESSAGE);
-        Ok((stream, socket))
+        Ok((stream, socket, carrier))
     }
 
-    async fn attempt(&self, to: &Address, contact: &Contact, manner: Manner) -> Result<(Stream, SocketAddr), String> {
+    async fn attempt(
+        &self,
+        to: &Address,
+        contact: &Contact,
+        manner: Manner,
+    ) -> Result<(Stream, SocketAddr, Carrier), String> {
         let connected = async {
-            match manner {
-                Manner::Reversed => self.reversed(to, contact).await,
-                Manner::Relayed => self.relayed(contact).await,
-            }
+            let ((stream, socket), carrier) = match manner {
+                Manner::Reversed => (self.reversed(to, contact).await?, Carrier::Direct),
+                Manner::Relayed => (self.relayed(contact).await?, Carrier::Broker),
+            };
+            Ok((stream, socket, carrier))
         };
         let connected = tokio::time::timeout(PATIENCE, connected).await.unwrap_or(Err(Unbrokered::NoCallback));
         connected.map_err(|why| format!("its broker {}:{}: {why}", contact.broker.host(), contact.broker.port()))

@@ -10,8 +10,13 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::{TcpStream, UnixStream};
 
+use crate::connection::Carrier;
+
 /// A packet that holds only the command `SHARED_PORT_PASS_SOCK`. One byte with the descriptor follows it.
 const ANNOUNCEMENT: [u8; 13] = [1, 0, 0, 0, 8, 0, 0, 0, 0, 0, 0, 0, 76];
+/// The values of that byte. Stock daemons send 0, and ignore what they get.
+const DIRECT: u8 = b'D';
+const RELAYED: u8 = b'R';
 
 /// Where stock daemons wait for connections.
 #[derive(Clone)]
@@ -24,7 +29,7 @@ pub struct Neighbours {
 
 impl Neighbours {
     /// It never waits: a daemon that is stuck loses the connections that its queue cannot hold.
-    pub(crate) fn hand_over(&self, connection: TcpStream, name: &str) -> io::Result<()> {
+    pub(crate) fn hand_over(&self, connection: TcpStream, carrier: Carrier, name: &str) -> io::Result<()> {
         let is_name =
             !name.starts_with('.') && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
         if !is_name || name.is_empty() {
@@ -40,10 +45,11 @@ impl Neighbours {
         let connection = connection.into_std()?;
         connection.set_nonblocking(false)?;
         daemon.send_with_flags(&ANNOUNCEMENT, nix::libc::MSG_NOSIGNAL)?;
-        let (byte, descriptors) = ([IoSlice::new(&[0])], [connection.as_raw_fd()]);
+        let byte = [if carrier == Carrier::Broker { RELAYED } else { DIRECT }];
+        let descriptors = [connection.as_raw_fd()];
         sendmsg::<()>(
             daemon.as_raw_fd(),
-            &byte,
+            &[IoSlice::new(&byte)],
             &[ControlMessage::ScmRights(&descriptors)],
             MsgFlags::MSG_NOSIGNAL,
             None,
@@ -52,11 +58,12 @@ impl Neighbours {
     }
 }
 
-/// The other end of [`Neighbours::hand_over`], for running behind a stock shared port.
-pub(crate) async fn take_over(mut shared_port: UnixStream) -> io::Result<TcpStream> {
+/// The other end of [`Neighbours::hand_over`], for running behind a shared port. Only Eyrie's names the carrier.
+pub(crate) async fn take_over(mut shared_port: UnixStream) -> io::Result<(TcpStream, Option<Carrier>)> {
     shared_port.read_exact(&mut [0; ANNOUNCEMENT.len()]).await?;
+    let mut byte = [0];
     let receive = || {
-        let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
+        let mut space = nix::cmsg_space!(RawFd);
         let mut into = [IoSliceMut::new(&mut byte)];
         let message = recvmsg::<()>(shared_port.as_raw_fd(), &mut into, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
         let descriptors = message.cmsgs()?.flat_map(|control| match control {
@@ -68,7 +75,12 @@ pub(crate) async fn take_over(mut shared_port: UnixStream) -> io::Result<TcpStre
     let connection = std::net::TcpStream::from(shared_port.async_io(Interest::READABLE, receive).await?);
     connection.set_nonblocking(true)?;
     connection.set_nodelay(true)?;
-    TcpStream::from_std(connection)
+    let carrier = match byte {
+        [DIRECT] => Some(Carrier::Direct),
+        [RELAYED] => Some(Carrier::Broker),
+        _ => None,
+    };
+    Ok((TcpStream::from_std(connection)?, carrier))
 }
 
 /// Only for an open descriptor that another process has just passed to this one, and only once.

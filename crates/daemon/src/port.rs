@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, UdpSocket, UnixListener};
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use crate::connection::PATIENCE;
+use crate::connection::{Carrier, PATIENCE};
 use crate::room::ROOM;
 use crate::{Entrance, Network, Sockets};
 
@@ -105,7 +105,7 @@ async fn accept(listener: TcpListener, entrance: Entrance) {
             Ok((socket, _)) => {
                 // Meanwhile the others wait in the kernel's queue, where they take no descriptor.
                 ROOM.make_room().await;
-                entrance.admit(socket);
+                entrance.admit(socket, Carrier::Direct);
             }
             Err(error) => pause_after(error).await,
         }
@@ -129,7 +129,10 @@ async fn take_over(listener: UnixListener, entrance: Entrance) {
                 .map_err(io::Error::from)
                 .flatten()
             {
-                Ok(socket) => entrance.admit(socket),
+                Ok((socket, carrier)) => {
+                    let carrier = carrier.unwrap_or_else(|| entrance.infer_carrier(&socket));
+                    entrance.admit(socket, carrier);
+                }
                 Err(why) => warn!("a connection from the shared port was lost: {why}"),
             }
         });

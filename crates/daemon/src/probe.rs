@@ -106,7 +106,7 @@ impl Daemon {
             let way = address.clone().with("CCBID", Contact { broker, id: contact.id }.to_string());
             let _turn = TURNS.acquire().await;
             match timeout(DEADLINE, Box::pin(self.client.through_brokers(&way))).await {
-                Ok(Ok((stream, _))) => return knock(stream, address).await,
+                Ok(Ok((stream, ..))) => return knock(stream, address).await,
                 Ok(Err(DialError::Unreachable { cause, .. }))
                     if UNLISTED.iter().any(|words| cause.to_string().contains(words)) =>
                 {

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use crate::client::failed;
-use crate::connection::PATIENCE;
+use crate::connection::{Carrier, PATIENCE};
 use crate::{Daemon, DialError};
 
 /// The most connections to requesters that may be under way at once.
@@ -73,6 +73,16 @@ impl Registration {
         Ok(())
     }
 
+    /// A broker that relays gives its own address in place of the requester's.
+    fn carrier_to(&self, requester: &str) -> Carrier {
+        let granted = self.contact.split(' ').filter_map(|contact| Address::parse(contact.split('#').next()?).ok());
+        let mut brokers = granted.chain([self.broker.clone()]);
+        match Address::parse(requester) {
+            Ok(requester) if !brokers.any(|broker| is_same_daemon(&broker, &requester)) => Carrier::Direct,
+            _ => Carrier::Broker,
+        }
+    }
+
     async fn serve(&self, mut link: Stream) -> Result<Infallible, WireError> {
         let (mut calls, mut unanswered, mut quiet_since) = (JoinSet::new(), 0, Instant::now());
         let mut reconfigured = self.daemon.monitor.reconfigurations();
@@ -89,7 +99,8 @@ impl Registration {
                         continue;
                     }
                     if calls.len() < MAX_CALLS {
-                        calls.spawn(self.daemon.scope(answer(self.daemon.clone(), note)));
+                        let carrier = self.carrier_to(&note.address);
+                        calls.spawn(self.daemon.scope(answer(self.daemon.clone(), note, carrier)));
                         continue;
                     }
                     report(note, Err("the daemon is connecting to too many requesters already".into()))
@@ -108,20 +119,27 @@ impl Registration {
     }
 }
 
-async fn answer(daemon: Arc<Daemon>, request: Note) -> Note {
-    let outcome = tokio::time::timeout(PATIENCE, call(&daemon, &request)).await;
+/// Other daemons may share a broker's port, each under a name of its own.
+fn is_same_daemon(broker: &Address, other: &Address) -> bool {
+    let is_same_port = (broker.host(), broker.port()) == (other.host(), other.port())
+        || broker.sockets().iter().any(|socket| other.sockets().contains(socket));
+    is_same_port && other.sock().is_none_or(|sock| Some(sock) == broker.sock())
+}
+
+async fn answer(daemon: Arc<Daemon>, request: Note, carrier: Carrier) -> Note {
+    let outcome = tokio::time::timeout(PATIENCE, call(&daemon, &request, carrier)).await;
     let outcome = outcome.unwrap_or_else(|_| Err("the requester did not take the connection in time".into()));
     report(request, outcome.inspect_err(|why| warn!("cannot connect back to a broker's requester: {why}")))
 }
 
-async fn call(daemon: &Daemon, request: &Note) -> Result<(), String> {
+async fn call(daemon: &Daemon, request: &Note, carrier: Carrier) -> Result<(), String> {
     let address = Address::parse(&request.address).map_err(|why| format!("its address is {why}"))?;
     let address = address.seen_from(daemon.client.network.private_name.as_deref());
     let (mut socket, _) = daemon.client.open_to(&address).await.map_err(|why| why.to_string())?;
     let (mut message, hello) = (Outgoing::new(None), Note { command: None, ..request.clone() });
     hello.write(message.command(Command::CCB_REVERSE_CONNECT));
     socket.write_all(&message.into_clear_packet()).await.map_err(|why| format!("{address}: {why}"))?;
-    daemon.entrance.admit(socket);
+    daemon.entrance.admit(socket, carrier);
     Ok(())
 }
 
@@ -132,4 +150,22 @@ fn report(request: Note, outcome: Result<(), String>) -> Note {
 /// From `least` of the time to all of it, so that hosts that started together drift apart.
 fn jittered(time: Duration, least: f64) -> Duration {
     time.mul_f64(least + fastrand::f64() * (1.0 - least))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_daemon_that_shares_the_brokers_port_is_not_the_broker() {
+        let broker = Address::parse("<10.0.0.1:9618?sock=collector>").unwrap();
+        for (requester, expected) in [
+            ("<10.0.0.1:9618?noUDP&sock=collector>", true),
+            ("<10.0.0.1:9618>", true),
+            ("<10.0.0.1:9618?sock=schedd_1>", false),
+            ("<10.0.0.2:9618?sock=collector>", false),
+        ] {
+            assert_eq!(is_same_daemon(&broker, &Address::parse(requester).unwrap()), expected, "{requester}");
+        }
+    }
 }

@@ -12,7 +12,7 @@ use tokio::net::UdpSocket;
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use crate::{Activity, Daemon, Entrance, Request};
+use crate::{Activity, Daemon, Entrance, Request, contain_panics, contain_panics_in};
 
 /// How many commands may be waiting for something, such as DNS, before more are dropped.
 const MAX_WAITING: usize = 1000;
@@ -22,11 +22,15 @@ pub(crate) async fn serve(socket: UdpSocket, entrance: Entrance) {
     entrance.opened().await;
     loop {
         let Ok((length, from)) = socket.recv_from(&mut packet).await else { continue };
-        let whole = reassembler.take(&packet[..length], from, Instant::now());
+        let Some(whole) = contain_panics_in(|| reassembler.take(&packet[..length], from, Instant::now())) else {
+            reassembler = Reassembler::default();
+            continue;
+        };
         let whole = whole.inspect_err(|why| warn!(peer = %from, "datagram dropped: {why}")).ok().flatten();
         let Some((datagram, daemon)) = whole.zip(entrance.default_resident()) else { continue };
         // Nearly all finish at once, and so stay in order. One that does not must not hold up the rest.
-        let mut work = Activity::Updates.watch(Box::pin(daemon.scope(handle(datagram, from, daemon.clone()))));
+        let work = contain_panics(daemon.scope(handle(datagram, from, daemon.clone())));
+        let mut work = Activity::Updates.watch(Box::pin(work));
         if poll_fn(|context| Poll::Ready(Pin::new(&mut work).poll(context))).await.is_pending() {
             while waiting.try_join_next().is_some() {}
             if waiting.len() < MAX_WAITING {

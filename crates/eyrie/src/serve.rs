@@ -27,6 +27,7 @@ use eyrie_daemon::Inheritance;
 pub(crate) use keeper::run as run_keeper;
 use nix::sys::signal::SigSet;
 pub(crate) use plan::{Member, Part, Plan};
+pub(crate) use process::shed_inheritance;
 use supervisor::{Options, Supervisor};
 
 /// It reads CONDOR_CONFIG and stays in the foreground. SIGHUP applies a new config; SIGTERM stops it.
@@ -72,9 +73,10 @@ fn supervise(
 ) -> anyhow::Result<ExitCode> {
     // A stock master starts its daemons with nearly every signal blocked.
     SigSet::empty().thread_set_mask()?;
+    shed_inheritance();
     crate::log::start();
     tracing::info!("Eyrie {} is starting", env!("CARGO_PKG_VERSION"));
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(io_threads()).enable_all().build()?;
+    let runtime = eyrie_daemon::daemon_runtime(io_threads())?;
     let has_master = options.inheritance.is_some();
     let outcome = runtime.block_on(async {
         let supervisor = Supervisor::start(options).await.inspect_err(|_| crate::log::release())?;

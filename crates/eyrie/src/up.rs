@@ -50,6 +50,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    crate::serve::shed_inheritance();
     let folder = state_folder(args.dir, args.demo)?;
     let lock = File::open(&folder)?;
     lock.try_lock().map_err(|_| anyhow!("another `eyrie up` is using {}; stop it, or give --dir", folder.display()))?;

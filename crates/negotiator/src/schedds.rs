@@ -21,7 +21,7 @@ const LONGEST_REQUEST: usize = 1 << 20;
 
 #[derive(Default)]
 pub(crate) struct Schedds {
-    tasks: JoinSet<(Event, Instant)>,
+    tasks: JoinSet<(Option<Event>, Instant)>,
     busy: foldhash::HashMap<tokio::task::Id, Schedd>,
 }
 
@@ -98,7 +98,7 @@ impl Schedds {
         let ended = [first].into_iter().chain(std::iter::from_fn(|| self.tasks.try_join_next_with_id()));
         let ending = |ended: Result<_, tokio::task::JoinError>| {
             let (id, event, time) = match ended {
-                Ok((id, (event, time))) => (id, Some(event), time),
+                Ok((id, (event, time))) => (id, event, time),
                 Err(error) => (error.id(), None, Instant::now()),
             };
             Some(Ending { schedd: self.busy.remove(&id)?, event, time })
@@ -107,7 +107,10 @@ impl Schedds {
     }
 
     fn spawn(&mut self, schedd: Schedd, task: impl Future<Output = Event> + Send + 'static) {
-        self.busy.insert(self.tasks.spawn(async { (task.await, Instant::now()) }).id(), schedd);
+        self.busy.insert(
+            self.tasks.spawn(async { (eyrie_daemon::contain_panics(task).await, Instant::now()) }).id(),
+            schedd,
+        );
     }
 }
 

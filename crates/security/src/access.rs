@@ -84,6 +84,17 @@ impl List {
         self.entries.iter().filter(move |entry| is_anywhere(&entry.host)).map(|entry| entry.user.as_str())
     }
 
+    /// As [`List::check`], for a peer whose host cannot be known. [`Verdict::AskNames`] if that would decide.
+    pub(crate) fn check_without_host(&self, user: &str) -> Verdict {
+        if self.lists_everywhere(Some(user)) {
+            Verdict::Listed
+        } else if self.may_list(Some(user)) {
+            Verdict::AskNames
+        } else {
+            Verdict::Unlisted
+        }
+    }
+
     /// `user` and `names` must be in lower case.
     pub(crate) fn check(&self, user: &str, ip: IpAddr, names: Option<&[String]>) -> Verdict {
         let mut verdict = Verdict::Unlisted;

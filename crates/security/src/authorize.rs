@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::access::Verdict;
+use crate::access::{List, Verdict};
 use crate::peer::Proof;
 use crate::policy::Need;
 use crate::{Denied, Level, Peer, Security, Settings};
@@ -68,16 +68,23 @@ impl Settings {
     }
 
     fn lists(&self, user: &str, peer: &Peer, level: Level, names: Option<&[String]>) -> Result<(), Denied> {
-        let (rules, ip) = (self.rules(level), peer.socket.ip());
-        let unresolved = |knob: &String| Denied::Unresolved { knob: knob.clone() };
-        match rules.deny.check(user, ip, names) {
+        let rules = self.rules(level);
+        let check = |list: &List| match peer.ip() {
+            Some(ip) => list.check(user, ip, names),
+            None => list.check_without_host(user),
+        };
+        let unresolved = |knob: &String| match peer.is_relayed {
+            true => Denied::Relayed { user: peer.user().into(), knob: knob.clone() },
+            false => Denied::Unresolved { knob: knob.clone() },
+        };
+        match check(&rules.deny) {
             Verdict::Listed => {
                 return Err(Denied::Excluded { user: peer.user().into(), knob: rules.deny.knob.clone() });
             }
             Verdict::AskNames => return Err(unresolved(&rules.deny.knob)),
             Verdict::Unlisted => {}
         }
-        let mut refusal = match rules.allow.check(user, ip, names) {
+        let mut refusal = match check(&rules.allow) {
             Verdict::Listed => return Ok(()),
             Verdict::AskNames => unresolved(&rules.allow.knob),
             Verdict::Unlisted => Denied::NotAllowed { user: peer.user().into(), level, knob: rules.allow.knob.clone() },

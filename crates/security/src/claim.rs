@@ -128,12 +128,13 @@ impl Security {
     /// Lets the worker that made the claim id call in its session, as [`WORKER`], which holds no level.
     ///
     /// False if a session of that id exists: a worker chooses the id, and must not take over another's.
+    /// After an error the worker cannot call, so the claim should be given up.
     pub fn expect_worker(&self, claim: &ClaimId) -> Result<bool, SecurityError> {
         if self.incoming.find(&claim.session, (self.clock)()).is_some() {
             return Ok(false);
         }
         let session = claim.session(Identity::new(WORKER, Proof::Match), Level::Daemon, &self.settings())?;
-        self.incoming.insert(claim.session.clone(), Arc::new(session));
+        self.incoming.insert_claim(session)?;
         Ok(true)
     }
 
@@ -164,7 +165,7 @@ impl Security {
         let (granted, own) = (Levels::of([Level::Daemon]), Some(claim.session.as_str().into()));
         let identity = Identity { granted, claim: own, ..Identity::new("submit-side@matchsession", Proof::Match) };
         let session = Session { expires, ..claim.session(identity, Level::Daemon, &self.settings())? };
-        self.incoming.insert(claim.session.clone(), Arc::new(session));
+        self.incoming.insert_claim(session)?;
         Ok(())
     }
 
@@ -185,7 +186,7 @@ impl Security {
         };
         let identity = Identity { granted, ..Identity::new(user, Proof::Match) };
         let session = Session { expires: now + seconds, ..claim.session(identity, level, &self.settings())? };
-        self.incoming.insert(claim.session.clone(), Arc::new(session));
+        self.incoming.insert_claim(session)?;
         Ok(format!("{}#[{}]{}", claim.session, claim.info, claim.secret))
     }
 }

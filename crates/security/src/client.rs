@@ -18,6 +18,8 @@ use crate::{ClaimId, Level, Peer, Security, SecurityError, Settings};
 pub struct Target<'a> {
     pub address: &'a Address,
     pub socket: SocketAddr,
+    /// A broker carries the connection, so `socket` is the broker's.
+    pub is_relayed: bool,
     /// Where it can reach us, if we listen.
     pub reply_to: Option<&'a Address>,
 }
@@ -53,7 +55,7 @@ impl Security {
         }
         let peer = if client_policy(&settings)?.negotiation == Need::Never {
             stream.send_part(stream.message().command(command)).await?;
-            Peer::stranger(to.socket)
+            Peer { is_relayed: to.is_relayed, ..Peer::stranger(to.socket) }
         } else if let Some(session) = self.outgoing.find(&session_key(to, command), (self.clock)()) {
             resume(stream, to, command, &session).await.inspect_err(|_| self.forget_session(&session.id))?
         } else {
@@ -148,7 +150,7 @@ impl Security {
         }
         let session = Arc::new(session.lasting(text("Sid").into(), &terms, now, 0));
         for valid in items(&text("ValidCommands")).filter_map(|number| number.parse().ok()).take(1000) {
-            self.outgoing.insert(session_key(to, Command(valid)), session.clone());
+            self.outgoing.remember(session_key(to, Command(valid)), session.clone());
         }
         Ok(peer)
     }
@@ -176,7 +178,7 @@ fn protect(
     session: &Session,
     how: Option<Protection>,
 ) -> Result<Peer, SecurityError> {
-    let peer = session.peer(to.socket, how.as_ref());
+    let peer = Peer { is_relayed: to.is_relayed, ..session.peer(to.socket, how.as_ref()) };
     how.into_iter().try_for_each(|protection| stream.protect(protection))?;
     Ok(peer)
 }

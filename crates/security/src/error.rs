@@ -22,6 +22,8 @@ pub enum SecurityError {
     /// Normal after either end restarts. The next attempt makes a new session.
     #[error("the session is unknown or has expired")]
     UnknownSession,
+    #[error("this daemon holds {0} sessions of claims, which is the most that it can; lower MAX_JOBS_RUNNING")]
+    TooManyClaims(usize),
     #[error("{command} refused: {why}")]
     Denied { command: Command, why: Denied },
     #[error("the server hung up: it does not know {0}, or its SEC_* settings do not fit ours; its log says which")]
@@ -38,6 +40,8 @@ pub enum Denied {
     Excluded { user: String, knob: String },
     #[error("{knob} names hosts, and looking up this peer's name took too long; check DNS")]
     Unresolved { knob: String },
+    #[error("{knob} names hosts, and a broker relays {user}, whose host is thus unknown; name users there instead")]
+    Relayed { user: String, knob: String },
     #[error("the token of {user} is limited to scopes that lack {level}; issue one with that scope")]
     Scope { user: String, level: Level },
     #[error("the token of {user} is revoked by SEC_TOKEN_REVOCATION_EXPR")]

@@ -1,7 +1,6 @@
 //! The sessions that a master hands to the daemons that it starts, so that they trust each other without any config.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use eyrie_wire::Address;
 
@@ -47,7 +46,7 @@ impl Security {
 
     /// The family's claim id, if the daemon may be one of the family.
     pub(crate) fn family_claim(&self, to: &Target) -> Option<ClaimId> {
-        let ip = to.socket.ip();
+        let ip = (!to.is_relayed).then(|| to.socket.ip())?;
         let is_local = ip.is_loopback() || to.reply_to?.sockets().iter().any(|own| own.ip() == ip);
         let family = self.family.lock();
         family.as_ref().filter(|family| is_local && !family.strangers.contains(to.address)).map(|f| f.claim.clone())
@@ -65,7 +64,6 @@ impl Security {
     fn welcome(&self, claim: &ClaimId, user: &str, granted: Levels) -> Result<(), SecurityError> {
         let identity = Identity { granted, ..Identity::new(user, Proof::Family) };
         let session = claim.session(identity, Level::Daemon, &self.settings())?;
-        self.incoming.insert(session.id.clone(), Arc::new(session));
-        Ok(())
+        self.incoming.insert_claim(session)
     }
 }

@@ -1,13 +1,14 @@
 //! Who is at the other end.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
+use eyrie_classad::Ad;
 use eyrie_wire::{Address, Version};
 
-use crate::level::Levels;
+use crate::level::{Level, Levels};
 use crate::method::Method;
 use crate::token::Claims;
 
@@ -15,6 +16,8 @@ use crate::token::Claims;
 #[derive(Clone, Debug)]
 pub struct Peer {
     pub(crate) socket: SocketAddr,
+    /// A broker carries the connection, so `socket` is the broker's.
+    pub(crate) is_relayed: bool,
     pub(crate) identity: Arc<Identity>,
     pub(crate) version: Version,
     pub(crate) in_session: bool,
@@ -51,7 +54,16 @@ impl Peer {
     /// A peer that sent a bare command, and so has proved nothing.
     pub(crate) fn stranger(socket: SocketAddr) -> Self {
         let (identity, version) = (Arc::new(Identity::unknown()), Version::default());
-        Self { socket, identity, version, in_session: false, encrypted: false, signed: false, listens_at: None }
+        Self {
+            socket,
+            is_relayed: false,
+            identity,
+            version,
+            in_session: false,
+            encrypted: false,
+            signed: false,
+            listens_at: None,
+        }
     }
 
     /// Another role of this process.
@@ -59,8 +71,29 @@ impl Peer {
         Self { identity: Arc::new(Identity::new("condor@family", Proof::Family)), ..Self::stranger(socket) }
     }
 
+    /// The other end of the socket, for the log. It may be a broker's; decisions must use [`Peer::ip`].
     pub fn socket(&self) -> SocketAddr {
         self.socket
+    }
+
+    /// The peer's own address; `None` if a broker relays the connection, and so hides it.
+    pub fn ip(&self) -> Option<IpAddr> {
+        (!self.is_relayed).then(|| self.socket.ip())
+    }
+
+    /// The claims of its IDTOKEN or SciToken, as a job's `AuthToken*` attributes. Those that it lacks are left out.
+    pub fn token_attributes(&self) -> Ad {
+        self.identity.token.as_ref().map(Claims::job_attributes).unwrap_or_default()
+    }
+
+    /// False if its token is limited to scopes that lack the level.
+    pub fn has_scope(&self, level: Level) -> bool {
+        self.identity.token.as_ref().is_none_or(|token| token.covers(level))
+    }
+
+    /// Whether it runs in this process, or was started by the same master.
+    pub fn is_family(&self) -> bool {
+        self.identity.proof == Proof::Family
     }
 
     /// `name@domain`, or `unauthenticated@unmapped`.

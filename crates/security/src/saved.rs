@@ -49,7 +49,7 @@ impl Security {
         for session in saved.0 {
             match settings.review(&session, &keys, now) {
                 Ok(session) => {
-                    self.incoming.insert(session.id.clone(), Arc::new(session));
+                    self.incoming.remember(session.id.clone(), Arc::new(session));
                     restored += 1;
                 }
                 Err(why) => *refused.entry(why).or_default() += 1,

@@ -113,6 +113,10 @@ mod tests {
         let token = reader.token.unwrap();
         assert!(reader.user == "ann@vo" && token.covers(Level::Read) && !token.covers(Level::Write));
         assert!(!present("scope", "storage.read:/".into()).unwrap().token.unwrap().covers(Level::Read));
+        assert_eq!(token.job_attributes().string("AuthTokenScopes").unwrap(), "compute.read,compute.create");
+        let member = present("wlcg.groups", json!(["/cms", "/cms/local"])).unwrap().token.unwrap().job_attributes();
+        assert_eq!(member.string("AuthTokenGroups").unwrap(), "/cms,/cms/local");
+        assert_eq!(member.string("AuthTokenSubject").unwrap(), "ann");
         for (name, value, why) in [
             ("iss", json!("https://other.test"), "no SCITOKENS line"),
             ("iss", json!("https://issuer.test,.other.test"), "plain https URL"),

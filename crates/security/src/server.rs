@@ -35,6 +35,8 @@ pub struct Endpoint<'a> {
     /// The shared-port name that the client asked for.
     pub sock: Option<&'a str>,
     pub address: &'a Address,
+    /// A broker carries the connection, so it comes from the broker's address.
+    pub is_relayed: bool,
 }
 
 /// What these may do depends on who sends them, so they demand authentication whatever the policy.
@@ -68,7 +70,8 @@ impl Security {
         commands: &impl Commands,
     ) -> Result<Option<Accepted>, SecurityError> {
         if command != Command::DC_AUTHENTICATE {
-            return self.admit(command, Peer::stranger(from), Some(first), commands).await.map(Some);
+            let peer = Peer { is_relayed: us.is_relayed, ..Peer::stranger(from) };
+            return self.admit(command, peer, Some(first), commands).await.map(Some);
         }
         let request = plain_ad(&mut first)?;
         drop(first);
@@ -78,7 +81,7 @@ impl Security {
         let levels = commands.levels(wanted).ok_or(SecurityError::UnknownCommand(wanted))?;
 
         let peer = if is_yes(&request, "UseSession") {
-            self.resume(stream, &request, from).await?
+            Peer { is_relayed: us.is_relayed, ..self.resume(stream, &request, from).await? }
         } else {
             let timeout = self.settings().rules(levels[0]).timeout;
             let negotiation = pin!(self.negotiate(stream, &request, (wanted, levels), from, us, commands));
@@ -211,7 +214,7 @@ impl Security {
         let session = session.lasting(format!("eyrie:{}", random_hex::<16>()?), &terms, now, settings.slop);
         let session = Session { grounds: settings.grounds(&session, levels[0], now), ..session };
         let protection = session.protection(session.keys.first());
-        let peer = session.peer(from, protection.as_ref());
+        let peer = Peer { is_relayed: us.is_relayed, ..session.peer(from, protection.as_ref()) };
         protection.into_iter().try_for_each(|protection| stream.protect(protection))?;
 
         // The client will reuse the session for each of these, so none may demand more than it has.
@@ -226,7 +229,7 @@ impl Security {
         reply.set("ReturnCode", if verdict.is_ok() { "AUTHORIZED" } else { "DENIED" }).set("Sid", session.id.as_str());
         reply.set("User", peer.user()).set("ValidCommands", valid).set("TriedAuthentication", terms.authenticate);
         if verdict.is_ok() {
-            self.incoming.insert(session.id.clone(), Arc::new(session));
+            self.incoming.remember(session.id.clone(), Arc::new(session));
         }
         stream.send(stream.message().ad(&reply.build())).await?;
         verdict.map(|()| peer).map_err(|why| SecurityError::Denied { command, why })

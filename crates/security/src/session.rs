@@ -7,17 +7,26 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use eyrie_wire::{Cipher, Key, Protection, Version};
 use parking_lot::Mutex;
+use tracing::warn;
 
-use crate::Peer;
 use crate::method::Method;
 use crate::peer::{Identity, Proof};
 use crate::policy::Terms;
 use crate::saved::Grounds;
+use crate::{Peer, SecurityError};
 
-/// Past these a new session is not remembered, and its client authenticates again next time.
-const MAX_SESSIONS: usize = 2_000_000;
-/// Anyone can make an anonymous session, so those must not be able to crowd out the rest.
-const MAX_ANONYMOUS: usize = 200_000;
+const LIMITS: Limits = Limits { negotiated: 2_000_000, anonymous: 200_000, claims: 2_000_000 };
+
+/// How many sessions of each class a table holds. No class takes room from another.
+#[derive(Clone, Copy)]
+struct Limits {
+    /// Those of named users. Each user gets at most half of the room that the others leave.
+    negotiated: usize,
+    /// Anyone can make these, under any number of names.
+    anonymous: usize,
+    /// Those of claims, capabilities and the family.
+    claims: usize,
+}
 
 pub(crate) struct Session {
     pub(crate) id: String,
@@ -76,12 +85,23 @@ impl Session {
     pub(crate) fn peer(&self, socket: SocketAddr, protection: Option<&Protection>) -> Peer {
         let (encrypted, signed) = protection.map_or((false, false), |p| (p.encrypts(), p.signs()));
         let (identity, version) = (self.identity.clone(), self.version);
-        Peer { socket, identity, version, in_session: true, encrypted, signed, listens_at: None }
+        Peer { socket, is_relayed: false, identity, version, in_session: true, encrypted, signed, listens_at: None }
     }
 
-    fn is_anonymous(&self) -> bool {
-        self.identity.is_anonymous() || self.identity.proof == Proof::Method(Method::ClaimToBe)
+    fn class(&self) -> Class<'_> {
+        match self.identity.proof {
+            Proof::Match | Proof::Family => Class::Claim,
+            Proof::Method(Method::ClaimToBe) => Class::Anonymous,
+            _ if self.identity.is_anonymous() => Class::Anonymous,
+            _ => Class::User(&self.identity.user),
+        }
     }
+}
+
+enum Class<'a> {
+    Claim,
+    Anonymous,
+    User(&'a str),
 }
 
 #[derive(Default)]
@@ -90,8 +110,15 @@ pub(crate) struct Sessions(Mutex<Table>);
 #[derive(Default)]
 struct Table {
     sessions: HashMap<String, Arc<Session>>,
-    /// Exact after each `retain`, and never too low.
+    counts: Counts,
+}
+
+#[derive(Default)]
+struct Counts {
+    claims: usize,
     anonymous: usize,
+    negotiated: usize,
+    by_user: HashMap<String, usize>,
 }
 
 impl Sessions {
@@ -101,22 +128,33 @@ impl Sessions {
         session.inspect(|session| session.last_used.store(now, Relaxed))
     }
 
-    pub(crate) fn insert(&self, key: String, session: Arc<Session>) {
-        let mut table = self.0.lock();
-        if table.sessions.len() < MAX_SESSIONS && (!session.is_anonymous() || table.anonymous < MAX_ANONYMOUS) {
-            table.anonymous += usize::from(session.is_anonymous());
-            table.sessions.insert(key, session);
+    /// Keeps a negotiated session if there is room. Without it, its client authenticates again next time.
+    pub(crate) fn remember(&self, key: String, session: Arc<Session>) {
+        let is_kept = self.0.lock().insert(key, &session, LIMITS);
+        if !is_kept {
+            warn!(
+                "{} has too many security sessions, and must authenticate for each connection until some expire; \
+                 lower SEC_DEFAULT_SESSION_DURATION",
+                session.identity.user
+            );
         }
     }
 
+    /// Keeps a session that is derived from a secret. Its peer has no other way to call, so a failure is an error.
+    pub(crate) fn insert_claim(&self, session: Session) -> Result<(), SecurityError> {
+        let is_kept = self.0.lock().insert(session.id.clone(), &Arc::new(session), LIMITS);
+        if is_kept { Ok(()) } else { Err(SecurityError::TooManyClaims(LIMITS.claims)) }
+    }
+
     pub(crate) fn remove(&self, key: &str) {
-        self.0.lock().sessions.remove(key);
+        self.0.lock().remove(key);
     }
 
     pub(crate) fn retain(&self, keep: impl Fn(&Session) -> bool) {
-        let mut table = self.0.lock();
-        table.sessions.retain(|_, session| keep(session));
-        table.anonymous = table.sessions.values().filter(|session| session.is_anonymous()).count();
+        let Table { sessions, counts } = &mut *self.0.lock();
+        for (_, session) in sessions.extract_if(|_, session| !keep(session)) {
+            counts.subtract(&session);
+        }
     }
 
     pub(crate) fn list(&self, is_wanted: impl Fn(&Session) -> bool) -> Vec<Arc<Session>> {
@@ -125,5 +163,96 @@ impl Sessions {
 
     pub(crate) fn len(&self) -> usize {
         self.0.lock().sessions.len()
+    }
+}
+
+impl Table {
+    /// False if its class has no room.
+    fn insert(&mut self, key: String, session: &Arc<Session>, limits: Limits) -> bool {
+        self.remove(&key);
+        let has_room = self.counts.has_room(session, limits);
+        if has_room {
+            self.counts.add(session);
+            self.sessions.insert(key, session.clone());
+        }
+        has_room
+    }
+
+    fn remove(&mut self, key: &str) {
+        if let Some(session) = self.sessions.remove(key) {
+            self.counts.subtract(&session);
+        }
+    }
+}
+
+impl Counts {
+    fn has_room(&self, session: &Session, limits: Limits) -> bool {
+        match session.class() {
+            Class::Claim => self.claims < limits.claims,
+            Class::Anonymous => self.anonymous < limits.anonymous,
+            Class::User(user) => self.by_user.get(user).unwrap_or(&0) + self.negotiated < limits.negotiated,
+        }
+    }
+
+    fn add(&mut self, session: &Session) {
+        match session.class() {
+            Class::Claim => self.claims += 1,
+            Class::Anonymous => self.anonymous += 1,
+            Class::User(user) => {
+                self.negotiated += 1;
+                *self.by_user.entry(user.into()).or_default() += 1;
+            }
+        }
+    }
+
+    fn subtract(&mut self, session: &Session) {
+        match session.class() {
+            Class::Claim => self.claims -= 1,
+            Class::Anonymous => self.anonymous -= 1,
+            Class::User(user) => {
+                self.negotiated -= 1;
+                match self.by_user.get_mut(user) {
+                    Some(count) if *count > 1 => *count -= 1,
+                    _ => drop(self.by_user.remove(user)),
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Offers a hundred sessions of one user, and gives the number that were kept.
+    fn flood(table: &mut Table, user: &str, proof: Proof) -> usize {
+        let session = Arc::new(Session {
+            id: String::new(),
+            identity: Arc::new(Identity::new(user, proof)),
+            version: Version::default(),
+            keys: Vec::new(),
+            encrypt: false,
+            sign: false,
+            expires: 0,
+            lease: 0,
+            last_used: AtomicI64::new(0),
+            grounds: None,
+        });
+        let limits = Limits { negotiated: 40, anonymous: 5, claims: 30 };
+        (0..100).filter(|number| table.insert(format!("{user}{number}"), &session, limits)).count()
+    }
+
+    #[test]
+    fn no_user_takes_the_room_of_other_users_or_of_claims() {
+        let mut table = Table::default();
+        let by_token = Proof::Method(Method::Token);
+        assert_eq!(flood(&mut table, "ann@pool", by_token), 20);
+        assert_eq!(flood(&mut table, "unauthenticated@unmapped", Proof::None), 5);
+        assert_eq!(flood(&mut table, "bob@pool", by_token), 10);
+        assert_eq!(flood(&mut table, "execute-side@matchsession", Proof::Match), 30);
+
+        let sessions = Sessions(Mutex::new(table));
+        sessions.retain(|session| session.identity.user != "ann@pool");
+        assert_eq!(flood(&mut sessions.0.lock(), "cy@pool", by_token), 15);
     }
 }

@@ -87,18 +87,34 @@ fn run<T>(work: impl Future<Output = T>) -> T {
 
 /// The client as the server sees it, once a payload has got through; or what each of the two has to say.
 fn call(client: &Host, server: &Host, command: Command, claim: Option<&ClaimId>) -> Result<Peer, String> {
+    call_by(client, server, command, claim, false)
+}
+
+fn call_by(
+    client: &Host,
+    server: &Host,
+    command: Command,
+    claim: Option<&ClaimId>,
+    is_relayed: bool,
+) -> Result<Peer, String> {
     let ((near, far), address) = (tokio::io::duplex(1 << 16), Address::of(socket(), &[]).with("alias", "cm.test"));
     let calling = async {
         let mut stream = Stream::new(near, Duration::from_secs(60));
         client
             .security
-            .start(&mut stream, &Target { address: &address, socket: socket(), reply_to: None }, command, claim)
+            .start(
+                &mut stream,
+                &Target { address: &address, socket: socket(), is_relayed: false, reply_to: None },
+                command,
+                claim,
+            )
             .await?;
         Ok::<_, SecurityError>(stream.send(stream.message().secret("payload")).await?)
     };
     let serving = async {
         let mut stream = Stream::new(far, Duration::from_secs(60));
-        let (mut first, us) = (stream.receive().await?, Endpoint { socket: socket(), sock: None, address: &address });
+        let (mut first, us) =
+            (stream.receive().await?, Endpoint { socket: socket(), sock: None, address: &address, is_relayed });
         let accepted =
             server.security.accept(&mut stream, (first.command()?, first), socket(), &us, &Table).await?.unwrap();
         let mut payload = match accepted.payload {
@@ -244,7 +260,7 @@ fn a_datagram_needs_its_sessions_key() {
         let datagram = Reassembler::default().take(packet, socket(), std::time::Instant::now()).unwrap().unwrap();
         run(server.security.accept_datagram(datagram, socket(), &Table))
     };
-    let to = Target { address: &address, socket: socket(), reply_to: None };
+    let to = Target { address: &address, socket: socket(), is_relayed: false, reply_to: None };
     let packets = client.security.datagrams(&to, WRITE, |message| _ = message.int(7)).unwrap().unwrap();
     assert_eq!(accept(&packets[0]).unwrap().payload.unwrap().int().unwrap(), 7);
 
@@ -254,6 +270,19 @@ fn a_datagram_needs_its_sessions_key() {
     forged.command(Command::DC_AUTHENTICATE).ad(&request).int(7);
     let refusal = accept(&eyrie_wire::seal_datagrams(forged, "").unwrap()[0]).err().unwrap();
     assert!(refusal.to_string().contains("integrity check"), "{refusal}");
+}
+
+#[test]
+fn a_relayed_peer_is_never_taken_to_be_on_the_brokers_host() {
+    let call = |lists: &str, is_relayed| {
+        let server = Host::new(&format!("{BY_TOKEN}{lists}"));
+        call_by(&server.trusted(BY_TOKEN), &server, ADMINISTER, None, is_relayed)
+    };
+    let by_host = "ALLOW_ADMINISTRATOR = condor@*/127.0.0.1";
+    assert_eq!(call(by_host, false).unwrap().ip(), Some(socket().ip()));
+    assert_refused(call(by_host, true), "a broker relays");
+    assert_eq!(call("ALLOW_ADMINISTRATOR = condor@*", true).unwrap().ip(), None);
+    assert_refused(call("ALLOW_ADMINISTRATOR = condor@*\nDENY_ADMINISTRATOR = 10.9.9.9", true), "DENY_ADMINISTRATOR");
 }
 
 #[test]

@@ -14,6 +14,8 @@ use crate::peer::{Identity, Proof};
 
 /// How far ahead of ours an issuer's clock may be.
 const CLOCK_SKEW: i64 = 300;
+/// The name under which [`Claims`] keep the list `wlcg.groups`, as one string.
+const GROUPS: &str = "wlcg_groups";
 
 pub(crate) struct TokenRules {
     /// `TRUST_DOMAIN`. Peers are told the first, and it signs our tokens.
@@ -159,6 +161,10 @@ impl Claims {
             let value = claim.as_str().map(Value::from).or(claim.as_bool().map(Value::from)).or_else(number);
             value.into_iter().for_each(|value| _ = all.set(name, value));
         }
+        match payload["wlcg.groups"].as_array() {
+            Some(groups) => all.set(GROUPS, Vec::from_iter(groups.iter().filter_map(Json::as_str)).join(",")),
+            None => all.remove(GROUPS),
+        };
         let scope = payload.get("scope").map_or(Some(""), Json::as_str)?;
         let mut ours = crate::policy::items(scope).filter_map(|scope| scope.strip_prefix("condor:/")).peekable();
         let claims = Self {
@@ -198,6 +204,23 @@ impl Claims {
 
     pub(crate) fn text(&self, name: &str) -> String {
         self.all.string(name).unwrap_or_default().into()
+    }
+
+    pub(crate) fn job_attributes(&self) -> Ad {
+        let scopes = Vec::from_iter(crate::policy::items(&self.text("scope"))).join(",");
+        let attributes = [
+            ("AuthTokenSubject", self.text("sub")),
+            ("AuthTokenIssuer", self.text("iss")),
+            ("AuthTokenId", self.text("jti")),
+            ("AuthTokenScopes", scopes),
+            ("AuthTokenGroups", self.text(GROUPS)),
+            ("AuthTokenProject", self.text("project")),
+        ];
+        let mut ad = Ad::builder();
+        for (name, text) in attributes.into_iter().filter(|(_, text)| !text.is_empty()) {
+            ad.set(name, text);
+        }
+        ad.build()
     }
 
     pub(crate) fn covers(&self, level: Level) -> bool {

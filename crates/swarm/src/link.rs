@@ -64,7 +64,7 @@ impl Place {
 
     /// Connects and starts a command. A session that the server has forgotten is replaced at once.
     pub(crate) async fn dial(self, security: &Security, to: &Address, command: Command) -> Result<Stream, SwarmError> {
-        let target = Target { address: to, socket: loopback(to)?, reply_to: None };
+        let target = Target { address: to, socket: loopback(to)?, is_relayed: false, reply_to: None };
         let attempt = || async {
             let mut stream = self.open(to).await?;
             security.start(&mut stream, &target, command, None).await?;

@@ -37,7 +37,7 @@ pub(crate) async fn serve(listener: TcpListener, site: Arc<Site>) {
         let accepted = tokio::select! {
             biased;
             Some(ended) = tasks.join_next_with_id() => {
-                hosts.remove(&ended.map_or_else(|error| error.id(), |(id, ())| id));
+                hosts.remove(&ended.map_or_else(|error| error.id(), |(id, _)| id));
                 continue;
             }
             accepted = listener.accept(), if tasks.len() < MOST_CONNECTIONS => accepted,
@@ -52,7 +52,7 @@ pub(crate) async fn serve(listener: TcpListener, site: Arc<Site>) {
             warn!(peer = %from, "HTTP connection dropped: its host has {MOST_FROM_ONE_HOST} open already");
             continue;
         }
-        hosts.insert(tasks.spawn(attend(socket, from, site.clone())).id(), from.ip());
+        hosts.insert(tasks.spawn(eyrie_daemon::contain_panics(attend(socket, from, site.clone()))).id(), from.ip());
     }
 }
 

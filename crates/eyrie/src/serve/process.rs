@@ -1,14 +1,21 @@
 //! What belongs to the process as a whole: its user, its folders and its limits.
 
+use std::os::fd::RawFd;
 use std::path::PathBuf;
 
 use anyhow::Context;
 use eyrie_config::{BadKnob, Config};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid, User, chown, getgrouplist, setgroups, setresgid, setresuid};
+use tokio::signal::unix::SignalKind;
 use tracing::{info, warn};
 
 use super::entry::{COLLECTOR, Entry, STARTD};
+
+/// With these a batch system warns its job that time is running out.
+pub(super) const WARNING_SIGNALS: [SignalKind; 3] =
+    [SignalKind::user_defined1(), SignalKind::user_defined2(), SignalKind::from_raw(nix::libc::SIGXCPU)];
 
 pub(crate) struct Process {
     /// Whom to run as, if started as root.
@@ -74,6 +81,22 @@ impl Process {
             setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
         }
         Ok(())
+    }
+}
+
+/// Makes the process independent of whoever started it. The umask is HTCondor's: jobs' users must be able to pass
+/// through the folders that the daemons make, and nobody else may write there. Inherited descriptors stay open, since a
+/// stock master passes sockets so, but no child gets them.
+pub(crate) fn shed_inheritance() {
+    umask(Mode::from_bits_truncate(0o022));
+    let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let numbers: Vec<RawFd> = open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for number in numbers.into_iter().filter(|number| *number > 2) {
+        #[expect(unsafe_code, reason = "an inherited descriptor is a bare number")]
+        // SAFETY: this sets a flag and touches no memory. It fails, harmlessly, for the listing's own descriptor.
+        unsafe {
+            nix::libc::fcntl(number, nix::libc::F_SETFD, nix::libc::FD_CLOEXEC)
+        };
     }
 }
 

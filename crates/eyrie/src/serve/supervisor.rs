@@ -20,6 +20,7 @@ use super::keeper::Keeper;
 use super::master::{Manner, Order};
 use super::plan::{Member, Part, Plan, Role};
 use super::ports::Ports;
+use super::process::WARNING_SIGNALS;
 use super::state::State;
 use super::stock::{Household, Stock};
 
@@ -330,15 +331,20 @@ fn use_root(plan: &Plan, may_drop: bool) -> anyhow::Result<Option<Keeper>> {
 }
 
 fn forward_signals(orders: &mpsc::UnboundedSender<Order>, part: &Part) -> anyhow::Result<()> {
-    for (kind, order) in [
-        (SignalKind::hangup(), Order::Reconfigure),
-        (SignalKind::terminate(), Order::Exit(Manner::Graceful)),
-        (SignalKind::interrupt(), Order::Exit(Manner::Fast)),
-        (SignalKind::quit(), Order::Exit(Manner::Fast)),
-    ] {
-        let (mut signals, orders) = (signal(kind)?, orders.clone());
+    let is_glidein = matches!(part, Part::Glidein);
+    let warnings = WARNING_SIGNALS.map(|kind| (kind, is_glidein.then_some(Order::Exit(Manner::Graceful))));
+    let usual = [
         // A glidein has no file to read again, and would only move to other brokers.
-        if !matches!((part, &order), (Part::Glidein, Order::Reconfigure)) {
+        (SignalKind::hangup(), (!is_glidein).then_some(Order::Reconfigure)),
+        (SignalKind::terminate(), Some(Order::Exit(Manner::Graceful))),
+        (SignalKind::interrupt(), Some(Order::Exit(Manner::Fast))),
+        (SignalKind::quit(), Some(Order::Exit(Manner::Fast))),
+    ];
+    for (kind, order) in usual.into_iter().chain(warnings) {
+        // One that gives no order is still caught, so that it does not kill the process.
+        let mut signals = signal(kind)?;
+        let orders = orders.clone();
+        if let Some(order) = order {
             tokio::spawn(async move { while signals.recv().await.is_some() && orders.send(order.clone()).is_ok() {} });
         }
     }

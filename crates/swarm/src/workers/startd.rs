@@ -110,7 +110,7 @@ impl Workers {
         }
         stream.start_afresh();
         let (mut first, socket) = (stream.receive().await?, (Ipv4Addr::LOCALHOST, self.address.port()).into());
-        let us = Endpoint { socket, sock: None, address: &self.address };
+        let us = Endpoint { socket, sock: None, address: &self.address, is_relayed: false };
         let accepted = self.security.accept(stream, (first.command()?, first), socket, &us, self).await?;
         let is_sealed = stream.protection().is_some_and(|it| it.key.cipher() == eyrie_wire::Cipher::Aes);
         let accepted = accepted.filter(|accepted| is_sealed && accepted.peer.method() == Some("MATCH"));

@@ -83,7 +83,7 @@ impl Workers {
     }
 
     async fn open(&self, files: &Files, command: Command) -> Result<Stream, SwarmError> {
-        let to = Target { address: &files.schedd, socket: loopback(&files.schedd)?, reply_to: None };
+        let to = Target { address: &files.schedd, socket: loopback(&files.schedd)?, is_relayed: false, reply_to: None };
         let mut stream = files.from.open(&files.schedd).await?;
         self.security.start(&mut stream, &to, command, Some(&files.session)).await?;
         stream.send(stream.message().secret(&files.key)).await?;

@@ -18,6 +18,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::Request;
 use crate::serve::entry::{COLLECTOR, Entry, MASTER, NEGOTIATOR};
 use crate::serve::place::Host;
+use crate::serve::process::WARNING_SIGNALS;
 
 /// How long daemons get to stop once their master has gone.
 const GRACE: Duration = Duration::from_secs(30);
@@ -156,5 +157,5 @@ fn outlive_signals() -> std::io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
     let _inside = runtime.enter();
     let kinds = [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup(), SignalKind::quit()];
-    kinds.into_iter().try_for_each(|kind| signal(kind).map(drop))
+    kinds.into_iter().chain(WARNING_SIGNALS).try_for_each(|kind| signal(kind).map(drop))
 }
