@@ -67,7 +67,8 @@ impl Daemon {
         control: mpsc::Sender<Control>,
     ) -> Arc<Self> {
         ROOM.read_limit();
-        let Settings { security, general } = settings;
+        let Settings { security, general, user_tables } = settings;
+        user_tables.install();
         let daemon = Arc::new(Self {
             client: Arc::new(
                 Client::with(security, general.network.clone(), Some(behind(entrance.direct().clone(), sock)))
@@ -99,6 +100,7 @@ impl Daemon {
 
     pub fn reconfigure(&self, settings: Settings) {
         ROOM.read_limit();
+        settings.user_tables.install();
         self.security().reconfigure(settings.security);
         self.advertiser.connect(&self.client, &settings.general);
         *self.general.write() = Arc::new(settings.general);

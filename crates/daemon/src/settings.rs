@@ -2,6 +2,7 @@
 
 use eyrie_classad::{Ad, Expr};
 use eyrie_config::{BadKnob, Config};
+use eyrie_security::DaemonUserTables;
 use eyrie_wire::Address;
 
 use crate::Network;
@@ -11,6 +12,7 @@ use crate::reachable::Reach;
 pub struct Settings {
     pub security: eyrie_security::Settings,
     pub(crate) general: General,
+    pub(crate) user_tables: DaemonUserTables,
 }
 
 pub(crate) struct General {
@@ -42,7 +44,11 @@ impl Settings {
             default_name: user.map(|user| format!("{}@", user.name)).unwrap_or_default() + &network.hostname,
             network,
         };
-        Ok(Self { security: eyrie_security::Settings::read(config)?, general })
+        Ok(Self {
+            security: eyrie_security::Settings::read(config)?,
+            general,
+            user_tables: DaemonUserTables::read(config)?,
+        })
     }
 }
 

@@ -29,6 +29,7 @@ mod shared;
 mod tests;
 mod tls;
 mod token;
+mod user_tables;
 mod vault;
 
 use std::sync::Arc;
@@ -47,6 +48,7 @@ pub use saved::SavedSessions;
 pub use server::{Accepted, Commands, Endpoint};
 pub use settings::Settings;
 pub use token::{Grant, TokenError};
+pub use user_tables::DaemonUserTables;
 pub use vault::{OwnFiles, Vault, use_vault};
 
 /// The security state of one daemon or tool: its settings, and its sessions in both directions.

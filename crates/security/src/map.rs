@@ -28,6 +28,8 @@ pub(crate) struct Map {
 #[derive(Default, PartialEq)]
 struct Text {
     literal: bool,
+    /// Whether each name stands for all that start with it.
+    prefixes: bool,
     paths: Vec<PathBuf>,
     /// Runs of lines between includes: the file, the first line's number, and the lines.
     runs: Vec<(PathBuf, usize, String)>,
@@ -37,6 +39,8 @@ enum Rule {
     Pattern(Regex, String),
     /// A run of literal names, which may be long.
     Names(HashMap<String, String>),
+    /// A run of prefixes, of which the longest that fits decides.
+    Prefixes(Vec<(String, String)>),
 }
 
 /// One of a daemon's ClassAd user maps, whose lines have `*` for a method.
@@ -45,10 +49,16 @@ pub struct UserMap(Map);
 impl UserMap {
     /// It is empty unless `<subsystem>_CLASSAD_USER_MAP_NAMES` lists it.
     pub fn read(config: &Config, subsystem: &str, name: &str) -> Result<Self, BadKnob> {
-        if !config.list(&format!("{subsystem}_CLASSAD_USER_MAP_NAMES"))?.iter().any(|listed| listed == name) {
+        if !config
+            .list(&format!("{subsystem}_CLASSAD_USER_MAP_NAMES"))?
+            .iter()
+            .any(|listed| listed.eq_ignore_ascii_case(name))
+        {
             return Ok(Self(Map::default()));
         }
-        let (mut text, mut knob) = (Text { literal: true, ..Text::default() }, format!("CLASSAD_USER_MAPFILE_{name}"));
+        let prefixes = config.optional(&format!("CLASSAD_USER_MAP_PREFIX_{name}"))?.unwrap_or(false);
+        let mut text = Text { literal: true, prefixes, ..Text::default() };
+        let mut knob = format!("CLASSAD_USER_MAPFILE_{name}");
         if let Some(path) = config.optional::<PathBuf>(&knob)? {
             text.add_file(&path, true).map_err(|problem| config.bad(&knob, problem))?;
         } else {
@@ -59,7 +69,11 @@ impl UserMap {
     }
 
     pub fn get(&self, name: &str) -> Option<String> {
-        self.0.find("*", name)
+        self.get_by_method("*", name)
+    }
+
+    pub(crate) fn get_by_method(&self, method: &str, name: &str) -> Option<String> {
+        self.0.find(&method.to_ascii_uppercase(), name)
     }
 }
 
@@ -86,6 +100,10 @@ impl Map {
     fn find(&self, method: &str, name: &str) -> Option<String> {
         self.rules.get(method)?.iter().find_map(|rule| match rule {
             Rule::Names(names) => names.get(name).cloned(),
+            Rule::Prefixes(prefixes) => {
+                let fitting = prefixes.iter().rev().filter(|(prefix, _)| name.starts_with(prefix));
+                fitting.max_by_key(|(prefix, _)| prefix.len()).map(|(_, user)| user.clone())
+            }
             Rule::Pattern(pattern, user) => {
                 let groups = pattern.captures(name.as_bytes()).ok()??;
                 let mut pieces = user.split('\\');
@@ -109,15 +127,15 @@ impl Map {
         for (path, first, lines) in &text.runs {
             let lines = (*first..).zip(lines.lines().map(str::trim));
             for (number, line) in lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')) {
-                map.add_line(line, text.literal).map_err(|why| format!("{}: line {number}: {why}", path.display()))?;
+                map.add_line(line, text).map_err(|why| format!("{}: line {number}: {why}", path.display()))?;
             }
         }
         Ok(map)
     }
 
-    fn add_line(&mut self, line: &str, literal: bool) -> Result<(), String> {
+    fn add_line(&mut self, line: &str, &Text { literal, prefixes, .. }: &Text) -> Result<(), String> {
         let (method, rest) = field(line);
-        let slashed = literal && rest.trim_start().starts_with('/');
+        let slashed = literal && !prefixes && rest.trim_start().starts_with('/');
         let (pattern, rest) = if slashed { quoted(&rest.trim_start()[1..], '/') } else { field(rest) };
         let (flags, rest) = rest.split_at(if slashed { rest.find([' ', '\t']).unwrap_or(0) } else { 0 });
         let (user, _) = field(rest);
@@ -131,6 +149,8 @@ impl Map {
                 let regex = RegexBuilder::new().caseless(flags.contains('i')).build(&pattern);
                 rules.push(Rule::Pattern(regex.map_err(|error| error.to_string())?, user));
             }
+            Some(Rule::Prefixes(run)) => run.push((pattern, user)),
+            _ if prefixes => rules.push(Rule::Prefixes(vec![(pattern, user)])),
             Some(Rule::Names(names)) => _ = names.entry(pattern).or_insert(user),
             _ => rules.push(Rule::Names([(pattern, user)].into())),
         }
