@@ -84,6 +84,60 @@ def test_a_full_disk_refuses_submits_and_loses_nothing(pool):
     until(lambda: schedd.run("condor_q", "-allusers", "-af", "ClusterId").split(), acknowledged)
 
 
+def test_on_a_full_disk_what_a_tool_reports_stands_before_and_after_a_crash(pool):
+    pool.collector()
+    schedd = pool.own_schedd(RESTART, start=False)
+    disk = schedd.dir / "spool"
+    schedd.run("mount", "-t", "tmpfs", "-o", "size=3m,mode=777", "tmpfs", disk)
+    doomed, held, parked = schedd.start().submit(count=300), schedd.submit(), schedd.submit("hold = true")
+
+    def succeeds(*command):
+        schedd.run("sh", "-c", f"! cat /dev/zero >> {disk}/filler")
+        return schedd.attempt(*command, user="alice").returncode == 0
+
+    edits = 0
+    while succeeds("condor_qedit", held.id, "Edits", str(edits + 1)):
+        edits += 1
+    assert succeeds("condor_rm", doomed.id) and succeeds("condor_hold", held.id)
+    is_released = succeeds("condor_release", parked.id)
+    has_priority = succeeds("condor_prio", "-p", "7", parked.id)
+
+    def check():
+        assert set(doomed.field("JobStatus").split()) <= {"3"}
+        assert held.field("JobStatus", "Edits ?: 0") == f"5 {edits}"
+        assert parked.field("JobStatus", "JobPrio") == f"{1 if is_released else 5} {7 if has_priority else 0}"
+
+    check()
+    os.kill(schedd.pid_of("eyrie schedd"), signal.SIGKILL)
+    until(lambda: schedd.log().count("the queue has") == 2 and schedd.attempt("condor_q").returncode == 0)
+    check()
+    schedd.run("rm", disk / "filler")
+    until(lambda: doomed.field("JobStatus"), "")
+    check()
+    assert (len(doomed.events("JOB_ABORTED")), len(held.events("JOB_HELD"))) == (300, 1)
+
+
+def test_after_a_crash_and_a_new_address_its_own_dead_jobs_do_not_count_as_running(pool):
+    host = pool.host("desk", "stock", "MASTER", start=False)
+    state = host.dir / "state"
+    host.run("install", "-d", "-o", "alice", state)
+
+    def up(address):
+        become_alice = ["setpriv", "--reuid=alice", "--regid=alice", "--init-groups"]
+        host.start([*become_alice, pool.dir / "eyrie", "up", "--dir", state, "--listen", address])
+
+    def tool(*command):
+        return host.attempt("env", f"CONDOR_CONFIG={state}/condor_config", *command, user="alice", cwd=state)
+
+    up(host.ip)
+    until(lambda: tool(pool.dir / "eyrie", "submit", "--", "sleep", "600").returncode, 0)
+    until(lambda: tool("condor_q", "-af", "NumJobStarts").stdout, "1\n")
+    host.crash()
+    host.firewall(f"ip daddr {host.ip} drop")
+    up("127.0.0.1")
+    until(lambda: tool("condor_q", "-af", "NumShadowStarts").stdout, "2\n")
+
+
 def test_it_takes_over_a_stock_schedds_jobs_while_one_is_running(pool):
     pool.cm()
     worker, schedd = pool.worker(), pool.own_schedd("EYRIE_STOCK_DAEMONS = SCHEDD")

@@ -52,3 +52,45 @@ def test_each_step_and_the_way_back_leave_a_pool_that_runs_jobs(pool):
     until(lambda: are_eyrie("-startd"), [True])
     restart("")
     runs_a_job(collectors=[False], negotiators=[False])
+
+
+@pytest.mark.jobs
+def test_the_queue_goes_to_eyrie_back_and_to_eyrie_again_while_a_job_runs(pool):
+    pool.cm()
+    worker, schedd = pool.worker(cpus=2), pool.own_schedd("EYRIE_STOCK_DAEMONS = SCHEDD")
+
+    def move(stock_daemons):
+        schedd.stop()
+        schedd.configure(f"EYRIE_STOCK_DAEMONS = {stock_daemons}")
+        schedd.start()
+        until(lambda: schedd.attempt("condor_q").returncode, 0)
+
+    def queued():
+        return set(schedd.run("condor_q", "-allusers", "-af", "ClusterId").split())
+
+    def bob_is_refused():
+        return "disabled" in schedd.attempt("condor_submit", "-", input="executable = /bin/true\nqueue", user="bob").stderr
+
+    first, bobs = schedd.submit("hold = true", "true"), schedd.submit("hold = true", user="bob")
+    schedd.run("condor_qusers", "-disable", "bob@pool.example")
+    move("")
+    schedd.run("condor_release", first.id, user="alice")
+    second = schedd.submit("hold = true", "true")
+    running = schedd.submit(script="until [ -e /tmp/go ]; do sleep 0.2; done")
+    assert first.finish() == [0] and until(running.starts) and bob_is_refused()
+
+    move("SCHEDD")
+    assert queued() == {bobs.id, second.id, running.id} and bob_is_refused()
+    until(lambda: running.events("JOB_RECONNECTED"))
+    schedd.run("condor_release", second.id, user="alice")
+    third = schedd.submit("hold = true")
+    assert second.finish() == [0] and int(third.id) > int(running.id)
+    until(queued, {bobs.id, running.id, third.id})
+
+    move("")
+    assert queued() == {bobs.id, running.id, third.id} and bob_is_refused()
+    worker.run("touch", "/tmp/go")
+    assert running.finish() == [0]
+    assert [len(job.starts()) for job in (first, second, running)] == [1, 1, 1]
+    schedd.run("condor_qusers", "-enable", "bob@pool.example")
+    schedd.submit("hold = true", user="bob")

@@ -129,3 +129,33 @@ def test_each_user_sees_their_own_jobs_and_totals(schedd):
     assert "alice" not in table and "Total for bob: 2 jobs; 0 completed, 0 removed, 2 idle" in table.replace("@pool.example", "")
     assert "alice" in schedd.run("condor_q", "-allusers", "-nobatch", user="bob")
     assert "2 jobs; 0 completed" in schedd.run("condor_q", job.id, "-totals", user="bob")
+
+
+def test_only_an_administrator_disables_a_user_who_then_cannot_submit(schedd):
+    assert schedd.attempt("condor_qusers", "-disable", "bob@pool.example", user="alice").returncode
+    schedd.run("condor_qusers", "-disable", "bob@pool.example", "-reason", "unpaid")
+    try:
+        assert "disabled: unpaid" in refusal(schedd, PARKED, user="bob")
+        assert "bob@pool.example 0" in schedd.run("condor_qusers", "-af", "User", "Enabled").splitlines()
+    finally:
+        schedd.run("condor_qusers", "-enable", "bob@pool.example")
+    schedd.run("condor_rm", schedd.submit(PARKED, user="bob").id, user="bob")
+
+
+def test_a_job_cannot_name_its_own_account_or_token(schedd):
+    job = schedd.submit(PARKED + '+OsUser = "bob"\n+AuthTokenSubject = "bob"\n+AuthTokenNew = "x"')
+    assert schedd.attempt("condor_qedit", job.id, "AuthTokenNew", '"x"', user="alice").returncode
+    assert job.field("OsUser", "AuthTokenSubject", "AuthTokenNew") == "alice undefined undefined"
+
+
+def test_one_users_slow_expressions_hold_up_no_other_user(schedd):
+    slow = 'regexp("^([a-z-]+[0-9]*)+$", Text)'
+    policies = f'+Text = "{"a" * 40}."\nperiodic_hold = {slow}'
+    alices = [schedd.submit(PARKED + policies, count=50) for _ in range(10)]
+    for tool in ["condor_q", "condor_rm", "condor_hold"]:
+        schedd.attempt("timeout", "0.5", tool, "-constraint", slow, user="alice")
+    bobs = schedd.submit(PARKED + "+Greedy = true", user="bob")
+    until(lambda: bobs.events("JOB_HELD"))
+    schedd.run("condor_rm", bobs.id, user="bob")
+    schedd.run("condor_rm", *[job.id for job in alices], user="alice")
+    until(lambda: alices[-1].field("JobStatus"), "")

@@ -3,31 +3,37 @@
 //! An ad with the action and its jobs in; an ad with what would become of each out. The tool confirms, and is told once
 //! the change is durable.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr};
 use eyrie_daemon::{CommandError, Request, Then};
+use serde::{Deserialize, Serialize};
 
 use crate::access::Caller;
-use crate::job::{Hold, JobId, Place, Status, code};
+use crate::job::{Hold, JobId, Place, Status, code, one_line};
+use crate::order::Order;
 use crate::query::expression;
 use crate::queue::{Queue, Stop};
+use crate::scan::while_wanted;
 use crate::{Schedd, off_thread};
 
-/// So many jobs are changed before others get a turn at the queue's lock.
-const AT_ONCE: usize = 500;
+/// How long a reply waits for the save that comes before the action's events. Stock's tools give up after 20 s.
+const FOR_EVENTS: Duration = Duration::from_secs(5);
 /// The tool asks for each job's result, and not for totals.
 const IN_DETAIL: i64 = 1;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Action {
+/// The names are part of the queue's format.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Action {
     Hold,
     Release,
     Remove,
     /// Of a job that is removed already, and slow to go.
     Force,
-    Vacate(Stop),
+    Vacate,
+    VacateFast,
 }
 
 /// The numbers are those of the protocol.
@@ -40,11 +46,12 @@ enum Outcome {
     Denied = 5,
 }
 
-struct Order {
-    action: Action,
-    caller: Caller,
-    hold: Hold,
-    removal: Stop,
+/// What an action would do.
+#[derive(Default)]
+struct Forecast {
+    outcomes: Vec<(JobId, Outcome)>,
+    /// Of the jobs that it would change.
+    owners: BTreeSet<String>,
 }
 
 impl Schedd {
@@ -56,17 +63,15 @@ impl Schedd {
             2 => (Action::Release, "ReleaseReason"),
             3 => (Action::Remove, "RemoveReason"),
             4 => (Action::Force, "RemoveReason"),
-            5 => (Action::Vacate(Stop::Gently), ""),
-            6 => (Action::Vacate(Stop::AtOnce), ""),
+            5 => (Action::Vacate, ""),
+            6 => (Action::VacateFast, ""),
             8 | 9 => return Err(CommandError::Refused("Eyrie's schedd cannot suspend or continue jobs".into())),
             _ => return Err(CommandError::Refused(format!("Eyrie's schedd does not have the job action {number}"))),
         };
         let reason = asked.string(reason).map(|reason| format!("{reason} (by user {})", caller.name()));
-        let hold = Hold::new(code::USER_REQUEST, reason.unwrap_or_default());
-        let hold = hold.with(asked.int("HoldReasonSubCode").unwrap_or(0));
-        let order = Order { action, caller, hold, removal: settings.removal };
-
-        let outcomes = self.foresee(&asked, &order).await;
+        let reason = one_line(&reason.unwrap_or_default());
+        let stream = request.stream()?;
+        let Forecast { outcomes, owners } = while_wanted(stream, self.foresee(&asked, action, &caller)).await?;
         let mut reply = Ad::builder();
         if asked.int("ActionResultType") == Some(IN_DETAIL) {
             let name = |id: &JobId| format!("job_{}_{}", id.cluster, id.proc);
@@ -81,49 +86,62 @@ impl Schedd {
             Vec::from_iter(outcomes.iter().filter(|(_, outcome)| *outcome == Outcome::Success).map(|(id, _)| *id));
         let mut head = Ad::builder();
         head.set("JobAction", number).set("ActionResult", i64::from(!ids.is_empty()));
-        head.set("IsQueueSuperUser", order.caller.is_super).set("TotalJobAds", self.queue.lock().tallies.all.total());
-        let stream = request.stream()?;
+        head.set("IsQueueSuperUser", caller.is_super).set("TotalJobAds", self.queue.lock().tallies.all.total());
         stream.send(stream.message().ad(&head.merge(&reply.build()).build())).await?;
         if ids.is_empty() || stream.receive().await?.int()? != 1 {
             return Ok(Then::Close);
         }
-        let owners = self.carry_out(order, ids).await;
-        let saved = self.saved().await;
-        self.letters_written(owners).await;
-        stream.send(stream.message().int(saved.is_ok().into())).await?;
-        saved.map(|()| Then::Close).map_err(CommandError::Refused)
+        let subcode = asked.int("HoldReasonSubCode").unwrap_or(0);
+        let order = Order::Act { action, reason, subcode, ids: ids.into_iter().collect() };
+        // Stock's tools take any number for a confirmation. Only a closed connection tells them of a failure.
+        while_wanted(stream, self.carry_out(order)).await?.map_err(CommandError::Refused)?;
+        // The order stands. This only lets the tool's user find its events in the logs.
+        if tokio::time::timeout(FOR_EVENTS, self.saved()).await.is_ok_and(|saved| saved.is_ok()) {
+            self.letters_written(owners).await;
+        }
+        stream.send(stream.message().int(1)).await?;
+        Ok(Then::Close)
     }
 
-    /// Removes the jobs that removed jobs name in `OtherJobRemoveRequirements`, as DAGMan does its nodes.
-    pub(crate) fn remove_dependents<'a>(self: &Arc<Self>, removed: impl Iterator<Item = &'a Ad>) {
-        let wish =
-            |job: &Ad| Some((job.string("User")?.into_owned(), job.string("OtherJobRemoveRequirements")?.into_owned()));
-        let (wishes, schedd) = (BTreeSet::from_iter(removed.filter_map(wish)), self.clone());
-        if wishes.is_empty() {
-            return;
+    /// Removes the jobs that these name in `OtherJobRemoveRequirements`, as DAGMan does its nodes.
+    pub(crate) fn remove_dependents<'a>(self: &Arc<Self>, ended: impl Iterator<Item = &'a Ad>) {
+        let mut by_user = BTreeMap::<String, BTreeMap<String, JobId>>::new();
+        for job in ended {
+            let Some(text) = job.string("OtherJobRemoveRequirements") else { continue };
+            let id = job.int("ClusterId").zip(job.int("ProcId")).and_then(|(cluster, proc)| JobId::new(cluster, proc));
+            let wishes = by_user.entry(job.string("User").unwrap_or_default().into()).or_default();
+            wishes.entry(text.into()).or_insert(id.unwrap_or_default());
         }
-        self.daemon.spawn(async move {
-            for (user, text) in wishes {
-                let Ok(constraint) = Expr::parse(&text) else { continue };
+        for (user, wishes) in by_user {
+            let schedd = self.clone();
+            self.daemon.spawn(async move {
                 let caller = Caller { user, is_super: false, is_known: true };
-                let hold =
-                    Hold::new(0, format!("removed with another job, whose OtherJobRemoveRequirements is {text}"));
-                let ids = schedd.scan(Some(constraint)).all().await.into_iter().map(|job| job.id).collect();
-                schedd
-                    .carry_out(Order { action: Action::Remove, caller, hold, removal: schedd.settings().removal }, ids)
+                for (text, leader) in wishes {
+                    let Ok(constraint) = Expr::parse(&text) else { continue };
+                    let found = schedd.scan(Some(constraint)).on_behalf_of(&caller).all().await;
+                    let ids = found.iter().filter(|job| caller.may_change(&job.ad)).map(|job| job.id).collect();
+                    let reason = format!(
+                        "removed because <OtherJobRemoveRequirements = {text}> fired when job ({leader}) was removed"
+                    );
+                    let schedd = schedd.clone();
+                    off_thread(move || {
+                        schedd.apply_order(&Order::Act { action: Action::Remove, reason, subcode: 0, ids })
+                    })
                     .await;
-            }
-        });
+                }
+            });
+        }
     }
 
-    async fn foresee(self: &Arc<Self>, asked: &Ad, order: &Order) -> Vec<(JobId, Outcome)> {
+    async fn foresee(self: &Arc<Self>, asked: &Ad, action: Action, caller: &Caller) -> Forecast {
+        let mut forecast = Forecast::default();
         if let Some(constraint) = expression(asked, "ActionConstraint") {
-            let found = self.scan(Some(constraint)).all().await;
-            let outcomes = found.into_iter().map(|job| (job.id, order.foresee(&job.ad)));
+            self.foresee_matches(constraint, action, caller, &mut forecast).await;
             // A constraint means only the jobs that the action suits.
-            return outcomes.filter(|(_, outcome)| matches!(outcome, Outcome::Success | Outcome::Denied)).collect();
+            forecast.outcomes.retain(|(_, outcome)| matches!(outcome, Outcome::Success | Outcome::Denied));
+            return forecast;
         }
-        let (listed, mut outcomes) = (asked.string("ActionIds").unwrap_or_default(), Vec::new());
+        let listed = asked.string("ActionIds").unwrap_or_default();
         let parse = |word: &str| match (JobId::parse(word), word.trim_end_matches(".-1").parse()) {
             (Some(id), _) => Some((id.cluster, Some(id.proc))),
             (None, cluster) => Some((cluster.ok()?, None)),
@@ -133,76 +151,97 @@ impl Schedd {
             match proc.map(|proc| JobId { cluster, proc }) {
                 Some(id) => {
                     let job = self.queue.lock().job(id).map(|job| job.ad.clone());
-                    outcomes.push((id, job.map_or(Outcome::NotFound, |job| order.foresee(&job))));
+                    match job {
+                        Some(job) => forecast.add(id, &job, self.outcome(action, caller, &job)),
+                        None => forecast.outcomes.push((id, Outcome::NotFound)),
+                    }
                 }
                 None if self.queue.lock().cluster(cluster).is_none() => {}
                 None => {
-                    let found = self.scan(Expr::parse(&format!("ClusterId == {cluster}")).ok()).all().await;
-                    outcomes.extend(found.iter().map(|job| (job.id, order.foresee(&job.ad))));
+                    let Ok(constraint) = Expr::parse(&format!("ClusterId == {cluster}")) else { continue };
+                    self.foresee_matches(constraint, action, caller, &mut forecast).await;
                 }
             }
         }
-        outcomes
+        forecast
     }
 
-    /// Gives the owners of the jobs that it changed.
-    async fn carry_out(self: &Arc<Self>, order: Order, ids: Vec<JobId>) -> foldhash::HashSet<String> {
-        let schedd = self.clone();
-        off_thread(move || {
-            let mut owners = foldhash::HashSet::default();
-            for ids in ids.chunks(AT_ONCE) {
-                let mut queue = schedd.queue.lock();
-                owners.extend(ids.iter().filter_map(|id| order.apply(&mut queue, *id)));
-                parking_lot::MutexGuard::unlock_fair(queue);
-            }
-            owners
-        })
-        .await
+    async fn foresee_matches(
+        self: &Arc<Self>,
+        constraint: Expr,
+        action: Action,
+        caller: &Caller,
+        forecast: &mut Forecast,
+    ) {
+        let mut scan = self.scan(Some(constraint)).on_behalf_of(caller);
+        while let Some(page) = scan.page(|page| page).await {
+            page.iter().for_each(|job| forecast.add(job.id, &job.ad, self.outcome(action, caller, &job.ad)));
+        }
+    }
+
+    fn outcome(&self, action: Action, caller: &Caller, job: &Ad) -> Outcome {
+        match action.outcome(job) {
+            Outcome::Success if !caller.may_change(job) => Outcome::Denied,
+            outcome => outcome,
+        }
     }
 }
 
-impl Order {
-    fn foresee(&self, job: &Ad) -> Outcome {
-        let code = job.int("HoldReasonCode");
-        let outcome = match (self.action, Status::of(job)) {
-            (Action::Hold, Status::Held) if matches!(code, Some(code::USER_REQUEST | code::SPOOLING)) => {
-                Outcome::AlreadyDone
-            }
-            (Action::Hold, Status::Idle | Status::Running | Status::Held) => Outcome::Success,
-            (Action::Release, Status::Held) if code != Some(code::SPOOLING) => {
-                // A job that was imported may be held for needing what Eyrie lacks.
-                if crate::admission::check_features(job).is_ok() { Outcome::Success } else { Outcome::BadStatus }
-            }
-            (Action::Remove, Status::Removed) => Outcome::AlreadyDone,
-            (Action::Remove, _) | (Action::Force, Status::Removed) | (Action::Vacate(_), Status::Running) => {
-                Outcome::Success
-            }
-            _ => Outcome::BadStatus,
-        };
-        if outcome == Outcome::Success && !self.caller.may_change(job) { Outcome::Denied } else { outcome }
+impl Forecast {
+    fn add(&mut self, id: JobId, job: &Ad, outcome: Outcome) {
+        self.outcomes.push((id, outcome));
+        if let Some(owner) =
+            job.string("Owner").filter(|owner| outcome == Outcome::Success && !self.owners.contains(&**owner))
+        {
+            self.owners.insert(owner.into());
+        }
     }
+}
 
-    /// Gives the job's owner, unless the job has changed so that the action no longer suits it.
-    fn apply(&self, queue: &mut Queue, id: JobId) -> Option<String> {
-        let job = queue.job(id).filter(|job| self.foresee(&job.ad) == Outcome::Success)?.ad.clone();
-        match self.action {
-            Action::Hold => queue.hold(id, &self.hold),
-            Action::Release => queue.release(id, &self.hold.reason),
-            Action::Remove => {
+impl Action {
+    /// It does nothing if the job has changed so that the action no longer suits it.
+    pub(crate) fn apply(self, queue: &mut Queue, id: JobId, reason: &str, subcode: i64, removal: Stop) {
+        let Some(job) = queue.job(id).map(|job| job.ad.clone()) else { return };
+        if self.outcome(&job) != Outcome::Success {
+            return;
+        }
+        match self {
+            Self::Hold => queue.hold(id, &Hold::new(code::USER_REQUEST, reason).with(subcode)),
+            Self::Release => queue.release(id, reason),
+            Self::Remove => {
                 let is_gentle = job.boolean("WantGracefulRemoval");
-                let how =
-                    is_gentle.map_or(self.removal, |is_gentle| if is_gentle { Stop::Gently } else { Stop::AtOnce });
-                queue.remove(id, &self.hold.reason, how);
+                let how = is_gentle.map_or(removal, |is_gentle| if is_gentle { Stop::Gently } else { Stop::AtOnce });
+                queue.remove(id, reason, how);
             }
-            Action::Force => {
+            Self::Force => {
                 queue.stop(id, Stop::AtOnce);
                 queue.change(id, |_, ad| _ = ad.set("LeaveJobInQueue", false));
                 if Place::of(&job) == Place::Cloud {
                     queue.change(id, |_, ad| _ = ad.set(crate::cloud::FORCED, true));
                 }
             }
-            Action::Vacate(how) => queue.stop(id, how),
+            Self::Vacate => queue.stop(id, Stop::Gently),
+            Self::VacateFast => queue.stop(id, Stop::AtOnce),
         }
-        job.string("Owner").map(String::from)
+    }
+
+    /// For a caller who may change the job.
+    fn outcome(self, job: &Ad) -> Outcome {
+        let code = job.int("HoldReasonCode");
+        match (self, Status::of(job)) {
+            (Self::Hold, Status::Held) if matches!(code, Some(code::USER_REQUEST | code::SPOOLING)) => {
+                Outcome::AlreadyDone
+            }
+            (Self::Hold, Status::Idle | Status::Running | Status::Held) => Outcome::Success,
+            (Self::Release, Status::Held) if code != Some(code::SPOOLING) => {
+                // A job that was imported may be held for needing what Eyrie lacks.
+                if crate::admission::check_features(job).is_ok() { Outcome::Success } else { Outcome::BadStatus }
+            }
+            (Self::Remove, Status::Removed) => Outcome::AlreadyDone,
+            (Self::Remove, _) | (Self::Force, Status::Removed) | (Self::Vacate | Self::VacateFast, Status::Running) => {
+                Outcome::Success
+            }
+            _ => Outcome::BadStatus,
+        }
     }
 }

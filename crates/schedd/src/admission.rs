@@ -76,12 +76,11 @@ impl Rules {
             let holds =
                 config.optional(&knob)?.ok_or_else(|| config.bad(&knob, "SUBMIT_REQUIREMENT_NAMES lists it"))?;
             let is_warning = config.optional(&format!("{knob}_IS_WARNING"))?.unwrap_or(false);
-            Ok::<_, BadKnob>(Requirement {
-                name,
-                holds,
-                reason: config.optional(&format!("{knob}_REASON"))?,
-                is_warning,
-            })
+            let reason = config.optional(&format!("{knob}_REASON")).unwrap_or_else(|why| {
+                tracing::warn!("{why}; a job that fails the requirement is told only its name");
+                None
+            });
+            Ok::<_, BadKnob>(Requirement { name, holds, reason, is_warning })
         };
         let limit = |knob| config.integer(knob).map(|limit| if limit < 0 { i64::MAX } else { limit });
         Ok(Self {
@@ -100,13 +99,13 @@ impl Rules {
     }
 
     pub(crate) fn is_secure(&self, name: &str) -> bool {
-        self.secure.contains(&Name::new(name))
+        is_proof_of_identity(name) || self.secure.contains(&Name::new(name))
     }
 
     /// Whether a job that is queued may have this attribute changed.
     pub(crate) fn may_edit(&self, name: &str, is_super: bool) -> bool {
-        let name = Name::new(name);
-        !self.fixed.contains(&name) && !self.secure.contains(&name) && (is_super || !self.protected.contains(&name))
+        let key = Name::new(name);
+        !self.fixed.contains(&key) && !self.is_secure(name) && (is_super || !self.protected.contains(&key))
     }
 
     /// The first limit that so many new jobs would pass: the number by which `condor_submit` knows it, and its knob.
@@ -126,14 +125,31 @@ impl Rules {
         let idle = WITHOUT_EFFECT.iter().find(|(name, _)| job.attribute(name).is_some_and(|it| is_on(name, it.text())));
         let mut warning = idle.map(|(_, command)| format!("`{command}` has no effect in Eyrie's schedd"));
         for Requirement { name, holds, reason, is_warning } in &self.requirements {
-            if !holds.eval(&context).is_true() {
+            // As in HTCondor, this refuses the job even if the requirement is only a warning.
+            let Some(is_met) = holds.eval(&context).as_bool() else {
+                return Err(format!("Submit requirement {name} evaluated to non-boolean."));
+            };
+            if !is_met {
                 let reason = reason.as_ref().and_then(|reason| reason.eval(&context).as_str().map(String::from));
                 let reason = reason.unwrap_or_else(|| format!("Submit requirement {name} not met."));
-                warning = Some(if *is_warning { reason } else { return Err(reason) });
+                if !is_warning {
+                    return Err(reason);
+                }
+                warning = Some(warning.map(|earlier| format!("{earlier}\n{reason}")).unwrap_or(reason));
             }
         }
         Ok(warning)
     }
+}
+
+/// Whether it is `OsUser` or one of `AuthToken*`, which only the schedd may set, whatever the config says.
+pub(crate) fn is_proof_of_identity(name: &str) -> bool {
+    name.eq_ignore_ascii_case("OsUser") || name.get(..9).is_some_and(|start| start.eq_ignore_ascii_case("AuthToken"))
+}
+
+/// The schedd's ad as submit requirements see it, which may also say `JOB` for `TARGET` and `SCHEDD` for `MY`.
+pub(crate) fn for_requirements(schedd: &Ad) -> Ad {
+    schedd.edit().set_text("JOB", "TARGET").set_text("SCHEDD", "MY").build()
 }
 
 pub(crate) fn check_features(job: &Ad) -> Result<(), String> {
@@ -178,6 +194,26 @@ pub(crate) fn refusal(feature: &str) -> String {
 mod tests {
     use super::*;
     use crate::queue::tests::ad;
+
+    #[test]
+    fn a_submit_requirement_refuses_unless_it_is_true_or_plainly_only_warns() {
+        let judge = |requirement: &str, is_warning: bool| {
+            let text = format!(
+                "SUBMIT_REQUIREMENT_NAMES = R\nSUBMIT_REQUIREMENT_R = {requirement}\n\
+                 SUBMIT_REQUIREMENT_R_IS_WARNING = {is_warning}\nSUBMIT_REQUIREMENT_R_REASON = \"unclosed"
+            );
+            let rules =
+                Rules::read(&Config::load(&eyrie_config::Source::text(&text), "SCHEDD", None).unwrap()).unwrap();
+            rules.judge(&ad("JobUniverse = 5; Owner = \"bob\""), &for_requirements(&ad("Load = 3")), 0)
+        };
+        assert_eq!(judge("JOB.Owner == \"bob\" && SCHEDD.Load == 3 && 1", false), Ok(None));
+        assert_eq!(judge("1", false), Ok(None));
+        assert_eq!(judge("JOB.Owner =!= \"bob\"", false), Err("Submit requirement R not met.".into()));
+        assert_eq!(judge("false", true), Ok(Some("Submit requirement R not met.".into())));
+        for broken in ["Missing > 1", "1 / 0", "\"yes\""] {
+            assert!(judge(broken, true).unwrap_err().contains("non-boolean"), "{broken}");
+        }
+    }
 
     #[test]
     fn what_is_lacking_is_refused_by_name_unless_it_is_turned_off() {

@@ -99,7 +99,7 @@ impl Schedd {
     pub(crate) fn withdraw(&self) {
         let mut notices = self.notices.lock();
         notices.is_withdrawn = true;
-        notices.pools.iter().for_each(|pool| self.leave(pool));
+        notices.pools.iter().for_each(|pool| self.leave_pool(pool));
         let settings = self.settings();
         settings.ad_file.iter().chain(&settings.super_address_file).for_each(|file| _ = std::fs::remove_file(file));
     }
@@ -187,7 +187,7 @@ impl Schedd {
         }
     }
 
-    fn leave(&self, pool: &Pool) {
+    fn leave_pool(&self, pool: &Pool) {
         pool.submitters.keys().for_each(|name| self.invalidate(pool, Command::INVALIDATE_SUBMITTOR_ADS, name));
         self.invalidate(pool, Command::INVALIDATE_SCHEDD_ADS, &self.name);
     }

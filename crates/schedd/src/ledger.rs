@@ -2,64 +2,87 @@
 //!
 //! An ad is `Name = value` lines. A job has only the lines that differ from its cluster's.
 
+mod export;
 mod import;
+mod reserve;
+mod save_count;
+mod tables;
+mod takeover;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Attribute, split_line};
-use rusqlite::{Connection, ErrorCode, Transaction, params};
+use reserve::Reserve;
+pub(crate) use reserve::Room;
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, ErrorCode};
+use save_count::{Counters, SaveCount};
+use tables::{DamagedRow, MIGRATIONS, VERSION};
+use takeover::StockQueue;
+use tracing::{error, warn};
 
 use crate::job::JobId;
+use crate::order::Order;
 use crate::post::Letter;
-
-/// Step `n` takes a file from format version `n` to `n + 1`. SQLite's `user_version` holds the version.
-const MIGRATIONS: [&str; 1] = ["
-    CREATE TABLE counter (next_cluster INTEGER NOT NULL) STRICT;
-    INSERT INTO counter VALUES (1);
-    CREATE TABLE clusters (id INTEGER PRIMARY KEY, ad TEXT NOT NULL) STRICT;
-    CREATE TABLE jobs (id INTEGER PRIMARY KEY, ad TEXT NOT NULL, claim TEXT) STRICT;
-    CREATE TABLE claims (id INTEGER PRIMARY KEY, claim TEXT NOT NULL) STRICT;
-    CREATE TABLE letters (id INTEGER PRIMARY KEY, owner TEXT NOT NULL, path TEXT NOT NULL, text TEXT NOT NULL) STRICT;
-"];
-const VERSION: usize = MIGRATIONS.len();
+use crate::users::UserRecords;
 
 /// The exclusive lock keeps a second schedd out, and lets the file be read on a full disk.
 const PRAGMAS: &str = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
                        PRAGMA journal_size_limit = 8388608";
+/// The extension of the file by which the administrator agrees to start with what damage has left.
+const CONSENT: &str = "accept-loss";
 
 pub(crate) struct Ledger {
     path: PathBuf,
     connection: Connection,
-    next_cluster: u32,
+    counters: Counters,
+    save_count: SaveCount,
+    reserve: Reserve,
+    /// Only on a host that has had a stock schedd.
+    stock: Option<StockQueue>,
 }
 
 #[derive(Default)]
 pub(crate) struct Contents {
     pub(crate) next_cluster: u32,
+    /// Where the schedd listened when it last started; empty if that is not known.
+    pub(crate) address: String,
     pub(crate) clusters: BTreeMap<u32, Ad>,
     pub(crate) jobs: Vec<(JobId, Ad, Option<Arc<str>>)>,
     /// With a job or without.
     pub(crate) claims: Vec<(i64, Arc<str>)>,
     /// Events that may or may not have reached their logs.
     pub(crate) letters: Vec<(i64, Letter)>,
+    /// Those whose effects are not among the jobs yet, oldest first.
+    pub(crate) orders: Vec<(i64, Order)>,
+    pub(crate) users: UserRecords,
 }
 
 /// One transaction's worth.
 #[derive(Default)]
 pub(crate) struct Changes {
     pub(crate) next_cluster: u32,
+    pub(crate) address: Option<String>,
     /// `None` for one that is gone.
     pub(crate) clusters: Vec<(u32, Option<Ad>)>,
     pub(crate) jobs: Vec<(JobId, Option<Row>)>,
     pub(crate) claims: Vec<(i64, Option<Arc<str>>)>,
     pub(crate) letters: Vec<(i64, Letter)>,
     pub(crate) delivered: Vec<i64>,
+    pub(crate) orders: Vec<(i64, Order)>,
+    pub(crate) carried_out: Vec<i64>,
+    /// All of them, if any has changed.
+    pub(crate) users: Option<UserRecords>,
+    /// The clusters that were seen in a stock schedd's queue, each with its `QDate`.
+    pub(crate) imported: Vec<(u32, i64)>,
+    pub(crate) damaged: Vec<DamagedRow>,
 }
 
 pub(crate) struct Row {
@@ -77,143 +100,183 @@ pub enum LedgerError {
     Newer { path: PathBuf, found: i64 },
     #[error("another schedd is using the queue in {}; stop it, or give this one a SPOOL of its own", .path.display())]
     InUse { path: PathBuf },
-    #[error(
-        "cannot read the queue in {}: {why}; check that the daemon's user may write to that folder, or move a damaged \
-         file away to start with an empty queue", .path.display()
-    )]
+    #[error("cannot read the queue in {}: {why}; check that the daemon's user may write to that folder", .path.display())]
     Read { path: PathBuf, why: String },
-    #[error("cannot save the queue in {}: {why}; check the disk", .path.display())]
-    Write { path: PathBuf, why: rusqlite::Error },
     #[error(
-        "cannot import stock's queue from {}: {why}; nothing was imported. Mend the file, or set JOB_QUEUE_LOG to \
-         nothing to start with an empty queue", .path.display()
+        "the queue in {0} is damaged: {loss}. Jobs that were acknowledged may be missing, and finished ones may run again. \
+         Restore it and its -wal file, or create the file {0}.{CONSENT} to start with what is left", .path.display()
+    )]
+    Incomplete { path: PathBuf, loss: String },
+    #[error(
+        "the queue in {0} is damaged: {why}. Restore it and its -wal file, or move both away and create the file \
+         {0}.{CONSENT} to start with an empty queue", .path.display()
+    )]
+    Corrupt { path: PathBuf, why: String },
+    #[error("cannot save the queue in {}: {why}; check the disk", .path.display())]
+    Write { path: PathBuf, why: String },
+    #[error(
+        "cannot import stock's queue from {}: {why}; nothing was imported. Put that right, or set JOB_QUEUE_LOG to \
+         nothing to start without its jobs", .path.display()
     )]
     Import { path: PathBuf, why: String },
+    #[error("cannot write {}, which a stock schedd would start from: {why}; check the disk", .path.display())]
+    Export { path: PathBuf, why: io::Error },
 }
 
 impl Ledger {
-    /// Creates the file if there is none, with the jobs of `stock_queue` if there are any.
+    /// Creates the file if there is none, and takes over the jobs that `stock_queue` has.
     pub(crate) fn open(path: &Path, stock_queue: Option<&Path>) -> Result<(Self, Contents), LedgerError> {
-        let unreadable = |why: String| LedgerError::Read { path: path.into(), why };
-        let failed = |why: rusqlite::Error| match why.sqlite_error_code() {
-            Some(ErrorCode::DatabaseBusy) => LedgerError::InUse { path: path.into() },
-            _ => unreadable(why.to_string()),
+        let consent = path.with_added_extension(CONSENT);
+        let put_up_with = |loss: String| {
+            if !consent.exists() {
+                return Err(LedgerError::Incomplete { path: path.into(), loss });
+            }
+            error!("the queue in {} is damaged: {loss}. The schedd starts with what is left", path.display());
+            Ok(())
         };
-        // It holds claim ids, and SQLite gives its other files the same mode. Closing an old one would drop its locks.
-        match File::options().write(true).create_new(true).mode(0o600).open(path) {
-            Err(why) if why.kind() != std::io::ErrorKind::AlreadyExists => return Err(unreadable(why.to_string())),
-            _ => {}
+        let (save_count, counted) = SaveCount::open(path);
+        let acknowledged = counted.unwrap_or_default();
+        // This comes first, since SQLite removes the journal of an empty file.
+        let is_empty = fs::metadata(path).map_or_else(|why| why.kind() == io::ErrorKind::NotFound, |it| it.len() == 0);
+        let mut journal = path.as_os_str().to_owned();
+        journal.push("-wal");
+        if is_empty && (acknowledged.saves > 0 || fs::metadata(journal).is_ok_and(|it| it.len() > 0)) {
+            put_up_with("the file is missing or empty".into())?;
         }
-        let mut connection = Connection::open(path).map_err(failed)?;
-        connection.execute_batch(PRAGMAS).map_err(failed)?;
-        let found: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
-        let steps = usize::try_from(found).ok().and_then(|found| MIGRATIONS.get(found..));
-        let steps = steps.ok_or_else(|| LedgerError::Newer { path: path.into(), found })?;
-        // It outlasts a damaged queue that is moved away, whose successor must not run the same old jobs again.
-        let mark = path.with_added_extension("imported");
-        if !steps.is_empty() {
-            let imported =
-                stock_queue.filter(|_| found == 0 && !mark.exists()).map(import::read).transpose()?.flatten();
-            let migrated = connection.transaction().and_then(|transaction| {
-                steps.iter().try_for_each(|step| transaction.execute_batch(step))?;
-                imported.iter().try_for_each(|changes| changes.write(&transaction, 0))?;
-                transaction.pragma_update(None, "user_version", VERSION as i64)?;
-                transaction.commit()
-            });
-            migrated.map_err(failed)?;
+        let failed = |why| read_failure(path, why);
+        let connection = connect(path)?;
+        migrate(&connection, path)?;
+        let counters = tables::counters(&connection).map_err(failed)?;
+        if !is_empty && counters.saves < acknowledged.saves {
+            put_up_with(format!("it lacks the last {} of its saves", acknowledged.saves - counters.saves))?;
+        } else if counted.is_none() && counters.saves > 0 {
+            warn!("the count of saves beside {} is missing or damaged, so lost saves cannot be told", path.display());
         }
-        if stock_queue.is_some_and(Path::exists) && !mark.exists() {
-            File::create(&mark).map_err(|why| unreadable(format!("{}: {why}", mark.display())))?;
+        let (mut contents, damaged) = tables::load(&connection).map_err(failed)?;
+        if let Some(first) = damaged.first() {
+            put_up_with(format!("{} of its rows are not as they were written, first that of {first}", damaged.len()))?;
+            damaged.iter().for_each(|row| error!("{row} is lost"));
         }
-        let contents = load(&connection).map_err(failed)?;
-        Ok((Self { path: path.into(), connection, next_cluster: contents.next_cluster }, contents))
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false).map_err(failed)?;
+
+        let is_new = counters.saves == 0 && contents.jobs.is_empty();
+        let reserve = Reserve::open(path);
+        let mut ledger = Self { path: path.into(), connection, counters, save_count, reserve, stock: None };
+        if !damaged.is_empty() || counters.saves < acknowledged.saves {
+            // The ids of lost jobs are not given out again.
+            contents.next_cluster = contents.next_cluster.max(acknowledged.next_cluster);
+            ledger.counters.saves = counters.saves.max(acknowledged.saves);
+            let changes = Changes { next_cluster: contents.next_cluster, damaged, ..Changes::default() };
+            ledger.save(&[&changes], Room::AllOfReserve)?;
+        }
+        // Consent is for one loss. There is usually no such file.
+        let _ = fs::remove_file(&consent);
+        if let Some(stock_queue) = stock_queue {
+            contents = ledger.take_over(stock_queue, contents, is_new)?;
+        }
+        ledger.save_count.record(ledger.counters);
+        // On a full disk the schedd starts all the same, and fills it before it takes new jobs.
+        let _ = ledger.reserve.fill();
+        Ok((ledger, contents))
     }
 
     /// All of them or none. They are durable when it returns.
-    pub(crate) fn save(&mut self, all: &[&Changes]) -> Result<(), LedgerError> {
-        let saved = self.connection.transaction().and_then(|transaction| {
-            let mut next_cluster = self.next_cluster;
-            for changes in all {
-                changes.write(&transaction, next_cluster)?;
-                next_cluster = next_cluster.max(changes.next_cluster);
-            }
-            transaction.commit().map(|()| next_cluster)
-        });
-        if saved.is_err() {
-            // The log's space can then be used again, which on a full disk is the only space there is.
-            let _ = self.connection.execute_batch("PRAGMA wal_checkpoint(RESTART)");
+    pub(crate) fn save(&mut self, all: &[&Changes], room: Room) -> Result<(), LedgerError> {
+        if all.iter().all(|changes| changes.is_empty()) {
+            return Ok(());
         }
-        self.next_cluster = saved.map_err(|why| LedgerError::Write { path: self.path.clone(), why })?;
+        if room == Room::BesideReserve {
+            self.reserve.fill().map_err(|why| LedgerError::Write { path: self.path.clone(), why: why.to_string() })?;
+        }
+        let next_cluster = all.iter().map(|changes| changes.next_cluster).fold(self.counters.next_cluster, u32::max);
+        let counters = Counters { saves: self.counters.saves + 1, next_cluster };
+        let mut is_retry = false;
+        while let Err(why) = tables::write(&mut self.connection, all, counters) {
+            // The journal's space can then be used again, which on a full disk may be the only space there is.
+            let has_made_room = self.connection.execute_batch("PRAGMA wal_checkpoint(RESTART)").is_ok() && !is_retry;
+            is_retry = true;
+            if !(has_made_room && room == Room::AllOfReserve || self.reserve.release(room)) {
+                return Err(LedgerError::Write { path: self.path.clone(), why: why.to_string() });
+            }
+        }
+        self.counters = counters;
+        self.save_count.record(counters);
+        if let Some(stock) = &mut self.stock {
+            stock.keep_up(next_cluster, all.iter().rev().find_map(|changes| changes.users.as_ref()));
+        }
         Ok(())
+    }
+
+    /// Leaves the jobs where a stock schedd would find them, on a host that has had one.
+    pub(crate) fn close(self) -> Result<(), LedgerError> {
+        let Some(stock) = &self.stock else { return Ok(()) };
+        let (contents, damaged) = tables::load(&self.connection).map_err(|why| read_failure(&self.path, why))?;
+        match damaged.first() {
+            Some(row) => {
+                Err(LedgerError::Incomplete { path: self.path, loss: format!("{row} is not as it was written") })
+            }
+            None => stock.hand_over(&contents, self.counters.saves),
+        }
+    }
+}
+
+fn connect(path: &Path) -> Result<Connection, LedgerError> {
+    // It holds claim ids, and SQLite gives its other files the same mode. Closing an old one would drop its locks.
+    match File::options().write(true).create_new(true).mode(0o600).open(path) {
+        Err(why) if why.kind() != io::ErrorKind::AlreadyExists => {
+            return Err(LedgerError::Read { path: path.into(), why: why.to_string() });
+        }
+        _ => {}
+    }
+    let failed = |why| read_failure(path, why);
+    let connection = Connection::open(path).map_err(failed)?;
+    // A damaged journal stays as it is found, for whoever would salvage it.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true).map_err(failed)?;
+    connection.execute_batch(PRAGMAS).map_err(failed)?;
+    let verdict: String = connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0)).map_err(failed)?;
+    if verdict != "ok" {
+        return Err(LedgerError::Corrupt { path: path.into(), why: verdict.replace('\n', " ") });
+    }
+    Ok(connection)
+}
+
+/// Brings the file to the present format.
+fn migrate(connection: &Connection, path: &Path) -> Result<(), LedgerError> {
+    let failed = |why| read_failure(path, why);
+    let found: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
+    let steps = usize::try_from(found).ok().and_then(|found| MIGRATIONS.get(found..));
+    let steps = steps.ok_or_else(|| LedgerError::Newer { path: path.into(), found })?;
+    if !steps.is_empty() {
+        let migrated = connection.unchecked_transaction().and_then(|transaction| {
+            steps.iter().try_for_each(|step| transaction.execute_batch(step))?;
+            if found == 1 {
+                tables::drop_unproved_attributes(&transaction)?;
+            }
+            transaction.pragma_update(None, "user_version", VERSION as i64)?;
+            transaction.commit()
+        });
+        migrated.map_err(|why| LedgerError::Write { path: path.into(), why: why.to_string() })?;
+    }
+    Ok(())
+}
+
+fn read_failure(path: &Path, why: rusqlite::Error) -> LedgerError {
+    let path = path.into();
+    match why.sqlite_error_code() {
+        Some(ErrorCode::DatabaseBusy) => LedgerError::InUse { path },
+        None | Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown) => {
+            LedgerError::Corrupt { path, why: why.to_string() }
+        }
+        Some(_) => LedgerError::Read { path, why: why.to_string() },
     }
 }
 
 impl Changes {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.clusters.len() + self.jobs.len() + self.claims.len() + self.letters.len() + self.delivered.len() == 0
+    fn is_empty(&self) -> bool {
+        let rows = self.clusters.len() + self.jobs.len() + self.claims.len() + self.letters.len() + self.orders.len();
+        let marks = self.delivered.len() + self.carried_out.len() + self.imported.len() + self.damaged.len();
+        rows + marks == 0 && self.next_cluster == 0 && self.address.is_none() && self.users.is_none()
     }
-
-    fn write(&self, to: &Transaction, saved_next_cluster: u32) -> rusqlite::Result<()> {
-        let run = |sql, values: &[&dyn rusqlite::ToSql]| to.prepare_cached(sql)?.execute(values).map(drop);
-        if self.next_cluster > saved_next_cluster {
-            run("UPDATE counter SET next_cluster = ?", params![self.next_cluster])?;
-        }
-        for (number, ad) in &self.clusters {
-            match ad {
-                Some(ad) => run("REPLACE INTO clusters VALUES (?, ?)", params![number, lines(ad.iter())])?,
-                None => run("DELETE FROM clusters WHERE id = ?", params![number])?,
-            }
-        }
-        for (id, row) in &self.jobs {
-            let key = i64::from(id.cluster) << 32 | i64::from(id.proc);
-            match row {
-                Some(Row { ad, cluster, claim }) => run(
-                    "REPLACE INTO jobs VALUES (?, ?, ?)",
-                    params![key, lines(ad.beyond(cluster)), claim.as_deref()],
-                )?,
-                None => run("DELETE FROM jobs WHERE id = ?", params![key])?,
-            }
-        }
-        for (number, claim) in &self.claims {
-            match claim {
-                Some(claim) => run("REPLACE INTO claims VALUES (?, ?)", params![number, &**claim])?,
-                None => run("DELETE FROM claims WHERE id = ?", params![number])?,
-            }
-        }
-        for (number, Letter { owner, path, text }) in &self.letters {
-            run("REPLACE INTO letters VALUES (?, ?, ?, ?)", params![number, owner, path, text])?;
-        }
-        self.delivered.iter().try_for_each(|number| run("DELETE FROM letters WHERE id = ?", params![number]))
-    }
-}
-
-fn load(connection: &Connection) -> rusqlite::Result<Contents> {
-    let next_cluster = connection.query_row("SELECT next_cluster FROM counter", [], |row| row.get(0))?;
-    let mut contents = Contents { next_cluster, ..Contents::default() };
-    let each = |sql, take: &mut dyn FnMut(&rusqlite::Row) -> rusqlite::Result<()>| {
-        connection.prepare(sql)?.query_and_then([], take)?.collect::<rusqlite::Result<()>>()
-    };
-    each("SELECT id, ad FROM clusters", &mut |row| {
-        contents.clusters.insert(row.get(0)?, with_lines(None, row.get_ref(1)?.as_str()?));
-        Ok(())
-    })?;
-    each("SELECT id, ad, claim FROM jobs ORDER BY id", &mut |row| {
-        let key: i64 = row.get(0)?;
-        let id = JobId { cluster: (key >> 32) as u32, proc: key as u32 };
-        let cluster = contents.clusters.entry(id.cluster).or_default();
-        let claim = row.get::<_, Option<String>>(2)?.map(Arc::from);
-        contents.jobs.push((id, with_lines(Some(cluster), row.get_ref(1)?.as_str()?), claim));
-        Ok(())
-    })?;
-    each("SELECT id, claim FROM claims ORDER BY id", &mut |row| {
-        contents.claims.push((row.get(0)?, row.get_ref(1)?.as_str()?.into()));
-        Ok(())
-    })?;
-    each("SELECT id, owner, path, text FROM letters ORDER BY id", &mut |row| {
-        contents.letters.push((row.get(0)?, Letter { owner: row.get(1)?, path: row.get(2)?, text: row.get(3)? }));
-        Ok(())
-    })?;
-    Ok(contents)
 }
 
 pub(crate) fn lines<'a>(attributes: impl IntoIterator<Item = Attribute<'a>>) -> String {

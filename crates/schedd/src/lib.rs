@@ -2,7 +2,8 @@
 //!
 //! Tools reach the `queue` by `qmgmt`, `actions` and `query`. A negotiator's matches (`negotiate`) become `claim`s, each a
 //! task that has one job after another `run`. The `saver` keeps the queue in the `ledger`, and only then has the `post`
-//! write users' event logs, and finished jobs `retire` to the `history`.
+//! write users' event logs, and finished jobs `retire` to the `history`. A tool's change is an `order`, which is saved
+//! before it is carried out. Users' expressions are evaluated in `turns`.
 
 mod access;
 mod actions;
@@ -18,20 +19,26 @@ mod job;
 mod ledger;
 mod local;
 mod negotiate;
+mod order;
 mod pace;
 mod policy;
 mod post;
 mod qmgmt;
 mod query;
 mod queue;
+mod restart;
 mod retire;
 mod run;
 mod saver;
 mod scan;
 mod settings;
+mod shutdown;
 mod spool;
 mod suspects;
+mod sweep;
+mod turns;
 mod user_file;
+mod users;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64};
@@ -42,13 +49,14 @@ use eyrie_daemon::{CommandError, Daemon, Level, Request, Then};
 use eyrie_wire::Command;
 use foldhash::HashMap;
 use job::{Place, Status};
+use ledger::Ledger;
 pub use ledger::LedgerError;
-use ledger::{Contents, Ledger};
 use pace::Pace;
 use parking_lot::{Mutex, RwLock};
-use queue::{Queue, Signals, Taken};
-use saver::Saver;
+use queue::{Queue, Signals};
+use saver::{DatabaseThread, Saver};
 pub use settings::Settings;
+pub use shutdown::Shutdown;
 use tokio::sync::{mpsc, watch};
 
 /// `condor_preen` removes what it does not know from `SPOOL`, and spares names that start like this.
@@ -76,6 +84,12 @@ pub struct Schedd {
     atlas: flock::near::Atlas,
     offers: Mutex<Vec<flock::offers::Held>>,
     fleets: cloud::Fleets,
+    turns: turns::Turns,
+    users: Mutex<users::UserRecords>,
+    /// Held from reading the users' records until their successors are saved.
+    editing_users: tokio::sync::Mutex<()>,
+    /// Whether a graceful stop waits for the running jobs.
+    is_peaceful: AtomicBool,
     is_stopping: AtomicBool,
 }
 
@@ -85,13 +99,18 @@ pub enum StartError {
     Config(#[from] BadKnob),
     #[error(transparent)]
     Ledger(#[from] LedgerError),
+    #[error("cannot start a thread for the queue: {0}; check the limit on processes")]
+    Thread(std::io::Error),
 }
 
 impl Schedd {
     /// It reads the whole queue first, which takes seconds for a million jobs.
     pub fn start(daemon: Arc<Daemon>, mut settings: Settings) -> Result<Arc<Self>, StartError> {
         settings.obstacle.take().map_or(Ok(()), Err)?;
-        let (ledger, mut contents) = Ledger::open(&settings.spool.join(QUEUE_FILE), settings.stock_queue.as_deref())?;
+        let thread = DatabaseThread::start().map_err(StartError::Thread)?;
+        let (mut ledger, mut contents) =
+            Ledger::open(&settings.spool.join(QUEUE_FILE), settings.stock_queue.as_deref())?;
+        restart::follow_own_port(&mut ledger, &mut contents, &daemon.direct_address());
         let claims = std::mem::take(&mut contents.claims);
         let signals = Arc::<Signals>::default();
         let schedd = Arc::new(Self {
@@ -114,10 +133,16 @@ impl Schedd {
             atlas: flock::near::Atlas::default(),
             offers: Mutex::default(),
             fleets: cloud::Fleets::default(),
+            turns: turns::Turns::default(),
+            users: std::mem::take(&mut contents.users).into(),
+            editing_users: tokio::sync::Mutex::default(),
+            is_peaceful: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
         });
         schedd.apply_settings();
-        let letters = contents.letters.last().map_or(0, |(number, _)| *number);
+        let carried_out = Vec::from_iter(contents.orders.iter().map(|(number, _)| *number));
+        let latest_letter = contents.letters.last().map(|(number, _)| *number);
+        let latest_row = latest_letter.max(carried_out.last().copied()).unwrap_or(0);
         let finished = contents.jobs.iter().filter(|(_, job, _)| Status::of(job).is_final()).count();
         let recorded = schedd.settings().history.as_ref().map(|history| retire::latest_records(history, finished));
         let running = schedd.restore(contents);
@@ -125,9 +150,10 @@ impl Schedd {
         schedd.write_own_ad();
         let (finished, to_retire) = mpsc::unbounded_channel();
         let daemon = &schedd.daemon;
-        daemon.spawn(Saver { schedd: schedd.clone(), ledger, letters, finished }.run());
+        daemon.spawn(Saver { schedd: schedd.clone(), ledger, latest_row, carried_out, finished }.run(thread));
         daemon.spawn(schedd.clone().keep_retiring(to_retire, recorded.unwrap_or_default()));
         daemon.spawn(schedd.clone().keep_sweeping());
+        daemon.spawn(schedd.clone().keep_dismissing());
         daemon.spawn(schedd.clone().keep_advertising());
         daemon.spawn(schedd.clone().keep_rescheduling());
         daemon.spawn(schedd.clone().keep_starting_here());
@@ -159,15 +185,6 @@ impl Schedd {
         [&self.signals.advertise, &self.signals.start_here].iter().for_each(|signal| signal.notify_one());
     }
 
-    /// Saves the queue and withdraws its ads. Jobs on workers run on, for the next start to find.
-    pub async fn stop(&self) {
-        self.stop_jobs_here().await;
-        if let Err(why) = self.saved().await {
-            tracing::error!("{why}");
-        }
-        self.withdraw();
-    }
-
     fn settings(&self) -> Arc<Settings> {
         self.settings.read().clone()
     }
@@ -180,30 +197,16 @@ impl Schedd {
         self.queue.lock().stop_distinguishing();
     }
 
-    /// Gives the jobs that were running, each with its claim.
-    fn restore(self: &Arc<Self>, Contents { clusters, jobs, letters, .. }: Contents) -> Vec<(Taken, Arc<str>)> {
-        self.send_letters(letters, true);
-        let mut queue = self.queue.lock();
-        for jobs in jobs.chunk_by(|a, b| a.0.cluster == b.0.cluster) {
-            let number = jobs[0].0.cluster;
-            queue.insert_cluster(number, clusters.get(&number).cloned().unwrap_or_default(), jobs.len());
-        }
-        let count = jobs.len();
-        let running = Vec::from_iter(
-            jobs.into_iter().filter_map(|(id, ad, claim)| queue.insert(id, ad, claim.clone()).zip(claim)),
-        );
-        tracing::info!("the queue has {count} jobs, of which {} were running", running.len());
-        running
-    }
-
     fn route(self: &Arc<Self>) {
-        use Level::{Allow, Negotiator, Read, Write};
+        use Level::{Administrator, Allow, Negotiator, Read, Write};
         self.answer(&[Command::QMGMT_READ_CMD], &[Read], Self::manage_queue);
         self.answer(&[Command::QMGMT_WRITE_CMD], &[Write], Self::manage_queue);
         self.answer(&[Command::QUERY_JOB_ADS, Command::QUERY_JOB_ADS_WITH_AUTH], &[Read], Self::show_jobs);
         self.answer(&[Command::QUERY_SCHEDD_HISTORY], &[Read], Self::show_history);
         self.answer(&[Command::QUERY_SCHEDD_ADS, Command::QUERY_SUBMITTOR_ADS], &[Read], Self::show_ads);
         self.answer(&[Command::ACT_ON_JOBS], &[Write], Self::act_on_jobs);
+        self.answer(&[Command::QUERY_USERREC_ADS], &[Read], Self::show_users);
+        self.answer(&[Command::ENABLE_USERREC, Command::DISABLE_USERREC], &[Administrator], Self::act_on_users);
         self.answer(&[Command::SPOOL_JOB_FILES_WITH_PERMS], &[Write], Self::take_spooled);
         self.answer(&[Command::TRANSFER_DATA_WITH_PERMS], &[Write], Self::give_spooled);
         self.answer(&[Command::RESCHEDULE], &[Write], Self::reschedule);

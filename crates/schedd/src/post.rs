@@ -3,31 +3,35 @@
 //! A letter is saved with the change that it tells of, and struck off once it is written. One that a crash leaves in
 //! doubt is looked for at the end of its log first. Each owner has a task, so a stuck disk delays only its users.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::Ad;
+use eyrie_transfer::on_owner_thread;
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
-use tokio::sync::oneshot;
-use tracing::warn;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, timeout_at};
+use tracing::{error, warn};
 
+use crate::Schedd;
 use crate::event::{END, Event};
 use crate::job::JobId;
-use crate::{Schedd, off_thread};
 
-const RETRY: Duration = Duration::from_secs(2);
+/// A log that cannot be written is tried again after a tenth of the time that it has failed for, within these bounds.
+const SOONEST_RETRY: Duration = Duration::from_secs(1);
+const LATEST_RETRY: Duration = Duration::from_secs(60);
 /// How far before the letter's own length it is looked for, since other programs may write to the log too.
 const SLACK: u64 = 1 << 20;
 /// The most that waits for one owner's logs while they cannot be written, and for how long.
 const MAX_BACKLOG: usize = 256 << 20;
-const LONGEST_FAULT: Duration = Duration::from_secs(86_400);
+const LONGEST_FAULT: Duration = Duration::from_secs(7 * 86_400);
 const MAX_PATH: usize = 4096;
 /// How long a reply waits for its events to be written.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -51,15 +55,28 @@ pub(crate) struct Post {
 struct Mailbox {
     by_path: BTreeMap<String, Parcel>,
     waiters: Vec<oneshot::Sender<()>>,
+    /// Wakes the owner's task while it waits to try a log again.
+    has_news: Arc<Notify>,
+    /// When the write began that is under way.
+    writing_since: Option<Instant>,
 }
 
 #[derive(Default)]
 struct Parcel {
     numbers: Vec<i64>,
     text: String,
-    /// Some of it may be in the log already.
-    is_in_doubt: bool,
+    /// So much of the start of `text` may be in the log already.
+    in_doubt: usize,
     failing_since: Option<Instant>,
+}
+
+/// One owner's events that wait for logs that cannot be written.
+#[derive(Default)]
+struct Backlog {
+    /// Each with the time of its next try.
+    by_path: HashMap<String, (Instant, Parcel)>,
+    retries: BTreeSet<(Instant, String)>,
+    bytes: usize,
 }
 
 impl Letter {
@@ -92,107 +109,161 @@ impl Schedd {
             });
             mailbox.by_path.entry(path).or_default().add(Parcel {
                 numbers: vec![number],
+                in_doubt: if is_in_doubt { text.len() } else { 0 },
                 text,
-                is_in_doubt,
-                failing_since: None,
+                ..Parcel::default()
             });
+            mailbox.has_news.notify_one();
         }
     }
 
-    /// Waits a little for what has been sent to these owners to be written.
+    /// Waits a little for what has been sent to these owners to be written. It does not wait for a disk that has hung.
     pub(crate) async fn letters_written(&self, owners: impl IntoIterator<Item = String>) {
+        let now = Instant::now();
         let wait = |owner| {
+            let mut boxes = self.post.boxes.lock();
+            let mailbox = boxes.get_mut(&owner)?;
+            let deadline = Some(mailbox.writing_since.unwrap_or(now) + PATIENCE).filter(|deadline| *deadline > now)?;
             let (waiter, written) = oneshot::channel();
-            self.post.boxes.lock().get_mut(&owner).map(|mailbox| mailbox.waiters.push(waiter)).and(Some(written))
+            mailbox.waiters.push(waiter);
+            mailbox.has_news.notify_one();
+            Some((deadline, written))
         };
-        let deadline = tokio::time::Instant::now() + PATIENCE;
-        for written in Vec::from_iter(HashSet::from_iter(owners).into_iter().filter_map(wait)) {
-            let _ = tokio::time::timeout_at(deadline, written).await;
+        for (deadline, written) in Vec::from_iter(HashSet::from_iter(owners).into_iter().filter_map(wait)) {
+            let _ = timeout_at(deadline, written).await;
         }
     }
 
     async fn deliver(self: Arc<Self>, owner: String) {
-        let mut backlog = BTreeMap::<String, Parcel>::new();
+        let mut backlog = Backlog::default();
         loop {
-            // Dropping the waiters tells them.
-            let Mailbox { by_path, waiters } = {
+            let (new, waiters, has_news) = {
                 let mut boxes = self.post.boxes.lock();
-                let mailbox = boxes.get_mut(&owner).map(std::mem::take).unwrap_or_default();
-                if mailbox.by_path.is_empty() && backlog.is_empty() {
+                let Some(mailbox) = boxes.get_mut(&owner).filter(|it| !(it.by_path.is_empty() && backlog.is_empty()))
+                else {
                     boxes.remove(&owner);
                     return;
-                }
-                mailbox
+                };
+                mailbox.writing_since = Some(Instant::now());
+                (std::mem::take(&mut mailbox.by_path), std::mem::take(&mut mailbox.waiters), mailbox.has_news.clone())
             };
-            let is_only_retry = by_path.is_empty();
-            by_path.into_iter().for_each(|(path, parcel)| backlog.entry(path).or_default().add(parcel));
-            let (account, this) = (self.accounts.find(&owner).await, self.clone());
-            backlog = off_thread(move || {
-                let (sync, mut room) = (this.settings().sync_event_logs, MAX_BACKLOG);
-                backlog.retain(|path, parcel| {
+            let due = backlog.take_due(new, Instant::now());
+            let account = self.accounts.find(&owner).await;
+            let sync = self.settings().sync_event_logs;
+            let tried = on_owner_thread(&owner, move || {
+                let write = |(path, mut parcel): (String, Parcel)| {
                     let account = account.as_ref().map_err(|why| io::Error::other(why.clone()));
                     let written = account.and_then(|account| account.act(|| parcel.append_to(path.as_ref(), sync))?);
-                    this.post.must_keep(path, parcel, written, &mut room)
-                });
-                backlog
-            })
-            .await;
+                    (path, parcel, written)
+                };
+                Vec::from_iter(due.into_iter().map(write))
+            });
+            for (path, parcel, written) in tried.await {
+                let done = match written {
+                    Ok(()) => Some(parcel),
+                    Err(why) => backlog.keep(path, parcel, &why, Instant::now()),
+                };
+                self.post.delivered.lock().extend(done.into_iter().flat_map(|parcel| parcel.numbers));
+            }
+            // Dropping the waiters tells them.
             drop(waiters);
-            if is_only_retry && !backlog.is_empty() {
-                tokio::time::sleep(RETRY).await;
+            self.post.boxes.lock().entry(owner.clone()).and_modify(|mailbox| mailbox.writing_since = None);
+            if let Some((retry_at, _)) = backlog.retries.first() {
+                let _ = timeout_at(*retry_at, has_news.notified()).await;
             }
         }
     }
 }
 
 impl Post {
-    fn must_keep(&self, path: &str, parcel: &mut Parcel, written: io::Result<()>, room: &mut usize) -> bool {
-        if let Err(why) = written {
-            let passing =
-                [Errno::NOSPC, Errno::DQUOT, Errno::MFILE, Errno::NFILE, Errno::IO, Errno::STALE, Errno::ROFS];
-            // The other kind is a failed look-up of the owner.
-            let may_pass =
-                Errno::from_io_error(&why).map_or(why.kind() == ErrorKind::Other, |it| passing.contains(&it));
-            let is_first = parcel.failing_since.is_none();
-            let is_recent = parcel.failing_since.get_or_insert_with(Instant::now).elapsed() < LONGEST_FAULT;
-            if may_pass && is_recent && parcel.text.len() <= *room {
-                (*room, parcel.is_in_doubt) = (*room - parcel.text.len(), true);
-                if is_first {
-                    warn!("cannot write to the event log {path:?}: {why}; its events wait");
-                }
-                return true;
-            }
-            warn!("cannot write to the event log {path:?}: {why}; those events are lost");
+    /// Those who have events that are not written yet.
+    pub(crate) fn owners(&self) -> Vec<String> {
+        self.boxes.lock().keys().cloned().collect()
+    }
+}
+
+impl Backlog {
+    fn is_empty(&self) -> bool {
+        self.by_path.is_empty()
+    }
+
+    /// What is to be written now: each log that has new events, behind those that wait for it, and each whose time has come.
+    fn take_due(&mut self, new: BTreeMap<String, Parcel>, now: Instant) -> Vec<(String, Parcel)> {
+        let mut due = Vec::new();
+        for (path, parcel) in new {
+            let mut all = self.take(&path).unwrap_or_default();
+            all.add(parcel);
+            due.push((path, all));
         }
-        self.delivered.lock().append(&mut parcel.numbers);
-        false
+        while let Some((_, path)) = self.retries.first().filter(|(time, _)| *time <= now).cloned() {
+            due.extend(self.take(&path).map(|parcel| (path, parcel)));
+        }
+        due
+    }
+
+    fn take(&mut self, path: &str) -> Option<Parcel> {
+        let (retry_at, parcel) = self.by_path.remove(path)?;
+        self.retries.remove(&(retry_at, path.into()));
+        self.bytes -= parcel.text.len();
+        Some(parcel)
+    }
+
+    /// Gives the parcel back if its events are given up.
+    fn keep(&mut self, path: String, mut parcel: Parcel, why: &io::Error, now: Instant) -> Option<Parcel> {
+        // A folder that is not mounted shows as missing or as forbidden, so nearly any fault may pass.
+        let never_passes = why.kind() == ErrorKind::InvalidInput
+            || Errno::from_io_error(why)
+                .is_some_and(|it| [Errno::ISDIR, Errno::NAMETOOLONG, Errno::NXIO].contains(&it));
+        let is_first = parcel.failing_since.is_none();
+        let failed_for = now - *parcel.failing_since.get_or_insert(now);
+        if never_passes || failed_for > LONGEST_FAULT || self.bytes + parcel.text.len() > MAX_BACKLOG {
+            error!("cannot write to the event log {path:?}: {why}; those events are lost");
+            return Some(parcel);
+        }
+        if is_first {
+            warn!("cannot write to the event log {path:?}: {why}; its events wait");
+        }
+        let retry_at = now + (failed_for / 10).clamp(SOONEST_RETRY, LATEST_RETRY);
+        self.bytes += parcel.text.len();
+        self.retries.insert((retry_at, path.clone()));
+        self.by_path.insert(path, (retry_at, parcel));
+        None
     }
 }
 
 impl Parcel {
     fn add(&mut self, later: Self) {
         self.numbers.extend(later.numbers);
+        if later.in_doubt > 0 {
+            self.in_doubt = self.text.len() + later.in_doubt;
+        }
         self.text += &later.text;
-        self.is_in_doubt |= later.is_in_doubt;
     }
 
-    fn append_to(&self, path: &Path, sync: bool) -> io::Result<()> {
-        let access = if self.is_in_doubt { OFlags::RDWR } else { OFlags::WRONLY };
+    fn append_to(&mut self, path: &Path, sync: bool) -> io::Result<()> {
+        let access = if self.in_doubt > 0 { OFlags::RDWR } else { OFlags::WRONLY };
         let mut log = crate::user_file::open(path, access | OFlags::APPEND | OFlags::CREATE)?;
         let found = log.metadata()?;
         if !found.is_file() {
             return Err(io::Error::new(ErrorKind::InvalidInput, "it is not a plain file"));
         }
-        if self.is_in_doubt {
+        let (doubted, sure) = self.text.split_at(self.in_doubt);
+        let mut lacking = Vec::new();
+        if !doubted.is_empty() {
             let length = found.len();
-            let mut tail = vec![0; length.min(self.text.len() as u64 + SLACK) as usize];
+            let mut tail = vec![0; length.min(doubted.len() as u64 + SLACK) as usize];
             let start = length - tail.len() as u64;
             log.read_exact_at(&mut tail, start)?;
-            log.write_all(&missing(&self.text, &tail))?;
-        } else {
-            log.write_all(self.text.as_bytes())?;
+            lacking = missing(doubted, &tail);
         }
-        if sync { log.sync_data() } else { Ok(()) }
+        lacking.extend_from_slice(sure.as_bytes());
+        self.in_doubt = self.text.len();
+        log.write_all(&lacking)?;
+        if sync {
+            log.sync_data()?;
+        }
+        // A network file system may report a full quota only now.
+        Ok(nix::unistd::close(log)?)
     }
 }
 
@@ -219,6 +290,31 @@ fn events(log: &[u8]) -> impl Iterator<Item = &[u8]> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn events_wait_in_order_for_a_folder_that_is_away_and_equal_ones_are_all_written() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("mount/log").to_string_lossy().into_owned();
+        let mut backlog = Backlog::default();
+        let mut now = Instant::now();
+        let mut deliver = |text: Option<&str>, after: Duration| {
+            now += after;
+            let new = text.map(|text| (path.clone(), Parcel { text: text.into(), ..Parcel::default() }));
+            for (path, mut parcel) in backlog.take_due(new.into_iter().collect(), now) {
+                if let Err(why) = parcel.append_to(path.as_ref(), false) {
+                    assert!(backlog.keep(path, parcel, &why, now).is_none(), "{why}");
+                }
+            }
+            backlog.bytes
+        };
+        let [held, released] = ["012 held\n...\n", "013 released\n...\n"];
+        deliver(Some(released), Duration::ZERO);
+        deliver(Some(held), Duration::from_secs(86_400));
+        std::fs::create_dir(folder.path().join("mount")).unwrap();
+        std::fs::write(&path, held).unwrap();
+        assert_eq!(deliver(None, LATEST_RETRY), 0);
+        assert_eq!(std::fs::read_to_string(&path).unwrap(), [held, released, held].concat());
+    }
 
     #[test]
     fn a_write_that_stopped_at_any_byte_is_completed_and_nothing_is_repeated() {

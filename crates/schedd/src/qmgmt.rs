@@ -13,13 +13,14 @@ use eyrie_daemon::{CommandError, Request, Then, now};
 use eyrie_store::Projection;
 use eyrie_wire::{Command, Message, Outgoing, Stream, WireError};
 use nix::errno::Errno;
+pub(crate) use transaction::changes;
 use transaction::{Key, Transaction};
 
 use crate::Schedd;
 use crate::access::Caller;
 use crate::admission::refusal;
 use crate::query::put_job;
-use crate::scan::Found;
+use crate::scan::{Found, while_wanted};
 
 /// `condor_submit` may be reading its items from a slow program.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -69,6 +70,8 @@ struct Session {
     real: Caller,
     /// As it has asked to be taken.
     caller: Caller,
+    /// The `AuthToken*` attributes of the token with which it authenticated.
+    token: Ad,
     may_write: bool,
     /// It has asked not to use a superuser's right to change protected attributes.
     is_modest: bool,
@@ -84,8 +87,18 @@ impl Schedd {
         let caller = self.settings().access.caller(request.peer());
         let may_write = request.command() == Command::QMGMT_WRITE_CMD;
         let (real, (transaction, cursor)) = (caller.clone(), Default::default());
-        let mut session =
-            Session { schedd: self, real, caller, may_write, is_modest: false, transaction, is_open: true, cursor };
+        let token = Ad::default();
+        let mut session = Session {
+            schedd: self,
+            real,
+            caller,
+            token,
+            may_write,
+            is_modest: false,
+            transaction,
+            is_open: true,
+            cursor,
+        };
         request.stream()?.set_timeout(PATIENCE);
         loop {
             let mut call = match request.next_call().await {
@@ -172,10 +185,10 @@ impl Session {
             DELETE => put(answer, &self.edit(key(call)?, &call.string()?, None, false).await),
             SET_MATCHES | SET_MATCHES_WITH_FLAGS => {
                 let (constraint, text, name, flags) = (call.string()?, call.string()?, call.string()?, flags(call));
-                put(answer, &self.edit_matches(&constraint, &name, &text, flags).await);
+                put(answer, &while_wanted(stream, self.edit_matches(&constraint, &name, &text, flags)).await?);
             }
             COMMIT | COMMIT_WITH_FLAGS => {
-                let outcome = self.commit().await;
+                let outcome = while_wanted(stream, self.commit()).await?;
                 put(answer, &outcome.as_ref().map(|_| 0).map_err(Refusal::clone));
                 let mut warning = Ad::builder();
                 outcome.iter().flatten().for_each(|text| _ = warning.set("WarningReason", text.as_str()));
@@ -186,15 +199,20 @@ impl Session {
                 put_attribute(answer, number, self.view(key(call)?), &call.string()?)
             }
             GET_JOB => put_ad(answer, self.view(key(call)?)),
-            GET_FIRST_MATCH => put_ad(answer, self.matches(&call.string()?).await.into_iter().next().map(|job| job.ad)),
+            GET_FIRST_MATCH => {
+                let jobs = while_wanted(stream, self.matches(&call.string()?)).await?;
+                put_ad(answer, jobs.into_iter().next().map(|job| job.ad));
+            }
             GET_NEXT | GET_NEXT_MATCH => {
                 if call.int()? != 0 {
-                    self.cursor = self.matches(&call.string().unwrap_or_default()).await.into_iter();
+                    self.cursor =
+                        while_wanted(stream, self.matches(&call.string().unwrap_or_default())).await?.into_iter();
                 }
                 put_ad(answer, self.cursor.next().map(|job| job.ad));
             }
             GET_MATCHES => {
-                let (jobs, projection) = (self.matches(&call.string()?).await, Projection::parse(&call.string()?));
+                let jobs = while_wanted(stream, self.matches(&call.string()?)).await?;
+                let projection = Projection::parse(&call.string()?);
                 for job in &jobs {
                     put_job(answer.int(0), job, &projection);
                     stream.send_part(answer).await?;
@@ -218,7 +236,7 @@ impl Session {
 
     async fn matches(&self, constraint: &str) -> Vec<Found> {
         match Some(constraint).filter(|text| !text.trim().is_empty()).map(Expr::parse).transpose() {
-            Ok(constraint) => self.schedd.scan(constraint).all().await,
+            Ok(constraint) => self.schedd.scan(constraint).on_behalf_of(&self.caller).all().await,
             Err(_) => Vec::new(),
         }
     }

@@ -9,7 +9,8 @@ use eyrie_wire::{Outgoing, Stream};
 
 use crate::job::Status;
 use crate::queue::Tally;
-use crate::scan::Found;
+use crate::scan::{Found, while_wanted};
+use crate::turns::Share;
 use crate::{Schedd, off_thread};
 
 /// So many records of the history are read in one turn.
@@ -33,7 +34,8 @@ impl Schedd {
             (false, _) => None,
         };
         let (projection, me) = (projection(&query), Arc::new(me));
-        let (mut scan, mut matched) = (self.scan(expression(&query, "Requirements")), Tally::default());
+        let mut scan = self.scan(expression(&query, "Requirements")).on_behalf_of(&caller);
+        let mut matched = Tally::default();
         let limit = if wants("NoProcAds") { 0 } else { limit(&query, "LimitResults") };
         let shows_waits = !settings.flock_to.is_empty()
             && (projection.keeps_everything()
@@ -51,7 +53,7 @@ impl Schedd {
                 }
                 (jobs, matched)
             };
-            let Some((jobs, so_far)) = scan.page(choose).await else { break };
+            let Some((jobs, so_far)) = while_wanted(stream, scan.page(choose)).await? else { break };
             matched = so_far;
             let mut unsent = 0;
             for job in jobs.iter().filter(|_| !wants("SummaryOnly")) {
@@ -84,6 +86,7 @@ impl Schedd {
 
     pub(crate) async fn show_history(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
         let query = request.receive().await?.ad()?;
+        let mut share = Share::of(request.peer().user());
         let stream = request.stream()?;
         if query.string("HistoryRecordSource").is_some_and(|source| !source.is_empty()) {
             return refuse(stream, "Eyrie's schedd keeps only the history of finished jobs, and no epochs").await;
@@ -109,12 +112,16 @@ impl Schedd {
             stream.send(stream.message().ad(&agreed)).await?;
         }
         while sent < limit {
-            let page: Vec<_>;
-            (records, page) = off_thread(move || {
-                let page = records.by_ref().take(PAGE).collect();
+            let turn = self.turns.take(&mut share, move |slice| {
+                let mut page = Vec::new();
+                while page.is_empty() || page.len() < PAGE && !slice.is_over() {
+                    let Some(record) = records.next() else { break };
+                    page.push(record);
+                }
                 (records, page)
-            })
-            .await;
+            });
+            let page;
+            (records, page) = while_wanted(stream, turn).await?;
             read += page.len();
             for job in page.iter().flatten().take(limit - sent) {
                 message.attributes(projection.of(job), &Secrets::default());
@@ -125,7 +132,7 @@ impl Schedd {
                 }
             }
             stream.flush().await?;
-            if page.len() < PAGE {
+            if page.is_empty() {
                 break;
             }
         }
@@ -150,14 +157,14 @@ pub(crate) fn expression(ad: &Ad, name: &str) -> Option<Expr> {
     Expr::parse(ad.attribute(name)?.text()).ok()
 }
 
-fn projection(query: &Ad) -> Projection {
+pub(crate) fn projection(query: &Ad) -> Projection {
     match query.value("Projection") {
         Value::Str(names) => Projection::parse(&names),
         list => Projection::parse(&list.strings().unwrap_or_default().join(",")),
     }
 }
 
-fn limit(query: &Ad, name: &str) -> usize {
+pub(crate) fn limit(query: &Ad, name: &str) -> usize {
     query.int(name).and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
 }
 
@@ -181,5 +188,6 @@ fn sum_up(summary: &mut AdBuilder, prefix: &str, tally: Tally) {
             .for_each(|status| _ = summary.set(&format!("{prefix}{kind}{status:?}"), count(&tally, *status)));
         summary.set(&format!("{prefix}{kind}Jobs"), statuses.iter().map(|status| count(&tally, *status)).sum::<i64>());
     }
-    summary.set(&format!("{prefix}Suspended"), 0);
+    summary.set(&format!("{prefix}Running"), tally.away_from_here(Status::Running) - tally.suspended());
+    summary.set(&format!("{prefix}Suspended"), tally.suspended());
 }

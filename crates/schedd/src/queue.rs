@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, AdBuilder, Name};
+use eyrie_classad::{Ad, AdBuilder, Name, Value};
 pub(crate) use fate::{Ending, Stop};
 use foldhash::{HashMap, HashSet};
 pub(crate) use shapes::Demand;
@@ -34,6 +34,12 @@ pub(crate) struct Queue {
     idle_in_cloud: BTreeSet<JobId>,
     /// How many jobs hold a claim, or wait for one.
     claimed: usize,
+    /// Jobs that have ended, and whose `LeaveJobInQueue` is too costly to evaluate under the lock.
+    undecided: BTreeSet<JobId>,
+    /// How many jobs are on their way to the history.
+    leaving: usize,
+    /// False once the schedd is on its way out.
+    starts_jobs: bool,
     pub(crate) unsaved: Unsaved,
     signals: Arc<Signals>,
 }
@@ -82,6 +88,10 @@ pub(crate) struct Signals {
     pub(crate) start_here: Notify,
     /// A job of the grid universe has changed its status.
     pub(crate) cloud: Notify,
+    /// There is something for [`Queue::take_undecided`].
+    pub(crate) dismiss: Notify,
+    /// The schedd has been told to exit.
+    pub(crate) leave: Notify,
 }
 
 /// A job that a task has taken. It must be given back with [`Queue::end`].
@@ -95,7 +105,21 @@ impl Queue {
     pub(crate) fn new(next_cluster: u32, accounting_domain: &str, signals: Arc<Signals>) -> Self {
         let (clusters, jobs, shapes, idle_here, idle_in_cloud, unsaved) = Default::default();
         let tallies = Tallies::new(accounting_domain);
-        Self { clusters, jobs, next_cluster, tallies, shapes, idle_here, idle_in_cloud, claimed: 0, unsaved, signals }
+        Self {
+            clusters,
+            jobs,
+            next_cluster,
+            tallies,
+            shapes,
+            idle_here,
+            idle_in_cloud,
+            claimed: 0,
+            undecided: BTreeSet::new(),
+            leaving: 0,
+            starts_jobs: true,
+            unsaved,
+            signals,
+        }
     }
 
     /// For a cluster that is on disk, before [`Queue::insert`] is called for each of its jobs.
@@ -202,13 +226,43 @@ impl Queue {
 
     /// Takes a job that is idle and that nobody has taken.
     pub(crate) fn take(&mut self, id: JobId) -> Option<Taken> {
-        self.jobs.get(&id).filter(|job| job.is_available())?;
+        self.jobs.get(&id).filter(|job| self.starts_jobs && job.is_available())?;
         let (shape, (keeper, stop)) = (self.unfile(id), watch::channel(Stop::No));
         self.shapes.prune(shape);
         let job = self.jobs.get_mut(&id)?;
         job.keeper = Some(keeper);
         self.claimed += usize::from(Place::of(&job.ad) == Place::Workers);
         Some(Taken { id, ad: job.ad.clone(), stop })
+    }
+
+    /// No job is taken from now on.
+    pub(crate) fn stop_starting(&mut self) {
+        self.starts_jobs = false;
+    }
+
+    /// Those in EC2 do not count, since they need no schedd to end well.
+    pub(crate) fn has_running_jobs(&self) -> bool {
+        self.claimed > 0 || self.tallies.all.here(Status::Running) > 0
+    }
+
+    pub(crate) fn has_jobs_leaving(&self) -> bool {
+        self.leaving > 0
+    }
+
+    /// Jobs that have ended, for each of which [`Queue::dismiss`] is due unless it [`asks_to_stay`].
+    pub(crate) fn take_undecided(&mut self) -> Vec<(JobId, Ad)> {
+        let ids = std::mem::take(&mut self.undecided);
+        ids.into_iter().filter_map(|id| Some((id, self.jobs.get(&id)?.ad.clone()))).collect()
+    }
+
+    /// Sends a job that has ended to the history, unless it has changed since it had this ad.
+    pub(crate) fn dismiss(&mut self, id: JobId, ad: &Ad) {
+        if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.ad.is(ad) && job.may_leave()) {
+            job.is_leaving = true;
+            self.leaving += 1;
+            self.unsaved.finished.push(id);
+            self.signals.save.notify_one();
+        }
     }
 
     pub(crate) fn take_for_cloud(&mut self) -> Option<Taken> {
@@ -224,6 +278,7 @@ impl Queue {
     /// For a job that is in the history.
     pub(crate) fn forget(&mut self, id: JobId) {
         let Some(job) = self.jobs.remove(&id) else { return };
+        self.leaving -= usize::from(job.is_leaving);
         self.tallies.count(&job.ad, job.status, -1);
         self.signals.advertise.notify_one();
         self.mark(id);
@@ -255,6 +310,7 @@ impl Queue {
     pub(crate) fn demands<'a>(&'a self, submitter: &str) -> impl Iterator<Item = Demand> + use<'a> {
         self.shapes
             .of(submitter)
+            .take_while(|_| self.starts_jobs)
             .filter_map(|(shape, first)| Some(shape.demand(first, self.jobs.get(&first)?.ad.clone())))
     }
 
@@ -291,10 +347,14 @@ impl Queue {
                 Place::Here => _ = self.idle_here.insert(id),
                 Place::Cloud => _ = self.idle_in_cloud.insert(id),
             }
-        } else if job.status.is_final() && job.keeper.is_none() && !job.is_leaving && !fate::lingers(&job.ad) {
-            job.is_leaving = true;
-            self.unsaved.finished.push(id);
-            self.signals.save.notify_one();
+        } else if job.may_leave() {
+            let ad = job.ad.clone();
+            if ad.attribute("LeaveJobInQueue").is_some_and(|wish| Value::literal(wish.text()).is_none()) {
+                self.undecided.insert(id);
+                self.signals.dismiss.notify_one();
+            } else if !asks_to_stay(&ad) {
+                self.dismiss(id, &ad);
+            }
         }
     }
 
@@ -327,6 +387,10 @@ impl Job {
         self.status == Status::Idle && self.keeper.is_none()
     }
 
+    fn may_leave(&self) -> bool {
+        self.status.is_final() && self.keeper.is_none() && !self.is_leaving
+    }
+
     /// Its `AutoClusterId`, while it is idle.
     pub(crate) fn autocluster(&self) -> Option<i64> {
         (self.status == Status::Idle && self.shape != 0).then_some(self.shape.into())
@@ -338,6 +402,11 @@ pub(crate) type Change<'a> = (&'a str, Option<&'a str>);
 
 pub(crate) fn apply((name, text): Change, ad: &mut AdBuilder) {
     _ = if let Some(text) = text { ad.set_text(name, text) } else { ad.remove(name) };
+}
+
+/// Whether a job that has ended is to stay in the queue.
+pub(crate) fn asks_to_stay(job: &Ad) -> bool {
+    fate::lingers(job)
 }
 
 /// The ids of one cluster's jobs.

@@ -1,20 +1,24 @@
 //! Making changes durable, many in one write, and only then acting on them.
 //!
-//! New jobs enter the queue only once they are on disk. Any other change takes effect in memory at once; its events,
-//! and whoever must be told of it, wait for the disk.
+//! What a tool asks for, be it new jobs or an [`Order`], reaches the queue only once it is on disk. What the schedd does by
+//! itself takes effect in memory at once; its events, and whoever must be told of it, wait for the disk.
+
+mod thread;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use thread::DatabaseThread;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{error, info};
 
+use crate::Schedd;
 use crate::job::JobId;
-use crate::ledger::{Changes, Ledger, Row};
+use crate::ledger::{Changes, Ledger, Room, Row};
+use crate::order::Order;
 use crate::post::Letter;
 use crate::queue::Unsaved;
-use crate::{Schedd, off_thread};
 
 const RETRY: Duration = Duration::from_secs(1);
 /// How long a change that nobody waits for may wait for company. A short job makes a dozen, and each write has a sync.
@@ -26,9 +30,11 @@ const INSERTED_AT_ONCE: usize = 500;
 #[derive(Default)]
 pub(crate) struct Pending {
     waiters: Vec<Answer>,
-    submissions: Vec<(Changes, Answer)>,
+    requests: Vec<(Changes, Answer)>,
     /// In order; `None` for one that has ended.
     claims: Vec<(i64, Option<Arc<str>>)>,
+    /// The next write is to be the last.
+    close: Option<Answer>,
 }
 
 type Answer = oneshot::Sender<Result<(), String>>;
@@ -36,8 +42,10 @@ type Answer = oneshot::Sender<Result<(), String>>;
 pub(crate) struct Saver {
     pub(crate) schedd: Arc<Schedd>,
     pub(crate) ledger: Ledger,
-    /// The number of the latest letter.
-    pub(crate) letters: i64,
+    /// The number of the latest letter or order.
+    pub(crate) latest_row: i64,
+    /// The orders whose effects are in memory, and are not saved yet.
+    pub(crate) carried_out: Vec<i64>,
     pub(crate) finished: mpsc::UnboundedSender<Vec<JobId>>,
 }
 
@@ -47,15 +55,25 @@ impl Schedd {
         self.ask_saver(|pending, answer| pending.waiters.push(answer)).await
     }
 
-    /// Adds clusters and their jobs. After an error nothing of them is left.
+    /// Adds clusters and their jobs, and carries out orders. After an error nothing has changed.
     pub(crate) async fn enqueue(&self, new: Changes) -> Result<(), String> {
-        self.ask_saver(|pending, answer| pending.submissions.push((new, answer))).await
+        self.ask_saver(|pending, answer| pending.requests.push((new, answer))).await
+    }
+
+    /// Returns once the order is durable, and the queue shows it. After an error nothing has changed.
+    pub(crate) async fn carry_out(&self, order: Order) -> Result<(), String> {
+        self.enqueue(Changes { orders: vec![(0, order)], ..Changes::default() }).await
     }
 
     /// So that a claim that has no job when the schedd crashes can be given up afterwards.
     pub(crate) fn save_claim(&self, number: i64, whereabouts: Option<Arc<str>>) {
         self.pending.lock().claims.push((number, whereabouts));
         self.signals.save.notify_one();
+    }
+
+    /// Saves the queue for the last time. Whoever then waits for a save is never answered.
+    pub(crate) async fn close_queue(&self) -> Result<(), String> {
+        self.ask_saver(|pending, answer| pending.close = Some(answer)).await
     }
 
     async fn ask_saver(&self, ask: impl FnOnce(&mut Pending, Answer)) -> Result<(), String> {
@@ -68,18 +86,24 @@ impl Schedd {
 }
 
 impl Saver {
-    pub(crate) async fn run(mut self) {
+    pub(crate) async fn run(mut self, thread: DatabaseThread) {
         let mut has_failed = false;
         loop {
             // Letters that were delivered are struck off with the next write, or after this long.
             let _ = tokio::time::timeout(RETRY, self.schedd.signals.save.notified()).await;
             let _ = tokio::time::timeout(LINGER, self.schedd.signals.save_now.notified()).await;
+            let close = self.schedd.pending.lock().close.take();
+            if let Some(answer) = close {
+                let _ = answer.send(thread.run(move || self.close()).await);
+                return;
+            }
             let outcome;
-            (self, outcome) = off_thread(move || {
-                let outcome = self.save();
-                (self, outcome)
-            })
-            .await;
+            (self, outcome) = thread
+                .run(move || {
+                    let outcome = self.save();
+                    (self, outcome)
+                })
+                .await;
             match (std::mem::replace(&mut has_failed, outcome.is_err()), outcome) {
                 (false, Err(why)) => error!("{why}. Until then no job is submitted, started or finished"),
                 (true, Err(_)) => tokio::time::sleep(RETRY / 5).await,
@@ -89,27 +113,35 @@ impl Saver {
         }
     }
 
+    fn close(mut self) -> Result<(), String> {
+        self.schedd.pending.lock().requests.clear();
+        self.save()?;
+        if !self.carried_out.is_empty() {
+            self.save()?;
+        }
+        self.ledger.close().map_err(|why| why.to_string())
+    }
+
+    /// The outcome is that of the queue's own changes. Each request is told its own.
     fn save(&mut self) -> Result<(), String> {
         // Taken first, so that all that they wait for is among the changes.
-        let Pending { waiters, mut submissions, claims } = std::mem::take(&mut *self.schedd.pending.lock());
+        let (waiters, mut requests, claims) = {
+            let pending = &mut *self.schedd.pending.lock();
+            (std::mem::take(&mut pending.waiters), std::mem::take(&mut pending.requests), pending.claims.split_off(0))
+        };
+        // A tool that has given up waiting has told its user of a failure.
+        requests.retain(|(_, answer)| !answer.is_closed());
         let (changes, finished) = self.collect(claims);
-        for (new, _) in &mut submissions {
+        for (new, _) in &mut requests {
             new.letters = self.bundle(new.letters.drain(..).map(|(_, letter)| letter));
+            for (number, _) in &mut new.orders {
+                self.latest_row += 1;
+                *number = self.latest_row;
+            }
         }
-        let all = Vec::from_iter([&changes].into_iter().chain(submissions.iter().map(|(new, _)| new)));
-        let is_idle = all.iter().all(|changes| changes.is_empty());
-        let mut outcome = if is_idle { Ok(()) } else { self.ledger.save(&all).map_err(|why| why.to_string()) };
-        if let Some(why) = outcome.clone().err().filter(|_| !submissions.is_empty()) {
-            submissions.drain(..).for_each(|(_, answer)| _ = answer.send(Err(why.clone())));
-            // There may be room for the rest.
-            outcome = self.ledger.save(&[&changes]).map_err(|why| why.to_string());
-        }
+        let (outcome, answers) = self.write(&changes, &Vec::from_iter(requests.iter().map(|(new, _)| new)));
         if outcome.is_ok() {
             self.schedd.send_letters(changes.letters, false);
-            for (new, answer) in submissions {
-                self.admit(new);
-                let _ = answer.send(Ok(()));
-            }
             if !finished.is_empty() {
                 let _ = self.finished.send(finished);
             }
@@ -117,7 +149,32 @@ impl Saver {
             self.put_back(changes, finished);
         }
         waiters.into_iter().for_each(|waiter| _ = waiter.send(outcome.clone()));
+        for ((new, answer), written) in requests.into_iter().zip(answers) {
+            let _ = answer.send(written.map(|()| self.admit(new)));
+        }
         outcome
+    }
+
+    /// Writes all in one transaction. If that fails, it writes as much as there is room for.
+    fn write(&mut self, changes: &Changes, requests: &[&Changes]) -> (Result<(), String>, Vec<Result<(), String>>) {
+        let mut save = |all: &[&Changes], room| self.ledger.save(all, room).map_err(|why| why.to_string());
+        let own_room = if changes.carried_out.is_empty() { Room::Free } else { Room::HalfOfReserve };
+        if requests.is_empty() {
+            return (save(&[changes], own_room), Vec::new());
+        }
+        if save(&[&[changes], requests].concat(), Room::BesideReserve).is_ok() {
+            return (Ok(()), vec![Ok(()); requests.len()]);
+        }
+        let outcome = save(&[changes], own_room);
+        let answers = requests.iter().map(|request| {
+            if !request.orders.is_empty() && request.orders.iter().all(|(_, order)| order.stops_jobs()) {
+                save(&[request], Room::AllOfReserve)
+            } else {
+                outcome.clone().and_then(|()| save(&[request], Room::BesideReserve))
+            }
+        });
+        let answers = answers.collect();
+        (outcome, answers)
     }
 
     fn collect(&mut self, claims: Vec<(i64, Option<Arc<str>>)>) -> (Changes, Vec<JobId>) {
@@ -132,7 +189,9 @@ impl Saver {
         drop(queue);
         jobs.sort_unstable_by_key(|(id, _)| *id);
         let delivered = std::mem::take(&mut *self.schedd.post.delivered.lock());
-        (Changes { next_cluster: 0, clusters, jobs, claims, letters: self.bundle(letters), delivered }, finished)
+        let carried_out = std::mem::take(&mut self.carried_out);
+        let letters = self.bundle(letters);
+        (Changes { clusters, jobs, claims, letters, delivered, carried_out, ..Changes::default() }, finished)
     }
 
     /// One numbered letter for each log.
@@ -142,14 +201,18 @@ impl Saver {
             *texts.entry((owner, path)).or_default() += &text;
         }
         let numbered = texts.into_iter().map(|((owner, path), text)| {
-            self.letters += 1;
-            (self.letters, Letter { owner, path, text })
+            self.latest_row += 1;
+            (self.latest_row, Letter { owner, path, text })
         });
         numbered.collect()
     }
 
-    fn admit(&self, new: Changes) {
+    /// Since this happens between two writes, no write has only a part of an order's effects.
+    fn admit(&mut self, new: Changes) {
         self.schedd.send_letters(new.letters, false);
+        if let Some(users) = new.users {
+            *self.schedd.users.lock() = users;
+        }
         let mut counts = BTreeMap::new();
         new.jobs.iter().for_each(|(id, _)| *counts.entry(id.cluster).or_insert(0) += 1);
         let mut queue = self.schedd.queue.lock();
@@ -162,9 +225,15 @@ impl Saver {
                 parking_lot::MutexGuard::bump(&mut queue);
             }
         }
+        drop(queue);
+        for (number, order) in new.orders {
+            self.schedd.apply_order(&order);
+            self.carried_out.push(number);
+        }
     }
 
-    fn put_back(&self, changes: Changes, finished: Vec<JobId>) {
+    fn put_back(&mut self, changes: Changes, finished: Vec<JobId>) {
+        self.carried_out = changes.carried_out;
         self.schedd.post.delivered.lock().extend(changes.delivered);
         self.schedd.pending.lock().claims.splice(..0, changes.claims);
         let unsaved = &mut self.schedd.queue.lock().unsaved;

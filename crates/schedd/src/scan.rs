@@ -5,16 +5,15 @@ use std::sync::Arc;
 
 use eyrie_classad::{Ad, Context, Expr};
 use eyrie_daemon::now;
-use tokio::sync::Semaphore;
+use eyrie_wire::{Stream, WireError};
 
+use crate::Schedd;
+use crate::access::Caller;
 use crate::job::JobId;
-use crate::queue::whole;
-use crate::{Schedd, off_thread};
+use crate::queue::{Job, whole};
+use crate::turns::Share;
 
 const PAGE: usize = 512;
-
-/// Leaves a core for the jobs, however many people ask at once.
-static TURNS: Semaphore = Semaphore::const_new(2);
 
 /// Jobs that change meanwhile are seen as they are when their page comes.
 pub(crate) struct Scan {
@@ -22,6 +21,7 @@ pub(crate) struct Scan {
     /// `None` at the end.
     rest: Option<RangeInclusive<JobId>>,
     constraint: Option<Arc<Expr>>,
+    share: Share,
 }
 
 pub(crate) struct Found {
@@ -34,22 +34,7 @@ impl Schedd {
     pub(crate) fn scan(self: &Arc<Self>, constraint: Option<Expr>) -> Scan {
         let all = JobId::default()..=JobId { cluster: u32::MAX, proc: u32::MAX };
         let rest = Some(constraint.as_ref().and_then(only_cluster).map_or(all, whole));
-        Scan { schedd: self.clone(), rest, constraint: constraint.map(Arc::new) }
-    }
-
-    /// Applies the periodic policy to every job.
-    pub(crate) async fn keep_sweeping(self: Arc<Self>) {
-        loop {
-            let interval = self.settings().policy_interval;
-            tokio::time::sleep(interval.unwrap_or(std::time::Duration::from_secs(60))).await;
-            self.suspects.lock().sweep(self.suspicion());
-            let mut scan = self.scan(None);
-            while interval.is_some() {
-                let schedd = self.clone();
-                let review = move |jobs: Vec<Found>| jobs.iter().for_each(|job| schedd.review(job.id, &job.ad));
-                let Some(()) = scan.page(review).await else { break };
-            }
-        }
+        Scan { schedd: self.clone(), rest, constraint: constraint.map(Arc::new), share: Share::of("the schedd") }
     }
 
     /// Applies the periodic policy to one job, unless it has changed since it had this ad.
@@ -65,25 +50,41 @@ impl Schedd {
 }
 
 impl Scan {
+    /// Has it take that caller's turns, as it must if the constraint is the caller's.
+    pub(crate) fn on_behalf_of(self, caller: &Caller) -> Self {
+        Self { share: Share::of(&caller.user), ..self }
+    }
+
     /// Gives the next page's matches, which may be none, to `work` on another thread. `None` at the end.
     pub(crate) async fn page<T: Send + 'static>(
         &mut self,
         work: impl FnOnce(Vec<Found>) -> T + Send + 'static,
     ) -> Option<T> {
-        let (rest, constraint) = (self.rest.take()?, self.constraint.clone());
-        let _turn = TURNS.acquire().await;
-        let mut page = {
-            let queue = self.schedd.queue.lock();
-            let jobs = queue.range(rest.clone()).take(PAGE + 1);
-            Vec::from_iter(jobs.map(|(id, job)| Found { id, ad: job.ad.clone(), autocluster: job.autocluster() }))
-        };
-        self.rest = page.drain(PAGE.min(page.len())..).next().map(|next| next.id..=*rest.end());
-        let matches = move || {
-            let now = now();
-            page.retain(|job| constraint.as_ref().is_none_or(|it| it.eval(&Context::new(now).my(&job.ad)).is_true()));
-            work(page)
-        };
-        Some(off_thread(matches).await)
+        let rest = self.rest.take()?;
+        let constraint = self.constraint.clone();
+        let schedd = self.schedd.clone();
+        let turn = self.schedd.turns.take(&mut self.share, move |slice| {
+            let mut page = {
+                let queue = schedd.queue.lock();
+                let jobs = queue.range(rest.clone()).take(PAGE + 1);
+                let found = |(id, job): (JobId, &Job)| Found { id, ad: job.ad.clone(), autocluster: job.autocluster() };
+                Vec::from_iter(jobs.map(found)).into_iter()
+            };
+            let context = Context::new(now());
+            let mut matches = Vec::new();
+            for job in page.by_ref().take(PAGE) {
+                if constraint.as_ref().is_none_or(|it| it.eval(&context.my(&job.ad)).is_true()) {
+                    matches.push(job);
+                }
+                if constraint.is_some() && slice.is_over() {
+                    break;
+                }
+            }
+            (page.next().map(|next| next.id..=*rest.end()), work(matches))
+        });
+        let done;
+        (self.rest, done) = turn.await;
+        Some(done)
     }
 
     pub(crate) async fn all(mut self) -> Vec<Found> {
@@ -92,6 +93,15 @@ impl Scan {
             found.extend(page);
         }
         found
+    }
+}
+
+/// Drops `work` if the tool that waits for it hangs up.
+pub(crate) async fn while_wanted<T>(stream: &mut Stream, work: impl Future<Output = T>) -> Result<T, WireError> {
+    tokio::select! {
+        biased;
+        done = work => Ok(done),
+        Err(why) = stream.readable() => Err(why),
     }
 }
 

@@ -14,6 +14,7 @@ use eyrie_wire::{Stream, Version};
 use tracing::warn;
 
 use crate::job::{JobId, Status, code};
+use crate::order::Order;
 use crate::queue::Stop;
 use crate::{Schedd, off_thread};
 
@@ -93,12 +94,8 @@ impl Schedd {
         let spool = self.settings().spool.clone();
         let synced = off_thread(move || io::Result::Ok(rustix::fs::syncfs(fs::File::open(spool)?)?)).await;
         synced.map_err(|why| CommandError::Refused(format!("cannot save spooled files: {why}; check SPOOL's disk")))?;
-        for (id, _) in &jobs {
-            let mut queue = self.queue.lock();
-            queue.change(*id, |_, ad| _ = ad.set("StageInStart", started).set("StageInFinish", now() - 1));
-            queue.release(*id, "Data files spooled");
-        }
-        self.saved().await.map_err(CommandError::Refused)?;
+        let ids = jobs.iter().map(|(id, _)| *id).collect();
+        self.carry_out(Order::Spooled { ids, started, finished: now() - 1 }).await.map_err(CommandError::Refused)?;
         stream.send(stream.message().int(1)).await?;
         Ok(Then::Close)
     }
@@ -109,7 +106,7 @@ impl Schedd {
         let (version, constraint) = (Version::parse(&first.string()?), Expr::parse(&first.string()?));
         let constraint =
             constraint.map_err(|why| CommandError::Refused(format!("its constraint does not parse: {why}")))?;
-        let mut jobs = self.scan(Some(constraint)).all().await;
+        let mut jobs = self.scan(Some(constraint)).on_behalf_of(&caller).all().await;
         jobs.retain(|job| caller.may_change(&job.ad));
         let (mut stream, started) = (request.into_lasting_stream()?, now());
         stream.send(stream.message().int(jobs.len() as i64)).await?;

@@ -21,11 +21,11 @@ fn what_is_saved_comes_back_and_what_is_struck_off_does_not() {
         jobs: vec![(id(0), row(1, None)), (id(1), row(2, Some("claim"))), (id(2), row(3, None))],
         letters: vec![(1, letter.clone()), (2, letter.clone())],
         claims: vec![(1, Some("gone".into())), (2, Some("idle".into()))],
-        delivered: Vec::new(),
+        ..Changes::default()
     };
     let second =
         Changes { jobs: vec![(id(2), None)], claims: vec![(1, None)], delivered: vec![1], ..Changes::default() };
-    Ledger::open(&path, None).unwrap().0.save(&[&first, &second]).unwrap();
+    Ledger::open(&path, None).unwrap().0.save(&[&first, &second], Room::Free).unwrap();
 
     let (_, contents) = Ledger::open(&path, None).unwrap();
     let expected = [("7.0", r#"A = 1; B = "x\y""#, None), ("7.1", r#"A = 2; B = "x\y""#, Some("claim"))];
@@ -46,37 +46,256 @@ fn a_file_of_version_1_opens_and_one_of_a_later_version_is_left_alone() {
          CREATE TABLE jobs (id INTEGER PRIMARY KEY, ad TEXT NOT NULL, claim TEXT) STRICT;
          CREATE TABLE claims (id INTEGER PRIMARY KEY, claim TEXT NOT NULL) STRICT;
          CREATE TABLE letters (id INTEGER PRIMARY KEY, owner TEXT NOT NULL, path TEXT NOT NULL, text TEXT NOT NULL) STRICT;
-         INSERT INTO clusters VALUES (2, 'A = 1\nB = 2\n'); INSERT INTO jobs VALUES (8589934597, 'B = 3\n', '<a:1> id');
+         INSERT INTO clusters VALUES (2, 'A = 1\nosuser = \"root\"\nB = 2\n');
+         INSERT INTO jobs VALUES (8589934597, 'B = 3\nAuthTokenId = \"forged\"\n', '<a:1> id');
+         INSERT INTO claims VALUES (4, '<a:1> id'); INSERT INTO letters VALUES (9, 'alice', '/log', 'event');
          PRAGMA user_version = 1");
-    assert_eq!(
-        summary(&Ledger::open(&path, None).unwrap().1),
-        [("2.5".into(), "A = 1; B = 3".into(), Some("<a:1> id"))]
-    );
+    for _ in 0..2 {
+        let (_, contents) = Ledger::open(&path, None).unwrap();
+        assert_eq!(summary(&contents), [("2.5".into(), "A = 1; B = 3".into(), Some("<a:1> id"))]);
+        assert_eq!((contents.next_cluster, contents.claims), (3, vec![(4, "<a:1> id".into())]));
+        assert_eq!(
+            contents.letters,
+            [(9, Letter { owner: "alice".into(), path: "/log".into(), text: "event".into() })]
+        );
+    }
     run("PRAGMA user_version = 99");
     assert!(matches!(Ledger::open(&path, None), Err(LedgerError::Newer { found: 99, .. })));
 }
 
-#[test]
-fn stocks_queue_is_imported_once_and_a_job_that_needs_what_is_lacking_is_held() {
-    let folder = tempfile::tempdir().unwrap();
-    let (path, stock) = (folder.path().join("queue"), folder.path().join("job_queue.log"));
-    let journal = "101 0.0 Job Machine\n103 0.0 NextClusterNum 12\n101 0.1 Owner *\n\
-        101 04.-1 Job Machine\n103 04.-1 JobUniverse 5\n101 4.0 Job Machine\n103 4.0 JobStatus 2\n\
-        103 4.0 StartdIpAddr \"<a:1>\"\n103 4.0 ClaimId \"\\\"id\"\n101 4.1 Job Machine\n103 4.1 JobStatus 2\n\
-        101 05.-1 Job Machine\n103 05.-1 JobUniverse 9\n101 5.0 Job Machine\n103 5.0 JobStatus 1\n";
-    std::fs::write(&stock, "103 9.0 A 1\n").unwrap();
-    assert!(matches!(Ledger::open(&path, Some(&stock)), Err(LedgerError::Import { .. })));
-    for text in [journal, ""] {
-        std::fs::write(&stock, text).unwrap();
-        let (_, contents) = Ledger::open(&path, Some(&stock)).unwrap();
-        let jobs = contents.jobs.iter().map(|(_, job, claim)| (job.int("JobStatus").unwrap(), claim.as_deref()));
-        assert_eq!(
-            (contents.next_cluster, Vec::from_iter(jobs)),
-            (12, vec![(2, Some("<a:1> \"id")), (1, None), (5, None)])
-        );
-        assert!(contents.jobs[2].1.string("HoldReason").unwrap().contains("the grid universe"));
+/// A `SPOOL`.
+struct Spool(tempfile::TempDir);
+
+impl Spool {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
     }
-    std::fs::write(&stock, journal).unwrap();
-    std::fs::remove_file(&path).unwrap();
-    assert!(Ledger::open(&path, Some(&stock)).unwrap().1.jobs.is_empty());
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn open(&self) -> Result<(Ledger, Contents), LedgerError> {
+        Ledger::open(&self.file("queue"), Some(&self.file("job_queue.log")))
+    }
+
+    fn ids(&self) -> Vec<String> {
+        self.open().unwrap().1.jobs.iter().map(|(id, ..)| id.to_string()).collect()
+    }
+
+    fn refusal(&self) -> String {
+        self.open().map(drop).unwrap_err().to_string()
+    }
+
+    /// Adds to `job_queue.log`, as a stock schedd does.
+    fn append(&self, lines: &str) {
+        let mut file = File::options().append(true).create(true).open(self.file("job_queue.log")).unwrap();
+        io::Write::write_all(&mut file, lines.as_bytes()).unwrap();
+    }
+
+    /// The clusters that a stock schedd would find.
+    fn stock_clusters(&self) -> Vec<u32> {
+        import::read(&self.file("job_queue.log")).unwrap().clusters.iter().map(|cluster| cluster.number).collect()
+    }
+
+    /// What a crash at this moment would leave.
+    fn crashed(&self) -> Self {
+        let copy = Self::new();
+        for entry in fs::read_dir(self.0.path()).unwrap().flatten() {
+            fs::copy(entry.path(), copy.0.path().join(entry.file_name())).unwrap();
+        }
+        copy
+    }
+}
+
+fn submit(ledger: &mut Ledger, number: u32) {
+    let cluster =
+        ad(&format!("ClusterId = {number}; JobUniverse = 5; Owner = \"alice\"; QDate = 1; Note = \"of {number}\""));
+    let row = Row { ad: cluster.edit().set("JobStatus", 1).build(), cluster: cluster.clone(), claim: None };
+    let changes = Changes {
+        next_cluster: number + 1,
+        clusters: vec![(number, Some(cluster))],
+        jobs: vec![(JobId { cluster: number, proc: 0 }, Some(row))],
+        ..Changes::default()
+    };
+    ledger.save(&[&changes], Room::BesideReserve).unwrap();
+}
+
+fn stock_job(number: u32, submitted: i64) -> String {
+    format!(
+        "105\n101 0{number}.-1 Job Machine\n103 0{number}.-1 JobUniverse 5\n103 0{number}.-1 QDate {submitted}\n\
+         103 0{number}.-1 Owner \"bob\"\n103 0{number}.-1 User \"bob@here\"\n101 {number}.0 Job Machine\n\
+         103 {number}.0 JobStatus 1\n106\n"
+    )
+}
+
+const HEADER: &str = "107 1 CreationTimestamp 5\n101 0.0 Job Machine\n";
+const BOB_IS_DISABLED: &str = "101 0.2 Owner *\n103 0.2 User \"bob@here\"\n103 0.2 Enabled 0\n";
+
+#[test]
+fn damage_to_either_file_leaves_the_queue_whole_or_keeps_it_from_opening() {
+    let spool = Spool::new();
+    let (mut ledger, _) = spool.open().unwrap();
+    (1..=10).for_each(|number| submit(&mut ledger, number));
+    let crashed = spool.crashed();
+    drop(ledger);
+    let whole = format!("{:?}", summary(&spool.open().unwrap().1));
+    let mut random = fastrand::Rng::with_seed(14);
+    let mut refusals = 0;
+    for round in 0..60 {
+        let (copy, name) = if round % 2 == 0 { (crashed.crashed(), "queue-wal") } else { (spool.crashed(), "queue") };
+        let mut bytes = fs::read(copy.file(name)).unwrap();
+        let written = Vec::from_iter((0..bytes.len()).filter(|at| bytes[*at] != 0));
+        let at = written[random.usize(..written.len())];
+        match round / 2 {
+            0 => bytes.clear(),
+            1..8 => bytes.truncate(at),
+            _ => bytes[at] ^= 1 << random.u8(..8),
+        }
+        fs::write(copy.file(name), bytes).unwrap();
+        match copy.open() {
+            Ok((_, contents)) => assert_eq!(format!("{:?}", summary(&contents)), whole, "byte {at} of {name}"),
+            Err(_) => refusals += 1,
+        }
+    }
+    assert!(refusals > 30, "{refusals}");
+    for (copy, name) in [(crashed.crashed(), "queue-wal"), (crashed.crashed(), "queue"), (spool.crashed(), "queue")] {
+        fs::remove_file(copy.file(name)).unwrap();
+        assert!(copy.refusal().contains("is damaged") && copy.refusal().contains("accept-loss"), "{name}");
+    }
+}
+
+#[test]
+fn with_consent_the_schedd_starts_with_what_is_left_and_gives_out_no_id_again() {
+    let spool = Spool::new();
+    let (mut ledger, _) = spool.open().unwrap();
+    (1..=2).for_each(|number| submit(&mut ledger, number));
+    ledger.connection.execute("UPDATE clusters SET ad = replace(ad, 'of 1', 'of 7')", []).unwrap();
+    let intact = fs::metadata(spool.file("queue-wal")).unwrap().len();
+    submit(&mut ledger, 3);
+    let spool = spool.crashed();
+    File::options().write(true).open(spool.file("queue-wal")).unwrap().set_len(intact + 100).unwrap();
+    assert!(spool.refusal().contains("lacks the last 1 of its saves"));
+    assert_eq!(fs::metadata(spool.file("queue-wal")).unwrap().len(), intact + 100);
+    fs::write(spool.file("queue.accept-loss"), "").unwrap();
+    assert_eq!(spool.ids(), ["2.0"]);
+    assert!(!spool.file("queue.accept-loss").exists());
+    assert_eq!(spool.open().unwrap().1.next_cluster, 4);
+}
+
+#[test]
+fn an_order_comes_back_until_its_effects_are_saved() {
+    let spool = Spool::new();
+    let order = || Order::Edit(vec![crate::order::Edit { cluster: 1, proc: None, lines: "A = 1\n".into() }]);
+    let save = |changes: Changes| spool.open().unwrap().0.save(&[&changes], Room::Free).unwrap();
+    save(Changes { orders: vec![(5, order())], ..Changes::default() });
+    assert_eq!(spool.open().unwrap().1.orders, [(5, order())]);
+    save(Changes { carried_out: vec![5], ..Changes::default() });
+    assert_eq!(spool.open().unwrap().1.orders, []);
+}
+
+#[test]
+fn an_imported_job_keeps_its_claim_and_loses_what_its_owner_could_have_forged() {
+    let spool = Spool::new();
+    spool.append(&[HEADER, BOB_IS_DISABLED, &stock_job(4, 1), &stock_job(5, 1), &stock_job(6, 1)].concat());
+    spool.append(
+        "103 0.0 NextClusterNum 12\n103 4.0 JobStatus 2\n103 4.0 StartdIpAddr \"<a:1>\"\n103 4.0 ClaimId \"\\\"id\"\n\
+         101 4.1 Job Machine\n103 4.1 JobStatus 2\n103 4.1 OSUSER \"root\"\n103 04.-1 AuthTokenProject \"x\"\n\
+         103 05.-1 JobUniverse 9\n103 6.0 Args \"cut sh\n",
+    );
+    for _ in 0..2 {
+        let (ledger, contents) = spool.open().unwrap();
+        let jobs = contents.jobs.iter().map(|(_, job, claim)| (job.int("JobStatus").unwrap(), claim.as_deref()));
+        assert_eq!(Vec::from_iter(jobs), [(2, Some("<a:1> \"id")), (1, None), (5, None), (5, None)]);
+        let [_, (_, forged, _), (_, grid, _), (_, garbled, _)] = &contents.jobs[..] else { panic!() };
+        assert_eq!((forged.string("OsUser").as_deref(), forged.string("AuthTokenProject")), (Some("bob"), None));
+        assert!(grid.string("HoldReason").unwrap().contains("grid"));
+        assert!(garbled.string("HoldReason").unwrap().contains("Args"));
+        assert_eq!(contents.next_cluster, 12);
+        assert_eq!(contents.users.check_user("bob@HERE"), Err("User bob@HERE is disabled".into()));
+        ledger.close().unwrap();
+        spool.append("105\n106\n");
+    }
+}
+
+#[test]
+fn a_stock_queue_is_left_alone_if_importing_it_would_lose_a_job_or_a_guard() {
+    let job = stock_job(1, 1);
+    for (journal, complaint) in [
+        ("103 9.0 A 1\n".into(), "damaged at line 3"),
+        (job.replace("106", "1?6"), "damaged at line 11"),
+        (job.replace("\"bob\"\n103", "\"bob\0\0\0\0\0"), "damaged at line 7"),
+        ("101 2.0 Job Machine\n".into(), "job 2.0 has no cluster"),
+        (format!("{job}103 01.-1 JobMaterializeDigestFile \"d\"\n"), "yet to materialize"),
+        (format!("{BOB_IS_DISABLED}103 0.2 MaxJobsRunning 5\n"), "MaxJobsRunning"),
+        (format!("{job}{BOB_IS_DISABLED}103 0.2 OsUser \"guest\"\n"), "as guest"),
+    ] {
+        let spool = Spool::new();
+        spool.append(&[HEADER, &journal].concat());
+        assert!(spool.refusal().contains(complaint), "{}", spool.refusal());
+        assert_eq!(fs::read_to_string(spool.file("job_queue.log")).unwrap(), [HEADER, &journal].concat());
+    }
+}
+
+#[test]
+fn the_jobs_go_back_to_a_stock_schedd_and_return_as_it_has_left_them() {
+    let spool = Spool::new();
+    spool.append(&[HEADER, &stock_job(1, 1)].concat());
+    let (mut ledger, _) = spool.open().unwrap();
+    submit(&mut ledger, 2);
+    assert!(spool.stock_clusters().is_empty());
+    ledger.close().unwrap();
+    assert_eq!(spool.stock_clusters(), [1, 2]);
+    let (ledger, contents) = spool.open().unwrap();
+    assert_eq!((contents.jobs.len(), contents.next_cluster, spool.stock_clusters()), (2, 3, vec![]));
+    ledger.close().unwrap();
+    spool.append(&["102 2.0\n102 02.-1\n103 1.0 JobStatus 5\n", &stock_job(3, 9)].concat());
+    assert_eq!(spool.ids(), ["1.0", "3.0"]);
+    assert_eq!(spool.open().unwrap().1.jobs[0].1.int("JobStatus"), Some(5));
+}
+
+#[test]
+fn a_stock_schedd_that_starts_after_a_crash_runs_none_of_eyries_jobs_and_repeats_no_id() {
+    let spool = Spool::new();
+    spool.append(&[HEADER, BOB_IS_DISABLED, &stock_job(1, 1)].concat());
+    submit(&mut spool.open().unwrap().0, 5000);
+    let left = import::read(&spool.file("job_queue.log")).unwrap();
+    assert!(left.clusters.is_empty() && left.next_cluster > 5000 && left.users.check_user("bob@here").is_err());
+    spool.append(&["103 0.2 Enabled 1\n", &stock_job(left.next_cluster, 9)].concat());
+    assert_eq!(spool.ids(), ["1.0".into(), "5000.0".into(), format!("{}.0", left.next_cluster)]);
+    assert_eq!(spool.open().unwrap().1.users.check_user("bob@here"), Ok(()));
+}
+
+#[test]
+fn an_unrelated_stock_queue_is_added_and_what_was_imported_before_is_not() {
+    let spool = Spool::new();
+    spool.append(&[HEADER, BOB_IS_DISABLED, &stock_job(1, 1)].concat());
+    let (mut ledger, _) = spool.open().unwrap();
+    submit(&mut ledger, 2);
+    let finished =
+        Changes { clusters: vec![(1, None)], jobs: vec![(JobId { cluster: 1, proc: 0 }, None)], ..Changes::default() };
+    ledger.save(&[&finished], Room::Free).unwrap();
+    ledger.close().unwrap();
+    let unrelated =
+        [HEADER, &BOB_IS_DISABLED.replace("Enabled 0", "Enabled 1"), &stock_job(1, 1), &stock_job(2, 9)].concat();
+    fs::write(spool.file("job_queue.log"), unrelated).unwrap();
+    assert_eq!(spool.ids(), ["2.0", "3.0"]);
+    let (_, contents) = spool.open().unwrap();
+    let owners = contents
+        .jobs
+        .iter()
+        .map(|(_, job, _)| (job.string("Owner").unwrap().into_owned(), job.int("EyrieFormerClusterId")));
+    assert_eq!(Vec::from_iter(owners), [("bob".into(), None), ("alice".into(), Some(2))]);
+    assert_eq!(contents.jobs[1].1.int("ClusterId"), Some(3));
+    assert!(contents.users.check_user("bob@here").is_err());
+}
+
+#[test]
+fn of_a_stock_queue_that_format_1_had_imported_only_the_later_jobs_are_taken() {
+    let spool = Spool::new();
+    fs::write(spool.file("queue.imported"), "").unwrap();
+    spool.append(&[HEADER, &stock_job(1, 1), &stock_job(2, eyrie_daemon::now() + 60)].concat());
+    assert_eq!(spool.ids(), ["2.0"]);
+    fs::copy(spool.file("job_queue.log.before-eyrie"), spool.file("job_queue.log")).unwrap();
+    assert_eq!(spool.ids(), ["2.0"]);
 }

@@ -1,6 +1,5 @@
 //! From a transaction to jobs in the queue.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use eyrie_classad::Ad;
@@ -10,20 +9,22 @@ use nix::errno::Errno;
 
 use super::transaction::{Key, Transaction, apply, changes};
 use super::{Refusal, Session};
+use crate::Schedd;
+use crate::admission::for_requirements;
 use crate::event::Event;
-use crate::job::{JobId, Status, code};
+use crate::job::{JobId, Status, code, literal_string};
 use crate::ledger::{Changes, Row};
+use crate::order::{Edit, Order};
 use crate::post::Letter;
-use crate::queue::{self, whole};
-use crate::{Schedd, off_thread};
 
-/// So many attributes are edited before others get a turn at the queue's lock.
-const AT_ONCE: usize = 500;
 /// For a job, and again for its cluster.
 const MAX_ATTRIBUTES: usize = 10_000;
 
+/// The `HoldReasonCode` of `hold = true`.
+const SUBMITTED_ON_HOLD: i64 = 15;
+
 /// What a job has unless it says otherwise, since tools and policies read these.
-const DEFAULTS: [(&str, &str); 20] = [
+const DEFAULTS: [(&str, &str); 26] = [
     ("JobPrio", "0"),
     ("Rank", "0.0"),
     ("Requirements", "true"),
@@ -44,10 +45,16 @@ const DEFAULTS: [(&str, &str); 20] = [
     ("NumJobCompletions", "0"),
     ("NumSystemHolds", "0"),
     ("NumRestarts", "0"),
+    ("TotalSuspensions", "0"),
+    ("LastSuspensionTime", "0"),
+    ("CumulativeSuspensionTime", "0"),
+    ("CommittedSuspensionTime", "0"),
+    ("NumCkpts", "0"),
+    ("NumCkpts_RAW", "0"),
 ];
 
 impl Session {
-    /// Returns once it is durable, perhaps with a warning. After a refusal none of its jobs is queued.
+    /// Returns once it is durable, perhaps with a warning. After a refusal nothing of it is left.
     pub(super) async fn commit(&mut self) -> Result<Option<String>, Refusal> {
         let (mut transaction, schedd) = (std::mem::take(&mut self.transaction), self.schedd.clone());
         transaction.failure.take().map_or(Ok(()), Err)?;
@@ -65,37 +72,48 @@ impl Session {
             }
         }
         let unsaved = |why| Refusal::new(Errno::ENOSPC, why);
+        let mut new = Changes::default();
         let mut warning = None;
         if !transaction.new.is_empty() {
-            let (this, new);
-            this = schedd.clone();
-            (transaction, new, warning) = off_thread(move || {
-                let (new, warning) = this.prepare(&mut transaction)?;
+            for made in transaction.new.values() {
+                schedd.users.lock().check_user(&made.submitter.user).map_err(Refusal::denied)?;
+            }
+            let this = schedd.clone();
+            let token = self.token.clone();
+            let prepared = schedd.turns.one_at_a_time(format!("the submits of {}", self.caller.user), move || {
+                let (new, warning) = this.prepare(&mut transaction, &token)?;
                 Ok::<_, Refusal>((transaction, new, warning))
-            })
-            .await?;
-            let owners = Vec::from_iter(transaction.new.values().map(|cluster| cluster.submitter.name().to_owned()));
+            });
+            (transaction, new, warning) = prepared.await?;
             for (id, row) in &new.jobs {
                 if let Some(Row { ad, .. }) = row.as_ref().filter(|row| row.ad.attribute("SUBMIT_Iwd").is_some()) {
                     schedd.make_spool(*id, ad).await.map_err(unsaved)?;
                 }
             }
-            schedd.enqueue(new).await.map_err(unsaved)?;
-            schedd.letters_written(owners).await;
         }
         if !transaction.edits.is_empty() {
-            let this = schedd.clone();
-            off_thread(move || this.edit(&transaction.edits)).await;
-            schedd.saved().await.map_err(unsaved)?;
+            let edits = std::mem::take(&mut transaction.edits).into_iter();
+            let edits = edits.map(|(Key { cluster, proc }, lines)| Edit { cluster, proc, lines });
+            new.orders.push((0, Order::Edit(edits.collect())));
         }
+        if !(new.jobs.is_empty() && new.orders.is_empty()) {
+            schedd.enqueue(new).await.map_err(unsaved)?;
+        }
+        let owners = Vec::from_iter(transaction.new.values().map(|cluster| cluster.submitter.name().to_owned()));
+        schedd.letters_written(owners).await;
         Ok(warning)
     }
 }
 
 impl Schedd {
     /// Takes the new clusters' edits out of the transaction, and makes their jobs.
-    fn prepare(self: &Arc<Self>, transaction: &mut Transaction) -> Result<(Changes, Option<String>), Refusal> {
+    fn prepare(
+        self: &Arc<Self>,
+        transaction: &mut Transaction,
+        token: &Ad,
+    ) -> Result<(Changes, Option<String>), Refusal> {
         let (settings, now, own_ad) = (self.settings(), now(), self.own_ad());
+        let own_ad = for_requirements(&own_ad);
         let (mut new, mut warning, host) = (Changes::default(), None, self.daemon.direct_address().to_string());
         for (&number, made) in &transaction.new {
             let keys = Key { cluster: number, proc: None }..=Key { cluster: number, proc: Some(u32::MAX) };
@@ -108,6 +126,10 @@ impl Schedd {
             check_owner(&cluster.build(), user, owner)?;
             cluster.set("Owner", owner).set("User", user).set("ClusterId", i64::from(number)).set("QDate", now);
             cluster.set("MyType", "Job").set("TargetType", "Machine").set("TotalSubmitProcs", jobs.len() as i64);
+            cluster.set("OsUser", owner).merge(token);
+            if let Some(project) = token.attribute("AuthTokenProject").filter(|_| !sets(shared, "ProjectName")) {
+                cluster.copy("ProjectName", project);
+            }
             let cluster = cluster.remove("ProcId").remove("JobStatus").remove("GlobalJobId").build();
             let usual_status = changes(shared).filter(|(name, _)| name.eq_ignore_ascii_case("JobStatus")).last();
 
@@ -126,6 +148,7 @@ impl Schedd {
                     // A job must stay with one submitter while nothing changes it.
                     ad = ad.edit().set("AccountingGroup", ad.value("AccountingGroup")).build();
                 }
+                self.check_project(&ad)?;
                 warning = settings.admission.judge(&ad, &own_ad, now).map_err(Refusal::invalid)?.or(warning);
                 let (ad, is_done) = self.first_state(id, ad, now)?;
                 let events = [Some(Event::Submit { host: &host }), is_done.then_some(Event::Terminated)];
@@ -154,38 +177,31 @@ impl Schedd {
             Some("5") if job.int("HoldReasonCode") == Some(code::SPOOLING) => {
                 (job.edit().merge(&spooled_attributes(&job, &self.spool_folder(id))).build(), false)
             }
+            Some("5") if job.int("HoldReasonCode") == Some(SUBMITTED_ON_HOLD) => {
+                let mut ad = job.edit();
+                ad.set("NumHolds", 1).set_text("NumHoldsByReason", "[ SubmittedOnHold = 1 ]");
+                (ad.set("InitialJobStatus", Status::Held as i64).build(), false)
+            }
             Some("1" | "5") => (job, false),
             _ => return Err(Refusal::invalid("a new job must be idle or held")),
         })
     }
 
-    fn edit(&self, edits: &BTreeMap<Key, String>) {
-        let (mut queue, mut done) = (self.queue.lock(), 0);
-        for (key, lines) in edits {
-            let changes = Vec::from_iter(changes(lines));
-            let cluster = match key.proc {
-                Some(_) => queue.cluster(key.cluster).cloned(),
-                None => queue.change_cluster(key.cluster, &changes),
-            };
-            let Some(cluster) = cluster else { continue };
-            let ids = Vec::from_iter(queue.range(key.job().map_or(whole(key.cluster), |id| id..=id)).map(|(id, _)| id));
-            for id in ids {
-                // A job cannot lack what its cluster has.
-                let kept = |name| cluster.attribute(name).map(|_| "undefined");
-                let own =
-                    |ad: &mut _| changes.iter().for_each(|(name, text)| queue::apply((name, text.or(kept(name))), ad));
-                match key.proc {
-                    Some(_) => _ = queue.change(id, |_, ad| own(ad)),
-                    None => queue.inherit(id, &cluster, &changes),
-                }
-                done += changes.len();
-                if done >= AT_ONCE {
-                    done = 0;
-                    parking_lot::MutexGuard::bump(&mut queue);
-                }
-            }
+    /// A job that came with a project's token stays in that project, and none joins a project that is disabled.
+    pub(super) fn check_project(&self, job: &Ad) -> Result<(), Refusal> {
+        let project = job.attribute("ProjectName").and_then(literal_string);
+        if let Some(proved) = job.string("AuthTokenProject")
+            && project.as_ref().is_none_or(|project| !project.eq_ignore_ascii_case(&proved))
+        {
+            return Err(Refusal::denied(format!("ProjectName must be {proved:?}, the project of the job's token")));
         }
+        let project = job.string("ProjectName");
+        project.map_or(Ok(()), |project| self.users.lock().check_project(&project).map_err(Refusal::denied))
     }
+}
+
+fn sets(lines: &str, attribute: &str) -> bool {
+    changes(lines).any(|(name, _)| name.eq_ignore_ascii_case(attribute))
 }
 
 /// Tools leave these undefined, or say what the schedd knows already.

@@ -67,6 +67,7 @@ impl Session {
         let settings = self.schedd.settings();
         self.check_writing()?;
         let owner = settings.access.owner(&self.caller).map_err(Refusal::denied)?;
+        self.schedd.users.lock().check_user(&self.caller.user).map_err(Refusal::denied)?;
         self.schedd.accounts.find(owner).await.map_err(Refusal::denied)?;
         self.transaction.charge(2 * OVERHEAD)?;
         let mut queue = self.schedd.queue.lock();
@@ -118,6 +119,11 @@ impl Session {
             text.and_then(|text| lacks(name, text)).map_or(Ok(()), |why| Err(Refusal::invalid(why)))?;
             if name.eq_ignore_ascii_case("AccountingGroup") && text.is_some_and(|text| Value::literal(text).is_none()) {
                 return Err(Refusal::invalid("AccountingGroup can be changed only to a plain string"));
+            }
+            if name.eq_ignore_ascii_case("ProjectName") {
+                let mut edited = job.edit();
+                crate::queue::apply((name, text), &mut edited);
+                self.schedd.check_project(&edited.build())?;
             }
             let size = job.iter().map(|it| it.name().as_str().len() + it.text().len()).sum::<usize>();
             check_size(size / 2 + text.map_or(0, str::len))?;
@@ -190,7 +196,7 @@ impl Drop for Transaction {
 }
 
 /// Each change's name, and its value unless it is a removal.
-pub(super) fn changes(lines: &str) -> impl Iterator<Item = (&str, Option<&str>)> {
+pub(crate) fn changes(lines: &str) -> impl Iterator<Item = (&str, Option<&str>)> {
     lines.split_terminator('\n').map(|line| split_line(line).map_or((line, None), |(name, text)| (name, Some(text))))
 }
 

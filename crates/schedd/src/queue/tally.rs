@@ -9,12 +9,17 @@ use foldhash::HashMap;
 
 use crate::job::{Place, Status, literal_string};
 
+/// The `JobStatus` of a suspended job.
+const SUSPENDED: &str = "7";
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Tally {
     /// By place and status.
     jobs: [[i64; 6]; 3],
     /// By status, of the jobs that run on workers.
     cores: [i64; 6],
+    /// These count as running too.
+    suspended: i64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,6 +36,7 @@ impl Tally {
     pub(crate) fn count(&mut self, job: &Ad, status: Status, by: i64) {
         let place = Place::of(job);
         self.jobs[place as usize][status as usize] += by;
+        self.suspended += if job.attribute("JobStatus").is_some_and(|it| it.text() == SUSPENDED) { by } else { 0 };
         self.cores[status as usize] += if place == Place::Workers { by * cores(job) } else { 0 };
     }
 
@@ -48,6 +54,10 @@ impl Tally {
 
     pub(crate) fn cores(&self, status: Status) -> i64 {
         self.cores[status as usize]
+    }
+
+    pub(crate) fn suspended(&self) -> i64 {
+        self.suspended
     }
 
     pub(crate) fn total(&self) -> i64 {
@@ -93,7 +103,7 @@ fn adjust<K: Eq + Hash>(tallies: &mut HashMap<K, Tally>, key: K, count: impl Fn(
 /// Whether two versions of a job count the same, given the same status.
 pub(super) fn count_alike(old: &Ad, new: &Ad) -> bool {
     let is_same = |name| old.attribute(name).map(|it| it.text()) == new.attribute(name).map(|it| it.text());
-    ["RequestCpus", "AccountingGroup", "RemotePool"].into_iter().all(is_same)
+    ["JobStatus", "RequestCpus", "AccountingGroup", "RemotePool"].into_iter().all(is_same)
 }
 
 fn cores(job: &Ad) -> i64 {
