@@ -86,9 +86,9 @@ def test_the_policy_suspends_continues_preempts_and_holds(pool):
     cm, schedd = pool.cm(), pool.schedd()
     pool.own_worker("""
         WANT_SUSPEND = TARGET.Fate =?= "pause"
-        SUSPEND = TotalJobRunTime < 4
-        CONTINUE = TotalJobRunTime > 8
-        PREEMPT = TARGET.Fate =?= "preempt" && TARGET.NumJobStarts =!= 1 && TotalJobRunTime > 1
+        SUSPEND = TotalJobSuspendTime is undefined && TARGET.JobPid > 0
+        CONTINUE = TotalJobSuspendTime > 6
+        PREEMPT = WANT_HOLD || TARGET.Fate =?= "preempt" && TARGET.NumJobStarts =!= 1 && TotalJobRunTime > 1
         WANT_HOLD = TARGET.Fate =?= "hold"
         WANT_HOLD_REASON = "not here"
         WANT_HOLD_SUBCODE = 7
@@ -99,6 +99,40 @@ def test_the_policy_suspends_continues_preempts_and_holds(pool):
     until(lambda: preempted.events("JOB_EVICTED") and len(preempted.starts()) > 1)
     until(lambda: held.field("HoldReasonCode", "HoldReasonSubCode"), "21 7")
     assert "not here" in held.field("HoldReason")
+
+
+@pytest.mark.parametrize("schedd_of", ["schedd", "own_schedd"], ids=["stock", "eyrie"])
+def test_a_fault_of_the_scratch_disk_sends_jobs_back_and_shuts_the_worker_until_it_passes(pool, schedd_of):
+    cm, schedd = pool.cm(), getattr(pool, schedd_of)()
+    worker = pool.own_worker(cpus=2, partitionable=True, start=False)
+    execute = worker.dir / "execute"
+    worker.run("mount", "-t", "tmpfs", "-o", "size=20m,nr_inodes=200,mode=755", "tmpfs", execute)
+    worker.start()
+
+    def slot():
+        return cm.run("condor_status", "-constraint", "PartitionableSlot", "-af", "Disk / 1024", "EyrieScratchFault").strip()
+
+    # Others fill the disk and leave again. The job loses a write meanwhile, and does not notice.
+    job = schedd.submit(script=f"touch /tmp/begun; {UNTIL_TOLD}; head -c 100000 /dev/zero; true")
+    until((worker.dir / "tmp/begun").exists)
+    worker.run("sh", "-c", f"cat /dev/zero > {execute}/other; touch /tmp/go")
+    until(lambda: slot().startswith("0 ") and slot().endswith("is full"))
+    until(lambda: job.events("JOB_EVICTED"))
+    worker.run("truncate", "-s", "15M", execute / "other")
+    assert job.finish() == [0] and len(job.output()) == 100000 and not job.events("JOB_HELD")
+    until(slot, "5 undefined")
+    if schedd_of == "schedd":
+        return
+
+    for harm, cure, fault in [
+        (f"mkdir {execute}/many; cd {execute}/many; seq 300 | xargs touch", f"rm -r {execute}/many", "has no inodes left"),
+        (f"mount -o remount,ro {execute}", f"mount -o remount,rw {execute}", "is read-only"),
+    ]:
+        worker.attempt("sh", "-c", harm)
+        job = schedd.submit(script="true")
+        until(lambda fault=fault: slot().endswith(fault))
+        worker.run("sh", "-c", cure)
+        assert job.finish() == [0] and not job.events("JOB_HELD")
 
 
 def test_vacate_and_drain(pool):

@@ -18,6 +18,7 @@ impl Startd {
         let query = request.receive().await?.ad()?;
         let types = query.string("TargetType").unwrap_or_default().to_lowercase();
         let wants = |kind| types.split(',').any(|wanted| [kind, "any"].contains(&wanted.trim()));
+        self.with(|machine| machine.describe_totals());
         let mut ads = Vec::from_iter(wants("startd").then(|| self.machine.lock().daemon_ad()));
         if wants("machine") || wants("slot") || ads.is_empty() {
             ads.extend(
@@ -91,9 +92,10 @@ impl Startd {
                     10..20 => Pace::Quick,
                     _ => Pace::Fast,
                 },
-                start: expr("StartExpr").filter(|start| start.as_literal().is_none_or(|value| value.is_true())),
+                start: expr("StartExpr")
+                    .or_else(|| self.settings().draining_start.clone())
+                    .filter(|start| start.as_literal().is_none_or(|value| value.is_true())),
                 afterwards: afterwards.copied().unwrap_or(Stay),
-                began: now(),
                 is_waiting: true,
             };
             answer.set("RequestID", drain.id.as_str());
@@ -103,6 +105,15 @@ impl Startd {
         outcome.err().map(|why| answer.set("ErrorString", why).set("ErrorCode", 1));
         let stream = request.stream()?;
         stream.send(stream.message().ad(&answer.build())).await?;
+        Ok(Then::Close)
+    }
+
+    /// `X_EVENT_NOTIFICATION`: nothing in or out. `condor_kbdd` has seen the owner at work.
+    pub(crate) async fn hear_of_input(self: Arc<Self>, request: Request) -> Result<Then, CommandError> {
+        if !self.is_own_host(request.peer().socket().ip()) {
+            return Err(CommandError::Refused("only this machine's condor_kbdd may report its keyboard".into()));
+        }
+        self.console.lock().note_event(now());
         Ok(Then::Close)
     }
 

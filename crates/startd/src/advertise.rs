@@ -59,6 +59,9 @@ impl Startd {
 
     fn advertise(self: &Arc<Self>, is_whole: bool) {
         self.with(|machine| {
+            if is_whole || !machine.news.changed.is_empty() {
+                machine.describe_totals();
+            }
             // It has no slots once it has withdrawn.
             if is_whole && !machine.slots.is_empty() {
                 machine.touch_all();

@@ -29,6 +29,10 @@ impl Assets {
         self.0[2].amount
     }
 
+    pub(crate) fn set_disk(&mut self, kibibytes: i64) {
+        self.0[2].amount = kibibytes;
+    }
+
     pub(crate) fn custom(&self) -> &[Asset] {
         &self.0[STANDARD.len()..]
     }

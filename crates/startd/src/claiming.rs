@@ -9,12 +9,12 @@ use eyrie_wire::{Address, Command, Outgoing, VERSION, WireError};
 use tokio::sync::{mpsc, watch};
 use tracing::info;
 
-use crate::Startd;
 use crate::machine::{Grant, Machine, Refusal};
 use crate::order::{Cause, Order, code};
-use crate::run::{Return, Run};
+use crate::run::{Return, Run, first_update};
 use crate::slot::{Application, Running, Slot, SlotId};
 use crate::ticket::Id;
+use crate::{Startd, scratch};
 
 const REFUSED: i64 = 0;
 const ACCEPTED: i64 = 1;
@@ -32,7 +32,7 @@ impl Startd {
         let (mut message, from) = (request.receive().await?, request.peer().socket().ip());
         let (ticket, job) = (Id::new(&message.secret()?), message.ad()?);
         let schedd = Address::parse(&message.string()?).map_err(|_| WireError::Missing("the schedd's address"))?;
-        let application = Application { job: job.clone(), schedd, from, alive_interval: message.int()? };
+        let application = Application { job: job.clone(), schedd, from: Some(from), alive_interval: message.int()? };
         let count = if message.is_finished() { 0 } else { message.int()?.min(MAX_VICTIMS) };
         let victims = (0..count).map(|_| message.secret().map(|text| Id::new(&text))).collect::<Result<Vec<_>, _>>()?;
 
@@ -85,14 +85,8 @@ impl Startd {
 
         let (orders, usage, (returns, returned)) =
             (watch::Sender::new(Order::Run), watch::Sender::new(Ad::default()), mpsc::channel(1));
-        let running = || Running {
-            orders: orders.clone(),
-            usage: usage.subscribe(),
-            returns,
-            began: now(),
-            vacating_since: None,
-            is_suspended_by_user: false,
-        };
+        let running = || Running::new(orders.clone(), usage.subscribe(), returns, now());
+        let folder = scratch::new_path(&self.execute);
         let activated = self.with(|machine| {
             let (id, ad) = machine.activate(&ticket, &job, running)?;
             let slot = &machine.slots[&id];
@@ -100,12 +94,22 @@ impl Startd {
             // The session is all that tells which job a returning schedd means.
             let can_reconnect = claim.ticket.session.as_ref().is_some_and(|session| peer.holds(session));
             let lease = if can_reconnect { claim.lease(machine.settings.alives_missed) } else { 0 };
+            usage.send_replace(first_update(&slot.assets));
+            let mut introduction = self.introduce(&ad);
+            introduction.set("HasReconnect", can_reconnect).set("CondorScratchDir", &*folder.to_string_lossy());
+            let event_attributes = job.string("UserLogExecuteEventAttrs").unwrap_or_default();
+            for attribute in event_attributes.split([',', ' ']).filter_map(|name| ad.attribute(name)) {
+                if !attribute.name().as_str().eq_ignore_ascii_case("CondorScratchDir") {
+                    introduction.copy(attribute.name().as_str(), attribute);
+                }
+            }
             Ok(Run {
                 startd: self.clone(),
                 settings: machine.settings.clone(),
                 ticket: ticket.clone(),
                 id,
-                introduction: self.introduce(&ad).set("HasReconnect", can_reconnect).build(),
+                introduction: introduction.build(),
+                folder,
                 slot: ad,
                 assets: slot.assets.clone(),
                 from: claim.application.from,
@@ -211,19 +215,12 @@ impl Startd {
     /// What a starter says of itself.
     fn introduce(&self, slot: &Ad) -> AdBuilder {
         let mut ad = Ad::builder();
-        let names = [
-            "Name",
-            "Machine",
-            "Arch",
-            "OpSys",
-            "UidDomain",
-            "FileSystemDomain",
-            "CondorVersion",
-            "Cpus",
-            "Memory",
-            "Disk",
-        ];
-        names.iter().for_each(|name| _ = slot.attribute(name).map(|attribute| ad.copy(name, attribute)));
+        let names =
+            ["Name", "Machine", "Arch", "OpSys", "UidDomain", "FileSystemDomain", "CondorVersion", "MachineResources"];
+        let resources = slot.string("MachineResources").unwrap_or_default();
+        for name in names.into_iter().chain(resources.split(' ')) {
+            slot.attribute(name).map(|attribute| ad.copy(name, attribute));
+        }
         ad.set("StarterIpAddr", self.daemon.address().to_string());
         ad
     }

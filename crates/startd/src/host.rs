@@ -46,6 +46,9 @@ pub(crate) fn facts(config: &Config) -> Result<Ad, BadKnob> {
     for ability in ["HasFileTransfer", "HasReconnect", "HasJobTransferPlugins", "HasPerFileEncryption"] {
         ad.set(ability, true);
     }
+    // `$$(CondorScratchDir)` gives this mark, for which the job's folder is put in once it is known.
+    ad.set("CondorScratchDir", "#CoNdOrScRaTcHdIr#").set("IsLocalStartd", false);
+    ad.set("TotalVirtualMemory", virtual_memory(&fs::read_to_string("/proc/meminfo").unwrap_or_default()));
     describe_processor(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default(), &mut ad);
     Ok(ad.set("HasStartDaemonAd", true).set_text("EyrieSupportsJob", SUPPORTS).build())
 }
@@ -57,10 +60,23 @@ fn describe_processor(cpuinfo: &str, ad: &mut AdBuilder) {
     for (name, key) in [("CpuFamily", "cpu family"), ("CpuModelNumber", "model")] {
         field(key).and_then(|digits| digits.parse::<i64>().ok()).map(|number| ad.set(name, number));
     }
+    if let Some(kibibytes) = field("cache size").and_then(leading_number) {
+        ad.set("CpuCacheSize", kibibytes);
+    }
     let Some(flags) = field("flags") else { return };
     let has = |flag| flags.split(' ').any(|own| own == flag);
     SHOWN_FLAGS.split(' ').filter(|flag| has(*flag)).for_each(|flag| _ = ad.set(&format!("has_{flag}"), true));
     ad.set("Microarch", format!("x86_64-v{}", 1 + LEVELS.iter().take_while(|level| level.split(' ').all(has)).count()));
+}
+
+/// In KiB: all memory, and the swap space that is free.
+fn virtual_memory(meminfo: &str) -> i64 {
+    let figure = |line: &str| leading_number(line.strip_prefix("MemTotal:").or(line.strip_prefix("SwapFree:"))?);
+    meminfo.lines().filter_map(figure).sum()
+}
+
+fn leading_number(text: &str) -> Option<i64> {
+    text.split_whitespace().next()?.parse().ok()
 }
 
 pub(crate) fn load() -> f64 {

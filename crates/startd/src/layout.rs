@@ -9,11 +9,15 @@ use crate::assets::{Asset, Assets, STANDARD};
 const MAX_SLOTS: usize = 10_000;
 const MAX_TYPES: usize = 100;
 const MAX_AMOUNT: i64 = 1 << 50;
+/// Their places among a machine's resources.
+const MEMORY: usize = 1;
+const DISK: usize = 2;
 
 #[derive(Clone)]
 pub(crate) struct Layout {
     pub(crate) total: Assets,
     pub(crate) slots: Vec<Plan>,
+    disk_rule: DiskRule,
 }
 
 #[derive(Clone)]
@@ -22,6 +26,37 @@ pub(crate) struct Plan {
     pub(crate) kind: usize,
     pub(crate) is_partitionable: bool,
     pub(crate) size: Assets,
+    disk_share: Share,
+}
+
+/// How much of the scratch disk is for jobs. Amounts are in KiB.
+#[derive(Clone, Copy)]
+enum DiskRule {
+    /// Its room, less `RESERVED_DISK`.
+    AllBut(i64),
+    /// Its room, up to `DISK`.
+    AtMost(i64),
+    /// `DISK` was more than its room from the start, so it overcommits on purpose.
+    Always(i64),
+}
+
+impl DiskRule {
+    fn read(config: &Config, free_disk: i64) -> Result<Self, BadKnob> {
+        let reserved = amount(config, "RESERVED_DISK")?.unwrap_or(0) * 1024;
+        Ok(match amount(config, "DISK")? {
+            None => Self::AllBut(reserved),
+            Some(limit) if limit <= free_disk => Self::AtMost(limit),
+            Some(limit) => Self::Always(limit),
+        })
+    }
+
+    fn apply(self, room: i64) -> i64 {
+        match self {
+            Self::AllBut(reserved) => (room - reserved).max(0),
+            Self::AtMost(limit) => room.min(limit),
+            Self::Always(limit) => limit,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,7 +77,8 @@ struct Kind {
 impl Layout {
     /// `free_disk` is in KiB.
     pub(crate) fn read(config: &Config, free_disk: i64) -> Result<Self, BadKnob> {
-        let total = total(config, free_disk)?;
+        let disk_rule = DiskRule::read(config, free_disk)?;
+        let total = total(config, disk_rule.apply(free_disk))?;
         let kinds = kinds(config, &total)?;
         let exact = |share, at: usize| match share {
             Share::Auto => None,
@@ -62,7 +98,9 @@ impl Layout {
         let (mut left, mut slots) = (total.clone(), Vec::new());
         for kind in &kinds {
             let amount = |(at, share): (usize, &Share)| exact(*share, at).unwrap_or_else(|| even_part(at));
-            let amounts = Vec::from_iter(kind.shares.iter().enumerate().map(amount));
+            let mut amounts = Vec::from_iter(kind.shares.iter().enumerate().map(amount));
+            // The disk is divided afterwards, and again whenever its room changes.
+            amounts[DISK] = 0;
             let knob = if kind.number == 0 { "NUM_SLOTS".into() } else { format!("NUM_SLOTS_TYPE_{}", kind.number) };
             for _ in 0..kind.count {
                 let short = |name| {
@@ -72,10 +110,44 @@ impl Layout {
                     )
                 };
                 let size = left.take(&amounts).map_err(short)?;
-                slots.push(Plan { kind: kind.number, is_partitionable: kind.is_partitionable, size });
+                slots.push(Plan {
+                    kind: kind.number,
+                    is_partitionable: kind.is_partitionable,
+                    size,
+                    disk_share: kind.shares[DISK],
+                });
             }
         }
-        Ok(Self { total, slots })
+        let mut layout = Self { total, slots, disk_rule };
+        layout.divide_disk(layout.total.disk());
+        Ok(layout)
+    }
+
+    /// `room` is what is free, and what running jobs have used of their shares.
+    pub(crate) fn disk_for_jobs(&self, room: i64) -> i64 {
+        self.disk_rule.apply(room)
+    }
+
+    pub(crate) fn is_disk_limit(&self, kibibytes: i64) -> bool {
+        matches!(self.disk_rule, DiskRule::AtMost(limit) if limit == kibibytes)
+    }
+
+    /// If the named shares come to more than there is, all of them shrink alike.
+    pub(crate) fn divide_disk(&mut self, total: i64) {
+        let named = |plan: &Plan| match plan.disk_share {
+            Share::Auto => None,
+            Share::Amount(amount) => Some(i128::from(amount)),
+            Share::Fraction(part) => Some((total as f64 * part + 1e-6) as i128),
+        };
+        let asked: i128 = self.slots.iter().filter_map(named).sum();
+        let given = asked.min(total.into());
+        let takers = self.slots.iter().filter(|plan| plan.disk_share == Share::Auto).count();
+        let even_part = (total - given as i64) / takers.max(1) as i64;
+        for plan in &mut self.slots {
+            let part = named(plan).map_or(even_part, |amount| (amount * given / asked.max(1)) as i64);
+            plan.size.set_disk(part);
+        }
+        self.total.set_disk(total);
     }
 
     /// The disk is left out, since what is free of it keeps changing.
@@ -87,13 +159,16 @@ impl Layout {
     }
 }
 
-fn total(config: &Config, free_disk: i64) -> Result<Assets, BadKnob> {
-    let amount = |knob| config.optional::<usize>(knob).map(|it| it.map(|it| (it as i64).min(MAX_AMOUNT)));
+fn amount(config: &Config, knob: &str) -> Result<Option<i64>, BadKnob> {
+    Ok(config.optional::<usize>(knob)?.map(|amount| (amount as i64).min(MAX_AMOUNT)))
+}
+
+fn total(config: &Config, disk: i64) -> Result<Assets, BadKnob> {
+    let amount = |knob| amount(config, knob);
     let cpus = amount("NUM_CPUS")?.filter(|cpus| *cpus > 0).or(amount("DETECTED_CPUS")?).unwrap_or(1);
     let memory =
         amount("MEMORY")?.or(amount("DETECTED_MEMORY")?).unwrap_or(0) - amount("RESERVED_MEMORY")?.unwrap_or(0);
-    let disk = amount("DISK")?.unwrap_or(free_disk - amount("RESERVED_DISK")?.unwrap_or(0) * 1024);
-    let standard = STANDARD.into_iter().zip([cpus, memory.max(0), disk.max(0)]);
+    let standard = STANDARD.into_iter().zip([cpus, memory.max(0), disk]);
     let mut assets = Vec::from_iter(standard.map(|(name, amount)| Asset { name: name.into(), amount, ids: None }));
 
     const PREFIX: &str = "MACHINE_RESOURCE_";
@@ -156,39 +231,75 @@ fn kinds(config: &Config, total: &Assets) -> Result<Vec<Kind>, BadKnob> {
 /// Such as `cpus=2, ram=25%, 1/8`, in which the last stands for every resource that is not named.
 fn shares(text: &str, total: &Assets) -> Result<Vec<Share>, String> {
     let (mut named, mut others) = (vec![None; total.0.len()], Share::Auto);
-    let tight = Vec::from_iter(text.split('=').map(str::trim)).join("=");
-    for item in tight.split([',', ' ', '\t', '\n']).filter(|item| !item.is_empty()) {
+    for item in items(text) {
         let Some((name, value)) = item.split_once('=') else {
-            others = share(item).ok().filter(|share| !matches!(share, Share::Amount(_))).ok_or_else(|| {
+            others = share(&item, None).ok().filter(|share| !matches!(share, Share::Amount(_))).ok_or_else(|| {
                 format!("{item} is no share of the whole machine; write a fraction, a percentage, auto, or NAME={item}")
             })?;
             continue;
         };
-        let own = total.0.iter().position(|asset| asset.name.eq_ignore_ascii_case(name));
-        let at = match (own, name.to_lowercase().as_str()) {
-            (Some(at), _) => at,
-            (_, "c" | "cpu") => 0,
-            (_, "m" | "mem" | "r" | "ram") => 1,
-            (_, "d") => 2,
+        let abbreviates = |word: &str| !name.is_empty() && word.starts_with(&name.to_lowercase());
+        let at = match total.0.iter().position(|asset| asset.name.eq_ignore_ascii_case(name)) {
+            Some(at) => at,
+            None if abbreviates("cpus") => 0,
+            None if abbreviates("ram") || abbreviates("memory") => MEMORY,
+            None if abbreviates("disk") => DISK,
             // No job is given swap.
-            (_, "s" | "swap" | "v" | "virt" | "virtualmemory") => continue,
-            _ => return Err(format!("{name} is no resource of this machine; declare it with MACHINE_RESOURCE_{name}")),
+            None if abbreviates("swap") || abbreviates("virtualmemory") => continue,
+            // One config may serve machines with and without a resource, and a part of none is none.
+            None if matches!(share(value, None)?, Share::Auto | Share::Fraction(_) | Share::Amount(0)) => continue,
+            None => {
+                return Err(format!("{name} is no resource of this machine; declare it with MACHINE_RESOURCE_{name}"));
+            }
         };
-        named[at] = Some(share(value)?);
+        let unit_shift = match at {
+            MEMORY => Some(20),
+            DISK => Some(10),
+            _ => None,
+        };
+        named[at] = Some(share(value, unit_shift)?);
     }
     Ok(named.into_iter().map(|share| share.unwrap_or(others)).collect())
 }
 
-fn share(text: &str) -> Result<Share, String> {
+/// Commas and spaces part them, but for spaces around `=` and before a unit.
+fn items(text: &str) -> Vec<String> {
+    let tight = Vec::from_iter(text.split('=').map(str::trim)).join("=");
+    let mut items = Vec::<String>::new();
+    for word in tight.split([',', ' ', '\t', '\r', '\n']).filter(|word| !word.is_empty()) {
+        match items.last_mut() {
+            Some(last) if bits_of_unit(word).is_some() => last.push_str(word),
+            _ => items.push(word.into()),
+        }
+    }
+    items
+}
+
+/// The power of two that a unit such as `GB` stands for.
+fn bits_of_unit(unit: &str) -> Option<i32> {
+    let unit = unit.to_lowercase();
+    let letter = unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(&unit);
+    (1..).zip(["k", "m", "g", "t", "p"]).find(|(_, known)| *known == letter).map(|(power, _)| power * 10)
+}
+
+/// A resource that is counted in bytes has `unit_shift`, the power of two of its own unit.
+fn share(text: &str, unit_shift: Option<i32>) -> Result<Share, String> {
     let number = |text: &str| text.parse::<f64>().ok().filter(|number| (0.0..1e15).contains(number));
     let fraction = |part: f64| (part <= 1.0).then_some(Share::Fraction(part));
+    let with_unit = || {
+        let (digits, unit) = text.split_at(text.find(char::is_alphabetic)?);
+        Some(number(digits)? * 2_f64.powi(bits_of_unit(unit)? - unit_shift?))
+    };
     let share = match (text.strip_suffix('%'), text.split_once('/')) {
-        _ if text.eq_ignore_ascii_case("auto") => Some(Share::Auto),
+        _ if ["auto", "automatic"].iter().any(|word| text.eq_ignore_ascii_case(word)) => Some(Share::Auto),
         (Some(percent), _) => number(percent).and_then(|percent| fraction(percent / 100.0)),
         (_, Some((above, below))) => {
             number(above).zip(number(below)).and_then(|(above, below)| fraction(above / below))
         }
-        _ => usize::from_knob(text).ok().map(|amount| Share::Amount(amount as i64)),
+        _ => {
+            let amount = with_unit().map(|amount| amount as usize).or_else(|| usize::from_knob(text).ok());
+            amount.map(|amount| Share::Amount((amount as i64).min(MAX_AMOUNT)))
+        }
     };
     share.ok_or_else(|| format!("{text} is not an amount, a fraction of at most 1, a percentage or auto"))
 }
@@ -212,6 +323,24 @@ mod tests {
         let mixed = "MACHINE_RESOURCE_GPUs = a, b\nSLOT_TYPE_1 = cpus = 2, ram=25% gpus=2, 1/8\nNUM_SLOTS_TYPE_1 = 1\n\
                      SLOT_TYPE_2 = swap=10%\nNUM_SLOTS_TYPE_2 = 2";
         assert_eq!(sizes(mixed).unwrap(), [[2, 2000, 100, 2], [3, 3000, 350, 0], [3, 3000, 350, 0]]);
+    }
+
+    #[test]
+    fn a_slot_type_may_have_units_short_names_and_a_part_of_a_resource_that_is_not_there() {
+        for kind in
+            ["cpu=2 memo=1.5GB disk=100", "c = 2, ram = 1536 MiB, di = 100k, GPUs=100%", "cpus=2,r=1536,d=1/8,gpus=0"]
+        {
+            assert_eq!(
+                sizes(&format!("SLOT_TYPE_1 = {kind}\nNUM_SLOTS_TYPE_1 = 1")).unwrap(),
+                [[2, 1536, 100]],
+                "{kind}"
+            );
+        }
+    }
+
+    #[test]
+    fn slots_that_ask_for_more_disk_than_is_free_share_what_there_is() {
+        assert_eq!(sizes("SLOT_TYPE_1 = disk=1000\nNUM_SLOTS_TYPE_1 = 2").unwrap(), [[4, 4000, 400]; 2]);
     }
 
     #[test]

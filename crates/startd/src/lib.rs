@@ -10,7 +10,9 @@ mod assets;
 mod cgroup;
 mod claiming;
 mod cron;
+mod disk;
 mod host;
+mod keyboard;
 mod layout;
 mod machine;
 mod order;
@@ -25,6 +27,7 @@ mod slot_users;
 mod ticket;
 mod upkeep;
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -43,6 +46,8 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tracing::warn;
 
+const X_EVENT_NOTIFICATION: Command = Command(427);
+
 pub struct Startd {
     daemon: Arc<Daemon>,
     machine: Mutex<Machine>,
@@ -56,6 +61,8 @@ pub struct Startd {
     launcher: process::Launcher,
     /// Where scratch folders go. It has no link in it.
     execute: PathBuf,
+    disk: disk::DiskWatch,
+    console: Mutex<keyboard::Console>,
     cgroups: Option<cgroup::Parent>,
     plugins: RwLock<Arc<plugins::Plugins>>,
     /// Those that a new config replaces.
@@ -110,6 +117,8 @@ impl Startd {
             accounts,
             launcher,
             execute,
+            disk: disk::DiskWatch::new(),
+            console: Mutex::new(keyboard::Console::new(now())),
             cgroups,
             plugins,
             chores,
@@ -118,10 +127,12 @@ impl Startd {
             is_retiring,
         });
         startd.describe_host();
+        startd.inspect_disk();
         startd.with(|machine| machine.review_all(false));
         startd.route();
         startd.start_chores();
         startd.daemon.spawn(startd.clone().keep_up());
+        startd.daemon.spawn(startd.clone().keep_watching_disk());
         startd.daemon.spawn(startd.clone().keep_advertising());
         Ok(startd)
     }
@@ -172,6 +183,10 @@ impl Startd {
         self.machine.lock().settings.clone()
     }
 
+    fn is_own_host(&self, ip: IpAddr) -> bool {
+        ip.is_loopback() || self.daemon.direct_address().sockets().iter().any(|own| own.ip() == ip)
+    }
+
     /// Changes the machine, and tells whoever should know.
     fn with<T>(self: &Arc<Self>, change: impl FnOnce(&mut Machine) -> T) -> T {
         let mut machine = self.machine.lock();
@@ -216,6 +231,7 @@ impl Startd {
         self.answer(&[C::MATCH_INFO], &[Negotiator], Self::hear_of_claim);
         self.answer(&[C::CA_CMD], &[Daemon], Self::find_job_again);
         self.answer(&[C::QUERY_STARTD_ADS, C::QUERY_MULTIPLE_ADS], &[Read], Self::show_ads);
+        self.answer(&[X_EVENT_NOTIFICATION], &[Level::Allow], Self::hear_of_input);
         let vacate = [C::VACATE_CLAIM, C::VACATE_CLAIM_FAST, C::VACATE_ALL_CLAIMS, C::VACATE_ALL_FAST];
         self.answer(&vacate, &[Administrator], Self::vacate);
         self.answer(&[C::DRAIN_JOBS, C::CANCEL_DRAIN_JOBS], &[Administrator], Self::drain);

@@ -1,24 +1,32 @@
 //! The slots, and every change to them. No I/O: what must be told to others collects in [`News`].
 
+mod derived;
 mod describe;
+mod disk;
 mod drain;
 mod review;
+mod statistics;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+pub(crate) use derived::Latch;
+pub(crate) use disk::Barred;
+use drain::DrainHistory;
 pub(crate) use drain::{Afterwards, Drain};
 use eyrie_classad::{Ad, Context, Name};
+use statistics::Statistics;
 use tokio::sync::oneshot;
 use tracing::debug;
 
 use crate::Settings;
 use crate::assets::{Assets, STANDARD};
+use crate::keyboard::LastInput;
 use crate::layout::Layout;
 use crate::order::{Cause, Eviction, Pace, code};
-use crate::slot::{Application, Claim, Kind, Phase, Running, Slot, SlotId};
+use crate::slot::{Application, Claim, JobTimes, Kind, Phase, Running, Slot, SlotId};
 use crate::ticket::{Id, Ticket};
 
 pub(crate) struct Machine {
@@ -31,7 +39,15 @@ pub(crate) struct Machine {
     pub(crate) host: Ad,
     pub(crate) reports: crate::cron::CronAds,
     pub(crate) drain: Option<Drain>,
+    drain_history: DrainHistory,
     pub(crate) leaving: Option<Eviction>,
+    /// Why the scratch disk cannot take these jobs.
+    disk_faults: BTreeMap<Barred, String>,
+    statistics: Statistics,
+    /// The `STARTD_SLOT_ATTRS` of all slots.
+    shared: Ad,
+    pub(crate) last_input: LastInput,
+    started: i64,
     /// When the last claim ended, or else when the startd began.
     pub(crate) idle_since: i64,
     pub(crate) news: News,
@@ -71,8 +87,26 @@ impl Machine {
     ) -> Self {
         let (layout, host) = (settings.layout.clone(), settings.facts.clone());
         let (slots, reports, drain, leaving, news) = Default::default();
-        let mut machine =
-            Self { name, settings, layout, slots, host, reports, drain, leaving, idle_since: now, news, now, issue };
+        let mut machine = Self {
+            name,
+            settings,
+            layout,
+            slots,
+            host,
+            reports,
+            drain,
+            drain_history: DrainHistory::default(),
+            leaving,
+            disk_faults: BTreeMap::new(),
+            statistics: Statistics::default(),
+            shared: Ad::default(),
+            last_input: LastInput::default(),
+            started: now,
+            idle_since: now,
+            news,
+            now,
+            issue,
+        };
         for (number, plan) in (1..).zip(machine.layout.slots.clone()) {
             let kind = if plan.is_partitionable { Kind::Partitionable } else { Kind::Static };
             machine.add(SlotId(number, 0), kind, plan.size);
@@ -87,6 +121,7 @@ impl Machine {
         }
         self.reports.keep_those_of(&settings.cron);
         self.settings = settings;
+        self.shared = Ad::default();
         self.touch_all();
         self.settings.layout.is_like(&self.layout)
     }
@@ -141,6 +176,7 @@ impl Machine {
 
     /// The error says why not.
     pub(crate) fn request(&mut self, ticket: &Id, application: Application) -> Result<Grant, String> {
+        self.statistics.claim_requests.count(self.now);
         let id = self.find(|slot| slot.offer.id == *ticket).ok_or("its claim id is old, or was never this startd's")?;
         self.slots.entry(id).and_modify(|slot| slot.matched_at = None);
         self.settle(id);
@@ -149,12 +185,8 @@ impl Machine {
         let (now, slot) = (self.now, &self.slots[&id]);
         let of_slot = |name| Context::modest(now).my(&ad).target(&application.job).attribute(&Name::new(name));
         if !of_slot("Requirements").is_true() {
-            let unmet =
-                ["Start", "EyrieSupportsJob", "WithinResourceLimits"].into_iter().find(|name| !of_slot(name).is_true());
-            return Err(format!(
-                "{id} refuses the job: {}",
-                unmet.map_or("it takes none now".into(), |name| format!("{name} is not true"))
-            ));
+            let unmet = first_unmet(&ad, &application.job, now);
+            return Err(format!("{id} refuses the job: {}", unmet.unwrap_or("it takes none now".into())));
         }
         let (rank, carved) =
             (of_slot("Rank").as_real().unwrap_or(0.0), self.amounts(&ad, &slot.assets, &application.job));
@@ -166,6 +198,9 @@ impl Machine {
         let (began, renewed, asked, began_while_draining) = (now, now, now, self.drain.is_some());
         let claim = Claim {
             ticket,
+            match_attributes: match_attributes(&application.job),
+            concurrency_limits: concurrency_limits(&application.job, &ad, now),
+            past_jobs: JobTimes::default(),
             application,
             rank,
             began,
@@ -183,6 +218,12 @@ impl Machine {
             slot.claim = Some(claim);
             self.settle(id);
             return Ok(Grant::Now(id));
+        }
+        let statistics = &mut self.statistics;
+        statistics.preemptions.count(now);
+        match slot.claim.as_ref().is_some_and(|holder| rank > holder.rank) {
+            true => statistics.rank_preemptions.count(now),
+            false => statistics.priority_preemptions.count(now),
         }
         let (sender, turn) = oneshot::channel();
         slot.successor = Some((claim, sender));
@@ -212,6 +253,7 @@ impl Machine {
         job: &Ad,
         run: impl FnOnce() -> Running,
     ) -> Result<(SlotId, Ad), Refusal> {
+        self.statistics.activation_requests.count(self.now);
         let id = self.holding(ticket).ok_or(Refusal::Never("it has no such claim".into()))?;
         match self.slots[&id].run() {
             Some(run) if run.vacating_since.is_some() => return Err(Refusal::NotYet),
@@ -219,19 +261,52 @@ impl Machine {
             None => {}
         }
         let ad = self.ad(id);
-        let of_slot = |name| Context::modest(self.now).my(&ad).target(job).attribute(&Name::new(name));
-        if let Some(name) = ["Start", "WithinResourceLimits"].into_iter().find(|name| !of_slot(name).is_true()) {
-            return Err(Refusal::Never(format!("the {name} of {id} is not true for it")));
+        let now = self.now;
+        if let Some(unmet) = first_unmet(&ad, job, now) {
+            return Err(Refusal::Never(format!("{id} refuses it: {unmet}")));
         }
-        let rank = of_slot("Rank").as_real().unwrap_or(0.0);
-        if let Some(claim) = self.claim(id) {
-            // What the negotiator said of the match came with the first job only.
-            let mut job = job.edit();
-            OF_THE_MATCH.iter().for_each(|name| _ = claim.application.job.attribute(name).map(|it| job.copy(name, it)));
-            (claim.application.job, claim.rank, claim.has_run, claim.run) = (job.build(), rank, true, Some(run()));
+        let Some(claim) = self.claim(id) else { return Err(Refusal::NotYet) };
+        let mut trusted = job.edit();
+        for name in OF_THE_MATCH {
+            match claim.match_attributes.attribute(name) {
+                Some(attribute) => trusted.copy(name, attribute),
+                None => trusted.remove(name),
+            };
         }
+        let job = trusted.build();
+        let mut run = run();
+        run.allowance = review::allowance(&ad, &job, 0, now);
+        claim.rank = Context::modest(now).my(&ad).target(&job).attribute(&Name::new("Rank")).as_real().unwrap_or(0.0);
+        claim.concurrency_limits = concurrency_limits(&job, &ad, now);
+        claim.application.job = job;
+        claim.has_run = true;
+        claim.run = Some(run);
+        self.statistics.job_starts.count(now);
         self.settle(id);
         Ok((id, self.ad(id)))
+    }
+
+    /// The claim's job has left. With an `eviction`, the claim takes no other.
+    pub(crate) fn end_job(&mut self, ticket: &Id, eviction: Option<Eviction>) {
+        let now = self.now;
+        let Some(id) = self.holding(ticket) else { return };
+        let cpus = self.slots[&id].assets.cpus();
+        let Some(claim) = self.claim(id) else { return };
+        let Some(run) = claim.run.take() else { return };
+        claim.past_jobs = claim.past_jobs.plus(run.times(now));
+        claim.renewed = now;
+        if let Some(eviction) = eviction {
+            eviction.join(&mut claim.eviction);
+        }
+        self.statistics.busy_times.record((now - run.began) as f64, now);
+        self.statistics.job_durations.record(run.usage.borrow().real("JobDuration").unwrap_or(0.0), now);
+        if run.orders.borrow().cause().is_some_and(|cause| cause.code == code::DRAINING) {
+            self.drain_history.badput += run.times(now).running * cpus;
+        }
+        if id == id.top() {
+            self.fit_slot_to_disk(id);
+        }
+        self.review(id);
     }
 
     /// Ends the claim, whether it holds its slot or waits for it.
@@ -265,6 +340,7 @@ impl Machine {
         let assets = free.take(amounts).map_err(|name| format!("{parent} has too little {name} left"))?;
         let taken = (1..).zip(self.slots.range(parent.children())).take_while(|(number, (id, _))| id.1 == *number);
         let id = SlotId(parent.0, taken.count() + 1);
+        self.slots.entry(parent).and_modify(|parent| parent.children_changed = self.now);
         self.add(id, Kind::Dynamic, assets);
         Ok(id)
     }
@@ -274,25 +350,8 @@ impl Machine {
         let terms =
             self.slots.get(&id.top()).map_or_else(|| &self.settings.terms[id.0 - 1], |parent| &parent.terms).clone();
         self.news.gone.remove(&name);
-        let (offer, phase, entered_state, entered_activity) =
-            ((self.issue)(self.settings.match_password), Phase::Unclaimed, self.now, self.now);
-        let (matched_at, claim, successor) = Default::default();
-        self.slots.insert(
-            id,
-            Slot {
-                name,
-                kind,
-                terms,
-                assets,
-                phase,
-                entered_state,
-                entered_activity,
-                offer,
-                matched_at,
-                claim,
-                successor,
-            },
-        );
+        let offer = (self.issue)(self.settings.match_password);
+        self.slots.insert(id, Slot::new(name, kind, terms, assets, offer, self.now));
         self.touch(id);
     }
 
@@ -304,11 +363,17 @@ impl Machine {
         self.idle_since = self.now;
         let successor = slot.successor.take().filter(|_| self.leaving.is_none() && self.drain.is_none());
         if let Some((claim, ())) = successor.and_then(|(claim, turn)| Some((claim, turn.send(()).ok()?))) {
-            (slot.entered_state, slot.entered_activity) = (self.now, self.now);
+            slot.enter(slot.phase, self.now);
+            slot.entered_state = self.now;
             slot.claim = Some(Claim { began: self.now, renewed: self.now, ..claim });
         } else if slot.kind == Kind::Dynamic {
             let Some(Slot { name, assets, .. }) = self.slots.remove(&id) else { return };
-            self.slots.entry(id.top()).and_modify(|parent| parent.assets.give_back(assets));
+            self.slots.entry(id.top()).and_modify(|parent| {
+                parent.assets.give_back(assets);
+                parent.children_changed = self.now;
+            });
+            self.fit_slot_to_disk(id);
+            self.share_attributes(id);
             self.news.changed.remove(&id);
             self.news.gone.insert(name);
             return self.touch(id.top());
@@ -329,5 +394,34 @@ impl Machine {
     }
 }
 
+/// Which of the slot's conditions the job does not meet.
+fn first_unmet(slot: &Ad, job: &Ad, now: i64) -> Option<String> {
+    let holds = |name| Context::modest(now).my(slot).target(job).attribute(&Name::new(name)).is_true();
+    if let Some(fault) = slot.string("EyrieScratchFault").filter(|_| !holds("EyrieScratchTakesJob")) {
+        return Some(fault.into_owned());
+    }
+    let unmet = ["Start", "EyrieSupportsJob", "WithinResourceLimits"].into_iter().find(|name| !holds(name));
+    unmet.map(|name| format!("{name} is not true"))
+}
+
+/// Values only, since an expression could mean something else in the slot's ad.
+fn match_attributes(request: &Ad) -> Ad {
+    let renamed = [("RemoteOwner", "User"), ("RemoteScheddName", "ScheddName"), ("RemoteProject", "ProjectName")];
+    let mut attributes = Ad::builder();
+    for (name, from) in OF_THE_MATCH.map(|name| (name, name)).into_iter().chain(renamed) {
+        if request.attribute(from).is_some() {
+            attributes.set(name, request.value(from));
+        }
+    }
+    attributes.build()
+}
+
+/// With `concurrency_limits_expr`, they depend on the slot.
+fn concurrency_limits(job: &Ad, slot: &Ad, now: i64) -> Option<String> {
+    let limits = Context::modest(now).my(job).target(slot).attribute(&Name::new("ConcurrencyLimits"));
+    limits.as_str().map(str::to_lowercase)
+}
+
 const PREEMPTED: &str = "Preempted for a Priority user";
-const OF_THE_MATCH: [&str; 4] = ["RemoteGroup", "RemoteNegotiatingGroup", "RemoteAutoregroup", "RemotePool"];
+/// What the negotiator says of a match. It comes with the request for the claim.
+const OF_THE_MATCH: [&str; 3] = ["RemoteGroup", "RemoteNegotiatingGroup", "RemoteAutoregroup"];

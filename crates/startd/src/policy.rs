@@ -2,23 +2,31 @@
 
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Expr};
+use eyrie_classad::{Ad, Context, Expr};
 use eyrie_config::{BadKnob, Config};
 
 pub(crate) struct Policy {
     /// Those that matchmaking needs too, as attributes.
     pub(crate) published: Ad,
+    /// The others, under their knobs' names, by which they refer to each other.
+    pub(crate) unpublished: Ad,
     pub(crate) is_owner: Option<Expr>,
-    pub(crate) want_suspend: Option<Expr>,
-    pub(crate) suspend: Option<Expr>,
-    pub(crate) resume: Option<Expr>,
-    pub(crate) preempt: Option<Expr>,
-    pub(crate) want_vacate: Option<Expr>,
-    pub(crate) kill: Option<Expr>,
+    pub(crate) want_suspend: JobRule,
+    pub(crate) suspend: JobRule,
+    pub(crate) resume: JobRule,
+    pub(crate) preempt: JobRule,
+    pub(crate) want_vacate: JobRule,
+    pub(crate) kill: JobRule,
     pub(crate) want_hold: Option<Expr>,
     pub(crate) hold_reason: Option<Expr>,
     pub(crate) hold_subcode: Option<Expr>,
     pub(crate) worklife: Option<Expr>,
+}
+
+/// A knob such as `SUSPEND`, for which `SUSPEND_VANILLA` stands wherever that is true or false.
+pub(crate) struct JobRule {
+    vanilla: Option<Expr>,
+    general: Option<Expr>,
 }
 
 /// What the config says of one slot, and of those that are carved from it.
@@ -26,6 +34,12 @@ pub(crate) struct Terms {
     pub(crate) policy: Arc<Policy>,
     /// Its own values for `STARTD_ATTRS`, and the attributes that only it has.
     pub(crate) attributes: Ad,
+}
+
+impl JobRule {
+    pub(crate) fn holds<'a>(&'a self, context: &Context<'a>) -> bool {
+        [&self.vanilla, &self.general].into_iter().flatten().find_map(|expr| expr.eval(context).as_bool()) == Some(true)
+    }
 }
 
 impl Policy {
@@ -47,21 +61,36 @@ impl Policy {
                 None => published.set_text(name, default),
             };
         }
+        let mut unpublished = Ad::builder();
+        let mut named = |knob: &str| {
+            let found = expr(knob)?;
+            if let Some(found) = &found {
+                unpublished.set_expr(knob, found);
+            }
+            Ok::<_, BadKnob>(found)
+        };
+        let mut rule = |knob| Ok(JobRule { vanilla: named(&format!("{knob}_VANILLA"))?, general: named(knob)? });
         Ok(Self {
             published: published.build(),
-            is_owner: expr("IS_OWNER")?,
-            want_suspend: expr("WANT_SUSPEND")?,
-            suspend: expr("SUSPEND")?,
-            resume: expr("CONTINUE")?,
-            preempt: expr("PREEMPT")?,
-            want_vacate: expr("WANT_VACATE")?,
-            kill: expr("KILL")?,
-            want_hold: expr("WANT_HOLD")?,
-            hold_reason: expr("WANT_HOLD_REASON")?,
-            hold_subcode: expr("WANT_HOLD_SUBCODE")?,
-            worklife: expr("CLAIM_WORKLIFE")?,
+            want_suspend: rule("WANT_SUSPEND")?,
+            suspend: rule("SUSPEND")?,
+            resume: rule("CONTINUE")?,
+            preempt: rule("PREEMPT")?,
+            want_vacate: rule("WANT_VACATE")?,
+            kill: rule("KILL")?,
+            is_owner: named("IS_OWNER")?,
+            want_hold: named("WANT_HOLD")?,
+            hold_reason: text_or_none(named("WANT_HOLD_REASON")),
+            hold_subcode: text_or_none(named("WANT_HOLD_SUBCODE")),
+            worklife: named("CLAIM_WORKLIFE")?,
+            unpublished: unpublished.build(),
         })
     }
+}
+
+/// A slip in the wording of a hold costs that wording, and does not stop the startd.
+fn text_or_none(read: Result<Option<Expr>, BadKnob>) -> Option<Expr> {
+    read.inspect_err(|why| tracing::warn!("{why}; jobs are held without it")).ok().flatten()
 }
 
 impl Terms {
@@ -69,7 +98,8 @@ impl Terms {
         let (own, of_kind, mut attributes) = (format!("SLOT{number}_"), format!("SLOT_TYPE_{kind}_"), Ad::builder());
         let prefixes = ["", &of_kind, &own];
         for list in prefixes {
-            for name in config.list(&format!("{list}STARTD_ATTRS"))? {
+            let latches = if list.is_empty() { config.list("STARTD_LATCH_EXPRS")? } else { Vec::new() };
+            for name in config.list(&format!("{list}STARTD_ATTRS"))?.into_iter().chain(latches) {
                 for prefix in prefixes {
                     config.optional(&format!("{prefix}{name}"))?.map(|expr| attributes.set_expr(&name, &expr));
                 }

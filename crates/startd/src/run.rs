@@ -1,5 +1,7 @@
 //! One job, from its inputs to its outputs: what stock spends a starter process on.
 
+mod ads;
+mod disk;
 mod files;
 mod program;
 mod shadow;
@@ -7,26 +9,29 @@ mod urls;
 mod watch;
 
 use std::net::IpAddr;
-use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ads::describe_exit;
+pub(crate) use ads::first_update;
 use eyrie_account::{Account, can_switch};
 use eyrie_classad::Ad;
-use eyrie_daemon::now;
 use eyrie_transfer::{Occasion, Scratch};
 use eyrie_wire::Stream;
 pub(crate) use shadow::Return;
 use shadow::{Link, Shadow};
-use tokio::sync::{mpsc, watch::Sender};
+use tokio::sync::{broadcast, mpsc, watch::Sender};
 use tokio::time::Instant;
 use tracing::{debug, info};
 
 use crate::assets::Assets;
 use crate::cgroup::Cgroup;
+use crate::disk::DiskError;
 use crate::order::{Cause, Order, Pace, code};
+use crate::process::Process;
 use crate::slot::SlotId;
 use crate::ticket::Id;
 use crate::{Settings, Startd, scratch};
@@ -39,8 +44,10 @@ pub(crate) struct Run {
     pub(crate) slot: Ad,
     pub(crate) introduction: Ad,
     pub(crate) assets: Assets,
-    /// Where the claim came from.
-    pub(crate) from: IpAddr,
+    /// Where its scratch folder is to be.
+    pub(crate) folder: PathBuf,
+    /// Where the claim came from, if that is known.
+    pub(crate) from: Option<IpAddr>,
     /// How long the job outlasts its connection.
     pub(crate) lease: Duration,
     pub(crate) orders: Sender<Order>,
@@ -67,14 +74,8 @@ impl Run {
             Ok((link, shadow, job)) => (has_lapsed, ()) = tokio::join!(link.keep(&self), self.work(shadow, &job)),
             Err(why) => info!("the job for {} never came: {why}", self.id),
         }
-        self.startd.with(|machine| {
-            machine.with_claim(&self.ticket, |claim| {
-                (claim.run, claim.renewed) = (None, now());
-                if has_lapsed {
-                    shadow::lapse().at(Pace::Fast).join(&mut claim.eviction);
-                }
-            })
-        });
+        let eviction = has_lapsed.then(|| shadow::lapse().at(Pace::Fast));
+        self.startd.with(|machine| machine.end_job(&self.ticket, eviction));
     }
 
     async fn work(&self, shadow: Shadow, job: &Ad) {
@@ -110,6 +111,17 @@ impl Run {
         cause.unwrap_or_else(shadow::lapse)
     }
 
+    async fn is_schedd_in_uid_domain(&self) -> bool {
+        let jobs = &self.settings.jobs;
+        let Some(from) = self.from.filter(|_| !jobs.trusts_any_host) else { return jobs.trusts_any_host };
+        if jobs.trusts_own_host && self.startd.is_own_host(from) {
+            return true;
+        }
+        let is_ours = |domain: &str| domain.eq_ignore_ascii_case(&jobs.uid_domain);
+        let host = self.startd.daemon.security().host_name(from).await;
+        host.is_some_and(|host| is_ours(&host) || host.match_indices('.').any(|(at, _)| is_ours(&host[at + 1..])))
+    }
+
     /// Its owner, if the schedd's word for that can be taken; else the slot's user. Never root.
     async fn account(&self, job: &Ad) -> Result<Arc<Account>, Cause> {
         let (startd, jobs) = (&self.startd, &self.settings.jobs);
@@ -122,18 +134,13 @@ impl Run {
             && job.boolean("RunAsOwner") != Some(false)
             && job.string("UidDomain").is_some_and(|it| is_ours(&it))
         {
-            let is_local = self.from.is_loopback()
-                || startd.daemon.direct_address().sockets().iter().any(|own| own.ip() == self.from);
-            let is_trusted = jobs.trusts_any_host
-                || jobs.trusts_own_host && is_local
-                || startd.daemon.security().host_name(self.from).await.is_some_and(|host| {
-                    is_ours(&host) || host.match_indices('.').any(|(at, _)| is_ours(&host[at + 1..]))
-                });
-            let owner = job.string("OsUser").or(job.string("Owner")).unwrap_or_default();
-            match if is_trusted {
+            // A schedd whose OsUser differs puts it in Owner, for a worker that does not say HasOsUser. Older schedds
+            // let a job name any OsUser.
+            let owner = job.string("Owner").unwrap_or_default();
+            match if self.is_schedd_in_uid_domain().await {
                 startd.accounts.find(&owner).await
             } else {
-                Err(format!("{} is not in UID_DOMAIN", self.from))
+                Err("its schedd is not known to be in UID_DOMAIN".into())
             } {
                 Ok(account) => return Ok(account),
                 Err(why) => debug!("the job in {} runs as {slot_user}: {why}", self.id),
@@ -148,11 +155,13 @@ impl Run {
 
 impl<'a> Site<'a> {
     async fn prepare(run: &'a Run, shadow: &'a Shadow, job: &'a Ad) -> Result<Self, Cause> {
+        run.check_room_for_inputs(job)?;
         let account = run.account(job).await?;
+        let folder = run.folder.clone();
         let (startd, owner) = (run.startd.clone(), account.clone());
         let limits = run.settings.jobs.program.cgroup_limits(&run.assets, &run.slot, job);
         let make = move || {
-            let folder = scratch::make(&startd.execute, &owner)?;
+            scratch::make(&folder, &owner)?;
             let name = folder.file_name().unwrap_or_default().to_string_lossy();
             let cgroup = startd.cgroups.as_ref().map(|parent| parent.add(&name, &limits)).transpose();
             let cgroup =
@@ -160,8 +169,10 @@ impl<'a> Site<'a> {
             std::io::Result::Ok((cgroup.unwrap_or_default().map(Arc::new), folder))
         };
         let made = tokio::task::spawn_blocking(make).await.map_err(Into::into).flatten();
-        let (cgroup, folder) = made
-            .map_err(|why| Cause::new(code::NO_SCRATCH, format!("The worker cannot make a scratch folder: {why}")))?;
+        let (cgroup, folder) = match made {
+            Ok(made) => made,
+            Err(why) => return Err(Box::pin(run.blame_for_no_folder(&why, job, &account)).await),
+        };
         let is_shared = job
             .string("FileSystemDomain")
             .is_some_and(|it| it.eq_ignore_ascii_case(&run.settings.jobs.filesystem_domain));
@@ -176,11 +187,12 @@ impl<'a> Site<'a> {
 
     /// Gives how the program ended, if it did so by itself and its outputs have arrived.
     async fn play(&self) -> Result<ExitStatus, Cause> {
-        let catalog = Box::pin(self.bring_inputs()).await?;
+        let catalog = Box::pin(self.or_blame(self.bring_inputs())).await?;
         let inputs_came = Instant::now();
-        let process = Box::pin(self.launch()).await?;
+        let failed_writes = self.run.startd.disk.subscribe();
+        let process = Box::pin(self.or_blame(self.launch())).await?;
         let begun = self.shadow.report_start();
-        let (status, interruption) = self.watch(process).await;
+        let (status, interruption) = Box::pin(self.attend(process, failed_writes)).await?;
         let is_set_to =
             |when: &str| self.job.string("WhenToTransferOutput").is_some_and(|it| it.eq_ignore_ascii_case(when));
         let occasion = match &interruption {
@@ -193,16 +205,49 @@ impl<'a> Site<'a> {
             }
             _ => Occasion::Exit,
         };
-        let sent = Box::pin(self.send_outputs(begun, inputs_came, &catalog, occasion)).await;
+        let sent = Box::pin(self.or_blame(self.send_outputs(begun, inputs_came, &catalog, occasion))).await;
         interruption.map_or(sent, Err).map(|()| status)
     }
-}
 
-/// The attributes in which a schedd learns how a program ended.
-fn describe_exit(status: ExitStatus, ad: &mut eyrie_classad::AdBuilder) {
-    ad.set("JobState", "Exited").set("NumPids", 0).set("ExitBySignal", status.signal().is_some());
-    match status.signal() {
-        Some(signal) => ad.set("ExitSignal", i64::from(signal)).set("ExitReason", format!("died on signal {signal}")),
-        None => ad.set("ExitCode", i64::from(status.code().unwrap_or(0))),
-    };
+    /// Watches the program to its end. It fails if the disk may have lost what the program wrote, so no output is to be sent.
+    async fn attend(
+        &self,
+        process: Process,
+        mut failed_writes: broadcast::Receiver<DiskError>,
+    ) -> Result<(ExitStatus, Option<Cause>), Cause> {
+        let mut watching = pin!(self.watch(process));
+        let (ended, disk_error) = tokio::select! {
+            biased;
+            ended = &mut watching => (ended, None),
+            error = self.disk_fails(&mut failed_writes) => {
+                self.run.orders.send_if_modified(|order| order.replace(Order::Kill(disk::worker_fault(&error))));
+                (watching.await, Some(error))
+            }
+            never = self.keep_update_ad() => match never {},
+        };
+        if self.shadow.is_stock() {
+            self.shadow.report_program_exit();
+        }
+        let written = match disk_error {
+            Some(error) => Err(error),
+            None => self.check_writes(failed_writes).await,
+        };
+        match (written, ended) {
+            (Err(_), (_, Some(cause))) if cause.holds() => Err(cause),
+            (Err(error), _) => {
+                let cause = self.blame_for_disk(&error).await;
+                // With an order, the schedd hears of an eviction and not of an error.
+                self.run.orders.send_if_modified(|order| order.replace(Order::Kill(cause.clone())));
+                Err(cause)
+            }
+            (Ok(()), ended) => Ok(ended),
+        }
+    }
+
+    async fn or_blame<T>(&self, stage: impl Future<Output = Result<T, Cause>>) -> Result<T, Cause> {
+        match stage.await {
+            Err(cause) => Err(self.blame_for_failure(cause).await),
+            done => done,
+        }
+    }
 }

@@ -38,8 +38,13 @@ pub(crate) fn prepare(execute: &Path) -> io::Result<PathBuf> {
     // Some network file systems have no locks.
     let _ = lock.lock_shared();
     IN_USE.get_or_init(|| lock);
-    let probe = make(&execute, &Account::own())?;
-    as_root(|| fs::remove_dir(probe))?.map(|()| execute)
+    let probe = new_path(&execute);
+    match make(&probe, &Account::own()) {
+        Ok(()) => as_root(|| fs::remove_dir(probe))?.map(|()| execute),
+        // The startd waits for room, and takes no job meanwhile.
+        Err(why) if matches!(why.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => Ok(execute),
+        Err(why) => Err(why),
+    }
 }
 
 /// Kills and removes what the jobs of a startd that has crashed left in its `EXECUTE`.
@@ -62,15 +67,19 @@ pub fn clear_jobs(execute: &Path) {
     }
 }
 
-/// Only the account may enter it.
-pub(crate) fn make(execute: &Path, account: &Account) -> io::Result<PathBuf> {
+pub(crate) fn new_path(execute: &Path) -> PathBuf {
     static SERIAL: AtomicU64 = AtomicU64::new(0);
-    let folder = execute.join(format!("{PREFIX}{}_{:06x}", SERIAL.fetch_add(1, Relaxed), fastrand::u32(..1 << 24)));
+    execute.join(format!("{PREFIX}{}_{:06x}", SERIAL.fetch_add(1, Relaxed), fastrand::u32(..1 << 24)))
+}
+
+/// Only the account may enter it.
+pub(crate) fn make(folder: &Path, account: &Account) -> io::Result<()> {
     as_root(|| {
-        DirBuilder::new().mode(0o700).create(&folder)?;
-        lchown(&folder, Some(account.uid.as_raw()), Some(account.gid.as_raw()))
-    })??;
-    Ok(folder)
+        DirBuilder::new().mode(0o700).create(folder)?;
+        let given = lchown(folder, Some(account.uid.as_raw()), Some(account.gid.as_raw()));
+        // The first error is the one to report.
+        given.inspect_err(|_| _ = fs::remove_dir(folder))
+    })?
 }
 
 /// With the account's rights. It follows no link.
@@ -93,7 +102,9 @@ pub(crate) fn remove(folder: &Path, account: &Account) {
     let attempt = || account.act(|| empty(folder))?.and_then(|()| as_root(|| fs::remove_dir(folder))?);
     // A transfer that was cut short may still be writing its last file.
     let pause = |_| std::thread::sleep(std::time::Duration::from_millis(200));
-    if let Err(why) = attempt().map_err(pause).or_else(|()| attempt()) {
+    if let Err(why) = attempt().map_err(pause).or_else(|()| attempt())
+        && folder.exists()
+    {
         tracing::warn!("cannot remove {}: {why}; remove it by hand", folder.display());
     }
 }
@@ -148,7 +159,8 @@ mod tests {
     fn a_folder_goes_however_deep_or_closed_and_what_its_links_lead_to_stays() {
         let (execute, elsewhere, account) =
             (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap(), Account::own());
-        let folder = make(execute.path(), &account).unwrap();
+        let folder = new_path(execute.path());
+        make(&folder, &account).unwrap();
         fs::write(elsewhere.path().join("kept"), [1; 100_000]).unwrap();
         symlink(elsewhere.path(), folder.join("link")).unwrap();
         fs::create_dir(folder.join("closed")).unwrap();

@@ -9,6 +9,7 @@ use eyrie_classad::{Ad, Expr};
 use eyrie_config::{BadKnob, Config};
 
 use crate::assets::STANDARD;
+use crate::keyboard::KeyboardSettings;
 use crate::layout::Layout;
 use crate::policy::{Policy, Terms};
 use crate::process::ProgramSettings;
@@ -25,6 +26,16 @@ pub struct Settings {
     pub(crate) cron: Vec<cron::Job>,
     /// The attributes of a running job that its slot shows.
     pub(crate) job_attributes: Vec<String>,
+    /// The names whose changes each slot notes.
+    pub(crate) latches: Vec<String>,
+    /// The attributes of each slot that all slots show, and whether as values.
+    pub(crate) shared_attributes: Vec<String>,
+    pub(crate) shares_values: bool,
+    /// What else a partitionable slot lists of the slots that are carved from it.
+    pub(crate) child_attributes: Vec<String>,
+    pub(crate) keyboard: KeyboardSettings,
+    /// For a request to drain that has no `START` of its own.
+    pub(crate) draining_start: Option<Expr>,
     /// How a request for cores, memory and disk is rounded up.
     pub(crate) rounding: Vec<Option<Expr>>,
     pub(crate) update_interval: Duration,
@@ -82,6 +93,12 @@ impl Settings {
             facts: host::facts(config)?,
             cron: cron::Job::read_all(config)?,
             job_attributes: [config.list("SYSTEM_STARTD_JOB_ATTRS")?, config.list("STARTD_JOB_ATTRS")?].concat(),
+            latches: config.list("STARTD_LATCH_EXPRS")?,
+            shared_attributes: config.list("STARTD_SLOT_ATTRS")?,
+            shares_values: config.optional("STARTD_EVAL_SLOT_ATTRS")?.unwrap_or(false),
+            child_attributes: config.list("STARTD_PARTITIONABLE_SLOT_ATTRS")?,
+            keyboard: KeyboardSettings::read(config)?,
+            draining_start: config.optional("DEFAULT_DRAINING_START_EXPR")?,
             rounding: rounding.into_iter().collect::<Result<_, _>>()?,
             update_interval: config.seconds("UPDATE_INTERVAL")?.max(Duration::from_secs(1)),
             polling_interval: config.seconds("POLLING_INTERVAL")?.max(Duration::from_secs(1)),

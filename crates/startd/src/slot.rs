@@ -1,13 +1,15 @@
 //! A slot, its claim, and the job that runs under that. Times are Unix time.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, Binding, Name, Scope};
 use eyrie_wire::Address;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::assets::Assets;
+use crate::machine::Latch;
 use crate::order::{Eviction, Order};
 use crate::policy::Terms;
 use crate::run::Return;
@@ -25,7 +27,7 @@ pub(crate) enum Kind {
 }
 
 /// A state and an activity. The last six are those of a claimed slot.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {
     Owner,
     Unclaimed,
@@ -50,6 +52,13 @@ pub(crate) struct Slot {
     pub(crate) phase: Phase,
     pub(crate) entered_state: i64,
     pub(crate) entered_activity: i64,
+    /// The seconds that it has spent in each phase, before it entered the present one.
+    pub(crate) past_phases: BTreeMap<Phase, i64>,
+    /// When a dynamic slot was last carved from it, or given back.
+    pub(crate) children_changed: i64,
+    /// Its part of the machine's load that no job accounts for.
+    pub(crate) owner_load: f64,
+    pub(crate) latches: BTreeMap<String, Latch>,
     /// The claim id that is advertised. In a claimed slot it is for preempting.
     pub(crate) offer: Ticket,
     pub(crate) matched_at: Option<i64>,
@@ -63,7 +72,8 @@ pub(crate) struct Slot {
 pub(crate) struct Application {
     pub(crate) job: Ad,
     pub(crate) schedd: Address,
-    pub(crate) from: IpAddr,
+    /// `None` if the connection does not show where the schedd is.
+    pub(crate) from: Option<IpAddr>,
     pub(crate) alive_interval: i64,
 }
 
@@ -71,6 +81,11 @@ pub(crate) struct Claim {
     pub(crate) ticket: Ticket,
     /// Its job is the latest one.
     pub(crate) application: Application,
+    /// What the schedd said of the match when it asked for the claim, as the slot shows it. No job can change it.
+    pub(crate) match_attributes: Ad,
+    pub(crate) concurrency_limits: Option<String>,
+    /// Of the jobs that have ended.
+    pub(crate) past_jobs: JobTimes,
     pub(crate) rank: f64,
     pub(crate) began: i64,
     pub(crate) renewed: i64,
@@ -93,6 +108,41 @@ pub(crate) struct Running {
     pub(crate) vacating_since: Option<i64>,
     /// `SUSPEND_CLAIM` holds until `CONTINUE_CLAIM`, whatever the policy says.
     pub(crate) is_suspended_by_user: bool,
+    /// As the policy last had it. It stays as it is once the job has been told to leave.
+    pub(crate) allowance: Allowance,
+    /// Whether `PREEMPT` has been true of it.
+    pub(crate) was_preempted: bool,
+    suspended_since: Option<i64>,
+    past_suspensions: i64,
+}
+
+/// In seconds.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct JobTimes {
+    pub(crate) running: i64,
+    pub(crate) suspended: i64,
+}
+
+/// The seconds that a running job has been promised.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Allowance {
+    /// Of running, from its start.
+    pub(crate) retirement: i64,
+    pub(crate) vacating: i64,
+}
+
+/// Two ads as one, in which the first has the last word.
+pub(crate) struct Overlay<'a>(pub(crate) &'a Ad, pub(crate) &'a Ad);
+
+impl Scope for Overlay<'_> {
+    fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
+        self.0.lookup(name).or_else(|| self.1.lookup(name))
+    }
+
+    fn names(&self) -> Vec<Name> {
+        let beneath = self.1.names().into_iter().filter(|name| self.0.get(name).is_none());
+        self.0.names().into_iter().chain(beneath).collect()
+    }
 }
 
 impl SlotId {
@@ -136,6 +186,40 @@ impl Phase {
 }
 
 impl Slot {
+    pub(crate) fn new(name: Arc<str>, kind: Kind, terms: Arc<Terms>, assets: Assets, offer: Ticket, now: i64) -> Self {
+        Self {
+            name,
+            kind,
+            terms,
+            assets,
+            phase: Phase::Unclaimed,
+            entered_state: now,
+            entered_activity: now,
+            past_phases: BTreeMap::new(),
+            children_changed: now,
+            owner_load: 0.0,
+            latches: BTreeMap::new(),
+            offer,
+            matched_at: None,
+            claim: None,
+            successor: None,
+        }
+    }
+
+    pub(crate) fn enter(&mut self, phase: Phase, now: i64) {
+        *self.past_phases.entry(self.phase).or_default() += now - self.entered_activity;
+        if self.phase.state() != phase.state() {
+            self.entered_state = now;
+        }
+        self.phase = phase;
+        self.entered_activity = now;
+    }
+
+    pub(crate) fn time_in(&self, phase: Phase, now: i64) -> i64 {
+        let present = if self.phase == phase { now - self.entered_activity } else { 0 };
+        self.past_phases.get(&phase).unwrap_or(&0) + present
+    }
+
     pub(crate) fn job(&self) -> Option<&Ad> {
         self.claim.as_ref().map(|claim| &claim.application.job)
     }
@@ -153,11 +237,52 @@ impl Claim {
     }
 }
 
+impl JobTimes {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self { running: self.running + other.running, suspended: self.suspended + other.suspended }
+    }
+}
+
 impl Running {
+    pub(crate) fn new(
+        orders: watch::Sender<Order>,
+        usage: watch::Receiver<Ad>,
+        returns: mpsc::Sender<Return>,
+        now: i64,
+    ) -> Self {
+        Self {
+            orders,
+            usage,
+            returns,
+            began: now,
+            vacating_since: None,
+            is_suspended_by_user: false,
+            allowance: Allowance::default(),
+            was_preempted: false,
+            suspended_since: None,
+            past_suspensions: 0,
+        }
+    }
+
+    pub(crate) fn times(&self, now: i64) -> JobTimes {
+        let suspended = self.past_suspensions + self.suspended_since.map_or(0, |since| now - since);
+        JobTimes { running: now - self.began - suspended, suspended }
+    }
+
+    /// Time spent suspended does not use it up.
+    pub(crate) fn retirement_left(&self, now: i64) -> i64 {
+        (self.allowance.retirement - self.times(now).running).max(0)
+    }
+
     pub(crate) fn tell(&mut self, order: Order, now: i64) {
         if order.cause().is_some() {
             self.vacating_since.get_or_insert(now);
         }
         self.orders.send_if_modified(|told| told.replace(order));
+        if *self.orders.borrow() == Order::Suspend {
+            self.suspended_since.get_or_insert(now);
+        } else if let Some(since) = self.suspended_since.take() {
+            self.past_suspensions += now - since;
+        }
     }
 }

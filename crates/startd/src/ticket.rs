@@ -10,6 +10,8 @@ use eyrie_daemon::{ClaimId, Daemon};
 pub(crate) struct Ticket {
     pub(crate) id: Id,
     pub(crate) session: Option<ClaimId>,
+    /// It could not be issued, so nobody can claim with it.
+    pub(crate) is_void: bool,
     daemon: Option<Arc<Daemon>>,
 }
 
@@ -29,6 +31,11 @@ impl Id {
     pub(crate) fn expose(&self) -> &str {
         &self.text
     }
+
+    /// Without its secret, as `PublicClaimId` has it.
+    pub(crate) fn public(&self) -> String {
+        format!("{}#...", self.text.rsplit_once('#').unwrap_or_default().0)
+    }
 }
 
 impl Ticket {
@@ -37,14 +44,25 @@ impl Ticket {
         let name = format!("{}#{}#{}", daemon.address(), daemon.start_time(), SERIAL.fetch_add(1, Relaxed));
         let issued = daemon.security().issue_claim(&name, has_session);
         match issued.inspect_err(|why| tracing::error!("a slot cannot be claimed, for want of a claim id: {why}")) {
-            Ok(text) => Self { id: Id::new(&text), session: ClaimId::parse(&text), daemon: Some(daemon.clone()) },
+            Ok(text) => Self {
+                id: Id::new(&text),
+                session: ClaimId::parse(&text),
+                is_void: false,
+                daemon: Some(daemon.clone()),
+            },
             // No text has this digest but by chance.
-            Err(_) => Self::plain(Id { digest: fastrand::u64(..), text: name.into() }),
+            Err(_) => Self {
+                id: Id { digest: fastrand::u64(..), text: name.into() },
+                session: None,
+                is_void: true,
+                daemon: None,
+            },
         }
     }
 
+    #[cfg(test)]
     pub(crate) fn plain(id: Id) -> Self {
-        Self { id, session: None, daemon: None }
+        Self { id, session: None, is_void: false, daemon: None }
     }
 }
 

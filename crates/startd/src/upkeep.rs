@@ -19,8 +19,6 @@ use crate::{Settings, Startd, host};
 
 const TICK: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(30);
-/// As stock does for a slot with no keyboard, idleness counts from this long before the start.
-const IDLE_BEFORE: i64 = 1200;
 
 /// The times at which a startd with a lifetime takes no more jobs, asks them to leave, kills them, and is gone.
 struct End {
@@ -76,13 +74,17 @@ impl Startd {
         let (mut ad, started, clock) = (self.daemon.describe(), self.daemon.start_time(), jiff::Zoned::now());
         ad.set("ClockMin", i64::from(clock.hour()) * 60 + i64::from(clock.minute()));
         ad.set("ClockDay", i64::from(clock.weekday().to_sunday_zero_offset()));
-        ["KeyboardIdle", "ConsoleIdle"].iter().for_each(|name| _ = ad.set(name, now() - started + IDLE_BEFORE));
-        let end = End::of(&self.settings(), started);
+        let settings = self.settings();
+        let end = End::of(&settings, started);
         ad.set("TimeToLive", end.as_ref().map_or(i32::MAX.into(), |end| end.die - now()));
         end.map(|end| ad.set("GLIDEIN_ToRetire", end.retire).set("GLIDEIN_ToDie", end.die));
         ad.set("HasFileTransferPluginMethods", self.plugins.read().methods());
         ad.set("EyrieHasCgroups", self.cgroups.is_some()).set("EyrieHidesKeys", self.launcher.hides_keys());
-        self.with(|machine| machine.describe_host(ad, host::load()));
+        let input = settings.keyboard.is_watched().then(|| self.console.lock().read(&settings.keyboard, now()));
+        self.with(|machine| {
+            machine.last_input = input.unwrap_or_default();
+            machine.describe_host(ad, host::load());
+        });
     }
 
     /// Gives what the supervisor is to do.

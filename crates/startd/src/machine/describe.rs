@@ -2,9 +2,10 @@
 
 use eyrie_classad::{Ad, AdBuilder, Secrets, Value};
 
-use super::{Machine, OF_THE_MATCH};
+use super::Machine;
+use super::derived::describe_latches;
 use crate::assets::{Assets, STANDARD};
-use crate::slot::{Claim, Kind, Phase, Slot, SlotId};
+use crate::slot::{Claim, JobTimes, Kind, Phase, Running, Slot, SlotId};
 
 /// What a partitionable slot lists of each slot that is carved from it, besides its resources.
 const OF_CHILDREN: [&str; 10] = [
@@ -20,6 +21,19 @@ const OF_CHILDREN: [&str; 10] = [
     "RetirementTimeRemaining",
 ];
 
+/// What a slot shows of its job's use, whatever `STARTD_JOB_ATTRS` lists.
+const OF_USAGE: [&str; 9] = [
+    "ImageSize",
+    "ResidentSetSize",
+    "MemoryUsage",
+    "DiskUsage",
+    "ScratchDirFileCount",
+    "CpusUsage",
+    "NumPids",
+    "JobPid",
+    "CgroupEnforced",
+];
+
 impl Machine {
     /// `daemon` is what every daemon says of itself.
     pub(crate) fn describe_host(&mut self, mut daemon: AdBuilder, load: f64) {
@@ -29,17 +43,54 @@ impl Machine {
         let names = STANDARD.into_iter().chain(["Swap"]).chain(total.custom().iter().map(|asset| &*asset.name));
         ad.set("MachineResources", Vec::from_iter(names).join(" "));
         ad.set("TotalCondorLoadAvg", self.slots.values().map(cores_in_use).sum::<f64>() + 0.0);
-        total.0.iter().for_each(|asset| _ = ad.set(&format!("Total{}", asset.name), asset.amount));
         total.custom().iter().for_each(|asset| _ = ad.set(&format!("Detected{}", asset.name), asset.amount));
         ad.set_text("WithinResourceLimits", &limits(total));
+        self.add_totals(&mut ad);
         let ad = ad.build();
         // As a base of its own, which the slots' ads then share.
         self.host = Ad::builder().merge(&ad).set("StartdIpAddr", ad.value("MyAddress")).build();
+        self.divide_owner_load(load - ad.real("TotalCondorLoadAvg").unwrap_or(0.0));
+        for id in Vec::from_iter(self.slots.keys().copied()) {
+            self.share_attributes(id);
+        }
+    }
+
+    /// Brings up to date what all slots say of each other's jobs. It costs a look at each slot.
+    pub(crate) fn describe_totals(&mut self) {
+        let mut ad = self.host.edit();
+        self.add_totals(&mut ad);
+        self.host = ad.build();
+    }
+
+    fn add_totals(&self, ad: &mut AdBuilder) {
+        for asset in &self.layout.total.0 {
+            ad.set(&format!("Total{}", asset.name), asset.amount);
+        }
+        self.statistics.describe(self.now, ad);
+        self.describe_drain_costs(ad);
+    }
+
+    /// The load that no job accounts for fills the cores of the owner's slots first, then idle ones, and those of jobs last.
+    fn divide_owner_load(&mut self, load: f64) {
+        let mut left = load.max(0.0);
+        let mut slots = Vec::from_iter(self.slots.values_mut());
+        slots.sort_by_key(|slot| slot.phase.min(Phase::Matched));
+        for slot in slots {
+            slot.owner_load = left.min(slot.assets.cpus() as f64);
+            left -= slot.owner_load;
+        }
     }
 
     pub(crate) fn daemon_ad(&self) -> Ad {
         let mut ad = self.host.edit();
         self.describe_drain(&mut ad);
+        for (at, asset) in self.layout.total.0.iter().enumerate() {
+            let claimed = self.slots.values().filter(|slot| slot.claim.is_some());
+            ad.set(&format!("TotalInUse{}", asset.name), claimed.map(|slot| slot.assets.0[at].amount).sum::<i64>());
+        }
+        if let Some(reason) = self.disk_faults.values().next() {
+            ad.set("EyrieScratchFault", reason.as_str());
+        }
         ad.set("MyType", "StartD").set("Name", self.name.as_str()).set("TotalSlots", self.slots.len() as i64).build()
     }
 
@@ -52,15 +103,19 @@ impl Machine {
     fn ad_with(&self, id: SlotId, reports: &[&Ad]) -> Ad {
         let Some(slot) = self.slots.get(&id) else { return Ad::default() };
         let (mut ad, plan) = (self.host.edit(), &self.layout.slots[id.0 - 1]);
-        ad.merge(&slot.terms.attributes);
+        ad.merge(&slot.terms.attributes).merge(&self.shared);
         for report in reports {
             ad.merge(report);
         }
         ad.set("Name", &*slot.name).set("SlotID", id.0 as i64).set("SlotType", format!("{:?}", slot.kind));
-        ad.set("SlotTypeID", plan.kind as i64 * if slot.kind == Kind::Dynamic { -1 } else { 1 });
+        ad.set("SlotTypeID", plan.kind as i64);
         ad.set("State", slot.phase.state()).set("Activity", slot.phase.activity());
         ad.set("EnteredCurrentState", slot.entered_state).set("EnteredCurrentActivity", slot.entered_activity);
         ad.set("TotalSlots", self.slots.len() as i64).set("MyCurrentTime", self.now);
+        // A START may count on this one being exact.
+        ad.set("JobStarts", self.statistics.job_starts.total());
+        self.describe_times(id, slot, &mut ad);
+        describe_latches(slot, &mut ad);
         let size = if slot.kind == Kind::Partitionable { &plan.size } else { &slot.assets };
         for (asset, whole) in slot.assets.0.iter().zip(&size.0) {
             ad.set(&asset.name, asset.amount).set(&format!("TotalSlot{}", asset.name), whole.amount);
@@ -69,20 +124,29 @@ impl Machine {
         }
         _ = match slot.kind {
             Kind::Static => &mut ad,
-            Kind::Partitionable => {
-                ad.set("PartitionableSlot", true).set("NumDynamicSlots", self.slots.range(id.children()).count() as i64)
-            }
-            Kind::Dynamic => ad.set("DynamicSlot", true).set("DSlotId", id.1 as i64),
+            Kind::Partitionable => ad
+                .set("PartitionableSlot", true)
+                .set("NumDynamicSlots", self.slots.range(id.children()).count() as i64)
+                .set("NumDynamicSlotsTime", slot.children_changed),
+            Kind::Dynamic => ad.set("DynamicSlot", true).set("DSlotId", id.1 as i64).set("ParentSlotId", id.0 as i64),
         };
-        let figure = |name| self.host.real(name).unwrap_or(0.0);
-        let others = (figure("TotalLoadAvg") - figure("TotalCondorLoadAvg")).max(0.0) / figure("TotalCpus").max(1.0);
-        ad.set("CondorLoadAvg", cores_in_use(slot))
-            .set("LoadAvg", cores_in_use(slot) + others * slot.assets.cpus() as f64);
+        let swap = self.host.int("TotalVirtualMemory").filter(|_| slot.kind != Kind::Dynamic).unwrap_or(0);
+        ad.set("VirtualMemory", swap / self.layout.slots.len() as i64);
+        let in_hundredths = |load: f64| (load * 100.0).round() / 100.0;
+        ad.set("CondorLoadAvg", in_hundredths(cores_in_use(slot)));
+        ad.set("LoadAvg", in_hundredths(cores_in_use(slot) + slot.owner_load));
+        self.describe_disk_faults(slot, &mut ad);
 
         let is_shut = self.leaving.is_some()
+            || slot.offer.is_void
             || self.drain.as_ref().is_some_and(|drain| drain.start.is_none() || slot.claim.is_some());
         let is_open = !is_shut && !matches!(slot.phase, Phase::Matched | Phase::Vacating | Phase::Killing);
-        ad.set_text("Requirements", if is_open { "START && WithinResourceLimits" } else { "false" });
+        let requirements = match (is_open, self.disk_faults.is_empty()) {
+            (false, _) => "false",
+            (true, true) => "START && WithinResourceLimits",
+            (true, false) => "EyrieScratchTakesJob && START && WithinResourceLimits",
+        };
+        ad.set_text("Requirements", requirements).set("NumPids", 0).set("AcceptedWhileDraining", false);
         self.drain.iter().filter_map(|drain| drain.start.as_ref()).for_each(|start| _ = ad.set_expr("Start", start));
         self.describe_drain(&mut ad);
         ad.set("CurrentRank", slot.claim.as_ref().map_or(0.0, |claim| claim.rank)).set("RetirementTimeRemaining", 0);
@@ -93,11 +157,11 @@ impl Machine {
                 .set("PreemptingOwner", job.value("User"))
                 .set("PreemptingRank", successor.rank);
             accounting_group(job).map(|group| ad.set("PreemptingAccountingGroup", group));
+            if let Some(limits) = &successor.concurrency_limits {
+                ad.set("PreemptingConcurrencyLimits", limits.as_str());
+            }
         }
-        let ad = ad.build();
-        let left =
-            slot.job().zip(slot.run()).map(|(job, run)| run.began + self.allowance(&ad, job).retirement - self.now);
-        left.filter(|left| *left > 0).map_or(ad.clone(), |left| ad.edit().set("RetirementTimeRemaining", left).build())
+        ad.build()
     }
 
     /// With its claim ids.
@@ -110,7 +174,8 @@ impl Machine {
         }
         let (children, mut ad) = (self.slots.range(id.children()), ad.edit());
         let ads = Vec::from_iter(children.clone().map(|(id, _)| self.ad(*id)));
-        for name in OF_CHILDREN.into_iter().chain(slot.assets.0.iter().map(|asset| &*asset.name)) {
+        let listed = OF_CHILDREN.into_iter().chain(self.settings.child_attributes.iter().map(String::as_str));
+        for name in listed.chain(slot.assets.0.iter().map(|asset| &*asset.name)) {
             ad.set(&format!("Child{name}"), Value::from_iter(ads.iter().map(|child| child.value(name))));
         }
         let claims =
@@ -118,39 +183,62 @@ impl Machine {
         Some((ad.set("PslotRollupInformation", true).build(), secrets.merged(&Secrets::list("ChildClaimIds", claims))))
     }
 
-    fn describe_drain(&self, ad: &mut AdBuilder) {
-        if let Some(drain) = &self.drain {
-            ad.set("Draining", true)
-                .set("DrainingRequestId", drain.id.as_str())
-                .set("DrainReason", drain.reason.as_str());
-            ad.set("LastDrainStartTime", drain.began);
+    fn describe_times(&self, id: SlotId, slot: &Slot, ad: &mut AdBuilder) {
+        for &phase in slot.past_phases.keys().filter(|phase| **phase != slot.phase).chain([&slot.phase]) {
+            let seconds = slot.time_in(phase, self.now);
+            if seconds > 0 {
+                ad.set(&format!("TotalTime{}{}", phase.state(), phase.activity()), seconds);
+            }
+        }
+        let keyboard = &self.settings.keyboard;
+        for (name, connected_slots, last_input) in [
+            ("KeyboardIdle", keyboard.keyboard_slots, self.last_input.keyboard),
+            ("ConsoleIdle", keyboard.console_slots, self.last_input.console),
+        ] {
+            let since = if id.0 <= connected_slots { last_input } else { self.started - keyboard.disconnected_boost };
+            ad.set(name, self.now - since);
         }
     }
 
     fn describe_claim(&self, claim: &Claim, ad: &mut AdBuilder) {
         let (job, schedd) = (&claim.application.job, &claim.application.schedd);
-        ad.set("RemoteUser", job.value("User")).set("RemoteOwner", job.value("User"));
+        ad.merge(&claim.match_attributes).set("RemoteUser", job.value("User"));
         ad.set("ClientMachine", schedd.param("alias").unwrap_or(schedd.host()));
-        ad.set("AcceptedWhileDraining", claim.began_while_draining).set("TotalClaimRunTime", self.now - claim.began);
+        ad.set("AcceptedWhileDraining", claim.began_while_draining).set("PublicClaimId", claim.ticket.id.public());
         accounting_group(job).map(|group| ad.set("AccountingGroup", group));
-        let renamed = [("RemoteScheddName", "ScheddName"), ("RemoteProject", "ProjectName")];
-        for (name, from) in OF_THE_MATCH.map(|name| (name, name)).into_iter().chain(renamed) {
-            job.attribute(from).map(|_| ad.set(name, job.value(from)));
+        if let Some(limits) = &claim.concurrency_limits {
+            ad.set("ConcurrencyLimits", limits.as_str());
         }
-        job.string("ConcurrencyLimits").map(|limits| ad.set("ConcurrencyLimits", limits.to_lowercase()));
-        let Some(run) = &claim.run else { return };
+        let of_job = claim.run.as_ref().map_or(JobTimes::default(), |run| run.times(self.now));
+        let of_claim = claim.past_jobs.plus(of_job);
+        for (name, seconds) in [
+            ("TotalJobRunTime", of_job.running),
+            ("TotalJobSuspendTime", of_job.suspended),
+            ("TotalClaimRunTime", of_claim.running),
+            ("TotalClaimSuspendTime", of_claim.suspended),
+        ] {
+            if seconds > 0 {
+                ad.set(name, seconds);
+            }
+        }
+        if let Some(run) = &claim.run {
+            self.describe_job(job, run, ad);
+        }
+    }
+
+    fn describe_job(&self, job: &Ad, run: &Running, ad: &mut AdBuilder) {
         let number = |name| job.int(name).unwrap_or(0);
         ad.set("JobId", format!("{}.{}", number("ClusterId"), number("ProcId")))
             .set("GlobalJobId", job.value("GlobalJobId"));
-        ad.set("JobStart", run.began).set("TotalJobRunTime", self.now - run.began);
+        ad.set("JobStart", run.began).set("RetirementTimeRemaining", run.retirement_left(self.now));
+        let listed = self.settings.job_attributes.iter().map(String::as_str);
         // Values only, since a user's expression could mean something else in the slot's ad.
-        for name in self.settings.job_attributes.iter().filter(|name| job.attribute(name).is_some()) {
+        for name in listed.clone().filter(|name| job.attribute(name).is_some()) {
             ad.set(name, job.value(name));
         }
+        ad.set("CpusUsage", 0.0);
         let usage = run.usage.borrow();
-        for name in
-            ["ImageSize", "ResidentSetSize", "MemoryUsage", "DiskUsage", "ScratchDirFileCount", "CpusUsage", "NumPids"]
-        {
+        for name in listed.chain(OF_USAGE) {
             usage.attribute(name).map(|figure| ad.copy(name, figure));
         }
     }

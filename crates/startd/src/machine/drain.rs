@@ -1,10 +1,10 @@
 //! Emptying the machine on an administrator's request.
 
-use eyrie_classad::{Context, Expr};
+use eyrie_classad::{AdBuilder, Context, Expr};
 
 use super::Machine;
 use crate::order::{Cause, Eviction, Pace, code};
-use crate::slot::Claim;
+use crate::slot::{Claim, Phase};
 
 pub(crate) struct Drain {
     pub(crate) id: String,
@@ -13,9 +13,19 @@ pub(crate) struct Drain {
     /// What stands for `START` meanwhile. Jobs that it lets in are evicted once the others have left.
     pub(crate) start: Option<Expr>,
     pub(crate) afterwards: Afterwards,
-    pub(crate) began: i64,
     /// Whether any claim from before is left.
     pub(crate) is_waiting: bool,
+}
+
+/// What outlasts a request to drain. Times are Unix time.
+#[derive(Default)]
+pub(super) struct DrainHistory {
+    last_start: Option<i64>,
+    last_stop: Option<i64>,
+    /// The seconds of work that draining has thrown away, for each core.
+    pub(super) badput: i64,
+    /// When the longest retirement of a job from before the present request ends.
+    pub(super) retirements_end: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,6 +35,21 @@ pub(crate) enum Afterwards {
     Exit,
     Restart,
     Reconfigure,
+}
+
+#[derive(Default)]
+struct DrainEstimate {
+    badput: i64,
+    /// `None` if no job is running.
+    longest_wait: Option<i64>,
+}
+
+impl DrainEstimate {
+    /// A job that has run for `done` seconds, and may stay for `wait` more.
+    fn add(&mut self, cpus: i64, done: i64, wait: i64) {
+        self.badput = self.badput.saturating_add(cpus.saturating_mul(done + wait));
+        self.longest_wait = self.longest_wait.max(Some(wait));
+    }
 }
 
 impl Machine {
@@ -43,6 +68,8 @@ impl Machine {
             .filter_map(|slot| slot.claim.as_mut())
             .for_each(|claim| claim.began_while_draining = false);
         self.drain = Some(drain);
+        self.drain_history.last_start = Some(self.now);
+        self.note_longest_retirement();
         self.review_all(false);
         self.touch_all();
         Ok(())
@@ -53,7 +80,9 @@ impl Machine {
         if !id.is_empty() && self.drain.as_ref().is_none_or(|drain| drain.id != id) {
             return Err("it has no request to drain with that id".into());
         }
-        self.drain = None;
+        if self.drain.take().is_some() {
+            self.drain_history.last_stop = Some(self.now);
+        }
         self.review_all(false);
         self.touch_all();
         Ok(())
@@ -61,6 +90,8 @@ impl Machine {
 
     /// Gives what is to follow, once the machine is empty.
     pub(crate) fn review_drain(&mut self) -> Option<Afterwards> {
+        self.drain.as_ref()?;
+        self.note_longest_retirement();
         let mut claims = self.slots.values().filter_map(|slot| slot.claim.as_ref());
         let drain = self.drain.as_mut()?;
         if drain.is_waiting && claims.all(|claim| claim.began_while_draining) {
@@ -73,6 +104,59 @@ impl Machine {
             self.cancel_drain("").ok()?;
         }
         Some(afterwards)
+    }
+
+    pub(super) fn describe_drain(&self, ad: &mut AdBuilder) {
+        if let Some(drain) = &self.drain {
+            ad.set("Draining", true).set("DrainingRequestId", drain.id.as_str());
+            ad.set("DrainReason", drain.reason.as_str());
+        }
+        let DrainHistory { last_start, last_stop, .. } = self.drain_history;
+        for (name, time) in [("LastDrainStartTime", last_start), ("LastDrainStopTime", last_stop)] {
+            if let Some(time) = time {
+                ad.set(name, time);
+            }
+        }
+    }
+
+    /// What draining now would cost if no job ended by itself, and what it has cost. `condor_defrag` ranks by these.
+    pub(super) fn describe_drain_costs(&self, ad: &mut AdBuilder) {
+        let mut graceful = DrainEstimate::default();
+        let mut quick = DrainEstimate::default();
+        let mut unclaimed = 0;
+        for slot in self.slots.values() {
+            let cpus = slot.assets.cpus();
+            unclaimed += cpus * (slot.time_in(Phase::Draining, self.now) + slot.time_in(Phase::Drained, self.now));
+            if let Some(run) = slot.run() {
+                let done = run.times(self.now).running;
+                graceful.add(cpus, done, run.retirement_left(self.now).max(run.allowance.vacating));
+                quick.add(cpus, done, run.allowance.vacating);
+            }
+        }
+        let capped = |figure: i64| figure.min(i32::MAX.into());
+        let completion = |estimate: &DrainEstimate| match estimate.longest_wait {
+            Some(seconds) => capped(self.now + seconds),
+            None => self.idle_since,
+        };
+        ad.set("ExpectedMachineGracefulDrainingBadput", capped(graceful.badput));
+        ad.set("ExpectedMachineGracefulDrainingCompletion", completion(&graceful));
+        ad.set("ExpectedMachineQuickDrainingBadput", capped(quick.badput));
+        ad.set("ExpectedMachineQuickDrainingCompletion", completion(&quick));
+        for (name, seconds) in [
+            ("TotalMachineDrainingBadput", self.drain_history.badput),
+            ("TotalMachineDrainingUnclaimedTime", unclaimed),
+        ] {
+            if seconds > 0 {
+                ad.set(name, seconds);
+            }
+        }
+    }
+
+    fn note_longest_retirement(&mut self) {
+        let claims = self.slots.values().filter_map(|slot| slot.claim.as_ref());
+        let runs = claims.filter(|claim| !claim.began_while_draining).filter_map(|claim| claim.run.as_ref());
+        self.drain_history.retirements_end =
+            self.now + runs.map(|run| run.retirement_left(self.now)).max().unwrap_or(0);
     }
 
     pub(super) fn drain_eviction(&self, claim: &Claim) -> Option<Eviction> {

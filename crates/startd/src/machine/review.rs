@@ -1,16 +1,11 @@
 //! The claim state machine. A slot's state follows from the facts, so nothing sets it but [`Machine::settle`].
 
-use eyrie_classad::{Ad, Context, Expr, Name};
+use eyrie_classad::{Context, Expr, Name, Scope};
 
 use super::{Machine, PREEMPTED};
 use crate::order::{Cause, Eviction, Order, Pace, code};
-use crate::slot::{Phase, Slot, SlotId};
-
-/// The seconds that a running job has been promised, from its start.
-pub(super) struct Allowance {
-    pub(super) retirement: i64,
-    pub(super) vacating: i64,
-}
+use crate::policy::Policy;
+use crate::slot::{Allowance, Overlay, Phase, Slot, SlotId};
 
 impl Machine {
     /// With `only_pressing`, it passes over slots that have no deadline coming.
@@ -23,6 +18,10 @@ impl Machine {
 
     /// Applies the policy to one slot.
     pub(crate) fn review(&mut self, id: SlotId) {
+        self.update_latches(id);
+        if self.slots.get(&id).is_some_and(|slot| slot.offer.is_void) {
+            self.renew_offer(id);
+        }
         let Some(slot) = self.slots.get(&id) else { return };
         match &slot.claim {
             None if slot.matched_at.is_some_and(|at| self.now >= at + self.settings.match_timeout) => {
@@ -43,21 +42,20 @@ impl Machine {
             return true;
         };
         let (ad, age) = (self.ad(id), self.now - claim.began);
-        let context = Context::modest(self.now).my(&ad);
-        let worklife = slot
-            .terms
-            .policy
-            .worklife
-            .as_ref()
-            .and_then(|expr| expr.eval(&context.target(&claim.application.job)).as_int());
+        let policy = &slot.terms.policy;
+        let with_policy = Overlay(&ad, &policy.unpublished);
+        let context = Context::modest(self.now).my(&with_policy);
+        let with_job = context.target(&claim.application.job);
+        let worklife = policy.worklife.as_ref().and_then(|expr| expr.eval(&with_job).as_int());
         let is_spent = match claim.has_run {
             true => worklife.is_some_and(|worklife| (0..=age).contains(&worklife)),
             false => self.settings.unused_timeout.is_some_and(|timeout| age > timeout),
         };
         let has_lapsed = claim.run.is_none() && self.now > claim.renewed + claim.lease(self.settings.alives_missed);
         // With no job to judge, only a `START` that no job could satisfy is false.
-        let is_shut = Context::modest(self.now).my(&ad).attribute(&Name::new("Start")).as_bool() == Some(false);
-        is_spent || has_lapsed || is_shut || self.eviction(slot).is_some()
+        let is_shut =
+            context.attribute(&Name::new("Start")).as_bool() == Some(false) || is_true(&policy.is_owner, &context);
+        is_spent || has_lapsed || is_shut || self.lacks_disk(id, slot) || self.eviction(slot).is_some()
     }
 
     /// Brings the slot's state into line with the facts.
@@ -65,24 +63,10 @@ impl Machine {
         let Some(slot) = self.slots.get(&id) else { return };
         let (phase, now) = (self.phase(id, slot), self.now);
         let Some(slot) = self.slots.get_mut(&id).filter(|slot| slot.phase != phase) else { return };
-        let is_new_state = std::mem::replace(&mut slot.phase, phase).state() != phase.state();
-        slot.entered_activity = now;
-        if is_new_state {
-            slot.entered_state = now;
-        }
+        self.news.is_urgent |= slot.phase.state() != phase.state();
+        slot.enter(phase, now);
         self.news.changed.extend([id, id.top()]);
-        self.news.is_urgent |= is_new_state;
-    }
-
-    pub(super) fn allowance(&self, ad: &Ad, job: &Ad) -> Allowance {
-        let seconds =
-            |my, target, name| Context::modest(self.now).my(my).target(target).attribute(&Name::new(name)).as_int();
-        let granted = |name| seconds(ad, job, name).unwrap_or(0).clamp(0, 1 << 40);
-        let asked = |name| seconds(job, ad, name).map(|seconds: i64| seconds.max(0));
-        let retirement = granted("MaxJobRetirementTime").min(asked("MaxJobRetirementTime").unwrap_or(i64::MAX));
-        let (most, own) = (granted("MachineMaxVacateTime"), asked("JobMaxVacateTime").or(asked("KillSigTimeout")));
-        // A job may spend its retirement on vacating.
-        Allowance { retirement, vacating: own.map_or(most, |own| own.min(most.max(retirement))) }
+        self.share_attributes(id);
     }
 
     fn phase(&self, id: SlotId, slot: &Slot) -> Phase {
@@ -92,7 +76,7 @@ impl Machine {
                 Some(drain) if drain.start.is_none() && self.is_vacant() => Phase::Drained,
                 Some(drain) if drain.start.is_none() => Phase::Draining,
                 _ if slot.matched_at.is_some() => Phase::Matched,
-                _ if is_true(&slot.terms.policy.is_owner, &Context::modest(self.now).my(&self.ad(id))) => Phase::Owner,
+                _ if self.is_owners(id, &slot.terms.policy) => Phase::Owner,
                 _ => Phase::Unclaimed,
             };
         };
@@ -103,6 +87,10 @@ impl Machine {
             _ if self.eviction(slot).is_some() => Phase::Retiring,
             _ => Phase::Busy,
         }
+    }
+
+    fn is_owners(&self, id: SlotId, policy: &Policy) -> bool {
+        is_true(&policy.is_owner, &Context::modest(self.now).my(&Overlay(&self.ad(id), &policy.unpublished)))
     }
 
     /// The most pressing reason for the slot's claim to end.
@@ -123,46 +111,79 @@ impl Machine {
     fn review_job(&mut self, id: SlotId) {
         let (ad, slot, now) = (self.ad(id), &self.slots[&id], self.now);
         let Some((job, run)) = slot.job().zip(slot.run()) else { return };
-        let (policy, context) = (&slot.terms.policy, Context::modest(now).my(&ad).target(job));
-        let (holds, was_suspended) = (|expr| is_true(expr, &context), *run.orders.borrow() == Order::Suspend);
-        let wants_suspend = holds(&policy.want_suspend);
+        let policy = &slot.terms.policy;
+        let usage = run.usage.borrow().clone();
+        let job = Overlay(&usage, job);
+        let with_policy = Overlay(&ad, &policy.unpublished);
+        let context = Context::modest(now).my(&with_policy).target(&job);
+        let was_suspended = *run.orders.borrow() == Order::Suspend;
+        let wants_suspend = policy.want_suspend.holds(&context);
 
-        let mut lasting = None;
-        if holds(&policy.want_hold) {
-            let value = |expr: &Option<Expr>| expr.as_ref().map(|expr| expr.eval(&context).to_string());
-            let text = policy.hold_reason.as_ref().and_then(|expr| expr.eval(&context).as_str().map(String::from));
-            let cause = Cause::new(code::POLICY_HOLD, text.unwrap_or("The startd's WANT_HOLD is true".into()));
-            lasting = Some(
-                cause.with(value(&policy.hold_subcode).and_then(|it| it.parse().ok()).unwrap_or(0)).at(Pace::Quick),
-            );
-        } else if (was_suspended || !wants_suspend) && holds(&policy.preempt) {
-            lasting = Some(Cause::new(code::PREEMPT, "The startd's PREEMPT is true").at(Pace::Graceful));
-        }
+        let was_preempted = run.was_preempted || (was_suspended || !wants_suspend) && policy.preempt.holds(&context);
+        let preemption =
+            was_preempted.then(|| Cause::new(code::PREEMPT, "The startd's PREEMPT is true").at(Pace::Graceful));
         let mut eviction = self.eviction(slot);
-        lasting.clone().into_iter().for_each(|it| it.join(&mut eviction));
+        preemption.clone().into_iter().for_each(|it| it.join(&mut eviction));
 
-        let Allowance { retirement, vacating } = self.allowance(&ad, job);
-        let vacating = if holds(&policy.want_vacate) { vacating } else { 0 };
+        let has_run_for = run.times(now).running;
+        let allowance =
+            if run.vacating_since.is_some() { run.allowance } else { allowance(&ad, &job, has_run_for, now) };
+        let vacating = if policy.want_vacate.holds(&context) { allowance.vacating } else { 0 };
+        let mut retirement_left = allowance.retirement - has_run_for;
+        // Nothing is gained by vacating early while the drain waits for another job.
+        if retirement_left > 0 && self.drain.is_some() && context.attribute(&Name::new("Start")).is_true() {
+            retirement_left = retirement_left.max(self.drain_history.retirements_end - now);
+        }
         let is_due = |eviction: &Eviction| match eviction.pace {
             Pace::Peaceful => false,
-            Pace::Graceful => now >= run.began + retirement - vacating,
+            Pace::Graceful => retirement_left <= vacating,
             Pace::Quick | Pace::Fast => true,
         };
         let (due, told) = (eviction.filter(is_due), run.orders.borrow().cause().cloned());
-        let is_overdue = run.vacating_since.is_some_and(|since| now >= since + vacating || holds(&policy.kill));
+        let is_overdue = run.vacating_since.is_some_and(|since| now >= since + vacating || policy.kill.holds(&context));
         let is_fast = due.as_ref().is_some_and(|due| due.pace == Pace::Fast);
-        let order = match told.or(due.as_ref().map(|due| due.cause.clone())) {
+        let cause = |due: &Eviction| match was_preempted && is_true(&policy.want_hold, &context) {
+            true => hold(policy, &context),
+            false => due.cause.clone(),
+        };
+        let order = match told.or_else(|| due.as_ref().map(cause)) {
             Some(cause) if is_overdue || is_fast || vacating == 0 => Order::Kill(cause),
             Some(cause) => Order::Vacate(cause),
             None if run.is_suspended_by_user => Order::Suspend,
-            None if was_suspended && !holds(&policy.resume) => Order::Suspend,
-            None if !was_suspended && wants_suspend && holds(&policy.suspend) => Order::Suspend,
+            None if was_suspended && !policy.resume.holds(&context) => Order::Suspend,
+            None if !was_suspended && wants_suspend && policy.suspend.holds(&context) => Order::Suspend,
             None => Order::Run,
         };
         let Some(claim) = self.claim(id) else { return };
-        due.into_iter().chain(lasting).for_each(|eviction| eviction.join(&mut claim.eviction));
-        claim.run.iter_mut().for_each(|run| run.tell(order.clone(), now));
+        due.into_iter().chain(preemption).for_each(|eviction| eviction.join(&mut claim.eviction));
+        if let Some(run) = &mut claim.run {
+            run.allowance = allowance;
+            run.was_preempted = was_preempted;
+            run.tell(order, now);
+        }
     }
+}
+
+/// For a job that has run for so many seconds.
+pub(super) fn allowance(slot: &dyn Scope, job: &dyn Scope, has_run_for: i64, now: i64) -> Allowance {
+    let seconds = |my, target, name| Context::modest(now).my(my).target(target).attribute(&Name::new(name)).as_int();
+    let granted = |name| seconds(slot, job, name).unwrap_or(0).clamp(0, 1 << 40);
+    let asked = |name| seconds(job, slot, name).map(|seconds: i64| seconds.max(0));
+    let retirement = granted("MaxJobRetirementTime").min(asked("MaxJobRetirementTime").unwrap_or(i64::MAX));
+    let most = granted("MachineMaxVacateTime");
+    let own = asked("JobMaxVacateTime").or(asked("KillSigTimeout"));
+    // A job may spend what is left of its retirement on vacating.
+    Allowance { retirement, vacating: own.map_or(most, |own| own.min(most.max(retirement - has_run_for))) }
+}
+
+fn hold<'a>(policy: &'a Policy, context: &Context<'a>) -> Cause {
+    let reason = policy.hold_reason.as_ref().and_then(|expr| expr.eval(context).as_str().map(String::from));
+    let reason = reason.filter(|reason| !reason.is_empty()).unwrap_or_else(|| {
+        let want_hold = policy.want_hold.as_ref().map(Expr::to_string).unwrap_or_default();
+        format!("The startd put this job on hold, since PREEMPT and WANT_HOLD = {want_hold} were true")
+    });
+    let subcode = policy.hold_subcode.as_ref().and_then(|expr| expr.eval(context).as_int());
+    Cause::new(code::POLICY_HOLD, reason).with(subcode.unwrap_or(0))
 }
 
 fn is_true<'a>(expr: &'a Option<Expr>, context: &Context<'a>) -> bool {

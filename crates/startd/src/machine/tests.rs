@@ -27,22 +27,30 @@ fn job(more: &str) -> Ad {
 impl Machine {
     fn apply(&mut self, id: SlotId, more: &str) -> (Id, Result<Grant, String>) {
         let (ticket, schedd) = (self.slots[&id].offer.id.clone(), eyrie_wire::Address::new("127.0.0.1", 1));
-        let granted = self
-            .request(&ticket, Application { job: job(more), schedd, from: [127, 0, 0, 1].into(), alive_interval: 300 });
+        let granted = self.request(&ticket, Application { job: job(more), schedd, from: None, alive_interval: 300 });
         (ticket, granted)
     }
 
     fn start_job(&mut self, more: &str) -> Id {
-        let (ticket, began) = (self.apply(FIRST, more).0, self.now);
-        let (orders, usage, returns) =
-            (watch::Sender::new(Order::Run), watch::channel(Ad::default()).1, mpsc::channel(1).0);
-        let running = || Running { orders, usage, returns, began, vacating_since: None, is_suspended_by_user: false };
-        assert!(self.activate(&ticket, &job(more), running).is_ok());
+        let ticket = self.apply(FIRST, more).0;
+        assert!(self.run_job(&ticket, more).is_some());
         ticket
     }
 
-    fn end_job(&mut self, ticket: &Id) {
-        self.with_claim(ticket, |claim| claim.run = None);
+    /// Gives where the job's usage goes, unless it is refused.
+    fn run_job(&mut self, ticket: &Id, more: &str) -> Option<watch::Sender<Ad>> {
+        let usage = watch::Sender::new(Ad::default());
+        let running = Running::new(watch::Sender::new(Order::Run), usage.subscribe(), mpsc::channel(1).0, self.now);
+        self.activate(ticket, &job(more), || running).ok().map(|_| usage)
+    }
+
+    fn figures<const N: usize>(&mut self, id: SlotId, names: [&str; N]) -> [Option<i64>; N] {
+        self.describe_totals();
+        names.map(|name| self.ad(id).int(name))
+    }
+
+    fn order_code(&self, id: SlotId) -> Option<i64> {
+        Some(self.slots[&id].run()?.orders.borrow().cause()?.code)
     }
 
     /// The first slot's phase, so many seconds after the start.
@@ -65,13 +73,13 @@ fn a_preempted_job_retires_is_asked_to_leave_and_is_killed() {
         [9, 10, 69, 70, 99, 100].map(|time| machine.at(time)),
         [Busy, Retiring, Retiring, Vacating, Vacating, Killing]
     );
-    machine.end_job(&ticket);
+    machine.end_job(&ticket, None);
     assert_eq!((machine.at(101), machine.news.ended.len()), (Phase::Unclaimed, 1));
 }
 
 #[test]
 fn a_suspended_job_continues_or_is_preempted() {
-    let policy = "WANT_SUSPEND = true\nSUSPEND = TotalJobRunTime % 10 == 1\nCONTINUE = TotalJobRunTime == 5\nPREEMPT = TotalJobRunTime > 6";
+    let policy = "WANT_SUSPEND = true\nSUSPEND = time() % 10 == 1\nCONTINUE = TotalJobSuspendTime == 4 && TotalJobRunTime == 1\nPREEMPT = time() > 1006";
     let mut machine = machine(&format!("{STATIC}{policy}"));
     machine.start_job("");
     use Phase::{Busy, Suspended, Vacating};
@@ -95,7 +103,7 @@ fn a_claim_of_a_higher_rank_waits_for_the_slot_and_may_withdraw() {
         panic!("it was not made to wait")
     };
     assert!(turn.try_recv().is_err());
-    machine.end_job(&first);
+    machine.end_job(&first, None);
     assert_eq!((turn.try_recv(), machine.holding(&third), machine.at(3)), (Ok(()), Some(FIRST), Phase::Idle));
 }
 
@@ -126,7 +134,6 @@ fn jobs_that_start_during_a_drain_go_when_the_others_have() {
         pace: Pace::Graceful,
         start,
         afterwards: Afterwards::Stay,
-        began: 0,
         is_waiting: true,
     };
     machine.begin_drain(drain, None).unwrap();
@@ -134,9 +141,9 @@ fn jobs_that_start_during_a_drain_go_when_the_others_have() {
     let short = machine.start_job("IsShort = true");
     machine.at(1);
     assert_eq!([1, 2].map(|number| machine.slots[&SlotId(1, number)].phase), [Phase::Retiring, Phase::Busy]);
-    machine.end_job(&old);
+    machine.end_job(&old, None);
     assert_eq!((machine.at(2), machine.slots[&SlotId(1, 2)].phase), (Phase::Draining, Phase::Vacating));
-    machine.end_job(&short);
+    machine.end_job(&short, None);
     assert_eq!(machine.at(3), Phase::Drained);
     assert!(machine.cancel_drain("8").is_err() && machine.cancel_drain("7").is_ok());
     assert_eq!(machine.at(4), Phase::Unclaimed);
@@ -163,4 +170,138 @@ fn carving_and_releasing_neither_make_nor_lose_anything() {
         sum.0[3].ids.iter_mut().for_each(|ids| ids.sort());
         assert_eq!((&sum, machine.slots.len()), (&machine.layout.total, held.len() + 1));
     }
+}
+
+#[test]
+fn the_policy_sees_a_jobs_usage_in_the_slot_and_in_the_job() {
+    for side in ["MY", "TARGET"] {
+        let mut machine = machine(&format!("{STATIC}PREEMPT = {side}.ImageSize > 1000"));
+        let ticket = machine.apply(FIRST, "").0;
+        let usage = machine.run_job(&ticket, "ImageSize = 5").unwrap();
+        assert_eq!(machine.at(1), Phase::Busy);
+        usage.send_replace(Ad::builder().set("ImageSize", 2000).build());
+        assert_eq!(machine.at(2), Phase::Vacating, "{side}");
+    }
+}
+
+#[test]
+fn want_hold_holds_only_a_job_that_is_preempted_and_has_retired() {
+    let policy = "WANT_HOLD = true\nWANT_HOLD_REASON = \"unclosed\nPREEMPT = TotalJobRunTime > 5";
+    let mut machine = machine(&format!("{STATIC}{policy}\nMAXJOBRETIREMENTTIME = 20\nMachineMaxVacateTime = 0"));
+    machine.start_job("");
+    let codes = [5, 6, 20].map(|time| (machine.at(time), machine.order_code(FIRST)));
+    assert_eq!(codes, [(Phase::Busy, None), (Phase::Retiring, None), (Phase::Killing, Some(code::POLICY_HOLD))]);
+}
+
+#[test]
+fn one_policy_expression_may_name_another_and_the_vanilla_one_comes_first() {
+    let mut machine =
+        machine(&format!("{STATIC}SUSPEND = TotalJobRunTime > 5\nPREEMPT = false\nPREEMPT_VANILLA = SUSPEND"));
+    machine.start_job("");
+    assert_eq!([5, 6].map(|time| machine.at(time)), [Phase::Busy, Phase::Vacating]);
+}
+
+#[test]
+fn time_spent_suspended_is_counted_apart_and_uses_no_retirement() {
+    let policy = "WANT_SUSPEND = true\nSUSPEND = time() == 1010\nCONTINUE = time() == 1015\nMAXJOBRETIREMENTTIME = 100";
+    let mut machine = machine(&format!("{STATIC}{policy}"));
+    let ticket = machine.start_job("");
+    assert_eq!([10, 15, 18].map(|time| machine.at(time)), [Phase::Suspended, Phase::Busy, Phase::Busy]);
+    let of_job = ["TotalJobRunTime", "TotalJobSuspendTime", "RetirementTimeRemaining", "TotalTimeClaimedSuspended"];
+    assert_eq!(machine.figures(FIRST, of_job), [13, 5, 87, 5].map(Some));
+
+    machine.end_job(&ticket, None);
+    machine.at(30);
+    machine.run_job(&ticket, "").unwrap();
+    machine.at(32);
+    let of_claim =
+        ["TotalJobRunTime", "TotalClaimRunTime", "TotalClaimSuspendTime", "TotalTimeClaimedIdle", "JobStarts"];
+    assert_eq!(machine.figures(FIRST, of_claim), [2, 15, 5, 12, 2].map(Some));
+}
+
+#[test]
+fn a_drain_is_estimated_by_the_work_that_it_would_lose() {
+    let mut machine = machine("MAXJOBRETIREMENTTIME = 1000\nMachineMaxVacateTime = 10");
+    machine.start_job("RequestCpus = 2");
+    machine.at(100);
+    machine.start_job("MaxJobRetirementTime = 0");
+    machine.at(150);
+    let names =
+        ["GracefulDrainingBadput", "GracefulDrainingCompletion", "QuickDrainingBadput", "QuickDrainingCompletion"];
+    let estimates = names.map(|name| machine.figures(FIRST, [&format!("ExpectedMachine{name}")])[0]);
+    assert_eq!(estimates, [2 * 1000 + 60, 2000, 2 * 160 + 60, 1160].map(Some));
+}
+
+#[test]
+fn a_job_cannot_change_what_was_said_of_its_match_or_want_what_the_slot_lacks() {
+    let mut machine = machine(STATIC);
+    let ticket = machine.apply(FIRST, "RemoteNegotiatingGroup = \"a\";RemotePool = \"far\"").0;
+    assert!(machine.run_job(&ticket, "WantContainer = true").is_none());
+    machine.run_job(&ticket, "RemoteNegotiatingGroup = \"b\";RemoteGroup = \"b\";ScheddName = \"b\"").unwrap();
+    let ad = machine.ad(FIRST);
+    let shown = ["RemoteNegotiatingGroup", "RemoteGroup", "RemotePool", "RemoteScheddName"].map(|name| ad.string(name));
+    assert_eq!(shown, [Some("a".into()), None, None, None]);
+}
+
+#[test]
+fn slots_follow_the_disks_room_and_a_running_job_keeps_its_share() {
+    let mut machine = machine("");
+    let ticket = machine.start_job("RequestDisk = 10240");
+    let disks = |machine: &mut Machine, free| {
+        machine.fit_to_disk(free);
+        [FIRST, SlotId(1, 1)].map(|id| machine.ad(id).int("Disk").unwrap())
+    };
+    assert_eq!(disks(&mut machine, 50_000), [39_760, 10_240]);
+    assert_eq!(disks(&mut machine, 900_000), [89_760, 10_240]);
+    assert_eq!(disks(&mut machine, 5000), [0, 10_240]);
+    machine.end_job(&ticket, None);
+    assert_eq!((machine.holding(&ticket), machine.ad(FIRST).int("Disk")), (None, Some(5000)));
+}
+
+#[test]
+fn a_fault_of_the_disk_keeps_away_the_jobs_that_it_would_fail_until_it_passes() {
+    let mut machine = machine("");
+    let idle = machine.apply(FIRST, "").0;
+    machine.bar(Barred::Everyone, "full".into());
+    assert_eq!((machine.holding(&idle), machine.ad(FIRST).int("Disk")), (None, Some(0)));
+    assert!(machine.apply(FIRST, "").1.is_err_and(|why| why.contains("full")));
+    machine.lift_bar(&Barred::Everyone);
+
+    machine.bar(Barred::Owner("a\"b".into()), "quota".into());
+    machine.bar(Barred::TransferredPrograms, "noexec".into());
+    for (more, is_taken) in [
+        ("Owner = \"a\\\"b\";TransferExecutable = false", false),
+        ("Owner = \"c\";ShouldTransferFiles = \"YES\"", false),
+        ("Owner = \"c\";TransferExecutable = false", true),
+    ] {
+        assert_eq!(machine.apply(FIRST, more).1.is_ok(), is_taken, "{more}");
+    }
+}
+
+#[test]
+fn a_slot_with_no_claim_id_is_shut_until_it_has_one() {
+    let mut machine = machine(STATIC);
+    machine.slots.get_mut(&FIRST).unwrap().offer.is_void = true;
+    assert_eq!(machine.ad(FIRST).boolean("Requirements"), Some(false));
+    machine.at(1);
+    assert!(machine.apply(FIRST, "").1.is_ok());
+}
+
+#[test]
+fn the_desktop_policy_gives_way_to_the_owners_typing_and_load() {
+    let mut machine = machine(&format!("{STATIC}use POLICY : Desktop"));
+    machine.start_job("");
+    assert_eq!(machine.at(100), Phase::Busy);
+    machine.last_input.keyboard = 1100;
+    assert_eq!([101, 500].map(|time| machine.at(time)), [Phase::Suspended, Phase::Busy]);
+    machine.describe_host(Ad::builder(), 1.0);
+    assert_eq!([501, 621, 622].map(|time| machine.at(time)), [Phase::Busy, Phase::Busy, Phase::Suspended]);
+}
+
+#[test]
+fn each_slot_shows_the_shared_attributes_of_the_others() {
+    let mut machine =
+        machine("NUM_SLOTS = 2\nSTARTD_SLOT_ATTRS = State\nSTART = SlotID == 1 || slot1_State != \"Claimed\"");
+    machine.start_job("");
+    assert!(machine.apply(SlotId(2, 0), "").1.is_err_and(|why| why.contains("Start")));
 }

@@ -115,15 +115,14 @@ impl Site<'_> {
 
     /// Writes the two ads, and lets the programs that came be run.
     async fn furnish(&self) -> Result<Arc<Catalog>, Cause> {
-        let (folder, files, slot, mut job) =
-            (self.folder.clone(), self.files.clone(), self.run.slot.clone(), self.job.edit());
-        job.set("Iwd", &*self.working_folder().to_string_lossy());
+        let (folder, files, slot, job) =
+            (self.folder.clone(), self.files.clone(), self.run.slot.clone(), self.job_ad_for_file());
         let plugins = self.job.string("TransferPlugins").unwrap_or_default();
         let plugins = plugins.split(';').filter_map(|entry| Some(self.arrived(entry.split_once('=')?.1.trim())));
         let programs = Vec::from_iter(plugins.chain([self.program()]).filter(|it| it.parent() == Some(&folder)));
         let private = if self.run.startd.launcher.can_isolate() { self.view().folders() } else { Vec::new() };
         let furnish = move || {
-            write_ad(&folder.join(JOB_AD), &job.build())?;
+            write_ad(&folder.join(JOB_AD), &job)?;
             write_ad(&folder.join(MACHINE_AD), &slot)?;
             // One that is missing is reported when it is run.
             let opened = programs

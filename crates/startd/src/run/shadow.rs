@@ -7,7 +7,7 @@ use std::time::Duration;
 use eyrie_classad::{Ad, Secrets};
 use eyrie_daemon::ClaimId;
 use eyrie_wire::call::*;
-use eyrie_wire::{Address, Message, Stream, WireError};
+use eyrie_wire::{Address, Message, Stream, Version, WireError};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep_until};
 use tracing::info;
@@ -18,6 +18,8 @@ use crate::order::{Cause, Order, code};
 const PATIENCE: Duration = Duration::from_secs(300);
 /// How long a job that must leave waits for its schedd to answer.
 const HURRY: Duration = Duration::from_secs(10);
+/// The first shadow that takes a code from 1000 on as a reason to run the job again. Older ones hold it for any code.
+const KNOWS_VACATE_CODES: Version = Version(24, 0, 0);
 
 /// A schedd that has found its job again.
 pub(crate) struct Return {
@@ -38,6 +40,7 @@ pub(super) struct Contact {
 pub(super) struct Shadow {
     calls: mpsc::UnboundedSender<Call>,
     pub(super) contact: watch::Receiver<Contact>,
+    version: String,
 }
 
 pub(super) struct Link {
@@ -67,6 +70,18 @@ impl Shadow {
         self.call(vec![BEGIN_EXECUTION], None)
     }
 
+    /// Whether it is HTCondor's own.
+    pub(super) fn is_stock(&self) -> bool {
+        !self.version.contains("BuildID: eyrie-")
+    }
+
+    /// A stock shadow times `ActivationExecutionDuration` and `ActivationTeardownDuration` by this.
+    pub(super) fn report_program_exit(&self) {
+        let event = Ad::builder().set("EventType", "ActivationExecutionExit").build();
+        // It fails only once the link has ended.
+        let _ = self.calls.send(Call { numbers: vec![NOTIFY], ad: Some(event), done: None });
+    }
+
     /// Its ad as the submit side has it now.
     pub(super) async fn ask_for_job(&self) -> Option<Ad> {
         self.call(vec![GET_JOB], None).await.ok()?
@@ -88,8 +103,7 @@ impl Shadow {
             ad.merge(&usage).set("VacateReason", cause.text.as_str()).set("VacateReasonCode", cause.code);
             self.call(vec![EXIT, 0, EVICTED], Some(ad.set("VacateReasonSubCode", cause.subcode).build()))
         } else {
-            // A schedd before 24.0 would hold the job for any code at all.
-            if cause.holds() {
+            if cause.holds() || Version::parse(&self.version).is_some_and(|version| version >= KNOWS_VACATE_CODES) {
                 ad.set("HoldReasonCode", cause.code).set("HoldReasonSubCode", cause.subcode);
             }
             ad.set("MyType", "RemoteErrorEvent").set("EventTypeNumber", REMOTE_ERROR_EVENT).set("Daemon", "starter");
@@ -128,7 +142,8 @@ impl Link {
         };
         let ((sender, calls), (contact, receiver)) = (mpsc::unbounded_channel(), watch::channel(contact));
         let link = Self { stream: Some(stream), calls, returns, contact, heard: Instant::now() };
-        Ok((link, Shadow { calls: sender, contact: receiver }, job))
+        let version = job.string("ShadowVersion").unwrap_or_default().into_owned();
+        Ok((link, Shadow { calls: sender, contact: receiver, version }, job))
     }
 
     /// True if the lease has run out, in which case the job has been told to die.
