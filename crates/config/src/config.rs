@@ -18,7 +18,16 @@ use crate::{BadKnob, FromKnob, LoadError, Setting, Source, knob};
 /// [`text`](Self::text) and the methods named after a type insist on a value: for a knob that is set to
 /// nothing they use its built-in default, and if there is none they fail.
 #[derive(Clone)]
-pub struct Config(Arc<Loaded>);
+pub struct Config {
+    loaded: Arc<Loaded>,
+    part: Option<Arc<Part>>,
+}
+
+/// Another of HTCondor's programs whose work the daemon does too, as a startd does its starters'.
+struct Part {
+    config: Config,
+    reads: fn(&str) -> bool,
+}
 
 /// A value as `condor_config_val` prints it, which carries on after a `$FUNCTION()` fails.
 #[derive(Debug)]
@@ -32,15 +41,28 @@ pub struct Lenient {
 impl Config {
     /// Reads the config afresh. Facts about the host are detected only once for each `source`.
     pub fn load(source: &Source, subsystem: &str, local_name: Option<&str>) -> Result<Self, LoadError> {
-        Ok(Self(Arc::new(load::load(source, subsystem, local_name)?)))
+        Ok(Self { loaded: Arc::new(load::load(source, subsystem, local_name)?), part: None })
+    }
+
+    /// Reads the config once more as `subsystem`, and looks up there each knob for which `reads` is true.
+    ///
+    /// A setting with the daemon's own prefix still counts, unless there is one with the part's.
+    pub fn with_part(self, subsystem: &str, reads: fn(&str) -> bool) -> Result<Self, LoadError> {
+        let config = Self::load(&self.loaded.source, subsystem, None)?;
+        Ok(Self { part: Some(Arc::new(Part { config, reads })), ..self })
+    }
+
+    /// The config as the subsystem of [`with_part`](Self::with_part) reads it.
+    pub fn part(&self) -> Option<&Self> {
+        self.part.as_ref().map(|part| &part.config)
     }
 
     pub fn subsystem(&self) -> &str {
-        self.0.table.subsystem()
+        self.loaded.table.subsystem()
     }
 
     pub fn local_name(&self) -> Option<&str> {
-        self.0.table.local_name()
+        self.loaded.table.local_name()
     }
 
     /// The expanded value; `None` when undefined or empty.
@@ -50,8 +72,8 @@ impl Config {
 
     /// Like [`get`](Self::get), but fails only when there is no value to show, as in a macro loop.
     pub fn lenient(&self, name: &str) -> Result<Lenient, BadKnob> {
-        self.0.source.note_asked(name);
-        self.expand(name, self.0.table.read(name))
+        self.loaded.source.note_asked(name);
+        self.expand(name, self.loaded_for(name).table.read(name))
     }
 
     pub fn text(&self, name: &str) -> Result<String, BadKnob> {
@@ -96,8 +118,9 @@ impl Config {
     /// The error for a value that the caller rejects.
     pub fn bad(&self, name: &str, problem: impl Display) -> BadKnob {
         let setting = self.explain(name);
+        let loaded = self.loaded_for(name);
         let value = setting.as_ref().map(|setting| {
-            let expanded = Expander::new(&self.0.table, &self.0.source, &mut Budget::for_knob()).expand(&setting.raw);
+            let expanded = Expander::new(&loaded.table, &loaded.source, &mut Budget::for_knob()).expand(&setting.raw);
             expanded.unwrap_or_else(|_| setting.raw.clone())
         });
         BadKnob::new(name, setting, value.as_deref(), problem)
@@ -105,7 +128,7 @@ impl Config {
 
     /// The setting that gives `name` its value.
     pub fn explain(&self, name: &str) -> Option<Setting> {
-        self.0.table.explain(name)
+        self.loaded_for(name).table.explain(name)
     }
 
     /// Whether a file or the environment sets the knob, even to nothing.
@@ -115,30 +138,54 @@ impl Config {
 
     /// Every name that is set or has a default, sorted without regard to case.
     pub fn names(&self) -> Vec<String> {
-        self.0.table.names()
+        let mut names = self.loaded.table.names();
+        if let Some(Part { config, reads }) = self.part.as_deref() {
+            let table = &config.loaded.table;
+            let of_part = table.set_names().map(|name| table.without_own_prefix(name).unwrap_or(name));
+            names.extend(of_part.filter(|name| reads(name)).map(str::to_owned));
+            names.sort_by_cached_key(|name| name.to_ascii_uppercase());
+            names.dedup_by(|a, b| a.eq_ignore_ascii_case(b));
+        }
+        names
+    }
+
+    /// All that files, templates and the environment set, under any prefix, sorted by name.
+    pub fn settings(&self) -> Vec<Setting> {
+        self.loaded.table.settings()
+    }
+
+    /// Whether the setting of exactly this name has been asked for, through this config or a clone of it.
+    pub fn was_read(&self, name: &str) -> bool {
+        self.loaded.table.was_read(name)
     }
 
     /// The files that were read, in order.
     pub fn files(&self) -> &[PathBuf] {
-        &self.0.files
+        &self.loaded.files
     }
 
     /// What `warning` lines said, and what else looked wrong while loading. Each names its place.
     pub fn warnings(&self) -> &[String] {
-        &self.0.warnings
+        &self.loaded.warnings
     }
 
     /// The administrator's settings that nothing has asked for so far, through this config or a clone of it.
     ///
     /// Asking for `NAME` counts for both `NAME` and the `SUBSYSTEM.NAME` that overrides it.
     pub fn unread(&self) -> Vec<Setting> {
-        self.0.table.unread()
+        self.loaded.table.unread()
+    }
+
+    fn loaded_for(&self, name: &str) -> &Loaded {
+        let Some(part) = self.part.as_deref().filter(|part| (part.reads)(name)) else { return &self.loaded };
+        let is_prefixed = |loaded: &Loaded| loaded.table.is_set_with_own_prefix(name);
+        if is_prefixed(&self.loaded) && !is_prefixed(&part.config.loaded) { &self.loaded } else { &part.config.loaded }
     }
 
     fn required<T: FromKnob>(&self, name: &str) -> Result<T, BadKnob> {
         let value = match self.get(name)? {
             Some(value) => Some(value),
-            None => self.expand(name, self.0.table.default_for(name))?.strict()?,
+            None => self.expand(name, self.loaded_for(name).table.default_for(name))?.strict()?,
         };
         let value = value.ok_or_else(|| self.bad(name, "it has no default; give it a value"))?;
         self.convert(name, &value, T::from_knob)
@@ -151,7 +198,8 @@ impl Config {
     fn expand(&self, name: &str, raw: Option<&str>) -> Result<Lenient, BadKnob> {
         let bad = |problem: &dyn Display| BadKnob::new(name, self.explain(name), raw, problem);
         let mut budget = Budget::for_knob();
-        let mut expander = Expander::new(&self.0.table, &self.0.source, &mut budget);
+        let loaded = self.loaded_for(name);
+        let mut expander = Expander::new(&loaded.table, &loaded.source, &mut budget);
         let value = expander.expand(raw.unwrap_or_default()).map_err(|limit| bad(&limit))?;
         let fault = expander.into_fault().map(|fault| bad(&fault));
         Ok(Lenient { value: Some(value).filter(|value| !value.is_empty()), fault })

@@ -41,6 +41,12 @@ pub(crate) fn load(source: &Source, subsystem: &str, local_name: Option<&str>) -
         loader.read_environment()?;
     }
 
+    for (name, value) in source.replaced() {
+        if let Some(value) = value.as_ref().filter(|_| loader.0.table.origin(name).is_none()) {
+            loader.detected(name, value)?;
+        }
+    }
+
     // These come last because settings steer them, and so that no setting can replace them.
     for (name, value) in &source.platform().process {
         loader.detected(name, value)?;

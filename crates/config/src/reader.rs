@@ -81,6 +81,11 @@ impl<'a> Reader<'a> {
         if self.table.job.is_some() && self.table.origin(name) == Some(&Origin::Argument) && *at != Origin::Argument {
             return Ok(());
         }
+        let value = match self.source.replaced().get(&name.to_ascii_uppercase()) {
+            Some(Some(replacement)) => replacement,
+            Some(None) => return Ok(()),
+            None => value,
+        };
         if let Some(oddity) = value.chars().find_map(oddity) {
             self.warn(at, format_args!("the value of {} has {oddity}", excerpt(name)));
         }
@@ -142,6 +147,12 @@ impl<'a> Reader<'a> {
             // A leading colon once hid conditionals from releases that lacked them.
             let hidden = |rest: &&str| branches.unclosed().is_some() || after_keyword(rest, "if").is_some();
             let text = line.text.strip_prefix(':').filter(hidden).unwrap_or(&line.text);
+            let text = match self.source.skips(&at) {
+                true if after_keyword(text, "if").is_some() => "if false",
+                true if after_keyword(text, "elif").is_some() => "elif false",
+                true => continue,
+                false => text,
+            };
 
             let is_branch = branches.follow(text, &at, |condition| self.test(condition, &at));
             if is_branch.map_err(|cause| cause.at(&at))? {

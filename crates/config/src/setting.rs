@@ -45,7 +45,8 @@ impl Origin {
         }
     }
 
-    pub(crate) fn is_administrator(&self) -> bool {
+    /// Whether a file or the environment is the source, and not a default.
+    pub fn is_administrator(&self) -> bool {
         match self {
             Self::Default | Self::Detected => false,
             Self::Environment | Self::Argument | Self::Line { .. } => true,

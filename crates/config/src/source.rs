@@ -6,6 +6,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use crate::Origin;
 use crate::network::Network;
 use crate::platform::Platform;
 
@@ -20,6 +21,9 @@ struct Shared {
     platform: Arc<OnceLock<Platform>>,
     network: Arc<OnceLock<Network>>,
     asked: Option<Arc<Mutex<BTreeSet<String>>>>,
+    /// By upper-case name. `None` leaves the knob unset.
+    replaced: BTreeMap<String, Option<String>>,
+    skipped: Vec<Origin>,
 }
 
 #[derive(Clone)]
@@ -60,6 +64,22 @@ impl Source {
         Self(Arc::new(shared))
     }
 
+    /// The same source, but with this value for the knob wherever it is set, or with none.
+    ///
+    /// With this and [`skipping`](Self::skipping), a checker can look past one mistake for the next.
+    pub fn replacing(&self, name: &str, value: Option<&str>) -> Self {
+        let mut shared = Shared::clone(&self.0);
+        shared.replaced.insert(name.to_ascii_uppercase(), value.map(str::to_owned));
+        Self(Arc::new(shared))
+    }
+
+    /// The same source, without one line. If that is a condition, it counts as false.
+    pub fn skipping(&self, line: Origin) -> Self {
+        let mut shared = Shared::clone(&self.0);
+        shared.skipped.push(line);
+        Self(Arc::new(shared))
+    }
+
     /// The names, in upper case, of all the knobs that `reader` asks for, whether or not they are set.
     pub fn knobs_asked_by(&self, reader: impl FnOnce(&Self)) -> BTreeSet<String> {
         let asked = Arc::<Mutex<BTreeSet<_>>>::default();
@@ -68,13 +88,29 @@ impl Source {
     }
 
     fn new(root: Root, environment: BTreeMap<String, String>) -> Self {
-        Self(Arc::new(Shared { root, environment, platform: Arc::default(), network: Arc::default(), asked: None }))
+        Self(Arc::new(Shared {
+            root,
+            environment,
+            platform: Arc::default(),
+            network: Arc::default(),
+            asked: None,
+            replaced: BTreeMap::new(),
+            skipped: Vec::new(),
+        }))
     }
 
     pub(crate) fn note_asked(&self, name: &str) {
         if let Some(Ok(mut asked)) = self.0.asked.as_deref().map(Mutex::lock) {
             asked.insert(name.to_ascii_uppercase());
         }
+    }
+
+    pub(crate) fn replaced(&self) -> &BTreeMap<String, Option<String>> {
+        &self.0.replaced
+    }
+
+    pub(crate) fn skips(&self, line: &Origin) -> bool {
+        self.0.skipped.contains(line)
     }
 
     pub(crate) fn root(&self) -> &Root {

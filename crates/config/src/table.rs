@@ -121,6 +121,20 @@ impl Table {
         sorted.into_values().map(|entry| self.setting(entry)).collect()
     }
 
+    pub(crate) fn settings(&self) -> Vec<Setting> {
+        let sorted: BTreeMap<_, _> =
+            self.entries.iter().filter(|(_, entry)| entry.origin != Origin::Detected).collect();
+        sorted.into_values().map(|entry| self.setting(entry)).collect()
+    }
+
+    pub(crate) fn was_read(&self, name: &str) -> bool {
+        self.entries.get(&name.to_ascii_uppercase()).is_some_and(|entry| entry.read.load(Ordering::Relaxed))
+    }
+
+    pub(crate) fn is_set_with_own_prefix(&self, name: &str) -> bool {
+        self.keys(name).any(|key| key.len() > name.len() && self.entries.contains_key(&key))
+    }
+
     fn setting(&self, entry: &Entry) -> Setting {
         let bare = entry.name.rsplit('.').next().unwrap_or_default();
         let default = self.default_for(&entry.name).or_else(|| self.default_for(bare)).map(str::to_owned);

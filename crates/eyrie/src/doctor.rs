@@ -1,10 +1,12 @@
 //! `eyrie doctor`: what is wrong with a config, found without starting it.
 
 mod connect;
+mod host;
 mod knobs;
 mod layout;
-pub(crate) mod names;
+mod mistakes;
 mod report;
+mod spelling;
 
 use std::collections::HashSet;
 use std::process::ExitCode;
@@ -12,9 +14,7 @@ use std::process::ExitCode;
 use eyrie_config::Severity::{Error, Warning};
 use eyrie_config::{BadKnob, Config, Finding, LoadError, Origin, Source};
 
-use crate::serve::{Member, Part, Plan};
-
-/// It reads CONDOR_CONFIG, and changes nothing. Exit status: 1 if it finds an error.
+/// It reads CONDOR_CONFIG, and changes nothing. Exit status: 1 if a daemon would not start, or on another error.
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// On a worker: also try each step of joining the pool
@@ -48,21 +48,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 fn examine(source: &Source, workers: Option<u32>) -> Vec<Finding> {
-    let master = match Config::load(source, "MASTER", None) {
-        Ok(master) => master,
-        Err(why) => return vec![broken(&why.into())],
-    };
-    let (plan, logged) = crate::log::capture(|| Plan::read(source, &Part::Master));
-    let mut findings = Vec::from_iter(master.warnings().iter().map(|warning| about_a_line(warning)));
+    let mistakes::Reading { mut findings, master, plan, logged } = mistakes::read_past(source);
+    let Some(master) = master else { return findings };
+    findings.extend(master.warnings().iter().map(|warning| about_a_line(warning)));
     findings.extend(logged.iter().map(|warning| about_a_knob(&master, warning)));
-    let plan = match plan {
-        Ok(plan) => plan,
-        Err(why) => {
-            findings.push(broken(&why));
-            findings.extend(knobs::review(&master, &master.unread(), &[]));
-            return findings;
-        }
-    };
+    let Some(plan) = plan else { return findings };
     let serves_others = plan.members.iter().any(|member| member.is_collector());
     for member in &plan.members {
         let (security, config) = (&member.daemon.security, &member.config);
@@ -71,16 +61,10 @@ fn examine(source: &Source, workers: Option<u32>) -> Vec<Finding> {
             findings.extend(security.review_files(config, eyrie_daemon::now()));
         }
     }
-    findings.extend(plan.apart.iter().filter_map(Member::obstacle).map(|why| Finding {
-        fix: "Until then the other daemons start, and the one that it is for does not.".into(),
-        severity: Warning,
-        check: "not_honoured",
-        ..broken(&why.clone().into())
-    }));
+    findings.extend(host::review(&plan, &master));
     findings.extend(plan.review_access());
     findings.extend(layout::review(&plan, workers));
-    let played = Vec::from_iter(plan.members.iter().chain(&plan.apart).map(|member| member.config.subsystem()));
-    findings.extend(knobs::review(&master, &plan.unread, &played));
+    findings.extend(knobs::review(&plan.dropped));
     findings
 }
 

@@ -26,7 +26,7 @@ use eyrie_config::Source;
 use eyrie_daemon::Inheritance;
 pub(crate) use keeper::run as run_keeper;
 use nix::sys::signal::SigSet;
-pub(crate) use plan::{Member, Part, Plan};
+pub(crate) use plan::{ForDaemon, Member, Part, Plan};
 pub(crate) use process::shed_inheritance;
 use supervisor::{Options, Supervisor};
 

@@ -29,10 +29,6 @@ const LEVELS: [&str; 3] = [
     "avx avx2 bmi1 bmi2 f16c fma abm movbe xsave",
     "avx512f avx512bw avx512cd avx512dq avx512vl",
 ];
-/// `condor_submit` makes a job ask for most features by a `Has…` attribute. These are the ones that it does not.
-const SUPPORTS: &str = "TARGET.JobUniverse =?= 5 && TARGET.WantDocker =!= true && TARGET.WantContainer =!= true && \
-    TARGET.StreamIn =!= true && TARGET.StreamOut =!= true && TARGET.StreamErr =!= true && \
-    TARGET.WantIOProxy =!= true && TARGET.WantCheckpointSignal =!= true && TARGET.WantFTOnCheckpoint =!= true";
 
 /// Those that do not change.
 pub(crate) fn facts(config: &Config) -> Result<Ad, BadKnob> {
@@ -50,7 +46,7 @@ pub(crate) fn facts(config: &Config) -> Result<Ad, BadKnob> {
     ad.set("CondorScratchDir", "#CoNdOrScRaTcHdIr#").set("IsLocalStartd", false);
     ad.set("TotalVirtualMemory", virtual_memory(&fs::read_to_string("/proc/meminfo").unwrap_or_default()));
     describe_processor(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default(), &mut ad);
-    Ok(ad.set("HasStartDaemonAd", true).set_text("EyrieSupportsJob", SUPPORTS).build())
+    Ok(ad.set("HasStartDaemonAd", true).set_text("EyrieSupportsJob", &eyrie_support::slot_requirement()).build())
 }
 
 fn describe_processor(cpuinfo: &str, ad: &mut AdBuilder) {

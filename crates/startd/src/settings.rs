@@ -113,7 +113,7 @@ impl Settings {
             retirement: seconds("EYRIE_STARTD_RETIREMENT")?,
             rejoin: positive(config, "EYRIE_STARTD_REJOIN_AFTER")?,
             jobs: Jobs { program: jobs.program.with_resources(config, &layout.total)?, ..jobs },
-            obstacle: obstacle(config)?,
+            obstacle: eyrie_support::refused_knobs(config).into_iter().next(),
             layout,
             terms,
         })
@@ -152,25 +152,6 @@ impl Jobs {
             limits_disk: flag("STARTD_ENFORCE_DISK_LIMITS", false)?,
         })
     }
-}
-
-fn obstacle(config: &Config) -> Result<Option<BadKnob>, BadKnob> {
-    for (knob, harmless) in [
-        ("ENCRYPT_EXECUTE_DIRECTORY", "false"),
-        ("USE_PID_NAMESPACES", "false"),
-        ("NO_JOB_NETWORKING", "false"),
-        ("SINGULARITY_JOB", "false"),
-        ("USE_DEFAULT_CONTAINER", "false"),
-        ("STARTER_DISABLE_USER_SUPPLIED_TRANSFER_PLUGINS", "false"),
-        ("ENABLE_URL_TRANSFERS", "true"),
-    ] {
-        if config.get(knob)?.is_some_and(|value| !value.eq_ignore_ascii_case(harmless)) {
-            return Ok(Some(
-                config.bad(knob, "Eyrie cannot confine jobs so; unset it, or add STARTD to EYRIE_STOCK_DAEMONS"),
-            ));
-        }
-    }
-    Ok(None)
 }
 
 fn positive(config: &Config, knob: &str) -> Result<Option<Duration>, BadKnob> {

@@ -2,6 +2,7 @@
 
 use eyrie_classad::Expr;
 use eyrie_config::{BadKnob, Config};
+use eyrie_support::{DropReason, DroppedSetting, dropped_settings};
 
 /// Knobs that a description can use as macros.
 const MACROS: [&str; 7] = ["ARCH", "OPSYS", "OPSYSANDVER", "OPSYSMAJORVER", "OPSYSVER", "SPOOL", "IsLinux"];
@@ -42,6 +43,8 @@ pub struct Settings {
     pub(crate) forced_attributes: Vec<(String, Expr)>,
     pub(crate) vanilla: Additions,
     pub(crate) other: Additions,
+    /// About the settings that `condor_submit` would act on, and Eyrie does not.
+    pub(crate) warnings: Vec<String>,
 }
 
 /// What the administrator adds to the jobs of a universe.
@@ -53,6 +56,9 @@ pub(crate) struct Additions {
 
 impl Settings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
+        if let Some(refusal) = eyrie_support::refused_knobs(config).into_iter().next() {
+            return Err(refusal);
+        }
         let (mut attributes, mut forced_attributes) = (Vec::new(), Vec::new());
         for list in ["SUBMIT_ATTRS", "SUBMIT_EXPRS", "SYSTEM_SUBMIT_ATTRS"] {
             for entry in config.list(list)? {
@@ -93,6 +99,13 @@ impl Settings {
                 default_rank: config.optional("DEFAULT_RANK")?,
                 rank: config.optional("APPEND_RANK")?,
             },
+            warnings: dropped_settings(&[config]).iter().filter_map(warning).collect(),
         })
     }
+}
+
+fn warning(DroppedSetting { setting, reason }: &DroppedSetting) -> Option<String> {
+    let DropReason::Lacking(clause) = reason else { return None };
+    let why = clause.map(|clause| format!(": {clause}")).unwrap_or_default();
+    Some(format!("{}: `eyrie submit` does not act on {}{why}", setting.origin, setting.name))
 }

@@ -130,7 +130,14 @@ impl<'a> Submission<'a> {
             };
             format!("{}: `{}` {advice}", line.origin, crate::error::excerpt(&line.name))
         });
-        self.script.warnings().iter().chain(&self.notes.warnings).cloned().chain(unused).collect()
+        self.settings
+            .warnings
+            .iter()
+            .chain(self.script.warnings())
+            .chain(&self.notes.warnings)
+            .cloned()
+            .chain(unused)
+            .collect()
     }
 
     /// Reads on to the next `queue` statement that has a job, unless it is at one.

@@ -82,6 +82,11 @@ impl<'a> Case<'a> {
         let counts = &census.counts;
 
         let mut report = verdict::give(scene, self, id, is_excluded, counts);
+        if counts.matching == 0
+            && let Some(lack) = verdict::of_features(self.job, census.lacking_feature)
+        {
+            report.explanation = format!("{} {lack}", report.explanation);
+        }
         if let Some(submitter) = self.submitter.map(|index| &scene.submitters[index]) {
             report.submitter = Some(excerpt(&submitter.user, 300));
             report.schedd = Some(excerpt(&submitter.schedd, 300));

@@ -1,14 +1,16 @@
-//! Writes `docs/compatibility.md` from the routes of a running manager, and from the knobs that it asks for.
+//! Writes `docs/compatibility.md` from the routes of a running manager, and from the table of what Eyrie supports.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod honoured;
+
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
 
 use eyrie_security::Commands;
+use eyrie_support::{ATTRIBUTES, COMMANDS, KNOBS, Reader, Row, Status};
 
 use super::plan::Part;
 use super::supervisor::{Options, Supervisor};
-use crate::doctor::names::Names;
 
 const PREFACE: &str = "\
 # Compatibility
@@ -16,6 +18,51 @@ const PREFACE: &str = "\
 This page is generated from the code: `EYRIE_REWRITE=1 cargo test compatibility` writes it, and the tests fail if it is
 out of date. [`eyrie doctor`](doctor.md) applies it to your own config.
 
+Every knob, submit command and job attribute that HTCondor acts on has one of four statuses.
+
+| Status | Meaning |
+|---|---|
+| Honoured | Eyrie acts on it |
+| Needless | Nothing is lost without it |
+| Reported | It has no effect. `eyrie doctor` and the daemon's log say so of a knob, and the schedd warns of an attribute |
+| Refused | The daemon does not start, the job is not queued, or Eyrie's slots do not match the job |
+
+In a name, `*` stands for any text, `<DAEMON>` for each of Eyrie's five daemons, `<PART>` for `SHADOW`, `STARTER` and
+`SHARED_PORT`, and `<LEVEL>` for each level of access. Where several fit a name, the most exact counts.
+";
+
+const KNOBS_PREFACE: &str = "
+## Knobs
+
+A knob that confines or forbids something is refused unless it is honoured. It stops only the daemon that it is for, and only
+when its value asks for something. To keep it, list that daemon in `EYRIE_STOCK_DAEMONS`. A name that is not on this page is
+reported, unless another setting uses it. Stock daemons and tools on the same host may still act on a knob that Eyrie reports.
+
+The schedd plays its shadows, and the startd its starters. A knob that only a shadow or a starter reads is honoured with the
+prefix `SHADOW.` or `STARTER.`, and inside `if $(IsShadow)` or `if $(IsStarter)`. One that the daemon reads too, such as a
+security setting, has a single value in Eyrie. Its prefixed form is refused if it could forbid more than the daemon's own value
+does, and is otherwise reported. The same goes for a starter's knob with a prefix such as `SLOT_TYPE_1.`.
+";
+
+const COMMANDS_PREFACE: &str = "
+## Submit commands
+
+This is what `eyrie submit` does. It refuses a command unless its value is `false`, and warns of a name that it did not use.
+It also takes the commands that are named with [an attribute](#job-attributes), unless they are refused here.
+";
+
+const ATTRIBUTES_PREFACE: &str = "
+## Job attributes
+
+These apply whichever tool submitted the job. An attribute that is false, empty or undefined asks for nothing. One that
+HTCondor only records, or that is the user's own, is kept in the job's ad.
+
+Eyrie's schedd has the vanilla and scheduler universes, and the grid universe for [EC2](ec2.md). It refuses other universes,
+late materialization, and `s3://` and `gs://` URLs. Eyrie's workers run vanilla jobs. A job that is refused only on a worker
+is queued and waits for a stock worker; [`eyrie why job`](why.md) names the feature that it waits for.
+";
+
+const COMMANDS_OF_DAEMONS: &str = "
 ## Commands
 
 Eyrie answers these, for a peer that holds any one of the levels. It refuses every other command, and logs that.
@@ -24,7 +71,7 @@ Where the schedd lists ALLOW second, that admits only a worker that calls in the
 
 #[tokio::test]
 async fn the_page_is_up_to_date() {
-    let page = format!("{PREFACE}{}{}", commands().await, knobs());
+    let page = format!("{PREFACE}{}{}{COMMANDS_OF_DAEMONS}{}", knobs(), jobs(), commands().await);
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/compatibility.md");
     if std::env::var_os("EYRIE_REWRITE").is_some() {
         std::fs::write(&path, &page).unwrap();
@@ -65,39 +112,55 @@ async fn commands() -> String {
 }
 
 fn knobs() -> String {
-    let names = Names::load();
-    let honoured = BTreeSet::from_iter(names.read_by_eyrie.iter().filter_map(|name| names.form(name)));
-    let mut text = String::from(
-        "\n## Knobs\n\nThey are grouped as in HTCondor's manual. `*` stands for any text. A knob that is not read has no effect on \
-         Eyrie,\nthough stock daemons and tools on the same host may act on it. Those that only give other knobs their values,\n\
-         such as `CONDOR_HOST` and `LOCAL_DIR`, work as in HTCondor and are not listed.\n",
-    );
-    for (section, title) in [
-        ("collector", "The collector"),
-        ("negotiator", "The negotiator"),
-        ("schedd", "The schedd and its shadows"),
-        ("startd", "The startd and its starters"),
-        ("every daemon", "Every daemon"),
+    let mut text = String::from(KNOBS_PREFACE);
+    for (title, readers) in [
+        ("Every daemon", &[Reader::All][..]),
+        ("The master and the shared port", &[Reader::Master]),
+        ("The collector and its broker", &[Reader::Collector]),
+        ("The negotiator", &[Reader::Negotiator]),
+        ("The schedd and its shadows", &[Reader::Schedd, Reader::Shadow]),
+        ("The startd and its starters", &[Reader::Startd, Reader::Starter]),
+        ("`eyrie submit`", &[Reader::Submit]),
+        ("Macros that give other knobs their values", &[Reader::Macro]),
+        ("Other programs", &[Reader::Other]),
     ] {
-        let forms = names.forms.iter().filter(|(_, its)| **its == section).map(|(form, _)| *form);
-        let (read, unread): (Vec<_>, Vec<_>) =
-            forms.partition(|form| honoured.contains(form) || names.is_honoured(form));
-        write!(
-            text,
-            "\n### {title}\n\n| | Knobs |\n|---|---|\n| Read | {} |\n| Not read | {} |\n",
-            listed(&read),
-            listed(&unread)
-        )
-        .unwrap();
+        let rows = KNOBS.rows().iter().filter(|row| row.readers.iter().any(|reader| readers.contains(reader)));
+        write!(text, "\n### {title}\n{}", table(rows, "Why", "Knobs")).unwrap();
     }
-    let is_elsewhere = |name: &&String| names.form(name).is_none_or(|form| names.forms[form] == "others");
-    let (own, others): (Vec<_>, Vec<_>) =
-        names.read_by_eyrie.iter().filter(is_elsewhere).partition(|name| name.starts_with("EYRIE_"));
-    text + &format!(
-        "\n### Others\n\n| | Knobs |\n|---|---|\n| Eyrie's own | {} |\n| Also read | {} |\n",
-        listed(&own),
-        listed(&others)
-    )
+    text
+}
+
+fn jobs() -> String {
+    let mut text =
+        format!("{COMMANDS_PREFACE}{}{ATTRIBUTES_PREFACE}", table(COMMANDS.rows().iter(), "For", "Commands"));
+    for (title, reader) in [("In the schedd", Reader::Schedd), ("On a worker", Reader::Starter)] {
+        let rows =
+            ATTRIBUTES.rows().iter().filter(|row| row.status >= Status::Reported && row.readers.contains(&reader));
+        write!(text, "\n### {title}\n{}", table(rows, "Feature", "Attributes")).unwrap();
+    }
+    let rows = ATTRIBUTES.rows().iter().filter(|row| row.status < Status::Reported);
+    text + "\n### The others\n" + &table(rows, "Why", "Attributes")
+}
+
+/// Rows that read alike become one.
+fn table<'a>(rows: impl Iterator<Item = &'a Row>, reason_title: &str, names_title: &str) -> String {
+    let mut merged = BTreeMap::<_, Vec<_>>::new();
+    for row in rows {
+        let condition = match (row.listing, &row.harmless[..]) {
+            _ if row.is_obsolete => ", as obsolete".into(),
+            (Some(word), _) => format!(", if it lists `{word}`"),
+            (None, []) => String::new(),
+            (None, harmless) => format!(", unless `{}`", harmless.join("` or `")),
+        };
+        let names = row.forms.iter().map(|form| form.replace(':', "` from `"));
+        merged.entry((row.status, row.reason.unwrap_or_default(), condition)).or_default().extend(names);
+    }
+    let mut text = format!("\n| Status | {reason_title} | {names_title} |\n|---|---|---|\n");
+    for ((status, reason, condition), mut names) in merged {
+        names.sort();
+        writeln!(text, "| {status:?}{condition} | {} | {} |", reason.replace('*', "\\*"), listed(&names)).unwrap();
+    }
+    text
 }
 
 fn listed(names: &[impl AsRef<str>]) -> String {

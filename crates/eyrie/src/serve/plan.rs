@@ -1,11 +1,13 @@
 //! From the config to what should be running. All of it is checked before any of it takes effect.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
 use std::path::PathBuf;
 
-use anyhow::{Context, bail};
-use eyrie_config::{BadKnob, Config, Finding, Setting, Source};
+use anyhow::{Context, anyhow};
+use eyrie_config::{BadKnob, Config, Finding, Source};
 use eyrie_daemon::{Network, collectors};
+use eyrie_support::{DropReason, DroppedSetting, dropped_settings, refused_knobs, with_shadow_or_starter};
 use eyrie_wire::Address;
 
 use super::entry::{COLLECTOR, Entry, MASTER, NEGOTIATOR, SCHEDD, STARTD};
@@ -37,8 +39,12 @@ pub(crate) struct Plan {
     pub(super) state: state::Settings,
     /// With the collector whose pool it shows.
     pub(super) web: Option<(eyrie_web::Settings, String)>,
-    /// What no daemon here reads.
-    pub(crate) unread: Vec<Setting>,
+    /// The settings that keep a daemon from starting, each with that daemon's name. The other daemons go on.
+    pub(crate) refused: Vec<(String, BadKnob)>,
+    /// The settings that have no effect.
+    pub(crate) dropped: Vec<DroppedSetting>,
+    /// The stock programs to start, by their daemons' names.
+    pub(crate) programs: Vec<(String, Option<PathBuf>)>,
     pub(super) warnings: Vec<String>,
 }
 
@@ -66,6 +72,16 @@ pub(super) enum Role {
     Startd(Box<eyrie_startd::Settings>),
 }
 
+/// Says which daemon's settings an error is about.
+#[derive(Debug)]
+pub(crate) struct ForDaemon(pub(crate) String);
+
+impl fmt::Display for ForDaemon {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "for {}", self.0)
+    }
+}
+
 struct Draft {
     entry: Entry,
     config: Config,
@@ -86,13 +102,21 @@ impl Plan {
         let stock =
             others.iter().map(|entry| stock::Settings::read(entry, &master, &host)).collect::<Result<_, _>>()?;
         let mut drafts = Vec::new();
+        let mut refused = Vec::new();
         for entry in played {
             let config = match entry.subsystem.filter(|_| entry.name != MASTER) {
-                Some(subsystem) => {
-                    Config::load(&source.with_variables(&entry.environment), subsystem, entry.local_name())?
-                }
+                Some(subsystem) => load(source, &entry, subsystem)?,
                 None => master.clone(),
             };
+            let refusals = refused_knobs(&config);
+            // A schedd or a startd sees to its own refusals, since it may have jobs to finish.
+            if let Some(first) = refusals.first().filter(|_| !matches!(config.subsystem(), SCHEDD | STARTD)) {
+                if entry.name == MASTER || !matches!(part, Part::Master) {
+                    return Err(first.clone().into());
+                }
+                refused.extend(refusals.into_iter().map(|refusal| (entry.name.clone(), refusal)));
+                continue;
+            }
             drafts.push(Draft { place: host.place(&entry, &config)?, entry, config });
         }
         check_places(&drafts)?;
@@ -101,21 +125,19 @@ impl Plan {
         let mut members = Vec::new();
         for (draft, parent) in in_order(&drafts, &host)? {
             let member =
-                draft.member(parent, &drafts, &host, &master).with_context(|| format!("for {}", draft.entry.name))?;
+                draft.member(parent, &drafts, &host, &master).with_context(|| ForDaemon(draft.entry.name.clone()))?;
             warnings.extend_from_slice(member.daemon.security.warnings());
             members.push(member);
         }
         let mut apart = Vec::new();
         for entry in others.iter().filter(|entry| entry.is_apart) {
-            let subsystem = entry.subsystem.unwrap_or(SCHEDD);
-            let config = Config::load(&source.with_variables(&entry.environment), subsystem, entry.local_name())?;
+            let config = load(source, entry, entry.subsystem.unwrap_or(SCHEDD))?;
+            refused.extend(refused_knobs(&config).into_iter().map(|refusal| (entry.name.clone(), refusal)));
             let draft = Draft { place: host.place(entry, &config)?, entry: entry.clone(), config };
             Process::read(&master, &[&draft.config], &[])?;
-            apart.push(draft.member(None, &[], &host, &master).with_context(|| format!("for {}", entry.name))?);
+            apart.push(draft.member(None, &[], &host, &master).with_context(|| ForDaemon(entry.name.clone()))?);
         }
-        warnings.extend(apart.iter().filter_map(|member| {
-            Some(format!("the {} cannot start: {}", member.config.subsystem().to_lowercase(), member.obstacle()?))
-        }));
+        warnings.extend(refused.iter().map(|(name, why)| format!("the {} cannot start: {why}", name.to_lowercase())));
         let configs: Vec<_> = drafts.iter().map(|draft| &draft.config).collect();
         let process = Process::read(&master, &configs, &others)?;
         let state = match (part, &drafts[..]) {
@@ -131,11 +153,18 @@ impl Plan {
         };
         warnings.sort();
         warnings.dedup();
-        let unread = match part {
-            // Its master has reported them, and knows which the other daemons read.
-            Part::Child { has_stock_master: false, .. } => Vec::new(),
-            _ => unread(configs.into_iter().chain(apart.iter().map(|member| &member.config)).chain([&master])),
-        };
+        let daemons = Vec::from_iter(configs.into_iter().chain(apart.iter().map(|member| &member.config)));
+        let mut dropped = dropped_settings(&daemons);
+        if !matches!(part, Part::Master) {
+            // This process also read the master's config, if only to find its own place.
+            dropped.retain(|dropped| !master.was_read(&dropped.setting.name));
+        }
+        if matches!(part, Part::Child { has_stock_master: false, .. }) {
+            // Its master has reported these, and knows which of them the other daemons read.
+            dropped.retain(|dropped| !matches!(dropped.reason, DropReason::Unknown | DropReason::Unlisted));
+        }
+        let stock_entries = others.into_iter().filter(|entry| !entry.is_apart);
+        let programs = stock_entries.map(|entry| (entry.name, entry.program)).collect();
         Ok(Self {
             members,
             stock,
@@ -145,7 +174,9 @@ impl Plan {
             process,
             state,
             web,
-            unread,
+            refused,
+            dropped,
+            programs,
             warnings,
         })
     }
@@ -171,11 +202,17 @@ impl Plan {
     /// All that the log should say of this config.
     pub(super) fn remarks(&self) -> impl Iterator<Item = String> {
         let access = self.review_access().into_iter().map(|finding| format!("{} {}", finding.message, finding.fix));
-        let unread = self.unread.chunks(30).map(|settings| {
-            let names = Vec::from_iter(settings.iter().map(|setting| setting.name.as_str())).join(" ");
-            format!("these knobs are set, but Eyrie itself does not act on them: {names}")
-        });
-        self.warnings.iter().cloned().chain(access).chain(unread)
+        let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+        for dropped in self.dropped.iter().filter(|dropped| dropped.reason.is_loss()) {
+            by_reason.entry(dropped.reason.clause()).or_default().push(dropped.setting.name.as_str());
+        }
+        let mut dropped = Vec::new();
+        for (clause, names) in by_reason {
+            let why = clause.map(|clause| format!(" ({clause})")).unwrap_or_default();
+            let line = |names: &[&str]| format!("Eyrie does not act on these knobs{why}: {}", names.join(" "));
+            dropped.extend(names.chunks(30).map(line));
+        }
+        self.warnings.iter().cloned().chain(access).chain(dropped)
     }
 
     /// Every entry, and the daemon that turns it on and off, if there is one.
@@ -190,18 +227,14 @@ impl Member {
         matches!(self.role, Role::Schedd(_) | Role::Startd(_))
     }
 
-    /// What keeps it from starting, though the config is good enough for the others.
-    pub(crate) fn obstacle(&self) -> Option<&BadKnob> {
-        match &self.role {
-            Role::Schedd(settings) => settings.obstacle(),
-            Role::Startd(settings) => settings.obstacle(),
-            _ => None,
-        }
-    }
-
     pub(crate) fn is_collector(&self) -> bool {
         matches!(self.role, Role::Collector(..))
     }
+}
+
+fn load(source: &Source, entry: &Entry, subsystem: &str) -> anyhow::Result<Config> {
+    let config = Config::load(&source.with_variables(&entry.environment), subsystem, entry.local_name())?;
+    Ok(with_shadow_or_starter(config)?)
 }
 
 /// The main collector, or else the first that has a store of its own.
@@ -290,18 +323,11 @@ fn check_places(drafts: &[Draft]) -> anyhow::Result<()> {
         };
         if let Some(other) = drafts[..at].iter().find(clashes) {
             let (first, second) = (&other.entry.name, &entry.name);
-            bail!("{first} and {second} would listen in the same place; give another -p or -sock in {second}_ARGS");
+            let why = anyhow!(
+                "{first} and {second} would listen in the same place; give another -p or -sock in {second}_ARGS"
+            );
+            return Err(why.context(ForDaemon(second.clone())));
         }
     }
     Ok(())
-}
-
-/// The settings that none of these configs was asked for.
-fn unread<'a>(mut configs: impl Iterator<Item = &'a Config>) -> Vec<Setting> {
-    let mut unread = configs.next().map(Config::unread).unwrap_or_default();
-    for config in configs {
-        let names = BTreeSet::from_iter(config.unread().into_iter().map(|setting| setting.name));
-        unread.retain(|setting| names.contains(&setting.name));
-    }
-    unread
 }

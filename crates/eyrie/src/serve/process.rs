@@ -19,7 +19,7 @@ pub(super) const WARNING_SIGNALS: [SignalKind; 3] =
 
 pub(crate) struct Process {
     /// Whom to run as, if started as root.
-    pub(super) account: Option<(Uid, Gid)>,
+    pub(crate) account: Option<(Uid, Gid)>,
     pub(super) is_account_chosen: bool,
     folders: Vec<PathBuf>,
     /// Only a startd or a stock daemon needs these.

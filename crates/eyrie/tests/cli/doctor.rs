@@ -63,7 +63,7 @@ fn what_is_sound_raises_no_alarm() {
         "ALLOW_DAEMON = *\nALLOW_READ = *\nSEC_READ_AUTHENTICATION = OPTIONAL",
         "SEC_DEFAULT_AUTHENTICATION = OPTIONAL\nALLOW_DAEMON = *\nDENY_DAEMON = *@unmapped",
         "ALLOW_DAEMON =\nALLOW_ADVERTISE_STARTD = condor@password",
-        "NUM_CPUS = 4\nMY_OWN = 1\nALLOW_WRITE2 = x\nALLOW_WRITER = a@b\nALLOW_WRITE = $(ALLOW_WRITER)\nSCHEDD_DEBUG = D_PID",
+        "NUM_CPUS = 4\nMY_OWN = 1\nSTARTD_ATTRS = MY_OWN\nVM_TYPE = kvm\nUSE_PID_NAMESPACES = true\nALLOW_WRITER = a@b\nALLOW_WRITE = $(ALLOW_WRITER)\nSCHEDD_DEBUG = D_PID",
         "CONDOR_VIEW_CLASSAD_TYPES = Machine\nHOSTALLOW_WRITE = a@b\nALLOW_WRITE = $(HOSTALLOW_WRITE)\nMATLAB_LIMIT = 3",
         "CONDOR_HOST = localhost\nBIN = /bin\nLIB = /lib\nFLOCK_FROM = a.example\nTOOL_DEBUG = D_PID",
         "\u{feff}collector_name\t=  Zürich \r\n\r\n  negotiator_interval=5\r\n",
@@ -96,6 +96,12 @@ fn each_mistake_is_laid_at_its_knob() {
         ("GSI_DAEMON_CERT = x", "warning obsolete GSI_DAEMON_CERT"),
         ("SEC_READ_AUTHENTICATION_METHODS = FS, GSI", "warning obsolete SEC_READ_AUTHENTICATION_METHODS"),
         ("KEEP_POOL_HISTORY = true", "warning not_honoured KEEP_POOL_HISTORY"),
+        ("PLUGINS = /site.so", "warning not_honoured PLUGINS"),
+        ("NO_SUCH_THING = 1", "warning unknown NO_SUCH_THING"),
+        ("START_MASTER = false", "error refused START_MASTER"),
+        ("NEGOTIATOR.START_DAEMONS = false", "error refused NEGOTIATOR.START_DAEMONS"),
+        ("LOG = key/log", "error folder LOG"),
+        ("DAEMON_LIST = $(DAEMON_LIST) HAD\nHAD = /no/such/program", "error program HAD"),
         ("COLLECTOR_QUERY_WORKERS = 16", "info needless COLLECTOR_QUERY_WORKERS"),
         ("COLLECTOR_MAX_FILE_DESCRIPTORS = 1024", "warning descriptors COLLECTOR_MAX_FILE_DESCRIPTORS"),
         ("CONDOR_VIEW_HOST = 127.0.0.1", "warning forwards_to_itself CONDOR_VIEW_HOST"),
@@ -112,6 +118,36 @@ fn each_mistake_is_laid_at_its_knob() {
         assert_eq!(brief(more), expected, "{more}");
     }
     assert_eq!(brief(b"COLLECTOR_NAME = Z\xfcrich"), "warning syntax COLLECTOR_NAME");
+}
+
+#[test]
+fn one_run_finds_all_that_would_stop_any_daemon() {
+    const ALL: &str = "DAEMON_LIST = $(DAEMON_LIST) SCHEDD STARTD\nNUM_CPUS = 2\nCONDOR_IDS = 0.0\n";
+    assert_eq!(brief(ALL), "");
+    let mistakes = [
+        ("this is no setting", "invalid -"),
+        ("if what is this\nendif", "invalid -"),
+        ("NEGOTIATOR_INTERVAL = soon", "invalid NEGOTIATOR_INTERVAL"),
+        ("CLASSAD_LIFETIME = long", "invalid CLASSAD_LIFETIME"),
+        ("MAX_JOBS_RUNNING = many", "invalid MAX_JOBS_RUNNING"),
+        ("SUBMIT_REQUIREMENT_NAMES = Absent", "invalid SUBMIT_REQUIREMENT_Absent"),
+        ("NUM_SLOTS_TYPE_1 = 1\nSLOT_TYPE_1 = cpus=64", "invalid NUM_SLOTS_TYPE_1"),
+        ("STARTER.UPDATE_INTERVAL = 1\nSTARTER.DISABLE_SETUID = perhaps", "invalid STARTER.DISABLE_SETUID"),
+        ("ENCRYPT_EXECUTE_DIRECTORY = true", "refused ENCRYPT_EXECUTE_DIRECTORY"),
+        ("STARTER.SITE_HOOK_PREPARE_JOB = /bin/false", "refused STARTER.SITE_HOOK_PREPARE_JOB"),
+        ("JOB_TRANSFORM_NAMES = Mine", "refused JOB_TRANSFORM_NAMES"),
+        ("EXECUTE = key", "folder EXECUTE"),
+    ];
+    let errors = |more: &str| {
+        let found = brief(format!("{ALL}{more}"));
+        let mut errors = Vec::from_iter(found.split("; ").filter_map(|it| it.strip_prefix("error ")).map(String::from));
+        errors.sort();
+        errors
+    };
+    let mut expected = mistakes.map(|(_, error)| error);
+    expected.sort();
+    assert_eq!(errors(&mistakes.map(|(lines, _)| lines).join("\n")), expected);
+    assert_eq!(brief(format!("{ALL}STARTER.EXECUTE = /scratch")), "warning not_honoured STARTER.EXECUTE");
 }
 
 #[test]

@@ -23,6 +23,8 @@ pub(super) struct Census<'a> {
     pub(super) misses: Vec<Miss>,
     /// The free slots that would match if they were empty, as they are now.
     pub(super) leftovers: Vec<Miss>,
+    /// How many of Eyrie's slots decline the job for a feature that they lack.
+    pub(super) lacking_feature: usize,
     job_tally: Tally,
     slot_tally: Tally,
 }
@@ -109,6 +111,9 @@ impl<'a> Census<'a> {
             } += 1;
         } else {
             let miss = self.dissect(&Pair { judge, job, slot: &empty_view }, true)?;
+            if let Some(supports) = empty.attribute("EyrieSupportsJob") {
+                self.lacking_feature += usize::from(!judge.facing(empty, job)?.attribute(supports.name()).is_true());
+            }
             if is_admitted && is_reached {
                 self.misses.push(miss);
             }

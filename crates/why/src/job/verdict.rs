@@ -1,5 +1,7 @@
 //! The one reason that is given: the first obstacle on the job's way to a slot.
 
+use eyrie_classad::Ad;
+
 use super::Case;
 use crate::report::{counted, excerpt};
 use crate::{Contact, Hold, JobId, JobReport, Reason, Scene, SlotCounts, Submitter};
@@ -41,6 +43,15 @@ pub(super) fn of_contact(submitter: &Submitter) -> String {
         Contact::Skipped => format!("{schedd} asks for no matches for {user}: the submitter ad has SkipMatchmaking."),
         Contact::Awaited | Contact::Answered => format!("The negotiator is waiting for the requests of {schedd}."),
     }
+}
+
+/// What the job needs that Eyrie's workers lack, if `declining` of their slots turn it away for that.
+pub(super) fn of_features(job: &Ad, declining: usize) -> Option<String> {
+    let features = Vec::from_iter(eyrie_support::lacked_by_workers(job).iter().map(ToString::to_string)).join(" and ");
+    let slots = counted(declining, "slot");
+    (declining > 0 && !features.is_empty()).then(|| {
+        format!("It needs {features}, which Eyrie's workers lack ({slots}); do without, or add a stock worker.")
+    })
 }
 
 /// `None` if some slot could take the job, now or later.

@@ -36,6 +36,22 @@ fn the_slots_decide_the_reason_in_the_order_in_which_a_job_meets_them() {
 }
 
 #[test]
+fn a_job_that_no_worker_can_run_is_told_which_feature_they_lack() {
+    let slot = format!("START = EyrieSupportsJob; EyrieSupportsJob = {}", eyrie_support::slot_requirement());
+    let explain = |slots: &[&str], job| Pool::of(slots).queue(&[job]).why_first().explanation;
+    let job = "JobUniverse = 5; OAuthServicesNeeded = \"box\"; WantDocker = true";
+    let explanation = explain(&[&slot], job);
+    let expected =
+        "It needs OAuth tokens (`use_oauth_services`) and containers (`docker_image`), which Eyrie's workers";
+    assert!(explanation.contains(expected), "{explanation}");
+    for explanation in
+        [explain(&[&slot, ""], job), explain(&["START = false"], job), explain(&[&slot], "JobUniverse = 5")]
+    {
+        assert!(!explanation.contains("lack"), "{explanation}");
+    }
+}
+
+#[test]
 fn what_the_negotiator_found_decides_once_some_slot_matches() {
     let cases: [(Edit, _); 14] = [
         (|ann| ann.contact = Contact::Excluded, Reason::SubmitterConstraint),

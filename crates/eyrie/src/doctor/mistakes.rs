@@ -1,0 +1,114 @@
+//! Every mistake that would stop a daemon.
+//!
+//! A daemon stops reading at its first mistake. So each one is noted and taken out, and the config is read again.
+
+use std::collections::HashMap;
+
+use eyrie_config::Severity::Error;
+use eyrie_config::{BadKnob, Config, Finding, LoadError, Origin, Source};
+
+use super::broken;
+use crate::serve::{ForDaemon, Part, Plan};
+
+/// Each reading may run the commands that the config includes.
+const MOST_READINGS: usize = 100;
+/// What is tried in place of a bad value, in turn. Most knobs may be unset; the rest take a number or a list.
+const STAND_INS: [Option<&str>; 3] = [None, Some("1"), Some("")];
+
+/// The config without its mistakes, as far as it could be read.
+#[derive(Default)]
+pub(super) struct Reading {
+    pub(super) findings: Vec<Finding>,
+    pub(super) master: Option<Config>,
+    pub(super) plan: Option<Plan>,
+    /// What the daemons warned of while they read it.
+    pub(super) logged: Vec<String>,
+}
+
+struct Corrections {
+    source: Source,
+    /// How many stand-ins each knob has had, by its name in upper case.
+    attempts: HashMap<String, usize>,
+    skipped: Vec<Origin>,
+    findings: Vec<Finding>,
+}
+
+pub(super) fn read_past(source: &Source) -> Reading {
+    let mut corrections =
+        Corrections { source: source.clone(), attempts: HashMap::new(), skipped: Vec::new(), findings: Vec::new() };
+    let mut reading = Reading::default();
+    for _ in 0..MOST_READINGS {
+        let (plan, logged) = crate::log::capture(|| Plan::read(&corrections.source, &Part::Master));
+        reading.logged = logged;
+        let is_corrected = match plan {
+            Ok(plan) => {
+                let taken_out = plan.refused.iter().filter(|(daemon, knob)| corrections.refuse(daemon, knob)).count();
+                reading.plan = Some(plan);
+                taken_out > 0
+            }
+            Err(why) => corrections.correct(&why),
+        };
+        if !is_corrected {
+            break;
+        }
+    }
+    Reading {
+        master: Config::load(&corrections.source, "MASTER", None).ok(),
+        findings: corrections.findings,
+        ..reading
+    }
+}
+
+impl Corrections {
+    /// False if the knob has been taken out before.
+    fn refuse(&mut self, daemon: &str, knob: &BadKnob) -> bool {
+        let fix = format!("Until then the {} does not start.", daemon.to_lowercase());
+        self.replace(knob, Finding { severity: Error, check: "refused", fix, ..broken(&knob.clone().into()) })
+    }
+
+    /// False if there is no way past the mistake.
+    fn correct(&mut self, why: &anyhow::Error) -> bool {
+        if let Some(knob) = why.downcast_ref::<BadKnob>() {
+            let refusals =
+                Config::load(&self.source, "MASTER", None).map(|master| eyrie_support::refused_knobs(&master));
+            if refusals.is_ok_and(|refusals| refusals.iter().any(|refusal| refusal.name() == knob.name())) {
+                return self.refuse("MASTER", knob);
+            }
+            return self.replace(knob, broken(why)) || self.leave_out_daemon(why);
+        }
+        let line = why.downcast_ref::<LoadError>().and_then(LoadError::origin).and_then(Origin::place);
+        let Some(line) = line.map(|(file, line)| Origin::Line { file: file.into(), line }) else {
+            self.findings.push(broken(why));
+            return self.leave_out_daemon(why);
+        };
+        if self.skipped.contains(&line) {
+            return false;
+        }
+        self.findings.push(broken(why));
+        self.source = self.source.skipping(line.clone());
+        self.skipped.push(line);
+        true
+    }
+
+    /// The finding counts only the first time, since later ones are about a stand-in.
+    fn replace(&mut self, knob: &BadKnob, finding: Finding) -> bool {
+        let attempts = self.attempts.entry(knob.name().to_ascii_uppercase()).or_default();
+        if *attempts == 0 {
+            self.findings.push(finding);
+        }
+        let Some(stand_in) = STAND_INS.get(*attempts) else { return false };
+        *attempts += 1;
+        self.source = self.source.replacing(knob.name(), *stand_in);
+        true
+    }
+
+    /// So that one daemon's mistake does not hide those of the daemons after it.
+    fn leave_out_daemon(&mut self, why: &anyhow::Error) -> bool {
+        let Some(ForDaemon(daemon)) = why.downcast_ref() else { return false };
+        let listed = Config::load(&self.source, "MASTER", None).ok().and_then(|master| master.list("DAEMON_LIST").ok());
+        let (left_out, kept): (Vec<_>, Vec<_>) =
+            listed.into_iter().flatten().partition(|name| name.trim_start_matches('+').eq_ignore_ascii_case(daemon));
+        self.source = self.source.replacing("DAEMON_LIST", Some(&kept.join(" ")));
+        !left_out.is_empty()
+    }
+}

@@ -1,0 +1,148 @@
+//! The features of a job that Eyrie's schedd or its workers lack.
+
+use std::fmt;
+use std::sync::LazyLock;
+
+use eyrie_classad::{Ad, Name, Value};
+
+use crate::{ATTRIBUTES, Reader, Row, Status};
+
+const VANILLA: i64 = 5;
+const SCHEDULER: i64 = 7;
+const GRID: i64 = 9;
+
+/// Something that a job asks for, by an attribute.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Feature {
+    /// Such as "OAuth tokens".
+    pub name: &'static str,
+    pub attribute: &'static str,
+    /// The submit command that sets the attribute, if there is one.
+    pub command: Option<&'static str>,
+}
+
+/// Why Eyrie's schedd turns a job away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("Eyrie's schedd does not support {0}; leave it out, or submit to an HTCondor schedd")]
+pub struct UnsupportedJob(pub Feature);
+
+/// An attribute that is refused or reported. Every job is checked against all of them, so the names are interned once.
+struct Limitation {
+    attribute: Name,
+    feature: Feature,
+    row: &'static Row,
+}
+
+static LIMITATIONS: LazyLock<Vec<Limitation>> = LazyLock::new(|| {
+    let rows = ATTRIBUTES.rows().iter().filter(|row| row.status >= Status::Reported);
+    let limitations = rows.flat_map(|row| {
+        row.forms.iter().map(move |&form| {
+            let (attribute, command) = form.split_once(':').map_or((form, None), |(name, by)| (name, Some(by)));
+            let feature = Feature { name: row.reason.unwrap_or(attribute), attribute, command };
+            Limitation { attribute: Name::new(attribute), feature, row }
+        })
+    });
+    limitations.collect()
+});
+
+/// Fails for a job that Eyrie's schedd cannot serve. Which grid resources it has is for the schedd to say.
+pub fn check_job(job: &Ad) -> Result<(), UnsupportedJob> {
+    let universe = universe(job);
+    if !matches!(universe, Some(VANILLA | SCHEDULER | GRID)) {
+        return Err(UnsupportedJob(universe_feature(universe)));
+    }
+    // HTCondor's shadow signs these with the user's keys.
+    for attribute in ["TransferInput", "TransferOutputRemaps", "OutputDestination"] {
+        if job.string(attribute).is_some_and(|files| files.contains("s3://") || files.contains("gs://")) {
+            return Err(UnsupportedJob(Feature { name: "s3:// and gs:// URLs", attribute, command: None }));
+        }
+    }
+    asked_for(job, Status::Refused, Reader::Schedd).next().map_or(Ok(()), |feature| Err(UnsupportedJob(feature)))
+}
+
+/// The same for one attribute that is about to be set to `text`.
+pub fn check_attribute(name: &str, text: &str) -> Result<(), UnsupportedJob> {
+    let mut refused = limitations(Status::Refused, Reader::Schedd);
+    match refused.find(|limitation| limitation.feature.attribute.eq_ignore_ascii_case(name)) {
+        Some(limitation) if limitation.is_asked_for_by(text) => Err(UnsupportedJob(limitation.feature)),
+        _ => Ok(()),
+    }
+}
+
+/// A warning about all that the job asks for and can run without, but does not get from Eyrie.
+pub fn ignored_features(job: &Ad) -> Option<String> {
+    let warnings =
+        [(Reader::Schedd, "in Eyrie's schedd"), (Reader::Starter, "on Eyrie's workers")].map(|(reader, place)| {
+            asked_for(job, Status::Reported, reader)
+                .map(move |feature| format!("`{}` has no effect {place}", feature.command.unwrap_or(feature.attribute)))
+        });
+    Some(Vec::from_iter(warnings.into_iter().flatten()).join("; ")).filter(|warning| !warning.is_empty())
+}
+
+/// What keeps the job from every slot of Eyrie's.
+pub fn lacked_by_workers(job: &Ad) -> Vec<Feature> {
+    let universe = universe(job);
+    let other_universe = (universe != Some(VANILLA)).then(|| universe_feature(universe));
+    other_universe.into_iter().chain(asked_for(job, Status::Refused, Reader::Starter)).collect()
+}
+
+/// A slot's `EyrieSupportsJob`, which is false for a job that needs what Eyrie's workers lack.
+pub fn slot_requirement() -> String {
+    let clauses = limitations(Status::Refused, Reader::Starter).map(|limitation| {
+        let attribute = limitation.feature.attribute;
+        // `==` lets a number stand for a boolean, as HTCondor's starter does.
+        match limitation.row.is_boolean {
+            true => format!("(TARGET.{attribute} == true) =!= true"),
+            false => format!("(TARGET.{attribute} ?: \"\") =?= \"\""),
+        }
+    });
+    Vec::from_iter([format!("TARGET.JobUniverse =?= {VANILLA}")].into_iter().chain(clauses)).join(" && ")
+}
+
+fn limitations(status: Status, reader: Reader) -> impl Iterator<Item = &'static Limitation> {
+    LIMITATIONS
+        .iter()
+        .filter(move |limitation| limitation.row.status == status && limitation.row.readers.contains(&reader))
+}
+
+fn asked_for(job: &Ad, status: Status, reader: Reader) -> impl Iterator<Item = Feature> {
+    let is_asked_for = |limitation: &&Limitation| {
+        job.get(&limitation.attribute).is_some_and(|attribute| limitation.is_asked_for_by(attribute.text()))
+    };
+    limitations(status, reader).filter(is_asked_for).map(|limitation| limitation.feature)
+}
+
+impl Limitation {
+    /// An expression always counts, since its value may change.
+    fn is_asked_for_by(&self, text: &str) -> bool {
+        match Value::literal(text) {
+            Some(Value::Undefined | Value::Bool(false)) => false,
+            Some(Value::Int(0)) => !self.row.is_boolean && !self.row.harmless.contains(&"0"),
+            Some(Value::Str(text)) => !text.is_empty(),
+            _ => true,
+        }
+    }
+}
+
+fn universe(job: &Ad) -> Option<i64> {
+    job.attribute("JobUniverse")?.text().parse().ok()
+}
+
+fn universe_feature(universe: Option<i64>) -> Feature {
+    let name = match universe {
+        Some(SCHEDULER) => "the scheduler universe",
+        Some(GRID) => "the grid universe",
+        Some(10) => "the java universe",
+        Some(11) => "the parallel universe",
+        Some(12) => "the local universe",
+        Some(13) => "the vm universe",
+        _ => "the job's universe",
+    };
+    Feature { name, attribute: "JobUniverse", command: Some("universe") }
+}
+
+impl fmt::Display for Feature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (`{}`)", self.name, self.command.unwrap_or(self.attribute))
+    }
+}

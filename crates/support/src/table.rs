@@ -1,0 +1,254 @@
+//! The rows of `table.txt`, and finding the one that a name belongs to.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+pub static KNOBS: LazyLock<Section> = LazyLock::new(|| Section::parse("[knobs]"));
+/// What `eyrie submit` does with a command. One that it passes on for another to judge is named by its attribute.
+pub static COMMANDS: LazyLock<Section> = LazyLock::new(|| Section::parse("[commands]"));
+pub static ATTRIBUTES: LazyLock<Section> = LazyLock::new(|| Section::parse("[attributes]"));
+
+const TABLE: &str = include_str!("../table.txt");
+const DAEMONS: [&str; 5] = ["MASTER", "COLLECTOR", "NEGOTIATOR", "SCHEDD", "STARTD"];
+const PARTS: [&str; 3] = ["SHADOW", "STARTER", "SHARED_PORT"];
+const LEVELS: [&str; 12] = [
+    "DEFAULT",
+    "ALLOW",
+    "READ",
+    "WRITE",
+    "ADMINISTRATOR",
+    "CONFIG",
+    "DAEMON",
+    "NEGOTIATOR",
+    "CLIENT",
+    "ADVERTISE_STARTD",
+    "ADVERTISE_SCHEDD",
+    "ADVERTISE_MASTER",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Status {
+    /// Eyrie acts on it.
+    Honoured,
+    /// Nothing is lost without it.
+    Needless,
+    /// It has no effect, and Eyrie says so.
+    Reported,
+    /// Eyrie will not go on as if it had not been asked for.
+    Refused,
+}
+
+/// Who acts on a name in HTCondor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reader {
+    /// Every daemon, shadow and starter.
+    All,
+    Master,
+    Collector,
+    Negotiator,
+    Schedd,
+    Shadow,
+    Startd,
+    Starter,
+    Submit,
+    /// Nobody, but other knobs take their values from it.
+    Macro,
+    /// A program that Eyrie does not replace.
+    Other,
+}
+
+/// What the table says of a group of names.
+#[derive(Debug)]
+pub struct Row {
+    pub status: Status,
+    pub readers: Vec<Reader>,
+    /// For a knob, a clause about Eyrie. For a command or an attribute, the name of the feature.
+    pub reason: Option<&'static str>,
+    /// The values that ask for nothing that Eyrie does not do.
+    pub harmless: Vec<&'static str>,
+    /// If there is one, a value asks for something only by listing this word.
+    pub listing: Option<&'static str>,
+    pub is_guard: bool,
+    pub is_obsolete: bool,
+    pub is_boolean: bool,
+    /// As the table has them.
+    pub forms: Vec<&'static str>,
+}
+
+/// One of a row's names, with its daemon and level filled in. It may still have `*`.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry<'a> {
+    pub row: &'a Row,
+    /// As the table has it, such as `MAX_<DAEMON>_LOG`.
+    pub form: &'static str,
+    /// In upper case, such as `MAX_SCHEDD_LOG`.
+    pub name: &'a str,
+    /// The daemon that was filled in, which is then the only reader.
+    pub daemon: Option<Reader>,
+}
+
+/// The knobs, the commands or the attributes.
+pub struct Section {
+    rows: Vec<Row>,
+    exact: HashMap<String, Position>,
+    /// The most exact comes first.
+    patterns: Vec<(String, Position)>,
+}
+
+#[derive(Clone, Copy)]
+struct Position {
+    row: usize,
+    form: &'static str,
+    daemon: Option<Reader>,
+}
+
+impl Section {
+    pub fn rows(&self) -> &[Row] {
+        &self.rows
+    }
+
+    /// The entry that a name, in any case and without a prefix, falls under.
+    pub fn find(&self, name: &str) -> Option<Entry<'_>> {
+        let name = name.to_ascii_uppercase();
+        let by_pattern = || self.patterns.iter().find(|(pattern, _)| fits(pattern, &name)).map(|(text, at)| (text, at));
+        self.exact.get_key_value(&name).or_else(by_pattern).map(|(name, position)| self.entry(name, position))
+    }
+
+    /// In no order.
+    pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
+        let patterns = self.patterns.iter().map(|(pattern, position)| (pattern, position));
+        self.exact.iter().chain(patterns).map(|(name, position)| self.entry(name, position))
+    }
+
+    fn entry<'a>(&'a self, name: &'a str, position: &Position) -> Entry<'a> {
+        Entry { row: &self.rows[position.row], form: position.form, name, daemon: position.daemon }
+    }
+
+    /// The table is part of the program, and a test reads all of it, so a fault in it panics.
+    fn parse(title: &str) -> Self {
+        let lines = TABLE.lines().skip_while(|line| *line != title).skip(1).take_while(|line| !line.starts_with('['));
+        let mut rows = Vec::<Row>::new();
+        for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
+            match line.strip_prefix(' ') {
+                Some(names) => rows.last_mut().expect("names follow a row").forms.extend(names.split_whitespace()),
+                None => rows.push(Row::parse(line)),
+            }
+        }
+        let mut names = HashMap::new();
+        for (row, forms) in rows.iter().map(|row| &row.forms).enumerate() {
+            for &form in forms {
+                for (name, daemon) in fill_in(form) {
+                    let position = Position { row, form, daemon };
+                    // A name that is spelt out overrides one that was filled in.
+                    if form.contains('<') {
+                        names.entry(name).or_insert(position);
+                    } else {
+                        names.insert(name, position);
+                    }
+                }
+            }
+        }
+        let mut patterns = Vec::from_iter(names.extract_if(|name, _| name.contains('*')));
+        patterns.sort_by_cached_key(|(pattern, _)| (usize::MAX - pattern.replace('*', "").len(), pattern.clone()));
+        Self { rows, exact: names, patterns }
+    }
+}
+
+impl Entry<'_> {
+    pub fn is_pattern(&self) -> bool {
+        self.name.contains('*')
+    }
+
+    pub fn concerns(&self, reader: Reader) -> bool {
+        let is_daemon = reader < Reader::Submit;
+        match self.daemon {
+            Some(daemon) if self.row.readers == [Reader::All] => daemon == reader,
+            _ => self.row.readers.iter().any(|&listed| listed == reader || listed == Reader::All && is_daemon),
+        }
+    }
+}
+
+impl Row {
+    fn parse(line: &'static str) -> Self {
+        let (head, reason) = line.split_once(": ").map_or((line, None), |(head, reason)| (head, Some(reason)));
+        let mut words = head.split(' ');
+        let status = match words.next() {
+            Some("honoured") => Status::Honoured,
+            Some("needless") => Status::Needless,
+            Some("reported") => Status::Reported,
+            Some("refused") => Status::Refused,
+            _ => panic!("no status in the row `{line}`"),
+        };
+        let readers = words.next().unwrap_or_default().split(',').map(Reader::named).collect::<Option<_>>();
+        let mut row = Self {
+            status,
+            readers: readers.unwrap_or_else(|| panic!("an unknown reader in the row `{line}`")),
+            reason,
+            harmless: Vec::new(),
+            listing: None,
+            is_guard: false,
+            is_obsolete: false,
+            is_boolean: false,
+            forms: Vec::new(),
+        };
+        for flag in words {
+            match flag.split_once('=').unwrap_or((flag, "")) {
+                ("guard", "") => row.is_guard = true,
+                ("obsolete", "") => row.is_obsolete = true,
+                ("boolean", "") => row.is_boolean = true,
+                ("unless", values) => row.harmless = values.split(',').collect(),
+                ("listing", word) => row.listing = Some(word),
+                _ => panic!("an unknown flag in the row `{line}`"),
+            }
+        }
+        row
+    }
+}
+
+impl Reader {
+    /// By its word in the table, or by its subsystem.
+    pub fn named(name: &str) -> Option<Self> {
+        Some(match name.to_ascii_lowercase().as_str() {
+            "all" => Self::All,
+            "master" | "shared_port" => Self::Master,
+            "collector" => Self::Collector,
+            "negotiator" => Self::Negotiator,
+            "schedd" => Self::Schedd,
+            "shadow" => Self::Shadow,
+            "startd" => Self::Startd,
+            "starter" => Self::Starter,
+            "submit" => Self::Submit,
+            "macro" => Self::Macro,
+            "other" => Self::Other,
+            _ => return None,
+        })
+    }
+}
+
+/// Each name that a form stands for, in upper case, with the daemon in it.
+fn fill_in(form: &str) -> Vec<(String, Option<Reader>)> {
+    let name = form.split(':').next().unwrap_or(form).to_ascii_uppercase();
+    let with_each = |gap, subsystems: &[&str]| {
+        Vec::from_iter(subsystems.iter().map(|subsystem| (name.replace(gap, subsystem), Reader::named(subsystem))))
+    };
+    let names = if name.contains("<DAEMON>") {
+        with_each("<DAEMON>", &DAEMONS)
+    } else if name.contains("<PART>") {
+        with_each("<PART>", &PARTS)
+    } else {
+        vec![(name, None)]
+    };
+    if !form.contains("<LEVEL>") {
+        return names;
+    }
+    names.iter().flat_map(|(name, daemon)| LEVELS.map(|level| (name.replace("<LEVEL>", level), *daemon))).collect()
+}
+
+/// `*` stands for any text. The cost is linear in the name.
+fn fits(pattern: &str, name: &str) -> bool {
+    let mut pieces = pattern.split('*');
+    let start = pieces.next().unwrap_or_default();
+    let end = pieces.next_back().unwrap_or_default();
+    let middle = name.strip_prefix(start).and_then(|rest| rest.strip_suffix(end));
+    middle.and_then(|middle| pieces.try_fold(middle, |rest, piece| Some(rest.split_once(piece)?.1))).is_some()
+}
