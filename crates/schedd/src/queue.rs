@@ -1,5 +1,6 @@
 //! The jobs, in memory. No I/O: what must reach the disk collects in [`Unsaved`].
 
+mod cool_down;
 mod fate;
 mod shapes;
 mod tally;
@@ -32,6 +33,8 @@ pub(crate) struct Queue {
     /// Idle jobs of the scheduler universe.
     idle_here: BTreeSet<JobId>,
     idle_in_cloud: BTreeSet<JobId>,
+    /// Idle jobs that may not start yet, by when they may.
+    cooling: BTreeSet<(i64, JobId)>,
     /// How many jobs hold a claim, or wait for one.
     claimed: usize,
     /// Jobs that have ended, and whose `LeaveJobInQueue` is too costly to evaluate under the lock.
@@ -48,6 +51,8 @@ struct Cluster {
     /// Its jobs' ads are edited copies of this, and so share its storage.
     ad: Ad,
     jobs: usize,
+    /// When the first of its jobs was started, since the schedd was.
+    first_match: Option<i64>,
 }
 
 pub(crate) struct Job {
@@ -61,6 +66,7 @@ pub(crate) struct Job {
     pub(crate) claim: Option<Arc<str>>,
     /// It is on its way to the history, and can no longer be changed.
     is_leaving: bool,
+    cool_down: cool_down::CoolDown,
 }
 
 /// What has changed since the saver last looked.
@@ -117,6 +123,7 @@ impl Queue {
             undecided: BTreeSet::new(),
             leaving: 0,
             starts_jobs: true,
+            cooling: BTreeSet::new(),
             unsaved,
             signals,
         }
@@ -124,14 +131,22 @@ impl Queue {
 
     /// For a cluster that is on disk, before [`Queue::insert`] is called for each of its jobs.
     pub(crate) fn insert_cluster(&mut self, number: u32, ad: Ad, jobs: usize) {
-        self.clusters.insert(number, Cluster { ad, jobs });
+        self.clusters.insert(number, Cluster { ad, jobs, first_match: None });
     }
 
     /// For a job that is on disk. One that has a claim comes back taken.
     pub(crate) fn insert(&mut self, id: JobId, ad: Ad, claim: Option<Arc<str>>) -> Option<Taken> {
         let (keeper, stop) = claim.as_ref().map(|_| watch::channel(Stop::No)).unzip();
         self.claimed += usize::from(claim.is_some() && Place::of(&ad) == Place::Workers);
-        let job = Job { status: Status::of(&ad), ad: ad.clone(), shape: 0, keeper, claim, is_leaving: false };
+        let job = Job {
+            status: Status::of(&ad),
+            ad: ad.clone(),
+            shape: 0,
+            keeper,
+            claim,
+            is_leaving: false,
+            cool_down: Default::default(),
+        };
         self.tallies.count(&job.ad, job.status, 1);
         self.jobs.insert(id, job);
         self.file(id);
@@ -340,6 +355,7 @@ impl Queue {
 
     /// Puts the job where its state says: among those that wait for a slot, this host or an instance, or that may leave.
     fn file(&mut self, id: JobId) {
+        self.enter_cool_down(id);
         let Some((job, cluster)) = self.jobs.get_mut(&id).zip(self.clusters.get(&id.cluster)) else { return };
         if job.is_available() {
             match Place::of(&job.ad) {
@@ -360,8 +376,9 @@ impl Queue {
 
     /// Gives the autocluster, which stays until it is pruned so that a job that returns to it keeps its number.
     fn unfile(&mut self, id: JobId) -> ShapeId {
+        let was_cooling = self.leave_cool_down(id);
         let Some(job) = self.jobs.get(&id) else { return 0 };
-        if job.is_available() && !self.idle_here.remove(&id) && !self.idle_in_cloud.remove(&id) {
+        if !was_cooling && job.is_available() && !self.idle_here.remove(&id) && !self.idle_in_cloud.remove(&id) {
             self.shapes.remove(id, job.shape);
         }
         job.shape
@@ -384,7 +401,7 @@ impl Queue {
 
 impl Job {
     fn is_available(&self) -> bool {
-        self.status == Status::Idle && self.keeper.is_none()
+        self.status == Status::Idle && self.keeper.is_none() && !self.cool_down.is_active()
     }
 
     fn may_leave(&self) -> bool {
