@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, AdBuilder};
 use eyrie_daemon::{ClaimId, CommandError, Level, Request, Then};
 use eyrie_wire::{Address, Command};
 pub(crate) use startd::Unreached;
@@ -16,9 +16,10 @@ use tracing::{debug, info, warn};
 
 use crate::Schedd;
 use crate::job::JobId;
+use crate::job::view::NEGOTIATOR_PREFIX;
 use crate::queue::{Ending, Stop, Taken};
 use crate::run::{Aftermath, Run};
-use crate::suspects::Terms;
+use crate::suspects::{JobKind, Terms};
 
 /// The most that `keep_claim_idle` may ask for.
 const LONGEST_IDLE: Duration = Duration::from_secs(3600);
@@ -70,12 +71,17 @@ impl Offer {
     /// `claims` are separated by spaces.
     pub(crate) fn new(claims: &str, slot: Ad, submitter: Arc<str>) -> Self {
         let mut claims = claims.split_whitespace().map(String::from);
-        let is_note =
-            |name: &str| OF_THE_MATCH.contains(&name) || name == LIMITS || name.starts_with("NegotiatorMatchExpr");
         let mut notes = Ad::builder();
-        slot.iter().filter(|it| is_note(it.name().as_str())).for_each(|it| _ = notes.copy(it.name().as_str(), it));
+        slot.iter()
+            .filter(|it| is_from_negotiator(it.name().as_str()))
+            .for_each(|it| _ = notes.copy(it.name().as_str(), it));
         Self { id: claims.next().unwrap_or_default(), victims: claims.collect(), slot, notes: notes.build(), submitter }
     }
+}
+
+fn is_from_negotiator(name: &str) -> bool {
+    OF_THE_MATCH.iter().chain(&[LIMITS]).any(|own| own.eq_ignore_ascii_case(name))
+        || name.starts_with(NEGOTIATOR_PREFIX)
 }
 
 impl Schedd {
@@ -101,9 +107,7 @@ impl Schedd {
                 Run::resume(&claim, job).await;
                 Box::pin(claim.release()).await;
             }),
-            None => {
-                self.queue.lock().end(job.id, Ending::Lost("the schedd was restarted".into()), &self.settings().policy)
-            }
+            None => self.end_run(job.id, Ending::Lost("the schedd was restarted".into())),
         }
     }
 
@@ -169,6 +173,16 @@ impl Claim {
         Whereabouts::text(&self.startd.to_string(), &self.id)
     }
 
+    /// For a job's ad that goes to the startd, which accounts for the slot by these. They are the negotiator's to say.
+    pub(crate) fn state_terms_of_match(&self, job: &mut AdBuilder) {
+        for name in OF_THE_MATCH {
+            match self.slot.attribute(name) {
+                Some(attribute) => job.copy(name, attribute),
+                None => job.remove(name),
+            };
+        }
+    }
+
     /// The claim id less its secret.
     pub(crate) fn public_id(&self) -> String {
         format!("{}#...", self.id.rsplit_once('#').map_or("", |(public, _)| public))
@@ -192,11 +206,14 @@ impl Claim {
         let mut next = Some(job);
         while let Some(job) = next {
             let idle = Duration::from_secs(job.ad.int("KeepClaimIdle").unwrap_or(0).max(0) as u64).min(LONGEST_IDLE);
+            let kind = JobKind::of(&job.ad);
+            schedd.suspects.lock().note_start(&claim.submitter, &worker, kind, Instant::now());
             let (id, Aftermath { is_usable, failed_quickly }) = (job.id, Run::start(&claim, job).await);
             settle(id);
             let terms = schedd.suspicion();
             if failed_quickly
                 .is_some_and(|failed| schedd.suspects.lock().note_run(&claim.submitter, &worker, failed, terms))
+                && schedd.suspects.lock().kinds_that_run_elsewhere(&claim.submitter).contains(&kind)
             {
                 let (submitter, seconds) = (&claim.submitter, terms.lasts.as_secs());
                 warn!(
@@ -236,7 +253,11 @@ impl Claim {
     /// A slot that the startd has described, with what the negotiator said of this one.
     fn adopt(&self, slot: &Ad, notes: &Ad) -> Ad {
         let mut ad = slot.edit();
-        ad.remove(LIMITS).remove("RemotePool").set("MyAddress", self.startd.to_string());
+        let names = slot.iter().map(|attribute| attribute.name().as_str());
+        for name in names.filter(|name| is_from_negotiator(name)) {
+            ad.remove(name);
+        }
+        ad.set("MyAddress", self.startd.to_string());
         ad.merge(notes).build()
     }
 

@@ -1,10 +1,14 @@
 //! The text of a job's event log, in HTCondor's format.
 
+mod resources;
+
 use std::fmt::{self, Write};
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, Value};
+use eyrie_daemon::now;
 
-use crate::job::{Hold, JobId, one_line};
+use crate::job::transfers::{Direction, TransferStep};
+use crate::job::{Hold, JobId, Place, one_line, view};
 
 pub(crate) const END: &str = "...\n";
 
@@ -14,11 +18,11 @@ pub(crate) enum Event<'a> {
     },
     Execute {
         host: &'a str,
+        scratch: Option<&'a str>,
     },
-    Evicted {
-        reason: &'a str,
-        has_exited: bool,
-    },
+    Evicted(&'a Hold),
+    /// It has exited, and for this reason is to run again.
+    Requeued(&'a str),
     Terminated,
     ImageSize,
     Aborted(&'a str),
@@ -43,8 +47,7 @@ pub(crate) enum Event<'a> {
     ReconnectFailed(&'a str),
     /// An instance has been launched.
     GridSubmit,
-    /// Such as "Started transferring input files".
-    Transfer(&'a str),
+    Transfer(Direction, TransferStep<'a>),
 }
 
 impl Event<'_> {
@@ -52,7 +55,7 @@ impl Event<'_> {
         match self {
             Self::Submit { .. } => 0,
             Self::Execute { .. } => 1,
-            Self::Evicted { .. } => 4,
+            Self::Evicted(_) | Self::Requeued(_) => 4,
             Self::Terminated => 5,
             Self::ImageSize => 6,
             Self::Aborted(_) => 9,
@@ -65,7 +68,7 @@ impl Event<'_> {
             Self::Reconnected { .. } => 23,
             Self::ReconnectFailed(_) => 24,
             Self::GridSubmit => 27,
-            Self::Transfer(_) => 40,
+            Self::Transfer(..) => 40,
         }
     }
 
@@ -80,25 +83,37 @@ impl Event<'_> {
     fn body(&self, job: &Ad, out: &mut String) -> fmt::Result {
         let string = |name| job.string(name).map(|text| one_line(&text)).filter(|text| !text.is_empty());
         let slot = || string("RemoteHost").or_else(|| string("LastRemoteHost")).unwrap_or_default();
+        let unrounded = || view::while_running(job, now()).build();
         match self {
             Self::Submit { host } => {
                 writeln!(out, "Job submitted from host: {host}")?;
                 let mut notes = ["SubmitEventNotes", "SubmitEventUserNotes"].into_iter().filter_map(string);
                 notes.try_for_each(|note| writeln!(out, "    {note}"))
             }
-            Self::Execute { host } => {
+            Self::Execute { host, scratch } => {
                 writeln!(out, "Job executing on host: {}", one_line(host))?;
                 string("RemoteHost").map_or(Ok(()), |slot| writeln!(out, "\tSlotName: {slot}"))?;
-                resources(job).try_for_each(|(name, provided)| writeln!(out, "\t{name} = {provided}"))
-            }
-            Self::Evicted { reason, has_exited } => {
-                let how = if *has_exited { "Job terminated and was requeued" } else { "CPU times" };
-                writeln!(out, "Job was evicted.\n\t(0) {how}")?;
-                cpu(job, out, "Run", "")?;
-                bytes(job, out, "Run", "EyrieRun")?;
-                if *has_exited {
-                    exit(job, out)?;
+                if let Some(scratch) = scratch {
+                    writeln!(out, "\tCondorScratchDir = {}", Value::from(one_line(scratch)))?;
                 }
+                resources::write_provisioned(job, out)
+            }
+            Self::Evicted(_) if Place::of(job) == Place::Here => {
+                writeln!(out, "Job was evicted.\n\t(0) CPU times")?;
+                run_usage(job, out)
+            }
+            Self::Evicted(Hold { reason, code, subcode }) => {
+                writeln!(out, "Job was evicted. Code {code} Subcode {subcode}\n\t(0) CPU times")?;
+                run_usage(job, out)?;
+                if !reason.is_empty() {
+                    writeln!(out, "\tReason: {reason}")?;
+                }
+                resources::write_usage(&unrounded(), out)
+            }
+            Self::Requeued(reason) => {
+                writeln!(out, "Job was evicted.\n\t(0) Job terminated and was requeued")?;
+                run_usage(job, out)?;
+                exit(job, out)?;
                 reason_line(out, reason)
             }
             Self::Terminated => {
@@ -106,15 +121,18 @@ impl Event<'_> {
                 exit(job, out)?;
                 cpu(job, out, "Run", "")?;
                 cpu(job, out, "Total", "Cumulative")?;
-                bytes(job, out, "Run", "EyrieRun")?;
-                bytes(job, out, "Total", "")?;
-                usage(job, out)
+                bytes(job, out, "Run", |way| way.attributes().run_bytes)?;
+                bytes(job, out, "Total", |way| way.attributes().total_bytes)?;
+                resources::write_usage(&unrounded(), out)
             }
             Self::ImageSize => {
+                let job = unrounded();
                 let [image, memory, resident] =
                     ["ImageSize", "MemoryUsage", "ResidentSetSize"].map(|name| job.int(name).unwrap_or(0));
                 writeln!(out, "Image size of job updated: {image}\n\t{memory}  -  MemoryUsage of job (MB)")?;
-                writeln!(out, "\t{resident}  -  ResidentSetSize of job (KB)")
+                writeln!(out, "\t{resident}  -  ResidentSetSize of job (KB)")?;
+                let proportional = job.int("ProportionalSetSizeKb");
+                proportional.map_or(Ok(()), |size| writeln!(out, "\t{size}  -  ProportionalSetSize of job (KB)"))
             }
             Self::Aborted(reason) => writeln!(out, "Job was aborted.").and(reason_line(out, reason)),
             Self::Suspended { processes } => {
@@ -147,7 +165,7 @@ impl Event<'_> {
                 writeln!(out, "Job reconnection failed\n    {}", one_line(reason))?;
                 writeln!(out, "    Can not reconnect to {}, rescheduling job", slot())
             }
-            Self::Transfer(step) => writeln!(out, "{step}"),
+            Self::Transfer(direction, step) => transfer(job, out, *direction, *step),
         }
     }
 }
@@ -158,10 +176,39 @@ fn reason_line(out: &mut String, reason: &str) -> fmt::Result {
 
 fn exit(job: &Ad, out: &mut String) -> fmt::Result {
     let number = |name| job.int(name).unwrap_or(0);
-    match job.boolean("ExitBySignal") {
-        Some(true) => writeln!(out, "\t(0) Abnormal termination (signal {})\n\t(0) No core file", number("ExitSignal")),
-        _ => writeln!(out, "\t(1) Normal termination (return value {})", number("ExitCode")),
+    if job.boolean("ExitBySignal") != Some(true) {
+        return writeln!(out, "\t(1) Normal termination (return value {})", number("ExitCode"));
     }
+    writeln!(out, "\t(0) Abnormal termination (signal {})", number("ExitSignal"))?;
+    match job.string("JobCoreFileName").filter(|_| job.boolean("JobCoreDumped") == Some(true)) {
+        Some(path) => writeln!(out, "\t(1) Corefile in: {}", one_line(&path)),
+        None => writeln!(out, "\t(0) No core file"),
+    }
+}
+
+fn transfer(job: &Ad, out: &mut String, direction: Direction, step: TransferStep) -> fmt::Result {
+    let words = match step {
+        TransferStep::Queued => "Entered queue to transfer",
+        TransferStep::Started => "Started transferring",
+        TransferStep::Finished(_) => "Finished transferring",
+    };
+    writeln!(out, "{words} {} files", if direction == Direction::Input { "input" } else { "output" })?;
+    let queued = job.int(direction.attributes().queued).filter(|time| Some(*time) >= job.int("JobCurrentStartDate"));
+    match (step, queued, job.string("StartdIpAddr")) {
+        (TransferStep::Finished(_), ..) => Ok(()),
+        (TransferStep::Started, Some(queued), _) => {
+            writeln!(out, "\tSeconds spent in queue: {}", now().saturating_sub(queued).max(0))
+        }
+        (.., Some(host)) if direction == Direction::Input => {
+            writeln!(out, "\tTransferring to host: {}", one_line(&host))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn run_usage(job: &Ad, out: &mut String) -> fmt::Result {
+    cpu(job, out, "Run", "")?;
+    bytes(job, out, "Run", |way| way.attributes().run_bytes)
 }
 
 fn cpu(job: &Ad, out: &mut String, span: &str, prefix: &str) -> fmt::Result {
@@ -173,37 +220,10 @@ fn cpu(job: &Ad, out: &mut String, span: &str, prefix: &str) -> fmt::Result {
     writeln!(out, "\t\tUsr 0 00:00:00, Sys 0 00:00:00  -  {span} Local Usage")
 }
 
-/// The ad counts bytes as the schedd sees them, and the log as the job does.
-fn bytes(job: &Ad, out: &mut String, span: &str, prefix: &str) -> fmt::Result {
-    let count = |way| job.int(&format!("{prefix}Bytes{way}")).unwrap_or(0);
-    writeln!(out, "\t{}  -  {span} Bytes Sent By Job", count("Recvd"))?;
-    writeln!(out, "\t{}  -  {span} Bytes Received By Job", count("Sent"))
-}
-
-/// What the slot gave of each resource.
-fn resources(job: &Ad) -> impl Iterator<Item = (&'static str, i64)> {
-    let names = ["Cpus", "Disk", "GPUs", "Memory"].into_iter();
-    names.filter_map(|name| Some((name, job.int(&format!("{name}Provisioned"))?)))
-}
-
-fn usage(job: &Ad, out: &mut String) -> fmt::Result {
-    for (row, (name, provided)) in resources(job).enumerate() {
-        if row == 0 {
-            writeln!(out, "\tPartitionable Resources : {:>12} {:>12} {:>12} ", "Usage", "Request", "Allocated")?;
-        }
-        let figure = |name: String| match job.real(&name).filter(|figure| figure.abs() < 1e12) {
-            Some(figure) if figure.fract() != 0.0 && figure < 1e6 => format!("{figure:.2}"),
-            figure => figure.map(|figure| format!("{figure:.0}")).unwrap_or_default(),
-        };
-        let (used, asked) = (figure(format!("{name}Usage")), figure(format!("Request{name}")));
-        let label = match name {
-            "Disk" => "Disk (KB)",
-            "Memory" => "Memory (MB)",
-            other => other,
-        };
-        writeln!(out, "\t   {label:<20} : {used:>12} {asked:>12} {provided:>12} ")?;
-    }
-    Ok(())
+fn bytes(job: &Ad, out: &mut String, span: &str, attribute: fn(Direction) -> &'static str) -> fmt::Result {
+    let count = |way| job.int(attribute(way)).unwrap_or(0);
+    writeln!(out, "\t{}  -  {span} Bytes Sent By Job", count(Direction::Output))?;
+    writeln!(out, "\t{}  -  {span} Bytes Received By Job", count(Direction::Input))
 }
 
 #[cfg(test)]
@@ -213,12 +233,18 @@ mod tests {
     #[test]
     fn nobodys_text_can_begin_a_line_of_the_log() {
         let forged = "x\n...\n005 (001.000.000) 2026-01-01 00:00:00 Job terminated.";
-        let job = Ad::builder().set("RemoteHost", forged).set("SubmitEventNotes", forged).build();
+        let mut job = Ad::builder();
+        for name in ["RemoteHost", "SubmitEventNotes", "AssignedGPUs", "JobCoreFileName", "StartdIpAddr"] {
+            job.set(name, forged);
+        }
+        let job = job.set("GPUsProvisioned", 1).set("ExitBySignal", true).set("JobCoreDumped", true).build();
         let hold = Hold::new(1, forged);
         for event in [
             Event::Submit { host: "<a>" },
-            Event::Execute { host: forged },
-            Event::Evicted { reason: forged, has_exited: true },
+            Event::Execute { host: forged, scratch: Some(forged) },
+            Event::Evicted(&hold),
+            Event::Requeued(forged),
+            Event::Transfer(Direction::Input, TransferStep::Started),
             Event::Aborted(forged),
             Event::Held(&hold),
             Event::Released(forged),
@@ -231,5 +257,33 @@ mod tests {
             let unindented = Vec::from_iter(text.lines().skip(1).filter(|line| !line.starts_with(['\t', ' '])));
             assert_eq!(unindented, ["..."], "{text}");
         }
+    }
+
+    /// The expected text is from HTCondor 25.14's log.
+    #[test]
+    fn an_eviction_reads_as_htcondors() {
+        let job = crate::queue::tests::ad(
+            "CpusProvisioned = 1; RequestCpus = 1; CpusUsage = 0.0; GPUsProvisioned = 0; EyrieRunInputBytes = 160.0; \
+             DiskProvisioned = 10240; RequestDisk = DiskUsage; EyrieRunRequestDisk = 10240; DiskUsage = 17; \
+             DiskUsage_RAW = 16; ActivationExecutionDuration = 3; ActivationDuration = 4",
+        );
+        let event = Event::Evicted(&Hold::new(1022, "Job vacated by schedd")).text(JobId::default(), &job, "then");
+        let expected = [
+            "004 (000.000.000) then Job was evicted. Code 1022 Subcode 0",
+            "\t(0) CPU times",
+            "\t\tUsr 0 00:00:00, Sys 0 00:00:00  -  Run Remote Usage",
+            "\t\tUsr 0 00:00:00, Sys 0 00:00:00  -  Run Local Usage",
+            "\t0  -  Run Bytes Sent By Job",
+            "\t160  -  Run Bytes Received By Job",
+            "\tReason: Job vacated by schedd",
+            "\tPartitionable Resources :    Usage  Request Allocated ",
+            "\t   Cpus                 :        0        1         1 ",
+            "\t   Disk (KB)            :       16    10240     10240 ",
+            "\t   GPUs                 :                           0 ",
+            "\t   TimeExecute (s)      :        3                    ",
+            "\t   TimeSlotBusy (s)     :        4                    ",
+            "...",
+        ];
+        assert_eq!(Vec::from_iter(event.lines()), expected);
     }
 }

@@ -4,7 +4,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use eyrie_classad::Ad;
@@ -101,7 +101,7 @@ impl HistoryFile {
 
     /// The file and its length, after a rotation if it is full.
     fn open(&self) -> io::Result<(File, u64)> {
-        let file = File::options().append(true).create(true).open(&self.path)?;
+        let file = File::options().append(true).create(true).mode(0o644).open(&self.path)?;
         let length = file.metadata()?.len();
         let full = self.path.with_added_extension(jiff::Zoned::now().strftime("%Y%m%dT%H%M%S").to_string());
         if self.limit.is_none_or(|limit| length < limit) || full.exists() {

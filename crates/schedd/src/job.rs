@@ -1,12 +1,21 @@
 //! The words for a job: its id, its status, and why it is held.
 
+pub(crate) mod code;
+pub(crate) mod edit;
+pub(crate) mod rounding;
+pub(crate) mod transfers;
+pub(crate) mod view;
+
 use std::fmt;
 
-use eyrie_classad::{Ad, Attribute, Expr, Value};
+use eyrie_classad::{Ad, Attribute, Context, Expr, Name, Value};
 
 pub(crate) const VANILLA: i64 = 5;
 pub(crate) const SCHEDULER: i64 = 7;
 pub(crate) const GRID: i64 = 9;
+
+/// Starts the names of the schedd's own notes on a run, which leave the job's ad when the run ends.
+pub(crate) const RUN_PREFIX: &str = "EyrieRun";
 
 /// The longest reason that is kept, in bytes.
 const MAX_REASON: usize = 8000;
@@ -40,26 +49,6 @@ pub(crate) struct Hold {
     pub(crate) reason: String,
     pub(crate) code: i64,
     pub(crate) subcode: i64,
-}
-
-/// HTCondor's numbers for `HoldReasonCode`, and from 1000 on for `VacateReasonCode`.
-pub(crate) mod code {
-    pub(crate) const USER_REQUEST: i64 = 1;
-    pub(crate) const JOB_POLICY: i64 = 3;
-    pub(crate) const CANNOT_START: i64 = 6;
-    pub(crate) const OUTPUT_TRANSFER: i64 = 12;
-    pub(crate) const INPUT_TRANSFER: i64 = 13;
-    pub(crate) const SPOOLING: i64 = 16;
-    pub(crate) const NO_ACCOUNT: i64 = 23;
-    pub(crate) const SYSTEM_POLICY: i64 = 26;
-    pub(crate) const JOB_DURATION: i64 = 46;
-    pub(crate) const EXECUTE_DURATION: i64 = 47;
-    pub(crate) const FIRST_VACATE: i64 = 1000;
-    pub(crate) const USER_VACATE: i64 = 1004;
-    pub(crate) const SHOULD_REQUEUE: i64 = 1005;
-    pub(crate) const NOT_ACTIVATED: i64 = 1006;
-    pub(crate) const STARTER_ERROR: i64 = 1007;
-    pub(crate) const RECONNECT_FAILED: i64 = 1008;
 }
 
 impl JobId {
@@ -127,6 +116,11 @@ impl Place {
 pub(crate) fn literal_string(attribute: Attribute) -> Option<String> {
     let value = attribute.expr().map_or_else(|| Value::literal(attribute.text()), Expr::as_literal);
     Some(value?.into_str()?.into())
+}
+
+/// A time or a limit that the user may have written as an expression. [`Ad::int`] gives one no clock, and few steps.
+pub(crate) fn evaluated_int(job: &Ad, name: &str, now: i64) -> Option<i64> {
+    Context::modest(now).my(job).attribute(&Name::new(name)).as_int()
 }
 
 /// A line break in a user's or a worker's text would let it forge an event, or an attribute in the history.

@@ -14,23 +14,29 @@ use nix::sys::signal::Signal;
 use nix::sys::statvfs::statvfs;
 use process::Process;
 use tokio::time::{Instant, sleep, sleep_until};
+use tracing::warn;
 
-use crate::job::{Hold, JobId, Place, Status, code};
+use crate::job::{Hold, JobId, Place, Status, code, evaluated_int};
 use crate::queue::{Ending, Stop, Taken};
+use crate::run::{absorb_exit, vacated};
 use crate::{Schedd, off_thread};
 
 /// Their `Requirements` may come true with time alone.
 const LOOK_AGAIN: Duration = Duration::from_secs(10);
-/// So that a job that asks to run again at every exit does not spin.
+/// Between two looks at the idle jobs.
 const PAUSE: Duration = Duration::from_millis(200);
 /// How long a job has after its signal, unless it sets `JobMaxVacateTime`.
 const VACATE_SECONDS: i64 = 600;
 const AT_SHUTDOWN: Duration = Duration::from_secs(5);
 
 impl Schedd {
+    /// It also ends the cool-downs of jobs of every universe.
     pub(crate) async fn keep_starting_here(self: Arc<Self>) {
         loop {
-            let _ = tokio::time::timeout(LOOK_AGAIN, self.signals.start_here.notified()).await;
+            let next_cool_down_end = self.queue.lock().end_cool_downs();
+            let until_then = next_cool_down_end.map(|end| Duration::from_secs(end.saturating_sub(now()).max(0) as u64));
+            let wait = until_then.unwrap_or(LOOK_AGAIN).min(LOOK_AGAIN);
+            let _ = tokio::time::timeout(wait, self.signals.start_here.notified()).await;
             let schedd = self.clone();
             for job in off_thread(move || schedd.choose_here()).await {
                 self.daemon.spawn(self.clone().run_here(job));
@@ -92,16 +98,29 @@ impl Schedd {
             Ok(process) => self.follow_here(&mut job, process).await,
             Err(ending) => ending,
         };
-        self.queue.lock().end(job.id, ending, &self.settings().policy);
+        self.end_run(job.id, ending);
     }
 
     async fn launch_here(&self, job: &Taken) -> Result<Process, Ending> {
         let account = self.accounts.find(&job.ad.string("Owner").unwrap_or_default()).await;
-        let account = account.map_err(|why| Ending::Failed(Hold::new(code::NO_ACCOUNT, why)))?;
+        let account = account.map_err(|why| Ending::Refused(Hold::new(code::NO_ACCOUNT, why)))?;
         self.saved().await.map_err(|_| Ending::Unused)?;
-        let process = Process::start(job.id, job.ad.clone(), account, self.settings()).await.map_err(Ending::Failed)?;
+        let running = self.queue.lock().job(job.id).map_or_else(|| job.ad.clone(), |current| current.ad.clone());
+        let process = match Process::start(job.id, running, account, self.settings()).await {
+            Ok(process) => process,
+            Err(why) if why.is_passing() => return Err(self.put_off(job.id, &why)),
+            Err(hold) => return Err(Ending::Refused(hold)),
+        };
         self.queue.lock().note_execution(job.id, &self.daemon.direct_address().to_string());
         Ok(process)
+    }
+
+    /// For a job that could not be started for a reason that may pass, such as a directory that is not mounted.
+    fn put_off(&self, id: JobId, why: &Hold) -> Ending {
+        let seconds = self.settings().policy.scheduler_cool_down;
+        warn!("job {id} did not start, and is tried again in {seconds} s: {}", why.reason);
+        self.queue.lock().edit_job(id, |job| _ = job.cool_down(seconds).ad.set("LastShadowException", &*why.reason));
+        Ending::Unused
     }
 
     async fn follow_here(&self, job: &mut Taken, mut process: Process) -> Ending {
@@ -112,16 +131,21 @@ impl Schedd {
                 Ok(stop) = async { job.stop.wait_for(|stop| *stop > told).await.map(|stop| *stop) } => stop,
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => Stop::AtOnce,
             };
-            let seconds = job.ad.int("JobMaxVacateTime").unwrap_or(VACATE_SECONDS).clamp(0, 1 << 24);
+            let seconds = evaluated_int(&job.ad, "JobMaxVacateTime", now()).unwrap_or(VACATE_SECONDS).clamp(0, 1 << 24);
             deadline = (told == Stop::Gently).then(|| Instant::now() + Duration::from_secs(seconds as u64));
             let status = self.queue.lock().job(job.id).map(|job| job.status);
             process.signal(if told == Stop::Gently { soft_signal(&job.ad, status) } else { Signal::SIGKILL });
         };
-        let Some(status) = status.filter(|_| told == Stop::No) else {
-            return Ending::Failed(Hold::new(code::USER_VACATE, "The job was vacated"));
-        };
-        self.queue.lock().change(job.id, |old, ad| {
-            crate::run::absorb_exit(ExitStatus::into_raw(status).into(), &Ad::default(), old, ad)
+        let Some(status) = status.filter(|_| told == Stop::No) else { return vacated() };
+        let id = job.id;
+        let cool_down = self.settings().policy.scheduler_cool_down;
+        self.queue.lock().edit_job(id, |job| {
+            absorb_exit(id, ExitStatus::into_raw(status).into(), &Ad::default(), job);
+            let Some(code) = status.code() else { return };
+            job.ad.set("ExitStatus", i64::from(code));
+            if code != 0 && job.old.boolean("DisableCoolDown") != Some(true) {
+                job.cool_down(cool_down);
+            }
         });
         Ending::Exited
     }

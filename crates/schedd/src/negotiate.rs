@@ -13,6 +13,7 @@ use crate::flock::near::Look;
 use crate::job::{JobId, one_line};
 use crate::query::expression;
 use crate::queue::Demand;
+use crate::suspects::JobKind;
 use crate::{Schedd, off_thread};
 
 /// The most autoclusters of one submitter in one round. The rest wait until more urgent ones have gone.
@@ -109,6 +110,10 @@ impl Schedd {
             self.suspects.lock().set_aside(submitter, self.suspicion()).into_iter().map(|it| it.to_owned().into()),
         );
         let shunned = Some(shunned.to_string()).filter(|list| list.contains('"'));
+        let shunning = shunned.as_ref().map(|_| self.suspects.lock().kinds_that_run_elsewhere(submitter));
+        let shunned_by = |job: &Ad| {
+            shunned.as_deref().filter(|_| shunning.as_ref().is_some_and(|kinds| kinds.contains(&JobKind::of(job))))
+        };
 
         let mut queue = self.queue.lock();
         // Other pools leave room for what the schedd's own needs.
@@ -132,7 +137,7 @@ impl Schedd {
             bytes += demand.attributes().map(|attribute| attribute.text().len()).sum::<usize>();
             bytes <= MAX_BYTES
         };
-        wanted.take_while(fits).map(|demand| request(&demand, room, shunned.as_deref())).collect()
+        wanted.take_while(fits).map(|demand| request(&demand, room, shunned_by(&demand.job))).collect()
     }
 
     fn hear(self: &Arc<Self>, verdict: Command, message: &mut Message, round: &mut Round) -> Result<(), WireError> {

@@ -2,8 +2,11 @@
 
 use eyrie_classad::{Ad, Context, Expr, Name, Value};
 use eyrie_config::{BadKnob, Config};
+use tracing::warn;
 
-use crate::job::{Hold, Status, code};
+use crate::job::edit::{completions_after_exit, is_executing};
+use crate::job::rounding::Rounding;
+use crate::job::{Hold, Place, Status, code, evaluated_int, view};
 
 #[derive(Default)]
 pub(crate) struct Policy {
@@ -11,6 +14,13 @@ pub(crate) struct Policy {
     release: Vec<Rule>,
     remove: Vec<Rule>,
     vacate: Vec<Rule>,
+    /// `SYSTEM_MAX_RELEASES`; `None` for no limit.
+    max_releases: Option<i64>,
+    /// `SYSTEM_ON_VACATE_COOL_DOWN`: for how many seconds a job stays idle after its run was cut short.
+    vacate_cool_down: Option<Expr>,
+    /// The seconds for which a job of the scheduler universe stays idle after it has failed.
+    pub(crate) scheduler_cool_down: i64,
+    pub(crate) rounding: Rounding,
 }
 
 /// One of the administrator's.
@@ -26,7 +36,7 @@ pub(crate) enum Verdict {
     Hold(Hold),
     Release(String),
     Remove(String),
-    Vacate,
+    Vacate(Hold),
     /// It has exited, and is to run again.
     Rerun(String),
     /// It has ended, and no longer asks to stay in the queue.
@@ -40,8 +50,8 @@ impl Policy {
             let named = config.list(&format!("{base}_NAMES"))?.into_iter().map(|name| format!("{base}_{name}"));
             let mut rules = Vec::new();
             for knob in named.chain([base.clone()]) {
-                let [reason, subcode] = ["REASON", "SUBCODE"].map(|part| config.optional(&format!("{knob}_{part}")));
-                let (reason, subcode) = (reason?, subcode?);
+                let [reason, subcode] =
+                    ["REASON", "SUBCODE"].map(|part| explanation(config, &format!("{knob}_{part}")));
                 rules.extend(config.optional(&knob)?.map(|when| Rule { knob, when, reason, subcode }));
             }
             Ok::<_, BadKnob>(rules)
@@ -51,46 +61,94 @@ impl Policy {
             release: rules("RELEASE")?,
             remove: rules("REMOVE")?,
             vacate: rules("VACATE")?,
+            max_releases: Some(config.integer("SYSTEM_MAX_RELEASES")?).filter(|limit| *limit >= 0),
+            vacate_cool_down: config.optional("SYSTEM_ON_VACATE_COOL_DOWN")?,
+            scheduler_cool_down: config.integer("SCHEDULER_UNIVERSE_COOL_DOWN_DURATION")?,
+            rounding: Rounding::read(config)?,
         })
     }
 
     pub(crate) fn periodic(&self, job: &Ad, now: i64) -> Option<Verdict> {
-        let (status, context) = (Status::of(job), Context::modest(now).my(job));
-        let fired = |attribute, rules| fired(job, &context, attribute, rules);
-        if status.is_final() && !context.attribute(&Name::new("LeaveJobInQueue")).is_true() {
-            return Some(Verdict::Leave);
+        if Status::of(job) != Status::Running {
+            return self.check(job, now);
         }
-        let is_running = status == Status::Running;
-        if let Some(hold) = overtime(job, now).filter(|_| is_running) {
-            return Some(Verdict::Hold(hold));
-        }
-        if is_running && fired("PeriodicVacate", &self.vacate).is_some() {
-            return Some(Verdict::Vacate);
-        }
-        let change = match status {
-            Status::Removed => return None,
-            _ if job.int("TimerRemove").is_some_and(|time| (0..now).contains(&time)) => {
-                Some(Verdict::Remove("The time in the job attribute TimerRemove has passed".into()))
-            }
-            Status::Idle | Status::Running => fired("PeriodicHold", &self.hold).map(Verdict::Hold),
-            Status::Held if !matches!(job.int("HoldReasonCode"), Some(code::USER_REQUEST | code::SPOOLING)) => {
-                fired("PeriodicRelease", &self.release).map(|why| Verdict::Release(why.reason))
-            }
-            Status::Held | Status::Completed => None,
+        let job = match Place::of(job) {
+            Place::Workers => view::while_running(job, now).build(),
+            Place::Here | Place::Cloud => job.clone(),
         };
-        change.or_else(|| fired("PeriodicRemove", &self.remove).map(|why| Verdict::Remove(why.reason)))
+        let vacate = || {
+            let mut why = fired(&job, &Context::modest(now).my(&job), "PeriodicVacate", &self.vacate)?;
+            why.code = if why.code == code::JOB_POLICY { code::JOB_POLICY_VACATE } else { code::SYSTEM_POLICY_VACATE };
+            Some(Verdict::Vacate(why))
+        };
+        overtime(&job, now).map(Verdict::Hold).or_else(vacate).or_else(|| self.check(&job, now))
     }
 
-    /// For a job whose ad has its exit status. `None` if it is complete.
+    /// For a running job whose ad has its exit status. `None` if it is complete.
     pub(crate) fn at_exit(&self, job: &Ad, now: i64) -> Option<Verdict> {
-        let context = Context::modest(now).my(job);
+        let mut ad = if Place::of(job) == Place::Workers { view::while_running(job, now) } else { job.edit() };
+        let job = ad.set("NumJobCompletions", completions_after_exit(job)).build();
+        let context = Context::modest(now).my(&job);
         let rerun = || {
             let check = job.attribute("OnExitRemove")?;
             let reason = || format!("The job attribute OnExitRemove expression '{}' evaluated to FALSE", check.text());
             (context.attribute(check.name()).as_bool() == Some(false)).then(|| Verdict::Rerun(reason()))
         };
-        let periodic = self.periodic(job, now).filter(|verdict| *verdict != Verdict::Vacate);
-        periodic.or_else(|| fired(job, &context, "OnExitHold", &[]).map(Verdict::Hold)).or_else(rerun)
+        let periodic = overtime(&job, now).map(Verdict::Hold).or_else(|| self.check(&job, now));
+        periodic.or_else(|| fired(&job, &context, "OnExitHold", &[]).map(Verdict::Hold)).or_else(rerun)
+    }
+
+    /// Whether `SYSTEM_MAX_RELEASES` lets a user who is no superuser release this held job.
+    pub(crate) fn may_release(&self, job: &Ad) -> bool {
+        self.max_releases.is_none_or(|limit| job.int("NumHolds").unwrap_or(0) <= limit)
+    }
+
+    /// For how many seconds a job whose run was cut short stays idle. If at all, that takes the place of a hold.
+    pub(crate) fn cool_down_after_vacate(&self, job: &Ad, now: i64) -> i64 {
+        let rule = self.vacate_cool_down.as_ref().filter(|_| Place::of(job) == Place::Workers);
+        rule.and_then(|rule| rule.eval(&Context::modest(now).my(job)).as_int()).unwrap_or(0).max(0)
+    }
+
+    /// What applies to a job whether or not it runs.
+    fn check(&self, job: &Ad, now: i64) -> Option<Verdict> {
+        let status = Status::of(job);
+        let context = Context::modest(now).my(job);
+        let fired = |attribute, rules| fired(job, &context, attribute, rules);
+        if status.is_final() && !context.attribute(&Name::new("LeaveJobInQueue")).is_true() {
+            return Some(Verdict::Leave);
+        }
+        let hold_code = job.int("HoldReasonCode").filter(|_| status == Status::Held);
+        if status == Status::Removed || hold_code == Some(code::SPOOLING) {
+            return None;
+        }
+        // Stock lets a policy release a job once less often than it lets a user.
+        let may_release = || self.max_releases.is_none_or(|limit| job.int("NumHolds").unwrap_or(0) < limit);
+        let change = || match status {
+            Status::Idle | Status::Running => fired("PeriodicHold", &self.hold).map(Verdict::Hold),
+            Status::Held if hold_code != Some(code::USER_REQUEST) && may_release() => {
+                fired("PeriodicRelease", &self.release).map(|why| Verdict::Release(why.reason))
+            }
+            _ => None,
+        };
+        let remove = || fired("PeriodicRemove", &self.remove).map(|why| Verdict::Remove(why.reason));
+        timer(job, now).or_else(change).or_else(remove)
+    }
+}
+
+/// A rule's reason or subcode. A slip in it costs only that text, since the rule itself can still be enforced.
+fn explanation(config: &Config, knob: &str) -> Option<Expr> {
+    config.optional(knob).inspect_err(|why| warn!("{why}; the rule applies without it")).ok()?
+}
+
+fn timer(job: &Ad, now: i64) -> Option<Verdict> {
+    let timer = job.attribute("TimerRemove")?;
+    let reason = |value| format!("The job attribute TimerRemove expression '{}' evaluated to {value}", timer.text());
+    match evaluated_int(job, "TimerRemove", now) {
+        Some(time) => (0..now).contains(&time).then(|| Verdict::Remove(reason("TRUE"))),
+        None if Status::of(job) == Status::Running && Place::of(job) == Place::Workers => {
+            Some(Verdict::Hold(Hold::new(code::JOB_POLICY_UNDEFINED, reason("UNDEFINED"))))
+        }
+        None => None,
     }
 }
 
@@ -115,15 +173,33 @@ fn fired(job: &Ad, context: &Context, attribute: &str, rules: &[Rule]) -> Option
 
 fn overtime(job: &Ad, now: i64) -> Option<Hold> {
     let started = job.int("JobCurrentStartDate")?;
-    let executing = job.int("JobCurrentStartExecutingDate").filter(|time| *time >= started);
-    let check = |attribute, since: Option<i64>, code, what| {
-        let allowed = job.int(attribute)?;
-        let (hours, minutes, seconds) = (allowed / 3600, allowed / 60 % 60, allowed % 60);
-        let reason = || format!("The job exceeded allowed {what} duration of {hours}:{minutes:02}:{seconds:02}");
-        (now.saturating_sub(since?) > allowed).then(|| Hold::new(code, reason()))
+    let exceeded = |code, what, allowed| {
+        Hold::new(code, format!("The job exceeded allowed {what} duration of {}", short_duration(allowed)))
     };
-    check("AllowedJobDuration", Some(started), code::JOB_DURATION, "job")
-        .or_else(|| check("AllowedExecuteDuration", executing, code::EXECUTE_DURATION, "execute"))
+    if let Some(allowed) = evaluated_int(job, "AllowedJobDuration", now)
+        && now.saturating_sub(started) >= allowed
+    {
+        return Some(exceeded(code::JOB_DURATION, "job", allowed));
+    }
+    let allowed = evaluated_int(job, "AllowedExecuteDuration", now)?;
+    let executing = match Place::of(job) {
+        Place::Here => started,
+        _ => job.int("JobCurrentStartExecutingDate").filter(|_| is_executing(job))?,
+    };
+    // The limit holds for the time since the last checkpoint.
+    let since = executing.max(job.int("TransferOutFinished").unwrap_or(0));
+    (now.saturating_sub(since) > allowed).then(|| exceeded(code::EXECUTE_DURATION, "execute", allowed))
+}
+
+/// As `00:03`, `1:00:00` or `2+00:00:00`.
+fn short_duration(seconds: i64) -> String {
+    let seconds = seconds.max(0);
+    let within_hour = format!("{:02}:{:02}", seconds / 60 % 60, seconds % 60);
+    match (seconds / 86_400, seconds / 3600 % 24) {
+        (0, 0) => within_hour,
+        (0, hours) => format!("{hours}:{within_hour}"),
+        (days, hours) => format!("{days}+{hours:02}:{within_hour}"),
+    }
 }
 
 #[cfg(test)]
@@ -175,5 +251,45 @@ mod tests {
         };
         assert_eq!(policy("").periodic(&job(40), 100), None);
         assert!(matches!(policy("").periodic(&job(60), 100), Some(Verdict::Hold(Hold { code: 47, .. }))));
+    }
+
+    #[test]
+    fn a_running_jobs_policy_reads_its_time_so_far_its_exact_sizes_and_its_requests_as_matched() {
+        let holds = |rest| policy("").periodic(&ad(&format!("JobStatus = 2; ShadowBday = 90; {rest}")), 100).is_some();
+        assert!(holds("RemoteWallClockTime = 5.0; PeriodicHold = RemoteWallClockTime == 15"));
+        assert!(!holds("JobUniverse = 7; RemoteWallClockTime = 0.0; PeriodicHold = RemoteWallClockTime > 0"));
+        assert!(!holds("DiskUsage = 7500; DiskUsage_RAW = 5092; PeriodicHold = DiskUsage > 6000"));
+        assert!(holds(
+            "DiskUsage = 9; RequestDisk = DiskUsage; EyrieRunRequestDisk = 5; PeriodicHold = DiskUsage > RequestDisk"
+        ));
+    }
+
+    #[test]
+    fn limits_may_be_expressions_that_read_the_clock() {
+        let verdict = |rest| policy("").periodic(&ad(&format!("JobStatus = 2; JobCurrentStartDate = 50; {rest}")), 100);
+        let too_long = Hold::new(46, "The job exceeded allowed job duration of 00:30");
+        assert_eq!(verdict("AllowedJobDuration = 130 - time()"), Some(Verdict::Hold(too_long)));
+        assert_eq!(verdict("TimerRemove = time() + 5"), None);
+        assert!(matches!(verdict("TimerRemove = time() - 5"), Some(Verdict::Remove(_))));
+    }
+
+    #[test]
+    fn a_slip_in_a_reason_costs_only_that_text_and_one_in_a_rule_is_refused() {
+        let slip =
+            "SYSTEM_PERIODIC_HOLD = true\nSYSTEM_PERIODIC_HOLD_REASON = strcat(\nSYSTEM_PERIODIC_HOLD_SUBCODE = 1 +";
+        let usual = Hold::new(26, "The system macro SYSTEM_PERIODIC_HOLD expression 'true' evaluated to TRUE");
+        assert_eq!(policy(slip).periodic(&ad("JobStatus = 1"), 0), Some(Verdict::Hold(usual)));
+        assert!(
+            Policy::read(&Config::load(&Source::text("SYSTEM_PERIODIC_HOLD = ("), "SCHEDD", None).unwrap()).is_err()
+        );
+    }
+
+    #[test]
+    fn releases_end_at_the_systems_limit() {
+        let policy = policy("SYSTEM_MAX_RELEASES = 2");
+        let job =
+            |holds| ad(&format!("JobStatus = 5; HoldReasonCode = 13; PeriodicRelease = true; NumHolds = {holds}"));
+        assert_eq!([1, 2].map(|holds| policy.periodic(&job(holds), 0).is_some()), [true, false]);
+        assert_eq!([2, 3].map(|holds| policy.may_release(&job(holds))), [true, false]);
     }
 }

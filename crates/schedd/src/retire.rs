@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use eyrie_classad::Ad;
 use eyrie_daemon::now;
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use tokio::sync::mpsc;
 use tracing::error;
 
@@ -15,6 +15,10 @@ use crate::{Schedd, off_thread};
 
 const RETRY: Duration = Duration::from_secs(2);
 const AT_ONCE: usize = 2000;
+/// How long finished jobs wait for their spool directories to be cleared. A slow one is then cleared behind them.
+const SPOOL_TIMEOUT: Duration = Duration::from_secs(2);
+/// When all was done that follows from the job's end.
+const FINISHED: &str = "JobFinishedHookDone";
 
 impl Schedd {
     /// `recorded` are in the history already.
@@ -39,18 +43,46 @@ impl Schedd {
                 };
                 // Whoever sees a job gone will expect its last event.
                 self.letters_written(jobs.iter().filter_map(|(_, job)| job.string("Owner").map(String::from))).await;
+                // This comes first, since on a full SPOOL it is what makes room for the history.
+                self.clear_spools(&jobs).await;
                 let is_new = |job: &&Ad| job.string("GlobalJobId").is_none_or(|id| !recorded.remove(&*id));
-                self.record(jobs.iter().map(|(_, job)| job).filter(is_new).cloned().collect()).await;
-                for (id, job) in &jobs {
-                    self.clear_spool(*id, job).await;
-                }
-                self.remove_dependents(
-                    jobs.iter().map(|(_, job)| job).filter(|job| Status::of(job) == Status::Removed),
-                );
+                self.record(jobs.iter().map(|(_, job)| job).filter(is_new).map(as_recorded).collect()).await;
+                self.remove_dependents(jobs.iter().map(|(_, job)| job).filter(|job| job.attribute(FINISHED).is_none()));
                 let mut queue = self.queue.lock();
                 ids.iter().for_each(|id| queue.forget(*id));
             }
         }
+    }
+
+    /// For a job whose run has ended for good. If it stays in the queue, what follows from its end does not wait.
+    pub(crate) fn finish_lingering(self: &Arc<Self>, id: JobId) {
+        let mut queue = self.queue.lock();
+        // A job that is leaving cannot be changed.
+        let is_lingering = queue.edit_job(id, |job| _ = job.ad.set(FINISHED, job.now));
+        let job = queue.job(id).filter(|_| is_lingering).map(|job| job.ad.clone());
+        drop(queue);
+        self.remove_dependents(job.iter());
+    }
+
+    /// Each owner's are cleared by a task of their own, so that one owner's huge directory holds up nobody else.
+    async fn clear_spools(self: &Arc<Self>, jobs: &[(JobId, Ad)]) {
+        let mut by_owner = HashMap::<_, Vec<_>>::default();
+        for (id, job) in jobs {
+            by_owner.entry(job.string("Owner")).or_default().push((*id, job.clone()));
+        }
+        let (is_busy, mut all_done) = mpsc::channel::<()>(1);
+        for jobs in by_owner.into_values() {
+            let schedd = self.clone();
+            let is_busy = is_busy.clone();
+            self.daemon.spawn(async move {
+                for (id, job) in &jobs {
+                    schedd.clear_spool(*id, job).await;
+                }
+                drop(is_busy);
+            });
+        }
+        drop(is_busy);
+        let _ = tokio::time::timeout(SPOOL_TIMEOUT, all_done.recv()).await;
     }
 
     /// It tries until it can.
@@ -65,6 +97,16 @@ impl Schedd {
             tokio::time::sleep(RETRY).await;
         }
     }
+}
+
+/// The job as the history is to have it.
+fn as_recorded(job: &Ad) -> Ad {
+    let mut ad = job.edit();
+    ad.set(FINISHED, job.int(FINISHED).unwrap_or_else(now));
+    if Status::of(job) == Status::Removed {
+        ad.set("JobAbortEventLogged", 1);
+    }
+    ad.build()
 }
 
 /// The `GlobalJobId`s of the latest records. A job that a crash left in both the queue and the history is among the

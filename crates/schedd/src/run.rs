@@ -3,9 +3,11 @@
 mod calls;
 mod expand;
 mod ferry;
+mod matched;
 mod reconnect;
 mod usage;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ use eyrie_daemon::now;
 use eyrie_wire::{Stream, WireError};
 pub(crate) use ferry::Ferry;
 use ferry::Pass;
+use matched::{MachineAttrs, describe_match};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::debug;
@@ -21,7 +24,8 @@ pub(crate) use usage::absorb_exit;
 
 use crate::Schedd;
 use crate::claim::Claim;
-use crate::job::{Hold, JobId, Status, code};
+use crate::job::edit::{EXECUTION_END, IS_EXECUTING, is_executing};
+use crate::job::{Hold, JobId, Place, Status, code, evaluated_int, view};
 use crate::queue::{Ending, Stop, Taken};
 use crate::suspects::QUICK;
 
@@ -44,7 +48,10 @@ pub(crate) struct Run<'a> {
     pass: Pass,
     /// Whether the job's program has begun.
     is_executing: bool,
-    is_suspended: bool,
+    /// The job's scratch directory, from when the starter names it until the execute event does.
+    scratch: Option<String>,
+    /// The starter's latest update, if that says how the program ended.
+    exit_report: Option<Ad>,
     last_contact: Instant,
     /// After so long without a call, the connection counts as lost.
     silence: Duration,
@@ -75,7 +82,7 @@ impl<'a> Run<'a> {
         let (mut run, stream) = match Box::pin(Self::launch(claim, job)).await {
             Ok(launched) => launched,
             Err((ending, aftermath)) => {
-                schedd.queue.lock().end(id, ending, &schedd.settings().policy);
+                schedd.end_run(id, ending);
                 return aftermath;
             }
         };
@@ -89,21 +96,22 @@ impl<'a> Run<'a> {
         let (schedd, id) = (&claim.schedd, job.id);
         match Box::pin(Self::new(claim, job)).await {
             Ok(mut run) => _ = run.follow(Err(None)).await,
-            Err(hold) => schedd.queue.lock().end(id, Ending::Failed(hold), &schedd.settings().policy),
+            Err(hold) => schedd.end_run(id, Ending::Failed(hold)),
         }
     }
 
     async fn new(claim: &'a Claim, job: Taken) -> Result<Self, Hold> {
-        let (schedd, began) = (&claim.schedd, job.ad.int("JobCurrentStartExecutingDate"));
+        let schedd = &claim.schedd;
         Ok(Self {
             claim,
             schedd,
             id: job.id,
             told: Stop::No,
-            pass: Pass::issue(schedd, job.id, &expand::applied(&job.ad)).await?,
+            pass: Pass::issue(schedd, job.id, &view::as_matched(&job.ad).build()).await?,
             stop: job.stop,
-            is_executing: job.ad.boolean("EyrieIsExecuting").unwrap_or(began >= job.ad.int("JobCurrentStartDate")),
-            is_suspended: false,
+            is_executing: is_executing(&job.ad),
+            scratch: None,
+            exit_report: None,
             last_contact: Instant::now(),
             silence: FIRST_SILENCE,
         })
@@ -112,14 +120,13 @@ impl<'a> Run<'a> {
     async fn launch(claim: &'a Claim, mut job: Taken) -> Result<(Self, Stream), (Ending, Aftermath)> {
         let (schedd, id) = (&claim.schedd, job.id);
         let usable = || Aftermath { is_usable: true, failed_quickly: None };
+        let refused = |hold| (Ending::Refused(hold), usable());
         // The claim would take a job that is not held again at once.
-        let unfit = |hold: Hold| {
-            let is_usable = !hold.is_passing();
-            (Ending::Failed(hold), Aftermath { is_usable, failed_quickly: None })
-        };
+        let unfit =
+            |why: Hold| if why.is_passing() { (Ending::Failed(why), Aftermath::default()) } else { refused(why) };
         // It may have been edited since it was taken.
         job.ad = schedd.queue.lock().job(id).map_or(job.ad, |current| current.ad.clone());
-        let expansions = expand::all(&job.ad, &claim.slot, now()).map_err(unfit)?;
+        let expansions = expand::all(&job.ad, &claim.slot, now()).map_err(refused)?;
         {
             let mut queue = schedd.queue.lock();
             if !queue.start(id, claim.whereabouts(), |old, ad| describe_match(claim, old, ad.merge(&expansions))) {
@@ -129,8 +136,14 @@ impl<'a> Run<'a> {
         }
         let run = Self::new(claim, job).await.map_err(unfit)?;
         // A job whose claim is not on disk could not be found again after a crash, and would run twice.
-        schedd.saved().await.map_err(|_| (Ending::Unused, Aftermath::default()))?;
-        match claim.activate(&run.ad_for_worker().build()).await {
+        let ad = run.ad_for_worker().build();
+        let (saved, checked) = tokio::join!(schedd.saved(), run.check_iwd(&ad));
+        checked.map_err(refused)?;
+        saved.map_err(|_| (Ending::Unused, Aftermath::default()))?;
+        if !run.is_wanted() {
+            return Err((Ending::Unused, usable()));
+        }
+        match claim.activate(&ad).await {
             Ok(stream) => Ok((run, stream)),
             Err(why) => {
                 let why = Hold::new(code::NOT_ACTIVATED, format!("Failed to activate claim: {why}"));
@@ -139,13 +152,36 @@ impl<'a> Run<'a> {
         }
     }
 
+    /// A job whose directory is gone could deliver nothing, so it is held before it has run. The check gives way to a
+    /// request to stop, since the directory's disk may hang.
+    async fn check_iwd(&self, job: &Ad) -> Result<(), Hold> {
+        let owner = job.string("Owner").unwrap_or_default();
+        let iwd = job.string("Iwd").unwrap_or_default();
+        let account = self.schedd.accounts.find(&owner).await.map_err(|why| Hold::new(code::NO_ACCOUNT, why))?;
+        let inside = std::path::Path::new("/").join(&*iwd).join(".");
+        let enter = move || account.act(|| std::fs::metadata(inside)).flatten();
+        let mut stop = self.stop.clone();
+        let entered = tokio::select! {
+            entered = eyrie_transfer::on_owner_thread(&owner, enter) => entered,
+            _ = stop.wait_for(|stop| *stop != Stop::No) => return Ok(()),
+        };
+        entered.map(drop).map_err(|why| {
+            let number = why.raw_os_error().unwrap_or(0);
+            let problem = nix::errno::Errno::from_raw(number).desc();
+            let reason = format!("Cannot access initial working directory {iwd}: {problem}");
+            Hold::new(code::IWD_ERROR, reason).with(number.into())
+        })
+    }
+
     /// Sees the job through, and gives it back. Says whether the starter reported the end, and whether the job failed.
     ///
     /// Without a connection, it is given the error that ended the last one, if this process had one.
     async fn follow(&mut self, connection: Result<Stream, Option<WireError>>) -> (bool, bool) {
         let stop = self.stop.clone();
+        let time_limit = self.schedd.enforce_job_duration(self.id);
         let (ending, stream) = tokio::select! {
             ended = self.attend(connection) => ended,
+            never = time_limit => match never {},
             () = overdue(stop) => (vacated(), None),
         };
         Box::pin(self.conclude(ending, stream)).await
@@ -213,14 +249,10 @@ impl<'a> Run<'a> {
     async fn conclude(&mut self, ending: Ending, stream: Option<Stream>) -> (bool, bool) {
         let schedd = self.schedd;
         self.pass.revoke();
-        let has_failed = {
-            let mut queue = schedd.queue.lock();
-            let is_clean = |job: &Ad| job.int("ExitCode") == Some(0) && job.boolean("ExitBySignal") != Some(true);
-            let has_succeeded =
-                matches!(ending, Ending::Exited) && queue.job(self.id).is_some_and(|job| is_clean(&job.ad));
-            queue.end(self.id, ending, &schedd.settings().policy);
-            !has_succeeded
-        };
+        schedd.queue.lock().annotate_job(self.id, |job| _ = job.end_activation(job.old.int(EXECUTION_END)));
+        let is_clean = |job: Ad| job.int("ExitCode") == Some(0) && job.boolean("ExitBySignal") != Some(true);
+        let has_failed = !(matches!(ending, Ending::Exited) && is_clean(self.job()));
+        schedd.end_run(self.id, ending);
         let Some(mut stream) = stream else { return (false, has_failed) };
         // Until the starter is answered it keeps the job's end, and tells it again to a schedd that has restarted.
         while schedd.saved().await.is_err() {
@@ -242,10 +274,15 @@ impl<'a> Run<'a> {
     }
 
     fn ad_for_worker(&self) -> AdBuilder {
-        let (job, settings) = (expand::applied(&self.job()), self.schedd.settings());
-        let mut ad = job.edit();
+        let job = self.job();
+        let settings = self.schedd.settings();
+        let mut ad = view::as_matched(&job);
         if job.attribute("JobLeaseDuration").is_none() && settings.default_lease > 0 {
             ad.set("JobLeaseDuration", settings.default_lease);
+        }
+        self.claim.state_terms_of_match(ad.remove(IS_EXECUTING));
+        if let Some(resources) = self.claim.slot.attribute("MachineResources") {
+            ad.copy("ProvisionedResources", resources);
         }
         self.introduce(ad.set("ScheddName", self.schedd.name.as_str()).remove("SpooledOutputFiles"));
         ad
@@ -259,6 +296,44 @@ impl<'a> Run<'a> {
     }
 }
 
+impl Schedd {
+    /// Gives back a job that was taken to be run on a worker or on this host.
+    pub(crate) fn end_run(self: &Arc<Self>, id: JobId, ending: Ending) {
+        let settings = self.settings();
+        let Some((ad, has_run)) = self.queue.lock().job(id).map(|job| (job.ad.clone(), job.claim.is_some())) else {
+            return;
+        };
+        // A user's expressions may be slow, so they are evaluated while the queue is not locked.
+        let ending = match ending {
+            Ending::Exited => Ending::Judged(settings.policy.at_exit(&ad, now())),
+            other => other,
+        };
+        let machine_attrs = MachineAttrs::of(&ad, &settings);
+        let mut queue = self.queue.lock();
+        queue.end(id, ending, &settings.policy);
+        if queue.job(id).is_some_and(|job| job.status.is_final()) {
+            drop(queue);
+            self.finish_lingering(id);
+        } else if has_run && Place::of(&ad) == Place::Workers && machine_attrs.has_history() {
+            queue.change(id, |old, ad| machine_attrs.shift(old, ad));
+        }
+    }
+
+    /// Reviews the job when its `AllowedJobDuration` is over, which may be long before the next periodic review.
+    async fn enforce_job_duration(&self, id: JobId) -> Infallible {
+        let job = || self.queue.lock().job(id).map(|job| job.ad.clone());
+        let end =
+            |job: Ad| job.int("JobCurrentStartDate")?.checked_add(evaluated_int(&job, "AllowedJobDuration", now())?);
+        if let Some(end) = job().and_then(end) {
+            tokio::time::sleep(Duration::from_secs(end.saturating_sub(now()).clamp(0, 1 << 30) as u64 + 1)).await;
+            if let Some(job) = job() {
+                self.review(id, &job);
+            }
+        }
+        std::future::pending().await
+    }
+}
+
 /// Waits until a job that was told to stop has had its time.
 async fn overdue(mut stop: watch::Receiver<Stop>) {
     // The sender lives for as long as the job is taken.
@@ -268,33 +343,8 @@ async fn overdue(mut stop: watch::Receiver<Stop>) {
     }
 }
 
-fn vacated() -> Ending {
-    Ending::Failed(Hold::new(code::USER_VACATE, "The job was vacated"))
-}
-
-fn describe_match(claim: &Claim, old: &Ad, ad: &mut AdBuilder) {
-    let (slot, settings) = (&claim.slot, claim.schedd.settings());
-    ad.set("RemoteHost", slot.value("Name")).set("RemoteSlotID", slot.value("SlotID"));
-    ad.set("StartdIpAddr", claim.startd.to_string()).set("PublicClaimId", claim.public_id());
-    ad.set("LastMatchTime", now()).set("NumJobMatches", old.int("NumJobMatches").unwrap_or(0).saturating_add(1));
-    ad.set("EyrieIsExecuting", false);
-    slot.attribute("RemotePool").map(|pool| ad.copy("RemotePool", pool));
-    let resources = slot.string("MachineResources").unwrap_or("Cpus Memory Disk".into());
-    let is_name =
-        |name: &&str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    for name in resources.split([' ', ',']).filter(is_name).filter(|name| !name.eq_ignore_ascii_case("Swap")).take(32) {
-        slot.int(name).map(|amount| ad.set(&format!("{name}Provisioned"), amount));
-    }
-    let own = old.string("JobMachineAttrs").unwrap_or_default();
-    let kept = old.int("JobMachineAttrsHistoryLength").unwrap_or(0).max(settings.machine_history).clamp(0, 100);
-    let names = settings.machine_attributes.iter().map(String::as_str).chain(own.split([' ', ',']).filter(is_name));
-    for name in names.take(if kept == 0 { 0 } else { 100 }) {
-        for age in 1..kept {
-            old.attribute(&format!("MachineAttr{name}{}", age - 1))
-                .map(|it| ad.copy(&format!("MachineAttr{name}{age}"), it));
-        }
-        ad.set(&format!("MachineAttr{name}0"), slot.value(name));
-    }
+pub(crate) fn vacated() -> Ending {
+    Ending::Failed(Hold::new(code::SCHEDD_VACATE, "Job vacated by schedd"))
 }
 
 #[cfg(test)]

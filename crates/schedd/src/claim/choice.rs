@@ -1,23 +1,27 @@
 //! Which job a claim runs next.
 
+use std::time::{Duration, Instant};
+
 use eyrie_classad::{Ad, Context, Name};
 use eyrie_daemon::now;
 
 use super::Claim;
 use crate::job::JobId;
 use crate::queue::{Queue, Taken};
+use crate::suspects::JobKind;
 
 /// The most autoclusters that are tried. If none suits, the slot goes back to the negotiator.
 const MAX_TRIED: usize = 200;
+/// The same, for users' expressions that are slow: other connections wait for this thread.
+const MAX_TIME: Duration = Duration::from_millis(50);
 
 impl Claim {
     /// The negotiator has matched the slot with jobs like `named`, perhaps counting on a preemption, so that is not
     /// checked again. Any other job must suit the slot as it is.
     pub(super) fn choose(&self, named: Option<JobId>, is_new: bool) -> Option<Taken> {
         let (schedd, most) = (&self.schedd, self.schedd.most_claims());
-        if schedd.suspects.lock().is_set_aside(&self.submitter, &self.worker(), schedd.suspicion()) {
-            return None;
-        }
+        let shunning = schedd.suspects.lock().kinds_that_shun(&self.submitter, &self.worker(), schedd.suspicion());
+        let may_come = |job: &Ad| shunning.is_empty() || !shunning.contains(&JobKind::of(job));
         let journey = match self.slot.string("RemotePool") {
             Some(pool) => Some(schedd.journey(&pool)?),
             None => None,
@@ -28,19 +32,24 @@ impl Claim {
         };
         // An old claim's last job has just made room, unless the limit was lowered.
         let mut queue = Some(schedd.queue.lock()).filter(|queue| queue.claimed() < most)?;
-        let is_own =
-            |id: &JobId| queue.job(*id).is_some_and(|job| *queue.tallies.submitter(&job.ad) == *self.submitter);
+        let is_own = |id: &JobId| {
+            queue.job(*id).is_some_and(|job| *queue.tallies.submitter(&job.ad) == *self.submitter && may_come(&job.ad))
+        };
         let first = named.filter(|_| is_new).and_then(|id| queue.first_like(id)).filter(is_own);
         if let Some(job) = first.and_then(|first| take_like(&mut queue, first)) {
             return Some(job);
         }
         let candidates = Vec::from_iter(queue.demands(&self.submitter).take(MAX_TRIED).map(|it| (it.first, it.job)));
         drop(queue);
-        candidates.iter().filter(|(_, job)| self.suits(job)).find_map(|(id, _)| {
-            let mut queue = Some(schedd.queue.lock()).filter(|queue| queue.claimed() < most)?;
-            // Another claim may have taken that very job meanwhile.
-            take_like(&mut queue, *id)
-        })
+        let began = Instant::now();
+        let in_time = candidates.iter().enumerate().take_while(|(tried, _)| *tried == 0 || began.elapsed() < MAX_TIME);
+        in_time.map(|(_, candidate)| candidate).filter(|(_, job)| may_come(job) && self.suits(job)).find_map(
+            |(id, _)| {
+                let mut queue = Some(schedd.queue.lock()).filter(|queue| queue.claimed() < most)?;
+                // Another claim may have taken that very job meanwhile.
+                take_like(&mut queue, *id)
+            },
+        )
     }
 
     fn suits(&self, job: &Ad) -> bool {

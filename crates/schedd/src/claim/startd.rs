@@ -8,7 +8,7 @@ use eyrie_wire::{Address, Command, Message, Stream, WireError};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::debug;
 
-use super::{Claim, OF_THE_MATCH};
+use super::Claim;
 use crate::queue::{Stop, Taken};
 
 /// The longest message from a worker. A slot's ad has 26 kB.
@@ -37,10 +37,7 @@ impl Claim {
     pub(super) async fn request(mut self, job: &Taken, victims: Vec<String>) -> Result<Self, Unreached> {
         let (schedd, settings) = (self.schedd.clone(), self.schedd.settings());
         let mut ad = job.ad.edit();
-        OF_THE_MATCH
-            .iter()
-            .filter_map(|name| self.slot.attribute(name))
-            .for_each(|it| _ = ad.copy(it.name().as_str(), it));
+        self.state_terms_of_match(&mut ad);
         ad.set("StartdSendsAlives", true)
             .set("_condor_StartdHandlesAlives", true)
             .set("ScheddName", schedd.name.as_str());

@@ -1,12 +1,16 @@
-//! How a job goes from one status to the next, with the attributes and the events that stock gives each step.
+//! How a job goes from one status to the next, with the events that stock gives each step.
+
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, AdBuilder, Context, Name, Value};
+use eyrie_classad::{Ad, AdBuilder, Context, Name};
 use eyrie_daemon::now;
 
 use super::Queue;
 use crate::event::Event;
+use crate::job::edit::{JobEdit, vacate_reason};
 use crate::job::{Hold, JobId, Place, Status, code, one_line};
 use crate::policy::{Policy, Verdict};
 
@@ -23,15 +27,42 @@ pub(crate) enum Stop {
 pub(crate) enum Ending {
     /// It was never started.
     Unused,
+    /// It cannot be started as it is, and is held whatever the codes.
+    Refused(Hold),
     /// The job's ad has its exit status.
     Exited,
-    /// It is held, or else tries again, as the codes say.
+    /// The same, with what [`Policy::at_exit`] made of it while the queue was not locked.
+    Judged(Option<Verdict>),
+    /// Its run was cut short. It is held, or else tries again, as the codes say.
     Failed(Hold),
     /// It was not found again after a restart. The event log has been told.
     Lost(String),
 }
 
+/// Who stops a running job in order to hold or remove it.
+#[derive(Clone, Copy, PartialEq)]
+enum Stopper {
+    Schedd,
+    /// In HTCondor the shadow evaluates the policy of a job on a worker. It logs no eviction.
+    ShadowPolicy,
+}
+
 impl Queue {
+    /// Changes a job's ad, to be saved. False if there is no such job.
+    pub(crate) fn edit_job(&mut self, id: JobId, edit: impl FnOnce(&mut JobEdit)) -> bool {
+        let is_there = self.annotate_job(id, edit);
+        if is_there {
+            self.mark(id);
+        }
+        is_there
+    }
+
+    /// As [`Queue::edit_job`], for what is not worth a write of its own.
+    pub(crate) fn annotate_job(&mut self, id: JobId, edit: impl FnOnce(&mut JobEdit)) -> bool {
+        let Some(cluster) = self.cluster(id.cluster).cloned() else { return false };
+        self.annotate(id, |old, ad| edit(&mut JobEdit { old, ad, cluster: &cluster, now: now() }))
+    }
+
     /// Marks a taken job as running. False if it was stopped meanwhile.
     pub(crate) fn start(&mut self, id: JobId, claim: Arc<str>, describe: impl FnOnce(&Ad, &mut AdBuilder)) -> bool {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.status == Status::Idle) else { return false };
@@ -39,70 +70,46 @@ impl Queue {
             return false;
         }
         job.claim = Some(claim);
-        self.change(id, |old, ad| {
-            let now = now();
-            enter(old, ad, Status::Running).set("CurrentHosts", 1).set("ShadowBday", now);
-            ad.set("JobStartDate", old.int("JobStartDate").unwrap_or(now)).set("JobCurrentStartDate", now);
-            old.int("JobCurrentStartDate").map(|last| ad.set("JobLastStartDate", last));
-            for counter in ["JobRunCount", "NumShadowStarts"] {
-                add(old, ad, counter, 1);
+        let cluster = self.clusters.get_mut(&id.cluster).filter(|_| Place::of(&job.ad) == Place::Workers);
+        let first_match = cluster.map(|cluster| *cluster.first_match.get_or_insert_with(now));
+        self.edit_job(id, |job| {
+            job.start_run();
+            if let Some(first_match) = first_match {
+                job.ad.set("FirstJobMatchDate", job.old.int("FirstJobMatchDate").unwrap_or(first_match));
+                job.prepare_transfers();
             }
-            for usage in ["RemoteUserCpu", "RemoteSysCpu", "EyrieRunBytesSent", "EyrieRunBytesRecvd"] {
-                ad.set(usage, 0.0);
-            }
-            describe(old, ad);
+            describe(job.old, job.ad);
         })
     }
 
     /// The job's program has begun.
     pub(crate) fn note_execution(&mut self, id: JobId, host: &str) {
+        self.note_execution_in(id, host, None);
+    }
+
+    /// The same, with the job's scratch directory on its worker.
+    pub(crate) fn note_execution_in(&mut self, id: JobId, host: &str, scratch: Option<&str>) {
         if self.job(id).is_some_and(|job| job.status == Status::Running) {
-            self.change(id, |old, ad| _ = add(old, ad, "NumJobStarts", 1).set("JobCurrentStartExecutingDate", now()));
-            self.tell(id, &Event::Execute { host });
+            self.edit_job(id, |job| job.begin_execution());
+            self.tell(id, &Event::Execute { host, scratch });
         }
     }
 
     pub(crate) fn hold(&mut self, id: JobId, hold: &Hold) {
-        if self.job(id).is_none_or(|job| job.status.is_final()) {
-            return;
-        }
-        self.interrupt(id, Stop::Gently, &hold.reason);
-        self.change(id, |old, ad| {
-            enter(old, ad, Status::Held).set("HoldReason", hold.reason.as_str());
-            add(old, ad, "NumHolds", 1).set("HoldReasonCode", hold.code).set("HoldReasonSubCode", hold.subcode);
-            add(old, ad, "NumSystemHolds", i64::from(hold.code != code::USER_REQUEST));
-            keep_as_last(old, ad, &["ReleaseReason"]);
-        });
-        self.tell(id, &Event::Held(hold));
+        self.hold_by(id, hold, Stop::Gently, Stopper::Schedd);
     }
 
     pub(crate) fn release(&mut self, id: JobId, reason: &str) {
         if self.job(id).is_some_and(|job| job.status == Status::Held) {
             let reason = one_line(reason);
-            self.change(id, |old, ad| {
-                enter(old, ad, Status::Idle).set("ReleaseReason", reason.as_str());
-                keep_as_last(old, ad, &HOLD);
-            });
+            self.edit_job(id, |job| _ = job.enter(Status::Idle).leave_hold().ad.set("ReleaseReason", reason.as_str()));
             self.tell(id, &Event::Released(&reason));
         }
     }
 
     /// A job that is running stays in the queue until it has stopped.
     pub(crate) fn remove(&mut self, id: JobId, reason: &str, how: Stop) {
-        let Some(job) = self.job(id).filter(|job| job.status != Status::Removed) else { return };
-        let (reason, has_ended) = (one_line(reason), job.status == Status::Completed);
-        self.interrupt(id, how, &reason);
-        self.change(id, |old, ad| {
-            if has_ended {
-                ad.set("LeaveJobInQueue", false);
-            } else {
-                enter(old, ad, Status::Removed).set("RemoveReason", reason.as_str());
-                keep_as_last(old, ad, &HOLD);
-            }
-        });
-        if !has_ended && self.job(id).is_some_and(|job| job.claim.is_none()) {
-            self.tell(id, &Event::Aborted(&reason));
-        }
+        self.remove_by(id, reason, how, Stopper::Schedd);
     }
 
     /// Has the job's task stop it. Unless its status changes too, it is then idle.
@@ -112,12 +119,27 @@ impl Queue {
         }
     }
 
+    /// `removal` is how a job is stopped unless it has a `WantGracefulRemoval` of its own.
     pub(crate) fn obey(&mut self, id: JobId, verdict: &Verdict, removal: Stop) {
+        let Some(job) = self.job(id) else { return };
+        let stopper = if Place::of(&job.ad) == Place::Workers { Stopper::ShadowPolicy } else { Stopper::Schedd };
+        let how = match job.ad.boolean("WantGracefulRemoval") {
+            Some(true) => Stop::Gently,
+            Some(false) => Stop::AtOnce,
+            None => removal,
+        };
+        // The policy of a job that is still being stopped must wait for that run's time and usage.
+        if stopper == Stopper::ShadowPolicy && job.claim.is_some() && job.status != Status::Running {
+            return;
+        }
         match verdict {
-            Verdict::Hold(hold) => self.hold(id, hold),
+            Verdict::Hold(hold) => self.hold_by(id, hold, how, stopper),
             Verdict::Release(reason) => self.release(id, reason),
-            Verdict::Remove(reason) => self.remove(id, reason, removal),
-            Verdict::Vacate => self.stop(id, Stop::Gently),
+            Verdict::Remove(reason) => self.remove_by(id, reason, how, stopper),
+            Verdict::Vacate(why) => {
+                self.edit_job(id, |job| _ = job.vacate(why));
+                self.stop(id, how);
+            }
             Verdict::Leave => _ = self.change(id, |_, _| {}),
             Verdict::Rerun(_) => {}
         }
@@ -125,102 +147,130 @@ impl Queue {
 
     /// Gives back a job that was taken.
     pub(crate) fn end(&mut self, id: JobId, ending: Ending, policy: &Policy) {
-        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.keeper.is_some()) else { return };
-        let (status, has_run, place) = (job.status, job.claim.take().is_some(), Place::of(&job.ad));
-        let has_exited = status == Status::Running && matches!(ending, Ending::Exited);
-        if has_run {
-            self.change(id, |old, ad| close_run(old, ad, has_exited));
-        }
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let Some(told) = job.keeper.as_ref().map(|keeper| *keeper.borrow()) else { return };
+        let status = job.status;
+        let place = Place::of(&job.ad);
+        let has_run = job.claim.take().is_some();
+        let ad = job.ad.clone();
         match ending {
-            _ if status == Status::Removed && has_run => {
-                let reason = self.job(id).and_then(|job| job.ad.string("RemoveReason").map(String::from));
-                self.tell(id, &Event::Aborted(&reason.unwrap_or_default()));
+            Ending::Exited if status == Status::Running => self.end_with_exit(id, policy.at_exit(&ad, now())),
+            Ending::Judged(verdict) if status == Status::Running => self.end_with_exit(id, verdict),
+            ending => {
+                self.end_without_exit(id, ending, has_run, policy);
+                if has_run {
+                    self.edit_job(id, |job| job.close_run());
+                }
             }
-            Ending::Failed(hold)
-                if !hold.is_passing() && status == if has_run { Status::Running } else { Status::Idle } =>
-            {
-                self.hold(id, &hold)
-            }
-            _ if status != Status::Running => {}
-            Ending::Exited => self.judge_exit(id, policy),
-            Ending::Failed(why) => {
-                self.tell(id, &Event::Evicted { reason: &why.reason, has_exited: false });
-                self.requeue(id, &why);
-            }
-            Ending::Lost(why) => self.requeue(id, &Hold::new(code::RECONNECT_FAILED, why)),
-            Ending::Unused => _ = self.change(id, |old, ad| _ = enter(old, ad, Status::Idle)),
         }
-        self.jobs.entry(id).and_modify(|job| job.keeper = None);
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.keeper = None;
+            if has_run && told == Stop::No && job.status == Status::Idle {
+                let began = ad.int("JobCurrentStartDate").unwrap_or(0);
+                job.cool_down.note_run(now().saturating_sub(began), now());
+            }
+        }
         self.claimed -= usize::from(place == Place::Workers);
         self.file(id);
         self.announce(id);
     }
 
-    fn judge_exit(&mut self, id: JobId, policy: &Policy) {
-        match self.job(id).and_then(|job| policy.at_exit(&job.ad, now())) {
-            Some(Verdict::Rerun(reason)) => {
-                self.tell(id, &Event::Evicted { reason: &reason, has_exited: true });
-                self.change(id, |old, ad| _ = enter(old, ad, Status::Idle).set("RequeueReason", reason.as_str()));
-            }
-            Some(verdict @ (Verdict::Hold(_) | Verdict::Remove(_))) => self.obey(id, &verdict, Stop::AtOnce),
-            _ => {
-                self.change(id, |old, ad| _ = enter(old, ad, Status::Completed).set("CompletionDate", now()));
-                self.tell(id, &Event::Terminated);
-            }
+    fn end_with_exit(&mut self, id: JobId, verdict: Option<Verdict>) {
+        match &verdict {
+            Some(Verdict::Rerun(reason)) => self.tell(id, &Event::Requeued(reason)),
+            Some(Verdict::Hold(hold)) => self.hold(id, hold),
+            Some(Verdict::Remove(reason)) => self.remove(id, reason, Stop::AtOnce),
+            _ => self.tell(id, &Event::Terminated),
         }
-    }
-
-    fn requeue(&mut self, id: JobId, why: &Hold) {
-        self.change(id, |old, ad| {
-            add(old, ad, "NumVacates", 1).set("LastVacateTime", now()).set("VacateReason", why.reason.as_str());
-            enter(old, ad, Status::Idle).set("VacateReasonCode", why.code).set("VacateReasonSubCode", why.subcode);
+        self.edit_job(id, |job| {
+            match &verdict {
+                Some(Verdict::Rerun(_)) if Place::of(job.old) == Place::Here => _ = job.enter(Status::Idle),
+                Some(Verdict::Rerun(reason)) => _ = job.enter(Status::Idle).ad.set("RequeueReason", reason.as_str()),
+                Some(Verdict::Hold(_) | Verdict::Remove(_)) => {}
+                _ => _ = job.complete(),
+            }
+            job.count_completion().close_run();
         });
     }
 
-    /// For a job that is about to be held or removed.
-    fn interrupt(&mut self, id: JobId, how: Stop, reason: &str) {
-        self.stop(id, how);
-        if self.job(id).is_some_and(|job| job.status == Status::Running && job.claim.is_some()) {
-            self.tell(id, &Event::Evicted { reason, has_exited: false });
+    fn end_without_exit(&mut self, id: JobId, ending: Ending, has_run: bool, policy: &Policy) {
+        let Some(status) = self.job(id).map(|job| job.status) else { return };
+        match (ending, status) {
+            (_, Status::Removed) if has_run => self.log_abort(id),
+            (Ending::Failed(why), Status::Running) => self.evict(id, &why, policy),
+            (Ending::Refused(hold), Status::Running) => self.hold(id, &hold),
+            (Ending::Refused(hold), Status::Idle) if !has_run => self.hold(id, &hold),
+            (Ending::Failed(hold), Status::Idle) if !has_run && !hold.is_passing() => self.hold(id, &hold),
+            (Ending::Lost(why), Status::Running) => {
+                self.edit_job(id, |job| _ = job.vacate(&Hold::new(code::RECONNECT_FAILED, why)).enter(Status::Idle));
+            }
+            (_, Status::Running) => _ = self.edit_job(id, |job| _ = job.enter(Status::Idle)),
+            _ => {}
         }
     }
-}
 
-const HOLD: [&str; 3] = ["HoldReason", "HoldReasonCode", "HoldReasonSubCode"];
+    /// For a run that has been cut short, of a job that nobody has held or removed.
+    fn evict(&mut self, id: JobId, why: &Hold, policy: &Policy) {
+        self.edit_job(id, |job| _ = job.vacate(why));
+        let Some(ad) = self.job(id).map(|job| job.ad.clone()) else { return };
+        if why.code != code::NOT_ACTIVATED {
+            // A policy that had the job vacated has left its own reason.
+            let recorded = vacate_reason(&ad).filter(|_| why.is_passing());
+            self.tell(id, &Event::Evicted(recorded.as_ref().unwrap_or(why)));
+        }
+        match policy.cool_down_after_vacate(&ad, now()) {
+            0 if !why.is_passing() => self.hold(id, why),
+            seconds => _ = self.edit_job(id, |job| _ = job.enter(Status::Idle).cool_down(seconds)),
+        }
+    }
+
+    fn hold_by(&mut self, id: JobId, hold: &Hold, how: Stop, stopper: Stopper) {
+        if self.job(id).is_some_and(|job| !job.status.is_final()) {
+            self.interrupt(id, how, hold, stopper);
+            self.edit_job(id, |job| _ = job.hold(hold));
+            self.tell(id, &Event::Held(hold));
+        }
+    }
+
+    fn remove_by(&mut self, id: JobId, reason: &str, how: Stop, stopper: Stopper) {
+        match self.job(id).map(|job| job.status) {
+            None | Some(Status::Removed) => {}
+            Some(Status::Completed) => _ = self.change(id, |_, ad| _ = ad.set("LeaveJobInQueue", false)),
+            Some(_) => {
+                let why = Hold::new(code::JOB_REMOVED, reason);
+                self.interrupt(id, how, &why, stopper);
+                self.edit_job(id, |job| _ = job.enter(Status::Removed).leave_hold().ad.set("RemoveReason", why.reason));
+                if self.job(id).is_some_and(|job| job.claim.is_none()) {
+                    self.log_abort(id);
+                }
+            }
+        }
+    }
+
+    /// For a job that is about to be held or removed.
+    fn interrupt(&mut self, id: JobId, how: Stop, why: &Hold, stopper: Stopper) {
+        self.stop(id, how);
+        if !self.job(id).is_some_and(|job| job.status == Status::Running && job.claim.is_some()) {
+            return;
+        }
+        match stopper {
+            Stopper::Schedd => {
+                self.edit_job(id, |job| _ = job.vacate(why).end_activation(Some(now())));
+                self.tell(id, &Event::Evicted(why));
+            }
+            Stopper::ShadowPolicy => {
+                self.edit_job(id, |job| _ = job.vacate(&Hold::new(code::CLAIM_DEACTIVATED, "Claim deactivated")));
+            }
+        }
+    }
+
+    fn log_abort(&mut self, id: JobId) {
+        let reason = self.job(id).and_then(|job| job.ad.string("RemoveReason").map(String::from));
+        self.tell(id, &Event::Aborted(&reason.unwrap_or_default()));
+    }
+}
 
 /// Whether a job that has ended asks to stay in the queue, as a spooled one does until its outputs are fetched.
 pub(super) fn lingers(job: &Ad) -> bool {
     Context::modest(now()).my(job).attribute(&Name::new("LeaveJobInQueue")).is_true()
-}
-
-fn close_run(old: &Ad, ad: &mut AdBuilder, has_exited: bool) {
-    let seconds = now().saturating_sub(old.int("JobCurrentStartDate").unwrap_or_else(now)).max(0);
-    let (real, weight) = (|name| old.real(name).unwrap_or(0.0), old.real("MachineAttrSlotWeight0").unwrap_or(1.0));
-    ad.set("RemoteWallClockTime", real("RemoteWallClockTime") + seconds as f64);
-    ad.set("LastRemoteWallClockTime", seconds as f64).set("CurrentHosts", 0).remove("ShadowBday");
-    ad.set("CumulativeSlotTime", real("CumulativeSlotTime") + weight * seconds as f64);
-    keep_as_last(old, ad, &["RemoteHost", "RemotePool", "PublicClaimId"]);
-    ad.remove("StartdIpAddr").remove("RemoteSlotID");
-    if has_exited {
-        ad.set("CommittedSlotTime", real("CommittedSlotTime") + weight * seconds as f64);
-        add(old, ad, "CommittedTime", seconds);
-        add(old, ad, "NumJobCompletions", 1);
-    }
-}
-
-fn enter<'a>(old: &Ad, ad: &'a mut AdBuilder, status: Status) -> &'a mut AdBuilder {
-    ad.set("LastJobStatus", Status::of(old) as i64).set("JobStatus", status as i64).set("EnteredCurrentStatus", now())
-}
-
-fn add<'a>(old: &Ad, ad: &'a mut AdBuilder, counter: &str, more: i64) -> &'a mut AdBuilder {
-    ad.set(counter, old.int(counter).unwrap_or(0).saturating_add(more))
-}
-
-/// Moves each attribute to `Last<Name>`.
-fn keep_as_last(old: &Ad, ad: &mut AdBuilder, names: &[&str]) {
-    for attribute in names.iter().filter_map(|name| old.attribute(name)).filter(|old| old.text() != "undefined") {
-        let name = attribute.name().as_str();
-        // It is not removed, since the cluster's value would come back with the next restart.
-        ad.copy(&format!("Last{name}"), attribute).set(name, Value::Undefined);
-    }
 }

@@ -1,7 +1,6 @@
 //! The starter's calls. Each is a number and its arguments; the answer is a number, and after a negative one an errno.
 
 use eyrie_classad::Ad;
-use eyrie_daemon::now;
 use eyrie_wire::call::*;
 use eyrie_wire::{Message, Outgoing, Stream, WireError};
 use nix::errno::Errno;
@@ -10,11 +9,14 @@ use tracing::debug;
 
 use super::{Run, usage, vacated};
 use crate::event::Event;
-use crate::job::{Hold, code};
+use crate::job::edit::{EXECUTION_END, is_suspended};
+use crate::job::{Hold, Status, code, view};
 use crate::queue::{Ending, Stop};
 
 /// The reasons for an exit, less 100, that mean that the program ended by itself.
-const OWN_EXITS: [i64; 3] = [0, 3, 15];
+const OWN_EXITS: [i64; 3] = [0, CORE_DUMPED, 15];
+const CORE_DUMPED: i64 = 3;
+const MAX_PATH: usize = 4096;
 
 /// The call that ends a run.
 pub(super) enum Last {
@@ -43,11 +45,32 @@ impl Run<'_> {
                 answer.int(0);
             }
             UPDATE => {
-                self.update(&call.ad()?);
+                let report = call.ad()?;
+                // The call that said so may have been lost with a connection.
+                if report.string("JobState").is_some_and(|state| state.eq_ignore_ascii_case("Running")) {
+                    self.note_execution();
+                }
+                self.update(report);
                 self.schedd.review(self.id, &self.job());
                 answer.int(0);
             }
-            REGISTER_STARTER | TERMINATION | STATISTICS | NOTIFY => _ = answer.int(0),
+            REGISTER_STARTER => {
+                let starter = call.ad()?;
+                self.scratch = starter.string("CondorScratchDir").filter(|path| path.len() < MAX_PATH).map(Into::into);
+                answer.int(0);
+            }
+            TERMINATION => {
+                let report = call.ad()?;
+                self.schedd.queue.lock().edit_job(self.id, |job| usage::absorb_exit(self.id, 0, &report, job));
+                answer.int(0);
+            }
+            NOTIFY => {
+                if call.ad()?.string("EventType").as_deref() == Some("ActivationExecutionExit") {
+                    self.schedd.queue.lock().annotate_job(self.id, |job| _ = job.ad.set(EXECUTION_END, job.now));
+                }
+                answer.int(0);
+            }
+            STATISTICS => _ = answer.int(0),
             EXIT => return Ok(Some(Last::Exit(self.hear_exit(&mut call).await?))),
             LOG_EVENT => return Ok(self.hear_event(&call.ad()?).await.map(Last::Error)),
             other => {
@@ -74,57 +97,75 @@ impl Run<'_> {
 
     fn note_execution(&mut self) {
         if !std::mem::replace(&mut self.is_executing, true) {
-            let mut queue = self.schedd.queue.lock();
-            queue.annotate(self.id, |_, ad| _ = ad.set("EyrieIsExecuting", true));
-            queue.note_execution(self.id, &self.claim.startd.to_string());
+            let scratch = self.scratch.take().filter(|path| path.starts_with('/'));
+            self.schedd.queue.lock().note_execution_in(self.id, &self.claim.startd.to_string(), scratch.as_deref());
         }
     }
 
-    fn update(&mut self, report: &Ad) {
+    fn update(&mut self, report: Ad) {
         if let Some(seconds) = report.int("_condor_JOBINFO_MAXINTERVAL").filter(|seconds| *seconds > 0) {
             self.silence = std::time::Duration::from_secs(seconds.clamp(10, 86_400) as u64 * 3);
         }
+        let settings = self.schedd.settings();
         let before = self.job();
-        self.schedd
-            .queue
-            .lock()
-            .change(self.id, |old, ad| usage::absorb(report, old, ad.set("LastJobLeaseRenewal", now())));
-        let after = self.job();
-        if ["ImageSize", "ResidentSetSize"].iter().any(|size| before.int(size) != after.int(size)) {
+        self.schedd.queue.lock().edit_job(self.id, |job| usage::absorb(&report, job, &settings.policy.rounding));
+        if let Some(state) = report.string("JobState") {
+            self.note_state(&state, report.int("NumPids").unwrap_or(0));
+        }
+        if view::memory_sizes(&before) != view::memory_sizes(&self.job()) {
             self.tell(&Event::ImageSize);
         }
-        let is_suspended = report.string("JobState").map(|state| state.eq_ignore_ascii_case("Suspended"));
-        match is_suspended
-            .filter(|is_suspended| std::mem::replace(&mut self.is_suspended, *is_suspended) != *is_suspended)
-        {
-            Some(true) => self.tell(&Event::Suspended { processes: report.int("NumPids").unwrap_or(0) }),
-            Some(false) => self.tell(&Event::Unsuspended),
-            None => {}
+        self.exit_report = report.attribute("ExitBySignal").is_some().then_some(report);
+    }
+
+    fn note_state(&self, state: &str, processes: i64) {
+        let mut queue = self.schedd.queue.lock();
+        let Some(job) = queue.job(self.id).filter(|job| job.status == Status::Running) else { return };
+        match (is_suspended(&job.ad), state.eq_ignore_ascii_case("Suspended")) {
+            (false, true) => {
+                queue.edit_job(self.id, |job| job.suspend());
+                self.pass.ferry().tell(&mut queue, &Event::Suspended { processes });
+            }
+            (true, false) => {
+                queue.edit_job(self.id, |job| job.resume());
+                self.pass.ferry().tell(&mut queue, &Event::Unsuspended);
+            }
+            _ => {}
         }
     }
 
     async fn hear_exit(&mut self, call: &mut Message) -> Result<Ending, WireError> {
-        let (status, reason, report) = (call.int()?, call.int()?, call.ad()?);
-        let has_exited = OWN_EXITS.contains(&reason.rem_euclid(100));
+        let (status, reason, mut report) = (call.int()?, call.int()?.rem_euclid(100), call.ad()?);
+        let has_exited = OWN_EXITS.contains(&reason);
         if has_exited {
             // Its call may have gone to a schedd that crashed before it was saved.
             self.note_execution();
         }
-        self.update(&report);
-        if let Some(hold) = self.pass.ferry().settle().await {
+        if reason == CORE_DUMPED {
+            report = report.edit().set("JobCoreDumped", true).build();
+        }
+        self.update(report.clone());
+        let failed_transfer = self.pass.ferry().settle().await;
+        if has_exited || self.exit_report.is_some() {
+            self.schedd.queue.lock().edit_job(self.id, |job| {
+                usage::absorb_exit(self.id, status, &report, job);
+                // Eyrie's starter spares a short job the call that says when its program ended.
+                job.ad.set(EXECUTION_END, job.old.int(EXECUTION_END).unwrap_or(job.now));
+            });
+        }
+        if let Some(hold) = failed_transfer {
             return Ok(Ending::Failed(hold));
         }
         if has_exited {
-            self.schedd.queue.lock().change(self.id, |old, ad| usage::absorb_exit(status, &report, old, ad));
             return Ok(Ending::Exited);
         }
+        if self.told != Stop::No {
+            return Ok(vacated());
+        }
         let code = report.int("VacateReasonCode").filter(|code| *code >= code::FIRST_VACATE);
-        let why = report.string("VacateReason").unwrap_or("The worker ended the job".into());
-        Ok(if self.told == Stop::No {
-            Ending::Failed(Hold::new(code.unwrap_or(code::SHOULD_REQUEUE), why))
-        } else {
-            vacated()
-        })
+        let why = report.string("VacateReason").unwrap_or("Unspecified job interruption".into());
+        let subcode = code.and(report.int("VacateReasonSubCode")).unwrap_or(0);
+        Ok(Ending::Failed(Hold::new(code.unwrap_or(code::SHOULD_REQUEUE), why).with(subcode)))
     }
 
     /// Gives the error, if it ends the run.
@@ -141,10 +182,13 @@ impl Run<'_> {
             // Between daemons these two say which end failed, and in a job's ad which files did.
             code::INPUT_TRANSFER | code::OUTPUT_TRANSFER if self.is_executing => code::OUTPUT_TRANSFER,
             code::INPUT_TRANSFER | code::OUTPUT_TRANSFER => code::INPUT_TRANSFER,
-            // No policy could release a job that seemed to be held by its user, or for spooling.
-            0 | code::USER_REQUEST | code::SPOOLING => code::STARTER_ERROR,
+            // A worker speaks neither for the job's user nor for the schedd's policy.
+            code if code == code::UNSPECIFIED || code::is_requested(code) => code::STARTER_ERROR,
             other => other,
         };
+        if let Some(report) = self.exit_report.take().filter(|_| code == code::OUTPUT_TRANSFER) {
+            self.schedd.queue.lock().edit_job(self.id, |job| usage::absorb_exit(self.id, 0, &report, job));
+        }
         let slot = self.job().string("RemoteHost").unwrap_or_default().into_owned();
         let own = self.pass.ferry().settle().await.filter(|hold| !hold.is_passing());
         own.or_else(|| Some(Hold::new(code, format!("Error from {slot}: {text}")).with(told.subcode)))

@@ -4,10 +4,11 @@
 
 use eyrie_classad::{Ad, AdBuilder, Context, Expr, Name, Value};
 
+use crate::job::view::{EXPANDED_PREFIX, NEGOTIATOR_PREFIX};
 use crate::job::{Hold, code, literal_string};
 
-const EXPANDED: &str = "MATCH_EXP_";
-const FROM_NEGOTIATOR: &str = "NegotiatorMatchExpr";
+/// What a slot has for `CondorScratchDir`. The starter replaces it, once it has made that directory.
+const SCRATCH_MARKER: &str = "#CoNdOrScRaTcHdIr#";
 /// The most that a job's expansions may come to.
 const MAX_BYTES: usize = 1 << 20;
 
@@ -17,40 +18,26 @@ pub(super) fn all(job: &Ad, slot: &Ad, now: i64) -> Result<Ad, Hold> {
     let context = Context::modest(now).my(job).target(slot);
     for attribute in job.iter().filter(|it| it.text().contains("$$(") && is_users_own(it.name().as_str())) {
         let name = attribute.name();
-        let failed =
-            |part: &str| Hold::new(code::CANNOT_START, format!("Cannot expand $$({part}) in the job attribute {name}"));
+        let failed = |part: &str| {
+            Hold::new(code::UNSPECIFIED, format!("Cannot expand $$ expression ({part}). It is in the job's {name}."))
+        };
         let literal = literal_string(attribute);
         let (mut rest, mut text) = (literal.as_deref().unwrap_or(attribute.text()), String::new());
         while let Some((before, after)) = rest.split_once("$$(") {
             let end = if after.starts_with('[') { after.find("])").map(|end| end + 1) } else { after.find(')') };
             let Some((part, after)) = end.map(|end| (&after[..end], &after[end + 1..])) else { break };
-            let value = fill(part, slot, &context, &mut added).filter(|value| value.len() <= room);
+            let value = fill(part, slot, &context, now, &mut added).filter(|value| value.len() <= room);
             let value = value.ok_or_else(|| failed(part))?;
             (room, rest) = (room - value.len(), after);
             text.extend([before, &value.replace(char::is_control, " ")]);
         }
-        let (name, text) = (format!("{EXPANDED}{name}"), text + rest);
+        let (name, text) = (format!("{EXPANDED_PREFIX}{name}"), text + rest);
         _ = if literal.is_some() { added.set(&name, text) } else { added.set_text(&name, &text) };
     }
-    for attribute in slot.iter().filter(|it| it.name().as_str().starts_with(FROM_NEGOTIATOR)).take(100) {
-        added.set(&format!("{EXPANDED}{}", attribute.name()), slot.value(attribute.name().as_str()));
+    for attribute in slot.iter().filter(|it| it.name().as_str().starts_with(NEGOTIATOR_PREFIX)).take(100) {
+        added.set(&format!("{EXPANDED_PREFIX}{}", attribute.name()), slot.value(attribute.name().as_str()));
     }
     Ok(added.build())
-}
-
-/// The job as its worker is to see it.
-pub(super) fn applied(job: &Ad) -> Ad {
-    let mut changes = job.iter().filter_map(|it| Some((it.name().as_str().strip_prefix(EXPANDED)?, it))).peekable();
-    if changes.peek().is_none() {
-        return job.clone();
-    }
-    // A user can write these too, so they stand only for what had something to expand, which an owner's name never has.
-    let is_due = |name: &str| {
-        name.starts_with(FROM_NEGOTIATOR) || job.attribute(name).is_some_and(|it| it.text().contains("$$("))
-    };
-    let mut ad = job.edit();
-    changes.filter(|(name, _)| is_due(name)).for_each(|(name, value)| _ = ad.copy(name, value));
-    ad.build()
 }
 
 /// The others quote a worker, or an earlier failure to expand.
@@ -59,25 +46,23 @@ fn is_users_own(name: &str) -> bool {
     !name.ends_with("Reason") && !starts.iter().any(|start| name.starts_with(start))
 }
 
-fn fill(part: &str, slot: &Ad, context: &Context, added: &mut AdBuilder) -> Option<String> {
-    let plain = |value: Value| match value {
-        Value::Undefined | Value::Error => None,
-        Value::Str(text) => Some(text.into_owned()),
-        other => Some(other.to_string()),
-    };
+fn fill(part: &str, slot: &Ad, context: &Context, now: i64, added: &mut AdBuilder) -> Option<String> {
     if let Some(expr) = part.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
-        return plain(Expr::parse(expr).ok()?.eval(context));
+        return Expr::parse(&format!("string({expr})")).ok()?.eval(context).as_str().map(String::from);
     }
     let (name, default) = part.split_once(':').map_or((part, None), |(name, default)| (name, Some(default)));
     if name.eq_ignore_ascii_case("DOLLARDOLLAR") {
         return Some("$$".into());
     }
-    let value = Context::brief().my(slot).attribute(&Name::new(name));
-    let text = plain(value).or(default.map(String::from))?;
-    added.set(
-        &format!("MATCH_{}", name.replace(|it: char| !it.is_ascii_alphanumeric(), "_")),
-        text.replace(char::is_control, " "),
-    );
+    let default = default.or(name.eq_ignore_ascii_case("CondorScratchDir").then_some(SCRATCH_MARKER));
+    let value = match (Context::modest(now).my(slot).attribute(&Name::new(name)), default) {
+        (Value::Undefined | Value::Error, Some(default)) => Value::from(default),
+        (Value::Undefined, None) if slot.attribute(name).is_none() => return None,
+        (Value::Str(text), _) => Value::from(text.replace(char::is_control, " ")),
+        (value, _) => value,
+    };
+    let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+    added.set(&format!("MATCH_{}", name.replace(|it: char| !it.is_ascii_alphanumeric(), "_")), value);
     Some(text)
 }
 
@@ -88,14 +73,21 @@ mod tests {
 
     fn expanded(job: &str) -> Result<Ad, Hold> {
         let (job, slot) = (ad(job), ad(r#"Site = "a \"b\""; Memory = 100"#));
-        Ok(applied(&job.edit().merge(&all(&job, &slot, 0)?).build()))
+        Ok(crate::job::view::as_matched(&job.edit().merge(&all(&job, &slot, 0)?).build()).build())
     }
 
     #[test]
     fn names_defaults_and_expressions_are_filled_in_and_a_missing_name_holds_the_job() {
         let job = expanded(r#"Args = "\"$$(Site) $$(Gone:x) $$([TARGET.Memory / 2]) $$(DollarDollar) $$(""#).unwrap();
         assert_eq!(job.string("Args").unwrap(), r#""a "b" x 50 $$ $$("#);
-        assert!(expanded(r#"Args = "$$(Gone)""#).unwrap_err().reason.contains("$$(Gone) in the job attribute Args"));
+        assert!(expanded(r#"Args = "$$(Gone)""#).unwrap_err().reason.contains("(Gone). It is in the job's Args"));
+    }
+
+    #[test]
+    fn what_a_name_came_to_is_recorded_with_its_type_and_the_scratch_directory_is_left_to_the_starter() {
+        let job = expanded(r#"Environment = "A=$$(Memory) B=$$(CondorScratchDir)/b""#).unwrap();
+        assert_eq!(job.string("Environment").unwrap(), "A=100 B=#CoNdOrScRaTcHdIr#/b");
+        assert_eq!(job.attribute("MATCH_Memory").unwrap().text(), "100");
     }
 
     #[test]

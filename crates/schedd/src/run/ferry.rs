@@ -14,6 +14,7 @@ use tracing::warn;
 use crate::Schedd;
 use crate::event::Event;
 use crate::flock::near::Route;
+use crate::job::transfers::{Direction, TransferStep};
 use crate::job::{Hold, JobId, Status, code};
 use crate::queue::Queue;
 
@@ -152,9 +153,10 @@ impl Schedd {
                 return;
             }
             let slot = self.queue.lock().job(id).and_then(|job| job.ad.string("RemoteHost").map(String::from));
+            let direction = if is_input { Direction::Input } else { Direction::Output };
             let mut progress = |step| match step {
-                Progress::Queued => self.note_transfer(&ferry, is_input, "Entered queue to transfer", "Queued", None),
-                Progress::Started => self.note_transfer(&ferry, is_input, "Started transferring", "Started", None),
+                Progress::Queued => self.note_transfer(&ferry, direction, TransferStep::Queued),
+                Progress::Started => self.note_transfer(&ferry, direction, TransferStep::Started),
             };
             let (peer_name, own_name) = (&slot.unwrap_or_default(), &self.daemon.hostname());
             let link = ferry.route.as_ref().map(|route| &route.link);
@@ -164,8 +166,9 @@ impl Schedd {
                 true => ferry.sandbox.send_inputs(&mut stream, terms).await,
                 false => ferry.sandbox.receive_outputs(&mut stream, terms).await,
             };
-            let bytes = outcome.as_ref().unwrap_or_else(|failure| &failure.moved).bytes;
-            self.note_transfer(&ferry, is_input, "Finished transferring", "Finished", Some(bytes));
+            let moved = outcome.as_ref().unwrap_or_else(|failure| &failure.moved);
+            let bytes = moved.bytes;
+            self.note_transfer(&ferry, direction, TransferStep::Finished(moved));
             ferry.route.iter().for_each(|route| route.settle(id));
             if !is_input && outcome.is_ok() && !self.settings().flock_to.is_empty() {
                 self.queue.lock().job(id).inspect(|job| self.atlas.note_output(&job.ad, bytes));
@@ -189,17 +192,9 @@ impl Schedd {
         Ok(Then::Close)
     }
 
-    fn note_transfer(&self, ferry: &Ferry, is_input: bool, words: &str, step: &str, bytes: Option<u64>) {
-        let (short, long, counter) =
-            if is_input { ("In", "input", "BytesSent") } else { ("Out", "output", "BytesRecvd") };
+    fn note_transfer(&self, ferry: &Ferry, direction: Direction, step: TransferStep) {
         let mut queue = self.queue.lock();
-        queue.annotate(ferry.id, |old, ad| {
-            ad.set(&format!("Transfer{short}{step}"), now()).set("TransferQueued", step == "Queued");
-            ad.set(&format!("Transferring{short}put"), bytes.is_none());
-            for name in bytes.iter().flat_map(|_| [counter.to_owned(), format!("EyrieRun{counter}")]) {
-                ad.set(&name, old.real(&name).unwrap_or(0.0) + bytes.unwrap_or(0) as f64);
-            }
-        });
-        ferry.tell(&mut queue, &Event::Transfer(&format!("{words} {long} files")));
+        queue.annotate_job(ferry.id, |job| job.note_transfer(direction, step));
+        ferry.tell(&mut queue, &Event::Transfer(direction, step));
     }
 }

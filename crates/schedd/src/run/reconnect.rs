@@ -3,8 +3,8 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use eyrie_classad::Ad;
-use eyrie_daemon::Finding;
+use eyrie_classad::{Ad, Value};
+use eyrie_daemon::{Finding, now};
 use eyrie_wire::{Stream, WireError};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
@@ -13,7 +13,7 @@ use tracing::{debug, info};
 use super::{LONGEST_PAUSE, Run, vacated};
 use crate::claim::Unreached;
 use crate::event::Event;
-use crate::job::{Hold, code};
+use crate::job::{Hold, code, evaluated_int};
 use crate::queue::{Ending, Stop};
 
 /// A worker that has hung up, and that its broker or its shared port then does not know for this long, is dead.
@@ -40,16 +40,21 @@ impl Run<'_> {
             .as_ref()
             .map_or("The schedd was restarted".into(), |why| format!("The connection to the starter failed: {why}"));
         self.tell(&Event::Disconnected { reason: &reason, startd: &startd });
+        self.schedd.queue.lock().annotate_job(self.id, |job| _ = job.ad.set("JobDisconnectedDate", job.now));
         // A network can swallow a connection, but it is the worker's own kernel that closes one.
         let has_hung_up = match &why {
             Some(WireError::Io(error)) => matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe),
             why => matches!(why, Some(WireError::Closed | WireError::Truncated)),
         };
-        let lease = job.int("JobLeaseDuration").unwrap_or(self.schedd.settings().default_lease).clamp(0, 1 << 30);
+        let lease = evaluated_int(&job, "JobLeaseDuration", now()).unwrap_or(self.schedd.settings().default_lease);
+        let lease = lease.clamp(0, 1 << 30);
         let expiry = self.last_contact + Duration::from_secs(lease as u64);
         let (mut pause, mut missing_since, mut ended) = (Duration::from_millis(500), None, self.claim.ended.clone());
         let failure = loop {
             let turn = TURNS.acquire().await;
+            self.schedd.queue.lock().annotate_job(self.id, |job| {
+                job.add("JobCurrentReconnectAttempt", 1).add("TotalJobReconnectAttempts", 1);
+            });
             match self.find_starter(&job, &startd).await {
                 Ok(stream) => return Ok(stream),
                 Err(Unreached::Refused(why)) => break why,
@@ -91,8 +96,10 @@ impl Run<'_> {
         self.introduce(&mut ad);
         let (stream, _) = self.claim.ask(&starter, "CA_RECONNECT_JOB", &mut ad, &self.pass.secrets()).await?;
         self.last_contact = Instant::now();
-        let count = job.int("NumJobReconnects").unwrap_or(0).saturating_add(1);
-        self.schedd.queue.lock().change(self.id, |_, ad| _ = ad.set("NumJobReconnects", count));
+        self.schedd.queue.lock().edit_job(self.id, |job| {
+            job.add("NumJobReconnects", 1).clear_all(&["JobDisconnectedDate"]);
+            job.ad.set("JobCurrentReconnectAttempt", Value::Undefined).set("LastJobLeaseRenewal", job.now);
+        });
         self.tell(&Event::Reconnected { startd, starter: &starter.to_string() });
         Ok(stream)
     }
