@@ -1,20 +1,12 @@
-//! A file transfer plugin for HTTP, so that a worker needs none of HTCondor's. The startd runs it as the job's user.
+//! `eyrie http-plugin`, the file transfer plugin for HTTP. The startd runs it as the job's user.
 
-use std::fs::{self, File};
-use std::io;
-use std::path::PathBuf;
-use std::process::ExitCode;
-use std::time::Duration;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+use std::{env, fs};
 
 use anyhow::{Context, bail};
-use backon::{BlockingRetryable, ExponentialBuilder};
-use eyrie_classad::{Ad, Expr};
-use ureq::Agent;
-use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
-
-const RETRIES: usize = 2;
-/// For connecting, and for the start of an answer.
-const PATIENCE: Duration = Duration::from_secs(300);
+use eyrie_urls::http::{self, Environment};
+use eyrie_urls::{Report, Transfer};
 
 /// HTCondor's plugins take long options with one dash.
 #[derive(clap::Args)]
@@ -24,38 +16,23 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(Args { words }: Args) -> anyhow::Result<ExitCode> {
-    let after = |flag| words.windows(2).find(|pair| pair[0] == flag).map(|pair| PathBuf::from(&pair[1]));
-    let (Some(wanted), Some(results)) = (after("-infile"), after("-outfile")) else {
+    let after = |flag| words.windows(2).find(|pair| pair[0] == flag).map(|pair| &pair[1]);
+    let (Some(infile), Some(outfile)) = (after("-infile"), after("-outfile")) else {
         bail!("expected -infile FILE -outfile FILE")
     };
-    let tls = TlsConfig::builder().provider(TlsProvider::NativeTls).root_certs(RootCerts::PlatformVerifier).build();
-    let agent =
-        Agent::config_builder().tls_config(tls).timeout_connect(Some(PATIENCE)).timeout_recv_response(Some(PATIENCE));
-    let (agent, is_upload) = (agent.build().new_agent(), words.iter().any(|word| word == "-upload"));
-    for line in fs::read_to_string(wanted)?.lines() {
-        let ad = Expr::parse_new(line)?;
-        let field =
-            |name| ad.as_record()?.iter().find(|(own, _)| own.is(name))?.1.as_literal()?.as_str().map(String::from);
-        let (url, file) =
-            field("Url").zip(field("LocalFileName")).context("a transfer lacks its Url or its LocalFileName")?;
-        let pauses = ExponentialBuilder::new().with_max_times(RETRIES).with_jitter();
-        if let Err(why) = (|| transfer(&agent, &url, &file, is_upload)).retry(pauses).when(may_pass).call() {
-            fs::write(results, Ad::builder().set("TransferError", format!("{url} : {why}")).build().to_string())?;
-            return Ok(ExitCode::FAILURE);
-        }
+    let variables = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let environment = Environment::from_iter(variables);
+    let changes = environment.changes_for_openssl();
+    if !changes.is_empty() {
+        // Starting again is the one safe way for a process to change its own environment.
+        let failure = Command::new("/proc/self/exe").args(env::args_os().skip(1)).envs(changes).exec();
+        return Err(failure).context("cannot start again with the site's CAs");
     }
-    Ok(ExitCode::SUCCESS)
-}
 
-/// A server's refusal is final.
-fn may_pass(why: &ureq::Error) -> bool {
-    matches!(why, ureq::Error::StatusCode(429 | 500..) | ureq::Error::Io(_) | ureq::Error::Timeout(_))
-}
-
-fn transfer(agent: &Agent, url: &str, file: &str, is_upload: bool) -> Result<(), ureq::Error> {
-    if is_upload {
-        return agent.put(url).send(File::open(file)?).map(drop);
-    }
-    let mut body = agent.get(url).call()?.into_body().into_reader();
-    Ok(io::copy(&mut body, &mut File::create(file)?).map(drop)?)
+    let listed = fs::read_to_string(infile).with_context(|| format!("cannot read {infile}"))?;
+    let transfers = Transfer::read_all(&listed).with_context(|| format!("{infile} is no list of ClassAds"))?;
+    let reports = http::run(&transfers, words.iter().any(|word| word == "-upload"), environment);
+    let text = String::from_iter(reports.iter().map(Report::to_string));
+    fs::write(outfile, text).with_context(|| format!("cannot write {outfile}"))?;
+    Ok(if reports.iter().all(|report| report.succeeded) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -1,23 +1,37 @@
-//! Running plugins for a job's URLs, as the job itself would run.
+//! Running plugins for a job's URLs, as the job's user, and judging what they report.
 
 use std::collections::BTreeMap;
-use std::fmt::Write as _;
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::time::Duration;
 
 use eyrie_transfer::Url;
-use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
+use eyrie_urls::{Report, Transfer, Verdict, judge, redact, without_secrets};
+use nix::libc::{EACCES, ELOOP, ENOENT, ENOTDIR, ETIME, O_NOFOLLOW, O_NONBLOCK};
 use rustix::process::Signal;
 
 use super::Site;
 use crate::acting_as;
 use crate::order::{Cause, code};
 use crate::plugins::Plugin;
-use crate::process::{Launch, own_environment};
+use crate::process::own_environment;
 
-const MAX_RESULTS: u64 = 16 << 20;
+/// The most files for one call of a plugin, so that its reports fit in `MAX_REPORTS` bytes.
+const MAX_BATCH: usize = 2000;
+const MAX_REPORTS: u64 = 16 << 20;
+/// A plugin's message is cut to this many bytes.
 const MAX_REASON: usize = 1000;
+/// How long a signal that is sent to all of a worker's processes may take to reach the startd.
+const SIGNAL_SPREAD: Duration = Duration::from_secs(2);
+
+/// HTCondor's subcodes for a worker whose plugin is at fault. With them a job goes back to idle, and is not held.
+const PLUGIN_NOT_FOUND: i64 = -1001;
+const PLUGIN_EXEC_FAILED: i64 = -1003;
+const PLUGIN_NO_RESULT: i64 = -1004;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Direction {
@@ -30,90 +44,144 @@ impl Site<'_> {
         if urls.is_empty() {
             return Ok(());
         }
-        let (plugins, mut batches) =
-            (self.run.startd.plugins.read().and_those_of(self.job, &self.folder), BTreeMap::<_, Vec<_>>::new());
-        for url in urls {
-            let plugin = plugins
-                .find(&url.url)
-                .map_err(|scheme| failure(direction, &format!("no plugin knows {scheme}:// URLs"), 0))?;
-            batches.entry(plugin).or_default().push(url);
+        let plugins = self.run.startd.plugins.read().and_those_of(self.job, &self.folder);
+        let mut by_plugin = BTreeMap::<_, Vec<_>>::new();
+        for Url { url, file } in urls {
+            let missing = |scheme| failure(direction, &format!("no plugin knows {scheme}:// URLs"), PLUGIN_NOT_FOUND);
+            let plugin = plugins.find(url).map_err(missing)?;
+            let unfit =
+                || failure(direction, &format!("a plugin cannot be given the name {file:?}: it is not UTF-8"), 0);
+            let file = file.to_str().ok_or_else(unfit)?.into();
+            by_plugin.entry(plugin).or_default().push(Transfer { url: url.clone(), file });
         }
-        for (plugin, urls) in batches {
-            for batch in urls.chunks(if plugin.takes_many { urls.len() } else { 1 }) {
-                Box::pin(self.run_plugin(plugin, batch, direction)).await?;
+        for (plugin, transfers) in by_plugin {
+            if plugin.takes_many {
+                for batch in transfers.chunks(MAX_BATCH) {
+                    Box::pin(self.move_many(plugin, batch, direction)).await?;
+                }
+            } else {
+                for transfer in &transfers {
+                    Box::pin(self.move_one(plugin, transfer, direction)).await?;
+                }
             }
         }
         Ok(())
     }
 
-    async fn run_plugin(&self, plugin: &Plugin, urls: &[&Url], direction: Direction) -> Result<(), Cause> {
-        let [wanted, results] =
-            ["in", "out"].map(|end| self.folder.join(format!(".plugin.{:x}.{end}", fastrand::u64(..))));
-        let mut launch = Launch { program: plugin.program.clone(), ..self.confined()? };
-        launch.arguments.extend(plugin.command.map(String::from));
-        // The job's own plugin learns of the site's proxies, and of nothing else in the startd's environment.
-        let is_shown =
-            |name: &str| !plugin.program.starts_with(&self.folder) || name.to_lowercase().ends_with("_proxy");
-        own_environment()
-            .filter(|(name, _)| is_shown(name) && !name.starts_with("X509_"))
-            .for_each(|(name, value)| _ = launch.environment.entry(name).or_insert(value));
-        let mut list = String::new();
-        for Url { url, file } in urls {
-            let (url, file) = (url.clone(), file.to_string_lossy().into_owned());
-            let _ = writeln!(list, "[ Url = {}; LocalFileName = {} ]", quoted(&url), quoted(&file));
-            launch.arguments.extend(
-                (!plugin.takes_many)
-                    .then(|| if direction == Direction::In { [url, file] } else { [file, url] })
-                    .into_iter()
-                    .flatten(),
-            );
+    /// With a plugin of the old kind, which has only its exit status to report by.
+    async fn move_one(&self, plugin: &Plugin, transfer: &Transfer, direction: Direction) -> Result<(), Cause> {
+        let Transfer { url, file } = transfer.clone();
+        let arguments = if direction == Direction::In { vec![url, file] } else { vec![file, url] };
+        let status = self.run_plugin(plugin, arguments, direction).await?;
+        if status.success() {
+            return Ok(());
         }
-        if plugin.takes_many {
-            launch.arguments.extend([
-                "-infile".into(),
-                wanted.display().to_string(),
-                "-outfile".into(),
-                results.display().to_string(),
-            ]);
-            launch.arguments.extend((direction == Direction::Out).then(|| "-upload".into()));
-        }
-        let path = wanted.clone();
-        let written = acting_as(&self.account, move || File::create_new(path)?.write_all(list.as_bytes())).await;
-        written.map_err(|why| failure(direction, &format!("cannot write the list for a plugin: {why}"), 0))?;
+        let why = format!("{} ended with {status} for {}", plugin.name(), without_secrets(&transfer.url));
+        Err(failure(direction, &why, subcode(status)))
+    }
 
-        let mut process = self
-            .run
-            .startd
-            .launcher
-            .launch(launch)
-            .await
-            .map_err(|cause| failure(direction, &cause.text, cause.subcode))?;
-        let interruption = tokio::select! {
-            () = process.exited() => None,
-            cause = self.run.interrupted(direction == Direction::In) => Some(cause),
-            () = tokio::time::sleep(self.run.settings.jobs.plugin_timeout) => {
-                Some(failure(direction, "the plugin outlasted MAX_FILE_TRANSFER_PLUGIN_LIFETIME", nix::libc::ETIME.into()))
-            }
-        };
-        interruption.iter().for_each(|_| process.signal_all(Signal::KILL));
-        let status = process.wait().await.status;
-        let read = move || {
-            let (file, mut text) =
-                (File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(&results), Vec::new());
-            let _ = (fs::remove_file(wanted), fs::remove_file(results));
-            file?.take(MAX_RESULTS).read_to_end(&mut text).map(|_| String::from_utf8_lossy(&text).into_owned())
-        };
-        let results = acting_as(&self.account, read).await.unwrap_or_default();
-        match interruption {
-            None if status.success() => Ok(()),
-            None => {
-                let why = first_error(&results)
-                    .unwrap_or_else(|| format!("{} ended with {status}", plugin.program.display()));
-                Err(failure(direction, &why, i64::from(status.code().unwrap_or(0)) << 8))
-            }
-            Some(cause) => Err(cause),
+    async fn move_many(&self, plugin: &Plugin, transfers: &[Transfer], direction: Direction) -> Result<(), Cause> {
+        let name = format!(".plugin.{:x}", fastrand::u64(..));
+        let [infile, outfile] = ["in", "out"].map(|end| self.folder.join(format!("{name}.{end}")));
+        let mut arguments = Vec::from_iter(plugin.command().map(String::from));
+        arguments.extend(["-infile".into(), infile.display().to_string()]);
+        arguments.extend(["-outfile".into(), outfile.display().to_string()]);
+        arguments.extend((direction == Direction::Out).then(|| "-upload".into()));
+
+        let list = String::from_iter(transfers.iter().map(Transfer::to_string));
+        let files = [(infile.clone(), list), (outfile.clone(), String::new())];
+        let written = acting_as(&self.account, move || files.iter().try_for_each(|(path, text)| create(path, text)));
+        written.await.map_err(|why| {
+            let errno = why.raw_os_error().unwrap_or(0).into();
+            failure(direction, &format!("cannot write the list for a plugin: {why}"), errno)
+        })?;
+
+        let ended = self.run_plugin(plugin, arguments, direction).await;
+        let reports = acting_as(&self.account, move || take_reports(infile, outfile)).await.unwrap_or_default();
+        match explain(&plugin.name(), ended?, transfers, &reports) {
+            Some((why, subcode)) => Err(failure(direction, &why, subcode)),
+            None => Ok(()),
         }
     }
+
+    async fn run_plugin(&self, plugin: &Plugin, arguments: Vec<String>, way: Direction) -> Result<ExitStatus, Cause> {
+        let mut launch = crate::process::Launch { program: plugin.program.clone(), ..self.confined()? };
+        launch.arguments = arguments;
+        launch.environment = plugin.environment(std::mem::take(&mut launch.environment), own_environment());
+        let mut process = self.run.startd.launcher.launch(launch).await.map_err(|cause| {
+            // A job that has spoilt its own folder would do so on any worker.
+            let is_jobs_fault = way == Direction::Out
+                && cause.code != code::CANNOT_START
+                && [EACCES, ELOOP, ENOENT, ENOTDIR].map(i64::from).contains(&cause.subcode);
+            failure(way, &cause.text, if is_jobs_fault { cause.subcode } else { PLUGIN_EXEC_FAILED })
+        })?;
+        let interruption = tokio::select! {
+            () = process.exited() => None,
+            cause = self.run.interrupted(way == Direction::In) => Some(cause),
+            () = tokio::time::sleep(self.run.settings.jobs.plugin_timeout) => {
+                let why = format!("{} timed out: it outlasted MAX_FILE_TRANSFER_PLUGIN_LIFETIME", plugin.name());
+                Some(failure(way, &why, ETIME.into()))
+            }
+        };
+        if interruption.is_some() {
+            process.signal_all(Signal::KILL);
+        }
+        let status = process.wait().await.status;
+        if interruption.is_none() && status.signal().is_some() {
+            // A batch system signals the plugin along with its worker, which may hear of that a moment later.
+            if let Ok(cause) = tokio::time::timeout(SIGNAL_SPREAD, self.run.interrupted(true)).await {
+                return Err(cause);
+            }
+        }
+        interruption.map_or(Ok(status), Err)
+    }
+}
+
+/// The list holds the URLs' secrets, so only the job's user may read it.
+fn create(path: &Path, text: &str) -> io::Result<()> {
+    File::options().write(true).create_new(true).mode(0o600).open(path)?.write_all(text.as_bytes())
+}
+
+/// Removes both files, so that neither becomes an output.
+fn take_reports(infile: PathBuf, outfile: PathBuf) -> io::Result<Vec<Report>> {
+    let file = File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(&outfile);
+    // The plugin may have removed them itself.
+    let _ = (fs::remove_file(infile), fs::remove_file(outfile));
+    let mut text = Vec::new();
+    file?.take(MAX_REPORTS).read_to_end(&mut text)?;
+    Ok(Report::read_all(&String::from_utf8_lossy(&text)))
+}
+
+/// The reason and the subcode, unless the plugin both exited with 0 and reported success for every file.
+fn explain(plugin: &str, status: ExitStatus, transfers: &[Transfer], reports: &[Report]) -> Option<(String, i64)> {
+    let url = |index: usize| without_secrets(&transfers[index].url);
+    let why = match judge(transfers, reports) {
+        Verdict::AllMoved if status.success() => return None,
+        Verdict::AllMoved => format!("{plugin} ended with {status}"),
+        Verdict::NoReports => {
+            let subcode = status.signal().map_or(PLUGIN_NO_RESULT, i64::from);
+            return Some((format!("{plugin} ended with {status}, and reported no result for {}", url(0)), subcode));
+        }
+        Verdict::Unreported { transfer } => {
+            format!("{plugin} ended with {status}, and reported no result for {}", url(transfer))
+        }
+        Verdict::Failed { transfer, error } => {
+            let error = error.unwrap_or("it did not report TransferSuccess = true".into());
+            let error = &error[..error.floor_char_boundary(8 * MAX_REASON)];
+            let mut error = redact(error, transfers.iter().map(|transfer| &*transfer.url));
+            error.truncate(error.floor_char_boundary(MAX_REASON));
+            match transfer.map(url).filter(|url| !error.contains(url)) {
+                Some(url) => format!("{plugin} failed for {url}: {error}"),
+                None => format!("{plugin} failed: {error}"),
+            }
+        }
+    };
+    Some((why, subcode(status)))
+}
+
+/// As in HTCondor, the signal, or the exit code times 256.
+fn subcode(status: ExitStatus) -> i64 {
+    status.signal().unwrap_or(status.code().unwrap_or(0) << 8).into()
 }
 
 fn failure(direction: Direction, why: &str, subcode: i64) -> Cause {
@@ -122,36 +190,31 @@ fn failure(direction: Direction, why: &str, subcode: i64) -> Cause {
     Cause::new(code, format!("Transfer {files} files failure at the execution point. Details: {why}")).with(subcode)
 }
 
-/// As a string of the language's newer syntax.
-fn quoted(text: &str) -> String {
-    format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
-}
-
-/// Plugins write their ads in either syntax. A URL's user and query are left out, since they may be secrets.
-fn first_error(results: &str) -> Option<String> {
-    let value = |(at, name): (usize, &str)| {
-        results[at + name.len()..].trim_start().strip_prefix('=')?.trim_start().strip_prefix('"')
-    };
-    let text = results.match_indices("TransferError").find_map(value)?;
-    let end = text.match_indices('"').find(|(at, _)| !text[..*at].ends_with('\\')).map_or(text.len(), |(at, _)| at);
-    let plain = |word: &str| match word.split_once("://") {
-        Some((scheme, rest)) => {
-            format!("{scheme}://{}", rest.split('?').next().and_then(|it| it.rsplit('@').next()).unwrap_or_default())
-        }
-        None => word.into(),
-    };
-    Some(Vec::from_iter(text[..end].split(' ').map(plain)).join(" ").chars().take(MAX_REASON).collect())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn a_plugins_complaint_is_passed_on_without_the_secrets_of_its_url() {
-        let results =
-            r#"[ TransferErrorData = {}; TransferError = "404 for https://me:pw@host/f?token=hush \"now\""; X = "y" ]"#;
-        assert_eq!(first_error(results).unwrap(), r#"404 for https://host/f \"now\""#);
-        assert_eq!(first_error("TransferSuccess = true\nTransferError"), None);
+    fn the_subcode_follows_the_exit_and_the_reports_and_the_reason_has_no_secret() {
+        const GOOD: &str = "[ TransferSuccess = true ]";
+        const BAD: &str = r#"[ TransferSuccess = false; TransferError = "no x://me:hushed@host/f?token=hushed" ]"#;
+        let transfer = Transfer { url: "x://me:hushed@host/f?token=hushed".into(), file: "f".into() };
+        for (wait_status, reports, expected) in [
+            (0, [GOOD, GOOD], None),
+            (0, [GOOD, BAD], Some(0)),
+            (0, [GOOD, ""], Some(0)),
+            (0, ["", ""], Some(PLUGIN_NO_RESULT)),
+            (1 << 8, ["garbage", ""], Some(PLUGIN_NO_RESULT)),
+            (32 << 8, [GOOD, GOOD], Some(32 << 8)),
+            (1 << 8, [BAD, ""], Some(1 << 8)),
+            (9, ["", ""], Some(9)),
+            (11 | 0x80, [GOOD, GOOD], Some(11)),
+        ] {
+            let transfers = [transfer.clone(), transfer.clone()];
+            let reports = Report::read_all(&reports.concat());
+            let explained = explain("plugin", ExitStatus::from_raw(wait_status), &transfers, &reports);
+            assert_eq!(explained.as_ref().map(|(_, subcode)| *subcode), expected, "{explained:?}");
+            assert!(explained.is_none_or(|(why, _)| !why.contains("hushed")));
+        }
     }
 }
