@@ -1,7 +1,8 @@
 """moto's EC2 on a host's loopback, with the faults of the real one. Run as a program, this is that server.
 
 moto launches `MinCount` instances where EC2 launches up to `MaxCount`, so the server evens that out. moto also ignores client
-tokens, and is left so: whoever sends a launch twice gets it twice.
+tokens, and is left so: whoever sends a launch twice gets it twice. moto takes nearly any request, so each is first
+checked against AWS's own model of the API.
 """
 
 import base64
@@ -9,6 +10,7 @@ import http.client
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -52,6 +54,7 @@ class Cloud:
 
 class Server:
     def __init__(self):
+        from botocore.session import Session
         from moto.ec2.models import ec2_backends
         from moto.moto_server.werkzeug_app import create_backend_app
 
@@ -60,7 +63,11 @@ class Server:
         # `fail` has the codes with which the next launches fail, and `stillborn` the reason for which the next one's instance dies.
         # `garble` spoils the answer to the next attachment of a volume.
         self.faults, self.requests, self.launches = {"throttle": 0, "stock": {}, "stall": 0, "fail": []}, 0, []
+        # A key of `stock` may also be TYPE@SUBNET. `full` lists subnets without addresses, and `refuse` has a code for an action.
+        # `prices` has the spot price of each type in each zone.
+        self.faults |= {"full": [], "refuse": {}, "prices": {}}
         self.tokens = []
+        self.model = Session().get_service_model("ec2")
 
     def __call__(self, environ, respond):
         body = environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
@@ -76,9 +83,11 @@ class Server:
         for action, reason in (("interrupt", "Server.SpotInstanceTermination"), ("shut_down", "Client.InstanceInitiatedShutdown")):
             if name := orders.pop(action, None):
                 self.end(name, reason)
-        made = {}
+        if ending := orders.pop("end", None):
+            self.end(*ending)
+        made = {"subnets": {zone: subnet.id for zone, subnet in self.backend.get_default_subnets().items()}}
         if zone := orders.pop("provide", None):
-            made = {"volume": self.backend.create_volume(1, zone).id, "address": self.backend.allocate_address("vpc").public_ip}
+            made |= {"volume": self.backend.create_volume(1, zone).id, "address": self.backend.allocate_address("vpc").public_ip}
         self.faults |= orders
         instances = [{
             "id": it.id, "state": it.state, "type": it.instance_type, "key": it.key_name, "lifecycle": it.lifecycle,
@@ -101,6 +110,14 @@ class Server:
         self.requests += 1
         if not is_signed(environ, body):
             return refuse("401 Unauthorized", "AuthFailure")
+        if code := violation(self.model, form) or self.faults["refuse"].get(form["Action"]):
+            return refuse("400 Bad Request", code)
+        if form["Action"] == "DescribeSpotPriceHistory" and self.faults["prices"]:
+            items = "".join(
+                f"<item><instanceType>{kind}</instanceType><availabilityZone>{zone}</availabilityZone><spotPrice>{price}</spotPrice></item>"
+                for kind, zones in self.faults["prices"].items() for zone, price in zones.items())
+            respond("200 OK", [("Content-Type", "text/xml")])
+            return ["<{0}><spotPriceHistorySet>{1}</spotPriceHistorySet></{0}>".format(form["Action"] + "Response", items).encode()]
         if self.faults["throttle"] and self.requests % self.faults["throttle"] == 0:
             return refuse("503 Service Unavailable", "RequestLimitExceeded")
         if form["Action"] == "TerminateInstances" and self.faults.get("protect") in form.values():
@@ -116,7 +133,11 @@ class Server:
             if self.faults["fail"]:
                 code = self.faults["fail"].pop(0)
                 return refuse("500 Internal Server Error" if code == "InternalError" else "400 Bad Request", code)
+            if form.get("SubnetId") in self.faults["full"]:
+                return refuse("400 Bad Request", "InsufficientFreeAddressesInSubnet")
             stock, kind = self.faults["stock"], form.get("InstanceType")
+            if (placed := f"{kind}@{form.get('SubnetId')}") in stock:
+                kind = placed
             count = min(int(form["MaxCount"]), stock.get(kind, sys.maxsize))
             if count == 0:
                 return refuse("500 Internal Server Error", "InsufficientInstanceCapacity")
@@ -131,6 +152,36 @@ class Server:
             self.faults["in_use"] = form["VolumeId"]
             return [b"".join(answer).replace(b"AttachVolumeResponse", b"x" * len("AttachVolumeResponse"))]
         return answer
+
+
+def violation(model, form):
+    """The code with which EC2 refuses a request that breaks its model, or a rule that the model's text states."""
+    def wire_name(name, member):
+        name = member.serialization.get("queryName") or member.serialization.get("name", name)
+        return name[0].upper() + name[1:]
+
+    for parameter, value in form.items():
+        if parameter in ("Action", "Version"):
+            continue
+        shape = model.operation_model(form["Action"]).input_shape
+        for part in parameter.split("."):
+            if shape.type_name == "list":
+                shape = shape.member if part.isdigit() and int(part) > 0 else None
+            else:
+                shape = {wire_name(*member): member[1] for member in getattr(shape, "members", {}).items()}.get(part)
+            if shape is None:
+                return "UnknownParameter"
+        if shape.type_name == "integer" and not shape.metadata.get("min", 1) <= int(value) <= shape.metadata.get("max", 2**31):
+            return "InvalidParameterValue"
+        if value not in (getattr(shape, "enum", None) or [value]):
+            return "InvalidParameterValue"
+    if "CreditSpecification.CpuCredits" in form and not re.match(r"t[2-9]", form.get("InstanceType", "")):
+        return "InvalidParameterCombination"
+    if "SubnetId" in form and "SecurityGroup.1" in form:
+        return "InvalidParameterCombination"
+    if len(form.get("ClientToken", "")) > 64 or float(form.get("InstanceMarketOptions.SpotOptions.MaxPrice", 1)) <= 0.001:
+        return "InvalidParameterValue"
+    return None
 
 
 def is_signed(environ, body):

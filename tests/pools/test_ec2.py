@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import shutil
+import sys
 from collections import Counter
 
 import pytest
@@ -23,6 +24,9 @@ INSTANCE = f"""
     ec2_ami_id = ami-12345678
     ec2_instance_type = m5.large
 """
+# Serves the folder `metadata` of a host on its loopback.
+METADATA_URL = "http://127.0.0.1:5001"
+METADATA_SERVER = [sys.executable, "-m", "http.server", "5001", "--bind", "127.0.0.1", "--directory"]
 
 
 class Manager:
@@ -144,8 +148,16 @@ def test_lost_requests_lost_answers_and_a_changed_key_neither_leak_an_instance_n
         until(lambda: job.events("JOB_ABORTED"))
         assert [it["state"] for it in cloud.instances()] == ["terminated"]
 
+        cloud.ask(fail=["RequestExpired"])
+        job = schedd.submit(INSTANCE, files=KEYS)
+        until(job.running, 1)
+        cloud.ask(end=[job.field("EC2InstanceName"), "Server.InternalError"])
+        [held] = until(lambda: job.events("JOB_HELD"))
+        assert (held["HoldReasonCode"], held["HoldReasonSubCode"]) == (41, 13) and not job.events("JOB_TERMINATED")
+
         for fault, cause in (
             ({"fail": ["InvalidParameterValue"]}, "InvalidParameterValue"),
+            ({"stillborn": "Server.InsufficientInstanceCapacity"}, "did not start: Server.InsufficientInstanceCapacity"),
             ({"stillborn": "Client.VolumeLimitExceeded"}, "did not start: Client.VolumeLimitExceeded"),
         ):
             cloud.ask(**fault)
@@ -159,11 +171,11 @@ def test_an_annex_reaches_exactly_its_count_through_throttling_a_crash_and_an_in
     manager, cloud = rented
     wishes = "--count", "130", "--lease", "2h", "--type", "m5.xlarge=0.2,m5.large=0.1,t3.micro,m5.metal=3"
     plan = manager.rent(*wishes, "--dry-run")["plan"]
-    assert ([kind["type"] for kind in plan["types"]], plan["highest_cost"]) == (["t3.micro", "m5.large", "m5.xlarge"], 130)
+    assert ([kind["type"] for kind in plan["types"]], plan["highest_cost"]) == (["t3.micro", "m5.large", "m5.xlarge"], 131.3)
     assert manager.annex() is None
 
     cloud.ask(throttle=3, stock={"t3.micro": 0, "m5.large": 10}, stall=2)
-    manager.rent(*wishes)
+    manager.rent(*wishes, "--join-timeout", "0")
     until(lambda: len(cloud.instances()), 110)
     manager.host.crash()
     manager.start()
@@ -180,26 +192,74 @@ def test_an_annex_reaches_exactly_its_count_through_throttling_a_crash_and_an_in
     assert len(cloud.instances("terminated")) == 131 and manager.annex() is None and len(cloud.ask()["launches"]) == 4
 
 
-def test_instances_join_by_their_user_data_run_jobs_and_shut_themselves_down(rented):
+def test_an_annex_takes_the_cheapest_places_that_have_room_and_stops_while_listing_fails(rented):
     manager, cloud = rented
-    manager.rent("--count", "2", "--slots", "3", "--lease", "10m", "--idle-exit", "15", "--type", "m5.large=0.1", "--on-demand")
+    subnets = cloud.ask()["subnets"]
+    a, b, c = (subnets[f"us-east-1{letter}"] for letter in "abc")
+    cloud.ask(full=[c], stock={f"t3.micro@{b}": 2}, prices={
+        "m5.large": {"us-east-1d": 0.01, "us-east-1c": 0.02, "us-east-1a": 0.3, "us-east-1b": 0.6},
+        "t3.micro": {"us-east-1b": 0.1, "us-east-1a": 0.4}})
+    manager.rent("--count", "3", "--lease", "1h", "--type", "m5.large,t3.micro", "--subnet", f"{a},{b},{c}")
+    until(lambda: manager.annex()["states"], {"running": 3})
+
+    def launches():
+        return [(it["InstanceType"], it["SubnetId"], it.get("CreditSpecification.CpuCredits")) for it in cloud.ask()["launches"]]
+
+    assert launches() == [("t3.micro", b, "standard"), ("m5.large", a, None)]
+    cloud.ask(end=[cloud.instances()[-1]["id"], "Server.InsufficientInstanceCapacity"])
+    until(lambda: (launches()[2:], manager.annex()["states"]), ([("t3.micro", a, "standard")], {"running": 3}))
+
+    cloud.ask(refuse={"DescribeInstances": "UnauthorizedOperation"})
+    until(lambda: "UnauthorizedOperation" in manager.host.log())
+    manager.run("annex", "stop", "burst")
+    assert [it["state"] for it in cloud.instances()] == ["terminated"] * 4
+
+
+def test_an_instance_that_does_not_join_is_reported_and_stops_further_launches(rented):
+    manager, cloud = rented
+    cloud.ask(stock={"m5.large": 1})
+    manager.rent("--count", "3", "--lease", "1h", "--type", "m5.large=0.1", "--join-timeout", "2")
+    until(lambda: manager.annex()["states"], {"held": 3})
+    problems = " ".join(manager.annex()["problems"])
+    assert "did not join the pool within 2 s" in problems and "other instances failed to join" in problems
+    until(lambda: [it["state"] for it in cloud.instances()], ["terminated"])
+
+
+def test_instances_join_by_their_user_data_run_jobs_and_leave_when_idle_or_on_notice(rented):
+    manager, cloud = rented
+    manager.rent("--count", "2", "--slots", "3", "--lease", "10m", "--idle-exit", "15", "--type", "m5.large=0.1", "--on-demand",
+                 "--metadata-url", METADATA_URL)
     [launch] = until(lambda: cloud.ask()["launches"])
     claims = json.loads(base64.urlsafe_b64decode(re.search(r"eyJ[\w-]+\.([\w-]+)", launch["UserData"])[1] + "=="))
     assert (claims["scope"], claims["exp"] - claims["iat"]) == ("condor:/ADVERTISE_STARTD", 600)
     assert launch["InstanceInitiatedShutdownBehavior"] == "terminate"
 
     jobs = manager.run("submit", "--terse", "--count", "6", "--memory", "64", "--", "sh", "-c", "hostname; sleep 5").strip()
-    hosts = [manager.host.pool.desk(name=f"instance{number}") for number in (1, 2)]
-    for host in hosts:
+    idle, interrupted = hosts = [manager.host.pool.desk(name=f"instance{number}") for number in (1, 2)]
+    ids = [it["id"] for it in cloud.instances()]
+    for host, instance in zip(hosts, ids):
+        (host.dir / "metadata/latest/meta-data/spot").mkdir(parents=True)
+        host.write("metadata/latest/meta-data/instance-id", instance)
         host.write("shutdown", f'#!/bin/sh\necho "$2" >>{host.dir}/shutdowns\n', 0o755)
         host.write("user-data", launch["UserData"])
         host.refuse_inbound()
-        host.start(["env", "-i", f"EYRIE_PER_BOOT={host.dir}/tmp", f"PATH={host.dir}:{host.pool.dir}:/usr/bin:/bin",
-                    "sh", "-c", f"sh {host.dir}/user-data; sleep 600"])
+        server = f"{' '.join(METADATA_SERVER)} {host.dir}/metadata & until eyrie annex instance-id {METADATA_URL}; do sleep 0.2; done"
+        host.start(["env", "-i", f"EYRIE_PER_BOOT={host.dir}/tmp", f"PATH={host.dir}:{host.pool.dir}:/usr/sbin:/usr/bin:/bin",
+                    "sh", "-c", f"{server}; sh {host.dir}/user-data; sleep 600"])
     until(lambda: manager.annex()["slots"], 6)
+    assert "uidrange 1-4294967294 prohibit" in idle.run("ip", "rule")
     manager.run("wait", jobs)
     assert {path.read_text().strip() for path in manager.home.glob("job.*.out")} == {host.fqdn for host in hosts}
-    until(lambda: [(host.dir / "shutdowns").read_text().split()[1:] for host in hosts], [["now"]] * 2)
+
+    def shutdowns(host):
+        return (host.dir / "shutdowns").read_text().split()[1:]
+
+    interrupted.write("metadata/latest/meta-data/spot/instance-action", '{"action": "terminate"}')
+    until(lambda: (shutdowns(idle), manager.annex()["slots"]), (["now"], 0))
+    assert shutdowns(interrupted) == []
+    # It had joined, so its end is no failure.
+    cloud.ask(shut_down=ids[0])
+    until(lambda: manager.annex()["states"], {"running": 1})
 
 
 def test_the_schedd_ends_an_annex_with_its_lease(rented):

@@ -22,29 +22,53 @@ const MAX_REPLY: u64 = 64 << 20;
 const MAX_TEXT: usize = 16 << 10;
 /// A real reply has fewer than twenty levels. The parser uses the stack for each.
 const MAX_DEPTH: usize = 100;
-const THROTTLED: [&str; 3] = ["RequestLimitExceeded", "RequestResourceCountExceeded", "Throttling"];
-const SOLD_OUT: [&str; 7] = [
-    "InsufficientInstanceCapacity",
-    "InsufficientCapacity",
+const THROTTLED: [&str; 5] =
+    ["RequestLimitExceeded", "RequestResourceCountExceeded", "RequestThrottled", "Throttling", "ThrottlingException"];
+const DEFERRED: [&str; 4] = ["RequestExpired", "PendingVerification", "InvalidPaginationToken", "ConcurrentTagAccess"];
+/// So is every code that begins with `Insufficient`. Quotas free up as other instances end.
+const SOLD_OUT: [&str; 12] = [
+    "AddressLimitExceeded",
     "InstanceLimitExceeded",
+    "InvalidIPAddress.InUse",
+    "MaxIOPSLimitExceeded",
     "MaxSpotInstanceCountExceeded",
+    "NetworkInterfaceLimitExceeded",
+    "ReservationCapacityExceeded",
     "SpotMaxPriceTooLow",
+    "UnfulfillableCapacity",
     "Unsupported",
     "VcpuLimitExceeded",
+    "VolumeLimitExceeded",
 ];
+const BAD_KEY: [&str; 4] = ["AuthFailure", "Blocked", "InvalidClientTokenId", "SignatureDoesNotMatch"];
+/// AWS takes a signature for wrong if its time is off by more seconds than this.
+const MAX_SKEW: u64 = 300;
 
 /// But for the last, the request had no effect.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
     Throttled(String),
-    /// Another type of instance may be had.
+    /// The same request may be taken later.
+    #[error("{0}")]
+    Deferred(String),
+    /// Another type of instance may be had, or this one in another place.
     #[error("{0}")]
     SoldOut(String),
     #[error("{0}")]
     Refused(String),
+    /// Any other request with this key and endpoint would be refused too.
+    #[error("{0}")]
+    NoAccess(String),
     #[error("{0}")]
     Unsure(String),
+}
+
+impl Error {
+    /// Whether it lasts until someone changes the job or the key.
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Refused(_) | Self::NoAccess(_))
+    }
 }
 
 #[derive(Clone, Default)]
@@ -104,7 +128,14 @@ impl Cloud {
         let lost = |why| Error::Unsure(format!("{action} at {} failed: {why}", self.url));
         let mut reply = request.header("content-type", FORM).send(&form).map_err(lost)?;
         let body = reply.body_mut().with_config().limit(MAX_REPLY).read_to_string().map_err(lost)?;
-        interpret(action, reply.status().as_u16(), &body, read)
+        let date = reply.headers().get("date").and_then(|date| jiff::fmt::rfc2822::parse(date.to_str().ok()?).ok());
+        let skew = date.map_or(0, |date| date.timestamp().as_second().abs_diff(jiff::Timestamp::now().as_second()));
+        match interpret(action, reply.status().as_u16(), &body, read) {
+            Err(Error::NoAccess(why) | Error::Deferred(why)) if skew > MAX_SKEW => {
+                Err(Error::Deferred(format!("{why} (this host's clock is {skew} s off EC2's; set it right)")))
+            }
+            outcome => outcome,
+        }
     }
 }
 
@@ -126,15 +157,17 @@ fn interpret<T>(action: &str, status: u16, body: &str, read: impl Fn(Node) -> T)
     let error = root.and_then(|root| root.descendants().find(|node| node.tag_name().name() == "Error"));
     let Some([code, message]) = error.map(|error| ["Code", "Message"].map(|name| text(error, name))) else {
         let what = format!("{action} got HTTP status {status}, and no answer of the EC2 API; check the URL");
-        return Err(if (300..500).contains(&status) && status != 429 {
-            Error::Refused(what)
+        return Err(if (300..500).contains(&status) && ![408, 429].contains(&status) {
+            Error::NoAccess(what)
         } else {
             Error::Unsure(what)
         });
     };
     let kind = match code.as_str() {
         code if THROTTLED.contains(&code) => Error::Throttled,
-        code if SOLD_OUT.contains(&code) => Error::SoldOut,
+        code if DEFERRED.contains(&code) => Error::Deferred,
+        code if SOLD_OUT.contains(&code) || code.starts_with("Insufficient") => Error::SoldOut,
+        code if BAD_KEY.contains(&code) => Error::NoAccess,
         // An earlier request with this token was taken.
         "IdempotentParameterMismatch" | "IdempotentInstanceTerminated" => Error::Unsure,
         // EC2 has yet to learn of its own new instance.
@@ -143,7 +176,7 @@ fn interpret<T>(action: &str, status: u16, body: &str, read: impl Fn(Node) -> T)
         {
             Error::Unsure
         }
-        _ if status >= 500 => Error::Unsure,
+        _ if status >= 500 || status == 408 => Error::Unsure,
         _ => Error::Refused,
     };
     Err(kind(format!("{action} failed with {code}: {message}")))
@@ -181,6 +214,9 @@ mod tests {
         let cases = [
             (503, coded("RequestLimitExceeded"), "Err(Throttled"),
             (500, coded("InsufficientInstanceCapacity"), "Err(SoldOut"),
+            (400, coded("InsufficientFreeAddressesInSubnet"), "Err(SoldOut"),
+            (400, coded("RequestExpired"), "Err(Deferred"),
+            (401, coded("AuthFailure"), "Err(NoAccess"),
             (400, coded("InvalidAMIID.NotFound"), "Err(Refused"),
             (400, coded("IdempotentParameterMismatch"), "Err(Unsure"),
             (500, coded("InternalError"), "Err(Unsure"),

@@ -1,10 +1,16 @@
 //! The few calls of the EC2 API that start, list and end instances. They block.
 
 mod call;
+mod metadata;
+#[cfg(test)]
+mod mock_tests;
+
+use std::cmp::Reverse;
 
 use aws_credential_types::Credentials;
 pub use call::Error;
 use call::{Parameters, child, text};
+pub use metadata::Metadata;
 use roxmltree::Node;
 use ureq::Agent;
 
@@ -12,6 +18,9 @@ use ureq::Agent;
 const PAGE: usize = 1000;
 const FILTER_VALUES: usize = 200;
 const MAX_PAGES: usize = 2000;
+/// By default an account may launch this many instances at once, and then `LAUNCHES_PER_SECOND`.
+pub const LAUNCH_BURST: u32 = 1000;
+pub const LAUNCHES_PER_SECOND: u32 = 2;
 
 /// One account at one endpoint. It holds a secret, so it cannot be printed.
 pub struct Cloud {
@@ -42,6 +51,33 @@ pub struct Instance {
     pub volumes: Vec<String>,
     /// The token of its launch, and its place in that.
     pub launch: (String, usize),
+}
+
+/// In dollars an hour.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SpotPrice {
+    pub instance_type: String,
+    pub zone: String,
+    pub price: f64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Subnet {
+    pub id: String,
+    pub zone: String,
+    pub free_addresses: u64,
+    pub gives_public_addresses: bool,
+}
+
+impl Instance {
+    pub fn is_up(&self) -> bool {
+        ["pending", "running"].contains(&self.state.as_str())
+    }
+}
+
+/// Whether the type, such as `t3.micro`, can buy CPU credits. EC2 refuses a `CreditSpecification` for any other.
+pub fn is_burstable(instance_type: &str) -> bool {
+    matches!(instance_type.as_bytes(), [b't', b'2'..=b'9', ..])
 }
 
 impl Cloud {
@@ -101,17 +137,41 @@ impl Cloud {
         Ok(spared)
     }
 
-    /// For each of the types that is on offer, its lowest price now, in dollars an hour.
-    pub fn spot_prices(&self, types: &[String], now: &str) -> Result<Vec<(String, f64)>, Error> {
+    /// The price now of each of the types in each zone that offers it.
+    pub fn spot_prices(&self, types: &[String], now: &str) -> Result<Vec<SpotPrice>, Error> {
         let mut asked = Parameters::default();
         asked.list("InstanceType", types).set("ProductDescription.1", "Linux/UNIX").set("StartTime", now);
-        let price = |item: Node| Some((text(item, "instanceType"), text(item, "spotPrice").parse::<f64>().ok()?));
+        let dated = |item: Node| {
+            let price = text(item, "spotPrice").parse::<f64>().ok().filter(|price| (0.0..f64::MAX).contains(price))?;
+            let spot =
+                SpotPrice { instance_type: text(item, "instanceType"), zone: text(item, "availabilityZone"), price };
+            Some((spot, text(item, "timestamp").parse::<jiff::Timestamp>().ok()))
+        };
         let mut all = self.pages("DescribeSpotPriceHistory", &asked, |reply| {
-            items(reply, "spotPriceHistorySet").filter_map(price).collect()
+            items(reply, "spotPriceHistorySet").filter_map(dated).collect()
         })?;
-        all.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
-        all.dedup_by(|later, first| later.0 == first.0);
-        Ok(all)
+        all.sort_by_cached_key(|(spot, time)| (spot.instance_type.clone(), spot.zone.clone(), Reverse(*time)));
+        all.dedup_by(|(older, _), (latest, _)| {
+            older.instance_type == latest.instance_type && older.zone == latest.zone
+        });
+        Ok(all.into_iter().map(|(spot, _)| spot).collect())
+    }
+
+    /// Those with these ids, or else the default subnet of each zone.
+    pub fn subnets(&self, ids: &[String]) -> Result<Vec<Subnet>, Error> {
+        let mut asked = Parameters::default();
+        if ids.is_empty() {
+            asked.set("Filter.1.Name", "default-for-az").set("Filter.1.Value.1", true);
+        } else {
+            asked.set("Filter.1.Name", "subnet-id").list("Filter.1.Value", ids);
+        }
+        let subnet = |item: Node| Subnet {
+            id: text(item, "subnetId"),
+            zone: text(item, "availabilityZone"),
+            free_addresses: text(item, "availableIpAddressCount").parse().unwrap_or(0),
+            gives_public_addresses: text(item, "mapPublicIpOnLaunch") != "false",
+        };
+        self.pages("DescribeSubnets", &asked, |reply| items(reply, "subnetSet").map(subnet).collect())
     }
 
     /// Gives the private key.

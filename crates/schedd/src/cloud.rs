@@ -5,6 +5,7 @@
 //! on disk before it is sent, and a job leaves only after its instance has ended, so a crash loses track of none.
 
 mod fleet;
+mod joining;
 mod launch;
 mod line;
 mod order;
@@ -55,6 +56,9 @@ struct Berth {
     fleet: String,
     launch: Option<Attempt>,
     instance: Option<String>,
+    /// Whether the instance has been seen in the pool.
+    #[serde(default)]
+    has_joined: bool,
 }
 
 /// A request for instances that may have been sent. The job's is that with its `index`.
@@ -64,6 +68,9 @@ struct Attempt {
     index: usize,
     count: usize,
     kind: String,
+    /// The subnet or zone that was chosen, if the job left a choice.
+    #[serde(default)]
+    place: Option<String>,
     /// The id of the key that can see its instances.
     key_id: String,
     time: i64,
@@ -123,8 +130,10 @@ impl Schedd {
         let access = Access { owner: job.ad.string("Owner").unwrap_or_default().into(), url, keys: [id, secret] };
         let mut fleets = self.fleets.0.lock();
         let dock = self.dock(&mut fleets, &access, || tag[..16].into());
-        let (berth, mut queue) =
-            (Berth { access, fleet: dock.fleet.clone(), launch: None, instance: None }, self.queue.lock());
+        let (berth, mut queue) = (
+            Berth { access, fleet: dock.fleet.clone(), launch: None, instance: None, has_joined: false },
+            self.queue.lock(),
+        );
         queue.set_claim(job.id, berth.text());
         queue.annotate(job.id, |old, ad| {
             let stale = ["JobCurrentStartDate", "GridJobId", "GridJobStatus", "EC2InstanceName", "EC2StatusReasonCode"];
@@ -159,5 +168,20 @@ impl Schedd {
 impl Berth {
     fn text(&self) -> Arc<str> {
         serde_json::json!(self).to_string().into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claim_that_the_first_release_saved_still_loads() {
+        let saved = r#"{"access":{"keys":["/id","/secret"],"owner":"alice","url":"http://127.0.0.1/"},"fleet":"f",
+            "instance":"i-1","launch":{"count":2,"index":1,"key_id":"k","kind":"m5.large","time":7,"token":"f-t"}}"#;
+        let berth: Berth = serde_json::from_str(saved).unwrap();
+        let launch = berth.launch.unwrap();
+        assert_eq!((berth.instance.as_deref(), berth.has_joined), (Some("i-1"), false));
+        assert_eq!((&*launch.kind, launch.place, launch.index), ("m5.large", None, 1));
     }
 }

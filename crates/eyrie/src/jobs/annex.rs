@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use eyrie_classad::{Ad, Expr, Value};
+use eyrie_ec2::Metadata;
 use serde::Serialize;
 use serde_json::json;
 
@@ -19,6 +20,9 @@ use super::schedd::{Choice, Schedd, user};
 use super::{act, duration, print_json};
 use crate::terminal::{printable, table};
 use crate::tool::Tool;
+
+/// How often AWS recommends to look for a spot notice.
+const NOTICE_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -47,6 +51,12 @@ enum Action {
         #[command(flatten)]
         options: Options,
     },
+    /// On an instance: print its id, as the metadata service at this URL gives it
+    #[command(hide = true)]
+    InstanceId { url: String },
+    /// On an instance: return once the metadata service at this URL announces its interruption
+    #[command(hide = true)]
+    AwaitSpotNotice { url: String },
 }
 
 #[derive(clap::Args)]
@@ -76,6 +86,16 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
         Action::Start(args) => start::run(&args)?,
         Action::Status { annex, options } => status(annex.as_deref(), &options)?,
         Action::Stop { annex, timeout, options } => stop(&annex, timeout, &options)?,
+        Action::InstanceId { url } => {
+            let id = Metadata::new(&url).instance_id().with_context(|| format!("{url} gave no instance id"))?;
+            writeln!(io::stdout(), "{id}")?;
+        }
+        Action::AwaitSpotNotice { url } => {
+            let metadata = Metadata::new(&url);
+            while !metadata.has_spot_notice() {
+                std::thread::sleep(NOTICE_INTERVAL);
+            }
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -10,6 +10,8 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
+use super::joining::JoinWatch;
+use super::launch::REST;
 use super::{Access, Berth, FORCED, PAUSE};
 use crate::Schedd;
 use crate::job::{Hold, JobId, Status, code, one_line};
@@ -25,19 +27,20 @@ pub(super) struct Fleet {
     pub(super) access: Access,
     pub(super) tag: String,
     pub(super) jobs: BTreeMap<JobId, (Taken, Berth)>,
-    /// When each type of instance was last found to be sold out, and EC2's words.
-    pub(super) sold_out: HashMap<String, (Instant, String)>,
+    /// When each of `Order::market` was last found to be sold out, and EC2's words.
+    pub(super) sold_out: HashMap<Vec<(String, String)>, (Instant, String)>,
+    pub(super) joins: JoinWatch,
 }
 
 impl Fleet {
     pub(super) fn new(schedd: Arc<Schedd>, access: Access, tag: String) -> Self {
-        Self { schedd, access, tag, jobs: BTreeMap::new(), sold_out: HashMap::default() }
+        Self { schedd, access, tag, jobs: BTreeMap::new(), sold_out: HashMap::default(), joins: JoinWatch::new() }
     }
 
     pub(super) async fn run(mut self, woken: Arc<Notify>) {
         let mut pause = PAUSE;
         loop {
-            sleep(pause).await;
+            self.rest(pause, &woken).await;
             if !self.take_arrivals() {
                 return;
             }
@@ -49,11 +52,28 @@ impl Fleet {
                 continue;
             }
             pause = PAUSE;
-            let is_settled = self.jobs.keys().all(|id| self.status(*id) == Some(Status::Running));
+            let is_settled =
+                self.jobs.keys().all(|id| self.status(*id) == Some(Status::Running) && !self.awaits_join(*id));
             let interval = self.schedd.settings().cloud_interval;
-            if !self.jobs.is_empty() {
+            if !self.jobs.is_empty() || !self.sold_out.is_empty() {
                 let _ = timeout(if is_settled { interval } else { interval.min(WHILE_BUSY) }, woken.notified()).await;
             }
+        }
+    }
+
+    /// The pause after a failure ends early when another instance is to be terminated, since that one costs money.
+    async fn rest(&self, pause: Duration, woken: &Notify) {
+        let unwanted = || self.those(|id, berth| berth.instance.is_some() && !self.is_wanted(id)).len();
+        sleep(PAUSE).await;
+        if pause > PAUSE {
+            let before = unwanted();
+            let more_unwanted = async {
+                while unwanted() <= before {
+                    woken.notified().await;
+                    sleep(PAUSE).await;
+                }
+            };
+            let _ = timeout(pause, more_unwanted).await;
         }
     }
 
@@ -62,10 +82,13 @@ impl Fleet {
         let mut fleets = self.schedd.fleets.0.lock();
         let arrivals = fleets.get_mut(&self.access).into_iter().flat_map(|dock| dock.arrivals.drain(..));
         self.jobs.extend(arrivals.map(|(job, berth)| (job.id, (job, berth))));
-        if self.jobs.is_empty() {
+        self.sold_out.retain(|_, (since, _)| since.elapsed() < REST);
+        // A job that has just been given back may return, and must not ask again for what is sold out.
+        let is_done = self.jobs.is_empty() && self.sold_out.is_empty();
+        if is_done {
             fleets.remove(&self.access);
         }
-        !self.jobs.is_empty()
+        !is_done
     }
 
     /// Jobs that have no instance are held if they never could get one.
@@ -73,7 +96,7 @@ impl Fleet {
         let (Access { owner, url, .. }, text) = (&self.access, why.to_string());
         warn!("the instances of {owner} at {url:?} will be looked after later: {text:?}");
         for id in self.those(|_, _| true) {
-            if self.jobs[&id].1.launch.is_none() && matches!(why, Error::Refused(_)) {
+            if self.jobs[&id].1.launch.is_none() && why.is_final() {
                 self.hold(id, &text);
                 self.give_back(id, Ending::Unused);
             } else if !self.is_wanted(id) || self.status(id) != Some(Status::Running) {

@@ -10,25 +10,28 @@ use std::time::{Duration, Instant};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use eyrie_daemon::now;
 use eyrie_ec2::{Error, Launch};
+use eyrie_transfer::on_owner_thread;
 use rustix::fs::OFlags;
 
 use super::Attempt;
 use super::fleet::{Fleet, TAG};
 use super::line::{Line, read};
-use super::order::Order;
+use super::order::{LEASE_END, Order, Placement};
 use super::pass::SETTLED;
 use crate::job::JobId;
-use crate::{off_thread, user_file};
+use crate::user_file;
 
 /// EC2 admits a thousand instances at once, and then two a second, so a larger request would wait long.
 const BATCH: usize = 100;
-/// For how long a type that is sold out is not asked for.
-const REST: Duration = Duration::from_secs(60);
+/// For how long a placement that is sold out is not asked for.
+pub(super) const REST: Duration = Duration::from_secs(60);
 
 impl Fleet {
     pub(super) async fn launch_missing(&mut self, line: &Line) -> Result<(), Error> {
         let (mut fresh, mut unanswered) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, (_, _, Vec<_>)>::new());
-        for id in self.those(|id, berth| berth.instance.is_none() && self.is_wanted(id)) {
+        let mut missing = self.those(|id, berth| berth.instance.is_none() && self.is_wanted(id));
+        self.limit_unproven(&mut missing);
+        for id in missing {
             // It may have been edited while it waited. A launch that is sent again must stay the same.
             if let Some((job, _)) = self.jobs.get_mut(&id).filter(|(_, berth)| berth.launch.is_none()) {
                 self.schedd.queue.lock().job(id).inspect(|current| job.ad = current.ad.clone());
@@ -36,6 +39,7 @@ impl Fleet {
             let (job, berth) = &self.jobs[&id];
             match (Order::of(&job.ad, self.key_name(id)), berth.launch.clone()) {
                 (Err(why), _) => self.hold(id, &why),
+                (Ok(_), None) if job.ad.int(LEASE_END).is_some_and(|end| end <= now()) => {}
                 (Ok(order), None) => fresh.entry(order).or_default().push(id),
                 (Ok(order), Some(attempt)) => {
                     unanswered.entry(attempt.token.clone()).or_insert((order, attempt, Vec::new())).2.push(id)
@@ -47,7 +51,7 @@ impl Fleet {
             if now() - attempt.time < SETTLED && attempt.key_id == line.key_id {
                 let again = async {
                     let launch = self.request(line, &order, &attempt).await?;
-                    self.send(line, launch, &attempt, &ids, false).await
+                    self.send(line, launch, order.market(&attempt.placement()), &ids, false).await
                 };
                 match again.await {
                     Err(Error::Refused(why)) => ids.iter().for_each(|id| self.note_problem(*id, &why)),
@@ -66,16 +70,16 @@ impl Fleet {
         Ok(())
     }
 
-    /// Takes as many as there are of each type in turn.
+    /// Takes as many as there are of each placement in turn.
     async fn fill(&mut self, line: &Line, order: &Order, ids: &[JobId]) -> Result<(), Error> {
-        self.sold_out.retain(|_, (since, _)| since.elapsed() < REST);
         let (mut left, mut problem) = (Vec::from_iter(ids.iter().rev().copied()), String::new());
-        for kind in &order.kinds {
-            while !left.is_empty() && !self.sold_out.contains_key(kind) {
+        for placement in &order.placements {
+            let market = order.market(placement);
+            while !left.is_empty() && !self.sold_out.contains_key(&market) {
                 let batch =
                     Vec::from_iter(std::iter::from_fn(|| left.pop()).filter(|id| self.is_wanted(*id)).take(BATCH));
                 if !batch.is_empty() {
-                    let outcome = self.launch(line, order, kind, &batch).await;
+                    let outcome = self.launch(line, order, placement, &batch).await;
                     for id in batch.iter().filter(|id| self.jobs[id].1.launch.is_none()) {
                         self.delete_key_pair(line, *id).await;
                     }
@@ -83,19 +87,20 @@ impl Fleet {
                 }
                 left.extend(batch.into_iter().rev().filter(|id| self.jobs[id].1.launch.is_none()));
             }
-            self.sold_out.get(kind).inspect(|(_, why)| problem.clone_from(why));
+            self.sold_out.get(&market).inspect(|(_, why)| problem.clone_from(why));
         }
         left.into_iter().for_each(|id| self.note_problem(id, &problem));
         Ok(())
     }
 
-    async fn launch(&mut self, line: &Line, order: &Order, kind: &str, ids: &[JobId]) -> Result<(), Error> {
+    async fn launch(&mut self, line: &Line, order: &Order, placement: &Placement, ids: &[JobId]) -> Result<(), Error> {
         let random = eyrie_security::new_secret().map_err(|why| Error::Unsure(why.to_string()))?;
         let attempt = Attempt {
             token: format!("{}-{}", self.tag, &random[..16]),
             index: 0,
             count: ids.len(),
-            kind: kind.into(),
+            kind: placement.kind.clone(),
+            place: placement.place.clone(),
             key_id: line.key_id.clone(),
             time: now(),
             sent: now(),
@@ -111,18 +116,25 @@ impl Fleet {
             ids.iter().for_each(|id| self.record(*id, |berth| berth.launch = None));
             return Err(Error::Unsure(why.to_string()));
         }
-        self.send(line, launch, &attempt, ids, true).await
+        self.send(line, launch, order.market(placement), ids, true).await
+    }
+
+    /// For an instance that EC2 took on, and then found no room for.
+    pub(super) fn note_sold_out(&mut self, id: JobId, why: &str) {
+        let (job, berth) = &self.jobs[&id];
+        if let (Ok(order), Some(attempt)) = (Order::of(&job.ad, self.key_name(id)), &berth.launch) {
+            self.sold_out.insert(order.market(&attempt.placement()), (Instant::now(), why.into()));
+        }
     }
 
     async fn request(&self, line: &Line, order: &Order, attempt: &Attempt) -> Result<Launch, Error> {
-        let Order { mut parameters, mut tags, user_data, user_data_file, .. } = order.clone();
-        let mut user_data = user_data.into_bytes();
-        if let Some(file) = user_data_file {
-            user_data.extend(read(&line.owner, file).await?);
+        let mut parameters = order.parameters_for(&attempt.placement());
+        let mut tags = order.tags.clone();
+        let mut user_data = order.user_data.clone().into_bytes();
+        if let Some(file) = order.user_data_file.clone() {
+            user_data.extend(read(&line.owner_name, &line.owner, file).await?);
         }
-        let more = [("UserData", BASE64_STANDARD.encode(user_data)), ("InstanceType", attempt.kind.clone())];
-        parameters
-            .extend(more.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| (name.into(), value)));
+        parameters.extend((!user_data.is_empty()).then(|| ("UserData".into(), BASE64_STANDARD.encode(user_data))));
         tags.push((TAG.into(), self.tag.clone()));
         Ok(Launch { token: attempt.token.clone(), count: attempt.count, tags, parameters })
     }
@@ -132,7 +144,7 @@ impl Fleet {
         &mut self,
         line: &Line,
         launch: Launch,
-        attempt: &Attempt,
+        market: Vec<(String, String)>,
         ids: &[JobId],
         is_first: bool,
     ) -> Result<(), Error> {
@@ -153,19 +165,25 @@ impl Fleet {
         unserved.iter().for_each(|id| self.record(**id, |berth| berth.launch = None));
         let why = match outcome {
             Ok(_) if unserved.is_empty() => return Ok(()),
-            Ok(_) => format!("EC2 has no more instances of {}", attempt.kind),
+            Ok(_) => "EC2 gave fewer instances than were asked for".into(),
             Err(Error::SoldOut(why)) => why,
             Err(why) => return Err(why),
         };
-        self.sold_out.insert(attempt.kind.clone(), (Instant::now(), why));
+        self.sold_out.insert(market, (Instant::now(), why));
         Ok(())
+    }
+}
+
+impl Attempt {
+    pub(super) fn placement(&self) -> Placement {
+        Placement { kind: self.kind.clone(), place: self.place.clone() }
     }
 }
 
 async fn make_key_pair(line: &Line, name: String, path: String) -> Result<(), Error> {
     let key = line.ask(move |cloud| cloud.delete_key_pair(&name).and_then(|()| cloud.create_key_pair(&name))).await?;
     let owner = line.owner.clone();
-    off_thread(move || {
+    on_owner_thread(&line.owner_name, move || {
         let write = || {
             let mut file = user_file::open(Path::new(&path), OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
             file.set_permissions(Permissions::from_mode(0o600))?;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use eyrie_account::{Account, Accounts};
 use eyrie_config::read_text;
 use eyrie_ec2::{Cloud, Error};
+use eyrie_transfer::on_owner_thread;
 use rustix::fs::OFlags;
 use tokio::sync::Semaphore;
 
@@ -19,17 +20,21 @@ const MAX_FILE: u64 = 16 << 10;
 /// Each call holds a thread, which the rest of the schedd needs too.
 static CALLS: Semaphore = Semaphore::const_new(32);
 
+#[derive(Clone)]
 pub(super) struct Line {
     cloud: Arc<Cloud>,
     pub(super) key_id: String,
     pub(super) owner: Arc<Account>,
+    pub(super) owner_name: String,
 }
 
 impl Line {
     pub(super) async fn open(Access { owner, url, keys }: &Access, accounts: &Accounts) -> Result<Self, Error> {
-        let owner = accounts.find(owner).await.map_err(Error::Refused)?;
-        let (key_id, secret) = (read_key(&owner, &keys[0]).await?, read_key(&owner, &keys[1]).await?);
-        Ok(Self { cloud: Cloud::new(url, &key_id, &secret).into(), key_id, owner })
+        let owner_name = owner.clone();
+        let owner = accounts.find(&owner_name).await.map_err(Error::Refused)?;
+        let key_id = read_key(&owner_name, &owner, &keys[0]).await?;
+        let secret = read_key(&owner_name, &owner, &keys[1]).await?;
+        Ok(Self { cloud: Cloud::new(url, &key_id, &secret).into(), key_id, owner, owner_name })
     }
 
     pub(super) async fn ask<T: Send + 'static>(&self, call: impl FnOnce(&Cloud) -> T + Send + 'static) -> T {
@@ -39,9 +44,10 @@ impl Line {
 }
 
 /// With the owner's rights.
-pub(super) async fn read(owner: &Arc<Account>, path: String) -> Result<Vec<u8>, Error> {
-    let (owner, mut bytes) = (owner.clone(), Vec::new());
-    off_thread(move || {
+pub(super) async fn read(name: &str, owner: &Arc<Account>, path: String) -> Result<Vec<u8>, Error> {
+    let owner = owner.clone();
+    let mut bytes = Vec::new();
+    on_owner_thread(name, move || {
         let read =
             owner.act(|| user_file::open(Path::new(&path), OFlags::RDONLY)?.take(MAX_FILE + 1).read_to_end(&mut bytes));
         match read.flatten() {
@@ -55,8 +61,8 @@ pub(super) async fn read(owner: &Arc<Account>, path: String) -> Result<Vec<u8>, 
     .await
 }
 
-async fn read_key(owner: &Arc<Account>, path: &str) -> Result<String, Error> {
-    let text = read_text(&*read(owner, path.into()).await?).unwrap_or_default();
+async fn read_key(name: &str, owner: &Arc<Account>, path: &str) -> Result<String, Error> {
+    let text = read_text(&*read(name, owner, path.into()).await?).unwrap_or_default();
     let key = text.trim();
     let is_key = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
     is_key.then(|| key.into()).ok_or_else(|| Error::Refused(format!("{path} must hold a key and nothing else")))

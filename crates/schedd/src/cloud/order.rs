@@ -3,14 +3,13 @@
 use std::path::Path;
 
 use eyrie_classad::Ad;
+use eyrie_ec2::is_burstable;
 
 /// A job's attribute, and the parameter of `RunInstances` that gets it.
-const PLAIN: [(&str, &str); 8] = [
+const PLAIN: [(&str, &str); 6] = [
     ("EC2AmiID", "ImageId"),
     ("EC2KeyPair", "KeyName"),
-    ("EC2VpcSubnet", "SubnetId"),
     ("EC2VpcIp", "PrivateIpAddress"),
-    ("EC2AvailabilityZone", "Placement.AvailabilityZone"),
     ("EC2IamProfileArn", "IamInstanceProfile.Arn"),
     ("EC2IamProfileName", "IamInstanceProfile.Name"),
     ("EC2SpotPrice", "InstanceMarketOptions.SpotOptions.MaxPrice"),
@@ -26,15 +25,31 @@ const RESERVED: [&str; 8] = [
     "InstanceMarketOptions",
     "DisableApiTermination",
 ];
-const MAX_LISTED: usize = 200;
+const MAX_LISTED: usize = 1000;
+const SUBNET: &str = "SubnetId";
+const ZONE: &str = "Placement.AvailabilityZone";
+const CREDITS: &str = "CreditSpecification.CpuCredits";
+/// When an annex ends.
+pub(super) const LEASE_END: &str = "EyrieLeaseEnd";
+
+/// A type of instance in one place. Prices and capacity are for each such pair.
+#[derive(Clone, Debug, Hash, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Placement {
+    /// If it is empty, the service's default.
+    pub(super) kind: String,
+    /// A subnet or a zone, unless the order's parameters name the only one, or EC2 is to choose.
+    pub(super) place: Option<String>,
+}
 
 /// Jobs with equal orders are launched together.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Order {
     pub(super) parameters: Vec<(String, String)>,
     pub(super) tags: Vec<(String, String)>,
-    /// The types of instance, in the order in which to try them. One that is empty is the service's default.
-    pub(super) kinds: Vec<String>,
+    /// In the order in which to try them.
+    pub(super) placements: Vec<Placement>,
+    /// `standard` or `unlimited`, for those of the types that are burstable.
+    cpu_credits: Option<String>,
     pub(super) user_data: String,
     pub(super) user_data_file: Option<String>,
     /// A key pair to make, and the file for it.
@@ -47,6 +62,18 @@ impl Order {
         let mut parameters = Vec::new();
         let mut set = |name: &str, value: &str| parameters.push((name.to_owned(), value.to_owned()));
         PLAIN.iter().for_each(|(attribute, name)| job.string(attribute).iter().for_each(|value| set(name, value)));
+        let subnets = list(job, "EC2VpcSubnet");
+        let zones = list(job, "EC2AvailabilityZone");
+        if zones.len() > 1 && !subnets.is_empty() || subnets.len() > 1 && !zones.is_empty() {
+            return Err("each subnet has its zone; with a list of either, leave out ec2_availability_zone".into());
+        }
+        let mut places = Vec::new();
+        for (name, values) in [(SUBNET, subnets), (ZONE, zones)] {
+            match &values[..] {
+                [only] => set(name, only),
+                _ => places.extend(values),
+            }
+        }
         if job.string("EC2SpotPrice").is_some() {
             set("InstanceMarketOptions.MarketType", "spot");
         } else {
@@ -75,12 +102,55 @@ impl Order {
         Ok(Self {
             parameters,
             tags: names.into_iter().chain(["Name".into()]).filter_map(tag).collect(),
-            kinds: Some(list(job, "EC2InstanceType")).filter(|kinds| !kinds.is_empty()).unwrap_or(vec![String::new()]),
+            placements: placements(list(job, "EC2InstanceType"), &places)?,
+            cpu_credits: job.string("EyrieCpuCredits").map(String::from),
             user_data: job.string("EC2UserData").unwrap_or_default().into(),
             user_data_file: path(job, "EC2UserDataFile"),
             key_pair: key_file.map(|file| (key_name, file)),
         })
     }
+
+    /// The parameters of `RunInstances` for one placement, but for the user data.
+    pub(super) fn parameters_for(&self, Placement { kind, place }: &Placement) -> Vec<(String, String)> {
+        let mut all = self.parameters.clone();
+        if let Some(place) = place {
+            let name = if place.starts_with("subnet-") { SUBNET } else { ZONE };
+            all.retain(|(own, _)| own != name && own != ZONE);
+            all.push((name.into(), place.clone()));
+        }
+        if is_burstable(kind) && all.iter().all(|(name, _)| name != CREDITS) {
+            all.extend(self.cpu_credits.clone().map(|credits| (CREDITS.into(), credits)));
+        }
+        all.extend((!kind.is_empty()).then(|| ("InstanceType".into(), kind.clone())));
+        all
+    }
+
+    /// Requests that differ in this do not compete for the same capacity, so one's refusal says nothing of the other.
+    pub(super) fn market(&self, placement: &Placement) -> Vec<(String, String)> {
+        let mut all = self.parameters_for(placement);
+        let counts = ["InstanceType", "InstanceMarketOptions", "Placement", "PrivateIpAddress", SUBNET];
+        all.retain(|(name, _)| counts.iter().any(|start| name.starts_with(start)));
+        all
+    }
+}
+
+/// `TYPE@PLACE` stands for itself, and a bare type for each of `places`.
+fn placements(mut kinds: Vec<String>, places: &[String]) -> Result<Vec<Placement>, String> {
+    if kinds.is_empty() {
+        kinds.push(String::new());
+    }
+    let mut all = Vec::new();
+    for kind in kinds {
+        match kind.split_once('@') {
+            Some((kind, place)) => all.push(Placement { kind: kind.into(), place: Some(place.into()) }),
+            None if places.is_empty() => all.push(Placement { kind, place: None }),
+            None => all.extend(places.iter().map(|place| Placement { kind: kind.clone(), place: Some(place.clone()) })),
+        }
+        if all.len() >= MAX_LISTED {
+            return Err(format!("its types and places make {MAX_LISTED} pairs or more; name fewer"));
+        }
+    }
+    Ok(all)
 }
 
 pub(super) const VOLUMES: &str = "EC2ElasticBlockStorageVolumes";
@@ -110,6 +180,36 @@ fn list(job: &Ad, attribute: &str) -> Vec<String> {
 mod tests {
     use super::*;
     use crate::queue::tests::ad;
+
+    #[test]
+    fn each_type_is_tried_in_each_place_and_only_a_burstable_one_gets_the_credit_option() {
+        let tried = |job| {
+            let order = Order::of(&ad(job), "key".into())?;
+            let values = |placement| {
+                let all = order.parameters_for(placement).into_iter().filter(|(_, value)| value != "terminate");
+                Vec::from_iter(all.map(|(name, value)| format!("{name}={value}"))).join(" ")
+            };
+            Ok::<_, String>(Vec::from_iter(order.placements.iter().map(values)))
+        };
+        assert_eq!(
+            tried(
+                r#"EC2InstanceType = "t3.nano@subnet-b, trn1.2xlarge"; EC2VpcSubnet = "subnet-a,subnet-b";
+                EyrieCpuCredits = "standard""#
+            )
+            .unwrap(),
+            [
+                "SubnetId=subnet-b CreditSpecification.CpuCredits=standard InstanceType=t3.nano",
+                "SubnetId=subnet-a InstanceType=trn1.2xlarge",
+                "SubnetId=subnet-b InstanceType=trn1.2xlarge"
+            ]
+        );
+        assert_eq!(
+            tried(r#"EC2VpcSubnet = "s"; EC2AvailabilityZone = "z""#).unwrap(),
+            [format!("SubnetId=s {ZONE}=z")]
+        );
+        assert_eq!(tried(r#"EC2AvailabilityZone = "y z""#).unwrap(), [format!("{ZONE}=y"), format!("{ZONE}=z")]);
+        assert!(tried(r#"EC2VpcSubnet = "s"; EC2AvailabilityZone = "y z""#).is_err());
+    }
 
     #[test]
     fn a_job_cannot_set_what_keeps_count_of_instances() {

@@ -1,8 +1,15 @@
-//! Which types of instance an annex tries, and the most that it can cost. No I/O.
+//! Which types of instance an annex tries, where, and the most that it can cost. No I/O.
 
 use std::fmt::{self, Display};
 
+use eyrie_ec2::{LAUNCH_BURST, LAUNCHES_PER_SECOND, SpotPrice, Subnet, is_burstable};
 use serde::Serialize;
+
+/// AWS's list prices, in dollars an hour: for a public IPv4 address, and for a vCPU of Linux that runs on bought credits.
+const ADDRESS_PRICE: f64 = 0.005;
+const CREDIT_PRICE: f64 = 0.05;
+/// EC2 charges for at least this many seconds.
+const SHORTEST_BILL: u64 = 60;
 
 #[derive(Clone, Serialize)]
 pub(super) struct Kind {
@@ -12,6 +19,41 @@ pub(super) struct Kind {
     pub(super) price: Option<f64>,
 }
 
+/// What the user asks for.
+#[derive(Clone)]
+pub(super) struct Terms {
+    pub(super) kinds: Vec<Kind>,
+    pub(super) max_price: f64,
+    pub(super) is_spot: bool,
+    pub(super) has_unlimited_credits: bool,
+    pub(super) count: u32,
+    pub(super) slots: Option<u32>,
+    pub(super) lease_s: u64,
+    /// With none, the instances go to the default VPC.
+    pub(super) subnets: Vec<String>,
+    /// With none, any zone will do.
+    pub(super) zones: Vec<String>,
+}
+
+/// What EC2 has told.
+#[derive(Default)]
+pub(super) struct Market {
+    pub(super) prices: Vec<SpotPrice>,
+    /// The user's, or else the default ones. `None` if EC2 was not asked, or would not tell.
+    pub(super) subnets: Option<Vec<Subnet>>,
+}
+
+/// A type in one place.
+#[derive(Clone, Serialize)]
+struct Offer {
+    #[serde(rename = "type")]
+    name: String,
+    /// `None` if the price is the same, or is the highest, wherever the instance lands.
+    zone: Option<String>,
+    subnet: Option<String>,
+    price: f64,
+}
+
 #[derive(Serialize)]
 pub(super) struct Plan {
     count: u32,
@@ -19,10 +61,21 @@ pub(super) struct Plan {
     lease_s: u64,
     /// The bid, if they are spot instances.
     spot_price: Option<f64>,
-    /// The cheapest first.
+    /// Each with the price of its best offer, the cheapest first.
     pub(super) types: Vec<Kind>,
+    /// In the order in which they are tried.
+    offers: Vec<Offer>,
     /// Those that cost more than the cap, or have no price.
     left_out: Vec<Kind>,
+    /// `None` if no type is burstable.
+    cpu_credits: Option<&'static str>,
+    /// How long EC2's default rate takes to admit all launches.
+    launch_s: u64,
+    /// What the subnets have room for, if that is known.
+    free_addresses: Option<u64>,
+    /// These two are parts of the highest cost.
+    credits_cost: f64,
+    addresses_cost: f64,
     highest_cost: f64,
 }
 
@@ -38,22 +91,115 @@ pub(super) fn price(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|price| (1e-6..1e6).contains(price)).ok_or("expected dollars an hour, such as 0.05")
 }
 
+impl Terms {
+    pub(super) fn cpu_credits(&self) -> &'static str {
+        if self.has_unlimited_credits { "unlimited" } else { "standard" }
+    }
+
+    /// The most that an instance of the type can spend on CPU credits in an hour.
+    fn credit_price(&self, kind: &str) -> f64 {
+        if !self.has_unlimited_credits || !is_burstable(kind) {
+            return 0.0;
+        }
+        // An `Nxlarge` has 4 N vCPUs, and no smaller size has more than two.
+        let size = kind.rsplit('.').next().unwrap_or_default();
+        let cpus = size.strip_suffix("xlarge").map_or(2.0, |times| 4.0 * times.parse().unwrap_or(1.0));
+        cpus * CREDIT_PRICE
+    }
+
+    fn allows(&self, zone: &String) -> bool {
+        self.zones.is_empty() || self.zones.contains(zone)
+    }
+
+    fn offers(&self, kind: &Kind, market: &Market) -> Vec<Offer> {
+        let anywhere = |price| Offer { name: kind.name.clone(), zone: None, subnet: None, price };
+        let prices = market.prices.iter().filter(|spot| spot.instance_type == kind.name && self.allows(&spot.zone));
+        match (kind.price, &market.subnets) {
+            (Some(stated), _) => vec![anywhere(stated)],
+            (None, None) => Vec::from_iter(prices.map(|spot| spot.price).reduce(f64::max).map(anywhere)),
+            (None, Some(subnets)) => {
+                let mut offers = Vec::new();
+                for spot in prices {
+                    offers.extend(subnets.iter().filter(|subnet| subnet.zone == spot.zone).map(|subnet| Offer {
+                        zone: Some(spot.zone.clone()),
+                        // A default subnet goes by its zone, since EC2 takes no security group's name with a subnet.
+                        subnet: (!self.subnets.is_empty()).then(|| subnet.id.clone()),
+                        ..anywhere(spot.price)
+                    }));
+                }
+                offers
+            }
+        }
+    }
+}
+
 impl Plan {
-    pub(super) fn new(
-        mut kinds: Vec<Kind>,
-        cap: f64,
-        is_spot: bool,
-        count: u32,
-        slots: Option<u32>,
-        lease_s: u64,
-    ) -> Self {
-        kinds.sort_by(|a, b| a.price.unwrap_or(f64::MAX).total_cmp(&b.price.unwrap_or(f64::MAX)));
+    pub(super) fn new(terms: &Terms, market: &Market) -> Self {
+        let mut offers = Vec::from_iter(terms.kinds.iter().flat_map(|kind| terms.offers(kind, market)));
+        let with_credits = |offer: &Offer| offer.price + terms.credit_price(&offer.name);
+        offers.sort_by(|a, b| with_credits(a).total_cmp(&with_credits(b)));
+        let best = |kind: &Kind| offers.iter().position(|offer| offer.name == kind.name);
+        let mut kinds = terms.kinds.clone();
+        kinds.sort_by_key(|kind| best(kind).unwrap_or(usize::MAX));
+        for kind in &mut kinds {
+            kind.price = best(kind).map(|at| offers[at].price);
+        }
         let (types, left_out): (Vec<_>, _) =
-            kinds.into_iter().partition(|kind| kind.price.is_some_and(|price| price <= cap));
+            kinds.into_iter().partition(|kind| kind.price.is_some_and(|price| price <= terms.max_price));
+        offers.retain(|offer| offer.price <= terms.max_price);
+
         // A spot price may rise as far as the bid.
-        let dearest = if is_spot { cap } else { types.last().and_then(|kind| kind.price).unwrap_or(0.0) };
-        let highest_cost = dearest * f64::from(count) * lease_s as f64 / 3600.0;
-        Self { count, slots, lease_s, spot_price: is_spot.then_some(cap), types, left_out, highest_cost }
+        let rent = |offer: &Offer| if terms.is_spot { terms.max_price } else { offer.price };
+        let rates = offers.iter().map(|offer| (rent(offer), terms.credit_price(&offer.name)));
+        let (rent, credits) = rates.max_by(|a, b| (a.0 + a.1).total_cmp(&(b.0 + b.1))).unwrap_or_default();
+        let subnets =
+            market.subnets.as_ref().map(|all| Vec::from_iter(all.iter().filter(|subnet| terms.allows(&subnet.zone))));
+        let is_private = subnets.as_ref().is_some_and(|all| all.iter().all(|subnet| !subnet.gives_public_addresses));
+        let address = if is_private { 0.0 } else { ADDRESS_PRICE };
+        let hours = f64::from(terms.count) * terms.lease_s.max(SHORTEST_BILL) as f64 / 3600.0;
+        Self {
+            count: terms.count,
+            slots: terms.slots,
+            lease_s: terms.lease_s,
+            spot_price: terms.is_spot.then_some(terms.max_price),
+            cpu_credits: types.iter().any(|kind| is_burstable(&kind.name)).then(|| terms.cpu_credits()),
+            types,
+            offers,
+            left_out,
+            launch_s: terms.count.saturating_sub(LAUNCH_BURST).div_ceil(LAUNCHES_PER_SECOND).into(),
+            free_addresses: subnets.map(|all| all.iter().map(|it| it.free_addresses).fold(0, u64::saturating_add)),
+            credits_cost: credits * hours,
+            addresses_cost: address * hours,
+            highest_cost: rent * hours + credits * hours + address * hours,
+        }
+    }
+
+    /// The value for `ec2_instance_type`.
+    pub(super) fn placements(&self) -> String {
+        let placed = |offer: &Offer| match offer.subnet.as_ref().or(offer.zone.as_ref()) {
+            Some(place) => format!("{}@{place}", offer.name),
+            None => offer.name.clone(),
+        };
+        Vec::from_iter(self.offers.iter().map(placed)).join(",")
+    }
+
+    fn describe_limits(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.launch_s > 0 {
+            let pace = format!("By default EC2 admits {LAUNCH_BURST} at once and then {LAUNCHES_PER_SECOND} a second");
+            write!(f, "{pace}, so launching takes {} minutes of the lease", self.launch_s.div_ceil(60))?;
+            if self.launch_s >= self.lease_s {
+                let most = u64::from(LAUNCH_BURST) + self.lease_s * u64::from(LAUNCHES_PER_SECOND);
+                write!(f, ", which ends before more than {most} have started")?;
+            }
+            writeln!(f, ".")?;
+        }
+        if let Some(free) = self.free_addresses.filter(|free| *free < u64::from(self.count)) {
+            writeln!(f, "The subnets have addresses for only {free} of them; name more with --subnet.")?;
+        }
+        if self.cpu_credits == Some("standard") {
+            writeln!(f, "Burstable types buy no CPU credits, so steady work slows them; see --unlimited-credits.")?;
+        }
+        Ok(())
     }
 }
 
@@ -62,21 +208,29 @@ impl Display for Plan {
         let market =
             self.spot_price.map_or("on demand".into(), |bid| format!("on the spot market at up to ${bid} an hour"));
         let slots = self.slots.map_or("one partitionable slot".into(), |slots| format!("{slots} slots"));
-        writeln!(
-            f,
-            "{} instances {market}, with {slots} each, for {:.2} hours.",
-            self.count,
-            self.lease_s as f64 / 3600.0
-        )?;
-        for (heading, kinds) in [("Tried in this order", &self.types), ("Left out", &self.left_out)] {
-            let priced = |kind: &Kind| {
-                format!("{} ({})", kind.name, kind.price.map_or("no price".into(), |price| format!("${price}")))
-            };
-            if !kinds.is_empty() {
-                writeln!(f, "{heading}: {}", Vec::from_iter(kinds.iter().map(priced)).join(", "))?;
+        let hours = self.lease_s as f64 / 3600.0;
+        writeln!(f, "{} instances {market}, with {slots} each, for {hours:.2} hours.", self.count)?;
+        let tried = self.offers.iter().map(|Offer { name, zone, price, .. }| match zone {
+            Some(zone) => format!("{name} in {zone} (${price})"),
+            None => format!("{name} (${price})"),
+        });
+        let left_out = self.left_out.iter().map(|Kind { name, price }| match price {
+            Some(price) => format!("{name} (${price})"),
+            None => format!("{name} (no price)"),
+        });
+        for (heading, items) in [("Tried in this order", Vec::from_iter(tried)), ("Left out", left_out.collect())] {
+            if !items.is_empty() {
+                writeln!(f, "{heading}: {}", items.join(", "))?;
             }
         }
-        writeln!(f, "They cost at most ${:.2}, without disks and traffic.", self.highest_cost)
+        self.describe_limits(f)?;
+        write!(f, "They cost at most ${:.2}, without disks and traffic.", self.highest_cost)?;
+        for (cost, what) in [(self.credits_cost, "CPU credits"), (self.addresses_cost, "public addresses")] {
+            if cost > 0.0 {
+                write!(f, " ${cost:.2} of that is for {what}.")?;
+            }
+        }
+        writeln!(f)
     }
 }
 
@@ -84,11 +238,61 @@ impl Display for Plan {
 mod tests {
     use super::*;
 
+    fn terms(kinds: &str) -> Terms {
+        Terms {
+            kinds: kinds.split(',').map(|text| Kind::parse(text).unwrap()).collect(),
+            max_price: 1.0,
+            is_spot: true,
+            has_unlimited_credits: false,
+            count: 10,
+            slots: None,
+            lease_s: 7200,
+            subnets: Vec::new(),
+            zones: Vec::new(),
+        }
+    }
+
+    fn cents(terms: &Terms, market: &Market) -> f64 {
+        (Plan::new(terms, market).highest_cost * 100.0).round()
+    }
+
+    fn subnet(zone: &str) -> Subnet {
+        Subnet { id: format!("subnet-{zone}"), zone: zone.into(), free_addresses: 4, gives_public_addresses: false }
+    }
+
     #[test]
-    fn the_cheapest_come_first_and_the_cost_assumes_the_dearest() {
-        let kinds = ["dear=3", "fair=0.5", "unknown", "cheap=0.25"].map(|text| Kind::parse(text).unwrap());
-        let [on_demand, spot] = [false, true].map(|is_spot| Plan::new(kinds.to_vec(), 1.0, is_spot, 10, None, 7200));
-        assert_eq!(Vec::from_iter(spot.types.iter().map(|kind| &*kind.name)), ["cheap", "fair"]);
-        assert_eq!([on_demand.highest_cost, spot.highest_cost], [10.0, 20.0]);
+    fn the_cheapest_come_first_and_the_cost_assumes_the_dearest_with_its_credits_and_address() {
+        let spot = terms("dear=3,fair=0.5,unknown,t3.2xlarge=0.25");
+        let on_demand = Terms { is_spot: false, ..spot.clone() };
+        let unlimited = Terms { has_unlimited_credits: true, ..on_demand.clone() };
+        let unknown = Market::default();
+        assert_eq!(Plan::new(&spot, &unknown).placements(), "t3.2xlarge,fair");
+        assert_eq!(Plan::new(&unlimited, &unknown).placements(), "fair,t3.2xlarge");
+        assert_eq!([&spot, &on_demand, &unlimited].map(|terms| cents(terms, &unknown)), [2010.0, 1010.0, 1310.0]);
+        assert_eq!(cents(&spot, &Market { subnets: Some(vec![subnet("a")]), ..unknown }), 2000.0);
+    }
+
+    #[test]
+    fn a_type_is_ranked_by_its_price_in_each_zone_that_it_can_be_launched_in() {
+        let prices = [("m", "a", 0.1), ("m", "b", 2.0), ("m", "c", 0.4), ("c", "b", 0.3), ("c", "c", 0.5)];
+        let prices =
+            prices.map(|(kind, zone, price)| SpotPrice { instance_type: kind.into(), zone: zone.into(), price });
+        let market = Market { prices: prices.into(), subnets: Some(vec![subnet("b"), subnet("c")]) };
+        let by_default = terms("m,c");
+        let named = Terms { subnets: vec!["subnet-b".into(), "subnet-c".into()], ..by_default.clone() };
+        assert_eq!(Plan::new(&by_default, &market).placements(), "c@b,m@c,c@c");
+        assert_eq!(Plan::new(&named, &market).placements(), "c@subnet-b,m@subnet-c,c@subnet-c");
+        assert!(Plan::new(&named, &market).to_string().contains("addresses for only 8"));
+        assert_eq!(Plan::new(&Terms { zones: vec!["c".into()], ..by_default }, &market).placements(), "m@c,c@c");
+        assert_eq!(Plan::new(&named, &Market { subnets: None, ..market }).placements(), "c");
+    }
+
+    #[test]
+    fn the_plan_says_how_much_of_the_lease_the_launches_take() {
+        let told =
+            |count, lease_s| Plan::new(&Terms { count, lease_s, ..terms("m=1") }, &Market::default()).to_string();
+        assert!(told(10_000, 7200).contains("takes 75 minutes of the lease.\n"));
+        assert!(told(10_000, 3600).contains("before more than 8200 have started"));
+        assert!(!told(1000, 3600).contains("launching"));
     }
 }

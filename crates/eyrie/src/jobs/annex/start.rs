@@ -6,20 +6,23 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use eyrie_config::read_text;
 use eyrie_daemon::now;
-use eyrie_ec2::Cloud;
+use eyrie_ec2::{Cloud, Error};
 use eyrie_security::{Grant, Level, Security};
 use eyrie_submit::{Description, Settings, Submission};
 use serde_json::json;
 
-use super::plan::{Kind, Plan, price};
-use super::{Options, boot, find, name, user_data_folder};
+use super::boot::{Boot, MetadataService};
+use super::plan::{Kind, Market, Plan, Terms, price};
+use super::{Options, find, name, user_data_folder};
 use crate::jobs::{complain, duration, print_json, submit};
 use crate::tool::{self, Tool};
 
 const LONGEST_LEASE: Duration = Duration::from_secs(30 * 86_400);
+/// EC2 refuses a lower spot bid.
+const LOWEST_BID: f64 = 0.001;
 /// An instance that EC2 took away is replaced, unless that keeps happening. One that shut itself down is not.
 const ON_EXIT_REMOVE: &str = r#"substr(EC2StatusReasonCode, 0, 7) =!= "Server." || NumJobStarts >= 20"#;
 
@@ -34,12 +37,15 @@ pub(super) struct Args {
     /// The types to try, cheapest first. On demand, each needs its price, as in m5.large=0.096
     #[arg(long = "type", value_name = "TYPE[=PRICE]", required = true, value_delimiter = ',', value_parser = Kind::parse)]
     types: Vec<Kind>,
-    /// The most to pay for one instance, in dollars an hour
+    /// The most to pay for one instance itself, in dollars an hour
     #[arg(long, value_name = "PRICE", value_parser = price)]
     max_price: f64,
     /// Rent on demand, and not on the spot market
     #[arg(long)]
     on_demand: bool,
+    /// Let burstable types, such as t3, buy CPU credits. Otherwise steady work slows them to their baseline
+    #[arg(long)]
+    unlimited_credits: bool,
     /// Every instance is gone this long from now, such as 2h
     #[arg(long, value_name = "TIME", value_parser = duration)]
     lease: Duration,
@@ -67,13 +73,25 @@ pub(super) struct Args {
     /// An image that runs its user data as a script
     #[arg(long, value_name = "AMI", help_heading = "EC2")]
     image: String,
-    /// Another submit command, such as ec2_vpc_subnet=subnet-1
+    /// The subnets to launch in, best one for each zone [default: those of the default VPC]
+    #[arg(long, value_name = "SUBNET", value_delimiter = ',', value_parser = name, help_heading = "EC2")]
+    subnet: Vec<String>,
+    /// Where an instance finds its metadata service [default: AWS's address, if the endpoint is AWS's]
+    #[arg(long, value_name = "URL", value_parser = MetadataService::parse, help_heading = "EC2")]
+    metadata_url: Option<MetadataService>,
+    /// Let jobs ask the metadata service, for the instance's role. They can then read the annex's token too
+    #[arg(long, help_heading = "EC2")]
+    share_metadata: bool,
+    /// Another submit command, such as ec2_security_ids=sg-1
     #[arg(long, value_name = "NAME=VALUE", help_heading = "EC2")]
     set: Vec<String>,
 
     /// The collectors as the instances reach them, in the form of `glidein --pool` [default: COLLECTOR_HOST]
     #[arg(long, value_name = "HOST:PORT", help_heading = "Joining the pool")]
     collector: Option<String>,
+    /// An instance that has no slot in the pool after this long has failed; 0 for never
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10m", help_heading = "Joining the pool")]
+    join_timeout: Duration,
     /// Whom the token names
     #[arg(long, value_name = "USER", default_value = "worker", help_heading = "Joining the pool")]
     identity: String,
@@ -93,9 +111,11 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
         (Duration::from_secs(1)..=LONGEST_LEASE).contains(&args.lease),
         "--lease must be between a second and 30 days"
     );
-    let plan = Plan::new(priced(args)?, args.max_price, !args.on_demand, args.count, args.slots, args.lease.as_secs());
+    ensure!(args.on_demand || args.max_price > LOWEST_BID, "EC2 takes only a --max-price above {LOWEST_BID}");
+    let terms = terms(args)?;
+    let plan = Plan::new(&terms, &survey(args, &terms)?);
     ensure!(!plan.types.is_empty(), "{plan}No type can be had at that price; raise --max-price, or name others");
-    let cluster = (!args.dry_run).then(|| launch(args, &plan)).transpose()?;
+    let cluster = (!args.dry_run).then(|| launch(args, &terms, &plan)).transpose()?;
     if args.options.json {
         return Ok(print_json(&json!({ "annex": args.annex, "cluster": cluster, "plan": plan }))?);
     }
@@ -106,21 +126,56 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// EC2's own API has only the spot prices.
-fn priced(args: &Args) -> anyhow::Result<Vec<Kind>> {
+fn terms(args: &Args) -> anyhow::Result<Terms> {
+    ensure!(
+        !args.set.iter().any(|word| word.to_lowercase().contains("creditspecification")),
+        "the plan would not count credits that come by --set; give --unlimited-credits"
+    );
+    // The last `--set` of a command is the one that counts.
+    let listed = |command: &str| {
+        let mut pairs = args.set.iter().filter_map(|word| word.split_once('='));
+        let value = pairs.rfind(|(name, _)| name.trim().eq_ignore_ascii_case(command)).map_or("", |(_, value)| value);
+        Vec::from_iter(value.split([',', ' ']).filter(|item| !item.is_empty()).map(String::from))
+    };
+    Ok(Terms {
+        kinds: args.types.clone(),
+        max_price: args.max_price,
+        is_spot: !args.on_demand,
+        has_unlimited_credits: args.unlimited_credits,
+        count: args.count,
+        slots: args.slots,
+        lease_s: args.lease.as_secs(),
+        subnets: [args.subnet.clone(), listed("ec2_vpc_subnet")].concat(),
+        zones: listed("ec2_availability_zone"),
+    })
+}
+
+/// EC2's own API has only the spot prices. If each type has a stated price, EC2 is not asked at all.
+fn survey(args: &Args, terms: &Terms) -> anyhow::Result<Market> {
     let unpriced = Vec::from_iter(args.types.iter().filter(|kind| kind.price.is_none()).map(|kind| kind.name.clone()));
-    let Some(first) = unpriced.first() else { return Ok(args.types.clone()) };
+    let Some(first) = unpriced.first() else { return Ok(Market::default()) };
     ensure!(!args.on_demand, "on demand, each type needs its price, as in --type {first}=0.096");
     let cloud = Cloud::new(&args.endpoint, &secret(&args.access_key_file)?, &secret(&args.secret_key_file)?);
     let prices = cloud
         .spot_prices(&unpriced, &jiff::Timestamp::from_second(now())?.to_string())
         .context("cannot get the spot prices")?;
-    let found = |kind: &Kind| prices.iter().find(|(name, _)| *name == kind.name).map(|(_, price)| *price);
-    Ok(args.types.iter().map(|kind| Kind { price: kind.price.or(found(kind)), ..kind.clone() }).collect())
+    let subnets = match cloud.subnets(&terms.subnets) {
+        Ok(subnets) => subnets,
+        Err(Error::Refused(why)) => {
+            complain("warning", &format!("each type is ranked by its dearest zone, since {why}"));
+            return Ok(Market { prices, subnets: None });
+        }
+        Err(why) => return Err(why).context("cannot list the subnets"),
+    };
+    if let Some(unknown) = terms.subnets.iter().find(|id| subnets.iter().all(|subnet| subnet.id != **id)) {
+        bail!("this account has no subnet {unknown} at {}", args.endpoint);
+    }
+    ensure!(!subnets.is_empty(), "this account has no default VPC at {}; give --subnet", args.endpoint);
+    Ok(Market { prices, subnets: Some(subnets) })
 }
 
 /// Gives the cluster.
-fn launch(args: &Args, plan: &Plan) -> anyhow::Result<u32> {
+fn launch(args: &Args, terms: &Terms, plan: &Plan) -> anyhow::Result<u32> {
     let (tool, annex) = (Tool::new(&args.options.schedd.pool)?, &args.annex);
     let (schedd, lease_end) = (args.options.schedd.find(&tool)?, now() + args.lease.as_secs() as i64);
     ensure!(
@@ -129,8 +184,19 @@ fn launch(args: &Args, plan: &Plan) -> anyhow::Result<u32> {
     );
     // Another schedd may have an annex of this name.
     let file = user_data_folder()?.join(format!("{annex}-{:08x}.sh", fastrand::u32(..)));
-    let download = args.download.as_deref().zip(args.sha256.as_deref());
-    let script = boot::script(lease_end, download, &glidein_arguments(args, &tool)?, &token(args, &tool)?);
+    let boot = Boot {
+        lease_end,
+        download: args.download.as_deref().zip(args.sha256.as_deref()),
+        arguments: &glidein_arguments(args, &tool)?,
+        token: &token(args, &tool)?,
+        metadata: args.metadata_url.clone().or(MetadataService::of_endpoint(&args.endpoint)),
+        shares_metadata: args.share_metadata,
+    };
+    if boot.metadata.is_none() {
+        let loss = "instances read no spot notice, and a metadata service stays open to their jobs";
+        complain("warning", &format!("the endpoint is not AWS's, so without --metadata-url {loss}"));
+    }
+    let script = boot.script();
     let write = || {
         DirBuilder::new().recursive(true).mode(0o700).create(file.with_file_name(""))?;
         File::options().write(true).create(true).truncate(true).mode(0o600).open(&file)?.write_all(script.as_bytes())
@@ -138,14 +204,14 @@ fn launch(args: &Args, plan: &Plan) -> anyhow::Result<u32> {
     write().with_context(|| format!("cannot write {}", file.display()))?;
 
     let (description, settings) =
-        (describe(args, plan, lease_end, &file)?, Settings::read(&tool::config_of("SUBMIT")?)?);
+        (describe(args, terms, plan, lease_end, &file)?, Settings::read(&tool::config_of("SUBMIT")?)?);
     let mut submission = Submission::new(&description, &settings)?;
     let receipt = tool.runtime.block_on(submit::send(&mut submission, &schedd, &mut None))?;
     submission.warnings().iter().chain(&receipt.warning).for_each(|warning| complain("warning", warning));
     Ok(receipt.cluster)
 }
 
-fn describe(args: &Args, plan: &Plan, lease_end: i64, user_data: &Path) -> anyhow::Result<Description> {
+fn describe(args: &Args, terms: &Terms, plan: &Plan, lease_end: i64, user_data: &Path) -> anyhow::Result<Description> {
     let annex = &args.annex;
     let text = format!(
         "\
@@ -154,9 +220,13 @@ executable = {annex}
 batch_name = annex-{annex}
 MY.EyrieAnnex = \"{annex}\"
 MY.EyrieLeaseEnd = {lease_end}
+MY.EyrieJoinTimeout = {}
+MY.EyrieCpuCredits = \"{}\"
 periodic_remove = time() >= EyrieLeaseEnd
 on_exit_remove = {ON_EXIT_REMOVE} || time() >= EyrieLeaseEnd
 queue {}",
+        args.join_timeout.as_secs_f64().ceil() as i64,
+        terms.cpu_credits(),
         args.count
     );
     let mut description = Description::new("the annex", &text, std::env::current_dir()?);
@@ -171,7 +241,8 @@ queue {}",
         ("ec2_access_key_id", args.access_key_file.display().to_string()),
         ("ec2_secret_access_key", args.secret_key_file.display().to_string()),
         ("ec2_user_data_file", user_data.display().to_string()),
-        ("ec2_instance_type", Vec::from_iter(plan.types.iter().map(|kind| &*kind.name)).join(",")),
+        ("ec2_instance_type", plan.placements()),
+        ("ec2_vpc_subnet", terms.subnets.join(",")),
         ("ec2_spot_price", if args.on_demand { String::new() } else { args.max_price.to_string() }),
     ];
     own.iter().for_each(|(name, value)| description.set(name, &value.replace('$', "$(DOLLAR)")));
