@@ -149,7 +149,7 @@ def test_urls_go_through_the_own_plugin_a_stock_one_or_the_jobs(schedd):
     site.write("page", "from afar ")
     site.start([sys.executable, "-c", f"import os; os.chdir('{site.dir}')\n{SERVER}"])
     url = f"http://{site.fqdn}:8000"
-    plugin = """#!/bin/sh\nprintf ' and mine' >"$(sed 's/.*LocalFileName = "\\(.*\\)".*/\\1/' "$2")"\n"""
+    plugin = """#!/bin/sh\nprintf ' and mine' >"$(sed 's/.*LocalFileName = "\\(.*\\)".*/\\1/' "$2")"\necho '[ TransferSuccess = true ]' >"$4"\n"""
     job = schedd.submit(f"""
         transfer_input_files = {url}/page, mine://host/own
         transfer_plugins = mine = plugin.sh

@@ -5,6 +5,7 @@ use std::process::{Command, ExitCode};
 use std::{env, fs};
 
 use anyhow::{Context, bail};
+use eyrie_classad::{bytes_from_text, text_from_bytes};
 use eyrie_urls::http::{self, Environment};
 use eyrie_urls::{Report, Transfer};
 
@@ -29,10 +30,11 @@ pub(crate) fn run(Args { words }: Args) -> anyhow::Result<ExitCode> {
         return Err(failure).context("cannot start again with the site's CAs");
     }
 
-    let listed = fs::read_to_string(infile).with_context(|| format!("cannot read {infile}"))?;
-    let transfers = Transfer::read_all(&listed).with_context(|| format!("{infile} is no list of ClassAds"))?;
+    let listed = fs::read(infile).with_context(|| format!("cannot read {infile}"))?;
+    let transfers =
+        Transfer::read_all(&text_from_bytes(&listed)).with_context(|| format!("{infile} is no list of ClassAds"))?;
     let reports = http::run(&transfers, words.iter().any(|word| word == "-upload"), environment);
     let text = String::from_iter(reports.iter().map(Report::to_string));
-    fs::write(outfile, text).with_context(|| format!("cannot write {outfile}"))?;
+    fs::write(outfile, bytes_from_text(&text)).with_context(|| format!("cannot write {outfile}"))?;
     Ok(if reports.iter().all(|report| report.succeeded) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

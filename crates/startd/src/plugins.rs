@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, split_line};
+use eyrie_classad::{Ad, path_from_text, split_line};
 use eyrie_urls::http::CA_VARIABLES;
 use tokio::io::AsyncReadExt;
 
@@ -119,7 +119,7 @@ impl Plugins {
     pub(crate) fn and_those_of(&self, job: &Ad, folder: &Path) -> Self {
         let (mut all, own) = (self.clone(), job.string("TransferPlugins").unwrap_or_default());
         for (schemes, path) in own.split(';').filter_map(|entry| entry.split_once('=')) {
-            let program = folder.join(Path::new(path.trim()).file_name().unwrap_or_default());
+            let program = folder.join(path_from_text(path.trim()).file_name().unwrap_or_default());
             all.add(schemes, Plugin { program, source: PluginSource::Job, takes_many: true });
         }
         all

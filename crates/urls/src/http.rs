@@ -9,10 +9,10 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
 use std::time::Duration;
 
 use client::{Client, Limits};
+use eyrie_classad::{path_from_text, text_from_bytes};
 
 use crate::ads::PluginAd;
 use crate::{Report, Transfer, without_secrets};
@@ -31,7 +31,8 @@ pub fn run(transfers: &[Transfer], is_upload: bool, environment: Environment) ->
     let mut reports = Vec::new();
     let mut unreachable = 0;
     for Transfer { url, file } in transfers {
-        let moved = if is_upload { client.upload(url, Path::new(file)) } else { client.download(url, Path::new(file)) };
+        let path = path_from_text(file);
+        let moved = if is_upload { client.upload(url, &path) } else { client.download(url, &path) };
         unreachable += usize::from(moved.as_ref().is_err_and(|failure| failure.may_pass()));
         reports.push(Report {
             url: url.clone(),
@@ -68,7 +69,7 @@ impl Environment {
 
     /// The names and defaults are those of HTCondor's `curl_plugin`.
     fn limits(&self) -> Limits {
-        let ad = |variable| Some(PluginAd::of_lines(&String::from_utf8_lossy(&fs::read(self.get(variable)?).ok()?)));
+        let ad = |variable| Some(PluginAd::of_lines(&text_from_bytes(&fs::read(self.get(variable)?).ok()?)));
         let ads = ["_CONDOR_JOB_AD", "_CONDOR_MACHINE_AD"].map(ad);
         let attribute =
             |name| ads.iter().flatten().find_map(|ad| ad.read(name, |value| u32::try_from(value.as_int()?).ok()));

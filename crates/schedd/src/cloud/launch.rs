@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::fs::Permissions;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use eyrie_classad::{bytes_from_text, path_from_text};
 use eyrie_daemon::now;
 use eyrie_ec2::{Error, Launch};
 use eyrie_transfer::on_owner_thread;
@@ -130,7 +130,7 @@ impl Fleet {
     async fn request(&self, line: &Line, order: &Order, attempt: &Attempt) -> Result<Launch, Error> {
         let mut parameters = order.parameters_for(&attempt.placement());
         let mut tags = order.tags.clone();
-        let mut user_data = order.user_data.clone().into_bytes();
+        let mut user_data = bytes_from_text(&order.user_data).into_owned();
         if let Some(file) = order.user_data_file.clone() {
             user_data.extend(read(&line.owner_name, &line.owner, file).await?);
         }
@@ -185,7 +185,7 @@ async fn make_key_pair(line: &Line, name: String, path: String) -> Result<(), Er
     let owner = line.owner.clone();
     on_owner_thread(&line.owner_name, move || {
         let write = || {
-            let mut file = user_file::open(Path::new(&path), OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
+            let mut file = user_file::open(&path_from_text(&path), OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
             file.set_permissions(Permissions::from_mode(0o600))?;
             writeln!(file, "{key}")
         };

@@ -1,10 +1,10 @@
 //! A fleet's way to its account and to its owner's files, for one pass.
 
 use std::io::Read;
-use std::path::Path;
 use std::sync::Arc;
 
 use eyrie_account::{Account, Accounts};
+use eyrie_classad::path_from_text;
 use eyrie_config::read_text;
 use eyrie_ec2::{Cloud, Error};
 use eyrie_transfer::on_owner_thread;
@@ -48,8 +48,9 @@ pub(super) async fn read(name: &str, owner: &Arc<Account>, path: String) -> Resu
     let owner = owner.clone();
     let mut bytes = Vec::new();
     on_owner_thread(name, move || {
-        let read =
-            owner.act(|| user_file::open(Path::new(&path), OFlags::RDONLY)?.take(MAX_FILE + 1).read_to_end(&mut bytes));
+        let read = owner.act(|| {
+            user_file::open(&path_from_text(&path), OFlags::RDONLY)?.take(MAX_FILE + 1).read_to_end(&mut bytes)
+        });
         match read.flatten() {
             Ok(size) if size as u64 > MAX_FILE => {
                 Err(Error::Refused(format!("{path} is larger than EC2 allows, {MAX_FILE} bytes")))

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use eyrie_classad::{bytes_from_text, text_from_bytes, text_from_os};
 use eyrie_transfer::Url;
 use eyrie_urls::{Report, Transfer, Verdict, judge, redact, without_secrets};
 use nix::libc::{EACCES, ELOOP, ENOENT, ENOTDIR, ETIME, O_NOFOLLOW, O_NONBLOCK};
@@ -49,9 +50,7 @@ impl Site<'_> {
         for Url { url, file } in urls {
             let missing = |scheme| failure(direction, &format!("no plugin knows {scheme}:// URLs"), PLUGIN_NOT_FOUND);
             let plugin = plugins.find(url).map_err(missing)?;
-            let unfit =
-                || failure(direction, &format!("a plugin cannot be given the name {file:?}: it is not UTF-8"), 0);
-            let file = file.to_str().ok_or_else(unfit)?.into();
+            let file = text_from_os(file).into();
             by_plugin.entry(plugin).or_default().push(Transfer { url: url.clone(), file });
         }
         for (plugin, transfers) in by_plugin {
@@ -84,8 +83,8 @@ impl Site<'_> {
         let name = format!(".plugin.{:x}", fastrand::u64(..));
         let [infile, outfile] = ["in", "out"].map(|end| self.folder.join(format!("{name}.{end}")));
         let mut arguments = Vec::from_iter(plugin.command().map(String::from));
-        arguments.extend(["-infile".into(), infile.display().to_string()]);
-        arguments.extend(["-outfile".into(), outfile.display().to_string()]);
+        arguments.extend(["-infile".into(), text_from_os(&infile).into()]);
+        arguments.extend(["-outfile".into(), text_from_os(&outfile).into()]);
         arguments.extend((direction == Direction::Out).then(|| "-upload".into()));
 
         let list = String::from_iter(transfers.iter().map(Transfer::to_string));
@@ -139,7 +138,7 @@ impl Site<'_> {
 
 /// The list holds the URLs' secrets, so only the job's user may read it.
 fn create(path: &Path, text: &str) -> io::Result<()> {
-    File::options().write(true).create_new(true).mode(0o600).open(path)?.write_all(text.as_bytes())
+    File::options().write(true).create_new(true).mode(0o600).open(path)?.write_all(&bytes_from_text(text))
 }
 
 /// Removes both files, so that neither becomes an output.
@@ -149,7 +148,7 @@ fn take_reports(infile: PathBuf, outfile: PathBuf) -> io::Result<Vec<Report>> {
     let _ = (fs::remove_file(infile), fs::remove_file(outfile));
     let mut text = Vec::new();
     file?.take(MAX_REPORTS).read_to_end(&mut text)?;
-    Ok(Report::read_all(&String::from_utf8_lossy(&text)))
+    Ok(Report::read_all(&text_from_bytes(&text)))
 }
 
 /// The reason and the subcode, unless the plugin both exited with 0 and reported success for every file.

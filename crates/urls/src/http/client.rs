@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use eyrie_classad::bytes_from_text;
 use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::{Agent, Body, Proxy};
@@ -56,7 +57,7 @@ impl Client {
 
     /// Gives the file's size.
     pub(super) fn download(&mut self, url: &str, path: &Path) -> Result<u64, Failure> {
-        let uri = location::parse(url.as_bytes())?;
+        let uri = location::parse(&bytes_from_text(url))?;
         let mut partial = None;
         self.persist(|client| {
             let outcome = client.get(&uri, path, &mut partial);
@@ -66,7 +67,7 @@ impl Client {
 
     /// Gives the file's size.
     pub(super) fn upload(&mut self, url: &str, path: &Path) -> Result<u64, Failure> {
-        let uri = location::parse(url.as_bytes())?;
+        let uri = location::parse(&bytes_from_text(url))?;
         self.persist(|client| (client.put(&uri, path), 0))
     }
 
