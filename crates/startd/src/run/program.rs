@@ -48,7 +48,6 @@ impl Site<'_> {
     }
 
     /// As [`Self::confined`], for a file transfer plugin. The site's own sees the machine's /tmp, where it may lie.
-    #[allow(dead_code)]
     pub(super) fn confined_plugin(&self, program: &Path, readable: &[PathBuf]) -> Result<Launch, Cause> {
         let mut launch = Launch { program: program.into(), ..self.confined()? };
         if let Some(view) = launch.view.as_mut().filter(|_| !program.starts_with(&self.folder)) {

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use eyrie_classad::{bytes_from_text, text_from_bytes, text_from_os};
 use eyrie_transfer::Url;
+use eyrie_urls::http::CA_VARIABLES;
 use eyrie_urls::{Report, Transfer, Verdict, judge, redact, without_secrets};
 use nix::libc::{EACCES, ELOOP, ENOENT, ENOTDIR, ETIME, O_NOFOLLOW, O_NONBLOCK};
 use rustix::process::Signal;
@@ -104,7 +105,11 @@ impl Site<'_> {
     }
 
     async fn run_plugin(&self, plugin: &Plugin, arguments: Vec<String>, way: Direction) -> Result<ExitStatus, Cause> {
-        let mut launch = crate::process::Launch { program: plugin.program.clone(), ..self.confined()? };
+        // Only the worker's own variables may widen what a plugin sees.
+        let named = CA_VARIABLES.iter().filter_map(std::env::var_os);
+        let trusted = named.flat_map(|paths| Vec::from_iter(std::env::split_paths(&paths)));
+        let readable = Vec::from_iter(trusted.filter(|path| path.is_absolute()));
+        let mut launch = self.confined_plugin(&plugin.program, &readable)?;
         launch.arguments = arguments;
         launch.environment = plugin.environment(std::mem::take(&mut launch.environment), own_environment());
         let mut process = self.run.startd.launcher.launch(launch).await.map_err(|cause| {
