@@ -1,50 +1,15 @@
 //! What a job's ad may hold: the attributes that are not the user's to set, and the features that Eyrie lacks.
 
-use eyrie_classad::{Ad, Context, Expr, Name, Value};
+use eyrie_classad::{Ad, Context, Expr, Name};
 use eyrie_config::{BadKnob, Config};
 use foldhash::HashSet;
 
-use crate::job::{GRID, SCHEDULER, VANILLA};
+use crate::job::GRID;
 use crate::queue::Tallies;
 
 /// Whatever the config says, these are fixed once a job is queued.
 const FIXED: [&str; 9] =
     ["Owner", "User", "OsUser", "ClusterId", "ProcId", "GlobalJobId", "JobUniverse", "JobStatus", "MyType"];
-
-/// An attribute, and the submit command that sets it. A job is refused if it is there, and not false or empty.
-const LACKING: [(&str, &str); 23] = [
-    ("StreamIn", "stream_input"),
-    ("StreamOut", "stream_output"),
-    ("StreamErr", "stream_error"),
-    ("WantIOProxy", "want_io_proxy (condor_chirp)"),
-    ("WantParallelScheduling", "parallel scheduling"),
-    ("CronMinute", "cron_minute"),
-    ("CronHour", "cron_hour"),
-    ("CronDayOfMonth", "cron_day_of_month"),
-    ("CronMonth", "cron_month"),
-    ("CronDayOfWeek", "cron_day_of_week"),
-    ("DeferralTime", "deferral_time"),
-    ("NextJobStartDelay", "next_job_start_delay"),
-    ("OAuthServicesNeeded", "use_oauth_services"),
-    ("SendCredential", "send_credential"),
-    ("DockerSendCredentials", "docker_send_credentials"),
-    ("CheckpointDestination", "checkpoint_destination"),
-    ("CommonInputFiles", "common input files"),
-    ("CommonInputCatalogs", "common input files"),
-    ("OnEvictChecks", "retry_request_memory and on_evict_checks"),
-    ("DataReuseManifestSHA256", "data reuse manifests"),
-    ("FlockTo", "a job's own FlockTo"),
-    ("UserLogUseXML", "log_xml"),
-    ("PrimaryUnixGroup", "primary_unix_group"),
-];
-
-/// The same, for what a job can run without. These get a warning.
-const WITHOUT_EFFECT: [(&str, &str); 4] = [
-    ("JobNotification", "notification"),
-    ("JobAdInformationAttrs", "job_ad_information_attrs"),
-    ("UserLogExecuteEventAttrs", "ulog_execute_attrs"),
-    ("LastMatchListLength", "match_list_length"),
-];
 
 pub(crate) struct Rules {
     fixed: HashSet<Name>,
@@ -122,8 +87,7 @@ impl Rules {
     pub(crate) fn judge(&self, job: &Ad, schedd: &Ad, now: i64) -> Result<Option<String>, String> {
         check_features(job)?;
         let context = Context::new(now).my(schedd).target(job);
-        let idle = WITHOUT_EFFECT.iter().find(|(name, _)| job.attribute(name).is_some_and(|it| is_on(name, it.text())));
-        let mut warning = idle.map(|(_, command)| format!("`{command}` has no effect in Eyrie's schedd"));
+        let mut warning = eyrie_support::ignored_features(job);
         for Requirement { name, holds, reason, is_warning } in &self.requirements {
             // As in HTCondor, this refuses the job even if the requirement is only a warning.
             let Some(is_met) = holds.eval(&context).as_bool() else {
@@ -153,37 +117,11 @@ pub(crate) fn for_requirements(schedd: &Ad) -> Ad {
 }
 
 pub(crate) fn check_features(job: &Ad) -> Result<(), String> {
-    let universe = match job.attribute("JobUniverse").and_then(|universe| universe.text().parse().ok()) {
-        Some(VANILLA | SCHEDULER) => None,
-        Some(GRID) => {
-            crate::cloud::endpoint(job).is_none().then_some("the grid universe, but for `grid_resource = ec2 URL`")
-        }
-        Some(10) => Some("the java universe"),
-        Some(11) => Some("the parallel universe"),
-        Some(12) => Some("the local universe"),
-        Some(13) => Some("the vm universe"),
-        _ => Some("the job's universe"),
-    };
-    let lacking = || LACKING.iter().find_map(|(name, _)| lacks(name, job.attribute(name)?.text()));
-    // Stock's shadow signs these with the user's keys.
-    let is_signed = |name| job.string(name).is_some_and(|files| files.contains("s3://") || files.contains("gs://"));
-    let signing = ["TransferInput", "TransferOutputRemaps", "OutputDestination"].into_iter().any(is_signed);
-    universe.or(signing.then_some("s3:// and gs:// URLs")).map(refusal).or_else(lacking).map_or(Ok(()), Err)
-}
-
-/// The refusal, if this value of this attribute asks for what Eyrie does not have.
-pub(crate) fn lacks(name: &str, text: &str) -> Option<String> {
-    let (attribute, command) = LACKING.iter().find(|(attribute, _)| attribute.eq_ignore_ascii_case(name))?;
-    is_on(attribute, text).then(|| refusal(command))
-}
-
-fn is_on(attribute: &str, text: &str) -> bool {
-    match Value::literal(text) {
-        Some(Value::Undefined | Value::Bool(false)) => false,
-        Some(Value::Int(0)) => attribute.starts_with("Cron"),
-        Some(Value::Str(text)) => !text.is_empty(),
-        _ => true,
+    eyrie_support::check_job(job).map_err(|why| why.to_string())?;
+    if job.int("JobUniverse") == Some(GRID) && crate::cloud::endpoint(job).is_none() {
+        return Err(refusal("the grid universe, but for `grid_resource = ec2 URL`"));
     }
+    Ok(())
 }
 
 pub(crate) fn refusal(feature: &str) -> String {

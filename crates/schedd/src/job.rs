@@ -10,7 +10,6 @@ use std::fmt;
 
 use eyrie_classad::{Ad, Attribute, Context, Expr, Name, Value};
 
-pub(crate) const VANILLA: i64 = 5;
 pub(crate) const SCHEDULER: i64 = 7;
 pub(crate) const GRID: i64 = 9;
 

@@ -155,7 +155,7 @@ impl Settings {
 
             start_here: config.optional("START_SCHEDULER_UNIVERSE")?,
             max_here_per_owner: config.integer("MAX_RUNNING_SCHEDULER_JOBS_PER_OWNER")?,
-            obstacle: obstacle(config)?,
+            obstacle: eyrie_support::refused_knobs(config).into_iter().next(),
         })
     }
 
@@ -170,20 +170,4 @@ fn host(config: &Config) -> Result<Ad, BadKnob> {
     ad.set("Arch", config.text("ARCH")?).set("OpSys", config.text("OPSYS")?);
     ad.set("Cpus", config.integer("DETECTED_CPUS")?).set("Memory", config.integer("DETECTED_MEMORY")?);
     Ok(ad.build())
-}
-
-fn obstacle(config: &Config) -> Result<Option<BadKnob>, BadKnob> {
-    const CURE: &str = "remove it, or add SCHEDD to EYRIE_STOCK_DAEMONS";
-    // Administrators enforce their rules with these, so a schedd that passed over them would admit too much.
-    // HTCondor's own default only retries some failed downloads.
-    if config.list("JOB_TRANSFORM_NAMES")?.iter().any(|name| name != "PelicanRetry") {
-        return Ok(Some(config.bad("JOB_TRANSFORM_NAMES", format!("Eyrie's schedd has no job transforms; {CURE}"))));
-    }
-    if config.optional("ALLOW_SUBMIT_FROM_KNOWN_USERS_ONLY")? == Some(true) {
-        let problem = format!("Eyrie's schedd keeps no user records; use ALLOW_WRITE and {CURE}");
-        return Ok(Some(config.bad("ALLOW_SUBMIT_FROM_KNOWN_USERS_ONLY", problem)));
-    }
-    let sends_alives = config.get("STARTD_SENDS_ALIVES")?;
-    let problem = format!("Eyrie's schedd has the startd renew each claim; {CURE}");
-    Ok(sends_alives.filter(|set| set.eq_ignore_ascii_case("false")).map(|_| config.bad("STARTD_SENDS_ALIVES", problem)))
 }

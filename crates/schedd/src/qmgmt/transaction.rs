@@ -8,7 +8,6 @@ use nix::errno::Errno;
 
 use super::{Refusal, Session};
 use crate::access::Caller;
-use crate::admission::lacks;
 use crate::job::JobId;
 
 /// For one job, and again for its cluster. A job with a long environment has 50 kB.
@@ -116,7 +115,8 @@ impl Session {
                 let is_same = job.attribute(name).map(|old| old.text()) == text;
                 return if is_same { Ok(()) } else { Err(Refusal::denied(format!("{name} cannot be changed"))) };
             }
-            text.and_then(|text| lacks(name, text)).map_or(Ok(()), |why| Err(Refusal::invalid(why)))?;
+            text.map_or(Ok(()), |text| eyrie_support::check_attribute(name, text))
+                .map_err(|why| Refusal::invalid(why.to_string()))?;
             if name.eq_ignore_ascii_case("AccountingGroup") && text.is_some_and(|text| Value::literal(text).is_none()) {
                 return Err(Refusal::invalid("AccountingGroup can be changed only to a plain string"));
             }
