@@ -93,7 +93,8 @@ def test_on_a_full_disk_what_a_tool_reports_stands_before_and_after_a_crash(pool
 
     def succeeds(*command):
         schedd.run("sh", "-c", f"! cat /dev/zero >> {disk}/filler")
-        return schedd.attempt(*command, user="alice").returncode == 0
+        done = schedd.attempt(*command, user="alice")
+        return done.returncode == 0 and not done.stderr
 
     edits = 0
     while succeeds("condor_qedit", held.id, "Edits", str(edits + 1)):

@@ -182,11 +182,11 @@ impl Ledger {
 
     /// All of them or none. They are durable when it returns.
     pub(crate) fn save(&mut self, all: &[&Changes], room: Room) -> Result<(), LedgerError> {
-        if all.iter().all(|changes| changes.is_empty()) {
-            return Ok(());
-        }
         if room == Room::BesideReserve {
             self.reserve.fill().map_err(|why| LedgerError::Write { path: self.path.clone(), why: why.to_string() })?;
+        }
+        if all.iter().all(|changes| changes.is_empty()) {
+            return Ok(());
         }
         let next_cluster = all.iter().map(|changes| changes.next_cluster).fold(self.counters.next_cluster, u32::max);
         let counters = Counters { saves: self.counters.saves + 1, next_cluster };
@@ -195,7 +195,7 @@ impl Ledger {
             // The journal's space can then be used again, which on a full disk may be the only space there is.
             let has_made_room = self.connection.execute_batch("PRAGMA wal_checkpoint(RESTART)").is_ok() && !is_retry;
             is_retry = true;
-            if !(has_made_room && room == Room::AllOfReserve || self.reserve.release(room)) {
+            if !(has_made_room && room.reaches_reserve() || self.reserve.release(room)) {
                 return Err(LedgerError::Write { path: self.path.clone(), why: why.to_string() });
             }
         }
@@ -205,6 +205,10 @@ impl Ledger {
             stock.keep_up(next_cluster, all.iter().rev().find_map(|changes| changes.users.as_ref()));
         }
         Ok(())
+    }
+
+    pub(crate) fn has_whole_reserve(&self) -> bool {
+        self.reserve.is_whole()
     }
 
     /// Leaves the jobs where a stock schedd would find them, on a host that has had one.

@@ -47,7 +47,7 @@ pub(crate) struct Edit {
 pub(crate) struct JobSet(Vec<[u32; 3]>);
 
 impl Order {
-    /// Whether it only stops jobs. That is how users make room, so it may use the room that is kept in reserve.
+    /// Whether it only stops jobs. That is how users make room, so it may use all the room that is kept in reserve.
     pub(crate) fn stops_jobs(&self) -> bool {
         matches!(self, Self::Act { action, .. } if *action != Action::Release)
     }

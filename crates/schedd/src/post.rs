@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, bytes_from_text, path_from_text};
 use eyrie_transfer::on_owner_thread;
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
@@ -153,7 +153,8 @@ impl Schedd {
             let tried = on_owner_thread(&owner, move || {
                 let write = |(path, mut parcel): (String, Parcel)| {
                     let account = account.as_ref().map_err(|why| io::Error::other(why.clone()));
-                    let written = account.and_then(|account| account.act(|| parcel.append_to(path.as_ref(), sync))?);
+                    let written =
+                        account.and_then(|account| account.act(|| parcel.append_to(&path_from_text(&path), sync))?);
                     (path, parcel, written)
                 };
                 Vec::from_iter(due.into_iter().map(write))
@@ -254,9 +255,9 @@ impl Parcel {
             let mut tail = vec![0; length.min(doubted.len() as u64 + SLACK) as usize];
             let start = length - tail.len() as u64;
             log.read_exact_at(&mut tail, start)?;
-            lacking = missing(doubted, &tail);
+            lacking = missing(&bytes_from_text(doubted), &tail);
         }
-        lacking.extend_from_slice(sure.as_bytes());
+        lacking.extend_from_slice(&bytes_from_text(sure));
         self.in_doubt = self.text.len();
         log.write_all(&lacking)?;
         if sync {
@@ -268,11 +269,11 @@ impl Parcel {
 }
 
 /// What must follow `tail` for it to have every event of `text`. Its last event may be cut short.
-fn missing(text: &str, tail: &[u8]) -> Vec<u8> {
+fn missing(text: &[u8], tail: &[u8]) -> Vec<u8> {
     let mut present = HashMap::<&[u8], usize>::default();
     events(tail).for_each(|event| *present.entry(event).or_default() += 1);
     let mut missing = Vec::new();
-    for event in events(text.as_bytes()) {
+    for event in events(text) {
         match present.get_mut(event) {
             Some(count @ 1..) => *count -= 1,
             _ => missing.extend_from_slice(event),
@@ -322,7 +323,7 @@ mod tests {
         let letter = "012 (001.000.000) now held é...\n...\n013 released\n...\n012 (001.000.000) now held é...\n...\n";
         for written in 0..=letter.len() {
             let mut log = [earlier.as_bytes(), &letter.as_bytes()[..written]].concat();
-            log.extend(missing(letter, &log));
+            log.extend(missing(letter.as_bytes(), &log));
             assert_eq!(String::from_utf8(log).unwrap(), [earlier, letter].concat(), "after {written} bytes");
         }
     }

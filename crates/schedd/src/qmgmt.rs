@@ -87,7 +87,7 @@ impl Schedd {
         let caller = self.settings().access.caller(request.peer());
         let may_write = request.command() == Command::QMGMT_WRITE_CMD;
         let (real, (transaction, cursor)) = (caller.clone(), Default::default());
-        let token = Ad::default();
+        let token = request.peer().token_attributes();
         let mut session = Session {
             schedd: self,
             real,
@@ -248,6 +248,7 @@ impl Session {
         if jobs.is_empty() {
             return Err(Refusal::new(Errno::ENOENT, "no job matches"));
         }
+        self.check_room().await?;
         for only_ask in if flags & ONLY_ASK == 0 { &[true, false][..] } else { &[true] } {
             jobs.iter().try_for_each(|job| self.stage(job.id.into(), name, Some(text), *only_ask))?;
         }
@@ -255,8 +256,16 @@ impl Session {
     }
 
     async fn edit(&mut self, key: Key, name: &str, text: Option<&str>, only_ask: bool) -> Result<i64, Refusal> {
+        if !self.transaction.new.contains_key(&key.cluster) {
+            self.check_room().await?;
+        }
         self.stage(key, name, text, only_ask)?;
         self.commit_unless_open().await
+    }
+
+    /// `condor_prio` does not look at the answer to its commit, so an edit that could not be saved is refused before that.
+    async fn check_room(&self) -> Result<(), Refusal> {
+        self.schedd.check_room().await.map_err(|why| Refusal::new(Errno::ENOSPC, why))
     }
 
     async fn commit_unless_open(&mut self) -> Result<i64, Refusal> {

@@ -35,6 +35,8 @@ pub(crate) struct Pending {
     claims: Vec<(i64, Option<Arc<str>>)>,
     /// The next write is to be the last.
     close: Option<Answer>,
+    /// The last write failed, or left the reserve less than whole.
+    is_short_of_room: bool,
 }
 
 type Answer = oneshot::Sender<Result<(), String>>;
@@ -63,6 +65,12 @@ impl Schedd {
     /// Returns once the order is durable, and the queue shows it. After an error nothing has changed.
     pub(crate) async fn carry_out(&self, order: Order) -> Result<(), String> {
         self.enqueue(Changes { orders: vec![(0, order)], ..Changes::default() }).await
+    }
+
+    /// After this succeeds, a small order can be saved even if the disk has filled meanwhile.
+    pub(crate) async fn check_room(&self) -> Result<(), String> {
+        let is_short = self.pending.lock().is_short_of_room;
+        if is_short { self.enqueue(Changes::default()).await } else { Ok(()) }
     }
 
     /// So that a claim that has no job when the schedd crashes can be given up afterwards.
@@ -140,6 +148,7 @@ impl Saver {
             }
         }
         let (outcome, answers) = self.write(&changes, &Vec::from_iter(requests.iter().map(|(new, _)| new)));
+        self.schedd.pending.lock().is_short_of_room = outcome.is_err() || !self.ledger.has_whole_reserve();
         if outcome.is_ok() {
             self.schedd.send_letters(changes.letters, false);
             if !finished.is_empty() {
@@ -167,10 +176,12 @@ impl Saver {
         }
         let outcome = save(&[changes], own_room);
         let answers = requests.iter().map(|request| {
-            if !request.orders.is_empty() && request.orders.iter().all(|(_, order)| order.stops_jobs()) {
+            if request.orders.is_empty() || !request.jobs.is_empty() {
+                outcome.clone().and_then(|()| save(&[request], Room::BesideReserve))
+            } else if request.orders.iter().all(|(_, order)| order.stops_jobs()) {
                 save(&[request], Room::AllOfReserve)
             } else {
-                outcome.clone().and_then(|()| save(&[request], Room::BesideReserve))
+                save(&[request], Room::HalfOfReserve)
             }
         });
         let answers = answers.collect();

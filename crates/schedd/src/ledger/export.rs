@@ -9,7 +9,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use eyrie_classad::{Ad, Attribute};
+use eyrie_classad::{Ad, Attribute, bytes_from_text};
 use eyrie_daemon::now;
 
 use super::Contents;
@@ -121,7 +121,8 @@ impl Journal {
 
     fn line(&mut self, words: &[&str]) -> io::Result<()> {
         let line = words.join(" ").replace('\n', " ") + "\n";
-        self.hasher.update(line.as_bytes());
-        self.file.write_all(line.as_bytes())
+        let bytes = bytes_from_text(&line);
+        self.hasher.update(&bytes);
+        self.file.write_all(&bytes)
     }
 }

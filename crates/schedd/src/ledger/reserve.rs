@@ -16,8 +16,9 @@ pub(crate) enum Room {
     /// For new work, which is refused unless the reserve is whole.
     BesideReserve,
     Free,
-    /// For the effects of removals, which lead to their jobs' files being removed.
+    /// For edits and releases, and for the effects of orders, which may lead to jobs' files being removed.
     HalfOfReserve,
+    /// For orders that stop jobs.
     AllOfReserve,
 }
 
@@ -26,14 +27,24 @@ pub(super) struct Reserve {
     size: u64,
 }
 
+impl Room {
+    pub(super) fn reaches_reserve(self) -> bool {
+        matches!(self, Self::HalfOfReserve | Self::AllOfReserve)
+    }
+}
+
 impl Reserve {
     pub(super) fn open(queue: &Path) -> Self {
         let path = queue.with_added_extension("reserve");
         Self { size: path.metadata().map_or(0, |found| found.len()), path }
     }
 
+    pub(super) fn is_whole(&self) -> bool {
+        self.size >= SIZE
+    }
+
     pub(super) fn fill(&mut self) -> io::Result<()> {
-        if self.size >= SIZE {
+        if self.is_whole() {
             return Ok(());
         }
         let file = self.file()?;
