@@ -44,6 +44,8 @@ enum Outcome {
     BadStatus = 3,
     AlreadyDone = 4,
     Denied = 5,
+    /// The job has used up `SYSTEM_MAX_RELEASES`.
+    LimitExceeded = 6,
 }
 
 /// What an action would do.
@@ -138,7 +140,9 @@ impl Schedd {
         if let Some(constraint) = expression(asked, "ActionConstraint") {
             self.foresee_matches(constraint, action, caller, &mut forecast).await;
             // A constraint means only the jobs that the action suits.
-            forecast.outcomes.retain(|(_, outcome)| matches!(outcome, Outcome::Success | Outcome::Denied));
+            forecast
+                .outcomes
+                .retain(|(_, outcome)| matches!(outcome, Outcome::Success | Outcome::Denied | Outcome::LimitExceeded));
             return forecast;
         }
         let listed = asked.string("ActionIds").unwrap_or_default();
@@ -182,6 +186,11 @@ impl Schedd {
     fn outcome(&self, action: Action, caller: &Caller, job: &Ad) -> Outcome {
         match action.outcome(job) {
             Outcome::Success if !caller.may_change(job) => Outcome::Denied,
+            Outcome::Success
+                if action == Action::Release && !caller.is_super && !self.settings().policy.may_release(job) =>
+            {
+                Outcome::LimitExceeded
+            }
             outcome => outcome,
         }
     }
