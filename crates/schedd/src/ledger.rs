@@ -26,6 +26,7 @@ use rusqlite::{Connection, ErrorCode};
 use save_count::{Counters, SaveCount};
 use tables::{DamagedRow, MIGRATIONS, VERSION};
 use takeover::StockQueue;
+pub(crate) use takeover::import_obstacle;
 use tracing::{error, warn};
 
 use crate::job::JobId;

@@ -6,7 +6,7 @@ mod commit;
 mod transaction;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use eyrie_classad::{Ad, Expr, Value};
 use eyrie_daemon::{CommandError, Request, Then, now};
@@ -24,6 +24,8 @@ use crate::scan::{Found, while_wanted};
 
 /// `condor_submit` may be reading its items from a slow program.
 const PATIENCE: Duration = Duration::from_secs(300);
+/// How long the edit of many jobs keeps an I/O thread from other connections.
+const LONGEST_TURN: Duration = Duration::from_millis(2);
 
 const NEW_CLUSTER: i64 = 10002;
 const NEW_PROC: i64 = 10003;
@@ -250,7 +252,14 @@ impl Session {
         }
         self.check_room().await?;
         for only_ask in if flags & ONLY_ASK == 0 { &[true, false][..] } else { &[true] } {
-            jobs.iter().try_for_each(|job| self.stage(job.id.into(), name, Some(text), *only_ask))?;
+            let mut since = Instant::now();
+            for job in &jobs {
+                self.stage(job.id.into(), name, Some(text), *only_ask)?;
+                if since.elapsed() > LONGEST_TURN {
+                    tokio::task::yield_now().await;
+                    since = Instant::now();
+                }
+            }
         }
         self.commit_unless_open().await.map(|_| jobs.len() as i64)
     }

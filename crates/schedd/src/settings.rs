@@ -163,6 +163,13 @@ impl Settings {
     pub fn obstacle(&self) -> Option<&BadKnob> {
         self.obstacle.as_ref()
     }
+
+    /// What on this host would keep the schedd from starting. It reads a stock schedd's queue, and changes nothing.
+    pub fn check_host(&self, config: &Config) -> Vec<BadKnob> {
+        let own = self.spool.join(crate::QUEUE_FILE);
+        let obstacle = self.stock_queue.as_ref().and_then(|stock| crate::ledger::import_obstacle(&own, stock));
+        Vec::from_iter(obstacle.map(|why| config.bad("JOB_QUEUE_LOG", why)))
+    }
 }
 
 fn host(config: &Config) -> Result<Ad, BadKnob> {

@@ -13,6 +13,7 @@ use tracing::{error, info};
 use crate::Schedd;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
+const FOR_CLAIMS: Duration = Duration::from_secs(3);
 /// How long a stop waits for finished jobs to reach the history. Those that do not, do so after the next start.
 const FOR_HISTORY: Duration = Duration::from_secs(3);
 
@@ -59,6 +60,11 @@ impl Schedd {
         self.daemon.spawn(async move {
             schedd.signals.leave.notified().await;
             while schedd.is_peaceful.load(Relaxed) && schedd.queue.lock().has_running_jobs() {
+                sleep(LOOK_AGAIN).await;
+            }
+            // The slots are given back first, or they would idle until their leases end.
+            let deadline = Instant::now() + FOR_CLAIMS;
+            while schedd.is_peaceful.load(Relaxed) && !schedd.claims.lock().is_empty() && Instant::now() < deadline {
                 sleep(LOOK_AGAIN).await;
             }
             // Nobody listens only when the process is on its way out.

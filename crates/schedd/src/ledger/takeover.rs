@@ -37,9 +37,7 @@ impl Ledger {
         let unreadable = |why: std::io::Error| LedgerError::Import { path: path.into(), why: why.to_string() };
         let unwritable = |why| LedgerError::Export { path: path.into(), why };
         let backup = path.with_added_extension(BACKUP);
-        // Format 1 left the stock queue in place, and made this file when it had imported it.
-        let old_mark = self.path.with_added_extension("imported");
-        let imported_at = old_mark.metadata().ok().map(|mark| mark.mtime());
+        let (old_mark, imported_at) = mark_of_format_1(&self.path);
         let is_untouched = match File::open(path) {
             Err(why) if why.kind() == ErrorKind::NotFound => None,
             file => Some(file.and_then(export::is_untouched).map_err(unreadable)?),
@@ -83,6 +81,28 @@ impl Ledger {
         self.stock = Some(stock);
         Ok(own)
     }
+}
+
+/// Why a schedd whose own queue is in `own` would refuse to import the one in `stock`. It changes nothing.
+pub(crate) fn import_obstacle(own: &Path, stock: &Path) -> Option<LedgerError> {
+    // A file that this process may not read says nothing about the daemon.
+    if export::is_untouched(File::open(stock).ok()?).ok()? {
+        return None;
+    }
+    let mut contents = match import::read(stock) {
+        Ok(contents) => contents,
+        Err(why) => return Some(why),
+    };
+    let (_, imported_at) = mark_of_format_1(own);
+    contents.clusters.retain(|cluster| imported_at.is_none_or(|time| cluster.key().1 > time));
+    contents.obstacle().map(|why| LedgerError::Import { path: stock.into(), why })
+}
+
+/// Format 1 left a stock queue in place, and made this file when it had imported it. With the time of that, if it did.
+fn mark_of_format_1(own: &Path) -> (PathBuf, Option<i64>) {
+    let mark = own.with_added_extension("imported");
+    let made = mark.metadata().ok().map(|found| found.mtime());
+    (mark, made)
 }
 
 impl StockQueue {

@@ -232,6 +232,8 @@ fn a_stock_queue_is_left_alone_if_importing_it_would_lose_a_job_or_a_guard() {
     ] {
         let spool = Spool::new();
         spool.append(&[HEADER, &journal].concat());
+        let foreseen = import_obstacle(&spool.file("queue"), &spool.file("job_queue.log"));
+        assert_eq!(foreseen.unwrap().to_string(), spool.refusal());
         assert!(spool.refusal().contains(complaint), "{}", spool.refusal());
         assert_eq!(fs::read_to_string(spool.file("job_queue.log")).unwrap(), [HEADER, &journal].concat());
     }

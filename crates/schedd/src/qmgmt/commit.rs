@@ -16,10 +16,13 @@ use crate::job::{JobId, Status, code, literal_string};
 use crate::ledger::{Changes, Row};
 use crate::order::{Edit, Order};
 use crate::post::Letter;
+use crate::queue::whole;
 
 /// For a job, and again for its cluster.
 const MAX_ATTRIBUTES: usize = 10_000;
 
+/// The most attributes that one transaction may change by editing clusters, counted for each job. Saves wait for that.
+const MAX_INHERITED: usize = 2_000_000;
 /// The `HoldReasonCode` of `hold = true`.
 const SUBMITTED_ON_HOLD: i64 = 15;
 
@@ -92,6 +95,7 @@ impl Session {
             }
         }
         if !transaction.edits.is_empty() {
+            schedd.check_inherited(&transaction)?;
             let edits = std::mem::take(&mut transaction.edits).into_iter();
             let edits = edits.map(|(Key { cluster, proc }, lines)| Edit { cluster, proc, lines });
             new.orders.push((0, Order::Edit(edits.collect())));
@@ -185,6 +189,18 @@ impl Schedd {
             Some("1" | "5") => (job, false),
             _ => return Err(Refusal::invalid("a new job must be idle or held")),
         })
+    }
+
+    fn check_inherited(&self, transaction: &Transaction) -> Result<(), Refusal> {
+        let of_clusters = transaction.edits.iter().filter(|(key, _)| key.proc.is_none());
+        let jobs = |key: &Key| self.queue.lock().range(whole(key.cluster)).count();
+        if of_clusters.map(|(key, lines)| changes(lines).count() * jobs(key)).sum::<usize>() > MAX_INHERITED {
+            let why = format!(
+                "one edit may change {MAX_INHERITED} attributes in all its jobs together; edit fewer at a time"
+            );
+            return Err(Refusal::new(Errno::E2BIG, why));
+        }
+        Ok(())
     }
 
     /// A job that came with a project's token stays in that project, and none joins a project that is disabled.
