@@ -110,7 +110,7 @@ impl Startd {
 
     /// `X_EVENT_NOTIFICATION`: nothing in or out. `condor_kbdd` has seen the owner at work.
     pub(crate) async fn hear_of_input(self: Arc<Self>, request: Request) -> Result<Then, CommandError> {
-        if !self.is_own_host(request.peer().socket().ip()) {
+        if !request.peer().ip().is_some_and(|ip| self.is_own_host(ip)) {
             return Err(CommandError::Refused("only this machine's condor_kbdd may report its keyboard".into()));
         }
         self.console.lock().note_event(now());

@@ -59,12 +59,14 @@ impl Startd {
 
     fn advertise(self: &Arc<Self>, is_whole: bool) {
         self.with(|machine| {
-            if is_whole || !machine.news.changed.is_empty() {
+            if is_whole {
+                machine.touch_all();
+            }
+            if !machine.news.changed.is_empty() {
                 machine.describe_totals();
             }
             // It has no slots once it has withdrawn.
-            if is_whole && !machine.slots.is_empty() {
-                machine.touch_all();
+            if std::mem::take(&mut machine.news.concerns_daemon) && !machine.slots.is_empty() {
                 self.daemon.advertise(Command::UPDATE_STARTD_AD, machine.daemon_ad());
             }
             machine.news.is_urgent = false;

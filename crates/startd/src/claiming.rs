@@ -1,9 +1,10 @@
 //! A schedd's commands. Each names a claim by its id, and most come in that claim's own session.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, AdBuilder};
+use eyrie_classad::{Ad, AdBuilder, text_from_os};
 use eyrie_daemon::{CommandError, Request, Then, now};
 use eyrie_wire::{Address, Command, Outgoing, VERSION, WireError};
 use tokio::sync::{mpsc, watch};
@@ -32,7 +33,8 @@ impl Startd {
         let (mut message, from) = (request.receive().await?, request.peer().socket().ip());
         let (ticket, job) = (Id::new(&message.secret()?), message.ad()?);
         let schedd = Address::parse(&message.string()?).map_err(|_| WireError::Missing("the schedd's address"))?;
-        let application = Application { job: job.clone(), schedd, from: Some(from), alive_interval: message.int()? };
+        let application =
+            Application { job: job.clone(), schedd, from: request.peer().ip(), alive_interval: message.int()? };
         let count = if message.is_finished() { 0 } else { message.int()?.min(MAX_VICTIMS) };
         let victims = (0..count).map(|_| message.secret().map(|text| Id::new(&text))).collect::<Result<Vec<_>, _>>()?;
 
@@ -96,13 +98,8 @@ impl Startd {
             let lease = if can_reconnect { claim.lease(machine.settings.alives_missed) } else { 0 };
             usage.send_replace(first_update(&slot.assets));
             let mut introduction = self.introduce(&ad);
-            introduction.set("HasReconnect", can_reconnect).set("CondorScratchDir", &*folder.to_string_lossy());
-            let event_attributes = job.string("UserLogExecuteEventAttrs").unwrap_or_default();
-            for attribute in event_attributes.split([',', ' ']).filter_map(|name| ad.attribute(name)) {
-                if !attribute.name().as_str().eq_ignore_ascii_case("CondorScratchDir") {
-                    introduction.copy(attribute.name().as_str(), attribute);
-                }
-            }
+            add_event_attributes(&job, &ad, &mut introduction);
+            introduction.set("HasReconnect", can_reconnect).set("CondorScratchDir", &*text_from_os(&folder));
             Ok(Run {
                 startd: self.clone(),
                 settings: machine.settings.clone(),
@@ -110,7 +107,7 @@ impl Startd {
                 id,
                 introduction: introduction.build(),
                 folder,
-                slot: ad,
+                slot: ad.edit().merge(&slot.terms.policy.unpublished).build(),
                 assets: slot.assets.clone(),
                 from: claim.application.from,
                 lease: Duration::from_secs(lease as u64),
@@ -223,6 +220,16 @@ impl Startd {
         }
         ad.set("StarterIpAddr", self.daemon.address().to_string());
         ad
+    }
+}
+
+/// The slot's attributes that a job wants in its execute event, by `ulog_execute_attrs`.
+fn add_event_attributes(job: &Ad, slot: &Ad, introduction: &mut AdBuilder) {
+    let names = job.string("UserLogExecuteEventAttrs").unwrap_or_default();
+    let wanted =
+        BTreeSet::from_iter(names.split([',', ' ']).filter_map(|name| Some(slot.attribute(name)?.name().as_str())));
+    for name in wanted {
+        slot.attribute(name).map(|attribute| introduction.copy(name, attribute));
     }
 }
 

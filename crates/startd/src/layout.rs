@@ -220,10 +220,11 @@ fn kinds(config: &Config, total: &Assets) -> Result<Vec<Kind>, BadKnob> {
         }
     }
     let count = count("NUM_SLOTS")?;
+    let is_partitionable = config.optional("SLOT_TYPE_0_PARTITIONABLE")?.unwrap_or(true);
     if kinds.is_empty() {
-        let mut shares = vec![Share::Auto; total.0.len()];
-        shares[0] = if count == 0 { Share::Auto } else { Share::Amount(1) };
-        kinds.push(Kind { number: 0, count: count.max(1), is_partitionable: count == 0, shares });
+        let usual_count = if is_partitionable { 1 } else { (total.cpus() as usize).min(MAX_SLOTS) };
+        let count = if count == 0 { usual_count } else { count };
+        kinds.push(Kind { number: 0, count, is_partitionable, shares: vec![Share::Auto; total.0.len()] });
     }
     Ok(kinds)
 }
@@ -319,7 +320,8 @@ mod tests {
     #[test]
     fn named_shares_come_first_and_the_rest_is_divided_evenly() {
         assert_eq!(sizes("").unwrap(), [[8, 8000, 800]]);
-        assert_eq!(sizes("NUM_SLOTS = 2").unwrap(), [[1, 4000, 400]; 2]);
+        assert_eq!(sizes("NUM_SLOTS = 2").unwrap(), [[4, 4000, 400]; 2]);
+        assert_eq!(sizes("SLOT_TYPE_0_PARTITIONABLE = false").unwrap(), [[1, 1000, 100]; 8]);
         let mixed = "MACHINE_RESOURCE_GPUs = a, b\nSLOT_TYPE_1 = cpus = 2, ram=25% gpus=2, 1/8\nNUM_SLOTS_TYPE_1 = 1\n\
                      SLOT_TYPE_2 = swap=10%\nNUM_SLOTS_TYPE_2 = 2";
         assert_eq!(sizes(mixed).unwrap(), [[2, 2000, 100, 2], [3, 3000, 350, 0], [3, 3000, 350, 0]]);

@@ -58,6 +58,8 @@ pub(crate) struct Machine {
 #[derive(Default)]
 pub(crate) struct News {
     pub(crate) changed: BTreeSet<SlotId>,
+    /// Something has changed that the startd's own ad shows too.
+    pub(crate) concerns_daemon: bool,
     /// The names of slots that are no more.
     pub(crate) gone: BTreeSet<Arc<str>>,
     /// Something has changed that a match could depend on.
@@ -128,6 +130,7 @@ impl Machine {
 
     pub(crate) fn touch_all(&mut self) {
         self.news.changed.extend(self.slots.keys());
+        self.news.concerns_daemon = true;
         self.news.is_urgent = true;
     }
 
@@ -412,6 +415,9 @@ fn match_attributes(request: &Ad) -> Ad {
         if request.attribute(from).is_some() {
             attributes.set(name, request.value(from));
         }
+    }
+    if request.attribute("RemoteNegotiatingGroup").is_some() && request.attribute("RemoteAutoregroup").is_none() {
+        attributes.set("RemoteAutoregroup", false);
     }
     attributes.build()
 }

@@ -111,6 +111,15 @@ impl Run {
         cause.unwrap_or_else(shadow::lapse)
     }
 
+    fn transfers_files(&self, job: &Ad) -> bool {
+        let own_domain = &self.settings.jobs.filesystem_domain;
+        match job.string("ShouldTransferFiles").map(|it| it.to_uppercase()).as_deref() {
+            Some("NO") => false,
+            Some("YES") => true,
+            _ => !job.string("FileSystemDomain").is_some_and(|domain| domain.eq_ignore_ascii_case(own_domain)),
+        }
+    }
+
     async fn is_schedd_in_uid_domain(&self) -> bool {
         let jobs = &self.settings.jobs;
         let Some(from) = self.from.filter(|_| !jobs.trusts_any_host) else { return jobs.trusts_any_host };
@@ -137,13 +146,20 @@ impl Run {
             // A schedd whose OsUser differs puts it in Owner, for a worker that does not say HasOsUser. Older schedds
             // let a job name any OsUser.
             let owner = job.string("Owner").unwrap_or_default();
-            match if self.is_schedd_in_uid_domain().await {
-                startd.accounts.find(&owner).await
+            if self.is_schedd_in_uid_domain().await {
+                match startd.accounts.find(&owner).await {
+                    Ok(account) => return Ok(account),
+                    Err(why) if self.transfers_files(job) => {
+                        debug!("the job in {} runs as {slot_user}: {why}", self.id)
+                    }
+                    // As another user it could not use its files, and would be held for the worker's fault.
+                    Err(why) => {
+                        let text = format!("The worker cannot run the job as its owner: {why}");
+                        return Err(Cause::new(code::STARTER_ERROR, text));
+                    }
+                }
             } else {
-                Err("its schedd is not known to be in UID_DOMAIN".into())
-            } {
-                Ok(account) => return Ok(account),
-                Err(why) => debug!("the job in {} runs as {slot_user}: {why}", self.id),
+                debug!("the job in {} runs as {slot_user}: its schedd is not known to be in UID_DOMAIN", self.id);
             }
         }
         let unusable = |why| {
@@ -173,15 +189,7 @@ impl<'a> Site<'a> {
             Ok(made) => made,
             Err(why) => return Err(Box::pin(run.blame_for_no_folder(&why, job, &account)).await),
         };
-        let is_shared = job
-            .string("FileSystemDomain")
-            .is_some_and(|it| it.eq_ignore_ascii_case(&run.settings.jobs.filesystem_domain));
-        let transfers = match job.string("ShouldTransferFiles").map(|it| it.to_uppercase()).as_deref() {
-            Some("NO") => false,
-            Some("YES") => true,
-            _ => !is_shared,
-        };
-        let files = transfers.then(|| Scratch::new(job, &folder, account.clone()));
+        let files = run.transfers_files(job).then(|| Scratch::new(job, &folder, account.clone()));
         Ok(Self { run, shadow, job, account, folder, cgroup, files })
     }
 

@@ -73,8 +73,8 @@ impl Machine {
         let (Some(claim), Some(run)) = (&slot.claim, slot.run()) else {
             return match &self.drain {
                 _ if slot.claim.is_some() => Phase::Idle,
-                Some(drain) if drain.start.is_none() && self.is_vacant() => Phase::Drained,
-                Some(drain) if drain.start.is_none() => Phase::Draining,
+                Some(_) if self.is_vacant() => Phase::Drained,
+                Some(_) => Phase::Draining,
                 _ if slot.matched_at.is_some() => Phase::Matched,
                 _ if self.is_owners(id, &slot.terms.policy) => Phase::Owner,
                 _ => Phase::Unclaimed,

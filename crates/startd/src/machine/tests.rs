@@ -7,7 +7,7 @@ use super::*;
 use crate::order::Order;
 
 const FIRST: SlotId = SlotId(1, 0);
-const STATIC: &str = "NUM_SLOTS = 1\n";
+const STATIC: &str = "NUM_SLOTS_TYPE_1 = 1\n";
 
 fn machine(knobs: &str) -> Machine {
     let text = format!("NUM_CPUS = 8\nMEMORY = 1000\nDISK = 100000\n{knobs}");
@@ -301,7 +301,7 @@ fn the_desktop_policy_gives_way_to_the_owners_typing_and_load() {
 #[test]
 fn each_slot_shows_the_shared_attributes_of_the_others() {
     let mut machine =
-        machine("NUM_SLOTS = 2\nSTARTD_SLOT_ATTRS = State\nSTART = SlotID == 1 || slot1_State != \"Claimed\"");
+        machine("NUM_SLOTS_TYPE_1 = 2\nSTARTD_SLOT_ATTRS = State\nSTART = SlotID == 1 || slot1_State != \"Claimed\"");
     machine.start_job("");
     assert!(machine.apply(SlotId(2, 0), "").1.is_err_and(|why| why.contains("Start")));
 }

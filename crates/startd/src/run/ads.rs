@@ -6,7 +6,7 @@ use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-use eyrie_classad::{Ad, AdBuilder};
+use eyrie_classad::{Ad, AdBuilder, bytes_from_text, text_from_os};
 use tracing::debug;
 
 use super::Site;
@@ -56,10 +56,10 @@ impl Site<'_> {
     pub(super) fn job_ad_for_file(&self) -> Ad {
         let mut ad = self.job.edit();
         ad.set("OrigCmd", self.job.value("Cmd")).set("OrigIwd", self.job.value("Iwd"));
-        ad.set("Iwd", &*self.working_folder().to_string_lossy());
+        ad.set("Iwd", &*text_from_os(&self.working_folder()));
         ad.set("ProvisionedResources", self.run.slot.value("MachineResources"));
         if self.account.home.is_absolute() {
-            ad.set("OSHomeDir", &*self.account.home.to_string_lossy());
+            ad.set("OSHomeDir", &*text_from_os(&self.account.home));
         }
         let Some(files) = &self.files else { return ad.build() };
         for ((name, original), local) in
@@ -70,7 +70,7 @@ impl Site<'_> {
             }
         }
         if let Some(proxy) = self.job.string("x509userproxy") {
-            ad.set("x509userproxy", &*self.arrived(&proxy).to_string_lossy());
+            ad.set("x509userproxy", &*text_from_os(&self.arrived(&proxy)));
         }
         ad.build()
     }
@@ -85,7 +85,7 @@ impl Site<'_> {
                 let unfinished = folder.join(UNFINISHED_UPDATE_AD);
                 // Usually nothing has the name. What does could be a link.
                 let _ = fs::remove_file(&unfinished);
-                File::create_new(&unfinished)?.write_all(slot.to_string().as_bytes())?;
+                File::create_new(&unfinished)?.write_all(&bytes_from_text(&slot.to_string()))?;
                 fs::rename(unfinished, folder.join(UPDATE_AD))
             };
             if let Err(why) = acting_as(&self.account, write).await {
