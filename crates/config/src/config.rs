@@ -154,6 +154,14 @@ impl Config {
         self.loaded.table.settings()
     }
 
+    /// A setting's value, without counting the setting as read. It stays as written if it cannot be expanded.
+    pub fn expanded(&self, setting: &Setting) -> String {
+        let mut budget = Budget::for_knob();
+        let mut expander = Expander::new(&self.loaded.table, &self.loaded.source, &mut budget);
+        let value = expander.expand(&setting.raw).ok();
+        value.filter(|_| expander.into_fault().is_none()).unwrap_or_else(|| setting.raw.clone())
+    }
+
     /// Whether the setting of exactly this name has been asked for, through this config or a clone of it.
     pub fn was_read(&self, name: &str) -> bool {
         self.loaded.table.was_read(name)

@@ -5,6 +5,8 @@
 
 use std::borrow::Cow;
 
+use eyrie_classad::{path_from_text, text_from_os};
+
 use crate::Source;
 use crate::functions::{self, Function};
 use crate::limits::{Budget, Limit, MAX_FUNCTION_DEPTH, MAX_MACRO_DEPTH, MAX_VALUE_BYTES, excerpt};
@@ -69,7 +71,10 @@ impl<'a> Expander<'a> {
 
     /// Unchanged in a config, which has no folder to start from.
     pub(crate) fn full_path(&self, path: &str) -> String {
-        self.table.job.as_ref().map_or_else(|| path.to_owned(), |job| job.folder.join(path).display().to_string())
+        self.table
+            .job
+            .as_ref()
+            .map_or_else(|| path.to_owned(), |job| text_from_os(&job.folder.join(path_from_text(path))).into_owned())
     }
 
     /// The expanded value of the knob that a function's argument names, if it names one.

@@ -135,7 +135,7 @@ fn text(bytes: &[u8]) -> Result<String, InputError> {
     } else if !bytes.contains(&b'\n') && bytes.trim_ascii().contains(&b'\r') {
         Err(InputError::CarriageReturns)
     } else {
-        Ok(String::from_utf8_lossy(bytes).into_owned())
+        Ok(eyrie_classad::text_from_bytes(bytes).into_owned())
     }
 }
 

@@ -62,7 +62,7 @@ impl FromKnob for String {
 
 impl FromKnob for PathBuf {
     fn from_knob(value: &str) -> Result<Self, String> {
-        Ok(value.into())
+        Ok(eyrie_classad::path_from_text(value))
     }
 }
 

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use pcre2::bytes::Regex;
@@ -41,6 +42,7 @@ pub(crate) fn load(source: &Source, subsystem: &str, local_name: Option<&str>) -
         loader.read_environment()?;
     }
 
+    loader.read_persistent_config()?;
     for (name, value) in source.replaced() {
         if let Some(value) = value.as_ref().filter(|_| loader.0.table.origin(name).is_none()) {
             loader.detected(name, value)?;
@@ -179,6 +181,38 @@ impl Loader<'_> {
             }
         }
         Ok(())
+    }
+
+    /// What `condor_config_val -set` has saved under HTCondor. It may deny someone access, so it is never passed over.
+    fn read_persistent_config(&mut self) -> Result<(), LoadError> {
+        if self.boolean("ENABLE_PERSISTENT_CONFIG")? != Some(true) {
+            return Ok(());
+        }
+        let subsystem = self.0.table.subsystem().to_owned();
+        let index = match (self.text(&format!("{subsystem}_CONFIG"))?, self.text("PERSISTENT_CONFIG_DIR")?) {
+            (file, _) if !file.is_empty() => file,
+            (_, folder) if !folder.is_empty() => format!("{folder}/.config.{subsystem}"),
+            _ => return Ok(()),
+        };
+        if fs::metadata(&index).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+            return Ok(());
+        }
+        self.read_saved_settings(&index)?;
+        let names = self.text("RUNTIME_CONFIG_ADMIN")?;
+        list_items(&names).try_for_each(|name| self.read_saved_settings(&format!("{index}.{name}")))
+    }
+
+    fn read_saved_settings(&mut self, file: &str) -> Result<(), LoadError> {
+        const KNOB: &str = "ENABLE_PERSISTENT_CONFIG";
+        // Whoever could plant such a file could run programs as the daemons' user, which is often root.
+        let trusted = [0, nix::unistd::getuid().as_raw()];
+        if let Some(owner) = fs::metadata(file).map(|found| found.uid()).ok().filter(|owner| !trusted.contains(owner)) {
+            let problem =
+                format!("{file} belongs to user {owner}; it must be root's, or that of the user who starts Eyrie");
+            return Err(self.bad(KNOB, "true", problem));
+        }
+        let named_at = self.origin(KNOB);
+        self.0.read_file(file.as_ref(), Need::Required("")).map_err(|error| error.via(&named_at))
     }
 
     fn detect_role_and_cpus(&mut self) -> Result<(), LoadError> {

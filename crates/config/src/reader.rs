@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
+use eyrie_classad::bytes_from_text;
+
 use crate::condition::{self, Branches};
 use crate::expand::Expander;
 use crate::input::{self, InputError, Output};
@@ -88,6 +90,10 @@ impl<'a> Reader<'a> {
         };
         if let Some(oddity) = value.chars().find_map(oddity) {
             self.warn(at, format_args!("the value of {} has {oddity}", excerpt(name)));
+        }
+        if self.table.job.is_none() && *bytes_from_text(value) != *value.as_bytes() {
+            let advice = "which tools may not show; save the file as UTF-8";
+            self.warn(at, format_args!("the value of {} has bytes that are not UTF-8, {advice}", excerpt(name)));
         }
         let raw = Expander::new(&self.table, self.source, &mut self.budget).expand_own(name, value)?;
         self.table.set(name, raw, at.clone())
@@ -305,7 +311,6 @@ pub(crate) fn oddity(letter: char) -> Option<&'static str> {
         }
         '\u{200b}' | '\u{2060}' | '\u{feff}' => "an invisible character, which is kept; retype the line",
         '\u{201c}' | '\u{201d}' => "a curly quote, which quotes nothing; retype it as \"",
-        char::REPLACEMENT_CHARACTER => "bytes that are not UTF-8, which are lost; save the file as UTF-8",
         _ => return None,
     })
 }

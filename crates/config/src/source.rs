@@ -149,6 +149,6 @@ impl fmt::Debug for Source {
 }
 
 fn process_environment() -> BTreeMap<String, String> {
-    let text = |os: &OsStr| os.to_string_lossy().into_owned();
+    let text = |os: &OsStr| eyrie_classad::text_from_os(os).into_owned();
     std::env::vars_os().map(|(name, value)| (text(&name), text(&value))).collect()
 }

@@ -74,7 +74,7 @@ fn report(config: &Config, args: &Args, out: &mut impl Write) -> io::Result<u8> 
         } else if args.verbose || args.dump.is_some() {
             knob.write_assignment(out, args.verbose)?;
         } else if let Some(value) = &knob.value {
-            writeln!(out, "{value}")?;
+            out.write_all(&eyrie_classad::bytes_from_text(&format!("{value}\n")))?;
         }
         printed += 1;
     }
@@ -114,7 +114,7 @@ impl Knob {
         match &self.value {
             None => writeln!(out, "{} =", self.name)?,
             Some(value) if value.contains('\n') => writeln!(out, "{} @=end\n{value}\n@end", self.name)?,
-            Some(value) => writeln!(out, "{} = {value}", self.name)?,
+            Some(value) => out.write_all(&eyrie_classad::bytes_from_text(&format!("{} = {value}\n", self.name)))?,
         }
         if verbose {
             let commented = |text: &str| text.replace('\n', "\n #   ");

@@ -1,12 +1,13 @@
 //! The items of a `queue` statement: from the description, a file, a command or a folder.
 
 use std::collections::HashSet;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
+use eyrie_classad::{path_from_text, text_from_os};
 use eyrie_config::{Origin, Script, read_text};
-use glob::{MatchOptions, Pattern};
+use glob::Pattern;
 
 use crate::SubmitError;
 use crate::error::excerpt;
@@ -92,28 +93,42 @@ fn in_parentheses(first_line: &str, script: &mut Script, at: &Origin) -> Result<
 }
 
 fn from_file(name: &str, folder: &Path) -> io::Result<String> {
-    if name == "-" { read_text(io::stdin()) } else { read_text(File::open(folder.join(name))?) }
+    if name == "-" { read_text(io::stdin()) } else { read_text(File::open(folder.join(path_from_text(name)))?) }
 }
 
 /// Sorted, and spelt as the pattern is. The name of a folder ends in a slash.
 fn matches(pattern: &str, folder: &Path, at: &Origin) -> Result<impl Iterator<Item = String> + use<>, SubmitError> {
     let literal = pattern.split(['*', '?', '[']).next().unwrap_or_default().trim_end_matches('/');
     let (start, within) = pattern.split_at(literal.rfind('/').map_or(0, |slash| slash + 1));
-    let (start, base) = (start.to_owned(), folder.join(start));
-    // As in the shell, `**` is no more than `*`: a search has only as many levels as its pattern.
-    let mut letters: Vec<_> = within.chars().collect();
-    letters.dedup_by(|next, previous| *next == '*' && *previous == '*');
-    let whole = Path::new(&Pattern::escape(&base.to_string_lossy())).join(String::from_iter(letters));
-    let found = glob::glob_with(&whole.to_string_lossy(), MatchOptions::new())
-        .map_err(|why| SubmitError::at(at, format_args!("{} is not a pattern: {}", excerpt(pattern), why.msg)))?;
     let shows_hidden = within.starts_with('.') || within.contains("/.");
-    Ok(found.flatten().filter_map(move |path| {
-        let name = path.strip_prefix(&base).unwrap_or(&path).to_string_lossy();
-        let is_hidden = name.starts_with('.') || name.contains("/.");
-        let is_alias = name.is_empty() || name.ends_with("..");
-        let slash = if path.is_dir() { "/" } else { "" };
-        (!is_alias && (shows_hidden || !is_hidden)).then(|| format!("{start}{}{slash}", name.trim_end_matches('/')))
-    }))
+    let on_disk = |name: &str| folder.join(path_from_text(name));
+    let mut found = vec![start.to_owned()];
+    for level in within.split('/').filter(|level| !level.is_empty()) {
+        // As in the shell, `**` is no more than `*`: a search has only as many levels as its pattern.
+        let mut letters: Vec<_> = level.chars().collect();
+        letters.dedup_by(|next, previous| *next == '*' && *previous == '*');
+        let wanted = Pattern::new(&String::from_iter(letters))
+            .map_err(|why| SubmitError::at(at, format_args!("{} is not a pattern: {}", excerpt(pattern), why.msg)))?;
+        let mut deeper = Vec::new();
+        for parent in found.iter().filter(|parent| parent.is_empty() || parent.ends_with('/')) {
+            // The glob crate's own search passes over names that are not UTF-8.
+            let mut names = if level.contains(['*', '?', '[']) {
+                let entries = fs::read_dir(on_disk(parent)).into_iter().flatten().flatten();
+                Vec::from_iter(entries.map(|entry| text_from_os(&entry.file_name()).into_owned()))
+            } else {
+                Vec::from_iter(on_disk(&format!("{parent}{level}")).symlink_metadata().map(|_| level.to_owned()))
+            };
+            names.retain(|name| wanted.matches(name) && (shows_hidden || !name.starts_with('.')));
+            names.sort();
+            let paths = names.iter().map(|name| format!("{parent}{name}"));
+            deeper.extend(paths.map(|path| if on_disk(&path).is_dir() { path + "/" } else { path }));
+        }
+        found = deeper;
+    }
+    let is_alias =
+        |path: &str| path == start || matches!(path.trim_end_matches('/').rsplit('/').next(), Some("." | ".."));
+    found.retain(|path| !is_alias(path) && (path.ends_with('/') || !pattern.ends_with('/')));
+    Ok(found.into_iter())
 }
 
 #[cfg(test)]

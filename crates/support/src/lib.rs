@@ -24,4 +24,4 @@ pub use jobs::{
     Feature, UnsupportedJob, check_attribute, check_job, ignored_features, lacked_by_workers, slot_requirement,
 };
 pub use refused::{refused_knobs, with_shadow_or_starter};
-pub use table::{ATTRIBUTES, COMMANDS, Entry, KNOBS, Reader, Row, Section, Status};
+pub use table::{ATTRIBUTES, COMMANDS, Entry, FUNCTIONS, KNOBS, Reader, Row, Section, Status};

@@ -2,7 +2,7 @@
 
 use eyrie_config::{BadKnob, Config, FromKnob, LoadError, Setting};
 
-use crate::{Entry, KNOBS, Reader, Row, Status};
+use crate::{Entry, FUNCTIONS, KNOBS, Reader, Row, Status};
 
 /// Lets a schedd's config answer for its shadows, and a startd's for its starters. Any other is returned as it is.
 ///
@@ -58,6 +58,10 @@ fn refusal(daemon: &Config, view: &Config, setting: &Setting) -> Option<BadKnob>
             is_stricter(daemon, name, &value_of(view, setting)?)
                 .then(|| format!("Eyrie cannot apply this to {scope} alone; set {name} to it without a prefix"))?
         }
+        Status::Honoured => {
+            let value = value_of(view, setting)?;
+            format!("Eyrie has no function {}, so this would only give `error`", lacking_function(&value, reader)?)
+        }
         _ => return None,
     };
     let cure = match reader {
@@ -68,9 +72,18 @@ fn refusal(daemon: &Config, view: &Config, setting: &Setting) -> Option<BadKnob>
     Some(view.bad(&setting.name, format!("{problem}. Remove it, or {cure}")))
 }
 
+/// The first function that an expression calls, of those that this daemon has in HTCondor and lacks in Eyrie.
+fn lacking_function(expression: &str, reader: Reader) -> Option<&str> {
+    let (before_last_bracket, _) = expression.rsplit_once('(')?;
+    let is_in_name = |letter: char| letter.is_ascii_alphanumeric() || letter == '_';
+    let mut called =
+        before_last_bracket.split('(').filter_map(|text| text.trim_end().rsplit(|it| !is_in_name(it)).next());
+    called.find(|name| FUNCTIONS.find(name).is_some_and(|entry| entry.concerns(reader)))
+}
+
 /// `None` if it is empty. A value that cannot be expanded is taken as it is written, and so is never harmless.
 pub(crate) fn value_of(config: &Config, setting: &Setting) -> Option<String> {
-    config.get(&setting.name).unwrap_or_else(|_| Some(setting.raw.clone()))
+    Some(config.expanded(setting)).filter(|value| !value.is_empty())
 }
 
 pub(crate) fn asks_for_something(row: &Row, value: &str) -> bool {

@@ -7,6 +7,7 @@ pub static KNOBS: LazyLock<Section> = LazyLock::new(|| Section::parse("[knobs]")
 /// What `eyrie submit` does with a command. One that it passes on for another to judge is named by its attribute.
 pub static COMMANDS: LazyLock<Section> = LazyLock::new(|| Section::parse("[commands]"));
 pub static ATTRIBUTES: LazyLock<Section> = LazyLock::new(|| Section::parse("[attributes]"));
+pub static FUNCTIONS: LazyLock<Section> = LazyLock::new(|| Section::parse("[functions]"));
 
 const TABLE: &str = include_str!("../table.txt");
 const DAEMONS: [&str; 5] = ["MASTER", "COLLECTOR", "NEGOTIATOR", "SCHEDD", "STARTD"];
@@ -87,7 +88,7 @@ pub struct Entry<'a> {
     pub daemon: Option<Reader>,
 }
 
-/// The knobs, the commands or the attributes.
+/// The knobs, the commands, the attributes or the ClassAd functions.
 pub struct Section {
     rows: Vec<Row>,
     exact: HashMap<String, Position>,

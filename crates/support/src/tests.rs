@@ -23,7 +23,7 @@ fn job(text: &str) -> Ad {
 
 #[test]
 fn each_name_has_one_row_and_each_refusal_a_reason() {
-    for section in [&KNOBS, &COMMANDS, &ATTRIBUTES] {
+    for section in [&KNOBS, &COMMANDS, &ATTRIBUTES, &FUNCTIONS] {
         let mut seen = HashSet::new();
         for row in section.rows() {
             let needs_reason = matches!(row.status, Status::Refused | Status::Needless) || row.is_obsolete;
@@ -74,9 +74,10 @@ fn a_guard_is_refused_only_when_it_confines_and_only_by_its_own_daemon() {
         ("STARTD", "ENABLE_URL_TRANSFERS = 1 == 2"),
         ("STARTD", "SLOT_TYPE_1.USER_JOB_WRAPPER = /bin/wrapper"),
         ("STARTD", "STARTER.UID_DOMAIN = elsewhere"),
+        ("STARTD", "START = Cpus > 0 && (slotEval (1, State) == \"Owner\")"),
         ("SCHEDD", "JOB_TRANSFORM_NAMES = Mine"),
         ("SCHEDD", "MASTER_HA_LIST = CREDD, SCHEDD"),
-        ("SCHEDD", "SHADOW.SYSTEM_PERIODIC_HOLD = ImageSize > 5"),
+        ("SCHEDD", "SHADOW.SEC_TOKEN_REVOCATION_EXPR = sub == \"eve\""),
         ("SCHEDD", "SHADOW.SEC_DAEMON_ENCRYPTION = REQUIRED"),
         ("SCHEDD", "DENY_WRITE_SHADOW = *.example"),
         ("SCHEDD", "SHADOW.ALLOW_WRITE = a.example"),
@@ -89,7 +90,7 @@ fn a_guard_is_refused_only_when_it_confines_and_only_by_its_own_daemon() {
         }
     }
     let harmless = "ENCRYPT_EXECUTE_DIRECTORY = false\nNO_JOB_NETWORKING = true\nSTARTER.NO_JOB_NETWORKING = False\n\
-                    STARTER_RLIMIT_AS = 0\nSite_HOOK_PREPARE_JOB =\nMASTER_HA_LIST = CREDD\nSYSTEM_MAX_RELEASES = -1\n\
+                    STARTER_RLIMIT_AS = 0\nSite_HOOK_PREPARE_JOB =\nMASTER_HA_LIST = CREDD\nSTART = (SlotEval > 1)\n\
                     ALLOW_WRITE = a.example\nSHADOW.ALLOW_WRITE = $(ALLOW_WRITE) b.example\nALLOW_WRITE_STARTER = *\n\
                     SEC_DEFAULT_ENCRYPTION = REQUIRED\nSHADOW.SEC_DAEMON_ENCRYPTION = REQUIRED\n\
                     STARTER.SEC_DEFAULT_INTEGRITY = OPTIONAL\nOTHER.USE_PID_NAMESPACES = true\n\

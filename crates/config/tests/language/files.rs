@@ -87,3 +87,16 @@ fn latin_1_in_a_comment_is_harmless_and_other_formats_are_named() {
     assert_mentions(tree.load().unwrap_err(), "UTF-16");
     assert_mentions(Tree::new(&[("root", "# old Mac\rA = 1\r")]).load().unwrap_err(), "carriage return");
 }
+
+#[test]
+fn what_condor_config_val_saved_overrides_the_files() {
+    let root = "DENY_WRITE = a\nPERSISTENT_CONFIG_DIR = $(CONFIG_ROOT)/saved\ninclude : $(CONFIG_ROOT)/switch";
+    let index = ("saved/.config.TOOL", "RUNTIME_CONFIG_ADMIN = deny_write");
+    let saved = ("saved/.config.TOOL.deny_write", "DENY_WRITE = $(DENY_WRITE) b");
+    let on = ("switch", "ENABLE_PERSISTENT_CONFIG = true");
+    let denied = |files: &[_]| Tree::new(files).load().map(|config| config.text("DENY_WRITE").unwrap());
+    assert_eq!(denied(&[("root", root), on, index, saved]).unwrap(), "a b");
+    assert_eq!(denied(&[("root", root), ("switch", ""), index, saved]).unwrap(), "a");
+    assert_eq!(denied(&[("root", root), on]).unwrap(), "a");
+    assert!(denied(&[("root", root), on, index]).unwrap_err().to_string().contains(".config.TOOL.deny_write"));
+}

@@ -73,9 +73,12 @@ fn warnings_name_their_line() {
     assert_eq!(config.warnings()[0], "<Text>, line 2: low disk");
     assert_mentions(&config.warnings()[1], "line 4: `else if`");
     assert_mentions(&config.warnings()[2], "line 6: the value of Y has a no-break");
-    for (value, cause) in
-        [("a\u{a0}b", "no-break"), ("a\u{200b}", "invisible"), ("“a”", "curly"), ("\u{fffd}", "UTF-8")]
-    {
+    for (value, cause) in [
+        ("a\u{a0}b", "no-break"),
+        ("a\u{200b}", "invisible"),
+        ("“a”", "curly"),
+        (&*eyrie_classad::text_from_bytes(b"\xfc"), "UTF-8"),
+    ] {
         assert_mentions(&load(&format!("X += {value}")).warnings()[0], cause);
     }
     assert!(load("X = Zürich, 東京\n# \u{fffd}").warnings().is_empty());

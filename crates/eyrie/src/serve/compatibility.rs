@@ -7,7 +7,7 @@ use std::fmt::Write;
 use std::path::Path;
 
 use eyrie_security::Commands;
-use eyrie_support::{ATTRIBUTES, COMMANDS, KNOBS, Reader, Row, Status};
+use eyrie_support::{ATTRIBUTES, COMMANDS, FUNCTIONS, KNOBS, Reader, Row, Status};
 
 use super::plan::Part;
 use super::supervisor::{Options, Supervisor};
@@ -127,7 +127,10 @@ fn knobs() -> String {
         let rows = KNOBS.rows().iter().filter(|row| row.readers.iter().any(|reader| readers.contains(reader)));
         write!(text, "\n### {title}\n{}", table(rows, "Why", "Knobs")).unwrap();
     }
-    text
+    let functions = Vec::from_iter(FUNCTIONS.rows().iter().flat_map(|row| &row.forms));
+    text + "\n### Functions\n\nA negotiator's or startd's knob is refused if it calls one of the functions that HTCondor adds there:\n"
+        + &listed(&functions)
+        + ".\n"
 }
 
 fn jobs() -> String {

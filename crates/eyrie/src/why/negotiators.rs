@@ -28,13 +28,13 @@ pub(super) fn ask<Report: DeserializeOwned + Send + 'static>(
     let (question, job) = (serde_json::to_string(&question)?, job.map(trimmed));
     let start = |(name, ad): (String, Ad)| {
         let (client, question, job) = (tool.client.clone(), question.clone(), job.clone());
-        tool.runtime.spawn(async move {
+        tool.runtime.spawn(eyrie_daemon::contain_panics(async move {
             converse(&client, &ad, &question, job).await.with_context(|| format!("cannot ask the negotiator {name}"))
-        })
+        }))
     };
     let (mut reports, mut failures) = (Vec::new(), Vec::new());
     for asking in find(tool, name)?.into_iter().map(start).collect::<Vec<_>>() {
-        match tool.runtime.block_on(asking)? {
+        match tool.runtime.block_on(asking)?.context("asking a negotiator failed inside Eyrie; see the log")? {
             Ok(report) => reports.push(report),
             Err(error) => failures.push(format!("{error:#}")),
         }

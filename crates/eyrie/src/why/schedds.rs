@@ -91,14 +91,19 @@ fn ask_all(tool: &Tool, schedds: Vec<Schedd>, id: JobId, shelf: Shelf) -> anyhow
     let turns = Arc::new(Semaphore::new(MOST_AT_ONCE));
     let start = |schedd: Schedd| {
         let (client, turns) = (tool.client.clone(), turns.clone());
-        tool.runtime.spawn(async move {
+        tool.runtime.spawn(eyrie_daemon::contain_panics(async move {
             let _turn = turns.acquire().await;
             let answer = timeout(SCHEDD_TIMEOUT, fetch(&client, &schedd.address, id, shelf)).await;
             (schedd, answer.unwrap_or_else(|_| Err(anyhow!("no answer in {} s", SCHEDD_TIMEOUT.as_secs()))))
-        })
+        }))
     };
     let asking: Vec<_> = schedds.into_iter().map(start).collect();
-    asking.into_iter().map(|task| Ok(tool.runtime.block_on(task)?)).collect()
+    asking
+        .into_iter()
+        .map(|task| {
+            tool.runtime.block_on(task)?.ok_or_else(|| anyhow!("asking a schedd failed inside Eyrie; see the log"))
+        })
+        .collect()
 }
 
 /// Of a cluster, an idle job if it has one.

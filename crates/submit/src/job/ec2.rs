@@ -1,5 +1,7 @@
 //! The grid universe, in which a job is an EC2 instance.
 
+use eyrie_classad::{path_from_text, text_from_os};
+
 use super::files;
 use crate::SubmitError;
 use crate::draft::Draft;
@@ -61,7 +63,7 @@ pub(super) fn read(draft: &mut Draft, tags: &[String]) -> Result<(), SubmitError
         } else if names != FILES[3] {
             files::input(draft, &line, &line.value)?;
         }
-        draft.ad.set(names[1], draft.folder.join(&line.value).display().to_string());
+        draft.ad.set(names[1], text_from_os(&draft.folder.join(path_from_text(&line.value))).into_owned());
     }
 
     // That list keeps the names' case.

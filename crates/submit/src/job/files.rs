@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use eyrie_classad::{path_from_text, text_from_os};
 use nix::unistd::{AccessFlags, access};
 
 use crate::SubmitError;
@@ -41,7 +42,7 @@ const STREAMS: [Stream; 3] = [
 
 pub(super) fn folder(draft: &mut Draft) -> Result<(), SubmitError> {
     if let Some(line) = draft.find(&["initialdir", "Iwd", "initial_dir", "job_iwd"])? {
-        draft.folder = draft.home.join(&line.value);
+        draft.folder = draft.home.join(path_from_text(&line.value));
         draft.script.set_folder(&draft.folder);
         if !draft.folder.is_dir() {
             draft.miss(&line, true, format!("there is no folder {}; make it first", draft.folder.display()))?;
@@ -50,7 +51,7 @@ pub(super) fn folder(draft: &mut Draft) -> Result<(), SubmitError> {
     if let Some(file) = draft.script.get("SUBMIT_FILE")? {
         draft.ad.set("JobSubmitFile", file);
     }
-    draft.ad.set("Iwd", draft.folder.display().to_string());
+    draft.ad.set("Iwd", text_from_os(&draft.folder).into_owned());
     Ok(())
 }
 
@@ -74,7 +75,7 @@ pub(super) fn streams(draft: &mut Draft) -> Result<i64, SubmitError> {
     for names in [["log", "UserLog"], ["dagman_log", "DAGManNodesLog"]] {
         if let Some(line) = draft.find(&names)? {
             output(draft, &line)?;
-            draft.ad.set(names[1], draft.folder.join(&line.value).display().to_string());
+            draft.ad.set(names[1], text_from_os(&draft.folder.join(path_from_text(&line.value))).into_owned());
         }
     }
     Ok(size)
@@ -85,7 +86,7 @@ pub(super) fn input(draft: &mut Draft, line: &Line, name: &str) -> Result<i64, S
     if !is_local(name) {
         return Ok(0);
     }
-    let path = draft.folder.join(name);
+    let path = draft.folder.join(path_from_text(name));
     if let Err(why) = access(&path, AccessFlags::R_OK) {
         draft.miss(
             line,
@@ -97,7 +98,7 @@ pub(super) fn input(draft: &mut Draft, line: &Line, name: &str) -> Result<i64, S
 }
 
 fn output(draft: &mut Draft, line: &Line) -> Result<(), SubmitError> {
-    let path = draft.folder.join(&line.value);
+    let path = draft.folder.join(path_from_text(&line.value));
     let target = if path.exists() { &path } else { path.parent().unwrap_or(Path::new("/")) };
     match access(target, AccessFlags::W_OK) {
         Err(why) if is_local(&line.value) => draft.miss(

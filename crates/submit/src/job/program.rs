@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
 
+use eyrie_classad::{path_from_text, text_from_os};
+
 use crate::draft::Draft;
 use crate::line::{KIB, Line};
 use crate::{SubmitError, words};
@@ -59,7 +61,7 @@ pub(super) fn executable(draft: &mut Draft, has_image: bool) -> Result<i64, Subm
             named_executable(draft, has_image)?
         }
     };
-    let size = if command.is_empty() { 0 } else { draft.notes.size(&draft.folder.join(&command)) };
+    let size = if command.is_empty() { 0 } else { draft.notes.size(&draft.folder.join(path_from_text(&command))) };
     let image_size = match draft.find(&["image_size", "ImageSize"])? {
         Some(line) => {
             line.size(KIB).filter(|&size| size > 0).ok_or_else(|| line.fault("expected a size, such as 2 GB"))?
@@ -83,11 +85,11 @@ fn named_executable(draft: &mut Draft, has_image: bool) -> Result<(String, bool)
         Some(line) if !is_transferred => Ok((line.value, false)),
         Some(line) => {
             // Unlike every other file, it is not looked for in `initialdir`.
-            let path = draft.home.join(&line.value);
+            let path = draft.home.join(path_from_text(&line.value));
             if let Some(defect) = defect(&path).filter(|_| !line.value.contains("$$")) {
                 draft.miss(&line, true, format_args!("{} {defect}", path.display()))?;
             }
-            Ok((path.display().to_string(), true))
+            Ok((text_from_os(&path).into_owned(), true))
         }
     }
 }

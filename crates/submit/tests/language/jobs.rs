@@ -1,7 +1,11 @@
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use eyrie_submit::Submission;
+use eyrie_classad::bytes_from_text;
+use eyrie_config::{Config, Source};
+use eyrie_submit::{Settings, Submission};
 use tempfile::TempDir;
 
 use crate::{SETTINGS, describe, jobs, read, settings, strings};
@@ -16,6 +20,28 @@ fn jobs_are_made_on_demand_and_hold_only_their_differences() {
     let mut own: Vec<_> = second.own.to_string().lines().map(String::from).collect();
     own.sort();
     assert_eq!(own, ["Args = \"9.1\"", "JobStatus = 1", "ProcId = 1"]);
+}
+
+#[test]
+fn names_that_are_not_utf8_are_matched_and_keep_their_bytes() {
+    let top = TempDir::new().unwrap();
+    let folder = top.path().join(OsStr::from_bytes(b"d\xe9"));
+    fs::create_dir(&folder).unwrap();
+    fs::write(folder.join(OsStr::from_bytes(b"caf\xe9.in")), "").unwrap();
+    let description = describe("input = $(name)\nqueue name matching files *.in", &folder);
+    let (jobs, warnings) = read(&description, &SETTINGS).unwrap();
+    let bytes = |name| Vec::from_iter(strings(&jobs, name).iter().map(|text| bytes_from_text(text).into_owned()));
+    assert_eq!(bytes("In"), [b"caf\xe9.in"]);
+    assert!(bytes("Iwd")[0].ends_with(b"/d\xe9") && warnings.is_empty(), "{warnings:?}");
+}
+
+#[test]
+fn a_knob_of_condor_submit_is_refused_if_it_forbids_and_else_warned_of() {
+    let config = Config::load(&Source::text("SUBMIT_MAX_PROCS_IN_CLUSTER = 2"), "SUBMIT", None).unwrap();
+    assert_eq!(Settings::read(&config).err().unwrap().name(), "SUBMIT_MAX_PROCS_IN_CLUSTER");
+    let settings = settings("SEC_CREDENTIAL_PRODUCER = /bin/producer\nVM_TYPE = kvm");
+    let (_, warnings) = read(&describe("queue", Path::new("/")), &settings).unwrap();
+    assert!(warnings.len() == 1 && warnings[0].contains("does not act on SEC_CREDENTIAL_PRODUCER"), "{warnings:?}");
 }
 
 #[test]

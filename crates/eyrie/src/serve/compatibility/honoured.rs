@@ -18,6 +18,7 @@ COLLECTOR_MAX_FILE_DESCRIPTORS = 1000
 NEGOTIATOR_MAX_FILE_DESCRIPTORS = 1000
 SCHEDD_MAX_FILE_DESCRIPTORS = 1000
 STARTD_MAX_FILE_DESCRIPTORS = 1000
+ENABLE_PERSISTENT_CONFIG = true
 NUM_SLOTS_TYPE_1 = 1
 SLOT1_USER = nobody
 MACHINE_RESOURCE_NAME = 1
@@ -107,6 +108,6 @@ fn every_honoured_knob_is_read() {
 fn every_honoured_command_and_attribute_is_named_in_the_code() {
     let commands = absent_from(&code_of(&["submit", "config"]), &COMMANDS, &[]);
     let built_from_parts = ["OnExitHoldReason", "OnExitHoldSubCode", "PeriodicHoldReason", "PeriodicHoldSubCode"];
-    let attributes = absent_from(&code_of(&["schedd", "startd", "transfer"]), &ATTRIBUTES, &built_from_parts);
+    let attributes = absent_from(&code_of(&["schedd", "startd", "transfer", "eyrie"]), &ATTRIBUTES, &built_from_parts);
     assert_eq!((commands, attributes), Default::default(), "crates/support/table.txt calls these honoured");
 }
