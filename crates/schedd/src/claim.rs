@@ -92,7 +92,7 @@ impl Schedd {
             return warn!("a match is passed over, since its slot has no usable MyAddress");
         };
         let Some(claim) = Claim::open(self, &id, startd, slot, notes, submitter) else {
-            return debug!("a match is passed over, since the schedd has that claim already");
+            return debug!("a match is passed over, since the schedd has that claim already or cannot keep it");
         };
         if let Some(job) = claim.choose(named, true) {
             self.daemon.spawn(claim.pursue(job, victims));
@@ -147,7 +147,7 @@ impl Schedd {
 }
 
 impl Claim {
-    /// `None` if there is one with this id.
+    /// `None` if there is one with this id, or if its worker could not call in its session.
     fn open(schedd: &Arc<Schedd>, id: &str, startd: Address, slot: Ad, notes: Ad, submitter: Arc<str>) -> Option<Self> {
         let (id, (sender, ended)) = (Arc::<str>::from(id), watch::channel(false));
         match schedd.claims.lock().entry(id.clone()) {
@@ -155,11 +155,17 @@ impl Claim {
             vacant => vacant.or_insert(sender),
         };
         let session = ClaimId::parse(&id).filter(|_| schedd.settings().match_password);
-        let expect = |session: ClaimId| schedd.daemon.security().expect_worker(&session).unwrap_or(false);
-        let has_sessions = session.as_ref().map_or([false; 2], |it| [it.clone(), it.for_files()].map(expect));
+        let expect = |session: ClaimId| schedd.daemon.security().expect_worker(&session);
+        let expected = session.as_ref().map_or([Ok(false), Ok(false)], |it| [it.clone(), it.for_files()].map(expect));
+        let has_sessions = expected.each_ref().map(|outcome| matches!(outcome, Ok(true)));
         let number = schedd.latest_claim.fetch_add(1, Relaxed) + 1;
         let claim =
             Self { schedd: schedd.clone(), id, number, session, has_sessions, startd, slot, notes, submitter, ended };
+        if let Some(why) = expected.iter().find_map(|outcome| outcome.as_ref().err()) {
+            warn!("a claim on {} is given up, since its worker could not call back: {why}", claim.startd);
+            schedd.daemon.spawn(async move { claim.release().await });
+            return None;
+        }
         schedd.save_claim(number, Some(claim.whereabouts()));
         Some(claim)
     }
@@ -173,8 +179,9 @@ impl Claim {
         Whereabouts::text(&self.startd.to_string(), &self.id)
     }
 
-    /// For a job's ad that goes to the startd, which accounts for the slot by these. They are the negotiator's to say.
-    pub(crate) fn state_terms_of_match(&self, job: &mut AdBuilder) {
+    /// For the job's ad in a request for the claim. The startd accounts for the slot by these, and they are the
+    /// negotiator's to say.
+    fn state_terms_of_match(&self, job: &mut AdBuilder) {
         for name in OF_THE_MATCH {
             match self.slot.attribute(name) {
                 Some(attribute) => job.copy(name, attribute),

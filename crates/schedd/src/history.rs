@@ -7,7 +7,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, bytes_from_text, text_from_bytes};
 use eyrie_config::{BadKnob, Config};
 
 use crate::ledger::{lines, with_lines};
@@ -63,8 +63,9 @@ impl HistoryFile {
                 "{BANNER} Offset = {offset} ClusterId = {cluster} ProcId = {proc} Owner = {owner:?} \
                  CompletionDate = {completed} CurrentTime = {now}\n"
             );
-            offset += text.len() as u64;
-            out.write_all(text.as_bytes())
+            let bytes = bytes_from_text(&text);
+            offset += bytes.len() as u64;
+            out.write_all(&bytes)
         };
         let written = jobs.iter().try_for_each(write).and_then(|()| out.flush()).and_then(|()| file.sync_data());
         // What it still holds must not follow the cut.
@@ -131,7 +132,7 @@ fn records(mut lines: impl Iterator<Item = Vec<u8>>, is_backwards: bool) -> impl
         let mut text = String::new();
         for line in &mut lines {
             if !line.starts_with(BANNER.as_bytes()) {
-                text.extend((text.len() < MAX_RECORD).then(|| String::from_utf8_lossy(&line) + "\n"));
+                text.extend((text.len() < MAX_RECORD).then(|| text_from_bytes(&line) + "\n"));
             } else if (1..MAX_RECORD).contains(&text.len()) {
                 return Some(with_lines(None, &text));
             } else {

@@ -11,7 +11,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, AdBuilder};
+use eyrie_classad::{Ad, AdBuilder, path_from_text};
 use eyrie_daemon::now;
 use eyrie_wire::{Stream, WireError};
 pub(crate) use ferry::Ferry;
@@ -24,12 +24,12 @@ pub(crate) use usage::absorb_exit;
 
 use crate::Schedd;
 use crate::claim::Claim;
-use crate::job::edit::{EXECUTION_END, IS_EXECUTING, is_executing};
+use crate::job::edit::{EXECUTION_END, IS_EXECUTING, is_executing, vacate_reason};
 use crate::job::{Hold, JobId, Place, Status, code, evaluated_int, view};
-use crate::queue::{Ending, Stop, Taken};
+use crate::queue::{Ending, Job, Stop, Taken};
 use crate::suspects::QUICK;
 
-/// How long a starter that has reported its job's end gets to leave by itself.
+/// How long a starter gets to leave by itself, once it has reported its job's end or a transfer has failed.
 const FAREWELL: Duration = Duration::from_secs(5);
 /// How long a worker gets to end a job. After that the schedd gives up the claim, and takes no more files.
 const TO_STOP_GENTLY: Duration = Duration::from_secs(3600);
@@ -88,7 +88,10 @@ impl<'a> Run<'a> {
         };
         let (is_reported, has_failed) = run.follow(Ok(stream)).await;
         let failed_quickly = (run.told == Stop::No).then(|| has_failed && began.elapsed() < QUICK);
-        Aftermath { is_usable: is_reported, failed_quickly }
+        // A job is vacated so that it goes elsewhere, so stock gives up the claim then.
+        let is_vacated = |job: &Job| job.status == Status::Idle && vacate_reason(&job.ad).is_some();
+        let is_usable = is_reported && !schedd.queue.lock().job(id).is_some_and(is_vacated);
+        Aftermath { is_usable, failed_quickly }
     }
 
     /// For a job that was running when the schedd stopped.
@@ -158,7 +161,7 @@ impl<'a> Run<'a> {
         let owner = job.string("Owner").unwrap_or_default();
         let iwd = job.string("Iwd").unwrap_or_default();
         let account = self.schedd.accounts.find(&owner).await.map_err(|why| Hold::new(code::NO_ACCOUNT, why))?;
-        let inside = std::path::Path::new("/").join(&*iwd).join(".");
+        let inside = std::path::Path::new("/").join(path_from_text(&iwd)).join(".");
         let enter = move || account.act(|| std::fs::metadata(inside)).flatten();
         let mut stop = self.stop.clone();
         let entered = tokio::select! {
@@ -215,13 +218,23 @@ impl<'a> Run<'a> {
     }
 
     async fn serve(&mut self, mut stream: Stream) -> Break {
+        // After a failed transfer: its hold, and until when the starter may give its own account for the event log.
+        let mut failed: Option<(Hold, Instant)> = None;
         loop {
             let (told, ferry) = (self.told, self.pass.ferry().clone());
             let step = tokio::select! {
                 biased;
                 Ok(stop) = async { self.stop.wait_for(|stop| *stop > told).await.map(|stop| *stop) } => Err(stop),
                 readable = stream.readable() => Ok(readable),
-                hold = ferry.failure() => return Break::Abandoned(Ending::Failed(hold)),
+                hold = ferry.failure(), if failed.is_none() => {
+                    failed = Some((hold, Instant::now() + FAREWELL));
+                    continue;
+                }
+                Some(hold) = async {
+                    let (hold, deadline) = failed.as_ref()?;
+                    sleep_until(*deadline).await;
+                    Some(hold.clone())
+                } => return Break::Abandoned(Ending::Failed(hold)),
                 () = sleep_until(self.last_contact + self.silence) => Ok(Err(WireError::TimedOut(self.silence.as_secs()))),
             };
             match step {
@@ -280,7 +293,10 @@ impl<'a> Run<'a> {
         if job.attribute("JobLeaseDuration").is_none() && settings.default_lease > 0 {
             ad.set("JobLeaseDuration", settings.default_lease);
         }
-        self.claim.state_terms_of_match(ad.remove(IS_EXECUTING));
+        // The startd has these from the request for the claim, and must not hear others from the job.
+        for name in ["RemoteGroup", "RemoteNegotiatingGroup", "RemoteAutoregroup", IS_EXECUTING] {
+            ad.remove(name);
+        }
         if let Some(resources) = self.claim.slot.attribute("MachineResources") {
             ad.copy("ProvisionedResources", resources);
         }

@@ -38,7 +38,12 @@ impl JobEdit<'_> {
     }
 
     pub(crate) fn hold(&mut self, hold: &Hold) -> &mut Self {
-        self.enter(Status::Held).keep_as_last(&["ReleaseReason"]).set_reason(HOLD_REASON, hold);
+        self.enter(Status::Held).set_reason(HOLD_REASON, hold);
+        let is_on_worker = Place::of(self.old) == Place::Workers && self.old.int("ShadowBday").is_some();
+        // A hold by stock's shadow leaves it where it is.
+        if !is_on_worker || hold.code == code::USER_REQUEST {
+            self.keep_as_last(&["ReleaseReason"]);
+        }
         self.add("NumHolds", 1).count_by_reason("NumHoldsByReason", &[code::name(hold.code)]);
         // Stock counts what the schedd or its grid manager could not do, and not what a shadow or a policy decided.
         let is_by_system = match Place::of(self.old) {

@@ -1,7 +1,7 @@
 //! `SCHEDD_ROUND_ATTR_<Name>`: sizes are rounded up, so that jobs which differ little share an autocluster. The exact
 //! value is kept as `<Name>_RAW`.
 
-use eyrie_classad::{AdBuilder, Value};
+use eyrie_classad::{Value, split_line};
 use eyrie_config::{BadKnob, Config};
 
 const PREFIX: &str = "SCHEDD_ROUND_ATTR_";
@@ -44,20 +44,27 @@ impl Rounding {
         Ok(Self(rules))
     }
 
-    /// Rounds those of these changes that have a rule and are numbers. The builder has them all already.
-    pub(crate) fn apply<'a>(&self, changes: impl IntoIterator<Item = (&'a str, Option<&'a str>)>, ad: &mut AdBuilder) {
-        for (name, text) in changes {
-            let Some((_, step)) = self.0.iter().find(|(attribute, _)| attribute.eq_ignore_ascii_case(name)) else {
-                continue;
-            };
-            let Some(exact) = text.and_then(Value::literal) else { continue };
-            let rounded = match exact {
-                Value::Int(number) => Value::Int(step.round_up(number as f64) as i64),
-                Value::Real(number) => Value::Real(step.round_up(number)),
-                _ => continue,
-            };
-            ad.set(&format!("{name}_RAW"), exact).set(name, rounded);
+    /// The value to store in place of this one, if the attribute has a rule and the value is a number. The caller then
+    /// keeps `text` as `<Name>_RAW`.
+    pub(crate) fn rounded(&self, name: &str, text: &str) -> Option<Value<'static>> {
+        let (_, step) = self.0.iter().find(|(attribute, _)| attribute.eq_ignore_ascii_case(name))?;
+        match Value::literal(text)? {
+            Value::Int(number) => Some(Value::Int(step.round_up(number as f64) as i64)),
+            Value::Real(number) => Some(Value::Real(step.round_up(number))),
+            _ => None,
         }
+    }
+
+    /// Rounds a tool's changes, which are `Name = value` lines.
+    pub(crate) fn round_lines(&self, lines: &str) -> String {
+        let mut result = String::with_capacity(lines.len());
+        for line in lines.split_terminator('\n') {
+            match split_line(line).and_then(|(name, text)| Some((name, text, self.rounded(name, text)?))) {
+                Some((name, text, rounded)) => result += &format!("{name}_RAW = {text}\n{name} = {rounded}\n"),
+                None => result.extend([line, "\n"]),
+            }
+        }
+        result
     }
 }
 
@@ -73,16 +80,14 @@ impl Step {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_classad::Ad;
     use eyrie_config::Source;
 
     use super::*;
 
     fn rounded(config: &str, name: &str, text: &str) -> [String; 2] {
         let rounding = Rounding::read(&Config::load(&Source::text(config), "SCHEDD", None).unwrap()).unwrap();
-        let mut ad = Ad::builder();
-        rounding.apply([(name, Some(text))], ad.set_text(name, text));
-        [name.to_owned(), format!("{name}_RAW")].map(|name| ad.build().value(&name).to_string())
+        let ad = crate::queue::tests::ad(&rounding.round_lines(&format!("{name} = {text}\n")));
+        [name.to_owned(), format!("{name}_RAW")].map(|name| ad.value(&name).to_string())
     }
 
     #[test]

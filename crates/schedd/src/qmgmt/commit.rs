@@ -23,8 +23,6 @@ const MAX_ATTRIBUTES: usize = 10_000;
 
 /// The most attributes that one transaction may change by editing clusters, counted for each job. Saves wait for that.
 const MAX_INHERITED: usize = 2_000_000;
-/// The `HoldReasonCode` of `hold = true`.
-const SUBMITTED_ON_HOLD: i64 = 15;
 
 /// What a job has unless it says otherwise, since tools and policies read these.
 const DEFAULTS: [(&str, &str); 26] = [
@@ -96,8 +94,10 @@ impl Session {
         }
         if !transaction.edits.is_empty() {
             schedd.check_inherited(&transaction)?;
+            let rounding = &schedd.settings().policy.rounding;
             let edits = std::mem::take(&mut transaction.edits).into_iter();
-            let edits = edits.map(|(Key { cluster, proc }, lines)| Edit { cluster, proc, lines });
+            let edits =
+                edits.map(|(Key { cluster, proc }, lines)| Edit { cluster, proc, lines: rounding.round_lines(&lines) });
             new.orders.push((0, Order::Edit(edits.collect())));
         }
         if !(new.jobs.is_empty() && new.orders.is_empty()) {
@@ -121,7 +121,8 @@ impl Schedd {
         let (mut new, mut warning, host) = (Changes::default(), None, self.daemon.direct_address().to_string());
         for (&number, made) in &transaction.new {
             let keys = Key { cluster: number, proc: None }..=Key { cluster: number, proc: Some(u32::MAX) };
-            let staged = Vec::from_iter(transaction.edits.extract_if(keys, |_, _| true));
+            let staged = transaction.edits.extract_if(keys, |_, _| true);
+            let staged = Vec::from_iter(staged.map(|(key, lines)| (key, settings.policy.rounding.round_lines(&lines))));
             let Some(((_, shared), jobs @ [_, ..])) = staged.split_first() else { continue };
             let (user, owner) = (made.submitter.user.as_str(), made.submitter.name());
             let mut cluster = Ad::builder();
@@ -181,7 +182,7 @@ impl Schedd {
             Some("5") if job.int("HoldReasonCode") == Some(code::SPOOLING) => {
                 (job.edit().merge(&spooled_attributes(&job, &self.spool_folder(id))).build(), false)
             }
-            Some("5") if job.int("HoldReasonCode") == Some(SUBMITTED_ON_HOLD) => {
+            Some("5") if job.int("HoldReasonCode") == Some(code::SUBMITTED_ON_HOLD) => {
                 let mut ad = job.edit();
                 ad.set("NumHolds", 1).set_text("NumHoldsByReason", "[ SubmittedOnHold = 1 ]");
                 (ad.set("InitialJobStatus", Status::Held as i64).build(), false)

@@ -1,5 +1,7 @@
 //! The starter's calls. Each is a number and its arguments; the answer is a number, and after a negative one an errno.
 
+use std::time::Duration;
+
 use eyrie_classad::Ad;
 use eyrie_wire::call::*;
 use eyrie_wire::{Message, Outgoing, Stream, WireError};
@@ -17,6 +19,7 @@ use crate::queue::{Ending, Stop};
 const OWN_EXITS: [i64; 3] = [0, CORE_DUMPED, 15];
 const CORE_DUMPED: i64 = 3;
 const MAX_PATH: usize = 4096;
+const INPUT_END_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The call that ends a run.
 pub(super) enum Last {
@@ -41,6 +44,7 @@ impl Run<'_> {
             }
             GET_SESSIONS => self.put_sessions(&mut answer),
             BEGIN_EXECUTION => {
+                self.await_end_of_inputs().await;
                 self.note_execution();
                 answer.int(0);
             }
@@ -95,6 +99,13 @@ impl Run<'_> {
         }
     }
 
+    /// The starter may have its inputs a moment before this end has heard so, and the log must have that first.
+    async fn await_end_of_inputs(&self) {
+        if self.job().boolean("TransferringInput") == Some(true) {
+            let _ = tokio::time::timeout(INPUT_END_TIMEOUT, self.pass.ferry().settle()).await;
+        }
+    }
+
     fn note_execution(&mut self) {
         if !std::mem::replace(&mut self.is_executing, true) {
             let scratch = self.scratch.take().filter(|path| path.starts_with('/'));
@@ -104,7 +115,7 @@ impl Run<'_> {
 
     fn update(&mut self, report: Ad) {
         if let Some(seconds) = report.int("_condor_JOBINFO_MAXINTERVAL").filter(|seconds| *seconds > 0) {
-            self.silence = std::time::Duration::from_secs(seconds.clamp(10, 86_400) as u64 * 3);
+            self.silence = Duration::from_secs(seconds.clamp(10, 86_400) as u64 * 3);
         }
         let settings = self.schedd.settings();
         let before = self.job();
@@ -115,7 +126,12 @@ impl Run<'_> {
         if view::memory_sizes(&before) != view::memory_sizes(&self.job()) {
             self.tell(&Event::ImageSize);
         }
-        self.exit_report = report.attribute("ExitBySignal").is_some().then_some(report);
+        if report.attribute("ExitBySignal").is_some() {
+            self.exit_report = Some(report);
+        } else if report.string("JobState").is_some_and(|state| state.eq_ignore_ascii_case("Running")) {
+            // The program has been started again after a checkpoint.
+            self.exit_report = None;
+        }
     }
 
     fn note_state(&self, state: &str, processes: i64) {
@@ -135,20 +151,22 @@ impl Run<'_> {
     }
 
     async fn hear_exit(&mut self, call: &mut Message) -> Result<Ending, WireError> {
-        let (status, reason, mut report) = (call.int()?, call.int()?.rem_euclid(100), call.ad()?);
+        let (status, reason, report) = (call.int()?, call.int()?.rem_euclid(100), call.ad()?);
         let has_exited = OWN_EXITS.contains(&reason);
         if has_exited {
             // Its call may have gone to a schedd that crashed before it was saved.
             self.note_execution();
         }
-        if reason == CORE_DUMPED {
-            report = report.edit().set("JobCoreDumped", true).build();
-        }
         self.update(report.clone());
+        // Stock's starter says how the program ended in an update before this call.
+        let exit = match (self.exit_report.take(), reason) {
+            (exit, CORE_DUMPED) => Some(exit.unwrap_or_default().edit().set("JobCoreDumped", true).build()),
+            (exit, _) => exit.or_else(|| has_exited.then(Ad::default)),
+        };
         let failed_transfer = self.pass.ferry().settle().await;
-        if has_exited || self.exit_report.is_some() {
+        if let Some(exit) = exit {
             self.schedd.queue.lock().edit_job(self.id, |job| {
-                usage::absorb_exit(self.id, status, &report, job);
+                usage::absorb_exit(self.id, status, &exit, job);
                 // Eyrie's starter spares a short job the call that says when its program ended.
                 job.ad.set(EXECUTION_END, job.old.int(EXECUTION_END).unwrap_or(job.now));
             });

@@ -69,7 +69,12 @@ pub(super) fn absorb(report: &Ad, job: &mut JobEdit, rounding: &Rounding) {
     }
     let changes = changes.build();
     job.ad.merge(&changes).set("LastJobLeaseRenewal", job.now);
-    rounding.apply(changes.iter().map(|change| (change.name().as_str(), Some(change.text()))), job.ad);
+    for change in changes.iter() {
+        let name = change.name().as_str();
+        if let Some(rounded) = rounding.rounded(name, change.text()) {
+            job.ad.copy(&format!("{name}_RAW"), change).set(name, rounded);
+        }
+    }
 }
 
 fn raise_peaks(report: &Ad, old: &Ad, changes: &mut AdBuilder) {
