@@ -45,6 +45,37 @@ def test_the_slot_fills_in_its_attributes_and_usage_comes_back(schedd):
     until(lambda: job.field("MachineAttrSite0", "NumJobStarts", "RemoteHost", tool="condor_history"), "north 1 undefined")
 
 
+def test_a_run_that_policy_ends_is_recorded_as_stock_records_it(schedd):
+    """The values are those that a stock 25.14 schedd leaves, but that it counts a policy's hold several times."""
+    held = schedd.submit("periodic_hold = JobStatus == 2 && NumJobStarts > 0 && RemoteWallClockTime > 1")
+    vacated = schedd.submit("""
+        periodic_vacate = NumJobStarts == 1 && NumShadowStarts == 1
+        job_machine_attrs = Site
+        job_machine_attrs_history_length = 2
+    """, 'grep -q "^MachineAttrSite1 = .north" .job.ad || exec sleep 600')
+    until(lambda: held.field("HoldReasonCode", "NumHoldsByReason.JobPolicy", "VacateReasonCode", "ShadowBday"), "3 1 1009 undefined")
+    assert kinds(held, "JOB_EVICTED", "JOB_HELD") == ["JOB_HELD"]
+    assert vacated.finish() == [0] and kinds(vacated, "EXECUTE", "JOB_EVICTED") == ["EXECUTE", "JOB_EVICTED", "EXECUTE"]
+    until(lambda: vacated.field("NumVacates", "VacateReasonCode", "NumInputTransferStarts", "BytesRecvd > BytesSent",
+                                "ImageSize >= ImageSize_RAW", tool="condor_history"), "1 undefined 2 true true")
+
+
+def test_a_job_whose_directory_is_gone_is_held_before_it_runs(schedd):
+    folder = users_folder(schedd, {})
+    job = schedd.submit(f"initialdir = {folder}\nlog = /dev/null\nhold = true")
+    shutil.rmtree(folder)
+    schedd.run("condor_release", job.id, user="alice")
+    until(lambda: job.field("HoldReasonCode", "HoldReasonSubCode", "NumJobStarts"), "14 2 0")
+
+
+def test_a_failing_job_of_the_scheduler_universe_cools_down(schedd):
+    job = schedd.submit("universe = scheduler\non_exit_remove = false", "exit 1")
+    until(lambda: job.field("JobStatus", "NumJobCoolDowns", "JobCoolDownExpiration > time() + 200"), "1 1 true")
+    stays(lambda: job.field("NumJobStarts"), "1", seconds=1)
+    schedd.run("condor_qedit", job.id, "JobCoolDownExpiration", "0", user="alice")
+    until(lambda: job.field("JobStatus", "NumJobStarts"), "1 2")
+
+
 def test_files_move_with_the_owners_rights_and_urls_are_left_to_the_worker(schedd):
     secret, shared = schedd.write("secret", "root's", mode=0o600), schedd.write("shared", "anyone's")
     fetched = schedd.submit(f"transfer_input_files = file://{shared}", "cat shared")

@@ -80,7 +80,7 @@ impl Schedd {
             if own_ad.int("TotalSchedulerJobsRunning") != Some(running.here(Status::Running)) {
                 own_ad = own_ad.edit().set("TotalSchedulerJobsRunning", running.here(Status::Running)).build();
             }
-            let context = Context::new(now());
+            let context = Context::modest(now());
             let may_start = !(0..=of_user.here(Status::Running)).contains(&settings.max_here_per_owner)
                 && settings.start_here.iter().all(|start| start.eval(&context.my(&own_ad).target(&job)).is_true())
                 && context.my(&job).target(&own_ad).attribute(&"Requirements".into()).is_true();

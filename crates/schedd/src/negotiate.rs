@@ -28,6 +28,8 @@ struct Round {
     submitter: Arc<str>,
     /// The negotiator's entry in `FLOCK_TO`; empty for the schedd's own pool.
     pool: Arc<str>,
+    /// The negotiator's name, if it gives one.
+    negotiator: Option<String>,
     /// Its place in `FLOCK_TO`, if other pools are asked too.
     rival: Option<usize>,
     /// The last slot, with which the next may share storage.
@@ -50,8 +52,15 @@ impl Schedd {
         request.stream()?.set_timeout(PATIENCE);
         let rival = Some(number)
             .filter(|_| number > 0 && self.notices.lock().far_pools_asked(&submitter, settings.flocking) > 1);
-        let mut round =
-            Round { submitter: submitter.clone(), pool, rival, previous: Ad::default(), has_rejected: false };
+        let negotiator = greeting.string("NegotiatorName").map(|name| one_line(&name));
+        let mut round = Round {
+            submitter: submitter.clone(),
+            pool,
+            negotiator,
+            rival,
+            previous: Ad::default(),
+            has_rejected: false,
+        };
         let mut requests = (!is_asked).then(Default::default);
         loop {
             let mut message = request.next_call().await?;
@@ -167,6 +176,10 @@ impl Schedd {
                 if let Some(id) = id.and_then(JobId::parse) {
                     let note = |_: &Ad, ad: &mut eyrie_classad::AdBuilder| {
                         ad.set("LastRejMatchReason", reason).set("LastRejMatchTime", now());
+                        match &round.negotiator {
+                            Some(name) => ad.set("LastRejMatchNegotiator", name.as_str()),
+                            None => ad.remove("LastRejMatchNegotiator"),
+                        };
                     };
                     let mut queue = self.queue.lock();
                     queue.annotate(id, note);

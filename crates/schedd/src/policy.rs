@@ -1,5 +1,7 @@
 //! The expressions by which a job, or the administrator, holds, releases, removes and reruns it.
 
+use std::time::Duration;
+
 use eyrie_classad::{Ad, Context, Expr, Name, Value};
 use eyrie_config::{BadKnob, Config};
 use tracing::warn;
@@ -10,10 +12,11 @@ use crate::job::{Hold, Place, Status, code, evaluated_int, view};
 
 #[derive(Default)]
 pub(crate) struct Policy {
-    hold: Vec<Rule>,
-    release: Vec<Rule>,
-    remove: Vec<Rule>,
-    vacate: Vec<Rule>,
+    of_schedd: SystemRules,
+    /// For a job that is running on a worker. `SHADOW.` knobs can make them differ.
+    of_shadow: SystemRules,
+    /// `SHADOW.PERIODIC_EXPR_INTERVAL`, if the schedd's own reviews of all jobs are too rare for it.
+    pub(crate) shadow_interval: Option<Duration>,
     /// `SYSTEM_MAX_RELEASES`; `None` for no limit.
     max_releases: Option<i64>,
     /// `SYSTEM_ON_VACATE_COOL_DOWN`: for how many seconds a job stays idle after its run was cut short.
@@ -21,6 +24,15 @@ pub(crate) struct Policy {
     /// The seconds for which a job of the scheduler universe stays idle after it has failed.
     pub(crate) scheduler_cool_down: i64,
     pub(crate) rounding: Rounding,
+}
+
+/// `SYSTEM_PERIODIC_*`.
+#[derive(Default)]
+struct SystemRules {
+    hold: Vec<Rule>,
+    release: Vec<Rule>,
+    remove: Vec<Rule>,
+    vacate: Vec<Rule>,
 }
 
 /// One of the administrator's.
@@ -43,8 +55,8 @@ pub(crate) enum Verdict {
     Leave,
 }
 
-impl Policy {
-    pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
+impl SystemRules {
+    fn read(config: &Config) -> Result<Self, BadKnob> {
         let rules = |what| {
             let base = format!("SYSTEM_PERIODIC_{what}");
             let named = config.list(&format!("{base}_NAMES"))?.into_iter().map(|name| format!("{base}_{name}"));
@@ -61,6 +73,19 @@ impl Policy {
             release: rules("RELEASE")?,
             remove: rules("REMOVE")?,
             vacate: rules("VACATE")?,
+        })
+    }
+}
+
+impl Policy {
+    pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
+        let shadow = config.part().unwrap_or(config);
+        let usual_interval = config.seconds("PERIODIC_EXPR_INTERVAL")?;
+        let is_shorter = |own: &Duration| !own.is_zero() && (usual_interval.is_zero() || *own < usual_interval);
+        Ok(Self {
+            of_schedd: SystemRules::read(config)?,
+            of_shadow: SystemRules::read(shadow)?,
+            shadow_interval: Some(shadow.seconds("PERIODIC_EXPR_INTERVAL")?).filter(is_shorter),
             max_releases: Some(config.integer("SYSTEM_MAX_RELEASES")?).filter(|limit| *limit >= 0),
             vacate_cool_down: config.optional("SYSTEM_ON_VACATE_COOL_DOWN")?,
             scheduler_cool_down: config.integer("SCHEDULER_UNIVERSE_COOL_DOWN_DURATION")?,
@@ -77,7 +102,7 @@ impl Policy {
             Place::Here | Place::Cloud => job.clone(),
         };
         let vacate = || {
-            let mut why = fired(&job, &Context::modest(now).my(&job), "PeriodicVacate", &self.vacate)?;
+            let mut why = fired(&job, &Context::modest(now).my(&job), "PeriodicVacate", &self.rules_for(&job).vacate)?;
             why.code = if why.code == code::JOB_POLICY { code::JOB_POLICY_VACATE } else { code::SYSTEM_POLICY_VACATE };
             Some(Verdict::Vacate(why))
         };
@@ -109,10 +134,16 @@ impl Policy {
         rule.and_then(|rule| rule.eval(&Context::modest(now).my(job)).as_int()).unwrap_or(0).max(0)
     }
 
+    fn rules_for(&self, job: &Ad) -> &SystemRules {
+        let has_shadow = Status::of(job) == Status::Running && Place::of(job) == Place::Workers;
+        if has_shadow { &self.of_shadow } else { &self.of_schedd }
+    }
+
     /// What applies to a job whether or not it runs.
     fn check(&self, job: &Ad, now: i64) -> Option<Verdict> {
         let status = Status::of(job);
         let context = Context::modest(now).my(job);
+        let rules = self.rules_for(job);
         let fired = |attribute, rules| fired(job, &context, attribute, rules);
         if status.is_final() && !context.attribute(&Name::new("LeaveJobInQueue")).is_true() {
             return Some(Verdict::Leave);
@@ -124,13 +155,13 @@ impl Policy {
         // Stock lets a policy release a job once less often than it lets a user.
         let may_release = || self.max_releases.is_none_or(|limit| job.int("NumHolds").unwrap_or(0) < limit);
         let change = || match status {
-            Status::Idle | Status::Running => fired("PeriodicHold", &self.hold).map(Verdict::Hold),
+            Status::Idle | Status::Running => fired("PeriodicHold", &rules.hold).map(Verdict::Hold),
             Status::Held if hold_code != Some(code::USER_REQUEST) && may_release() => {
-                fired("PeriodicRelease", &self.release).map(|why| Verdict::Release(why.reason))
+                fired("PeriodicRelease", &rules.release).map(|why| Verdict::Release(why.reason))
             }
             _ => None,
         };
-        let remove = || fired("PeriodicRemove", &self.remove).map(|why| Verdict::Remove(why.reason));
+        let remove = || fired("PeriodicRemove", &rules.remove).map(|why| Verdict::Remove(why.reason));
         timer(job, now).or_else(change).or_else(remove)
     }
 }
@@ -282,6 +313,14 @@ mod tests {
         assert!(
             Policy::read(&Config::load(&Source::text("SYSTEM_PERIODIC_HOLD = ("), "SCHEDD", None).unwrap()).is_err()
         );
+    }
+
+    #[test]
+    fn a_rule_with_the_shadows_prefix_applies_only_to_jobs_that_run_on_workers() {
+        let config = Config::load(&Source::text("SHADOW.SYSTEM_PERIODIC_HOLD = true"), "SCHEDD", None).unwrap();
+        let policy = Policy::read(&config.with_part("SHADOW", |_| false).unwrap()).unwrap();
+        let jobs = ["JobStatus = 2", "JobStatus = 1", "JobStatus = 2; JobUniverse = 7"];
+        assert_eq!(jobs.map(|job| policy.periodic(&ad(job), 0).is_some()), [true, false, false]);
     }
 
     #[test]

@@ -33,6 +33,8 @@ use crate::suspects::QUICK;
 const FAREWELL: Duration = Duration::from_secs(5);
 /// How long a worker gets to end a job. After that the schedd gives up the claim, and takes no more files.
 const TO_STOP_GENTLY: Duration = Duration::from_secs(3600);
+/// On top of a job's own `JobMaxVacateTime`.
+const TO_SEND_FILES: Duration = Duration::from_secs(600);
 const TO_STOP_AT_ONCE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// Until the starter says how often it reports.
@@ -181,11 +183,12 @@ impl<'a> Run<'a> {
     /// Without a connection, it is given the error that ended the last one, if this process had one.
     async fn follow(&mut self, connection: Result<Stream, Option<WireError>>) -> (bool, bool) {
         let stop = self.stop.clone();
-        let time_limit = self.schedd.enforce_job_duration(self.id);
+        let reviews = self.schedd.keep_reviewing(self.id);
+        let to_stop_gently = time_to_stop_gently(&self.job());
         let (ending, stream) = tokio::select! {
             ended = self.attend(connection) => ended,
-            never = time_limit => match never {},
-            () = overdue(stop) => (vacated(), None),
+            never = reviews => match never {},
+            () = overdue(stop, to_stop_gently) => (vacated(), None),
         };
         Box::pin(self.conclude(ending, stream)).await
     }
@@ -335,13 +338,17 @@ impl Schedd {
         }
     }
 
-    /// Reviews the job when its `AllowedJobDuration` is over, which may be long before the next periodic review.
-    async fn enforce_job_duration(&self, id: JobId) -> Infallible {
+    /// Reviews a running job when the schedd's reviews of all jobs would come too late: once its `AllowedJobDuration`
+    /// is over, and at the shadow's own interval if it has one.
+    async fn keep_reviewing(&self, id: JobId) -> Infallible {
         let job = || self.queue.lock().job(id).map(|job| job.ad.clone());
-        let end =
-            |job: Ad| job.int("JobCurrentStartDate")?.checked_add(evaluated_int(&job, "AllowedJobDuration", now())?);
-        if let Some(end) = job().and_then(end) {
-            tokio::time::sleep(Duration::from_secs(end.saturating_sub(now()).clamp(0, 1 << 30) as u64 + 1)).await;
+        let time_left = |job: Ad| {
+            let end = job.int("JobCurrentStartDate")?.checked_add(evaluated_int(&job, "AllowedJobDuration", now())?)?;
+            u64::try_from(end.saturating_sub(now())).ok().map(|seconds| Duration::from_secs(seconds.min(1 << 30) + 1))
+        };
+        while let Some(wait) = job().and_then(time_left).into_iter().chain(self.settings().policy.shadow_interval).min()
+        {
+            tokio::time::sleep(wait).await;
             if let Some(job) = job() {
                 self.review(id, &job);
             }
@@ -350,11 +357,16 @@ impl Schedd {
     }
 }
 
+fn time_to_stop_gently(job: &Ad) -> Duration {
+    let asked = evaluated_int(job, "JobMaxVacateTime", now()).unwrap_or(0).clamp(0, 1 << 30);
+    TO_STOP_GENTLY.max(Duration::from_secs(asked as u64) + TO_SEND_FILES)
+}
+
 /// Waits until a job that was told to stop has had its time.
-async fn overdue(mut stop: watch::Receiver<Stop>) {
+async fn overdue(mut stop: watch::Receiver<Stop>, to_stop_gently: Duration) {
     // The sender lives for as long as the job is taken.
     let _ = stop.wait_for(|stop| *stop != Stop::No).await.is_ok();
-    if timeout(TO_STOP_GENTLY, async { stop.wait_for(|stop| *stop == Stop::AtOnce).await.is_ok() }).await.is_ok() {
+    if timeout(to_stop_gently, async { stop.wait_for(|stop| *stop == Stop::AtOnce).await.is_ok() }).await.is_ok() {
         tokio::time::sleep(TO_STOP_AT_ONCE).await;
     }
 }
@@ -373,7 +385,8 @@ mod tests {
             [(Stop::No, None), (Stop::Gently, Some(TO_STOP_GENTLY)), (Stop::AtOnce, Some(TO_STOP_AT_ONCE))]
         {
             let ((_keeper, told), start) = (watch::channel(stop), Instant::now());
-            let waited = timeout(2 * TO_STOP_GENTLY, overdue(told)).await.ok().map(|()| start.elapsed());
+            let waited =
+                timeout(2 * TO_STOP_GENTLY, overdue(told, TO_STOP_GENTLY)).await.ok().map(|()| start.elapsed());
             assert_eq!(waited, allowed);
         }
     }
