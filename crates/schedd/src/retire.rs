@@ -50,6 +50,7 @@ impl Schedd {
                 self.remove_dependents(jobs.iter().map(|(_, job)| job).filter(|job| job.attribute(FINISHED).is_none()));
                 let mut queue = self.queue.lock();
                 ids.iter().for_each(|id| queue.forget(*id));
+                self.tidy_users_folders(&jobs, &queue);
             }
         }
     }

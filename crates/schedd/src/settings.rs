@@ -20,6 +20,7 @@ use crate::queue::Stop;
 pub struct Settings {
     pub(crate) name: Option<String>,
     pub(crate) spool: PathBuf,
+    pub(crate) files: eyrie_transfer::Policy,
     /// A stock schedd's queue, which is imported when there is none of Eyrie's.
     pub(crate) stock_queue: Option<PathBuf>,
     pub(crate) history: Option<HistoryFile>,
@@ -101,6 +102,7 @@ impl Settings {
         Ok(Self {
             name: config.optional("SCHEDD_NAME")?,
             spool: config.path("SPOOL")?,
+            files: crate::user_file::read_policy(config)?,
             stock_queue: config.optional("JOB_QUEUE_LOG")?,
             history: HistoryFile::read(config)?,
             address_file: config.optional("SCHEDD_ADDRESS_FILE")?,

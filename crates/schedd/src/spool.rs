@@ -1,21 +1,22 @@
 //! Jobs' folders under `SPOOL`, and the commands by which `condor_submit -spool` and `condor_transfer_data` use them.
 
+use std::collections::HashSet;
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use eyrie_account::as_root;
-use eyrie_classad::{Ad, Expr};
+use eyrie_account::{Account, as_root};
+use eyrie_classad::{Ad, Context, Expr};
 use eyrie_daemon::{CommandError, Request, Then, now};
-use eyrie_transfer::{Sandbox, Terms, may_use_spool};
+use eyrie_transfer::{Sandbox, Terms, command, may_use_spool, on_owner_thread};
 use eyrie_wire::{Stream, Version};
 use tracing::warn;
 
 use crate::job::{JobId, Status, code};
 use crate::order::Order;
-use crate::queue::Stop;
+use crate::queue::{Queue, Stop};
 use crate::{Schedd, off_thread};
 
 impl Schedd {
@@ -26,6 +27,44 @@ impl Schedd {
             cluster % 10_000,
             proc % 10_000
         ))
+    }
+
+    /// The job's files, within the limits of the config.
+    pub(crate) fn sandbox(&self, id: JobId, job: &Ad, account: Arc<Account>) -> Sandbox {
+        let settings = self.settings();
+        let mut ad = job.edit();
+        for (name, limit) in
+            [("MaxTransferInputMB", &settings.max_input_mb), ("MaxTransferOutputMB", &settings.max_output_mb)]
+        {
+            let limit = limit.as_ref().and_then(|limit| limit.eval(&Context::modest(now()).my(job)).as_int());
+            limit.filter(|limit| *limit >= 0 && job.attribute(name).is_none()).map(|limit| ad.set(name, limit));
+        }
+        Sandbox::new(&ad.build(), self.spool_folder(id), account).under(&settings.files)
+    }
+
+    /// For jobs that have just left the queue: removes what Eyrie put in their owners' folders. Nobody waits for that.
+    pub(crate) fn tidy_users_folders(self: &Arc<Self>, jobs: &[(JobId, Ad)], queue: &Queue) {
+        let mut clusters = HashSet::new();
+        for (id, job) in jobs {
+            // A job that completed has sent its outputs again since any crash, which removed the earlier ones.
+            let may_have_parts = Status::of(job) == Status::Removed && job.attribute("JobCurrentStartDate").is_some();
+            let is_last_command = job.attribute(command::PROGRAM).is_some()
+                && queue.cluster(id.cluster).is_none()
+                && clusters.insert(id.cluster);
+            if may_have_parts || is_last_command {
+                self.daemon.spawn(self.clone().tidy_users_folder(*id, job.clone(), is_last_command));
+            }
+        }
+    }
+
+    async fn tidy_users_folder(self: Arc<Self>, id: JobId, job: Ad, has_script: bool) {
+        let Ok(account) = self.accounts.find(&job.string("Owner").unwrap_or_default()).await else { return };
+        let sandbox = self.sandbox(id, &job, account);
+        sandbox.remove_partial_outputs().await;
+        // A crash could bring back a job whose leaving is not saved, but only as one that has ended.
+        if has_script {
+            sandbox.remove_script().await;
+        }
     }
 
     /// It belongs to the job's owner, and the folders above it to the daemon.
@@ -92,7 +131,8 @@ impl Schedd {
         }
         // The tool is about to be told that its files are safe.
         let spool = self.settings().spool.clone();
-        let synced = off_thread(move || io::Result::Ok(rustix::fs::syncfs(fs::File::open(spool)?)?)).await;
+        let owner = jobs.first().and_then(|(_, job)| job.string("Owner")).unwrap_or_default();
+        let synced = on_owner_thread(&owner, move || io::Result::Ok(rustix::fs::syncfs(fs::File::open(spool)?)?)).await;
         synced.map_err(|why| CommandError::Refused(format!("cannot save spooled files: {why}; check SPOOL's disk")))?;
         let ids = jobs.iter().map(|(id, _)| *id).collect();
         self.carry_out(Order::Spooled { ids, started, finished: now() - 1 }).await.map_err(CommandError::Refused)?;
@@ -133,7 +173,7 @@ impl Schedd {
     ) -> Result<(), CommandError> {
         let owner = job.string("Owner").unwrap_or_default();
         let account = self.accounts.find(&owner).await.map_err(CommandError::Refused)?;
-        let (sandbox, own_name) = (Sandbox::new(job, self.spool_folder(id), account), &self.daemon.hostname());
+        let (sandbox, own_name) = (self.sandbox(id, job, account), &self.daemon.hostname());
         let (peer_version, progress) = (version.unwrap_or_default(), &mut drop);
         let terms = Terms { queue: &self.transfers, link: None, peer_version, peer_name: &owner, own_name, progress };
         let moved = if is_input {

@@ -4,7 +4,16 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
+use eyrie_config::{BadKnob, Config};
+use eyrie_transfer::Policy;
 use rustix::fs::{CWD, Mode, OFlags};
+
+pub(crate) fn read_policy(config: &Config) -> Result<Policy, BadKnob> {
+    Ok(Policy {
+        allowed_folders: config.list("LIMIT_DIRECTORY_ACCESS")?.into(),
+        remaps_make_folders: config.optional("ALLOW_TRANSFER_REMAP_TO_MKDIR")?.unwrap_or(true),
+    })
+}
 
 /// For a path that the user chose, while acting as that user. It does not wait for the other end of a pipe.
 pub(crate) fn open(path: &Path, flags: OFlags) -> io::Result<File> {

@@ -19,7 +19,7 @@ use ads::describe_exit;
 pub(crate) use ads::first_update;
 use eyrie_account::{Account, can_switch};
 use eyrie_classad::Ad;
-use eyrie_transfer::{Occasion, Scratch};
+use eyrie_transfer::Scratch;
 use eyrie_wire::Stream;
 pub(crate) use shadow::Return;
 use shadow::{Link, Shadow};
@@ -201,17 +201,8 @@ impl<'a> Site<'a> {
         let process = Box::pin(self.or_blame(self.launch())).await?;
         let begun = self.shadow.report_start();
         let (status, interruption) = Box::pin(self.attend(process, failed_writes)).await?;
-        let is_set_to =
-            |when: &str| self.job.string("WhenToTransferOutput").is_some_and(|it| it.eq_ignore_ascii_case(when));
-        let occasion = match &interruption {
-            Some(cause) if !is_set_to("ON_EXIT_OR_EVICT") || cause.holds() => return Err(cause.clone()),
-            Some(_) if self.job.boolean("SpoolOnEvict") != Some(false) => Occasion::Eviction,
-            None if is_set_to("ON_SUCCESS")
-                && status.code().map(i64::from) != self.job.int("JobSuccessExitCode").or(Some(0)) =>
-            {
-                Occasion::Failure
-            }
-            _ => Occasion::Exit,
+        let Some(occasion) = self.occasion(status, interruption.as_ref()) else {
+            return interruption.map_or(Ok(status), Err);
         };
         let sent = Box::pin(self.or_blame(self.send_outputs(begun, inputs_came, &catalog, occasion))).await;
         interruption.map_or(sent, Err).map(|()| status)

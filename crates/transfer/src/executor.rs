@@ -22,17 +22,24 @@ static THREADS: LazyLock<Runtime> = LazyLock::new(|| {
     builder.build().expect("a runtime without drivers opens nothing that could fail")
 });
 
-/// The threads that each owner may still take. An owner with no work is forgotten.
-static ALLOWANCES: LazyLock<Mutex<HashMap<String, Weak<Semaphore>>>> = LazyLock::new(Mutex::default);
+/// One value for each owner, which is forgotten when nothing uses it.
+type ByOwner<T> = LazyLock<Mutex<HashMap<String, Weak<T>>>>;
+
+/// The threads that each owner may still take.
+static ALLOWANCES: ByOwner<Semaphore> = LazyLock::new(Mutex::default);
+static LOCKS: ByOwner<Mutex<()>> = LazyLock::new(Mutex::default);
 
 /// Runs `work`, which may block for ever, on one of the threads that `owner` may use. It does not change the thread's ids.
 ///
 /// If the future is dropped, work that has not begun is dropped with it, and work that has begun runs to its end. A panic
 /// in `work` goes on in the caller.
 pub async fn on_owner_thread<T: Send + 'static>(owner: &str, work: impl FnOnce() -> T + Send + 'static) -> T {
-    let permit = allowance(owner).acquire_owned().await.expect("the semaphore is never closed");
+    let allowance = shared(&ALLOWANCES, owner, || Semaphore::new(THREADS_PER_OWNER));
+    let permit = allowance.acquire_owned().await.expect("the semaphore is never closed");
     let caller = Handle::current();
-    let done = THREADS.spawn_blocking(move || {
+    // A test's paused clock waits only for the threads of its own runtime.
+    let threads = if cfg!(test) { caller.clone() } else { THREADS.handle().clone() };
+    let done = threads.spawn_blocking(move || {
         let _permit = permit;
         // Tasks that `work` spawns belong to the caller's runtime, since nothing drives this one.
         let _context = caller.enter();
@@ -41,17 +48,24 @@ pub async fn on_owner_thread<T: Send + 'static>(owner: &str, work: impl FnOnce()
     done.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
-fn allowance(owner: &str) -> Arc<Semaphore> {
-    let mut allowances = ALLOWANCES.lock();
-    if let Some(allowance) = allowances.get(owner).and_then(Weak::upgrade) {
-        return allowance;
+/// Runs `work` on this thread, while no other such work of this owner runs.
+pub(crate) fn exclusively<T>(owner: &str, work: impl FnOnce() -> T) -> T {
+    let lock = shared(&LOCKS, owner, Mutex::default);
+    let _held = lock.lock();
+    work()
+}
+
+fn shared<T>(all: &ByOwner<T>, owner: &str, make: impl FnOnce() -> T) -> Arc<T> {
+    let mut all = all.lock();
+    if let Some(known) = all.get(owner).and_then(Weak::upgrade) {
+        return known;
     }
-    if allowances.len() == allowances.capacity() {
-        allowances.retain(|_, allowance| allowance.strong_count() > 0);
+    if all.len() == all.capacity() {
+        all.retain(|_, value| value.strong_count() > 0);
     }
-    let allowance = Arc::new(Semaphore::new(THREADS_PER_OWNER));
-    allowances.insert(owner.to_owned(), Arc::downgrade(&allowance));
-    allowance
+    let made = Arc::new(make());
+    all.insert(owner.to_owned(), Arc::downgrade(&made));
+    made
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use eyrie_classad::Ad;
 use eyrie_wire::WireError;
 use tokio::time::Instant;
 
-use crate::limits::LONG_PATIENCE;
+use crate::limits::{DISK_TIMEOUT, LONG_PATIENCE};
 use crate::line::Line;
 use crate::link::{Crossing, Link};
 use crate::outcome::Fault;
@@ -95,6 +95,18 @@ impl<'a> Gate<'a> {
     /// The same for a while. A peer cannot be asked to wait a second time.
     pub(crate) fn step_aside(&mut self) -> Option<Lent<'_>> {
         self.ticket.as_mut().map(Ticket::lend)
+    }
+
+    /// A disk that hangs must not keep the turn from other users, whose disks may be well.
+    pub(crate) async fn wait_for_disk<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        if self.ticket.is_some()
+            && let Ok(done) = tokio::time::timeout(DISK_TIMEOUT, &mut work).await
+        {
+            return done;
+        }
+        let _lent = self.step_aside();
+        work.await
     }
 
     async fn give(

@@ -2,10 +2,14 @@
 
 use std::borrow::Cow;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, path_from_text};
 
+use crate::command::{LAYOUT, LAYOUT_VERSION, SentFiles};
 use crate::name::is_url;
+use crate::policy::Policy;
+use crate::remaps::Remaps;
 
 pub(crate) const NULL_FILE: &str = "/dev/null";
 
@@ -13,9 +17,29 @@ pub(crate) const NULL_FILE: &str = "/dev/null";
 pub(crate) struct Job {
     pub(crate) ad: Ad,
     pub(crate) spool: PathBuf,
+    pub(crate) policy: Policy,
+    pub(crate) sent: Arc<SentFiles>,
 }
 
 impl Job {
+    pub(crate) fn new(ad: Ad, spool: PathBuf) -> Self {
+        Self { ad, spool, policy: Policy::default(), sent: Arc::default() }
+    }
+
+    /// Its cluster and process.
+    pub(crate) fn id(&self) -> (i64, i64) {
+        (self.ad.int("ClusterId").unwrap_or(0), self.ad.int("ProcId").unwrap_or(0))
+    }
+
+    pub(crate) fn owner(&self) -> Cow<'_, str> {
+        self.ad.string("Owner").unwrap_or_default()
+    }
+
+    /// Whether it is a job of `eyrie submit -- COMMAND`.
+    pub(crate) fn is_command(&self) -> bool {
+        self.ad.int(LAYOUT) == Some(LAYOUT_VERSION)
+    }
+
     /// An attribute that names one file.
     pub(crate) fn file(&self, attribute: &str) -> Option<Cow<'_, str>> {
         self.ad.string(attribute).filter(|path| !path.is_empty() && path != NULL_FILE)
@@ -29,7 +53,7 @@ impl Job {
 
     /// An `Iwd` that is not absolute would mean this process's own folder.
     pub(crate) fn folder(&self) -> Option<PathBuf> {
-        self.ad.string("Iwd").map(|folder| PathBuf::from(&*folder)).filter(|folder| folder.is_absolute())
+        self.ad.string("Iwd").map(|folder| path_from_text(&folder)).filter(|folder| folder.is_absolute())
     }
 
     pub(crate) fn preserves_paths(&self) -> bool {
@@ -38,7 +62,10 @@ impl Job {
 
     pub(crate) fn event_logs(&self) -> Vec<PathBuf> {
         let folder = self.folder().unwrap_or_default();
-        ["UserLog", "DAGManNodesLog"].iter().filter_map(|log| Some(folder.join(&*self.file(log)?))).collect()
+        ["UserLog", "DAGManNodesLog"]
+            .iter()
+            .filter_map(|log| Some(folder.join(path_from_text(&self.file(log)?))))
+            .collect()
     }
 
     pub(crate) fn max_bytes(&self, attribute: &str) -> Option<u64> {
@@ -62,6 +89,10 @@ impl Job {
         inputs.extend(lists.flatten());
         inputs.retain(|input| !input.is_empty());
         inputs
+    }
+
+    pub(crate) fn remaps(&self) -> Remaps {
+        Remaps::parse(&self.ad.string("TransferOutputRemaps").unwrap_or_default())
     }
 
     pub(crate) fn stores_outputs_at_urls(&self) -> bool {

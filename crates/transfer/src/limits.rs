@@ -15,6 +15,11 @@ pub(crate) const MAX_REMAPS: usize = 128;
 /// The characters of a peer's reason that are kept.
 pub(crate) const MAX_REASON: usize = 2000;
 
+/// The remarks on one transfer that its owner is given.
+pub(crate) const MAX_NOTES: usize = 20;
+/// The bytes of `SPOOL`'s disk that jobs' files may not take, or a twentieth of the disk if that is less.
+pub(crate) const SPOOL_RESERVE: u64 = 256 << 20;
+
 /// The bytes of a file that are read, sent or written at once.
 pub(crate) const CHUNK: usize = 256 << 10;
 /// The largest chunk that a peer may choose. Stock's is [`CHUNK`].
@@ -23,6 +28,8 @@ pub(crate) const MAX_MESSAGE: usize = 2 << 20;
 /// The pieces that go to or from the disk at once, however small they are.
 pub(crate) const BATCH: usize = 256;
 
+/// How long a transfer keeps its turn in the queue while one call on its disk does not return.
+pub(crate) const DISK_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a message or a chunk may take.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(600);
 /// The same while the peer may be running a plugin, which stock stops after this long. It also bounds a peer's queue.

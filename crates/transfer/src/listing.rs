@@ -1,58 +1,124 @@
 //! What to send: a job's lists, with their folders opened.
+//!
+//! A link stands for what it leads to, whether that is a file or a folder. One that leads nowhere, or to a folder above
+//! itself, is left out, as are pipes and sockets.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fs::{self, Metadata};
-use std::io::ErrorKind;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use eyrie_classad::path_from_text;
+use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
 
+use crate::command::{self, NamedPaths, PROGRAM, SCRIPT_PREFIX, SentFiles};
 use crate::job::Job;
-use crate::limits::{MAX_ITEMS, MAX_LISTING};
+use crate::limits::{MAX_ITEMS, MAX_LISTING, MAX_NOTES};
 use crate::line::PERMISSIONS;
 use crate::name::{self, BadName};
+use crate::open::open_as_user;
 use crate::outcome::{Fault, SENDING};
+use crate::policy::AllowedFolders;
 use crate::spool;
+use crate::stamp::Stamp;
+
+/// The folder in a job's scratch folder for the copies of [`Borrowed`] outputs.
+pub(crate) const COPIES: &str = ".eyrie-copies";
 
 pub(crate) enum Item {
-    File { path: PathBuf, size: u64 },
+    File { path: PathBuf, stamp: Stamp },
     Folder { mode: u32 },
     Url(String),
 }
 
+/// Whose files are listed.
+pub(crate) enum Side {
+    AccessPoint(AllowedFolders),
+    /// The worker's rights may reach files that are hidden from the job, so it reads nothing outside `scratch`.
+    Worker {
+        scratch: PathBuf,
+    },
+}
+
+/// An output that is, or leads, outside the scratch folder. It is sent once a process of the job has made a copy.
+pub struct Borrowed {
+    pub path: PathBuf,
+    pub copy: PathBuf,
+    /// Only a folder that the job names is worth copying.
+    pub may_be_folder: bool,
+}
+
 /// Each name once, and a folder before what is in it.
-#[derive(Default)]
 pub(crate) struct Listing {
+    pub(crate) side: Side,
     pub(crate) items: HashMap<PathBuf, Item>,
     weight: usize,
     /// To be reported once the rest is sent.
     pub(crate) fault: Option<Fault>,
-    /// Its paths have no links in them, and none may have appeared since.
-    pub(crate) is_resolved: bool,
+    /// Where to note each file as it is read.
+    pub(crate) sent: Option<Arc<SentFiles>>,
+    /// Those that have no copy yet.
+    pub(crate) borrowed: Vec<Borrowed>,
+    /// What was left out that the job's owner may miss.
+    pub(crate) notes: Vec<String>,
+    /// Whether the owner may miss even a link that the job does not name.
+    pub(crate) notes_every_link: bool,
+    /// The real paths of the folders that are being listed.
+    open_folders: Vec<PathBuf>,
+}
+
+/// How a path came to be listed.
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    Named,
+    Found,
 }
 
 impl Listing {
+    pub(crate) fn new(side: Side) -> Self {
+        Self {
+            side,
+            items: HashMap::new(),
+            weight: 0,
+            fault: None,
+            sent: None,
+            borrowed: Vec::new(),
+            notes: Vec::new(),
+            notes_every_link: false,
+            open_folders: Vec::new(),
+        }
+    }
+
     /// What a worker needs. What an earlier run left in the spool takes the place of inputs of the same name.
     pub(crate) fn of_inputs(job: &Job, executable_name: Option<&str>) -> Result<Self, Fault> {
         let folder =
             job.folder().ok_or_else(|| Fault::new(SENDING, 0, "the job's Iwd is not an absolute path".into()))?;
-        let mut listing = Self::default();
+        let mut listing = Self::new(Side::AccessPoint(AllowedFolders::of(job)));
         // Listed first, since that finishes an interrupted move into the spool, where a spooled job's inputs are.
         let spooled = match spool::entries(&job.spool) {
             // An admin may close `SPOOL` to users, which is nothing to a job that keeps no files there.
             Err(error) if error.kind() == ErrorKind::PermissionDenied && !spool::may_use_spool(&job.ad) => Vec::new(),
             entries => entries.map_err(|error| Fault::reading(&job.spool, error))?,
         };
-        for entry in job.inputs() {
-            listing.add_entry(&folder, &entry, job.preserves_paths())?;
+        if job.is_command() {
+            listing.add_for_command(job, &folder)?;
+        } else {
+            for entry in job.inputs() {
+                listing.add_entry(&folder, &entry, job.preserves_paths())?;
+            }
         }
         if let Some(executable) = job.executable() {
-            let name = executable_name.unwrap_or(name::base(&executable));
+            let name = path_from_text(executable_name.unwrap_or(name::base(&executable)));
             if name::is_url(&executable) {
-                listing.insert(name.into(), Item::Url(executable.to_string()))?;
+                listing.insert(name, Item::Url(executable.to_string()))?;
             } else {
-                listing.add(folder.join(&*executable), name.into())?;
+                listing.add(folder.join(path_from_text(&executable)), name)?;
             }
         }
         let logs = job.event_logs();
@@ -67,21 +133,50 @@ impl Listing {
 
     /// What `condor_transfer_data` fetches.
     pub(crate) fn of_spooled_outputs(job: &Job) -> Result<Self, Fault> {
-        let mut listing = Self::default();
+        let mut listing = Self::new(Side::AccessPoint(AllowedFolders::default()));
         for name in spool::outputs(job).map_err(|error| Fault::reading(&job.spool, error))? {
             listing.add(job.spool.join(&name), name)?;
         }
         Ok(listing)
     }
 
+    fn add_for_command(&mut self, job: &Job, folder: &Path) -> Result<(), Fault> {
+        self.sent = Some(job.sent.clone());
+        let NamedPaths { inputs, outputs } = NamedPaths::of(job, folder);
+        let on_worker =
+            |path: &Path| name::confined(&command::name_on_worker(path)).map_err(|why| misnamed(path, &why));
+        let working_folder = on_worker(folder)?;
+        for path in &inputs {
+            self.add(path.clone(), on_worker(path)?)?;
+        }
+        let parents = inputs.iter().chain(&outputs).filter_map(|path| path.parent());
+        for path in parents.chain([folder]).flat_map(Path::ancestors) {
+            if let Ok(found) = fs::metadata(path) {
+                self.items.entry(on_worker(path)?).or_insert(Item::Folder { mode: found.mode() & PERMISSIONS });
+            }
+        }
+        let mut others = Self::new(Side::AccessPoint(AllowedFolders::of(job)));
+        let listed = job.list("TransferInput").unwrap_or_default();
+        let is_sent = |entry: &str| command::keeps_its_path(entry) || job.file(PROGRAM).as_deref() == Some(entry);
+        for entry in listed.iter().filter(|entry| !is_sent(entry)) {
+            others.add_entry(folder, entry, false)?;
+        }
+        for (name, item) in others.items {
+            self.insert(working_folder.join(name), item)?;
+        }
+        // A worker looks for the standard input, the proxy and the plugins at the top.
+        let rest = Job::new(job.ad.edit().remove("TransferInput").build(), PathBuf::new());
+        rest.inputs().iter().try_for_each(|entry| self.add_entry(folder, entry, false))
+    }
+
     pub(crate) fn size(&self) -> u64 {
-        let size = |item: &Item| if let Item::File { size, .. } = item { *size } else { 0 };
+        let size = |item: &Item| if let Item::File { stamp, .. } = item { stamp.size } else { 0 };
         self.items.values().map(size).fold(0, u64::saturating_add)
     }
 
     /// URLs come last, so that the plugins and the proxy are there before them.
-    pub(crate) fn into_items(self) -> Vec<(PathBuf, Item)> {
-        let mut items: Vec<_> = self.items.into_iter().collect();
+    pub(crate) fn take_items(&mut self) -> Vec<(PathBuf, Item)> {
+        let mut items = Vec::from_iter(std::mem::take(&mut self.items));
         items.sort_unstable_by(|a, b| (matches!(a.1, Item::Url(_)), &a.0).cmp(&(matches!(b.1, Item::Url(_)), &b.0)));
         items
     }
@@ -89,9 +184,9 @@ impl Listing {
     pub(crate) fn add_entry(&mut self, folder: &Path, entry: &str, preserve_paths: bool) -> Result<(), Fault> {
         if name::is_url(entry) {
             let without_query = entry.split('?').next().unwrap_or_default();
-            return self.insert(name::base(without_query).into(), Item::Url(entry.into()));
+            return self.insert(path_from_text(name::base(without_query)), Item::Url(entry.into()));
         }
-        let path = folder.join(entry);
+        let path = folder.join(path_from_text(entry));
         let name = name::on_arrival(entry, preserve_paths).map_err(|why| misnamed(&path, &why))?;
         self.add(path, name.clone())?;
         for parent in name.ancestors().skip(1).filter(|parent| !parent.as_os_str().is_empty()) {
@@ -104,51 +199,153 @@ impl Listing {
         Ok(())
     }
 
-    /// With an empty name, only the contents of the folder.
+    /// For a path that the job names. With an empty name, only the contents of the folder.
     pub(crate) fn add(&mut self, path: PathBuf, name: PathBuf) -> Result<(), Fault> {
-        let metadata = examine(&path)?;
-        if metadata.file_type().is_socket() || metadata.file_type().is_fifo() {
+        self.follow(path, name, Origin::Named)
+    }
+
+    /// For a file at the top of the scratch folder, which the job does not name. A folder is passed over.
+    pub(crate) fn add_top_file(&mut self, path: PathBuf, name: PathBuf, own: &Metadata) -> Result<(), Fault> {
+        match own.is_symlink() {
+            true if path.is_dir() => Ok(()),
+            true => self.follow(path, name, Origin::Found),
+            false if own.is_file() => self.insert(name, Item::File { path, stamp: Stamp::of(own) }),
+            false => Ok(()),
+        }
+    }
+
+    pub(crate) fn note(&mut self, note: String) {
+        if self.notes.len() < MAX_NOTES {
+            self.notes.push(note);
+        }
+    }
+
+    /// For a path that may have links in it.
+    fn follow(&mut self, path: PathBuf, name: PathBuf, origin: Origin) -> Result<(), Fault> {
+        let unreadable = |error| Fault::reading(&path, error);
+        let real = match &self.side {
+            Side::Worker { scratch } => match path.canonicalize() {
+                Ok(real) if real.starts_with(scratch) => real,
+                Err(error) if path.starts_with(scratch) && !path.ancestors().any(Path::is_symlink) => {
+                    return Err(unreadable(error));
+                }
+                _ => return self.borrow(scratch.clone(), path, name, origin),
+            },
+            Side::AccessPoint(_) => match fs::metadata(&path) {
+                Ok(found) if found.is_dir() => path.canonicalize().map_err(unreadable)?,
+                Ok(found) => return self.add_found(path, name, &found),
+                Err(error) if origin == Origin::Found && leads_nowhere(&error) => return Ok(()),
+                Err(error) => return Err(unreadable(error)),
+            },
+        };
+        let found = fs::metadata(&real).map_err(unreadable)?;
+        if found.is_dir() && self.open_folders.iter().any(|open| open.starts_with(&real)) {
+            self.note(format!("the link {} was left out, as it leads to a folder above itself", shown(&name)));
             return Ok(());
         }
-        if !metadata.is_dir() {
-            return self.insert(name, Item::File { path, size: metadata.len() });
+        self.add_found(real, name, &found)
+    }
+
+    fn borrow(&mut self, scratch: PathBuf, path: PathBuf, name: PathBuf, origin: Origin) -> Result<(), Fault> {
+        let mut hasher = DefaultHasher::new();
+        path.hash(&mut hasher);
+        let copy = scratch.join(COPIES).join(format!("{:016x}", hasher.finish()));
+        if copy.canonicalize().is_ok_and(|real| real == copy) {
+            let found = fs::metadata(&copy).map_err(|error| Fault::reading(&path, error))?;
+            return self.add_found(copy, name, &found);
+        }
+        let is_link = path.components().as_path().is_symlink();
+        if origin == Origin::Named || self.notes_every_link || path.exists() {
+            self.note(format!("the link {} was left out, as it leads to no file that the job can copy", shown(&name)));
+        }
+        let missing = Fault::reading(&path, Errno::NOENT);
+        if self.borrowed.len() < MAX_ITEMS as usize {
+            self.borrowed.push(Borrowed { path, copy, may_be_folder: origin == Origin::Named });
+        }
+        if is_link { Ok(()) } else { Err(missing) }
+    }
+
+    /// `path` is that of a folder only if it has no links in it.
+    fn add_found(&mut self, path: PathBuf, name: PathBuf, found: &Metadata) -> Result<(), Fault> {
+        if found.file_type().is_socket() || found.file_type().is_fifo() {
+            return Ok(());
+        }
+        if !found.is_dir() {
+            return self.insert(name, Item::File { path, stamp: Stamp::of(found) });
+        }
+        if let Side::AccessPoint(allowed) = &self.side {
+            let folder = open_as_user(CWD, &path, OFlags::PATH, Mode::empty()).map_err(io::Error::from);
+            folder.and_then(|folder| allowed.check(folder, None)).map_err(|error| Fault::reading(&path, error))?;
         }
         if !name.as_os_str().is_empty() {
-            self.insert(name.clone(), Item::Folder { mode: metadata.mode() & PERMISSIONS })?;
+            self.insert(name.clone(), Item::Folder { mode: found.mode() & PERMISSIONS })?;
         }
-        for entry in fs::read_dir(&path).map_err(|error| Fault::reading(&path, error))? {
-            let entry = entry.map_err(|error| Fault::reading(&path, error))?;
-            // This bounds the recursion too.
-            let name = name::confined(&name.join(entry.file_name())).map_err(|why| misnamed(&entry.path(), &why))?;
-            self.add(entry.path(), name)?;
+        self.open_folders.push(path.clone());
+        let added = self.add_contents(&path, &name);
+        self.open_folders.pop();
+        added
+    }
+
+    fn add_contents(&mut self, folder: &Path, name: &Path) -> Result<(), Fault> {
+        let is_scratch = matches!(&self.side, Side::Worker { scratch } if scratch == folder);
+        for entry in fs::read_dir(folder).map_err(|error| Fault::reading(folder, error))? {
+            let entry = entry.map_err(|error| Fault::reading(folder, error))?;
+            let own_name = entry.file_name();
+            let is_script = own_name.as_bytes().starts_with(SCRIPT_PREFIX.as_bytes());
+            if is_script || name::is_part(&own_name) || is_scratch && is_the_workers(&own_name) {
+                continue;
+            }
+            match self.add_child(&entry, &name.join(own_name)) {
+                // One output that cannot be listed must not cost the others.
+                Err(fault) if matches!(self.side, Side::Worker { .. }) && !self.is_full() => {
+                    self.fault.get_or_insert(fault);
+                }
+                added => added?,
+            }
         }
         Ok(())
+    }
+
+    fn add_child(&mut self, entry: &fs::DirEntry, name: &Path) -> Result<(), Fault> {
+        let path = entry.path();
+        // This bounds the recursion too.
+        let name = name::confined(name).map_err(|why| misnamed(&path, &why))?;
+        match entry.metadata() {
+            Ok(own) if own.is_symlink() => self.follow(path, name, Origin::Found),
+            Ok(own) => self.add_found(path, name, &own),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            Err(error) => Err(Fault::reading(&path, error)),
+        }
     }
 
     fn insert(&mut self, name: PathBuf, item: Item) -> Result<(), Fault> {
-        self.weight += name.as_os_str().len();
-        self.weight += if let Item::File { path, .. } = &item { path.as_os_str().len() } else { 0 };
-        self.items.insert(name, item);
-        if self.items.len() as u64 > MAX_ITEMS || self.weight > MAX_LISTING {
+        if self.is_full() {
             let detail = format!("there are over {MAX_ITEMS} files and folders, or {} MiB of paths", MAX_LISTING >> 20);
             return Err(Fault::errno(SENDING, Errno::TOOBIG, detail).advise("put them in an archive"));
         }
+        self.weight += name.as_os_str().len();
+        self.weight += if let Item::File { path, .. } = &item { path.as_os_str().len() } else { 0 };
+        self.items.insert(name, item);
         Ok(())
+    }
+
+    fn is_full(&self) -> bool {
+        self.items.len() as u64 >= MAX_ITEMS || self.weight > MAX_LISTING
     }
 }
 
-/// A link to a file stands for the file. One to a folder is followed only if a slash comes after it, as in stock.
-fn examine(path: &Path) -> Result<Metadata, Fault> {
-    let own = fs::symlink_metadata(path).map_err(|error| Fault::reading(path, error))?;
-    if !own.is_symlink() {
-        return Ok(own);
-    }
-    let target = fs::metadata(path).map_err(|error| Fault::reading(path, error))?;
-    if target.is_dir() {
-        let advice = "a symbolic link to a directory is not transferred; list it with a slash at its end";
-        return Err(Fault::reading(path, Errno::ISDIR).advise(advice));
-    }
-    Ok(target)
+/// Whether the worker itself keeps a file of this name at the top of the scratch folder.
+pub(crate) fn is_the_workers(name: &OsStr) -> bool {
+    [".job.ad", ".machine.ad", ".update.ad", ".update.ad.tmp", COPIES].iter().any(|own| name == *own)
+}
+
+fn leads_nowhere(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::NOENT | Errno::LOOP | Errno::NOTDIR))
+}
+
+/// A name as the job's owner knows it.
+pub(crate) fn shown(name: &Path) -> String {
+    command::path_at_home(name).as_deref().unwrap_or(name).display().to_string()
 }
 
 fn misnamed(path: &Path, why: &BadName) -> Fault {

@@ -1,8 +1,13 @@
 //! Names within a sandbox.
 
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
+use eyrie_classad::path_from_text;
+
 use crate::limits::{MAX_DEPTH, MAX_NAME};
+use crate::replace::PART_PREFIX;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum BadName {
@@ -35,7 +40,29 @@ pub(crate) fn base(path: &str) -> &str {
 
 /// The name under which an entry of a job's list arrives. It is empty if only a folder's contents do.
 pub(crate) fn on_arrival(entry: &str, preserve_paths: bool) -> Result<PathBuf, BadName> {
-    confined(Path::new(if preserve_paths && !entry.starts_with('/') { entry } else { base(entry) }))
+    confined(&path_from_text(if preserve_paths && !entry.starts_with('/') { entry } else { base(entry) }))
+}
+
+/// Whether it is the name of an output that is still arriving.
+pub(crate) fn is_part(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(PART_PREFIX.as_bytes())
+}
+
+pub(crate) fn percent_encoded(path: &Path, is_plain: impl Fn(u8) -> bool) -> String {
+    let encode = |&byte: &u8| if is_plain(byte) { char::from(byte).to_string() } else { format!("%{byte:02X}") };
+    path.as_os_str().as_bytes().iter().map(encode).collect()
+}
+
+pub(crate) fn percent_decoded(text: &str) -> PathBuf {
+    let mut pieces = text.split('%');
+    let mut bytes = pieces.next().unwrap_or_default().as_bytes().to_vec();
+    for piece in pieces {
+        match piece.split_at_checked(2).and_then(|(digits, rest)| Some((u8::from_str_radix(digits, 16).ok()?, rest))) {
+            Some((byte, rest)) => bytes.extend([byte].into_iter().chain(rest.bytes())),
+            None => bytes.extend([b'%'].into_iter().chain(piece.bytes())),
+        }
+    }
+    OsString::from_vec(bytes).into()
 }
 
 pub(crate) fn is_url(text: &str) -> bool {

@@ -27,6 +27,10 @@ pub struct Moved {
     pub intermediate: bool,
     /// The numbers in the peer's `TransferStats`, such as `HttpsSizeBytes`. It may have made them up.
     pub peer_stats: Ad,
+    /// The same for the inputs that an Eyrie worker fetched from URLs, which it can only tell along with the outputs.
+    pub peer_input_stats: Ad,
+    /// What the job's owner should know although nothing failed, such as a link that was left out. Each is one line.
+    pub notes: Vec<String>,
 }
 
 /// Why a transfer failed, at either end. The stream is of no more use.
@@ -73,7 +77,9 @@ impl Fault {
     }
 
     pub(crate) fn io(code: i64, doing: &str, error: &io::Error) -> Self {
-        let (errno, text) = (error.raw_os_error().unwrap_or(0), error.to_string());
+        let own_refusal = (error.kind() == io::ErrorKind::PermissionDenied).then_some(Errno::ACCESS.raw_os_error());
+        let errno = error.raw_os_error().or(own_refusal).unwrap_or(0);
+        let text = error.to_string();
         let text = text.split(" (os error").next().unwrap_or_default();
         // This process is short of something, which says nothing about the job.
         let try_again = matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM));
@@ -85,6 +91,13 @@ impl Fault {
         let megabytes = max_bytes >> 20;
         let advice = format!("transfer less, or raise max_transfer_{knob}_mb");
         Self::new(code, 0, format!("max total {way} bytes exceeded (max={megabytes} MB); {advice}"))
+    }
+
+    /// On a worker, a disk that is full or broken is not the job's fault.
+    pub(crate) fn of_scratch_disk(self) -> Self {
+        let errors = [Errno::NOSPC, Errno::DQUOT, Errno::ROFS, Errno::IO];
+        let is_the_disks = errors.iter().any(|errno| self.subcode == i64::from(errno.raw_os_error()));
+        Self { try_again: self.try_again || is_the_disks, ..self }
     }
 
     pub(crate) fn advise(mut self, advice: &str) -> Self {

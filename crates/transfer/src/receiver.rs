@@ -25,8 +25,18 @@ pub(crate) trait Sink {
     /// A piece that cannot be stored is remembered for [`Sink::finish`], since the peer will not listen before that.
     async fn take(&mut self, pieces: Vec<Piece>);
 
-    /// Takes the last pieces. `whole` says that nothing else went wrong.
-    async fn finish(&mut self, pieces: Vec<Piece>, whole: bool) -> Result<(), Fault>;
+    /// Takes the last pieces.
+    async fn finish(&mut self, pieces: Vec<Piece>, ending: Ending) -> Result<(), Fault>;
+}
+
+/// How a transfer ended, apart from what its [`Sink`] made of it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Whole,
+    /// For good, so the files that did come are all that the owner will get.
+    Failed,
+    /// It will be tried again, or the job will run again.
+    Broken,
 }
 
 /// What the peer may send.
@@ -54,14 +64,16 @@ pub(crate) async fn receive(
     let ending = receiver.items().await;
 
     let Receiver { mut line, mut gate, sink, batch, lost_url, .. } = receiver;
-    let stored = sink.finish(batch, matches!(ending, Ok(None)) && lost_url.is_none()).await;
+    let first_fault = ending.as_ref().map_or_else(Some, |reported| reported.as_ref().or(lost_url.as_ref()));
+    let how = first_fault.map_or(Ending::Whole, |fault| if fault.try_again { Ending::Broken } else { Ending::Failed });
+    let stored = gate.wait_for_disk(sink.finish(batch, how)).await;
     gate.leave();
     let fault = match (ending, stored) {
         (Err(fault), _) if fault.try_again => return Err(fault),
         (Err(fault), _) | (_, Err(fault)) => Some(fault),
         (Ok(reported), Ok(())) => reported.or(lost_url),
     };
-    report::put(&mut line, fault.as_ref())?;
+    report::put(&mut line, fault.as_ref(), &Ad::default())?;
     let told = line.flush().await;
     fault.map_or(told.map_err(Fault::from), Err)
 }
@@ -203,7 +215,7 @@ impl<S: Sink> Receiver<'_, '_, S> {
         self.batch.push(piece);
         if self.held >= CHUNK || self.batch.len() >= BATCH {
             self.held = 0;
-            self.sink.take(std::mem::take(&mut self.batch)).await;
+            self.gate.wait_for_disk(self.sink.take(std::mem::take(&mut self.batch))).await;
         }
     }
 }

@@ -1,11 +1,16 @@
 //! `TransferOutputRemaps`: `name = path; name = path`, where a backslash escapes the separator that is next due.
 
-use std::path::{Path, PathBuf};
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::path::Path;
+
+use eyrie_classad::{path_from_text, text_from_os};
 
 use crate::limits::MAX_REMAPS;
+use crate::name::is_url;
 
 #[derive(Default)]
-pub(crate) struct Remaps(Vec<(PathBuf, String)>);
+pub(crate) struct Remaps(HashMap<OsString, String>);
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Circular;
@@ -16,15 +21,19 @@ impl Remaps {
             let (name, path) = split_once(rule, '=')?;
             let tidy =
                 |text: &str, escaped, plain| text.replace(['\t', '\n'], "").replace(escaped, plain).trim().to_owned();
-            Some((tidy(name, "\\=", "=").into(), tidy(path, "\\;", ";")))
+            Some((tidy(name, "\\=", "="), tidy(path, "\\;", ";")))
         };
-        Self(rules(text).filter_map(rule).collect())
+        let mut remaps = Self::default();
+        for (name, path) in rules(text).filter_map(rule) {
+            remaps.0.entry(path_from_text(&name).into()).or_insert(path);
+        }
+        remaps
     }
 
     /// A rule that counts only if no earlier one has the name.
     pub(crate) fn add(&mut self, name: &str, path: &str) {
         if name != path {
-            self.0.push((name.into(), path.into()));
+            self.0.entry(name.into()).or_insert_with(|| path.into());
         }
     }
 
@@ -35,18 +44,24 @@ impl Remaps {
         let Some((path, rest)) = self.step(name) else { return Ok(None) };
         let mut path = path.to_owned();
         for _ in 0..MAX_REMAPS {
-            path = match self.step(Path::new(&path)) {
+            path = match self.step(&path_from_text(&path)) {
                 None => return Ok(Some((path, rest))),
                 Some((next, below)) if below.as_os_str().is_empty() => next.into(),
-                Some((next, below)) => format!("{next}/{}", below.display()),
+                Some((next, below)) => format!("{next}/{}", text_from_os(below)),
             };
         }
         Err(Circular)
     }
 
+    /// The URL to which the rules lead this very name.
+    pub(crate) fn url_of(&self, name: &Path) -> Option<String> {
+        let (url, rest) = self.find(name).ok()??;
+        (rest.as_os_str().is_empty() && is_url(&url)).then_some(url)
+    }
+
     fn step<'a>(&self, name: &'a Path) -> Option<(&str, &'a Path)> {
         name.ancestors().filter(|part| !part.as_os_str().is_empty()).find_map(|part| {
-            let (_, path) = self.0.iter().find(|(name, _)| name.as_os_str() == part.as_os_str())?;
+            let path = self.0.get(part.as_os_str())?;
             Some((path.as_str(), name.strip_prefix(part).ok()?))
         })
     }

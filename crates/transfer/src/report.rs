@@ -1,18 +1,22 @@
 //! The two ads that end a transfer: the sender's report, then the receiver's.
 
-use eyrie_classad::{Ad, Value};
+use eyrie_classad::Ad;
 use eyrie_wire::WireError;
 
-use crate::limits::MAX_REASON;
+use crate::limits::{MAX_NOTES, MAX_REASON};
 use crate::line::Line;
 use crate::outcome::{Fault, Moved, one_line};
 
 /// A stock shadow finds the details of a reason after this mark.
 const DETAILS: &str = "|Error: ";
-const MAX_STATS: usize = 64;
 
-pub(crate) fn put(line: &mut Line<'_>, fault: Option<&Fault>) -> Result<(), WireError> {
-    let mut ad = Ad::builder();
+/// What an Eyrie worker adds to its report: a list of [`Moved::notes`], and the numbers of [`Moved::peer_input_stats`].
+pub(crate) const NOTES: &str = "EyrieNotes";
+pub(crate) const INPUT_STATS: &str = "EyrieInputStats";
+pub(crate) const STATS: &str = "TransferStats";
+
+pub(crate) fn put(line: &mut Line<'_>, fault: Option<&Fault>, remarks: &Ad) -> Result<(), WireError> {
+    let mut ad = remarks.edit();
     match fault {
         None => ad.set("Result", 0),
         Some(fault) => ad
@@ -28,16 +32,11 @@ pub(crate) fn put(line: &mut Line<'_>, fault: Option<&Fault>) -> Result<(), Wire
 pub(crate) async fn get(line: &mut Line<'_>, moved: &mut Moved) -> Result<Option<Fault>, WireError> {
     let ad = line.ad().await?;
     let result = ad.int("Result").ok_or(WireError::Missing("the Result of a transfer's report"))?;
-    let fields = ad.attribute("TransferStats").and_then(|stats| stats.expr()?.as_record()).unwrap_or_default();
-    if !fields.is_empty() {
-        let mut stats = Ad::builder();
-        for (name, value) in fields.iter().take(MAX_STATS) {
-            if let Some(number @ (Value::Int(_) | Value::Real(_))) = value.as_literal() {
-                stats.set(name.as_str(), number);
-            }
-        }
-        moved.peer_stats = stats.build();
-    }
+    moved.peer_stats = crate::stats::numbers_in(&ad, STATS);
+    moved.peer_input_stats = crate::stats::numbers_in(&ad, INPUT_STATS);
+    let notes = ad.attribute(NOTES).and_then(|notes| notes.expr()?.as_list()).unwrap_or_default();
+    let notes = notes.iter().take(MAX_NOTES).filter_map(|note| note.as_literal()?.into_str());
+    moved.notes = notes.map(|note| one_line(&details(Some(&note)))).collect();
     Ok((result != 0).then(|| peer_fault(&ad, result > 0)))
 }
 

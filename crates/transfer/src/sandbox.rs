@@ -1,24 +1,32 @@
 //! The access point's side of a job's transfers.
 
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, AdBuilder, path_from_text, text_from_os};
 use eyrie_wire::{Cipher, Stream, Version};
+use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::destination::Purpose;
+use crate::command::{SCRIPT_PREFIX, STDIN_SUFFIX};
+use crate::destination::{Purpose, STREAMS};
 use crate::go_ahead::{Gate, Progress};
 use crate::job::Job;
+use crate::limits::MAX_NOTES;
 use crate::link::Link;
 use crate::listing::Listing;
-use crate::outcome::{Failure, Fault, INPUT, Moved, OUTPUT, SENDING};
+use crate::open::open_as_user;
+use crate::outcome::{Failure, Fault, INPUT, INPUT_TOO_LARGE, Moved, OUTPUT, OUTPUT_TOO_LARGE, SENDING, one_line};
+use crate::policy::{AllowedFolders, Policy};
 use crate::queue::Queue;
 use crate::reader::Files;
 use crate::receiver::{self, Expected};
-use crate::rights::{self, Rights};
+use crate::rights::{Owner, Rights};
 use crate::writer::Store;
-use crate::{sender, spool};
+use crate::{replace, sender, spool};
 
 /// Older starters want every executable under one name.
 const KEEPS_EXECUTABLE_NAME: Version = Version(10, 6, 0);
@@ -30,7 +38,7 @@ const TOOL: &str = "client";
 /// Each transfer starts at a message's boundary, and on success leaves the stream at one. Dropping it stops it.
 pub struct Sandbox {
     job: Job,
-    rights: Arc<dyn Rights>,
+    owner: Owner,
 }
 
 /// The circumstances of one transfer.
@@ -50,7 +58,22 @@ pub struct Terms<'a> {
 impl Sandbox {
     /// `spool_folder` need not exist until something is to be put in it. The owner must then be able to write it.
     pub fn new(job: &Ad, spool_folder: impl Into<PathBuf>, rights: Arc<dyn Rights>) -> Self {
-        Self { job: Job { ad: job.clone(), spool: spool_folder.into() }, rights }
+        let job = Job::new(job.clone(), spool_folder.into());
+        Self { owner: Owner { name: job.owner().into(), rights }, job }
+    }
+
+    pub fn under(mut self, policy: &Policy) -> Self {
+        self.job.policy = policy.clone();
+        self
+    }
+
+    /// Changes the ad that a starter gets, so that it sends the streams of a command that is stopped.
+    ///
+    /// The queue's ad cannot ask for that, since any other schedd would start the next run from what this one left.
+    pub fn ask_for_streams(&self, ad: &mut AdBuilder) {
+        if self.job.is_command() {
+            ad.set("WhenToTransferOutput", "ON_EXIT_OR_EVICT").remove("TransferOutputRemaps");
+        }
     }
 
     /// Answers command 61000 from a starter.
@@ -65,7 +88,7 @@ impl Sandbox {
             }
             Listing::of_inputs(&job, is_old.then_some("condor_exec.exe"))
         };
-        let files = Files::list(&self.rights, self.job.max_bytes("MaxTransferInputMB"), list).await;
+        let files = Files::list(&self.owner, self.job.max_bytes("MaxTransferInputMB"), list).await;
         self.send(stream, terms, files, INPUT, WORKER).await
     }
 
@@ -73,19 +96,34 @@ impl Sandbox {
     pub async fn receive_outputs(&self, stream: &mut Stream, terms: Terms<'_>) -> Result<Moved, Failure> {
         let max_bytes = self.job.max_bytes("MaxTransferOutputMB");
         let expected = Expected { max_bytes, proxy: false, plugins: self.job.stores_outputs_at_urls() };
-        self.receive(stream, terms, expected, Purpose::FinalOutputs, OUTPUT, WORKER).await
+        let moved = self.receive(stream, terms, expected, Purpose::FinalOutputs, OUTPUT, WORKER).await?;
+        if self.job.is_command() && !moved.notes.is_empty() {
+            let job = self.job.clone();
+            let notes = moved.notes.clone();
+            // The caller puts them in the job's ad and log too.
+            let _ = self.owner.act(move || append_to_errors(&job, &notes)).await;
+        }
+        Ok(moved)
     }
 
     /// Takes this job's inputs from `condor_submit -spool`, all of them or none.
     pub async fn receive_spooled(&self, stream: &mut Stream, terms: Terms<'_>) -> Result<Moved, Failure> {
-        let expected = Expected { proxy: true, ..Expected::default() };
-        self.receive(stream, terms, expected, Purpose::SpooledInputs, INPUT, TOOL).await
+        let max_bytes = self.job.max_bytes("MaxTransferInputMB");
+        let expected = Expected { max_bytes, proxy: true, ..Expected::default() };
+        let received = self.receive(stream, terms, expected, Purpose::SpooledInputs, INPUT, TOOL).await;
+        received.map_err(|failure| match failure.code {
+            OUTPUT_TOO_LARGE => {
+                let fault = Fault::too_large(INPUT_TOO_LARGE, max_bytes.unwrap_or(0));
+                fault.into_failure(INPUT, "the access point", failure.moved)
+            }
+            _ => failure,
+        })
     }
 
     /// Gives this job's outputs in the spool folder, and its log if that is there, to `condor_transfer_data`.
     pub async fn send_spooled(&self, stream: &mut Stream, terms: Terms<'_>) -> Result<Moved, Failure> {
         let job = self.job.clone();
-        let files = Files::list(&self.rights, None, move || Listing::of_spooled_outputs(&job)).await;
+        let files = Files::list(&self.owner, None, move || Listing::of_spooled_outputs(&job)).await;
         self.send(stream, terms, files, OUTPUT, TOOL).await
     }
 
@@ -94,10 +132,33 @@ impl Sandbox {
     /// Without it, a job that does not list its outputs loses those that its last run does not change.
     pub async fn intermediate_files(&self) -> std::io::Result<Option<String>> {
         let job = self.job.clone();
-        let names = rights::act(&self.rights, move || spool::left_by_runs(&job)).await;
+        let names = self.owner.act(move || spool::left_by_runs(&job)).await;
         let names = names.map_err(|fault| std::io::Error::other(fault.detail))??;
-        let names: Vec<_> = names.iter().map(|name| name.to_string_lossy()).collect();
+        let names: Vec<_> = names.iter().map(text_from_os).collect();
         Ok((!names.is_empty()).then(|| names.join(",")))
+    }
+
+    /// For a job that has left the queue: removes the parts of outputs that a crash of the schedd left in its folders.
+    pub async fn remove_partial_outputs(&self) {
+        let job = self.job.clone();
+        let Some(folder) = job.folder() else { return };
+        let streams = STREAMS.iter().filter_map(|(_, attribute)| job.file(attribute));
+        let streams = streams.filter_map(|path| Some(folder.join(path_from_text(&path)).parent()?.to_owned()));
+        let folders = Vec::from_iter(streams.chain([folder.clone()]));
+        // Without the owner's rights, nothing was written either.
+        let _ = self.owner.act(move || replace::remove_parts(&job, folders)).await;
+    }
+
+    /// For the last job of a command's cluster: removes the script that started it, and the copy of its standard input.
+    pub async fn remove_script(&self) {
+        let script = path_from_text(&self.job.file("Cmd").unwrap_or_default());
+        let is_ours = script.file_name().is_some_and(|name| name.as_bytes().starts_with(SCRIPT_PREFIX.as_bytes()));
+        if is_ours && script.is_absolute() {
+            let mut stdin = script.clone().into_os_string();
+            stdin.push(STDIN_SUFFIX);
+            // The owner may have removed them already.
+            let _ = self.owner.act(move || (fs::remove_file(script), fs::remove_file(stdin))).await;
+        }
     }
 
     async fn send(
@@ -108,10 +169,10 @@ impl Sandbox {
         code: i64,
         peer: &str,
     ) -> Result<Moved, Failure> {
-        let (user, mut moved) = (self.user(), Moved::default());
-        let gate = Gate::new(terms.queue, &user, terms.link, terms.progress);
+        let mut moved = Moved::default();
+        let gate = Gate::new(terms.queue, &self.owner.name, terms.link, terms.progress);
         match sender::send(stream, gate, code == OUTPUT, &mut files, &mut moved).await {
-            Ok(()) => Ok(moved),
+            Ok(()) => Ok(Moved { notes: files.notes.iter().map(|note| one_line(note)).collect(), ..moved }),
             Err(fault) => {
                 let place = terms.place(peer, true, fault.at_peer);
                 Err(fault.into_failure(code, &place, moved))
@@ -128,11 +189,15 @@ impl Sandbox {
         code: i64,
         peer: &str,
     ) -> Result<Moved, Failure> {
-        let (user, mut moved) = (self.user(), Moved::default());
-        let gate = Gate::new(terms.queue, &user, terms.link, terms.progress);
-        let mut store = Store::new(&self.job, &self.rights, purpose);
+        let mut moved = Moved::default();
+        let gate = Gate::new(terms.queue, &self.owner.name, terms.link, terms.progress);
+        let mut store = Store::new(&self.job, &self.owner, purpose);
         let received = receiver::receive(stream, gate, expected, &mut store, &mut moved).await;
-        moved.intermediate = store.purpose == Purpose::IntermediateOutputs;
+        moved.intermediate = matches!(store.purpose, Purpose::IntermediateOutputs | Purpose::Streams);
+        moved.notes.splice(..0, store.notes.iter().take(MAX_NOTES).map(|note| one_line(note)));
+        if store.notes.len() > MAX_NOTES {
+            moved.notes.push("more outputs were kept under other names".into());
+        }
         match received {
             Ok(()) => Ok(moved),
             Err(fault) => {
@@ -141,10 +206,15 @@ impl Sandbox {
             }
         }
     }
+}
 
-    fn user(&self) -> std::borrow::Cow<'_, str> {
-        self.job.ad.string("Owner").unwrap_or_default()
-    }
+/// Where a shell would have complained.
+fn append_to_errors(job: &Job, notes: &[String]) -> io::Result<()> {
+    let Some((folder, errors)) = job.folder().zip(job.file("Err")) else { return Ok(()) };
+    let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::NONBLOCK | OFlags::NOCTTY;
+    let mut file = File::from(open_as_user(CWD, folder.join(path_from_text(&errors)), flags, Mode::empty())?);
+    AllowedFolders::of(job).check(&file, None)?;
+    file.write_all(String::from_iter(notes.iter().map(|note| format!("eyrie: {note}\n"))).as_bytes())
 }
 
 impl Terms<'_> {

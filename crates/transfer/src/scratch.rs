@@ -1,29 +1,29 @@
 //! The worker's side of a job's transfers. What comes from a URL or goes to one is left to the caller.
 
-use std::collections::HashMap;
-use std::ffi::OsString;
+use std::collections::{BTreeMap, HashMap};
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, Value, path_from_text, text_from_os};
 use eyrie_wire::Stream;
+use parking_lot::Mutex;
 use rustix::io::Errno;
 
+use crate::command::WORK_FOLDER;
 use crate::destination::{Purpose, STREAMS};
 use crate::go_ahead::Gate;
 use crate::job::Job;
 use crate::limits::MAX_ITEMS;
 use crate::line::Piece;
-use crate::listing::{Item, Listing};
-use crate::outcome::{Failure, Fault, INPUT, Moved, OUTPUT, RECEIVING, SENDING};
+use crate::listing::{Borrowed, Item, Listing, Side, is_the_workers, shown};
+use crate::outcome::{Failure, Fault, INPUT, Moved, OUTPUT, RECEIVING, one_line};
 use crate::reader::Files;
-use crate::receiver::{self, Expected, Sink};
-use crate::remaps::Remaps;
-use crate::rights::{self, Rights};
+use crate::receiver::{self, Ending, Expected, Sink};
+use crate::rights::{Owner, Rights};
+use crate::stamp::Stamp;
 use crate::writer::Store;
-use crate::{name, sender};
+use crate::{name, report, sender, stats};
 
 /// The bytes of all of a job's URLs.
 const MAX_URLS: usize = 64 << 20;
@@ -33,7 +33,9 @@ const MAX_URLS: usize = 64 << 20;
 pub struct Scratch {
     job: Job,
     folder: PathBuf,
-    rights: Arc<dyn Rights>,
+    owner: Owner,
+    /// The files and bytes of each protocol that have come from URLs, and those that have gone to them.
+    url_stats: Arc<Mutex<[BTreeMap<String, i64>; 2]>>,
 }
 
 /// It may hold a secret, so it cannot be printed.
@@ -43,12 +45,9 @@ pub struct Url {
     pub file: PathBuf,
 }
 
-/// What was at the top of the folder when the job began.
+/// What was at the top of the folder when the job began; for a command, all that was in its work folder.
 #[derive(Default)]
-pub struct Catalog(HashMap<OsString, Stamp>);
-
-/// An inode, a size and a time of change.
-type Stamp = (u64, u64, i64, i64);
+pub struct Catalog(HashMap<PathBuf, Stamp>);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Occasion {
@@ -56,6 +55,10 @@ pub enum Occasion {
     /// The job wants its outputs only if it succeeds, and has not.
     Failure,
     Eviction,
+    /// The job was evicted, and wants what it has made so far as its final outputs.
+    FinalEviction,
+    /// The job is a command that was stopped, and wants only its standard output and error.
+    Streams,
 }
 
 pub struct Outputs {
@@ -63,14 +66,22 @@ pub struct Outputs {
     is_final: bool,
     /// To be stored before the rest is sent.
     pub urls: Vec<Url>,
+    /// These are left out, unless they are copied and the outputs are listed again.
+    pub borrowed: Vec<Borrowed>,
 }
 
 impl Scratch {
-    /// `folder` must have no link in its path. No output may lie outside it, since the `rights` may reach files that are
-    /// hidden from the job itself.
+    /// `folder` must have no link in its path.
     pub fn new(job: &Ad, folder: &Path, rights: Arc<dyn Rights>) -> Self {
-        let ad = job.edit().set("Iwd", &*folder.to_string_lossy()).build();
-        Self { job: Job { ad, spool: PathBuf::new() }, folder: folder.into(), rights }
+        let job = Job::new(job.edit().set("Iwd", &*text_from_os(folder)).build(), PathBuf::new());
+        // Many jobs of one owner may run here, on a disk that is the worker's own. So each job has its own threads.
+        let owner = Owner { name: folder.to_string_lossy().into(), rights };
+        Self { job, folder: folder.into(), owner, url_stats: Arc::default() }
+    }
+
+    /// Whether it is a job of `eyrie submit -- COMMAND`, and its schedd knows that.
+    pub fn is_command(&self) -> bool {
+        self.job.is_command() && self.job.ad.string("WhenToTransferOutput").as_deref() == Some("ON_EXIT_OR_EVICT")
     }
 
     /// The names of the files for the job's standard output and error; `None` for one that is thrown away.
@@ -84,108 +95,171 @@ impl Scratch {
 
     /// Follows command 61000 and the transfer key. Gives what is still to be fetched.
     pub async fn receive_inputs(&self, stream: &mut Stream) -> Result<Vec<Url>, Failure> {
-        let store = Store::new(&self.job, &self.rights, Purpose::Inputs);
+        let store = Store::new(&self.job, &self.owner, Purpose::Inputs);
         let mut inbox = Inbox { store, folder: &self.folder, urls: Ok(Vec::new()), weight: 0 };
         let (expected, mut moved) = (Expected { proxy: true, ..Expected::default() }, Moved::default());
         let received = receiver::receive(stream, Gate::open(), expected, &mut inbox, &mut moved).await;
         received.and(inbox.urls).map_err(|fault| failure(fault, INPUT, moved))
     }
 
+    /// Counts files that have been moved from or to URLs, for the job's transfer statistics.
+    pub async fn count_urls(&self, urls: &[Url], are_inputs: bool) {
+        let urls = urls.to_vec();
+        let url_stats = self.url_stats.clone();
+        let count = move || {
+            for Url { url, file } in urls {
+                let scheme = url.split("://").next().and_then(|scheme| scheme.rsplit('+').next()).unwrap_or_default();
+                let size = fs::symlink_metadata(file).map_or(0, |file| file.len() as i64);
+                let numbers = &mut url_stats.lock()[usize::from(!are_inputs)];
+                for (kind, number) in [("FilesCount", 1), ("SizeBytes", size)] {
+                    let sum = numbers.entry(format!("{}{kind}", scheme.to_ascii_uppercase())).or_default();
+                    *sum = sum.saturating_add(number);
+                }
+            }
+        };
+        // No job fails for its statistics.
+        let _ = self.owner.act(count).await;
+    }
+
     /// It blocks, and needs the rights.
     pub fn catalog(&self) -> Catalog {
-        let mut files = HashMap::from_iter(self.top_files());
+        if self.is_command() {
+            let mut listing = self.listing();
+            // What cannot be listed now counts as new at the end.
+            let _ = listing.add(self.folder.join(WORK_FOLDER), WORK_FOLDER.into());
+            let stamp = |(name, item)| if let Item::File { stamp, .. } = item { Some((name, stamp)) } else { None };
+            return Catalog(listing.items.into_iter().filter_map(stamp).collect());
+        }
+        let mut files = HashMap::from_iter(self.top_entries().map(|(name, own)| (name, Stamp::of(&own))));
         // What an earlier run made is output still.
-        self.job
-            .list("TransferIntermediate")
-            .iter()
-            .flatten()
-            .for_each(|name| _ = files.remove(name.as_ref() as &std::ffi::OsStr));
+        for name in self.job.list("TransferIntermediate").unwrap_or_default() {
+            files.remove(&path_from_text(&name));
+        }
         Catalog(files)
     }
 
     /// What cannot be listed is reported at the end of the transfer, so that the rest still arrives.
     pub async fn list_outputs(&self, catalog: &Arc<Catalog>, occasion: Occasion) -> Outputs {
-        let (this, catalog, is_final) = (self.clone(), catalog.clone(), occasion != Occasion::Eviction);
-        let listed = rights::act(&self.rights, move || this.list(&catalog, occasion)).await;
-        let mut listing = listed.unwrap_or_else(|fault| {
-            let mut none = Listing::default();
+        let this = self.clone();
+        let catalog = catalog.clone();
+        let listed = self.owner.act(move || this.list(&catalog, occasion)).await;
+        let (mut listing, mut urls) = listed.unwrap_or_else(|fault| {
+            let mut none = self.listing();
             none.fault = Some(fault);
-            none
+            (none, Vec::new())
         });
-        let urls = if is_final { self.take_urls(&mut listing) } else { Vec::new() };
-        Outputs { listing, is_final, urls }
+        let is_final = !matches!(occasion, Occasion::Eviction | Occasion::Streams);
+        if is_final {
+            urls.extend(self.take_urls(&mut listing));
+        }
+        // A command's link to shared data should not come back as a copy of the data.
+        let borrowed = if self.is_command() { Vec::new() } else { std::mem::take(&mut listing.borrowed) };
+        Outputs { listing, is_final, urls, borrowed }
     }
 
     /// Follows command 61001 and the transfer key.
     pub async fn send_outputs(&self, stream: &mut Stream, outputs: Outputs) -> Result<Moved, Failure> {
         let (Outputs { listing, is_final, .. }, mut moved) = (outputs, Moved::default());
-        let mut files = Files::list(&self.rights, None, move || Ok(listing)).await;
+        let mut files = Files::list(&self.owner, None, move || Ok(listing)).await;
+        files.remarks = self.remarks(&files.notes);
         match sender::send(stream, Gate::open(), is_final, &mut files, &mut moved).await {
             Ok(()) => Ok(moved),
             Err(fault) => Err(failure(fault, OUTPUT, moved)),
         }
     }
 
-    fn list(&self, catalog: &Catalog, occasion: Occasion) -> Listing {
-        let (mut listing, mut faults, job) = (Listing::default(), Vec::new(), &self.job);
-        let listed = match occasion {
-            Occasion::Failure => job.list("FailureFiles").or(Some(Vec::new())),
-            Occasion::Exit | Occasion::Eviction => job.list("TransferOutput"),
-        };
-        let streams = self.streams().into_iter().flatten().filter(|name| self.folder.join(name).exists());
-        for entry in streams.chain(listed.clone().unwrap_or_default()).filter(|entry| !name::is_url(entry)) {
-            let added = listing.add_entry(&self.folder, &entry, job.preserves_paths());
-            // A job that was cut short may not have made them all.
-            faults.extend(added.err().filter(|_| occasion == Occasion::Exit));
+    fn remarks(&self, notes: &[String]) -> Ad {
+        let mut remarks = Ad::builder();
+        if !notes.is_empty() {
+            remarks.set(report::NOTES, Value::from_iter(notes.iter().map(|note| one_line(note).into())));
         }
-        if listed.is_none() {
-            let executable = job.executable().map(|path| OsString::from(name::base(&path)));
-            let is_new = |(name, stamp): &(OsString, Stamp)| {
-                catalog.0.get(name) != Some(stamp) && Some(name) != executable.as_ref()
-            };
-            for (name, _) in self.top_files().filter(is_new) {
-                faults.extend(listing.add(self.folder.join(&name), name.into()).err());
+        for (attribute, numbers) in [report::INPUT_STATS, report::STATS].into_iter().zip(&*self.url_stats.lock()) {
+            if !numbers.is_empty() {
+                remarks.set_text(attribute, &stats::record(numbers));
             }
         }
-        listing.is_resolved = true;
-        listing.items.retain(|_, item| self.confine(item).map_err(|fault| faults.push(fault)).is_ok());
-        listing.fault = faults.into_iter().next();
-        listing
+        remarks.build()
     }
 
-    fn confine(&self, item: &mut Item) -> Result<(), Fault> {
-        let Item::File { path, .. } = item else { return Ok(()) };
-        let real = path.canonicalize().map_err(|error| Fault::reading(path, error))?;
-        if !real.starts_with(&self.folder) {
-            let detail = format!("{} leads out of the job's scratch folder", path.display());
-            return Err(Fault::errno(SENDING, Errno::PERM, detail).advise("have the job copy the file there"));
+    fn listing(&self) -> Listing {
+        Listing::new(Side::Worker { scratch: self.folder.clone() })
+    }
+
+    /// Gives also the listed files that a remap leads to URLs. Their plugins judge them, even if they are missing.
+    fn list(&self, catalog: &Catalog, occasion: Occasion) -> (Listing, Vec<Url>) {
+        let job = &self.job;
+        let mut listing = self.listing();
+        listing.notes_every_link = self.is_command();
+        let listed = match occasion {
+            Occasion::Failure => job.list("FailureFiles").or(Some(Vec::new())),
+            Occasion::Streams => Some(Vec::new()),
+            Occasion::Exit | Occasion::Eviction | Occasion::FinalEviction => job.list("TransferOutput"),
+        };
+        let streams = self.streams().into_iter().flatten();
+        let streams = streams.filter(|name| self.folder.join(path_from_text(name)).exists());
+        let mut first_fault = None;
+        let mut urls = Vec::new();
+        let remaps = (occasion == Occasion::Exit && job.stores_outputs_at_urls()).then(|| job.remaps());
+        for entry in streams.chain(listed.clone().unwrap_or_default()).filter(|entry| !name::is_url(entry)) {
+            let file = self.folder.join(path_from_text(&entry));
+            let url_of = |name: &str| remaps.as_ref()?.url_of(&path_from_text(name));
+            let by_last_name = || url_of(name::base(&entry)).filter(|_| !file.exists());
+            if let Some(url) = url_of(&entry).or_else(by_last_name).filter(|_| !file.is_dir()) {
+                urls.push(Url { url, file });
+                continue;
+            }
+            let added = listing.add_entry(&self.folder, &entry, job.preserves_paths());
+            // A job that was cut short may not have made them all.
+            first_fault = first_fault.or(added.err().filter(|_| occasion == Occasion::Exit));
         }
-        *path = real;
-        Ok(())
+        if listed.is_none() {
+            let kept_back = [job.executable(), job.file("x509userproxy")];
+            let kept_back = kept_back.map(|path| path.map(|path| path_from_text(name::base(&path))));
+            for (name, own) in self.top_entries() {
+                let is_new = !catalog.0.get(&name).is_some_and(|old| old.has_contents_of(&Stamp::of(&own)));
+                if is_new && !kept_back.iter().flatten().any(|kept| *kept == name) {
+                    first_fault = first_fault.or(listing.add_top_file(self.folder.join(&name), name, &own).err());
+                }
+            }
+        }
+        if self.is_command() && occasion == Occasion::Exit {
+            let removed = Vec::from_iter(catalog.0.keys().filter(|name| !listing.items.contains_key(*name)));
+            for name in removed {
+                listing.note(format!("{} is still there: the job removed only its own copy", shown(name)));
+            }
+            listing
+                .items
+                .retain(|name, item| !matches!(item, Item::File { stamp, .. } if catalog.0.get(name) == Some(stamp)));
+        }
+        listing.fault = first_fault.or(listing.fault.take());
+        (listing, urls)
     }
 
-    /// One more than may be sent, so that a listing of too many fails.
-    fn top_files(&self) -> impl Iterator<Item = (OsString, Stamp)> {
+    /// One more than may be sent, so that a listing of too many fails. Links are not followed.
+    fn top_entries(&self) -> impl Iterator<Item = (PathBuf, fs::Metadata)> {
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten().take(MAX_ITEMS as usize + 1);
-        entries.filter_map(|entry| {
-            let file = fs::metadata(entry.path()).ok().filter(fs::Metadata::is_file)?;
-            Some((entry.file_name(), (file.ino(), file.len(), file.mtime(), file.mtime_nsec())))
-        })
+        let entries = entries.filter(|entry| !is_the_workers(&entry.file_name()));
+        entries.filter_map(|entry| Some((entry.file_name().into(), entry.metadata().ok()?)))
     }
 
     fn take_urls(&self, listing: &mut Listing) -> Vec<Url> {
-        let (job, mut urls) = (&self.job, Vec::new());
-        let remaps = Remaps::parse(&job.ad.string("TransferOutputRemaps").unwrap_or_default());
+        let job = &self.job;
+        if !job.stores_outputs_at_urls() {
+            return Vec::new();
+        }
+        let mut urls = Vec::new();
+        let remaps = job.remaps();
         let destination = job.file("OutputDestination").filter(|destination| name::is_url(destination));
         listing.items.retain(|sent, item| {
             let stream = STREAMS.iter().find(|(renamed, _)| sent == Path::new(renamed));
             let original = stream.and_then(|(_, attribute)| job.file(attribute));
-            let name = original.as_deref().map_or(sent.as_path(), |path| Path::new(name::base(path)));
-            let url = match remaps.find(name).ok().flatten().filter(|(to, _)| name::is_url(to)) {
+            let name = original.map_or_else(|| sent.clone(), |path| path_from_text(name::base(&path)));
+            let url = match remaps.find(&name).ok().flatten().filter(|(to, _)| name::is_url(to)) {
                 Some((url, rest)) if rest.as_os_str().is_empty() => Some(url),
-                Some((url, rest)) => Some(format!("{url}/{}", rest.display())),
-                None => destination.as_ref().map(|url| format!("{}/{}", url.trim_end_matches('/'), name.display())),
+                Some((url, rest)) => Some(url_within(&url, rest)),
+                None => destination.as_ref().map(|url| url_within(url, &name)),
             };
+            // A folder at a URL is only part of its files' names.
             if let (Some(url), Item::File { path, .. }) = (&url, item) {
                 urls.push(Url { url: url.clone(), file: path.clone() });
             }
@@ -193,6 +267,18 @@ impl Scratch {
         });
         urls
     }
+}
+
+/// The URL of a file in the folder at `url`. Only the web's schemes have queries and escapes.
+fn url_within(url: &str, name: &Path) -> String {
+    let scheme = url.split("://").next().and_then(|scheme| scheme.rsplit('+').next()).unwrap_or_default();
+    if !["http", "https", "dav", "davs"].iter().any(|web| scheme.eq_ignore_ascii_case(web)) {
+        return format!("{}/{}", url.trim_end_matches('/'), text_from_os(name));
+    }
+    let (folder, query) = url.split_at(url.find('?').unwrap_or(url.len()));
+    let name =
+        name::percent_encoded(name, |byte| byte.is_ascii_alphanumeric() || b"/-._~!$&'()*+,;=:@".contains(&byte));
+    format!("{}/{name}{query}", folder.trim_end_matches('/'))
 }
 
 pub(crate) fn failure(fault: Fault, code: i64, moved: Moved) -> Failure {
@@ -237,8 +323,20 @@ impl Sink for Inbox<'_> {
         self.store.take(pieces).await;
     }
 
-    async fn finish(&mut self, pieces: Vec<Piece>, whole: bool) -> Result<(), Fault> {
+    async fn finish(&mut self, pieces: Vec<Piece>, ending: Ending) -> Result<(), Fault> {
         let pieces = self.without_urls(pieces);
-        self.store.finish(pieces, whole).await
+        self.store.finish(pieces, ending).await.map_err(Fault::of_scratch_disk)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_escaped_and_goes_before_the_query() {
+        let name = Path::new("a b/c#1?%");
+        assert_eq!(url_within("https://host/d/?key=1", name), "https://host/d/a%20b/c%231%3F%25?key=1");
+        assert_eq!(url_within("file:///d/", name), "file:///d/a b/c#1?%");
     }
 }

@@ -18,6 +18,11 @@ pub(crate) trait Source {
     fn size(&self) -> u64;
 
     async fn next(&mut self) -> Batch;
+
+    /// More attributes for the sender's report.
+    fn remarks(&self) -> Ad {
+        Ad::default()
+    }
 }
 
 pub(crate) struct Batch {
@@ -38,7 +43,7 @@ pub(crate) async fn send(
     let ad = Ad::builder().set("SandboxSize", sender.size.min(i64::MAX as u64) as i64).build();
     sender.line.put(|message| message.int(is_final.into()).ad(&ad))?;
     let fault = 'batches: loop {
-        let Batch { pieces, end } = source.next().await;
+        let Batch { pieces, end } = sender.gate.wait_for_disk(source.next()).await;
         for piece in pieces {
             if let Some(fault) = sender.put(piece).await? {
                 break 'batches Some(fault);
@@ -49,7 +54,7 @@ pub(crate) async fn send(
             None => sender.line.flush().await?,
         }
     };
-    sender.finish(fault).await
+    sender.finish(fault, &source.remarks()).await
 }
 
 struct Sender<'a, 'g> {
@@ -114,14 +119,14 @@ impl Sender<'_, '_> {
         self.gate.pass_as_sender(&mut self.line, self.size).await
     }
 
-    async fn finish(mut self, fault: Option<Fault>) -> Result<(), Fault> {
+    async fn finish(mut self, fault: Option<Fault>, remarks: &Ad) -> Result<(), Fault> {
         // The protocol cannot break off within a file. The peer will see only a lost connection, and try again.
         if let Some(fault) = fault.as_ref().filter(|_| self.owed > 0) {
             return Err(Fault { try_again: true, ..fault.clone() });
         }
         self.gate.start();
         self.line.put_int(item::END)?;
-        report::put(&mut self.line, fault.as_ref())?;
+        report::put(&mut self.line, fault.as_ref(), remarks)?;
         let answer = async {
             self.line.flush().await?;
             self.gate.leave();

@@ -10,7 +10,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use eyrie_classad::{Ad, Value};
+use eyrie_classad::{Ad, Value, path_from_text, text_from_os};
 
 use crate::destination::STREAMS;
 use crate::job::Job;
@@ -37,11 +37,11 @@ pub fn spooled_attributes(job: &Ad, spool_folder: &Path) -> Ad {
     if job.attribute("SUBMIT_Iwd").is_some() {
         return changes.build();
     }
-    let job = Job { ad: job.clone(), spool: spool_folder.into() };
+    let job = Job::new(job.clone(), spool_folder.into());
     let mut change = |attribute: &str, old: &str, new: Value| {
         changes.set(&format!("SUBMIT_{attribute}"), old).set(attribute, new);
     };
-    change("Iwd", &job.ad.string("Iwd").unwrap_or_default(), spool_folder.to_string_lossy().into_owned().into());
+    change("Iwd", &job.ad.string("Iwd").unwrap_or_default(), text_from_os(spool_folder).into_owned().into());
     let stdin = job.file("In").filter(|_| job.ad.boolean("TransferIn") != Some(false));
     let files = [("Cmd", job.executable()), ("In", stdin)].into_iter();
     for (attribute, path) in files.chain(["UserLog", "x509userproxy"].map(|attribute| (attribute, job.file(attribute))))
@@ -74,7 +74,7 @@ pub(crate) fn staging(spool: &Path) -> PathBuf {
 }
 
 pub(crate) fn is_reserved(name: &OsStr) -> bool {
-    name == ARRIVING || name == ARRIVED
+    name == ARRIVING || name == ARRIVED || name::is_part(name)
 }
 
 pub(crate) fn begin(spool: &Path) -> io::Result<()> {
@@ -98,7 +98,14 @@ pub(crate) fn commit(spool: &Path, are_inputs: bool) -> io::Result<()> {
         }
     }
     fs::rename(staging(spool), spool.join(ARRIVED))?;
-    move_up(spool)
+    if are_inputs {
+        return move_up(spool);
+    }
+    // No part of the last checkpoint may go before the whole of this one is on the disk, and the worker is about to hear so.
+    let folder = fs::File::open(spool)?;
+    folder.sync_all()?;
+    move_up(spool)?;
+    folder.sync_all()
 }
 
 /// The names at the top of the folder, which need not exist.
@@ -128,11 +135,11 @@ pub(crate) fn left_by_runs(job: &Job) -> io::Result<Vec<PathBuf>> {
 /// The entries that the job's owner wants back: its outputs, its streams and its log.
 pub(crate) fn outputs(job: &Job) -> io::Result<Vec<PathBuf>> {
     let mut wanted = match job.list("SpooledOutputFiles") {
-        Some(names) => names.into_iter().map(PathBuf::from).collect(),
+        Some(names) => names.iter().map(|name| path_from_text(name)).collect(),
         None => left_by_runs(job)?,
     };
     let streams = STREAMS.iter().filter_map(|(_, attribute)| job.file(attribute));
-    wanted.extend(streams.map(|path| name::base(&path).into()));
+    wanted.extend(streams.map(|path| path_from_text(name::base(&path))));
     wanted.extend(job.event_logs().iter().filter_map(|log| log.strip_prefix(&job.spool).ok().map(PathBuf::from)));
     wanted.sort_unstable();
     // A worker wrote `SpooledOutputFiles`, so it may only choose among what is there.

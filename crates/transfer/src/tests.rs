@@ -1,10 +1,13 @@
 //! Senders against receivers, over streams in memory and in temporary folders.
 
+mod commands;
 mod framing;
 mod inputs;
 mod names;
 mod outputs;
 mod queueing;
+mod replacing;
+mod scratch;
 mod spooling;
 
 use std::fs;
@@ -22,7 +25,7 @@ use crate::go_ahead::Gate;
 use crate::limits::CHUNK;
 use crate::line::Piece;
 use crate::outcome::Fault;
-use crate::receiver::{self, Expected, Sink};
+use crate::receiver::{self, Ending, Expected, Sink};
 use crate::sender::{self, Batch, Source};
 use crate::*;
 
@@ -46,6 +49,7 @@ struct Site {
     job: Ad,
     rights: Arc<Counted>,
     sealed: bool,
+    policy: Policy,
 }
 
 impl Site {
@@ -53,7 +57,8 @@ impl Site {
     fn new(lines: &str) -> Self {
         let root = TempDir::new().unwrap();
         fs::create_dir(root.path().join("home")).unwrap();
-        let mut site = Self { root, job: Ad::default(), rights: Arc::default(), sealed: true };
+        let mut site =
+            Self { root, job: Ad::default(), rights: Arc::default(), sealed: true, policy: Policy::default() };
         site.set("Iwd = \"ROOT/home\"\nClusterId = 7\nProcId = 0\nStreamOut = false\nStreamErr = false");
         site.set(lines);
         site
@@ -102,7 +107,24 @@ impl Site {
     }
 
     fn sandbox(&self) -> Sandbox {
-        Sandbox::new(&self.job, self.path("spool"), self.rights.clone())
+        Sandbox::new(&self.job, self.path("spool"), self.rights.clone()).under(&self.policy)
+    }
+
+    /// Sends the inputs into a new folder `scratch`, as a run of the job begins.
+    async fn start(&self, scratch: &str) -> Run {
+        fs::create_dir(self.path(scratch)).unwrap();
+        let sandbox = self.sandbox();
+        let mut job = self.job.edit();
+        sandbox.ask_for_streams(&mut job);
+        let scratch = Scratch::new(&job.build(), &self.path(scratch), self.rights.clone());
+        let (mut near, mut far) = pair(true);
+        let queue = Queue::new(0, 0);
+        let mut ignore = drop;
+        let (sent, got) =
+            tokio::join!(sandbox.send_inputs(&mut near, terms(&queue, &mut ignore)), scratch.receive_inputs(&mut far));
+        sent.unwrap();
+        assert!(got.unwrap().is_empty());
+        Run { catalog: scratch.catalog().into(), sandbox, scratch }
     }
 
     /// How sending the inputs ended, and what a worker got.
@@ -128,6 +150,25 @@ impl Site {
         assert_eq!((failure.code, failure.try_again), (12, false), "{failure}");
         assert!(there.is_err_and(|fault| fault.at_peer && !fault.try_again));
         failure.reason
+    }
+}
+
+/// Both ends of a job that is running.
+struct Run {
+    sandbox: Sandbox,
+    scratch: Scratch,
+    catalog: Arc<Catalog>,
+}
+
+impl Run {
+    /// How receiving its outputs ended.
+    async fn finish(&self, occasion: Occasion) -> Result<Moved, Failure> {
+        let outputs = self.scratch.list_outputs(&self.catalog, occasion).await;
+        let (mut near, mut far) = pair(true);
+        let queue = Queue::new(0, 0);
+        let mut ignore = drop;
+        let receive = self.sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore));
+        tokio::join!(receive, self.scratch.send_outputs(&mut far, outputs)).0
     }
 }
 
@@ -214,7 +255,7 @@ impl Sink for Got {
         }
     }
 
-    async fn finish(&mut self, pieces: Vec<Piece>, _: bool) -> Result<(), Fault> {
+    async fn finish(&mut self, pieces: Vec<Piece>, _: Ending) -> Result<(), Fault> {
         self.take(pieces).await;
         Ok(())
     }

@@ -6,7 +6,7 @@ use crate::go_ahead::Gate;
 use crate::limits::CHUNK;
 use crate::line::Piece;
 use crate::outcome::{Failure, Fault, INPUT, Moved, OUTPUT};
-use crate::receiver::{self, Expected, Sink};
+use crate::receiver::{self, Ending, Expected, Sink};
 use crate::scratch::failure;
 use crate::sender::{self, Batch, Source};
 
@@ -33,7 +33,7 @@ impl Sink for Nowhere {
 
     async fn take(&mut self, _: Vec<Piece>) {}
 
-    async fn finish(&mut self, _: Vec<Piece>, _: bool) -> Result<(), Fault> {
+    async fn finish(&mut self, _: Vec<Piece>, _: Ending) -> Result<(), Fault> {
         Ok(())
     }
 }

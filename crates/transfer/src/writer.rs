@@ -1,109 +1,142 @@
-//! Storing what arrives. No link is followed in the part of a path that the peer chose.
+//! Storing what arrives.
 
-use std::fs::{self, DirBuilder, File};
+use std::ffi::OsString;
+use std::fs::{File, Metadata};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, fchmod, mkdirat, unlinkat};
+use rustix::fs::{AtFlags, Mode, OFlags, fchmod, fstatvfs, unlinkat};
 use rustix::io::Errno;
 
 use crate::destination::{Destination, IS_THE_LOG, Place, Purpose};
+use crate::durable::close;
+use crate::folders::{Entry, Folders, is_null_device};
 use crate::job::Job;
+use crate::limits::{MAX_NOTES, SPOOL_RESERVE};
 use crate::line::Piece;
 use crate::outcome::{Fault, RECEIVING};
-use crate::receiver::Sink;
-use crate::rights::{self, Parked, Rights, open_as_user};
+use crate::policy::AllowedFolders;
+use crate::receiver::{Ending, Sink};
+use crate::replace::Parts;
+use crate::rights::{Owner, Parked};
 use crate::spool;
+use crate::stamp::{FileId, file_id};
 
-const PRIVATE_FOLDER: u32 = 0o700;
+/// A worker dates its inputs back by this, so that a change shows even if it comes within one tick of the disk's clock.
+const BACKDATING: Duration = Duration::from_secs(1);
 
 pub(crate) struct Store {
-    rights: Arc<dyn Rights>,
+    owner: Owner,
     job: Job,
     pub(crate) purpose: Purpose,
-    writer: Parked<Writer>,
+    writer: Option<Parked<Writer>>,
     /// Why no more can be stored.
     broken: Option<Fault>,
+    /// Where files went that could not take their own places.
+    pub(crate) notes: Vec<String>,
 }
 
 struct Writer {
     destination: Destination,
+    folders: Folders,
+    /// Only final outputs have these. Other files are written in place, where nothing is yet.
+    parts: Option<Parts>,
+    event_logs: EventLogs,
     open: Option<Open>,
     /// The first. Later files are still stored: a job's `Err` may say why another output is wrong.
     fault: Option<Fault>,
+    notes: Vec<String>,
 }
 
 struct Open {
     file: File,
-    spot: Spot,
+    id: FileId,
+    entry: Entry,
     path: PathBuf,
     left: u64,
 }
 
-/// A name to open, with all before its last part already found.
-struct Spot {
-    folder: Option<OwnedFd>,
-    name: PathBuf,
-    links: OFlags,
+/// The job's logs, which no output may replace: their files, and their names in their folders.
+#[derive(Default)]
+struct EventLogs {
+    files: Vec<FileId>,
+    entries: Vec<(FileId, OsString)>,
 }
 
 impl Store {
     /// Outputs count as final until the peer says otherwise.
-    pub(crate) fn new(job: &Job, rights: &Arc<dyn Rights>, purpose: Purpose) -> Self {
-        Self { rights: rights.clone(), job: job.clone(), purpose, writer: Parked(None), broken: None }
+    pub(crate) fn new(job: &Job, owner: &Owner, purpose: Purpose) -> Self {
+        Self { owner: owner.clone(), job: job.clone(), purpose, writer: None, broken: None, notes: Vec::new() }
     }
 
     async fn write<T: Send + 'static>(
         &mut self,
         pieces: Vec<Piece>,
-        then: impl FnOnce(Writer) -> Result<T, Fault> + Send + 'static,
+        then: impl FnOnce(Writer) -> T + Send + 'static,
     ) -> Result<T, Fault> {
         if let Some(fault) = &self.broken {
             return Err(fault.clone());
         }
-        let (writer, job, purpose) = (self.writer.0.take(), self.job.clone(), self.purpose);
+        let parked = self.writer.take();
+        let job = self.job.clone();
+        let purpose = self.purpose;
         let work = move || {
-            let mut writer = writer.map_or_else(|| Writer::new(&job, purpose), Ok)?;
-            pieces.into_iter().for_each(|piece| writer.write(piece));
-            then(writer)
+            let mut writer = parked.map_or_else(|| Writer::new(&job, purpose), |parked| Ok(parked.resume()))?;
+            for piece in pieces {
+                writer.write(piece);
+            }
+            Ok(then(writer))
         };
-        rights::act(&self.rights, work).await.flatten().map_err(|fault| Fault { code: RECEIVING, ..fault })
+        self.owner.act(work).await.flatten().map_err(|fault| Fault { code: RECEIVING, ..fault })
     }
 }
 
 impl Sink for Store {
     fn begin(&mut self, is_final: bool) {
         if self.purpose == Purpose::FinalOutputs && !is_final {
-            self.purpose = Purpose::IntermediateOutputs;
+            self.purpose = if self.job.is_command() { Purpose::Streams } else { Purpose::IntermediateOutputs };
         }
     }
 
     async fn take(&mut self, pieces: Vec<Piece>) {
-        match self.write(pieces, Ok).await {
-            Ok(writer) => self.writer.0 = Some(writer),
+        let owner = self.owner.clone();
+        match self.write(pieces, move |writer| owner.park(writer)).await {
+            Ok(writer) => self.writer = Some(writer),
             Err(fault) => self.broken = Some(fault),
         }
     }
 
-    async fn finish(&mut self, pieces: Vec<Piece>, whole: bool) -> Result<(), Fault> {
-        if pieces.is_empty() && self.writer.0.is_none() && self.broken.is_none() {
+    async fn finish(&mut self, pieces: Vec<Piece>, ending: Ending) -> Result<(), Fault> {
+        if pieces.is_empty() && self.writer.is_none() && self.broken.is_none() {
             return Ok(());
         }
-        let are_inputs = self.purpose == Purpose::SpooledInputs;
-        self.write(pieces, move |writer| writer.finish(whole, are_inputs)).await
+        let finish = move |mut writer: Writer| (writer.finish(ending), std::mem::take(&mut writer.notes));
+        let (stored, notes) = self.write(pieces, finish).await?;
+        self.notes = notes;
+        stored
     }
 }
 
 impl Writer {
     fn new(job: &Job, purpose: Purpose) -> Result<Self, Fault> {
         let destination = Destination::new(job, purpose)?;
-        if destination.is_staged() {
+        if purpose.is_staged() {
             spool::begin(&job.spool).map_err(|error| Fault::writing(&job.spool, error))?;
         }
-        Ok(Self { destination, open: None, fault: None })
+        let goes_home = matches!(purpose, Purpose::FinalOutputs | Purpose::Streams);
+        let allowed = if goes_home { AllowedFolders::of(job) } else { AllowedFolders::default() };
+        Ok(Self {
+            // The schedd syncs spooled inputs itself, once for all the jobs of a submission.
+            folders: Folders::new(allowed, goes_home || purpose == Purpose::IntermediateOutputs),
+            parts: goes_home.then(|| Parts::new(job)),
+            event_logs: if goes_home { EventLogs::find(&destination.event_logs) } else { EventLogs::default() },
+            destination,
+            open: None,
+            fault: None,
+            notes: Vec::new(),
+        })
     }
 
     fn write(&mut self, piece: Piece) {
@@ -122,140 +155,177 @@ impl Writer {
         }
     }
 
-    fn finish(mut self, whole: bool, are_inputs: bool) -> Result<(), Fault> {
+    fn finish(&mut self, ending: Ending) -> Result<(), Fault> {
         self.discard_open();
+        let stored = self.fault.take().map_or(Ok(()), Err);
+        let will_run_again = ending == Ending::Broken || stored.as_ref().is_err_and(|fault| fault.try_again);
+        let kept = match &mut self.parts {
+            Some(_) if will_run_again => Ok(()),
+            Some(parts) => {
+                let placed = parts.commit(&mut self.folders, ending == Ending::Failed, &mut self.notes);
+                placed.and(self.sync())
+            }
+            None if self.destination.purpose.is_staged() => {
+                self.finish_staged(ending == Ending::Whole && stored.is_ok())
+            }
+            None => Ok(()),
+        };
+        stored.and(kept)
+    }
+
+    fn finish_staged(&mut self, is_whole: bool) -> Result<(), Fault> {
+        let synced = if is_whole { self.sync() } else { Ok(()) };
         let folder = &self.destination.spool;
-        if self.destination.is_staged() {
-            let keep = whole && self.fault.is_none();
-            let done = if keep { spool::commit(folder, are_inputs) } else { spool::abandon(folder) };
-            self.fault = self.fault.or(done.err().map(|error| Fault::writing(folder, error)));
-        }
-        self.fault.map_or(Ok(()), Err)
+        let done = match is_whole && synced.is_ok() {
+            true => spool::commit(folder, self.destination.purpose == Purpose::SpooledInputs),
+            false => spool::abandon(folder),
+        };
+        synced.and(done.map_err(|error| Fault::writing(folder, error)))
+    }
+
+    fn sync(&mut self) -> Result<(), Fault> {
+        self.folders.unsynced.as_mut().map_or(Ok(()), |unsynced| unsynced.sync())
     }
 
     fn file(&mut self, name: &Path, mode: u32, size: u64) -> Result<(), Fault> {
         let Some(place) = self.destination.place(name, false)? else { return Ok(()) };
-        let path = place.path();
-        let failed = |error: io::Error| unwritable(&place, error);
-        // Mode 0 is what Windows sends. The file is not emptied yet, as it may be the log. A pipe must not block.
+        // Mode 0 is what Windows sends.
         let mode = if mode == 0 { 0o600 } else { mode };
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let open =
-            |spot: &Spot| Ok(open_as_user(spot.folder(), &spot.name, flags | spot.links, Mode::from_raw_mode(mode))?);
-        let (spot, file) = Spot::reach(&place, open).map_err(failed)?;
-        let file = File::from(file);
-        let found = file.metadata().map_err(failed)?;
-        if !found.is_file() {
-            return Err(
-                Fault::writing(&path, Errno::INVAL).advise("it is a pipe or a device; send the output to a file")
-            );
+        let created = self.create(name, &place, mode, size);
+        let spare = created.as_ref().err().and_then(|fault| self.destination.spare_place(name, &place, fault));
+        self.open = match &spare {
+            Some(spare) => self.create(name, spare, mode, size).or(created)?,
+            None => created?,
+        };
+        if (spare.is_some() || place.is_spare) && self.notes.len() <= MAX_NOTES {
+            let path = spare.unwrap_or(place).path();
+            self.notes.push(format!("an output could not take its own place, and is kept as {}", path.display()));
         }
-        let is_found =
-            |log: &PathBuf| fs::metadata(log).is_ok_and(|log| (log.dev(), log.ino()) == (found.dev(), found.ino()));
-        if self.destination.event_logs.iter().any(is_found) {
-            return Err(Fault::errno(RECEIVING, Errno::PERM, format!("refused to write {path:?}: {IS_THE_LOG}")));
+        if size == 0 { self.data(&[]) } else { Ok(()) }
+    }
+
+    /// `None` is for what is to be thrown away.
+    fn create(&mut self, name: &Path, place: &Place, mode: u32, size: u64) -> Result<Option<Open>, Fault> {
+        let path = place.path();
+        let failed = |error: io::Error| Fault::writing(&path, error);
+        let entry = self.folders.entry(place).map_err(failed)?;
+        if self.destination.is_in_spool {
+            leave_room(&entry, size, &path)?;
         }
-        if found.len() > 0 {
-            file.set_len(0).map_err(failed)?;
-        }
-        if found.mode() & 0o7777 != mode {
-            // A file that is another user's, or on a disk without modes, is still worth writing.
+        let file = match &mut self.parts {
+            None => {
+                self.folders.changed(&entry.folder, &path).map_err(failed)?;
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC;
+                entry.folder.open_file(&entry.name, flags, mode).map_err(io::Error::from)
+            }
+            Some(parts) => {
+                let old = entry.found().map_err(failed)?;
+                if self.event_logs.include(&entry, old.as_ref()) {
+                    return Err(Fault::errno(
+                        RECEIVING,
+                        Errno::PERM,
+                        format!("refused to write {path:?}: {IS_THE_LOG}"),
+                    ));
+                }
+                match &old {
+                    Some(old) if is_null_device(old) => return Ok(None),
+                    Some(old) if old.is_dir() => return Err(Fault::writing(&path, Errno::ISDIR)),
+                    Some(old) if !old.is_file() && !old.is_symlink() => {
+                        let advice = "it is a pipe or a device; send the output to a file";
+                        return Err(Fault::writing(&path, Errno::INVAL).advise(advice));
+                    }
+                    _ => parts.create(name, place, &entry, old.as_ref(), size, mode),
+                }
+            }
+        };
+        let file = file.map_err(failed)?;
+        let made = file.metadata().map_err(failed)?;
+        if made.mode() & 0o7777 != mode {
+            // A file on a disk without modes is still worth writing.
             let _ = fchmod(&file, Mode::from_raw_mode(mode));
         }
-        self.open = (size > 0).then_some(Open { file, spot, path, left: size });
-        Ok(())
+        Ok(Some(Open { file, id: file_id(&made), entry, path, left: size }))
     }
 
     fn data(&mut self, bytes: &[u8]) -> Result<(), Fault> {
         let Some(open) = &mut self.open else { return Ok(()) };
-        open.file.write_all(bytes).map_err(|error| Fault::writing(&open.path, error))?;
-        open.left = open.left.saturating_sub(bytes.len() as u64);
-        if open.left == 0 {
-            // NFS tells of a full disk or quota only when a descriptor is closed, which `File` does in silence.
-            let copy = open.file.try_clone().map_err(|error| Fault::writing(&open.path, error))?;
-            nix::unistd::close(copy).map_err(|error| Fault::writing(&open.path, error))?;
-            self.open = None;
+        if self.destination.is_in_spool {
+            // Other transfers may have taken the room since the file was announced.
+            leave_room(&open.entry, bytes.len() as u64, &open.path)?;
         }
+        let failed = |error| Fault::writing(&open.path, error);
+        open.file.write_all(bytes).map_err(failed)?;
+        open.left = open.left.saturating_sub(bytes.len() as u64);
+        if open.left > 0 {
+            return Ok(());
+        }
+        if self.destination.purpose == Purpose::Inputs {
+            // A disk that keeps no times can still hold a job's files.
+            let _ = open.file.set_modified(SystemTime::now() - BACKDATING);
+        }
+        let copy = open.file.try_clone().map_err(failed)?;
+        match &mut self.folders.unsynced {
+            // An empty file is nothing but an entry of its folder.
+            Some(unsynced) if !bytes.is_empty() => unsynced.add_file(open.id, copy, &open.path).map_err(failed)?,
+            _ => close(copy).map_err(failed)?,
+        }
+        self.open = None;
         Ok(())
     }
 
     fn folder(&mut self, name: &Path, mode: u32) -> Result<(), Fault> {
         let Some(place) = self.destination.place(name, true)? else { return Ok(()) };
-        // Without these bits, nothing could be put in it.
-        let mode = Mode::from_raw_mode(mode | PRIVATE_FOLDER);
-        let make = |spot: &Spot| {
-            let flags = OFlags::DIRECTORY | OFlags::CLOEXEC | spot.links;
-            match mkdirat(spot.folder(), &spot.name, mode) {
-                Err(Errno::EXIST) => {
-                    drop(open_as_user(spot.folder(), &spot.name, flags | OFlags::PATH, Mode::empty())?)
-                }
-                Err(error) => return Err(error.into()),
-                // The umask may have taken bits away. As for a file, a disk without modes is no failure.
-                Ok(()) => _ = fchmod(open_as_user(spot.folder(), &spot.name, flags, Mode::empty())?, mode),
-            }
-            Ok(())
-        };
-        Spot::reach(&place, make).map(drop).map_err(|error| unwritable(&place, error))
+        match self.folders.make(&place, mode).map_err(|error| Fault::writing(&place.path(), error)) {
+            // The files in it will fail alike, and bring their folders to the spare place.
+            Err(fault) if self.destination.spare_place(name, &place, &fault).is_some() => Ok(()),
+            made => made,
+        }
     }
 
     /// Part of a file must not pass for the whole.
     fn discard_open(&mut self) {
-        if let Some(Open { spot, .. }) = self.open.take() {
+        match (self.open.take(), &mut self.parts) {
+            (None, _) => {}
+            (Some(_), Some(parts)) => parts.discard_last(&mut self.folders),
             // The transfer has failed already, for a better reason than this could give.
-            let _ = unlinkat(spot.folder(), &spot.name, AtFlags::empty());
+            (Some(Open { entry, .. }), None) => _ = unlinkat(&*entry.folder, &entry.name, AtFlags::empty()),
         }
     }
 }
 
-impl Spot {
-    /// Makes the folders on the way if they are missing.
-    fn reach<T>(place: &Place, act: impl Fn(&Self) -> io::Result<T>) -> io::Result<(Self, T)> {
-        let attempt = || Self::find(place).and_then(|spot| act(&spot).map(|done| (spot, done)));
-        match attempt() {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let trusted =
-                    if place.rest.as_os_str().is_empty() { place.trusted.parent() } else { Some(&*place.trusted) };
-                DirBuilder::new().recursive(true).mode(PRIVATE_FOLDER).create(trusted.ok_or(error)?)?;
-                attempt()
-            }
-            done => done,
+impl Drop for Writer {
+    fn drop(&mut self) {
+        if let Some(parts) = &mut self.parts {
+            parts.discard_all(&mut self.folders);
         }
-    }
-
-    fn find(place: &Place) -> io::Result<Self> {
-        let mut parts = place.rest.iter();
-        let Some(last) = parts.next_back() else {
-            return Ok(Self { folder: None, name: place.trusted.clone(), links: OFlags::empty() });
-        };
-        if place.rest == last {
-            return Ok(Self { folder: None, name: place.path(), links: OFlags::NOFOLLOW });
-        }
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let mut folder = open_as_user(CWD, &place.trusted, flags, Mode::empty())?;
-        for part in parts {
-            let enter = || open_as_user(&folder, part, flags | OFlags::NOFOLLOW, Mode::empty());
-            folder = match enter() {
-                Err(Errno::NOENT) => match mkdirat(&folder, part, Mode::from_raw_mode(PRIVATE_FOLDER)) {
-                    // Jobs that end together may share the folder.
-                    Ok(()) | Err(Errno::EXIST) => enter()?,
-                    Err(error) => return Err(error.into()),
-                },
-                entered => entered?,
-            };
-        }
-        Ok(Self { folder: Some(folder), name: last.into(), links: OFlags::NOFOLLOW })
-    }
-
-    fn folder(&self) -> BorrowedFd<'_> {
-        self.folder.as_ref().map_or(CWD, AsFd::as_fd)
     }
 }
 
-fn unwritable(place: &Place, error: io::Error) -> Fault {
-    let at_link = matches!(Errno::from_io_error(&error), Some(Errno::LOOP | Errno::NOTDIR));
-    let fault = Fault::writing(&place.path(), error);
-    if at_link && !place.rest.as_os_str().is_empty() {
-        return fault.advise("if a symbolic link is in the way, name its target in transfer_output_remaps");
+impl EventLogs {
+    fn find(paths: &[PathBuf]) -> Self {
+        let mut logs = Self::default();
+        for entry in paths.iter().filter_map(|path| Entry::at(path).ok()) {
+            logs.entries.push((entry.folder.id, entry.name.clone()));
+            let Ok(target) = entry.followed() else { continue };
+            logs.files.extend(target.found().ok().flatten().as_ref().map(file_id));
+            logs.entries.push((target.folder.id, target.name));
+        }
+        logs
     }
-    fault
+
+    fn include(&self, entry: &Entry, found: Option<&Metadata>) -> bool {
+        found.is_some_and(|found| self.files.contains(&file_id(found)))
+            || self.entries.iter().any(|(folder, name)| *folder == entry.folder.id && *name == entry.name)
+    }
+}
+
+/// One user's files must not take the room that the queue needs for everybody's jobs.
+fn leave_room(entry: &Entry, size: u64, path: &Path) -> Result<(), Fault> {
+    let disk = fstatvfs(&*entry.folder).map_err(|error| Fault::writing(path, error))?;
+    let reserve = (disk.f_blocks.saturating_mul(disk.f_frsize) / 20).min(SPOOL_RESERVE);
+    // A file system that does not tell its size has no reserve.
+    if size == 0 || reserve == 0 || disk.f_bavail.saturating_mul(disk.f_frsize) >= size.saturating_add(reserve) {
+        return Ok(());
+    }
+    Err(Fault::writing(path, Errno::NOSPC).advise("the last of SPOOL's disk is kept for the queue; spool less"))
 }

@@ -1,10 +1,19 @@
 //! The flags of `eyrie submit` that stand for submit commands, and the job of `eyrie submit -- COMMAND`.
 
+mod environment;
+mod job;
+mod named;
+mod script;
+mod stdin;
+
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::Context;
+use eyrie_classad::{path_from_text, text_from_os};
 use eyrie_submit::{Description, quote_words};
+pub(super) use job::{CommandJobs, tell_of_spare_folder};
+use script::LINE_MARKS;
 
 /// The macros that work in a command's words. Any other `$` is meant for the command itself.
 const MACROS: [&str; 2] = ["(Process)", "(Cluster)"];
@@ -36,7 +45,7 @@ pub(super) struct Flags {
     /// The log of the jobs' events
     #[arg(long, value_name = "FILE")]
     log: Option<String>,
-    /// Send this file, folder or URL to the worker
+    /// Send this file, folder or URL to the worker; a COMMAND is also sent those that its words name
     #[arg(long, value_name = "FILE")]
     transfer: Vec<String>,
     /// The name under which `eyrie q` sums the jobs
@@ -68,7 +77,7 @@ impl Flags {
     }
 }
 
-/// A path is sent to the worker. A bare name is looked for in `PATH`, and the worker must have it in the same place.
+/// The jobs as the submit language knows them, for [`CommandJobs`] to adapt. A bare name is looked for in `PATH`.
 pub(super) fn describe(program: &str, arguments: &[String], count: u32, folder: &Path) -> anyhow::Result<Description> {
     let text = format!("output = job.$(JobId).out\nerror = job.$(JobId).err\nqueue {count}");
     let mut description = Description::new("the command", &text, folder);
@@ -79,15 +88,24 @@ pub(super) fn describe(program: &str, arguments: &[String], count: u32, folder: 
         let is_program =
             |path: &Path| path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
         let folders = std::env::var_os("PATH").unwrap_or_default();
-        let found =
-            std::env::split_paths(&folders).map(|place| folder.join(place).join(program)).find(|path| is_program(path));
+        let found = std::env::split_paths(&folders)
+            .map(|place| folder.join(place).join(path_from_text(program)))
+            .find(|path| is_program(path));
         let found =
             found.with_context(|| format!("{program} is not in PATH; for a file in this folder, write ./{program}"))?;
-        description.set("executable", &literal(&found.to_string_lossy()));
+        description.set("executable", &literal(&text_from_os(&found)));
         description.set("transfer_executable", "false");
     }
-    description.set("arguments", &quote_words(arguments.iter().map(|word| literal(word))));
+    description.set("arguments", &quote_words(arguments.iter().map(|word| literal(&without_line_breaks(word)))));
     Ok(description)
+}
+
+fn without_line_breaks(word: &str) -> String {
+    LINE_MARKS.iter().fold(word.into(), |word, (line_break, mark)| word.replace(line_break, mark))
+}
+
+fn with_line_breaks(word: &str) -> String {
+    LINE_MARKS.iter().fold(word.into(), |word, (line_break, mark)| word.replace(mark, line_break))
 }
 
 /// `$$` starts no macro, and so needs no escape.

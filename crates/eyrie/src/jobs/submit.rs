@@ -1,18 +1,20 @@
 //! `eyrie submit`
 
 use std::collections::HashSet;
-use std::fs::File;
+use std::ffi::OsString;
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, path_from_text, text_from_os};
 use eyrie_config::read_text;
-use eyrie_submit::{Description, Receipt, Settings, Submission, Transaction};
+use eyrie_submit::{Description, Job, QueueError, Receipt, Settings, Submission, Transaction};
+use eyrie_transfer::command::{LAYOUT, spare_folder};
 use serde_json::json;
 
-use super::command_line::{self, Flags};
+use super::command_line::{self, CommandJobs, Flags};
 use super::schedd::{Choice, Schedd};
 use super::{complain, jobs, print_json};
 use crate::terminal::{printable, printable_json};
@@ -32,7 +34,11 @@ pub(crate) struct Args {
 
     /// A command to run, in place of a file. $(Process) and $(Cluster) in its words are replaced
     #[arg(last = true)]
-    command: Vec<String>,
+    command: Vec<OsString>,
+
+    /// Give the COMMAND this variable, even if it looks like a secret or describes this host
+    #[arg(long, value_name = "NAME[=VALUE]", requires = "command")]
+    env: Vec<OsString>,
 
     /// Run the COMMAND this many times
     #[arg(long, value_name = "N", requires = "command", value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
@@ -66,7 +72,8 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
     // A file's name may have a `=` too.
     let (overrides, files): (Vec<_>, Vec<_>) =
         args.words.iter().partition(|word| word.contains('=') && !Path::new(word).is_file());
-    let mut description = match (&files[..], args.command.split_first()) {
+    let words = Vec::from_iter(args.command.iter().map(|word| text_from_os(word).into_owned()));
+    let mut description = match (&files[..], words.split_first()) {
         ([], Some((program, arguments))) => {
             command_line::describe(program, arguments, args.count.unwrap_or(1), &folder)?
         }
@@ -76,18 +83,35 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
     overrides.iter().filter_map(|word| word.split_once('=')).for_each(|(name, value)| description.set(name, value));
     args.flags.apply(&mut description);
 
-    let settings = Settings::read(&tool::config_of("SUBMIT")?)?;
+    let config = tool::config_of("SUBMIT")?;
+    let settings = Settings::read(&config)?;
     let mut submission = Submission::new(&description, &settings)?;
-    let mut streams = args.wait.then(Vec::new);
-    let outcome = match submission.is_finished() {
+    let allows_getenv = config.optional("SUBMIT_ALLOW_GETENV")?.unwrap_or(true);
+    let command = words.first().map(|program| CommandJobs::new(program, &args.env, allows_getenv, args.dry_run));
+    let mut command = command.transpose()?;
+    let mut results = Vec::new();
+    let is_empty = submission.is_finished();
+    let next_job = |cluster| {
+        let Some(mut job) = submission.next_job(cluster)? else { return Ok(None) };
+        if let Some(command) = &mut command {
+            job = command.adapt(job)?;
+        }
+        results.extend(args.wait.then(|| JobResults::of(&job)));
+        Ok(Some(job))
+    };
+    let outcome = match is_empty {
         true => Err(anyhow::anyhow!("there is nothing to submit: no `queue` statement has any jobs")),
-        false if args.dry_run => print_ads(&mut submission, args.json).map(|()| None),
+        false if args.dry_run => print_ads(next_job, args.json).map(|()| None),
         false => Tool::new(&args.schedd.pool).and_then(|tool| {
             let schedd = args.schedd.find(&tool)?;
-            Ok(Some((tool.runtime.block_on(send(&mut submission, &schedd, &mut streams))?, schedd.name)))
+            Ok(Some((tool.runtime.block_on(send_jobs(next_job, &schedd))?, schedd.name)))
         }),
     };
+    let may_be_queued =
+        outcome.as_ref().err().is_none_or(|why| matches!(why.downcast_ref(), Some(QueueError::InDoubt(..))));
+    let script_files = command.as_mut().filter(|_| may_be_queued).map(CommandJobs::keep_files).unwrap_or_default();
     let mut warnings = submission.warnings();
+    warnings.extend(command.iter().flat_map(CommandJobs::warnings));
     warnings.extend(outcome.iter().flatten().filter_map(|(receipt, _)| receipt.warning.clone()));
     warnings.iter().for_each(|warning| complain("warning", warning));
     match outcome? {
@@ -97,7 +121,16 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         Some((Receipt { cluster, jobs: count, .. }, _)) if args.wait => {
             writeln!(io::stderr(), "Waiting for {} of cluster {cluster}.", jobs(count.into()))?;
-            return super::wait::for_cluster(cluster, args.schedd, || show(&streams.unwrap_or_default()));
+            let status = super::wait::for_cluster(cluster, args.schedd, || show(&results))?;
+            if status == ExitCode::SUCCESS {
+                for file in script_files {
+                    // Eyrie's schedd may have removed it already. HTCondor's leaves it.
+                    let _ = fs::remove_file(file);
+                }
+            } else {
+                command.iter().flat_map(CommandJobs::hints).for_each(|hint| complain("note", hint));
+            }
+            return Ok(status);
         }
         Some((receipt, _)) if args.terse => writeln!(io::stdout(), "{}", receipt.cluster)?,
         Some((receipt, _)) => {
@@ -117,36 +150,61 @@ fn read(file: &str, folder: &Path) -> anyhow::Result<Description> {
     Ok(Description::new(if file == "-" { "standard input" } else { file }, &text, folder))
 }
 
-/// `streams`, if wanted, gets the files of each job's output and error.
-pub(super) async fn send(
-    submission: &mut Submission<'_>,
+pub(super) async fn send(submission: &mut Submission<'_>, schedd: &Schedd<'_>) -> anyhow::Result<Receipt> {
+    send_jobs(|cluster| Ok(submission.next_job(cluster)?), schedd).await
+}
+
+/// `next_job` is given the number of the cluster.
+async fn send_jobs(
+    mut next_job: impl FnMut(u32) -> anyhow::Result<Option<Job>>,
     schedd: &Schedd<'_>,
-    streams: &mut Option<Vec<[PathBuf; 2]>>,
 ) -> anyhow::Result<Receipt> {
     let context = || format!("cannot submit to {}", schedd.name);
     let mut transaction = Transaction::begin(&schedd.tool.client, &schedd.address).await.with_context(context)?;
-    while let Some(job) = submission.next_job(transaction.cluster())? {
+    while let Some(job) = next_job(transaction.cluster())? {
         transaction.add(&job).await.with_context(context)?;
-        let text = |name| job.own.string(name).or(job.cluster.string(name)).unwrap_or_default();
-        streams
-            .iter_mut()
-            .for_each(|all| all.push(["Out", "Err"].map(|name| Path::new(&*text("Iwd")).join(&*text(name)))));
     }
     transaction.commit().await.with_context(context)
 }
 
+/// Where `--wait` finds what a job has left.
+struct JobResults {
+    output: PathBuf,
+    error: PathBuf,
+    spare_folder: Option<PathBuf>,
+}
+
+impl JobResults {
+    fn of(job: &Job) -> Self {
+        let path = |name| path_from_text(&job.own.string(name).or(job.cluster.string(name)).unwrap_or_default());
+        let number = |name| job.own.int(name).or(job.cluster.int(name));
+        let folder = path("Iwd");
+        let spare = || folder.join(spare_folder(number("ClusterId").unwrap_or(0), number("ProcId").unwrap_or(0)));
+        Self {
+            output: folder.join(path("Out")),
+            error: folder.join(path("Err")),
+            spare_folder: number(LAYOUT).map(|_| spare()),
+        }
+    }
+}
+
 /// Each file once. That of a job which never ran is missing.
-fn show(streams: &[[PathBuf; 2]]) -> io::Result<()> {
+fn show(results: &[JobResults]) -> io::Result<()> {
     let mut shown = HashSet::new();
-    for (at, path) in streams.iter().flat_map(|both| both.iter().enumerate()).filter(|(_, path)| shown.insert(*path)) {
-        let Some(mut file) = path.is_file().then(|| File::open(path)).transpose()? else { continue };
-        if at == 0 { io::copy(&mut file, &mut io::stdout()) } else { io::copy(&mut file, &mut io::stderr()) }?;
+    for job in results {
+        let streams: [(&Path, &mut dyn Write); 2] = [(&job.output, &mut io::stdout()), (&job.error, &mut io::stderr())];
+        for (path, stream) in streams {
+            if path.is_file() && shown.insert(path) {
+                io::copy(&mut File::open(path)?, stream)?;
+            }
+        }
+        job.spare_folder.as_deref().map_or(Ok(()), command_line::tell_of_spare_folder)?;
     }
     Ok(())
 }
 
 /// Each job is printed as it is made, so that any number of them fits in memory.
-fn print_ads(submission: &mut Submission, json: bool) -> anyhow::Result<()> {
+fn print_ads(mut next_job: impl FnMut(u32) -> anyhow::Result<Option<Job>>, json: bool) -> anyhow::Result<()> {
     let object = |ad: &Ad| {
         let object: serde_json::Value =
             ad.iter().map(|attribute| (attribute.name().as_str(), attribute.to_json())).collect();
@@ -159,7 +217,7 @@ fn print_ads(submission: &mut Submission, json: bool) -> anyhow::Result<()> {
         lines.concat()
     };
     let (mut out, mut is_first) = (BufWriter::new(io::stdout().lock()), true);
-    while let Some(job) = submission.next_job(DRY_CLUSTER)? {
+    while let Some(job) = next_job(DRY_CLUSTER)? {
         match (json, std::mem::take(&mut is_first)) {
             (true, true) => write!(out, "{{\"cluster\": {}, \"jobs\": [\n{}", object(&job.cluster), object(&job.own))?,
             (true, false) => write!(out, ",\n{}", object(&job.own))?,

@@ -47,7 +47,7 @@ fn a_command_keeps_its_words_but_for_two_macros() {
         ],
     );
     let cluster = &ads["cluster"];
-    assert_eq!((&cluster["Cmd"], &cluster["TransferExecutable"]), (&json!("/bin/sh"), &json!(false)));
+    assert_eq!((&cluster["EyrieProgram"], &cluster["TransferInput"]), (&json!("/bin/sh"), &json!("")));
     assert_eq!((&cluster["RequestCpus"], &cluster["Out"]), (&json!(4), &json!("job.1.0.out")));
     assert_eq!(ads["jobs"][1]["Arguments"], "-c 'echo $$ $$$ $1$2 $a$$ $(date) $((1+$x)) $ENV(HOME) \"1\"' ''");
 }
@@ -74,6 +74,9 @@ fn mistakes_are_found_before_a_schedd_is_needed() {
         ("", &["gone.sub"], "cannot read gone.sub"),
         ("", &["job.sub", "--", "sh"], "expected one submit file, or a command"),
         ("", &["--", "job.sub"], "write ./job.sub"),
+        ("a", &["--dry-run", "--", "./job.sub"], "use chmod +x"),
+        ("", &["--dry-run", "--count", "2", "--output", "o", "--", "sh"], "put '$(Process)' in the name that --output"),
+        ("", &["--dry-run", "--env", "NOT_EXPORTED", "--", "sh"], "no such variable is exported"),
         ("shell = true", &["job.sub"], "no schedd runs on this host"),
     ] {
         let printed = errors(submit(file, arguments));

@@ -1,7 +1,7 @@
 //! Real jobs through `eyrie up`, with no HTCondor, as whoever runs the tests.
 
 use std::fs;
-use std::process::{Output, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use crate::rig::{Pool, errors, eyrie, until};
 
@@ -23,6 +23,59 @@ fn a_job_runs_and_its_output_and_its_failure_come_back() {
     assert!(failed.status.code() == Some(3) && said.contains("oops\n2.0 failed: exit code 7"), "{said}");
 }
 
+/// Runs `script` in a new folder of the pool's, where `e` stands for `eyrie submit --wait`. Gives its output and its errors.
+fn shell(pool: &Pool, folder: &str, script: &str) -> (String, String) {
+    let folder = pool.folder.path().join(folder);
+    fs::create_dir(&folder).unwrap();
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", &format!("e() {{ \"$EYRIE\" submit --wait \"$@\"; }}\n{script}")]).current_dir(folder);
+    shell.env_clear().env("PATH", "/usr/bin:/bin").env("EYRIE", env!("CARGO_BIN_EXE_eyrie"));
+    shell.env("HOME", pool.folder.path()).env("CONDOR_CONFIG", pool.folder.path().join("condor_config"));
+    // An inherited pipe that stays open and idle, as under many test runners.
+    let mut shell = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let _idle = shell.stdin.take();
+    let done = shell.wait_with_output().unwrap();
+    (String::from_utf8_lossy(&done.stdout).into(), String::from_utf8_lossy(&done.stderr).into())
+}
+
+#[test]
+fn a_command_gives_what_the_shell_would_on_a_worker_that_cannot_see_its_files() {
+    let pool = Pool::whole("STARTD.FILESYSTEM_DOMAIN = elsewhere.invalid");
+    let cases = [
+        (r"mkdir in; echo A >in/a; echo B >../b; echo C >c; e -- cat in/a ../b $PWD/c", "A\nB\nC\n", ""),
+        (r"printf '#!/bin/sh\ncat ${1#*=}' >run; chmod +x run; echo A >a,b; e -- ./run --in=a,b", "A\n", ""),
+        ("mkdir old; e -- sh -c 'mkdir -p new/d\necho A >new/d/a; echo B >old/b'; cat new/d/a old/b", "A\nB\n", ""),
+        (r"echo 1 >all; e -- sh -c 'echo 2 >>all'; cat all", "1\n2\n", ""),
+        (r"echo 1 >all; e -- sh -c 'n=al; echo 2 >>${n}l'; cat all all.job.*", "1\n2\n", "all was not replaced"),
+        (r"for n in 0 1; do echo $n >in$n; done; e --count 2 -- cat 'in$(Process)'", "0\n1\n", ""),
+        (
+            r#"export A="it's" MY_TOKEN=x B_TOKEN=y; e --env B_TOKEN -- sh -c 'echo $A$MY_TOKEN$B_TOKEN'"#,
+            "it'sy\n",
+            "MY_TOKEN",
+        ),
+        (
+            r"export A=needle; e -- sh -c 'grep -c ne[e]dle $_CONDOR_JOB_AD; echo $A $PATH'",
+            "0\nneedle /usr/bin:/bin\n",
+            "",
+        ),
+        (r"seq 3 >n; e -- wc -l <n; seq 4 | e -- wc -l; seq 20000 | e -- wc -l", "3\n4\n20000\n", ""),
+        (r"seq 2 | while read n; do e -- echo $n; done", "1\n2\n", ""),
+        (r"e -- cat; echo $?", "3\n", "a pipe with nothing in it"),
+    ];
+    std::thread::scope(|threads| {
+        for (number, (script, output, errors)) in cases.into_iter().enumerate() {
+            let pool = &pool;
+            threads.spawn(move || {
+                let done = shell(pool, &format!("case{number}"), script);
+                assert!(done.0 == output && done.1.contains(errors), "{script}\n{}{}", done.0, done.1);
+            });
+        }
+    });
+    let is_script = |entry: fs::DirEntry| entry.file_name().to_string_lossy().starts_with(".eyrie-");
+    let folders = (0..cases.len()).map(|number| pool.folder.path().join(format!("case{number}")));
+    until(|| !folders.clone().flat_map(|folder| fs::read_dir(folder).unwrap().flatten()).any(is_script));
+}
+
 #[test]
 fn a_glidein_joins_runs_a_job_and_leaves_when_it_is_idle() {
     let pool = Pool::whole("DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR SCHEDD");
@@ -36,7 +89,7 @@ fn a_glidein_joins_runs_a_job_and_leaves_when_it_is_idle() {
     assert!(errors(join("/dev/null").output().unwrap()).contains("holds no token"));
 
     let mut glidein = join("-").stdin(fs::File::open(token).unwrap()).stderr(Stdio::null()).spawn().unwrap();
-    let done = run(&pool, &["--memory", "64"], "grep GLIDEIN_Site .machine.ad");
+    let done = run(&pool, &["--memory", "64"], "grep GLIDEIN_Site $_CONDOR_MACHINE_AD");
     assert_eq!(String::from_utf8_lossy(&done.stdout), "GLIDEIN_Site = \"annex\"\n");
     assert!(glidein.wait().unwrap().success());
     until(|| !pool.status(&[]).contains("glidein_"));

@@ -83,6 +83,10 @@ impl JobEdit<'_> {
             TransferStep::Finished(moved) => {
                 self.add_real(names.total_bytes, moved.bytes as f64).add_real(names.run_bytes, moved.bytes as f64);
                 self.add_statistics(&names, moved);
+                if moved.peer_input_stats.iter().next().is_some() {
+                    let fetched = Moved { peer_stats: moved.peer_input_stats.clone(), ..Moved::default() };
+                    self.add_statistics(&Direction::Input.attributes(), &fetched);
+                }
                 &names.finished
             }
         };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use eyrie_account::Account;
-use eyrie_classad::{Ad, AdBuilder, Context, Secrets};
+use eyrie_classad::{Ad, AdBuilder, Secrets};
 use eyrie_daemon::{CommandError, Level, Request, Then, now};
 use eyrie_transfer::{Progress, Sandbox, Terms, may_use_spool};
 use eyrie_wire::Command;
@@ -52,21 +52,14 @@ pub(super) struct Pass {
 
 impl Pass {
     pub(super) async fn issue(schedd: &Arc<Schedd>, id: JobId, job: &Ad) -> Result<Self, Hold> {
-        let (settings, owner) = (schedd.settings(), job.string("Owner").unwrap_or_default());
+        let owner = job.string("Owner").unwrap_or_default();
         let account = schedd.accounts.find(&owner).await.map_err(|why| Hold::new(code::NO_ACCOUNT, why))?;
         let again = |why: String| Hold::new(code::SHOULD_REQUEUE, why);
         let has_spool = may_use_spool(job);
         if has_spool {
             schedd.make_spool(id, job).await.map_err(again)?;
         }
-        let mut ad = job.edit();
-        for (name, limit) in
-            [("MaxTransferInputMB", &settings.max_input_mb), ("MaxTransferOutputMB", &settings.max_output_mb)]
-        {
-            let limit = limit.as_ref().and_then(|limit| limit.eval(&Context::modest(now()).my(job)).as_int());
-            limit.filter(|limit| *limit >= 0 && job.attribute(name).is_none()).map(|limit| ad.set(name, limit));
-        }
-        let sandbox = Sandbox::new(&ad.build(), schedd.spool_folder(id), account.clone());
+        let sandbox = schedd.sandbox(id, job, account.clone());
         let (latest, state) = (Mutex::default(), watch::Sender::new(State::Open));
         let route = job.string("RemotePool").and_then(|pool| schedd.atlas.route(&pool));
         let ferry = Arc::new(Ferry { id, account, sandbox, has_spool, route, latest, state, events: 0.into() });
@@ -114,8 +107,9 @@ impl Ferry {
         self.latest.lock().await.clone().map(|(hold, _)| hold)
     }
 
-    /// Tells the starter which files an earlier run left.
+    /// Tells the starter which files an earlier run left, and what to send if this one is stopped.
     pub(super) async fn add_leftovers(&self, job: &mut AdBuilder) {
+        self.sandbox.ask_for_streams(job);
         match if self.has_spool { self.sandbox.intermediate_files().await } else { Ok(None) } {
             Ok(files) => _ = files.map(|files| job.set("TransferIntermediate", files)),
             Err(why) => warn!("cannot list the spool folder of job {}: {why}", self.id),
@@ -169,6 +163,9 @@ impl Schedd {
             let moved = outcome.as_ref().unwrap_or_else(|failure| &failure.moved);
             let bytes = moved.bytes;
             self.note_transfer(&ferry, direction, TransferStep::Finished(moved));
+            if let Ok(moved) = &outcome {
+                self.pass_on_notes(&ferry, &moved.notes);
+            }
             ferry.route.iter().for_each(|route| route.settle(id));
             if !is_input && outcome.is_ok() && !self.settings().flock_to.is_empty() {
                 self.queue.lock().job(id).inspect(|job| self.atlas.note_output(&job.ad, bytes));
@@ -190,6 +187,17 @@ impl Schedd {
             () = transfer => {}
         }
         Ok(Then::Close)
+    }
+
+    /// Tells the job's owner of files that were left out, or kept under other names.
+    fn pass_on_notes(&self, ferry: &Ferry, notes: &[String]) {
+        if !notes.is_empty() {
+            let mut queue = self.queue.lock();
+            queue.change(ferry.id, |_, ad| _ = ad.set("EyrieTransferNotes", notes.join("; ")));
+            for note in notes {
+                ferry.tell(&mut queue, &Event::RemoteError { is_critical: false, hold: &Hold::new(0, note) });
+            }
+        }
     }
 
     fn note_transfer(&self, ferry: &Ferry, direction: Direction, step: TransferStep) {

@@ -4,13 +4,15 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::Ad;
-use eyrie_transfer::{Catalog, Failure, Occasion};
+use eyrie_classad::{Ad, bytes_from_text, text_from_os};
+use eyrie_transfer::{Borrowed, Catalog, Failure, Occasion, Outputs, Scratch};
 use eyrie_wire::{Command, Stream};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
+use rustix::process::Signal;
 use tokio::time::Instant;
 
 use super::Site;
@@ -18,6 +20,7 @@ use super::shadow::{Answered, Contact, lapse};
 use super::urls::Direction;
 use crate::acting_as;
 use crate::order::{Cause, code};
+use crate::process::Launch;
 
 pub(super) const JOB_AD: &str = ".job.ad";
 pub(super) const MACHINE_AD: &str = ".machine.ad";
@@ -25,6 +28,18 @@ pub(super) const MACHINE_AD: &str = ".machine.ad";
 const ATTEMPTS: u32 = 6;
 /// How long after the inputs a stock shadow may still be busy with them.
 const SETTLING: Duration = Duration::from_secs(10);
+/// How long the streams of a command that was killed may take to reach the schedd.
+const STREAMS_TIMEOUT: Duration = Duration::from_secs(10);
+/// The outputs that one process copies, which keeps its arguments within the kernel's limit.
+const COPIES_AT_ONCE: usize = 200;
+/// Takes a path, the path for its copy, and whether it may be a folder; and so on. What fails leaves no copy.
+const COPY_SCRIPT: &str = r#"PATH=/usr/bin:/bin:$PATH
+while [ $# -gt 0 ]; do
+    mkdir -p "${2%/*}"
+    if [ -f "$1" ] || [ "$1" -ef /dev/null ]; then cp -L "$1" "$2" || rm -f "$2"
+    elif [ -d "$1" ] && "$3"; then cp -RL "$1" "$2" || rm -rf "$2"; fi
+    shift 3
+done"#;
 
 impl Site<'_> {
     /// Gives what the scratch folder then holds.
@@ -42,8 +57,26 @@ impl Site<'_> {
             // Plugins read the two ads.
             self.furnish().await?;
             self.move_urls(&urls, Direction::In).await?;
+            if let Some(files) = &self.files {
+                files.count_urls(&urls, true).await;
+            }
         }
         self.furnish().await
+    }
+
+    /// Which outputs are sent once the program has ended so, if any are.
+    pub(super) fn occasion(&self, status: ExitStatus, interruption: Option<&Cause>) -> Option<Occasion> {
+        let is_set_to =
+            |when: &str| self.job.string("WhenToTransferOutput").is_some_and(|it| it.eq_ignore_ascii_case(when));
+        let has_succeeded = status.code().map(i64::from) == self.job.int("JobSuccessExitCode").or(Some(0));
+        Some(match interruption {
+            Some(_) if self.files.as_ref()?.is_command() => Occasion::Streams,
+            Some(cause) if !is_set_to("ON_EXIT_OR_EVICT") || cause.holds() => return None,
+            Some(_) if self.job.boolean("SpoolOnEvict") == Some(false) => Occasion::FinalEviction,
+            Some(_) => Occasion::Eviction,
+            None if is_set_to("ON_SUCCESS") && !has_succeeded => Occasion::Failure,
+            None => Occasion::Exit,
+        })
     }
 
     pub(super) async fn send_outputs(
@@ -56,10 +89,22 @@ impl Site<'_> {
         let Some(files) = &self.files else { return Ok(()) };
         let (mut attempt, mut stored) = (1, None);
         loop {
-            let outputs = files.list_outputs(catalog, occasion).await;
+            let outputs = self.list_outputs(files, catalog, occasion).await?;
             if stored.is_none() {
-                stored = Some(self.move_urls(&outputs.urls, Direction::Out).await);
+                let moved = self.move_urls(&outputs.urls, Direction::Out).await;
+                if moved.is_ok() && !outputs.urls.is_empty() {
+                    files.count_urls(&outputs.urls, false).await;
+                }
+                stored = Some(moved);
             }
+            let interrupted = async {
+                let cause = self.run.interrupted(false).await;
+                // They are small, and they may say why the job had to be killed.
+                if occasion == Occasion::Streams {
+                    tokio::time::sleep(STREAMS_TIMEOUT).await;
+                }
+                cause
+            };
             let sent = async {
                 // A schedd that has restarted has a new key for the transfer.
                 ready.await.map_err(|_| lapse())?;
@@ -68,7 +113,7 @@ impl Site<'_> {
             };
             let outcome = tokio::select! {
                 biased;
-                cause = self.run.interrupted(false) => return Err(cause),
+                cause = interrupted => return Err(cause),
                 outcome = sent => outcome,
             };
             match outcome {
@@ -81,6 +126,43 @@ impl Site<'_> {
             }
             ready = self.shadow.report_usage(self.run.usage.borrow().clone());
         }
+    }
+
+    /// The worker's rights may reach files that are hidden from the job. So an output that leads out of the scratch folder is
+    /// first copied into it, by a process that sees exactly what the job did.
+    async fn list_outputs(
+        &self,
+        files: &Scratch,
+        catalog: &Arc<Catalog>,
+        occasion: Occasion,
+    ) -> Result<Outputs, Cause> {
+        let outputs = files.list_outputs(catalog, occasion).await;
+        if outputs.borrowed.is_empty() {
+            return Ok(outputs);
+        }
+        for batch in outputs.borrowed.chunks(COPIES_AT_ONCE) {
+            Box::pin(self.copy_as_job(batch)).await?;
+        }
+        Ok(files.list_outputs(catalog, occasion).await)
+    }
+
+    async fn copy_as_job(&self, outputs: &[Borrowed]) -> Result<(), Cause> {
+        let mut launch = Launch { program: "/bin/sh".into(), ..self.confined()? };
+        launch.arguments.extend(["-c", COPY_SCRIPT, "sh"].map(Into::into));
+        for Borrowed { path, copy, may_be_folder } in outputs {
+            launch.arguments.extend([text_from_os(path).into(), text_from_os(copy).into(), may_be_folder.to_string()]);
+        }
+        // Without copies, the listing tells the job's owner what was left out.
+        let Ok(mut process) = self.run.startd.launcher.launch(launch).await else { return Ok(()) };
+        let interruption = tokio::select! {
+            () = process.exited() => None,
+            cause = self.run.interrupted(false) => Some(cause),
+        };
+        if interruption.is_some() {
+            process.signal_all(Signal::KILL);
+        }
+        process.wait().await;
+        interruption.map_or(Ok(()), Err)
     }
 
     /// A stock shadow dies, and the job runs again, if outputs come before it has reaped the process that sent the inputs.
@@ -143,7 +225,7 @@ impl Site<'_> {
 /// In place of whatever has that name, which could be a link.
 fn write_ad(path: &Path, ad: &Ad) -> io::Result<()> {
     let mut file = File::create_new(path).or_else(|_| fs::remove_file(path).and_then(|()| File::create_new(path)))?;
-    file.write_all(ad.to_string().as_bytes())
+    file.write_all(&bytes_from_text(&ad.to_string()))
 }
 
 fn cause(failure: Failure) -> Cause {

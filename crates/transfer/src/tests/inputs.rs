@@ -57,6 +57,24 @@ async fn a_name_need_not_be_text() {
     let (site, name) = (Site::new("TransferInput = \"./\""), OsStr::from_bytes(b"caf\xe9"));
     fs::write(site.path("home").join(name), "x").unwrap();
     assert_eq!(site.inputs().await.1.items[0].0, name);
+
+    let (mut site, text) = (site, eyrie_classad::text_from_os(name));
+    site.job = site.job.edit().set("TransferInput", &*text).set("TransferOutput", &*text).build();
+    let run = site.start("scratch").await;
+    fs::write(site.path("scratch").join(name), "changed").unwrap();
+    run.finish(Occasion::Exit).await.unwrap();
+    assert_eq!(fs::read(site.path("home").join(name)).unwrap(), b"changed");
+}
+
+#[tokio::test]
+async fn a_link_to_a_folder_is_followed_unless_it_leads_in_a_circle() {
+    let site = Site::new("TransferInput = \"data\"");
+    ["disk/a", "shared/b"].iter().for_each(|name| site.write(name, ""));
+    let links = [("home/data", "disk"), ("disk/more", "shared"), ("disk/dead", "gone"), ("shared/back", "disk")];
+    links.iter().for_each(|(link, target)| site.link(link, target));
+    let (sent, got) = site.inputs().await;
+    assert_eq!(got.names(), ["data", "data/a", "data/more", "data/more/b"]);
+    assert!(sent.unwrap().notes[0].contains("data/more/back"));
 }
 
 #[tokio::test]
@@ -75,7 +93,9 @@ async fn a_missing_input_holds_the_job_and_the_worker_hears_why() {
 #[tokio::test]
 async fn what_cannot_be_sent_holds_the_job() {
     let cases = [
-        ("TransferInput = \"link\"", true, 13, "symbolic link to a directory"),
+        ("TransferInput = \"link\"", true, 13, "No such file"),
+        ("TransferInput = \"/proc/self/status\"", true, 13, "Permission denied"),
+        ("TransferInput = \"/proc/self/fd/\"", true, 13, "Permission denied"),
         ("TransferInput = \"deep\"", true, 13, "more than 64 parts"),
         ("TransferInput = \"../home/big\"\nPreserveRelativePaths = true", true, 13, "has `..` in it"),
         ("TransferInput = \"big\"\nMaxTransferInputMB = 1", true, 32, "max=1 MB"),
@@ -87,7 +107,7 @@ async fn what_cannot_be_sent_holds_the_job() {
         let site = Site { sealed, ..Site::new(lines) };
         site.write("home/big", vec![0; (1 << 20) + 1]);
         site.write(&format!("home/deep/{}x", "d/".repeat(64)), "");
-        site.link("home/link", "home/deep");
+        site.link("home/link", "gone");
         let (sent, got) = site.inputs().await;
         let failure = sent.unwrap_err();
         assert!(failure.code == code && !failure.try_again && failure.reason.contains(words), "{lines}: {failure:?}");

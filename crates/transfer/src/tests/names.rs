@@ -25,7 +25,7 @@ proptest! {
         site.link("home/secret", "far/secret");
         let is_open = |name: &String| match (is_final, list) {
             (false, _) => name.starts_with("spool/"),
-            (true, "\"listed\"") => name.starts_with("home/listed/"),
+            (true, "\"listed\"") => name.starts_with("home/listed/") || name.starts_with("home/job.7.0.files"),
             (true, _) => name.starts_with("home/"),
         };
         let closed = || site.tree("").into_iter().filter(|name| !is_open(name)).collect::<Vec<_>>();

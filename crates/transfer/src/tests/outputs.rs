@@ -73,27 +73,71 @@ async fn the_event_log_is_not_overwritten_under_any_name() {
 }
 
 #[tokio::test]
-async fn links_are_followed_only_where_the_ad_names_them() {
-    let site =
-        Site::new("Out = \"file\"\nTransferOutput = \"file, folder, tree\"\nTransferOutputRemaps = \"tree = real\"");
-    site.write("far/secret", "untouched");
-    site.write("home/real/f", "");
-    [("home/file", "far/secret"), ("home/folder", "far"), ("home/real/in", "far")]
-        .iter()
-        .for_each(|(a, b)| site.link(a, b));
-    for name in ["file", "folder/", "folder/secret", "folder/new/x", "tree/in/secret"] {
-        assert!(site.refusal(pieces(&[(name, "")])).await.contains("symbolic link"), "{name}");
-        assert_eq!((site.tree("far"), site.read("far/secret")), (vec!["secret".into()], "untouched".into()));
+async fn links_are_followed_only_where_the_ad_names_them_and_others_cost_no_output() {
+    let site = Site::new("Out = \"out\"\nTransferOutput = \"file, results, tree\"");
+    ["far/out", "far/file", "far/secret", "home/tree/run/old"].iter().for_each(|name| site.write(name, "untouched"));
+    fs::create_dir(site.path("disk")).unwrap();
+    let named = [("home/out", "far/out"), ("home/file", "far/file"), ("home/results", "disk")];
+    let others = [("home/tree/away", "far"), ("home/tree/alias", "far/secret"), ("home/tree/latest", "home/tree/run")];
+    named.iter().chain(&others).for_each(|(link, target)| site.link(link, target));
+    let names = ["_condor_stdout", "file", "results/a", "tree/away/secret", "tree/alias", "tree/latest/b"];
+    let folders = pieces(&[("results/", ""), ("tree/", ""), ("tree/away/", ""), ("tree/latest/", "")]);
+    let sent = Vec::from_iter(folders.into_iter().chain(pieces(&names.map(|name| (name, "new")))));
+    let moved = site.outputs(true, sent).await.0.unwrap();
+
+    let kept = "home/job.7.0.files/tree/away/secret";
+    for name in ["far/out", "far/file", "disk/a", kept, "home/tree/alias", "home/tree/run/b"] {
+        assert_eq!(site.read(name), "new", "{name}");
     }
-    site.outputs(true, pieces(&[("_condor_stdout", "asked for")])).await.0.unwrap();
-    assert_eq!(site.read("far/secret"), "asked for");
+    assert_eq!((site.tree("far").len(), site.read("far/secret")), (3, "untouched".into()));
+    assert!(named.iter().all(|(link, _)| site.path(link).is_symlink()));
+    assert!(moved.notes.len() == 1 && moved.notes[0].ends_with(kept), "{:?}", moved.notes);
 }
 
 #[tokio::test]
-async fn a_pipe_in_the_way_does_not_block() {
-    let site = Site::new("");
+async fn a_pipe_in_the_way_does_not_block_and_the_null_device_is_not_replaced() {
+    let site = Site::new("Out = \"pipe\"\nErr = \"quiet\"");
     rustix::fs::mkfifoat(rustix::fs::CWD, site.path("home/pipe"), rustix::fs::Mode::RWXU).unwrap();
-    assert!(site.refusal(pieces(&[("pipe", "x")])).await.contains("writing to file"));
+    site.link("home/quiet", "/dev/null");
+    assert!(site.refusal(pieces(&[("_condor_stdout", "x")])).await.contains("pipe or a device"));
+    site.outputs(true, pieces(&[("pipe", "x"), ("_condor_stderr", "x")])).await.0.unwrap();
+    assert_eq!(site.tree("home"), ["job.7.0.files", "job.7.0.files/pipe", "pipe", "quiet"]);
+    assert!(site.path("home/quiet").is_symlink());
+}
+
+#[tokio::test]
+async fn only_the_allowed_folders_are_read_and_written() {
+    let mut site = Site::new(r#"TransferOutputRemaps = "a = ../homely/new/a; b = link/new/b; c = ROOT/job-1/d/c""#);
+    site.policy.allowed_folders = ["home", "job-*"].map(|name| site.path(name).display().to_string()).into();
+    ["home/in", "homely/in", "job-1/in"].iter().for_each(|name| site.write(name, "x"));
+    site.link("home/link", "homely");
+    for name in ["a", "b"] {
+        assert!(site.refusal(pieces(&[(name, "x")])).await.contains("LIMIT_DIRECTORY_ACCESS"), "{name}");
+    }
+    assert_eq!(site.tree("homely"), ["in"]);
+    site.outputs(true, pieces(&[("c", "x"), ("_condor_stdout", "")])).await.0.unwrap();
+
+    let inputs = [("in, ../job-1", true), ("../homely/in", false), ("link/in", false), ("link/", false), ("./", false)];
+    for (list, is_allowed) in inputs {
+        site.set(&format!("TransferInput = {list:?}\nLimitDirectoryAccess = \"/\""));
+        let sent = site.inputs().await.0;
+        assert_eq!(
+            sent.err().map(|failure| (failure.code, failure.subcode)),
+            (!is_allowed).then_some((13, 13)),
+            "{list}"
+        );
+    }
+    site.policy = Policy::default();
+    site.set("TransferInput = \"in\"\nLimitDirectoryAccess = \"ROOT/job-1\"");
+    assert!(site.inputs().await.0.is_err());
+}
+
+#[tokio::test]
+async fn an_administrator_may_keep_remaps_from_making_folders() {
+    let mut site = Site::new("TransferOutputRemaps = \"a = new/a\"");
+    site.policy.remaps_make_folders = false;
+    assert!(site.refusal(pieces(&[("a", "x")])).await.contains("errno 2"));
+    assert!(site.tree("home").is_empty());
 }
 
 #[tokio::test]
@@ -121,21 +165,4 @@ async fn a_workers_failure_is_passed_on_but_it_picks_neither_the_code_nor_a_seco
     assert!(failure.reason.starts_with(start) && !failure.reason.contains('\n') && failure.reason.len() < 2200);
     assert_eq!((failure.code, failure.subcode, failure.try_again, failure.moved.files), (12, 2, false, 1));
     assert_eq!(site.read("home/a"), "a");
-}
-
-#[tokio::test]
-async fn part_of_a_file_is_not_left_behind() {
-    let (site, mut sent) = (Site::new(""), pieces(&[("whole", "x"), ("part", &text(9 * CHUNK))]));
-    sent.truncate(6);
-    let ((mut near, far), sandbox) = (pair(true), site.sandbox());
-    let lose = async move {
-        let mut far = far;
-        let mut script = Script(sent, Err(Fault::new(13, 5, "the disk failed".into())));
-        sender::send(&mut far, Gate::open(), true, &mut script, &mut Moved::default()).await.unwrap_err();
-        far.flush().await.unwrap();
-    };
-    let (queue, mut ignore) = (Queue::new(0, 0), drop);
-    let failure = tokio::join!(sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore)), lose).0.unwrap_err();
-    assert!(failure.try_again && failure.moved.bytes > CHUNK as u64);
-    assert_eq!(site.tree("home"), ["whole"]);
 }

@@ -41,6 +41,24 @@ async fn after_a_crash_a_whole_checkpoint_is_used_and_half_of_one_is_not() {
 }
 
 #[tokio::test]
+async fn spooled_inputs_are_bounded_by_the_jobs_limit_and_by_the_room_in_the_spool() {
+    let site = Site::new("MaxTransferInputMB = 1");
+    let (mut near, far) = pair(true);
+    let (sandbox, queue, mut ignore) = (site.sandbox(), Queue::new(0, 0), drop);
+    let script = pieces(&[("a", "a"), ("b", &text(1 << 20))]).into();
+    let received =
+        tokio::join!(sandbox.receive_spooled(&mut near, terms(&queue, &mut ignore)), play(far, false, script));
+    assert!(received.0.is_err_and(|failure| failure.code == 32 && failure.reason.contains("max_transfer_input_mb")));
+    assert!(site.tree("spool").is_empty());
+
+    let owner = crate::rights::Owner { name: "".into(), rights: site.rights.clone() };
+    let job = crate::job::Job::new(Ad::default(), site.path("spool"));
+    let mut store = crate::writer::Store::new(&job, &owner, crate::destination::Purpose::SpooledInputs);
+    let huge = vec![Piece::File { name: "huge".into(), mode: 0o644, size: 1 << 62 }];
+    assert!(store.finish(huge, Ending::Whole).await.is_err_and(|fault| fault.detail.contains("kept for the queue")));
+}
+
+#[tokio::test]
 async fn a_spooled_job_runs_from_the_spool_and_gives_back_only_what_it_made() {
     let mut site = Site::new(
         r#"Cmd = "/elsewhere/run"

@@ -206,7 +206,7 @@ fn launch(args: &Args, terms: &Terms, plan: &Plan) -> anyhow::Result<u32> {
     let (description, settings) =
         (describe(args, terms, plan, lease_end, &file)?, Settings::read(&tool::config_of("SUBMIT")?)?);
     let mut submission = Submission::new(&description, &settings)?;
-    let receipt = tool.runtime.block_on(submit::send(&mut submission, &schedd, &mut None))?;
+    let receipt = tool.runtime.block_on(submit::send(&mut submission, &schedd))?;
     submission.warnings().iter().chain(&receipt.warning).for_each(|warning| complain("warning", warning));
     Ok(receipt.cluster)
 }

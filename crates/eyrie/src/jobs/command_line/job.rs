@@ -1,0 +1,401 @@
+//! What makes the job of a command do what the shell would: its files, its variables and its standard input.
+//!
+//! The submit language makes an ordinary job of the command, with all of the user's own commands applied. That job is then
+//! changed to start through a [script](super::script), and to be sent the files that its words [name](super::named).
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use eyrie_classad::{Ad, AdBuilder, path_from_text, text_from_os};
+use eyrie_submit::Job;
+use eyrie_transfer::command::{self, SCRIPT_PREFIX, STDIN_SUFFIX, WORK_FOLDER};
+use tempfile::TempPath;
+
+use super::environment::Environment;
+use super::named::{self, Finder, Named, fits_a_list, normalized};
+use super::script::{ProgramPlace, Script};
+use super::stdin::Stdin;
+use crate::jobs::complain;
+
+const NULL_FILE: &str = "/dev/null";
+const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ksh"];
+/// A user who sets one of these has chosen HTCondor's rules for outputs.
+const OWN_OUTPUT_RULES: [&str; 6] = [
+    "TransferOutput",
+    "TransferOutputRemaps",
+    "OutputDestination",
+    "OutputDirectory",
+    "RemoteIwd",
+    "SuccessCheckpointExitCode",
+];
+
+pub(in crate::jobs) struct CommandJobs {
+    /// Whether the user wrote the program's path, rather than a name to be found in `PATH`.
+    has_path: bool,
+    environment: Environment,
+    /// A dry run writes nothing and reads no input.
+    is_dry_run: bool,
+    finder: Finder,
+    first: Option<FirstJob>,
+    warnings: BTreeSet<String>,
+    lacks_input: bool,
+    /// The script, and the copy of the standard input. They are removed unless they are kept.
+    files: Vec<TempPath>,
+}
+
+struct FirstJob {
+    /// As the submit language made it.
+    plain: Ad,
+    /// The cluster's ad as it is submitted.
+    cluster: Ad,
+    script: PathBuf,
+    stdin: Option<PathBuf>,
+}
+
+/// The command's program.
+struct Program {
+    path: PathBuf,
+    places: Vec<ProgramPlace>,
+    is_sent: bool,
+}
+
+impl CommandJobs {
+    /// `asked` are the values of `--env`.
+    pub(in crate::jobs) fn new(
+        program: &str,
+        asked: &[OsString],
+        allows_getenv: bool,
+        is_dry_run: bool,
+    ) -> anyhow::Result<Self> {
+        let environment = Environment::choose(std::env::vars_os(), asked, allows_getenv)?;
+        let mut warnings = BTreeSet::new();
+        if !allows_getenv {
+            warnings.insert("SUBMIT_ALLOW_GETENV is false, so the job gets only the variables that --env names".into());
+        }
+        if !environment.withheld.is_empty() {
+            let names = environment.withheld.join(", ");
+            warnings.insert(format!(
+                "the job does not get variables that look like secrets, unless --env names them: {names}"
+            ));
+        }
+        Ok(Self {
+            has_path: program.contains('/'),
+            environment,
+            is_dry_run,
+            finder: Finder::new(),
+            first: None,
+            warnings,
+            lacks_input: false,
+            files: Vec::new(),
+        })
+    }
+
+    /// For each job of the cluster, in order.
+    pub(in crate::jobs) fn adapt(&mut self, job: Job) -> anyhow::Result<Job> {
+        let plain = job.whole();
+        let has_image = ["WantDocker", "WantContainer"].iter().any(|name| plain.boolean(name) == Some(true));
+        if has_image || plain.attribute("GridResource").is_some() {
+            self.warnings
+                .insert("in this universe a command gets no files, variables or input but those that you list".into());
+            return Ok(job);
+        }
+        let folder = path_from_text(&plain.string("Iwd").unwrap_or_default());
+        let folder = folder.canonicalize().with_context(|| format!("cannot use the folder {}", folder.display()))?;
+        let program = self.program(&plain, &folder)?;
+        let mut changes = Ad::builder();
+        self.name_files(&plain, &folder, &program, &mut changes)?;
+
+        let is_first = self.first.is_none();
+        let first = match self.first.take() {
+            Some(first) => check_against_first(&plain, &first.plain).map(|()| first)?,
+            None => self.prepare(&job, &folder, &program)?,
+        };
+        let first = self.first.insert(first);
+        changes
+            .set("Cmd", &*text_from_os(&first.script))
+            .set("TransferExecutable", true)
+            .set("Iwd", &*text_from_os(&folder));
+        changes.set(command::PROGRAM, &*text_from_os(&program.path));
+        // HTCondor's workers look for an input that has a relative path under its last name.
+        let stdin = first.stdin.clone().or(stream(&plain, "In").map(|path| folder.join(path)));
+        if let Some(stdin) = stdin.filter(|_| first.stdin.is_some() || plain.boolean("TransferIn") != Some(false)) {
+            changes.set("In", &*text_from_os(&stdin)).set("TransferIn", true).set("StreamIn", false);
+        }
+        let changes = changes.build();
+        if is_first {
+            first.cluster = job.cluster.edit().merge(&changes).build();
+        }
+        let mut own = job.own.edit();
+        // What the first job changed, this one must undo unless it changes it too.
+        let undone = ["ShouldTransferFiles", "Requirements"].into_iter().filter_map(|name| plain.attribute(name));
+        for attribute in undone.filter(|it| changes.get(it.name()).is_none()).chain(changes.iter()) {
+            match first.cluster.get(attribute.name()).is_some_and(|shared| shared.text() == attribute.text()) {
+                true => own.remove(attribute.name().as_str()),
+                false => own.copy(attribute.name().as_str(), attribute),
+            };
+        }
+        Ok(Job { cluster: first.cluster.clone(), own: own.build() })
+    }
+
+    pub(in crate::jobs) fn warnings(&self) -> impl Iterator<Item = String> {
+        self.warnings.iter().cloned()
+    }
+
+    /// What may explain why a job has failed.
+    pub(in crate::jobs) fn hints(&self) -> Vec<&'static str> {
+        let shares = |first: &FirstJob| first.cluster.string("ShouldTransferFiles").as_deref() == Some("NO");
+        let files =
+            "a worker that cannot see this folder has only the files that the command names; --transfer sends more";
+        let input = "standard input was a pipe with nothing in it, so the job could not read any input";
+        let hints = [(self.first.as_ref().is_some_and(|first| !shares(first)), files), (self.lacks_input, input)];
+        hints.into_iter().filter_map(|(applies, hint)| applies.then_some(hint)).collect()
+    }
+
+    /// The jobs are, or may be, in the queue. Gives the files that must stay until they have left it.
+    pub(in crate::jobs) fn keep_files(&mut self) -> Vec<PathBuf> {
+        self.files.drain(..).filter_map(|file| file.keep().ok()).collect()
+    }
+
+    fn program(&self, job: &Ad, folder: &Path) -> anyhow::Result<Program> {
+        let path = normalized(&folder.join(path_from_text(&job.string("Cmd").unwrap_or_default())));
+        let found = fs::symlink_metadata(&path).ok();
+        let is_wanted = job.boolean("TransferExecutable") != Some(false);
+        let here = || ProgramPlace::At(path.clone());
+        let copy = || ProgramPlace::CopyOf(path.clone());
+        let (places, is_sent) = match path.strip_prefix(folder) {
+            _ if text_from_os(&path).contains("$$") => {
+                bail!("$$() does not work in a command's program; use a submit file")
+            }
+            _ if self.has_path && !is_wanted => (vec![here()], false),
+            Ok(relative) if self.has_path => (vec![ProgramPlace::At(relative.into())], true),
+            _ if self.has_path && named::is_system(&path) => (vec![here(), copy()], true),
+            _ if self.has_path => (vec![copy()], true),
+            // Systems differ in where they keep their programs. But another `python` than the user's own is not the same.
+            _ if named::is_system(&path) => {
+                (vec![here(), ProgramPlace::InPath(path.file_name().unwrap_or_default().into())], false)
+            }
+            _ if found.is_some_and(|found| found.is_file() && named::is_own(&found)) => (vec![here(), copy()], true),
+            _ => (vec![here()], false),
+        };
+        let is_executable = path.metadata().is_ok_and(|found| found.permissions().mode() & 0o111 != 0);
+        ensure!(is_executable || !is_sent, "{} is not executable; use chmod +x", path.display());
+        Ok(Program { path, places, is_sent })
+    }
+
+    /// Sets the attributes that say which files go to a worker and come back.
+    fn name_files(&mut self, job: &Ad, folder: &Path, program: &Program, ad: &mut AdBuilder) -> anyhow::Result<()> {
+        let words = job.arguments().map_err(|why| anyhow!("the command's arguments are wrong: {why}"))?;
+        let mut named = Named::default();
+        let is_shell = |path: &Path| SHELLS.iter().any(|shell| path.ends_with(shell));
+        let has_shell = is_shell(&program.path) || words.iter().any(|word| is_shell(word.as_ref()));
+        let mut marked = Vec::new();
+        for (at, word) in words.iter().enumerate() {
+            let option = at.checked_sub(1).map(|before| &words[before]);
+            let is_script = has_shell && option.is_some_and(|option| option.starts_with('-') && option.ends_with('c'));
+            let lines = super::with_line_breaks(word);
+            marked.push(super::without_line_breaks(&self.finder.read_word(&lines, is_script, folder, &mut named)));
+        }
+        if job.string("ShouldTransferFiles").as_deref() == Some("NO") || job.int("JobUniverse") != Some(5) {
+            return Ok(());
+        }
+
+        // What `--transfer` names from elsewhere arrives in the command's folder.
+        let mut entries = Vec::new();
+        let mut asked = BTreeSet::new();
+        for entry in job.string("TransferInput").unwrap_or_default().split(',').filter(|entry| !entry.is_empty()) {
+            let path = normalized(&folder.join(path_from_text(entry)));
+            if entry.contains("://") || entry.starts_with('/') && !path.starts_with(folder) {
+                entries.push(entry.to_owned());
+            } else {
+                asked.insert(path);
+            }
+        }
+        let must_transfer = !entries.is_empty() || nix::unistd::geteuid().is_root();
+        named.inputs.extend(program.is_sent.then(|| program.path.clone()));
+        let all = BTreeSet::from_iter(named.inputs.iter().chain(&asked).cloned());
+        let is_within =
+            |path: &Path, paths: &BTreeSet<PathBuf>| path.ancestors().skip(1).any(|above| paths.contains(above));
+        let is_asked = |path: &PathBuf| {
+            asked.contains(path) || is_within(path, &asked) || entries.contains(&text_from_os(path).into())
+        };
+        let inputs = Vec::from_iter(all.iter().filter(|path| !is_within(path, &all)));
+        let Some(size) = self.finder.size(inputs.iter().copied().filter(|path| !is_asked(path))) else {
+            return self.require_shared_files(job, must_transfer && !entries.is_empty(), ad);
+        };
+        for path in &named.foreign {
+            self.warnings
+                .insert(format!("{} is not yours and is not sent, so the worker must have it", path.display()));
+        }
+
+        let has_work_folder = has_work_folder(job);
+        let mut more = Vec::new();
+        for path in inputs {
+            match path
+                .strip_prefix(folder)
+                .ok()
+                .map(|name| text_from_os(name).into_owned())
+                .filter(|name| fits_a_list(name))
+            {
+                Some(name) => entries.push(name),
+                None if has_work_folder => more.push(path.as_path()),
+                None if *path == program.path => {}
+                None => {
+                    _ = self
+                        .warnings
+                        .insert(format!("{} cannot be sent to a job that lists its outputs", path.display()))
+                }
+            }
+        }
+        if program.is_sent && !program.path.starts_with(folder) && fits_a_list(&text_from_os(&program.path)) {
+            // For a schedd that does not know the other list.
+            entries.push(text_from_os(&program.path).into());
+        }
+        ad.set("TransferInput", entries.join(",")).set("PreserveRelativePaths", true);
+        for (attribute, unit) in [("DiskUsage", 1 << 10), ("TransferInputSizeMB", 1 << 20)] {
+            ad.set(attribute, job.int(attribute).unwrap_or(0).saturating_add(size.bytes.div_ceil(unit) as i64));
+        }
+        if must_transfer {
+            ad.set("ShouldTransferFiles", "YES");
+        }
+        if has_work_folder {
+            let spare = command::spare_folder(job.int("ClusterId").unwrap_or(0), job.int("ProcId").unwrap_or(0));
+            ad.set(command::LAYOUT, command::LAYOUT_VERSION).set("Arguments", join_arguments(&marked));
+            ad.set(command::MORE_INPUTS, command::join_paths(more));
+            ad.set(command::NAMED_OUTPUTS, command::join_paths(named.outputs.iter().map(PathBuf::as_path)));
+            ad.set("TransferOutput", WORK_FOLDER).set("TransferOutputRemaps", format!("{WORK_FOLDER}={spare}"));
+        }
+        Ok(())
+    }
+
+    fn require_shared_files(&mut self, job: &Ad, must_transfer: bool, ad: &mut AdBuilder) -> anyhow::Result<()> {
+        let what = format!(
+            "the command names your home folder, over {} GiB or over {} files, which are sent only if --transfer names them",
+            named::MAX_BYTES >> 30,
+            named::MAX_FILES
+        );
+        ensure!(!must_transfer && job.string("ShouldTransferFiles").as_deref() == Some("IF_NEEDED"), "{what}");
+        self.warnings.insert(format!("{what}; the job waits for a worker that can see your files"));
+        let requirements = job.attribute("Requirements").map_or("true", |requirements| requirements.text());
+        ad.set_text("Requirements", &format!("({requirements}) && TARGET.FileSystemDomain == MY.FileSystemDomain"));
+        ad.set("ShouldTransferFiles", "NO").set("Arguments", job.value("Arguments"));
+        Ok(())
+    }
+
+    /// Writes the script, and takes the standard input.
+    fn prepare(&mut self, job: &Job, folder: &Path, program: &Program) -> anyhow::Result<FirstJob> {
+        let plain = job.whole();
+        let mut first = FirstJob {
+            plain: plain.clone(),
+            cluster: Ad::default(),
+            script: folder.join(format!("{SCRIPT_PREFIX}XXXXXX")),
+            stdin: None,
+        };
+        if self.is_dry_run {
+            return Ok(first);
+        }
+        let beside_output = stream(&plain, "Out").and_then(|output| Some(folder.join(output).parent()?.to_owned()));
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(SCRIPT_PREFIX).permissions(Permissions::from_mode(0o700));
+        let others =
+            || beside_output.into_iter().chain([std::env::temp_dir()]).find_map(|it| builder.tempfile_in(it).ok());
+        let script = builder.tempfile_in(folder).or_else(|why| others().ok_or(why));
+        let (mut file, path) = script.context("cannot make the script that starts the command")?.into_parts();
+        first.script = path.to_path_buf();
+        self.files.push(path);
+
+        if stream(&plain, "In").is_none() {
+            first.stdin = self.take_stdin(&first.script).context("cannot give the job its standard input")?;
+        }
+        // The user's own `environment` and `getenv` are in the ad, and come first.
+        for (name, _) in plain.environment().unwrap_or_default() {
+            self.environment.variables.remove(&name);
+        }
+        let script = Script {
+            folder,
+            has_work_folder: has_work_folder(&plain),
+            program: &program.path,
+            places: &program.places,
+            variables: &self.environment.variables,
+            lacks_input: self.lacks_input,
+        };
+        // An empty script, after a loss of power, would pass for a command that succeeded.
+        let written = file.write_all(&script.text()).and_then(|()| file.sync_data());
+        written.with_context(|| format!("cannot write {}", first.script.display()))?;
+        Ok(first)
+    }
+
+    /// Gives the file that holds it.
+    fn take_stdin(&mut self, script: &Path) -> anyhow::Result<Option<PathBuf>> {
+        let stream = match Stdin::examine()? {
+            Stdin::Nothing => return Ok(None),
+            Stdin::File(path) => return Ok(Some(path)),
+            Stdin::Silent { is_pipeline } => {
+                self.lacks_input = true;
+                let warning =
+                    "nothing came on standard input in time, so the job cannot read it; write it to a file first";
+                self.warnings.extend(is_pipeline.then(|| warning.into()));
+                return Ok(None);
+            }
+            Stdin::Stream(stream) => stream,
+        };
+        if stream.is_consumed() {
+            complain("note", "reading standard input to its end for the job; if it is not for the job, add </dev/null");
+        }
+        let mut path = script.as_os_str().to_owned();
+        path.push(STDIN_SUFFIX);
+        let mut copy = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+        self.files.push(TempPath::try_from_path(&path)?);
+        stream.copy_to(&mut copy)?;
+        copy.sync_data()?;
+        Ok(Some(path.into()))
+    }
+}
+
+/// Tells of the outputs of a job that has ended which are in its spare folder. HTCondor's schedd puts them all there.
+pub(in crate::jobs) fn tell_of_spare_folder(folder: &Path) -> io::Result<()> {
+    match fs::remove_dir(folder) {
+        Err(why) if why.kind() == io::ErrorKind::DirectoryNotEmpty => {
+            complain("note", &format!("files that the job made are in {}", folder.display()));
+            Ok(())
+        }
+        Err(why) if why.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
+}
+
+fn has_work_folder(job: &Ad) -> bool {
+    job.string("WhenToTransferOutput").as_deref() == Some("ON_EXIT")
+        && OWN_OUTPUT_RULES.iter().all(|attribute| job.attribute(attribute).is_none())
+}
+
+fn stream(job: &Ad, attribute: &str) -> Option<PathBuf> {
+    job.string(attribute).filter(|path| !path.is_empty() && path != NULL_FILE).map(|path| path_from_text(&path))
+}
+
+/// The jobs of a cluster share one script, and must not share their streams.
+fn check_against_first(job: &Ad, first: &Ad) -> anyhow::Result<()> {
+    let is_same = |attribute| job.string(attribute) == first.string(attribute);
+    ensure!(
+        is_same("Cmd") && is_same("Iwd"),
+        "the jobs of a command have one program and one folder; use a submit file"
+    );
+    for (attribute, flag) in [("Out", "--output"), ("Err", "--error")] {
+        if let Some(path) =
+            stream(job, attribute).filter(|path| is_same(attribute) && !text_from_os(path).contains("$$("))
+        {
+            bail!("each job would overwrite {}; put '$(Process)' in the name that {flag} gives", path.display());
+        }
+    }
+    Ok(())
+}
+
+/// As an ad holds them.
+fn join_arguments(words: &[String]) -> String {
+    let quoted = eyrie_submit::quote_words(words);
+    quoted[1..quoted.len() - 1].replace("\"\"", "\"")
+}

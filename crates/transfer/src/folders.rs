@@ -1,0 +1,217 @@
+//! Finding the folder of each file that arrives, and making it if it is missing.
+//!
+//! Links are followed in the part of a path that the job's owner chose. In the part that the peer chose, only a link that
+//! stays within the first part is.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, Metadata};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::{CWD, Mode, OFlags, fchmod, mkdirat, openat, readlinkat};
+use rustix::io::Errno;
+
+use crate::destination::Place;
+use crate::durable::Unsynced;
+use crate::open::{open_as_user, real_path};
+use crate::policy::AllowedFolders;
+use crate::stamp::{FileId, file_id};
+
+const PRIVATE_FOLDER: u32 = 0o700;
+/// As in the kernel.
+const MAX_LINKS: usize = 40;
+
+pub(crate) struct Folder {
+    handle: File,
+    pub(crate) id: FileId,
+}
+
+/// One name in a folder that is open, so that no path leads to it any more.
+pub(crate) struct Entry {
+    pub(crate) folder: Arc<Folder>,
+    pub(crate) name: OsString,
+}
+
+pub(crate) struct Folders {
+    allowed: AllowedFolders,
+    /// Files come folder by folder, so the last one found is kept: the two parts of its path, and itself.
+    last: Option<(PathBuf, PathBuf, Arc<Folder>)>,
+    /// `None` if nothing need survive a crash.
+    pub(crate) unsynced: Option<Unsynced>,
+}
+
+impl Folders {
+    pub(crate) fn new(allowed: AllowedFolders, is_durable: bool) -> Self {
+        Self { allowed, last: None, unsynced: is_durable.then(Unsynced::default) }
+    }
+
+    /// Where the file of this place is to be.
+    pub(crate) fn entry(&mut self, place: &Place) -> io::Result<Entry> {
+        let entry = match place.rest.parent().zip(place.rest.file_name()) {
+            Some((between, name)) => {
+                Entry { folder: self.find(&place.trusted, between, place.makes_folders)?, name: name.into() }
+            }
+            None => {
+                let (parent, name) = split(&place.trusted)?;
+                Entry { folder: self.find(parent, Path::new(""), place.makes_folders)?, name: name.into() }
+                    .followed()?
+            }
+        };
+        // Anybody may throw a file away.
+        if !entry.found()?.is_some_and(|found| is_null_device(&found)) {
+            self.allowed.check(&*entry.folder, Some(&entry.name))?;
+        }
+        Ok(entry)
+    }
+
+    /// Makes the folder of this place, unless it is there.
+    pub(crate) fn make(&mut self, place: &Place, mode: u32) -> io::Result<()> {
+        let top =
+            self.trusted(&place.trusted, place.makes_folders, place.rest.as_os_str().is_empty().then_some(mode))?;
+        self.descend(top, &place.rest, Some(mode)).map(drop)
+    }
+
+    /// The folder's entries have changed.
+    pub(crate) fn changed(&mut self, folder: &Folder, path: &Path) -> io::Result<()> {
+        self.unsynced.as_mut().map_or(Ok(()), |unsynced| unsynced.add_folder(folder.id, folder, path))
+    }
+
+    fn find(&mut self, trusted: &Path, rest: &Path, makes_folders: bool) -> io::Result<Arc<Folder>> {
+        if let Some((.., folder)) = self.last.as_ref().filter(|last| last.0 == trusted && last.1 == rest) {
+            return Ok(folder.clone());
+        }
+        let top = self.trusted(trusted, makes_folders, None)?;
+        let folder = self.descend(top, rest, None)?;
+        self.last = Some((trusted.to_owned(), rest.to_owned(), folder.clone()));
+        Ok(folder)
+    }
+
+    /// With a `mode`, the folder itself is one that arrives.
+    fn trusted(&mut self, path: &Path, makes_folders: bool, mode: Option<u32>) -> io::Result<Arc<Folder>> {
+        let mut missing = Vec::new();
+        let mut above = path;
+        let mut folder = loop {
+            match (Folder::open(CWD, above), above.parent().zip(above.file_name())) {
+                (Err(error), Some((parent, name))) if error.kind() == ErrorKind::NotFound => {
+                    if !makes_folders && (mode.is_none() || !missing.is_empty()) {
+                        return Err(error);
+                    }
+                    missing.push(name);
+                    above = parent;
+                }
+                (opened, _) => break opened?,
+            }
+        };
+        while let Some(name) = missing.pop() {
+            self.make_in(&folder, name, mode.filter(|_| missing.is_empty()))?;
+            folder = Folder::open(&*folder, name.as_ref())?;
+        }
+        Ok(folder)
+    }
+
+    /// `mode` is for the last part.
+    fn descend(&mut self, top: Arc<Folder>, rest: &Path, mode: Option<u32>) -> io::Result<Arc<Folder>> {
+        let mut folder = top.clone();
+        let mut parts = rest.iter().peekable();
+        while let Some(name) = parts.next() {
+            let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            folder = match openat(&*folder, name, flags, Mode::empty()) {
+                Err(Errno::NOENT) => {
+                    self.make_in(&folder, name, mode.filter(|_| parts.peek().is_none()))?;
+                    Folder::new(openat(&*folder, name, flags, Mode::empty())?)?
+                }
+                Err(Errno::NOTDIR | Errno::LOOP) => match Folder::open(&*folder, name.as_ref()) {
+                    Ok(target) if real_path(&*target)?.starts_with(real_path(&*top)?) => target,
+                    _ => return Err(Errno::NOTDIR.into()),
+                },
+                opened => Folder::new(opened?)?,
+            };
+        }
+        Ok(folder)
+    }
+
+    fn make_in(&mut self, parent: &Folder, name: &OsStr, mode: Option<u32>) -> io::Result<()> {
+        self.allowed.check(parent, Some(name))?;
+        // Without these bits, nothing could be put in it.
+        let bits = Mode::from_raw_mode(mode.unwrap_or(0) | PRIVATE_FOLDER);
+        match mkdirat(parent, name, bits) {
+            // Jobs that end together may share the folder.
+            Err(Errno::EXIST) => {}
+            Err(error) => return Err(error.into()),
+            Ok(()) if mode.is_some() => {
+                let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                // The umask may have taken bits away. A disk without modes is no failure.
+                let _ = fchmod(openat(parent, name, flags, Mode::empty())?, bits);
+            }
+            Ok(()) => {}
+        }
+        self.changed(parent, name.as_ref())
+    }
+}
+
+impl Folder {
+    pub(crate) fn open(from: impl AsFd, path: &Path) -> io::Result<Arc<Self>> {
+        Self::new(open_as_user(from, path, OFlags::PATH | OFlags::DIRECTORY, Mode::empty())?)
+    }
+
+    fn new(handle: OwnedFd) -> io::Result<Arc<Self>> {
+        let handle = File::from(handle);
+        Ok(Arc::new(Self { id: file_id(&handle.metadata()?), handle }))
+    }
+
+    /// It follows no link, and does not wait for a pipe.
+    pub(crate) fn open_file(&self, name: impl AsRef<OsStr>, flags: OFlags, mode: u32) -> rustix::io::Result<File> {
+        let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        openat(self, name.as_ref(), flags, Mode::from_raw_mode(mode)).map(File::from)
+    }
+}
+
+impl AsFd for Folder {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.handle.as_fd()
+    }
+}
+
+impl Entry {
+    /// The entry that a path names. No folder is made.
+    pub(crate) fn at(path: &Path) -> io::Result<Self> {
+        let (parent, name) = split(path)?;
+        Ok(Self { folder: Folder::open(CWD, parent)?, name: name.into() })
+    }
+
+    /// What has this name now. A link is not followed.
+    pub(crate) fn found(&self) -> io::Result<Option<Metadata>> {
+        match self.folder.open_file(&self.name, OFlags::PATH, 0) {
+            Err(Errno::NOENT) => Ok(None),
+            opened => opened?.metadata().map(Some),
+        }
+    }
+
+    /// The entry at the end of the links that begin here. It need not exist.
+    pub(crate) fn followed(mut self) -> io::Result<Self> {
+        for _ in 0..MAX_LINKS {
+            let target = match readlinkat(&*self.folder, &self.name, Vec::new()) {
+                Ok(target) => PathBuf::from(OsString::from_vec(target.into_bytes())),
+                Err(Errno::INVAL | Errno::NOENT) => return Ok(self),
+                Err(error) => return Err(error.into()),
+            };
+            let (parent, name) = split(&target)?;
+            self = Self { folder: Folder::open(&*self.folder, &Path::new(".").join(parent))?, name: name.into() };
+        }
+        Err(Errno::LOOP.into())
+    }
+}
+
+pub(crate) fn is_null_device(found: &Metadata) -> bool {
+    use std::os::unix::fs::{FileTypeExt, MetadataExt};
+    found.file_type().is_char_device() && found.rdev() == rustix::fs::makedev(1, 3)
+}
+
+/// The folder and the name of a file. A path that ends in a slash or `..` names no file.
+fn split(path: &Path) -> io::Result<(&Path, &OsStr)> {
+    let parts = path.parent().zip(path.file_name());
+    parts.filter(|_| !path.as_os_str().as_bytes().ends_with(b"/")).ok_or(Errno::ISDIR.into())
+}

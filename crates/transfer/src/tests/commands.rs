@@ -1,0 +1,90 @@
+//! The jobs of `eyrie submit -- COMMAND`.
+
+use super::*;
+
+fn command(lines: &str) -> Site {
+    Site::new(&format!(
+        "EyrieCommandLayout = 1\nTransferOutput = \".eyrie-work\"\nTransferOutputRemaps = \".eyrie-work=job.7.0.files\"
+        Out = \"out\"\nErr = \"err\"\n{lines}"
+    ))
+}
+
+/// The name of the worker's copy of a file of the site.
+fn copy(site: &Site, scratch: &str, name: &str) -> String {
+    format!("{scratch}/.eyrie-work{}", site.path(name).display())
+}
+
+#[tokio::test]
+async fn files_keep_their_paths_both_ways() {
+    let site = command(
+        r#"TransferInput = "a/x, b/x, ROOT/far/listed"
+        EyrieCommandInputs = "ROOT/far/odd%2Cname"
+        EyrieCommandOutputs = "ROOT/home/results/new,ROOT/far/made""#,
+    );
+    for name in ["home/a/x", "home/b/x", "home/unnamed", "far/listed", "far/odd,name", "disk/old"] {
+        site.write(name, name);
+    }
+    site.link("home/results", "disk");
+    let run = site.start("scratch").await;
+    let sent =
+        ["far", "far/odd,name", "home", "home/a", "home/a/x", "home/b", "home/b/x", "home/listed", "home/results"];
+    assert_eq!(site.tree(&copy(&site, "scratch", "")), sent);
+
+    let made =
+        ["home/a/x", "home/new/deep/f", "home/results/new", "far/made", "far/unnamed", "home/.ssh/authorized_keys"];
+    made.iter().for_each(|name| site.write(&copy(&site, "scratch", name), "made"));
+    let moved = run.finish(Occasion::Exit).await.unwrap();
+    assert_eq!((moved.files, moved.notes.len()), (6, 2));
+    let spare = [
+        format!("home/job.7.0.files{}", site.path("far/unnamed").display()),
+        "home/job.7.0.files/.ssh/authorized_keys".into(),
+    ];
+    for name in ["home/a/x", "home/new/deep/f", "disk/new", "far/made", &spare[0], &spare[1]] {
+        assert_eq!(site.read(name), "made", "{name}");
+    }
+    assert!(!site.path("far/unnamed").exists() && !site.path("home/.ssh").exists());
+}
+
+#[tokio::test]
+async fn a_file_replaces_only_one_that_was_sent_and_has_not_changed() {
+    let site = command("TransferInput = \"rows, edited, removed\"");
+    ["rows", "edited", "removed", "unsent", "equal"].iter().for_each(|name| site.write(&format!("home/{name}"), "old"));
+    let runs = [site.start("first").await, site.start("second").await];
+    site.write("home/edited", "the user's");
+    for (name, contents) in [("rows", "1"), ("edited", "job's"), ("unsent", "job's"), ("equal", "old")] {
+        site.write(&copy(&site, "first", &format!("home/{name}")), contents);
+    }
+    site.write("first/_condor_stderr", "its own\n");
+    fs::remove_file(site.path(&copy(&site, "first", "home/removed"))).unwrap();
+    site.write(&copy(&site, "second", "home/rows"), "2");
+    for run in &runs {
+        run.finish(Occasion::Exit).await.unwrap();
+    }
+
+    let expected = [
+        ("edited", "the user's"),
+        ("edited.job.7.0", "job's"),
+        ("equal", "old"),
+        ("removed", "old"),
+        ("rows", "1"),
+        ("rows.job.7.0", "2"),
+        ("unsent", "old"),
+        ("unsent.job.7.0", "job's"),
+    ];
+    assert_eq!(site.tree("home").len(), expected.len() + 1);
+    expected.iter().for_each(|(name, contents)| assert_eq!(site.read(&format!("home/{name}")), *contents, "{name}"));
+    let told = site.read("home/err");
+    assert!(
+        told.starts_with("its own\neyrie: ") && told.lines().count() == 5 && told.contains("unsent.job.7.0"),
+        "{told}"
+    );
+}
+
+#[tokio::test]
+async fn a_command_that_is_stopped_gives_its_streams_and_nothing_else() {
+    let site = command("");
+    let made = copy(&site, ".", "home/half-done");
+    let moved = site.outputs(false, pieces(&[("_condor_stdout", "so far"), (&made, "x")])).await.0.unwrap();
+    assert!(moved.intermediate && !site.path("spool").exists());
+    assert_eq!((site.tree("home"), site.read("home/out")), (vec!["out".into()], "so far".into()));
+}

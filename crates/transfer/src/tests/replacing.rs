@@ -1,0 +1,115 @@
+//! Final outputs and the files that were there before.
+
+use super::*;
+
+const OLD: [&str; 2] = ["big", "small"];
+
+fn site_with_old_files() -> Site {
+    let site = Site::new("");
+    OLD.iter().for_each(|name| site.write(&format!("home/{name}"), "old"));
+    site
+}
+
+/// The first file whole, and the start of the second.
+fn cut_short() -> Script {
+    let mut sent = pieces(&[("small", "new"), ("big", &text(9 * CHUNK))]);
+    sent.truncate(6);
+    Script(sent, Err(Fault::new(13, 5, "the disk failed".into())))
+}
+
+fn assert_untouched(site: &Site) {
+    assert_eq!(site.tree("home"), OLD);
+    assert_eq!([site.read("home/big"), site.read("home/small")], ["old"; 2]);
+}
+
+#[tokio::test]
+async fn a_transfer_that_breaks_changes_no_file_and_leaves_none() {
+    let site = site_with_old_files();
+    let (mut near, mut far) = pair(true);
+    let (sandbox, queue, mut ignore) = (site.sandbox(), Queue::new(0, 0), drop);
+    let lose = async move {
+        sender::send(&mut far, Gate::open(), true, &mut cut_short(), &mut Moved::default()).await.unwrap_err();
+        far.flush().await.unwrap();
+    };
+    let failure = tokio::join!(sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore)), lose).0.unwrap_err();
+    assert!(failure.try_again && failure.moved.bytes > CHUNK as u64);
+    assert_untouched(&site);
+}
+
+#[tokio::test]
+async fn nor_does_one_that_is_given_up() {
+    let site = site_with_old_files();
+    let (mut near, mut far) = pair(true);
+    let (sandbox, queue, mut ignore) = (site.sandbox(), Queue::new(0, 0), drop);
+    let has_entries = async |count| {
+        while site.tree("home").len() != count {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    let stall = async {
+        sender::send(&mut far, Gate::open(), true, &mut cut_short(), &mut Moved::default()).await.unwrap_err();
+        far.flush().await.unwrap();
+        has_entries(4).await;
+    };
+    tokio::select! {
+        _ = sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore)) => panic!("the transfer ended"),
+        () = stall => {}
+    }
+    tokio::time::timeout(USUAL, has_entries(2)).await.unwrap();
+    assert_untouched(&site);
+}
+
+#[tokio::test]
+async fn what_a_crash_left_goes_with_the_next_transfer_or_with_the_job() {
+    let site = Site::new("QDate = 5");
+    let crash = || (0..3).for_each(|number| site.write(&format!("home/.eyrie-part.7.0.5.{number}"), "part"));
+    site.write("home/.eyrie-part.8.0.5.0", "another job's");
+    crash();
+    site.outputs(true, pieces(&[("a", "a")])).await.0.unwrap();
+    assert_eq!(site.tree("home"), [".eyrie-part.8.0.5.0", "a"]);
+    crash();
+    site.sandbox().remove_partial_outputs().await;
+    assert_eq!(site.tree("home"), [".eyrie-part.8.0.5.0", "a"]);
+    assert!(site.refusal(pieces(&[(".eyrie-part.8.0.5.0", "")])).await.contains("for itself"));
+}
+
+#[tokio::test]
+async fn the_empty_file_that_stands_for_an_unreadable_one_replaces_nothing() {
+    let site = site_with_old_files();
+    let failed = Script(pieces(&[("big", ""), ("small", "new")]), Err(Fault::new(13, 13, "cannot read big".into())));
+    site.outputs(true, failed).await.0.unwrap_err();
+    assert_eq!([site.read("home/big"), site.read("home/small")], ["old", "new"]);
+    site.outputs(true, pieces(&[("big", "")])).await.0.unwrap();
+    assert_eq!((site.read("home/big"), site.tree("home").len()), ("".into(), 2));
+}
+
+#[tokio::test]
+async fn a_hard_link_and_a_linked_input_stay_links() {
+    let site = Site::new("TransferInput = \"database\"");
+    ["home/hard", "far/database"].iter().for_each(|name| site.write(name, "longer than the new"));
+    fs::hard_link(site.path("home/hard"), site.path("far/hard")).unwrap();
+    site.link("home/database", "far/database");
+    site.outputs(true, pieces(&[("hard", "new"), ("database", "new")])).await.0.unwrap();
+    assert_eq!([site.read("far/hard"), site.read("far/database")], ["new"; 2]);
+    assert_eq!([site.tree("home"), site.tree("far")], [["database", "hard"]; 2]);
+}
+
+#[tokio::test]
+async fn a_files_own_mode_says_whether_it_may_be_replaced() {
+    let site = site_with_old_files();
+    set_mode(&site.path("home/big"), 0o444);
+    set_mode(&site.path("home"), 0o555);
+    let is_protected = fs::File::options().append(true).open(site.path("home/big")).is_err();
+    let stored = site.outputs(true, pieces(&[("big", "new"), ("small", "new")])).await.0;
+    set_mode(&site.path("home"), 0o755);
+    assert_eq!(stored.is_err(), is_protected);
+    assert_eq!([site.read("home/big"), site.read("home/small")], [if is_protected { "old" } else { "new" }, "new"]);
+}
+
+#[tokio::test]
+async fn more_outputs_than_there_are_descriptors_for_all_arrive() {
+    let names = Vec::from_iter((0..1100).map(|number| format!("d/{number}/f")));
+    let site = Site::new("TransferOutput = \"d\"");
+    site.outputs(true, pieces(&Vec::from_iter(names.iter().map(|name| (&**name, ""))))).await.0.unwrap();
+    assert_eq!(site.tree("home/d").len(), 2 * names.len());
+}
