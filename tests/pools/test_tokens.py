@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pool import machine, stays, until
-from test_security import TOKENS, ping
+from test_security import TOKENS, ping, token_collector, with_token
 
 pytestmark = pytest.mark.security
 
@@ -114,3 +114,22 @@ def test_a_stock_child_that_forwards_by_udp_delivers_again_after_its_parent_is_k
     cm.crash()
     cm.start()
     until(lambda: delivers("after"))
+
+
+@pytest.mark.beyond
+def test_an_ad_is_replaced_by_an_administrator_and_once_it_has_expired_by_anyone(pool):
+    cm = token_collector(pool, "ALLOW_ADVERTISE_STARTD = *@pool.example")
+    ann, bob = (with_token(pool.desk(name=name, security=TOKENS, password=None), cm,
+                           "-identity", f"{name}@pool.example", "-authz", "ADVERTISE_STARTD") for name in ("ann", "bob"))
+
+    def senders():
+        return {ad["Name"]: ad["AuthenticatedIdentity"].split("@")[0] for ad in cm.ads()}
+
+    ann.advertise("UPDATE_STARTD_AD", machine("brief", ClassAdLifetime=1), machine("lasting"))
+    until(senders, {"lasting": "ann"})
+    bob.advertise("UPDATE_STARTD_AD", machine("lasting"), machine("brief"))
+    until(senders, {"brief": "bob", "lasting": "ann"})
+    ann.advertise("INVALIDATE_STARTD_ADS", {"MyType": "Query", "TargetType": "Machine", "Requirements": True})
+    until(senders, {"brief": "bob"})
+    cm.advertise("UPDATE_STARTD_AD", machine("brief"))
+    until(senders, {"brief": "condor"})

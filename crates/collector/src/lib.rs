@@ -7,6 +7,7 @@ mod forward;
 mod journal;
 mod offline;
 mod own_ad;
+mod ownership;
 mod query;
 mod readers;
 mod removal;
@@ -27,8 +28,9 @@ use eyrie_daemon::{Activity, Daemon, LocalCollector, now};
 use eyrie_security::Peer;
 use eyrie_store::{Origin, Store};
 pub use journal::JournalError;
+use ownership::Authority;
 use parking_lot::{Mutex, RwLock};
-pub use saved::{Heir, Holdings, Restored, SavedAds};
+pub use saved::{Heir, Holdings, OwnAds, Restored, SavedAds};
 pub use settings::Settings;
 use tokio::sync::Notify;
 use tracing::warn;
@@ -87,10 +89,10 @@ impl Collector {
         let socket = self.daemon.address().sockets().first().copied().unwrap_or(([127, 0, 0, 1], 0).into());
         let (collector, peer) = (self.clone(), Peer::family(socket));
         Arc::new(move |command, ad, secrets| match commands::Action::of(command) {
-            Some(commands::Action::Invalidate(kind)) => collector.invalidate(kind, ad),
+            Some(commands::Action::Invalidate(kind)) => collector.invalidate(kind, ad, &peer, Authority::AllAds),
             _ => {
                 let update = update::Update { command, ad: ad.clone(), secrets: secrets.clone(), private: None };
-                if let Err(why) = collector.take(update, &peer) {
+                if let Err(why) = collector.take(&update, &peer, Authority::AllAds) {
                     warn!("{command} from this process was refused: {why}");
                 }
             }

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use eyrie_classad::{Ad, Context, Name};
 use eyrie_daemon::{Activity, CommandError, Request, Then, now};
+use eyrie_security::Peer;
 use eyrie_store::{Kind, Record};
 use eyrie_why::Cause;
 use tracing::{debug, warn};
 
 use crate::Collector;
 use crate::forward::trail;
+use crate::ownership::Authority;
 
 /// Starts the trail of an invalidation that no daemon sent, so that each Eyrie parent can tell.
 const DEPARTED: &str = "departed";
@@ -22,12 +24,15 @@ impl Collector {
         kind: Option<Kind>,
     ) -> Result<Then, CommandError> {
         let message = request.receive().await?;
+        let peer = request.peer().clone();
+        let authority = self.authority_of(&peer).await;
         match crate::reply::read_query(message).await {
             Ok(query) if target(kind.clone(), &query).is_some_and(|kind| kind.key(&query).is_ok()) => {
-                self.invalidate(kind, &query)
+                self.invalidate(kind, &query, &peer, authority)
             }
             Ok(query) => {
-                self.off_thread(Activity::Updates, move |collector| collector.invalidate(kind, &query)).await;
+                let invalidate = move |collector: &Self| collector.invalidate(kind, &query, &peer, authority);
+                self.off_thread(Activity::Updates, invalidate).await;
             }
             Err(why) => warn!(peer = %request.peer().socket(), "{} ignored: {why}", request.command()),
         }
@@ -35,7 +40,8 @@ impl Collector {
     }
 
     /// If the query names one ad, that one goes, whatever its `Requirements` say. Otherwise all that meet them go.
-    pub(crate) fn invalidate(&self, kind: Option<Kind>, query: &Ad) {
+    /// Those that are beyond the sender's authority stay.
+    pub(crate) fn invalidate(&self, kind: Option<Kind>, query: &Ad, peer: &Peer, authority: Authority) {
         let (settings, now) = (self.settings(), now());
         let Some(kind) = target(kind, query).filter(|_| !settings.ignore_invalidations) else { return };
         if trail::has(query, &self.mark) {
@@ -43,6 +49,10 @@ impl Collector {
         }
         let is_departure = trail::has(query, DEPARTED);
         let leave = |record: &Arc<Record>| {
+            if let Some(owner) = authority.barred_by(record, peer.user()) {
+                let name = &record.key;
+                return warn!(peer = %peer.socket(), user = peer.user(), "the ad named {name:?} stays, since {owner} sent it");
+            }
             // A worker that died may have started again, and report to another child.
             let has_moved = is_departure && query.string("MyAddress") != record.ad.string("MyAddress");
             if !has_moved && self.retire(&kind, record, (is_departure || settings.expire_invalidated).then_some(now)) {
@@ -99,6 +109,7 @@ impl Collector {
         if is_retired && has_stand_in {
             self.store
                 .get(&Kind::StartDaemon, &record.key)
+                .filter(|daemon| daemon.ad.string("AuthenticatedIdentity") == record.ad.string("AuthenticatedIdentity"))
                 .inspect(|ad| _ = self.store.replace(&Kind::StartDaemon, ad, None));
         }
         is_retired

@@ -43,7 +43,16 @@ pub struct SavedAds {
     before: i64,
     views: Vec<(Origin, Box<str>)>,
     ads: Vec<(Kind, Snapshot)>,
-    own: Vec<Kind>,
+    own: OwnAds,
+}
+
+/// The ads of the daemons that end with this process. Restored, they would describe what is gone.
+#[derive(Clone, Default, PartialEq)]
+pub struct OwnAds {
+    /// The kinds that the process itself advertises.
+    pub kinds: Vec<Kind>,
+    /// This host's name, if the process is the master of any startd on it.
+    pub machine: Option<String>,
 }
 
 /// A collector that is about to start, by its entry in `DAEMON_LIST`.
@@ -63,12 +72,12 @@ pub struct Restored {
 }
 
 impl Holdings {
-    /// `own` are the kinds that this process's daemons advertise, whose ads would describe a process that is gone.
-    pub fn save(&self, own: &[Kind], now: i64) -> SavedAds {
+    /// Leaves out the ads that `own` describes.
+    pub fn save(&self, own: &OwnAds, now: i64) -> SavedAds {
         // Read first, so that it vouches for no ad that comes after the snapshots.
         let before = self.coverage.before(now);
         let ads = self.store.kinds().into_iter().map(|kind| (kind.clone(), self.store.snapshot(&kind))).collect();
-        SavedAds { before, ads, views: self.store.views(), own: own.into() }
+        SavedAds { before, ads, views: self.store.views(), own: own.clone() }
     }
 
     /// Reads the ads of the tree under `top`, before it starts. They are dropped if it is not among `heirs`.
@@ -130,10 +139,16 @@ impl SavedAds {
     }
 
     fn kept<'a>(&self, kind: &Kind, ads: &'a Snapshot) -> impl Iterator<Item = &'a Arc<Record>> + use<'a> {
-        let (may_be_own, has_no_version) = (self.own.contains(kind), *kind == Kind::Accounting);
+        let machine = self.own.machine.clone().filter(|_| matches!(kind, Kind::Slot | Kind::StartDaemon));
+        let may_be_own = self.own.kinds.contains(kind) || machine.is_some();
+        let has_no_version = *kind == Kind::Accounting;
         let is_own = move |ad: &Ad| {
             ad.string("AuthenticationMethod").as_deref() == Some("FAMILY")
-                && (has_no_version || ad.attribute("EyrieVersion").is_some())
+                && match &machine {
+                    // A sub-collector of the family forwards other hosts' slots.
+                    Some(machine) => ad.string("Machine").as_deref() == Some(machine),
+                    None => has_no_version || ad.attribute("EyrieVersion").is_some(),
+                }
         };
         ads.iter().filter(move |record| !(may_be_own && is_own(&record.ad)))
     }

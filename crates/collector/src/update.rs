@@ -12,6 +12,7 @@ use tracing::{debug, warn};
 use crate::commands::Action;
 use crate::departure::Stored;
 use crate::forward::trail;
+use crate::ownership::{Authority, may_send_own_submitter};
 use crate::{Collector, Settings, stamp};
 
 /// Reading a message this long would keep other connections waiting.
@@ -38,6 +39,13 @@ pub(crate) enum Refusal {
     TwoAddresses(String, &'static str),
     #[error("{0:?} is another user's submitter ad")]
     NotOwn(String),
+    #[error(
+        "the ad named {name:?} was sent by {owner}, and is theirs until it expires; give the sender another name, or \
+         remove that ad as an administrator, or grant DAEMON to a collector that forwards"
+    )]
+    AnothersAd { name: String, owner: String },
+    #[error("the MyType of {name:?} is {my_type:?}, which takes another command")]
+    WrongType { name: String, my_type: String },
     #[error("{0:?} is the name of a collector higher up this tree; give the sender its own COLLECTOR_NAME")]
     NameOfAncestor(String),
     #[error("there is no slot {0:?} to merge into")]
@@ -52,21 +60,33 @@ impl Collector {
     pub(crate) async fn serve_update(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
         let (command, peer) = (request.command(), request.peer().clone());
         let is_open_to_all = command == Command::UPDATE_OWN_SUBMITTOR_AD;
-        if is_open_to_all && (peer.method().is_none() || peer.user().ends_with("@unmapped")) {
-            return Err(CommandError::Refused("it takes an authenticated user".into()));
+        if is_open_to_all && !may_send_own_submitter(&peer) {
+            let needs = "it takes an authenticated user, whose token, if it has scopes, has ADVERTISE_SCHEDD or WRITE";
+            return Err(CommandError::Refused(needs.into()));
         }
         let message = request.receive().await?;
         let is_large = message.remaining() > LARGE;
+        let sender = peer.clone();
         let work = move |collector: &Self| {
-            let refuse = |why: Refusal, ad: Option<&Ad>| {
-                warn!(peer = %peer.socket(), user = peer.user(), "{command} ignored: {why}");
-                collector.note_refusal(&why, ad, &peer);
-            };
-            let update = collector.read(command, message).map_err(|why| refuse(why, None)).ok()?;
-            let ad = update.ad.clone();
-            collector.take(update, &peer).map_err(|why| refuse(why, Some(&ad))).ok()
+            let update = collector.read(command, message)?;
+            let outcome = collector.take(&update, &sender, Authority::OwnAds);
+            Ok((update, outcome))
         };
-        let taken = if is_large { self.off_thread(Activity::Updates, work).await.flatten() } else { work(&self) };
+        let read = if is_large { self.off_thread(Activity::Updates, work).await } else { Some(work(&self)) };
+        let refuse = |why: Refusal, ad: Option<&Ad>| {
+            warn!(peer = %peer.socket(), user = peer.user(), "{command} ignored: {why}");
+            self.note_refusal(&why, ad, &peer);
+        };
+        let mut taken = None;
+        if let Some((update, mut outcome)) = read.and_then(|read| read.map_err(|why| refuse(why, None)).ok()) {
+            // Few updates need more authority, so the others are spared the access lists.
+            if matches!(outcome, Err(Refusal::AnothersAd { .. } | Refusal::WrongType { .. }))
+                && Box::pin(self.authority_of(&peer)).await == Authority::AllAds
+            {
+                outcome = self.take(&update, &peer, Authority::AllAds);
+            }
+            taken = outcome.map_err(|why| refuse(why, Some(&update.ad))).ok();
+        }
         if let Some(Some(stored)) = &taken {
             self.watch_sender(&mut request, stored);
         }
@@ -101,15 +121,21 @@ impl Collector {
     }
 
     /// `None` for a merge, and for a forwarded ad that is no news.
-    pub(crate) fn take(&self, update: Update, peer: &Peer) -> Result<Option<Stored>, Refusal> {
-        let (Update { command, ad, secrets, private }, settings, now) = (update, self.settings(), now());
-        let kind = kind_of(command, ad.string("MyType").as_deref()).ok_or(Refusal::Nameless("MyType"))?;
-        let key = kind.key(&ad).map_err(Refusal::Nameless)?;
-        if command == Command::UPDATE_OWN_SUBMITTOR_AD && !is_own(&ad, peer) {
+    pub(crate) fn take(&self, update: &Update, peer: &Peer, authority: Authority) -> Result<Option<Stored>, Refusal> {
+        let &Update { command, ref ad, ref secrets, ref private } = update;
+        let settings = self.settings();
+        let now = now();
+        let my_type = ad.string("MyType");
+        let kind = kind_of(command, my_type.as_deref()).ok_or(Refusal::Nameless("MyType"))?;
+        let key = kind.key(ad).map_err(Refusal::Nameless)?;
+        if let Some(my_type) = my_type.filter(|my_type| !authority.allows_type(&kind, my_type)) {
+            return Err(Refusal::WrongType { name: key, my_type: my_type.into() });
+        }
+        if command == Command::UPDATE_OWN_SUBMITTOR_AD && !is_own(ad, peer) {
             return Err(Refusal::NotOwn(key));
         }
         // A merge may well be an edited copy of an ad from a parent.
-        if command != Command::MERGE_STARTD_AD && trail::has(&ad, &self.mark) {
+        if command != Command::MERGE_STARTD_AD && trail::has(ad, &self.mark) {
             debug!(peer = %peer.socket(), "the ad of {key:?} was forwarded in a circle");
             return Ok(None);
         }
@@ -120,13 +146,17 @@ impl Collector {
         stamp::sender(&mut stamped, peer);
         if command == Command::MERGE_STARTD_AD {
             self.admit(&kind, &key, &stamped.build(), peer, now)?;
-            return self.merge(key, &ad, &secrets).map(|()| None);
+            return self.merge(key, ad, secrets).map(|()| None);
         }
         let previous = self.store.get(&kind, &key);
-        if previous.as_ref().is_some_and(|previous| trail::is_overtaken(&ad, &previous.ad)) {
+        let barred_by = |record: &Record| authority.update_barred_by(record, peer.user(), now);
+        if let Some(owner) = previous.as_deref().and_then(barred_by) {
+            return Err(Refusal::AnothersAd { name: key, owner });
+        }
+        if previous.as_ref().is_some_and(|previous| trail::is_overtaken(ad, &previous.ad)) {
             return Ok(None);
         }
-        let sequence = stamp::Sequence::between(previous.as_ref().map(|record| &record.ad), &ad);
+        let sequence = stamp::Sequence::between(previous.as_ref().map(|record| &record.ad), ad);
         if settings.count_updates {
             sequence.write(&mut stamped);
         }
@@ -148,6 +178,7 @@ impl Collector {
         let (expires, origin) = (expiry(&ad, &settings, now), self.origin);
         if kind == Kind::Slot
             && let Some(ad) = stamp::daemon_ad_for_old_startd(&ad)
+            && self.store.get(&Kind::StartDaemon, &key).is_none_or(|daemon| barred_by(&daemon).is_none())
         {
             let record =
                 Record { key: key.as_str().into(), ad, secrets: secrets.clone(), private: None, expires, origin };
@@ -158,7 +189,8 @@ impl Collector {
             self.note_arrival(&ad, peer);
         }
         // A forwarder may leave out the private ad of a claimed slot.
-        let private = private.or_else(|| previous.as_ref()?.private.clone());
+        let private = private.clone().or_else(|| previous.as_ref()?.private.clone());
+        let secrets = secrets.clone();
         let replaced =
             self.store.put(&kind, Record { key: key.as_str().into(), ad, secrets, private, expires, origin })?;
         self.forward_update(&kind, &key, replaced.as_deref());

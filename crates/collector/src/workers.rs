@@ -30,7 +30,7 @@ impl Collector {
     pub(crate) fn note_refusal(&self, why: &Refusal, ad: Option<&Ad>, peer: &Peer) {
         let cause = match why {
             Refusal::Requirements(_) | Refusal::TwoAddresses(..) => Cause::CollectorRequirements,
-            Refusal::NotOwn(_) => Cause::Authorization,
+            Refusal::NotOwn(_) | Refusal::AnothersAd { .. } | Refusal::WrongType { .. } => Cause::Authorization,
             Refusal::Full(_) => Cause::Overload,
             Refusal::Malformed { .. } | Refusal::Nameless(_) | Refusal::NameOfAncestor(_) => Cause::BadAd,
             Refusal::NothingToMerge(_) => return,

@@ -11,6 +11,7 @@ use tracing::warn;
 use super::delta::{Decoder, Parts};
 use crate::Collector;
 use crate::commands::{self, Action};
+use crate::ownership::Authority;
 use crate::update::Update;
 
 impl Collector {
@@ -37,10 +38,11 @@ impl Collector {
                     verdicts.push((*command, verdict.is_ok()));
                 }
             }
+            let authority = self.authority_of(&peer).await;
             let peer = peer.clone();
             let take = move |collector: &Self| {
                 let taken = items.into_iter().map(|(command, parts)| {
-                    verdicts.contains(&(command, true)) && collector.take_item(command, parts, &peer)
+                    verdicts.contains(&(command, true)) && collector.take_item(command, parts, &peer, authority)
                 });
                 taken.filter(|is_taken| !is_taken).count()
             };
@@ -50,11 +52,11 @@ impl Collector {
         Ok(Then::Close)
     }
 
-    fn take_item(&self, command: Command, parts: Parts, peer: &Peer) -> bool {
+    fn take_item(&self, command: Command, parts: Parts, peer: &Peer, authority: Authority) -> bool {
         let mut parts = parts.into_iter();
         let (ad, secrets) = parts.next().unwrap_or_default();
         if let Some(Action::Invalidate(kind)) = Action::of(command) {
-            self.invalidate(kind, &ad);
+            self.invalidate(kind, &ad, peer, authority);
             return true;
         }
         let private = parts.next().filter(|_| command == Command::UPDATE_STARTD_AD);
@@ -64,6 +66,6 @@ impl Collector {
             warn!(peer = %peer.socket(), user = peer.user(), "a forwarded {command} is ignored: {why}");
             self.note_refusal(&why, Some(&ad), peer);
         };
-        self.take(Update { command, ad: ad.clone(), secrets, private }, peer).map_err(refuse).is_ok()
+        self.take(&Update { command, ad: ad.clone(), secrets, private }, peer, authority).map_err(refuse).is_ok()
     }
 }

@@ -14,7 +14,8 @@ fn record(name: &str, more: &[&str]) -> Record {
 }
 
 fn written(holdings: &Holdings, own: &[Kind]) -> Vec<u8> {
-    let (saved, mut bytes) = (holdings.save(own, NOW), Vec::new());
+    let own = OwnAds { kinds: own.into(), machine: Some("here".into()) };
+    let (saved, mut bytes) = (holdings.save(&own, NOW), Vec::new());
     let mut out = ArchiveWriter::new(&mut bytes);
     saved.write(&mut out);
     out.finish().unwrap();
@@ -112,4 +113,16 @@ proptest! {
         bytes[at] = byte;
         prop_assert!(restored(&bytes, &[""]).map_or(0, |(_, tally)| tally.ads) <= 15);
     }
+}
+
+#[test]
+fn the_slots_of_this_masters_startd_are_not_saved() {
+    let old = Holdings::default();
+    let family = "AuthenticationMethod = \"FAMILY\"";
+    let here = "Machine = \"here\"";
+    for record in [record("own", &[family, here]), record("glidein", &[here]), record("forwarded", &[family])] {
+        old.store.put(&Kind::Slot, record).unwrap();
+    }
+    let new = restored(&written(&old, &[]), &[""]).unwrap().0;
+    assert_eq!(keys(&new, &Kind::Slot), "glidein forwarded");
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use eyrie_classad::{ArchiveReader, ArchiveWriter};
-use eyrie_collector::{Heir, Holdings, Restored, SavedAds};
+use eyrie_collector::{Heir, Holdings, OwnAds, Restored, SavedAds};
 use eyrie_config::{BadKnob, Config};
 use eyrie_daemon::{Activity, Daemon, now};
 use eyrie_security::SavedSessions;
@@ -43,8 +43,7 @@ pub(super) struct Settings {
     interval: Option<Duration>,
     /// The interval is the default, and grows with the cost of a save.
     is_elastic: bool,
-    /// The kinds of ad that this process advertises.
-    own: Vec<Kind>,
+    own: OwnAds,
 }
 
 pub(super) struct State {
@@ -99,7 +98,10 @@ impl Settings {
             path: config.path("SPOOL")?.join(name),
             interval: Some(interval).filter(|interval| !interval.is_zero()),
             is_elastic: chosen.is_none(),
-            own: members.iter().flat_map(kinds).collect(),
+            own: OwnAds {
+                kinds: members.iter().flat_map(kinds).collect(),
+                machine: config.get("FULL_HOSTNAME")?.filter(|_| entry == MASTER),
+            },
         })
     }
 
@@ -238,7 +240,7 @@ impl Kept {
         input.finish().map(|()| (kept, tally))
     }
 
-    fn contents(self, own: &[Kind], now: i64) -> Contents {
+    fn contents(self, own: &OwnAds, now: i64) -> Contents {
         let saved = |sessions| match sessions {
             Sessions::Live(daemon) => daemon.security().save_sessions(),
             Sessions::Waiting(saved) => saved,

@@ -41,7 +41,10 @@ fn refusal(path: &Path) -> String {
 }
 
 fn state(path: PathBuf) -> State {
-    State::new(Settings { path, interval: Some(Duration::MAX), is_elastic: false, own: Vec::new() }, Kept::default())
+    State::new(
+        Settings { path, interval: Some(Duration::MAX), is_elastic: false, own: OwnAds::default() },
+        Kept::default(),
+    )
 }
 
 fn advertise(state: &State, expires: i64) {
@@ -64,7 +67,7 @@ fn version_1_is_read_and_written_as_documented() {
     assert_eq!(b.ad.to_string(), "Name = \"b\"\nStart = Cpus > 1\nRank = Cpus > 1\n");
     assert_eq!([a.origin, b.origin], [Origin::default(), store.view("SUB", Origin::default())]);
 
-    let contents = kept.contents(&[], 110);
+    let contents = kept.contents(&OwnAds::default(), 110);
     let security = Security::new(eyrie_security::Settings::read(&config()).unwrap(), || 110);
     let refused = security.restore_sessions(contents.sessions[0].1.clone()).1;
     assert!(refused.into_keys().eq(["made with another signing key, pool password or map file"]));

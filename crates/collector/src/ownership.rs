@@ -1,0 +1,102 @@
+//! Whose an ad is. It belongs to the identity that sent it, so that one worker cannot take another's jobs or remove it
+//! from the pool.
+
+use eyrie_daemon::Level;
+use eyrie_security::Peer;
+use eyrie_store::{Kind, Record};
+
+use crate::Collector;
+
+/// Whoever holds one of these speaks for others, as a forwarding collector or an administrator does.
+const TRUSTED_LEVELS: &[Level] = &[Level::Daemon, Level::Administrator, Level::Negotiator];
+
+/// Which ads a sender may replace or invalidate.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Authority {
+    OwnAds,
+    AllAds,
+}
+
+impl Collector {
+    pub(crate) async fn authority_of(&self, peer: &Peer) -> Authority {
+        match self.daemon.security().authorize(peer, TRUSTED_LEVELS).await {
+            Ok(()) => Authority::AllAds,
+            Err(_) => Authority::OwnAds,
+        }
+    }
+}
+
+impl Authority {
+    /// The identity whose ad this is, if that keeps `user` from removing it. An ad that came without authentication is
+    /// nobody's.
+    pub(crate) fn barred_by(self, record: &Record, user: &str) -> Option<String> {
+        let owner = record.ad.string("AuthenticatedIdentity").filter(|owner| self == Self::OwnAds && owner != user)?;
+        record.ad.attribute("AuthenticationMethod").map(|_| owner.into())
+    }
+
+    /// As [`Authority::barred_by`], for an update. A machine that has been away may come back under any identity.
+    pub(crate) fn update_barred_by(self, record: &Record, user: &str, now: i64) -> Option<String> {
+        self.barred_by(record, user).filter(|_| record.expires >= now && !crate::offline::is_away(record))
+    }
+
+    /// Readers of a query for any type tell ads apart by `MyType`, so a slot must not pass for a submitter.
+    pub(crate) fn allows_type(self, kind: &Kind, my_type: &str) -> bool {
+        // Nearly every update is a slot's, and needs no lookup.
+        if self == Self::AllAds || (*kind == Kind::Slot && my_type == "Machine") {
+            return true;
+        }
+        let named = Kind::named(my_type);
+        named == *kind || matches!(named, Kind::Generic(_))
+    }
+}
+
+/// A user may advertise their own submitter, but not with a token that was issued for something else.
+pub(crate) fn may_send_own_submitter(peer: &Peer) -> bool {
+    let is_named = peer.method().is_some() && !peer.user().ends_with("@unmapped");
+    is_named && (peer.has_scope(Level::AdvertiseSchedd) || peer.has_scope(Level::Write))
+}
+
+#[cfg(test)]
+mod tests {
+    use eyrie_classad::{Ad, Secrets};
+    use eyrie_store::Origin;
+
+    use super::*;
+
+    fn record(lines: &[&str]) -> Record {
+        let ad = Ad::from_lines(lines, &[]).unwrap().0;
+        Record {
+            key: "a".into(),
+            ad,
+            secrets: Secrets::default(),
+            private: None,
+            expires: 100,
+            origin: Origin::default(),
+        }
+    }
+
+    #[test]
+    fn an_ad_is_its_senders_until_it_expires_or_its_machine_is_away() {
+        let by_ann = [r#"AuthenticatedIdentity = "ann@pool""#, r#"AuthenticationMethod = "IDTOKENS""#];
+        let live = record(&by_ann);
+        assert_eq!(Authority::OwnAds.update_barred_by(&live, "bob@pool", 100).as_deref(), Some("ann@pool"));
+        assert_eq!(Authority::OwnAds.update_barred_by(&live, "ann@pool", 100), None);
+        assert_eq!(Authority::AllAds.update_barred_by(&live, "bob@pool", 100), None);
+        assert_eq!(Authority::OwnAds.update_barred_by(&live, "bob@pool", 101), None);
+
+        let absent = record(&[by_ann[0], by_ann[1], "Absent = true"]);
+        assert_eq!(Authority::OwnAds.update_barred_by(&absent, "bob@pool", 100), None);
+        assert!(Authority::OwnAds.barred_by(&absent, "bob@pool").is_some());
+
+        let anonymous = record(&[r#"AuthenticatedIdentity = "unauthenticated@unmapped""#]);
+        assert_eq!(Authority::OwnAds.barred_by(&anonymous, "bob@pool"), None);
+    }
+
+    #[test]
+    fn an_ad_may_have_an_invented_type_but_not_that_of_another_daemon() {
+        assert!(Authority::OwnAds.allows_type(&Kind::Master, "glidefactory"));
+        assert!(Authority::OwnAds.allows_type(&Kind::Slot, "Slot"));
+        assert!(!Authority::OwnAds.allows_type(&Kind::Slot, "submitter"));
+        assert!(!Authority::OwnAds.allows_type(&Kind::Master, "Machine"));
+    }
+}
