@@ -227,7 +227,17 @@ def test_the_accounts_of_a_stock_negotiator_are_taken_over(pool, previous):
     cm.configure("DEFAULT_PRIO_FACTOR = 50\nGROUP_PRIO_FACTOR_lab = 20")
     cm.signal("HUP")
     until(lambda: [users(cm, "PriorityFactor")[user] for user in ("ann", "lab.bo")], [[50], [7]])
-    assert journal.read_bytes() == written
+    assert (cm.dir / "spool/Accountantnew.log.before-eyrie").read_bytes() == written
+
+    # What each of the two changes is there for the other, back and forth.
+    for kind, floor in (("stock", 3), ("cm", 4)):
+        edit(cm, "setfloor", "ed", floor)
+        until(lambda: users(cm, "Floor")["ed"], [floor])
+        cm.stop()
+        cm.kind = kind
+        cm.start()
+        until(lambda: users(cm, "Floor", "WeightedAccumulatedUsage").get("ed"), [floor, 7200])
+        assert users(cm, "PriorityFactor")["lab.bo"] == [7]
 
 
 @pytest.mark.beyond

@@ -1,6 +1,7 @@
 //! What each user and group has used, and the priority that follows from it.
 
 mod dial;
+mod export;
 mod file;
 mod import;
 mod report;
@@ -102,8 +103,8 @@ pub(crate) enum Refused {
     Duration,
     #[error("a lease is already in effect, for {seconds} more seconds; cancel it first")]
     Leased { seconds: i64 },
-    #[error("no such lease is in effect")]
-    NotLeased,
+    #[error("no {} lease is in effect", .0.word())]
+    NotLeased(Dial),
 }
 
 impl Accounts {
@@ -202,7 +203,7 @@ impl Accounts {
             Edit::Lease { dial, value, seconds } => {
                 account.dials[dial as usize].lease(dial.position(value)?, seconds, now)?;
             }
-            Edit::CancelLease(dial) => account.dials[dial as usize].cancel()?,
+            Edit::CancelLease(dial) => _ = account.dials[dial as usize].cancel().ok_or(Refused::NotLeased(dial))?,
             Edit::Priority(priority) => account.priority = bounded(priority)?.max(BEST_PRIORITY),
             Edit::WeightSeconds(usage) => account.weight_seconds = bounded(usage)?.max(0.0),
             Edit::FirstUse(time) => account.first_use = time,

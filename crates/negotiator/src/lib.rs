@@ -119,6 +119,7 @@ impl Negotiator {
         if let Err(error) = self.save().await {
             tracing::error!("{error}");
         }
+        self.off_thread(|negotiator| negotiator.file.lock().renew_stock_copy(&negotiator.settings().accounting)).await;
         self.withdraw();
     }
 
@@ -140,7 +141,7 @@ impl Negotiator {
         self.off_thread(|negotiator| {
             let mut file = negotiator.file.lock();
             let accounts = negotiator.accounts.lock().clone();
-            file.save(accounts)
+            file.save(accounts, &negotiator.settings().accounting)
         })
         .await
     }

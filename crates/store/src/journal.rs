@@ -51,7 +51,7 @@ pub fn read(mut source: impl BufRead, is_wanted: impl Fn(&str) -> bool) -> Resul
     for line in 1.. {
         let mut bytes = Vec::new();
         let length = source.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes)?;
-        let text = String::from_utf8_lossy(&bytes);
+        let text = eyrie_classad::text_from_bytes(&bytes);
         let text = text.trim_start_matches('\u{feff}').trim();
         match (text, bytes.ends_with(b"\n")) {
             _ if length == 0 => break,

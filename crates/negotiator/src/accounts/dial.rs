@@ -38,6 +38,15 @@ impl Dial {
         }
     }
 
+    /// Its name in messages, which scripts around `condor_userprio` look for.
+    pub(super) fn word(self) -> &'static str {
+        match self {
+            Self::Factor => "priority-factor",
+            Self::Floor => "floor",
+            Self::Ceiling => "ceiling",
+        }
+    }
+
     /// What a number from outside means: a floor of 0 and a ceiling of -1 are none.
     pub(super) fn position(self, number: f64) -> Result<Option<f64>, Refused> {
         let number = bounded(number)?;
@@ -70,13 +79,13 @@ impl Setting {
         }
     }
 
-    pub(super) fn cancel(&mut self) -> Result<(), Refused> {
-        self.value = self.lease.take().ok_or(Refused::NotLeased)?.before;
-        Ok(())
+    /// Gives the lease that has ended, if there was one.
+    pub(super) fn cancel(&mut self) -> Option<Lease> {
+        self.lease.take().inspect(|lease| self.value = lease.before)
     }
 
     /// True if a lease has just ended.
     pub(super) fn expire(&mut self, now: i64) -> bool {
-        self.lease.is_some_and(|lease| lease.until <= now) && self.cancel().is_ok()
+        self.lease.is_some_and(|lease| lease.until <= now) && self.cancel().is_some()
     }
 }

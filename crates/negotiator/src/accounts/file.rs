@@ -1,13 +1,15 @@
 //! The accounts on disk, in SQLite.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use eyrie_daemon::Activity;
 use rusqlite::{Connection, ErrorCode, Row, Transaction, TransactionBehavior, params};
 
 use super::dial::{Dial, Lease, Setting};
-use super::import::{self, ImportError};
+use super::export::StockCopy;
+use super::import::{self, ImportError, Imported};
 use super::{Account, Accounting, Accounts, Usage, WORST};
 
 /// Step `n` takes a file from format version `n` to `n + 1`. SQLite's `user_version` holds the version.
@@ -49,6 +51,8 @@ pub(crate) struct AccountsFile {
     connection: Connection,
     /// What the file holds, so that only changes are written.
     saved: BTreeMap<String, Account>,
+    saved_clock: i64,
+    stock_copy: Option<StockCopy>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -73,12 +77,25 @@ pub enum AccountsError {
 }
 
 impl AccountsFile {
-    /// Creates the file if there is none, with the accounts of the stock negotiator if there are any.
+    /// Creates the file if there is none, and takes the accounts in stock's file if those are newer.
     pub(crate) fn open(settings: &Accounting) -> Result<(Self, Accounts), AccountsError> {
         let lacks_space = |error: &rusqlite::Error| {
             matches!(error.sqlite_error_code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
         };
+        let is_damage = |error: &rusqlite::Error| {
+            matches!(error.sqlite_error_code(), Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt))
+        };
         Self::open_to_write(settings).or_else(|failure| match &failure {
+            AccountsError::Read { path, error } if is_damage(error) && has_current_copy(settings) => {
+                let Ok(kept) = set_aside(path) else { return Err(failure) };
+                tracing::error!(
+                    "the accounts in {} are damaged ({error}), and are now {}; they are taken from their copy in \
+                     ACCOUNTANT_DATABASE_FILE, which may lack the last few minutes",
+                    path.display(),
+                    kept.display()
+                );
+                Self::open_to_write(settings)
+            }
             AccountsError::Read { path, error } if lacks_space(error) => {
                 let Ok(Some(opened)) = Self::open_without_writing(settings) else { return Err(failure) };
                 tracing::warn!("cannot write to {}: {error}; matching goes on, but check the disk", path.display());
@@ -99,7 +116,8 @@ impl AccountsFile {
         connection.execute_batch(PRAGMAS)?;
         let (saved, updated) = load(&connection)?;
         let accounts = Accounts::restore(saved.clone(), updated, settings);
-        Ok(Some((Self { path: settings.file.clone(), connection, saved }, accounts)))
+        let stock_copy = owned_stock_file(settings).map(|path| StockCopy::new(path.clone(), false));
+        Ok(Some((Self { path: settings.file.clone(), connection, saved, saved_clock: updated, stock_copy }, accounts)))
     }
 
     fn open_to_write(settings: &Accounting) -> Result<(Self, Accounts), AccountsError> {
@@ -117,20 +135,23 @@ impl AccountsFile {
                 path.display()
             );
         }
-        let stock = settings.stock_file.as_ref().filter(|_| found == 0);
-        let read = |from: &PathBuf| {
-            import::read(from, settings).map_err(|error| AccountsError::Import { path: from.clone(), error })
-        };
-        let imported = stock.map(read).transpose()?.flatten();
-        let (saved, updated) = migrate(&mut connection, found, imported.as_ref()).map_err(unreadable)?;
-        if let Some((from, imported)) = stock.zip(imported) {
-            tracing::info!("imported {} accounts from {}", imported.by_name.len(), from.display());
+        let stock = read_stock_file(settings, found != 0)?;
+        // A failover, or a time under HTCondor, leaves stock's file with the later clock.
+        let clock = (found != 0).then(|| read_clock(&connection)).transpose().map_err(unreadable)?;
+        let newer = stock.as_ref().filter(|stock| clock.is_none() || stock.clock > clock);
+        let (saved, updated) = migrate(&mut connection, found, newer.map(|it| &it.accounts)).map_err(unreadable)?;
+        if let Some((from, newer)) = settings.stock_file.as_ref().zip(newer) {
+            tracing::info!("imported {} accounts from {}", newer.accounts.by_name.len(), from.display());
         }
-        Ok((Self { path, connection, saved: saved.clone() }, Accounts::restore(saved, updated, settings)))
+        let is_export = stock.as_ref().is_some_and(|stock| stock.is_export);
+        let stock_copy = owned_stock_file(settings).filter(|path| is_export || keep_original(path));
+        let stock_copy = stock_copy.map(|path| StockCopy::new(path.clone(), !saved.is_empty()));
+        let accounts = Accounts::restore(saved.clone(), updated, settings);
+        Ok((Self { path, connection, saved, saved_clock: updated, stock_copy }, accounts))
     }
 
     /// All or nothing, and durable when it returns.
-    pub(crate) fn save(&mut self, accounts: Accounts) -> Result<(), AccountsError> {
+    pub(crate) fn save(&mut self, accounts: Accounts, settings: &Accounting) -> Result<(), AccountsError> {
         // An idle pool leaves the disk alone: the clock matters only while some account changes.
         if accounts.by_name != self.saved {
             let written = Activity::Accounts.count(|| {
@@ -140,9 +161,85 @@ impl AccountsFile {
             });
             written.map_err(|error| AccountsError::Write { path: self.path.clone(), error })?;
             self.saved = accounts.by_name;
+            self.saved_clock = accounts.updated;
+            if let Some(copy) = &mut self.stock_copy {
+                copy.is_stale = true;
+            }
+        }
+        if self.stock_copy.as_ref().is_some_and(StockCopy::is_due) {
+            self.renew_stock_copy(settings);
         }
         Ok(())
     }
+
+    /// Brings stock's file up to the last save, however long that takes.
+    pub(crate) fn renew_stock_copy(&mut self, settings: &Accounting) {
+        if let Some(copy) = &mut self.stock_copy {
+            Activity::Accounts.count(|| copy.renew(&self.saved, self.saved_clock, settings));
+        }
+    }
+}
+
+fn owned_stock_file(settings: &Accounting) -> Option<&PathBuf> {
+    settings.stock_file.as_ref().filter(|_| settings.owns_stock_file)
+}
+
+/// A damaged file is an error only if there are no other accounts to go on with.
+fn read_stock_file(settings: &Accounting, has_accounts: bool) -> Result<Option<Imported>, AccountsError> {
+    let Some(path) = settings.stock_file.as_ref().filter(|_| settings.owns_stock_file || !has_accounts) else {
+        return Ok(None);
+    };
+    match import::read(path, settings) {
+        Err(error) if has_accounts => {
+            tracing::error!(
+                "cannot read {}: {error}; the accounts in {} are used, which are older if another negotiator has run since",
+                path.display(),
+                settings.file.display()
+            );
+            Ok(None)
+        }
+        read => read.map_err(|error| AccountsError::Import { path: path.clone(), error }),
+    }
+}
+
+/// Whether stock's file is one that Eyrie has kept up, and not what was left of the time before Eyrie.
+fn has_current_copy(settings: &Accounting) -> bool {
+    let copy = owned_stock_file(settings).and_then(|path| import::read(path, settings).ok()?);
+    copy.is_some_and(|copy| copy.is_export)
+}
+
+/// Saves a file that Eyrie did not write from being replaced. False if it cannot, and the file must stay as it is.
+fn keep_original(path: &Path) -> bool {
+    let kept = path.with_added_extension("before-eyrie");
+    match fs::copy(path, &kept) {
+        Err(error) if path.exists() => {
+            tracing::error!(
+                "cannot copy {} to {}: {error}; so it is not kept up to date, and a failover would find older accounts",
+                path.display(),
+                kept.display()
+            );
+            false
+        }
+        _ => true,
+    }
+}
+
+/// Renames a database and its write-ahead log, and gives the new name.
+fn set_aside(path: &Path) -> io::Result<PathBuf> {
+    let kept = path.with_added_extension(format!("damaged-{}", eyrie_daemon::now()));
+    for suffix in ["-wal", "-shm", ""] {
+        let [mut from, mut to] = [path.to_owned(), kept.clone()];
+        from.as_mut_os_string().push(suffix);
+        to.as_mut_os_string().push(suffix);
+        if from.exists() {
+            fs::rename(from, to)?;
+        }
+    }
+    Ok(kept)
+}
+
+fn read_clock(connection: &Connection) -> rusqlite::Result<i64> {
+    connection.query_row("SELECT updated FROM clock", [], |row| row.get(0))
 }
 
 /// One transaction, so that after a crash the file still has its old version and all of this is done again.
@@ -154,7 +251,10 @@ fn migrate(
     connection.execute_batch(PRAGMAS)?;
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
     MIGRATIONS[from as usize..].iter().try_for_each(|step| transaction.execute_batch(step))?;
-    imported.map_or(Ok(()), |accounts| write(&transaction, &BTreeMap::new(), accounts))?;
+    if let Some(accounts) = imported {
+        transaction.execute("DELETE FROM accounts", [])?;
+        write(&transaction, &BTreeMap::new(), accounts)?;
+    }
     // Written even when it is current, so that a file which cannot be written is found out at the start.
     transaction.pragma_update(None, "user_version", VERSION)?;
     // A file that cannot be loaded must stay as it is.
@@ -214,7 +314,7 @@ fn load(connection: &Connection) -> rusqlite::Result<(BTreeMap<String, Account>,
         Ok((row.get("name")?, account))
     };
     let by_name = connection.prepare("SELECT * FROM accounts")?.query_map([], account)?.collect::<Result<_, _>>()?;
-    Ok((by_name, connection.query_row("SELECT updated FROM clock", [], |row| row.get(0))?))
+    Ok((by_name, read_clock(connection)?))
 }
 
 fn setting(row: &Row, dial: Dial, column: &str) -> rusqlite::Result<Setting> {

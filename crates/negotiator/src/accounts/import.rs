@@ -8,6 +8,7 @@ use std::path::Path;
 use eyrie_store::journal::{self, Entry, Unreadable};
 
 use super::dial::{Dial, Lease, Setting};
+use super::export::{CHOSEN_FACTOR, EXPORT_VERSION};
 use super::{Account, Accounting, Accounts, MOST_ACCOUNTS, ROOT_GROUP, Usage, WORST, is_group_name, is_user_name};
 
 #[derive(Debug, thiserror::Error)]
@@ -22,8 +23,16 @@ pub enum ImportError {
     TooMany,
 }
 
+pub(super) struct Imported {
+    pub(super) accounts: Accounts,
+    /// The time up to which the file says that usage is charged.
+    pub(super) clock: Option<i64>,
+    /// Eyrie wrote it, though a stock negotiator may have carried on with it.
+    pub(super) is_export: bool,
+}
+
 /// `None` if there is no such file.
-pub(super) fn read(path: &Path, settings: &Accounting) -> Result<Option<Accounts>, ImportError> {
+pub(super) fn read(path: &Path, settings: &Accounting) -> Result<Option<Imported>, ImportError> {
     let file = match fs::metadata(path) {
         Ok(file) if file.is_file() => File::open(path),
         Ok(_) => Err(io::Error::other("it is not a plain file")),
@@ -41,9 +50,13 @@ pub(super) fn read(path: &Path, settings: &Accounting) -> Result<Option<Accounts
         None => {}
     }
     let (mut by_name, mut updated) = (BTreeMap::new(), None);
+    let mut is_export = false;
     for (key, entry) in &contents.ads {
         match key.split_once('.') {
-            Some(("Accountant", _)) => updated = number(entry, "LastUpdateTime")?.filter(|&time| time > 0.0),
+            Some(("Accountant", _)) => {
+                updated = number(entry, "LastUpdateTime")?.filter(|&time| time > 0.0);
+                is_export = number(entry, EXPORT_VERSION)?.is_some();
+            }
             Some(("Customer", name)) if is_user_name(name) || name == ROOT_GROUP => {
                 let account = account(name, entry, settings)?;
                 by_name.extend((account != Account::NEW).then(|| (name.to_owned(), account)));
@@ -57,7 +70,9 @@ pub(super) fn read(path: &Path, settings: &Accounting) -> Result<Option<Accounts
     if by_name.len() > MOST_ACCOUNTS {
         return Err(ImportError::TooMany);
     }
-    Ok(Some(Accounts::restore(by_name, updated.map_or_else(eyrie_daemon::now, |time| time as i64), settings)))
+    let clock = updated.map(|time| time as i64);
+    let accounts = Accounts::restore(by_name, clock.unwrap_or_else(eyrie_daemon::now), settings);
+    Ok(Some(Imported { accounts, clock, is_export }))
 }
 
 fn account(name: &str, entry: &Entry, settings: &Accounting) -> Result<Account, ImportError> {
@@ -84,8 +99,11 @@ fn account(name: &str, entry: &Entry, settings: &Accounting) -> Result<Account, 
 fn setting(dial: Dial, entry: &Entry, configured_factor: f64) -> Result<Setting, ImportError> {
     let field = |suffix: &str| number(entry, &format!("{}{suffix}", dial.attribute()));
     // Stock writes the configured factor, to six places, into every account; one under 1 stands for none.
-    let is_choice =
-        |&number: &f64| dial != Dial::Factor || (number >= 1.0 && (number - configured_factor.max(1.0)).abs() > 1e-6);
+    let chosen = number(entry, CHOSEN_FACTOR)?;
+    let is_choice = |&number: &f64| {
+        let differs = number >= 1.0 && (number - configured_factor.max(1.0)).abs() > 1e-6;
+        dial != Dial::Factor || differs || Some(number) == chosen
+    };
     let position = |number: Option<f64>| dial.position(number.filter(is_choice)?).ok()?;
     let (until, before) = (field("LeaseExpiration")?.filter(|&until| until > 0.0), position(field("PreLeaseValue")?));
     Ok(Setting { value: position(field("")?), lease: until.map(|until| Lease { until: until as i64, before }) })

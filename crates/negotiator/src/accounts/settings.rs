@@ -14,6 +14,10 @@ pub(crate) struct Accounting {
     pub(crate) file: PathBuf,
     /// The stock negotiator's, which is read when there is no `file` yet.
     pub(super) stock_file: Option<PathBuf>,
+    /// Whether `stock_file` is this negotiator's alone. It is then kept up to date, and read whenever it is the newer.
+    pub(super) owns_stock_file: bool,
+    /// `condor_replication` carries `stock_file` to other managers.
+    pub(super) is_replicated: bool,
     pub(crate) half_life: Duration,
     pub(crate) advertise: bool,
     pub(super) groups: Arc<Groups>,
@@ -29,9 +33,14 @@ pub(crate) struct Accounting {
 impl Accounting {
     pub(crate) fn read(config: &Config, groups: Arc<Groups>) -> Result<Self, BadKnob> {
         let spool = || config.path("SPOOL").map(|spool| spool.join("Accounts.sqlite"));
+        let is_replicated = config.optional("HAD_USE_REPLICATION")?.unwrap_or(false);
         Ok(Self {
             file: config.optional("EYRIE_ACCOUNTS_FILE")?.map_or_else(spool, Ok)?,
             stock_file: config.optional("ACCOUNTANT_DATABASE_FILE")?,
+            owns_stock_file: !config.is_set("EYRIE_ACCOUNTS_FILE")
+                || config.is_set("ACCOUNTANT_DATABASE_FILE")
+                || is_replicated,
+            is_replicated,
             half_life: Duration::from_secs_f64(positive(config, "PRIORITY_HALFLIFE")?),
             advertise: config.optional("NEGOTIATOR_ADVERTISE_ACCOUNTING")?.unwrap_or(true),
             groups,

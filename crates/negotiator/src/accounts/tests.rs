@@ -78,7 +78,7 @@ fn edits_are_held_to_sane_names_and_values() {
         ("ann@home", Edit::Set(Dial::Factor, f64::INFINITY), Refused::Value),
         ("ann@home", Edit::Priority(f64::NAN), Refused::Value),
         ("ann@home", lease(Dial::Floor, 1.0, 0), Refused::Duration),
-        ("ann@home", Edit::CancelLease(Dial::Floor), Refused::NotLeased),
+        ("ann@home", Edit::CancelLease(Dial::Floor), Refused::NotLeased(Dial::Floor)),
     ] {
         assert_eq!(accounts.edit(name, edit, 0), Err(refusal));
     }

@@ -16,7 +16,7 @@ use crate::accounts::{Dial, Edit};
 /// WRITE is enough to ask, since a map may let others than administrators set some users' factors.
 pub(super) async fn set_factor(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
     let mut message = request.receive().await?;
-    let (user, factor) = (message.string()?, message.real()?);
+    let (user, factor) = (message.string()?, as_typed(message.real()?));
     let peer = request.peer().clone();
     let outcome = match negotiator.daemon.security().authorize(&peer, &[Level::Administrator]).await {
         Err(denied) if !negotiator.settings().accounting.may_set_factor(peer.user(), &user) => {
@@ -80,16 +80,23 @@ pub(super) async fn unanswered(negotiator: Arc<Negotiator>, mut request: Request
 
 fn decode(command: Command, message: &mut Message) -> Result<Edit, WireError> {
     Ok(match command {
-        Command::SET_PRIORITY => Edit::Priority(message.real()?),
+        Command::SET_PRIORITY => Edit::Priority(as_typed(message.real()?)),
         Command::SET_FLOOR => Edit::Set(Dial::Floor, message.int()? as f64),
         Command::SET_CEILING => Edit::Set(Dial::Ceiling, message.int()? as f64),
-        Command::SET_ACCUMUSAGE => Edit::WeightSeconds(message.real()?),
+        Command::SET_ACCUMUSAGE => Edit::WeightSeconds(as_typed(message.real()?)),
         Command::SET_BEGINTIME => Edit::FirstUse(message.int()?),
         Command::SET_LASTTIME => Edit::LastUse(message.int()?),
         Command::RESET_USAGE => Edit::ResetUsage,
         Command::DELETE_USER => Edit::Delete,
         _ => return Err(WireError::Malformed("a command that edits no account")),
     })
+}
+
+/// The protocol keeps 31 bits of a real, so 2.0 arrives as 1.999999999. This gives the shortest decimal that is as close.
+fn as_typed(received: f64) -> f64 {
+    let rounded = (0..9).filter_map(|decimals| format!("{received:.decimals$e}").parse::<f64>().ok());
+    let mut close = rounded.filter(|number| (number - received).abs() <= received.abs() * 1e-9);
+    close.next().unwrap_or(received)
 }
 
 /// Nothing in, nothing out.
@@ -122,4 +129,21 @@ async fn answer(mut request: Request, reply: &AdBuilder) -> Outcome {
     let stream = request.stream()?;
     stream.send(stream.message().ad(&reply.build())).await?;
     Ok(Then::Close)
+}
+
+#[cfg(test)]
+mod tests {
+    use eyrie_wire::Outgoing;
+
+    use super::*;
+
+    #[test]
+    fn a_number_reads_back_as_it_was_typed() {
+        for typed in [0.0, 1.0, 2.0, 7.5, 0.1, 1024.0, 4242.0, 1e10, 123_456.78, 87_654_321.0] {
+            let mut sent = Outgoing::new(None);
+            sent.real(typed);
+            let mut message = Message::new(sent.into_clear_packet()[5..].into(), None).unwrap();
+            assert_eq!(as_typed(message.real().unwrap()), typed);
+        }
+    }
 }

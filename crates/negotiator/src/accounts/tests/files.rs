@@ -62,21 +62,21 @@ fn what_was_saved_is_there_without_a_clean_close() {
     let mut accounts = holding(3.0);
     accounts.hold("lab.cy@home", slots(2), &settings);
     accounts.edit("gone@home", Edit::Set(Dial::Factor, 2.0), DAY).unwrap();
-    file.save(accounts.clone()).unwrap();
+    file.save(accounts.clone(), &settings).unwrap();
     accounts.edit("gone@home", Edit::Delete, DAY).unwrap();
     for (value, dial) in (2..).zip(Dial::ALL) {
         accounts.edit("bo@home", Edit::Set(dial, value as f64), DAY).unwrap();
         accounts.edit("bo@home", lease(dial, 10.0 * value as f64, value * DAY), DAY).unwrap();
     }
     accounts.advance(2 * DAY, HALF_LIFE);
-    file.save(accounts.clone()).unwrap();
+    file.save(accounts.clone(), &settings).unwrap();
     assert_eq!(open(&settings), Accounts { edits: 0, ..accounts });
 }
 
 #[test]
-fn a_file_of_version_1_is_brought_up_to_date_and_stocks_is_not_read() {
+fn a_file_of_version_1_is_brought_up_to_date_and_an_older_one_of_stocks_is_not_read() {
     let (_folder, settings) = spool();
-    put_stock_file(&settings, STOCK);
+    put_stock_file(&settings, &STOCK.replace("LastUpdateTime 86400", "LastUpdateTime 800"));
     let version_1 = "
         PRAGMA journal_mode = WAL;
         CREATE TABLE accounts (
@@ -96,7 +96,7 @@ fn a_file_of_version_1_is_brought_up_to_date_and_stocks_is_not_read() {
     assert_eq!((ann.first_use, ann.last_use, accounts.updated), (700, 800, 900));
     assert_eq!(Vec::from_iter(accounts.by_name.keys()), [ROOT_GROUP, "ann@home"]);
     accounts.edit("ann@home", Edit::Set(Dial::Ceiling, 3.0), 900).unwrap();
-    file.save(accounts).unwrap();
+    file.save(accounts, &settings).unwrap();
     assert_eq!(open(&settings).terms("ann@home", &settings), Terms { priority: 10.0, floor: 0.0, ceiling: Some(3.0) });
     assert_eq!(file_version(&settings), 2);
 }
@@ -115,6 +115,65 @@ fn a_newer_or_damaged_file_is_refused_and_left_alone() {
         assert!(error.contains(complaint) && error.contains(settings.file.to_str().unwrap()), "{error}");
         assert_eq!(fs::read(&settings.file).unwrap(), before);
     }
+}
+
+/// Accounts with every kind of setting, saved on the second day.
+fn save_varied_accounts(settings: &Accounting) -> Accounts {
+    let (mut file, mut accounts) = AccountsFile::open(settings).unwrap();
+    accounts.hold("lab.cy@home", slots(2), settings);
+    accounts.edit("same@home", Edit::Set(Dial::Factor, settings.factor("same@home")), DAY).unwrap();
+    for (value, dial) in (2..).zip(Dial::ALL) {
+        accounts.edit("bo@home", Edit::Set(dial, value as f64), DAY).unwrap();
+        accounts.edit("bo@home", lease(dial, 10.5 * value as f64, value * DAY), DAY).unwrap();
+        accounts.edit("di@home", lease(dial, 7.0, value * DAY), DAY).unwrap();
+    }
+    accounts.advance(2 * DAY, HALF_LIFE);
+    file.save(accounts.clone(), settings).unwrap();
+    file.renew_stock_copy(settings);
+    Accounts { edits: 0, ..accounts }
+}
+
+#[test]
+fn a_backup_manager_takes_the_replicated_file_in_place_of_its_older_accounts() {
+    let (_one, primary) = spool();
+    let (_other, backup) = spool();
+    put_stock_file(&backup, STOCK);
+    assert!(open(&backup).by_name.contains_key("lab.ann@home"));
+    let accounts = save_varied_accounts(&primary);
+    fs::copy(primary.stock_file.as_ref().unwrap(), backup.stock_file.as_ref().unwrap()).unwrap();
+    assert_eq!(open(&backup), accounts);
+}
+
+#[test]
+fn what_stock_did_between_two_moves_is_kept_and_so_is_its_first_file() {
+    let (_folder, settings) = spool();
+    let path = settings.stock_file.as_ref().unwrap();
+    put_stock_file(&settings, STOCK);
+    save_varied_accounts(&settings);
+    let by_stock = format!("103 Customer.same@home Floor 9\n103 Accountant. LastUpdateTime {}\n", 3 * DAY);
+    put_stock_file(&settings, &(fs::read_to_string(path).unwrap() + &by_stock));
+    let accounts = open(&settings);
+    assert_eq!(accounts.terms("same@home", &settings).floor, 9.0);
+    assert!(accounts.by_name.contains_key("lab.cy@home") && accounts.by_name.contains_key("lab.ann@home"));
+    assert_eq!(fs::read_to_string(path.with_added_extension("before-eyrie")).unwrap(), STOCK);
+}
+
+#[test]
+fn a_damaged_file_is_set_aside_and_its_accounts_come_from_their_copy() {
+    let (folder, settings) = spool();
+    let accounts = save_varied_accounts(&settings);
+    fs::write(&settings.file, "x".repeat(5000)).unwrap();
+    assert_eq!(open(&settings), accounts);
+    let files = fs::read_dir(&folder).unwrap().map(|entry| fs::read(entry.unwrap().path()).unwrap());
+    assert_eq!(files.filter(|bytes| *bytes == [b'x'; 5000]).count(), 1);
+}
+
+#[test]
+fn a_second_negotiator_leaves_the_first_ones_copy_alone() {
+    let (folder, first) = spool();
+    let second = with(&format!("SPOOL = {}\nEYRIE_ACCOUNTS_FILE = $(SPOOL)/second", folder.path().display()));
+    save_varied_accounts(&second);
+    assert_eq!(open(&first), Accounts::default());
 }
 
 #[test]
@@ -203,7 +262,7 @@ fn the_file_levels_off_while_users_come_and_go() {
             let names: Vec<_> = (0..200).map(|n| format!("{round}-{n}@home")).collect();
             accounts.advance(DAY + round, HALF_LIFE);
             accounts.rebuild(names.iter().map(|name| (name.as_str(), Usage::default())), &settings);
-            file.save(accounts.clone()).unwrap();
+            file.save(accounts.clone(), &settings).unwrap();
         }
         fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().metadata().unwrap().len()).sum::<u64>()
     });
