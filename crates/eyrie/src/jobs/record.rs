@@ -1,8 +1,9 @@
 //! What the commands tell of one job.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, path_from_text};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
@@ -13,7 +14,7 @@ use crate::terminal::table;
 const LONGEST_TEXT: usize = 500;
 const LONGEST_COMMAND_CELL: usize = 50;
 
-pub(super) const ATTRIBUTES: [&str; 22] = [
+pub(super) const ATTRIBUTES: [&str; 25] = [
     "ClusterId",
     "ProcId",
     "Owner",
@@ -23,6 +24,9 @@ pub(super) const ATTRIBUTES: [&str; 22] = [
     "EnteredCurrentStatus",
     "TotalSubmitProcs",
     "Cmd",
+    "EyrieProgram",
+    "Iwd",
+    "UserLog",
     "Args",
     "Arguments",
     "RemoteWallClockTime",
@@ -52,7 +56,7 @@ pub(super) enum State {
     Failed,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub(super) struct Record {
     pub(super) id: String,
     pub(super) cluster: u32,
@@ -74,6 +78,21 @@ pub(super) struct Record {
     /// How many jobs its cluster began with.
     #[serde(skip)]
     pub(super) cluster_size: Option<u32>,
+    /// It is on a slot, as one that is held or removed still is while it sends back its streams.
+    #[serde(skip)]
+    pub(super) has_slot: bool,
+    #[serde(skip)]
+    pub(super) event_log: Option<PathBuf>,
+    #[serde(skip)]
+    success_code: i64,
+}
+
+/// How a job left the queue.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Ending {
+    ExitCode(i64),
+    Signal(i64),
+    Removed,
 }
 
 impl State {
@@ -114,7 +133,7 @@ impl Record {
             submitted: ad.int("QDate").unwrap_or(0),
             since: ad.int("EnteredCurrentStatus").unwrap_or(0),
             run_seconds: ad.int("RemoteWallClockTime").unwrap_or(0).saturating_add(this_run).max(0),
-            command: text("Cmd").unwrap_or_default(),
+            command: text("EyrieProgram").or_else(|| text("Cmd")).unwrap_or_default(),
             arguments: text("Arguments").or_else(|| text("Args")).unwrap_or_default(),
             slot: text("RemoteHost").filter(|_| is_active).or_else(|| text("LastRemoteHost").filter(|_| has_ended)),
             reason: match state {
@@ -125,7 +144,30 @@ impl Record {
             exit_code,
             signal: ad.int("ExitSignal").filter(|_| has_ended && was_killed),
             cluster_size: number("TotalSubmitProcs"),
+            has_slot: ad.string("RemoteHost").is_some(),
+            event_log: ad
+                .string("UserLog")
+                .map(|log| path_from_text(&ad.string("Iwd").unwrap_or_default()).join(path_from_text(&log))),
+            success_code: ad.int("JobSuccessExitCode").unwrap_or(0),
         })
+    }
+
+    /// What is known of a job whose ad is gone, from an earlier record of it, or else from one of its cluster.
+    pub(super) fn ended(&self, process: u32, ending: Ending) -> Self {
+        let (state, exit_code, signal) = match ending {
+            Ending::ExitCode(code) if code == self.success_code => (State::Completed, Some(code), None),
+            Ending::ExitCode(code) => (State::Failed, Some(code), None),
+            Ending::Signal(signal) => (State::Failed, None, Some(signal)),
+            Ending::Removed => (State::Removed, None, None),
+        };
+        let mut job = Self { process, state, exit_code, signal, reason: None, has_slot: false, ..self.clone() };
+        if process != self.process {
+            job.id = format!("{}.{process}", self.cluster);
+            job.arguments.clear();
+            job.slot = None;
+            job.run_seconds = 0;
+        }
+        job
     }
 
     /// Without its folder.

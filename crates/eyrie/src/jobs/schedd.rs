@@ -35,6 +35,11 @@ pub(super) struct Schedd<'a> {
 }
 
 impl Choice {
+    /// Whether the paths in its jobs' ads are this host's.
+    pub(super) fn is_local(&self, tool: &Tool) -> bool {
+        self.name.is_none() && !tool.config.is_set("SCHEDD_HOST")
+    }
+
     pub(super) fn find<'a>(&self, tool: &'a Tool) -> anyhow::Result<Schedd<'a>> {
         let (name, address) = match self.name.clone().or(tool.config.optional("SCHEDD_HOST")?) {
             Some(wanted) => {

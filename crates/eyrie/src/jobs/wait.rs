@@ -1,6 +1,9 @@
-//! `eyrie wait`: it asks the queue until no job is left to run, and then the history for how the others ended.
+//! `eyrie wait`: it asks the queue until no job is left to run. It looks each job up in the history as soon as that
+//! has left the queue, since other users' jobs push old records out.
 
-use std::collections::BTreeMap;
+mod event_log;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -26,6 +29,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const ABSENCE: Duration = Duration::from_secs(600);
 /// For a look that must be taken even if no time is left.
 const GRACE: Duration = Duration::from_secs(5);
+/// The most jobs that one search of the history names, so that its constraint stays short.
+const MOST_NAMED: usize = 1000;
 const MOST_LISTED: usize = 20;
 
 #[derive(clap::Args)]
@@ -87,9 +92,17 @@ fn follow(args: &Args, tool: &Tool) -> anyhow::Result<Option<Jobs>> {
     let (began, ids, mut schedd) = (Instant::now(), &args.ids, args.schedd.find(tool)?);
     let left = || args.timeout.map_or(Duration::MAX, |allowed| allowed.saturating_sub(began.elapsed()));
     let Some(mut jobs) = within(tool, left().max(GRACE), queued(&schedd, ids))? else { return Ok(None) };
+    // A history that cannot be read matters only if no other source tells how a job ended.
+    let mut known = jobs.clone();
+    let searched = within(tool, left().max(GRACE), recall(&schedd, ids, &mut known));
     // A mistyped number is found now, rather than when the other jobs have ended.
-    let absent: Vec<_> = ids.iter().copied().filter(|&id| jobs.range(span(id)).next().is_none()).collect();
-    let Some(past) = within(tool, left().max(GRACE), recall(&schedd, &absent, Jobs::new()))? else { return Ok(None) };
+    if let Some(id) = ids.iter().find(|&&id| known.range(span(id)).next().is_none()) {
+        let Some(()) = searched? else { return Ok(None) };
+        bail!("{id} is in neither the queue nor the history of {}", schedd.name);
+    }
+    let mut ended: Jobs = known.into_iter().filter(|(key, _)| !jobs.contains_key(key)).collect();
+    // The last that was seen of each job which has left the queue, and which the history did not have.
+    let mut departed = Jobs::new();
 
     let (mut answered, mut cost) = (Instant::now(), Duration::ZERO);
     while jobs.values().any(is_unfinished) {
@@ -98,17 +111,46 @@ fn follow(args: &Args, tool: &Tool) -> anyhow::Result<Option<Jobs>> {
         let look = async {
             sleep(pause).await;
             let asked = Instant::now();
-            queued(&schedd, ids).await.map(|jobs| (jobs, asked.elapsed()))
+            let still_queued = queued(&schedd, ids).await?;
+            let mut gone = std::mem::replace(&mut jobs, still_queued);
+            gone.retain(|key, _| !jobs.contains_key(key));
+            // After a failure they are looked for again at the end.
+            let _ = recall_latest(&schedd, &gone, &mut ended).await;
+            departed.extend(gone.into_iter().filter(|(key, _)| !ended.contains_key(key)));
+            Ok(asked.elapsed())
         };
         match within(tool, left(), look) {
             Ok(None) => return Ok(None),
-            Ok(Some(seen)) => ((jobs, cost), answered) = (seen, Instant::now()),
+            Ok(Some(elapsed)) => (cost, answered) = (elapsed, Instant::now()),
             Err(why) if answered.elapsed() > ABSENCE => return Err(why),
             Err(_) => schedd = args.schedd.find(tool).unwrap_or(schedd),
         }
     }
-    jobs.extend(past);
-    within(tool, left().max(GRACE), recall(&schedd, ids, jobs))
+    jobs.extend(ended);
+    let searched = within(tool, left().max(GRACE), recall(&schedd, ids, &mut jobs));
+    for (key, job) in
+        departed.iter().filter(|(_, job)| matches!(job.state, State::Completed | State::Failed | State::Removed))
+    {
+        jobs.entry(*key).or_insert_with(|| job.clone());
+    }
+    if args.schedd.is_local(tool) {
+        add_from_event_logs(ids, &departed, &mut jobs);
+    }
+    let is_unknown = |id: JobId| {
+        let was_seen = departed.range(span(id)).any(|(key, _)| !jobs.contains_key(key));
+        was_seen || lack(&jobs, id).is_some_and(|count| count > 0)
+    };
+    if let Some(id) = ids.iter().copied().find(|&id| is_unknown(id)) {
+        let Some(()) = searched? else { return Ok(None) };
+        let count = lack(&jobs, id).unwrap_or(departed.range(span(id)).count() as u32).max(1);
+        bail!(
+            "the history of {} lacks {} of {}, so how they ended is not known; a `log` in the submit file would tell",
+            schedd.name,
+            super::jobs(count.into()),
+            if id.process.is_some() { id.to_string() } else { format!("cluster {id}") }
+        );
+    }
+    Ok(Some(jobs))
 }
 
 fn within<T>(tool: &Tool, time: Duration, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<Option<T>> {
@@ -116,7 +158,11 @@ fn within<T>(tool: &Tool, time: Duration, work: impl Future<Output = anyhow::Res
 }
 
 fn is_unfinished(job: &Record) -> bool {
-    matches!(job.state, State::Idle | State::Running | State::Suspended)
+    match job.state {
+        State::Idle | State::Running | State::Suspended => true,
+        State::Held | State::Removed => job.has_slot,
+        State::Completed | State::Failed => false,
+    }
 }
 
 fn span(id: JobId) -> std::ops::RangeInclusive<(u32, u32)> {
@@ -129,37 +175,55 @@ async fn queued(schedd: &Schedd<'_>, ids: &[JobId]) -> anyhow::Result<Jobs> {
     Ok(jobs)
 }
 
-/// Adds the jobs of `ids` that are in the history, and fails unless all are then known.
-async fn recall(schedd: &Schedd<'_>, ids: &[JobId], mut jobs: Jobs) -> anyhow::Result<Jobs> {
-    // How many it lacks, if that is known.
-    let lack = |jobs: &Jobs, id: JobId| {
-        let size = if id.process.is_some() { 1 } else { jobs.range(span(id)).next()?.1.cluster_size? };
-        Some(size.saturating_sub(jobs.range(span(id)).count() as u32))
-    };
+/// How many of the jobs that `id` stands for are not in `jobs`, if that is known.
+fn lack(jobs: &Jobs, id: JobId) -> Option<u32> {
+    let size = if id.process.is_some() { 1 } else { jobs.range(span(id)).next()?.1.cluster_size? };
+    Some(size.saturating_sub(jobs.range(span(id)).count() as u32))
+}
+
+/// Finds jobs that have just left the queue. They are at the end of the history, where the search begins.
+async fn recall_latest(schedd: &Schedd<'_>, gone: &Jobs, ended: &mut Jobs) -> anyhow::Result<()> {
+    let ids = Vec::from_iter(gone.keys().map(|&(cluster, process)| JobId { cluster, process: Some(process) }));
+    for ids in ids.chunks(MOST_NAMED) {
+        let note = |job: Record| _ = ended.entry((job.cluster, job.process)).or_insert(job);
+        schedd.history(&Selection::of(ids).expr()?, Some(ids.len() as u32), note).await?;
+    }
+    Ok(())
+}
+
+/// Adds the jobs of `ids` that are not known yet, and whose ends are in the event logs of their cluster.
+fn add_from_event_logs(ids: &[JobId], departed: &Jobs, jobs: &mut Jobs) {
+    let open = Vec::from_iter(ids.iter().copied().filter(|&id| lack(jobs, id) != Some(0)));
+    for cluster in BTreeSet::from_iter(open.iter().map(|id| id.cluster)) {
+        let whole = span(JobId { cluster, process: None });
+        let seen = departed.range(whole.clone()).chain(jobs.range(whole));
+        let logs = BTreeMap::from_iter(seen.filter_map(|(_, job)| Some((job.event_log.clone()?, job.clone()))));
+        for (log, sibling) in logs {
+            for (process, ending) in event_log::endings(&log, cluster) {
+                let key = (cluster, process);
+                if open.iter().any(|&id| span(id).contains(&key)) {
+                    jobs.entry(key).or_insert_with(|| departed.get(&key).unwrap_or(&sibling).ended(process, ending));
+                }
+            }
+        }
+    }
+}
+
+/// Adds the jobs of `ids` that are in the history.
+async fn recall(schedd: &Schedd<'_>, ids: &[JobId], jobs: &mut Jobs) -> anyhow::Result<()> {
     // A limit spares the schedd the older part of its history. The first search may only find a cluster's size.
     for is_limited in [true, true, false] {
-        let open: Vec<_> = ids.iter().copied().filter(|&id| lack(&jobs, id) != Some(0)).collect();
+        let open: Vec<_> = ids.iter().copied().filter(|&id| lack(jobs, id) != Some(0)).collect();
         if open.is_empty() {
             break;
         }
         let known = |id: JobId| jobs.range(span(id)).count() as u32;
         let most =
-            open.iter().map(|&id| lack(&jobs, id).unwrap_or(1).saturating_add(known(id))).fold(0, u32::saturating_add);
+            open.iter().map(|&id| lack(jobs, id).unwrap_or(1).saturating_add(known(id))).fold(0, u32::saturating_add);
         let note = |job: Record| _ = jobs.entry((job.cluster, job.process)).or_insert(job);
         schedd.history(&Selection::of(&open).expr()?, is_limited.then_some(most), note).await?;
     }
-    for &id in ids {
-        match (jobs.range(span(id)).next(), lack(&jobs, id)) {
-            (None, _) => bail!("{id} is in neither the queue nor the history of {}", schedd.name),
-            (_, Some(count @ 1..)) => bail!(
-                "the history of {} lacks {} of cluster {id}, so how they ended is not known",
-                schedd.name,
-                super::jobs(count.into())
-            ),
-            _ => {}
-        }
-    }
-    Ok(jobs)
+    Ok(())
 }
 
 /// Without `jobs`, time has run out.
