@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -23,6 +23,12 @@ CONDOR_IDS = 0.0
 FS_ROOT_TO_CONDOR = false
 EYRIE_ROOT_MAY_SUBMIT = true
 STARTD.FILESYSTEM_DOMAIN = jobs.invalid
+";
+/// Without root the pool is its owner's alone. Other users of the host get no name in it, unless they have a token.
+const FOR_ONE_USER: &str = "\
+CERTIFICATE_MAPFILE = $(LOCAL_DIR)/local-users.map
+CERTIFICATE_MAPFILE_ASSUME_HASH_KEYS = true
+EYRIE_HTTP_OWNER_ONLY = true
 ";
 
 /// It is the manager, the schedd and a worker, and stays in the foreground until Ctrl-C.
@@ -75,6 +81,14 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let workspace = Uid::current().is_root().then(|| Workspace::new(&std::env::temp_dir())).transpose();
     let workspace = workspace.context("cannot make a folder for jobs; set TMPDIR to one that anyone may enter")?;
     knobs.extend(workspace.iter().map(|it| format!("{FOR_ROOT}EXECUTE = {}\n", it.execute().display())));
+    if workspace.is_none() {
+        knobs.push_str(FOR_ONE_USER);
+        write(&folder.join("local-users.map"), local_users())?;
+        // The history, the queue and the logs hold jobs' arguments and environments.
+        ["spool", "log"].into_iter().try_for_each(|name| make_private(&folder.join(name)))?;
+    }
+    // Only what exists when a job starts can be hidden from it.
+    make_private(&folder.join("annexes"))?;
     if args.demo {
         knobs.extend(["DAEMON_LIST = MASTER, COLLECTOR, NEGOTIATOR\n", crate::demo::MANAGER_CONFIG]);
     }
@@ -139,14 +153,32 @@ fn state_folder(chosen: Option<PathBuf>, is_demo: bool) -> anyhow::Result<PathBu
     )?;
     let folder = if is_demo { folder.join("demo") } else { folder };
     let fits_a_config =
-        folder.to_str().is_some_and(|text| !text.contains(['$', '\n', '\r']) && !text.ends_with([' ', '\\']));
-    ensure!(fits_a_config, "a config file cannot name {folder:?}; give a --dir without $ or line breaks");
+        folder.to_str().is_some_and(|text| !text.contains(['$', '"', '\n', '\r']) && !text.ends_with([' ', '\\']));
+    ensure!(
+        fits_a_config,
+        "a config file cannot name {folder:?}; give a --dir without $, double quotes or line breaks"
+    );
     fs::create_dir_all(&folder).with_context(|| format!("cannot make {}; give another --dir", folder.display()))?;
     Ok(folder)
 }
 
+fn make_private(folder: &Path) -> anyhow::Result<()> {
+    let made = fs::create_dir_all(folder).and_then(|()| fs::set_permissions(folder, PermissionsExt::from_mode(0o700)));
+    made.with_context(|| format!("cannot make {} private; give another --dir", folder.display()))
+}
+
+fn owner() -> String {
+    User::from_uid(Uid::current()).ok().flatten().map_or("condor".into(), |user| user.name)
+}
+
+/// The map file for users who prove their name through the file system. Root does so as `condor`, or as the owner.
+fn local_users() -> String {
+    let known = [owner(), "condor".into()].map(|name| format!("FS \"{name}\" \"{name}\"\n"));
+    known.concat() + "FS /(.*)/ \\1@unmapped\n"
+}
+
 fn manager_config(folder: &Path, place: SocketAddrV4, knobs: &str) -> String {
-    let owner = User::from_uid(Uid::current()).ok().flatten().map_or("condor".into(), |user| user.name);
+    let owner = owner();
     format!(
         "\
 # `eyrie up` writes this file at each start. Put your own settings in local.conf, beside it.
@@ -166,6 +198,7 @@ ALLOW_DAEMON = $(ALLOW_ADMINISTRATOR), worker@{DOMAIN}
 NEGOTIATOR_CYCLE_DELAY = 1
 SCHEDD_MIN_INTERVAL = 1
 SCHEDD.SEC_DEFAULT_AUTHENTICATION_METHODS = FS, IDTOKENS
+SCHEDD.DENY_READ = worker@{DOMAIN}
 MachineMaxVacateTime = 20
 FILETRANSFER_PLUGINS =
 EYRIE_HIDE_FROM_JOBS = $(LOCAL_DIR)/worker-tokens, $(LOCAL_DIR)/glidein.token, $(LOCAL_DIR)/annexes
@@ -204,9 +237,9 @@ UID_DOMAIN = {DOMAIN}
 TRUST_DOMAIN = {DOMAIN}
 SEC_DEFAULT_AUTHENTICATION = REQUIRED
 SEC_DEFAULT_AUTHENTICATION_METHODS = IDTOKENS, FS
-SEC_READ_AUTHENTICATION = OPTIONAL
+SEC_READ_AUTHENTICATION = REQUIRED
 SEC_CLIENT_AUTHENTICATION = OPTIONAL
-ALLOW_READ = *
+ALLOW_READ = *@{DOMAIN}, condor@password
 "
     )
 }

@@ -47,10 +47,18 @@ impl Pass {
         Self { token, from }
     }
 
+    async fn is_from_owner(&self, site: &Site) -> bool {
+        let from = self.from;
+        let port = site.address.port();
+        let look_up = move || crate::local_user::owner_of(from, port);
+        let user = tokio::task::spawn_blocking(look_up).await.ok().flatten();
+        user.is_some_and(|user| user == 0 || user == nix::unistd::geteuid().as_raw())
+    }
+
     /// The log gets the reason for a refusal; the visitor does not.
     pub(crate) async fn admit(&self, site: &Site) -> Result<Arc<dyn Manager>, Problem> {
         let manager = site.manager().ok_or_else(|| Problem::unavailable("the collector is off"))?;
-        if !site.settings().demands_token {
+        if !site.settings().demands_token && (!site.settings().is_owner_only || self.is_from_owner(site).await) {
             return Ok(manager);
         }
         let Some(token) = &self.token else {

@@ -10,6 +10,7 @@ mod gate;
 mod history;
 mod jobs;
 mod listing;
+mod local_user;
 mod metrics;
 mod reply;
 mod routes;

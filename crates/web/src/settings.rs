@@ -11,6 +11,8 @@ pub struct Settings {
     /// The names by which visitors may address it, besides IP addresses.
     pub(crate) hosts: Vec<String>,
     pub(crate) demands_token: bool,
+    /// Of this host's users, only the daemon's own and root may do without a token.
+    pub(crate) is_owner_only: bool,
     /// Stands at the top of the dashboard.
     pub(crate) notice: Option<String>,
     pub(crate) sites: Sites,
@@ -36,6 +38,7 @@ impl Settings {
         );
         hosts.extend(text.rsplit_once(':').map(|(host, _)| host.into()));
         let (notice, sites) = (config.get("EYRIE_HTTP_NOTICE")?, Sites::by(config.optional("EYRIE_PARTITION_BY")?));
-        Ok(Some(Self { address, hosts, demands_token, notice, sites }))
+        let is_owner_only = config.optional("EYRIE_HTTP_OWNER_ONLY")?.unwrap_or(false);
+        Ok(Some(Self { address, hosts, demands_token, is_owner_only, notice, sites }))
     }
 }

@@ -8,7 +8,7 @@ use eyrie_collector::Collector;
 use eyrie_config::Config;
 use eyrie_daemon::{ClaimId, Control, Daemon};
 use eyrie_negotiator::Negotiator;
-use eyrie_schedd::Schedd;
+use eyrie_schedd::{Schedd, Shutdown};
 use eyrie_startd::{Pace, Startd};
 use eyrie_store::Store;
 use tokio::sync::mpsc;
@@ -85,16 +85,18 @@ impl Cast {
         Ok(())
     }
 
-    /// False while a startd still has jobs. It asks to exit when they have left.
+    /// False while a startd or a schedd still has jobs to wait for. It asks to exit when they have left.
     pub(super) fn send_jobs_away(&self, manner: Manner) -> bool {
-        let pace = match manner {
-            Manner::Peaceful => Pace::Peaceful,
-            Manner::Graceful => Pace::Graceful,
-            Manner::Fast | Manner::Kill => Pace::Fast,
+        let (pace, shutdown) = match manner {
+            Manner::Peaceful => (Pace::Peaceful, Shutdown::Peaceful),
+            Manner::Graceful => (Pace::Graceful, Shutdown::Graceful),
+            Manner::Fast | Manner::Kill => (Pace::Fast, Shutdown::Fast),
         };
-        self.running
-            .iter()
-            .all(|running| if let Role::Startd(startd) = &running.role { startd.leave(pace) } else { true })
+        self.running.iter().all(|running| match &running.role {
+            Role::Startd(startd) => startd.leave(pace),
+            Role::Schedd(schedd) => schedd.leave(shutdown),
+            _ => true,
+        })
     }
 
     /// Stops these and their views. The last to start stops first, while the collector can still hear it.
@@ -198,7 +200,11 @@ impl Cast {
             plan::Role::Negotiator(settings) => {
                 Role::Negotiator(Negotiator::start(daemon.clone(), self.store_of(above), settings)?)
             }
-            plan::Role::Schedd(settings) => Role::Schedd(Schedd::start(daemon.clone(), *settings)?),
+            plan::Role::Schedd(settings) => {
+                let schedd = Schedd::start(daemon.clone(), *settings)?;
+                schedd.take_off_commands(self.control.clone());
+                Role::Schedd(schedd)
+            }
             plan::Role::Startd(settings) => {
                 Role::Startd(Startd::start(daemon.clone(), *settings, self.control.clone())?)
             }

@@ -24,6 +24,8 @@ pub(super) enum Order {
     Exit(Manner),
     /// The stock daemon with this process id promises to be heard from again within this time.
     Alive(u32, Duration),
+    /// Try again to start this daemon of the process.
+    Retry(String),
     /// This stock daemon has started or ended.
     Changed(String),
 }

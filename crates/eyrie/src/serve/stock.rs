@@ -6,6 +6,7 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use eyrie_config::{BadKnob, Config};
 use eyrie_daemon::Daemon;
 use eyrie_wire::{Address, Command};
@@ -17,10 +18,10 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep};
 use tracing::{error, info, warn};
 
-use super::entry::Entry;
+use super::entry::{Entry, SCHEDD, STARTD};
 use super::keeper::{Keeper, Request};
 use super::master::{Manner, Order};
-use super::place::Host;
+use super::place::{Host, Place};
 
 /// How often deadlines are looked at. An exit or an order is noticed at once.
 const TICK: Duration = Duration::from_secs(2);
@@ -32,6 +33,9 @@ pub(super) struct Settings {
     pub(super) name: String,
     pub(super) controller: Option<String>,
     address_file: Option<PathBuf>,
+    place: Place,
+    /// It is a schedd or a startd.
+    has_jobs: bool,
     /// After its nth failure in a row it waits `constant + factor^n` seconds, up to `ceiling`.
     constant: f64,
     factor: f64,
@@ -86,7 +90,7 @@ impl Settings {
     pub(super) fn read(entry: &Entry, master: &Config, host: &Host) -> Result<Self, BadKnob> {
         let name = &entry.name;
         // The keeper acts on these; they are read here so that a mistake is found before anything starts.
-        host.place(entry, master)?;
+        let place = host.place(entry, master)?;
         master.get(&format!("{name}_USERID"))?;
         let number = |what| {
             master
@@ -99,6 +103,8 @@ impl Settings {
             name: name.clone(),
             controller: controller(master, name)?,
             address_file: master.optional(&format!("{prefix}{}_ADDRESS_FILE", entry.subsystem.unwrap_or(name)))?,
+            place,
+            has_jobs: matches!(entry.subsystem, Some(SCHEDD | STARTD)),
             constant: number("BACKOFF_CONSTANT")?,
             factor: number("BACKOFF_FACTOR")?,
             ceiling: number("BACKOFF_CEILING")?,
@@ -218,6 +224,7 @@ impl Watcher {
     async fn follow(&self, pid: u32, first: &Wish) -> Result<Option<ExitStatus>, String> {
         let (mut told, mut reconfigs) = (None::<(Manner, Instant)>, first.reconfigs);
         let (mut wishes, watched) = (self.wish.clone(), watch_process(pid));
+        let mut is_stopping = false;
         wishes.mark_changed();
         loop {
             let exited = async { watched.as_ref()?.readable().await.ok() };
@@ -227,7 +234,7 @@ impl Watcher {
                 Some(()) = exited => {}
             }
             if let Some(status) = self.ask::<Option<i32>>(Request::Poll(self.name.clone())).await? {
-                return Ok(told.is_none().then(|| ExitStatus::from_raw(status)));
+                return Ok((!is_stopping).then(|| ExitStatus::from_raw(status)));
             }
             let wish = self.wish.borrow().clone();
             if std::mem::replace(&mut reconfigs, wish.reconfigs) != reconfigs {
@@ -246,33 +253,39 @@ impl Watcher {
             };
             let manner = wish.off.or((wish.restarts != first.restarts).then_some(wish.restarts.1)).max(overdue);
             if let Some(manner) = manner.filter(|manner| told.is_none_or(|(earlier, _)| *manner > earlier)) {
-                self.tell_to_stop(manner, &wish.settings).await?;
-                told = Some((manner, Instant::now()));
+                is_stopping = true;
+                if self.tell_to_stop(manner, &wish.settings).await? {
+                    told = Some((manner, Instant::now()));
+                }
             }
         }
     }
 
-    async fn tell_to_stop(&self, manner: Manner, settings: &Settings) -> Result<(), String> {
-        match (manner, &settings.address_file) {
+    /// False if it could not be told, as while it is still starting.
+    async fn tell_to_stop(&self, manner: Manner, settings: &Settings) -> Result<bool, String> {
+        let signal = match manner {
             // No signal says "let the jobs finish". If the command fails, the jobs must still not be killed.
-            (Manner::Peaceful, Some(file)) => {
-                let text = std::fs::read_to_string(file).unwrap_or_default();
-                let sent = match Address::parse(text.lines().next().unwrap_or_default()) {
-                    Ok(address) => self
-                        .household
-                        .master
-                        .dial(&address, Command::DC_OFF_PEACEFUL, None)
-                        .await
-                        .map_err(|why| why.to_string()),
-                    Err(_) => Err(format!("{} does not give its address", file.display())),
-                };
-                sent.err().inspect(|why| error!("{} cannot be stopped peacefully, and runs on: {why}", self.name));
-                Ok(())
+            Manner::Peaceful if settings.has_jobs => {
+                let sent = self.ask_for_peaceful_stop(settings).await;
+                let failed = |why: &_| error!("{} cannot be stopped peacefully yet, and runs on: {why:#}", self.name);
+                return Ok(sent.inspect_err(failed).is_ok());
             }
-            (Manner::Peaceful | Manner::Graceful, _) => self.signal(Signal::SIGTERM).await,
-            (Manner::Fast, _) => self.signal(Signal::SIGQUIT).await,
-            (Manner::Kill, _) => self.signal(Signal::SIGKILL).await,
-        }
+            Manner::Peaceful | Manner::Graceful => Signal::SIGTERM,
+            Manner::Fast => Signal::SIGQUIT,
+            Manner::Kill => Signal::SIGKILL,
+        };
+        self.signal(signal).await.map(|()| true)
+    }
+
+    async fn ask_for_peaceful_stop(&self, settings: &Settings) -> anyhow::Result<()> {
+        let master = &self.household.master;
+        let text = settings.address_file.as_ref().and_then(|file| std::fs::read_to_string(file).ok());
+        let from_file = text.and_then(|text| Address::parse(text.lines().next()?).ok());
+        let own = master.direct_address();
+        let by_name = own.sock().and(settings.place.sock.as_deref()).map(|sock| own.clone().with("sock", sock));
+        let address = from_file.or(by_name).context("its address is not known; give it an address file")?;
+        master.dial(&address, Command::DC_OFF_PEACEFUL, None).await?;
+        Ok(())
     }
 
     fn note(&self, process: Option<Process>) {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use eyrie_config::Source;
@@ -23,6 +24,8 @@ use super::ports::Ports;
 use super::process::WARNING_SIGNALS;
 use super::state::State;
 use super::stock::{Household, Stock};
+
+const RETRY_PAUSE: Duration = Duration::from_secs(30);
 
 pub(super) struct Options {
     pub(super) part: Part,
@@ -53,6 +56,8 @@ pub(super) struct Supervisor {
     stock: BTreeMap<String, Stock>,
     /// Those that have been turned off, or that wait for their controller to turn them on.
     held: BTreeSet<String>,
+    /// Those that could not start, and for which another try is due.
+    retrying: BTreeSet<String>,
     /// Every entry that has been in `DAEMON_LIST`, and whether it still is.
     listed: BTreeMap<String, bool>,
     keeper: Option<Keeper>,
@@ -95,6 +100,7 @@ impl Supervisor {
             web,
             stock,
             held,
+            retrying: BTreeSet::new(),
             listed,
             keeper,
             family,
@@ -160,6 +166,9 @@ impl Supervisor {
                 let controlled: Vec<_> =
                     self.controllers().filter(|(_, by)| *by == name).map(|(name, _)| name).collect();
                 self.turn_off(controlled, Manner::Fast).await;
+                if !self.is_any_held_running() {
+                    self.cast.stop(|name| self.held.contains(name)).await;
+                }
             }
             Order::Changed(_) => {}
             Order::Off(wanted, manner) => self.turn_off(self.meant(wanted)?, manner).await,
@@ -168,6 +177,16 @@ impl Supervisor {
                 let plan = self.plan().await?;
                 self.apply(plan, true).await?;
                 info!("the new config is in force");
+            }
+            Order::Retry(name) => {
+                self.retrying.remove(&name);
+                let is_wanted = self.listed.get(&name) == Some(&true) && !self.held.contains(&name);
+                if is_wanted && self.cast.find(&name).is_none() {
+                    let plan = self.plan().await.inspect_err(|_| self.retry_later(&name))?;
+                    if let Some(member) = plan.members.into_iter().find(|member| member.name == name) {
+                        self.apply_member(member).await?;
+                    }
+                }
             }
             Order::On(wanted) => {
                 let (plan, is_for_all) = (self.plan().await?, wanted.is_none());
@@ -203,8 +222,16 @@ impl Supervisor {
 
     async fn turn_off(&mut self, names: Vec<String>, manner: Manner) {
         names.iter().filter_map(|name| self.stock.get(name)).for_each(|stock| stock.turn_off(manner));
-        self.cast.stop(|name| names.iter().any(|meant| meant == name)).await;
-        self.held.extend(names);
+        self.held.extend(names.iter().cloned());
+        // Jobs that may finish still need the collector and its broker.
+        if manner != Manner::Peaceful || !self.is_any_held_running() {
+            self.cast.stop(|name| names.iter().any(|meant| meant == name)).await;
+        }
+    }
+
+    /// Whether a daemon in another process has been turned off, and has yet to exit.
+    fn is_any_held_running(&self) -> bool {
+        self.stock.iter().any(|(name, stock)| self.held.contains(name) && stock.process().is_some())
     }
 
     /// One daemon's failing to start does not keep the others from their new settings.
@@ -227,8 +254,10 @@ impl Supervisor {
         let unlisted = self.stock.iter().filter(|(name, _)| plan.stock.iter().all(|settings| settings.name != **name));
         unlisted.for_each(|(_, stock)| stock.turn_off(Manner::Graceful));
 
-        for member in plan.members.into_iter().filter(|member| !self.held.contains(&member.name)) {
-            outcome = outcome.and(self.cast.apply(member).await);
+        for member in plan.members {
+            if !self.held.contains(&member.name) {
+                outcome = outcome.and(self.apply_member(member).await);
+            }
         }
         self.introduce();
         self.cast.ports.let_peers_in();
@@ -245,6 +274,31 @@ impl Supervisor {
             self.stock.get(&name).filter(|_| !self.held.contains(&name)).inspect(|stock| stock.turn_on());
         }
         outcome
+    }
+
+    /// Under a master, a negotiator that cannot start costs only matching, as it would in a process of its own.
+    async fn apply_member(&mut self, member: Member) -> anyhow::Result<()> {
+        let is_dispensable = matches!((&self.part, &member.role), (Part::Master, Role::Negotiator(_)));
+        let name = member.name.clone();
+        match self.cast.apply(member).await {
+            Err(why) if is_dispensable => {
+                error!(log = name, "{why:#}. No job is matched meanwhile. Next try in {} s", RETRY_PAUSE.as_secs());
+                self.retry_later(&name);
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn retry_later(&mut self, name: &str) {
+        if self.retrying.insert(name.into()) {
+            let order = Order::Retry(name.into());
+            let orders = self.orders.0.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(RETRY_PAUSE).await;
+                orders.send(order)
+            });
+        }
     }
 
     fn household(&mut self) -> anyhow::Result<Arc<Household>> {

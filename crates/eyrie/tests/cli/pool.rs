@@ -136,3 +136,30 @@ fn a_json_log_has_nothing_but_objects_from_its_first_line() {
     assert_eq!((&refusal["level"], &refusal["daemon"]), (&"warn".into(), &"COLLECTOR".into()));
     assert!(refusal["time"].as_str().unwrap().parse::<jiff::Timestamp>().is_ok());
 }
+
+#[test]
+fn a_client_that_does_not_authenticate_may_not_read() {
+    let mut pool = Pool::up("TOOL.SEC_CLIENT_NEGOTIATION = NEVER");
+    assert!(!eyrie(pool.folder.path(), &["status"]).output().unwrap().status.success());
+    assert!(pool.logged("refused").contains("READ requires authentication"));
+}
+
+#[test]
+fn accounts_that_cannot_be_opened_cost_only_the_negotiator() {
+    let mut pool = Pool::up("EYRIE_ACCOUNTS_FILE = $(LOCAL_DIR)/worker.conf");
+    assert!(pool.logged("NEGOTIATOR cannot start").contains("cannot read the accounts"));
+    assert!(pool.advertise(&slot("a")));
+}
+
+#[test]
+fn wait_learns_from_the_event_log_what_no_history_tells() {
+    let pool = Pool::whole("HISTORY =");
+    let job = "executable = /bin/sh\narguments = \"-c 'exit $(Process)'\"\nlog = events\n\
+               request_memory = 32\nhold = $CHOICE(Process, false, false, true)\nqueue 3\n";
+    std::fs::write(pool.folder.path().join("job.sub"), job).unwrap();
+    let submitted = eyrie(pool.folder.path(), &["submit", "job.sub"]).current_dir(pool.folder.path()).output().unwrap();
+    assert!(submitted.status.success(), "{}", String::from_utf8_lossy(&submitted.stderr));
+    let waited = eyrie(pool.folder.path(), &["wait", "1"]).output().unwrap();
+    let said = String::from_utf8_lossy(&[waited.stdout, waited.stderr].concat()).into_owned();
+    assert!(said.contains("1.1 failed: exit code 1") && said.contains("1 completed, 1 failed, 1 held"), "{said}");
+}
