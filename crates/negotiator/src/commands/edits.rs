@@ -133,17 +133,19 @@ async fn answer(mut request: Request, reply: &AdBuilder) -> Outcome {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_wire::Outgoing;
+    use std::time::Duration;
+
+    use eyrie_wire::Stream;
 
     use super::*;
 
-    #[test]
-    fn a_number_reads_back_as_it_was_typed() {
+    #[tokio::test]
+    async fn a_number_reads_back_as_it_was_typed() {
+        let ends = <[_; 2]>::from(tokio::io::duplex(1024));
+        let [mut tool, mut negotiator] = ends.map(|end| Stream::new(end, Duration::from_secs(60)));
         for typed in [0.0, 1.0, 2.0, 7.5, 0.1, 1024.0, 4242.0, 1e10, 123_456.78, 87_654_321.0] {
-            let mut sent = Outgoing::new(None);
-            sent.real(typed);
-            let mut message = Message::new(sent.into_clear_packet()[5..].into(), None).unwrap();
-            assert_eq!(as_typed(message.real().unwrap()), typed);
+            tool.send(tool.message().real(typed)).await.unwrap();
+            assert_eq!(as_typed(negotiator.receive().await.unwrap().real().unwrap()), typed);
         }
     }
 }
