@@ -103,6 +103,11 @@ impl Account {
         Ok(set_thread_res_uid(None, self.uid, None)?)
     }
 
+    /// For a while, in a process that is about to run a program and may not allocate. It only makes system calls.
+    pub fn assume_in_new_process(&self) -> io::Result<()> {
+        if can_switch() { self.assume() } else { Ok(()) }
+    }
+
     /// For good, in a process that is about to run the account's program. It only makes system calls.
     pub fn become_for_good(&self) -> io::Result<()> {
         if can_switch() {

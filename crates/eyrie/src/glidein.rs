@@ -1,5 +1,6 @@
 //! `eyrie glidein`: a startd for a borrowed machine. Its config and its token are only in its memory.
 
+mod isolation;
 mod places;
 mod size;
 
@@ -13,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use eyrie_classad::Value;
 use eyrie_config::read_text;
+use eyrie_exec::quote_path;
 use eyrie_security::Vault;
 pub(crate) use places::Places;
 use size::Size;
@@ -62,6 +64,14 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FOLDER")]
     dir: Option<PathBuf>,
 
+    /// Let jobs read this folder or file too. They can read the system's own, and none of yours
+    #[arg(long, value_name = "PATH")]
+    share: Vec<PathBuf>,
+
+    /// Let jobs reach all that their user can. It is needed where the machine has no way to isolate them
+    #[arg(long, conflicts_with = "share")]
+    no_isolation: bool,
+
     /// Set a knob of the startd, such as START
     #[arg(long, value_name = "KNOB=VALUE", value_parser = knob)]
     set: Vec<String>,
@@ -71,6 +81,7 @@ pub(crate) struct Args {
 struct HeldToken(String);
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    crate::serve::shed_inheritance();
     let is_piped = args.token == Path::new("-");
     let token = if is_piped { read_text(io::stdin()) } else { File::open(&args.token).and_then(read_text) };
     let token = token.with_context(|| format!("cannot read the token in {}", args.token.display()))?;
@@ -95,11 +106,15 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 fn knobs(args: &Args, folder: &Path, token_file: Option<&Path>) -> anyhow::Result<String> {
-    let plain = |path: &Path, unfit: &[char]| {
-        let text = path.to_str().filter(|text| !text.contains(unfit) && !text.contains(['$', '\n', '\r']));
+    let plain = |path: &Path| {
+        let text = path.to_str().filter(|text| !text.contains(['$', '\n', '\r']));
         text.map(String::from)
-            .with_context(|| format!("a config cannot name {path:?}; use a path without $, spaces or commas"))
+            .with_context(|| format!("a config cannot name {path:?}; use a path without $ or line breaks"))
     };
+    let shared = args.share.iter().map(|path| {
+        let whole = path.metadata().and_then(|_| std::path::absolute(path));
+        Ok(quote_path(&plain(&whole.with_context(|| format!("cannot share {}", path.display()))?)?))
+    });
     let mut text = format!(
         "\
 LOCAL_DIR = {folder}
@@ -125,11 +140,14 @@ SEC_USE_FAMILY_SESSION = false
 ALLOW_READ = *
 EYRIE_SNAPSHOT_INTERVAL = 0
 EYRIE_HIDE_FROM_JOBS = {hidden}
-",
-        folder = plain(folder, &[])?,
+EYRIE_JOBS_MAY_READ = {shared}
+{isolation}",
+        folder = plain(folder)?,
         name = fastrand::u32(..),
         idle = args.idle_exit.as_secs_f64().ceil(),
-        hidden = token_file.map_or(Ok(String::new()), |file| plain(file, &[' ', '\t', ',']))?,
+        hidden = token_file.map(plain).transpose()?.as_deref().map(quote_path).unwrap_or_default(),
+        shared = shared.collect::<anyhow::Result<Vec<_>>>()?.join(", "),
+        isolation = if args.no_isolation { String::new() } else { isolation::knobs()? },
     );
     let given = Size::of_this_process();
     let sizes = [

@@ -27,6 +27,7 @@ pub struct Settings {
     /// Jobs of the scheduler universe are told of these.
     pub(crate) address_file: Option<PathBuf>,
     pub(crate) ad_file: Option<PathBuf>,
+    pub(crate) scheduler_universe_niceness: i32,
     /// Where tools that root runs look for the address.
     pub(crate) super_address_file: Option<PathBuf>,
     /// What the `Requirements` of the scheduler universe read of this host.
@@ -106,6 +107,10 @@ impl Settings {
             stock_queue: config.optional("JOB_QUEUE_LOG")?,
             history: HistoryFile::read(config)?,
             address_file: config.optional("SCHEDD_ADDRESS_FILE")?,
+            scheduler_universe_niceness: config
+                .optional::<i64>("SCHED_UNIV_RENICE_INCREMENT")?
+                .unwrap_or(0)
+                .clamp(0, 19) as i32,
             ad_file: config.optional("SCHEDD_DAEMON_AD_FILE")?,
             super_address_file: config.optional("SCHEDD_SUPER_ADDRESS_FILE")?,
             host: host(config)?,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use ads::CronAds;
-use eyrie_classad::{Ad, AdBuilder, Expr, split_line};
+use eyrie_classad::{Ad, AdBuilder, Expr, split_line, text_from_bytes};
 use eyrie_config::{BadKnob, Config};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -115,7 +115,7 @@ impl Startd {
             let (mut output, mut ad, mut line) =
                 (BufReader::new(output).take(MAX_OUTPUT), None::<AdBuilder>, Vec::new());
             while output.read_until(b'\n', &mut line).await.map_err(|why| why.to_string())? > 0 {
-                let text = String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').trim().to_owned();
+                let text = text_from_bytes(&line).trim_start_matches('\u{feff}').trim().to_owned();
                 line.clear();
                 match split_line(&text).filter(|(_, value)| Expr::parse(value).is_ok()) {
                     _ if output.limit() == 0 => return Err(format!("it printed over {MAX_OUTPUT} bytes for one ad")),

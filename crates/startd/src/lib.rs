@@ -7,7 +7,6 @@
 mod admin;
 mod advertise;
 mod assets;
-mod cgroup;
 mod claiming;
 mod cron;
 mod disk;
@@ -34,6 +33,7 @@ use std::sync::atomic::AtomicBool;
 
 use eyrie_account::{Account, Accounts};
 use eyrie_daemon::{CommandError, Control, Daemon, Level, Request, Then, now};
+use eyrie_exec::CgroupParent;
 use eyrie_wire::Command;
 use machine::Machine;
 pub use order::Pace;
@@ -63,7 +63,7 @@ pub struct Startd {
     execute: PathBuf,
     disk: disk::DiskWatch,
     console: Mutex<keyboard::Console>,
-    cgroups: Option<cgroup::Parent>,
+    cgroups: Option<CgroupParent>,
     plugins: RwLock<Arc<plugins::Plugins>>,
     /// Those that a new config replaces.
     chores: Mutex<JoinSet<()>>,
@@ -80,8 +80,12 @@ pub enum StartError {
     Config(#[from] eyrie_config::BadKnob),
     #[error("cannot keep jobs in {}: {why}; set EXECUTE to a folder that the daemon's user may write", .path.display())]
     Execute { path: PathBuf, why: std::io::Error },
-    #[error("cannot watch over the processes of jobs: {0}; the startd needs Linux 5.6 or later, with /proc")]
-    Kernel(std::io::Error),
+    #[error("the startd cannot run jobs: {0}")]
+    Kernel(#[from] eyrie_exec::LauncherError),
+    #[error(
+        "EYRIE_ISOLATE_JOBS is true, and this machine allows neither namespaces nor Landlock; allow one, or unset the knob"
+    )]
+    NoIsolation,
 }
 
 impl Startd {
@@ -93,10 +97,10 @@ impl Startd {
     ) -> Result<Arc<Self>, StartError> {
         settings.obstacle.clone().map_or(Ok(()), Err)?;
         let (own_account, jobs) = (Arc::new(Account::own()), &settings.jobs);
-        let launcher = process::Launcher::start(&own_account, &jobs.program).map_err(StartError::Kernel)?;
+        let launcher = process::Launcher::start(&jobs.program)?;
         let execute =
             scratch::prepare(&jobs.execute).map_err(|why| StartError::Execute { path: jobs.execute.clone(), why })?;
-        let cgroups = jobs.cgroup.as_deref().and_then(cgroup::Parent::find);
+        let cgroups = jobs.cgroup.as_deref().and_then(CgroupParent::find);
         let name = settings.name.as_deref().map_or_else(|| daemon.hostname(), |name| daemon.name(Some(name)));
         let issuer = daemon.clone();
         let machine = Machine::new(
@@ -176,7 +180,7 @@ impl Startd {
         let _ = tokio::time::timeout(std::time::Duration::from_secs(2), farewells.join_all()).await;
         self.withdraw();
         let _ = tokio::task::spawn_blocking(process::tree::kill_strays).await;
-        self.cgroups.iter().for_each(cgroup::Parent::remove);
+        self.cgroups.iter().for_each(CgroupParent::remove);
     }
 
     fn settings(&self) -> Arc<Settings> {

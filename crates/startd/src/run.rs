@@ -19,6 +19,7 @@ use ads::describe_exit;
 pub(crate) use ads::first_update;
 use eyrie_account::{Account, can_switch};
 use eyrie_classad::Ad;
+use eyrie_exec::Cgroup;
 use eyrie_transfer::Scratch;
 use eyrie_wire::Stream;
 pub(crate) use shadow::Return;
@@ -28,7 +29,6 @@ use tokio::time::Instant;
 use tracing::{debug, info};
 
 use crate::assets::Assets;
-use crate::cgroup::Cgroup;
 use crate::disk::DiskError;
 use crate::order::{Cause, Order, Pace, code};
 use crate::process::Process;

@@ -60,7 +60,6 @@ pub fn clear_jobs(execute: &Path) {
     tracing::info!("{} jobs were running when a startd last ended here; they are cleared away", old.len());
     kill_marked(&Vec::from_iter(old.iter().map(|folder| format!("_CONDOR_SCRATCH_DIR={}", folder.display()))));
     for folder in old {
-        crate::process::remove_exit_record(&folder);
         fs::symlink_metadata(&folder)
             .iter()
             .for_each(|found| remove(&folder, &Account::bare(found.uid(), found.gid())));
@@ -99,6 +98,7 @@ pub(crate) fn measure(folder: &Path) -> Size {
 
 /// What is in it goes with the account's rights, so no link that a job has left can do harm.
 pub(crate) fn remove(folder: &Path, account: &Account) {
+    crate::process::remove_exit_record(folder);
     let attempt = || account.act(|| empty(folder))?.and_then(|()| as_root(|| fs::remove_dir(folder))?);
     // A transfer that was cut short may still be writing its last file.
     let pause = |_| std::thread::sleep(std::time::Duration::from_millis(200));

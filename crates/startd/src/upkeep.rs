@@ -79,7 +79,8 @@ impl Startd {
         ad.set("TimeToLive", end.as_ref().map_or(i32::MAX.into(), |end| end.die - now()));
         end.map(|end| ad.set("GLIDEIN_ToRetire", end.retire).set("GLIDEIN_ToDie", end.die));
         ad.set("HasFileTransferPluginMethods", self.plugins.read().methods());
-        ad.set("EyrieHasCgroups", self.cgroups.is_some()).set("EyrieHidesKeys", self.launcher.hides_keys());
+        ad.set("EyrieHasCgroups", self.cgroups.is_some());
+        self.launcher.describe(&self.settings().jobs.program, &mut ad);
         let input = settings.keyboard.is_watched().then(|| self.console.lock().read(&settings.keyboard, now()));
         self.with(|machine| {
             machine.last_input = input.unwrap_or_default();

@@ -1,29 +1,32 @@
 //! The process of a job that runs on this host.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::process::CommandExt;
+use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus};
+use std::process::ExitStatus;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use eyrie_account::{Account, as_root};
-use eyrie_classad::Ad;
-use nix::sys::signal::{Signal, kill, killpg};
-use nix::sys::wait::{Id, WaitPidFlag, waitid};
-use nix::unistd::Pid;
-use parking_lot::Mutex;
-use rustix::fs::{OFlags, fcntl_setfl};
-use tokio::sync::oneshot;
+use eyrie_classad::{Ad, bytes_from_text, path_from_text, text_from_os};
+use eyrie_exec::{EVICTION_WINDOW, Launch, LaunchError, LaunchStep, Launcher, ResourceLimits, Usage, tree};
+use nix::libc::{EACCES, ENOENT};
+use nix::sys::signal::Signal;
+use tokio::sync::OnceCell;
 
 use crate::job::{Hold, JobId, code};
+use crate::off_thread;
 use crate::settings::Settings;
-use crate::user_file::open;
+
+/// How long a job has to leave after it was signalled along with the schedd.
+const VACATE_TIME: Duration = Duration::from_secs(20);
 
 pub(super) struct Process {
-    /// `None` once it is reaped, after which the number may be another's.
-    pid: Arc<Mutex<Option<Pid>>>,
-    ended: oneshot::Receiver<Option<ExitStatus>>,
+    process: eyrie_exec::Process,
+    ad_file: PathBuf,
+    /// Whether the schedd has sent it a signal, so that its end is in no doubt.
+    was_told: AtomicBool,
 }
 
 impl Process {
@@ -33,91 +36,120 @@ impl Process {
         account: Arc<Account>,
         settings: Arc<Settings>,
     ) -> Result<Self, Hold> {
-        let ((started, has_started), (end, ended)) = (oneshot::channel(), oneshot::channel());
-        let (pid, program) = (Arc::<Mutex<_>>::default(), job.string("Cmd").unwrap_or_default().into_owned());
-        let shared = pid.clone();
-        // The kernel kills the job when the thread that started it ends, so a schedd that crashes leaves none behind.
-        let watch = move || {
-            let ad_file = settings.spool.join(format!("local_univ_execute/job_{}_{}.ad", id.cluster, id.proc));
-            match spawn(id, &job, &account, &settings, &ad_file) {
-                Ok(child) => {
-                    *shared.lock() = Some(Pid::from_raw(child.id() as i32));
-                    let _ = started.send(Ok(()));
-                    let _ = end.send(reap(child, &shared));
-                }
-                Err(why) => _ = started.send(Err(why)),
+        /// Most schedds never run a job themselves.
+        static LAUNCHER: OnceCell<Launcher> = OnceCell::const_new();
+        let program = job.string("Cmd").unwrap_or_default().into_owned();
+        let failure =
+            |code, why: &dyn std::fmt::Display| Hold::new(code, format!("Failed to execute '{program}': {why}"));
+        if account.uid.is_root() {
+            return Err(failure(code::CANNOT_START, &"no job runs as root; submit it as an ordinary user"));
+        }
+        let launcher = LAUNCHER.get_or_try_init(|| off_thread(Launcher::start)).await;
+        let launcher = launcher.map_err(|why| failure(code::SHOULD_REQUEUE, &why))?;
+        let ad_file = settings.spool.join(format!("local_univ_execute/job_{}_{}.ad", id.cluster, id.proc));
+        let launch =
+            describe(id, &job, account, &settings, &ad_file).map_err(|why| failure(code::CANNOT_START, &why))?;
+        let path = ad_file.clone();
+        let started = match off_thread(move || write_ad(&path, &job)).await {
+            Ok(()) => launcher.launch(launch).await.map_err(hold),
+            Err(why) => Err(failure(code::SHOULD_REQUEUE, &format!("cannot write {}: {why}", ad_file.display()))),
+        };
+        match started {
+            Ok(process) => Ok(Self { process, ad_file, was_told: AtomicBool::new(false) }),
+            Err(hold) => {
+                remove_files(ad_file).await;
+                Err(hold)
             }
-            let _ = fs::remove_file(ad_file);
-        };
-        let started = match std::thread::Builder::new().name("job".into()).spawn(watch) {
-            Ok(_) => has_started.await.unwrap_or_else(|_| Err(io::Error::other("its thread has ended"))),
-            Err(why) => Err(why),
-        };
-        started.map(|()| Self { pid, ended }).map_err(|why| {
-            Hold::new(code::CANNOT_START, format!("Failed to execute '{program}': {why}"))
-                .with(why.raw_os_error().unwrap_or(0).into())
-        })
+        }
     }
 
-    /// Safe to cancel.
+    /// `None` if it was signalled along with the schedd, so that it has to run again. Safe to cancel.
     pub(super) async fn wait(&mut self) -> Option<ExitStatus> {
-        (&mut self.ended).await.ok().flatten()
+        let process = &mut self.process;
+        process.exited_or_signalled().await;
+        if !process.has_exited() {
+            process.signal(eyrie_exec::Signal::TERM);
+            if tokio::time::timeout(VACATE_TIME, process.exited()).await.is_err() {
+                process.signal_all(eyrie_exec::Signal::KILL);
+            }
+        }
+        let ended = process.wait().await;
+        let doubt =
+            if self.was_told.load(Relaxed) { Duration::ZERO } else { ended.doubt(EVICTION_WINDOW, &Usage::default()) };
+        let signal = process.outside_signal_within(doubt).await;
+        remove_files(self.ad_file.clone()).await;
+        signal.is_none().then_some(ended.status)
     }
 
     pub(super) fn signal(&self, signal: Signal) {
-        self.pid.lock().inspect(|pid| _ = as_root(|| kill(*pid, signal)));
+        self.was_told.store(true, Relaxed);
+        match eyrie_exec::Signal::from_named_raw(signal as i32) {
+            Some(eyrie_exec::Signal::KILL) | None => self.process.signal_all(eyrie_exec::Signal::KILL),
+            Some(signal) => self.process.signal(signal),
+        }
     }
 }
 
-fn reap(mut child: Child, pid: &Mutex<Option<Pid>>) -> Option<ExitStatus> {
-    let own = Pid::from_raw(child.id() as i32);
-    while waitid(Id::Pid(own), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT) == Err(nix::errno::Errno::EINTR) {}
-    pid.lock().take();
-    let _ = as_root(|| killpg(own, Signal::SIGKILL));
-    child.wait().ok()
+fn describe(
+    id: JobId,
+    job: &Ad,
+    account: Arc<Account>,
+    settings: &Settings,
+    ad_file: &Path,
+) -> Result<Launch, &'static str> {
+    let folder = Path::new("/").join(path_from_text(&job.string("Iwd").unwrap_or_default()));
+    let path = |name| job.string(name).filter(|path| !path.is_empty()).map(|path| folder.join(path_from_text(&path)));
+    let mut launch = Launch {
+        name: Some(format!("condor_scheduniv_exec.{id}")),
+        arguments: job.arguments()?,
+        streams: ["In", "Out", "Err"].map(path),
+        niceness: settings.scheduler_universe_niceness,
+        limits: Some(ResourceLimits::of_job(job)),
+        exit_file: Some(exit_file(ad_file)),
+        ..Launch::new(path("Cmd").unwrap_or_default(), account, folder.clone())
+    };
+    let variables = &mut launch.environment;
+    variables
+        .extend(std::env::var_os("CONDOR_CONFIG").map(|config| ("CONDOR_CONFIG".into(), text_from_os(&config).into())));
+    variables.extend(job.environment()?);
+    variables.insert("CONDOR_ID".into(), id.to_string());
+    let files = [
+        ("_CONDOR_JOB_AD", Some(ad_file.into())),
+        ("X509_USER_PROXY", path("x509userproxy")),
+        ("_condor_SCHEDD_ADDRESS_FILE", settings.address_file.clone()),
+        ("_condor_SCHEDD_DAEMON_AD_FILE", settings.ad_file.clone()),
+    ];
+    variables.extend(files.into_iter().filter_map(|(name, file)| Some((name.into(), text_from_os(&file?).into()))));
+    Ok(launch)
 }
 
-fn spawn(id: JobId, job: &Ad, account: &Arc<Account>, settings: &Settings, ad_file: &Path) -> io::Result<Child> {
-    if account.uid.is_root() {
-        return Err(io::Error::other("no job runs as root; submit it as an ordinary user"));
+/// A file that is there already is that of a run which a crash cut short. Its supervisor has killed that run, unless the
+/// supervisor was killed too.
+fn write_ad(path: &Path, job: &Ad) -> io::Result<()> {
+    if path.exists() {
+        tree::kill_marked(&[format!("_CONDOR_JOB_AD={}", text_from_os(path))]);
     }
-    let folder = Path::new("/").join(&*job.string("Iwd").unwrap_or_default());
-    let path = |name| folder.join(&*job.string(name).unwrap_or("/dev/null".into()));
-    let mut command = Command::new(path("Cmd"));
-    let variables = job.environment().map_err(io::Error::other)?;
-    command.arg0(format!("condor_scheduniv_exec.{id}")).args(job.arguments().map_err(io::Error::other)?);
-    command.env_clear().envs(variables.iter().cloned());
-    command.env("CONDOR_ID", id.to_string()).env("_CONDOR_JOB_AD", ad_file);
-    command.envs(job.string("x509userproxy").map(|_| ("X509_USER_PROXY", path("x509userproxy"))));
-    command.envs(settings.address_file.iter().map(|file| ("_condor_SCHEDD_ADDRESS_FILE", file)));
-    command.envs(settings.ad_file.iter().map(|file| ("_condor_SCHEDD_DAEMON_AD_FILE", file)));
-    if !variables.iter().any(|(name, _)| name == "CONDOR_CONFIG") {
-        command.envs(std::env::var_os("CONDOR_CONFIG").map(|config| ("CONDOR_CONFIG", config)));
-    }
-    fs::create_dir_all(ad_file.with_file_name(""))?;
-    File::create(ad_file)?.write_all(job.to_string().as_bytes())?;
+    fs::create_dir_all(path.with_file_name(""))?;
+    fs::write(path, bytes_from_text(&job.to_string()))
+}
 
-    let named = |path: PathBuf, flags| {
-        open(&path, flags).map_err(|why| io::Error::new(why.kind(), format!("cannot open {}: {why}", path.display())))
+fn exit_file(ad_file: &Path) -> PathBuf {
+    ad_file.with_extension("exit")
+}
+
+/// Either may not have been made.
+async fn remove_files(ad_file: PathBuf) {
+    let _ = off_thread(move || as_root(|| [exit_file(&ad_file), ad_file].map(fs::remove_file))).await;
+}
+
+/// As in HTCondor, a job whose folder cannot be entered is tried again. So is one whose streams cannot be opened there,
+/// without a word to its owner; Eyrie holds that one.
+fn hold(error: LaunchError) -> Hold {
+    let (code, subcode) = match (error.step, error.errno()) {
+        (_, errno) if error.is_machines_fault() => (code::SHOULD_REQUEUE, errno),
+        (LaunchStep::EnterFolder, errno) => (code::SHOULD_REQUEUE, errno),
+        (LaunchStep::Execute, ENOENT) => (code::CANNOT_START, EACCES),
+        (_, errno) => (code::CANNOT_START, errno),
     };
-    let stream = |name, flags| {
-        let file = named(path(name), flags)?;
-        fcntl_setfl(&file, OFlags::APPEND)?;
-        io::Result::Ok(file)
-    };
-    let writing = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC;
-    let folder = account.act(|| {
-        named(path("Cmd"), OFlags::PATH)?;
-        command.stdin(stream("In", OFlags::RDONLY)?).stdout(stream("Out", writing)?).stderr(stream("Err", writing)?);
-        named(folder.clone(), OFlags::PATH | OFlags::DIRECTORY)
-    })??;
-    let account = account.clone();
-    let prepare = move || {
-        account.become_for_good()?;
-        rustix::process::fchdir(&folder)?;
-        Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?)
-    };
-    #[expect(unsafe_code, reason = "ids and groups must be set between fork and exec, which std cannot do from here")]
-    // SAFETY: it only makes system calls, with what was allocated before the fork.
-    unsafe { command.pre_exec(prepare) }.process_group(0).spawn()
+    Hold::new(code, error.to_string()).with(subcode.into())
 }

@@ -1,97 +1,257 @@
 //! The knobs that say how a job's program is started, confined and measured.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Context, Expr};
+use eyrie_classad::{Ad, Context, Expr, Value, path_from_text};
 use eyrie_config::{BadKnob, Config};
+use eyrie_daemon::now;
+use eyrie_exec::{CgroupLimits, EVICTION_WINDOW, Isolation, own_environment, parse_path_list};
 
+use super::resource_variables::{GPUS, ResourceVariables};
 use crate::assets::Assets;
-use crate::cgroup::CgroupLimits;
+
+const UNDER_SCRATCH: &str = "MOUNT_UNDER_SCRATCH";
 
 pub(crate) struct ProgramSettings {
+    /// What a job's own variables may replace.
     pub(crate) environment: Vec<(String, String)>,
+    /// What tells a job of the startd's config.
+    pub(crate) config_variables: Vec<(String, String)>,
     pub(crate) sets_home: bool,
     /// The variables that get the number of cores.
     pub(crate) thread_variables: Vec<String>,
-    /// For each custom resource, the variables that get the ids of a job's units.
-    pub(crate) id_variables: HashMap<Arc<str>, Vec<String>>,
+    resource_variables: Vec<ResourceVariables>,
     pub(crate) wrapper: Option<PathBuf>,
-    pub(crate) niceness: Option<Expr>,
+    niceness: Option<Expr>,
+    /// In MiB.
+    address_space: Option<Expr>,
     pub(crate) forbids_setuid: bool,
     pub(crate) hidden: Vec<PathBuf>,
-    pub(crate) under_scratch: Vec<PathBuf>,
+    /// Those that are hidden from a job without GPUs.
+    gpu_devices: Vec<PathBuf>,
+    under_scratch: UnderScratch,
+    /// Where FS authentication makes its files, unless the administrator has asked for private folders by name.
+    pub(crate) authentication_folder: Option<PathBuf>,
     pub(crate) has_private_shm: bool,
-    pub(crate) limits_memory: bool,
-    /// For how long a job outside a cgroup may use more than so many times its cores.
+    pub(crate) isolation: Option<Isolation>,
+    memory_policy: MemoryPolicy,
+    allows_swap: bool,
+    pub(crate) memory_metric: Expr,
+    /// For how long a job whose cores the kernel does not limit may use more than so many times its own.
     pub(crate) cpu_factor: f64,
     pub(crate) cpu_overrun: Option<Duration>,
+    pub(crate) eviction_window: Duration,
+}
+
+enum UnderScratch {
+    Fixed(Vec<PathBuf>),
+    OfJob(Expr),
+}
+
+enum MemoryPolicy {
+    Unlimited,
+    Slot,
+    /// In MiB.
+    Custom(Expr),
 }
 
 impl ProgramSettings {
     pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
         let flag = |knob, default| Ok(config.optional(knob)?.unwrap_or(default));
-        let paths = |knob| Ok(config.list(knob)?.into_iter().map(PathBuf::from).collect());
         let mut environment = config.environment("STARTER_JOB_ENVIRONMENT")?;
         if config.boolean("JOB_INHERITS_STARTER_ENVIRONMENT")? {
-            environment.splice(..0, crate::process::own_environment());
+            environment.splice(..0, own_environment());
         }
+        let wrapper = config.optional::<PathBuf>("USER_JOB_WRAPPER")?;
+        let authentication_folder = config.optional::<PathBuf>("FS_LOCAL_DIR")?.unwrap_or("/tmp".into());
+        let metric = "MEMORY_USAGE_METRIC";
         Ok(Self {
             environment,
+            config_variables: config_variables(config)?,
             sets_home: flag("STARTER_SETS_HOME_ENV", true)?,
             thread_variables: config.list("STARTER_NUM_THREADS_ENV_VARS")?,
-            id_variables: HashMap::new(),
-            wrapper: config.optional("USER_JOB_WRAPPER")?,
+            resource_variables: Vec::new(),
+            isolation: isolation(config, wrapper.clone())?,
+            wrapper,
             niceness: config.optional("JOB_RENICE_INCREMENT")?,
+            address_space: config.optional("STARTER_RLIMIT_AS")?,
             forbids_setuid: flag("DISABLE_SETUID", false)?,
-            hidden: paths("EYRIE_HIDE_FROM_JOBS")?,
-            under_scratch: under_scratch(config)?,
+            hidden: paths(config, "EYRIE_HIDE_FROM_JOBS")?,
+            gpu_devices: if flag("STARTER_HIDE_GPU_DEVICES", true)? { gpu_devices() } else { Vec::new() },
+            under_scratch: UnderScratch::read(config)?,
+            authentication_folder: authentication_folder.canonicalize().ok().filter(|_| !config.is_set(UNDER_SCRATCH)),
             has_private_shm: flag("MOUNT_PRIVATE_DEV_SHM", true)?,
-            limits_memory: match config.get("CGROUP_MEMORY_LIMIT_POLICY")?.map(|it| it.to_lowercase()).as_deref() {
-                None | Some("none") => false,
-                Some("hard") => true,
-                Some(_) => return Err(config.bad("CGROUP_MEMORY_LIMIT_POLICY", "Eyrie has hard and none")),
-            },
+            memory_policy: MemoryPolicy::read(config)?,
+            allows_swap: !flag("DISABLE_SWAP_FOR_JOB", true)?,
+            memory_metric: config.optional(metric)?.ok_or_else(|| config.bad(metric, "expected an expression"))?,
             cpu_factor: config.optional("EYRIE_CPU_OVERRUN_FACTOR")?.unwrap_or(1.5),
             cpu_overrun: Some(config.optional("EYRIE_CPU_OVERRUN_TIME")?.unwrap_or(Duration::from_secs(300)))
                 .filter(|time| !time.is_zero()),
+            eviction_window: config.optional("EYRIE_EVICTION_WINDOW")?.unwrap_or(EVICTION_WINDOW),
         })
     }
 
     /// Adds the knobs that are named after the machine's custom resources.
     pub(crate) fn with_resources(self, config: &Config, total: &Assets) -> Result<Self, BadKnob> {
-        let mut id_variables = HashMap::new();
-        for asset in total.custom() {
-            let knob = format!("ENVIRONMENT_FOR_Assigned{}", asset.name);
-            // `NAME=/pattern/text/` gives a variable the ids unchanged too.
-            let names =
-                config.list(&knob)?.iter().filter_map(|entry| entry.split('=').next().map(String::from)).collect();
-            id_variables.insert(asset.name.clone(), names);
-        }
-        Ok(Self { id_variables, ..self })
+        Ok(Self { resource_variables: ResourceVariables::read_all(config, total)?, ..self })
     }
 
-    pub(crate) fn cgroup_limits(&self, assets: &Assets, _slot: &Ad, _job: &Ad) -> CgroupLimits {
-        CgroupLimits {
-            cpus: assets.cpus(),
-            memory: self.limits_memory.then(|| assets.memory().saturating_mul(1 << 20)),
+    pub(crate) fn resource_variables(&self, assets: &Assets) -> impl Iterator<Item = (String, String)> {
+        self.resource_variables.iter().flat_map(|resource| resource.of_job(assets))
+    }
+
+    pub(crate) fn hidden_devices(&self, assets: &Assets) -> Vec<PathBuf> {
+        let has_gpu = assets.custom().iter().any(|asset| asset.name.eq_ignore_ascii_case(GPUS) && asset.amount > 0);
+        if has_gpu { Vec::new() } else { self.gpu_devices.clone() }
+    }
+
+    pub(crate) fn cgroup_limits(&self, assets: &Assets, slot: &Ad, job: &Ad) -> CgroupLimits {
+        let memory = self.memory_limit(assets, slot, job).map(|limit| limit.saturating_mul(1 << 20));
+        CgroupLimits { cpus: assets.cpus(), memory, allows_swap: self.allows_swap }
+    }
+
+    /// In MiB. An expression that gives no number leaves the slot's size in force, and zero lifts the limit.
+    pub(crate) fn memory_limit(&self, assets: &Assets, slot: &Ad, job: &Ad) -> Option<i64> {
+        match &self.memory_policy {
+            MemoryPolicy::Unlimited => None,
+            MemoryPolicy::Slot => Some(assets.memory()),
+            MemoryPolicy::Custom(limit) => {
+                Some(number(limit, slot, job).filter(|size| *size >= 0).unwrap_or(assets.memory()))
+                    .filter(|size| *size > 0)
+            }
+        }
+    }
+
+    /// In bytes.
+    pub(crate) fn address_space(&self, slot: &Ad, job: &Ad) -> Option<u64> {
+        let megabytes = u64::try_from(number(self.address_space.as_ref()?, slot, job)?).ok()?;
+        megabytes.checked_mul(1 << 20).filter(|bytes| *bytes > 0)
+    }
+
+    /// As in HTCondor, it is 10 if the expression gives no number.
+    pub(crate) fn niceness(&self, slot: &Ad, job: &Ad) -> i32 {
+        self.niceness.as_ref().map_or(0, |niceness| number(niceness, job, slot).unwrap_or(10).clamp(0, 19) as i32)
+    }
+
+    /// `None` if the knob is an expression that gives no list of absolute paths for this job.
+    pub(crate) fn under_scratch(&self, job: &Ad) -> Option<Vec<PathBuf>> {
+        match &self.under_scratch {
+            UnderScratch::Fixed(folders) => Some(folders.clone()),
+            UnderScratch::OfJob(expr) => real_folders(expr.eval(&Context::modest(now()).my(job)).as_str()?),
         }
     }
 }
 
-/// It is a list of folders, or an expression that gives one.
-fn under_scratch(config: &Config) -> Result<Vec<PathBuf>, BadKnob> {
-    const KNOB: &str = "MOUNT_UNDER_SCRATCH";
-    let text = config.get(KNOB)?.unwrap_or_default();
-    let evaluated = Expr::parse(&text).ok().and_then(|expr| expr.eval(&Context::new(0)).as_str().map(String::from));
-    let folders =
-        Vec::from_iter(evaluated.unwrap_or(text).split([',', ' ']).filter(|it| !it.is_empty()).map(PathBuf::from));
-    match folders.iter().all(|folder| folder.is_absolute()) {
-        true => Ok(BTreeSet::from_iter(folders.iter().filter_map(|folder| folder.canonicalize().ok()))
-            .into_iter()
-            .collect()),
-        false => Err(config.bad(KNOB, "expected absolute paths, which cannot depend on the job")),
+impl UnderScratch {
+    /// It is a list of folders, or an expression that gives one.
+    fn read(config: &Config) -> Result<Self, BadKnob> {
+        let text = config.get(UNDER_SCRATCH)?.unwrap_or_default();
+        let folders = match Expr::parse(&text) {
+            Ok(expr) => match expr.as_literal() {
+                Some(list) => list.as_str().and_then(real_folders),
+                None => return Ok(Self::OfJob(expr)),
+            },
+            Err(_) => real_folders(&text),
+        };
+        folders.map(Self::Fixed).ok_or_else(|| config.bad(UNDER_SCRATCH, "expected absolute paths"))
+    }
+}
+
+impl MemoryPolicy {
+    fn read(config: &Config) -> Result<Self, BadKnob> {
+        const KNOB: &str = "CGROUP_MEMORY_LIMIT_POLICY";
+        let custom = config.optional("CGROUP_HARD_MEMORY_LIMIT_EXPR")?;
+        match config.get(KNOB)?.map(|policy| policy.to_lowercase()).as_deref() {
+            None | Some("none") => Ok(Self::Unlimited),
+            Some("hard") => Ok(Self::Slot),
+            Some("custom") => Ok(custom.map_or(Self::Unlimited, Self::Custom)),
+            Some(_) => Err(config.bad(KNOB, "expected hard, custom or none")),
+        }
+    }
+}
+
+fn number(expr: &Expr, my: &Ad, target: &Ad) -> Option<i64> {
+    let value: Value = expr.eval(&Context::modest(now()).my(my).target(target));
+    value.as_int().or(value.as_real().map(|real| real as i64))
+}
+
+/// Those that exist, without links, and without those that lie within another.
+fn real_folders(list: &str) -> Option<Vec<PathBuf>> {
+    let named = Vec::from_iter(list.split([',', ' ']).filter(|folder| !folder.is_empty()).map(path_from_text));
+    let real = named.iter().filter_map(|folder| folder.canonicalize().ok()).filter(|folder| folder.is_dir());
+    let mut folders = Vec::from_iter(BTreeSet::from_iter(real));
+    folders.dedup_by(|inner, outer| inner.starts_with(outer));
+    named.iter().all(|folder| folder.is_absolute()).then_some(folders)
+}
+
+fn paths(config: &Config, knob: &str) -> Result<Vec<PathBuf>, BadKnob> {
+    parse_path_list(&config.get(knob)?.unwrap_or_default()).map_err(|why| config.bad(knob, why))
+}
+
+fn isolation(config: &Config, wrapper: Option<PathBuf>) -> Result<Option<Isolation>, BadKnob> {
+    let mut isolation = Isolation::with_system_folders();
+    isolation.readable.extend(paths(config, "EYRIE_JOBS_MAY_READ")?.into_iter().chain(wrapper));
+    isolation.writable = paths(config, "EYRIE_JOBS_MAY_WRITE")?;
+    if config.optional("EYRIE_ISOLATE_JOBS")? != Some(true) {
+        return Ok(None);
+    }
+    // Some accounts have a folder of the system for a home, such as /usr/sbin.
+    let user = rustix::process::getuid();
+    let is_own = |home: &PathBuf| !user.is_root() && home.metadata().is_ok_and(|found| found.uid() == user.as_raw());
+    let homes = std::env::home_dir().into_iter().chain([eyrie_account::Account::own().home]);
+    isolation.withheld = homes.filter_map(|home| home.canonicalize().ok()).filter(is_own).collect();
+    Ok(Some(isolation))
+}
+
+fn config_variables(config: &Config) -> Result<Vec<(String, String)>, BadKnob> {
+    let either = |first, second| Ok(config.get(first)?.or(config.get(second)?));
+    let ports = either("OUT_LOWPORT", "LOWPORT")?.zip(either("OUT_HIGHPORT", "HIGHPORT")?).unzip();
+    let variables = [
+        ("_CONDOR_BIN", config.get("BIN")?),
+        ("_CHIRP_DELAYED_UPDATE_PREFIX", config.get("CHIRP_DELAYED_UPDATE_PREFIX")?),
+        ("_CONDOR_LOWPORT", ports.0),
+        ("_CONDOR_HIGHPORT", ports.1),
+    ];
+    Ok(variables.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect())
+}
+
+/// Each of NVIDIA's GPUs, and the one device through which programs compute on AMD's.
+fn gpu_devices() -> Vec<PathBuf> {
+    let is_gpu =
+        |name: &str| name == "kfd" || name.strip_prefix("nvidia").is_some_and(|rest| rest.parse::<u32>().is_ok());
+    let devices = std::fs::read_dir("/dev").into_iter().flatten().flatten();
+    devices.filter(|device| device.file_name().to_str().is_some_and(is_gpu)).map(|device| device.path()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use eyrie_config::Source;
+
+    use super::*;
+    use crate::assets::Asset;
+
+    #[test]
+    fn limits_may_be_expressions_of_the_slot_and_the_job() {
+        let text = "CGROUP_MEMORY_LIMIT_POLICY = custom\nCGROUP_HARD_MEMORY_LIMIT_EXPR = Memory * TARGET.Factor\n\
+                    STARTER_RLIMIT_AS = Memory + TARGET.Factor\nJOB_RENICE_INCREMENT = Factor * 20\n\
+                    MOUNT_UNDER_SCRATCH = ifThenElse(Factor > 1, \"/usr/bin,/usr,/absent\", \"\")";
+        let settings = ProgramSettings::read(&Config::load(&Source::text(text), "STARTD", None).unwrap()).unwrap();
+        let assets = Assets(vec![Asset { name: "".into(), amount: 100, ids: None }; 3]);
+        let slot = Ad::builder().set("Memory", 100).build();
+        let limits = |job: &Ad| {
+            (
+                settings.memory_limit(&assets, &slot, job),
+                settings.address_space(&slot, job),
+                settings.niceness(&slot, job),
+            )
+        };
+        let job = Ad::builder().set("Factor", 1.5).build();
+        assert_eq!(limits(&job), (Some(150), Some(101 << 20), 19));
+        assert_eq!(settings.under_scratch(&job), Some(vec!["/usr".into()]));
+        assert_eq!(limits(&Ad::default()), (Some(100), None, 10));
+        assert_eq!(settings.under_scratch(&Ad::default()), None);
     }
 }

@@ -1,23 +1,31 @@
 //! What a job's program is run with.
 
-use std::collections::BTreeMap;
+mod environment;
+
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use eyrie_account::can_switch;
-use eyrie_classad::Context;
-use eyrie_daemon::now;
+use eyrie_classad::{path_from_text, text_from_os};
+use eyrie_exec::ResourceLimits;
+use nix::libc::E2BIG;
 
 use super::Site;
-use super::files::{JOB_AD, MACHINE_AD};
 use crate::order::{Cause, code};
-use crate::process::{Launch, Process, View};
+use crate::process::{Launch, Process, View, exit_record};
+
+/// In the scratch folder. A `USER_JOB_WRAPPER` that finds the worker unfit says why in it.
+pub(super) const WRAPPER_FAILURE: &str = ".job_wrapper_failure";
 
 impl Site<'_> {
     pub(super) async fn launch(&self) -> Result<Process, Cause> {
-        let (jobs, mut launch) = (&self.run.settings.jobs.program, self.confined()?);
+        let settings = &self.run.settings.jobs.program;
+        let mut launch = self.confined()?;
+        launch.folder = self.start_folder();
         launch.arguments = self.job.arguments().map_err(unfit)?;
-        if let Some(wrapper) = &jobs.wrapper {
-            launch.arguments.insert(0, std::mem::replace(&mut launch.program, wrapper.clone()).display().to_string());
+        if let Some(wrapper) = &settings.wrapper {
+            let program = std::mem::replace(&mut launch.program, wrapper.clone());
+            launch.arguments.insert(0, text_from_os(&program).into());
         }
         let named = |attribute| self.job.string(attribute).filter(|path| !path.is_empty() && path != "/dev/null");
         launch.streams = match &self.files {
@@ -25,107 +33,133 @@ impl Site<'_> {
                 let [output, error] = files.streams().map(|name| name.map(|name| self.folder.join(name)));
                 [named("In").map(|path| self.arrived(&path)), output, error]
             }
-            None => ["In", "Out", "Err"].map(|attribute| named(attribute).map(|path| launch.folder.join(&*path))),
+            None => ["In", "Out", "Err"]
+                .map(|name| named(name).map(|path| self.working_folder().join(path_from_text(&path)))),
         };
-        let context = Context::modest(now()).my(self.job).target(&self.run.slot);
-        launch.niceness =
-            jobs.niceness.as_ref().and_then(|expr| expr.eval(&context).as_int()).unwrap_or(0).clamp(0, 19) as i32;
+        launch.keeps_output = self.job.boolean("EraseOutputAndErrorOnRestart") == Some(false)
+            || ["WantFTOnCheckpoint", "WantCheckpointSignal"].iter().any(|name| self.job.boolean(name) == Some(true));
+        launch.niceness = settings.niceness(&self.run.slot, self.job);
+        let address_space = settings.address_space(&self.run.slot, self.job);
+        launch.limits = Some(ResourceLimits { address_space, ..ResourceLimits::of_job(self.job) });
+        launch.exit_file = Some(exit_record(&self.folder));
+        if let Some(view) = &mut launch.view {
+            view.kept = self.shared_folder_within(view)?;
+        }
         if let Some(cause) = self.run.orders.borrow().cause() {
             return Err(cause.clone());
         }
-        self.run.startd.launcher.launch(launch).await
+        self.run.startd.launcher.launch(launch).await.map_err(|cause| {
+            let is_wrappers =
+                settings.wrapper.is_some() && cause.code == code::CANNOT_START && cause.subcode != i64::from(E2BIG);
+            // Without an errno, it is the job's own words that are unfit.
+            if is_wrappers && cause.subcode != 0 { Cause { code: code::STARTER_ERROR, ..cause } } else { cause }
+        })
     }
 
     /// The job's user, limits, mounts and environment.
     pub(super) fn confined(&self) -> Result<Launch, Cause> {
+        let settings = &self.run.settings.jobs.program;
+        if settings.under_scratch(self.job).is_none() {
+            let text = "The worker's MOUNT_UNDER_SCRATCH gives no list of absolute paths for this job";
+            return Err(Cause::new(code::STARTER_ERROR, text));
+        }
+        let view = self.view();
         Ok(Launch {
-            environment: self.environment()?,
+            environment: self.environment(&view)?,
             cgroups: self.cgroup.iter().flat_map(|cgroup| cgroup.member_files()).collect(),
-            view: Some(self.view()),
-            forbids_setuid: self.run.settings.jobs.program.forbids_setuid,
+            view: Some(view),
+            forbids_setuid: settings.forbids_setuid,
             ..Launch::new(self.program(), self.account.clone(), self.working_folder())
         })
     }
 
-    /// As [`Self::confined`], for a file transfer plugin. The site's own sees the machine's /tmp, where it may lie.
+    /// As [`Self::confined`], for a file transfer plugin. The site's own can read itself and `readable`, wherever they lie.
     pub(super) fn confined_plugin(&self, program: &Path, readable: &[PathBuf]) -> Result<Launch, Cause> {
         let mut launch = Launch { program: program.into(), ..self.confined()? };
-        if let Some(view) = launch.view.as_mut().filter(|_| !program.starts_with(&self.folder)) {
-            view.private
-                .retain(|shared| !program.starts_with(shared) && !readable.iter().any(|path| path.starts_with(shared)));
+        let needed = || readable.iter().map(PathBuf::as_path).chain([program]);
+        match launch.view.as_mut().filter(|_| !program.starts_with(&self.folder)) {
+            Some(View { isolation: Some(isolation), .. }) => isolation.readable.extend(needed().map(PathBuf::from)),
+            Some(view) => view.private.retain(|shared| !needed().any(|path| path.starts_with(shared))),
+            None => {}
         }
         Ok(launch)
     }
 
+    /// Where its files are.
     pub(super) fn working_folder(&self) -> PathBuf {
         match &self.files {
             Some(_) => self.folder.clone(),
-            None => Path::new("/").join(&*self.job.string("Iwd").unwrap_or_default()),
+            None => Path::new("/").join(path_from_text(&self.job.string("Iwd").unwrap_or_default())),
         }
+    }
+
+    /// Where its program starts, which `remote_initialdir` may change.
+    pub(super) fn start_folder(&self) -> PathBuf {
+        let named = self.job.string("RemoteIwd").filter(|folder| !folder.is_empty());
+        named.map_or_else(|| self.working_folder(), |folder| self.folder.join(path_from_text(&folder)))
     }
 
     pub(super) fn program(&self) -> PathBuf {
         let path = self.job.string("Cmd").unwrap_or_default();
-        match self.files.is_some() && self.job.boolean("TransferExecutable") != Some(false) {
-            true => self.arrived(path.split('?').next().filter(|_| path.contains("://")).unwrap_or(&path)),
-            false => self.working_folder().join(&*path),
+        let is_transferred = self.job.boolean("TransferExecutable") != Some(false);
+        if is_transferred && self.files.is_some() {
+            self.arrived(path.split('?').next().filter(|_| path.contains("://")).unwrap_or(&path))
+        } else if !is_transferred && self.job.boolean("PreserveRelativeExecutable") == Some(true) {
+            path_from_text(&path)
+        } else {
+            self.start_folder().join(path_from_text(&path))
         }
     }
 
     /// Where a file of the schedd's host is once it has been transferred.
     pub(super) fn arrived(&self, path: &str) -> PathBuf {
-        self.folder.join(Path::new(path).file_name().unwrap_or_default())
+        self.folder.join(path_from_text(path).file_name().unwrap_or_default())
     }
 
     pub(super) fn view(&self) -> View {
-        let (jobs, needed) = (&self.run.settings.jobs.program, [self.working_folder(), self.program()]);
+        let settings = &self.run.settings.jobs.program;
+        let is_apart = can_switch() || settings.isolation.is_some();
         // A job that is its starter's own user, on a shared file system, expects to see what that user does.
-        let is_apart = can_switch() || self.files.is_some();
+        let has_own_folders = is_apart || self.files.is_some();
+        // HTCondor gives such a job no private folders at all, so the tools that it runs can authenticate by FS.
         let is_needed =
-            |shared: &Path| needed.iter().any(|path| path.starts_with(shared) && !path.starts_with(&self.folder));
+            |shared: &Path| !is_apart && settings.authentication_folder.iter().any(|it| it.starts_with(shared));
+        let mut private = settings.under_scratch(self.job).unwrap_or_default();
+        private.retain(|shared| has_own_folders && !is_needed(shared));
         View {
-            hidden: [self.run.startd.daemon.security().secret_paths(), jobs.hidden.clone()].concat(),
+            hidden: [self.run.startd.daemon.security().secret_paths(), settings.hidden.clone()].concat(),
+            hidden_devices: settings.hidden_devices(&self.run.assets),
             scratch: self.folder.clone(),
-            private: jobs.under_scratch.iter().filter(|shared| is_apart && !is_needed(shared)).cloned().collect(),
-            shared_memory: (is_apart && jobs.has_private_shm).then(|| self.run.assets.memory().max(1)),
+            private,
+            kept: None,
+            shared_memory: (settings.isolation.is_some() || has_own_folders && settings.has_private_shm)
+                .then(|| self.run.assets.memory().max(1)),
+            isolation: settings.isolation.clone(),
         }
     }
 
-    fn environment(&self) -> Result<BTreeMap<String, String>, Cause> {
-        let (jobs, text) = (&self.run.settings.jobs.program, |path: &Path| path.display().to_string());
-        let mut all = BTreeMap::from_iter(
-            jobs.thread_variables.iter().map(|name| (name.clone(), self.run.assets.cpus().to_string())),
+    /// A job on a shared file system whose folder lies in /tmp keeps that one folder there, if it is its user's own. Otherwise
+    /// it would find another folder of that name, and what it wrote would be lost.
+    fn shared_folder_within(&self, view: &View) -> Result<Option<PathBuf>, Cause> {
+        let folder = self.start_folder();
+        let is_private = |path: &Path| view.private.iter().any(|shared| path.starts_with(shared));
+        let has_mounts = self.run.startd.launcher.can_isolate();
+        if self.files.is_some() || !has_mounts || !is_private(&folder) || folder.starts_with(&self.folder) {
+            return Ok(None);
+        }
+        // One that is missing is reported when it is entered.
+        let Ok(Ok(real)) = self.account.act(|| folder.canonicalize()) else { return Ok(None) };
+        let is_own =
+            self.account.act(|| real.metadata()).flatten().is_ok_and(|it| it.uid() == self.account.uid.as_raw());
+        if is_private(&real) && is_own && !view.private.contains(&real) && view.isolation.is_none() {
+            return Ok(Some(real));
+        }
+        let text = format!(
+            "Failed to enter the working directory '{}': the worker gives each job a private folder there \
+             (MOUNT_UNDER_SCRATCH); use a folder of your own, or should_transfer_files = YES",
+            text_from_os(&folder)
         );
-        all.extend(jobs.environment.iter().cloned().chain(self.job.environment().map_err(unfit)?));
-        let mut set = |name: &str, value| all.insert(name.into(), value);
-        set("BATCH_SYSTEM", "HTCondor".into());
-        set("_CONDOR_SLOT", self.run.id.to_string());
-        set("_CONDOR_JOB_IWD", text(&self.working_folder()));
-        set("_CONDOR_JOB_AD", text(&self.folder.join(JOB_AD)));
-        set("_CONDOR_MACHINE_AD", text(&self.folder.join(MACHINE_AD)));
-        for name in ["_CONDOR_SCRATCH_DIR", "TMPDIR", "TEMP", "TMP", "APPTAINER_CACHEDIR"] {
-            set(name, text(&self.folder));
-        }
-        if jobs.sets_home && self.account.home.is_absolute() {
-            set("HOME", text(&self.account.home));
-        }
-        if let Some(proxy) = self.job.string("x509userproxy") {
-            set(
-                "X509_USER_PROXY",
-                text(&if self.files.is_some() { self.arrived(&proxy) } else { self.working_folder().join(&*proxy) }),
-            );
-        }
-        for (asset, ids) in
-            self.run.assets.custom().iter().filter_map(|asset| Some((asset, asset.ids.as_ref()?.join(","))))
-        {
-            let usual = asset.name.eq_ignore_ascii_case("GPUs").then(|| "CUDA_VISIBLE_DEVICES".into());
-            let names = jobs.id_variables.get(&asset.name).into_iter().flatten().cloned();
-            names
-                .chain(usual)
-                .chain([format!("_CONDOR_Assigned{}", asset.name)])
-                .for_each(|name| _ = set(&name, ids.clone()));
-        }
-        Ok(all)
+        Err(Cause::new(code::NO_FOLDER, text))
     }
 }
 

@@ -1,0 +1,141 @@
+//! Confining a job with Landlock; see landlock(7). A ruleset is built here, and enforced in the new process.
+
+#![expect(unsafe_code, reason = "libc has no wrappers for Landlock, and the new process may not allocate")]
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
+use std::ptr::null;
+
+use eyrie_account::as_root;
+use nix::errno::Errno;
+use nix::libc;
+use rustix::fs::{Mode, OFlags, open};
+
+use crate::{Isolation, View};
+
+/// Under the first version a job could not move a file from one of its folders to another.
+pub(crate) const USABLE: u32 = 2;
+const WITH_TRUNCATE: u32 = 3;
+pub(crate) const WITH_SCOPES: u32 = 6;
+
+const EXECUTE: u64 = 1 << 0;
+const WRITE_FILE: u64 = 1 << 1;
+const READ_FILE: u64 = 1 << 2;
+const READ_DIR: u64 = 1 << 3;
+const TRUNCATE: u64 = 1 << 14;
+const READ: u64 = EXECUTE | READ_FILE | READ_DIR;
+/// Those that apply to what is no folder.
+const OF_FILES: u64 = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE;
+/// All of the second version: those above, and making, removing and moving.
+const SECOND_VERSION: u64 = TRUNCATE - 1;
+/// No signals, and no abstract sockets, to processes outside the job.
+const SCOPES: u64 = 0b11;
+/// The starts of the names in `/dev` that a job may use. Terminals and `/dev/shm` would be the lender's own.
+const DEVICES: [&str; 11] =
+    ["accel", "dri", "full", "fuse", "infiniband", "kfd", "null", "nvidia", "random", "urandom", "zero"];
+
+pub(crate) struct Ruleset {
+    file: OwnedFd,
+    handled: u64,
+}
+
+#[repr(C, packed)]
+struct PathBeneath {
+    allowed: u64,
+    parent: RawFd,
+}
+
+/// Zero if the kernel has no Landlock, or has it turned off.
+pub(crate) fn version() -> u32 {
+    const ASK_FOR_VERSION: u32 = 1;
+    // SAFETY: with this flag the call reads no memory.
+    unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, null::<u64>(), 0_usize, ASK_FOR_VERSION) }
+        .try_into()
+        .unwrap_or(0)
+}
+
+impl Ruleset {
+    /// Keeps a job from tracing or signalling other processes. It has no rule on files, which would forbid the job's own
+    /// mounts, and so its containers.
+    pub(crate) fn for_processes(version: u32) -> io::Result<Option<Self>> {
+        (version >= WITH_SCOPES).then(|| Self::new(0, SCOPES)).transpose()
+    }
+
+    pub(crate) fn for_files(version: u32, view: &View, isolation: &Isolation, secrets: &[PathBuf]) -> io::Result<Self> {
+        let handled = SECOND_VERSION | if version >= WITH_TRUNCATE { TRUNCATE } else { 0 };
+        let ruleset = Self::new(handled, if version >= WITH_SCOPES { SCOPES } else { 0 })?;
+        as_root(|| {
+            ruleset.allow(&view.scratch, handled)?;
+            ruleset.allow("/proc".as_ref(), READ)?;
+            for (path, is_read_only) in isolation.shared() {
+                let rights = if is_read_only { READ } else { handled };
+                // The daemon's program may have been replaced, and then only its link in /proc leads to it.
+                let real = path.canonicalize().unwrap_or_else(|_| path.into());
+                let withheld = isolation.withheld_from(view).filter(|folder| *folder != real);
+                let denied = Vec::from_iter(withheld.chain(secrets.iter().map(PathBuf::as_path)));
+                if !secrets.iter().any(|secret| real.starts_with(secret)) {
+                    ruleset.allow_except(&real, rights, &denied)?;
+                }
+            }
+            for entry in fs::read_dir("/dev")?.flatten() {
+                let is_usable = DEVICES.iter().any(|start| entry.file_name().to_string_lossy().starts_with(start));
+                if is_usable && !view.hidden_devices.contains(&entry.path()) {
+                    ruleset.allow(&entry.path(), READ_DIR | READ_FILE | WRITE_FILE | TRUNCATE)?;
+                }
+            }
+            io::Result::Ok(())
+        })??;
+        Ok(ruleset)
+    }
+
+    fn new(handled: u64, scopes: u64) -> io::Result<Self> {
+        let attributes = [handled, 0, scopes];
+        // SAFETY: `attributes` is laid out as `struct landlock_ruleset_attr`, whose newer fields an older kernel takes if
+        // they are zero. The result is a new descriptor that nothing else owns.
+        let file = unsafe {
+            let made = libc::syscall(libc::SYS_landlock_create_ruleset, &attributes, size_of_val(&attributes), 0_u32);
+            OwnedFd::from_raw_fd(Errno::result(made)? as RawFd)
+        };
+        Ok(Self { file, handled })
+    }
+
+    /// A rule covers all that is below its folder, so a folder with something denied in it is allowed entry by entry.
+    fn allow_except(&self, path: &Path, rights: u64, denied: &[&Path]) -> io::Result<()> {
+        if denied.contains(&path) {
+            return Ok(());
+        }
+        if !denied.iter().any(|inner| inner.starts_with(path)) {
+            return self.allow(path, rights);
+        }
+        self.allow(path, READ_DIR)?;
+        let entries = fs::read_dir(path).into_iter().flatten().flatten();
+        let mut entries = entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));
+        entries.try_for_each(|entry| self.allow_except(&entry.path(), rights, denied))
+    }
+
+    /// A path that cannot be opened is passed over, and so stays forbidden.
+    fn allow(&self, path: &Path, rights: u64) -> io::Result<()> {
+        const PATH_BENEATH: u32 = 1;
+        let Ok(file) = open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(File::from) else { return Ok(()) };
+        let possible = if file.metadata()?.is_dir() { self.handled } else { self.handled & OF_FILES };
+        let rule = PathBeneath { allowed: rights & possible, parent: file.as_raw_fd() };
+        // SAFETY: `rule` is laid out as `struct landlock_path_beneath_attr`.
+        let added = unsafe { libc::syscall(libc::SYS_landlock_add_rule, self.as_raw_fd(), PATH_BENEATH, &rule, 0_u32) };
+        Ok(Errno::result(added).map(drop)?)
+    }
+
+    /// In the new process, which must have set `no_new_privs`.
+    pub(crate) fn enforce(&self) -> io::Result<()> {
+        // SAFETY: the call reads no memory.
+        let done = unsafe { libc::syscall(libc::SYS_landlock_restrict_self, self.as_raw_fd(), 0_u32) };
+        Ok(Errno::result(done).map(drop)?)
+    }
+}
+
+impl AsRawFd for Ruleset {
+    fn as_raw_fd(&self) -> RawFd {
+        self.file.as_raw_fd()
+    }
+}

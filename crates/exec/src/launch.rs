@@ -1,0 +1,147 @@
+//! What a program is to be run with, and why it could not be.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use eyrie_account::Account;
+use eyrie_classad::{Ad, text_from_os};
+use nix::errno::Errno;
+use nix::libc;
+
+use crate::View;
+
+/// Arguments and variables are text as ads hold it, in which a byte that is not UTF-8 stands for itself.
+pub struct Launch {
+    pub program: PathBuf,
+    /// Its `argv[0]`, if that is not its path.
+    pub name: Option<String>,
+    pub arguments: Vec<String>,
+    pub environment: BTreeMap<String, String>,
+    pub account: Arc<Account>,
+    pub folder: PathBuf,
+    /// Standard input, output and error. They are opened with the program's own rights.
+    pub streams: [Option<PathBuf>; 3],
+    /// Whether what the output and error files already hold stays.
+    pub keeps_output: bool,
+    pub niceness: i32,
+    /// `None` leaves it the daemon's.
+    pub limits: Option<ResourceLimits>,
+    pub forbids_setuid: bool,
+    /// The files that make it a member of its cgroups.
+    pub cgroups: Vec<PathBuf>,
+    /// Where mounts cannot be had, only its isolation has an effect.
+    pub view: Option<View>,
+    /// Where the supervisor records the exit. It keeps the file locked, so a launch waits for an earlier one of the same file.
+    pub exit_file: Option<PathBuf>,
+}
+
+/// In bytes; `None` is unlimited. The soft limits on CPU time, data and the size of files are lifted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ResourceLimits {
+    /// A soft limit, which the job may raise.
+    pub stack: Option<u64>,
+    pub core: Option<u64>,
+    pub address_space: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LaunchStep {
+    /// Making the process or its supervisor.
+    Start,
+    Confine,
+    EnterFolder,
+    OpenInput,
+    OpenOutput,
+    OpenError,
+    Execute,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("Failed to {what}: {}", describe(.why))]
+pub struct LaunchError {
+    pub step: LaunchStep,
+    what: String,
+    why: io::Error,
+}
+
+impl Launch {
+    pub fn new(program: PathBuf, account: Arc<Account>, folder: PathBuf) -> Self {
+        Self {
+            program,
+            name: None,
+            arguments: Vec::new(),
+            environment: BTreeMap::new(),
+            account,
+            folder,
+            streams: [None, None, None],
+            keeps_output: false,
+            niceness: 0,
+            limits: None,
+            forbids_setuid: false,
+            cgroups: Vec::new(),
+            view: None,
+            exit_file: None,
+        }
+    }
+
+    pub(crate) fn error(&self, step: LaunchStep, why: io::Error) -> LaunchError {
+        let open = |at: usize, role| {
+            let path = self.streams[at].clone().unwrap_or("/dev/null".into());
+            format!("open '{}' as standard {role}", text_from_os(&path))
+        };
+        let what = match step {
+            LaunchStep::Start => return LaunchError::cannot_start(why),
+            LaunchStep::Confine => "confine the job".into(),
+            LaunchStep::EnterFolder => format!("enter the working directory '{}'", text_from_os(&self.folder)),
+            LaunchStep::OpenInput => open(0, "input"),
+            LaunchStep::OpenOutput => open(1, "output"),
+            LaunchStep::OpenError => open(2, "error"),
+            LaunchStep::Execute => format!("execute '{}'", text_from_os(&self.program)),
+        };
+        LaunchError { step, what, why }
+    }
+}
+
+impl ResourceLimits {
+    /// From `StackSize` and `CoreSize`. As in HTCondor, a job that sets neither has no limit on its stack, and no core file.
+    pub fn of_job(job: &Ad) -> Self {
+        let bytes = |name| job.int(name).or(job.real(name).map(|size| size as i64)).unwrap_or(0);
+        Self {
+            stack: u64::try_from(bytes("StackSize")).ok().filter(|size| *size > 0),
+            core: u64::try_from(bytes("CoreSize")).ok(),
+            address_space: None,
+        }
+    }
+}
+
+impl LaunchError {
+    pub(crate) fn cannot_start(why: io::Error) -> Self {
+        Self { step: LaunchStep::Start, what: "start a process".into(), why }
+    }
+
+    /// Zero if no system call failed.
+    pub fn errno(&self) -> i32 {
+        self.why.raw_os_error().unwrap_or(0)
+    }
+
+    /// Whether the machine is at fault, which says nothing about the job.
+    pub fn is_machines_fault(&self) -> bool {
+        matches!(self.step, LaunchStep::Start | LaunchStep::Confine)
+            || [libc::EAGAIN, libc::ENOMEM, libc::EMFILE, libc::ENFILE].contains(&self.errno())
+    }
+}
+
+fn describe(why: &io::Error) -> String {
+    match why.raw_os_error() {
+        Some(errno) => format!("{} (errno {errno})", Errno::from_raw(errno).desc()),
+        None => why.to_string(),
+    }
+}
+
+/// The daemon's variables, less what a master tells its daemons, which includes their sessions.
+pub fn own_environment() -> impl Iterator<Item = (String, String)> {
+    let variables = std::env::vars_os().map(|(name, value)| (text_from_os(&name).into(), text_from_os(&value).into()));
+    variables.filter(|(name, _): &(String, String)| name != "CONDOR_INHERIT" && !name.starts_with("CONDOR_PRIVATE_"))
+}

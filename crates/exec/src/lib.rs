@@ -1,0 +1,38 @@
+//! Starting, confining and measuring a job's program, for the startd and for the schedd's scheduler universe.
+//!
+//! A [`Launcher`] turns a [`Launch`] into a [`Process`]. Each program is the child of a supervisor, which is the small
+//! program in `supervisor/`. Whatever the job starts stays below that, however it forks or changes its session.
+
+mod cgroup;
+mod isolation;
+mod landlock;
+mod launch;
+mod launcher;
+mod own_root;
+mod path_list;
+mod process;
+#[path = "../supervisor/report.rs"]
+mod report;
+mod setup;
+mod spawn;
+mod supervisor_image;
+#[cfg(test)]
+mod tests;
+pub mod tree;
+mod usage;
+mod view;
+
+/// `build.rs` compiles it. It is named here so that `cargo fmt` finds it.
+#[cfg(false)]
+#[path = "../supervisor/main.rs"]
+mod supervisor;
+
+pub use cgroup::{Cgroup, CgroupLimits, CgroupMemory, CgroupParent};
+pub use isolation::{Abilities, Isolation, IsolationMethod};
+pub use launch::{Launch, LaunchError, LaunchStep, ResourceLimits, own_environment};
+pub use launcher::{Launcher, LauncherError};
+pub use path_list::{PathListError, parse_path_list, quote_path};
+pub use process::{EVICTION_WINDOW, Ended, Process};
+pub use rustix::process::Signal;
+pub use usage::{Family, SharedOnce, Usage};
+pub use view::View;

@@ -1,0 +1,178 @@
+//! A root folder of a job's own, which has only what its [`Isolation`] allows.
+//!
+//! It is put together on a tmpfs over `EXECUTE`, in the job's mount namespace, and then the machine's root is unmounted.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{CStr, CString};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::unistd::{dup2_stdin, pivot_root};
+use rustix::fs::{Mode, OFlags, mkdir, open, statvfs, symlink};
+use rustix::process::chdir;
+
+use crate::setup::c_path;
+use crate::view::{HELD, NONE};
+use crate::{Isolation, View, spawn};
+
+pub(crate) struct OwnRoot {
+    staging: CString,
+    /// Each with its place, from the new root.
+    steps: Vec<(CString, Step)>,
+}
+
+enum Step {
+    MakeFolder,
+    MakeFile,
+    MakeLink(CString),
+    Bind(CString),
+    BindScratch,
+    MountEmpty,
+    MountTerminals,
+    MakeReadOnly,
+    /// Only the tmpfs itself, and not what is mounted in it.
+    Seal,
+}
+
+/// What is to be at a path.
+#[derive(Clone, PartialEq)]
+enum Content {
+    Shared {
+        is_read_only: bool,
+    },
+    Link(PathBuf),
+    Withheld,
+    Scratch,
+    /// A private folder will be mounted there.
+    Placeholder,
+}
+
+impl OwnRoot {
+    pub(crate) fn new(view: &View, isolation: &Isolation) -> io::Result<Self> {
+        let mut steps = Vec::new();
+        let mut made = BTreeSet::from([Path::new("/")]);
+        let mut mounted = Vec::<(&Path, &Content)>::new();
+        let contents = contents(view, isolation);
+        let relative = |path: &Path| c_path(&Path::new(".").join(path.strip_prefix("/").unwrap_or(path)));
+        // A folder comes before all that is in it.
+        for (path, content) in &contents {
+            let around = mounted.iter().rfind(|(outer, _)| path.starts_with(outer)).map(|(_, content)| *content);
+            let is_there = matches!(around, Some(Content::Shared { .. } | Content::Scratch));
+            let is_needless = match content {
+                _ if matches!(around, Some(Content::Link(_))) => true,
+                Content::Shared { .. } => around == Some(content),
+                Content::Link(_) | Content::Placeholder => is_there,
+                Content::Withheld => !is_there,
+                Content::Scratch => false,
+            };
+            if is_needless {
+                continue;
+            }
+            if !is_there {
+                let is_file = matches!(content, Content::Shared { .. }) && !path.is_dir();
+                let is_folder = !is_file && !matches!(content, Content::Link(_));
+                let folders = Vec::from_iter(path.ancestors().skip(usize::from(!is_folder)));
+                for folder in folders.into_iter().rev().filter(|folder| made.insert(folder)) {
+                    steps.push((relative(folder)?, Step::MakeFolder));
+                }
+                if is_file {
+                    steps.push((relative(path)?, Step::MakeFile));
+                }
+            }
+            let step = match content {
+                Content::Shared { .. } => Step::Bind(c_path(path)?),
+                Content::Link(target) => Step::MakeLink(c_path(target)?),
+                Content::Withheld => Step::MountEmpty,
+                Content::Scratch => Step::BindScratch,
+                Content::Placeholder => continue,
+            };
+            steps.push((relative(path)?, step));
+            if *content == (Content::Shared { is_read_only: true }) {
+                steps.push((relative(path)?, Step::MakeReadOnly));
+            }
+            made.extend(path.ancestors());
+            mounted.push((path, content));
+        }
+        if Path::new("/dev/pts").is_dir() {
+            steps.push((c"dev/pts".into(), Step::MountTerminals));
+        }
+        for (path, _) in mounted.iter().filter(|(_, content)| **content == Content::Withheld) {
+            steps.push((relative(path)?, Step::Seal));
+        }
+        steps.push((c".".into(), Step::Seal));
+        Ok(Self { staging: c_path(view.scratch.parent().unwrap_or(&view.scratch))?, steps })
+    }
+
+    /// In the new process.
+    pub(crate) fn enter(&self, scratch: OwnedFd) -> io::Result<()> {
+        let bind = MsFlags::MS_BIND | MsFlags::MS_REC;
+        dup2_stdin(scratch)?;
+        mount_empty(&self.staging)?;
+        chdir(&self.staging)?;
+        for (place, step) in &self.steps {
+            let place = place.as_c_str();
+            match step {
+                Step::MakeFolder => mkdir(place, Mode::from_raw_mode(0o755))?,
+                Step::MakeFile => drop(open(place, OFlags::CREATE | OFlags::CLOEXEC, Mode::RUSR)?),
+                Step::MakeLink(target) => symlink(target, place)?,
+                Step::Bind(source) => mount(Some(source.as_c_str()), place, NONE, bind, NONE)?,
+                Step::BindScratch => mount(Some(HELD), place, NONE, bind, NONE)?,
+                Step::MountEmpty => mount_empty(place)?,
+                // The lender's terminals belong to the job's user.
+                Step::MountTerminals => mount(
+                    Some(c"devpts"),
+                    place,
+                    Some(c"devpts"),
+                    MsFlags::MS_NOSUID,
+                    Some(c"newinstance,ptmxmode=0666"),
+                )?,
+                Step::MakeReadOnly => make_read_only(place)?,
+                Step::Seal => remount_read_only(place)?,
+            }
+        }
+        // The old root comes to lie over the new one, so it needs no folder of its own.
+        pivot_root(c".", c".")?;
+        umount2(c".", MntFlags::MNT_DETACH)?;
+        Ok(chdir(c"/")?)
+    }
+}
+
+fn contents(view: &View, isolation: &Isolation) -> BTreeMap<PathBuf, Content> {
+    let mut contents = BTreeMap::from_iter(isolation.withheld_from(view).map(|path| (path.into(), Content::Withheld)));
+    for (path, is_read_only) in isolation.shared().chain(["/dev", "/proc"].map(|path| (Path::new(path), false))) {
+        let Ok(real) = path.canonicalize() else { continue };
+        if real != path {
+            contents.insert(path.into(), Content::Link(real.clone()));
+        }
+        // What lies in a private folder has been mounted there.
+        if !view.is_private(&real) {
+            contents.insert(real, Content::Shared { is_read_only });
+        }
+    }
+    contents.extend(view.private.iter().map(|shared| (shared.clone(), Content::Placeholder)));
+    contents.extend(view.scratch.parent().map(|execute| (execute.into(), Content::Withheld)));
+    contents.insert(view.scratch.clone(), Content::Scratch);
+    contents
+}
+
+fn mount_empty(place: &CStr) -> io::Result<()> {
+    Ok(mount(Some(c"tmpfs"), place, Some(c"tmpfs"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some(c"mode=755"))?)
+}
+
+/// With the mounts below it, where the kernel can do that.
+pub(crate) fn make_read_only(place: &CStr) -> io::Result<()> {
+    match spawn::make_mounts_read_only(place) {
+        Err(Errno::ENOSYS | Errno::EPERM) => remount_read_only(place),
+        done => Ok(done?),
+    }
+}
+
+fn remount_read_only(place: &CStr) -> io::Result<()> {
+    // A user namespace may not drop these, and `statvfs` has the same numbers for them.
+    let restrictions = MsFlags::from_bits_truncate(statvfs(place)?.f_flag.bits() as _)
+        & (MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC);
+    Ok(mount(NONE, place, NONE, MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY | restrictions, NONE)?)
+}

@@ -1,0 +1,115 @@
+//! Measuring a job's processes through `/proc`. All of it blocks.
+
+use std::fs;
+
+use eyrie_account::as_root;
+use rustix::process::{Pid, Signal};
+
+use crate::tree;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    /// In seconds.
+    pub user: f64,
+    pub system: f64,
+    /// In KiB. Pages that processes share count again for each; see [`Family::memory`].
+    pub image: i64,
+    pub resident: i64,
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    pub processes: i64,
+    /// Whether one of its processes has chosen to handle SIGTERM or SIGHUP.
+    pub traps_stop_signals: bool,
+}
+
+/// In KiB, with each shared page counted once.
+#[derive(Clone, Copy, Default)]
+pub struct SharedOnce {
+    pub resident: i64,
+    /// Without what is a file's cache, which the kernel can take back.
+    pub own: i64,
+}
+
+/// The processes below one supervisor.
+#[derive(Clone, Copy)]
+pub struct Family(Pid);
+
+impl Family {
+    pub(crate) fn below(supervisor: Pid) -> Self {
+        Self(supervisor)
+    }
+
+    pub(crate) fn members(self) -> Vec<Pid> {
+        tree::family(self.0).split_off(1)
+    }
+
+    /// The CPU time and the disk traffic include those of processes that have ended.
+    pub fn usage(self) -> Usage {
+        // Parents come first, so that a child which is reaped meanwhile is missed for now rather than counted twice.
+        let measure = || {
+            let mut sum = Usage { image: 0, resident: 0, processes: 0, ..of_process(self.0) };
+            for one in self.members().into_iter().map(of_process) {
+                sum.user += one.user;
+                sum.system += one.system;
+                sum.image += one.image;
+                sum.resident += one.resident;
+                sum.bytes_read += one.bytes_read;
+                sum.bytes_written += one.bytes_written;
+                sum.processes += one.processes;
+                sum.traps_stop_signals |= one.traps_stop_signals;
+            }
+            sum
+        };
+        as_root(measure).unwrap_or_default()
+    }
+
+    /// The sum of the proportional set sizes. It is far slower to learn than [`Self::usage`].
+    pub fn memory(self) -> SharedOnce {
+        let measure = || {
+            let mut sum = SharedOnce::default();
+            for pid in self.members() {
+                let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
+                let resident = field(&rollup, "Pss:").map_or_else(|| of_process(pid).resident, |size| size as i64);
+                sum.resident += resident;
+                sum.own += resident - field(&rollup, "Pss_File:").unwrap_or(0) as i64;
+            }
+            sum
+        };
+        // If a process ends during one pass, its share of each page counts again for the others.
+        let passes = as_root(|| [measure(), measure()]).unwrap_or_default();
+        passes.into_iter().min_by_key(|pass| pass.resident).unwrap_or_default()
+    }
+}
+
+/// A shell with a trap on `EXIT`, and the runtimes of Go and Java, catch nearly every signal, SIGSEGV too. They then die
+/// by the signal or exit with its number, so they do not count.
+pub(crate) fn traps_stop_signals(caught: u64) -> bool {
+    let catches = |signal: Signal| caught >> (signal.as_raw() - 1) & 1 == 1;
+    (catches(Signal::TERM) || catches(Signal::HUP)) && !catches(Signal::SEGV)
+}
+
+/// With the CPU time and the disk traffic of the children that it has reaped.
+fn of_process(pid: Pid) -> Usage {
+    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    // The name comes before, and may hold anything.
+    let stat = String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next().unwrap_or_default());
+    let fields = Vec::from_iter(stat.split(' '));
+    let number = |position: usize| fields.get(position - 2).and_then(|digits| digits.parse::<i64>().ok()).unwrap_or(0);
+    let seconds = |own, reaped| (number(own) + number(reaped)) as f64 / rustix::param::clock_ticks_per_second() as f64;
+    let traffic = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
+    Usage {
+        user: seconds(14, 16),
+        system: seconds(15, 17),
+        image: number(23) / 1024,
+        resident: number(24) * rustix::param::page_size() as i64 / 1024,
+        bytes_read: field(&traffic, "read_bytes:").unwrap_or(0),
+        bytes_written: field(&traffic, "write_bytes:").unwrap_or(0),
+        processes: (number(23) > 0).into(),
+        traps_stop_signals: traps_stop_signals(number(34) as u64),
+    }
+}
+
+/// The number that follows `name` at the start of a line.
+pub(crate) fn field(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+}
