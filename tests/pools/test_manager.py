@@ -133,3 +133,36 @@ def test_a_stock_worker_joins_with_what_up_prints_and_runs_a_job(pool):
         finally:
             os.kill(up.pid, signal.SIGINT)
     assert up.returncode == 0
+
+
+def test_up_shows_its_jobs_only_to_its_owner_and_to_holders_of_a_token(pool):
+    host = pool.host("laptop", "stock", "", start=False, security="", password=None)
+    state, eyrie = host.dir / "my state, 2", pool.dir / "eyrie"
+    host.run("install", "-d", "-o", "alice", state)
+    host.start(["setpriv", "--reuid=alice", "--regid=alice", "--init-groups", eyrie, "up", "--dir", state])
+
+    def tool(user, *command, **config):
+        settings = {"cwd": state, "user": user, "config": config}
+        return host.attempt("env", f"CONDOR_CONFIG={state}/condor_config", *command, **settings)
+
+    def holding(user, token):
+        folder = host.write(f"{user}-tokens/token", token, mode=0o600).parent
+        host.run("chown", "-R", user, folder)
+        return {"SEC_TOKEN_DIRECTORY": folder, "SEC_CLIENT_AUTHENTICATION_METHODS": "IDTOKENS"}
+
+    def dashboard(user):
+        return tool(user, "curl", "-sw", "%{http_code}", "-o", "/dev/null", "127.0.0.1:9680/api/v1/slots").stdout
+
+    until(lambda: tool("alice", "condor_q").returncode, 0)
+    assert tool("alice", eyrie, "submit", "--wait", "--", "echo", "hunter2").stdout == "hunter2\n"
+    assert tool("alice", eyrie, "submit", "--hold", "--", "true").returncode == 0
+    address = host.write("address", (state / "spool/.schedd_address").read_text())
+    queue = [f"_CONDOR_SCHEDD_ADDRESS_FILE={address}", "condor_q", "-allusers", "-af", "ClusterId"]
+    assert (tool("alice", *queue).stdout, dashboard("alice")) == ("2\n", "200")
+    assert tool("bob", *queue).stdout == "" and dashboard("bob") == "401"
+    assert tool("bob", eyrie, "status").returncode != 0
+
+    worker = holding("bob", (state / "glidein.token").read_text())
+    assert tool("bob", eyrie, "status", **worker).returncode == 0 and tool("bob", *queue, **worker).stdout == ""
+    viewer = holding("bob", tool("alice", eyrie, "token", "create", "viewer", "--scope", "READ").stdout)
+    assert tool("bob", *queue, **viewer).stdout == "2\n"

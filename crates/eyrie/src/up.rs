@@ -107,6 +107,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         while schedd.as_ref().is_some_and(|file| !file.exists()) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(20));
         }
+        if schedd.as_ref().is_some_and(|file| !file.exists()) {
+            tracing::error!("the schedd has not started, so no job can be submitted yet; the lines above say why");
+        }
         let kind = if args.demo { ", with simulated glideins and jobs" } else { "" };
         let dashboard = dashboard.map_or(String::new(), |address| format!("Its dashboard is at http://{address}/\n\n"));
         let quoted = |path: &Path| shell_words::quote(&path.to_string_lossy()).into_owned();

@@ -38,6 +38,8 @@ pub use settings::Settings;
 use statistics::History;
 use tokio::sync::{Notify, watch};
 
+const RESTART_PAUSE: std::time::Duration = std::time::Duration::from_secs(10);
+
 pub struct Negotiator {
     daemon: Arc<Daemon>,
     /// The collector's ads, if it runs in this process.
@@ -90,7 +92,7 @@ impl Negotiator {
             tokio::select! {
                 _ = stopped.changed() => {}
                 () = running.keep_advertising() => {}
-                () = cycle::run_forever(running.clone()) => {}
+                () = running.keep_matching() => {}
             }
         });
         Ok(negotiator)
@@ -121,6 +123,15 @@ impl Negotiator {
         }
         self.off_thread(|negotiator| negotiator.file.lock().renew_stock_copy(&negotiator.settings().accounting)).await;
         self.withdraw();
+    }
+
+    /// Matching evaluates what users write. A panic there starts matching afresh, from the collector's ads, since an exit
+    /// would let one job take down the collector too, for as long as the job is queued.
+    async fn keep_matching(self: &Arc<Self>) {
+        while eyrie_daemon::contain_panics(cycle::run_forever(self.clone())).await.is_none() {
+            tracing::error!("matching has failed, and starts afresh in {} s", RESTART_PAUSE.as_secs());
+            tokio::time::sleep(RESTART_PAUSE).await;
+        }
     }
 
     fn settings(&self) -> Arc<Settings> {

@@ -94,7 +94,7 @@ fn follow(args: &Args, tool: &Tool) -> anyhow::Result<Option<Jobs>> {
     let Some(mut jobs) = within(tool, left().max(GRACE), queued(&schedd, ids))? else { return Ok(None) };
     // A history that cannot be read matters only if no other source tells how a job ended.
     let mut known = jobs.clone();
-    let searched = within(tool, left().max(GRACE), recall(&schedd, ids, &mut known));
+    let mut searched = within(tool, left().max(GRACE), recall(&schedd, ids, &mut known));
     // A mistyped number is found now, rather than when the other jobs have ended.
     if let Some(id) = ids.iter().find(|&&id| known.range(span(id)).next().is_none()) {
         let Some(()) = searched? else { return Ok(None) };
@@ -105,6 +105,7 @@ fn follow(args: &Args, tool: &Tool) -> anyhow::Result<Option<Jobs>> {
     let mut departed = Jobs::new();
 
     let (mut answered, mut cost) = (Instant::now(), Duration::ZERO);
+    let has_waited = jobs.values().any(is_unfinished);
     while jobs.values().any(is_unfinished) {
         // Short jobs are noticed soon, and a long wait or a long queue costs the schedd little.
         let pause = (began.elapsed() / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE).max(cost * 10);
@@ -127,7 +128,9 @@ fn follow(args: &Args, tool: &Tool) -> anyhow::Result<Option<Jobs>> {
         }
     }
     jobs.extend(ended);
-    let searched = within(tool, left().max(GRACE), recall(&schedd, ids, &mut jobs));
+    if has_waited {
+        searched = within(tool, left().max(GRACE), recall(&schedd, ids, &mut jobs));
+    }
     for (key, job) in
         departed.iter().filter(|(_, job)| matches!(job.state, State::Completed | State::Failed | State::Removed))
     {

@@ -109,8 +109,11 @@ fn a_wait_outlasts_a_restart_and_reads_the_ends_from_the_history() {
         &["ExitBySignal = true", "ExitSignal = 9"],
         &["ExitCode = 0"],
     ];
-    let history = Turn::List(ends.iter().zip(0..).map(|(end, process)| job(process, 4, end)).collect());
-    let schedd = Schedd::play(vec![Turn::List(vec![job(3, 2, &[])]), Turn::HangUp, Turn::List(vec![]), history]);
+    let mut early = Vec::from_iter(ends.iter().zip(0..).map(|(end, process)| job(process, 4, end)));
+    // By the time that the last job ends, the others have left the history.
+    let late = early.split_off(3);
+    let running = Turn::List(vec![job(3, 2, &[])]);
+    let schedd = Schedd::play(vec![running, Turn::List(early), Turn::HangUp, Turn::List(vec![]), Turn::List(late)]);
     let output = schedd.eyrie(&["wait", "12"]).output().unwrap();
     assert_eq!(String::from_utf8_lossy(&output.stdout), "12.2 failed: signal 9\n4 jobs: 3 completed, 1 failed.\n");
     assert_eq!(output.status.code(), Some(3));

@@ -78,7 +78,6 @@ fn write(
 ) -> io::Result<()> {
     writeln!(out, "107 1 CreationTimestamp {}", eyrie_daemon::now())?;
     writeln!(out, "101 Accountant. * *")?;
-    writeln!(out, "103 Accountant. {EXPORT_VERSION} 1")?;
     writeln!(out, "103 Accountant. LastUpdateTime {updated}")?;
     for (name, account) in accounts {
         let key = [b"Customer.", &*eyrie_classad::bytes_from_text(name)].concat();
@@ -89,7 +88,8 @@ fn write(
             writeln!(out, " {attribute} {value}")?;
         }
     }
-    Ok(())
+    // Last, so that any line after it shows that a stock negotiator has had the file.
+    writeln!(out, "103 Accountant. {EXPORT_VERSION} 1")
 }
 
 fn fields(account: &Account, configured_factor: f64) -> Vec<(String, String)> {

@@ -136,9 +136,8 @@ impl AccountsFile {
             );
         }
         let stock = read_stock_file(settings, found != 0)?;
-        // A failover, or a time under HTCondor, leaves stock's file with the later clock.
         let clock = (found != 0).then(|| read_clock(&connection)).transpose().map_err(unreadable)?;
-        let newer = stock.as_ref().filter(|stock| clock.is_none() || stock.clock > clock);
+        let newer = stock.as_ref().filter(|stock| clock.is_none_or(|clock| stock.is_newer_than(clock)));
         let (saved, updated) = migrate(&mut connection, found, newer.map(|it| &it.accounts)).map_err(unreadable)?;
         if let Some((from, newer)) = settings.stock_file.as_ref().zip(newer) {
             tracing::info!("imported {} accounts from {}", newer.accounts.by_name.len(), from.display());

@@ -29,6 +29,15 @@ pub(super) struct Imported {
     pub(super) clock: Option<i64>,
     /// Eyrie wrote it, though a stock negotiator may have carried on with it.
     pub(super) is_export: bool,
+    /// It is just as Eyrie wrote it.
+    is_untouched: bool,
+}
+
+impl Imported {
+    /// A failover, or a time under HTCondor, leaves the file with a later clock. Stock's edits do not move its clock.
+    pub(super) fn is_newer_than(&self, clock: i64) -> bool {
+        self.clock.is_some_and(|own| own > clock || (own == clock && !self.is_untouched))
+    }
 }
 
 /// `None` if there is no such file.
@@ -72,7 +81,9 @@ pub(super) fn read(path: &Path, settings: &Accounting) -> Result<Option<Imported
     }
     let clock = updated.map(|time| time as i64);
     let accounts = Accounts::restore(by_name, clock.unwrap_or_else(eyrie_daemon::now), settings);
-    Ok(Some(Imported { accounts, clock, is_export }))
+    let last = contents.ads.values().flat_map(|entry| entry.fields.values()).max_by_key(|field| field.line);
+    let is_untouched = last.is_some_and(|field| field.name == EXPORT_VERSION);
+    Ok(Some(Imported { accounts, clock, is_export, is_untouched }))
 }
 
 fn account(name: &str, entry: &Entry, settings: &Accounting) -> Result<Account, ImportError> {

@@ -123,8 +123,8 @@ fn save_varied_accounts(settings: &Accounting) -> Accounts {
     accounts.hold("lab.cy@home", slots(2), settings);
     accounts.edit("same@home", Edit::Set(Dial::Factor, settings.factor("same@home")), DAY).unwrap();
     for (value, dial) in (2..).zip(Dial::ALL) {
-        accounts.edit("bo@home", Edit::Set(dial, value as f64), DAY).unwrap();
-        accounts.edit("bo@home", lease(dial, 10.5 * value as f64, value * DAY), DAY).unwrap();
+        accounts.edit("ed@home", Edit::Set(dial, value as f64), DAY).unwrap();
+        accounts.edit("ed@home", lease(dial, 10.5 * value as f64, value * DAY), DAY).unwrap();
         accounts.edit("di@home", lease(dial, 7.0, value * DAY), DAY).unwrap();
     }
     accounts.advance(2 * DAY, HALF_LIFE);
@@ -150,8 +150,8 @@ fn what_stock_did_between_two_moves_is_kept_and_so_is_its_first_file() {
     let path = settings.stock_file.as_ref().unwrap();
     put_stock_file(&settings, STOCK);
     save_varied_accounts(&settings);
-    let by_stock = format!("103 Customer.same@home Floor 9\n103 Accountant. LastUpdateTime {}\n", 3 * DAY);
-    put_stock_file(&settings, &(fs::read_to_string(path).unwrap() + &by_stock));
+    let by_stock = "103 Customer.same@home Floor 9\n";
+    put_stock_file(&settings, &(fs::read_to_string(path).unwrap() + by_stock));
     let accounts = open(&settings);
     assert_eq!(accounts.terms("same@home", &settings).floor, 9.0);
     assert!(accounts.by_name.contains_key("lab.cy@home") && accounts.by_name.contains_key("lab.ann@home"));
@@ -181,6 +181,7 @@ fn absurd_numbers_in_the_file_are_brought_within_bounds() {
     let (_folder, settings) = spool();
     put_stock_file(&settings, STOCK);
     open(&settings);
+    fs::remove_file(settings.stock_file.as_ref().unwrap()).unwrap();
     let edit = "UPDATE accounts SET priority = 9e999, factor = 9e999, slots = 9223372036854775807, weight = 9e999";
     Connection::open(&settings.file).unwrap().execute_batch(edit).unwrap();
     let mut accounts = open(&settings);
