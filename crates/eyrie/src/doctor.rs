@@ -77,7 +77,7 @@ fn broken(why: &anyhow::Error) -> Finding {
         knob: knob.map(|knob| knob.name().into()),
         origin: knob.and_then(BadKnob::origin).or(load.and_then(LoadError::origin)).cloned(),
         message: knob.map_or_else(|| format!("{why:#}"), BadKnob::to_string),
-        fix: "Correct it; Eyrie does not start on this config.".into(),
+        fix: "Correct it; a daemon does not start on this config.".into(),
     }
 }
 

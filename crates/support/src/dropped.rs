@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use eyrie_config::{Config, Setting};
+use eyrie_config::{Config, Origin, Setting};
 
 use crate::refused::{asks_for_something, is_slot_type, split_prefix, value_of};
 use crate::{KNOBS, Reader, Status, refused_knobs};
@@ -87,10 +87,16 @@ fn reason(view: &Config, setting: &Setting, usage: &Usage) -> Option<DropReason>
     if KNOBS.find(prefix).is_some_and(|entry| entry.row.is_obsolete) {
         return KNOBS.find(prefix)?.row.reason.map(DropReason::Obsolete);
     }
+    // HTCondor's templates define many macros for the administrator to use or not.
+    let is_template = matches!(setting.origin, Origin::Template { .. });
     let is_used = usage.is_read || usage.is_mentioned;
     // An administrator's own macro may happen to fit a pattern.
     let Some(entry) = KNOBS.find(name).filter(|entry| !(entry.is_pattern() && is_used)) else {
-        return (!is_used).then_some(if usage.readers.is_empty() { DropReason::Foreign } else { DropReason::Unknown });
+        return (!is_used && !is_template).then_some(if usage.readers.is_empty() {
+            DropReason::Foreign
+        } else {
+            DropReason::Unknown
+        });
     };
     let row = entry.row;
     if row.is_obsolete {
@@ -100,7 +106,7 @@ fn reason(view: &Config, setting: &Setting, usage: &Usage) -> Option<DropReason>
         return entry.is_pattern().then_some(DropReason::Foreign);
     }
     match row.status {
-        Status::Honoured if usage.is_read => None,
+        Status::Honoured if usage.is_read || is_template => None,
         // The master's patterns are for daemons that another host may list.
         Status::Honoured if entry.is_pattern() => {
             Some(if row.readers == [Reader::Master] { DropReason::Foreign } else { DropReason::Unlisted })

@@ -114,7 +114,7 @@ fn a_starters_knob_has_the_value_that_a_starter_would_read() {
 fn a_setting_without_effect_is_reported_on_the_hosts_that_it_concerns() {
     let text = "VM_TYPE = kvm\nENABLE_SSH_TO_JOB = false\nMAX_ACCEPTS_PER_CYCLE = 9\nNO_SUCH_THING = 1\nMINE = 2\n\
                 START = $(MINE) > 1\nSTARTER.EXECUTE = /elsewhere\nSLOT_TYPE_7 = cpus=1\nHOSTALLOW_READ = *\n\
-                DAGMAN_VERBOSITY = 3\nEVENT_LOG = /log\nTOOL.PLUGINS = /a.so\nUSE_PID_NAMESPACES = true";
+                DAGMAN_VERBOSITY = 3\nEVENT_LOG = /log\nTOOL.PLUGINS = /a.so\nUSE_PID_NAMESPACES = true\nuse FEATURE : POLICY_EXPR_FRAGMENTS";
     let dropped = dropped_settings(&[&load("STARTD", text)]);
     let found = Vec::from_iter(dropped.iter().map(|dropped| (dropped.setting.name.as_str(), dropped.reason)));
     assert!(

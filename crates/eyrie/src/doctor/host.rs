@@ -9,7 +9,7 @@ use eyrie_config::{Config, Finding};
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, Uid, User, faccessat};
 
-use crate::serve::Plan;
+use crate::serve::{Member, Plan};
 
 /// Who must be able to write in a folder that is there already.
 #[derive(Clone, Copy)]
@@ -47,6 +47,8 @@ pub(super) fn review(plan: &Plan, master: &Config) -> Vec<Finding> {
             _ => {}
         }
     }
+    let obstacles = plan.apart.iter().flat_map(Member::check_host);
+    findings.extend(obstacles.map(|obstacle| super::broken(&obstacle.into())));
     let stock = plan.programs.iter();
     findings
         .extend(stock.filter_map(|(name, path)| program(master, name, path.as_deref(), "that daemon cannot start")));

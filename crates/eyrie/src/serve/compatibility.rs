@@ -35,12 +35,13 @@ const KNOBS_PREFACE: &str = "
 ## Knobs
 
 A knob that confines or forbids something is refused unless it is honoured. It stops only the daemon that it is for, and only
-when its value asks for something. To keep it, list that daemon in `EYRIE_STOCK_DAEMONS`. A name that is not on this page is
+when its value asks for something. To keep it, list that daemon in `EYRIE_STOCK_DAEMONS`. HTCondor's default job transform,
+which retries Pelican downloads, is passed over. A name that is not on this page is
 reported, unless another setting uses it. Stock daemons and tools on the same host may still act on a knob that Eyrie reports.
 
 The schedd plays its shadows, and the startd its starters. A knob that only a shadow or a starter reads is honoured with the
-prefix `SHADOW.` or `STARTER.`, and inside `if $(IsShadow)` or `if $(IsStarter)`. One that the daemon reads too, such as a
-security setting, has a single value in Eyrie. Its prefixed form is refused if it could forbid more than the daemon's own value
+prefix `SHADOW.` or `STARTER.`, and inside `if $(IsShadow)` or `if $(IsStarter)`. So is `SYSTEM_PERIODIC_*`. Another knob that the
+daemon reads too, such as a security setting, has a single value in Eyrie. Its prefixed form is refused if it could forbid more than the daemon's own value
 does, and is otherwise reported. The same goes for a starter's knob with a prefix such as `SLOT_TYPE_1.`.
 ";
 
@@ -59,14 +60,16 @@ HTCondor only records, or that is the user's own, is kept in the job's ad.
 
 Eyrie's schedd has the vanilla and scheduler universes, and the grid universe for [EC2](ec2.md). It refuses other universes,
 late materialization, and `s3://` and `gs://` URLs. Eyrie's workers run vanilla jobs. A job that is refused only on a worker
-is queued and waits for a stock worker; [`eyrie why job`](why.md) names the feature that it waits for.
+is queued and waits for a stock worker; [`eyrie why job`](why.md) names the feature that it waits for. An X.509 proxy goes
+to the worker as a file. It is not refreshed there, and the schedd does not set `x509userproxysubject` and its kin.
 ";
 
 const COMMANDS_OF_DAEMONS: &str = "
 ## Commands
 
 Eyrie answers these, for a peer that holds any one of the levels. It refuses every other command, and logs that.
-Where the schedd lists ALLOW second, that admits only a worker that calls in the session of its claim.
+Where the schedd lists ALLOW second, that admits only a worker that calls in the session of its claim. So `condor_suspend`,
+`condor_ssh_to_job`, `condor_tail`, `condor_now`, `condor_q -autocluster`, `condor_history -epochs` and exporting jobs all fail.
 ";
 
 #[tokio::test]

@@ -227,6 +227,14 @@ impl Member {
         matches!(self.role, Role::Schedd(_) | Role::Startd(_))
     }
 
+    /// What on this host would keep it from starting, as far as its role can tell without changing anything.
+    pub(crate) fn check_host(&self) -> Vec<BadKnob> {
+        match &self.role {
+            Role::Schedd(settings) => settings.check_host(&self.config),
+            _ => Vec::new(),
+        }
+    }
+
     pub(crate) fn is_collector(&self) -> bool {
         matches!(self.role, Role::Collector(..))
     }

@@ -107,7 +107,21 @@ fn every_honoured_knob_is_read() {
 #[test]
 fn every_honoured_command_and_attribute_is_named_in_the_code() {
     let commands = absent_from(&code_of(&["submit", "config"]), &COMMANDS, &[]);
-    let built_from_parts = ["OnExitHoldReason", "OnExitHoldSubCode", "PeriodicHoldReason", "PeriodicHoldSubCode"];
-    let attributes = absent_from(&code_of(&["schedd", "startd", "transfer", "eyrie"]), &ATTRIBUTES, &built_from_parts);
+    // The code builds these names, or has them inside an expression.
+    let built_from_parts =
+        ["Arguments", "OnExitHoldReason", "OnExitHoldSubCode", "PeriodicHoldReason", "PeriodicHoldSubCode"];
+    let attributes =
+        absent_from(&code_of(&["schedd", "startd", "transfer", "urls", "classad"]), &ATTRIBUTES, &built_from_parts);
     assert_eq!((commands, attributes), Default::default(), "crates/support/table.txt calls these honoured");
+}
+
+#[test]
+fn no_command_that_submit_reads_is_refused() {
+    let code = code_of(&["submit"]);
+    let is_read = |entry: &Entry| {
+        let name = entry.name.to_lowercase();
+        code.contains(&name.strip_suffix('*').map_or(format!("\"{name}\""), |start| format!("\"{start}")))
+    };
+    let refused = COMMANDS.entries().filter(|entry| entry.row.status == Status::Refused);
+    assert_eq!(Vec::from_iter(refused.filter(is_read).map(|entry| entry.form)), [""; 0]);
 }
