@@ -265,7 +265,10 @@ fn glidein_arguments(args: &Args, tool: &Tool) -> anyhow::Result<Vec<String>> {
         format!("--site={}", args.annex),
         format!("--idle-exit={}", args.idle_exit.as_secs_f64()),
     ];
-    words.extend(args.slots.iter().flat_map(|slots| [format!("--cpus={slots}"), format!("--set=NUM_SLOTS={slots}")]));
+    if let Some(slots) = args.slots {
+        words.extend([format!("--cpus={slots}"), format!("--set=NUM_SLOTS={slots}")]);
+        words.push("--set=SLOT_TYPE_0_PARTITIONABLE=false".into());
+    }
     Ok(words)
 }
 
