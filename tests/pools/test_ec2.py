@@ -98,6 +98,7 @@ def test_a_stock_submit_file_starts_an_instance_and_the_job_ends_with_it(pool):
 
         for wish, files, cause in (
             ("", {"secret": "wrong"}, "AuthFailure"),
+            ("ec2_parameter_names = Monitoring.On\nec2_parameter_Monitoring_On = true", {}, "UnknownParameter"),
             ("ec2_ebs_volumes = vol-1:/dev/sdf\nec2_availability_zone = us-east-1a", {}, "InvalidVolume"),
             (f"ec2_secret_access_key = {schedd.write('others', SECRET, 0o600)}\nskip_filechecks = true", {}, "Permission denied"),
         ):

@@ -81,7 +81,7 @@ impl Environment {
             ),
             retries: retries.unwrap_or(20),
             redirects: self.number("CURL_MAX_REDIRS").filter(|most| *most > 0).unwrap_or(30),
-            first_pause: Duration::from_millis(250),
+            first_pause: Duration::from_secs(1),
         }
     }
 

@@ -6,7 +6,11 @@ const SHORTEST_SECRET: usize = 6;
 /// The URL's scheme, host and path.
 pub fn without_secrets(url: &str) -> String {
     let Some((scheme, rest)) = url.split_once("://") else { return before_query(url).into() };
-    let rest = before_query(rest);
+    // What follows a colon and is no port is a password, which a bare `?` or `#` in it has cut short.
+    let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
+    let port = authority.rsplit(['@', ']']).next().and_then(|host| host.split_once(':')).map(|(_, port)| port);
+    let is_cut = port.is_some_and(|port| port.parse::<u16>().is_err());
+    let rest = before_query(rest.rsplit_once('@').filter(|_| is_cut).map_or(rest, |(_, rest)| rest));
     // A password with a bare `/` in it moves the `@` into what looks like the path.
     let has_password = rest.split('/').next().is_some_and(|authority| authority.contains(':'));
     let searched = if has_password { rest } else { rest.split('/').next().unwrap_or_default() };
@@ -56,6 +60,8 @@ mod tests {
             ("https://me:pw@host:8443/a/b?token=hush#more", "https://host:8443/a/b"),
             ("https://host/mail@home?to=a@b", "https://host/mail@home"),
             ("s3://id:se/cret@bucket/key", "s3://bucket/key"),
+            ("https://me:pass#word@host/f?q", "https://host/f"),
+            ("https://[::1]:8/f?to=a@b", "https://[::1]:8/f"),
             ("osdf:///path?authz=x", "osdf:///path"),
         ] {
             assert_eq!(without_secrets(url), expected);
