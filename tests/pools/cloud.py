@@ -64,13 +64,15 @@ class Server:
         # `garble` spoils the answer to the next attachment of a volume.
         self.faults, self.requests, self.launches = {"throttle": 0, "stock": {}, "stall": 0, "fail": []}, 0, []
         # A key of `stock` may also be TYPE@SUBNET. `full` lists subnets without addresses, and `refuse` has a code for an action.
-        # `prices` has the spot price of each type in each zone.
+        # `prices` has the spot price of each type in each zone. With `hang`, no listing is answered.
         self.faults |= {"full": [], "refuse": {}, "prices": {}}
         self.tokens = []
         self.model = Session().get_service_model("ec2")
 
     def __call__(self, environ, respond):
         body = environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+        if self.faults.get("hang") and b"Action=DescribeInstances" in body:
+            threading.Event().wait()
         with self.lock:
             before = len(self.launches)
             answer = self.control(json.loads(body), respond) if environ["PATH_INFO"] == "/control" else self.api(environ, body, respond)

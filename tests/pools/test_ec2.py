@@ -263,11 +263,13 @@ def test_instances_join_by_their_user_data_run_jobs_and_leave_when_idle_or_on_no
     until(lambda: manager.annex()["states"], {"running": 1})
 
 
-def test_the_schedd_ends_an_annex_with_its_lease(rented):
+def test_the_schedd_ends_an_annex_with_its_lease_even_if_listing_hangs(rented):
     manager, cloud = rented
     (manager.home / "eyrie/local.conf").write_text(QUICK + "DAEMON_LIST = MASTER COLLECTOR SCHEDD\nPERIODIC_EXPR_INTERVAL = 1")
     manager.host.crash()
     manager.start()
     manager.rent("--count", "2", "--lease", "10", "--type", "m5.large")
+    until(cloud.instances)
+    cloud.ask(hang=True)
     until(manager.annex, None)
     assert [instance["state"] for instance in cloud.instances()] == ["terminated"] * 2
