@@ -105,8 +105,7 @@ impl Schedd {
         let account = self.accounts.find(&job.ad.string("Owner").unwrap_or_default()).await;
         let account = account.map_err(|why| Ending::Refused(Hold::new(code::NO_ACCOUNT, why)))?;
         self.saved().await.map_err(|_| Ending::Unused)?;
-        let running = self.queue.lock().job(job.id).map_or_else(|| job.ad.clone(), |current| current.ad.clone());
-        let process = match Process::start(job.id, running, account, self.settings()).await {
+        let process = match Process::start(job.id, job.ad.clone(), account, self.settings()).await {
             Ok(process) => process,
             Err(why) if why.is_passing() => return Err(self.put_off(job.id, &why)),
             Err(hold) => return Err(Ending::Refused(hold)),

@@ -11,7 +11,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, AdBuilder, path_from_text};
+use eyrie_classad::{Ad, AdBuilder, Name, path_from_text};
 use eyrie_daemon::now;
 use eyrie_wire::{Stream, WireError};
 pub(crate) use ferry::Ferry;
@@ -50,6 +50,8 @@ pub(crate) struct Run<'a> {
     pass: Pass,
     /// Whether the job's program has begun.
     is_executing: bool,
+    /// The `MATCH_*` attributes that this match has added. Stock's workers do not get them.
+    new_expansions: Vec<Name>,
     /// The job's scratch directory, from when the starter names it until the execute event does.
     scratch: Option<String>,
     /// The starter's latest update, if that says how the program ended.
@@ -115,6 +117,7 @@ impl<'a> Run<'a> {
             pass: Pass::issue(schedd, job.id, &view::as_matched(&job.ad).build()).await?,
             stop: job.stop,
             is_executing: is_executing(&job.ad),
+            new_expansions: Vec::new(),
             scratch: None,
             exit_report: None,
             last_contact: Instant::now(),
@@ -132,6 +135,8 @@ impl<'a> Run<'a> {
         // It may have been edited since it was taken.
         job.ad = schedd.queue.lock().job(id).map_or(job.ad, |current| current.ad.clone());
         let expansions = expand::all(&job.ad, &claim.slot, now()).map_err(refused)?;
+        let new_expansions = expansions.iter().map(|it| it.name().clone()).filter(|name| job.ad.get(name).is_none());
+        let new_expansions = Vec::from_iter(new_expansions);
         {
             let mut queue = schedd.queue.lock();
             if !queue.start(id, claim.whereabouts(), |old, ad| describe_match(claim, old, ad.merge(&expansions))) {
@@ -139,7 +144,7 @@ impl<'a> Run<'a> {
             }
             job.ad = queue.job(id).map_or(job.ad, |current| current.ad.clone());
         }
-        let run = Self::new(claim, job).await.map_err(unfit)?;
+        let run = Self { new_expansions, ..Self::new(claim, job).await.map_err(unfit)? };
         // A job whose claim is not on disk could not be found again after a crash, and would run twice.
         let ad = run.ad_for_worker().build();
         let (saved, checked) = tokio::join!(schedd.saved(), run.check_iwd(&ad));
@@ -297,13 +302,16 @@ impl<'a> Run<'a> {
             ad.set("JobLeaseDuration", settings.default_lease);
         }
         // The startd has these from the request for the claim, and must not hear others from the job.
-        for name in ["RemoteGroup", "RemoteNegotiatingGroup", "RemoteAutoregroup", IS_EXECUTING] {
+        for name in ["RemoteGroup", "RemoteNegotiatingGroup", "RemoteAutoregroup", "ScheddName", IS_EXECUTING] {
             ad.remove(name);
         }
         if let Some(resources) = self.claim.slot.attribute("MachineResources") {
             ad.copy("ProvisionedResources", resources);
         }
-        self.introduce(ad.set("ScheddName", self.schedd.name.as_str()).remove("SpooledOutputFiles"));
+        for name in &self.new_expansions {
+            ad.remove(name.as_str());
+        }
+        self.introduce(ad.set("OsUser", job.value("Owner")));
         ad
     }
 

@@ -61,6 +61,7 @@ impl JobEdit<'_> {
     pub(crate) fn start_run(&mut self) {
         let (old, now) = (self.old, self.now);
         self.enter(Status::Running).add("JobRunCount", 1).clear_all(&VACATE_REASON).clear_run_attributes();
+        self.clear_all(&["ExecuteDirWasEncrypted"]);
         self.ad.set("CurrentHosts", 1).set("ShadowBday", now).set("OrigMaxHosts", old.int("MaxHosts").unwrap_or(1));
         self.ad.set("JobStartDate", old.int("JobStartDate").unwrap_or(now)).set("JobCurrentStartDate", now);
         self.ad.set("RemoteUserCpu", 0.0).set("RemoteSysCpu", 0.0).set("LastSuspensionTime", 0);
@@ -82,6 +83,8 @@ impl JobEdit<'_> {
         if place == Place::Workers {
             let seconds = self.seconds_since("JobCurrentStartDate");
             self.ad.set("ActivationSetupDuration", seconds);
+            // The list is of an earlier run, and this run's worker may send none.
+            self.clear_all(&["SpooledOutputFiles"]).note_first_run();
         }
     }
 
@@ -170,6 +173,9 @@ impl JobEdit<'_> {
             self.add_real("CumulativeSlotTime", slot_weight(self.old) * seconds);
             self.ad.set("LastRemoteWallClockTime", seconds);
         }
+        if Place::of(self.old) == Place::Workers {
+            self.note_first_run();
+        }
         self.ad.set("CurrentHosts", 0);
         self.clear_all(&["LastRemotePool"]).keep_as_last(&["RemoteHost", "RemotePool", "PublicClaimId"]);
         self.clear_all(&["ShadowBday", "StartdIpAddr", "RemoteSlotID", "JobDisconnectedDate", IS_EXECUTING]);
@@ -198,6 +204,15 @@ impl JobEdit<'_> {
             };
         }
         self
+    }
+
+    /// What a job has once it has been on a worker. Stock sets these too late for the first run's `.job.ad`.
+    fn note_first_run(&mut self) {
+        if self.old.attribute("InitialWaitDuration").is_none() {
+            let [queued, started] = ["QDate", "JobCurrentStartDate"].map(|date| self.old.int(date).unwrap_or(self.now));
+            self.ad.set("InitialWaitDuration", started.saturating_sub(queued));
+        }
+        self.start_transfer_totals();
     }
 
     fn clear_run_attributes(&mut self) -> &mut Self {
@@ -295,7 +310,14 @@ pub(crate) fn is_executing(job: &Ad) -> bool {
 
 /// Why the present or the latest run was cut short.
 pub(crate) fn vacate_reason(job: &Ad) -> Option<Hold> {
-    let [reason, code, subcode] = VACATE_REASON;
+    read_reason(job, VACATE_REASON)
+}
+
+pub(crate) fn hold_reason(job: &Ad) -> Option<Hold> {
+    read_reason(job, HOLD_REASON)
+}
+
+fn read_reason(job: &Ad, [reason, code, subcode]: [&str; 3]) -> Option<Hold> {
     Some(Hold::new(job.int(code)?, job.string(reason).unwrap_or_default()).with(job.int(subcode).unwrap_or(0)))
 }
 

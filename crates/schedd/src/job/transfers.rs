@@ -59,15 +59,20 @@ impl Direction {
 }
 
 impl JobEdit<'_> {
-    /// A job has these from its first start on a worker, whether or not it moves any files.
-    pub(crate) fn prepare_transfers(&mut self) {
+    pub(crate) fn count_inputs(&mut self) {
+        inputs_by_protocol(self.old).write(self.ad, "TransferInputFileCounts");
+    }
+
+    /// A job has these whether or not it moves any files.
+    pub(super) fn start_transfer_totals(&mut self) {
         for names in [Direction::Input, Direction::Output].map(Direction::attributes) {
-            self.add_real(names.total_bytes, 0.0);
+            if self.old.attribute(names.total_bytes).is_none() {
+                self.ad.set(names.total_bytes, 0.0);
+            }
             if self.old.attribute(names.statistics).is_none() {
                 Counts::default().write(self.ad, names.statistics);
             }
         }
-        inputs_by_protocol(self.old).write(self.ad, "TransferInputFileCounts");
     }
 
     pub(crate) fn note_transfer(&mut self, direction: Direction, step: TransferStep) {

@@ -180,7 +180,9 @@ impl Schedd {
                 (ad.build(), true)
             }
             Some("5") if job.int("HoldReasonCode") == Some(code::SPOOLING) => {
-                (job.edit().merge(&spooled_attributes(&job, &self.spool_folder(id))).build(), false)
+                let mut ad = job.edit();
+                ad.merge(&spooled_attributes(&job, &self.spool_folder(id)));
+                (ad.set("InitialJobStatus", Status::Held as i64).build(), false)
             }
             Some("5") if job.int("HoldReasonCode") == Some(code::SUBMITTED_ON_HOLD) => {
                 let mut ad = job.edit();

@@ -10,9 +10,14 @@ use eyrie_daemon::now;
 
 use super::Queue;
 use crate::event::Event;
-use crate::job::edit::{JobEdit, vacate_reason};
+use crate::job::edit::{JobEdit, hold_reason, vacate_reason};
 use crate::job::{Hold, JobId, Place, Status, code, one_line};
 use crate::policy::{Policy, Verdict};
+
+/// Notes in the ad of a job that was held or removed while it ran: the events that its log gets when the run has ended.
+/// They are saved with the hold, so a crash loses neither.
+const OWES_EVICTED_EVENT: &str = "EyrieRunOwesEvictedEvent";
+const OWES_HELD_EVENT: &str = "EyrieRunOwesHeldEvent";
 
 /// What a job's task has been told. It only ever grows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -76,7 +81,7 @@ impl Queue {
             job.start_run();
             if let Some(first_match) = first_match {
                 job.ad.set("FirstJobMatchDate", job.old.int("FirstJobMatchDate").unwrap_or(first_match));
-                job.prepare_transfers();
+                job.count_inputs();
             }
             describe(job.old, job.ad);
         })
@@ -100,11 +105,24 @@ impl Queue {
     }
 
     pub(crate) fn release(&mut self, id: JobId, reason: &str) {
-        if self.job(id).is_some_and(|job| job.status == Status::Held) {
-            let reason = one_line(reason);
-            self.edit_job(id, |job| _ = job.enter(Status::Idle).leave_hold().ad.set("ReleaseReason", reason.as_str()));
+        let Some(job) = self.job(id).filter(|job| job.status == Status::Held) else { return };
+        // The log had no event for that hold either.
+        let was_spooling = job.ad.int("HoldReasonCode") == Some(code::SPOOLING);
+        let reason = one_line(reason);
+        self.log_owed_events(id);
+        self.edit_job(id, |job| _ = job.enter(Status::Idle).leave_hold().ad.set("ReleaseReason", reason.as_str()));
+        if !was_spooling {
             self.tell(id, &Event::Released(&reason));
         }
+    }
+
+    /// Whether what the job's worker does is still logged: until the log has the end of its run.
+    pub(crate) fn logs_run(&self, id: JobId) -> bool {
+        self.job(id).is_some_and(|job| match job.status {
+            Status::Running => true,
+            Status::Removed => job.claim.is_some(),
+            _ => job.ad.boolean(OWES_HELD_EVENT) == Some(true),
+        })
     }
 
     /// A job that is running stays in the queue until it has stopped.
@@ -153,6 +171,7 @@ impl Queue {
         let place = Place::of(&job.ad);
         let has_run = job.claim.take().is_some();
         let ad = job.ad.clone();
+        self.log_owed_events(id);
         match ending {
             Ending::Exited if status == Status::Running => self.end_with_exit(id, policy.at_exit(&ad, now())),
             Ending::Judged(verdict) if status == Status::Running => self.end_with_exit(id, verdict),
@@ -226,9 +245,14 @@ impl Queue {
 
     fn hold_by(&mut self, id: JobId, hold: &Hold, how: Stop, stopper: Stopper) {
         if self.job(id).is_some_and(|job| !job.status.is_final()) {
-            self.interrupt(id, how, hold, stopper);
+            self.log_owed_events(id);
+            let is_stopping = self.interrupt(id, how, hold, stopper);
             self.edit_job(id, |job| _ = job.hold(hold));
-            self.tell(id, &Event::Held(hold));
+            if is_stopping {
+                self.change(id, |_, ad| _ = ad.set(OWES_HELD_EVENT, true));
+            } else {
+                self.tell(id, &Event::Held(hold));
+            }
         }
     }
 
@@ -238,6 +262,7 @@ impl Queue {
             Some(Status::Completed) => _ = self.change(id, |_, ad| _ = ad.set("LeaveJobInQueue", false)),
             Some(_) => {
                 let why = Hold::new(code::JOB_REMOVED, reason);
+                self.log_owed_events(id);
                 self.interrupt(id, how, &why, stopper);
                 self.edit_job(id, |job| _ = job.enter(Status::Removed).leave_hold().ad.set("RemoveReason", why.reason));
                 if self.job(id).is_some_and(|job| job.claim.is_none()) {
@@ -247,21 +272,38 @@ impl Queue {
         }
     }
 
-    /// For a job that is about to be held or removed.
-    fn interrupt(&mut self, id: JobId, how: Stop, why: &Hold, stopper: Stopper) {
+    /// For a job that is about to be held or removed. True if its events must wait for the end of its run.
+    fn interrupt(&mut self, id: JobId, how: Stop, why: &Hold, stopper: Stopper) -> bool {
         self.stop(id, how);
-        if !self.job(id).is_some_and(|job| job.status == Status::Running && job.claim.is_some()) {
+        let Some(job) = self.job(id).filter(|job| job.status == Status::Running && job.claim.is_some()) else {
+            return false;
+        };
+        // An instance may take minutes to end, and sends nothing that the log should have first.
+        let is_in_cloud = Place::of(&job.ad) == Place::Cloud;
+        self.edit_job(id, |job| match stopper {
+            Stopper::Schedd => _ = job.vacate(why).ad.set(OWES_EVICTED_EVENT, true),
+            Stopper::ShadowPolicy => _ = job.vacate(&Hold::new(code::CLAIM_DEACTIVATED, "Claim deactivated")),
+        });
+        if is_in_cloud {
+            self.log_owed_events(id);
+        }
+        !is_in_cloud
+    }
+
+    /// When the run has ended, or sooner if the job's status changes again.
+    fn log_owed_events(&mut self, id: JobId) {
+        let Some(ad) = self.job(id).map(|job| job.ad.clone()) else { return };
+        let owes = |event| ad.boolean(event) == Some(true);
+        if !owes(OWES_EVICTED_EVENT) && !owes(OWES_HELD_EVENT) {
             return;
         }
-        match stopper {
-            Stopper::Schedd => {
-                self.edit_job(id, |job| _ = job.vacate(why).end_activation(Some(now())));
-                self.tell(id, &Event::Evicted(why));
-            }
-            Stopper::ShadowPolicy => {
-                self.edit_job(id, |job| _ = job.vacate(&Hold::new(code::CLAIM_DEACTIVATED, "Claim deactivated")));
-            }
+        if let Some(why) = vacate_reason(&ad).filter(|_| owes(OWES_EVICTED_EVENT)) {
+            self.tell(id, &Event::Evicted(&why));
         }
+        if let Some(hold) = hold_reason(&ad).filter(|_| owes(OWES_HELD_EVENT)) {
+            self.tell(id, &Event::Held(&hold));
+        }
+        self.edit_job(id, |job| _ = job.clear_all(&[OWES_EVICTED_EVENT, OWES_HELD_EVENT]));
     }
 
     fn log_abort(&mut self, id: JobId) {

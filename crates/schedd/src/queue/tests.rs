@@ -77,9 +77,9 @@ fn a_running_job_is_aborted_once_and_only_when_it_has_stopped() {
     let _taken = queue.take(FIRST);
     queue.start(FIRST, "claim".into(), |_, _| {});
     (0..2).for_each(|_| queue.remove(FIRST, "why", Stop::Gently));
-    assert_eq!((events(&mut queue), queue.unsaved.finished.len()), (vec!["004".into()], 0));
+    assert_eq!((events(&mut queue), queue.unsaved.finished.len()), (vec![], 0));
     queue.end(FIRST, Ending::Exited, &Policy::default());
-    assert_eq!((events(&mut queue), &queue.unsaved.finished[..]), (vec!["009".into()], &[FIRST][..]));
+    assert_eq!((events(&mut queue), &queue.unsaved.finished[..]), (vec!["004".into(), "009".into()], &[FIRST][..]));
 }
 
 /// The sums and the autoclusters that are kept up, against those worked out afresh.

@@ -65,7 +65,10 @@ impl Run<'_> {
             }
             TERMINATION => {
                 let report = call.ad()?;
-                self.schedd.queue.lock().edit_job(self.id, |job| usage::absorb_exit(self.id, 0, &report, job));
+                self.schedd
+                    .queue
+                    .lock()
+                    .edit_job(self.id, |job| usage::absorb_exit_without_outputs(self.id, &report, job));
                 answer.int(0);
             }
             NOTIFY => {
@@ -205,7 +208,7 @@ impl Run<'_> {
             other => other,
         };
         if let Some(report) = self.exit_report.take().filter(|_| code == code::OUTPUT_TRANSFER) {
-            self.schedd.queue.lock().edit_job(self.id, |job| usage::absorb_exit(self.id, 0, &report, job));
+            self.schedd.queue.lock().edit_job(self.id, |job| usage::absorb_exit_without_outputs(self.id, &report, job));
         }
         let slot = self.job().string("RemoteHost").unwrap_or_default().into_owned();
         let own = self.pass.ferry().settle().await.filter(|hold| !hold.is_passing());

@@ -15,7 +15,7 @@ use crate::Schedd;
 use crate::event::Event;
 use crate::flock::near::Route;
 use crate::job::transfers::{Direction, TransferStep};
-use crate::job::{Hold, JobId, Status, code};
+use crate::job::{Hold, JobId, code};
 use crate::queue::Queue;
 
 /// The most events that a worker may add to the job's log in one run.
@@ -118,9 +118,7 @@ impl Ferry {
 
     /// For an event that the worker has caused.
     pub(super) fn tell(&self, queue: &mut Queue, event: &Event) {
-        if queue.job(self.id).is_some_and(|job| job.status == Status::Running)
-            && self.events.fetch_add(1, Relaxed) < MAX_EVENTS
-        {
+        if queue.logs_run(self.id) && self.events.fetch_add(1, Relaxed) < MAX_EVENTS {
             queue.tell(self.id, event);
         }
     }

@@ -23,9 +23,6 @@ pub(super) fn describe_match(claim: &Claim, old: &Ad, ad: &mut AdBuilder) {
     if let Some(socket) = claim.startd.sockets().first() {
         ad.set("StartdPrincipal", format!("{}/{}", eyrie_security::WORKER, socket.ip()));
     }
-    if old.attribute("InitialWaitDuration").is_none() {
-        ad.set("InitialWaitDuration", now.saturating_sub(old.int("QDate").unwrap_or(now)));
-    }
     // A job's own word for it would count it as flocked.
     if slot.attribute("RemotePool").or(old.attribute("RemotePool")).is_some() {
         ad.set("RemotePool", slot.value("RemotePool"));

@@ -119,6 +119,15 @@ pub(crate) fn absorb_exit(id: JobId, status: i64, report: &Ad, job: &mut JobEdit
     }
 }
 
+/// The same, for a program whose outputs then failed to arrive. Stock spells out more of its end in that case.
+pub(super) fn absorb_exit_without_outputs(id: JobId, report: &Ad, job: &mut JobEdit) {
+    job.ad.set("JobCoreDumped", false);
+    if report.boolean("ExitBySignal") != Some(true) {
+        job.ad.set("ExitReason", "Exited normally");
+    }
+    absorb_exit(id, 0, report, job);
+}
+
 fn may_copy(attribute: &Attribute) -> bool {
     let (name, text) = (attribute.name().as_str(), attribute.text());
     let is_listed = NAMES.contains(&name)

@@ -67,6 +67,8 @@ fn a_job_that_its_worker_sends_back_is_idle_and_its_next_start_clears_the_reason
 fn a_users_hold_logs_an_eviction_and_a_policys_does_not_and_its_release_waits_for_the_end_of_the_run() {
     let mut queue = executing("");
     queue.hold(ID, &Hold::new(code::USER_REQUEST, "via condor_hold"));
+    assert!(events(&mut queue).is_empty() && queue.logs_run(ID));
+    queue.end(ID, crate::run::vacated(), &policy(""));
     assert_eq!(events(&mut queue), "004 012");
     assert_eq!(shown(&queue, "NumVacatesByReason"), "[ UserRequest = 1 ]");
 
