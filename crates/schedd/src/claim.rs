@@ -81,7 +81,16 @@ impl Offer {
 
 fn is_from_negotiator(name: &str) -> bool {
     OF_THE_MATCH.iter().chain(&[LIMITS]).any(|own| own.eq_ignore_ascii_case(name))
-        || name.starts_with(NEGOTIATOR_PREFIX)
+        || name.get(..NEGOTIATOR_PREFIX.len()).is_some_and(|start| start.eq_ignore_ascii_case(NEGOTIATOR_PREFIX))
+}
+
+/// For an ad from a user or a worker.
+fn without_negotiators_words(ad: &Ad) -> AdBuilder {
+    let mut edited = ad.edit();
+    for name in ad.iter().map(|attribute| attribute.name().as_str()).filter(|name| is_from_negotiator(name)) {
+        edited.remove(name);
+    }
+    edited
 }
 
 impl Schedd {
@@ -179,15 +188,14 @@ impl Claim {
         Whereabouts::text(&self.startd.to_string(), &self.id)
     }
 
-    /// For the job's ad in a request for the claim. The startd accounts for the slot by these, and they are the
-    /// negotiator's to say.
-    fn state_terms_of_match(&self, job: &mut AdBuilder) {
-        for name in OF_THE_MATCH {
-            match self.slot.attribute(name) {
-                Some(attribute) => job.copy(name, attribute),
-                None => job.remove(name),
-            };
+    /// The job's ad for the request for the claim. The startd accounts for the slot by some of its attributes, which
+    /// are the negotiator's to say.
+    fn with_terms_of_match(&self, job: &Ad) -> AdBuilder {
+        let mut ad = without_negotiators_words(job);
+        for attribute in OF_THE_MATCH.iter().filter_map(|name| self.slot.attribute(name)) {
+            ad.copy(attribute.name().as_str(), attribute);
         }
+        ad
     }
 
     /// The claim id less its secret.
@@ -259,11 +267,7 @@ impl Claim {
 
     /// A slot that the startd has described, with what the negotiator said of this one.
     fn adopt(&self, slot: &Ad, notes: &Ad) -> Ad {
-        let mut ad = slot.edit();
-        let names = slot.iter().map(|attribute| attribute.name().as_str());
-        for name in names.filter(|name| is_from_negotiator(name)) {
-            ad.remove(name);
-        }
+        let mut ad = without_negotiators_words(slot);
         ad.set("MyAddress", self.startd.to_string());
         ad.merge(notes).build()
     }

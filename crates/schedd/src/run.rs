@@ -305,6 +305,12 @@ impl<'a> Run<'a> {
         for name in ["RemoteGroup", "RemoteNegotiatingGroup", "RemoteAutoregroup", "ScheddName", IS_EXECUTING] {
             ad.remove(name);
         }
+        for name in job.iter().map(|attribute| attribute.name().as_str()) {
+            let name = name.strip_prefix(view::EXPANDED_PREFIX).unwrap_or(name);
+            if name.starts_with(view::NEGOTIATOR_PREFIX) && self.claim.slot.attribute(name).is_none() {
+                ad.remove(name);
+            }
+        }
         if let Some(resources) = self.claim.slot.attribute("MachineResources") {
             ad.copy("ProvisionedResources", resources);
         }

@@ -36,8 +36,7 @@ impl Claim {
     /// Gives the claim on the slot that the job is to run in, which may be carved from the one that was matched.
     pub(super) async fn request(mut self, job: &Taken, victims: Vec<String>) -> Result<Self, Unreached> {
         let (schedd, settings) = (self.schedd.clone(), self.schedd.settings());
-        let mut ad = job.ad.edit();
-        self.state_terms_of_match(&mut ad);
+        let mut ad = self.with_terms_of_match(&job.ad);
         ad.set("StartdSendsAlives", true)
             .set("_condor_StartdHandlesAlives", true)
             .set("ScheddName", schedd.name.as_str());

@@ -61,7 +61,8 @@ impl JobEdit<'_> {
     pub(crate) fn start_run(&mut self) {
         let (old, now) = (self.old, self.now);
         self.enter(Status::Running).add("JobRunCount", 1).clear_all(&VACATE_REASON).clear_run_attributes();
-        self.clear_all(&["ExecuteDirWasEncrypted"]);
+        // A job's own word for `RemotePool` would count it as flocked.
+        self.clear_all(&["ExecuteDirWasEncrypted", "RemotePool"]);
         self.ad.set("CurrentHosts", 1).set("ShadowBday", now).set("OrigMaxHosts", old.int("MaxHosts").unwrap_or(1));
         self.ad.set("JobStartDate", old.int("JobStartDate").unwrap_or(now)).set("JobCurrentStartDate", now);
         self.ad.set("RemoteUserCpu", 0.0).set("RemoteSysCpu", 0.0).set("LastSuspensionTime", 0);

@@ -183,10 +183,21 @@ impl Run<'_> {
         if self.told != Stop::No {
             return Ok(vacated());
         }
-        let code = report.int("VacateReasonCode").filter(|code| *code >= code::FIRST_VACATE);
+        let code = self.believed_code(report.int("VacateReasonCode").unwrap_or(code::SHOULD_REQUEUE));
         let why = report.string("VacateReason").unwrap_or("Unspecified job interruption".into());
-        let subcode = code.and(report.int("VacateReasonSubCode")).unwrap_or(0);
-        Ok(Ending::Failed(Hold::new(code.unwrap_or(code::SHOULD_REQUEUE), why).with(subcode)))
+        Ok(Ending::Failed(Hold::new(code, why).with(report.int("VacateReasonSubCode").unwrap_or(0))))
+    }
+
+    /// What the job's ad is to have for the code with which its worker ends a run.
+    fn believed_code(&self, told: i64) -> i64 {
+        match told {
+            // Between daemons these two say which end failed, and in a job's ad which files did.
+            code::INPUT_TRANSFER | code::OUTPUT_TRANSFER if self.is_executing => code::OUTPUT_TRANSFER,
+            code::INPUT_TRANSFER | code::OUTPUT_TRANSFER => code::INPUT_TRANSFER,
+            // A worker speaks neither for the job's user nor for the schedd's policy.
+            code if code == code::UNSPECIFIED || code::is_requested(code) => code::STARTER_ERROR,
+            other => other,
+        }
     }
 
     /// Gives the error, if it ends the run.
@@ -199,14 +210,7 @@ impl Run<'_> {
         if !is_critical {
             return None;
         }
-        let code = match told.code {
-            // Between daemons these two say which end failed, and in a job's ad which files did.
-            code::INPUT_TRANSFER | code::OUTPUT_TRANSFER if self.is_executing => code::OUTPUT_TRANSFER,
-            code::INPUT_TRANSFER | code::OUTPUT_TRANSFER => code::INPUT_TRANSFER,
-            // A worker speaks neither for the job's user nor for the schedd's policy.
-            code if code == code::UNSPECIFIED || code::is_requested(code) => code::STARTER_ERROR,
-            other => other,
-        };
+        let code = self.believed_code(told.code);
         if let Some(report) = self.exit_report.take().filter(|_| code == code::OUTPUT_TRANSFER) {
             self.schedd.queue.lock().edit_job(self.id, |job| usage::absorb_exit_without_outputs(self.id, &report, job));
         }

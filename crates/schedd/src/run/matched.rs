@@ -23,9 +23,8 @@ pub(super) fn describe_match(claim: &Claim, old: &Ad, ad: &mut AdBuilder) {
     if let Some(socket) = claim.startd.sockets().first() {
         ad.set("StartdPrincipal", format!("{}/{}", eyrie_security::WORKER, socket.ip()));
     }
-    // A job's own word for it would count it as flocked.
-    if slot.attribute("RemotePool").or(old.attribute("RemotePool")).is_some() {
-        ad.set("RemotePool", slot.value("RemotePool"));
+    if let Some(pool) = slot.attribute("RemotePool") {
+        ad.copy("RemotePool", pool);
     }
     describe_resources(slot, old, ad, now);
     for name in MachineAttrs::of(old, &claim.schedd.settings()).names {

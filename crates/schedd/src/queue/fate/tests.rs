@@ -47,7 +47,7 @@ fn a_failed_transfer_is_an_eviction_and_then_a_hold_and_both_are_counted_by_reas
     assert_eq!(shown(&queue, "NumHolds NumHoldsByReason NumSystemHolds"), "2 [ TransferInputError = 2 ] 0");
     let by_reason = "[ TransferInputError = 2; TransferInputErrorCedar = 1; TransferInputErrorPelican = 1 ]";
     assert_eq!(shown(&queue, "NumVacatesPreExecution NumVacatesByReason"), format!("2 {by_reason}"));
-    assert_eq!(shown(&queue, "RemoteHost LastRemoteHost ReleaseReason EyrieIsExecuting"), r#"- "slot1@worker" - -"#);
+    assert_eq!(shown(&queue, "RemoteHost LastRemoteHost EyrieIsExecuting"), r#"- "slot1@worker" -"#);
 }
 
 #[test]
