@@ -169,3 +169,22 @@ def test_a_stock_master_runs_it_and_a_clean_restart_leaves_jobs_running(pool):
     worker.run("touch", "/tmp/go")
     assert job.finish() == [0] and job.starts() == ["worker"]
     until(here.output, "bob\n")
+
+
+def test_a_peaceful_restart_waits_for_the_running_job_and_a_forced_stop_does_not(pool):
+    pool.cm()
+    worker, schedd = pool.worker(), pool.own_schedd(RESTART)
+    first = schedd.submit(script="until [ -e /tmp/go ]; do sleep 0.2; done")
+    until(first.starts)
+    second = schedd.submit()
+    schedd.run("condor_restart", "-peaceful")
+    until(lambda: "starts no more jobs" in schedd.log())
+    worker.run("touch", "/tmp/go")
+    assert first.finish() == [0] and not first.events("JOB_DISCONNECTED")
+    until(second.starts)
+    assert schedd.log().count("the queue has 1 jobs, of which 0 were running") == 1
+
+    schedd.run("condor_off", "-peaceful", "-schedd")
+    until(lambda: schedd.log().count("starts no more jobs") > 1)
+    schedd.run("condor_off", "-force-graceful", "-schedd")
+    until(lambda: schedd.pid_of("eyrie schedd") is None)

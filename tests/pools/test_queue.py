@@ -132,6 +132,7 @@ def test_each_user_sees_their_own_jobs_and_totals(schedd):
 
 
 def test_only_an_administrator_disables_a_user_who_then_cannot_submit(schedd):
+    earlier = schedd.submit(PARKED, user="bob")
     assert schedd.attempt("condor_qusers", "-disable", "bob@pool.example", user="alice").returncode
     schedd.run("condor_qusers", "-disable", "bob@pool.example", "-reason", "unpaid")
     try:
@@ -139,7 +140,7 @@ def test_only_an_administrator_disables_a_user_who_then_cannot_submit(schedd):
         assert "bob@pool.example 0" in schedd.run("condor_qusers", "-af", "User", "Enabled").splitlines()
     finally:
         schedd.run("condor_qusers", "-enable", "bob@pool.example")
-    schedd.run("condor_rm", schedd.submit(PARKED, user="bob").id, user="bob")
+    schedd.run("condor_rm", earlier.id, schedd.submit(PARKED, user="bob").id, user="bob")
 
 
 def test_a_job_cannot_name_its_own_account_or_token(schedd):
