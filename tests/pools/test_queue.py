@@ -146,7 +146,7 @@ def test_only_an_administrator_disables_a_user_who_then_cannot_submit(schedd):
 def test_a_job_cannot_name_its_own_account_or_token(schedd):
     job = schedd.submit(PARKED + '+OsUser = "bob"\n+AuthTokenSubject = "bob"\n+AuthTokenNew = "x"')
     assert schedd.attempt("condor_qedit", job.id, "AuthTokenNew", '"x"', user="alice").returncode
-    assert job.field("OsUser", "AuthTokenSubject", "AuthTokenNew") == "alice undefined undefined"
+    assert job.field("OsUser", "AuthTokenSubject", "AuthTokenNew") == "undefined undefined undefined"
 
 
 def test_one_users_slow_expressions_hold_up_no_other_user(schedd):

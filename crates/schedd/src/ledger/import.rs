@@ -133,9 +133,6 @@ impl StockCluster {
         for proved in known.iter().flat_map(|ad| ad.iter()).filter(|it| is_proof_of_identity(it.name().as_str())) {
             cluster.copy(proved.name().as_str(), proved);
         }
-        if let Some(owner) = self.ad.string("Owner") {
-            cluster.set("OsUser", &*owner);
-        }
         let cluster = cluster.build();
         let flaw_of_cluster = flaw(&self.entry);
         for (proc, entry) in &self.jobs {

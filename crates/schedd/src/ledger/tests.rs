@@ -208,7 +208,7 @@ fn an_imported_job_keeps_its_claim_and_loses_what_its_owner_could_have_forged() 
         let jobs = contents.jobs.iter().map(|(_, job, claim)| (job.int("JobStatus").unwrap(), claim.as_deref()));
         assert_eq!(Vec::from_iter(jobs), [(2, Some("<a:1> \"id")), (1, None), (5, None), (5, None)]);
         let [_, (_, forged, _), (_, grid, _), (_, garbled, _)] = &contents.jobs[..] else { panic!() };
-        assert_eq!((forged.string("OsUser").as_deref(), forged.string("AuthTokenProject")), (Some("bob"), None));
+        assert_eq!((forged.string("OsUser"), forged.string("AuthTokenProject")), (None, None));
         assert!(grid.string("HoldReason").unwrap().contains("grid"));
         assert!(garbled.string("HoldReason").unwrap().contains("Args"));
         assert_eq!(contents.next_cluster, 12);

@@ -131,7 +131,7 @@ impl Schedd {
             check_owner(&cluster.build(), user, owner)?;
             cluster.set("Owner", owner).set("User", user).set("ClusterId", i64::from(number)).set("QDate", now);
             cluster.set("MyType", "Job").set("TargetType", "Machine").set("TotalSubmitProcs", jobs.len() as i64);
-            cluster.set("OsUser", owner).merge(token);
+            cluster.merge(token);
             if let Some(project) = token.attribute("AuthTokenProject").filter(|_| !sets(shared, "ProjectName")) {
                 cluster.copy("ProjectName", project);
             }
