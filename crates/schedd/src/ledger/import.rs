@@ -192,11 +192,9 @@ fn row(job: Ad, cluster: Ad, entry: &Entry, flaw: Option<String>) -> Row {
     Row { ad: ad.build(), cluster, claim }
 }
 
-/// Why a job must not run as it was read: a value of it does not parse, or is not UTF-8.
+/// Why a job must not run as it was read: a value of it does not parse.
 fn flaw(entry: &Entry) -> Option<String> {
-    let is_whole = |text: &str| {
-        !text.contains(char::REPLACEMENT_CHARACTER) && (Value::literal(text).is_some() || Expr::parse(text).is_ok())
-    };
+    let is_whole = |text: &str| Value::literal(text).is_some() || Expr::parse(text).is_ok();
     let field = entry.fields.values().find(|field| !is_whole(&field.text))?;
     Some(format!(
         "Its {} could not be read from HTCondor's queue; set it with condor_qedit, and release the job",
