@@ -126,6 +126,7 @@ def test_after_a_crash_and_a_new_address_its_own_dead_jobs_do_not_count_as_runni
     def up(address):
         become_alice = ["setpriv", "--reuid=alice", "--regid=alice", "--init-groups"]
         host.start([*become_alice, pool.dir / "eyrie", "up", "--dir", state, "--listen", address])
+        until(lambda: f"Eyrie is up on {address}" in host.log())
 
     def tool(*command):
         return host.attempt("env", f"CONDOR_CONFIG={state}/condor_config", *command, user="alice", cwd=state)

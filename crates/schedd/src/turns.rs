@@ -19,9 +19,11 @@ const LONG: Duration = Duration::from_millis(50);
 const THREADS: usize = 3;
 const THREADS_FOR_LONG: usize = 2;
 
+/// By user, and by whether the work is long. A line lives while somebody waits in it.
+type Lines = HashMap<(String, bool), Weak<Mutex<()>>>;
+
 pub(crate) struct Turns {
-    /// By user, and by whether the work is long. An entry lives while somebody waits in it.
-    lines: parking_lot::Mutex<HashMap<(String, bool), Weak<Mutex<()>>>>,
+    lines: parking_lot::Mutex<Lines>,
     threads: Arc<Semaphore>,
     threads_for_long: Arc<Semaphore>,
 }
