@@ -104,7 +104,7 @@ def test_the_policy_suspends_continues_preempts_and_holds(pool):
 @pytest.mark.parametrize("schedd_of", ["schedd", "own_schedd"], ids=["stock", "eyrie"])
 def test_a_fault_of_the_scratch_disk_sends_jobs_back_and_shuts_the_worker_until_it_passes(pool, schedd_of):
     cm, schedd = pool.cm(), getattr(pool, schedd_of)()
-    worker = pool.own_worker(cpus=2, partitionable=True, start=False)
+    worker = pool.own_worker("POLLING_INTERVAL = 1", cpus=2, partitionable=True, start=False)
     execute = worker.dir / "execute"
     worker.run("mount", "-t", "tmpfs", "-o", "size=20m,nr_inodes=200,mode=755", "tmpfs", execute)
     worker.start()
@@ -113,13 +113,14 @@ def test_a_fault_of_the_scratch_disk_sends_jobs_back_and_shuts_the_worker_until_
         return cm.run("condor_status", "-constraint", "PartitionableSlot", "-af", "Disk / 1024", "EyrieScratchFault").strip()
 
     # Others fill the disk and leave again. The job loses a write meanwhile, and does not notice.
-    job = schedd.submit(script=f"touch /tmp/begun; {UNTIL_TOLD}; head -c 100000 /dev/zero; true")
+    job = schedd.submit(script=f"until grep -q Busy .update.ad; do sleep 0.2; done; touch /tmp/begun; {UNTIL_TOLD}; head -c 100000 /dev/zero; true")
     until((worker.dir / "tmp/begun").exists)
     worker.run("sh", "-c", f"cat /dev/zero > {execute}/other; touch /tmp/go")
     until(lambda: slot().startswith("0 ") and slot().endswith("is full"))
     until(lambda: job.events("JOB_EVICTED"))
     worker.run("truncate", "-s", "15M", execute / "other")
     assert job.finish() == [0] and len(job.output()) == 100000 and not job.events("JOB_HELD")
+    assert not (job.dir / ".update.ad").exists()
     until(slot, "5 undefined")
     if schedd_of == "schedd":
         return

@@ -199,6 +199,10 @@ fn total(config: &Config, disk: i64) -> Result<Assets, BadKnob> {
             }
         });
     }
+    // HTCondor always looks for GPUs, so a machine without any says that it has none.
+    if !assets.iter().any(|asset| asset.name.eq_ignore_ascii_case("GPUs")) {
+        assets.push(Asset { name: "GPUs".into(), amount: 0, ids: None });
+    }
     Ok(Assets(assets))
 }
 
@@ -314,7 +318,8 @@ mod tests {
     fn sizes(knobs: &str) -> Result<Vec<Vec<i64>>, String> {
         let config = Config::load(&Source::text(&format!("NUM_CPUS = 8\nMEMORY = 8000\n{knobs}")), "STARTD", None);
         let layout = Layout::read(&config.unwrap(), 800).map_err(|why| why.to_string())?;
-        Ok(layout.slots.iter().map(|plan| plan.size.0.iter().map(|asset| asset.amount).collect()).collect())
+        let present = layout.total.0.iter().filter(|asset| asset.amount > 0).count();
+        Ok(layout.slots.iter().map(|plan| plan.size.0[..present].iter().map(|asset| asset.amount).collect()).collect())
     }
 
     #[test]
@@ -330,7 +335,7 @@ mod tests {
     #[test]
     fn a_slot_type_may_have_units_short_names_and_a_part_of_a_resource_that_is_not_there() {
         for kind in
-            ["cpu=2 memo=1.5GB disk=100", "c = 2, ram = 1536 MiB, di = 100k, GPUs=100%", "cpus=2,r=1536,d=1/8,gpus=0"]
+            ["cpu=2 memo=1.5GB disk=100", "c = 2, ram = 1536 MiB, di = 100k, FPGAs=100%", "cpus=2,r=1536,d=1/8,gpus=0"]
         {
             assert_eq!(
                 sizes(&format!("SLOT_TYPE_1 = {kind}\nNUM_SLOTS_TYPE_1 = 1")).unwrap(),
@@ -349,7 +354,7 @@ mod tests {
     fn a_layout_that_cannot_be_names_its_knob_and_the_cause() {
         for (kind, count, cause) in [
             ("cpus=3", 3, "more Cpus than"),
-            ("gpus=1", 1, "MACHINE_RESOURCE_gpus"),
+            ("fpgas=1", 1, "MACHINE_RESOURCE_fpgas"),
             ("ram=1/0", 1, "1/0 is not"),
             ("4", 1, "NAME=4"),
             ("auto", 10_001, "10000 slots"),

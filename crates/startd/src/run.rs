@@ -4,6 +4,7 @@ mod ads;
 mod disk;
 mod files;
 mod program;
+mod report;
 mod shadow;
 mod urls;
 mod watch;
@@ -195,8 +196,13 @@ impl<'a> Site<'a> {
 
     /// Gives how the program ended, if it did so by itself and its outputs have arrived.
     async fn play(&self) -> Result<ExitStatus, Cause> {
-        let catalog = Box::pin(self.or_blame(self.bring_inputs())).await?;
+        let inputs = Box::pin(self.or_blame(self.bring_inputs())).await;
         let inputs_came = Instant::now();
+        if inputs.as_ref().is_err_and(Cause::holds) {
+            // A stock shadow would otherwise end before it has recorded the transfer.
+            Box::pin(self.let_shadow_settle(inputs_came)).await;
+        }
+        let catalog = inputs?;
         let failed_writes = self.run.startd.disk.subscribe();
         let process = Box::pin(self.or_blame(self.launch())).await?;
         let begun = self.shadow.report_start();
@@ -205,6 +211,9 @@ impl<'a> Site<'a> {
             return interruption.map_or(Ok(status), Err);
         };
         let sent = Box::pin(self.or_blame(self.send_outputs(begun, inputs_came, &catalog, occasion))).await;
+        if interruption.is_none() && sent.as_ref().is_err_and(Cause::holds) {
+            self.shadow.report_termination(self.run.usage.borrow().clone());
+        }
         interruption.map_or(sent, Err).map(|()| status)
     }
 
@@ -229,12 +238,12 @@ impl<'a> Site<'a> {
         }
         let written = match disk_error {
             Some(error) => Err(error),
-            None => self.check_writes(failed_writes).await,
+            None => tokio::join!(self.check_writes(failed_writes), self.note_stream_times()).0,
         };
         match (written, ended) {
             (Err(_), (_, Some(cause))) if cause.holds() => Err(cause),
             (Err(error), _) => {
-                let cause = self.blame_for_disk(&error).await;
+                let cause = self.blame_for_disk(&error);
                 // With an order, the schedd hears of an eviction and not of an error.
                 self.run.orders.send_if_modified(|order| order.replace(Order::Kill(cause.clone())));
                 Err(cause)

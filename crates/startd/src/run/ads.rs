@@ -3,10 +3,11 @@
 use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-use eyrie_classad::{Ad, AdBuilder, bytes_from_text, text_from_os};
+use eyrie_classad::{Ad, AdBuilder, bytes_from_text, path_from_text, text_from_os};
 use tracing::debug;
 
 use super::Site;
@@ -75,10 +76,34 @@ impl Site<'_> {
         ad.build()
     }
 
+    /// Policies tell a job that hangs by when it last wrote to its streams.
+    pub(super) async fn note_stream_times(&self) {
+        let Some(files) = &self.files else { return };
+        let paths = files.streams().map(|name| Some(self.folder.join(path_from_text(&name?))));
+        if paths == [None, None] {
+            return;
+        }
+        let [output, error] = paths;
+        // Joined streams have one file, which counts as the output.
+        let paths = [output.clone(), error.filter(|error| Some(error) != output.as_ref())];
+        let read = move || Ok(paths.map(|path| Some(fs::symlink_metadata(path?).ok()?.mtime())));
+        let times = acting_as(&self.account, read).await.unwrap_or_default();
+        self.run.usage.send_modify(|usage| {
+            let mut ad = usage.edit();
+            for (name, time) in ["StdoutMtime", "StderrMtime"].into_iter().zip(times) {
+                if let Some(time) = time {
+                    ad.set(name, time);
+                }
+            }
+            *usage = ad.build();
+        });
+    }
+
     /// Keeps the slot's ad of the moment in the job's folder.
     pub(super) async fn keep_update_ad(&self) -> Infallible {
         loop {
             tokio::time::sleep(self.run.settings.polling_interval).await;
+            self.note_stream_times().await;
             let slot = self.run.startd.machine.lock().ad(self.run.id);
             let folder = self.folder.clone();
             let write = move || {

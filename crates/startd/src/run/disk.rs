@@ -122,6 +122,7 @@ impl Site<'_> {
         if self.run.orders.borrow().cause() == Some(&cause) {
             return cause;
         }
+        self.measure_folder().await;
         let mut found = self.check_disk().await.err();
         if found.is_none() && cause.code == code::REQUEUE {
             // A transfer removes the file that it could not finish, so the disk may have room again.
@@ -134,18 +135,17 @@ impl Site<'_> {
             }
         }
         match found {
-            Some(error) => self.blame_for_disk(&error).await,
+            Some(error) => self.blame_for_disk(&error),
             None => cause,
         }
     }
 
-    pub(super) async fn blame_for_disk(&self, error: &DiskError) -> Cause {
-        let folder = self.folder.clone();
-        let size = acting_as(&self.account, move || Ok(scratch::measure(&folder))).await.unwrap_or_default();
-        let peak = |name| self.run.usage.borrow().int(name).unwrap_or(0);
+    /// The job's folder must have been measured.
+    pub(super) fn blame_for_disk(&self, error: &DiskError) -> Cause {
+        let measured = |name| self.run.usage.borrow().int(name).unwrap_or(0);
         let disk_use = DiskUse {
-            used_kib: size.kibibytes.max(peak("DiskUsage")),
-            files: size.files.max(peak("ScratchDirFileCount")),
+            used_kib: measured("DiskUsage"),
+            files: measured("ScratchDirFileCount"),
             slot_kib: self.run.assets.disk(),
             machine_kib: self.run.slot.int("TotalDisk").unwrap_or(i64::MAX),
         };
@@ -153,7 +153,6 @@ impl Site<'_> {
             return worker_fault(error);
         }
         let DiskUse { used_kib, files, slot_kib, .. } = disk_use;
-        self.run.usage.send_modify(|usage| *usage = usage.edit().set("DiskUsage", used_kib).build());
         let text = match error {
             DiskError::OutOfInodes { .. } => {
                 format!("The job has made {files} files, and the worker's disk has no inodes left; make fewer")
@@ -161,6 +160,18 @@ impl Site<'_> {
             _ => format!("The job has used {used_kib} KiB of disk, and its slot has {slot_kib}; raise request_disk"),
         };
         Cause::new(code::OVERRUN, text).with(OVER_DISK)
+    }
+
+    /// For a job whose program never ran. That of another has been measured at its end.
+    async fn measure_folder(&self) {
+        if self.run.usage.borrow().attribute("DiskUsage").is_some() {
+            return;
+        }
+        let folder = self.folder.clone();
+        let size = acting_as(&self.account, move || Ok(scratch::measure(&folder))).await.unwrap_or_default();
+        self.run.usage.send_modify(|usage| {
+            *usage = usage.edit().set("DiskUsage", size.kibibytes).set("ScratchDirFileCount", size.files).build();
+        });
     }
 
     /// Whether the job can write in its folder now. A fault of the disk is made known to the startd.

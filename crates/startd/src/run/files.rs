@@ -166,7 +166,7 @@ impl Site<'_> {
     }
 
     /// A stock shadow dies, and the job runs again, if outputs come before it has reaped the process that sent the inputs.
-    async fn let_shadow_settle(&self, inputs_came: Instant) {
+    pub(super) async fn let_shadow_settle(&self, inputs_came: Instant) {
         let is_stock = !self.job.string("ShadowVersion").is_some_and(|it| it.contains("BuildID: eyrie-"));
         let mut pause = Duration::from_millis(2);
         while is_stock

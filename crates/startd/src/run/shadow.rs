@@ -5,7 +5,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Secrets};
-use eyrie_daemon::ClaimId;
+use eyrie_daemon::{ClaimId, now};
 use eyrie_wire::call::*;
 use eyrie_wire::{Address, Message, Stream, Version, WireError};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep_until};
 use tracing::info;
 
 use super::Run;
+use super::report::UsageReports;
 use crate::order::{Cause, Order, code};
 
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -49,6 +50,7 @@ pub(super) struct Link {
     returns: mpsc::Receiver<Return>,
     contact: watch::Sender<Contact>,
     heard: Instant,
+    reports: UsageReports,
 }
 
 struct Call {
@@ -80,6 +82,11 @@ impl Shadow {
         let event = Ad::builder().set("EventType", "ActivationExecutionExit").build();
         // It fails only once the link has ended.
         let _ = self.calls.send(Call { numbers: vec![NOTIFY], ad: Some(event), done: None });
+    }
+
+    /// How the program ended, for a job that is held because its outputs could not be sent.
+    pub(super) fn report_termination(&self, usage: Ad) {
+        drop(self.call(vec![TERMINATION], Some(usage)));
     }
 
     /// Its ad as the submit side has it now.
@@ -141,7 +148,14 @@ impl Link {
             _ = run.interrupted(true) => return Err(WireError::Closed),
         };
         let ((sender, calls), (contact, receiver)) = (mpsc::unbounded_channel(), watch::channel(contact));
-        let link = Self { stream: Some(stream), calls, returns, contact, heard: Instant::now() };
+        let link = Self {
+            stream: Some(stream),
+            calls,
+            returns,
+            contact,
+            heard: Instant::now(),
+            reports: UsageReports::new(run.transfers_files(&job), now()),
+        };
         let version = job.string("ShadowVersion").unwrap_or_default().into_owned();
         Ok((link, Shadow { calls: sender, contact: receiver, version }, job))
     }
@@ -174,14 +188,14 @@ impl Link {
                 biased;
                 call = self.calls.recv(), if pending.is_none() => match call {
                     None => return false,
-                    call => pending = call,
+                    Some(call) => pending = Some(self.complete(call)),
                 },
                 Some(back) = self.returns.recv() => Box::pin(self.welcome(back, run)).await,
                 // A schedd never speaks first.
                 Some(_) = async { Some(self.stream.as_mut()?.readable().await) } => self.stream = None,
                 () = sleep_until(due), if is_connected => {
                     let usage = run.usage.borrow().edit().set("_condor_JOBINFO_MAXINTERVAL", interval.as_secs() as i64).build();
-                    (pending, due) = (Some(Call { numbers: vec![UPDATE], ad: Some(usage), done: None }), Instant::now() + interval);
+                    (pending, due) = (Some(self.complete(Call { numbers: vec![UPDATE], ad: Some(usage), done: None })), Instant::now() + interval);
                 }
                 _ = run.interrupted(true), if !is_connected && pending.is_some() => return false,
                 () = sleep_until(self.heard + run.lease), if !is_connected => {
@@ -189,6 +203,13 @@ impl Link {
                 }
             }
         }
+    }
+
+    fn complete(&mut self, mut call: Call) -> Call {
+        if matches!(call.numbers.first(), Some(&(UPDATE | EXIT))) {
+            call.ad = call.ad.map(|usage| self.reports.complete(&usage, now()));
+        }
+        call
     }
 
     async fn welcome(&mut self, Return { mut stream, ad, secrets }: Return, run: &Run) {
