@@ -1,6 +1,10 @@
 """`eyrie glidein`, run by an ordinary user behind a NAT, in a pool whose manager and schedd are stock's."""
 
+import contextlib
+import os
 import shutil
+import signal
+import time
 
 import pytest
 
@@ -41,7 +45,7 @@ def assert_it_leaves(host, cm):
 def test_it_runs_jobs_that_cannot_get_its_token_and_leaves_when_told(pool):
     cm = manager(pool)
     # The token lies in /var/tmp, which a job would otherwise not see at all.
-    host, schedd = glidein(cm, "--site", "Far Away", "--set", "MOUNT_UNDER_SCRATCH = /tmp"), pool.schedd()
+    host, schedd = glidein(cm, "--no-isolation", "--site", "Far Away", "--set", "MOUNT_UNDER_SCRATCH = /tmp"), pool.schedd()
     [ad] = until(cm.ads)
     assert (ad["Cpus"], ad["Memory"], ad["GLIDEIN_Site"], "CCBID" in ad["MyAddress"]) == (3, 900, "Far Away", True)
     token = host.dir / "own/token"
@@ -53,7 +57,7 @@ def test_it_runs_jobs_that_cannot_get_its_token_and_leaves_when_told(pool):
         pytest.skip("this machine gives users no namespaces")
     assert job.output() == "as bob\n"
     thief = schedd.submit(script=f"ln -s {token} loot")
-    assert "leads out of" in until(lambda: thief.events("JOB_HELD"))[0]["HoldReason"] and not (thief.dir / "loot").exists()
+    assert thief.finish() == [0] and (thief.dir / "loot").read_text() == ""
     for wish in ("input = /proc/self/environ", "output = /proc/self/comm"):
         peeper = schedd.submit(f"""
             should_transfer_files = NO
@@ -72,6 +76,35 @@ def test_it_runs_jobs_that_cannot_get_its_token_and_leaves_when_told(pool):
     host.signal("TERM")
     assert_it_leaves(host, cm)
     until(lambda: last.events("JOB_EVICTED"))
+
+
+def test_its_jobs_are_isolated_and_are_evicted_whoever_hears_a_signal_first(pool):
+    cm = manager(pool)
+    software = pool.dir / "shared, software"
+    software.mkdir()
+    (software / "tool").write_text("shared\n")
+    host, schedd = glidein(cm, "--share", software, "--set", "EYRIE_EVICTION_WINDOW = 4"), pool.schedd()
+    if until(cm.ads)[0]["EyrieIsolation"] != "namespaces":
+        pytest.skip("this machine gives users no namespaces")
+    trapper = schedd.submit(script="echo secret >key; trap 'exit 0' HUP; sleep 607 & wait")
+    until(lambda: host.pid_of("sleep 607"))
+    diary = host.write("own/diary", "secret\n")
+    peeper = schedd.submit(script=f"cat '{software}/tool' {diary} ../*/key /proc/[0-9]*/cwd/key; true")
+    alone = schedd.submit(script="kill $$")
+    assert peeper.finish() == [0] and peeper.output() == "shared\n"
+    assert until(lambda: alone.events("JOB_TERMINATED"))[0]["TerminatedBySignal"] == signal.SIGTERM
+
+    first = host.pid_of("sleep 607")
+    ours = [pid for line, pid in host.processes().items() if line.startswith(("sleep 607", "job-supervisor")) or "job.sh" in line]
+    for pid in sorted(ours, reverse=True):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGHUP)
+        time.sleep(0.2)
+    until(lambda: trapper.events("JOB_EVICTED") and host.pid_of("sleep 607") not in (None, first))
+    host.signal("USR1")
+    assert_it_leaves(host, cm)
+    until(lambda: len(trapper.events("JOB_EVICTED")), 2)
+    assert trapper.events("JOB_TERMINATED") == []
 
 
 def test_it_passes_over_a_dead_collector_and_rejoins_one_that_restarts(pool):

@@ -100,6 +100,16 @@ def test_a_job_cannot_steer_the_mounts_of_its_own_plugin(schedd):
     assert "Failed to confine" in hold(job)[2]
 
 
+def test_a_job_whose_folder_is_in_tmp_keeps_only_that_folder_and_only_if_it_is_its_own(schedd):
+    worker = next(host for host in schedd.pool.hosts if host.name == "worker")
+    worker.run("sh", "-ec", "mkdir /tmp/hers /tmp/roots; touch /tmp/hers/in; chown alice /tmp/hers")
+    shared = 'should_transfer_files = NO\nrequirements = FileSystemDomain =!= ""\nremote_initialdir = /tmp/'
+    own, other = (schedd.submit(shared + name, "ls . ..") for name in ("hers", "roots"))
+    assert own.finish() == [0] and own.output().split() == [".:", "in", "..:", "hers"]
+    code, _, reason = hold(other)
+    assert code == 14 and "MOUNT_UNDER_SCRATCH" in reason
+
+
 def test_a_job_that_ignores_its_signal_is_killed_and_one_that_heeds_it_saves_its_work(schedd):
     deaf = schedd.submit(script="trap '' TERM; sleep 603")
     heedful = schedd.submit("kill_sig = SIGUSR1\nwhen_to_transfer_output = ON_EXIT_OR_EVICT",
@@ -118,8 +128,7 @@ def test_a_link_as_output_gives_only_what_the_job_could_read(schedd):
     assert honest.finish() == [0] and (honest.dir / "link").read_text() == "mine\n" and not (honest.dir / "link").is_symlink()
     for script in (f"ln -s {key} loot", f"ln -sf {key} _condor_stdout"):
         thief = schedd.submit(script=script)
-        code, _, reason = hold(thief)
-        assert code == 12 and "leads out of" in reason
+        assert thief.finish() == [0]
         assert all(path.read_bytes() != key.read_bytes() for path in thief.dir.iterdir())
     assert_nothing_is_left(honest)
 
@@ -149,7 +158,8 @@ def test_urls_go_through_the_own_plugin_a_stock_one_or_the_jobs(schedd):
     site.write("page", "from afar ")
     site.start([sys.executable, "-c", f"import os; os.chdir('{site.dir}')\n{SERVER}"])
     url = f"http://{site.fqdn}:8000"
-    plugin = """#!/bin/sh\nprintf ' and mine' >"$(sed 's/.*LocalFileName = "\\(.*\\)".*/\\1/' "$2")"\necho '[ TransferSuccess = true ]' >"$4"\n"""
+    plugin = """#!/bin/sh\nprintf ' and mine' >"$(sed 's/.*LocalFileName = "\\(.*\\)".*/\\1/' "$2")"\n"""
+    plugin += """echo '[ TransferSuccess = true ]' >"$4"\n"""
     job = schedd.submit(f"""
         transfer_input_files = {url}/page, mine://host/own
         transfer_plugins = mine = plugin.sh
@@ -207,8 +217,13 @@ def test_in_a_cgroup_the_kernel_keeps_a_job_to_its_memory(pool):
     schedd = pool.schedd()
     member = schedd.submit(script="cat /proc/self/cgroup")
     assert member.finish() == [0] and "/eyrie-test/eyrie_" in member.output()
-    code, subcode, reason = hold(schedd.submit(script=GREEDY))
+    brief = schedd.submit(script="""perl -e '$kept = "x"; $kept x= 60_000_000'""")
+    writer = schedd.submit("request_disk = 100MB", "head -c 80M /dev/zero >big; rm big")
+    greedy = schedd.submit(script=GREEDY)
+    code, subcode, reason = hold(greedy)
     assert (code, subcode) == (34, 102) and "has run out of memory" in reason
+    until(lambda: greedy.field("MemoryUsage >= RequestMemory"), "true")
+    until(lambda: [job.field("MemoryUsage > 40", tool="condor_history") for job in (brief, writer)], ["true", "false"])
     worker.stop()
 
 
@@ -235,7 +250,7 @@ def test_what_a_crashed_startd_left_is_cleared_by_the_next(pool):
     worker = pool.own_worker("MASTER_BACKOFF_CONSTANT = 1")
     job = pool.schedd().submit("periodic_remove = NumJobStarts > 0 && JobStatus == 1", "setsid sleep 605 & wait")
     until(lambda: worker.pid_of("sleep"))
-    first, [folder] = worker.pid_of("sleep"), (worker.dir / "execute").iterdir()
+    first, [folder] = worker.pid_of("sleep"), filter(os.path.isdir, (worker.dir / "execute").iterdir())
     job.host.crash()
     os.kill(worker.pid_of("eyrie startd"), signal.SIGKILL)
-    until(lambda: (first in worker.processes().values(), folder.exists()), (False, False))
+    until(lambda: (first in worker.processes().values(), list(folder.parent.glob(f"{folder.name}*"))), (False, []))

@@ -9,6 +9,7 @@ use eyrie_account::Account;
 use eyrie_classad::{Ad, text_from_os};
 use nix::errno::Errno;
 use nix::libc;
+use rustix::process::{Resource, getrlimit};
 
 use crate::View;
 
@@ -25,6 +26,8 @@ pub struct Launch {
     pub streams: [Option<PathBuf>; 3],
     /// Whether what the output and error files already hold stays.
     pub keeps_output: bool,
+    /// The mode of those files, if they are new. The umask is 022.
+    pub output_mode: u32,
     pub niceness: i32,
     /// `None` leaves it the daemon's.
     pub limits: Option<ResourceLimits>,
@@ -77,6 +80,7 @@ impl Launch {
             folder,
             streams: [None, None, None],
             keeps_output: false,
+            output_mode: 0o666,
             niceness: 0,
             limits: None,
             forbids_setuid: false,
@@ -113,6 +117,11 @@ impl ResourceLimits {
             core: u64::try_from(bytes("CoreSize")).ok(),
             address_space: None,
         }
+    }
+
+    /// For the scheduler universe, where the stack is as large as the daemon's unless the job sets its size.
+    pub fn or_daemons_stack(self) -> Self {
+        Self { stack: self.stack.or(getrlimit(Resource::Stack).current), ..self }
     }
 }
 

@@ -31,6 +31,7 @@ pub(crate) struct Setup {
     /// In place of the second stream.
     pipe: Option<OwnedFd>,
     keeps_output: bool,
+    output_mode: Mode,
     /// Streams in the machine's /tmp are opened before the job gets its own, as in HTCondor, or its output would be lost.
     opens_streams_first: bool,
     niceness: i32,
@@ -76,6 +77,7 @@ impl Setup {
             ],
             pipe,
             keeps_output: launch.keeps_output,
+            output_mode: Mode::from_raw_mode(launch.output_mode),
             opens_streams_first: !is_isolated && launch.streams.iter().flatten().any(|stream| is_outside(stream)),
             niceness: launch.niceness,
             limits: launch.limits,
@@ -144,7 +146,8 @@ impl Setup {
     }
 
     fn enter_folder(&self) -> Result<(), Failure> {
-        let entered = open_for_job(&self.folder, OFlags::PATH).and_then(|folder| Ok(process::fchdir(folder)?));
+        let entered =
+            open_for_job(&self.folder, OFlags::PATH, Mode::empty()).and_then(|folder| Ok(process::fchdir(folder)?));
         entered.map_err(at(LaunchStep::EnterFolder))
     }
 
@@ -152,9 +155,9 @@ impl Setup {
         let writing = OFlags::WRONLY | OFlags::CREATE | if self.keeps_output { OFlags::empty() } else { OFlags::TRUNC };
         let [input, output, error] = &self.streams;
         Ok([
-            open_stream(input, OFlags::RDONLY).map_err(at(LaunchStep::OpenInput))?,
-            open_stream(output, writing).map_err(at(LaunchStep::OpenOutput))?,
-            open_stream(error, writing).map_err(at(LaunchStep::OpenError))?,
+            open_stream(input, OFlags::RDONLY, Mode::empty()).map_err(at(LaunchStep::OpenInput))?,
+            open_stream(output, writing, self.output_mode).map_err(at(LaunchStep::OpenOutput))?,
+            open_stream(error, writing, self.output_mode).map_err(at(LaunchStep::OpenError))?,
         ])
     }
 }
@@ -201,15 +204,14 @@ fn set_limits(limits: &ResourceLimits) -> io::Result<()> {
 }
 
 /// Until its `exec`, `/proc/self` would show the new process the daemon's own memory and streams.
-fn open_for_job(path: &CStr, flags: OFlags) -> io::Result<OwnedFd> {
-    let mode = Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { 0o666 } else { 0 });
+fn open_for_job(path: &CStr, flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
     let file = openat2(CWD, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_MAGICLINKS)?;
     if fstatfs(&file)?.f_type == PROC_SUPER_MAGIC { Err(Errno::EACCES.into()) } else { Ok(file) }
 }
 
 /// It does not wait for the other end of a pipe. Output is appended, so that two streams may share a file.
-fn open_stream(path: &CStr, access: OFlags) -> io::Result<OwnedFd> {
-    let file = open_for_job(path, access | OFlags::NONBLOCK | OFlags::NOCTTY)?;
+fn open_stream(path: &CStr, access: OFlags, mode: Mode) -> io::Result<OwnedFd> {
+    let file = open_for_job(path, access | OFlags::NONBLOCK | OFlags::NOCTTY, mode)?;
     fcntl_setfl(&file, OFlags::APPEND)?;
     Ok(file)
 }

@@ -204,7 +204,7 @@ SCHEDD.SEC_DEFAULT_AUTHENTICATION_METHODS = FS, IDTOKENS
 SCHEDD.DENY_READ = worker@{DOMAIN}
 MachineMaxVacateTime = 20
 FILETRANSFER_PLUGINS =
-EYRIE_HIDE_FROM_JOBS = $(LOCAL_DIR)/worker-tokens, $(LOCAL_DIR)/glidein.token, $(LOCAL_DIR)/annexes
+EYRIE_HIDE_FROM_JOBS = \"$(LOCAL_DIR)/worker-tokens\", \"$(LOCAL_DIR)/glidein.token\", \"$(LOCAL_DIR)/annexes\"
 {knobs}\
 include ifexist : $(LOCAL_DIR)/local.conf
 ",

@@ -80,7 +80,7 @@ pub enum StartError {
     Config(#[from] eyrie_config::BadKnob),
     #[error("cannot keep jobs in {}: {why}; set EXECUTE to a folder that the daemon's user may write", .path.display())]
     Execute { path: PathBuf, why: std::io::Error },
-    #[error("the startd cannot run jobs: {0}")]
+    #[error(transparent)]
     Kernel(#[from] eyrie_exec::LauncherError),
     #[error(
         "EYRIE_ISOLATE_JOBS is true, and this machine allows neither namespaces nor Landlock; allow one, or unset the knob"

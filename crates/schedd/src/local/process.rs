@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use eyrie_account::{Account, as_root};
+use eyrie_account::Account;
 use eyrie_classad::{Ad, bytes_from_text, path_from_text, text_from_os};
 use eyrie_exec::{EVICTION_WINDOW, Launch, LaunchError, LaunchStep, Launcher, ResourceLimits, Usage, tree};
 use nix::libc::{EACCES, ENOENT};
@@ -46,7 +46,7 @@ impl Process {
         }
         let launcher = LAUNCHER.get_or_try_init(|| off_thread(Launcher::start)).await;
         let launcher = launcher.map_err(|why| failure(code::SHOULD_REQUEUE, &why))?;
-        let ad_file = settings.spool.join(format!("local_univ_execute/job_{}_{}.ad", id.cluster, id.proc));
+        let ad_file = settings.spool.join(format!("local_univ_execute/job_{}_{}/.job.ad", id.cluster, id.proc));
         let launch =
             describe(id, &job, account, &settings, &ad_file).map_err(|why| failure(code::CANNOT_START, &why))?;
         let path = ad_file.clone();
@@ -103,14 +103,13 @@ fn describe(
         name: Some(format!("condor_scheduniv_exec.{id}")),
         arguments: job.arguments()?,
         streams: ["In", "Out", "Err"].map(path),
+        output_mode: 0o600,
         niceness: settings.scheduler_universe_niceness,
-        limits: Some(ResourceLimits::of_job(job)),
+        limits: Some(ResourceLimits::of_job(job).or_daemons_stack()),
         exit_file: Some(exit_file(ad_file)),
         ..Launch::new(path("Cmd").unwrap_or_default(), account, folder.clone())
     };
     let variables = &mut launch.environment;
-    variables
-        .extend(std::env::var_os("CONDOR_CONFIG").map(|config| ("CONDOR_CONFIG".into(), text_from_os(&config).into())));
     variables.extend(job.environment()?);
     variables.insert("CONDOR_ID".into(), id.to_string());
     let files = [
@@ -134,12 +133,12 @@ fn write_ad(path: &Path, job: &Ad) -> io::Result<()> {
 }
 
 fn exit_file(ad_file: &Path) -> PathBuf {
-    ad_file.with_extension("exit")
+    ad_file.with_file_name("job.exit")
 }
 
-/// Either may not have been made.
+/// With their folder, which is not there if the job could not be given its ad.
 async fn remove_files(ad_file: PathBuf) {
-    let _ = off_thread(move || as_root(|| [exit_file(&ad_file), ad_file].map(fs::remove_file))).await;
+    let _ = off_thread(move || fs::remove_dir_all(ad_file.with_file_name(""))).await;
 }
 
 /// As in HTCondor, a job whose folder cannot be entered is tried again. So is one whose streams cannot be opened there,

@@ -14,12 +14,13 @@ use super::resource_variables::{GPUS, ResourceVariables};
 use crate::assets::Assets;
 
 const UNDER_SCRATCH: &str = "MOUNT_UNDER_SCRATCH";
+const HIDE_GPUS: &str = "STARTER_HIDE_GPU_DEVICES";
 
 pub(crate) struct ProgramSettings {
     /// What a job's own variables may replace.
     pub(crate) environment: Vec<(String, String)>,
-    /// What tells a job of the startd's config.
-    pub(crate) config_variables: Vec<(String, String)>,
+    /// The folder of HTCondor's tools.
+    pub(crate) tools: Option<String>,
     pub(crate) sets_home: bool,
     /// The variables that get the number of cores.
     pub(crate) thread_variables: Vec<String>,
@@ -70,7 +71,7 @@ impl ProgramSettings {
         let metric = "MEMORY_USAGE_METRIC";
         Ok(Self {
             environment,
-            config_variables: config_variables(config)?,
+            tools: config.get("BIN")?,
             sets_home: flag("STARTER_SETS_HOME_ENV", true)?,
             thread_variables: config.list("STARTER_NUM_THREADS_ENV_VARS")?,
             resource_variables: Vec::new(),
@@ -80,7 +81,7 @@ impl ProgramSettings {
             address_space: config.optional("STARTER_RLIMIT_AS")?,
             forbids_setuid: flag("DISABLE_SETUID", false)?,
             hidden: paths(config, "EYRIE_HIDE_FROM_JOBS")?,
-            gpu_devices: if flag("STARTER_HIDE_GPU_DEVICES", true)? { gpu_devices() } else { Vec::new() },
+            gpu_devices: if flag(HIDE_GPUS, true)? { gpu_devices() } else { Vec::new() },
             under_scratch: UnderScratch::read(config)?,
             authentication_folder: authentication_folder.canonicalize().ok().filter(|_| !config.is_set(UNDER_SCRATCH)),
             has_private_shm: flag("MOUNT_PRIVATE_DEV_SHM", true)?,
@@ -96,6 +97,11 @@ impl ProgramSettings {
 
     /// Adds the knobs that are named after the machine's custom resources.
     pub(crate) fn with_resources(self, config: &Config, total: &Assets) -> Result<Self, BadKnob> {
+        if gpus(total) > 1 && config.is_set(HIDE_GPUS) && config.optional(HIDE_GPUS)? == Some(true) {
+            let problem = "Eyrie keeps a job that has GPUs from the others only by its environment; unset the knob, or add \
+                           STARTD to EYRIE_STOCK_DAEMONS";
+            return Err(config.bad(HIDE_GPUS, problem));
+        }
         Ok(Self { resource_variables: ResourceVariables::read_all(config, total)?, ..self })
     }
 
@@ -104,8 +110,7 @@ impl ProgramSettings {
     }
 
     pub(crate) fn hidden_devices(&self, assets: &Assets) -> Vec<PathBuf> {
-        let has_gpu = assets.custom().iter().any(|asset| asset.name.eq_ignore_ascii_case(GPUS) && asset.amount > 0);
-        if has_gpu { Vec::new() } else { self.gpu_devices.clone() }
+        if gpus(assets) > 0 { Vec::new() } else { self.gpu_devices.clone() }
     }
 
     pub(crate) fn cgroup_limits(&self, assets: &Assets, slot: &Ad, job: &Ad) -> CgroupLimits {
@@ -173,6 +178,10 @@ impl MemoryPolicy {
     }
 }
 
+fn gpus(assets: &Assets) -> i64 {
+    assets.custom().iter().find(|asset| asset.name.eq_ignore_ascii_case(GPUS)).map_or(0, |asset| asset.amount)
+}
+
 fn number(expr: &Expr, my: &Ad, target: &Ad) -> Option<i64> {
     let value: Value = expr.eval(&Context::modest(now()).my(my).target(target));
     value.as_int().or(value.as_real().map(|real| real as i64))
@@ -204,18 +213,6 @@ fn isolation(config: &Config, wrapper: Option<PathBuf>) -> Result<Option<Isolati
     let homes = std::env::home_dir().into_iter().chain([eyrie_account::Account::own().home]);
     isolation.withheld = homes.filter_map(|home| home.canonicalize().ok()).filter(is_own).collect();
     Ok(Some(isolation))
-}
-
-fn config_variables(config: &Config) -> Result<Vec<(String, String)>, BadKnob> {
-    let either = |first, second| Ok(config.get(first)?.or(config.get(second)?));
-    let ports = either("OUT_LOWPORT", "LOWPORT")?.zip(either("OUT_HIGHPORT", "HIGHPORT")?).unzip();
-    let variables = [
-        ("_CONDOR_BIN", config.get("BIN")?),
-        ("_CHIRP_DELAYED_UPDATE_PREFIX", config.get("CHIRP_DELAYED_UPDATE_PREFIX")?),
-        ("_CONDOR_LOWPORT", ports.0),
-        ("_CONDOR_HIGHPORT", ports.1),
-    ];
-    Ok(variables.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect())
 }
 
 /// Each of NVIDIA's GPUs, and the one device through which programs compute on AMD's.

@@ -100,17 +100,23 @@ impl Site<'_> {
             drop(self.shadow.report_usage(self.run.usage.borrow().clone()));
         }
         match order {
-            Order::Vacate(_) => process.signal(self.soft_kill()),
+            Order::Vacate(cause) => process.signal(self.soft_kill(cause)),
             Order::Kill(_) => process.signal_all(Signal::KILL),
             Order::Run | Order::Suspend => {}
         }
     }
 
-    fn soft_kill(&self) -> Signal {
-        let by_name =
-            || Some(self.job.string("KillSig")?.to_uppercase().parse::<nix::sys::signal::Signal>().ok()? as i32);
-        let number = self.job.int("KillSig").and_then(|number| number.try_into().ok()).or_else(by_name);
-        number.and_then(Signal::from_named_raw).unwrap_or(Signal::TERM)
+    /// HTCondor's starter uses `HoldKillSig` only for a hold of the worker's own, and `RemoveKillSig` for every other reason.
+    fn soft_kill(&self, cause: &Cause) -> Signal {
+        let named = |attribute| {
+            let by_name =
+                || Some(self.job.string(attribute)?.to_uppercase().parse::<nix::sys::signal::Signal>().ok()? as i32);
+            let number = self.job.int(attribute).and_then(|number| number.try_into().ok()).or_else(by_name);
+            number.and_then(Signal::from_named_raw)
+        };
+        let chosen =
+            if cause.holds() { named("HoldKillSig") } else { named("RemoveKillSig").or_else(|| named("KillSig")) };
+        chosen.unwrap_or(Signal::TERM)
     }
 
     fn vacate_time(&self) -> Duration {

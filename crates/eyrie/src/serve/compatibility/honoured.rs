@@ -110,8 +110,11 @@ fn every_honoured_command_and_attribute_is_named_in_the_code() {
     // The code builds these names, or has them inside an expression.
     let built_from_parts =
         ["Arguments", "OnExitHoldReason", "OnExitHoldSubCode", "PeriodicHoldReason", "PeriodicHoldSubCode"];
-    let attributes =
-        absent_from(&code_of(&["schedd", "startd", "transfer", "urls", "classad"]), &ATTRIBUTES, &built_from_parts);
+    let attributes = absent_from(
+        &code_of(&["schedd", "startd", "exec", "transfer", "urls", "classad"]),
+        &ATTRIBUTES,
+        &built_from_parts,
+    );
     assert_eq!((commands, attributes), Default::default(), "crates/support/table.txt calls these honoured");
 }
 

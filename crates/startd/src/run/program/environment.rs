@@ -22,15 +22,16 @@ impl Site<'_> {
         let scratch = text(&self.folder);
         let mut all = BTreeMap::from_iter(settings.environment.iter().cloned());
         all.extend(self.job.environment().map_err(unfit)?);
-        for name in &settings.thread_variables {
-            if all.get(name).is_none_or(String::is_empty) {
-                all.insert(name.clone(), self.run.assets.cpus().to_string());
-            }
+        // As in HTCondor, the job's own number also keeps the later ones unset, of which OMP_THREAD_LIMIT would overrule it.
+        let is_unset = |name: &&String| all.get(*name).is_none_or(String::is_empty);
+        for name in Vec::from_iter(settings.thread_variables.iter().take_while(is_unset)) {
+            all.insert(name.clone(), self.run.assets.cpus().to_string());
         }
         for value in all.values_mut().filter(|value| value.contains(SCRATCH_MARK)) {
             *value = value.replace(SCRATCH_MARK, &scratch);
         }
-        all.extend(settings.config_variables.iter().cloned().chain(settings.resource_variables(&self.run.assets)));
+        all.extend(settings.resource_variables(&self.run.assets));
+        all.extend(settings.tools.clone().map(|folder| ("_CONDOR_BIN".into(), folder)));
 
         let mut set = |name: &str, value| _ = all.insert(name.into(), value);
         set("BATCH_SYSTEM", "HTCondor".into());
