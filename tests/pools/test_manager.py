@@ -146,6 +146,7 @@ def test_up_shows_its_jobs_only_to_its_owner_and_to_holders_of_a_token(pool):
         return host.attempt("env", f"CONDOR_CONFIG={state}/condor_config", *command, **settings)
 
     def holding(user, token):
+        host.run("mkdir", "-p", f"{user}-tokens")
         folder = host.write(f"{user}-tokens/token", token, mode=0o600).parent
         host.run("chown", "-R", user, folder)
         return {"SEC_TOKEN_DIRECTORY": folder, "SEC_CLIENT_AUTHENTICATION_METHODS": "IDTOKENS"}

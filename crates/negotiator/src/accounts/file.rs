@@ -42,9 +42,9 @@ const MIGRATIONS: [&str; 2] = [
 ];
 const VERSION: i64 = MIGRATIONS.len() as i64;
 
-/// The last two keep the write-ahead log near 256 KiB.
+/// Each save goes on into the database itself, since SQLite drops a damaged write-ahead log without a word.
 const PRAGMAS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
-                       PRAGMA wal_autocheckpoint = 64; PRAGMA journal_size_limit = 262144";
+                       PRAGMA wal_autocheckpoint = 1; PRAGMA journal_size_limit = 262144";
 
 pub(crate) struct AccountsFile {
     path: PathBuf,

@@ -169,6 +169,22 @@ fn a_damaged_file_is_set_aside_and_its_accounts_come_from_their_copy() {
 }
 
 #[test]
+fn damage_to_the_write_ahead_log_after_a_crash_loses_no_edit() {
+    let (folder, settings) = spool();
+    let (crashed, restarted) = spool();
+    let (mut file, mut accounts) = AccountsFile::open(&settings).unwrap();
+    for number in 0..5 {
+        accounts.edit(&format!("{number}@home"), Edit::Set(Dial::Factor, 2.0), DAY).unwrap();
+        file.save(accounts.clone(), &settings).unwrap();
+    }
+    let mut log = fs::read(folder.path().join("Accounts.sqlite-wal")).unwrap();
+    log[100] ^= 1;
+    fs::write(crashed.path().join("Accounts.sqlite-wal"), log).unwrap();
+    fs::copy(&settings.file, &restarted.file).unwrap();
+    assert_eq!(open(&restarted).by_name, accounts.by_name);
+}
+
+#[test]
 fn a_second_negotiator_leaves_the_first_ones_copy_alone() {
     let (folder, first) = spool();
     let second = with(&format!("SPOOL = {}\nEYRIE_ACCOUNTS_FILE = $(SPOOL)/second", folder.path().display()));
