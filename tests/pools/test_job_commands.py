@@ -178,3 +178,41 @@ def test_jobs_run_and_their_ends_are_reported(alice):
     past = {job["id"]: (job["state"], job["exit_code"]) for job in alice.json("history", from_file)["jobs"]}
     assert past == {f"{from_file}.0": ("completed", 0), f"{from_file}.1": ("failed", 7)}
     assert "exit code 7" in alice.run("history", "--constraint", "ExitCode == 7", "--limit", "1").splitlines()[1]
+
+
+COMMAND = """mkdir a b out; echo A >a/x; echo B >b/x; echo old >all; seq 3 >n; export ALPHA=0.9
+"$0" submit --wait --memory 64 should_transfer_files=YES -- sh -c \\
+    'cat a/x b/x; wc -l; echo $ALPHA; mkdir -p new/deep; echo made >new/deep/file; name=al; echo row >>${name}l' <n"""
+
+
+def shell(user, script):
+    """Run it with Eyrie's program as $0."""
+    done = user.host.attempt("sh", "-ec", script, user.host.pool.dir / "eyrie", user=user.name, cwd=user.dir)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def test_a_stock_schedd_keeps_what_a_command_makes_apart(alice):
+    done = shell(alice, COMMAND)
+    [kept] = alice.dir.glob("job.*.files")
+    assert done.stdout == "A\nB\n3\n0.9\n" and kept.name in done.stderr
+    assert [path.read_text() for path in (kept / "new/deep/file", kept / "all", alice.dir / "all")] == ["made\n", "row\n", "old\n"]
+    assert not list(alice.dir.glob(".eyrie-*"))
+
+
+def test_a_command_of_eyries_schedd_runs_on_a_stock_worker_as_in_the_shell(schedd):
+    host = schedd.pool.own_schedd(name="own")
+    until(lambda: host.run("condor_q", "-totals", user="alice"), pause=0.1)
+    alice = User(host, "alice")
+    done = shell(alice, COMMAND)
+    assert done.stdout == "A\nB\n3\n0.9\n" and "all.job.1.0" in done.stderr
+    assert [(alice.dir / name).read_text() for name in ("new/deep/file", "all.job.1.0", "all")] == ["made\n", "row\n", "old\n"]
+    assert sorted(path.name for path in alice.dir.glob("job.*")) == ["job.1.0.err", "job.1.0.out"]
+
+    alice.dir.chmod(0o777)
+    command = 'echo so far; : >"$FOLDER/begun"; exec sleep 600'
+    alice.run("submit", "--memory", "64", "--env", f"FOLDER={alice.dir}", "should_transfer_files=YES", "--", "sh", "-c", command)
+    until((alice.dir / "begun").exists, pause=0.1)
+    alice.run("rm", "2")
+    alice.fail("wait", "2", status=3)
+    assert (alice.dir / "job.2.0.out").read_text() == "so far\n"

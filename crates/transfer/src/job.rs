@@ -5,9 +5,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, path_from_text};
+use eyrie_wire::{Cipher, Stream};
+use rustix::io::Errno;
 
 use crate::command::{LAYOUT, LAYOUT_VERSION, SentFiles};
 use crate::name::is_url;
+use crate::outcome::{Fault, SENDING};
 use crate::policy::Policy;
 use crate::remaps::Remaps;
 
@@ -89,6 +92,14 @@ impl Job {
         inputs.extend(lists.flatten());
         inputs.retain(|input| !input.is_empty());
         inputs
+    }
+
+    /// Fails if one of these attributes lists files to be encrypted, and the stream is not.
+    pub(crate) fn check_encryption(&self, stream: &Stream, attributes: &[&str]) -> Result<(), Fault> {
+        let is_sealed = stream.protection().is_some_and(|protection| protection.key.cipher() == Cipher::Aes);
+        let Some(attribute) = attributes.iter().find(|it| !is_sealed && self.file(it).is_some()) else { return Ok(()) };
+        let detail = format!("the job has {attribute}, and the connection is clear");
+        Err(Fault::errno(SENDING, Errno::PERM, detail).advise("let the schedd and the worker use AES"))
     }
 
     pub(crate) fn remaps(&self) -> Remaps {

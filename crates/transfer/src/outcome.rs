@@ -21,6 +21,7 @@ pub struct Moved {
     /// Those that went over this connection. Folders do not count.
     pub files: u64,
     pub bytes: u64,
+    pub folders: u64,
     /// Those that the worker was told to fetch, or says that it stored.
     pub urls: u64,
     /// The job has not ended: these are a checkpoint, or what an eviction saved.

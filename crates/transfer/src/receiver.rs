@@ -116,6 +116,7 @@ impl<S: Sink> Receiver<'_, '_, S> {
                 item::FILE | item::ENCRYPTED_FILE | item::CLEAR_FILE => self.file(name).await?,
                 item::FOLDER => {
                     let mode = self.line.int().await? as u32 & PERMISSIONS;
+                    self.moved.folders += 1;
                     self.pass_on(Piece::Folder { name, mode }).await;
                 }
                 item::URL => {

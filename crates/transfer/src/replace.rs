@@ -21,6 +21,7 @@ use crate::executor::exclusively;
 use crate::folders::{Entry, Folder, Folders};
 use crate::job::Job;
 use crate::limits::{CHUNK, MAX_LISTING};
+use crate::line::PERMISSIONS;
 use crate::open::open_as_user;
 use crate::outcome::Fault;
 use crate::stamp::{FileId, Stamp, file_id};
@@ -160,10 +161,16 @@ impl Parts {
         for part in std::mem::take(&mut self.waiting) {
             let path = part.place.path();
             let placed = folders.entry(&part.place).and_then(|entry| {
-                if self.job.is_command() && !part.place.is_stream {
-                    exclusively(&self.job.owner(), || part.merge(&entry, &self.job, folders, notes))?;
-                } else {
-                    part.replace(&entry, peer_failed && !part.place.is_stream, folders)?;
+                let is_stored = match self.job.is_command() && !part.place.is_stream {
+                    true => exclusively(&self.job.owner(), || part.merge(&entry, &self.job, folders, notes))?,
+                    false => part.replace(&entry, peer_failed && !part.place.is_stream, folders).map(|()| true)?,
+                };
+                if !is_stored {
+                    part.remove_spare_folders();
+                    return Ok(());
+                }
+                if part.place.is_spare {
+                    notes.push(format!("an output could not take its own place, and is kept as {}", path.display()));
                 }
                 folders.changed(&entry.folder, &path)
             });
@@ -209,8 +216,8 @@ impl Part {
         Ok(())
     }
 
-    /// For a command: it replaces only a file that this run was sent, and that has not changed since.
-    fn merge(&self, entry: &Entry, job: &Job, folders: &mut Folders, notes: &mut Vec<String>) -> io::Result<()> {
+    /// For a command: it replaces only a file that this run was sent, and that has not changed since. False if nothing is new in it.
+    fn merge(&self, entry: &Entry, job: &Job, folders: &mut Folders, notes: &mut Vec<String>) -> io::Result<bool> {
         let sent = job.sent.get(&self.name);
         let old = entry.found()?;
         // HTCondor's workers send back the inputs too.
@@ -226,15 +233,19 @@ impl Part {
         };
         let is_as_sent = sent.zip(old.as_ref()).is_some_and(|(sent, old)| sent.stamp == Stamp::of(old));
         if is_unchanged {
-            if is_as_sent && let Ok(old) = entry.folder.open_file(&entry.name, OFlags::RDONLY, 0) {
+            let has_new_mode = old.is_some_and(|old| old.mode() & PERMISSIONS != self.mode);
+            if is_as_sent
+                && has_new_mode
+                && let Ok(old) = entry.folder.open_file(&entry.name, OFlags::RDONLY, 0)
+            {
                 // The command may have changed only its mode. Another user's file keeps its own.
                 let _ = fchmod(old, Mode::from_raw_mode(self.mode));
             }
             self.discard(folders);
-            return Ok(());
+            return Ok(false);
         }
         if is_as_sent && is_writable(entry) {
-            return self.replace(entry, false, folders);
+            return self.replace(entry, false, folders).map(|()| true);
         }
         let Location::Beside(part) = &self.location else { return Err(Errno::ACCESS.into()) };
         for variant in 0..MAX_VARIANTS {
@@ -252,11 +263,19 @@ impl Part {
                             name.display()
                         )
                     }));
-                    return Ok(());
+                    return Ok(true);
                 }
             }
         }
         Err(Errno::EXIST.into())
+    }
+
+    /// Those that were made only for this file.
+    fn remove_spare_folders(&self) {
+        let folders =
+            self.place.rest.ancestors().skip(1).filter(|it| self.place.is_spare && !it.as_os_str().is_empty());
+        // It stops at the first that has other files.
+        let _ = folders.map(|folder| self.place.trusted.join(folder)).try_for_each(std::fs::remove_dir);
     }
 
     fn open(&self, entry: &Entry) -> io::Result<File> {

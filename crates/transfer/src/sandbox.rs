@@ -7,9 +7,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder, path_from_text, text_from_os};
-use eyrie_wire::{Cipher, Stream, Version};
+use eyrie_wire::{Stream, Version};
 use rustix::fs::{CWD, Mode, OFlags};
-use rustix::io::Errno;
 
 use crate::command::{SCRIPT_PREFIX, STDIN_SUFFIX};
 use crate::destination::{Purpose, STREAMS};
@@ -19,7 +18,7 @@ use crate::limits::MAX_NOTES;
 use crate::link::Link;
 use crate::listing::Listing;
 use crate::open::open_as_user;
-use crate::outcome::{Failure, Fault, INPUT, INPUT_TOO_LARGE, Moved, OUTPUT, OUTPUT_TOO_LARGE, SENDING, one_line};
+use crate::outcome::{Failure, Fault, INPUT, INPUT_TOO_LARGE, Moved, OUTPUT, OUTPUT_TOO_LARGE, one_line};
 use crate::policy::{AllowedFolders, Policy};
 use crate::queue::Queue;
 use crate::reader::Files;
@@ -79,15 +78,10 @@ impl Sandbox {
     /// Answers command 61000 from a starter.
     pub async fn send_inputs(&self, stream: &mut Stream, terms: Terms<'_>) -> Result<Moved, Failure> {
         let is_old = terms.peer_version != Version::default() && terms.peer_version < KEEPS_EXECUTABLE_NAME;
-        let is_sealed = stream.protection().is_some_and(|protection| protection.key.cipher() == Cipher::Aes);
+        // A job whose outputs could not come back should not run.
+        let allowed = self.job.check_encryption(stream, &["EncryptInputFiles", "EncryptOutputFiles"]);
         let job = self.job.clone();
-        let list = move || {
-            if !is_sealed && job.file("EncryptInputFiles").is_some() {
-                let detail = "the job has encrypt_input_files, and the connection is clear";
-                return Err(Fault::errno(SENDING, Errno::PERM, detail.into()).advise("let the worker use AES"));
-            }
-            Listing::of_inputs(&job, is_old.then_some("condor_exec.exe"))
-        };
+        let list = move || allowed.and_then(|()| Listing::of_inputs(&job, is_old.then_some("condor_exec.exe")));
         let files = Files::list(&self.owner, self.job.max_bytes("MaxTransferInputMB"), list).await;
         self.send(stream, terms, files, INPUT, WORKER).await
     }
@@ -132,7 +126,7 @@ impl Sandbox {
     /// Without it, a job that does not list its outputs loses those that its last run does not change.
     pub async fn intermediate_files(&self) -> std::io::Result<Option<String>> {
         let job = self.job.clone();
-        let names = self.owner.act(move || spool::left_by_runs(&job)).await;
+        let names = self.owner.act(move || spool::saved_by_runs(&job)).await;
         let names = names.map_err(|fault| std::io::Error::other(fault.detail))??;
         let names: Vec<_> = names.iter().map(text_from_os).collect();
         Ok((!names.is_empty()).then(|| names.join(",")))

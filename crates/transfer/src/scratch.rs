@@ -20,6 +20,7 @@ use crate::listing::{Borrowed, Item, Listing, Side, is_the_workers, shown};
 use crate::outcome::{Failure, Fault, INPUT, Moved, OUTPUT, RECEIVING, one_line};
 use crate::reader::Files;
 use crate::receiver::{self, Ending, Expected, Sink};
+use crate::remaps::Remaps;
 use crate::rights::{Owner, Rights};
 use crate::stamp::Stamp;
 use crate::writer::Store;
@@ -27,6 +28,8 @@ use crate::{name, report, sender, stats};
 
 /// The bytes of all of a job's URLs.
 const MAX_URLS: usize = 64 << 20;
+/// The bytes of `SpooledOutputFiles`, which stays in the job's ad.
+const MAX_TOP_NAMES: usize = 32 << 10;
 
 /// The folder that a job runs in.
 #[derive(Clone)]
@@ -70,6 +73,20 @@ pub struct Outputs {
     pub borrowed: Vec<Borrowed>,
 }
 
+impl Outputs {
+    /// `SpooledOutputFiles`: the files and folders at the top of what goes to the schedd, but for the job's two streams.
+    ///
+    /// `None` if such a list cannot hold them. A schedd then goes by the files' dates.
+    pub fn top_names(&self, streams: &[Option<String>]) -> Option<String> {
+        let names = self.listing.items.keys().filter(|name| name.iter().count() == 1).map(text_from_os);
+        let mut names = Vec::from_iter(names.filter(|name| !streams.iter().flatten().any(|stream| stream == name)));
+        names.sort_unstable();
+        let fit =
+            names.iter().all(|name| name.trim() == name && !name.contains(|it: char| it == ',' || it.is_control()));
+        Some(names.join(",")).filter(|list| fit && list.len() <= MAX_TOP_NAMES)
+    }
+}
+
 impl Scratch {
     /// `folder` must have no link in its path.
     pub fn new(job: &Ad, folder: &Path, rights: Arc<dyn Rights>) -> Self {
@@ -96,7 +113,8 @@ impl Scratch {
     /// Follows command 61000 and the transfer key. Gives what is still to be fetched.
     pub async fn receive_inputs(&self, stream: &mut Stream) -> Result<Vec<Url>, Failure> {
         let store = Store::new(&self.job, &self.owner, Purpose::Inputs);
-        let mut inbox = Inbox { store, folder: &self.folder, urls: Ok(Vec::new()), weight: 0 };
+        let remaps = Remaps::parse(&self.job.ad.string("TransferInputRemaps").unwrap_or_default());
+        let mut inbox = Inbox { store, folder: &self.folder, remaps, urls: Ok(Vec::new()), weight: 0 };
         let (expected, mut moved) = (Expected { proxy: true, ..Expected::default() }, Moved::default());
         let received = receiver::receive(stream, Gate::open(), expected, &mut inbox, &mut moved).await;
         received.and(inbox.urls).map_err(|fault| failure(fault, INPUT, moved))
@@ -159,8 +177,10 @@ impl Scratch {
 
     /// Follows command 61001 and the transfer key.
     pub async fn send_outputs(&self, stream: &mut Stream, outputs: Outputs) -> Result<Moved, Failure> {
-        let (Outputs { listing, is_final, .. }, mut moved) = (outputs, Moved::default());
-        let mut files = Files::list(&self.owner, None, move || Ok(listing)).await;
+        let Outputs { listing, is_final, .. } = outputs;
+        let mut moved = Moved::default();
+        let allowed = self.job.check_encryption(stream, &["EncryptOutputFiles"]);
+        let mut files = Files::list(&self.owner, None, move || allowed.map(|()| listing)).await;
         files.remarks = self.remarks(&files.notes);
         match sender::send(stream, Gate::open(), is_final, &mut files, &mut moved).await {
             Ok(()) => Ok(moved),
@@ -195,12 +215,14 @@ impl Scratch {
             Occasion::Streams => Some(Vec::new()),
             Occasion::Exit | Occasion::Eviction | Occasion::FinalEviction => job.list("TransferOutput"),
         };
-        let streams = self.streams().into_iter().flatten();
-        let streams = streams.filter(|name| self.folder.join(path_from_text(name)).exists());
+        let (cluster, process) = job.id();
+        let core = (occasion == Occasion::Exit).then(|| format!("core.{cluster}.{process}"));
+        let unlisted = self.streams().into_iter().flatten().chain(core.filter(|_| !self.is_command()));
+        let unlisted = unlisted.filter(|name| self.folder.join(path_from_text(name)).exists());
         let mut first_fault = None;
         let mut urls = Vec::new();
         let remaps = (occasion == Occasion::Exit && job.stores_outputs_at_urls()).then(|| job.remaps());
-        for entry in streams.chain(listed.clone().unwrap_or_default()).filter(|entry| !name::is_url(entry)) {
+        for entry in unlisted.chain(listed.clone().unwrap_or_default()).filter(|entry| !name::is_url(entry)) {
             let file = self.folder.join(path_from_text(&entry));
             let url_of = |name: &str| remaps.as_ref()?.url_of(&path_from_text(name));
             let by_last_name = || url_of(name::base(&entry)).filter(|_| !file.exists());
@@ -290,12 +312,21 @@ pub(crate) fn failure(fault: Fault, code: i64, moved: Moved) -> Failure {
 struct Inbox<'a> {
     store: Store,
     folder: &'a Path,
+    /// The names that they give are confined like any others.
+    remaps: Remaps,
     urls: Result<Vec<Url>, Fault>,
     weight: usize,
 }
 
 impl Inbox<'_> {
     fn without_urls(&mut self, mut pieces: Vec<Piece>) -> Vec<Piece> {
+        for piece in &mut pieces {
+            if let Piece::File { name, .. } | Piece::Folder { name, .. } | Piece::Url { name, .. } = piece
+                && let Ok(Some((path, rest))) = self.remaps.find(name)
+            {
+                *name = path_from_text(&path).join(rest);
+            }
+        }
         pieces.retain(|piece| {
             let Piece::Url { name, url } = piece else { return true };
             self.weight += url.len();

@@ -73,6 +73,7 @@ impl Sender<'_, '_> {
             Piece::Folder { name, mode } => {
                 self.announce(item::FOLDER, &name).await?;
                 self.line.put_int(mode.into())?;
+                self.moved.folders += 1;
             }
             Piece::Url { name, .. } if !self.line.is_sealed() => {
                 let detail = format!("the URL of {} may hold a secret, and the connection is clear", name.display());

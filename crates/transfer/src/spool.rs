@@ -23,9 +23,11 @@ const BACKDATING: Duration = Duration::from_secs(5);
 
 /// Whether a job's inputs were spooled, or it may save files between runs.
 pub fn may_use_spool(job: &Ad) -> bool {
-    ["SUBMIT_Iwd", "SuccessCheckpointExitCode", "SuccessCheckpointExitSignal"]
-        .iter()
-        .any(|name| job.attribute(name).is_some())
+    job.attribute("SUBMIT_Iwd").is_some() || saves_files(job)
+}
+
+fn saves_files(job: &Ad) -> bool {
+    ["SuccessCheckpointExitCode", "SuccessCheckpointExitSignal"].iter().any(|name| job.attribute(name).is_some())
         || job.string("WhenToTransferOutput").is_some_and(|when| when.eq_ignore_ascii_case("ON_EXIT_OR_EVICT"))
 }
 
@@ -54,7 +56,9 @@ pub fn spooled_attributes(job: &Ad, spool_folder: &Path) -> Ad {
         let keeps = |entry: &str| name::is_url(entry) || job.preserves_paths() && !entry.starts_with('/');
         let names = inputs.iter().map(|entry| if keeps(entry) { entry } else { name::base(entry) });
         let names: Vec<_> = names.filter(|name| !name.is_empty()).collect();
-        change("TransferInput", &inputs.join(","), names.join(",").into());
+        if names != inputs {
+            change("TransferInput", &inputs.join(","), names.join(",").into());
+        }
     }
     if let Some(text) = job.ad.string("TransferOutputRemaps") {
         // The worker follows those to URLs, and the tool the others.
@@ -120,8 +124,22 @@ pub(crate) fn entries(spool: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(names)
 }
 
+/// The entries that an earlier run saved, which the next must send back even if it does not change them.
+pub(crate) fn saved_by_runs(job: &Job) -> io::Result<Vec<PathBuf>> {
+    let is_spooled = job.folder().as_ref() == Some(&job.spool);
+    if is_spooled && !saves_files(&job.ad) {
+        return Ok(Vec::new());
+    }
+    // The final streams of a spooled job that is run again would come back over those of the new run.
+    let streams = STREAMS.iter().filter_map(|(_, attribute)| job.file(attribute)).filter(|_| is_spooled);
+    let streams = Vec::from_iter(streams.map(|path| path_from_text(name::base(&path))));
+    let mut names = left_by_runs(job)?;
+    names.retain(|name| !streams.contains(name));
+    Ok(names)
+}
+
 /// The entries that a run of the job left.
-pub(crate) fn left_by_runs(job: &Job) -> io::Result<Vec<PathBuf>> {
+fn left_by_runs(job: &Job) -> io::Result<Vec<PathBuf>> {
     // Stock dates the end of spooling a second early, and the disk's clock may lag by a tick.
     let since = job.ad.int("StageInFinish").unwrap_or(0).saturating_sub(1);
     let (logs, mut names) = (job.event_logs(), entries(&job.spool)?);

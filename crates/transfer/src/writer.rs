@@ -7,14 +7,15 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{AtFlags, Mode, OFlags, fchmod, fstatvfs, unlinkat};
+use rustix::fs::{AtFlags, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, fchmod, fstatvfs, unlinkat, utimensat};
 use rustix::io::Errno;
+use rustix::process::{Uid, geteuid};
 
 use crate::destination::{Destination, IS_THE_LOG, Place, Purpose};
 use crate::durable::close;
 use crate::folders::{Entry, Folders, is_null_device};
 use crate::job::Job;
-use crate::limits::{MAX_NOTES, SPOOL_RESERVE};
+use crate::limits::SPOOL_RESERVE;
 use crate::line::Piece;
 use crate::outcome::{Fault, RECEIVING};
 use crate::policy::AllowedFolders;
@@ -48,6 +49,8 @@ struct Writer {
     /// The first. Later files are still stored: a job's `Err` may say why another output is wrong.
     fault: Option<Fault>,
     notes: Vec<String>,
+    /// As whom it writes.
+    user: Uid,
 }
 
 struct Open {
@@ -136,6 +139,7 @@ impl Writer {
             open: None,
             fault: None,
             notes: Vec::new(),
+            user: geteuid(),
         })
     }
 
@@ -197,10 +201,6 @@ impl Writer {
             Some(spare) => self.create(name, spare, mode, size).or(created)?,
             None => created?,
         };
-        if (spare.is_some() || place.is_spare) && self.notes.len() <= MAX_NOTES {
-            let path = spare.unwrap_or(place).path();
-            self.notes.push(format!("an output could not take its own place, and is kept as {}", path.display()));
-        }
         if size == 0 { self.data(&[]) } else { Ok(()) }
     }
 
@@ -229,6 +229,8 @@ impl Writer {
                 }
                 match &old {
                     Some(old) if is_null_device(old) => return Ok(None),
+                    // `condor_submit` makes the streams' files, and most short jobs leave one empty.
+                    Some(old) if place.is_stream && size == 0 && touch_if_alike(&entry, old, mode) => return Ok(None),
                     Some(old) if old.is_dir() => return Err(Fault::writing(&path, Errno::ISDIR)),
                     Some(old) if !old.is_file() && !old.is_symlink() => {
                         let advice = "it is a pipe or a device; send the output to a file";
@@ -295,7 +297,8 @@ impl Writer {
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        if let Some(parts) = &mut self.parts {
+        // While the daemon exits, this may be dropped without the owner's rights. The parts then stay, as after a crash.
+        if let Some(parts) = self.parts.as_mut().filter(|_| geteuid() == self.user) {
             parts.discard_all(&mut self.folders);
         }
     }
@@ -317,6 +320,16 @@ impl EventLogs {
         found.is_some_and(|found| self.files.contains(&file_id(found)))
             || self.entries.iter().any(|(folder, name)| *folder == entry.folder.id && *name == entry.name)
     }
+}
+
+/// Whether `old` is an empty file with this mode, and is now dated as a new one would be. There is then nothing to sync.
+fn touch_if_alike(entry: &Entry, old: &Metadata, mode: u32) -> bool {
+    let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+    let times = Timestamps { last_access: now, last_modification: now };
+    old.is_file()
+        && old.len() == 0
+        && old.mode() & 0o7777 == mode
+        && utimensat(&*entry.folder, &entry.name, &times, AtFlags::SYMLINK_NOFOLLOW).is_ok()
 }
 
 /// One user's files must not take the room that the queue needs for everybody's jobs.

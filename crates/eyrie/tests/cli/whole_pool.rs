@@ -61,6 +61,7 @@ fn a_command_gives_what_the_shell_would_on_a_worker_that_cannot_see_its_files() 
         (r"seq 3 >n; e -- wc -l <n; seq 4 | e -- wc -l; seq 20000 | e -- wc -l", "3\n4\n20000\n", ""),
         (r"seq 2 | while read n; do e -- echo $n; done", "1\n2\n", ""),
         (r"e -- cat; echo $?", "3\n", "a pipe with nothing in it"),
+        (r#"n=$(printf 'caf\351'); echo A >$n; e -- cp $n $n.2; cat $n.2"#, "A\n", ""),
     ];
     std::thread::scope(|threads| {
         for (number, (script, output, errors)) in cases.into_iter().enumerate() {
@@ -74,6 +75,19 @@ fn a_command_gives_what_the_shell_would_on_a_worker_that_cannot_see_its_files() 
     let is_script = |entry: fs::DirEntry| entry.file_name().to_string_lossy().starts_with(".eyrie-");
     let folders = (0..cases.len()).map(|number| pool.folder.path().join(format!("case{number}")));
     until(|| !folders.clone().flat_map(|folder| fs::read_dir(folder).unwrap().flatten()).any(is_script));
+}
+
+#[test]
+fn the_streams_of_a_command_that_is_held_or_removed_come_back() {
+    let pool = Pool::whole("STARTD.FILESYSTEM_DOMAIN = elsewhere.invalid");
+    for action in ["hold", "rm"] {
+        let script = format!(
+            r#"id=$("$EYRIE" submit --terse -- sh -c 'echo so far; touch half; exec sleep 6000.'$$)
+            for try in $(seq 600); do grep -aqs "^sleep.6000.$$" /proc/[0-9]*/cmdline && break; sleep 0.1; done
+            "$EYRIE" {action} $id >/dev/null; "$EYRIE" wait $id >/dev/null; cat job.*.out; ls | grep half"#
+        );
+        assert_eq!(shell(&pool, action, &script).0, "so far\n", "{action}");
+    }
 }
 
 #[test]

@@ -5,6 +5,9 @@ use eyrie_transfer::Moved;
 
 use super::edit::{Counts, JobEdit};
 
+/// The size of the mode that is all that is sent of a folder.
+const FOLDER_BYTES: u64 = 4;
+
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Direction {
     Input,
@@ -86,8 +89,13 @@ impl JobEdit<'_> {
                 &names.started
             }
             TransferStep::Finished(moved) => {
-                self.add_real(names.total_bytes, moved.bytes as f64).add_real(names.run_bytes, moved.bytes as f64);
-                self.add_statistics(&names, moved);
+                // HTCondor counts folders in the bytes of the inputs, and among the files of the outputs.
+                let (bytes, files) = match direction {
+                    Direction::Input => ((moved.bytes + FOLDER_BYTES * moved.folders) as f64, moved.files),
+                    Direction::Output => (moved.bytes as f64, moved.files + moved.folders),
+                };
+                self.add_real(names.total_bytes, bytes).add_real(names.run_bytes, bytes);
+                self.add_statistics(&names, &Moved { files, ..moved.clone() });
                 if moved.peer_input_stats.iter().next().is_some() {
                     let fetched = Moved { peer_stats: moved.peer_input_stats.clone(), ..Moved::default() };
                     self.add_statistics(&Direction::Input.attributes(), &fetched);

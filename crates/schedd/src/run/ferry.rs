@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use eyrie_account::Account;
 use eyrie_classad::{Ad, AdBuilder, Secrets};
-use eyrie_daemon::{CommandError, Level, Request, Then, now};
+use eyrie_daemon::{CommandError, Level, Request, Then};
 use eyrie_transfer::{Progress, Sandbox, Terms, may_use_spool};
 use eyrie_wire::Command;
 use tokio::sync::{Mutex, watch};
@@ -140,10 +140,6 @@ impl Schedd {
         let (mut stream, mut state) = (request.into_lasting_stream()?, ferry.state.subscribe());
         let transfer = async {
             let (mut latest, id) = (ferry.latest.lock().await, ferry.id);
-            // A starter that got no inputs may still offer outputs, whose failure would hide the cause.
-            if !is_input && matches!(*latest, Some((_, true))) {
-                return;
-            }
             let slot = self.queue.lock().job(id).and_then(|job| job.ad.string("RemoteHost").map(String::from));
             let direction = if is_input { Direction::Input } else { Direction::Output };
             let mut progress = |step| match step {
@@ -167,6 +163,10 @@ impl Schedd {
             ferry.route.iter().for_each(|route| route.settle(id));
             if !is_input && outcome.is_ok() && !self.settings().flock_to.is_empty() {
                 self.queue.lock().job(id).inspect(|job| self.atlas.note_output(&job.ad, bytes));
+            }
+            // A starter that got no inputs may still send outputs, whose failure would hide the cause.
+            if !is_input && matches!(*latest, Some((_, true))) {
+                return;
             }
             let failure = outcome.err().map(|failure| match failure.try_again {
                 true => Hold::new(code::SHOULD_REQUEUE, failure.reason),

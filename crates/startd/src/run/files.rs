@@ -97,6 +97,7 @@ impl Site<'_> {
                 }
                 stored = Some(moved);
             }
+            let top_names = outputs.top_names(&files.streams());
             let interrupted = async {
                 let cause = self.run.interrupted(false).await;
                 // They are small, and they may say why the job had to be killed.
@@ -116,6 +117,9 @@ impl Site<'_> {
                 cause = interrupted => return Err(cause),
                 outcome = sent => outcome,
             };
+            if let Some(top_names) = top_names.filter(|_| outcome.is_ok()) {
+                self.run.usage.send_modify(|usage| *usage = usage.edit().set("SpooledOutputFiles", top_names).build());
+            }
             match outcome {
                 Err(cause) if cause.code == code::REQUEUE && attempt < ATTEMPTS => {}
                 outcome => return stored.unwrap_or(Ok(())).and(outcome.map(drop)),

@@ -88,3 +88,15 @@ async fn a_command_that_is_stopped_gives_its_streams_and_nothing_else() {
     assert!(moved.intermediate && !site.path("spool").exists());
     assert_eq!((site.tree("home"), site.read("home/out")), (vec!["out".into()], "so far".into()));
 }
+
+#[tokio::test]
+async fn inputs_that_an_htcondor_worker_sends_back_unchanged_leave_no_trace() {
+    let site = command("TransferInput = \"data, ROOT/far/listed\"");
+    ["home/data/a", "far/listed", "far/shared/b"].iter().for_each(|name| site.write(name, "input"));
+    site.link("home/data/shared", "far/shared");
+    let run = Run { catalog: Arc::default(), ..site.start("scratch").await };
+    let before = (site.tree("home"), fs::metadata(site.path("home/data/a")).unwrap().ino());
+    let moved = run.finish(Occasion::Exit).await.unwrap();
+    assert_eq!((moved.files, moved.notes), (3, Vec::new()));
+    assert_eq!((site.tree("home"), fs::metadata(site.path("home/data/a")).unwrap().ino()), before);
+}

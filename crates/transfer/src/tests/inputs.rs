@@ -101,6 +101,7 @@ async fn what_cannot_be_sent_holds_the_job() {
         ("TransferInput = \"big\"\nMaxTransferInputMB = 1", true, 32, "max=1 MB"),
         ("TransferInput = \"https://example.org/a\"", false, 13, "use AES"),
         ("EncryptInputFiles = \"*\"", false, 13, "use AES"),
+        ("EncryptOutputFiles = \"*\"", false, 13, "use AES"),
         ("Iwd = \"home\"", true, 13, "not an absolute path"),
     ];
     for (lines, sealed, code, words) in cases {

@@ -71,3 +71,17 @@ async fn an_output_that_goes_to_a_url_is_left_to_its_plugin_even_if_it_is_missin
     assert_eq!(urls, [("mine://a".into(), site.path("scratch/d/a")), ("mine://b".into(), site.path("scratch/d/b"))]);
     run.finish(Occasion::Exit).await.unwrap();
 }
+
+#[tokio::test]
+async fn inputs_are_renamed_as_the_ad_says_and_the_top_outputs_are_named() {
+    let site =
+        Site::new("Out = \"o\"\nTransferInput = \"a\"\nTransferInputRemaps = \"a = d/b\"\nTransferOutput = \"d, e\"");
+    site.write("home/a", "a");
+    let run = site.start("scratch").await;
+    assert_eq!(site.read("scratch/d/b"), "a");
+    ["scratch/e", "scratch/_condor_stdout", "scratch/core.7.0"].iter().for_each(|name| site.write(name, ""));
+    assert_eq!(
+        run.scratch.list_outputs(&run.catalog, Occasion::Exit).await.top_names(&run.scratch.streams()).unwrap(),
+        "core.7.0,d,e"
+    );
+}

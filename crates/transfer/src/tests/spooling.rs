@@ -81,6 +81,10 @@ async fn a_spooled_job_runs_from_the_spool_and_gives_back_only_what_it_made() {
     assert_eq!(site.inputs().await.1.names(), ["data", "run", "u"]);
     site.outputs(true, pieces(&[("made", "m"), ("_condor_stdout", "o")])).await.0.unwrap();
 
+    assert_eq!(site.sandbox().intermediate_files().await.unwrap(), None);
+    site.set("WhenToTransferOutput = \"ON_EXIT_OR_EVICT\"");
+    assert_eq!(site.sandbox().intermediate_files().await.unwrap().unwrap(), "made");
+
     site.write("secret", "");
     let listed = ("SpooledOutputFiles = \"data, ../secret, ROOT/secret\"", ["data", "log", "out"]);
     for (lines, names) in [("", ["log", "made", "out"]), listed] {
