@@ -96,7 +96,7 @@ def test_a_job_that_matches_nothing_learns_the_clause_and_the_change_that_lets_i
 
 
 def test_a_job_that_needs_what_eyries_workers_lack_is_told_the_feature(pool):
-    cm, worker, schedd = pool.cm(), pool.worker(kind="cm"), pool.schedd()
+    cm, worker, schedd = pool.cm(), pool.own_worker(), pool.schedd()
     job = schedd.submit('+PreCmd = "/bin/true"')
     until(cm.names, worker.slots)
     assert "(`PreCmd`), which Eyrie's workers lack" in explained(schedd, job, "slot_requirements")["explanation"]

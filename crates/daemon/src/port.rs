@@ -35,7 +35,7 @@ pub struct Port {
 pub struct ListenError {
     protocol: &'static str,
     socket: SocketAddr,
-    cause: io::Error,
+    pub cause: io::Error,
 }
 
 impl Port {

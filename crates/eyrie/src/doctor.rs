@@ -5,6 +5,7 @@ mod host;
 mod knobs;
 mod layout;
 mod mistakes;
+mod ports;
 mod report;
 mod spelling;
 
@@ -62,6 +63,7 @@ fn examine(source: &Source, workers: Option<u32>) -> Vec<Finding> {
         }
     }
     findings.extend(host::review(&plan, &master));
+    findings.extend(ports::review(&plan, &master));
     findings.extend(plan.review_access());
     findings.extend(layout::review(&plan, workers));
     findings.extend(knobs::review(&plan.dropped));

@@ -119,6 +119,12 @@ impl Settings {
         })
     }
 
+    /// Fails where the kernel lacks what a startd needs. It changes only the calling process.
+    pub fn check_kernel(&self) -> Result<(), crate::StartError> {
+        crate::process::Launcher::start(&self.jobs.program)?;
+        Ok(())
+    }
+
     /// A way of confining jobs that the config asks for and Eyrie lacks. No job runs until it is gone.
     pub fn obstacle(&self) -> Option<&BadKnob> {
         self.obstacle.as_ref()

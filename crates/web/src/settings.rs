@@ -7,7 +7,7 @@ use eyrie_why::Sites;
 
 #[derive(Clone)]
 pub struct Settings {
-    pub(crate) address: SocketAddr,
+    pub address: SocketAddr,
     /// The names by which visitors may address it, besides IP addresses.
     pub(crate) hosts: Vec<String>,
     pub(crate) demands_token: bool,

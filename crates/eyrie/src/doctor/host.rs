@@ -1,7 +1,7 @@
 //! What the daemons need of this host: their folders, their users and their programs.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use eyrie_account::Account;
 use eyrie_config::Severity::Error;
@@ -11,15 +11,21 @@ use nix::unistd::{AccessFlags, Uid, User, faccessat};
 
 use crate::serve::{Member, Plan};
 
-/// Who must be able to write in a folder that is there already.
+/// Who must be able to write in a folder.
 #[derive(Clone, Copy)]
 enum Writer<'a> {
-    /// No daemon stops for lack of that.
-    Nobody,
     /// The user who starts the daemons.
     ThisUser,
     /// The user that the daemons become when root starts them.
     Daemons(&'a Account),
+}
+
+/// A folder without which a daemon does not start.
+struct Needed<'a> {
+    config: &'a Config,
+    knob: &'static str,
+    path: PathBuf,
+    writer: Writer<'a>,
 }
 
 pub(super) fn review(plan: &Plan, master: &Config) -> Vec<Finding> {
@@ -30,15 +36,23 @@ pub(super) fn review(plan: &Plan, master: &Config) -> Vec<Finding> {
         .map(|(uid, gid)| Account::bare(uid.as_raw(), gid.as_raw()));
     let has_children = !(plan.apart.is_empty() && plan.programs.is_empty());
     let made = if has_children { &["LOG", "SPOOL", "LOCK", "RUN", "EXECUTE"][..] } else { &["LOG", "SPOOL"] };
-    let mut findings = Vec::from_iter(made.iter().filter_map(|knob| folder(master, knob, Writer::Nobody)));
+    let mut findings = Vec::from_iter(made.iter().filter_map(|knob| can_be_made(master, knob)));
+    let made = Vec::from_iter(made.iter().filter_map(|knob| master.path(knob).ok()));
+    let daemons = account.as_ref().map_or(Writer::ThisUser, Writer::Daemons);
+    let mut needed = Vec::new();
+    if has_children && master.boolean("USE_SHARED_PORT").is_ok_and(|is_used| is_used) {
+        needed.extend(Needed::folder_of_file(master, "SHARED_PORT_DAEMON_AD_FILE", daemons));
+    }
     for config in plan.members.iter().chain(&plan.apart).map(|member| &member.config) {
         match config.subsystem() {
-            "NEGOTIATOR" | "SCHEDD" => {
-                findings.extend(folder(config, "SPOOL", account.as_ref().map_or(Writer::ThisUser, Writer::Daemons)));
+            "NEGOTIATOR" => {
+                let own_file = Needed::folder_of_file(config, "EYRIE_ACCOUNTS_FILE", daemons);
+                needed.extend(own_file.or_else(|| Needed::folder(config, "SPOOL", daemons)));
             }
+            "SCHEDD" => needed.extend(Needed::folder(config, "SPOOL", daemons)),
             "STARTD" => {
                 // The startd takes up root again to make a job's folder.
-                findings.extend(folder(config, "EXECUTE", Writer::ThisUser));
+                needed.extend(Needed::folder(config, "EXECUTE", Writer::ThisUser));
                 findings.extend(slot_users(config));
                 findings.extend(config.optional::<String>("USER_JOB_WRAPPER").ok().flatten().and_then(|wrapper| {
                     program(config, "USER_JOB_WRAPPER", Some(Path::new(&wrapper)), "no job could start")
@@ -47,35 +61,64 @@ pub(super) fn review(plan: &Plan, master: &Config) -> Vec<Finding> {
             _ => {}
         }
     }
+    findings.extend(needed.iter().filter_map(|needed| needed.review(&made)));
     let obstacles = plan.apart.iter().flat_map(Member::check_host);
-    findings.extend(obstacles.map(|obstacle| super::broken(&obstacle.into())));
+    findings.extend(obstacles.map(|obstacle| super::broken(&obstacle)));
     let stock = plan.programs.iter();
     findings
         .extend(stock.filter_map(|(name, path)| program(master, name, path.as_deref(), "that daemon cannot start")));
     findings
 }
 
-/// A folder must be there, or be possible to make.
-fn folder(config: &Config, knob: &str, writer: Writer) -> Option<Finding> {
-    let path = std::path::absolute(config.path(knob).ok()?).ok()?;
+/// For a folder that the master makes if it is not there.
+fn can_be_made(master: &Config, knob: &str) -> Option<Finding> {
+    let path = std::path::absolute(master.path(knob).ok()?).ok()?;
     let nearest = path.ancestors().find(|folder| folder.symlink_metadata().is_ok())?;
-    let may_write = || faccessat(AT_FDCWD, nearest, AccessFlags::W_OK | AccessFlags::X_OK, AtFlags::AT_EACCESS);
-    let problem = if !nearest.is_dir() {
-        format!("{} is not a folder", nearest.display())
-    } else if nearest != path {
-        format!("{} cannot be made in {}: {}", path.display(), nearest.display(), may_write().err()?.desc())
+    let problem = if nearest.is_dir() {
+        let refusal = may_write(nearest).err().filter(|_| nearest != path)?;
+        format!("{} cannot be made in {}: {}", path.display(), nearest.display(), refusal.desc())
     } else {
-        let (uid, outcome) = match writer {
-            Writer::Nobody => return None,
-            Writer::ThisUser => (Uid::effective().as_raw(), may_write()),
-            // The account has no further groups here, so a folder that some group may write gets the benefit of the doubt.
-            Writer::Daemons(_) if nearest.metadata().is_ok_and(|found| found.mode() & 0o020 != 0) => return None,
-            Writer::Daemons(account) => (account.uid.as_raw(), account.act(may_write).ok()?),
-        };
-        format!("User {uid} cannot write in {}: {}", path.display(), outcome.err()?.desc())
+        format!("{} is not a folder", nearest.display())
     };
-    let fix = format!("Make the folder for the user that runs the daemons, or set {knob} to another.");
-    Some(config.finding((Error, "folder"), knob, format!("{problem}."), fix))
+    Some(about_folder(master, knob, &problem))
+}
+
+impl<'a> Needed<'a> {
+    fn folder(config: &'a Config, knob: &'static str, writer: Writer<'a>) -> Option<Self> {
+        Some(Self { config, knob, path: config.optional(knob).ok()??, writer })
+    }
+
+    fn folder_of_file(config: &'a Config, knob: &'static str, writer: Writer<'a>) -> Option<Self> {
+        let file = Self::folder(config, knob, writer)?;
+        Some(Self { path: std::path::absolute(&file.path).ok()?.parent()?.into(), ..file })
+    }
+
+    /// `made` are the folders that the master makes, with those above them.
+    fn review(&self, made: &[PathBuf]) -> Option<Finding> {
+        let path = std::path::absolute(&self.path).ok()?;
+        let is_made = made.iter().any(|made| std::path::absolute(made).is_ok_and(|made| made.starts_with(&path)));
+        if !path.is_dir() {
+            let problem = format!("There is no folder {}", path.display());
+            return (!is_made).then(|| about_folder(self.config, self.knob, &problem));
+        }
+        let (uid, outcome) = match self.writer {
+            Writer::ThisUser => (Uid::effective().as_raw(), may_write(&path)),
+            // The account has no further groups here, so a folder that a group may write gets the benefit of the doubt.
+            Writer::Daemons(_) if path.metadata().is_ok_and(|found| found.mode() & 0o020 != 0) => return None,
+            Writer::Daemons(account) => (account.uid.as_raw(), account.act(|| may_write(&path)).ok()?),
+        };
+        let problem = format!("User {uid} cannot write in {}: {}", path.display(), outcome.err()?.desc());
+        Some(about_folder(self.config, self.knob, &problem))
+    }
+}
+
+fn may_write(folder: &Path) -> nix::Result<()> {
+    faccessat(AT_FDCWD, folder, AccessFlags::W_OK | AccessFlags::X_OK, AtFlags::AT_EACCESS)
+}
+
+fn about_folder(config: &Config, knob: &str, problem: &str) -> Finding {
+    let fix = format!("Make the folder for the user that runs the daemons, or change {knob}.");
+    config.finding((Error, "folder"), knob, format!("{problem}."), fix)
 }
 
 /// Without root, every job runs as the startd's own user.

@@ -33,12 +33,12 @@ pub(crate) struct Plan {
     pub(super) stock: Vec<stock::Settings>,
     /// Eyrie's own among those, as each will read the config.
     pub(crate) apart: Vec<Member>,
-    pub(super) network: Network,
+    pub(crate) network: Network,
     pub(super) shared: Option<SharedPort>,
     pub(crate) process: Process,
     pub(super) state: state::Settings,
     /// With the collector whose pool it shows.
-    pub(super) web: Option<(eyrie_web::Settings, String)>,
+    pub(crate) web: Option<(eyrie_web::Settings, String)>,
     /// The settings that keep a daemon from starting, each with that daemon's name. The other daemons go on.
     pub(crate) refused: Vec<(String, BadKnob)>,
     /// The settings that have no effect.
@@ -199,6 +199,14 @@ impl Plan {
         findings
     }
 
+    /// The TCP ports that the config fixes for daemons, each with the knob that moves it.
+    pub(crate) fn fixed_ports(&self) -> Vec<(String, u16)> {
+        let shared = self.shared.iter().map(|shared| ("SHARED_PORT_PORT".to_owned(), shared.port));
+        let members = self.members.iter().chain(&self.apart);
+        let own = members.filter_map(|member| Some((format!("{}_ARGS", member.name), member.place.port?)));
+        shared.chain(own).filter(|(_, port)| *port != 0).collect()
+    }
+
     /// All that the log should say of this config.
     pub(super) fn remarks(&self) -> impl Iterator<Item = String> {
         let access = self.review_access().into_iter().map(|finding| format!("{} {}", finding.message, finding.fix));
@@ -228,9 +236,10 @@ impl Member {
     }
 
     /// What on this host would keep it from starting, as far as its role can tell without changing anything.
-    pub(crate) fn check_host(&self) -> Vec<BadKnob> {
+    pub(crate) fn check_host(&self) -> Vec<anyhow::Error> {
         match &self.role {
-            Role::Schedd(settings) => settings.check_host(&self.config),
+            Role::Schedd(settings) => settings.check_host(&self.config).into_iter().map(Into::into).collect(),
+            Role::Startd(settings) => Vec::from_iter(settings.check_kernel().err().map(Into::into)),
             _ => Vec::new(),
         }
     }
