@@ -41,6 +41,10 @@ SUBMIT_REQUIREMENT_NAME = true
 EYRIE_HTTP_ADDRESS = 127.0.0.1:0
 ";
 
+/// The startd reads these only to put them in a job's environment, as HTCondor does.
+const ONLY_SHOWN_TO_JOBS: [&str; 5] =
+    ["CHIRP_DELAYED_UPDATE_PREFIX", "HIGHPORT", "LOWPORT", "OUT_HIGHPORT", "OUT_LOWPORT"];
+
 fn asked_knobs() -> BTreeSet<String> {
     Source::text(EVERYTHING).knobs_asked_by(|source| {
         crate::log::capture(|| Plan::read(source, &Part::Master)).0.unwrap();
@@ -84,7 +88,8 @@ fn every_knob_that_is_read_is_honoured() {
         KNOBS.find(name.rsplit('.').next().unwrap()).is_some_and(|entry| entry.row.status == Status::Honoured)
     };
     let asked = asked_knobs();
-    let others = Vec::from_iter(asked.iter().filter(|name| !is_honoured(name)));
+    let others =
+        Vec::from_iter(asked.iter().filter(|name| !is_honoured(name) && !ONLY_SHOWN_TO_JOBS.contains(&name.as_str())));
     assert!(others.is_empty(), "list these as honoured in crates/support/table.txt: {others:?}");
 }
 
