@@ -62,6 +62,11 @@ impl Isolation {
         Self { readable: SYSTEM.map(PathBuf::from).into(), ..Self::default() }
     }
 
+    /// Whether this very folder is shared, so that it is not to be a private one.
+    pub fn names(&self, folder: &Path) -> bool {
+        self.shared().any(|(path, _)| path == folder)
+    }
+
     /// Each path, and whether it is only for reading.
     pub(crate) fn shared(&self) -> impl Iterator<Item = (&Path, bool)> {
         self.readable.iter().map(|path| (&**path, true)).chain(self.writable.iter().map(|path| (&**path, false)))

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use eyrie_account::Account;
 use eyrie_classad::text_from_bytes;
@@ -57,7 +57,9 @@ async fn a_job_dies_with_its_daemons_handle_or_with_its_supervisor() {
     let script = "setsid sleep 600 >/dev/null & echo $PPID $! $$; wait";
     let (process, pids) = start(shell(script)).await;
     drop(process);
+    let deadline = Instant::now() + Duration::from_secs(300);
     while pids.iter().copied().any(exists) {
+        assert!(Instant::now() < deadline, "{pids:?} are not all gone");
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
     let (mut process, pids) = start(shell(script)).await;

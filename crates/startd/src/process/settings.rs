@@ -202,8 +202,14 @@ fn paths(config: &Config, knob: &str) -> Result<Vec<PathBuf>, BadKnob> {
 
 fn isolation(config: &Config, wrapper: Option<PathBuf>) -> Result<Option<Isolation>, BadKnob> {
     let mut isolation = Isolation::with_system_folders();
-    isolation.readable.extend(paths(config, "EYRIE_JOBS_MAY_READ")?.into_iter().chain(wrapper));
-    isolation.writable = paths(config, "EYRIE_JOBS_MAY_WRITE")?;
+    let shared = |knob| match paths(config, knob)? {
+        paths if paths.iter().any(|path| path.canonicalize().is_ok_and(|real| real.parent().is_none())) => {
+            Err(config.bad(knob, "an isolated job cannot be given all of /; name the folders, or turn isolation off"))
+        }
+        paths => Ok(paths),
+    };
+    isolation.readable.extend(shared("EYRIE_JOBS_MAY_READ")?.into_iter().chain(wrapper));
+    isolation.writable = shared("EYRIE_JOBS_MAY_WRITE")?;
     if config.optional("EYRIE_ISOLATE_JOBS")? != Some(true) {
         return Ok(None);
     }

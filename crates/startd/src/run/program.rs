@@ -124,16 +124,17 @@ impl Site<'_> {
         // HTCondor gives such a job no private folders at all, so the tools that it runs can authenticate by FS.
         let is_needed =
             |shared: &Path| !is_apart && settings.authentication_folder.iter().any(|it| it.starts_with(shared));
+        let is_shared = |folder: &Path| settings.isolation.as_ref().is_some_and(|isolation| isolation.names(folder));
         let mut private = settings.under_scratch(self.job).unwrap_or_default();
-        private.retain(|shared| has_own_folders && !is_needed(shared));
+        private.retain(|shared| has_own_folders && !is_needed(shared) && !is_shared(shared));
+        let has_own_shm = settings.isolation.is_some() || has_own_folders && settings.has_private_shm;
         View {
             hidden: [self.run.startd.daemon.security().secret_paths(), settings.hidden.clone()].concat(),
             hidden_devices: settings.hidden_devices(&self.run.assets),
             scratch: self.folder.clone(),
             private,
             kept: None,
-            shared_memory: (settings.isolation.is_some() || has_own_folders && settings.has_private_shm)
-                .then(|| self.run.assets.memory().max(1)),
+            shared_memory: (has_own_shm && !is_shared("/dev/shm".as_ref())).then(|| self.run.assets.memory().max(1)),
             isolation: settings.isolation.clone(),
         }
     }
