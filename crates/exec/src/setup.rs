@@ -203,10 +203,18 @@ fn set_limits(limits: &ResourceLimits) -> io::Result<()> {
     Ok(())
 }
 
-/// Until its `exec`, `/proc/self` would show the new process the daemon's own memory and streams.
+/// Until its `exec`, `/proc/self` would show the new process the daemon's own memory and streams. So a file of `/proc` gives
+/// EPERM, even one that could not be opened anyway, and one of its links gives ELOOP.
 fn open_for_job(path: &CStr, flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
-    let file = openat2(CWD, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_MAGICLINKS)?;
-    if fstatfs(&file)?.f_type == PROC_SUPER_MAGIC { Err(Errno::EACCES.into()) } else { Ok(file) }
+    let open = |flags, mode| openat2(CWD, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_MAGICLINKS);
+    let is_of_proc = |file: &OwnedFd| fstatfs(file).map(|disk| disk.f_type == PROC_SUPER_MAGIC);
+    match open(flags, mode) {
+        Ok(file) if !is_of_proc(&file)? => Ok(file),
+        Err(why) if !open(OFlags::PATH, Mode::empty()).is_ok_and(|file| is_of_proc(&file) == Ok(true)) => {
+            Err(why.into())
+        }
+        _ => Err(Errno::EPERM.into()),
+    }
 }
 
 /// It does not wait for the other end of a pipe. Output is appended, so that two streams may share a file.

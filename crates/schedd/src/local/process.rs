@@ -11,7 +11,7 @@ use std::time::Duration;
 use eyrie_account::Account;
 use eyrie_classad::{Ad, bytes_from_text, path_from_text, text_from_os};
 use eyrie_exec::{EVICTION_WINDOW, Launch, LaunchError, LaunchStep, Launcher, ResourceLimits, Usage, tree};
-use nix::libc::{EACCES, ENOENT};
+use nix::libc::{EACCES, ELOOP, ENOENT, EPERM};
 use nix::sys::signal::Signal;
 use tokio::sync::OnceCell;
 
@@ -141,12 +141,17 @@ async fn remove_files(ad_file: PathBuf) {
     let _ = off_thread(move || fs::remove_dir_all(ad_file.with_file_name(""))).await;
 }
 
-/// As in HTCondor, a job whose folder cannot be entered is tried again. So is one whose streams cannot be opened there,
-/// without a word to its owner; Eyrie holds that one.
+/// As in HTCondor, a job whose folder cannot be entered, or whose streams cannot be opened, cools down and is tried again.
+/// A stream in `/proc` will never be allowed, so it holds the job.
 fn hold(error: LaunchError) -> Hold {
     let (code, subcode) = match (error.step, error.errno()) {
         (_, errno) if error.is_machines_fault() => (code::SHOULD_REQUEUE, errno),
         (LaunchStep::EnterFolder, errno) => (code::SHOULD_REQUEUE, errno),
+        (LaunchStep::OpenInput | LaunchStep::OpenOutput | LaunchStep::OpenError, errno)
+            if ![EPERM, ELOOP].contains(&errno) =>
+        {
+            (code::SHOULD_REQUEUE, errno)
+        }
         (LaunchStep::Execute, ENOENT) => (code::CANNOT_START, EACCES),
         (_, errno) => (code::CANNOT_START, errno),
     };
