@@ -73,7 +73,6 @@ class OwnedJob:
             self.note("completed")
             os.chdir(self.plan["home"])
             schedd.retrieve(f"ClusterId == {self.id[:-2]}")
-            schedd.edit(self.id, "LeaveJobInQueue", "false")
 
     def is_waiting(self):
         """It has waited for long enough that its schedd knows of its start."""

@@ -97,6 +97,8 @@ class PoolRecords:
             return "a number" if MEASURED.fullmatch(name) else float(text)
         if PARTICULAR.fullmatch(name):
             return "given"
+        if name in ("SpooledOutputFiles", "TransferIntermediate"):  # stock lists them in the order of a folder
+            return ",".join(sorted(text.strip('"').split(",")))
         if text.startswith("["):
             fields = (field.partition("=") for field in text.strip("[ ]").split(";") if field.strip())
             return {key.strip().lower(): self.value(key.strip(), value.strip()) for key, _, value in fields}
