@@ -16,7 +16,7 @@ MEASURED = re.compile(r"""(?ix) .*(Duration|Time|Cpu|CpusUsage|Seconds|Pid|_RAW)
     | ClusterId | RemoteSlotID | ScratchDirFileCount""")
 # Attributes and variables that name a claim, a process, an address or a build.
 PARTICULAR = re.compile(r"""(?ix) .*(ClaimId|IpAddr|Address|Version|Platform|TransferSocket|TransferKey) | GlobalJobId
-    | CONDOR_SECURITY_SESSION | CONDOR_STARTER_PID | _CONDOR_ANCESTOR_N""")
+    | CONDOR_SECURITY_SESSION | CONDOR_ID | CONDOR_STARTER_PID | _CONDOR_ANCESTOR_N""")
 # Attributes that two runs on stock do not agree on, since they depend on timing or on the other jobs.
 BY_CHANCE = re.compile(r"(?ix) LastRejMatch.* | AutoCluster.* | FirstJobMatchDate | CpusUsage | JobCurrentFinishTransferOutputDate")
 # The hold codes of users and policies, whose reasons are compared word for word. Others explain a failure in their own words.
