@@ -116,8 +116,8 @@ pub enum LedgerError {
     #[error("cannot save the queue in {}: {why}; check the disk", .path.display())]
     Write { path: PathBuf, why: String },
     #[error(
-        "cannot import stock's queue from {}: {why}; nothing was imported. Put that right, or set JOB_QUEUE_LOG to \
-         nothing to start without its jobs", .path.display()
+        "cannot import stock's queue from {}: {why}; nothing was imported. Put that right. Setting JOB_QUEUE_LOG to \
+         nothing starts the schedd without that queue, but any job that Eyrie had handed over to it then runs again", .path.display()
     )]
     Import { path: PathBuf, why: String },
     #[error("cannot write {}, which a stock schedd would start from: {why}; check the disk", .path.display())]

@@ -51,6 +51,8 @@ impl Ledger {
                 let mut stock = import::read(path)?;
                 let earlier = stock.clusters.iter().filter(|it| imported_at.is_some_and(|time| it.key().1 <= time));
                 seen.extend(earlier.map(StockCluster::key));
+                // Eyrie's own clusters are there too if it once handed them over, and has since started without them.
+                seen.extend(own.clusters.iter().map(|(number, ad)| (*number, ad.int("QDate").unwrap_or(0))));
                 let is_successor = stock.handed_over == Some(self.counters.saves) && !is_new;
                 let imported = stock.clusters.iter().map(StockCluster::key).collect();
                 if !is_successor {

@@ -301,3 +301,15 @@ fn of_a_stock_queue_that_format_1_had_imported_only_the_later_jobs_are_taken() {
     fs::copy(spool.file("job_queue.log.before-eyrie"), spool.file("job_queue.log")).unwrap();
     assert_eq!(spool.ids(), ["2.0"]);
 }
+
+#[test]
+fn a_cluster_that_was_handed_over_is_not_doubled_after_a_start_without_the_stock_queue() {
+    let spool = Spool::new();
+    spool.append(HEADER);
+    let (mut ledger, _) = spool.open().unwrap();
+    submit(&mut ledger, 1);
+    ledger.close().unwrap();
+    spool.append(&stock_job(7, 9));
+    submit(&mut Ledger::open(&spool.file("queue"), None).unwrap().0, 2);
+    assert_eq!(spool.ids(), ["1.0", "2.0", "7.0"]);
+}
