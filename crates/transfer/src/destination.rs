@@ -1,6 +1,7 @@
 //! Which names a peer may send, and where each goes. Nothing here changes a file.
 
-use std::collections::HashSet;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use eyrie_classad::path_from_text;
@@ -44,6 +45,8 @@ pub(crate) struct Destination {
     inputs: HashSet<PathBuf>,
     /// For a command, `listed` and `named` have absolute paths.
     is_command: bool,
+    /// Whether each of the [`GUARDED_FOLDERS`] that has come up was there before this transfer.
+    guarded_folders: RefCell<HashMap<PathBuf, bool>>,
     remaps: Remaps,
     remaps_make_folders: bool,
     spare_folder: PathBuf,
@@ -83,6 +86,7 @@ impl Destination {
             files: Vec::new(),
             inputs: HashSet::new(),
             is_command: false,
+            guarded_folders: RefCell::default(),
             remaps: Remaps::default(),
             remaps_make_folders: job.policy.remaps_make_folders,
             spare_folder: command::spare_folder(cluster, process).into(),
@@ -177,9 +181,19 @@ impl Destination {
 
     fn place_for_command(&self, path: &Path, is_folder: bool) -> Option<Place> {
         let place = self.place_by_nearest_named(path);
-        let is_guarded =
-            place.rest.iter().next().is_some_and(|top| GUARDED_FOLDERS.iter().any(|folder| top == *folder));
+        let is_guarded = self.is_guarded(&place);
         if self.is_listed(path) && !is_guarded { Some(place) } else { (!is_folder).then(|| self.spare(path)) }
+    }
+
+    /// Deeper down, a guarded folder that the command itself makes or was sent, as by `git clone`, is an output like any other.
+    fn is_guarded(&self, place: &Place) -> bool {
+        let was_sent = place.trusted != self.root && self.listed.contains(&place.trusted);
+        let has_guarded_name = |folder: &&Path| GUARDED_FOLDERS.iter().any(|name| folder.ends_with(name));
+        place.rest.ancestors().filter(has_guarded_name).any(|folder| {
+            let mut existed = self.guarded_folders.borrow_mut();
+            let existed = existed.entry(place.trusted.join(folder));
+            !was_sent && (folder.iter().count() == 1 || *existed.or_insert_with_key(|path| path.exists()))
+        })
     }
 
     fn place_by_nearest_named(&self, name: &Path) -> Place {

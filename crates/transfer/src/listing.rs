@@ -50,8 +50,8 @@ pub(crate) enum Side {
 pub struct Borrowed {
     pub path: PathBuf,
     pub copy: PathBuf,
-    /// Only a folder that the job names is worth copying.
-    pub may_be_folder: bool,
+    /// Whether the job lists it. Only then is a folder worth copying, and a failure to copy worth a hold.
+    pub is_named: bool,
 }
 
 /// Each name once, and a folder before what is in it.
@@ -260,7 +260,7 @@ impl Listing {
         }
         let missing = Fault::reading(&path, Errno::NOENT);
         if self.borrowed.len() < MAX_ITEMS as usize {
-            self.borrowed.push(Borrowed { path, copy, may_be_folder: origin == Origin::Named });
+            self.borrowed.push(Borrowed { path, copy, is_named: origin == Origin::Named });
         }
         if is_link { Ok(()) } else { Err(missing) }
     }

@@ -16,6 +16,7 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
+use crate::command::SentFile;
 use crate::destination::Place;
 use crate::executor::exclusively;
 use crate::folders::{Entry, Folder, Folders};
@@ -175,10 +176,14 @@ impl Parts {
                 folders.changed(&entry.folder, &path)
             });
             if let Err(error) = placed {
-                part.discard(folders);
                 // Whoever removed the file meanwhile has not made the job wrong.
                 let try_again = error.kind() == io::ErrorKind::NotFound;
-                let fault = Fault::writing(&path, error);
+                let mut fault = Fault::writing(&path, error);
+                // The old file may be half overwritten, and this the only whole copy.
+                match folders.entry(&part.place).and_then(|entry| part.rename_to_free_name(&entry, &self.job, 1)) {
+                    Ok(name) => fault = fault.advise(&format!("the job's version is {}", name.display())),
+                    Err(_) => part.discard(folders),
+                }
                 outcome = outcome.and(Err(Fault { try_again: try_again || fault.try_again, ..fault }));
             }
         }
@@ -220,18 +225,17 @@ impl Part {
     fn merge(&self, entry: &Entry, job: &Job, folders: &mut Folders, notes: &mut Vec<String>) -> io::Result<bool> {
         let sent = job.sent.get(&self.name);
         let old = entry.found()?;
-        // HTCondor's workers send back the inputs too.
-        let is_unchanged = match (&sent, &old) {
-            (_, Some(old)) if old.is_file() => {
-                self.equals(entry, entry.folder.open_file(&entry.name, OFlags::RDONLY, 0))
-            }
-            (Some(sent), _) => {
+        let is_as_sent = sent.as_ref().zip(old.as_ref()).is_some_and(|(sent, old)| sent.stamp == Stamp::of(old));
+        // HTCondor's workers send back the inputs too. To equal a file that has changed since proves nothing: two jobs may
+        // each have added the same row.
+        let is_unchanged = match &sent {
+            Some(_) if is_as_sent => self.equals(entry, entry.folder.open_file(&entry.name, OFlags::RDONLY, 0)),
+            Some(sent) if !old.as_ref().is_some_and(Metadata::is_file) => {
                 let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
                 self.equals(entry, open_as_user(CWD, &sent.source, flags, Mode::empty()).map(File::from))
             }
-            (None, _) => false,
+            _ => false,
         };
-        let is_as_sent = sent.zip(old.as_ref()).is_some_and(|(sent, old)| sent.stamp == Stamp::of(old));
         if is_unchanged {
             let has_new_mode = old.is_some_and(|old| old.mode() & PERMISSIONS != self.mode);
             if is_as_sent
@@ -244,27 +248,32 @@ impl Part {
             self.discard(folders);
             return Ok(false);
         }
-        if is_as_sent && is_writable(entry) {
-            return self.replace(entry, false, folders).map(|()| true);
+        let name = match is_as_sent && is_writable(entry) {
+            true => self.replace(entry, false, folders).map(|()| entry.name.clone())?,
+            false => self.rename_to_free_name(entry, job, 0)?,
+        };
+        let path = self.place.path();
+        if name != entry.name {
+            let why = "the job was not sent it, or it has changed since";
+            notes.push(format!(
+                "{} was not replaced, as {why}; the job's version is {}",
+                path.display(),
+                name.display()
+            ));
+        } else if let Some(stored) = entry.found()? {
+            // A worker that does not hear that its outputs arrived sends them again.
+            job.sent.insert(&self.name, SentFile { source: path, stamp: Stamp::of(&stored) });
         }
+        Ok(true)
+    }
+
+    /// Gives it the first [`other_name`] that no file has, from the variant `first` on.
+    fn rename_to_free_name(&self, entry: &Entry, job: &Job, first: u32) -> io::Result<OsString> {
         let Location::Beside(part) = &self.location else { return Err(Errno::ACCESS.into()) };
-        for variant in 0..MAX_VARIANTS {
-            let name = other_name(entry, job, variant);
+        for name in (first..MAX_VARIANTS).map(|variant| other_name(entry, job, variant)) {
             match rename_to_new(&entry.folder, part, &name) {
                 Err(Errno::EXIST) => {}
-                Err(error) => return Err(error.into()),
-                Ok(()) => {
-                    notes.extend((variant > 0).then(|| {
-                        let path = self.place.path();
-                        let why = "the job was not sent it, or it has changed since";
-                        format!(
-                            "{} was not replaced, as {why}; the job's version is {}",
-                            path.display(),
-                            name.display()
-                        )
-                    }));
-                    return Ok(true);
-                }
+                renamed => return Ok(renamed.map(|()| name)?),
             }
         }
         Err(Errno::EXIST.into())

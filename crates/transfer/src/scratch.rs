@@ -17,7 +17,7 @@ use crate::job::Job;
 use crate::limits::MAX_ITEMS;
 use crate::line::Piece;
 use crate::listing::{Borrowed, Item, Listing, Side, is_the_workers, shown};
-use crate::outcome::{Failure, Fault, INPUT, Moved, OUTPUT, RECEIVING, one_line};
+use crate::outcome::{Failure, Fault, INPUT, Moved, OUTPUT, RECEIVING, SENDING, one_line};
 use crate::reader::Files;
 use crate::receiver::{self, Ending, Expected, Sink};
 use crate::remaps::Remaps;
@@ -74,6 +74,11 @@ pub struct Outputs {
 }
 
 impl Outputs {
+    /// Makes the transfer fail, once the other outputs have been sent.
+    pub fn fail(&mut self, detail: String) {
+        self.listing.fault.get_or_insert(Fault::new(SENDING, 0, detail));
+    }
+
     /// `SpooledOutputFiles`: the files and folders at the top of what goes to the schedd, but for the job's two streams.
     ///
     /// `None` if such a list cannot hold them. A schedd then goes by the files' dates.

@@ -60,6 +60,7 @@ fn a_command_gives_what_the_shell_would_on_a_worker_that_cannot_see_its_files() 
         ),
         (r"seq 3 >n; e -- wc -l <n; seq 4 | e -- wc -l; seq 20000 | e -- wc -l", "3\n4\n20000\n", ""),
         (r"seq 2 | while read n; do e -- echo $n; done", "1\n2\n", ""),
+        (r"echo A >~/at-home; e -- sh -c 'cat ~/at-home >${HOME}/from-job'; cat ~/from-job", "A\n", ""),
         (r"e -- cat; echo $?", "3\n", "a pipe with nothing in it"),
         (r#"n=$(printf 'caf\351'); echo A >$n; e -- cp $n $n.2; cat $n.2"#, "A\n", ""),
     ];

@@ -32,14 +32,20 @@ const SETTLING: Duration = Duration::from_secs(10);
 const STREAMS_TIMEOUT: Duration = Duration::from_secs(10);
 /// The outputs that one process copies, which keeps its arguments within the kernel's limit.
 const COPIES_AT_ONCE: usize = 200;
-/// Takes a path, the path for its copy, and whether it may be a folder; and so on. What fails leaves no copy.
-const COPY_SCRIPT: &str = r#"PATH=/usr/bin:/bin:$PATH
+/// Takes a path, the path for its copy, and whether the job names it; and so on. A copy gets its name only when it is whole.
+/// The status is 1 if a named one could not be copied, and over 128 if a signal ended a copy.
+const COPY_SCRIPT: &str = r#"PATH=/usr/bin:/bin:$PATH status=0
+copy_tree='for it do if [ -d "$it" ]; then mkdir -p "$0/$it"; else cp "$it" "$0/$it"; fi || exit; done'
 while [ $# -gt 0 ]; do
-    mkdir -p "${2%/*}"
-    if [ -f "$1" ] || [ "$1" -ef /dev/null ]; then cp -L "$1" "$2" || rm -f "$2"
-    elif [ -d "$1" ] && "$3"; then cp -RL "$1" "$2" || rm -rf "$2"; fi
+    if [ -f "$1" ] || [ "$1" -ef /dev/null ]; then mkdir -p "${2%/*}" && cp "$1" "$2.part" && mv "$2.part" "$2"
+    elif [ -d "$1" ] && "$3"; then
+        (cd "$1" && find -L . \( -type d -o -type f \) -exec sh -c "$copy_tree" "$2.part" {} +) && mv "$2.part" "$2"
+    fi
+    case $?:$3 in 0:* | ?:false) ;; 129:* | 1[3-9]?:*) exit 143 ;; *) status=1 ;; esac
+    [ ! -e "$2.part" ] || rm -rf "$2.part"
     shift 3
-done"#;
+done
+exit $status"#;
 
 impl Site<'_> {
     /// Gives what the scratch folder then holds.
@@ -144,20 +150,29 @@ impl Site<'_> {
         if outputs.borrowed.is_empty() {
             return Ok(outputs);
         }
+        let mut are_copied = true;
         for batch in outputs.borrowed.chunks(COPIES_AT_ONCE) {
-            Box::pin(self.copy_as_job(batch)).await?;
+            are_copied &= Box::pin(self.copy_as_job(batch)).await?;
         }
-        Ok(files.list_outputs(catalog, occasion).await)
+        let mut outputs = files.list_outputs(catalog, occasion).await;
+        if let Some(lost) = outputs.borrowed.iter().find(|it| !are_copied && it.is_named) {
+            let path = lost.path.display();
+            outputs.fail(format!("cannot copy what {path} leads to; have the job copy it into its scratch folder"));
+        }
+        Ok(outputs)
     }
 
-    async fn copy_as_job(&self, outputs: &[Borrowed]) -> Result<(), Cause> {
+    /// False if one that the job names could not be copied.
+    async fn copy_as_job(&self, outputs: &[Borrowed]) -> Result<bool, Cause> {
         let mut launch = Launch { program: "/bin/sh".into(), ..self.confined()? };
         launch.arguments.extend(["-c", COPY_SCRIPT, "sh"].map(Into::into));
-        for Borrowed { path, copy, may_be_folder } in outputs {
-            launch.arguments.extend([text_from_os(path).into(), text_from_os(copy).into(), may_be_folder.to_string()]);
+        for Borrowed { path, copy, is_named } in outputs {
+            launch.arguments.extend([text_from_os(path).into(), text_from_os(copy).into(), is_named.to_string()]);
         }
-        // Without copies, the listing tells the job's owner what was left out.
-        let Ok(mut process) = self.run.startd.launcher.launch(launch).await else { return Ok(()) };
+        let mut process = match self.run.startd.launcher.launch(launch).await {
+            Err(cause) if cause.holds() => return Ok(false),
+            launched => launched?,
+        };
         let interruption = tokio::select! {
             () = process.exited() => None,
             cause = self.run.interrupted(false) => Some(cause),
@@ -165,8 +180,11 @@ impl Site<'_> {
         if interruption.is_some() {
             process.signal_all(Signal::KILL);
         }
-        process.wait().await;
-        interruption.map_or(Ok(()), Err)
+        match (process.wait().await.status.code(), interruption) {
+            (_, Some(cause)) => Err(cause),
+            (Some(status @ 0..128), None) => Ok(status == 0),
+            _ => Err(Cause::new(code::REQUEUE, "A signal ended the worker's copying of the job's outputs")),
+        }
     }
 
     /// A stock shadow dies, and the job runs again, if outputs come before it has reaped the process that sent the inputs.
@@ -234,4 +252,33 @@ fn write_ad(path: &Path, ad: &Ad) -> io::Result<()> {
 
 fn cause(failure: Failure) -> Cause {
     Cause::new(if failure.try_again { code::REQUEUE } else { failure.code }, failure.reason).with(failure.subcode)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_copy_is_whole_or_absent_and_a_dead_link_does_not_spoil_a_folder() {
+        let top = tempfile::tempdir().unwrap();
+        let path = |name: &str| top.path().join(name);
+        fs::create_dir_all(path("tree/sub")).unwrap();
+        fs::write(path("tree/sub/file"), "a").unwrap();
+        symlink("gone", path("tree/dead")).unwrap();
+        let copy = |from: &str, to: &str, is_named: &str| {
+            let mut shell = Command::new("/bin/sh");
+            shell.args(["-c", COPY_SCRIPT, "sh"]).args([path(from), path(to)]).arg(is_named);
+            (shell.output().unwrap().status.code(), path(to).exists())
+        };
+        assert_eq!(copy("tree", "copies/tree", "true"), (Some(0), true));
+        assert_eq!(fs::read_to_string(path("copies/tree/sub/file")).unwrap(), "a");
+        assert_eq!(copy("tree/sub/file", "copies/file", "false"), (Some(0), true));
+        assert_eq!(copy("tree", "copies/unnamed", "false"), (Some(0), false));
+        assert_eq!(copy("tree/dead", "copies/dead", "true"), (Some(0), false));
+        assert_eq!(copy("tree/sub/file", "copies/file/blocked", "true"), (Some(1), false));
+        assert_eq!(copy("tree/sub/file", "copies/file/blocked", "false"), (Some(0), false));
+    }
 }

@@ -56,7 +56,7 @@ async fn a_file_replaces_only_one_that_was_sent_and_has_not_changed() {
     }
     site.write("first/_condor_stderr", "its own\n");
     fs::remove_file(site.path(&copy(&site, "first", "home/removed"))).unwrap();
-    site.write(&copy(&site, "second", "home/rows"), "2");
+    site.write(&copy(&site, "second", "home/rows"), "1");
     for run in &runs {
         run.finish(Occasion::Exit).await.unwrap();
     }
@@ -65,9 +65,10 @@ async fn a_file_replaces_only_one_that_was_sent_and_has_not_changed() {
         ("edited", "the user's"),
         ("edited.job.7.0", "job's"),
         ("equal", "old"),
+        ("equal.job.7.0", "old"),
         ("removed", "old"),
         ("rows", "1"),
-        ("rows.job.7.0", "2"),
+        ("rows.job.7.0", "1"),
         ("unsent", "old"),
         ("unsent.job.7.0", "job's"),
     ];
@@ -75,7 +76,7 @@ async fn a_file_replaces_only_one_that_was_sent_and_has_not_changed() {
     expected.iter().for_each(|(name, contents)| assert_eq!(site.read(&format!("home/{name}")), *contents, "{name}"));
     let told = site.read("home/err");
     assert!(
-        told.starts_with("its own\neyrie: ") && told.lines().count() == 5 && told.contains("unsent.job.7.0"),
+        told.starts_with("its own\neyrie: ") && told.lines().count() == 6 && told.contains("unsent.job.7.0"),
         "{told}"
     );
 }
@@ -99,4 +100,21 @@ async fn inputs_that_an_htcondor_worker_sends_back_unchanged_leave_no_trace() {
     let moved = run.finish(Occasion::Exit).await.unwrap();
     assert_eq!((moved.files, moved.notes), (3, Vec::new()));
     assert_eq!((site.tree("home"), fs::metadata(site.path("home/data/a")).unwrap().ino()), before);
+}
+
+#[tokio::test]
+async fn a_worker_may_bring_a_new_repository_but_not_write_in_an_old_one_and_may_send_twice() {
+    let site = command("");
+    site.write("home/old/.git/config", "");
+    let run = site.start("scratch").await;
+    site.write(&copy(&site, "scratch", "home/new/.git/hooks/a"), "");
+    site.write(&copy(&site, "scratch", "home/old/.git/hooks/a"), "");
+    site.write(&copy(&site, "scratch", "home/result"), "made");
+    for _ in 0..2 {
+        run.finish(Occasion::Exit).await.unwrap();
+    }
+    assert!(site.path("home/result").exists() && !site.path("home/result.job.7.0").exists());
+    assert_eq!(site.tree("home/old"), [".git", ".git/config"]);
+    assert_eq!(site.tree("home/new/.git"), ["hooks", "hooks/a"]);
+    assert!(site.path("home/job.7.0.files/old/.git/hooks/a").exists());
 }

@@ -30,7 +30,7 @@ async fn what_lies_outside_the_scratch_folder_is_sent_only_as_a_copy_that_the_jo
     assert!(site.tree("home").is_empty());
 
     let borrowed = run.scratch.list_outputs(&run.catalog, Occasion::Exit).await.borrowed;
-    let [Borrowed { path, copy, may_be_folder: false }] = &borrowed[..] else { panic!("one file was expected") };
+    let [Borrowed { path, copy, is_named: false }] = &borrowed[..] else { panic!("one file was expected") };
     assert_eq!(*path, site.path("scratch/reference"));
     fs::create_dir(copy.parent().unwrap()).unwrap();
     std::os::unix::fs::symlink(site.path("hidden"), copy).unwrap();

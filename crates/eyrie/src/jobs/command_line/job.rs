@@ -44,6 +44,7 @@ pub(in crate::jobs) struct CommandJobs {
     first: Option<FirstJob>,
     warnings: BTreeSet<String>,
     lacks_input: bool,
+    names_home: bool,
     /// The script, and the copy of the standard input. They are removed unless they are kept.
     files: Vec<TempPath>,
 }
@@ -91,6 +92,7 @@ impl CommandJobs {
             first: None,
             warnings,
             lacks_input: false,
+            names_home: false,
             files: Vec::new(),
         })
     }
@@ -227,6 +229,7 @@ impl CommandJobs {
         let Some(size) = self.finder.size(inputs.iter().copied().filter(|path| !is_asked(path))) else {
             return self.require_shared_files(job, must_transfer && !entries.is_empty(), ad);
         };
+        self.names_home |= named.uses_home;
         for path in &named.foreign {
             self.warnings
                 .insert(format!("{} is not yours and is not sent, so the worker must have it", path.display()));
@@ -318,6 +321,8 @@ impl CommandJobs {
         let script = Script {
             folder,
             has_work_folder: has_work_folder(&plain),
+            home: self.finder.home.as_deref(),
+            names_home: self.names_home,
             program: &program.path,
             places: &program.places,
             variables: &self.environment.variables,

@@ -29,6 +29,8 @@ pub(super) struct Named {
     pub(super) outputs: BTreeSet<PathBuf>,
     /// These exist here, but are not the user's own, so the worker must have them too.
     pub(super) foreign: BTreeSet<PathBuf>,
+    /// Whether a script reaches one of them through `~` or `$HOME`.
+    pub(super) uses_home: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -38,7 +40,7 @@ pub(super) struct Size {
 }
 
 pub(super) struct Finder {
-    home: Option<PathBuf>,
+    pub(super) home: Option<PathBuf>,
     sizes: HashMap<PathBuf, Size>,
 }
 
@@ -59,6 +61,17 @@ impl Finder {
             }
             if is_copied && piece.starts_with('/') {
                 marks.insert(piece.as_ptr().addr() - word.as_ptr().addr());
+            }
+        }
+        if let Some(home) = self.home.as_ref().filter(|_| is_script) {
+            let script = word.replace("${HOME}", "$HOME").replace("\"$HOME\"", "$HOME");
+            for piece in pieces(&script) {
+                if let Some(rest) = piece.strip_prefix("~/").or(piece.strip_prefix("$HOME/")) {
+                    named.uses_home |= self.add(&home.join(path_from_text(rest)), folder, named);
+                    for path in rest.contains(['*', '?', '[']).then(|| matches(rest, home)).into_iter().flatten() {
+                        named.uses_home |= self.add(&path, folder, named);
+                    }
+                }
             }
         }
         let mut marked = word.to_owned();

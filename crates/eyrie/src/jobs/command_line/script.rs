@@ -28,6 +28,14 @@ const ENTER_COPY: &str = r#"if ! [ . -ef "$eyrie_folder" ]; then
 fi
 "#;
 
+/// What a command writes in a `HOME` that is the scratch folder would be lost, so `HOME` becomes the copy of the user's.
+const MOVE_HOME: &str = r#"if ! [ . -ef "$eyrie_folder" ] && { $eyrie_names_home || ! [ -d "$HOME" ] || [ "$HOME" -ef "$eyrie_top" ]; }; then
+    if [ -n "$eyrie_root" ]; then HOME=$eyrie_root$eyrie_home; else HOME=$PWD; fi
+    [ -d "$HOME" ] || mkdir -p "$HOME"
+    export HOME XDG_CACHE_HOME="$eyrie_top/.cache"
+fi
+"#;
+
 const REPLACE: &str = r#"eyrie_replace() {
     eyrie_rest=$eyrie_word eyrie_word=
     while :; do
@@ -53,6 +61,9 @@ pub(super) struct Script<'a> {
     pub(super) folder: &'a Path,
     /// Whether a worker that cannot see that folder runs the command in a copy, rather than in its scratch folder.
     pub(super) has_work_folder: bool,
+    pub(super) home: Option<&'a Path>,
+    /// Whether the command is sent files that it reaches through `HOME`.
+    pub(super) names_home: bool,
     pub(super) program: &'a Path,
     /// The first that has it is used.
     pub(super) places: &'a [ProgramPlace],
@@ -67,7 +78,9 @@ impl Script<'_> {
         text.put("#!/bin/sh\n# `eyrie submit` wrote this to start a job. It can be removed once the job has left the queue.\n");
         text.put("eyrie_root= eyrie_work=").quoted(WORK_FOLDER).put(" eyrie_folder=").quoted(self.folder).put("\n");
         if self.has_work_folder {
-            text.put(ENTER_COPY);
+            text.put("eyrie_top=$PWD\n").put(ENTER_COPY);
+            text.put("eyrie_home=").quoted(self.home.unwrap_or(self.folder));
+            text.put(&format!(" eyrie_names_home={}\n", self.names_home)).put(MOVE_HOME);
         }
         text.put(REPLACE).put("case $* in *%EYRIE_*)\n    for eyrie_word do\n");
         text.put("        eyrie_replace ").put(ROOT_MARK).put(" \"$eyrie_root\"\n");
