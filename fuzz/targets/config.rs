@@ -9,7 +9,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         Ok(config) => config,
         Err(error) => return assert!(!error.to_string().is_empty()),
     };
-    for name in config.unread().iter().take(20).map(|setting| &*setting.name) {
+    for name in config.settings().iter().take(20).map(|setting| &*setting.name) {
         let _ = (config.boolean(name), config.real(name), config.seconds(name), config.bytes(name), config.list(name));
     }
 });

@@ -163,6 +163,8 @@ impl Config {
     }
 
     /// Whether the setting of exactly this name has been asked for, through this config or a clone of it.
+    ///
+    /// Asking for `NAME` counts for both `NAME` and the `SUBSYSTEM.NAME` that overrides it.
     pub fn was_read(&self, name: &str) -> bool {
         self.loaded.table.was_read(name)
     }
@@ -175,13 +177,6 @@ impl Config {
     /// What `warning` lines said, and what else looked wrong while loading. Each names its place.
     pub fn warnings(&self) -> &[String] {
         &self.loaded.warnings
-    }
-
-    /// The administrator's settings that nothing has asked for so far, through this config or a clone of it.
-    ///
-    /// Asking for `NAME` counts for both `NAME` and the `SUBSYSTEM.NAME` that overrides it.
-    pub fn unread(&self) -> Vec<Setting> {
-        self.loaded.table.unread()
     }
 
     fn loaded_for(&self, name: &str) -> &Loaded {

@@ -36,7 +36,7 @@ proptest! {
     fn windows_line_ends_and_a_byte_order_mark_change_nothing(lines in soup(LINE_PIECES)) {
         let outcome = |text: &str| {
             let loaded = Config::load(&Source::text(text), "TOOL", None);
-            loaded.map(|config| config.unread()).map_err(|error| error.to_string())
+            loaded.map(|config| config.settings()).map_err(|error| error.to_string())
         };
         let text = format!("A = 1\n{lines}\n");
         prop_assert_eq!(outcome(&format!("\u{feff}{}", text.replace('\n', "\r\n"))), outcome(&text));

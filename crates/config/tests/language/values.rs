@@ -49,7 +49,14 @@ fn a_setting_knows_its_default() {
 fn unread_lists_the_administrators_settings_that_nothing_used() {
     let text = "A = $(B)\nB = 1\nSCHEDD.B = 2\nFLAG = true\nif $(FLAG)\nTYPO = 1\nendif\nuse ROLE : Submit";
     let config = load_as("SCHEDD", None, text);
-    let unread = |config: &Config| config.unread().into_iter().map(|setting| setting.name).collect::<Vec<_>>();
+    let unread = |config: &Config| {
+        config
+            .settings()
+            .into_iter()
+            .filter(|setting| setting.origin.is_administrator() && !config.was_read(&setting.name))
+            .map(|setting| setting.name)
+            .collect::<Vec<_>>()
+    };
     assert_eq!(unread(&config), ["A", "B", "DAEMON_LIST", "SCHEDD.B", "TYPO"]);
     config.clone().get("A").unwrap();
     assert_eq!(unread(&config), ["DAEMON_LIST", "TYPO"]);
