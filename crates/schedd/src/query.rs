@@ -18,6 +18,8 @@ const PAGE: usize = 64;
 /// So many bytes of jobs are written before other connections get a turn.
 const PER_WRITE: usize = 128 << 10;
 const WAITS_UNTIL: &str = "EyrieWaitsUntil";
+/// How long an answer waits for the events of the jobs that it has shown.
+const EVENT_TIMEOUT: std::time::Duration = std::time::Duration::from_millis(500);
 
 impl Schedd {
     pub(crate) async fn show_jobs(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
@@ -40,6 +42,7 @@ impl Schedd {
         let shows_waits = !settings.flock_to.is_empty()
             && (projection.keeps_everything()
                 || query.attribute("Projection").is_some_and(|it| it.text().contains(WAITS_UNTIL)));
+        let mut with_fresh_events = foldhash::HashSet::default();
         while (matched.total() as usize) < limit {
             let (me, schedd) = (me.clone(), self.clone());
             let choose = move |mut jobs: Vec<Found>| {
@@ -55,6 +58,8 @@ impl Schedd {
             };
             let Some((jobs, so_far)) = while_wanted(stream, scan.page(choose)).await? else { break };
             matched = so_far;
+            let stopped = jobs.iter().filter(|job| has_just_stopped(&job.ad));
+            with_fresh_events.extend(stopped.filter_map(|job| job.ad.string("Owner").map(String::from)));
             let mut unsent = 0;
             for job in jobs.iter().filter(|_| !wants("SummaryOnly")) {
                 let mut message = stream.message();
@@ -68,6 +73,15 @@ impl Schedd {
                 }
             }
             stream.flush().await?;
+        }
+        if !with_fresh_events.is_empty() {
+            // A script that sees a job held or evicted will expect its log to say so.
+            let written = async {
+                if self.saved().await.is_ok() {
+                    self.letters_written(with_fresh_events).await;
+                }
+            };
+            let _ = tokio::time::timeout(EVENT_TIMEOUT, written).await;
         }
         let mut summary = last_ad();
         summary.set("MyType", "Summary").set("ErrorCode", 0).set("ServerTime", now());
@@ -166,6 +180,13 @@ pub(crate) fn projection(query: &Ad) -> Projection {
 
 pub(crate) fn limit(query: &Ad, name: &str) -> usize {
     query.int(name).and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+/// Whether the event for the job's present status may still be on its way to the log.
+fn has_just_stopped(job: &Ad) -> bool {
+    Status::of(job) != Status::Running
+        && job.attribute("LastJobStatus").is_some()
+        && job.int("EnteredCurrentStatus").is_some_and(|time| time >= now() - 1)
 }
 
 /// No job has a number for its owner.
