@@ -105,17 +105,24 @@ impl Schedd {
         Ok(Then::Close)
     }
 
-    /// Removes the jobs that these name in `OtherJobRemoveRequirements`, as DAGMan does its nodes.
-    pub(crate) fn remove_dependents<'a>(self: &Arc<Self>, ended: impl Iterator<Item = &'a Ad>) {
-        let mut by_user = BTreeMap::<String, BTreeMap<String, JobId>>::new();
-        for job in ended {
-            let Some(text) = job.string("OtherJobRemoveRequirements") else { continue };
-            let id = job.int("ClusterId").zip(job.int("ProcId")).and_then(|(cluster, proc)| JobId::new(cluster, proc));
-            let wishes = by_user.entry(job.string("User").unwrap_or_default().into()).or_default();
-            wishes.entry(text.into()).or_insert(id.unwrap_or_default());
+    /// Removes the jobs that these name in `OtherJobRemoveRequirements`, as DAGMan does its nodes. It does not wait:
+    /// `done` is called with each user's leaders once their dependents are removed.
+    pub(crate) fn remove_dependents(
+        self: &Arc<Self>,
+        leaders: Vec<(JobId, Ad)>,
+        done: impl FnOnce(Vec<JobId>) + Clone + Send + 'static,
+    ) {
+        let mut by_user = BTreeMap::<String, (BTreeMap<String, JobId>, Vec<JobId>)>::new();
+        for (id, job) in leaders {
+            let (wishes, ids) = by_user.entry(job.string("User").unwrap_or_default().into()).or_default();
+            ids.push(id);
+            if let Some(text) = job.string("OtherJobRemoveRequirements") {
+                wishes.entry(text.into()).or_insert(id);
+            }
         }
-        for (user, wishes) in by_user {
+        for (user, (wishes, leaders)) in by_user {
             let schedd = self.clone();
+            let done = done.clone();
             self.daemon.spawn(async move {
                 let caller = Caller { user, is_super: false, is_known: true };
                 for (text, leader) in wishes {
@@ -131,6 +138,7 @@ impl Schedd {
                     })
                     .await;
                 }
+                done(leaders);
             });
         }
     }

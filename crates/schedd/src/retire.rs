@@ -28,8 +28,18 @@ impl Schedd {
         mut recorded: HashSet<String>,
     ) {
         let mut batches = Vec::new();
-        while finished.recv_many(&mut batches, AT_ONCE).await > 0 {
-            let mut ids = std::mem::take(&mut batches).concat();
+        // A job with dependents comes round again through this once they are removed, so no crash can spare them.
+        let (dependents_removed, mut returning) = mpsc::unbounded_channel();
+        loop {
+            let mut ids = tokio::select! {
+                count = finished.recv_many(&mut batches, AT_ONCE) => {
+                    if count == 0 {
+                        return;
+                    }
+                    self.set_leaders_aside(std::mem::take(&mut batches).concat(), &dependents_removed)
+                }
+                Some(leaders) = returning.recv() => leaders,
+            };
             if !recorded.is_empty() {
                 // These go first, or another crash could find them too far back in the history.
                 let queue = self.queue.lock();
@@ -47,7 +57,6 @@ impl Schedd {
                 self.clear_spools(&jobs).await;
                 let is_new = |job: &&Ad| job.string("GlobalJobId").is_none_or(|id| !recorded.remove(&*id));
                 self.record(jobs.iter().map(|(_, job)| job).filter(is_new).map(as_recorded).collect()).await;
-                self.remove_dependents(jobs.iter().map(|(_, job)| job).filter(|job| job.attribute(FINISHED).is_none()));
                 let mut queue = self.queue.lock();
                 ids.iter().for_each(|id| queue.forget(*id));
                 self.tidy_users_folders(&jobs, &queue);
@@ -55,14 +64,37 @@ impl Schedd {
         }
     }
 
+    /// Gives those of the jobs that have no dependents left to remove. The others are sent to `later` when that is done.
+    fn set_leaders_aside(self: &Arc<Self>, ids: Vec<JobId>, later: &mpsc::UnboundedSender<Vec<JobId>>) -> Vec<JobId> {
+        let mut leaders = Vec::new();
+        let mut others = Vec::new();
+        for ids in ids.chunks(AT_ONCE) {
+            let queue = self.queue.lock();
+            for id in ids {
+                match queue.job(*id).filter(|job| has_dependents(&job.ad)) {
+                    Some(job) => leaders.push((*id, job.ad.clone())),
+                    None => others.push(*id),
+                }
+            }
+        }
+        let later = later.clone();
+        // Nobody receives only when the schedd is exiting, and the next start takes these jobs up again.
+        self.remove_dependents(leaders, move |ids| _ = later.send(ids));
+        others
+    }
+
     /// For a job whose run has ended for good. If it stays in the queue, what follows from its end does not wait.
     pub(crate) fn finish_lingering(self: &Arc<Self>, id: JobId) {
         let mut queue = self.queue.lock();
+        let Some(job) = queue.job(id).map(|job| job.ad.clone()) else { return };
         // A job that is leaving cannot be changed.
-        let is_lingering = queue.edit_job(id, |job| _ = job.ad.set(FINISHED, job.now));
-        let job = queue.job(id).filter(|_| is_lingering).map(|job| job.ad.clone());
+        if !queue.annotate(id, |_, _| {}) {
+            return;
+        }
         drop(queue);
-        self.remove_dependents(job.iter());
+        let schedd = self.clone();
+        let mark = move |_| _ = schedd.queue.lock().edit_job(id, |job| _ = job.ad.set(FINISHED, job.now));
+        if has_dependents(&job) { self.remove_dependents(vec![(id, job)], mark) } else { mark(vec![id]) }
     }
 
     /// Each owner's are cleared by a task of their own, so that one owner's huge directory holds up nobody else.
@@ -98,6 +130,10 @@ impl Schedd {
             tokio::time::sleep(RETRY).await;
         }
     }
+}
+
+fn has_dependents(job: &Ad) -> bool {
+    job.attribute("OtherJobRemoveRequirements").is_some() && job.attribute(FINISHED).is_none()
 }
 
 /// The job as the history is to have it.
