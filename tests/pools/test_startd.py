@@ -113,7 +113,8 @@ def test_a_fault_of_the_scratch_disk_sends_jobs_back_and_shuts_the_worker_until_
         return cm.run("condor_status", "-constraint", "PartitionableSlot", "-af", "Disk / 1024", "EyrieScratchFault").strip()
 
     # Others fill the disk and leave again. The job loses a write meanwhile, and does not notice.
-    job = schedd.submit(script=f"until grep -q Busy .update.ad; do sleep 0.2; done; touch /tmp/begun; {UNTIL_TOLD}; head -c 100000 /dev/zero; true")
+    until_updated = "until grep -q Busy .update.ad; do sleep 0.2; done"
+    job = schedd.submit(script=f"{until_updated}; touch /tmp/begun; {UNTIL_TOLD}; head -c 100000 /dev/zero; true")
     until((worker.dir / "tmp/begun").exists)
     worker.run("sh", "-c", f"cat /dev/zero > {execute}/other; touch /tmp/go")
     until(lambda: slot().startswith("0 ") and slot().endswith("is full"))
