@@ -114,7 +114,8 @@ def test_a_fault_of_the_scratch_disk_sends_jobs_back_and_shuts_the_worker_until_
 
     # Others fill the disk and leave again. The job loses a write meanwhile, and does not notice.
     until_updated = "until grep -q Busy .update.ad; do sleep 0.2; done"
-    job = schedd.submit(script=f"{until_updated}; touch /tmp/begun; {UNTIL_TOLD}; head -c 100000 /dev/zero; true")
+    over_its_slot = "head -c 1500000 /dev/zero >over"
+    job = schedd.submit(script=f"{until_updated}; {over_its_slot}; touch /tmp/begun; {UNTIL_TOLD}; head -c 100000 /dev/zero; true")
     until((worker.dir / "tmp/begun").exists)
     worker.run("sh", "-c", f"cat /dev/zero > {execute}/other; touch /tmp/go")
     until(lambda: slot().startswith("0 ") and slot().endswith("is full"))

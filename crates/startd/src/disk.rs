@@ -67,6 +67,7 @@ pub(crate) struct DiskWatch {
     failed_writes: broadcast::Sender<DiskError>,
     retries: Mutex<BTreeMap<Barred, Retry>>,
     free_kib: AtomicI64,
+    size_kib: AtomicI64,
     job_started: Notify,
 }
 
@@ -140,6 +141,7 @@ impl DiskWatch {
             failed_writes: broadcast::Sender::new(64),
             retries: Mutex::default(),
             free_kib: AtomicI64::new(0),
+            size_kib: AtomicI64::new(0),
             job_started: Notify::new(),
         }
     }
@@ -155,6 +157,10 @@ impl DiskWatch {
     /// As last read.
     pub(crate) fn free_kib(&self) -> i64 {
         self.free_kib.load(Relaxed)
+    }
+
+    pub(crate) fn size_kib(&self) -> i64 {
+        self.size_kib.load(Relaxed)
     }
 }
 
@@ -187,6 +193,7 @@ impl Startd {
             Err(error) => return self.note_disk_error(error, Barred::Everyone, &self.own_account),
         };
         self.disk.free_kib.store(space.free_kib, Relaxed);
+        self.disk.size_kib.store(space.size_kib, Relaxed);
         // A file system that gives no size, as some in user space do, has nothing to follow.
         if space.size_kib > 0 {
             self.with(|machine| machine.fit_to_disk(space.free_kib));

@@ -228,7 +228,10 @@ impl<'a> Site<'a> {
             biased;
             ended = &mut watching => (ended, None),
             error = self.disk_fails(&mut failed_writes) => {
-                self.run.orders.send_if_modified(|order| order.replace(Order::Kill(disk::worker_fault(&error))));
+                // A job on a shared file system may never use its scratch folder, which shows only at its end.
+                if self.files.is_some() {
+                    self.run.orders.send_if_modified(|order| order.replace(Order::Kill(disk::worker_fault(&error))));
+                }
                 (watching.await, Some(error))
             }
             never = self.keep_update_ad() => match never {},
@@ -242,6 +245,7 @@ impl<'a> Site<'a> {
         };
         match (written, ended) {
             (Err(_), (_, Some(cause))) if cause.holds() => Err(cause),
+            (Err(_), ended) if !self.depends_on_disk(ended.0).await => Ok(ended),
             (Err(error), _) => {
                 let cause = self.blame_for_disk(&error);
                 // With an order, the schedd hears of an eviction and not of an error.

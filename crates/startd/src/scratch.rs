@@ -96,6 +96,23 @@ pub(crate) fn measure(folder: &Path) -> Size {
     size
 }
 
+/// Whether it holds any file but those that are named, which lie at its top. It needs the account's rights.
+pub(crate) fn holds_files_besides(folder: &Path, names: &[&str]) -> bool {
+    let mut waiting = vec![folder.to_owned()];
+    // So many folders are the job's own work too.
+    for _ in 0..MAX_DEPTH {
+        let Some(next) = waiting.pop() else { return false };
+        for entry in fs::read_dir(&next).into_iter().flatten().flatten().take(MAX_DEPTH) {
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                waiting.push(entry.path());
+            } else if next != folder || !names.iter().any(|name| entry.file_name() == *name) {
+                return true;
+            }
+        }
+    }
+    true
+}
+
 /// What is in it goes with the account's rights, so no link that a job has left can do harm.
 pub(crate) fn remove(folder: &Path, account: &Account) {
     crate::process::remove_exit_record(folder);
@@ -154,6 +171,16 @@ mod tests {
     use std::os::unix::fs::{PermissionsExt, symlink};
 
     use super::*;
+
+    #[test]
+    fn empty_folders_and_the_named_files_are_nothing_of_a_jobs_own() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir_all(folder.path().join("var/tmp")).unwrap();
+        fs::write(folder.path().join("ad"), "").unwrap();
+        assert!(!holds_files_besides(folder.path(), &["ad"]));
+        fs::write(folder.path().join("var/tmp/ad"), "").unwrap();
+        assert!(holds_files_besides(folder.path(), &["ad"]));
+    }
 
     #[test]
     fn a_folder_goes_however_deep_or_closed_and_what_its_links_lead_to_stays() {

@@ -14,8 +14,8 @@ use super::Site;
 use crate::acting_as;
 use crate::assets::Assets;
 
-const UPDATE_AD: &str = ".update.ad";
-const UNFINISHED_UPDATE_AD: &str = ".update.ad.tmp";
+pub(super) const UPDATE_AD: &str = ".update.ad";
+pub(super) const UNFINISHED_UPDATE_AD: &str = ".update.ad.tmp";
 /// What the C library calls Linux's signals, from 1 on.
 const SIGNALS: [&str; 31] = [
     "Hangup",

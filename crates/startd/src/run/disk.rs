@@ -1,6 +1,7 @@
 //! Who is to blame when a job's scratch disk fails it: the job, which is held, or the worker, which gives it back.
 
 use std::io;
+use std::process::ExitStatus;
 use std::sync::Arc;
 
 use eyrie_account::{Account, can_switch};
@@ -10,6 +11,8 @@ use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
 use tokio::task::spawn_blocking;
 
+use super::ads::{UNFINISHED_UPDATE_AD, UPDATE_AD};
+use super::files::{JOB_AD, MACHINE_AD};
 use super::{Run, Site};
 use crate::disk::{self, DiskError, DiskSpace};
 use crate::machine::Barred;
@@ -18,21 +21,28 @@ use crate::{acting_as, scratch};
 
 /// The subcode of a hold for using too much disk.
 const OVER_DISK: i64 = 104;
+/// A job that has used this much counts as large on a disk of any size.
+const LARGE_KIB: i64 = 1 << 20;
 
 /// How much of the disk a job has, and how much it has used.
 struct DiskUse {
     used_kib: i64,
     files: i64,
     slot_kib: i64,
+    /// What all slots had when the job began.
     machine_kib: i64,
+    file_system_kib: i64,
 }
 
 impl DiskUse {
     fn has_caused(&self, error: &DiskError) -> bool {
         match error {
-            // A slot may have the whole disk, and its job then fills that before it quite reaches its share.
             DiskError::Full | DiskError::OverQuota(_) => {
-                self.used_kib > self.slot_kib.min(self.machine_kib - self.machine_kib / 10)
+                // Most jobs ask for no more than their inputs, so a small excess says nothing of who filled the disk.
+                let large = LARGE_KIB.min(self.file_system_kib / 10);
+                let is_far_over = self.used_kib - self.slot_kib > large.max(self.machine_kib / 10);
+                // A slot may have the whole disk, and its job then fills that before it quite reaches its share.
+                is_far_over || self.used_kib > large.max(self.machine_kib - self.machine_kib / 10)
             }
             DiskError::OutOfInodes { total } => self.files as u64 > total / 2,
             DiskError::ReadOnly | DiskError::NoExec | DiskError::Silent | DiskError::Unusable(_) => false,
@@ -123,32 +133,42 @@ impl Site<'_> {
             return cause;
         }
         self.measure_folder().await;
-        let mut found = self.check_disk().await.err();
-        if found.is_none() && cause.code == code::REQUEUE {
-            // A transfer removes the file that it could not finish, so the disk may have room again.
-            found = [Errno::NOSPC, Errno::DQUOT, Errno::ROFS]
-                .into_iter()
-                .find(|errno| i64::from(errno.raw_os_error()) == cause.subcode)
-                .and_then(|errno| DiskError::of_write(errno, &self.account));
-            if let Some(error) = &found {
-                self.run.note_disk_error(error.clone(), self.job, &self.account).await;
-            }
+        // Only the worker's own look counts, since the cause may be the schedd's word about another disk.
+        match self.check_disk().await {
+            Err(error) => self.blame_for_disk(&error),
+            Ok(()) => cause,
         }
-        match found {
-            Some(error) => self.blame_for_disk(&error),
-            None => cause,
+    }
+
+    /// Whether a fault of the disk can have changed the results of a program that ended so.
+    pub(super) async fn depends_on_disk(&self, status: ExitStatus) -> bool {
+        if self.files.is_some() || !status.success() {
+            return true;
+        }
+        let folder = self.folder.clone();
+        let ads = [JOB_AD, MACHINE_AD, UPDATE_AD, UNFINISHED_UPDATE_AD];
+        acting_as(&self.account, move || Ok(scratch::holds_files_besides(&folder, &ads))).await.unwrap_or(true)
+    }
+
+    /// Whether a job that has used so much is the reason, if the disk is full.
+    pub(super) fn has_filled_disk(&self, used_kib: i64) -> bool {
+        self.disk_use(used_kib, 0).has_caused(&DiskError::Full)
+    }
+
+    fn disk_use(&self, used_kib: i64, files: i64) -> DiskUse {
+        DiskUse {
+            used_kib,
+            files,
+            slot_kib: self.run.assets.disk(),
+            machine_kib: self.run.slot.int("TotalDisk").unwrap_or(0),
+            file_system_kib: self.run.startd.disk.size_kib(),
         }
     }
 
     /// The job's folder must have been measured.
     pub(super) fn blame_for_disk(&self, error: &DiskError) -> Cause {
         let measured = |name| self.run.usage.borrow().int(name).unwrap_or(0);
-        let disk_use = DiskUse {
-            used_kib: measured("DiskUsage"),
-            files: measured("ScratchDirFileCount"),
-            slot_kib: self.run.assets.disk(),
-            machine_kib: self.run.slot.int("TotalDisk").unwrap_or(i64::MAX),
-        };
+        let disk_use = self.disk_use(measured("DiskUsage"), measured("ScratchDirFileCount"));
         if !disk_use.has_caused(error) {
             return worker_fault(error);
         }
@@ -205,11 +225,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_job_is_blamed_only_for_more_than_its_slot_or_for_nearly_the_whole_disk() {
-        for (used_kib, slot_kib, is_blamed) in
-            [(99, 100, false), (101, 100, true), (500, 1000, false), (950, 1000, true)]
-        {
-            let disk_use = DiskUse { used_kib, files: 1, slot_kib, machine_kib: 1000 };
+    fn a_job_is_blamed_only_if_it_took_a_real_part_of_the_disk() {
+        for (used_kib, slot_kib, machine_kib, is_blamed) in [
+            (50, 1, 1000, false),
+            (250, 100, 1000, true),
+            (500, 1000, 1000, false),
+            (950, 1000, 1000, true),
+            // Others had left next to nothing before it began.
+            (30, 1, 30, false),
+            (30, 30, 30, false),
+        ] {
+            let disk_use = DiskUse { used_kib, files: 1, slot_kib, machine_kib, file_system_kib: 1000 };
             assert_eq!(disk_use.has_caused(&DiskError::Full), is_blamed, "{used_kib} of {slot_kib}");
             assert!(!disk_use.has_caused(&DiskError::ReadOnly));
             assert!(!disk_use.has_caused(&DiskError::OutOfInodes { total: 100 }));

@@ -114,7 +114,7 @@ impl Site<'_> {
         let used = size.kibibytes;
         let own = self.run.assets.disk();
         let text = format!("The job has used {used} KiB of disk, and its slot has {own}; raise request_disk");
-        (used > own && (free < NEARLY_FULL || self.run.settings.jobs.limits_disk))
+        (used > own && (free < NEARLY_FULL && self.has_filled_disk(used) || self.run.settings.jobs.limits_disk))
             .then(|| Cause::new(code::OVERRUN, text).with(OVER_DISK))
     }
 
