@@ -160,6 +160,18 @@ impl Cgroup {
         field(&events.unwrap_or_default(), "oom_kill ").is_some_and(|count| count > 0)
     }
 
+    /// Whether its own limit was reached. If not, what has run out is the machine, or a cgroup above.
+    pub fn has_reached_limit(&self) -> bool {
+        let read = |file: PathBuf, name| field(&fs::read_to_string(file).unwrap_or_default(), name).unwrap_or(0);
+        match &self.0 {
+            Folders::Unified { folder, .. } => read(folder.join("memory.events"), "oom ") > 0,
+            Folders::Split { memory, .. } => {
+                read(memory.join("memory.max_usage_in_bytes"), "")
+                    >= read(memory.join("memory.limit_in_bytes"), "") / 10 * 9
+            }
+        }
+    }
+
     pub fn memory(&self) -> Option<CgroupMemory> {
         let folder = self.0.all().next()?;
         let stat = fs::read_to_string(folder.join("memory.stat")).ok()?;
@@ -290,7 +302,7 @@ mod tests {
         assert_eq!([0, 500 << 10, 1 << 30].map(|traffic| cgroup.memory().unwrap().own_peak(traffic)), [968, 498, 30]);
         for (events, expected) in [("oom 1\noom_kill 0\n", false), ("oom_kill 2\n", true)] {
             write("memory.events", events);
-            assert_eq!(cgroup.has_run_out(), expected);
+            assert_eq!((cgroup.has_run_out(), cgroup.has_reached_limit()), (expected, !expected));
         }
     }
 }

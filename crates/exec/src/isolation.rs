@@ -101,7 +101,8 @@ impl Abilities {
         if self.can_change_root {
             Some(IsolationMethod::Namespaces)
         } else {
-            (self.landlock_version >= landlock::USABLE).then_some(IsolationMethod::Landlock)
+            (self.landlock_version >= landlock::USABLE && crate::socket_filter::ARCHITECTURE.is_some())
+                .then_some(IsolationMethod::Landlock)
         }
     }
 

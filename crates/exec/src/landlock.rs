@@ -15,9 +15,8 @@ use rustix::fs::{Mode, OFlags, open};
 
 use crate::{Isolation, View};
 
-/// Under the first version a job could not move a file from one of its folders to another.
-pub(crate) const USABLE: u32 = 2;
-const WITH_TRUNCATE: u32 = 3;
+/// Before this version a job could empty the lender's files with `truncate`.
+pub(crate) const USABLE: u32 = 3;
 pub(crate) const WITH_SCOPES: u32 = 6;
 
 const EXECUTE: u64 = 1 << 0;
@@ -28,8 +27,8 @@ const TRUNCATE: u64 = 1 << 14;
 const READ: u64 = EXECUTE | READ_FILE | READ_DIR;
 /// Those that apply to what is no folder.
 const OF_FILES: u64 = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE;
-/// All of the second version: those above, and making, removing and moving.
-const SECOND_VERSION: u64 = TRUNCATE - 1;
+/// All of that version: those above, and making, removing and moving.
+const ALL: u64 = 2 * TRUNCATE - 1;
 /// No signals, and no abstract sockets, to processes outside the job.
 const SCOPES: u64 = 0b11;
 /// The starts of the names in `/dev` that a job may use. Terminals and `/dev/shm` would be the lender's own.
@@ -64,7 +63,7 @@ impl Ruleset {
     }
 
     pub(crate) fn for_files(version: u32, view: &View, isolation: &Isolation, secrets: &[PathBuf]) -> io::Result<Self> {
-        let handled = SECOND_VERSION | if version >= WITH_TRUNCATE { TRUNCATE } else { 0 };
+        let handled = ALL;
         let ruleset = Self::new(handled, if version >= WITH_SCOPES { SCOPES } else { 0 })?;
         as_root(|| {
             ruleset.allow(&view.scratch, handled)?;
@@ -130,7 +129,9 @@ impl Ruleset {
     pub(crate) fn enforce(&self) -> io::Result<()> {
         // SAFETY: the call reads no memory.
         let done = unsafe { libc::syscall(libc::SYS_landlock_restrict_self, self.as_raw_fd(), 0_u32) };
-        Ok(Errno::result(done).map(drop)?)
+        Errno::result(done)?;
+        // Under rules on files, and no root folder of its own, the job still sees the machine's sockets.
+        if self.handled == 0 { Ok(()) } else { crate::socket_filter::enforce() }
     }
 }
 

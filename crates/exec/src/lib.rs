@@ -14,6 +14,7 @@ mod process;
 #[path = "../supervisor/report.rs"]
 mod report;
 mod setup;
+mod socket_filter;
 mod spawn;
 mod supervisor_image;
 #[cfg(test)]

@@ -47,11 +47,16 @@ impl Process {
         let launcher = LAUNCHER.get_or_try_init(|| off_thread(Launcher::start)).await;
         let launcher = launcher.map_err(|why| failure(code::SHOULD_REQUEUE, &why))?;
         let ad_file = settings.spool.join(format!("local_univ_execute/job_{}_{}/.job.ad", id.cluster, id.proc));
-        let launch =
-            describe(id, &job, account, &settings, &ad_file).map_err(|why| failure(code::CANNOT_START, &why))?;
+        let launch = describe(id, &job, account.clone(), &settings, &ad_file)
+            .map_err(|why| failure(code::CANNOT_START, &why))?;
+        let streams = launch.streams.clone();
+        let owner = job.string("Owner").unwrap_or_default().into_owned();
         let path = ad_file.clone();
         let started = match off_thread(move || write_ad(&path, &job)).await {
-            Ok(()) => launcher.launch(launch).await.map_err(hold),
+            Ok(()) => match launcher.launch(launch).await {
+                Ok(process) => Ok(process),
+                Err(error) => Err(hold(error, &owner, streams, account).await),
+            },
             Err(why) => Err(failure(code::SHOULD_REQUEUE, &format!("cannot write {}: {why}", ad_file.display()))),
         };
         match started {
@@ -141,19 +146,21 @@ async fn remove_files(ad_file: PathBuf) {
     let _ = off_thread(move || fs::remove_dir_all(ad_file.with_file_name(""))).await;
 }
 
-/// As in HTCondor, a job whose folder cannot be entered, or whose streams cannot be opened, cools down and is tried again.
-/// A stream in `/proc` will never be allowed, so it holds the job.
-fn hold(error: LaunchError) -> Hold {
-    let (code, subcode) = match (error.step, error.errno()) {
-        (_, errno) if error.is_machines_fault() => (code::SHOULD_REQUEUE, errno),
-        (LaunchStep::EnterFolder, errno) => (code::SHOULD_REQUEUE, errno),
-        (LaunchStep::OpenInput | LaunchStep::OpenOutput | LaunchStep::OpenError, errno)
-            if ![EPERM, ELOOP].contains(&errno) =>
-        {
-            (code::SHOULD_REQUEUE, errno)
+/// As in HTCondor, a job cools down and is tried again if its folder, or that of a stream, is away or closed. A stream that is
+/// itself forbidden holds the job, so that its owner hears of it.
+async fn hold(error: LaunchError, owner: &str, streams: [Option<PathBuf>; 3], account: Arc<Account>) -> Hold {
+    let errno = error.errno();
+    let steps = [LaunchStep::OpenInput, LaunchStep::OpenOutput, LaunchStep::OpenError];
+    let stream = steps.into_iter().zip(streams).find(|(step, _)| *step == error.step).and_then(|(_, path)| path);
+    let is_lasting = match stream {
+        Some(path) if errno == EACCES => {
+            let is_reachable = move || account.act(|| path.with_file_name(".").exists()).unwrap_or(false);
+            eyrie_transfer::on_owner_thread(owner, is_reachable).await
         }
-        (LaunchStep::Execute, ENOENT) => (code::CANNOT_START, EACCES),
-        (_, errno) => (code::CANNOT_START, errno),
+        Some(_) => [EPERM, ELOOP].contains(&errno),
+        None => error.step == LaunchStep::Execute && !error.is_machines_fault(),
     };
-    Hold::new(code, error.to_string()).with(subcode.into())
+    let subcode = if is_lasting && errno == ENOENT { EACCES } else { errno };
+    Hold::new(if is_lasting { code::CANNOT_START } else { code::SHOULD_REQUEUE }, error.to_string())
+        .with(subcode.into())
 }

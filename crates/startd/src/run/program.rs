@@ -43,7 +43,7 @@ impl Site<'_> {
         launch.limits = Some(ResourceLimits { address_space, ..ResourceLimits::of_job(self.job) });
         launch.exit_file = Some(exit_record(&self.folder));
         if let Some(view) = &mut launch.view {
-            view.kept = self.shared_folder_within(view)?;
+            view.kept = self.shared_folder_within(view).await?;
         }
         if let Some(cause) = self.run.orders.borrow().cause() {
             return Err(cause.clone());
@@ -141,17 +141,20 @@ impl Site<'_> {
 
     /// A job on a shared file system whose folder lies in /tmp keeps that one folder there, if it is its user's own. Otherwise
     /// it would find another folder of that name, and what it wrote would be lost.
-    fn shared_folder_within(&self, view: &View) -> Result<Option<PathBuf>, Cause> {
+    async fn shared_folder_within(&self, view: &View) -> Result<Option<PathBuf>, Cause> {
         let folder = self.start_folder();
         let is_private = |path: &Path| view.private.iter().any(|shared| path.starts_with(shared));
         let has_mounts = self.run.startd.launcher.can_isolate();
         if self.files.is_some() || !has_mounts || !is_private(&folder) || folder.starts_with(&self.folder) {
             return Ok(None);
         }
+        let path = folder.clone();
+        let account = self.account.clone();
+        let find = move || account.act(|| path.canonicalize().and_then(|real| Ok((real.metadata()?.uid(), real))));
+        let found = eyrie_transfer::on_owner_thread(&self.job.string("Owner").unwrap_or_default(), find).await;
         // One that is missing is reported when it is entered.
-        let Ok(Ok(real)) = self.account.act(|| folder.canonicalize()) else { return Ok(None) };
-        let is_own =
-            self.account.act(|| real.metadata()).flatten().is_ok_and(|it| it.uid() == self.account.uid.as_raw());
+        let Ok((owner, real)) = found.flatten() else { return Ok(None) };
+        let is_own = owner == self.account.uid.as_raw();
         if is_private(&real) && is_own && !view.private.contains(&real) && view.isolation.is_none() {
             return Ok(Some(real));
         }

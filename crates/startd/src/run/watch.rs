@@ -4,8 +4,9 @@ mod meter;
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::ExitStatus;
 use std::time::Duration;
 
@@ -29,6 +30,7 @@ const MAX_WRAPPER_FAILURE: u64 = 2000;
 impl Site<'_> {
     /// Gives how the program ended, and why if it was made to.
     pub(super) async fn watch(&self, mut process: Process) -> (ExitStatus, Option<Cause>) {
+        let began = now();
         let mut meter = Meter::new();
         let mut orders = self.run.orders.subscribe();
         let mut obeyed = Order::Run;
@@ -80,7 +82,7 @@ impl Site<'_> {
             cause = Box::pin(self.wrapper_failure()).await;
         }
         if ended.status.core_dumped() {
-            Box::pin(self.name_core_file(process.pid())).await;
+            Box::pin(self.name_core_file(process.pid(), began)).await;
         }
         self.run.usage.send_modify(|old| {
             let mut ad = old.edit();
@@ -159,14 +161,45 @@ impl Site<'_> {
     }
 
     /// HTCondor calls it `core.CLUSTER.PROC`, so that it replaces no other job's.
-    async fn name_core_file(&self, pid: i32) {
+    async fn name_core_file(&self, pid: i32, began: i64) {
         let folder = self.start_folder();
         let [cluster, proc] = ["ClusterId", "ProcId"].map(|name| self.job.int(name).unwrap_or(0));
         let rename = move || {
-            let new = folder.join(format!("core.{cluster}.{proc}"));
-            fs::rename(folder.join(format!("core.{pid}")), &new).or_else(|_| fs::rename(folder.join("core"), &new))
+            let paths = [format!("core.{pid}"), "core".into()].map(|name| folder.join(name));
+            let dump = paths.iter().find(|path| is_core_file(path, began));
+            dump.map_or(Ok(()), |dump| fs::rename(dump, folder.join(format!("core.{cluster}.{proc}"))))
         };
         // The kernel's `core_pattern` may have put it elsewhere.
         let _ = acting_as(&self.account, rename).await;
+    }
+}
+
+/// Whether the kernel has dumped a core there since about that time. A user's own file or folder may be called `core` too.
+fn is_core_file(path: &Path, since: i64) -> bool {
+    /// The ELF header's `e_type` of a core file, which follows 16 bytes of identity.
+    const ET_CORE: [u8; 2] = 4_u16.to_ne_bytes();
+    let Ok(mut file) = File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(path) else {
+        return false;
+    };
+    let mut header = [0; 18];
+    file.metadata().is_ok_and(|found| found.is_file() && found.mtime() >= since - 2)
+        && file.read_exact(&mut header).is_ok()
+        && header.starts_with(b"\x7fELF")
+        && header.ends_with(&ET_CORE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_fresh_dump_is_taken_for_a_core_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("core");
+        for (kind, since, expected) in [(4_u16, 0, true), (4, now() + 1000, false), (2, 0, false)] {
+            fs::write(&path, [&b"\x7fELF"[..], &[0; 12], &kind.to_ne_bytes()].concat()).unwrap();
+            assert_eq!(is_core_file(&path, since), expected);
+        }
+        assert!(!is_core_file(folder.path(), 0));
     }
 }

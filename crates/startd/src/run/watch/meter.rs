@@ -80,7 +80,16 @@ impl Site<'_> {
 
     /// The kernel kills a job between two looks, and it had all of its limit then.
     fn out_of_memory(&self, meter: &mut Meter) -> Option<Cause> {
-        self.cgroup.as_ref().filter(|cgroup| cgroup.has_run_out())?;
+        if !self.cgroup.as_ref().filter(|cgroup| cgroup.has_run_out())?.has_reached_limit() {
+            let used = meter.peak.resident / 1024;
+            return Some(match used > self.run.assets.memory() {
+                true => self.memory_overrun(&format!("has used {used} MB")),
+                false => Cause::new(
+                    code::STARTER_ERROR,
+                    "The worker has run out of memory, though the job kept within its slot",
+                ),
+            });
+        }
         meter.peak.resident = meter.peak.resident.max(self.memory_limit().unwrap_or(0).saturating_mul(1024));
         meter.peak.image = meter.peak.image.max(meter.peak.resident);
         Some(self.memory_overrun("has run out of memory"))
