@@ -38,7 +38,8 @@ struct Request {
     /// Chosen by the client, which must repeat it to collect its token.
     client: String,
     requester: String,
-    from: IpAddr,
+    /// `None` if a broker relayed it, since the broker's address says nothing of the requester.
+    from: Option<IpAddr>,
     made: i64,
     token: Option<String>,
 }
@@ -80,7 +81,7 @@ impl Requests {
 
 impl Desk<'_> {
     pub(super) fn start(&mut self, asked: &Ad) -> Result<Ad, Refusal> {
-        let (issuing, peer, from) = (&self.settings.issuing, self.peer, self.peer.socket.ip());
+        let (issuing, peer, from) = (&self.settings.issuing, self.peer, self.peer.ip());
         let limits = Some(&issuing.limits[..]).filter(|limits| !limits.is_empty());
         let wish = issuing.wish(asked, field(asked, "User")?, limits, "SEC_TOKEN_REQUEST_LIMITS")?;
         let (client, requester) = (field(asked, "ClientId")?, peer.user().into());
@@ -112,7 +113,7 @@ impl Desk<'_> {
         if !self.peer.encrypted {
             return Err(Refusal::Needs("encryption"));
         }
-        let (from, answer) = (self.peer.socket.ip(), |token: String| Ad::builder().set("Token", token).build());
+        let (from, answer) = (self.peer.ip(), |token: String| Ad::builder().set("Token", token).build());
         let found = self.find(asked).map(|(id, request)| (id, request.from, request.token.clone()));
         if !found.as_ref().is_ok_and(|(_, origin, _)| *origin == from) {
             if self.table.stray_polls >= MAX_STRAY_POLLS {
@@ -137,7 +138,8 @@ impl Desk<'_> {
         shown.map(|(id, request)| {
             let mut ad = Ad::builder();
             ad.set("RequestId", id.as_str()).set("ClientId", request.client.as_str());
-            ad.set("AuthenticatedIdentity", request.requester.as_str()).set("PeerLocation", request.from.to_string());
+            let location = request.from.map_or("unknown (relayed by a broker)".into(), |ip| ip.to_string());
+            ad.set("AuthenticatedIdentity", request.requester.as_str()).set("PeerLocation", location);
             if !request.wish.scopes.is_empty() {
                 ad.set("LimitAuthorization", request.wish.scope_list());
             }
@@ -194,7 +196,7 @@ impl Rule {
     fn approves(&self, request: &Request) -> bool {
         use Level::{AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd};
         let Wish { user, scopes, .. } = &request.wish;
-        self.network.contains(&request.from)
+        request.from.is_some_and(|ip| self.network.contains(&ip))
             && user.starts_with("condor@")
             && !scopes.is_empty()
             && scopes.iter().all(|scope| matches!(scope, AdvertiseMaster | AdvertiseSchedd | AdvertiseStartd))

@@ -107,6 +107,24 @@ fn a_rule_approves_only_daemons_in_its_network_until_a_reconfig() {
 }
 
 #[test]
+fn no_rule_for_the_brokers_network_approves_a_relayed_request() {
+    let server = Host::new(ADMINISTERED);
+    let administrator = peer("admin@test", 9);
+    let relayed = Peer { is_relayed: true, ..peer("ssl@unmapped", 1) };
+    let wish = wish("condor@test", "ADVERTISE_STARTD");
+    let earlier = server.request(&relayed, &wish).unwrap();
+    let rule = Ad::builder().set("Subnet", "10.0.0.0/30").set("Lifetime", 60).build();
+    server.ask(&administrator, Command::DC_AUTO_APPROVE_TOKEN_REQUEST, &rule, "").unwrap();
+    assert_eq!(server.collect(&relayed, &earlier, "client").unwrap(), "");
+    assert_eq!(server.ask(&relayed, Command::DC_START_TOKEN_REQUEST, &wish, "Token").unwrap(), "");
+
+    let location = server.ask(&administrator, Command::DC_LIST_TOKEN_REQUEST, &ticket(&earlier, ""), "PeerLocation");
+    assert!(location.unwrap().contains("relayed"));
+    server.approve(&administrator, &earlier).unwrap();
+    assert_ne!(server.collect(&relayed, &earlier, "client").unwrap(), "");
+}
+
+#[test]
 fn requests_are_held_to_the_knobs_and_one_host_cannot_fill_the_table() {
     let (server, one) = (Host::new("SEC_TOKEN_REQUEST_LIMITS = READ"), peer("ssl@unmapped", 1));
     assert!(server.request(&one, &wish("a@b", "WRITE")).unwrap_err().contains("SEC_TOKEN_REQUEST_LIMITS"));
