@@ -89,7 +89,9 @@ impl Collector {
         let socket = self.daemon.address().sockets().first().copied().unwrap_or(([127, 0, 0, 1], 0).into());
         let (collector, peer) = (self.clone(), Peer::family(socket));
         Arc::new(move |command, ad, secrets| match commands::Action::of(command) {
-            Some(commands::Action::Invalidate(kind)) => collector.invalidate(kind, ad, &peer, Authority::AllAds),
+            Some(commands::Action::Invalidate(kind)) => {
+                collector.invalidate(kind, ad, &peer, Authority::AllAds).log(&peer)
+            }
             _ => {
                 let update = update::Update { command, ad: ad.clone(), secrets: secrets.clone(), private: None };
                 if let Err(why) = collector.take(&update, &peer, Authority::AllAds) {

@@ -1,6 +1,7 @@
 //! Whose an ad is. It belongs to the identity that sent it, so that one worker cannot take another's jobs or remove it
 //! from the pool.
 
+use eyrie_classad::Ad;
 use eyrie_daemon::Level;
 use eyrie_security::Peer;
 use eyrie_store::{Kind, Record};
@@ -39,10 +40,14 @@ impl Authority {
         self.barred_by(record, user).filter(|_| record.expires >= now && !crate::offline::is_away(record))
     }
 
-    /// Readers of a query for any type tell ads apart by `MyType`, so a slot must not pass for a submitter.
-    pub(crate) fn allows_type(self, kind: &Kind, my_type: &str) -> bool {
+    /// Readers of a query for any type tell ads apart by `MyType`, so a slot must not pass for a submitter. Readers
+    /// evaluate it, so it must be a plain string: an expression could give them another type than it gives here.
+    pub(crate) fn allows_type(self, kind: &Kind, ad: &Ad) -> bool {
+        let Some(my_type) = ad.attribute("MyType").filter(|_| self == Self::OwnAds) else { return true };
+        let unquoted = my_type.text().trim().strip_prefix('"').and_then(|text| text.strip_suffix('"'));
+        let Some(my_type) = unquoted.filter(|text| !text.contains(['"', '\\'])) else { return false };
         // Nearly every update is a slot's, and needs no lookup.
-        if self == Self::AllAds || (*kind == Kind::Slot && my_type == "Machine") {
+        if *kind == Kind::Slot && my_type == "Machine" {
             return true;
         }
         let named = Kind::named(my_type);
@@ -58,7 +63,7 @@ pub(crate) fn may_send_own_submitter(peer: &Peer) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_classad::{Ad, Secrets};
+    use eyrie_classad::Secrets;
     use eyrie_store::Origin;
 
     use super::*;
@@ -94,9 +99,18 @@ mod tests {
 
     #[test]
     fn an_ad_may_have_an_invented_type_but_not_that_of_another_daemon() {
-        assert!(Authority::OwnAds.allows_type(&Kind::Master, "glidefactory"));
-        assert!(Authority::OwnAds.allows_type(&Kind::Slot, "Slot"));
-        assert!(!Authority::OwnAds.allows_type(&Kind::Slot, "submitter"));
-        assert!(!Authority::OwnAds.allows_type(&Kind::Master, "Machine"));
+        for (kind, line, is_allowed) in [
+            (Kind::Master, r#"MyType = "glidefactory""#, true),
+            (Kind::Slot, r#"MyType = "Slot""#, true),
+            (Kind::Slot, r#"Name = "untyped""#, true),
+            (Kind::Slot, r#"MyType = "submitter""#, false),
+            (Kind::Master, r#"MyType = "Machine""#, false),
+            (Kind::Slot, r#"MyType = time() > 4000000000 ? "Submitter" : "Machine""#, false),
+            (Kind::Slot, r#"MyType = "" != Later ? "Submitter" : "Machine""#, false),
+        ] {
+            let ad = record(&[line]).ad;
+            assert_eq!(Authority::OwnAds.allows_type(&kind, &ad), is_allowed, "{line}");
+            assert!(Authority::AllAds.allows_type(&kind, &ad));
+        }
     }
 }

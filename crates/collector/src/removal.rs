@@ -16,6 +16,23 @@ use crate::ownership::Authority;
 /// Starts the trail of an invalidation that no daemon sent, so that each Eyrie parent can tell.
 const DEPARTED: &str = "departed";
 
+/// The ads that an invalidation meant, and that stay since other identities sent them.
+#[derive(Default)]
+pub(crate) struct Spared {
+    count: usize,
+    /// The name and the owner of the first.
+    example: Option<(String, String)>,
+}
+
+impl Spared {
+    /// One line, however many ads a query has matched.
+    pub(crate) fn log(self, peer: &Peer) {
+        let Some((name, owner)) = self.example else { return };
+        let others = if self.count > 1 { format!("; so do {} more", self.count - 1) } else { String::new() };
+        warn!(peer = %peer.socket(), user = peer.user(), "the ad named {name:?} stays, since {owner} sent it{others}");
+    }
+}
+
 impl Collector {
     /// A query ad in, nothing out. The connection stays open, since updates may follow on it.
     pub(crate) async fn serve_invalidation(
@@ -25,33 +42,53 @@ impl Collector {
     ) -> Result<Then, CommandError> {
         let message = request.receive().await?;
         let peer = request.peer().clone();
-        let authority = self.authority_of(&peer).await;
         match crate::reply::read_query(message).await {
-            Ok(query) if target(kind.clone(), &query).is_some_and(|kind| kind.key(&query).is_ok()) => {
-                self.invalidate(kind, &query, &peer, authority)
-            }
             Ok(query) => {
-                let invalidate = move |collector: &Self| collector.invalidate(kind, &query, &peer, authority);
-                self.off_thread(Activity::Updates, invalidate).await;
+                // Each dynamic slot ends with an invalidation. Few need more authority, so the others are spared the
+                // access lists, and the DNS lookups that those may need.
+                let mut spared = self.invalidate_for_peer(kind.clone(), &query, &peer, Authority::OwnAds).await;
+                if spared.count > 0 && Box::pin(self.authority_of(&peer)).await == Authority::AllAds {
+                    spared = self.invalidate_for_peer(kind, &query, &peer, Authority::AllAds).await;
+                }
+                spared.log(&peer);
             }
-            Err(why) => warn!(peer = %request.peer().socket(), "{} ignored: {why}", request.command()),
+            Err(why) => warn!(peer = %peer.socket(), "{} ignored: {why}", request.command()),
         }
         Ok(request.keep_open())
     }
 
+    /// A query that names no ad must be evaluated for each, which would keep other connections waiting.
+    async fn invalidate_for_peer(
+        self: &Arc<Self>,
+        kind: Option<Kind>,
+        query: &Ad,
+        peer: &Peer,
+        authority: Authority,
+    ) -> Spared {
+        if target(kind.clone(), query).is_some_and(|kind| kind.key(query).is_ok()) {
+            return self.invalidate(kind, query, peer, authority);
+        }
+        let query = query.clone();
+        let peer = peer.clone();
+        let invalidate = move |collector: &Self| collector.invalidate(kind, &query, &peer, authority);
+        self.off_thread(Activity::Updates, invalidate).await.unwrap_or_default()
+    }
+
     /// If the query names one ad, that one goes, whatever its `Requirements` say. Otherwise all that meet them go.
     /// Those that are beyond the sender's authority stay.
-    pub(crate) fn invalidate(&self, kind: Option<Kind>, query: &Ad, peer: &Peer, authority: Authority) {
+    pub(crate) fn invalidate(&self, kind: Option<Kind>, query: &Ad, peer: &Peer, authority: Authority) -> Spared {
         let (settings, now) = (self.settings(), now());
-        let Some(kind) = target(kind, query).filter(|_| !settings.ignore_invalidations) else { return };
+        let mut spared = Spared::default();
+        let Some(kind) = target(kind, query).filter(|_| !settings.ignore_invalidations) else { return spared };
         if trail::has(query, &self.mark) {
-            return;
+            return spared;
         }
         let is_departure = trail::has(query, DEPARTED);
         let leave = |record: &Arc<Record>| {
             if let Some(owner) = authority.barred_by(record, peer.user()) {
-                let name = &record.key;
-                return warn!(peer = %peer.socket(), user = peer.user(), "the ad named {name:?} stays, since {owner} sent it");
+                spared.count += 1;
+                spared.example.get_or_insert_with(|| (record.key.to_string(), owner));
+                return;
             }
             // A worker that died may have started again, and report to another child.
             let has_moved = is_departure && query.string("MyAddress") != record.ad.string("MyAddress");
@@ -65,6 +102,7 @@ impl Collector {
             let matches = |record: &&Arc<Record>| requirements.eval(&Context::new(now).my(&record.ad)).is_true();
             self.snapshot(&kind).iter().filter(matches).for_each(leave);
         }
+        spared
     }
 
     pub(crate) fn expire(&self, now: i64) {

@@ -44,7 +44,9 @@ pub(crate) enum Refusal {
          remove that ad as an administrator, or grant DAEMON to a collector that forwards"
     )]
     AnothersAd { name: String, owner: String },
-    #[error("the MyType of {name:?} is {my_type:?}, which takes another command")]
+    #[error(
+        "the MyType of {name:?} is {my_type:.80}; it must be a plain string, and no type that takes another command"
+    )]
     WrongType { name: String, my_type: String },
     #[error("{0:?} is the name of a collector higher up this tree; give the sender its own COLLECTOR_NAME")]
     NameOfAncestor(String),
@@ -125,10 +127,10 @@ impl Collector {
         let &Update { command, ref ad, ref secrets, ref private } = update;
         let settings = self.settings();
         let now = now();
-        let my_type = ad.string("MyType");
-        let kind = kind_of(command, my_type.as_deref()).ok_or(Refusal::Nameless("MyType"))?;
+        let kind = kind_of(command, ad.string("MyType").as_deref()).ok_or(Refusal::Nameless("MyType"))?;
         let key = kind.key(ad).map_err(Refusal::Nameless)?;
-        if let Some(my_type) = my_type.filter(|my_type| !authority.allows_type(&kind, my_type)) {
+        if !authority.allows_type(&kind, ad) {
+            let my_type = ad.attribute("MyType").map_or("", |my_type| my_type.text());
             return Err(Refusal::WrongType { name: key, my_type: my_type.into() });
         }
         if command == Command::UPDATE_OWN_SUBMITTOR_AD && !is_own(ad, peer) {

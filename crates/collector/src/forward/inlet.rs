@@ -56,7 +56,7 @@ impl Collector {
         let mut parts = parts.into_iter();
         let (ad, secrets) = parts.next().unwrap_or_default();
         if let Some(Action::Invalidate(kind)) = Action::of(command) {
-            self.invalidate(kind, &ad, peer, authority);
+            self.invalidate(kind, &ad, peer, authority).log(peer);
             return true;
         }
         let private = parts.next().filter(|_| command == Command::UPDATE_STARTD_AD);
