@@ -138,12 +138,18 @@ impl AccountsFile {
         let stock = read_stock_file(settings, found != 0)?;
         let clock = (found != 0).then(|| read_clock(&connection)).transpose().map_err(unreadable)?;
         let newer = stock.as_ref().filter(|stock| clock.is_none_or(|clock| stock.is_newer_than(clock)));
+        // An import at the same clock only adds a stock negotiator's edits, or repeats the last import.
+        if newer.zip(clock).is_some_and(|(newer, clock)| newer.clock > Some(clock)) {
+            back_up(&connection, &path);
+        }
         let (saved, updated) = migrate(&mut connection, found, newer.map(|it| &it.accounts)).map_err(unreadable)?;
         if let Some((from, newer)) = settings.stock_file.as_ref().zip(newer) {
             tracing::info!("imported {} accounts from {}", newer.accounts.by_name.len(), from.display());
         }
         let is_export = stock.as_ref().is_some_and(|stock| stock.is_export);
-        let stock_copy = owned_stock_file(settings).filter(|path| is_export || keep_original(path));
+        // A file that could not be read must not take the place of the original.
+        let suffix = if stock.is_some() { "before-eyrie" } else { "damaged" };
+        let stock_copy = owned_stock_file(settings).filter(|path| is_export || keep_original(path, suffix));
         let stock_copy = stock_copy.map(|path| StockCopy::new(path.clone(), !saved.is_empty()));
         let accounts = Accounts::restore(saved.clone(), updated, settings);
         Ok((Self { path, connection, saved, saved_clock: updated, stock_copy }, accounts))
@@ -207,9 +213,23 @@ fn has_current_copy(settings: &Accounting) -> bool {
     copy.is_some_and(|copy| copy.is_export)
 }
 
+/// Keeps the accounts that an import replaces. The newer file may lack most of them, as when a stock negotiator was
+/// started by mistake, or a backup manager began with no replicated file. A failover must go on even if this fails.
+fn back_up(connection: &Connection, path: &Path) {
+    let kept = path.with_added_extension("before-import");
+    let draft = kept.with_added_extension("new");
+    // SQLite writes only to a new file, and says so if this one is still there.
+    let _ = fs::remove_file(&draft);
+    let written = connection.execute("VACUUM INTO ?", [draft.to_string_lossy()]).map_err(io::Error::other);
+    match written.and_then(|_| fs::File::open(&draft)?.sync_data()).and_then(|()| fs::rename(&draft, &kept)) {
+        Ok(()) => tracing::info!("the accounts from before the import are kept in {}", kept.display()),
+        Err(error) => tracing::error!("cannot keep the accounts from before the import in {}: {error}", kept.display()),
+    }
+}
+
 /// Saves a file that Eyrie did not write from being replaced. False if it cannot, and the file must stay as it is.
-fn keep_original(path: &Path) -> bool {
-    let kept = path.with_added_extension("before-eyrie");
+fn keep_original(path: &Path, suffix: &str) -> bool {
+    let kept = path.with_added_extension(suffix);
     match fs::copy(path, &kept) {
         Err(error) if path.exists() => {
             tracing::error!(

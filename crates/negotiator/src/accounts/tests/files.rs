@@ -159,6 +159,30 @@ fn what_stock_did_between_two_moves_is_kept_and_so_is_its_first_file() {
 }
 
 #[test]
+fn accounts_that_an_import_replaces_can_be_put_back() {
+    let (_folder, settings) = spool();
+    let accounts = save_varied_accounts(&settings);
+    put_stock_file(&settings, &format!("101 Accountant. * *\n103 Accountant. LastUpdateTime {}\n", 3 * DAY));
+    assert!(!open(&settings).by_name.contains_key("ed@home"));
+    // A second start imports the same file, and must not back up what the first one left.
+    open(&settings);
+    fs::rename(settings.file.with_added_extension("before-import"), &settings.file).unwrap();
+    fs::remove_file(settings.stock_file.as_ref().unwrap()).unwrap();
+    assert_eq!(open(&settings), accounts);
+}
+
+#[test]
+fn a_damaged_copy_does_not_replace_the_saved_original() {
+    let (_folder, settings) = spool();
+    let kept = |suffix| fs::read_to_string(settings.stock_file.as_ref().unwrap().with_added_extension(suffix)).unwrap();
+    put_stock_file(&settings, STOCK);
+    let accounts = save_varied_accounts(&settings);
+    put_stock_file(&settings, "nonsense\n");
+    assert_eq!(open(&settings), accounts);
+    assert_eq!([kept("before-eyrie"), kept("damaged")], [STOCK, "nonsense\n"]);
+}
+
+#[test]
 fn a_damaged_file_is_set_aside_and_its_accounts_come_from_their_copy() {
     let (folder, settings) = spool();
     let accounts = save_varied_accounts(&settings);
