@@ -75,12 +75,14 @@ impl Site<'_> {
         let is_set_to =
             |when: &str| self.job.string("WhenToTransferOutput").is_some_and(|it| it.eq_ignore_ascii_case(when));
         let has_succeeded = status.code().map(i64::from) == self.job.int("JobSuccessExitCode").or(Some(0));
+        // HTCondor takes `success_exit_code` for ON_SUCCESS, so a run that is to be retried is not held for a missing output.
+        let names_success = self.job.int("JobSuccessExitCode").is_some() && !self.files.as_ref()?.is_command();
         Some(match interruption {
             Some(_) if self.files.as_ref()?.is_command() => Occasion::Streams,
             Some(cause) if !is_set_to("ON_EXIT_OR_EVICT") || cause.holds() => return None,
             Some(_) if self.job.boolean("SpoolOnEvict") == Some(false) => Occasion::FinalEviction,
             Some(_) => Occasion::Eviction,
-            None if is_set_to("ON_SUCCESS") && !has_succeeded => Occasion::Failure,
+            None if (is_set_to("ON_SUCCESS") || names_success) && !has_succeeded => Occasion::Failure,
             None => Occasion::Exit,
         })
     }
