@@ -46,7 +46,7 @@ class PoolRecords:
 
     def facts(self, folder):
         seen = folder / "seen"
-        facts = {"events: order": events(seen / "events.log"), **files_left(folder / "home")}
+        facts = event_facts(seen / "events.log") | files_left(folder / "home")
         if (seen / "refused").exists():
             facts["tools: refusal"] = (seen / "refused").read_text()
         runs = sorted(seen.glob("run*"))
@@ -118,9 +118,10 @@ def attributes(text):
     return dict(line.split(" = ", 1) for line in text.splitlines() if " = " in line)
 
 
-def events(path):
+def event_facts(path):
+    """The events, and the attributes that cannot be compared because stock's shadow has missed the start of a transfer."""
     if not path.exists():
-        return []
+        return {"events: order": [], "events: by chance": []}
     with htcondor2.JobEventLog(str(path)) as log:
         # How many IMAGE_SIZE events there are depends on when the job was measured.
         lines = [" ".join([event.type.name, *(f"{name}={event[name]}" for name in EVENT_DETAILS if event.get(name, False) is not False)])
@@ -128,7 +129,9 @@ def events(path):
     text = "".join(f"{line}\n" for line in lines)
     for pattern, usual in RACES:
         text = re.sub(pattern, usual, text)
-    return text.splitlines()
+    text, missed = re.subn(r"EXECUTE\n(FILE_TRANSFER Type=6)", r"EXECUTE\nFILE_TRANSFER Type=5\n\1", text)
+    by_chance = ["numoutputtransferstarts", "transferoutstarted"] if missed else []
+    return {"events: order": text.splitlines(), "events: by chance": by_chance}
 
 
 def files_left(home):

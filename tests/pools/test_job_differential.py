@@ -4,7 +4,6 @@ Whatever differs from stock must be on the manual's list, docs/differences.md. S
 """
 
 import difflib
-import fnmatch
 import json
 import os
 import pwd
@@ -16,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from job_differences import DIFFERENCES
 from job_records import PoolRecords
 from job_scenarios import ROOT, generate
 from pool import Pool, until
@@ -87,25 +87,30 @@ def run_on(pair, jobs, options):
         return {job.seed: records.facts(root / str(job.seed)) for job in jobs}
 
 
-def listed_differences():
-    """Patterns for the names of facts, from the comments in the manual's table."""
-    manual = (HERE.parents[1] / "docs/differences.md").read_text()
-    return [pattern.strip() for comment in re.findall(r"<!-- facts: (.*?) -->", manual) for pattern in comment.split(",")]
-
-
 def differences(results):
     """For each unlisted fact that differs, without its run's number: the seed, the pair, stock's value and that pair's."""
-    listed, found = listed_differences(), defaultdict(list)
+    found = defaultdict(list)
     for pair, by_seed in results.items():
         for seed, facts in by_seed.items():
-            expected = results["stock"][seed]
-            # A run or an ad that one side lacks is one difference, which "parts: all" shows.
-            lacking = set(expected["parts: all"]) ^ set(facts["parts: all"])
-            for name in sorted(name for name in expected.keys() | facts.keys() if name.split(":")[0] not in lacking):
-                kind = re.sub(r"^run\d+", "run", re.sub(r"^queue\.\d+", "queue", name))
-                if expected.get(name) != facts.get(name) and not any(fnmatch.fnmatchcase(kind, it) for it in listed):
-                    found[kind].append((seed, pair, expected.get(name), facts.get(name)))
+            for name, expected, seen in unlisted(generate(int(seed)), results["stock"][seed], facts):
+                found[re.sub(r"^(run|queue)\.?\d+", r"\1", name)].append((seed, pair, expected, seen))
     return found
+
+
+def unlisted(job, stock, facts):
+    listed = [difference for difference in DIFFERENCES if difference.applies(job, stock)]
+    # A run or an ad that one side lacks is one difference, which "parts: all" shows.
+    lacking = set(stock["parts: all"]) ^ set(facts["parts: all"])
+    by_chance = stock["events: by chance"] + facts["events: by chance"]
+    for name in sorted(stock.keys() | facts.keys()):
+        part, detail = name.split(": ", 1)
+        expected, seen = stock.get(name), facts.get(name)
+        if name == "events: order":
+            for difference in listed:
+                expected, seen = difference.rewrite(expected), difference.rewrite(seen)
+        is_excused = part in lacking or detail in ("by chance", *by_chance) or any(it.covers(name) for it in listed)
+        if expected != seen and not is_excused:
+            yield name, expected, seen
 
 
 def contrast(expected, seen):
@@ -130,6 +135,11 @@ def report(found):
             seeds.add(int(seed))
     return "\n".join(f"{pair}: {detail} in {'/'.join(sorted(parts))}, {len(seeds)} seeds {sorted(seeds)[:3]}: {words}"
                      for (pair, detail, words), (parts, seeds) in sorted(groups.items()))
+
+
+def test_the_manual_lists_each_difference():
+    manual = (HERE.parents[1] / "docs/differences.md").read_text()
+    assert [difference.row for difference in DIFFERENCES if f"| {difference.row} |" not in manual] == []
 
 
 def test_a_job_does_what_it_does_on_stock(request):
