@@ -126,6 +126,7 @@ class Box:
             except ProcessLookupError:
                 pass
         for process in self.started:
+            process.kill()  # one that has only just begun may not have entered the namespace yet
             process.wait()
 
 
