@@ -10,7 +10,7 @@ use crate::go_ahead::Gate;
 use crate::limits::{BATCH, CHUNK, LONG_PATIENCE, MAX_ITEMS, PATIENCE};
 use crate::line::{Line, MISSING, PERMISSIONS, Piece, item};
 use crate::outcome::{Fault, Moved, OUTPUT_TOO_LARGE, RECEIVING};
-use crate::{delegation, report};
+use crate::{delegation, report, stats};
 
 // The `SubCommand`s of an item that an ad describes.
 const STORED_AT_URL: i64 = 7;
@@ -63,7 +63,7 @@ pub(crate) async fn receive(
     let mut receiver = Receiver { line, gate, expected, sink, moved, size, batch: Vec::new(), held: 0, lost_url: None };
     let ending = receiver.items().await;
 
-    let Receiver { mut line, mut gate, sink, batch, lost_url, .. } = receiver;
+    let Receiver { mut line, mut gate, sink, moved, batch, lost_url, .. } = receiver;
     let first_fault = ending.as_ref().map_or_else(Some, |reported| reported.as_ref().or(lost_url.as_ref()));
     let how = first_fault.map_or(Ending::Whole, |fault| if fault.try_again { Ending::Broken } else { Ending::Failed });
     let stored = gate.wait_for_disk(sink.finish(batch, how)).await;
@@ -73,7 +73,9 @@ pub(crate) async fn receive(
         (Err(fault), _) | (_, Err(fault)) => Some(fault),
         (Ok(reported), Ok(())) => reported.or(lost_url),
     };
-    report::put(&mut line, fault.as_ref(), &Ad::default())?;
+    let counts = [("CedarFilesCount", moved.files), ("CedarSizeBytes", moved.bytes)];
+    let remarks = if moved.folders > 0 { stats::with_counts(&Ad::default(), &counts) } else { Ad::default() };
+    report::put(&mut line, fault.as_ref(), &remarks)?;
     let told = line.flush().await;
     fault.map_or(told.map_err(Fault::from), Err)
 }

@@ -10,7 +10,7 @@ use crate::go_ahead::Gate;
 use crate::limits::LONG_PATIENCE;
 use crate::line::{Line, MISSING, Piece, item};
 use crate::outcome::{Fault, Moved, OUTPUT_TOO_LARGE, SENDING};
-use crate::report;
+use crate::{report, stats};
 
 /// Where a sender's items come from. URLs must come last.
 pub(crate) trait Source {
@@ -127,7 +127,11 @@ impl Sender<'_, '_> {
         }
         self.gate.start();
         self.line.put_int(item::END)?;
-        report::put(&mut self.line, fault.as_ref(), remarks)?;
+        let remarks = match self.moved.folders {
+            0 => remarks.clone(),
+            folders => stats::with_counts(remarks, &[("CedarFilesCount", self.moved.files + folders)]),
+        };
+        report::put(&mut self.line, fault.as_ref(), &remarks)?;
         let answer = async {
             self.line.flush().await?;
             self.gate.leave();

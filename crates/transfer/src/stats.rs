@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use eyrie_classad::{Ad, Value};
 
+use crate::report::STATS;
+
 /// The numbers that are kept of one record. A peer chooses their names.
 const MAX_STATS: usize = 64;
 const MAX_NAME: usize = 64;
@@ -33,4 +35,13 @@ fn is_plain(name: &str) -> bool {
     name.len() <= MAX_NAME
         && name.starts_with(|first: char| first.is_ascii_alphabetic())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+}
+
+/// Adds these numbers to the `TransferStats` of a report. HTCondor's shadow prefers them to its own, which count folders otherwise.
+pub(crate) fn with_counts(remarks: &Ad, counts: &[(&str, u64)]) -> Ad {
+    let known = numbers_in(remarks, STATS);
+    let names = known.iter().map(|attribute| attribute.name().as_str());
+    let mut numbers = BTreeMap::from_iter(names.filter_map(|name| Some((name.to_owned(), known.int(name)?))));
+    numbers.extend(counts.iter().map(|(name, count)| (name.to_string(), *count as i64)));
+    remarks.edit().set_text(STATS, &record(&numbers)).build()
 }
