@@ -82,7 +82,10 @@ impl Site<'_> {
             Some(cause) if !is_set_to("ON_EXIT_OR_EVICT") || cause.holds() => return None,
             Some(_) if self.job.boolean("SpoolOnEvict") == Some(false) => Occasion::FinalEviction,
             Some(_) => Occasion::Eviction,
-            None if (is_set_to("ON_SUCCESS") || names_success) && !has_succeeded => Occasion::Failure,
+            None if (is_set_to("ON_SUCCESS") || names_success) && !has_succeeded => {
+                let has_streams = self.files.as_ref()?.streams().iter().any(Option::is_some);
+                (has_streams || self.job.attribute("FailureFiles").is_some()).then_some(Occasion::Failure)?
+            }
             None => Occasion::Exit,
         })
     }
