@@ -58,7 +58,8 @@ DIFFERENCES = [
     Difference("Files that were saved at an eviction",
                lambda job, stock: job.commands.get("when_to_transfer_output") == "ON_EXIT_OR_EVICT",
                f"{TRANSFER_FIGURES}, state, transferintermediate"),
-    Difference("A spooled job's input folders", lambda job, stock: job.spools, "transferintermediate"),
+    Difference("A spooled job's input folders", lambda job, stock: job.spools and job.commands.get("transfer_input_files"),
+               "transferintermediate, bytesrecvd"),
     Difference("A spooled job's remap of a name with a space", has_remap_with_space,
                "two words, one-word, submit_transferoutputremaps"),
 ]

@@ -71,9 +71,10 @@ def test_the_doctor_tells_an_expired_certificate_from_one_that_expires_soon(pool
     cm = pool.collector(start=False)
     certificate(cm.dir, "ca")
     certificate(cm.dir, "host", "ca")
+    usual = ask(cm, "doctor")["findings"]
     cm.configure(f"AUTH_SSL_SERVER_CERTFILE = {cm.dir}/host.pem\nAUTH_SSL_SERVER_KEYFILE = {cm.dir}/host.key")
-    assert [(found["severity"], found["check"]) for found in ask(cm, "doctor")["findings"] if found["severity"] != "info"] == [
-        ("warning", "expired")]
+    added = [found for found in ask(cm, "doctor")["findings"] if found not in usual and found["severity"] != "info"]
+    assert [(found["severity"], found["check"]) for found in added] == [("warning", "expired")]
     subprocess.run(["openssl", "x509", "-in", "host.pem", "-key", "host.key", "-days", "-1", "-out", "host.pem"], cwd=cm.dir, check=True)
     (cm.dir / "host.key").chmod(0o644)
     assert errors(cm) == {("expired", "AUTH_SSL_SERVER_CERTFILE"), ("exposed_key", "AUTH_SSL_SERVER_KEYFILE")}

@@ -154,8 +154,11 @@ impl Scratch {
             return Catalog(listing.items.into_iter().filter_map(stamp).collect());
         }
         let mut files = HashMap::from_iter(self.top_entries().map(|(name, own)| (name, Stamp::of(&own))));
-        // What an earlier run made is output still.
-        for name in self.job.list("TransferIntermediate").unwrap_or_default() {
+        // What an earlier run saved is output still. HTCondor 25's shadow names it only in `SpooledOutputFiles`.
+        let saves_at_eviction =
+            self.job.ad.string("WhenToTransferOutput").is_some_and(|it| it.eq_ignore_ascii_case("ON_EXIT_OR_EVICT"));
+        let spooled = || self.job.list("SpooledOutputFiles").filter(|_| saves_at_eviction);
+        for name in self.job.list("TransferIntermediate").or_else(spooled).unwrap_or_default() {
             files.remove(&path_from_text(&name));
         }
         Catalog(files)
