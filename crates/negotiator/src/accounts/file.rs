@@ -41,6 +41,8 @@ const MIGRATIONS: [&str; 2] = [
     ",
 ];
 const VERSION: i64 = MIGRATIONS.len() as i64;
+/// The suffix for the accounts that an import has replaced.
+const BACKUP: &str = "before-import";
 
 /// Each save goes on into the database itself, since SQLite drops a damaged write-ahead log without a word.
 const PRAGMAS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
@@ -53,6 +55,17 @@ pub(crate) struct AccountsFile {
     saved: BTreeMap<String, Account>,
     saved_clock: i64,
     stock_copy: Option<StockCopy>,
+    postponed: Option<PostponedStart>,
+}
+
+/// What a start on a full disk has left to the first save that works. Until then stock's file is not written.
+#[derive(Clone, Copy)]
+struct PostponedStart {
+    /// Stock's file was newer, and its accounts are only in memory.
+    is_import: bool,
+    needs_backup: bool,
+    /// The suffix under which stock's file must be kept before it is replaced.
+    original: Option<&'static str>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -106,7 +119,7 @@ impl AccountsFile {
     }
 
     /// For a full disk. `None` if the file needs a migration.
-    fn open_without_writing(settings: &Accounting) -> rusqlite::Result<Option<(Self, Accounts)>> {
+    pub(super) fn open_without_writing(settings: &Accounting) -> rusqlite::Result<Option<(Self, Accounts)>> {
         let connection = Connection::open(&settings.file)?;
         // Otherwise even reading needs room, for an index that processes share.
         connection.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
@@ -115,9 +128,15 @@ impl AccountsFile {
         }
         connection.execute_batch(PRAGMAS)?;
         let (saved, updated) = load(&connection)?;
-        let accounts = Accounts::restore(saved.clone(), updated, settings);
-        let stock_copy = owned_stock_file(settings).map(|path| StockCopy::new(path.clone(), false));
-        Ok(Some((Self { path: settings.file.clone(), connection, saved, saved_clock: updated, stock_copy }, accounts)))
+        let stock = read_stock_file(settings, true).ok().flatten();
+        let original = original_suffix(stock.as_ref());
+        let newer = stock.filter(|stock| stock.is_newer_than(updated));
+        let needs_backup = newer.as_ref().is_some_and(|newer| newer.clock > Some(updated));
+        let postponed = Some(PostponedStart { is_import: newer.is_some(), needs_backup, original });
+        let accounts =
+            newer.map_or_else(|| Accounts::restore(saved.clone(), updated, settings), |newer| newer.accounts);
+        let path = settings.file.clone();
+        Ok(Some((Self { path, connection, saved, saved_clock: updated, stock_copy: None, postponed }, accounts)))
     }
 
     fn open_to_write(settings: &Accounting) -> Result<(Self, Accounts), AccountsError> {
@@ -140,25 +159,23 @@ impl AccountsFile {
         let newer = stock.as_ref().filter(|stock| clock.is_none_or(|clock| stock.is_newer_than(clock)));
         // An import at the same clock only adds a stock negotiator's edits, or repeats the last import.
         if newer.zip(clock).is_some_and(|(newer, clock)| newer.clock > Some(clock)) {
-            back_up(&connection, &path);
+            log_backup(back_up(&connection, &path), &path);
         }
         let (saved, updated) = migrate(&mut connection, found, newer.map(|it| &it.accounts)).map_err(unreadable)?;
         if let Some((from, newer)) = settings.stock_file.as_ref().zip(newer) {
             tracing::info!("imported {} accounts from {}", newer.accounts.by_name.len(), from.display());
         }
-        let is_export = stock.as_ref().is_some_and(|stock| stock.is_export);
-        // A file that could not be read must not take the place of the original.
-        let suffix = if stock.is_some() { "before-eyrie" } else { "damaged" };
-        let stock_copy = owned_stock_file(settings).filter(|path| is_export || keep_original(path, suffix));
-        let stock_copy = stock_copy.map(|path| StockCopy::new(path.clone(), !saved.is_empty()));
+        let stock_copy = start_stock_copy(settings, original_suffix(stock.as_ref()), !saved.is_empty());
         let accounts = Accounts::restore(saved.clone(), updated, settings);
-        Ok((Self { path, connection, saved, saved_clock: updated, stock_copy }, accounts))
+        Ok((Self { path, connection, saved, saved_clock: updated, stock_copy, postponed: None }, accounts))
     }
 
     /// All or nothing, and durable when it returns.
     pub(crate) fn save(&mut self, accounts: Accounts, settings: &Accounting) -> Result<(), AccountsError> {
         // An idle pool leaves the disk alone: the clock matters only while some account changes.
-        if accounts.by_name != self.saved {
+        if accounts.by_name != self.saved || self.postponed.is_some_and(|start| start.is_import) {
+            let needs_backup = self.postponed.is_some_and(|start| start.needs_backup);
+            let backup = needs_backup.then(|| back_up(&self.connection, &self.path));
             let written = Activity::Accounts.count(|| {
                 let transaction = self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
                 write(&transaction, &self.saved, &accounts)?;
@@ -167,6 +184,12 @@ impl AccountsFile {
             written.map_err(|error| AccountsError::Write { path: self.path.clone(), error })?;
             self.saved = accounts.by_name;
             self.saved_clock = accounts.updated;
+            if let Some(backup) = backup {
+                log_backup(backup, &self.path);
+            }
+            if let Some(start) = self.postponed.take() {
+                self.stock_copy = start_stock_copy(settings, start.original, true);
+            }
             if let Some(copy) = &mut self.stock_copy {
                 copy.is_stale = true;
             }
@@ -187,6 +210,20 @@ impl AccountsFile {
 
 fn owned_stock_file(settings: &Accounting) -> Option<&PathBuf> {
     settings.stock_file.as_ref().filter(|_| settings.owns_stock_file)
+}
+
+/// `None` for a file that Eyrie wrote. One that could not be read must not take the place of the original.
+fn original_suffix(stock: Option<&Imported>) -> Option<&'static str> {
+    match stock {
+        Some(stock) if stock.is_export => None,
+        Some(_) => Some("before-eyrie"),
+        None => Some("damaged"),
+    }
+}
+
+fn start_stock_copy(settings: &Accounting, original: Option<&str>, is_stale: bool) -> Option<StockCopy> {
+    let path = owned_stock_file(settings).filter(|path| original.is_none_or(|suffix| keep_original(path, suffix)))?;
+    Some(StockCopy::new(path.clone(), is_stale))
 }
 
 /// A damaged file is an error only if there are no other accounts to go on with.
@@ -215,13 +252,20 @@ fn has_current_copy(settings: &Accounting) -> bool {
 
 /// Keeps the accounts that an import replaces. The newer file may lack most of them, as when a stock negotiator was
 /// started by mistake, or a backup manager began with no replicated file. A failover must go on even if this fails.
-fn back_up(connection: &Connection, path: &Path) {
-    let kept = path.with_added_extension("before-import");
+fn back_up(connection: &Connection, path: &Path) -> io::Result<()> {
+    let kept = path.with_added_extension(BACKUP);
     let draft = kept.with_added_extension("new");
     // SQLite writes only to a new file, and says so if this one is still there.
     let _ = fs::remove_file(&draft);
     let written = connection.execute("VACUUM INTO ?", [draft.to_string_lossy()]).map_err(io::Error::other);
-    match written.and_then(|_| fs::File::open(&draft)?.sync_data()).and_then(|()| fs::rename(&draft, &kept)) {
+    let renamed = written.and_then(|_| fs::File::open(&draft)?.sync_data()).and_then(|()| fs::rename(&draft, &kept));
+    // A part of a copy would only take the room that the import needs.
+    renamed.inspect_err(|_| _ = fs::remove_file(&draft))
+}
+
+fn log_backup(outcome: io::Result<()>, path: &Path) {
+    let kept = path.with_added_extension(BACKUP);
+    match outcome {
         Ok(()) => tracing::info!("the accounts from before the import are kept in {}", kept.display()),
         Err(error) => tracing::error!("cannot keep the accounts from before the import in {}: {error}", kept.display()),
     }

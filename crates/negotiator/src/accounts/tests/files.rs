@@ -145,6 +145,33 @@ fn a_backup_manager_takes_the_replicated_file_in_place_of_its_older_accounts() {
 }
 
 #[test]
+fn a_start_on_a_full_disk_takes_the_replicated_file_and_leaves_it_until_it_is_saved() {
+    let (_one, primary) = spool();
+    let (_other, mut backup) = spool();
+    backup.is_replicated = true;
+    put_stock_file(&backup, STOCK);
+    let older = open(&backup);
+    let newer = save_varied_accounts(&primary);
+    let replica = backup.stock_file.as_ref().unwrap();
+    fs::copy(primary.stock_file.as_ref().unwrap(), replica).unwrap();
+    let replicated = fs::read(replica).unwrap();
+
+    let (mut file, accounts) = AccountsFile::open_without_writing(&backup).unwrap().unwrap();
+    assert_eq!(accounts, newer);
+    file.renew_stock_copy(&backup);
+    assert_eq!(fs::read(replica).unwrap(), replicated);
+
+    fs::remove_file(replica).unwrap();
+    file.save(accounts, &backup).unwrap();
+    drop(file);
+    assert!(fs::read_to_string(replica).unwrap().contains("ed@home"));
+    fs::remove_file(replica).unwrap();
+    assert_eq!(open(&backup), newer);
+    fs::rename(backup.file.with_added_extension("before-import"), &backup.file).unwrap();
+    assert_eq!(open(&backup), older);
+}
+
+#[test]
 fn what_stock_did_between_two_moves_is_kept_and_so_is_its_first_file() {
     let (_folder, settings) = spool();
     let path = settings.stock_file.as_ref().unwrap();
