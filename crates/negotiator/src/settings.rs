@@ -55,6 +55,7 @@ pub(crate) struct Insignificant {
 
 impl Settings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
+        refuse_group_prefix(config)?;
         let groups = Arc::new(groups::read(config)?);
         Ok(Self {
             name: config.optional("NEGOTIATOR_NAME")?.or(config.local_name().map(String::from)),
@@ -97,6 +98,17 @@ impl Insignificant {
     }
 }
 
+/// With a user map of this name HTCondor puts submitters into groups by their domain, and so under those groups' quotas.
+fn refuse_group_prefix(config: &Config) -> Result<(), BadKnob> {
+    const KNOB: &str = "NEGOTIATOR_CLASSAD_USER_MAP_NAMES";
+    if !config.list(KNOB)?.iter().any(|name| name == "GROUP_PREFIX") {
+        return Ok(());
+    }
+    let problem = "Eyrie cannot put submitters into groups by the map GROUP_PREFIX. Take it off this list, or add \
+                   NEGOTIATOR to EYRIE_STOCK_DAEMONS";
+    Err(config.bad(KNOB, problem))
+}
+
 fn period(config: &Config, name: &str) -> Result<Duration, BadKnob> {
     let period = config.seconds(name)?;
     if period.is_zero() { Err(config.bad(name, "expected at least 1 second")) } else { Ok(period) }
@@ -115,6 +127,13 @@ pub(crate) mod tests {
 
     pub(crate) fn settings(text: &str) -> Result<Settings, BadKnob> {
         Settings::read(&Config::load(&Source::text(&format!("SPOOL = /spool\n{text}")), "NEGOTIATOR", None).unwrap())
+    }
+
+    #[test]
+    fn of_the_user_maps_only_that_which_renames_submitters_is_refused() {
+        assert!(settings("NEGOTIATOR_CLASSAD_USER_MAP_NAMES = Bans").is_ok());
+        let error = settings("NEGOTIATOR_CLASSAD_USER_MAP_NAMES = Bans, GROUP_PREFIX").err().unwrap().to_string();
+        assert!(error.contains("EYRIE_STOCK_DAEMONS"), "{error}");
     }
 
     #[test]
