@@ -1,5 +1,10 @@
 """What becomes of a job whose transfer plugin fails on Eyrie's startd. The schedd is stock's."""
 
+import contextlib
+import os
+import signal
+import time
+
 import pytest
 
 from pool import until
@@ -41,3 +46,31 @@ def test_a_missing_or_silent_plugin_sends_the_job_back(schedd, request):
         until(lambda job=job: job.field("VacateReasonSubCode"), subcode)
         assert not job.events("JOB_HELD")
         schedd.run("condor_rm", job.id)
+
+
+@pytest.mark.beyond
+@pytest.mark.parametrize(("number", "trap", "is_upload"), [
+    (signal.SIGHUP, "", False),
+    (signal.SIGHUP, "trap 'echo [ TransferSuccess = false ] >$4; exit 1' HUP", True),
+    (signal.SIGUSR1, "trap 'echo [ TransferSuccess = false ] >$4; exit 0' USR1", False),
+    (signal.SIGTERM, "", True),
+])
+def test_a_job_whose_plugin_is_signalled_with_its_worker_goes_back(schedd, number, trap, is_upload):
+    """The plugin hears first. The startd hears only of SIGHUP, which it outlives; so the supervisor must tell it of the others."""
+    [worker] = [host for host in schedd.pool.hosts if host.name == "worker"]
+    upload = "transfer_plugins = mine = plugin.sh\noutput_destination = mine://host/\n"
+    job = submit(schedd, upload if is_upload else OWN_PLUGIN, f"{trap}\nsleep 777 & wait")
+    until(lambda: any("sleep 777" in line for line in worker.processes()))
+    processes = worker.processes()
+    plugin = [pid for line, pid in processes.items() if "plugin.sh" in line or "sleep 777" in line]
+    names = ("job-supervisor", "eyrie") if number == signal.SIGHUP else ("job-supervisor",)
+    others = [pid for line, pid in processes.items() if line.split(" ")[0].endswith(names)]
+    for group in (plugin, others):
+        for pid in group:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+        time.sleep(0.1)
+    until(lambda: job.events("JOB_EVICTED") or job.events("SHADOW_EXCEPTION") or job.events("JOB_HELD"))
+    assert not job.events("JOB_HELD") and not job.events("JOB_TERMINATED")
+    schedd.run("condor_rm", job.id)
+    until(lambda: any("sleep 777" in line for line in worker.processes()), False)

@@ -103,6 +103,10 @@ impl Site<'_> {
             let outputs = self.list_outputs(files, catalog, occasion).await?;
             if stored.is_none() {
                 let moved = self.move_urls(&outputs.urls, Direction::Out).await;
+                // The job will run again, and must not find this run's outputs in place of its inputs.
+                if occasion == Occasion::Exit && moved.as_ref().is_err_and(|cause| cause.code == code::SHUTDOWN) {
+                    return moved;
+                }
                 if moved.is_ok() && !outputs.urls.is_empty() {
                     files.count_urls(&outputs.urls, false).await;
                 }

@@ -7,9 +7,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
-use std::time::Duration;
 
 use eyrie_classad::{bytes_from_text, text_from_bytes, text_from_os};
+use eyrie_exec::{Ended, Usage};
 use eyrie_transfer::Url;
 use eyrie_urls::http::CA_VARIABLES;
 use eyrie_urls::{Report, Transfer, Verdict, judge, redact, without_secrets};
@@ -20,15 +20,13 @@ use super::Site;
 use crate::acting_as;
 use crate::order::{Cause, code};
 use crate::plugins::Plugin;
-use crate::process::own_environment;
+use crate::process::{Process, own_environment};
 
 /// The most files for one call of a plugin, so that its reports fit in `MAX_REPORTS` bytes.
 const MAX_BATCH: usize = 2000;
 const MAX_REPORTS: u64 = 16 << 20;
 /// A plugin's message is cut to this many bytes.
 const MAX_REASON: usize = 1000;
-/// How long a signal that is sent to all of a worker's processes may take to reach the startd.
-const SIGNAL_SPREAD: Duration = Duration::from_secs(2);
 
 /// HTCondor's subcodes for a worker whose plugin is at fault. With them a job goes back to idle, and is not held.
 const PLUGIN_NOT_FOUND: i64 = -1001;
@@ -72,12 +70,15 @@ impl Site<'_> {
     async fn move_one(&self, plugin: &Plugin, transfer: &Transfer, direction: Direction) -> Result<(), Cause> {
         let Transfer { url, file } = transfer.clone();
         let arguments = if direction == Direction::In { vec![url, file] } else { vec![file, url] };
-        let status = self.run_plugin(plugin, arguments, direction).await?;
+        let (process, ended) = self.run_plugin(plugin, arguments, direction).await?;
+        let status = ended.status;
         if status.success() {
-            return Ok(());
+            // A plugin that traps a signal may exit with 0 and half a file.
+            let doubt = ended.doubt(self.run.settings.jobs.program.eviction_window, &Usage::default());
+            return process.outside_signal_within(doubt).await.map_or(Ok(()), |signal| Err(self.evict(signal)));
         }
         let why = format!("{} ended with {status} for {}", plugin.name(), without_secrets(&transfer.url));
-        Err(failure(direction, &why, subcode(status)))
+        Err(self.unless_evicted(&process, failure(direction, &why, subcode(status))).await)
     }
 
     async fn move_many(&self, plugin: &Plugin, transfers: &[Transfer], direction: Direction) -> Result<(), Cause> {
@@ -98,13 +99,24 @@ impl Site<'_> {
 
         let ended = self.run_plugin(plugin, arguments, direction).await;
         let reports = acting_as(&self.account, move || take_reports(infile, outfile)).await.unwrap_or_default();
-        match explain(&plugin.name(), ended?, transfers, &reports) {
-            Some((why, subcode)) => Err(failure(direction, &why, subcode)),
+        let (process, ended) = ended?;
+        match explain(&plugin.name(), ended.status, transfers, &reports) {
+            Some((why, subcode)) => Err(self.unless_evicted(&process, failure(direction, &why, subcode)).await),
             None => Ok(()),
         }
     }
 
-    async fn run_plugin(&self, plugin: &Plugin, arguments: Vec<String>, way: Direction) -> Result<ExitStatus, Cause> {
+    /// A signal for all of the worker's processes may make a plugin fail in any way before it reaches the supervisor.
+    async fn unless_evicted(&self, process: &Process, failure: Cause) -> Cause {
+        self.eviction_within(process, self.run.settings.jobs.program.eviction_window).await.unwrap_or(failure)
+    }
+
+    async fn run_plugin(
+        &self,
+        plugin: &Plugin,
+        arguments: Vec<String>,
+        way: Direction,
+    ) -> Result<(Process, Ended), Cause> {
         // Only the worker's own variables may widen what a plugin sees.
         let named = CA_VARIABLES.iter().filter_map(std::env::var_os);
         let trusted = named.flat_map(|paths| Vec::from_iter(std::env::split_paths(&paths)));
@@ -120,7 +132,7 @@ impl Site<'_> {
             failure(way, &cause.text, if is_jobs_fault { cause.subcode } else { PLUGIN_EXEC_FAILED })
         })?;
         let interruption = tokio::select! {
-            () = process.exited() => None,
+            () = process.exited_or_signalled() => process.outside_signal().map(|signal| self.evict(signal)),
             cause = self.run.interrupted(way == Direction::In) => Some(cause),
             () = tokio::time::sleep(self.run.settings.jobs.plugin_timeout) => {
                 let why = format!("{} timed out: it outlasted MAX_FILE_TRANSFER_PLUGIN_LIFETIME", plugin.name());
@@ -130,14 +142,8 @@ impl Site<'_> {
         if interruption.is_some() {
             process.signal_all(Signal::KILL);
         }
-        let status = process.wait().await.status;
-        if interruption.is_none() && status.signal().is_some() {
-            // A batch system signals the plugin along with its worker, which may hear of that a moment later.
-            if let Ok(cause) = tokio::time::timeout(SIGNAL_SPREAD, self.run.interrupted(true)).await {
-                return Err(cause);
-            }
-        }
-        interruption.map_or(Ok(status), Err)
+        let ended = process.wait().await;
+        interruption.map_or(Ok((process, ended)), Err)
     }
 }
 

@@ -127,7 +127,7 @@ impl Site<'_> {
     }
 
     /// With an order, the schedd hears of an eviction and not of an error.
-    fn evict(&self, signal: Signal) -> Cause {
+    pub(super) fn evict(&self, signal: Signal) -> Cause {
         let cause = Cause::new(code::SHUTDOWN, format!("The worker's processes were sent signal {}", signal.as_raw()));
         self.run.orders.send_if_modified(|order| order.replace(Order::Vacate(cause.clone())));
         cause
@@ -138,6 +138,11 @@ impl Site<'_> {
         let window = self.run.settings.jobs.program.eviction_window;
         let is_stopping = self.run.startd.machine.lock().leaving.as_ref().is_some_and(|it| it.pace > Pace::Peaceful);
         let doubt = if is_stopping { window } else { ended.doubt(window, seen) };
+        self.eviction_within(process, doubt).await
+    }
+
+    /// Waits this long to hear that the worker is being ended, from the process's supervisor or from the startd.
+    pub(super) async fn eviction_within(&self, process: &Process, doubt: Duration) -> Option<Cause> {
         tokio::select! {
             biased;
             cause = self.run.interrupted(true) => match process.outside_signal() {
