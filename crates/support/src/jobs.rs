@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use eyrie_classad::{Ad, Name, Value};
 
+use crate::refused::lacking_function;
 use crate::{ATTRIBUTES, Reader, Row, Status};
 
 const VANILLA: i64 = 5;
@@ -73,10 +74,14 @@ pub fn check_attribute(name: &str, text: &str) -> Result<(), UnsupportedJob> {
 pub fn ignored_features(job: &Ad) -> Option<String> {
     let warnings =
         [(Reader::Schedd, "in Eyrie's schedd"), (Reader::Starter, "on Eyrie's workers")].map(|(reader, place)| {
-            asked_for(job, Status::Reported, reader)
-                .map(move |feature| format!("`{}` has no effect {place}", feature.command.unwrap_or(feature.attribute)))
+            let mut names = Vec::from_iter(
+                asked_for(job, Status::Reported, reader).map(|feature| feature.command.unwrap_or(feature.attribute)),
+            );
+            names.extend(reported_by_ending(job, reader));
+            names.into_iter().map(move |name| format!("`{name}` has no effect {place}"))
         });
-    Some(Vec::from_iter(warnings.into_iter().flatten()).join("; ")).filter(|warning| !warning.is_empty())
+    Some(Vec::from_iter(warnings.into_iter().flatten().chain(lacking_functions(job))).join("; "))
+        .filter(|warning| !warning.is_empty())
 }
 
 /// What keeps the job from every slot of Eyrie's.
@@ -110,6 +115,31 @@ fn asked_for(job: &Ad, status: Status, reader: Reader) -> impl Iterator<Item = F
         job.get(&limitation.attribute).is_some_and(|attribute| limitation.is_asked_for_by(attribute.text()))
     };
     limitations(status, reader).filter(is_asked_for).map(|limitation| limitation.feature)
+}
+
+/// A warning for each expression of matching that calls a function which only HTCondor's negotiator or startd has.
+fn lacking_functions(job: &Ad) -> impl Iterator<Item = String> {
+    ["Requirements", "Rank"].into_iter().filter_map(|name| {
+        let text = job.attribute(name)?.text();
+        let function = lacking_function(text, Reader::Negotiator).or_else(|| lacking_function(text, Reader::Startd))?;
+        Some(format!("{name} calls `{function}`, which gives `error` in Eyrie"))
+    })
+}
+
+/// The job's attributes that fall under a name such as `*_PluginData`.
+fn reported_by_ending(job: &Ad, reader: Reader) -> Vec<&str> {
+    let mut names = Vec::new();
+    for limitation in limitations(Status::Reported, reader) {
+        let Some(ending) = limitation.feature.attribute.strip_prefix('*') else { continue };
+        for attribute in job.iter() {
+            let name = attribute.name().as_str();
+            let end = name.get(name.len().saturating_sub(ending.len())..);
+            if end.is_some_and(|end| end.eq_ignore_ascii_case(ending)) && limitation.is_asked_for_by(attribute.text()) {
+                names.push(name);
+            }
+        }
+    }
+    names
 }
 
 impl Limitation {

@@ -73,7 +73,7 @@ fn refusal(daemon: &Config, view: &Config, setting: &Setting) -> Option<BadKnob>
 }
 
 /// The first function that an expression calls, of those that this daemon has in HTCondor and lacks in Eyrie.
-fn lacking_function(expression: &str, reader: Reader) -> Option<&str> {
+pub(crate) fn lacking_function(expression: &str, reader: Reader) -> Option<&str> {
     let (before_last_bracket, _) = expression.rsplit_once('(')?;
     let is_in_name = |letter: char| letter.is_ascii_alphanumeric() || letter == '_';
     let mut called =

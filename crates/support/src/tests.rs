@@ -154,6 +154,27 @@ fn one_warning_names_all_that_is_ignored() {
 }
 
 #[test]
+fn data_for_one_schemes_plugin_is_reported_under_its_own_name() {
+    let warning = ignored_features(&job("osdf_plugindata = [ a = 1 ]; MyPluginData = 1; box_PluginData = undefined"));
+    assert_eq!(warning.as_deref(), Some("`osdf_plugindata` has no effect on Eyrie's workers"));
+}
+
+#[test]
+fn the_table_has_no_pattern_of_attributes_that_jobs_are_not_checked_against() {
+    for row in ATTRIBUTES.rows().iter().filter(|row| row.status >= Status::Reported) {
+        for form in row.forms.iter().filter(|form| form.contains('*')) {
+            assert!(row.status == Status::Reported && form.rfind('*') == Some(0), "{form}");
+        }
+    }
+}
+
+#[test]
+fn a_call_of_a_function_that_eyrie_lacks_is_reported() {
+    let warning = ignored_features(&job("Requirements = isUndefined(A); Rank = 0 - ResourcesInUseByUser(Owner)"));
+    assert_eq!(warning.as_deref(), Some("Rank calls `ResourcesInUseByUser`, which gives `error` in Eyrie"));
+}
+
+#[test]
 fn a_slot_declines_exactly_the_jobs_for_which_a_feature_is_named() {
     let requirement = Expr::parse(&slot_requirement()).unwrap();
     let accepts = |job: &Ad| requirement.eval(&Context::new(0).my(&Ad::default()).target(job)).is_true();
