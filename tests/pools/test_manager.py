@@ -167,3 +167,35 @@ def test_up_shows_its_jobs_only_to_its_owner_and_to_holders_of_a_token(pool):
     assert tool("bob", eyrie, "status", **worker).returncode == 0 and tool("bob", *queue, **worker).stdout == ""
     viewer = holding("bob", tool("alice", eyrie, "token", "create", "viewer", "--scope", "READ").stdout)
     assert tool("bob", *queue, **viewer).stdout == "2\n"
+
+
+def test_up_under_root_keeps_each_users_history_and_environment_from_the_others(pool):
+    host = pool.host("laptop", "stock", "", start=False, security="", password=None)
+    state, eyrie = host.dir / "state", pool.dir / "eyrie"
+    host.run("install", "-d", "-o", "alice", "work")
+    host.start([eyrie, "up", "--dir", state])
+
+    def tool(user, *command, **options):
+        return host.attempt("env", f"CONDOR_CONFIG={state}/condor_config", *command, user=user, cwd=host.dir / "work", **options)
+
+    until(lambda: tool("alice", "condor_q").returncode, 0)
+    job = "executable = /bin/true\nenvironment = KEY=hunter2\nhold = $(ProcId)\nqueue 2\n"
+    assert tool("alice", "condor_submit", "-", input=job).returncode == 0
+    assert tool("alice", eyrie, "wait", "1.0").returncode == 0
+    assert "1.1" in tool("alice", eyrie, "q").stdout and "1.0" in tool("alice", eyrie, "history").stdout
+
+    guess = 'regexp("hunter2", eval(strcat("Envi", "ronment")))'
+    history = ["condor_history", "-name", until(lambda: tool(None, "condor_status", "-schedd", "-af", "Name").stdout).strip()]
+    for user, may_read in (("alice", True), (None, True), ("bob", False)):
+        for command in (["condor_q", "-allusers", "-long"], ["condor_q", "-allusers", "-af", "Environment"], [*history, "-long"]):
+            answer = tool(user, *command)
+            assert (answer.returncode, "hunter2" in answer.stdout) == (0, may_read), (user, command, answer.stderr)
+        for command in (["condor_q", "-allusers"], history):
+            assert bool(tool(user, *command, "-constraint", guess, "-af", "ProcId").stdout.strip()) == may_read
+        assert ("There is no such job" not in tool(user, eyrie, "why", "job", "1.0").stdout) == may_read
+        answer = tool(user, "curl", "-fs", "127.0.0.1:9680/api/v1/why/job?id=1.0")
+        assert (answer.returncode, "There is no such job" not in answer.stdout) == (0, user is None)
+    assert tool("bob", "condor_q", "-allusers", "-af", "Owner").stdout == "alice\n"
+    assert "hunter2" not in tool("bob", "curl", "-s", f"127.0.0.1:9680/api/v1/job?id=1.1&schedd={history[-1]}").stdout
+    assert tool("bob", "grep", "-rls", "hunter2", state).stdout == ""
+    assert "spool/history" in tool(None, "grep", "-rls", "hunter2", state).stdout

@@ -84,9 +84,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     if workspace.is_none() {
         knobs.push_str(FOR_ONE_USER);
         write(&folder.join("local-users.map"), local_users())?;
-        // The history, the queue and the logs hold jobs' arguments and environments.
-        ["spool", "log"].into_iter().try_for_each(|name| make_private(&folder.join(name)))?;
+        // Under root, other users need the schedd's address and their spooled files from there.
+        make_private(&folder.join("spool"))?;
     }
+    // The logs tell of every user's jobs.
+    make_private(&folder.join("log"))?;
     // Only what exists when a job starts can be hidden from it.
     make_private(&folder.join("annexes"))?;
     if args.demo {
@@ -202,6 +204,7 @@ NEGOTIATOR_CYCLE_DELAY = 1
 SCHEDD_MIN_INTERVAL = 1
 SCHEDD.SEC_DEFAULT_AUTHENTICATION_METHODS = FS, IDTOKENS
 SCHEDD.DENY_READ = worker@{DOMAIN}
+EYRIE_PRIVATE_JOBS = true
 MachineMaxVacateTime = 20
 FILETRANSFER_PLUGINS =
 EYRIE_HIDE_FROM_JOBS = \"$(LOCAL_DIR)/worker-tokens\", \"$(LOCAL_DIR)/glidein.token\", \"$(LOCAL_DIR)/annexes\"

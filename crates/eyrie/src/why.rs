@@ -9,6 +9,7 @@ use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
 use eyrie_classad::Expr;
+use eyrie_web::Reach;
 use eyrie_why::{IdleReport, JobId, JobReport, Question, Reason, explain_status};
 use schedds::Search;
 use serde::Serialize;
@@ -84,7 +85,8 @@ pub(crate) struct Reports<Report> {
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     match args.subject {
         Subject::Job { id, schedd, negotiator, options } => {
-            let reports = about_job(&Tool::new(&options.pool)?, id, schedd, negotiator.name.as_deref())?;
+            let reports =
+                about_job(&Tool::new(&options.pool)?, id, schedd, negotiator.name.as_deref(), Reach::QueueAndHistory)?;
             options.print(&reports, print::job)?;
             if reports.first.reason == Reason::UnknownJob {
                 return Ok(ExitCode::FAILURE);
@@ -119,8 +121,9 @@ pub(crate) fn about_job(
     id: JobId,
     schedd: Option<String>,
     negotiator: Option<&str>,
+    reach: Reach,
 ) -> anyhow::Result<Reports<JobReport>> {
-    let Search { schedds, job, mut notes } = schedds::search(tool, id, schedd)?;
+    let Search { schedds, job, mut notes } = schedds::search(tool, id, schedd, reach)?;
     let id = job.as_ref().and_then(JobId::of).unwrap_or(id);
     let settled = match &job {
         Some(job) => explain_status(id, job, eyrie_daemon::now()),

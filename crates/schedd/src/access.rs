@@ -1,9 +1,12 @@
-//! Who may change a job.
+//! Who may change a job, and who may read all of it.
 
 use eyrie_classad::Ad;
 use eyrie_config::{BadKnob, Config};
 use eyrie_security::Peer;
 use pcre2::bytes::Regex;
+
+/// The last two are the copies in which `$$()` has been filled in.
+const ENVIRONMENTS: [&str; 4] = ["Environment", "Env", "MATCH_EXP_Environment", "MATCH_EXP_Env"];
 
 pub(crate) struct Access {
     uid_domain: String,
@@ -12,6 +15,16 @@ pub(crate) struct Access {
     superusers: Vec<String>,
     /// Whom a superuser may act as. Without it, those who have jobs.
     may_impersonate: Option<Regex>,
+    /// `EYRIE_PRIVATE_JOBS`
+    has_private_jobs: bool,
+}
+
+/// What a caller may read of jobs. A constraint must be evaluated on no more than that, or it could spell out the rest.
+#[derive(Clone)]
+pub(crate) enum ReadRights {
+    Everything,
+    /// Other users' history and environments are withheld from this caller.
+    Own(Caller),
 }
 
 #[derive(Clone)]
@@ -33,8 +46,13 @@ impl Access {
             trusts_any_domain: config.optional("TRUST_UID_DOMAIN")?.unwrap_or(false),
             superusers: config.list("QUEUE_SUPER_USERS")?.into_iter().map(qualified).collect(),
             may_impersonate: pattern.transpose().map_err(|why| config.bad(KNOB, why))?,
+            has_private_jobs: has_private_jobs(config)?,
             uid_domain,
         })
+    }
+
+    pub(crate) fn read_rights(&self, caller: &Caller) -> ReadRights {
+        if self.has_private_jobs && !caller.is_super { ReadRights::Own(caller.clone()) } else { ReadRights::Everything }
     }
 
     pub(crate) fn caller(&self, peer: &Peer) -> Caller {
@@ -87,6 +105,31 @@ impl Caller {
     }
 }
 
+impl ReadRights {
+    pub(crate) fn cover(&self, job: &Ad) -> bool {
+        match self {
+            Self::Everything => true,
+            Self::Own(caller) => caller.owns(job),
+        }
+    }
+
+    /// The part of a queued job or cluster that may be read.
+    pub(crate) fn readable_part(&self, job: Ad) -> Ad {
+        if self.cover(&job) {
+            return job;
+        }
+        let mut part = job.edit();
+        for name in ENVIRONMENTS {
+            part.remove(name);
+        }
+        part.build()
+    }
+}
+
+pub(crate) fn has_private_jobs(config: &Config) -> Result<bool, BadKnob> {
+    Ok(config.optional("EYRIE_PRIVATE_JOBS")?.unwrap_or(false))
+}
+
 /// Account names have case, and domains do not.
 fn is_same_user(a: &str, b: &str) -> bool {
     let parts = a.rsplit_once('@').zip(b.rsplit_once('@'));
@@ -114,6 +157,26 @@ mod tests {
         assert!(caller("alice@HERE", false).may_change(&job) && !namesake.may_change(&job));
         assert!(access("").owner(&namesake).unwrap_err().contains("UID_DOMAIN"));
         assert_eq!(access("TRUST_UID_DOMAIN = true").owner(&namesake), Ok("alice"));
+    }
+
+    #[test]
+    fn a_private_environment_is_read_only_by_its_owner_and_by_superusers() {
+        let cluster = Ad::builder().set("User", "alice@here").set("environment", "KEY=hushed").build();
+        let job = cluster.edit().set("MATCH_EXP_Env", "KEY=hushed").set_text("Copy", "Environment").build();
+        for (config, reader, is_shown) in [
+            ("", caller("bob@here", false), true),
+            ("EYRIE_PRIVATE_JOBS = true", caller("alice@here", false), true),
+            ("EYRIE_PRIVATE_JOBS = true", caller("root@here", true), true),
+            ("EYRIE_PRIVATE_JOBS = true", caller("bob@here", false), false),
+            ("EYRIE_PRIVATE_JOBS = true", Caller { is_known: false, ..caller("alice@here", false) }, false),
+        ] {
+            let rights = access(config).read_rights(&reader);
+            let part = rights.readable_part(job.clone());
+            assert_eq!(rights.cover(&job), is_shown);
+            assert_eq!(part.iter().any(|attribute| attribute.text().contains("hushed")), is_shown);
+            assert_eq!(part.string("Copy").is_some(), is_shown);
+            assert_eq!(part.string("User").as_deref(), Some("alice@here"));
+        }
     }
 
     #[test]

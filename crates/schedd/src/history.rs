@@ -4,15 +4,17 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use eyrie_classad::{Ad, bytes_from_text, text_from_bytes};
 use eyrie_config::{BadKnob, Config};
 
+use crate::access::has_private_jobs;
 use crate::ledger::{lines, with_lines};
 
 const BANNER: &str = "***";
+const PRIVATE_MODE: u32 = 0o600;
 const BLOCK: u64 = 64 << 10;
 /// A longer record is passed over. A job's ad is at most half of this.
 const MAX_RECORD: usize = 16 << 20;
@@ -25,6 +27,8 @@ pub(crate) struct HistoryFile {
     /// How many full files to keep.
     keep: usize,
     has_environment: bool,
+    /// Only the schedd may read the files, so that users must ask it.
+    is_private: bool,
 }
 
 pub(crate) type Records = Box<dyn Iterator<Item = Ad> + Send>;
@@ -44,7 +48,20 @@ impl HistoryFile {
         let limit = if config.boolean("ENABLE_HISTORY_ROTATION")? { limit } else { None };
         let keep = config.optional("MAX_HISTORY_ROTATIONS")?.unwrap_or(2);
         let has_environment = config.boolean("HISTORY_CONTAINS_JOB_ENVIRONMENT")?;
-        Ok(config.optional("HISTORY")?.map(|path| Self { path, limit, keep, has_environment }))
+        let is_private = has_private_jobs(config)?;
+        Ok(config.optional("HISTORY")?.map(|path| Self { path, limit, keep, has_environment, is_private }))
+    }
+
+    /// If the history is private, closes the files that were written while it was not.
+    pub(crate) fn protect(&self) {
+        if !self.is_private {
+            return;
+        }
+        for path in self.rotated().iter().chain([&self.path]).filter(|path| path.is_file()) {
+            if let Err(why) = fs::set_permissions(path, PermissionsExt::from_mode(PRIVATE_MODE)) {
+                tracing::error!("cannot close {} to other users: {why}; check the file's owner", path.display());
+            }
+        }
     }
 
     /// All of them or none. They are durable when it returns.
@@ -102,7 +119,8 @@ impl HistoryFile {
 
     /// The file and its length, after a rotation if it is full.
     fn open(&self) -> io::Result<(File, u64)> {
-        let file = File::options().append(true).create(true).mode(0o644).open(&self.path)?;
+        let mode = if self.is_private { PRIVATE_MODE } else { 0o644 };
+        let file = File::options().append(true).create(true).mode(mode).open(&self.path)?;
         let length = file.metadata()?.len();
         let full = self.path.with_added_extension(jiff::Zoned::now().strftime("%Y%m%dT%H%M%S").to_string());
         if self.limit.is_none_or(|limit| length < limit) || full.exists() {
@@ -186,8 +204,13 @@ mod tests {
     #[test]
     fn records_of_any_size_read_the_same_in_both_directions_across_a_rotation() {
         let (folder, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
-        let history =
-            HistoryFile { path: folder.path().join("history"), limit: Some(1 << 20), keep: 9, has_environment: true };
+        let history = HistoryFile {
+            path: folder.path().join("history"),
+            limit: Some(1 << 20),
+            keep: 9,
+            has_environment: true,
+            is_private: false,
+        };
         for proc in 0..40 {
             history.append(&[job(proc, random.usize(..100_000))], 0).unwrap();
         }
@@ -197,9 +220,30 @@ mod tests {
     }
 
     #[test]
+    fn a_private_history_closes_its_old_files_and_its_new_ones() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("history");
+        let history = HistoryFile { path, limit: Some(1), keep: 9, has_environment: true, is_private: true };
+        for old in [history.path.clone(), history.path.with_added_extension("20200101T000000")] {
+            fs::write(&old, "*** old\n").unwrap();
+            fs::set_permissions(old, PermissionsExt::from_mode(0o644)).unwrap();
+        }
+        history.protect();
+        history.append(&[job(0, 0)], 0).unwrap();
+        let modes = fs::read_dir(folder.path()).unwrap().map(|it| it.unwrap().metadata().unwrap().permissions().mode());
+        assert_eq!(Vec::from_iter(modes.map(|mode| mode & 0o777)), [0o600; 3]);
+    }
+
+    #[test]
     fn a_record_that_was_cut_short_is_dropped_before_the_next_is_written() {
         let folder = tempfile::tempdir().unwrap();
-        let history = HistoryFile { path: folder.path().join("history"), limit: None, keep: 1, has_environment: true };
+        let history = HistoryFile {
+            path: folder.path().join("history"),
+            limit: None,
+            keep: 1,
+            has_environment: true,
+            is_private: false,
+        };
         history.append(&[job(0, 5), job(1, 5)], 0).unwrap();
         let whole = fs::read(&history.path).unwrap();
         for length in (0..whole.len()).step_by(7) {

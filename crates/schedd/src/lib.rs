@@ -191,6 +191,9 @@ impl Schedd {
 
     fn apply_settings(&self) {
         let settings = self.settings();
+        if let Some(history) = &settings.history {
+            history.protect();
+        }
         self.transfers.resize(settings.max_uploads, settings.max_downloads);
         settings.bytes_to_queue.inspect(|bytes| self.transfers.set_threshold(*bytes));
         self.atlas.redraw(&settings.flock_to, &settings.preferences);

@@ -101,11 +101,13 @@ impl Schedd {
     pub(crate) async fn show_history(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
         let query = request.receive().await?.ad()?;
         let mut share = Share::of(request.peer().user());
+        let settings = self.settings();
+        let rights = settings.access.read_rights(&settings.access.caller(request.peer()));
         let stream = request.stream()?;
         if query.string("HistoryRecordSource").is_some_and(|source| !source.is_empty()) {
             return refuse(stream, "Eyrie's schedd keeps only the history of finished jobs, and no epochs").await;
         }
-        let Some(history) = self.settings().history.clone() else {
+        let Some(history) = settings.history.clone() else {
             return refuse(stream, "this schedd keeps no history, since HISTORY is empty").await;
         };
         let (is_forwards, most_read) = (query.boolean("HistoryReadForwards") == Some(true), limit(&query, "ScanLimit"));
@@ -113,10 +115,12 @@ impl Schedd {
         let holds = |expr: &Expr, job: &Ad| expr.eval(&Context::new(now()).my(job)).is_true();
         let records =
             off_thread(move || if is_forwards { history.oldest_first() } else { history.newest_first() }).await;
-        let records =
-            records.take(most_read).take_while(move |job| !since.as_ref().is_some_and(|since| holds(since, job)));
+        // A record that is passed over stays as `None`, so that a turn can end among them.
+        let records = records.take(most_read).map(move |job| Some(job).filter(|job| rights.cover(job)));
+        let records = records
+            .take_while(move |job| !since.as_ref().zip(job.as_ref()).is_some_and(|(since, job)| holds(since, job)));
         let mut records =
-            records.fuse().map(move |job| wanted.as_ref().is_none_or(|it| holds(it, &job)).then_some(job));
+            records.fuse().map(move |job| job.filter(|job| wanted.as_ref().is_none_or(|it| holds(it, job))));
 
         let (projection, limit) = (projection(&query), limit(&query, "NumJobMatches"));
         let (mut read, mut sent, mut message) = (0, 0, stream.message());

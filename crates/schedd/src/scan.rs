@@ -8,7 +8,7 @@ use eyrie_daemon::now;
 use eyrie_wire::{Stream, WireError};
 
 use crate::Schedd;
-use crate::access::Caller;
+use crate::access::{Caller, ReadRights};
 use crate::job::JobId;
 use crate::queue::{Job, whole};
 use crate::turns::Share;
@@ -22,6 +22,7 @@ pub(crate) struct Scan {
     rest: Option<RangeInclusive<JobId>>,
     constraint: Option<Arc<Expr>>,
     share: Share,
+    rights: ReadRights,
 }
 
 pub(crate) struct Found {
@@ -34,7 +35,13 @@ impl Schedd {
     pub(crate) fn scan(self: &Arc<Self>, constraint: Option<Expr>) -> Scan {
         let all = JobId::default()..=JobId { cluster: u32::MAX, proc: u32::MAX };
         let rest = Some(constraint.as_ref().and_then(only_cluster).map_or(all, whole));
-        Scan { schedd: self.clone(), rest, constraint: constraint.map(Arc::new), share: Share::of("the schedd") }
+        Scan {
+            schedd: self.clone(),
+            rest,
+            constraint: constraint.map(Arc::new),
+            share: Share::of("the schedd"),
+            rights: ReadRights::Everything,
+        }
     }
 
     /// Applies the periodic policy to one job, unless it has changed since it had this ad.
@@ -50,9 +57,10 @@ impl Schedd {
 }
 
 impl Scan {
-    /// Has it take that caller's turns, as it must if the constraint is the caller's.
+    /// Has it take that caller's turns and see only what that caller may, as it must if the constraint is the caller's.
     pub(crate) fn on_behalf_of(self, caller: &Caller) -> Self {
-        Self { share: Share::of(&caller.user), ..self }
+        let rights = self.schedd.settings().access.read_rights(caller);
+        Self { share: Share::of(&caller.user), rights, ..self }
     }
 
     /// Gives the next page's matches, which may be none, to `work` on another thread. `None` at the end.
@@ -63,6 +71,7 @@ impl Scan {
         let rest = self.rest.take()?;
         let constraint = self.constraint.clone();
         let schedd = self.schedd.clone();
+        let rights = self.rights.clone();
         let turn = self.schedd.turns.take(&mut self.share, move |slice| {
             let mut page = {
                 let queue = schedd.queue.lock();
@@ -73,6 +82,7 @@ impl Scan {
             let context = Context::new(now());
             let mut matches = Vec::new();
             for job in page.by_ref().take(PAGE) {
+                let job = Found { ad: rights.readable_part(job.ad), ..job };
                 if constraint.as_ref().is_none_or(|it| it.eval(&context.my(&job.ad)).is_true()) {
                     matches.push(job);
                 }

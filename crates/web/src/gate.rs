@@ -10,7 +10,7 @@ use hyper::http::uri::Authority;
 use tracing::warn;
 
 use crate::reply::Problem;
-use crate::{Manager, Site};
+use crate::{Manager, Reach, Site};
 
 /// What a visitor has shown.
 pub(crate) struct Pass {
@@ -53,6 +53,15 @@ impl Pass {
         let look_up = move || crate::local_user::owner_of(from, port);
         let user = tokio::task::spawn_blocking(look_up).await.ok().flatten();
         user.is_some_and(|user| user == 0 || user == nix::unistd::geteuid().as_raw())
+    }
+
+    /// A schedd is asked with the collector's credentials, so it cannot keep its history from a visitor by itself.
+    pub(crate) async fn reach(&self, site: &Site) -> Reach {
+        if site.settings().has_private_jobs && !self.is_from_owner(site).await {
+            Reach::Queue
+        } else {
+            Reach::QueueAndHistory
+        }
     }
 
     /// The log gets the reason for a refusal; the visitor does not.

@@ -47,8 +47,15 @@ pub trait Manager: Send + Sync {
     fn explain(&self, question: Why) -> Result<serde_json::Value, String>;
 }
 
+/// Where a job may be looked for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    Queue,
+    QueueAndHistory,
+}
+
 pub enum Why {
-    Job { id: JobId, schedd: Option<String> },
+    Job { id: JobId, schedd: Option<String>, reach: Reach },
     Idle { by: Option<String> },
     Worker(Option<Worker>),
 }

@@ -104,7 +104,7 @@ async fn route(site: Arc<Site>, visitor: Arc<Visitor>, request: &Parts) -> Resul
         "why/job" => {
             let AboutJob { id, schedd } = parameters(request)?;
             let id = id.parse().map_err(|why| Problem::bad_request(format!("id: {why}")))?;
-            why(&site.questions, Why::Job { id, schedd }).await
+            why(&site.questions, Why::Job { id, schedd, reach: pass.reach(&site).await }).await
         }
         "why/idle" => {
             let AboutIdle { by } = parameters(request)?;

@@ -13,6 +13,8 @@ pub struct Settings {
     pub(crate) demands_token: bool,
     /// Of this host's users, only the daemon's own and root may do without a token.
     pub(crate) is_owner_only: bool,
+    /// Only the daemon's own user and root may learn of jobs that have left the queue.
+    pub(crate) has_private_jobs: bool,
     /// Stands at the top of the dashboard.
     pub(crate) notice: Option<String>,
     pub(crate) sites: Sites,
@@ -39,6 +41,7 @@ impl Settings {
         hosts.extend(text.rsplit_once(':').map(|(host, _)| host.into()));
         let (notice, sites) = (config.get("EYRIE_HTTP_NOTICE")?, Sites::by(config.optional("EYRIE_PARTITION_BY")?));
         let is_owner_only = config.optional("EYRIE_HTTP_OWNER_ONLY")?.unwrap_or(false);
-        Ok(Some(Self { address, hosts, demands_token, is_owner_only, notice, sites }))
+        let has_private_jobs = config.optional("EYRIE_PRIVATE_JOBS")?.unwrap_or(false);
+        Ok(Some(Self { address, hosts, demands_token, is_owner_only, has_private_jobs, notice, sites }))
     }
 }

@@ -44,7 +44,7 @@ impl Manager for Roles {
     fn explain(&self, question: Why) -> Result<serde_json::Value, String> {
         let tool = Tool::within(&self.daemon, self.config.clone(), Handle::current());
         let report = match question {
-            Why::Job { id, schedd } => about_job(&tool, id, schedd, None).map(|report| json!(report)),
+            Why::Job { id, schedd, reach } => about_job(&tool, id, schedd, None, reach).map(|report| json!(report)),
             Why::Idle { by } => about_idle(&tool, by, None).map(|report| json!(report)),
             Why::Worker(worker) => Ok(self.collector.explain(worker.as_ref())),
         };

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use eyrie_classad::{Ad, Expr};
 use eyrie_daemon::Client;
+use eyrie_web::Reach;
 use eyrie_why::JobId;
 use eyrie_wire::{Address, Command};
 use tokio::sync::Semaphore;
@@ -33,7 +34,7 @@ enum Shelf {
     History,
 }
 
-pub(super) fn search(tool: &Tool, id: JobId, name: Option<String>) -> anyhow::Result<Search> {
+pub(super) fn search(tool: &Tool, id: JobId, name: Option<String>, reach: Reach) -> anyhow::Result<Search> {
     let candidates = candidates(tool, name)?;
     let (mut found, mut lacking, mut silent, mut notes) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for (schedd, answer) in ask_all(tool, candidates, id, Shelf::Queue)? {
@@ -47,8 +48,11 @@ pub(super) fn search(tool: &Tool, id: JobId, name: Option<String>) -> anyhow::Re
         }
     }
     notes.truncate(MOST_NAMED);
+    if found.is_empty() && reach == Reach::Queue {
+        notes.push("The history is private, and was not searched; the job's owner can run `eyrie why job`.".into());
+    }
     // A job that waits at a silent schedd is likelier meant than one of the same number that has ended elsewhere.
-    if found.is_empty() && silent.is_empty() {
+    if found.is_empty() && silent.is_empty() && reach == Reach::QueueAndHistory {
         let asked = listed(lacking.iter().map(|schedd| &*schedd.name));
         for (schedd, answer) in ask_all(tool, lacking, id, Shelf::History)? {
             match answer {

@@ -138,11 +138,12 @@ impl Session {
         Ok(())
     }
 
-    /// The job or the cluster, as this transaction would leave it.
+    /// The job or the cluster, as this transaction would leave it and as far as the caller may read it.
     pub(super) fn view(&self, key: Key) -> Option<Ad> {
         let Transaction { new, edits, .. } = &self.transaction;
         let is_made = new.contains_key(&key.cluster) && edits.contains_key(&key);
-        let mut ad = if is_made { Ad::builder() } else { self.queued(key)?.edit() };
+        let rights = self.schedd.settings().access.read_rights(&self.caller);
+        let mut ad = if is_made { Ad::builder() } else { rights.readable_part(self.queued(key)?).edit() };
         for key in [Key { proc: None, ..key }, key] {
             apply(edits.get(&key).map_or("", String::as_str), &mut ad);
         }
