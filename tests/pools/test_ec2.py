@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from cloud import KEY_ID, OTHER_KEY_ID, SECRET, URL, Cloud
-from pool import stays, until
+from pool import ToolError, stays, until
 
 pytestmark = [pytest.mark.jobs, pytest.mark.beyond]
 
@@ -50,9 +50,9 @@ class Manager:
     def run(self, *words):
         return self.host.run(*self.environment, self.eyrie, *words, user="alice", cwd=self.home)
 
-    def rent(self, *words):
+    def rent(self, *words, metadata=("--share-metadata",)):
         account = "--endpoint", URL, "--access-key-file", "id", "--secret-key-file", "secret", "--image", "ami-12345678"
-        return json.loads(self.run("annex", "start", "burst", *account, "--max-price", "0.5", "--json", *words))
+        return json.loads(self.run("annex", "start", "burst", *account, *metadata, "--max-price", "0.5", "--json", *words))
 
     def annex(self):
         return json.loads(self.run("annex", "status", "--json"))["annexes"].get("burst")
@@ -173,6 +173,8 @@ def test_an_annex_reaches_exactly_its_count_through_throttling_a_crash_and_an_in
     wishes = "--count", "130", "--lease", "2h", "--type", "m5.xlarge=0.2,m5.large=0.1,t3.micro,m5.metal=3"
     plan = manager.rent(*wishes, "--dry-run")["plan"]
     assert ([kind["type"] for kind in plan["types"]], plan["highest_cost"]) == (["t3.micro", "m5.large", "m5.xlarge"], 131.3)
+    with pytest.raises(ToolError, match="give --metadata-url"):
+        manager.rent(*wishes, metadata=())
     assert manager.annex() is None
 
     cloud.ask(throttle=3, stock={"t3.micro": 0, "m5.large": 10}, stall=2)
@@ -229,7 +231,7 @@ def test_an_instance_that_does_not_join_is_reported_and_stops_further_launches(r
 def test_instances_join_by_their_user_data_run_jobs_and_leave_when_idle_or_on_notice(rented):
     manager, cloud = rented
     manager.rent("--count", "2", "--slots", "3", "--lease", "10m", "--idle-exit", "15", "--type", "m5.large=0.1", "--on-demand",
-                 "--metadata-url", METADATA_URL)
+                 metadata=("--metadata-url", METADATA_URL))
     [launch] = until(lambda: cloud.ask()["launches"])
     claims = json.loads(base64.urlsafe_b64decode(re.search(r"eyJ[\w-]+\.([\w-]+)", launch["UserData"])[1] + "=="))
     assert (claims["scope"], claims["exp"] - claims["iat"]) == ("condor:/ADVERTISE_STARTD", 600)

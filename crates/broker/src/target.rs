@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use eyrie_daemon::{Activity, CommandError, Request, Then, logbook, now};
+use eyrie_security::Peer;
 use eyrie_why::{Cause, Incident};
 use eyrie_wire::ccb::{Contact, MAX_NOTE, Note, unguessable};
 use eyrie_wire::{Address, Command, Stream, WireError};
@@ -25,6 +26,7 @@ struct Target {
     line: Arc<Line>,
     stream: Stream,
     socket: SocketAddr,
+    peer: Peer,
     /// By its own word.
     host: Option<Box<str>>,
     /// When it last spoke, or was probed.
@@ -46,6 +48,7 @@ impl Broker {
             return Ok(Then::Close);
         }
         let (tenancy, cookie) = self.admit(&note, socket).await?;
+        let peer = request.peer().clone();
         let (id, line, stream) = (tenancy.id, Arc::<Line>::default(), request.into_stream()?);
         let replaced = self.lines.lock().as_mut().ok_or_else(off)?.insert(id, line.clone());
         replaced.inspect(|old| old.close());
@@ -53,7 +56,7 @@ impl Broker {
         self.stats.rise(Gauge::Targets);
         let (broker, host, quiet_since) = (self.clone(), host_in(&note.name), Instant::now());
         let mut target =
-            Box::new(Target { broker, tenancy, line, stream, socket, host, quiet_since, is_probed: false });
+            Box::new(Target { broker, tenancy, line, stream, socket, peer, host, quiet_since, is_probed: false });
 
         let (ccbid, secret) = (Contact { broker: self.address(), id }.to_string(), cookie.to_string());
         target.send(&Note { ccbid, secret, ..Note::of(Command::CCB_REGISTER) }).await?;
@@ -109,6 +112,10 @@ impl Target {
     /// The steps are boxed so that a target that is only waiting holds none of their state.
     async fn serve(&mut self) -> Result<(), WireError> {
         loop {
+            if self.broker.daemon.security().is_revoked(&self.peer) {
+                info!(peer = %self.socket, "CCB id {} was dropped: its token is revoked", self.tenancy.id);
+                return Ok(());
+            }
             let call = match self.line.next() {
                 Next::Send(call) => Some(call),
                 Next::Wait => None,

@@ -19,6 +19,9 @@ use crate::report::{Exit, MAX_REPORT, Report};
 use crate::spawn::Pids;
 use crate::{Family, Usage, tree};
 
+/// A program may fail because a process that it needs was signalled first, however briefly it has run.
+const LEAST_DOUBT_OF_FAILURE: Duration = Duration::from_millis(250);
+
 /// The usual value for [`Ended::doubt`]: how far apart the signals that end an allocation are taken to be at most.
 pub const EVICTION_WINDOW: Duration = Duration::from_secs(2);
 /// What a batch system, a service manager or an administrator sends to every process in order to end them.
@@ -224,12 +227,13 @@ impl Ended {
     /// while it ran, since some programs remove their handlers as they exit.
     pub fn doubt(&self, window: Duration, usage: &Usage) -> Duration {
         let passed_on = self.status.code().and_then(|code| code.checked_sub(128));
+        let least = if self.status.success() { Duration::ZERO } else { LEAST_DOUBT_OF_FAILURE };
         if self.status.signal().or(passed_on).and_then(stop_signal).is_some() {
             window
         } else if self.left_processes || self.usage.traps_stop_signals || usage.traps_stop_signals {
-            window.min(self.duration * 2)
+            window.min(least.max(self.duration * 2))
         } else {
-            window.min(self.duration / 25)
+            window.min(least.max(self.duration / 25))
         }
     }
 }
@@ -289,5 +293,16 @@ mod tests {
         assert_eq!([doubt(0, 10, false), doubt(1 << 8, 1000, false), doubt(11, 10, false)], [0, 40, 0]);
         assert_eq!([doubt(15, 10, false), doubt(143 << 8, 10, false), doubt(0, 3_600_000, false)], [2000; 3]);
         assert_eq!(doubt(0, 300, true), 600);
+    }
+
+    #[test]
+    fn a_short_job_waits_a_quarter_of_a_second_only_if_it_failed() {
+        let wait = |code: i32, window| {
+            let status = ExitStatus::from_raw(code << 8);
+            let ended =
+                Ended { status, usage: Usage::default(), duration: Duration::from_millis(100), left_processes: false };
+            ended.doubt(Duration::from_millis(window), &Usage::default()).as_millis()
+        };
+        assert_eq!([wait(0, 2000), wait(1, 2000), wait(1, 50)], [4, 250, 50]);
     }
 }

@@ -29,6 +29,7 @@ const FOR_ONE_USER: &str = "\
 CERTIFICATE_MAPFILE = $(LOCAL_DIR)/local-users.map
 CERTIFICATE_MAPFILE_ASSUME_HASH_KEYS = true
 EYRIE_HTTP_OWNER_ONLY = true
+EYRIE_ISOLATE_REMOTE_JOBS = true
 ";
 
 /// It is the manager, the schedd and a worker, and stays in the foreground until Ctrl-C.

@@ -13,6 +13,11 @@ impl Security {
         self.decide(peer, levels, true).await
     }
 
+    /// For a connection that lasts and carries no more commands.
+    pub fn is_revoked(&self, peer: &Peer) -> bool {
+        self.settings().tokens.revokes(&peer.identity, (self.clock)())
+    }
+
     /// `by_policy`: the connection must also be as strong as the level's `SEC_*` demand.
     pub(crate) async fn decide(&self, peer: &Peer, levels: &[Level], by_policy: bool) -> Result<(), Denied> {
         let (settings, mut names, mut refusal) = (self.settings(), None::<Arc<[String]>>, None);

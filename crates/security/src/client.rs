@@ -128,8 +128,13 @@ impl Security {
         };
         let terms = policy.accept(&decision)?;
         let list = |name| items(&decision.string(name).unwrap_or_default()).map(String::from).collect();
-        let server =
-            Server { address: to.address, socket: to.socket, issuers: list("TrustDomain"), keys: list("IssuerKeys") };
+        let server = Server {
+            address: to.address,
+            socket: to.socket,
+            is_relayed: to.is_relayed,
+            issuers: list("TrustDomain"),
+            keys: list("IssuerKeys"),
+        };
         let attempt = Attempt { settings: &settings, peer_version: version_in(&decision), now };
         let identity =
             if terms.authenticate { attempt.request(stream, &terms, &server).await? } else { Identity::unknown() };

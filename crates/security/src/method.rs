@@ -41,6 +41,7 @@ pub(crate) struct Attempt<'a> {
 pub(crate) struct Server<'a> {
     pub(crate) address: &'a Address,
     pub(crate) socket: SocketAddr,
+    pub(crate) is_relayed: bool,
     pub(crate) issuers: Vec<String>,
     pub(crate) keys: Vec<String>,
 }

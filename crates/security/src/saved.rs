@@ -26,7 +26,7 @@ pub struct SavedSessions(Vec<Arc<Session>>);
 pub(crate) struct Grounds {
     level: Level,
     made: i64,
-    /// A digest of the key, password or map file by which its user was known.
+    /// A digest of the key, password, map file or CAs by which its user was known.
     seal: u64,
 }
 
@@ -46,6 +46,9 @@ impl Security {
         }
         let (settings, now) = (self.settings(), (self.clock)());
         let keys = settings.keyring.keys(now);
+        if saved.0.iter().any(|session| session.identity.proof == Proof::Method(Method::Ssl)) {
+            settings.tls.server.read_authorities();
+        }
         for session in saved.0 {
             match settings.review(&session, &keys, now) {
                 Ok(session) => {
@@ -82,6 +85,10 @@ impl Settings {
                 digest.update(self.uid_domain.as_bytes());
             }
         }
+        // The certificate is not kept, so any change to the CAs counts.
+        if *proof == Proof::Method(Method::Ssl) {
+            digest.update(&self.tls.server.authorities()?);
+        }
         digest.finish().first_chunk().copied().map(u64::from_le_bytes)
     }
 
@@ -111,8 +118,10 @@ impl Settings {
             Err("revoked by SEC_TOKEN_REVOCATION_EXPR")
         } else if self.tokens.disowns(&session.identity) {
             Err("from an issuer that has left TRUST_DOMAIN")
+        } else if self.is_for_another_audience(&session.identity) {
+            Err("for an audience that has left SCITOKENS_SERVER_AUDIENCE")
         } else if self.seal(&session, keys) != Some(grounds.seal) {
-            Err("made with another signing key, pool password or map file")
+            Err("made with another signing key, pool password, map file or set of CAs")
         } else {
             Ok(session)
         }

@@ -31,6 +31,16 @@ impl Settings {
         token.verify(&keys)
     }
 
+    /// Whether it came by a SciToken that these settings would refuse for its audience.
+    pub(crate) fn is_for_another_audience(&self, identity: &Identity) -> bool {
+        let is_ours = |claims: &Claims| claims.text("aud").split(',').any(|name| self.is_our_audience(name));
+        identity.proof == Proof::Method(Method::SciToken) && !identity.token.as_ref().is_some_and(is_ours)
+    }
+
+    fn is_our_audience(&self, name: &str) -> bool {
+        ANY_AUDIENCE.contains(&name) || self.audiences.iter().any(|ours| ours == name)
+    }
+
     fn read_scitoken<'a>(&self, token: &'a str, now: i64) -> Result<Unverified<'a>, String> {
         let malformed = || "the token is not a JSON web token with kid, iss, sub and exp".to_string();
         let (signed, signature) = token.rsplit_once('.').filter(|_| token.len() <= MAX_TOKEN).ok_or_else(malformed)?;
@@ -50,10 +60,11 @@ impl Settings {
             return Err(format!("CERTIFICATE_MAPFILE leaves {name:?} to a plugin, which Eyrie cannot run"));
         }
         let named = payload["aud"].as_array().map_or(std::slice::from_ref(&payload["aud"]), Vec::as_slice);
-        let is_us = |name: &str| ANY_AUDIENCE.contains(&name) || self.audiences.iter().any(|ours| ours == name);
-        if !named.iter().filter_map(Json::as_str).any(is_us) {
+        let ours = Vec::from_iter(named.iter().filter_map(Json::as_str).filter(|name| self.is_our_audience(name)));
+        if ours.is_empty() {
             return Err(format!("the token is for {}, which is not in SCITOKENS_SERVER_AUDIENCE", payload["aud"]));
         }
+        claims.set_audiences(&ours);
         claims.scopes = Some(scopes(&claims.text("scope")));
         Ok(Unverified { claims, user, signed, signature })
     }
@@ -110,6 +121,9 @@ mod tests {
             settings.read_scitoken(&format!("{signed}.{signature}"), 1000)?.verify(&keys)
         };
         let reader = present("scope", "compute.read compute.create".into()).unwrap();
+        let moved = format!("{config}.new");
+        let moved = Settings::read(&Config::load(&Source::text(&moved), "COLLECTOR", None).unwrap()).unwrap();
+        assert!(!settings.is_for_another_audience(&reader) && moved.is_for_another_audience(&reader));
         let token = reader.token.unwrap();
         assert!(reader.user == "ann@vo" && token.covers(Level::Read) && !token.covers(Level::Write));
         assert!(!present("scope", "storage.read:/".into()).unwrap().token.unwrap().covers(Level::Read));

@@ -76,8 +76,9 @@ impl Settings {
             fs: Fs {
                 folder: config.optional("FS_LOCAL_DIR")?.unwrap_or_else(|| PathBuf::from("/tmp")),
                 root_is: if flag("FS_ROOT_TO_CONDOR", true)? { condor_user(config)? } else { None },
-                must_bind: flag("SEC_FS_ENFORCE_CHANNEL_BINDING", false)?
-                    && config.is_set("SEC_FS_ENFORCE_CHANNEL_BINDING"),
+                must_bind: config
+                    .optional("SEC_FS_ENFORCE_CHANNEL_BINDING")?
+                    .filter(|_| config.is_set("SEC_FS_ENFORCE_CHANNEL_BINDING")),
             },
             claim_to_be: ClaimToBe {
                 user: config.get("SEC_CLAIMTOBE_USER")?,

@@ -44,6 +44,8 @@ pub(crate) struct Side {
     /// Set by each reading of the config.
     is_stale: AtomicBool,
     loaded: tokio::sync::Mutex<Option<Loaded>>,
+    /// The digest of the CAs of the latest context.
+    authorities: parking_lot::Mutex<Option<[u8; 32]>>,
 }
 
 struct Loaded {
@@ -106,7 +108,9 @@ impl Tls {
 impl Side {
     fn shared(knobs: Knobs) -> Result<Arc<Self>, BadKnob> {
         static SIDES: Shared<Knobs, Side> = Shared::new();
-        let new = |knobs: &Knobs| Ok(Self { knobs: knobs.clone(), is_stale: false.into(), loaded: None.into() });
+        let new = |knobs: &Knobs| {
+            Ok(Self { knobs: knobs.clone(), is_stale: false.into(), loaded: None.into(), authorities: None.into() })
+        };
         SIDES.find_or(knobs, new).inspect(|side| side.is_stale.store(true, SeqCst))
     }
 
@@ -117,6 +121,17 @@ impl Side {
 
     pub(crate) fn authority_file(&self) -> Option<&Path> {
         self.knobs.trust.files.iter().rev().map(PathBuf::as_path).find(|path| path.is_file())
+    }
+
+    /// The digest of the CAs by which peers were last checked.
+    pub(crate) fn authorities(&self) -> Option<[u8; 32]> {
+        *self.authorities.lock()
+    }
+
+    /// Brings [`Self::authorities`] up to date without a handshake. It blocks.
+    pub(crate) fn read_authorities(&self) {
+        let digest = self.knobs.trust.store().ok().map(|store| trust::digest(&store));
+        *self.authorities.lock() = digest;
     }
 
     pub(crate) async fn context(&self, now: i64) -> Result<SslContext, String> {
@@ -131,6 +146,9 @@ impl Side {
         let build = move || Activity::Handshakes.count(|| knobs.context(now)).map_err(|why| why.to_string());
         let built = tokio::task::spawn_blocking(build).await;
         let context = built.unwrap_or_else(|error| Err(error.to_string()));
+        if let Ok(context) = &context {
+            *self.authorities.lock() = Some(trust::digest(context.cert_store()));
+        }
         let was_working = loaded.as_ref().is_none_or(|loaded| loaded.context.is_ok());
         if let Some(why) = context.as_ref().err().filter(|_| self.knobs.is_configured && was_working) {
             warn!("SSL cannot be used as a {}: {why}", self.knobs.role.to_lowercase());

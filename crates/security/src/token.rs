@@ -206,6 +206,11 @@ impl Claims {
         self.all.string(name).unwrap_or_default().into()
     }
 
+    /// A claim that is a list is otherwise not kept.
+    pub(crate) fn set_audiences(&mut self, audiences: &[&str]) {
+        self.all = self.all.edit().set("aud", audiences.join(",")).build();
+    }
+
     pub(crate) fn job_attributes(&self) -> Ad {
         let scopes = Vec::from_iter(crate::policy::items(&self.text("scope"))).join(",");
         let attributes = [

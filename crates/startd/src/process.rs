@@ -43,6 +43,10 @@ impl Launcher {
         self.0.abilities().mounts.is_ok()
     }
 
+    pub(crate) fn has_isolation_method(&self) -> bool {
+        self.0.abilities().isolation_method().is_some()
+    }
+
     pub(crate) fn describe(&self, settings: &ProgramSettings, ad: &mut AdBuilder) {
         let method = settings.isolation.as_ref().and(self.0.abilities().isolation_method());
         let name = match method {

@@ -121,6 +121,12 @@ impl Run {
         }
     }
 
+    fn isolation(&self) -> Option<&eyrie_exec::Isolation> {
+        let settings = &self.settings.jobs.program;
+        let is_local = self.from.is_some_and(|from| self.startd.is_own_host(from));
+        if is_local { settings.isolation.as_ref() } else { settings.remote_isolation.as_ref() }
+    }
+
     async fn is_schedd_in_uid_domain(&self) -> bool {
         let jobs = &self.settings.jobs;
         let Some(from) = self.from.filter(|_| !jobs.trusts_any_host) else { return jobs.trusts_any_host };
@@ -172,6 +178,11 @@ impl Run {
 
 impl<'a> Site<'a> {
     async fn prepare(run: &'a Run, shadow: &'a Shadow, job: &'a Ad) -> Result<Self, Cause> {
+        if run.isolation().is_some() && !run.startd.launcher.has_isolation_method() {
+            let text = "The worker must isolate this job, and its machine allows neither namespaces nor Landlock; allow \
+                        one there, or set EYRIE_ISOLATE_JOBS = false";
+            return Err(Cause::new(code::STARTER_ERROR, text));
+        }
         run.check_room_for_inputs(job)?;
         let account = run.account(job).await?;
         let folder = run.folder.clone();

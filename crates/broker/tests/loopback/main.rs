@@ -4,4 +4,5 @@ mod daemons;
 mod ids;
 mod probes;
 mod requests;
+mod revocation;
 mod rig;

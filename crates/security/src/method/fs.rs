@@ -1,10 +1,12 @@
 //! FS: a client on the same host proves who it is by making a directory that the server names.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use eyrie_wire::Stream;
+use nix::ifaddrs::getifaddrs;
+use nix::sys::socket::SockaddrStorage;
 use nix::unistd::{Uid, User};
 
 use super::{Attempt, Method, Outcome, Server};
@@ -16,8 +18,25 @@ pub(crate) struct Fs {
     pub(crate) folder: PathBuf,
     /// The user that root counts as.
     pub(crate) root_is: Option<String>,
-    /// Whether to refuse servers before 25.14, whose directory names do not say who asked.
-    pub(crate) must_bind: bool,
+    /// Whether to refuse servers before 25.14, whose directory names do not say who asked. `None` if the config does
+    /// not say.
+    pub(crate) must_bind: Option<bool>,
+}
+
+impl Fs {
+    /// A server elsewhere can only have taken such a challenge from a daemon of this host, to act as the client there.
+    fn takes_unbound_challenge_from(&self, ip: IpAddr) -> bool {
+        self.must_bind.map_or_else(|| is_own_address(ip), |must_bind| !must_bind)
+    }
+}
+
+fn is_own_address(ip: IpAddr) -> bool {
+    let ip = ip.to_canonical();
+    let is_it = |own: SockaddrStorage| match ip {
+        IpAddr::V4(ip) => own.as_sockaddr_in().is_some_and(|own| own.ip() == ip),
+        IpAddr::V6(ip) => own.as_sockaddr_in6().is_some_and(|own| own.ip() == ip),
+    };
+    ip.is_loopback() || getifaddrs().into_iter().flatten().filter_map(|interface| interface.address).any(is_it)
 }
 
 pub(super) async fn serve(
@@ -75,9 +94,12 @@ pub(super) async fn request(
     let name = path.rsplit('/').next().unwrap_or_default();
     let is_for_us =
         !dialled.is_empty() || name.starts_with(&format!("FS_{}_{}_", server.socket.ip(), server.socket.port()));
-    let is_old = name.matches('_').count() == 1 && !attempt.settings.fs.must_bind;
+    let is_old = name.matches('_').count() == 1 && attempt.settings.fs.takes_unbound_challenge_from(server.socket.ip());
 
-    let made = if name.starts_with("FS_") && (is_for_us || is_old) && !sock.contains('/') {
+    // Through a relay the socket is the broker's, so even a bound challenge could be one that the server passes on.
+    let made = if server.is_relayed && attempt.settings.fs.must_bind != Some(false) {
+        Err("FS is not used through a broker's relay".into())
+    } else if name.starts_with("FS_") && (is_for_us || is_old) && !sock.contains('/') {
         Made::at(format!("{path}{dialled}")).map_err(|error| format!("cannot make {path}: {error}"))
     } else {
         Err("the server named a directory that is meant for another server".into())
@@ -105,5 +127,19 @@ impl Made {
 impl Drop for Made {
     fn drop(&mut self) {
         let _ = std::fs::remove_dir(&self.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unbound_challenge_is_taken_only_from_this_host_unless_the_config_decides() {
+        for (must_bind, expected) in [(None, [true, false]), (Some(true), [false; 2]), (Some(false), [true; 2])] {
+            let fs = Fs { folder: PathBuf::new(), root_is: None, must_bind };
+            let servers = [[127, 0, 0, 1], [203, 0, 113, 77]];
+            assert_eq!(servers.map(|ip| fs.takes_unbound_challenge_from(ip.into())), expected);
+        }
     }
 }

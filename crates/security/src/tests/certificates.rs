@@ -129,3 +129,14 @@ fn daemons_with_equal_knobs_share_what_is_costly() {
     assert!(Arc::ptr_eq(&one.map, &other.map) && other.create_missing_credentials().is_empty());
     assert!(!Arc::ptr_eq(&one.tls.server, &Host::with_ssl("").security.settings().tls.server));
 }
+
+#[test]
+fn a_session_is_not_restored_once_its_ca_is_gone() {
+    let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64;
+    let mut server = Host::certified("");
+    call(&server.client(&server, &[]), &server, READ, None).unwrap();
+    assert_eq!(server.restart(BY_SSL, now), "");
+    assert_eq!(server.security.session_count(), 1);
+    std::fs::copy(Host::certified("").file("trust_domain_ca.pem"), server.file("trust_domain_ca.pem")).unwrap();
+    assert!(server.restart(BY_SSL, now).contains("CAs"));
+}

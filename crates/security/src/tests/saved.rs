@@ -6,7 +6,7 @@ use super::*;
 
 impl Host {
     /// Gives the reasons for which sessions were not restored.
-    fn restart(&mut self, config: &str, clock: fn() -> i64) -> String {
+    pub(super) fn restart(&mut self, config: &str, clock: fn() -> i64) -> String {
         let (saved, mut bytes) = (self.security.save_sessions(), Vec::new());
         let mut out = ArchiveWriter::new(&mut bytes);
         saved.write(&mut out);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use openssl::error::ErrorStack;
 use openssl::x509::X509;
-use openssl::x509::store::{X509Store, X509StoreBuilder};
+use openssl::x509::store::{X509Store, X509StoreBuilder, X509StoreRef};
 use tracing::warn;
 
 use crate::vault::{OwnFiles, Vault, read_public, vault};
@@ -49,6 +49,13 @@ impl Trust {
         trusted.into_iter().try_for_each(|certificate| store.add_cert(certificate))?;
         Ok(store.build())
     }
+}
+
+/// It changes when a CA comes or goes, and not with their order.
+pub(crate) fn digest(store: &X509StoreRef) -> [u8; 32] {
+    let mut all = Vec::from_iter(store.all_certificates().iter().filter_map(|authority| authority.to_der().ok()));
+    all.sort();
+    openssl::sha::sha256(&all.concat())
 }
 
 /// Only files named as by `openssl rehash` count: a CA is switched off by removing its link.

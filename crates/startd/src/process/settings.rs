@@ -37,7 +37,10 @@ pub(crate) struct ProgramSettings {
     /// Where FS authentication makes its files, unless the administrator has asked for private folders by name.
     pub(crate) authentication_folder: Option<PathBuf>,
     pub(crate) has_private_shm: bool,
+    /// For every job.
     pub(crate) isolation: Option<Isolation>,
+    /// For a job whose schedd is not known to be on this host.
+    pub(crate) remote_isolation: Option<Isolation>,
     memory_policy: MemoryPolicy,
     allows_swap: bool,
     pub(crate) memory_metric: Expr,
@@ -68,6 +71,9 @@ impl ProgramSettings {
         }
         let wrapper = config.optional::<PathBuf>("USER_JOB_WRAPPER")?;
         let authentication_folder = config.optional::<PathBuf>("FS_LOCAL_DIR")?.unwrap_or("/tmp".into());
+        let isolation = isolation(config, wrapper.clone())?;
+        let isolates_all = config.optional::<bool>("EYRIE_ISOLATE_JOBS")?;
+        let isolates_remote = flag("EYRIE_ISOLATE_REMOTE_JOBS", false)?;
         let metric = "MEMORY_USAGE_METRIC";
         Ok(Self {
             environment,
@@ -75,7 +81,8 @@ impl ProgramSettings {
             sets_home: flag("STARTER_SETS_HOME_ENV", true)?,
             thread_variables: config.list("STARTER_NUM_THREADS_ENV_VARS")?,
             resource_variables: Vec::new(),
-            isolation: isolation(config, wrapper.clone())?,
+            isolation: isolates_all.unwrap_or(false).then(|| without_home(isolation.clone())),
+            remote_isolation: isolates_all.unwrap_or(isolates_remote).then(|| without_home(isolation)),
             wrapper,
             niceness: config.optional("JOB_RENICE_INCREMENT")?,
             address_space: config.optional("STARTER_RLIMIT_AS")?,
@@ -200,7 +207,7 @@ fn paths(config: &Config, knob: &str) -> Result<Vec<PathBuf>, BadKnob> {
     parse_path_list(&config.get(knob)?.unwrap_or_default()).map_err(|why| config.bad(knob, why))
 }
 
-fn isolation(config: &Config, wrapper: Option<PathBuf>) -> Result<Option<Isolation>, BadKnob> {
+fn isolation(config: &Config, wrapper: Option<PathBuf>) -> Result<Isolation, BadKnob> {
     let mut isolation = Isolation::with_system_folders();
     let shared = |knob| match paths(config, knob)? {
         paths if paths.iter().any(|path| path.canonicalize().is_ok_and(|real| real.parent().is_none())) => {
@@ -210,15 +217,16 @@ fn isolation(config: &Config, wrapper: Option<PathBuf>) -> Result<Option<Isolati
     };
     isolation.readable.extend(shared("EYRIE_JOBS_MAY_READ")?.into_iter().chain(wrapper));
     isolation.writable = shared("EYRIE_JOBS_MAY_WRITE")?;
-    if config.optional("EYRIE_ISOLATE_JOBS")? != Some(true) {
-        return Ok(None);
-    }
+    Ok(isolation)
+}
+
+fn without_home(mut isolation: Isolation) -> Isolation {
     // Some accounts have a folder of the system for a home, such as /usr/sbin.
     let user = rustix::process::getuid();
     let is_own = |home: &PathBuf| !user.is_root() && home.metadata().is_ok_and(|found| found.uid() == user.as_raw());
     let homes = std::env::home_dir().into_iter().chain([eyrie_account::Account::own().home]);
     isolation.withheld = homes.filter_map(|home| home.canonicalize().ok()).filter(is_own).collect();
-    Ok(Some(isolation))
+    isolation
 }
 
 /// Each of NVIDIA's GPUs, and the one device through which programs compute on AMD's.
@@ -235,6 +243,19 @@ mod tests {
 
     use super::*;
     use crate::assets::Asset;
+
+    #[test]
+    fn remote_jobs_are_isolated_on_request_unless_isolation_is_turned_off() {
+        for (text, expected) in [
+            ("", (false, false)),
+            ("EYRIE_ISOLATE_JOBS = true", (true, true)),
+            ("EYRIE_ISOLATE_REMOTE_JOBS = true", (false, true)),
+            ("EYRIE_ISOLATE_REMOTE_JOBS = true\nEYRIE_ISOLATE_JOBS = false", (false, false)),
+        ] {
+            let settings = ProgramSettings::read(&Config::load(&Source::text(text), "STARTD", None).unwrap()).unwrap();
+            assert_eq!((settings.isolation.is_some(), settings.remote_isolation.is_some()), expected, "{text}");
+        }
+    }
 
     #[test]
     fn limits_may_be_expressions_of_the_slot_and_the_job() {

@@ -118,16 +118,17 @@ impl Site<'_> {
 
     pub(super) fn view(&self) -> View {
         let settings = &self.run.settings.jobs.program;
-        let is_apart = can_switch() || settings.isolation.is_some();
+        let isolation = self.run.isolation();
+        let is_apart = can_switch() || isolation.is_some();
         // A job that is its starter's own user, on a shared file system, expects to see what that user does.
         let has_own_folders = is_apart || self.files.is_some();
         // HTCondor gives such a job no private folders at all, so the tools that it runs can authenticate by FS.
         let is_needed =
             |shared: &Path| !is_apart && settings.authentication_folder.iter().any(|it| it.starts_with(shared));
-        let is_shared = |folder: &Path| settings.isolation.as_ref().is_some_and(|isolation| isolation.names(folder));
+        let is_shared = |folder: &Path| isolation.is_some_and(|isolation| isolation.names(folder));
         let mut private = settings.under_scratch(self.job).unwrap_or_default();
         private.retain(|shared| has_own_folders && !is_needed(shared) && !is_shared(shared));
-        let has_own_shm = settings.isolation.is_some() || has_own_folders && settings.has_private_shm;
+        let has_own_shm = isolation.is_some() || has_own_folders && settings.has_private_shm;
         View {
             hidden: [self.run.startd.daemon.security().secret_paths(), settings.hidden.clone()].concat(),
             hidden_devices: settings.hidden_devices(&self.run.assets),
@@ -135,7 +136,7 @@ impl Site<'_> {
             private,
             kept: None,
             shared_memory: (has_own_shm && !is_shared("/dev/shm".as_ref())).then(|| self.run.assets.memory().max(1)),
-            isolation: settings.isolation.clone(),
+            isolation: isolation.cloned(),
         }
     }
 

@@ -176,6 +176,12 @@ fn survey(args: &Args, terms: &Terms) -> anyhow::Result<Market> {
 
 /// Gives the cluster.
 fn launch(args: &Args, terms: &Terms, plan: &Plan) -> anyhow::Result<u32> {
+    let metadata = args.metadata_url.clone().or(MetadataService::of_endpoint(&args.endpoint));
+    ensure!(
+        metadata.is_some() || args.share_metadata,
+        "the endpoint is not AWS's, so the instances' metadata service is unknown, and jobs could read the annex's \
+         token from it; give --metadata-url to have it closed, or --share-metadata"
+    );
     let (tool, annex) = (Tool::new(&args.options.schedd.pool)?, &args.annex);
     let (schedd, lease_end) = (args.options.schedd.find(&tool)?, now() + args.lease.as_secs() as i64);
     ensure!(
@@ -189,12 +195,11 @@ fn launch(args: &Args, terms: &Terms, plan: &Plan) -> anyhow::Result<u32> {
         download: args.download.as_deref().zip(args.sha256.as_deref()),
         arguments: &glidein_arguments(args, &tool)?,
         token: &token(args, &tool)?,
-        metadata: args.metadata_url.clone().or(MetadataService::of_endpoint(&args.endpoint)),
+        metadata,
         shares_metadata: args.share_metadata,
     };
     if boot.metadata.is_none() {
-        let loss = "instances read no spot notice, and a metadata service stays open to their jobs";
-        complain("warning", &format!("the endpoint is not AWS's, so without --metadata-url {loss}"));
+        complain("warning", "the endpoint is not AWS's, so without --metadata-url instances read no spot notice");
     }
     let script = boot.script();
     let write = || {
