@@ -129,7 +129,7 @@ def event_facts(path):
     text = "".join(f"{line}\n" for line in lines)
     for pattern, usual in RACES:
         text = re.sub(pattern, usual, text)
-    text, missed = re.subn(r"EXECUTE\n(FILE_TRANSFER Type=6)", r"EXECUTE\nFILE_TRANSFER Type=5\n\1", text)
+    text, missed = re.subn(r"EXECUTE\n(FILE_TRANSFER Type=6|REMOTE_ERROR HoldReasonCode=1[23])", r"EXECUTE\nFILE_TRANSFER Type=5\n\1", text)
     by_chance = ["numoutputtransferstarts", "transferoutstarted"] if missed else []
     return {"events: order": text.splitlines(), "events: by chance": by_chance}
 

@@ -236,7 +236,7 @@ def policy_while_running(job, chance, place):
     if place != "scheduler" and chance.random() < 0.5:
         # A shadow sees these.
         is_due = "JobStatus == 2 && JobRunCount == 1 && RemoteWallClockTime > 6"
-        choices = [{"allowed_execute_duration": "6"}, {"allowed_job_duration": "8"}]
+        choices = [{"allowed_execute_duration": "15"}, {"allowed_job_duration": "20"}]
     else:
         # The schedd sees this: its owner sets Ready once the job waits.
         job.interruption = "Edit"

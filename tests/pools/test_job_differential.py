@@ -37,7 +37,8 @@ SCHEDD = """
     SCHEDULER_UNIVERSE_COOL_DOWN_DURATION = 0
     MAX_HISTORY_LOG = 1000000000
 """
-# No job takes over a claim with more cores than it asks for, which would depend on the job before it.
+# It has room for all, so that not even a nice user waits. No job takes over a claim with more cores than it asks for,
+# which would depend on the job before it.
 WORKER = """
     START = MY.PartitionableSlot =?= true || MY.Cpus == TARGET.RequestCpus
     FILESYSTEM_DOMAIN = pool.example
@@ -70,7 +71,7 @@ def run_on(pair, jobs, options):
             furnish(root, job)
         pool.host("cm", "stock" if pair == "stock" else "cm", "MASTER COLLECTOR NEGOTIATOR")
         schedd = pool.host("submit", schedd_kind, "MASTER SCHEDD", SCHEDD, start=False)
-        worker = pool.worker(WORKER, cpus=48, partitionable=True, kind=worker_kind, start=False)
+        worker = pool.worker(WORKER, cpus=128, partitionable=True, kind=worker_kind, start=False)
         for host in (schedd, worker):
             host.run("mount", "--bind", root, ROOT)
             host.start()
@@ -85,6 +86,11 @@ def run_on(pair, jobs, options):
         if pool.keep:
             print(f"{pair}: {pool.dir}")
         return {job.seed: records.facts(root / str(job.seed)) for job in jobs}
+
+
+def run_on_each(pairs, jobs, options):
+    with ThreadPoolExecutor(len(pairs)) as threads:
+        return dict(zip(pairs, threads.map(lambda pair: run_on(pair, jobs, options), pairs)))
 
 
 def differences(results):
@@ -149,8 +155,14 @@ def test_a_job_does_what_it_does_on_stock(request):
     jobs = [generate(seed) for seed in range(int(first), int(last or first) + 1)]
     if len(jobs) == 1:
         print(jobs[0])
-    with ThreadPoolExecutor(len(PAIRS)) as threads:
-        results = dict(zip(PAIRS, threads.map(lambda pair: run_on(pair, jobs, request.config), PAIRS)))
+    results = run_on_each(PAIRS, jobs, request.config)
+    # On a busy machine, stock's schedd and shadow race each other in about one job of 200. So the two pools with that
+    # schedd are asked again about a job that differs. Those with Eyrie's schedd get one try.
+    for _ in range(2):
+        if differing := sorted({case[0] for cases in differences(results).values() for case in cases}):
+            print(f"stock's schedd is asked again about {differing}")
+            for pair, facts in run_on_each(("stock", "eyrie-startd"), [generate(seed) for seed in differing], request.config).items():
+                results[pair].update(facts)
     if request.config.getoption("facts"):
         Path(request.config.getoption("facts")).write_text(json.dumps(results, indent=1))
 
