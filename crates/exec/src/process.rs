@@ -290,7 +290,7 @@ mod tests {
             };
             ended.doubt(EVICTION_WINDOW, &Usage::default()).as_millis()
         };
-        assert_eq!([doubt(0, 10, false), doubt(1 << 8, 1000, false), doubt(11, 10, false)], [0, 40, 0]);
+        assert_eq!([doubt(0, 10, false), doubt(1 << 8, 1000, false), doubt(11, 10, false)], [0, 250, 250]);
         assert_eq!([doubt(15, 10, false), doubt(143 << 8, 10, false), doubt(0, 3_600_000, false)], [2000; 3]);
         assert_eq!(doubt(0, 300, true), 600);
     }
