@@ -1,5 +1,6 @@
 """What a job finds on Eyrie's startd, what it may do there, and what it leaves. The schedd is stock's."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -235,6 +236,55 @@ def test_a_strangers_job_runs_as_the_slots_user_and_never_as_root(pool):
     assert job.finish() == [0] and job.output() == "bob\n"
     until(lambda: "NOBODY_SLOT_USER" in (doomed.dir / "events.log").read_text())
     assert doomed.starts() == []
+
+
+def test_jobs_that_share_nobody_are_kept_apart_and_those_of_a_slots_own_user_are_not(pool):
+    pool.cm()
+    worker, schedd = pool.own_worker(cpus=4, start=False), pool.schedd()
+    wrapper = worker.write("execute/wrapper", '#!/bin/sh\nWRAPPED=wrapped exec "$@"\n', 0o755)
+    worker.configure(f"UID_DOMAIN = elsewhere\nSLOT3_USER = bob\nSLOT4_USER = bob\nUSER_JOB_WRAPPER = {wrapper}")
+    worker.run("install", "-m", "4755", "/usr/bin/id", worker.dir / "setuid-id")
+    worker.start()
+
+    def look_at_neighbour(slot):
+        schedd.submit(f"requirements = SlotID == {slot}", f"echo private >note; echo $$ >p; mv p pid{slot}; exec sleep 600 3<note")
+        [found] = until(lambda: list(worker.dir.glob(f"execute/*/pid{slot}")))
+        folder, pid = found.parent, found.read_text().strip()
+        job = schedd.submit(f"requirements = SlotID == {slot + 1}", f"""
+            try() {{ name=$1; shift; "$@" >/dev/null && echo $name; }}
+            id -un; echo $WRAPPED; {worker.dir}/setuid-id -un
+            try mounts unshare -rm mount -t tmpfs tmpfs /mnt
+            sleep 600 & try own-child sh -c "ls /proc/$!/cwd/ && kill $!"
+            try read cat {folder}/note; try write touch {folder}/new
+            try cwd cat /proc/{pid}/cwd/note; try root cat /proc/{pid}/root{folder}/note
+            try fd cat /proc/{pid}/fd/3; try environ cat /proc/{pid}/environ; try signal kill -0 {pid}
+            ln -s {folder}/note link""", user="bob")
+        assert job.finish() == [0]
+        return job.output().split() + ["link"] * (job.dir / "link").exists()
+
+    unconfined, by_process = ["wrapped", "root", "mounts", "own-child"], ["cwd", "root", "fd", "environ", "signal"]
+    assert look_at_neighbour(3) == ["bob", *unconfined, "read", "write", *by_process, "link"]
+    has_scopes = ctypes.CDLL(None).syscall(444, None, ctypes.c_size_t(0), 1) >= 6  # Landlock's version
+    assert look_at_neighbour(1) == ["nobody", *unconfined, *([] if has_scopes else by_process)]
+
+
+def test_nobodys_job_has_plugins_and_an_execute_in_tmp_but_no_stream_or_folder_of_another_job(pool):
+    pool.cm()
+    worker, schedd = pool.own_worker("UID_DOMAIN = elsewhere\nEXECUTE = /tmp/execute", cpus=2, start=False), pool.schedd()
+    worker.run("mkdir", "-m", "755", "/tmp/execute")
+    worker.start()
+    site = pool.desk(name="site")
+    site.write("page", "from afar")
+    site.start([sys.executable, "-c", f"import os; os.chdir('{site.dir}')\n{SERVER}"])
+    schedd.submit(script="echo private >note; exec sleep 600")
+    [note] = until(lambda: list(worker.dir.glob("tmp/execute/*/note")))
+    folder = f"/tmp/execute/{note.parent.name}"
+    job = schedd.submit(f"transfer_input_files = http://{site.fqdn}:8000/page", "cat page; ls .. | wc -l")
+    assert job.finish() == [0] and job.output() == "from afar1\n"
+    shared = 'should_transfer_files = NO\nrequirements = FileSystemDomain =!= ""\noutput = /dev/null\nerror = /dev/null\n'
+    assert hold(schedd.submit(f"{shared}remote_initialdir = {folder}", "true"))[0] == 14
+    code, subcode, reason = hold(schedd.submit(f"{shared}input = {folder}/note", "true", flags=["-disable"]))
+    assert (code, subcode) == (8, 2) and "note" in reason
 
 
 def test_on_a_shared_file_system_a_job_runs_where_it_was_submitted(pool):

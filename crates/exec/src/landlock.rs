@@ -31,6 +31,7 @@ const OF_FILES: u64 = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE;
 const ALL: u64 = 2 * TRUNCATE - 1;
 /// No signals, and no abstract sockets, to processes outside the job.
 const SCOPES: u64 = 0b11;
+const SIGNAL_SCOPE: u64 = 0b10;
 /// The starts of the names in `/dev` that a job may use. Terminals and `/dev/shm` would be the lender's own.
 const DEVICES: [&str; 11] =
     ["accel", "dri", "full", "fuse", "infiniband", "kfd", "null", "nvidia", "random", "urandom", "zero"];
@@ -60,6 +61,12 @@ impl Ruleset {
     /// mounts, and so its containers.
     pub(crate) fn for_processes(version: u32) -> io::Result<Option<Self>> {
         (version >= WITH_SCOPES).then(|| Self::new(0, SCOPES)).transpose()
+    }
+
+    /// As [`Self::for_processes`], but the job may still use the machine's abstract sockets, as HTCondor's tools do. Any
+    /// ruleset also closes those entries of other processes in `/proc` that need the right to trace them.
+    pub(crate) fn for_shared_user(version: u32) -> io::Result<Option<Self>> {
+        (version >= WITH_SCOPES).then(|| Self::new(0, SIGNAL_SCOPE)).transpose()
     }
 
     pub(crate) fn for_files(version: u32, view: &View, isolation: &Isolation, secrets: &[PathBuf]) -> io::Result<Self> {
@@ -125,7 +132,7 @@ impl Ruleset {
         Ok(Errno::result(added).map(drop)?)
     }
 
-    /// In the new process, which must have set `no_new_privs`.
+    /// In the new process, which must have set `no_new_privs` or still have `CAP_SYS_ADMIN`.
     pub(crate) fn enforce(&self) -> io::Result<()> {
         // SAFETY: the call reads no memory.
         let done = unsafe { libc::syscall(libc::SYS_landlock_restrict_self, self.as_raw_fd(), 0_u32) };

@@ -4,6 +4,7 @@
 //! program in `supervisor/`. Whatever the job starts stays below that, however it forks or changes its session.
 
 mod cgroup;
+mod execute_cover;
 mod isolation;
 mod landlock;
 mod launch;
@@ -29,6 +30,7 @@ mod view;
 mod supervisor;
 
 pub use cgroup::{Cgroup, CgroupLimits, CgroupMemory, CgroupParent};
+pub use execute_cover::SharedUser;
 pub use isolation::{Abilities, Isolation, IsolationMethod};
 pub use launch::{Launch, LaunchError, LaunchStep, ResourceLimits, own_environment};
 pub use launcher::{Launcher, LauncherError};

@@ -132,13 +132,17 @@ impl Setup {
     fn confine(&self) -> io::Result<()> {
         self.mounts.iter().try_for_each(Mounts::enter)?;
         self.limits.iter().try_for_each(set_limits)?;
+        if !self.forbids_setuid {
+            // Only root can do this and leave setuid programs their rights.
+            self.ruleset.iter().try_for_each(Ruleset::enforce)?;
+        }
         self.account.become_for_good()?;
         // A change of user clears this, so it comes after.
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         if self.forbids_setuid {
             rustix::thread::set_no_new_privs(true)?;
+            self.ruleset.iter().try_for_each(Ruleset::enforce)?;
         }
-        self.ruleset.iter().try_for_each(Ruleset::enforce)?;
         if self.niceness > 0 {
             process::nice(self.niceness)?;
         }
@@ -174,7 +178,11 @@ fn confinement(
     let Some(view) = &launch.view else { return Ok((None, None)) };
     let mounts = || Mounts::new(view, &launch.account, secrets);
     let Some(isolation) = &view.isolation else {
-        return Ok((abilities.mounts.is_ok().then(mounts).transpose()?, None));
+        if abilities.mounts.is_err() {
+            return Ok((None, None));
+        }
+        let ruleset = view.shared_user.as_ref().map(|_| Ruleset::for_shared_user(abilities.landlock_version));
+        return Ok((Some(mounts()?), ruleset.transpose()?.flatten()));
     };
     match abilities.isolation_method() {
         Some(IsolationMethod::Namespaces) => Ok((Some(mounts()?), Ruleset::for_processes(abilities.landlock_version)?)),

@@ -20,9 +20,10 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, fstat, open, openat2};
 use rustix::io::Errno;
 use rustix::process::fchdir;
 
-use crate::Isolation;
+use crate::execute_cover::ExecuteCover;
 use crate::own_root::{OwnRoot, make_read_only};
 use crate::setup::{c_path, write};
+use crate::{Isolation, SharedUser};
 
 /// In the scratch folder, for what stands for the shared folders.
 const PRIVATE: &str = ".private";
@@ -44,6 +45,7 @@ pub struct View {
     /// The MiB of a `/dev/shm` of its own.
     pub shared_memory: Option<i64>,
     pub isolation: Option<Isolation>,
+    pub shared_user: Option<SharedUser>,
 }
 
 /// All that has ever been hidden, and still exists. It stays hidden if a folder above it is renamed.
@@ -56,6 +58,7 @@ pub(crate) struct Mounts {
     id_maps: Option<[String; 2]>,
     covers: Vec<Cover>,
     hidden_devices: Vec<CString>,
+    execute_cover: Option<ExecuteCover>,
     scratch: CString,
     kept: Vec<Kept>,
     own_root: Option<OwnRoot>,
@@ -170,11 +173,13 @@ impl Mounts {
             }
         }
         let size = view.shared_memory.filter(|_| Path::new("/dev/shm").is_dir());
+        let shared_user = view.shared_user.as_ref().filter(|_| view.isolation.is_none());
         Ok(Self {
             id_maps: (!can_switch())
                 .then(|| [account.uid.as_raw(), account.gid.as_raw()].map(|id| format!("{id} {id} 1"))),
             covers: secrets.covers(&view.hidden)?,
             hidden_devices: view.hidden_devices.iter().map(|device| c_path(device)).collect::<Result<_, _>>()?,
+            execute_cover: shared_user.map(|user| ExecuteCover::new(&view.scratch, user)).transpose()?.flatten(),
             scratch: c_path(&view.scratch)?,
             kept: view.prepare_kept(account)?,
             own_root: view.isolation.as_ref().map(|isolation| OwnRoot::new(view, isolation)).transpose()?,
@@ -211,7 +216,8 @@ impl Mounts {
                 covered => covered?,
             }
         }
-        Ok(())
+        // The standard streams may be opened next, and must not be files of another job.
+        self.execute_cover.iter().try_for_each(ExecuteCover::mount)
     }
 
     /// In the new process, after [`Self::cover_secrets`].

@@ -1,5 +1,6 @@
 //! The startd's side of `eyrie_exec`: its knobs, what its slots say of it, and its errors as a schedd hears them.
 
+mod gpu_devices;
 mod resource_variables;
 mod settings;
 

@@ -62,6 +62,8 @@ struct Site<'a> {
     shadow: &'a Shadow,
     job: &'a Ad,
     account: Arc<Account>,
+    /// See [`JobUser::is_shared`].
+    shares_account: bool,
     folder: PathBuf,
     cgroup: Option<Arc<Cgroup>>,
     /// `None` if the job uses a shared file system.
@@ -139,10 +141,10 @@ impl Run {
     }
 
     /// Its owner, if the schedd's word for that can be taken; else the slot's user. Never root.
-    async fn account(&self, job: &Ad) -> Result<Arc<Account>, Cause> {
+    async fn user(&self, job: &Ad) -> Result<JobUser, Cause> {
         let (startd, jobs) = (&self.startd, &self.settings.jobs);
         if !can_switch() {
-            return Ok(startd.own_account.clone());
+            return Ok(JobUser { account: startd.own_account.clone(), is_shared: false });
         }
         let slot_user = jobs.slot_users.of(self.id);
         let is_ours = |domain: &str| domain.eq_ignore_ascii_case(&jobs.uid_domain);
@@ -155,7 +157,7 @@ impl Run {
             let owner = job.string("Owner").unwrap_or_default();
             if self.is_schedd_in_uid_domain().await {
                 match startd.accounts.find(&owner).await {
-                    Ok(account) => return Ok(account),
+                    Ok(account) => return Ok(JobUser { account, is_shared: false }),
                     Err(why) if self.transfers_files(job) => {
                         debug!("the job in {} runs as {slot_user}: {why}", self.id)
                     }
@@ -172,8 +174,15 @@ impl Run {
         let unusable = |why| {
             Cause::new(code::STARTER_ERROR, format!("The worker has no user for the job: {why}; set NOBODY_SLOT_USER"))
         };
-        jobs.slot_users.account(self.id, &startd.accounts).await.map_err(unusable)
+        let account = jobs.slot_users.account(self.id, &startd.accounts).await.map_err(unusable)?;
+        Ok(JobUser { account, is_shared: jobs.slot_users.is_shared(self.id) })
     }
+}
+
+struct JobUser {
+    account: Arc<Account>,
+    /// Whether root runs the jobs of other owners and slots under this account too.
+    is_shared: bool,
 }
 
 impl<'a> Site<'a> {
@@ -184,7 +193,7 @@ impl<'a> Site<'a> {
             return Err(Cause::new(code::STARTER_ERROR, text));
         }
         run.check_room_for_inputs(job)?;
-        let account = run.account(job).await?;
+        let JobUser { account, is_shared } = run.user(job).await?;
         let folder = run.folder.clone();
         let (startd, owner) = (run.startd.clone(), account.clone());
         let limits = run.settings.jobs.program.cgroup_limits(&run.assets, &run.slot, job);
@@ -202,7 +211,7 @@ impl<'a> Site<'a> {
             Err(why) => return Err(Box::pin(run.blame_for_no_folder(&why, job, &account)).await),
         };
         let files = run.transfers_files(job).then(|| Scratch::new(job, &folder, account.clone()));
-        Ok(Self { run, shadow, job, account, folder, cgroup, files })
+        Ok(Self { run, shadow, job, account, shares_account: is_shared, folder, cgroup, files })
     }
 
     /// Gives how the program ended, if it did so by itself and its outputs have arrived.

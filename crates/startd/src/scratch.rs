@@ -1,11 +1,11 @@
 //! Jobs' scratch folders: making, measuring and removing them. All of it blocks.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsString};
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -69,6 +69,14 @@ pub fn clear_jobs(execute: &Path) {
 pub(crate) fn new_path(execute: &Path) -> PathBuf {
     static SERIAL: AtomicU64 = AtomicU64::new(0);
     execute.join(format!("{PREFIX}{}_{:06x}", SERIAL.fetch_add(1, Relaxed), fastrand::u32(..1 << 24)))
+}
+
+/// The entry of `EXECUTE` in which `path` lies, unless that belongs to a job.
+pub(crate) fn foreign_entry(execute: &Path, path: &Path) -> Option<OsString> {
+    match path.strip_prefix(execute).ok()?.components().next()? {
+        Component::Normal(name) if !name.as_encoded_bytes().starts_with(PREFIX.as_bytes()) => Some(name.into()),
+        _ => None,
+    }
 }
 
 /// Only the account may enter it.

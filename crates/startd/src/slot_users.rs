@@ -55,6 +55,11 @@ impl SlotUsers {
         }
     }
 
+    /// Whether the slot's jobs run as the one user of all slots that have none of their own.
+    pub(crate) fn is_shared(&self, id: SlotId) -> bool {
+        self.named(id).is_none() && self.first_uid.is_none() && !self.others.contains(SLOT_NAME)
+    }
+
     fn named(&self, id: SlotId) -> Option<&String> {
         [id, id.top()].into_iter().find_map(|id| self.own.get(&id.to_string()))
     }
@@ -80,6 +85,20 @@ mod tests {
         let text = "Slot1_2_User = a\nSLOT1_USER = b\nNOBODY_SLOT_USER = u$(STARTER_SLOT_NAME)";
         let users = SlotUsers::read(&Config::load(&Source::text(text), "STARTD", None).unwrap()).unwrap();
         assert_eq!([SlotId(1, 2), SlotId(1, 3), SlotId(2, 7)].map(|id| users.of(id)), ["a", "b", "uslot2_7"]);
+    }
+
+    #[test]
+    fn only_slots_without_a_user_of_their_own_share_one() {
+        for (text, expected) in [
+            ("", true),
+            ("NOBODY_SLOT_USER = guest\nSLOT2_USER = b", true),
+            ("SLOT1_USER = b", false),
+            ("NOBODY_SLOT_USER = u$(STARTER_SLOT_NAME)", false),
+            ("EYRIE_FIRST_SLOT_UID = 5000", false),
+        ] {
+            let users = SlotUsers::read(&Config::load(&Source::text(text), "STARTD", None).unwrap()).unwrap();
+            assert_eq!(users.is_shared(SlotId(1, 2)), expected, "{text}");
+        }
     }
 
     #[test]

@@ -8,10 +8,11 @@ use std::time::Duration;
 use eyrie_classad::{Ad, Context, Expr, Value, path_from_text};
 use eyrie_config::{BadKnob, Config};
 use eyrie_daemon::now;
-use eyrie_exec::{CgroupLimits, EVICTION_WINDOW, Isolation, own_environment, parse_path_list};
+use eyrie_exec::{Abilities, CgroupLimits, EVICTION_WINDOW, Isolation, own_environment, parse_path_list};
 
+use super::gpu_devices::GpuDevices;
 use super::resource_variables::{GPUS, ResourceVariables};
-use crate::assets::Assets;
+use crate::assets::{Asset, Assets};
 
 const UNDER_SCRATCH: &str = "MOUNT_UNDER_SCRATCH";
 const HIDE_GPUS: &str = "STARTER_HIDE_GPU_DEVICES";
@@ -31,8 +32,8 @@ pub(crate) struct ProgramSettings {
     address_space: Option<Expr>,
     pub(crate) forbids_setuid: bool,
     pub(crate) hidden: Vec<PathBuf>,
-    /// Those that are hidden from a job without GPUs.
-    gpu_devices: Vec<PathBuf>,
+    /// Empty if none is to be hidden.
+    gpu_devices: GpuDevices,
     under_scratch: UnderScratch,
     /// Where FS authentication makes its files, unless the administrator has asked for private folders by name.
     pub(crate) authentication_folder: Option<PathBuf>,
@@ -88,7 +89,7 @@ impl ProgramSettings {
             address_space: config.optional("STARTER_RLIMIT_AS")?,
             forbids_setuid: flag("DISABLE_SETUID", false)?,
             hidden: paths(config, "EYRIE_HIDE_FROM_JOBS")?,
-            gpu_devices: if flag(HIDE_GPUS, true)? { gpu_devices() } else { Vec::new() },
+            gpu_devices: if flag(HIDE_GPUS, true)? { GpuDevices::find("/".as_ref()) } else { GpuDevices::default() },
             under_scratch: UnderScratch::read(config)?,
             authentication_folder: authentication_folder.canonicalize().ok().filter(|_| !config.is_set(UNDER_SCRATCH)),
             has_private_shm: flag("MOUNT_PRIVATE_DEV_SHM", true)?,
@@ -104,9 +105,12 @@ impl ProgramSettings {
 
     /// Adds the knobs that are named after the machine's custom resources.
     pub(crate) fn with_resources(self, config: &Config, total: &Assets) -> Result<Self, BadKnob> {
-        if gpus(total) > 1 && config.is_set(HIDE_GPUS) && config.optional(HIDE_GPUS)? == Some(true) {
-            let problem = "Eyrie keeps a job that has GPUs from the others only by its environment; unset the knob, or add \
-                           STARTD to EYRIE_STOCK_DAEMONS";
+        let is_demanded = config.is_set(HIDE_GPUS) && config.optional(HIDE_GPUS)? == Some(true);
+        let can_hide = |gpus| self.gpu_devices.knows(gpus) && Abilities::of_this_machine().mounts.is_ok();
+        if is_demanded && gpus(total).is_some_and(|gpus| gpus.amount > 1 && !can_hide(gpus)) {
+            let problem = "Eyrie keeps a job that has GPUs from the others only by its environment, unless jobs can have \
+                           mounts and each id in MACHINE_RESOURCE_GPUs is a UUID of /proc/driver/nvidia/gpus; list those, \
+                           unset the knob, or add STARTD to EYRIE_STOCK_DAEMONS";
             return Err(config.bad(HIDE_GPUS, problem));
         }
         Ok(Self { resource_variables: ResourceVariables::read_all(config, total)?, ..self })
@@ -117,7 +121,7 @@ impl ProgramSettings {
     }
 
     pub(crate) fn hidden_devices(&self, assets: &Assets) -> Vec<PathBuf> {
-        if gpus(assets) > 0 { Vec::new() } else { self.gpu_devices.clone() }
+        self.gpu_devices.hidden_from(gpus(assets))
     }
 
     pub(crate) fn cgroup_limits(&self, assets: &Assets, slot: &Ad, job: &Ad) -> CgroupLimits {
@@ -185,8 +189,8 @@ impl MemoryPolicy {
     }
 }
 
-fn gpus(assets: &Assets) -> i64 {
-    assets.custom().iter().find(|asset| asset.name.eq_ignore_ascii_case(GPUS)).map_or(0, |asset| asset.amount)
+fn gpus(assets: &Assets) -> Option<&Asset> {
+    assets.custom().iter().find(|asset| asset.name.eq_ignore_ascii_case(GPUS))
 }
 
 fn number(expr: &Expr, my: &Ad, target: &Ad) -> Option<i64> {
@@ -229,20 +233,11 @@ fn without_home(mut isolation: Isolation) -> Isolation {
     isolation
 }
 
-/// Each of NVIDIA's GPUs, and the one device through which programs compute on AMD's.
-fn gpu_devices() -> Vec<PathBuf> {
-    let is_gpu =
-        |name: &str| name == "kfd" || name.strip_prefix("nvidia").is_some_and(|rest| rest.parse::<u32>().is_ok());
-    let devices = std::fs::read_dir("/dev").into_iter().flatten().flatten();
-    devices.filter(|device| device.file_name().to_str().is_some_and(is_gpu)).map(|device| device.path()).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use eyrie_config::Source;
 
     use super::*;
-    use crate::assets::Asset;
 
     #[test]
     fn remote_jobs_are_isolated_on_request_unless_isolation_is_turned_off() {
@@ -254,6 +249,16 @@ mod tests {
         ] {
             let settings = ProgramSettings::read(&Config::load(&Source::text(text), "STARTD", None).unwrap()).unwrap();
             assert_eq!((settings.isolation.is_some(), settings.remote_isolation.is_some()), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn hiding_gpus_whose_devices_are_unknown_is_refused_only_if_it_is_demanded() {
+        let gpus = Asset { name: GPUS.into(), amount: 2, ids: Some(vec!["CUDA0".into(), "CUDA1".into()]) };
+        let total = Assets(vec![gpus; 4]);
+        for (text, is_accepted) in [("", true), ("STARTER_HIDE_GPU_DEVICES = True", false)] {
+            let config = Config::load(&Source::text(text), "STARTD", None).unwrap();
+            assert_eq!(ProgramSettings::read(&config).unwrap().with_resources(&config, &total).is_ok(), is_accepted);
         }
     }
 

@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 
 use eyrie_account::can_switch;
 use eyrie_classad::{path_from_text, text_from_os};
-use eyrie_exec::ResourceLimits;
+use eyrie_exec::{ResourceLimits, SharedUser};
 use nix::libc::E2BIG;
 
 use super::Site;
 use crate::order::{Cause, code};
 use crate::process::{Launch, Process, View, exit_record};
+use crate::scratch::foreign_entry;
 
 /// In the scratch folder. A `USER_JOB_WRAPPER` that finds the worker unfit says why in it.
 pub(super) const WRAPPER_FAILURE: &str = ".job_wrapper_failure";
@@ -137,7 +138,17 @@ impl Site<'_> {
             kept: None,
             shared_memory: (has_own_shm && !is_shared("/dev/shm".as_ref())).then(|| self.run.assets.memory().max(1)),
             isolation: isolation.cloned(),
+            shared_user: self.shares_account.then(|| self.shared_user()),
         }
+    }
+
+    /// `EXECUTE` may be a disk that has other uses, so what the job is known to need there stays in sight.
+    fn shared_user(&self) -> SharedUser {
+        let jobs = &self.run.settings.jobs;
+        let execute = self.folder.parent().unwrap_or(&self.folder);
+        let own = [self.program(), self.start_folder(), self.working_folder()];
+        let needed = own.iter().chain(&jobs.program.wrapper).chain(&jobs.plugins);
+        SharedUser { visible: needed.filter_map(|path| foreign_entry(execute, path)).collect() }
     }
 
     /// A job on a shared file system whose folder lies in /tmp keeps that one folder there, if it is its user's own. Otherwise
