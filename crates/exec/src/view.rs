@@ -212,9 +212,12 @@ impl Mounts {
         }
         for device in &self.hidden_devices {
             match mount(Some(c"/dev/null"), &**device, NONE, MsFlags::MS_BIND, NONE) {
-                Err(nix::Error::ENOENT) => {}
+                Err(nix::Error::ENOENT) => continue,
                 covered => covered?,
             }
+            // Opening it must be refused, as by HTCondor's cgroup, so that a driver's library does not take it for a GPU.
+            let closed = MsFlags::MS_NODEV | MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC | MsFlags::MS_RDONLY;
+            mount(NONE, &**device, NONE, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | closed, NONE)?;
         }
         // The standard streams may be opened next, and must not be files of another job.
         self.execute_cover.iter().try_for_each(ExecuteCover::mount)
