@@ -26,6 +26,8 @@ static EXITS_ON_PANIC: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static IS_CONTAINED: Cell<bool> = const { Cell::new(false) };
+    /// Only a thread that does I/O parks, and it first does so when it has started and found nothing to do.
+    static HAS_PARKED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// The runtime of a process that runs daemons. From now on each panic is logged and, unless it is contained, ends
@@ -45,7 +47,23 @@ pub fn daemon_runtime(io_threads: usize) -> std::io::Result<Runtime> {
     // A runtime starts all of its I/O threads before any other.
     let started = AtomicUsize::new(0);
     let name = move || if started.fetch_add(1, Relaxed) < io_threads { "io".into() } else { BLOCKING_THREAD.into() };
-    Builder::new_multi_thread().worker_threads(io_threads).thread_name_fn(name).enable_all().build()
+    let (ready_tx, ready_rx) = std::sync::mpsc::channel();
+    let note_ready = move || {
+        if !HAS_PARKED.replace(true) {
+            // Nobody listens once the runtime has been returned.
+            let _ = ready_tx.send(());
+        }
+    };
+    let runtime = Builder::new_multi_thread()
+        .worker_threads(io_threads)
+        .thread_name_fn(name)
+        .on_thread_park(note_ready)
+        .enable_all()
+        .build()?;
+    // Threads take their work from one queue. An early `spawn_blocking` could otherwise go to an I/O thread that is slow
+    // to start, and leave the I/O to the thread with the other name.
+    for () in ready_rx.iter().take(io_threads) {}
+    Ok(runtime)
 }
 
 /// Runs work for one peer. If it panics, it is dropped, the result is `None`, and the process goes on.

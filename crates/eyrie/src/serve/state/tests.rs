@@ -70,7 +70,7 @@ fn version_1_is_read_and_written_as_documented() {
     let contents = kept.contents(&OwnAds::default(), 110);
     let security = Security::new(eyrie_security::Settings::read(&config()).unwrap(), || 110);
     let refused = security.restore_sessions(contents.sessions[0].1.clone()).1;
-    assert!(refused.into_keys().eq(["made with another signing key, pool password or map file"]));
+    assert!(refused.into_keys().eq(["made with another signing key, pool password, map file or set of CAs"]));
     file::replace(file.path(), |out| contents.write(out)).unwrap();
     assert_eq!(fs::read(file.path()).unwrap().escape_ascii().to_string(), VERSION_1.escape_ascii().to_string());
 }
