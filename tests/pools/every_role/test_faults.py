@@ -287,16 +287,17 @@ def test_a_users_own_bug_does_not_cost_her_the_only_machine_that_fits(pool):
 @beyond
 def test_wait_succeeds_although_other_users_fill_the_history(pool):
     pool.cm()
-    worker, host = pool.worker(cpus=2), pool.schedd()
+    worker, host = pool.worker(cpus=2), pool.schedd("MAX_HISTORY_LOG = 100000")
     job = host.submit("arguments = $(Process)", "[ $1 = 0 ] || until [ -e /tmp/go ]; do sleep 1; done", count=2)
     waiter = subprocess.Popen([*host.enter(), "setpriv", "--reuid=alice", "--regid=alice", "--clear-groups",
                                pool.dir / "eyrie", "wait", job.id], env=host.env)
     try:
         until(lambda: job.events("JOB_TERMINATED"))
         for _ in range(4):
-            host.run("condor_rm", host.submit("hold = true\nlog =", count=15000, user="bob").id, user="bob")
+            host.run("condor_rm", host.submit("hold = true\nlog =", count=200, user="bob").id, user="bob")
             until(lambda: host.run("condor_q", "bob", "-limit", 1, "-af", "ProcId"), "")
             time.sleep(1)
+        assert field(job, "ProcId", tool="condor_history") == "", "the first job's record should be gone"
         worker.run("touch", "/tmp/go")
         assert job.finish() == [0, 0] and waiter.wait(60) == 0
     finally:
