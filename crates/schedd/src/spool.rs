@@ -173,7 +173,8 @@ impl Schedd {
     ) -> Result<(), CommandError> {
         let owner = job.string("Owner").unwrap_or_default();
         let account = self.accounts.find(&owner).await.map_err(CommandError::Refused)?;
-        let (sandbox, own_name) = (self.sandbox(id, job, account), &self.daemon.hostname());
+        let sandbox = self.sandbox(id, job, account);
+        let own_name = &self.daemon.hostname();
         let (peer_version, progress) = (version.unwrap_or_default(), &mut drop);
         let terms = Terms { queue: &self.transfers, link: None, peer_version, peer_name: &owner, own_name, progress };
         let moved = if is_input {

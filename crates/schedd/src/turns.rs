@@ -129,7 +129,9 @@ mod tests {
         is_closed.await.unwrap();
         let mut stuck = tokio::task::JoinSet::new();
         for user in ["alice", "eve", "mallory"].repeat(10) {
-            let (turns, gate, entered) = (turns.clone(), gate.clone(), entered.clone());
+            let turns = turns.clone();
+            let gate = gate.clone();
+            let entered = entered.clone();
             stuck.spawn(async move {
                 let work = move |_: &Slice| {
                     entered.send(()).unwrap();

@@ -195,7 +195,8 @@ impl<'a> Site<'a> {
         run.check_room_for_inputs(job)?;
         let JobUser { account, is_shared } = run.user(job).await?;
         let folder = run.folder.clone();
-        let (startd, owner) = (run.startd.clone(), account.clone());
+        let startd = run.startd.clone();
+        let owner = account.clone();
         let limits = run.settings.jobs.program.cgroup_limits(&run.assets, &run.slot, job);
         let make = move || {
             scratch::make(&folder, &owner)?;

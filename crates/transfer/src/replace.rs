@@ -304,7 +304,8 @@ impl Part {
             let mut ours = BufReader::with_capacity(CHUNK, self.open(entry)?);
             let mut theirs = BufReader::with_capacity(CHUNK, other);
             loop {
-                let (left, right) = (ours.fill_buf()?, theirs.fill_buf()?);
+                let left = ours.fill_buf()?;
+                let right = theirs.fill_buf()?;
                 let length = left.len().min(right.len());
                 if length == 0 || left[..length] != right[..length] {
                     return io::Result::Ok(left.is_empty() && right.is_empty());

@@ -57,7 +57,9 @@ pub(super) fn substr<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     let [Value::Str(text), Value::Int(offset), Value::Int(length)] = values else { return Err(Fault::Error) };
     let bytes = bytes_from_text(&text);
     // HTCondor keeps the low 32 bits of each.
-    let (size, offset, length) = (bytes.len() as i64, i64::from(offset as i32), i64::from(length as i32));
+    let size = bytes.len() as i64;
+    let offset = i64::from(offset as i32);
+    let length = i64::from(length as i32);
     let start = if offset < 0 { size + offset } else { offset }.clamp(0, size);
     let end = if length < 0 { size + length } else { start + length }.clamp(start, size);
     let range = start as usize..end as usize;

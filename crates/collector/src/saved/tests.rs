@@ -15,7 +15,8 @@ fn record(name: &str, more: &[&str]) -> Record {
 
 fn written(holdings: &Holdings, own: &[Kind]) -> Vec<u8> {
     let own = OwnAds { kinds: own.into(), machine: Some("here".into()) };
-    let (saved, mut bytes) = (holdings.save(&own, NOW), Vec::new());
+    let saved = holdings.save(&own, NOW);
+    let mut bytes = Vec::new();
     let mut out = ArchiveWriter::new(&mut bytes);
     saved.write(&mut out);
     out.finish().unwrap();

@@ -16,7 +16,8 @@ use crate::accounts::{Dial, Edit};
 /// WRITE is enough to ask, since a map may let others than administrators set some users' factors.
 pub(super) async fn set_factor(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
     let mut message = request.receive().await?;
-    let (user, factor) = (message.string()?, as_typed(message.real()?));
+    let user = message.string()?;
+    let factor = as_typed(message.real()?);
     let peer = request.peer().clone();
     let outcome = match negotiator.daemon.security().authorize(&peer, &[Level::Administrator]).await {
         Err(denied) if !negotiator.settings().accounting.may_set_factor(peer.user(), &user) => {

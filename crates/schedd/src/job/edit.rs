@@ -59,7 +59,8 @@ impl JobEdit<'_> {
     }
 
     pub(crate) fn start_run(&mut self) {
-        let (old, now) = (self.old, self.now);
+        let old = self.old;
+        let now = self.now;
         self.enter(Status::Running).add("JobRunCount", 1).clear_all(&VACATE_REASON).clear_run_attributes();
         // A job's own word for `RemotePool` would count it as flocked.
         self.clear_all(&["ExecuteDirWasEncrypted", "RemotePool"]);

@@ -144,7 +144,8 @@ impl StockCluster {
     }
 
     fn obstacle(&self, users: &UserRecords) -> Option<String> {
-        let (number, ad) = (self.number, &self.ad);
+        let number = self.number;
+        let ad = &self.ad;
         let has_made_all = ad.int("JobMaterializePaused").is_some_and(|mode| FACTORY_HAS_ENDED.contains(&mode))
             || ad
                 .int("JobMaterializeNextProcId")

@@ -154,7 +154,9 @@ impl Run<'_> {
     }
 
     async fn hear_exit(&mut self, call: &mut Message) -> Result<Ending, WireError> {
-        let (status, reason, report) = (call.int()?, call.int()?.rem_euclid(100), call.ad()?);
+        let status = call.int()?;
+        let reason = call.int()?.rem_euclid(100);
+        let report = call.ad()?;
         let has_exited = OWN_EXITS.contains(&reason);
         if has_exited {
             // Its call may have gone to a schedd that crashed before it was saved.

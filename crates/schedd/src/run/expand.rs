@@ -31,7 +31,8 @@ pub(super) fn all(job: &Ad, slot: &Ad, now: i64) -> Result<Ad, Hold> {
             (room, rest) = (room - value.len(), after);
             text.extend([before, &value.replace(char::is_control, " ")]);
         }
-        let (name, text) = (format!("{EXPANDED_PREFIX}{name}"), text + rest);
+        let name = format!("{EXPANDED_PREFIX}{name}");
+        let text = text + rest;
         _ = if literal.is_some() { added.set(&name, text) } else { added.set_text(&name, &text) };
     }
     for attribute in slot.iter().filter(|it| it.name().as_str().starts_with(NEGOTIATOR_PREFIX)).take(100) {

@@ -81,7 +81,9 @@ impl Requests {
 
 impl Desk<'_> {
     pub(super) fn start(&mut self, asked: &Ad) -> Result<Ad, Refusal> {
-        let (issuing, peer, from) = (&self.settings.issuing, self.peer, self.peer.ip());
+        let issuing = &self.settings.issuing;
+        let peer = self.peer;
+        let from = self.peer.ip();
         let limits = Some(&issuing.limits[..]).filter(|limits| !limits.is_empty());
         let wish = issuing.wish(asked, field(asked, "User")?, limits, "SEC_TOKEN_REQUEST_LIMITS")?;
         let (client, requester) = (field(asked, "ClientId")?, peer.user().into());
@@ -113,7 +115,8 @@ impl Desk<'_> {
         if !self.peer.encrypted {
             return Err(Refusal::Needs("encryption"));
         }
-        let (from, answer) = (self.peer.ip(), |token: String| Ad::builder().set("Token", token).build());
+        let from = self.peer.ip();
+        let answer = |token: String| Ad::builder().set("Token", token).build();
         let found = self.find(asked).map(|(id, request)| (id, request.from, request.token.clone()));
         if !found.as_ref().is_ok_and(|(_, origin, _)| *origin == from) {
             if self.table.stray_polls >= MAX_STRAY_POLLS {

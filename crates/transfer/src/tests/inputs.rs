@@ -58,7 +58,8 @@ async fn a_name_need_not_be_text() {
     fs::write(site.path("home").join(name), "x").unwrap();
     assert_eq!(site.inputs().await.1.items[0].0, name);
 
-    let (mut site, text) = (site, eyrie_classad::text_from_os(name));
+    let mut site = site;
+    let text = eyrie_classad::text_from_os(name);
     site.job = site.job.edit().set("TransferInput", &*text).set("TransferOutput", &*text).build();
     let run = site.start("scratch").await;
     fs::write(site.path("scratch").join(name), "changed").unwrap();

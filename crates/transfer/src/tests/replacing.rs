@@ -26,7 +26,9 @@ fn assert_untouched(site: &Site) {
 async fn a_transfer_that_breaks_changes_no_file_and_leaves_none() {
     let site = site_with_old_files();
     let (mut near, mut far) = pair(true);
-    let (sandbox, queue, mut ignore) = (site.sandbox(), Queue::new(0, 0), drop);
+    let sandbox = site.sandbox();
+    let queue = Queue::new(0, 0);
+    let mut ignore = drop;
     let lose = async move {
         sender::send(&mut far, Gate::open(), true, &mut cut_short(), &mut Moved::default()).await.unwrap_err();
         far.flush().await.unwrap();
@@ -40,7 +42,9 @@ async fn a_transfer_that_breaks_changes_no_file_and_leaves_none() {
 async fn nor_does_one_that_is_given_up() {
     let site = site_with_old_files();
     let (mut near, mut far) = pair(true);
-    let (sandbox, queue, mut ignore) = (site.sandbox(), Queue::new(0, 0), drop);
+    let sandbox = site.sandbox();
+    let queue = Queue::new(0, 0);
+    let mut ignore = drop;
     let has_entries = async |count| {
         while site.tree("home").len() != count {
             tokio::time::sleep(Duration::from_millis(1)).await;

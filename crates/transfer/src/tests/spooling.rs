@@ -44,7 +44,9 @@ async fn after_a_crash_a_whole_checkpoint_is_used_and_half_of_one_is_not() {
 async fn spooled_inputs_are_bounded_by_the_jobs_limit_and_by_the_room_in_the_spool() {
     let site = Site::new("MaxTransferInputMB = 1");
     let (mut near, far) = pair(true);
-    let (sandbox, queue, mut ignore) = (site.sandbox(), Queue::new(0, 0), drop);
+    let sandbox = site.sandbox();
+    let queue = Queue::new(0, 0);
+    let mut ignore = drop;
     let script = pieces(&[("a", "a"), ("b", &text(1 << 20))]).into();
     let received =
         tokio::join!(sandbox.receive_spooled(&mut near, terms(&queue, &mut ignore)), play(far, false, script));
