@@ -99,7 +99,9 @@ impl Daemon {
 }
 
 fn describe_cpu(ad: &mut AdBuilder, total: f64) {
-    let (mut other, rounded) = (total, |seconds: f64| (seconds * 1e3).round() / 1e3);
+    // Microseconds, since all that a small pool asks of its broker can take less than a millisecond.
+    let rounded = |seconds: f64| (seconds * 1e6).round() / 1e6;
+    let mut other = total;
     for activity in Activity::ALL {
         let seconds = activity.total().as_secs_f64();
         ad.set(&format!("EyrieCpu{activity:?}"), rounded(seconds));
