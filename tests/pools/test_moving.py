@@ -94,3 +94,34 @@ def test_the_queue_goes_to_eyrie_back_and_to_eyrie_again_while_a_job_runs(pool):
     assert [len(job.starts()) for job in (first, second, running)] == [1, 1, 1]
     schedd.run("condor_qusers", "-enable", "bob@pool.example")
     schedd.submit("hold = true", user="bob")
+
+
+@pytest.mark.jobs
+def test_stock_does_not_start_over_the_spooled_files_that_a_crash_left(pool):
+    pool.cm()
+    schedd = pool.own_schedd("EYRIE_STOCK_DAEMONS = SCHEDD")
+
+    def start(stock_daemons):
+        schedd.configure(f"EYRIE_STOCK_DAEMONS = {stock_daemons}")
+        schedd.start()
+
+    def answers():
+        return schedd.attempt("condor_q").returncode == 0
+
+    until(answers)
+    schedd.stop()
+    start("")
+    until(answers)
+    job = schedd.submit("transfer_input_files = data", files={"data": "kept"}, flags=["-spool"])
+    folder = job.field("Iwd")
+    schedd.crash()
+
+    start("SCHEDD")
+    until(lambda: "requires that I support spool version" in schedd.run("cat", schedd.dir / "log/SchedLog"))
+    schedd.stop()
+    start("")
+    until(answers)
+    schedd.stop()
+    start("SCHEDD")
+    until(answers)
+    assert job.field("Iwd") == folder and schedd.run("cat", f"{folder}/data") == "kept"

@@ -6,6 +6,7 @@ mod export;
 mod import;
 mod reserve;
 mod save_count;
+mod spool_version;
 mod tables;
 mod takeover;
 #[cfg(test)]
@@ -24,6 +25,7 @@ pub(crate) use reserve::Room;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode};
 use save_count::{Counters, SaveCount};
+use spool_version::SpoolVersion;
 use tables::{DamagedRow, MIGRATIONS, VERSION};
 use takeover::StockQueue;
 pub(crate) use takeover::import_obstacle;
@@ -48,6 +50,8 @@ pub(crate) struct Ledger {
     reserve: Reserve,
     /// Only on a host that has had a stock schedd.
     stock: Option<StockQueue>,
+    /// `None` if `JOB_QUEUE_LOG` is set to nothing.
+    spool_version: Option<SpoolVersion>,
 }
 
 #[derive(Default)]
@@ -162,7 +166,8 @@ impl Ledger {
 
         let is_new = counters.saves == 0 && contents.jobs.is_empty();
         let reserve = Reserve::open(path);
-        let mut ledger = Self { path: path.into(), connection, counters, save_count, reserve, stock: None };
+        let mut ledger =
+            Self { path: path.into(), connection, counters, save_count, reserve, stock: None, spool_version: None };
         if !damaged.is_empty() || counters.saves < acknowledged.saves {
             // The ids of lost jobs are not given out again.
             contents.next_cluster = contents.next_cluster.max(acknowledged.next_cluster);
@@ -174,6 +179,8 @@ impl Ledger {
         let _ = fs::remove_file(&consent);
         if let Some(stock_queue) = stock_queue {
             contents = ledger.take_over(stock_queue, contents, is_new)?;
+            ledger.spool_version = Some(SpoolVersion::read(path, &contents));
+            ledger.update_spool_version(&[]);
         }
         ledger.save_count.record(ledger.counters);
         // On a full disk the schedd starts all the same, and fills it before it takes new jobs.
@@ -188,6 +195,15 @@ impl Ledger {
         }
         if all.iter().all(|changes| changes.is_empty()) {
             return Ok(());
+        }
+        if let Some(version) = &mut self.spool_version {
+            let closed = version.close_for(all);
+            // What the schedd has already done must be saved in any case. Only a user's request can be refused.
+            if let Err(why) = closed
+                && room == Room::BesideReserve
+            {
+                return Err(LedgerError::Write { path: version.path().into(), why: why.to_string() });
+            }
         }
         let next_cluster = all.iter().map(|changes| changes.next_cluster).fold(self.counters.next_cluster, u32::max);
         let counters = Counters { saves: self.counters.saves + 1, next_cluster };
@@ -205,7 +221,17 @@ impl Ledger {
         if let Some(stock) = &mut self.stock {
             stock.keep_up(next_cluster, all.iter().rev().find_map(|changes| changes.users.as_ref()));
         }
+        self.update_spool_version(all);
         Ok(())
+    }
+
+    /// A failure is logged, and the next save tries again.
+    fn update_spool_version(&mut self, saved: &[&Changes]) {
+        if let Some(version) = &mut self.spool_version
+            && let Err(why) = version.follow(saved)
+        {
+            error!("cannot write {}: {why}; check the disk", version.path().display());
+        }
     }
 
     pub(crate) fn has_whole_reserve(&self) -> bool {
@@ -216,12 +242,12 @@ impl Ledger {
     pub(crate) fn close(self) -> Result<(), LedgerError> {
         let Some(stock) = &self.stock else { return Ok(()) };
         let (contents, damaged) = tables::load(&self.connection).map_err(|why| read_failure(&self.path, why))?;
-        match damaged.first() {
-            Some(row) => {
-                Err(LedgerError::Incomplete { path: self.path, loss: format!("{row} is not as it was written") })
-            }
-            None => stock.hand_over(&contents, self.counters.saves),
+        if let Some(row) = damaged.first() {
+            return Err(LedgerError::Incomplete { path: self.path, loss: format!("{row} is not as it was written") });
         }
+        stock.hand_over(&contents, self.counters.saves)?;
+        let Some(mut version) = self.spool_version else { return Ok(()) };
+        version.open_to_stock().map_err(|why| LedgerError::Export { path: version.path().into(), why })
     }
 }
 

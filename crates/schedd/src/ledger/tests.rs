@@ -313,3 +313,39 @@ fn a_cluster_that_was_handed_over_is_not_doubled_after_a_start_without_the_stock
     submit(&mut Ledger::open(&spool.file("queue"), None).unwrap().0, 2);
     assert_eq!(spool.ids(), ["1.0", "2.0", "7.0"]);
 }
+
+#[test]
+fn a_stock_schedd_is_kept_out_exactly_while_only_eyrie_knows_of_spooled_jobs() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("queue");
+    let stock_queue = folder.path().join("job_queue.log");
+    let open = || Ledger::open(&path, Some(&stock_queue)).unwrap().0;
+    let is_closed = || {
+        let text = fs::read_to_string(folder.path().join("spool_version")).unwrap_or_default();
+        text.starts_with("minimum compatible spool version 1000\n")
+    };
+    let save = |ledger: &mut Ledger, proc, job: Option<&str>| {
+        let row = job.map(|job| Row { ad: ad(job), cluster: ad("JobStatus = 1"), claim: None });
+        let clusters = vec![(1, Some(ad("JobStatus = 1")))];
+        let changes = Changes { clusters, jobs: vec![(JobId { cluster: 1, proc }, row)], ..Changes::default() };
+        ledger.save(&[&changes], Room::BesideReserve).unwrap();
+    };
+    let spooled = Some(r#"JobStatus = 1; SUBMIT_Iwd = "/home""#);
+
+    let mut ledger = open();
+    save(&mut ledger, 0, Some("JobStatus = 1"));
+    assert!(!is_closed());
+    save(&mut ledger, 1, spooled);
+    assert!(is_closed());
+    save(&mut ledger, 1, None);
+    assert!(!is_closed());
+    save(&mut ledger, 2, spooled);
+    ledger.close().unwrap();
+    assert!(is_closed(), "there was no stock queue to hand the jobs to");
+
+    fs::write(&stock_queue, "").unwrap();
+    open().close().unwrap();
+    assert!(!is_closed());
+    drop(open());
+    assert!(is_closed(), "a crash hands nothing over");
+}
