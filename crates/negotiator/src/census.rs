@@ -4,6 +4,7 @@ mod reading;
 mod tally;
 #[cfg(test)]
 mod tests;
+mod unsupported;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -37,6 +38,8 @@ pub(crate) struct Census {
     pub(crate) has_arrivals: bool,
     /// The job attributes that schedds must send. It only grows.
     pub(crate) significant: Arc<HashSet<Name>>,
+    /// About the first free slot that asks for what Eyrie lacks.
+    pub(crate) warning: Option<String>,
 }
 
 pub(crate) struct Offer {
@@ -47,15 +50,27 @@ pub(crate) struct Offer {
 
 impl Census {
     pub(crate) fn take(slots: Snapshot, settings: Arc<Settings>, now: i64) -> Self {
-        let (tally, offers, children, new, has_arrivals, significant) = Default::default();
-        let mut census =
-            Self { settings, now, seen: slots.clone(), tally, offers, children, new, has_arrivals, significant };
+        let mut census = Self {
+            settings,
+            now,
+            seen: slots.clone(),
+            tally: Tally::default(),
+            offers: BTreeMap::new(),
+            children: HashMap::default(),
+            new: HashSet::default(),
+            has_arrivals: false,
+            significant: Arc::default(),
+            warning: None,
+        };
         let settings = census.settings.clone();
         let mut significant = Significant::new(&settings.policy);
         for record in slots.read() {
             if let Some(reading) = Reading::of(record, &settings, now) {
                 significant.add(&record.ad, reading.role.is_matched_with_jobs());
                 census.tally.count(&reading, Sign::Add, &settings.policy.groups);
+                if reading.role == Role::Free && census.warning.is_none() {
+                    census.warning = unsupported::warning(&record.ad);
+                }
                 census.list(record, reading);
             }
         }

@@ -57,7 +57,11 @@ impl Market {
     /// Takes stock of the whole pool, and brings the accounts up to date.
     pub(crate) fn survey(&mut self, negotiator: &Negotiator, pool: Pool, settings: Arc<Settings>, is_followed: bool) {
         let now = eyrie_daemon::now();
+        let had_warning = self.census.warning.is_some();
         self.census = Census::take(pool.slots, settings.clone(), now);
+        if let Some(warning) = self.census.warning.as_ref().filter(|_| !had_warning) {
+            tracing::warn!("{warning}");
+        }
         self.is_followed = is_followed;
         if !is_followed {
             self.census.stop_following();

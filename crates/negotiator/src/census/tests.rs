@@ -29,6 +29,15 @@ fn usage_comes_from_claimed_slots_and_only_live_free_slots_are_offered() {
 }
 
 #[test]
+fn a_slot_that_asks_for_unsupported_matching_is_reported() {
+    assert_eq!(census("", &["WantClaiming = true; WantAdRevaluate = false"]).warning, None);
+    for request in ["WantAdRevaluate = true", "WantClaiming = false"] {
+        let warning = census("", &["Cpus = 1", request]).warning.unwrap();
+        assert!(warning.contains(&format!("slot \"s1\" sets {request}")), "{warning}");
+    }
+}
+
+#[test]
 fn constraints_keep_slots_out_of_the_pool_or_only_out_of_the_pie() {
     let knobs = "NEGOTIATOR_SLOT_CONSTRAINT = Cpus > 1\nNEGOTIATOR_SLOT_POOLSIZE_CONSTRAINT = Cpus > 2\n\
                  NEGOTIATOR_TRIM_SHUTDOWN_THRESHOLD = 60";
