@@ -218,6 +218,41 @@ def test_a_scitoken_is_held_to_its_issuer_audience_and_scopes(pool, issuer):
     assert token.split(".")[2] not in cm.log()
 
 
+def test_a_restored_session_ends_when_the_issuer_withdraws_its_key(pool, issuer):
+    cm, _ = scitoken_pool(pool)
+    client = pool.desk("SEC_DEFAULT_AUTHENTICATION_METHODS = SCITOKENS", name="client", security=SSL)
+    token = client.write("token", issuer("vo", scope="condor:/READ"))
+    # One process keeps its session, and asks the collector once for each line that it reads.
+    program = client.write("ask.py", """
+import sys, htcondor2
+for _ in sys.stdin:
+    try:
+        htcondor2.Collector().query(htcondor2.AdTypes.Collector)
+        print("answered", flush=True)
+    except Exception:
+        print("refused", flush=True)
+""")
+    env = {"CONDOR_CONFIG": client.env["CONDOR_CONFIG"], "_CONDOR_SCITOKENS_FILE": str(token)}
+    with subprocess.Popen([*client.enter(), sys.executable, program], env=env, text=True,
+                          stdin=subprocess.PIPE, stdout=subprocess.PIPE) as asker:
+        def ask():
+            print(file=asker.stdin, flush=True)
+            return asker.stdout.readline().strip()
+
+        def restart():
+            cm.stop()
+            cm.start()
+            until(lambda: ping(cm, "READ"))
+
+        assert ask() == "answered"
+        token.unlink()
+        restart()
+        assert ask() == "answered"
+        (pool.dir / "jwks.json").write_text('{"keys": []}')
+        restart()
+        assert ask() == "refused"
+
+
 def test_a_silent_issuer_delays_only_its_own_tokens(pool, issuer):
     cm, present = scitoken_pool(pool)
     stuck, good = issuer("silent"), issuer("vo")

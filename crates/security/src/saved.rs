@@ -13,9 +13,10 @@ use openssl::sha::Sha256;
 use crate::keyring::Keys;
 use crate::method::Method;
 use crate::peer::{Identity, Proof};
+use crate::scitoken::is_key_published;
 use crate::session::Session;
 use crate::token::Claims;
-use crate::{Level, Security, Settings};
+use crate::{Level, Security, SecurityError, Settings};
 
 /// Only negotiated sessions: those of the family and of capabilities end with their process.
 #[derive(Clone, Default)]
@@ -28,6 +29,8 @@ pub(crate) struct Grounds {
     made: i64,
     /// A digest of the key, password, map file or CAs by which its user was known.
     seal: u64,
+    /// It came by a SciToken and was restored, and the issuer has not been asked since.
+    awaits_issuer: bool,
 }
 
 impl Security {
@@ -60,11 +63,34 @@ impl Security {
         }
         (restored, refused)
     }
+
+    /// The live session with this id. The first use of a restored one that came by a SciToken waits for the issuer's keys.
+    pub(crate) async fn find_session(&self, id: &str) -> Result<Option<Arc<Session>>, SecurityError> {
+        let now = (self.clock)();
+        let Some(session) = self.incoming.find(id, now) else { return Ok(None) };
+        let unchecked = session.grounds.filter(|grounds| grounds.awaits_issuer);
+        let Some((grounds, token)) = unchecked.zip(session.identity.token.as_ref()) else { return Ok(Some(session)) };
+        // An issuer that is away ends only this connection, so the client keeps its session for another try.
+        if !Box::pin(is_key_published(token, now)).await.map_err(SecurityError::Authentication)? {
+            self.incoming.remove(id);
+            return Ok(None);
+        }
+        let checked = Arc::new(Session {
+            id: session.id.clone(),
+            identity: session.identity.clone(),
+            keys: session.keys.clone(),
+            last_used: now.into(),
+            grounds: Some(Grounds { awaits_issuer: false, ..grounds }),
+            ..*session
+        });
+        self.incoming.remember(checked.id.clone(), checked.clone());
+        Ok(Some(checked))
+    }
 }
 
 impl Settings {
     pub(crate) fn grounds(&self, session: &Session, level: Level, now: i64) -> Option<Grounds> {
-        Some(Grounds { level, made: now, seal: self.seal(session, &self.keyring.keys(now))? })
+        Some(Grounds { level, made: now, seal: self.seal(session, &self.keyring.keys(now))?, awaits_issuer: false })
     }
 
     /// `None` if the secret is gone.
@@ -188,6 +214,7 @@ fn read_session(input: &mut ArchiveReader) -> io::Result<Session> {
             level: Level::parse(input.text()?).ok_or_else(unknown)?,
             made: input.int()?,
             seal: input.number()?,
+            awaits_issuer: proof == Proof::Method(Method::SciToken),
         }),
     })
 }

@@ -27,7 +27,10 @@ impl Settings {
     pub(crate) async fn scitoken_holder(&self, token: &str, now: i64) -> Result<Identity, String> {
         // First, so that a stranger cannot make this host call an issuer that the map file does not name.
         let token = self.read_scitoken(token, now)?;
-        let keys = issuers::keys(&token.claims.text("iss"), &token.claims.key, now).await?;
+        let issuer = token.claims.text("iss");
+        let keys = issuers::keys(&issuer, &token.claims.key, now).await?;
+        let keys =
+            keys.ok_or_else(|| format!("{issuer:?} publishes no RSA or P-256 key named {:?}", token.claims.key))?;
         token.verify(&keys)
     }
 
@@ -68,6 +71,11 @@ impl Settings {
         claims.scopes = Some(scopes(&claims.text("scope")));
         Ok(Unverified { claims, user, signed, signature })
     }
+}
+
+/// Whether the issuer still lists the key that signed the token. An error if it cannot be asked.
+pub(crate) async fn is_key_published(token: &Claims, now: i64) -> Result<bool, String> {
+    Ok(issuers::keys(&token.text("iss"), &token.key, now).await?.is_some())
 }
 
 impl Unverified<'_> {

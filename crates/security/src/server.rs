@@ -110,9 +110,11 @@ impl Security {
         from: SocketAddr,
         commands: &impl Commands,
     ) -> Result<Accepted, SecurityError> {
-        let (cipher, now) = (self.settings().udp_cipher, (self.clock)());
-        let find = |id: &str| self.incoming.find(id, now).ok_or(SecurityError::UnknownSession);
-        let keyed = datagram.session().map(find).transpose()?;
+        let cipher = self.settings().udp_cipher;
+        let keyed = match datagram.session() {
+            Some(id) => Some(self.find_session(id).await?.ok_or(SecurityError::UnknownSession)?),
+            None => None,
+        };
         let (encrypted, signed) = (datagram.is_encrypted(), datagram.is_signed());
         let mut message = datagram.open(keyed.as_ref().and_then(|session| session.udp_key(cipher)))?;
         let command = message.command()?;
@@ -120,7 +122,8 @@ impl Security {
             return self.admit(command, Peer::stranger(from), Some(message), commands).await;
         }
         let request = plain_ad(&mut message)?;
-        let session = find(&request.string("Sid").unwrap_or_default())?;
+        let session = self.find_session(&request.string("Sid").unwrap_or_default()).await?;
+        let session = session.ok_or(SecurityError::UnknownSession)?;
         // Session ids travel in the clear, so only the session's key shows that this is its owner.
         let is_proved = keyed.is_some_and(|keyed| Arc::ptr_eq(&keyed, &session));
         if !is_proved && (session.encrypt || encrypted || signed) {
@@ -149,7 +152,7 @@ impl Security {
     }
 
     async fn resume(&self, stream: &mut Stream, request: &Ad, from: SocketAddr) -> Result<Peer, SecurityError> {
-        let session = self.incoming.find(&request.string("Sid").unwrap_or_default(), (self.clock)());
+        let session = self.find_session(&request.string("Sid").unwrap_or_default()).await?;
         if request.boolean("ResumeResponse") == Some(true) {
             let mut reply = Ad::builder();
             reply.set("ReturnCode", if session.is_some() { "AUTHORIZED" } else { "SID_NOT_FOUND" });

@@ -30,8 +30,8 @@ struct Issuer {
     problem: Option<String>,
 }
 
-/// Waits for the issuer only if the key named `id` is not at hand.
-pub(super) async fn keys(url: &str, id: &str, now: i64) -> Result<Arc<[PublicKey]>, String> {
+/// Waits for the issuer only if the key named `id` is not at hand. `None` if the issuer has no such key.
+pub(super) async fn keys(url: &str, id: &str, now: i64) -> Result<Option<Arc<[PublicKey]>>, String> {
     let has_key = |issuer: &Issuer| now - issuer.fetched < KEEP_SECONDS && issuer.keys.iter().any(|key| key.id == id);
     let entry = entry(url)?;
     let must_fetch = entry.send_if_modified(|issuer| {
@@ -51,9 +51,9 @@ pub(super) async fn keys(url: &str, id: &str, now: i64) -> Result<Arc<[PublicKey
     let mut changes = entry.subscribe();
     let issuer = changes.wait_for(|issuer| has_key(issuer) || !issuer.is_fetching).await.map_err(|e| e.to_string())?;
     match &issuer.problem {
-        _ if has_key(&issuer) => Ok(issuer.keys.clone()),
+        _ if has_key(&issuer) => Ok(Some(issuer.keys.clone())),
         Some(why) => Err(format!("cannot fetch the keys of {url:?}: {why}")),
-        None => Err(format!("{url:?} publishes no RSA or P-256 key named {id:?}")),
+        None => Ok(None),
     }
 }
 
