@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use eyrie_account::can_switch;
 use eyrie_classad::{Ad, Context, Expr, Value, path_from_text};
 use eyrie_config::{BadKnob, Config};
 use eyrie_daemon::now;
@@ -74,7 +75,7 @@ impl ProgramSettings {
         let authentication_folder = config.optional::<PathBuf>("FS_LOCAL_DIR")?.unwrap_or("/tmp".into());
         let isolation = isolation(config, wrapper.clone())?;
         let isolates_all = config.optional::<bool>("EYRIE_ISOLATE_JOBS")?;
-        let isolates_remote = flag("EYRIE_ISOLATE_REMOTE_JOBS", false)?;
+        let isolates_remote = flag("EYRIE_ISOLATE_REMOTE_JOBS", !can_switch() && !shares_files_with_jobs(config)?)?;
         let metric = "MEMORY_USAGE_METRIC";
         Ok(Self {
             environment,
@@ -233,6 +234,13 @@ fn without_home(mut isolation: Isolation) -> Isolation {
     isolation
 }
 
+/// Whether the administrator has arranged for jobs to use this machine's files, by a shared file system or a wrapper.
+fn shares_files_with_jobs(config: &Config) -> Result<bool, BadKnob> {
+    let domain = config.optional::<String>("FILESYSTEM_DOMAIN")?;
+    let has_shared_file_system = domain.is_some() && domain != config.optional("FULL_HOSTNAME")?;
+    Ok(has_shared_file_system || config.optional::<PathBuf>("USER_JOB_WRAPPER")?.is_some())
+}
+
 #[cfg(test)]
 mod tests {
     use eyrie_config::Source;
@@ -240,9 +248,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn remote_jobs_are_isolated_on_request_unless_isolation_is_turned_off() {
+    fn remote_jobs_are_isolated_without_root_unless_the_config_shares_files_with_them() {
         for (text, expected) in [
-            ("", (false, false)),
+            ("", (false, !can_switch())),
+            ("FILESYSTEM_DOMAIN = site.example", (false, false)),
+            ("USER_JOB_WRAPPER = /bin/sh", (false, false)),
+            ("EYRIE_ISOLATE_REMOTE_JOBS = false", (false, false)),
             ("EYRIE_ISOLATE_JOBS = true", (true, true)),
             ("EYRIE_ISOLATE_REMOTE_JOBS = true", (false, true)),
             ("EYRIE_ISOLATE_REMOTE_JOBS = true\nEYRIE_ISOLATE_JOBS = false", (false, false)),
