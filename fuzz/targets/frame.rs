@@ -15,7 +15,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let ciphers = [None, Some(Cipher::Aes), Some(Cipher::Blowfish), Some(Cipher::TripleDes)];
     let key = ciphers[usize::from(mode & 3)].map(|cipher| Key::new(cipher, &[7; 32]));
 
-    let (mut reassembler, from) = (Reassembler::default(), ([127, 0, 0, 1], 9618).into());
+    let mut reassembler = Reassembler::default();
+    let from = ([127, 0, 0, 1], 9618).into();
     for packet in bytes.split(|&byte| byte == 0xFE) {
         if let Ok(Some(datagram)) = reassembler.take(packet, from, Instant::now()) {
             let _ = datagram.open(key.as_ref()).and_then(|message| read(message, mode));

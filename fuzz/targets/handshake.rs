@@ -48,17 +48,21 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let host = &HOSTS[usize::from(method) % METHODS.len()];
     // Time leaps ahead whenever both ends wait.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let ((client, near), (far, server)) = (io::duplex(1 << 16), io::duplex(1 << 16));
-    let ((from_client, to_client), (from_server, to_server)) = (io::split(near), io::split(far));
+    let (client, near) = io::duplex(1 << 16);
+    let (far, server) = io::duplex(1 << 16);
+    let (from_client, to_client) = io::split(near);
+    let (from_server, to_server) = io::split(far);
     let (called, served, changed_up, changed_down) = runtime.block_on(async {
-        let (up, down) = (relay(from_client, to_server, up), relay(from_server, to_client, down));
+        let up = relay(from_client, to_server, up);
+        let down = relay(from_server, to_client, down);
         tokio::join!(call(host.sibling(), client), serve(host.sibling(), server), up, down)
     });
     assert_eq!(served.is_ok(), !changed_up && !changed_down, "{called:?}, {served:?}");
 });
 
 async fn call(security: Security, link: DuplexStream) -> Result<(), SecurityError> {
-    let (mut stream, address) = (Stream::new(link, PATIENCE), Address::of(socket(), &[]));
+    let mut stream = Stream::new(link, PATIENCE);
+    let address = Address::of(socket(), &[]);
     security
         .start(
             &mut stream,
@@ -71,9 +75,10 @@ async fn call(security: Security, link: DuplexStream) -> Result<(), SecurityErro
 }
 
 async fn serve(security: Security, link: DuplexStream) -> Result<(), SecurityError> {
-    let (mut stream, address) = (Stream::new(link, PATIENCE), Address::of(socket(), &[]));
-    let (mut first, us) =
-        (stream.receive().await?, Endpoint { socket: socket(), sock: None, address: &address, is_relayed: false });
+    let mut stream = Stream::new(link, PATIENCE);
+    let address = Address::of(socket(), &[]);
+    let mut first = stream.receive().await?;
+    let us = Endpoint { socket: socket(), sock: None, address: &address, is_relayed: false };
     security.accept(&mut stream, (first.command()?, first), socket(), &us, &OneCommand).await?;
     Ok(stream.receive().await.map(drop)?)
 }
@@ -83,7 +88,8 @@ async fn relay(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin
     let mut has_changed = false;
     for number in 0.. {
         let packet = async {
-            let (flag, mut body) = (from.read_u8().await?, vec![0; from.read_u32().await? as usize]);
+            let flag = from.read_u8().await?;
+            let mut body = vec![0; from.read_u32().await? as usize];
             from.read_exact(&mut body).await?;
             if let Some(edit) = edit.filter(|edit| edit.packet == number) {
                 let start = edit.offset % (body.len() + 1);
@@ -122,7 +128,9 @@ fn host(methods: &str) -> Security {
 
 /// A key, and a certificate that it has signed for itself.
 fn certify(path: &Path) -> Result<(), Box<dyn std::error::Error>> {
-    let (key, mut name, mut builder) = (PKey::ec_gen("P-256")?, X509Name::builder()?, X509::builder()?);
+    let key = PKey::ec_gen("P-256")?;
+    let mut name = X509Name::builder()?;
+    let mut builder = X509::builder()?;
     name.append_entry_by_text("CN", "localhost")?;
     let name = name.build();
     builder.set_subject_name(&name)?;

@@ -18,7 +18,8 @@ mod backlog {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let _ = delta::Decoder::new().decode(input, "");
 
-    let (mut decoder, mut deflater) = (delta::Decoder::new(), DeflateEncoder::new(Vec::new(), Compression::none()));
+    let mut decoder = delta::Decoder::new();
+    let mut deflater = DeflateEncoder::new(Vec::new(), Compression::none());
     let mut pieces = input.split(|&byte| byte == 0xFF);
     while let Some(fields) = pieces.next() {
         deflater.write_all(fields).and_then(|()| deflater.flush()).unwrap();

@@ -47,7 +47,8 @@ impl Accounts {
         if let Some((_, account)) = self.known.lock().get(name).filter(|(found, _)| found.elapsed() < REMEMBERED) {
             return Ok(account.clone());
         }
-        let (wanted, admits_root) = (name.to_owned(), self.admits_root);
+        let wanted = name.to_owned();
+        let admits_root = self.admits_root;
         let found = tokio::task::spawn_blocking(move || Account::look_up(&wanted, admits_root)).await;
         let account = Arc::new(found.map_err(|why| format!("cannot look up the account {name:?}: {why}"))??);
         self.known.lock().insert(name.into(), (Instant::now(), account.clone()));
@@ -70,7 +71,8 @@ impl Account {
     fn look_up(name: &str, admits_root: bool) -> Result<Self, String> {
         let user = User::from_name(name).map_err(|why| format!("cannot look up the account {name:?}: {why}"))?;
         let user = user.ok_or_else(|| format!("{name:?} has no account on the daemon's host"))?;
-        let (uid, gid) = (Uid::from_raw(user.uid.as_raw()), Gid::from_raw(user.gid.as_raw()));
+        let uid = Uid::from_raw(user.uid.as_raw());
+        let gid = Gid::from_raw(user.gid.as_raw());
         match (can_switch(), uid == geteuid()) {
             (true, _) if uid.is_root() && admits_root => {}
             _ if uid.is_root() => return Err("root may not own jobs; submit as an ordinary user".into()),

@@ -157,7 +157,8 @@ impl Ledger {
     }
 
     fn write(&self) -> std::io::Result<()> {
-        let (_turn, mut table) = (self.writing.lock(), self.table.lock());
+        let _turn = self.writing.lock();
+        let mut table = self.table.lock();
         let written = match table.unsaved.replace(Vec::new()) {
             Some(entries) if entries.is_empty() => return Ok(()),
             Some(entries) => {
@@ -177,7 +178,8 @@ impl Ledger {
 
     async fn load(self: &Arc<Self>) {
         let read = async || {
-            let (path, mut records) = (self.path.clone(), HashMap::new());
+            let path = self.path.clone();
+            let mut records = HashMap::new();
             let reading = tokio::task::spawn_blocking(move || {
                 let skipped = file::read(&path, |Entry { ip, id, cookie }| {
                     LAST_ID.fetch_max(id, Relaxed);

@@ -53,7 +53,9 @@ impl Broker {
             ledger: OnceLock::new(),
         });
         Daemon::add_local_broker(&broker);
-        let (one, two, three) = (broker.clone(), broker.clone(), Arc::downgrade(&broker));
+        let one = broker.clone();
+        let two = broker.clone();
+        let three = Arc::downgrade(&broker);
         broker.daemon.route(&[Command::CCB_REGISTER], TARGETS, move |request| one.clone().register(request));
         broker.daemon.route(&[Command::CCB_REQUEST], &[Level::Read], move |request| two.clone().request(request));
         broker.daemon.describe_also(move |ad| {

@@ -62,8 +62,10 @@ impl Line {
             return Err(if state.is_closed { Unanswered::Gone } else { Unanswered::Busy });
         }
         state.placed += 1;
-        let (number, (sender, report)) = (state.placed, oneshot::channel());
-        let (request, secret) = (number.to_string(), secret.into());
+        let number = state.placed;
+        let (sender, report) = oneshot::channel();
+        let request = number.to_string();
+        let secret = secret.into();
         let note = Note { address, secret, name, request, ..Note::of(Command::CCB_REQUEST) };
         state.calls.insert(number, Box::new(Call { note, report: sender }));
         drop(state);

@@ -53,7 +53,8 @@ impl Broker {
             return Err(Refusal::Limit("CCB_SERVER_MAX_STREAMING_HANDSHAKES"));
         }
         // A connect id of our own: the requester's might be guessable, or be that of another request.
-        let (mut callback, address) = (self.daemon.expect_callback()?, self.address().to_string());
+        let mut callback = self.daemon.expect_callback()?;
+        let address = self.address().to_string();
         let mut call = line.place(address.clone(), callback.connect_id(), note.name.clone())?;
         let hello =
             Note { address, secret: note.secret.clone(), request: call.number().to_string(), ..Note::default() };
@@ -83,7 +84,8 @@ impl Meeting {
         place.stage = Gauge::Relays;
 
         let [(one, from_one), (two, from_two)] = [requester, target].map(Stream::into_transport);
-        let ((read_one, write_one), (read_two, write_two)) = (tokio::io::split(one), tokio::io::split(two));
+        let (read_one, write_one) = tokio::io::split(one);
+        let (read_two, write_two) = tokio::io::split(two);
         let count = |bytes| stats.add(Count::RelayBytes, bytes);
         let mut there = pin!(pump(from_one, read_one, write_two, count));
         let mut back = pin!(pump(from_two, read_two, write_one, count));
@@ -99,7 +101,8 @@ impl Meeting {
 }
 
 async fn introduce(requester: &mut Stream, hello: Box<Note>) -> Result<(), WireError> {
-    let (mut answer, mut greeting) = (requester.message(), requester.message());
+    let mut answer = requester.message();
+    let mut greeting = requester.message();
     Note { is_relayed: true, ..Note::outcome(Ok(())) }.write(&mut answer);
     hello.write(greeting.command(Command::CCB_REVERSE_CONNECT));
     requester.send_all(&mut [answer, greeting]).await

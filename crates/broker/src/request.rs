@@ -42,7 +42,8 @@ pub(crate) enum Refusal {
 impl Broker {
     pub(crate) async fn request(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
         request.stream()?.set_limit(MAX_NOTE);
-        let (mut note, socket) = (Note::read(&mut request.receive().await?)?, request.peer().socket());
+        let mut note = Note::read(&mut request.receive().await?)?;
+        let socket = request.peer().socket();
         note.name = format!("{} at {socket}", note.name);
         self.stats.add(Count::Requests, 1);
         let outcome = match self.line_for(&note) {

@@ -40,7 +40,8 @@ impl Broker {
     pub(crate) async fn register(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
         let off = || CommandError::Refused("ENABLE_CCB_SERVER is false here, or the broker is stopping".into());
         request.stream()?.set_limit(MAX_NOTE);
-        let (note, socket) = (Note::read(&mut request.receive().await?)?, request.peer().socket());
+        let note = Note::read(&mut request.receive().await?)?;
+        let socket = request.peer().socket();
         if self.lines.lock().is_none() {
             return Err(off());
         }
@@ -49,16 +50,21 @@ impl Broker {
         }
         let (tenancy, cookie) = self.admit(&note, socket).await?;
         let peer = request.peer().clone();
-        let (id, line, stream) = (tenancy.id, Arc::<Line>::default(), request.into_stream()?);
+        let id = tenancy.id;
+        let line = Arc::<Line>::default();
+        let stream = request.into_stream()?;
         let replaced = self.lines.lock().as_mut().ok_or_else(off)?.insert(id, line.clone());
         replaced.inspect(|old| old.close());
         self.hang_ups.lock().remove(id);
         self.stats.rise(Gauge::Targets);
-        let (broker, host, quiet_since) = (self.clone(), host_in(&note.name), Instant::now());
+        let broker = self.clone();
+        let host = host_in(&note.name);
+        let quiet_since = Instant::now();
         let mut target =
             Box::new(Target { broker, tenancy, line, stream, socket, peer, host, quiet_since, is_probed: false });
 
-        let (ccbid, secret) = (Contact { broker: self.address(), id }.to_string(), cookie.to_string());
+        let ccbid = Contact { broker: self.address(), id }.to_string();
+        let secret = cookie.to_string();
         target.send(&Note { ccbid, secret, ..Note::of(Command::CCB_REGISTER) }).await?;
         debug!(peer = %socket, "{} registered as CCB id {id}", note.name);
         // A task of its own, so that what the handshake needed is freed.
@@ -79,7 +85,8 @@ impl Broker {
 
     /// Its id and its cookie.
     async fn admit(self: &Arc<Self>, note: &Note, socket: SocketAddr) -> Result<(Tenancy, u64), CommandError> {
-        let (ledger, ip) = (self.ledger().await, socket.ip());
+        let ledger = self.ledger().await;
+        let ip = socket.ip();
         let old_id = note.ccbid.rsplit_once('#').and_then(|(_, id)| id.parse().ok());
         if let Some((id, cookie)) = old_id.zip(note.secret.parse().ok()) {
             match ledger.reenter(Entry { ip, id, cookie }, self.settings().reconnect_from_any_ip) {
@@ -104,8 +111,8 @@ fn host_in(name: &str) -> Option<Box<str>> {
 impl Target {
     fn note_loss(&self, why: &WireError) {
         let cause = if matches!(why, WireError::Closed) { Cause::CcbClosed } else { Cause::CcbLost };
-        let (address, detail) =
-            (Some(self.socket.ip()), &format!("the link of CCB id {} ended: {why}", self.tenancy.id));
+        let address = Some(self.socket.ip());
+        let detail = &format!("the link of CCB id {} ended: {why}", self.tenancy.id);
         logbook().note(Incident { cause, address, host: self.host.as_deref(), site: None, detail }, now());
     }
 
@@ -161,8 +168,10 @@ impl Target {
 
     /// A target's heartbeat may be slower than ours, or off. But each one answers a request, here to call the broker.
     async fn probe(&mut self) -> Result<(), WireError> {
-        let (address, name) = (self.broker.address().to_string(), "the broker, to test the connection".into());
-        let (request, secret) = (PROBE.into(), PROBE.into());
+        let address = self.broker.address().to_string();
+        let name = "the broker, to test the connection".into();
+        let request = PROBE.into();
+        let secret = PROBE.into();
         self.send(&Note { address, name, request, secret, ..Note::of(Command::CCB_REQUEST) }).await
     }
 

@@ -79,7 +79,8 @@ impl Expr {
     /// Each means alone what it means in the whole. A few calls change what the names after them mean, and an
     /// expression with such a call before its last operand is not split.
     pub fn conjuncts(&self) -> Vec<&Self> {
-        let (mut found, mut pending) = (Vec::new(), vec![self]);
+        let mut found = Vec::new();
+        let mut pending = vec![self];
         while let Some(expr) = pending.pop().map(Self::bare) {
             match &expr.0 {
                 Node::And(operands) => pending.extend(operands.iter().rev()),
@@ -228,7 +229,8 @@ pub(crate) type Field = (Name, Expr);
 
 /// The order in which HTCondor keeps and prints the attributes of a record.
 pub(crate) fn field_order(a: &Name, b: &Name) -> std::cmp::Ordering {
-    let (a, b) = (a.as_str(), b.as_str());
+    let a = a.as_str();
+    let b = b.as_str();
     a.len().cmp(&b.len()).then_with(|| crate::operator::compare_ignoring_case(a, b))
 }
 

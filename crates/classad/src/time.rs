@@ -89,7 +89,8 @@ fn decimal(bytes: &[u8]) -> i64 {
 impl fmt::Display for AbsTime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Civil { year, in_cycle } = self.civil();
-        let (sign, minutes) = (if self.offset > 0 { '+' } else { '-' }, self.offset.unsigned_abs() / 60);
+        let sign = if self.offset > 0 { '+' } else { '-' };
+        let minutes = self.offset.unsigned_abs() / 60;
         write!(f, "{year}-{}{sign}{:02}:{:02}", in_cycle.strftime("%m-%dT%H:%M:%S"), minutes / 60, minutes % 60)
     }
 }
@@ -132,7 +133,8 @@ impl Civil {
 
     /// The inverse of [`Civil::at`]. A field that is out of range carries into the next, as in C.
     pub(crate) fn seconds([year, month, day, hour, minute, second]: [i64; 6]) -> Option<i64> {
-        let (year, month) = (year + (month - 1).div_euclid(12), (month - 1).rem_euclid(12) + 1);
+        let year = year + (month - 1).div_euclid(12);
+        let month = (month - 1).rem_euclid(12) + 1;
         let first = Date::new(year.rem_euclid(400) as i16, month as i8, 1).ok()?;
         let start = Offset::UTC.to_timestamp(first.into()).ok()?.as_second();
         year.div_euclid(400)
@@ -172,7 +174,8 @@ pub(crate) struct Interval(pub(crate) f64);
 
 impl fmt::Display for Interval {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (sign, whole) = (if self.0 < 0.0 { "-" } else { "" }, self.0.abs() as i64);
+        let sign = if self.0 < 0.0 { "-" } else { "" };
+        let whole = self.0.abs() as i64;
         let seconds = number::general((whole % 60) as f64 + self.0.abs().fract());
         match (whole / DAY, whole % DAY / 3600, whole % 3600 / 60) {
             (0, 0, 0) => write!(f, "{sign}{seconds:0>2}"),

@@ -93,7 +93,9 @@ pub(crate) fn route(collector: &Arc<Collector>) {
         .iter()
         .flat_map(|&(_, [update, query, invalidate], levels)| [(update, levels), (query, READ), (invalidate, levels)]);
     for (command, levels) in families.chain(OTHERS) {
-        let (daemon, this, command) = (&collector.daemon, collector.clone(), &[command]);
+        let daemon = &collector.daemon;
+        let this = collector.clone();
+        let command = &[command];
         match Action::of(command[0]) {
             Some(Action::Query(kind)) => {
                 daemon.route(command, levels, move |request| this.clone().serve_query(request, kind.clone()));

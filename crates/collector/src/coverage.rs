@@ -26,7 +26,8 @@ impl Coverage {
 
     /// A collector of the tree starts to listen. A daemon that is silent for `lifetime` would be missing anyway.
     pub(crate) fn open(&self, now: i64, lifetime: i64) {
-        let (mut state, span) = (self.0.lock(), lifetime.min(LONGEST_SILENCE));
+        let mut state = self.0.lock();
+        let span = lifetime.min(LONGEST_SILENCE);
         // A daemon reports three times in a lifetime, and loses one update on the connection that was closed.
         // After a longer gap its restored ad may expire before the next arrives.
         if !(now - span / 3..=now).contains(&state.before) {

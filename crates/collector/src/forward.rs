@@ -43,7 +43,8 @@ pub(crate) struct Uplink {
 impl Collector {
     /// Keeps the connections to parents that are still listed.
     pub(crate) fn connect_parents(self: &Arc<Self>, is_policy_new: bool) {
-        let (settings, mut uplinks) = (self.settings(), self.uplinks.write());
+        let settings = self.settings();
+        let mut uplinks = self.uplinks.write();
         for dropped in uplinks.extract_if(.., |uplink| !settings.parents.contains(&uplink.address)) {
             dropped.dismissed.notify_one();
         }
@@ -60,7 +61,8 @@ impl Collector {
     }
 
     pub(crate) async fn finish_forwarding(&self) {
-        let (uplinks, deadline) = (std::mem::take(&mut *self.uplinks.write()), tokio::time::Instant::now() + FAREWELL);
+        let uplinks = std::mem::take(&mut *self.uplinks.write());
+        let deadline = tokio::time::Instant::now() + FAREWELL;
         for uplink in uplinks {
             let mut is_busy = uplink.is_busy.subscribe();
             let is_done = |is_busy: &bool| !is_busy && !uplink.backlog.lock().has_work();
@@ -97,7 +99,8 @@ impl Collector {
 
     /// Every ad that a parent should have. It takes a pass over the store.
     fn forwarded_ads(&self) -> Vec<Id> {
-        let (settings, mut ids) = (self.settings(), Vec::new());
+        let settings = self.settings();
+        let mut ids = Vec::new();
         for kind in self.store.kinds() {
             let ads = self.snapshot(&kind);
             let wanted = ads.iter().filter(|record| settings.forward.covers(&kind, &record.ad));

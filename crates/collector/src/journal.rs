@@ -60,7 +60,8 @@ impl Journal {
     }
 
     fn append(&self, mut file: &File, ads: &Snapshot, keep: impl Fn(&Record) -> bool) -> io::Result<()> {
-        let (mut gone, mut come) = (Vec::new(), Vec::new());
+        let mut gone = Vec::new();
+        let mut come = Vec::new();
         for [old, new] in ads.changes_since(&self.saved) {
             old.filter(|old| keep(old)).map_or(Ok(()), |old| writeln!(gone, "102 {}", key(old)))?;
             new.filter(|new| keep(new)).map_or(Ok(()), |new| write_ad(&mut come, new))?;
@@ -123,7 +124,8 @@ mod tests {
     #[test]
     fn it_follows_the_kept_ads_and_ignores_an_unfinished_write() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, store) = (folder.path().join("log"), Store::default());
+        let path = folder.path().join("log");
+        let store = Store::default();
         let mut journal = Journal::open(&path).unwrap().0;
         for (name, away) in [("a", true), ("b", false), ("c", true), ("a", false)] {
             let (odd, _) = Ad::from_lines(&["Sum = 1 + // comment\n2", "Note = \"two\n102 <c>\""], &[]).unwrap();

@@ -87,7 +87,8 @@ impl Collector {
     /// The way in for the other daemons of this process.
     pub fn local(self: &Arc<Self>) -> LocalCollector {
         let socket = self.daemon.address().sockets().first().copied().unwrap_or(([127, 0, 0, 1], 0).into());
-        let (collector, peer) = (self.clone(), Peer::family(socket));
+        let collector = self.clone();
+        let peer = Peer::family(socket);
         Arc::new(move |command, ad, secrets| match commands::Action::of(command) {
             Some(commands::Action::Invalidate(kind)) => {
                 collector.invalidate(kind, ad, &peer, Authority::AllAds).log(&peer)

@@ -34,7 +34,8 @@ pub(crate) type ByUniverse = [i64; UNIVERSES.len()];
 impl Collector {
     pub(crate) async fn advertise_itself(self: Arc<Self>) {
         loop {
-            let (settings, name) = (self.settings(), self.name());
+            let settings = self.settings();
+            let name = self.name();
             if !self.is_name_of_ancestor(&name) {
                 self.off_thread(Activity::Housekeeping, |this| {
                     this.daemon.advertise(Command::UPDATE_COLLECTOR_AD, this.own_ad().build())
@@ -59,10 +60,12 @@ impl Collector {
     pub(crate) fn with_fresh_statistics(&self) -> Snapshot {
         if self.parent.is_some() {
             // A view's ad is not in the store if it shares its name, as by default it does.
-            let (key, ad) = (self.name().into(), self.own_ad().set("LastHeardFrom", now()).build());
+            let key = self.name().into();
+            let ad = self.own_ad().set("LastHeardFrom", now()).build();
             let own =
                 Record { key, ad, secrets: Secrets::default(), private: None, expires: i64::MAX, origin: self.origin };
-            let (own, stored) = (Arc::new(own), self.snapshot(&Kind::Collector));
+            let own = Arc::new(own);
+            let stored = self.snapshot(&Kind::Collector);
             return [&own].into_iter().chain(stored.iter().filter(|other| other.key != own.key)).cloned().collect();
         }
         if let Some(old) = self.store.get(&Kind::Collector, &self.name()) {
@@ -96,7 +99,8 @@ impl Collector {
     }
 
     fn describe(&self) -> AdBuilder {
-        let (mut ad, settings) = (self.daemon.describe(), self.settings());
+        let mut ad = self.daemon.describe();
+        let settings = self.settings();
         ad.set("MyType", "Collector")
             .set("Name", self.name())
             .set("CollectorIpAddr", self.daemon.address().to_string());
@@ -105,7 +109,8 @@ impl Collector {
             ad.set("CondorAdmin", admin.as_str());
         }
         self.coverage.describe(&mut ad, now());
-        let (slots, submitters) = (self.count(&Kind::Slot), self.count(&Kind::Submitter));
+        let slots = self.count(&Kind::Slot);
+        let submitters = self.count(&Kind::Submitter);
         let mut stats = self.stats.lock();
         stats.gauge(&mut ad, "MachineAds", slots);
         stats.gauge(&mut ad, "SubmitterAds", submitters);
@@ -114,11 +119,13 @@ impl Collector {
     }
 
     fn count_the_pool(&self, ad: &mut AdBuilder) {
-        let (slots, submitters) = (self.snapshot(&Kind::Slot), self.snapshot(&Kind::Submitter));
+        let slots = self.snapshot(&Kind::Slot);
+        let submitters = self.snapshot(&Kind::Submitter);
         for name in ["RunningJobs", "IdleJobs"] {
             ad.set(name, submitters.iter().filter_map(|record| record.ad.int(name)).fold(0, i64::saturating_add));
         }
-        let (mut states, mut running) = (HashMap::<_, i64>::new(), [0; UNIVERSES.len()]);
+        let mut states = HashMap::<_, i64>::new();
+        let mut running = [0; UNIVERSES.len()];
         let [by_universe @ .., all] = &mut running;
         for (slot, state) in slots.read().filter_map(|record| Some((&record.ad, record.ad.string("State")?))) {
             *states.entry(state).or_default() += 1;

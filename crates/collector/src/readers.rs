@@ -77,7 +77,9 @@ impl Reader<'_> {
         bytes: usize,
         sending: impl Future<Output = Result<(), WireError>>,
     ) -> Result<(), CommandError> {
-        let (start, readers, behind) = (Instant::now(), self.readers, self.behind);
+        let start = Instant::now();
+        let readers = self.readers;
+        let behind = self.behind;
         let dismissal = async {
             let (sender, displaced) = oneshot::channel();
             let stall =

@@ -77,7 +77,8 @@ impl Collector {
     /// If the query names one ad, that one goes, whatever its `Requirements` say. Otherwise all that meet them go.
     /// Those that are beyond the sender's authority stay.
     pub(crate) fn invalidate(&self, kind: Option<Kind>, query: &Ad, peer: &Peer, authority: Authority) -> Spared {
-        let (settings, now) = (self.settings(), now());
+        let settings = self.settings();
+        let now = now();
         let mut spared = Spared::default();
         let Some(kind) = target(kind, query).filter(|_| !settings.ignore_invalidations) else { return spared };
         if trail::has(query, &self.mark) {

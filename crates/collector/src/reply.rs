@@ -47,7 +47,9 @@ impl Collector {
         mut request: Request,
         kind: Option<Kind>,
     ) -> Result<Then, CommandError> {
-        let (message, command, settings) = (request.receive().await?, request.command(), self.settings());
+        let message = request.receive().await?;
+        let command = request.command();
+        let settings = self.settings();
         let is_negotiator = [Command::QUERY_STARTD_PVT_ADS, Command::QUERY_MULTIPLE_PVT_ADS].contains(&command);
         let Some(reader) = if is_negotiator { &NEGOTIATORS } else { &PUBLIC }.admit().await else {
             self.stats.lock().drop_query(now(), settings.window);

@@ -88,7 +88,9 @@ impl Holdings {
         now: i64,
         tally: &mut Restored,
     ) -> io::Result<Self> {
-        let (store, earlier, before) = (Store::default(), tally.ads, input.int()?);
+        let store = Store::default();
+        let earlier = tally.ads;
+        let before = input.int()?;
         let under_top =
             |name: &str| Some(lineage(heirs, name)).filter(|line| line.last().is_some_and(|h| h.name == top));
         let top = under_top(top).unwrap_or_default();
@@ -200,7 +202,10 @@ fn write_record<'a>(out: &mut ArchiveWriter<'a>, record: &'a Record) {
 }
 
 fn read_record(input: &mut ArchiveReader, origin: Origin) -> io::Result<Record> {
-    let (key, expires, ad, secrets) = (input.text()?.into(), input.int()?, input.ad()?, input.secrets()?);
+    let key = input.text()?.into();
+    let expires = input.int()?;
+    let ad = input.ad()?;
+    let secrets = input.secrets()?;
     let private = match input.flag()? {
         true => Some(PrivateAd { secrets: input.secrets()?, rest: input.flag()?.then(|| input.ad()).transpose()? }),
         false => None,

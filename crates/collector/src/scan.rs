@@ -35,7 +35,9 @@ pub(crate) struct Scan {
 
 impl Scan {
     pub(crate) fn new(query: Ad, parts: Vec<Part>, with_secrets: bool, groups: Option<Groups>, out: Outgoing) -> Self {
-        let (parts, allowance, worked) = (parts.into(), query::limit(&query, "LimitResults"), Duration::ZERO);
+        let parts = parts.into();
+        let allowance = query::limit(&query, "LimitResults");
+        let worked = Duration::ZERO;
         Self { query, parts, place: 0, sent: 0, allowance, with_secrets, groups, now: now(), worked, out }
     }
 
@@ -45,7 +47,8 @@ impl Scan {
 
     /// Writes ads until the slice is full or its time is up.
     pub(crate) fn advance(&mut self) {
-        let (start, absent) = (Instant::now(), Name::new("Absent"));
+        let start = Instant::now();
+        let absent = Name::new("Absent");
         let time = if self.worked < LONG { SLICE_TIME } else { SHORT_SLICE_TIME };
         while let Some(part) = self.parts.pop_front() {
             let wish = &part.wish;

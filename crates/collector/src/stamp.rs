@@ -63,7 +63,8 @@ impl Sequence {
 
 fn gap(previous: &Ad, ad: &Ad) -> Option<i64> {
     let position = |ad: &Ad| Some((ad.int("DaemonStartTime")?, ad.int("UpdateSequenceNumber")?));
-    let ((was_started, was), (started, number)) = (position(previous)?, position(ad)?);
+    let (was_started, was) = position(previous)?;
+    let (started, number) = position(ad)?;
     Some(match number.saturating_sub(was) {
         _ if started != was_started => 0,
         step @ 1.. => (step - 1).min(i32::MAX.into()),

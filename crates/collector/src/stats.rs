@@ -39,13 +39,16 @@ struct Updates {
 
 impl Stats {
     pub(crate) fn new(now: i64) -> Self {
-        let (total, recent, peaks) = (Period { start: now, ..Period::default() }, VecDeque::new(), HashMap::new());
+        let total = Period { start: now, ..Period::default() };
+        let recent = VecDeque::new();
+        let peaks = HashMap::new();
         Self { total, recent, active_queries: 0, peak_queries: 0, peaks }
     }
 
     /// `lost` is `None` for an update with nothing before it to count from.
     pub(crate) fn count_update(&mut self, kind: &Kind, lost: Option<i64>, now: i64, window: i64) {
-        let (initial, lost) = (lost.is_none().into(), lost.unwrap_or(0));
+        let initial = lost.is_none().into();
+        let lost = lost.unwrap_or(0);
         let one = Updates { total: 1, initial, lost, most_lost: lost };
         let has_label = self.total.by_kind.len() < MAX_LABELS || self.total.by_kind.contains_key(kind);
         self.in_periods(now, window, |period| {
@@ -125,7 +128,8 @@ impl Stats {
 
 impl Updates {
     fn plus(self, other: Self) -> Self {
-        let (total, initial) = (self.total + other.total, self.initial + other.initial);
+        let total = self.total + other.total;
+        let initial = self.initial + other.initial;
         Self {
             total,
             initial,
@@ -171,13 +175,14 @@ mod tests {
 
     #[test]
     fn recent_figures_forget_what_totals_keep() {
-        let (mut stats, mut ad) = (Stats::new(0), Ad::builder());
+        let mut stats = Stats::new(0);
+        let mut ad = Ad::builder();
         stats.count_update(&Kind::Slot, None, 0, 100);
         stats.count_update(&Kind::Slot, Some(3), 90, 100);
         stats.count_update(&Kind::named("not = a name"), Some(0), 90, 100);
         stats.write(&mut ad, 120, 100);
-        let (ad, names) =
-            (ad.build(), ["UpdatesTotal", "RecentUpdatesTotal_Slot", "RecentUpdatesInitial", "UpdatesLost_Slot"]);
+        let ad = ad.build();
+        let names = ["UpdatesTotal", "RecentUpdatesTotal_Slot", "RecentUpdatesInitial", "UpdatesLost_Slot"];
         assert_eq!(names.map(|name| ad.int(name).unwrap()), [3, 1, 0, 3]);
         assert!(!ad.to_string().contains("not = a name"));
     }

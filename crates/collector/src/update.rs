@@ -60,7 +60,8 @@ impl Collector {
     /// An ad in, and after a slot perhaps its private ad; nothing out, except for the command that asks to be
     /// acknowledged. A bad ad costs only itself, so the connection stays for the next.
     pub(crate) async fn serve_update(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let (command, peer) = (request.command(), request.peer().clone());
+        let command = request.command();
+        let peer = request.peer().clone();
         let is_open_to_all = command == Command::UPDATE_OWN_SUBMITTOR_AD;
         if is_open_to_all && !may_send_own_submitter(&peer) {
             let needs = "it takes an authenticated user, whose token, if it has scopes, has ADVERTISE_SCHEDD or WRITE";
@@ -177,7 +178,8 @@ impl Collector {
         if kind == Kind::Negotiator && settings.only_one_negotiator {
             self.remove_where(&kind, |record| *record.key != *key);
         }
-        let (expires, origin) = (expiry(&ad, &settings, now), self.origin);
+        let expires = expiry(&ad, &settings, now);
+        let origin = self.origin;
         if kind == Kind::Slot
             && let Some(ad) = stamp::daemon_ad_for_old_startd(&ad)
             && self.store.get(&Kind::StartDaemon, &key).is_none_or(|daemon| barred_by(&daemon).is_none())

@@ -42,7 +42,8 @@ impl Collector {
             return all;
         }
         // The top removes expired ads, but it may be switched off.
-        let (reach, now) = (self.store.reach(self.origin), now());
+        let reach = self.store.reach(self.origin);
+        let now = now();
         all.iter().filter(|record| reach.has(record.origin) && record.expires >= now).cloned().collect()
     }
 

@@ -40,7 +40,9 @@ impl Collector {
 
     /// Without `from`, its address is the one in its ad.
     pub(crate) fn note_incident(&self, cause: Cause, ad: &Ad, from: Option<IpAddr>, detail: &str) {
-        let (site, host, address) = (self.settings().sites.of(ad), host(ad), from.or_else(|| ip(ad)));
+        let site = self.settings().sites.of(ad);
+        let host = host(ad);
+        let address = from.or_else(|| ip(ad));
         logbook().note(Incident { cause, address, host: host.as_deref(), site: Some(&site), detail }, now());
     }
 

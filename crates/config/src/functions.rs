@@ -106,13 +106,15 @@ fn random_choice(body: &str, expander: &mut Expander) -> Result<String, Limit> {
 /// `$RANDOM_INTEGER(min, max [, step])`
 fn random_integer(body: &str, expander: &mut Expander) -> String {
     let mut numbers = comma_items(body).map(|item| leading_integer(item).map(i128::from));
-    let (min, max) = (numbers.next().flatten(), numbers.next().flatten());
+    let min = numbers.next().flatten();
+    let max = numbers.next().flatten();
     let step = numbers.next().unwrap_or(Some(1)).filter(|&step| step > 0);
     if min.is_none() || max < min || step.is_none() {
         expander.report("$RANDOM_INTEGER() needs a minimum, a maximum at least as large, and a step above 0".into());
     }
     let max = max.or(min).unwrap_or(0);
-    let (min, step) = (min.unwrap_or(0).min(max), step.unwrap_or(1));
+    let min = min.unwrap_or(0).min(max);
+    let step = step.unwrap_or(1);
     (min + step * fastrand::i128(0..=(max - min) / step)).to_string()
 }
 

@@ -146,7 +146,9 @@ fn words(line: &str) -> Option<Vec<String>> {
     };
     let inside = quoted.strip_suffix('"')?.replace("\"\"", "\"");
     let mut characters = inside.chars().peekable();
-    let (mut words, mut word, mut in_quotes) = (Vec::new(), None::<String>, false);
+    let mut words = Vec::new();
+    let mut word = None::<String>;
+    let mut in_quotes = false;
     while let Some(c) = characters.next() {
         if c.is_ascii_whitespace() && !in_quotes {
             words.extend(word.take());

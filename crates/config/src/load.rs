@@ -103,7 +103,8 @@ impl Loader<'_> {
 
     fn read_directories(&mut self, list: &str) -> Result<(), LoadError> {
         const EXCLUDE: &str = "LOCAL_CONFIG_DIR_EXCLUDE_REGEXP";
-        let (need, named_at) = (self.need_for_local_files()?, self.origin("LOCAL_CONFIG_DIR"));
+        let need = self.need_for_local_files()?;
+        let named_at = self.origin("LOCAL_CONFIG_DIR");
         for directory in list_items(list) {
             self.0.count_input()?;
             let pattern = self.text(EXCLUDE)?;
@@ -162,7 +163,8 @@ impl Loader<'_> {
     }
 
     fn read_user_file(&mut self) -> Result<(), LoadError> {
-        let (source, name) = (self.0.source, self.text("USER_CONFIG_FILE")?);
+        let source = self.0.source;
+        let name = self.text("USER_CONFIG_FILE")?;
         let home = source.platform().user_home.as_deref().or(source.variable("HOME").map(Path::new));
         match home {
             Some(home) if !name.is_empty() && !source.platform().is_root => {
@@ -216,7 +218,8 @@ impl Loader<'_> {
     }
 
     fn detect_role_and_cpus(&mut self) -> Result<(), LoadError> {
-        let (source, subsystem) = (self.0.source, self.0.table.subsystem().to_owned());
+        let source = self.0.source;
+        let subsystem = self.0.table.subsystem().to_owned();
         self.detected("SUBSYSTEM", &subsystem)?;
         self.detected("LOCALNAME", self.0.table.local_name().map_or(subsystem, str::to_owned))?;
 
@@ -234,7 +237,8 @@ impl Loader<'_> {
     }
 
     fn detect_host_name(&mut self) -> Result<(), LoadError> {
-        let (given, domain) = (self.text("NETWORK_HOSTNAME")?, self.text("DEFAULT_DOMAIN_NAME")?);
+        let given = self.text("NETWORK_HOSTNAME")?;
+        let domain = self.text("DEFAULT_DOMAIN_NAME")?;
         let no_dns = self.boolean("NO_DNS")?.unwrap_or(false);
         let name = if !given.is_empty() {
             given

@@ -72,7 +72,8 @@ impl Network {
     /// with wildcards.
     pub(crate) fn choose(&self, patterns: &str, v4: Protocol, v6: Protocol) -> Result<Addresses, String> {
         if let Ok(address) = patterns.trim_matches(['[', ']']).parse::<IpAddr>() {
-            let (v4, v6) = (address.is_ipv4().then_some(address), address.is_ipv6().then_some(address));
+            let v4 = address.is_ipv4().then_some(address);
+            let v6 = address.is_ipv6().then_some(address);
             return Ok(Addresses { v4, v6, best: address });
         }
         let protocol = |address: IpAddr| if address.is_ipv4() { v4 } else { v6 };
@@ -127,7 +128,8 @@ impl Interface {
 fn glob(pattern: &str, text: &str) -> bool {
     let Some((head, tail)) = pattern.split_once('*') else { return pattern.eq_ignore_ascii_case(text) };
     strip_prefix_ignore_case(text, head).is_some_and(|rest| {
-        let (rest, tail) = (rest.to_ascii_lowercase(), tail.to_ascii_lowercase());
+        let rest = rest.to_ascii_lowercase();
+        let tail = tail.to_ascii_lowercase();
         tail.strip_suffix('*').map_or_else(|| rest.ends_with(&tail), |middle| rest.contains(middle))
     })
 }

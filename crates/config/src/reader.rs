@@ -41,7 +41,9 @@ pub(crate) enum Need {
 
 impl<'a> Reader<'a> {
     pub(crate) fn new(source: &'a Source, table: Table) -> Self {
-        let (files, warnings, budget) = (Vec::new(), Vec::new(), Budget::for_load());
+        let files = Vec::new();
+        let warnings = Vec::new();
+        let budget = Budget::for_load();
         Self { source, table, files, warnings, budget, depth: 0, inputs: 0, deadline: None }
     }
 

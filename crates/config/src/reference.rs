@@ -23,7 +23,9 @@ impl<'a> Reference<'a> {
         budget: &mut Budget,
         wanted: impl Fn(&Self) -> bool,
     ) -> Result<Option<Self>, Limit> {
-        let (mut next, mut resume, mut seen_up_to) = (from, from, from);
+        let mut next = from;
+        let mut resume = from;
+        let mut seen_up_to = from;
         while let Some(offset) = text[next..].find('$') {
             let dollar = next + offset;
             if dollar >= seen_up_to {

@@ -85,7 +85,8 @@ fn fill(mut text: &str, arguments: &str) -> String {
 /// `placeholder` is one digit, then perhaps `+`, `?` or `#`, then perhaps `:default`.
 fn argument(placeholder: &str, arguments: &str) -> String {
     let (selector, default) = placeholder.split_once(':').unwrap_or((placeholder, ""));
-    let (number, suffix) = (usize::from(selector.as_bytes()[0] - b'0'), &selector[1..]);
+    let number = usize::from(selector.as_bytes()[0] - b'0');
+    let suffix = &selector[1..];
     let chosen = match (number, suffix) {
         (0, "#") => return comma_items(arguments).count().to_string(),
         (0, _) => arguments,

@@ -23,7 +23,10 @@ fn words(text: &str, separators: &[char]) -> Result<Vec<String>, &'static str> {
         return Ok(text.split(separators).map(str::trim).filter(|word| !word.is_empty()).map(String::from).collect());
     };
     let inner = inner.strip_suffix('"').ok_or("the closing double quote is missing")?.replace("\"\"", "\"");
-    let (mut words, mut word, mut is_quoted, mut rest) = (Vec::new(), None::<String>, false, inner.chars().peekable());
+    let mut words = Vec::new();
+    let mut word = None::<String>;
+    let mut is_quoted = false;
+    let mut rest = inner.chars().peekable();
     while let Some(next) = rest.next() {
         match next {
             '\'' if !is_quoted || rest.next_if_eq(&'\'').is_none() => {

@@ -128,7 +128,8 @@ impl Daemon {
 
     /// Sends the daemon's ad again whenever its address changes, since nobody can reach it at the old one.
     pub(crate) fn advertise_each_address(self: &Arc<Self>) {
-        let (daemon, mut address) = (self.clone(), self.entrance.public());
+        let daemon = self.clone();
+        let mut address = self.entrance.public();
         self.spawn(async move {
             while address.changed().await.is_ok() {
                 daemon.advertiser.capability.lock().0 = 0;
@@ -143,7 +144,8 @@ impl Daemon {
     }
 
     fn capability(&self) -> Secrets {
-        let (mut current, now) = (self.advertiser.capability.lock(), crate::now());
+        let mut current = self.advertiser.capability.lock();
+        let now = crate::now();
         if current.0 <= now {
             let made = self.security().admin_capability(&self.address(), self, CAPABILITY_LIFETIME);
             let made = made.inspect_err(|why| warn!("remote administration is off: {why}"));
@@ -155,7 +157,9 @@ impl Daemon {
 
 /// An ad names its daemon's address under `MyAddress` and under older names such as `MasterIpAddr`.
 fn readdressed(ad: &Ad, address: &Address) -> AdBuilder {
-    let (mut edited, old, new) = (ad.edit(), ad.attribute("MyAddress").map(|old| old.text()), address.to_string());
+    let mut edited = ad.edit();
+    let old = ad.attribute("MyAddress").map(|old| old.text());
+    let new = address.to_string();
     for attribute in ad.iter().filter(|attribute| Some(attribute.text()) == old) {
         edited.set(attribute.name().as_str(), new.as_str());
     }
@@ -182,7 +186,8 @@ impl Advertiser {
 
     pub(crate) async fn finish(&self) {
         *self.local.lock() = None;
-        let (links, deadline) = (std::mem::take(&mut *self.links.lock()), tokio::time::Instant::now() + FAREWELL);
+        let links = std::mem::take(&mut *self.links.lock());
+        let deadline = tokio::time::Instant::now() + FAREWELL;
         for link in &links {
             let mut queue = link.queue.subscribe();
             let _ = tokio::time::timeout_at(deadline, queue.wait_for(|queue| queue.updates.is_empty())).await.is_ok();
@@ -229,7 +234,9 @@ async fn deliver(
     queue: watch::Sender<Queue>,
     hang_ups: Arc<Notify>,
 ) {
-    let (mut changes, mut open, mut pause) = (queue.subscribe(), None::<Stream>, Duration::ZERO);
+    let mut changes = queue.subscribe();
+    let mut open = None::<Stream>;
+    let mut pause = Duration::ZERO;
     loop {
         let next = changes.borrow_and_update().updates.first_key_value().map(|(&turn, update)| (turn, update.clone()));
         let Some((turn, update)) = next else {
@@ -295,7 +302,8 @@ impl Update {
     /// A slot's claim ids go in an ad of their own, which a collector shows only to negotiators.
     fn write<'a>(&self, message: &'a mut Outgoing) -> &'a mut Outgoing {
         let is_claim = |name: &Name| self.command == Command::UPDATE_STARTD_AD && !name.as_str().starts_with('_');
-        let (claims, mut private) = (self.secrets.only(is_claim), Ad::builder());
+        let claims = self.secrets.only(is_claim);
+        let mut private = Ad::builder();
         message.ad_with_secrets(&self.ad, &self.secrets.only(|name| !is_claim(name)));
         if claims.is_empty() {
             return message;

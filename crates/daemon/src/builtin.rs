@@ -38,7 +38,9 @@ pub(crate) fn route(daemon: &Arc<Daemon>, control: mpsc::Sender<Control>) {
     let reconfigure = [Command::DC_RECONFIG, Command::DC_RECONFIG_FULL];
     let off = [Command::DC_OFF_GRACEFUL, Command::DC_OFF_FAST, Command::DC_OFF_PEACEFUL, Command::DC_OFF_FORCE];
     daemon.route(&[&reconfigure[..], &off].concat(), ADMINISTRATOR, move |request| {
-        let (command, peer, control) = (request.command(), request.peer(), control.clone());
+        let command = request.command();
+        let peer = request.peer();
+        let control = control.clone();
         info!(peer = %peer.socket(), user = peer.user(), "{name} got {command}");
         let order = if off.contains(&command) { Control::Exit(name.clone()) } else { Control::Reconfigure };
         async move {

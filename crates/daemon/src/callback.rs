@@ -37,7 +37,8 @@ impl Daemon {
         self.route(&[Command::CCB_REVERSE_CONNECT], &[Level::Allow], move |mut request: Request| {
             let expected = expected.clone();
             async move {
-                let (hello, from) = (Note::read(&mut request.receive().await?)?, request.peer().socket());
+                let hello = Note::read(&mut request.receive().await?)?;
+                let from = request.peer().socket();
                 expected.deliver(&hello, request.into_stream()?, from);
                 Ok(Then::Close)
             }

@@ -203,7 +203,8 @@ impl Daemon {
     }
 
     pub(crate) async fn handle(&self, request: Request) -> Then {
-        let (command, peer) = (request.command(), request.peer().clone());
+        let command = request.command();
+        let peer = request.peer().clone();
         let Some(Route { activity, handler, .. }) = self.routes.read().get(&command).cloned() else {
             return Then::Close;
         };

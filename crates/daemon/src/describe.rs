@@ -34,7 +34,9 @@ struct Sample {
 impl Daemon {
     /// The attributes that every daemon's ad has. The `MonitorSelf` figures are those of the whole process.
     pub fn describe(&self) -> AdBuilder {
-        let (general, monitor, now) = (self.general(), &self.monitor, now());
+        let general = self.general();
+        let monitor = &self.monitor;
+        let now = now();
         let (latest, recent) = monitor.sample();
         let cores = std::thread::available_parallelism().map_or(1, usize::from) as f64;
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
@@ -112,8 +114,10 @@ fn describe_cpu(ad: &mut AdBuilder, total: f64) {
 
 impl Monitor {
     pub(crate) fn new() -> Self {
-        let (started, first) = (now(), Sample::take());
-        let (reconfigured, addendum) = (watch::Sender::new(started), Mutex::default());
+        let started = now();
+        let first = Sample::take();
+        let reconfigured = watch::Sender::new(started);
+        let addendum = Mutex::default();
         Self { started, reconfigured, addendum, first, recent: Mutex::new([first; 2]) }
     }
 
@@ -128,7 +132,8 @@ impl Monitor {
 
     /// The present sample, and the one at which "recent" begins.
     fn sample(&self) -> (Sample, Sample) {
-        let (latest, mut recent) = (Sample::take(), self.recent.lock());
+        let latest = Sample::take();
+        let mut recent = self.recent.lock();
         if latest.at - recent[1].at >= WINDOW {
             *recent = [recent[1], latest];
         }

@@ -87,7 +87,8 @@ impl Client {
     }
 
     async fn reversed(&self, to: &Address, contact: &Contact) -> Result<(Stream, SocketAddr), Unbrokered> {
-        let (mut callback, mut listening) = (self.expected.add()?, JoinSet::new());
+        let mut callback = self.expected.add()?;
+        let mut listening = JoinSet::new();
         let here = match self.own_address() {
             Some(own) => own.without("CCBID"),
             None => {
@@ -112,7 +113,8 @@ impl Client {
         if peer.version() < Version::RELAYS {
             return Err(Unbrokered::TooOld);
         }
-        let (callback, here) = (self.expected.add()?, self.own_address().unwrap_or_else(|| self.network.address(0)));
+        let callback = self.expected.add()?;
+        let here = self.own_address().unwrap_or_else(|| self.network.address(0));
         let request = Note { wants_relay: true, ..request(contact, &here, callback.connect_id()) };
         broker.send(request.write(&mut broker.message())).await?;
         granted(Note::read(&mut broker.receive().await?)?)?;
@@ -135,7 +137,8 @@ impl Client {
 
     /// A tool has no port, so it opens one of an IP version that the daemon has too.
     async fn listen_for(&self, daemon: &Address) -> std::io::Result<(TcpListener, Address)> {
-        let (ips, theirs) = (&self.network.ips, daemon.sockets());
+        let ips = &self.network.ips;
+        let theirs = daemon.sockets();
         let shared = ips.iter().find(|ip| theirs.iter().any(|socket| socket.is_ipv4() == ip.is_ipv4()));
         let ip = *shared.unwrap_or(&ips[0]);
         let listener = TcpListener::bind((self.network.bind_ip(ip).unwrap_or(ip), 0)).await?;
@@ -146,7 +149,8 @@ impl Client {
 }
 
 fn request(contact: &Contact, here: &Address, connect_id: &str) -> Note {
-    let (ccbid, address) = (contact.id.to_string(), here.to_string());
+    let ccbid = contact.id.to_string();
+    let address = here.to_string();
     Note { ccbid, address, secret: connect_id.into(), name: "Eyrie".into(), ..Note::default() }
 }
 

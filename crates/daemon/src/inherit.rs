@@ -52,7 +52,8 @@ impl Inheritance {
         let pid = words.next().and_then(|digits| digits.parse().ok()).ok_or_else(broken)?;
         let address = words.next().and_then(|text| Address::parse(text).ok());
         let mut words = words.skip_while(|word| *word != "0").skip(1);
-        let (mut sockets, mut adopted) = (Sockets::default(), Vec::new());
+        let mut sockets = Sockets::default();
+        let mut adopted = Vec::new();
         // A socket's state begins with its descriptor.
         let mut socket = |state: &str| {
             let number = state.split('*').next().and_then(|digits| digits.parse::<RawFd>().ok());

@@ -11,7 +11,8 @@ const MAX_QUESTION: usize = 1000;
 /// `DC_CONFIG_VAL`: a knob's name in; its value and where that comes from out. A name that starts with `?`
 /// asks for a list. `CONFIG_VAL` is the older form, which gives the value alone.
 pub(crate) async fn answer(mut request: Request, config: Config) -> Result<Then, CommandError> {
-    let (name, command) = (request.receive().await?.string()?, request.command());
+    let name = request.receive().await?.string()?;
+    let command = request.command();
     if name.len() > MAX_QUESTION {
         return Err(CommandError::Refused(format!("the knob's name is longer than {MAX_QUESTION} bytes")));
     }

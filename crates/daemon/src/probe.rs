@@ -81,7 +81,9 @@ impl Daemon {
     }
 
     async fn probe_hidden(&self, address: &Address, trusted: &[SocketAddr]) -> Finding {
-        let (mut has_hung_up, mut is_unlisted, mut is_in_doubt) = (false, false, false);
+        let mut has_hung_up = false;
+        let mut is_unlisted = false;
+        let mut is_in_doubt = false;
         for contact in address.contacts().into_iter().take(MAX_BROKERS) {
             let presence = LOCAL_BROKERS.read().iter().find_map(|broker| broker.upgrade()?.presence(&contact));
             let sockets = contact.broker.sockets();

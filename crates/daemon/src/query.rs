@@ -27,7 +27,8 @@ impl Client {
         command: Command,
         query: &Ad,
     ) -> Result<Vec<(Ad, Secrets)>, DialError> {
-        let (mut order, latest) = (Vec::from_iter(collectors), self.answered.lock().clone());
+        let mut order = Vec::from_iter(collectors);
+        let latest = self.answered.lock().clone();
         order.sort_by_key(|address| Some(*address) != latest.as_ref());
         let race = Race::new(HEAD_START);
         let attempts = order.iter().map(|address| self.ask(address, command, query, &race)).collect();

@@ -30,11 +30,13 @@ impl Race {
         F: Future<Output = Result<T, E>>,
     {
         let mut waiting = attempts.into_iter().enumerate();
-        let (mut running, mut first_error) = (Vec::<(usize, Pin<Box<F>>)>::new(), None);
+        let mut running = Vec::<(usize, Pin<Box<F>>)>::new();
+        let mut first_error = None;
         let mut alarm = pin!(tokio::time::sleep(Duration::ZERO));
         poll_fn(|context| {
             loop {
-                let (mut at, mut is_due) = (0, running.is_empty());
+                let mut at = 0;
+                let mut is_due = running.is_empty();
                 while let Some((index, attempt)) = running.get_mut(at) {
                     match attempt.as_mut().poll(context) {
                         Poll::Ready(Ok(won)) => return Poll::Ready(Ok((*index, won))),

@@ -75,8 +75,10 @@ impl Daemon {
     }
 
     async fn keep_registrations(self: Arc<Self>) {
-        let (mut reconfigured, (news, mut registered)) = (self.monitor.reconfigurations(), mpsc::channel(1));
-        let (mut tasks, mut links) = (JoinSet::new(), HashMap::<Address, AbortHandle>::new());
+        let mut reconfigured = self.monitor.reconfigurations();
+        let (news, mut registered) = mpsc::channel(1);
+        let mut tasks = JoinSet::new();
+        let mut links = HashMap::<Address, AbortHandle>::new();
         let mut contacts = HashMap::new();
         loop {
             let brokers = self.other_brokers().await;
@@ -100,7 +102,8 @@ impl Daemon {
 
     /// A broker behind this very port is of no use for reaching it.
     async fn other_brokers(&self) -> Vec<Address> {
-        let (general, port) = (self.general(), self.entrance.direct().port());
+        let general = self.general();
+        let port = self.entrance.direct().port();
         if general.reach.brokers.is_empty() {
             return Vec::new();
         }
@@ -117,7 +120,8 @@ impl Daemon {
     }
 
     fn publish(&self, contacts: &HashMap<Address, String>) {
-        let (general, mut contacts) = (self.general(), Vec::from_iter(contacts.values().map(String::as_str)));
+        let general = self.general();
+        let mut contacts = Vec::from_iter(contacts.values().map(String::as_str));
         contacts.sort_unstable();
         let private_network = general.network.private_name.as_deref();
         self.entrance.publish(general.reach.address(self.entrance.direct(), private_network, &contacts));

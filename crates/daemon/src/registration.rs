@@ -58,7 +58,8 @@ impl Registration {
 
     async fn register(&mut self, link: &mut Stream) -> Result<(), WireError> {
         let name = format!("{} {}", self.daemon.entry(), self.daemon.entrance.direct());
-        let (ccbid, secret) = (self.contact.clone(), self.cookie.clone());
+        let ccbid = self.contact.clone();
+        let secret = self.cookie.clone();
         link.send(Note { ccbid, secret, name, ..Note::of(Command::CCB_REGISTER) }.write(&mut link.message())).await?;
         let granted = Note::read(&mut link.receive().await?)?;
         // A tunnel's contact has more numbers, and is passed on as it is for stock requesters to use.
@@ -84,7 +85,9 @@ impl Registration {
     }
 
     async fn serve(&self, mut link: Stream) -> Result<Infallible, WireError> {
-        let (mut calls, mut unanswered, mut quiet_since) = (JoinSet::new(), 0, Instant::now());
+        let mut calls = JoinSet::new();
+        let mut unanswered = 0;
+        let mut quiet_since = Instant::now();
         let mut reconfigured = self.daemon.monitor.reconfigurations();
         loop {
             let heartbeat = self.daemon.general().reach.heartbeat;
@@ -136,7 +139,8 @@ async fn call(daemon: &Daemon, request: &Note, carrier: Carrier) -> Result<(), S
     let address = Address::parse(&request.address).map_err(|why| format!("its address is {why}"))?;
     let address = address.seen_from(daemon.client.network.private_name.as_deref());
     let (mut socket, _) = daemon.client.open_to(&address).await.map_err(|why| why.to_string())?;
-    let (mut message, hello) = (Outgoing::new(None), Note { command: None, ..request.clone() });
+    let mut message = Outgoing::new(None);
+    let hello = Note { command: None, ..request.clone() };
     hello.write(message.command(Command::CCB_REVERSE_CONNECT));
     socket.write_all(&message.into_clear_packet()).await.map_err(|why| format!("{address}: {why}"))?;
     daemon.entrance.admit(socket, carrier);

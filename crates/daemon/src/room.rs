@@ -93,7 +93,8 @@ impl Room {
 
     /// Closes the passing connections that are longest overdue.
     pub(crate) fn shed(&self) {
-        let (now, mut state) = (self.clock(), self.state.lock());
+        let now = self.clock();
+        let mut state = self.state.lock();
         let dues = state.passing.values().map(|seat| (seat.due.load(Relaxed), seat));
         let mut overdue: Vec<_> = dues.filter(|(due, _)| *due <= now).collect();
         if overdue.len() > BATCH {
@@ -165,7 +166,9 @@ impl State {
         self.shed += count as u64;
         if self.shed > 0 && self.warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
             self.warned = Some(Instant::now());
-            let (shed, limit, lasting) = (std::mem::take(&mut self.shed), self.limit, self.lasting());
+            let shed = std::mem::take(&mut self.shed);
+            let limit = self.limit;
+            let lasting = self.lasting();
             warn!(
                 "short of descriptors, with {lasting} of {limit} held by lasting connections; newcomers shed since the \
                  last such line: {shed}. Raise COLLECTOR_MAX_FILE_DESCRIPTORS, and the hard limit if need be"

@@ -61,7 +61,8 @@ pub fn collectors(config: &Config, knob: &str) -> Result<Vec<Address>, BadKnob> 
 }
 
 fn attributes(config: &Config) -> Result<Ad, BadKnob> {
-    let (mut ad, subsystem) = (Ad::builder(), config.subsystem());
+    let mut ad = Ad::builder();
+    let subsystem = config.subsystem();
     for (name, knob) in [("DetectedCpus", "DETECTED_CPUS"), ("DetectedMemory", "DETECTED_MEMORY")] {
         ad.set(name, config.optional::<i64>(knob)?.unwrap_or(0));
     }

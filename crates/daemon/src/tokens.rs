@@ -26,7 +26,8 @@ pub(crate) fn route(daemon: &Arc<Daemon>) {
 async fn answer(daemon: Arc<Daemon>, mut request: Request) -> Result<Then, CommandError> {
     // The sender of a datagram may be forged, and rules go by address.
     request.stream()?;
-    let (payload, peer) = (request.receive().await?, request.peer().clone());
+    let payload = request.receive().await?;
+    let peer = request.peer().clone();
     let answers = daemon.security().answer_token_command(request.command(), payload, &peer).await?;
     let stream = request.stream()?;
     for answer in answers {

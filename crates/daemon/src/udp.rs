@@ -18,7 +18,9 @@ use crate::{Activity, Daemon, Entrance, Request, contain_panics, contain_panics_
 const MAX_WAITING: usize = 1000;
 
 pub(crate) async fn serve(socket: UdpSocket, entrance: Entrance) {
-    let (mut packet, mut reassembler, mut waiting) = (vec![0; 1 << 16], Reassembler::default(), JoinSet::new());
+    let mut packet = vec![0; 1 << 16];
+    let mut reassembler = Reassembler::default();
+    let mut waiting = JoinSet::new();
     entrance.opened().await;
     loop {
         let Ok((length, from)) = socket.recv_from(&mut packet).await else { continue };

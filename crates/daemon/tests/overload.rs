@@ -31,7 +31,8 @@ fn start() -> (Arc<Daemon>, Port) {
 }
 
 fn unattached() -> (Arc<Daemon>, Port) {
-    let (config, control) = (config(), tokio::sync::mpsc::channel(1).0);
+    let config = config();
+    let control = tokio::sync::mpsc::channel(1).0;
     let network = Network::read(&config).unwrap();
     let port = Port::open(&network, Port::bind(&network, 0, false).unwrap(), None).unwrap();
     let daemon = Daemon::start("COLLECTOR", Settings::read(&config, |_| true).unwrap(), port.entrance(), None, control);
@@ -66,7 +67,8 @@ async fn a_worker_that_comes_while_the_daemon_is_starting_waits_for_it() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn every_worker_of_a_storm_gets_in() {
-    let ((daemon, _port), config) = (start(), config());
+    let (daemon, _port) = start();
+    let config = config();
     let storm: Vec<_> = (0..200).map(|_| update(&daemon, &config, 1)).collect();
     JoinSet::from_iter(storm).join_all().await;
     assert_eq!(daemon.security().session_count(), 200);
@@ -75,7 +77,8 @@ async fn every_worker_of_a_storm_gets_in() {
 #[tokio::test]
 async fn strangers_hold_only_so_much_in_unfinished_messages_and_workers_do_not_notice() {
     const SIZE: usize = 1_000_000;
-    let ((daemon, _port), mut strangers) = (start(), JoinSet::new());
+    let (daemon, _port) = start();
+    let mut strangers = JoinSet::new();
     let unfinished = [&[1][..], &(SIZE as u32 + 1).to_be_bytes(), &vec![0; SIZE]].concat();
     for _ in 0..100 {
         let mut link = TcpStream::connect(daemon.address().sockets()[0]).await.unwrap();

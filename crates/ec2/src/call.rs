@@ -109,7 +109,8 @@ impl Cloud {
     fn send<T>(&self, action: &str, parameters: &Parameters, read: impl Fn(Node) -> T) -> Result<T, Error> {
         let unfit = |why: &dyn Display| Error::Refused(format!("cannot make a request for {}: {why}", self.url));
         let form = serde_urlencoded::to_string(&parameters.clone().set("Action", action).set("Version", VERSION).0);
-        let (form, identity) = (form.map_err(|why| unfit(&why))?, self.credentials.clone().into());
+        let form = form.map_err(|why| unfit(&why))?;
+        let identity = self.credentials.clone().into();
         let terms = v4::SigningParams::builder().identity(&identity).region(&self.region).name("ec2");
         let terms =
             terms.time(SystemTime::now()).settings(SigningSettings::default()).build().map_err(|why| unfit(&why))?;

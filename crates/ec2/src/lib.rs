@@ -126,7 +126,8 @@ impl Cloud {
 
     /// Gives those that EC2 refuses to end, each with its words. One such would else spare all that are sent with it.
     pub fn terminate(&self, ids: &[String]) -> Result<Vec<(String, String)>, Error> {
-        let (mut batches, mut spared) = (Vec::from_iter(ids.chunks(PAGE / 2)), Vec::new());
+        let mut batches = Vec::from_iter(ids.chunks(PAGE / 2));
+        let mut spared = Vec::new();
         while let Some(ids) = batches.pop() {
             match (self.call("TerminateInstances", Parameters::default().list("InstanceId", ids), |_| ()), ids) {
                 (Err(Error::Refused(why)), [id]) => spared.push((id.clone(), why)),
@@ -198,9 +199,11 @@ impl Cloud {
     }
 
     fn pages<T>(&self, action: &str, asked: &Parameters, read: impl Fn(Node) -> Vec<T>) -> Result<Vec<T>, Error> {
-        let (mut all, mut next) = (Vec::new(), String::new());
+        let mut all = Vec::new();
+        let mut next = String::new();
         for _ in 0..MAX_PAGES {
-            let (mut parameters, page) = (asked.clone(), |reply: Node| (read(reply), text(reply, "nextToken")));
+            let mut parameters = asked.clone();
+            let page = |reply: Node| (read(reply), text(reply, "nextToken"));
             parameters.set("MaxResults", PAGE);
             if !next.is_empty() {
                 parameters.set("NextToken", &next);

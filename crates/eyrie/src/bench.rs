@@ -93,7 +93,8 @@ pub(crate) fn run(Args { scenario, sweep, options }: Args) -> anyhow::Result<Exi
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let report = runtime.block_on(async {
         let mut interrupt = signal(SignalKind::interrupt())?;
-        let (mut terminate, mut hangup) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut hangup = signal(SignalKind::hangup())?;
         // Servers and their folder go when the scenario is dropped.
         tokio::select! {
             biased;
@@ -116,7 +117,8 @@ async fn play(
     descriptors: usize,
 ) -> anyhow::Result<Option<Report>> {
     let stage = || {
-        let (stage, out) = (Stage::new(options, swarm.clone(), descriptors)?, &options.out);
+        let stage = Stage::new(options, swarm.clone(), descriptors)?;
+        let out = &options.out;
         let writable = std::fs::create_dir_all(out).and_then(|()| tempfile::tempfile_in(out));
         writable.with_context(|| format!("cannot write in {}; give another --out", out.display())).map(|_| stage)
     };

@@ -54,7 +54,8 @@ async fn play() -> anyhow::Result<()> {
         Config::load(&Source::from_process().with_variables(&Vec::from_iter(variables)), subsystem, None)
     };
     let by_token = ("SEC_CLIENT_AUTHENTICATION_METHODS", "IDTOKENS");
-    let (startd, schedd) = (config("STARTD", &[by_token])?, config("SCHEDD", &[by_token])?);
+    let startd = config("STARTD", &[by_token])?;
+    let schedd = config("SCHEDD", &[by_token])?;
     let pool = collectors(&startd, "COLLECTOR_HOST")?;
     let users =
         GROUPS.iter().zip(1..).map(|(group, number)| format!("{group}.simulated{number}@{}", crate::up::DOMAIN));

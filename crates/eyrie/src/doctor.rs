@@ -32,7 +32,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (source, mut steps) = (Source::from_process(), Vec::new());
+    let source = Source::from_process();
+    let mut steps = Vec::new();
     let mut findings = examine(&source, args.workers);
     if args.connect {
         match connect::rehearse(&source, &mut findings) {
@@ -56,7 +57,8 @@ fn examine(source: &Source, workers: Option<u32>) -> Vec<Finding> {
     let Some(plan) = plan else { return findings };
     let serves_others = plan.members.iter().any(|member| member.is_collector());
     for member in &plan.members {
-        let (security, config) = (&member.daemon.security, &member.config);
+        let security = &member.daemon.security;
+        let config = &member.config;
         findings.extend(security.warnings().iter().map(|warning| about_a_knob(config, warning)));
         if member.is_collector() || !serves_others {
             findings.extend(security.review_files(config, eyrie_daemon::now()));
@@ -72,7 +74,8 @@ fn examine(source: &Source, workers: Option<u32>) -> Vec<Finding> {
 
 /// What would keep Eyrie from starting.
 fn broken(why: &anyhow::Error) -> Finding {
-    let (knob, load) = (why.downcast_ref::<BadKnob>(), why.downcast_ref::<LoadError>());
+    let knob = why.downcast_ref::<BadKnob>();
+    let load = why.downcast_ref::<LoadError>();
     Finding {
         severity: Error,
         check: "invalid",

@@ -111,7 +111,9 @@ fn parse_bracketed(text: &str) -> anyhow::Result<Vec<(Name, Expr)>> {
 }
 
 fn parse_long(text: &str) -> anyhow::Result<Vec<(Name, Expr)>> {
-    let (mut attributes, mut paragraph_of, mut paragraph) = (Vec::new(), HashMap::new(), 0);
+    let mut attributes = Vec::new();
+    let mut paragraph_of = HashMap::new();
+    let mut paragraph = 0;
     for (line, number) in text.lines().zip(1..).filter(|(line, _)| !is_comment(line)) {
         if line.trim().is_empty() {
             paragraph = number;

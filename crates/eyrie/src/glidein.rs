@@ -97,7 +97,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let folder = folder.with_context(|| format!("cannot make a folder in {}; give another --dir", within.display()))?;
     let token_file = args.token.canonicalize().ok().filter(|path| !is_piped && path.is_file());
     let knobs = knobs(&args, folder.path(), token_file.as_deref())?;
-    let (mut pool, mut brokers) = (args.pool.in_turn(), args.broker.map(Places::in_turn));
+    let mut pool = args.pool.in_turn();
+    let mut brokers = args.broker.map(Places::in_turn);
     crate::serve::run_startd(move || {
         let collector = pool.next().unwrap_or_default();
         let brokers = brokers.as_mut().map_or(collector.clone(), |brokers| Vec::from_iter(brokers.take(2)).join(" "));

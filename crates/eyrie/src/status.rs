@@ -66,7 +66,8 @@ trait Section {
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let is_of_slots = matches!(args.view, None | Some(View::Slots | View::Totals));
     ensure!(is_of_slots || args.group_by.is_empty(), "--group-by sums slots, and goes with no other view");
-    let (tool, mut out) = (Tool::new(&args.pool)?, io::stdout().lock());
+    let tool = Tool::new(&args.pool)?;
+    let mut out = io::stdout().lock();
     let Some(seconds) = args.watch else {
         out.write_all(&args.render(&tool)?)?;
         return Ok(ExitCode::SUCCESS);
@@ -88,7 +89,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 impl Args {
     fn render(&self, tool: &Tool) -> anyhow::Result<Vec<u8>> {
-        let (sections, mut page) = (self.sections(tool)?, Vec::new());
+        let sections = self.sections(tool)?;
+        let mut page = Vec::new();
         if self.json {
             let mut object = json!({});
             sections.iter().for_each(|section| section.describe(&mut object));

@@ -89,7 +89,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     match args.action {
         Action::Create { identity, scopes, lifetime, key } => {
             let settings = settings()?;
-            let (user, key) = (settings.qualified(&identity), key.unwrap_or_else(|| settings.issuer_key().into()));
+            let user = settings.qualified(&identity);
+            let key = key.unwrap_or_else(|| settings.issuer_key().into());
             let seconds = lifetime.into_iter().chain(settings.longest_token()).min();
             let token = Security::new(settings, now).mint(&Grant { user: &user, key: &key, scopes: &scopes, seconds });
             writeln!(io::stdout(), "{}", token.context("cannot sign a token")?)?;
@@ -162,7 +163,8 @@ impl Desk {
     /// The ads that come before the one with the verdict.
     fn ask(&self, command: Command, question: &Ad) -> anyhow::Result<Vec<Ad>> {
         self.tool.runtime.block_on(async {
-            let (mut stream, mut ads) = (self.tool.client.dial(&self.address, command, None).await?, Vec::new());
+            let mut stream = self.tool.client.dial(&self.address, command, None).await?;
+            let mut ads = Vec::new();
             stream.send(stream.message().ad(question)).await?;
             while ads.len() < MAX_REQUESTS {
                 let ad = stream.receive().await?.ad()?;

@@ -50,7 +50,8 @@ impl Tool {
 
     /// It asks the collector `daemon`, as that daemon. Use it only off the runtime's own threads.
     pub(crate) fn within(daemon: &Daemon, config: Config, runtime: Handle) -> Self {
-        let (client, collectors) = (daemon.client().clone(), vec![daemon.direct_address()]);
+        let client = daemon.client().clone();
+        let collectors = vec![daemon.direct_address()];
         Self { config, collectors, client, runtime, _own_runtime: None }
     }
 

@@ -71,7 +71,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let port = TcpListener::bind((args.listen, args.port)).with_context(taken)?.local_addr()?.port();
     let place = SocketAddrV4::new(args.listen, port);
 
-    let (config, worker) = (folder.join("condor_config"), worker_config(&folder, place));
+    let config = folder.join("condor_config");
+    let worker = worker_config(&folder, place);
     let write = |path: &Path, text| fs::write(path, text).with_context(|| format!("cannot write {}", path.display()));
     let usual_is_free = args.port != 0 && TcpListener::bind((Ipv4Addr::LOCALHOST, HTTP_PORT)).is_ok();
     let mut knobs = format!(
@@ -97,7 +98,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     write(&config, manager_config(&folder, place, &knobs))?;
     write(&folder.join("worker.conf"), worker)?;
-    let (source, token) = (Source::file(&config), folder.join("glidein.token"));
+    let source = Source::file(&config);
+    let token = folder.join("glidein.token");
     make_credentials(&source, &folder.join("worker-tokens/worker"), &token)?;
     let schedd = schedd_address_file(&source)?;
     schedd.iter().for_each(|stale| _ = fs::remove_file(stale));

@@ -6,7 +6,8 @@ use crate::pair::{Fit, Kind, Search};
 impl Search<'_, '_> {
     /// The jobs that the slot ranks lowest go first. `None` if the job fits as it is, or never.
     pub(crate) fn eviction(&self, index: usize) -> Option<Fit> {
-        let (round, slot) = (self.pairs.round, self.slot(index));
+        let round = self.pairs.round;
+        let slot = self.slot(index);
         let offered = &round.slots[index];
         if offered.children.is_empty() || !offered.protocols.meet(self.protocols) || self.agree(&self.job, &slot) {
             return None;
@@ -18,7 +19,9 @@ impl Search<'_, '_> {
 
         let listed = offered.ad.string("MachineResources").unwrap_or("Cpus Memory Disk".into());
         let requirements = round.policy.preemption.as_ref()?.requirements.as_ref();
-        let (mut grown, mut victims, mut kind) = (offered.ad.clone(), Vec::new(), Kind::Rank);
+        let mut grown = offered.ad.clone();
+        let mut victims = Vec::new();
+        let mut kind = Kind::Rank;
         for at in children {
             let child = &offered.children[at];
             if rank_of(at) == rank {

@@ -66,7 +66,9 @@ impl Ledger {
 
     /// `leftover` is what a consumption policy leaves of the slot.
     pub(crate) fn enter(&mut self, round: &Round, account: usize, found: &Match, leftover: Option<Ad>) {
-        let (groups, group, slot) = (&round.policy.groups, round.accounts[account].group, &round.slots[found.slot]);
+        let groups = &round.policy.groups;
+        let group = round.accounts[account].group;
+        let slot = &round.slots[found.slot];
         self.usage[account] += found.cost;
         self.unshown.push(account);
         for holdings in self.parts.get_mut(slot.part).into_iter().chain([&mut self.pool]) {

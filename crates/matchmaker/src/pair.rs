@@ -57,7 +57,8 @@ impl<'a> Pairs<'a> {
     pub(crate) fn new(round: &'a Round) -> Self {
         let [requirements, rank, limits, current_rank] =
             ["Requirements", "Rank", "ConcurrencyLimits", "CurrentRank"].map(Name::new);
-        let (slot_fields, job_fields) = (Fields::of_slots(&round.policy), Fields::of_jobs());
+        let slot_fields = Fields::of_slots(&round.policy);
+        let job_fields = Fields::of_jobs();
         Self { round, requirements, rank, limits, current_rank, slot_fields, job_fields }
     }
 
@@ -70,11 +71,14 @@ impl<'a> Pairs<'a> {
     }
 
     fn party(&self, account: usize, Ledger { shown, .. }: &Ledger) -> Party<'a> {
-        let (terms, policy) = (&self.round.accounts[account], &self.round.policy);
+        let terms = &self.round.accounts[account];
+        let policy = &self.round.policy;
         let name = &policy.groups.all()[terms.group].name;
-        let (usage, quota) = (Some(shown.group_usage[terms.group]), Some(shown.group_quota[terms.group]));
+        let usage = Some(shown.group_usage[terms.group]);
+        let quota = Some(shown.group_quota[terms.group]);
         let group = policy.has_groups().then_some(Membership { name, usage, quota });
-        let (priority, floor) = (terms.priority, terms.floor);
+        let priority = terms.priority;
+        let floor = terms.floor;
         Party { priority, floor, usage: shown.usage[account], group, turn_of: name, is_regrouped: false }
     }
 }
@@ -152,7 +156,8 @@ impl<'s, 'a: 's> Search<'s, 'a> {
     }
 
     pub(crate) fn affords(&self, index: usize, kind: Kind, cost: f64) -> bool {
-        let (part, group) = (self.pairs.round.slots[index].part, self.pairs.round.accounts[self.account].group);
+        let part = self.pairs.round.slots[index].part;
+        let group = self.pairs.round.accounts[self.account].group;
         let has_room = || self.purse.parts.get(part).is_none_or(|&most| self.ledger.parts[part].own[group] < most);
         self.purse.affords(kind, cost) && (kind == Kind::Rank || has_room())
     }
@@ -184,7 +189,8 @@ impl<'s, 'a: 's> Search<'s, 'a> {
         };
         let preemption = policy.preemption.as_ref().filter(|_| kind != Kind::Unclaimed);
         let of_victim = of_pool(preemption.and_then(|preemption| preemption.rank.as_ref()));
-        let (before, after) = (of_pool(policy.pre_job_rank.as_ref()), of_pool(policy.post_job_rank.as_ref()));
+        let before = of_pool(policy.pre_job_rank.as_ref());
+        let after = of_pool(policy.post_job_rank.as_ref());
         let ranks = [before, of_job, after, f64::from(kind as u8), of_victim];
         Ranks(ranks.map(|rank| if rank.is_nan() { f64::MIN } else { rank }))
     }

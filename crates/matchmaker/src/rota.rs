@@ -23,7 +23,8 @@ struct Division {
 
 impl<'a, F: Finder<'a>> Table<'a, F> {
     pub(crate) fn allocate(mut self) -> Plan {
-        let (round, policy) = (self.round, &self.round.policy);
+        let round = self.round;
+        let policy = &self.round.policy;
         let mut members = vec![Vec::new(); policy.groups.all().len()];
         let mut idle = vec![0.0; members.len()];
         for (guest, submitter) in round.submitters.iter().enumerate() {
@@ -53,7 +54,8 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
     }
 
     fn division(&self, part: Option<usize>, idle: &[f64]) -> Division {
-        let (round, policy) = (self.round, &self.round.policy);
+        let round = self.round;
+        let policy = &self.round.policy;
         let capacity = part.map_or(&round.pool, |part| &round.parts[part]).capacity;
         let mut running = self.holdings(part).own.clone();
         if part.is_none() && round.submitters.iter().any(|submitter| submitter.running.is_some()) {
@@ -68,7 +70,8 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
 
     /// Gives every group its turn. True if some group left part of what it was allotted.
     fn divide(&mut self, divisions: &mut [Division], members: &mut [Vec<usize>]) -> bool {
-        let (round, policy) = (self.round, &self.round.policy);
+        let round = self.round;
+        let policy = &self.round.policy;
         self.plan.divisions += 1;
         for division in divisions.iter_mut() {
             // A site is small, so the fractions that stock lets lie would be much of it.
@@ -80,7 +83,8 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
                 division.quotas.own[0] = division.quotas.subtree[0];
             }
         }
-        let (order, held) = (self.order(divisions), self.ledger.pool.own.clone());
+        let order = self.order(divisions);
+        let held = self.ledger.pool.own.clone();
         let has_surplus = policy.groups.all()[1..].iter().any(|group| group.accepts_surplus);
         let gaps = (0..held.len()).map(|group| self.gap(divisions, group, has_surplus));
         let widest = gaps.fold(0.0, f64::max);
@@ -118,7 +122,8 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
 
     /// The group may go the fraction `reach` of the way from what it `held` to its bound.
     fn give_turn(&mut self, divisions: &[Division], group: usize, (held, reach): (f64, f64), members: &mut Vec<usize>) {
-        let (pool, holds) = (&self.round.pool, self.ledger.pool.own[group]);
+        let pool = &self.round.pool;
+        let holds = self.ledger.pool.own[group];
         let within_reach = |most: f64| Rounding::down(if most > held { held + (most - held) * reach } else { most });
         if members.is_empty() {
             return;
@@ -148,7 +153,8 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
     }
 
     fn order(&mut self, divisions: &[Division]) -> Vec<usize> {
-        let (round, policy) = (self.round, &self.round.policy);
+        let round = self.round;
+        let policy = &self.round.policy;
         for (group, settings) in policy.groups.all().iter().enumerate() {
             let (quota, allotted) = match self.regroups(group) {
                 true => (round.pool.capacity, round.pool.capacity),
@@ -157,7 +163,8 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
             let mut ad = Ad::builder();
             ad.set("AccountingGroup", settings.name.as_str()).set("GroupQuota", quota);
             ad.set("GroupResourcesAllocated", allotted).set("GroupResourcesInUse", self.ledger.pool.own[group]);
-            let (ad, context) = (ad.build(), Context::new(round.now));
+            let ad = ad.build();
+            let context = Context::new(round.now);
             let key = policy.quotas.order.as_ref().and_then(|order| order.eval(&context.my(&ad)).as_real());
             self.plan.groups[group].sort_key = key.filter(|key| key.is_finite()).unwrap_or(f32::MAX.into());
             (self.plan.groups[group].quota, self.ledger.shown.group_quota[group]) = (quota, quota);
@@ -193,7 +200,8 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
             foremost[group] = foremost[group].min(standing(guest.account));
         }
         let bound = |account: usize| {
-            let (terms, usage) = (&round.accounts[account], self.ledger.usage[account]);
+            let terms = &round.accounts[account];
+            let usage = self.ledger.usage[account];
             let is_over_share = (usage - 0.5) * terms.priority > foremost[terms.group];
             match terms.ceiling {
                 Some(ceiling) if ceiling - usage.trunc() < round.least_weight.max(1.0) => Some(Reason::Ceiling),
@@ -231,7 +239,8 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
 
     /// The most that the group may hold for the sake of those above it, and itself, that accept no surplus.
     fn bar(&self, division: &Division, group: usize) -> f64 {
-        let (policy, holdings) = (&self.round.policy, self.holdings(division.part));
+        let policy = &self.round.policy;
+        let holdings = self.holdings(division.part);
         let room = |above| Some((division.quotas.bar(&policy.groups, above)? - holdings.subtree[above]).max(0.0));
         let rooms = policy.groups.lineage(group).filter(|_| policy.quotas.strict).filter_map(room);
         holdings.own[group] + rooms.fold(f64::MAX, f64::min)

@@ -48,7 +48,8 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
     /// Gives everybody a turn. True if that changed anything.
     fn spin(&mut self, pie: Pie, members: &mut Vec<usize>, spin: Spin) -> bool {
         self.plan.spins += 1;
-        let (round, is_trickle) = (self.round, self.round.portion == Portion::Trickle);
+        let round = self.round;
+        let is_trickle = self.round.portion == Portion::Trickle;
         let preempts = round.policy.preemption.is_some();
         // Those who hold slots and ask for none have a share only where slots could be taken from them.
         if !preempts {
@@ -56,7 +57,8 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
         }
         let goes_on_by_rank = preempts && spin != Spin::Later;
         let room = |table: &Self| pie.quota.map_or(f64::MAX, |most| (most - table.ledger.pool.own[pie.group]).max(0.0));
-        let (shares, room_at_first) = (self.cut(members), room(self));
+        let shares = self.cut(members);
+        let room_at_first = room(self);
         let due = |table: &Self, guest: usize| {
             let account = table.guests[guest].account;
             let due = match round.policy.ignore_priorities {
@@ -77,10 +79,13 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
             shares.iter().for_each(|(&account, &share)| self.plan.shares[account] = (share, share * pie.weight));
         }
 
-        let (count, mut has_matched) = (members.len(), false);
+        let count = members.len();
+        let mut has_matched = false;
         members.retain(|&guest| {
-            let (account, is_awaited) = (self.guests[guest].account, self.guests[guest].is_awaited);
-            let (terms, usage) = (&round.accounts[account], self.ledger.usage[account]);
+            let account = self.guests[guest].account;
+            let is_awaited = self.guests[guest].is_awaited;
+            let terms = &round.accounts[account];
+            let usage = self.ledger.usage[account];
             if is_awaited || (!goes_on_by_rank && room(self) <= 0.0) {
                 return true;
             }
@@ -122,7 +127,8 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
     fn line_up(&self, members: &mut [usize], due: impl Fn(usize) -> f64) {
         let place = |guest: usize| {
             let account = self.guests[guest].account;
-            let (priority, usage) = (self.round.accounts[account].priority, self.ledger.usage[account]);
+            let priority = self.round.accounts[account].priority;
+            let usage = self.ledger.usage[account];
             match self.round.portion {
                 // Between equal priorities, the one that holds less of its share.
                 Portion::Whole => (priority, if usage + due(guest) > 0.0 { usage / (usage + due(guest)) } else { 2.0 }),

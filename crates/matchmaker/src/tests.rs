@@ -45,7 +45,8 @@ impl Round {
 
     /// Slots that the last user holds, and that may be preempted.
     fn claimed(mut self, count: usize, text: &str) -> Self {
-        let (holder, first) = (self.accounts.len() - 1, self.slots.len());
+        let holder = self.accounts.len() - 1;
+        let first = self.slots.len();
         self = self.slots(count, &format!("Rank = 0; CurrentRank = 0; {text}"));
         for at in first..self.slots.len() {
             self.slots[at].holder = Some(holder);
@@ -71,7 +72,8 @@ impl Round {
     }
 
     fn member(mut self, group: &str, priority: f64, usage: f64, requests: &[(usize, &str)]) -> Self {
-        let (account, demand) = (self.accounts.len(), requests.iter().map(|request| request.0 as f64).sum());
+        let account = self.accounts.len();
+        let demand = requests.iter().map(|request| request.0 as f64).sum();
         let requests = requests.iter().map(|&(count, text)| Request { ad: ad(text), count, only_new: false });
         let requests = Some(Arc::new(requests.collect()));
         self.submitters.push(Submitter { account, schedd: account, demand, requests, ..Submitter::default() });

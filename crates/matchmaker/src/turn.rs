@@ -184,11 +184,14 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
         purse: &Purse,
         timer: &mut Timer,
     ) -> Result<Result<(Fit, Match), Reason>, OutOfTime> {
-        let (round, submitter) = (self.round, &self.round.submitters[guest]);
+        let round = self.round;
+        let submitter = &self.round.submitters[guest];
         let Guest { account, turn_of, ref wanted, .. } = self.guests[guest];
         let Request { ad, only_new, .. } = &submitter.requests.as_ref().map_or(&[][..], |all| all)[request];
         let job = self.pairs.job(ad, account, turn_of, &self.ledger);
-        let (pairs, ledger, protocols) = (self.pairs, &self.ledger, submitter.protocols);
+        let pairs = self.pairs;
+        let ledger = &self.ledger;
+        let protocols = submitter.protocols;
         let search = Search { pairs, ledger, job, account, protocols, only_new: *only_new, purse };
 
         let is_fixed = ad.get(&pairs.limits).is_some_and(|limits| limits.expr().is_none());
@@ -223,8 +226,11 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
         if self.guests[guest].award.out_of_time {
             return None;
         }
-        let (policy, elapsed, schedd) = (&self.round.policy, self.elapsed, self.round.submitters[guest].schedd);
-        let (start, left) = (elapsed(), |most: Option<Duration>, spent| Some(most?.saturating_sub(spent)));
+        let policy = &self.round.policy;
+        let elapsed = self.elapsed;
+        let schedd = self.round.submitters[guest].schedd;
+        let start = elapsed();
+        let left = |most: Option<Duration>, spent| Some(most?.saturating_sub(spent));
         let allowances = [
             left(policy.time_per_submitter, self.guests[guest].spent),
             left(self.round.time_per_submitter, self.guests[guest].spent),

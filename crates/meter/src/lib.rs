@@ -66,7 +66,8 @@ impl Activity {
     }
 
     fn measure<T>(self, work: impl FnOnce() -> T, elapsed: impl FnOnce() -> Duration) -> T {
-        let (before, done) = (COUNTED.get(), work());
+        let before = COUNTED.get();
+        let done = work();
         let own = elapsed().saturating_sub(COUNTED.get() - before);
         COUNTED.set(COUNTED.get() + own);
         NANOSECONDS[self as usize].fetch_add(own.as_nanos() as u64, Relaxed);

@@ -82,9 +82,12 @@ impl Census {
 
     /// The work is in proportion to what has changed.
     pub(crate) fn follow(&mut self, slots: Snapshot) {
-        let (settings, before) = (self.settings.clone(), std::mem::replace(&mut self.seen, slots.clone()));
-        let (groups, now) = (&settings.policy.groups, self.now);
-        let (mut arrivals, mut former) = (Vec::new(), HashMap::default());
+        let settings = self.settings.clone();
+        let before = std::mem::replace(&mut self.seen, slots.clone());
+        let groups = &settings.policy.groups;
+        let now = self.now;
+        let mut arrivals = Vec::new();
+        let mut former = HashMap::default();
         // A slot can leave one place and come back in another, so all leave before any arrives.
         for [old, new] in slots.changes_since(&before) {
             let [was, is] = [old, new].map(|record| Reading::of(record?, &settings, now));

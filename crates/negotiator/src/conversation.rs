@@ -73,7 +73,8 @@ impl Greeting<'_> {
 /// They are asked for in one go, because the schedd applies its own limits on matches afresh to each list.
 pub(crate) async fn fetch(stream: &mut Stream, ration: Ration) -> Result<Vec<Request>, WireError> {
     stream.send(stream.message().command(Command::SEND_RESOURCE_REQUEST_LIST).int(ration.requests as i64)).await?;
-    let (mut requests, mut bytes) = (Vec::<Request>::new(), 0);
+    let mut requests = Vec::<Request>::new();
+    let mut bytes = 0;
     for received in 0..ration.requests {
         let mut message = stream.receive().await?;
         match message.command()? {
@@ -164,7 +165,8 @@ impl Verdict {
 impl Grant {
     /// The slot's ad, for the schedd. An `Ad` cannot hold a private attribute, so no secret is in it.
     fn describe(&self) -> eyrie_classad::AdBuilder {
-        let (mut ad, groups) = (self.slot.ad.edit(), self.policy.groups.all());
+        let mut ad = self.slot.ad.edit();
+        let groups = self.policy.groups.all();
         self.policy.match_exprs.iter().for_each(|(name, expr)| _ = ad.set_expr(name.as_str(), expr));
         ad.remove("RemoteGroup").remove("MatchedConcurrencyLimits");
         ad.set("RemoteNegotiatingGroup", groups[self.turn_of].name.as_str());

@@ -52,7 +52,8 @@ struct Driver {
 }
 
 pub(crate) async fn run_forever(negotiator: Arc<Negotiator>) {
-    let (market, now) = (Some(Market::new(negotiator.settings()).into()), Instant::now());
+    let market = Some(Market::new(negotiator.settings()).into());
+    let now = Instant::now();
     let (schedds, followed, last, between, wanted_since) = Default::default();
     let mut driver = Driver {
         negotiator,
@@ -89,9 +90,11 @@ impl Driver {
     }
 
     async fn cycle(&mut self) {
-        let (start, settings) = (Instant::now(), self.negotiator.settings());
+        let start = Instant::now();
+        let settings = self.negotiator.settings();
         self.negotiator.cycle_wanted.store(false, Ordering::Relaxed);
-        let (mut watch, mut statistics) = (Stopwatch::start(), Statistics::new(eyrie_daemon::now()));
+        let mut watch = Stopwatch::start();
+        let mut statistics = Statistics::new(eyrie_daemon::now());
         let store = self.negotiator.store.lock().clone();
         self.followed = store.clone().filter(|_| settings.on_change);
         let pool = match &store {
@@ -106,7 +109,8 @@ impl Driver {
         };
         statistics.reading = watch.lap();
 
-        let (used, is_followed) = (settings.clone(), self.followed.is_some());
+        let used = settings.clone();
+        let is_followed = self.followed.is_some();
         self.work(move |market, negotiator| market.survey(negotiator, pool, used, is_followed)).await;
         statistics.count_slots(&self.market().census);
         statistics.accounting = watch.lap();
@@ -143,7 +147,8 @@ impl Driver {
         let mut asked = HashSet::default();
         loop {
             self.ask(Some(&mut asked));
-            let (now, roster) = (Instant::now(), &self.market().roster);
+            let now = Instant::now();
+            let roster = &self.market().roster;
             // While nobody else is waiting, a slow schedd holds up nobody.
             let is_needed = roster.queues().any(|(_, queue)| queue.freshness == Freshness::Fresh)
                 || self.negotiator.cycle_wanted.load(Ordering::Relaxed)
@@ -166,7 +171,8 @@ impl Driver {
             // A carved slot's rest starts when its claim is seen, so that must not wait for the next job.
             let is_pressing = self.market().is_anybody_waiting() || self.market().handouts.keys().len() > 0;
             let is_due = now >= self.slots_seen + if is_pressing { TICK } else { LULL };
-            let (slots, submitters) = (is_due.then(|| store.snapshot(&Kind::Slot)), store.snapshot(&Kind::Submitter));
+            let slots = is_due.then(|| store.snapshot(&Kind::Slot));
+            let submitters = store.snapshot(&Kind::Submitter);
             self.slots_seen = if is_due { now } else { self.slots_seen };
             self.work(move |market, negotiator| market.follow(negotiator, slots, submitters)).await;
         }
@@ -202,7 +208,8 @@ impl Driver {
     /// Starts a conversation with each schedd that is due for one. In a cycle, each is `asked` once.
     fn ask(&mut self, mut asked: Option<&mut HashSet<Schedd>>) {
         let Some(market) = self.market.as_deref_mut() else { return };
-        let (now, has_slots) = (Instant::now(), self.followed.is_some() || !market.census.offers.is_empty());
+        let now = Instant::now();
+        let has_slots = self.followed.is_some() || !market.census.offers.is_empty();
         let submitters = market.roster.queues().filter(|(_, queue)| queue.idle_jobs > 0).count().max(1);
         let ration = Ration {
             requests: if has_slots { MOST_REQUESTS } else { MOST_REQUESTS_IN_A_FULL_POOL },
@@ -226,7 +233,8 @@ impl Driver {
 
     /// Plans, and starts to deliver. Returns the schedds that are being told.
     async fn round(&mut self, portion: Portion, statistics: &mut Statistics) -> HashSet<Schedd> {
-        let (start, mut counted) = (Instant::now(), std::mem::take(statistics));
+        let start = Instant::now();
+        let mut counted = std::mem::take(statistics);
         let mut letters;
         (letters, *statistics) =
             self.work(move |market, negotiator| (market.round(negotiator, portion, &mut counted), counted)).await;
@@ -234,7 +242,8 @@ impl Driver {
         let mut told = HashSet::default();
         let Some(market) = self.market.as_deref_mut() else { return told };
         for (schedd, desk) in &mut market.roster.desks {
-            let (line, letters) = (desk.line.take(), letters.remove(schedd).unwrap_or_default());
+            let line = desk.line.take();
+            let letters = letters.remove(schedd).unwrap_or_default();
             let verdicts = || letters.iter().flat_map(|(_, verdicts)| verdicts);
             if verdicts().next().is_none() {
                 continue;

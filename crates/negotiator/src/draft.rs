@@ -55,7 +55,8 @@ impl Draft {
         is_relieved: bool,
     ) {
         let previous = self.round.submitters.last().filter(|_| self.schedds.last() == Some(schedd));
-        let (is_weighted, is_cycle) = (census.settings.weighted_demand, self.round.portion == Portion::Whole);
+        let is_weighted = census.settings.weighted_demand;
+        let is_cycle = self.round.portion == Portion::Whole;
         // Slots tell of running jobs sooner than schedds do, but only if both are counted alike.
         let is_counted_alike = is_weighted && !self.round.policy.ignore_weights;
         let submitter = Submitter {
@@ -102,9 +103,11 @@ impl Draft {
 
     /// Fills in the accounts. It comes last.
     pub(crate) fn close(&mut self, census: &Census, negotiator: &Negotiator) {
-        let (accounts, settings) = (negotiator.accounts.lock(), &census.settings);
+        let accounts = negotiator.accounts.lock();
+        let settings = &census.settings;
         let account = |user: &String| {
-            let (terms, usage) = (accounts.terms(user, &settings.accounting), census.tally.held(user).against_share());
+            let terms = accounts.terms(user, &settings.accounting);
+            let usage = census.tally.held(user).against_share();
             let group = settings.policy.groups.of(user);
             Account { priority: terms.priority, usage, floor: terms.floor, ceiling: terms.ceiling, group }
         };

@@ -13,7 +13,9 @@ static LINES: Semaphore = Semaphore::const_new(256);
 
 /// The match does not wait for it, and stands if it fails.
 pub(crate) fn startd(negotiator: &Arc<Negotiator>, grant: &Grant) {
-    let (daemon, slot, claim) = (negotiator.daemon.clone(), grant.slot.clone(), grant.claim.clone());
+    let daemon = negotiator.daemon.clone();
+    let slot = grant.slot.clone();
+    let claim = grant.claim.clone();
     let time = negotiator.settings().timeout;
     negotiator.daemon.spawn(async move {
         let tell = async {

@@ -142,7 +142,8 @@ impl Market {
     }
 
     fn update_accounts(&mut self, negotiator: &Negotiator) {
-        let (tally, settings) = (&mut self.census.tally, &self.census.settings.accounting);
+        let tally = &mut self.census.tally;
+        let settings = &self.census.settings.accounting;
         let mut accounts = negotiator.accounts.lock();
         if !tally.changed.is_empty() {
             accounts.advance(eyrie_daemon::now(), settings.half_life);
@@ -155,7 +156,9 @@ impl Market {
     }
 
     fn publish(&self, negotiator: &Negotiator) {
-        let (settings, now, mut submitters) = (&self.census.settings, Instant::now(), Vec::new());
+        let settings = &self.census.settings;
+        let now = Instant::now();
+        let mut submitters = Vec::new();
         let accounts = negotiator.accounts.lock();
         for (schedd, desk) in &self.roster.desks {
             let silence = desk
@@ -177,8 +180,8 @@ impl Market {
                 out_of_time: queue.out_of_time,
             }));
         }
-        let (handed_out, significant) =
-            (self.handouts.keys().cloned().collect(), census::listed(&self.census.significant));
+        let handed_out = self.handouts.keys().cloned().collect();
+        let significant = census::listed(&self.census.significant);
         *negotiator.findings.lock() = Arc::new(Findings { time: self.time, submitters, handed_out, significant });
     }
 }

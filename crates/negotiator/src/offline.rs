@@ -14,7 +14,8 @@ pub(crate) fn mark(daemon: &Daemon, draft: &Draft, plan: &Plan) {
     for (index, award) in plan.awards.iter().enumerate() {
         let requests = draft.round.submitters[index].requests.as_ref().map_or(&[][..], |all| all);
         for found in &award.matches {
-            let (slot, request) = (&draft.round.slots[found.slot].ad, &requests[found.request]);
+            let slot = &draft.round.slots[found.slot].ad;
+            let request = &requests[found.request];
             let name = slot.string("Name").unwrap_or_default();
             if let Some((first, id)) = first_slot(slot, &name).zip(slot.int("SlotID")) {
                 let change = changes.entry(first).or_insert_with(|| addressed(slot));
@@ -22,7 +23,8 @@ pub(crate) fn mark(daemon: &Daemon, draft: &Draft, plan: &Plan) {
             }
             let change = changes.entry(name.into_owned()).or_insert_with(|| addressed(slot));
             change.set("MachineLastMatchTime", draft.round.now).set("MachineMatchCount", request.count as i64);
-            let (schedd, count) = (Value::from(draft.schedds[index].address.as_str()), request.count);
+            let schedd = Value::from(draft.schedds[index].address.as_str());
+            let count = request.count;
             let shape = request.ad.int("AutoClusterId").unwrap_or(-1);
             let list = format!("{{ [ Scheduler = {schedd}; AutoclusterID = {shape}; RequestCount = {count} ] }}");
             if let Ok(list) = Expr::parse(&list) {

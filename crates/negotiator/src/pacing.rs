@@ -27,7 +27,8 @@ mod tests {
 
     #[test]
     fn asking_skips_the_interval_but_not_the_two_lower_bounds() {
-        let (start, seconds) = (Instant::now(), Duration::from_secs);
+        let start = Instant::now();
+        let seconds = Duration::from_secs;
         let pacing = Pacing { interval: seconds(60), min_interval: seconds(10), delay: seconds(5) };
         for (took, is_wanted, next) in [(1, false, 60), (1, true, 10), (8, true, 13), (70, false, 75)] {
             assert_eq!(pacing.next(&(start..start + seconds(took)), is_wanted), start + seconds(next));

@@ -44,7 +44,8 @@ impl Pool {
     pub(crate) fn join(public: Vec<(Ad, Secrets)>, private: Vec<(Ad, Secrets)>) -> Self {
         let identity = |ad: &Ad| ["Name", "MyAddress"].map(|name| ad.string(name).unwrap_or_default().into_owned());
         let mut private: HashMap<_, _> = private.into_iter().map(|(ad, secrets)| (identity(&ad), secrets)).collect();
-        let (mut slots, mut submitters) = (Vec::<Arc<Record>>::new(), Vec::<Arc<Record>>::new());
+        let mut slots = Vec::<Arc<Record>>::new();
+        let mut submitters = Vec::<Arc<Record>>::new();
         for (ad, secrets) in public {
             let kind = Kind::named(&ad.string("MyType").unwrap_or_default());
             let Ok(key) = kind.key(&ad) else { continue };

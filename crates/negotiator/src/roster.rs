@@ -98,6 +98,7 @@ impl Roster {
 }
 
 fn identify(Record { ad, .. }: &Record) -> Option<(Schedd, String)> {
-    let (user, address) = (ad.string("Name").filter(|name| is_user_name(name))?, ad.string("ScheddIpAddr")?);
+    let user = ad.string("Name").filter(|name| is_user_name(name))?;
+    let address = ad.string("ScheddIpAddr")?;
     Some((Schedd { address: address.into(), tag: ad.string("SubmitterTag").unwrap_or_default().into() }, user.into()))
 }

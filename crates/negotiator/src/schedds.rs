@@ -116,13 +116,15 @@ impl Schedds {
 
 impl Line {
     pub(crate) fn new(schedd: Schedd, negotiator: &Arc<Negotiator>, census: &Census) -> Self {
-        let (settings, significant) = (census.settings.clone(), census.significant.clone());
+        let settings = census.settings.clone();
+        let significant = census.significant.clone();
         Self { schedd, negotiator: negotiator.clone(), settings, significant, stream: None }
     }
 
     async fn ask(mut self, waiting: Vec<Waiting>, ration: Ration) -> Event {
         let deadline = Instant::now() + self.settings.time_per_schedd;
-        let (mut submitters, mut fatal) = (Vec::new(), None::<String>);
+        let mut submitters = Vec::new();
+        let mut fatal = None::<String>;
         for submitter in waiting {
             let requests = match fatal.clone() {
                 Some(why) => Err(why),
@@ -142,7 +144,8 @@ impl Line {
 
     async fn tell(mut self, mut verdicts: Vec<(Waiting, Vec<Verdict>)>) -> Event {
         let deadline = Instant::now() + self.settings.time_per_schedd;
-        let (mut failures, mut fatal) = (Vec::new(), None::<String>);
+        let mut failures = Vec::new();
+        let mut fatal = None::<String>;
         for (submitter, verdicts) in verdicts.iter_mut().filter(|(_, verdicts)| !verdicts.is_empty()) {
             let mut failure = fatal.clone();
             if failure.is_none() {
@@ -173,8 +176,10 @@ impl Line {
         };
         stream.set_timeout(self.settings.timeout);
         stream.set_limit(LONGEST_REQUEST);
-        let (user, tag) = (&submitter.user, &self.schedd.tag);
-        let (significant, constraint) = (&census::listed(&self.significant), self.settings.job_constraint.as_ref());
+        let user = &submitter.user;
+        let tag = &self.schedd.tag;
+        let significant = &census::listed(&self.significant);
+        let constraint = self.settings.job_constraint.as_ref();
         let greeting = Greeting { user, tag, significant, negotiator: &self.negotiator.name, constraint };
         greeting.send(&mut stream, is_first).await?;
         Ok(stream)

@@ -81,7 +81,9 @@ impl Desk {
 }
 
 fn analyse(negotiator: &Negotiator, pool: &Pool, question: Question, mut rest: Message) -> Result<Vec<u8>, String> {
-    let (settings, findings, name) = (negotiator.settings(), negotiator.findings(), Some(negotiator.name.clone()));
+    let settings = negotiator.settings();
+    let findings = negotiator.findings();
+    let name = Some(negotiator.name.clone());
     let last_cycle = Some(findings.time).filter(|&time| time > 0);
     Ok(match question {
         Question::Job { id, schedds } => {

@@ -78,7 +78,8 @@ impl Access {
 
     /// The account whose rights the caller's jobs have.
     pub(crate) fn owner<'a>(&self, caller: &'a Caller) -> Result<&'a str, String> {
-        let (user, domain) = (&caller.user, &self.uid_domain);
+        let user = &caller.user;
+        let domain = &self.uid_domain;
         match user.rsplit_once('@') {
             _ if !caller.is_known => {
                 Err(format!("{user} may not own jobs; authenticate as a user of the schedd's host"))
@@ -153,7 +154,8 @@ mod tests {
 
     #[test]
     fn a_namesake_from_another_domain_is_a_stranger() {
-        let (job, namesake) = (Ad::builder().set("User", "alice@here").build(), caller("alice@there", false));
+        let job = Ad::builder().set("User", "alice@here").build();
+        let namesake = caller("alice@there", false);
         assert!(caller("alice@HERE", false).may_change(&job) && !namesake.may_change(&job));
         assert!(access("").owner(&namesake).unwrap_err().contains("UID_DOMAIN"));
         assert_eq!(access("TRUST_UID_DOMAIN = true").owner(&namesake), Ok("alice"));

@@ -58,8 +58,10 @@ struct Forecast {
 
 impl Schedd {
     pub(crate) async fn act_on_jobs(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let (asked, settings) = (request.receive().await?.ad()?, self.settings());
-        let (number, caller) = (asked.int("JobAction").unwrap_or(0), settings.access.caller(request.peer()));
+        let asked = request.receive().await?.ad()?;
+        let settings = self.settings();
+        let number = asked.int("JobAction").unwrap_or(0);
+        let caller = settings.access.caller(request.peer());
         let (action, reason) = match number {
             1 => (Action::Hold, "HoldReason"),
             2 => (Action::Release, "ReleaseReason"),

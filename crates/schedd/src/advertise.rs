@@ -72,7 +72,8 @@ impl Schedd {
 
     /// A stock negotiator would otherwise sleep until its next cycle.
     pub(crate) async fn keep_rescheduling(self: Arc<Self>) {
-        let (mut calls, mut latest) = (JoinSet::new(), HashMap::<_, tokio::task::AbortHandle>::default());
+        let mut calls = JoinSet::new();
+        let mut latest = HashMap::<_, tokio::task::AbortHandle>::default();
         loop {
             self.signals.reschedule.notified().await;
             let settings = self.settings();
@@ -106,7 +107,9 @@ impl Schedd {
 
     /// Sends what has changed. True if it was time to send everything.
     fn advertise(&self) -> bool {
-        let (settings, mut notices, now) = (self.settings(), self.notices.lock(), Instant::now());
+        let settings = self.settings();
+        let mut notices = self.notices.lock();
+        let now = Instant::now();
         if notices.is_withdrawn {
             return false;
         }
@@ -115,7 +118,8 @@ impl Schedd {
             notices.refreshed = Some(now);
             self.open_pools(&mut notices.pools, &settings.flock_to);
         }
-        let (Notices { pools, reach, going, .. }, tallies) = (&mut *notices, self.queue.lock().tallies.clone());
+        let Notices { pools, reach, going, .. } = &mut *notices;
+        let tallies = self.queue.lock().tallies.clone();
         let waiting = tallies.submitters.iter().filter(|(_, tally)| tally.on_workers(Status::Idle) > 0);
         let is_away = |number: usize| {
             if number == 0 { self.is_home_away() } else { pools.get(number).is_some_and(Pool::is_stuck) }
@@ -172,7 +176,8 @@ impl Schedd {
         let settings = self.settings();
         if settings.match_password && pool.capability.as_ref().is_none_or(|(renewal, _)| *renewal <= now) {
             let seconds = settings.update_interval.as_secs().clamp(600, 1 << 24) * 6;
-            let (address, security) = (self.daemon.address(), self.daemon.security());
+            let address = self.daemon.address();
+            let security = self.daemon.security();
             let made = security.negotiator_capability(&address, pool.name(), &*self.daemon, seconds as i64);
             let made = made.inspect_err(|why| warn!("negotiators must authenticate as usual: {why}"));
             pool.capability = Some((now + Duration::from_secs(seconds / 4), made.unwrap_or_default()));

@@ -138,7 +138,8 @@ impl Schedd {
         if request.command() == Command::RELEASE_CLAIM {
             claim.map(|ended| ended.send_replace(true));
         } else {
-            let (seconds, stream) = (self.settings().alive_interval.as_secs() as i64, request.stream()?);
+            let seconds = self.settings().alive_interval.as_secs() as i64;
+            let stream = request.stream()?;
             stream.send(stream.message().int(claim.map_or(-1, |_| seconds))).await?;
         }
         Ok(Then::Close)
@@ -158,7 +159,8 @@ impl Schedd {
 impl Claim {
     /// `None` if there is one with this id, or if its worker could not call in its session.
     fn open(schedd: &Arc<Schedd>, id: &str, startd: Address, slot: Ad, notes: Ad, submitter: Arc<str>) -> Option<Self> {
-        let (id, (sender, ended)) = (Arc::<str>::from(id), watch::channel(false));
+        let id = Arc::<str>::from(id);
+        let (sender, ended) = watch::channel(false);
         match schedd.claims.lock().entry(id.clone()) {
             std::collections::hash_map::Entry::Occupied(_) => return None,
             vacant => vacant.or_insert(sender),
@@ -204,7 +206,8 @@ impl Claim {
     }
 
     async fn pursue(self, job: Taken, victims: Vec<String>) {
-        let (schedd, settings) = (self.schedd.clone(), self.schedd.settings());
+        let schedd = self.schedd.clone();
+        let settings = self.schedd.settings();
         let route = self.slot.string("RemotePool").and_then(|pool| schedd.atlas.route(&pool));
         let settle = |id| route.iter().for_each(|route| route.settle(id));
         let claim = match Box::pin(self.request(&job, victims)).await {
@@ -223,14 +226,16 @@ impl Claim {
             let idle = Duration::from_secs(job.ad.int("KeepClaimIdle").unwrap_or(0).max(0) as u64).min(LONGEST_IDLE);
             let kind = JobKind::of(&job.ad);
             schedd.suspects.lock().note_start(&claim.submitter, &worker, kind, Instant::now());
-            let (id, Aftermath { is_usable, failed_quickly }) = (job.id, Run::start(&claim, job).await);
+            let id = job.id;
+            let Aftermath { is_usable, failed_quickly } = Run::start(&claim, job).await;
             settle(id);
             let terms = schedd.suspicion();
             if failed_quickly
                 .is_some_and(|failed| schedd.suspects.lock().note_run(&claim.submitter, &worker, failed, terms))
                 && schedd.suspects.lock().kinds_that_run_elsewhere(&claim.submitter).contains(&kind)
             {
-                let (submitter, seconds) = (&claim.submitter, terms.lasts.as_secs());
+                let submitter = &claim.submitter;
+                let seconds = terms.lasts.as_secs();
                 warn!(
                     "{worker:?} is set aside for {seconds} s: it fails the jobs of {submitter} at once, and others do not"
                 );
@@ -243,7 +248,8 @@ impl Claim {
     }
 
     async fn await_job(&self, idle: Duration) -> Option<Taken> {
-        let (deadline, mut ended) = (tokio::time::Instant::now() + idle, self.ended.clone());
+        let deadline = tokio::time::Instant::now() + idle;
+        let mut ended = self.ended.clone();
         while !*ended.borrow() {
             let work = self.schedd.signals.work.notified();
             match self.choose(None, false) {
@@ -260,7 +266,8 @@ impl Claim {
 
     /// What is left of a partitionable slot goes to the submitter's next job, without the negotiator.
     fn offer_leftovers(&self, id: &str, slot: Ad) {
-        let (notes, submitter) = (self.notes.edit().remove(LIMITS).build(), self.submitter.clone());
+        let notes = self.notes.edit().remove(LIMITS).build();
+        let submitter = self.submitter.clone();
         let slot = self.adopt(&slot, &notes);
         self.schedd.consider(Offer { id: id.into(), victims: Vec::new(), slot, notes, submitter }, None);
     }

@@ -130,10 +130,8 @@ impl Schedd {
         let access = Access { owner: job.ad.string("Owner").unwrap_or_default().into(), url, keys: [id, secret] };
         let mut fleets = self.fleets.0.lock();
         let dock = self.dock(&mut fleets, &access, || tag[..16].into());
-        let (berth, mut queue) = (
-            Berth { access, fleet: dock.fleet.clone(), launch: None, instance: None, has_joined: false },
-            self.queue.lock(),
-        );
+        let berth = Berth { access, fleet: dock.fleet.clone(), launch: None, instance: None, has_joined: false };
+        let mut queue = self.queue.lock();
         queue.set_claim(job.id, berth.text());
         queue.annotate(job.id, |old, ad| {
             let stale = ["JobCurrentStartDate", "GridJobId", "GridJobStatus", "EC2InstanceName", "EC2StatusReasonCode"];
@@ -152,7 +150,8 @@ impl Schedd {
         tag: impl FnOnce() -> String,
     ) -> &'a mut Dock {
         fleets.entry(access.clone()).or_insert_with(|| {
-            let (fleet, woken) = (tag(), Arc::<Notify>::default());
+            let fleet = tag();
+            let woken = Arc::<Notify>::default();
             self.daemon.spawn(Fleet::new(self.clone(), access.clone(), fleet.clone()).run(woken.clone()));
             Dock { fleet, arrivals: Vec::new(), woken }
         })

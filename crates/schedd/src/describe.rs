@@ -44,8 +44,8 @@ impl Figures {
             all.insert(name.clone(), figures);
         }
         for ((name, far), tally) in &tallies.away {
-            let (sign, (jobs, cores)) =
-                (i64::from(far == pool) - i64::from(pool.is_empty()), pair(tally, Status::Running));
+            let sign = i64::from(far == pool) - i64::from(pool.is_empty());
+            let (jobs, cores) = pair(tally, Status::Running);
             all.entry(name.clone())
                 .and_modify(|it| it.running = (it.running.0 + sign * jobs, it.running.1 + sign * cores));
         }
@@ -61,7 +61,8 @@ impl Figures {
 impl Schedd {
     /// `condor_status -direct`: a query ad in; one message with the ads that meet it out.
     pub(crate) async fn show_ads(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let (query, wants_own) = (request.receive().await?.ad()?, request.command() == Command::QUERY_SCHEDD_ADS);
+        let query = request.receive().await?.ad()?;
+        let wants_own = request.command() == Command::QUERY_SCHEDD_ADS;
         let projection = Projection::parse(&query.string("Projection").unwrap_or_default());
         let ads = off_thread(move || {
             let submitters = Figures::in_pool(&self.queue.lock().tallies, "", |_| true);
@@ -71,7 +72,8 @@ impl Schedd {
             ads.retain(|ad| requirements.iter().all(|it| it.eval(&Context::new(now()).my(ad)).is_true()));
             ads
         });
-        let (ads, stream) = (ads.await, request.stream()?);
+        let ads = ads.await;
+        let stream = request.stream()?;
         let mut message = stream.message();
         ads.iter().for_each(|ad| _ = message.int(1).attributes(projection.of(ad), &Secrets::default()));
         stream.send(message.int(0)).await?;
@@ -79,7 +81,8 @@ impl Schedd {
     }
 
     pub(crate) fn own_ad(&self) -> Ad {
-        let (settings, mut ad) = (self.settings(), self.daemon.describe());
+        let settings = self.settings();
+        let mut ad = self.daemon.describe();
         let (all, submitters, owners, autoclusters, away) = {
             let queue = self.queue.lock();
             let Tallies { all, submitters, users, away, .. } = &queue.tallies;
@@ -111,7 +114,8 @@ impl Schedd {
 
     /// Tools on this host find the schedd by these files.
     pub(crate) fn write_own_ad(&self) {
-        let (settings, address) = (self.settings(), self.daemon.direct_address().to_string());
+        let settings = self.settings();
+        let address = self.daemon.direct_address().to_string();
         let ad = self.own_ad().edit().set("MyAddress", address.as_str()).set("ScheddIpAddr", address.as_str()).build();
         let texts = [
             (&settings.ad_file, ad.to_string()),
@@ -129,7 +133,8 @@ impl Schedd {
     }
 
     pub(crate) fn submitter_ad(&self, name: &str, pool: &str, figures: &Figures) -> Ad {
-        let (mut ad, address) = (Ad::builder(), self.daemon.address().to_string());
+        let mut ad = Ad::builder();
+        let address = self.daemon.address().to_string();
         ad.set("MyType", "Submitter").set("Name", name).set("ScheddName", self.name.as_str()).set("SubmitterTag", pool);
         ad.set("MyAddress", address.as_str()).set("ScheddIpAddr", address.as_str());
         ad.set("Machine", self.daemon.hostname()).set("CondorVersion", VERSION).set("CondorPlatform", PLATFORM);

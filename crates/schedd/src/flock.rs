@@ -63,8 +63,8 @@ impl Reach {
     ) -> bool {
         let mut has_grown = false;
         let next = |submitter: &String| {
-            let (furthest, heard) =
-                (self.furthest(submitter, terms), self.0.get(submitter).map_or(now, |(_, heard)| *heard));
+            let furthest = self.furthest(submitter, terms);
+            let heard = self.0.get(submitter).map_or(now, |(_, heard)| *heard);
             let patience = if furthest == 0 { terms.patience } else { terms.patience.min(FAR_PATIENCE) };
             let is_ignored = (now - heard >= patience || is_away(furthest)) && furthest < terms.pools;
             has_grown |= is_ignored;
@@ -82,7 +82,9 @@ mod tests {
     #[test]
     fn a_rejection_or_silence_leads_one_pool_on_and_an_empty_queue_leads_home() {
         let terms = Terms { pools: 3, least: 0, step: 1, patience: Duration::from_secs(10) };
-        let (mut reach, now, alice) = (Reach::default(), Instant::now(), ["alice".to_owned()]);
+        let mut reach = Reach::default();
+        let now = Instant::now();
+        let alice = ["alice".to_owned()];
         reach.review(alice.iter(), |_| false, terms, now);
         let rounds = [(0, false), (0, true), (0, true), (2, true)];
         assert_eq!(

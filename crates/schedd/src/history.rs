@@ -68,7 +68,8 @@ impl HistoryFile {
     pub(crate) fn append(&self, jobs: &[Ad], now: i64) -> io::Result<()> {
         let failed = |why: io::Error| io::Error::new(why.kind(), format!("{}: {why}", self.path.display()));
         let (file, length) = self.open().map_err(failed)?;
-        let (mut out, mut offset) = (BufWriter::with_capacity(BLOCK as usize, &file), length);
+        let mut out = BufWriter::with_capacity(BLOCK as usize, &file);
+        let mut offset = length;
         let write = |job: &Ad| {
             let is_environment = |name: &eyrie_classad::Name| name.is("Env") || name.is("Environment");
             let mut text =
@@ -203,7 +204,8 @@ mod tests {
 
     #[test]
     fn records_of_any_size_read_the_same_in_both_directions_across_a_rotation() {
-        let (folder, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
+        let folder = tempfile::tempdir().unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
         let history = HistoryFile {
             path: folder.path().join("history"),
             limit: Some(1 << 20),

@@ -68,7 +68,8 @@ impl Schedd {
         if idle.is_empty() || self.is_stopping.load(Relaxed) {
             return Vec::new();
         }
-        let (settings, mut chosen) = (self.settings(), Vec::new());
+        let settings = self.settings();
+        let mut chosen = Vec::new();
         let free =
             statvfs(&settings.spool).map_or(0, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
         let mut own_ad = self.own_ad().edit().set("Disk", (free >> 10) as i64).build();
@@ -123,7 +124,8 @@ impl Schedd {
     }
 
     async fn follow_here(&self, job: &mut Taken, mut process: Process) -> Ending {
-        let (mut told, mut deadline) = (Stop::No, None);
+        let mut told = Stop::No;
+        let mut deadline = None;
         let status = loop {
             told = tokio::select! {
                 status = process.wait() => break status,

@@ -75,11 +75,14 @@ impl Schedd {
                 }
             };
             if requests.is_none() {
-                let (schedd, greeting, submitter, pool) =
-                    (self.clone(), greeting.clone(), submitter.clone(), round.pool.clone());
+                let schedd = self.clone();
+                let greeting = greeting.clone();
+                let submitter = submitter.clone();
+                let pool = round.pool.clone();
                 requests = Some(off_thread(move || schedd.requests(&submitter, &greeting, &pool)).await.into_iter());
             }
-            let (stream, list) = (request.stream()?, Vec::from_iter(requests.iter_mut().flatten().take(most)));
+            let stream = request.stream()?;
+            let list = Vec::from_iter(requests.iter_mut().flatten().take(most));
             for part in list.chunks(MESSAGES_PER_WRITE) {
                 let mut messages = Vec::from_iter(part.iter().map(|_| stream.message()));
                 messages.iter_mut().zip(part).for_each(|(message, ad)| _ = message.command(Command::JOB_INFO).ad(ad));
@@ -107,7 +110,8 @@ impl Schedd {
     }
 
     fn requests(&self, submitter: &str, greeting: &Ad, pool: &str) -> Vec<Ad> {
-        let (is_home, mut journey) = (pool.is_empty(), self.journey(pool));
+        let is_home = pool.is_empty();
+        let mut journey = self.journey(pool);
         let constraint = expression(greeting, "NegotiatorJobConstraint");
         let listed = greeting.string("AutoClusterAttrs").unwrap_or_default();
         let mut names = Vec::from_iter(listed.split([',', ' ']).filter(|name| !name.is_empty()).map(Name::new));
@@ -172,7 +176,8 @@ impl Schedd {
             }
             Command::REJECTED_WITH_REASON => {
                 let text = message.string()?;
-                let (reason, id) = (one_line(text.split('|').next().unwrap_or_default()), text.split('|').nth(2));
+                let reason = one_line(text.split('|').next().unwrap_or_default());
+                let id = text.split('|').nth(2);
                 if let Some(id) = id.and_then(JobId::parse) {
                     let note = |_: &Ad, ad: &mut eyrie_classad::AdBuilder| {
                         ad.set("LastRejMatchReason", reason).set("LastRejMatchTime", now());

@@ -24,7 +24,8 @@ impl Pace {
     }
 
     fn book(&self, Rate { count, every }: Rate, now: Instant) -> Instant {
-        let (mut batch, every) = (self.0.lock(), every.min(Duration::from_secs(86_400)));
+        let mut batch = self.0.lock();
+        let every = every.min(Duration::from_secs(86_400));
         let next = match *batch {
             Some((time, taken)) if now < time + every && taken < count => (time, taken + 1),
             Some((time, _)) if now < time + every => (time + every, 1),
@@ -40,7 +41,9 @@ mod tests {
 
     #[test]
     fn turns_come_in_batches_and_a_quiet_spell_saves_none_up() {
-        let (pace, start, rate) = (Pace::default(), Instant::now(), Rate { count: 2, every: Duration::from_secs(10) });
+        let pace = Pace::default();
+        let start = Instant::now();
+        let rate = Rate { count: 2, every: Duration::from_secs(10) };
         let turns = [0, 0, 0, 1, 1, 100, 100, 100]
             .map(|at| (pace.book(rate, start + Duration::from_secs(at)) - start).as_secs());
         assert_eq!(turns, [0, 0, 10, 10, 20, 100, 100, 110]);

@@ -87,7 +87,8 @@ impl Letter {
         let dagman =
             log("DAGManNodesLog").filter(|_| job.string("DAGManNodesMask").is_none_or(|mask| is_listed(&mask)));
         let mut paths = Vec::from_iter(log("UserLog").into_iter().chain(dagman));
-        let (owner, folder) = (job.string("Owner").unwrap_or_default(), job.string("Iwd").unwrap_or_default());
+        let owner = job.string("Owner").unwrap_or_default();
+        let folder = job.string("Iwd").unwrap_or_default();
         paths.retain(|path| path.len() + folder.len() < 2 * MAX_PATH);
         paths.dedup();
         if paths.is_empty() {
@@ -284,7 +285,8 @@ fn missing(text: &[u8], tail: &[u8]) -> Vec<u8> {
 }
 
 fn events(log: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let (mut start, ends) = (0, memchr::memmem::find_iter(log, "\n...\n").map(|at| at + 1 + END.len()));
+    let mut start = 0;
+    let ends = memchr::memmem::find_iter(log, "\n...\n").map(|at| at + 1 + END.len());
     ends.chain([log.len()]).map(move |end| &log[std::mem::replace(&mut start, end)..end]).filter(|it| !it.is_empty())
 }
 

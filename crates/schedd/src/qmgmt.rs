@@ -88,7 +88,8 @@ impl Schedd {
     pub(crate) async fn manage_queue(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
         let caller = self.settings().access.caller(request.peer());
         let may_write = request.command() == Command::QMGMT_WRITE_CMD;
-        let (real, (transaction, cursor)) = (caller.clone(), Default::default());
+        let real = caller.clone();
+        let (transaction, cursor) = Default::default();
         let token = request.peer().token_attributes();
         let mut session = Session {
             schedd: self,
@@ -107,7 +108,8 @@ impl Schedd {
                 Err(CommandError::Wire(WireError::Closed)) => return Ok(Then::Close),
                 call => call?,
             };
-            let (number, stream) = (call.int()?, request.stream()?);
+            let number = call.int()?;
+            let stream = request.stream()?;
             if number == CLOSE {
                 return Ok(Then::Close);
             }
@@ -173,7 +175,10 @@ impl Session {
             DESTROY_PROC => put(answer, &self.transaction.destroy(key(call)?)),
             DESTROY_CLUSTER => put(answer, &self.transaction.destroy(Key::new(call.int()?, -1))),
             SET | SET_WITH_FLAGS => {
-                let (key, text, name, flags) = (key(call)?, call.string()?, call.string()?, flags(call));
+                let key = key(call)?;
+                let text = call.string()?;
+                let name = call.string()?;
+                let flags = flags(call);
                 let outcome = self.edit(key, &name, Some(&text), flags & ONLY_ASK != 0).await;
                 match flags & NO_ANSWER {
                     0 => put(answer, &outcome),
@@ -181,12 +186,17 @@ impl Session {
                 }
             }
             SET_TIMER => {
-                let (key, name, time) = (key(call)?, call.string()?, now().saturating_add(call.int()?));
+                let key = key(call)?;
+                let name = call.string()?;
+                let time = now().saturating_add(call.int()?);
                 put(answer, &self.edit(key, &name, Some(&time.to_string()), false).await);
             }
             DELETE => put(answer, &self.edit(key(call)?, &call.string()?, None, false).await),
             SET_MATCHES | SET_MATCHES_WITH_FLAGS => {
-                let (constraint, text, name, flags) = (call.string()?, call.string()?, call.string()?, flags(call));
+                let constraint = call.string()?;
+                let text = call.string()?;
+                let name = call.string()?;
+                let flags = flags(call);
                 put(answer, &while_wanted(stream, self.edit_matches(&constraint, &name, &text, flags)).await?);
             }
             COMMIT | COMMIT_WITH_FLAGS => {

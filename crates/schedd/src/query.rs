@@ -23,8 +23,10 @@ const EVENT_TIMEOUT: std::time::Duration = std::time::Duration::from_millis(500)
 
 impl Schedd {
     pub(crate) async fn show_jobs(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let (query, settings) = (request.receive().await?.ad()?, self.settings());
-        let (caller, stream) = (settings.access.caller(request.peer()), request.stream()?);
+        let query = request.receive().await?.ad()?;
+        let settings = self.settings();
+        let caller = settings.access.caller(request.peer());
+        let stream = request.stream()?;
         let wants = |name| query.boolean(name) == Some(true);
         if wants("ProjectionIsGroupBy") || wants("QueryDefaultAutocluster") {
             return refuse(stream, "Eyrie's schedd does not list autoclusters; try `eyrie why idle`").await;
@@ -35,7 +37,8 @@ impl Schedd {
             (true, false) => query.string("Me").map(|name| ("Owner", name.into())),
             (false, _) => None,
         };
-        let (projection, me) = (projection(&query), Arc::new(me));
+        let projection = projection(&query);
+        let me = Arc::new(me);
         let mut scan = self.scan(expression(&query, "Requirements")).on_behalf_of(&caller);
         let mut matched = Tally::default();
         let limit = if wants("NoProcAds") { 0 } else { limit(&query, "LimitResults") };
@@ -44,7 +47,8 @@ impl Schedd {
                 || query.attribute("Projection").is_some_and(|it| it.text().contains(WAITS_UNTIL)));
         let mut with_fresh_events = foldhash::HashSet::default();
         while (matched.total() as usize) < limit {
-            let (me, schedd) = (me.clone(), self.clone());
+            let me = me.clone();
+            let schedd = self.clone();
             let choose = move |mut jobs: Vec<Found>| {
                 jobs.retain(|job| me.iter().all(|(name, me)| job.ad.string(name).as_deref() == Some(me)));
                 jobs.truncate(limit - matched.total() as usize);
@@ -110,7 +114,8 @@ impl Schedd {
         let Some(history) = settings.history.clone() else {
             return refuse(stream, "this schedd keeps no history, since HISTORY is empty").await;
         };
-        let (is_forwards, most_read) = (query.boolean("HistoryReadForwards") == Some(true), limit(&query, "ScanLimit"));
+        let is_forwards = query.boolean("HistoryReadForwards") == Some(true);
+        let most_read = limit(&query, "ScanLimit");
         let [wanted, since] = ["Requirements", "Since"].map(|name| expression(&query, name));
         let holds = |expr: &Expr, job: &Ad| expr.eval(&Context::new(now()).my(job)).is_true();
         let records =
@@ -122,8 +127,11 @@ impl Schedd {
         let mut records =
             records.fuse().map(move |job| job.filter(|job| wanted.as_ref().is_none_or(|it| holds(it, job))));
 
-        let (projection, limit) = (projection(&query), limit(&query, "NumJobMatches"));
-        let (mut read, mut sent, mut message) = (0, 0, stream.message());
+        let projection = projection(&query);
+        let limit = limit(&query, "NumJobMatches");
+        let mut read = 0;
+        let mut sent = 0;
+        let mut message = stream.message();
         let is_streamed = query.boolean("StreamResults") == Some(true);
         if is_streamed {
             let agreed = Ad::builder().set("Owner", 1).set("StreamResults", true).build();

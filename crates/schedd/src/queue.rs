@@ -191,7 +191,8 @@ impl Queue {
         let mut edited = old.edit();
         edit(&old, &mut edited);
         let new = edited.build();
-        let (before, after) = (Status::of(&old), Status::of(&new));
+        let before = Status::of(&old);
+        let after = Status::of(&new);
         let shape = self.unfile(id);
         if before != after || !tally::count_alike(&old, &new) {
             // In this order, so that a submitter's only job does not take its tally along.
@@ -242,7 +243,8 @@ impl Queue {
     /// Takes a job that is idle and that nobody has taken.
     pub(crate) fn take(&mut self, id: JobId) -> Option<Taken> {
         self.jobs.get(&id).filter(|job| self.starts_jobs && job.is_available())?;
-        let (shape, (keeper, stop)) = (self.unfile(id), watch::channel(Stop::No));
+        let shape = self.unfile(id);
+        let (keeper, stop) = watch::channel(Stop::No);
         self.shapes.prune(shape);
         let job = self.jobs.get_mut(&id)?;
         job.keeper = Some(keeper);

@@ -80,7 +80,8 @@ enum Break {
 impl<'a> Run<'a> {
     /// Runs the job to its end, and gives it back.
     pub(crate) async fn start(claim: &'a Claim, job: Taken) -> Aftermath {
-        let (schedd, id) = (&claim.schedd, job.id);
+        let schedd = &claim.schedd;
+        let id = job.id;
         schedd.starts.turn(schedd.settings().starts).await;
         let began = Instant::now();
         let (mut run, stream) = match Box::pin(Self::launch(claim, job)).await {
@@ -100,7 +101,8 @@ impl<'a> Run<'a> {
 
     /// For a job that was running when the schedd stopped.
     pub(crate) async fn resume(claim: &'a Claim, job: Taken) {
-        let (schedd, id) = (&claim.schedd, job.id);
+        let schedd = &claim.schedd;
+        let id = job.id;
         match Box::pin(Self::new(claim, job)).await {
             Ok(mut run) => _ = run.follow(Err(None)).await,
             Err(hold) => schedd.end_run(id, Ending::Failed(hold)),
@@ -126,7 +128,8 @@ impl<'a> Run<'a> {
     }
 
     async fn launch(claim: &'a Claim, mut job: Taken) -> Result<(Self, Stream), (Ending, Aftermath)> {
-        let (schedd, id) = (&claim.schedd, job.id);
+        let schedd = &claim.schedd;
+        let id = job.id;
         let usable = || Aftermath { is_usable: true, failed_quickly: None };
         let refused = |hold| (Ending::Refused(hold), usable());
         // The claim would take a job that is not held again at once.
@@ -229,7 +232,8 @@ impl<'a> Run<'a> {
         // After a failed transfer: its hold, and until when the starter may give its own account for the event log.
         let mut failed: Option<(Hold, Instant)> = None;
         loop {
-            let (told, ferry) = (self.told, self.pass.ferry().clone());
+            let told = self.told;
+            let ferry = self.pass.ferry().clone();
             let step = tokio::select! {
                 biased;
                 Ok(stop) = async { self.stop.wait_for(|stop| *stop > told).await.map(|stop| *stop) } => Err(stop),
@@ -398,7 +402,8 @@ mod tests {
         for (stop, allowed) in
             [(Stop::No, None), (Stop::Gently, Some(TO_STOP_GENTLY)), (Stop::AtOnce, Some(TO_STOP_AT_ONCE))]
         {
-            let ((_keeper, told), start) = (watch::channel(stop), Instant::now());
+            let (_keeper, told) = watch::channel(stop);
+            let start = Instant::now();
             let waited =
                 timeout(2 * TO_STOP_GENTLY, overdue(told, TO_STOP_GENTLY)).await.ok().map(|()| start.elapsed());
             assert_eq!(waited, allowed);

@@ -69,8 +69,8 @@ impl Schedd {
 
     /// It belongs to the job's owner, and the folders above it to the daemon.
     pub(crate) async fn make_spool(&self, id: JobId, job: &Ad) -> Result<(), String> {
-        let (folder, account) =
-            (self.spool_folder(id), self.accounts.find(&job.string("Owner").unwrap_or_default()).await?);
+        let folder = self.spool_folder(id);
+        let account = self.accounts.find(&job.string("Owner").unwrap_or_default()).await?;
         off_thread(move || {
             let make = || {
                 // A submission that was never saved may have left one, under a number that is now another user's.
@@ -92,8 +92,8 @@ impl Schedd {
         if !may_use_spool(job) {
             return;
         }
-        let (folder, account) =
-            (self.spool_folder(id), self.accounts.find(&job.string("Owner").unwrap_or_default()).await);
+        let folder = self.spool_folder(id);
+        let account = self.accounts.find(&job.string("Owner").unwrap_or_default()).await;
         off_thread(move || {
             // The owner may empty it, and only the daemon may then remove it.
             account.iter().for_each(|account| _ = account.act(|| fs::remove_dir_all(&folder)));
@@ -107,8 +107,11 @@ impl Schedd {
 
     /// `SPOOL_JOB_FILES_WITH_PERMS`: a version and a count, the ids, and each job's files in; 1 out.
     pub(crate) async fn take_spooled(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let (caller, mut first) = (self.settings().access.caller(request.peer()), request.receive().await?);
-        let (version, count, mut ids) = (Version::parse(&first.string()?), first.int()?, request.receive().await?);
+        let caller = self.settings().access.caller(request.peer());
+        let mut first = request.receive().await?;
+        let version = Version::parse(&first.string()?);
+        let count = first.int()?;
+        let mut ids = request.receive().await?;
         let mut jobs = Vec::new();
         for _ in 0..count {
             let id = JobId::new(ids.int()?, ids.int()?).unwrap_or_default();
@@ -121,7 +124,8 @@ impl Schedd {
                 job.ok_or_else(|| CommandError::Refused(format!("job {id} is not waiting for this user's files")))?,
             ));
         }
-        let (mut stream, started) = (request.into_lasting_stream()?, now());
+        let mut stream = request.into_lasting_stream()?;
+        let started = now();
         for (id, job) in &jobs {
             if let Err(why) = self.move_spooled(&mut stream, (*id, job), version, true).await {
                 let mut queue = self.queue.lock();
@@ -142,13 +146,16 @@ impl Schedd {
 
     /// `TRANSFER_DATA_WITH_PERMS`: a version and a constraint in; a count, and each job's ad and files out; 1 in.
     pub(crate) async fn give_spooled(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let (caller, mut first) = (self.settings().access.caller(request.peer()), request.receive().await?);
-        let (version, constraint) = (Version::parse(&first.string()?), Expr::parse(&first.string()?));
+        let caller = self.settings().access.caller(request.peer());
+        let mut first = request.receive().await?;
+        let version = Version::parse(&first.string()?);
+        let constraint = Expr::parse(&first.string()?);
         let constraint =
             constraint.map_err(|why| CommandError::Refused(format!("its constraint does not parse: {why}")))?;
         let mut jobs = self.scan(Some(constraint)).on_behalf_of(&caller).all().await;
         jobs.retain(|job| caller.may_change(&job.ad));
-        let (mut stream, started) = (request.into_lasting_stream()?, now());
+        let mut stream = request.into_lasting_stream()?;
+        let started = now();
         stream.send(stream.message().int(jobs.len() as i64)).await?;
         for job in &jobs {
             stream.send(stream.message().ad(&job.ad)).await?;
@@ -175,7 +182,8 @@ impl Schedd {
         let account = self.accounts.find(&owner).await.map_err(CommandError::Refused)?;
         let sandbox = self.sandbox(id, job, account);
         let own_name = &self.daemon.hostname();
-        let (peer_version, progress) = (version.unwrap_or_default(), &mut drop);
+        let peer_version = version.unwrap_or_default();
+        let progress = &mut drop;
         let terms = Terms { queue: &self.transfers, link: None, peer_version, peer_name: &owner, own_name, progress };
         let moved = if is_input {
             sandbox.receive_spooled(stream, terms).await

@@ -155,7 +155,8 @@ mod tests {
 
     #[test]
     fn a_worker_is_blamed_only_while_others_do_well_and_only_for_that_submitter() {
-        let (mut suspects, now) = (Suspects::default(), Instant::now());
+        let mut suspects = Suspects::default();
+        let now = Instant::now();
         let terms = Terms { failures: 3, lasts: Duration::from_secs(600), now };
         ["bad", "good"].iter().for_each(|worker| suspects.note_claim("alice", worker, true, now));
         assert_eq!([(); 4].map(|()| suspects.note_run("alice", "bad", true, terms)), [false, false, true, false]);

@@ -40,7 +40,8 @@ impl List {
     /// Also gives what is wrong with each entry that was left out. With `pool_alias`, `condor@` and
     /// `condor_pool@` stand for each other: the pool password's identity was renamed in 23.9.
     pub(crate) fn parse(knob: &str, words: &[String], denies: bool, pool_alias: bool) -> (Self, Vec<String>) {
-        let (mut entries, mut problems) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut problems = Vec::new();
         for word in words {
             let lower = word.to_ascii_lowercase();
             let (user, host) = split(&lower);

@@ -20,7 +20,9 @@ impl Security {
 
     /// `by_policy`: the connection must also be as strong as the level's `SEC_*` demand.
     pub(crate) async fn decide(&self, peer: &Peer, levels: &[Level], by_policy: bool) -> Result<(), Denied> {
-        let (settings, mut names, mut refusal) = (self.settings(), None::<Arc<[String]>>, None);
+        let settings = self.settings();
+        let mut names = None::<Arc<[String]>>;
+        let mut refusal = None;
         if settings.tokens.revokes(&peer.identity, (self.clock)()) {
             return Err(Denied::Revoked { user: peer.user().into() });
         }
@@ -59,7 +61,8 @@ impl Settings {
 
     /// Whether the connection is as strong as this level's policy demands. It may have been made for another.
     pub(crate) fn suffices(&self, peer: &Peer, level: Level) -> Result<(), Denied> {
-        let (policy, proof) = (self.policy(level)?, peer.identity.proof);
+        let policy = self.policy(level)?;
+        let proof = peer.identity.proof;
         let required = |need| need == Need::Required;
         let what = match proof {
             Proof::None if required(policy.authentication) => "authentication",

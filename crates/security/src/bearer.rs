@@ -29,7 +29,8 @@ impl BearerError {
 impl Security {
     /// Its scopes and the lists for READ apply. `SEC_READ_*` do not, since they describe HTCondor's own protocol.
     pub async fn let_bearer_read(&self, token: &str, from: SocketAddr) -> Result<(), BearerError> {
-        let (settings, now) = (self.settings(), (self.clock)());
+        let settings = self.settings();
+        let now = (self.clock)();
         let (public, shown) = token.rsplit_once('.').ok_or(TokenError::Malformed)?;
         let (claims, signature) = settings.tokens.verify(public, &*settings.keyring.fresh_keys(now).await, now)?;
         if !decode(shown).is_some_and(|shown| same(&shown, &signature)) {

@@ -109,7 +109,8 @@ fn host(alias: &str, key: &PKey<Private>, ca: &X509, ca_key: &PKey<Private>) -> 
 }
 
 pub(crate) fn draft(subject: &X509Name, key: &PKey<Private>, days: u32) -> Result<X509Builder, ErrorStack> {
-    let (mut certificate, mut serial) = (X509::builder()?, BigNum::new()?);
+    let mut certificate = X509::builder()?;
+    let mut serial = BigNum::new()?;
     serial.rand(64, MsbOption::ONE, false)?;
     certificate.set_version(2)?;
     certificate.set_serial_number(&*serial.to_asn1_integer()?)?;

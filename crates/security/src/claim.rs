@@ -162,7 +162,8 @@ impl Security {
     }
 
     fn expect_schedd(&self, claim: &ClaimId, expires: i64) -> Result<(), SecurityError> {
-        let (granted, own) = (Levels::of([Level::Daemon]), Some(claim.session.as_str().into()));
+        let granted = Levels::of([Level::Daemon]);
+        let own = Some(claim.session.as_str().into());
         let identity = Identity { granted, claim: own, ..Identity::new("submit-side@matchsession", Proof::Match) };
         let session = Session { expires, ..claim.session(identity, Level::Daemon, &self.settings())? };
         self.incoming.insert_claim(session)?;
@@ -176,7 +177,8 @@ impl Security {
         commands: &impl Commands,
         seconds: i64,
     ) -> Result<String, SecurityError> {
-        let (granted, now) = (Levels::of([level]), (self.clock)());
+        let granted = Levels::of([level]);
+        let now = (self.clock)();
         let valid =
             crate::server::valid_commands(commands, |_, levels| levels.iter().any(|level| granted.contains(*level)));
         let claim = ClaimId {

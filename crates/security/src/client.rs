@@ -110,8 +110,11 @@ impl Security {
         command: Command,
         on_behalf_of: Option<Command>,
     ) -> Result<Peer, SecurityError> {
-        let (settings, now, exchange) = (self.settings(), (self.clock)(), KeyExchange::new()?);
-        let (policy, mut request) = (client_policy(&settings)?, introduction(to, command));
+        let settings = self.settings();
+        let now = (self.clock)();
+        let exchange = KeyExchange::new()?;
+        let policy = client_policy(&settings)?;
+        let mut request = introduction(to, command);
         policy.write_request(&mut request);
         request.set("NewSession", "YES").set("NegotiatedSession", true).set("Enact", "NO");
         request.set("ECDHPublicKey", exchange.public()?).set("TrustDomain", settings.tokens.issuer());

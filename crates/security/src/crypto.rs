@@ -38,12 +38,15 @@ impl KeyExchange {
     }
 
     pub(crate) fn finish(&self, theirs: &str) -> Result<[u8; 32], SecurityError> {
-        let (curve, mut scratch) = (self.0.group(), BigNumContext::new()?);
+        let curve = self.0.group();
+        let mut scratch = BigNumContext::new()?;
         let bytes = BASE64_STANDARD.decode(theirs.trim()).ok().filter(|bytes| bytes.len() == 65);
         // Decoding checks that the point is on the curve, which for P-256 is all there is to check.
         let point = bytes.and_then(|bytes| EcPoint::from_bytes(curve, &bytes, &mut scratch).ok());
         let point = point.ok_or_else(|| SecurityError::Policy("the peer's ECDH key is not a P-256 point".into()))?;
-        let (mut shared, mut x, mut y) = (EcPoint::new(curve)?, BigNum::new()?, BigNum::new()?);
+        let mut shared = EcPoint::new(curve)?;
+        let mut x = BigNum::new()?;
+        let mut y = BigNum::new()?;
         shared.mul2(curve, &point, self.0.private_key(), &mut scratch)?;
         shared.affine_coordinates(curve, &mut x, &mut y, &mut scratch)?;
         Ok(session_key(&x.to_vec_padded(32)?))

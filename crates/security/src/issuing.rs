@@ -105,7 +105,8 @@ impl Security {
         mut payload: Message,
         peer: &Peer,
     ) -> Result<Vec<Ad>, WireError> {
-        let (asked, mut last) = (plain_ad(&mut payload)?, Ad::builder());
+        let asked = plain_ad(&mut payload)?;
+        let mut last = Ad::builder();
         match self.token_answers(command, &asked, peer).await {
             Ok(answers) => return Ok(answers),
             Err(why) => {
@@ -117,7 +118,8 @@ impl Security {
     }
 
     pub(crate) async fn token_answers(&self, command: Command, asked: &Ad, peer: &Peer) -> Result<Vec<Ad>, Refusal> {
-        let (settings, now) = (self.settings(), (self.clock)());
+        let settings = self.settings();
+        let now = (self.clock)();
         // Anyone may ask, but only over a connection that is as strong as DAEMON's policy demands.
         if command != Command::DC_AUTO_APPROVE_TOKEN_REQUEST && settings.suffices(peer, Level::Daemon).is_err() {
             return Err(Refusal::Needs("the authentication and encryption of SEC_DAEMON_*"));
@@ -151,7 +153,8 @@ impl Security {
 impl Settings {
     /// A token that can do no more, and for no longer, than the login that asks for it.
     fn fetch(&self, asked: &Ad, peer: &Peer, now: i64) -> Result<String, Refusal> {
-        let (issuing, identity) = (&self.issuing, &*peer.identity);
+        let issuing = &self.issuing;
+        let identity = &*peer.identity;
         if !issuing.allows_fetch {
             return Err(Refusal::Disabled("SEC_ENABLE_TOKEN_FETCH"));
         }

@@ -80,7 +80,8 @@ impl Keyring {
         if let Some(keys) = self.cached(now) {
             return keys;
         }
-        let (_turn, keyring) = (self.reading.lock().await, self.clone());
+        let _turn = self.reading.lock().await;
+        let keyring = self.clone();
         tokio::task::spawn_blocking(move || keyring.keys(now)).await.unwrap_or_else(|_| self.keys(now))
     }
 

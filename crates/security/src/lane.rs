@@ -91,7 +91,8 @@ mod tests {
     fn storm<F: Future<Output = ()> + Send + 'static>(handshake: impl Fn() -> F) -> JoinSet<Option<()>> {
         let lane = Arc::new(Lane::new(1));
         let start = |_| {
-            let (lane, work) = (lane.clone(), handshake());
+            let lane = lane.clone();
+            let work = handshake();
             async move { lane.run(DAY, pin!(work)).await }
         };
         (0..STORM).map(start).collect()

@@ -73,7 +73,8 @@ impl Security {
 
     /// Sessions and connections stay, and face the new settings with their next command.
     pub fn reconfigure(&self, settings: Settings) {
-        let (settings, now) = (Arc::new(settings), (self.clock)());
+        let settings = Arc::new(settings);
+        let now = (self.clock)();
         *self.settings.write() = settings.clone();
         self.incoming.retain(|session| !settings.tokens.revokes(&session.identity, now));
         self.outgoing.retain(|_| false);
@@ -106,7 +107,8 @@ impl Security {
 
     /// Signs an IDTOKEN with one of this host's keys.
     pub fn mint(&self, grant: &Grant) -> Result<String, TokenError> {
-        let (settings, now) = (self.settings(), (self.clock)());
+        let settings = self.settings();
+        let now = (self.clock)();
         settings.tokens.mint(grant, &settings.keyring.keys(now), now)
     }
 

@@ -213,7 +213,8 @@ fn field(text: &str) -> (String, &str) {
 }
 
 fn quoted(text: &str, end: char) -> (String, &str) {
-    let (mut inner, mut rest) = (String::new(), text.chars());
+    let mut inner = String::new();
+    let mut rest = text.chars();
     while let Some(next) = rest.next().filter(|next| *next != end) {
         let escaped = rest.as_str().starts_with([end, '\\']) && next == '\\';
         inner.extend(if escaped { rest.next() } else { Some(next) });

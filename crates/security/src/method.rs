@@ -100,7 +100,8 @@ impl Attempt<'_> {
         terms: &Terms,
         us: &Endpoint<'_>,
     ) -> Result<Identity, SecurityError> {
-        let (mut left, mut failures) = (terms.methods.clone(), Vec::new());
+        let mut left = terms.methods.clone();
+        let mut failures = Vec::new();
         loop {
             // A client that finds our proof wrong may just hang up; the cause is in the failures so far.
             let offered = match stream.receive().await {
@@ -138,7 +139,8 @@ impl Attempt<'_> {
         terms: &Terms,
         server: &Server<'_>,
     ) -> Result<Identity, SecurityError> {
-        let (mut left, mut failures) = (terms.methods.clone(), Vec::new());
+        let mut left = terms.methods.clone();
+        let mut failures = Vec::new();
         loop {
             stream.send(stream.message().int(left.iter().fold(0, |bits, method| bits | method.bit()))).await?;
             let chosen = stream.receive().await?.int()?;

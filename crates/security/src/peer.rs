@@ -53,7 +53,8 @@ pub(crate) enum Proof {
 impl Peer {
     /// A peer that sent a bare command, and so has proved nothing.
     pub(crate) fn stranger(socket: SocketAddr) -> Self {
-        let (identity, version) = (Arc::new(Identity::unknown()), Version::default());
+        let identity = Arc::new(Identity::unknown());
+        let version = Version::default();
         Self {
             socket,
             is_relayed: false,

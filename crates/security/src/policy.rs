@@ -124,7 +124,8 @@ impl Policy {
             Some(theirs) => (theirs, self.authentication),
             None => (need("Authentication").unwrap_or(Need::Never), self.authentication_for_old_peers()),
         };
-        let (methods, ciphers) = (methods_in(request, "AuthMethods"), ciphers_in(request, "CryptoMethods"));
+        let methods = methods_in(request, "AuthMethods");
+        let ciphers = ciphers_in(request, "CryptoMethods");
         let lease = request.int("SessionLease").filter(|lease| *lease > 0);
         let mut terms = Terms {
             authenticate: theirs.agree(ours, "AUTHENTICATION")?,

@@ -107,8 +107,10 @@ impl Settings {
 
     /// How a peer with no secret at all gets this level from any address, and the cure.
     fn way_for_anyone(&self, level: Level) -> Option<(String, String)> {
-        let (rules, policy) = (self.rules(level), self.policy(level).ok()?);
-        let (list, methods) = (&rules.allow.knob, &rules.methods_knob);
+        let rules = self.rules(level);
+        let policy = self.policy(level).ok()?;
+        let list = &rules.allow.knob;
+        let methods = &rules.methods_knob;
         let is_in = |user: &str| rules.allow.lists_everywhere(Some(user)) && !rules.deny.lists_everywhere(Some(user));
         let offers = |method| policy.authentication != Need::Never && policy.methods.contains(&method);
         let is_in_by = |method, name: &str, unmapped: &str| {

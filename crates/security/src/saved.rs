@@ -43,11 +43,13 @@ impl Security {
     ///
     /// One that is too weak must go, and not merely be denied: its client would keep trying it.
     pub fn restore_sessions(&self, saved: SavedSessions) -> (usize, BTreeMap<&'static str, usize>) {
-        let (mut restored, mut refused) = (0, BTreeMap::new());
+        let mut restored = 0;
+        let mut refused = BTreeMap::new();
         if saved.0.is_empty() {
             return (restored, refused);
         }
-        let (settings, now) = (self.settings(), (self.clock)());
+        let settings = self.settings();
+        let now = (self.clock)();
         let keys = settings.keyring.keys(now);
         if saved.0.iter().any(|session| session.identity.proof == Proof::Method(Method::Ssl)) {
             settings.tls.server.read_authorities();
@@ -95,7 +97,8 @@ impl Settings {
 
     /// `None` if the secret is gone.
     fn seal(&self, session: &Session, keys: &Keys) -> Option<u64> {
-        let (Identity { proof, token, .. }, mut digest) = (&*session.identity, Sha256::new());
+        let Identity { proof, token, .. } = &*session.identity;
+        let mut digest = Sha256::new();
         digest.update(session.id.as_bytes());
         match proof {
             Proof::None | Proof::Match | Proof::Family => {}
@@ -189,14 +192,16 @@ impl Hash for SavedSessions {
 
 fn read_session(input: &mut ArchiveReader) -> io::Result<Session> {
     let unknown = || ArchiveReader::damaged("a session with an unknown method, cipher or level");
-    let (id, user) = (input.text()?.into(), input.text()?.to_owned());
+    let id = input.text()?.into();
+    let user = input.text()?.to_owned();
     let proof = match input.text()? {
         "" => Proof::None,
         method => Proof::Method(Method::parse(method).ok_or_else(unknown)?),
     };
     let token = input.flag()?.then(|| Claims::read(input)).transpose()?;
     let mut part = || input.at_most(u16::MAX.into()).map(|part| part as u16);
-    let (version, mut keys) = (Version(part()?, part()?, part()?), Vec::new());
+    let version = Version(part()?, part()?, part()?);
+    let mut keys = Vec::new();
     for _ in 0..input.at_most(3)? {
         keys.push(Key::new(Cipher::parse(input.text()?).ok_or_else(unknown)?, input.bytes()?));
     }

@@ -115,7 +115,8 @@ mod tests {
         let config = format!("CERTIFICATE_MAPFILE = {}\nSCITOKENS_SERVER_AUDIENCE = cm", map.path().display());
         let settings = Settings::read(&Config::load(&Source::text(&config), "COLLECTOR", None).unwrap()).unwrap();
         let rsa = openssl::rsa::Rsa::generate(2048).unwrap();
-        let (n, e) = (BASE64.encode(rsa.n().to_vec()), BASE64.encode(rsa.e().to_vec()));
+        let n = BASE64.encode(rsa.n().to_vec());
+        let e = BASE64.encode(rsa.e().to_vec());
         let keys = [key::PublicKey::parse(&json!({"kty": "RSA", "kid": "one", "n": n, "e": e})).unwrap()];
         let private = PKey::from_rsa(rsa).unwrap();
 

@@ -115,7 +115,8 @@ impl Security {
             Some(id) => Some(self.find_session(id).await?.ok_or(SecurityError::UnknownSession)?),
             None => None,
         };
-        let (encrypted, signed) = (datagram.is_encrypted(), datagram.is_signed());
+        let encrypted = datagram.is_encrypted();
+        let signed = datagram.is_signed();
         let mut message = datagram.open(keyed.as_ref().and_then(|session| session.udp_key(cipher)))?;
         let command = message.command()?;
         if command != Command::DC_AUTHENTICATE {
@@ -180,7 +181,8 @@ impl Security {
         us: &Endpoint<'_>,
         commands: &impl Commands,
     ) -> Result<Peer, SecurityError> {
-        let (settings, now) = (self.settings(), (self.clock)());
+        let settings = self.settings();
+        let now = (self.clock)();
         let terms = settings.terms(request, command, levels[0], now).await?;
         let mut decision = Ad::builder();
         terms.write(&mut decision);

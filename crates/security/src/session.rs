@@ -84,7 +84,8 @@ impl Session {
 
     pub(crate) fn peer(&self, socket: SocketAddr, protection: Option<&Protection>) -> Peer {
         let (encrypted, signed) = protection.map_or((false, false), |p| (p.encrypts(), p.signs()));
-        let (identity, version) = (self.identity.clone(), self.version);
+        let identity = self.identity.clone();
+        let version = self.version;
         Peer { socket, is_relayed: false, identity, version, in_session: true, encrypted, signed, listens_at: None }
     }
 

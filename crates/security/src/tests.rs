@@ -97,7 +97,8 @@ fn call_by(
     claim: Option<&ClaimId>,
     is_relayed: bool,
 ) -> Result<Peer, String> {
-    let ((near, far), address) = (tokio::io::duplex(1 << 16), Address::of(socket(), &[]).with("alias", "cm.test"));
+    let (near, far) = tokio::io::duplex(1 << 16);
+    let address = Address::of(socket(), &[]).with("alias", "cm.test");
     let calling = async {
         let mut stream = Stream::new(near, Duration::from_secs(60));
         client
@@ -113,8 +114,8 @@ fn call_by(
     };
     let serving = async {
         let mut stream = Stream::new(far, Duration::from_secs(60));
-        let (mut first, us) =
-            (stream.receive().await?, Endpoint { socket: socket(), sock: None, address: &address, is_relayed });
+        let mut first = stream.receive().await?;
+        let us = Endpoint { socket: socket(), sock: None, address: &address, is_relayed };
         let accepted =
             server.security.accept(&mut stream, (first.command()?, first), socket(), &us, &Table).await?.unwrap();
         let mut payload = match accepted.payload {
@@ -241,7 +242,8 @@ fn open_connections_and_sessions_face_a_new_config() {
 
 #[test]
 fn a_capability_opens_a_session_only_with_its_secret() {
-    let (server, client) = (Host::new(BY_TOKEN), Host::new(""));
+    let server = Host::new(BY_TOKEN);
+    let client = Host::new("");
     let secrets = server.security.admin_capability(&Address::of(socket(), &[]), &Table, 60).unwrap();
     let text = secrets.expose("_condor_PrivRemoteAdminCapability").unwrap();
     let claim = ClaimId::parse(&text).unwrap();
@@ -254,7 +256,8 @@ fn a_capability_opens_a_session_only_with_its_secret() {
 #[test]
 fn a_datagram_needs_its_sessions_key() {
     let server = Host::new(BY_TOKEN);
-    let (client, address) = (server.trusted(BY_TOKEN), Address::of(socket(), &[]).with("alias", "cm.test"));
+    let client = server.trusted(BY_TOKEN);
+    let address = Address::of(socket(), &[]).with("alias", "cm.test");
     call(&client, &server, WRITE, None).unwrap();
     let accept = |packet: &[u8]| {
         let datagram = Reassembler::default().take(packet, socket(), std::time::Instant::now()).unwrap().unwrap();

@@ -182,7 +182,8 @@ impl Knobs {
     }
 
     fn context(&self, now: i64) -> Result<SslContext, Box<dyn Error>> {
-        let (credential, store) = (self.credential(now)?, self.trust.store()?);
+        let credential = self.credential(now)?;
+        let store = self.trust.store()?;
         let mut context = SslContext::builder(SslMethod::tls())?;
         context.set_min_proto_version(Some(SslVersion::TLS1_2))?;
         // TLS is dropped once it has named the peer, so nothing is ever resumed.

@@ -154,7 +154,8 @@ impl Claims {
     pub(crate) fn parse_with_payload(public: &str) -> Option<(Self, Json)> {
         let json = |part| serde_json::from_slice::<Json>(&decode(part)?).ok();
         let (header, payload) = public.split_once('.')?;
-        let (header, payload) = (json(header)?, json(payload)?);
+        let header = json(header)?;
+        let payload = json(payload)?;
         let mut all = Ad::builder();
         for (name, claim) in payload.as_object()? {
             let number = || claim.as_i64().map(Value::from).or(claim.as_f64().map(Value::from));
@@ -196,7 +197,9 @@ impl Claims {
     }
 
     pub(crate) fn read(input: &mut ArchiveReader) -> std::io::Result<Self> {
-        let (key, algorithm, all) = (input.text()?.into(), input.text()?.into(), input.ad()?);
+        let key = input.text()?.into();
+        let algorithm = input.text()?.into();
+        let all = input.ad()?;
         let names = if input.flag()? { Some(input.text()?) } else { None };
         let scopes = names.map(|names| Levels::of(names.split(',').filter_map(Level::parse)));
         Ok(Self { key, algorithm, scopes, all })

@@ -76,7 +76,9 @@ impl Startd {
 
     /// `DRAIN_JOBS` and `CANCEL_DRAIN_JOBS`: an ad each way.
     pub(crate) async fn drain(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let (command, ad, mut answer) = (note(&request), request.receive().await?.ad()?, Ad::builder());
+        let command = note(&request);
+        let ad = request.receive().await?.ad()?;
+        let mut answer = Ad::builder();
         let expr = |name| ad.attribute(name).and_then(|it| eyrie_classad::Expr::parse(it.text()).ok());
         let outcome = if command == C::CANCEL_DRAIN_JOBS {
             self.with(|machine| machine.cancel_drain(&ad.string("RequestID").unwrap_or_default()))

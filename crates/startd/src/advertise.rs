@@ -18,8 +18,10 @@ const FIRST_REJOIN: Duration = Duration::from_secs(2);
 
 impl Startd {
     pub(crate) async fn keep_advertising(self: Arc<Self>) {
-        let (mut moves, mut refresh) = (self.daemon.moves(), Instant::now());
-        let (mut rejoin, mut hung_up) = (FIRST_REJOIN, Instant::now());
+        let mut moves = self.daemon.moves();
+        let mut refresh = Instant::now();
+        let mut rejoin = FIRST_REJOIN;
+        let mut hung_up = Instant::now();
         if self.settings().has_broker {
             // A match at an address without its broker would only fail.
             let _ = timeout(REGISTERING, async { moves.wait_for(|address| address.is_hidden()).await.is_ok() }).await;
@@ -52,7 +54,8 @@ impl Startd {
 
     pub(crate) fn withdraw(&self) {
         let mut machine = self.machine.lock();
-        let (gone, slots) = (std::mem::take(&mut machine.news.gone), std::mem::take(&mut machine.slots));
+        let gone = std::mem::take(&mut machine.news.gone);
+        let slots = std::mem::take(&mut machine.slots);
         gone.iter().chain(slots.values().map(|slot| &slot.name)).for_each(|name| self.invalidate("Machine", name));
         self.invalidate("StartD", &machine.name);
     }

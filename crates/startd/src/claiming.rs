@@ -30,8 +30,10 @@ impl Startd {
     /// `REQUEST_CLAIM`: a claim id, a job, the schedd's address and the claims to preempt in; the slot, and what is left of
     /// the one that it was carved from, out.
     pub(crate) async fn request_claim(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let (mut message, from) = (request.receive().await?, request.peer().socket().ip());
-        let (ticket, job) = (Id::new(&message.secret()?), message.ad()?);
+        let mut message = request.receive().await?;
+        let from = request.peer().socket().ip();
+        let ticket = Id::new(&message.secret()?);
+        let job = message.ad()?;
         let schedd = Address::parse(&message.string()?).map_err(|_| WireError::Missing("the schedd's address"))?;
         let application =
             Application { job: job.clone(), schedd, from: request.peer().ip(), alive_interval: message.int()? };
@@ -57,7 +59,8 @@ impl Startd {
                 }
             }
         };
-        let (granted, mut answer) = (granted.await, stream.message());
+        let granted = granted.await;
+        let mut answer = stream.message();
         match &granted {
             Ok(id) => describe_grant(&self.machine.lock(), *id, &ticket, &job, &mut answer),
             Err(why) => {
@@ -74,7 +77,8 @@ impl Startd {
 
     /// `ACTIVATE_CLAIM`: a claim id and a job in; yes or no out. The job's calls to its schedd then use the connection.
     pub(crate) async fn activate_claim(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let (mut message, peer) = (request.receive().await?, request.peer().clone());
+        let mut message = request.receive().await?;
+        let peer = request.peer().clone();
         let (ticket, _, job) = (Id::new(&message.secret()?), message.int()?, message.ad()?);
         let mut stream = request.into_lasting_stream()?;
         let is_leaving = |machine: &Machine| {
@@ -85,8 +89,9 @@ impl Startd {
         };
         self.until(CLEARING_UP, |machine| (!is_leaving(machine)).then_some(())).await;
 
-        let (orders, usage, (returns, returned)) =
-            (watch::Sender::new(Order::Run), watch::Sender::new(Ad::default()), mpsc::channel(1));
+        let orders = watch::Sender::new(Order::Run);
+        let usage = watch::Sender::new(Ad::default());
+        let (returns, returned) = mpsc::channel(1);
         let running = || Running::new(orders.clone(), usage.subscribe(), returns, now());
         let folder = scratch::new_path(&self.execute);
         let activated = self.with(|machine| {
@@ -134,8 +139,8 @@ impl Startd {
 
     /// `DEACTIVATE_CLAIM`: a claim id in; whether it will take another job out. A job that it still has must leave.
     pub(crate) async fn deactivate_claim(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let (ticket, cause) =
-            (Id::new(&request.receive().await?.secret()?), Cause::new(code::DEACTIVATED, "Claim deactivated"));
+        let ticket = Id::new(&request.receive().await?.secret()?);
+        let cause = Cause::new(code::DEACTIVATED, "Claim deactivated");
         let order =
             if request.command() == Command::DEACTIVATE_CLAIM { Order::Vacate(cause) } else { Order::Kill(cause) };
         let is_open = self.with(|machine| {
@@ -152,7 +157,8 @@ impl Startd {
 
     /// The commands that are a claim id, and have no answer.
     pub(crate) async fn hear_of_claim(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let (ticket, command) = (Id::new(&request.receive().await?.secret()?), request.command());
+        let ticket = Id::new(&request.receive().await?.secret()?);
+        let command = request.command();
         self.with(|machine| match command {
             Command::RELEASE_CLAIM => machine.release(&ticket),
             Command::MATCH_INFO => machine.note_match(&ticket),
@@ -172,8 +178,10 @@ impl Startd {
 
     /// `CA_CMD`: an ad each way. A schedd asks where its job's starter is, which is here, and then gives it a new connection.
     pub(crate) async fn find_job_again(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        let ((ad, secrets), peer) = (request.receive().await?.ad_with_secrets()?, request.peer().clone());
-        let (command, mut stream) = (ad.string("Command").unwrap_or_default(), request.into_lasting_stream()?);
+        let (ad, secrets) = request.receive().await?.ad_with_secrets()?;
+        let peer = request.peer().clone();
+        let command = ad.string("Command").unwrap_or_default();
+        let mut stream = request.into_lasting_stream()?;
         let found = self.with(|machine| {
             let id = match &*command {
                 "CA_LOCATE_STARTER" => machine.holding(&Id::new(&secrets.expose("ClaimId")?)).filter(|id| {

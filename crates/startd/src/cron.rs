@@ -93,7 +93,8 @@ impl Startd {
     pub(crate) async fn keep_running(self: Arc<Self>, job: Job) {
         let period = job.period.max(Duration::from_secs(1));
         loop {
-            let (began, allowed) = (Instant::now(), if job.is_killed { period } else { Duration::MAX });
+            let began = Instant::now();
+            let allowed = if job.is_killed { period } else { Duration::MAX };
             let outcome = timeout(allowed, self.run_once(&job)).await.unwrap_or(Err("it outlasted its period".into()));
             outcome.unwrap_or_else(|why| {
                 warn!("the cron job {} failed, and its attributes stay as they were: {why}", job.name)
@@ -112,8 +113,9 @@ impl Startd {
         launch.environment.extend(own_environment().chain(job.environment.clone()));
         let (mut process, output) = self.launcher.launch_with_output(launch).await.map_err(|cause| cause.text)?;
         let read = async {
-            let (mut output, mut ad, mut line) =
-                (BufReader::new(output).take(MAX_OUTPUT), None::<AdBuilder>, Vec::new());
+            let mut output = BufReader::new(output).take(MAX_OUTPUT);
+            let mut ad = None::<AdBuilder>;
+            let mut line = Vec::new();
             while output.read_until(b'\n', &mut line).await.map_err(|why| why.to_string())? > 0 {
                 let text = text_from_bytes(&line).trim_start_matches('\u{feff}').trim().to_owned();
                 line.clear();

@@ -86,7 +86,8 @@ impl Layout {
             Share::Fraction(part) => Some(((total.0[at].amount as f64 * part + 1e-6) as i64).max((at == 0).into())),
         };
         let even_part = |at: usize| {
-            let (mut left, mut takers) = (total.0[at].amount, 0);
+            let mut left = total.0[at].amount;
+            let mut takers = 0;
             for kind in &kinds {
                 match exact(kind.shares[at], at) {
                     Some(amount) => left = left.saturating_sub(amount.saturating_mul(kind.count as i64)),
@@ -95,7 +96,8 @@ impl Layout {
             }
             (left / takers.max(1)).max((at == 0).into())
         };
-        let (mut left, mut slots) = (total.clone(), Vec::new());
+        let mut left = total.clone();
+        let mut slots = Vec::new();
         for kind in &kinds {
             let amount = |(at, share): (usize, &Share)| exact(*share, at).unwrap_or_else(|| even_part(at));
             let mut amounts = Vec::from_iter(kind.shares.iter().enumerate().map(amount));
@@ -207,7 +209,8 @@ fn total(config: &Config, disk: i64) -> Result<Assets, BadKnob> {
 }
 
 fn kinds(config: &Config, total: &Assets) -> Result<Vec<Kind>, BadKnob> {
-    let (mut kinds, mut room) = (Vec::new(), MAX_SLOTS);
+    let mut kinds = Vec::new();
+    let mut room = MAX_SLOTS;
     let mut count = |knob: &str| {
         let count = config.optional::<usize>(knob)?.unwrap_or(0);
         room =
@@ -215,7 +218,8 @@ fn kinds(config: &Config, total: &Assets) -> Result<Vec<Kind>, BadKnob> {
         Ok(count)
     };
     for number in 1..=config.optional("MAX_SLOT_TYPES")?.unwrap_or(10).min(MAX_TYPES) {
-        let (count, knob) = (count(&format!("NUM_SLOTS_TYPE_{number}"))?, format!("SLOT_TYPE_{number}"));
+        let count = count(&format!("NUM_SLOTS_TYPE_{number}"))?;
+        let knob = format!("SLOT_TYPE_{number}");
         if count > 0 {
             let shares =
                 shares(&config.get(&knob)?.unwrap_or_default(), total).map_err(|why| config.bad(&knob, why))?;
@@ -235,7 +239,8 @@ fn kinds(config: &Config, total: &Assets) -> Result<Vec<Kind>, BadKnob> {
 
 /// Such as `cpus=2, ram=25%, 1/8`, in which the last stands for every resource that is not named.
 fn shares(text: &str, total: &Assets) -> Result<Vec<Share>, String> {
-    let (mut named, mut others) = (vec![None; total.0.len()], Share::Auto);
+    let mut named = vec![None; total.0.len()];
+    let mut others = Share::Auto;
     for item in items(text) {
         let Some((name, value)) = item.split_once('=') else {
             others = share(&item, None).ok().filter(|share| !matches!(share, Share::Amount(_))).ok_or_else(|| {

@@ -96,7 +96,8 @@ impl Startd {
         control: mpsc::Sender<Control>,
     ) -> Result<Arc<Self>, StartError> {
         settings.obstacle.clone().map_or(Ok(()), Err)?;
-        let (own_account, jobs) = (Arc::new(Account::own()), &settings.jobs);
+        let own_account = Arc::new(Account::own());
+        let jobs = &settings.jobs;
         let launcher = process::Launcher::start(&jobs.program)?;
         let execute =
             scratch::prepare(&jobs.execute).map_err(|why| StartError::Execute { path: jobs.execute.clone(), why })?;
@@ -196,7 +197,8 @@ impl Startd {
         let mut machine = self.machine.lock();
         machine.now = now();
         let result = change(&mut machine);
-        let (ended, is_urgent) = (std::mem::take(&mut machine.news.ended), machine.news.is_urgent);
+        let ended = std::mem::take(&mut machine.news.ended);
+        let is_urgent = machine.news.is_urgent;
         drop(machine);
         ended.into_iter().for_each(|claim| self.bid_farewell(claim));
         if is_urgent {

@@ -87,7 +87,8 @@ impl Machine {
         now: i64,
         issue: Box<dyn Fn(bool) -> Ticket + Send>,
     ) -> Self {
-        let (layout, host) = (settings.layout.clone(), settings.facts.clone());
+        let layout = settings.layout.clone();
+        let host = settings.facts.clone();
         let (slots, reports, drain, leaving, news) = Default::default();
         let mut machine = Self {
             name,
@@ -184,21 +185,26 @@ impl Machine {
         self.slots.entry(id).and_modify(|slot| slot.matched_at = None);
         self.settle(id);
         // Whatever comes of it, the id is spent.
-        let (ad, ticket) = (self.ad(id), self.renew_offer(id).ok_or("the slot is gone")?);
-        let (now, slot) = (self.now, &self.slots[&id]);
+        let ad = self.ad(id);
+        let ticket = self.renew_offer(id).ok_or("the slot is gone")?;
+        let now = self.now;
+        let slot = &self.slots[&id];
         let of_slot = |name| Context::modest(now).my(&ad).target(&application.job).attribute(&Name::new(name));
         if !of_slot("Requirements").is_true() {
             let unmet = first_unmet(&ad, &application.job, now);
             return Err(format!("{id} refuses the job: {}", unmet.unwrap_or("it takes none now".into())));
         }
-        let (rank, carved) =
-            (of_slot("Rank").as_real().unwrap_or(0.0), self.amounts(&ad, &slot.assets, &application.job));
+        let rank = of_slot("Rank").as_real().unwrap_or(0.0);
+        let carved = self.amounts(&ad, &slot.assets, &application.job);
         let rivals = slot.claim.iter().chain(slot.successor.iter().map(|(claim, _)| claim));
         if rivals.into_iter().any(|rival| rival.rank > rank) {
             return Err(format!("{id} has a claim of a higher RANK"));
         }
         let (has_run, is_forsaken, eviction, run) = Default::default();
-        let (began, renewed, asked, began_while_draining) = (now, now, now, self.drain.is_some());
+        let began = now;
+        let renewed = now;
+        let asked = now;
+        let began_while_draining = self.drain.is_some();
         let claim = Claim {
             ticket,
             match_attributes: match_attributes(&application.job),

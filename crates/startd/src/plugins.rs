@@ -117,7 +117,8 @@ impl Plugins {
 
     /// With those that the job has brought to its `folder`.
     pub(crate) fn and_those_of(&self, job: &Ad, folder: &Path) -> Self {
-        let (mut all, own) = (self.clone(), job.string("TransferPlugins").unwrap_or_default());
+        let mut all = self.clone();
+        let own = job.string("TransferPlugins").unwrap_or_default();
         for (schemes, path) in own.split(';').filter_map(|entry| entry.split_once('=')) {
             let program = folder.join(path_from_text(path.trim()).file_name().unwrap_or_default());
             all.add(schemes, Plugin { program, source: PluginSource::Job, takes_many: true });
@@ -164,7 +165,9 @@ impl Startd {
         launch.arguments.push("-classad".into());
         launch.environment.extend(own_environment());
         let (mut process, output) = self.launcher.launch_with_output(launch).await.ok()?;
-        let (mut text, mut output, mut ad) = (String::new(), output.take(MAX_DESCRIPTION), Ad::builder());
+        let mut text = String::new();
+        let mut output = output.take(MAX_DESCRIPTION);
+        let mut ad = Ad::builder();
         tokio::join!(output.read_to_string(&mut text), process.wait()).0.ok()?;
         text.lines().filter_map(split_line).for_each(|(name, value)| _ = ad.set_text(name, value));
         Some(ad.build())

@@ -95,7 +95,9 @@ fn text_or_none(read: Result<Option<Expr>, BadKnob>) -> Option<Expr> {
 
 impl Terms {
     pub(crate) fn read(config: &Config, number: usize, kind: usize, policy: Arc<Policy>) -> Result<Self, BadKnob> {
-        let (own, of_kind, mut attributes) = (format!("SLOT{number}_"), format!("SLOT_TYPE_{kind}_"), Ad::builder());
+        let own = format!("SLOT{number}_");
+        let of_kind = format!("SLOT_TYPE_{kind}_");
+        let mut attributes = Ad::builder();
         let prefixes = ["", &of_kind, &own];
         for list in prefixes {
             let latches = if list.is_empty() { config.list("STARTD_LATCH_EXPRS")? } else { Vec::new() };

@@ -91,7 +91,8 @@ impl Run {
             }
             Err(cause) => Err(cause),
         };
-        let (name, usage) = (job.string("GlobalJobId").unwrap_or_default(), self.usage.borrow().clone());
+        let name = job.string("GlobalJobId").unwrap_or_default();
+        let usage = self.usage.borrow().clone();
         match outcome {
             Ok(status) => {
                 debug!("job {name:?} in {} has ended with {status}", self.id);
@@ -142,7 +143,8 @@ impl Run {
 
     /// Its owner, if the schedd's word for that can be taken; else the slot's user. Never root.
     async fn user(&self, job: &Ad) -> Result<JobUser, Cause> {
-        let (startd, jobs) = (&self.startd, &self.settings.jobs);
+        let startd = &self.startd;
+        let jobs = &self.settings.jobs;
         if !can_switch() {
             return Ok(JobUser { account: startd.own_account.clone(), is_shared: false });
         }

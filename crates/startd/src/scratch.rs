@@ -91,7 +91,8 @@ pub(crate) fn make(folder: &Path, account: &Account) -> io::Result<()> {
 
 /// With the account's rights. It follows no link.
 pub(crate) fn measure(folder: &Path) -> Size {
-    let (mut size, mut open) = (Size::default(), Vec::from_iter(fs::read_dir(folder)));
+    let mut size = Size::default();
+    let mut open = Vec::from_iter(fs::read_dir(folder));
     while let Some(next) = open.last_mut().map(Iterator::next).filter(|_| size.files < MAX_MEASURED) {
         let Some(Ok(entry)) = next else {
             open.pop();
@@ -137,12 +138,14 @@ pub(crate) fn remove(folder: &Path, account: &Account) {
 /// Each subfolder is first moved to the top, so that no depth costs stack or descriptors.
 fn empty(folder: &Path) -> io::Result<()> {
     let top = enter(CWD, &CString::new(folder.as_os_str().as_encoded_bytes())?)?;
-    let (mark, mut moved) = (fastrand::u64(..), 0_u64);
+    let mark = fastrand::u64(..);
+    let mut moved = 0_u64;
     let name = |number| CString::new(format!("{mark:x}.{number}"));
     let clear = |folder: &OwnedFd, moved: &mut u64| {
         for entry in Dir::read_from(folder)? {
             let entry = entry?;
-            let (own, text) = (entry.file_name(), entry.file_name().to_string_lossy());
+            let own = entry.file_name();
+            let text = entry.file_name().to_string_lossy();
             if [".", ".."].contains(&&*text) || text.starts_with(&format!("{mark:x}.")) {
                 continue;
             }
@@ -192,8 +195,9 @@ mod tests {
 
     #[test]
     fn a_folder_goes_however_deep_or_closed_and_what_its_links_lead_to_stays() {
-        let (execute, elsewhere, account) =
-            (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap(), Account::own());
+        let execute = tempfile::tempdir().unwrap();
+        let elsewhere = tempfile::tempdir().unwrap();
+        let account = Account::own();
         let folder = new_path(execute.path());
         make(&folder, &account).unwrap();
         fs::write(elsewhere.path().join("kept"), [1; 100_000]).unwrap();

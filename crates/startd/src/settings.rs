@@ -79,7 +79,8 @@ impl Settings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
         let jobs = Jobs::read(config)?;
         let layout = Layout::read(config, host::free_disk(&jobs.execute))?;
-        let (mut policies, mut terms) = (HashMap::new(), Vec::new());
+        let mut policies = HashMap::new();
+        let mut terms = Vec::new();
         for (number, plan) in (1..).zip(&layout.slots) {
             let known =
                 policies.remove(&plan.kind).map_or_else(|| Policy::read(config, plan.kind).map(Arc::new), Ok)?;

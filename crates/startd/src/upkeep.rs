@@ -31,15 +31,18 @@ struct End {
 impl End {
     fn of(settings: &Settings, started: i64) -> Option<Self> {
         let lifetime = settings.lifetime?;
-        let (die, margin) = (started + lifetime, settings.retirement.unwrap_or(lifetime / 5).min(lifetime));
+        let die = started + lifetime;
+        let margin = settings.retirement.unwrap_or(lifetime / 5).min(lifetime);
         Some(Self { retire: die - margin, vacate: die - (margin / 2).min(60), kill: die - (margin / 4).min(10), die })
     }
 }
 
 impl Startd {
     pub(crate) async fn keep_up(self: Arc<Self>) {
-        let (mut polled, mut rejoined) = (Instant::now(), Instant::now());
-        let (mut sweep, mut reachable) = (spawn_blocking(kill_strays), Instant::now());
+        let mut polled = Instant::now();
+        let mut rejoined = Instant::now();
+        let mut sweep = spawn_blocking(kill_strays);
+        let mut reachable = Instant::now();
         loop {
             sleep(TICK).await;
             let settings = self.settings();
@@ -71,7 +74,9 @@ impl Startd {
     }
 
     pub(crate) fn describe_host(self: &Arc<Self>) {
-        let (mut ad, started, clock) = (self.daemon.describe(), self.daemon.start_time(), jiff::Zoned::now());
+        let mut ad = self.daemon.describe();
+        let started = self.daemon.start_time();
+        let clock = jiff::Zoned::now();
         ad.set("ClockMin", i64::from(clock.hour()) * 60 + i64::from(clock.minute()));
         ad.set("ClockDay", i64::from(clock.weekday().to_sunday_zero_offset()));
         let settings = self.settings();
@@ -128,7 +133,8 @@ impl Startd {
             let pause = claim.lease(settings.alives_missed) / 3;
             if claim.run.is_none() && now - claim.renewed >= pause && now - claim.asked >= pause.min(30) {
                 claim.asked = now;
-                let (startd, call) = (self.clone(), Call::about(claim));
+                let startd = self.clone();
+                let call = Call::about(claim);
                 self.daemon.spawn(async move {
                     match call.make(&startd, Command::ALIVE).await {
                         Some(-1) => startd.with(|machine| machine.release(&call.ticket)),
@@ -144,7 +150,9 @@ impl Startd {
 
     /// Tells a schedd that its claim has ended.
     pub(crate) fn bid_farewell(self: &Arc<Self>, claim: Claim) {
-        let (startd, call, mut farewells) = (self.clone(), Call::about(&claim), self.farewells.lock());
+        let startd = self.clone();
+        let call = Call::about(&claim);
+        let mut farewells = self.farewells.lock();
         while farewells.try_join_next().is_some() {}
         farewells.spawn(async move { _ = call.make(&startd, Command::RELEASE_CLAIM).await });
     }
@@ -159,7 +167,8 @@ struct Call {
 
 impl Call {
     fn about(claim: &Claim) -> Self {
-        let (schedd, ticket) = (claim.application.schedd.clone(), &claim.ticket);
+        let schedd = claim.application.schedd.clone();
+        let ticket = &claim.ticket;
         Self { schedd, ticket: ticket.id.clone(), session: ticket.session.clone() }
     }
 

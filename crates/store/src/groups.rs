@@ -81,7 +81,8 @@ impl Groups {
 
     /// Takes out the first group, as it travels in an answer.
     pub fn pop(&mut self) -> Option<Ad> {
-        let ((key, sums), mut ad) = (self.sums.pop_first()?, Ad::builder());
+        let (key, sums) = self.sums.pop_first()?;
+        let mut ad = Ad::builder();
         ad.set("MyType", MY_TYPE).set("Cpus", sums.cpus).set("Memory", sums.memory);
         key.iter().enumerate().for_each(|(at, text)| _ = ad.set(&format!("Key{at}"), text.as_str()));
         STATES.iter().zip(sums.slots).for_each(|(state, count)| _ = ad.set(state, count));
@@ -102,7 +103,8 @@ impl Groups {
 
 impl Sums {
     pub fn of(slot: &Ad) -> Self {
-        let (state, mut slots) = (slot.string("State").unwrap_or_default(), [0; STATES.len()]);
+        let state = slot.string("State").unwrap_or_default();
+        let mut slots = [0; STATES.len()];
         slots[STATES.iter().position(|known| *known == state).unwrap_or(STATES.len() - 1)] = 1;
         // The bound keeps sums finite, whatever a startd says.
         let amount = |name| slot.real(name).filter(|amount| (0.0..1e15).contains(amount)).unwrap_or(0.0);
@@ -140,7 +142,9 @@ mod tests {
     #[test]
     fn groups_that_have_travelled_equal_those_made_from_the_slots() {
         let by = || Groups::by("Site, ifThenElse(Cpus < 30, \"small\", Missing)").unwrap();
-        let (mut server, mut client, mut plain) = (by(), by(), by());
+        let mut server = by();
+        let mut client = by();
+        let mut plain = by();
         slots().for_each(|slot| server.add(&slot, 0));
         std::iter::from_fn(|| server.pop()).for_each(|group| client.take(&group, 0));
         slots().for_each(|slot| plain.take(&slot, 0));

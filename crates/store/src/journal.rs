@@ -47,7 +47,9 @@ pub enum Unreadable {
 
 /// Gives the ads as they are at the end, but only those whose keys are wanted.
 pub fn read(mut source: impl BufRead, is_wanted: impl Fn(&str) -> bool) -> Result<Contents, Unreadable> {
-    let (mut contents, mut pending, mut pending_bytes) = (Contents::default(), Vec::new(), 0);
+    let mut contents = Contents::default();
+    let mut pending = Vec::new();
+    let mut pending_bytes = 0;
     for line in 1.. {
         let mut bytes = Vec::new();
         let length = source.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes)?;
@@ -82,7 +84,8 @@ pub fn read(mut source: impl BufRead, is_wanted: impl Fn(&str) -> bool) -> Resul
 impl Contents {
     fn apply(&mut self, line: usize, text: &str, is_wanted: impl Fn(&str) -> bool) -> Result<(), &'static str> {
         const UNKNOWN: &str = "no earlier line makes the ad that it changes";
-        let ((operation, rest), mut freed) = (word(text), 0);
+        let (operation, rest) = word(text);
+        let mut freed = 0;
         let (key, rest) = word(rest);
         let (name, value) = word(rest);
         match (operation, [key, name, value].map(|part| !part.is_empty())) {

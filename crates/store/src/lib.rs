@@ -147,7 +147,8 @@ impl Store {
         let Some(snapshot) = self.tables.lock().get_mut(kind).and_then(|table| table.begin_sweep(now)) else {
             return Vec::new();
         };
-        let (mut expired, mut soonest) = (Vec::new(), i64::MAX);
+        let mut expired = Vec::new();
+        let mut soonest = i64::MAX;
         for record in snapshot.iter() {
             if record.expires < now { expired.push(record.clone()) } else { soonest = soonest.min(record.expires) }
         }

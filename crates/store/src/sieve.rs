@@ -28,7 +28,8 @@ pub(crate) struct Mark(u16);
 impl Sieve {
     /// For a constraint that is evaluated within each ad, with no target.
     pub fn new(constraint: &Expr) -> Self {
-        let (mut demands, mut room) = (Vec::new(), MAX_NAMES);
+        let mut demands = Vec::new();
+        let mut room = MAX_NAMES;
         for choices in constraint.demanded_strings() {
             let mut demand: Vec<(Name, Vec<Mark>)> = Vec::new();
             for (name, text) in choices {

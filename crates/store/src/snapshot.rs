@@ -13,7 +13,8 @@ pub struct Snapshot {
 
 impl FromIterator<Arc<Record>> for Snapshot {
     fn from_iter<I: IntoIterator<Item = Arc<Record>>>(records: I) -> Self {
-        let (mut records, mut pages) = (records.into_iter().fuse().peekable(), Vec::new());
+        let mut records = records.into_iter().fuse().peekable();
+        let mut pages = Vec::new();
         while records.peek().is_some() {
             pages.push(Arc::new(Page::new(std::array::from_fn(|_| records.next()))));
         }

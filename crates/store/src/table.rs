@@ -60,11 +60,13 @@ impl Table {
     }
 
     pub(crate) fn put(&mut self, record: Arc<Record>, family: u64) -> Result<Option<Arc<Record>>, Full> {
-        let (hash, count) = (hash(&record.key), self.len());
+        let hash = hash(&record.key);
+        let count = self.len();
         let known = self.by_key.find_mut(hash, has_key(&self.records, &record.key));
         let place = match known {
             Some(entry) => {
-                let (place, old_family) = (entry.place, std::mem::replace(&mut entry.family, family));
+                let place = entry.place;
+                let old_family = std::mem::replace(&mut entry.family, family);
                 if old_family != family {
                     self.leave_family(old_family, place);
                 }

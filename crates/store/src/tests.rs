@@ -55,7 +55,8 @@ proptest! {
             prop::collection::vec(constraint(), 1..8),
         ), 1..5),
     ) {
-        let (store, mut snapshots) = (Store::default(), Vec::new());
+        let store = Store::default();
+        let mut snapshots = Vec::new();
         for (changes, constraints) in rounds {
             for (key, values) in changes {
                 let lines: Vec<_> = NAMES.iter().zip(&values).map(|(name, value)| format!("{name} = {value}")).collect();
@@ -81,9 +82,11 @@ proptest! {
     fn the_store_acts_as_a_map_and_its_snapshots_as_copies(
         rounds in prop::collection::vec(prop::collection::vec((any::<u8>(), prop::option::of(0..50i64)), 0..200), 1..5),
     ) {
-        let (store, mut model) = (Store::default(), BTreeMap::new());
+        let store = Store::default();
+        let mut model = BTreeMap::new();
         for (now, changes) in (0..).step_by(5).zip(rounds) {
-            let (before, mut follower) = (store.snapshot(&Kind::Slot), model.clone());
+            let before = store.snapshot(&Kind::Slot);
+            let mut follower = model.clone();
             for (key, expires) in changes {
                 let name: Box<str> = key.to_string().into();
                 let (old, expected) = match expires {
@@ -138,7 +141,8 @@ fn a_daemons_latest_ad_is_found_by_its_address() {
 
 #[test]
 fn invented_types_are_capped_and_leave_with_their_last_ad() {
-    let (store, kind) = (Store::default(), |n: usize| Kind::named(&format!("type{n}")));
+    let store = Store::default();
+    let kind = |n: usize| Kind::named(&format!("type{n}"));
     let one = record(1, 0);
     (0..MAX_KINDS).for_each(|n| _ = store.put(&kind(n), one.clone()).unwrap());
     assert_eq!(store.put(&kind(MAX_KINDS), one.clone()).unwrap_err(), Full::Kinds);
@@ -156,7 +160,8 @@ fn a_projection_brings_what_its_expressions_need_once() {
 
 #[test]
 fn a_view_reaches_the_views_below_it_and_keeps_its_origin_when_it_moves() {
-    let (store, top) = (Store::default(), Origin::default());
+    let store = Store::default();
+    let top = Origin::default();
     let [left, right] = ["LEFT", "RIGHT"].map(|name| store.view(name, top));
     let leaf = store.view("LEAF", left);
     let seen = |view| [top, left, right, leaf].map(|origin| store.reach(view).has(origin));

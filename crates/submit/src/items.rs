@@ -42,7 +42,8 @@ pub(crate) fn load(
         Mode::In => list(&text).take(MOST_ITEMS + 1).map(str::to_owned).collect(),
         Mode::Matching { files, folders } => {
             let is_wanted = |name: &String| if name.ends_with('/') { folders } else { files };
-            let (mut items, mut seen) = (Vec::new(), HashSet::new());
+            let mut items = Vec::new();
+            let mut seen = HashSet::new();
             for pattern in list(&text) {
                 let mut found = matches(pattern, folder, at)?.filter(is_wanted).peekable();
                 if found.peek().is_none() {
@@ -65,7 +66,8 @@ pub(crate) fn load(
 /// Exactly `count` fields. The last has the rest of the item, and those that it lacks are empty.
 pub(crate) fn fields(item: &str, count: usize) -> Vec<&str> {
     let is_explicit = item.contains(UNIT_SEPARATOR);
-    let (mut fields, mut rest) = (Vec::with_capacity(count), item);
+    let mut fields = Vec::with_capacity(count);
+    let mut rest = item;
     for _ in 1..count {
         let separators: &[char] = if is_explicit { &[UNIT_SEPARATOR] } else { &[',', ' ', '\t'] };
         let (field, following) = rest.split_at(rest.find(separators).unwrap_or(rest.len()));

@@ -43,7 +43,9 @@ impl Notes {
 
 /// Links are not followed, so there can be no loop.
 fn folder_size(top: &Path) -> u64 {
-    let (mut folders, mut bytes, mut seen) = (vec![top.to_owned()], 0_u64, 0);
+    let mut folders = vec![top.to_owned()];
+    let mut bytes = 0_u64;
+    let mut seen = 0;
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(folder).into_iter().flatten().flatten().take(MOST_FILES_MEASURED - seen) {
             seen += 1;

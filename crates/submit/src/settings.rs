@@ -59,7 +59,8 @@ impl Settings {
         if let Some(refusal) = eyrie_support::refused_knobs(config).into_iter().next() {
             return Err(refusal);
         }
-        let (mut attributes, mut forced_attributes) = (Vec::new(), Vec::new());
+        let mut attributes = Vec::new();
+        let mut forced_attributes = Vec::new();
         for list in ["SUBMIT_ATTRS", "SUBMIT_EXPRS", "SYSTEM_SUBMIT_ATTRS"] {
             for entry in config.list(list)? {
                 let forced = entry.strip_prefix('+').or_else(|| crate::line::after(&entry, "MY."));

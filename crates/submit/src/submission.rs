@@ -27,7 +27,8 @@ impl Description {
     /// `name` is for messages. Relative paths start from `folder`, which is absolute.
     pub fn new(name: &str, text: &str, folder: impl Into<PathBuf>) -> Self {
         // A last line without an end would keep its trailing spaces.
-        let (name, text) = (name.to_owned(), format!("{text}\n"));
+        let name = name.to_owned();
+        let text = format!("{text}\n");
         Self { name, text, folder: folder.into(), overrides: Vec::new(), source: Source::from_process() }
     }
 
@@ -76,7 +77,8 @@ impl<'a> Submission<'a> {
         for (name, value) in &description.overrides {
             script.assign(name, value, &Origin::Argument)?;
         }
-        let (base, mut notes) = (job::base(settings, now.timestamp().as_second())?, Notes::default());
+        let base = job::base(settings, now.timestamp().as_second())?;
+        let mut notes = Notes::default();
         let end = Origin::Line {
             file: Arc::from(&*description.name),
             line: description.text.trim_end().lines().count().max(1),

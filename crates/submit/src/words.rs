@@ -5,7 +5,9 @@ pub(crate) fn split_quoted(text: &str) -> Result<Vec<String>, &'static str> {
     const STRAY: &str = "double quotes go around the whole value, and one inside it is written twice";
     let inside = text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).ok_or(STRAY)?;
     let mut characters = inside.chars().peekable();
-    let (mut words, mut word, mut is_quoted) = (Vec::new(), None::<String>, false);
+    let mut words = Vec::new();
+    let mut word = None::<String>;
+    let mut is_quoted = false;
     while let Some(next) = characters.next() {
         match next {
             '"' => word.get_or_insert_default().push(characters.next_if_eq(&'"').ok_or(STRAY)?),

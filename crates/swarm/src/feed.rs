@@ -36,7 +36,8 @@ impl Feed {
         collector: Address,
         security: eyrie_security::Settings,
     ) -> Result<Self, SwarmError> {
-        let (security, port) = (Security::new(security, now), ClosedPort::reserve()?);
+        let security = Security::new(security, now);
+        let port = ClosedPort::reserve()?;
         let source = Arc::new(Source { catalog, layout, collector, security, port, epoch: now() });
         Ok(Self { source, streams: Vec::new(), rounds: 0 })
     }

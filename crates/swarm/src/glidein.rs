@@ -101,7 +101,9 @@ impl Glidein<'_> {
     /// As in stock, a registration never resumes a session.
     async fn register(&mut self) -> Result<Stream, SwarmError> {
         let mut link = self.place.dial(&self.security.sibling(), self.collector, Command::CCB_REGISTER).await?;
-        let (ccbid, secret, name) = (self.grant.ccbid.clone(), self.grant.secret.clone(), self.startd.machine.clone());
+        let ccbid = self.grant.ccbid.clone();
+        let secret = self.grant.secret.clone();
+        let name = self.startd.machine.clone();
         link.send(Note { ccbid, secret, name, ..Note::of(Command::CCB_REGISTER) }.write(&mut link.message())).await?;
         let grant = Note::read(&mut link.receive().await?)?;
         Contact::parse(&grant.ccbid).ok_or(WireError::Malformed("no CCBID of the form address#number"))?;
@@ -113,7 +115,9 @@ impl Glidein<'_> {
 
     /// Returns once it has left.
     async fn stay(&mut self, mut links: Links) -> Result<(), SwarmError> {
-        let (seat, machine, slots) = (self.seat, self.startd.machine.as_str().into(), self.startd.slots());
+        let seat = self.seat;
+        let machine = self.startd.machine.as_str().into();
+        let slots = self.startd.slots();
         let presence = Presence { seat, machine, slots, sequence: self.startd.sequence, since: Instant::now().into() };
         *self.shared.seats[seat].lock() = Some(presence);
         {
@@ -139,11 +143,14 @@ impl Glidein<'_> {
 
     /// Returns when its time is up.
     async fn serve(&mut self, Links { updates, broker }: &mut Links) -> Result<(), SwarmError> {
-        let (plan, slots) = (&self.shared.plan, self.startd.slots());
+        let plan = &self.shared.plan;
+        let slots = self.startd.slots();
         let between_changes = plan.job_time.map(|time| time / slots as u32);
         let mut update = plan.update_interval.map(|interval| Instant::now() + interval.mul_f64(self.random.f64()));
         let mut change = some_time(between_changes, &mut self.random);
-        let (mut heartbeat, mut refresh, mut end) = (Instant::now() + HEARTBEAT, None, None);
+        let mut heartbeat = Instant::now() + HEARTBEAT;
+        let mut refresh = None;
+        let mut end = None;
         loop {
             let orders = *self.orders.borrow_and_update();
             if orders.refreshes != self.refreshes && refresh.is_none() {
@@ -230,7 +237,8 @@ impl Glidein<'_> {
     async fn call(&self, request: &Note) -> Result<(), SwarmError> {
         let address = Address::parse(&request.address).map_err(|_| WireError::Malformed("a bad return address"))?;
         let mut stream = self.place.open(&address).await?;
-        let (mut message, hello) = (stream.message(), Note { command: None, ..request.clone() });
+        let mut message = stream.message();
+        let hello = Note { command: None, ..request.clone() };
         Ok(stream.send(hello.write(message.command(Command::CCB_REVERSE_CONNECT))).await?)
     }
 }

@@ -103,7 +103,8 @@ impl Queue {
 
     /// What is wrong with the matches. `free` must include every unclaimed slot that might suit a job left idle.
     pub(crate) fn faults(&self, free: &[Ad], now: i64) -> Vec<String> {
-        let (mut faults, mut taken) = (Vec::new(), HashSet::new());
+        let mut faults = Vec::new();
+        let mut taken = HashSet::new();
         for Match { claim, slot } in &self.matches {
             let name = slot.string("Name").unwrap_or_default();
             let fault = match self.cluster_of(slot) {
@@ -128,7 +129,8 @@ impl Queue {
 
 impl Cluster {
     fn new(place: usize, user: String, memory: usize, idle: usize) -> Result<Self, AdError> {
-        let (id, owner) = (place + 1, user.split('@').next().unwrap_or_default());
+        let id = place + 1;
+        let owner = user.split('@').next().unwrap_or_default();
         let wish = ["true", "TARGET.HasPython =?= true", "TARGET.HasCurl =!= false", "TARGET.Cpus < 16"][place % 4];
         let text = format!(
             "MyType = \"Job\"\nTargetType = \"Machine\"\nClusterId = {id}\nProcId = 0\nAutoClusterId = {id}\n\

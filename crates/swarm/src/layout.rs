@@ -11,11 +11,14 @@ impl Layout {
     /// Two glideins in five have one static slot; the others share the rest unevenly. Every glidein has a slot, so
     /// there may be fewer than asked for.
     pub fn new(slots: usize, glideins: usize, seed: u64) -> Self {
-        let (glideins, mut random) = (glideins.max(1).min(slots), fastrand::Rng::with_seed(seed));
+        let glideins = glideins.max(1).min(slots);
+        let mut random = fastrand::Rng::with_seed(seed);
         let weight = |seat| if seat > 0 && random.u8(..5) < 2 { 0 } else { random.u128(1..=14) };
         let weights: Vec<_> = (0..glideins).map(weight).collect();
-        let (total, spare) = (weights.iter().sum::<u128>(), (slots - glideins) as u128);
-        let (mut so_far, mut given) = (0, 0);
+        let total = weights.iter().sum::<u128>();
+        let spare = (slots - glideins) as u128;
+        let mut so_far = 0;
+        let mut given = 0;
         let share = |weight| {
             so_far += weight;
             let due = spare * so_far / total;

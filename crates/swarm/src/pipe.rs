@@ -103,7 +103,8 @@ impl Drop for Pipe {
 async fn more_than_it_holds_arrives_in_order_and_then_the_end() {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-    let ([mut near, mut far], mut received) = (Pipe::pair(), Vec::new());
+    let [mut near, mut far] = Pipe::pair();
+    let mut received = Vec::new();
     let sent = Vec::from_iter((0..3 * CAPACITY + 1).map(|at| (at % 251) as u8));
     let copy = sent.clone();
     tokio::spawn(async move { near.write_all(&copy).await });

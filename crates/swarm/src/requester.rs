@@ -15,7 +15,8 @@ pub async fn call_back(client: &Client, glidein: &Address) -> Result<(), SwarmEr
     let contact = glidein.contacts().pop().ok_or(WireError::Malformed("an address without a CCBID"))?;
     loopback(&contact.broker)?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-    let (address, secret) = (Address::of(listener.local_addr()?, &[]).to_string(), format!("{:x}", unguessable()?));
+    let address = Address::of(listener.local_addr()?, &[]).to_string();
+    let secret = format!("{:x}", unguessable()?);
     let request = Note { ccbid: contact.id.to_string(), address, secret, name: "swarm".into(), ..Note::default() };
     let mut broker = client.dial(&contact.broker, Command::CCB_REQUEST, None).await?;
     broker.send(request.write(&mut broker.message())).await?;

@@ -45,7 +45,8 @@ impl Schedd {
         let network = Network::read(config)?;
         loopback(&network.address(0))?;
         let port = Port::open(&network, Port::bind(&network, 0, false)?, None)?;
-        let (settings, control) = (eyrie_daemon::Settings::read(config, |_| true)?, tokio::sync::mpsc::channel(1).0);
+        let settings = eyrie_daemon::Settings::read(config, |_| true)?;
+        let control = tokio::sync::mpsc::channel(1).0;
         let daemon = Daemon::start("SCHEDD", settings, port.entrance(), None, control);
         port.entrance().attach("", &daemon);
         let queue = Queue::new(jobs).map_err(WireError::from)?;
@@ -53,7 +54,8 @@ impl Schedd {
             Arc::new(Mutex::new(Desk { queue, scenery: Scenery::default(), started: now(), last_verdict: None }));
         let shared = desk.clone();
         daemon.route(&[Command::NEGOTIATE], &[Level::Negotiator], move |request| negotiate(request, shared.clone()));
-        let (queries, shared) = ([Command::QUERY_JOB_ADS, Command::QUERY_SCHEDD_HISTORY], desk.clone());
+        let queries = [Command::QUERY_JOB_ADS, Command::QUERY_SCHEDD_HISTORY];
+        let shared = desk.clone();
         daemon.route(&queries, &[Level::Read], move |request| show_jobs(request, shared.clone()));
         Ok(Self { name: name.into(), daemon, desk, _port: port })
     }
@@ -78,7 +80,8 @@ impl Schedd {
         }
         let address = self.daemon.address().to_string();
         let count = |status| move |user: &String| self.desk.lock().scenery.count(user, status);
-        let (running, held) = (count(2), count(5));
+        let running = count(2);
+        let held = count(5);
         let mut own = Ad::builder();
         own.set("MyType", "Scheduler").set("Name", self.name.as_str()).set("MyAddress", address.as_str());
         own.set("TotalIdleJobs", idle.values().sum::<i64>()).set("EyrieSimulated", true);
@@ -214,7 +217,9 @@ impl Desk {
     fn summary(&self) -> Ad {
         let idle = self.queue.clusters.iter().map(|cluster| cluster.size as i64).sum::<i64>();
         let count = |status| self.scenery.jobs().filter(|job| job.int("JobStatus") == Some(status)).count() as i64;
-        let (running, held, mut ad) = (count(2), count(5), Ad::builder());
+        let running = count(2);
+        let held = count(5);
+        let mut ad = Ad::builder();
         ad.set("MyType", "Summary").set("Owner", 0).set("AllusersJobs", idle + running + held);
         ad.set("AllusersIdle", idle).set("AllusersRunning", running).set("AllusersHeld", held).build()
     }
@@ -234,7 +239,8 @@ impl Desk {
         let queue = &mut self.queue;
         match verdict {
             Command::PERMISSION_AND_AD => {
-                let (claim, slot) = (message.secret()?, message.ad()?);
+                let claim = message.secret()?;
+                let slot = message.ad()?;
                 if let Some(place) = queue.cluster_of(&slot) {
                     queue.clusters[place].idle = queue.clusters[place].idle.saturating_sub(1);
                 }

@@ -128,7 +128,8 @@ impl Workers {
 
     fn spawn(self: &Arc<Self>, work: impl Future<Output = Result<(), SwarmError>> + Send + 'static) {
         // Unboxed, the task would have room for it twice.
-        let (workers, work) = (self.clone(), Box::pin(work));
+        let workers = self.clone();
+        let work = Box::pin(work);
         self.runtime.spawn(async move {
             if let Err(why) = work.await {
                 workers.activity.lock().fault.get_or_insert(why.to_string());

@@ -87,7 +87,8 @@ impl<'a> Line<'a> {
 
     /// A string, but of any bytes, as a file's name is.
     pub(crate) fn put_name(&mut self, name: &Path) -> Result<(), WireError> {
-        let (bytes, sealed) = ([name.as_os_str().as_bytes(), &[0]].concat(), self.sealed);
+        let bytes = [name.as_os_str().as_bytes(), &[0]].concat();
+        let sealed = self.sealed;
         self.put(|message| if sealed { message.blob(&bytes) } else { message.bytes(&bytes) })
     }
 

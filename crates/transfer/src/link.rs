@@ -54,7 +54,9 @@ impl Crossing<'_> {
     /// Waits until the cap has allowed these bytes.
     pub(crate) async fn pass(&mut self, bytes: usize) {
         let paid = {
-            let (mut state, now, was_timed) = (self.link.0.lock(), Instant::now(), self.moved >= WARM_UP);
+            let mut state = self.link.0.lock();
+            let now = Instant::now();
+            let was_timed = self.moved >= WARM_UP;
             self.moved += bytes as u64;
             state.note(if was_timed { bytes } else { 0 }, now);
             state.timed += usize::from(!was_timed && self.moved >= WARM_UP);
@@ -102,7 +104,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn transfers_share_the_cap_and_only_large_ones_measure_the_rate() {
-        let (link, start) = (Link::default(), Instant::now());
+        let link = Link::default();
+        let start = Instant::now();
         link.set_cap(Some(1 << 20));
         send(&link, 16).await;
         assert_eq!((start.elapsed().as_secs(), link.rate()), (1, None));

@@ -107,7 +107,8 @@ impl Source for Files {
 impl Reader {
     /// A batch, and the reader unless that was the last. Without `bodies` it stops at the first name.
     fn read(mut self, bodies: bool) -> (Batch, Option<Self>) {
-        let (mut pieces, mut held) = (Vec::new(), 0);
+        let mut pieces = Vec::new();
+        let mut held = 0;
         while held < CHUNK && pieces.len() < if bodies { BATCH } else { 1 } {
             match self.piece() {
                 Ok(Some(piece)) => {

@@ -177,7 +177,8 @@ impl<S: Sink> Receiver<'_, '_, S> {
         if message.remaining() == size_of::<i64>() {
             return Ok(Some(message.int()?));
         }
-        let (ad, mut answer) = (message.ad()?, Ad::builder());
+        let ad = message.ad()?;
+        let mut answer = Ad::builder();
         match ad.int("SubCommand") {
             Some(STORED_AT_URL) => self.note_stored(&ad),
             // We keep no cache of files, so none can be reused.

@@ -213,7 +213,8 @@ fn append_to_errors(job: &Job, notes: &[String]) -> io::Result<()> {
 
 impl Terms<'_> {
     fn place(&self, peer: &str, we_send: bool, at_peer: bool) -> String {
-        let (us, them) = (format!("access point {}", self.own_name), format!("{peer} {}", self.peer_name));
+        let us = format!("access point {}", self.own_name);
+        let them = format!("{peer} {}", self.peer_name);
         let (failed, other) = if at_peer { (them, us) } else { (us, them) };
         let doing = if we_send == at_peer { "receiving files from" } else { "sending files to" };
         format!("{failed} while {doing} {other}")

@@ -120,7 +120,8 @@ impl Scratch {
         let store = Store::new(&self.job, &self.owner, Purpose::Inputs);
         let remaps = Remaps::parse(&self.job.ad.string("TransferInputRemaps").unwrap_or_default());
         let mut inbox = Inbox { store, folder: &self.folder, remaps, urls: Ok(Vec::new()), weight: 0 };
-        let (expected, mut moved) = (Expected { proxy: true, ..Expected::default() }, Moved::default());
+        let expected = Expected { proxy: true, ..Expected::default() };
+        let mut moved = Moved::default();
         let received = receiver::receive(stream, Gate::open(), expected, &mut inbox, &mut moved).await;
         received.and(inbox.urls).map_err(|fault| failure(fault, INPUT, moved))
     }

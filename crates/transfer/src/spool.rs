@@ -142,7 +142,8 @@ pub(crate) fn saved_by_runs(job: &Job) -> io::Result<Vec<PathBuf>> {
 fn left_by_runs(job: &Job) -> io::Result<Vec<PathBuf>> {
     // Stock dates the end of spooling a second early, and the disk's clock may lag by a tick.
     let since = job.ad.int("StageInFinish").unwrap_or(0).saturating_sub(1);
-    let (logs, mut names) = (job.event_logs(), entries(&job.spool)?);
+    let logs = job.event_logs();
+    let mut names = entries(&job.spool)?;
     names.retain(|name| {
         let path = job.spool.join(name);
         !logs.contains(&path) && fs::symlink_metadata(path).is_ok_and(|entry| entry.mtime() >= since)
@@ -169,7 +170,8 @@ pub(crate) fn outputs(job: &Job) -> io::Result<Vec<PathBuf>> {
 fn move_up(spool: &Path) -> io::Result<()> {
     let arrived = spool.join(ARRIVED);
     for name in names_in(&arrived)? {
-        let (from, to) = (arrived.join(&name), spool.join(&name));
+        let from = arrived.join(&name);
+        let to = spool.join(&name);
         match fs::symlink_metadata(&to) {
             Ok(old) if old.is_dir() => fs::remove_dir_all(&to)?,
             Ok(_) => fs::remove_file(&to)?,

@@ -94,7 +94,8 @@ impl Site {
 
     /// Every name under the folder, without following links.
     fn tree(&self, folder: &str) -> Vec<String> {
-        let (top, mut names) = (self.path(folder), Vec::new());
+        let top = self.path(folder);
+        let mut names = Vec::new();
         let mut folders = vec![top.clone()];
         while let Some(folder) = folders.pop() {
             for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
@@ -129,7 +130,8 @@ impl Site {
 
     /// How sending the inputs ended, and what a worker got.
     async fn inputs(&self) -> (Result<Moved, Failure>, Got) {
-        let ((mut near, far), sandbox) = (pair(self.sealed), self.sandbox());
+        let (mut near, far) = pair(self.sealed);
+        let sandbox = self.sandbox();
         tokio::join!(
             async move { sandbox.send_inputs(&mut near, terms(&Queue::new(0, 0), &mut drop)).await },
             collect(far)
@@ -138,7 +140,8 @@ impl Site {
 
     /// How receiving the outputs ended, here and at the worker.
     async fn outputs(&self, is_final: bool, script: impl Into<Script>) -> (Result<Moved, Failure>, Result<(), Fault>) {
-        let ((mut near, far), sandbox) = (pair(self.sealed), self.sandbox());
+        let (mut near, far) = pair(self.sealed);
+        let sandbox = self.sandbox();
         let receive = async move { sandbox.receive_outputs(&mut near, terms(&Queue::new(0, 0), &mut drop)).await };
         tokio::join!(receive, play(far, is_final, script.into()))
     }
@@ -178,7 +181,8 @@ fn terms<'a>(queue: &'a Queue, progress: &'a mut (dyn FnMut(Progress) + Send)) -
 
 fn pair(sealed: bool) -> (Stream, Stream) {
     let (near, far) = tokio::io::duplex(64 << 10);
-    let (mut near, mut far) = (Stream::new(near, USUAL), Stream::new(far, USUAL));
+    let mut near = Stream::new(near, USUAL);
+    let mut far = Stream::new(far, USUAL);
     if sealed {
         let key = Key::new(Cipher::Aes, b"thirty-two bytes of key material");
         let protection = Protection { key, encrypt: true, sign: true };
@@ -262,7 +266,8 @@ impl Sink for Got {
 }
 
 async fn collect(mut stream: Stream) -> Got {
-    let (mut got, moved) = (Got::default(), &mut Moved::default());
+    let mut got = Got::default();
+    let moved = &mut Moved::default();
     got.fault = receiver::receive(&mut stream, Gate::open(), Expected::default(), &mut got, moved).await.err();
     got
 }

@@ -46,7 +46,8 @@ impl Census {
         if is_fresh {
             *self = Self { by: Some(by.clone()), joins: self.joins, departures: self.departures, ..Self::default() };
         }
-        let (seen, mut emptied) = (std::mem::replace(&mut self.seen, latest.clone()), HashSet::default());
+        let seen = std::mem::replace(&mut self.seen, latest.clone());
+        let mut emptied = HashSet::default();
         for old in latest.changes_since(&seen).filter_map(|[old, _]| old) {
             emptied.extend(self.subtract(old));
         }
@@ -67,10 +68,12 @@ impl Census {
 
     /// Gives its worker, if this is that one's first slot.
     fn add(&mut self, record: &Arc<Record>, by: &Sites) -> Option<u64> {
-        let (name, sums) = (by.of(&record.ad), Sums::of(&record.ad));
+        let name = by.of(&record.ad);
+        let sums = Sums::of(&record.ad);
         let name = if self.sites.len() < MOST_SITES || self.sites.contains_key(&*name) { &name } else { OTHERS };
         let site = self.sites.get_key_value(name).map_or_else(|| name.into(), |(known, _)| known.clone());
-        let (state, millicores) = (sums.slots.iter().position(|count| *count > 0)?, (sums.cpus * 1000.0) as u32);
+        let state = sums.slots.iter().position(|count| *count > 0)?;
+        let millicores = (sums.cpus * 1000.0) as u32;
         let count = self.sites.entry(site.clone()).or_default();
         count.slots[state] += 1;
         count.millicores += u64::from(millicores);
@@ -117,7 +120,8 @@ pub(crate) mod tests {
                 .set("Cpus", random.f64() * 8.0)
                 .set("Absent", random.u8(..9) == 0);
             let ad = ad.set("GLIDEIN_Site", format!("site{}", random.u8(..30))).build();
-            let (secrets, origin) = (Secrets::default(), Origin::default());
+            let secrets = Secrets::default();
+            let origin = Origin::default();
             store.put(&Kind::Slot, Record { key: key.into(), ad, secrets, private: None, expires: 0, origin }).unwrap();
         }
         store.snapshot(&Kind::Slot)
@@ -125,11 +129,16 @@ pub(crate) mod tests {
 
     #[test]
     fn following_the_changes_equals_counting_afresh() {
-        let (store, mut random, sites) = (Store::default(), fastrand::Rng::with_seed(2), Sites::by(None));
-        let (mut census, mut before, mut moves) = (Census::default(), HashSet::default(), (0, 0));
+        let store = Store::default();
+        let mut random = fastrand::Rng::with_seed(2);
+        let sites = Sites::by(None);
+        let mut census = Census::default();
+        let mut before = HashSet::default();
+        let mut moves = (0, 0);
         census.follow(Snapshot::default(), &sites);
         for _ in 0..200 {
-            let (latest, mut fresh) = (churn(&store, &mut random), Census::default());
+            let latest = churn(&store, &mut random);
+            let mut fresh = Census::default();
             let present = latest.iter().filter(|record| record.ad.boolean("Absent") == Some(false));
             let workers = HashSet::from_iter(present.map(|record| record.key[6..].to_string()));
             moves = (moves.0 + workers.difference(&before).count(), moves.1 + before.difference(&workers).count());

@@ -51,7 +51,8 @@ pub(crate) fn open(site: Arc<Site>, visitor: Arc<Visitor>, pass: Pass, wish: Wis
     let place = site.streams.clone().try_acquire_owned();
     let place = place.map_err(|_| Problem::unavailable(format!("{MOST_STREAMS} streams are open already")))?;
     let (sender, body) = Channel::new(1);
-    let (columns, seen) = (list.columns(wish.attributes.as_deref())?, wish.initial.then(Snapshot::default));
+    let columns = list.columns(wish.attributes.as_deref())?;
+    let seen = wish.initial.then(Snapshot::default);
     let mut feed = Feed { list, columns, seen, sender, visitor };
     tokio::spawn(async move {
         // A token that expires or is revoked ends its stream.
@@ -69,7 +70,8 @@ pub(crate) fn open(site: Arc<Site>, visitor: Arc<Visitor>, pass: Pass, wish: Wis
 impl Feed {
     /// `None` once the reader has gone, or is too slow.
     fn catch_up(&mut self, store: &Store) -> Option<()> {
-        let (latest, mut text) = (store.snapshot(&self.list.kind), String::new());
+        let latest = store.snapshot(&self.list.kind);
+        let mut text = String::new();
         let seen = self.seen.replace(latest.clone()).unwrap_or_else(|| latest.clone());
         for (event, record) in events(&seen, &latest) {
             let data = match event {
@@ -111,8 +113,10 @@ mod tests {
 
     #[test]
     fn a_reader_that_applies_the_events_has_what_the_store_has() {
-        let (store, mut random) = (Store::default(), fastrand::Rng::with_seed(1));
-        let (mut seen, mut copy) = (Snapshot::default(), BTreeMap::new());
+        let store = Store::default();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut seen = Snapshot::default();
+        let mut copy = BTreeMap::new();
         for _ in 0..200 {
             let latest = churn(&store, &mut random);
             for (event, record) in events(&seen, &latest) {

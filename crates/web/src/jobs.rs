@@ -62,7 +62,8 @@ pub(crate) struct JobWish {
 
 /// It blocks.
 pub(crate) fn page(manager: &dyn Manager, wish: PageWish) -> Result<Response, Problem> {
-    let (filter, limit) = (wish.filter()?, wish.limit.unwrap_or(100));
+    let filter = wish.filter()?;
+    let limit = wish.limit.unwrap_or(100);
     if !(1..=MOST_JOBS).contains(&limit) {
         return Err(Problem::bad_request(format!("limit: expected a number from 1 to {MOST_JOBS}")));
     }
@@ -76,7 +77,8 @@ pub(crate) fn page(manager: &dyn Manager, wish: PageWish) -> Result<Response, Pr
 /// It blocks.
 pub(crate) fn one(manager: &dyn Manager, wish: JobWish) -> Result<Response, Problem> {
     let (cluster, process) = id_in("id", &wish.id)?;
-    let (constraint, mut found) = (format!("ClusterId == {cluster} && ProcId == {process}"), None);
+    let constraint = format!("ClusterId == {cluster} && ProcId == {process}");
+    let mut found = None;
     Schedd::find(manager, &wish.schedd)?.list(&constraint, &[], 1, |job| found = Some(job))?;
     let gone = || format!("the queue of {} has no job {cluster}.{process}; it may have ended", wish.schedd);
     let job = found.ok_or_else(|| Problem(StatusCode::NOT_FOUND, gone()))?;
@@ -94,7 +96,8 @@ pub(crate) fn one(manager: &dyn Manager, wish: JobWish) -> Result<Response, Prob
 fn lowest(schedd: &Schedd, filter: &str, count: usize) -> Result<(BTreeMap<Id, Json>, Ad), Problem> {
     let columns = TEXTS.iter().chain(&NUMBERS).map(|(_, attribute)| *attribute);
     let projection = Vec::from_iter(columns.chain(["ClusterId", "ProcId", "JobStatus"]));
-    let (most, mut jobs) = (if schedd.lists_in_order { count } else { SAMPLE }, BTreeMap::new());
+    let most = if schedd.lists_in_order { count } else { SAMPLE };
+    let mut jobs = BTreeMap::new();
     for _ in 0..MOST_SAMPLES {
         let bound = jobs.last_key_value().map_or("true".into(), |(last, _)| beyond('<', *last));
         let mut listed = 0;

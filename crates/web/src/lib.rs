@@ -148,7 +148,8 @@ impl Site {
     async fn keep_count(self: Arc<Self>) {
         let census = Arc::new(Mutex::new(census::Census::default()));
         loop {
-            let (site, census) = (self.clone(), census.clone());
+            let site = self.clone();
+            let census = census.clone();
             let count = move || Activity::Housekeeping.count(|| site.count(&mut census.lock()));
             let _ = tokio::task::spawn_blocking(count).await;
             let _ = tokio::time::timeout(TICK, self.shown.notified()).await;

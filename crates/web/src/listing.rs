@@ -74,12 +74,16 @@ impl List {
 
     /// Pages go by key, so an ad that stays is on exactly one of them, whatever else comes and goes.
     pub(crate) fn page(&self, store: &Store, sites: &Sites, wish: PageWish) -> Result<Response, Problem> {
-        let (columns, limit) = (self.columns(wish.attributes.as_deref())?, wish.limit.unwrap_or(100));
+        let columns = self.columns(wish.attributes.as_deref())?;
+        let limit = wish.limit.unwrap_or(100);
         if !(1..=MOST_ADS).contains(&limit) {
             return Err(Problem::bad_request(format!("limit: expected a number from 1 to {MOST_ADS}")));
         }
-        let (search, snapshot) = (wish.search.unwrap_or_default().to_lowercase(), store.snapshot(&self.kind));
-        let (mut total, mut following, mut first) = (0, 0, BTreeMap::<&str, &Ad>::new());
+        let search = wish.search.unwrap_or_default().to_lowercase();
+        let snapshot = store.snapshot(&self.kind);
+        let mut total = 0;
+        let mut following = 0;
+        let mut first = BTreeMap::<&str, &Ad>::new();
         scan(&snapshot, wish.constraint.as_deref(), |record| {
             if !search.split_whitespace().all(|word| mentions(record, sites, word)) {
                 return;
@@ -93,7 +97,9 @@ impl List {
                 }
             }
         })?;
-        let (mut ads, mut bytes, mut last) = (Vec::new(), 0, None);
+        let mut ads = Vec::new();
+        let mut bytes = 0;
+        let mut last = None;
         for (key, ad) in first {
             let mut shown = columns.of(ad);
             if self.kind == Kind::Slot && wish.attributes.is_none() {
@@ -118,7 +124,8 @@ impl Columns {
 }
 
 pub(crate) fn groups(store: &Store, wish: GroupsWish) -> Result<Response, Problem> {
-    let (mut groups, now) = (Groups::by(&wish.by).map_err(|why| Problem::bad_request(format!("by: {why}")))?, now());
+    let mut groups = Groups::by(&wish.by).map_err(|why| Problem::bad_request(format!("by: {why}")))?;
+    let now = now();
     scan(&store.snapshot(&Kind::Slot), wish.constraint.as_deref(), |record| groups.add(&record.ad, now))?;
     if groups.rows().nth(MOST_GROUPS).is_some() {
         return Err(Problem::bad_request(format!("there are over {MOST_GROUPS} groups; add a constraint")));
@@ -140,7 +147,9 @@ pub(crate) fn expression(parameter: &str, text: Option<&str>) -> Result<Option<E
 }
 
 fn scan<'a>(ads: &'a Snapshot, constraint: Option<&str>, mut take: impl FnMut(&'a Arc<Record>)) -> Result<(), Problem> {
-    let (constraint, start, now) = (expression("constraint", constraint)?, Instant::now(), now());
+    let constraint = expression("constraint", constraint)?;
+    let start = Instant::now();
+    let now = now();
     let sieve = constraint.as_ref().map(Sieve::new).unwrap_or_default();
     for record in ads.sift(0, &sieve).filter_map(|(_, record)| record) {
         if constraint.as_ref().is_none_or(|constraint| constraint.eval(&Context::new(now).my(&record.ad)).is_true()) {

@@ -8,7 +8,8 @@ use crate::summary::Summary;
 struct Page(String);
 
 pub(crate) fn of(summary: &Summary) -> String {
-    let (mut page, Summary { sites, groups, cycle, jobs, .. }) = (Page::default(), summary);
+    let mut page = Page::default();
+    let Summary { sites, groups, cycle, jobs, .. } = summary;
     page.by("version", "build_info", "Eyrie's version.", [(summary.version, 1)]);
     page.one("start_time_seconds", "When the collector started, in Unix time.", [summary.start_time]);
     page.one("view_complete", "Whether every living daemon has had time to report.", [u8::from(summary.view_complete)]);

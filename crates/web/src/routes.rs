@@ -117,7 +117,8 @@ async fn route(site: Arc<Site>, visitor: Arc<Visitor>, request: &Parts) -> Resul
         }
         name => {
             let nowhere = || Problem(StatusCode::NOT_FOUND, "there is nothing here; try /api/v1/summary".into());
-            let (list, wish) = (listing::List::named(name).ok_or_else(nowhere)?, parameters(request)?);
+            let list = listing::List::named(name).ok_or_else(nowhere)?;
+            let wish = parameters(request)?;
             let sites = site.settings().sites.clone();
             in_turn(&site.scans, move || list.page(manager.store(), &sites, wish)).await
         }

@@ -32,7 +32,8 @@ pub(crate) struct Visitor {
 }
 
 pub(crate) async fn serve(listener: TcpListener, site: Arc<Site>) {
-    let (mut tasks, mut hosts) = (JoinSet::new(), HashMap::new());
+    let mut tasks = JoinSet::new();
+    let mut hosts = HashMap::new();
     loop {
         let accepted = tokio::select! {
             biased;
@@ -59,7 +60,8 @@ pub(crate) async fn serve(listener: TcpListener, site: Arc<Site>) {
 async fn attend(socket: TcpStream, from: SocketAddr, site: Arc<Site>) {
     let visitor = Arc::new(Visitor { from, progress: Notify::new() });
     let service = service_fn(|request: hyper::Request<_>| {
-        let (site, visitor) = (site.clone(), visitor.clone());
+        let site = site.clone();
+        let visitor = visitor.clone();
         async move { Ok::<_, Infallible>(crate::routes::answer(site, visitor, request.into_parts().0).await) }
     });
     let mut http = http1::Builder::new();

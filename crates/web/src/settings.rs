@@ -39,7 +39,8 @@ impl Settings {
             [config.get("FULL_HOSTNAME")?, config.get("HOSTNAME")?, Some("localhost".into())].into_iter().flatten(),
         );
         hosts.extend(text.rsplit_once(':').map(|(host, _)| host.into()));
-        let (notice, sites) = (config.get("EYRIE_HTTP_NOTICE")?, Sites::by(config.optional("EYRIE_PARTITION_BY")?));
+        let notice = config.get("EYRIE_HTTP_NOTICE")?;
+        let sites = Sites::by(config.optional("EYRIE_PARTITION_BY")?);
         let is_owner_only = config.optional("EYRIE_HTTP_OWNER_ONLY")?.unwrap_or(false);
         let has_private_jobs = config.optional("EYRIE_PRIVATE_JOBS")?.unwrap_or(false);
         Ok(Some(Self { address, hosts, demands_token, is_owner_only, has_private_jobs, notice, sites }))

@@ -93,12 +93,16 @@ pub(crate) struct Cycle {
 
 impl Summary {
     pub(crate) fn take(manager: &dyn Manager, census: &Census, settings: &Settings) -> Self {
-        let (store, own, sites) = (manager.store(), manager.collector_ad(), sites(census));
-        let (figure, incidents) = (|name| own.int(name).unwrap_or(0), logbook().totals());
+        let store = manager.store();
+        let own = manager.collector_ad();
+        let sites = sites(census);
+        let figure = |name| own.int(name).unwrap_or(0);
+        let incidents = logbook().totals();
         let activities = Activity::ALL.iter().map(|activity| format!("{activity:?}")).chain(["Other".into()]);
         let cpu = |name: String| (name.to_lowercase(), own.real(&format!("EyrieCpu{name}")).unwrap_or(0.0));
         let elsewhere = || Some(store.snapshot(&Kind::Negotiator).iter().next()?.ad.clone());
-        let ((jobs, submitters), [groups, users]) = (queues(store), shares(store));
+        let (jobs, submitters) = queues(store);
+        let [groups, users] = shares(store);
         Self {
             time: now(),
             name: name(&own),
@@ -150,7 +154,8 @@ fn sites(census: &Census) -> Vec<Site> {
 
 /// The sum, and the submitters with the most jobs.
 fn queues(store: &Store) -> (Jobs, Vec<Submitter>) {
-    let (mut total, mut by_name) = (Jobs::default(), BTreeMap::<_, Jobs>::new());
+    let mut total = Jobs::default();
+    let mut by_name = BTreeMap::<_, Jobs>::new();
     for record in store.snapshot(&Kind::Submitter).read() {
         let count = |name| record.ad.int(name).unwrap_or(0).clamp(0, u32::MAX.into()).unsigned_abs();
         let [running, idle, held] = ["RunningJobs", "IdleJobs", "HeldJobs"].map(count);

@@ -46,7 +46,8 @@ pub fn explain_idle(scene: &Scene, by: Option<&Expr>) -> IdleReport {
     report.offered_jobs = scene.submitters.iter().fold(0, |sum, own| sum.saturating_add(own.offered_jobs()));
     report.requests = scene.submitters.iter().map(|submitter| submitter.requests.len()).sum();
 
-    let (judge, mut idle) = (Judge::until(scene, 0.4), Vec::new());
+    let judge = Judge::until(scene, 0.4);
+    let mut idle = Vec::new();
     let surveyed =
         spread(&scene.slots).map_while(|slot| survey(scene, &judge, slot, by, &mut report, &mut idle).ok()).count();
     if surveyed < scene.slots.len() {

@@ -93,7 +93,8 @@ impl<'a> Case<'a> {
         }
         if counts.examined < counts.total {
             report.cut_short = true;
-            let (examined, total) = (counts.examined, counted(counts.total, "slot"));
+            let examined = counts.examined;
+            let total = counted(counts.total, "slot");
             report.notes.push(format!("Time ran out: the counts are of an even sample, {examined} of {total}."));
         }
         let judge = Judge::until(scene, 1.0);

@@ -55,7 +55,8 @@ impl<'a> Judge<'a> {
 pub(crate) fn spread<T>(items: &[T]) -> impl Iterator<Item = &T> {
     let count = items.len();
     let is_coprime = |step: &usize| {
-        let (mut a, mut b) = (*step, count);
+        let mut a = *step;
+        let mut b = count;
         while b != 0 {
             (a, b) = (b, a % b);
         }

@@ -120,7 +120,8 @@ impl Logbook {
         book.total += 1;
         let earlier = book.places.insert(who.clone(), book.total).and_then(|place| book.entries.remove(&place));
         let (first_time, count) = earlier.map_or((now, 1), |earlier| (earlier.first_time, earlier.count + 1));
-        let (site, detail) = (site.filter(|site| *site != NO_SITE).map(Into::into), excerpt(detail, 600).into());
+        let site = site.filter(|site| *site != NO_SITE).map(Into::into);
+        let detail = excerpt(detail, 600).into();
         book.entries.insert(book.total, Entry { who, site, first_time, time: now, count, detail });
         if book.entries.len() > MOST_ENTRIES
             && let Some((_, oldest)) = book.entries.pop_first()

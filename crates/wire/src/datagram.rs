@@ -53,7 +53,9 @@ impl Reassembler {
         let short = || WireError::Missing("a fragment header");
         let (&[is_last, high, low, _, _], rest) = rest.split_first_chunk().ok_or_else(short)?;
         let (&id, rest) = rest.split_first_chunk().ok_or_else(short)?;
-        let (number, id, fragment) = (u16::from_be_bytes([high, low]), (from, id), Datagram::parse(rest)?);
+        let number = u16::from_be_bytes([high, low]);
+        let id = (from, id);
+        let fragment = Datagram::parse(rest)?;
 
         let message = self.unfinished.entry(id).or_insert_with(|| {
             self.by_age.push_back((now, id));
@@ -123,7 +125,9 @@ impl Datagram {
         };
         let mut take = |count: usize| rest.split_off(..count).ok_or(WireError::Missing("a security header"));
         let mut number = || take(2).map(|bytes| u16::from_be_bytes([bytes[0], bytes[1]]));
-        let (flags, signer, encrypter) = (number()?, number()?, number()?);
+        let flags = number()?;
+        let signer = number()?;
+        let encrypter = number()?;
         let mut datagram = Self::default();
         let mut name = |id: &[u8]| {
             // The sender's address may follow the id.
@@ -158,8 +162,8 @@ pub fn seal_datagrams(mut message: Outgoing, session: &str) -> Result<Vec<Vec<u8
         0 | 1 => Ok(vec![[&security, body].concat()]),
         count if body.len() <= MAX_MESSAGE => Ok((body.chunks(FRAGMENT_SIZE).enumerate())
             .map(|(number, piece)| {
-                let (last, length) =
-                    ([u8::from(number + 1 == count)], ((security.len() + piece.len()) as u16).to_be_bytes());
+                let last = [u8::from(number + 1 == count)];
+                let length = ((security.len() + piece.len()) as u16).to_be_bytes();
                 [&FRAGMENT[..], &last, &(number as u16).to_be_bytes(), &length, &id, &security, piece].concat()
             })
             .collect()),

@@ -57,7 +57,8 @@ impl Message {
     }
 
     pub fn real(&mut self) -> Result<f64, WireError> {
-        let (fraction, exponent) = (self.int()?, self.int()?.clamp(-2000, 2000) as i32);
+        let fraction = self.int()?;
+        let exponent = self.int()?.clamp(-2000, 2000) as i32;
         // In two steps, since 2^1024 alone is not a finite number.
         Ok(fraction as f64 / f64::from(i32::MAX) * 2_f64.powi(exponent / 2) * 2_f64.powi(exponent - exponent / 2))
     }
@@ -107,7 +108,8 @@ impl Message {
         if self.secrets.is_some() {
             self.reveal_secret_lines(count)?;
         }
-        let (mut rest, sized) = (&self.bytes[self.at..], self.sized);
+        let mut rest = &self.bytes[self.at..];
+        let sized = self.sized;
         let mut lines = Vec::with_capacity(count.min(rest.len()));
         while lines.len() < count {
             let line = next_text(&mut rest, sized)?;

@@ -103,7 +103,9 @@ impl Outgoing {
         public: impl IntoIterator<Item = Attribute<'a>>,
         secrets: &Secrets,
     ) -> &mut Self {
-        let (start, mut count, public) = (self.bytes.len(), 0_i64, public.into_iter());
+        let start = self.bytes.len();
+        let mut count = 0_i64;
+        let public = public.into_iter();
         self.reserve(public.size_hint().1.unwrap_or(0) * USUAL_LINE);
         self.int(0);
         public.for_each(|attribute| {

@@ -75,7 +75,8 @@ impl Packets {
             }
             Self::Sealed { gcm, directions } => match &mut directions[SENT] {
                 Direction::Unused(hashes) => {
-                    let (header, mut base) = (header(IV + body.len() + TAG), [0; IV]);
+                    let header = header(IV + body.len() + TAG);
+                    let mut base = [0; IV];
                     openssl::rand::rand_bytes(&mut base)?;
                     out.extend(header);
                     out.extend(base);

@@ -45,7 +45,8 @@ impl Stream {
     /// `timeout` bounds each [`Stream::receive`] and each [`Stream::send`].
     pub fn new(io: impl Transport + 'static, timeout: Duration) -> Self {
         let (inbox, partial, outbox) = Default::default();
-        let (packets, limit) = (Packets::new(), MAX_MESSAGE);
+        let packets = Packets::new();
+        let limit = MAX_MESSAGE;
         Self { io: Box::new(io), packets, protection: None, inbox, used: 0, partial, outbox, limit, timeout }
     }
 

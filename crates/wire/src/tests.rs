@@ -28,7 +28,8 @@ async fn sent(protection: Option<Protection>, fill: impl FnOnce(&mut Outgoing)) 
     let (near, mut far) = duplex(1 << 20);
     let mut stream = Stream::new(near, PATIENCE);
     protection.into_iter().for_each(|protection| stream.protect(protection).unwrap());
-    let (mut message, mut bytes) = (stream.message(), Vec::new());
+    let mut message = stream.message();
+    let mut bytes = Vec::new();
     fill(&mut message);
     stream.send(&mut message).await.unwrap();
     drop(stream);
@@ -53,7 +54,8 @@ fn sender() -> SocketAddr {
 fn a_message_that_waits_for_the_next_keeps_the_protection_of_its_time() {
     run(async {
         let (near, far) = duplex(1 << 10);
-        let (mut near, mut far) = (Stream::new(near, PATIENCE), Stream::new(far, PATIENCE));
+        let mut near = Stream::new(near, PATIENCE);
+        let mut far = Stream::new(far, PATIENCE);
         near.send_with_next(near.message().int(1)).unwrap();
         near.protect(protection(Cipher::Aes, true, true)).unwrap();
         near.send(near.message().int(2)).await.unwrap();
@@ -72,7 +74,8 @@ proptest! {
     ) {
         run(async {
             let (near, far) = duplex(pipe);
-            let (mut near, mut far) = (Stream::new(near, PATIENCE), Stream::new(far, PATIENCE));
+            let mut near = Stream::new(near, PATIENCE);
+            let mut far = Stream::new(far, PATIENCE);
             let ad = Ad::builder().set("Text", text.as_str()).set("Number", number / 2).build();
             let sending = async {
                 near.send(near.message().int(7)).await.unwrap();
@@ -119,7 +122,8 @@ proptest! {
     #[test]
     fn fragments_may_come_in_any_order_and_twice(length in 0..6000usize, order: Vec<prop::sample::Index>, encrypt: bool) {
         let protection = encrypt.then(|| protection(Cipher::Blowfish, true, false));
-        let (mut message, text) = (Outgoing::new(protection.as_ref()), "x".repeat(length));
+        let mut message = Outgoing::new(protection.as_ref());
+        let text = "x".repeat(length);
         message.string(&text);
         let packets = seal_datagrams(message, "host:1").unwrap();
         let mut reassembler = Reassembler::default();
@@ -171,7 +175,8 @@ fn other_protocols_and_overlong_messages_are_refused_at_once() {
 fn fragments_that_never_finish_are_forgotten() {
     let mut message = Outgoing::new(None);
     message.string(&"x".repeat(1500));
-    let (packets, start) = (seal_datagrams(message, "").unwrap(), Instant::now());
+    let packets = seal_datagrams(message, "").unwrap();
+    let start = Instant::now();
     let mut reassembler = Reassembler::default();
     assert!(reassembler.take(&packets[0], sender(), start).unwrap().is_none());
     assert!(reassembler.take(&packets[1], sender(), start + Duration::from_secs(11)).unwrap().is_none());

@@ -36,7 +36,8 @@ async fn instance_at(tool: &Client, address: &Address) -> Vec<u8> {
 async fn tools_and_daemons_are_called_back_and_hidden_daemons_are_relayed() {
     let spool = tempfile::tempdir().unwrap();
     let (spool, broker) = (spool.path(), Host::start(spool.path(), ""));
-    let (target, other) = (hidden(spool, &[&broker], "lab").await, hidden(spool, &[&broker], "office").await);
+    let target = hidden(spool, &[&broker], "lab").await;
+    let other = hidden(spool, &[&broker], "office").await;
     let address = target.daemon.address();
     let requests = || (broker.statistic("CCBRequests"), broker.statistic("CCBStreamingRequests"));
 
@@ -55,7 +56,8 @@ async fn tools_and_daemons_are_called_back_and_hidden_daemons_are_relayed() {
 async fn a_daemon_is_reached_through_whichever_of_its_brokers_is_left() {
     let spool = tempfile::tempdir().unwrap();
     let [one, two] = [(); 2].map(|()| Host::start(spool.path(), ""));
-    let (target, tool) = (hidden(spool.path(), &[&one, &two], "lab").await, tool(spool.path(), ""));
+    let target = hidden(spool.path(), &[&one, &two], "lab").await;
+    let tool = tool(spool.path(), "");
     let address = target.daemon.address();
     let expected = instance_at(&tool, &address).await;
     one.broker.stop().await;
@@ -71,7 +73,8 @@ async fn a_daemon_is_reached_through_whichever_of_its_brokers_is_left() {
 async fn a_daemon_advertises_each_new_address_and_never_uses_its_own_broker() {
     let spool = tempfile::tempdir().unwrap();
     let [broker, host] = [(); 2].map(|()| Host::start(spool.path(), ""));
-    let (seen, direct) = (Arc::new(Mutex::new(String::new())), host.daemon.address().to_string());
+    let seen = Arc::new(Mutex::new(String::new()));
+    let direct = host.daemon.address().to_string();
     let latest = seen.clone();
     host.daemon.set_local_collector(Some(Arc::new(move |_, ad, _| {
         *latest.lock() = ad.string("MasterIpAddr").unwrap().into();
@@ -100,11 +103,13 @@ async fn a_query_passes_over_a_collector_that_never_answers() {
         }
     });
     working.daemon.route(&[Command::QUERY_ANY_ADS], &[Level::Read], async |mut request: Request| {
-        let (echo, stream) = (request.receive().await?.ad()?, request.stream()?);
+        let echo = request.receive().await?.ad()?;
+        let stream = request.stream()?;
         stream.send(stream.message().int(1).ad(&echo).int(0)).await?;
         Ok(Then::Close)
     });
-    let (pool, tool) = ([stuck.daemon.address(), working.daemon.address()], tool(spool.path(), ""));
+    let pool = [stuck.daemon.address(), working.daemon.address()];
+    let tool = tool(spool.path(), "");
     for round in 0..20 {
         let ads = tool.query(&pool, Command::QUERY_ANY_ADS, &Ad::builder().set("Round", round).build()).await.unwrap();
         assert_eq!(ads[0].0.int("Round"), Some(round));

@@ -32,7 +32,8 @@ async fn a_target_that_returns_takes_over_its_id_only_with_the_cookie() {
 async fn a_target_keeps_its_id_at_a_new_ip_address_only_where_that_is_allowed() {
     let spool = tempfile::tempdir().unwrap();
     let host = Host::start(spool.path(), "CCB_RECONNECT_ALLOWED_FROM_ANY_IP = true");
-    let (first, moved) = (host.register().await, Ipv4Addr::new(127, 0, 0, 2));
+    let first = host.register().await;
+    let moved = Ipv4Addr::new(127, 0, 0, 2);
     assert_eq!(host.register_from(moved, &first.grant).await.id, first.id);
 
     host.reconfigure(spool.path(), "");
@@ -96,7 +97,8 @@ async fn brokers_that_are_given_one_file_keep_each_others_ids_in_it() {
 async fn the_id_of_a_target_that_stays_away_is_forgotten_and_never_given_again() {
     let spool = tempfile::tempdir().unwrap();
     let host = Host::start(spool.path(), "CCB_SWEEP_INTERVAL = 1");
-    let (stays, leaves) = (host.register().await, host.register().await);
+    let stays = host.register().await;
+    let leaves = host.register().await;
     drop(leaves.link);
     let only = format!("127.0.0.1 {} {}\n", stays.id, stays.grant.secret);
     until(|| host.statistic("CCBEndpointsRegistered") == 1).await;

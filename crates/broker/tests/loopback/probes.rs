@@ -18,8 +18,10 @@ fn hidden(contact: &str) -> Address {
 async fn only_a_target_that_hung_up_in_good_order_is_known_to_have_gone() {
     let spool = tempfile::tempdir().unwrap();
     let host = Host::start(spool.path(), "");
-    let (closed, mut reset) = (host.register().await, host.register().await);
-    let (grant, addresses) = (closed.grant.clone(), [&closed, &reset].map(|target| hidden(&target.grant.ccbid)));
+    let closed = host.register().await;
+    let mut reset = host.register().await;
+    let grant = closed.grant.clone();
+    let addresses = [&closed, &reset].map(|target| hidden(&target.grant.ccbid));
     let probe = async |at: usize| host.daemon.probe(&addresses[at], HERE, &[]).await;
     assert_eq!([probe(0).await, probe(1).await], [Finding::Nothing; 2]);
 
@@ -40,7 +42,8 @@ async fn only_a_target_that_hung_up_in_good_order_is_known_to_have_gone() {
 #[tokio::test]
 async fn a_probe_dials_only_the_senders_own_host_and_trusted_brokers() {
     let spool = tempfile::tempdir().unwrap();
-    let (host, listener) = (Host::start(spool.path(), ""), TcpListener::bind((HERE, 0)).unwrap());
+    let host = Host::start(spool.path(), "");
+    let listener = TcpListener::bind((HERE, 0)).unwrap();
     listener.set_nonblocking(true).unwrap();
     let direct = Address::of(listener.local_addr().unwrap(), &[]);
     let brokered = hidden(&Contact { broker: direct.clone(), id: 1 }.to_string());

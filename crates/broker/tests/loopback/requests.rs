@@ -105,7 +105,8 @@ async fn requests_that_were_given_up_take_no_room_from_later_ones() {
 async fn a_target_cannot_settle_anothers_request_and_one_that_stalls_delays_nobody_else() {
     let spool = tempfile::tempdir().unwrap();
     let host = Host::start(spool.path(), "");
-    let (mut stalled, mut other) = (host.register().await, host.register().await);
+    let mut stalled = host.register().await;
+    let mut other = host.register().await;
     let mut waiting = host.request(stalled.id, "one", false).await;
     let call = stalled.call("one").await;
     other.report(call.clone(), Ok(())).await;
@@ -123,7 +124,8 @@ async fn a_request_that_a_target_would_choke_on_is_refused_with_the_reason() {
     let spool = tempfile::tempdir().unwrap();
     let host = Host::start(spool.path(), "");
     let target = host.register().await;
-    let (ccbid, address) = (target.id.to_string(), host.daemon.address().to_string());
+    let ccbid = target.id.to_string();
+    let address = host.daemon.address().to_string();
     let good = Note { ccbid, address, secret: "a".into(), ..Note::default() };
     for (note, reason) in [
         (Note { secret: String::new(), ..good.clone() }, "connect id"),

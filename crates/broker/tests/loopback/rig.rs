@@ -47,7 +47,8 @@ impl Host {
         let config = config(spool, more);
         let network = Network::read(&config).unwrap();
         let port = Port::open(&network, Port::bind(&network, 0, false).unwrap(), None).unwrap();
-        let (settings, control) = (daemon_settings(&config), tokio::sync::mpsc::channel(1).0);
+        let settings = daemon_settings(&config);
+        let control = tokio::sync::mpsc::channel(1).0;
         let daemon = Daemon::start("COLLECTOR", settings, port.entrance(), Some("collector"), control);
         ["", "collector"].into_iter().for_each(|sock| port.entrance().attach(sock, &daemon));
         let broker = Broker::start(daemon.clone(), eyrie_broker::Settings::read(&config).unwrap());
@@ -85,7 +86,9 @@ impl Host {
 
     /// The return address is never dialled, since the bare targets only say that they did.
     pub(crate) async fn request(&self, id: u64, secret: &str, wants_relay: bool) -> Stream {
-        let (ccbid, address, secret) = (id.to_string(), self.daemon.address().to_string(), secret.into());
+        let ccbid = id.to_string();
+        let address = self.daemon.address().to_string();
+        let secret = secret.into();
         self.send(Command::CCB_REQUEST, &Note { ccbid, address, secret, wants_relay, ..Note::default() }).await
     }
 }

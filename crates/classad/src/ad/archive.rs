@@ -54,8 +54,11 @@ pub struct ArchiveReader<'a> {
 
 impl<'a> ArchiveWriter<'a> {
     pub fn new(sink: &'a mut dyn Write) -> Self {
-        let (buffer, texts) = (Vec::with_capacity(2 * BUFFER), Vec::new());
-        let (bases, shapes, values) = (Numbers::new(), Numbers::new(), Numbers::new());
+        let buffer = Vec::with_capacity(2 * BUFFER);
+        let texts = Vec::new();
+        let bases = Numbers::new();
+        let shapes = Numbers::new();
+        let values = Numbers::new();
         Self { sink, outcome: Ok(()), buffer, texts, bases, shapes, values }
     }
 
@@ -220,7 +223,8 @@ impl<'a> ArchiveReader<'a> {
             0 => self.base()?,
             number => self.bases[number - 1].clone(),
         };
-        let (size, mut positions) = (base.shape.names().len(), Vec::with_capacity(256));
+        let size = base.shape.names().len();
+        let mut positions = Vec::with_capacity(256);
         for _ in 0..self.at_most(size)? {
             positions.push(positions.last().map_or(0, |last| last + 1) + self.at_most(size)?);
         }
@@ -272,7 +276,8 @@ impl<'a> ArchiveReader<'a> {
     }
 
     fn row(&mut self, count: usize) -> io::Result<Vec<Source<'_>>> {
-        let (mut length, mut next) = (0_u64, self.values.len());
+        let mut length = 0_u64;
+        let mut next = self.values.len();
         self.codes.clear();
         for _ in 0..count {
             let code = self.number()?;

@@ -102,7 +102,8 @@ fn apply(original: &Ad, changes: &[(&str, Source)]) -> Result<Ad, AdError> {
     additions.extend(old.added.names().iter().enumerate().map(|(index, name)| (name.as_str(), kept(index))));
     let mut overrides = Vec::with_capacity(128);
     for (word, marks) in old.overridden.iter().enumerate() {
-        let (mut bits, mut index) = (marks.bits, marks.first as usize);
+        let mut bits = marks.bits;
+        let mut index = marks.first as usize;
         while bits != 0 {
             overrides.push((word * 32 + bits.trailing_zeros() as usize, kept(index)));
             (bits, index) = (bits & (bits - 1), index + 1);

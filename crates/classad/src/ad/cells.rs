@@ -52,8 +52,10 @@ impl Cells {
     /// An error gives the index of the text that does not parse, and why.
     pub(super) fn pack<'a>(sources: impl Iterator<Item = Source<'a>>) -> Result<Self, (usize, String)> {
         let count = sources.size_hint().0;
-        let (text, shared) = (String::with_capacity(count * 16), Vec::with_capacity(count / 4));
-        let (mut packer, mut codes) = (Packer { text, shared }, Vec::with_capacity(count));
+        let text = String::with_capacity(count * 16);
+        let shared = Vec::with_capacity(count / 4);
+        let mut packer = Packer { text, shared };
+        let mut codes = Vec::with_capacity(count);
         for source in sources {
             codes.push(packer.add(source).map_err(|why| (codes.len(), why))?.0);
         }
@@ -98,7 +100,8 @@ impl Cells {
     /// As [`Cells::get`], for comparing many texts.
     #[inline(always)]
     pub(super) fn texts<'a>(&'a self) -> impl Fn(usize) -> Option<&'a [u8]> {
-        let (packed, shared) = (self.packed.as_bytes(), &*self.shared);
+        let packed = self.packed.as_bytes();
+        let shared = &*self.shared;
         let codes: &[[u8; 3]] = packed.as_rchunks().1;
         #[inline(always)]
         move |index| {

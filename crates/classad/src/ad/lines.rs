@@ -41,7 +41,8 @@ impl Ad {
             }
         }
         let lines: Vec<_> = lines.iter().map(|line| text_from_bytes(line.as_ref())).collect();
-        let (mut public, mut private) = (Vec::with_capacity(lines.len()), Vec::new());
+        let mut public = Vec::with_capacity(lines.len());
+        let mut private = Vec::new();
         for (number, line) in lines.iter().enumerate() {
             let (name, text) = split_line(line).ok_or(AdError::NotAnAttribute(number + 1))?;
             if is_private(name) { private.push((name, text)) } else { public.push((name, Source::Text(text))) }

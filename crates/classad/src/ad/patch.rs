@@ -18,7 +18,8 @@ pub(super) fn allowance(attributes: usize) -> usize {
 /// `None` if the lines are too unlike the relative's base for sharing to pay.
 pub(super) fn over(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(Ad, Secrets)>, AdError> {
     let Patched { base, added, cells, .. } = &*relative.0;
-    let (names, extras) = (base.shape.names(), added.names());
+    let names = base.shape.names();
+    let extras = added.names();
     let allowed = allowance(lines.len());
     if names.len().abs_diff(lines.len()) > allowed {
         return Ok(None);
@@ -27,10 +28,14 @@ pub(super) fn over(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(
     relative.warm_whole();
     // For each name of the base, and then each that the relative adds: MISSING, SAME, or an index into `changed`.
     let mut fates = vec![MISSING; names.len() + extras.len()];
-    let (mut changed, mut new, mut private) = (Vec::with_capacity(allowed + 1), Vec::new(), Vec::new());
+    let mut changed = Vec::with_capacity(allowed + 1);
+    let mut new = Vec::new();
+    let mut private = Vec::new();
     let own = |position: usize| position.checked_sub(names.len()).or_else(|| relative.0.override_of(position));
     // A daemon sends its attributes in the same order each time.
-    let (mut number, mut next, mut next_extra) = (0, 0, 0);
+    let mut number = 0;
+    let mut next = 0;
+    let mut next_extra = 0;
     loop {
         let run = run_of_same(base, next, &lines[number..]);
         fates[next..next + run].fill(SAME);
@@ -102,7 +107,8 @@ pub(super) fn over(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(
 /// How many of the lines, from the first on, are the base's from the position `start` on.
 #[inline(never)]
 fn run_of_same(base: &Table, start: usize, lines: &[impl AsRef<[u8]>]) -> usize {
-    let (text, names) = (base.cells.texts(), &base.shape.names()[start..]);
+    let text = base.cells.texts();
+    let names = &base.shape.names()[start..];
     let mut run = 0;
     while let (Some(name), Some(line)) = (names.get(run), lines.get(run))
         && let Some((own, value)) = line.as_ref().split_at_checked(name.line_start().len())

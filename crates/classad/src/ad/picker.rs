@@ -39,7 +39,8 @@ impl Picker {
 
     /// What [`Ad::get_as`] gives for each name.
     pub fn pick<'a>(&'a self, ad: &'a Ad) -> Vec<Attribute<'a>> {
-        let (ad, mut layouts) = (&*ad.0, self.layouts.lock());
+        let ad = &*ad.0;
+        let mut layouts = self.layouts.lock();
         if layouts.len() * (size_of::<Layout>() + self.names.len() * size_of::<Place>()) > MEMORY {
             layouts.clear();
         }

@@ -53,7 +53,8 @@ pub(super) fn check(text: &str) -> Result<bool, String> {
 
 impl Parsed {
     fn new(expr: Expr) -> Box<Self> {
-        let (mut seen, mut names) = (HashSet::new(), Vec::new());
+        let mut seen = HashSet::new();
+        let mut names = Vec::new();
         expr.references(&mut |side, name| {
             if !matches!(side, Side::Target) && seen.insert(name.clone()) {
                 names.push(name.clone());

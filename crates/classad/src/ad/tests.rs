@@ -78,10 +78,13 @@ proptest! {
         lines in prop::collection::vec(line(), 0..100),
         rounds in prop::collection::vec(prop::collection::vec((0..120, prop::option::of(0..9i64)), 0..20), 1..4),
     ) {
-        let (mut ad, mut expected) = (read(&lines, &[]), model(&lines));
-        let (first, first_expected) = (ad.clone(), expected.clone());
+        let mut ad = read(&lines, &[]);
+        let mut expected = model(&lines);
+        let first = ad.clone();
+        let first_expected = expected.clone();
         for edits in rounds {
-            let (last, last_expected) = (ad.clone(), expected.clone());
+            let last = ad.clone();
+            let last_expected = expected.clone();
             let mut builder = ad.edit();
             for (n, value) in edits {
                 let name = format!("a{n}");
@@ -118,11 +121,13 @@ fn a_new_version_shares_its_base_and_an_unlike_ad_does_not() {
 #[test]
 fn an_ad_that_has_drifted_gets_a_base_whose_names_are_shared_whatever_their_order() {
     let lines = Vec::from_iter((0..100).map(|n| format!("A{n} = 0")));
-    let (first, mut edits) = (read(&lines, &[]), read(&Vec::from_iter(lines.iter().rev().cloned()), &[]).edit());
+    let first = read(&lines, &[]);
+    let mut edits = read(&Vec::from_iter(lines.iter().rev().cloned()), &[]).edit();
     (0..20).for_each(|n| _ = edits.set(&format!("A{n}"), 1));
     assert!(!edits.build().has_drifted());
     (20..40).for_each(|n| _ = edits.set(&format!("A{n}"), 1));
-    let (drifted, rebased) = (edits.build(), edits.build().rebased());
+    let drifted = edits.build();
+    let rebased = edits.build().rebased();
     assert!(drifted.has_drifted() && !rebased.has_drifted());
     assert!(Arc::ptr_eq(&rebased.0.base.shape, &first.rebased().0.base.shape));
 }
@@ -131,7 +136,8 @@ fn an_ad_that_has_drifted_gets_a_base_whose_names_are_shared_whatever_their_orde
 fn shared_names_and_values_are_freed_with_their_last_user() {
     let ad = read(&["OnlyInThisTest = OnlyInThisTestToo + 1".into()], &[]);
     let Some(Cell::Shared(value)) = ad.0.base.cells.get(0) else { panic!("an expression is shared") };
-    let (value, shape) = (Arc::downgrade(value), Arc::downgrade(&ad.0.base.shape));
+    let value = Arc::downgrade(value);
+    let shape = Arc::downgrade(&ad.0.base.shape);
     let twin = read(&["OnlyInThisTest = OnlyInThisTestToo + 1".into()], &[]);
     assert_eq!((value.strong_count(), shape.strong_count()), (2, 2));
     drop((ad, twin));

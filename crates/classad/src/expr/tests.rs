@@ -59,8 +59,10 @@ proptest! {
 
     #[test]
     fn an_expression_holds_when_all_of_its_conjuncts_do(source in source()) {
-        let (my, target) = (Lines::new("a = 1"), Lines::new("a = 0 \n b = 2"));
-        let (expr, context) = (parse(&source), Context::new(NOW).my(&my).target(&target));
+        let my = Lines::new("a = 1");
+        let target = Lines::new("a = 0 \n b = 2");
+        let expr = parse(&source);
+        let context = Context::new(NOW).my(&my).target(&target);
         let all = expr.conjuncts().iter().all(|conjunct| conjunct.eval(&context).is_true());
         prop_assert_eq!(all, expr.eval(&context).is_true());
     }

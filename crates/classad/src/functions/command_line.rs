@@ -9,12 +9,14 @@ use crate::value::Value;
 const BLANKS: [char; 4] = [' ', '\t', '\n', '\r'];
 
 pub(super) fn args_to_list<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
-    let (quoting, line) = (has_quoting(args)?, string(args.value(0))?);
+    let quoting = has_quoting(args)?;
+    let line = string(args.value(0))?;
     Ok(args.evaluator.list(words(args, &line, quoting)?.into_iter().map(Value::from)))
 }
 
 pub(super) fn list_to_args<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
-    let (quoting, words) = (has_quoting(args)?, list(args.value(0)).or(Err(Fault::Error))?);
+    let quoting = has_quoting(args)?;
+    let words = list(args.value(0)).or(Err(Fault::Error))?;
     let mut line = String::new();
     for word in args.evaluator.members(&words) {
         match string(word)? {
@@ -86,7 +88,9 @@ fn afford_word(args: Args<'_, '_>) -> Outcome<()> {
 
 /// Inside single quotes, two of them stand for one.
 fn words(args: Args<'_, '_>, line: &str, quoting: bool) -> Outcome<Vec<String>> {
-    let (mut words, mut word, mut quoted) = (Vec::new(), None::<String>, false);
+    let mut words = Vec::new();
+    let mut word = None::<String>;
+    let mut quoted = false;
     let mut characters = line.chars().peekable();
     while let Some(c) = characters.next() {
         if !quoted && BLANKS.contains(&c) {

@@ -22,7 +22,8 @@ pub(super) fn size<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
 }
 
 pub(super) fn member<'a>(args: Args<'_, 'a>, equality: Binary) -> Outcome<Value<'a>> {
-    let (wanted, members) = (args.value(0), list(args.value(1)));
+    let wanted = args.value(0);
+    let members = list(args.value(1));
     match wanted {
         Value::Undefined if equality == Binary::Equal => Err(Fault::Undefined),
         Value::Error if equality == Binary::Equal => members.and(Err(Fault::Error)),
@@ -45,7 +46,8 @@ pub(super) fn compare<'a>(args: Args<'_, 'a>, decisive: bool) -> Outcome<Value<'
         "isnt" => Binary::Isnt,
         _ => return Err(Fault::Error),
     };
-    let (members, other) = (list(args.value(1))?, args.value(2));
+    let members = list(args.value(1))?;
+    let other = args.value(2);
     for member in args.evaluator.members(&members) {
         match operator.apply(&member, &other) {
             Value::Bool(holds) if holds == decisive => return Ok(decisive.into()),

@@ -13,7 +13,8 @@ pub(super) fn round<'a>(args: Args<'_, 'a>, rounding: fn(f64) -> f64) -> Outcome
 }
 
 pub(super) fn pow<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
-    let (base, exponent) = (args.value(0), args.value(1));
+    let base = args.value(0);
+    let exponent = args.value(1);
     let power = real(&base)?.powf(real(&exponent)?);
     Ok(if let (Value::Int(_), Value::Int(0..)) = (base, exponent) { truncate(power).into() } else { power.into() })
 }
@@ -21,7 +22,8 @@ pub(super) fn pow<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
 /// Rounds up to a multiple of a step. Given a list, it takes the first member that is large enough, and past the
 /// end of the list the last member is the step.
 pub(super) fn quantize<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
-    let (value, mut step) = (args.value(0), args.value(1));
+    let value = args.value(0);
+    let mut step = args.value(1);
     let amount = real(&value)?;
     if let Value::List(sizes) = step {
         step = Value::Int(0);

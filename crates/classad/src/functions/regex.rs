@@ -126,7 +126,9 @@ fn is_anchored(source: &str) -> bool {
     if !(source.starts_with('^') || source.starts_with(".*")) || obscure.iter().any(|mark| source.contains(mark)) {
         return false;
     }
-    let (mut bytes, mut depth, mut in_class) = (source.bytes(), 0, false);
+    let mut bytes = source.bytes();
+    let mut depth = 0;
+    let mut in_class = false;
     while let Some(byte) = bytes.next() {
         match (byte, in_class) {
             (b'\\', _) => _ = bytes.next(),

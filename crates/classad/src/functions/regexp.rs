@@ -34,7 +34,8 @@ pub(super) fn matches_member<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
 
 /// `stringList_regexpMember`, which is undefined for an empty list.
 pub(super) fn matches_item<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
-    let (source, list) = (string(args.value(0))?, string(args.value(1))?);
+    let source = string(args.value(0))?;
+    let list = string(args.value(1))?;
     let delimiters = Delimiters::new(&string(args.value_or(2, ", "))?);
     let options = Options::new(&string(args.value_or(3, ""))?.to_ascii_lowercase());
     let pattern = Pattern::cached(&source, options, args.evaluator.budget)?;
@@ -58,9 +59,12 @@ pub(super) fn substitute<'a>(args: Args<'_, 'a>, implied: &str) -> Outcome<Value
 }
 
 fn replace(args: Args<'_, '_>, source: &str, subject: &[u8], template: &str, letters: &str) -> Outcome<Vec<u8>> {
-    let (full, global, mut options) = (letters.contains('f'), letters.contains('g'), Options::new(letters));
+    let full = letters.contains('f');
+    let global = letters.contains('g');
+    let mut options = Options::new(letters);
     let budget = args.evaluator.budget;
-    let (mut out, mut at) = (Vec::new(), 0);
+    let mut out = Vec::new();
+    let mut at = 0;
     loop {
         args.afford(source.len() + template.len())?;
         let groups = Pattern::cached(source, options, budget)?.captures(subject, at, budget)?;

@@ -12,7 +12,8 @@ const LONGEST: usize = 1022;
 pub(super) fn strftime(format: &str, parts: [i64; 6]) -> Option<String> {
     // A year that C cannot hold is an error, not an unknown directive.
     i32::try_from(parts[0]).ok()?;
-    let (mut out, mut rest) = (String::new(), format);
+    let mut out = String::new();
+    let mut rest = format;
     while let Some((text, directive)) = rest.split_once('%').filter(|_| out.len() <= LONGEST) {
         out.push_str(text);
         let (flags, after) = split_while(directive, |c| "_-0^#".contains(c));
@@ -43,7 +44,8 @@ enum Field {
 fn field(letter: char, parts: [i64; 6]) -> Option<Field> {
     let [year, month, day, hour, minute, second] = parts;
     let date = Civil::at(Civil::seconds([year, month, day, 0, 0, 0])?);
-    let (weekday, yearday) = (date.day_of_week(), date.day_of_year());
+    let weekday = date.day_of_week();
+    let yearday = date.day_of_year();
     let week = date.in_cycle.date().iso_week_date();
     let week_year = date.year + i64::from(week.year() - date.in_cycle.year());
     let zeros = |value: i64, width| Field::Number(value, width, '0');

@@ -38,7 +38,8 @@ impl Delimiters {
 
 /// Only a repeat of one delimiter that is not space leaves an empty item.
 pub(super) fn split<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
-    let (text, delimiters) = (string(args.value(0))?, Delimiters::new(&string(args.value_or(1, ", \t"))?));
+    let text = string(args.value(0))?;
+    let delimiters = Delimiters::new(&string(args.value_or(1, ", \t"))?);
     let mut last_mark = None;
     let items = text.split_inclusive(|c| delimiters.contains(c)).filter_map(|piece| {
         let delimiter = piece.chars().next_back().filter(|c| delimiters.contains(*c));
@@ -75,7 +76,8 @@ fn fold<'a>(
     finish: fn(f64, f64) -> f64,
 ) -> Outcome<Option<Value<'a>>> {
     let (list, delimiters) = list_and_delimiters(args)?;
-    let (mut count, mut integers) = (0_u32, true);
+    let mut count = 0_u32;
+    let mut integers = true;
     for item in delimiters.items(&list) {
         result = combine(result, number::leading_real(item).ok_or(Fault::Error)?);
         integers &= item.bytes().all(|byte| byte.is_ascii_digit() || byte == b'+' || byte == b'-');
@@ -92,7 +94,8 @@ fn list_and_delimiters<'a>(args: Args<'_, 'a>) -> Outcome<(Cow<'a, str>, Delimit
 /// An undefined argument counts as empty, unless both are.
 pub(super) fn membership<'a>(args: Args<'_, 'a>, test: fn(&str, &str, Delimiters) -> bool) -> Outcome<Value<'a>> {
     let lenient = |value| if matches!(value, Value::Undefined) { Ok(None) } else { string(value).map(Some) };
-    let (wanted, list) = (lenient(args.value(0))?, lenient(args.value(1))?);
+    let wanted = lenient(args.value(0))?;
+    let list = lenient(args.value(1))?;
     let delimiters = lenient(args.value_or(2, Value::Undefined))?;
     if wanted.is_none() && list.is_none() {
         return Err(Fault::Undefined);
@@ -125,7 +128,9 @@ pub(super) fn has_all_in_any_case(wanted: &str, list: &str, delimiters: Delimite
 
 pub(super) fn intersect<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     let [a, b, delimiters] = strict([args.value(0), args.value(1), args.value_or(2, "")])?;
-    let (a, b, delimiters) = (string(a)?, string(b)?, string(delimiters)?);
+    let a = string(a)?;
+    let b = string(b)?;
+    let delimiters = string(delimiters)?;
     let delimiters = Delimiters::new(if delimiters.is_empty() { ", " } else { &delimiters });
     Ok(presence(delimiters.pieces(&a), || delimiters.pieces(&b)).any(|found| found).into())
 }

@@ -82,14 +82,16 @@ pub(super) fn versions<'a>(args: Args<'_, 'a>, verdict: fn(i64) -> Value<'a>) ->
 pub(super) fn version_in_range<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     let [low, high] = defined([args.value(1), args.value(2)])?;
     let version = args.text(args.value(0)).or(Err(Fault::Error))?;
-    let (low, high) = (args.text(low)?, args.text(high)?);
+    let low = args.text(low)?;
+    let high = args.text(high)?;
     Ok((version_order(&low, &version) <= 0 && version_order(&version, &high) <= 0).into())
 }
 
 /// Runs of digits compare as numbers, and as fractions if they have leading zeros. `versioncmp` shows the size of
 /// the result as well as its sign.
 fn version_order(a: &str, b: &str) -> i64 {
-    let (a, b) = (a.as_bytes(), b.as_bytes());
+    let a = a.as_bytes();
+    let b = b.as_bytes();
     let same = a.iter().zip(b).take_while(|(a, b)| a == b).count();
     let byte = |text: &[u8]| text.get(same).map_or(0, |byte| i64::from(*byte as i8));
     let start = same - a[..same].iter().rev().take_while(|byte| byte.is_ascii_digit()).count();

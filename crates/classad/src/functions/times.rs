@@ -125,7 +125,8 @@ pub(super) fn format<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
 /// `[[[days+]hours:]minutes:]seconds`, of which only the first is signed.
 pub(super) fn interval<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     let total = to_int(&args.value(0)).or(Err(Fault::Error))? as i32;
-    let (sign, total) = (if total < 0 { "-" } else { "" }, i64::from(total).abs());
+    let sign = if total < 0 { "-" } else { "" };
+    let total = i64::from(total).abs();
     Ok(Value::from(match (total / DAY, total % DAY / 3600, total % 3600 / 60, total % 60) {
         (0, 0, 0, seconds) => format!("{sign}{seconds}"),
         (0, 0, minutes, seconds) => format!("{sign}{minutes}:{seconds:02}"),

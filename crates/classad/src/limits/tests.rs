@@ -142,7 +142,8 @@ fn a_list_cannot_repeat_something_large_for_free() {
 
 #[test]
 fn backtracking_is_cut_off_but_honest_work_is_not() {
-    let (short, long) = ("a".repeat(60), "ab ".repeat(5000));
+    let short = "a".repeat(60);
+    let long = "ab ".repeat(5000);
     check(&format!(
         r#"
         regexp("^(a+)+$", "{short}!") => error

@@ -66,7 +66,8 @@ impl SyntaxError {
     /// Two lines: the line of `source` that is at fault, and a caret under the place.
     pub fn pointer(&self, source: &str) -> String {
         let (before, after) = source.split_at(source.floor_char_boundary(self.0.offset));
-        let (before, after) = (last_line(before), after.lines().next().unwrap_or_default());
+        let before = last_line(before);
+        let after = after.lines().next().unwrap_or_default();
         let hidden = before.chars().count().saturating_sub(POINTER_CHARS);
         let lead = format!("{}{}", if hidden > 0 { "…" } else { "" }, escaped(before.chars().skip(hidden)));
         let more = if after.chars().nth(POINTER_CHARS).is_some() { "…" } else { "" };

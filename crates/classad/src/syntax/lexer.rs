@@ -192,7 +192,8 @@ fn unclosed(quote: u8) -> Problem {
 /// A backslash escapes a quote, unless that quote ends the line.
 fn old_string(source: &str, quote: u8) -> Result<(Cow<'_, str>, usize), Problem> {
     let bytes = source.as_bytes();
-    let (mut unescaped, mut start) = (String::new(), 1);
+    let mut unescaped = String::new();
+    let mut start = 1;
     for at in memchr::memchr_iter(quote, bytes).skip(1) {
         if bytes[at - 1] == b'\\' && !matches!(bytes.get(at + 1), None | Some(b'\n')) {
             unescaped.push_str(&source[start..at - 1]);

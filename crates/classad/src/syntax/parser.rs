@@ -52,7 +52,8 @@ impl<'a> Parser<'a> {
     }
 
     fn disjunction(&mut self) -> Parsed {
-        let (mut alternatives, mut conditions) = (Vec::new(), Vec::new());
+        let mut alternatives = Vec::new();
+        let mut conditions = Vec::new();
         loop {
             let operand = self.binary(0)?;
             if self.token == Token::And {

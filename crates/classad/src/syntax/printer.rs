@@ -260,7 +260,8 @@ impl<'w> Printer<'w> {
         let Some(margin) = self.margin else {
             return self.bracketed(block.open, items, block.separator, block.close, print);
         };
-        let (outer, inner) = (margin + block.indent, margin + 2 * block.indent);
+        let outer = margin + block.indent;
+        let inner = margin + 2 * block.indent;
         write!(self.out, "\n{:outer$}{}", "", block.open.trim())?;
         self.margin = Some(inner);
         self.separated(items, block.separator, |printer, item| {
@@ -292,7 +293,8 @@ impl<'w> Printer<'w> {
         separator: &str,
         print: impl Fn(&mut Self, T) -> fmt::Result,
     ) -> fmt::Result {
-        let (last, mut items) = (self.last, items.into_iter().peekable());
+        let last = self.last;
+        let mut items = items.into_iter().peekable();
         while let Some(item) = items.next() {
             let more = items.peek().is_some();
             self.last = last && !more;

@@ -114,7 +114,9 @@ impl Courier {
 
     /// False if the backlog had nothing to give.
     async fn send_some(&mut self) -> Result<bool, Broken> {
-        let (mut messages, mut size, mut taken) = (Vec::new(), 0, 0);
+        let mut messages = Vec::new();
+        let mut size = 0;
+        let mut taken = 0;
         while size < WRITE_SIZE && taken < CHUNK {
             let Some(item) = self.uplink.backlog.lock().next() else { break };
             taken += 1;
@@ -136,9 +138,11 @@ impl Courier {
             Some(stream) => stream,
             None => self.dial(Command::EYRIE_FORWARD).await?,
         };
-        let (mut encoder, uplink) = (self.encoder.take().unwrap_or_else(Encoder::new), self.uplink.clone());
+        let mut encoder = self.encoder.take().unwrap_or_else(Encoder::new);
+        let uplink = self.uplink.clone();
         let encode = move |collector: &Collector| {
-            let (settings, mut next) = (collector.settings(), Some(first));
+            let settings = collector.settings();
+            let mut next = Some(first);
             while let Some((id, invalidation)) = next {
                 let [update, invalidate] = commands::to_change(&id.0);
                 if let Some(query) = invalidation {
@@ -170,7 +174,8 @@ impl Courier {
             return Ok(Some(message));
         }
         let Some(record) = present(&self.collector, &id) else { return Ok(None) };
-        let (mut message, settings) = (self.begin(update).await?, self.collector.settings());
+        let mut message = self.begin(update).await?;
+        let settings = self.collector.settings();
         item::write_update(&mut message, &record, &settings.forward, &self.collector.mark, now());
         Ok(Some(message))
     }

@@ -75,7 +75,8 @@ impl Encoder {
     }
 
     pub(super) fn update(&mut self, command: Command, id: Id, parts: Parts) {
-        let (known, weight) = (self.numbers.remove(&id), weight(&parts));
+        let known = self.numbers.remove(&id);
+        let weight = weight(&parts);
         self.free.extend(known);
         let place = self.free.last().copied().unwrap_or(self.places.all.len());
         let place = if self.places.admits(place, weight) { place } else { SCRATCH };
@@ -116,14 +117,16 @@ impl Encoder {
     }
 
     fn put(&mut self, command: Command, place: usize, base: usize, parts: Parts, weight: usize) {
-        let (fields, nothing) = (&mut self.fields, Default::default());
+        let fields = &mut self.fields;
+        let nothing = Default::default();
         let mut field = |pieces: &[&str]| fields.extend(pieces.iter().copied().chain(["\0"]));
         field(&[&format!("{} {place} {base} {}", command.0, parts.len())]);
         for (at, (ad, secrets)) in parts.iter().enumerate() {
             let (old, old_secrets) = self.places.all[base].0.get(at).unwrap_or(&nothing);
             ad.beyond(old).iter().for_each(|it| field(&[it.name().as_str(), " = ", it.text()]));
             old.iter().filter(|it| ad.get(it.name()).is_none()).for_each(|it| field(&["-", it.name().as_str()]));
-            let (mut before, old_secrets) = (String::new(), texts(old_secrets));
+            let mut before = String::new();
+            let old_secrets = texts(old_secrets);
             for (name, text) in secrets.expose_all() {
                 let sources = [old_secrets.get(name.as_str()).map_or("", |old| old), &before];
                 let kept = sources.map(|source| {
@@ -150,11 +153,14 @@ impl Decoder {
     pub(super) fn decode(&mut self, batch: &[u8], mut secrets: &str) -> Option<Vec<(Command, Parts)>> {
         self.inflater.write_all(batch).and_then(|()| self.inflater.flush()).ok()?;
         let text = String::from_utf8(std::mem::take(&mut self.inflater.get_mut().0)).ok()?;
-        let (mut fields, mut items, mut room) = (text.split_terminator('\0'), Vec::new(), MAX_BYTES);
+        let mut fields = text.split_terminator('\0');
+        let mut items = Vec::new();
+        let mut room = MAX_BYTES;
         while let Some(heading) = fields.next() {
             let [command, place, base, count] = numbers(heading)?;
             ((1..=2).contains(&count) && items.len() < MAX_ITEMS).then_some(())?;
-            let (base, nothing) = (&self.places.all.get(base)?.0, Default::default());
+            let base = &self.places.all.get(base)?.0;
+            let nothing = Default::default();
             let mut part = |at: usize| {
                 let lines = fields.by_ref().take_while(|line| !line.is_empty());
                 rebuild(base.get(at).unwrap_or(&nothing), lines, &mut secrets)
@@ -174,8 +180,10 @@ fn rebuild<'a>(
     changes: impl Iterator<Item = &'a str>,
     new: &mut &str,
 ) -> Option<(Ad, Secrets)> {
-    let (mut ad, mut lines, mut before, mut room) =
-        (old.edit(), Vec::<std::borrow::Cow<[u8]>>::new(), String::new(), MAX_BYTES);
+    let mut ad = old.edit();
+    let mut lines = Vec::<std::borrow::Cow<[u8]>>::new();
+    let mut before = String::new();
+    let mut room = MAX_BYTES;
     let old_secrets = texts(old_secrets);
     for (count, line) in changes.enumerate() {
         (count < 3 * eyrie_classad::MAX_ATTRIBUTES).then_some(())?;
@@ -287,12 +295,14 @@ mod tests {
             (0..5u8, any::<bool>(), vec(btree_map("[A-D]|ClaimId|Capability", r#"[1-3]|A \+ 1|"(<a>#)?[éèx]{0,4}""#, 0..6), 1..3)), 0..6), 1..6),
             room in 0..300usize,
         ) {
-            let (mut encoder, mut decoder) = (Encoder::new(), Decoder::new());
+            let mut encoder = Encoder::new();
+            let mut decoder = Decoder::new();
             (encoder.places.room, decoder.places.room) = (room, room);
             for batch in batches {
                 let mut sent = Vec::new();
                 for (key, is_update, parts) in batch {
-                    let (id, mut parts) = ((Kind::Slot, key.to_string().into()), Vec::from_iter(parts.into_iter().map(part)));
+                    let id = (Kind::Slot, key.to_string().into());
+                    let mut parts = Vec::from_iter(parts.into_iter().map(part));
                     if is_update {
                         encoder.update(Command::UPDATE_STARTD_AD, id, parts.clone());
                     } else {
@@ -334,7 +344,8 @@ mod tests {
 
     #[test]
     fn differences_do_not_pile_up_along_a_link() {
-        let (mut encoder, mut decoder) = (Encoder::new(), Decoder::new());
+        let mut encoder = Encoder::new();
+        let mut decoder = Decoder::new();
         for slot in 0..50 {
             let lines = (0..100).map(|name| (format!("A{name}"), u8::from(name / 2 == slot).to_string()));
             encoder.update(

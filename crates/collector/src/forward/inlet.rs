@@ -17,11 +17,13 @@ use crate::update::Update;
 impl Collector {
     /// `EYRIE_FORWARD`: batches and their secrets in; for each, how many of its items were refused out.
     pub(crate) async fn serve_child(self: Arc<Self>, request: Request) -> Result<Then, CommandError> {
-        let (peer, mut decoder) = (request.peer().clone(), Decoder::new());
+        let peer = request.peer().clone();
+        let mut decoder = Decoder::new();
         let mut stream = request.into_lasting_stream()?;
         while stream.readable().await.is_ok() {
             let mut message = stream.receive().await?;
-            let (batch, secrets) = (message.blob()?.to_vec(), message.secret()?);
+            let batch = message.blob()?.to_vec();
+            let secrets = message.secret()?;
             let decode = move |_: &Self| decoder.decode(&batch, &secrets).map(|items| (decoder, items));
             let items;
             (decoder, items) = (self.off_thread(Activity::Updates, decode).await.flatten())

@@ -185,7 +185,8 @@ fn an_invalidation_has_the_key_of_its_ad_for_every_kind() {
     let names = ["Name", "Machine", "MyAddress", "ScheddName", "NegotiatorName", "HashName", "Owner"];
     let ad = names.into_iter().fold(&mut Ad::builder(), |ad, name| ad.set(name, name)).build();
     for name in ["Machine", "StartD", "Submitter", "Accounting", "Grid", "License", "CkptServer", "glideresource"] {
-        let (kind, ad) = (Kind::named(name), ad.edit().set("MyType", name).build());
+        let kind = Kind::named(name);
+        let ad = ad.edit().set("MyType", name).build();
         let query = item::invalidation(&kind, &ad, &Ad::default(), "ours");
         assert_eq!(kind.key(&query).unwrap(), kind.key(&ad).unwrap());
         assert_eq!(query.string("TargetType").unwrap(), name);

@@ -93,7 +93,9 @@ fn slots_that_are_away_are_left_to_the_journal_and_expired_ones_stay_only_to_bec
 
 #[test]
 fn the_ads_of_this_process_are_not_saved() {
-    let (old, family, eyrie) = (Holdings::default(), "AuthenticationMethod = \"FAMILY\"", "EyrieVersion = \"1\"");
+    let old = Holdings::default();
+    let family = "AuthenticationMethod = \"FAMILY\"";
+    let eyrie = "EyrieVersion = \"1\"";
     for kind in [Kind::Master, Kind::Negotiator] {
         for record in [record("own", &[family, eyrie]), record("remote", &[eyrie]), record("stock", &[family])] {
             old.store.put(&kind, record).unwrap();

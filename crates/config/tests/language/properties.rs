@@ -45,9 +45,11 @@ proptest! {
     /// Each knob holds words and references to the knobs before it.
     #[test]
     fn rewriting_equals_plain_recursion(knobs in vec(vec((any::<bool>(), 0..8_usize), 0..4), 1..8)) {
-        let (mut text, mut expected) = (String::new(), Vec::<String>::new());
+        let mut text = String::new();
+        let mut expected = Vec::<String>::new();
         for (n, parts) in knobs.iter().enumerate() {
-            let (mut written, mut value) = (String::new(), String::new());
+            let mut written = String::new();
+            let mut value = String::new();
             for &(is_reference, other) in parts {
                 if is_reference && other < n {
                     written += &format!("$(k$(NOPE:{other}))");

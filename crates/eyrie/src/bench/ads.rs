@@ -62,10 +62,12 @@ async fn measure(slots: usize, refreshes: usize, limit: u64, stage: &Stage<'_>) 
     let observer = Observer::new(stage, &server).await?;
     let layout = Layout::new(slots, slots.div_ceil(Layout::SLOTS_PER_GLIDEIN), stage.options.seed);
     let mut feed = Feed::new(stage.catalog.clone(), layout, server.address.clone(), stage.security("STARTD")?)?;
-    let (mut cpu, mut wall) = (Vec::new(), Vec::new());
+    let mut cpu = Vec::new();
+    let mut wall = Vec::new();
     for round in 0..=refreshes {
         stage.say(format!("{slots} slots: {}", if round == 0 { "sending" } else { "updating" }));
-        let (began, before) = (Instant::now(), server.cpu());
+        let began = Instant::now();
+        let before = server.cpu();
         let arrival = async {
             let sequence = i64::from(feed.round().await?);
             let is_whole =
@@ -78,6 +80,7 @@ async fn measure(slots: usize, refreshes: usize, limit: u64, stage: &Stage<'_>) 
         stage.progress.inc(1);
     }
     let mean = |all: &[f64]| all[1..].iter().sum::<f64>() / refreshes as f64;
-    let (refresh_cpu_us, refreshes_per_s) = (mean(&cpu), slots as f64 / mean(&wall));
+    let refresh_cpu_us = mean(&cpu);
+    let refreshes_per_s = slots as f64 / mean(&wall);
     Ok(Costs { slots, insert_cpu_us: cpu[0], refresh_cpu_us, refreshes_per_s, memory_mb: server.memory() })
 }

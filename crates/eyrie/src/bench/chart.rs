@@ -59,7 +59,8 @@ impl Axis {
 
     fn place(&self, value: f64) -> f64 {
         let scale = |value: f64| if self.is_logarithmic { value.log10() } else { value };
-        let (first, last) = (scale(self.ticks[0]), scale(self.ticks[self.ticks.len() - 1]));
+        let first = scale(self.ticks[0]);
+        let last = scale(self.ticks[self.ticks.len() - 1]);
         self.ends.0 + (self.ends.1 - self.ends.0) * (scale(value) - first) / (last - first)
     }
 }
@@ -78,12 +79,14 @@ impl Chart {
         )?;
         writeln!(f, r#"<text x="12" y="46">{subtitle}</text>"#)?;
         for &tick in &up.ticks {
-            let (y, label) = (up.place(tick), figure(Some(tick)));
+            let y = up.place(tick);
+            let label = figure(Some(tick));
             writeln!(f, r#"<path d="M{LEFT} {y:.1}H{RIGHT}" stroke="{GREY}" stroke-opacity=".3"/>"#)?;
             writeln!(f, r#"<text x="{}" y="{:.1}" text-anchor="end">{label}</text>"#, LEFT - 10.0, y + 4.0)?;
         }
         for &tick in &across.ticks {
-            let (x, label) = (across.place(tick), figure(Some(tick)));
+            let x = across.place(tick);
+            let label = figure(Some(tick));
             writeln!(f, r#"<path d="M{x:.1} {TOP}V{BOTTOM}" stroke="{GREY}" stroke-opacity=".15"/>"#)?;
             writeln!(f, r#"<text x="{x:.1}" y="{}" text-anchor="middle">{label}</text>"#, BOTTOM + 20.0)?;
         }
@@ -123,7 +126,8 @@ impl fmt::Display for Chart {
         }
         // Each line is named beside its last height, or as near as the others allow.
         labels.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let (mut free, x) = (TOP, RIGHT + 16.0);
+        let mut free = TOP;
+        let x = RIGHT + 16.0;
         for (left, (height, (at, value), name, colour)) in (0..labels.len() as u32).rev().zip(labels) {
             let y = height.min(BOTTOM - LABEL_HEIGHT * f64::from(left)).max(free);
             let at = if self.is_logarithmic { format!(" at {}", figure(Some(at))) } else { String::new() };

@@ -30,8 +30,11 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
-    let (hosts, cores_each, limit) = (args.hosts, usize::from(args.slots), args.time_limit);
-    let (jobs, at_once) = (hosts * cores_each, AT_ONCE.min(stage.descriptors / 16));
+    let hosts = args.hosts;
+    let cores_each = usize::from(args.slots);
+    let limit = args.time_limit;
+    let jobs = hosts * cores_each;
+    let at_once = AT_ONCE.min(stage.descriptors / 16);
     ensure!(stage.options.ads.is_none(), "a real pool's slots may refuse these jobs; leave out --ads");
     let most = stage.most_connections() - 2 * at_once;
     ensure!(
@@ -41,7 +44,8 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     );
     stage.progress.set_length(2 * jobs as u64);
     let manager = Server::start(stage, &Program::Eyrie, "CLASSAD_LIFETIME = 86400")?;
-    let (observer, owner) = (Observer::new(stage, &manager).await?, Owner::new(stage)?);
+    let observer = Observer::new(stage, &manager).await?;
+    let owner = Owner::new(stage)?;
     let schedd = AccessPoint::start(stage, jobs, jobs, Some(&manager.address))?;
     let workers = {
         let _there = stage.runtime.enter();
@@ -53,26 +57,31 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     schedd.reach_in_memory(workers.clone());
 
     stage.say("submitting");
-    let (address, began) = (schedd.address(), Instant::now());
+    let address = schedd.address();
+    let began = Instant::now();
     let submitted = within(limit, "submitting", None, owner.submit(&address, jobs, &stage.progress)).await?;
-    let (submit_s, began) = (began.elapsed().as_secs_f64(), Instant::now());
+    let submit_s = began.elapsed().as_secs_f64();
+    let began = Instant::now();
     stage.say("starting");
     workers.advertise(&manager.address);
     within(limit, "starting", None, follow(stage, &workers, jobs, |activity| activity.executed)).await?;
     let start_s = began.elapsed().as_secs_f64();
-    let (manager_cpu_s, schedd_cpu_s) = (manager.cpu().as_secs_f64(), AccessPoint::cpu().as_secs_f64());
+    let manager_cpu_s = manager.cpu().as_secs_f64();
+    let schedd_cpu_s = AccessPoint::cpu().as_secs_f64();
 
     stage.say("checking");
     let is_whole = |survey: &Survey| survey.slots() >= jobs + hosts;
     within(limit, "getting every slot listed", None, observer.at_rest(&manager, is_whole)).await?;
-    let (mut report, started) = (Report::new("cloud"), sorted(workers.started()));
+    let mut report = Report::new("cloud");
+    let started = sorted(workers.started());
     report.answer("Each job was started exactly once", difference(&submitted, &started).or(workers.activity().fault));
     let running = owner.queue(&address, "JobStatus == 2 && NumJobStarts == 1").await?;
     report.answer("The schedd lists them all as running", difference(&submitted, &running));
     let claimed = observer.query(Command::QUERY_STARTD_ADS, "State == \"Claimed\"", "Name").await?;
     report.answer("The collector lists a claimed slot for each", miscount(jobs, claimed.len()));
 
-    let (manager_peak_mb, schedd_peak_mb) = (manager.peak_memory(), meter::peak_memory(Pid::this()));
+    let manager_peak_mb = manager.peak_memory();
+    let schedd_peak_mb = meter::peak_memory(Pid::this());
     report.headings =
         &["Hosts", "Jobs", "Submit s", "Until all run s", "Manager's peak MB", "Schedd's and hosts' peak MB"];
     let row =

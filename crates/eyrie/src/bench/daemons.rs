@@ -54,7 +54,8 @@ struct Worker {
 }
 
 pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
-    let (daemons, fewest) = (args.daemons, args.daemons.div_ceil(stage.most_connections()));
+    let daemons = args.daemons;
+    let fewest = args.daemons.div_ceil(stage.most_connections());
     let processes = args.processes.unwrap_or(fewest).min(daemons);
     ensure!(
         (fewest..=MOST_PROCESSES).contains(&processes),
@@ -71,13 +72,16 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
         collectors.push(collector);
     }
     let cpu = || collectors.iter().chain([&top]).map(Server::cpu).sum::<Duration>().as_secs_f64();
-    let (began, empty_cpu, mut workers) = (Instant::now(), cpu(), Vec::new());
+    let began = Instant::now();
+    let empty_cpu = cpu();
+    let mut workers = Vec::new();
     stage.progress.set_length(daemons as u64);
     stage.say("joining");
     let joined = async {
         // One swarm after another, since together they would keep each other waiting for the CPU.
         for (part, collector) in collectors.iter().enumerate() {
-            let (first, end) = (daemons * part / processes, daemons * (part + 1) / processes);
+            let first = daemons * part / processes;
+            let end = daemons * (part + 1) / processes;
             let mut worker = Worker::start(stage, collector, [first, end - first, args.round_trip as usize])?;
             while let connected = first + worker.tally().await?.connected
                 && connected < end
@@ -91,17 +95,21 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
         top.until(async || observer.survey().await.is_ok_and(|survey| survey.slots() >= daemons)).await
     };
     within(args.time_limit, "joining", None, joined).await?;
-    let (join, joined_cpu) = (began.elapsed().as_secs_f64(), cpu());
+    let join = began.elapsed().as_secs_f64();
+    let joined_cpu = cpu();
 
     stage.say("holding");
     tokio::time::sleep(Duration::from_secs(args.seconds)).await;
-    let (cores, mut tallies) = ((cpu() - joined_cpu) / args.seconds as f64, Vec::new());
+    let cores = (cpu() - joined_cpu) / args.seconds as f64;
+    let mut tallies = Vec::new();
     for worker in &mut workers {
         tallies.push(worker.tally().await?);
     }
     let connected: usize = tallies.iter().map(|tally| tally.connected).sum();
-    let (listed, open) = (observer.survey().await?.0.len(), collectors.iter().map(Server::descriptors).sum::<usize>());
-    let (below, above) = (collectors.iter().map(Server::memory).sum::<f64>(), top.memory());
+    let listed = observer.survey().await?.0.len();
+    let open = collectors.iter().map(Server::descriptors).sum::<usize>();
+    let below = collectors.iter().map(Server::memory).sum::<f64>();
+    let above = top.memory();
     for mut worker in workers {
         worker.process.kill().await?;
     }
@@ -129,7 +137,8 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
 
 impl Worker {
     fn start(stage: &Stage, collector: &Server, numbers: [usize; 3]) -> anyhow::Result<Self> {
-        let (mut command, options) = (Command::new(std::env::current_exe()?), stage.options);
+        let mut command = Command::new(std::env::current_exe()?);
+        let options = stage.options;
         command.args(["bench", "worker"]).arg(stage.folder.path()).arg(collector.address.port().to_string());
         command.args(numbers.map(|number| number.to_string()));
         command.args(["--method", &options.method, "--seed", &options.seed.to_string()]);

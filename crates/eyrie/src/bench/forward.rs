@@ -44,7 +44,8 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     let own =
         [("Eyrie", Program::Eyrie, ""), ("Eyrie, with whole ads", Program::Eyrie, "EYRIE_FORWARD_CHANGES = false")];
     let stock = master.as_deref().map(|master| ("HTCondor", Program::Stock { master, children: 0 }, ""));
-    let (mut report, mut all) = (Report::new("forward"), Vec::new());
+    let mut report = Report::new("forward");
+    let mut all = Vec::new();
     stage.progress.set_length(2 + u64::from(stock.is_some()));
     for (contestant, program, knobs) in own.into_iter().chain(stock) {
         stage.say(contestant);
@@ -63,17 +64,20 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
 
 async fn measure(args: &Args, stage: &Stage<'_>, program: &Program<'_>, knobs: &str) -> anyhow::Result<[f64; 3]> {
     const COLLECTOR: &str = "DAEMON_LIST = MASTER, COLLECTOR\nCLASSAD_LIFETIME = 86400";
-    let (parent, listener) =
-        (Server::start(stage, program, COLLECTOR)?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?);
-    let (observer, place) = (Observer::new(stage, &parent).await?, listener.local_addr()?);
-    let (bytes, mut relays) = (Arc::<AtomicU64>::default(), JoinSet::new());
+    let parent = Server::start(stage, program, COLLECTOR)?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let observer = Observer::new(stage, &parent).await?;
+    let place = listener.local_addr()?;
+    let bytes = Arc::<AtomicU64>::default();
+    let mut relays = JoinSet::new();
     relays.spawn(relay(listener, parent.address.port(), bytes.clone()));
     let child = Server::start(stage, program, &format!("{COLLECTOR}\nCONDOR_VIEW_HOST = {place}\n{knobs}"))?;
     Observer::new(stage, &child).await?;
 
     let layout = Layout::new(args.slots, args.slots.div_ceil(Layout::SLOTS_PER_GLIDEIN), stage.options.seed);
     let mut feed = Feed::new(stage.catalog.clone(), layout, child.address.clone(), stage.security("STARTD")?)?;
-    let (mut rounds, empty) = ([0.0; 2], parent.memory());
+    let mut rounds = [0.0; 2];
+    let empty = parent.memory();
     for round in &mut rounds {
         let arrival = async {
             let sequence = i64::from(feed.round().await?);
@@ -91,7 +95,8 @@ async fn measure(args: &Args, stage: &Stage<'_>, program: &Program<'_>, knobs: &
 async fn relay(listener: TcpListener, port: u16, bytes: Arc<AtomicU64>) -> std::io::Result<()> {
     let mut copies = JoinSet::new();
     loop {
-        let (near, far) = (listener.accept().await?.0, TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?);
+        let near = listener.accept().await?.0;
+        let far = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
         let [(from_child, to_child), (from_parent, to_parent)] = [near, far].map(TcpStream::into_split);
         copies.spawn(copy(from_child, to_parent, bytes.clone()));
         copies.spawn(copy(from_parent, to_child, bytes.clone()));

@@ -79,7 +79,8 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     if in_memory {
         schedd.reach_in_memory(workers.clone());
     }
-    let (mut report, address) = (Report::new("jobs"), &schedd.address());
+    let mut report = Report::new("jobs");
+    let address = &schedd.address();
 
     stage.say("submitting");
     let submit = within(time_limit, "submitting", None, owner.submit(address, queued, &stage.progress));
@@ -114,7 +115,8 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
         .or(difference(&started, &and_recorded(owner.queue(address, "JobStatus == 2").await?)))
         .or(difference(&acknowledged, &and_recorded(owner.queue(address, "true").await?)));
     report.answer("The jobs that finished, and no others, went from the queue to the history", fault);
-    let (mut distinct, activity) = (sorted(workers.started()), workers.activity());
+    let mut distinct = sorted(workers.started());
+    let activity = workers.activity();
     let starts = distinct.len();
     distinct.dedup();
     let fault = miscount(running, starts).or(miscount(running, distinct.len())).or(activity.fault);
@@ -159,11 +161,14 @@ fn describe(report: &mut Report, in_memory: bool, descriptors: usize) {
 
 async fn measure<T>(jobs: usize, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<(T, Phase)> {
     let clocks = || [AccessPoint::cpu(), meter::cpu(Pid::this())];
-    let (began, before) = (Instant::now(), clocks());
+    let began = Instant::now();
+    let before = clocks();
     let outcome = work.await?;
-    let (wall_s, after) = (began.elapsed().as_secs_f64(), clocks());
+    let wall_s = began.elapsed().as_secs_f64();
+    let after = clocks();
     let [schedd_cpu_us, all] = [0, 1].map(|of| after[of].saturating_sub(before[of]).as_secs_f64() * 1e6 / jobs as f64);
-    let (jobs_per_s, other_cpu_us) = (jobs as f64 / wall_s, (all - schedd_cpu_us).max(0.0));
+    let jobs_per_s = jobs as f64 / wall_s;
+    let other_cpu_us = (all - schedd_cpu_us).max(0.0);
     Ok((
         outcome,
         Phase { jobs, wall_s, jobs_per_s, schedd_cpu_us, other_cpu_us, memory_mb: meter::memory(Pid::this()) },

@@ -27,8 +27,11 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
-    let (mut report, mut runs, mut nearest) = (Report::new("join"), Vec::new(), None);
-    let (layout, limit) = (stage.layout(args.daemons, Some(args.daemons))?, args.time_limit);
+    let mut report = Report::new("join");
+    let mut runs = Vec::new();
+    let mut nearest = None;
+    let layout = stage.layout(args.daemons, Some(args.daemons))?;
+    let limit = args.time_limit;
     let round_trips = std::collections::BTreeSet::from_iter(&args.round_trips);
     report.headings = &["Round trip ms", "Join s", "CPU s", "Query median ms", "Query p99 ms"];
     stage.progress.set_length(round_trips.len() as u64);
@@ -40,16 +43,21 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
         let resident = stage
             .swarm(Plan { first: args.daemons as u64, ..stage.plan(stage.layout(5, None)?, &server.collectors) })?;
         within(limit, "joining", Some(&resident), observer.complete(&server, &resident)).await?;
-        let (asker, roster) = (observer.clone(), resident.roster());
+        let asker = observer.clone();
+        let roster = resident.roster();
         let queries = Probe::start(QUERY_PERIOD, move || {
-            let (asker, glidein) = (asker.clone(), roster.first().cloned());
+            let asker = asker.clone();
+            let glidein = roster.first().cloned();
             async move { Some(asker.machine(&glidein?).await.map(|(took, _)| took)) }
         });
 
-        let (began, cpu, round_trip) = (Instant::now(), server.cpu(), Duration::from_millis(ms));
+        let began = Instant::now();
+        let cpu = server.cpu();
+        let round_trip = Duration::from_millis(ms);
         let swarm = stage.swarm(Plan { round_trip, ..stage.plan(layout.clone(), &server.collectors) })?;
         within(limit, "joining", Some(&swarm), observer.complete(&server, &swarm)).await?;
-        let (took, cpu) = (began.elapsed().as_secs_f64(), server.cpu().saturating_sub(cpu).as_secs_f64());
+        let took = began.elapsed().as_secs_f64();
+        let cpu = server.cpu().saturating_sub(cpu).as_secs_f64();
         let queries = queries.finish().await;
 
         report.answer(format!("At {ms} ms, each joined at its first try"), swarm.tally().last_error);

@@ -69,12 +69,15 @@ impl Observer {
 
     /// One glidein's whole ads, checked. Gives how long they took to come, and the glidein's address.
     pub(super) async fn machine(&self, glidein: &Presence) -> anyhow::Result<(Duration, Address)> {
-        let (began, machine) = (Instant::now(), &*glidein.machine);
+        let began = Instant::now();
+        let machine = &*glidein.machine;
         let ads = self.query(Command::QUERY_STARTD_ADS, &format!("Machine == \"{machine}\""), "").await?;
         let took = began.elapsed();
         let right =
             ads.iter().filter(|ad| ad.string("Machine").as_deref() == Some(machine) && ad.int("Memory").is_some());
-        let (found, right, slots) = (ads.len(), right.count(), glidein.slots);
+        let found = ads.len();
+        let right = right.count();
+        let slots = glidein.slots;
         ensure!(
             [found, right] == [slots; 2],
             "{machine} has {slots} slots; a query gave {found} ads, {right} of them its own"

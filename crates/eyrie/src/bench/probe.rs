@@ -34,10 +34,13 @@ impl Probe {
     where
         F: Future<Output = Option<anyhow::Result<Duration>>> + Send + 'static,
     {
-        let (outcomes, (is_open, mut closing)) = (Arc::<Mutex<Vec<_>>>::default(), tokio::sync::watch::channel(true));
-        let (mut task, noted) = (JoinSet::new(), outcomes.clone());
+        let outcomes = Arc::<Mutex<Vec<_>>>::default();
+        let (is_open, mut closing) = tokio::sync::watch::channel(true);
+        let mut task = JoinSet::new();
+        let noted = outcomes.clone();
         task.spawn(async move {
-            let (mut ticks, mut requests) = (tokio::time::interval(period), JoinSet::new());
+            let mut ticks = tokio::time::interval(period);
+            let mut requests = JoinSet::new();
             ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
             loop {
                 tokio::select! {

@@ -41,7 +41,8 @@ impl Report {
     }
 
     pub(super) fn answer(&mut self, what: impl Into<String>, fault: Option<String>) {
-        let (what, passed) = (what.into(), fault.is_none());
+        let what = what.into();
+        let passed = fault.is_none();
         self.checks.push(Check { kind: "answer", what, found: fault.unwrap_or("yes".into()), passed });
     }
 

@@ -25,11 +25,14 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
-    let (layout, limit) = (stage.layout(args.slots, args.glideins)?, args.time_limit);
+    let layout = stage.layout(args.slots, args.glideins)?;
+    let limit = args.time_limit;
     let knobs = format!("CLASSAD_LIFETIME = 86400\nEYRIE_SNAPSHOT_INTERVAL = {}", args.snapshot_interval);
     let mut server = Server::start(stage, &Program::Eyrie, &knobs)?;
-    let (observer, glideins) = (Observer::new(stage, &server).await?, layout.glideins());
-    let (mut report, mut runs) = (Report::new("restart"), Vec::new());
+    let observer = Observer::new(stage, &server).await?;
+    let glideins = layout.glideins();
+    let mut report = Report::new("restart");
+    let mut runs = Vec::new();
     report.headings = &["Signal", "Stop s", "Listed again s", "Memory MB", "Reconnected s"];
     stage.progress.set_length(3);
     stage.say("joining");
@@ -44,20 +47,25 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
             within(limit, "saving", None, server.quiet()).await?;
         }
         // The glideins have just sent newer ads than the last restart found, so an old file will not do.
-        let (roster, before, stopping) = (swarm.roster(), swarm.tally(), Instant::now());
+        let roster = swarm.roster();
+        let before = swarm.tally();
+        let stopping = Instant::now();
         swarm.set_silent(true);
         match signal {
             "SIGKILL" => server.kill(),
             _ => within(limit, "stopping", None, server.terminate()).await?,
         }
-        let (stop, began) = (stopping.elapsed().as_secs_f64(), Instant::now());
+        let stop = stopping.elapsed().as_secs_f64();
+        let began = Instant::now();
         server.start_again()?;
         let is_back =
             async || observer.survey().await.is_ok_and(|survey| roster.iter().all(|glidein| survey.shows(glidein)));
         let back =
             within(limit, "restoring", None, server.until(is_back)).await.map(|()| began.elapsed().as_secs_f64());
         report.answer(format!("After {signal}, every slot is back"), back.as_ref().err().map(|why| format!("{why:#}")));
-        let (back, memory, began) = (back.ok(), server.memory(), Instant::now());
+        let back = back.ok();
+        let memory = server.memory();
+        let began = Instant::now();
         report.target(&format!("After {signal}, from start to a full listing"), back, 5.0, "s");
 
         swarm.set_silent(false);
@@ -66,7 +74,8 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
             observer.complete(&server, &swarm).await
         };
         within(limit, "reconnecting", Some(&swarm), reconnected).await?;
-        let (again, kept) = (began.elapsed().as_secs_f64(), swarm.tally().ccb_ids_kept - before.ccb_ids_kept);
+        let again = began.elapsed().as_secs_f64();
+        let kept = swarm.tally().ccb_ids_kept - before.ccb_ids_kept;
         report.answer(
             format!("After {signal}, CCB ids were kept"),
             (kept < glideins).then(|| format!("{kept} of {glideins}")),

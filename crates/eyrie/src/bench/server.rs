@@ -39,8 +39,10 @@ pub(super) struct Server {
 impl Server {
     /// `knobs` are added to its config.
     pub(super) fn start(stage: &Stage, program: &Program, knobs: &str) -> anyhow::Result<Self> {
-        let (folder, port) = (TempDir::new_in(stage.folder.path())?, free_port()?);
-        let (local, address) = (folder.path(), Address::new("127.0.0.1", port));
+        let folder = TempDir::new_in(stage.folder.path())?;
+        let port = free_port()?;
+        let local = folder.path();
+        let address = Address::new("127.0.0.1", port);
         ["log", "spool", "execute", "lock"].iter().try_for_each(|name| fs::create_dir(local.join(name)))?;
         let mut config =
             pool_config(stage.folder.path(), stage.options) + &manager_config(local, port, stage.descriptors);
@@ -61,7 +63,8 @@ impl Server {
         }
         fs::write(local.join("condor_config"), config + knobs + "\n")?;
 
-        let (mut command, output) = (Command::new(&path), File::create(local.join("output"))?);
+        let mut command = Command::new(&path);
+        let output = File::create(local.join("output"))?;
         let kept = std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH");
         command.arg(argument).env_clear().envs(kept).env("CONDOR_CONFIG", local.join("condor_config"));
         // In a group of its own, so that Ctrl-C reaches only the bench, which then ends it.
@@ -93,7 +96,8 @@ impl Server {
 
     /// Waits until it has nothing left to do, and gives the moment from which that was so.
     pub(super) async fn quiet(&self) -> anyhow::Result<Instant> {
-        let (mut since, mut before) = (Instant::now(), self.cpu());
+        let mut since = Instant::now();
+        let mut before = self.cpu();
         let is_quiet = async || {
             let cpu = self.cpu();
             if cpu.abs_diff(before) > QUIET / 20 {
@@ -136,7 +140,8 @@ impl Server {
         }
         // Stopped first, so that none starts a child that the second list lacks.
         meter::tree(self.pid()).into_iter().for_each(|pid| _ = kill(pid, Signal::SIGSTOP));
-        let (tree, began) = (meter::tree(self.pid()), Instant::now());
+        let tree = meter::tree(self.pid());
+        let began = Instant::now();
         tree.iter().rev().for_each(|&pid| _ = kill(pid, Signal::SIGKILL));
         let _ = self.process.wait();
         while tree.iter().any(|&pid| meter::is_running(pid)) && began.elapsed() < Duration::from_secs(10) {

@@ -59,13 +59,15 @@ struct Sample {
 type Listed = Arc<Mutex<Vec<Presence>>>;
 
 pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
-    let (layout, limit) = (stage.layout(args.slots, args.glideins)?, args.time_limit);
+    let layout = stage.layout(args.slots, args.glideins)?;
+    let limit = args.time_limit;
     let knobs = format!("CLASSAD_LIFETIME = {}", (3 * args.update_interval).max(900));
     let mut server = Server::start(stage, &Program::Eyrie, &knobs)?;
     let observer = Observer::new(stage, &server).await?;
     stage.progress.set_length(args.seconds);
     stage.say("joining");
-    let (began, time) = (Instant::now(), |seconds| Some(Duration::from_secs(seconds)));
+    let began = Instant::now();
+    let time = |seconds| Some(Duration::from_secs(seconds));
     let swarm = Arc::new(stage.swarm(Plan {
         round_trip: Duration::from_millis(args.round_trip),
         update_interval: time(args.update_interval),
@@ -74,16 +76,19 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
         ..stage.plan(layout, &server.collectors)
     })?);
     within(limit, "joining", Some(&swarm), observer.complete(&server, &swarm)).await?;
-    let (join, listed) = (began.elapsed().as_secs_f64(), Listed::new(swarm.roster().into()));
+    let join = began.elapsed().as_secs_f64();
+    let listed = Listed::new(swarm.roster().into());
 
     swarm.set_churning(true);
     let queries = probe(QUERY_PERIOD, &observer, &swarm, &listed, false);
     let calls = probe(CALL_PERIOD, &observer, &swarm, &listed, true);
     let samples = hold(args.seconds, stage, &server, &observer, &swarm, &listed).await?;
-    let (queries, calls) = (queries.finish().await, calls.finish().await);
+    let queries = queries.finish().await;
+    let calls = calls.finish().await;
     swarm.set_churning(false);
     within(limit, "the last audit", Some(&swarm), observer.complete(&server, &swarm)).await?;
-    let (tally, (ghosts, lingering)) = (swarm.tally(), departed(&observer, &swarm).await?);
+    let tally = swarm.tally();
+    let (ghosts, lingering) = departed(&observer, &swarm).await?;
 
     stage.say("starting cold");
     server.kill();
@@ -111,11 +116,13 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     report.target("One machine's ads, 99th percentile", queries.p99_ms, 20.0, "ms");
     report.target("Memory in the last quarter over the second", growth(&samples), 1.1, "times");
     report.target("Rejoining after a cold start", rejoined.as_ref().ok().copied(), 60.0, "s");
-    let (glideins, replaced) = (swarm.layout().glideins(), tally.left + tally.died);
+    let glideins = swarm.layout().glideins();
+    let replaced = tally.left + tally.died;
     let subtitle = format!("{} slots on {glideins} simulated glideins, with {replaced} replacements", args.slots);
     report.notes.push(format!("{subtitle}."));
     let points = samples.iter().map(|sample| (sample.seconds / 60.0, sample.memory_mb)).collect();
-    let (title, lines) = ("Memory under churn", vec![Line { name: "Eyrie", points }]);
+    let title = "Memory under churn";
+    let lines = vec![Line { name: "Eyrie", points }];
     report
         .charts
         .push(("soak-memory", Chart { title, subtitle, across: "Minutes", unit: "MB", is_logarithmic: false, lines }));
@@ -130,9 +137,13 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
 
 /// Asks for a random glidein's ads, and if `calls`, has that glidein connect back.
 fn probe(period: Duration, observer: &Observer, swarm: &Arc<Swarm>, listed: &Listed, calls: bool) -> Probe {
-    let (observer, swarm, listed) = (observer.clone(), swarm.clone(), listed.clone());
+    let observer = observer.clone();
+    let swarm = swarm.clone();
+    let listed = listed.clone();
     Probe::start(period, move || {
-        let (observer, swarm, glidein) = (observer.clone(), swarm.clone(), fastrand::choice(&*listed.lock()).cloned());
+        let observer = observer.clone();
+        let swarm = swarm.clone();
+        let glidein = fastrand::choice(&*listed.lock()).cloned();
         async move {
             let glidein = glidein.filter(|glidein| swarm.has(glidein))?;
             let request = async {
@@ -159,11 +170,16 @@ async fn hold(
     swarm: &Swarm,
     listed: &Listed,
 ) -> anyhow::Result<Vec<Sample>> {
-    let (began, cpu, audits, mut samples) = (Instant::now(), server.cpu(), seconds.min(40) as u32, Vec::new());
+    let began = Instant::now();
+    let cpu = server.cpu();
+    let audits = seconds.min(40) as u32;
+    let mut samples = Vec::new();
     for audit in 0..=audits {
         tokio::time::sleep_until((began + Duration::from_secs(seconds) * audit / audits).into()).await;
         server.check()?;
-        let (time, memory_mb, roster) = (began.elapsed(), server.memory(), swarm.roster());
+        let time = began.elapsed();
+        let memory_mb = server.memory();
+        let roster = swarm.roster();
         let known: HashSet<_> = listed.lock().iter().map(|glidein| glidein.machine.clone()).collect();
         let is_due = |glidein: &&Presence| known.contains(&glidein.machine) || glidein.since + GRACE < began + time;
         let survey = observer.survey().await?;

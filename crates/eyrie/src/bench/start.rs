@@ -26,7 +26,8 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
-    let (folder, program) = (stage.folder.path().join("pool"), std::env::current_exe()?);
+    let folder = stage.folder.path().join("pool");
+    let program = std::env::current_exe()?;
     let eyrie = || {
         let mut command = Command::new(&program);
         command.env("CONDOR_CONFIG", folder.join("condor_config")).current_dir(stage.folder.path()).kill_on_drop(true);
@@ -42,7 +43,8 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     let ready = async { greeting.next_line().await?.context("`eyrie up` did not start; run it to see why") };
     within(TIME_LIMIT, "starting the pool", None, ready).await?;
 
-    let (mut report, mut outcomes) = (Report::new("start"), Vec::new());
+    let mut report = Report::new("start");
+    let mut outcomes = Vec::new();
     stage.progress.set_length(args.jobs as u64);
     for _ in 0..args.jobs {
         // At random, so as to keep step with no timer.

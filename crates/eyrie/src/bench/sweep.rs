@@ -90,8 +90,8 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     let mut contestants = vec![("Eyrie", Program::Eyrie)];
     match &stock {
         Some((master, _)) => {
-            let (alone, tree) =
-                (Program::Stock { master, children: 0 }, Program::Stock { master, children: args.children.into() });
+            let alone = Program::Stock { master, children: 0 };
+            let tree = Program::Stock { master, children: args.children.into() };
             contestants.extend(
                 [("HTCondor", alone)].into_iter().chain((args.children > 0).then_some(("HTCondor tree", tree))),
             );
@@ -138,13 +138,15 @@ fn identify(master: PathBuf) -> anyhow::Result<(PathBuf, String)> {
 
 async fn attempt(point: &mut Point, program: &Program<'_>, limit: u64, stage: &Stage<'_>) -> anyhow::Result<()> {
     stage.say(format!("{}, {} slots: starting", point.contestant, point.slots));
-    let (layout, server) = (stage.layout(point.slots, None)?, Server::start(stage, program, KNOBS)?);
+    let layout = stage.layout(point.slots, None)?;
+    let server = Server::start(stage, program, KNOBS)?;
     let observer = Observer::new(stage, &server).await?;
     let negotiator = tokio::time::timeout(Duration::from_secs(120), negotiator(&server, &observer)).await;
     let negotiator = negotiator.with_context(|| format!("the negotiator of {} did not start", point.contestant))??;
     (point.glideins, point.empty_memory_mb) = (layout.glideins(), Some(server.memory()));
 
-    let (began, cpu) = (Instant::now(), server.cpu());
+    let began = Instant::now();
+    let cpu = server.cpu();
     let swarm = stage.swarm(stage.plan(layout, &server.collectors))?;
     let bout = Bout { stage, server: &server, observer, swarm, negotiator, began, cpu };
     (point.outcome, point.why) = match tokio::time::timeout(Duration::from_secs(limit), bout.measure(point)).await {
@@ -199,7 +201,8 @@ impl Bout<'_> {
         point.memory_mb = Some(server.memory());
 
         self.stage.say(format!("{label}: querying"));
-        let (roster, mut times) = (swarm.roster(), Vec::new());
+        let roster = swarm.roster();
+        let mut times = Vec::new();
         for glidein in roster.iter().step_by(roster.len() / QUERIES + 1) {
             times.push(Ok(observer.machine(glidein).await?.0));
         }
@@ -224,7 +227,8 @@ impl Bout<'_> {
         server.until(async || listed().await.is_ok_and(|ads| ads.len() == submitters)).await?;
         server.quiet().await?;
 
-        let (began, cpu) = (Instant::now(), server.cpu());
+        let began = Instant::now();
+        let cpu = server.cpu();
         schedd.reschedule(&self.negotiator).await?;
         // A negotiator that has run out of slots does not reject what is left.
         let is_over = async || {
@@ -235,7 +239,8 @@ impl Bout<'_> {
         };
         server.until(is_over).await?;
         server.quiet().await?;
-        let (progress, cpu) = (schedd.progress(), server.cpu().saturating_sub(cpu));
+        let progress = schedd.progress();
+        let cpu = server.cpu().saturating_sub(cpu);
         let roomy =
             format!("State == \"Unclaimed\" && Cpus > 0 && Memory >= {}", progress.least_memory.unwrap_or(i64::MAX));
         let faults = schedd.faults(&observer.query(Command::QUERY_STARTD_ADS, &roomy, "").await?);
@@ -296,8 +301,8 @@ fn summarize(report: &mut Report, points: &[Point], contestants: &[&'static str]
     for (file, title, subtitle, unit, measure) in MEASURES {
         let line =
             |&name| Line { name, points: of(name).filter_map(|at| Some((at.slots as f64, measure(at)?))).collect() };
-        let (subtitle, lines) =
-            (format!("{subtitle}. Simulated pool; lower is better."), contestants.iter().map(line).collect());
+        let subtitle = format!("{subtitle}. Simulated pool; lower is better.");
+        let lines = contestants.iter().map(line).collect();
         report
             .charts
             .push((file, Chart { title, subtitle, across: "Slots in the pool", unit, is_logarithmic: true, lines }));

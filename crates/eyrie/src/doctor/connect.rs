@@ -22,7 +22,8 @@ const STEPS: [Step; 5] = [Step::Name, Step::Tcp, Step::Authentication, Step::Aut
 pub(super) fn rehearse(source: &Source, findings: &mut Vec<Finding>) -> anyhow::Result<Vec<Tried>> {
     let config = Config::load(source, "STARTD", None)?;
     let client = Client::new(eyrie_security::Settings::read(&config)?, Network::read(&config)?);
-    let (runtime, mut tried) = (tokio::runtime::Builder::new_current_thread().enable_all().build()?, Vec::new());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let mut tried = Vec::new();
     for (knob, steps) in [("COLLECTOR_HOST", &STEPS[..4]), ("CCB_ADDRESS", &STEPS)] {
         let servers = collectors(&config, knob)?;
         if servers.is_empty() && knob == "COLLECTOR_HOST" {

@@ -48,7 +48,8 @@ fn forwarding(Member { name, config, forwards_to_itself, above, .. }: &Member, v
 }
 
 fn log_recipe(Member { name, config, .. }: &Member) -> Option<Finding> {
-    let (knob, local) = (format!("{name}_ENVIRONMENT"), config.local_name()?);
+    let knob = format!("{name}_ENVIRONMENT");
+    let local = config.local_name()?;
     config.explain(&knob).filter(|setting| setting.raw.to_ascii_uppercase().contains("_CONDOR_COLLECTOR_LOG"))?;
     let message = "This way of giving a sub-collector its log dates from before local names. Eyrie needs none.";
     let fix = format!("Remove it, or set {local}.COLLECTOR_LOG.");

@@ -120,7 +120,8 @@ impl Request<'_> {
         let answer = self.ask(request.set_expr("ActionConstraint", &selection.expr()?), IN_TOTAL).await?;
         let count = |outcome| answer.int(&format!("result_total_{outcome}")).unwrap_or(0).max(0).cast_unsigned();
         self.changed = self.changed.saturating_add(count(DONE));
-        let (has_effect, participle) = (count(DONE) > 0 || count(DONE_BEFORE) > 0, self.action.participle());
+        let has_effect = count(DONE) > 0 || count(DONE_BEFORE) > 0;
+        let participle = self.action.participle();
         // Other users' jobs may match as well, and are not meant.
         let is_forbidden = count(FORBIDDEN) > 0 && !has_effect;
         match name {

@@ -132,7 +132,8 @@ fn status(name: Option<&str>, options: &Options) -> anyhow::Result<()> {
 }
 
 fn stop(name: &str, timeout: Duration, options: &Options) -> anyhow::Result<()> {
-    let (tool, began) = (Tool::new(&options.schedd.pool)?, Instant::now());
+    let tool = Tool::new(&options.schedd.pool)?;
+    let began = Instant::now();
     let schedd = options.schedd.find(&tool)?;
     let annex = find(&schedd, Some(name))?.remove(name);
     let user_data = annex.with_context(|| format!("you have no annex {name}; see `eyrie annex status`"))?.user_data;
@@ -172,10 +173,8 @@ fn find(schedd: &Schedd, name: Option<&str>) -> anyhow::Result<BTreeMap<String, 
     ];
     let mut annexes = BTreeMap::<String, Annex>::new();
     let count = |job: &Ad| {
-        let (annex, state) = (
-            annexes.entry(job.string("EyrieAnnex").unwrap_or_default().into()).or_default(),
-            job.string("GridJobStatus"),
-        );
+        let annex = annexes.entry(job.string("EyrieAnnex").unwrap_or_default().into()).or_default();
+        let state = job.string("GridJobStatus");
         annex.user_data = job.string("EC2UserDataFile").unwrap_or_default().as_ref().into();
         annex.lease_end = job.int("EyrieLeaseEnd");
         if let Some(kind) = job.string("EyrieInstanceType").filter(|_| state.is_some()) {

@@ -86,7 +86,9 @@ impl Clusters {
 
     /// In the order of their first clusters, and their sum.
     pub(super) fn batches(&self) -> (Vec<Batch>, Counts) {
-        let (mut batches, mut places, mut sum) = (Vec::<Batch>::new(), HashMap::new(), Counts::default());
+        let mut batches = Vec::<Batch>::new();
+        let mut places = HashMap::new();
+        let mut sum = Counts::default();
         for (&number, cluster) in &self.0 {
             let counts = cluster.settled();
             sum.add(counts);

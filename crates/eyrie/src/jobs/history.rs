@@ -40,7 +40,8 @@ pub(super) fn run(Args { mut selection, all, limit, json, schedd }: Args) -> any
     // Once it has found every named job, the schedd need read no further.
     let names_jobs = !selection.ids.is_empty() && selection.ids.iter().all(|id| id.process.is_some());
     let most = if names_jobs { selection.ids.len().min(limit as usize) as u32 } else { limit };
-    let (schedd, mut jobs) = (schedd.find(&tool)?, Vec::new());
+    let schedd = schedd.find(&tool)?;
+    let mut jobs = Vec::new();
     tool.runtime.block_on(schedd.history(&selection.expr()?, Some(most), |job| jobs.push(job)))?;
 
     let mut out = BufWriter::new(io::stdout());

@@ -39,7 +39,9 @@ pub(crate) struct Args {
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (tool, mut out, mut seen) = (Tool::new(&args.schedd.pool)?, io::stdout().lock(), Clusters::default());
+    let tool = Tool::new(&args.schedd.pool)?;
+    let mut out = io::stdout().lock();
+    let mut seen = Clusters::default();
     let mut page = args.render(&tool, &mut seen)?;
     let Some(seconds) = args.watch else {
         out.write_all(&page)?;
@@ -64,9 +66,12 @@ impl Args {
     fn render(&self, tool: &Tool, seen: &mut Clusters) -> anyhow::Result<Vec<u8>> {
         let Selection { ids, constraint, user } = &self.selection;
         let names_jobs = ids.iter().any(|id| id.process.is_some());
-        let (by_job, is_whole) = (self.jobs || names_jobs, !names_jobs && constraint.is_none());
+        let by_job = self.jobs || names_jobs;
+        let is_whole = !names_jobs && constraint.is_none();
         let only_own = !self.all && ids.is_empty() && user.is_none();
-        let (mut clusters, mut jobs, mut hold) = (Clusters::default(), Vec::new(), None);
+        let mut clusters = Clusters::default();
+        let mut jobs = Vec::new();
+        let mut hold = None;
         let schedd = self.schedd.find(tool)?;
         tool.runtime.block_on(schedd.queue(&self.selection.expr()?, only_own, |job| {
             clusters.note(&job, is_whole);
@@ -80,7 +85,8 @@ impl Args {
         if is_whole {
             clusters.remember(seen);
         }
-        let ((batches, totals), mut page) = (clusters.batches(), Vec::new());
+        let (batches, totals) = clusters.batches();
+        let mut page = Vec::new();
         *seen = clusters;
 
         if self.json {
@@ -92,7 +98,8 @@ impl Args {
             writeln!(page, "{}", printable_json(&text))?;
             return Ok(page);
         }
-        let (Counts { done, running, idle, held, total }, name) = (totals, printable(&schedd.name));
+        let Counts { done, running, idle, held, total } = totals;
+        let name = printable(&schedd.name);
         if total == 0 {
             let hint = if only_own { " of yours; --all lists everyone's" } else { "" };
             writeln!(

@@ -106,8 +106,11 @@ impl Record {
     pub(super) fn of(ad: &Ad) -> Option<Self> {
         let text = |name| ad.string(name).map(|text| text.chars().take(LONGEST_TEXT).collect::<String>());
         let number = |name| u32::try_from(ad.int(name)?).ok();
-        let (cluster, process, status) = (number("ClusterId")?, number("ProcId")?, ad.int("JobStatus")?);
-        let (has_ended, was_killed) = (status == 4, ad.boolean("ExitBySignal") == Some(true));
+        let cluster = number("ClusterId")?;
+        let process = number("ProcId")?;
+        let status = ad.int("JobStatus")?;
+        let has_ended = status == 4;
+        let was_killed = ad.boolean("ExitBySignal") == Some(true);
         let exit_code = ad.int("ExitCode").filter(|_| has_ended && !was_killed);
         let state = match status {
             2 | 6 => State::Running,
@@ -192,7 +195,8 @@ pub(super) fn write_table(out: &mut impl Write, records: &[Record], past: bool) 
         if let Some((end, _)) = command.char_indices().nth(LONGEST_COMMAND_CELL) {
             command.replace_range(end.., "...");
         }
-        let (time, seconds) = (moment(if past { job.since } else { job.submitted }), job.run_seconds);
+        let time = moment(if past { job.since } else { job.submitted });
+        let seconds = job.run_seconds;
         let run_time = format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
         vec![job.id.clone(), job.owner.clone(), time, job.state.word().into(), run_time, command, job.detail()]
     };

@@ -88,7 +88,8 @@ impl Schedd<'_> {
         only_own: bool,
         visit: impl FnMut(&Ad),
     ) -> anyhow::Result<()> {
-        let (mut query, client) = (query(wanted, attributes), &self.tool.client);
+        let mut query = query(wanted, attributes);
+        let client = &self.tool.client;
         let ask = async {
             let mut stream = None;
             if only_own {

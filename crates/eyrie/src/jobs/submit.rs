@@ -216,7 +216,8 @@ fn print_ads(mut next_job: impl FnMut(u32) -> anyhow::Result<Option<Job>>, json:
         lines.sort_by_key(|line| line.to_ascii_lowercase());
         lines.concat()
     };
-    let (mut out, mut is_first) = (BufWriter::new(io::stdout().lock()), true);
+    let mut out = BufWriter::new(io::stdout().lock());
+    let mut is_first = true;
     while let Some(job) = next_job(DRY_CLUSTER)? {
         match (json, std::mem::take(&mut is_first)) {
             (true, true) => write!(out, "{{\"cluster\": {}, \"jobs\": [\n{}", object(&job.cluster), object(&job.own))?,

@@ -89,7 +89,9 @@ pub(super) fn for_cluster(
 
 /// Every job as it ended; `None` if time runs out.
 fn follow(args: &Args, tool: &Tool) -> anyhow::Result<Option<Jobs>> {
-    let (began, ids, mut schedd) = (Instant::now(), &args.ids, args.schedd.find(tool)?);
+    let began = Instant::now();
+    let ids = &args.ids;
+    let mut schedd = args.schedd.find(tool)?;
     let left = || args.timeout.map_or(Duration::MAX, |allowed| allowed.saturating_sub(began.elapsed()));
     let Some(mut jobs) = within(tool, left().max(GRACE), queued(&schedd, ids))? else { return Ok(None) };
     // A history that cannot be read matters only if no other source tells how a job ended.
@@ -104,7 +106,8 @@ fn follow(args: &Args, tool: &Tool) -> anyhow::Result<Option<Jobs>> {
     // The last that was seen of each job which has left the queue, and which the history did not have.
     let mut departed = Jobs::new();
 
-    let (mut answered, mut cost) = (Instant::now(), Duration::ZERO);
+    let mut answered = Instant::now();
+    let mut cost = Duration::ZERO;
     let has_waited = jobs.values().any(is_unfinished);
     while jobs.values().any(is_unfinished) {
         // Short jobs are noticed soon, and a long wait or a long queue costs the schedd little.

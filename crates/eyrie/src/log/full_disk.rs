@@ -31,7 +31,8 @@ mod tests {
     fn a_complaint_is_news_only_after_it_has_stopped_for_a_while() {
         let message = format!("cannot write a: {}", std::io::Error::from(nix::errno::Errno::ENOSPC));
         assert!(is_complaint(&message));
-        let (mut complaints, start) = (Complaints::default(), Instant::now());
+        let mut complaints = Complaints::default();
+        let start = Instant::now();
         let news = [0, 1, 2, 3, 6].map(|halves| complaints.is_news(&message, start + MEMORY / 2 * halves));
         assert_eq!(news, [true, false, false, false, true]);
     }

@@ -49,7 +49,8 @@ impl Line {
     }
 
     pub(super) fn json(&self) -> String {
-        let (time, level) = (format!("{:.3}", self.time.timestamp()), self.level.as_str().to_lowercase());
+        let time = format!("{:.3}", self.time.timestamp());
+        let level = self.level.as_str().to_lowercase();
         let mut line = json!({"time": time, "level": level, "daemon": self.daemon, "message": self.message});
         self.fields.iter().for_each(|(name, value)| line[*name] = value.trim_matches('"').into());
         if self.skipped > 0 {

@@ -145,12 +145,14 @@ impl Cast {
 
     /// For the HTTP server. `None` while that collector is off.
     pub(super) fn roles_around(&self, collector: &str) -> Option<Roles> {
-        let (Running { daemon, config, .. }, name) = (self.find(collector)?, Some(collector.into()));
+        let Running { daemon, config, .. } = self.find(collector)?;
+        let name = Some(collector.into());
         let negotiator = self.running.iter().find_map(|running| match &running.role {
             Role::Negotiator(negotiator) if running.above == name => Some(negotiator.clone()),
             _ => None,
         });
-        let (store, collector) = (self.store_of(&name)?, self.collector(&name)?.clone());
+        let store = self.store_of(&name)?;
+        let collector = self.collector(&name)?.clone();
         Some(Roles { daemon: daemon.clone(), config: config.clone(), store, collector, negotiator })
     }
 

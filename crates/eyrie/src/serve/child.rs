@@ -43,7 +43,8 @@ pub(super) fn part(mut arguments: Vec<String>, inheritance: &Inheritance) -> any
 
 fn by_config(inheritance: &Inheritance) -> anyhow::Result<&'static str> {
     let master = Config::load(&Source::from_process(), MASTER, None)?;
-    let (listed, us) = (master.list("DAEMON_LIST")?, std::env::current_exe()?);
+    let listed = master.list("DAEMON_LIST")?;
+    let us = std::env::current_exe()?;
     let is_us = |name: &&str| {
         let program = master.optional::<PathBuf>(name).ok().flatten().and_then(|path| path.canonicalize().ok());
         program.as_ref() == Some(&us) && listed.iter().any(|entry| entry.eq_ignore_ascii_case(name))

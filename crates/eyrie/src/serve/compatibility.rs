@@ -84,7 +84,8 @@ async fn the_page_is_up_to_date() {
 
 async fn commands() -> String {
     let folder = tempfile::tempdir().unwrap();
-    let (config, local) = (folder.path().join("condor_config"), folder.path().display());
+    let config = folder.path().join("condor_config");
+    let local = folder.path().display();
     let text = format!(
         "LOCAL_DIR = {local}\nETC = {local}\nLOCAL_CONFIG_FILE =\nLOCAL_CONFIG_DIR =\nNETWORK_INTERFACE = 127.0.0.1\n\
          BIND_ALL_INTERFACES = false\nENABLE_IPV6 = false\nCOLLECTOR_HOST = 127.0.0.1:0\nSHARED_PORT_PORT = 0\n\

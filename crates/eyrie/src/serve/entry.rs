@@ -39,7 +39,8 @@ impl Entry {
                 .list(knob)
                 .map(|words| words.iter().map(|word| word.trim_start_matches('+').to_uppercase()).collect::<Vec<_>>())
         };
-        let (stock, condor) = (names("EYRIE_STOCK_DAEMONS")?, names("DC_DAEMON_LIST")?);
+        let stock = names("EYRIE_STOCK_DAEMONS")?;
+        let condor = names("DC_DAEMON_LIST")?;
         if stock.iter().any(|name| name == MASTER || name == SHARED_PORT) {
             return Err(
                 master.bad("EYRIE_STOCK_DAEMONS", "to keep a stock master and shared port, run Eyrie under them")
@@ -62,8 +63,8 @@ impl Entry {
             let subsystem = by_name.or_else(by_program).map(|found| found.0);
             let is_played =
                 (subsystem == Some(COLLECTOR) || name == NEGOTIATOR || name == MASTER) && !stock.contains(&name);
-            let (arguments, environment) =
-                (master.arguments(&format!("{name}_ARGS"))?, master.environment(&format!("{name}_ENVIRONMENT"))?);
+            let arguments = master.arguments(&format!("{name}_ARGS"))?;
+            let environment = master.environment(&format!("{name}_ENVIRONMENT"))?;
             let is_condor = subsystem.is_some() || condor.contains(&name);
             let is_apart = matches!(subsystem, Some(SCHEDD | STARTD)) && !stock.contains(&name);
             entries.push(Self { name, program, arguments, environment, subsystem, is_condor, is_played, is_apart });
@@ -73,7 +74,9 @@ impl Entry {
 
     /// The entry that a stock master has started this process for.
     pub(super) fn child(subsystem: &'static str, arguments: &[String]) -> Self {
-        let (arguments, environment, program) = (arguments.to_vec(), Vec::new(), None);
+        let arguments = arguments.to_vec();
+        let environment = Vec::new();
+        let program = None;
         let entry = Self {
             name: subsystem.into(),
             program,

@@ -75,7 +75,8 @@ impl Keeper {
 
     /// It waits for the answer.
     pub(super) fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T, String> {
-        let (mut pipes, mut answer) = (self.0.lock(), String::new());
+        let mut pipes = self.0.lock();
+        let mut answer = String::new();
         let line = serde_json::to_string(request).map_err(|error| error.to_string())? + "\n";
         let exchanged = pipes.requests.write_all(line.as_bytes()).and_then(|()| pipes.answers.read_line(&mut answer));
         let answer = exchanged.ok().and_then(|_| serde_json::from_str(&answer).ok());

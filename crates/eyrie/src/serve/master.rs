@@ -81,7 +81,8 @@ impl Settings {
 impl Master {
     /// Its first ad goes out with the first [`Master::note_running`].
     pub(super) fn start(daemon: Arc<Daemon>, settings: Settings, orders: mpsc::UnboundedSender<Order>) -> Arc<Self> {
-        let (name, settings) = (daemon.name(settings.name.as_deref()), Mutex::new(settings));
+        let name = daemon.name(settings.name.as_deref());
+        let settings = Mutex::new(settings);
         let master = Arc::new(Self {
             daemon,
             name,
@@ -181,7 +182,8 @@ impl Master {
     /// `DC_CHILDALIVE`: a process id, and the seconds within which it will send the next.
     async fn take_promise(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
         let mut message = request.receive().await?;
-        let (pid, seconds) = (message.int()? as u32, message.int()? as u32);
+        let pid = message.int()? as u32;
+        let seconds = message.int()? as u32;
         self.pass_on(Order::Alive(pid, Duration::from_secs(seconds.into())))
     }
 

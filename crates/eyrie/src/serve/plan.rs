@@ -262,7 +262,8 @@ fn top(members: &[Member]) -> Option<&Member> {
 
 impl Draft {
     fn member(&self, parent: Option<&Self>, all: &[Self], host: &Host, master: &Config) -> Result<Member, BadKnob> {
-        let (Self { entry, config, place }, subsystem) = (self, self.config.subsystem());
+        let Self { entry, config, place } = self;
+        let subsystem = self.config.subsystem();
         let collector_at = |address: &Address| all.iter().find(|other| other.is_collector_at(address, host));
         let daemon = eyrie_daemon::Settings::read(config, |address| collector_at(address).is_some())?;
         let mut forwards_to_itself = false;
@@ -306,7 +307,8 @@ impl Draft {
 ///
 /// The main collector is never a view, since the negotiator must see its ads and no others.
 fn in_order<'a>(drafts: &'a [Draft], host: &Host) -> Result<Vec<(&'a Draft, Option<&'a Draft>)>, BadKnob> {
-    let (mut waiting, mut others) = (Vec::new(), Vec::new());
+    let mut waiting = Vec::new();
+    let mut others = Vec::new();
     for draft in drafts {
         if draft.config.subsystem() != COLLECTOR {
             others.push((draft, None));
@@ -318,7 +320,8 @@ fn in_order<'a>(drafts: &'a [Draft], host: &Host) -> Result<Vec<(&'a Draft, Opti
         let parent = collectors(&draft.config, "CONDOR_VIEW_HOST")?.iter().find_map(at);
         waiting.push((draft, parent.filter(|_| draft.entry.name != COLLECTOR)));
     }
-    let (mut ordered, mut placed) = (Vec::new(), HashSet::new());
+    let mut ordered = Vec::new();
+    let mut placed = HashSet::new();
     while !waiting.is_empty() {
         let is_ready =
             |(_, parent): &(_, Option<&Draft>)| parent.is_none_or(|parent| placed.contains(&parent.entry.name));
@@ -339,7 +342,8 @@ fn check_places(drafts: &[Draft]) -> anyhow::Result<()> {
                 || place.sock.is_some() && other.place.sock == place.sock
         };
         if let Some(other) = drafts[..at].iter().find(clashes) {
-            let (first, second) = (&other.entry.name, &entry.name);
+            let first = &other.entry.name;
+            let second = &entry.name;
             let why = anyhow!(
                 "{first} and {second} would listen in the same place; give another -p or -sock in {second}_ARGS"
             );

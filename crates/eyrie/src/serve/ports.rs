@@ -32,7 +32,9 @@ pub(super) struct Ports {
 impl Ports {
     /// Binds what the plan needs, which may take root. `inherited` are the sockets of its only daemon.
     pub(super) fn bind(plan: &Plan, cookie: Arc<str>, inherited: Option<Sockets>) -> anyhow::Result<Self> {
-        let (network, shared, is_inherited) = (plan.network.clone(), plan.shared.clone(), inherited.is_some());
+        let network = plan.network.clone();
+        let shared = plan.shared.clone();
+        let is_inherited = inherited.is_some();
         let (open, bound, publisher) = Default::default();
         let mut ports = Self { network, shared, cookie, open, bound, is_inherited, publisher };
         if let Some(mut sockets) = inherited {
@@ -114,7 +116,8 @@ impl Ports {
 
 /// Writes the file at once, for a stock daemon cannot start without it, and then whenever the address changes.
 fn publish(entrance: &Entrance, shared: &SharedPort) -> impl Future<Output = ()> + use<> {
-    let (mut address, path) = (entrance.public(), shared.ad_file.clone());
+    let mut address = entrance.public();
+    let path = shared.ad_file.clone();
     let text = |address: &eyrie_wire::Address| {
         Ad::builder().set("MyAddress", address.clone().with("noUDP", "").to_string()).build().to_string()
     };

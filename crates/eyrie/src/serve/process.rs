@@ -138,7 +138,8 @@ fn descriptors(master: &Config, played: &[&Config]) -> Result<Option<u64>, BadKn
         knob.map_or(Ok(None), |knob| config.optional::<usize>(&knob))
             .map(|limit| limit.filter(|n| *n > 0).map(|n| n as u64))
     };
-    let (mut collectors, mut others) = (None, limit(master, "SHARED_PORT")?);
+    let mut collectors = None;
+    let mut others = limit(master, "SHARED_PORT")?;
     for config in played {
         match limit(config, config.subsystem())? {
             Some(own) if config.subsystem() == COLLECTOR => {

@@ -154,7 +154,8 @@ impl State {
     }
 
     pub(super) async fn keep_saving(self: Arc<Self>) {
-        let (mut settings, mut cost) = (self.settings.subscribe(), Duration::ZERO);
+        let mut settings = self.settings.subscribe();
+        let mut cost = Duration::ZERO;
         loop {
             let interval = settings.borrow_and_update().pause_after(cost);
             if tokio::time::timeout(interval, settings.changed()).await.is_err() {
@@ -165,7 +166,8 @@ impl State {
 
     /// The last one is written even if nothing has changed, for the time that it vouches for. Gives its CPU time.
     pub(super) async fn save(self: &Arc<Self>, is_last: bool) -> Duration {
-        let (state, (done, finished)) = (self.clone(), oneshot::channel());
+        let state = self.clone();
+        let (done, finished) = oneshot::channel();
         // A thread of its own, since a priority that is given up cannot be had again.
         let started = std::thread::Builder::new().name("saving".into()).spawn(move || {
             let _ = rustix::process::nice(if is_last { 0 } else { COURTESY });
@@ -183,7 +185,8 @@ impl State {
     }
 
     fn write(&self, is_last: bool) {
-        let (mut latest, started) = (self.latest.lock(), Instant::now());
+        let mut latest = self.latest.lock();
+        let started = Instant::now();
         let Settings { path, interval: Some(_), own, .. } = self.settings.borrow().clone() else { return };
         let kept = self.kept.lock().clone();
         let contents = kept.contents(&own, now());
@@ -191,7 +194,8 @@ impl State {
         if *latest == written && !is_last && path.exists() {
             return;
         }
-        let (outcome, path) = (file::replace(&path, |out| contents.write(out)), path.display());
+        let outcome = file::replace(&path, |out| contents.write(out));
+        let path = path.display();
         match (&outcome, *latest) {
             (Ok(()), Latest::Failed) => info!("{path} is being saved again"),
             (Ok(()), _) => debug!("saved {path} in {:.3} s", started.elapsed().as_secs_f64()),
@@ -208,7 +212,8 @@ impl State {
 impl Kept {
     fn load(settings: &Settings, heirs: Vec<Heir>) -> Self {
         const COLD: &str = "daemons come back with their next update, but not those whose token has expired";
-        let (started, path) = (Instant::now(), settings.path.display());
+        let started = Instant::now();
+        let path = settings.path.display();
         match file::open(&settings.path, Uid::effective()).and_then(|mut file| Self::read(&mut file, &heirs, now())) {
             Ok((kept, Restored { ads, expired, refused })) => {
                 let seconds = started.elapsed().as_secs_f64();
@@ -225,7 +230,9 @@ impl Kept {
     }
 
     fn read(source: &mut dyn Read, heirs: &[Heir], now: i64) -> io::Result<(Self, Restored)> {
-        let (mut input, mut kept, mut tally) = (ArchiveReader::new(source), Self::default(), Restored::default());
+        let mut input = ArchiveReader::new(source);
+        let mut kept = Self::default();
+        let mut tally = Restored::default();
         while let part @ (ADS | SESSIONS) = input.at_most(SESSIONS)? {
             let name = input.text()?.to_owned();
             if part == SESSIONS {

@@ -132,7 +132,8 @@ fn watch_process(pid: u32) -> Option<Receiver> {
 impl Stock {
     /// It is off until [`Stock::turn_on`].
     pub(super) fn watch(settings: Settings, household: Arc<Household>) -> Self {
-        let (name, off) = (settings.name.clone(), Some(Manner::Graceful));
+        let name = settings.name.clone();
+        let off = Some(Manner::Graceful);
         let wish =
             watch::Sender::new(Wish { settings, off, restarts: (0, Manner::Graceful), reconfigs: 0, deadline: None });
         let (sender, process) = watch::channel(None);
@@ -176,8 +177,10 @@ impl Watcher {
     async fn run(mut self) {
         let mut failures = 0;
         while let Ok(wish) = self.wish.wait_for(|wish| wish.off.is_none()).await.map(|wish| wish.clone()) {
-            let (began, outcome) = (Instant::now(), self.live(&wish).await);
-            let (name, wish) = (&self.name, self.wish.borrow().clone());
+            let began = Instant::now();
+            let outcome = self.live(&wish).await;
+            let name = &self.name;
+            let wish = self.wish.borrow().clone();
             failures = if began.elapsed() > wish.settings.recovery { 0 } else { failures };
             let pause = wish.settings.pause(failures);
             match outcome {
@@ -222,8 +225,10 @@ impl Watcher {
     }
 
     async fn follow(&self, pid: u32, first: &Wish) -> Result<Option<ExitStatus>, String> {
-        let (mut told, mut reconfigs) = (None::<(Manner, Instant)>, first.reconfigs);
-        let (mut wishes, watched) = (self.wish.clone(), watch_process(pid));
+        let mut told = None::<(Manner, Instant)>;
+        let mut reconfigs = first.reconfigs;
+        let mut wishes = self.wish.clone();
+        let watched = watch_process(pid);
         let mut is_stopping = false;
         wishes.mark_changed();
         loop {

@@ -189,7 +189,8 @@ impl Supervisor {
                 }
             }
             Order::On(wanted) => {
-                let (plan, is_for_all) = (self.plan().await?, wanted.is_none());
+                let plan = self.plan().await?;
+                let is_for_all = wanted.is_none();
                 let has_controller =
                     |name: &String| plan.controllers().any(|(controlled, by)| controlled == name && by.is_some());
                 for name in self.meant(wanted)?.iter().filter(|name| !(is_for_all && has_controller(name))) {
@@ -198,7 +199,8 @@ impl Supervisor {
                 self.apply(plan, false).await?;
             }
             Order::Restart(wanted, manner) => {
-                let (plan, names) = (self.plan().await?, self.meant(wanted)?);
+                let plan = self.plan().await?;
+                let names = self.meant(wanted)?;
                 names.iter().filter_map(|name| self.stock.get(name)).for_each(|stock| stock.restart(manner));
                 self.cast.stop(|name| names.iter().any(|meant| meant == name)).await;
                 self.apply(plan, false).await?;

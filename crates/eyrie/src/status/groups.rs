@@ -17,14 +17,16 @@ pub(super) fn fetch(tool: &Tool, by: &str, mut query: AdBuilder) -> anyhow::Resu
     let mut needed = Vec::from(["Name", "State", "Cpus", "Memory"].map(String::from));
     groups.expressions().iter().for_each(|by| by.references(&mut |_, name| needed.push(name.to_string())));
     let needed = Vec::from_iter(needed.iter().map(String::as_str));
-    let (answer, now) = (tool.query(query.set(GROUP_BY, by), "Machine", &needed), eyrie_daemon::now());
+    let answer = tool.query(query.set(GROUP_BY, by), "Machine", &needed);
+    let now = eyrie_daemon::now();
     answer.context("cannot list the pool")?.iter().for_each(|ad| groups.take(ad, now));
     Ok(groups)
 }
 
 impl Section for Groups {
     fn write(&self, out: &mut Vec<u8>) -> io::Result<()> {
-        let (keys, total) = (Vec::from_iter(self.expressions().iter().map(ToString::to_string)), self.total());
+        let keys = Vec::from_iter(self.expressions().iter().map(ToString::to_string));
+        let total = self.total();
         // Claimed and Unclaimed always have a column.
         let states = Vec::from_iter((0..STATES.len()).filter(|&at| at < 2 || total.slots[at] > 0));
         let mut headings = Vec::from_iter(keys.iter().map(String::as_str).chain(["Slots"]));
@@ -34,7 +36,8 @@ impl Section for Groups {
             let amounts = [sums.cpus, (sums.memory / 102.4).round() / 10.0].map(number);
             key.iter().cloned().chain(counts.map(|count| count.to_string())).chain(amounts).collect()
         };
-        let (mut rows, mut last) = (Vec::from_iter(self.rows()), vec![String::new(); keys.len()]);
+        let mut rows = Vec::from_iter(self.rows());
+        let mut last = vec![String::new(); keys.len()];
         rows.sort_by_cached_key(|(key, _)| natural(&key.join(" ")));
         last[0] = "Total".into();
         table(out, &headings, rows.into_iter().chain([(&last[..], &total)]).map(row))

@@ -25,14 +25,18 @@ pub(super) fn ask<Report: DeserializeOwned + Send + 'static>(
     question: Question,
     job: Option<&Ad>,
 ) -> anyhow::Result<(Reports<Report>, Vec<String>)> {
-    let (question, job) = (serde_json::to_string(&question)?, job.map(trimmed));
+    let question = serde_json::to_string(&question)?;
+    let job = job.map(trimmed);
     let start = |(name, ad): (String, Ad)| {
-        let (client, question, job) = (tool.client.clone(), question.clone(), job.clone());
+        let client = tool.client.clone();
+        let question = question.clone();
+        let job = job.clone();
         tool.runtime.spawn(eyrie_daemon::contain_panics(async move {
             converse(&client, &ad, &question, job).await.with_context(|| format!("cannot ask the negotiator {name}"))
         }))
     };
-    let (mut reports, mut failures) = (Vec::new(), Vec::new());
+    let mut reports = Vec::new();
+    let mut failures = Vec::new();
     for asking in find(tool, name)?.into_iter().map(start).collect::<Vec<_>>() {
         match tool.runtime.block_on(asking)?.context("asking a negotiator failed inside Eyrie; see the log")? {
             Ok(report) => reports.push(report),
@@ -98,7 +102,8 @@ fn trimmed(job: &Ad) -> Ad {
     let mut sizes: Vec<_> =
         job.iter().map(|own| (own.name().as_str().len() + own.text().len() + FRAMING, own.name())).collect();
     sizes.sort_by_key(|(size, _)| *size);
-    let (mut trimmed, mut total) = (job.edit(), 0);
+    let mut trimmed = job.edit();
+    let mut total = 0;
     for (size, name) in sizes {
         total += size;
         if total > LARGEST_JOB {

@@ -11,7 +11,8 @@ use crate::terminal::{printable, table};
 pub(super) fn job(out: &mut dyn Write, reports: &Reports<JobReport>) -> io::Result<()> {
     let report = &reports.first;
     let part = |lead, name: &Option<String>| name.as_ref().map_or(String::new(), |name| format!(" {lead} {name}"));
-    let (whose, home) = (part("of", &report.submitter), part("at", &report.schedd));
+    let whose = part("of", &report.submitter);
+    let home = part("at", &report.schedd);
     line(out, &format!("Job {}{whose}{home}: {}", report.job, report.reason))?;
     line(out, &report.explanation)?;
     if !report.suggestions.is_empty() {
@@ -107,7 +108,8 @@ pub(super) fn idle(mut out: &mut dyn Write, reports: &Reports<IdleReport>) -> io
 
 fn multiplier(out: &mut dyn Write, found: &Multiplier) -> io::Result<()> {
     let Multiplier { requests, without, idle_jobs, .. } = found;
-    let (attributes, users) = (found.attributes.join(" with "), found.submitters.join(", "));
+    let attributes = found.attributes.join(" with ");
+    let users = found.submitters.join(", ");
     let effect = format!("{requests} requests could be {without} ({idle_jobs} idle jobs of {users})");
     writeln!(out)?;
     line(out, &format!("{attributes} multiplies the autoclusters: {effect}."))?;
@@ -150,7 +152,8 @@ mod tests {
         report.slots = Some(SlotCounts { total: 5, examined: 5, ..SlotCounts::default() });
         report.suggestions.push(Suggestion { text: "less would match".into(), changes: Vec::new(), slots: 1 });
         let job_values = [("Least".into(), "\"a\nb\"".into())].into();
-        let (clause, within) = ("Memory > Least".into(), "Requirements".into());
+        let clause = "Memory > Least".into();
+        let within = "Requirements".into();
         report.job_clauses.push(ClauseCount { clause, within, removes: 5, alone: 4, job_values });
         let expected = r#"Job 12.0 of ann@x: job_requirements
 None\u{1b}[2J.

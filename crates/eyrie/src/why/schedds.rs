@@ -36,7 +36,10 @@ enum Shelf {
 
 pub(super) fn search(tool: &Tool, id: JobId, name: Option<String>, reach: Reach) -> anyhow::Result<Search> {
     let candidates = candidates(tool, name)?;
-    let (mut found, mut lacking, mut silent, mut notes) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut lacking = Vec::new();
+    let mut silent = Vec::new();
+    let mut notes = Vec::new();
     for (schedd, answer) in ask_all(tool, candidates, id, Shelf::Queue)? {
         match answer {
             Ok(Some(job)) => found.push((schedd.name, job)),
@@ -94,7 +97,8 @@ type Answers = Vec<(Schedd, anyhow::Result<Option<Ad>>)>;
 fn ask_all(tool: &Tool, schedds: Vec<Schedd>, id: JobId, shelf: Shelf) -> anyhow::Result<Answers> {
     let turns = Arc::new(Semaphore::new(MOST_AT_ONCE));
     let start = |schedd: Schedd| {
-        let (client, turns) = (tool.client.clone(), turns.clone());
+        let client = tool.client.clone();
+        let turns = turns.clone();
         tool.runtime.spawn(eyrie_daemon::contain_panics(async move {
             let _turn = turns.acquire().await;
             let answer = timeout(SCHEDD_TIMEOUT, fetch(&client, &schedd.address, id, shelf)).await;

@@ -7,7 +7,8 @@ use tempfile::TempDir;
 
 /// The report's figures, and the folder of results.
 fn bench(arguments: &str) -> (Value, TempDir) {
-    let (out, scratch) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let out = TempDir::new().unwrap();
+    let scratch = TempDir::new().unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_eyrie"));
     command.env_clear().env("TMPDIR", scratch.path()).arg("bench").args(arguments.split(' '));
     let done = command.arg("--json").arg("--out").arg(out.path()).output().unwrap();

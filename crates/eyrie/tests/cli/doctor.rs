@@ -166,7 +166,8 @@ fn a_finding_has_its_file_and_line() {
 #[test]
 fn connect_stops_at_the_step_that_fails() {
     let pool = Pool::up("DENY_ADVERTISE_MASTER = banned@*");
-    let (worker, conf) = (TempDir::new().unwrap(), pool.folder.path().join("worker.conf"));
+    let worker = TempDir::new().unwrap();
+    let conf = pool.folder.path().join("worker.conf");
     let token = worker.path().join("banned/token");
     fs::create_dir(worker.path().join("banned")).unwrap();
     fs::write(&token, pool.run(&["token", "create", "banned"])).unwrap();

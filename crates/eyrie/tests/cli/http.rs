@@ -37,7 +37,8 @@ fn pages_hold_each_slot_once_although_others_arrive_meanwhile() {
     let pool = Pool::up("");
     let names = Vec::from_iter((10..35).map(|number| format!("n{number}")));
     assert!(names.iter().rev().all(|name| pool.advertise(&slot(name))));
-    let (mut seen, mut after) = (Vec::new(), Some(String::new()));
+    let mut seen = Vec::new();
+    let mut after = Some(String::new());
     while let Some(key) = after {
         let page = json(&pool, &format!("/api/v1/slots?limit=10&attributes=Name&after={key}"));
         seen.extend(page["ads"].as_array().unwrap().iter().map(|ad| ad["Name"].as_str().unwrap().to_string()));
@@ -65,7 +66,8 @@ fn ids(page: &Value) -> Vec<&str> {
 
 #[test]
 fn pages_of_jobs_skip_none_although_the_schedd_lists_them_out_of_order() {
-    let (pool, runtime) = (Pool::up(""), Runtime::new().unwrap());
+    let pool = Pool::up("");
+    let runtime = Runtime::new().unwrap();
     // Five in each cluster, of which the first sample holds only four.
     let _schedd = schedd(&pool, &runtime, 2500);
     let first = json(&pool, "/api/v1/jobs?schedd=ap&limit=7");
@@ -79,7 +81,8 @@ fn pages_of_jobs_skip_none_although_the_schedd_lists_them_out_of_order() {
 
 #[test]
 fn jobs_are_filtered_and_opened_without_their_environment() {
-    let (pool, runtime) = (Pool::up(""), Runtime::new().unwrap());
+    let pool = Pool::up("");
+    let runtime = Runtime::new().unwrap();
     let schedd = schedd(&pool, &runtime, 4);
     for (filter, expected) in [
         ("owner=ann", &["1001.0", "1001.1"][..]),
@@ -149,7 +152,8 @@ fn no_route_shows_a_private_attribute_or_lets_one_be_guessed() {
 fn where_tokens_are_demanded_only_a_good_one_with_read_is_let_in() {
     let mut pool = Pool::up("EYRIE_HTTP_REQUIRE_TOKEN = true\nDENY_READ = mallory@*");
     let token = |arguments: &[&str]| pool.run(&[&["token", "create"], arguments].concat()).trim().to_string();
-    let (good, denied) = (token(&["ann", "--scope", "READ"]), token(&["mallory"]));
+    let good = token(&["ann", "--scope", "READ"]);
+    let denied = token(&["mallory"]);
     let forged = format!("{}.{}", good.rsplit_once('.').unwrap().0, denied.rsplit_once('.').unwrap().1);
     let status = |pool: &Pool, path: &str, token: &str| {
         request(pool, &format!("GET {path}"), &format!("Host: localhost\r\nAuthorization: Bearer {token}")).0
@@ -204,7 +208,8 @@ fn metrics_escape_their_labels_and_have_only_so_many() {
 
 #[test]
 fn http_closes_with_its_knob_and_a_taken_port_is_named() {
-    let (mut pool, other) = (Pool::up(""), tempfile::TempDir::new().unwrap());
+    let mut pool = Pool::up("");
+    let other = tempfile::TempDir::new().unwrap();
     let arguments = ["up", "--port", "0", "--dir", other.path().to_str().unwrap(), "--http-port"];
     let second = eyrie(other.path(), &arguments).arg(pool.dashboard.rsplit(':').next().unwrap()).output().unwrap();
     assert!(errors(second).contains("EYRIE_HTTP_ADDRESS"));

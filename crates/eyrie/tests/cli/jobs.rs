@@ -28,7 +28,8 @@ enum Turn {
 
 impl Schedd {
     fn play(turns: Vec<Turn>) -> Self {
-        let (folder, runtime) = (TempDir::new().unwrap(), Runtime::new().unwrap());
+        let folder = TempDir::new().unwrap();
+        let runtime = Runtime::new().unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let file = folder.path().join("address");
         fs::write(&file, format!("<{}>\n", listener.local_addr().unwrap())).unwrap();

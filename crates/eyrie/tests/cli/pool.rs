@@ -114,7 +114,8 @@ fn the_collector_may_keep_its_port_to_itself() {
 #[test]
 fn what_keeps_it_from_starting_is_named() {
     let pool = Pool::up("");
-    let (folder, other) = (pool.folder.path(), TempDir::new().unwrap());
+    let folder = pool.folder.path();
+    let other = TempDir::new().unwrap();
     let run = |arguments: &[&str]| errors(eyrie(folder, arguments).output().unwrap());
     assert!(run(&["up", "--dir", folder.to_str().unwrap()]).contains("another `eyrie up`"));
     assert!(

@@ -76,7 +76,8 @@ impl Pool {
     }
 
     pub(crate) fn query(&self, command: Wire, lines: &[&str]) -> Vec<(Ad, Secrets)> {
-        let (query, pool) = (Ad::from_lines(lines, &[]).unwrap().0, [self.address.clone()]);
+        let query = Ad::from_lines(lines, &[]).unwrap().0;
+        let pool = [self.address.clone()];
         self.runtime.block_on(self.client.query(&pool, command, &query)).unwrap()
     }
 

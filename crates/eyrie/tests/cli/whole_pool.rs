@@ -94,7 +94,8 @@ fn the_streams_of_a_command_that_is_held_or_removed_come_back() {
 #[test]
 fn a_glidein_joins_runs_a_job_and_leaves_when_it_is_idle() {
     let pool = Pool::whole("DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR SCHEDD");
-    let (place, token) = (format!("127.0.0.1:{}", pool.address.port()), pool.folder.path().join("glidein.token"));
+    let place = format!("127.0.0.1:{}", pool.address.port());
+    let token = pool.folder.path().join("glidein.token");
     let join = |token: &str| {
         eyrie(
             pool.folder.path(),

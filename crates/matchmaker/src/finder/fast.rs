@@ -148,10 +148,12 @@ impl<'a> Fast<'a> {
             search.ledger.states[slot] == State::Untouched
                 && (!has_price || search.affords(slot, Kind::Unclaimed, offered.weight))
         };
-        let (order, start) = (run.order.clone(), run.tested);
+        let order = run.order.clone();
+        let start = run.tested;
         let stretch = &order[start..order.len().min(start + count)];
 
-        let (id, uses_memo) = (run.id, order.len() >= self.tuning.least_for_memo);
+        let id = run.id;
+        let uses_memo = order.len() >= self.tuning.least_for_memo;
         let test = |slots: &[u32], timer: &mut Timer| {
             let mut memo = self.memos[rayon::current_thread_index().unwrap_or(0) % self.memos.len()].lock();
             let mut reason = Reason::NoMatch;

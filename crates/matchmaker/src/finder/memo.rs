@@ -227,8 +227,10 @@ impl<'a> Memo<'a> {
                 Node::Unknown => break,
             }
         }
-        let (trace, (job, slot)) = (Trace::new(), pair.views(Whose::Job));
-        let (job, slot) = (trace.of(Whose::Job, &job), trace.of(Whose::Slot, &slot));
+        let trace = Trace::new();
+        let (job, slot) = pair.views(Whose::Job);
+        let job = trace.of(Whose::Job, &job);
+        let slot = trace.of(Whose::Slot, &slot);
         let (my, target) = if owner == Whose::Job { (&job, &slot) } else { (&slot, &job) };
         let verdict = clause.expr.eval(&Context::new(pair.search.pairs.round.now).my(my).target(target)).is_true();
 
@@ -287,7 +289,8 @@ impl<'a> Memo<'a> {
 
     #[inline(never)]
     fn read(&mut self, pair: &Pair<'_, '_, 'a>, whose: Whose, column: u32) -> u32 {
-        let (column, slots) = (&mut self.columns[column as usize], pair.search.ledger.states.len());
+        let column = &mut self.columns[column as usize];
+        let slots = pair.search.ledger.states.len();
         let (key, expr) = pair.views(whose).0.key(&column.name);
         let value = *self.value_of.entry(key).or_insert_with(|| {
             self.values.push(Known { expr, ..Known::default() });
@@ -311,7 +314,8 @@ impl<'a> Memo<'a> {
 impl<'a> Pair<'_, '_, 'a> {
     /// The owner's first.
     fn views(&self, owner: Whose) -> (View<'a>, View<'a>) {
-        let (job, slot) = (self.search.job, self.search.slot(self.slot));
+        let job = self.search.job;
+        let slot = self.search.slot(self.slot);
         if owner == Whose::Job { (job, slot) } else { (slot, job) }
     }
 }

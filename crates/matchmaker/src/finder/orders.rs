@@ -56,11 +56,13 @@ impl<'a> Orders<'a> {
 
 impl<'a> Order<'a> {
     fn new(search: &Search<'_, 'a>, chunk: usize, timer: &Timer) -> Result<Self, OutOfTime> {
-        let (states, offered) = (&search.ledger.states, &search.pairs.round.slots);
+        let states = &search.ledger.states;
+        let offered = &search.pairs.round.slots;
         let open: Vec<_> =
             (0..states.len()).filter(|&slot| states[slot] == State::Untouched && search.may_see(slot)).collect();
         let rank = |slots: &[usize]| {
-            let (trace, mut timer) = (Trace::new(), timer.clone());
+            let trace = Trace::new();
+            let mut timer = timer.clone();
             let job = trace.of(Whose::Job, &search.job);
             let rank = |&index: &usize| {
                 let slot = search.slot(index);
@@ -78,7 +80,9 @@ impl<'a> Order<'a> {
             open.par_chunks(chunk).map(|slots| Activity::Matching.count(|| rank(slots))).collect::<Result<_, _>>()?
         };
 
-        let (mut ranked, mut read, mut is_live) = (Vec::with_capacity(open.len()), Some(Vec::new()), false);
+        let mut ranked = Vec::with_capacity(open.len());
+        let mut read = Some(Vec::new());
+        let mut is_live = false;
         for (ranks, reads) in chunks {
             ranked.extend(ranks);
             read = read.filter(|_| reads.is_some());

@@ -13,14 +13,17 @@ pub(crate) struct Quotas {
 impl Quotas {
     pub(crate) fn new(groups: &Groups, rules: &QuotaRules, capacity: f64) -> Self {
         let count = groups.all().len();
-        let (mut own, mut subtree) = (vec![0.0; count], vec![0.0; count]);
+        let mut own = vec![0.0; count];
+        let mut subtree = vec![0.0; count];
         subtree[0] = capacity;
         for parent in 0..count {
-            let (whole, children) = (subtree[parent], groups.children(parent));
+            let whole = subtree[parent];
+            let children = groups.children(parent);
             if whole <= 0.0 {
                 continue;
             }
-            let (mut fixed, mut fractions) = (0.0, 0.0);
+            let mut fixed = 0.0;
+            let mut fractions = 0.0;
             for &child in children {
                 match groups.all()[child].quota {
                     Quota::Static(weight) => fixed += weight,

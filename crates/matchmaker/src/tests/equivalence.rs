@@ -18,7 +18,8 @@ fn the_fast_finder_makes_the_same_plan_as_the_plain_one() {
     let mut seen = BTreeMap::<String, usize>::new();
     for seed in 0..600 {
         let round = round(&mut Rng::with_seed(seed));
-        let (pairs, never) = (Pairs::new(&round), || Duration::ZERO);
+        let pairs = Pairs::new(&round);
+        let never = || Duration::ZERO;
         let plan = Table::new(&pairs, Plain, &never).allocate();
         // Small pools would reach neither the memo nor the other cores.
         let chunk = if seed % 8 == 0 { 2 } else { 256 };

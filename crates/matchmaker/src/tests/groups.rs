@@ -6,7 +6,8 @@ pub(super) fn policy(tree: &[(&str, f64, &str)]) -> Policy {
     let mut groups = Groups::default();
     for &(name, quota, flags) in tree {
         let quota = if quota < 1.0 { Quota::Dynamic(quota) } else { Quota::Static(quota) };
-        let (accepts_surplus, autoregroup) = (flags.contains('+'), flags.contains('~'));
+        let accepts_surplus = flags.contains('+');
+        let autoregroup = flags.contains('~');
         groups.add(Group { name: name.into(), quota, accepts_surplus, autoregroup, factor: None }).unwrap();
     }
     let order = expr("GroupResourcesInUse / GroupQuota");

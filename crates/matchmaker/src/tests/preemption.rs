@@ -2,7 +2,8 @@ use super::{ad, expr};
 use crate::{Policy, Preemption, Reason, Round};
 
 fn policy(requirements: &str) -> Policy {
-    let (requirements, rank) = (expr(requirements), expr("-MY.Age"));
+    let requirements = expr(requirements);
+    let rank = expr("-MY.Age");
     Policy {
         preemption: Some(Preemption { requirements, rank, early: false, partitionable: true }),
         ..Policy::default()

@@ -58,7 +58,8 @@ pub(super) fn read(path: &Path, settings: &Accounting) -> Result<Option<Imported
         ),
         None => {}
     }
-    let (mut by_name, mut updated) = (BTreeMap::new(), None);
+    let mut by_name = BTreeMap::new();
+    let mut updated = None;
     let mut is_export = false;
     for (key, entry) in &contents.ads {
         match key.split_once('.') {
@@ -116,7 +117,8 @@ fn setting(dial: Dial, entry: &Entry, configured_factor: f64) -> Result<Setting,
         dial != Dial::Factor || differs || Some(number) == chosen
     };
     let position = |number: Option<f64>| dial.position(number.filter(is_choice)?).ok()?;
-    let (until, before) = (field("LeaseExpiration")?.filter(|&until| until > 0.0), position(field("PreLeaseValue")?));
+    let until = field("LeaseExpiration")?.filter(|&until| until > 0.0);
+    let before = position(field("PreLeaseValue")?);
     Ok(Setting { value: position(field("")?), lease: until.map(|until| Lease { until: until as i64, before }) })
 }
 

@@ -144,7 +144,8 @@ impl Accounts {
         let mut totals: Vec<_> = own.collect();
         for group in (0..totals.len()).rev() {
             for &child in groups.children(group) {
-                let (part, total) = (totals[child], &mut totals[group]);
+                let part = totals[child];
+                let total = &mut totals[group];
                 total.held.exchange(Usage::default(), part.held);
                 total.slot_seconds += part.slot_seconds;
                 total.weight_seconds += part.weight_seconds;

@@ -57,7 +57,8 @@ fn a_clock_that_steps_back_charges_nothing() {
 
 #[test]
 fn an_administrators_factor_beats_the_nice_group_remote_and_default_ones() {
-    let (mut accounts, settings) = (Accounts::default(), with("GROUP_NAMES = lab\nGROUP_PRIO_FACTOR_lab = 6"));
+    let mut accounts = Accounts::default();
+    let settings = with("GROUP_NAMES = lab\nGROUP_PRIO_FACTOR_lab = 6");
     accounts.edit("lab.bo@away", Edit::Set(Dial::Factor, 4.0), 0).unwrap();
     for (name, priority) in [
         ("ann@home", 0.5),
@@ -118,7 +119,8 @@ fn a_lease_gives_back_what_was_there_before() {
 
 #[test]
 fn a_group_is_charged_for_its_own_users_and_ranked_by_its_whole_subtree() {
-    let (mut accounts, settings) = (holding(0.0), with("GROUP_NAMES = lab, lab.ice"));
+    let mut accounts = holding(0.0);
+    let settings = with("GROUP_NAMES = lab, lab.ice");
     accounts.rebuild([("ann@home", slots(1)), ("LAB.bo@home", slots(2)), ("lab.ice.cy@home", slots(9))], &settings);
     accounts.edit("lab.ice.cy@home", Edit::Delete, DAY).unwrap();
     accounts.hold("lab.ice.cy@home", slots(4), &settings);

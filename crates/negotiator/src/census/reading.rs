@@ -40,7 +40,9 @@ pub(crate) enum Role {
 impl Reading {
     /// `None` for a slot that is no part of this negotiator's pool. The same ad at the same `now` reads the same.
     pub(super) fn of(record: &Record, settings: &Settings, now: i64) -> Option<Self> {
-        let (ad, policy, context) = (&record.ad, &settings.policy, Context::new(now).my(&record.ad));
+        let ad = &record.ad;
+        let policy = &settings.policy;
+        let context = Context::new(now).my(&record.ad);
         let holds = |constraint: &Option<Expr>| constraint.as_ref().is_none_or(|rule| rule.eval(&context).is_true());
         let standing = Standing::of(ad);
         if record.expires < now || standing == Standing::Absent || !holds(&policy.slot_constraint) {

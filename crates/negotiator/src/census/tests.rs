@@ -71,7 +71,8 @@ fn following_changes_gives_what_a_new_census_gives() {
         (tally.slots, tally.least_weight(), tally.limits.clone(), held, parts, offers)
     };
     for seed in 0..12 {
-        let (mut rng, store) = (Rng::with_seed(seed), Store::default());
+        let mut rng = Rng::with_seed(seed);
+        let store = Store::default();
         let mut followed = Census::take(Snapshot::default(), settings.clone(), 0);
         for _ in 0..20 {
             for _ in 0..rng.usize(..12) {
@@ -117,7 +118,8 @@ fn a_slot_is_new_when_it_comes_free_but_not_when_it_is_only_refreshed() {
 
 #[test]
 fn a_slot_that_was_handed_out_is_charged_until_its_claim_shows_or_lapses() {
-    let (seconds, carved) = (Duration::from_secs, "PartitionableSlot = true");
+    let seconds = Duration::from_secs;
+    let carved = "PartitionableSlot = true";
     for (first, update, ends) in [
         ("Cpus = 1", None, seconds(120)),
         ("Cpus = 1", Some(("UpdateSequenceNumber = 2", "claim0")), seconds(10)),
@@ -125,7 +127,9 @@ fn a_slot_that_was_handed_out_is_charged_until_its_claim_shows_or_lapses() {
         ("Cpus = 1", Some((r#"State = "Claimed"; RemoteUser = "ben""#, "claim0")), seconds(0)),
         (carved, Some((carved, "next")), SETTLING),
     ] {
-        let (mut census, mut handouts, start) = (census("", &[first]), Handouts::default(), Instant::now());
+        let mut census = census("", &[first]);
+        let mut handouts = Handouts::default();
+        let start = Instant::now();
         let charge = Charge { user: "ann".into(), weight: 1.0, part: None, limits: "db".into(), is_promise: false };
         let record = census.offers["s0"].record.clone();
         handouts.add(&mut census, &record, "claim0".into(), charge);

@@ -45,7 +45,8 @@ pub(super) async fn lease(negotiator: Arc<Negotiator>, mut request: Request) -> 
         Command::MANAGE_FLOOR => Dial::Floor,
         _ => Dial::Factor,
     };
-    let (order, peer) = (request.receive().await?.ad()?, request.peer().clone());
+    let order = request.receive().await?.ad()?;
+    let peer = request.peer().clone();
     let outcome = match decode_lease(dial, &order) {
         Ok((user, edit)) => apply(&negotiator, &peer, &user, edit).await,
         Err(why) => Err(why),
@@ -74,7 +75,8 @@ fn decode_lease(dial: Dial, order: &Ad) -> Result<(String, Edit), String> {
 pub(super) async fn unanswered(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
     let mut message = request.receive().await?;
     let user = message.string()?;
-    let (peer, edit) = (request.peer().clone(), decode(request.command(), &mut message)?);
+    let peer = request.peer().clone();
+    let edit = decode(request.command(), &mut message)?;
     _ = apply(&negotiator, &peer, &user, edit).await;
     Ok(Then::Close)
 }

@@ -25,7 +25,8 @@ static POOL_TURN: Semaphore = Semaphore::const_new(1);
 
 /// One query ad in; the accounting ads, or the negotiator's own, out as from a collector.
 pub(super) async fn query(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
-    let (command, mut message) = (request.command(), request.receive().await?);
+    let command = request.command();
+    let mut message = request.receive().await?;
     in_turn(async {
         let work = move |negotiator: &Negotiator| select(negotiator, command, &message.ad()?);
         let ads = compute(&negotiator, work).await?;
@@ -50,7 +51,8 @@ fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Result<Vec<A
         Command::QUERY_NEGOTIATOR_ADS => Box::new([negotiator.ad()].into_iter()),
         _ => Box::new(accounts.names(&settings.accounting).filter_map(ad)),
     };
-    let (start, context) = (Instant::now(), Context::new(eyrie_daemon::now()));
+    let start = Instant::now();
+    let context = Context::new(eyrie_daemon::now());
     let holds = |ad: &Ad| match query.get(&Name::new("Requirements")).map(|constraint| constraint.expr()) {
         Some(Some(constraint)) => constraint.eval(&context.my(ad)).is_true(),
         Some(None) => query.value("Requirements").is_true(),

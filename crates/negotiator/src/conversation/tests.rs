@@ -31,7 +31,8 @@ async fn fetched(jobs: &[&str], ration: Ration) -> (Vec<usize>, Vec<Command>) {
 
 #[tokio::test]
 async fn a_round_is_ended_unless_its_list_was_empty() {
-    let (ask, end) = (Command::SEND_RESOURCE_REQUEST_LIST, Command::END_NEGOTIATE);
+    let ask = Command::SEND_RESOURCE_REQUEST_LIST;
+    let end = Command::END_NEGOTIATE;
     assert_eq!(fetched(&[], PLENTY).await, (vec![], vec![ask]));
     let job = "ClusterId = 1; ProcId = 0; _condor_RESOURCE_COUNT = 7";
     assert_eq!(fetched(&[job], PLENTY).await, (vec![7], vec![ask, end]));
@@ -56,7 +57,9 @@ async fn a_match_names_its_job_and_carries_no_secret_but_the_claim_ids() {
     let job = ad("ClusterId = 4; ProcId = 2; AutoClusterId = 9").0;
     let slot = pool.slots().next().unwrap().clone();
     let (mut negotiator, mut schedd) = connection();
-    let (claim, victims, policy) = ("claim0".into(), vec!["child".into()], Arc::default());
+    let claim = "claim0".into();
+    let victims = vec!["child".into()];
+    let policy = Arc::default();
     let grant = Grant { slot, claim, victims, limits: Some("db".into()), policy, group: 0, turn_of: 0 };
     let mut verdicts = vec![Verdict::Match(job.clone(), grant.into()), Verdict::Rejection(job, Reason::NoMatch)];
     deliver(&mut negotiator, &mut verdicts).await.unwrap();

@@ -75,7 +75,8 @@ impl Market {
 
     fn draft(&mut self, portion: Portion) -> Draft {
         let mut draft = Draft::new(&self.census, portion, self.rotation);
-        let (now, is_relieved) = (Instant::now(), self.census.tally.is_relieved || self.has_reservations);
+        let now = Instant::now();
+        let is_relieved = self.census.tally.is_relieved || self.has_reservations;
         let is_cycle = portion == Portion::Whole;
         draft.round.time_per_submitter = (!is_cycle).then_some(TIME_BETWEEN_CYCLES);
         // Where slots can be taken from them, those who only hold slots have a share too.
@@ -113,8 +114,10 @@ impl Market {
         statistics: &mut Statistics,
     ) -> Option<(Waiting, Vec<Verdict>)> {
         let submitter = &draft.round.submitters[index];
-        let (user, desk) = (&draft.users[submitter.account], self.roster.desks.get_mut(&draft.schedds[index])?);
-        let (is_idle, queue) = (desk.busy_since().is_none(), desk.queues.get_mut(user)?);
+        let user = &draft.users[submitter.account];
+        let desk = self.roster.desks.get_mut(&draft.schedds[index])?;
+        let is_idle = desk.busy_since().is_none();
+        let queue = desk.queues.get_mut(user)?;
         let Some(bid) = &submitter.requests else {
             self.has_reservations = true;
             return None;
@@ -145,7 +148,9 @@ impl Market {
 
     fn hand_out(&mut self, draft: &Draft, index: usize, found: &Match) -> Option<Grant> {
         let account = draft.round.submitters[index].account;
-        let (source, user, policy) = (&draft.sources[found.slot], &draft.users[account], &draft.round.policy);
+        let source = &draft.sources[found.slot];
+        let user = &draft.users[account];
+        let policy = &draft.round.policy;
         let claim = claims::of(&source.record).into_iter().nth(found.claim)?;
         tracing::debug!("matched {} to {user}", source.record.key);
         let charge = Charge {

@@ -139,7 +139,8 @@ impl Queue {
     /// The weight of its idle jobs.
     pub(crate) fn demand(&self, is_weighted: bool) -> f64 {
         let listed = self.requests.iter().flat_map(|all| all.iter()).map(|request| request.count).sum();
-        let (ad, jobs) = (&self.record.ad, self.idle_jobs.max(listed) as f64);
+        let ad = &self.record.ad;
+        let jobs = self.idle_jobs.max(listed) as f64;
         let weight = ad.real("WeightedIdleJobs").filter(|weight| is_weighted && (0.0..1e15).contains(weight));
         match (weight, count(ad, "IdleJobs")) {
             (Some(weight), idle @ 1..) => weight * (jobs / idle as f64),

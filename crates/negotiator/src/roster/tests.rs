@@ -33,8 +33,8 @@ fn award(matches: usize, rejections: &[(usize, Reason)]) -> Award {
 
 #[test]
 fn only_admitted_submitters_with_idle_jobs_are_asked_and_those_that_leave_are_forgotten() {
-    let (mut roster, settings) =
-        (Roster::default(), settings("NEGOTIATOR_SUBMITTER_CONSTRAINT = Name != \"eve\"").unwrap());
+    let mut roster = Roster::default();
+    let settings = settings("NEGOTIATOR_SUBMITTER_CONSTRAINT = Name != \"eve\"").unwrap();
     roster.follow(ads(&[("ann", "a", 1), ("ben", "a", 0), ("eve", "a", 1), ("ann", "b", 1)]), &settings, 0);
     let asked = roster.desks.values_mut().flat_map(|desk| desk.ask(false, Instant::now()));
     assert_eq!(Vec::from_iter(asked.map(|waiting| waiting.user)), ["ann", "ann"]);
@@ -44,7 +44,8 @@ fn only_admitted_submitters_with_idle_jobs_are_asked_and_those_that_leave_are_fo
 
 #[test]
 fn a_schedd_rests_three_times_as_long_as_it_worked_but_a_cycle_does_not_wait() {
-    let (millis, start) = (Duration::from_millis, Instant::now());
+    let millis = Duration::from_millis;
+    let start = Instant::now();
     for (took, rest) in [(1, 400), (2000, 6000), (60_000, 20_000)] {
         for (after, is_cycle, expected) in [(rest - 1, false, 0), (rest, false, 1), (0, true, 1)] {
             let mut desk = desk();
@@ -58,7 +59,8 @@ fn a_schedd_rests_three_times_as_long_as_it_worked_but_a_cycle_does_not_wait() {
 
 #[test]
 fn a_failing_schedd_is_tried_ever_less_often() {
-    let (mut desk, mut now) = (desk(), Instant::now());
+    let mut desk = desk();
+    let mut now = Instant::now();
     for pause in [1, 2, 4, 8, 16, 32, 64, 64].map(Duration::from_secs) {
         desk.queues.get_mut("ann").unwrap().failed("no route", now);
         assert!(desk.ask(false, now + pause / 2).is_empty());
@@ -101,7 +103,8 @@ fn a_list_is_read_again_if_it_was_old_or_if_it_was_cut_short() {
 
 #[test]
 fn a_submitter_whose_matches_did_not_arrive_is_asked_again_and_first() {
-    let (mut roster, now) = (Roster::default(), Instant::now());
+    let mut roster = Roster::default();
+    let now = Instant::now();
     roster.follow(ads(&[("ann", "a", 1), ("zoe", "a", 1)]), &settings("").unwrap(), 0);
     let mut desk = roster.desks.pop_first().unwrap().1;
     let queue = desk.queues.get_mut("zoe").unwrap();

@@ -14,7 +14,8 @@ pub(super) fn read(config: &Config) -> Result<Groups, BadKnob> {
         return Err(config.bad("GROUP_NAMES", format!("expected at most {MOST_GROUPS} groups, {DEEPEST} deep")));
     }
     names.sort_by_cached_key(|name| name.to_ascii_lowercase());
-    let (surplus, autoregroup) = (config.boolean("GROUP_ACCEPT_SURPLUS")?, config.boolean("GROUP_AUTOREGROUP")?);
+    let surplus = config.boolean("GROUP_ACCEPT_SURPLUS")?;
+    let autoregroup = config.boolean("GROUP_AUTOREGROUP")?;
     let mut groups = Groups::default();
     for name in names {
         let number = |knob: &str, most: f64| {

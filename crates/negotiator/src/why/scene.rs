@@ -20,7 +20,9 @@ struct Matching<'a> {
 
 /// Only a record's `ad` goes into the scene, and an `Ad` cannot hold a private attribute.
 pub(super) fn with<T>(pool: &Pool, findings: &Findings, settings: &Settings, analyse: impl FnOnce(&Scene) -> T) -> T {
-    let (now, start, policy) = (eyrie_daemon::now(), Instant::now(), &*settings.policy);
+    let now = eyrie_daemon::now();
+    let start = Instant::now();
+    let policy = &*settings.policy;
     let slot = |record: &Record| {
         Some(Slot {
             availability: availability(record, findings, settings.shutdown_margin, now)?,

@@ -19,7 +19,8 @@ impl Claim {
     /// The negotiator has matched the slot with jobs like `named`, perhaps counting on a preemption, so that is not
     /// checked again. Any other job must suit the slot as it is.
     pub(super) fn choose(&self, named: Option<JobId>, is_new: bool) -> Option<Taken> {
-        let (schedd, most) = (&self.schedd, self.schedd.most_claims());
+        let schedd = &self.schedd;
+        let most = self.schedd.most_claims();
         let shunning = schedd.suspects.lock().kinds_that_shun(&self.submitter, &self.worker(), schedd.suspicion());
         let may_come = |job: &Ad| shunning.is_empty() || !shunning.contains(&JobKind::of(job));
         let journey = match self.slot.string("RemotePool") {
@@ -53,7 +54,8 @@ impl Claim {
     }
 
     fn suits(&self, job: &Ad) -> bool {
-        let (context, slot) = (Context::modest(now()), &self.slot);
+        let context = Context::modest(now());
+        let slot = &self.slot;
         let of_job = |name| context.my(job).target(slot).attribute(&Name::new(name));
         // The negotiator counts this claim against these limits, and no others.
         let limits = slot.string("MatchedConcurrencyLimits").unwrap_or_default();

@@ -35,7 +35,8 @@ pub(crate) enum Unreached {
 impl Claim {
     /// Gives the claim on the slot that the job is to run in, which may be carved from the one that was matched.
     pub(super) async fn request(mut self, job: &Taken, victims: Vec<String>) -> Result<Self, Unreached> {
-        let (schedd, settings) = (self.schedd.clone(), self.schedd.settings());
+        let schedd = self.schedd.clone();
+        let settings = self.schedd.settings();
         let mut ad = self.with_terms_of_match(&job.ad);
         ad.set("StartdSendsAlives", true)
             .set("_condor_StartdHandlesAlives", true)
@@ -63,7 +64,8 @@ impl Claim {
                 return Err(why);
             }
         };
-        let (mut verdict, mut carved) = (answer.int()?, None);
+        let mut verdict = answer.int()?;
+        let mut carved = None;
         while verdict == NEW_SLOT {
             carved = carved.or(Some(self.read_slot(&mut answer)?));
             verdict = answer.int()?;
@@ -89,7 +91,8 @@ impl Claim {
 
     /// Gives the connection, on which the starter then calls.
     pub(crate) async fn activate(&self, job: &Ad) -> Result<Stream, Unreached> {
-        let (deadline, mut pause) = (Instant::now() + CLEARING_UP, Duration::from_millis(25));
+        let deadline = Instant::now() + CLEARING_UP;
+        let mut pause = Duration::from_millis(25);
         loop {
             let mut stream = self.dial(&self.startd, Command::ACTIVATE_CLAIM).await?;
             stream.send(stream.message().secret(&self.id).int(2).ad(job)).await?;

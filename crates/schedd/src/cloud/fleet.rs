@@ -93,7 +93,8 @@ impl Fleet {
 
     /// Jobs that have no instance are held if they never could get one.
     fn note_failure(&mut self, why: &Error) {
-        let (Access { owner, url, .. }, text) = (&self.access, why.to_string());
+        let Access { owner, url, .. } = &self.access;
+        let text = why.to_string();
         warn!("the instances of {owner} at {url:?} will be looked after later: {text:?}");
         for id in self.those(|_, _| true) {
             if self.jobs[&id].1.launch.is_none() && why.is_final() {

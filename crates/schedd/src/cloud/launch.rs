@@ -28,7 +28,8 @@ pub(super) const REST: Duration = Duration::from_secs(60);
 
 impl Fleet {
     pub(super) async fn launch_missing(&mut self, line: &Line) -> Result<(), Error> {
-        let (mut fresh, mut unanswered) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, (_, _, Vec<_>)>::new());
+        let mut fresh = BTreeMap::<_, Vec<_>>::new();
+        let mut unanswered = BTreeMap::<_, (_, _, Vec<_>)>::new();
         let mut missing = self.those(|id, berth| berth.instance.is_none() && self.is_wanted(id));
         self.limit_unproven(&mut missing);
         for id in missing {
@@ -72,7 +73,8 @@ impl Fleet {
 
     /// Takes as many as there are of each placement in turn.
     async fn fill(&mut self, line: &Line, order: &Order, ids: &[JobId]) -> Result<(), Error> {
-        let (mut left, mut problem) = (Vec::from_iter(ids.iter().rev().copied()), String::new());
+        let mut left = Vec::from_iter(ids.iter().rev().copied());
+        let mut problem = String::new();
         for placement in &order.placements {
             let market = order.market(placement);
             while !left.is_empty() && !self.sold_out.contains_key(&market) {

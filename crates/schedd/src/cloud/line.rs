@@ -38,7 +38,8 @@ impl Line {
     }
 
     pub(super) async fn ask<T: Send + 'static>(&self, call: impl FnOnce(&Cloud) -> T + Send + 'static) -> T {
-        let (cloud, _turn) = (self.cloud.clone(), CALLS.acquire().await);
+        let cloud = self.cloud.clone();
+        let _turn = CALLS.acquire().await;
         off_thread(move || call(&cloud)).await
     }
 }

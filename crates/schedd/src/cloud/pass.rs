@@ -40,7 +40,8 @@ impl Fleet {
         let mut instances = self.list_while_ending_unwanted(&line).await?;
         self.assign(instances.values());
 
-        let (mut doomed, mut ended) = (Vec::new(), Vec::new());
+        let mut doomed = Vec::new();
+        let mut ended = Vec::new();
         for id in self.those(|_, berth| berth.launch.is_some()) {
             tokio::task::coop::consume_budget().await;
             let Some(instance) = self.find(&line, id, &mut instances, listed).await else { continue };
@@ -82,8 +83,10 @@ impl Fleet {
         listed: i64,
     ) -> Option<Instance> {
         let berth = &self.jobs[&id].1;
-        let (name, launch) = (berth.instance.clone(), berth.launch.as_ref()?);
-        let (is_settled, has_same_key) = (listed - launch.sent >= SETTLED, launch.key_id == line.key_id);
+        let name = berth.instance.clone();
+        let launch = berth.launch.as_ref()?;
+        let is_settled = listed - launch.sent >= SETTLED;
+        let has_same_key = launch.key_id == line.key_id;
         if let Some(instance) = name.as_ref().and_then(|name| instances.remove(name)) {
             if !has_same_key {
                 self.record(id, |berth| {
@@ -143,7 +146,8 @@ impl Fleet {
             let Some(launch) = self.jobs[&id].1.launch.clone() else { continue };
             let Some(instance) = by_launch.get(&(launch.token.clone(), launch.index)) else { continue };
             self.record(id, |berth| berth.instance = Some(instance.id.clone()));
-            let (name, mut queue) = (one_line(&instance.id), self.schedd.queue.lock());
+            let name = one_line(&instance.id);
+            let mut queue = self.schedd.queue.lock();
             queue.change(id, |_, ad| {
                 ad.set("GridJobId", format!("ec2 {} {} {name}", self.access.url, launch.token))
                     .set("EC2InstanceName", name);
@@ -173,7 +177,8 @@ impl Fleet {
 
     /// Also gives a running instance its address and its volumes.
     async fn start(&self, line: &Line, id: JobId, instance: &Instance) {
-        let ((job, berth), name) = (&self.jobs[&id], instance.id.clone());
+        let (job, berth) = &self.jobs[&id];
+        let name = instance.id.clone();
         let address = job.ad.string("EC2ElasticIp").map(String::from);
         let mut volumes = order::pairs(&job.ad, order::VOLUMES).unwrap_or_default();
         volumes.retain(|(volume, _)| !instance.volumes.contains(volume));

@@ -165,7 +165,9 @@ fn program(job: &Ad) -> u64 {
 impl Schedd {
     /// `None` for a pool that is not in `FLOCK_TO`.
     pub(crate) fn journey(&self, pool: &str) -> Option<Journey<'_>> {
-        let (settings, route, now) = (self.settings(), self.atlas.route(pool)?, now());
+        let settings = self.settings();
+        let route = self.atlas.route(pool)?;
+        let now = now();
         let [assumed, cap] = settings.preferences.rates[settings.flock_to.iter().position(|(name, _)| name == pool)?];
         let rates = [route.link.rate().or(assumed.map(|rate| rate as f64)), cap.map(|rate| rate as f64)];
         let rate = rates.into_iter().flatten().reduce(f64::min);
@@ -188,7 +190,8 @@ impl Schedd {
 
     /// The time until which an idle job takes only its own pool's slots, if that is still to come.
     pub(crate) fn waits_until(&self, id: JobId, job: &Ad) -> Option<i64> {
-        let (settings, look) = (self.settings(), *self.queue.lock().look(id)?);
+        let settings = self.settings();
+        let look = *self.queue.lock().look(id)?;
         let journeys = settings.flock_to.iter().filter_map(|(pool, _)| self.journey(pool));
         journeys.map(|journey| journey.earliest(&look, job)).min().filter(|time| *time > now())
     }
@@ -253,13 +256,16 @@ mod tests {
     const SECOND: JobId = JobId { cluster: 2, proc: 0 };
 
     fn journey(atlas: &Atlas, now: i64) -> Journey<'_> {
-        let (route, rate) = (Arc::default(), Some(MIB));
+        let route = Arc::default();
+        let rate = Some(MIB);
         Journey { atlas, route, rate, patience: 1.0, backlog: 0.0, silence: 600, is_home_away: false, now }
     }
 
     #[test]
     fn a_job_goes_only_once_its_own_pool_has_refused_it_asked_twice_or_kept_silent() {
-        let (atlas, job, mut look) = (Atlas::default(), ad("EnteredCurrentStatus = 1000"), Look::default());
+        let atlas = Atlas::default();
+        let job = ad("EnteredCurrentStatus = 1000");
+        let mut look = Look::default();
         let going = |look: &Look, now| [FIRST, SECOND].map(|id| journey(&atlas, now).admits(look, id, &job));
         look.note_asked(FIRST, 1000);
         assert_eq!([going(&look, 1599), going(&look, 1600)], [[false, false], [true, true]]);
@@ -277,7 +283,8 @@ mod tests {
 
     #[test]
     fn it_waits_for_as_long_as_its_files_and_those_ahead_would_take_unless_it_must_go() {
-        let (atlas, look) = (Atlas::default(), Look::default());
+        let atlas = Atlas::default();
+        let look = Look::default();
         let job = ad(r#"EnteredCurrentStatus = 1000; TransferInputSizeMB = 31; Cmd = "sim""#);
         assert_eq!(journey(&atlas, 0).earliest(&look, &job), 1030);
         atlas.note_output(&job, 20 << 20);
@@ -290,7 +297,8 @@ mod tests {
 
     #[test]
     fn inputs_are_booked_once_for_each_job_until_it_settles() {
-        let (atlas, queue) = (Atlas::default(), queue_of(&[("TransferInputSizeMB = 11", 1)]));
+        let atlas = Atlas::default();
+        let queue = queue_of(&[("TransferInputSizeMB = 11", 1)]);
         let journey = Journey { is_home_away: true, ..journey(&atlas, 0) };
         let booked = || journey.route.booked.lock().1 >> 20;
         journey.route.book(SECOND, 5 << 20);

@@ -25,7 +25,8 @@ pub(crate) struct Held {
 impl Schedd {
     /// `pool` counts from 1.
     pub(crate) fn compare(self: &Arc<Self>, offer: Offer, named: Option<JobId>, pool: usize) {
-        let (settings, context) = (self.settings(), Context::modest(now()));
+        let settings = self.settings();
+        let context = Context::modest(now());
         let job = named.and_then(|id| Some(self.queue.lock().job(id)?.ad.clone())).unwrap_or_default();
         let number = |value: Value| {
             value.as_real().or(value.as_bool().map(f64::from)).filter(|it| !it.is_nan()).unwrap_or(0.0) + 0.0
@@ -51,7 +52,8 @@ impl Schedd {
         tokio::time::sleep(window).await;
         let mut held = std::mem::take(&mut *self.offers.lock());
         held.sort_by(|a, b| b.merit.partial_cmp(&a.merit).unwrap_or(std::cmp::Ordering::Equal));
-        let (mut carved_in, mut pauses) = (None, 0..self.settings().flock_to.len());
+        let mut carved_in = None;
+        let mut pauses = 0..self.settings().flock_to.len();
         for Held { offer, named, merit: [.., pool] } in held {
             if carved_in.take_if(|better| *better != pool).is_some() && pauses.next().is_some() {
                 tokio::time::sleep(LEFTOVERS).await;

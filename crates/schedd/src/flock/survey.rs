@@ -31,7 +31,8 @@ impl Schedd {
         query.set_text("Requirements", "DynamicSlot =!= true && Offline =!= true");
         let query = query.set("Projection", Vec::from_iter(names).join(" ")).build();
         let slots = tokio::time::timeout(PATIENCE, self.daemon.query(Command::QUERY_STARTD_ADS, &query)).await;
-        let (slots, schedd) = (slots.ok().and_then(Result::ok).unwrap_or_default(), self.clone());
+        let slots = slots.ok().and_then(Result::ok).unwrap_or_default();
+        let schedd = self.clone();
         off_thread(move || {
             let mut seen = HashSet::default();
             let emptied = slots.iter().map(|(slot, _)| emptied(slot, &resources));

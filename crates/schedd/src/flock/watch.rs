@@ -23,7 +23,8 @@ pub(crate) type Going = HashMap<(String, usize), usize>;
 impl Schedd {
     pub(crate) async fn keep_flocking(self: Arc<Self>) {
         loop {
-            let (began, schedd) = (Instant::now(), self.clone());
+            let began = Instant::now();
+            let schedd = self.clone();
             if !self.settings().flock_to.is_empty() && self.queue.lock().tallies.all.on_workers(Status::Idle) > 0 {
                 let (going, unsure) = off_thread(move || schedd.look_at_idle_jobs()).await;
                 let has_grown = {
@@ -45,7 +46,9 @@ impl Schedd {
 
     /// Also gives the autoclusters for which it matters whether the schedd's own pool could run them.
     fn look_at_idle_jobs(&self) -> (Going, Vec<Demand>) {
-        let (settings, mut going, mut unsure) = (self.settings(), Going::default(), Vec::new());
+        let settings = self.settings();
+        let mut going = Going::default();
+        let mut unsure = Vec::new();
         let submitters = Vec::from_iter(self.queue.lock().tallies.submitters.keys().cloned());
         for submitter in submitters {
             let demands = Vec::from_iter(self.queue.lock().demands(&submitter).take(MAX_WATCHED));

@@ -9,8 +9,10 @@ fn summary(contents: &Contents) -> Vec<(String, String, Option<&str>)> {
 
 #[test]
 fn what_is_saved_comes_back_and_what_is_struck_off_does_not() {
-    let (folder, cluster) = (tempfile::tempdir().unwrap(), ad(r#"A = 1; B = "x\y""#));
-    let (path, id) = (folder.path().join("queue"), |proc| JobId { cluster: 7, proc });
+    let folder = tempfile::tempdir().unwrap();
+    let cluster = ad(r#"A = 1; B = "x\y""#);
+    let path = folder.path().join("queue");
+    let id = |proc| JobId { cluster: 7, proc };
     let row = |a: i64, claim: Option<&str>| {
         Some(Row { ad: cluster.edit().set("A", a).build(), cluster: cluster.clone(), claim: claim.map(Arc::from) })
     };

@@ -57,7 +57,8 @@ const DEFAULTS: [(&str, &str); 26] = [
 impl Session {
     /// Returns once it is durable, perhaps with a warning. After a refusal nothing of it is left.
     pub(super) async fn commit(&mut self) -> Result<Option<String>, Refusal> {
-        let (mut transaction, schedd) = (std::mem::take(&mut self.transaction), self.schedd.clone());
+        let mut transaction = std::mem::take(&mut self.transaction);
+        let schedd = self.schedd.clone();
         transaction.failure.take().map_or(Ok(()), Err)?;
         if transaction.edits.values().any(|lines| memchr::memchr_iter(b'\n', lines.as_bytes()).count() > MAX_ATTRIBUTES)
         {
@@ -116,15 +117,20 @@ impl Schedd {
         transaction: &mut Transaction,
         token: &Ad,
     ) -> Result<(Changes, Option<String>), Refusal> {
-        let (settings, now, own_ad) = (self.settings(), now(), self.own_ad());
+        let settings = self.settings();
+        let now = now();
+        let own_ad = self.own_ad();
         let own_ad = for_requirements(&own_ad);
-        let (mut new, mut warning, host) = (Changes::default(), None, self.daemon.direct_address().to_string());
+        let mut new = Changes::default();
+        let mut warning = None;
+        let host = self.daemon.direct_address().to_string();
         for (&number, made) in &transaction.new {
             let keys = Key { cluster: number, proc: None }..=Key { cluster: number, proc: Some(u32::MAX) };
             let staged = transaction.edits.extract_if(keys, |_, _| true);
             let staged = Vec::from_iter(staged.map(|(key, lines)| (key, settings.policy.rounding.round_lines(&lines))));
             let Some(((_, shared), jobs @ [_, ..])) = staged.split_first() else { continue };
-            let (user, owner) = (made.submitter.user.as_str(), made.submitter.name());
+            let user = made.submitter.user.as_str();
+            let owner = made.submitter.name();
             let mut cluster = Ad::builder();
             DEFAULTS.iter().for_each(|(name, text)| _ = cluster.set_text(name, text));
             apply(shared, cluster.set("EnteredCurrentStatus", now));

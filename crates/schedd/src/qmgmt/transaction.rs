@@ -83,9 +83,11 @@ impl Session {
 
     /// The error has the protocol's number for the limit that was reached.
     pub(super) fn new_proc(&mut self, cluster: i64) -> Result<i64, (i64, Errno)> {
-        let (settings, cluster) = (self.schedd.settings(), Key::new(cluster, -1).cluster);
+        let settings = self.schedd.settings();
+        let cluster = Key::new(cluster, -1).cluster;
         let made = self.transaction.new.get(&cluster).ok_or((-1, Errno::EACCES))?;
-        let (user, proc) = (&made.submitter.user, made.next_proc);
+        let user = &made.submitter.user;
+        let proc = made.next_proc;
         let limit = settings.admission.limit_passed(&self.schedd.queue.lock().tallies, user, self.transaction.jobs + 1);
         limit.map_or(Ok(()), |(code, _)| Err((code, Errno::EINVAL)))?;
         self.transaction.charge(OVERHEAD).map_err(|refusal| (-1, refusal.errno))?;
@@ -98,7 +100,8 @@ impl Session {
     /// Sets an attribute, or with no text removes it.
     pub(super) fn stage(&mut self, key: Key, name: &str, text: Option<&str>, only_ask: bool) -> Result<(), Refusal> {
         self.check_writing()?;
-        let (settings, text) = (self.schedd.settings(), text.map(str::trim));
+        let settings = self.schedd.settings();
+        let text = text.map(str::trim);
         check_syntax(name, text)?;
         let is_new = self.transaction.new.contains_key(&key.cluster);
         if is_new && !self.transaction.edits.contains_key(&key) {
@@ -239,7 +242,8 @@ mod tests {
 
     #[test]
     fn a_transaction_that_asks_for_too_much_is_refused_and_leaves_room_for_others() {
-        let (mut greedy, mut other) = (Transaction::default(), Transaction::default());
+        let mut greedy = Transaction::default();
+        let mut other = Transaction::default();
         let granted = (0..2000).filter(|_| greedy.charge(1 << 20).is_ok()).count();
         assert!(granted == 512 && other.charge(100 << 20).is_ok());
         drop((greedy, other));

@@ -186,7 +186,8 @@ impl Demand {
 impl Pattern {
     fn of(job: &Ad, significant: &HashSet<Name>, tallies: &Tallies) -> Self {
         let mut found = Vec::from_iter(job.iter().filter(|attribute| is_significant(attribute.name(), significant)));
-        let (mut referred, mut next) = (HashSet::default(), 0);
+        let mut referred = HashSet::default();
+        let mut next = 0;
         while let Some(attribute) = found.get(next).copied() {
             for name in attribute.own_references() {
                 if !is_significant(name, significant) && referred.insert(name.clone()) {

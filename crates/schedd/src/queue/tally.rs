@@ -85,7 +85,8 @@ impl Tallies {
 
     pub(super) fn count(&mut self, job: &Ad, status: Status, by: i64) {
         self.all.count(job, status, by);
-        let (count, submitter) = (|tally: &mut Tally| tally.count(job, status, by), self.submitter(job));
+        let count = |tally: &mut Tally| tally.count(job, status, by);
+        let submitter = self.submitter(job);
         if let Some(pool) = job.attribute("RemotePool").filter(|_| status == Status::Running).and_then(literal_string) {
             adjust(&mut self.away, (submitter.clone(), pool), count);
         }

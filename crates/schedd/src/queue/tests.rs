@@ -91,7 +91,8 @@ fn any_sequence_of_changes_leaves_the_indexes_as_a_recount_would() {
         let mut taken = Vec::new();
         for _ in 0..60 {
             let id = JobId { cluster: random.u32(1..3), proc: random.u32(0..4) };
-            let (name, number) = (*random.choice(&["A", "B", "RequestCpus", "JobPrio"]).unwrap(), random.i64(0..3));
+            let name = *random.choice(&["A", "B", "RequestCpus", "JobPrio"]).unwrap();
+            let number = random.i64(0..3);
             match random.u8(0..11) {
                 0 => queue.hold(id, &Hold::new(1, "")),
                 1 => queue.release(id, ""),
@@ -110,15 +111,16 @@ fn any_sequence_of_changes_leaves_the_indexes_as_a_recount_would() {
             }
         }
         queue.distinguish_by([Name::new("B")], 99);
-        let (mut tallies, mut groups) = (Tallies::new("here"), BTreeMap::<_, (JobId, usize)>::new());
+        let mut tallies = Tallies::new("here");
+        let mut groups = BTreeMap::<_, (JobId, usize)>::new();
         for (id, job) in &queue.jobs {
             tallies.count(&job.ad, Status::of(&job.ad), 1);
             let values =
                 ["JobPrio", "A", "B", "RequestCpus"].map(|name| job.ad.value(name)).map(|it| Value::to_string(&it));
             job.is_available().then(|| groups.entry(values).or_insert((*id, 0)).1 += 1);
         }
-        let (mut expected, mut found) =
-            (Vec::from_iter(groups.values().map(|(id, count)| (id.to_string(), *count))), demands(&queue));
+        let mut expected = Vec::from_iter(groups.values().map(|(id, count)| (id.to_string(), *count)));
+        let mut found = demands(&queue);
         expected.sort();
         found.sort();
         assert_eq!(

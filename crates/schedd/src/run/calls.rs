@@ -30,7 +30,8 @@ pub(super) enum Last {
 
 impl Run<'_> {
     pub(super) async fn answer(&mut self, stream: &mut Stream) -> Result<Option<Last>, WireError> {
-        let (mut call, mut answer) = (stream.receive().await?, stream.message());
+        let mut call = stream.receive().await?;
+        let mut answer = stream.message();
         self.last_contact = Instant::now();
         match call.int()? {
             GET_JOB => {
@@ -205,7 +206,8 @@ impl Run<'_> {
     /// Gives the error, if it ends the run.
     async fn hear_event(&mut self, event: &Ad) -> Option<Hold> {
         event.int("EventTypeNumber").filter(|number| *number == REMOTE_ERROR_EVENT)?;
-        let (text, number) = (event.string("ErrorMsg").unwrap_or_default(), |name| event.int(name).unwrap_or(0));
+        let text = event.string("ErrorMsg").unwrap_or_default();
+        let number = |name| event.int(name).unwrap_or(0);
         let told = Hold::new(number("HoldReasonCode"), &text).with(number("HoldReasonSubCode"));
         let is_critical = event.boolean("CriticalError") != Some(false);
         self.tell(&Event::RemoteError { is_critical, hold: &told });

@@ -14,7 +14,8 @@ const MAX_BYTES: usize = 1 << 20;
 
 /// The attributes to add to the job for this slot.
 pub(super) fn all(job: &Ad, slot: &Ad, now: i64) -> Result<Ad, Hold> {
-    let (mut added, mut room) = (Ad::builder(), MAX_BYTES);
+    let mut added = Ad::builder();
+    let mut room = MAX_BYTES;
     let context = Context::modest(now).my(job).target(slot);
     for attribute in job.iter().filter(|it| it.text().contains("$$(") && is_users_own(it.name().as_str())) {
         let name = attribute.name();
@@ -22,7 +23,8 @@ pub(super) fn all(job: &Ad, slot: &Ad, now: i64) -> Result<Ad, Hold> {
             Hold::new(code::UNSPECIFIED, format!("Cannot expand $$ expression ({part}). It is in the job's {name}."))
         };
         let literal = literal_string(attribute);
-        let (mut rest, mut text) = (literal.as_deref().unwrap_or(attribute.text()), String::new());
+        let mut rest = literal.as_deref().unwrap_or(attribute.text());
+        let mut text = String::new();
         while let Some((before, after)) = rest.split_once("$$(") {
             let end = if after.starts_with('[') { after.find("])").map(|end| end + 1) } else { after.find(')') };
             let Some((part, after)) = end.map(|end| (&after[..end], &after[end + 1..])) else { break };
@@ -73,7 +75,8 @@ mod tests {
     use crate::queue::tests::ad;
 
     fn expanded(job: &str) -> Result<Ad, Hold> {
-        let (job, slot) = (ad(job), ad(r#"Site = "a \"b\""; Memory = 100"#));
+        let job = ad(job);
+        let slot = ad(r#"Site = "a \"b\""; Memory = 100"#);
         Ok(crate::job::view::as_matched(&job.edit().merge(&all(&job, &slot, 0)?).build()).build())
     }
 

@@ -60,7 +60,8 @@ impl Pass {
             schedd.make_spool(id, job).await.map_err(again)?;
         }
         let sandbox = schedd.sandbox(id, job, account.clone());
-        let (latest, state) = (Mutex::default(), watch::Sender::new(State::Open));
+        let latest = Mutex::default();
+        let state = watch::Sender::new(State::Open);
         let route = job.string("RemotePool").and_then(|pool| schedd.atlas.route(&pool));
         let ferry = Arc::new(Ferry { id, account, sandbox, has_spool, route, latest, state, events: 0.into() });
         let key = eyrie_security::new_secret().map_err(|why| again(why.to_string()))?;
@@ -136,17 +137,21 @@ impl Schedd {
         let ferry = self.ferries.lock().get(&key).cloned();
         let ferry =
             ferry.ok_or_else(|| CommandError::Refused("its transfer key is not that of a running job".into()))?;
-        let (is_input, peer_version) = (request.command() == Command::FILETRANS_UPLOAD, request.peer().version());
-        let (mut stream, mut state) = (request.into_lasting_stream()?, ferry.state.subscribe());
+        let is_input = request.command() == Command::FILETRANS_UPLOAD;
+        let peer_version = request.peer().version();
+        let mut stream = request.into_lasting_stream()?;
+        let mut state = ferry.state.subscribe();
         let transfer = async {
-            let (mut latest, id) = (ferry.latest.lock().await, ferry.id);
+            let mut latest = ferry.latest.lock().await;
+            let id = ferry.id;
             let slot = self.queue.lock().job(id).and_then(|job| job.ad.string("RemoteHost").map(String::from));
             let direction = if is_input { Direction::Input } else { Direction::Output };
             let mut progress = |step| match step {
                 Progress::Queued => self.note_transfer(&ferry, direction, TransferStep::Queued),
                 Progress::Started => self.note_transfer(&ferry, direction, TransferStep::Started),
             };
-            let (peer_name, own_name) = (&slot.unwrap_or_default(), &self.daemon.hostname());
+            let peer_name = &slot.unwrap_or_default();
+            let own_name = &self.daemon.hostname();
             let link = ferry.route.as_ref().map(|route| &route.link);
             let terms =
                 Terms { queue: &self.transfers, link, peer_version, peer_name, own_name, progress: &mut progress };

@@ -35,7 +35,8 @@ impl Run<'_> {
             self.told = Stop::AtOnce;
             return Err(vacated());
         }
-        let (job, startd) = (self.job(), self.claim.startd.to_string());
+        let job = self.job();
+        let startd = self.claim.startd.to_string();
         let reason = why
             .as_ref()
             .map_or("The schedd was restarted".into(), |why| format!("The connection to the starter failed: {why}"));
@@ -49,7 +50,9 @@ impl Run<'_> {
         let lease = evaluated_int(&job, "JobLeaseDuration", now()).unwrap_or(self.schedd.settings().default_lease);
         let lease = lease.clamp(0, 1 << 30);
         let expiry = self.last_contact + Duration::from_secs(lease as u64);
-        let (mut pause, mut missing_since, mut ended) = (Duration::from_millis(500), None, self.claim.ended.clone());
+        let mut pause = Duration::from_millis(500);
+        let mut missing_since = None;
+        let mut ended = self.claim.ended.clone();
         let failure = loop {
             let turn = TURNS.acquire().await;
             self.schedd.queue.lock().annotate_job(self.id, |job| {
@@ -92,7 +95,8 @@ impl Run<'_> {
     }
 
     async fn find_starter(&mut self, job: &Ad, startd: &str) -> Result<Stream, Unreached> {
-        let (starter, mut ad) = (self.claim.locate_starter(job).await?, Ad::builder());
+        let starter = self.claim.locate_starter(job).await?;
+        let mut ad = Ad::builder();
         self.introduce(&mut ad);
         let (stream, _) = self.claim.ask(&starter, "CA_RECONNECT_JOB", &mut ad, &self.pass.secrets()).await?;
         self.last_contact = Instant::now();

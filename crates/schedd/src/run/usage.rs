@@ -129,7 +129,8 @@ pub(super) fn absorb_exit_without_outputs(id: JobId, report: &Ad, job: &mut JobE
 }
 
 fn may_copy(attribute: &Attribute) -> bool {
-    let (name, text) = (attribute.name().as_str(), attribute.text());
+    let name = attribute.name().as_str();
+    let text = attribute.text();
     let is_listed = NAMES.contains(&name)
         || STARTS.iter().any(|start| name.starts_with(start))
         || ENDS.iter().any(|end| name.ends_with(end));

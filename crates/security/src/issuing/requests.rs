@@ -86,7 +86,8 @@ impl Desk<'_> {
         let from = self.peer.ip();
         let limits = Some(&issuing.limits[..]).filter(|limits| !limits.is_empty());
         let wish = issuing.wish(asked, field(asked, "User")?, limits, "SEC_TOKEN_REQUEST_LIMITS")?;
-        let (client, requester) = (field(asked, "ClientId")?, peer.user().into());
+        let client = field(asked, "ClientId")?;
+        let requester = peer.user().into();
         let request = Request { wish, client, requester, from, made: self.now, token: None };
         // A rule trusts its network outright, so there the connection need not be private.
         if let Some(rule) = self.table.rules.iter().find(|rule| rule.approves(&request)) {
@@ -165,7 +166,8 @@ impl Desk<'_> {
     }
 
     pub(super) fn add_rule(&mut self, asked: &Ad) -> Result<(), Refusal> {
-        let (issuing, now) = (&self.settings.issuing, self.now);
+        let issuing = &self.settings.issuing;
+        let now = self.now;
         let network = network(&field(asked, "Subnet")?).ok_or(Refusal::Missing("Subnet"))?;
         let seconds = asked.int("Lifetime").map(|seconds| seconds.min(issuing.longest_rule));
         let seconds = seconds.filter(|seconds| *seconds > 0).ok_or(Refusal::Missing("Lifetime"))?;
@@ -188,7 +190,8 @@ impl Desk<'_> {
     }
 
     fn find(&mut self, asked: &Ad) -> Result<(String, &mut Request), Refusal> {
-        let (id, client) = (field(asked, "RequestId")?, field(asked, "ClientId")?);
+        let id = field(asked, "RequestId")?;
+        let client = field(asked, "ClientId")?;
         let request = self.table.waiting.get_mut(&id).filter(|found| same(found.client.as_bytes(), client.as_bytes()));
         Ok((id, request.ok_or(Refusal::Unknown)?))
     }

@@ -51,7 +51,8 @@ pub(super) async fn serve(
     stream.send(stream.message().string(&path)).await?;
 
     let mut answer = stream.receive().await?;
-    let (made, dialled) = (answer.int()? == 0, if answer.is_finished() { String::new() } else { answer.string()? });
+    let made = answer.int()? == 0;
+    let dialled = if answer.is_finished() { String::new() } else { answer.string()? };
     let owner = if !made {
         Err("the client could not make the directory".into())
     } else if !dialled.is_empty() && !is_us(&dialled, us) {

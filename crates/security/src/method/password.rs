@@ -34,7 +34,8 @@ pub(super) async fn serve(
     method: Method,
 ) -> Result<Outcome, SecurityError> {
     let mut hello = stream.receive().await?;
-    let (status, client) = (hello.int()?, name(&mut hello)?);
+    let status = hello.int()?;
+    let client = name(&mut hello)?;
     let token = if method == Method::Token { Some(hello.string()?) } else { None };
     let theirs = hello.blob()?.to_vec();
     let known = match status == GOOD && theirs.len() == CHALLENGE {
@@ -42,7 +43,8 @@ pub(super) async fn serve(
         false => Err(attempt.what_the_client_lacks(method)),
     };
 
-    let (server, ours) = (attempt.pool_user(), random::<CHALLENGE>()?);
+    let server = attempt.pool_user();
+    let ours = random::<CHALLENGE>()?;
     let mut reply = stream.message();
     match &known {
         Ok((_, key)) => {
@@ -159,7 +161,8 @@ impl Attempt<'_> {
 
     /// The first token that fits; failing that, a fresh one, if this host has one of the server's keys.
     fn token_for(&self, server: &Server) -> Result<Credential, String> {
-        let (settings, user) = (self.settings, self.pool_user());
+        let settings = self.settings;
+        let user = self.pool_user();
         let keys = settings.keyring.keys(self.now);
         let minted =
             server.keys.iter().filter(|_| server.issuers.iter().any(|theirs| theirs == settings.tokens.issuer()));

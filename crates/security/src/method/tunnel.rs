@@ -92,7 +92,8 @@ impl<'a> Tunnel<'a> {
     /// It is our turn. Ends once both have said that they have finished.
     async fn shake(mut self, mut theirs: i64) -> Result<Self, Failure> {
         for _ in 0..MAX_TURNS {
-            let (turn, mut tls) = (SIGNERS.acquire().await, self.tls);
+            let turn = SIGNERS.acquire().await;
+            let mut tls = self.tls;
             let stepping =
                 tokio::task::spawn_blocking(move || (Activity::Handshakes.count(|| tls.do_handshake()), tls, turn));
             let step;
@@ -123,7 +124,8 @@ impl<'a> Tunnel<'a> {
 
     async fn hear(&mut self) -> Result<i64, Failure> {
         let mut frame = self.stream.receive().await?;
-        let (status, records) = (frame.int()?, frame.blob()?);
+        let status = frame.int()?;
+        let records = frame.blob()?;
         let received = &mut self.tls.get_mut().received;
         if received.len() + records.len() > MAX_FRAME {
             return Err(WireError::TooLong(MAX_FRAME).into());

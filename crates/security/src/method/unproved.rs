@@ -22,7 +22,8 @@ pub(super) async fn serve(
     stream: &mut Stream,
     method: Method,
 ) -> Result<Outcome, SecurityError> {
-    let (settings, domain) = (attempt.settings, &attempt.settings.uid_domain);
+    let settings = attempt.settings;
+    let domain = &attempt.settings.uid_domain;
     let identity = |name: &str, unmapped: String| {
         Identity::new(settings.map.user(method, name, domain).unwrap_or(unmapped), Proof::Method(method))
     };

@@ -40,7 +40,8 @@ impl Settings {
 impl Review<'_> {
     fn keys(&mut self) {
         let keyring = &self.settings.keyring;
-        let (password, pool_key) = (keyring.places.password.as_deref(), self.settings.pool_key_file());
+        let password = keyring.places.password.as_deref();
+        let pool_key = self.settings.pool_key_file();
         let mut keys = Vec::from_iter(password.map(|path| ("SEC_PASSWORD_FILE", path.to_owned())));
         keys.extend(
             pool_key.filter(|_| pool_key != password).map(|path| ("SEC_TOKEN_POOL_SIGNING_KEY_FILE", path.into())),
@@ -130,7 +131,8 @@ impl Review<'_> {
 
     /// `forbidden` are the permissions that it must not have.
     fn secret(&mut self, knob: &str, path: &Path, forbidden: u32) {
-        let (shown, file) = (path.display(), path.metadata());
+        let shown = path.display();
+        let file = path.metadata();
         match file {
             Ok(file) if file.is_file() && file.mode() & forbidden != 0 => {
                 let message = format!("{shown} is a secret, but has mode {:04o}.", file.mode() & 0o7777);

@@ -52,7 +52,8 @@ impl Https {
             format!("Host: {authority}\r\nUser-Agent: Eyrie\r\nAccept: application/json\r\nConnection: close");
         tls.write_all(format!("GET /{path} HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes())?;
 
-        let (mut answer, mut piece) = (Vec::new(), [0; 16 << 10]);
+        let mut answer = Vec::new();
+        let mut piece = [0; 16 << 10];
         while answer.len() <= MAX_ANSWER {
             let count = tls.read(&mut piece)?;
             answer.extend(&piece[..count]);

@@ -43,7 +43,8 @@ pub(super) async fn keys(url: &str, id: &str, now: i64) -> Result<Option<Arc<[Pu
         starts
     });
     if must_fetch {
-        let (url, shared) = (url.to_string(), entry.clone());
+        let url = url.to_string();
+        let shared = entry.clone();
         // Not one of tokio's threads, for which a process that is stopping would wait.
         let started = std::thread::Builder::new().spawn(move || finish(&shared, fetch(&url), now));
         started.err().into_iter().for_each(|error| finish(&entry, Err(error.to_string()), now));

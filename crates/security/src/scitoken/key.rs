@@ -30,8 +30,9 @@ impl PublicKey {
                 Rsa::from_public_components(modulus, number("e", 64)?).and_then(PKey::from_rsa)
             }
             "EC" => {
-                let (curve, x, y) =
-                    (EcGroup::from_curve_name(Nid::X9_62_PRIME256V1), number("x", 256), number("y", 256));
+                let curve = EcGroup::from_curve_name(Nid::X9_62_PRIME256V1);
+                let x = number("x", 256);
+                let y = number("y", 256);
                 EcKey::from_public_key_affine_coordinates(&*curve.ok()?, &*x?, &*y?).and_then(PKey::from_ec_key)
             }
             _ => return None,

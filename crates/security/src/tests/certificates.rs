@@ -39,7 +39,8 @@ impl Host {
         let read = |name| std::fs::read(issuer.file(name)).unwrap();
         let mut signer = X509::from_pem(&read("trust_domain_ca.pem")).unwrap();
         let mut key = PKey::private_key_from_pem(&read("trust_domain_ca_privkey.pem")).unwrap();
-        let (mut subject, mut chain) = (vec![("O", "Pool")], Vec::new());
+        let mut subject = vec![("O", "Pool")];
+        let mut chain = Vec::new();
         for policy in [None].into_iter().chain(proxy_policies.iter().map(Some)) {
             subject.push(("CN", if policy.is_some() { "proxy" } else { "ann" }));
             let own_key = new_key().unwrap();
@@ -47,7 +48,8 @@ impl Host {
             certificate.set_issuer_name(signer.subject_name()).unwrap();
             if let Some(policy) = policy {
                 let info = [b"\x30\x0c\x30\x0a\x06\x08\x2b\x06\x01\x05\x05\x07\x15", &[*policy][..]].concat();
-                let (id, info) = (Asn1Object::from_str("proxyCertInfo"), Asn1OctetString::new_from_bytes(&info));
+                let id = Asn1Object::from_str("proxyCertInfo");
+                let info = Asn1OctetString::new_from_bytes(&info);
                 let extension = X509Extension::new_from_der(&id.unwrap(), true, &info.unwrap());
                 certificate.append_extension(extension.unwrap()).unwrap();
             }
@@ -66,7 +68,8 @@ impl Host {
 
 #[test]
 fn a_certificate_is_mapped_and_a_proxy_stands_for_it_only_where_allowed() {
-    let (inherits_all, independent) = (1, 2);
+    let inherits_all = 1;
+    let independent = 2;
     let server = Host::certified("");
     assert_eq!(call(&server.client(&server, &[]), &server, READ, None).unwrap().user(), "ssl@unmapped");
     assert_refused(
@@ -94,7 +97,9 @@ fn a_server_may_demand_a_certificate_and_a_mapping() {
 
 #[test]
 fn a_client_holds_a_server_to_its_name_and_its_first_certificate() {
-    let (server, wary, trusting) = (Host::certified(""), Host::with_ssl(""), Host::with_ssl(FIRST_USE));
+    let server = Host::certified("");
+    let wary = Host::with_ssl("");
+    let trusting = Host::with_ssl(FIRST_USE);
     assert_refused(call(&wary, &server, READ, None), "remove the !");
     let noted = std::fs::read_to_string(wary.file("known_hosts")).unwrap();
     std::fs::write(wary.file("known_hosts"), noted.strip_prefix('!').unwrap()).unwrap();
@@ -124,7 +129,8 @@ fn ssl_gives_way_to_the_next_method_however_it_fails() {
 #[test]
 fn daemons_with_equal_knobs_share_what_is_costly() {
     let host = Host::certified("");
-    let (one, other) = (host.security.settings(), Host::settings(&host.folder, BY_SSL));
+    let one = host.security.settings();
+    let other = Host::settings(&host.folder, BY_SSL);
     assert!(Arc::ptr_eq(&one.tls.server, &other.tls.server) && Arc::ptr_eq(&one.keyring, &other.keyring));
     assert!(Arc::ptr_eq(&one.map, &other.map) && other.create_missing_credentials().is_empty());
     assert!(!Arc::ptr_eq(&one.tls.server, &Host::with_ssl("").security.settings().tls.server));

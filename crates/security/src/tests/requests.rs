@@ -48,7 +48,8 @@ impl Host {
 
 #[test]
 fn an_approved_token_goes_once_and_only_to_its_requester() {
-    let (server, stranger) = (Host::new(ADMINISTERED), peer("unauthenticated@unmapped", 1));
+    let server = Host::new(ADMINISTERED);
+    let stranger = peer("unauthenticated@unmapped", 1);
     let id = server.request(&stranger, &wish("bob@test", "READ")).unwrap();
     assert_eq!(server.collect(&stranger, &id, "client").unwrap(), "");
     assert!(server.approve(&stranger, &id).unwrap_err().contains("maps to a user"));
@@ -126,7 +127,8 @@ fn no_rule_for_the_brokers_network_approves_a_relayed_request() {
 
 #[test]
 fn requests_are_held_to_the_knobs_and_one_host_cannot_fill_the_table() {
-    let (server, one) = (Host::new("SEC_TOKEN_REQUEST_LIMITS = READ"), peer("ssl@unmapped", 1));
+    let server = Host::new("SEC_TOKEN_REQUEST_LIMITS = READ");
+    let one = peer("ssl@unmapped", 1);
     assert!(server.request(&one, &wish("a@b", "WRITE")).unwrap_err().contains("SEC_TOKEN_REQUEST_LIMITS"));
     assert!(server.request(&Peer::stranger(socket()), &wish("a@b", "")).unwrap_err().contains("encryption"));
     assert_eq!((0..600).filter(|_| server.request(&one, &wish("a@b", "")).is_ok()).count(), 500);

@@ -7,7 +7,8 @@ use super::*;
 impl Host {
     /// Gives the reasons for which sessions were not restored.
     pub(super) fn restart(&mut self, config: &str, clock: fn() -> i64) -> String {
-        let (saved, mut bytes) = (self.security.save_sessions(), Vec::new());
+        let saved = self.security.save_sessions();
+        let mut bytes = Vec::new();
         let mut out = ArchiveWriter::new(&mut bytes);
         saved.write(&mut out);
         out.finish().unwrap();

@@ -102,7 +102,8 @@ impl Machine {
     /// `reports` are the ads of cron jobs that are meant for this slot.
     fn ad_with(&self, id: SlotId, reports: &[&Ad]) -> Ad {
         let Some(slot) = self.slots.get(&id) else { return Ad::default() };
-        let (mut ad, plan) = (self.host.edit(), &self.layout.slots[id.0 - 1]);
+        let mut ad = self.host.edit();
+        let plan = &self.layout.slots[id.0 - 1];
         ad.merge(&slot.terms.attributes).merge(&self.shared);
         for report in reports {
             ad.merge(report);
@@ -166,13 +167,15 @@ impl Machine {
 
     /// With its claim ids.
     pub(crate) fn whole_ad(&self, id: SlotId) -> Option<(Ad, Secrets)> {
-        let (slot, ad) = (self.slots.get(&id)?, self.ad(id));
+        let slot = self.slots.get(&id)?;
+        let ad = self.ad(id);
         let secrets =
             Secrets::of("ClaimId", slot.offer.id.expose()).merged(&Secrets::of("Capability", slot.offer.id.expose()));
         if slot.kind != Kind::Partitionable {
             return Some((ad, secrets));
         }
-        let (children, mut ad) = (self.slots.range(id.children()), ad.edit());
+        let children = self.slots.range(id.children());
+        let mut ad = ad.edit();
         let ads = Vec::from_iter(children.clone().map(|(id, _)| self.ad(*id)));
         let listed = OF_CHILDREN.into_iter().chain(self.settings.child_attributes.iter().map(String::as_str));
         for name in listed.chain(slot.assets.0.iter().map(|asset| &*asset.name)) {
@@ -201,7 +204,8 @@ impl Machine {
     }
 
     fn describe_claim(&self, claim: &Claim, ad: &mut AdBuilder) {
-        let (job, schedd) = (&claim.application.job, &claim.application.schedd);
+        let job = &claim.application.job;
+        let schedd = &claim.application.schedd;
         ad.merge(&claim.match_attributes).set("RemoteUser", job.value("User"));
         ad.set("ClientMachine", schedd.param("alias").unwrap_or(schedd.host()));
         ad.set("AcceptedWhileDraining", claim.began_while_draining).set("PublicClaimId", claim.ticket.id.public());
@@ -245,7 +249,8 @@ impl Machine {
 }
 
 fn accounting_group(job: &Ad) -> Option<String> {
-    let (group, user) = (job.string("AccountingGroup").filter(|group| !group.is_empty())?, job.string("User")?);
+    let group = job.string("AccountingGroup").filter(|group| !group.is_empty())?;
+    let user = job.string("User")?;
     Some(format!("{group}@{}", user.rsplit('@').next()?))
 }
 

@@ -41,7 +41,8 @@ impl Machine {
         let Some((slot, claim)) = self.slots.get(&id).and_then(|slot| Some((slot, slot.claim.as_ref()?))) else {
             return true;
         };
-        let (ad, age) = (self.ad(id), self.now - claim.began);
+        let ad = self.ad(id);
+        let age = self.now - claim.began;
         let policy = &slot.terms.policy;
         let with_policy = Overlay(&ad, &policy.unpublished);
         let context = Context::modest(self.now).my(&with_policy);
@@ -61,7 +62,8 @@ impl Machine {
     /// Brings the slot's state into line with the facts.
     pub(super) fn settle(&mut self, id: SlotId) {
         let Some(slot) = self.slots.get(&id) else { return };
-        let (phase, now) = (self.phase(id, slot), self.now);
+        let phase = self.phase(id, slot);
+        let now = self.now;
         let Some(slot) = self.slots.get_mut(&id).filter(|slot| slot.phase != phase) else { return };
         self.news.is_urgent |= slot.phase.state() != phase.state();
         slot.enter(phase, now);
@@ -109,7 +111,9 @@ impl Machine {
     }
 
     fn review_job(&mut self, id: SlotId) {
-        let (ad, slot, now) = (self.ad(id), &self.slots[&id], self.now);
+        let ad = self.ad(id);
+        let slot = &self.slots[&id];
+        let now = self.now;
         let Some((job, run)) = slot.job().zip(slot.run()) else { return };
         let policy = &slot.terms.policy;
         let usage = run.usage.borrow().clone();
@@ -139,7 +143,8 @@ impl Machine {
             Pace::Graceful => retirement_left <= vacating,
             Pace::Quick | Pace::Fast => true,
         };
-        let (due, told) = (eviction.filter(is_due), run.orders.borrow().cause().cloned());
+        let due = eviction.filter(is_due);
+        let told = run.orders.borrow().cause().cloned();
         let is_overdue = run.vacating_since.is_some_and(|since| now >= since + vacating || policy.kill.holds(&context));
         let is_fast = due.as_ref().is_some_and(|due| due.pace == Pace::Fast);
         let cause = |due: &Eviction| match was_preempted && is_true(&policy.want_hold, &context) {

@@ -11,8 +11,8 @@ const STATIC: &str = "NUM_SLOTS_TYPE_1 = 1\n";
 
 fn machine(knobs: &str) -> Machine {
     let text = format!("NUM_CPUS = 8\nMEMORY = 1000\nDISK = 100000\n{knobs}");
-    let (settings, serial) =
-        (Settings::read(&Config::load(&Source::text(&text), "STARTD", None).unwrap()).unwrap(), AtomicU32::new(0));
+    let settings = Settings::read(&Config::load(&Source::text(&text), "STARTD", None).unwrap()).unwrap();
+    let serial = AtomicU32::new(0);
     let issue = move |_| Ticket::plain(Id::new(&serial.fetch_add(1, Relaxed).to_string()));
     let mut machine = Machine::new("host".into(), settings.into(), 1000, Box::new(issue));
     machine.describe_host(Ad::builder(), 0.0);
@@ -26,7 +26,8 @@ fn job(more: &str) -> Ad {
 
 impl Machine {
     fn apply(&mut self, id: SlotId, more: &str) -> (Id, Result<Grant, String>) {
-        let (ticket, schedd) = (self.slots[&id].offer.id.clone(), eyrie_wire::Address::new("127.0.0.1", 1));
+        let ticket = self.slots[&id].offer.id.clone();
+        let schedd = eyrie_wire::Address::new("127.0.0.1", 1);
         let granted = self.request(&ticket, Application { job: job(more), schedd, from: None, alive_interval: 300 });
         (ticket, granted)
     }
@@ -151,8 +152,9 @@ fn jobs_that_start_during_a_drain_go_when_the_others_have() {
 
 #[test]
 fn carving_and_releasing_neither_make_nor_lose_anything() {
-    let (mut machine, mut random, mut held) =
-        (machine("MACHINE_RESOURCE_GPUs = a b c"), fastrand::Rng::with_seed(1), Vec::new());
+    let mut machine = machine("MACHINE_RESOURCE_GPUs = a b c");
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut held = Vec::new();
     for _ in 0..500 {
         let wish = format!(
             "RequestCpus = {};RequestMemory = {};RequestGPUs = {}",

@@ -98,7 +98,8 @@ impl Site<'_> {
         occasion: Occasion,
     ) -> Result<(), Cause> {
         let Some(files) = &self.files else { return Ok(()) };
-        let (mut attempt, mut stored) = (1, None);
+        let mut attempt = 1;
+        let mut stored = None;
         loop {
             let outputs = self.list_outputs(files, catalog, occasion).await?;
             if stored.is_none() {
@@ -228,8 +229,10 @@ impl Site<'_> {
 
     /// Writes the two ads, and lets the programs that came be run.
     async fn furnish(&self) -> Result<Arc<Catalog>, Cause> {
-        let (folder, files, slot, job) =
-            (self.folder.clone(), self.files.clone(), self.run.slot.clone(), self.job_ad_for_file());
+        let folder = self.folder.clone();
+        let files = self.files.clone();
+        let slot = self.run.slot.clone();
+        let job = self.job_ad_for_file();
         let plugins = self.job.string("TransferPlugins").unwrap_or_default();
         let plugins = plugins.split(';').filter_map(|entry| Some(self.arrived(entry.split_once('=')?.1.trim())));
         let programs = Vec::from_iter(plugins.chain([self.program()]).filter(|it| it.parent() == Some(&folder)));

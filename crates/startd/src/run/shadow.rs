@@ -147,7 +147,8 @@ impl Link {
             opened = opening => opened?,
             _ = run.interrupted(true) => return Err(WireError::Closed),
         };
-        let ((sender, calls), (contact, receiver)) = (mpsc::unbounded_channel(), watch::channel(contact));
+        let (sender, calls) = mpsc::unbounded_channel();
+        let (contact, receiver) = watch::channel(contact);
         let link = Self {
             stream: Some(stream),
             calls,
@@ -164,7 +165,8 @@ impl Link {
     pub(super) async fn keep(mut self, run: &Run) -> bool {
         let jobs = &run.settings.jobs;
         let interval = if run.lease.is_zero() { jobs.report_interval } else { jobs.report_interval.min(run.lease / 3) };
-        let (mut pending, mut due) = (None::<Call>, Instant::now() + jobs.first_report.min(interval));
+        let mut pending = None::<Call>;
+        let mut due = Instant::now() + jobs.first_report.min(interval);
         loop {
             if let (Some(stream), Some(call)) = (&mut self.stream, &pending) {
                 let (answer, back) = tokio::select! {
@@ -235,7 +237,8 @@ impl Contact {
             let mut next = || {
                 Ok::<_, WireError>([sessions.secret()?, "#".into(), sessions.secret()?, sessions.secret()?].concat())
             };
-            let (_for_reconnecting, for_files) = (next()?, next()?);
+            let _for_reconnecting = next()?;
+            let for_files = next()?;
             session = ClaimId::parse(&for_files);
         }
         let address = ad.string("TransferSocket").and_then(|text| Address::parse(&text).ok());

@@ -42,7 +42,8 @@ fn filter(line: &Line, allows_all: bool) -> Result<impl Fn(&str) -> bool + use<>
         Ok(false) => "!*",
         Err(_) => &line.value,
     };
-    let (mut wanted, mut unwanted) = (Vec::new(), Vec::new());
+    let mut wanted = Vec::new();
+    let mut unwanted = Vec::new();
     for written in list(patterns) {
         let (text, into) = written.strip_prefix('!').map_or((written, &mut wanted), |text| (text, &mut unwanted));
         into.push(Pattern::new(text).map_err(|why| line.fault(why.msg))?);

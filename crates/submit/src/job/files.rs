@@ -60,7 +60,8 @@ pub(super) fn streams(draft: &mut Draft) -> Result<i64, SubmitError> {
     let mut size = 0;
     for Stream { attribute, file, transfer, stream } in &STREAMS {
         let file = draft.find(file)?.filter(|line| line.value != NOWHERE);
-        let (is_transferred, is_streamed) = (draft.boolean(transfer)?, draft.boolean(stream)?);
+        let is_transferred = draft.boolean(transfer)?;
+        let is_streamed = draft.boolean(stream)?;
         draft.ad.set(attribute, file.as_ref().map_or(NOWHERE, |line| &line.value));
         let Some(line) = file.filter(|_| is_transferred != Some(false)) else {
             draft.ad.set(transfer[1], false);

@@ -73,7 +73,8 @@ fn exits(draft: &mut Draft) -> Result<(), SubmitError> {
     let mut reasons = vec!["NumJobCompletions > JobMaxRetries".to_owned()];
     reasons.push(format!("ExitCode =?= {}", if success.is_some() { "JobSuccessExitCode" } else { "0" }));
     if let Some(line) = until {
-        let (expr, mut is_constant) = (line.expr()?, true);
+        let expr = line.expr()?;
+        let mut is_constant = true;
         expr.references(&mut |_, _| is_constant = false);
         let code = integer(&line.value).filter(|_| is_constant);
         reasons.push(code.map_or_else(|| operand(&expr, &["?"]), |code| format!("ExitCode =?= {code}")));

@@ -186,8 +186,9 @@ impl Clauses<'_> {
 /// Those that the job's URLs need and its own plugins do not offer, in lower case.
 fn url_methods(job: &Ad) -> BTreeSet<String> {
     let text = |name| job.string(name).unwrap_or_default();
-    let (inputs, destination, remaps) =
-        (text("TransferInput"), text("OutputDestination"), text("TransferOutputRemaps"));
+    let inputs = text("TransferInput");
+    let destination = text("OutputDestination");
+    let remaps = text("TransferOutputRemaps");
     let remapped = remaps.split(';').filter_map(|remap| Some(remap.split_once('=')?.1));
     let urls = inputs.split(',').chain([&*destination]).chain(remapped);
     let mut methods: BTreeSet<_> =

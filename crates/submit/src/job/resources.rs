@@ -120,6 +120,7 @@ fn gpu_properties(draft: &mut Draft) -> Result<(), SubmitError> {
 /// CUDA writes 12.1 as 12010.
 fn runtime_version(text: &str) -> Option<i64> {
     let (major, minor) = text.split_once('.').unwrap_or((text, "0"));
-    let (major, minor) = (i64::from(major.parse::<u32>().ok()?), i64::from(minor.parse::<u8>().ok()?));
+    let major = i64::from(major.parse::<u32>().ok()?);
+    let minor = i64::from(minor.parse::<u8>().ok()?);
     Some(if major > 1000 { major } else { 1000 * major + 10 * minor })
 }

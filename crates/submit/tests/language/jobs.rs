@@ -14,7 +14,8 @@ use crate::{SETTINGS, describe, jobs, read, settings, strings};
 fn jobs_are_made_on_demand_and_hold_only_their_differences() {
     let description = describe("arguments = $(Cluster).$(Process)\nqueue 2000000000", Path::new("/"));
     let mut submission = Submission::new(&description, &SETTINGS).unwrap();
-    let (first, second) = (submission.next_job(9).unwrap().unwrap(), submission.next_job(9).unwrap().unwrap());
+    let first = submission.next_job(9).unwrap().unwrap();
+    let second = submission.next_job(9).unwrap().unwrap();
     assert!(first.cluster.is(&second.cluster));
     assert_eq!((first.cluster.int("ClusterId"), first.cluster.string("Args").as_deref()), (Some(9), Some("9.0")));
     let mut own: Vec<_> = second.own.to_string().lines().map(String::from).collect();

@@ -104,7 +104,8 @@ proptest! {
 
     #[test]
     fn a_job_is_the_same_after_other_jobs_as_alone(before in vec(select(COMMANDS), 0..5), after in vec(select(COMMANDS), 0..5)) {
-        let (before, after) = (before.join("\n"), after.join("\n"));
+        let before = before.join("\n");
+        let after = after.join("\n");
         let second = jobs(&format!("{before}\nqueue in (first)\n{after}\nqueue 2 in (p, q)")).unwrap();
         let alone = jobs(&format!("{before}\n{after}\nqueue 2 in (p, q)")).unwrap();
         prop_assert_eq!(Vec::from_iter(second[1..].iter().map(meaning)), Vec::from_iter(alone.iter().map(meaning)));

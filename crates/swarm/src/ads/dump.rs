@@ -30,7 +30,9 @@ pub enum BadDump {
 
 /// One slot of each machine: a claimed one if there is any, since that has the most attributes.
 pub(super) fn samples(mut dump: impl BufRead) -> Result<Vec<Sample>, BadDump> {
-    let (mut machines, mut lines, mut bytes) = (BTreeMap::new(), Vec::new(), Vec::new());
+    let mut machines = BTreeMap::new();
+    let mut lines = Vec::new();
+    let mut bytes = Vec::new();
     for number in 1.. {
         bytes.clear();
         let length = dump.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes)?;

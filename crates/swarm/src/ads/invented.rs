@@ -124,7 +124,8 @@ impl Writer {
 
     fn software(&mut self) {
         for tool in TOOLS.split(' ') {
-            let (choice, lower) = (self.of_site(tool), tool.to_lowercase());
+            let choice = self.of_site(tool);
+            let lower = tool.to_lowercase();
             self.set(format!("Supports{tool}Probe"), "true");
             self.set(format!("PILOT_{tool}_Required"), "false");
             self.set(format!("PILOT_{tool}_ProbeTimeout"), 10 * tool.len());
@@ -144,7 +145,8 @@ impl Writer {
             for store in ["software_example_org", "data_example_org", "images_example_org"] {
                 let name = format!("{field}_{store}");
                 if !self.of_site(&name).is_multiple_of(8) && self.host.u8(..40) > 0 {
-                    let (revision, errors) = (digest(&name) % 200_000 + self.host.u64(..5), self.host.u8(..12) / 10);
+                    let revision = digest(&name) % 200_000 + self.host.u64(..5);
+                    let errors = self.host.u8(..12) / 10;
                     self.set(format!("HAS_CVMFS_{name}"), "true");
                     self.set(format!("CVMFS_{name}_REVISION"), revision);
                     self.set(format!("CVMFS_{name}_ERRORS"), errors);
@@ -157,7 +159,8 @@ impl Writer {
         self.set("GLIDEIN_Site", format!("\"Site{:02}\"", self.site + 1));
         for name in SITE_TEXTS.split(' ') {
             let choice = self.of_site(name);
-            let (limit, load) = (self.host.u64(..30), self.host.u64(..20));
+            let limit = self.host.u64(..30);
+            let load = self.host.u64(..20);
             self.set(format!("SITE_{name}"), format!("\"{}-{choice:016x}\"", name.to_lowercase()));
             self.set(format!("SITE_{name}_Origin"), format!("\"ce{}.site{}.invalid\"", choice % 9, self.site));
             self.set(format!("SITE_{name}_Limit"), choice % 1000 + limit / 25);

@@ -199,7 +199,8 @@ impl Form {
         const MOST: u64 = 1 << 50;
         if let Some(inner) = text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
             let middle = inner.len() / 2;
-            let (before, after) = (middle.saturating_sub(3), inner.len().min(middle + 3));
+            let before = middle.saturating_sub(3);
+            let after = inner.len().min(middle + 3);
             let is_plain = inner.is_ascii() && !inner.contains(['"', '\\']);
             return is_plain.then(|| Self::Text(format!("\"{}", &inner[..before]), format!("{}\"", &inner[after..])));
         }

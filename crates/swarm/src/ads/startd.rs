@@ -97,8 +97,11 @@ impl<'a> Startd<'a> {
 
     /// The slot's public ad, with some more lines.
     pub(crate) fn write_ad(&self, slot: usize, now: i64, more: &[String], message: &mut Outgoing) {
-        let (mut ad, now) = (Sheet::new(36 << 10), now.unsigned_abs());
-        let (job, sequence, is_claimed) = (self.job(slot), u64::from(self.sequence), self.is_claimed(slot));
+        let mut ad = Sheet::new(36 << 10);
+        let now = now.unsigned_abs();
+        let job = self.job(slot);
+        let sequence = u64::from(self.sequence);
+        let is_claimed = self.is_claimed(slot);
         for (place, piece) in (0..).zip(&self.model.pieces) {
             match piece {
                 Piece::Run { bytes, lines } => {
@@ -187,7 +190,8 @@ impl<'a> Startd<'a> {
     }
 
     fn state(&self, fact: Fact, slot: usize, now: u64, ad: &mut Sheet) {
-        let (job, is_claimed) = (self.job(slot), self.is_claimed(slot));
+        let job = self.job(slot);
+        let is_claimed = self.is_claimed(slot);
         match fact {
             Fact::Fixed(text) => ad.text(text),
             Fact::Name => ad.format(format_args!("\"{}\"", self.slot_name(slot))),
@@ -235,14 +239,20 @@ impl<'a> Startd<'a> {
     /// It ends in a digest of the slot's name, by which a schedd can tell whose it is.
     fn claim(&self, slot: usize, ad: &mut Sheet) {
         const SESSION: &str = r#"[Encryption=\"YES\";Integrity=\"YES\";CryptoMethods=\"AES\";]"#;
-        let (job, mark) = (self.job(slot), digest(&self.slot_name(slot)));
-        let (address, born, count, fresh) = (&self.address, self.born, job % 99_991, mix(job, 1));
+        let job = self.job(slot);
+        let mark = digest(&self.slot_name(slot));
+        let address = &self.address;
+        let born = self.born;
+        let count = job % 99_991;
+        let fresh = mix(job, 1);
         ad.format(format_args!("\"{address}#{born}#{count}#{SESSION}{fresh:016x}{:016x}{mark:016x}\"", mix(job, 2)));
     }
 
     /// As long as that of a glidein with two brokers, each with several addresses.
     fn routes(&self, ad: &mut Sheet) {
-        let (ip, port, sock) = (self.ip, self.direct.port(), self.direct.sock().unwrap_or_default());
+        let ip = self.ip;
+        let port = self.direct.port();
+        let sock = self.direct.sock().unwrap_or_default();
         let id = self.contact.rsplit('#').next().unwrap_or_default();
         let route = format!(
             r#"[ p=\"IPv4\"; a=\"{ip}\"; port={port}; n=\"Internet\"; alias=\"{}\"; spid=\"{sock}\"; ccbid=\"{id}\"; noUDP=true; ]"#,

@@ -31,16 +31,23 @@ fn lines(ad: &Ad) -> HashSet<String> {
 
 #[tokio::test]
 async fn generated_ads_are_as_large_and_as_varied_as_real_ones() {
-    let (catalog, layout) = (Catalog::generated(1), Layout::new(600, 120, 1));
-    let (mut attributes, mut bytes, mut changed) = (0, 0, 0);
-    let (mut all, mut names, mut kinds, mut shapes) = (HashSet::new(), HashSet::new(), HashSet::new(), HashSet::new());
+    let catalog = Catalog::generated(1);
+    let layout = Layout::new(600, 120, 1);
+    let mut attributes = 0;
+    let mut bytes = 0;
+    let mut changed = 0;
+    let mut all = HashSet::new();
+    let mut names = HashSet::new();
+    let mut kinds = HashSet::new();
+    let mut shapes = HashSet::new();
     for (number, &slots) in (0..).zip(&layout.0) {
         let mut startd = Startd::new(&catalog, number, slots as usize, 9, NOW);
         startd.hide_behind("127.0.0.1:9618?addrs=127.0.0.1-9618&noUDP&sock=collector#1798210739000001");
         for slot in 0..startd.slots() {
             let (ad, secrets) = received(&startd, slot, NOW).await;
             startd.sequence += 1;
-            let (before, after) = (lines(&ad), lines(&received(&startd, slot, NOW + 300).await.0));
+            let before = lines(&ad);
+            let after = lines(&received(&startd, slot, NOW + 300).await.0);
             startd.sequence -= 1;
             attributes += before.len();
             bytes += ad.to_string().len();

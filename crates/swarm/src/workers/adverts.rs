@@ -19,17 +19,19 @@ const JOINING_AT_ONCE: usize = 200;
 impl Workers {
     /// In place of [`Workers::offer`]. Each sends its empty partitionable slot, and all its slots once it is full.
     pub fn advertise(self: &Arc<Self>, collector: &Address) {
-        let (workers, door) =
-            (self.plan.cores.div_ceil(self.plan.cores_each), Arc::new(Semaphore::new(JOINING_AT_ONCE)));
+        let workers = self.plan.cores.div_ceil(self.plan.cores_each);
+        let door = Arc::new(Semaphore::new(JOINING_AT_ONCE));
         self.filled.get_or_init(|| (0..workers).map(|_| Notify::new()).collect());
         (0..workers).for_each(|worker| self.spawn(self.clone().join(worker, collector.clone(), door.clone())));
     }
 
     async fn join(self: Arc<Self>, worker: usize, collector: Address, door: Arc<Semaphore>) -> Result<(), SwarmError> {
-        let (turn, empty) = (door.acquire().await, self.machine(worker, 0));
+        let turn = door.acquire().await;
+        let empty = self.machine(worker, 0);
         let from = Place { ip: empty.ip, round_trip: Duration::ZERO };
         let mut stream = Box::pin(from.dial(&self.security, &collector, Command::UPDATE_STARTD_AD)).await?;
-        let (mut message, mut private) = (stream.message(), Ad::builder());
+        let mut message = stream.message();
+        let mut private = Ad::builder();
         empty.write_ad(0, now(), &[], &mut message);
         private.set("MyType", "Machine").set("Name", empty.slot_name(0)).set("MyAddress", empty.address());
         let claim = Secrets::of("ClaimId", &self.issue(&empty, Core { worker, index: 0 })?);

@@ -29,7 +29,8 @@ impl Workers {
         let mut greeting = Ad::builder();
         greeting.set("Owner", submitter).set("AutoClusterAttrs", SIGNIFICANT).set("SubmitterTag", "");
         let mut stream = Place::NEARBY.dial(security, schedd, Command::NEGOTIATE).await?;
-        let (mut worker, workers) = (0, self.plan.cores.div_ceil(self.plan.cores_each));
+        let mut worker = 0;
+        let workers = self.plan.cores.div_ceil(self.plan.cores_each);
         while worker < workers {
             let mut message = stream.message();
             if worker > 0 {
@@ -50,7 +51,8 @@ impl Workers {
                     .await
                     .into_iter()
                     .for_each(|turns| turns.forget());
-                let (machine, mut message) = (self.machine(worker, 0), stream.message());
+                let machine = self.machine(worker, 0);
+                let mut message = stream.message();
                 message.command(Command::PERMISSION_AND_AD).secret(&self.issue(&machine, Core { worker, index: 0 })?);
                 machine.write_ad(0, now(), &named, &mut message);
                 stream.send(&mut message).await?;

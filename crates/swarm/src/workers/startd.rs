@@ -46,7 +46,8 @@ impl Workers {
     /// A new claim id, in whose session a schedd may then call.
     pub(super) fn issue(&self, machine: &Startd, core: Core) -> Result<String, SwarmError> {
         const SESSION: &str = r#"[Encryption="YES";Integrity="YES";CryptoMethods="AES";]"#;
-        let (address, serial) = (machine.address(), core.worker * (self.plan.cores_each + 1) + core.index);
+        let address = machine.address();
+        let serial = core.worker * (self.plan.cores_each + 1) + core.index;
         let id = format!("{address}#{}#{serial}#{SESSION}{}{serial:016x}", self.epoch, self.secret);
         ClaimId::parse(&id).iter().try_for_each(|session| self.security.expect_worker(session).map(drop))?;
         self.claims.lock().insert(core, Claim::Offered);
@@ -63,7 +64,8 @@ impl Workers {
     /// Gives the core, if the command was to run a job on it.
     async fn answer(&self, stream: &mut Stream) -> Result<Option<Core>, SwarmError> {
         let command = self.accept(stream).await?;
-        let (mut request, mut answer) = (stream.receive().await?, stream.message());
+        let mut request = stream.receive().await?;
+        let mut answer = stream.message();
         let id = request.secret()?;
         let serial = id.rsplit_once(&self.secret);
         let serial = serial.and_then(|(_, serial)| usize::from_str_radix(serial, 16).ok());
@@ -109,7 +111,8 @@ impl Workers {
             return Err(SwarmError::Unexpected("did not ask the shared port for a startd"));
         }
         stream.start_afresh();
-        let (mut first, socket) = (stream.receive().await?, (Ipv4Addr::LOCALHOST, self.address.port()).into());
+        let mut first = stream.receive().await?;
+        let socket = (Ipv4Addr::LOCALHOST, self.address.port()).into();
         let us = Endpoint { socket, sock: None, address: &self.address, is_relayed: false };
         let accepted = self.security.accept(stream, (first.command()?, first), socket, &us, self).await?;
         let is_sealed = stream.protection().is_some_and(|it| it.key.cipher() == eyrie_wire::Cipher::Aes);

@@ -44,7 +44,8 @@ impl Workers {
         let schedd = text("TransferSocket").and_then(|text| Address::parse(text).ok()).ok_or_else(lacking)?;
         let key = text("TransferKey").ok_or_else(lacking)?.to_owned();
 
-        let (machine, mut starter) = (self.machine(core.worker, 0), Ad::builder());
+        let machine = self.machine(core.worker, 0);
+        let mut starter = Ad::builder();
         starter.set("StarterIpAddr", machine.address()).set("Machine", machine.machine.as_str());
         starter.set("CondorVersion", VERSION).set("Arch", "X86_64").set("OpSys", "LINUX").set("HasReconnect", true);
         call(stream, REGISTER_STARTER, |call| _ = call.ad(&starter.build())).await?;
@@ -52,7 +53,8 @@ impl Workers {
         let mut sessions = call(stream, GET_SESSIONS, |call| _ = call.string("").string("")).await?;
         let mut session =
             || Ok::<_, SwarmError>([sessions.secret()?, "#".into(), sessions.secret()?, sessions.secret()?]);
-        let (_for_reconnecting, for_files) = (session()?, session()?);
+        let _for_reconnecting = session()?;
+        let for_files = session()?;
         let session = ClaimId::parse(&for_files.concat()).ok_or(SwarmError::Unexpected("sent no session for files"))?;
         // One address for all would run out of ports.
         let files = Files { from: Place { ip: machine.ip, round_trip: Duration::ZERO }, schedd, session, key };
@@ -104,7 +106,8 @@ fn usage(core: Core, state: &str) -> AdBuilder {
     const COUNTS: &str = "ImageSize ResidentSetSize DiskUsage JobPid BlockReads BlockWrites BlockReadKbytes \
         BlockWriteKbytes BlockReadBytes BlockWriteBytes RecentBlockReads RecentBlockWrites RecentBlockReadKbytes \
         RecentBlockWriteKbytes RecentBlockReadBytes RecentBlockWriteBytes";
-    let (mut ad, key) = (Ad::builder(), mix(core.worker as u64, core.index as u64));
+    let mut ad = Ad::builder();
+    let key = mix(core.worker as u64, core.index as u64);
     for (place, name) in (0..).zip(COUNTS.split(' ')) {
         ad.set(name, 1000 + (mix(key, place) % 9000) as i64);
     }

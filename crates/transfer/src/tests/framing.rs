@@ -31,7 +31,10 @@ async fn close(line: &mut Line<'_>, report: &str) {
 
 /// The peer stays connected until the receiver is done.
 async fn receive(site: &Site, spooling: bool, peer: impl AsyncFnOnce(&mut Line<'_>)) -> Result<Moved, Failure> {
-    let ((mut near, mut far), sandbox, queue, mut ignore) = (pair(true), site.sandbox(), Queue::new(0, 0), drop);
+    let (mut near, mut far) = pair(true);
+    let sandbox = site.sandbox();
+    let queue = Queue::new(0, 0);
+    let mut ignore = drop;
     let terms = terms(&queue, &mut ignore);
     let peer = async {
         let mut line = Line::new(&mut far).unwrap();
@@ -66,9 +69,12 @@ async fn a_worker_may_take_hours_to_store_a_file_at_a_url() {
 
 #[tokio::test(start_paused = true)]
 async fn a_worker_that_runs_a_plugin_keeps_nobody_waiting() {
-    let (site, queue) = (Site::new("OutputDestination = \"https://example.org/\""), Queue::new(1, 1));
+    let site = Site::new("OutputDestination = \"https://example.org/\"");
+    let queue = Queue::new(1, 1);
     queue.set_threshold(0);
-    let ((mut near, mut far), sandbox, mut ignore) = (pair(true), site.sandbox(), drop);
+    let (mut near, mut far) = pair(true);
+    let sandbox = site.sandbox();
+    let mut ignore = drop;
     let worker = async {
         let line = &mut Line::new(&mut far).unwrap();
         open(line, 999, "a").await;
@@ -145,7 +151,8 @@ fn certify<T: HasPublic>(key: &PKey<T>, signer: &PKey<Private>) -> Vec<u8> {
 
 #[tokio::test]
 async fn a_delegated_proxy_is_stored_with_our_key_and_its_chain() {
-    let (site, user) = (Site::new(""), PKey::from_rsa(Rsa::generate(1024).unwrap()).unwrap());
+    let site = Site::new("");
+    let user = PKey::from_rsa(Rsa::generate(1024).unwrap()).unwrap();
     let delegate = async |honest: bool| {
         let peer = async |line: &mut Line<'_>| {
             open(line, 4, "proxy").await;
@@ -160,7 +167,7 @@ async fn a_delegated_proxy_is_stored_with_our_key_and_its_chain() {
     assert!(delegate(false).await.unwrap_err().reason.contains("another key"));
     delegate(true).await.unwrap();
     let file = site.read("spool/proxy");
-    let (chain, key) =
-        (X509::stack_from_pem(file.as_bytes()).unwrap(), PKey::private_key_from_pem(file.as_bytes()).unwrap());
+    let chain = X509::stack_from_pem(file.as_bytes()).unwrap();
+    let key = PKey::private_key_from_pem(file.as_bytes()).unwrap();
     assert!(chain.len() == 2 && chain[0].public_key().unwrap().public_eq(&key) && site.mode("spool/proxy") == 0o600);
 }

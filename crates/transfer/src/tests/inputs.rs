@@ -54,7 +54,8 @@ async fn relative_paths_are_kept_on_request_but_not_the_executables() {
 
 #[tokio::test]
 async fn a_name_need_not_be_text() {
-    let (site, name) = (Site::new("TransferInput = \"./\""), OsStr::from_bytes(b"caf\xe9"));
+    let site = Site::new("TransferInput = \"./\"");
+    let name = OsStr::from_bytes(b"caf\xe9");
     fs::write(site.path("home").join(name), "x").unwrap();
     assert_eq!(site.inputs().await.1.items[0].0, name);
 
@@ -82,7 +83,8 @@ async fn a_link_to_a_folder_is_followed_unless_it_leads_in_a_circle() {
 async fn a_missing_input_holds_the_job_and_the_worker_hears_why() {
     let site = Site::new("Cmd = \"/bin/true\"\nTransferExecutable = false\nTransferInput = \"gone\"");
     let (sent, got) = site.inputs().await;
-    let (failure, heard) = (sent.unwrap_err(), got.fault.unwrap());
+    let failure = sent.unwrap_err();
+    let heard = got.fault.unwrap();
     let details =
         format!("reading from file {}: (errno 2) No such file or directory", site.path("home/gone").display());
     let place = "access point ap while sending files to execution point slot1@ep";
@@ -130,7 +132,9 @@ async fn a_worker_that_goes_away_is_worth_another_try() {
 async fn a_file_that_shrinks_on_the_way_is_not_passed_off_as_whole() {
     let site = Site::new("Cmd = \"run\"");
     site.write("home/run", text(2 * CHUNK));
-    let ((mut near, far), sandbox, path) = (pair(true), site.sandbox(), site.path("home/run"));
+    let (mut near, far) = pair(true);
+    let sandbox = site.sandbox();
+    let path = site.path("home/run");
     let mut shrink = move |_| fs::write(&path, "short").unwrap();
     let send = async move { sandbox.send_inputs(&mut near, terms(&Queue::new(0, 0), &mut shrink)).await };
     let (sent, got) = tokio::join!(send, collect(far));
@@ -148,8 +152,10 @@ async fn without_the_owners_rights_nothing_is_read() {
     }
     let site = Site::new("Cmd = \"run\"");
     site.write("home/run", "");
-    let ((mut near, far), queue) = (pair(true), Queue::new(0, 0));
-    let (sandbox, mut ignore) = (Sandbox::new(&site.job, site.path("spool"), Arc::new(Denied)), drop);
+    let (mut near, far) = pair(true);
+    let queue = Queue::new(0, 0);
+    let sandbox = Sandbox::new(&site.job, site.path("spool"), Arc::new(Denied));
+    let mut ignore = drop;
     let (sent, got) = tokio::join!(sandbox.send_inputs(&mut near, terms(&queue, &mut ignore)), collect(far));
     assert!(sent.unwrap_err().reason.contains("taking the rights of the job's owner"));
     assert!(got.items.is_empty());
@@ -159,9 +165,11 @@ async fn without_the_owners_rights_nothing_is_read() {
 async fn a_small_job_changes_thread_once_each_way_and_runs_in_a_task() {
     let site = Site::new("Cmd = \"run\"\nOut = \"out\"\nErr = \"err\"");
     site.write("home/run", "#!/bin/sh\n");
-    let ((mut near, mut far), sandbox) = (pair(true), site.sandbox());
+    let (mut near, mut far) = pair(true);
+    let sandbox = site.sandbox();
     let schedd = tokio::spawn(async move {
-        let (queue, mut told) = (Queue::new(1, 1), Vec::new());
+        let queue = Queue::new(1, 1);
+        let mut told = Vec::new();
         sandbox.send_inputs(&mut near, terms(&queue, &mut |step| told.push(step))).await.unwrap();
         sandbox.receive_outputs(&mut near, terms(&queue, &mut |step| told.push(step))).await.unwrap();
         (told, near.timeout())

@@ -7,7 +7,8 @@ async fn outputs_go_where_the_ad_leads_them_with_and_without_aes() {
             Err = "/dev/null"
             TransferOutput = "deep/a, tree, moved, old"
             TransferOutputRemaps = "a = b; b = ROOT/far/x\;y; moved = ../there""#;
-        let (site, long) = (Site { sealed, ..Site::new(lines) }, text(2 * CHUNK + 5));
+        let site = Site { sealed, ..Site::new(lines) };
+        let long = text(2 * CHUNK + 5);
         site.write("home/old", "longer than what replaces it");
         let streams = [("_condor_stdout", "out"), ("_condor_stderr", "err"), ("core.7.0", "")];
         let folders = [("tree/", ""), ("tree/sub/", ""), ("tree/sub/f", &long), ("moved/", ""), ("moved/g", "g")];

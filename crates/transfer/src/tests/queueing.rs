@@ -34,10 +34,13 @@ fn a_turn_that_is_never_taken_is_passed_on() {
 
 #[tokio::test(start_paused = true)]
 async fn a_peer_is_kept_alive_through_hours_in_the_queue() {
-    let (site, queue) = (Site::new("Cmd = \"run\""), strict(1));
+    let site = Site::new("Cmd = \"run\"");
+    let queue = strict(1);
     site.write("home/run", "x");
     for direction in [Upload, Download] {
-        let (ahead, (mut near, mut far), mut told) = (queue.join(direction, "other", 1), pair(true), Vec::new());
+        let ahead = queue.join(direction, "other", 1);
+        let (mut near, mut far) = pair(true);
+        let mut told = Vec::new();
         let schedd = async {
             let mut tell = |step| told.push(step);
             match direction {
@@ -64,10 +67,14 @@ async fn a_peer_is_kept_alive_through_hours_in_the_queue() {
 
 #[tokio::test(start_paused = true)]
 async fn a_peer_that_hangs_up_leaves_the_queue_at_once() {
-    let (site, queue, (mut near, mut far)) = (Site::new(""), strict(1), pair(true));
-    let (_ahead, start) = (queue.join(Download, "other", 1), tokio::time::Instant::now());
+    let site = Site::new("");
+    let queue = strict(1);
+    let (mut near, mut far) = pair(true);
+    let _ahead = queue.join(Download, "other", 1);
+    let start = tokio::time::Instant::now();
     let worker = async move { tokio::time::timeout(USUAL, worker::send_outputs(&mut far, &[("a", b"x")])).await };
-    let (sandbox, mut ignore) = (site.sandbox(), drop);
+    let sandbox = site.sandbox();
+    let mut ignore = drop;
     let failure = tokio::join!(sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore)), worker).0.unwrap_err();
     assert!(failure.try_again && start.elapsed() < 2 * USUAL);
     assert_eq!(queue.downloads(), Load { running: 1, waiting: 0 });

@@ -76,7 +76,10 @@ async fn a_spooled_job_runs_from_the_spool_and_gives_back_only_what_it_made() {
     assert_eq!(spooled_attributes(&site.job, &site.path("spool")).iter().count(), 0);
 
     site.write("spool/log", "events");
-    let ((mut near, far), sandbox, queue, mut ignore) = (pair(true), site.sandbox(), Queue::new(0, 0), drop);
+    let (mut near, far) = pair(true);
+    let sandbox = site.sandbox();
+    let queue = Queue::new(0, 0);
+    let mut ignore = drop;
     let script = pieces(&[("run", "r"), ("data", "d"), ("log", "stale")]).into();
     tokio::join!(sandbox.receive_spooled(&mut near, terms(&queue, &mut ignore)), play(far, false, script)).0.unwrap();
     site.set(&format!("StageInFinish = {}", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()));
@@ -91,7 +94,8 @@ async fn a_spooled_job_runs_from_the_spool_and_gives_back_only_what_it_made() {
     let listed = ("SpooledOutputFiles = \"data, ../secret, ROOT/secret\"", ["data", "log", "out"]);
     for (lines, names) in [("", ["log", "made", "out"]), listed] {
         site.set(lines);
-        let ((mut near, far), sandbox) = (pair(true), site.sandbox());
+        let (mut near, far) = pair(true);
+        let sandbox = site.sandbox();
         let (sent, got) = tokio::join!(sandbox.send_spooled(&mut near, terms(&queue, &mut ignore)), collect(far));
         assert_eq!((sent.unwrap().files, got.names(), got.item("log").1), (3, names.into(), &b"events"[..]));
     }

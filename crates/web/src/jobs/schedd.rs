@@ -37,7 +37,8 @@ impl<'a> Schedd<'a> {
         };
         let address = Address::parse(&ad.string("MyAddress").unwrap_or_default())
             .map_err(|why| failure(name, format!("its address is {why}")))?;
-        let (client, lists_in_order) = (manager.daemon().client(), ad.attribute("EyrieVersion").is_some());
+        let client = manager.daemon().client();
+        let lists_in_order = ad.attribute("EyrieVersion").is_some();
         Ok(Self { name, address, client, deadline: Instant::now() + PATIENCE, lists_in_order })
     }
 

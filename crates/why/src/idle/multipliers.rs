@@ -94,9 +94,11 @@ fn by_the_schedd(queues: &[Queue]) -> Option<Multiplier> {
 
 impl<'a> Queue<'a> {
     fn of(scene: &Scene, judge: &Judge, submitter: &'a Submitter) -> InTime<Self> {
-        let (hasher, count) = (RandomState::default(), submitter.requests.len());
+        let hasher = RandomState::default();
+        let count = submitter.requests.len();
         let asked: Vec<_> = scene.significant.iter().filter(|name| !Request::is_shared(name)).collect();
-        let (mut signatures, mut columns) = (vec![0_u64; count], HashMap::<&Name, Vec<u64>>::default());
+        let mut signatures = vec![0_u64; count];
+        let mut columns = HashMap::<&Name, Vec<u64>>::default();
         for (index, Request { ad, .. }) in submitter.requests.iter().enumerate() {
             judge.tick()?;
             let is_read = |name: &Name| ad.iter().any(|attribute| attribute.own_references().contains(name));

@@ -60,8 +60,11 @@ struct Refusal {
 
 impl<'a> Sieve<'a> {
     pub(crate) fn new(judge: &'a Judge<'a>, jobs: Vec<&'a Ad>) -> InTime<Self> {
-        let (mut clauses, mut holders, mut opened) = (Vec::<Vec<_>>::new(), Vec::<Jobs>::new(), HashSet::default());
-        let (mut by_address, mut by_text) = (HashMap::<*const Expr, usize>::default(), HashMap::<String, _>::default());
+        let mut clauses = Vec::<Vec<_>>::new();
+        let mut holders = Vec::<Jobs>::new();
+        let mut opened = HashSet::default();
+        let mut by_address = HashMap::<*const Expr, usize>::default();
+        let mut by_text = HashMap::<String, _>::default();
         for (index, job) in jobs.iter().enumerate() {
             judge.tick()?;
             let own = Clauses::of(job, &judge.requirements);
@@ -99,7 +102,8 @@ impl<'a> Sieve<'a> {
         for job in self.thresholds.iter().flat_map(|threshold| threshold.refusing(slot)) {
             standing[job / 64] &= !(1 << (job % 64));
         }
-        let (mut word, mut slot_first) = (0, true);
+        let mut word = 0;
+        let mut slot_first = true;
         loop {
             word += standing[word..].iter().take_while(|&&bits| bits == 0).count();
             let next = standing.get(word).map(|bits| word * 64 + bits.trailing_zeros() as usize);
@@ -125,12 +129,14 @@ impl<'a> Sieve<'a> {
 
     fn by_slot(&mut self, job: usize, slot: &Ad, clauses: &mut Clauses) -> InTime<Option<Refusal>> {
         for at in 0..clauses.list.len() {
-            let (expr, ad) = (clauses.list[at].expr, self.jobs[job]);
+            let expr = clauses.list[at].expr;
+            let ad = self.jobs[job];
             // Tracing costs more than most clauses do, so only a refusal is traced.
             if expr.eval(&self.judge.facing(slot, ad)?).is_true() {
                 continue;
             }
-            let (my, target) = (Traced::new(slot), Traced::new(ad));
+            let my = Traced::new(slot);
+            let target = Traced::new(ad);
             if !expr.eval(&self.judge.facing(&my, &target)?).is_true()
                 && my.into_read().is_some_and(|read| !read.iter().any(|name| clauses.opened.contains(&name)))
             {
@@ -209,7 +215,8 @@ impl<'a> Sieve<'a> {
 
 impl Column {
     fn of(judge: &Judge, jobs: &[&Ad], name: &Name) -> InTime<Self> {
-        let (mut column, mut by_text) = (Self { class_of: Vec::new(), classes: Vec::new() }, HashMap::default());
+        let mut column = Self { class_of: Vec::new(), classes: Vec::new() };
+        let mut by_text = HashMap::default();
         for (index, job) in jobs.iter().enumerate() {
             judge.tick()?;
             let next = by_text.len();

@@ -28,7 +28,8 @@ pub(super) struct Threshold {
 impl Comparands {
     pub(super) fn of(clause: &str) -> Option<Self> {
         let (left, right) = clause.split_once(" >= ")?;
-        let (left, demand) = (Expr::parse(left).ok()?, Expr::parse(right).ok()?);
+        let left = Expr::parse(left).ok()?;
+        let demand = Expr::parse(right).ok()?;
         let (Side::Target, supply) = left.as_reference()? else { return None };
         demand.as_reference().is_some().then(|| Self { supply: supply.clone(), demand })
     }
@@ -91,9 +92,11 @@ impl Threshold {
         clauses: impl Iterator<Item = (usize, &'c Comparands)>,
         opened: &HashSet<&Name>,
     ) -> InTime<Vec<Self>> {
-        let (bare, mut found) = (Ad::default(), HashMap::<_, Vec<_>>::default());
+        let bare = Ad::default();
+        let mut found = HashMap::<_, Vec<_>>::default();
         for (job, Comparands { supply, demand }) in clauses {
-            let (my, slot) = (Traced::new(jobs[job]), Traced::new(&bare));
+            let my = Traced::new(jobs[job]);
+            let slot = Traced::new(&bare);
             let amount = exact(&demand.eval(&judge.facing(&my, &slot)?));
             let is_sure = |read: Vec<Name>| !read.iter().any(|name| opened.contains(name));
             if let (Some(amount), Some(unless), true) = (amount, slot.into_read(), my.into_read().is_some_and(is_sure))

@@ -91,7 +91,8 @@ impl<'a> Census<'a> {
 
         let mut is_free = slot.availability == Availability::Free && fits_empty && is_admitted;
         if slot.availability == Availability::Free && emptied.is_some() {
-            let (view, is_offered) = (scene.views.slot(&slot.ad), judge.admits(scene.slot_constraint, &slot.ad)?);
+            let view = scene.views.slot(&slot.ad);
+            let is_offered = judge.admits(scene.slot_constraint, &slot.ad)?;
             is_free = is_offered && judge.matches(job, &view)?;
             if is_offered && is_reached && fits_empty && !is_free {
                 let miss = self.dissect(&Pair { judge, job, slot: &view }, false)?;
@@ -124,7 +125,8 @@ impl<'a> Census<'a> {
 
     fn dissect(&mut self, pair: &Pair, is_counted: bool) -> InTime<Miss> {
         let slot_clauses = Clauses::of(pair.slot, &pair.judge.requirements);
-        let (by_job, by_slot) = (pair.refusals(&self.job_clauses, true)?, pair.refusals(&slot_clauses, false)?);
+        let by_job = pair.refusals(&self.job_clauses, true)?;
+        let by_slot = pair.refusals(&slot_clauses, false)?;
         if is_counted {
             self.counts.accepted_by_job += usize::from(by_job.is_empty());
             self.job_tally.add(pair, pair.job, &self.job_clauses, &by_job, by_slot.is_empty());
@@ -205,7 +207,8 @@ impl Tally {
 
     fn named(&mut self, text: String, within: &str) -> usize {
         *self.by_text.entry(text).or_insert_with_key(|text| {
-            let (clause, within) = (text.clone(), within.into());
+            let clause = text.clone();
+            let within = within.into();
             self.counts.push(ClauseCount { clause, within, removes: 0, alone: 0, job_values: BTreeMap::new() });
             self.counts.len() - 1
         })

@@ -232,7 +232,8 @@ impl Search<'_> {
 
     /// `None` if its `Requirements` cannot be put together again.
     fn changed(&self, changes: &[Change]) -> Option<Ad> {
-        let (mut job, mut edits) = (self.job.edit(), BTreeMap::new());
+        let mut job = self.job.edit();
+        let mut edits = BTreeMap::new();
         for change in changes {
             match change {
                 Change::Set { attribute, value } => _ = job.set(attribute, *value),

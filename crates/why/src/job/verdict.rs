@@ -36,7 +36,8 @@ pub(super) fn give(scene: &Scene, case: &Case, id: JobId, is_excluded: bool, slo
 }
 
 pub(super) fn of_contact(submitter: &Submitter) -> String {
-    let (user, schedd) = (excerpt(&submitter.user, 300), excerpt(&submitter.schedd, 300));
+    let user = excerpt(&submitter.user, 300);
+    let schedd = excerpt(&submitter.schedd, 300);
     match &submitter.contact {
         Contact::Failed(why) => format!("The negotiator cannot get requests from {schedd}: {}", excerpt(why, 1000)),
         Contact::Excluded => format!("NEGOTIATOR_SUBMITTER_CONSTRAINT is not true of {user} at {schedd}."),
@@ -56,7 +57,8 @@ pub(super) fn of_features(job: &Ad, declining: usize) -> Option<String> {
 
 /// `None` if some slot could take the job, now or later.
 fn of_slots(scene: &Scene, slots: &SlotCounts) -> Option<Verdict> {
-    let (examined, matching) = (counted(slots.examined, "slot"), counted(slots.matching, "slot"));
+    let examined = counted(slots.examined, "slot");
+    let matching = counted(slots.matching, "slot");
     Some(if slots.total == 0 {
         (Reason::NoSlots, "The pool has no slots.".into())
     } else if slots.examined == 0 {
@@ -80,7 +82,8 @@ fn of_slots(scene: &Scene, slots: &SlotCounts) -> Option<Verdict> {
 fn of_turn(scene: &Scene, case: &Case, submitter: &Submitter, slots: &SlotCounts) -> Verdict {
     let hold = case.request.and_then(|request| request.hold.as_ref());
     let holds = |kind: Hold| hold == Some(&kind) || submitter.bound == Some(kind);
-    let (user, usage) = (excerpt(&submitter.user, 300), submitter.usage);
+    let user = excerpt(&submitter.user, 300);
+    let usage = submitter.usage;
     let rivals =
         scene.submitters.iter().filter(|other| other.user != submitter.user && other.contact == Contact::Answered);
     let best_rival = rivals.map(|rival| rival.priority).min_by(f64::total_cmp);

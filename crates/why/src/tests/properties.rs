@@ -85,12 +85,15 @@ fn the_sieve_finds_the_job_that_trying_each_in_turn_finds() {
 
 #[test]
 fn counts_and_suggestions_hold_when_every_pair_is_evaluated() {
-    let (mut set, mut replaced, mut dropped) = (0, 0, 0);
+    let mut set = 0;
+    let mut replaced = 0;
+    let mut dropped = 0;
     for seed in 0..1500 {
         let rng = &mut Rng::with_seed(seed);
         let text = attributes(rng, "Requirements", "RequestMemory") + "; SubmitterUserPrio = 500.0";
         let pool = slots(rng, 6).queue(&[&text]);
-        let (job, report) = (job(&text), pool.why_first());
+        let job = job(&text);
+        let report = pool.why_first();
         let counts = report.slots.unwrap();
         assert_eq!(counts.matching, matching(&job, &pool), "seed {seed}");
         assert_eq!(counts.accepted_by_job, pool.slots.iter().filter(|(slot, _)| accepts(&job, slot)).count());

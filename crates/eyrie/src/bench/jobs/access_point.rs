@@ -59,11 +59,13 @@ ENABLE_HISTORY_ROTATION = false
         // A thread that ended would take its CPU time along.
         builder.worker_threads(crate::serve::io_threads()).thread_name(THREADS).thread_keep_alive(FOREVER);
         let runtime = builder.enable_all().build()?;
-        let (handle, threads) = (runtime.handle().clone(), Threads(Some(runtime)));
+        let handle = runtime.handle().clone();
+        let threads = Threads(Some(runtime));
         let _there = handle.enter();
         let network = Network::read(&config)?;
         let port = Port::open(&network, Port::bind(&network, 0, false)?, None)?;
-        let (settings, control) = (eyrie_daemon::Settings::read(&config, |_| false)?, tokio::sync::mpsc::channel(1).0);
+        let settings = eyrie_daemon::Settings::read(&config, |_| false)?;
+        let control = tokio::sync::mpsc::channel(1).0;
         let daemon = Daemon::start("SCHEDD", settings, port.entrance(), None, control);
         Schedd::start(daemon.clone(), eyrie_schedd::Settings::read(&config)?)?;
         port.entrance().attach("", &daemon);

@@ -66,7 +66,8 @@ impl Owner {
             home.path().display()
         );
 
-        let (folder, user) = (stage.folder.path(), format!("{}@bench.invalid", account.name));
+        let folder = stage.folder.path();
+        let user = format!("{}@bench.invalid", account.name);
         let grant = Grant { user: &user, key: "POOL", scopes: &[], seconds: None };
         let token = Security::new(stage.security("SCHEDD")?, eyrie_daemon::now).mint(&grant)?;
         let tokens = folder.join("owner");
@@ -98,11 +99,14 @@ impl Owner {
         jobs: usize,
         progress: &ProgressBar,
     ) -> anyhow::Result<Vec<JobId>> {
-        let (mut acknowledged, mut later) = (Vec::with_capacity(jobs), Vec::new());
+        let mut acknowledged = Vec::with_capacity(jobs);
+        let mut later = Vec::new();
         for (turn, first) in (0..jobs).step_by(CLUSTER).enumerate() {
-            let (memory, count) = (2048 - 64 * (turn % 20), CLUSTER.min(jobs - first));
+            let memory = 2048 - 64 * (turn % 20);
+            let count = CLUSTER.min(jobs - first);
             let mut transaction = Transaction::begin(&self.client, schedd).await?;
-            let (cluster, folder) = (transaction.cluster(), self.home.path().join(transaction.cluster().to_string()));
+            let cluster = transaction.cluster();
+            let folder = self.home.path().join(transaction.cluster().to_string());
             fs::create_dir(&folder).and_then(|()| chown(&folder, Some(self.uid), None))?;
             let text = format!("{DESCRIPTION}initialdir = {cluster}\nrequest_memory = {memory}\nqueue {count}\n");
             let description = Description::new("the bench's jobs", &text, self.home.path());
@@ -143,7 +147,8 @@ impl Owner {
 
     /// The jobs, and the ad that ends the list.
     async fn ask(&self, schedd: &Address, command: Command, query: &mut AdBuilder) -> anyhow::Result<(Vec<JobId>, Ad)> {
-        let (mut stream, mut jobs) = (self.client.dial(schedd, command, None).await?, Vec::new());
+        let mut stream = self.client.dial(schedd, command, None).await?;
+        let mut jobs = Vec::new();
         stream.set_timeout(std::time::Duration::from_secs(300));
         stream.send(stream.message().ad(&query.set("Projection", "ClusterId,ProcId").build())).await?;
         loop {
@@ -167,7 +172,8 @@ impl Owner {
         let mut events = [const { Vec::new() }; 3];
         let heading = |line: &str| {
             let (number, rest) = line.split_once(" (")?;
-            let (kind, mut id) = (["000", "001", "005"].iter().position(|it| *it == number)?, rest.split('.'));
+            let kind = ["000", "001", "005"].iter().position(|it| *it == number)?;
+            let mut id = rest.split('.');
             Some((kind, (id.next()?.parse().ok()?, id.next()?.parse().ok()?)))
         };
         for entry in fs::read_dir(self.home.path())? {

@@ -176,8 +176,8 @@ mod tests {
         let stand_ins = r#"shutdown() { :; }
             curl() { while [ "$1" != --output ]; do shift; done; printf '#!/bin/sh\necho ran\n' >"$2"; }"#;
         let has_run = |digest| {
-            let (script, folder) =
-                (script(eyrie_daemon::now() + 600, Some(("url", digest)), &[], ""), tempfile::tempdir().unwrap());
+            let script = script(eyrie_daemon::now() + 600, Some(("url", digest)), &[], "");
+            let folder = tempfile::tempdir().unwrap();
             let mut shell = Command::new("sh");
             shell.envs(["TMPDIR", "EYRIE_PER_BOOT"].map(|name| (name, folder.path())));
             shell.args(["-c", &format!("{stand_ins}\n{script}")]).output().unwrap().stdout.ends_with(b"ran\n")

@@ -182,8 +182,10 @@ fn launch(args: &Args, terms: &Terms, plan: &Plan) -> anyhow::Result<u32> {
         "the endpoint is not AWS's, so the instances' metadata service is unknown, and jobs could read the annex's \
          token from it; give --metadata-url to have it closed, or --share-metadata"
     );
-    let (tool, annex) = (Tool::new(&args.options.schedd.pool)?, &args.annex);
-    let (schedd, lease_end) = (args.options.schedd.find(&tool)?, now() + args.lease.as_secs() as i64);
+    let tool = Tool::new(&args.options.schedd.pool)?;
+    let annex = &args.annex;
+    let schedd = args.options.schedd.find(&tool)?;
+    let lease_end = now() + args.lease.as_secs() as i64;
     ensure!(
         find(&schedd, Some(annex))?.is_empty(),
         "you have an annex {annex} already; stop it, or choose another name"
@@ -208,8 +210,8 @@ fn launch(args: &Args, terms: &Terms, plan: &Plan) -> anyhow::Result<u32> {
     };
     write().with_context(|| format!("cannot write {}", file.display()))?;
 
-    let (description, settings) =
-        (describe(args, terms, plan, lease_end, &file)?, Settings::read(&tool::config_of("SUBMIT")?)?);
+    let description = describe(args, terms, plan, lease_end, &file)?;
+    let settings = Settings::read(&tool::config_of("SUBMIT")?)?;
     let mut submission = Submission::new(&description, &settings)?;
     let receipt = tool.runtime.block_on(submit::send(&mut submission, &schedd))?;
     submission.warnings().iter().chain(&receipt.warning).for_each(|warning| complain("warning", warning));
@@ -283,7 +285,8 @@ fn token(args: &Args, tool: &Tool) -> anyhow::Result<String> {
         return secret(file);
     }
     let settings = eyrie_security::Settings::read(&tool.config)?;
-    let (user, key) = (settings.qualified(&args.identity), settings.issuer_key().to_owned());
+    let user = settings.qualified(&args.identity);
+    let key = settings.issuer_key().to_owned();
     let seconds = [args.lease.as_secs() as i64].into_iter().chain(settings.longest_token()).min();
     let token = Security::new(settings, now).mint(&Grant {
         user: &user,

@@ -48,7 +48,8 @@ pub(super) fn open(path: &Path, owner: Uid) -> io::Result<impl Read + use<>> {
     if found.mode() & 0o022 != 0 {
         return refused(format!("its mode is {:04o}, so others may have written it", found.mode() & 0o7777));
     }
-    let (mut mark, mut number) = ([0; MARK.len()], [0; 4]);
+    let mut mark = [0; MARK.len()];
+    let mut number = [0; 4];
     let length = found.len().checked_sub(HEAD + CHECKSUM);
     let Some(length) = length.filter(|_| file.read_exact(&mut mark).is_ok() && mark == *MARK) else {
         return refused("it is not a state file, or has been cut short".into());

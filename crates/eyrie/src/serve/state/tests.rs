@@ -48,7 +48,10 @@ fn state(path: PathBuf) -> State {
 }
 
 fn advertise(state: &State, expires: i64) {
-    let (key, ad, secrets, origin) = ("a".into(), Ad::default(), Secrets::default(), Origin::default());
+    let key = "a".into();
+    let ad = Ad::default();
+    let secrets = Secrets::default();
+    let origin = Origin::default();
     state.ads("COLLECTOR").store.put(&Kind::Slot, Record { key, ad, secrets, private: None, expires, origin }).unwrap();
 }
 

@@ -107,11 +107,13 @@ fn file_version(settings: &Accounting) -> i64 {
 
 #[test]
 fn a_newer_or_damaged_file_is_refused_and_left_alone() {
-    let ((_one, newer), (_other, damaged)) = (spool(), spool());
+    let (_one, newer) = spool();
+    let (_other, damaged) = spool();
     Connection::open(&newer.file).unwrap().pragma_update(None, "user_version", 99).unwrap();
     fs::write(&damaged.file, "not a database ".repeat(100)).unwrap();
     for (settings, complaint) in [(newer, "format version 99"), (damaged, "cannot read the accounts")] {
-        let (before, error) = (fs::read(&settings.file).unwrap(), refusal(&settings));
+        let before = fs::read(&settings.file).unwrap();
+        let error = refusal(&settings);
         assert!(error.contains(complaint) && error.contains(settings.file.to_str().unwrap()), "{error}");
         assert_eq!(fs::read(&settings.file).unwrap(), before);
     }
@@ -265,7 +267,10 @@ fn stocks_accounts_are_imported_once_without_its_copies_of_the_configured_factor
     assert_eq!(fs::read_to_string(settings.stock_file.as_ref().unwrap()).unwrap(), STOCK);
     assert_eq!(Vec::from_iter(accounts.by_name.keys()), ["bo@home", "lab", "lab.ann@home"]);
     let held = Usage { slots: 2, weight: 4.0 };
-    let (slot_seconds, weight_seconds, first_use, last_use) = (30.0, 70.0, 81_000, 86_000);
+    let slot_seconds = 30.0;
+    let weight_seconds = 70.0;
+    let first_use = 81_000;
+    let last_use = 86_000;
     let ann = Account { priority: 8.0, held, slot_seconds, weight_seconds, first_use, last_use, ..Account::NEW };
     assert_eq!((accounts.by_name["lab.ann@home"], accounts.updated), (ann, DAY));
     assert_eq!(accounts.by_name["lab"], Account { held, held_in_subtree: held, weight_seconds, ..Account::NEW });
