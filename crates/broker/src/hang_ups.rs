@@ -1,9 +1,10 @@
 //! The targets that have lately closed their connections in good order, which a lost link or a restart never does.
 
-use std::collections::HashSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_daemon::{LocalBroker, Presence};
+use eyrie_host::Instant;
+use eyrie_host::hash::SipHashSet;
 use eyrie_wire::ccb::Contact;
 
 use crate::Broker;
@@ -13,14 +14,14 @@ const GENERATION: Duration = Duration::from_secs(60);
 const MAX_IDS: usize = 100_000;
 
 pub(crate) struct HangUps {
-    newer: HashSet<u64>,
-    older: HashSet<u64>,
+    newer: SipHashSet<u64>,
+    older: SipHashSet<u64>,
     turned: Instant,
 }
 
 impl HangUps {
     pub(crate) fn new() -> Self {
-        Self { newer: HashSet::new(), older: HashSet::new(), turned: Instant::now() }
+        Self { newer: SipHashSet::default(), older: SipHashSet::default(), turned: Instant::now() }
     }
 
     pub(crate) fn add(&mut self, id: u64) {

@@ -1,13 +1,14 @@
 //! Which id belongs to whom, so that a target gets its own again after a lost connection or a restart.
 
-use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
+use eyrie_host::Instant;
+use eyrie_host::hash::SipHashMap;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OnceCell};
 use tracing::{info, warn};
@@ -34,7 +35,7 @@ pub(crate) struct Ledger {
 
 #[derive(Default)]
 struct Table {
-    records: HashMap<u64, Record>,
+    records: SipHashMap<u64, Record>,
     /// What the file lacks; `None` if it has to be written anew.
     unsaved: Option<Vec<Entry>>,
     /// Lines in the file that a later one overrules.
@@ -151,7 +152,7 @@ impl Ledger {
     pub(crate) async fn save(self: &Arc<Self>) -> bool {
         self.load().await;
         let ledger = self.clone();
-        let saved = tokio::task::spawn_blocking(move || ledger.write()).await.map_err(std::io::Error::other).flatten();
+        let saved = eyrie_host::spawn_blocking(move || ledger.write()).await.map_err(std::io::Error::other).flatten();
         let path = self.path.display();
         saved.inspect_err(|why| warn!("cannot write {path}, so a restart would change CCB addresses: {why}")).is_ok()
     }
@@ -179,8 +180,8 @@ impl Ledger {
     async fn load(self: &Arc<Self>) {
         let read = async || {
             let path = self.path.clone();
-            let mut records = HashMap::new();
-            let reading = tokio::task::spawn_blocking(move || {
+            let mut records = SipHashMap::default();
+            let reading = eyrie_host::spawn_blocking(move || {
                 let skipped = file::read(&path, |Entry { ip, id, cookie }| {
                     LAST_ID.fetch_max(id, Relaxed);
                     if records.len() < MAX_RECORDS {

@@ -11,10 +11,10 @@ mod settings;
 mod stats;
 mod target;
 
-use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use eyrie_daemon::{Daemon, Level};
+use eyrie_host::hash::SipHashMap;
 use eyrie_wire::{Address, Command};
 use parking_lot::{Mutex, RwLock};
 pub use settings::Settings;
@@ -34,7 +34,7 @@ pub struct Broker {
     settings: RwLock<Arc<Settings>>,
     reconfigured: Notify,
     /// The targets that are connected, by id. `None` while the broker is off.
-    lines: Mutex<Option<HashMap<u64, Arc<Line>>>>,
+    lines: Mutex<Option<SipHashMap<u64, Arc<Line>>>>,
     hang_ups: Mutex<HangUps>,
     /// Opened for the first target, so that a broker that nobody uses has no task and no file.
     ledger: OnceLock<Arc<Ledger>>,
@@ -45,7 +45,7 @@ impl Broker {
     pub fn start(daemon: Arc<Daemon>, settings: Settings) -> Arc<Self> {
         let broker = Arc::new(Self {
             daemon,
-            lines: Mutex::new(settings.enabled.then(HashMap::new)),
+            lines: Mutex::new(settings.enabled.then(SipHashMap::default)),
             stats: Stats::new(settings.window),
             settings: RwLock::new(Arc::new(settings)),
             reconfigured: Notify::new(),
@@ -77,7 +77,7 @@ impl Broker {
         self.stats.set_window(settings.window);
         *self.settings.write() = Arc::new(settings);
         self.reconfigured.notify_one();
-        self.lines.lock().iter().flat_map(HashMap::values).for_each(|line| line.wake());
+        self.lines.lock().iter().flat_map(SipHashMap::values).for_each(|line| line.wake());
     }
 
     /// Disconnects the targets, and saves their ids.
@@ -90,7 +90,7 @@ impl Broker {
 
     fn hang_up(&self) {
         let lines = self.lines.lock().take();
-        lines.iter().flat_map(HashMap::values).for_each(|line| line.close());
+        lines.iter().flat_map(SipHashMap::values).for_each(|line| line.close());
     }
 
     /// Where anyone can dial it.

@@ -1,9 +1,10 @@
 //! The `CCB*` statistics in the collector's ad.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::AdBuilder;
+use eyrie_host::Instant;
 use parking_lot::Mutex;
 
 /// The recent window moves in this many steps.

@@ -3,12 +3,12 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use eyrie_daemon::{Activity, CommandError, Request, Then, logbook, now};
+use eyrie_daemon::{Activity, CommandError, Request, Then, logbook};
+use eyrie_host::{Instant, now};
 use eyrie_security::Peer;
 use eyrie_why::{Cause, Incident};
 use eyrie_wire::ccb::{Contact, MAX_NOTE, Note, unguessable};
 use eyrie_wire::{Address, Command, Stream, WireError};
-use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
 use crate::Broker;

@@ -3,12 +3,13 @@
 //! Each startd's connection remembers the records that it brought. A newer ad from anywhere is another record, so it is
 //! never taken for one of them.
 
-use std::collections::HashSet;
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use eyrie_daemon::{Activity, Finding, Follower, Request, now};
+use eyrie_daemon::{Activity, Finding, Follower, Request};
+use eyrie_host::hash::SipHashSet;
+use eyrie_host::now;
 use eyrie_security::Peer;
 use eyrie_store::{Kind, Record};
 use eyrie_why::Cause;
@@ -31,7 +32,7 @@ struct Watch {
     peer: Peer,
     /// Whether the sender is the startd that its ads describe; `None` until the first.
     is_own: Option<bool>,
-    records: HashSet<Brought>,
+    records: SipHashSet<Brought>,
     /// When to look for records that were invalidated, or have expired.
     prune_at: usize,
 }
@@ -55,7 +56,7 @@ impl Collector {
             collector: Arc::downgrade(self),
             peer: peer.clone(),
             is_own: None,
-            records: HashSet::new(),
+            records: SipHashSet::default(),
             prune_at: 0,
         };
         let Some(watch) = request.follower(new).filter(|watch| watch.is_own != Some(false)) else { return };

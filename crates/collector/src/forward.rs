@@ -62,7 +62,7 @@ impl Collector {
 
     pub(crate) async fn finish_forwarding(&self) {
         let uplinks = std::mem::take(&mut *self.uplinks.write());
-        let deadline = tokio::time::Instant::now() + FAREWELL;
+        let deadline = eyrie_host::Instant::now() + FAREWELL;
         for uplink in uplinks {
             let mut is_busy = uplink.is_busy.subscribe();
             let is_done = |is_busy: &bool| !is_busy && !uplink.backlog.lock().has_work();

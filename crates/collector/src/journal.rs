@@ -77,7 +77,7 @@ impl Journal {
         let draft = self.path.with_added_extension("tmp");
         let _ = fs::remove_file(&draft);
         let mut out = BufWriter::new(File::create_new(&draft)?);
-        writeln!(out, "107 1 CreationTimestamp {}", eyrie_daemon::now())?;
+        writeln!(out, "107 1 CreationTimestamp {}", eyrie_host::now())?;
         ads.iter().filter(|record| keep(record)).try_for_each(|record| write_ad(&mut out, record))?;
         let file = out.into_inner()?;
         file.sync_data()?;

@@ -24,7 +24,8 @@ mod workers;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_daemon::{Activity, Daemon, LocalCollector, now};
+use eyrie_daemon::{Activity, Daemon, LocalCollector};
+use eyrie_host::now;
 use eyrie_security::Peer;
 use eyrie_store::{Origin, Store};
 pub use journal::JournalError;
@@ -145,7 +146,7 @@ impl Collector {
         work: impl FnOnce(&Self) -> T + Send + 'static,
     ) -> Option<T> {
         let collector = self.clone();
-        tokio::task::spawn_blocking(move || activity.count(|| work(&collector))).await.ok()
+        eyrie_host::spawn_blocking(move || activity.count(|| work(&collector))).await.ok()
     }
 
     fn settings(&self) -> Arc<Settings> {

@@ -1,7 +1,7 @@
 //! Slots whose machine is away: offline (asleep, by its own word) or absent (expired, but worth remembering).
 
 use eyrie_classad::{Ad, AdBuilder, Context, Secrets};
-use eyrie_daemon::now;
+use eyrie_host::now;
 use eyrie_store::{Kind, Record};
 use tracing::warn;
 

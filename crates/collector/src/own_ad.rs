@@ -1,10 +1,11 @@
 //! The collector's ad about itself and its pool.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder, Secrets};
-use eyrie_daemon::{Activity, now};
+use eyrie_daemon::Activity;
+use eyrie_host::hash::SipHashMap;
+use eyrie_host::now;
 use eyrie_store::{Kind, Record, Snapshot};
 use eyrie_wire::Command;
 
@@ -124,7 +125,7 @@ impl Collector {
         for name in ["RunningJobs", "IdleJobs"] {
             ad.set(name, submitters.iter().filter_map(|record| record.ad.int(name)).fold(0, i64::saturating_add));
         }
-        let mut states = HashMap::<_, i64>::new();
+        let mut states = SipHashMap::<_, i64>::default();
         let mut running = [0; UNIVERSES.len()];
         let [by_universe @ .., all] = &mut running;
         for (slot, state) in slots.read().filter_map(|record| Some((&record.ad, record.ad.string("State")?))) {

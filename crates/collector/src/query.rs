@@ -1,9 +1,9 @@
 //! What a query ad asks for.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Expr, Name};
+use eyrie_host::hash::SipHashSet;
 use eyrie_store::{Kind, Projection, Sieve, Snapshot};
 use eyrie_wire::Command;
 
@@ -51,7 +51,7 @@ pub(crate) fn plan(
     let kinds = match (command, kind) {
         (Command::QUERY_STARTD_PVT_ADS, _) => return Ok(vec![part(Kind::Slot, true, general)]),
         (Command::QUERY_MULTIPLE_ADS | Command::QUERY_MULTIPLE_PVT_ADS, _) => {
-            let mut seen = HashSet::new();
+            let mut seen = SipHashSet::default();
             let names = target.split([',', ' ']).filter(|name| !name.is_empty() && seen.insert(name.to_lowercase()));
             let names: Vec<_> = names.take(MAX_TYPES + 1).collect();
             if !(1..=MAX_TYPES).contains(&names.len()) {

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Context, Name};
-use eyrie_daemon::{Activity, CommandError, Request, Then, now};
+use eyrie_daemon::{Activity, CommandError, Request, Then};
+use eyrie_host::now;
 use eyrie_security::Peer;
 use eyrie_store::{Kind, Record};
 use eyrie_why::Cause;

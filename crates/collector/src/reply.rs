@@ -5,7 +5,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use eyrie_classad::Ad;
-use eyrie_daemon::{Activity, CommandError, Level, Request, Then, now};
+use eyrie_daemon::{Activity, CommandError, Level, Request, Then};
+use eyrie_host::now;
 use eyrie_store::{GROUP_BY, Groups, Kind};
 use eyrie_wire::{Command, Message, Stream, WireError};
 use tokio::runtime::{Builder, Runtime};

@@ -1,10 +1,10 @@
 //! Going through the ads that a query asked for, a slice at a time.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{Ad, Context, Name, Secrets};
-use eyrie_daemon::now;
+use eyrie_host::{Instant, now};
 use eyrie_store::{Groups, Projection, Record};
 use eyrie_wire::Outgoing;
 

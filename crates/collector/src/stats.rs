@@ -1,8 +1,9 @@
 //! The collector's counters, under the names that monitoring reads from stock.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
 use eyrie_classad::AdBuilder;
+use eyrie_host::hash::SipHashMap;
 use eyrie_store::Kind;
 
 /// The recent window moves in this many steps.
@@ -16,14 +17,14 @@ pub(crate) struct Stats {
     recent: VecDeque<Period>,
     active_queries: usize,
     peak_queries: usize,
-    peaks: HashMap<&'static str, i64>,
+    peaks: SipHashMap<&'static str, i64>,
 }
 
 #[derive(Default)]
 struct Period {
     start: i64,
     all: Updates,
-    by_kind: HashMap<Kind, Updates>,
+    by_kind: SipHashMap<Kind, Updates>,
     dropped_queries: i64,
     departed_startds: i64,
     departed_slots: i64,
@@ -41,7 +42,7 @@ impl Stats {
     pub(crate) fn new(now: i64) -> Self {
         let total = Period { start: now, ..Period::default() };
         let recent = VecDeque::new();
-        let peaks = HashMap::new();
+        let peaks = SipHashMap::default();
         Self { total, recent, active_queries: 0, peak_queries: 0, peaks }
     }
 

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use eyrie_daemon::{Daemon, now};
+use eyrie_daemon::Daemon;
+use eyrie_host::now;
 use eyrie_store::{Kind, Record, Snapshot};
 
 use crate::{Collector, Holdings, Settings};

@@ -4,7 +4,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use eyrie_classad::Ad;
-use eyrie_daemon::{Activity, CommandError, Request, Then, logbook, now};
+use eyrie_daemon::{Activity, CommandError, Request, Then, logbook};
+use eyrie_host::now;
 use eyrie_security::Peer;
 use eyrie_store::Kind;
 use eyrie_why::{Cause, Incident, Worker};

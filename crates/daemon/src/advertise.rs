@@ -1,11 +1,13 @@
 //! Sending a daemon's ads to its collectors, none of which can hold up the daemon or another collector.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{Ad, AdBuilder, Name, Secrets};
+use eyrie_host::Instant;
+use eyrie_host::hash::SipHashMap;
 use eyrie_wire::{Address, Command, Outgoing, Stream};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -67,7 +69,7 @@ struct Update {
 #[derive(Default)]
 struct Queue {
     updates: BTreeMap<u64, Update>,
-    turn_of: HashMap<(Command, String), u64>,
+    turn_of: SipHashMap<(Command, String), u64>,
     turns: u64,
     failing_since: Option<Instant>,
     /// Since when the first update has been first.
@@ -145,7 +147,7 @@ impl Daemon {
 
     fn capability(&self) -> Secrets {
         let mut current = self.advertiser.capability.lock();
-        let now = crate::now();
+        let now = eyrie_host::now();
         if current.0 <= now {
             let made = self.security().admin_capability(&self.address(), self, CAPABILITY_LIFETIME);
             let made = made.inspect_err(|why| warn!("remote administration is off: {why}"));
@@ -187,7 +189,7 @@ impl Advertiser {
     pub(crate) async fn finish(&self) {
         *self.local.lock() = None;
         let links = std::mem::take(&mut *self.links.lock());
-        let deadline = tokio::time::Instant::now() + FAREWELL;
+        let deadline = eyrie_host::Instant::now() + FAREWELL;
         for link in &links {
             let mut queue = link.queue.subscribe();
             let _ = tokio::time::timeout_at(deadline, queue.wait_for(|queue| queue.updates.is_empty())).await.is_ok();

@@ -1,9 +1,9 @@
 //! Connections that a hidden daemon makes to this one because a broker asked it to.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use eyrie_host::hash::SipHashMap;
 use eyrie_security::Level;
 use eyrie_wire::ccb::{Note, unguessable};
 use eyrie_wire::{Command, Stream, WireError};
@@ -17,7 +17,7 @@ type Arrival = (Stream, SocketAddr);
 
 /// By connect id.
 #[derive(Clone, Default)]
-pub(crate) struct Expected(Arc<Mutex<HashMap<String, oneshot::Sender<Arrival>>>>);
+pub(crate) struct Expected(Arc<Mutex<SipHashMap<String, oneshot::Sender<Arrival>>>>);
 
 /// A connection that is expected, for as long as this lives.
 pub struct Callback {

@@ -54,7 +54,15 @@ impl Client {
 
     pub(crate) fn with(security: eyrie_security::Settings, network: Network, reply_to: Option<Address>) -> Self {
         let (port, expected, answered, simulated) = Default::default();
-        Self { security: Security::new(security, crate::now), network, reply_to, port, expected, answered, simulated }
+        Self {
+            security: Security::new(security, eyrie_host::now),
+            network,
+            reply_to,
+            port,
+            expected,
+            answered,
+            simulated,
+        }
     }
 
     /// Has hidden daemons connect back to this port.

@@ -1,15 +1,16 @@
 //! What every daemon says about itself in its ad.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::AdBuilder;
+use eyrie_host::{Instant, now};
 use eyrie_wire::{PLATFORM, VERSION};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{Activity, Daemon, now};
+use crate::{Activity, Daemon};
 
 /// "Recent" is the last one to two of these.
 const WINDOW: Duration = Duration::from_secs(120);

@@ -1,10 +1,10 @@
 //! The way in to the daemons behind one port, however a connection came about.
 
-use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use eyrie_host::hash::SipHashMap;
 use eyrie_wire::{Address, Command, WireError};
 use parking_lot::RwLock;
 use tokio::io::{AsyncReadExt, Interest};
@@ -31,7 +31,7 @@ struct Shared {
 
 #[derive(Default)]
 struct Residents {
-    here: HashMap<String, Arc<Daemon>>,
+    here: SipHashMap<String, Arc<Daemon>>,
     /// Who gets datagrams, and the connections that name nobody.
     default: String,
     /// Where to look for a daemon that is not in this process.

@@ -29,5 +29,6 @@ pub(crate) fn note_no_room(from: SocketAddr) {
 }
 
 fn note(cause: Cause, from: SocketAddr, host: Option<&str>, detail: &str) {
-    logbook().note(Incident { cause, address: Some(from.ip().to_canonical()), host, site: None, detail }, crate::now());
+    logbook()
+        .note(Incident { cause, address: Some(from.ip().to_canonical()), host, site: None, detail }, eyrie_host::now());
 }

@@ -29,7 +29,7 @@ pub(crate) async fn answer(mut request: Request, config: Config) -> Result<Then,
         reply
     };
     let mut reply =
-        tokio::task::spawn_blocking(write).await.map_err(|error| CommandError::Refused(error.to_string()))?;
+        eyrie_host::spawn_blocking(write).await.map_err(|error| CommandError::Refused(error.to_string()))?;
     stream.send(&mut reply).await?;
     Ok(Then::Close)
 }

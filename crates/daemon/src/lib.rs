@@ -30,8 +30,6 @@ mod settings;
 mod tokens;
 mod udp;
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 pub use advertise::{Bulletin, LocalCollector};
 pub use callback::Callback;
 pub use client::{Client, DialError};
@@ -50,11 +48,6 @@ pub use rehearsal::{Rehearsal, Step};
 pub use request::{CommandError, Follower, Request, Then};
 pub use room::lasting_connections;
 pub use settings::{Settings, collectors};
-
-/// Unix time, in seconds.
-pub fn now() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_secs() as i64)
-}
 
 /// How an Eyrie daemon's answer to `DC_QUERY_INSTANCE` begins. A stock one's is all hexadecimal.
 pub const EYRIE_INSTANCE: &str = "Eyr1";

@@ -62,7 +62,7 @@ async fn download(mut stream: Stream, query: &Ad, race: &Race) -> Result<Vec<(Ad
             Err(_) => {}
         }
     };
-    let mut reading = tokio::task::spawn_blocking(|| read_answer(answer));
+    let mut reading = eyrie_host::spawn_blocking(|| read_answer(answer));
     loop {
         race.note_progress();
         if let Ok(ads) = timeout(GLANCE, &mut reading).await {

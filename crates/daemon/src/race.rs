@@ -5,8 +5,8 @@ use std::pin::{Pin, pin};
 use std::task::Poll;
 use std::time::Duration;
 
+use eyrie_host::Instant;
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 pub(crate) struct Race {
     head_start: Duration,

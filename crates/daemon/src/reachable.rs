@@ -1,11 +1,11 @@
 //! The address under which the pool can reach a port: through a forwarder, a private network or brokers.
 
-use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_config::{BadKnob, Config};
+use eyrie_host::hash::SipHashMap;
 use eyrie_wire::Address;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
@@ -70,7 +70,7 @@ impl Daemon {
     /// stops. Call it on one daemon of each port.
     pub fn stay_reachable(self: &Arc<Self>) {
         // At once, so that the first ads and address files already name a forwarder.
-        self.publish(&HashMap::new());
+        self.publish(&SipHashMap::default());
         self.spawn(self.clone().keep_registrations());
     }
 
@@ -78,8 +78,8 @@ impl Daemon {
         let mut reconfigured = self.monitor.reconfigurations();
         let (news, mut registered) = mpsc::channel(1);
         let mut tasks = JoinSet::new();
-        let mut links = HashMap::<Address, AbortHandle>::new();
-        let mut contacts = HashMap::new();
+        let mut links = SipHashMap::<Address, AbortHandle>::default();
+        let mut contacts = SipHashMap::default();
         loop {
             let brokers = self.other_brokers().await;
             links.extract_if(|broker, _| !brokers.contains(broker)).for_each(|(_, link)| link.abort());
@@ -107,7 +107,7 @@ impl Daemon {
         if general.reach.brokers.is_empty() {
             return Vec::new();
         }
-        let others = tokio::task::spawn_blocking(move || {
+        let others = eyrie_host::spawn_blocking(move || {
             let is_forwarder = |broker: &Address| {
                 let sockets = (broker.host(), 0).to_socket_addrs().into_iter().flatten();
                 sockets.map(|socket| socket.ip()).any(|ip| Some(ip) == general.reach.forwarder)
@@ -119,7 +119,7 @@ impl Daemon {
         others.await.unwrap_or_default()
     }
 
-    fn publish(&self, contacts: &HashMap<Address, String>) {
+    fn publish(&self, contacts: &SipHashMap<Address, String>) {
         let general = self.general();
         let mut contacts = Vec::from_iter(contacts.values().map(String::as_str));
         contacts.sort_unstable();

@@ -4,12 +4,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use eyrie_host::Instant;
 use eyrie_wire::ccb::{Contact, MAX_NOTE, Note};
 use eyrie_wire::{Address, Command, Outgoing, Stream, WireError};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::Instant;
 use tracing::{info, warn};
 
 use crate::client::failed;

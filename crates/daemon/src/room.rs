@@ -3,12 +3,13 @@
 //! Lasting connections may take all but a reserve. Half of that is for passing connections, and half for files and
 //! for dialling out. When there is no room for a newcomer, a passing connection that has overstayed is closed.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use eyrie_host::Instant;
+use eyrie_host::hash::SipHashMap;
 use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -34,7 +35,7 @@ struct State {
     /// Accepted connections, of both kinds.
     connections: usize,
     /// By the place of each in memory.
-    passing: HashMap<usize, Arc<Seat>>,
+    passing: SipHashMap<usize, Arc<Seat>>,
     /// Descriptors that are not accepted connections, as last counted.
     others: usize,
     surveyed: Option<Instant>,
@@ -127,7 +128,7 @@ impl Room {
         }
         let before = state.connections;
         state.surveyed = Some(Instant::now());
-        tokio::task::spawn_blocking(move || {
+        eyrie_host::spawn_blocking(move || {
             let Some(open) = open_descriptors() else { return };
             let mut state = self.state.lock();
             state.others = open.saturating_sub(before.max(state.connections));

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Instant;
 
+use eyrie_host::Instant;
 use eyrie_wire::{Datagram, Reassembler};
 use tokio::net::UdpSocket;
 use tokio::task::JoinSet;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use eyrie_account::as_root;
+use eyrie_os_user::as_root;
 use tracing::info;
 
 use crate::usage::field;

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use eyrie_account::{Account, can_switch};
+use eyrie_os_user::{Account, can_switch};
 
 use crate::view::{Mounts, Secrets};
 use crate::{View, landlock, spawn};

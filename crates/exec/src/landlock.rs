@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::ptr::null;
 
-use eyrie_account::as_root;
+use eyrie_os_user::as_root;
 use nix::errno::Errno;
 use nix::libc;
 use rustix::fs::{Mode, OFlags, open};

@@ -5,8 +5,8 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use eyrie_account::Account;
 use eyrie_classad::{Ad, text_from_os};
+use eyrie_os_user::Account;
 use nix::errno::Errno;
 use nix::libc;
 use rustix::process::{Resource, getrlimit};

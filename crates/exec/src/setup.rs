@@ -7,8 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use eyrie_account::{Account, can_switch};
 use eyrie_classad::bytes_from_text;
+use eyrie_os_user::{Account, can_switch};
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};

@@ -16,7 +16,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr::null;
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 
-use eyrie_account::as_root;
+use eyrie_os_user::as_root;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sched::CloneFlags;

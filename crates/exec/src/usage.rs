@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use eyrie_account::as_root;
+use eyrie_os_user::as_root;
 use rustix::process::{Pid, Signal};
 
 use crate::tree;

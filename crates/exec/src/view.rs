@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use eyrie_account::{Account, as_root, can_switch};
+use eyrie_os_user::{Account, as_root, can_switch};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use nix::mount::{MsFlags, mount};
 use nix::sched::CloneFlags;

@@ -61,7 +61,7 @@ fn examine(source: &Source, workers: Option<u32>) -> Vec<Finding> {
         let config = &member.config;
         findings.extend(security.warnings().iter().map(|warning| about_a_knob(config, warning)));
         if member.is_collector() || !serves_others {
-            findings.extend(security.review_files(config, eyrie_daemon::now()));
+            findings.extend(security.review_files(config, eyrie_host::now()));
         }
     }
     findings.extend(host::review(&plan, &master));

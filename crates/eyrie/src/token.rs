@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 use eyrie_classad::Ad;
-use eyrie_daemon::now;
+use eyrie_host::now;
 use eyrie_security::{Grant, Level, Security, Settings};
 use eyrie_wire::{Address, Command};
 use serde_json::{Value as Json, json};

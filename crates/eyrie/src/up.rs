@@ -258,7 +258,7 @@ fn make_credentials(source: &Source, worker: &Path, glidein: &Path) -> anyhow::R
     let settings = eyrie_security::Settings::read(&Config::load(source, "COLLECTOR", None)?)?;
     let key = settings.pool_key_file().context("SEC_TOKEN_POOL_SIGNING_KEY_FILE is empty")?;
     eyrie_security::create_key(key).with_context(|| format!("cannot make the key {}", key.display()))?;
-    let security = Security::new(settings, eyrie_daemon::now);
+    let security = Security::new(settings, eyrie_host::now);
     let all = [Level::AdvertiseStartd, Level::AdvertiseMaster, Level::AdvertiseSchedd];
     for (path, scopes) in [(worker, &all[..]), (glidein, &all[..1])] {
         let token = security.mint(&Grant { user: &format!("worker@{DOMAIN}"), key: "POOL", scopes, seconds: None })?;

@@ -126,7 +126,7 @@ pub(crate) fn about_job(
     let Search { schedds, job, mut notes } = schedds::search(tool, id, schedd, reach)?;
     let id = job.as_ref().and_then(JobId::of).unwrap_or(id);
     let settled = match &job {
-        Some(job) => explain_status(id, job, eyrie_daemon::now()),
+        Some(job) => explain_status(id, job, eyrie_host::now()),
         None if schedds.is_empty() => {
             Some(JobReport::new(id, Reason::UnknownJob, "There is no such job; --schedd names another schedd.".into()))
         }

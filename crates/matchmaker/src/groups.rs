@@ -4,7 +4,7 @@ mod quotas;
 mod surplus;
 
 use eyrie_classad::Expr;
-use foldhash::HashMap;
+use eyrie_host::hash::HashMap;
 pub(crate) use quotas::Quotas;
 pub(crate) use surplus::{Rounding, allot};
 

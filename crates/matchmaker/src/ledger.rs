@@ -1,7 +1,7 @@
 //! What is held and what is left, as a round goes on.
 
 use eyrie_classad::Ad;
-use foldhash::HashMap;
+use eyrie_host::hash::HashMap;
 
 use crate::{Groups, Match, Part, Round, parse_limits};
 

@@ -27,7 +27,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::Ad;
-use foldhash::HashMap;
+use eyrie_host::hash::HashMap;
 pub use groups::{Group, GroupState, Groups, Quota, QuotaRules, ROOT_GROUP};
 pub use limits::{Limits, parse_limits};
 pub use network::Protocols;

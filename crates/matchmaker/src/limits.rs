@@ -1,6 +1,6 @@
 //! Concurrency limits: licences and other things of which the whole pool has only so many.
 
-use foldhash::HashMap;
+use eyrie_host::hash::HashMap;
 
 /// The most limits that one job may name. A job that names more is never matched.
 pub(crate) const MOST_PER_JOB: usize = 256;

@@ -1,7 +1,7 @@
 //! Fair share. A pie is cut in inverse proportion to priority, and each submitter takes its slice in turn.
 //! Those that want no more leave, and the pie is cut again among the rest, until nothing changes.
 
-use foldhash::HashMap;
+use eyrie_host::hash::HashMap;
 
 use crate::Portion;
 use crate::finder::Finder;

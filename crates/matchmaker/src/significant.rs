@@ -1,7 +1,7 @@
 //! The job attributes that matching may read. Schedds group their jobs by these, and send nothing else.
 
 use eyrie_classad::{Ad, Expr, Name, Side};
-use foldhash::{HashMap, HashSet};
+use eyrie_host::hash::{HashMap, HashSet};
 
 use crate::Policy;
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use eyrie_classad::Context;
-use foldhash::HashMap;
+use eyrie_host::hash::HashMap;
 
 use crate::finder::Finder;
 use crate::groups::Quotas;

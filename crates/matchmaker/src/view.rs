@@ -1,7 +1,7 @@
 //! An ad under the attributes that stock would write into it during a cycle.
 
 use eyrie_classad::{Ad, Binding, Expr, Name, Scope, Value};
-use foldhash::HashMap;
+use eyrie_host::hash::HashMap;
 
 use crate::Policy;
 

@@ -10,9 +10,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Name};
+use eyrie_host::hash::{HashMap, HashSet};
 use eyrie_matchmaker::{Significant, Slot};
 use eyrie_store::{Record, Snapshot};
-use foldhash::{HashMap, HashSet};
 pub(crate) use reading::{Reading, Role, is_leaving};
 pub(crate) use tally::{Charge, Sign, Tally};
 

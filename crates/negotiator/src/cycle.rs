@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use eyrie_host::Instant;
+use eyrie_host::hash::HashSet;
 use eyrie_matchmaker::Portion;
 use eyrie_store::{Kind, Store};
-use foldhash::HashSet;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep_until;
 
 use crate::conversation::{Ration, Verdict};
 use crate::market::Market;
@@ -94,7 +95,7 @@ impl Driver {
         let settings = self.negotiator.settings();
         self.negotiator.cycle_wanted.store(false, Ordering::Relaxed);
         let mut watch = Stopwatch::start();
-        let mut statistics = Statistics::new(eyrie_daemon::now());
+        let mut statistics = Statistics::new(eyrie_host::now());
         let store = self.negotiator.store.lock().clone();
         self.followed = store.clone().filter(|_| settings.on_change);
         let pool = match &store {
@@ -131,7 +132,7 @@ impl Driver {
         }
         statistics.matching = watch.lap();
 
-        statistics.finish(std::mem::take(&mut self.between), eyrie_daemon::now());
+        statistics.finish(std::mem::take(&mut self.between), eyrie_host::now());
         self.negotiator.history.lock().push(statistics, settings.history_length);
         self.negotiator.advertise_accounts(HashSet::from_iter(self.market().users()));
         if settings.update_after_cycle {

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use eyrie_host::hash::HashMap;
 use eyrie_matchmaker::{Account, Child, Portion, Protocols, Round, Submitter};
 use eyrie_store::Record;
-use foldhash::HashMap;
 
 use crate::census::{Census, Offer, Role};
 use crate::roster::{Queue, Schedd};
@@ -32,7 +32,7 @@ pub(crate) struct Source {
 impl Draft {
     pub(crate) fn new(census: &Census, portion: Portion, rotation: usize) -> Self {
         let round = Round {
-            now: eyrie_daemon::now(),
+            now: eyrie_host::now(),
             policy: census.settings.policy.clone(),
             portion,
             rotation,

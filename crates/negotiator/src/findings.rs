@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use eyrie_host::hash::HashSet;
 use eyrie_matchmaker::{Protocols, Reason, Request};
-use foldhash::HashSet;
 
 #[derive(Default)]
 pub(crate) struct Findings {

@@ -5,9 +5,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use eyrie_host::Instant;
+use eyrie_host::hash::HashMap;
 use eyrie_store::Record;
-use foldhash::HashMap;
-use tokio::time::Instant;
 
 use crate::census::{Census, Charge, Role, Sign};
 use crate::claims;

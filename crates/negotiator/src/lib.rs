@@ -161,7 +161,7 @@ impl Negotiator {
     async fn off_thread<T: Send + 'static>(self: &Arc<Self>, work: impl FnOnce(&Self) -> T + Send + 'static) -> T {
         let negotiator = self.clone();
         let counted = move || Activity::Matching.count(|| work(&negotiator));
-        match tokio::task::spawn_blocking(counted).await.map_err(|error| error.try_into_panic()) {
+        match eyrie_host::spawn_blocking(counted).await.map_err(|error| error.try_into_panic()) {
             Ok(done) => done,
             Err(Ok(panic)) => std::panic::resume_unwind(panic),
             // The runtime is shutting down, and is about to drop the caller.

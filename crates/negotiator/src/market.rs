@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use eyrie_host::Instant;
 use eyrie_matchmaker::Protocols;
 use eyrie_store::Snapshot;
-use tokio::time::Instant;
 
 use crate::census::{self, Census};
 use crate::findings::{Contact, Finding, Findings};
@@ -56,7 +56,7 @@ impl Market {
 
     /// Takes stock of the whole pool, and brings the accounts up to date.
     pub(crate) fn survey(&mut self, negotiator: &Negotiator, pool: Pool, settings: Arc<Settings>, is_followed: bool) {
-        let now = eyrie_daemon::now();
+        let now = eyrie_host::now();
         let had_warning = self.census.warning.is_some();
         self.census = Census::take(pool.slots, settings.clone(), now);
         if let Some(warning) = self.census.warning.as_ref().filter(|_| !had_warning) {
@@ -79,7 +79,7 @@ impl Market {
 
     /// Catches up with the collector.
     pub(crate) fn follow(&mut self, negotiator: &Negotiator, slots: Option<Snapshot>, submitters: Snapshot) {
-        if self.roster.follow(submitters, &self.census.settings, eyrie_daemon::now()) {
+        if self.roster.follow(submitters, &self.census.settings, eyrie_host::now()) {
             // A submitter that has left, or wants less, leaves its share to the others.
             self.census.tally.is_relieved = true;
             self.has_news |= self.has_reservations;
@@ -146,7 +146,7 @@ impl Market {
         let settings = &self.census.settings.accounting;
         let mut accounts = negotiator.accounts.lock();
         if !tally.changed.is_empty() {
-            accounts.advance(eyrie_daemon::now(), settings.half_life);
+            accounts.advance(eyrie_host::now(), settings.half_life);
             for user in std::mem::take(&mut tally.changed) {
                 accounts.hold(&user, tally.held(&user).usage, settings);
             }

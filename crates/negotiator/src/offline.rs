@@ -2,9 +2,9 @@
 
 use eyrie_classad::{Ad, Expr, Value};
 use eyrie_daemon::Daemon;
+use eyrie_host::hash::HashMap;
 use eyrie_matchmaker::Plan;
 use eyrie_wire::Command;
-use foldhash::HashMap;
 
 use crate::draft::Draft;
 

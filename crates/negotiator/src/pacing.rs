@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use eyrie_host::Instant;
 
 pub(crate) struct Pacing {
     /// From start to start, when nobody asks.

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use eyrie_classad::{Ad, Expr, Secrets, Value};
 use eyrie_daemon::Daemon;
+use eyrie_host::hash::HashMap;
 use eyrie_matchmaker::Standing;
 use eyrie_store::{Kind, PrivateAd, Record, Snapshot, Store};
 use eyrie_wire::Command;
-use foldhash::HashMap;
 
 use crate::Settings;
 
@@ -33,7 +33,7 @@ impl Pool {
             public.set_expr("MachineProjection", &projection);
         }
         let public = ask(Command::QUERY_MULTIPLE_PVT_ADS, public.build()).await?;
-        tokio::task::spawn_blocking(|| Self::join(public, private)).await.map_err(|error| error.to_string())
+        eyrie_host::spawn_blocking(|| Self::join(public, private)).await.map_err(|error| error.to_string())
     }
 
     pub(crate) fn slots(&self) -> impl Iterator<Item = &Arc<Record>> {

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use eyrie_classad::Name;
 use eyrie_daemon::DialError;
+use eyrie_host::Instant;
+use eyrie_host::hash::HashSet;
 use eyrie_matchmaker::Request;
 use eyrie_security::ClaimId;
 use eyrie_store::Record;
 use eyrie_wire::{Address, BadAddress, Command, Stream, WireError};
-use foldhash::HashSet;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::timeout_at;
 
 use crate::census::{self, Census};
 use crate::conversation::{self, Grant, Greeting, Ration, Verdict};
@@ -22,7 +23,7 @@ const LONGEST_REQUEST: usize = 1 << 20;
 #[derive(Default)]
 pub(crate) struct Schedds {
     tasks: JoinSet<(Option<Event>, Instant)>,
-    busy: foldhash::HashMap<tokio::task::Id, Schedd>,
+    busy: eyrie_host::hash::HashMap<tokio::task::Id, Schedd>,
 }
 
 pub(crate) enum Event {

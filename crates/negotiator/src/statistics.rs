@@ -1,9 +1,10 @@
 //! What the last cycles did, under the names that monitoring reads in stock's negotiator ad.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{AdBuilder, Value};
+use eyrie_host::Instant;
 use eyrie_matchmaker::{Award, Plan, Reason};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;

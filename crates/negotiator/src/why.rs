@@ -3,10 +3,11 @@
 mod scene;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr};
 use eyrie_daemon::{CommandError, Level, Request, Then};
+use eyrie_host::Instant;
 use eyrie_why::{Answer, Question, explain_idle, explain_job};
 use eyrie_wire::{Command, Message};
 use serde::Serialize;

@@ -2,6 +2,7 @@
 
 use eyrie_classad::Ad;
 use eyrie_config::{BadKnob, Config};
+use eyrie_job::attr;
 use eyrie_security::Peer;
 use pcre2::bytes::Regex;
 
@@ -98,7 +99,7 @@ impl Caller {
     }
 
     pub(crate) fn owns(&self, job: &Ad) -> bool {
-        self.is_known && job.string("User").is_some_and(|user| is_same_user(&user, &self.user))
+        self.is_known && job.string(attr::USER).is_some_and(|user| is_same_user(&user, &self.user))
     }
 
     pub(crate) fn may_change(&self, job: &Ad) -> bool {

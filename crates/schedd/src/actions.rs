@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr};
 use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_job::attr;
 use serde::{Deserialize, Serialize};
 
 use crate::access::Caller;
@@ -64,9 +65,9 @@ impl Schedd {
         let caller = settings.access.caller(request.peer());
         let (action, reason) = match number {
             1 => (Action::Hold, "HoldReason"),
-            2 => (Action::Release, "ReleaseReason"),
-            3 => (Action::Remove, "RemoveReason"),
-            4 => (Action::Force, "RemoveReason"),
+            2 => (Action::Release, attr::RELEASE_REASON),
+            3 => (Action::Remove, attr::REMOVE_REASON),
+            4 => (Action::Force, attr::REMOVE_REASON),
             5 => (Action::Vacate, ""),
             6 => (Action::VacateFast, ""),
             8 | 9 => return Err(CommandError::Refused("Eyrie's schedd cannot suspend or continue jobs".into())),
@@ -116,9 +117,9 @@ impl Schedd {
     ) {
         let mut by_user = BTreeMap::<String, (BTreeMap<String, JobId>, Vec<JobId>)>::new();
         for (id, job) in leaders {
-            let (wishes, ids) = by_user.entry(job.string("User").unwrap_or_default().into()).or_default();
+            let (wishes, ids) = by_user.entry(job.string(attr::USER).unwrap_or_default().into()).or_default();
             ids.push(id);
-            if let Some(text) = job.string("OtherJobRemoveRequirements") {
+            if let Some(text) = job.string(attr::OTHER_JOB_REMOVE_REQUIREMENTS) {
                 wishes.entry(text.into()).or_insert(id);
             }
         }
@@ -210,7 +211,7 @@ impl Forecast {
     fn add(&mut self, id: JobId, job: &Ad, outcome: Outcome) {
         self.outcomes.push((id, outcome));
         if let Some(owner) =
-            job.string("Owner").filter(|owner| outcome == Outcome::Success && !self.owners.contains(&**owner))
+            job.string(attr::OWNER).filter(|owner| outcome == Outcome::Success && !self.owners.contains(&**owner))
         {
             self.owners.insert(owner.into());
         }
@@ -228,13 +229,13 @@ impl Action {
             Self::Hold => queue.hold(id, &Hold::new(code::USER_REQUEST, reason).with(subcode)),
             Self::Release => queue.release(id, reason),
             Self::Remove => {
-                let is_gentle = job.boolean("WantGracefulRemoval");
+                let is_gentle = job.boolean(attr::WANT_GRACEFUL_REMOVAL);
                 let how = is_gentle.map_or(removal, |is_gentle| if is_gentle { Stop::Gently } else { Stop::AtOnce });
                 queue.remove(id, reason, how);
             }
             Self::Force => {
                 queue.stop(id, Stop::AtOnce);
-                queue.change(id, |_, ad| _ = ad.set("LeaveJobInQueue", false));
+                queue.change(id, |_, ad| _ = ad.set(attr::LEAVE_JOB_IN_QUEUE, false));
                 if Place::of(&job) == Place::Cloud {
                     queue.change(id, |_, ad| _ = ad.set(crate::cloud::FORCED, true));
                 }
@@ -246,7 +247,7 @@ impl Action {
 
     /// For a caller who may change the job.
     fn outcome(self, job: &Ad) -> Outcome {
-        let code = job.int("HoldReasonCode");
+        let code = job.int(attr::HOLD_REASON_CODE);
         match (self, Status::of(job)) {
             (Self::Hold, Status::Held) if matches!(code, Some(code::USER_REQUEST | code::SPOOLING)) => {
                 Outcome::AlreadyDone

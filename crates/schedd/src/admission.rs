@@ -2,14 +2,24 @@
 
 use eyrie_classad::{Ad, Context, Expr, Name};
 use eyrie_config::{BadKnob, Config};
-use foldhash::HashSet;
+use eyrie_host::hash::HashSet;
+use eyrie_job::attr;
 
 use crate::job::GRID;
 use crate::queue::Tallies;
 
 /// Whatever the config says, these are fixed once a job is queued.
-const FIXED: [&str; 9] =
-    ["Owner", "User", "OsUser", "ClusterId", "ProcId", "GlobalJobId", "JobUniverse", "JobStatus", "MyType"];
+const FIXED: [&str; 9] = [
+    "Owner",
+    "User",
+    attr::OS_USER,
+    attr::CLUSTER_ID,
+    attr::PROC_ID,
+    "GlobalJobId",
+    attr::JOB_UNIVERSE,
+    attr::JOB_STATUS,
+    "MyType",
+];
 
 pub(crate) struct Rules {
     fixed: HashSet<Name>,
@@ -108,7 +118,8 @@ impl Rules {
 
 /// Whether it is `OsUser` or one of `AuthToken*`, which only the schedd may set, whatever the config says.
 pub(crate) fn is_proof_of_identity(name: &str) -> bool {
-    name.eq_ignore_ascii_case("OsUser") || name.get(..9).is_some_and(|start| start.eq_ignore_ascii_case("AuthToken"))
+    name.eq_ignore_ascii_case(attr::OS_USER)
+        || name.get(..9).is_some_and(|start| start.eq_ignore_ascii_case("AuthToken"))
 }
 
 /// The schedd's ad as submit requirements see it, which may also say `JOB` for `TARGET` and `SCHEDD` for `MY`.
@@ -118,7 +129,7 @@ pub(crate) fn for_requirements(schedd: &Ad) -> Ad {
 
 pub(crate) fn check_features(job: &Ad) -> Result<(), String> {
     eyrie_support::check_job(job).map_err(|why| why.to_string())?;
-    if job.int("JobUniverse") == Some(GRID) && crate::cloud::endpoint(job).is_none() {
+    if job.int(attr::JOB_UNIVERSE) == Some(GRID) && crate::cloud::endpoint(job).is_none() {
         return Err(refusal("the grid universe, but for `grid_resource = ec2 URL`"));
     }
     Ok(())

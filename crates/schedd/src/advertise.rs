@@ -1,12 +1,13 @@
 //! Keeping the collectors of the schedd's pools up to date, and telling their negotiators of new jobs.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{Ad, Secrets};
 use eyrie_daemon::{Bulletin, CommandError, Request, Then};
+use eyrie_host::Instant;
+use eyrie_host::hash::HashMap;
 use eyrie_wire::{Address, Command};
-use foldhash::HashMap;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};

@@ -5,10 +5,12 @@ mod startd;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{Ad, AdBuilder};
 use eyrie_daemon::{ClaimId, CommandError, Level, Request, Then};
+use eyrie_host::Instant;
+use eyrie_job::attr;
 use eyrie_wire::{Address, Command};
 pub(crate) use startd::Unreached;
 use tokio::sync::watch;
@@ -223,7 +225,8 @@ impl Claim {
         schedd.suspects.lock().note_claim(&claim.submitter, &worker, true, Instant::now());
         let mut next = Some(job);
         while let Some(job) = next {
-            let idle = Duration::from_secs(job.ad.int("KeepClaimIdle").unwrap_or(0).max(0) as u64).min(LONGEST_IDLE);
+            let idle =
+                Duration::from_secs(job.ad.int(attr::KEEP_CLAIM_IDLE).unwrap_or(0).max(0) as u64).min(LONGEST_IDLE);
             let kind = JobKind::of(&job.ad);
             schedd.suspects.lock().note_start(&claim.submitter, &worker, kind, Instant::now());
             let id = job.id;
@@ -248,12 +251,12 @@ impl Claim {
     }
 
     async fn await_job(&self, idle: Duration) -> Option<Taken> {
-        let deadline = tokio::time::Instant::now() + idle;
+        let deadline = eyrie_host::Instant::now() + idle;
         let mut ended = self.ended.clone();
         while !*ended.borrow() {
             let work = self.schedd.signals.work.notified();
             match self.choose(None, false) {
-                None if tokio::time::Instant::now() < deadline => {}
+                None if eyrie_host::Instant::now() < deadline => {}
                 job => return job,
             }
             tokio::select! {

@@ -15,8 +15,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Value};
+use eyrie_host::hash::HashMap;
+use eyrie_job::attr;
 use fleet::Fleet;
-use foldhash::HashMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
@@ -75,13 +76,13 @@ struct Attempt {
     key_id: String,
     time: i64,
     /// When it was last known to be on its way. After a restart that may be just now.
-    #[serde(skip, default = "eyrie_daemon::now")]
+    #[serde(skip, default = "eyrie_host::now")]
     sent: i64,
 }
 
 /// The URL of `grid_resource = ec2 URL`.
 pub(crate) fn endpoint(job: &Ad) -> Option<String> {
-    match Vec::from_iter(job.string("GridResource")?.split_whitespace())[..] {
+    match Vec::from_iter(job.string(attr::GRID_RESOURCE)?.split_whitespace())[..] {
         [kind, url]
             if kind.eq_ignore_ascii_case("ec2") && ["http://", "https://"].iter().any(|it| url.starts_with(it)) =>
         {
@@ -119,7 +120,7 @@ impl Schedd {
     }
 
     fn admit_to_cloud(self: &Arc<Self>, job: Taken) {
-        let keys = ["EC2AccessKeyId", "EC2SecretAccessKey"].map(|name| order::path(&job.ad, name));
+        let keys = [attr::EC2_ACCESS_KEY_ID, attr::EC2_SECRET_ACCESS_KEY].map(|name| order::path(&job.ad, name));
         let (Some(url), [Some(id), Some(secret)], Ok(tag)) = (endpoint(&job.ad), keys, eyrie_security::new_secret())
         else {
             return self.turn_away(
@@ -127,14 +128,15 @@ impl Schedd {
                 "It needs `grid_resource = ec2 URL`, ec2_access_key_id and ec2_secret_access_key".into(),
             );
         };
-        let access = Access { owner: job.ad.string("Owner").unwrap_or_default().into(), url, keys: [id, secret] };
+        let access = Access { owner: job.ad.string(attr::OWNER).unwrap_or_default().into(), url, keys: [id, secret] };
         let mut fleets = self.fleets.0.lock();
         let dock = self.dock(&mut fleets, &access, || tag[..16].into());
         let berth = Berth { access, fleet: dock.fleet.clone(), launch: None, instance: None, has_joined: false };
         let mut queue = self.queue.lock();
         queue.set_claim(job.id, berth.text());
         queue.annotate(job.id, |old, ad| {
-            let stale = ["JobCurrentStartDate", "GridJobId", "GridJobStatus", "EC2InstanceName", "EC2StatusReasonCode"];
+            let stale =
+                [attr::JOB_CURRENT_START_DATE, "GridJobId", "GridJobStatus", "EC2InstanceName", "EC2StatusReasonCode"];
             stale
                 .iter()
                 .filter(|name| old.attribute(name).is_some())

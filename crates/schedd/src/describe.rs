@@ -4,10 +4,11 @@ use std::fs;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Context, Secrets};
-use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_host::hash::HashMap;
+use eyrie_host::now;
 use eyrie_store::Projection;
 use eyrie_wire::{Command, PLATFORM, VERSION};
-use foldhash::HashMap;
 use tracing::warn;
 
 use crate::job::Status;

@@ -5,7 +5,8 @@ mod resources;
 use std::fmt::{self, Write};
 
 use eyrie_classad::{Ad, Value};
-use eyrie_daemon::now;
+use eyrie_host::now;
+use eyrie_job::attr;
 
 use crate::job::transfers::{Direction, TransferStep};
 use crate::job::{Hold, JobId, Place, one_line, view};
@@ -193,7 +194,8 @@ fn transfer(job: &Ad, out: &mut String, direction: Direction, step: TransferStep
         TransferStep::Finished(_) => "Finished transferring",
     };
     writeln!(out, "{words} {} files", if direction == Direction::Input { "input" } else { "output" })?;
-    let queued = job.int(direction.attributes().queued).filter(|time| Some(*time) >= job.int("JobCurrentStartDate"));
+    let queued =
+        job.int(direction.attributes().queued).filter(|time| Some(*time) >= job.int(attr::JOB_CURRENT_START_DATE));
     match (step, queued, job.string("StartdIpAddr")) {
         (TransferStep::Finished(_), ..) => Ok(()),
         (TransferStep::Started, Some(queued), _) => {

@@ -9,9 +9,10 @@ pub(crate) mod offers;
 mod survey;
 pub(crate) mod watch;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use foldhash::HashMap;
+use eyrie_host::Instant;
+use eyrie_host::hash::HashMap;
 
 /// How long another pool may ignore idle jobs, at most.
 const FAR_PATIENCE: Duration = Duration::from_secs(60);

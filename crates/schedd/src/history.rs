@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use eyrie_classad::{Ad, bytes_from_text, text_from_bytes};
 use eyrie_config::{BadKnob, Config};
+use eyrie_job::attr;
 
 use crate::access::has_private_jobs;
 use crate::ledger::{lines, with_lines};
@@ -75,8 +76,8 @@ impl HistoryFile {
             let mut text =
                 lines(job.iter().filter(|attribute| self.has_environment || !is_environment(attribute.name())));
             let [cluster, proc, completed] =
-                ["ClusterId", "ProcId", "CompletionDate"].map(|name| job.int(name).unwrap_or(-1));
-            let owner = job.string("Owner").unwrap_or_default();
+                [attr::CLUSTER_ID, attr::PROC_ID, attr::COMPLETION_DATE].map(|name| job.int(name).unwrap_or(-1));
+            let owner = job.string(attr::OWNER).unwrap_or_default();
             text += &format!(
                 "{BANNER} Offset = {offset} ClusterId = {cluster} ProcId = {proc} Owner = {owner:?} \
                  CompletionDate = {completed} CurrentTime = {now}\n"

@@ -9,6 +9,7 @@ pub(crate) mod view;
 use std::fmt;
 
 use eyrie_classad::{Ad, Attribute, Context, Expr, Name, Value};
+use eyrie_job::attr;
 
 pub(crate) const SCHEDULER: i64 = 7;
 pub(crate) const GRID: i64 = 9;
@@ -71,7 +72,7 @@ impl fmt::Display for JobId {
 
 impl Status {
     pub(crate) fn of(job: &Ad) -> Self {
-        match job.int("JobStatus") {
+        match job.int(attr::JOB_STATUS) {
             Some(1) => Self::Idle,
             // Stock's queue also has jobs that transfer their output, or are suspended.
             Some(2 | 6 | 7) => Self::Running,
@@ -103,7 +104,7 @@ impl Hold {
 
 impl Place {
     pub(crate) fn of(job: &Ad) -> Self {
-        match job.int("JobUniverse") {
+        match job.int(attr::JOB_UNIVERSE) {
             Some(SCHEDULER) => Self::Here,
             Some(GRID) => Self::Cloud,
             _ => Self::Workers,

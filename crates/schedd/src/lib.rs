@@ -43,11 +43,11 @@ mod users;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
-use eyrie_account::Accounts;
 use eyrie_config::BadKnob;
 use eyrie_daemon::{CommandError, Daemon, Level, Request, Then};
+use eyrie_host::hash::HashMap;
+use eyrie_os_user::Accounts;
 use eyrie_wire::Command;
-use foldhash::HashMap;
 use job::{Place, Status};
 use ledger::Ledger;
 pub use ledger::LedgerError;
@@ -238,7 +238,7 @@ impl Schedd {
 
 /// Runs what computes at length, or waits for the disk, away from the I/O threads.
 async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
+    match eyrie_host::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
         Ok(done) => done,
         Err(Ok(panic)) => std::panic::resume_unwind(panic),
         // The runtime is shutting down, and is about to drop the caller.

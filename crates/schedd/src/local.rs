@@ -9,11 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Context, Value};
-use eyrie_daemon::now;
+use eyrie_host::{Instant, now};
+use eyrie_job::attr;
 use nix::sys::signal::Signal;
 use nix::sys::statvfs::statvfs;
 use process::Process;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{sleep, sleep_until};
 use tracing::warn;
 
 use crate::job::{Hold, JobId, Place, Status, code, evaluated_int};
@@ -76,7 +77,7 @@ impl Schedd {
         for (id, job) in idle {
             let (running, of_user) = {
                 let tallies = &self.queue.lock().tallies;
-                (tallies.all, tallies.of_user(&job.string("User").unwrap_or_default()))
+                (tallies.all, tallies.of_user(&job.string(attr::USER).unwrap_or_default()))
             };
             if own_ad.int("TotalSchedulerJobsRunning") != Some(running.here(Status::Running)) {
                 own_ad = own_ad.edit().set("TotalSchedulerJobsRunning", running.here(Status::Running)).build();
@@ -103,7 +104,7 @@ impl Schedd {
     }
 
     async fn launch_here(&self, job: &Taken) -> Result<Process, Ending> {
-        let account = self.accounts.find(&job.ad.string("Owner").unwrap_or_default()).await;
+        let account = self.accounts.find(&job.ad.string(attr::OWNER).unwrap_or_default()).await;
         let account = account.map_err(|why| Ending::Refused(Hold::new(code::NO_ACCOUNT, why)))?;
         self.saved().await.map_err(|_| Ending::Unused)?;
         let process = match Process::start(job.id, job.ad.clone(), account, self.settings()).await {
@@ -132,7 +133,8 @@ impl Schedd {
                 Ok(stop) = async { job.stop.wait_for(|stop| *stop > told).await.map(|stop| *stop) } => stop,
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => Stop::AtOnce,
             };
-            let seconds = evaluated_int(&job.ad, "JobMaxVacateTime", now()).unwrap_or(VACATE_SECONDS).clamp(0, 1 << 24);
+            let seconds =
+                evaluated_int(&job.ad, attr::JOB_MAX_VACATE_TIME, now()).unwrap_or(VACATE_SECONDS).clamp(0, 1 << 24);
             deadline = (told == Stop::Gently).then(|| Instant::now() + Duration::from_secs(seconds as u64));
             let status = self.queue.lock().job(job.id).map(|job| job.status);
             process.signal(if told == Stop::Gently { soft_signal(&job.ad, status) } else { Signal::SIGKILL });
@@ -144,7 +146,7 @@ impl Schedd {
             absorb_exit(id, ExitStatus::into_raw(status).into(), &Ad::default(), job);
             let Some(code) = status.code() else { return };
             job.ad.set("ExitStatus", i64::from(code));
-            if code != 0 && job.old.boolean("DisableCoolDown") != Some(true) {
+            if code != 0 && job.old.boolean(attr::DISABLE_COOL_DOWN) != Some(true) {
                 job.cool_down(cool_down);
             }
         });
@@ -158,9 +160,9 @@ fn soft_signal(job: &Ad, status: Option<Status>) -> Signal {
         number => Signal::try_from(number.as_int()? as i32).ok(),
     };
     let particular = match status {
-        Some(Status::Removed) => named("RemoveKillSig"),
-        Some(Status::Held) => named("HoldKillSig"),
+        Some(Status::Removed) => named(attr::REMOVE_KILL_SIG),
+        Some(Status::Held) => named(attr::HOLD_KILL_SIG),
         _ => None,
     };
-    particular.or_else(|| named("KillSig")).unwrap_or(Signal::SIGTERM)
+    particular.or_else(|| named(attr::KILL_SIG)).unwrap_or(Signal::SIGTERM)
 }

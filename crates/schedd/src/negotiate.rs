@@ -2,10 +2,12 @@
 //! rejections, perhaps in a later round. The connection stays open for the next.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{Ad, Context, Expr, Name, Value};
-use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_host::{Instant, now};
+use eyrie_job::attr;
 use eyrie_wire::{Command, Message, WireError};
 
 use crate::claim::Offer;
@@ -46,7 +48,7 @@ impl Schedd {
         let number = settings.flock_to.iter().position(|(name, _)| **name == *pool).map(|at| at + 1);
         let number = number.or(pool.is_empty().then_some(0));
         let number = number.ok_or_else(|| CommandError::Refused(format!("the pool {pool:?} is not in FLOCK_TO")))?;
-        let submitter: Arc<str> = greeting.string("Owner").unwrap_or_default().into();
+        let submitter: Arc<str> = greeting.string(attr::OWNER).unwrap_or_default().into();
         let is_asked = self.notices.lock().reach.furthest(&submitter, settings.flocking) >= number;
         // A stock negotiator matches in the middle of a round.
         request.stream()?.set_timeout(PATIENCE);
@@ -203,12 +205,12 @@ fn request(demand: &Demand, room: usize, shunned: Option<&str>) -> Ad {
     let mut ad = Ad::builder();
     demand.attributes().for_each(|attribute| _ = ad.copy(attribute.name().as_str(), attribute));
     demand.job.attribute("GlobalJobId").map(|id| ad.copy("GlobalJobId", id));
-    ad.set("ClusterId", i64::from(demand.first.cluster)).set("ProcId", i64::from(demand.first.proc));
+    ad.set(attr::CLUSTER_ID, i64::from(demand.first.cluster)).set(attr::PROC_ID, i64::from(demand.first.proc));
     ad.set("AutoClusterId", demand.autocluster).set("_condor_RESOURCE_COUNT", demand.count.min(room) as i64);
     ad.set("MyType", "Job").set("WantMatchDiagnostics", 2).set("WantPslotPreemption", true);
-    if let Some((requirements, shunned)) = demand.job.attribute("Requirements").zip(shunned) {
+    if let Some((requirements, shunned)) = demand.job.attribute(attr::REQUIREMENTS).zip(shunned) {
         ad.set_text(
-            "Requirements",
+            attr::REQUIREMENTS,
             &format!("({}) && member(TARGET.Machine, {shunned}) =!= true", requirements.text()),
         );
     }

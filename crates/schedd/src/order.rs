@@ -4,6 +4,7 @@
 //! effects also strikes it off; until then, a restart carries it out again. Its JSON is part of the queue's format.
 
 use eyrie_classad::Ad;
+use eyrie_job::attr;
 use parking_lot::MutexGuard;
 use serde::{Deserialize, Serialize};
 
@@ -63,8 +64,9 @@ impl Schedd {
             }
             Order::Edit(edits) => self.edit(edits),
             Order::Spooled { ids, started, finished } => self.change_each(ids, |queue, id| {
-                let awaits_files =
-                    |job: &Ad| Status::of(job) == Status::Held && job.int("HoldReasonCode") == Some(code::SPOOLING);
+                let awaits_files = |job: &Ad| {
+                    Status::of(job) == Status::Held && job.int(attr::HOLD_REASON_CODE) == Some(code::SPOOLING)
+                };
                 if queue.job(id).is_some_and(|job| awaits_files(&job.ad)) {
                     queue.change(id, |_, ad| _ = ad.set("StageInStart", *started).set("StageInFinish", *finished));
                     queue.release(id, "Data files spooled");

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use eyrie_host::Instant;
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 /// So many at once, and then a pause.
 #[derive(Clone, Copy)]

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, Context, Expr, Name, Value};
 use eyrie_config::{BadKnob, Config};
+use eyrie_job::attr;
 use tracing::warn;
 
 use crate::job::edit::{completions_after_exit, is_executing};
@@ -102,7 +103,8 @@ impl Policy {
             Place::Here | Place::Cloud => job.clone(),
         };
         let vacate = || {
-            let mut why = fired(&job, &Context::modest(now).my(&job), "PeriodicVacate", &self.rules_for(&job).vacate)?;
+            let mut why =
+                fired(&job, &Context::modest(now).my(&job), attr::PERIODIC_VACATE, &self.rules_for(&job).vacate)?;
             why.code = if why.code == code::JOB_POLICY { code::JOB_POLICY_VACATE } else { code::SYSTEM_POLICY_VACATE };
             Some(Verdict::Vacate(why))
         };
@@ -112,15 +114,15 @@ impl Policy {
     /// For a running job whose ad has its exit status. `None` if it is complete.
     pub(crate) fn at_exit(&self, job: &Ad, now: i64) -> Option<Verdict> {
         let mut ad = if Place::of(job) == Place::Workers { view::while_running(job, now) } else { job.edit() };
-        let job = ad.set("NumJobCompletions", completions_after_exit(job)).build();
+        let job = ad.set(attr::NUM_JOB_COMPLETIONS, completions_after_exit(job)).build();
         let context = Context::modest(now).my(&job);
         let rerun = || {
-            let check = job.attribute("OnExitRemove")?;
+            let check = job.attribute(attr::ON_EXIT_REMOVE)?;
             let reason = || format!("The job attribute OnExitRemove expression '{}' evaluated to FALSE", check.text());
             (context.attribute(check.name()).as_bool() == Some(false)).then(|| Verdict::Rerun(reason()))
         };
         let periodic = overtime(&job, now).map(Verdict::Hold).or_else(|| self.check(&job, now));
-        periodic.or_else(|| fired(&job, &context, "OnExitHold", &[]).map(Verdict::Hold)).or_else(rerun)
+        periodic.or_else(|| fired(&job, &context, attr::ON_EXIT_HOLD, &[]).map(Verdict::Hold)).or_else(rerun)
     }
 
     /// Whether `SYSTEM_MAX_RELEASES` lets a user who is no superuser release this held job.
@@ -145,23 +147,23 @@ impl Policy {
         let context = Context::modest(now).my(job);
         let rules = self.rules_for(job);
         let fired = |attribute, rules| fired(job, &context, attribute, rules);
-        if status.is_final() && !context.attribute(&Name::new("LeaveJobInQueue")).is_true() {
+        if status.is_final() && !context.attribute(&Name::new(attr::LEAVE_JOB_IN_QUEUE)).is_true() {
             return Some(Verdict::Leave);
         }
-        let hold_code = job.int("HoldReasonCode").filter(|_| status == Status::Held);
+        let hold_code = job.int(attr::HOLD_REASON_CODE).filter(|_| status == Status::Held);
         if status == Status::Removed || hold_code == Some(code::SPOOLING) {
             return None;
         }
         // Stock lets a policy release a job once less often than it lets a user.
         let may_release = || self.max_releases.is_none_or(|limit| job.int("NumHolds").unwrap_or(0) < limit);
         let change = || match status {
-            Status::Idle | Status::Running => fired("PeriodicHold", &rules.hold).map(Verdict::Hold),
+            Status::Idle | Status::Running => fired(attr::PERIODIC_HOLD, &rules.hold).map(Verdict::Hold),
             Status::Held if hold_code != Some(code::USER_REQUEST) && may_release() => {
-                fired("PeriodicRelease", &rules.release).map(|why| Verdict::Release(why.reason))
+                fired(attr::PERIODIC_RELEASE, &rules.release).map(|why| Verdict::Release(why.reason))
             }
             _ => None,
         };
-        let remove = || fired("PeriodicRemove", &rules.remove).map(|why| Verdict::Remove(why.reason));
+        let remove = || fired(attr::PERIODIC_REMOVE, &rules.remove).map(|why| Verdict::Remove(why.reason));
         timer(job, now).or_else(change).or_else(remove)
     }
 }
@@ -172,9 +174,9 @@ fn explanation(config: &Config, knob: &str) -> Option<Expr> {
 }
 
 fn timer(job: &Ad, now: i64) -> Option<Verdict> {
-    let timer = job.attribute("TimerRemove")?;
+    let timer = job.attribute(attr::TIMER_REMOVE)?;
     let reason = |value| format!("The job attribute TimerRemove expression '{}' evaluated to {value}", timer.text());
-    match evaluated_int(job, "TimerRemove", now) {
+    match evaluated_int(job, attr::TIMER_REMOVE, now) {
         Some(time) => (0..now).contains(&time).then(|| Verdict::Remove(reason("TRUE"))),
         None if Status::of(job) == Status::Running && Place::of(job) == Place::Workers => {
             Some(Verdict::Hold(Hold::new(code::JOB_POLICY_UNDEFINED, reason("UNDEFINED"))))
@@ -203,19 +205,19 @@ fn fired(job: &Ad, context: &Context, attribute: &str, rules: &[Rule]) -> Option
 }
 
 fn overtime(job: &Ad, now: i64) -> Option<Hold> {
-    let started = job.int("JobCurrentStartDate")?;
+    let started = job.int(attr::JOB_CURRENT_START_DATE)?;
     let exceeded = |code, what, allowed| {
         Hold::new(code, format!("The job exceeded allowed {what} duration of {}", short_duration(allowed)))
     };
-    if let Some(allowed) = evaluated_int(job, "AllowedJobDuration", now)
+    if let Some(allowed) = evaluated_int(job, attr::ALLOWED_JOB_DURATION, now)
         && now.saturating_sub(started) >= allowed
     {
         return Some(exceeded(code::JOB_DURATION, "job", allowed));
     }
-    let allowed = evaluated_int(job, "AllowedExecuteDuration", now)?;
+    let allowed = evaluated_int(job, attr::ALLOWED_EXECUTE_DURATION, now)?;
     let executing = match Place::of(job) {
         Place::Here => started,
-        _ => job.int("JobCurrentStartExecutingDate").filter(|_| is_executing(job))?,
+        _ => job.int(attr::JOB_CURRENT_START_EXECUTING_DATE).filter(|_| is_executing(job))?,
     };
     // The limit holds for the time since the last checkpoint.
     let since = executing.max(job.int("TransferOutFinished").unwrap_or(0));

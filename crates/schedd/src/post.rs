@@ -11,13 +11,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, bytes_from_text, path_from_text};
+use eyrie_host::Instant;
+use eyrie_host::hash::{HashMap, HashSet};
+use eyrie_job::attr;
 use eyrie_transfer::on_owner_thread;
-use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use tokio::sync::{Notify, oneshot};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::timeout_at;
 use tracing::{error, warn};
 
 use crate::Schedd;
@@ -84,11 +86,11 @@ impl Letter {
     pub(crate) fn all(id: JobId, job: &Ad, event: &Event) -> Vec<Self> {
         let log = |name| job.string(name).filter(|path| !path.is_empty() && path != "/dev/null");
         let is_listed = |mask: &str| mask.split(',').any(|number| number.trim().parse() == Ok(event.number()));
-        let dagman =
-            log("DAGManNodesLog").filter(|_| job.string("DAGManNodesMask").is_none_or(|mask| is_listed(&mask)));
-        let mut paths = Vec::from_iter(log("UserLog").into_iter().chain(dagman));
-        let owner = job.string("Owner").unwrap_or_default();
-        let folder = job.string("Iwd").unwrap_or_default();
+        let dagman = log(attr::DAGMAN_NODES_LOG)
+            .filter(|_| job.string(attr::DAGMAN_NODES_MASK).is_none_or(|mask| is_listed(&mask)));
+        let mut paths = Vec::from_iter(log(attr::USER_LOG).into_iter().chain(dagman));
+        let owner = job.string(attr::OWNER).unwrap_or_default();
+        let folder = job.string(attr::IWD).unwrap_or_default();
         paths.retain(|path| path.len() + folder.len() < 2 * MAX_PATH);
         paths.dedup();
         if paths.is_empty() {

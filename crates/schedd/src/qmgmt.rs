@@ -6,10 +6,11 @@ mod commit;
 mod transaction;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr, Value};
-use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_host::{Instant, now};
 use eyrie_store::Projection;
 use eyrie_wire::{Command, Message, Outgoing, Stream, WireError};
 use nix::errno::Errno;

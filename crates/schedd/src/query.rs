@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder, Context, Expr, Secrets, Value};
-use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_host::now;
+use eyrie_job::attr;
 use eyrie_store::Projection;
 use eyrie_wire::{Outgoing, Stream};
 
@@ -45,7 +47,7 @@ impl Schedd {
         let shows_waits = !settings.flock_to.is_empty()
             && (projection.keeps_everything()
                 || query.attribute("Projection").is_some_and(|it| it.text().contains(WAITS_UNTIL)));
-        let mut with_fresh_events = foldhash::HashSet::default();
+        let mut with_fresh_events = eyrie_host::hash::HashSet::default();
         while (matched.total() as usize) < limit {
             let me = me.clone();
             let schedd = self.clone();
@@ -63,7 +65,7 @@ impl Schedd {
             let Some((jobs, so_far)) = while_wanted(stream, scan.page(choose)).await? else { break };
             matched = so_far;
             let stopped = jobs.iter().filter(|job| has_just_stopped(&job.ad));
-            with_fresh_events.extend(stopped.filter_map(|job| job.ad.string("Owner").map(String::from)));
+            with_fresh_events.extend(stopped.filter_map(|job| job.ad.string(attr::OWNER).map(String::from)));
             let mut unsent = 0;
             for job in jobs.iter().filter(|_| !wants("SummaryOnly")) {
                 let mut message = stream.message();
@@ -134,7 +136,7 @@ impl Schedd {
         let mut message = stream.message();
         let is_streamed = query.boolean("StreamResults") == Some(true);
         if is_streamed {
-            let agreed = Ad::builder().set("Owner", 1).set("StreamResults", true).build();
+            let agreed = Ad::builder().set(attr::OWNER, 1).set("StreamResults", true).build();
             stream.send(stream.message().ad(&agreed)).await?;
         }
         while sent < limit {
@@ -197,14 +199,14 @@ pub(crate) fn limit(query: &Ad, name: &str) -> usize {
 /// Whether the event for the job's present status may still be on its way to the log.
 fn has_just_stopped(job: &Ad) -> bool {
     Status::of(job) != Status::Running
-        && job.attribute("LastJobStatus").is_some()
+        && job.attribute(attr::LAST_JOB_STATUS).is_some()
         && job.int("EnteredCurrentStatus").is_some_and(|time| time >= now() - 1)
 }
 
 /// No job has a number for its owner.
 fn last_ad() -> AdBuilder {
     let mut ad = Ad::builder();
-    ad.set("Owner", 0);
+    ad.set(attr::OWNER, 0);
     ad
 }
 

@@ -12,8 +12,9 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder, Name, Value};
+use eyrie_host::hash::{HashMap, HashSet};
+use eyrie_job::attr;
 pub(crate) use fate::{Ending, Stop};
-use foldhash::{HashMap, HashSet};
 pub(crate) use shapes::Demand;
 use shapes::{ShapeId, Shapes};
 pub(crate) use tally::{Tallies, Tally};
@@ -367,7 +368,7 @@ impl Queue {
             }
         } else if job.may_leave() {
             let ad = job.ad.clone();
-            if ad.attribute("LeaveJobInQueue").is_some_and(|wish| Value::literal(wish.text()).is_none()) {
+            if ad.attribute(attr::LEAVE_JOB_IN_QUEUE).is_some_and(|wish| Value::literal(wish.text()).is_none()) {
                 self.undecided.insert(id);
                 self.signals.dismiss.notify_one();
             } else if !asks_to_stay(&ad) {

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::Ad;
-use eyrie_daemon::now;
-use foldhash::{HashMap, HashSet};
+use eyrie_host::hash::{HashMap, HashSet};
+use eyrie_host::now;
+use eyrie_job::attr;
 use tokio::sync::mpsc;
 use tracing::error;
 
@@ -52,7 +53,8 @@ impl Schedd {
                     Vec::from_iter(ids.iter().filter_map(|id| Some((*id, queue.job(*id)?.ad.clone()))))
                 };
                 // Whoever sees a job gone will expect its last event.
-                self.letters_written(jobs.iter().filter_map(|(_, job)| job.string("Owner").map(String::from))).await;
+                self.letters_written(jobs.iter().filter_map(|(_, job)| job.string(attr::OWNER).map(String::from)))
+                    .await;
                 // This comes first, since on a full SPOOL it is what makes room for the history.
                 self.clear_spools(&jobs).await;
                 let is_new = |job: &&Ad| job.string("GlobalJobId").is_none_or(|id| !recorded.remove(&*id));
@@ -101,7 +103,7 @@ impl Schedd {
     async fn clear_spools(self: &Arc<Self>, jobs: &[(JobId, Ad)]) {
         let mut by_owner = HashMap::<_, Vec<_>>::default();
         for (id, job) in jobs {
-            by_owner.entry(job.string("Owner")).or_default().push((*id, job.clone()));
+            by_owner.entry(job.string(attr::OWNER)).or_default().push((*id, job.clone()));
         }
         let (is_busy, mut all_done) = mpsc::channel::<()>(1);
         for jobs in by_owner.into_values() {
@@ -133,7 +135,7 @@ impl Schedd {
 }
 
 fn has_dependents(job: &Ad) -> bool {
-    job.attribute("OtherJobRemoveRequirements").is_some() && job.attribute(FINISHED).is_none()
+    job.attribute(attr::OTHER_JOB_REMOVE_REQUIREMENTS).is_some() && job.attribute(FINISHED).is_none()
 }
 
 /// The job as the history is to have it.

@@ -12,13 +12,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, AdBuilder, Name, path_from_text};
-use eyrie_daemon::now;
+use eyrie_host::{Instant, now};
+use eyrie_job::attr;
 use eyrie_wire::{Stream, WireError};
 pub(crate) use ferry::Ferry;
 use ferry::Pass;
 use matched::{MachineAttrs, describe_match};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{sleep_until, timeout};
 use tracing::debug;
 pub(crate) use usage::absorb_exit;
 
@@ -168,8 +169,8 @@ impl<'a> Run<'a> {
     /// A job whose directory is gone could deliver nothing, so it is held before it has run. The check gives way to a
     /// request to stop, since the directory's disk may hang.
     async fn check_iwd(&self, job: &Ad) -> Result<(), Hold> {
-        let owner = job.string("Owner").unwrap_or_default();
-        let iwd = job.string("Iwd").unwrap_or_default();
+        let owner = job.string(attr::OWNER).unwrap_or_default();
+        let iwd = job.string(attr::IWD).unwrap_or_default();
         let account = self.schedd.accounts.find(&owner).await.map_err(|why| Hold::new(code::NO_ACCOUNT, why))?;
         let inside = std::path::Path::new("/").join(path_from_text(&iwd)).join(".");
         let enter = move || account.act(|| std::fs::metadata(inside)).flatten();
@@ -302,8 +303,8 @@ impl<'a> Run<'a> {
         let job = self.job();
         let settings = self.schedd.settings();
         let mut ad = view::as_matched(&job);
-        if job.attribute("JobLeaseDuration").is_none() && settings.default_lease > 0 {
-            ad.set("JobLeaseDuration", settings.default_lease);
+        if job.attribute(attr::JOB_LEASE_DURATION).is_none() && settings.default_lease > 0 {
+            ad.set(attr::JOB_LEASE_DURATION, settings.default_lease);
         }
         // The startd has these from the request for the claim, and must not hear others from the job.
         for name in ["RemoteGroup", "RemoteNegotiatingGroup", "RemoteAutoregroup", "ScheddName", IS_EXECUTING] {
@@ -321,7 +322,7 @@ impl<'a> Run<'a> {
         for name in &self.new_expansions {
             ad.remove(name.as_str());
         }
-        self.introduce(ad.set("OsUser", job.value("Owner")));
+        self.introduce(ad.set(attr::OS_USER, job.value(attr::OWNER)));
         ad
     }
 
@@ -361,7 +362,11 @@ impl Schedd {
     async fn keep_reviewing(&self, id: JobId) -> Infallible {
         let job = || self.queue.lock().job(id).map(|job| job.ad.clone());
         let time_left = |job: Ad| {
-            let end = job.int("JobCurrentStartDate")?.checked_add(evaluated_int(&job, "AllowedJobDuration", now())?)?;
+            let end = job.int(attr::JOB_CURRENT_START_DATE)?.checked_add(evaluated_int(
+                &job,
+                attr::ALLOWED_JOB_DURATION,
+                now(),
+            )?)?;
             u64::try_from(end.saturating_sub(now())).ok().map(|seconds| Duration::from_secs(seconds.min(1 << 30) + 1))
         };
         while let Some(wait) = job().and_then(time_left).into_iter().chain(self.settings().policy.shadow_interval).min()
@@ -376,7 +381,7 @@ impl Schedd {
 }
 
 fn time_to_stop_gently(job: &Ad) -> Duration {
-    let asked = evaluated_int(job, "JobMaxVacateTime", now()).unwrap_or(0).clamp(0, 1 << 30);
+    let asked = evaluated_int(job, attr::JOB_MAX_VACATE_TIME, now()).unwrap_or(0).clamp(0, 1 << 30);
     TO_STOP_GENTLY.max(Duration::from_secs(asked as u64) + TO_SEND_FILES)
 }
 

@@ -4,7 +4,8 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Context, Expr};
-use eyrie_daemon::now;
+use eyrie_host::now;
+use eyrie_job::attr;
 use eyrie_wire::{Stream, WireError};
 
 use crate::Schedd;
@@ -120,7 +121,7 @@ fn only_cluster(constraint: &Expr) -> Option<u32> {
     constraint.conjuncts().into_iter().find_map(|clause| {
         let text = clause.to_string();
         let (name, number) = text.trim_matches(['(', ')', ' ']).split_once(" == ")?;
-        number.parse().ok().filter(|_| name.eq_ignore_ascii_case("ClusterId"))
+        number.parse().ok().filter(|_| name.eq_ignore_ascii_case(attr::CLUSTER_ID))
     })
 }
 

@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use eyrie_daemon::{Control, Level, Request, Then};
+use eyrie_host::Instant;
 use eyrie_wire::Command;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tracing::{error, info};
 
 use crate::Schedd;

@@ -1,15 +1,17 @@
 //! Jobs' folders under `SPOOL`, and the commands by which `condor_submit -spool` and `condor_transfer_data` use them.
 
-use std::collections::HashSet;
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use eyrie_account::{Account, as_root};
 use eyrie_classad::{Ad, Context, Expr};
-use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_host::hash::HashSet;
+use eyrie_host::now;
+use eyrie_job::attr;
+use eyrie_os_user::{Account, as_root};
 use eyrie_transfer::{Sandbox, Terms, command, may_use_spool, on_owner_thread};
 use eyrie_wire::{Stream, Version};
 use tracing::warn;
@@ -33,9 +35,10 @@ impl Schedd {
     pub(crate) fn sandbox(&self, id: JobId, job: &Ad, account: Arc<Account>) -> Sandbox {
         let settings = self.settings();
         let mut ad = job.edit();
-        for (name, limit) in
-            [("MaxTransferInputMB", &settings.max_input_mb), ("MaxTransferOutputMB", &settings.max_output_mb)]
-        {
+        for (name, limit) in [
+            (attr::MAX_TRANSFER_INPUT_MB, &settings.max_input_mb),
+            (attr::MAX_TRANSFER_OUTPUT_MB, &settings.max_output_mb),
+        ] {
             let limit = limit.as_ref().and_then(|limit| limit.eval(&Context::modest(now()).my(job)).as_int());
             limit.filter(|limit| *limit >= 0 && job.attribute(name).is_none()).map(|limit| ad.set(name, limit));
         }
@@ -44,10 +47,11 @@ impl Schedd {
 
     /// For jobs that have just left the queue: removes what Eyrie put in their owners' folders. Nobody waits for that.
     pub(crate) fn tidy_users_folders(self: &Arc<Self>, jobs: &[(JobId, Ad)], queue: &Queue) {
-        let mut clusters = HashSet::new();
+        let mut clusters = HashSet::default();
         for (id, job) in jobs {
             // A job that completed has sent its outputs again since any crash, which removed the earlier ones.
-            let may_have_parts = Status::of(job) == Status::Removed && job.attribute("JobCurrentStartDate").is_some();
+            let may_have_parts =
+                Status::of(job) == Status::Removed && job.attribute(attr::JOB_CURRENT_START_DATE).is_some();
             let is_last_command = job.attribute(command::PROGRAM).is_some()
                 && queue.cluster(id.cluster).is_none()
                 && clusters.insert(id.cluster);
@@ -58,7 +62,7 @@ impl Schedd {
     }
 
     async fn tidy_users_folder(self: Arc<Self>, id: JobId, job: Ad, has_script: bool) {
-        let Ok(account) = self.accounts.find(&job.string("Owner").unwrap_or_default()).await else { return };
+        let Ok(account) = self.accounts.find(&job.string(attr::OWNER).unwrap_or_default()).await else { return };
         let sandbox = self.sandbox(id, &job, account);
         sandbox.remove_partial_outputs().await;
         // A crash could bring back a job whose leaving is not saved, but only as one that has ended.
@@ -70,7 +74,7 @@ impl Schedd {
     /// It belongs to the job's owner, and the folders above it to the daemon.
     pub(crate) async fn make_spool(&self, id: JobId, job: &Ad) -> Result<(), String> {
         let folder = self.spool_folder(id);
-        let account = self.accounts.find(&job.string("Owner").unwrap_or_default()).await?;
+        let account = self.accounts.find(&job.string(attr::OWNER).unwrap_or_default()).await?;
         off_thread(move || {
             let make = || {
                 // A submission that was never saved may have left one, under a number that is now another user's.
@@ -93,7 +97,7 @@ impl Schedd {
             return;
         }
         let folder = self.spool_folder(id);
-        let account = self.accounts.find(&job.string("Owner").unwrap_or_default()).await;
+        let account = self.accounts.find(&job.string(attr::OWNER).unwrap_or_default()).await;
         off_thread(move || {
             // The owner may empty it, and only the daemon may then remove it.
             account.iter().for_each(|account| _ = account.act(|| fs::remove_dir_all(&folder)));
@@ -116,7 +120,7 @@ impl Schedd {
         for _ in 0..count {
             let id = JobId::new(ids.int()?, ids.int()?).unwrap_or_default();
             let awaits_files =
-                |job: &Ad| Status::of(job) == Status::Held && job.int("HoldReasonCode") == Some(code::SPOOLING);
+                |job: &Ad| Status::of(job) == Status::Held && job.int(attr::HOLD_REASON_CODE) == Some(code::SPOOLING);
             let job = self.queue.lock().job(id).map(|job| job.ad.clone());
             let job = job.filter(|job| caller.may_change(job) && awaits_files(job));
             jobs.push((
@@ -135,7 +139,7 @@ impl Schedd {
         }
         // The tool is about to be told that its files are safe.
         let spool = self.settings().spool.clone();
-        let owner = jobs.first().and_then(|(_, job)| job.string("Owner")).unwrap_or_default();
+        let owner = jobs.first().and_then(|(_, job)| job.string(attr::OWNER)).unwrap_or_default();
         let synced = on_owner_thread(&owner, move || io::Result::Ok(rustix::fs::syncfs(fs::File::open(spool)?)?)).await;
         synced.map_err(|why| CommandError::Refused(format!("cannot save spooled files: {why}; check SPOOL's disk")))?;
         let ids = jobs.iter().map(|(id, _)| *id).collect();
@@ -178,7 +182,7 @@ impl Schedd {
         version: Option<Version>,
         is_input: bool,
     ) -> Result<(), CommandError> {
-        let owner = job.string("Owner").unwrap_or_default();
+        let owner = job.string(attr::OWNER).unwrap_or_default();
         let account = self.accounts.find(&owner).await.map_err(CommandError::Refused)?;
         let sandbox = self.sandbox(id, job, account);
         let own_name = &self.daemon.hostname();

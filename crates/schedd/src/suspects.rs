@@ -5,10 +5,12 @@
 //! then only those jobs avoid it whose kind has been started on such another worker, so no job loses the only one that fits.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{Ad, Name};
-use foldhash::{HashMap, HashSet};
+use eyrie_host::Instant;
+use eyrie_host::hash::{HashMap, HashSet};
+use eyrie_job::attr;
 
 /// A failure later than this says little about the worker.
 pub(crate) const QUICK: Duration = Duration::from_secs(30);
@@ -26,10 +28,10 @@ impl JobKind {
     pub(crate) fn of(job: &Ad) -> Self {
         // These change when a job has run, which must not make a retry a job of a new kind.
         let is_history = |name: &Name| {
-            ["DiskUsage", "ImageSize", "MemoryUsage"].iter().any(|usage| name.is(usage))
+            [attr::DISK_USAGE, attr::IMAGE_SIZE, "MemoryUsage"].iter().any(|usage| name.is(usage))
                 || name.as_str().starts_with("MachineAttr")
         };
-        let roots = ["Requirements", "RequestCpus", "RequestMemory", "RequestDisk", "RequestGPUs"];
+        let roots = ["Requirements", "RequestCpus", "RequestMemory", attr::REQUEST_DISK, "RequestGPUs"];
         let mut pending = Vec::from_iter(roots.into_iter().filter_map(|name| job.attribute(name)));
         let mut followed = HashSet::default();
         let mut hasher = DefaultHasher::new();

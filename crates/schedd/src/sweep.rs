@@ -5,7 +5,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use eyrie_classad::Ad;
-use foldhash::HashMap;
+use eyrie_host::hash::HashMap;
+use eyrie_job::attr;
 
 use crate::Schedd;
 use crate::job::JobId;
@@ -52,7 +53,7 @@ impl Schedd {
             let mut by_user = ByUser::default();
             let undecided = self.queue.lock().take_undecided();
             for (id, job) in undecided {
-                by_user.entry(job.string("User").unwrap_or_default().into()).or_default().push(id);
+                by_user.entry(job.string(attr::USER).unwrap_or_default().into()).or_default().push(id);
             }
             for (user, ids) in by_user {
                 self.daemon.spawn(self.clone().evaluate_each(user, ids, |schedd, id, job| {
@@ -70,7 +71,7 @@ impl Schedd {
         let group = |jobs: Vec<Found>| {
             let clusters = jobs.chunk_by(|a, b| a.id.cluster == b.id.cluster);
             Vec::from_iter(clusters.map(|jobs| {
-                let user = String::from(jobs[0].ad.string("User").unwrap_or_default());
+                let user = String::from(jobs[0].ad.string(attr::USER).unwrap_or_default());
                 (user, Vec::from_iter(jobs.iter().map(|job| job.id)))
             }))
         };

@@ -4,9 +4,10 @@
 //! asks for, another waits for about one slice. Work whose caller has gone is simply never given its next slice.
 
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use foldhash::HashMap;
+use eyrie_host::Instant;
+use eyrie_host::hash::HashMap;
 use tokio::sync::{Mutex, Semaphore};
 
 use crate::off_thread;

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Context, Secrets};
-use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_host::now;
 use eyrie_wire::Command;
 use tracing::info;
 

@@ -1,7 +1,6 @@
 //! The sessions that a master hands to the daemons that it starts, so that they trust each other without any config.
 
-use std::collections::HashSet;
-
+use eyrie_host::hash::SipHashSet;
 use eyrie_wire::Address;
 
 use crate::crypto::random_hex;
@@ -15,7 +14,7 @@ const MAX_STRANGERS: usize = 10_000;
 pub(crate) struct Family {
     claim: ClaimId,
     /// Daemons on this host that turned out to have another master.
-    strangers: HashSet<Address>,
+    strangers: SipHashSet<Address>,
 }
 
 /// The text of a new family's claim id, which is a secret.
@@ -35,7 +34,7 @@ impl Security {
         use Level::{Administrator, AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd, Daemon, Negotiator};
         let levels = [Administrator, Daemon, Negotiator, AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd];
         self.welcome(claim, "condor@family", Levels::of(levels))?;
-        *self.family.lock() = Some(Family { claim: claim.clone(), strangers: HashSet::new() });
+        *self.family.lock() = Some(Family { claim: claim.clone(), strangers: SipHashSet::default() });
         Ok(())
     }
 

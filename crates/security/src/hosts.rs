@@ -1,10 +1,12 @@
 //! Names and addresses, for access lists that name hosts.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use eyrie_host::Instant;
+use eyrie_host::hash::SipHashMap;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
@@ -18,7 +20,7 @@ static LOOKUPS: Semaphore = Semaphore::const_new(64);
 
 #[derive(Default)]
 pub(crate) struct Hosts {
-    known: Mutex<HashMap<IpAddr, Known>>,
+    known: Mutex<SipHashMap<IpAddr, Known>>,
 }
 
 struct Known {
@@ -34,7 +36,7 @@ impl Hosts {
         }
         let lookup = async {
             let turn = LOOKUPS.acquire().await.ok()?;
-            tokio::task::spawn_blocking(move || (confirmed_name(ip), turn).0).await.ok()
+            eyrie_host::spawn_blocking(move || (confirmed_name(ip), turn).0).await.ok()
         };
         let names: Arc<[String]> = tokio::time::timeout(PATIENCE, lookup).await.ok()??.into_iter().collect();
         let mut known = self.known.lock();

@@ -82,7 +82,7 @@ impl Keyring {
         }
         let _turn = self.reading.lock().await;
         let keyring = self.clone();
-        tokio::task::spawn_blocking(move || keyring.keys(now)).await.unwrap_or_else(|_| self.keys(now))
+        eyrie_host::spawn_blocking(move || keyring.keys(now)).await.unwrap_or_else(|_| self.keys(now))
     }
 
     /// A handshake keeps the time at which it began, so later keys serve it too, unless the clock was set back.

@@ -1,11 +1,11 @@
 //! `CERTIFICATE_MAPFILE`: lines of `METHOD pattern user` that rename whoever has authenticated.
 //! ClassAd user maps have the same format.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use eyrie_config::{BadKnob, Config};
+use eyrie_host::hash::SipHashMap;
 use pcre2::bytes::{Regex, RegexBuilder};
 
 use crate::method::Method;
@@ -17,7 +17,7 @@ const KNOB: &str = "CERTIFICATE_MAPFILE";
 #[derive(Default)]
 pub(crate) struct Map {
     /// By method, in upper case.
-    rules: HashMap<String, Vec<Rule>>,
+    rules: SipHashMap<String, Vec<Rule>>,
     /// The files and folders that it was read from.
     pub(crate) paths: Vec<PathBuf>,
     /// Of all that the files say.
@@ -38,7 +38,7 @@ struct Text {
 enum Rule {
     Pattern(Regex, String),
     /// A run of literal names, which may be long.
-    Names(HashMap<String, String>),
+    Names(SipHashMap<String, String>),
     /// A run of prefixes, of which the longest that fits decides.
     Prefixes(Vec<(String, String)>),
 }
@@ -152,7 +152,7 @@ impl Map {
             Some(Rule::Prefixes(run)) => run.push((pattern, user)),
             _ if prefixes => rules.push(Rule::Prefixes(vec![(pattern, user)])),
             Some(Rule::Names(names)) => _ = names.entry(pattern).or_insert(user),
-            _ => rules.push(Rule::Names([(pattern, user)].into())),
+            _ => rules.push(Rule::Names(SipHashMap::from_iter([(pattern, user)]))),
         }
         Ok(())
     }

@@ -1,10 +1,10 @@
 //! Sessions: what lets a later connection skip authentication.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
+use eyrie_host::hash::SipHashMap;
 use eyrie_wire::{Cipher, Key, Protection, Version};
 use parking_lot::Mutex;
 use tracing::warn;
@@ -110,7 +110,7 @@ pub(crate) struct Sessions(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    sessions: HashMap<String, Arc<Session>>,
+    sessions: SipHashMap<String, Arc<Session>>,
     counts: Counts,
 }
 
@@ -119,7 +119,7 @@ struct Counts {
     claims: usize,
     anonymous: usize,
     negotiated: usize,
-    by_user: HashMap<String, usize>,
+    by_user: SipHashMap<String, usize>,
 }
 
 impl Sessions {

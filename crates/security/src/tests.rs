@@ -260,7 +260,7 @@ fn a_datagram_needs_its_sessions_key() {
     let address = Address::of(socket(), &[]).with("alias", "cm.test");
     call(&client, &server, WRITE, None).unwrap();
     let accept = |packet: &[u8]| {
-        let datagram = Reassembler::default().take(packet, socket(), std::time::Instant::now()).unwrap().unwrap();
+        let datagram = Reassembler::default().take(packet, socket(), eyrie_host::Instant::now()).unwrap().unwrap();
         run(server.security.accept_datagram(datagram, socket(), &Table))
     };
     let to = Target { address: &address, socket: socket(), is_relayed: false, reply_to: None };

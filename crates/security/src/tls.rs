@@ -144,7 +144,7 @@ impl Side {
         }
         let knobs = self.knobs.clone();
         let build = move || Activity::Handshakes.count(|| knobs.context(now)).map_err(|why| why.to_string());
-        let built = tokio::task::spawn_blocking(build).await;
+        let built = eyrie_host::spawn_blocking(build).await;
         let context = built.unwrap_or_else(|error| Err(error.to_string()));
         if let Ok(context) = &context {
             *self.authorities.lock() = Some(trust::digest(context.cert_store()));

@@ -1,10 +1,10 @@
 //! A daemon's ClassAd user maps and the user directory, for the functions `userMap` and `userHome`.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use eyrie_classad::{UserTables, install_user_tables};
 use eyrie_config::{BadKnob, Config};
+use eyrie_host::hash::SipHashMap;
 use parking_lot::Mutex;
 
 use crate::UserMap;
@@ -17,9 +17,9 @@ const MAX_USER_NAME: usize = 256;
 pub struct DaemonUserTables {
     daemon: String,
     /// By name, in lower case.
-    maps: HashMap<String, UserMap>,
+    maps: SipHashMap<String, UserMap>,
     /// `None` if `CLASSAD_ENABLE_USER_HOME` is false.
-    homes: Option<Mutex<HashMap<String, Option<String>>>>,
+    homes: Option<Mutex<SipHashMap<String, Option<String>>>>,
 }
 
 impl DaemonUserTables {
@@ -31,7 +31,7 @@ impl DaemonUserTables {
             "STARTD" => Some("STARTER"),
             _ => None,
         };
-        let mut maps = HashMap::new();
+        let mut maps = SipHashMap::default();
         for subsystem in also_plays.into_iter().chain([daemon]) {
             for name in config.list(&format!("{subsystem}_CLASSAD_USER_MAP_NAMES"))? {
                 maps.insert(name.to_ascii_lowercase(), UserMap::read(config, subsystem, &name)?);

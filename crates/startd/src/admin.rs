@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use eyrie_classad::{Ad, Context, Name, Secrets};
-use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_host::now;
 use eyrie_wire::Command as C;
 use tracing::info;
 
@@ -44,7 +45,7 @@ impl Startd {
             reply
         };
         let mut reply =
-            tokio::task::spawn_blocking(write).await.map_err(|why| CommandError::Refused(why.to_string()))?;
+            eyrie_host::spawn_blocking(write).await.map_err(|why| CommandError::Refused(why.to_string()))?;
         stream.send(reply.int(0)).await?;
         Ok(Then::Close)
     }

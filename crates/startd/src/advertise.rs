@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::Ad;
+use eyrie_host::Instant;
 use eyrie_wire::Command;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::Startd;
 

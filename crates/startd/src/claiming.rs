@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, AdBuilder, text_from_os};
-use eyrie_daemon::{CommandError, Request, Then, now};
+use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_host::now;
+use eyrie_job::attr;
 use eyrie_wire::{Address, Command, Outgoing, VERSION, WireError};
 use tokio::sync::{mpsc, watch};
 use tracing::info;
@@ -233,7 +235,7 @@ impl Startd {
 
 /// The slot's attributes that a job wants in its execute event, by `ulog_execute_attrs`.
 fn add_event_attributes(job: &Ad, slot: &Ad, introduction: &mut AdBuilder) {
-    let names = job.string("UserLogExecuteEventAttrs").unwrap_or_default();
+    let names = job.string(attr::USER_LOG_EXECUTE_EVENT_ATTRS).unwrap_or_default();
     let wanted =
         BTreeSet::from_iter(names.split([',', ' ']).filter_map(|name| Some(slot.attribute(name)?.name().as_str())));
     for name in wanted {

@@ -10,8 +10,9 @@ use std::time::Duration;
 pub(crate) use ads::CronAds;
 use eyrie_classad::{Ad, AdBuilder, Expr, split_line, text_from_bytes};
 use eyrie_config::{BadKnob, Config};
+use eyrie_host::Instant;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
 use tracing::warn;
 
 use crate::Startd;

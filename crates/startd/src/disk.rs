@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
-use eyrie_account::{Account, as_root};
+use eyrie_host::{Instant, spawn_blocking};
+use eyrie_os_user::{Account, as_root};
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags, StatVfsMountFlags, Uid};
 use rustix::io::Errno;
 use tokio::sync::{Notify, broadcast};
-use tokio::task::spawn_blocking;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tracing::{info, warn};
 
 use crate::machine::Barred;

@@ -31,9 +31,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use eyrie_account::{Account, Accounts};
-use eyrie_daemon::{CommandError, Control, Daemon, Level, Request, Then, now};
+use eyrie_daemon::{CommandError, Control, Daemon, Level, Request, Then};
 use eyrie_exec::CgroupParent;
+use eyrie_host::now;
+use eyrie_os_user::{Account, Accounts};
 use eyrie_wire::Command;
 use machine::Machine;
 pub use order::Pace;
@@ -180,7 +181,7 @@ impl Startd {
         let farewells = std::mem::take(&mut *self.farewells.lock());
         let _ = tokio::time::timeout(std::time::Duration::from_secs(2), farewells.join_all()).await;
         self.withdraw();
-        let _ = tokio::task::spawn_blocking(process::tree::kill_strays).await;
+        let _ = eyrie_host::spawn_blocking(process::tree::kill_strays).await;
         self.cgroups.iter().for_each(CgroupParent::remove);
     }
 
@@ -210,7 +211,7 @@ impl Startd {
 
     /// Looks at the machine after each change, until `look` gives something or time is up.
     async fn until<T>(&self, patience: std::time::Duration, look: impl Fn(&Machine) -> Option<T>) -> Option<T> {
-        let deadline = tokio::time::Instant::now() + patience;
+        let deadline = eyrie_host::Instant::now() + patience;
         loop {
             let changed = self.changed.notified();
             let seen = look(&self.machine.lock());
@@ -264,5 +265,5 @@ async fn acting_as<T: Send + 'static>(
     work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
 ) -> std::io::Result<T> {
     let account = account.clone();
-    tokio::task::spawn_blocking(move || account.act(work)?).await?
+    eyrie_host::spawn_blocking(move || account.act(work)?).await?
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, path_from_text, split_line};
+use eyrie_job::attr;
 use eyrie_urls::http::CA_VARIABLES;
 use tokio::io::AsyncReadExt;
 
@@ -118,7 +119,7 @@ impl Plugins {
     /// With those that the job has brought to its `folder`.
     pub(crate) fn and_those_of(&self, job: &Ad, folder: &Path) -> Self {
         let mut all = self.clone();
-        let own = job.string("TransferPlugins").unwrap_or_default();
+        let own = job.string(attr::TRANSFER_PLUGINS).unwrap_or_default();
         for (schemes, path) in own.split(';').filter_map(|entry| entry.split_once('=')) {
             let program = folder.join(path_from_text(path.trim()).file_name().unwrap_or_default());
             all.add(schemes, Plugin { program, source: PluginSource::Job, takes_many: true });

@@ -6,10 +6,10 @@ mod settings;
 
 use std::path::{Path, PathBuf};
 
-use eyrie_account::{as_root, can_switch};
 use eyrie_classad::AdBuilder;
 use eyrie_exec::{IsolationMethod, LaunchError, LaunchStep};
 pub(crate) use eyrie_exec::{Launch, Process, View, own_environment, tree};
+use eyrie_os_user::{as_root, can_switch};
 pub(crate) use settings::ProgramSettings;
 use tokio::net::unix::pipe;
 

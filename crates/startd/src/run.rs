@@ -18,15 +18,16 @@ use std::time::Duration;
 
 use ads::describe_exit;
 pub(crate) use ads::first_update;
-use eyrie_account::{Account, can_switch};
 use eyrie_classad::Ad;
 use eyrie_exec::Cgroup;
+use eyrie_host::Instant;
+use eyrie_job::attr;
+use eyrie_os_user::{Account, can_switch};
 use eyrie_transfer::Scratch;
 use eyrie_wire::Stream;
 pub(crate) use shadow::Return;
 use shadow::{Link, Shadow};
 use tokio::sync::{broadcast, mpsc, watch::Sender};
-use tokio::time::Instant;
 use tracing::{debug, info};
 
 use crate::assets::Assets;
@@ -86,7 +87,7 @@ impl Run {
             Ok(site) => {
                 let outcome = site.play().await;
                 let Site { folder, account, cgroup, .. } = site;
-                let _ = tokio::task::spawn_blocking(move || (drop(cgroup), scratch::remove(&folder, &account))).await;
+                let _ = eyrie_host::spawn_blocking(move || (drop(cgroup), scratch::remove(&folder, &account))).await;
                 outcome
             }
             Err(cause) => Err(cause),
@@ -117,10 +118,10 @@ impl Run {
 
     fn transfers_files(&self, job: &Ad) -> bool {
         let own_domain = &self.settings.jobs.filesystem_domain;
-        match job.string("ShouldTransferFiles").map(|it| it.to_uppercase()).as_deref() {
+        match job.string(attr::SHOULD_TRANSFER_FILES).map(|it| it.to_uppercase()).as_deref() {
             Some("NO") => false,
             Some("YES") => true,
-            _ => !job.string("FileSystemDomain").is_some_and(|domain| domain.eq_ignore_ascii_case(own_domain)),
+            _ => !job.string(attr::FILE_SYSTEM_DOMAIN).is_some_and(|domain| domain.eq_ignore_ascii_case(own_domain)),
         }
     }
 
@@ -151,12 +152,12 @@ impl Run {
         let slot_user = jobs.slot_users.of(self.id);
         let is_ours = |domain: &str| domain.eq_ignore_ascii_case(&jobs.uid_domain);
         if jobs.runs_as_owner
-            && job.boolean("RunAsOwner") != Some(false)
+            && job.boolean(attr::RUN_AS_OWNER) != Some(false)
             && job.string("UidDomain").is_some_and(|it| is_ours(&it))
         {
             // A schedd whose OsUser differs puts it in Owner, for a worker that does not say HasOsUser. Older schedds
             // let a job name any OsUser.
-            let owner = job.string("Owner").unwrap_or_default();
+            let owner = job.string(attr::OWNER).unwrap_or_default();
             if self.is_schedd_in_uid_domain().await {
                 match startd.accounts.find(&owner).await {
                     Ok(account) => return Ok(JobUser { account, is_shared: false }),
@@ -208,7 +209,7 @@ impl<'a> Site<'a> {
                 cgroup.inspect_err(|why| tracing::warn!("a job gets no cgroup, and is measured instead: {why}"));
             std::io::Result::Ok((cgroup.unwrap_or_default().map(Arc::new), folder))
         };
-        let made = tokio::task::spawn_blocking(make).await.map_err(Into::into).flatten();
+        let made = eyrie_host::spawn_blocking(make).await.map_err(Into::into).flatten();
         let (cgroup, folder) = match made {
             Ok(made) => made,
             Err(why) => return Err(Box::pin(run.blame_for_no_folder(&why, job, &account)).await),

@@ -1,12 +1,12 @@
 //! The startd's knobs.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr};
 use eyrie_config::{BadKnob, Config};
+use eyrie_host::hash::HashMap;
 
 use crate::assets::STANDARD;
 use crate::keyboard::KeyboardSettings;
@@ -79,7 +79,7 @@ impl Settings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
         let jobs = Jobs::read(config)?;
         let layout = Layout::read(config, host::free_disk(&jobs.execute))?;
-        let mut policies = HashMap::new();
+        let mut policies = HashMap::default();
         let mut terms = Vec::new();
         for (number, plan) in (1..).zip(&layout.slots) {
             let known =

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Binding, Name, Scope};
+use eyrie_job::attr;
 use eyrie_wire::Address;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -232,7 +233,7 @@ impl Slot {
 impl Claim {
     /// For how long it outlasts its schedd's silence.
     pub(crate) fn lease(&self, alives_missed: i64) -> i64 {
-        let own = self.application.job.int("JobLeaseDuration").filter(|lease| *lease > 0);
+        let own = self.application.job.int(attr::JOB_LEASE_DURATION).filter(|lease| *lease > 0);
         own.unwrap_or(self.application.alive_interval.saturating_mul(alives_missed)).clamp(3, 1 << 30)
     }
 }

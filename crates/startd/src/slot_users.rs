@@ -1,10 +1,10 @@
 //! Whom a job runs as, when not as its owner.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use eyrie_account::{Account, Accounts};
 use eyrie_config::{BadKnob, Config};
+use eyrie_host::hash::HashMap;
+use eyrie_os_user::{Account, Accounts};
 
 use crate::slot::SlotId;
 
@@ -24,7 +24,7 @@ pub(crate) struct SlotUsers {
 
 impl SlotUsers {
     pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
-        let mut own = HashMap::new();
+        let mut own = HashMap::default();
         for knob in config.names() {
             let name = knob.to_lowercase();
             if let Some(slot) = name.strip_suffix("_user").filter(|slot| slot.starts_with("slot")) {

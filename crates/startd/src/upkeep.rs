@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use eyrie_daemon::{ClaimId, Control, now};
+use eyrie_daemon::{ClaimId, Control};
+use eyrie_host::{Instant, now, spawn_blocking};
 use eyrie_wire::{Address, Command};
-use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tracing::{debug, info};
 
 use crate::machine::Afterwards;

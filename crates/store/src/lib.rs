@@ -12,10 +12,10 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Secrets};
+use eyrie_host::hash::HashMap;
 pub use groups::{GROUP_BY, Groups, STATES, Sums};
 pub use kind::Kind;
 pub use origin::{Origin, Reach};
@@ -63,7 +63,7 @@ pub enum Full {
 /// Every lock in here is held for a lookup or a few pointer copies, never while an ad is read or freed.
 #[derive(Default)]
 pub struct Store {
-    tables: Mutex<HashMap<Kind, Table, foldhash::fast::RandomState>>,
+    tables: Mutex<HashMap<Kind, Table>>,
     tree: RwLock<origin::Tree>,
 }
 

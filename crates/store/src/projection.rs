@@ -1,15 +1,13 @@
 //! Choosing the attributes that a query asked for.
 
-use std::collections::HashSet;
-
 use eyrie_classad::{Ad, Attribute, Name, Picker, Secrets};
-use foldhash::fast::RandomState;
+use eyrie_host::hash::HashSet;
 
 /// The names in a query's `Projection`. With none, it keeps everything.
 #[derive(Default)]
 pub struct Projection {
     picker: Picker,
-    named: HashSet<Name, RandomState>,
+    named: HashSet<Name>,
 }
 
 impl Projection {

@@ -1,9 +1,9 @@
 //! The ads of one kind.
 
-use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::{Arc, LazyLock};
 
+use eyrie_host::hash::HashMap;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
@@ -16,7 +16,7 @@ pub(crate) struct Table {
     vacant: Vec<u32>,
     by_key: HashTable<Entry>,
     /// For each daemon address, by its hash: the place of its latest ad. Only a hint.
-    by_family: HashMap<u64, u32, RandomState>,
+    by_family: HashMap<u64, u32>,
     /// No ad expires before this.
     soonest_expiry: i64,
 }

@@ -15,6 +15,7 @@ mod unsupported;
 
 use eyrie_classad::{Ad, Value, is_private};
 use eyrie_config::Script;
+use eyrie_job::attr;
 use eyrie_wire::{PLATFORM, VERSION};
 use program::Universe;
 
@@ -33,20 +34,25 @@ const COUNTERS: [&str; 16] = [
     "CommittedTime",
     "CumulativeSlotTime",
     "CumulativeSuspensionTime",
-    "CurrentHosts",
+    attr::CURRENT_HOSTS,
     "ExitStatus",
-    "JobNotification",
-    "JobPrio",
-    "LastSuspensionTime",
+    attr::JOB_NOTIFICATION,
+    attr::JOB_PRIO,
+    attr::LAST_SUSPENSION_TIME,
     "NumCkpts",
-    "NumJobCompletions",
+    attr::NUM_JOB_COMPLETIONS,
     "NumJobStarts",
     "NumRestarts",
     "NumSystemHolds",
     "TotalSuspensions",
 ];
-const CLOCKS: [&str; 5] =
-    ["CumulativeRemoteSysCpu", "CumulativeRemoteUserCpu", "RemoteSysCpu", "RemoteUserCpu", "RemoteWallClockTime"];
+const CLOCKS: [&str; 5] = [
+    "CumulativeRemoteSysCpu",
+    "CumulativeRemoteUserCpu",
+    "RemoteSysCpu",
+    attr::REMOTE_USER_CPU,
+    attr::REMOTE_WALL_CLOCK_TIME,
+];
 
 /// A job as a schedd keeps it.
 #[derive(Clone, Debug)]
@@ -65,24 +71,31 @@ impl Job {
 
     /// The first job of a cluster gives it its ad.
     pub(crate) fn split(whole: &Ad, shared: &mut Option<Ad>, cluster: u32, process: u32) -> Result<Self, &'static str> {
-        let first = || whole.edit().set("ClusterId", i64::from(cluster)).remove("ProcId").remove("JobStatus").build();
+        let first = || {
+            whole
+                .edit()
+                .set(attr::CLUSTER_ID, i64::from(cluster))
+                .remove(attr::PROC_ID)
+                .remove(attr::JOB_STATUS)
+                .build()
+        };
         let cluster = shared.get_or_insert_with(first).clone();
-        if whole.int("JobUniverse") != cluster.int("JobUniverse") {
+        if whole.int(attr::JOB_UNIVERSE) != cluster.int(attr::JOB_UNIVERSE) {
             return Err("the jobs of one description must have one universe; submit these from a file of their own");
         }
         let mut own = Ad::builder();
-        for attribute in whole.iter().filter(|attribute| !attribute.name().is("ClusterId")) {
+        for attribute in whole.iter().filter(|attribute| !attribute.name().is(attr::CLUSTER_ID)) {
             if cluster.get(attribute.name()).is_none_or(|common| common.text() != attribute.text()) {
                 own.copy(attribute.name().as_str(), attribute);
             }
         }
         // Or the job would inherit what only the first one asked for.
         for common in
-            cluster.iter().filter(|common| whole.get(common.name()).is_none() && !common.name().is("ClusterId"))
+            cluster.iter().filter(|common| whole.get(common.name()).is_none() && !common.name().is(attr::CLUSTER_ID))
         {
             own.set(common.name().as_str(), Value::Undefined);
         }
-        Ok(Self { cluster, own: own.set("ProcId", i64::from(process)).build() })
+        Ok(Self { cluster, own: own.set(attr::PROC_ID, i64::from(process)).build() })
     }
 }
 
@@ -119,8 +132,11 @@ pub(crate) fn base(settings: &Settings, now: i64) -> Result<Ad, SubmitError> {
     let mut ad = Ad::builder();
     ad.set("MyType", "Job").set("TargetType", "Machine").set("CondorVersion", VERSION).set("CondorPlatform", PLATFORM);
     // The schedd fills in the owner that it has authenticated.
-    ad.set("Owner", Value::Undefined).set("QDate", now).set("EnteredCurrentStatus", now).set("JobStatus", IDLE);
-    ad.set("MinHosts", 1).set("MaxHosts", 1).set("ExitBySignal", false).set("LeaveJobInQueue", false);
+    ad.set(attr::OWNER, Value::Undefined)
+        .set("QDate", now)
+        .set("EnteredCurrentStatus", now)
+        .set(attr::JOB_STATUS, IDLE);
+    ad.set(attr::MIN_HOSTS, 1).set(attr::MAX_HOSTS, 1).set("ExitBySignal", false).set(attr::LEAVE_JOB_IN_QUEUE, false);
     COUNTERS.iter().for_each(|name| _ = ad.set(name, 0));
     CLOCKS.iter().for_each(|name| _ = ad.set(name, 0.0));
     resources::defaults(&mut ad, settings)?;

@@ -87,7 +87,7 @@ pub(crate) fn integer(text: &str) -> Option<i64> {
 }
 
 pub(crate) fn constant<T>(text: &str, convert: impl FnOnce(Value) -> Option<T>) -> Option<T> {
-    convert(Expr::parse(text).ok()?.eval(&Context::new(eyrie_daemon::now())))
+    convert(Expr::parse(text).ok()?.eval(&Context::new(eyrie_host::now())))
 }
 
 /// What follows `prefix`, in any case.

@@ -2,6 +2,7 @@
 
 use eyrie_classad::Expr;
 use eyrie_config::{BadKnob, Config};
+use eyrie_job::attr;
 use eyrie_support::{DropReason, DroppedSetting, dropped_settings};
 
 /// Knobs that a description can use as macros.
@@ -11,7 +12,7 @@ const MACROS: [&str; 7] = ["ARCH", "OPSYS", "OPSYSANDVER", "OPSYSMAJORVER", "OPS
 const DEFAULTS: [(&str, &str); 4] = [
     ("RequestCpus", "JOB_DEFAULT_REQUESTCPUS"),
     ("RequestMemory", "JOB_DEFAULT_REQUESTMEMORY"),
-    ("RequestDisk", "JOB_DEFAULT_REQUESTDISK"),
+    (attr::REQUEST_DISK, "JOB_DEFAULT_REQUESTDISK"),
     ("RequestGPUs", "JOB_DEFAULT_REQUESTGPUS"),
 ];
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use eyrie_classad::Ad;
 use eyrie_config::{Origin, Script, Source};
+use eyrie_job::attr;
 
 use crate::draft::Draft;
 use crate::job::{self, Names};
@@ -161,7 +162,7 @@ impl<'a> Submission<'a> {
         }
         let numbers = [cluster, cluster, self.made, self.made, run.row as u32, run.row as u32, run.step];
         for (name, number) in
-            ["Cluster", "ClusterId", "Process", "ProcId", "Row", "ItemIndex", "Step"].iter().zip(numbers)
+            ["Cluster", attr::CLUSTER_ID, "Process", attr::PROC_ID, "Row", "ItemIndex", "Step"].iter().zip(numbers)
         {
             self.script.set_default(name, number.to_string());
         }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use eyrie_classad::Ad;
 use eyrie_daemon::{Client, DialError};
+use eyrie_job::attr;
 use eyrie_wire::{Address, Command, Message, Outgoing, Stream, WireError};
 
 use crate::Job;
@@ -86,12 +87,12 @@ impl<'a> Transaction<'a> {
         call.int(NEW_PROC).int(self.cluster.into());
         self.calls.push(call);
         if self.added == 0 {
-            self.set(CLUSTER_AD, "ClusterId", &self.cluster.to_string());
+            self.set(CLUSTER_AD, attr::CLUSTER_ID, &self.cluster.to_string());
             self.set_all(CLUSTER_AD, &job.cluster);
         }
-        let status = job.own.int("JobStatus").or_else(|| job.cluster.int("JobStatus")).unwrap_or(IDLE);
-        self.set(process, "ProcId", &process.to_string());
-        self.set(process, "JobStatus", &status.to_string());
+        let status = job.own.int(attr::JOB_STATUS).or_else(|| job.cluster.int(attr::JOB_STATUS)).unwrap_or(IDLE);
+        self.set(process, attr::PROC_ID, &process.to_string());
+        self.set(process, attr::JOB_STATUS, &status.to_string());
         self.set_all(process, &job.own);
         self.added += 1;
         if self.added - self.confirmed == BATCH_JOBS || self.bytes > BATCH_BYTES { self.flush().await } else { Ok(()) }
@@ -118,7 +119,7 @@ impl<'a> Transaction<'a> {
 
     fn set_all(&mut self, process: i64, ad: &Ad) {
         for attribute in ad.iter() {
-            if !["ClusterId", "ProcId", "JobStatus"].iter().any(|name| attribute.name().is(name)) {
+            if ![attr::CLUSTER_ID, attr::PROC_ID, attr::JOB_STATUS].iter().any(|name| attribute.name().is(name)) {
                 self.set(process, attribute.name().as_str(), attribute.text());
             }
         }

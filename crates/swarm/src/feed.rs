@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use eyrie_daemon::now;
+use eyrie_host::now;
 use eyrie_security::Security;
 use eyrie_wire::{Address, Command, Stream};
 use tokio::task::JoinSet;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_daemon::now;
+use eyrie_host::now;
 use eyrie_security::Security;
 use eyrie_wire::ccb::{Contact, Note};
 use eyrie_wire::{Address, Command, Stream, WireError};

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use eyrie_classad::{Ad, Context, Expr, Name, Picker, Secrets};
 use eyrie_config::Config;
-use eyrie_daemon::{CommandError, Daemon, Level, Network, Port, Request, Then, now};
+use eyrie_daemon::{CommandError, Daemon, Level, Network, Port, Request, Then};
+use eyrie_host::now;
 use eyrie_wire::{Address, Command, Message, Stream, VERSION, WireError};
 use parking_lot::Mutex;
 

@@ -103,7 +103,7 @@ impl Swarm {
         plan.collectors.first().ok_or(eyrie_daemon::DialError::NoCollector)?;
         plan.collectors.iter().try_for_each(|collector| loopback(collector).map(drop))?;
         let shared = Arc::new(Shared {
-            security: Security::new(security, eyrie_daemon::now),
+            security: Security::new(security, eyrie_host::now),
             port: ClosedPort::reserve()?,
             joining: Semaphore::new(MOST_JOINING),
             orders: watch::Sender::default(),

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
 
-use eyrie_daemon::now;
+use eyrie_host::now;
 use eyrie_security::Security;
 use eyrie_wire::{Address, Stream, Transport};
 use parking_lot::Mutex;

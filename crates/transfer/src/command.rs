@@ -4,10 +4,11 @@
 //! that the command names, each at its own absolute path, and the command runs in the copy of its `Iwd`. The job's ad
 //! lists that folder as its one output, so any worker sends it back.
 
-use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use eyrie_classad::path_from_text;
+use eyrie_host::hash::{SipHashMap, SipHashSet};
+use eyrie_job::attr;
 use parking_lot::Mutex;
 
 use crate::job::Job;
@@ -61,14 +62,14 @@ impl NamedPaths {
         let listed =
             |attribute| Vec::from_iter(job.list(attribute).iter().flatten().map(|it| name::percent_decoded(it)));
         let mut inputs = listed(MORE_INPUTS);
-        let entries = job.list("TransferInput").unwrap_or_default();
+        let entries = job.list(attr::TRANSFER_INPUT).unwrap_or_default();
         let relative = entries.iter().filter(|entry| keeps_its_path(entry));
         inputs.extend(relative.map(|entry| folder.join(path_from_text(entry)).components().collect()));
         Self { inputs, outputs: listed(NAMED_OUTPUTS) }
     }
 
     /// All of them, and the folder: what the job may write, with all that is in it.
-    pub(crate) fn into_areas(self, folder: &Path) -> HashSet<PathBuf> {
+    pub(crate) fn into_areas(self, folder: &Path) -> SipHashSet<PathBuf> {
         self.inputs.into_iter().chain(self.outputs).chain([folder.to_owned()]).collect()
     }
 }
@@ -82,7 +83,7 @@ pub(crate) fn keeps_its_path(entry: &str) -> bool {
 ///
 /// A schedd that restarts forgets them, and then replaces none.
 #[derive(Default)]
-pub(crate) struct SentFiles(Mutex<HashMap<PathBuf, SentFile>>);
+pub(crate) struct SentFiles(Mutex<SipHashMap<PathBuf, SentFile>>);
 
 #[derive(Clone)]
 pub(crate) struct SentFile {

@@ -14,7 +14,7 @@ const MAX_CHAIN: usize = 64;
 
 /// The proxy's file: its certificate, its key, and the certificates that vouch for it.
 pub(crate) async fn accept(line: &mut Line<'_>) -> Result<Vec<u8>, WireError> {
-    let (key, request) = tokio::task::spawn_blocking(request).await.map_err(std::io::Error::other)??;
+    let (key, request) = eyrie_host::spawn_blocking(request).await.map_err(std::io::Error::other)??;
     line.put(|message| message.blob(&request))?;
     let mut answer = line.message().await?;
     let chain =

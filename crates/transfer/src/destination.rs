@@ -1,10 +1,11 @@
 //! Which names a peer may send, and where each goes. Nothing here changes a file.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use eyrie_classad::path_from_text;
+use eyrie_host::hash::{SipHashMap, SipHashSet};
+use eyrie_job::attr;
 use rustix::io::Errno;
 
 use crate::command::{self, NamedPaths};
@@ -36,17 +37,17 @@ pub(crate) struct Destination {
     /// A job that does not list its outputs gets the files at the top of its sandbox, and no folders.
     any_top_file: bool,
     /// These, and whatever is in them. An empty one allows everything.
-    listed: HashSet<PathBuf>,
+    listed: SipHashSet<PathBuf>,
     /// Those, and the folders above them.
-    named: HashSet<PathBuf>,
+    named: SipHashSet<PathBuf>,
     /// These, if they are files.
     files: Vec<PathBuf>,
     /// The inputs that come back to where they were read.
-    inputs: HashSet<PathBuf>,
+    inputs: SipHashSet<PathBuf>,
     /// For a command, `listed` and `named` have absolute paths.
     is_command: bool,
     /// Whether each of the [`GUARDED_FOLDERS`] that has come up was there before this transfer.
-    guarded_folders: RefCell<HashMap<PathBuf, bool>>,
+    guarded_folders: RefCell<SipHashMap<PathBuf, bool>>,
     remaps: Remaps,
     remaps_make_folders: bool,
     spare_folder: PathBuf,
@@ -81,10 +82,10 @@ impl Destination {
             purpose,
             root: spool::staging(&job.spool),
             any_top_file: false,
-            listed: HashSet::new(),
-            named: HashSet::new(),
+            listed: SipHashSet::default(),
+            named: SipHashSet::default(),
             files: Vec::new(),
-            inputs: HashSet::new(),
+            inputs: SipHashSet::default(),
             is_command: false,
             guarded_folders: RefCell::default(),
             remaps: Remaps::default(),
@@ -95,10 +96,10 @@ impl Destination {
             is_in_spool: purpose.is_staged() || job.folder().as_ref() == Some(&job.spool),
         };
         match purpose {
-            Purpose::SpooledInputs => destination.listed = [PathBuf::new()].into(),
+            Purpose::SpooledInputs => destination.listed = SipHashSet::from_iter([PathBuf::new()]),
             Purpose::Inputs => {
                 destination.root = job.folder().unwrap_or_default();
-                destination.listed = [PathBuf::new()].into();
+                destination.listed = SipHashSet::from_iter([PathBuf::new()]);
             }
             Purpose::IntermediateOutputs => destination.allow_outputs(job),
             Purpose::FinalOutputs | Purpose::Streams => {
@@ -215,19 +216,19 @@ impl Destination {
     }
 
     fn allow_outputs(&mut self, job: &Job) {
-        let outputs = job.list("TransferOutput");
+        let outputs = job.list(attr::TRANSFER_OUTPUT);
         self.any_top_file = outputs.is_none();
         let mut entries = outputs.unwrap_or_default();
         entries.extend(job.list("FailureFiles").unwrap_or_default());
         if self.purpose == Purpose::IntermediateOutputs {
             // Stock splits this list at spaces too.
-            let checkpoint = job.list("TransferCheckpoint").unwrap_or_default();
+            let checkpoint = job.list(attr::TRANSFER_CHECKPOINT).unwrap_or_default();
             entries.extend(checkpoint.iter().flat_map(|entry| entry.split_whitespace()).map(String::from));
         }
         let (cluster, process) = job.id();
-        match job.file("ManifestDir") {
+        match job.file(attr::MANIFEST_DIR) {
             Some(folder) => entries.push(folder.into()),
-            None if job.ad.boolean("ManifestDesired") == Some(true) => {
+            None if job.ad.boolean(attr::MANIFEST_DESIRED) == Some(true) => {
                 entries.push(format!("{cluster}_{process}_manifest"))
             }
             None => {}
@@ -235,7 +236,7 @@ impl Destination {
         self.listed = entries.iter().filter_map(|entry| name::on_arrival(entry, job.preserves_paths()).ok()).collect();
 
         self.files.push(format!("core.{cluster}.{process}").into());
-        self.files.extend(job.file("JobStarterLog").map(|_| STARTER_LOG.into()));
+        self.files.extend(job.file(attr::JOB_STARTER_LOG).map(|_| STARTER_LOG.into()));
         for (renamed, attribute) in STREAMS {
             self.files.push(renamed.into());
             // A starter does the renaming only if the ad says whether to stream.
@@ -253,15 +254,15 @@ impl Destination {
             // Its remap is for a schedd that cannot tell which files may be replaced.
             self.listed.extend(NamedPaths::of(job, &self.root).into_areas(&self.root));
         } else {
-            self.root.extend(job.file("OutputDirectory").as_deref().map(path_from_text));
+            self.root.extend(job.file(attr::OUTPUT_DIRECTORY).as_deref().map(path_from_text));
             self.remaps = job.remaps();
-            let inputs = job.list("TransferInput").unwrap_or_default();
+            let inputs = job.list(attr::TRANSFER_INPUT).unwrap_or_default();
             self.inputs = inputs.iter().filter_map(|entry| name::confined(&path_from_text(entry)).ok()).collect();
         }
         for (name, attribute) in STREAMS {
             self.remaps.add(name, job.file(attribute).as_deref().unwrap_or(NULL_FILE));
         }
-        if let Some(path) = job.file("JobStarterLog") {
+        if let Some(path) = job.file(attr::JOB_STARTER_LOG) {
             self.remaps.add(STARTER_LOG, &path);
         }
         Ok(())

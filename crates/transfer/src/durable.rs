@@ -3,13 +3,13 @@
 //! Nothing is synced while files arrive. A transfer syncs once, at its end and on its owner's threads, so the file system
 //! commits the outputs of all the jobs that end together in one step.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use eyrie_host::hash::SipHashMap;
 use rustix::fs::{Mode, OFlags, fsync, openat, syncfs};
 use rustix::io::Errno;
 
@@ -22,9 +22,9 @@ const FEW: usize = 32;
 /// What must still be synced, each with its path for a message.
 #[derive(Default)]
 pub(crate) struct Unsynced {
-    each: HashMap<FileId, (File, PathBuf)>,
+    each: SipHashMap<FileId, (File, PathBuf)>,
     /// By device, any file of each disk that is to be synced whole.
-    disks: HashMap<u64, (File, PathBuf)>,
+    disks: SipHashMap<u64, (File, PathBuf)>,
 }
 
 impl Unsynced {

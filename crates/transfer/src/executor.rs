@@ -3,9 +3,9 @@
 //! A call on a hung disk never returns, and keeps its thread. So that work has threads apart from the daemon's own, and
 //! each owner may occupy only a few of them. A hung disk then delays the owners who use it, and nobody else.
 
-use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Weak};
 
+use eyrie_host::hash::SipHashMap;
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::Semaphore;
@@ -23,7 +23,7 @@ static THREADS: LazyLock<Runtime> = LazyLock::new(|| {
 });
 
 /// One value for each owner, which is forgotten when nothing uses it.
-type ByOwner<T> = LazyLock<Mutex<HashMap<String, Weak<T>>>>;
+type ByOwner<T> = LazyLock<Mutex<SipHashMap<String, Weak<T>>>>;
 
 /// The threads that each owner may still take.
 static ALLOWANCES: ByOwner<Semaphore> = LazyLock::new(Mutex::default);

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use eyrie_classad::Ad;
+use eyrie_host::Instant;
 use eyrie_wire::WireError;
-use tokio::time::Instant;
 
 use crate::limits::{DISK_TIMEOUT, LONG_PATIENCE};
 use crate::line::Line;

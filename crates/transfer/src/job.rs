@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, path_from_text};
+use eyrie_job::attr;
 use eyrie_wire::{Cipher, Stream};
 use rustix::io::Errno;
 
@@ -31,11 +32,11 @@ impl Job {
 
     /// Its cluster and process.
     pub(crate) fn id(&self) -> (i64, i64) {
-        (self.ad.int("ClusterId").unwrap_or(0), self.ad.int("ProcId").unwrap_or(0))
+        (self.ad.int(attr::CLUSTER_ID).unwrap_or(0), self.ad.int(attr::PROC_ID).unwrap_or(0))
     }
 
     pub(crate) fn owner(&self) -> Cow<'_, str> {
-        self.ad.string("Owner").unwrap_or_default()
+        self.ad.string(attr::OWNER).unwrap_or_default()
     }
 
     /// Whether it is a job of `eyrie submit -- COMMAND`.
@@ -56,16 +57,16 @@ impl Job {
 
     /// An `Iwd` that is not absolute would mean this process's own folder.
     pub(crate) fn folder(&self) -> Option<PathBuf> {
-        self.ad.string("Iwd").map(|folder| path_from_text(&folder)).filter(|folder| folder.is_absolute())
+        self.ad.string(attr::IWD).map(|folder| path_from_text(&folder)).filter(|folder| folder.is_absolute())
     }
 
     pub(crate) fn preserves_paths(&self) -> bool {
-        self.ad.boolean("PreserveRelativePaths") == Some(true)
+        self.ad.boolean(attr::PRESERVE_RELATIVE_PATHS) == Some(true)
     }
 
     pub(crate) fn event_logs(&self) -> Vec<PathBuf> {
         let folder = self.folder().unwrap_or_default();
-        ["UserLog", "DAGManNodesLog"]
+        [attr::USER_LOG, attr::DAGMAN_NODES_LOG]
             .iter()
             .filter_map(|log| Some(folder.join(path_from_text(&self.file(log)?))))
             .collect()
@@ -76,15 +77,17 @@ impl Job {
     }
 
     pub(crate) fn executable(&self) -> Option<Cow<'_, str>> {
-        self.file("Cmd").filter(|_| self.ad.boolean("TransferExecutable") != Some(false))
+        self.file(attr::CMD).filter(|_| self.ad.boolean(attr::TRANSFER_EXECUTABLE) != Some(false))
     }
 
     /// All but the executable. Of two with one name, the later wins.
     pub(crate) fn inputs(&self) -> Vec<String> {
-        let mut inputs: Vec<String> = self.file("x509userproxy").map(String::from).into_iter().collect();
-        let plugins = self.ad.string("TransferPlugins").unwrap_or_default();
+        let mut inputs: Vec<String> = self.file(attr::X509_USER_PROXY).map(String::from).into_iter().collect();
+        let plugins = self.ad.string(attr::TRANSFER_PLUGINS).unwrap_or_default();
         inputs.extend(plugins.split(';').filter_map(|plugin| Some(plugin.split_once('=')?.1.trim().into())));
-        inputs.extend(["TransferInput", "PublicInputFiles"].iter().filter_map(|list| self.list(list)).flatten());
+        inputs.extend(
+            [attr::TRANSFER_INPUT, attr::PUBLIC_INPUT_FILES].iter().filter_map(|list| self.list(list)).flatten(),
+        );
         inputs.extend(["In", "OrigCmd"].iter().filter_map(|file| self.file(file)).map(String::from));
         // `condor_submit` moves the URLs that have a queue of their own into attributes that this one lists.
         let queues = self.ad.attribute("TransferQueueInputList").and_then(|list| list.expr()?.as_list());
@@ -103,11 +106,11 @@ impl Job {
     }
 
     pub(crate) fn remaps(&self) -> Remaps {
-        Remaps::parse(&self.ad.string("TransferOutputRemaps").unwrap_or_default())
+        Remaps::parse(&self.ad.string(attr::TRANSFER_OUTPUT_REMAPS).unwrap_or_default())
     }
 
     pub(crate) fn stores_outputs_at_urls(&self) -> bool {
-        self.file("OutputDestination").is_some_and(|destination| is_url(&destination))
-            || self.ad.string("TransferOutputRemaps").is_some_and(|remaps| remaps.contains("://"))
+        self.file(attr::OUTPUT_DESTINATION).is_some_and(|destination| is_url(&destination))
+            || self.ad.string(attr::TRANSFER_OUTPUT_REMAPS).is_some_and(|remaps| remaps.contains("://"))
     }
 }

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use eyrie_host::Instant;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep_until;
 
 /// A transfer is timed from here on. Before, it mostly waits for round trips or fills buffers.
 const WARM_UP: u64 = 1 << 20;

@@ -3,7 +3,6 @@
 //! A link stands for what it leads to, whether that is a file or a folder. One that leads nowhere, or to a folder above
 //! itself, is left out, as are pipes and sockets.
 
-use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, Metadata};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -14,6 +13,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use eyrie_classad::path_from_text;
+use eyrie_host::hash::SipHashMap;
+use eyrie_job::attr;
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
 
@@ -57,7 +58,7 @@ pub struct Borrowed {
 /// Each name once, and a folder before what is in it.
 pub(crate) struct Listing {
     pub(crate) side: Side,
-    pub(crate) items: HashMap<PathBuf, Item>,
+    pub(crate) items: SipHashMap<PathBuf, Item>,
     weight: usize,
     /// To be reported once the rest is sent.
     pub(crate) fault: Option<Fault>,
@@ -84,7 +85,7 @@ impl Listing {
     pub(crate) fn new(side: Side) -> Self {
         Self {
             side,
-            items: HashMap::new(),
+            items: SipHashMap::default(),
             weight: 0,
             fault: None,
             sent: None,
@@ -156,7 +157,7 @@ impl Listing {
             }
         }
         let mut others = Self::new(Side::AccessPoint(AllowedFolders::of(job)));
-        let listed = job.list("TransferInput").unwrap_or_default();
+        let listed = job.list(attr::TRANSFER_INPUT).unwrap_or_default();
         let is_sent = |entry: &str| command::keeps_its_path(entry) || job.file(PROGRAM).as_deref() == Some(entry);
         for entry in listed.iter().filter(|entry| !is_sent(entry)) {
             others.add_entry(folder, entry, false)?;
@@ -165,7 +166,7 @@ impl Listing {
             self.insert(working_folder.join(name), item)?;
         }
         // A worker looks for the standard input, the proxy and the plugins at the top.
-        let rest = Job::new(job.ad.edit().remove("TransferInput").build(), PathBuf::new());
+        let rest = Job::new(job.ad.edit().remove(attr::TRANSFER_INPUT).build(), PathBuf::new());
         rest.inputs().iter().try_for_each(|entry| self.add_entry(folder, entry, false))
     }
 

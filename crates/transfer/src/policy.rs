@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use eyrie_classad::path_from_text;
+use eyrie_job::attr;
 
 use crate::job::Job;
 use crate::open::real_path;
@@ -34,7 +35,7 @@ pub(crate) struct AllowedFolders(Vec<Vec<u8>>);
 impl AllowedFolders {
     /// It blocks, since the list may name a folder through a link.
     pub(crate) fn of(job: &Job) -> Self {
-        let own = job.list("LimitDirectoryAccess").unwrap_or_default();
+        let own = job.list(attr::LIMIT_DIRECTORY_ACCESS).unwrap_or_default();
         let listed = if job.policy.allowed_folders.is_empty() { &own[..] } else { &job.policy.allowed_folders[..] };
         if listed.is_empty() {
             return Self::default();

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use eyrie_classad::Ad;
+use eyrie_job::attr;
 use eyrie_wire::{Stream, WireError};
 use rustix::io::Errno;
 
@@ -185,7 +186,7 @@ impl<S: Sink> Receiver<'_, '_, S> {
             Some(REUSE) => self.line.put(|message| message.ad(&answer.set("Result", 1).build()))?,
             Some(SIGN_URLS) => {
                 let reason = "Eyrie does not sign s3:// or gs:// URLs; give the job an https:// URL that is signed";
-                answer.set("HoldReason", reason).set("HoldReasonCode", RECEIVING).set("HoldReasonSubCode", 0);
+                answer.set("HoldReason", reason).set(attr::HOLD_REASON_CODE, RECEIVING).set("HoldReasonSubCode", 0);
                 self.line.put(|message| message.ad(&answer.build()))?;
             }
             _ => {}

@@ -1,16 +1,16 @@
 //! `TransferOutputRemaps`: `name = path; name = path`, where a backslash escapes the separator that is next due.
 
-use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::Path;
 
 use eyrie_classad::{path_from_text, text_from_os};
+use eyrie_host::hash::SipHashMap;
 
 use crate::limits::MAX_REMAPS;
 use crate::name::is_url;
 
 #[derive(Default)]
-pub(crate) struct Remaps(HashMap<OsString, String>);
+pub(crate) struct Remaps(SipHashMap<OsString, String>);
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Circular;

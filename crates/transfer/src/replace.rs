@@ -3,7 +3,6 @@
 //! Each is written beside its place, under a name that begins with [`PART_PREFIX`]. If the transfer ends in order they are
 //! all renamed, and if it breaks they are all removed, so that the job's next run starts from the files that this one did.
 
-use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::{File, Metadata};
 use std::io::{self, BufRead, BufReader, Seek};
@@ -11,6 +10,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
+use eyrie_host::hash::SipHashMap;
 use rustix::fs::{
     Access, AtFlags, CWD, Mode, OFlags, RenameFlags, accessat, fchmod, fgetxattr, renameat, renameat_with, unlinkat,
 };
@@ -40,7 +40,7 @@ pub(crate) struct Parts {
     prefix: String,
     waiting: Vec<Part>,
     /// How many each folder has. They are numbered from 0, by which those that a crash left are found without a search.
-    counts: HashMap<FileId, u32>,
+    counts: SipHashMap<FileId, u32>,
     elsewhere: usize,
     /// The bytes of all their paths.
     weight: usize,
@@ -70,7 +70,7 @@ impl Parts {
             job: job.clone(),
             prefix: prefix(job),
             waiting: Vec::new(),
-            counts: HashMap::new(),
+            counts: SipHashMap::default(),
             elsewhere: 0,
             weight: 0,
             replaces_data: false,

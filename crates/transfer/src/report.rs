@@ -1,6 +1,7 @@
 //! The two ads that end a transfer: the sender's report, then the receiver's.
 
 use eyrie_classad::Ad;
+use eyrie_job::attr;
 use eyrie_wire::WireError;
 
 use crate::limits::{MAX_NOTES, MAX_REASON};
@@ -21,7 +22,7 @@ pub(crate) fn put(line: &mut Line<'_>, fault: Option<&Fault>, remarks: &Ad) -> R
         None => ad.set("Result", 0),
         Some(fault) => ad
             .set("Result", if fault.try_again { 1 } else { -1 })
-            .set("HoldReasonCode", fault.code)
+            .set(attr::HOLD_REASON_CODE, fault.code)
             .set("HoldReasonSubCode", fault.subcode)
             .set("HoldReason", format!("{DETAILS}{}", one_line(&fault.detail))),
     };
@@ -43,7 +44,11 @@ pub(crate) async fn get(line: &mut Line<'_>, moved: &mut Moved) -> Result<Option
 pub(crate) fn peer_fault(ad: &Ad, try_again: bool) -> Fault {
     let number = |name| ad.int(name).filter(|&number| i32::try_from(number).is_ok()).unwrap_or(0);
     let detail = details(ad.string("HoldReason").as_deref());
-    Fault { try_again, at_peer: true, ..Fault::new(number("HoldReasonCode"), number("HoldReasonSubCode"), detail) }
+    Fault {
+        try_again,
+        at_peer: true,
+        ..Fault::new(number(attr::HOLD_REASON_CODE), number("HoldReasonSubCode"), detail)
+    }
 }
 
 pub(crate) fn details(reason: Option<&str>) -> String {

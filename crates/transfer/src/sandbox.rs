@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder, path_from_text, text_from_os};
+use eyrie_job::attr;
 use eyrie_wire::{Stream, Version};
 use rustix::fs::{CWD, Mode, OFlags};
 
@@ -71,7 +72,7 @@ impl Sandbox {
     /// The queue's ad cannot ask for that, since any other schedd would start the next run from what this one left.
     pub fn ask_for_streams(&self, ad: &mut AdBuilder) {
         if self.job.is_command() {
-            ad.set("WhenToTransferOutput", "ON_EXIT_OR_EVICT").remove("TransferOutputRemaps");
+            ad.set(attr::WHEN_TO_TRANSFER_OUTPUT, "ON_EXIT_OR_EVICT").remove(attr::TRANSFER_OUTPUT_REMAPS);
         }
     }
 
@@ -79,16 +80,16 @@ impl Sandbox {
     pub async fn send_inputs(&self, stream: &mut Stream, terms: Terms<'_>) -> Result<Moved, Failure> {
         let is_old = terms.peer_version != Version::default() && terms.peer_version < KEEPS_EXECUTABLE_NAME;
         // A job whose outputs could not come back should not run.
-        let allowed = self.job.check_encryption(stream, &["EncryptInputFiles", "EncryptOutputFiles"]);
+        let allowed = self.job.check_encryption(stream, &[attr::ENCRYPT_INPUT_FILES, attr::ENCRYPT_OUTPUT_FILES]);
         let job = self.job.clone();
         let list = move || allowed.and_then(|()| Listing::of_inputs(&job, is_old.then_some("condor_exec.exe")));
-        let files = Files::list(&self.owner, self.job.max_bytes("MaxTransferInputMB"), list).await;
+        let files = Files::list(&self.owner, self.job.max_bytes(attr::MAX_TRANSFER_INPUT_MB), list).await;
         self.send(stream, terms, files, INPUT, WORKER).await
     }
 
     /// Answers command 61001 from a starter. Intermediate outputs go to the spool folder, all of them or none.
     pub async fn receive_outputs(&self, stream: &mut Stream, terms: Terms<'_>) -> Result<Moved, Failure> {
-        let max_bytes = self.job.max_bytes("MaxTransferOutputMB");
+        let max_bytes = self.job.max_bytes(attr::MAX_TRANSFER_OUTPUT_MB);
         let expected = Expected { max_bytes, proxy: false, plugins: self.job.stores_outputs_at_urls() };
         let moved = self.receive(stream, terms, expected, Purpose::FinalOutputs, OUTPUT, WORKER).await?;
         if self.job.is_command() && !moved.notes.is_empty() {
@@ -102,7 +103,7 @@ impl Sandbox {
 
     /// Takes this job's inputs from `condor_submit -spool`, all of them or none.
     pub async fn receive_spooled(&self, stream: &mut Stream, terms: Terms<'_>) -> Result<Moved, Failure> {
-        let max_bytes = self.job.max_bytes("MaxTransferInputMB");
+        let max_bytes = self.job.max_bytes(attr::MAX_TRANSFER_INPUT_MB);
         let expected = Expected { max_bytes, proxy: true, ..Expected::default() };
         let received = self.receive(stream, terms, expected, Purpose::SpooledInputs, INPUT, TOOL).await;
         received.map_err(|failure| match failure.code {
@@ -145,7 +146,7 @@ impl Sandbox {
 
     /// For the last job of a command's cluster: removes the script that started it, and the copy of its standard input.
     pub async fn remove_script(&self) {
-        let script = path_from_text(&self.job.file("Cmd").unwrap_or_default());
+        let script = path_from_text(&self.job.file(attr::CMD).unwrap_or_default());
         let is_ours = script.file_name().is_some_and(|name| name.as_bytes().starts_with(SCRIPT_PREFIX.as_bytes()));
         if is_ours && script.is_absolute() {
             let mut stdin = script.clone().into_os_string();
@@ -204,7 +205,7 @@ impl Sandbox {
 
 /// Where a shell would have complained.
 fn append_to_errors(job: &Job, notes: &[String]) -> io::Result<()> {
-    let Some((folder, errors)) = job.folder().zip(job.file("Err")) else { return Ok(()) };
+    let Some((folder, errors)) = job.folder().zip(job.file(attr::ERR)) else { return Ok(()) };
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::NONBLOCK | OFlags::NOCTTY;
     let mut file = File::from(open_as_user(CWD, folder.join(path_from_text(&errors)), flags, Mode::empty())?);
     AllowedFolders::of(job).check(&file, None)?;

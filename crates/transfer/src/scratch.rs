@@ -1,11 +1,13 @@
 //! The worker's side of a job's transfers. What comes from a URL or goes to one is left to the caller.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Value, path_from_text, text_from_os};
+use eyrie_host::hash::SipHashMap;
+use eyrie_job::attr;
 use eyrie_wire::Stream;
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -50,7 +52,7 @@ pub struct Url {
 
 /// What was at the top of the folder when the job began; for a command, all that was in its work folder.
 #[derive(Default)]
-pub struct Catalog(HashMap<PathBuf, Stamp>);
+pub struct Catalog(SipHashMap<PathBuf, Stamp>);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Occasion {
@@ -95,7 +97,7 @@ impl Outputs {
 impl Scratch {
     /// `folder` must have no link in its path.
     pub fn new(job: &Ad, folder: &Path, rights: Arc<dyn Rights>) -> Self {
-        let job = Job::new(job.edit().set("Iwd", &*text_from_os(folder)).build(), PathBuf::new());
+        let job = Job::new(job.edit().set(attr::IWD, &*text_from_os(folder)).build(), PathBuf::new());
         // Many jobs of one owner may run here, on a disk that is the worker's own. So each job has its own threads.
         let owner = Owner { name: folder.to_string_lossy().into(), rights };
         Self { job, folder: folder.into(), owner, url_stats: Arc::default() }
@@ -103,7 +105,8 @@ impl Scratch {
 
     /// Whether it is a job of `eyrie submit -- COMMAND`, and its schedd knows that.
     pub fn is_command(&self) -> bool {
-        self.job.is_command() && self.job.ad.string("WhenToTransferOutput").as_deref() == Some("ON_EXIT_OR_EVICT")
+        self.job.is_command()
+            && self.job.ad.string(attr::WHEN_TO_TRANSFER_OUTPUT).as_deref() == Some("ON_EXIT_OR_EVICT")
     }
 
     /// The names of the files for the job's standard output and error; `None` for one that is thrown away.
@@ -112,13 +115,13 @@ impl Scratch {
             let is_renamed = self.job.ad.boolean(&format!("Stream{attribute}")).is_some();
             self.job.file(attribute).map(|path| if is_renamed { renamed } else { name::base(&path) }.to_owned())
         });
-        if self.job.file("Out") == self.job.file("Err") { [out.clone(), out] } else { [out, err] }
+        if self.job.file(attr::OUT) == self.job.file(attr::ERR) { [out.clone(), out] } else { [out, err] }
     }
 
     /// Follows command 61000 and the transfer key. Gives what is still to be fetched.
     pub async fn receive_inputs(&self, stream: &mut Stream) -> Result<Vec<Url>, Failure> {
         let store = Store::new(&self.job, &self.owner, Purpose::Inputs);
-        let remaps = Remaps::parse(&self.job.ad.string("TransferInputRemaps").unwrap_or_default());
+        let remaps = Remaps::parse(&self.job.ad.string(attr::TRANSFER_INPUT_REMAPS).unwrap_or_default());
         let mut inbox = Inbox { store, folder: &self.folder, remaps, urls: Ok(Vec::new()), weight: 0 };
         let expected = Expected { proxy: true, ..Expected::default() };
         let mut moved = Moved::default();
@@ -154,10 +157,13 @@ impl Scratch {
             let stamp = |(name, item)| if let Item::File { stamp, .. } = item { Some((name, stamp)) } else { None };
             return Catalog(listing.items.into_iter().filter_map(stamp).collect());
         }
-        let mut files = HashMap::from_iter(self.top_entries().map(|(name, own)| (name, Stamp::of(&own))));
+        let mut files = SipHashMap::from_iter(self.top_entries().map(|(name, own)| (name, Stamp::of(&own))));
         // What an earlier run saved is output still. HTCondor 25's shadow names it only in `SpooledOutputFiles`.
-        let saves_at_eviction =
-            self.job.ad.string("WhenToTransferOutput").is_some_and(|it| it.eq_ignore_ascii_case("ON_EXIT_OR_EVICT"));
+        let saves_at_eviction = self
+            .job
+            .ad
+            .string(attr::WHEN_TO_TRANSFER_OUTPUT)
+            .is_some_and(|it| it.eq_ignore_ascii_case("ON_EXIT_OR_EVICT"));
         let spooled = || self.job.list("SpooledOutputFiles").filter(|_| saves_at_eviction);
         for name in self.job.list("TransferIntermediate").or_else(spooled).unwrap_or_default() {
             files.remove(&path_from_text(&name));
@@ -188,7 +194,7 @@ impl Scratch {
     pub async fn send_outputs(&self, stream: &mut Stream, outputs: Outputs) -> Result<Moved, Failure> {
         let Outputs { listing, is_final, .. } = outputs;
         let mut moved = Moved::default();
-        let allowed = self.job.check_encryption(stream, &["EncryptOutputFiles"]);
+        let allowed = self.job.check_encryption(stream, &[attr::ENCRYPT_OUTPUT_FILES]);
         let mut files = Files::list(&self.owner, None, move || allowed.map(|()| listing)).await;
         files.remarks = self.remarks(&files.notes);
         match sender::send(stream, Gate::open(), is_final, &mut files, &mut moved).await {
@@ -222,7 +228,7 @@ impl Scratch {
         let listed = match occasion {
             Occasion::Failure => job.list("FailureFiles").or(Some(Vec::new())),
             Occasion::Streams => Some(Vec::new()),
-            Occasion::Exit | Occasion::Eviction | Occasion::FinalEviction => job.list("TransferOutput"),
+            Occasion::Exit | Occasion::Eviction | Occasion::FinalEviction => job.list(attr::TRANSFER_OUTPUT),
         };
         let (cluster, process) = job.id();
         let core = (occasion == Occasion::Exit).then(|| format!("core.{cluster}.{process}"));
@@ -244,7 +250,7 @@ impl Scratch {
             first_fault = first_fault.or(added.err().filter(|_| occasion == Occasion::Exit));
         }
         if listed.is_none() {
-            let kept_back = [job.executable(), job.file("x509userproxy")];
+            let kept_back = [job.executable(), job.file(attr::X509_USER_PROXY)];
             let kept_back = kept_back.map(|path| path.map(|path| path_from_text(name::base(&path))));
             for (name, own) in self.top_entries() {
                 let is_new = !catalog.0.get(&name).is_some_and(|old| old.has_contents_of(&Stamp::of(&own)));
@@ -280,7 +286,7 @@ impl Scratch {
         }
         let mut urls = Vec::new();
         let remaps = job.remaps();
-        let destination = job.file("OutputDestination").filter(|destination| name::is_url(destination));
+        let destination = job.file(attr::OUTPUT_DESTINATION).filter(|destination| name::is_url(destination));
         listing.items.retain(|sent, item| {
             let stream = STREAMS.iter().find(|(renamed, _)| sent == Path::new(renamed));
             let original = stream.and_then(|(_, attribute)| job.file(attribute));

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use eyrie_classad::{Ad, Value, path_from_text, text_from_os};
+use eyrie_job::attr;
 
 use crate::destination::STREAMS;
 use crate::job::Job;
@@ -27,8 +28,10 @@ pub fn may_use_spool(job: &Ad) -> bool {
 }
 
 fn saves_files(job: &Ad) -> bool {
-    ["SuccessCheckpointExitCode", "SuccessCheckpointExitSignal"].iter().any(|name| job.attribute(name).is_some())
-        || job.string("WhenToTransferOutput").is_some_and(|when| when.eq_ignore_ascii_case("ON_EXIT_OR_EVICT"))
+    [attr::SUCCESS_CHECKPOINT_EXIT_CODE, attr::SUCCESS_CHECKPOINT_EXIT_SIGNAL]
+        .iter()
+        .any(|name| job.attribute(name).is_some())
+        || job.string(attr::WHEN_TO_TRANSFER_OUTPUT).is_some_and(|when| when.eq_ignore_ascii_case("ON_EXIT_OR_EVICT"))
 }
 
 /// What to set in the ad of a job whose inputs are spooled, so that it runs from `spool_folder`.
@@ -43,29 +46,30 @@ pub fn spooled_attributes(job: &Ad, spool_folder: &Path) -> Ad {
     let mut change = |attribute: &str, old: &str, new: Value| {
         changes.set(&format!("SUBMIT_{attribute}"), old).set(attribute, new);
     };
-    change("Iwd", &job.ad.string("Iwd").unwrap_or_default(), text_from_os(spool_folder).into_owned().into());
-    let stdin = job.file("In").filter(|_| job.ad.boolean("TransferIn") != Some(false));
+    change("Iwd", &job.ad.string(attr::IWD).unwrap_or_default(), text_from_os(spool_folder).into_owned().into());
+    let stdin = job.file(attr::IN).filter(|_| job.ad.boolean(attr::TRANSFER_IN) != Some(false));
     let files = [("Cmd", job.executable()), ("In", stdin)].into_iter();
-    for (attribute, path) in files.chain(["UserLog", "x509userproxy"].map(|attribute| (attribute, job.file(attribute))))
+    for (attribute, path) in
+        files.chain([attr::USER_LOG, "x509userproxy"].map(|attribute| (attribute, job.file(attribute))))
     {
         if let Some(path) = path.filter(|path| path.contains('/') && !name::is_url(path)) {
             change(attribute, &path, name::base(&path).into());
         }
     }
-    if let Some(inputs) = job.list("TransferInput") {
+    if let Some(inputs) = job.list(attr::TRANSFER_INPUT) {
         let keeps = |entry: &str| name::is_url(entry) || job.preserves_paths() && !entry.starts_with('/');
         let names = inputs.iter().map(|entry| if keeps(entry) { entry } else { name::base(entry) });
         let names: Vec<_> = names.filter(|name| !name.is_empty()).collect();
         if names != inputs {
-            change("TransferInput", &inputs.join(","), names.join(",").into());
+            change(attr::TRANSFER_INPUT, &inputs.join(","), names.join(",").into());
         }
     }
-    if let Some(text) = job.ad.string("TransferOutputRemaps") {
+    if let Some(text) = job.ad.string(attr::TRANSFER_OUTPUT_REMAPS) {
         // The worker follows those to URLs, and the tool the others.
         let to_url = |rule: &&str| remaps::split_once(rule, '=').is_some_and(|(_, path)| name::is_url(path.trim()));
         let (urls, paths): (Vec<_>, Vec<_>) = remaps::rules(&text).partition(to_url);
         change(
-            "TransferOutputRemaps",
+            attr::TRANSFER_OUTPUT_REMAPS,
             &paths.join(";"),
             if urls.is_empty() { Value::Undefined } else { urls.join(";").into() },
         );

@@ -4,7 +4,8 @@ use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_daemon::{Activity, now};
+use eyrie_daemon::Activity;
+use eyrie_host::now;
 use eyrie_store::{Record, Snapshot, Store};
 use http_body_util::Either;
 use http_body_util::channel::{Channel, Sender};

@@ -5,6 +5,7 @@ mod schedd;
 use std::collections::BTreeMap;
 
 use eyrie_classad::{Ad, Expr, is_private};
+use eyrie_job::attr;
 use eyrie_why::JobId;
 use hyper::StatusCode;
 use schedd::Schedd;
@@ -29,14 +30,14 @@ const STATUSES: [&str; 7] = ["idle", "running", "removed", "completed", "held", 
 const WITHHELD: [&str; 4] = ["Environment", "Env", "MATCH_EXP_Environment", "MATCH_EXP_Env"];
 
 const TEXTS: [(&str, &str); 4] =
-    [("owner", "Owner"), ("batch", "JobBatchName"), ("host", "RemoteHost"), ("hold_reason", "HoldReason")];
+    [("owner", "Owner"), ("batch", attr::JOB_BATCH_NAME), ("host", "RemoteHost"), ("hold_reason", "HoldReason")];
 const NUMBERS: [(&str, &str); 6] = [
     ("submitted", "QDate"),
     ("status_since", "EnteredCurrentStatus"),
     ("cpus", "RequestCpus"),
     ("gpus", "RequestGpus"),
     ("memory", "RequestMemory"),
-    ("disk", "RequestDisk"),
+    ("disk", attr::REQUEST_DISK),
 ];
 
 /// A cluster and a process.
@@ -95,7 +96,7 @@ pub(crate) fn one(manager: &dyn Manager, wish: JobWish) -> Result<Response, Prob
 /// of those, so each sample narrows the next, until one is short and thus complete.
 fn lowest(schedd: &Schedd, filter: &str, count: usize) -> Result<(BTreeMap<Id, Json>, Ad), Problem> {
     let columns = TEXTS.iter().chain(&NUMBERS).map(|(_, attribute)| *attribute);
-    let projection = Vec::from_iter(columns.chain(["ClusterId", "ProcId", "JobStatus"]));
+    let projection = Vec::from_iter(columns.chain([attr::CLUSTER_ID, attr::PROC_ID, attr::JOB_STATUS]));
     let most = if schedd.lists_in_order { count } else { SAMPLE };
     let mut jobs = BTreeMap::new();
     for _ in 0..MOST_SAMPLES {
@@ -175,7 +176,7 @@ fn beyond(side: char, (cluster, process): Id) -> String {
 
 /// Its values are evaluated, since a request is often an expression.
 fn row((cluster, process): Id, job: &Ad) -> Json {
-    let status = job.int("JobStatus").and_then(|code| STATUSES.get(usize::try_from(code).ok()?.checked_sub(1)?));
+    let status = job.int(attr::JOB_STATUS).and_then(|code| STATUSES.get(usize::try_from(code).ok()?.checked_sub(1)?));
     let mut row = json!({"id": format!("{cluster}.{process}"), "status": status});
     for (field, attribute) in TEXTS {
         row[field] = job.string(attribute).map(|text| String::from_iter(text.chars().take(MOST_CHARACTERS))).into();

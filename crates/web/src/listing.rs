@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use eyrie_classad::{Ad, Context, Expr, Name, Picker};
-use eyrie_daemon::now;
+use eyrie_host::now;
 use eyrie_store::{Groups, Kind, Record, STATES, Sieve, Snapshot, Store, Sums};
 use eyrie_why::Sites;
 use serde::Deserialize;

@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use eyrie_classad::Ad;
-use eyrie_daemon::{Activity, logbook, now};
+use eyrie_daemon::{Activity, logbook};
+use eyrie_host::now;
 use eyrie_store::{Kind, STATES, Store};
 use eyrie_why::Cause;
 use serde::Serialize;

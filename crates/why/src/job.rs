@@ -8,6 +8,7 @@ mod verdict;
 
 use census::Census;
 use eyrie_classad::Ad;
+use eyrie_job::attr;
 pub use status::explain_status;
 
 use crate::judge::Judge;
@@ -111,8 +112,8 @@ impl<'a> Case<'a> {
 /// What the job's submitter may be called, the likeliest first.
 fn account_names(job: &Ad) -> Vec<String> {
     const PARALLEL_UNIVERSE: i64 = 11;
-    let names: &[&str] = match job.string("AccountingGroup") {
-        _ if job.int("JobUniverse") == Some(PARALLEL_UNIVERSE) => &["Scheduler"],
+    let names: &[&str] = match job.string(attr::ACCOUNTING_GROUP) {
+        _ if job.int(attr::JOB_UNIVERSE) == Some(PARALLEL_UNIVERSE) => &["Scheduler"],
         Some(group) if !group.is_empty() => &["AccountingGroup"],
         _ => &["User", "Owner"],
     };

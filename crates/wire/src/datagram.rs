@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use eyrie_host::Instant;
 
 use crate::cipher::TAG;
 use crate::{Cipher, Key, MAX_MESSAGE, Message, Outgoing, Protection, WireError};

@@ -1,7 +1,6 @@
 //! HTCondor's CEDAR protocol: framing, ciphers, the ad codec and addresses. It opens no sockets.
 
 mod address;
-pub mod call;
 pub mod ccb;
 mod cipher;
 mod command;

@@ -1,7 +1,8 @@
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{Ad, Secrets};
+use eyrie_host::Instant;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};

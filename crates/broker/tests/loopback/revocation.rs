@@ -19,7 +19,7 @@ async fn revoking_a_token_ends_its_link() {
     let address = host.daemon.address();
     let target = Target { address: &address, socket: address.sockets()[0], is_relayed: false, reply_to: None };
     let mut link = Stream::new(TcpStream::connect(target.socket).await.unwrap(), Duration::from_secs(60));
-    let client = Security::new(Settings::read(&config(spool.path(), by_token)).unwrap(), eyrie_daemon::now);
+    let client = Security::new(Settings::read(&config(spool.path(), by_token)).unwrap(), eyrie_host::now);
     client.start(&mut link, &target, Command::CCB_REGISTER, None).await.unwrap();
     send(&mut link, &Note::default()).await;
     receive(&mut link).await;

@@ -4,9 +4,10 @@
 //! So items go in batches, and are kept until the parent has answered a question that followed them. A batch that
 //! fails goes again in halves, until the refused item is alone.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 
 use eyrie_classad::Ad;
+use eyrie_host::hash::{SipHashMap, SipHashSet};
 use eyrie_store::Kind;
 
 /// The most invalidations that wait, and the fewest updates that may.
@@ -29,13 +30,13 @@ pub(super) struct Backlog {
     batch: Vec<Item>,
     batch_size: usize,
     /// These have failed on their own. Each goes in a batch by itself, where it harms no other.
-    suspects: HashSet<Id>,
+    suspects: SipHashSet<Id>,
 }
 
 /// First come, first served, with one place for each ad.
 struct Line<T> {
     items: BTreeMap<i64, (Id, T)>,
-    places: HashMap<Id, i64>,
+    places: SipHashMap<Id, i64>,
 }
 
 impl Default for Backlog {
@@ -47,7 +48,7 @@ impl Default for Backlog {
             max_updates: MAX_WAITING,
             batch: Vec::new(),
             batch_size: MAX_BATCH,
-            suspects: HashSet::new(),
+            suspects: SipHashSet::default(),
         }
     }
 }
@@ -157,7 +158,7 @@ impl Backlog {
 
 impl<T> Line<T> {
     fn new() -> Self {
-        Self { items: BTreeMap::new(), places: HashMap::new() }
+        Self { items: BTreeMap::new(), places: SipHashMap::default() }
     }
 
     fn first(&self) -> Option<&Id> {

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_daemon::{Activity, DialError, EYRIE_INSTANCE, now};
+use eyrie_daemon::{Activity, DialError, EYRIE_INSTANCE};
+use eyrie_host::now;
 use eyrie_store::Record;
 use eyrie_wire::{Command, Outgoing, Stream, WireError};
 use tokio::time::{sleep, timeout};

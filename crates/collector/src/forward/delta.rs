@@ -6,10 +6,10 @@
 //! of the secret before it if `SOURCE` is 1, and its `NEW` bytes travel beside the batch. They are never compressed, since a
 //! batch's size would tell how much of them another ad had guessed.
 
-use std::collections::HashMap;
 use std::io::{self, Write};
 
 use eyrie_classad::{Ad, Secrets};
+use eyrie_host::hash::SipHashMap;
 use eyrie_wire::Command;
 use flate2::Compression;
 use flate2::write::{DeflateDecoder, DeflateEncoder};
@@ -32,7 +32,7 @@ pub(crate) type Parts = Vec<(Ad, Secrets)>;
 
 pub(super) struct Encoder {
     places: Places,
-    numbers: HashMap<Id, usize>,
+    numbers: SipHashMap<Id, usize>,
     free: Vec<usize>,
     /// With so many numbers in use, it is time to look for ads that have expired.
     prune_at: usize,
@@ -208,7 +208,7 @@ fn rebuild<'a>(
     Some((if is_new_base { ad.rebased() } else { ad }, secrets))
 }
 
-fn texts(secrets: &Secrets) -> HashMap<&str, std::borrow::Cow<'_, str>> {
+fn texts(secrets: &Secrets) -> SipHashMap<&str, std::borrow::Cow<'_, str>> {
     secrets.expose_all().map(|(name, text)| (name.as_str(), text)).collect()
 }
 

@@ -46,7 +46,7 @@ impl<'a> Stage<'a> {
         let folder = stage.folder.path();
         eyrie_security::create_key(&folder.join("keys/POOL"))?;
         let grant = Grant { user: "glidein@bench.invalid", key: "POOL", scopes: &[], seconds: None };
-        let token = Security::new(stage.security("COLLECTOR")?, eyrie_daemon::now).mint(&grant)?;
+        let token = Security::new(stage.security("COLLECTOR")?, eyrie_host::now).mint(&grant)?;
         fs::create_dir(folder.join("tokens"))?;
         writeln!(
             File::options().write(true).create_new(true).mode(0o600).open(folder.join("tokens/glidein"))?,

@@ -3,9 +3,9 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use eyrie_account::Account;
 use eyrie_config::Severity::Error;
 use eyrie_config::{Config, Finding};
+use eyrie_os_user::Account;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, Uid, User, faccessat};
 
@@ -32,7 +32,7 @@ pub(super) fn review(plan: &Plan, master: &Config) -> Vec<Finding> {
     let account = plan
         .process
         .account
-        .filter(|_| eyrie_account::can_switch())
+        .filter(|_| eyrie_os_user::can_switch())
         .map(|(uid, gid)| Account::bare(uid.as_raw(), gid.as_raw()));
     let has_children = !(plan.apart.is_empty() && plan.programs.is_empty());
     let made = if has_children { &["LOG", "SPOOL", "LOCK", "RUN", "EXECUTE"][..] } else { &["LOG", "SPOOL"] };
@@ -142,7 +142,7 @@ fn slot_users(config: &Config) -> Vec<Finding> {
     config
         .names()
         .into_iter()
-        .filter(|knob| eyrie_account::can_switch() && is_slot_user(knob))
+        .filter(|knob| eyrie_os_user::can_switch() && is_slot_user(knob))
         .filter_map(review)
         .collect()
 }

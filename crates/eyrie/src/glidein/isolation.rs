@@ -3,8 +3,8 @@
 use std::fs;
 
 use anyhow::Context;
-use eyrie_account::can_switch;
 use eyrie_exec::Abilities;
+use eyrie_os_user::can_switch;
 
 /// As many user ids as one partitionable slot takes.
 const BLOCK: u32 = 4096;

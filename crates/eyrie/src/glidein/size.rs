@@ -45,7 +45,7 @@ impl Size {
             memory: memory >> 20,
             allowed_cores,
             allowed_memory: memory_of_cgroup().unwrap_or(memory).min(memory) >> 20,
-            now: eyrie_daemon::now(),
+            now: eyrie_host::now(),
         };
         surroundings.size()
     }

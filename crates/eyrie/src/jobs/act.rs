@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use eyrie_classad::{Ad, AdBuilder, Expr};
+use eyrie_job::attr;
 use eyrie_why::JobId;
 use eyrie_wire::Command;
 use serde_json::json;
@@ -152,8 +153,8 @@ impl Request<'_> {
     async fn ask(&self, request: &mut AdBuilder, form: i64) -> anyhow::Result<Ad> {
         let (attribute, command) = match self.action {
             Action::Hold => ("HoldReason", "via eyrie hold"),
-            Action::Release => ("ReleaseReason", "via eyrie release"),
-            Action::Remove => ("RemoveReason", "via eyrie rm"),
+            Action::Release => (attr::RELEASE_REASON, "via eyrie release"),
+            Action::Remove => (attr::REMOVE_REASON, "via eyrie rm"),
         };
         request.set("JobAction", self.action as i64).set("ActionResultType", form);
         request.set(attribute, self.reason.as_deref().unwrap_or(command));

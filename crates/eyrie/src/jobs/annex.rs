@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use eyrie_classad::{Ad, Expr, Value};
 use eyrie_ec2::Metadata;
+use eyrie_job::attr;
 use serde::Serialize;
 use serde_json::json;
 
@@ -105,8 +106,10 @@ fn status(name: Option<&str>, options: &Options) -> anyhow::Result<()> {
     let mut annexes = find(&options.schedd.find(&tool)?, name)?;
     for (name, annex) in &mut annexes {
         let wanted = format!("GLIDEIN_Site == {} && DynamicSlot =!= true", Value::from(name.as_str()));
-        annex.slots =
-            tool.query(Ad::builder().set_text("Requirements", &wanted), "Machine", &["Name"]).ok().map(|ads| ads.len());
+        annex.slots = tool
+            .query(Ad::builder().set_text(attr::REQUIREMENTS, &wanted), "Machine", &["Name"])
+            .ok()
+            .map(|ads| ads.len());
     }
     if options.json {
         return Ok(print_json(&json!({ "annexes": annexes }))?);
@@ -164,8 +167,8 @@ fn find(schedd: &Schedd, name: Option<&str>) -> anyhow::Result<BTreeMap<String, 
     const ATTRIBUTES: [&str; 8] = [
         "EyrieAnnex",
         "EyrieLeaseEnd",
-        "EC2UserDataFile",
-        "JobStatus",
+        attr::EC2_USER_DATA_FILE,
+        attr::JOB_STATUS,
         "GridJobStatus",
         "EyrieInstanceType",
         "EyrieCloudProblem",
@@ -175,12 +178,12 @@ fn find(schedd: &Schedd, name: Option<&str>) -> anyhow::Result<BTreeMap<String, 
     let count = |job: &Ad| {
         let annex = annexes.entry(job.string("EyrieAnnex").unwrap_or_default().into()).or_default();
         let state = job.string("GridJobStatus");
-        annex.user_data = job.string("EC2UserDataFile").unwrap_or_default().as_ref().into();
+        annex.user_data = job.string(attr::EC2_USER_DATA_FILE).unwrap_or_default().as_ref().into();
         annex.lease_end = job.int("EyrieLeaseEnd");
         if let Some(kind) = job.string("EyrieInstanceType").filter(|_| state.is_some()) {
             *annex.types.entry(kind.into()).or_default() += 1;
         }
-        let state = match job.int("JobStatus") {
+        let state = match job.int(attr::JOB_STATUS) {
             Some(3) => "stopping".into(),
             Some(5) => "held".into(),
             _ => state.unwrap_or("waiting".into()),

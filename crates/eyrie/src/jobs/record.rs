@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use eyrie_classad::{Ad, path_from_text};
+use eyrie_job::attr;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
@@ -15,31 +16,31 @@ const LONGEST_TEXT: usize = 500;
 const LONGEST_COMMAND_CELL: usize = 50;
 
 pub(super) const ATTRIBUTES: [&str; 25] = [
-    "ClusterId",
-    "ProcId",
+    attr::CLUSTER_ID,
+    attr::PROC_ID,
     "Owner",
-    "JobBatchName",
-    "JobStatus",
+    attr::JOB_BATCH_NAME,
+    attr::JOB_STATUS,
     "QDate",
     "EnteredCurrentStatus",
     "TotalSubmitProcs",
     "Cmd",
     "EyrieProgram",
     "Iwd",
-    "UserLog",
+    attr::USER_LOG,
     "Args",
     "Arguments",
-    "RemoteWallClockTime",
-    "ShadowBday",
-    "JobCurrentStartDate",
+    attr::REMOTE_WALL_CLOCK_TIME,
+    attr::SHADOW_BDAY,
+    attr::JOB_CURRENT_START_DATE,
     "RemoteHost",
     "LastRemoteHost",
     "HoldReason",
-    "RemoveReason",
+    attr::REMOVE_REASON,
     "ExitBySignal",
     "ExitCode",
     "ExitSignal",
-    "JobSuccessExitCode",
+    attr::JOB_SUCCESS_EXIT_CODE,
 ];
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -106,16 +107,18 @@ impl Record {
     pub(super) fn of(ad: &Ad) -> Option<Self> {
         let text = |name| ad.string(name).map(|text| text.chars().take(LONGEST_TEXT).collect::<String>());
         let number = |name| u32::try_from(ad.int(name)?).ok();
-        let cluster = number("ClusterId")?;
-        let process = number("ProcId")?;
-        let status = ad.int("JobStatus")?;
+        let cluster = number(attr::CLUSTER_ID)?;
+        let process = number(attr::PROC_ID)?;
+        let status = ad.int(attr::JOB_STATUS)?;
         let has_ended = status == 4;
         let was_killed = ad.boolean("ExitBySignal") == Some(true);
         let exit_code = ad.int("ExitCode").filter(|_| has_ended && !was_killed);
         let state = match status {
             2 | 6 => State::Running,
             3 => State::Removed,
-            4 if was_killed || exit_code.is_some_and(|code| code != ad.int("JobSuccessExitCode").unwrap_or(0)) => {
+            4 if was_killed
+                || exit_code.is_some_and(|code| code != ad.int(attr::JOB_SUCCESS_EXIT_CODE).unwrap_or(0)) =>
+            {
                 State::Failed
             }
             4 => State::Completed,
@@ -124,24 +127,24 @@ impl Record {
             _ => State::Idle,
         };
         let is_active = matches!(state, State::Running | State::Suspended);
-        let started = ad.int("ShadowBday").or_else(|| ad.int("JobCurrentStartDate")).filter(|_| is_active);
-        let this_run = started.map_or(0, |started| eyrie_daemon::now().saturating_sub(started).max(0));
+        let started = ad.int(attr::SHADOW_BDAY).or_else(|| ad.int(attr::JOB_CURRENT_START_DATE)).filter(|_| is_active);
+        let this_run = started.map_or(0, |started| eyrie_host::now().saturating_sub(started).max(0));
         Some(Self {
             id: format!("{cluster}.{process}"),
             cluster,
             process,
             owner: text("Owner").unwrap_or_default(),
-            batch: text("JobBatchName"),
+            batch: text(attr::JOB_BATCH_NAME),
             state,
             submitted: ad.int("QDate").unwrap_or(0),
             since: ad.int("EnteredCurrentStatus").unwrap_or(0),
-            run_seconds: ad.int("RemoteWallClockTime").unwrap_or(0).saturating_add(this_run).max(0),
+            run_seconds: ad.int(attr::REMOTE_WALL_CLOCK_TIME).unwrap_or(0).saturating_add(this_run).max(0),
             command: text("EyrieProgram").or_else(|| text("Cmd")).unwrap_or_default(),
             arguments: text("Arguments").or_else(|| text("Args")).unwrap_or_default(),
             slot: text("RemoteHost").filter(|_| is_active).or_else(|| text("LastRemoteHost").filter(|_| has_ended)),
             reason: match state {
                 State::Held => text("HoldReason"),
-                State::Removed => text("RemoveReason"),
+                State::Removed => text(attr::REMOVE_REASON),
                 _ => None,
             },
             exit_code,
@@ -149,9 +152,9 @@ impl Record {
             cluster_size: number("TotalSubmitProcs"),
             has_slot: ad.string("RemoteHost").is_some(),
             event_log: ad
-                .string("UserLog")
-                .map(|log| path_from_text(&ad.string("Iwd").unwrap_or_default()).join(path_from_text(&log))),
-            success_code: ad.int("JobSuccessExitCode").unwrap_or(0),
+                .string(attr::USER_LOG)
+                .map(|log| path_from_text(&ad.string(attr::IWD).unwrap_or_default()).join(path_from_text(&log))),
+            success_code: ad.int(attr::JOB_SUCCESS_EXIT_CODE).unwrap_or(0),
         })
     }
 

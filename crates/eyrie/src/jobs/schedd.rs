@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use eyrie_classad::{Ad, AdBuilder, Expr};
 use eyrie_daemon::DialError;
+use eyrie_job::attr;
 use eyrie_wire::{Address, Command, Stream};
 use tokio::time::timeout;
 
@@ -135,7 +136,7 @@ pub(super) fn user(tool: &Tool) -> anyhow::Result<String> {
 
 fn query(wanted: &Expr, attributes: &[&str]) -> AdBuilder {
     let mut query = Ad::builder();
-    query.set_expr("Requirements", wanted).set("Projection", attributes.join(","));
+    query.set_expr(attr::REQUIREMENTS, wanted).set("Projection", attributes.join(","));
     query
 }
 
@@ -146,7 +147,7 @@ async fn exchange(mut stream: Stream, query: &Ad, mut visit: impl FnMut(&Ad)) ->
         stream.send(stream.message().ad(query)).await?;
         for _ in 0..MOST_JOBS {
             let ad = stream.receive().await?.ad()?;
-            if ad.int("Owner") == Some(0) {
+            if ad.int(attr::OWNER) == Some(0) {
                 let failure = ad.string("ErrorString").unwrap_or("it reports an error".into());
                 ensure!(ad.int("ErrorCode").unwrap_or(0) == 0, "{failure}");
                 return Ok(());

@@ -10,6 +10,7 @@ use std::process::ExitCode;
 use anyhow::{Context, bail, ensure};
 use eyrie_classad::{Ad, path_from_text, text_from_os};
 use eyrie_config::read_text;
+use eyrie_job::attr;
 use eyrie_submit::{Description, Job, QueueError, Receipt, Settings, Submission, Transaction};
 use eyrie_transfer::command::{LAYOUT, spare_folder};
 use serde_json::json;
@@ -179,7 +180,8 @@ impl JobResults {
         let path = |name| path_from_text(&job.own.string(name).or(job.cluster.string(name)).unwrap_or_default());
         let number = |name| job.own.int(name).or(job.cluster.int(name));
         let folder = path("Iwd");
-        let spare = || folder.join(spare_folder(number("ClusterId").unwrap_or(0), number("ProcId").unwrap_or(0)));
+        let spare =
+            || folder.join(spare_folder(number(attr::CLUSTER_ID).unwrap_or(0), number(attr::PROC_ID).unwrap_or(0)));
         Self {
             output: folder.join(path("Out")),
             error: folder.join(path("Err")),

@@ -218,7 +218,7 @@ impl Watcher {
             })
             .await?;
         info!("{} has started, as process {pid}", self.name);
-        self.note(Some(Process { pid, started: eyrie_daemon::now() }));
+        self.note(Some(Process { pid, started: eyrie_host::now() }));
         let outcome = self.follow(pid, first).await;
         self.note(None);
         outcome

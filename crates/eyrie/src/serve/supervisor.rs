@@ -376,7 +376,7 @@ fn use_root(plan: &Plan, may_drop: bool) -> anyhow::Result<Option<Keeper>> {
         return Ok(None);
     };
     if plan.members.iter().any(Member::acts_for_users) {
-        eyrie_security::use_vault(Box::new(eyrie_account::RootFiles));
+        eyrie_security::use_vault(Box::new(eyrie_os_user::RootFiles));
         return super::process::set_root_aside(account).map(|()| None);
     }
     let permitted: BTreeSet<_> = plan.members.iter().flat_map(|member| member.daemon.security.vault_paths()).collect();

@@ -18,7 +18,7 @@ pub(super) fn fetch(tool: &Tool, by: &str, mut query: AdBuilder) -> anyhow::Resu
     groups.expressions().iter().for_each(|by| by.references(&mut |_, name| needed.push(name.to_string())));
     let needed = Vec::from_iter(needed.iter().map(String::as_str));
     let answer = tool.query(query.set(GROUP_BY, by), "Machine", &needed);
-    let now = eyrie_daemon::now();
+    let now = eyrie_host::now();
     answer.context("cannot list the pool")?.iter().for_each(|ad| groups.take(ad, now));
     Ok(groups)
 }

@@ -5,7 +5,7 @@
 //! Values are numbered, and each attribute's numbers are kept by slot, so a known verdict touches no ad.
 
 use eyrie_classad::{Context, Expr, Name, Side};
-use foldhash::HashMap;
+use eyrie_host::hash::HashMap;
 
 use super::trace::{Trace, Whose};
 use crate::pair::Search;

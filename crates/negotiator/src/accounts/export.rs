@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use eyrie_host::Instant;
 
 use super::dial::{Dial, Setting};
 use super::{Account, Accounting};
@@ -76,7 +78,7 @@ fn write(
     updated: i64,
     settings: &Accounting,
 ) -> io::Result<()> {
-    writeln!(out, "107 1 CreationTimestamp {}", eyrie_daemon::now())?;
+    writeln!(out, "107 1 CreationTimestamp {}", eyrie_host::now())?;
     writeln!(out, "101 Accountant. * *")?;
     writeln!(out, "103 Accountant. LastUpdateTime {updated}")?;
     for (name, account) in accounts {

@@ -289,7 +289,7 @@ fn keep_original(path: &Path, suffix: &str) -> bool {
 
 /// Renames a database and its write-ahead log, and gives the new name.
 fn set_aside(path: &Path) -> io::Result<PathBuf> {
-    let kept = path.with_added_extension(format!("damaged-{}", eyrie_daemon::now()));
+    let kept = path.with_added_extension(format!("damaged-{}", eyrie_host::now()));
     for suffix in ["-wal", "-shm", ""] {
         let [mut from, mut to] = [path.to_owned(), kept.clone()];
         from.as_mut_os_string().push(suffix);

@@ -81,7 +81,7 @@ pub(super) fn read(path: &Path, settings: &Accounting) -> Result<Option<Imported
         return Err(ImportError::TooMany);
     }
     let clock = updated.map(|time| time as i64);
-    let accounts = Accounts::restore(by_name, clock.unwrap_or_else(eyrie_daemon::now), settings);
+    let accounts = Accounts::restore(by_name, clock.unwrap_or_else(eyrie_host::now), settings);
     let last = contents.ads.values().flat_map(|entry| entry.fields.values()).max_by_key(|field| field.line);
     let is_untouched = last.is_some_and(|field| field.name == EXPORT_VERSION);
     Ok(Some(Imported { accounts, clock, is_export, is_untouched }))

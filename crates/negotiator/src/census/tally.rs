@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use eyrie_host::hash::{HashMap, HashSet};
 use eyrie_matchmaker::{Groups, Part, parse_limits};
-use foldhash::{HashMap, HashSet};
 
 use super::Reading;
 use crate::accounts::Usage;

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
+use eyrie_host::Instant;
 use eyrie_store::{Kind, Store};
 use fastrand::Rng;
-use tokio::time::Instant;
 
 use super::*;
 use crate::accounts::Usage;

@@ -104,7 +104,7 @@ fn as_typed(received: f64) -> f64 {
 
 /// Nothing in, nothing out.
 pub(super) async fn reset_all_usage(negotiator: Arc<Negotiator>, request: Request) -> Outcome {
-    negotiator.accounts.lock().reset_all_usage(eyrie_daemon::now());
+    negotiator.accounts.lock().reset_all_usage(eyrie_host::now());
     tracing::info!(peer = %request.peer().socket(), "{} reset everybody's usage", request.peer().user());
     if let Err(error) = negotiator.save().await {
         tracing::warn!("{error}");
@@ -113,7 +113,7 @@ pub(super) async fn reset_all_usage(negotiator: Arc<Negotiator>, request: Reques
 }
 
 async fn apply(negotiator: &Arc<Negotiator>, peer: &Peer, user: &str, edit: Edit) -> Result<(), String> {
-    let edited = negotiator.accounts.lock().edit(user, edit, eyrie_daemon::now());
+    let edited = negotiator.accounts.lock().edit(user, edit, eyrie_host::now());
     let outcome = match edited {
         Ok(()) => negotiator.save().await.map_err(|error| format!("it is in force, but not yet saved: {error}")),
         Err(refused) => Err(refused.to_string()),

@@ -1,10 +1,11 @@
 //! The commands with which `condor_userprio` reads the accounts.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{Ad, Context, MAX_ATTRIBUTES, Name, Secrets};
 use eyrie_daemon::{Activity, CommandError, Request, Then};
+use eyrie_host::Instant;
 use eyrie_store::Projection;
 use eyrie_wire::{Command, WireError};
 use tokio::sync::Semaphore;
@@ -52,7 +53,7 @@ fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Result<Vec<A
         _ => Box::new(accounts.names(&settings.accounting).filter_map(ad)),
     };
     let start = Instant::now();
-    let context = Context::new(eyrie_daemon::now());
+    let context = Context::new(eyrie_host::now());
     let holds = |ad: &Ad| match query.get(&Name::new("Requirements")).map(|constraint| constraint.expr()) {
         Some(Some(constraint)) => constraint.eval(&context.my(ad)).is_true(),
         Some(None) => query.value("Requirements").is_true(),
@@ -99,7 +100,7 @@ fn slots_of(user: &str, holdings: &[(String, Ad)]) -> Vec<Ad> {
     let entry = |slot: &Ad| {
         // The tool cuts the name at its last `@`, where stock puts the startd's address.
         let address = slot.string("StartdIpAddr").unwrap_or_default();
-        let since = slot.int("EnteredCurrentState").unwrap_or_else(eyrie_daemon::now);
+        let since = slot.int("EnteredCurrentState").unwrap_or_else(eyrie_host::now);
         (format!("{}@{address}", slot.string("Name").unwrap_or_default()), since)
     };
     let mut slots: Vec<_> = holdings.iter().filter(|(holder, _)| holder == user).map(|(_, slot)| entry(slot)).collect();

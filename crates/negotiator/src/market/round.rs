@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use eyrie_host::Instant;
 use eyrie_matchmaker::{Award, Match, Plan, Portion, Preemption};
-use tokio::time::Instant;
 
 use super::Market;
 use crate::census::{Charge, Role};
@@ -101,7 +101,7 @@ impl Market {
 
     fn plan(&self, negotiator: &Negotiator, draft: &mut Draft) -> Plan {
         draft.close(&self.census, negotiator);
-        let start = std::time::Instant::now();
+        let start = eyrie_host::Instant::now();
         draft.round.plan(&|| if *negotiator.stopping.borrow() { Duration::MAX } else { start.elapsed() })
     }
 

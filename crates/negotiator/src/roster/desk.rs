@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use eyrie_classad::Name;
-use foldhash::HashSet;
-use tokio::time::Instant;
+use eyrie_host::Instant;
+use eyrie_host::hash::HashSet;
 
 use super::{Freshness, Queue};
 use crate::schedds::{Answer, Line, Waiting};

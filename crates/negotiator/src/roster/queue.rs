@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::Ad;
+use eyrie_host::Instant;
+use eyrie_host::hash::HashMap;
 use eyrie_matchmaker::{Award, Reason, Request};
 use eyrie_store::Record;
-use foldhash::HashMap;
-use tokio::time::Instant;
 
 use crate::findings::Contact;
 

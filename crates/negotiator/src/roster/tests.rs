@@ -1,7 +1,7 @@
 use std::time::Duration;
 
+use eyrie_host::Instant;
 use eyrie_matchmaker::{Award, Match, Reason, Request};
-use tokio::time::Instant;
 
 use super::*;
 use crate::pool::Pool;

@@ -1,8 +1,9 @@
 //! The pool and the findings, in the terms of the analysis.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{Ad, Name};
+use eyrie_host::Instant;
 use eyrie_matchmaker::{Policy, Protocols, Reason, Standing};
 use eyrie_store::Record;
 use eyrie_why::{Availability, Hold, Request, Scene, Slot, Submitter, Views};
@@ -20,7 +21,7 @@ struct Matching<'a> {
 
 /// Only a record's `ad` goes into the scene, and an `Ad` cannot hold a private attribute.
 pub(super) fn with<T>(pool: &Pool, findings: &Findings, settings: &Settings, analyse: impl FnOnce(&Scene) -> T) -> T {
-    let now = eyrie_daemon::now();
+    let now = eyrie_host::now();
     let start = Instant::now();
     let policy = &*settings.policy;
     let slot = |record: &Record| {

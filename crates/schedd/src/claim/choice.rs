@@ -1,9 +1,10 @@
 //! Which job a claim runs next.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{Ad, Context, Name};
-use eyrie_daemon::now;
+use eyrie_host::{Instant, now};
+use eyrie_job::attr;
 
 use super::Claim;
 use crate::job::JobId;
@@ -66,7 +67,7 @@ impl Claim {
         let is_willing = |name| context.my(slot).target(job).attribute(&Name::new(name)).is_true();
         // A claimed slot's `Requirements` speak of who may preempt it, and are often false.
         let own_terms = if slot.string("State").as_deref() == Some("Claimed") { "Start" } else { "Requirements" };
-        of_job("ConcurrencyLimits").as_str().unwrap_or_default().eq_ignore_ascii_case(&limits)
+        of_job(attr::CONCURRENCY_LIMITS).as_str().unwrap_or_default().eq_ignore_ascii_case(&limits)
             && slot.string("MachineResources").unwrap_or("Cpus Memory Disk".into()).split([' ', ',']).all(fits)
             && of_job("Requirements").is_true()
             && is_willing(own_terms)

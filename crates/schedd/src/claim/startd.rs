@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, Secrets};
 use eyrie_daemon::DialError;
+use eyrie_host::Instant;
 use eyrie_wire::{Address, Command, Message, Stream, WireError};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tracing::debug;
 
 use super::Claim;

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_ec2::Error;
-use foldhash::HashMap;
+use eyrie_host::Instant;
+use eyrie_host::hash::HashMap;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tracing::warn;

@@ -3,17 +3,18 @@
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Value};
-use eyrie_daemon::now;
 use eyrie_ec2::Instance;
+use eyrie_host::hash::{HashMap, HashSet};
+use eyrie_host::now;
+use eyrie_job::attr;
 use eyrie_wire::Command;
-use foldhash::{HashMap, HashSet};
 
 use super::fleet::Fleet;
 use super::order::LEASE_END;
 use crate::job::JobId;
 
 /// The seconds within which the job's instance must have a slot in the collector. Other jobs are not watched.
-const JOIN_TIMEOUT: &str = "EyrieJoinTimeout";
+const JOIN_TIMEOUT: &str = attr::EYRIE_JOIN_TIMEOUT;
 const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
 /// So many failures in a row stop an annex's launches, however many of its instances have joined.
 const MAX_FAILURES: usize = 10;
@@ -92,7 +93,7 @@ impl Fleet {
         let wanted = format!("GLIDEIN_Site =?= {} && SlotID =?= 1 && DynamicSlot =!= true", Value::from(&*annex));
         let mut query = Ad::builder();
         query.set("MyType", "Query").set("TargetType", "Machine").set("Projection", "Name EC2InstanceID");
-        let query = query.set_text("Requirements", &wanted).build();
+        let query = query.set_text(attr::REQUIREMENTS, &wanted).build();
         let asked = self.schedd.daemon.query(Command::QUERY_STARTD_ADS, &query);
         let slots = tokio::time::timeout(QUERY_TIMEOUT, asked).await.ok()?.ok()?;
         Some(slots.into_iter().map(|(slot, _)| slot).collect())

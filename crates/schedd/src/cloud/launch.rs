@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fs::Permissions;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use eyrie_classad::{bytes_from_text, path_from_text};
-use eyrie_daemon::now;
 use eyrie_ec2::{Error, Launch};
+use eyrie_host::{Instant, now};
 use eyrie_transfer::on_owner_thread;
 use rustix::fs::OFlags;
 

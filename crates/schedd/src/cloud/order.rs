@@ -4,15 +4,16 @@ use std::path::Path;
 
 use eyrie_classad::Ad;
 use eyrie_ec2::is_burstable;
+use eyrie_job::attr;
 
 /// A job's attribute, and the parameter of `RunInstances` that gets it.
 const PLAIN: [(&str, &str); 6] = [
-    ("EC2AmiID", "ImageId"),
-    ("EC2KeyPair", "KeyName"),
-    ("EC2VpcIp", "PrivateIpAddress"),
-    ("EC2IamProfileArn", "IamInstanceProfile.Arn"),
-    ("EC2IamProfileName", "IamInstanceProfile.Name"),
-    ("EC2SpotPrice", "InstanceMarketOptions.SpotOptions.MaxPrice"),
+    (attr::EC2_AMI_ID, "ImageId"),
+    (attr::EC2_KEY_PAIR, "KeyName"),
+    (attr::EC2_VPC_IP, "PrivateIpAddress"),
+    (attr::EC2_IAM_PROFILE_ARN, "IamInstanceProfile.Arn"),
+    (attr::EC2_IAM_PROFILE_NAME, "IamInstanceProfile.Name"),
+    (attr::EC2_SPOT_PRICE, "InstanceMarketOptions.SpotOptions.MaxPrice"),
 ];
 /// These keep the instances in hand, so a job may not set them.
 const RESERVED: [&str; 8] = [
@@ -62,8 +63,8 @@ impl Order {
         let mut parameters = Vec::new();
         let mut set = |name: &str, value: &str| parameters.push((name.to_owned(), value.to_owned()));
         PLAIN.iter().for_each(|(attribute, name)| job.string(attribute).iter().for_each(|value| set(name, value)));
-        let subnets = list(job, "EC2VpcSubnet");
-        let zones = list(job, "EC2AvailabilityZone");
+        let subnets = list(job, attr::EC2_VPC_SUBNET);
+        let zones = list(job, attr::EC2_AVAILABILITY_ZONE);
         if zones.len() > 1 && !subnets.is_empty() || subnets.len() > 1 && !zones.is_empty() {
             return Err("each subnet has its zone; with a list of either, leave out ec2_availability_zone".into());
         }
@@ -74,38 +75,40 @@ impl Order {
                 _ => places.extend(values),
             }
         }
-        if job.string("EC2SpotPrice").is_some() {
+        if job.string(attr::EC2_SPOT_PRICE).is_some() {
             set("InstanceMarketOptions.MarketType", "spot");
         } else {
             set("InstanceInitiatedShutdownBehavior", "terminate");
         }
-        for (attribute, name) in [("EC2SecurityGroups", "SecurityGroup"), ("EC2SecurityIDs", "SecurityGroupId")] {
+        for (attribute, name) in
+            [(attr::EC2_SECURITY_GROUPS, "SecurityGroup"), (attr::EC2_SECURITY_I_DS, "SecurityGroupId")]
+        {
             (1..).zip(list(job, attribute)).for_each(|(number, value)| set(&format!("{name}.{number}"), &value));
         }
-        for (number, (source, device)) in (1..).zip(pairs(job, "EC2BlockDeviceMapping")?) {
+        for (number, (source, device)) in (1..).zip(pairs(job, attr::EC2_BLOCK_DEVICE_MAPPING)?) {
             set(&format!("BlockDeviceMapping.{number}.VirtualName"), &source);
             set(&format!("BlockDeviceMapping.{number}.DeviceName"), &device);
         }
         pairs(job, VOLUMES)?;
-        for name in list(job, "EC2ParamNames") {
+        for name in list(job, attr::EC2_PARAM_NAMES) {
             if RESERVED.iter().any(|start| name.split('.').next().is_some_and(|it| it.eq_ignore_ascii_case(start))) {
                 return Err(format!("ec2_parameter_names lists {name}, which only the schedd may set; take it out"));
             }
             job.string(&format!("EC2Param_{}", name.replace('.', "_"))).inspect(|value| set(&name, value));
         }
-        let key_file = path(job, "EC2KeyPairFile").filter(|_| job.string("EC2KeyPair").is_none());
+        let key_file = path(job, attr::EC2_KEY_PAIR_FILE).filter(|_| job.string(attr::EC2_KEY_PAIR).is_none());
         key_file.iter().for_each(|_| set("KeyName", &key_name));
 
-        let mut names = list(job, "EC2TagNames");
+        let mut names = list(job, attr::EC2_TAG_NAMES);
         names.retain(|name| !name.eq_ignore_ascii_case("Name") && !name.starts_with("Eyrie"));
         let tag = |name: String| job.string(&format!("EC2Tag{name}")).map(|value| (name, value.into()));
         Ok(Self {
             parameters,
             tags: names.into_iter().chain(["Name".into()]).filter_map(tag).collect(),
-            placements: placements(list(job, "EC2InstanceType"), &places)?,
-            cpu_credits: job.string("EyrieCpuCredits").map(String::from),
-            user_data: job.string("EC2UserData").unwrap_or_default().into(),
-            user_data_file: path(job, "EC2UserDataFile"),
+            placements: placements(list(job, attr::EC2_INSTANCE_TYPE), &places)?,
+            cpu_credits: job.string(attr::EYRIE_CPU_CREDITS).map(String::from),
+            user_data: job.string(attr::EC2_USER_DATA).unwrap_or_default().into(),
+            user_data_file: path(job, attr::EC2_USER_DATA_FILE),
             key_pair: key_file.map(|file| (key_name, file)),
         })
     }
@@ -153,12 +156,12 @@ fn placements(mut kinds: Vec<String>, places: &[String]) -> Result<Vec<Placement
     Ok(all)
 }
 
-pub(super) const VOLUMES: &str = "EC2ElasticBlockStorageVolumes";
+pub(super) const VOLUMES: &str = attr::EC2_ELASTIC_BLOCK_STORAGE_VOLUMES;
 
 pub(super) fn path(job: &Ad, attribute: &str) -> Option<String> {
     Some(
         Path::new("/")
-            .join(&*job.string("Iwd").unwrap_or_default())
+            .join(&*job.string(attr::IWD).unwrap_or_default())
             .join(&*job.string(attribute)?)
             .display()
             .to_string(),

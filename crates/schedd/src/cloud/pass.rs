@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use eyrie_classad::Value;
-use eyrie_daemon::now;
 use eyrie_ec2::{Cloud, Error, Instance};
-use foldhash::HashMap;
+use eyrie_host::hash::HashMap;
+use eyrie_host::now;
+use eyrie_job::attr;
 use tracing::warn;
 
 use super::fleet::{Fleet, TAG, vacated};
@@ -179,7 +180,7 @@ impl Fleet {
     async fn start(&self, line: &Line, id: JobId, instance: &Instance) {
         let (job, berth) = &self.jobs[&id];
         let name = instance.id.clone();
-        let address = job.ad.string("EC2ElasticIp").map(String::from);
+        let address = job.ad.string(attr::EC2_ELASTIC_IP).map(String::from);
         let mut volumes = order::pairs(&job.ad, order::VOLUMES).unwrap_or_default();
         volumes.retain(|(volume, _)| !instance.volumes.contains(volume));
         if instance.state == "running" && (address.is_some() || !volumes.is_empty()) {
@@ -231,7 +232,7 @@ impl Fleet {
     }
 
     pub(super) async fn delete_key_pair(&self, line: &Line, id: JobId) {
-        if self.jobs[&id].0.ad.attribute("EC2KeyPairFile").is_some() {
+        if self.jobs[&id].0.ad.attribute(attr::EC2_KEY_PAIR_FILE).is_some() {
             let name = self.key_name(id);
             let deleted = line.ask(move |cloud| cloud.delete_key_pair(&name)).await;
             deleted.unwrap_or_else(|why| {

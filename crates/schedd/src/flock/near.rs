@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr};
 use eyrie_config::{BadKnob, Config};
-use eyrie_daemon::now;
+use eyrie_host::hash::HashMap;
+use eyrie_host::now;
+use eyrie_job::attr;
 use eyrie_transfer::Link;
 use eyrie_wire::Address;
-use foldhash::HashMap;
 use foldhash::fast::FixedState;
 use parking_lot::Mutex;
 
@@ -153,7 +154,8 @@ impl Atlas {
     fn bytes(&self, job: &Ad) -> f64 {
         let stated = |name| job.real(name).map(|size| size.clamp(0.0, 1e9) * MIB);
         let seen = || self.outputs.lock().get(&program(job)).map(|bytes| *bytes as f64);
-        (stated("TransferInputSizeMB").unwrap_or(0.0) + stated("EyrieOutputMB").or_else(seen).unwrap_or(0.0) - MIB)
+        (stated(attr::TRANSFER_INPUT_SIZE_MB).unwrap_or(0.0) + stated("EyrieOutputMB").or_else(seen).unwrap_or(0.0)
+            - MIB)
             .max(0.0)
     }
 }
@@ -215,7 +217,7 @@ impl Journey<'_> {
     pub(crate) fn pick(&self, queue: &Queue, like: JobId) -> Option<JobId> {
         let (look, jobs) = queue.alike(like)?;
         let (id, job) = jobs.take(JUDGED).find(|(id, job)| self.admits(&look, *id, job))?;
-        self.route.book(id, (job.real("TransferInputSizeMB").unwrap_or(0.0) * MIB - MIB) as u64);
+        self.route.book(id, (job.real(attr::TRANSFER_INPUT_SIZE_MB).unwrap_or(0.0) * MIB - MIB) as u64);
         Some(id)
     }
 

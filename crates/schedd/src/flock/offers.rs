@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Context, Name, Value};
-use eyrie_daemon::now;
+use eyrie_host::now;
 
 use crate::Schedd;
 use crate::claim::Offer;

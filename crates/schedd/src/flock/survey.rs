@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Context, Name};
-use eyrie_daemon::now;
+use eyrie_host::hash::HashSet;
+use eyrie_host::now;
+use eyrie_job::attr;
 use eyrie_wire::Command;
-use foldhash::HashSet;
 
 use crate::queue::Demand;
 use crate::{Schedd, off_thread};
@@ -28,7 +29,7 @@ impl Schedd {
         names.extend(resources.iter().flat_map(|name| [name.clone(), format!("TotalSlot{name}")]));
         let mut query = Ad::builder();
         query.set("MyType", "Query").set("TargetType", "Machine").set("LimitResults", MAX_SLOTS);
-        query.set_text("Requirements", "DynamicSlot =!= true && Offline =!= true");
+        query.set_text(attr::REQUIREMENTS, "DynamicSlot =!= true && Offline =!= true");
         let query = query.set("Projection", Vec::from_iter(names).join(" ")).build();
         let slots = tokio::time::timeout(PATIENCE, self.daemon.query(Command::QUERY_STARTD_ADS, &query)).await;
         let slots = slots.ok().and_then(Result::ok).unwrap_or_default();

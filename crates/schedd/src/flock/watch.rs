@@ -1,10 +1,10 @@
 //! Jobs become free to leave with time alone, so this looks for them, and has the other pools told.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use eyrie_daemon::now;
-use foldhash::HashMap;
+use eyrie_host::hash::HashMap;
+use eyrie_host::{Instant, now};
 
 use crate::job::Status;
 use crate::queue::Demand;

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use eyrie_classad::{Ad, AdBuilder, Value};
+use eyrie_job::attr;
 
 use super::{Hold, Place, RUN_PREFIX, Status, code};
 
 /// `JobStatus` of a running job that its worker has suspended.
 const SUSPENDED: i64 = 7;
-const HOLD_REASON: [&str; 3] = ["HoldReason", "HoldReasonCode", "HoldReasonSubCode"];
+const HOLD_REASON: [&str; 3] = ["HoldReason", attr::HOLD_REASON_CODE, "HoldReasonSubCode"];
 const VACATE_REASON: [&str; 3] = ["VacateReason", "VacateReasonCode", "VacateReasonSubCode"];
 /// Whether the present run's program has begun. The dates cannot tell, if two runs start in one second.
 pub(crate) const IS_EXECUTING: &str = "EyrieIsExecuting";
@@ -31,18 +32,18 @@ impl JobEdit<'_> {
             self.count_suspended_time();
         }
         if Status::of(self.old) != status {
-            self.ad.set("LastJobStatus", self.old.value("JobStatus"));
+            self.ad.set(attr::LAST_JOB_STATUS, self.old.value(attr::JOB_STATUS));
         }
-        self.ad.set("JobStatus", status as i64).set("EnteredCurrentStatus", self.now);
+        self.ad.set(attr::JOB_STATUS, status as i64).set("EnteredCurrentStatus", self.now);
         self
     }
 
     pub(crate) fn hold(&mut self, hold: &Hold) -> &mut Self {
         self.enter(Status::Held).set_reason(HOLD_REASON, hold);
-        let is_on_worker = Place::of(self.old) == Place::Workers && self.old.int("ShadowBday").is_some();
+        let is_on_worker = Place::of(self.old) == Place::Workers && self.old.int(attr::SHADOW_BDAY).is_some();
         // A hold by stock's shadow leaves it where it is.
         if !is_on_worker || hold.code == code::USER_REQUEST {
-            self.keep_as_last(&["ReleaseReason"]);
+            self.keep_as_last(&[attr::RELEASE_REASON]);
         }
         self.add("NumHolds", 1).count_by_reason("NumHoldsByReason", &[code::name(hold.code)]);
         // Stock counts what the schedd or its grid manager could not do, and not what a shadow or a policy decided.
@@ -64,11 +65,16 @@ impl JobEdit<'_> {
         self.enter(Status::Running).add("JobRunCount", 1).clear_all(&VACATE_REASON).clear_run_attributes();
         // A job's own word for `RemotePool` would count it as flocked.
         self.clear_all(&["ExecuteDirWasEncrypted", "RemotePool"]);
-        self.ad.set("CurrentHosts", 1).set("ShadowBday", now).set("OrigMaxHosts", old.int("MaxHosts").unwrap_or(1));
-        self.ad.set("JobStartDate", old.int("JobStartDate").unwrap_or(now)).set("JobCurrentStartDate", now);
-        self.ad.set("RemoteUserCpu", 0.0).set("RemoteSysCpu", 0.0).set("LastSuspensionTime", 0);
-        if let Some(last) = old.int("JobCurrentStartDate") {
-            self.ad.set("JobLastStartDate", last);
+        self.ad
+            .set(attr::CURRENT_HOSTS, 1)
+            .set(attr::SHADOW_BDAY, now)
+            .set("OrigMaxHosts", old.int(attr::MAX_HOSTS).unwrap_or(1));
+        self.ad
+            .set(attr::JOB_START_DATE, old.int(attr::JOB_START_DATE).unwrap_or(now))
+            .set(attr::JOB_CURRENT_START_DATE, now);
+        self.ad.set(attr::REMOTE_USER_CPU, 0.0).set("RemoteSysCpu", 0.0).set(attr::LAST_SUSPENSION_TIME, 0);
+        if let Some(last) = old.int(attr::JOB_CURRENT_START_DATE) {
+            self.ad.set(attr::JOB_LAST_START_DATE, last);
         }
         if Place::of(old) != Place::Here {
             self.add("NumShadowStarts", 1).ad.set(IS_EXECUTING, false);
@@ -80,11 +86,11 @@ impl JobEdit<'_> {
         self.add("NumJobStarts", 1);
         let place = Place::of(self.old);
         if place != Place::Here {
-            self.ad.set("JobCurrentStartExecutingDate", self.now).set(IS_EXECUTING, true);
+            self.ad.set(attr::JOB_CURRENT_START_EXECUTING_DATE, self.now).set(IS_EXECUTING, true);
         }
         if place == Place::Workers {
-            let seconds = self.seconds_since("JobCurrentStartDate");
-            self.ad.set("ActivationSetupDuration", seconds);
+            let seconds = self.seconds_since(attr::JOB_CURRENT_START_DATE);
+            self.ad.set(attr::ACTIVATION_SETUP_DURATION, seconds);
             // The list is of an earlier run, and this run's worker may send none.
             self.clear_all(&["SpooledOutputFiles"]).note_first_run();
         }
@@ -92,13 +98,13 @@ impl JobEdit<'_> {
 
     pub(crate) fn suspend(&mut self) {
         self.add("TotalSuspensions", 1);
-        self.ad.set("LastSuspensionTime", self.now);
-        self.ad.set("LastJobStatus", Status::Running as i64).set("JobStatus", SUSPENDED);
+        self.ad.set(attr::LAST_SUSPENSION_TIME, self.now);
+        self.ad.set(attr::LAST_JOB_STATUS, Status::Running as i64).set(attr::JOB_STATUS, SUSPENDED);
     }
 
     pub(crate) fn resume(&mut self) {
         self.count_suspended_time();
-        self.ad.set("LastJobStatus", SUSPENDED).set("JobStatus", Status::Running as i64);
+        self.ad.set(attr::LAST_JOB_STATUS, SUSPENDED).set(attr::JOB_STATUS, Status::Running as i64);
     }
 
     /// The worker is done with the job, or is told to be. `execution_end` is when the program ended, if that is known.
@@ -106,13 +112,13 @@ impl JobEdit<'_> {
         if Place::of(self.old) != Place::Workers || !is_executing(self.old) {
             return self;
         }
-        let began = self.old.int("JobCurrentStartExecutingDate").unwrap_or(self.now).min(self.now);
+        let began = self.old.int(attr::JOB_CURRENT_START_EXECUTING_DATE).unwrap_or(self.now).min(self.now);
         let ended = execution_end.map(|time| time.clamp(began, self.now));
-        let seconds = self.seconds_since("JobCurrentStartDate");
-        self.ad.set("ActivationDuration", seconds);
-        self.ad.set("ActivationTeardownDuration", ended.map_or(0, |ended| self.now.saturating_sub(ended)));
+        let seconds = self.seconds_since(attr::JOB_CURRENT_START_DATE);
+        self.ad.set(attr::ACTIVATION_DURATION, seconds);
+        self.ad.set(attr::ACTIVATION_TEARDOWN_DURATION, ended.map_or(0, |ended| self.now.saturating_sub(ended)));
         if let Some(ended) = ended {
-            self.ad.set("ActivationExecutionDuration", ended.saturating_sub(began));
+            self.ad.set(attr::ACTIVATION_EXECUTION_DURATION, ended.saturating_sub(began));
         }
         self
     }
@@ -130,14 +136,14 @@ impl JobEdit<'_> {
             self.add("NumVacatesPreExecution", 1).count_by_reason("NumVacatesByReasonPreExecution", &names);
         }
         if Place::of(self.old) != Place::Here {
-            self.ad.set("LastVacateTime", self.now);
+            self.ad.set(attr::LAST_VACATE_TIME, self.now);
         }
         self
     }
 
     pub(crate) fn cool_down(&mut self, seconds: i64) -> &mut Self {
         if seconds > 0 {
-            self.ad.set("JobCoolDownExpiration", self.now.saturating_add(seconds));
+            self.ad.set(attr::JOB_COOL_DOWN_EXPIRATION, self.now.saturating_add(seconds));
             self.add("NumJobCoolDowns", 1);
         }
         self
@@ -145,7 +151,7 @@ impl JobEdit<'_> {
 
     /// The program has ended by itself, whatever policy then makes of that.
     pub(crate) fn count_completion(&mut self) -> &mut Self {
-        self.ad.set("NumJobCompletions", completions_after_exit(self.old));
+        self.ad.set(attr::NUM_JOB_COMPLETIONS, completions_after_exit(self.old));
         self
     }
 
@@ -153,35 +159,35 @@ impl JobEdit<'_> {
     pub(crate) fn complete(&mut self) -> &mut Self {
         let old = self.old;
         self.enter(Status::Completed);
-        self.ad.set("CompletionDate", self.now);
+        self.ad.set(attr::COMPLETION_DATE, self.now);
         if Place::of(old) == Place::Here {
             return self;
         }
-        let since = old.int("JobCurrentStartDate").max(old.int("JobLastCheckpointTime")).unwrap_or(self.now);
+        let since = old.int(attr::JOB_CURRENT_START_DATE).max(old.int("JobLastCheckpointTime")).unwrap_or(self.now);
         let seconds = self.now.saturating_sub(since).max(0);
         self.add("CommittedTime", seconds).add_real("CommittedSlotTime", slot_weight(old) * seconds as f64);
         self.add("CommittedSuspensionTime", old.int(SUSPENSION_TIME).unwrap_or(0));
         if Place::of(old) == Place::Workers {
-            self.ad.set("TerminationPending", true);
+            self.ad.set(attr::TERMINATION_PENDING, true);
         }
         self
     }
 
     /// The schedd has let go of the run, however that ended.
     pub(crate) fn close_run(&mut self) {
-        if self.old.int("ShadowBday").is_some() {
-            let seconds = self.seconds_since("ShadowBday") as f64;
-            self.add_real("RemoteWallClockTime", seconds);
+        if self.old.int(attr::SHADOW_BDAY).is_some() {
+            let seconds = self.seconds_since(attr::SHADOW_BDAY) as f64;
+            self.add_real(attr::REMOTE_WALL_CLOCK_TIME, seconds);
             self.add_real("CumulativeSlotTime", slot_weight(self.old) * seconds);
-            self.ad.set("LastRemoteWallClockTime", seconds);
+            self.ad.set(attr::LAST_REMOTE_WALL_CLOCK_TIME, seconds);
         }
         if Place::of(self.old) == Place::Workers {
             self.note_first_run();
         }
-        self.ad.set("CurrentHosts", 0);
+        self.ad.set(attr::CURRENT_HOSTS, 0);
         self.clear_all(&["LastRemotePool"]).keep_as_last(&["RemoteHost", "RemotePool", "PublicClaimId"]);
-        self.clear_all(&["ShadowBday", "StartdIpAddr", "RemoteSlotID", "JobDisconnectedDate", IS_EXECUTING]);
-        self.clear_all(&["TransferringInput", "TransferringOutput", "TransferQueued"]).clear_run_attributes();
+        self.clear_all(&[attr::SHADOW_BDAY, "StartdIpAddr", "RemoteSlotID", "JobDisconnectedDate", IS_EXECUTING]);
+        self.clear_all(&["TransferringInput", "TransferringOutput", attr::TRANSFER_QUEUED]).clear_run_attributes();
         // Leaving a suspension in this same change sets it, where the old ad may not have had it.
         self.ad.remove(SUSPENSION_TIME);
     }
@@ -210,9 +216,10 @@ impl JobEdit<'_> {
 
     /// What a job has once it has been on a worker. Stock sets these too late for the first run's `.job.ad`.
     fn note_first_run(&mut self) {
-        if self.old.attribute("InitialWaitDuration").is_none() {
-            let [queued, started] = ["QDate", "JobCurrentStartDate"].map(|date| self.old.int(date).unwrap_or(self.now));
-            self.ad.set("InitialWaitDuration", started.saturating_sub(queued));
+        if self.old.attribute(attr::INITIAL_WAIT_DURATION).is_none() {
+            let [queued, started] =
+                ["QDate", attr::JOB_CURRENT_START_DATE].map(|date| self.old.int(date).unwrap_or(self.now));
+            self.ad.set(attr::INITIAL_WAIT_DURATION, started.saturating_sub(queued));
         }
         self.start_transfer_totals();
     }
@@ -247,11 +254,11 @@ impl JobEdit<'_> {
     }
 
     fn count_suspended_time(&mut self) {
-        if self.old.int("LastSuspensionTime").is_some_and(|since| since > 0) {
-            let seconds = self.seconds_since("LastSuspensionTime");
+        if self.old.int(attr::LAST_SUSPENSION_TIME).is_some_and(|since| since > 0) {
+            let seconds = self.seconds_since(attr::LAST_SUSPENSION_TIME);
             self.add("CumulativeSuspensionTime", seconds).add(SUSPENSION_TIME, seconds);
         }
-        self.ad.set("LastSuspensionTime", 0);
+        self.ad.set(attr::LAST_SUSPENSION_TIME, 0);
     }
 
     fn seconds_since(&self, date: &str) -> i64 {
@@ -300,13 +307,15 @@ pub(crate) fn is_identifier(name: &str) -> bool {
 }
 
 pub(crate) fn is_suspended(job: &Ad) -> bool {
-    job.int("JobStatus") == Some(SUSPENDED)
+    job.int(attr::JOB_STATUS) == Some(SUSPENDED)
 }
 
 /// Whether the present run's program has begun. A job from a stock queue has only its dates to go by.
 pub(crate) fn is_executing(job: &Ad) -> bool {
-    let by_dates =
-        || job.int("JobCurrentStartExecutingDate").is_some_and(|it| Some(it) >= job.int("JobCurrentStartDate"));
+    let by_dates = || {
+        job.int(attr::JOB_CURRENT_START_EXECUTING_DATE)
+            .is_some_and(|it| Some(it) >= job.int(attr::JOB_CURRENT_START_DATE))
+    };
     job.boolean(IS_EXECUTING).unwrap_or_else(by_dates)
 }
 
@@ -326,12 +335,12 @@ fn read_reason(job: &Ad, [reason, code, subcode]: [&str; 3]) -> Option<Hold> {
 /// Stock never counts them in the scheduler universe, where `max_retries` therefore retries for ever. Eyrie counts
 /// there for a job that has that limit.
 pub(crate) fn completions_after_exit(job: &Ad) -> i64 {
-    let counts = Place::of(job) != Place::Here || job.attribute("JobMaxRetries").is_some();
-    job.int("NumJobCompletions").unwrap_or(0).saturating_add(counts.into())
+    let counts = Place::of(job) != Place::Here || job.attribute(attr::JOB_MAX_RETRIES).is_some();
+    job.int(attr::NUM_JOB_COMPLETIONS).unwrap_or(0).saturating_add(counts.into())
 }
 
 fn slot_weight(job: &Ad) -> f64 {
-    job.real("MachineAttrSlotWeight0").unwrap_or(1.0)
+    job.real(attr::MACHINE_ATTR_SLOT_WEIGHT0).unwrap_or(1.0)
 }
 
 /// For a failed transfer: the scheme of the URL that its reason names, or else HTCondor's own protocol.

@@ -3,11 +3,12 @@
 
 use eyrie_classad::{Value, split_line};
 use eyrie_config::{BadKnob, Config};
+use eyrie_job::attr;
 
 const PREFIX: &str = "SCHEDD_ROUND_ATTR_";
 /// HTCondor has a default for each of these.
 const USUAL: [&str; 6] =
-    ["DiskUsage", "ExecutableSize", "ImageSize", "NumCkpts", "ProportionalSetSizeKb", "ResidentSetSize"];
+    [attr::DISK_USAGE, "ExecutableSize", attr::IMAGE_SIZE, "NumCkpts", "ProportionalSetSizeKb", "ResidentSetSize"];
 
 #[derive(Default)]
 pub(crate) struct Rounding(Vec<(String, Step)>);

@@ -1,6 +1,7 @@
 //! What a job's ad says of its file transfers. Bytes are counted as the job sees them: it receives its inputs.
 
 use eyrie_classad::Ad;
+use eyrie_job::attr;
 use eyrie_transfer::Moved;
 
 use super::edit::{Counts, JobEdit};
@@ -80,7 +81,7 @@ impl JobEdit<'_> {
 
     pub(crate) fn note_transfer(&mut self, direction: Direction, step: TransferStep) {
         let names = direction.attributes();
-        self.ad.set("TransferQueued", matches!(step, TransferStep::Queued));
+        self.ad.set(attr::TRANSFER_QUEUED, matches!(step, TransferStep::Queued));
         self.ad.set(names.is_active, !matches!(step, TransferStep::Finished(_)));
         let dates = match step {
             TransferStep::Queued => &[names.queued][..],
@@ -128,8 +129,8 @@ impl JobEdit<'_> {
 /// How many inputs the job names for each protocol. A folder counts as one.
 fn inputs_by_protocol(job: &Ad) -> Counts {
     let mut counts = Counts::default();
-    let listed = job.string("TransferInput").unwrap_or_default();
-    let unlisted = [("Cmd", "TransferExecutable"), ("In", "TransferIn")]
+    let listed = job.string(attr::TRANSFER_INPUT).unwrap_or_default();
+    let unlisted = [("Cmd", attr::TRANSFER_EXECUTABLE), ("In", attr::TRANSFER_IN)]
         .map(|(name, switch)| job.string(name).filter(|_| job.boolean(switch) != Some(false)));
     let names = listed.split(',').map(str::trim).chain(unlisted.iter().flatten().map(|name| &**name));
     for name in names.filter(|name| !matches!(*name, "" | "/dev/null")) {

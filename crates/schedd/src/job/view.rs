@@ -1,6 +1,7 @@
 //! A running job as stock's shadow sees it, which is not quite as the queue has it.
 
 use eyrie_classad::{Ad, AdBuilder};
+use eyrie_job::attr;
 
 use super::RUN_PREFIX;
 
@@ -8,10 +9,10 @@ use super::RUN_PREFIX;
 pub(crate) const EXPANDED_PREFIX: &str = "MATCH_EXP_";
 pub(crate) const NEGOTIATOR_PREFIX: &str = "NegotiatorMatchExpr";
 const MEASURED_SIZES: [(&str, &str); 4] = [
-    ("ImageSize", "ImageSize_RAW"),
+    (attr::IMAGE_SIZE, "ImageSize_RAW"),
     ("ResidentSetSize", "ResidentSetSize_RAW"),
     ("ProportionalSetSizeKb", "ProportionalSetSizeKb_RAW"),
-    ("DiskUsage", "DiskUsage_RAW"),
+    (attr::DISK_USAGE, "DiskUsage_RAW"),
 ];
 
 /// The job as it was matched: `$$()` is filled in, and each `Request<Resource>` is the amount that it came to then.
@@ -44,9 +45,9 @@ pub(crate) fn while_running(job: &Ad, now: i64) -> AdBuilder {
             ad.set(name, size);
         }
     }
-    if let Some(began) = job.int("ShadowBday") {
+    if let Some(began) = job.int(attr::SHADOW_BDAY) {
         let seconds = now.saturating_sub(began).max(0) as f64;
-        ad.set("RemoteWallClockTime", job.real("RemoteWallClockTime").unwrap_or(0.0) + seconds);
+        ad.set(attr::REMOTE_WALL_CLOCK_TIME, job.real(attr::REMOTE_WALL_CLOCK_TIME).unwrap_or(0.0) + seconds);
     }
     ad
 }

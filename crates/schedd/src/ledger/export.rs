@@ -10,7 +10,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use eyrie_classad::{Ad, Attribute, bytes_from_text};
-use eyrie_daemon::now;
+use eyrie_host::now;
+use eyrie_job::attr;
 
 use super::Contents;
 use crate::job::{Place, Status};
@@ -47,7 +48,7 @@ pub(super) fn write(
         }
         journal.ad("0.0", "Job Machine", header.build().iter())?;
         for (number, record) in (FIRST_RECORD..).zip(users.iter()) {
-            let kind = if record.attribute("User").is_some() { "Owner *" } else { "Project *" };
+            let kind = if record.attribute(attr::USER).is_some() { "Owner *" } else { "Project *" };
             journal.ad(&format!("0.{number}"), kind, record.iter())?;
         }
         jobs.map_or(Ok(()), |(contents, _)| journal.jobs(contents))?;

@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 use eyrie_classad::{Ad, AdBuilder, Expr, Value};
+use eyrie_job::attr;
 use eyrie_store::journal::{self, Entry};
 use tracing::warn;
 
@@ -104,7 +105,7 @@ impl StockContents {
     /// Why Eyrie cannot go on from this queue without losing a job, or dropping a guard.
     pub(super) fn obstacle(&self) -> Option<String> {
         if let Some(record) = self.users.iter().find(|record| record.int("MaxJobsRunning").is_some()) {
-            let name = record.string("User").or(record.string("Name")).unwrap_or_default();
+            let name = record.string(attr::USER).or(record.string("Name")).unwrap_or_default();
             return Some(format!(
                 "{name} has a MaxJobsRunning, which Eyrie's schedd does not enforce; lift it with condor_qusers under HTCondor"
             ));
@@ -158,8 +159,8 @@ impl StockCluster {
             ));
         }
         // Unlike a job's, the `OsUser` of a user's record is the schedd's own word.
-        let account = users.of_user(&ad.string("User")?)?.string("OsUser")?;
-        let owner = ad.string("Owner")?;
+        let account = users.of_user(&ad.string(attr::USER)?)?.string(attr::OS_USER)?;
+        let owner = ad.string(attr::OWNER)?;
         (account != owner).then(|| {
             format!(
                 "HTCondor runs cluster {number} as {account}, and Eyrie would run it as its owner, {owner}; let it finish, or \
@@ -170,7 +171,7 @@ impl StockCluster {
 }
 
 pub(super) fn hold(job: &mut AdBuilder, why: &str) {
-    job.set("JobStatus", Status::Held as i64).set("HoldReason", why).set("HoldReasonCode", 0);
+    job.set(attr::JOB_STATUS, Status::Held as i64).set("HoldReason", why).set(attr::HOLD_REASON_CODE, 0);
 }
 
 fn row(job: Ad, cluster: Ad, entry: &Entry, flaw: Option<String>) -> Row {
@@ -182,7 +183,7 @@ fn row(job: Ad, cluster: Ad, entry: &Entry, flaw: Option<String>) -> Row {
         .zip(job.string("StartdIpAddr"))
         .filter(|_| status == Status::Running && Place::of(&job) == Place::Workers);
     let mut claim = claim.map(|(id, startd)| Whereabouts::text(&startd, &id));
-    ad.set("JobStatus", if status == Status::Running && claim.is_none() { Status::Idle } else { status } as i64);
+    ad.set(attr::JOB_STATUS, if status == Status::Running && claim.is_none() { Status::Idle } else { status } as i64);
     let has_instance = Place::of(&job) == Place::Cloud && job.string("GridJobId").is_some();
     let orphan =
         has_instance.then(|| "HTCondor started its instance; end that by hand, since a release starts another".into());

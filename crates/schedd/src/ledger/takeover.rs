@@ -11,6 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use eyrie_classad::{Ad, AdBuilder};
+use eyrie_job::attr;
 use eyrie_transfer::may_use_spool;
 use tracing::{error, info, warn};
 
@@ -169,7 +170,7 @@ fn renumber(old: &Ad, jobs: &[(JobId, Ad, Option<std::sync::Arc<str>>)], changes
     changes.next_cluster += 1;
     warn!("a stock schedd has given out the cluster id {former} again, so Eyrie's cluster {former} is now {number}");
     let stamp = |ad: &mut AdBuilder| {
-        ad.set("ClusterId", i64::from(number)).set("EyrieFormerClusterId", i64::from(former)).build()
+        ad.set(attr::CLUSTER_ID, i64::from(number)).set("EyrieFormerClusterId", i64::from(former)).build()
     };
     let cluster = stamp(&mut old.edit());
     for (id, job, claim) in jobs {

@@ -298,7 +298,7 @@ fn an_unrelated_stock_queue_is_added_and_what_was_imported_before_is_not() {
 fn of_a_stock_queue_that_format_1_had_imported_only_the_later_jobs_are_taken() {
     let spool = Spool::new();
     fs::write(spool.file("queue.imported"), "").unwrap();
-    spool.append(&[HEADER, &stock_job(1, 1), &stock_job(2, eyrie_daemon::now() + 60)].concat());
+    spool.append(&[HEADER, &stock_job(1, 1), &stock_job(2, eyrie_host::now() + 60)].concat());
     assert_eq!(spool.ids(), ["2.0"]);
     fs::copy(spool.file("job_queue.log.before-eyrie"), spool.file("job_queue.log")).unwrap();
     assert_eq!(spool.ids(), ["2.0"]);

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use eyrie_account::Account;
 use eyrie_classad::{Ad, bytes_from_text, path_from_text, text_from_os};
 use eyrie_exec::{EVICTION_WINDOW, Launch, LaunchError, LaunchStep, Launcher, ResourceLimits, Usage, tree};
+use eyrie_job::attr;
+use eyrie_os_user::Account;
 use nix::libc::{EACCES, ELOOP, ENOENT, EPERM};
 use nix::sys::signal::Signal;
 use tokio::sync::OnceCell;
@@ -38,7 +39,7 @@ impl Process {
     ) -> Result<Self, Hold> {
         /// Most schedds never run a job themselves.
         static LAUNCHER: OnceCell<Launcher> = OnceCell::const_new();
-        let program = job.string("Cmd").unwrap_or_default().into_owned();
+        let program = job.string(attr::CMD).unwrap_or_default().into_owned();
         let failure =
             |code, why: &dyn std::fmt::Display| Hold::new(code, format!("Failed to execute '{program}': {why}"));
         if account.uid.is_root() {
@@ -50,7 +51,7 @@ impl Process {
         let launch = describe(id, &job, account.clone(), &settings, &ad_file)
             .map_err(|why| failure(code::CANNOT_START, &why))?;
         let streams = launch.streams.clone();
-        let owner = job.string("Owner").unwrap_or_default().into_owned();
+        let owner = job.string(attr::OWNER).unwrap_or_default().into_owned();
         let path = ad_file.clone();
         let started = match off_thread(move || write_ad(&path, &job)).await {
             Ok(()) => match launcher.launch(launch).await {
@@ -102,7 +103,7 @@ fn describe(
     settings: &Settings,
     ad_file: &Path,
 ) -> Result<Launch, &'static str> {
-    let folder = Path::new("/").join(path_from_text(&job.string("Iwd").unwrap_or_default()));
+    let folder = Path::new("/").join(path_from_text(&job.string(attr::IWD).unwrap_or_default()));
     let path = |name| job.string(name).filter(|path| !path.is_empty()).map(|path| folder.join(path_from_text(&path)));
     let mut launch = Launch {
         name: Some(format!("condor_scheduniv_exec.{id}")),

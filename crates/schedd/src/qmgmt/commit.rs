@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use eyrie_classad::Ad;
-use eyrie_daemon::now;
+use eyrie_host::now;
+use eyrie_job::attr;
 use eyrie_transfer::spooled_attributes;
 use nix::errno::Errno;
 
@@ -26,28 +27,28 @@ const MAX_INHERITED: usize = 2_000_000;
 
 /// What a job has unless it says otherwise, since tools and policies read these.
 const DEFAULTS: [(&str, &str); 26] = [
-    ("JobPrio", "0"),
+    (attr::JOB_PRIO, "0"),
     ("Rank", "0.0"),
     ("Requirements", "true"),
-    ("CurrentHosts", "0"),
-    ("MinHosts", "1"),
-    ("MaxHosts", "1"),
+    (attr::CURRENT_HOSTS, "0"),
+    (attr::MIN_HOSTS, "1"),
+    (attr::MAX_HOSTS, "1"),
     ("CommittedTime", "0"),
     ("CommittedSlotTime", "0"),
     ("CumulativeSlotTime", "0"),
-    ("RemoteWallClockTime", "0.0"),
-    ("RemoteUserCpu", "0.0"),
+    (attr::REMOTE_WALL_CLOCK_TIME, "0.0"),
+    (attr::REMOTE_USER_CPU, "0.0"),
     ("RemoteSysCpu", "0.0"),
     ("CumulativeRemoteUserCpu", "0.0"),
     ("CumulativeRemoteSysCpu", "0.0"),
     ("ExitBySignal", "false"),
     ("ExitStatus", "0"),
     ("NumJobStarts", "0"),
-    ("NumJobCompletions", "0"),
+    (attr::NUM_JOB_COMPLETIONS, "0"),
     ("NumSystemHolds", "0"),
     ("NumRestarts", "0"),
     ("TotalSuspensions", "0"),
-    ("LastSuspensionTime", "0"),
+    (attr::LAST_SUSPENSION_TIME, "0"),
     ("CumulativeSuspensionTime", "0"),
     ("CommittedSuspensionTime", "0"),
     ("NumCkpts", "0"),
@@ -135,29 +136,33 @@ impl Schedd {
             DEFAULTS.iter().for_each(|(name, text)| _ = cluster.set_text(name, text));
             apply(shared, cluster.set("EnteredCurrentStatus", now));
             check_owner(&cluster.build(), user, owner)?;
-            cluster.set("Owner", owner).set("User", user).set("ClusterId", i64::from(number)).set("QDate", now);
+            cluster
+                .set(attr::OWNER, owner)
+                .set(attr::USER, user)
+                .set(attr::CLUSTER_ID, i64::from(number))
+                .set("QDate", now);
             cluster.set("MyType", "Job").set("TargetType", "Machine").set("TotalSubmitProcs", jobs.len() as i64);
             cluster.merge(token);
-            if let Some(project) = token.attribute("AuthTokenProject").filter(|_| !sets(shared, "ProjectName")) {
-                cluster.copy("ProjectName", project);
+            if let Some(project) = token.attribute("AuthTokenProject").filter(|_| !sets(shared, attr::PROJECT_NAME)) {
+                cluster.copy(attr::PROJECT_NAME, project);
             }
-            let cluster = cluster.remove("ProcId").remove("JobStatus").remove("GlobalJobId").build();
-            let usual_status = changes(shared).filter(|(name, _)| name.eq_ignore_ascii_case("JobStatus")).last();
+            let cluster = cluster.remove(attr::PROC_ID).remove(attr::JOB_STATUS).remove("GlobalJobId").build();
+            let usual_status = changes(shared).filter(|(name, _)| name.eq_ignore_ascii_case(attr::JOB_STATUS)).last();
 
             for (id, lines) in jobs.iter().filter_map(|(key, lines)| Some((key.job()?, lines))) {
                 let mut ad = cluster.edit();
-                ad.set_text("JobStatus", usual_status.and_then(|(_, text)| text).unwrap_or("1"));
+                ad.set_text(attr::JOB_STATUS, usual_status.and_then(|(_, text)| text).unwrap_or("1"));
                 // A job cannot lack what its cluster has.
                 changes(lines).for_each(|(name, text)| _ = ad.set_text(name, text.unwrap_or("undefined")));
-                ad.set("ClusterId", i64::from(number)).set("ProcId", i64::from(id.proc));
+                ad.set(attr::CLUSTER_ID, i64::from(number)).set(attr::PROC_ID, i64::from(id.proc));
                 let mut ad = ad.set("GlobalJobId", format!("{}#{id}#{now}", self.name)).build();
                 if ad.beyond(&cluster).iter().any(|own| own.name().is("Owner") || own.name().is("User")) {
                     check_owner(&ad, user, owner)?;
-                    ad = ad.edit().set("Owner", owner).set("User", user).build();
+                    ad = ad.edit().set(attr::OWNER, owner).set(attr::USER, user).build();
                 }
-                if ad.attribute("AccountingGroup").is_some_and(|group| group.expr().is_some()) {
+                if ad.attribute(attr::ACCOUNTING_GROUP).is_some_and(|group| group.expr().is_some()) {
                     // A job must stay with one submitter while nothing changes it.
-                    ad = ad.edit().set("AccountingGroup", ad.value("AccountingGroup")).build();
+                    ad = ad.edit().set(attr::ACCOUNTING_GROUP, ad.value(attr::ACCOUNTING_GROUP)).build();
                 }
                 self.check_project(&ad)?;
                 warning = settings.admission.judge(&ad, &own_ad, now).map_err(Refusal::invalid)?.or(warning);
@@ -175,22 +180,22 @@ impl Schedd {
 
     /// The job as it enters the queue, and whether it is complete already.
     fn first_state(&self, id: JobId, job: Ad, now: i64) -> Result<(Ad, bool), Refusal> {
-        Ok(match job.attribute("JobStatus").map(|status| status.text()) {
-            Some("1") if job.boolean("IsNoopJob") == Some(true) => {
+        Ok(match job.attribute(attr::JOB_STATUS).map(|status| status.text()) {
+            Some("1") if job.boolean(attr::IS_NOOP_JOB) == Some(true) => {
                 let mut ad = job.edit();
-                ad.set("JobStatus", Status::Completed as i64).set("CompletionDate", now);
-                match job.int("NoopJobExitSignal") {
+                ad.set(attr::JOB_STATUS, Status::Completed as i64).set(attr::COMPLETION_DATE, now);
+                match job.int(attr::NOOP_JOB_EXIT_SIGNAL) {
                     Some(signal) => ad.set("ExitBySignal", true).set("ExitSignal", signal),
-                    None => ad.set("ExitCode", job.int("NoopJobExitCode").unwrap_or(0)),
+                    None => ad.set("ExitCode", job.int(attr::NOOP_JOB_EXIT_CODE).unwrap_or(0)),
                 };
                 (ad.build(), true)
             }
-            Some("5") if job.int("HoldReasonCode") == Some(code::SPOOLING) => {
+            Some("5") if job.int(attr::HOLD_REASON_CODE) == Some(code::SPOOLING) => {
                 let mut ad = job.edit();
                 ad.merge(&spooled_attributes(&job, &self.spool_folder(id)));
                 (ad.set("InitialJobStatus", Status::Held as i64).build(), false)
             }
-            Some("5") if job.int("HoldReasonCode") == Some(code::SUBMITTED_ON_HOLD) => {
+            Some("5") if job.int(attr::HOLD_REASON_CODE) == Some(code::SUBMITTED_ON_HOLD) => {
                 let mut ad = job.edit();
                 ad.set("NumHolds", 1).set_text("NumHoldsByReason", "[ SubmittedOnHold = 1 ]");
                 (ad.set("InitialJobStatus", Status::Held as i64).build(), false)
@@ -214,13 +219,13 @@ impl Schedd {
 
     /// A job that came with a project's token stays in that project, and none joins a project that is disabled.
     pub(super) fn check_project(&self, job: &Ad) -> Result<(), Refusal> {
-        let project = job.attribute("ProjectName").and_then(literal_string);
+        let project = job.attribute(attr::PROJECT_NAME).and_then(literal_string);
         if let Some(proved) = job.string("AuthTokenProject")
             && project.as_ref().is_none_or(|project| !project.eq_ignore_ascii_case(&proved))
         {
             return Err(Refusal::denied(format!("ProjectName must be {proved:?}, the project of the job's token")));
         }
-        let project = job.string("ProjectName");
+        let project = job.string(attr::PROJECT_NAME);
         project.map_or(Ok(()), |project| self.users.lock().check_project(&project).map_err(Refusal::denied))
     }
 }
@@ -231,7 +236,7 @@ fn sets(lines: &str, attribute: &str) -> bool {
 
 /// Tools leave these undefined, or say what the schedd knows already.
 fn check_owner(job: &Ad, user: &str, owner: &str) -> Result<(), Refusal> {
-    let claims = [job.string("Owner"), job.string("User")];
+    let claims = [job.string(attr::OWNER), job.string(attr::USER)];
     match claims.iter().flatten().find(|claimed| claimed.split('@').next() != owner.split('@').next()) {
         Some(claimed) => Err(Refusal::denied(format!("{user} may not submit jobs that belong to {claimed:?}"))),
         None => Ok(()),

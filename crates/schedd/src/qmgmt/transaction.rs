@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use eyrie_classad::{Ad, AdBuilder, Expr, Value, is_private, split_line};
+use eyrie_job::attr;
 use nix::errno::Errno;
 
 use super::{Refusal, Session};
@@ -120,10 +121,12 @@ impl Session {
             }
             text.map_or(Ok(()), |text| eyrie_support::check_attribute(name, text))
                 .map_err(|why| Refusal::invalid(why.to_string()))?;
-            if name.eq_ignore_ascii_case("AccountingGroup") && text.is_some_and(|text| Value::literal(text).is_none()) {
+            if name.eq_ignore_ascii_case(attr::ACCOUNTING_GROUP)
+                && text.is_some_and(|text| Value::literal(text).is_none())
+            {
                 return Err(Refusal::invalid("AccountingGroup can be changed only to a plain string"));
             }
-            if name.eq_ignore_ascii_case("ProjectName") {
+            if name.eq_ignore_ascii_case(attr::PROJECT_NAME) {
                 let mut edited = job.edit();
                 crate::queue::apply((name, text), &mut edited);
                 self.schedd.check_project(&edited.build())?;

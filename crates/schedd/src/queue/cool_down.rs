@@ -1,7 +1,8 @@
 //! Idle jobs that may not start yet: those whose `JobCoolDownExpiration` is still to come, and those that keep ending
 //! as soon as they have started.
 
-use eyrie_daemon::now;
+use eyrie_host::now;
+use eyrie_job::attr;
 
 use super::Queue;
 use crate::job::{JobId, Status};
@@ -55,7 +56,7 @@ impl Queue {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.status == Status::Idle && job.keeper.is_none()) else {
             return;
         };
-        let until = job.ad.int("JobCoolDownExpiration").unwrap_or(0).max(job.cool_down.pause_ends);
+        let until = job.ad.int(attr::JOB_COOL_DOWN_EXPIRATION).unwrap_or(0).max(job.cool_down.pause_ends);
         if until > 0 && until > now() && !job.cool_down.is_active() {
             job.cool_down.until = Some(until);
             self.cooling.insert((until, id));

@@ -6,7 +6,8 @@ mod tests;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder, Context, Name};
-use eyrie_daemon::now;
+use eyrie_host::now;
+use eyrie_job::attr;
 
 use super::Queue;
 use crate::event::Event;
@@ -80,7 +81,7 @@ impl Queue {
         self.edit_job(id, |job| {
             job.start_run();
             if let Some(first_match) = first_match {
-                job.ad.set("FirstJobMatchDate", job.old.int("FirstJobMatchDate").unwrap_or(first_match));
+                job.ad.set(attr::FIRST_JOB_MATCH_DATE, job.old.int(attr::FIRST_JOB_MATCH_DATE).unwrap_or(first_match));
                 job.count_inputs();
             }
             describe(job.old, job.ad);
@@ -107,10 +108,10 @@ impl Queue {
     pub(crate) fn release(&mut self, id: JobId, reason: &str) {
         let Some(job) = self.job(id).filter(|job| job.status == Status::Held) else { return };
         // The log had no event for that hold either.
-        let was_spooling = job.ad.int("HoldReasonCode") == Some(code::SPOOLING);
+        let was_spooling = job.ad.int(attr::HOLD_REASON_CODE) == Some(code::SPOOLING);
         let reason = one_line(reason);
         self.log_owed_events(id);
-        self.edit_job(id, |job| _ = job.enter(Status::Idle).leave_hold().ad.set("ReleaseReason", reason.as_str()));
+        self.edit_job(id, |job| _ = job.enter(Status::Idle).leave_hold().ad.set(attr::RELEASE_REASON, reason.as_str()));
         if !was_spooling {
             self.tell(id, &Event::Released(&reason));
         }
@@ -141,7 +142,7 @@ impl Queue {
     pub(crate) fn obey(&mut self, id: JobId, verdict: &Verdict, removal: Stop) {
         let Some(job) = self.job(id) else { return };
         let stopper = if Place::of(&job.ad) == Place::Workers { Stopper::ShadowPolicy } else { Stopper::Schedd };
-        let how = match job.ad.boolean("WantGracefulRemoval") {
+        let how = match job.ad.boolean(attr::WANT_GRACEFUL_REMOVAL) {
             Some(true) => Stop::Gently,
             Some(false) => Stop::AtOnce,
             None => removal,
@@ -185,7 +186,7 @@ impl Queue {
         if let Some(job) = self.jobs.get_mut(&id) {
             job.keeper = None;
             if has_run && told == Stop::No && job.status == Status::Idle {
-                let began = ad.int("JobCurrentStartDate").unwrap_or(0);
+                let began = ad.int(attr::JOB_CURRENT_START_DATE).unwrap_or(0);
                 job.cool_down.note_run(now().saturating_sub(began), now());
             }
         }
@@ -204,7 +205,9 @@ impl Queue {
         self.edit_job(id, |job| {
             match &verdict {
                 Some(Verdict::Rerun(_)) if Place::of(job.old) == Place::Here => _ = job.enter(Status::Idle),
-                Some(Verdict::Rerun(reason)) => _ = job.enter(Status::Idle).ad.set("RequeueReason", reason.as_str()),
+                Some(Verdict::Rerun(reason)) => {
+                    _ = job.enter(Status::Idle).ad.set(attr::REQUEUE_REASON, reason.as_str())
+                }
                 Some(Verdict::Hold(_) | Verdict::Remove(_)) => {}
                 _ => _ = job.complete(),
             }
@@ -259,12 +262,14 @@ impl Queue {
     fn remove_by(&mut self, id: JobId, reason: &str, how: Stop, stopper: Stopper) {
         match self.job(id).map(|job| job.status) {
             None | Some(Status::Removed) => {}
-            Some(Status::Completed) => _ = self.change(id, |_, ad| _ = ad.set("LeaveJobInQueue", false)),
+            Some(Status::Completed) => _ = self.change(id, |_, ad| _ = ad.set(attr::LEAVE_JOB_IN_QUEUE, false)),
             Some(_) => {
                 let why = Hold::new(code::JOB_REMOVED, reason);
                 self.log_owed_events(id);
                 self.interrupt(id, how, &why, stopper);
-                self.edit_job(id, |job| _ = job.enter(Status::Removed).leave_hold().ad.set("RemoveReason", why.reason));
+                self.edit_job(id, |job| {
+                    _ = job.enter(Status::Removed).leave_hold().ad.set(attr::REMOVE_REASON, why.reason)
+                });
                 if self.job(id).is_some_and(|job| job.claim.is_none()) {
                     self.log_abort(id);
                 }
@@ -307,12 +312,12 @@ impl Queue {
     }
 
     fn log_abort(&mut self, id: JobId) {
-        let reason = self.job(id).and_then(|job| job.ad.string("RemoveReason").map(String::from));
+        let reason = self.job(id).and_then(|job| job.ad.string(attr::REMOVE_REASON).map(String::from));
         self.tell(id, &Event::Aborted(&reason.unwrap_or_default()));
     }
 }
 
 /// Whether a job that has ended asks to stay in the queue, as a spooled one does until its outputs are fetched.
 pub(super) fn lingers(job: &Ad) -> bool {
-    Context::modest(now()).my(job).attribute(&Name::new("LeaveJobInQueue")).is_true()
+    Context::modest(now()).my(job).attribute(&Name::new(attr::LEAVE_JOB_IN_QUEUE)).is_true()
 }

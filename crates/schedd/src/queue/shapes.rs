@@ -6,7 +6,8 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Attribute, Name};
-use foldhash::{HashMap, HashSet};
+use eyrie_host::hash::{HashMap, HashSet};
+use eyrie_job::attr;
 
 use super::Tallies;
 use crate::flock::near::Look;
@@ -16,9 +17,18 @@ use crate::job::JobId;
 pub(super) type ShapeId = u32;
 
 /// Higher values go first, in this order.
-const PRIORITIES: [&str; 5] = ["PreJobPrio1", "PreJobPrio2", "JobPrio", "PostJobPrio1", "PostJobPrio2"];
-const ALWAYS: [&str; 8] =
-    ["Requirements", "Rank", "ConcurrencyLimits", "NiceUser", "JobUniverse", "Owner", "User", "AccountingGroup"];
+const PRIORITIES: [&str; 5] =
+    [attr::PRE_JOB_PRIO1, attr::PRE_JOB_PRIO2, attr::JOB_PRIO, attr::POST_JOB_PRIO1, attr::POST_JOB_PRIO2];
+const ALWAYS: [&str; 8] = [
+    "Requirements",
+    "Rank",
+    attr::CONCURRENCY_LIMITS,
+    attr::NICE_USER,
+    attr::JOB_UNIVERSE,
+    "Owner",
+    "User",
+    attr::ACCOUNTING_GROUP,
+];
 const LONGEST_IN_KEY: usize = 64;
 
 pub(super) struct Shapes {

@@ -5,7 +5,8 @@
 use std::hash::Hash;
 
 use eyrie_classad::Ad;
-use foldhash::HashMap;
+use eyrie_host::hash::HashMap;
+use eyrie_job::attr;
 
 use crate::job::{Place, Status, literal_string};
 
@@ -36,7 +37,7 @@ impl Tally {
     pub(crate) fn count(&mut self, job: &Ad, status: Status, by: i64) {
         let place = Place::of(job);
         self.jobs[place as usize][status as usize] += by;
-        self.suspended += if job.attribute("JobStatus").is_some_and(|it| it.text() == SUSPENDED) { by } else { 0 };
+        self.suspended += if job.attribute(attr::JOB_STATUS).is_some_and(|it| it.text() == SUSPENDED) { by } else { 0 };
         self.cores[status as usize] += if place == Place::Workers { by * cores(job) } else { 0 };
     }
 
@@ -73,9 +74,9 @@ impl Tallies {
 
     /// The name under which the negotiator accounts for the job.
     pub(crate) fn submitter(&self, job: &Ad) -> String {
-        match job.attribute("AccountingGroup").and_then(literal_string).filter(|group| !group.is_empty()) {
+        match job.attribute(attr::ACCOUNTING_GROUP).and_then(literal_string).filter(|group| !group.is_empty()) {
             Some(group) => format!("{group}@{}", self.accounting_domain),
-            None => job.string("User").unwrap_or_default().into(),
+            None => job.string(attr::USER).unwrap_or_default().into(),
         }
     }
 
@@ -90,7 +91,7 @@ impl Tallies {
         if let Some(pool) = job.attribute("RemotePool").filter(|_| status == Status::Running).and_then(literal_string) {
             adjust(&mut self.away, (submitter.clone(), pool), count);
         }
-        adjust(&mut self.users, job.string("User").unwrap_or_default().into(), count);
+        adjust(&mut self.users, job.string(attr::USER).unwrap_or_default().into(), count);
         adjust(&mut self.submitters, submitter, count);
     }
 }
@@ -104,7 +105,7 @@ fn adjust<K: Eq + Hash>(tallies: &mut HashMap<K, Tally>, key: K, count: impl Fn(
 /// Whether two versions of a job count the same, given the same status.
 pub(super) fn count_alike(old: &Ad, new: &Ad) -> bool {
     let is_same = |name| old.attribute(name).map(|it| it.text()) == new.attribute(name).map(|it| it.text());
-    ["JobStatus", "RequestCpus", "AccountingGroup", "RemotePool"].into_iter().all(is_same)
+    [attr::JOB_STATUS, "RequestCpus", attr::ACCOUNTING_GROUP, "RemotePool"].into_iter().all(is_same)
 }
 
 fn cores(job: &Ad) -> i64 {

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use eyrie_classad::Ad;
-use eyrie_wire::call::*;
+use eyrie_host::Instant;
+use eyrie_job::attr;
+use eyrie_job::starter_call::*;
 use eyrie_wire::{Message, Outgoing, Stream, WireError};
 use nix::errno::Errno;
-use tokio::time::Instant;
 use tracing::debug;
 
 use super::{Run, usage, vacated};
@@ -208,7 +209,7 @@ impl Run<'_> {
         event.int("EventTypeNumber").filter(|number| *number == REMOTE_ERROR_EVENT)?;
         let text = event.string("ErrorMsg").unwrap_or_default();
         let number = |name| event.int(name).unwrap_or(0);
-        let told = Hold::new(number("HoldReasonCode"), &text).with(number("HoldReasonSubCode"));
+        let told = Hold::new(number(attr::HOLD_REASON_CODE), &text).with(number("HoldReasonSubCode"));
         let is_critical = event.boolean("CriticalError") != Some(false);
         self.tell(&Event::RemoteError { is_critical, hold: &told });
         if !is_critical {

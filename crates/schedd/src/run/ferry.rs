@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use eyrie_account::Account;
 use eyrie_classad::{Ad, AdBuilder, Secrets};
 use eyrie_daemon::{CommandError, Level, Request, Then};
+use eyrie_job::attr;
+use eyrie_os_user::Account;
 use eyrie_transfer::{Progress, Sandbox, Terms, may_use_spool};
 use eyrie_wire::Command;
 use tokio::sync::{Mutex, watch};
@@ -52,7 +53,7 @@ pub(super) struct Pass {
 
 impl Pass {
     pub(super) async fn issue(schedd: &Arc<Schedd>, id: JobId, job: &Ad) -> Result<Self, Hold> {
-        let owner = job.string("Owner").unwrap_or_default();
+        let owner = job.string(attr::OWNER).unwrap_or_default();
         let account = schedd.accounts.find(&owner).await.map_err(|why| Hold::new(code::NO_ACCOUNT, why))?;
         let again = |why: String| Hold::new(code::SHOULD_REQUEUE, why);
         let has_spool = may_use_spool(job);

@@ -1,7 +1,8 @@
 //! What a job's ad says of the slots that it runs on, and has run on.
 
 use eyrie_classad::{Ad, AdBuilder, Context, Name, Value};
-use eyrie_daemon::now;
+use eyrie_host::now;
+use eyrie_job::attr;
 
 use crate::claim::Claim;
 use crate::job::RUN_PREFIX;
@@ -56,8 +57,8 @@ pub(super) struct MachineAttrs {
 
 impl MachineAttrs {
     pub(super) fn of(job: &Ad, settings: &Settings) -> Self {
-        let history_length = job.int("JobMachineAttrsHistoryLength").unwrap_or(1).max(settings.machine_history);
-        let own = job.string("JobMachineAttrs").unwrap_or_default();
+        let history_length = job.int(attr::JOB_MACHINE_ATTRS_HISTORY_LENGTH).unwrap_or(1).max(settings.machine_history);
+        let own = job.string(attr::JOB_MACHINE_ATTRS).unwrap_or_default();
         let names = settings.machine_attributes.iter().map(String::as_str).chain(names_in(&own));
         let names = names.take(if history_length > 0 { MAX_MACHINE_ATTRS } else { 0 }).map(String::from).collect();
         Self { names, history_length: history_length.min(MAX_MACHINE_ATTRS as i64) }

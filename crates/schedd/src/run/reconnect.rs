@@ -4,10 +4,12 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Value};
-use eyrie_daemon::{Finding, now};
+use eyrie_daemon::Finding;
+use eyrie_host::{Instant, now};
+use eyrie_job::attr;
 use eyrie_wire::{Stream, WireError};
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tracing::{debug, info};
 
 use super::{LONGEST_PAUSE, Run, vacated};
@@ -47,7 +49,8 @@ impl Run<'_> {
             Some(WireError::Io(error)) => matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe),
             why => matches!(why, Some(WireError::Closed | WireError::Truncated)),
         };
-        let lease = evaluated_int(&job, "JobLeaseDuration", now()).unwrap_or(self.schedd.settings().default_lease);
+        let lease =
+            evaluated_int(&job, attr::JOB_LEASE_DURATION, now()).unwrap_or(self.schedd.settings().default_lease);
         let lease = lease.clamp(0, 1 << 30);
         let expiry = self.last_contact + Duration::from_secs(lease as u64);
         let mut pause = Duration::from_millis(500);

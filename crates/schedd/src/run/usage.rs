@@ -1,15 +1,16 @@
 //! What a worker may write into its job's ad.
 
 use eyrie_classad::{Ad, AdBuilder, Attribute};
+use eyrie_job::attr;
 
 use crate::job::edit::{JobEdit, is_identifier};
 use crate::job::rounding::Rounding;
 use crate::job::{JobId, RUN_PREFIX};
 
 /// They only grow, so that a job keeps its peak over all its runs.
-const MEMORY_PEAKS: [&str; 3] = ["ImageSize", "ResidentSetSize", "ProportionalSetSizeKb"];
+const MEMORY_PEAKS: [&str; 3] = [attr::IMAGE_SIZE, "ResidentSetSize", "ProportionalSetSizeKb"];
 /// The same, for one run.
-const DISK_PEAKS: [&str; 2] = ["DiskUsage", "ScratchDirFileCount"];
+const DISK_PEAKS: [&str; 2] = [attr::DISK_USAGE, "ScratchDirFileCount"];
 const NAMES: [&str; 10] = [
     "NetworkIn",
     "NetworkOut",
@@ -37,7 +38,7 @@ pub(super) fn absorb(report: &Ad, job: &mut JobEdit, rounding: &Rounding) {
     let old = job.old;
     let mut changes = Ad::builder();
     raise_peaks(report, old, &mut changes);
-    for name in ["RemoteUserCpu", "RemoteSysCpu"] {
+    for name in [attr::REMOTE_USER_CPU, "RemoteSysCpu"] {
         let before = old.real(name).unwrap_or(0.0);
         if let Some(seconds) = report.real(name).filter(|seconds| *seconds > before && *seconds < 1e12) {
             changes.set(name, seconds);
@@ -84,7 +85,7 @@ fn raise_peaks(report: &Ad, old: &Ad, changes: &mut AdBuilder) {
         let of_run = DISK_PEAKS.contains(&name).then(|| format!("{RUN_PREFIX}{name}"));
         let peak = match &of_run {
             // A worker that has not measured yet says 0, which must not replace the size of the inputs.
-            Some(of_run) => old.int(of_run).or((name == "DiskUsage").then_some(0)),
+            Some(of_run) => old.int(of_run).or((name == attr::DISK_USAGE).then_some(0)),
             None => old.int(&raw).or(old.int(name)),
         };
         if Some(size) > peak {
@@ -115,7 +116,7 @@ pub(crate) fn absorb_exit(id: JobId, status: i64, report: &Ad, job: &mut JobEdit
         job.ad.set("JobCoreDumped", has_dumped);
     }
     if has_dumped == Some(true) {
-        job.ad.set("JobCoreFileName", format!("{}/core.{id}", job.old.string("Iwd").unwrap_or_default()));
+        job.ad.set("JobCoreFileName", format!("{}/core.{id}", job.old.string(attr::IWD).unwrap_or_default()));
     }
 }
 
@@ -135,7 +136,7 @@ fn may_copy(attribute: &Attribute) -> bool {
         || STARTS.iter().any(|start| name.starts_with(start))
         || ENDS.iter().any(|end| name.ends_with(end));
     // These would pass for a request, for what `$$()` came to, or for the schedd's own notes.
-    let is_reserved = ["DiskUsage", "Request", "MATCH_", "MachineAttr", "Eyrie"]
+    let is_reserved = [attr::DISK_USAGE, "Request", "MATCH_", "MachineAttr", "Eyrie"]
         .iter()
         .any(|start| name.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start)));
     let is_plain = text.len() <= MAX_VALUE && !text.contains(char::is_control) && !text.contains("$$(");

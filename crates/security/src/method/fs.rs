@@ -58,7 +58,7 @@ pub(super) async fn serve(
     } else if !dialled.is_empty() && !is_us(&dialled, us) {
         Err("the client dialled another address than this daemon's".into())
     } else {
-        tokio::task::spawn_blocking(move || owner(Path::new(&(path + &dialled))))
+        eyrie_host::spawn_blocking(move || owner(Path::new(&(path + &dialled))))
             .await
             .unwrap_or_else(|e| Err(e.to_string()))
     };

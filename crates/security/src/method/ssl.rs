@@ -62,7 +62,7 @@ pub(super) async fn request(
         let mut verdict = attempt.server(tunnel.ssl(), &host);
         if verdict.is_ok() {
             let known = attempt.settings.tls.known_hosts.clone();
-            let check = tokio::task::spawn_blocking(move || known.check(&host, unvouched.get().map(Vec::as_slice)));
+            let check = eyrie_host::spawn_blocking(move || known.check(&host, unvouched.get().map(Vec::as_slice)));
             verdict = check.await.unwrap_or_else(|error| Err(error.to_string())).and(verdict);
         }
         tunnel.answer(verdict, &[]).await

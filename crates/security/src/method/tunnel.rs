@@ -95,7 +95,7 @@ impl<'a> Tunnel<'a> {
             let turn = SIGNERS.acquire().await;
             let mut tls = self.tls;
             let stepping =
-                tokio::task::spawn_blocking(move || (Activity::Handshakes.count(|| tls.do_handshake()), tls, turn));
+                eyrie_host::spawn_blocking(move || (Activity::Handshakes.count(|| tls.do_handshake()), tls, turn));
             let step;
             (step, self.tls, _) = stepping.await.map_err(|error| WireError::from(io::Error::other(error)))?;
             let ours = match step {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use eyrie_classad::{Ad, AdBuilder, Context};
-use eyrie_daemon::now;
+use eyrie_host::now;
 
 use super::Job;
 use crate::slot::SlotId;

@@ -1,6 +1,7 @@
 //! The slots' ads.
 
 use eyrie_classad::{Ad, AdBuilder, Secrets, Value};
+use eyrie_job::attr;
 
 use super::Machine;
 use super::derived::describe_latches;
@@ -154,8 +155,8 @@ impl Machine {
         slot.claim.iter().for_each(|claim| self.describe_claim(claim, &mut ad));
         if let Some((successor, _)) = &slot.successor {
             let job = &successor.application.job;
-            ad.set("PreemptingUser", job.value("User"))
-                .set("PreemptingOwner", job.value("User"))
+            ad.set("PreemptingUser", job.value(attr::USER))
+                .set("PreemptingOwner", job.value(attr::USER))
                 .set("PreemptingRank", successor.rank);
             accounting_group(job).map(|group| ad.set("PreemptingAccountingGroup", group));
             if let Some(limits) = &successor.concurrency_limits {
@@ -206,7 +207,7 @@ impl Machine {
     fn describe_claim(&self, claim: &Claim, ad: &mut AdBuilder) {
         let job = &claim.application.job;
         let schedd = &claim.application.schedd;
-        ad.merge(&claim.match_attributes).set("RemoteUser", job.value("User"));
+        ad.merge(&claim.match_attributes).set("RemoteUser", job.value(attr::USER));
         ad.set("ClientMachine", schedd.param("alias").unwrap_or(schedd.host()));
         ad.set("AcceptedWhileDraining", claim.began_while_draining).set("PublicClaimId", claim.ticket.id.public());
         accounting_group(job).map(|group| ad.set("AccountingGroup", group));
@@ -249,8 +250,8 @@ impl Machine {
 }
 
 fn accounting_group(job: &Ad) -> Option<String> {
-    let group = job.string("AccountingGroup").filter(|group| !group.is_empty())?;
-    let user = job.string("User")?;
+    let group = job.string(attr::ACCOUNTING_GROUP).filter(|group| !group.is_empty())?;
+    let user = job.string(attr::USER)?;
     Some(format!("{group}@{}", user.rsplit('@').next()?))
 }
 

@@ -5,11 +5,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use eyrie_account::can_switch;
 use eyrie_classad::{Ad, Context, Expr, Value, path_from_text};
 use eyrie_config::{BadKnob, Config};
-use eyrie_daemon::now;
 use eyrie_exec::{Abilities, CgroupLimits, EVICTION_WINDOW, Isolation, own_environment, parse_path_list};
+use eyrie_host::now;
+use eyrie_os_user::can_switch;
 
 use super::gpu_devices::GpuDevices;
 use super::resource_variables::{GPUS, ResourceVariables};
@@ -229,7 +229,7 @@ fn without_home(mut isolation: Isolation) -> Isolation {
     // Some accounts have a folder of the system for a home, such as /usr/sbin.
     let user = rustix::process::getuid();
     let is_own = |home: &PathBuf| !user.is_root() && home.metadata().is_ok_and(|found| found.uid() == user.as_raw());
-    let homes = std::env::home_dir().into_iter().chain([eyrie_account::Account::own().home]);
+    let homes = std::env::home_dir().into_iter().chain([eyrie_os_user::Account::own().home]);
     isolation.withheld = homes.filter_map(|home| home.canonicalize().ok()).filter(is_own).collect();
     isolation
 }

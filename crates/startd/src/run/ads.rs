@@ -8,6 +8,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use eyrie_classad::{Ad, AdBuilder, bytes_from_text, path_from_text, text_from_os};
+use eyrie_job::attr;
 use tracing::debug;
 
 use super::Site;
@@ -56,7 +57,7 @@ impl Site<'_> {
     /// What `.job.ad` holds: the job's paths as they are here, and under other names as they were submitted.
     pub(super) fn job_ad_for_file(&self) -> Ad {
         let mut ad = self.job.edit();
-        ad.set("OrigCmd", self.job.value("Cmd")).set("OrigIwd", self.job.value("Iwd"));
+        ad.set("OrigCmd", self.job.value(attr::CMD)).set("OrigIwd", self.job.value(attr::IWD));
         ad.set("Iwd", &*text_from_os(&self.working_folder()));
         ad.set("ProvisionedResources", self.run.slot.value("MachineResources"));
         if self.account.home.is_absolute() {
@@ -70,7 +71,7 @@ impl Site<'_> {
                 ad.set(original, self.job.value(name)).set(name, local);
             }
         }
-        if let Some(proxy) = self.job.string("x509userproxy") {
+        if let Some(proxy) = self.job.string(attr::X509_USER_PROXY) {
             ad.set("x509userproxy", &*text_from_os(&self.arrived(&proxy)));
         }
         ad.build()

@@ -4,12 +4,13 @@ use std::io;
 use std::process::ExitStatus;
 use std::sync::Arc;
 
-use eyrie_account::{Account, can_switch};
 use eyrie_classad::Ad;
+use eyrie_host::spawn_blocking;
+use eyrie_job::attr;
+use eyrie_os_user::{Account, can_switch};
 use rustix::io::Errno;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
-use tokio::task::spawn_blocking;
 
 use super::ads::{UNFINISHED_UPDATE_AD, UPDATE_AD};
 use super::files::{JOB_AD, MACHINE_AD};
@@ -54,7 +55,7 @@ impl Run {
     /// Inputs that cannot fit would fill the disk under the other jobs.
     pub(super) fn check_room_for_inputs(&self, job: &Ad) -> Result<(), Cause> {
         // The figure is rounded up.
-        let megabytes = job.int("TransferInputSizeMB").unwrap_or(0);
+        let megabytes = job.int(attr::TRANSFER_INPUT_SIZE_MB).unwrap_or(0);
         let needed_kib = megabytes.saturating_sub(1).saturating_mul(1024);
         let free_kib = self.startd.disk.free_kib();
         let slot_kib = self.assets.disk();
@@ -77,7 +78,7 @@ impl Run {
 
     /// The quota of a job's owner keeps only that owner's jobs away.
     async fn note_disk_error(&self, error: DiskError, job: &Ad, account: &Arc<Account>) {
-        let owner = job.string("Owner").unwrap_or_default();
+        let owner = job.string(attr::OWNER).unwrap_or_default();
         let barred = match error {
             DiskError::OverQuota(uid)
                 if can_switch() && self.startd.accounts.find(&owner).await.is_ok_and(|found| found.uid == uid) =>

@@ -9,11 +9,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, bytes_from_text, text_from_os};
+use eyrie_host::Instant;
+use eyrie_job::attr;
 use eyrie_transfer::{Borrowed, Catalog, Failure, Occasion, Outputs, Scratch};
 use eyrie_wire::{Command, Stream};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use rustix::process::Signal;
-use tokio::time::Instant;
 
 use super::Site;
 use super::shadow::{Answered, Contact, lapse};
@@ -73,14 +74,14 @@ impl Site<'_> {
     /// Which outputs are sent once the program has ended so, if any are.
     pub(super) fn occasion(&self, status: ExitStatus, interruption: Option<&Cause>) -> Option<Occasion> {
         let is_set_to =
-            |when: &str| self.job.string("WhenToTransferOutput").is_some_and(|it| it.eq_ignore_ascii_case(when));
-        let has_succeeded = status.code().map(i64::from) == self.job.int("JobSuccessExitCode").or(Some(0));
+            |when: &str| self.job.string(attr::WHEN_TO_TRANSFER_OUTPUT).is_some_and(|it| it.eq_ignore_ascii_case(when));
+        let has_succeeded = status.code().map(i64::from) == self.job.int(attr::JOB_SUCCESS_EXIT_CODE).or(Some(0));
         // HTCondor takes `success_exit_code` for ON_SUCCESS, so a run that is to be retried is not held for a missing output.
-        let names_success = self.job.int("JobSuccessExitCode").is_some() && !self.files.as_ref()?.is_command();
+        let names_success = self.job.int(attr::JOB_SUCCESS_EXIT_CODE).is_some() && !self.files.as_ref()?.is_command();
         Some(match interruption {
             Some(_) if self.files.as_ref()?.is_command() => Occasion::Streams,
             Some(cause) if !is_set_to("ON_EXIT_OR_EVICT") || cause.holds() => return None,
-            Some(_) if self.job.boolean("SpoolOnEvict") == Some(false) => Occasion::FinalEviction,
+            Some(_) if self.job.boolean(attr::SPOOL_ON_EVICT) == Some(false) => Occasion::FinalEviction,
             Some(_) => Occasion::Eviction,
             None if (is_set_to("ON_SUCCESS") || names_success) && !has_succeeded => {
                 let has_streams = self.files.as_ref()?.streams().iter().any(Option::is_some);
@@ -233,7 +234,7 @@ impl Site<'_> {
         let files = self.files.clone();
         let slot = self.run.slot.clone();
         let job = self.job_ad_for_file();
-        let plugins = self.job.string("TransferPlugins").unwrap_or_default();
+        let plugins = self.job.string(attr::TRANSFER_PLUGINS).unwrap_or_default();
         let plugins = plugins.split(';').filter_map(|entry| Some(self.arrived(entry.split_once('=')?.1.trim())));
         let programs = Vec::from_iter(plugins.chain([self.program()]).filter(|it| it.parent() == Some(&folder)));
         let private = if self.run.startd.launcher.can_isolate() { self.view().folders() } else { Vec::new() };

@@ -5,9 +5,10 @@ mod environment;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use eyrie_account::can_switch;
 use eyrie_classad::{path_from_text, text_from_os};
 use eyrie_exec::{ResourceLimits, SharedUser};
+use eyrie_job::attr;
+use eyrie_os_user::can_switch;
 use nix::libc::E2BIG;
 
 use super::Site;
@@ -37,7 +38,7 @@ impl Site<'_> {
             None => ["In", "Out", "Err"]
                 .map(|name| named(name).map(|path| self.working_folder().join(path_from_text(&path)))),
         };
-        launch.keeps_output = self.job.boolean("EraseOutputAndErrorOnRestart") == Some(false)
+        launch.keeps_output = self.job.boolean(attr::ERASE_OUTPUT_AND_ERROR_ON_RESTART) == Some(false)
             || ["WantFTOnCheckpoint", "WantCheckpointSignal"].iter().any(|name| self.job.boolean(name) == Some(true));
         launch.niceness = settings.niceness(&self.run.slot, self.job);
         let address_space = settings.address_space(&self.run.slot, self.job);
@@ -90,22 +91,22 @@ impl Site<'_> {
     pub(super) fn working_folder(&self) -> PathBuf {
         match &self.files {
             Some(_) => self.folder.clone(),
-            None => Path::new("/").join(path_from_text(&self.job.string("Iwd").unwrap_or_default())),
+            None => Path::new("/").join(path_from_text(&self.job.string(attr::IWD).unwrap_or_default())),
         }
     }
 
     /// Where its program starts, which `remote_initialdir` may change.
     pub(super) fn start_folder(&self) -> PathBuf {
-        let named = self.job.string("RemoteIwd").filter(|folder| !folder.is_empty());
+        let named = self.job.string(attr::REMOTE_IWD).filter(|folder| !folder.is_empty());
         named.map_or_else(|| self.working_folder(), |folder| self.folder.join(path_from_text(&folder)))
     }
 
     pub(super) fn program(&self) -> PathBuf {
-        let path = self.job.string("Cmd").unwrap_or_default();
-        let is_transferred = self.job.boolean("TransferExecutable") != Some(false);
+        let path = self.job.string(attr::CMD).unwrap_or_default();
+        let is_transferred = self.job.boolean(attr::TRANSFER_EXECUTABLE) != Some(false);
         if is_transferred && self.files.is_some() {
             self.arrived(path.split('?').next().filter(|_| path.contains("://")).unwrap_or(&path))
-        } else if !is_transferred && self.job.boolean("PreserveRelativeExecutable") == Some(true) {
+        } else if !is_transferred && self.job.boolean(attr::PRESERVE_RELATIVE_EXECUTABLE) == Some(true) {
             path_from_text(&path)
         } else {
             self.start_folder().join(path_from_text(&path))
@@ -163,7 +164,7 @@ impl Site<'_> {
         let path = folder.clone();
         let account = self.account.clone();
         let find = move || account.act(|| path.canonicalize().and_then(|real| Ok((real.metadata()?.uid(), real))));
-        let found = eyrie_transfer::on_owner_thread(&self.job.string("Owner").unwrap_or_default(), find).await;
+        let found = eyrie_transfer::on_owner_thread(&self.job.string(attr::OWNER).unwrap_or_default(), find).await;
         // One that is missing is reported when it is entered.
         let Ok((owner, real)) = found.flatten() else { return Ok(None) };
         let is_own = owner == self.account.uid.as_raw();

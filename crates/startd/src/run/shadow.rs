@@ -5,11 +5,12 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Secrets};
-use eyrie_daemon::{ClaimId, now};
-use eyrie_wire::call::*;
+use eyrie_daemon::ClaimId;
+use eyrie_host::{Instant, now};
+use eyrie_job::starter_call::*;
 use eyrie_wire::{Address, Message, Stream, Version, WireError};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep_until;
 use tracing::info;
 
 use super::Run;

@@ -11,11 +11,12 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use eyrie_classad::text_from_bytes;
-use eyrie_daemon::now;
 use eyrie_exec::{Ended, Signal, Usage};
+use eyrie_host::{Instant, now};
+use eyrie_job::attr;
 use meter::Meter;
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep_until;
 
 use super::program::WRAPPER_FAILURE;
 use super::{Site, describe_exit};
@@ -123,7 +124,9 @@ impl Site<'_> {
 
     fn vacate_time(&self) -> Duration {
         let allowed = self.run.slot.int("MachineMaxVacateTime").unwrap_or(600);
-        Duration::from_secs(self.job.int("JobMaxVacateTime").unwrap_or(allowed).min(allowed).clamp(0, 1 << 24) as u64)
+        Duration::from_secs(
+            self.job.int(attr::JOB_MAX_VACATE_TIME).unwrap_or(allowed).min(allowed).clamp(0, 1 << 24) as u64
+        )
     }
 
     /// With an order, the schedd hears of an eviction and not of an error.

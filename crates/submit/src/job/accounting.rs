@@ -1,28 +1,30 @@
 //! Whose share a job counts against, and which limits it holds.
 
+use eyrie_job::attr;
+
 use crate::SubmitError;
 use crate::draft::Draft;
 use crate::line::{Line, is_identifier, list};
 
 pub(super) fn read(draft: &mut Draft) -> Result<(), SubmitError> {
-    let mut group = draft.find(&["accounting_group", "AccountingGroup"])?;
-    let user = draft.find(&["accounting_group_user", "AcctGroupUser"])?;
+    let mut group = draft.find(&["accounting_group", attr::ACCOUNTING_GROUP])?;
+    let user = draft.find(&["accounting_group_user", attr::ACCT_GROUP_USER])?;
     if let Some(line) = group.iter().chain(&user).find(|line| line.value.contains(char::is_whitespace)) {
         return Err(line.fault("a submitter's name cannot have a space in it"));
     }
-    if draft.boolean(&["nice_user", "NiceUser"])? == Some(true) {
+    if draft.boolean(&["nice_user", attr::NICE_USER])? == Some(true) {
         let nice = Line::of_knob("NICE_USER_ACCOUNTING_GROUP_NAME", &draft.settings.nice_group);
         let chosen = group.get_or_insert(nice);
         if chosen.value != draft.settings.nice_group {
             draft.notes.warn(&chosen.origin, "nice_user does not lower the priority of a job with an accounting_group");
         }
-        draft.ad.set("MaxJobRetirementTime", 0);
+        draft.ad.set(attr::MAX_JOB_RETIREMENT_TIME, 0);
     }
     if group.is_some() || user.is_some() {
         let user = user.as_ref().map_or(&*draft.settings.user, |line| &line.value);
-        draft.ad.set("AcctGroupUser", user).set("AccountingGroup", user);
+        draft.ad.set(attr::ACCT_GROUP_USER, user).set(attr::ACCOUNTING_GROUP, user);
         if let Some(Line { value: group, .. }) = group {
-            draft.ad.set("AccountingGroup", format!("{group}.{user}")).set("AcctGroup", group);
+            draft.ad.set(attr::ACCOUNTING_GROUP, format!("{group}.{user}")).set(attr::ACCT_GROUP, group);
         }
     }
     limits(draft)
@@ -33,7 +35,7 @@ fn limits(draft: &mut Draft) -> Result<(), SubmitError> {
         (Some(line), Some(_)) => {
             return Err(line.fault("this cannot go with concurrency_limits_expr; keep one of them"));
         }
-        (None, Some(line)) => _ = draft.ad.set_expr("ConcurrencyLimits", &line.expr()?),
+        (None, Some(line)) => _ = draft.ad.set_expr(attr::CONCURRENCY_LIMITS, &line.expr()?),
         (Some(line), None) => {
             let lower = line.value.to_ascii_lowercase();
             let mut limits: Vec<_> = list(&lower).collect();
@@ -41,7 +43,7 @@ fn limits(draft: &mut Draft) -> Result<(), SubmitError> {
                 return Err(line.fault("expected names such as `license` or `database.large:2`"));
             }
             limits.sort_unstable();
-            draft.ad.set("ConcurrencyLimits", limits.join(","));
+            draft.ad.set(attr::CONCURRENCY_LIMITS, limits.join(","));
         }
         (None, None) => {}
     }

@@ -1,5 +1,7 @@
 //! Jobs that run in an image.
 
+use eyrie_job::attr;
+
 use super::program::Universe;
 use crate::SubmitError;
 use crate::draft::Draft;
@@ -13,7 +15,8 @@ pub(super) struct Container {
 }
 
 pub(super) fn read(draft: &mut Draft, universe: Universe) -> Result<Option<Container>, SubmitError> {
-    let images = (draft.find(&["container_image", "ContainerImage"])?, draft.find(&["docker_image", "DockerImage"])?);
+    let images =
+        (draft.find(&["container_image", attr::CONTAINER_IMAGE])?, draft.find(&["docker_image", attr::DOCKER_IMAGE])?);
     match (universe, images) {
         (Universe::Vanilla | Universe::Scheduler | Universe::Grid, (None, None)) => Ok(None),
         (_, (None, None)) => Err(draft.fault("this universe needs a container_image or a docker_image")),
@@ -24,16 +27,20 @@ pub(super) fn read(draft: &mut Draft, universe: Universe) -> Result<Option<Conta
             Err(line.fault("this cannot go with docker_image or the docker universe; keep one of them"))
         }
         (Universe::Docker, (None, Some(image))) => {
-            draft.ad.set("DockerImage", image.unquoted()).set("WantDocker", true);
+            draft.ad.set(attr::DOCKER_IMAGE, image.unquoted()).set(attr::WANT_DOCKER, true);
             let mut needs = vec!["TARGET.HasDocker"];
-            let network = draft.find(&["docker_network_type", "DockerNetworkType"])?;
+            let network = draft.find(&["docker_network_type", attr::DOCKER_NETWORK_TYPE])?;
             if network.is_some_and(|network| !["host", "none", "nat"].contains(&&*network.value)) {
                 needs.push("StringListMember(My.DockerNetworkType, TARGET.DockerNetworks)");
             }
             Ok(Some(Container { needs, input: None }))
         }
         (_, (None, Some(image))) => {
-            draft.ad.set("DockerImage", image.unquoted()).set("WantContainer", true).set("WantDockerImage", true);
+            draft
+                .ad
+                .set(attr::DOCKER_IMAGE, image.unquoted())
+                .set(attr::WANT_CONTAINER, true)
+                .set("WantDockerImage", true);
             Ok(Some(Container { needs: vec!["TARGET.HasContainer", "TARGET.HasDockerURL"], input: None }))
         }
         (_, (Some(image), None)) => any_runtime(draft, image).map(Some),
@@ -47,19 +54,19 @@ fn any_runtime(draft: &mut Draft, line: Line) -> Result<Container, SubmitError> 
         _ if image.ends_with(".sif") => ("WantSIF", "TARGET.HasSIF"),
         _ => ("WantSandboxImage", "TARGET.HasSandboxImage"),
     };
-    let is_on_workers = draft.boolean(&["transfer_container", "TransferContainer"])? == Some(false)
+    let is_on_workers = draft.boolean(&["transfer_container", attr::TRANSFER_CONTAINER])? == Some(false)
         || draft.settings.shared_images.iter().any(|folder| image.starts_with(folder));
     let source = if is_on_workers { "local" } else { image.split_once("://").map_or("cedar", |(scheme, _)| scheme) };
     draft
         .ad
-        .set("WantContainer", true)
+        .set(attr::WANT_CONTAINER, true)
         .set(wish, true)
-        .set("ContainerImage", image)
-        .set("ContainerImageSource", source);
+        .set(attr::CONTAINER_IMAGE, image)
+        .set(attr::CONTAINER_IMAGE_SOURCE, source);
     let travels = !["local", "docker", "oras"].contains(&source);
     if travels {
         let name = image.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-        draft.ad.set("ContainerImage", name).set("ContainerImageFullPath", image);
+        draft.ad.set(attr::CONTAINER_IMAGE, name).set("ContainerImageFullPath", image);
     }
     Ok(Container { needs: vec!["TARGET.HasContainer", need], input: travels.then_some(line) })
 }

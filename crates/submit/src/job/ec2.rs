@@ -1,6 +1,7 @@
 //! The grid universe, in which a job is an EC2 instance.
 
 use eyrie_classad::{path_from_text, text_from_os};
+use eyrie_job::attr;
 
 use super::files;
 use crate::SubmitError;
@@ -8,28 +9,28 @@ use crate::draft::Draft;
 use crate::line::{after, is_identifier, list};
 
 const TEXTS: [[&str; 2]; 15] = [
-    ["ec2_ami_id", "EC2AmiID"],
-    ["ec2_availability_zone", "EC2AvailabilityZone"],
-    ["ec2_block_device_mapping", "EC2BlockDeviceMapping"],
-    ["ec2_ebs_volumes", "EC2ElasticBlockStorageVolumes"],
-    ["ec2_elastic_ip", "EC2ElasticIp"],
-    ["ec2_iam_profile_arn", "EC2IamProfileArn"],
-    ["ec2_iam_profile_name", "EC2IamProfileName"],
-    ["ec2_instance_type", "EC2InstanceType"],
-    ["ec2_keypair", "EC2KeyPair"],
-    ["ec2_security_groups", "EC2SecurityGroups"],
-    ["ec2_security_ids", "EC2SecurityIDs"],
-    ["ec2_spot_price", "EC2SpotPrice"],
-    ["ec2_user_data", "EC2UserData"],
-    ["ec2_vpc_ip", "EC2VpcIp"],
-    ["ec2_vpc_subnet", "EC2VpcSubnet"],
+    ["ec2_ami_id", attr::EC2_AMI_ID],
+    ["ec2_availability_zone", attr::EC2_AVAILABILITY_ZONE],
+    ["ec2_block_device_mapping", attr::EC2_BLOCK_DEVICE_MAPPING],
+    ["ec2_ebs_volumes", attr::EC2_ELASTIC_BLOCK_STORAGE_VOLUMES],
+    ["ec2_elastic_ip", attr::EC2_ELASTIC_IP],
+    ["ec2_iam_profile_arn", attr::EC2_IAM_PROFILE_ARN],
+    ["ec2_iam_profile_name", attr::EC2_IAM_PROFILE_NAME],
+    ["ec2_instance_type", attr::EC2_INSTANCE_TYPE],
+    ["ec2_keypair", attr::EC2_KEY_PAIR],
+    ["ec2_security_groups", attr::EC2_SECURITY_GROUPS],
+    ["ec2_security_ids", attr::EC2_SECURITY_I_DS],
+    ["ec2_spot_price", attr::EC2_SPOT_PRICE],
+    ["ec2_user_data", attr::EC2_USER_DATA],
+    ["ec2_vpc_ip", attr::EC2_VPC_IP],
+    ["ec2_vpc_subnet", attr::EC2_VPC_SUBNET],
 ];
 /// The last is written, and the others are read.
 const FILES: [[&str; 2]; 4] = [
-    ["ec2_access_key_id", "EC2AccessKeyId"],
-    ["ec2_secret_access_key", "EC2SecretAccessKey"],
-    ["ec2_user_data_file", "EC2UserDataFile"],
-    ["ec2_keypair_file", "EC2KeyPairFile"],
+    ["ec2_access_key_id", attr::EC2_ACCESS_KEY_ID],
+    ["ec2_secret_access_key", attr::EC2_SECRET_ACCESS_KEY],
+    ["ec2_user_data_file", attr::EC2_USER_DATA_FILE],
+    ["ec2_keypair_file", attr::EC2_KEY_PAIR_FILE],
 ];
 const TAG: &str = "ec2_tag_";
 
@@ -46,13 +47,18 @@ pub(super) fn read(draft: &mut Draft, tags: &[String]) -> Result<(), SubmitError
     }
     if let Some(line) = draft.find(&["grid_resource"])? {
         match Vec::from_iter(line.value.split_whitespace())[..] {
-            [kind, _] if kind.eq_ignore_ascii_case("ec2") => draft.ad.set("GridResource", line.value.as_str()),
+            [kind, _] if kind.eq_ignore_ascii_case("ec2") => draft.ad.set(attr::GRID_RESOURCE, line.value.as_str()),
             _ => return Err(line.fault("Eyrie supports only `ec2 URL`")),
         };
     }
     let label = draft.find(&["executable"])?.map(|line| line.value).unwrap_or_default();
     ["Cmd", "CloudLabelName", "EC2TagName"].iter().for_each(|name| _ = draft.ad.set(name, label.as_str()));
-    draft.ad.set("TransferExecutable", false).set("Arguments", "").set("ExecutableSize", 0).set("ImageSize", 0);
+    draft
+        .ad
+        .set(attr::TRANSFER_EXECUTABLE, false)
+        .set(attr::ARGUMENTS, "")
+        .set("ExecutableSize", 0)
+        .set(attr::IMAGE_SIZE, 0);
     for names in TEXTS {
         draft.find(&names)?.map(|line| draft.ad.set(names[1], line.value));
     }
@@ -77,7 +83,7 @@ pub(super) fn read(draft: &mut Draft, tags: &[String]) -> Result<(), SubmitError
         names.push(name);
     }
     if !names.is_empty() {
-        draft.ad.set("EC2TagNames", names.join(","));
+        draft.ad.set(attr::EC2_TAG_NAMES, names.join(","));
     }
     if let Some(line) = draft.find(&["ec2_parameter_names"])? {
         for name in list(&line.value).map(|name| name.replace('.', "_")) {
@@ -85,7 +91,7 @@ pub(super) fn read(draft: &mut Draft, tags: &[String]) -> Result<(), SubmitError
             let value = value.ok_or_else(|| line.fault(format_args!("there is no ec2_parameter_{name}")))?;
             draft.ad.set(&format!("EC2Param_{name}"), value.value);
         }
-        draft.ad.set("EC2ParamNames", Vec::from_iter(list(&line.value)).join(","));
+        draft.ad.set(attr::EC2_PARAM_NAMES, Vec::from_iter(list(&line.value)).join(","));
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use eyrie_job::attr;
 use glob::{MatchOptions, Pattern};
 
 use crate::draft::Draft;
@@ -28,7 +29,7 @@ pub(super) fn read(draft: &mut Draft) -> Result<(), SubmitError> {
             variables.insert(name.to_owned(), value.to_owned());
         }
     }
-    draft.ad.set("Environment", words::join(variables.iter().map(|(name, value)| format!("{name}={value}"))));
+    draft.ad.set(attr::ENVIRONMENT, words::join(variables.iter().map(|(name, value)| format!("{name}={value}"))));
     Ok(())
 }
 

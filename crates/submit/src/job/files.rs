@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use eyrie_classad::{path_from_text, text_from_os};
+use eyrie_job::attr;
 use nix::unistd::{AccessFlags, access};
 
 use crate::SubmitError;
@@ -23,20 +24,20 @@ const STREAMS: [Stream; 3] = [
     Stream {
         attribute: "In",
         file: ["input", "stdin"],
-        transfer: ["transfer_input", "TransferIn"],
-        stream: ["stream_input", "StreamIn"],
+        transfer: ["transfer_input", attr::TRANSFER_IN],
+        stream: ["stream_input", attr::STREAM_IN],
     },
     Stream {
         attribute: "Out",
         file: ["output", "stdout"],
-        transfer: ["transfer_output", "TransferOut"],
-        stream: ["stream_output", "StreamOut"],
+        transfer: ["transfer_output", attr::TRANSFER_OUT],
+        stream: ["stream_output", attr::STREAM_OUT],
     },
     Stream {
         attribute: "Err",
         file: ["error", "stderr"],
-        transfer: ["transfer_error", "TransferErr"],
-        stream: ["stream_error", "StreamErr"],
+        transfer: ["transfer_error", attr::TRANSFER_ERR],
+        stream: ["stream_error", attr::STREAM_ERR],
     },
 ];
 
@@ -49,9 +50,9 @@ pub(super) fn folder(draft: &mut Draft) -> Result<(), SubmitError> {
         }
     }
     if let Some(file) = draft.script.get("SUBMIT_FILE")? {
-        draft.ad.set("JobSubmitFile", file);
+        draft.ad.set(attr::JOB_SUBMIT_FILE, file);
     }
-    draft.ad.set("Iwd", text_from_os(&draft.folder).into_owned());
+    draft.ad.set(attr::IWD, text_from_os(&draft.folder).into_owned());
     Ok(())
 }
 
@@ -73,7 +74,7 @@ pub(super) fn streams(draft: &mut Draft) -> Result<i64, SubmitError> {
             _ => output(draft, &line)?,
         }
     }
-    for names in [["log", "UserLog"], ["dagman_log", "DAGManNodesLog"]] {
+    for names in [["log", attr::USER_LOG], ["dagman_log", attr::DAGMAN_NODES_LOG]] {
         if let Some(line) = draft.find(&names)? {
             output(draft, &line)?;
             draft.ad.set(names[1], text_from_os(&draft.folder.join(path_from_text(&line.value))).into_owned());

@@ -1,6 +1,7 @@
 //! A job's life in the queue: holds, retries, leases, signals and mail.
 
 use eyrie_classad::{AdBuilder, Expr};
+use eyrie_job::attr;
 use nix::sys::signal::Signal;
 
 use super::program::Universe;
@@ -15,9 +16,9 @@ const NOTIFICATIONS: [(&str, i64); 5] = [("never", 0), ("always", 1), ("complete
 
 pub(super) fn defaults(ad: &mut AdBuilder, settings: &Settings) -> Result<(), SubmitError> {
     if let Some(when) = &settings.notification {
-        ad.set("JobNotification", Line::of_knob("JOB_DEFAULT_NOTIFICATION", when).choice(&NOTIFICATIONS)?);
+        ad.set(attr::JOB_NOTIFICATION, Line::of_knob("JOB_DEFAULT_NOTIFICATION", when).choice(&NOTIFICATIONS)?);
     }
-    settings.lease.iter().for_each(|lease| _ = ad.set_expr("JobLeaseDuration", lease));
+    settings.lease.iter().for_each(|lease| _ = ad.set_expr(attr::JOB_LEASE_DURATION, lease));
     Ok(())
 }
 
@@ -25,30 +26,34 @@ pub(super) fn read(draft: &mut Draft, universe: Universe) -> Result<(), SubmitEr
     if draft.boolean(&["hold"])? == Some(true) {
         draft
             .ad
-            .set("JobStatus", HELD)
-            .set("HoldReasonCode", SUBMITTED_ON_HOLD)
+            .set(attr::JOB_STATUS, HELD)
+            .set(attr::HOLD_REASON_CODE, SUBMITTED_ON_HOLD)
             .set("HoldReason", "submitted with hold = true");
     }
-    if let Some(line) = draft.find(&["notification", "JobNotification"])? {
-        draft.ad.set("JobNotification", line.choice(&NOTIFICATIONS)?);
+    if let Some(line) = draft.find(&["notification", attr::JOB_NOTIFICATION])? {
+        draft.ad.set(attr::JOB_NOTIFICATION, line.choice(&NOTIFICATIONS)?);
     }
     if matches!(universe, Universe::Scheduler | Universe::Grid) {
-        draft.ad.remove("JobLeaseDuration").set("KillSig", "SIGTERM");
+        draft.ad.remove(attr::JOB_LEASE_DURATION).set(attr::KILL_SIG, "SIGTERM");
     }
-    if let Some(line) = draft.find(&["job_lease_duration", "JobLeaseDuration"])? {
-        draft.ad.set_expr("JobLeaseDuration", &line.expr()?);
+    if let Some(line) = draft.find(&["job_lease_duration", attr::JOB_LEASE_DURATION])? {
+        draft.ad.set_expr(attr::JOB_LEASE_DURATION, &line.expr()?);
         if line.value.parse().is_ok_and(|seconds| (1..SHORTEST_LEASE).contains(&seconds)) {
             draft.notes.warn(&line.origin, format_args!("job_lease_duration is raised to {SHORTEST_LEASE} seconds"));
-            draft.ad.set("JobLeaseDuration", SHORTEST_LEASE);
+            draft.ad.set(attr::JOB_LEASE_DURATION, SHORTEST_LEASE);
         }
     }
-    for names in [["kill_sig", "KillSig"], ["remove_kill_sig", "RemoveKillSig"], ["hold_kill_sig", "HoldKillSig"]] {
+    for names in [
+        ["kill_sig", attr::KILL_SIG],
+        ["remove_kill_sig", attr::REMOVE_KILL_SIG],
+        ["hold_kill_sig", attr::HOLD_KILL_SIG],
+    ] {
         if let Some(line) = draft.find(&names)? {
             draft.ad.set(names[1], signal(&line)?.as_str());
         }
     }
-    if let Some(code) = draft.integer(&["checkpoint_exit_code", "SuccessCheckpointExitCode"])? {
-        draft.ad.set("SuccessCheckpointExitCode", code).set("WantFTOnCheckpoint", true);
+    if let Some(code) = draft.integer(&["checkpoint_exit_code", attr::SUCCESS_CHECKPOINT_EXIT_CODE])? {
+        draft.ad.set(attr::SUCCESS_CHECKPOINT_EXIT_CODE, code).set(attr::WANT_FT_ON_CHECKPOINT, true);
     }
     exits(draft)
 }
@@ -60,18 +65,18 @@ fn signal(line: &Line) -> Result<Signal, SubmitError> {
 
 /// The three commands about retries are all short for clauses of `OnExitRemove`.
 fn exits(draft: &mut Draft) -> Result<(), SubmitError> {
-    let remove = draft.find(&["on_exit_remove", "OnExitRemove"])?.map(|line| line.expr()).transpose()?;
-    let retries = draft.integer(&["max_retries", "JobMaxRetries"])?;
-    let success = draft.integer(&["success_exit_code", "JobSuccessExitCode"])?;
+    let remove = draft.find(&["on_exit_remove", attr::ON_EXIT_REMOVE])?.map(|line| line.expr()).transpose()?;
+    let retries = draft.integer(&["max_retries", attr::JOB_MAX_RETRIES])?;
+    let success = draft.integer(&["success_exit_code", attr::JOB_SUCCESS_EXIT_CODE])?;
     let until = draft.find(&["retry_until"])?;
     if retries.is_none() && success.is_none() && until.is_none() {
-        remove.iter().for_each(|remove| _ = draft.ad.set_expr("OnExitRemove", remove));
+        remove.iter().for_each(|remove| _ = draft.ad.set_expr(attr::ON_EXIT_REMOVE, remove));
         return Ok(());
     }
-    draft.ad.set("JobMaxRetries", retries.unwrap_or(draft.settings.max_retries)).set("OnExitHold", false);
-    success.iter().for_each(|&code| _ = draft.ad.set("JobSuccessExitCode", code));
+    draft.ad.set(attr::JOB_MAX_RETRIES, retries.unwrap_or(draft.settings.max_retries)).set(attr::ON_EXIT_HOLD, false);
+    success.iter().for_each(|&code| _ = draft.ad.set(attr::JOB_SUCCESS_EXIT_CODE, code));
     let mut reasons = vec!["NumJobCompletions > JobMaxRetries".to_owned()];
-    reasons.push(format!("ExitCode =?= {}", if success.is_some() { "JobSuccessExitCode" } else { "0" }));
+    reasons.push(format!("ExitCode =?= {}", if success.is_some() { attr::JOB_SUCCESS_EXIT_CODE } else { "0" }));
     if let Some(line) = until {
         let expr = line.expr()?;
         let mut is_constant = true;
@@ -81,7 +86,7 @@ fn exits(draft: &mut Draft) -> Result<(), SubmitError> {
     }
     reasons.extend(remove.map(|remove| operand(&remove, &["?"])));
     let any = Expr::parse(&reasons.join(" || ")).map_err(|why| draft.fault(format_args!("on_exit_remove: {why}")))?;
-    draft.ad.set_expr("OnExitRemove", &any);
+    draft.ad.set_expr(attr::ON_EXIT_REMOVE, &any);
     Ok(())
 }
 

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use eyrie_classad::{path_from_text, text_from_os};
+use eyrie_job::attr;
 
 use crate::draft::Draft;
 use crate::line::{KIB, Line};
@@ -22,7 +23,7 @@ pub(super) enum Universe {
 
 pub(super) fn universe(draft: &mut Draft) -> Result<Universe, SubmitError> {
     let default = draft.settings.universe.as_deref().map(|name| Line::of_knob("DEFAULT_UNIVERSE", name));
-    let universe = match draft.find(&["universe", "JobUniverse"])?.or(default) {
+    let universe = match draft.find(&["universe", attr::JOB_UNIVERSE])?.or(default) {
         None => Universe::Vanilla,
         Some(line) => match line.value.to_ascii_lowercase().as_str() {
             "vanilla" | "5" => Universe::Vanilla,
@@ -45,7 +46,7 @@ pub(super) fn universe(draft: &mut Draft) -> Result<Universe, SubmitError> {
         Universe::Grid => 9,
         _ => 5,
     };
-    draft.ad.set("JobUniverse", number);
+    draft.ad.set(attr::JOB_UNIVERSE, number);
     Ok(universe)
 }
 
@@ -53,7 +54,7 @@ pub(super) fn universe(draft: &mut Draft) -> Result<Universe, SubmitError> {
 pub(super) fn executable(draft: &mut Draft, has_image: bool) -> Result<i64, SubmitError> {
     let (command, is_transferred) = match draft.find(&["shell"])? {
         Some(shell) => {
-            draft.ad.set("Arguments", words::join(["-c", &shell.value]));
+            draft.ad.set(attr::ARGUMENTS, words::join(["-c", &shell.value]));
             ("/bin/sh".to_owned(), false)
         }
         None => {
@@ -62,21 +63,21 @@ pub(super) fn executable(draft: &mut Draft, has_image: bool) -> Result<i64, Subm
         }
     };
     let size = if command.is_empty() { 0 } else { draft.notes.size(&draft.folder.join(path_from_text(&command))) };
-    let image_size = match draft.find(&["image_size", "ImageSize"])? {
+    let image_size = match draft.find(&["image_size", attr::IMAGE_SIZE])? {
         Some(line) => {
             line.size(KIB).filter(|&size| size > 0).ok_or_else(|| line.fault("expected a size, such as 2 GB"))?
         }
         None => size,
     };
-    draft.ad.set("Cmd", command).set("ExecutableSize", size).set("ImageSize", image_size);
+    draft.ad.set(attr::CMD, command).set("ExecutableSize", size).set(attr::IMAGE_SIZE, image_size);
     if !is_transferred {
-        draft.ad.set("TransferExecutable", false);
+        draft.ad.set(attr::TRANSFER_EXECUTABLE, false);
     }
     Ok(size)
 }
 
 fn named_executable(draft: &mut Draft, has_image: bool) -> Result<(String, bool), SubmitError> {
-    let is_transferred = draft.boolean(&["transfer_executable", "TransferExecutable"])?.unwrap_or(true);
+    let is_transferred = draft.boolean(&["transfer_executable", attr::TRANSFER_EXECUTABLE])?.unwrap_or(true);
     match draft.find(&["executable", "Cmd"])? {
         None if has_image => Ok((String::new(), false)),
         None => {
@@ -113,12 +114,12 @@ fn defect(path: &Path) -> Option<String> {
 
 fn arguments(draft: &mut Draft) -> Result<(), SubmitError> {
     match draft.find(&["arguments", "Args"])? {
-        None => draft.ad.set("Arguments", ""),
+        None => draft.ad.set(attr::ARGUMENTS, ""),
         Some(line) if line.value.starts_with('"') => draft
             .ad
-            .set("Arguments", words::join(words::split_quoted(&line.value).map_err(|why| line.quiet_fault(why))?)),
+            .set(attr::ARGUMENTS, words::join(words::split_quoted(&line.value).map_err(|why| line.quiet_fault(why))?)),
         Some(line) => {
-            draft.ad.set("Args", words::split_plain(&line.value).map_err(|why| line.quiet_fault(why))?.join(" "))
+            draft.ad.set(attr::ARGS, words::split_plain(&line.value).map_err(|why| line.quiet_fault(why))?.join(" "))
         }
     };
     Ok(())

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use eyrie_classad::{Ad, Expr, Side, Value};
+use eyrie_job::attr;
 
 use super::container::Container;
 use super::files::scheme;
@@ -33,13 +34,13 @@ pub(super) fn add(draft: &mut Draft, universe: Universe, container: Option<&Cont
     let mut finished = job.edit();
 
     let rank = draft.find(&["rank", "preferences"])?.map(|line| line.expr()).transpose()?;
-    if job.attribute("Rank").is_none() || rank.is_some() && draft.script.origin("MY.Rank").is_none() {
+    if job.attribute(attr::RANK).is_none() || rank.is_some() && draft.script.origin("MY.Rank").is_none() {
         let text = match (rank.as_ref().or(additions.default_rank.as_ref()), &additions.rank) {
             (Some(rank), Some(added)) => format!("({rank}) + ({added})"),
             (Some(rank), None) | (None, Some(rank)) => rank.to_string(),
             (None, None) => "0.0".into(),
         };
-        finished.set_expr("Rank", &Expr::parse(&text).map_err(|why| draft.fault(format_args!("rank: {why}")))?);
+        finished.set_expr(attr::RANK, &Expr::parse(&text).map_err(|why| draft.fault(format_args!("rank: {why}")))?);
     }
 
     let own = draft.find(&["requirements"])?;
@@ -50,7 +51,7 @@ pub(super) fn add(draft: &mut Draft, universe: Universe, container: Option<&Cont
     }
     if universe == Universe::Grid {
         own.iter().for_each(|line| draft.notes.warn(&line.origin, "an EC2 job is not matched, so this has no effect"));
-        return Ok(finished.set("Requirements", true).build());
+        return Ok(finished.set(attr::REQUIREMENTS, true).build());
     }
     let mut clauses = Clauses { job: &job, all: Vec::new(), tested: HashSet::new() };
     if let Some(line) = own {
@@ -76,14 +77,14 @@ pub(super) fn add(draft: &mut Draft, universe: Universe, container: Option<&Cont
             return Err(draft.fault(format_args!("Eyrie cannot sign {signed}:// URLs; use a presigned https:// URL")));
         }
         if clauses.transfer(&methods) && !methods.is_empty() {
-            finished.set("WantTransferPluginMethods", Vec::from_iter(methods).join(","));
+            finished.set(attr::WANT_TRANSFER_PLUGIN_METHODS, Vec::from_iter(methods).join(","));
         }
     }
-    if job.boolean("WantFTOnCheckpoint") == Some(true) && !clauses.tests("hasselfcheckpointtransfers") {
+    if job.boolean(attr::WANT_FT_ON_CHECKPOINT) == Some(true) && !clauses.tests("hasselfcheckpointtransfers") {
         clauses.add("TARGET.HasSelfCheckpointTransfers");
     }
     let all = Expr::parse(&clauses.all.join(" && ")).map_err(|why| draft.fault(format_args!("requirements: {why}")))?;
-    Ok(finished.set_expr("Requirements", &all).build())
+    Ok(finished.set_expr(attr::REQUIREMENTS, &all).build())
 }
 
 impl Clauses<'_> {
@@ -112,10 +113,10 @@ impl Clauses<'_> {
     }
 
     fn standard_resources(&mut self, universe: Universe) {
-        match (self.job.attribute("RequestDisk").is_some(), self.tests("disk")) {
+        match (self.job.attribute(attr::REQUEST_DISK).is_some(), self.tests("disk")) {
             (false, true) => {}
             (false, false) => self.add("(TARGET.Disk >= DiskUsage)"),
-            (true, false) if !self.asks_over("RequestDisk", 0.0) => {}
+            (true, false) if !self.asks_over(attr::REQUEST_DISK, 0.0) => {}
             (true, false) if universe != Universe::Scheduler => self.add(ENOUGH_DISK),
             (true, _) => self.add("(TARGET.Disk >= RequestDisk)"),
         }
@@ -156,17 +157,17 @@ impl Clauses<'_> {
     /// Says whether it asks for a worker that transfers files.
     fn transfer(&mut self, methods: &BTreeSet<String>) -> bool {
         let job = self.job;
-        let should = job.string("ShouldTransferFiles").unwrap_or_default().to_ascii_uppercase();
+        let should = job.string(attr::SHOULD_TRANSFER_FILES).unwrap_or_default().to_ascii_uppercase();
         let may_share = should != "YES" && !self.tests("filesystemdomain");
         if should == "NO" || self.tests("hasfiletransfer") || self.tests("hasjobtransferplugins") {
             self.all.extend((should == "NO" && may_share).then(|| SAME_DOMAIN.to_owned()));
             return false;
         }
-        let has_plugins = job.string("TransferPlugins").is_some();
+        let has_plugins = job.string(attr::TRANSFER_PLUGINS).is_some();
         let mut needs = vec![format!("TARGET.Has{}", if has_plugins { "JobTransferPlugins" } else { "FileTransfer" })];
-        if job.attribute("TransferCheckpoint").is_some()
-            || job.boolean("PreserveRelativePaths") == Some(true)
-            || job.string("WhenToTransferOutput").is_some_and(|when| when == "ON_SUCCESS")
+        if job.attribute(attr::TRANSFER_CHECKPOINT).is_some()
+            || job.boolean(attr::PRESERVE_RELATIVE_PATHS) == Some(true)
+            || job.string(attr::WHEN_TO_TRANSFER_OUTPUT).is_some_and(|when| when == "ON_SUCCESS")
         {
             needs.push(r#"versioncmp(split(TARGET.CondorVersion)[1], "8.9.7") >= 0"#.into());
         }
@@ -186,15 +187,15 @@ impl Clauses<'_> {
 /// Those that the job's URLs need and its own plugins do not offer, in lower case.
 fn url_methods(job: &Ad) -> BTreeSet<String> {
     let text = |name| job.string(name).unwrap_or_default();
-    let inputs = text("TransferInput");
-    let destination = text("OutputDestination");
-    let remaps = text("TransferOutputRemaps");
+    let inputs = text(attr::TRANSFER_INPUT);
+    let destination = text(attr::OUTPUT_DESTINATION);
+    let remaps = text(attr::TRANSFER_OUTPUT_REMAPS);
     let remapped = remaps.split(';').filter_map(|remap| Some(remap.split_once('=')?.1));
     let urls = inputs.split(',').chain([&*destination]).chain(remapped);
     let mut methods: BTreeSet<_> =
         urls.filter_map(|url| scheme(url.trim_ascii())).map(str::to_ascii_lowercase).collect();
     for (offered, _) in
-        text("TransferPlugins").to_ascii_lowercase().split(';').filter_map(|plugin| plugin.split_once('='))
+        text(attr::TRANSFER_PLUGINS).to_ascii_lowercase().split(';').filter_map(|plugin| plugin.split_once('='))
     {
         list(offered).for_each(|method| _ = methods.remove(method));
     }

@@ -1,6 +1,7 @@
 //! `request_*`, and what a job asks of its GPUs.
 
 use eyrie_classad::{AdBuilder, Expr};
+use eyrie_job::attr;
 
 use crate::draft::Draft;
 use crate::line::{KIB, Line, MIB, after};
@@ -10,7 +11,7 @@ use crate::{Settings, SubmitError};
 const STANDARD: [(&str, &str, Option<u64>); 4] = [
     ("request_cpus", "RequestCpus", None),
     ("request_memory", "RequestMemory", Some(MIB)),
-    ("request_disk", "RequestDisk", Some(KIB)),
+    ("request_disk", attr::REQUEST_DISK, Some(KIB)),
     ("request_gpus", "RequestGPUs", None),
 ];
 
@@ -92,7 +93,7 @@ fn set_amount(ad: &mut AdBuilder, attribute: &str, line: &Line, unit: Option<u64
 }
 
 fn gpu_properties(draft: &mut Draft) -> Result<(), SubmitError> {
-    let own = draft.find(&["require_gpus", "RequireGPUs"])?.map(|line| line.expr()).transpose()?;
+    let own = draft.find(&["require_gpus", attr::REQUIRE_GPUS])?.map(|line| line.expr()).transpose()?;
     let mut clauses = Vec::new();
     for (command, attribute, property, comparison) in GPU_BOUNDS {
         let Some(line) = draft.find(&[command, attribute])? else { continue };
@@ -112,7 +113,7 @@ fn gpu_properties(draft: &mut Draft) -> Result<(), SubmitError> {
     }
     if !clauses.is_empty() {
         let all = Expr::parse(&clauses.join(" && ")).map_err(|why| draft.fault(format_args!("require_gpus: {why}")))?;
-        draft.ad.set_expr("RequireGPUs", &all);
+        draft.ad.set_expr(attr::REQUIRE_GPUS, &all);
     }
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! Whether files are transferred, when, and which.
 
+use eyrie_job::attr;
+
 use super::container::Container;
 use super::files;
 use crate::SubmitError;
@@ -24,32 +26,32 @@ pub(super) fn read(draft: &mut Draft, container: Option<&Container>, mut size: i
         names.push(name);
     }
     if !names.is_empty() {
-        draft.ad.set("TransferInput", names.join(","));
+        draft.ad.set(attr::TRANSFER_INPUT, names.join(","));
     }
     if let Some(line) = outputs {
-        draft.ad.set("TransferOutput", line.files().join(","));
+        draft.ad.set(attr::TRANSFER_OUTPUT, line.files().join(","));
     }
-    match draft.find(&["disk_usage", "DiskUsage"])? {
+    match draft.find(&["disk_usage", attr::DISK_USAGE])? {
         Some(line) => {
             let usage =
                 line.size(KIB).filter(|&size| size > 0).ok_or_else(|| line.fault("expected a size, such as 2 GB"))?;
-            draft.ad.set("DiskUsage", usage)
+            draft.ad.set(attr::DISK_USAGE, usage)
         }
-        None => draft.ad.set("DiskUsage", size),
+        None => draft.ad.set(attr::DISK_USAGE, size),
     };
-    draft.ad.set("TransferInputSizeMB", size.saturating_add(1023) / 1024);
+    draft.ad.set(attr::TRANSFER_INPUT_SIZE_MB, size.saturating_add(1023) / 1024);
     Ok(())
 }
 
 /// `listed` is a command that names files to transfer.
 fn mode(draft: &mut Draft, listed: Option<&Line>) -> Result<(), SubmitError> {
-    let asked = draft.find(&["should_transfer_files", "ShouldTransferFiles"])?;
+    let asked = draft.find(&["should_transfer_files", attr::SHOULD_TRANSFER_FILES])?;
     let default = draft.settings.should_transfer.as_deref();
     let default = default.map(|value| Line::of_knob("SUBMIT_DEFAULT_SHOULD_TRANSFER_FILES", value));
     let mut should = asked.as_ref().or(default.as_ref()).map_or(Ok("IF_NEEDED"), |line| line.choice(&SHOULD))?;
-    let when_line = draft.find(&["when_to_transfer_output", "WhenToTransferOutput"])?;
+    let when_line = draft.find(&["when_to_transfer_output", attr::WHEN_TO_TRANSFER_OUTPUT])?;
     if should == "NO" {
-        let executable = draft.find(&["transfer_executable", "TransferExecutable"])?;
+        let executable = draft.find(&["transfer_executable", attr::TRANSFER_EXECUTABLE])?;
         let executable = executable.filter(|line| line.boolean().is_ok_and(|is_wanted| is_wanted));
         let when_line = when_line.filter(|line| !line.value.eq_ignore_ascii_case("NEVER"));
         if let Some(line) = listed.or(when_line.as_ref()).or(executable.as_ref()) {
@@ -63,11 +65,11 @@ fn mode(draft: &mut Draft, listed: Option<&Line>) -> Result<(), SubmitError> {
             }
             should = "YES";
         }
-        draft.ad.set("WhenToTransferOutput", when);
+        draft.ad.set(attr::WHEN_TO_TRANSFER_OUTPUT, when);
     }
     if let Some(domain) = draft.settings.file_system_domain.as_deref().filter(|_| should != "YES") {
-        draft.ad.set("FileSystemDomain", domain);
+        draft.ad.set(attr::FILE_SYSTEM_DOMAIN, domain);
     }
-    draft.ad.set("ShouldTransferFiles", should);
+    draft.ad.set(attr::SHOULD_TRANSFER_FILES, should);
     Ok(())
 }

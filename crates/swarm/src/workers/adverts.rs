@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Secrets};
-use eyrie_daemon::now;
+use eyrie_host::now;
 use eyrie_wire::{Address, Command};
 use tokio::sync::{Notify, Semaphore};
 

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use eyrie_classad::Ad;
-use eyrie_daemon::now;
+use eyrie_host::now;
 use eyrie_security::{ClaimId, Commands, Endpoint, Level};
 use eyrie_wire::{Command, Stream};
 

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use eyrie_classad::{Ad, AdBuilder, peek_line};
-use eyrie_daemon::now;
+use eyrie_host::now;
+use eyrie_job::starter_call::*;
 use eyrie_security::{ClaimId, Target};
 use eyrie_transfer::{Failure, worker};
-use eyrie_wire::call::*;
 use eyrie_wire::{Address, Command, Message, Outgoing, Stream, VERSION};
 
 use super::Workers;

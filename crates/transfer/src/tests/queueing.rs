@@ -71,7 +71,7 @@ async fn a_peer_that_hangs_up_leaves_the_queue_at_once() {
     let queue = strict(1);
     let (mut near, mut far) = pair(true);
     let _ahead = queue.join(Download, "other", 1);
-    let start = tokio::time::Instant::now();
+    let start = eyrie_host::Instant::now();
     let worker = async move { tokio::time::timeout(USUAL, worker::send_outputs(&mut far, &[("a", b"x")])).await };
     let sandbox = site.sandbox();
     let mut ignore = drop;

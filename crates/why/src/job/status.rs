@@ -1,6 +1,7 @@
 //! The jobs that are not waiting for the negotiator at all.
 
 use eyrie_classad::Ad;
+use eyrie_job::attr;
 
 use crate::report::excerpt;
 use crate::{JobId, JobReport, Reason};
@@ -10,14 +11,14 @@ pub fn explain_status(id: JobId, job: &Ad, now: i64) -> Option<JobReport> {
     let detail = |lead: &str, name| {
         job.string(name).map_or(String::new(), |text| format!("{lead}{}", excerpt(text.trim_end_matches('.'), 1000)))
     };
-    let (reason, explanation) = match job.int("JobStatus") {
+    let (reason, explanation) = match job.int(attr::JOB_STATUS) {
         Some(2) => (Reason::Running, format!("It is running{}.", detail(" on ", "RemoteHost"))),
         Some(3) => (Reason::Removed, format!("It was removed{}.", detail(": ", "RemoveReason"))),
         Some(4) => (Reason::Completed, format!("It has completed{}.", ending(job))),
         Some(5) => (Reason::Held, format!("It is held{}. condor_release lets it run.", detail(": ", "HoldReason"))),
         Some(6) => (Reason::Running, "It has run, and is sending back its output.".into()),
         Some(7) => (Reason::Running, format!("It is suspended{}.", detail(" on ", "RemoteHost"))),
-        _ => match (unmatched_universe(job), job.int("JobCoolDownExpiration").filter(|&end| end > now)) {
+        _ => match (unmatched_universe(job), job.int(attr::JOB_COOL_DOWN_EXPIRATION).filter(|&end| end > now)) {
             (Some(universe), _) => (
                 Reason::NotNegotiated,
                 format!(
@@ -56,10 +57,10 @@ fn ending(job: &Ad) -> String {
 }
 
 fn unmatched_universe(job: &Ad) -> Option<&'static str> {
-    match job.int("JobUniverse")? {
+    match job.int(attr::JOB_UNIVERSE)? {
         7 => Some("scheduler"),
         // One with no resource yet gets it by a match.
-        9 if !job.string("GridResource")?.contains("$$") => Some("grid"),
+        9 if !job.string(attr::GRID_RESOURCE)?.contains("$$") => Some("grid"),
         12 => Some("local"),
         _ => None,
     }

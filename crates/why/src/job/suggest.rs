@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use eyrie_classad::{Ad, Binding, Expr, Name, Scope, Value};
+use eyrie_job::attr;
 
 use super::census::{Census, LONGEST_CLAUSE, Miss, resource_of};
 use super::comparison::Comparison;
@@ -245,7 +246,7 @@ impl Search<'_> {
             let clauses: Vec<_> =
                 self.texts.iter().map(|text| format!("({})", edits.get(text).unwrap_or(&&**text))).collect();
             job.set_expr(
-                "Requirements",
+                attr::REQUIREMENTS,
                 &Expr::parse(&clauses.join(" && ")).ok().filter(|_| !self.clauses.is_partial)?,
             );
         }

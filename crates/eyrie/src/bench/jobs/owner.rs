@@ -69,7 +69,7 @@ impl Owner {
         let folder = stage.folder.path();
         let user = format!("{}@bench.invalid", account.name);
         let grant = Grant { user: &user, key: "POOL", scopes: &[], seconds: None };
-        let token = Security::new(stage.security("SCHEDD")?, eyrie_daemon::now).mint(&grant)?;
+        let token = Security::new(stage.security("SCHEDD")?, eyrie_host::now).mint(&grant)?;
         let tokens = folder.join("owner");
         fs::create_dir(&tokens)?;
         writeln!(File::options().write(true).create_new(true).mode(0o600).open(tokens.join("token"))?, "{token}")?;

@@ -120,7 +120,7 @@ mod tests {
         // The stand-ins contact nothing. Each glidein tells its watcher through a pipe that it can take the signal.
         let run = |ip: &str, watcher: &str, glidein: &str| {
             let metadata = MetadataService::parse("http://127.0.0.1:1").ok();
-            let lease_end = eyrie_daemon::now() + 600;
+            let lease_end = eyrie_host::now() + 600;
             let boot = Boot { lease_end, download: None, arguments: &[], token: "", metadata, shares_metadata: false };
             let stand_ins = format!(
                 r#"cd "$TMPDIR"; mkfifo ready
@@ -164,7 +164,7 @@ mod tests {
             assert_eq!(folder.path().join("eyrie").exists(), lease_end > 0);
             String::from_utf8(done.stdout).unwrap()
         };
-        let soon = eyrie_daemon::now() + 590;
+        let soon = eyrie_host::now() + 590;
         assert_eq!(run(soon, None), "+10\nto'ken\nit's $(id)\nnow\n");
         assert_eq!(run(soon, Some(("url", "digest"))), "+10\nnow\n");
         assert_eq!(run(0, None), "now\n");
@@ -176,7 +176,7 @@ mod tests {
         let stand_ins = r#"shutdown() { :; }
             curl() { while [ "$1" != --output ]; do shift; done; printf '#!/bin/sh\necho ran\n' >"$2"; }"#;
         let has_run = |digest| {
-            let script = script(eyrie_daemon::now() + 600, Some(("url", digest)), &[], "");
+            let script = script(eyrie_host::now() + 600, Some(("url", digest)), &[], "");
             let folder = tempfile::tempdir().unwrap();
             let mut shell = Command::new("sh");
             shell.envs(["TMPDIR", "EYRIE_PER_BOOT"].map(|name| (name, folder.path())));

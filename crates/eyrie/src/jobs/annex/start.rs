@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use eyrie_config::read_text;
-use eyrie_daemon::now;
 use eyrie_ec2::{Cloud, Error};
+use eyrie_host::now;
 use eyrie_security::{Grant, Level, Security};
 use eyrie_submit::{Description, Settings, Submission};
 use serde_json::json;

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use eyrie_classad::{Ad, AdBuilder, path_from_text, text_from_os};
+use eyrie_job::attr;
 use eyrie_submit::Job;
 use eyrie_transfer::command::{self, SCRIPT_PREFIX, STDIN_SUFFIX, WORK_FOLDER};
 use tempfile::TempPath;
@@ -26,12 +27,12 @@ const NULL_FILE: &str = "/dev/null";
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ksh"];
 /// A user who sets one of these has chosen HTCondor's rules for outputs.
 const OWN_OUTPUT_RULES: [&str; 6] = [
-    "TransferOutput",
-    "TransferOutputRemaps",
-    "OutputDestination",
-    "OutputDirectory",
-    "RemoteIwd",
-    "SuccessCheckpointExitCode",
+    attr::TRANSFER_OUTPUT,
+    attr::TRANSFER_OUTPUT_REMAPS,
+    attr::OUTPUT_DESTINATION,
+    attr::OUTPUT_DIRECTORY,
+    attr::REMOTE_IWD,
+    attr::SUCCESS_CHECKPOINT_EXIT_CODE,
 ];
 
 pub(in crate::jobs) struct CommandJobs {
@@ -100,13 +101,13 @@ impl CommandJobs {
     /// For each job of the cluster, in order.
     pub(in crate::jobs) fn adapt(&mut self, job: Job) -> anyhow::Result<Job> {
         let plain = job.whole();
-        let has_image = ["WantDocker", "WantContainer"].iter().any(|name| plain.boolean(name) == Some(true));
-        if has_image || plain.attribute("GridResource").is_some() {
+        let has_image = [attr::WANT_DOCKER, attr::WANT_CONTAINER].iter().any(|name| plain.boolean(name) == Some(true));
+        if has_image || plain.attribute(attr::GRID_RESOURCE).is_some() {
             self.warnings
                 .insert("in this universe a command gets no files, variables or input but those that you list".into());
             return Ok(job);
         }
-        let folder = path_from_text(&plain.string("Iwd").unwrap_or_default());
+        let folder = path_from_text(&plain.string(attr::IWD).unwrap_or_default());
         let folder = folder.canonicalize().with_context(|| format!("cannot use the folder {}", folder.display()))?;
         let program = self.program(&plain, &folder)?;
         let mut changes = Ad::builder();
@@ -119,14 +120,15 @@ impl CommandJobs {
         };
         let first = self.first.insert(first);
         changes
-            .set("Cmd", &*text_from_os(&first.script))
-            .set("TransferExecutable", true)
-            .set("Iwd", &*text_from_os(&folder));
+            .set(attr::CMD, &*text_from_os(&first.script))
+            .set(attr::TRANSFER_EXECUTABLE, true)
+            .set(attr::IWD, &*text_from_os(&folder));
         changes.set(command::PROGRAM, &*text_from_os(&program.path));
         // HTCondor's workers look for an input that has a relative path under its last name.
         let stdin = first.stdin.clone().or(stream(&plain, "In").map(|path| folder.join(path)));
-        if let Some(stdin) = stdin.filter(|_| first.stdin.is_some() || plain.boolean("TransferIn") != Some(false)) {
-            changes.set("In", &*text_from_os(&stdin)).set("TransferIn", true).set("StreamIn", false);
+        if let Some(stdin) = stdin.filter(|_| first.stdin.is_some() || plain.boolean(attr::TRANSFER_IN) != Some(false))
+        {
+            changes.set(attr::IN, &*text_from_os(&stdin)).set(attr::TRANSFER_IN, true).set(attr::STREAM_IN, false);
         }
         let changes = changes.build();
         if is_first {
@@ -134,7 +136,7 @@ impl CommandJobs {
         }
         let mut own = job.own.edit();
         // What the first job changed, this one must undo unless it changes it too.
-        let undone = ["ShouldTransferFiles", "Requirements"].into_iter().filter_map(|name| plain.attribute(name));
+        let undone = [attr::SHOULD_TRANSFER_FILES, "Requirements"].into_iter().filter_map(|name| plain.attribute(name));
         for attribute in undone.filter(|it| changes.get(it.name()).is_none()).chain(changes.iter()) {
             match first.cluster.get(attribute.name()).is_some_and(|shared| shared.text() == attribute.text()) {
                 true => own.remove(attribute.name().as_str()),
@@ -150,7 +152,7 @@ impl CommandJobs {
 
     /// What may explain why a job has failed.
     pub(in crate::jobs) fn hints(&self) -> Vec<&'static str> {
-        let shares = |first: &FirstJob| first.cluster.string("ShouldTransferFiles").as_deref() == Some("NO");
+        let shares = |first: &FirstJob| first.cluster.string(attr::SHOULD_TRANSFER_FILES).as_deref() == Some("NO");
         let files =
             "a worker that cannot see this folder has only the files that the command names; --transfer sends more";
         let input = "standard input was a pipe with nothing in it, so the job could not read any input";
@@ -164,9 +166,9 @@ impl CommandJobs {
     }
 
     fn program(&self, job: &Ad, folder: &Path) -> anyhow::Result<Program> {
-        let path = normalized(&folder.join(path_from_text(&job.string("Cmd").unwrap_or_default())));
+        let path = normalized(&folder.join(path_from_text(&job.string(attr::CMD).unwrap_or_default())));
         let found = fs::symlink_metadata(&path).ok();
-        let is_wanted = job.boolean("TransferExecutable") != Some(false);
+        let is_wanted = job.boolean(attr::TRANSFER_EXECUTABLE) != Some(false);
         let here = || ProgramPlace::At(path.clone());
         let copy = || ProgramPlace::CopyOf(path.clone());
         let (places, is_sent) = match path.strip_prefix(folder) {
@@ -202,14 +204,14 @@ impl CommandJobs {
             let lines = super::with_line_breaks(word);
             marked.push(super::without_line_breaks(&self.finder.read_word(&lines, is_script, folder, &mut named)));
         }
-        if job.string("ShouldTransferFiles").as_deref() == Some("NO") || job.int("JobUniverse") != Some(5) {
+        if job.string(attr::SHOULD_TRANSFER_FILES).as_deref() == Some("NO") || job.int(attr::JOB_UNIVERSE) != Some(5) {
             return Ok(());
         }
 
         // What `--transfer` names from elsewhere arrives in the command's folder.
         let mut entries = Vec::new();
         let mut asked = BTreeSet::new();
-        for entry in job.string("TransferInput").unwrap_or_default().split(',').filter(|entry| !entry.is_empty()) {
+        for entry in job.string(attr::TRANSFER_INPUT).unwrap_or_default().split(',').filter(|entry| !entry.is_empty()) {
             let path = normalized(&folder.join(path_from_text(entry)));
             if entry.contains("://") || entry.starts_with('/') && !path.starts_with(folder) {
                 entries.push(entry.to_owned());
@@ -258,19 +260,21 @@ impl CommandJobs {
             // For a schedd that does not know the other list.
             entries.push(text_from_os(&program.path).into());
         }
-        ad.set("TransferInput", entries.join(",")).set("PreserveRelativePaths", true);
-        for (attribute, unit) in [("DiskUsage", 1 << 10), ("TransferInputSizeMB", 1 << 20)] {
+        ad.set(attr::TRANSFER_INPUT, entries.join(",")).set(attr::PRESERVE_RELATIVE_PATHS, true);
+        for (attribute, unit) in [(attr::DISK_USAGE, 1 << 10), (attr::TRANSFER_INPUT_SIZE_MB, 1 << 20)] {
             ad.set(attribute, job.int(attribute).unwrap_or(0).saturating_add(size.bytes.div_ceil(unit) as i64));
         }
         if must_transfer {
-            ad.set("ShouldTransferFiles", "YES");
+            ad.set(attr::SHOULD_TRANSFER_FILES, "YES");
         }
         if has_work_folder {
-            let spare = command::spare_folder(job.int("ClusterId").unwrap_or(0), job.int("ProcId").unwrap_or(0));
-            ad.set(command::LAYOUT, command::LAYOUT_VERSION).set("Arguments", join_arguments(&marked));
+            let spare =
+                command::spare_folder(job.int(attr::CLUSTER_ID).unwrap_or(0), job.int(attr::PROC_ID).unwrap_or(0));
+            ad.set(command::LAYOUT, command::LAYOUT_VERSION).set(attr::ARGUMENTS, join_arguments(&marked));
             ad.set(command::MORE_INPUTS, command::join_paths(more));
             ad.set(command::NAMED_OUTPUTS, command::join_paths(named.outputs.iter().map(PathBuf::as_path)));
-            ad.set("TransferOutput", WORK_FOLDER).set("TransferOutputRemaps", format!("{WORK_FOLDER}={spare}"));
+            ad.set(attr::TRANSFER_OUTPUT, WORK_FOLDER)
+                .set(attr::TRANSFER_OUTPUT_REMAPS, format!("{WORK_FOLDER}={spare}"));
         }
         Ok(())
     }
@@ -281,11 +285,11 @@ impl CommandJobs {
             named::MAX_BYTES >> 30,
             named::MAX_FILES
         );
-        ensure!(!must_transfer && job.string("ShouldTransferFiles").as_deref() == Some("IF_NEEDED"), "{what}");
+        ensure!(!must_transfer && job.string(attr::SHOULD_TRANSFER_FILES).as_deref() == Some("IF_NEEDED"), "{what}");
         self.warnings.insert(format!("{what}; the job waits for a worker that can see your files"));
-        let requirements = job.attribute("Requirements").map_or("true", |requirements| requirements.text());
-        ad.set_text("Requirements", &format!("({requirements}) && TARGET.FileSystemDomain == MY.FileSystemDomain"));
-        ad.set("ShouldTransferFiles", "NO").set("Arguments", job.value("Arguments"));
+        let requirements = job.attribute(attr::REQUIREMENTS).map_or("true", |requirements| requirements.text());
+        ad.set_text(attr::REQUIREMENTS, &format!("({requirements}) && TARGET.FileSystemDomain == MY.FileSystemDomain"));
+        ad.set(attr::SHOULD_TRANSFER_FILES, "NO").set(attr::ARGUMENTS, job.value(attr::ARGUMENTS));
         Ok(())
     }
 
@@ -374,7 +378,7 @@ pub(in crate::jobs) fn tell_of_spare_folder(folder: &Path) -> io::Result<()> {
 }
 
 fn has_work_folder(job: &Ad) -> bool {
-    job.string("WhenToTransferOutput").as_deref() == Some("ON_EXIT")
+    job.string(attr::WHEN_TO_TRANSFER_OUTPUT).as_deref() == Some("ON_EXIT")
         && OWN_OUTPUT_RULES.iter().all(|attribute| job.attribute(attribute).is_none())
 }
 

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use eyrie_account::can_switch;
 use eyrie_classad::{path_from_text, text_from_os};
+use eyrie_job::attr;
+use eyrie_os_user::can_switch;
 
 use super::{WRAPPER_FAILURE, unfit};
 use crate::order::Cause;
@@ -58,7 +59,7 @@ impl Site<'_> {
             let has_home = view.isolation.is_none() && self.account.home.is_absolute();
             set("HOME", if has_home { text(&self.account.home) } else { scratch.clone() });
         }
-        if let Some(proxy) = self.job.string("x509userproxy") {
+        if let Some(proxy) = self.job.string(attr::X509_USER_PROXY) {
             let shared = || self.working_folder().join(path_from_text(&proxy));
             set("X509_USER_PROXY", text(&if self.files.is_some() { self.arrived(&proxy) } else { shared() }));
         }

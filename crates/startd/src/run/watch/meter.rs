@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use eyrie_exec::{Cgroup, Ended, Family, Process, Usage};
-use tokio::task::spawn_blocking;
-use tokio::time::Instant;
+use eyrie_host::{Instant, spawn_blocking};
 
 use crate::order::{Cause, code};
 use crate::run::Site;

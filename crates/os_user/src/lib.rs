@@ -7,10 +7,11 @@ use std::ffi::CString;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use eyrie_host::Instant;
+use eyrie_host::hash::HashMap;
 use eyrie_security::{OwnFiles, Vault};
-use foldhash::HashMap;
 use nix::unistd::{User, getgrouplist};
 use parking_lot::Mutex;
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups, getuid};
@@ -49,7 +50,7 @@ impl Accounts {
         }
         let wanted = name.to_owned();
         let admits_root = self.admits_root;
-        let found = tokio::task::spawn_blocking(move || Account::look_up(&wanted, admits_root)).await;
+        let found = eyrie_host::spawn_blocking(move || Account::look_up(&wanted, admits_root)).await;
         let account = Arc::new(found.map_err(|why| format!("cannot look up the account {name:?}: {why}"))??);
         self.known.lock().insert(name.into(), (Instant::now(), account.clone()));
         Ok(account)

@@ -1,0 +1,54 @@
+//! The values of a job's `JobUniverse`.
+
+use eyrie_classad::{Ad, Value};
+
+use crate::attr;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Universe {
+    /// The container and docker universes are vanilla jobs with an image.
+    Vanilla = 5,
+    Scheduler = 7,
+    Grid = 9,
+    Java = 10,
+    Parallel = 11,
+    Local = 12,
+    Vm = 13,
+}
+
+impl Universe {
+    pub const ALL: [Self; 7] =
+        [Self::Vanilla, Self::Scheduler, Self::Grid, Self::Java, Self::Parallel, Self::Local, Self::Vm];
+
+    pub fn from_number(number: i64) -> Option<Self> {
+        Self::ALL.into_iter().find(|known| known.number() == number)
+    }
+
+    pub const fn number(self) -> i64 {
+        self as i64
+    }
+
+    /// `None` if the ad lacks the attribute, or has a number that HTCondor does not use.
+    pub fn of(job: &Ad) -> Option<Self> {
+        Self::from_number(job.int(attr::JOB_UNIVERSE)?)
+    }
+
+    /// The word that a submit file has for it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Vanilla => "vanilla",
+            Self::Scheduler => "scheduler",
+            Self::Grid => "grid",
+            Self::Java => "java",
+            Self::Parallel => "parallel",
+            Self::Local => "local",
+            Self::Vm => "vm",
+        }
+    }
+}
+
+impl From<Universe> for Value<'_> {
+    fn from(value: Universe) -> Self {
+        value.number().into()
+    }
+}
