@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use eyrie_daemon::{Activity, CommandError, Request, Then, logbook};
 use eyrie_host::{Instant, now};
+use eyrie_incidents::{Cause, Incident};
 use eyrie_security::Peer;
-use eyrie_why::{Cause, Incident};
 use eyrie_wire::ccb::{Contact, MAX_NOTE, Note, unguessable};
 use eyrie_wire::{Address, Command, Stream, WireError};
 use tracing::{debug, info, warn};

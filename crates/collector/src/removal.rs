@@ -5,9 +5,9 @@ use std::sync::Arc;
 use eyrie_classad::{Ad, Context, Name};
 use eyrie_daemon::{Activity, CommandError, Request, Then};
 use eyrie_host::now;
+use eyrie_incidents::Cause;
 use eyrie_security::Peer;
 use eyrie_store::{Kind, Record};
-use eyrie_why::Cause;
 use tracing::{debug, warn};
 
 use crate::Collector;

@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::sync::LazyLock;
 
+use eyrie_incidents::{Cause, Incident, Logbook};
 use eyrie_security::{Denied, SecurityError};
-use eyrie_why::{Cause, Incident, Logbook};
 use parking_lot::{Mutex, MutexGuard};
 
 pub fn logbook() -> MutexGuard<'static, Logbook> {

@@ -41,7 +41,7 @@ pub use incidents::logbook;
 pub use inherit::{Inheritance, Parent, Sockets};
 pub use neighbours::Neighbours;
 pub use network::Network;
-pub use panics::{contain_panics, contain_panics_in, daemon_runtime};
+pub use panics::{contain_panics, contain_panics_in, daemon_runtime, io_threads};
 pub use port::{ListenError, Port};
 pub use probe::{Finding, LocalBroker, Presence};
 pub use rehearsal::{Rehearsal, Step};

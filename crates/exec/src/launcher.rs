@@ -98,7 +98,7 @@ impl Launcher {
             let runtime = Handle::current();
             move || shared.start(&launch, output, &setting_up, runtime)
         };
-        let mut started = Box::pin(eyrie_transfer::on_owner_thread(&user, work));
+        let mut started = Box::pin(eyrie_os_user::on_owner_thread(&user, work));
         loop {
             let before = setting_up.load(SeqCst);
             if let Ok(started) = tokio::time::timeout(SETUP_TIMEOUT, &mut started).await {

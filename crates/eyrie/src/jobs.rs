@@ -17,7 +17,7 @@ use std::process::ExitCode;
 
 use act::Action;
 
-use crate::terminal::{printable, printable_json};
+use eyrie_terminal::{printable, printable_json};
 
 pub(crate) use wait::duration;
 

@@ -1,6 +1,5 @@
 //! The `eyrie` command.
 
-mod bench;
 mod config;
 mod demo;
 mod doctor;
@@ -9,13 +8,8 @@ mod glidein;
 mod help;
 mod http_plugin;
 mod jobs;
-mod log;
-mod schedds;
-mod serve;
 mod status;
-mod terminal;
 mod token;
-mod tool;
 mod up;
 mod why;
 mod workspace;
@@ -45,7 +39,7 @@ enum Command {
     /// Lend this machine to a pool, with no config and no root
     Glidein(glidein::Args),
     /// Run the daemons of an HTCondor config, in place of condor_master
-    Serve(serve::Args),
+    Serve(eyrie_master::Args),
     /// Check a config without starting it
     Doctor(doctor::Args),
     /// List the pool
@@ -61,7 +55,7 @@ enum Command {
     /// Evaluate ClassAd expressions
     Eval(eval::Args),
     /// Measure a manager under a simulated pool, beside HTCondor's if that is installed
-    Bench(bench::Args),
+    Bench(eyrie_bench::Args),
     /// Print a shell's completions for this command
     Completions(help::CompletionsArgs),
     /// Write the man pages into a folder
@@ -82,7 +76,7 @@ fn run() -> anyhow::Result<ExitCode> {
     // A stock master passes arguments of its own, and no command.
     let first = std::env::args_os().nth(1).unwrap_or_default();
     if (first == "serve" || Cli::command().find_subcommand(first).is_none())
-        && let Some(code) = serve::run_as_child()?
+        && let Some(code) = eyrie_master::run_as_child()?
     {
         return Ok(code);
     }
@@ -90,7 +84,7 @@ fn run() -> anyhow::Result<ExitCode> {
         Command::Up(args) => up::run(args),
         Command::Glidein(args) => glidein::run(args),
         Command::HttpPlugin(args) => http_plugin::run(args),
-        Command::Serve(args) => serve::run(args),
+        Command::Serve(args) => eyrie_master::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Status(args) => status::run(args),
         Command::Jobs(command) => jobs::run(command),
@@ -98,11 +92,11 @@ fn run() -> anyhow::Result<ExitCode> {
         Command::Token(args) => token::run(args),
         Command::Config(args) => config::run(args),
         Command::Eval(args) => eval::run(args),
-        Command::Bench(args) => bench::run(args),
+        Command::Bench(args) => eyrie_bench::run(args),
         Command::Completions(args) => help::completions(args, Cli::command()),
         Command::Man(args) => help::man(args, Cli::command()),
         Command::Demo => demo::run(),
-        Command::Keeper => serve::run_keeper(),
+        Command::Keeper => eyrie_master::run_keeper(),
     }
 }
 
@@ -111,7 +105,7 @@ fn main() -> ExitCode {
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
-        let message = format!("{error:#}").lines().map(terminal::printable).collect::<Vec<_>>().join("\n");
+        let message = format!("{error:#}").lines().map(eyrie_terminal::printable).collect::<Vec<_>>().join("\n");
         let _ = writeln!(io::stderr(), "error: {message}");
         ExitCode::FAILURE
     })

@@ -13,8 +13,8 @@ use eyrie_store::Groups;
 use listing::Listing;
 use serde_json::{Value as Json, json};
 
-use crate::terminal::{printable, printable_json};
-use crate::tool::{Pool, Tool};
+use eyrie_client::tool::{Pool, Tool};
+use eyrie_terminal::{printable, printable_json};
 
 /// It finds the pool, and its own credentials, through CONDOR_CONFIG.
 #[derive(clap::Args)]

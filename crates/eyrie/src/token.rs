@@ -10,8 +10,8 @@ use eyrie_security::{Grant, Level, Security, Settings};
 use eyrie_wire::{Address, Command};
 use serde_json::{Value as Json, json};
 
-use crate::terminal::{printable, table};
-use crate::tool::{self, Pool, Tool};
+use eyrie_client::tool::{self, Pool, Tool};
+use eyrie_terminal::{printable, table};
 
 /// Headings, and the attributes under them.
 const TOKEN: [(&str, &str); 7] = [

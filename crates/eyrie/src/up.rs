@@ -57,7 +57,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    crate::serve::shed_inheritance();
+    eyrie_master::shed_inheritance();
     let folder = state_folder(args.dir, args.demo)?;
     let lock = File::open(&folder)?;
     lock.try_lock().map_err(|_| anyhow!("another `eyrie up` is using {}; stop it, or give --dir", folder.display()))?;
@@ -105,7 +105,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     schedd.iter().for_each(|stale| _ = fs::remove_file(stale));
 
     let mut demo = None;
-    crate::serve::run_own(config.clone(), |dashboard| {
+    eyrie_master::run_own(config.clone(), |dashboard| {
         demo = args.demo.then(|| crate::demo::start(&config)).transpose()?;
         // So that a submit may follow the greeting at once.
         let deadline = Instant::now() + Duration::from_secs(30);
@@ -138,16 +138,6 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-/// The config of an `eyrie up` that was given no `--dir`, if there has been one.
-pub(crate) fn usual_config() -> Option<PathBuf> {
-    Some(usual_folder()?.join("condor_config")).filter(|config| config.is_file())
-}
-
-pub(crate) fn usual_folder() -> Option<PathBuf> {
-    let state = std::env::var_os("XDG_STATE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-    state.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).map(|state| state.join("eyrie"))
-}
-
 /// `None` if `local.conf` has taken the schedd away.
 fn schedd_address_file(source: &Source) -> anyhow::Result<Option<PathBuf>> {
     let config = Config::load(source, "MASTER", None)?;
@@ -157,7 +147,9 @@ fn schedd_address_file(source: &Source) -> anyhow::Result<Option<PathBuf>> {
 
 fn state_folder(chosen: Option<PathBuf>, is_demo: bool) -> anyhow::Result<PathBuf> {
     let folder = std::path::absolute(
-        chosen.or_else(usual_folder).context("there is no home folder to keep state in; give --dir")?,
+        chosen
+            .or_else(eyrie_client::up::usual_folder)
+            .context("there is no home folder to keep state in; give --dir")?,
     )?;
     let folder = if is_demo { folder.join("demo") } else { folder };
     let fits_a_config =

@@ -1,20 +1,17 @@
 //! `eyrie why`: the manager's own account of a job that waits, of cores that are idle, and of a missing worker.
 
-mod negotiators;
 mod print;
-mod schedds;
 mod workers;
 
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
 use eyrie_classad::Expr;
-use eyrie_web::Reach;
-use eyrie_why::{IdleReport, JobId, JobReport, Question, Reason, explain_status};
-use schedds::Search;
+use eyrie_client::why::{Reach, Reports, about_idle, about_job};
+use eyrie_why::{JobId, Reason};
 use serde::Serialize;
 
-use crate::tool::{Pool, Tool};
+use eyrie_client::tool::{Pool, Tool};
 
 /// It finds the pool, and its own credentials, through CONDOR_CONFIG.
 #[derive(clap::Args)]
@@ -74,14 +71,6 @@ struct Options {
     json: bool,
 }
 
-/// One report for each negotiator that answered.
-#[derive(Serialize)]
-pub(crate) struct Reports<Report> {
-    #[serde(flatten)]
-    first: Report,
-    others: Vec<Report>,
-}
-
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     match args.subject {
         Subject::Job { id, schedd, negotiator, options } => {
@@ -106,67 +95,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub(crate) fn about_idle(
-    tool: &Tool,
-    by: Option<String>,
-    negotiator: Option<&str>,
-) -> anyhow::Result<Reports<IdleReport>> {
-    let (mut reports, notes) = negotiators::ask::<IdleReport>(tool, negotiator, Question::Idle { by }, None)?;
-    reports.first.notes.extend(notes);
-    Ok(reports)
-}
-
-pub(crate) fn about_job(
-    tool: &Tool,
-    id: JobId,
-    schedd: Option<String>,
-    negotiator: Option<&str>,
-    reach: Reach,
-) -> anyhow::Result<Reports<JobReport>> {
-    let Search { schedds, job, mut notes } = schedds::search(tool, id, schedd, reach)?;
-    let id = job.as_ref().and_then(JobId::of).unwrap_or(id);
-    let settled = match &job {
-        Some(job) => explain_status(id, job, eyrie_host::now()),
-        None if schedds.is_empty() => {
-            Some(JobReport::new(id, Reason::UnknownJob, "There is no such job; --schedd names another schedd.".into()))
-        }
-        None => None,
-    };
-    let home = schedds.first().filter(|_| job.is_some()).cloned();
-    let mut reports = match settled {
-        Some(first) => Reports { first, others: Vec::new() },
-        None => {
-            let question = Question::Job { id, schedds };
-            let asked = negotiators::ask::<JobReport>(tool, negotiator, question, job.as_ref());
-            let (reports, failures) =
-                asked.map_err(|error| notes.iter().cloned().fold(error, anyhow::Error::context))?;
-            notes.extend(failures);
-            reports.furthest_first()
-        }
-    };
-    reports.first.schedd = reports.first.schedd.or(home);
-    reports.first.notes.extend(notes);
-    Ok(reports)
-}
-
-impl Reports<JobReport> {
-    /// A negotiator that serves other jobs or other slots has the least to say.
-    fn furthest_first(mut self) -> Self {
-        let has_free_slot = |report: &JobReport| report.slots.as_ref().is_some_and(|slots| slots.free > 0);
-        for other in &mut self.others {
-            if (has_free_slot(other), other.reason) > (has_free_slot(&self.first), self.first.reason) {
-                std::mem::swap(other, &mut self.first);
-            }
-        }
-        self
-    }
-}
-
 impl Options {
     fn print<R: Serialize>(&self, report: &R, readable: fn(&mut dyn Write, &R) -> io::Result<()>) -> io::Result<()> {
         let mut out = BufWriter::new(io::stdout().lock());
         if self.json {
-            writeln!(out, "{}", crate::terminal::printable_json(&serde_json::to_string_pretty(report)?))?;
+            writeln!(out, "{}", eyrie_terminal::printable_json(&serde_json::to_string_pretty(report)?))?;
         } else {
             readable(&mut out, report)?;
         }

@@ -3,16 +3,18 @@
 //! A schedd or startd that root started runs as the condor user, and keeps root as its real and saved id. Linux gives each
 //! thread ids of its own, so one thread can be a user for a moment while the others go on.
 
+mod owner_threads;
+
 use std::ffi::CString;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_host::Instant;
 use eyrie_host::hash::HashMap;
-use eyrie_security::{OwnFiles, Vault};
 use nix::unistd::{User, getgrouplist};
+pub use owner_threads::{exclusively, on_owner_thread};
 use parking_lot::Mutex;
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups, getuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
@@ -34,9 +36,6 @@ pub struct Accounts {
     known: Mutex<HashMap<String, (Instant, Arc<Account>)>>,
     admits_root: bool,
 }
-
-/// Reads keys as root, for a daemon that root started.
-pub struct RootFiles;
 
 impl Accounts {
     pub fn new(admits_root: bool) -> Self {
@@ -131,22 +130,6 @@ impl Drop for Restore {
             tracing::error!("the daemon stops, since a thread cannot give up a user's rights: {why}");
             std::process::abort();
         }
-    }
-}
-
-impl eyrie_transfer::Rights for Account {
-    fn act(&self, work: &mut dyn FnMut()) -> io::Result<()> {
-        Account::act(self, work)
-    }
-}
-
-impl Vault for RootFiles {
-    fn read(&self, path: &Path, is_secret: bool) -> Result<Vec<u8>, String> {
-        as_root(|| OwnFiles.read(path, is_secret)).map_err(|why| format!("{}: {why}", path.display()))?
-    }
-
-    fn list(&self, folder: &Path) -> Vec<String> {
-        as_root(|| OwnFiles.list(folder)).unwrap_or_default()
     }
 }
 

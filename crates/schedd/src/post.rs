@@ -14,7 +14,7 @@ use eyrie_classad::{Ad, bytes_from_text, path_from_text};
 use eyrie_host::Instant;
 use eyrie_host::hash::{HashMap, HashSet};
 use eyrie_job::attr;
-use eyrie_transfer::on_owner_thread;
+use eyrie_os_user::on_owner_thread;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use rustix::io::Errno;

@@ -176,7 +176,7 @@ impl<'a> Run<'a> {
         let enter = move || account.act(|| std::fs::metadata(inside)).flatten();
         let mut stop = self.stop.clone();
         let entered = tokio::select! {
-            entered = eyrie_transfer::on_owner_thread(&owner, enter) => entered,
+            entered = eyrie_os_user::on_owner_thread(&owner, enter) => entered,
             _ = stop.wait_for(|stop| *stop != Stop::No) => return Ok(()),
         };
         entered.map(drop).map_err(|why| {

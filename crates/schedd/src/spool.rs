@@ -11,8 +11,9 @@ use eyrie_daemon::{CommandError, Request, Then};
 use eyrie_host::hash::HashSet;
 use eyrie_host::now;
 use eyrie_job::attr;
+use eyrie_os_user::on_owner_thread;
 use eyrie_os_user::{Account, as_root};
-use eyrie_transfer::{Sandbox, Terms, command, may_use_spool, on_owner_thread};
+use eyrie_transfer::{Sandbox, Terms, command, may_use_spool};
 use eyrie_wire::{Stream, Version};
 use tracing::warn;
 

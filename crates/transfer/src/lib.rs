@@ -13,7 +13,6 @@ pub mod command;
 mod delegation;
 mod destination;
 mod durable;
-mod executor;
 mod folders;
 mod go_ahead;
 mod job;
@@ -43,7 +42,6 @@ mod tests;
 pub mod worker;
 mod writer;
 
-pub use executor::on_owner_thread;
 pub use go_ahead::Progress;
 pub use link::Link;
 pub use listing::Borrowed;

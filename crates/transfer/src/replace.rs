@@ -18,7 +18,6 @@ use rustix::io::Errno;
 
 use crate::command::SentFile;
 use crate::destination::Place;
-use crate::executor::exclusively;
 use crate::folders::{Entry, Folder, Folders};
 use crate::job::Job;
 use crate::limits::{CHUNK, MAX_LISTING};
@@ -26,6 +25,7 @@ use crate::line::PERMISSIONS;
 use crate::open::open_as_user;
 use crate::outcome::Fault;
 use crate::stamp::{FileId, Stamp, file_id};
+use eyrie_os_user::exclusively;
 
 pub(crate) const PART_PREFIX: &str = ".eyrie-part.";
 /// Of the files that cannot be written beside their places. Each holds a descriptor until the transfer ends.

@@ -3,15 +3,21 @@
 use std::io;
 use std::sync::Arc;
 
+use eyrie_os_user::{Account, on_owner_thread};
 use tokio::runtime::Handle;
 
-use crate::executor::on_owner_thread;
 use crate::outcome::{Fault, SENDING};
 
 /// The rights of a job's owner. No file is touched without them.
 pub trait Rights: Send + Sync + 'static {
     /// Runs `work` on the calling thread, which may block, with the owner's uid.
     fn act(&self, work: &mut dyn FnMut()) -> io::Result<()>;
+}
+
+impl Rights for Account {
+    fn act(&self, work: &mut dyn FnMut()) -> io::Result<()> {
+        Account::act(self, work)
+    }
 }
 
 /// Whose threads and rights a transfer works with.

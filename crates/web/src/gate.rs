@@ -10,7 +10,9 @@ use hyper::http::uri::Authority;
 use tracing::warn;
 
 use crate::reply::Problem;
-use crate::{Manager, Reach, Site};
+use eyrie_client::why::Reach;
+
+use crate::{Manager, Site};
 
 /// What a visitor has shown.
 pub(crate) struct Pass {

@@ -24,9 +24,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::Ad;
+use eyrie_client::why::Reach;
 use eyrie_daemon::{Activity, Daemon};
+use eyrie_incidents::Worker;
 use eyrie_store::Store;
-use eyrie_why::{JobId, Worker};
+use eyrie_why::JobId;
 pub use listing::groups_as_json;
 use parking_lot::{Mutex, RwLock};
 pub use settings::Settings;
@@ -45,13 +47,6 @@ pub trait Manager: Send + Sync {
     fn negotiator_ad(&self) -> Option<Ad>;
     /// It may block.
     fn explain(&self, question: Why) -> Result<serde_json::Value, String>;
-}
-
-/// Where a job may be looked for.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Reach {
-    Queue,
-    QueueAndHistory,
 }
 
 pub enum Why {

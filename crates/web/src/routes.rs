@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_daemon::Activity;
-use eyrie_why::Worker;
+use eyrie_incidents::Worker;
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 use serde::Deserialize;

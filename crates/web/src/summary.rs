@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use eyrie_classad::Ad;
 use eyrie_daemon::{Activity, logbook};
 use eyrie_host::now;
+use eyrie_incidents::Cause;
 use eyrie_store::{Kind, STATES, Store};
-use eyrie_why::Cause;
 use serde::Serialize;
 
 use crate::census::{Census, OTHERS};

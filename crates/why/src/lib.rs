@@ -1,11 +1,9 @@
 //! Explains why a job waits, why cores are idle, and why a worker is missing. No I/O and no clock.
 
-mod cause;
 mod clauses;
 mod idle;
 mod job;
 mod judge;
-mod logbook;
 mod report;
 mod scene;
 mod site;
@@ -13,10 +11,8 @@ mod slot;
 #[cfg(test)]
 mod tests;
 
-pub use cause::Cause;
 pub use idle::explain_idle;
 pub use job::{explain_job, explain_status};
-pub use logbook::{Event, Incident, Logbook, Tally, Worker, WorkerReport, WorkersReport};
 pub use report::{
     Answer, Change, ClauseCount, IdleReport, JobId, JobReport, Multiplier, Question, Reason, Site, SlotCounts,
     Suggestion,

@@ -1,7 +1,7 @@
 //! What `eyrie why` asks, and what it is told. These travel as JSON.
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -267,24 +267,7 @@ impl Display for Change {
     }
 }
 
-/// As much of a peer's text as a report may hold. The rest is never printed, however long it is.
-pub(crate) fn excerpt(text: impl Display, most_bytes: usize) -> String {
-    struct Bounded(String, usize);
-
-    impl Write for Bounded {
-        fn write_str(&mut self, piece: &str) -> fmt::Result {
-            let end = piece.floor_char_boundary(self.1 - self.0.len());
-            self.0.push_str(&piece[..end]);
-            if end == piece.len() { Ok(()) } else { Err(fmt::Error) }
-        }
-    }
-
-    let mut out = Bounded(String::new(), most_bytes);
-    if write!(out, "{text}").is_err() {
-        out.0.push('…');
-    }
-    out.0
-}
+pub(crate) use eyrie_incidents::excerpt;
 
 /// `1 slot`, `2 slots`.
 pub(crate) fn counted(count: usize, noun: &str) -> String {

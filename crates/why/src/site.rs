@@ -5,8 +5,7 @@ use eyrie_classad::{Ad, Context, Expr, Value};
 use crate::report::excerpt;
 
 pub(crate) const USUAL_SITE: &str = "GLIDEIN_Site ?: GLIDEIN_CMSSite ?: GLIDEIN_ResourceName ?: Site ?: SiteName";
-/// The site of a slot that names none.
-pub(crate) const NO_SITE: &str = "(none)";
+pub(crate) use eyrie_incidents::NO_SITE;
 
 #[derive(Clone, PartialEq)]
 pub struct Sites(Option<Expr>);

@@ -9,7 +9,7 @@ use eyrie_os_user::Account;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, Uid, User, faccessat};
 
-use crate::serve::{Member, Plan};
+use eyrie_master::{Member, Plan};
 
 /// Who must be able to write in a folder.
 #[derive(Clone, Copy)]

@@ -5,7 +5,7 @@ use eyrie_config::Severity::{Error, Info, Warning};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::Uid;
 
-use crate::serve::{Member, Plan};
+use eyrie_master::{Member, Plan};
 
 /// A glidein's startd and master each keep one for updates, and it has one for CCB.
 const DESCRIPTORS_PER_WORKER: usize = 3;

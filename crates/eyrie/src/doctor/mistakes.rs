@@ -8,7 +8,7 @@ use eyrie_config::Severity::Error;
 use eyrie_config::{BadKnob, Config, Finding, LoadError, Origin, Source};
 
 use super::broken;
-use crate::serve::{ForDaemon, Part, Plan};
+use eyrie_master::{ForDaemon, Part, Plan};
 
 /// Each reading may run the commands that the config includes.
 const MOST_READINGS: usize = 100;
@@ -38,7 +38,7 @@ pub(super) fn read_past(source: &Source) -> Reading {
         Corrections { source: source.clone(), attempts: HashMap::new(), skipped: Vec::new(), findings: Vec::new() };
     let mut reading = Reading::default();
     for _ in 0..MOST_READINGS {
-        let (plan, logged) = crate::log::capture(|| Plan::read(&corrections.source, &Part::Master));
+        let (plan, logged) = eyrie_master::log::capture(|| Plan::read(&corrections.source, &Part::Master));
         reading.logged = logged;
         let is_corrected = match plan {
             Ok(plan) => {

@@ -7,7 +7,7 @@ use eyrie_config::Severity::Error;
 use eyrie_config::{Config, Finding};
 use eyrie_daemon::Port;
 
-use crate::serve::Plan;
+use eyrie_master::Plan;
 
 const HTTP: &str = "EYRIE_HTTP_ADDRESS";
 /// Only ports below this can need a privilege. No other is tried, lest a daemon that is starting find it taken.

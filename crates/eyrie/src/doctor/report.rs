@@ -6,7 +6,7 @@ use eyrie_config::{Finding, Origin, Severity};
 use serde_json::json;
 
 use super::connect::Tried;
-use crate::terminal::{Colour, paint, printable, printable_json, table};
+use eyrie_terminal::{Colour, paint, printable, printable_json, table};
 
 pub(super) fn print(findings: &[Finding], steps: &[Tried], as_json: bool) -> io::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());

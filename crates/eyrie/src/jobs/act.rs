@@ -13,7 +13,7 @@ use serde_json::json;
 use super::schedd::{Choice, PATIENCE, Schedd};
 use super::selection::Selection;
 use super::{complain, jobs, print_json};
-use crate::tool::Tool;
+use eyrie_client::tool::Tool;
 
 /// The answer has an attribute for each, and an ad has room for only so many.
 const IDS_AT_ONCE: usize = 10_000;

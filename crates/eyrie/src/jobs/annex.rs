@@ -19,8 +19,8 @@ use serde_json::json;
 
 use super::schedd::{Choice, Schedd, user};
 use super::{act, duration, print_json};
-use crate::terminal::{printable, table};
-use crate::tool::Tool;
+use eyrie_client::tool::Tool;
+use eyrie_terminal::{printable, table};
 
 /// How often AWS recommends to look for a spot notice.
 const NOTICE_INTERVAL: Duration = Duration::from_secs(5);
@@ -202,7 +202,7 @@ fn jobs_of(tool: &Tool, name: Option<&str>) -> anyhow::Result<Expr> {
 }
 
 fn user_data_folder() -> anyhow::Result<PathBuf> {
-    Ok(crate::up::usual_folder()
+    Ok(eyrie_client::up::usual_folder()
         .context("there is no home folder for the user data; set XDG_STATE_HOME")?
         .join("annexes"))
 }

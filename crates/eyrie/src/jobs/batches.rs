@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use super::record::{Record, State, moment};
-use crate::terminal::table;
+use eyrie_terminal::table;
 
 const BAR_WIDTH: u64 = 20;
 /// Clusters that have left the queue, which a watch goes on showing.

@@ -8,8 +8,8 @@ use serde_json::json;
 use super::record;
 use super::schedd::{Choice, user};
 use super::selection::Selection;
-use crate::terminal::printable;
-use crate::tool::Tool;
+use eyrie_client::tool::Tool;
+use eyrie_terminal::printable;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

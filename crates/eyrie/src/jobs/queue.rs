@@ -10,8 +10,8 @@ use super::batches::{self, Clusters, Counts};
 use super::record::{self, State};
 use super::schedd::Choice;
 use super::selection::Selection;
-use crate::terminal::{printable, printable_json};
-use crate::tool::Tool;
+use eyrie_client::tool::Tool;
+use eyrie_terminal::{printable, printable_json};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

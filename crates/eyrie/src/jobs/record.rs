@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
-use crate::terminal::table;
+use eyrie_terminal::table;
 
 /// Of any text from a job's ad, in characters.
 const LONGEST_TEXT: usize = 500;

@@ -10,8 +10,8 @@ use eyrie_wire::{Address, Command, Stream};
 use tokio::time::timeout;
 
 use super::record::{ATTRIBUTES, Record};
-use crate::schedds;
-use crate::tool::{Pool, Tool};
+use eyrie_client::schedds;
+use eyrie_client::tool::{Pool, Tool};
 
 /// In one answer.
 const MOST_JOBS: usize = 2_000_000;

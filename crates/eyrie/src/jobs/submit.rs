@@ -18,8 +18,8 @@ use serde_json::json;
 use super::command_line::{self, CommandJobs, Flags};
 use super::schedd::{Choice, Schedd};
 use super::{complain, jobs, print_json};
-use crate::terminal::{printable, printable_json};
-use crate::tool::{self, Tool};
+use eyrie_client::tool::{self, Tool};
+use eyrie_terminal::{printable, printable_json};
 
 /// What `$(Cluster)` is when no schedd is asked.
 const DRY_CLUSTER: u32 = 1;

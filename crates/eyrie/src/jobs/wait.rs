@@ -17,8 +17,8 @@ use super::record::{Record, State};
 use super::schedd::{Choice, Schedd};
 use super::selection::Selection;
 use super::{complain, print_json};
-use crate::terminal::printable;
-use crate::tool::Tool;
+use eyrie_client::tool::Tool;
+use eyrie_terminal::printable;
 
 const UNSUCCESSFUL: u8 = 3;
 const TIMED_OUT: u8 = 4;

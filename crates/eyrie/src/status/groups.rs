@@ -8,8 +8,8 @@ use eyrie_store::{GROUP_BY, Groups, STATES, Sums};
 use serde_json::Value as Json;
 
 use super::{Section, natural, number};
-use crate::terminal::table;
-use crate::tool::Tool;
+use eyrie_client::tool::Tool;
+use eyrie_terminal::table;
 
 /// Eyrie's collector sends the sums. HTCondor's sends the attributes that they need, and they are summed here.
 pub(super) fn fetch(tool: &Tool, by: &str, mut query: AdBuilder) -> anyhow::Result<Groups> {

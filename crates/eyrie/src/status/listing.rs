@@ -8,8 +8,8 @@ use eyrie_classad::{Ad, AdBuilder, Value};
 use serde_json::Value as Json;
 
 use super::{Section, natural, number};
-use crate::terminal::{printable, table};
-use crate::tool::Tool;
+use eyrie_client::tool::Tool;
+use eyrie_terminal::{printable, table};
 
 pub(super) struct Form {
     /// Its key in the JSON.

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use eyrie_why::{ClauseCount, IdleReport, JobReport, Multiplier, Reason, SlotCounts};
 
 use super::Reports;
-use crate::terminal::{printable, table};
+use eyrie_terminal::{printable, table};
 
 pub(super) fn job(out: &mut dyn Write, reports: &Reports<JobReport>) -> io::Result<()> {
     let report = &reports.first;

@@ -4,12 +4,12 @@ use std::io::{self, Write};
 use std::net::ToSocketAddrs;
 
 use anyhow::{Context, anyhow};
-use eyrie_why::{Event, Tally, Worker, WorkerReport, WorkersReport};
+use eyrie_incidents::{Event, Tally, Worker, WorkerReport, WorkersReport};
 use eyrie_wire::{Address, Command};
 use serde::de::DeserializeOwned;
 
-use crate::terminal::{Colour, paint, printable, table};
-use crate::tool::Tool;
+use eyrie_client::tool::Tool;
+use eyrie_terminal::{Colour, paint, printable, table};
 
 const MOST_ADDRESSES: usize = 16;
 

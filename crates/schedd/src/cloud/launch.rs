@@ -10,7 +10,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use eyrie_classad::{bytes_from_text, path_from_text};
 use eyrie_ec2::{Error, Launch};
 use eyrie_host::{Instant, now};
-use eyrie_transfer::on_owner_thread;
+use eyrie_os_user::on_owner_thread;
 use rustix::fs::OFlags;
 
 use super::Attempt;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use eyrie_classad::path_from_text;
 use eyrie_config::read_text;
 use eyrie_ec2::{Cloud, Error};
+use eyrie_os_user::on_owner_thread;
 use eyrie_os_user::{Account, Accounts};
-use eyrie_transfer::on_owner_thread;
 use rustix::fs::OFlags;
 use tokio::sync::Semaphore;
 

@@ -156,7 +156,7 @@ async fn hold(error: LaunchError, owner: &str, streams: [Option<PathBuf>; 3], ac
     let is_lasting = match stream {
         Some(path) if errno == EACCES => {
             let is_reachable = move || account.act(|| path.with_file_name(".").exists()).unwrap_or(false);
-            eyrie_transfer::on_owner_thread(owner, is_reachable).await
+            eyrie_os_user::on_owner_thread(owner, is_reachable).await
         }
         Some(_) => [EPERM, ELOOP].contains(&errno),
         None => error.step == LaunchStep::Execute && !error.is_machines_fault(),

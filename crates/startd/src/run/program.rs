@@ -164,7 +164,7 @@ impl Site<'_> {
         let path = folder.clone();
         let account = self.account.clone();
         let find = move || account.act(|| path.canonicalize().and_then(|real| Ok((real.metadata()?.uid(), real))));
-        let found = eyrie_transfer::on_owner_thread(&self.job.string(attr::OWNER).unwrap_or_default(), find).await;
+        let found = eyrie_os_user::on_owner_thread(&self.job.string(attr::OWNER).unwrap_or_default(), find).await;
         // One that is missing is reported when it is entered.
         let Ok((owner, real)) = found.flatten() else { return Ok(None) };
         let is_own = owner == self.account.uid.as_raw();

@@ -18,7 +18,7 @@ use super::boot::{Boot, MetadataService};
 use super::plan::{Kind, Market, Plan, Terms, price};
 use super::{Options, find, name, user_data_folder};
 use crate::jobs::{complain, duration, print_json, submit};
-use crate::tool::{self, Tool};
+use eyrie_client::tool::{self, Tool};
 
 const LONGEST_LEASE: Duration = Duration::from_secs(30 * 86_400);
 /// EC2 refuses a lower spot bid.

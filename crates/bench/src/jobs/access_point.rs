@@ -1,0 +1,95 @@
+//! The schedd under test. It is in the bench's own process, so that it can reach workers in memory, but has threads of
+//! its own, as many as in `eyrie serve`.
+
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use eyrie_config::{Config, Source};
+use eyrie_daemon::{Daemon, Network, Port};
+use eyrie_schedd::Schedd;
+use eyrie_swarm::Workers;
+use eyrie_wire::Address;
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
+
+use crate::meter;
+use crate::stage::{Stage, pool_config};
+
+const THREADS: &str = "schedd";
+const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
+
+/// Dropping it stops the schedd.
+pub(crate) struct AccessPoint {
+    daemon: Arc<Daemon>,
+    _port: Port,
+    _threads: Threads,
+    _spool: TempDir,
+}
+
+struct Threads(Option<Runtime>);
+
+impl AccessPoint {
+    pub(crate) fn start(
+        stage: &Stage,
+        queued: usize,
+        running: usize,
+        collector: Option<&Address>,
+    ) -> anyhow::Result<Self> {
+        let spool = tempfile::Builder::new().prefix("eyrie-schedd-").tempdir()?;
+        let folder = stage.folder.path();
+        // A job's owner looks there for what an earlier run left.
+        std::fs::set_permissions(&spool, PermissionsExt::from_mode(0o711))?;
+        let collector = collector.map_or(String::new(), |at| format!("{}:{}", at.host(), at.port()));
+        let knobs = format!(
+            "\
+LOCAL_DIR = {0}
+SPOOL = {0}
+COLLECTOR_HOST = {collector}
+SCHEDD_SEND_RESCHEDULE = false
+MAX_JOBS_RUNNING = {running}
+MAX_JOBS_PER_OWNER = {queued}
+ENABLE_HISTORY_ROTATION = false
+",
+            spool.path().display()
+        );
+        let config = Config::load(&Source::text(&(pool_config(folder, stage.options) + &knobs)), "SCHEDD", None)?;
+
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        // A thread that ended would take its CPU time along.
+        builder.worker_threads(eyrie_daemon::io_threads()).thread_name(THREADS).thread_keep_alive(FOREVER);
+        let runtime = builder.enable_all().build()?;
+        let handle = runtime.handle().clone();
+        let threads = Threads(Some(runtime));
+        let _there = handle.enter();
+        let network = Network::read(&config)?;
+        let port = Port::open(&network, Port::bind(&network, 0, false)?, None)?;
+        let settings = eyrie_daemon::Settings::read(&config, |_| false)?;
+        let control = tokio::sync::mpsc::channel(1).0;
+        let daemon = Daemon::start("SCHEDD", settings, port.entrance(), None, control);
+        Schedd::start(daemon.clone(), eyrie_schedd::Settings::read(&config)?)?;
+        port.entrance().attach("", &daemon);
+        Ok(Self { daemon, _port: port, _threads: threads, _spool: spool })
+    }
+
+    pub(crate) fn address(&self) -> Address {
+        self.daemon.address()
+    }
+
+    pub(crate) fn reach_in_memory(&self, workers: Arc<Workers>) {
+        self.daemon.client().simulate_network(move |address| workers.connect_in_memory(address));
+    }
+
+    pub(crate) fn cpu() -> Duration {
+        meter::cpu_of_threads(THREADS)
+    }
+}
+
+impl Drop for Threads {
+    /// Waits for them, since their folders are removed next. Tokio allows that only outside a runtime.
+    fn drop(&mut self) {
+        if let Some(runtime) = self.0.take() {
+            let _ = std::thread::spawn(|| runtime.shutdown_timeout(Duration::from_secs(30))).join();
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! The user whose jobs they are: who submits them, asks after them, and reads their files.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown};
+
+use anyhow::{Context, ensure};
+use eyrie_classad::{Ad, AdBuilder};
+use eyrie_config::{Config, Source};
+use eyrie_daemon::{Client, Network};
+use eyrie_security::{Grant, Security};
+use eyrie_submit::{Description, Submission, Transaction};
+use eyrie_swarm::Workers;
+use eyrie_wire::{Address, Command};
+use indicatif::ProgressBar;
+use nix::unistd::{Uid, User};
+use tempfile::TempDir;
+
+use super::{JobId, sorted};
+use crate::stage::{Stage, pool_config};
+
+const CLUSTER: usize = 5000;
+const PROGRAM: &str = "#!/bin/sh\nsleep \"$1\" && echo slept\n";
+const DATA: [u8; 1000] = [b'x'; 1000];
+pub(crate) const INPUT_BYTES: usize = PROGRAM.len() + DATA.len();
+const DESCRIPTION: &str = "\
+executable = sleep.sh
+arguments = 86400 $(Process)
+transfer_input_files = ../data
+should_transfer_files = yes
+output = $(Process).out
+error = $(Process).err
+log = log
+request_cpus = 1
+request_disk = 1GB
+requirements = TARGET.Arch == \"X86_64\" && TARGET.OpSys == \"LINUX\"
++ProjectName = \"bench\"
+";
+
+pub(crate) struct Owner {
+    name: String,
+    uid: u32,
+    client: Client,
+    settings: eyrie_submit::Settings,
+    /// Apart from the stage's folder, which no other user may enter.
+    home: TempDir,
+}
+
+impl Owner {
+    /// Whoever runs the bench; but root may not own jobs, so its schedd acts for `nobody`.
+    pub(crate) fn new(stage: &Stage) -> anyhow::Result<Self> {
+        let account = if Uid::current().is_root() { User::from_name("nobody") } else { User::from_uid(Uid::current()) };
+        let account = account?.context("the jobs need an owner with an account; run this as an ordinary user")?;
+        let home =
+            tempfile::Builder::new().prefix("eyrie-jobs-").permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
+        for (name, bytes) in [("sleep.sh", PROGRAM.as_bytes()), ("data", &DATA)] {
+            let path = home.path().join(name);
+            File::options().write(true).create_new(true).mode(0o700).open(&path)?.write_all(bytes)?;
+            chown(path, Some(account.uid.as_raw()), None)?;
+        }
+        chown(home.path(), Some(account.uid.as_raw()), None)?;
+        let is_open = |folder: &std::path::Path| folder.metadata().is_ok_and(|it| it.permissions().mode() & 1 == 1);
+        ensure!(
+            !Uid::current().is_root() || home.path().ancestors().skip(1).all(is_open),
+            "the jobs' owner, nobody, cannot reach {}; set TMPDIR to a folder that anyone may enter",
+            home.path().display()
+        );
+
+        let folder = stage.folder.path();
+        let user = format!("{}@bench.invalid", account.name);
+        let grant = Grant { user: &user, key: "POOL", scopes: &[], seconds: None };
+        let token = Security::new(stage.security("SCHEDD")?, eyrie_host::now).mint(&grant)?;
+        let tokens = folder.join("owner");
+        fs::create_dir(&tokens)?;
+        writeln!(File::options().write(true).create_new(true).mode(0o600).open(tokens.join("token"))?, "{token}")?;
+        let knobs = format!(
+            "SEC_CLIENT_AUTHENTICATION_METHODS = IDTOKENS\nSEC_TOKEN_DIRECTORY = {0}\nSEC_TOKEN_SYSTEM_DIRECTORY = {0}\n",
+            tokens.display()
+        );
+        let config = Config::load(&Source::text(&(pool_config(folder, stage.options) + &knobs)), "SUBMIT", None)?;
+        let client = Client::new(eyrie_security::Settings::read(&config)?, Network::read(&config)?);
+        Ok(Self {
+            name: user,
+            uid: account.uid.as_raw(),
+            client,
+            settings: eyrie_submit::Settings::read(&config)?,
+            home,
+        })
+    }
+
+    pub(crate) fn user(&self) -> String {
+        self.name.clone()
+    }
+
+    /// Gives the jobs that the schedd acknowledged, in order.
+    pub(crate) async fn submit(
+        &self,
+        schedd: &Address,
+        jobs: usize,
+        progress: &ProgressBar,
+    ) -> anyhow::Result<Vec<JobId>> {
+        let mut acknowledged = Vec::with_capacity(jobs);
+        let mut later = Vec::new();
+        for (turn, first) in (0..jobs).step_by(CLUSTER).enumerate() {
+            let memory = 2048 - 64 * (turn % 20);
+            let count = CLUSTER.min(jobs - first);
+            let mut transaction = Transaction::begin(&self.client, schedd).await?;
+            let cluster = transaction.cluster();
+            let folder = self.home.path().join(transaction.cluster().to_string());
+            fs::create_dir(&folder).and_then(|()| chown(&folder, Some(self.uid), None))?;
+            let text = format!("{DESCRIPTION}initialdir = {cluster}\nrequest_memory = {memory}\nqueue {count}\n");
+            let description = Description::new("the bench's jobs", &text, self.home.path());
+            let mut submission = Submission::new(&description, &self.settings)?;
+            transaction.add(&submission.next_job(cluster)?.context("a cluster has no job")?).await?;
+            // What later jobs add to their cluster's ad is the same in each, and is slower to make than to submit.
+            while turn == 0
+                && let Some(job) = submission.next_job(cluster)?
+            {
+                later.push(job);
+            }
+            for job in &later[..count - 1] {
+                transaction.add(job).await?;
+            }
+            let receipt = transaction.commit().await?;
+            acknowledged.extend((0..receipt.jobs).map(|process| (receipt.cluster, process)));
+            progress.inc(receipt.jobs.into());
+        }
+        Ok(acknowledged)
+    }
+
+    /// In order.
+    pub(crate) async fn queue(&self, schedd: &Address, constraint: &str) -> anyhow::Result<Vec<JobId>> {
+        Ok(self.ask(schedd, Command::QUERY_JOB_ADS, Ad::builder().set_text("Requirements", constraint)).await?.0)
+    }
+
+    pub(crate) async fn queue_length(&self, schedd: &Address) -> anyhow::Result<usize> {
+        let (_, summary) = self.ask(schedd, Command::QUERY_JOB_ADS, Ad::builder().set("LimitResults", 0)).await?;
+        Ok(summary.int("AllusersJobs").context("the schedd's summary has no AllusersJobs")? as usize)
+    }
+
+    /// In order.
+    pub(crate) async fn history(&self, schedd: &Address, constraint: &str) -> anyhow::Result<Vec<JobId>> {
+        let mut query = Ad::builder();
+        query.set_text("Requirements", constraint).set("StreamResults", true);
+        Ok(self.ask(schedd, Command::QUERY_SCHEDD_HISTORY, &mut query).await?.0)
+    }
+
+    /// The jobs, and the ad that ends the list.
+    async fn ask(&self, schedd: &Address, command: Command, query: &mut AdBuilder) -> anyhow::Result<(Vec<JobId>, Ad)> {
+        let mut stream = self.client.dial(schedd, command, None).await?;
+        let mut jobs = Vec::new();
+        stream.set_timeout(std::time::Duration::from_secs(300));
+        stream.send(stream.message().ad(&query.set("Projection", "ClusterId,ProcId").build())).await?;
+        loop {
+            let ad = stream.receive().await?.ad()?;
+            match ad.int("ClusterId").zip(ad.int("ProcId")) {
+                Some((cluster, process)) => jobs.push((cluster.try_into()?, process.try_into()?)),
+                None if ad.int("Owner") == Some(0) => return Ok((sorted(jobs), ad)),
+                // A history opens with an ad that agrees to stream.
+                None => {}
+            }
+        }
+    }
+
+    pub(crate) fn has_output(&self, (cluster, process): JobId) -> bool {
+        let read = |ending| fs::read_to_string(self.home.path().join(format!("{cluster}/{process}.{ending}"))).ok();
+        read("out").as_deref() == Some(Workers::OUTPUT) && read("err").as_deref() == Some("")
+    }
+
+    /// The jobs of the logs' submit, execute and terminate events, each in order.
+    pub(crate) fn events(&self) -> anyhow::Result<[Vec<JobId>; 3]> {
+        let mut events = [const { Vec::new() }; 3];
+        let heading = |line: &str| {
+            let (number, rest) = line.split_once(" (")?;
+            let kind = ["000", "001", "005"].iter().position(|it| *it == number)?;
+            let mut id = rest.split('.');
+            Some((kind, (id.next()?.parse().ok()?, id.next()?.parse().ok()?)))
+        };
+        for entry in fs::read_dir(self.home.path())? {
+            let path = entry?.path().join("log");
+            if path.exists() {
+                for line in BufReader::new(File::open(path)?).lines() {
+                    heading(&line?).into_iter().for_each(|(kind, job)| events[kind].push(job));
+                }
+            }
+        }
+        Ok(events.map(sorted))
+    }
+}

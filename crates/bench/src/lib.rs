@@ -1,0 +1,151 @@
+//! `eyrie bench`: managers of its own on loopback, under the load of a simulated pool.
+
+mod ads;
+mod chart;
+mod cloud;
+mod daemons;
+mod forward;
+mod jobs;
+mod join;
+mod meter;
+mod observer;
+mod probe;
+mod report;
+mod restart;
+mod server;
+mod soak;
+mod stage;
+mod start;
+mod sweep;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, bail};
+use clap::builder::RangedU64ValueParser;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use report::Report;
+use stage::Stage;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// With no scenario it runs a sweep of pool sizes. It starts its own servers on loopback, in a temporary folder.
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Args {
+    #[command(subcommand)]
+    scenario: Option<Scenario>,
+    #[command(flatten)]
+    sweep: sweep::Args,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Subcommand)]
+enum Scenario {
+    /// Hold a churning pool for a long time, then start its manager cold
+    Soak(soak::Args),
+    /// Join many daemons at once, from several distances
+    Join(join::Args),
+    /// Time the pool's return after kill -9 and after SIGTERM
+    Restart(restart::Args),
+    /// Connect more daemons than one process has descriptors for
+    Daemons(daemons::Args),
+    /// Store a great many slot ads
+    Ads(ads::Args),
+    /// Fill a schedd's queue, and run many of its jobs at once on simulated workers
+    Jobs(jobs::Args),
+    /// Time real jobs from `eyrie submit` to their start, in an idle `eyrie up`
+    Start(start::Args),
+    /// Fill a rented pool with jobs, through a real collector, negotiator and schedd
+    Cloud(cloud::Args),
+    /// Count the bytes that a collector forwards to its parent
+    Forward(forward::Args),
+    /// One of the swarm's processes in `daemons`
+    #[command(hide = true)]
+    Worker(daemons::WorkerArgs),
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "For every scenario")]
+struct Options {
+    /// Where to write the JSON and the charts
+    #[arg(long, global = true, value_name = "FOLDER", default_value = "bench-results")]
+    out: PathBuf,
+    /// Print the report as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    /// Grow the pool from this output of `condor_status -long`
+    #[arg(long, global = true, value_name = "FILE")]
+    ads: Option<PathBuf>,
+    /// The same seed gives the same pool
+    #[arg(long, global = true, default_value_t = 1)]
+    seed: u64,
+    /// How glideins authenticate
+    #[arg(long, global = true, default_value = "password", value_parser = ["password", "idtokens"])]
+    method: String,
+}
+
+pub fn run(Args { scenario, sweep, options }: Args) -> anyhow::Result<ExitCode> {
+    let (_, descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, descriptors, descriptors)?;
+    // The swarm has threads of its own, so that its work does not count as a query's latency.
+    let swarm = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let report = runtime.block_on(async {
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut hangup = signal(SignalKind::hangup())?;
+        // Servers and their folder go when the scenario is dropped.
+        tokio::select! {
+            biased;
+            _ = interrupt.recv() => bail!("interrupted"),
+            _ = terminate.recv() => bail!("terminated"),
+            _ = hangup.recv() => bail!("hung up"),
+            report = play(scenario, &sweep, &options, swarm.handle(), descriptors as usize) => report,
+        }
+    });
+    runtime.shutdown_background();
+    swarm.shutdown_background();
+    report?.map_or(Ok(ExitCode::SUCCESS), |report| report.publish(&options))
+}
+
+async fn play(
+    scenario: Option<Scenario>,
+    sweep: &sweep::Args,
+    options: &Options,
+    swarm: &tokio::runtime::Handle,
+    descriptors: usize,
+) -> anyhow::Result<Option<Report>> {
+    let stage = || {
+        let stage = Stage::new(options, swarm.clone(), descriptors)?;
+        let out = &options.out;
+        let writable = std::fs::create_dir_all(out).and_then(|()| tempfile::tempfile_in(out));
+        writable.with_context(|| format!("cannot write in {}; give another --out", out.display())).map(|_| stage)
+    };
+    let report = match scenario {
+        None => sweep::run(sweep, &stage()?).await,
+        Some(Scenario::Soak(args)) => soak::run(&args, &stage()?).await,
+        Some(Scenario::Join(args)) => join::run(&args, &stage()?).await,
+        Some(Scenario::Restart(args)) => restart::run(&args, &stage()?).await,
+        Some(Scenario::Daemons(args)) => daemons::run(&args, &stage()?).await,
+        Some(Scenario::Ads(args)) => ads::run(&args, &stage()?).await,
+        Some(Scenario::Jobs(args)) => jobs::run(&args, &stage()?).await,
+        Some(Scenario::Start(args)) => start::run(&args, &stage()?).await,
+        Some(Scenario::Cloud(args)) => cloud::run(&args, &stage()?).await,
+        Some(Scenario::Forward(args)) => forward::run(&args, &stage()?).await,
+        Some(Scenario::Worker(args)) => return daemons::work(args, options, swarm).await.map(|()| None),
+    };
+    report.map(Some)
+}
+
+fn count() -> RangedU64ValueParser<usize> {
+    (1..=10_000_000).into()
+}
+
+fn seconds() -> RangedU64ValueParser<u64> {
+    (1..=1_000_000).into()
+}
+
+fn milliseconds() -> RangedU64ValueParser<u64> {
+    (0..=2000).into()
+}

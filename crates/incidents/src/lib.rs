@@ -1,0 +1,9 @@
+//! The record of workers that were refused or lost, with the cure for each cause. No I/O and no clock.
+
+mod cause;
+mod excerpt;
+mod logbook;
+
+pub use cause::Cause;
+pub use excerpt::excerpt;
+pub use logbook::{Event, Incident, Logbook, NO_SITE, Tally, Worker, WorkerReport, WorkersReport};

@@ -1,0 +1,135 @@
+//! Keeps the table's word "honoured" true to what the code reads.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use eyrie_config::{Config, Source};
+use eyrie_support::{ATTRIBUTES, COMMANDS, Entry, KNOBS, Reader, Section, Status};
+
+use crate::{Part, Plan};
+
+/// It turns on every feature that has knobs of its own. `NAME` stands for a name of the administrator's choosing.
+const EVERYTHING: &str = "
+DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR SCHEDD STARTD HAD
+MASTER_MAX_FILE_DESCRIPTORS = 1000
+SHARED_PORT_MAX_FILE_DESCRIPTORS = 1000
+COLLECTOR_MAX_FILE_DESCRIPTORS = 1000
+NEGOTIATOR_MAX_FILE_DESCRIPTORS = 1000
+SCHEDD_MAX_FILE_DESCRIPTORS = 1000
+STARTD_MAX_FILE_DESCRIPTORS = 1000
+ENABLE_PERSISTENT_CONFIG = true
+NUM_SLOTS_TYPE_1 = 1
+SLOT1_USER = nobody
+MACHINE_RESOURCE_NAME = 1
+STARTD_CRON_JOBLIST = NAME
+STARTD_CRON_NAME_EXECUTABLE = /bin/true
+STARTD_CRON_NAME_PERIOD = 1
+CONDOR_VIEW_HOST = 192.0.2.1
+UPDATE_VIEW_COLLECTOR_WITH_TCP = true
+COLLECTOR_FORWARD_FILTERING = true
+GROUP_NAMES = NAME
+NAME_LIMIT = 1
+CONCURRENCY_LIMIT_DEFAULT_NAME = 1
+NEGOTIATOR_CLASSAD_USER_MAP_NAMES = PRIORITY_FACTOR_AUTHORIZATION
+SYSTEM_PERIODIC_HOLD_NAMES = NAME
+SYSTEM_PERIODIC_RELEASE_NAMES = NAME
+SYSTEM_PERIODIC_REMOVE_NAMES = NAME
+SYSTEM_PERIODIC_VACATE_NAMES = NAME
+SUBMIT_REQUIREMENT_NAMES = NAME
+SUBMIT_REQUIREMENT_NAME = true
+EYRIE_HTTP_ADDRESS = 127.0.0.1:0
+";
+
+/// The startd reads these only to put them in a job's environment, as HTCondor does.
+const ONLY_SHOWN_TO_JOBS: [&str; 5] =
+    ["CHIRP_DELAYED_UPDATE_PREFIX", "HIGHPORT", "LOWPORT", "OUT_HIGHPORT", "OUT_LOWPORT"];
+
+fn asked_knobs() -> BTreeSet<String> {
+    Source::text(EVERYTHING).knobs_asked_by(|source| {
+        crate::log::capture(|| Plan::read(source, &Part::Master)).0.unwrap();
+        eyrie_submit::Settings::read(&Config::load(source, "SUBMIT", None).unwrap()).unwrap();
+    })
+}
+
+/// The text of the crates' code in lower case, without their tests.
+fn code_of(crates: &[&str]) -> String {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let mut paths = Vec::from_iter(crates.iter().map(|name| root.join(name).join("src")));
+    let mut code = String::new();
+    while let Some(path) = paths.pop() {
+        if path.file_stem().is_some_and(|stem| stem == "tests" || stem == "compatibility") {
+        } else if path.is_dir() {
+            paths.extend(fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()));
+        } else {
+            code += fs::read_to_string(path).unwrap().split("#[cfg(test)]\nmod tests {").next().unwrap();
+        }
+    }
+    code.to_lowercase()
+}
+
+fn honoured(section: &Section) -> impl Iterator<Item = Entry<'_>> {
+    section.entries().filter(|entry| entry.row.status == Status::Honoured)
+}
+
+/// The honoured names that no string in the code spells.
+fn absent_from(code: &str, section: &Section, built_from_parts: &[&str]) -> BTreeSet<&'static str> {
+    let is_absent = |entry: &Entry| {
+        let name = entry.name.to_lowercase();
+        let literal = name.strip_suffix('*').map_or(format!("\"{name}\""), |start| format!("\"{start}"));
+        !code.contains(&literal) && !built_from_parts.contains(&entry.form)
+    };
+    honoured(section).filter(is_absent).map(|entry| entry.form).collect()
+}
+
+#[test]
+fn every_knob_that_is_read_is_honoured() {
+    let is_honoured = |name: &&String| {
+        KNOBS.find(name.rsplit('.').next().unwrap()).is_some_and(|entry| entry.row.status == Status::Honoured)
+    };
+    let asked = asked_knobs();
+    let others =
+        Vec::from_iter(asked.iter().filter(|name| !is_honoured(name) && !ONLY_SHOWN_TO_JOBS.contains(&name.as_str())));
+    assert!(others.is_empty(), "list these as honoured in crates/support/table.txt: {others:?}");
+}
+
+#[test]
+fn every_honoured_knob_is_read() {
+    let asked = asked_knobs();
+    let key = |entry: Entry| (entry.form, entry.daemon);
+    let read = BTreeSet::from_iter(asked.iter().filter_map(|name| KNOBS.find(name)).map(key));
+    // Some knobs are read only by another's value, or on a real host.
+    let code = code_of(&["config", "security", "daemon", "eyrie", "schedd", "startd"]);
+    let is_unread = |entry: &Entry| {
+        entry.row.readers != [Reader::Macro]
+            && !read.contains(&key(*entry))
+            && !code.contains(&format!("\"{}\"", entry.name.to_lowercase()))
+    };
+    let unread = BTreeSet::from_iter(honoured(&KNOBS).filter(is_unread).map(key));
+    assert!(unread.is_empty(), "crates/support/table.txt calls these honoured, but nothing reads them: {unread:?}");
+}
+
+#[test]
+fn every_honoured_command_and_attribute_is_named_in_the_code() {
+    let commands = absent_from(&code_of(&["submit", "config"]), &COMMANDS, &[]);
+    // The code builds these names, or has them inside an expression.
+    let built_from_parts =
+        ["Arguments", "OnExitHoldReason", "OnExitHoldSubCode", "PeriodicHoldReason", "PeriodicHoldSubCode"];
+    let attributes = absent_from(
+        &code_of(&["schedd", "startd", "exec", "transfer", "urls", "classad"]),
+        &ATTRIBUTES,
+        &built_from_parts,
+    );
+    assert_eq!((commands, attributes), Default::default(), "crates/support/table.txt calls these honoured");
+}
+
+#[test]
+fn no_command_that_submit_reads_is_refused() {
+    let code = code_of(&["submit"]);
+    let is_read = |entry: &Entry| {
+        let name = entry.name.to_lowercase();
+        code.contains(&name.strip_suffix('*').map_or(format!("\"{name}\""), |start| format!("\"{start}")))
+    };
+    let refused = COMMANDS.entries().filter(|entry| entry.row.status == Status::Refused);
+    assert_eq!(Vec::from_iter(refused.filter(is_read).map(|entry| entry.form)), [""; 0]);
+}

@@ -1,0 +1,87 @@
+//! `eyrie serve`: what `condor_master` and its daemons would do, in one process.
+
+mod address_file;
+mod cast;
+mod child;
+#[cfg(test)]
+mod compatibility;
+mod entry;
+mod keeper;
+pub mod log;
+mod master;
+mod place;
+mod plan;
+mod ports;
+mod process;
+mod root_files;
+mod state;
+mod stock;
+mod supervisor;
+mod web;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use eyrie_config::Source;
+use eyrie_daemon::Inheritance;
+pub use keeper::run as run_keeper;
+use nix::sys::signal::SigSet;
+pub use plan::{ForDaemon, Member, Part, Plan};
+pub use process::shed_inheritance;
+use supervisor::{Options, Supervisor};
+
+/// It reads CONDOR_CONFIG and stays in the foreground. SIGHUP applies a new config; SIGTERM stops it.
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(Args {}: Args) -> anyhow::Result<ExitCode> {
+    supervise(Options::new(Part::Master, Source::from_process()), |_| Ok(()))
+}
+
+/// Serves a config that is the user's own. Once all is listening, `ready` is told where the dashboard is.
+pub fn run_own(
+    config: PathBuf,
+    ready: impl FnOnce(Option<SocketAddr>) -> anyhow::Result<()>,
+) -> anyhow::Result<ExitCode> {
+    supervise(Options::own(Part::Master, config), ready)
+}
+
+/// Runs a startd by itself, on a port of its own. `config` gives the text each time that it is to be read.
+pub fn run_startd(mut config: impl FnMut() -> String + 'static) -> anyhow::Result<ExitCode> {
+    let source = Box::new(move || Source::generated(&config()));
+    supervise(Options { part: Part::Glidein, own_config: None, source, inheritance: None }, |_| Ok(()))
+}
+
+/// Plays the daemon that a stock master has started this process as; `None` if none has.
+pub fn run_as_child() -> anyhow::Result<Option<ExitCode>> {
+    let Some(inheritance) = Inheritance::take()? else { return Ok(None) };
+    let part = child::part(std::env::args_os().map(|word| word.to_string_lossy().into()).collect(), &inheritance)?;
+    let served =
+        supervise(Options { inheritance: Some(inheritance), ..Options::new(part, Source::from_process()) }, |_| Ok(()));
+    // Under a master nobody reads standard error.
+    served.inspect_err(|why| tracing::error!("{why:#}")).map(Some)
+}
+
+fn supervise(
+    options: Options,
+    ready: impl FnOnce(Option<SocketAddr>) -> anyhow::Result<()>,
+) -> anyhow::Result<ExitCode> {
+    // A stock master starts its daemons with nearly every signal blocked.
+    SigSet::empty().thread_set_mask()?;
+    shed_inheritance();
+    crate::log::start();
+    tracing::info!("Eyrie {} is starting", env!("CARGO_PKG_VERSION"));
+    let runtime = eyrie_daemon::daemon_runtime(eyrie_daemon::io_threads())?;
+    let has_master = options.inheritance.is_some();
+    let outcome = runtime.block_on(async {
+        let supervisor = Supervisor::start(options).await.inspect_err(|_| crate::log::release())?;
+        ready(supervisor.web_address())?;
+        let has_retired = supervisor.run().await;
+        Ok(if has_retired && has_master { ExitCode::from(stock::STAY_DOWN as u8) } else { ExitCode::SUCCESS })
+    });
+    // A stuck name lookup must not hold up the exit.
+    runtime.shutdown_timeout(Duration::from_millis(200));
+    outcome
+}

@@ -1,0 +1,53 @@
+//! Gives the HTTP server what it shows.
+
+use std::sync::Arc;
+
+use eyrie_classad::Ad;
+use eyrie_collector::Collector;
+use eyrie_config::Config;
+use eyrie_daemon::Daemon;
+use eyrie_negotiator::Negotiator;
+use eyrie_store::Store;
+use eyrie_web::{Manager, Why};
+use serde_json::json;
+use tokio::runtime::Handle;
+
+use eyrie_client::tool::Tool;
+use eyrie_client::why::{about_idle, about_job};
+
+pub(super) struct Roles {
+    pub(super) daemon: Arc<Daemon>,
+    pub(super) config: Config,
+    pub(super) store: Arc<Store>,
+    pub(super) collector: Arc<Collector>,
+    pub(super) negotiator: Option<Arc<Negotiator>>,
+}
+
+impl Manager for Roles {
+    fn store(&self) -> &Store {
+        &self.store
+    }
+
+    fn daemon(&self) -> &Daemon {
+        &self.daemon
+    }
+
+    fn collector_ad(&self) -> Ad {
+        self.collector.ad()
+    }
+
+    fn negotiator_ad(&self) -> Option<Ad> {
+        self.negotiator.as_ref().map(|negotiator| negotiator.ad())
+    }
+
+    /// It asks as the command line does, but with the collector's credentials.
+    fn explain(&self, question: Why) -> Result<serde_json::Value, String> {
+        let tool = Tool::within(&self.daemon, self.config.clone(), Handle::current());
+        let report = match question {
+            Why::Job { id, schedd, reach } => about_job(&tool, id, schedd, None, reach).map(|report| json!(report)),
+            Why::Idle { by } => about_idle(&tool, by, None).map(|report| json!(report)),
+            Why::Worker(worker) => Ok(self.collector.explain(worker.as_ref())),
+        };
+        report.map_err(|why| format!("{why:#}"))
+    }
+}
