@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use eyrie_classad::{Ad, ArchiveReader, ArchiveWriter, Context, Expr};
+use eyrie_classad::{Ad, ArchiveReader, ArchiveWriter, EvalContext, Expr};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = ArchiveReader::new(&mut &*bytes).ad().map(|ad| contents(&ad).len());
@@ -16,7 +16,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert_eq!((contents(&ad), same_secrets), (contents(&alone), secrets));
         assert_eq!(contents(&archived(&ad)), contents(&ad));
         for attribute in ad.iter() {
-            let _ = Context::new(0).my(&ad).target(&alone).attribute(attribute.name()).to_string();
+            let _ = EvalContext::new(0).my(&ad).target(&alone).attribute(attribute.name()).to_string();
             let printed = Expr::parse(attribute.text()).unwrap().to_string();
             let _ = Expr::parse(&printed);
         }

@@ -1,10 +1,10 @@
 //! Any text as a config. A build for fuzzing reads no other file and runs no command.
 #![no_main]
 
-use eyrie_config::{Config, Source};
+use eyrie_config::{Config, ConfigSource};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    let source = Source::text(text);
+    let source = ConfigSource::text(text);
     let config = match Config::load(&source, "COLLECTOR", Some("CHILD")) {
         Ok(config) => config,
         Err(error) => return assert!(!error.to_string().is_empty()),

@@ -4,8 +4,8 @@
 use std::io::Cursor;
 use std::time::{Duration, Instant};
 
-use eyrie_wire::ccb::Note;
-use eyrie_wire::{Cipher, Key, Message, Protection, Reassembler, Stream, WireError};
+use eyrie_wire::ccb::CcbMessage;
+use eyrie_wire::{Cipher, Message, Protection, Reassembler, SessionKey, Stream, WireError};
 use tokio::runtime::{Builder, Runtime};
 
 thread_local!(static RUNTIME: Runtime = Builder::new_current_thread().enable_time().build().unwrap());
@@ -13,7 +13,7 @@ thread_local!(static RUNTIME: Runtime = Builder::new_current_thread().enable_tim
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&mode, bytes)) = input.split_first() else { return };
     let ciphers = [None, Some(Cipher::Aes), Some(Cipher::Blowfish), Some(Cipher::TripleDes)];
-    let key = ciphers[usize::from(mode & 3)].map(|cipher| Key::new(cipher, &[7; 32]));
+    let key = ciphers[usize::from(mode & 3)].map(|cipher| SessionKey::new(cipher, &[7; 32]));
 
     let mut reassembler = Reassembler::default();
     let from = ([127, 0, 0, 1], 9618).into();
@@ -38,7 +38,7 @@ fn read(mut message: Message, mode: u8) -> Result<(), WireError> {
     while !message.is_finished() {
         match mode >> 4 & 3 {
             0 => drop(message.ad_with_secrets()?),
-            1 => drop(Note::read(&mut message)?),
+            1 => drop(CcbMessage::read(&mut message)?),
             2 => drop((message.secret()?, message.string()?)),
             _ => drop((message.real()?, message.blob()?.to_vec())),
         }

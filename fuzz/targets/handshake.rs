@@ -9,8 +9,8 @@ use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use eyrie_config::{Config, Source};
-use eyrie_security::{Commands, Endpoint, Level, Security, SecurityError, Settings, Target};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_security::{AccessLevel, CommandTable, DialTarget, LocalEndpoint, Security, SecurityError, SecuritySettings};
 use eyrie_wire::{Address, Command, Stream};
 use openssl::asn1::Asn1Time;
 use openssl::hash::MessageDigest;
@@ -66,7 +66,7 @@ async fn call(security: Security, link: DuplexStream) -> Result<(), SecurityErro
     security
         .start(
             &mut stream,
-            &Target { address: &address, socket: socket(), is_relayed: false, reply_to: None },
+            &DialTarget { address: &address, socket: socket(), is_relayed: false, reply_to: None },
             COMMAND,
             None,
         )
@@ -78,7 +78,7 @@ async fn serve(security: Security, link: DuplexStream) -> Result<(), SecurityErr
     let mut stream = Stream::new(link, PATIENCE);
     let address = Address::of(socket(), &[]);
     let mut first = stream.receive().await?;
-    let us = Endpoint { socket: socket(), sock: None, address: &address, is_relayed: false };
+    let us = LocalEndpoint { socket: socket(), sock: None, address: &address, is_relayed: false };
     security.accept(&mut stream, (first.command()?, first), socket(), &us, &OneCommand).await?;
     Ok(stream.receive().await.map(drop)?)
 }
@@ -123,7 +123,10 @@ fn host(methods: &str) -> Security {
             SEC_DEFAULT_AUTHENTICATION_METHODS = {methods}
             ALLOW_WRITE = *"
         );
-    Security::new(Settings::read(&Config::load(&Source::text(&text), "COLLECTOR", None).unwrap()).unwrap(), || NOW)
+    Security::new(
+        SecuritySettings::read(&Config::load(&ConfigSource::text(&text), "COLLECTOR", None).unwrap()).unwrap(),
+        || NOW,
+    )
 }
 
 /// A key, and a certificate that it has signed for itself.
@@ -146,12 +149,12 @@ fn socket() -> SocketAddr {
     ([127, 0, 0, 1], 9618).into()
 }
 
-impl Commands for OneCommand {
-    fn levels(&self, command: Command) -> Option<&'static [Level]> {
-        (command == COMMAND).then_some(&[Level::Write])
+impl CommandTable for OneCommand {
+    fn levels(&self, command: Command) -> Option<&'static [AccessLevel]> {
+        (command == COMMAND).then_some(&[AccessLevel::Write])
     }
 
-    fn all(&self) -> Vec<(Command, &'static [Level])> {
-        vec![(COMMAND, &[Level::Write])]
+    fn all(&self) -> Vec<(Command, &'static [AccessLevel])> {
+        vec![(COMMAND, &[AccessLevel::Write])]
     }
 }

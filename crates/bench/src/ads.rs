@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use eyrie_swarm::{Feed, Layout};
+use eyrie_swarm::{SlotLayout, UpdateFeed};
 use serde::Serialize;
 use serde_json::json;
 
@@ -60,8 +60,8 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
 async fn measure(slots: usize, refreshes: usize, limit: u64, stage: &Stage<'_>) -> anyhow::Result<Costs> {
     let server = Server::start(stage, &Program::Eyrie, "CLASSAD_LIFETIME = 86400")?;
     let observer = Observer::new(stage, &server).await?;
-    let layout = Layout::new(slots, slots.div_ceil(Layout::SLOTS_PER_GLIDEIN), stage.options.seed);
-    let mut feed = Feed::new(stage.catalog.clone(), layout, server.address.clone(), stage.security("STARTD")?)?;
+    let layout = SlotLayout::new(slots, slots.div_ceil(SlotLayout::SLOTS_PER_GLIDEIN), stage.options.seed);
+    let mut feed = UpdateFeed::new(stage.catalog.clone(), layout, server.address.clone(), stage.security("STARTD")?)?;
     let mut cpu = Vec::new();
     let mut wall = Vec::new();
     for round in 0..=refreshes {

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::ensure;
-use eyrie_swarm::{Workers, Workforce};
+use eyrie_swarm::{SimulatedWorkers, WorkersPlan};
 use eyrie_wire::Command;
 use nix::unistd::Pid;
 use serde_json::json;
@@ -49,8 +49,8 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     let schedd = AccessPoint::start(stage, jobs, jobs, Some(&manager.address))?;
     let workers = {
         let _there = stage.runtime.enter();
-        Workers::start(
-            Workforce { catalog: stage.catalog.clone(), cores: jobs, cores_each, at_once },
+        SimulatedWorkers::start(
+            WorkersPlan { catalog: stage.catalog.clone(), cores: jobs, cores_each, at_once },
             stage.security("STARTD")?,
         )?
     };

@@ -7,7 +7,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use eyrie_swarm::{Layout, Plan, Swarm, Tally};
+use eyrie_swarm::{SlotLayout, Swarm, SwarmCounts, SwarmPlan};
 use eyrie_wire::Address;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
@@ -150,7 +150,7 @@ impl Worker {
         Ok(Self { tallies: BufReader::new(process.stdout.take().context("no pipe")?).lines(), process })
     }
 
-    async fn tally(&mut self) -> anyhow::Result<Tally> {
+    async fn tally(&mut self) -> anyhow::Result<SwarmCounts> {
         const GONE: &str = "a swarm process exited; it may have run out of memory";
         self.process.stdin.as_mut().context(GONE)?.write_all(b"\n").await.ok().context(GONE)?;
         Ok(serde_json::from_str(&self.tallies.next_line().await?.context(GONE)?)?)
@@ -158,15 +158,15 @@ impl Worker {
 }
 
 pub(super) async fn work(args: WorkerArgs, options: &Options, runtime: &tokio::runtime::Handle) -> anyhow::Result<()> {
-    let layout = Layout::new(args.daemons as usize, args.daemons as usize, options.seed);
-    let plan = Plan {
+    let layout = SlotLayout::new(args.daemons as usize, args.daemons as usize, options.seed);
+    let plan = SwarmPlan {
         first: args.first.into(),
         ccb: false,
         round_trip: Duration::from_millis(args.round_trip.into()),
         update_interval: Some(Duration::from_secs(300)),
-        ..Plan::quiet(stage::catalog(options)?, layout, vec![Address::new("127.0.0.1", args.port)])
+        ..SwarmPlan::quiet(stage::catalog(options)?, layout, vec![Address::new("127.0.0.1", args.port)])
     };
-    let security = eyrie_security::Settings::read(&stage::config(&args.folder, options, "STARTD")?)?;
+    let security = eyrie_security::SecuritySettings::read(&stage::config(&args.folder, options, "STARTD")?)?;
     let answering = runtime.spawn_blocking(move || {
         let swarm = Swarm::start(plan, security)?;
         io::stdin().lines().try_for_each(|line| Ok(writeln!(io::stdout(), "{}", line.map(|_| json!(swarm.tally()))?)?))

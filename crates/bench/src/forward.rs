@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use eyrie_swarm::{Feed, Layout};
+use eyrie_swarm::{SlotLayout, UpdateFeed};
 use serde::Serialize;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -74,8 +74,8 @@ async fn measure(args: &Args, stage: &Stage<'_>, program: &Program<'_>, knobs: &
     let child = Server::start(stage, program, &format!("{COLLECTOR}\nCONDOR_VIEW_HOST = {place}\n{knobs}"))?;
     Observer::new(stage, &child).await?;
 
-    let layout = Layout::new(args.slots, args.slots.div_ceil(Layout::SLOTS_PER_GLIDEIN), stage.options.seed);
-    let mut feed = Feed::new(stage.catalog.clone(), layout, child.address.clone(), stage.security("STARTD")?)?;
+    let layout = SlotLayout::new(args.slots, args.slots.div_ceil(SlotLayout::SLOTS_PER_GLIDEIN), stage.options.seed);
+    let mut feed = UpdateFeed::new(stage.catalog.clone(), layout, child.address.clone(), stage.security("STARTD")?)?;
     let mut rounds = [0.0; 2];
     let empty = parent.memory();
     for round in &mut rounds {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use access_point::AccessPoint;
 use anyhow::{bail, ensure};
-use eyrie_swarm::{Activity, Workers, Workforce};
+use eyrie_swarm::{SimulatedWorkers, WorkerCounts, WorkersPlan};
 use nix::unistd::Pid;
 use owner::Owner;
 use serde::Serialize;
@@ -18,7 +18,7 @@ use super::observer::within;
 use super::report::{Report, figure};
 use super::stage::Stage;
 
-/// See [`Workforce::at_once`].
+/// See [`WorkersPlan::at_once`].
 pub(super) const AT_ONCE: usize = 512;
 const GLANCE: Duration = Duration::from_millis(20);
 
@@ -71,8 +71,8 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     let schedd = AccessPoint::start(stage, queued, running, None)?;
     let workers = {
         let _there = stage.runtime.enter();
-        Workers::start(
-            Workforce { catalog: stage.catalog.clone(), cores: running, cores_each: 8, at_once },
+        SimulatedWorkers::start(
+            WorkersPlan { catalog: stage.catalog.clone(), cores: running, cores_each: 8, at_once },
             stage.security("STARTD")?,
         )?
     };
@@ -178,9 +178,9 @@ async fn measure<T>(jobs: usize, work: impl Future<Output = anyhow::Result<T>>) 
 /// Waits until the workers' `count` reaches `goal`.
 pub(super) async fn follow(
     stage: &Stage<'_>,
-    workers: &Workers,
+    workers: &SimulatedWorkers,
     goal: usize,
-    count: fn(&Activity) -> usize,
+    count: fn(&WorkerCounts) -> usize,
 ) -> anyhow::Result<()> {
     let before = stage.progress.position();
     loop {

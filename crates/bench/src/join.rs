@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use eyrie_swarm::Plan;
+use eyrie_swarm::SwarmPlan;
 use serde_json::json;
 
 use super::observer::{Observer, within};
@@ -40,8 +40,10 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
         let server = Server::start(stage, &Program::Eyrie, "")?;
         let observer = Observer::new(stage, &server).await?;
         // The queries ask for a glidein that was there before.
-        let resident = stage
-            .swarm(Plan { first: args.daemons as u64, ..stage.plan(stage.layout(5, None)?, &server.collectors) })?;
+        let resident = stage.swarm(SwarmPlan {
+            first: args.daemons as u64,
+            ..stage.plan(stage.layout(5, None)?, &server.collectors)
+        })?;
         within(limit, "joining", Some(&resident), observer.complete(&server, &resident)).await?;
         let asker = observer.clone();
         let roster = resident.roster();
@@ -54,7 +56,7 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
         let began = Instant::now();
         let cpu = server.cpu();
         let round_trip = Duration::from_millis(ms);
-        let swarm = stage.swarm(Plan { round_trip, ..stage.plan(layout.clone(), &server.collectors) })?;
+        let swarm = stage.swarm(SwarmPlan { round_trip, ..stage.plan(layout.clone(), &server.collectors) })?;
         within(limit, "joining", Some(&swarm), observer.complete(&server, &swarm)).await?;
         let took = began.elapsed().as_secs_f64();
         let cpu = server.cpu().saturating_sub(cpu).as_secs_f64();

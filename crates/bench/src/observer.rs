@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use eyrie_classad::{Ad, Expr};
-use eyrie_daemon::{Client, Network};
-use eyrie_swarm::{Presence, Swarm};
+use eyrie_daemon::{DaemonClient, NetworkSettings};
+use eyrie_swarm::{ConnectedGlidein, Swarm};
 use eyrie_wire::{Address, Command};
 
 use super::server::Server;
@@ -17,7 +17,7 @@ const START_LIMIT: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
 pub(super) struct Observer {
-    pub(super) client: Arc<Client>,
+    pub(super) client: Arc<DaemonClient>,
     collector: Address,
 }
 
@@ -33,7 +33,8 @@ pub(super) struct Arrival {
 impl Observer {
     /// Waits until each of the server's collectors answers, and the server is at rest.
     pub(super) async fn new(stage: &Stage<'_>, server: &Server) -> anyhow::Result<Self> {
-        let client = Arc::new(Client::new(stage.security("SCHEDD")?, Network::read(&stage.config("SCHEDD")?)?));
+        let client =
+            Arc::new(DaemonClient::new(stage.security("SCHEDD")?, NetworkSettings::read(&stage.config("SCHEDD")?)?));
         let mut last = Ok(());
         let started = async {
             for collector in server.collectors.iter().chain([&server.address]) {
@@ -68,7 +69,7 @@ impl Observer {
     }
 
     /// One glidein's whole ads, checked. Gives how long they took to come, and the glidein's address.
-    pub(super) async fn machine(&self, glidein: &Presence) -> anyhow::Result<(Duration, Address)> {
+    pub(super) async fn machine(&self, glidein: &ConnectedGlidein) -> anyhow::Result<(Duration, Address)> {
         let began = Instant::now();
         let machine = &*glidein.machine;
         let ads = self.query(Command::QUERY_STARTD_ADS, &format!("Machine == \"{machine}\""), "").await?;
@@ -128,7 +129,7 @@ impl Survey {
     }
 
     /// Whether all its slots are listed, and none is stale.
-    pub(super) fn shows(&self, glidein: &Presence) -> bool {
+    pub(super) fn shows(&self, glidein: &ConnectedGlidein) -> bool {
         self.0
             .get(&*glidein.machine)
             .is_some_and(|&(slots, oldest)| slots == glidein.slots && oldest >= glidein.sequence.into())

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use eyrie_swarm::{Plan, Presence, Swarm, call_back, dies_abruptly};
+use eyrie_swarm::{ConnectedGlidein, Swarm, SwarmPlan, call_back, dies_abruptly};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::json;
@@ -56,7 +56,7 @@ struct Sample {
 }
 
 /// The glideins that the last audit found listed in full.
-type Listed = Arc<Mutex<Vec<Presence>>>;
+type Listed = Arc<Mutex<Vec<ConnectedGlidein>>>;
 
 pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
     let layout = stage.layout(args.slots, args.glideins)?;
@@ -68,7 +68,7 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     stage.say("joining");
     let began = Instant::now();
     let time = |seconds| Some(Duration::from_secs(seconds));
-    let swarm = Arc::new(stage.swarm(Plan {
+    let swarm = Arc::new(stage.swarm(SwarmPlan {
         round_trip: Duration::from_millis(args.round_trip),
         update_interval: time(args.update_interval),
         job_time: time(args.job_time),
@@ -181,7 +181,8 @@ async fn hold(
         let memory_mb = server.memory();
         let roster = swarm.roster();
         let known: HashSet<_> = listed.lock().iter().map(|glidein| glidein.machine.clone()).collect();
-        let is_due = |glidein: &&Presence| known.contains(&glidein.machine) || glidein.since + GRACE < began + time;
+        let is_due =
+            |glidein: &&ConnectedGlidein| known.contains(&glidein.machine) || glidein.since + GRACE < began + time;
         let survey = observer.survey().await?;
         let (shown, missing): (Vec<_>, Vec<_>) = roster.into_iter().partition(|glidein| survey.shows(glidein));
         *listed.lock() = shown;

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use eyrie_config::{Config, Source};
-use eyrie_security::{Grant, Security};
-use eyrie_swarm::{Catalog, Layout, Plan, Swarm};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_security::{Security, TokenSpec};
+use eyrie_swarm::{GlideinCatalog, SlotLayout, Swarm, SwarmPlan};
 use eyrie_wire::Address;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tempfile::TempDir;
@@ -21,7 +21,7 @@ use super::Options;
 pub(super) struct Stage<'a> {
     pub(super) options: &'a Options,
     pub(super) folder: TempDir,
-    pub(super) catalog: Arc<Catalog>,
+    pub(super) catalog: Arc<GlideinCatalog>,
     /// The most that a process may have.
     pub(super) descriptors: usize,
     /// Where the swarm runs.
@@ -45,7 +45,7 @@ impl<'a> Stage<'a> {
 
         let folder = stage.folder.path();
         eyrie_security::create_key(&folder.join("keys/POOL"))?;
-        let grant = Grant { user: "glidein@bench.invalid", key: "POOL", scopes: &[], seconds: None };
+        let grant = TokenSpec { user: "glidein@bench.invalid", key: "POOL", scopes: &[], seconds: None };
         let token = Security::new(stage.security("COLLECTOR")?, eyrie_host::now).mint(&grant)?;
         fs::create_dir(folder.join("tokens"))?;
         writeln!(
@@ -59,8 +59,8 @@ impl<'a> Stage<'a> {
         config(self.folder.path(), self.options, subsystem)
     }
 
-    pub(super) fn security(&self, subsystem: &str) -> anyhow::Result<eyrie_security::Settings> {
-        Ok(eyrie_security::Settings::read(&self.config(subsystem)?)?)
+    pub(super) fn security(&self, subsystem: &str) -> anyhow::Result<eyrie_security::SecuritySettings> {
+        Ok(eyrie_security::SecuritySettings::read(&self.config(subsystem)?)?)
     }
 
     /// How many connections a process can hold, beside a server's reserve.
@@ -69,22 +69,22 @@ impl<'a> Stage<'a> {
     }
 
     /// For glideins with two connections each: `glideins`, or else as many as a real pool has, if they fit.
-    pub(super) fn layout(&self, slots: usize, glideins: Option<usize>) -> anyhow::Result<Layout> {
+    pub(super) fn layout(&self, slots: usize, glideins: Option<usize>) -> anyhow::Result<SlotLayout> {
         let most = self.most_connections() / 2;
-        let glideins = glideins.unwrap_or(slots.div_ceil(Layout::SLOTS_PER_GLIDEIN).min(most)).min(slots);
+        let glideins = glideins.unwrap_or(slots.div_ceil(SlotLayout::SLOTS_PER_GLIDEIN).min(most)).min(slots);
         ensure!(
             glideins <= most,
             "{glideins} glideins need more than {} descriptors; ask for at most {most}, or raise `ulimit -Hn`",
             self.descriptors
         );
-        Ok(Layout::new(slots, glideins, self.options.seed))
+        Ok(SlotLayout::new(slots, glideins, self.options.seed))
     }
 
-    pub(super) fn plan(&self, layout: Layout, collectors: &[Address]) -> Plan {
-        Plan::quiet(self.catalog.clone(), layout, collectors.into())
+    pub(super) fn plan(&self, layout: SlotLayout, collectors: &[Address]) -> SwarmPlan {
+        SwarmPlan::quiet(self.catalog.clone(), layout, collectors.into())
     }
 
-    pub(super) fn swarm(&self, plan: Plan) -> anyhow::Result<Swarm> {
+    pub(super) fn swarm(&self, plan: SwarmPlan) -> anyhow::Result<Swarm> {
         let _there = self.runtime.enter();
         Ok(Swarm::start(plan, self.security("STARTD")?)?)
     }
@@ -94,15 +94,16 @@ impl<'a> Stage<'a> {
     }
 }
 
-pub(super) fn catalog(options: &Options) -> anyhow::Result<Arc<Catalog>> {
-    let Some(path) = &options.ads else { return Ok(Catalog::generated(options.seed).into()) };
-    let read =
-        File::open(path).map_err(Into::into).and_then(|file| Catalog::from_dump(BufReader::new(file), options.seed));
+pub(super) fn catalog(options: &Options) -> anyhow::Result<Arc<GlideinCatalog>> {
+    let Some(path) = &options.ads else { return Ok(GlideinCatalog::generated(options.seed).into()) };
+    let read = File::open(path)
+        .map_err(Into::into)
+        .and_then(|file| GlideinCatalog::from_dump(BufReader::new(file), options.seed));
     Ok(read.with_context(|| format!("cannot use {} for --ads", path.display()))?.into())
 }
 
 pub(super) fn config(folder: &Path, options: &Options, subsystem: &str) -> anyhow::Result<Config> {
-    Ok(Config::load(&Source::text(&pool_config(folder, options)), subsystem, None)?)
+    Ok(Config::load(&ConfigSource::text(&pool_config(folder, options)), subsystem, None)?)
 }
 
 /// What servers and clients have in common. Nothing in it leads off this host, not even to DNS.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use eyrie_swarm::{Schedd, Swarm};
+use eyrie_swarm::{SimulatedSchedd, Swarm};
 use eyrie_wire::{Address, Command};
 use serde::Serialize;
 use serde_json::json;
@@ -213,13 +213,13 @@ impl Bout<'_> {
         point.listing_ms = Some(began.elapsed().as_secs_f64() * 1e3);
 
         self.stage.say(format!("{label}: negotiating"));
-        let schedd = Schedd::start("swarm", point.glideins.div_ceil(4), &self.stage.config("SCHEDD")?)?;
+        let schedd = SimulatedSchedd::start("swarm", point.glideins.div_ceil(4), &self.stage.config("SCHEDD")?)?;
         let cycled = self.cycle(&schedd, point).await;
         schedd.stop().await;
         cycled
     }
 
-    async fn cycle(&self, schedd: &Schedd, point: &mut Point) -> anyhow::Result<()> {
+    async fn cycle(&self, schedd: &SimulatedSchedd, point: &mut Point) -> anyhow::Result<()> {
         let Self { server, observer, .. } = self;
         tokio::time::sleep_until((self.began + FIRST_CYCLE).into()).await;
         let submitters = schedd.advertise(&server.address).await?;

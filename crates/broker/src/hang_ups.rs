@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use eyrie_daemon::{LocalBroker, Presence};
+use eyrie_daemon::{BrokerPresence, LocalBroker};
 use eyrie_host::Instant;
 use eyrie_host::hash::SipHashSet;
-use eyrie_wire::ccb::Contact;
+use eyrie_wire::ccb::CcbContact;
 
 use crate::Broker;
 
@@ -38,16 +38,16 @@ impl HangUps {
 }
 
 impl LocalBroker for Broker {
-    fn presence(&self, contact: &Contact) -> Option<Presence> {
+    fn presence(&self, contact: &CcbContact) -> Option<BrokerPresence> {
         let own = self.ledger.get().map(|_| self.address())?;
         if own.sock() != contact.broker.sock() || own.sockets() != contact.broker.sockets() {
             return None;
         }
         if self.lines.lock().as_ref()?.contains_key(&contact.id) {
-            return Some(Presence::Connected);
+            return Some(BrokerPresence::Connected);
         }
         let hang_ups = self.hang_ups.lock();
         let has_hung_up = hang_ups.newer.contains(&contact.id) || hang_ups.older.contains(&contact.id);
-        Some(if has_hung_up { Presence::HungUp } else { Presence::Missing })
+        Some(if has_hung_up { BrokerPresence::HungUp } else { BrokerPresence::Missing })
     }
 }

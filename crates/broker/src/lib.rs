@@ -13,11 +13,11 @@ mod target;
 
 use std::sync::{Arc, OnceLock};
 
-use eyrie_daemon::{Daemon, Level};
+use eyrie_daemon::{AccessLevel, Daemon};
 use eyrie_host::hash::SipHashMap;
 use eyrie_wire::{Address, Command};
 use parking_lot::{Mutex, RwLock};
-pub use settings::Settings;
+pub use settings::BrokerSettings;
 use tokio::sync::Notify;
 use tracing::warn;
 
@@ -27,11 +27,12 @@ use crate::line::Line;
 use crate::stats::Stats;
 
 /// A pilot may hold no more than the right to advertise itself.
-const TARGETS: &[Level] = &[Level::Daemon, Level::AdvertiseStartd, Level::AdvertiseSchedd, Level::AdvertiseMaster];
+const TARGETS: &[AccessLevel] =
+    &[AccessLevel::Daemon, AccessLevel::AdvertiseStartd, AccessLevel::AdvertiseSchedd, AccessLevel::AdvertiseMaster];
 
 pub struct Broker {
     daemon: Arc<Daemon>,
-    settings: RwLock<Arc<Settings>>,
+    settings: RwLock<Arc<BrokerSettings>>,
     reconfigured: Notify,
     /// The targets that are connected, by id. `None` while the broker is off.
     lines: Mutex<Option<SipHashMap<u64, Arc<Line>>>>,
@@ -42,7 +43,7 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub fn start(daemon: Arc<Daemon>, settings: Settings) -> Arc<Self> {
+    pub fn start(daemon: Arc<Daemon>, settings: BrokerSettings) -> Arc<Self> {
         let broker = Arc::new(Self {
             daemon,
             lines: Mutex::new(settings.enabled.then(SipHashMap::default)),
@@ -57,7 +58,7 @@ impl Broker {
         let two = broker.clone();
         let three = Arc::downgrade(&broker);
         broker.daemon.route(&[Command::CCB_REGISTER], TARGETS, move |request| one.clone().register(request));
-        broker.daemon.route(&[Command::CCB_REQUEST], &[Level::Read], move |request| two.clone().request(request));
+        broker.daemon.route(&[Command::CCB_REQUEST], &[AccessLevel::Read], move |request| two.clone().request(request));
         broker.daemon.describe_also(move |ad| {
             if let Some(broker) = three.upgrade() {
                 broker.stats.write(ad, broker.ledger.get().map_or(0, |ledger| ledger.len()));
@@ -66,7 +67,7 @@ impl Broker {
         broker
     }
 
-    pub fn reconfigure(&self, settings: Settings) {
+    pub fn reconfigure(&self, settings: BrokerSettings) {
         if self.ledger.get().is_some_and(|ledger| ledger.path() != settings.file(&self.address())) {
             warn!("the new place of the CCB reconnect file takes effect at the next restart");
         }
@@ -98,7 +99,7 @@ impl Broker {
         self.daemon.address().without("CCBID").without("PrivAddr").without("PrivNet")
     }
 
-    fn settings(&self) -> Arc<Settings> {
+    fn settings(&self) -> Arc<BrokerSettings> {
         self.settings.read().clone()
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use eyrie_wire::Command;
-use eyrie_wire::ccb::Note;
+use eyrie_wire::ccb::CcbMessage;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
@@ -27,7 +27,7 @@ struct State {
 }
 
 struct Call {
-    note: Note,
+    note: CcbMessage,
     report: oneshot::Sender<Result<(), String>>,
 }
 
@@ -49,7 +49,7 @@ pub(crate) enum Unanswered {
 }
 
 pub(crate) enum Next {
-    Send(Box<Note>),
+    Send(Box<CcbMessage>),
     Wait,
     HangUp,
 }
@@ -66,7 +66,7 @@ impl Line {
         let (sender, report) = oneshot::channel();
         let request = number.to_string();
         let secret = secret.into();
-        let note = Note { address, secret, name, request, ..Note::of(Command::CCB_REQUEST) };
+        let note = CcbMessage { address, secret, name, request, ..CcbMessage::of(Command::CCB_REQUEST) };
         state.calls.insert(number, Box::new(Call { note, report: sender }));
         drop(state);
         self.wake();
@@ -87,7 +87,7 @@ impl Line {
     }
 
     /// Passes the target's report on, if its requester is still there.
-    pub(crate) fn settle(&self, report: Note) {
+    pub(crate) fn settle(&self, report: CcbMessage) {
         let (Ok(number), mut state) = (report.request.parse(), self.state.lock()) else { return };
         // A report may be about a call of the same number on an earlier connection.
         if state.calls.get(&number).is_some_and(|call| call.note.secret == report.secret)

@@ -7,7 +7,7 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_wire::ccb::Note;
+use eyrie_wire::ccb::CcbMessage;
 use eyrie_wire::{Command, Stream, WireError};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tracing::debug;
@@ -26,7 +26,7 @@ pub(crate) struct Meeting {
     place: Place,
     target: Stream,
     /// What the target would have said, had it reached the requester itself.
-    hello: Box<Note>,
+    hello: Box<CcbMessage>,
 }
 
 /// One of the relays that the limits allow.
@@ -39,7 +39,7 @@ impl Broker {
     pub(crate) async fn meet(
         self: &Arc<Self>,
         line: Arc<Line>,
-        note: &Note,
+        note: &CcbMessage,
         requester: &mut Stream,
     ) -> Result<Meeting, Refusal> {
         self.stats.add(Count::RelayRequests, 1);
@@ -56,8 +56,12 @@ impl Broker {
         let mut callback = self.daemon.expect_callback()?;
         let address = self.address().to_string();
         let mut call = line.place(address.clone(), callback.connect_id(), note.name.clone())?;
-        let hello =
-            Note { address, secret: note.secret.clone(), request: call.number().to_string(), ..Note::default() };
+        let hello = CcbMessage {
+            address,
+            secret: note.secret.clone(),
+            request: call.number().to_string(),
+            ..CcbMessage::default()
+        };
         let arrival = async {
             let mut arrival = pin!(callback.arrival());
             tokio::select! {
@@ -100,10 +104,10 @@ impl Meeting {
     }
 }
 
-async fn introduce(requester: &mut Stream, hello: Box<Note>) -> Result<(), WireError> {
+async fn introduce(requester: &mut Stream, hello: Box<CcbMessage>) -> Result<(), WireError> {
     let mut answer = requester.message();
     let mut greeting = requester.message();
-    Note { is_relayed: true, ..Note::outcome(Ok(())) }.write(&mut answer);
+    CcbMessage { is_relayed: true, ..CcbMessage::outcome(Ok(())) }.write(&mut answer);
     hello.write(greeting.command(Command::CCB_REVERSE_CONNECT));
     requester.send_all(&mut [answer, greeting]).await
 }

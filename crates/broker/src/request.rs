@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_daemon::{Activity, CommandError, Request, Then};
-use eyrie_wire::ccb::{MAX_NOTE, Note};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity};
+use eyrie_wire::ccb::{CcbMessage, MAX_NOTE};
 use eyrie_wire::{Address, Stream, WireError};
 use tracing::{debug, info};
 
@@ -40,9 +40,9 @@ pub(crate) enum Refusal {
 }
 
 impl Broker {
-    pub(crate) async fn request(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn request(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         request.stream()?.set_limit(MAX_NOTE);
-        let mut note = Note::read(&mut request.receive().await?)?;
+        let mut note = CcbMessage::read(&mut request.receive().await?)?;
         let socket = request.peer().socket();
         note.name = format!("{} at {socket}", note.name);
         self.stats.add(Count::Requests, 1);
@@ -51,8 +51,8 @@ impl Broker {
                 Ok(_) if !request.stay() => Err(Refusal::Limit("COLLECTOR_MAX_FILE_DESCRIPTORS")),
                 Ok(meeting) => {
                     let requester = request.into_stream()?;
-                    self.daemon.spawn_for_peer(Activity::Ccb.watch(Box::pin(meeting.relay(requester))));
-                    return Ok(Then::Close);
+                    self.daemon.spawn_for_peer(CpuActivity::Ccb.watch(Box::pin(meeting.relay(requester))));
+                    return Ok(AfterCommand::Close);
                 }
                 Err(why) => Err(why),
             },
@@ -61,7 +61,7 @@ impl Broker {
         };
         match &outcome {
             // A requester leaves as soon as the target has reached it.
-            Err(Refusal::Abandoned) => return Ok(Then::Close),
+            Err(Refusal::Abandoned) => return Ok(AfterCommand::Close),
             Err(why) => {
                 info!(peer = %socket, "a CCB request failed: {why}");
                 match why {
@@ -73,15 +73,15 @@ impl Broker {
             }
             Ok(()) => {}
         }
-        let answer = Note::outcome(outcome.map_err(|why| why.to_string()));
+        let answer = CcbMessage::outcome(outcome.map_err(|why| why.to_string()));
         let requester = request.stream()?;
         if let Err(why) = requester.send(answer.write(&mut requester.message())).await {
             debug!(peer = %socket, "a CCB requester did not take its answer: {why}");
         }
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
-    fn line_for(&self, note: &Note) -> Result<Arc<Line>, Refusal> {
+    fn line_for(&self, note: &CcbMessage) -> Result<Arc<Line>, Refusal> {
         if !note.route.is_empty() || note.ccbid.contains('#') {
             return Err(Refusal::Tunnel);
         }
@@ -94,7 +94,7 @@ impl Broker {
         self.lines.lock().as_ref().ok_or(Refusal::Off)?.get(&id).cloned().ok_or(Refusal::NotFound(id))
     }
 
-    async fn reverse(&self, line: Arc<Line>, note: &Note, requester: &mut Stream) -> Result<(), Refusal> {
+    async fn reverse(&self, line: Arc<Line>, note: &CcbMessage, requester: &mut Stream) -> Result<(), Refusal> {
         // A stock target does nothing else while it looks a name up.
         let address = Address::parse(&note.address).ok().filter(|address| !address.sockets().is_empty());
         let address = address.map(|address| address.to_string()).filter(|text| text.len() <= 4096);

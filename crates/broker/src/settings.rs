@@ -9,7 +9,7 @@ use eyrie_wire::Address;
 /// `condor_preen` deletes the files in SPOOL that lack this in their name.
 const SUFFIX: &str = ".ccb_reconnect";
 
-pub struct Settings {
+pub struct BrokerSettings {
     pub(crate) enabled: bool,
     spool: PathBuf,
     file: Option<String>,
@@ -33,7 +33,7 @@ pub(crate) struct RelayLimits {
     pub(crate) handshake_timeout: Duration,
 }
 
-impl Settings {
+impl BrokerSettings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
         let second = Duration::from_secs(1);
         let time = |knob| config.seconds(knob).map(|time| Some(time).filter(|time| !time.is_zero()));

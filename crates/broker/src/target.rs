@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use eyrie_daemon::{Activity, CommandError, Request, Then, logbook};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity, logbook};
 use eyrie_host::{Instant, now};
 use eyrie_incidents::{Cause, Incident};
 use eyrie_security::Peer;
-use eyrie_wire::ccb::{Contact, MAX_NOTE, Note, unguessable};
+use eyrie_wire::ccb::{CcbContact, CcbMessage, MAX_NOTE, unguessable};
 use eyrie_wire::{Address, Command, Stream, WireError};
 use tracing::{debug, info, warn};
 
@@ -37,16 +37,16 @@ struct Target {
 impl Broker {
     /// An ad in, with the old id and cookie if the target has had one; an ad with the contact and cookie out.
     /// A stock target exits on a reply that has no contact, so it is refused by hanging up.
-    pub(crate) async fn register(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn register(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let off = || CommandError::Refused("ENABLE_CCB_SERVER is false here, or the broker is stopping".into());
         request.stream()?.set_limit(MAX_NOTE);
-        let note = Note::read(&mut request.receive().await?)?;
+        let note = CcbMessage::read(&mut request.receive().await?)?;
         let socket = request.peer().socket();
         if self.lines.lock().is_none() {
             return Err(off());
         }
         if !request.stay() {
-            return Ok(Then::Close);
+            return Ok(AfterCommand::Close);
         }
         let (tenancy, cookie) = self.admit(&note, socket).await?;
         let peer = request.peer().clone();
@@ -63,13 +63,13 @@ impl Broker {
         let mut target =
             Box::new(Target { broker, tenancy, line, stream, socket, peer, host, quiet_since, is_probed: false });
 
-        let ccbid = Contact { broker: self.address(), id }.to_string();
+        let ccbid = CcbContact { broker: self.address(), id }.to_string();
         let secret = cookie.to_string();
-        target.send(&Note { ccbid, secret, ..Note::of(Command::CCB_REGISTER) }).await?;
+        target.send(&CcbMessage { ccbid, secret, ..CcbMessage::of(Command::CCB_REGISTER) }).await?;
         debug!(peer = %socket, "{} registered as CCB id {id}", note.name);
         // A task of its own, so that what the handshake needed is freed.
         self.daemon.spawn_for_peer(async move {
-            let ended = Activity::Ccb.watch(std::pin::pin!(target.serve())).await;
+            let ended = CpuActivity::Ccb.watch(std::pin::pin!(target.serve())).await;
             if matches!(ended, Err(WireError::Closed)) {
                 target.broker.hang_ups.lock().add(id);
             }
@@ -80,11 +80,11 @@ impl Broker {
                 Ok(()) => {}
             }
         });
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// Its id and its cookie.
-    async fn admit(self: &Arc<Self>, note: &Note, socket: SocketAddr) -> Result<(Tenancy, u64), CommandError> {
+    async fn admit(self: &Arc<Self>, note: &CcbMessage, socket: SocketAddr) -> Result<(Tenancy, u64), CommandError> {
         let ledger = self.ledger().await;
         let ip = socket.ip();
         let old_id = note.ccbid.rsplit_once('#').and_then(|(_, id)| id.parse().ok());
@@ -151,11 +151,11 @@ impl Target {
     }
 
     async fn listen(&mut self) -> Result<(), WireError> {
-        let note = Note::read(&mut self.stream.receive().await?)?;
+        let note = CcbMessage::read(&mut self.stream.receive().await?)?;
         // Notes that were read in one go would otherwise keep this thread from other connections.
         tokio::task::consume_budget().await;
         match note.result {
-            _ if note.command == Some(Command::ALIVE) => self.send(&Note::of(Command::ALIVE)).await?,
+            _ if note.command == Some(Command::ALIVE) => self.send(&CcbMessage::of(Command::ALIVE)).await?,
             None => return Err(WireError::Malformed("neither a heartbeat nor a result")),
             Some(_) if note.request == PROBE => {}
             Some(succeeded) => {
@@ -172,10 +172,10 @@ impl Target {
         let name = "the broker, to test the connection".into();
         let request = PROBE.into();
         let secret = PROBE.into();
-        self.send(&Note { address, name, request, secret, ..Note::of(Command::CCB_REQUEST) }).await
+        self.send(&CcbMessage { address, name, request, secret, ..CcbMessage::of(Command::CCB_REQUEST) }).await
     }
 
-    async fn send(&mut self, note: &Note) -> Result<(), WireError> {
+    async fn send(&mut self, note: &CcbMessage) -> Result<(), WireError> {
         self.stream.send(note.write(&mut self.stream.message())).await
     }
 }

@@ -26,11 +26,11 @@ pub use archive::{ArchiveReader, ArchiveWriter};
 pub use builder::AdBuilder;
 use cells::{Cell, Cells};
 pub use lines::{AdError, MAX_ATTRIBUTES, peek_line, split_line};
-pub use picker::Picker;
+pub use picker::AttributePicker;
 pub use secrets::{Secrets, is_private};
 use shape::Shape;
 
-use crate::{Binding, Context, Expr, Name, Scope, Value};
+use crate::{Binding, EvalContext, EvalScope, Expr, Name, Value};
 
 /// A set of named expressions. It never holds a private attribute: those go to [`Secrets`].
 #[derive(Clone)]
@@ -121,12 +121,12 @@ impl Ad {
         changed.chain(own.filter_map(|(at, name)| Some(Attribute { name, cell: cells.get(at)? }))).collect()
     }
 
-    /// Evaluates an attribute with no other ad, no clock and little effort. Use a [`Context`] where those matter.
+    /// Evaluates an attribute with no other ad, no clock and little effort. Use a [`EvalContext`] where those matter.
     pub fn value(&self, name: &str) -> Value<'_> {
         match self.attribute(name).map(|attribute| (attribute.name, attribute.binding())) {
             None => Value::Undefined,
             Some((_, Binding::Value(value))) => value,
-            Some((name, Binding::Expr(_))) => Context::brief().my(self).attribute(name),
+            Some((name, Binding::Expr(_))) => EvalContext::brief().my(self).attribute(name),
         }
     }
 
@@ -232,7 +232,7 @@ impl<'a> Attribute<'a> {
     }
 }
 
-impl Scope for Ad {
+impl EvalScope for Ad {
     fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
         self.get(name).map(|attribute| attribute.binding())
     }

@@ -14,10 +14,10 @@ pub(crate) use lookup::{Frame, Place, Role};
 use crate::expr::{Call, Expr, Node, Step};
 use crate::limits;
 use crate::name::Name;
-use crate::value::{Held, List, Members, Value};
+use crate::value::{Held, ListValue, Members, Value};
 
 /// Anything in which attributes can be looked up.
-pub trait Scope: Sync {
+pub trait EvalScope: Sync {
     fn lookup(&self, name: &Name) -> Option<Binding<'_>>;
     fn names(&self) -> Vec<Name>;
 }
@@ -31,14 +31,14 @@ pub enum Binding<'a> {
 
 /// The ads and the time that an evaluation sees.
 #[derive(Clone, Copy)]
-pub struct Context<'a> {
+pub struct EvalContext<'a> {
     now: i64,
-    my: &'a dyn Scope,
-    target: Option<&'a dyn Scope>,
+    my: &'a dyn EvalScope,
+    target: Option<&'a dyn EvalScope>,
     steps: usize,
 }
 
-impl<'a> Context<'a> {
+impl<'a> EvalContext<'a> {
     /// `now` is in Unix seconds.
     pub fn new(now: i64) -> Self {
         Self { now, my: &Empty, target: None, steps: crate::limits::STEPS }
@@ -55,12 +55,12 @@ impl<'a> Context<'a> {
     }
 
     #[must_use]
-    pub fn my(self, my: &'a dyn Scope) -> Self {
+    pub fn my(self, my: &'a dyn EvalScope) -> Self {
         Self { my, ..self }
     }
 
     #[must_use]
-    pub fn target(self, target: &'a dyn Scope) -> Self {
+    pub fn target(self, target: &'a dyn EvalScope) -> Self {
         Self { target: Some(target), ..self }
     }
 
@@ -89,7 +89,7 @@ impl<'a> Context<'a> {
 
 struct Empty;
 
-impl Scope for Empty {
+impl EvalScope for Empty {
     fn lookup(&self, _: &Name) -> Option<Binding<'_>> {
         None
     }
@@ -102,7 +102,7 @@ impl Scope for Empty {
 /// An evaluation under way, as seen from one place in the ads.
 #[derive(Clone, Copy)]
 pub(crate) struct Evaluator<'s, 'a> {
-    context: &'s Context<'a>,
+    context: &'s EvalContext<'a>,
     pub(crate) budget: &'s Budget,
     /// Where the expression was written.
     place: &'s Place<'a>,
@@ -139,7 +139,9 @@ impl<'a> Evaluator<'_, 'a> {
 
     fn constant(&self, expr: &'a Expr) -> Value<'a> {
         match &expr.0 {
-            Node::List(members) => Value::List(List(Members::Written(Held::Borrowed(members), self.place.clone()))),
+            Node::List(members) => {
+                Value::List(ListValue(Members::Written(Held::Borrowed(members), self.place.clone())))
+            }
             Node::Record(fields) => self.record(Held::Borrowed(fields), self.place.clone()),
             _ => self.paid(expr.as_literal().unwrap_or(Value::Error)),
         }
@@ -213,11 +215,11 @@ impl<'a> Evaluator<'_, 'a> {
     }
 
     /// Evaluates the members here, as HTCondor's functions do, even if the list was written in the other ad.
-    pub(crate) fn members(&self, list: &List<'a>) -> impl Iterator<Item = Value<'a>> {
+    pub(crate) fn members(&self, list: &ListValue<'a>) -> impl Iterator<Item = Value<'a>> {
         (0..list.len()).take_while(|_| !self.budget.is_spent()).map(|index| self.member(list, index))
     }
 
-    fn member(&self, list: &List<'a>, index: usize) -> Value<'a> {
+    fn member(&self, list: &ListValue<'a>, index: usize) -> Value<'a> {
         let (members, place) = match &list.0 {
             _ if index >= list.len() => return Value::Error,
             Members::Built(members) if self.budget.spend(1) => return self.paid(members[index].clone()),
@@ -237,7 +239,7 @@ impl<'a> Evaluator<'_, 'a> {
     pub(crate) fn list(&self, members: impl Iterator<Item = Value<'a>>) -> Value<'a> {
         let affordable = |member: &Value<'a>| match member {
             // These cost nothing to repeat, but whoever prints the list would have to write each in full.
-            Value::Record(_) | Value::List(List(Members::Written(..))) => {
+            Value::Record(_) | Value::List(ListValue(Members::Written(..))) => {
                 write!(self.budget.meter(), "{member}").is_ok()
             }
             _ => true,

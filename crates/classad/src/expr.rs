@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::eval::{Context, Reference};
+use crate::eval::{EvalContext, Reference};
 use crate::functions::{Function, Reads};
 use crate::name::Name;
 use crate::operator::{Binary, Unary};
@@ -16,7 +16,7 @@ pub struct Expr(pub(crate) Node);
 
 /// Where a reference asks for its attribute to be looked up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Side {
+pub enum ReferenceScope {
     My,
     Target,
     /// In `MY`, and failing that in `TARGET`.
@@ -34,15 +34,15 @@ impl Expr {
         syntax::parse(text, Dialect::New, 0)
     }
 
-    pub fn eval<'a>(&'a self, context: &Context<'a>) -> Value<'a> {
+    pub fn eval<'a>(&'a self, context: &EvalContext<'a>) -> Value<'a> {
         context.run(|evaluator| evaluator.eval(self))
     }
 
     /// Visits every attribute that this names directly, in order and with repeats.
-    pub fn references(&self, visit: &mut dyn FnMut(Side, &Name)) {
+    pub fn references(&self, visit: &mut dyn FnMut(ReferenceScope, &Name)) {
         match &self.0 {
             Node::Attribute(_, Some(Keyword::My | Keyword::Target)) => {}
-            Node::Attribute(name, _) | Node::Absolute(name) => visit(Side::Unscoped, name),
+            Node::Attribute(name, _) | Node::Absolute(name) => visit(ReferenceScope::Unscoped, name),
             Node::Scoped(scoped) => visit(scoped.side(), &scoped.name),
             _ => self.children(&mut |child| child.references(visit)),
         }
@@ -91,9 +91,9 @@ impl Expr {
     }
 
     /// The attribute, if this is nothing but a reference to one.
-    pub fn as_reference(&self) -> Option<(Side, &Name)> {
+    pub fn as_reference(&self) -> Option<(ReferenceScope, &Name)> {
         match &self.bare().0 {
-            Node::Attribute(name, None) => Some((Side::Unscoped, name)),
+            Node::Attribute(name, None) => Some((ReferenceScope::Unscoped, name)),
             Node::Scoped(scoped) if scoped.keyword.is_none() => Some((scoped.side(), &scoped.name)),
             _ => None,
         }
@@ -122,7 +122,7 @@ impl Expr {
         let [Step::Binary(Binary::Equal | Binary::Is, second)] = &*chain.steps else { return None };
         [(&chain.first, second), (second, &chain.first)].into_iter().find_map(|(reference, literal)| {
             match (reference.as_reference()?, &literal.bare().0) {
-                ((Side::My | Side::Unscoped, name), Node::Str(text)) => Some((name, &**text)),
+                ((ReferenceScope::My | ReferenceScope::Unscoped, name), Node::Str(text)) => Some((name, &**text)),
                 _ => None,
             }
         })
@@ -258,8 +258,8 @@ pub(crate) struct Scoped {
 }
 
 impl Scoped {
-    fn side(&self) -> Side {
-        if self.in_target { Side::Target } else { Side::My }
+    fn side(&self) -> ReferenceScope {
+        if self.in_target { ReferenceScope::Target } else { ReferenceScope::My }
     }
 }
 

@@ -21,7 +21,7 @@ use crate::eval::Evaluator;
 use crate::expr::Expr;
 use crate::name::Name;
 use crate::operator::Binary;
-use crate::value::{List, Value};
+use crate::value::{ListValue, Value};
 
 pub(crate) struct Function {
     name: &'static str,
@@ -235,7 +235,7 @@ fn string(value: Value<'_>) -> Outcome<Cow<'_, str>> {
     value.into_str().ok_or(Fault::Error)
 }
 
-fn list(value: Value<'_>) -> Outcome<List<'_>> {
+fn list(value: Value<'_>) -> Outcome<ListValue<'_>> {
     match value {
         Value::List(list) => Ok(list),
         other => Err(Fault::of(&other)),

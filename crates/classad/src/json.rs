@@ -3,8 +3,8 @@
 use serde_json::Value as Json;
 
 use crate::expr::{Expr, Field, Node};
-use crate::value::{Contents, List, Members, Value};
-use crate::{Attribute, Binding, Scope};
+use crate::value::{Contents, ListValue, Members, Value};
+use crate::{Attribute, Binding, EvalScope};
 
 impl Value<'_> {
     /// `undefined` is `null`. What JSON cannot hold becomes the string `/Expr(…)/`.
@@ -15,8 +15,8 @@ impl Value<'_> {
             Self::Int(value) => (*value).into(),
             Self::Real(value) if value.is_finite() => (*value).into(),
             Self::Str(text) => (**text).into(),
-            Self::List(List(Members::Built(members))) => members.iter().map(Self::to_json).collect(),
-            Self::List(List(Members::Written(members, _))) => members.iter().map(Expr::to_json).collect(),
+            Self::List(ListValue(Members::Built(members))) => members.iter().map(Self::to_json).collect(),
+            Self::List(ListValue(Members::Written(members, _))) => members.iter().map(Expr::to_json).collect(),
             Self::Record(record) => match record.contents() {
                 Contents::Fields(fields) => object(fields),
                 Contents::Ad(ad) => whole(ad),
@@ -48,7 +48,7 @@ fn object(fields: &[Field]) -> Json {
     fields.iter().map(|(name, expr)| (name.as_str(), expr.to_json())).collect()
 }
 
-fn whole(ad: &dyn Scope) -> Json {
+fn whole(ad: &dyn EvalScope) -> Json {
     ad.names().iter().filter_map(|name| Some((name.as_str(), bound(ad.lookup(name)?)))).collect()
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::eval::{Frame, Place, Role, Scope};
+use crate::eval::{EvalScope, Frame, Place, Role};
 use crate::expr::{Expr, Field, Node};
 use crate::syntax;
 use crate::time::AbsTime;
@@ -19,8 +19,8 @@ pub enum Value<'a> {
     Int(i64),
     Real(f64),
     Str(Cow<'a, str>),
-    List(List<'a>),
-    Record(Record<'a>),
+    List(ListValue<'a>),
+    Record(NestedAd<'a>),
     AbsTime(AbsTime),
     /// In seconds.
     RelTime(f64),
@@ -73,8 +73,10 @@ impl<'a> Value<'a> {
     /// The members of a list that holds nothing but literal strings.
     pub fn strings(&self) -> Option<Vec<String>> {
         match self {
-            Self::List(List(Members::Built(members))) => members.iter().map(|m| Some(m.as_str()?.to_owned())).collect(),
-            Self::List(List(Members::Written(members, _))) => members
+            Self::List(ListValue(Members::Built(members))) => {
+                members.iter().map(|m| Some(m.as_str()?.to_owned())).collect()
+            }
+            Self::List(ListValue(Members::Written(members, _))) => members
                 .iter()
                 .map(|member| if let Node::Str(text) = &member.0 { Some(text.to_string()) } else { None })
                 .collect(),
@@ -121,13 +123,13 @@ impl From<String> for Value<'_> {
 /// Collects into a list.
 impl<'a> FromIterator<Value<'a>> for Value<'a> {
     fn from_iter<I: IntoIterator<Item = Self>>(members: I) -> Self {
-        Self::List(List(Members::Built(members.into_iter().collect())))
+        Self::List(ListValue(Members::Built(members.into_iter().collect())))
     }
 }
 
 /// Two lists are equal if they print alike.
 #[derive(Clone)]
-pub struct List<'a>(pub(crate) Members<'a>);
+pub struct ListValue<'a>(pub(crate) Members<'a>);
 
 #[derive(Clone)]
 pub(crate) enum Members<'a> {
@@ -136,7 +138,7 @@ pub(crate) enum Members<'a> {
     Built(Arc<[Value<'a>]>),
 }
 
-impl List<'_> {
+impl ListValue<'_> {
     pub(crate) fn len(&self) -> usize {
         match &self.0 {
             Members::Written(members, _) => members.len(),
@@ -147,20 +149,20 @@ impl List<'_> {
 
 /// A nested ad, or the whole of `MY` or `TARGET`. Two records are equal if they print alike.
 #[derive(Clone)]
-pub struct Record<'a>(pub(crate) Origin<'a>);
+pub struct NestedAd<'a>(pub(crate) Origin<'a>);
 
 #[derive(Clone)]
 pub(crate) enum Origin<'a> {
-    Ad(&'a dyn Scope, Role),
+    Ad(&'a dyn EvalScope, Role),
     Nested(Arc<Frame<'a>>),
 }
 
 pub(crate) enum Contents<'r> {
-    Ad(&'r dyn Scope),
+    Ad(&'r dyn EvalScope),
     Fields(&'r [Field]),
 }
 
-impl<'a> Record<'a> {
+impl<'a> NestedAd<'a> {
     pub(crate) fn contents(&self) -> Contents<'_> {
         match &self.0 {
             Origin::Ad(ad, _) => Contents::Ad(*ad),
@@ -176,25 +178,25 @@ impl<'a> Record<'a> {
     }
 }
 
-impl fmt::Debug for List<'_> {
+impl fmt::Debug for ListValue<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&Value::List(self.clone()), f)
     }
 }
 
-impl fmt::Debug for Record<'_> {
+impl fmt::Debug for NestedAd<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&Value::Record(self.clone()), f)
     }
 }
 
-impl PartialEq for List<'_> {
+impl PartialEq for ListValue<'_> {
     fn eq(&self, other: &Self) -> bool {
         format!("{self:?}") == format!("{other:?}")
     }
 }
 
-impl PartialEq for Record<'_> {
+impl PartialEq for NestedAd<'_> {
     fn eq(&self, other: &Self) -> bool {
         format!("{self:?}") == format!("{other:?}")
     }

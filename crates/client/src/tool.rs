@@ -3,22 +3,22 @@
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder};
-use eyrie_config::{Config, LoadError, Source};
-use eyrie_daemon::{Client, Daemon, DialError, Network, collectors};
+use eyrie_config::{Config, ConfigSource, LoadError};
+use eyrie_daemon::{Daemon, DaemonClient, DialError, NetworkSettings, collectors};
 use eyrie_wire::{Address, Command};
 use tokio::runtime::{Handle, Runtime};
 
 #[derive(clap::Args)]
-pub struct Pool {
+pub struct PoolOption {
     /// Ask this collector instead of COLLECTOR_HOST
     #[arg(long, value_name = "HOST[:PORT]", value_parser = |text: &str| Address::parse_or_port(text, 9618))]
     pool: Option<Address>,
 }
 
-pub struct Tool {
+pub struct PoolClient {
     pub config: Config,
     pub collectors: Vec<Address>,
-    pub client: Arc<Client>,
+    pub client: Arc<DaemonClient>,
     pub runtime: Handle,
     _own_runtime: Option<Runtime>,
 }
@@ -29,18 +29,22 @@ pub fn config() -> Result<Config, LoadError> {
 }
 
 pub fn config_of(subsystem: &str) -> Result<Config, LoadError> {
-    Config::load(&Source::from_process(), subsystem, None).or_else(|why| {
+    Config::load(&ConfigSource::from_process(), subsystem, None).or_else(|why| {
         let own = crate::up::usual_config().filter(|_| why.is_absence()).ok_or(why)?;
-        Config::load(&Source::file(own), subsystem, None)
+        Config::load(&ConfigSource::file(own), subsystem, None)
     })
 }
 
-impl Tool {
-    pub fn new(pool: &Pool) -> anyhow::Result<Self> {
+impl PoolClient {
+    pub fn new(pool: &PoolOption) -> anyhow::Result<Self> {
         let config = config()?;
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         Ok(Self {
-            client: Client::new(eyrie_security::Settings::read(&config)?, Network::read(&config)?).into(),
+            client: DaemonClient::new(
+                eyrie_security::SecuritySettings::read(&config)?,
+                NetworkSettings::read(&config)?,
+            )
+            .into(),
             collectors: pool.pool.clone().map_or_else(|| collectors(&config, "COLLECTOR_HOST"), |one| Ok(vec![one]))?,
             runtime: runtime.handle().clone(),
             _own_runtime: Some(runtime),
@@ -60,7 +64,7 @@ impl Tool {
         self.query(&mut Ad::builder(), types, attributes)
     }
 
-    /// As [`Tool::list`], with what else `query` demands.
+    /// As [`PoolClient::list`], with what else `query` demands.
     pub fn query(&self, query: &mut AdBuilder, types: &str, attributes: &[&str]) -> Result<Vec<Ad>, DialError> {
         query.set("MyType", "Query").set("TargetType", types).set("Projection", attributes.join(" "));
         let ads =

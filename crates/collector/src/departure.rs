@@ -7,12 +7,12 @@ use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use eyrie_daemon::{Activity, Finding, Follower, Request};
+use eyrie_daemon::{CommandRequest, ConnectionState, CpuActivity, ProbeResult};
 use eyrie_host::hash::SipHashSet;
 use eyrie_host::now;
 use eyrie_incidents::Cause;
 use eyrie_security::Peer;
-use eyrie_store::{Kind, Record};
+use eyrie_store::{AdKind, AdRecord};
 use eyrie_wire::Address;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
@@ -38,18 +38,18 @@ struct Watch {
 }
 
 /// Known by its place in memory, which is not reused while this lives.
-struct Brought(Weak<Record>);
+struct Brought(Weak<AdRecord>);
 
 /// What an update changed in the store.
 pub(crate) struct Stored {
-    pub(crate) kind: Kind,
+    pub(crate) kind: AdKind,
     pub(crate) key: String,
-    pub(crate) replaced: Option<Arc<Record>>,
+    pub(crate) replaced: Option<Arc<AdRecord>>,
 }
 
 impl Collector {
-    pub(crate) fn watch_sender(self: &Arc<Self>, request: &mut Request, stored: &Stored) {
-        if !matches!(stored.kind, Kind::Slot | Kind::StartDaemon) || !self.settings.read().probes {
+    pub(crate) fn watch_sender(self: &Arc<Self>, request: &mut CommandRequest, stored: &Stored) {
+        if !matches!(stored.kind, AdKind::Slot | AdKind::StartDaemon) || !self.settings.read().probes {
             return;
         }
         let new = |peer: &Peer| Watch {
@@ -77,7 +77,7 @@ impl Collector {
         let mut slots = None;
         for (kind, record) in watch.left(&self) {
             if record.ad.string("MyAddress").as_deref() == Some(&text) && self.remove_departed(&kind, &record) {
-                *slots.get_or_insert(0) += i64::from(kind == Kind::Slot);
+                *slots.get_or_insert(0) += i64::from(kind == AdKind::Slot);
             }
             tokio::task::consume_budget().await;
         }
@@ -96,22 +96,22 @@ impl Collector {
         let probe = async || {
             let settings = self.settings();
             if !settings.probes || watch.left(self).next().is_none() {
-                return Finding::Nothing;
+                return ProbeResult::Nothing;
             }
             self.daemon.probe(address, watch.peer.socket().ip(), &settings.probe_brokers).await
         };
         match probe().await {
-            Finding::Gone => return true,
-            Finding::Nothing => return false,
-            Finding::TurnedAway => sleep(SETTLE).await,
-            Finding::Unlisted => sleep(self.settings().reregistration).await,
+            ProbeResult::Gone => return true,
+            ProbeResult::Nothing => return false,
+            ProbeResult::TurnedAway => sleep(SETTLE).await,
+            ProbeResult::Unlisted => sleep(self.settings().reregistration).await,
         }
-        probe().await != Finding::Nothing
+        probe().await != ProbeResult::Nothing
     }
 }
 
 impl Watch {
-    fn note(&mut self, record: &Arc<Record>, replaced: Option<&Arc<Record>>) {
+    fn note(&mut self, record: &Arc<AdRecord>, replaced: Option<&Arc<AdRecord>>) {
         let address = || Address::parse(&record.ad.string("MyAddress")?).ok();
         if !*self.is_own.get_or_insert_with(|| address().is_some_and(|address| self.peer.is_startd_at(&address))) {
             return;
@@ -128,17 +128,17 @@ impl Watch {
     }
 
     /// Its ads that are still the latest. A machine that is asleep is meant not to answer.
-    fn left<'a>(&'a self, collector: &'a Collector) -> impl Iterator<Item = (Kind, Arc<Record>)> + 'a {
+    fn left<'a>(&'a self, collector: &'a Collector) -> impl Iterator<Item = (AdKind, Arc<AdRecord>)> + 'a {
         let records = self.records.iter().filter_map(|brought| brought.0.upgrade());
         records.filter(|record| record.ad.boolean("Offline") != Some(true)).filter_map(|record| {
             let holds =
-                |kind: &Kind| collector.store.get(kind, &record.key).is_some_and(|now| Arc::ptr_eq(&now, &record));
-            Some(([Kind::Slot, Kind::StartDaemon].into_iter().find(holds)?, record))
+                |kind: &AdKind| collector.store.get(kind, &record.key).is_some_and(|now| Arc::ptr_eq(&now, &record));
+            Some(([AdKind::Slot, AdKind::StartDaemon].into_iter().find(holds)?, record))
         })
     }
 }
 
-impl Follower for Watch {
+impl ConnectionState for Watch {
     fn hung_up(self: Box<Self>) {
         let Some(collector) = self.collector.upgrade().filter(|collector| self.left(collector).next().is_some()) else {
             return;
@@ -146,7 +146,7 @@ impl Follower for Watch {
         let Ok(place) = SUSPECTS.try_acquire() else {
             return warn!("{MAX_SUSPECTS} workers are waiting to be probed, so the ads of others are left to expire");
         };
-        let inquiry = Activity::Housekeeping.watch(Box::pin(collector.clone().inquire(self)));
+        let inquiry = CpuActivity::Housekeeping.watch(Box::pin(collector.clone().inquire(self)));
         collector.daemon.spawn_for_peer(async move { (inquiry.await, place).0 });
     }
 }

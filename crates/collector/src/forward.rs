@@ -18,8 +18,8 @@ use std::time::Duration;
 
 use backlog::{Backlog, Id};
 use eyrie_classad::Ad;
-use eyrie_daemon::Activity;
-use eyrie_store::{Kind, Record};
+use eyrie_daemon::CpuActivity;
+use eyrie_store::{AdKind, AdRecord};
 use eyrie_wire::Address;
 use parking_lot::Mutex;
 pub(crate) use policy::Policy;
@@ -54,7 +54,8 @@ impl Collector {
         for address in &settings.parents {
             if !uplinks.iter().any(|uplink| uplink.address == *address) {
                 let uplink = Arc::new(Uplink::new(address.clone()));
-                self.daemon.spawn(Activity::Forwarding.watch(Box::pin(courier::serve(self.clone(), uplink.clone()))));
+                self.daemon
+                    .spawn(CpuActivity::Forwarding.watch(Box::pin(courier::serve(self.clone(), uplink.clone()))));
                 uplinks.push(uplink);
             }
         }
@@ -71,7 +72,7 @@ impl Collector {
     }
 
     /// Call it once the ad is stored. `previous` is the version that it replaced.
-    pub(crate) fn forward_update(&self, kind: &Kind, key: &str, previous: Option<&Record>) {
+    pub(crate) fn forward_update(&self, kind: &AdKind, key: &str, previous: Option<&AdRecord>) {
         for collector in self.forwarders() {
             let (settings, Some(record)) = (collector.settings(), collector.get(kind, key)) else { continue };
             let previous = previous.filter(|previous| collector.sees(previous));
@@ -82,7 +83,7 @@ impl Collector {
     }
 
     /// Call it once `query` has removed the ad.
-    pub(crate) fn forward_invalidation(&self, kind: &Kind, record: &Record, query: &Ad) {
+    pub(crate) fn forward_invalidation(&self, kind: &AdKind, record: &AdRecord, query: &Ad) {
         for collector in self.forwarders().filter(|collector| collector.settings().forward.covers(kind, &record.ad)) {
             let invalidation = item::invalidation(kind, &record.ad, query, &self.mark);
             collector.note(|backlog| backlog.invalidate((kind.clone(), record.key.clone()), invalidation.clone()));
@@ -111,8 +112,8 @@ impl Collector {
         ids
     }
 
-    fn is_stand_in(&self, kind: &Kind, record: &Record) -> bool {
-        let slot = (*kind == Kind::StartDaemon).then(|| self.store.get(&Kind::Slot, &record.key)).flatten();
+    fn is_stand_in(&self, kind: &AdKind, record: &AdRecord) -> bool {
+        let slot = (*kind == AdKind::StartDaemon).then(|| self.store.get(&AdKind::Slot, &record.key)).flatten();
         slot.is_some_and(|slot| crate::stamp::daemon_ad_for_old_startd(&slot.ad).is_some())
     }
 }

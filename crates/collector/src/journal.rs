@@ -5,8 +5,8 @@ use std::io::{self, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use eyrie_classad::{Ad, Expr};
-use eyrie_store::journal::{self, Contents, Unreadable};
-use eyrie_store::{Record, Snapshot};
+use eyrie_store::journal::{self, JournalContents, UnreadableJournal};
+use eyrie_store::{AdRecord, AdSnapshot};
 
 /// The file is rewritten once it has grown by this much, and by as much as it held.
 const SLACK: u64 = 1 << 20;
@@ -16,7 +16,7 @@ pub(crate) struct Journal {
     /// Open for appending, with its length when it was last rewritten. `None` asks for a rewrite.
     file: Option<(File, u64)>,
     /// The ads as the file knows them.
-    saved: Snapshot,
+    saved: AdSnapshot,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -24,17 +24,17 @@ pub enum JournalError {
     #[error("cannot use COLLECTOR_PERSISTENT_AD_LOG {}: {cause}", .path.display())]
     Io { path: PathBuf, cause: io::Error },
     #[error("cannot read COLLECTOR_PERSISTENT_AD_LOG {}: {cause}; mend it, or move it away to start empty", .path.display())]
-    Unreadable { path: PathBuf, cause: Unreadable },
+    Unreadable { path: PathBuf, cause: UnreadableJournal },
 }
 
 impl Journal {
     /// Also gives the ads that it holds.
     pub(crate) fn open(path: &Path) -> Result<(Self, Vec<Ad>), JournalError> {
-        let journal = Self { path: path.into(), file: None, saved: Snapshot::default() };
+        let journal = Self { path: path.into(), file: None, saved: AdSnapshot::default() };
         let contents = match fs::metadata(path) {
             Ok(file) if file.is_file() => journal.read()?,
             Ok(_) => return Err(journal.failed(io::Error::other("it is not a plain file"))),
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Contents::default(),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => JournalContents::default(),
             Err(cause) => return Err(journal.failed(cause)),
         };
         let mut ads: Vec<Ad> = Vec::new();
@@ -49,7 +49,7 @@ impl Journal {
     }
 
     /// Brings the file up to date with those of `ads` that are to be kept.
-    pub(crate) fn follow(&mut self, ads: Snapshot, keep: impl Fn(&Record) -> bool) -> Result<(), JournalError> {
+    pub(crate) fn follow(&mut self, ads: AdSnapshot, keep: impl Fn(&AdRecord) -> bool) -> Result<(), JournalError> {
         let is_short = |(file, was): &(File, u64)| file.metadata().is_ok_and(|now| now.len() < 2 * was + SLACK);
         let written = match self.file.take().filter(is_short) {
             Some((file, was)) => self.append(&file, &ads, keep).map(|()| (file, was)),
@@ -59,7 +59,7 @@ impl Journal {
         Ok(())
     }
 
-    fn append(&self, mut file: &File, ads: &Snapshot, keep: impl Fn(&Record) -> bool) -> io::Result<()> {
+    fn append(&self, mut file: &File, ads: &AdSnapshot, keep: impl Fn(&AdRecord) -> bool) -> io::Result<()> {
         let mut gone = Vec::new();
         let mut come = Vec::new();
         for [old, new] in ads.changes_since(&self.saved) {
@@ -73,7 +73,7 @@ impl Journal {
         file.sync_data()
     }
 
-    fn rewrite(&self, ads: &Snapshot, keep: impl Fn(&Record) -> bool) -> io::Result<(File, u64)> {
+    fn rewrite(&self, ads: &AdSnapshot, keep: impl Fn(&AdRecord) -> bool) -> io::Result<(File, u64)> {
         let draft = self.path.with_added_extension("tmp");
         let _ = fs::remove_file(&draft);
         let mut out = BufWriter::new(File::create_new(&draft)?);
@@ -85,7 +85,7 @@ impl Journal {
         file.metadata().map(|written| (file, written.len()))
     }
 
-    fn read(&self) -> Result<Contents, JournalError> {
+    fn read(&self) -> Result<JournalContents, JournalError> {
         let file = BufReader::new(File::open(&self.path).map_err(|cause| self.failed(cause))?);
         journal::read(file, |_| true).map_err(|cause| JournalError::Unreadable { path: self.path.clone(), cause })
     }
@@ -95,11 +95,11 @@ impl Journal {
     }
 }
 
-fn key(record: &Record) -> String {
+fn key(record: &AdRecord) -> String {
     format!("<{}>", record.key.replace(char::is_whitespace, ""))
 }
 
-fn write_ad(out: &mut impl Write, record: &Record) -> io::Result<()> {
+fn write_ad(out: &mut impl Write, record: &AdRecord) -> io::Result<()> {
     let key = key(record);
     writeln!(out, "101 {key} Machine Job")?;
     for attribute in record.ad.iter().filter(|attribute| !attribute.name().as_str().contains(' ')) {
@@ -113,7 +113,7 @@ fn write_ad(out: &mut impl Write, record: &Record) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_store::{Kind, Store};
+    use eyrie_store::{AdKind, AdStore};
 
     use super::*;
 
@@ -125,12 +125,12 @@ mod tests {
     fn it_follows_the_kept_ads_and_ignores_an_unfinished_write() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("log");
-        let store = Store::default();
+        let store = AdStore::default();
         let mut journal = Journal::open(&path).unwrap().0;
         for (name, away) in [("a", true), ("b", false), ("c", true), ("a", false)] {
             let (odd, _) = Ad::from_lines(&["Sum = 1 + // comment\n2", "Note = \"two\n102 <c>\""], &[]).unwrap();
             let ad = odd.edit().set("Name", name).set("Away", away).build();
-            let record = Record {
+            let record = AdRecord {
                 key: name.into(),
                 ad,
                 secrets: Default::default(),
@@ -138,8 +138,8 @@ mod tests {
                 expires: 0,
                 origin: Default::default(),
             };
-            store.put(&Kind::Slot, record).unwrap();
-            journal.follow(store.snapshot(&Kind::Slot), |record| record.ad.boolean("Away") == Some(true)).unwrap();
+            store.put(&AdKind::Slot, record).unwrap();
+            journal.follow(store.snapshot(&AdKind::Slot), |record| record.ad.boolean("Away") == Some(true)).unwrap();
         }
         assert_eq!(names(&path), ["c"]);
         journal.file.unwrap().0.write_all(b"105 \n102 <c>\n101 <d").unwrap();

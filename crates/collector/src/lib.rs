@@ -24,31 +24,31 @@ mod workers;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_daemon::{Activity, Daemon, LocalCollector};
+use eyrie_daemon::{CpuActivity, Daemon, LocalCollector};
 use eyrie_host::now;
 use eyrie_security::Peer;
-use eyrie_store::{Origin, Store};
+use eyrie_store::{AdStore, CollectorOrigin};
 pub use journal::JournalError;
 use ownership::Authority;
 use parking_lot::{Mutex, RwLock};
-pub use saved::{Heir, Holdings, OwnAds, Restored, SavedAds};
-pub use settings::Settings;
+pub use saved::{CollectorContents, OwnAds, RestoreCounts, SavedAds, StartingCollector};
+pub use settings::CollectorSettings;
 use tokio::sync::Notify;
 use tracing::warn;
 
 pub struct Collector {
     daemon: Arc<Daemon>,
-    store: Arc<Store>,
+    store: Arc<AdStore>,
     coverage: Arc<coverage::Coverage>,
     /// What marks the ads that come in by this collector.
-    origin: Origin,
+    origin: CollectorOrigin,
     /// The collector that this one is a view of.
     parent: Option<Arc<Collector>>,
     /// The parents outside this process.
     uplinks: RwLock<Vec<Arc<forward::Uplink>>>,
     /// What the ads that it forwards are marked with.
     mark: String,
-    settings: RwLock<Arc<Settings>>,
+    settings: RwLock<Arc<CollectorSettings>>,
     reconfigured: Notify,
     stats: Mutex<stats::Stats>,
     most_running: Mutex<own_ad::ByUniverse>,
@@ -58,7 +58,11 @@ pub struct Collector {
 
 impl Collector {
     /// Starts the top of a tree, or a collector on its own.
-    pub fn start(daemon: Arc<Daemon>, ads: Holdings, settings: Settings) -> Result<Arc<Self>, JournalError> {
+    pub fn start(
+        daemon: Arc<Daemon>,
+        ads: CollectorContents,
+        settings: CollectorSettings,
+    ) -> Result<Arc<Self>, JournalError> {
         let opened = settings.journal.as_deref().map(journal::Journal::open).transpose()?;
         let (journal, kept) = opened.unzip();
         let collector = Arc::new(Self { journal: journal.map(Mutex::new), ..Self::new(daemon, ads, settings) });
@@ -68,7 +72,7 @@ impl Collector {
         Ok(collector)
     }
 
-    pub fn reconfigure(self: &Arc<Self>, settings: Settings) {
+    pub fn reconfigure(self: &Arc<Self>, settings: CollectorSettings) {
         if self.parent.is_none() && settings.journal != self.settings().journal {
             warn!("the new COLLECTOR_PERSISTENT_AD_LOG takes effect at the next restart");
         }
@@ -82,7 +86,7 @@ impl Collector {
         self.coverage.close(now(), self.parent.is_none());
         self.withdraw_itself();
         self.finish_forwarding().await;
-        self.off_thread(Activity::Housekeeping, |collector| collector.save_offline_ads()).await;
+        self.off_thread(CpuActivity::Housekeeping, |collector| collector.save_offline_ads()).await;
     }
 
     /// The way in for the other daemons of this process.
@@ -103,14 +107,18 @@ impl Collector {
         })
     }
 
-    fn new(daemon: Arc<Daemon>, Holdings { store, coverage }: Holdings, settings: Settings) -> Self {
+    fn new(
+        daemon: Arc<Daemon>,
+        CollectorContents { store, coverage }: CollectorContents,
+        settings: CollectorSettings,
+    ) -> Self {
         Self {
             daemon,
             mark: forward::trail::mark_of(&store),
             store,
             coverage,
             uplinks: RwLock::default(),
-            origin: Origin::default(),
+            origin: CollectorOrigin::default(),
             parent: None,
             stats: Mutex::new(stats::Stats::new(now())),
             most_running: Mutex::default(),
@@ -135,21 +143,21 @@ impl Collector {
                 collector.expire(now());
                 collector.save_offline_ads();
             };
-            self.off_thread(Activity::Housekeeping, chores).await;
+            self.off_thread(CpuActivity::Housekeeping, chores).await;
         }
     }
 
     /// Runs work that may take long where it cannot delay a connection.
     async fn off_thread<T: Send + 'static>(
         self: &Arc<Self>,
-        activity: Activity,
+        activity: CpuActivity,
         work: impl FnOnce(&Self) -> T + Send + 'static,
     ) -> Option<T> {
         let collector = self.clone();
         eyrie_host::spawn_blocking(move || activity.count(|| work(&collector))).await.ok()
     }
 
-    fn settings(&self) -> Arc<Settings> {
+    fn settings(&self) -> Arc<CollectorSettings> {
         self.settings.read().clone()
     }
 }

@@ -1,25 +1,26 @@
 //! Slots whose machine is away: offline (asleep, by its own word) or absent (expired, but worth remembering).
 
-use eyrie_classad::{Ad, AdBuilder, Context, Secrets};
+use eyrie_classad::{Ad, AdBuilder, EvalContext, Secrets};
 use eyrie_host::now;
-use eyrie_store::{Kind, Record};
+use eyrie_store::{AdKind, AdRecord};
 use tracing::warn;
 
 use crate::Collector;
 
 impl Collector {
     /// What stays of an expired slot, if anything.
-    pub(crate) fn as_absent(&self, record: &Record, now: i64) -> Option<Record> {
+    pub(crate) fn as_absent(&self, record: &AdRecord, now: i64) -> Option<AdRecord> {
         let settings = self.settings();
         let requirements = settings.absent.as_ref().filter(|_| self.journal.is_some())?;
-        if record.ad.boolean("Absent") == Some(true) || !requirements.eval(&Context::new(now).my(&record.ad)).is_true()
+        if record.ad.boolean("Absent") == Some(true)
+            || !requirements.eval(&EvalContext::new(now).my(&record.ad)).is_true()
         {
             return None;
         }
         let mut ad = record.ad.edit();
         ad.set("Absent", true).set("ClassAdLifetime", settings.absent_lifetime);
         let ad = ad.set("LastHeardFrom", now).set("MyCurrentTime", now).build();
-        Some(Record { origin: record.origin, ..self.kept(record.key.clone(), ad) })
+        Some(AdRecord { origin: record.origin, ..self.kept(record.key.clone(), ad) })
     }
 
     pub(crate) fn restore(&self, ads: Vec<Ad>) {
@@ -27,9 +28,9 @@ impl Collector {
             warn!("ABSENT_REQUIREMENTS has no effect until COLLECTOR_PERSISTENT_AD_LOG is set");
         }
         for ad in ads {
-            let key = Kind::Slot.key(&ad).map_err(|needs| format!("it has no {needs}"));
+            let key = AdKind::Slot.key(&ad).map_err(|needs| format!("it has no {needs}"));
             let put =
-                |key: String| self.store.put(&Kind::Slot, self.kept(key.into(), ad)).map_err(|full| full.to_string());
+                |key: String| self.store.put(&AdKind::Slot, self.kept(key.into(), ad)).map_err(|full| full.to_string());
             if let Err(why) = key.and_then(put) {
                 warn!("an ad in COLLECTOR_PERSISTENT_AD_LOG was skipped: {why}");
             }
@@ -42,18 +43,18 @@ impl Collector {
     /// It waits for the disk.
     pub(crate) fn save_offline_ads(&self) {
         let Some(journal) = &self.journal else { return };
-        if let Err(why) = journal.lock().follow(self.store.snapshot(&Kind::Slot), is_away) {
+        if let Err(why) = journal.lock().follow(self.store.snapshot(&AdKind::Slot), is_away) {
             warn!("{why}");
         }
     }
 
-    fn kept(&self, key: Box<str>, ad: Ad) -> Record {
+    fn kept(&self, key: Box<str>, ad: Ad) -> AdRecord {
         let expires = crate::update::expiry(&ad, &self.settings(), now());
-        Record { key, ad, secrets: Secrets::default(), private: None, expires, origin: self.origin }
+        AdRecord { key, ad, secrets: Secrets::default(), private: None, expires, origin: self.origin }
     }
 }
 
-pub(crate) fn is_away(record: &Record) -> bool {
+pub(crate) fn is_away(record: &AdRecord) -> bool {
     ["Offline", "Absent"].iter().any(|name| record.ad.boolean(name) == Some(true))
 }
 

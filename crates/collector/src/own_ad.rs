@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder, Secrets};
-use eyrie_daemon::Activity;
+use eyrie_daemon::CpuActivity;
 use eyrie_host::hash::SipHashMap;
 use eyrie_host::now;
-use eyrie_store::{Kind, Record, Snapshot};
+use eyrie_store::{AdKind, AdRecord, AdSnapshot};
 use eyrie_wire::Command;
 
 use crate::Collector;
@@ -38,7 +38,7 @@ impl Collector {
             let settings = self.settings();
             let name = self.name();
             if !self.is_name_of_ancestor(&name) {
-                self.off_thread(Activity::Housekeeping, |this| {
+                self.off_thread(CpuActivity::Housekeeping, |this| {
                     this.daemon.advertise(Command::UPDATE_COLLECTOR_AD, this.own_ad().build())
                 })
                 .await;
@@ -58,22 +58,28 @@ impl Collector {
     }
 
     /// The collector ads, its own brought up to the moment.
-    pub(crate) fn with_fresh_statistics(&self) -> Snapshot {
+    pub(crate) fn with_fresh_statistics(&self) -> AdSnapshot {
         if self.parent.is_some() {
             // A view's ad is not in the store if it shares its name, as by default it does.
             let key = self.name().into();
             let ad = self.own_ad().set("LastHeardFrom", now()).build();
-            let own =
-                Record { key, ad, secrets: Secrets::default(), private: None, expires: i64::MAX, origin: self.origin };
+            let own = AdRecord {
+                key,
+                ad,
+                secrets: Secrets::default(),
+                private: None,
+                expires: i64::MAX,
+                origin: self.origin,
+            };
             let own = Arc::new(own);
-            let stored = self.snapshot(&Kind::Collector);
+            let stored = self.snapshot(&AdKind::Collector);
             return [&own].into_iter().chain(stored.iter().filter(|other| other.key != own.key)).cloned().collect();
         }
-        if let Some(old) = self.store.get(&Kind::Collector, &self.name()) {
+        if let Some(old) = self.store.get(&AdKind::Collector, &self.name()) {
             let ad = old.ad.edit().merge(&self.ad()).build();
-            self.store.replace(&Kind::Collector, &old, Some(Record { ad, ..(*old).clone() }));
+            self.store.replace(&AdKind::Collector, &old, Some(AdRecord { ad, ..(*old).clone() }));
         }
-        self.store.snapshot(&Kind::Collector)
+        self.store.snapshot(&AdKind::Collector)
     }
 
     fn withdraw(&self, name: &str) {
@@ -110,8 +116,8 @@ impl Collector {
             ad.set("CondorAdmin", admin.as_str());
         }
         self.coverage.describe(&mut ad, now());
-        let slots = self.count(&Kind::Slot);
-        let submitters = self.count(&Kind::Submitter);
+        let slots = self.count(&AdKind::Slot);
+        let submitters = self.count(&AdKind::Submitter);
         let mut stats = self.stats.lock();
         stats.gauge(&mut ad, "MachineAds", slots);
         stats.gauge(&mut ad, "SubmitterAds", submitters);
@@ -120,8 +126,8 @@ impl Collector {
     }
 
     fn count_the_pool(&self, ad: &mut AdBuilder) {
-        let slots = self.snapshot(&Kind::Slot);
-        let submitters = self.snapshot(&Kind::Submitter);
+        let slots = self.snapshot(&AdKind::Slot);
+        let submitters = self.snapshot(&AdKind::Submitter);
         for name in ["RunningJobs", "IdleJobs"] {
             ad.set(name, submitters.iter().filter_map(|record| record.ad.int(name)).fold(0, i64::saturating_add));
         }

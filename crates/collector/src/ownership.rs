@@ -2,14 +2,14 @@
 //! from the pool.
 
 use eyrie_classad::Ad;
-use eyrie_daemon::Level;
+use eyrie_daemon::AccessLevel;
 use eyrie_security::Peer;
-use eyrie_store::{Kind, Record};
+use eyrie_store::{AdKind, AdRecord};
 
 use crate::Collector;
 
 /// Whoever holds one of these speaks for others, as a forwarding collector or an administrator does.
-const TRUSTED_LEVELS: &[Level] = &[Level::Daemon, Level::Administrator, Level::Negotiator];
+const TRUSTED_LEVELS: &[AccessLevel] = &[AccessLevel::Daemon, AccessLevel::Administrator, AccessLevel::Negotiator];
 
 /// Which ads a sender may replace or invalidate.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,53 +30,53 @@ impl Collector {
 impl Authority {
     /// The identity whose ad this is, if that keeps `user` from removing it. An ad that came without authentication is
     /// nobody's.
-    pub(crate) fn barred_by(self, record: &Record, user: &str) -> Option<String> {
+    pub(crate) fn barred_by(self, record: &AdRecord, user: &str) -> Option<String> {
         let owner = record.ad.string("AuthenticatedIdentity").filter(|owner| self == Self::OwnAds && owner != user)?;
         record.ad.attribute("AuthenticationMethod").map(|_| owner.into())
     }
 
     /// As [`Authority::barred_by`], for an update. A machine that has been away may come back under any identity.
-    pub(crate) fn update_barred_by(self, record: &Record, user: &str, now: i64) -> Option<String> {
+    pub(crate) fn update_barred_by(self, record: &AdRecord, user: &str, now: i64) -> Option<String> {
         self.barred_by(record, user).filter(|_| record.expires >= now && !crate::offline::is_away(record))
     }
 
     /// Readers of a query for any type tell ads apart by `MyType`, so a slot must not pass for a submitter. Readers
     /// evaluate it, so it must be a plain string: an expression could give them another type than it gives here.
-    pub(crate) fn allows_type(self, kind: &Kind, ad: &Ad) -> bool {
+    pub(crate) fn allows_type(self, kind: &AdKind, ad: &Ad) -> bool {
         let Some(my_type) = ad.attribute("MyType").filter(|_| self == Self::OwnAds) else { return true };
         let unquoted = my_type.text().trim().strip_prefix('"').and_then(|text| text.strip_suffix('"'));
         let Some(my_type) = unquoted.filter(|text| !text.contains(['"', '\\'])) else { return false };
         // Nearly every update is a slot's, and needs no lookup.
-        if *kind == Kind::Slot && my_type == "Machine" {
+        if *kind == AdKind::Slot && my_type == "Machine" {
             return true;
         }
-        let named = Kind::named(my_type);
-        named == *kind || matches!(named, Kind::Generic(_))
+        let named = AdKind::named(my_type);
+        named == *kind || matches!(named, AdKind::Generic(_))
     }
 }
 
 /// A user may advertise their own submitter, but not with a token that was issued for something else.
 pub(crate) fn may_send_own_submitter(peer: &Peer) -> bool {
     let is_named = peer.method().is_some() && !peer.user().ends_with("@unmapped");
-    is_named && (peer.has_scope(Level::AdvertiseSchedd) || peer.has_scope(Level::Write))
+    is_named && (peer.has_scope(AccessLevel::AdvertiseSchedd) || peer.has_scope(AccessLevel::Write))
 }
 
 #[cfg(test)]
 mod tests {
     use eyrie_classad::Secrets;
-    use eyrie_store::Origin;
+    use eyrie_store::CollectorOrigin;
 
     use super::*;
 
-    fn record(lines: &[&str]) -> Record {
+    fn record(lines: &[&str]) -> AdRecord {
         let ad = Ad::from_lines(lines, &[]).unwrap().0;
-        Record {
+        AdRecord {
             key: "a".into(),
             ad,
             secrets: Secrets::default(),
             private: None,
             expires: 100,
-            origin: Origin::default(),
+            origin: CollectorOrigin::default(),
         }
     }
 
@@ -100,13 +100,13 @@ mod tests {
     #[test]
     fn an_ad_may_have_an_invented_type_but_not_that_of_another_daemon() {
         for (kind, line, is_allowed) in [
-            (Kind::Master, r#"MyType = "glidefactory""#, true),
-            (Kind::Slot, r#"MyType = "Slot""#, true),
-            (Kind::Slot, r#"Name = "untyped""#, true),
-            (Kind::Slot, r#"MyType = "submitter""#, false),
-            (Kind::Master, r#"MyType = "Machine""#, false),
-            (Kind::Slot, r#"MyType = time() > 4000000000 ? "Submitter" : "Machine""#, false),
-            (Kind::Slot, r#"MyType = "" != Later ? "Submitter" : "Machine""#, false),
+            (AdKind::Master, r#"MyType = "glidefactory""#, true),
+            (AdKind::Slot, r#"MyType = "Slot""#, true),
+            (AdKind::Slot, r#"Name = "untyped""#, true),
+            (AdKind::Slot, r#"MyType = "submitter""#, false),
+            (AdKind::Master, r#"MyType = "Machine""#, false),
+            (AdKind::Slot, r#"MyType = time() > 4000000000 ? "Submitter" : "Machine""#, false),
+            (AdKind::Slot, r#"MyType = "" != Later ? "Submitter" : "Machine""#, false),
         ] {
             let ad = record(&[line]).ad;
             assert_eq!(Authority::OwnAds.allows_type(&kind, &ad), is_allowed, "{line}");

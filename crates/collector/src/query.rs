@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use eyrie_classad::{Ad, Expr, Name};
 use eyrie_host::hash::SipHashSet;
-use eyrie_store::{Kind, Projection, Sieve, Snapshot};
+use eyrie_store::{AdKind, AdSnapshot, Projection, StringPrefilter};
 use eyrie_wire::Command;
 
 use crate::Collector;
@@ -14,8 +14,8 @@ const MAX_TYPES: usize = 100;
 
 /// The part of a query that concerns one kind of ad.
 pub(crate) struct Part {
-    pub(crate) kind: Kind,
-    pub(crate) ads: Snapshot,
+    pub(crate) kind: AdKind,
+    pub(crate) ads: AdSnapshot,
     /// Whether it asks for the slots' private ads rather than the slots.
     pub(crate) private: bool,
     pub(crate) wish: Wish,
@@ -25,7 +25,7 @@ pub(crate) struct Part {
 #[derive(Clone)]
 pub(crate) struct Wish {
     pub(crate) constraint: Option<Arc<Expr>>,
-    pub(crate) sieve: Arc<Sieve>,
+    pub(crate) sieve: Arc<StringPrefilter>,
     pub(crate) skip_absent: bool,
     pub(crate) columns: Arc<Columns>,
     pub(crate) limit: usize,
@@ -40,16 +40,16 @@ pub(crate) enum Columns {
 /// `kind` is the command's own, if it has one. The error says what is wrong with the query.
 pub(crate) fn plan(
     command: Command,
-    kind: Option<Kind>,
+    kind: Option<AdKind>,
     query: &Ad,
     collector: &Collector,
     hide_absent: bool,
 ) -> Result<Vec<Part>, &'static str> {
     let target = query.string("TargetType").unwrap_or_default();
     let general = Wish::everything(hide_absent).amended(query, "", hide_absent);
-    let part = |kind: Kind, private, wish| Part { ads: collector.snapshot(&kind), kind, private, wish };
+    let part = |kind: AdKind, private, wish| Part { ads: collector.snapshot(&kind), kind, private, wish };
     let kinds = match (command, kind) {
-        (Command::QUERY_STARTD_PVT_ADS, _) => return Ok(vec![part(Kind::Slot, true, general)]),
+        (Command::QUERY_STARTD_PVT_ADS, _) => return Ok(vec![part(AdKind::Slot, true, general)]),
         (Command::QUERY_MULTIPLE_ADS | Command::QUERY_MULTIPLE_PVT_ADS, _) => {
             let mut seen = SipHashSet::default();
             let names = target.split([',', ' ']).filter(|name| !name.is_empty() && seen.insert(name.to_lowercase()));
@@ -63,20 +63,22 @@ pub(crate) fn plan(
                     return Err("private ads need the command for negotiators");
                 }
                 let wish = general.clone().amended(query, name, hide_absent);
-                Ok(part(if private { Kind::Slot } else { Kind::named(name) }, private, wish))
+                Ok(part(if private { AdKind::Slot } else { AdKind::named(name) }, private, wish))
             };
             return names.into_iter().map(one).collect();
         }
-        (_, Some(Kind::Slot)) if Kind::named(&target) == Kind::StartDaemon => vec![Kind::StartDaemon],
+        (_, Some(AdKind::Slot)) if AdKind::named(&target) == AdKind::StartDaemon => vec![AdKind::StartDaemon],
         // A tool that looks for a startd may have been given its name or a slot's.
-        (_, Some(Kind::Slot)) if query.attribute("LocationQuery").is_some() => vec![Kind::StartDaemon, Kind::Slot],
+        (_, Some(AdKind::Slot)) if query.attribute("LocationQuery").is_some() => {
+            vec![AdKind::StartDaemon, AdKind::Slot]
+        }
         (_, Some(kind)) => vec![kind],
         (Command::QUERY_GENERIC_ADS, _) if target.is_empty() => return Err("TargetType must name a type"),
-        (Command::QUERY_GENERIC_ADS, _) => vec![Kind::Generic(Name::new(&target))],
+        (Command::QUERY_GENERIC_ADS, _) => vec![AdKind::Generic(Name::new(&target))],
         _ => {
             let mut kinds = collector.store.kinds();
             // A view has an ad of its own even when the store has none.
-            kinds.extend((!kinds.contains(&Kind::Collector)).then_some(Kind::Collector));
+            kinds.extend((!kinds.contains(&AdKind::Collector)).then_some(AdKind::Collector));
             kinds
         }
     };
@@ -99,7 +101,7 @@ impl Wish {
         if let Some(constraint) = expression(query, &format!("{prefix}Requirements")) {
             self.skip_absent = hide_absent;
             constraint.references(&mut |_, name| self.skip_absent &= !name.is("Absent"));
-            self.sieve = Sieve::new(&constraint).into();
+            self.sieve = StringPrefilter::new(&constraint).into();
             self.constraint = Some(constraint.into());
         }
         if let Some(projection) = query.attribute(&format!("{prefix}Projection")) {

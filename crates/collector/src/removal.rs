@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Context, Name};
-use eyrie_daemon::{Activity, CommandError, Request, Then};
+use eyrie_classad::{Ad, EvalContext, Name};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity};
 use eyrie_host::now;
 use eyrie_incidents::Cause;
 use eyrie_security::Peer;
-use eyrie_store::{Kind, Record};
+use eyrie_store::{AdKind, AdRecord};
 use tracing::{debug, warn};
 
 use crate::Collector;
@@ -38,9 +38,9 @@ impl Collector {
     /// A query ad in, nothing out. The connection stays open, since updates may follow on it.
     pub(crate) async fn serve_invalidation(
         self: Arc<Self>,
-        mut request: Request,
-        kind: Option<Kind>,
-    ) -> Result<Then, CommandError> {
+        mut request: CommandRequest,
+        kind: Option<AdKind>,
+    ) -> Result<AfterCommand, CommandError> {
         let message = request.receive().await?;
         let peer = request.peer().clone();
         match crate::reply::read_query(message).await {
@@ -61,7 +61,7 @@ impl Collector {
     /// A query that names no ad must be evaluated for each, which would keep other connections waiting.
     async fn invalidate_for_peer(
         self: &Arc<Self>,
-        kind: Option<Kind>,
+        kind: Option<AdKind>,
         query: &Ad,
         peer: &Peer,
         authority: Authority,
@@ -72,12 +72,12 @@ impl Collector {
         let query = query.clone();
         let peer = peer.clone();
         let invalidate = move |collector: &Self| collector.invalidate(kind, &query, &peer, authority);
-        self.off_thread(Activity::Updates, invalidate).await.unwrap_or_default()
+        self.off_thread(CpuActivity::Updates, invalidate).await.unwrap_or_default()
     }
 
     /// If the query names one ad, that one goes, whatever its `Requirements` say. Otherwise all that meet them go.
     /// Those that are beyond the sender's authority stay.
-    pub(crate) fn invalidate(&self, kind: Option<Kind>, query: &Ad, peer: &Peer, authority: Authority) -> Spared {
+    pub(crate) fn invalidate(&self, kind: Option<AdKind>, query: &Ad, peer: &Peer, authority: Authority) -> Spared {
         let settings = self.settings();
         let now = now();
         let mut spared = Spared::default();
@@ -86,7 +86,7 @@ impl Collector {
             return spared;
         }
         let is_departure = trail::has(query, DEPARTED);
-        let leave = |record: &Arc<Record>| {
+        let leave = |record: &Arc<AdRecord>| {
             if let Some(owner) = authority.barred_by(record, peer.user()) {
                 spared.count += 1;
                 spared.example.get_or_insert_with(|| (record.key.to_string(), owner));
@@ -101,7 +101,7 @@ impl Collector {
         if let Ok(key) = kind.key(query) {
             self.get(&kind, &key).inspect(leave);
         } else if let Some(requirements) = crate::query::expression(query, "Requirements") {
-            let matches = |record: &&Arc<Record>| requirements.eval(&Context::new(now).my(&record.ad)).is_true();
+            let matches = |record: &&Arc<AdRecord>| requirements.eval(&EvalContext::new(now).my(&record.ad)).is_true();
             self.snapshot(&kind).iter().filter(matches).for_each(leave);
         }
         spared
@@ -111,7 +111,7 @@ impl Collector {
         for kind in self.store.kinds() {
             for record in self.store.expired(&kind, now) {
                 debug!("the ad of {} expired", record.key);
-                let was_listed = kind == Kind::Slot && record.ad.boolean("Absent") != Some(true);
+                let was_listed = kind == AdKind::Slot && record.ad.boolean("Absent") != Some(true);
                 if self.retire(&kind, &record, Some(now)) && was_listed {
                     let silence = now.saturating_sub(record.ad.int("LastHeardFrom").unwrap_or(now));
                     self.note_incident(
@@ -126,7 +126,7 @@ impl Collector {
     }
 
     /// The ad of a dead worker goes as if it had expired, but parents are told. False if a newer ad has taken its place.
-    pub(crate) fn remove_departed(&self, kind: &Kind, record: &Arc<Record>) -> bool {
+    pub(crate) fn remove_departed(&self, kind: &AdKind, record: &Arc<AdRecord>) -> bool {
         let is_retired = self.retire(kind, record, Some(now()));
         if is_retired {
             self.forward_invalidation(kind, record, &Ad::builder().set(trail::ATTRIBUTE, DEPARTED).build());
@@ -134,7 +134,7 @@ impl Collector {
         is_retired
     }
 
-    pub(crate) fn remove_where(&self, kind: &Kind, is_unwanted: impl Fn(&Record) -> bool) {
+    pub(crate) fn remove_where(&self, kind: &AdKind, is_unwanted: impl Fn(&AdRecord) -> bool) {
         self.snapshot(kind)
             .iter()
             .filter(|record| is_unwanted(record))
@@ -142,25 +142,27 @@ impl Collector {
     }
 
     /// A slot that `expired` may stay on as absent. False if a newer ad has taken its place.
-    fn retire(&self, kind: &Kind, record: &Arc<Record>, expired: Option<i64>) -> bool {
-        let absent = expired.filter(|_| *kind == Kind::Slot).and_then(|now| self.top().as_absent(record, now));
-        let has_stand_in = *kind == Kind::Slot && crate::stamp::daemon_ad_for_old_startd(&record.ad).is_some();
+    fn retire(&self, kind: &AdKind, record: &Arc<AdRecord>, expired: Option<i64>) -> bool {
+        let absent = expired.filter(|_| *kind == AdKind::Slot).and_then(|now| self.top().as_absent(record, now));
+        let has_stand_in = *kind == AdKind::Slot && crate::stamp::daemon_ad_for_old_startd(&record.ad).is_some();
         let is_retired = self.store.replace(kind, record, absent);
         if is_retired && has_stand_in {
             self.store
-                .get(&Kind::StartDaemon, &record.key)
+                .get(&AdKind::StartDaemon, &record.key)
                 .filter(|daemon| daemon.ad.string("AuthenticatedIdentity") == record.ad.string("AuthenticatedIdentity"))
-                .inspect(|ad| _ = self.store.replace(&Kind::StartDaemon, ad, None));
+                .inspect(|ad| _ = self.store.replace(&AdKind::StartDaemon, ad, None));
         }
         is_retired
     }
 }
 
-fn target(kind: Option<Kind>, query: &Ad) -> Option<Kind> {
+fn target(kind: Option<AdKind>, query: &Ad) -> Option<AdKind> {
     let named = query.string("TargetType");
     match kind {
-        Some(Kind::Slot) if named.as_deref().map(Kind::named) == Some(Kind::StartDaemon) => Some(Kind::StartDaemon),
+        Some(AdKind::Slot) if named.as_deref().map(AdKind::named) == Some(AdKind::StartDaemon) => {
+            Some(AdKind::StartDaemon)
+        }
         Some(kind) => Some(kind),
-        None => Some(Kind::Generic(Name::new(&named?))),
+        None => Some(AdKind::Generic(Name::new(&named?))),
     }
 }

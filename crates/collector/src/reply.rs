@@ -5,9 +5,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use eyrie_classad::Ad;
-use eyrie_daemon::{Activity, CommandError, Level, Request, Then};
+use eyrie_daemon::{AccessLevel, AfterCommand, CommandError, CommandRequest, CpuActivity};
 use eyrie_host::now;
-use eyrie_store::{GROUP_BY, Groups, Kind};
+use eyrie_store::{AdGroups, AdKind, GROUP_BY};
 use eyrie_wire::{Command, Message, Stream, WireError};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
@@ -45,9 +45,9 @@ impl Collector {
     /// A query ad in; one long message out, with each matching ad and then an end mark.
     pub(crate) async fn serve_query(
         self: Arc<Self>,
-        mut request: Request,
-        kind: Option<Kind>,
-    ) -> Result<Then, CommandError> {
+        mut request: CommandRequest,
+        kind: Option<AdKind>,
+    ) -> Result<AfterCommand, CommandError> {
         let message = request.receive().await?;
         let command = request.command();
         let settings = self.settings();
@@ -61,18 +61,18 @@ impl Collector {
         self.stats.lock().begin_query();
         let mut active = Active { collector: self.clone(), reader };
         let query = read_query(message).await?;
-        let trusted = [Level::Negotiator, Level::Administrator];
+        let trusted = [AccessLevel::Negotiator, AccessLevel::Administrator];
         let with_secrets = query.boolean("SendPrivateAttributes") == Some(true)
             && self.daemon.security().authorize(request.peer(), &trusted).await.is_ok();
         let hide_absent = self.top().settings().absent.is_some();
         in_turn(async move {
             let Active { collector, reader } = &mut active;
             let refused = |why: &str| CommandError::Refused(why.into());
-            let groups = query.string(GROUP_BY).map(|list| Groups::by(&list)).transpose();
+            let groups = query.string(GROUP_BY).map(|list| AdGroups::by(&list)).transpose();
             let groups = groups.map_err(|why| refused(&format!("{GROUP_BY}: {why}")))?;
             let _place = if groups.is_some() { Some(GROUPINGS.acquire().await) } else { None };
             let mut parts = query::plan(command, kind, &query, collector, hide_absent).map_err(refused)?;
-            if let Some(part) = parts.iter_mut().find(|part| part.kind == Kind::Collector) {
+            if let Some(part) = parts.iter_mut().find(|part| part.kind == AdKind::Collector) {
                 part.ads = collector.with_fresh_statistics();
             }
             let stream = request.stream()?;
@@ -82,7 +82,7 @@ impl Collector {
             tokio::time::timeout(settings.query_deadline, sending).await.map_err(late)?
         })
         .await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 }
 
@@ -117,7 +117,7 @@ async fn in_turn<T: Send + 'static>(
 ) -> Result<T, CommandError> {
     let threads = THREADS.as_ref().map_err(|why| CommandError::Refused(format!("queries have no threads: {why}")))?;
     let mut task = JoinSet::new();
-    task.spawn_on(Activity::Queries.watch(Box::pin(work)), threads.handle());
+    task.spawn_on(CpuActivity::Queries.watch(Box::pin(work)), threads.handle());
     task.join_next().await.and_then(Result::ok).ok_or_else(|| CommandError::Refused("it was cut short".into()))?
 }
 

@@ -9,40 +9,40 @@ use std::sync::Arc;
 
 use eyrie_classad::{Ad, ArchiveReader, ArchiveWriter, Name};
 use eyrie_security::Peer;
-use eyrie_store::{Kind, Origin, PrivateAd, Record, Snapshot, Store};
+use eyrie_store::{AdKind, AdRecord, AdSnapshot, AdStore, CollectorOrigin, PrivateAd};
 
 use crate::coverage::Coverage;
-use crate::{Settings, stamp, update};
+use crate::{CollectorSettings, stamp, update};
 
 /// In the file a kind is its place here, counted from 2; 1 is a generic kind, and 0 ends the list.
-const KINDS: [Kind; 13] = [
-    Kind::Slot,
-    Kind::StartDaemon,
-    Kind::Schedd,
-    Kind::Submitter,
-    Kind::Master,
-    Kind::Collector,
-    Kind::Negotiator,
-    Kind::Accounting,
-    Kind::Grid,
-    Kind::License,
-    Kind::Storage,
-    Kind::Had,
-    Kind::CheckpointServer,
+const KINDS: [AdKind; 13] = [
+    AdKind::Slot,
+    AdKind::StartDaemon,
+    AdKind::Schedd,
+    AdKind::Submitter,
+    AdKind::Master,
+    AdKind::Collector,
+    AdKind::Negotiator,
+    AdKind::Accounting,
+    AdKind::Grid,
+    AdKind::License,
+    AdKind::Storage,
+    AdKind::Had,
+    AdKind::CheckpointServer,
 ];
 const MAX_VIEWS: usize = 100_000;
 
 #[derive(Clone, Default)]
-pub struct Holdings {
-    pub store: Arc<Store>,
+pub struct CollectorContents {
+    pub store: Arc<AdStore>,
     pub(crate) coverage: Arc<Coverage>,
 }
 
 /// Holdings as they were at one moment.
 pub struct SavedAds {
     before: i64,
-    views: Vec<(Origin, Box<str>)>,
-    ads: Vec<(Kind, Snapshot)>,
+    views: Vec<(CollectorOrigin, Box<str>)>,
+    ads: Vec<(AdKind, AdSnapshot)>,
     own: OwnAds,
 }
 
@@ -50,28 +50,28 @@ pub struct SavedAds {
 #[derive(Clone, Default, PartialEq)]
 pub struct OwnAds {
     /// The kinds that the process itself advertises.
-    pub kinds: Vec<Kind>,
+    pub kinds: Vec<AdKind>,
     /// This host's name, if the process is the master of any startd on it.
     pub machine: Option<String>,
 }
 
 /// A collector that is about to start, by its entry in `DAEMON_LIST`.
-pub struct Heir<'a> {
+pub struct StartingCollector<'a> {
     pub name: &'a str,
     /// The collector that it is a view of.
     pub parent: Option<&'a str>,
-    pub settings: &'a Settings,
+    pub settings: &'a CollectorSettings,
 }
 
 /// What became of the ads in the file.
 #[derive(Debug, Default, PartialEq)]
-pub struct Restored {
+pub struct RestoreCounts {
     pub ads: usize,
     pub expired: usize,
     pub refused: usize,
 }
 
-impl Holdings {
+impl CollectorContents {
     /// Leaves out the ads that `own` describes.
     pub fn save(&self, own: &OwnAds, now: i64) -> SavedAds {
         // Read first, so that it vouches for no ad that comes after the snapshots.
@@ -84,24 +84,28 @@ impl Holdings {
     pub fn restore(
         input: &mut ArchiveReader,
         top: &str,
-        heirs: &[Heir],
+        heirs: &[StartingCollector],
         now: i64,
-        tally: &mut Restored,
+        tally: &mut RestoreCounts,
     ) -> io::Result<Self> {
-        let store = Store::default();
+        let store = AdStore::default();
         let earlier = tally.ads;
         let before = input.int()?;
         let under_top =
             |name: &str| Some(lineage(heirs, name)).filter(|line| line.last().is_some_and(|h| h.name == top));
         let top = under_top(top).unwrap_or_default();
-        let mut views = vec![(Origin::default(), top.clone())];
+        let mut views = vec![(CollectorOrigin::default(), top.clone())];
         for _ in 0..input.at_most(MAX_VIEWS)? {
             // The ads of a view that has left the config stay with the top, as they do through a reconfig.
             let line = under_top(input.text()?).unwrap_or_else(|| top.clone());
-            views.push((line.iter().rev().skip(1).fold(Origin::default(), |up, view| store.view(view.name, up)), line));
+            views.push((
+                line.iter().rev().skip(1).fold(CollectorOrigin::default(), |up, view| store.view(view.name, up)),
+                line,
+            ));
         }
         while let Some(kind) = read_kind(input)? {
-            let journal = top.first().map(|top| top.settings).filter(|top| kind == Kind::Slot && top.journal.is_some());
+            let journal =
+                top.first().map(|top| top.settings).filter(|top| kind == AdKind::Slot && top.journal.is_some());
             while let Some(view) = input.at_most(views.len())?.checked_sub(1) {
                 let (origin, line) = &views[view];
                 let record = read_record(input, *origin)?;
@@ -128,7 +132,7 @@ impl SavedAds {
         self.views.iter().for_each(|(_, name)| _ = out.text(name));
         for (kind, ads) in &self.ads {
             match kind {
-                Kind::Generic(name) => out.number(1).text(name.as_str()),
+                AdKind::Generic(name) => out.number(1).text(name.as_str()),
                 _ => out.number(KINDS.iter().take_while(|known| *known != kind).count() as u64 + 2),
             };
             for record in self.kept(kind, ads) {
@@ -140,10 +144,10 @@ impl SavedAds {
         out.number(0);
     }
 
-    fn kept<'a>(&self, kind: &Kind, ads: &'a Snapshot) -> impl Iterator<Item = &'a Arc<Record>> + use<'a> {
-        let machine = self.own.machine.clone().filter(|_| matches!(kind, Kind::Slot | Kind::StartDaemon));
+    fn kept<'a>(&self, kind: &AdKind, ads: &'a AdSnapshot) -> impl Iterator<Item = &'a Arc<AdRecord>> + use<'a> {
+        let machine = self.own.machine.clone().filter(|_| matches!(kind, AdKind::Slot | AdKind::StartDaemon));
         let may_be_own = self.own.kinds.contains(kind) || machine.is_some();
-        let has_no_version = *kind == Kind::Accounting;
+        let has_no_version = *kind == AdKind::Accounting;
         let is_own = move |ad: &Ad| {
             ad.string("AuthenticationMethod").as_deref() == Some("FAMILY")
                 && match &machine {
@@ -166,15 +170,15 @@ impl Hash for SavedAds {
 }
 
 /// The collector of this name, its parent, and so on.
-fn lineage<'a>(heirs: &'a [Heir<'a>], name: &str) -> Vec<&'a Heir<'a>> {
+fn lineage<'a>(heirs: &'a [StartingCollector<'a>], name: &str) -> Vec<&'a StartingCollector<'a>> {
     let find = |name: &str| heirs.iter().find(|heir| heir.name.eq_ignore_ascii_case(name));
     std::iter::successors(find(name), |heir| find(heir.parent?)).take(heirs.len()).collect()
 }
 
 /// As for an update: to the collectors above the first, the sender is their child.
-fn is_admitted(line: &[&Heir], kind: &Kind, Record { key, ad, .. }: &Record, now: i64) -> bool {
+fn is_admitted(line: &[&StartingCollector], kind: &AdKind, AdRecord { key, ad, .. }: &AdRecord, now: i64) -> bool {
     let Some((first, above)) = line.split_first() else { return false };
-    let admits = |heir: &Heir, ad: &Ad| update::admit(heir.settings, kind, key, ad, now).is_ok();
+    let admits = |heir: &StartingCollector, ad: &Ad| update::admit(heir.settings, kind, key, ad, now).is_ok();
     let relayed = || {
         let mut relayed = ad.edit();
         stamp::sender(&mut relayed, &Peer::family(([127, 0, 0, 1], 0).into()));
@@ -185,15 +189,15 @@ fn is_admitted(line: &[&Heir], kind: &Kind, Record { key, ad, .. }: &Record, now
     admits(first, ad) && stricter.all(|up| admits(up, &relayed()))
 }
 
-fn read_kind(input: &mut ArchiveReader) -> io::Result<Option<Kind>> {
+fn read_kind(input: &mut ArchiveReader) -> io::Result<Option<AdKind>> {
     Ok(match input.at_most(KINDS.len() + 1)? {
         0 => None,
-        1 => Some(Kind::Generic(Name::new(input.text()?))),
+        1 => Some(AdKind::Generic(Name::new(input.text()?))),
         number => Some(KINDS[number - 2].clone()),
     })
 }
 
-fn write_record<'a>(out: &mut ArchiveWriter<'a>, record: &'a Record) {
+fn write_record<'a>(out: &mut ArchiveWriter<'a>, record: &'a AdRecord) {
     out.text(&record.key).int(record.expires).ad(&record.ad).secrets(&record.secrets).flag(record.private.is_some());
     if let Some(PrivateAd { rest, secrets }) = &record.private {
         out.secrets(secrets).flag(rest.is_some());
@@ -201,7 +205,7 @@ fn write_record<'a>(out: &mut ArchiveWriter<'a>, record: &'a Record) {
     }
 }
 
-fn read_record(input: &mut ArchiveReader, origin: Origin) -> io::Result<Record> {
+fn read_record(input: &mut ArchiveReader, origin: CollectorOrigin) -> io::Result<AdRecord> {
     let key = input.text()?.into();
     let expires = input.int()?;
     let ad = input.ad()?;
@@ -210,5 +214,5 @@ fn read_record(input: &mut ArchiveReader, origin: Origin) -> io::Result<Record> 
         true => Some(PrivateAd { secrets: input.secrets()?, rest: input.flag()?.then(|| input.ad()).transpose()? }),
         false => None,
     };
-    Ok(Record { key, ad, secrets, private, expires, origin })
+    Ok(AdRecord { key, ad, secrets, private, expires, origin })
 }

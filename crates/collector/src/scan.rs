@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Context, Name, Secrets};
+use eyrie_classad::{Ad, EvalContext, Name, Secrets};
 use eyrie_host::{Instant, now};
-use eyrie_store::{Groups, Projection, Record};
-use eyrie_wire::Outgoing;
+use eyrie_store::{AdGroups, AdRecord, Projection};
+use eyrie_wire::OutgoingMessage;
 
 use crate::query::{self, Columns, Part};
 use crate::update::INHERITED;
@@ -27,14 +27,20 @@ pub(crate) struct Scan {
     allowance: usize,
     with_secrets: bool,
     /// If the query asks for sums in place of the ads.
-    groups: Option<Groups>,
+    groups: Option<AdGroups>,
     now: i64,
     pub(crate) worked: Duration,
-    pub(crate) out: Outgoing,
+    pub(crate) out: OutgoingMessage,
 }
 
 impl Scan {
-    pub(crate) fn new(query: Ad, parts: Vec<Part>, with_secrets: bool, groups: Option<Groups>, out: Outgoing) -> Self {
+    pub(crate) fn new(
+        query: Ad,
+        parts: Vec<Part>,
+        with_secrets: bool,
+        groups: Option<AdGroups>,
+        out: OutgoingMessage,
+    ) -> Self {
         let parts = parts.into();
         let allowance = query::limit(&query, "LimitResults");
         let worked = Duration::ZERO;
@@ -66,7 +72,7 @@ impl Scan {
                     record.map(|record| (&record.ad, &record.secrets))
                 };
                 if let Some((ad, secrets)) = shown {
-                    let context = Context::new(self.now).my(ad);
+                    let context = EvalContext::new(self.now).my(ad);
                     if wish.constraint.as_ref().is_none_or(|constraint| constraint.eval(&context).is_true())
                         && !(wish.skip_absent && context.attribute(&absent).is_true())
                     {
@@ -85,7 +91,7 @@ impl Scan {
             (self.place, self.sent) = (0, 0);
         }
         while self.parts.is_empty() && self.out.pending() < SLICE_BYTES {
-            let Some(group) = self.groups.as_mut().and_then(Groups::pop) else {
+            let Some(group) = self.groups.as_mut().and_then(AdGroups::pop) else {
                 self.groups = None;
                 break;
             };
@@ -102,7 +108,7 @@ impl Scan {
         let projection = match columns {
             Columns::Fixed(projection) => projection,
             Columns::Computed(name) => {
-                let list = Context::new(self.now).my(&self.query).target(ad).attribute(name);
+                let list = EvalContext::new(self.now).my(&self.query).target(ad).attribute(name);
                 computed = Projection::parse(list.as_str().unwrap_or_default());
                 &computed
             }
@@ -119,7 +125,7 @@ impl Scan {
 }
 
 /// A negotiator joins private ads to slots by name and address.
-pub(crate) fn private_ad(record: &Record) -> Option<(Ad, &Secrets)> {
+pub(crate) fn private_ad(record: &AdRecord) -> Option<(Ad, &Secrets)> {
     let private = record.private.as_ref()?;
     let mut ad = private.rest.as_ref().map_or_else(Ad::builder, Ad::edit);
     for attribute in INHERITED.iter().filter_map(|name| record.ad.attribute(name)) {

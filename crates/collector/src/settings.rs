@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use eyrie_classad::{Expr, Name};
 use eyrie_config::{BadKnob, Config};
-use eyrie_why::Sites;
+use eyrie_why::SiteNaming;
 use eyrie_wire::Address;
 
 use crate::forward::Policy;
 
-pub struct Settings {
+pub struct CollectorSettings {
     pub(crate) name: Option<String>,
     pub(crate) admin: Option<String>,
     /// How long an ad outlives its last update, unless it sets `ClassAdLifetime` itself.
@@ -45,10 +45,10 @@ pub struct Settings {
     /// The collectors outside this process that it forwards to.
     pub(crate) parents: Vec<Address>,
     pub(crate) forward: Policy,
-    pub(crate) sites: Sites,
+    pub(crate) sites: SiteNaming,
 }
 
-impl Settings {
+impl CollectorSettings {
     /// `view_hosts` are the entries of `CONDOR_VIEW_HOST` that are not collectors of this process.
     pub fn read(config: &Config, view_hosts: Vec<Address>) -> Result<Self, BadKnob> {
         let flag = |name, default| config.optional(name).map(|set| set.unwrap_or(default));
@@ -86,7 +86,7 @@ impl Settings {
             window: seconds("STATISTICS_WINDOW_SECONDS", 1200, 1200)?.into(),
             forward: if view_hosts.is_empty() { Policy::default() } else { forwarding(config, lifetime)? },
             parents: view_hosts,
-            sites: Sites::by(config.optional("EYRIE_PARTITION_BY")?),
+            sites: SiteNaming::by(config.optional("EYRIE_PARTITION_BY")?),
         })
     }
 }

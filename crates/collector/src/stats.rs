@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use eyrie_classad::AdBuilder;
 use eyrie_host::hash::SipHashMap;
-use eyrie_store::Kind;
+use eyrie_store::AdKind;
 
 /// The recent window moves in this many steps.
 const STEPS: i64 = 5;
@@ -24,7 +24,7 @@ pub(crate) struct Stats {
 struct Period {
     start: i64,
     all: Updates,
-    by_kind: SipHashMap<Kind, Updates>,
+    by_kind: SipHashMap<AdKind, Updates>,
     dropped_queries: i64,
     departed_startds: i64,
     departed_slots: i64,
@@ -47,7 +47,7 @@ impl Stats {
     }
 
     /// `lost` is `None` for an update with nothing before it to count from.
-    pub(crate) fn count_update(&mut self, kind: &Kind, lost: Option<i64>, now: i64, window: i64) {
+    pub(crate) fn count_update(&mut self, kind: &AdKind, lost: Option<i64>, now: i64, window: i64) {
         let initial = lost.is_none().into();
         let lost = lost.unwrap_or(0);
         let one = Updates { total: 1, initial, lost, most_lost: lost };
@@ -147,24 +147,24 @@ impl Updates {
 }
 
 /// `None` for an invented type that would not make an attribute name.
-fn label(kind: &Kind) -> Option<&str> {
+fn label(kind: &AdKind) -> Option<&str> {
     let is_word =
         |name: &&str| name.len() < 100 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     Some(match kind {
-        Kind::Slot => "Slot",
-        Kind::StartDaemon => "StartD",
-        Kind::Schedd => "Schedd",
-        Kind::Submitter => "Submittor",
-        Kind::Master => "Master",
-        Kind::Collector => "Collector",
-        Kind::Negotiator => "Negotiator",
-        Kind::Accounting => "Accounting",
-        Kind::Grid => "Grid",
-        Kind::License => "License",
-        Kind::Storage => "Storage",
-        Kind::Had => "HAD",
-        Kind::CheckpointServer => "CkptSrvr",
-        Kind::Generic(name) => Some(name.as_str()).filter(is_word)?,
+        AdKind::Slot => "Slot",
+        AdKind::StartDaemon => "StartD",
+        AdKind::Schedd => "Schedd",
+        AdKind::Submitter => "Submittor",
+        AdKind::Master => "Master",
+        AdKind::Collector => "Collector",
+        AdKind::Negotiator => "Negotiator",
+        AdKind::Accounting => "Accounting",
+        AdKind::Grid => "Grid",
+        AdKind::License => "License",
+        AdKind::Storage => "Storage",
+        AdKind::Had => "HAD",
+        AdKind::CheckpointServer => "CkptSrvr",
+        AdKind::Generic(name) => Some(name.as_str()).filter(is_word)?,
     })
 }
 
@@ -178,9 +178,9 @@ mod tests {
     fn recent_figures_forget_what_totals_keep() {
         let mut stats = Stats::new(0);
         let mut ad = Ad::builder();
-        stats.count_update(&Kind::Slot, None, 0, 100);
-        stats.count_update(&Kind::Slot, Some(3), 90, 100);
-        stats.count_update(&Kind::named("not = a name"), Some(0), 90, 100);
+        stats.count_update(&AdKind::Slot, None, 0, 100);
+        stats.count_update(&AdKind::Slot, Some(3), 90, 100);
+        stats.count_update(&AdKind::named("not = a name"), Some(0), 90, 100);
         stats.write(&mut ad, 120, 100);
         let ad = ad.build();
         let names = ["UpdatesTotal", "RecentUpdatesTotal_Slot", "RecentUpdatesInitial", "UpdatesLost_Slot"];

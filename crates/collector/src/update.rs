@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Context, Name, Secrets, peek_line, split_line};
-use eyrie_daemon::{Activity, CommandError, Request, Then};
+use eyrie_classad::{Ad, EvalContext, Name, Secrets, peek_line, split_line};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity};
 use eyrie_host::now;
 use eyrie_security::Peer;
-use eyrie_store::{Kind, PrivateAd, Record};
+use eyrie_store::{AdKind, AdRecord, PrivateAd};
 use eyrie_wire::{Command, Message, WireError};
 use tracing::{debug, warn};
 
@@ -14,7 +14,7 @@ use crate::commands::Action;
 use crate::departure::Stored;
 use crate::forward::trail;
 use crate::ownership::{Authority, may_send_own_submitter};
-use crate::{Collector, Settings, stamp};
+use crate::{Collector, CollectorSettings, stamp};
 
 /// Reading a message this long would keep other connections waiting.
 const LARGE: usize = 128 << 10;
@@ -54,13 +54,16 @@ pub(crate) enum Refusal {
     #[error("there is no slot {0:?} to merge into")]
     NothingToMerge(String),
     #[error(transparent)]
-    Full(#[from] eyrie_store::Full),
+    Full(#[from] eyrie_store::StoreFull),
 }
 
 impl Collector {
     /// An ad in, and after a slot perhaps its private ad; nothing out, except for the command that asks to be
     /// acknowledged. A bad ad costs only itself, so the connection stays for the next.
-    pub(crate) async fn serve_update(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn serve_update(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
         let command = request.command();
         let peer = request.peer().clone();
         let is_open_to_all = command == Command::UPDATE_OWN_SUBMITTOR_AD;
@@ -76,7 +79,7 @@ impl Collector {
             let outcome = collector.take(&update, &sender, Authority::OwnAds);
             Ok((update, outcome))
         };
-        let read = if is_large { self.off_thread(Activity::Updates, work).await } else { Some(work(&self)) };
+        let read = if is_large { self.off_thread(CpuActivity::Updates, work).await } else { Some(work(&self)) };
         let refuse = |why: Refusal, ad: Option<&Ad>| {
             warn!(peer = %peer.socket(), user = peer.user(), "{command} ignored: {why}");
             self.note_refusal(&why, ad, &peer);
@@ -102,7 +105,7 @@ impl Collector {
             let stream = request.stream()?;
             stream.send(stream.message().int(1)).await?;
         }
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     fn read(&self, command: Command, mut message: Message) -> Result<Update, Refusal> {
@@ -143,7 +146,7 @@ impl Collector {
             debug!(peer = %peer.socket(), "the ad of {key:?} was forwarded in a circle");
             return Ok(None);
         }
-        if kind == Kind::Collector && self.is_name_of_ancestor(&key) {
+        if kind == AdKind::Collector && self.is_name_of_ancestor(&key) {
             return Err(Refusal::NameOfAncestor(key));
         }
         let mut stamped = ad.edit();
@@ -153,7 +156,7 @@ impl Collector {
             return self.merge(key, ad, secrets).map(|()| None);
         }
         let previous = self.store.get(&kind, &key);
-        let barred_by = |record: &Record| authority.update_barred_by(record, peer.user(), now);
+        let barred_by = |record: &AdRecord| authority.update_barred_by(record, peer.user(), now);
         if let Some(owner) = previous.as_deref().and_then(barred_by) {
             return Err(Refusal::AnothersAd { name: key, owner });
         }
@@ -176,28 +179,28 @@ impl Collector {
         let ad = stamped.build();
         self.admit(&kind, &key, &ad, peer, now)?;
 
-        if kind == Kind::Negotiator && settings.only_one_negotiator {
+        if kind == AdKind::Negotiator && settings.only_one_negotiator {
             self.remove_where(&kind, |record| *record.key != *key);
         }
         let expires = expiry(&ad, &settings, now);
         let origin = self.origin;
-        if kind == Kind::Slot
+        if kind == AdKind::Slot
             && let Some(ad) = stamp::daemon_ad_for_old_startd(&ad)
-            && self.store.get(&Kind::StartDaemon, &key).is_none_or(|daemon| barred_by(&daemon).is_none())
+            && self.store.get(&AdKind::StartDaemon, &key).is_none_or(|daemon| barred_by(&daemon).is_none())
         {
             let record =
-                Record { key: key.as_str().into(), ad, secrets: secrets.clone(), private: None, expires, origin };
-            self.store.put(&Kind::StartDaemon, record)?;
+                AdRecord { key: key.as_str().into(), ad, secrets: secrets.clone(), private: None, expires, origin };
+            self.store.put(&AdKind::StartDaemon, record)?;
         }
         // A dynamic slot says nothing new of where its worker is.
-        if kind == Kind::Slot && previous.is_none() && ad.attribute("DynamicSlot").is_none() {
+        if kind == AdKind::Slot && previous.is_none() && ad.attribute("DynamicSlot").is_none() {
             self.note_arrival(&ad, peer);
         }
         // A forwarder may leave out the private ad of a claimed slot.
         let private = private.clone().or_else(|| previous.as_ref()?.private.clone());
         let secrets = secrets.clone();
         let replaced =
-            self.store.put(&kind, Record { key: key.as_str().into(), ad, secrets, private, expires, origin })?;
+            self.store.put(&kind, AdRecord { key: key.as_str().into(), ad, secrets, private, expires, origin })?;
         self.forward_update(&kind, &key, replaced.as_deref());
         for collector in self.lineage() {
             let window = collector.settings.read().window;
@@ -207,7 +210,7 @@ impl Collector {
     }
 
     /// An ad must satisfy each collector up the tree. To those above, its sender is their child.
-    fn admit(&self, kind: &Kind, key: &str, ad: &Ad, peer: &Peer, now: i64) -> Result<(), Refusal> {
+    fn admit(&self, kind: &AdKind, key: &str, ad: &Ad, peer: &Peer, now: i64) -> Result<(), Refusal> {
         let mut below = self.settings();
         admit(&below, kind, key, ad, now)?;
         for settings in self.lineage().skip(1).map(Self::settings) {
@@ -225,14 +228,14 @@ impl Collector {
         let mut changes = changes.edit();
         let kept = ["MyType", "TargetType", "AuthenticatedIdentity", "AuthenticationMethod", trail::ATTRIBUTE];
         let changes = kept.into_iter().fold(&mut changes, |changes, name| changes.remove(name)).build();
-        while let Some(old) = self.get(&Kind::Slot, &key) {
+        while let Some(old) = self.get(&AdKind::Slot, &key) {
             let ad = old.ad.edit().merge(&changes).build();
             // The slot may have its lifetime from a view.
             let is_renewed = ["LastHeardFrom", "ClassAdLifetime"].iter().any(|name| changes.attribute(name).is_some());
             let expires = if is_renewed { expiry(&ad, &self.settings(), now()) } else { old.expires };
             let secrets = old.secrets.merged(secrets);
-            if self.store.replace(&Kind::Slot, &old, Some(Record { ad, secrets, expires, ..(*old).clone() })) {
-                self.forward_update(&Kind::Slot, &key, None);
+            if self.store.replace(&AdKind::Slot, &old, Some(AdRecord { ad, secrets, expires, ..(*old).clone() })) {
+                self.forward_update(&AdKind::Slot, &key, None);
                 return Ok(());
             }
         }
@@ -240,26 +243,26 @@ impl Collector {
     }
 }
 
-pub(crate) fn expiry(ad: &Ad, settings: &Settings, now: i64) -> i64 {
+pub(crate) fn expiry(ad: &Ad, settings: &CollectorSettings, now: i64) -> i64 {
     ad.int("LastHeardFrom").unwrap_or(now).saturating_add(ad.int("ClassAdLifetime").unwrap_or(settings.lifetime))
 }
 
-fn kind_of(command: Command, my_type: Option<&str>) -> Option<Kind> {
+fn kind_of(command: Command, my_type: Option<&str>) -> Option<AdKind> {
     match Action::of(command)? {
-        Action::Update(Some(Kind::Slot))
+        Action::Update(Some(AdKind::Slot))
             if command != Command::MERGE_STARTD_AD
                 && my_type.is_some_and(|name| name.eq_ignore_ascii_case("StartD")) =>
         {
-            Some(Kind::StartDaemon)
+            Some(AdKind::StartDaemon)
         }
-        Action::Update(kind) => kind.or_else(|| Some(Kind::Generic(Name::new(my_type?)))),
+        Action::Update(kind) => kind.or_else(|| Some(AdKind::Generic(Name::new(my_type?)))),
         _ => None,
     }
 }
 
 fn read_private<'a>(
     message: &mut Message,
-    relatives: impl Iterator<Item = &'a Arc<Record>>,
+    relatives: impl Iterator<Item = &'a Arc<AdRecord>>,
 ) -> Result<PrivateAd, WireError> {
     let mut lines = message.ad_lines()?;
     let is_inherited = |name: &str| INHERITED.iter().any(|inherited| inherited.eq_ignore_ascii_case(name));
@@ -277,21 +280,21 @@ fn is_own(ad: &Ad, peer: &Peer) -> bool {
     owner == peer.user().split('@').next()
 }
 
-pub(crate) fn admit(settings: &Settings, kind: &Kind, key: &str, ad: &Ad, now: i64) -> Result<(), Refusal> {
+pub(crate) fn admit(settings: &CollectorSettings, kind: &AdKind, key: &str, ad: &Ad, now: i64) -> Result<(), Refusal> {
     let Some(requirements) = &settings.admit else { return Ok(()) };
     // The expression may test either address, so both must be the same.
     let other = match kind {
-        Kind::Slot | Kind::StartDaemon => "StartdIpAddr",
-        Kind::Schedd | Kind::Submitter => "ScheddIpAddr",
-        Kind::Master => "MasterIpAddr",
-        Kind::Negotiator => "NegotiatorIpAddr",
-        Kind::Collector => "CollectorIpAddr",
+        AdKind::Slot | AdKind::StartDaemon => "StartdIpAddr",
+        AdKind::Schedd | AdKind::Submitter => "ScheddIpAddr",
+        AdKind::Master => "MasterIpAddr",
+        AdKind::Negotiator => "NegotiatorIpAddr",
+        AdKind::Collector => "CollectorIpAddr",
         _ => "MyAddress",
     };
     if ad.string(other).is_some_and(|address| Some(address) != ad.string("MyAddress")) {
         return Err(Refusal::TwoAddresses(key.into(), other));
     }
     let nothing = Ad::default();
-    let admitted = requirements.eval(&Context::new(now).my(&nothing).target(ad)).is_true();
+    let admitted = requirements.eval(&EvalContext::new(now).my(&nothing).target(ad)).is_true();
     if admitted { Ok(()) } else { Err(Refusal::Requirements(key.into())) }
 }

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use eyrie_daemon::Daemon;
 use eyrie_host::now;
-use eyrie_store::{Kind, Record, Snapshot};
+use eyrie_store::{AdKind, AdRecord, AdSnapshot};
 
-use crate::{Collector, Holdings, Settings};
+use crate::{Collector, CollectorContents, CollectorSettings};
 
 impl Collector {
     /// Starts a sub-collector of `parent`. It has the ads of any earlier one with its entry in `DAEMON_LIST`.
-    pub fn start_view(daemon: Arc<Daemon>, parent: &Arc<Self>, settings: Settings) -> Arc<Self> {
+    pub fn start_view(daemon: Arc<Daemon>, parent: &Arc<Self>, settings: CollectorSettings) -> Arc<Self> {
         let origin = parent.store.view(daemon.entry(), parent.origin);
-        let ads = Holdings { store: parent.store.clone(), coverage: parent.coverage.clone() };
+        let ads = CollectorContents { store: parent.store.clone(), coverage: parent.coverage.clone() };
         let view = Self { origin, parent: Some(parent.clone()), ..Self::new(daemon, ads, settings) };
         let view = Arc::new(view);
         view.open();
@@ -28,16 +28,16 @@ impl Collector {
         self.lineage().last().unwrap_or(self)
     }
 
-    pub(crate) fn sees(&self, record: &Record) -> bool {
+    pub(crate) fn sees(&self, record: &AdRecord) -> bool {
         self.parent.is_none() || record.origin == self.origin || self.store.is_within(record.origin, self.origin)
     }
 
-    pub(crate) fn get(&self, kind: &Kind, key: &str) -> Option<Arc<Record>> {
+    pub(crate) fn get(&self, kind: &AdKind, key: &str) -> Option<Arc<AdRecord>> {
         self.store.get(kind, key).filter(|record| self.sees(record))
     }
 
     /// A view's takes a pass over the whole table.
-    pub(crate) fn snapshot(&self, kind: &Kind) -> Snapshot {
+    pub(crate) fn snapshot(&self, kind: &AdKind) -> AdSnapshot {
         let all = self.store.snapshot(kind);
         if self.parent.is_none() {
             return all;
@@ -48,7 +48,7 @@ impl Collector {
         all.iter().filter(|record| reach.has(record.origin) && record.expires >= now).cloned().collect()
     }
 
-    pub(crate) fn count(&self, kind: &Kind) -> usize {
+    pub(crate) fn count(&self, kind: &AdKind) -> usize {
         if self.parent.is_none() { self.store.count(kind) } else { self.snapshot(kind).iter().count() }
     }
 

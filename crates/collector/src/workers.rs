@@ -4,11 +4,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use eyrie_classad::Ad;
-use eyrie_daemon::{Activity, CommandError, Request, Then, logbook};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity, logbook};
 use eyrie_host::now;
-use eyrie_incidents::{Cause, Incident, Worker};
+use eyrie_incidents::{Cause, Incident, WorkerQuery};
 use eyrie_security::Peer;
-use eyrie_store::Kind;
+use eyrie_store::AdKind;
 use eyrie_wire::Address;
 use serde_json::json;
 use tokio::sync::Mutex;
@@ -48,20 +48,21 @@ impl Collector {
     }
 
     /// A worker in JSON in, or `null` for all; a report in JSON out.
-    pub(crate) async fn serve_why(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn serve_why(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let question = request.receive().await?.string()?;
         let worker = (question.len() <= MAX_QUESTION).then(|| serde_json::from_str(&question).ok()).flatten();
-        let worker: Option<Worker> = worker.ok_or(CommandError::Refused("the question is not understood".into()))?;
+        let worker: Option<WorkerQuery> =
+            worker.ok_or(CommandError::Refused("the question is not understood".into()))?;
         let turn = TURN.lock().await;
-        let answer = self.off_thread(Activity::Queries, move |this| this.explain(worker.as_ref()).to_string()).await;
+        let answer = self.off_thread(CpuActivity::Queries, move |this| this.explain(worker.as_ref()).to_string()).await;
         drop(turn);
         let stream = request.stream()?;
         stream.send(stream.message().blob(answer.unwrap_or_default().as_bytes())).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// The report on one worker, which takes a pass over the pool, or the sums for all.
-    pub fn explain(&self, worker: Option<&Worker>) -> serde_json::Value {
+    pub fn explain(&self, worker: Option<&WorkerQuery>) -> serde_json::Value {
         let Some(worker) = worker else {
             let summary = logbook().summary();
             return json!(summary);
@@ -71,9 +72,9 @@ impl Collector {
         json!(report)
     }
 
-    fn slots_of(&self, worker: &Worker) -> usize {
+    fn slots_of(&self, worker: &WorkerQuery) -> usize {
         let is_its = |slot: &Ad| worker.is(host(slot).as_deref(), ip(slot)) && slot.boolean("Absent") != Some(true);
-        self.store.snapshot(&Kind::Slot).read().filter(|record| is_its(&record.ad)).count()
+        self.store.snapshot(&AdKind::Slot).read().filter(|record| is_its(&record.ad)).count()
     }
 }
 

@@ -6,14 +6,14 @@ use crate::limits::excerpt;
 use crate::load_error::Cause;
 use crate::syntax::{after_keyword, is_name, leading_integer, strip_prefix_ignore_case};
 use crate::table::Table;
-use crate::{Origin, defaults, templates};
+use crate::{KnobOrigin, defaults, templates};
 
 /// The `if` blocks that are open at a line, outermost first.
 #[derive(Default)]
 pub(crate) struct Branches(Vec<Block>);
 
 struct Block {
-    opened_at: Origin,
+    opened_at: KnobOrigin,
     state: State,
     had_else: bool,
 }
@@ -32,7 +32,7 @@ impl Branches {
         self.0.last().is_none_or(|block| block.state == State::Taking)
     }
 
-    pub(crate) fn unclosed(&self) -> Option<&Origin> {
+    pub(crate) fn unclosed(&self) -> Option<&KnobOrigin> {
         self.0.last().map(|block| &block.opened_at)
     }
 
@@ -40,7 +40,7 @@ impl Branches {
     pub(crate) fn follow(
         &mut self,
         line: &str,
-        at: &Origin,
+        at: &KnobOrigin,
         test: impl FnOnce(&str) -> Result<bool, Cause>,
     ) -> Result<bool, Cause> {
         let decide = |condition| Ok::<_, Cause>(if test(condition)? { State::Taking } else { State::Waiting });

@@ -9,7 +9,7 @@ use crate::expand::Expander;
 use crate::limits::Budget;
 use crate::load::{self, Loaded};
 use crate::syntax::list_items;
-use crate::{BadKnob, FromKnob, LoadError, Setting, Source, knob};
+use crate::{BadKnob, ConfigSource, FromKnob, LoadError, RawKnob, knob};
 
 /// The config as one daemon or tool reads it. Immutable, and cheap to clone.
 ///
@@ -31,7 +31,7 @@ struct Part {
 
 /// A value as `condor_config_val` prints it, which carries on after a `$FUNCTION()` fails.
 #[derive(Debug)]
-pub struct Lenient {
+pub struct LenientValue {
     /// `None` when undefined or empty.
     pub value: Option<String>,
     /// The first function that failed. A daemon that needs the knob stops on this.
@@ -40,7 +40,7 @@ pub struct Lenient {
 
 impl Config {
     /// Reads the config afresh. Facts about the host are detected only once for each `source`.
-    pub fn load(source: &Source, subsystem: &str, local_name: Option<&str>) -> Result<Self, LoadError> {
+    pub fn load(source: &ConfigSource, subsystem: &str, local_name: Option<&str>) -> Result<Self, LoadError> {
         Ok(Self { loaded: Arc::new(load::load(source, subsystem, local_name)?), part: None })
     }
 
@@ -71,7 +71,7 @@ impl Config {
     }
 
     /// Like [`get`](Self::get), but fails only when there is no value to show, as in a macro loop.
-    pub fn lenient(&self, name: &str) -> Result<Lenient, BadKnob> {
+    pub fn lenient(&self, name: &str) -> Result<LenientValue, BadKnob> {
         self.loaded.source.note_asked(name);
         self.expand(name, self.loaded_for(name).table.read(name))
     }
@@ -127,7 +127,7 @@ impl Config {
     }
 
     /// The setting that gives `name` its value.
-    pub fn explain(&self, name: &str) -> Option<Setting> {
+    pub fn explain(&self, name: &str) -> Option<RawKnob> {
         self.loaded_for(name).table.explain(name)
     }
 
@@ -150,12 +150,12 @@ impl Config {
     }
 
     /// All that files, templates and the environment set, under any prefix, sorted by name.
-    pub fn settings(&self) -> Vec<Setting> {
+    pub fn settings(&self) -> Vec<RawKnob> {
         self.loaded.table.settings()
     }
 
     /// A setting's value, without counting the setting as read. It stays as written if it cannot be expanded.
-    pub fn expanded(&self, setting: &Setting) -> String {
+    pub fn expanded(&self, setting: &RawKnob) -> String {
         let mut budget = Budget::for_knob();
         let mut expander = Expander::new(&self.loaded.table, &self.loaded.source, &mut budget);
         let value = expander.expand(&setting.raw).ok();
@@ -198,18 +198,18 @@ impl Config {
         parse(value).map_err(|problem| BadKnob::new(name, self.explain(name), Some(value), problem))
     }
 
-    fn expand(&self, name: &str, raw: Option<&str>) -> Result<Lenient, BadKnob> {
+    fn expand(&self, name: &str, raw: Option<&str>) -> Result<LenientValue, BadKnob> {
         let bad = |problem: &dyn Display| BadKnob::new(name, self.explain(name), raw, problem);
         let mut budget = Budget::for_knob();
         let loaded = self.loaded_for(name);
         let mut expander = Expander::new(&loaded.table, &loaded.source, &mut budget);
         let value = expander.expand(raw.unwrap_or_default()).map_err(|limit| bad(&limit))?;
         let fault = expander.into_fault().map(|fault| bad(&fault));
-        Ok(Lenient { value: Some(value).filter(|value| !value.is_empty()), fault })
+        Ok(LenientValue { value: Some(value).filter(|value| !value.is_empty()), fault })
     }
 }
 
-impl Lenient {
+impl LenientValue {
     fn strict(self) -> Result<Option<String>, BadKnob> {
         self.fault.map_or(Ok(self.value), Err)
     }

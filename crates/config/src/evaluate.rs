@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use eyrie_classad::{Context, Expr, Value};
+use eyrie_classad::{EvalContext, Expr, Value};
 
 /// A real is truncated, and a boolean is 0 or 1.
 pub(crate) fn integer(text: &str) -> Option<i64> {
@@ -35,5 +35,5 @@ pub(crate) fn printed(text: &str) -> Option<String> {
 
 fn evaluate<T>(text: &str, convert: impl FnOnce(Value) -> Option<T>) -> Option<T> {
     let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs().cast_signed());
-    convert(Expr::parse(text).ok()?.eval(&Context::new(now)))
+    convert(Expr::parse(text).ok()?.eval(&EvalContext::new(now)))
 }

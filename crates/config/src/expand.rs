@@ -7,7 +7,7 @@ use std::borrow::Cow;
 
 use eyrie_classad::{path_from_text, text_from_os};
 
-use crate::Source;
+use crate::ConfigSource;
 use crate::functions::{self, Function};
 use crate::limits::{Budget, Limit, MAX_FUNCTION_DEPTH, MAX_MACRO_DEPTH, MAX_VALUE_BYTES, excerpt};
 use crate::reference::Reference;
@@ -15,7 +15,7 @@ use crate::table::Table;
 
 pub(crate) struct Expander<'a> {
     table: &'a Table,
-    source: &'a Source,
+    source: &'a ConfigSource,
     budget: &'a mut Budget,
     function_depth: usize,
     fault: Option<String>,
@@ -29,7 +29,7 @@ struct Open {
 }
 
 impl<'a> Expander<'a> {
-    pub(crate) fn new(table: &'a Table, source: &'a Source, budget: &'a mut Budget) -> Self {
+    pub(crate) fn new(table: &'a Table, source: &'a ConfigSource, budget: &'a mut Budget) -> Self {
         Self { table, source, budget, function_depth: 0, fault: None }
     }
 

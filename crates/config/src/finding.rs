@@ -1,6 +1,6 @@
 //! Something about a config that its administrator should know.
 
-use crate::Origin;
+use crate::KnobOrigin;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
@@ -11,13 +11,13 @@ pub enum Severity {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Finding {
+pub struct ConfigFinding {
     pub severity: Severity,
     /// The name of the check that found it.
     pub check: &'static str,
     pub knob: Option<String>,
     /// Where the knob was set, if it was.
-    pub origin: Option<Origin>,
+    pub origin: Option<KnobOrigin>,
     pub message: String,
     pub fix: String,
 }
@@ -30,9 +30,9 @@ impl crate::Config {
         knob: &str,
         message: impl Into<String>,
         fix: impl Into<String>,
-    ) -> Finding {
+    ) -> ConfigFinding {
         let setting = self.explain(knob).filter(|setting| setting.origin.is_administrator());
         let (knob, origin) = setting.map_or((knob.into(), None), |setting| (setting.name, Some(setting.origin)));
-        Finding { severity, check, knob: Some(knob), origin, message: message.into(), fix: fix.into() }
+        ConfigFinding { severity, check, knob: Some(knob), origin, message: message.into(), fix: fix.into() }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use eyrie_classad::Expr;
 
 use crate::limits::excerpt;
-use crate::{Origin, Setting, evaluate};
+use crate::{KnobOrigin, RawKnob, evaluate};
 
 /// A type that [`Config::optional`](crate::Config::optional) can return.
 pub trait FromKnob: Sized {
@@ -19,12 +19,12 @@ pub trait FromKnob: Sized {
 #[derive(Clone, Debug)]
 pub struct BadKnob {
     name: String,
-    set: Option<Box<(String, Origin)>>,
+    set: Option<Box<(String, KnobOrigin)>>,
     problem: String,
 }
 
 impl BadKnob {
-    pub(crate) fn new(name: &str, setting: Option<Setting>, value: Option<&str>, problem: impl Display) -> Self {
+    pub(crate) fn new(name: &str, setting: Option<RawKnob>, value: Option<&str>, problem: impl Display) -> Self {
         let (name, set) = match setting {
             Some(setting) => (setting.name, Some(Box::new((excerpt(value.unwrap_or_default()), setting.origin)))),
             None => (name.to_owned(), None),
@@ -36,7 +36,7 @@ impl BadKnob {
         &self.name
     }
 
-    pub fn origin(&self) -> Option<&Origin> {
+    pub fn origin(&self) -> Option<&KnobOrigin> {
         self.set.as_deref().map(|(_, origin)| origin)
     }
 }

@@ -1,11 +1,11 @@
 //! HTCondor's config language and defaults.
 //!
-//! A [`Source`] says where config comes from, and a [`Config`] is that config as one daemon reads it.
+//! A [`ConfigSource`] says where config comes from, and a [`Config`] is that config as one daemon reads it.
 //!
 //! ```
 //! use eyrie_config::{Config, Source};
 //!
-//! let source = Source::text("NEGOTIATOR.QUERY_TIMEOUT = 2 * $(MINUTE)");
+//! let source = ConfigSource::text("NEGOTIATOR.QUERY_TIMEOUT = 2 * $(MINUTE)");
 //! let config = Config::load(&source, "NEGOTIATOR", None)?;
 //! assert_eq!(config.seconds("QUERY_TIMEOUT")?.as_secs(), 120);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
@@ -36,11 +36,11 @@ mod table;
 mod templates;
 mod words;
 
-pub use config::{Config, Lenient};
-pub use finding::{Finding, Severity};
+pub use config::{Config, LenientValue};
+pub use finding::{ConfigFinding, Severity};
 pub use input::read_text;
 pub use knob::{BadKnob, FromKnob};
 pub use load_error::LoadError;
-pub use script::Script;
-pub use setting::{Origin, Setting};
-pub use source::Source;
+pub use script::SubmitMacros;
+pub use setting::{KnobOrigin, RawKnob};
+pub use source::ConfigSource;

@@ -18,16 +18,16 @@ use crate::reader::{Need, Reader};
 use crate::source::Root;
 use crate::syntax::{leading_integer, list_items, strip_prefix_ignore_case};
 use crate::table::Table;
-use crate::{FromKnob, LoadError, Origin, Source, condition, evaluate, templates};
+use crate::{ConfigSource, FromKnob, KnobOrigin, LoadError, condition, evaluate, templates};
 
 pub(crate) struct Loaded {
-    pub(crate) source: Source,
+    pub(crate) source: ConfigSource,
     pub(crate) table: Table,
     pub(crate) files: Vec<PathBuf>,
     pub(crate) warnings: Vec<String>,
 }
 
-pub(crate) fn load(source: &Source, subsystem: &str, local_name: Option<&str>) -> Result<Loaded, LoadError> {
+pub(crate) fn load(source: &ConfigSource, subsystem: &str, local_name: Option<&str>) -> Result<Loaded, LoadError> {
     let mut loader = Loader(Reader::new(source, Table::new(subsystem, local_name)));
     for (name, value) in &source.platform().system {
         loader.detected(name, value)?;
@@ -178,8 +178,8 @@ impl Loader<'_> {
         for (variable, value) in self.0.source.environment() {
             let name = strip_prefix_ignore_case(variable, "_CONDOR_").unwrap_or_default().trim_ascii_end();
             if !name.is_empty() {
-                let assigned = self.0.assign(name, value.trim_ascii_start(), &Origin::Environment);
-                assigned.map_err(|limit| knob_error(variable, value, limit).at(&Origin::Environment))?;
+                let assigned = self.0.assign(name, value.trim_ascii_start(), &KnobOrigin::Environment);
+                assigned.map_err(|limit| knob_error(variable, value, limit).at(&KnobOrigin::Environment))?;
             }
         }
         Ok(())
@@ -332,7 +332,7 @@ impl Loader<'_> {
     }
 
     fn detected(&mut self, name: &str, value: impl Display) -> Result<(), LoadError> {
-        Ok(self.0.table.set(name, value.to_string(), Origin::Detected)?)
+        Ok(self.0.table.set(name, value.to_string(), KnobOrigin::Detected)?)
     }
 
     /// The expanded value as it stands; empty when undefined.
@@ -348,8 +348,8 @@ impl Loader<'_> {
         (!text.is_empty()).then(|| bool::from_knob(&text).map_err(|problem| self.bad(name, &text, problem))).transpose()
     }
 
-    fn origin(&self, name: &str) -> Origin {
-        self.0.table.explain(name).map_or(Origin::Default, |setting| setting.origin)
+    fn origin(&self, name: &str) -> KnobOrigin {
+        self.0.table.explain(name).map_or(KnobOrigin::Default, |setting| setting.origin)
     }
 
     fn bad(&self, name: &str, value: &str, problem: impl Display) -> LoadError {

@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use crate::Origin;
+use crate::KnobOrigin;
 use crate::input::InputError;
 use crate::limits::{Limit, excerpt};
 
@@ -11,7 +11,7 @@ use crate::limits::{Limit, excerpt};
 pub struct LoadError {
     cause: Box<Cause>,
     /// The line at fault, then the line that included its file, and so on.
-    trail: Vec<Origin>,
+    trail: Vec<KnobOrigin>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -74,14 +74,14 @@ impl Cause {
         Self::NotAStatement(excerpt(line))
     }
 
-    pub(crate) fn at(self, origin: &Origin) -> LoadError {
+    pub(crate) fn at(self, origin: &KnobOrigin) -> LoadError {
         LoadError::from(self).via(origin)
     }
 }
 
 impl LoadError {
     /// The line at fault.
-    pub fn origin(&self) -> Option<&Origin> {
+    pub fn origin(&self) -> Option<&KnobOrigin> {
         self.trail.first()
     }
 
@@ -91,7 +91,7 @@ impl LoadError {
     }
 
     /// Adds the next place outwards.
-    pub(crate) fn via(mut self, origin: &Origin) -> Self {
+    pub(crate) fn via(mut self, origin: &KnobOrigin) -> Self {
         // A place in a template already names the line that used it.
         if !self.trail.last().is_some_and(|inner| is_template_used_at(inner, origin)) {
             self.trail.push(origin.clone());
@@ -100,8 +100,8 @@ impl LoadError {
     }
 }
 
-fn is_template_used_at(inner: &Origin, outer: &Origin) -> bool {
-    matches!(inner, Origin::Template { used_at, .. } if **used_at == *outer || is_template_used_at(used_at, outer))
+fn is_template_used_at(inner: &KnobOrigin, outer: &KnobOrigin) -> bool {
+    matches!(inner, KnobOrigin::Template { used_at, .. } if **used_at == *outer || is_template_used_at(used_at, outer))
 }
 
 impl From<Cause> for LoadError {

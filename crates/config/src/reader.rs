@@ -16,10 +16,10 @@ use crate::load_error::Cause;
 use crate::syntax::{Include, Lines, Statement, after_keyword, is_name};
 use crate::table::Table;
 use crate::templates::{self, Template};
-use crate::{LoadError, Origin, Source};
+use crate::{ConfigSource, KnobOrigin, LoadError};
 
 pub(crate) struct Reader<'a> {
-    pub(crate) source: &'a Source,
+    pub(crate) source: &'a ConfigSource,
     pub(crate) table: Table,
     pub(crate) files: Vec<PathBuf>,
     pub(crate) warnings: Vec<String>,
@@ -40,7 +40,7 @@ pub(crate) enum Need {
 }
 
 impl<'a> Reader<'a> {
-    pub(crate) fn new(source: &'a Source, table: Table) -> Self {
+    pub(crate) fn new(source: &'a ConfigSource, table: Table) -> Self {
         let files = Vec::new();
         let warnings = Vec::new();
         let budget = Budget::for_load();
@@ -70,19 +70,27 @@ impl<'a> Reader<'a> {
 
     pub(crate) fn read_text(&mut self, name: &str, text: &str) -> Result<(), LoadError> {
         let file = Arc::<str>::from(name);
-        self.nested(text, &|line| Origin::Line { file: file.clone(), line })
+        self.nested(text, &|line| KnobOrigin::Line { file: file.clone(), line })
     }
 
-    pub(crate) fn use_template(&mut self, template: &Template, arguments: &str, at: &Origin) -> Result<(), LoadError> {
-        let origin = Origin::Template { name: template.title, used_at: Arc::new(at.clone()) };
+    pub(crate) fn use_template(
+        &mut self,
+        template: &Template,
+        arguments: &str,
+        at: &KnobOrigin,
+    ) -> Result<(), LoadError> {
+        let origin = KnobOrigin::Template { name: template.title, used_at: Arc::new(at.clone()) };
         let text = template.text(arguments);
         // Filling in a template costs far more than reading a file of the same length.
         self.budget.examine(32 * text.len())?;
         self.nested(&text, &|_| origin.clone())
     }
 
-    pub(crate) fn assign(&mut self, name: &str, value: &str, at: &Origin) -> Result<(), Limit> {
-        if self.table.job.is_some() && self.table.origin(name) == Some(&Origin::Argument) && *at != Origin::Argument {
+    pub(crate) fn assign(&mut self, name: &str, value: &str, at: &KnobOrigin) -> Result<(), Limit> {
+        if self.table.job.is_some()
+            && self.table.origin(name) == Some(&KnobOrigin::Argument)
+            && *at != KnobOrigin::Argument
+        {
             return Ok(());
         }
         let value = match self.source.replaced().get(&name.to_ascii_uppercase()) {
@@ -101,7 +109,7 @@ impl<'a> Reader<'a> {
         self.table.set(name, raw, at.clone())
     }
 
-    pub(crate) fn expand(&mut self, text: &str, at: &Origin) -> Result<String, Limit> {
+    pub(crate) fn expand(&mut self, text: &str, at: &KnobOrigin) -> Result<String, Limit> {
         self.budget.step(text.len())?;
         if !text.contains('$') {
             return Ok(text.to_owned());
@@ -126,7 +134,7 @@ impl<'a> Reader<'a> {
         if self.inputs > MAX_FILES { Err(Limit::Files) } else { Ok(()) }
     }
 
-    fn nested(&mut self, text: &str, origin: &dyn Fn(usize) -> Origin) -> Result<(), LoadError> {
+    fn nested(&mut self, text: &str, origin: &dyn Fn(usize) -> KnobOrigin) -> Result<(), LoadError> {
         if self.depth == MAX_INCLUDE_DEPTH {
             return Err(Limit::IncludeDepth.into());
         }
@@ -137,7 +145,7 @@ impl<'a> Reader<'a> {
         result
     }
 
-    fn statements(&mut self, text: &str, origin: &dyn Fn(usize) -> Origin) -> Result<(), LoadError> {
+    fn statements(&mut self, text: &str, origin: &dyn Fn(usize) -> KnobOrigin) -> Result<(), LoadError> {
         let queue = self.until_queue(&mut Lines::new(text), &mut Branches::default(), origin)?;
         queue.map_or(Ok(()), |(_, at)| Err(Cause::IncludedQueue.at(&at)))
     }
@@ -147,8 +155,8 @@ impl<'a> Reader<'a> {
         &mut self,
         lines: &mut Lines,
         branches: &mut Branches,
-        origin: &dyn Fn(usize) -> Origin,
-    ) -> Result<Option<(String, Origin)>, LoadError> {
+        origin: &dyn Fn(usize) -> KnobOrigin,
+    ) -> Result<Option<(String, KnobOrigin)>, LoadError> {
         while let Some(line) = lines.next() {
             let at = origin(line.number);
             self.budget.step(0).map_err(|limit| Cause::from(limit).at(&at))?;
@@ -180,14 +188,14 @@ impl<'a> Reader<'a> {
         branches.unclosed().map_or(Ok(None), |opened_at| Err(Cause::UnclosedIf.at(opened_at)))
     }
 
-    fn test(&mut self, condition: &str, at: &Origin) -> Result<bool, Cause> {
+    fn test(&mut self, condition: &str, at: &KnobOrigin) -> Result<bool, Cause> {
         if matches!(condition, "" | "!") {
             return Err(Cause::Condition(condition.to_owned()));
         }
         condition::holds(&self.expand(condition, at)?, &self.table)
     }
 
-    fn carry_out(&mut self, statement: Statement, lines: &mut Lines, at: &Origin) -> Result<(), LoadError> {
+    fn carry_out(&mut self, statement: Statement, lines: &mut Lines, at: &KnobOrigin) -> Result<(), LoadError> {
         match statement {
             Statement::Assign { name, value, with_colon } => {
                 // Stock's own sample config wrote this one knob with a colon.
@@ -229,9 +237,10 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    pub(crate) fn name(&mut self, written: &str, at: &Origin) -> Result<String, Cause> {
+    pub(crate) fn name(&mut self, written: &str, at: &KnobOrigin) -> Result<String, Cause> {
         // In stock, a template's argument that ends up in a name cannot be a macro.
-        let name = if matches!(at, Origin::Template { .. }) { written.to_owned() } else { self.expand(written, at)? };
+        let name =
+            if matches!(at, KnobOrigin::Template { .. }) { written.to_owned() } else { self.expand(written, at)? };
         let name = match name.strip_prefix('+') {
             Some(attribute) if self.table.job.is_some() => format!("MY.{attribute}"),
             _ => name,
@@ -239,7 +248,7 @@ impl<'a> Reader<'a> {
         if is_name(&name) { Ok(name) } else { Err(Cause::BadName(excerpt(&name))) }
     }
 
-    fn include(&mut self, options: &Include, target: &str, at: &Origin) -> Result<(), LoadError> {
+    fn include(&mut self, options: &Include, target: &str, at: &KnobOrigin) -> Result<(), LoadError> {
         let target = self.expand(target, at)?;
         let advice = "; check the name, or write `include ifexist`";
         let need = if options.optional { Need::Optional } else { Need::Required(advice) };

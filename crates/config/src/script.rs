@@ -11,19 +11,19 @@ use crate::load_error::Cause;
 use crate::reader::Reader;
 use crate::syntax::Lines;
 use crate::table::{JobScope, Table};
-use crate::{LoadError, Origin, Setting, Source};
+use crate::{ConfigSource, KnobOrigin, LoadError, RawKnob};
 
 /// The macros of a submit description, which is read from one `queue` statement to the next.
-pub struct Script<'a> {
+pub struct SubmitMacros<'a> {
     reader: Reader<'a>,
     file: Arc<str>,
     lines: Lines<'a>,
     branches: Branches,
 }
 
-impl<'a> Script<'a> {
+impl<'a> SubmitMacros<'a> {
     /// Only the environment of `source` is used.
-    pub fn new(source: &'a Source, file: &str, text: &'a str) -> Self {
+    pub fn new(source: &'a ConfigSource, file: &str, text: &'a str) -> Self {
         let mut table = Table::new("", None);
         table.job = Some(JobScope::default());
         let reader = Reader::new(source, table);
@@ -31,8 +31,8 @@ impl<'a> Script<'a> {
     }
 
     /// Carries out the lines up to the next `queue`. It gives the rest of that line, unexpanded, and its place.
-    pub fn next_queue(&mut self) -> Result<Option<(String, Origin)>, LoadError> {
-        let origin = |line| Origin::Line { file: self.file.clone(), line };
+    pub fn next_queue(&mut self) -> Result<Option<(String, KnobOrigin)>, LoadError> {
+        let origin = |line| KnobOrigin::Line { file: self.file.clone(), line };
         self.reader.until_queue(&mut self.lines, &mut self.branches, &origin)
     }
 
@@ -42,13 +42,13 @@ impl<'a> Script<'a> {
     }
 
     /// As a line `name = value` at `origin` would.
-    pub fn assign(&mut self, name: &str, value: &str, origin: &Origin) -> Result<(), LoadError> {
+    pub fn assign(&mut self, name: &str, value: &str, origin: &KnobOrigin) -> Result<(), LoadError> {
         let name = self.reader.name(name, origin).map_err(|cause| cause.at(origin))?;
         self.reader.assign(&name, value, origin).map_err(|limit| Cause::from(limit).at(origin))
     }
 
     /// Sets a variable of the `queue` statement at `origin`. Unlike a line, it may be set any number of times.
-    pub fn bind(&mut self, name: &str, value: &str, origin: &Origin) -> Result<(), LoadError> {
+    pub fn bind(&mut self, name: &str, value: &str, origin: &KnobOrigin) -> Result<(), LoadError> {
         self.reader.table.set(name, value.to_owned(), origin.clone()).map_err(|limit| Cause::from(limit).at(origin))
     }
 
@@ -65,12 +65,12 @@ impl<'a> Script<'a> {
     /// The expanded value; `None` when undefined or empty.
     pub fn get(&self, name: &str) -> Result<Option<String>, LoadError> {
         let Some(raw) = self.reader.table.read(name) else { return Ok(None) };
-        let value = self.expand(raw, self.origin(name).unwrap_or(&Origin::Default))?;
+        let value = self.expand(raw, self.origin(name).unwrap_or(&KnobOrigin::Default))?;
         Ok(Some(value.trim_ascii().to_owned()).filter(|value| !value.is_empty()))
     }
 
     /// An error is blamed on `origin`.
-    pub fn expand(&self, text: &str, origin: &Origin) -> Result<String, LoadError> {
+    pub fn expand(&self, text: &str, origin: &KnobOrigin) -> Result<String, LoadError> {
         let mut budget = Budget::for_knob();
         let mut expander = Expander::new(&self.reader.table, self.reader.source, &mut budget);
         let value = expander.expand(text).map_err(|limit| Cause::from(limit).at(origin))?;
@@ -78,12 +78,12 @@ impl<'a> Script<'a> {
     }
 
     /// What a command prints. It is run as `include command` runs one, but it must succeed.
-    pub fn output_of(&mut self, command: &str, origin: &Origin) -> Result<String, LoadError> {
+    pub fn output_of(&mut self, command: &str, origin: &KnobOrigin) -> Result<String, LoadError> {
         let text = self.reader.run(command).and_then(Output::if_successful);
         text.map_err(|error| Cause::Input { name: excerpt(command), error, advice: "" }.at(origin))
     }
 
-    pub fn origin(&self, name: &str) -> Option<&Origin> {
+    pub fn origin(&self, name: &str) -> Option<&KnobOrigin> {
         self.reader.table.origin(name)
     }
 
@@ -92,8 +92,8 @@ impl<'a> Script<'a> {
         self.reader.table.set_names()
     }
 
-    /// The settings that neither [`Script::get`] nor a macro has read.
-    pub fn unread(&self) -> Vec<Setting> {
+    /// The settings that neither [`SubmitMacros::get`] nor a macro has read.
+    pub fn unread(&self) -> Vec<RawKnob> {
         self.reader.table.unread()
     }
 

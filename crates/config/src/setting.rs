@@ -5,17 +5,17 @@ use std::sync::Arc;
 
 /// One knob as it was written, before its macros are expanded.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Setting {
+pub struct RawKnob {
     /// The spelling that won, with its prefix if it has one.
     pub name: String,
     pub raw: String,
-    pub origin: Origin,
+    pub origin: KnobOrigin,
     /// The built-in default, unexpanded.
     pub default: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub enum KnobOrigin {
     Default,
     /// A fact about this host or process.
     Detected,
@@ -31,11 +31,11 @@ pub enum Origin {
     /// A template such as `ROLE:Submit`, and the place that used it.
     Template {
         name: &'static str,
-        used_at: Arc<Origin>,
+        used_at: Arc<KnobOrigin>,
     },
 }
 
-impl Origin {
+impl KnobOrigin {
     /// The file and line; for a template, those that used it.
     pub fn place(&self) -> Option<(&str, usize)> {
         match self {
@@ -55,7 +55,7 @@ impl Origin {
     }
 }
 
-impl fmt::Display for Origin {
+impl fmt::Display for KnobOrigin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Default => f.write_str("<Default>"),

@@ -6,13 +6,13 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::Origin;
+use crate::KnobOrigin;
 use crate::network::Network;
 use crate::platform::Platform;
 
 /// Where config comes from. Cheap to clone; clones share what was detected about the host.
 #[derive(Clone)]
-pub struct Source(Arc<Shared>);
+pub struct ConfigSource(Arc<Shared>);
 
 #[derive(Clone)]
 struct Shared {
@@ -23,7 +23,7 @@ struct Shared {
     asked: Option<Arc<Mutex<BTreeSet<String>>>>,
     /// By upper-case name. `None` leaves the knob unset.
     replaced: BTreeMap<String, Option<String>>,
-    skipped: Vec<Origin>,
+    skipped: Vec<KnobOrigin>,
 }
 
 #[derive(Clone)]
@@ -34,7 +34,7 @@ pub(crate) enum Root {
     Text(String),
 }
 
-impl Source {
+impl ConfigSource {
     /// What a stock daemon would read if it were started in this process's present environment.
     pub fn from_process() -> Self {
         Self::new(Root::Process, process_environment())
@@ -74,7 +74,7 @@ impl Source {
     }
 
     /// The same source, without one line. If that is a condition, it counts as false.
-    pub fn skipping(&self, line: Origin) -> Self {
+    pub fn skipping(&self, line: KnobOrigin) -> Self {
         let mut shared = Shared::clone(&self.0);
         shared.skipped.push(line);
         Self(Arc::new(shared))
@@ -109,7 +109,7 @@ impl Source {
         &self.0.replaced
     }
 
-    pub(crate) fn skips(&self, line: &Origin) -> bool {
+    pub(crate) fn skips(&self, line: &KnobOrigin) -> bool {
         self.0.skipped.contains(line)
     }
 
@@ -138,7 +138,7 @@ impl Source {
 }
 
 // The environment may hold secrets, so it is left out.
-impl fmt::Debug for Source {
+impl fmt::Debug for ConfigSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.root() {
             Root::Process => f.debug_tuple("Process").field(&self.variable("CONDOR_CONFIG")).finish(),

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::limits::{Limit, MAX_TABLE_BYTES};
 use crate::syntax::strip_prefix_ignore_case;
-use crate::{Origin, Setting, defaults};
+use crate::{KnobOrigin, RawKnob, defaults};
 
 pub(crate) struct Table {
     subsystem: String,
@@ -30,7 +30,7 @@ pub(crate) struct JobScope {
 struct Entry {
     name: String,
     raw: String,
-    origin: Origin,
+    origin: KnobOrigin,
     read: AtomicBool,
 }
 
@@ -48,7 +48,7 @@ impl Table {
         self.local_name.as_deref()
     }
 
-    pub(crate) fn set(&mut self, name: &str, raw: String, origin: Origin) -> Result<(), Limit> {
+    pub(crate) fn set(&mut self, name: &str, raw: String, origin: KnobOrigin) -> Result<(), Limit> {
         let entry = Entry { name: name.to_owned(), raw, origin, read: AtomicBool::new(false) };
         self.bytes += entry.bytes();
         if let Some(old) = self.entries.insert(name.to_ascii_uppercase(), entry) {
@@ -73,7 +73,7 @@ impl Table {
     }
 
     /// Where exactly this name was set.
-    pub(crate) fn origin(&self, name: &str) -> Option<&Origin> {
+    pub(crate) fn origin(&self, name: &str) -> Option<&KnobOrigin> {
         self.entries.get(&name.to_ascii_uppercase()).map(|entry| &entry.origin)
     }
 
@@ -86,13 +86,13 @@ impl Table {
         self.keys(name).find_map(|key| defaults::find(&key)).map(|knob| knob.raw.as_str())
     }
 
-    pub(crate) fn explain(&self, name: &str) -> Option<Setting> {
+    pub(crate) fn explain(&self, name: &str) -> Option<RawKnob> {
         self.keys(name).find_map(|key| match self.entries.get(&key) {
             Some(entry) => Some(self.setting(entry)),
-            None => defaults::find(&key).map(|knob| Setting {
+            None => defaults::find(&key).map(|knob| RawKnob {
                 name: knob.name.to_owned(),
                 raw: knob.raw.clone(),
-                origin: Origin::Default,
+                origin: KnobOrigin::Default,
                 default: Some(knob.raw.clone()),
             }),
         })
@@ -115,15 +115,15 @@ impl Table {
         names.into_values().map(str::to_owned).collect()
     }
 
-    pub(crate) fn unread(&self) -> Vec<Setting> {
+    pub(crate) fn unread(&self) -> Vec<RawKnob> {
         let unread = |entry: &Entry| entry.origin.is_administrator() && !entry.read.load(Ordering::Relaxed);
         let sorted: BTreeMap<_, _> = self.entries.iter().filter(|(_, entry)| unread(entry)).collect();
         sorted.into_values().map(|entry| self.setting(entry)).collect()
     }
 
-    pub(crate) fn settings(&self) -> Vec<Setting> {
+    pub(crate) fn settings(&self) -> Vec<RawKnob> {
         let sorted: BTreeMap<_, _> =
-            self.entries.iter().filter(|(_, entry)| entry.origin != Origin::Detected).collect();
+            self.entries.iter().filter(|(_, entry)| entry.origin != KnobOrigin::Detected).collect();
         sorted.into_values().map(|entry| self.setting(entry)).collect()
     }
 
@@ -135,10 +135,10 @@ impl Table {
         self.keys(name).any(|key| key.len() > name.len() && self.entries.contains_key(&key))
     }
 
-    fn setting(&self, entry: &Entry) -> Setting {
+    fn setting(&self, entry: &Entry) -> RawKnob {
         let bare = entry.name.rsplit('.').next().unwrap_or_default();
         let default = self.default_for(&entry.name).or_else(|| self.default_for(bare)).map(str::to_owned);
-        Setting { name: entry.name.clone(), raw: entry.raw.clone(), origin: entry.origin.clone(), default }
+        RawKnob { name: entry.name.clone(), raw: entry.raw.clone(), origin: entry.origin.clone(), default }
     }
 
     /// The keys under which `name` may be stored, most specific first.

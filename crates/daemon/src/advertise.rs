@@ -8,7 +8,7 @@ use std::time::Duration;
 use eyrie_classad::{Ad, AdBuilder, Name, Secrets};
 use eyrie_host::Instant;
 use eyrie_host::hash::SipHashMap;
-use eyrie_wire::{Address, Command, Outgoing, Stream};
+use eyrie_wire::{Address, Command, OutgoingMessage, Stream};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
@@ -16,7 +16,7 @@ use tracing::warn;
 
 use crate::client::failed;
 use crate::settings::General;
-use crate::{Client, Daemon, DialError};
+use crate::{Daemon, DaemonClient, DialError};
 
 /// The most ads that wait for one collector; the oldest go first.
 const MAX_QUEUED: usize = 100_000;
@@ -49,7 +49,7 @@ pub(crate) struct Advertiser {
 }
 
 /// A line to one collector. Ads wait in it until they can be sent, or it is dropped.
-pub struct Bulletin(Link);
+pub struct CollectorUpdater(Link);
 
 struct Link {
     address: Address,
@@ -119,8 +119,8 @@ impl Daemon {
     }
 
     /// For a collector that is not in `COLLECTOR_HOST`.
-    pub fn bulletin(&self, address: &Address) -> Bulletin {
-        Bulletin(Link::open(
+    pub fn bulletin(&self, address: &Address) -> CollectorUpdater {
+        CollectorUpdater(Link::open(
             &self.client,
             address,
             !self.general().update_by_tcp && address.takes_udp(),
@@ -170,7 +170,7 @@ fn readdressed(ad: &Ad, address: &Address) -> AdBuilder {
 
 impl Advertiser {
     /// Keeps the connections to collectors that are still listed.
-    pub(crate) fn connect(&self, client: &Arc<Client>, general: &General) {
+    pub(crate) fn connect(&self, client: &Arc<DaemonClient>, general: &General) {
         self.capability.lock().0 = 0;
         let mut links = self.links.lock();
         let mut old = std::mem::take(&mut *links);
@@ -197,7 +197,7 @@ impl Advertiser {
     }
 }
 
-impl Bulletin {
+impl CollectorUpdater {
     /// It never waits.
     pub fn post(&self, command: Command, ad: Ad, secrets: Secrets) {
         self.0.queue.send_modify(|queue| queue.push(Update { command, ad, secrets }));
@@ -215,7 +215,7 @@ impl Bulletin {
 }
 
 impl Link {
-    fn open(client: &Arc<Client>, address: &Address, by_udp: bool, hang_ups: Arc<Notify>) -> Self {
+    fn open(client: &Arc<DaemonClient>, address: &Address, by_udp: bool, hang_ups: Arc<Notify>) -> Self {
         let queue = watch::Sender::new(Queue::default());
         let task =
             tokio::spawn(deliver(client.clone(), address.clone(), by_udp, queue.clone(), hang_ups)).abort_handle();
@@ -230,7 +230,7 @@ impl Drop for Link {
 }
 
 async fn deliver(
-    client: Arc<Client>,
+    client: Arc<DaemonClient>,
     address: Address,
     by_udp: bool,
     queue: watch::Sender<Queue>,
@@ -278,7 +278,7 @@ async fn deliver(
 impl Update {
     async fn send(
         &self,
-        client: &Client,
+        client: &DaemonClient,
         address: &Address,
         by_udp: bool,
         open: &mut Option<Stream>,
@@ -302,7 +302,7 @@ impl Update {
     }
 
     /// A slot's claim ids go in an ad of their own, which a collector shows only to negotiators.
-    fn write<'a>(&self, message: &'a mut Outgoing) -> &'a mut Outgoing {
+    fn write<'a>(&self, message: &'a mut OutgoingMessage) -> &'a mut OutgoingMessage {
         let is_claim = |name: &Name| self.command == Command::UPDATE_STARTD_AD && !name.as_str().starts_with('_');
         let claims = self.secrets.only(is_claim);
         let mut private = Ad::builder();

@@ -4,14 +4,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use eyrie_host::hash::SipHashMap;
-use eyrie_security::Level;
-use eyrie_wire::ccb::{Note, unguessable};
+use eyrie_security::AccessLevel;
+use eyrie_wire::ccb::{CcbMessage, unguessable};
 use eyrie_wire::{Command, Stream, WireError};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tracing::debug;
 
-use crate::{Daemon, Request, Then};
+use crate::{AfterCommand, CommandRequest, Daemon};
 
 type Arrival = (Stream, SocketAddr);
 
@@ -20,7 +20,7 @@ type Arrival = (Stream, SocketAddr);
 pub(crate) struct Expected(Arc<Mutex<SipHashMap<String, oneshot::Sender<Arrival>>>>);
 
 /// A connection that is expected, for as long as this lives.
-pub struct Callback {
+pub struct ReverseConnection {
     connect_id: String,
     arrival: oneshot::Receiver<Arrival>,
     expected: Expected,
@@ -28,33 +28,33 @@ pub struct Callback {
 
 impl Daemon {
     /// Whoever connects to this daemon and shows the callback's connect id is handed over, once.
-    pub fn expect_callback(&self) -> Result<Callback, WireError> {
+    pub fn expect_callback(&self) -> Result<ReverseConnection, WireError> {
         self.client.expected.add()
     }
 
     pub(crate) fn take_callbacks(&self) {
         let expected = self.client.expected.clone();
-        self.route(&[Command::CCB_REVERSE_CONNECT], &[Level::Allow], move |mut request: Request| {
+        self.route(&[Command::CCB_REVERSE_CONNECT], &[AccessLevel::Allow], move |mut request: CommandRequest| {
             let expected = expected.clone();
             async move {
-                let hello = Note::read(&mut request.receive().await?)?;
+                let hello = CcbMessage::read(&mut request.receive().await?)?;
                 let from = request.peer().socket();
                 expected.deliver(&hello, request.into_stream()?, from);
-                Ok(Then::Close)
+                Ok(AfterCommand::Close)
             }
         });
     }
 }
 
 impl Expected {
-    pub(crate) fn add(&self) -> Result<Callback, WireError> {
+    pub(crate) fn add(&self) -> Result<ReverseConnection, WireError> {
         let connect_id = format!("{:016x}{:016x}", unguessable()?, unguessable()?);
         let (sender, arrival) = oneshot::channel();
         self.0.lock().insert(connect_id.clone(), sender);
-        Ok(Callback { connect_id, arrival, expected: self.clone() })
+        Ok(ReverseConnection { connect_id, arrival, expected: self.clone() })
     }
 
-    pub(crate) fn deliver(&self, hello: &Note, mut stream: Stream, from: SocketAddr) {
+    pub(crate) fn deliver(&self, hello: &CcbMessage, mut stream: Stream, from: SocketAddr) {
         stream.start_afresh();
         let waiter = self.0.lock().remove(&hello.secret);
         if waiter.is_none_or(|waiter| waiter.send((stream, from)).is_err()) {
@@ -63,7 +63,7 @@ impl Expected {
     }
 }
 
-impl Callback {
+impl ReverseConnection {
     /// A secret.
     pub fn connect_id(&self) -> &str {
         &self.connect_id
@@ -78,7 +78,7 @@ impl Callback {
     }
 }
 
-impl Drop for Callback {
+impl Drop for ReverseConnection {
     fn drop(&mut self) {
         self.expected.0.lock().remove(&self.connect_id);
     }

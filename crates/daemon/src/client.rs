@@ -5,16 +5,16 @@ use std::net::SocketAddr;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use eyrie_meter::Activity;
-use eyrie_security::{ClaimId, Peer, Security, SecurityError, Target};
-use eyrie_wire::{Address, Command, Outgoing, Stream, Transport};
+use eyrie_meter::CpuActivity;
+use eyrie_security::{ClaimId, DialTarget, Peer, Security, SecurityError};
+use eyrie_wire::{Address, Command, OutgoingMessage, Stream, Transport};
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::Network;
+use crate::NetworkSettings;
 use crate::callback::Expected;
 use crate::connection::{Carrier, PATIENCE};
 use crate::daemon::behind;
@@ -24,9 +24,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 type Connector = Box<dyn Fn(&Address) -> Option<Box<dyn Transport>> + Send + Sync>;
 
 /// The calling side of a daemon or a tool. It keeps its sessions from one call to the next.
-pub struct Client {
+pub struct DaemonClient {
     pub(crate) security: Security,
-    pub(crate) network: Network,
+    pub(crate) network: NetworkSettings,
     reply_to: Option<Address>,
     /// The public address of a daemon's port.
     port: Option<watch::Receiver<Address>>,
@@ -47,12 +47,16 @@ pub enum DialError {
     NoCollector,
 }
 
-impl Client {
-    pub fn new(security: eyrie_security::Settings, network: Network) -> Self {
+impl DaemonClient {
+    pub fn new(security: eyrie_security::SecuritySettings, network: NetworkSettings) -> Self {
         Self::with(security, network, None)
     }
 
-    pub(crate) fn with(security: eyrie_security::Settings, network: Network, reply_to: Option<Address>) -> Self {
+    pub(crate) fn with(
+        security: eyrie_security::SecuritySettings,
+        network: NetworkSettings,
+        reply_to: Option<Address>,
+    ) -> Self {
         let (port, expected, answered, simulated) = Default::default();
         Self {
             security: Security::new(security, eyrie_host::now),
@@ -102,7 +106,7 @@ impl Client {
         for attempts_left in (0..4).rev() {
             let (mut stream, to) = self.connect(address).await?;
             let handshake = Box::pin(self.security.start(&mut stream, &to, command, claim.take()));
-            match Activity::Handshakes.watch(handshake).await {
+            match CpuActivity::Handshakes.watch(handshake).await {
                 Ok(peer) => return Ok((stream, peer)),
                 Err(SecurityError::UnknownSession) if attempts_left > 0 => {}
                 Err(cause) => return Err(failed(address, cause)),
@@ -116,7 +120,7 @@ impl Client {
         &self,
         address: &Address,
         command: Command,
-        payload: impl Fn(&mut Outgoing),
+        payload: impl Fn(&mut OutgoingMessage),
     ) -> Result<bool, DialError> {
         let unreachable = |cause| DialError::Unreachable { address: address.clone().into(), cause };
         let to = self.target(address, self.sockets(address).await.map_err(unreachable)?[0]);
@@ -138,7 +142,7 @@ impl Client {
     }
 
     /// The request to a shared port leaves with the first message, which must be sent at once.
-    pub(crate) async fn connect<'a>(&'a self, address: &'a Address) -> Result<(Stream, Target<'a>), DialError> {
+    pub(crate) async fn connect<'a>(&'a self, address: &'a Address) -> Result<(Stream, DialTarget<'a>), DialError> {
         let way = address.seen_from(self.network.private_name.as_deref());
         let (mut stream, socket, carrier) = if let Some(pipe) = self.simulated.get().and_then(|connect| connect(&way)) {
             let unreachable = |cause| DialError::Unreachable { address: address.clone().into(), cause };
@@ -154,7 +158,7 @@ impl Client {
             stream.send_with_next(&mut asking_for(sock)).map_err(|cause| failed(address, cause))?;
             stream.start_afresh();
         }
-        Ok((stream, Target { is_relayed: carrier == Carrier::Broker, ..self.target(address, socket) }))
+        Ok((stream, DialTarget { is_relayed: carrier == Carrier::Broker, ..self.target(address, socket) }))
     }
 
     /// Connects without any broker, and gets past a shared port.
@@ -213,8 +217,8 @@ impl Client {
         self.network.bind_ip(to.ip()).map(|ip| SocketAddr::new(ip, 0)).ok_or_else(no_common_version)
     }
 
-    fn target<'a>(&'a self, address: &'a Address, socket: SocketAddr) -> Target<'a> {
-        Target { address, socket, is_relayed: false, reply_to: self.reply_to.as_ref() }
+    fn target<'a>(&'a self, address: &'a Address, socket: SocketAddr) -> DialTarget<'a> {
+        DialTarget { address, socket, is_relayed: false, reply_to: self.reply_to.as_ref() }
     }
 }
 
@@ -222,8 +226,8 @@ pub(crate) fn failed(address: &Address, cause: impl Into<SecurityError>) -> Dial
     DialError::Failed { address: address.clone().into(), cause: cause.into() }
 }
 
-fn asking_for(sock: &str) -> Outgoing {
-    let mut message = Outgoing::new(None);
+fn asking_for(sock: &str) -> OutgoingMessage {
+    let mut message = OutgoingMessage::new(None);
     message.command(Command::SHARED_PORT_CONNECT).string(sock).string("Eyrie").int(-1).int(0);
     message
 }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_security::{Endpoint, Level, Peer, SecurityError};
+use eyrie_security::{AccessLevel, LocalEndpoint, Peer, SecurityError};
 use eyrie_wire::{MAX_MESSAGE, Stream, WireError};
 use tokio::net::TcpStream;
 use tracing::{debug, warn};
@@ -14,7 +14,7 @@ use crate::intake::{FOR_COMMAND, Intake, WRITERS};
 use crate::paced::Paced;
 use crate::request::Link;
 use crate::room::{Seat, Visit};
-use crate::{Activity, Daemon, Entrance, Request, Then};
+use crate::{AfterCommand, CommandRequest, CpuActivity, Daemon, PortRouter};
 
 /// How long a peer may take over one message.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
@@ -47,7 +47,7 @@ struct Idle {
     link: Link,
 }
 
-pub(crate) async fn serve(socket: TcpStream, carrier: Carrier, visit: Visit, entrance: Entrance) {
+pub(crate) async fn serve(socket: TcpStream, carrier: Carrier, visit: Visit, entrance: PortRouter) {
     let Ok(from) = socket.peer_addr().map(|from| SocketAddr::new(from.ip().to_canonical(), from.port())) else {
         return;
     };
@@ -63,10 +63,10 @@ async fn pass(
     from: SocketAddr,
     carrier: Carrier,
     visit: Visit,
-    entrance: Entrance,
+    entrance: PortRouter,
 ) -> Option<Box<Idle>> {
     let served = async {
-        let routed = Activity::Handshakes.watch(Box::pin(entrance.route(socket, carrier))).await;
+        let routed = CpuActivity::Handshakes.watch(Box::pin(entrance.route(socket, carrier))).await;
         let (socket, daemon, sock) = routed.map_err(|why| why.log(from)).ok()??;
         let first = Box::pin(first_command(socket, from, carrier, visit.0.clone(), daemon.clone(), sock));
         daemon.scope(async { seek_place(first.await).await.map_err(|why| why.log(from)).ok()? }).await
@@ -89,7 +89,7 @@ async fn seek_place(mut step: Result<Option<Box<Idle>>, Unserved>) -> Result<Opt
             break;
         };
         readable.inspect_err(|why| idle.ended(why))?;
-        step = Activity::Updates.watch(Box::pin(next_command(idle))).await;
+        step = CpuActivity::Updates.watch(Box::pin(next_command(idle))).await;
     }
     Ok(None)
 }
@@ -104,7 +104,7 @@ async fn converse(mut idle: Box<Idle>) -> Result<(), Unserved> {
             _ = stopped.wait_for(|stopped| *stopped) => return Ok(()),
         }
         // Only updates keep a connection open.
-        let Some(next) = Activity::Updates.watch(Box::pin(next_command(idle))).await? else { return Ok(()) };
+        let Some(next) = CpuActivity::Updates.watch(Box::pin(next_command(idle))).await? else { return Ok(()) };
         idle = next;
     }
 }
@@ -125,32 +125,32 @@ async fn first_command(
     let address = daemon.address();
     // A stock shared port keeps the name that was asked for to itself.
     let is_relayed = carrier == Carrier::Broker;
-    let us = Endpoint { socket: local, sock: sock.as_deref().or(address.sock()), address: &address, is_relayed };
+    let us = LocalEndpoint { socket: local, sock: sock.as_deref().or(address.sock()), address: &address, is_relayed };
     let handshake = Box::pin(daemon.security().accept(&mut stream, (first.command()?, first), from, &us, &*daemon));
-    let Some(accepted) = Activity::Handshakes.watch(handshake).await? else {
+    let Some(accepted) = CpuActivity::Handshakes.watch(handshake).await? else {
         return Ok(None);
     };
     seat.allow(FOR_COMMAND);
-    let levels = eyrie_security::Commands::levels(&*daemon, accepted.command).unwrap_or_default();
-    if !levels.iter().any(|level| matches!(level, Level::Allow | Level::Read)) {
+    let levels = eyrie_security::CommandTable::levels(&*daemon, accepted.command).unwrap_or_default();
+    if !levels.iter().any(|level| matches!(level, AccessLevel::Allow | AccessLevel::Read)) {
         stream.set_limit(MAX_MESSAGE);
         seat.unfinished.charge_to(Some(&WRITERS));
     }
-    if levels.iter().all(|level| matches!(level, Level::Negotiator | Level::Administrator)) {
+    if levels.iter().all(|level| matches!(level, AccessLevel::Negotiator | AccessLevel::Administrator)) {
         seat.spare();
     }
-    Ok(run(daemon, Request::new(accepted, Some(Link { stream, seat, follower: None }))).await)
+    Ok(run(daemon, CommandRequest::new(accepted, Some(Link { stream, seat, follower: None }))).await)
 }
 
 async fn next_command(mut idle: Box<Idle>) -> Result<Option<Box<Idle>>, Unserved> {
     let mut message = idle.link.stream.receive().await.inspect_err(|why| idle.ended(why))?;
     let Idle { daemon, peer, link } = *idle;
     let accepted = daemon.security().admit(message.command()?, peer, Some(message), &*daemon).await?;
-    Ok(run(daemon, Request::new(accepted, Some(link))).await)
+    Ok(run(daemon, CommandRequest::new(accepted, Some(link))).await)
 }
 
-async fn run(daemon: Arc<Daemon>, request: Request) -> Option<Box<Idle>> {
-    let Then::KeepOpen(request) = daemon.handle(request).await else { return None };
+async fn run(daemon: Arc<Daemon>, request: CommandRequest) -> Option<Box<Idle>> {
+    let AfterCommand::KeepOpen(request) = daemon.handle(request).await else { return None };
     let (peer, link) = request.into_parts()?;
     link.seat.unfinished.clear();
     Some(Box::new(Idle { daemon, peer, link }))

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Secrets};
-use eyrie_security::{ClaimId, Commands, Level, Security, SecurityError};
+use eyrie_security::{AccessLevel, ClaimId, CommandTable, Security, SecurityError};
 use eyrie_wire::{Address, Command, Stream};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{mpsc, watch};
@@ -18,11 +18,13 @@ use crate::advertise::Advertiser;
 use crate::describe::Monitor;
 use crate::room::ROOM;
 use crate::settings::General;
-use crate::{Activity, Client, CommandError, DialError, Entrance, Request, Settings, Then};
+use crate::{
+    AfterCommand, CommandError, CommandRequest, CpuActivity, DaemonClient, DaemonSettings, DialError, PortRouter,
+};
 
 /// What an administrator asked a daemon to pass on to whoever runs it.
 #[derive(Debug, PartialEq)]
-pub enum Control {
+pub enum AdminRequest {
     Reconfigure,
     /// The daemon with this name in `DAEMON_LIST` was told to exit.
     Exit(String),
@@ -32,9 +34,9 @@ pub enum Control {
 
 pub struct Daemon {
     name: Arc<str>,
-    pub(crate) entrance: Entrance,
+    pub(crate) entrance: PortRouter,
     sock: Option<String>,
-    pub(crate) client: Arc<Client>,
+    pub(crate) client: Arc<DaemonClient>,
     general: RwLock<Arc<General>>,
     routes: RwLock<BTreeMap<Command, Route>>,
     tasks: Mutex<JoinSet<Option<()>>>,
@@ -47,13 +49,13 @@ tokio::task_local! {
     static CURRENT: Arc<str>;
 }
 
-type Handling = Pin<Box<dyn Future<Output = Result<Then, CommandError>> + Send>>;
+type Handling = Pin<Box<dyn Future<Output = Result<AfterCommand, CommandError>> + Send>>;
 
 #[derive(Clone)]
 struct Route {
-    levels: &'static [Level],
-    activity: Option<Activity>,
-    handler: Arc<dyn Fn(Request) -> Handling + Send + Sync>,
+    levels: &'static [AccessLevel],
+    activity: Option<CpuActivity>,
+    handler: Arc<dyn Fn(CommandRequest) -> Handling + Send + Sync>,
 }
 
 impl Daemon {
@@ -61,17 +63,17 @@ impl Daemon {
     /// if the port is shared. `name` is its entry in `DAEMON_LIST`.
     pub fn start(
         name: &str,
-        settings: Settings,
-        entrance: &Entrance,
+        settings: DaemonSettings,
+        entrance: &PortRouter,
         sock: Option<&str>,
-        control: mpsc::Sender<Control>,
+        control: mpsc::Sender<AdminRequest>,
     ) -> Arc<Self> {
         ROOM.read_limit();
-        let Settings { security, general, user_tables } = settings;
+        let DaemonSettings { security, general, user_tables } = settings;
         user_tables.install();
         let daemon = Arc::new(Self {
             client: Arc::new(
-                Client::with(security, general.network.clone(), Some(behind(entrance.direct().clone(), sock)))
+                DaemonClient::with(security, general.network.clone(), Some(behind(entrance.direct().clone(), sock)))
                     .at(entrance.public()),
             ),
             name: name.into(),
@@ -98,7 +100,7 @@ impl Daemon {
         daemon
     }
 
-    pub fn reconfigure(&self, settings: Settings) {
+    pub fn reconfigure(&self, settings: DaemonSettings) {
         ROOM.read_limit();
         settings.user_tables.install();
         self.security().reconfigure(settings.security);
@@ -119,10 +121,10 @@ impl Daemon {
     pub fn route<F>(
         &self,
         commands: &[Command],
-        levels: &'static [Level],
-        handler: impl Fn(Request) -> F + Send + Sync + 'static,
+        levels: &'static [AccessLevel],
+        handler: impl Fn(CommandRequest) -> F + Send + Sync + 'static,
     ) where
-        F: Future<Output = Result<Then, CommandError>> + Send + 'static,
+        F: Future<Output = Result<AfterCommand, CommandError>> + Send + 'static,
     {
         let route = Route { levels, activity: None, handler: Arc::new(move |request| Box::pin(handler(request))) };
         let entry = |&command| (command, Route { activity: activity(command), ..route.clone() });
@@ -179,11 +181,11 @@ impl Daemon {
     }
 
     /// It dials with this daemon's credentials.
-    pub fn client(&self) -> &Arc<Client> {
+    pub fn client(&self) -> &Arc<DaemonClient> {
         &self.client
     }
 
-    /// See [`Client::dial`].
+    /// See [`DaemonClient::dial`].
     pub async fn dial(
         &self,
         address: &Address,
@@ -193,7 +195,7 @@ impl Daemon {
         self.client.dial(address, command, claim).await
     }
 
-    /// Asks the collectors outside this process. See [`Client::query`].
+    /// Asks the collectors outside this process. See [`DaemonClient::query`].
     pub async fn query(&self, command: Command, query: &Ad) -> Result<Vec<(Ad, Secrets)>, DialError> {
         self.client.query(&self.general().collectors, command, query).await
     }
@@ -202,11 +204,11 @@ impl Daemon {
         self.general.read().clone()
     }
 
-    pub(crate) async fn handle(&self, request: Request) -> Then {
+    pub(crate) async fn handle(&self, request: CommandRequest) -> AfterCommand {
         let command = request.command();
         let peer = request.peer().clone();
         let Some(Route { activity, handler, .. }) = self.routes.read().get(&command).cloned() else {
-            return Then::Close;
+            return AfterCommand::Close;
         };
         let outcome = match activity {
             Some(activity) => activity.watch(handler(request)).await,
@@ -214,17 +216,17 @@ impl Daemon {
         };
         outcome.unwrap_or_else(|error| {
             warn!(peer = %peer.socket(), user = peer.user(), "{command} failed: {error}");
-            Then::Close
+            AfterCommand::Close
         })
     }
 }
 
 /// What the time spent on a command counts as.
-fn activity(command: Command) -> Option<Activity> {
+fn activity(command: Command) -> Option<CpuActivity> {
     match command.to_string().split('_').next()? {
-        "UPDATE" | "INVALIDATE" | "MERGE" => Some(Activity::Updates),
-        "QUERY" | "GET" => Some(Activity::Queries),
-        "CCB" => Some(Activity::Ccb),
+        "UPDATE" | "INVALIDATE" | "MERGE" => Some(CpuActivity::Updates),
+        "QUERY" | "GET" => Some(CpuActivity::Queries),
+        "CCB" => Some(CpuActivity::Ccb),
         _ => None,
     }
 }
@@ -237,12 +239,12 @@ pub(crate) fn behind(port: Address, sock: Option<&str>) -> Address {
     port.with("noUDP", "").with("sock", sock)
 }
 
-impl Commands for Daemon {
-    fn levels(&self, command: Command) -> Option<&'static [Level]> {
+impl CommandTable for Daemon {
+    fn levels(&self, command: Command) -> Option<&'static [AccessLevel]> {
         self.routes.read().get(&command).map(|route| route.levels)
     }
 
-    fn all(&self) -> Vec<(Command, &'static [Level])> {
+    fn all(&self) -> Vec<(Command, &'static [AccessLevel])> {
         self.routes.read().iter().map(|(&command, route)| (command, route.levels)).collect()
     }
 

@@ -10,7 +10,7 @@ use nix::sys::time::TimeValLike;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{Activity, Daemon};
+use crate::{CpuActivity, Daemon};
 
 /// "Recent" is the last one to two of these.
 const WINDOW: Duration = Duration::from_secs(120);
@@ -105,7 +105,7 @@ fn describe_cpu(ad: &mut AdBuilder, total: f64) {
     // Microseconds, since all that a small pool asks of its broker can take less than a millisecond.
     let rounded = |seconds: f64| (seconds * 1e6).round() / 1e6;
     let mut other = total;
-    for activity in Activity::ALL {
+    for activity in CpuActivity::ALL {
         let seconds = activity.total().as_secs_f64();
         ad.set(&format!("EyrieCpu{activity:?}"), rounded(seconds));
         other -= seconds;

@@ -13,14 +13,14 @@ use tokio::sync::watch;
 
 use crate::connection::{self, Carrier, Unserved};
 use crate::room::ROOM;
-use crate::{Daemon, Neighbours};
+use crate::{Daemon, SharedPortForwarder};
 
 /// A packet header and a command.
 const OPENING: usize = 13;
 const MAX_CONNECT_MESSAGE: usize = 4096;
 
 #[derive(Clone)]
-pub struct Entrance(Arc<Shared>);
+pub struct PortRouter(Arc<Shared>);
 
 struct Shared {
     direct: Address,
@@ -35,10 +35,10 @@ struct Residents {
     /// Who gets datagrams, and the connections that name nobody.
     default: String,
     /// Where to look for a daemon that is not in this process.
-    neighbours: Option<Neighbours>,
+    neighbours: Option<SharedPortForwarder>,
 }
 
-impl Entrance {
+impl PortRouter {
     pub(crate) fn new(direct: Address) -> Self {
         let (residents, is_open) = Default::default();
         Self(Arc::new(Shared { public: watch::Sender::new(direct.clone()), direct, residents, is_open }))
@@ -72,7 +72,7 @@ impl Entrance {
     }
 
     /// Makes this a shared port: what names nobody goes to `default`, and other names to stock daemons.
-    pub fn share(&self, default: &str, neighbours: Neighbours) {
+    pub fn share(&self, default: &str, neighbours: SharedPortForwarder) {
         let mut residents = self.0.residents.write();
         (residents.default, residents.neighbours) = (default.into(), Some(neighbours));
     }

@@ -5,7 +5,7 @@ use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use eyrie_security::Peer;
-use eyrie_wire::ccb::{Contact, MAX_NOTE, Note};
+use eyrie_wire::ccb::{CcbContact, CcbMessage, MAX_NOTE};
 use eyrie_wire::{Address, Command, MAX_MESSAGE, Stream, Version, WireError};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use crate::callback::Expected;
 use crate::connection::{Carrier, PATIENCE};
 use crate::race::Race;
-use crate::{Client, DialError};
+use crate::{DaemonClient, DialError};
 
 /// How long one broker, or one manner of connecting, is tried alone.
 const HEAD_START: Duration = Duration::from_secs(2);
@@ -45,7 +45,7 @@ enum Unbrokered {
 
 type Dialling<'a> = Pin<Box<dyn Future<Output = Result<(Stream, Peer), DialError>> + Send + 'a>>;
 
-impl Client {
+impl DaemonClient {
     /// A connection to the port of a hidden daemon, where that connection comes from, and who carries it.
     pub(crate) async fn through_brokers(&self, address: &Address) -> Result<(Stream, SocketAddr, Carrier), DialError> {
         let mut contacts = address.contacts();
@@ -72,7 +72,7 @@ impl Client {
     async fn attempt(
         &self,
         to: &Address,
-        contact: &Contact,
+        contact: &CcbContact,
         manner: Manner,
     ) -> Result<(Stream, SocketAddr, Carrier), String> {
         let connected = async {
@@ -86,7 +86,7 @@ impl Client {
         connected.map_err(|why| format!("its broker {}:{}: {why}", contact.broker.host(), contact.broker.port()))
     }
 
-    async fn reversed(&self, to: &Address, contact: &Contact) -> Result<(Stream, SocketAddr), Unbrokered> {
+    async fn reversed(&self, to: &Address, contact: &CcbContact) -> Result<(Stream, SocketAddr), Unbrokered> {
         let mut callback = self.expected.add()?;
         let mut listening = JoinSet::new();
         let here = match self.own_address() {
@@ -103,21 +103,21 @@ impl Client {
         tokio::select! {
             biased;
             arrived = &mut arrival => return Ok(arrived),
-            answer = broker.receive() => granted(Note::read(&mut answer?)?)?,
+            answer = broker.receive() => granted(CcbMessage::read(&mut answer?)?)?,
         }
         Ok(arrival.await)
     }
 
-    async fn relayed(&self, contact: &Contact) -> Result<(Stream, SocketAddr), Unbrokered> {
+    async fn relayed(&self, contact: &CcbContact) -> Result<(Stream, SocketAddr), Unbrokered> {
         let (mut broker, peer) = self.dial_broker(contact).await?;
         if peer.version() < Version::RELAYS {
             return Err(Unbrokered::TooOld);
         }
         let callback = self.expected.add()?;
         let here = self.own_address().unwrap_or_else(|| self.network.address(0));
-        let request = Note { wants_relay: true, ..request(contact, &here, callback.connect_id()) };
+        let request = CcbMessage { wants_relay: true, ..request(contact, &here, callback.connect_id()) };
         broker.send(request.write(&mut broker.message())).await?;
-        granted(Note::read(&mut broker.receive().await?)?)?;
+        granted(CcbMessage::read(&mut broker.receive().await?)?)?;
         if hello(&mut broker).await?.secret != callback.connect_id() {
             return Err(WireError::Malformed("another request's connect id").into());
         }
@@ -126,7 +126,7 @@ impl Client {
     }
 
     /// Boxed, since dialling a hidden daemon leads here. A broker is never dialled through another.
-    fn dial_broker<'a>(&'a self, contact: &'a Contact) -> Dialling<'a> {
+    fn dial_broker<'a>(&'a self, contact: &'a CcbContact) -> Dialling<'a> {
         Box::pin(async move {
             let (mut stream, peer) =
                 self.start(&contact.broker.clone().without("CCBID"), Command::CCB_REQUEST, None).await?;
@@ -148,20 +148,20 @@ impl Client {
     }
 }
 
-fn request(contact: &Contact, here: &Address, connect_id: &str) -> Note {
+fn request(contact: &CcbContact, here: &Address, connect_id: &str) -> CcbMessage {
     let ccbid = contact.id.to_string();
     let address = here.to_string();
-    Note { ccbid, address, secret: connect_id.into(), name: "Eyrie".into(), ..Note::default() }
+    CcbMessage { ccbid, address, secret: connect_id.into(), name: "Eyrie".into(), ..CcbMessage::default() }
 }
 
-fn granted(answer: Note) -> Result<(), Unbrokered> {
+fn granted(answer: CcbMessage) -> Result<(), Unbrokered> {
     if answer.result == Some(true) { Ok(()) } else { Err(Unbrokered::Refused(answer.error)) }
 }
 
-async fn hello(stream: &mut Stream) -> Result<Note, WireError> {
+async fn hello(stream: &mut Stream) -> Result<CcbMessage, WireError> {
     let mut message = stream.receive().await?;
     match message.command()? {
-        Command::CCB_REVERSE_CONNECT => Note::read(&mut message),
+        Command::CCB_REVERSE_CONNECT => CcbMessage::read(&mut message),
         _ => Err(WireError::Malformed("another command where a reversed connection should start")),
     }
 }

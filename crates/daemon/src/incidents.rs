@@ -3,12 +3,12 @@
 use std::net::SocketAddr;
 use std::sync::LazyLock;
 
-use eyrie_incidents::{Cause, Incident, Logbook};
-use eyrie_security::{Denied, SecurityError};
+use eyrie_incidents::{Cause, Incident, IncidentLog};
+use eyrie_security::{AccessDenied, SecurityError};
 use parking_lot::{Mutex, MutexGuard};
 
-pub fn logbook() -> MutexGuard<'static, Logbook> {
-    static LOGBOOK: LazyLock<Mutex<Logbook>> = LazyLock::new(Mutex::default);
+pub fn logbook() -> MutexGuard<'static, IncidentLog> {
+    static LOGBOOK: LazyLock<Mutex<IncidentLog>> = LazyLock::new(Mutex::default);
     LOGBOOK.lock()
 }
 
@@ -16,7 +16,9 @@ pub(crate) fn note_refusal(from: SocketAddr, host: Option<&str>, why: &SecurityE
     let cause = match why {
         SecurityError::Authentication(_) => Cause::Authentication,
         SecurityError::Policy(_)
-        | SecurityError::Denied { why: Denied::Weak { .. } | Denied::Misconfigured(_), .. } => Cause::SecurityPolicy,
+        | SecurityError::Denied { why: AccessDenied::Weak { .. } | AccessDenied::Misconfigured(_), .. } => {
+            Cause::SecurityPolicy
+        }
         SecurityError::Denied { .. } => Cause::Authorization,
         SecurityError::NoTurn => Cause::Overload,
         _ => Cause::Handshake,

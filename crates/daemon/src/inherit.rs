@@ -14,12 +14,12 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use crate::neighbours::adopt;
 
 pub struct Inheritance {
-    pub parent: Parent,
-    pub sockets: Sockets,
+    pub parent: ParentMaster,
+    pub sockets: InheritedSockets,
 }
 
 #[derive(Clone)]
-pub struct Parent {
+pub struct ParentMaster {
     pub pid: i32,
     pub address: Option<Address>,
     /// For commands between the master and this daemon.
@@ -29,7 +29,7 @@ pub struct Parent {
 
 /// They are bound already.
 #[derive(Default)]
-pub struct Sockets {
+pub struct InheritedSockets {
     /// The daemon's name on the shared port, and the socket over which connections are passed to it.
     pub(crate) shared: Option<(String, OwnedFd)>,
     pub(crate) tcp: Vec<OwnedFd>,
@@ -52,7 +52,7 @@ impl Inheritance {
         let pid = words.next().and_then(|digits| digits.parse().ok()).ok_or_else(broken)?;
         let address = words.next().and_then(|text| Address::parse(text).ok());
         let mut words = words.skip_while(|word| *word != "0").skip(1);
-        let mut sockets = Sockets::default();
+        let mut sockets = InheritedSockets::default();
         let mut adopted = Vec::new();
         // A socket's state begins with its descriptor.
         let mut socket = |state: &str| {
@@ -77,12 +77,12 @@ impl Inheritance {
                 None => break,
             }
         }
-        let parent = Parent { pid, address, session: claim("SessionKey:"), family: claim("FamilySessionKey:") };
+        let parent = ParentMaster { pid, address, session: claim("SessionKey:"), family: claim("FamilySessionKey:") };
         Ok(Some(Self { parent, sockets }))
     }
 }
 
-impl Sockets {
+impl InheritedSockets {
     /// Listens where the master's shared port will pass connections for `sock`.
     pub fn behind_shared_port(sock: &str, folder: &Path) -> io::Result<Self> {
         let address = match std::env::var("CONDOR_PRIVATE_SHARED_PORT_COOKIE") {

@@ -1,16 +1,16 @@
 //! Answers for `condor_config_val`.
 
 use eyrie_config::Config;
-use eyrie_wire::{Command, Outgoing, VERSION};
+use eyrie_wire::{Command, OutgoingMessage, VERSION};
 use pcre2::bytes::RegexBuilder;
 
-use crate::{CommandError, Request, Then};
+use crate::{AfterCommand, CommandError, CommandRequest};
 
 const MAX_QUESTION: usize = 1000;
 
 /// `DC_CONFIG_VAL`: a knob's name in; its value and where that comes from out. A name that starts with `?`
 /// asks for a list. `CONFIG_VAL` is the older form, which gives the value alone.
-pub(crate) async fn answer(mut request: Request, config: Config) -> Result<Then, CommandError> {
+pub(crate) async fn answer(mut request: CommandRequest, config: Config) -> Result<AfterCommand, CommandError> {
     let name = request.receive().await?.string()?;
     let command = request.command();
     if name.len() > MAX_QUESTION {
@@ -31,14 +31,14 @@ pub(crate) async fn answer(mut request: Request, config: Config) -> Result<Then,
     let mut reply =
         eyrie_host::spawn_blocking(write).await.map_err(|error| CommandError::Refused(error.to_string()))?;
     stream.send(&mut reply).await?;
-    Ok(Then::Close)
+    Ok(AfterCommand::Close)
 }
 
 fn value(config: &Config, name: &str) -> Option<String> {
     config.lenient(name).ok()?.value
 }
 
-fn describe(config: &Config, name: &str, reply: &mut Outgoing) {
+fn describe(config: &Config, name: &str, reply: &mut OutgoingMessage) {
     let Some(setting) = config.explain(name) else {
         reply.null_string();
         return;
@@ -53,7 +53,7 @@ fn describe(config: &Config, name: &str, reply: &mut Outgoing) {
     reply.string("0");
 }
 
-fn list(config: &Config, question: &str, reply: &mut Outgoing) {
+fn list(config: &Config, question: &str, reply: &mut OutgoingMessage) {
     let (what, pattern) = question.split_once(':').unwrap_or((question, ""));
     if what != "names" {
         reply.string(&format!("!error:unsup:1: '?{what}' is not supported"));
@@ -75,7 +75,7 @@ fn list(config: &Config, question: &str, reply: &mut Outgoing) {
 }
 
 /// The knobs that differ from their defaults, each run of them under a line that names its file.
-fn summarize(config: &Config, reply: &mut Outgoing) {
+fn summarize(config: &Config, reply: &mut OutgoingMessage) {
     reply.string(&format!("#{} {VERSION}", config.local_name().unwrap_or(config.subsystem())));
     let changed = config.names().into_iter().filter(|name| config.is_set(name)).filter_map(|name| {
         let setting = config.explain(&name).filter(|setting| setting.default.as_ref() != Some(&setting.raw))?;

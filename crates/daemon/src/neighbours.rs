@@ -20,14 +20,14 @@ const RELAYED: u8 = b'R';
 
 /// Where stock daemons wait for connections.
 #[derive(Clone)]
-pub struct Neighbours {
+pub struct SharedPortForwarder {
     /// `CONDOR_PRIVATE_SHARED_PORT_COOKIE`: a secret, so that no stranger can pose as a daemon.
     pub cookie: Arc<str>,
     /// `DAEMON_SOCKET_DIR`, for daemons that were started without the cookie.
     pub folder: Arc<PathBuf>,
 }
 
-impl Neighbours {
+impl SharedPortForwarder {
     /// It never waits: a daemon that is stuck loses the connections that its queue cannot hold.
     pub(crate) fn hand_over(&self, connection: TcpStream, carrier: Carrier, name: &str) -> io::Result<()> {
         let is_name =
@@ -58,7 +58,7 @@ impl Neighbours {
     }
 }
 
-/// The other end of [`Neighbours::hand_over`], for running behind a shared port. Only Eyrie's names the carrier.
+/// The other end of [`SharedPortForwarder::hand_over`], for running behind a shared port. Only Eyrie's names the carrier.
 pub(crate) async fn take_over(mut shared_port: UnixStream) -> io::Result<(TcpStream, Option<Carrier>)> {
     shared_port.read_exact(&mut [0; ANNOUNCEMENT.len()]).await?;
     let mut byte = [0];

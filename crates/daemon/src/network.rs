@@ -7,7 +7,7 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_wire::Address;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Network {
+pub struct NetworkSettings {
     pub(crate) hostname: String,
     /// One for each enabled IP version, the preferred one first. Never empty.
     pub(crate) ips: Vec<IpAddr>,
@@ -24,7 +24,7 @@ pub struct Network {
     pub(crate) may_relay: bool,
 }
 
-impl Network {
+impl NetworkSettings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
         let mut ips = Vec::new();
         for knob in ["IP_ADDRESS", "IPV4_ADDRESS", "IPV6_ADDRESS"] {

@@ -15,14 +15,14 @@ use tracing::warn;
 
 use crate::connection::{Carrier, PATIENCE};
 use crate::room::ROOM;
-use crate::{Entrance, Network, Sockets};
+use crate::{InheritedSockets, NetworkSettings, PortRouter};
 
 /// What the kernel may queue for a peer beyond what is in flight. Left alone, it takes 4 MB for a reader that never reads.
 const MAX_UNSENT: u32 = 512 << 10;
 
 /// Stops listening when dropped. Connections that are open stay so.
-pub struct Port {
-    entrance: Entrance,
+pub struct CommandPort {
+    entrance: PortRouter,
     listeners: JoinSet<()>,
 }
 
@@ -38,10 +38,10 @@ pub struct ListenError {
     pub cause: io::Error,
 }
 
-impl Port {
-    /// Binds every enabled IP version; port 0 takes any that is free. Peers wait until it is [`Port::open`].
-    pub fn bind(network: &Network, mut number: u16, udp: bool) -> Result<Sockets, ListenError> {
-        let mut sockets = Sockets::default();
+impl CommandPort {
+    /// Binds every enabled IP version; port 0 takes any that is free. Peers wait until it is [`CommandPort::open`].
+    pub fn bind(network: &NetworkSettings, mut number: u16, udp: bool) -> Result<InheritedSockets, ListenError> {
+        let mut sockets = InheritedSockets::default();
         for ip in network.ips.iter().filter_map(|&ip| network.bind_ip(ip)) {
             let socket = SocketAddr::new(ip, number);
             let (listener, socket) =
@@ -58,7 +58,11 @@ impl Port {
     }
 
     /// Serves once its entrance has a daemon. Behind a stock shared port, `shared_port_ad` is the file that tells its address.
-    pub fn open(network: &Network, sockets: Sockets, shared_port_ad: Option<&Path>) -> io::Result<Self> {
+    pub fn open(
+        network: &NetworkSettings,
+        sockets: InheritedSockets,
+        shared_port_ad: Option<&Path>,
+    ) -> io::Result<Self> {
         let ready = |descriptor: OwnedFd| {
             let socket = Socket::from(descriptor);
             socket.set_nonblocking(true).and_then(|()| socket.set_cloexec(true)).map(|()| socket)
@@ -66,7 +70,7 @@ impl Port {
         let tcp = sockets.tcp.into_iter().map(|socket| TcpListener::from_std(ready(socket)?.into()));
         let tcp = tcp.collect::<io::Result<Vec<_>>>()?;
         let behind = sockets.shared.zip(shared_port_ad);
-        let entrance = Entrance::new(match (&behind, tcp.first()) {
+        let entrance = PortRouter::new(match (&behind, tcp.first()) {
             (Some((_, file)), _) => address_in(file)?,
             (None, Some(listener)) => network.address(listener.local_addr()?.port()),
             (None, None) => return Err(io::Error::other("there is no socket to listen on")),
@@ -88,7 +92,7 @@ impl Port {
         Ok(Self { entrance, listeners })
     }
 
-    pub fn entrance(&self) -> &Entrance {
+    pub fn entrance(&self) -> &PortRouter {
         &self.entrance
     }
 
@@ -98,7 +102,7 @@ impl Port {
     }
 }
 
-async fn accept(listener: TcpListener, entrance: Entrance) {
+async fn accept(listener: TcpListener, entrance: PortRouter) {
     entrance.opened().await;
     loop {
         match listener.accept().await {
@@ -112,7 +116,7 @@ async fn accept(listener: TcpListener, entrance: Entrance) {
     }
 }
 
-async fn take_over(listener: UnixListener, entrance: Entrance) {
+async fn take_over(listener: UnixListener, entrance: PortRouter) {
     entrance.opened().await;
     loop {
         let (shared_port, entrance) = match listener.accept().await {
@@ -148,7 +152,7 @@ async fn pause_after(error: io::Error) {
 }
 
 /// A stock shared port's address changes when it registers with a broker.
-async fn follow(file: PathBuf, entrance: Entrance) {
+async fn follow(file: PathBuf, entrance: PortRouter) {
     loop {
         tokio::time::sleep(Duration::from_secs(2)).await;
         address_in(&file).into_iter().for_each(|address| entrance.publish(address));
@@ -162,7 +166,7 @@ fn address_in(file: &Path) -> io::Result<Address> {
     address.ok_or_else(|| io::Error::other(format!("{} does not give the shared port's address", file.display())))
 }
 
-fn tcp(network: &Network, at: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+fn tcp(network: &NetworkSettings, at: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
     let socket = unbound(at, Type::STREAM)?;
     socket.set_reuse_address(true)?;
     socket.bind(&at.into())?;
@@ -171,7 +175,7 @@ fn tcp(network: &Network, at: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
     Ok((socket, bound))
 }
 
-fn datagram(network: &Network, at: SocketAddr) -> io::Result<Socket> {
+fn datagram(network: &NetworkSettings, at: SocketAddr) -> io::Result<Socket> {
     let socket = unbound(at, Type::DGRAM)?;
     socket.set_recv_buffer_size(network.udp_buffer)?;
     socket.bind(&at.into())?;
@@ -186,7 +190,7 @@ fn unbound(at: SocketAddr, kind: Type) -> io::Result<Socket> {
     Ok(socket)
 }
 
-pub(crate) fn tune(network: &Network, socket: &Socket) -> io::Result<()> {
+pub(crate) fn tune(network: &NetworkSettings, socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     let probes = TcpKeepalive::new().with_interval(Duration::from_secs(5)).with_retries(5);
     network.keepalive.map_or(Ok(()), |idle| socket.set_tcp_keepalive(&probes.with_time(idle)))

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use eyrie_wire::ccb::Contact;
+use eyrie_wire::ccb::CcbContact;
 use eyrie_wire::{Address, Command, Stream, WireError};
 use parking_lot::RwLock;
 use tokio::sync::Semaphore;
@@ -29,11 +29,11 @@ static LOCAL_BROKERS: RwLock<Vec<Weak<dyn LocalBroker>>> = RwLock::new(Vec::new(
 /// A broker in this process, which knows more than it could say over the wire.
 pub trait LocalBroker: Send + Sync {
     /// `None` if the contact names another broker.
-    fn presence(&self, contact: &Contact) -> Option<Presence>;
+    fn presence(&self, contact: &CcbContact) -> Option<BrokerPresence>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Presence {
+pub enum BrokerPresence {
     Connected,
     /// The target has lately closed its connection in good order.
     HungUp,
@@ -42,7 +42,7 @@ pub enum Presence {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Finding {
+pub enum ProbeResult {
     /// Its host refuses connections to its port, or it has hung up on a broker of this process.
     Gone,
     /// Its shared port hung up, as it also does when the daemon is too busy.
@@ -63,24 +63,24 @@ impl Daemon {
 
     /// The peer wrote `address`, so nothing is dialled but `from`, where its connection came from, the brokers of
     /// this process, and those at `trusted_brokers`.
-    pub async fn probe(&self, address: &Address, from: IpAddr, trusted_brokers: &[SocketAddr]) -> Finding {
+    pub async fn probe(&self, address: &Address, from: IpAddr, trusted_brokers: &[SocketAddr]) -> ProbeResult {
         if address.is_hidden() {
             return self.probe_hidden(address, trusted_brokers).await;
         }
         let Some(socket) = address.sockets().into_iter().find(|socket| socket.ip() == from) else {
-            return Finding::Nothing;
+            return ProbeResult::Nothing;
         };
         let _turn = TURNS.acquire().await;
         match timeout(DEADLINE, Box::pin(self.client.open_to(&Address::of(socket, &[])))).await {
             Ok(Ok((opened, _))) => knock(Stream::new(opened, DEADLINE), address).await,
             Ok(Err(DialError::Unreachable { cause, .. })) if cause.kind() == ErrorKind::ConnectionRefused => {
-                Finding::Gone
+                ProbeResult::Gone
             }
-            _ => Finding::Nothing,
+            _ => ProbeResult::Nothing,
         }
     }
 
-    async fn probe_hidden(&self, address: &Address, trusted: &[SocketAddr]) -> Finding {
+    async fn probe_hidden(&self, address: &Address, trusted: &[SocketAddr]) -> ProbeResult {
         let mut has_hung_up = false;
         let mut is_unlisted = false;
         let mut is_in_doubt = false;
@@ -89,14 +89,14 @@ impl Daemon {
             let sockets = contact.broker.sockets();
             let may_ask = match presence {
                 // Without a shared port, the target is the daemon itself.
-                Some(Presence::Connected) if address.sock().is_none() => return Finding::Nothing,
-                Some(Presence::Connected) => true,
-                Some(Presence::HungUp | Presence::Missing) => false,
+                Some(BrokerPresence::Connected) if address.sock().is_none() => return ProbeResult::Nothing,
+                Some(BrokerPresence::Connected) => true,
+                Some(BrokerPresence::HungUp | BrokerPresence::Missing) => false,
                 None => sockets.iter().any(|socket| trusted.contains(socket)),
             };
             if !may_ask {
-                has_hung_up |= presence == Some(Presence::HungUp);
-                is_unlisted |= presence == Some(Presence::Missing);
+                has_hung_up |= presence == Some(BrokerPresence::HungUp);
+                is_unlisted |= presence == Some(BrokerPresence::Missing);
                 is_in_doubt |= presence.is_none();
                 continue;
             }
@@ -105,7 +105,7 @@ impl Daemon {
             let Some((&first, others)) = allowed.split_first() else { continue };
             let kept = ["sock", "alias"].into_iter().filter_map(|key| Some((key, contact.broker.param(key)?)));
             let broker = kept.fold(Address::of(first, others), |broker, (key, value)| broker.with(key, value));
-            let way = address.clone().with("CCBID", Contact { broker, id: contact.id }.to_string());
+            let way = address.clone().with("CCBID", CcbContact { broker, id: contact.id }.to_string());
             let _turn = TURNS.acquire().await;
             match timeout(DEADLINE, Box::pin(self.client.through_brokers(&way))).await {
                 Ok(Ok((stream, ..))) => return knock(stream, address).await,
@@ -118,25 +118,25 @@ impl Daemon {
             }
         }
         match (has_hung_up, is_unlisted && !is_in_doubt) {
-            (true, _) => Finding::Gone,
-            (false, true) => Finding::Unlisted,
-            (false, false) => Finding::Nothing,
+            (true, _) => ProbeResult::Gone,
+            (false, true) => ProbeResult::Unlisted,
+            (false, false) => ProbeResult::Nothing,
         }
     }
 }
 
 /// Asks a port that has answered for the daemon behind it. A shared port says nothing, but hangs up if there is none.
-async fn knock(mut port: Stream, address: &Address) -> Finding {
+async fn knock(mut port: Stream, address: &Address) -> ProbeResult {
     let is_name =
         |sock: &&str| sock.len() <= 100 && sock.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b));
-    let Some(sock) = address.sock().filter(is_name) else { return Finding::Nothing };
+    let Some(sock) = address.sock().filter(is_name) else { return ProbeResult::Nothing };
     let asking = async {
         port.send(port.message().command(Command::SHARED_PORT_CONNECT).string(sock).string("Eyrie").int(-1).int(0))
             .await?;
         port.readable().await
     };
     match timeout(SILENCE, Box::pin(asking)).await {
-        Ok(Err(WireError::Closed)) => Finding::TurnedAway,
-        _ => Finding::Nothing,
+        Ok(Err(WireError::Closed)) => ProbeResult::TurnedAway,
+        _ => ProbeResult::Nothing,
     }
 }

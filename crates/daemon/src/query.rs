@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use crate::client::failed;
 use crate::race::Race;
-use crate::{Client, DialError};
+use crate::{DaemonClient, DialError};
 
 /// The answer to a query is one message, however large the pool.
 const MAX_ANSWER: usize = 8 << 30;
@@ -18,7 +18,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
 const HEAD_START: Duration = Duration::from_millis(500);
 const GLANCE: Duration = Duration::from_millis(100);
 
-impl Client {
+impl DaemonClient {
     /// The ads that the first collector to answer gives. The one that answered last time is asked first, and the
     /// error is that one's.
     pub async fn query(

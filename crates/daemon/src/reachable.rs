@@ -130,12 +130,12 @@ impl Daemon {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::Source;
+    use eyrie_config::ConfigSource;
 
     use super::*;
 
     fn address(config: &str, contacts: &[&str]) -> String {
-        let reach = Reach::read(&Config::load(&Source::text(config), "MASTER", None).unwrap()).unwrap();
+        let reach = Reach::read(&Config::load(&ConfigSource::text(config), "MASTER", None).unwrap()).unwrap();
         reach.address(&Address::new("10.0.0.1", 9618).with("alias", "cm"), Some("lab"), contacts).to_string()
     }
 

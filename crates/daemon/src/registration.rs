@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_host::Instant;
-use eyrie_wire::ccb::{Contact, MAX_NOTE, Note};
-use eyrie_wire::{Address, Command, Outgoing, Stream, WireError};
+use eyrie_wire::ccb::{CcbContact, CcbMessage, MAX_NOTE};
+use eyrie_wire::{Address, Command, OutgoingMessage, Stream, WireError};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -60,11 +60,14 @@ impl Registration {
         let name = format!("{} {}", self.daemon.entry(), self.daemon.entrance.direct());
         let ccbid = self.contact.clone();
         let secret = self.cookie.clone();
-        link.send(Note { ccbid, secret, name, ..Note::of(Command::CCB_REGISTER) }.write(&mut link.message())).await?;
-        let granted = Note::read(&mut link.receive().await?)?;
+        link.send(
+            CcbMessage { ccbid, secret, name, ..CcbMessage::of(Command::CCB_REGISTER) }.write(&mut link.message()),
+        )
+        .await?;
+        let granted = CcbMessage::read(&mut link.receive().await?)?;
         // A tunnel's contact has more numbers, and is passed on as it is for stock requesters to use.
         let entry = granted.ccbid.split(' ').next().unwrap_or_default().splitn(3, '#').take(2);
-        if granted.ccbid.len() > 2048 || Contact::parse(&Vec::from_iter(entry).join("#")).is_none() {
+        if granted.ccbid.len() > 2048 || CcbContact::parse(&Vec::from_iter(entry).join("#")).is_none() {
             return Err(WireError::Malformed("no CCBID of the form address#number"));
         }
         info!("registered with the broker {} as {}", self.broker, granted.ccbid);
@@ -96,7 +99,7 @@ impl Registration {
                 Some(Ok(report)) = calls.join_next() => report,
                 readable = link.readable() => {
                     readable?;
-                    let note = Note::read(&mut link.receive().await?)?;
+                    let note = CcbMessage::read(&mut link.receive().await?)?;
                     (unanswered, quiet_since) = (0, Instant::now());
                     if note.command != Some(Command::CCB_REQUEST) {
                         continue;
@@ -113,7 +116,7 @@ impl Registration {
                         return Err(WireError::TimedOut(heartbeat.unwrap_or_default().as_secs()));
                     }
                     (unanswered, quiet_since) = (unanswered + 1, Instant::now());
-                    Note::of(Command::ALIVE)
+                    CcbMessage::of(Command::ALIVE)
                 }
                 _ = reconfigured.changed() => continue,
             };
@@ -129,26 +132,26 @@ fn is_same_daemon(broker: &Address, other: &Address) -> bool {
     is_same_port && other.sock().is_none_or(|sock| Some(sock) == broker.sock())
 }
 
-async fn answer(daemon: Arc<Daemon>, request: Note, carrier: Carrier) -> Note {
+async fn answer(daemon: Arc<Daemon>, request: CcbMessage, carrier: Carrier) -> CcbMessage {
     let outcome = tokio::time::timeout(PATIENCE, call(&daemon, &request, carrier)).await;
     let outcome = outcome.unwrap_or_else(|_| Err("the requester did not take the connection in time".into()));
     report(request, outcome.inspect_err(|why| warn!("cannot connect back to a broker's requester: {why}")))
 }
 
-async fn call(daemon: &Daemon, request: &Note, carrier: Carrier) -> Result<(), String> {
+async fn call(daemon: &Daemon, request: &CcbMessage, carrier: Carrier) -> Result<(), String> {
     let address = Address::parse(&request.address).map_err(|why| format!("its address is {why}"))?;
     let address = address.seen_from(daemon.client.network.private_name.as_deref());
     let (mut socket, _) = daemon.client.open_to(&address).await.map_err(|why| why.to_string())?;
-    let mut message = Outgoing::new(None);
-    let hello = Note { command: None, ..request.clone() };
+    let mut message = OutgoingMessage::new(None);
+    let hello = CcbMessage { command: None, ..request.clone() };
     hello.write(message.command(Command::CCB_REVERSE_CONNECT));
     socket.write_all(&message.into_clear_packet()).await.map_err(|why| format!("{address}: {why}"))?;
     daemon.entrance.admit(socket, carrier);
     Ok(())
 }
 
-fn report(request: Note, outcome: Result<(), String>) -> Note {
-    Note { request: request.request, secret: request.secret, ..Note::outcome(outcome) }
+fn report(request: CcbMessage, outcome: Result<(), String>) -> CcbMessage {
+    CcbMessage { request: request.request, secret: request.secret, ..CcbMessage::outcome(outcome) }
 }
 
 /// From `least` of the time to all of it, so that hosts that started together drift apart.

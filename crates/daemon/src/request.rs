@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_security::{Accepted, Peer};
+use eyrie_security::{AuthorizedCommand, Peer};
 use eyrie_wire::{Command, Message, Stream, WireError};
 
 use crate::intake::FOR_COMMAND;
@@ -14,8 +14,8 @@ use crate::room::Seat;
 const FOR_PAYLOAD: Duration = Duration::from_secs(2);
 
 /// One authorized command.
-pub struct Request {
-    accepted: Accepted,
+pub struct CommandRequest {
+    accepted: AuthorizedCommand,
     /// `None` if it came by UDP.
     link: Option<Link>,
 }
@@ -24,21 +24,21 @@ pub struct Request {
 pub(crate) struct Link {
     pub(crate) stream: Stream,
     pub(crate) seat: Arc<Seat>,
-    pub(crate) follower: Option<Box<dyn Follower>>,
+    pub(crate) follower: Option<Box<dyn ConnectionState>>,
 }
 
 /// What a role remembers of a connection from one command to the next.
-pub trait Follower: Any + Send + Sync {
+pub trait ConnectionState: Any + Send + Sync {
     /// The peer closed the connection in good order, as the kernel does for a process that dies. It is not called
     /// after a reset or a timeout, which a network can cause, nor when this end closes.
     fn hung_up(self: Box<Self>);
 }
 
 /// What becomes of the connection.
-pub enum Then {
+pub enum AfterCommand {
     Close,
     /// Wait for another command from the same peer, for as long as it takes if there are descriptors to spare.
-    KeepOpen(Box<Request>),
+    KeepOpen(Box<CommandRequest>),
 }
 
 /// Logged with the peer's name, and the connection is closed.
@@ -52,8 +52,8 @@ pub enum CommandError {
     Refused(String),
 }
 
-impl Request {
-    pub(crate) fn new(accepted: Accepted, link: Option<Link>) -> Self {
+impl CommandRequest {
+    pub(crate) fn new(accepted: AuthorizedCommand, link: Option<Link>) -> Self {
         Self { accepted, link }
     }
 
@@ -77,7 +77,7 @@ impl Request {
         Ok(message)
     }
 
-    /// As [`Request::receive`], in a long conversation: what came before no longer counts as an unfinished message.
+    /// As [`CommandRequest::receive`], in a long conversation: what came before no longer counts as an unfinished message.
     pub async fn next_call(&mut self) -> Result<Message, CommandError> {
         self.link.iter().for_each(|link| link.seat.unfinished.clear());
         self.receive().await
@@ -94,13 +94,13 @@ impl Request {
         Ok(link.stream)
     }
 
-    /// As [`Request::into_stream`], for a transfer that may be long and must not be closed to make room.
+    /// As [`CommandRequest::into_stream`], for a transfer that may be long and must not be closed to make room.
     pub fn into_lasting_stream(self) -> Result<Stream, CommandError> {
         self.link.iter().for_each(|link| link.seat.spare());
         self.into_stream()
     }
 
-    /// Asks for a place among the lasting connections, before [`Request::into_stream`]. False if descriptors are too
+    /// Asks for a place among the lasting connections, before [`CommandRequest::into_stream`]. False if descriptors are too
     /// short, which is logged.
     pub fn stay(&self) -> bool {
         let Some(Link { seat, .. }) = &self.link else { return false };
@@ -112,14 +112,14 @@ impl Request {
     }
 
     /// The connection's follower, which `make` gives if it has none yet. `None` over UDP.
-    pub fn follower<F: Follower>(&mut self, make: impl FnOnce(&Peer) -> F) -> Option<&mut F> {
+    pub fn follower<F: ConnectionState>(&mut self, make: impl FnOnce(&Peer) -> F) -> Option<&mut F> {
         let follower = &mut self.link.as_mut()?.follower;
         let follower: &mut dyn Any = &mut **follower.get_or_insert_with(|| Box::new(make(&self.accepted.peer)));
         follower.downcast_mut()
     }
 
-    pub fn keep_open(self) -> Then {
-        Then::KeepOpen(Box::new(self))
+    pub fn keep_open(self) -> AfterCommand {
+        AfterCommand::KeepOpen(Box::new(self))
     }
 
     pub(crate) fn into_parts(self) -> Option<(Peer, Link)> {

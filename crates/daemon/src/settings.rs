@@ -5,12 +5,12 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_security::DaemonUserTables;
 use eyrie_wire::Address;
 
-use crate::Network;
+use crate::NetworkSettings;
 use crate::reachable::Reach;
 
 /// Reading these may wait for DNS.
-pub struct Settings {
-    pub security: eyrie_security::Settings,
+pub struct DaemonSettings {
+    pub security: eyrie_security::SecuritySettings,
     pub(crate) general: General,
     pub(crate) user_tables: DaemonUserTables,
 }
@@ -18,7 +18,7 @@ pub struct Settings {
 pub(crate) struct General {
     /// For `condor_config_val` to ask about.
     pub(crate) config: Config,
-    pub(crate) network: Network,
+    pub(crate) network: NetworkSettings,
     pub(crate) reach: Reach,
     /// The collectors outside this process.
     pub(crate) collectors: Vec<Address>,
@@ -29,10 +29,10 @@ pub(crate) struct General {
     pub(crate) default_name: String,
 }
 
-impl Settings {
+impl DaemonSettings {
     /// `is_ours` picks out the entry of `COLLECTOR_HOST` that this process serves.
     pub fn read(config: &Config, is_ours: impl Fn(&Address) -> bool) -> Result<Self, BadKnob> {
-        let network = Network::read(config)?;
+        let network = NetworkSettings::read(config)?;
         let user = nix::unistd::User::from_uid(nix::unistd::Uid::current()).ok().flatten();
         let user = user.filter(|user| !user.uid.is_root() && user.name != "condor");
         let general = General {
@@ -45,7 +45,7 @@ impl Settings {
             network,
         };
         Ok(Self {
-            security: eyrie_security::Settings::read(config)?,
+            security: eyrie_security::SecuritySettings::read(config)?,
             general,
             user_tables: DaemonUserTables::read(config)?,
         })

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use eyrie_security::Level;
+use eyrie_security::AccessLevel;
 use eyrie_wire::Command;
 
-use crate::{CommandError, Daemon, Request, Then};
+use crate::{AfterCommand, CommandError, CommandRequest, Daemon};
 
 const OPEN_TO_ALL: [Command; 5] = [
     Command::DC_GET_SESSION_TOKEN,
@@ -19,11 +19,11 @@ pub(crate) fn route(daemon: &Arc<Daemon>) {
     let this = daemon.clone();
     let handler = move |request| answer(this.clone(), request);
     // They follow DAEMON's policy but need no ALLOW entry; what a peer may do is decided with each answer.
-    daemon.route(&OPEN_TO_ALL, &[Level::Daemon, Level::Allow], handler.clone());
-    daemon.route(&[Command::DC_AUTO_APPROVE_TOKEN_REQUEST], &[Level::Administrator], handler);
+    daemon.route(&OPEN_TO_ALL, &[AccessLevel::Daemon, AccessLevel::Allow], handler.clone());
+    daemon.route(&[Command::DC_AUTO_APPROVE_TOKEN_REQUEST], &[AccessLevel::Administrator], handler);
 }
 
-async fn answer(daemon: Arc<Daemon>, mut request: Request) -> Result<Then, CommandError> {
+async fn answer(daemon: Arc<Daemon>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
     // The sender of a datagram may be forged, and rules go by address.
     request.stream()?;
     let payload = request.receive().await?;
@@ -33,5 +33,5 @@ async fn answer(daemon: Arc<Daemon>, mut request: Request) -> Result<Then, Comma
     for answer in answers {
         stream.send(stream.message().ad(&answer)).await?;
     }
-    Ok(Then::Close)
+    Ok(AfterCommand::Close)
 }

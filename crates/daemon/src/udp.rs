@@ -12,12 +12,12 @@ use tokio::net::UdpSocket;
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use crate::{Activity, Daemon, Entrance, Request, contain_panics, contain_panics_in};
+use crate::{CommandRequest, CpuActivity, Daemon, PortRouter, contain_panics, contain_panics_in};
 
 /// How many commands may be waiting for something, such as DNS, before more are dropped.
 const MAX_WAITING: usize = 1000;
 
-pub(crate) async fn serve(socket: UdpSocket, entrance: Entrance) {
+pub(crate) async fn serve(socket: UdpSocket, entrance: PortRouter) {
     let mut packet = vec![0; 1 << 16];
     let mut reassembler = Reassembler::default();
     let mut waiting = JoinSet::new();
@@ -32,7 +32,7 @@ pub(crate) async fn serve(socket: UdpSocket, entrance: Entrance) {
         let Some((datagram, daemon)) = whole.zip(entrance.default_resident()) else { continue };
         // Nearly all finish at once, and so stay in order. One that does not must not hold up the rest.
         let work = contain_panics(daemon.scope(handle(datagram, from, daemon.clone())));
-        let mut work = Activity::Updates.watch(Box::pin(work));
+        let mut work = CpuActivity::Updates.watch(Box::pin(work));
         if poll_fn(|context| Poll::Ready(Pin::new(&mut work).poll(context))).await.is_pending() {
             while waiting.try_join_next().is_some() {}
             if waiting.len() < MAX_WAITING {
@@ -46,7 +46,7 @@ pub(crate) async fn serve(socket: UdpSocket, entrance: Entrance) {
 
 async fn handle(datagram: Datagram, from: SocketAddr, daemon: Arc<Daemon>) {
     match daemon.security().accept_datagram(datagram, from, &*daemon).await {
-        Ok(accepted) => drop(daemon.handle(Request::new(accepted, None)).await),
+        Ok(accepted) => drop(daemon.handle(CommandRequest::new(accepted, None)).await),
         Err(why) => warn!(peer = %from, "datagram dropped: {why}"),
     }
 }

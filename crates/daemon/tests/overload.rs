@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_config::{Config, Source};
-use eyrie_daemon::{Client, Daemon, Level, Network, Port, Settings, Then};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_daemon::{AccessLevel, AfterCommand, CommandPort, Daemon, DaemonClient, DaemonSettings, NetworkSettings};
 use eyrie_wire::Command;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -20,34 +20,38 @@ const CONFIG: &str = "
 ";
 
 fn config() -> Config {
-    Config::load(&Source::text(CONFIG), "COLLECTOR", None).unwrap()
+    Config::load(&ConfigSource::text(CONFIG), "COLLECTOR", None).unwrap()
 }
 
 /// It answers each update with the size of its payload.
-fn start() -> (Arc<Daemon>, Port) {
+fn start() -> (Arc<Daemon>, CommandPort) {
     let (daemon, port) = unattached();
     port.entrance().attach("", &daemon);
     (daemon, port)
 }
 
-fn unattached() -> (Arc<Daemon>, Port) {
+fn unattached() -> (Arc<Daemon>, CommandPort) {
     let config = config();
     let control = tokio::sync::mpsc::channel(1).0;
-    let network = Network::read(&config).unwrap();
-    let port = Port::open(&network, Port::bind(&network, 0, false).unwrap(), None).unwrap();
-    let daemon = Daemon::start("COLLECTOR", Settings::read(&config, |_| true).unwrap(), port.entrance(), None, control);
-    daemon.route(&[Command::UPDATE_STARTD_AD], &[Level::AdvertiseStartd], async |mut request| {
+    let network = NetworkSettings::read(&config).unwrap();
+    let port = CommandPort::open(&network, CommandPort::bind(&network, 0, false).unwrap(), None).unwrap();
+    let daemon =
+        Daemon::start("COLLECTOR", DaemonSettings::read(&config, |_| true).unwrap(), port.entrance(), None, control);
+    daemon.route(&[Command::UPDATE_STARTD_AD], &[AccessLevel::AdvertiseStartd], async |mut request| {
         let size = request.receive().await?.remaining();
         let stream = request.stream()?;
         stream.send(stream.message().int(size as i64)).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     });
     (daemon, port)
 }
 
 /// With a session of its own.
 fn update(daemon: &Daemon, config: &Config, size: usize) -> impl Future<Output = ()> + use<> {
-    let client = Client::new(eyrie_security::Settings::read(config).unwrap(), Network::read(config).unwrap());
+    let client = DaemonClient::new(
+        eyrie_security::SecuritySettings::read(config).unwrap(),
+        NetworkSettings::read(config).unwrap(),
+    );
     let address = daemon.address();
     async move {
         let mut stream = client.dial(&address, Command::UPDATE_STARTD_AD, None).await.unwrap();

@@ -10,7 +10,7 @@ use roxmltree::{Document, Node, ParsingOptions};
 use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 
-use crate::Cloud;
+use crate::Ec2Client;
 
 const VERSION: &str = "2016-11-15";
 const FORM: &str = "application/x-www-form-urlencoded; charset=utf-8";
@@ -46,7 +46,7 @@ const MAX_SKEW: u64 = 300;
 
 /// But for the last, the request had no effect.
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Error {
+pub enum Ec2Error {
     #[error("{0}")]
     Throttled(String),
     /// The same request may be taken later.
@@ -64,7 +64,7 @@ pub enum Error {
     Unsure(String),
 }
 
-impl Error {
+impl Ec2Error {
     /// Whether it lasts until someone changes the job or the key.
     pub fn is_final(&self) -> bool {
         matches!(self, Self::Refused(_) | Self::NoAccess(_))
@@ -91,10 +91,18 @@ pub(crate) fn agent() -> Agent {
     config.http_status_as_error(false).max_redirects(0).build().new_agent()
 }
 
-impl Cloud {
+impl Ec2Client {
     /// For a request that does no harm twice.
-    pub(crate) fn call<T>(&self, action: &str, parameters: &Parameters, read: impl Fn(Node) -> T) -> Result<T, Error> {
-        persist(|| self.send(action, parameters, &read), |why| matches!(why, Error::Throttled(_) | Error::Unsure(_)))
+    pub(crate) fn call<T>(
+        &self,
+        action: &str,
+        parameters: &Parameters,
+        read: impl Fn(Node) -> T,
+    ) -> Result<T, Ec2Error> {
+        persist(
+            || self.send(action, parameters, &read),
+            |why| matches!(why, Ec2Error::Throttled(_) | Ec2Error::Unsure(_)),
+        )
     }
 
     pub(crate) fn call_once<T>(
@@ -102,12 +110,12 @@ impl Cloud {
         action: &str,
         parameters: &Parameters,
         read: impl Fn(Node) -> T,
-    ) -> Result<T, Error> {
-        persist(|| self.send(action, parameters, &read), |why| matches!(why, Error::Throttled(_)))
+    ) -> Result<T, Ec2Error> {
+        persist(|| self.send(action, parameters, &read), |why| matches!(why, Ec2Error::Throttled(_)))
     }
 
-    fn send<T>(&self, action: &str, parameters: &Parameters, read: impl Fn(Node) -> T) -> Result<T, Error> {
-        let unfit = |why: &dyn Display| Error::Refused(format!("cannot make a request for {}: {why}", self.url));
+    fn send<T>(&self, action: &str, parameters: &Parameters, read: impl Fn(Node) -> T) -> Result<T, Ec2Error> {
+        let unfit = |why: &dyn Display| Ec2Error::Refused(format!("cannot make a request for {}: {why}", self.url));
         let form = serde_urlencoded::to_string(&parameters.clone().set("Action", action).set("Version", VERSION).0);
         let form = form.map_err(|why| unfit(&why))?;
         let identity = self.credentials.clone().into();
@@ -126,14 +134,14 @@ impl Cloud {
             .headers()
             .fold(self.agent.post(&self.url), |request, (name, value)| request.header(name, value));
 
-        let lost = |why| Error::Unsure(format!("{action} at {} failed: {why}", self.url));
+        let lost = |why| Ec2Error::Unsure(format!("{action} at {} failed: {why}", self.url));
         let mut reply = request.header("content-type", FORM).send(&form).map_err(lost)?;
         let body = reply.body_mut().with_config().limit(MAX_REPLY).read_to_string().map_err(lost)?;
         let date = reply.headers().get("date").and_then(|date| jiff::fmt::rfc2822::parse(date.to_str().ok()?).ok());
         let skew = date.map_or(0, |date| date.timestamp().as_second().abs_diff(jiff::Timestamp::now().as_second()));
         match interpret(action, reply.status().as_u16(), &body, read) {
-            Err(Error::NoAccess(why) | Error::Deferred(why)) if skew > MAX_SKEW => {
-                Err(Error::Deferred(format!("{why} (this host's clock is {skew} s off EC2's; set it right)")))
+            Err(Ec2Error::NoAccess(why) | Ec2Error::Deferred(why)) if skew > MAX_SKEW => {
+                Err(Ec2Error::Deferred(format!("{why} (this host's clock is {skew} s off EC2's; set it right)")))
             }
             outcome => outcome,
         }
@@ -141,12 +149,12 @@ impl Cloud {
 }
 
 /// The pauses double, and are jittered.
-fn persist<T>(attempt: impl Fn() -> Result<T, Error>, may_pass: fn(&Error) -> bool) -> Result<T, Error> {
+fn persist<T>(attempt: impl Fn() -> Result<T, Ec2Error>, may_pass: fn(&Ec2Error) -> bool) -> Result<T, Ec2Error> {
     let pauses = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(RETRIES).with_jitter();
     attempt.retry(pauses).when(may_pass).call()
 }
 
-fn interpret<T>(action: &str, status: u16, body: &str, read: impl Fn(Node) -> T) -> Result<T, Error> {
+fn interpret<T>(action: &str, status: u16, body: &str, read: impl Fn(Node) -> T) -> Result<T, Ec2Error> {
     let options = ParsingOptions { nodes_limit: 2_000_000, ..ParsingOptions::default() };
     let document = is_shallow(body).then(|| Document::parse_with_options(body, options).ok()).flatten();
     let root = document.as_ref().map(Document::root_element);
@@ -159,26 +167,26 @@ fn interpret<T>(action: &str, status: u16, body: &str, read: impl Fn(Node) -> T)
     let Some([code, message]) = error.map(|error| ["Code", "Message"].map(|name| text(error, name))) else {
         let what = format!("{action} got HTTP status {status}, and no answer of the EC2 API; check the URL");
         return Err(if (300..500).contains(&status) && ![408, 429].contains(&status) {
-            Error::NoAccess(what)
+            Ec2Error::NoAccess(what)
         } else {
-            Error::Unsure(what)
+            Ec2Error::Unsure(what)
         });
     };
     let kind = match code.as_str() {
-        code if THROTTLED.contains(&code) => Error::Throttled,
-        code if DEFERRED.contains(&code) => Error::Deferred,
-        code if SOLD_OUT.contains(&code) || code.starts_with("Insufficient") => Error::SoldOut,
-        code if BAD_KEY.contains(&code) => Error::NoAccess,
+        code if THROTTLED.contains(&code) => Ec2Error::Throttled,
+        code if DEFERRED.contains(&code) => Ec2Error::Deferred,
+        code if SOLD_OUT.contains(&code) || code.starts_with("Insufficient") => Ec2Error::SoldOut,
+        code if BAD_KEY.contains(&code) => Ec2Error::NoAccess,
         // An earlier request with this token was taken.
-        "IdempotentParameterMismatch" | "IdempotentInstanceTerminated" => Error::Unsure,
+        "IdempotentParameterMismatch" | "IdempotentInstanceTerminated" => Ec2Error::Unsure,
         // EC2 has yet to learn of its own new instance.
         "InvalidInstanceID.NotFound" | "IncorrectState" | "IncorrectInstanceState"
             if action != "TerminateInstances" =>
         {
-            Error::Unsure
+            Ec2Error::Unsure
         }
-        _ if status >= 500 || status == 408 => Error::Unsure,
-        _ => Error::Refused,
+        _ if status >= 500 || status == 408 => Ec2Error::Unsure,
+        _ => Ec2Error::Refused,
     };
     Err(kind(format!("{action} failed with {code}: {message}")))
 }

@@ -8,9 +8,9 @@ mod mock_tests;
 use std::cmp::Reverse;
 
 use aws_credential_types::Credentials;
-pub use call::Error;
+pub use call::Ec2Error;
 use call::{Parameters, child, text};
-pub use metadata::Metadata;
+pub use metadata::InstanceMetadata;
 use roxmltree::Node;
 use ureq::Agent;
 
@@ -23,14 +23,14 @@ pub const LAUNCH_BURST: u32 = 1000;
 pub const LAUNCHES_PER_SECOND: u32 = 2;
 
 /// One account at one endpoint. It holds a secret, so it cannot be printed.
-pub struct Cloud {
+pub struct Ec2Client {
     agent: Agent,
     url: String,
     region: String,
     credentials: Credentials,
 }
 
-pub struct Launch {
+pub struct InstanceRequest {
     /// The same token with the same parameters gives the same instances, however often it is sent.
     pub token: String,
     /// It may get fewer.
@@ -41,7 +41,7 @@ pub struct Launch {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Instance {
+pub struct Ec2Instance {
     pub id: String,
     /// Such as `pending`, `running` or `terminated`.
     pub state: String,
@@ -69,7 +69,7 @@ pub struct Subnet {
     pub gives_public_addresses: bool,
 }
 
-impl Instance {
+impl Ec2Instance {
     pub fn is_up(&self) -> bool {
         ["pending", "running"].contains(&self.state.as_str())
     }
@@ -80,7 +80,7 @@ pub fn is_burstable(instance_type: &str) -> bool {
     matches!(instance_type.as_bytes(), [b't', b'2'..=b'9', ..])
 }
 
-impl Cloud {
+impl Ec2Client {
     /// The tag that has the token. Not every service shows a client token.
     const LAUNCH: &str = "EyrieLaunch";
 
@@ -95,9 +95,9 @@ impl Cloud {
         Self { agent: call::agent(), url: url.into(), region: region.into(), credentials }
     }
 
-    /// After [`Error::Unsure`], look for the instances before sending it again.
-    pub fn launch(&self, launch: Launch) -> Result<Vec<Instance>, Error> {
-        let Launch { token, count, mut tags, parameters } = launch;
+    /// After [`Ec2Error::Unsure`], look for the instances before sending it again.
+    pub fn launch(&self, launch: InstanceRequest) -> Result<Vec<Ec2Instance>, Ec2Error> {
+        let InstanceRequest { token, count, mut tags, parameters } = launch;
         let mut all = Parameters(parameters);
         all.set("ClientToken", &token).set("MinCount", 1).set("MaxCount", count);
         all.set("TagSpecification.1.ResourceType", "instance");
@@ -106,12 +106,12 @@ impl Cloud {
             all.set(&format!("TagSpecification.1.Tag.{number}.Key"), key);
             all.set(&format!("TagSpecification.1.Tag.{number}.Value"), value);
         }
-        let own = |instance: Instance| Instance { launch: (token.clone(), instance.launch.1), ..instance };
+        let own = |instance: Ec2Instance| Ec2Instance { launch: (token.clone(), instance.launch.1), ..instance };
         self.call_once("RunInstances", &all, |reply| instances(reply).map(own).collect())
     }
 
     /// The instances that have any of the values for a filter, such as `instance-id` or `tag:Name`.
-    pub fn instances(&self, filter: &str, values: &[String]) -> Result<Vec<Instance>, Error> {
+    pub fn instances(&self, filter: &str, values: &[String]) -> Result<Vec<Ec2Instance>, Ec2Error> {
         let mut all = Vec::new();
         for values in values.chunks(FILTER_VALUES) {
             let reservations = |reply: Node| Vec::from_iter(items(reply, "reservationSet").flat_map(instances));
@@ -125,13 +125,13 @@ impl Cloud {
     }
 
     /// Gives those that EC2 refuses to end, each with its words. One such would else spare all that are sent with it.
-    pub fn terminate(&self, ids: &[String]) -> Result<Vec<(String, String)>, Error> {
+    pub fn terminate(&self, ids: &[String]) -> Result<Vec<(String, String)>, Ec2Error> {
         let mut batches = Vec::from_iter(ids.chunks(PAGE / 2));
         let mut spared = Vec::new();
         while let Some(ids) = batches.pop() {
             match (self.call("TerminateInstances", Parameters::default().list("InstanceId", ids), |_| ()), ids) {
-                (Err(Error::Refused(why)), [id]) => spared.push((id.clone(), why)),
-                (Err(Error::Refused(_)), _) => batches.extend(ids.chunks(ids.len().div_ceil(2))),
+                (Err(Ec2Error::Refused(why)), [id]) => spared.push((id.clone(), why)),
+                (Err(Ec2Error::Refused(_)), _) => batches.extend(ids.chunks(ids.len().div_ceil(2))),
                 (outcome, _) => outcome?,
             }
         }
@@ -139,7 +139,7 @@ impl Cloud {
     }
 
     /// The price now of each of the types in each zone that offers it.
-    pub fn spot_prices(&self, types: &[String], now: &str) -> Result<Vec<SpotPrice>, Error> {
+    pub fn spot_prices(&self, types: &[String], now: &str) -> Result<Vec<SpotPrice>, Ec2Error> {
         let mut asked = Parameters::default();
         asked.list("InstanceType", types).set("ProductDescription.1", "Linux/UNIX").set("StartTime", now);
         let dated = |item: Node| {
@@ -159,7 +159,7 @@ impl Cloud {
     }
 
     /// Those with these ids, or else the default subnet of each zone.
-    pub fn subnets(&self, ids: &[String]) -> Result<Vec<Subnet>, Error> {
+    pub fn subnets(&self, ids: &[String]) -> Result<Vec<Subnet>, Ec2Error> {
         let mut asked = Parameters::default();
         if ids.is_empty() {
             asked.set("Filter.1.Name", "default-for-az").set("Filter.1.Value.1", true);
@@ -176,21 +176,21 @@ impl Cloud {
     }
 
     /// Gives the private key.
-    pub fn create_key_pair(&self, name: &str) -> Result<String, Error> {
+    pub fn create_key_pair(&self, name: &str) -> Result<String, Ec2Error> {
         self.call_once("CreateKeyPair", Parameters::default().set("KeyName", name), |reply| text(reply, "keyMaterial"))
     }
 
-    pub fn delete_key_pair(&self, name: &str) -> Result<(), Error> {
+    pub fn delete_key_pair(&self, name: &str) -> Result<(), Ec2Error> {
         self.call("DeleteKeyPair", Parameters::default().set("KeyName", name), |_| ())
     }
 
     /// `address` is an IP address, or the id of its allocation.
-    pub fn associate_address(&self, instance: &str, address: &str) -> Result<(), Error> {
+    pub fn associate_address(&self, instance: &str, address: &str) -> Result<(), Ec2Error> {
         let name = if address.starts_with("eipalloc-") { "AllocationId" } else { "PublicIp" };
         self.call("AssociateAddress", Parameters::default().set("InstanceId", instance).set(name, address), |_| ())
     }
 
-    pub fn attach_volume(&self, instance: &str, volume: &str, device: &str) -> Result<(), Error> {
+    pub fn attach_volume(&self, instance: &str, volume: &str, device: &str) -> Result<(), Ec2Error> {
         self.call_once(
             "AttachVolume",
             Parameters::default().set("InstanceId", instance).set("VolumeId", volume).set("Device", device),
@@ -198,7 +198,7 @@ impl Cloud {
         )
     }
 
-    fn pages<T>(&self, action: &str, asked: &Parameters, read: impl Fn(Node) -> Vec<T>) -> Result<Vec<T>, Error> {
+    fn pages<T>(&self, action: &str, asked: &Parameters, read: impl Fn(Node) -> Vec<T>) -> Result<Vec<T>, Ec2Error> {
         let mut all = Vec::new();
         let mut next = String::new();
         for _ in 0..MAX_PAGES {
@@ -217,7 +217,7 @@ impl Cloud {
                 return Ok(all);
             }
         }
-        Err(Error::Unsure(format!("the answer to {action} has more than {MAX_PAGES} pages")))
+        Err(Ec2Error::Unsure(format!("the answer to {action} has more than {MAX_PAGES} pages")))
     }
 }
 
@@ -225,12 +225,13 @@ fn items<'a, 'i>(node: Node<'a, 'i>, set: &str) -> impl Iterator<Item = Node<'a,
     child(node, set).into_iter().flat_map(|set| set.children()).filter(Node::is_element)
 }
 
-fn instances(reservation: Node) -> impl Iterator<Item = Instance> {
+fn instances(reservation: Node) -> impl Iterator<Item = Ec2Instance> {
     items(reservation, "instancesSet").map(|item| {
         let within = |outer, inner| child(item, outer).map(|node| text(node, inner)).unwrap_or_default();
-        let tag = items(item, "tagSet").find(|tag| text(*tag, "key") == Cloud::LAUNCH).map(|tag| text(tag, "value"));
+        let tag =
+            items(item, "tagSet").find(|tag| text(*tag, "key") == Ec2Client::LAUNCH).map(|tag| text(tag, "value"));
         let names = ["dnsName", "privateDnsName"].map(|name| text(item, name));
-        Instance {
+        Ec2Instance {
             id: text(item, "instanceId"),
             state: within("instanceState", "name"),
             reason: within("stateReason", "code"),
@@ -250,6 +251,6 @@ mod tests {
     #[test]
     fn the_region_comes_from_the_endpoint() {
         let urls = ["https://ec2.eu-west-3.amazonaws.com/", "https://ec2.amazonaws.com", "http://127.0.0.1:5000"];
-        assert_eq!(urls.map(|url| Cloud::new(url, "a", "b").region), ["eu-west-3", "us-east-1", "us-east-1"]);
+        assert_eq!(urls.map(|url| Ec2Client::new(url, "a", "b").region), ["eu-west-3", "us-east-1", "us-east-1"]);
     }
 }

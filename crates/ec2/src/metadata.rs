@@ -7,12 +7,12 @@ use ureq::Agent;
 const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_REPLY: u64 = 4096;
 
-pub struct Metadata {
+pub struct InstanceMetadata {
     agent: Agent,
     url: String,
 }
 
-impl Metadata {
+impl InstanceMetadata {
     pub fn new(url: &str) -> Self {
         let config = Agent::config_builder().proxy(None).max_redirects(0).timeout_global(Some(TIMEOUT));
         Self { agent: config.build().new_agent(), url: url.trim_end_matches('/').into() }

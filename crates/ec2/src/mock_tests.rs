@@ -54,7 +54,7 @@ fn violation(form: &Form) -> Option<&'static str> {
 }
 
 /// `answer` gives what is inside the reply, or the code of a refusal.
-fn cloud(answer: impl Fn(&Form) -> Result<String, &'static str> + Send + 'static) -> Cloud {
+fn cloud(answer: impl Fn(&Form) -> Result<String, &'static str> + Send + 'static) -> Ec2Client {
     let url = serve(move |_, body| {
         let form: Form = serde_urlencoded::from_str(body).unwrap();
         match violation(&form).map_or_else(|| answer(&form), Err) {
@@ -62,7 +62,7 @@ fn cloud(answer: impl Fn(&Form) -> Result<String, &'static str> + Send + 'static
             Err(code) => ("400 Bad Request".into(), refusal(code)),
         }
     });
-    Cloud::new(&url, "id", "secret")
+    Ec2Client::new(&url, "id", "secret")
 }
 
 fn ids(count: usize) -> Vec<String> {
@@ -129,15 +129,15 @@ fn a_refusal_of_the_whole_request_is_not_asked_again_for_each_instance() {
 #[test]
 fn a_wrong_clock_is_not_taken_for_a_wrong_key() {
     let url = serve(|_, _| ("401 No\r\nDate: Mon, 01 Jan 2001 00:00:00 GMT".into(), refusal("AuthFailure")));
-    let outcome = Cloud::new(&url, "id", "secret").subnets(&[]);
-    assert!(matches!(&outcome, Err(Error::Deferred(why)) if why.contains("clock")), "{outcome:?}");
+    let outcome = Ec2Client::new(&url, "id", "secret").subnets(&[]);
+    assert!(matches!(&outcome, Err(Ec2Error::Deferred(why)) if why.contains("clock")), "{outcome:?}");
 }
 
 #[test]
 fn the_spot_notice_is_read_with_either_version_of_the_metadata_service() {
     for needs_token in [true, false] {
         let looks = AtomicUsize::new(0);
-        let metadata = Metadata::new(&serve(move |head, _| {
+        let metadata = InstanceMetadata::new(&serve(move |head, _| {
             let (status, body) = match head.split(" http/").next().unwrap() {
                 "put /latest/api/token" if needs_token && head.contains("token-ttl-seconds: ") => (200, "session"),
                 _ if needs_token != head.contains("x-aws-ec2-metadata-token: session") => (401, ""),

@@ -3,10 +3,10 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use eyrie_os_user::{Account, can_switch};
+use eyrie_os_user::{OsUser, can_switch};
 
 use crate::view::{Mounts, Secrets};
-use crate::{View, landlock, spawn};
+use crate::{FilesystemView, landlock, spawn};
 
 /// Programs, libraries, and what the C library reads to look up names and certificates.
 const SYSTEM: [&str; 20] = [
@@ -49,7 +49,7 @@ pub enum IsolationMethod {
 }
 
 #[derive(Debug)]
-pub struct Abilities {
+pub struct IsolationAbilities {
     /// Whether a job can have mounts of its own.
     pub mounts: io::Result<()>,
     pub(crate) can_change_root: bool,
@@ -73,22 +73,23 @@ impl Isolation {
     }
 
     /// Also the folder of all jobs' scratch folders.
-    pub(crate) fn withheld_from<'a>(&'a self, view: &'a View) -> impl Iterator<Item = &'a Path> {
+    pub(crate) fn withheld_from<'a>(&'a self, view: &'a FilesystemView) -> impl Iterator<Item = &'a Path> {
         self.withheld.iter().map(PathBuf::as_path).chain(view.scratch.parent())
     }
 }
 
-impl Abilities {
+impl IsolationAbilities {
     /// It tries each in a new process, and runs no program.
     pub fn of_this_machine() -> Self {
-        let account = Account::bare(rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        let attempt = |view: View| {
+        let account = OsUser::bare(rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let attempt = |view: FilesystemView| {
             let mounts = Mounts::new(&view, &account, &Secrets::default())?;
             spawn::try_in_child(mounts.namespaces(), || mounts.cover_secrets().and_then(|()| mounts.enter()))
         };
-        let plain = View { scratch: "/".into(), shared_memory: Some(1), ..View::default() };
+        let plain = FilesystemView { scratch: "/".into(), shared_memory: Some(1), ..FilesystemView::default() };
         // Any folder two levels down will do for a scratch folder.
-        let isolated = View { scratch: "/usr/bin".into(), isolation: Some(Isolation::default()), ..plain.clone() };
+        let isolated =
+            FilesystemView { scratch: "/usr/bin".into(), isolation: Some(Isolation::default()), ..plain.clone() };
         let mounts = attempt(plain);
         Self {
             can_change_root: mounts.is_ok() && attempt(isolated).is_ok(),

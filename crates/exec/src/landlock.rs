@@ -13,7 +13,7 @@ use nix::errno::Errno;
 use nix::libc;
 use rustix::fs::{Mode, OFlags, open};
 
-use crate::{Isolation, View};
+use crate::{FilesystemView, Isolation};
 
 /// Before this version a job could empty the lender's files with `truncate`.
 pub(crate) const USABLE: u32 = 3;
@@ -69,7 +69,12 @@ impl Ruleset {
         (version >= WITH_SCOPES).then(|| Self::new(0, SIGNAL_SCOPE)).transpose()
     }
 
-    pub(crate) fn for_files(version: u32, view: &View, isolation: &Isolation, secrets: &[PathBuf]) -> io::Result<Self> {
+    pub(crate) fn for_files(
+        version: u32,
+        view: &FilesystemView,
+        isolation: &Isolation,
+        secrets: &[PathBuf],
+    ) -> io::Result<Self> {
         let handled = ALL;
         let ruleset = Self::new(handled, if version >= WITH_SCOPES { SCOPES } else { 0 })?;
         as_root(|| {

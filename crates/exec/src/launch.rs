@@ -6,21 +6,21 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, text_from_os};
-use eyrie_os_user::Account;
+use eyrie_os_user::OsUser;
 use nix::errno::Errno;
 use nix::libc;
 use rustix::process::{Resource, getrlimit};
 
-use crate::View;
+use crate::FilesystemView;
 
 /// Arguments and variables are text as ads hold it, in which a byte that is not UTF-8 stands for itself.
-pub struct Launch {
+pub struct LaunchSpec {
     pub program: PathBuf,
     /// Its `argv[0]`, if that is not its path.
     pub name: Option<String>,
     pub arguments: Vec<String>,
     pub environment: BTreeMap<String, String>,
-    pub account: Arc<Account>,
+    pub account: Arc<OsUser>,
     pub folder: PathBuf,
     /// Standard input, output and error. They are opened with the program's own rights.
     pub streams: [Option<PathBuf>; 3],
@@ -35,7 +35,7 @@ pub struct Launch {
     /// The files that make it a member of its cgroups.
     pub cgroups: Vec<PathBuf>,
     /// Where mounts cannot be had, only its isolation has an effect.
-    pub view: Option<View>,
+    pub view: Option<FilesystemView>,
     /// Where the supervisor records the exit. It keeps the file locked, so a launch waits for an earlier one of the same file.
     pub exit_file: Option<PathBuf>,
 }
@@ -69,8 +69,8 @@ pub struct LaunchError {
     why: io::Error,
 }
 
-impl Launch {
-    pub fn new(program: PathBuf, account: Arc<Account>, folder: PathBuf) -> Self {
+impl LaunchSpec {
+    pub fn new(program: PathBuf, account: Arc<OsUser>, folder: PathBuf) -> Self {
         Self {
             program,
             name: None,

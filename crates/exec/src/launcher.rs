@@ -20,7 +20,7 @@ use tokio::runtime::Handle;
 use crate::setup::Setup;
 use crate::spawn::{self, SupervisorFiles};
 use crate::view::Secrets;
-use crate::{Abilities, Launch, LaunchError, LaunchStep, Process, supervisor_image, tree};
+use crate::{IsolationAbilities, JobProcess, LaunchError, LaunchSpec, LaunchStep, supervisor_image, tree};
 
 /// A program that waits for a stuck disk before its `exec` is killed after this long.
 const SETUP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -31,7 +31,7 @@ pub struct Launcher(Arc<Shared>);
 
 struct Shared {
     supervisor: OwnedFd,
-    abilities: Abilities,
+    abilities: IsolationAbilities,
     secrets: Secrets,
 }
 
@@ -57,7 +57,7 @@ impl Launcher {
         tree::adopt_orphans().map_err(LauncherError::NoChildren)?;
         spawn::keep_inherited_files_from_programs();
         let supervisor = supervisor_image::open().map_err(LauncherError::NoSupervisor)?;
-        let abilities = Abilities::of_this_machine();
+        let abilities = IsolationAbilities::of_this_machine();
         if abilities.mounts.is_err() {
             // No namespace then keeps a job of the same user from reading this process's memory. The call cannot fail.
             let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
@@ -69,27 +69,30 @@ impl Launcher {
     #[cfg(test)]
     pub(crate) fn without_namespaces(self) -> Self {
         let shared = Arc::into_inner(self.0).unwrap();
-        let abilities =
-            Abilities { mounts: Err(io::ErrorKind::Unsupported.into()), can_change_root: false, ..shared.abilities };
+        let abilities = IsolationAbilities {
+            mounts: Err(io::ErrorKind::Unsupported.into()),
+            can_change_root: false,
+            ..shared.abilities
+        };
         Self(Arc::new(Shared { abilities, ..shared }))
     }
 
-    pub fn abilities(&self) -> &Abilities {
+    pub fn abilities(&self) -> &IsolationAbilities {
         &self.0.abilities
     }
 
-    pub async fn launch(&self, launch: Launch) -> Result<Process, LaunchError> {
+    pub async fn launch(&self, launch: LaunchSpec) -> Result<JobProcess, LaunchError> {
         self.spawn(launch, None).await
     }
 
     /// The pipe is the program's standard output.
-    pub async fn launch_with_output(&self, launch: Launch) -> Result<(Process, pipe::Receiver), LaunchError> {
+    pub async fn launch_with_output(&self, launch: LaunchSpec) -> Result<(JobProcess, pipe::Receiver), LaunchError> {
         let (writer, reader) = pipe::pipe().map_err(LaunchError::cannot_start)?;
         let writer = writer.into_blocking_fd().map_err(LaunchError::cannot_start)?;
         Ok((self.spawn(launch, Some(writer)).await?, reader))
     }
 
-    async fn spawn(&self, launch: Launch, output: Option<OwnedFd>) -> Result<Process, LaunchError> {
+    async fn spawn(&self, launch: LaunchSpec, output: Option<OwnedFd>) -> Result<JobProcess, LaunchError> {
         let user = format!("uid {}", launch.account.uid.as_raw());
         let setting_up = Arc::new(AtomicI32::new(0));
         let work = {
@@ -117,11 +120,11 @@ impl Shared {
     /// `setting_up` has the program's pid for as long as that has yet to reach its `exec`.
     fn start(
         &self,
-        launch: &Launch,
+        launch: &LaunchSpec,
         output: Option<OwnedFd>,
         setting_up: &AtomicI32,
         runtime: Handle,
-    ) -> Result<Process, LaunchError> {
+    ) -> Result<JobProcess, LaunchError> {
         let failed = |(step, why)| launch.error(step, why);
         let setup = Setup::new(launch, output, &self.abilities, &self.secrets).map_err(failed)?;
         let (ours, theirs) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)
@@ -146,7 +149,7 @@ impl Shared {
                 started => break started.map_err(failed)?,
             }
         };
-        Process::new(pids, ours, runtime).map_err(LaunchError::cannot_start)
+        JobProcess::new(pids, ours, runtime).map_err(LaunchError::cannot_start)
     }
 }
 

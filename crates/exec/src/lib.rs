@@ -1,6 +1,6 @@
 //! Starting, confining and measuring a job's program, for the startd and for the schedd's scheduler universe.
 //!
-//! A [`Launcher`] turns a [`Launch`] into a [`Process`]. Each program is the child of a supervisor, which is the small
+//! A [`Launcher`] turns a [`LaunchSpec`] into a [`JobProcess`]. Each program is the child of a supervisor, which is the small
 //! program in `supervisor/`. Whatever the job starts stays below that, however it forks or changes its session.
 
 mod cgroup;
@@ -31,11 +31,11 @@ mod supervisor;
 
 pub use cgroup::{Cgroup, CgroupLimits, CgroupMemory, CgroupParent};
 pub use execute_cover::SharedUser;
-pub use isolation::{Abilities, Isolation, IsolationMethod};
-pub use launch::{Launch, LaunchError, LaunchStep, ResourceLimits, own_environment};
+pub use isolation::{Isolation, IsolationAbilities, IsolationMethod};
+pub use launch::{LaunchError, LaunchSpec, LaunchStep, ResourceLimits, own_environment};
 pub use launcher::{Launcher, LauncherError};
 pub use path_list::{PathListError, parse_path_list, quote_path};
-pub use process::{EVICTION_WINDOW, Ended, Process};
+pub use process::{EVICTION_WINDOW, JobProcess, ProgramExit};
 pub use rustix::process::Signal;
-pub use usage::{Family, SharedOnce, Usage};
-pub use view::View;
+pub use usage::{ProcessFamily, ProcessUsage, ProportionalMemory};
+pub use view::FilesystemView;

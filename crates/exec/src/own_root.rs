@@ -16,7 +16,7 @@ use rustix::process::chdir;
 
 use crate::setup::c_path;
 use crate::view::{HELD, NONE};
-use crate::{Isolation, View, spawn};
+use crate::{FilesystemView, Isolation, spawn};
 
 pub(crate) struct OwnRoot {
     staging: CString,
@@ -51,7 +51,7 @@ enum Content {
 }
 
 impl OwnRoot {
-    pub(crate) fn new(view: &View, isolation: &Isolation) -> io::Result<Self> {
+    pub(crate) fn new(view: &FilesystemView, isolation: &Isolation) -> io::Result<Self> {
         let mut steps = Vec::new();
         let mut made = BTreeSet::from([Path::new("/")]);
         let mut mounted = Vec::<(&Path, &Content)>::new();
@@ -140,7 +140,7 @@ impl OwnRoot {
     }
 }
 
-fn contents(view: &View, isolation: &Isolation) -> BTreeMap<PathBuf, Content> {
+fn contents(view: &FilesystemView, isolation: &Isolation) -> BTreeMap<PathBuf, Content> {
     let mut contents = BTreeMap::from_iter(isolation.withheld_from(view).map(|path| (path.into(), Content::Withheld)));
     for (path, is_read_only) in isolation.shared().chain(["/dev", "/proc"].map(|path| (Path::new(path), false))) {
         let Ok(real) = path.canonicalize() else { continue };

@@ -17,19 +17,19 @@ use tokio::runtime::Handle;
 
 use crate::report::{Exit, MAX_REPORT, Report};
 use crate::spawn::Pids;
-use crate::{Family, Usage, tree};
+use crate::{ProcessFamily, ProcessUsage, tree};
 
 /// A program may fail because a process that it needs was signalled first, however briefly it has run.
 const LEAST_DOUBT_OF_FAILURE: Duration = Duration::from_millis(250);
 
-/// The usual value for [`Ended::doubt`]: how far apart the signals that end an allocation are taken to be at most.
+/// The usual value for [`ProgramExit::doubt`]: how far apart the signals that end an allocation are taken to be at most.
 pub const EVICTION_WINDOW: Duration = Duration::from_secs(2);
 /// What a batch system, a service manager or an administrator sends to every process in order to end them.
 const STOP_SIGNALS: [Signal; 8] =
     [Signal::TERM, Signal::HUP, Signal::INT, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::XCPU, Signal::KILL];
 
 /// Dropping it kills it.
-pub struct Process {
+pub struct JobProcess {
     program: Pid,
     began: Instant,
     supervisor: Arc<Supervisor>,
@@ -53,15 +53,15 @@ struct Heard {
     is_reaped: bool,
 }
 
-pub struct Ended {
+pub struct ProgramExit {
     pub status: ExitStatus,
     /// The CPU time and the disk traffic of all of its processes.
-    pub usage: Usage,
+    pub usage: ProcessUsage,
     pub duration: Duration,
     left_processes: bool,
 }
 
-impl Process {
+impl JobProcess {
     pub(crate) fn new(pids: Pids, socket: OwnedFd, runtime: Handle) -> io::Result<Self> {
         let _inside = runtime.enter();
         // Without its socket the supervisor kills the program and exits.
@@ -80,8 +80,8 @@ impl Process {
     }
 
     /// `None` once the program has ended.
-    pub fn family(&self) -> Option<Family> {
-        (!self.supervisor.heard.lock().has_ended()).then(|| Family::below(self.supervisor.pid))
+    pub fn family(&self) -> Option<ProcessFamily> {
+        (!self.supervisor.heard.lock().has_ended()).then(|| ProcessFamily::below(self.supervisor.pid))
     }
 
     /// Safe to cancel.
@@ -114,7 +114,7 @@ impl Process {
     }
 
     /// Returns once nothing of the job is left.
-    pub async fn wait(&mut self) -> Ended {
+    pub async fn wait(&mut self) -> ProgramExit {
         self.exited().await;
         let reported = self.supervisor.heard.lock().exit;
         if reported.is_none() {
@@ -122,16 +122,16 @@ impl Process {
         }
         let (exit, when) =
             reported.unwrap_or((Exit { status: Signal::KILL.as_raw(), ..Exit::default() }, Instant::now()));
-        let usage = Usage {
+        let usage = ProcessUsage {
             user: exit.user_microseconds as f64 / 1e6,
             system: exit.system_microseconds as f64 / 1e6,
             bytes_read: exit.blocks_read.saturating_mul(512),
             bytes_written: exit.blocks_written.saturating_mul(512),
             traps_stop_signals: crate::usage::traps_stop_signals(exit.caught_signals),
-            ..Usage::default()
+            ..ProcessUsage::default()
         };
         let duration = when.saturating_duration_since(self.began);
-        Ended { status: ExitStatus::from_raw(exit.status), usage, duration, left_processes: exit.left_processes }
+        ProgramExit { status: ExitStatus::from_raw(exit.status), usage, duration, left_processes: exit.left_processes }
     }
 
     /// To the program alone, which may pass it on.
@@ -150,7 +150,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for JobProcess {
     fn drop(&mut self) {
         self.signal_all(Signal::KILL);
         // The supervisor takes this as its dismissal. It fails only if that is gone already.
@@ -219,13 +219,13 @@ impl Heard {
     }
 }
 
-impl Ended {
-    /// How long to wait for [`Process::outside_signal`] before this counts as the job's own end.
+impl ProgramExit {
+    /// How long to wait for [`JobProcess::outside_signal`] before this counts as the job's own end.
     ///
     /// Signals for all processes reach them one by one, and a job may exit, even with 0, before its supervisor's turn comes.
     /// Nothing tells that from a true end, so the wait is weighed against the job's length. `usage` is what was seen of it
     /// while it ran, since some programs remove their handlers as they exit.
-    pub fn doubt(&self, window: Duration, usage: &Usage) -> Duration {
+    pub fn doubt(&self, window: Duration, usage: &ProcessUsage) -> Duration {
         let passed_on = self.status.code().and_then(|code| code.checked_sub(128));
         let least = if self.status.success() { Duration::ZERO } else { LEAST_DOUBT_OF_FAILURE };
         if self.status.signal().or(passed_on).and_then(stop_signal).is_some() {
@@ -282,13 +282,13 @@ mod tests {
     #[test]
     fn only_an_end_that_a_signal_may_have_caused_is_doubted_for_long() {
         let doubt = |status, milliseconds, traps_stop_signals| {
-            let ended = Ended {
+            let ended = ProgramExit {
                 status: ExitStatus::from_raw(status),
-                usage: Usage { traps_stop_signals, ..Usage::default() },
+                usage: ProcessUsage { traps_stop_signals, ..ProcessUsage::default() },
                 duration: Duration::from_millis(milliseconds),
                 left_processes: false,
             };
-            ended.doubt(EVICTION_WINDOW, &Usage::default()).as_millis()
+            ended.doubt(EVICTION_WINDOW, &ProcessUsage::default()).as_millis()
         };
         assert_eq!([doubt(0, 10, false), doubt(1 << 8, 1000, false), doubt(11, 10, false)], [0, 250, 250]);
         assert_eq!([doubt(15, 10, false), doubt(143 << 8, 10, false), doubt(0, 3_600_000, false)], [2000; 3]);
@@ -299,9 +299,13 @@ mod tests {
     fn a_short_job_waits_a_quarter_of_a_second_only_if_it_failed() {
         let wait = |code: i32, window| {
             let status = ExitStatus::from_raw(code << 8);
-            let ended =
-                Ended { status, usage: Usage::default(), duration: Duration::from_millis(100), left_processes: false };
-            ended.doubt(Duration::from_millis(window), &Usage::default()).as_millis()
+            let ended = ProgramExit {
+                status,
+                usage: ProcessUsage::default(),
+                duration: Duration::from_millis(100),
+                left_processes: false,
+            };
+            ended.doubt(Duration::from_millis(window), &ProcessUsage::default()).as_millis()
         };
         assert_eq!([wait(0, 2000), wait(1, 2000), wait(1, 50)], [4, 250, 50]);
     }

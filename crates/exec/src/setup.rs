@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use eyrie_classad::bytes_from_text;
-use eyrie_os_user::{Account, can_switch};
+use eyrie_os_user::{OsUser, can_switch};
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
@@ -17,7 +17,7 @@ use rustix::process::{self, Resource, Rlimit, Signal, getrlimit, setrlimit};
 
 use crate::landlock::Ruleset;
 use crate::view::{Mounts, Secrets};
-use crate::{Abilities, IsolationMethod, Launch, LaunchStep, ResourceLimits, spawn};
+use crate::{IsolationAbilities, IsolationMethod, LaunchSpec, LaunchStep, ResourceLimits, spawn};
 
 pub(crate) type Failure = (LaunchStep, io::Error);
 
@@ -25,7 +25,7 @@ pub(crate) struct Setup {
     pub(crate) program: CString,
     pub(crate) arguments: Vec<CString>,
     pub(crate) environment: Vec<CString>,
-    account: Arc<Account>,
+    account: Arc<OsUser>,
     folder: CString,
     streams: [CString; 3],
     /// In place of the second stream.
@@ -45,9 +45,9 @@ pub(crate) struct Setup {
 
 impl Setup {
     pub(crate) fn new(
-        launch: &Launch,
+        launch: &LaunchSpec,
         pipe: Option<OwnedFd>,
-        abilities: &Abilities,
+        abilities: &IsolationAbilities,
         secrets: &Secrets,
     ) -> Result<Self, Failure> {
         let path = |path: &Path, step| c_path(path).map_err(at(step));
@@ -106,7 +106,7 @@ impl Setup {
         if self.opens_streams_first {
             self.account.assume_in_new_process().map_err(confining)?;
             streams = self.open_streams().map(Some).or_else(|why| self.enter_folder().and(Err(why)))?;
-            Account::bare(0, 0).assume_in_new_process().map_err(confining)?;
+            OsUser::bare(0, 0).assume_in_new_process().map_err(confining)?;
         }
         self.confine().map_err(confining)?;
         self.enter_folder()?;
@@ -171,8 +171,8 @@ fn at(step: LaunchStep) -> impl Fn(io::Error) -> Failure + Copy {
 }
 
 fn confinement(
-    launch: &Launch,
-    abilities: &Abilities,
+    launch: &LaunchSpec,
+    abilities: &IsolationAbilities,
     secrets: &Secrets,
 ) -> io::Result<(Option<Mounts>, Option<Ruleset>)> {
     let Some(view) = &launch.view else { return Ok((None, None)) };

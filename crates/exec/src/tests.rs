@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use eyrie_classad::text_from_bytes;
-use eyrie_os_user::Account;
+use eyrie_os_user::OsUser;
 use rustix::process::{Pid, kill_process};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
@@ -15,12 +15,12 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use crate::usage::field;
 use crate::*;
 
-fn shell(script: &str) -> Launch {
+fn shell(script: &str) -> LaunchSpec {
     let arguments = vec!["-c".into(), script.into()];
-    Launch { arguments, ..Launch::new("/bin/sh".into(), Arc::new(Account::own()), "/".into()) }
+    LaunchSpec { arguments, ..LaunchSpec::new("/bin/sh".into(), Arc::new(OsUser::own()), "/".into()) }
 }
 
-async fn output_of(launcher: &Launcher, launch: Launch) -> String {
+async fn output_of(launcher: &Launcher, launch: LaunchSpec) -> String {
     let (mut process, mut pipe) = launcher.launch_with_output(launch).await.unwrap();
     let mut output = String::new();
     tokio::join!(pipe.read_to_string(&mut output), process.wait()).0.unwrap();
@@ -28,7 +28,7 @@ async fn output_of(launcher: &Launcher, launch: Launch) -> String {
 }
 
 /// The script prints a line of pids, once it is ready.
-async fn start(launch: Launch) -> (Process, Vec<Pid>) {
+async fn start(launch: LaunchSpec) -> (JobProcess, Vec<Pid>) {
     let (process, pipe) = Launcher::start().unwrap().launch_with_output(launch).await.unwrap();
     let line = BufReader::new(pipe).lines().next_line().await.unwrap().unwrap();
     (process, line.split(' ').map(|pid| Pid::from_raw(pid.parse().unwrap()).unwrap()).collect())
@@ -43,7 +43,7 @@ async fn a_small_supervisor_kills_what_the_program_leaves_and_records_the_exit()
     let folder = TempDir::new().unwrap();
     let record = folder.path().join("exit");
     let script = "trap 'exit 7' USR1; setsid sleep 600 >/dev/null & echo $PPID $!; wait";
-    let (mut process, pids) = start(Launch { exit_file: Some(record.clone()), ..shell(script) }).await;
+    let (mut process, pids) = start(LaunchSpec { exit_file: Some(record.clone()), ..shell(script) }).await;
     process.signal(Signal::USR1);
     assert_eq!(process.wait().await.status.code(), Some(7));
     assert!(!exists(pids[1]) && process.outside_signal().is_none());
@@ -100,10 +100,10 @@ async fn a_program_gets_its_bytes_and_limits_and_nothing_of_the_daemons() {
 #[tokio::test]
 async fn a_failure_names_its_step() {
     let launcher = Launcher::start().unwrap();
-    let input = |path: &str| Launch { streams: [Some(path.into()), None, None], ..shell("") };
+    let input = |path: &str| LaunchSpec { streams: [Some(path.into()), None, None], ..shell("") };
     for (launch, step) in [
-        (Launch { program: "/absent".into(), ..shell("") }, LaunchStep::Execute),
-        (Launch { folder: "/absent".into(), ..shell("") }, LaunchStep::EnterFolder),
+        (LaunchSpec { program: "/absent".into(), ..shell("") }, LaunchStep::Execute),
+        (LaunchSpec { folder: "/absent".into(), ..shell("") }, LaunchStep::EnterFolder),
         (input("/absent"), LaunchStep::OpenInput),
         (input("/proc/self/environ"), LaunchStep::OpenInput),
         (shell("\0"), LaunchStep::Execute),
@@ -114,7 +114,7 @@ async fn a_failure_names_its_step() {
 }
 
 /// A folder of files that each hold their own name, and a view of it whose scratch folder is `shared/execute/mine`.
-fn machine() -> (TempDir, View) {
+fn machine() -> (TempDir, FilesystemView) {
     let top = TempDir::new().unwrap();
     for name in [
         "lender",
@@ -129,11 +129,11 @@ fn machine() -> (TempDir, View) {
         fs::write(top.path().join(name), format!("{name}\n")).unwrap();
     }
     let path = |name| top.path().canonicalize().unwrap().join(name);
-    let view = View {
+    let view = FilesystemView {
         hidden: vec![path("shared/my token")],
         scratch: path("shared/execute/mine"),
         private: vec![path("tmp")],
-        ..View::default()
+        ..FilesystemView::default()
     };
     view.folders().iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
     (top, view)
@@ -144,7 +144,7 @@ async fn a_private_folder_shows_only_what_is_kept_and_streams_still_reach_the_re
     let launcher = Launcher::start().unwrap();
     let (top, mut view) = machine();
     view.kept = Some(view.private[0].join("own"));
-    let launch = Launch {
+    let launch = LaunchSpec {
         folder: top.path().into(),
         streams: [None, Some(view.private[0].join("out")), None],
         view: Some(view),

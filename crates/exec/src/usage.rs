@@ -8,11 +8,11 @@ use rustix::process::{Pid, Signal};
 use crate::tree;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
+pub struct ProcessUsage {
     /// In seconds.
     pub user: f64,
     pub system: f64,
-    /// In KiB. Pages that processes share count again for each; see [`Family::memory`].
+    /// In KiB. Pages that processes share count again for each; see [`ProcessFamily::memory`].
     pub image: i64,
     pub resident: i64,
     pub bytes_read: u64,
@@ -24,7 +24,7 @@ pub struct Usage {
 
 /// In KiB, with each shared page counted once.
 #[derive(Clone, Copy, Default)]
-pub struct SharedOnce {
+pub struct ProportionalMemory {
     pub resident: i64,
     /// Without what is a file's cache, which the kernel can take back.
     pub own: i64,
@@ -32,9 +32,9 @@ pub struct SharedOnce {
 
 /// The processes below one supervisor.
 #[derive(Clone, Copy)]
-pub struct Family(Pid);
+pub struct ProcessFamily(Pid);
 
-impl Family {
+impl ProcessFamily {
     pub(crate) fn below(supervisor: Pid) -> Self {
         Self(supervisor)
     }
@@ -44,10 +44,10 @@ impl Family {
     }
 
     /// The CPU time and the disk traffic include those of processes that have ended.
-    pub fn usage(self) -> Usage {
+    pub fn usage(self) -> ProcessUsage {
         // Parents come first, so that a child which is reaped meanwhile is missed for now rather than counted twice.
         let measure = || {
-            let mut sum = Usage { image: 0, resident: 0, processes: 0, ..of_process(self.0) };
+            let mut sum = ProcessUsage { image: 0, resident: 0, processes: 0, ..of_process(self.0) };
             for one in self.members().into_iter().map(of_process) {
                 sum.user += one.user;
                 sum.system += one.system;
@@ -64,9 +64,9 @@ impl Family {
     }
 
     /// The sum of the proportional set sizes. It is far slower to learn than [`Self::usage`].
-    pub fn memory(self) -> SharedOnce {
+    pub fn memory(self) -> ProportionalMemory {
         let measure = || {
-            let mut sum = SharedOnce::default();
+            let mut sum = ProportionalMemory::default();
             for pid in self.members() {
                 let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
                 let resident = field(&rollup, "Pss:").map_or_else(|| of_process(pid).resident, |size| size as i64);
@@ -89,7 +89,7 @@ pub(crate) fn traps_stop_signals(caught: u64) -> bool {
 }
 
 /// With the CPU time and the disk traffic of the children that it has reaped.
-fn of_process(pid: Pid) -> Usage {
+fn of_process(pid: Pid) -> ProcessUsage {
     let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
     // The name comes before, and may hold anything.
     let stat = String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next().unwrap_or_default());
@@ -97,7 +97,7 @@ fn of_process(pid: Pid) -> Usage {
     let number = |position: usize| fields.get(position - 2).and_then(|digits| digits.parse::<i64>().ok()).unwrap_or(0);
     let seconds = |own, reaped| (number(own) + number(reaped)) as f64 / rustix::param::clock_ticks_per_second() as f64;
     let traffic = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
-    Usage {
+    ProcessUsage {
         user: seconds(14, 16),
         system: seconds(15, 17),
         image: number(23) / 1024,

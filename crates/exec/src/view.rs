@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use eyrie_os_user::{Account, as_root, can_switch};
+use eyrie_os_user::{OsUser, as_root, can_switch};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use nix::mount::{MsFlags, mount};
 use nix::sched::CloneFlags;
@@ -32,7 +32,7 @@ pub(crate) const NONE: Option<&CStr> = None;
 pub(crate) const HELD: &CStr = c"/proc/self/fd/0";
 
 #[derive(Clone, Default)]
-pub struct View {
+pub struct FilesystemView {
     /// Files and folders that it is to find empty.
     pub hidden: Vec<PathBuf>,
     /// Devices that it is not to use.
@@ -87,7 +87,7 @@ struct Bind {
     flags: MsFlags,
 }
 
-impl View {
+impl FilesystemView {
     /// The folders that must exist. The scratch folder keeps its path even if that lies in a private folder.
     pub fn folders(&self) -> Vec<PathBuf> {
         let deepest = |shared| if self.scratch.starts_with(shared) { &self.scratch } else { shared };
@@ -99,7 +99,7 @@ impl View {
     }
 
     /// Makes the places for them, with the job's rights.
-    fn prepare_kept(&self, account: &Account) -> io::Result<Vec<Kept>> {
+    fn prepare_kept(&self, account: &OsUser) -> io::Result<Vec<Kept>> {
         let mut wanted = Vec::from_iter(self.kept.iter().map(|folder| (folder.clone(), false)));
         for (path, is_read_only) in self.isolation.iter().flat_map(Isolation::shared) {
             let is_inside = |real: &PathBuf| self.is_private(real) && !self.private.contains(real);
@@ -164,7 +164,7 @@ impl Secrets {
 }
 
 impl Mounts {
-    pub(crate) fn new(view: &View, account: &Account, secrets: &Secrets) -> io::Result<Self> {
+    pub(crate) fn new(view: &FilesystemView, account: &OsUser, secrets: &Secrets) -> io::Result<Self> {
         let mut binds = Vec::new();
         for shared in &view.private {
             binds.push(Bind { source: c_path(&stand_in(shared))?, place: c_path(shared)?, flags: MsFlags::MS_REC });

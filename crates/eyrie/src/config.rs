@@ -3,7 +3,7 @@
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
-use eyrie_config::{BadKnob, Config, Setting, Source};
+use eyrie_config::{BadKnob, Config, ConfigSource, RawKnob};
 use serde_json::json;
 
 /// Exit status: 0 if every knob has a value, 1 if one is undefined or empty, 2 if the config is broken.
@@ -38,7 +38,7 @@ const UNDEFINED: u8 = 1;
 const BROKEN: u8 = 2;
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let config = match Config::load(&Source::from_process(), &args.subsystem, args.local_name.as_deref()) {
+    let config = match Config::load(&ConfigSource::from_process(), &args.subsystem, args.local_name.as_deref()) {
         Ok(config) => config,
         Err(error) => {
             note(format_args!("error: {error}"));
@@ -95,7 +95,7 @@ fn selected_names(config: &Config, args: &Args) -> Vec<String> {
 struct Knob {
     name: String,
     value: Option<String>,
-    setting: Option<Setting>,
+    setting: Option<RawKnob>,
 }
 
 impl Knob {

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use eyrie_classad::Ad;
-use eyrie_config::{Config, Source};
-use eyrie_daemon::{Client, Network, collectors};
-use eyrie_swarm::{Catalog, Layout, Plan, Schedd, Swarm};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_daemon::{DaemonClient, NetworkSettings, collectors};
+use eyrie_swarm::{GlideinCatalog, SimulatedSchedd, SlotLayout, Swarm, SwarmPlan};
 use eyrie_wire::{Address, Command as Wire};
 
 /// Nothing is saved, since the last demo's glideins are not coming back.
@@ -51,7 +51,7 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
 async fn play() -> anyhow::Result<()> {
     let config = |subsystem, overrides: &[(&str, &str)]| {
         let variables = overrides.iter().map(|(knob, value)| (format!("_CONDOR_{knob}"), value.to_string()));
-        Config::load(&Source::from_process().with_variables(&Vec::from_iter(variables)), subsystem, None)
+        Config::load(&ConfigSource::from_process().with_variables(&Vec::from_iter(variables)), subsystem, None)
     };
     let by_token = ("SEC_CLIENT_AUTHENTICATION_METHODS", "IDTOKENS");
     let startd = config("STARTD", &[by_token])?;
@@ -60,22 +60,27 @@ async fn play() -> anyhow::Result<()> {
     let users =
         GROUPS.iter().zip(1..).map(|(group, number)| format!("{group}.simulated{number}@{}", crate::up::DOMAIN));
     let users = Vec::from_iter(users);
-    let catalog = Arc::new(Catalog::generated(1).for_show(users.clone()));
-    let plan = |first, glideins| Plan {
+    let catalog = Arc::new(GlideinCatalog::generated(1).for_show(users.clone()));
+    let plan = |first, glideins| SwarmPlan {
         first,
         update_interval: Some(Duration::from_secs(120)),
         job_time: Some(Duration::from_secs(200)),
         lifetime: Some(Duration::from_secs(400)),
-        ..Plan::quiet(catalog.clone(), Layout::new(glideins * Layout::SLOTS_PER_GLIDEIN, glideins, first), pool.clone())
+        ..SwarmPlan::quiet(
+            catalog.clone(),
+            SlotLayout::new(glideins * SlotLayout::SLOTS_PER_GLIDEIN, glideins, first),
+            pool.clone(),
+        )
     };
-    let swarm = |plan, config: &Config| anyhow::Ok(Swarm::start(plan, eyrie_security::Settings::read(config)?)?);
+    let swarm =
+        |plan, config: &Config| anyhow::Ok(Swarm::start(plan, eyrie_security::SecuritySettings::read(config)?)?);
 
     let steady = swarm(plan(0, GLIDEINS * 2 / 3), &startd)?;
     steady.set_churning(true);
     let without_keys = [by_token, ("SEC_PASSWORD_DIRECTORY", "/nonexistent"), ("SEC_TOKEN_DIRECTORY", "/nonexistent")];
     let _refused = swarm(plan(9_000_000, 2), &config("STARTD", &without_keys)?)?;
-    let client = Client::new(eyrie_security::Settings::read(&schedd)?, Network::read(&schedd)?);
-    let schedd = Schedd::start("simulated-schedd", 0, &schedd)?;
+    let client = DaemonClient::new(eyrie_security::SecuritySettings::read(&schedd)?, NetworkSettings::read(&schedd)?);
+    let schedd = SimulatedSchedd::start("simulated-schedd", 0, &schedd)?;
     let mut latecomers = Vec::new();
     for round in 0_usize.. {
         if round % 2 == 1 && latecomers.len() < 20 {
@@ -95,7 +100,7 @@ async fn play() -> anyhow::Result<()> {
 }
 
 /// The simulated schedd claims nothing, so its running jobs are made from the slots that bear its users' names.
-async fn claimed_slots(client: &Client, pool: &[Address]) -> anyhow::Result<Vec<Ad>> {
+async fn claimed_slots(client: &DaemonClient, pool: &[Address]) -> anyhow::Result<Vec<Ad>> {
     let mut query = Ad::builder();
     query.set_text("Requirements", "RemoteUser isnt undefined").set("Projection", "Name RemoteUser Cpus Memory");
     Ok(client.query(pool, Wire::QUERY_STARTD_ADS, &query.build()).await?.into_iter().map(|(ad, _)| ad).collect())

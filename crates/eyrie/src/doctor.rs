@@ -13,7 +13,7 @@ use std::collections::HashSet;
 use std::process::ExitCode;
 
 use eyrie_config::Severity::{Error, Warning};
-use eyrie_config::{BadKnob, Config, Finding, LoadError, Origin, Source};
+use eyrie_config::{BadKnob, Config, ConfigFinding, ConfigSource, KnobOrigin, LoadError};
 
 /// It reads CONDOR_CONFIG, and changes nothing. Exit status: 1 if a daemon would not start, or on another error.
 #[derive(clap::Args)]
@@ -32,7 +32,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let source = Source::from_process();
+    let source = ConfigSource::from_process();
     let mut steps = Vec::new();
     let mut findings = examine(&source, args.workers);
     if args.connect {
@@ -49,7 +49,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(if findings.iter().any(|finding| finding.severity == Error) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-fn examine(source: &Source, workers: Option<u32>) -> Vec<Finding> {
+fn examine(source: &ConfigSource, workers: Option<u32>) -> Vec<ConfigFinding> {
     let mistakes::Reading { mut findings, master, plan, logged } = mistakes::read_past(source);
     let Some(master) = master else { return findings };
     findings.extend(master.warnings().iter().map(|warning| about_a_line(warning)));
@@ -73,10 +73,10 @@ fn examine(source: &Source, workers: Option<u32>) -> Vec<Finding> {
 }
 
 /// What would keep Eyrie from starting.
-fn broken(why: &anyhow::Error) -> Finding {
+fn broken(why: &anyhow::Error) -> ConfigFinding {
     let knob = why.downcast_ref::<BadKnob>();
     let load = why.downcast_ref::<LoadError>();
-    Finding {
+    ConfigFinding {
         severity: Error,
         check: "invalid",
         knob: knob.map(|knob| knob.name().into()),
@@ -87,25 +87,25 @@ fn broken(why: &anyhow::Error) -> Finding {
 }
 
 /// A warning of the reader is `FILE, line N: problem; cure`.
-fn about_a_line(warning: &str) -> Finding {
+fn about_a_line(warning: &str) -> ConfigFinding {
     let parts = warning.split_once(", line ").and_then(|(file, rest)| {
         let line = rest.split([':', ',']).next()?.parse().ok()?;
-        Some((Origin::Line { file: file.into(), line }, rest.split_once(": ")?.1))
+        Some((KnobOrigin::Line { file: file.into(), line }, rest.split_once(": ")?.1))
     });
     let (origin, text) = parts.map_or((None, warning), |(origin, text)| (Some(origin), text));
     let (message, fix) = problem_and_cure(text);
     let knob = text.strip_prefix("the value of ").and_then(|rest| rest.split(' ').next()).map(String::from);
-    Finding { severity: Warning, check: "syntax", knob, origin, message, fix }
+    ConfigFinding { severity: Warning, check: "syntax", knob, origin, message, fix }
 }
 
 /// A warning of a daemon is `problem; cure`, and names its knob.
-fn about_a_knob(config: &Config, warning: &str) -> Finding {
+fn about_a_knob(config: &Config, warning: &str) -> ConfigFinding {
     let is_knob = |word: &&str| word.contains('_') && config.explain(word).is_some();
     let knob = warning.split([' ', ':', ';', ',']).find(is_knob).unwrap_or_default();
     let (message, fix) = problem_and_cure(warning.strip_prefix(&format!("{knob}: ")).unwrap_or(warning));
     let check = if warning.contains("GSI is skipped") { "obsolete" } else { "not_honoured" };
     let finding = config.finding((Warning, check), knob, message, fix);
-    Finding { knob: finding.knob.filter(|knob| !knob.is_empty()), ..finding }
+    ConfigFinding { knob: finding.knob.filter(|knob| !knob.is_empty()), ..finding }
 }
 
 fn problem_and_cure(text: &str) -> (String, String) {

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::SystemTime;
 
 use anyhow::{Context as _, anyhow, bail, ensure};
-use eyrie_classad::{Ad, AdError, Context, Expr, MAX_ATTRIBUTES, Name, split_line};
+use eyrie_classad::{Ad, AdError, EvalContext, Expr, MAX_ATTRIBUTES, Name, split_line};
 use eyrie_config::read_text;
 use serde_json::json;
 
@@ -44,7 +44,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let my = args.my.as_deref().map(read_ad).transpose()?;
     let target = args.target.as_deref().map(read_ad).transpose()?;
-    let context = Context::new(SystemTime::UNIX_EPOCH.elapsed()?.as_secs().try_into()?);
+    let context = EvalContext::new(SystemTime::UNIX_EPOCH.elapsed()?.as_secs().try_into()?);
     let context = my.as_ref().map_or(context, |ad| context.my(ad));
     let context = target.as_ref().map_or(context, |ad| context.target(ad));
 
@@ -56,7 +56,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(report(&sources, &context, &args, &mut BufWriter::new(io::stdout().lock()))?)
 }
 
-fn report(sources: &[&str], context: &Context<'_>, args: &Args, out: &mut impl Write) -> io::Result<ExitCode> {
+fn report(sources: &[&str], context: &EvalContext<'_>, args: &Args, out: &mut impl Write) -> io::Result<ExitCode> {
     let mut status = ExitCode::SUCCESS;
     let mut objects = Vec::new();
     for (source, number) in sources.iter().zip(1..) {

@@ -15,7 +15,7 @@ use anyhow::{Context, ensure};
 use eyrie_classad::Value;
 use eyrie_config::read_text;
 use eyrie_exec::quote_path;
-use eyrie_security::Vault;
+use eyrie_security::KeyReader;
 pub(crate) use places::Places;
 use size::Size;
 
@@ -180,7 +180,7 @@ fn knob(text: &str) -> Result<String, &'static str> {
     (text.contains('=') && !text.contains('\n')).then(|| text.into()).ok_or("expected KNOB=VALUE, on one line")
 }
 
-impl Vault for HeldToken {
+impl KeyReader for HeldToken {
     fn read(&self, path: &Path, _: bool) -> Result<Vec<u8>, String> {
         path.starts_with(TOKENS)
             .then(|| self.0.clone().into())

@@ -6,8 +6,8 @@ use std::{env, fs};
 
 use anyhow::{Context, bail};
 use eyrie_classad::{bytes_from_text, text_from_bytes};
-use eyrie_urls::http::{self, Environment};
-use eyrie_urls::{Report, Transfer};
+use eyrie_urls::http::{self, PluginEnvironment};
+use eyrie_urls::{PluginReport, PluginRequest};
 
 /// HTCondor's plugins take long options with one dash.
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub(crate) fn run(Args { words }: Args) -> anyhow::Result<ExitCode> {
         bail!("expected -infile FILE -outfile FILE")
     };
     let variables = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    let environment = Environment::from_iter(variables);
+    let environment = PluginEnvironment::from_iter(variables);
     let changes = environment.changes_for_openssl();
     if !changes.is_empty() {
         // Starting again is the one safe way for a process to change its own environment.
@@ -31,10 +31,10 @@ pub(crate) fn run(Args { words }: Args) -> anyhow::Result<ExitCode> {
     }
 
     let listed = fs::read(infile).with_context(|| format!("cannot read {infile}"))?;
-    let transfers =
-        Transfer::read_all(&text_from_bytes(&listed)).with_context(|| format!("{infile} is no list of ClassAds"))?;
+    let transfers = PluginRequest::read_all(&text_from_bytes(&listed))
+        .with_context(|| format!("{infile} is no list of ClassAds"))?;
     let reports = http::run(&transfers, words.iter().any(|word| word == "-upload"), environment);
-    let text = String::from_iter(reports.iter().map(Report::to_string));
+    let text = String::from_iter(reports.iter().map(PluginReport::to_string));
     fs::write(outfile, bytes_from_text(&text)).with_context(|| format!("cannot write {outfile}"))?;
     Ok(if reports.iter().all(|report| report.succeeded) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

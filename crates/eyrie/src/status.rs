@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use eyrie_classad::{Ad, AdBuilder, Expr};
-use eyrie_store::Groups;
+use eyrie_store::AdGroups;
 use listing::Listing;
 use serde_json::{Value as Json, json};
 
-use eyrie_client::tool::{Pool, Tool};
+use eyrie_client::tool::{PoolClient, PoolOption};
 use eyrie_terminal::{printable, printable_json};
 
 /// It finds the pool, and its own credentials, through CONDOR_CONFIG.
@@ -23,14 +23,14 @@ pub(crate) struct Args {
     view: Option<View>,
 
     #[command(flatten)]
-    pool: Pool,
+    pool: PoolOption,
 
     /// Only the ads for which this is true
     #[arg(long, value_name = "EXPR", value_parser = |text: &str| Expr::parse(text))]
     constraint: Option<Expr>,
 
     /// Sum the slots for each value of these expressions, which have commas between them
-    #[arg(long, value_name = "EXPRS", value_parser = |text: &str| Groups::by(text).map(|_| text.to_string()))]
+    #[arg(long, value_name = "EXPRS", value_parser = |text: &str| AdGroups::by(text).map(|_| text.to_string()))]
     group_by: Vec<String>,
 
     /// Ask again and again, until Ctrl-C
@@ -66,7 +66,7 @@ trait Section {
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let is_of_slots = matches!(args.view, None | Some(View::Slots | View::Totals));
     ensure!(is_of_slots || args.group_by.is_empty(), "--group-by sums slots, and goes with no other view");
-    let tool = Tool::new(&args.pool)?;
+    let tool = PoolClient::new(&args.pool)?;
     let mut out = io::stdout().lock();
     let Some(seconds) = args.watch else {
         out.write_all(&args.render(&tool)?)?;
@@ -88,7 +88,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 impl Args {
-    fn render(&self, tool: &Tool) -> anyhow::Result<Vec<u8>> {
+    fn render(&self, tool: &PoolClient) -> anyhow::Result<Vec<u8>> {
         let sections = self.sections(tool)?;
         let mut page = Vec::new();
         if self.json {
@@ -105,7 +105,7 @@ impl Args {
         Ok(page)
     }
 
-    fn sections(&self, tool: &Tool) -> anyhow::Result<Vec<Box<dyn Section>>> {
+    fn sections(&self, tool: &PoolClient) -> anyhow::Result<Vec<Box<dyn Section>>> {
         let list = |form| anyhow::Ok(Box::new(Listing::fetch(tool, form, self.query())?) as Box<dyn Section>);
         let sum = |by: &str| anyhow::Ok(Box::new(groups::fetch(tool, by, self.query())?) as Box<dyn Section>);
         Ok(match self.view {

@@ -6,11 +6,11 @@ use std::process::ExitCode;
 use anyhow::{Context, bail};
 use eyrie_classad::Ad;
 use eyrie_host::now;
-use eyrie_security::{Grant, Level, Security, Settings};
+use eyrie_security::{AccessLevel, Security, SecuritySettings, TokenSpec};
 use eyrie_wire::{Address, Command};
 use serde_json::{Value as Json, json};
 
-use eyrie_client::tool::{self, Pool, Tool};
+use eyrie_client::tool::{self, PoolClient, PoolOption};
 use eyrie_terminal::{printable, table};
 
 /// Headings, and the attributes under them.
@@ -49,7 +49,7 @@ enum Action {
         identity: String,
         /// Limit it to these levels, such as ADVERTISE_STARTD,ADVERTISE_MASTER
         #[arg(long = "scope", value_name = "LEVEL", value_delimiter = ',', value_parser = level)]
-        scopes: Vec<Level>,
+        scopes: Vec<AccessLevel>,
         /// Make it expire; by default only SEC_ISSUED_TOKEN_EXPIRATION does
         #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(i64).range(1..))]
         lifetime: Option<i64>,
@@ -77,7 +77,7 @@ enum Action {
 #[derive(clap::Args)]
 struct Report {
     #[command(flatten)]
-    pool: Pool,
+    pool: PoolOption,
 
     /// Print a list of objects
     #[arg(long)]
@@ -85,14 +85,15 @@ struct Report {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let settings = || anyhow::Ok(Settings::read(&tool::config()?)?);
+    let settings = || anyhow::Ok(SecuritySettings::read(&tool::config()?)?);
     match args.action {
         Action::Create { identity, scopes, lifetime, key } => {
             let settings = settings()?;
             let user = settings.qualified(&identity);
             let key = key.unwrap_or_else(|| settings.issuer_key().into());
             let seconds = lifetime.into_iter().chain(settings.longest_token()).min();
-            let token = Security::new(settings, now).mint(&Grant { user: &user, key: &key, scopes: &scopes, seconds });
+            let token =
+                Security::new(settings, now).mint(&TokenSpec { user: &user, key: &key, scopes: &scopes, seconds });
             writeln!(io::stdout(), "{}", token.context("cannot sign a token")?)?;
         }
         Action::List { requests: false, report } => {
@@ -141,12 +142,12 @@ impl Report {
 /// The daemon at which requests wait.
 struct Desk {
     address: Address,
-    tool: Tool,
+    tool: PoolClient,
 }
 
 impl Desk {
-    fn at(pool: &Pool) -> anyhow::Result<Self> {
-        let tool = Tool::new(pool)?;
+    fn at(pool: &PoolOption) -> anyhow::Result<Self> {
+        let tool = PoolClient::new(pool)?;
         let address = tool.collectors.first().context("COLLECTOR_HOST names no collector; use --pool")?.clone();
         Ok(Self { address, tool })
     }
@@ -179,7 +180,7 @@ impl Desk {
     }
 }
 
-fn level(name: &str) -> Result<Level, &'static str> {
-    Level::parse(name)
+fn level(name: &str) -> Result<AccessLevel, &'static str> {
+    AccessLevel::parse(name)
         .ok_or("use READ, WRITE, DAEMON, NEGOTIATOR, ADMINISTRATOR, CONFIG or ADVERTISE_STARTD, _SCHEDD, _MASTER")
 }

@@ -9,8 +9,8 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
-use eyrie_config::{Config, Source};
-use eyrie_security::{Grant, Level, Security};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_security::{AccessLevel, Security, TokenSpec};
 use nix::unistd::{Uid, User};
 
 use crate::workspace::Workspace;
@@ -98,7 +98,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     write(&config, manager_config(&folder, place, &knobs))?;
     write(&folder.join("worker.conf"), worker)?;
-    let source = Source::file(&config);
+    let source = ConfigSource::file(&config);
     let token = folder.join("glidein.token");
     make_credentials(&source, &folder.join("worker-tokens/worker"), &token)?;
     let schedd = schedd_address_file(&source)?;
@@ -139,7 +139,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// `None` if `local.conf` has taken the schedd away.
-fn schedd_address_file(source: &Source) -> anyhow::Result<Option<PathBuf>> {
+fn schedd_address_file(source: &ConfigSource) -> anyhow::Result<Option<PathBuf>> {
     let config = Config::load(source, "MASTER", None)?;
     let is_listed = config.list("DAEMON_LIST")?.iter().any(|name| name.eq_ignore_ascii_case("SCHEDD"));
     Ok(config.optional("SCHEDD_ADDRESS_FILE")?.filter(|_| is_listed))
@@ -246,14 +246,15 @@ ALLOW_READ = *@{DOMAIN}, condor@password
 }
 
 /// The pool's signing key, which stays from one start to the next, and tokens for HTCondor's workers and for glideins.
-fn make_credentials(source: &Source, worker: &Path, glidein: &Path) -> anyhow::Result<()> {
-    let settings = eyrie_security::Settings::read(&Config::load(source, "COLLECTOR", None)?)?;
+fn make_credentials(source: &ConfigSource, worker: &Path, glidein: &Path) -> anyhow::Result<()> {
+    let settings = eyrie_security::SecuritySettings::read(&Config::load(source, "COLLECTOR", None)?)?;
     let key = settings.pool_key_file().context("SEC_TOKEN_POOL_SIGNING_KEY_FILE is empty")?;
     eyrie_security::create_key(key).with_context(|| format!("cannot make the key {}", key.display()))?;
     let security = Security::new(settings, eyrie_host::now);
-    let all = [Level::AdvertiseStartd, Level::AdvertiseMaster, Level::AdvertiseSchedd];
+    let all = [AccessLevel::AdvertiseStartd, AccessLevel::AdvertiseMaster, AccessLevel::AdvertiseSchedd];
     for (path, scopes) in [(worker, &all[..]), (glidein, &all[..1])] {
-        let token = security.mint(&Grant { user: &format!("worker@{DOMAIN}"), key: "POOL", scopes, seconds: None })?;
+        let token =
+            security.mint(&TokenSpec { user: &format!("worker@{DOMAIN}"), key: "POOL", scopes, seconds: None })?;
         let file = fs::create_dir_all(path.with_file_name(""))
             .and_then(|()| File::options().write(true).create(true).truncate(true).mode(0o600).open(path));
         file.and_then(|mut file| writeln!(file, "{token}"))

@@ -7,11 +7,11 @@ use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
 use eyrie_classad::Expr;
-use eyrie_client::why::{Reach, Reports, about_idle, about_job};
-use eyrie_why::{JobId, Reason};
+use eyrie_client::why::{JobSearchScope, NegotiatorReports, about_idle, about_job};
+use eyrie_why::{JobOrCluster, Reason};
 use serde::Serialize;
 
-use eyrie_client::tool::{Pool, Tool};
+use eyrie_client::tool::{PoolClient, PoolOption};
 
 /// It finds the pool, and its own credentials, through CONDOR_CONFIG.
 #[derive(clap::Args)]
@@ -25,7 +25,7 @@ enum Subject {
     /// Why a job is not running, which clauses remove which slots, and the smallest change that would match
     Job {
         /// A job such as 12.0, or a cluster such as 12 for its first idle job
-        id: JobId,
+        id: JobOrCluster,
         /// The job's schedd; by default the local one, or else the only one that has such a job
         #[arg(long, value_name = "NAME")]
         schedd: Option<String>,
@@ -64,7 +64,7 @@ struct Negotiator {
 #[derive(clap::Args)]
 struct Options {
     #[command(flatten)]
-    pool: Pool,
+    pool: PoolOption,
 
     /// Print one object
     #[arg(long)]
@@ -74,22 +74,28 @@ struct Options {
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     match args.subject {
         Subject::Job { id, schedd, negotiator, options } => {
-            let reports =
-                about_job(&Tool::new(&options.pool)?, id, schedd, negotiator.name.as_deref(), Reach::QueueAndHistory)?;
+            let reports = about_job(
+                &PoolClient::new(&options.pool)?,
+                id,
+                schedd,
+                negotiator.name.as_deref(),
+                JobSearchScope::QueueAndHistory,
+            )?;
             options.print(&reports, print::job)?;
             if reports.first.reason == Reason::UnknownJob {
                 return Ok(ExitCode::FAILURE);
             }
         }
         Subject::Idle { by, negotiator, options } => {
-            options.print(&about_idle(&Tool::new(&options.pool)?, by, negotiator.name.as_deref())?, print::idle)?;
+            options
+                .print(&about_idle(&PoolClient::new(&options.pool)?, by, negotiator.name.as_deref())?, print::idle)?;
         }
         Subject::Worker { name: Some(name), options } => {
-            let report = workers::ask(&Tool::new(&options.pool)?, Some(&workers::look_up(&name)))?;
+            let report = workers::ask(&PoolClient::new(&options.pool)?, Some(&workers::look_up(&name)))?;
             options.print(&report, workers::print_one)?;
         }
         Subject::Worker { name: None, options } => {
-            options.print(&workers::ask(&Tool::new(&options.pool)?, None)?, workers::print_all)?;
+            options.print(&workers::ask(&PoolClient::new(&options.pool)?, None)?, workers::print_all)?;
         }
     }
     Ok(ExitCode::SUCCESS)

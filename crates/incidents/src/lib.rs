@@ -6,4 +6,6 @@ mod logbook;
 
 pub use cause::Cause;
 pub use excerpt::excerpt;
-pub use logbook::{Event, Incident, Logbook, NO_SITE, Tally, Worker, WorkerReport, WorkersReport};
+pub use logbook::{
+    CauseTally, Incident, IncidentGroup, IncidentLog, NO_SITE, WorkerQuery, WorkerReport, WorkersReport,
+};

@@ -29,7 +29,7 @@ pub struct Incident<'a> {
 
 /// Whom a question is about: whatever has this name, or one of these addresses.
 #[derive(Deserialize, Serialize)]
-pub struct Worker {
+pub struct WorkerQuery {
     /// A host's, with or without its domain, or a slot's.
     pub name: String,
     pub addresses: Vec<IpAddr>,
@@ -37,7 +37,7 @@ pub struct Worker {
 
 /// Like incidents of one worker.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Event {
+pub struct IncidentGroup {
     pub cause: Cause,
     pub address: Option<IpAddr>,
     pub host: Option<String>,
@@ -57,8 +57,8 @@ pub struct WorkerReport {
     /// How many of its slots the collector lists.
     pub slots: usize,
     /// The latest first, as in `losses`.
-    pub refusals: Vec<Event>,
-    pub losses: Vec<Event>,
+    pub refusals: Vec<IncidentGroup>,
+    pub losses: Vec<IncidentGroup>,
     /// Events beyond those listed.
     pub left_out: usize,
 }
@@ -66,8 +66,8 @@ pub struct WorkerReport {
 #[derive(Debug, Deserialize, Serialize)]
 pub struct WorkersReport {
     /// The most hosts first, as in `losses`.
-    pub refusals: Vec<Tally>,
-    pub losses: Vec<Tally>,
+    pub refusals: Vec<CauseTally>,
+    pub losses: Vec<CauseTally>,
     /// Since the start, including what the record has forgotten.
     pub totals: BTreeMap<Cause, u64>,
     /// Rows beyond those listed.
@@ -76,14 +76,14 @@ pub struct WorkersReport {
 
 /// The events of one cause at one site. The rest is from the latest of them.
 #[derive(Debug, Deserialize, Serialize)]
-pub struct Tally {
+pub struct CauseTally {
     pub hosts: usize,
     #[serde(flatten)]
-    pub sum: Event,
+    pub sum: IncidentGroup,
 }
 
 #[derive(Default)]
-pub struct Logbook {
+pub struct IncidentLog {
     books: BTreeMap<Cause, Book>,
     /// The site of the workers that joined from each network, if they all gave the same.
     sites: HashMap<IpAddr, Option<Box<str>>>,
@@ -115,7 +115,7 @@ enum Place<'a> {
     Network(IpAddr),
 }
 
-impl Logbook {
+impl IncidentLog {
     pub fn note(&mut self, Incident { cause, address, host, site, detail }: Incident, now: i64) {
         let book = self.books.entry(cause).or_default();
         let who = (address, host.map(|host| excerpt(host, 255).to_ascii_lowercase().into()));
@@ -146,7 +146,7 @@ impl Logbook {
         Cause::ALL.iter().map(|cause| (*cause, self.books.get(cause).map_or(0, |book| book.total))).collect()
     }
 
-    pub fn about(&self, worker: &Worker, slots: usize) -> WorkerReport {
+    pub fn about(&self, worker: &WorkerQuery, slots: usize) -> WorkerReport {
         let its = self.entries().filter(|(_, Entry { who, .. })| worker.is(who.1.as_deref(), who.0));
         let mut its = Vec::from_iter(its);
         its.sort_by_key(|(cause, entry)| (!cause.is_refusal(), Reverse(entry.time)));
@@ -166,9 +166,9 @@ impl Logbook {
         let tally = |((cause, _), entries): &((Cause, Place), Vec<&Entry>)| {
             let first_time = entries.iter().map(|entry| entry.first_time).min()?;
             let count = entries.iter().map(|entry| entry.count).sum();
-            Some(Tally {
+            Some(CauseTally {
                 hosts: entries.len(),
-                sum: Event { first_time, count, ..self.event(*cause, entries.last()?) },
+                sum: IncidentGroup { first_time, count, ..self.event(*cause, entries.last()?) },
             })
         };
         let tallies = groups.iter().take(MOST_REPORTED).filter_map(tally);
@@ -181,9 +181,9 @@ impl Logbook {
         self.books.iter().flat_map(|(cause, book)| book.entries.values().map(|entry| (*cause, entry)))
     }
 
-    fn event(&self, cause: Cause, entry: &Entry) -> Event {
+    fn event(&self, cause: Cause, entry: &Entry) -> IncidentGroup {
         let Entry { who: (address, host), first_time, time, count, detail, .. } = entry;
-        Event {
+        IncidentGroup {
             cause,
             address: *address,
             host: host.as_deref().map(String::from),
@@ -209,7 +209,7 @@ impl Logbook {
     }
 }
 
-impl Worker {
+impl WorkerQuery {
     /// `name` may be an address.
     pub fn named(name: &str) -> Self {
         let address = name.trim_matches(['[', ']']).parse().map(|address: IpAddr| address.to_canonical());
@@ -242,12 +242,12 @@ mod tests {
 
     #[test]
     fn like_incidents_are_counted_and_found_by_any_of_the_workers_names() {
-        let mut book = Logbook::default();
+        let mut book = IncidentLog::default();
         (5..8).for_each(|now| book.note(at(Cause::Authentication, [10, 0, 0, 1], "Node1.example"), now));
         book.note(at(Cause::Expired, [10, 0, 0, 1], "node1.example"), 9);
         book.note(at(Cause::Authentication, [10, 0, 0, 2], "node10.example"), 9);
         for name in ["10.0.0.1", "node1", "NODE1.example", "slot1_2@glidein_7@node1.example"] {
-            let WorkerReport { refusals, losses, .. } = book.about(&Worker::named(name), 0);
+            let WorkerReport { refusals, losses, .. } = book.about(&WorkerQuery::named(name), 0);
             let seen = Vec::from_iter(refusals.iter().map(|event| (event.count, event.first_time, event.time)));
             assert_eq!((seen, losses.len()), (vec![(3, 5, 7)], 1), "{name}");
         }
@@ -255,7 +255,7 @@ mod tests {
 
     #[test]
     fn a_refused_worker_takes_its_site_from_its_neighbours_if_they_agree() {
-        let mut book = Logbook::default();
+        let mut book = IncidentLog::default();
         for (address, site) in [([10, 0, 0, 9], "north"), ([10, 0, 1, 8], "east"), ([10, 0, 1, 9], "west")] {
             book.note_arrival(address.into(), site);
         }
@@ -268,7 +268,7 @@ mod tests {
 
     #[test]
     fn a_flood_pushes_out_only_the_oldest_of_its_own_cause() {
-        let mut book = Logbook::default();
+        let mut book = IncidentLog::default();
         book.note(at(Cause::Authorization, [10, 0, 0, 1], "other"), 0);
         for number in 0..3 * MOST_ENTRIES as u32 {
             book.note(at(Cause::Authentication, Ipv4Addr::from_bits(number << 8), "flood"), 1);
@@ -276,8 +276,8 @@ mod tests {
         }
         assert_eq!(book.entries().count(), MOST_ENTRIES + 1);
         assert_eq!(book.books[&Cause::Authentication].places.len(), MOST_ENTRIES);
-        assert_eq!(book.about(&Worker::named("other"), 0).refusals.len(), 1);
-        assert_eq!(book.about(&Worker::named("steady"), 0).refusals[0].count, 3 * MOST_ENTRIES as u64);
+        assert_eq!(book.about(&WorkerQuery::named("other"), 0).refusals.len(), 1);
+        assert_eq!(book.about(&WorkerQuery::named("steady"), 0).refusals[0].count, 3 * MOST_ENTRIES as u64);
         let summary = book.summary();
         assert_eq!((summary.refusals.len(), summary.totals[&Cause::Authentication]), (MOST_REPORTED, 30_000));
     }

@@ -6,11 +6,11 @@ use anyhow::Context;
 use eyrie_broker::Broker;
 use eyrie_collector::Collector;
 use eyrie_config::Config;
-use eyrie_daemon::{ClaimId, Control, Daemon};
+use eyrie_daemon::{AdminRequest, ClaimId, Daemon};
 use eyrie_negotiator::Negotiator;
-use eyrie_schedd::{Schedd, Shutdown};
-use eyrie_startd::{Pace, Startd};
-use eyrie_store::Store;
+use eyrie_schedd::{Schedd, ScheddShutdown};
+use eyrie_startd::{ShutdownMode, Startd};
+use eyrie_store::AdStore;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
@@ -18,7 +18,7 @@ use super::address_file::AddressFile;
 use super::entry::MASTER;
 use super::master::{Manner, Master, Order};
 use super::place::Place;
-use super::plan::{self, Member};
+use super::plan::{self, DaemonSpec};
 use super::ports::Ports;
 use super::state::State;
 use super::web::Roles;
@@ -29,7 +29,7 @@ pub(super) struct Cast {
     running: Vec<Running>,
     pub(super) state: Arc<State>,
     family: Option<ClaimId>,
-    control: mpsc::Sender<Control>,
+    control: mpsc::Sender<AdminRequest>,
     orders: mpsc::UnboundedSender<Order>,
 }
 
@@ -57,7 +57,7 @@ impl Cast {
         ports: Ports,
         state: Arc<State>,
         family: Option<ClaimId>,
-        control: mpsc::Sender<Control>,
+        control: mpsc::Sender<AdminRequest>,
         orders: mpsc::UnboundedSender<Order>,
     ) -> Self {
         Self { ports, running: Vec::new(), state, family, control, orders }
@@ -72,7 +72,7 @@ impl Cast {
     }
 
     /// Starts the daemon, or gives it its new settings.
-    pub(super) async fn apply(&mut self, member: Member) -> anyhow::Result<()> {
+    pub(super) async fn apply(&mut self, member: DaemonSpec) -> anyhow::Result<()> {
         let name = member.name.clone();
         // A view belongs to its parent's store, so it cannot change parents while it runs.
         if self.find(&name).is_some_and(|old| matches!(old.role, Role::Collector(..)) && old.above != member.above) {
@@ -88,9 +88,9 @@ impl Cast {
     /// False while a startd or a schedd still has jobs to wait for. It asks to exit when they have left.
     pub(super) fn send_jobs_away(&self, manner: Manner) -> bool {
         let (pace, shutdown) = match manner {
-            Manner::Peaceful => (Pace::Peaceful, Shutdown::Peaceful),
-            Manner::Graceful => (Pace::Graceful, Shutdown::Graceful),
-            Manner::Fast | Manner::Kill => (Pace::Fast, Shutdown::Fast),
+            Manner::Peaceful => (ShutdownMode::Peaceful, ScheddShutdown::Peaceful),
+            Manner::Graceful => (ShutdownMode::Graceful, ScheddShutdown::Graceful),
+            Manner::Fast | Manner::Kill => (ShutdownMode::Fast, ScheddShutdown::Fast),
         };
         self.running.iter().all(|running| match &running.role {
             Role::Startd(startd) => startd.leave(pace),
@@ -156,8 +156,8 @@ impl Cast {
         Some(Roles { daemon: daemon.clone(), config: config.clone(), store, collector, negotiator })
     }
 
-    async fn launch(&mut self, member: Member) -> anyhow::Result<()> {
-        let Member { name, config, place, address_file, controller, above, daemon: settings, role, .. } = member;
+    async fn launch(&mut self, member: DaemonSpec) -> anyhow::Result<()> {
+        let DaemonSpec { name, config, place, address_file, controller, above, daemon: settings, role, .. } = member;
         if matches!(role, plan::Role::Collector(..)) && above.is_some() && self.collector(&above).is_none() {
             info!(log = name, "{name} waits for {}, which is off", above.unwrap_or_default());
             return Ok(());
@@ -228,13 +228,13 @@ impl Cast {
     }
 
     /// `None` for a view, whose ads are only some of a store's.
-    fn store_of(&self, name: &Option<String>) -> Option<Arc<Store>> {
+    fn store_of(&self, name: &Option<String>) -> Option<Arc<AdStore>> {
         Some(self.state.ads(&self.find(name.as_ref()?).filter(|collector| collector.above.is_none())?.name).store)
     }
 }
 
 impl Running {
-    fn reconfigure(&mut self, member: Member) {
+    fn reconfigure(&mut self, member: DaemonSpec) {
         if member.place != self.place {
             warn!("{} keeps its address until it is restarted", self.name);
         }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::bail;
-use eyrie_config::{Config, Source};
-use eyrie_daemon::{CommandError, Daemon, Inheritance, Level, Parent, Request, Then};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_daemon::{AccessLevel, AfterCommand, CommandError, CommandRequest, Daemon, Inheritance, ParentMaster};
 use eyrie_wire::Command;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
@@ -14,7 +14,7 @@ use tracing::warn;
 
 use super::entry::{COLLECTOR, MASTER, NEGOTIATOR, SCHEDD, STARTD};
 use super::master::{Manner, Order};
-use super::plan::Part;
+use super::plan::ProcessRole;
 
 /// The master kills a daemon that it has not heard from for this long.
 const PROMISE: Duration = Duration::from_secs(3600);
@@ -22,7 +22,7 @@ const ROLES: [&str; 4] = [COLLECTOR, NEGOTIATOR, SCHEDD, STARTD];
 
 /// The daemon that the master means this process to be. It does not say, so unless an argument or the program's
 /// name does, it is the one whose knob names this program.
-pub(super) fn part(mut arguments: Vec<String>, inheritance: &Inheritance) -> anyhow::Result<Part> {
+pub(super) fn part(mut arguments: Vec<String>, inheritance: &Inheritance) -> anyhow::Result<ProcessRole> {
     let program = arguments.remove(0).to_uppercase();
     let named = |role: &&str| {
         program.ends_with(role) || arguments.first().is_some_and(|first| first.eq_ignore_ascii_case(role))
@@ -38,11 +38,11 @@ pub(super) fn part(mut arguments: Vec<String>, inheritance: &Inheritance) -> any
         (None, Some(_)) => COLLECTOR,
         (None, None) => by_config(inheritance)?,
     };
-    Ok(Part::Child { subsystem, arguments, has_stock_master: !inheritance.sockets.is_empty() })
+    Ok(ProcessRole::Child { subsystem, arguments, has_stock_master: !inheritance.sockets.is_empty() })
 }
 
 fn by_config(inheritance: &Inheritance) -> anyhow::Result<&'static str> {
-    let master = Config::load(&Source::from_process(), MASTER, None)?;
+    let master = Config::load(&ConfigSource::from_process(), MASTER, None)?;
     let listed = master.list("DAEMON_LIST")?;
     let us = std::env::current_exe()?;
     let is_us = |name: &&str| {
@@ -61,14 +61,16 @@ fn by_config(inheritance: &Inheritance) -> anyhow::Result<&'static str> {
 
 /// Takes the master's signals, keeps telling it that all is well, and leaves when it does.
 pub(super) fn attend(
-    parent: Parent,
+    parent: ParentMaster,
     has_stock_master: bool,
     daemon: &Arc<Daemon>,
     orders: mpsc::UnboundedSender<Order>,
 ) -> anyhow::Result<()> {
     parent.session.iter().try_for_each(|claim| daemon.security().obey_parent(claim))?;
     let signals = orders.clone();
-    daemon.route(&[Command::DC_RAISESIGNAL], &[Level::Daemon], move |request| take_signal(request, signals.clone()));
+    daemon.route(&[Command::DC_RAISESIGNAL], &[AccessLevel::Daemon], move |request| {
+        take_signal(request, signals.clone())
+    });
     // Eyrie's master has its keeper start daemons, and that ends when the master does.
     let pid = if has_stock_master { parent.pid } else { nix::unistd::getppid().as_raw() };
     daemon.spawn(async move {
@@ -93,7 +95,10 @@ pub(super) fn attend(
     Ok(())
 }
 
-async fn take_signal(mut request: Request, orders: mpsc::UnboundedSender<Order>) -> Result<Then, CommandError> {
+async fn take_signal(
+    mut request: CommandRequest,
+    orders: mpsc::UnboundedSender<Order>,
+) -> Result<AfterCommand, CommandError> {
     let number = request.receive().await?.int()?;
     let _ = orders.send(match Signal::try_from(number as i32) {
         Ok(Signal::SIGHUP) => Order::Reconfigure,
@@ -101,5 +106,5 @@ async fn take_signal(mut request: Request, orders: mpsc::UnboundedSender<Order>)
         Ok(Signal::SIGQUIT) => Order::Exit(Manner::Fast),
         _ => return Err(CommandError::Refused(format!("signal {number} means nothing to Eyrie"))),
     });
-    Ok(Then::Close)
+    Ok(AfterCommand::Close)
 }

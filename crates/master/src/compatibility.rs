@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
 
-use eyrie_security::Commands;
-use eyrie_support::{ATTRIBUTES, COMMANDS, FUNCTIONS, KNOBS, Reader, Row, Status};
+use eyrie_security::CommandTable;
+use eyrie_support::{ATTRIBUTES, COMMANDS, FUNCTIONS, KNOBS, NameReader, SupportStatus, TableRow};
 
-use super::plan::Part;
+use super::plan::ProcessRole;
 use super::supervisor::{Options, Supervisor};
 
 const PREFACE: &str = "\
@@ -93,9 +93,12 @@ async fn commands() -> String {
     );
     std::fs::write(&config, text).unwrap();
     let start = async |part| Supervisor::start(Options::own(part, config.clone())).await.unwrap();
-    let child =
-        |subsystem| Part::Child { subsystem, arguments: ["-p", "0"].map(String::from).into(), has_stock_master: false };
-    let processes = [start(Part::Master).await, start(child("SCHEDD")).await, start(child("STARTD")).await];
+    let child = |subsystem| ProcessRole::Child {
+        subsystem,
+        arguments: ["-p", "0"].map(String::from).into(),
+        has_stock_master: false,
+    };
+    let processes = [start(ProcessRole::Master).await, start(child("SCHEDD")).await, start(child("STARTD")).await];
     let mut answered = BTreeMap::<_, Vec<_>>::new();
     for running in processes.iter().flat_map(|supervisor| supervisor.cast.running()) {
         for (command, levels) in running.daemon.all() {
@@ -118,15 +121,15 @@ async fn commands() -> String {
 fn knobs() -> String {
     let mut text = String::from(KNOBS_PREFACE);
     for (title, readers) in [
-        ("Every daemon", &[Reader::All][..]),
-        ("The master and the shared port", &[Reader::Master]),
-        ("The collector and its broker", &[Reader::Collector]),
-        ("The negotiator", &[Reader::Negotiator]),
-        ("The schedd and its shadows", &[Reader::Schedd, Reader::Shadow]),
-        ("The startd and its starters", &[Reader::Startd, Reader::Starter]),
-        ("`eyrie submit`", &[Reader::Submit]),
-        ("Macros that give other knobs their values", &[Reader::Macro]),
-        ("Other programs", &[Reader::Other]),
+        ("Every daemon", &[NameReader::All][..]),
+        ("The master and the shared port", &[NameReader::Master]),
+        ("The collector and its broker", &[NameReader::Collector]),
+        ("The negotiator", &[NameReader::Negotiator]),
+        ("The schedd and its shadows", &[NameReader::Schedd, NameReader::Shadow]),
+        ("The startd and its starters", &[NameReader::Startd, NameReader::Starter]),
+        ("`eyrie submit`", &[NameReader::Submit]),
+        ("Macros that give other knobs their values", &[NameReader::Macro]),
+        ("Other programs", &[NameReader::Other]),
     ] {
         let rows = KNOBS.rows().iter().filter(|row| row.readers.iter().any(|reader| readers.contains(reader)));
         write!(text, "\n### {title}\n{}", table(rows, "Why", "Knobs")).unwrap();
@@ -140,17 +143,19 @@ fn knobs() -> String {
 fn jobs() -> String {
     let mut text =
         format!("{COMMANDS_PREFACE}{}{ATTRIBUTES_PREFACE}", table(COMMANDS.rows().iter(), "For", "Commands"));
-    for (title, reader) in [("In the schedd", Reader::Schedd), ("On a worker", Reader::Starter)] {
-        let rows =
-            ATTRIBUTES.rows().iter().filter(|row| row.status >= Status::Reported && row.readers.contains(&reader));
+    for (title, reader) in [("In the schedd", NameReader::Schedd), ("On a worker", NameReader::Starter)] {
+        let rows = ATTRIBUTES
+            .rows()
+            .iter()
+            .filter(|row| row.status >= SupportStatus::Reported && row.readers.contains(&reader));
         write!(text, "\n### {title}\n{}", table(rows, "Feature", "Attributes")).unwrap();
     }
-    let rows = ATTRIBUTES.rows().iter().filter(|row| row.status < Status::Reported);
+    let rows = ATTRIBUTES.rows().iter().filter(|row| row.status < SupportStatus::Reported);
     text + "\n### The others\n" + &table(rows, "Why", "Attributes")
 }
 
 /// Rows that read alike become one.
-fn table<'a>(rows: impl Iterator<Item = &'a Row>, reason_title: &str, names_title: &str) -> String {
+fn table<'a>(rows: impl Iterator<Item = &'a TableRow>, reason_title: &str, names_title: &str) -> String {
     let mut merged = BTreeMap::<_, Vec<_>>::new();
     for row in rows {
         let condition = match (row.listing, &row.harmless[..]) {

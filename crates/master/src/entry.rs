@@ -107,7 +107,7 @@ fn is_same_program(a: Option<&Path>, b: Option<&Path>) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::Source;
+    use eyrie_config::ConfigSource;
 
     use super::*;
 
@@ -115,7 +115,7 @@ mod tests {
     fn collectors_are_known_by_their_program_and_others_are_left_to_stock() {
         let text = "C2 = $(COLLECTOR)\nC3 = /opt/condor_collector\nC3_ARGS = -local-name third\nTOOL = /bin/tool\n\
                     DAEMON_LIST = master c2 C3 C2 SCHEDD NEGOTIATOR TOOL SHARED_PORT\nEYRIE_STOCK_DAEMONS = negotiator";
-        let entries = Entry::all(&Config::load(&Source::text(text), MASTER, None).unwrap()).unwrap();
+        let entries = Entry::all(&Config::load(&ConfigSource::text(text), MASTER, None).unwrap()).unwrap();
         let seen: Vec<_> =
             entries.iter().map(|entry| (&*entry.name, entry.is_played, entry.is_condor, entry.local_name())).collect();
         let expected = [

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::Arc;
 
-use eyrie_security::Vault;
+use eyrie_security::KeyReader;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -84,7 +84,7 @@ impl Keeper {
     }
 }
 
-impl Vault for Keeper {
+impl KeyReader for Keeper {
     fn read(&self, path: &Path, is_secret: bool) -> Result<Vec<u8>, String> {
         self.ask(&Request::Read { path: path.into(), is_secret })
     }

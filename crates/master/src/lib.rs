@@ -24,11 +24,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use eyrie_config::Source;
+use eyrie_config::ConfigSource;
 use eyrie_daemon::Inheritance;
 pub use keeper::run as run_keeper;
 use nix::sys::signal::SigSet;
-pub use plan::{ForDaemon, Member, Part, Plan};
+pub use plan::{DaemonSpec, ForDaemon, MasterPlan, ProcessRole};
 pub use process::shed_inheritance;
 use supervisor::{Options, Supervisor};
 
@@ -37,7 +37,7 @@ use supervisor::{Options, Supervisor};
 pub struct Args {}
 
 pub fn run(Args {}: Args) -> anyhow::Result<ExitCode> {
-    supervise(Options::new(Part::Master, Source::from_process()), |_| Ok(()))
+    supervise(Options::new(ProcessRole::Master, ConfigSource::from_process()), |_| Ok(()))
 }
 
 /// Serves a config that is the user's own. Once all is listening, `ready` is told where the dashboard is.
@@ -45,21 +45,23 @@ pub fn run_own(
     config: PathBuf,
     ready: impl FnOnce(Option<SocketAddr>) -> anyhow::Result<()>,
 ) -> anyhow::Result<ExitCode> {
-    supervise(Options::own(Part::Master, config), ready)
+    supervise(Options::own(ProcessRole::Master, config), ready)
 }
 
 /// Runs a startd by itself, on a port of its own. `config` gives the text each time that it is to be read.
 pub fn run_startd(mut config: impl FnMut() -> String + 'static) -> anyhow::Result<ExitCode> {
-    let source = Box::new(move || Source::generated(&config()));
-    supervise(Options { part: Part::Glidein, own_config: None, source, inheritance: None }, |_| Ok(()))
+    let source = Box::new(move || ConfigSource::generated(&config()));
+    supervise(Options { part: ProcessRole::Glidein, own_config: None, source, inheritance: None }, |_| Ok(()))
 }
 
 /// Plays the daemon that a stock master has started this process as; `None` if none has.
 pub fn run_as_child() -> anyhow::Result<Option<ExitCode>> {
     let Some(inheritance) = Inheritance::take()? else { return Ok(None) };
     let part = child::part(std::env::args_os().map(|word| word.to_string_lossy().into()).collect(), &inheritance)?;
-    let served =
-        supervise(Options { inheritance: Some(inheritance), ..Options::new(part, Source::from_process()) }, |_| Ok(()));
+    let served = supervise(
+        Options { inheritance: Some(inheritance), ..Options::new(part, ConfigSource::from_process()) },
+        |_| Ok(()),
+    );
     // Under a master nobody reads standard error.
     served.inspect_err(|why| tracing::error!("{why:#}")).map(Some)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use eyrie_classad::Ad;
 use eyrie_config::{BadKnob, Config};
-use eyrie_daemon::{CommandError, Daemon, Level, Request, Then};
+use eyrie_daemon::{AccessLevel, AfterCommand, CommandError, CommandRequest, Daemon};
 use eyrie_wire::Command as C;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
@@ -93,11 +93,13 @@ impl Master {
             orders,
         });
         let this = master.clone();
-        master.daemon.route(&COMMANDS, &[Level::Administrator], move |request| this.clone().take_order(request));
+        master.daemon.route(&COMMANDS, &[AccessLevel::Administrator], move |request| this.clone().take_order(request));
         let this = master.clone();
-        master.daemon.route(&[C::DC_CHILDALIVE], &[Level::Daemon], move |request| this.clone().take_promise(request));
+        master
+            .daemon
+            .route(&[C::DC_CHILDALIVE], &[AccessLevel::Daemon], move |request| this.clone().take_promise(request));
         // Only `condor_who -wait` would use the news, and that is not answered.
-        master.daemon.route(&[C::DC_SET_READY], &[Level::Daemon], async |_| Ok(Then::Close));
+        master.daemon.route(&[C::DC_SET_READY], &[AccessLevel::Daemon], async |_| Ok(AfterCommand::Close));
         let this = master.clone();
         master.daemon.spawn(async move {
             loop {
@@ -142,7 +144,7 @@ impl Master {
         self.daemon.advertise(C::UPDATE_MASTER_AD, ad.build());
     }
 
-    async fn take_order(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    async fn take_order(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let command = request.command();
         let manner = match command {
             C::DAEMONS_OFF_FAST | C::DAEMON_OFF_FAST | C::MASTER_OFF_FAST | C::CHILD_OFF_FAST | C::DC_OFF_FAST => {
@@ -158,7 +160,7 @@ impl Master {
         let order = match command {
             C::DC_SET_PEACEFUL_SHUTDOWN | C::DC_SET_FORCE_SHUTDOWN => {
                 self.is_peaceful.store(command == C::DC_SET_PEACEFUL_SHUTDOWN, Relaxed);
-                return Ok(Then::Close);
+                return Ok(AfterCommand::Close);
             }
             C::DC_OFF_GRACEFUL | C::DC_OFF_FAST | C::DC_OFF_PEACEFUL | C::DC_OFF_FORCE => Order::Exit(manner),
             _ if !self.settings.lock().obeys => {
@@ -180,14 +182,17 @@ impl Master {
     }
 
     /// `DC_CHILDALIVE`: a process id, and the seconds within which it will send the next.
-    async fn take_promise(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    async fn take_promise(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let mut message = request.receive().await?;
         let pid = message.int()? as u32;
         let seconds = message.int()? as u32;
         self.pass_on(Order::Alive(pid, Duration::from_secs(seconds.into())))
     }
 
-    fn pass_on(&self, order: Order) -> Result<Then, CommandError> {
-        self.orders.send(order).map(|()| Then::Close).map_err(|_| CommandError::Refused("Eyrie is stopping".into()))
+    fn pass_on(&self, order: Order) -> Result<AfterCommand, CommandError> {
+        self.orders
+            .send(order)
+            .map(|()| AfterCommand::Close)
+            .map_err(|_| CommandError::Refused("Eyrie is stopping".into()))
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use eyrie_config::{BadKnob, Config};
-use eyrie_daemon::{Network, collectors};
+use eyrie_daemon::{NetworkSettings, collectors};
 use eyrie_wire::Address;
 
 use super::entry::{COLLECTOR, Entry};
@@ -31,7 +31,7 @@ pub(super) struct SharedPort {
 
 /// What is the same for all the daemons of this host.
 pub(super) struct Host {
-    pub(super) network: Network,
+    pub(super) network: NetworkSettings,
     pub(super) shared: Option<SharedPort>,
     /// The main collector's.
     collector: Option<Place>,
@@ -42,7 +42,7 @@ pub(super) struct Host {
 impl Host {
     pub(super) fn read(master: &Config, collector: Option<&Entry>) -> Result<Self, BadKnob> {
         let mut host =
-            Self { network: Network::read(master)?, shared: None, collector: None, names: RefCell::default() };
+            Self { network: NetworkSettings::read(master)?, shared: None, collector: None, names: RefCell::default() };
         let is_shared = master.boolean("USE_SHARED_PORT")?;
         let mut port = master.optional("SHARED_PORT_PORT")?.unwrap_or(0);
         let mut default = master.get("SHARED_PORT_DEFAULT_ID")?;

@@ -5,19 +5,19 @@ use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
-use eyrie_config::{BadKnob, Config, Finding, Source};
-use eyrie_daemon::{Network, collectors};
+use eyrie_config::{BadKnob, Config, ConfigFinding, ConfigSource};
+use eyrie_daemon::{NetworkSettings, collectors};
 use eyrie_support::{DropReason, DroppedSetting, dropped_settings, refused_knobs, with_shadow_or_starter};
 use eyrie_wire::Address;
 
 use super::entry::{COLLECTOR, Entry, MASTER, NEGOTIATOR, SCHEDD, STARTD};
 use super::place::{Host, Place, SharedPort};
-use super::process::Process;
+use super::process::ProcessSettings;
 use super::{master, state, stock};
 
 /// Which daemons this process is to be.
 #[derive(Clone)]
-pub enum Part {
+pub enum ProcessRole {
     /// All of `DAEMON_LIST`.
     Master,
     /// One, which a master has started with these arguments.
@@ -26,19 +26,19 @@ pub enum Part {
     Glidein,
 }
 
-pub struct Plan {
+pub struct MasterPlan {
     /// Each collector comes before its views and before the other daemons, so that it hears them.
-    pub members: Vec<Member>,
+    pub members: Vec<DaemonSpec>,
     /// Those that run as processes of their own.
     pub(super) stock: Vec<stock::Settings>,
     /// Eyrie's own among those, as each will read the config.
-    pub apart: Vec<Member>,
-    pub network: Network,
+    pub apart: Vec<DaemonSpec>,
+    pub network: NetworkSettings,
     pub(super) shared: Option<SharedPort>,
-    pub process: Process,
+    pub process: ProcessSettings,
     pub(super) state: state::Settings,
     /// With the collector whose pool it shows.
-    pub web: Option<(eyrie_web::Settings, String)>,
+    pub web: Option<(eyrie_web::WebSettings, String)>,
     /// The settings that keep a daemon from starting, each with that daemon's name. The other daemons go on.
     pub refused: Vec<(String, BadKnob)>,
     /// The settings that have no effect.
@@ -49,7 +49,7 @@ pub struct Plan {
 }
 
 /// A daemon that Eyrie plays.
-pub struct Member {
+pub struct DaemonSpec {
     pub name: String,
     pub config: Config,
     pub(super) place: Place,
@@ -60,16 +60,16 @@ pub struct Member {
     /// The collector of this process that it reports to; for a collector, the one that it is a view of.
     pub above: Option<String>,
     pub forwards_to_itself: bool,
-    pub daemon: eyrie_daemon::Settings,
+    pub daemon: eyrie_daemon::DaemonSettings,
     pub(super) role: Role,
 }
 
 pub(super) enum Role {
     Master(master::Settings),
-    Collector(eyrie_collector::Settings, eyrie_broker::Settings),
-    Negotiator(eyrie_negotiator::Settings),
-    Schedd(Box<eyrie_schedd::Settings>),
-    Startd(Box<eyrie_startd::Settings>),
+    Collector(eyrie_collector::CollectorSettings, eyrie_broker::BrokerSettings),
+    Negotiator(eyrie_negotiator::NegotiatorSettings),
+    Schedd(Box<eyrie_schedd::ScheddSettings>),
+    Startd(Box<eyrie_startd::StartdSettings>),
 }
 
 /// Says which daemon's settings an error is about.
@@ -88,14 +88,14 @@ struct Draft {
     place: Place,
 }
 
-impl Plan {
+impl MasterPlan {
     /// It may wait for DNS, and for commands that the config includes.
-    pub fn read(source: &Source, part: &Part) -> anyhow::Result<Self> {
+    pub fn read(source: &ConfigSource, part: &ProcessRole) -> anyhow::Result<Self> {
         let master = Config::load(source, MASTER, None)?;
         let entries = match part {
-            Part::Master => Entry::all(&master)?,
-            Part::Child { subsystem, arguments, .. } => vec![Entry::child(subsystem, arguments)],
-            Part::Glidein => vec![Entry::child(STARTD, &["-p".into(), "0".into()])],
+            ProcessRole::Master => Entry::all(&master)?,
+            ProcessRole::Child { subsystem, arguments, .. } => vec![Entry::child(subsystem, arguments)],
+            ProcessRole::Glidein => vec![Entry::child(STARTD, &["-p".into(), "0".into()])],
         };
         let host = Host::read(&master, entries.iter().find(|entry| entry.name == COLLECTOR))?;
         let (played, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|entry| entry.is_played);
@@ -111,7 +111,7 @@ impl Plan {
             let refusals = refused_knobs(&config);
             // A schedd or a startd sees to its own refusals, since it may have jobs to finish.
             if let Some(first) = refusals.first().filter(|_| !matches!(config.subsystem(), SCHEDD | STARTD)) {
-                if entry.name == MASTER || !matches!(part, Part::Master) {
+                if entry.name == MASTER || !matches!(part, ProcessRole::Master) {
                     return Err(first.clone().into());
                 }
                 refused.extend(refusals.into_iter().map(|refusal| (entry.name.clone(), refusal)));
@@ -134,32 +134,32 @@ impl Plan {
             let config = load(source, entry, entry.subsystem.unwrap_or(SCHEDD))?;
             refused.extend(refused_knobs(&config).into_iter().map(|refusal| (entry.name.clone(), refusal)));
             let draft = Draft { place: host.place(entry, &config)?, entry: entry.clone(), config };
-            Process::read(&master, &[&draft.config], &[])?;
+            ProcessSettings::read(&master, &[&draft.config], &[])?;
             apart.push(draft.member(None, &[], &host, &master).with_context(|| ForDaemon(entry.name.clone()))?);
         }
         warnings.extend(refused.iter().map(|(name, why)| format!("the {} cannot start: {why}", name.to_lowercase())));
         let configs: Vec<_> = drafts.iter().map(|draft| &draft.config).collect();
-        let process = Process::read(&master, &configs, &others)?;
+        let process = ProcessSettings::read(&master, &configs, &others)?;
         let state = match (part, &drafts[..]) {
-            (Part::Child { .. }, [only]) => state::Settings::read(&only.config, &only.entry.name, &members)?,
+            (ProcessRole::Child { .. }, [only]) => state::Settings::read(&only.config, &only.entry.name, &members)?,
             _ => {
                 let collector = drafts.iter().find(|draft| draft.entry.name == COLLECTOR);
                 state::Settings::read(collector.map_or(&master, |draft| &draft.config), MASTER, &members)?
             }
         };
         let web = match top(&members) {
-            Some(top) => eyrie_web::Settings::read(&top.config)?.map(|settings| (settings, top.name.clone())),
+            Some(top) => eyrie_web::WebSettings::read(&top.config)?.map(|settings| (settings, top.name.clone())),
             None => None,
         };
         warnings.sort();
         warnings.dedup();
         let daemons = Vec::from_iter(configs.into_iter().chain(apart.iter().map(|member| &member.config)));
         let mut dropped = dropped_settings(&daemons);
-        if !matches!(part, Part::Master) {
+        if !matches!(part, ProcessRole::Master) {
             // This process also read the master's config, if only to find its own place.
             dropped.retain(|dropped| !master.was_read(&dropped.setting.name));
         }
-        if matches!(part, Part::Child { has_stock_master: false, .. }) {
+        if matches!(part, ProcessRole::Child { has_stock_master: false, .. }) {
             // Its master has reported these, and knows which of them the other daemons read.
             dropped.retain(|dropped| !matches!(dropped.reason, DropReason::Unknown | DropReason::Unlisted));
         }
@@ -182,13 +182,13 @@ impl Plan {
     }
 
     /// Whether its collectors admit no worker, or everyone.
-    pub fn review_access(&self) -> Vec<Finding> {
+    pub fn review_access(&self) -> Vec<ConfigFinding> {
         let has_own_worker = self.stock.iter().any(|daemon| daemon.name == "STARTD");
         // Workers may come in by the sub-collectors alone.
-        let is_entrance = |member: &Member| {
+        let is_entrance = |member: &DaemonSpec| {
             self.members.iter().all(|view| !view.is_collector() || view.above.as_ref() != Some(&member.name))
         };
-        let review = |member: &Member| {
+        let review = |member: &DaemonSpec| {
             let mut findings = member.daemon.security.review_access(&member.config, has_own_worker);
             findings.retain(|finding| finding.check != "admits_no_worker" || is_entrance(member));
             findings
@@ -230,7 +230,7 @@ impl Plan {
     }
 }
 
-impl Member {
+impl DaemonSpec {
     pub(super) fn acts_for_users(&self) -> bool {
         matches!(self.role, Role::Schedd(_) | Role::Startd(_))
     }
@@ -249,23 +249,23 @@ impl Member {
     }
 }
 
-fn load(source: &Source, entry: &Entry, subsystem: &str) -> anyhow::Result<Config> {
+fn load(source: &ConfigSource, entry: &Entry, subsystem: &str) -> anyhow::Result<Config> {
     let config = Config::load(&source.with_variables(&entry.environment), subsystem, entry.local_name())?;
     Ok(with_shadow_or_starter(config)?)
 }
 
 /// The main collector, or else the first that has a store of its own.
-fn top(members: &[Member]) -> Option<&Member> {
+fn top(members: &[DaemonSpec]) -> Option<&DaemonSpec> {
     let tops = members.iter().filter(|member| member.is_collector() && member.above.is_none());
     tops.min_by_key(|member| member.name != COLLECTOR)
 }
 
 impl Draft {
-    fn member(&self, parent: Option<&Self>, all: &[Self], host: &Host, master: &Config) -> Result<Member, BadKnob> {
+    fn member(&self, parent: Option<&Self>, all: &[Self], host: &Host, master: &Config) -> Result<DaemonSpec, BadKnob> {
         let Self { entry, config, place } = self;
         let subsystem = self.config.subsystem();
         let collector_at = |address: &Address| all.iter().find(|other| other.is_collector_at(address, host));
-        let daemon = eyrie_daemon::Settings::read(config, |address| collector_at(address).is_some())?;
+        let daemon = eyrie_daemon::DaemonSettings::read(config, |address| collector_at(address).is_some())?;
         let mut forwards_to_itself = false;
         let (role, above) = match subsystem {
             COLLECTOR => {
@@ -274,17 +274,17 @@ impl Draft {
                 elsewhere.retain(|address| {
                     !parent.into_iter().chain([self]).any(|known| known.is_collector_at(address, host))
                 });
-                let settings = eyrie_collector::Settings::read(config, elsewhere)?;
-                (Role::Collector(settings, eyrie_broker::Settings::read(config)?), parent)
+                let settings = eyrie_collector::CollectorSettings::read(config, elsewhere)?;
+                (Role::Collector(settings, eyrie_broker::BrokerSettings::read(config)?), parent)
             }
-            NEGOTIATOR => (Role::Negotiator(eyrie_negotiator::Settings::read(config)?), None),
-            SCHEDD => (Role::Schedd(eyrie_schedd::Settings::read(config)?.into()), None),
-            STARTD => (Role::Startd(eyrie_startd::Settings::read(config)?.into()), None),
+            NEGOTIATOR => (Role::Negotiator(eyrie_negotiator::NegotiatorSettings::read(config)?), None),
+            SCHEDD => (Role::Schedd(eyrie_schedd::ScheddSettings::read(config)?.into()), None),
+            STARTD => (Role::Startd(eyrie_startd::StartdSettings::read(config)?.into()), None),
             _ => (Role::Master(master::Settings::read(config)?), None),
         };
         let reports_to = collectors(config, "COLLECTOR_HOST")?.iter().find_map(collector_at);
         let prefix = config.local_name().map(|name| format!("{name}.")).unwrap_or_default();
-        Ok(Member {
+        Ok(DaemonSpec {
             name: entry.name.clone(),
             config: config.clone(),
             forwards_to_itself,

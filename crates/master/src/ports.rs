@@ -6,24 +6,24 @@ use std::time::Duration;
 
 use anyhow::Context;
 use eyrie_classad::Ad;
-use eyrie_daemon::{Daemon, Entrance, Neighbours, Network, Port, Sockets};
+use eyrie_daemon::{CommandPort, Daemon, InheritedSockets, NetworkSettings, PortRouter, SharedPortForwarder};
 use tokio::task::JoinSet;
 
 use super::address_file::AddressFile;
 use super::place::{Place, SharedPort};
-use super::plan::Plan;
+use super::plan::MasterPlan;
 
 /// Stock's cleaner removes the file unless it is touched this often.
 const REFRESH: Duration = Duration::from_secs(300);
 
 pub(super) struct Ports {
     /// Fixed at the start, so that every daemon has the same idea of this host's addresses.
-    pub(super) network: Network,
+    pub(super) network: NetworkSettings,
     pub(super) shared: Option<SharedPort>,
     cookie: Arc<str>,
     /// By the daemon whose own it is; the shared port has no name.
-    open: HashMap<Option<String>, Port>,
-    bound: HashMap<Option<String>, Sockets>,
+    open: HashMap<Option<String>, CommandPort>,
+    bound: HashMap<Option<String>, InheritedSockets>,
     /// Whether a stock master passed the sockets on, which then cannot be bound again.
     is_inherited: bool,
     publisher: JoinSet<()>,
@@ -31,7 +31,11 @@ pub(super) struct Ports {
 
 impl Ports {
     /// Binds what the plan needs, which may take root. `inherited` are the sockets of its only daemon.
-    pub(super) fn bind(plan: &Plan, cookie: Arc<str>, inherited: Option<Sockets>) -> anyhow::Result<Self> {
+    pub(super) fn bind(
+        plan: &MasterPlan,
+        cookie: Arc<str>,
+        inherited: Option<InheritedSockets>,
+    ) -> anyhow::Result<Self> {
         let network = plan.network.clone();
         let shared = plan.shared.clone();
         let is_inherited = inherited.is_some();
@@ -41,9 +45,9 @@ impl Ports {
             // Eyrie's master passes none on, and leaves its daemons to listen where their arguments say.
             if let Some(place) = plan.members.first().map(|only| &only.place).filter(|_| sockets.is_empty()) {
                 sockets = match place.sock.as_ref().zip(ports.shared.as_ref()) {
-                    Some((sock, shared)) => Sockets::behind_shared_port(sock, &shared.socket_folder)
+                    Some((sock, shared)) => InheritedSockets::behind_shared_port(sock, &shared.socket_folder)
                         .with_context(|| format!("cannot listen behind the shared port as {sock}"))?,
-                    None => Port::bind(&ports.network, place.port.unwrap_or(0), true)?,
+                    None => CommandPort::bind(&ports.network, place.port.unwrap_or(0), true)?,
                 };
             }
             ports.bound.insert(None, sockets);
@@ -51,21 +55,21 @@ impl Ports {
         }
         if let Some(shared) = &ports.shared {
             let takes_udp = plan.members.iter().any(|member| member.place.sock.as_ref() == Some(&shared.default));
-            ports.bound.insert(None, Port::bind(&ports.network, shared.port, takes_udp)?);
+            ports.bound.insert(None, CommandPort::bind(&ports.network, shared.port, takes_udp)?);
         }
         for (name, port) in plan.members.iter().filter_map(|member| Some((&member.name, member.place.port?))) {
             ports.bound.insert(
                 Some(name.clone()),
-                Port::bind(&ports.network, port, true).with_context(|| format!("for {name}"))?,
+                CommandPort::bind(&ports.network, port, true).with_context(|| format!("for {name}"))?,
             );
         }
         Ok(ports)
     }
 
     /// The entrances of a daemon, each with its name there. The first gives its address.
-    pub(super) fn entrances(&mut self, name: &str, place: &Place) -> anyhow::Result<Vec<(Entrance, Option<String>)>> {
+    pub(super) fn entrances(&mut self, name: &str, place: &Place) -> anyhow::Result<Vec<(PortRouter, Option<String>)>> {
         if self.is_inherited {
-            let sock = self.bound.get(&None).and_then(Sockets::sock).map(String::from);
+            let sock = self.bound.get(&None).and_then(InheritedSockets::sock).map(String::from);
             return Ok(vec![(self.entrance(None, 0)?, sock)]);
         }
         let mut entrances = Vec::new();
@@ -95,17 +99,18 @@ impl Ports {
         self.publisher.shutdown().await;
     }
 
-    fn entrance(&mut self, owner: Option<String>, number: u16) -> anyhow::Result<Entrance> {
+    fn entrance(&mut self, owner: Option<String>, number: u16) -> anyhow::Result<PortRouter> {
         if let Some(port) = self.open.get(&owner) {
             return Ok(port.entrance().clone());
         }
-        let sockets = self.bound.remove(&owner).map_or_else(|| Port::bind(&self.network, number, true), Ok)?;
-        let port = Port::open(&self.network, sockets, self.shared.as_ref().map(|shared| shared.ad_file.as_path()))?;
+        let sockets = self.bound.remove(&owner).map_or_else(|| CommandPort::bind(&self.network, number, true), Ok)?;
+        let port =
+            CommandPort::open(&self.network, sockets, self.shared.as_ref().map(|shared| shared.ad_file.as_path()))?;
         let entrance = port.entrance().clone();
         if let Some(shared) = self.shared.as_ref().filter(|_| owner.is_none() && !self.is_inherited) {
             entrance.share(
                 &shared.default,
-                Neighbours { cookie: self.cookie.clone(), folder: shared.socket_folder.clone().into() },
+                SharedPortForwarder { cookie: self.cookie.clone(), folder: shared.socket_folder.clone().into() },
             );
             self.publisher.spawn(publish(&entrance, shared));
         }
@@ -115,7 +120,7 @@ impl Ports {
 }
 
 /// Writes the file at once, for a stock daemon cannot start without it, and then whenever the address changes.
-fn publish(entrance: &Entrance, shared: &SharedPort) -> impl Future<Output = ()> + use<> {
+fn publish(entrance: &PortRouter, shared: &SharedPort) -> impl Future<Output = ()> + use<> {
     let mut address = entrance.public();
     let path = shared.ad_file.clone();
     let text = |address: &eyrie_wire::Address| {

@@ -17,7 +17,7 @@ use super::entry::{COLLECTOR, Entry, STARTD};
 pub(super) const WARNING_SIGNALS: [SignalKind; 3] =
     [SignalKind::user_defined1(), SignalKind::user_defined2(), SignalKind::from_raw(nix::libc::SIGXCPU)];
 
-pub struct Process {
+pub struct ProcessSettings {
     /// Whom to run as, if started as root.
     pub account: Option<(Uid, Gid)>,
     pub(super) is_account_chosen: bool,
@@ -31,7 +31,7 @@ pub struct Process {
     pub(super) logs_json: bool,
 }
 
-impl Process {
+impl ProcessSettings {
     /// `played` are the configs of the daemons that Eyrie plays.
     pub(super) fn read(master: &Config, played: &[&Config], stock: &[Entry]) -> Result<Self, BadKnob> {
         let paths = |knobs: &[&str]| knobs.iter().map(|knob| master.path(knob)).collect::<Result<Vec<_>, _>>();

@@ -3,16 +3,16 @@
 use std::path::Path;
 
 use eyrie_os_user::as_root;
-use eyrie_security::{OwnFiles, Vault};
+use eyrie_security::{KeyReader, OwnRightsReader};
 
 pub(crate) struct RootFiles;
 
-impl Vault for RootFiles {
+impl KeyReader for RootFiles {
     fn read(&self, path: &Path, is_secret: bool) -> Result<Vec<u8>, String> {
-        as_root(|| OwnFiles.read(path, is_secret)).map_err(|why| format!("{}: {why}", path.display()))?
+        as_root(|| OwnRightsReader.read(path, is_secret)).map_err(|why| format!("{}: {why}", path.display()))?
     }
 
     fn list(&self, folder: &Path) -> Vec<String> {
-        as_root(|| OwnFiles.list(folder)).unwrap_or_default()
+        as_root(|| OwnRightsReader.list(folder)).unwrap_or_default()
     }
 }

@@ -12,12 +12,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use eyrie_classad::{ArchiveReader, ArchiveWriter};
-use eyrie_collector::{Heir, Holdings, OwnAds, Restored, SavedAds};
+use eyrie_collector::{CollectorContents, OwnAds, RestoreCounts, SavedAds, StartingCollector};
 use eyrie_config::{BadKnob, Config};
-use eyrie_daemon::{Activity, Daemon};
+use eyrie_daemon::{CpuActivity, Daemon};
 use eyrie_host::now;
 use eyrie_security::SavedSessions;
-use eyrie_store::Kind;
+use eyrie_store::AdKind;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Uid;
 use parking_lot::Mutex;
@@ -25,7 +25,7 @@ use tokio::sync::{oneshot, watch};
 use tracing::{debug, info, warn};
 
 use super::entry::MASTER;
-use super::plan::{Member, Role};
+use super::plan::{DaemonSpec, Role};
 
 /// Leaves a save about a tenth of a busy core, so that it delays no answer and still ends.
 const COURTESY: i32 = 10;
@@ -57,7 +57,7 @@ pub(super) struct State {
 #[derive(Clone, Default)]
 struct Kept {
     /// By the collector at the top of each tree.
-    ads: BTreeMap<String, Holdings>,
+    ads: BTreeMap<String, CollectorContents>,
     /// By daemon.
     sessions: BTreeMap<String, Sessions>,
 }
@@ -85,14 +85,14 @@ enum Latest {
 
 impl Settings {
     /// `entry` tells this process from others that a stock master has started with the same `SPOOL`.
-    pub(super) fn read(config: &Config, entry: &str, members: &[Member]) -> Result<Self, BadKnob> {
+    pub(super) fn read(config: &Config, entry: &str, members: &[DaemonSpec]) -> Result<Self, BadKnob> {
         let name = if entry == MASTER { "eyrie.state".into() } else { format!("eyrie-{}.state", entry.to_lowercase()) };
         let chosen = config.optional("EYRIE_SNAPSHOT_INTERVAL")?;
         let interval = chosen.unwrap_or(Duration::from_secs(60));
-        let kinds = |member: &Member| match member.role {
-            Role::Master(_) => vec![Kind::Master],
-            Role::Collector(..) => vec![Kind::Collector],
-            Role::Negotiator(_) => vec![Kind::Negotiator, Kind::Accounting],
+        let kinds = |member: &DaemonSpec| match member.role {
+            Role::Master(_) => vec![AdKind::Master],
+            Role::Collector(..) => vec![AdKind::Collector],
+            Role::Negotiator(_) => vec![AdKind::Negotiator, AdKind::Accounting],
             Role::Schedd(_) | Role::Startd(_) => Vec::new(),
         };
         Ok(Self {
@@ -114,12 +114,12 @@ impl Settings {
 
 impl State {
     /// It waits for the disk. Done before any daemon starts, it can neither overwrite an ad nor be seen in part.
-    pub(super) fn restore(settings: &Settings, members: &[Member]) -> Arc<Self> {
-        let heirs = members.iter().filter_map(|Member { name, above, role, .. }| match role {
-            Role::Collector(settings, _) => Some(Heir { name, parent: above.as_deref(), settings }),
+    pub(super) fn restore(settings: &Settings, members: &[DaemonSpec]) -> Arc<Self> {
+        let heirs = members.iter().filter_map(|DaemonSpec { name, above, role, .. }| match role {
+            Role::Collector(settings, _) => Some(StartingCollector { name, parent: above.as_deref(), settings }),
             _ => None,
         });
-        let kept = settings.interval.map(|_| Activity::Housekeeping.count(|| Kept::load(settings, heirs.collect())));
+        let kept = settings.interval.map(|_| CpuActivity::Housekeeping.count(|| Kept::load(settings, heirs.collect())));
         let mut kept = kept.unwrap_or_default();
         kept.sessions.retain(|name, _| members.iter().any(|member| member.name == *name));
         Arc::new(Self::new(settings.clone(), kept))
@@ -130,7 +130,7 @@ impl State {
     }
 
     /// Those of the tree under this collector.
-    pub(super) fn ads(&self, top: &str) -> Holdings {
+    pub(super) fn ads(&self, top: &str) -> CollectorContents {
         self.kept.lock().ads.entry(top.into()).or_default().clone()
     }
 
@@ -172,7 +172,7 @@ impl State {
         // A thread of its own, since a priority that is given up cannot be had again.
         let started = std::thread::Builder::new().name("saving".into()).spawn(move || {
             let _ = rustix::process::nice(if is_last { 0 } else { COURTESY });
-            Activity::Housekeeping.count(|| state.write(is_last));
+            CpuActivity::Housekeeping.count(|| state.write(is_last));
             let _ = done.send(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from));
         });
         if let Err(why) = started {
@@ -211,12 +211,12 @@ impl State {
 }
 
 impl Kept {
-    fn load(settings: &Settings, heirs: Vec<Heir>) -> Self {
+    fn load(settings: &Settings, heirs: Vec<StartingCollector>) -> Self {
         const COLD: &str = "daemons come back with their next update, but not those whose token has expired";
         let started = Instant::now();
         let path = settings.path.display();
         match file::open(&settings.path, Uid::effective()).and_then(|mut file| Self::read(&mut file, &heirs, now())) {
-            Ok((kept, Restored { ads, expired, refused })) => {
+            Ok((kept, RestoreCounts { ads, expired, refused })) => {
                 let seconds = started.elapsed().as_secs_f64();
                 info!(
                     "restored {ads} ads from {path} in {seconds:.2} s; {expired} had expired, and the config refuses \
@@ -230,17 +230,17 @@ impl Kept {
         Self::default()
     }
 
-    fn read(source: &mut dyn Read, heirs: &[Heir], now: i64) -> io::Result<(Self, Restored)> {
+    fn read(source: &mut dyn Read, heirs: &[StartingCollector], now: i64) -> io::Result<(Self, RestoreCounts)> {
         let mut input = ArchiveReader::new(source);
         let mut kept = Self::default();
-        let mut tally = Restored::default();
+        let mut tally = RestoreCounts::default();
         while let part @ (ADS | SESSIONS) = input.at_most(SESSIONS)? {
             let name = input.text()?.to_owned();
             if part == SESSIONS {
                 kept.sessions.insert(name, Sessions::Waiting(SavedSessions::read(&mut input)?));
                 continue;
             }
-            let holdings = Holdings::restore(&mut input, &name, heirs, now, &mut tally)?;
+            let holdings = CollectorContents::restore(&mut input, &name, heirs, now, &mut tally)?;
             if heirs.iter().any(|heir| heir.name == name && heir.parent.is_none()) {
                 kept.ads.insert(name, holdings);
             }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use eyrie_config::Source;
-use eyrie_daemon::{ClaimId, Control, Inheritance};
-use eyrie_web::Web;
+use eyrie_config::ConfigSource;
+use eyrie_daemon::{AdminRequest, ClaimId, Inheritance};
+use eyrie_web::WebServer;
 use nix::unistd::Uid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -19,7 +19,7 @@ use super::cast::Cast;
 use super::entry::{COLLECTOR, MASTER};
 use super::keeper::Keeper;
 use super::master::{Manner, Order};
-use super::plan::{Member, Part, Plan, Role};
+use super::plan::{DaemonSpec, MasterPlan, ProcessRole, Role};
 use super::ports::Ports;
 use super::process::WARNING_SIGNALS;
 use super::state::State;
@@ -28,31 +28,31 @@ use super::stock::{Household, Stock};
 const RETRY_PAUSE: Duration = Duration::from_secs(30);
 
 pub(super) struct Options {
-    pub(super) part: Part,
+    pub(super) part: ProcessRole,
     /// A config file to read instead of `CONDOR_CONFIG`. Its folder is the user's own, so root is not given up.
     pub(super) own_config: Option<PathBuf>,
     /// It is asked each time that the config is read.
-    pub(super) source: Box<dyn FnMut() -> Source>,
+    pub(super) source: Box<dyn FnMut() -> ConfigSource>,
     pub(super) inheritance: Option<Inheritance>,
 }
 
 impl Options {
-    pub(super) fn new(part: Part, source: Source) -> Self {
+    pub(super) fn new(part: ProcessRole, source: ConfigSource) -> Self {
         Self { part, own_config: None, source: Box::new(move || source.clone()), inheritance: None }
     }
 
-    pub(super) fn own(part: Part, config: PathBuf) -> Self {
-        Self { own_config: Some(config.clone()), ..Self::new(part, Source::file(config)) }
+    pub(super) fn own(part: ProcessRole, config: PathBuf) -> Self {
+        Self { own_config: Some(config.clone()), ..Self::new(part, ConfigSource::file(config)) }
     }
 }
 
 pub(super) struct Supervisor {
-    part: Part,
+    part: ProcessRole,
     own_config: Option<PathBuf>,
-    source: Box<dyn FnMut() -> Source>,
+    source: Box<dyn FnMut() -> ConfigSource>,
     pub(super) cast: Cast,
     /// With the collector whose pool it shows.
-    web: Option<(Web, String)>,
+    web: Option<(WebServer, String)>,
     stock: BTreeMap<String, Stock>,
     /// Those that have been turned off, or that wait for their controller to turn them on.
     held: BTreeSet<String>,
@@ -65,7 +65,7 @@ pub(super) struct Supervisor {
     cookie: Arc<str>,
     is_leaving: bool,
     has_retired: bool,
-    control: mpsc::Receiver<Control>,
+    control: mpsc::Receiver<AdminRequest>,
     orders: (mpsc::UnboundedSender<Order>, mpsc::UnboundedReceiver<Order>),
 }
 
@@ -112,7 +112,7 @@ impl Supervisor {
         };
         supervisor.apply(plan, false).await?;
         if let Some((parent, running)) = parent.zip(supervisor.cast.running().first()) {
-            let has_stock_master = matches!(supervisor.part, Part::Child { has_stock_master: true, .. });
+            let has_stock_master = matches!(supervisor.part, ProcessRole::Child { has_stock_master: true, .. });
             super::child::attend(parent, has_stock_master, &running.daemon, supervisor.orders.0.clone())?;
         }
         Ok(supervisor)
@@ -129,14 +129,14 @@ impl Supervisor {
             let order = tokio::select! {
                 Some(order) = self.orders.1.recv() => order,
                 Some(control) = self.control.recv() => match control {
-                    Control::Reconfigure => Order::Reconfigure,
-                    Control::Retire => {
+                    AdminRequest::Reconfigure => Order::Reconfigure,
+                    AdminRequest::Retire => {
                         self.has_retired = true;
                         Order::Exit(Manner::Graceful)
                     }
-                    Control::Exit(_) if self.cast.find(MASTER).is_none() => Order::Exit(Manner::Graceful),
+                    AdminRequest::Exit(_) if self.cast.find(MASTER).is_none() => Order::Exit(Manner::Graceful),
                     // A master starts a daemon again when it exits.
-                    Control::Exit(name) => Order::Restart(Some(name), Manner::Graceful),
+                    AdminRequest::Exit(name) => Order::Restart(Some(name), Manner::Graceful),
                 },
             };
             if let Err(why) = self.obey(order).await {
@@ -209,7 +209,7 @@ impl Supervisor {
         Ok(())
     }
 
-    async fn plan(&mut self) -> anyhow::Result<Plan> {
+    async fn plan(&mut self) -> anyhow::Result<MasterPlan> {
         read_plan((self.source)(), &self.part).await.context("the config in force stays, since the new one is bad")
     }
 
@@ -237,7 +237,7 @@ impl Supervisor {
     }
 
     /// One daemon's failing to start does not keep the others from their new settings.
-    async fn apply(&mut self, plan: Plan, is_reconfig: bool) -> anyhow::Result<()> {
+    async fn apply(&mut self, plan: MasterPlan, is_reconfig: bool) -> anyhow::Result<()> {
         plan.process.prepare()?;
         self.cast.state.reconfigure(plan.state.clone());
         open_logs(&plan);
@@ -279,8 +279,8 @@ impl Supervisor {
     }
 
     /// Under a master, a negotiator that cannot start costs only matching, as it would in a process of its own.
-    async fn apply_member(&mut self, member: Member) -> anyhow::Result<()> {
-        let is_dispensable = matches!((&self.part, &member.role), (Part::Master, Role::Negotiator(_)));
+    async fn apply_member(&mut self, member: DaemonSpec) -> anyhow::Result<()> {
+        let is_dispensable = matches!((&self.part, &member.role), (ProcessRole::Master, Role::Negotiator(_)));
         let name = member.name.clone();
         match self.cast.apply(member).await {
             Err(why) if is_dispensable => {
@@ -337,29 +337,29 @@ impl Supervisor {
     }
 }
 
-async fn read_plan(source: Source, part: &Part) -> anyhow::Result<Plan> {
+async fn read_plan(source: ConfigSource, part: &ProcessRole) -> anyhow::Result<MasterPlan> {
     let part = part.clone();
-    tokio::task::spawn_blocking(move || Plan::read(&source, &part)).await?
+    tokio::task::spawn_blocking(move || MasterPlan::read(&source, &part)).await?
 }
 
 /// The HTTP server that the plan asks for, which is the old one if its address stays.
-fn reopen(old: Option<(Web, String)>, plan: &Plan) -> anyhow::Result<Option<(Web, String)>> {
+fn reopen(old: Option<(WebServer, String)>, plan: &MasterPlan) -> anyhow::Result<Option<(WebServer, String)>> {
     let Some((settings, collector)) = plan.web.clone() else { return Ok(None) };
     let web = match old.filter(|(web, _)| web.listens_as(&settings)) {
         Some((web, _)) => web.with(settings),
-        None => Web::start(settings)?,
+        None => WebServer::start(settings)?,
     };
     Ok(Some((web, collector)))
 }
 
-fn open_logs(plan: &Plan) {
+fn open_logs(plan: &MasterPlan) {
     crate::log::set_format(plan.process.logs_json);
     let logs = plan.members.iter().filter_map(|member| Some((member.name.clone(), member.log.clone()?)));
     crate::log::configure(plan.process.verbose, logs.collect());
 }
 
 /// Does what needs root, and then gives it up if `may_drop`, leaving a keeper behind that still has it.
-fn use_root(plan: &Plan, may_drop: bool) -> anyhow::Result<Option<Keeper>> {
+fn use_root(plan: &MasterPlan, may_drop: bool) -> anyhow::Result<Option<Keeper>> {
     let collector =
         plan.members.iter().find(|member| member.name == COLLECTOR && matches!(member.role, Role::Collector(..)));
     collector
@@ -375,7 +375,7 @@ fn use_root(plan: &Plan, may_drop: bool) -> anyhow::Result<Option<Keeper>> {
         }
         return Ok(None);
     };
-    if plan.members.iter().any(Member::acts_for_users) {
+    if plan.members.iter().any(DaemonSpec::acts_for_users) {
         eyrie_security::use_vault(Box::new(crate::root_files::RootFiles));
         return super::process::set_root_aside(account).map(|()| None);
     }
@@ -386,8 +386,8 @@ fn use_root(plan: &Plan, may_drop: bool) -> anyhow::Result<Option<Keeper>> {
     Ok(Some(keeper))
 }
 
-fn forward_signals(orders: &mpsc::UnboundedSender<Order>, part: &Part) -> anyhow::Result<()> {
-    let is_glidein = matches!(part, Part::Glidein);
+fn forward_signals(orders: &mpsc::UnboundedSender<Order>, part: &ProcessRole) -> anyhow::Result<()> {
+    let is_glidein = matches!(part, ProcessRole::Glidein);
     let warnings = WARNING_SIGNALS.map(|kind| (kind, is_glidein.then_some(Order::Exit(Manner::Graceful))));
     let usual = [
         // A glidein has no file to read again, and would only move to other brokers.

@@ -7,24 +7,24 @@ use eyrie_collector::Collector;
 use eyrie_config::Config;
 use eyrie_daemon::Daemon;
 use eyrie_negotiator::Negotiator;
-use eyrie_store::Store;
-use eyrie_web::{Manager, Why};
+use eyrie_store::AdStore;
+use eyrie_web::{DashboardSource, WhyQuery};
 use serde_json::json;
 use tokio::runtime::Handle;
 
-use eyrie_client::tool::Tool;
+use eyrie_client::tool::PoolClient;
 use eyrie_client::why::{about_idle, about_job};
 
 pub(super) struct Roles {
     pub(super) daemon: Arc<Daemon>,
     pub(super) config: Config,
-    pub(super) store: Arc<Store>,
+    pub(super) store: Arc<AdStore>,
     pub(super) collector: Arc<Collector>,
     pub(super) negotiator: Option<Arc<Negotiator>>,
 }
 
-impl Manager for Roles {
-    fn store(&self) -> &Store {
+impl DashboardSource for Roles {
+    fn store(&self) -> &AdStore {
         &self.store
     }
 
@@ -41,12 +41,14 @@ impl Manager for Roles {
     }
 
     /// It asks as the command line does, but with the collector's credentials.
-    fn explain(&self, question: Why) -> Result<serde_json::Value, String> {
-        let tool = Tool::within(&self.daemon, self.config.clone(), Handle::current());
+    fn explain(&self, question: WhyQuery) -> Result<serde_json::Value, String> {
+        let tool = PoolClient::within(&self.daemon, self.config.clone(), Handle::current());
         let report = match question {
-            Why::Job { id, schedd, reach } => about_job(&tool, id, schedd, None, reach).map(|report| json!(report)),
-            Why::Idle { by } => about_idle(&tool, by, None).map(|report| json!(report)),
-            Why::Worker(worker) => Ok(self.collector.explain(worker.as_ref())),
+            WhyQuery::Job { id, schedd, reach } => {
+                about_job(&tool, id, schedd, None, reach).map(|report| json!(report))
+            }
+            WhyQuery::Idle { by } => about_idle(&tool, by, None).map(|report| json!(report)),
+            WhyQuery::Worker(worker) => Ok(self.collector.explain(worker.as_ref())),
         };
         report.map_err(|why| format!("{why:#}"))
     }

@@ -1,6 +1,6 @@
 //! Consumption policies: the slot says what a job takes of it, so one round can give it to several jobs.
 
-use eyrie_classad::{Ad, AdBuilder, Binding, Context, Name, Scope, Value};
+use eyrie_classad::{Ad, AdBuilder, Binding, EvalContext, EvalScope, Name, Value};
 
 use crate::view::View;
 
@@ -38,10 +38,10 @@ impl Assets {
     /// What the job would take of each. `None` if that is more than the slot has, or nothing at all.
     pub(crate) fn consumption(&self, job: &View, slot: &View, now: i64) -> Option<Vec<f64>> {
         let amount = |asset: &Asset| {
-            let corrected = Context::new(now).my(job).attribute(&asset.corrected).as_real();
+            let corrected = EvalContext::new(now).my(job).attribute(&asset.corrected).as_real();
             let request = corrected.or_else(|| job.binding(&asset.request).is_none().then_some(0.0));
             let job = Amended { job, requests: Vec::from_iter(request.map(|amount| (&asset.request, amount))) };
-            let amount = Context::new(now).my(slot).target(&job).attribute(&asset.consumption).as_real()?;
+            let amount = EvalContext::new(now).my(slot).target(&job).attribute(&asset.consumption).as_real()?;
             (0.0..=slot.ad.real(asset.name.as_str())?).contains(&amount).then_some(amount)
         };
         let amounts: Vec<_> = self.0.iter().map(amount).collect::<Option<_>>()?;
@@ -79,7 +79,7 @@ fn number(amount: f64) -> Value<'static> {
     if amount.fract() == 0.0 { Value::Int(amount as i64) } else { Value::Real(amount) }
 }
 
-impl Scope for Amended<'_> {
+impl EvalScope for Amended<'_> {
     fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
         let amended = self.requests.iter().find(|(request, _)| *request == name);
         amended.map(|(_, amount)| Binding::Value(number(*amount))).or_else(|| self.job.binding(name))

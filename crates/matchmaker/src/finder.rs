@@ -11,7 +11,7 @@ pub(crate) use fast::{Fast, Tuning};
 #[cfg(test)]
 pub(crate) use plain::Plain;
 
-use crate::Reason;
+use crate::RejectReason;
 use crate::pair::{Fit, Search};
 use crate::timer::{OutOfTime, Timer};
 
@@ -26,5 +26,5 @@ pub(crate) trait Finder<'a> {
         run: &mut Self::Run,
         search: &Search<'_, 'a>,
         timer: &mut Timer,
-    ) -> Result<Result<Fit, Reason>, OutOfTime>;
+    ) -> Result<Result<Fit, RejectReason>, OutOfTime>;
 }

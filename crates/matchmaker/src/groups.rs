@@ -13,18 +13,18 @@ pub const ROOT_GROUP: &str = "<none>";
 
 /// The root is first, and a parent comes before its children.
 #[derive(Clone, Debug)]
-pub struct Groups {
-    groups: Vec<Group>,
+pub struct GroupTree {
+    groups: Vec<AccountingGroup>,
     parents: Vec<usize>,
     children: Vec<Vec<usize>>,
     by_name: HashMap<String, usize>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Group {
+pub struct AccountingGroup {
     /// The whole path, such as `physics.theory`.
     pub name: String,
-    pub quota: Quota,
+    pub quota: GroupQuota,
     /// It may take what other groups leave of their quotas.
     pub accepts_surplus: bool,
     /// Its users compete once more, with no quota, for whatever is left.
@@ -34,7 +34,7 @@ pub struct Group {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Quota {
+pub enum GroupQuota {
     /// In slot weight.
     Static(f64),
     /// A fraction of what the parent has left after the static quotas.
@@ -67,11 +67,11 @@ pub struct GroupState {
     pub sort_key: f64,
 }
 
-impl Default for Groups {
+impl Default for GroupTree {
     fn default() -> Self {
-        let root = Group {
+        let root = AccountingGroup {
             name: ROOT_GROUP.into(),
-            quota: Quota::Dynamic(0.0),
+            quota: GroupQuota::Dynamic(0.0),
             accepts_surplus: true,
             autoregroup: false,
             factor: None,
@@ -80,9 +80,9 @@ impl Default for Groups {
     }
 }
 
-impl Groups {
+impl GroupTree {
     /// The error says why the group has no place in the tree.
-    pub fn add(&mut self, group: Group) -> Result<(), &'static str> {
+    pub fn add(&mut self, group: AccountingGroup) -> Result<(), &'static str> {
         let name = group.name.to_ascii_lowercase();
         if name == ROOT_GROUP || self.by_name.contains_key(&name) {
             return Err("there is one of that name already");
@@ -100,7 +100,7 @@ impl Groups {
         Ok(())
     }
 
-    pub fn all(&self) -> &[Group] {
+    pub fn all(&self) -> &[AccountingGroup] {
         &self.groups
     }
 

@@ -3,7 +3,7 @@
 use eyrie_classad::Ad;
 use eyrie_host::hash::HashMap;
 
-use crate::{Groups, Match, Part, Round, parse_limits};
+use crate::{GroupTree, PlannedMatch, PoolPartition, RoundInput, parse_limits};
 
 pub(crate) struct Ledger {
     /// By account.
@@ -44,7 +44,7 @@ pub(crate) enum State {
 }
 
 impl Ledger {
-    pub(crate) fn new(round: &Round, group_quota: Vec<f64>) -> Self {
+    pub(crate) fn new(round: &RoundInput, group_quota: Vec<f64>) -> Self {
         let usage: Vec<_> = round.accounts.iter().map(|account| account.usage).collect();
         let pool = Holdings::of(&round.pool, &round.policy.groups);
         Self {
@@ -65,7 +65,7 @@ impl Ledger {
     }
 
     /// `leftover` is what a consumption policy leaves of the slot.
-    pub(crate) fn enter(&mut self, round: &Round, account: usize, found: &Match, leftover: Option<Ad>) {
+    pub(crate) fn enter(&mut self, round: &RoundInput, account: usize, found: &PlannedMatch, leftover: Option<Ad>) {
         let groups = &round.policy.groups;
         let group = round.accounts[account].group;
         let slot = &round.slots[found.slot];
@@ -91,7 +91,7 @@ impl Ledger {
     }
 
     /// Lets expressions see the matches made so far.
-    pub(crate) fn show(&mut self, round: &Round) {
+    pub(crate) fn show(&mut self, round: &RoundInput) {
         self.shown.edition += u64::from(!self.unshown.is_empty());
         for account in self.unshown.drain(..) {
             let group = round.accounts[account].group;
@@ -101,14 +101,14 @@ impl Ledger {
 }
 
 impl Holdings {
-    fn of(part: &Part, groups: &Groups) -> Self {
+    fn of(part: &PoolPartition, groups: &GroupTree) -> Self {
         let count = groups.all().len();
         let mut holdings = Self { own: vec![0.0; count], subtree: vec![0.0; count] };
         part.usage.iter().take(count).enumerate().for_each(|(group, &weight)| holdings.add(groups, group, weight));
         holdings
     }
 
-    fn add(&mut self, groups: &Groups, group: usize, weight: f64) {
+    fn add(&mut self, groups: &GroupTree, group: usize, weight: f64) {
         self.own[group] += weight;
         groups.lineage(group).for_each(|above| self.subtree[above] += weight);
     }

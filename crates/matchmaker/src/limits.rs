@@ -7,14 +7,14 @@ pub(crate) const MOST_PER_JOB: usize = 256;
 
 /// How much there is of each. Names are in lower case.
 #[derive(Clone, Default)]
-pub struct Limits {
+pub struct ConcurrencyLimits {
     pub named: HashMap<String, f64>,
     /// For the limits `set.name` that are not named.
     pub sets: HashMap<String, f64>,
     pub others: Option<f64>,
 }
 
-impl Limits {
+impl ConcurrencyLimits {
     pub fn most(&self, name: &str) -> f64 {
         let of_set = || self.sets.get(name.rsplit_once('.')?.0);
         self.named.get(name).or_else(of_set).copied().or(self.others).unwrap_or(f64::INFINITY)

@@ -2,12 +2,12 @@
 
 /// The IP versions of one daemon. The default stands for both.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Protocols {
+pub struct IpProtocols {
     lacks_v4: bool,
     lacks_v6: bool,
 }
 
-impl Protocols {
+impl IpProtocols {
     /// Of an address such as `<10.0.0.1:9618?addrs=10.0.0.1-9618+[2001-db8--1]-9618>`. A host name may have either.
     pub fn of(address: &str) -> Self {
         let address = address.trim_start_matches('<');

@@ -2,16 +2,16 @@
 
 use std::cmp::Ordering;
 
-use eyrie_classad::{Ad, Context, Expr, Name, Scope};
+use eyrie_classad::{Ad, EvalContext, EvalScope, Expr, Name};
 
 use crate::ledger::Ledger;
 use crate::purse::Purse;
 use crate::view::{Fields, Membership, Party, View};
-use crate::{Protocols, Reason, Round};
+use crate::{IpProtocols, RejectReason, RoundInput};
 
 /// What stays the same for a whole round.
 pub(crate) struct Pairs<'a> {
-    pub(crate) round: &'a Round,
+    pub(crate) round: &'a RoundInput,
     pub(crate) requirements: Name,
     pub(crate) rank: Name,
     pub(crate) limits: Name,
@@ -26,7 +26,7 @@ pub(crate) struct Search<'s, 'a> {
     pub(crate) ledger: &'s Ledger,
     pub(crate) job: View<'a>,
     pub(crate) account: usize,
-    pub(crate) protocols: Protocols,
+    pub(crate) protocols: IpProtocols,
     pub(crate) only_new: bool,
     pub(crate) purse: &'s Purse<'s>,
 }
@@ -54,7 +54,7 @@ pub(crate) enum Kind {
 pub(crate) struct Ranks([f64; 5]);
 
 impl<'a> Pairs<'a> {
-    pub(crate) fn new(round: &'a Round) -> Self {
+    pub(crate) fn new(round: &'a RoundInput) -> Self {
         let [requirements, rank, limits, current_rank] =
             ["Requirements", "Rank", "ConcurrencyLimits", "CurrentRank"].map(Name::new);
         let slot_fields = Fields::of_slots(&round.policy);
@@ -105,26 +105,26 @@ impl<'s, 'a: 's> Search<'s, 'a> {
     }
 
     /// Whether the `Requirements` of each hold for the other.
-    pub(crate) fn agree(&self, job: &dyn Scope, slot: &dyn Scope) -> bool {
+    pub(crate) fn agree(&self, job: &dyn EvalScope, slot: &dyn EvalScope) -> bool {
         self.accepts(job, slot) && self.accepts(slot, job)
     }
 
-    pub(crate) fn accepts(&self, my: &dyn Scope, target: &dyn Scope) -> bool {
-        Context::new(self.pairs.round.now).my(my).target(target).attribute(&self.pairs.requirements).is_true()
+    pub(crate) fn accepts(&self, my: &dyn EvalScope, target: &dyn EvalScope) -> bool {
+        EvalContext::new(self.pairs.round.now).my(my).target(target).attribute(&self.pairs.requirements).is_true()
     }
 
     /// All that does not depend on what the submitter has taken. `agree` stands for [`Self::agree`] on a whole slot.
-    pub(crate) fn fit(&self, index: usize, agree: impl FnOnce() -> bool) -> Result<Fit, Reason> {
+    pub(crate) fn fit(&self, index: usize, agree: impl FnOnce() -> bool) -> Result<Fit, RejectReason> {
         let round = self.pairs.round;
         let offered = &round.slots[index];
         let (cost, leftover) = match &offered.assets {
             None if agree() => (offered.weight, None),
-            None => return Err(Reason::NoMatch),
+            None => return Err(RejectReason::NoMatch),
             Some(assets) => {
                 let slot = self.rest(index);
-                let amounts = assets.consumption(&self.job, &slot, round.now).ok_or(Reason::NoMatch)?;
+                let amounts = assets.consumption(&self.job, &slot, round.now).ok_or(RejectReason::NoMatch)?;
                 if !self.agree(&assets.amend(&self.job, &amounts), &slot) {
-                    return Err(Reason::NoMatch);
+                    return Err(RejectReason::NoMatch);
                 }
                 let rest = assets.leftover(slot.ad, &amounts);
                 let [before, after] = [slot.ad, &rest].map(|ad| round.policy.stated_weight(ad, round.now));
@@ -132,7 +132,7 @@ impl<'s, 'a: 's> Search<'s, 'a> {
             }
         };
         if !offered.protocols.meet(self.protocols) {
-            return Err(Reason::Network);
+            return Err(RejectReason::Network);
         }
         let slot = self.slot(index);
         let order = offered.holder.map(|_| self.rank_against_holder(&self.job, &slot));
@@ -140,17 +140,17 @@ impl<'s, 'a: 's> Search<'s, 'a> {
         let kind = match order {
             None => Kind::Unclaimed,
             Some(Some(Ordering::Greater)) => Kind::Rank,
-            _ if offered.holder == Some(self.account) => return Err(Reason::NoMatch),
+            _ if offered.holder == Some(self.account) => return Err(RejectReason::NoMatch),
             Some(Some(Ordering::Equal)) if rule.is_none_or(|rule| self.holds(rule, &slot)) => Kind::Priority,
-            _ => return Err(Reason::PreemptionRefused),
+            _ => return Err(RejectReason::PreemptionRefused),
         };
         Ok(Fit { slot: index, kind, cost, leftover, victims: Vec::new() })
     }
 
     /// All that does.
-    pub(crate) fn admit(&self, fit: &Fit) -> Result<(), Reason> {
+    pub(crate) fn admit(&self, fit: &Fit) -> Result<(), RejectReason> {
         if !self.affords(fit.slot, fit.kind, fit.cost) {
-            return Err(Reason::Share);
+            return Err(RejectReason::Share);
         }
         self.limits(&self.rest(fit.slot)).map_or(Ok(()), |list| self.within(&list))
     }
@@ -163,25 +163,25 @@ impl<'s, 'a: 's> Search<'s, 'a> {
     }
 
     /// The job's concurrency limits, which may depend on the slot.
-    pub(crate) fn limits(&self, slot: &dyn Scope) -> Option<String> {
-        let context = Context::new(self.pairs.round.now).my(&self.job).target(slot);
+    pub(crate) fn limits(&self, slot: &dyn EvalScope) -> Option<String> {
+        let context = EvalContext::new(self.pairs.round.now).my(&self.job).target(slot);
         Some(context.attribute(&self.pairs.limits).as_str()?.to_ascii_lowercase())
     }
 
-    pub(crate) fn within(&self, limits: &str) -> Result<(), Reason> {
+    pub(crate) fn within(&self, limits: &str) -> Result<(), RejectReason> {
         let full = self.pairs.round.policy.limits.exceeded(limits, &self.ledger.limits);
-        full.map_or(Ok(()), |name| Err(Reason::ConcurrencyLimit(name.into())))
+        full.map_or(Ok(()), |name| Err(RejectReason::ConcurrencyLimit(name.into())))
     }
 
     /// `job` and `slot` are views of this job and of the slot at `index`.
-    pub(crate) fn ranks(&self, job: &dyn Scope, slot: &dyn Scope, index: usize) -> Ranks {
-        let Round { now, policy, slots, .. } = self.pairs.round;
+    pub(crate) fn ranks(&self, job: &dyn EvalScope, slot: &dyn EvalScope, index: usize) -> Ranks {
+        let RoundInput { now, policy, slots, .. } = self.pairs.round;
         let of_pool = |rank: Option<&Expr>| {
-            let value = rank.and_then(|rank| rank.eval(&Context::new(*now).my(slot).target(job)).as_real());
+            let value = rank.and_then(|rank| rank.eval(&EvalContext::new(*now).my(slot).target(job)).as_real());
             // Stock keeps these in single precision, which decides what counts as a tie.
             value.map_or(f64::MIN, |value| f64::from(value as f32))
         };
-        let of_job = Context::new(*now).my(job).target(slot).attribute(&self.pairs.rank).as_real().unwrap_or(0.0);
+        let of_job = EvalContext::new(*now).my(job).target(slot).attribute(&self.pairs.rank).as_real().unwrap_or(0.0);
         let kind = match slots[index].holder.map(|_| self.rank_against_holder(job, slot)) {
             None => Kind::Unclaimed,
             Some(Some(Ordering::Greater)) => Kind::Rank,
@@ -199,13 +199,13 @@ impl<'s, 'a: 's> Search<'s, 'a> {
         rule.eval(&self.context(slot)).is_true()
     }
 
-    pub(crate) fn context<'c>(&'c self, slot: &'c dyn Scope) -> Context<'c> {
-        Context::new(self.pairs.round.now).my(slot).target(&self.job)
+    pub(crate) fn context<'c>(&'c self, slot: &'c dyn EvalScope) -> EvalContext<'c> {
+        EvalContext::new(self.pairs.round.now).my(slot).target(&self.job)
     }
 
     /// How the slot likes the job, beside the one that it has.
-    fn rank_against_holder(&self, job: &dyn Scope, slot: &dyn Scope) -> Option<Ordering> {
-        let context = Context::new(self.pairs.round.now).my(slot).target(job);
+    fn rank_against_holder(&self, job: &dyn EvalScope, slot: &dyn EvalScope) -> Option<Ordering> {
+        let context = EvalContext::new(self.pairs.round.now).my(slot).target(job);
         let [new, old] = [&self.pairs.rank, &self.pairs.current_rank].map(|name| context.attribute(name).as_real());
         new?.partial_cmp(&old?)
     }

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Context, Expr, Name};
+use eyrie_classad::{Ad, EvalContext, Expr, Name};
 
 use crate::view::{Fields, Membership, Party, View};
-use crate::{Groups, Limits, QuotaRules};
+use crate::{ConcurrencyLimits, GroupTree, QuotaRules};
 
 #[derive(Clone, Default)]
-pub struct Policy {
+pub struct MatchPolicy {
     /// Outranks the job's own `Rank`. `MY` is the slot.
     pub pre_job_rank: Option<Expr>,
     /// Settles what the job's own `Rank` leaves tied. `MY` is the slot.
@@ -26,10 +26,10 @@ pub struct Policy {
     pub partition_by: Option<Expr>,
     /// Attributes that every slot gains.
     pub match_exprs: Vec<(Name, Expr)>,
-    pub preemption: Option<Preemption>,
-    pub groups: Arc<Groups>,
+    pub preemption: Option<PreemptionPolicy>,
+    pub groups: Arc<GroupTree>,
     pub quotas: QuotaRules,
-    pub limits: Limits,
+    pub limits: ConcurrencyLimits,
     /// Nobody is held to a share.
     pub ignore_priorities: bool,
     /// A partitionable slot is expected to run as many jobs as it has room for.
@@ -45,7 +45,7 @@ pub struct Policy {
 }
 
 #[derive(Clone, Default)]
-pub struct Preemption {
+pub struct PreemptionPolicy {
     /// Must hold for a slot to go to another user whose job it does not rank higher. `MY` is the slot.
     pub requirements: Option<Expr>,
     /// Orders the claimed slots that the other ranks leave tied.
@@ -56,7 +56,7 @@ pub struct Preemption {
     pub partitionable: bool,
 }
 
-impl Policy {
+impl MatchPolicy {
     /// What holding the slot costs.
     pub fn weight(&self, slot: &Ad, now: i64) -> f64 {
         if self.ignore_weights { 1.0 } else { self.stated_weight(slot, now) }
@@ -66,7 +66,7 @@ impl Policy {
     pub(crate) fn stated_weight(&self, slot: &Ad, now: i64) -> f64 {
         /// Keeps sums finite, whatever a startd says.
         const HEAVIEST: f64 = 1e15;
-        let context = Context::new(now).my(slot);
+        let context = EvalContext::new(now).my(slot);
         let own = slot.attribute("SlotWeight").filter(|_| !self.force_slot_weight);
         let own = own.and_then(|weight| context.attribute(weight.name()).as_real());
         let weight = own.or_else(|| self.slot_weight.as_ref()?.eval(&context).as_real());
@@ -105,7 +105,7 @@ impl Policy {
     }
 }
 
-impl Preemption {
+impl PreemptionPolicy {
     /// Whether one user could ever take a slot from another by priority.
     pub fn is_by_priority(&self) -> bool {
         self.requirements.as_ref().and_then(Expr::as_literal).is_none_or(|value| value.is_true())

@@ -1,14 +1,14 @@
 //! The groups' turns. Quotas are divided by demand, and each group takes its part, the most starved first. What a group
 //! could not use is divided again.
 
-use eyrie_classad::{Ad, Context};
+use eyrie_classad::{Ad, EvalContext};
 
 use crate::finder::Finder;
 use crate::groups::{Quotas, Rounding, allot};
 use crate::ledger::{Holdings, State};
 use crate::shares::Pie;
 use crate::turn::Table;
-use crate::{GroupState, Plan, Reason};
+use crate::{GroupState, MatchPlan, RejectReason};
 
 /// Bounds the turns that a small `GROUP_QUOTA_ROUND_ROBIN_RATE` makes in a big pool.
 const MOST_STEPS: f64 = 1000.0;
@@ -22,7 +22,7 @@ struct Division {
 }
 
 impl<'a, F: Finder<'a>> Table<'a, F> {
-    pub(crate) fn allocate(mut self) -> Plan {
+    pub(crate) fn allocate(mut self) -> MatchPlan {
         let round = self.round;
         let policy = &self.round.policy;
         let mut members = vec![Vec::new(); policy.groups.all().len()];
@@ -164,7 +164,7 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
             ad.set("AccountingGroup", settings.name.as_str()).set("GroupQuota", quota);
             ad.set("GroupResourcesAllocated", allotted).set("GroupResourcesInUse", self.ledger.pool.own[group]);
             let ad = ad.build();
-            let context = Context::new(round.now);
+            let context = EvalContext::new(round.now);
             let key = policy.quotas.order.as_ref().and_then(|order| order.eval(&context.my(&ad)).as_real());
             self.plan.groups[group].sort_key = key.filter(|key| key.is_finite()).unwrap_or(f32::MAX.into());
             (self.plan.groups[group].quota, self.ledger.shown.group_quota[group]) = (quota, quota);
@@ -190,7 +190,7 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
     }
 
     /// Says of every request that is left over why.
-    fn conclude(mut self, divisions: &[Division]) -> Plan {
+    fn conclude(mut self, divisions: &[Division]) -> MatchPlan {
         let round = self.round;
         // Whoever of a group holds least for their priority is next in line there.
         let standing = |account: usize| (self.ledger.usage[account] + 0.5) * round.accounts[account].priority;
@@ -204,9 +204,9 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
             let usage = self.ledger.usage[account];
             let is_over_share = (usage - 0.5) * terms.priority > foremost[terms.group];
             match terms.ceiling {
-                Some(ceiling) if ceiling - usage.trunc() < round.least_weight.max(1.0) => Some(Reason::Ceiling),
-                _ if self.is_at_quota(divisions, terms.group) => Some(Reason::Quota),
-                _ => is_over_share.then_some(Reason::Share),
+                Some(ceiling) if ceiling - usage.trunc() < round.least_weight.max(1.0) => Some(RejectReason::Ceiling),
+                _ if self.is_at_quota(divisions, terms.group) => Some(RejectReason::Quota),
+                _ => is_over_share.then_some(RejectReason::Share),
             }
         };
         let bounds: Vec<_> = self.guests.iter().map(|guest| bound(guest.account)).collect();

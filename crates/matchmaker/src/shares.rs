@@ -3,7 +3,7 @@
 
 use eyrie_host::hash::HashMap;
 
-use crate::Portion;
+use crate::RoundExtent;
 use crate::finder::Finder;
 use crate::turn::{Slice, Table};
 
@@ -49,7 +49,7 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
     fn spin(&mut self, pie: Pie, members: &mut Vec<usize>, spin: Spin) -> bool {
         self.plan.spins += 1;
         let round = self.round;
-        let is_trickle = self.round.portion == Portion::Trickle;
+        let is_trickle = self.round.portion == RoundExtent::Trickle;
         let preempts = round.policy.preemption.is_some();
         // Those who hold slots and ask for none have a share only where slots could be taken from them.
         if !preempts {
@@ -131,9 +131,11 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
             let usage = self.ledger.usage[account];
             match self.round.portion {
                 // Between equal priorities, the one that holds less of its share.
-                Portion::Whole => (priority, if usage + due(guest) > 0.0 { usage / (usage + due(guest)) } else { 2.0 }),
+                RoundExtent::Whole => {
+                    (priority, if usage + due(guest) > 0.0 { usage / (usage + due(guest)) } else { 2.0 })
+                }
                 // The Sainte-Laguë rule, which favours neither big shares nor small ones.
-                Portion::Trickle => ((usage + 0.5) * priority, priority),
+                RoundExtent::Trickle => ((usage + 0.5) * priority, priority),
             }
         };
         let mut placed: Vec<_> = members.iter().map(|&guest| (place(guest), guest)).collect();

@@ -1,9 +1,9 @@
 //! The job attributes that matching may read. Schedds group their jobs by these, and send nothing else.
 
-use eyrie_classad::{Ad, Expr, Name, Side};
+use eyrie_classad::{Ad, Expr, Name, ReferenceScope};
 use eyrie_host::hash::{HashMap, HashSet};
 
-use crate::Policy;
+use crate::MatchPolicy;
 
 const MOST_NAMES: usize = 4096;
 const LONGEST_NAME: usize = 256;
@@ -46,15 +46,15 @@ const NOT_FROM_JOBS: [&str; 34] = [
     "TotalJobRunTime",
 ];
 
-pub struct Significant<'a> {
-    policy: &'a Policy,
+pub struct SignificantAttributes<'a> {
+    policy: &'a MatchPolicy,
     found: HashSet<Name>,
     /// For each expression, by address: its unscoped names that every slot so far has had. Slots share expressions.
     undecided: HashMap<*const Expr, Vec<Name>>,
 }
 
-impl<'a> Significant<'a> {
-    pub fn new(policy: &'a Policy) -> Self {
+impl<'a> SignificantAttributes<'a> {
+    pub fn new(policy: &'a MatchPolicy) -> Self {
         Self { policy, found: HashSet::default(), undecided: HashMap::default() }
     }
 
@@ -63,7 +63,7 @@ impl<'a> Significant<'a> {
         if is_offered {
             // A job's Requirements can lead to any attribute of the slot. Lists hold only data, and are long.
             let attributes = slot.iter().filter(|attribute| !attribute.text().starts_with('{'));
-            let Policy { pre_job_rank, post_job_rank, preemption, match_exprs, .. } = self.policy;
+            let MatchPolicy { pre_job_rank, post_job_rank, preemption, match_exprs, .. } = self.policy;
             let preemption = preemption.iter().flat_map(|rules| [&rules.requirements, &rules.rank]);
             let ranks = [pre_job_rank, post_job_rank].into_iter().chain(preemption).flatten();
             let ranks = ranks.chain(match_exprs.iter().map(|(_, expr)| expr));
@@ -99,9 +99,9 @@ impl<'a> Significant<'a> {
         let undecided = self.undecided.entry(expr).or_insert_with(|| {
             let mut unscoped = HashSet::default();
             expr.references(&mut |side, name| match side {
-                Side::Target => note(found, name),
-                Side::Unscoped => _ = unscoped.insert(name.clone()),
-                Side::My => {}
+                ReferenceScope::Target => note(found, name),
+                ReferenceScope::Unscoped => _ = unscoped.insert(name.clone()),
+                ReferenceScope::My => {}
             });
             unscoped.into_iter().collect()
         });

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use eyrie_classad::Ad;
 
-use crate::Protocols;
+use crate::IpProtocols;
 use crate::carve::Assets;
 
 /// A slot that may be handed out. A partitionable one without a consumption policy goes whole: the schedd and the
 /// startd carve it.
 #[derive(Clone)]
-pub struct Slot {
+pub struct SlotOffer {
     pub ad: Ad,
     pub weight: f64,
     /// An index into [`Round::parts`](crate::Round::parts).
@@ -21,23 +21,23 @@ pub struct Slot {
     /// How many claim ids it has. Only a consumption policy uses more than one.
     pub claims: usize,
     /// The dynamic slots that may be preempted to make room in it.
-    pub children: Vec<Child>,
+    pub children: Vec<ChildSlot>,
     /// It has come free since the last round.
     pub is_new: bool,
-    pub(crate) protocols: Protocols,
+    pub(crate) protocols: IpProtocols,
     pub(crate) is_partitionable: bool,
     /// Of a slot with a consumption policy.
     pub(crate) assets: Option<Arc<Assets>>,
 }
 
 #[derive(Clone)]
-pub struct Child {
+pub struct ChildSlot {
     pub ad: Ad,
     /// An index into [`Round::accounts`](crate::Round::accounts).
     pub holder: usize,
 }
 
-impl Slot {
+impl SlotOffer {
     /// Unclaimed, with one claim id.
     pub fn new(ad: Ad, weight: f64) -> Self {
         let is_partitionable = ad.boolean("PartitionableSlot") == Some(true);
@@ -48,7 +48,7 @@ impl Slot {
             claims: 1,
             children: Vec::new(),
             is_new: false,
-            protocols: Protocols::of(&ad.string("MyAddress").unwrap_or_default()),
+            protocols: IpProtocols::of(&ad.string("MyAddress").unwrap_or_default()),
             is_partitionable,
             assets: is_partitionable.then(|| Assets::of(&ad)).flatten().map(Arc::new),
             ad,
@@ -63,7 +63,7 @@ pub fn holder(slot: &Ad) -> Option<Cow<'_, str>> {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Standing<'a> {
+pub enum SlotStanding<'a> {
     Free,
     /// Claimed, and charged to this account.
     Used(Cow<'a, str>),
@@ -73,7 +73,7 @@ pub enum Standing<'a> {
     Absent,
 }
 
-impl<'a> Standing<'a> {
+impl<'a> SlotStanding<'a> {
     pub fn of(slot: &'a Ad) -> Self {
         if slot.boolean("Absent") == Some(true) {
             return Self::Absent;

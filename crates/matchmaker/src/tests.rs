@@ -10,7 +10,9 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr};
 
-use crate::{Account, Child, Plan, Policy, Reason, Request, Round, Slot, Submitter};
+use crate::{
+    ChildSlot, MatchPlan, MatchPolicy, RejectReason, ResourceRequest, RoundInput, SlotOffer, SubmitterDemand, UserShare,
+};
 
 /// Attributes are separated by `;`. `Requirements` is true unless it is given.
 fn ad(text: &str) -> Ad {
@@ -22,8 +24,8 @@ fn expr(text: &str) -> Option<Expr> {
     Some(Expr::parse(text).unwrap())
 }
 
-impl Round {
-    fn under(policy: Policy) -> Self {
+impl RoundInput {
+    fn under(policy: MatchPolicy) -> Self {
         Self { policy: policy.into(), ..Self::default() }
     }
 
@@ -38,8 +40,10 @@ impl Round {
             self.parts.resize(self.parts.len().max(part + 1), Default::default());
             self.parts[part].capacity += weight * count as f64;
         }
-        self.slots
-            .extend(std::iter::repeat_n(Slot { claims, part: part.unwrap_or(0), ..Slot::new(ad, weight) }, count));
+        self.slots.extend(std::iter::repeat_n(
+            SlotOffer { claims, part: part.unwrap_or(0), ..SlotOffer::new(ad, weight) },
+            count,
+        ));
         self
     }
 
@@ -59,7 +63,7 @@ impl Round {
     fn children(mut self, texts: &[&str]) -> Self {
         let holder = self.accounts.len() - 1;
         for text in texts {
-            self.slots.last_mut().unwrap().children.push(Child { ad: ad(text), holder });
+            self.slots.last_mut().unwrap().children.push(ChildSlot { ad: ad(text), holder });
             self.hold(holder, 1.0);
             self.grow(1.0);
         }
@@ -74,11 +78,17 @@ impl Round {
     fn member(mut self, group: &str, priority: f64, usage: f64, requests: &[(usize, &str)]) -> Self {
         let account = self.accounts.len();
         let demand = requests.iter().map(|request| request.0 as f64).sum();
-        let requests = requests.iter().map(|&(count, text)| Request { ad: ad(text), count, only_new: false });
+        let requests = requests.iter().map(|&(count, text)| ResourceRequest { ad: ad(text), count, only_new: false });
         let requests = Some(Arc::new(requests.collect()));
-        self.submitters.push(Submitter { account, schedd: account, demand, requests, ..Submitter::default() });
+        self.submitters.push(SubmitterDemand {
+            account,
+            schedd: account,
+            demand,
+            requests,
+            ..SubmitterDemand::default()
+        });
         let group = self.policy.groups.of(&format!("{group}.user@pool"));
-        self.accounts.push(Account { priority, group, ..Account::default() });
+        self.accounts.push(UserShare { priority, group, ..UserShare::default() });
         self.hold(account, usage);
         self.grow(usage);
         self
@@ -95,7 +105,7 @@ impl Round {
         self.pool.capacity += weight;
     }
 
-    fn untimed(&self) -> Plan {
+    fn untimed(&self) -> MatchPlan {
         self.plan(&|| Duration::ZERO)
     }
 
@@ -108,7 +118,7 @@ impl Round {
         self.untimed().awards[submitter].matches.iter().map(|found| found.slot).collect()
     }
 
-    fn reasons(&self, submitter: usize) -> Vec<Reason> {
+    fn reasons(&self, submitter: usize) -> Vec<RejectReason> {
         self.untimed().awards.swap_remove(submitter).rejections.into_iter().map(|(_, reason)| reason).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use eyrie_classad::Context;
+use eyrie_classad::EvalContext;
 use eyrie_host::hash::HashMap;
 
 use crate::finder::Finder;
@@ -11,16 +11,16 @@ use crate::ledger::Ledger;
 use crate::pair::{Fit, Pairs, Search};
 use crate::purse::Purse;
 use crate::timer::{OutOfTime, Timer};
-use crate::{Award, Match, Plan, Portion, Reason, Request, Round};
+use crate::{MatchPlan, PlannedMatch, RejectReason, ResourceRequest, RoundExtent, RoundInput, SubmitterMatches};
 
 /// A round under way.
 pub(crate) struct Table<'a, F> {
-    pub(crate) round: &'a Round,
+    pub(crate) round: &'a RoundInput,
     pub(crate) quotas: Quotas,
     pub(crate) ledger: Ledger,
     /// One for each submitter.
     pub(crate) guests: Vec<Guest>,
-    pub(crate) plan: Plan,
+    pub(crate) plan: MatchPlan,
     /// Whether a slot's own rank could take it from its holder.
     has_claimed_slots: bool,
     pairs: &'a Pairs<'a>,
@@ -35,11 +35,11 @@ pub(crate) struct Guest {
     /// For each request, how many more jobs want a slot.
     wanted: Vec<usize>,
     /// For each request, a refusal that no bigger slice would lift.
-    hopeless: Vec<Option<Reason>>,
+    hopeless: Vec<Option<RejectReason>>,
     /// The group of its last turn. Slots can tell, so another group's turn brings new hope.
     turn_of: usize,
     spent: Duration,
-    pub(crate) award: Award,
+    pub(crate) award: SubmitterMatches,
 }
 
 /// What one turn may take.
@@ -79,7 +79,7 @@ impl Guest {
 impl<'a, F: Finder<'a>> Table<'a, F> {
     pub(crate) fn new(pairs: &'a Pairs<'a>, finder: F, elapsed: &'a (dyn Fn() -> Duration + Sync)) -> Self {
         let round = pairs.round;
-        let guest = |submitter: &crate::Submitter| {
+        let guest = |submitter: &crate::SubmitterDemand| {
             let wanted: Vec<_> = submitter.requests.iter().flat_map(|all| all.iter()).map(|one| one.count).collect();
             Guest {
                 account: submitter.account,
@@ -88,14 +88,14 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
                 wanted,
                 turn_of: round.accounts[submitter.account].group,
                 spent: Duration::ZERO,
-                award: Award::default(),
+                award: SubmitterMatches::default(),
             }
         };
         let quotas = Quotas::new(&round.policy.groups, &round.policy.quotas, round.pool.capacity);
         Self {
             ledger: Ledger::new(round, quotas.own.clone()),
             guests: round.submitters.iter().map(guest).collect(),
-            plan: Plan { shares: vec![(0.0, 0.0); round.accounts.len()], ..Plan::default() },
+            plan: MatchPlan { shares: vec![(0.0, 0.0); round.accounts.len()], ..MatchPlan::default() },
             has_claimed_slots: round.slots.iter().any(|slot| slot.holder.is_some() || !slot.children.is_empty()),
             spent_by_schedd: HashMap::default(),
             round,
@@ -115,7 +115,7 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
         let mut purse = Purse::new(slice.weight, slice.unclaimed, slice.parts);
         let goes_on = slice.goes_on_by_rank && self.has_claimed_slots;
         let is_over = |purse: &Purse| purse.spent() >= slice.headroom || (purse.is_empty() && !goes_on);
-        let keeps_lists = self.round.policy.match_lists && self.round.portion == Portion::Whole;
+        let keeps_lists = self.round.policy.match_lists && self.round.portion == RoundExtent::Whole;
         let mut is_held_back = false;
         for request in 0..self.guests[guest].wanted.len() {
             let mut run = None;
@@ -142,8 +142,8 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
                         guest.award.matches.push(found);
                     }
                     // A later spin may bring a bigger slice, or other usages.
-                    Err(reason @ (Reason::Share | Reason::PreemptionRefused)) => {
-                        is_held_back |= reason == Reason::Share;
+                    Err(reason @ (RejectReason::Share | RejectReason::PreemptionRefused)) => {
+                        is_held_back |= reason == RejectReason::Share;
                         break;
                     }
                     Err(reason) => self.guests[guest].hopeless[request] = Some(reason),
@@ -160,13 +160,13 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
         self.timed(guest, |table, timer| {
             for request in 0..table.guests[guest].wanted.len() {
                 let Guest { wanted, hopeless, award, .. } = &table.guests[guest];
-                let bound = award.bound.clone().unwrap_or(Reason::Share);
+                let bound = award.bound.clone().unwrap_or(RejectReason::Share);
                 let reason = match hopeless[request].clone() {
                     _ if wanted[request] == 0 => continue,
                     Some(reason) => reason,
                     None => match table.find(guest, request, &mut F::Run::default(), &purse, timer)? {
                         Ok(_) => bound,
-                        Err(Reason::Share) => bound.max(Reason::Quota),
+                        Err(RejectReason::Share) => bound.max(RejectReason::Quota),
                         Err(reason) => reason,
                     },
                 };
@@ -183,11 +183,11 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
         run: &mut F::Run,
         purse: &Purse,
         timer: &mut Timer,
-    ) -> Result<Result<(Fit, Match), Reason>, OutOfTime> {
+    ) -> Result<Result<(Fit, PlannedMatch), RejectReason>, OutOfTime> {
         let round = self.round;
         let submitter = &self.round.submitters[guest];
         let Guest { account, turn_of, ref wanted, .. } = self.guests[guest];
-        let Request { ad, only_new, .. } = &submitter.requests.as_ref().map_or(&[][..], |all| all)[request];
+        let ResourceRequest { ad, only_new, .. } = &submitter.requests.as_ref().map_or(&[][..], |all| all)[request];
         let job = self.pairs.job(ad, account, turn_of, &self.ledger);
         let pairs = self.pairs;
         let ledger = &self.ledger;
@@ -199,12 +199,12 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
             return Ok(Err(reason));
         }
         if ledger.open == 0 {
-            return Ok(Err(Reason::NoMatch));
+            return Ok(Err(RejectReason::NoMatch));
         }
         Ok(self.finder.best(run, &search, timer)?.map(|fit| {
             let offered = &round.slots[fit.slot];
             let is_filled = round.policy.depth_first && offered.is_partitionable && offered.assets.is_none();
-            let found = Match {
+            let found = PlannedMatch {
                 request,
                 slot: fit.slot,
                 claim: ledger.claims_gone(fit.slot),
@@ -252,7 +252,7 @@ impl<'a, F: Finder<'a>> Table<'a, F> {
 /// How many such jobs the slot has cores and memory for.
 fn room(search: &Search, slot: usize) -> usize {
     let slot = search.slot(slot);
-    let context = Context::new(search.pairs.round.now).my(&search.job).target(&slot);
+    let context = EvalContext::new(search.pairs.round.now).my(&search.job).target(&slot);
     let times = |(has, asks): (&str, &str)| {
         slot.ad.int(has).unwrap_or(1) / context.attribute(&asks.into()).as_int().unwrap_or(1).max(1)
     };

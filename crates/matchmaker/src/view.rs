@@ -1,9 +1,9 @@
 //! An ad under the attributes that stock would write into it during a cycle.
 
-use eyrie_classad::{Ad, Binding, Expr, Name, Scope, Value};
+use eyrie_classad::{Ad, Binding, EvalScope, Expr, Name, Value};
 use eyrie_host::hash::HashMap;
 
-use crate::Policy;
+use crate::MatchPolicy;
 
 #[derive(Clone, Copy)]
 pub(crate) struct View<'a> {
@@ -87,7 +87,7 @@ impl Fields {
         ])
     }
 
-    pub(crate) fn of_slots(policy: &Policy) -> Self {
+    pub(crate) fn of_slots(policy: &MatchPolicy) -> Self {
         let mut fields = Self::named([
             ("RemoteUserPrio", Field::Priority),
             ("RemoteUserFloor", Field::Floor),
@@ -190,7 +190,7 @@ impl<'a> View<'a> {
     }
 }
 
-impl Scope for View<'_> {
+impl EvalScope for View<'_> {
     fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
         self.binding(name)
     }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use nix::time::{ClockId, clock_gettime};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Activity {
+pub enum CpuActivity {
     Handshakes,
     Updates,
     Queries,
@@ -22,14 +22,14 @@ pub enum Activity {
     Accounts,
 }
 
-static NANOSECONDS: [AtomicU64; Activity::ALL.len()] = [const { AtomicU64::new(0) }; Activity::ALL.len()];
+static NANOSECONDS: [AtomicU64; CpuActivity::ALL.len()] = [const { AtomicU64::new(0) }; CpuActivity::ALL.len()];
 
 thread_local! {
     /// All that this thread has counted. What it grows by during a measurement belongs to inner ones.
     static COUNTED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
 }
 
-impl Activity {
+impl CpuActivity {
     pub const ALL: [Self; 8] = [
         Self::Handshakes,
         Self::Updates,
@@ -94,18 +94,18 @@ mod tests {
 
     #[test]
     fn time_counts_once_for_the_innermost_activity_and_sleep_not_at_all() {
-        Activity::Matching.count(|| {
+        CpuActivity::Matching.count(|| {
             burn(SPELL);
-            Activity::Accounts.count(|| burn(3 * SPELL));
+            CpuActivity::Accounts.count(|| burn(3 * SPELL));
             std::thread::sleep(3 * SPELL);
         });
-        assert!((SPELL..2 * SPELL).contains(&Activity::Matching.total()), "{:?}", Activity::Matching.total());
-        assert!((3 * SPELL..4 * SPELL).contains(&Activity::Accounts.total()), "{:?}", Activity::Accounts.total());
+        assert!((SPELL..2 * SPELL).contains(&CpuActivity::Matching.total()), "{:?}", CpuActivity::Matching.total());
+        assert!((3 * SPELL..4 * SPELL).contains(&CpuActivity::Accounts.total()), "{:?}", CpuActivity::Accounts.total());
     }
 
     #[test]
     fn a_task_counts_only_while_it_is_polled() {
-        for activity in [Activity::Queries, Activity::Updates] {
+        for activity in [CpuActivity::Queries, CpuActivity::Updates] {
             let mut task = Box::pin(activity.watch(poll_fn(|_| {
                 burn(SPELL);
                 Poll::<()>::Pending

@@ -11,22 +11,22 @@ use std::sync::Arc;
 
 use eyrie_classad::{Ad, Name};
 use eyrie_host::hash::{HashMap, HashSet};
-use eyrie_matchmaker::{Significant, Slot};
-use eyrie_store::{Record, Snapshot};
+use eyrie_matchmaker::{SignificantAttributes, SlotOffer};
+use eyrie_store::{AdRecord, AdSnapshot};
 pub(crate) use reading::{Reading, Role, is_leaving};
 pub(crate) use tally::{Charge, Sign, Tally};
 
-use crate::{Settings, claims};
+use crate::{NegotiatorSettings, claims};
 
 /// A free slot that changes in one of these is worth another look before the next cycle.
 const TELLING: [&str; 7] = ["State", "Activity", "Cpus", "Memory", "Requirements", "Start", "DaemonStartTime"];
 const MOST_SIGNIFICANT: usize = 4096;
 
 pub(crate) struct Census {
-    pub(crate) settings: Arc<Settings>,
+    pub(crate) settings: Arc<NegotiatorSettings>,
     /// Every ad is read at this time, so that what it added can be taken away exactly.
     now: i64,
-    seen: Snapshot,
+    seen: AdSnapshot,
     pub(crate) tally: Tally,
     /// The slots that have a role, by the record's key.
     pub(crate) offers: BTreeMap<Box<str>, Offer>,
@@ -43,13 +43,13 @@ pub(crate) struct Census {
 }
 
 pub(crate) struct Offer {
-    pub(crate) record: Arc<Record>,
-    pub(crate) slot: Slot,
+    pub(crate) record: Arc<AdRecord>,
+    pub(crate) slot: SlotOffer,
     pub(crate) reading: Reading,
 }
 
 impl Census {
-    pub(crate) fn take(slots: Snapshot, settings: Arc<Settings>, now: i64) -> Self {
+    pub(crate) fn take(slots: AdSnapshot, settings: Arc<NegotiatorSettings>, now: i64) -> Self {
         let mut census = Self {
             settings,
             now,
@@ -63,7 +63,7 @@ impl Census {
             warning: None,
         };
         let settings = census.settings.clone();
-        let mut significant = Significant::new(&settings.policy);
+        let mut significant = SignificantAttributes::new(&settings.policy);
         for record in slots.read() {
             if let Some(reading) = Reading::of(record, &settings, now) {
                 significant.add(&record.ad, reading.role.is_matched_with_jobs());
@@ -81,7 +81,7 @@ impl Census {
     }
 
     /// The work is in proportion to what has changed.
-    pub(crate) fn follow(&mut self, slots: Snapshot) {
+    pub(crate) fn follow(&mut self, slots: AdSnapshot) {
         let settings = self.settings.clone();
         let before = std::mem::replace(&mut self.seen, slots.clone());
         let groups = &settings.policy.groups;
@@ -101,7 +101,7 @@ impl Census {
             }
             arrivals.extend(new.zip(is));
         }
-        let mut significant = Significant::new(&settings.policy);
+        let mut significant = SignificantAttributes::new(&settings.policy);
         for (record, reading) in arrivals {
             let is_news = |old: &Offer| {
                 let differs = |name| {
@@ -123,7 +123,7 @@ impl Census {
 
     /// Lets go of the ads that are not on offer.
     pub(crate) fn stop_following(&mut self) {
-        self.seen = Snapshot::default();
+        self.seen = AdSnapshot::default();
     }
 
     /// Has the waiting requests look at a slot.
@@ -132,7 +132,7 @@ impl Census {
         self.has_arrivals = true;
     }
 
-    fn list(&mut self, record: &Arc<Record>, reading: Reading) {
+    fn list(&mut self, record: &Arc<AdRecord>, reading: Reading) {
         let claims = match &reading.role {
             Role::Withheld => return,
             Role::Evictable(user) => {
@@ -142,7 +142,7 @@ impl Census {
             Role::Free | Role::Preemptable(_) => claims::of(record).len(),
         };
         if claims > 0 {
-            let mut slot = Slot::new(record.ad.clone(), reading.weight);
+            let mut slot = SlotOffer::new(record.ad.clone(), reading.weight);
             slot.claims = claims;
             self.offers.insert(record.key.clone(), Offer { record: record.clone(), slot, reading });
         }

@@ -1,12 +1,12 @@
 //! The claim ids of a slot. Whoever learns one can claim the slot.
 
-use eyrie_store::Record;
+use eyrie_store::AdRecord;
 
 /// Above the cores of any machine.
 const MOST: usize = 4096;
 
 /// One, or under a consumption policy one for each job that the slot may take.
-pub(crate) fn of(slot: &Record) -> Vec<String> {
+pub(crate) fn of(slot: &AdRecord) -> Vec<String> {
     let Some(private) = &slot.private else { return Vec::new() };
     let mut ids: Vec<_> = match private.secrets.expose("ClaimIdList") {
         Some(list) => list.split([' ', ',']).take(MOST).map(String::from).collect(),
@@ -17,7 +17,7 @@ pub(crate) fn of(slot: &Record) -> Vec<String> {
 }
 
 /// The name and claim id of each dynamic slot of a partitionable one.
-pub(crate) fn of_children(slot: &Record) -> Vec<(String, String)> {
+pub(crate) fn of_children(slot: &AdRecord) -> Vec<(String, String)> {
     let ids = slot.private.as_ref().and_then(|private| private.secrets.expose_list("ChildClaimIds"));
     match (slot.ad.value("ChildName").strings(), ids) {
         (Some(names), Some(ids)) if names.len() == ids.len() => names.into_iter().zip(ids).take(MOST).collect(),

@@ -5,7 +5,7 @@ mod listings;
 
 use std::sync::Arc;
 
-use eyrie_daemon::{CommandError, Level, Request, Then};
+use eyrie_daemon::{AccessLevel, AfterCommand, CommandError, CommandRequest};
 use eyrie_wire::Command;
 
 use crate::Negotiator;
@@ -22,32 +22,37 @@ const EDITS: [Command; 8] = [
     Command::DELETE_USER,
 ];
 
-type Outcome = Result<Then, CommandError>;
+type Outcome = Result<AfterCommand, CommandError>;
 
 pub(crate) fn route(negotiator: &Arc<Negotiator>) {
-    let schedds = &[Level::Daemon, Level::AdvertiseSchedd, Level::Administrator];
+    let schedds = &[AccessLevel::Daemon, AccessLevel::AdvertiseSchedd, AccessLevel::Administrator];
     add(negotiator, &[Command::RESCHEDULE], schedds, reschedule);
-    add(negotiator, &[Command::QUERY_ACCOUNTING_ADS, Command::QUERY_NEGOTIATOR_ADS], &[Level::Read], listings::query);
-    add(negotiator, &[Command::GET_PRIORITY, Command::GET_PRIORITY_ROLLUP], &[Level::Read], listings::numbered);
-    add(negotiator, &[Command::GET_RESLIST], &[Level::Read], listings::slots);
-    add(negotiator, &[Command::SET_PRIORITYFACTOR], &[Level::Write], edits::set_factor);
-    add(negotiator, &LEASES, &[Level::Administrator], edits::lease);
-    add(negotiator, &EDITS, &[Level::Administrator], edits::unanswered);
-    add(negotiator, &[Command::RESET_ALL_USAGE], &[Level::Administrator], edits::reset_all_usage);
+    add(
+        negotiator,
+        &[Command::QUERY_ACCOUNTING_ADS, Command::QUERY_NEGOTIATOR_ADS],
+        &[AccessLevel::Read],
+        listings::query,
+    );
+    add(negotiator, &[Command::GET_PRIORITY, Command::GET_PRIORITY_ROLLUP], &[AccessLevel::Read], listings::numbered);
+    add(negotiator, &[Command::GET_RESLIST], &[AccessLevel::Read], listings::slots);
+    add(negotiator, &[Command::SET_PRIORITYFACTOR], &[AccessLevel::Write], edits::set_factor);
+    add(negotiator, &LEASES, &[AccessLevel::Administrator], edits::lease);
+    add(negotiator, &EDITS, &[AccessLevel::Administrator], edits::unanswered);
+    add(negotiator, &[Command::RESET_ALL_USAGE], &[AccessLevel::Administrator], edits::reset_all_usage);
 }
 
 fn add<F: Future<Output = Outcome> + Send + 'static>(
     negotiator: &Arc<Negotiator>,
     commands: &[Command],
-    levels: &'static [Level],
-    handler: fn(Arc<Negotiator>, Request) -> F,
+    levels: &'static [AccessLevel],
+    handler: fn(Arc<Negotiator>, CommandRequest) -> F,
 ) {
     let own = negotiator.clone();
     negotiator.daemon.route(commands, levels, move |request| handler(own.clone(), request));
 }
 
 /// Nothing in, nothing out. It only leaves a mark, so the schedd never waits for a cycle.
-async fn reschedule(negotiator: Arc<Negotiator>, _: Request) -> Outcome {
+async fn reschedule(negotiator: Arc<Negotiator>, _: CommandRequest) -> Outcome {
     negotiator.want_cycle();
-    Ok(Then::Close)
+    Ok(AfterCommand::Close)
 }

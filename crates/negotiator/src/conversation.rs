@@ -9,9 +9,9 @@ mod tests;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Expr};
-use eyrie_matchmaker::{Policy, Reason, Request};
-use eyrie_store::Record;
-use eyrie_wire::{Command, Outgoing, Stream, WireError};
+use eyrie_matchmaker::{MatchPolicy, RejectReason, ResourceRequest};
+use eyrie_store::AdRecord;
+use eyrie_wire::{Command, OutgoingMessage, Stream, WireError};
 
 /// About 400 kB of real slot ads.
 const MESSAGES_PER_WRITE: usize = 16;
@@ -35,17 +35,17 @@ pub(crate) struct Ration {
 /// The answer to a request, which is given by its ad.
 pub(crate) enum Verdict {
     Match(Ad, Box<Grant>),
-    Rejection(Ad, Reason),
+    Rejection(Ad, RejectReason),
 }
 
 /// One claim on a slot. It holds secrets, so it cannot be printed.
 pub(crate) struct Grant {
-    pub(crate) slot: Arc<Record>,
+    pub(crate) slot: Arc<AdRecord>,
     pub(crate) claim: String,
     /// The claim ids of the dynamic slots that must make room.
     pub(crate) victims: Vec<String>,
     pub(crate) limits: Option<String>,
-    pub(crate) policy: Arc<Policy>,
+    pub(crate) policy: Arc<MatchPolicy>,
     /// The submitter's group, and the one in whose turn the match was made.
     pub(crate) group: usize,
     pub(crate) turn_of: usize,
@@ -71,9 +71,9 @@ impl Greeting<'_> {
 /// Reads the submitter's requests, and ends the round.
 ///
 /// They are asked for in one go, because the schedd applies its own limits on matches afresh to each list.
-pub(crate) async fn fetch(stream: &mut Stream, ration: Ration) -> Result<Vec<Request>, WireError> {
+pub(crate) async fn fetch(stream: &mut Stream, ration: Ration) -> Result<Vec<ResourceRequest>, WireError> {
     stream.send(stream.message().command(Command::SEND_RESOURCE_REQUEST_LIST).int(ration.requests as i64)).await?;
-    let mut requests = Vec::<Request>::new();
+    let mut requests = Vec::<ResourceRequest>::new();
     let mut bytes = 0;
     for received in 0..ration.requests {
         let mut message = stream.receive().await?;
@@ -113,14 +113,14 @@ pub(crate) async fn deliver(stream: &mut Stream, verdicts: &mut Vec<Verdict>) ->
     stream.send(stream.message().command(Command::END_NEGOTIATE)).await
 }
 
-fn request(lines: &[&[u8]], previous: Option<&Request>) -> Result<Request, String> {
+fn request(lines: &[&[u8]], previous: Option<&ResourceRequest>) -> Result<ResourceRequest, String> {
     let relative = previous.map(|previous| &previous.ad);
     let (ad, _) = Ad::from_lines(lines, relative.as_slice()).map_err(|error| error.to_string())?;
     if number(&ad, "ClusterId").is_none() || number(&ad, "ProcId").is_none() {
         return Err("it has no ClusterId and ProcId".into());
     }
     let count = number(&ad, "_condor_RESOURCE_COUNT").unwrap_or(1).clamp(1, 1 << 31) as usize;
-    Ok(Request { ad, count, only_new: false })
+    Ok(ResourceRequest { ad, count, only_new: false })
 }
 
 /// Takes only a literal: this runs on an I/O thread, where nothing that a peer wrote is evaluated.
@@ -129,7 +129,7 @@ fn number(job: &Ad, name: &str) -> Option<i64> {
 }
 
 impl Verdict {
-    fn encode(&self, mut message: Outgoing) -> Outgoing {
+    fn encode(&self, mut message: OutgoingMessage) -> OutgoingMessage {
         let (Self::Match(job, _) | Self::Rejection(job, _)) = self;
         let [cluster, process, shape] =
             ["ClusterId", "ProcId", "AutoClusterId"].map(|name| number(job, name).unwrap_or(-1));
@@ -146,12 +146,12 @@ impl Verdict {
             }
             Self::Rejection(_, reason) => {
                 let reason = match reason {
-                    Reason::NoMatch | Reason::Network => "no match found",
-                    Reason::PreemptionRefused => "PREEMPTION_REQUIREMENTS == False",
-                    Reason::ConcurrencyLimit(name) => &format!("concurrency limit {name} reached"),
-                    Reason::Share => "submitter limit exceeded",
-                    Reason::Quota => "group quota exceeded",
-                    Reason::Ceiling => "submitter ceiling exceeded",
+                    RejectReason::NoMatch | RejectReason::Network => "no match found",
+                    RejectReason::PreemptionRefused => "PREEMPTION_REQUIREMENTS == False",
+                    RejectReason::ConcurrencyLimit(name) => &format!("concurrency limit {name} reached"),
+                    RejectReason::Share => "submitter limit exceeded",
+                    RejectReason::Quota => "group quota exceeded",
+                    RejectReason::Ceiling => "submitter ceiling exceeded",
                 };
                 message
                     .command(Command::REJECTED_WITH_REASON)

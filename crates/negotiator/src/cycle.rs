@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use eyrie_host::Instant;
 use eyrie_host::hash::HashSet;
-use eyrie_matchmaker::Portion;
-use eyrie_store::{Kind, Store};
+use eyrie_matchmaker::RoundExtent;
+use eyrie_store::{AdKind, AdStore};
 use tokio::time::sleep_until;
 
 use crate::conversation::{Ration, Verdict};
@@ -39,7 +39,7 @@ struct Driver {
     market: Option<Box<Market>>,
     schedds: Schedds,
     /// The collector's ads, if matching follows their changes.
-    followed: Option<Arc<Store>>,
+    followed: Option<Arc<AdStore>>,
     /// The last cycle, and what it computed for.
     last: Option<(Range<Instant>, Duration)>,
     /// What has been done since the last cycle.
@@ -121,7 +121,7 @@ impl Driver {
         statistics.count_absent(&self.market().roster);
         statistics.fetching = watch.lap();
 
-        let mut told = self.round(Portion::Whole, &mut statistics).await;
+        let mut told = self.round(RoundExtent::Whole, &mut statistics).await;
         let work = surveyed + (self.planned.end - self.planned.start);
         let patience = Instant::now() + PATIENCE;
         while !told.is_empty() && Instant::now() < patience {
@@ -154,7 +154,7 @@ impl Driver {
             let is_needed = roster.queues().any(|(_, queue)| queue.freshness == Freshness::Fresh)
                 || self.negotiator.cycle_wanted.load(Ordering::Relaxed)
                 || (self.followed.is_some() && roster.queues().any(|(_, queue)| queue.has_failed()))
-                || self.followed.as_ref().is_some_and(|store| roster.lags(&store.snapshot(&Kind::Submitter)));
+                || self.followed.as_ref().is_some_and(|store| roster.lags(&store.snapshot(&AdKind::Submitter)));
             let deadline = if is_needed { patience } else { patience.max(next_cycle) };
             let is_coming = |queue: &Queue| queue.freshness == Freshness::BeingRead;
             let is_expected = roster.desks.values().any(|desk| desk.is_expected(now, |_| true));
@@ -172,14 +172,14 @@ impl Driver {
             // A carved slot's rest starts when its claim is seen, so that must not wait for the next job.
             let is_pressing = self.market().is_anybody_waiting() || self.market().handouts.keys().len() > 0;
             let is_due = now >= self.slots_seen + if is_pressing { TICK } else { LULL };
-            let slots = is_due.then(|| store.snapshot(&Kind::Slot));
-            let submitters = store.snapshot(&Kind::Submitter);
+            let slots = is_due.then(|| store.snapshot(&AdKind::Slot));
+            let submitters = store.snapshot(&AdKind::Submitter);
             self.slots_seen = if is_due { now } else { self.slots_seen };
             self.work(move |market, negotiator| market.follow(negotiator, slots, submitters)).await;
         }
         if self.is_round_due(now) {
             let mut between = std::mem::take(&mut self.between);
-            self.round(Portion::Trickle, &mut between).await;
+            self.round(RoundExtent::Trickle, &mut between).await;
             self.between = between;
         }
         if self.followed.is_some() {
@@ -233,7 +233,7 @@ impl Driver {
     }
 
     /// Plans, and starts to deliver. Returns the schedds that are being told.
-    async fn round(&mut self, portion: Portion, statistics: &mut Statistics) -> HashSet<Schedd> {
+    async fn round(&mut self, portion: RoundExtent, statistics: &mut Statistics) -> HashSet<Schedd> {
         let start = Instant::now();
         let mut counted = std::mem::take(statistics);
         let mut letters;

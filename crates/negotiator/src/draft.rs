@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use eyrie_host::hash::HashMap;
-use eyrie_matchmaker::{Account, Child, Portion, Protocols, Round, Submitter};
-use eyrie_store::Record;
+use eyrie_matchmaker::{ChildSlot, IpProtocols, RoundExtent, RoundInput, SubmitterDemand, UserShare};
+use eyrie_store::AdRecord;
 
 use crate::census::{Census, Offer, Role};
 use crate::roster::{Queue, Schedd};
 use crate::{Negotiator, claims};
 
 pub(crate) struct Draft {
-    pub(crate) round: Round,
+    pub(crate) round: RoundInput,
     /// By account.
     pub(crate) users: Vec<String>,
     /// By submitter.
@@ -23,15 +23,15 @@ pub(crate) struct Draft {
 }
 
 pub(crate) struct Source {
-    pub(crate) record: Arc<Record>,
+    pub(crate) record: Arc<AdRecord>,
     pub(crate) part: Option<String>,
     /// The claim id of each of the slot's children.
     pub(crate) children: Vec<String>,
 }
 
 impl Draft {
-    pub(crate) fn new(census: &Census, portion: Portion, rotation: usize) -> Self {
-        let round = Round {
+    pub(crate) fn new(census: &Census, portion: RoundExtent, rotation: usize) -> Self {
+        let round = RoundInput {
             now: eyrie_host::now(),
             policy: census.settings.policy.clone(),
             portion,
@@ -39,7 +39,7 @@ impl Draft {
             pool: census.tally.pool.clone(),
             least_weight: census.tally.least_weight(),
             limits: census.tally.limits.clone(),
-            ..Round::default()
+            ..RoundInput::default()
         };
         let (users, schedds, sources, account_of, part_of) = Default::default();
         Self { round, users, schedds, sources, account_of, part_of }
@@ -56,13 +56,13 @@ impl Draft {
     ) {
         let previous = self.round.submitters.last().filter(|_| self.schedds.last() == Some(schedd));
         let is_weighted = census.settings.weighted_demand;
-        let is_cycle = self.round.portion == Portion::Whole;
+        let is_cycle = self.round.portion == RoundExtent::Whole;
         // Slots tell of running jobs sooner than schedds do, but only if both are counted alike.
         let is_counted_alike = is_weighted && !self.round.policy.ignore_weights;
-        let submitter = Submitter {
+        let submitter = SubmitterDemand {
             schedd: previous.map_or(self.schedds.len(), |previous| previous.schedd),
             account: self.account(user),
-            protocols: Protocols::of(&schedd.address),
+            protocols: IpProtocols::of(&schedd.address),
             demand: queue.demand(is_weighted),
             running: (is_cycle && !is_counted_alike).then(|| queue.running(is_weighted)),
             requests: queue.bid(is_relieved),
@@ -93,7 +93,7 @@ impl Draft {
         let mut children = Vec::new();
         for (name, claim) in if census.children.is_empty() { Vec::new() } else { claims::of_children(record) } {
             if let Some((ad, holder)) = census.children.get(name.as_str()).filter(|_| !claim.is_empty()) {
-                slot.children.push(Child { ad: ad.clone(), holder: self.account(holder) });
+                slot.children.push(ChildSlot { ad: ad.clone(), holder: self.account(holder) });
                 children.push(claim);
             }
         }
@@ -109,7 +109,7 @@ impl Draft {
             let terms = accounts.terms(user, &settings.accounting);
             let usage = census.tally.held(user).against_share();
             let group = settings.policy.groups.of(user);
-            Account { priority: terms.priority, usage, floor: terms.floor, ceiling: terms.ceiling, group }
+            UserShare { priority: terms.priority, usage, floor: terms.floor, ceiling: terms.ceiling, group }
         };
         self.round.accounts = self.users.iter().map(account).collect();
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use eyrie_host::hash::HashSet;
-use eyrie_matchmaker::{Protocols, Reason, Request};
+use eyrie_matchmaker::{IpProtocols, RejectReason, ResourceRequest};
 
 #[derive(Default)]
 pub(crate) struct Findings {
@@ -22,7 +22,7 @@ pub(crate) struct Finding {
     pub(crate) user: String,
     pub(crate) schedd_name: String,
     pub(crate) idle_jobs: usize,
-    pub(crate) protocols: Protocols,
+    pub(crate) protocols: IpProtocols,
     pub(crate) contact: Contact,
     /// The effective priority.
     pub(crate) priority: f64,
@@ -31,11 +31,11 @@ pub(crate) struct Finding {
     /// An index into the policy's groups.
     pub(crate) group: usize,
     /// What would keep the user from one more slot, were one free: `Ceiling`, `Quota` or `Share`.
-    pub(crate) bound: Option<Reason>,
+    pub(crate) bound: Option<RejectReason>,
     /// As the schedd last sent them. A count is of the jobs that are not matched yet.
-    pub(crate) requests: Arc<Vec<Request>>,
+    pub(crate) requests: Arc<Vec<ResourceRequest>>,
     /// For each request, why it got no more slots. `None` if it got all, or was not reached.
-    pub(crate) reasons: Vec<Option<Reason>>,
+    pub(crate) reasons: Vec<Option<RejectReason>>,
     /// A time limit cut the submitter's turn short.
     pub(crate) out_of_time: bool,
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use eyrie_host::Instant;
 use eyrie_host::hash::HashMap;
-use eyrie_store::Record;
+use eyrie_store::AdRecord;
 
 use crate::census::{Census, Charge, Role, Sign};
 use crate::claims;
@@ -24,7 +24,7 @@ pub(crate) const SETTLING: Duration = Duration::from_secs(1);
 pub(crate) struct Handouts(HashMap<Box<str>, Vec<Handout>>);
 
 struct Handout {
-    record: Arc<Record>,
+    record: Arc<AdRecord>,
     claim: String,
     charge: Charge,
     /// When the schedd got it. Until then it cannot lapse.
@@ -42,7 +42,7 @@ impl Handouts {
         self.0.contains_key(key)
     }
 
-    pub(crate) fn add(&mut self, census: &mut Census, record: &Arc<Record>, claim: String, charge: Charge) {
+    pub(crate) fn add(&mut self, census: &mut Census, record: &Arc<AdRecord>, claim: String, charge: Charge) {
         census.tally.charge(&charge, Sign::Add, &census.settings.policy.groups);
         let handout = Handout { record: record.clone(), claim, charge, sent: None, spent: None };
         self.0.entry(record.key.clone()).or_default().push(handout);
@@ -109,7 +109,8 @@ fn release(
 }
 
 /// An ad that was downloaded twice is two records.
-fn is_same_update(old: &Arc<Record>, new: &Arc<Record>) -> bool {
-    let stamp = |of: &Record| ["LastHeardFrom", "UpdateSequenceNumber", "DaemonStartTime"].map(|name| of.ad.int(name));
+fn is_same_update(old: &Arc<AdRecord>, new: &Arc<AdRecord>) -> bool {
+    let stamp =
+        |of: &AdRecord| ["LastHeardFrom", "UpdateSequenceNumber", "DaemonStartTime"].map(|name| of.ad.int(name));
     Arc::ptr_eq(old, new) || (stamp(old) == stamp(new) && claims::of(old) == claims::of(new))
 }

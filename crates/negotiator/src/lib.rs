@@ -30,11 +30,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use accounts::AccountsError;
 use accounts::{Accounts, AccountsFile};
-use eyrie_daemon::{Activity, Daemon};
-use eyrie_store::Store;
+use eyrie_daemon::{CpuActivity, Daemon};
+use eyrie_store::AdStore;
 use findings::Findings;
 use parking_lot::{Mutex, RwLock};
-pub use settings::Settings;
+pub use settings::NegotiatorSettings;
 use statistics::History;
 use tokio::sync::{Notify, watch};
 
@@ -43,9 +43,9 @@ const RESTART_PAUSE: std::time::Duration = std::time::Duration::from_secs(10);
 pub struct Negotiator {
     daemon: Arc<Daemon>,
     /// The collector's ads, if it runs in this process.
-    store: Mutex<Option<Arc<Store>>>,
+    store: Mutex<Option<Arc<AdStore>>>,
     name: String,
-    settings: RwLock<Arc<Settings>>,
+    settings: RwLock<Arc<NegotiatorSettings>>,
     accounts: Mutex<Accounts>,
     /// Held while the disk is written, so never on an I/O thread.
     file: Mutex<AccountsFile>,
@@ -61,14 +61,18 @@ pub struct Negotiator {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum StartError {
+pub enum NegotiatorStartError {
     #[error("the negotiator cannot start: {0}")]
     Accounts(#[from] AccountsError),
 }
 
 impl Negotiator {
     /// Without a `store`, each cycle downloads the pool from the collector.
-    pub fn start(daemon: Arc<Daemon>, store: Option<Arc<Store>>, settings: Settings) -> Result<Arc<Self>, StartError> {
+    pub fn start(
+        daemon: Arc<Daemon>,
+        store: Option<Arc<AdStore>>,
+        settings: NegotiatorSettings,
+    ) -> Result<Arc<Self>, NegotiatorStartError> {
         let (file, accounts) = AccountsFile::open(&settings.accounting)?;
         let (stopping, mut stopped) = watch::channel(false);
         let negotiator = Arc::new(Self {
@@ -99,7 +103,7 @@ impl Negotiator {
     }
 
     /// Takes effect with the next cycle. The name and the accounts file change only with a restart.
-    pub fn reconfigure(&self, settings: Settings) {
+    pub fn reconfigure(&self, settings: NegotiatorSettings) {
         let old = self.settings();
         if (&old.name, &old.accounting.file) != (&settings.name, &settings.accounting.file) {
             tracing::warn!("a new NEGOTIATOR_NAME or EYRIE_ACCOUNTS_FILE takes effect only after a restart");
@@ -110,7 +114,7 @@ impl Negotiator {
     }
 
     /// For when the collector of this process starts or stops. It takes effect with the next cycle.
-    pub fn set_store(&self, store: Option<Arc<Store>>) {
+    pub fn set_store(&self, store: Option<Arc<AdStore>>) {
         *self.store.lock() = store;
     }
 
@@ -134,7 +138,7 @@ impl Negotiator {
         }
     }
 
-    fn settings(&self) -> Arc<Settings> {
+    fn settings(&self) -> Arc<NegotiatorSettings> {
         self.settings.read().clone()
     }
 
@@ -160,7 +164,7 @@ impl Negotiator {
     /// Runs what computes at length, or waits for the disk, away from the I/O threads.
     async fn off_thread<T: Send + 'static>(self: &Arc<Self>, work: impl FnOnce(&Self) -> T + Send + 'static) -> T {
         let negotiator = self.clone();
-        let counted = move || Activity::Matching.count(|| work(&negotiator));
+        let counted = move || CpuActivity::Matching.count(|| work(&negotiator));
         match eyrie_host::spawn_blocking(counted).await.map_err(|error| error.try_into_panic()) {
             Ok(done) => done,
             Err(Ok(panic)) => std::panic::resume_unwind(panic),

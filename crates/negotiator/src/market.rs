@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_host::Instant;
-use eyrie_matchmaker::Protocols;
-use eyrie_store::Snapshot;
+use eyrie_matchmaker::IpProtocols;
+use eyrie_store::AdSnapshot;
 
 use crate::census::{self, Census};
 use crate::findings::{Contact, Finding, Findings};
@@ -16,7 +16,7 @@ use crate::handouts::{self, Handouts};
 use crate::pool::Pool;
 use crate::roster::{Roster, Schedd};
 use crate::schedds::{Ending, Event};
-use crate::{Negotiator, Settings};
+use crate::{Negotiator, NegotiatorSettings};
 
 pub(crate) struct Market {
     pub(crate) census: Census,
@@ -39,9 +39,9 @@ pub(crate) struct Market {
 }
 
 impl Market {
-    pub(crate) fn new(settings: Arc<Settings>) -> Self {
+    pub(crate) fn new(settings: Arc<NegotiatorSettings>) -> Self {
         Self {
-            census: Census::take(Snapshot::default(), settings, 0),
+            census: Census::take(AdSnapshot::default(), settings, 0),
             roster: Roster::default(),
             handouts: Handouts::default(),
             posted: BTreeMap::new(),
@@ -55,7 +55,13 @@ impl Market {
     }
 
     /// Takes stock of the whole pool, and brings the accounts up to date.
-    pub(crate) fn survey(&mut self, negotiator: &Negotiator, pool: Pool, settings: Arc<Settings>, is_followed: bool) {
+    pub(crate) fn survey(
+        &mut self,
+        negotiator: &Negotiator,
+        pool: Pool,
+        settings: Arc<NegotiatorSettings>,
+        is_followed: bool,
+    ) {
         let now = eyrie_host::now();
         let had_warning = self.census.warning.is_some();
         self.census = Census::take(pool.slots, settings.clone(), now);
@@ -78,7 +84,7 @@ impl Market {
     }
 
     /// Catches up with the collector.
-    pub(crate) fn follow(&mut self, negotiator: &Negotiator, slots: Option<Snapshot>, submitters: Snapshot) {
+    pub(crate) fn follow(&mut self, negotiator: &Negotiator, slots: Option<AdSnapshot>, submitters: AdSnapshot) {
         if self.roster.follow(submitters, &self.census.settings, eyrie_host::now()) {
             // A submitter that has left, or wants less, leaves its share to the others.
             self.census.tally.is_relieved = true;
@@ -169,7 +175,7 @@ impl Market {
                 user: user.clone(),
                 schedd_name: queue.record.ad.string("ScheddName").unwrap_or_default().into(),
                 idle_jobs: queue.idle_jobs,
-                protocols: Protocols::of(&schedd.address),
+                protocols: IpProtocols::of(&schedd.address),
                 contact: silence.clone().filter(|_| queue.has_jobs()).unwrap_or_else(|| queue.contact.clone()),
                 priority: accounts.terms(user, &settings.accounting).priority,
                 usage: self.census.tally.held(user).against_share(),

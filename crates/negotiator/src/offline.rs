@@ -3,12 +3,12 @@
 use eyrie_classad::{Ad, Expr, Value};
 use eyrie_daemon::Daemon;
 use eyrie_host::hash::HashMap;
-use eyrie_matchmaker::Plan;
+use eyrie_matchmaker::MatchPlan;
 use eyrie_wire::Command;
 
 use crate::draft::Draft;
 
-pub(crate) fn mark(daemon: &Daemon, draft: &Draft, plan: &Plan) {
+pub(crate) fn mark(daemon: &Daemon, draft: &Draft, plan: &MatchPlan) {
     // One change for each ad, since a queue to a remote collector keeps only the last.
     let mut changes = HashMap::default();
     for (index, award) in plan.awards.iter().enumerate() {

@@ -5,24 +5,24 @@ use std::sync::Arc;
 use eyrie_classad::{Ad, Expr, Secrets, Value};
 use eyrie_daemon::Daemon;
 use eyrie_host::hash::HashMap;
-use eyrie_matchmaker::Standing;
-use eyrie_store::{Kind, PrivateAd, Record, Snapshot, Store};
+use eyrie_matchmaker::SlotStanding;
+use eyrie_store::{AdKind, AdRecord, AdSnapshot, AdStore, PrivateAd};
 use eyrie_wire::Command;
 
-use crate::Settings;
+use crate::NegotiatorSettings;
 
 pub(crate) struct Pool {
-    pub(crate) slots: Snapshot,
-    pub(crate) submitters: Snapshot,
+    pub(crate) slots: AdSnapshot,
+    pub(crate) submitters: AdSnapshot,
 }
 
 impl Pool {
-    pub(crate) fn of(store: &Store) -> Self {
-        Self { slots: store.snapshot(&Kind::Slot), submitters: store.snapshot(&Kind::Submitter) }
+    pub(crate) fn of(store: &AdStore) -> Self {
+        Self { slots: store.snapshot(&AdKind::Slot), submitters: store.snapshot(&AdKind::Submitter) }
     }
 
     /// With `settings`, only what a cycle under them needs.
-    pub(crate) async fn download(daemon: &Daemon, settings: Option<&Settings>) -> Result<Self, String> {
+    pub(crate) async fn download(daemon: &Daemon, settings: Option<&NegotiatorSettings>) -> Result<Self, String> {
         let ask = async |command, query| daemon.query(command, &query).await.map_err(|error| error.to_string());
         let private = ask(Command::QUERY_STARTD_PVT_ADS, query("MachinePrivate")).await?;
         let mut public = query("Submitter,Machine").edit();
@@ -36,7 +36,7 @@ impl Pool {
         eyrie_host::spawn_blocking(|| Self::join(public, private)).await.map_err(|error| error.to_string())
     }
 
-    pub(crate) fn slots(&self) -> impl Iterator<Item = &Arc<Record>> {
+    pub(crate) fn slots(&self) -> impl Iterator<Item = &Arc<AdRecord>> {
         self.slots.iter()
     }
 
@@ -44,20 +44,20 @@ impl Pool {
     pub(crate) fn join(public: Vec<(Ad, Secrets)>, private: Vec<(Ad, Secrets)>) -> Self {
         let identity = |ad: &Ad| ["Name", "MyAddress"].map(|name| ad.string(name).unwrap_or_default().into_owned());
         let mut private: HashMap<_, _> = private.into_iter().map(|(ad, secrets)| (identity(&ad), secrets)).collect();
-        let mut slots = Vec::<Arc<Record>>::new();
-        let mut submitters = Vec::<Arc<Record>>::new();
+        let mut slots = Vec::<Arc<AdRecord>>::new();
+        let mut submitters = Vec::<Arc<AdRecord>>::new();
         for (ad, secrets) in public {
-            let kind = Kind::named(&ad.string("MyType").unwrap_or_default());
+            let kind = AdKind::named(&ad.string("MyType").unwrap_or_default());
             let Ok(key) = kind.key(&ad) else { continue };
             let mut record =
-                Record { key: key.into(), ad, secrets, private: None, expires: i64::MAX, origin: Default::default() };
+                AdRecord { key: key.into(), ad, secrets, private: None, expires: i64::MAX, origin: Default::default() };
             match kind {
-                Kind::Slot => {
+                AdKind::Slot => {
                     record.private =
                         private.remove(&identity(&record.ad)).map(|secrets| PrivateAd { rest: None, secrets });
                     slots.push(record.into());
                 }
-                Kind::Submitter => submitters.push(record.into()),
+                AdKind::Submitter => submitters.push(record.into()),
                 _ => {}
             }
         }
@@ -81,8 +81,8 @@ impl crate::Negotiator {
         let Ok(pool) = pool.inspect_err(|error| tracing::warn!("cannot list the slots in use: {error}")) else {
             return Vec::new();
         };
-        let holding = |record: &Arc<Record>| match Standing::of(&record.ad) {
-            Standing::Used(user) => Some((user.to_string(), record.ad.clone())),
+        let holding = |record: &Arc<AdRecord>| match SlotStanding::of(&record.ad) {
+            SlotStanding::Used(user) => Some((user.to_string(), record.ad.clone())),
             _ => None,
         };
         self.off_thread(move |_| pool.slots().filter_map(holding).collect()).await
@@ -96,7 +96,7 @@ fn query(types: &str) -> Ad {
 }
 
 /// Most slots are claimed. Of those that no job can take, only what they cost, and whom, is needed.
-fn projection(settings: &Settings) -> Option<String> {
+fn projection(settings: &NegotiatorSettings) -> Option<String> {
     let policy = &settings.policy;
     let is_kept = match &policy.preemption {
         None => "false",
@@ -127,14 +127,14 @@ pub(crate) mod tests {
     }
 
     /// Named `s0`, `s1` and so on.
-    pub(crate) fn slot(number: usize, text: &str, claim: &str) -> Record {
+    pub(crate) fn slot(number: usize, text: &str, claim: &str) -> AdRecord {
         let named = |rest: &str| ad(&format!(r#"MyType = "Machine"; Name = "s{number}"; MyAddress = "<a:1>"; {rest}"#));
         let pool = Pool::join(vec![named(text)], vec![named(&format!("ClaimId = {claim:?}"))]);
-        Record::clone(pool.slots().next().unwrap())
+        AdRecord::clone(pool.slots().next().unwrap())
     }
 
     pub(crate) fn pool(slots: &[&str]) -> Pool {
         let slots = slots.iter().enumerate().map(|(n, text)| Arc::new(slot(n, text, &format!("claim{n}"))));
-        Pool { slots: slots.collect(), submitters: Snapshot::default() }
+        Pool { slots: slots.collect(), submitters: AdSnapshot::default() }
     }
 }

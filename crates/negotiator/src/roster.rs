@@ -9,11 +9,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub(crate) use desk::Desk;
-use eyrie_classad::Context;
-use eyrie_store::{Record, Snapshot};
+use eyrie_classad::EvalContext;
+use eyrie_store::{AdRecord, AdSnapshot};
 pub(crate) use queue::{Freshness, Queue};
 
-use crate::Settings;
+use crate::NegotiatorSettings;
 use crate::accounts::is_user_name;
 use crate::findings::Contact;
 
@@ -27,13 +27,13 @@ pub(crate) struct Schedd {
 
 #[derive(Default)]
 pub(crate) struct Roster {
-    seen: Snapshot,
+    seen: AdSnapshot,
     pub(crate) desks: BTreeMap<Schedd, Desk>,
 }
 
 impl Roster {
     /// A submitter whose ad is new is due to be asked. True if any ad has changed.
-    pub(crate) fn follow(&mut self, ads: Snapshot, settings: &Settings, now: i64) -> bool {
+    pub(crate) fn follow(&mut self, ads: AdSnapshot, settings: &NegotiatorSettings, now: i64) -> bool {
         let before = std::mem::replace(&mut self.seen, ads.clone());
         let changes: Vec<_> = ads.changes_since(&before).collect();
         changes.iter().filter_map(|[_, new]| *new).for_each(|record| self.enter(record, settings, now));
@@ -51,7 +51,7 @@ impl Roster {
     }
 
     /// For a cycle: everybody is asked again, and every request is tried on every slot.
-    pub(crate) fn renew(&mut self, ads: Snapshot, settings: &Settings, now: i64) {
+    pub(crate) fn renew(&mut self, ads: AdSnapshot, settings: &NegotiatorSettings, now: i64) {
         self.follow(ads.clone(), settings, now);
         ads.iter().for_each(|record| self.enter(record, settings, now));
         self.desks.values_mut().flat_map(|desk| desk.queues.values_mut()).for_each(|queue| {
@@ -71,7 +71,7 @@ impl Roster {
     }
 
     /// Whether an ad has changed since it last followed.
-    pub(crate) fn lags(&self, ads: &Snapshot) -> bool {
+    pub(crate) fn lags(&self, ads: &AdSnapshot) -> bool {
         ads.changes_since(&self.seen).next().is_some()
     }
 
@@ -79,14 +79,14 @@ impl Roster {
         self.desks.values().flat_map(|desk| &desk.queues)
     }
 
-    fn enter(&mut self, record: &Arc<Record>, settings: &Settings, now: i64) {
+    fn enter(&mut self, record: &Arc<AdRecord>, settings: &NegotiatorSettings, now: i64) {
         let Some((schedd, user)) = identify(record) else {
             let key = &record.key;
             return tracing::warn!(
                 "ignoring submitter ad {key:.200?}: it needs ScheddIpAddr, and a Name without spaces"
             );
         };
-        let context = Context::new(now).my(&record.ad);
+        let context = EvalContext::new(now).my(&record.ad);
         let barred = match &settings.submitter_constraint {
             Some(rule) if !rule.eval(&context).is_true() => Some(Contact::Excluded),
             _ => (record.ad.boolean("SkipMatchmaking") == Some(true)).then_some(Contact::Skipped),
@@ -97,7 +97,7 @@ impl Roster {
     }
 }
 
-fn identify(Record { ad, .. }: &Record) -> Option<(Schedd, String)> {
+fn identify(AdRecord { ad, .. }: &AdRecord) -> Option<(Schedd, String)> {
     let user = ad.string("Name").filter(|name| is_user_name(name))?;
     let address = ad.string("ScheddIpAddr")?;
     Some((Schedd { address: address.into(), tag: ad.string("SubmitterTag").unwrap_or_default().into() }, user.into()))

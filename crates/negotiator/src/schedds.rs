@@ -6,9 +6,9 @@ use eyrie_classad::Name;
 use eyrie_daemon::DialError;
 use eyrie_host::Instant;
 use eyrie_host::hash::HashSet;
-use eyrie_matchmaker::Request;
+use eyrie_matchmaker::ResourceRequest;
 use eyrie_security::ClaimId;
-use eyrie_store::Record;
+use eyrie_store::AdRecord;
 use eyrie_wire::{Address, BadAddress, Command, Stream, WireError};
 use tokio::task::JoinSet;
 use tokio::time::timeout_at;
@@ -16,7 +16,7 @@ use tokio::time::timeout_at;
 use crate::census::{self, Census};
 use crate::conversation::{self, Grant, Greeting, Ration, Verdict};
 use crate::roster::Schedd;
-use crate::{Negotiator, Settings};
+use crate::{Negotiator, NegotiatorSettings};
 
 const LONGEST_REQUEST: usize = 1 << 20;
 
@@ -47,20 +47,20 @@ pub(crate) struct Ending {
 pub(crate) struct Waiting {
     pub(crate) user: String,
     /// The submitter ad, whose secrets may offer a session.
-    pub(crate) record: Arc<Record>,
+    pub(crate) record: Arc<AdRecord>,
 }
 
 /// A schedd's requests, and the line on which it expects the outcome.
 pub(crate) struct Answer {
     pub(crate) line: Line,
-    pub(crate) submitters: Vec<(Waiting, Result<Vec<Request>, String>)>,
+    pub(crate) submitters: Vec<(Waiting, Result<Vec<ResourceRequest>, String>)>,
 }
 
 /// A connection to one schedd, for one round. A restarted schedd therefore needs no care.
 pub(crate) struct Line {
     schedd: Schedd,
     negotiator: Arc<Negotiator>,
-    settings: Arc<Settings>,
+    settings: Arc<NegotiatorSettings>,
     pub(crate) significant: Arc<HashSet<Name>>,
     /// Between rounds. A round that fails takes it along.
     stream: Option<Stream>,

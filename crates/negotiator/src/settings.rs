@@ -9,18 +9,18 @@ use std::time::Duration;
 
 use eyrie_classad::{Expr, Name};
 use eyrie_config::{BadKnob, Config};
-use eyrie_matchmaker::Policy;
+use eyrie_matchmaker::MatchPolicy;
 use pcre2::bytes::{Regex, RegexBuilder};
 
 use crate::accounts::Accounting;
 use crate::pacing::Pacing;
 
-pub struct Settings {
+pub struct NegotiatorSettings {
     pub(crate) name: Option<String>,
     pub(crate) pacing: Pacing,
     /// Whether changes are matched between cycles.
     pub(crate) on_change: bool,
-    pub(crate) policy: Arc<Policy>,
+    pub(crate) policy: Arc<MatchPolicy>,
     /// Slots for which this is not true are offered, but add nothing to the pie.
     pub(crate) pool_size_constraint: Option<Expr>,
     pub(crate) submitter_constraint: Option<Expr>,
@@ -53,7 +53,7 @@ pub(crate) struct Insignificant {
     pattern: Option<Regex>,
 }
 
-impl Settings {
+impl NegotiatorSettings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
         refuse_group_prefix(config)?;
         let groups = Arc::new(groups::read(config)?);
@@ -121,12 +121,14 @@ fn pattern(config: &Config, name: &str) -> Result<Option<Regex>, BadKnob> {
 
 #[cfg(test)]
 pub(crate) mod tests {
-    use eyrie_config::Source;
+    use eyrie_config::ConfigSource;
 
     use super::*;
 
-    pub(crate) fn settings(text: &str) -> Result<Settings, BadKnob> {
-        Settings::read(&Config::load(&Source::text(&format!("SPOOL = /spool\n{text}")), "NEGOTIATOR", None).unwrap())
+    pub(crate) fn settings(text: &str) -> Result<NegotiatorSettings, BadKnob> {
+        NegotiatorSettings::read(
+            &Config::load(&ConfigSource::text(&format!("SPOOL = /spool\n{text}")), "NEGOTIATOR", None).unwrap(),
+        )
     }
 
     #[test]

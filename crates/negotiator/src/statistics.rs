@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use eyrie_classad::{AdBuilder, Value};
 use eyrie_host::Instant;
-use eyrie_matchmaker::{Award, Plan, Reason};
+use eyrie_matchmaker::{MatchPlan, RejectReason, SubmitterMatches};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
@@ -95,17 +95,17 @@ impl Statistics {
         }
     }
 
-    pub(crate) fn count_plan(&mut self, plan: &Plan) {
+    pub(crate) fn count_plan(&mut self, plan: &MatchPlan) {
         (self.divisions, self.pies, self.spins) = (plan.divisions, plan.pies, plan.spins);
     }
 
-    pub(crate) fn count_award(&mut self, schedd: &Schedd, user: &str, idle_jobs: usize, award: &Award) {
+    pub(crate) fn count_award(&mut self, schedd: &Schedd, user: &str, idle_jobs: usize, award: &SubmitterMatches) {
         self.schedds.insert(schedd.address.clone());
         self.submitters.insert(user.to_owned());
         self.idle_jobs += idle_jobs;
         self.matches += award.matches.len();
         self.rejections += award.rejections.len();
-        if award.rejections.iter().any(|(_, reason)| *reason >= Reason::Share) {
+        if award.rejections.iter().any(|(_, reason)| *reason >= RejectReason::Share) {
             self.at_their_share.insert(user.to_owned());
         }
     }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr};
-use eyrie_daemon::{CommandError, Level, Request, Then};
+use eyrie_daemon::{AccessLevel, AfterCommand, CommandError, CommandRequest};
 use eyrie_host::Instant;
-use eyrie_why::{Answer, Question, explain_idle, explain_job};
+use eyrie_why::{WhyAnswer, WhyQuestion, explain_idle, explain_job};
 use eyrie_wire::{Command, Message};
 use serde::Serialize;
 use tokio::sync::{Mutex, Semaphore};
@@ -33,17 +33,17 @@ pub(crate) fn route(negotiator: &Arc<Negotiator>) {
         places: Semaphore::new(1 + MOST_WAITING),
         turn: Mutex::default(),
     });
-    negotiator.daemon.route(&[Command::EYRIE_WHY], &[Level::Read], move |request| desk.clone().serve(request));
+    negotiator.daemon.route(&[Command::EYRIE_WHY], &[AccessLevel::Read], move |request| desk.clone().serve(request));
 }
 
 impl Desk {
-    async fn serve(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    async fn serve(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         request.stream()?;
         let message = request.receive().await?;
-        let answer = self.answer(message).await.unwrap_or_else(|why| encode(&Answer::<()>::Error(why)));
+        let answer = self.answer(message).await.unwrap_or_else(|why| encode(&WhyAnswer::<()>::Error(why)));
         let stream = request.stream()?;
         stream.send(stream.message().blob(&answer)).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     async fn answer(self: &Arc<Self>, mut message: Message) -> Result<Vec<u8>, String> {
@@ -52,7 +52,7 @@ impl Desk {
             .try_acquire()
             .map_err(|_| format!("{MOST_WAITING} questions are waiting already; try again"))?;
         let question = message.string().map_err(|error| error.to_string())?;
-        let question: Question = serde_json::from_str(&question).map_err(|error| {
+        let question: WhyQuestion = serde_json::from_str(&question).map_err(|error| {
             format!("the question is not understood ({error}); use Eyrie {}", env!("CARGO_PKG_VERSION"))
         })?;
         let mut turn = self.turn.lock().await;
@@ -81,13 +81,13 @@ impl Desk {
     }
 }
 
-fn analyse(negotiator: &Negotiator, pool: &Pool, question: Question, mut rest: Message) -> Result<Vec<u8>, String> {
+fn analyse(negotiator: &Negotiator, pool: &Pool, question: WhyQuestion, mut rest: Message) -> Result<Vec<u8>, String> {
     let settings = negotiator.settings();
     let findings = negotiator.findings();
     let name = Some(negotiator.name.clone());
     let last_cycle = Some(findings.time).filter(|&time| time > 0);
     Ok(match question {
-        Question::Job { id, schedds } => {
+        WhyQuestion::Job { id, schedds } => {
             let job: Option<Ad> = (!rest.is_finished())
                 .then(|| rest.ad())
                 .transpose()
@@ -95,20 +95,20 @@ fn analyse(negotiator: &Negotiator, pool: &Pool, question: Question, mut rest: M
             let mut report =
                 scene::with(pool, &findings, &settings, |scene| explain_job(scene, id, &schedds, job.as_ref()));
             (report.negotiator, report.last_cycle) = (name, last_cycle);
-            encode(&Answer::Report(report))
+            encode(&WhyAnswer::Report(report))
         }
-        Question::Idle { by } => {
+        WhyQuestion::Idle { by } => {
             let by =
                 by.as_deref().map(Expr::parse).transpose().map_err(|why| format!("--by is no expression: {why}"))?;
             let by = by.as_ref().or(settings.policy.partition_by.as_ref());
             let mut report = scene::with(pool, &findings, &settings, |scene| explain_idle(scene, by));
             (report.negotiator, report.last_cycle) = (name, last_cycle);
-            encode(&Answer::Report(report))
+            encode(&WhyAnswer::Report(report))
         }
     })
 }
 
-fn encode(answer: &Answer<impl Serialize>) -> Vec<u8> {
+fn encode(answer: &WhyAnswer<impl Serialize>) -> Vec<u8> {
     // Only a map whose keys are not strings could fail, and reports have none.
     serde_json::to_vec(answer).unwrap_or_default()
 }

@@ -23,7 +23,7 @@ use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 const REMEMBERED: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug)]
-pub struct Account {
+pub struct OsUser {
     pub uid: Uid,
     pub gid: Gid,
     /// Empty if it is not known.
@@ -32,31 +32,31 @@ pub struct Account {
 }
 
 #[derive(Default)]
-pub struct Accounts {
-    known: Mutex<HashMap<String, (Instant, Arc<Account>)>>,
+pub struct OsUserCache {
+    known: Mutex<HashMap<String, (Instant, Arc<OsUser>)>>,
     admits_root: bool,
 }
 
-impl Accounts {
+impl OsUserCache {
     pub fn new(admits_root: bool) -> Self {
         Self { admits_root, ..Self::default() }
     }
 
     /// The error says why no job can belong to this user.
-    pub async fn find(&self, name: &str) -> Result<Arc<Account>, String> {
+    pub async fn find(&self, name: &str) -> Result<Arc<OsUser>, String> {
         if let Some((_, account)) = self.known.lock().get(name).filter(|(found, _)| found.elapsed() < REMEMBERED) {
             return Ok(account.clone());
         }
         let wanted = name.to_owned();
         let admits_root = self.admits_root;
-        let found = eyrie_host::spawn_blocking(move || Account::look_up(&wanted, admits_root)).await;
+        let found = eyrie_host::spawn_blocking(move || OsUser::look_up(&wanted, admits_root)).await;
         let account = Arc::new(found.map_err(|why| format!("cannot look up the account {name:?}: {why}"))??);
         self.known.lock().insert(name.into(), (Instant::now(), account.clone()));
         Ok(account)
     }
 }
 
-impl Account {
+impl OsUser {
     /// The daemon's own. It may wait for the password database.
     pub fn own() -> Self {
         let home = User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.dir).unwrap_or_default();
@@ -122,7 +122,7 @@ impl Account {
     }
 }
 
-struct Restore(Account);
+struct Restore(OsUser);
 
 impl Drop for Restore {
     fn drop(&mut self) {
@@ -135,7 +135,7 @@ impl Drop for Restore {
 
 /// In a daemon that root did not start, it runs with the rights that there are.
 pub fn as_root<T>(work: impl FnOnce() -> T) -> io::Result<T> {
-    Account::bare(0, 0).act(work)
+    OsUser::bare(0, 0).act(work)
 }
 
 /// Whether root started this process.

@@ -140,12 +140,12 @@ fn is_same_user(a: &str, b: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::Source;
+    use eyrie_config::ConfigSource;
 
     use super::*;
 
     fn access(text: &str) -> Access {
-        Access::read(&Config::load(&Source::text(&format!("UID_DOMAIN = here\n{text}")), "SCHEDD", None).unwrap())
+        Access::read(&Config::load(&ConfigSource::text(&format!("UID_DOMAIN = here\n{text}")), "SCHEDD", None).unwrap())
             .unwrap()
     }
 

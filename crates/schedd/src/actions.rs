@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr};
-use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest};
 use eyrie_job::attr;
 use serde::{Deserialize, Serialize};
 
@@ -58,7 +58,10 @@ struct Forecast {
 }
 
 impl Schedd {
-    pub(crate) async fn act_on_jobs(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn act_on_jobs(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
         let asked = request.receive().await?.ad()?;
         let settings = self.settings();
         let number = asked.int("JobAction").unwrap_or(0);
@@ -94,7 +97,7 @@ impl Schedd {
         head.set("IsQueueSuperUser", caller.is_super).set("TotalJobAds", self.queue.lock().tallies.all.total());
         stream.send(stream.message().ad(&head.merge(&reply.build()).build())).await?;
         if ids.is_empty() || stream.receive().await?.int()? != 1 {
-            return Ok(Then::Close);
+            return Ok(AfterCommand::Close);
         }
         let subcode = asked.int("HoldReasonSubCode").unwrap_or(0);
         let order = Order::Act { action, reason, subcode, ids: ids.into_iter().collect() };
@@ -105,7 +108,7 @@ impl Schedd {
             self.letters_written(owners).await;
         }
         stream.send(stream.message().int(1)).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// Removes the jobs that these name in `OtherJobRemoveRequirements`, as DAGMan does its nodes. It does not wait:

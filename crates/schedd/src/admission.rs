@@ -1,6 +1,6 @@
 //! What a job's ad may hold: the attributes that are not the user's to set, and the features that Eyrie lacks.
 
-use eyrie_classad::{Ad, Context, Expr, Name};
+use eyrie_classad::{Ad, EvalContext, Expr, Name};
 use eyrie_config::{BadKnob, Config};
 use eyrie_host::hash::HashSet;
 use eyrie_job::attr;
@@ -96,7 +96,7 @@ impl Rules {
     /// A refusal, or else perhaps a warning.
     pub(crate) fn judge(&self, job: &Ad, schedd: &Ad, now: i64) -> Result<Option<String>, String> {
         check_features(job)?;
-        let context = Context::new(now).my(schedd).target(job);
+        let context = EvalContext::new(now).my(schedd).target(job);
         let mut warning = eyrie_support::ignored_features(job);
         for Requirement { name, holds, reason, is_warning } in &self.requirements {
             // As in HTCondor, this refuses the job even if the requirement is only a warning.
@@ -152,7 +152,7 @@ mod tests {
                  SUBMIT_REQUIREMENT_R_IS_WARNING = {is_warning}\nSUBMIT_REQUIREMENT_R_REASON = \"unclosed"
             );
             let rules =
-                Rules::read(&Config::load(&eyrie_config::Source::text(&text), "SCHEDD", None).unwrap()).unwrap();
+                Rules::read(&Config::load(&eyrie_config::ConfigSource::text(&text), "SCHEDD", None).unwrap()).unwrap();
             rules.judge(&ad("JobUniverse = 5; Owner = \"bob\""), &for_requirements(&ad("Load = 3")), 0)
         };
         assert_eq!(judge("JOB.Owner == \"bob\" && SCHEDD.Load == 3 && 1", false), Ok(None));

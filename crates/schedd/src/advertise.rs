@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Secrets};
-use eyrie_daemon::{Bulletin, CommandError, Request, Then};
+use eyrie_daemon::{AfterCommand, CollectorUpdater, CommandError, CommandRequest};
 use eyrie_host::Instant;
 use eyrie_host::hash::HashMap;
 use eyrie_wire::{Address, Command};
@@ -35,7 +35,7 @@ pub(crate) struct Notices {
 #[derive(Default)]
 struct Pool {
     /// Its entry in `FLOCK_TO` and the line to it; `None` for the schedd's own.
-    far: Option<(String, Bulletin)>,
+    far: Option<(String, CollectorUpdater)>,
     submitters: HashMap<String, Figures>,
     /// With the time at which to make a new one.
     capability: Option<(Instant, Secrets)>,
@@ -93,9 +93,9 @@ impl Schedd {
     }
 
     /// `RESCHEDULE`, which `condor_submit` sends after each submission. New jobs have had that effect already.
-    pub(crate) async fn reschedule(self: Arc<Self>, _: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn reschedule(self: Arc<Self>, _: CommandRequest) -> Result<AfterCommand, CommandError> {
         self.signals.reschedule.notify_one();
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     pub(crate) fn withdraw(&self) {

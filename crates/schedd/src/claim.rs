@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, AdBuilder};
-use eyrie_daemon::{ClaimId, CommandError, Level, Request, Then};
+use eyrie_daemon::{AccessLevel, AfterCommand, ClaimId, CommandError, CommandRequest};
 use eyrie_host::Instant;
 use eyrie_job::attr;
 use eyrie_wire::{Address, Command};
@@ -133,8 +133,11 @@ impl Schedd {
     }
 
     /// `ALIVE` and `RELEASE_CLAIM`: a claim id in. To the first, the seconds until the next is due, or -1.
-    pub(crate) async fn hear_of_claim(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        self.admit_worker(&request.peer().clone(), Level::Read).await?;
+    pub(crate) async fn hear_of_claim(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
+        self.admit_worker(&request.peer().clone(), AccessLevel::Read).await?;
         let id = request.receive().await?.secret()?;
         let claim = self.claims.lock().get(id.as_str()).cloned();
         if request.command() == Command::RELEASE_CLAIM {
@@ -144,7 +147,7 @@ impl Schedd {
             let stream = request.stream()?;
             stream.send(stream.message().int(claim.map_or(-1, |_| seconds))).await?;
         }
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// Each running job holds a descriptor, unless its worker is simulated in this process.

@@ -3,8 +3,8 @@
 use std::fs;
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Context, Secrets};
-use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_classad::{Ad, EvalContext, Secrets};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest};
 use eyrie_host::hash::HashMap;
 use eyrie_host::now;
 use eyrie_store::Projection;
@@ -61,7 +61,7 @@ impl Figures {
 
 impl Schedd {
     /// `condor_status -direct`: a query ad in; one message with the ads that meet it out.
-    pub(crate) async fn show_ads(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn show_ads(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let query = request.receive().await?.ad()?;
         let wants_own = request.command() == Command::QUERY_SCHEDD_ADS;
         let projection = Projection::parse(&query.string("Projection").unwrap_or_default());
@@ -70,7 +70,7 @@ impl Schedd {
             let submitters = submitters.iter().map(|(name, figures)| self.submitter_ad(name, "", figures));
             let mut ads = if wants_own { vec![self.own_ad()] } else { submitters.collect() };
             let requirements = crate::query::expression(&query, "Requirements");
-            ads.retain(|ad| requirements.iter().all(|it| it.eval(&Context::new(now()).my(ad)).is_true()));
+            ads.retain(|ad| requirements.iter().all(|it| it.eval(&EvalContext::new(now()).my(ad)).is_true()));
             ads
         });
         let ads = ads.await;
@@ -78,7 +78,7 @@ impl Schedd {
         let mut message = stream.message();
         ads.iter().for_each(|ad| _ = message.int(1).attributes(projection.of(ad), &Secrets::default()));
         stream.send(message.int(0)).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     pub(crate) fn own_ad(&self) -> Ad {

@@ -8,7 +8,7 @@ pub(crate) mod view;
 
 use std::fmt;
 
-use eyrie_classad::{Ad, Attribute, Context, Expr, Name, Value};
+use eyrie_classad::{Ad, Attribute, EvalContext, Expr, Name, Value};
 use eyrie_job::attr;
 
 pub(crate) const SCHEDULER: i64 = 7;
@@ -120,7 +120,7 @@ pub(crate) fn literal_string(attribute: Attribute) -> Option<String> {
 
 /// A time or a limit that the user may have written as an expression. [`Ad::int`] gives one no clock, and few steps.
 pub(crate) fn evaluated_int(job: &Ad, name: &str, now: i64) -> Option<i64> {
-    Context::modest(now).my(job).attribute(&Name::new(name)).as_int()
+    EvalContext::modest(now).my(job).attribute(&Name::new(name)).as_int()
 }
 
 /// A line break in a user's or a worker's text would let it forge an event, or an attribute in the history.

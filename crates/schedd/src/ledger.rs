@@ -42,7 +42,7 @@ const PRAGMAS: &str = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WA
 /// The extension of the file by which the administrator agrees to start with what damage has left.
 const CONSENT: &str = "accept-loss";
 
-pub(crate) struct Ledger {
+pub(crate) struct QueueDb {
     path: PathBuf,
     connection: Connection,
     counters: Counters,
@@ -97,7 +97,7 @@ pub(crate) struct Row {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum LedgerError {
+pub enum QueueDbError {
     #[error(
         "the queue in {} has format version {found}, and this Eyrie knows versions up to {VERSION}; run the newer Eyrie \
          that wrote it", .path.display()
@@ -128,13 +128,13 @@ pub enum LedgerError {
     Export { path: PathBuf, why: io::Error },
 }
 
-impl Ledger {
+impl QueueDb {
     /// Creates the file if there is none, and takes over the jobs that `stock_queue` has.
-    pub(crate) fn open(path: &Path, stock_queue: Option<&Path>) -> Result<(Self, Contents), LedgerError> {
+    pub(crate) fn open(path: &Path, stock_queue: Option<&Path>) -> Result<(Self, Contents), QueueDbError> {
         let consent = path.with_added_extension(CONSENT);
         let put_up_with = |loss: String| {
             if !consent.exists() {
-                return Err(LedgerError::Incomplete { path: path.into(), loss });
+                return Err(QueueDbError::Incomplete { path: path.into(), loss });
             }
             error!("the queue in {} is damaged: {loss}. The schedd starts with what is left", path.display());
             Ok(())
@@ -189,9 +189,9 @@ impl Ledger {
     }
 
     /// All of them or none. They are durable when it returns.
-    pub(crate) fn save(&mut self, all: &[&Changes], room: Room) -> Result<(), LedgerError> {
+    pub(crate) fn save(&mut self, all: &[&Changes], room: Room) -> Result<(), QueueDbError> {
         if room == Room::BesideReserve {
-            self.reserve.fill().map_err(|why| LedgerError::Write { path: self.path.clone(), why: why.to_string() })?;
+            self.reserve.fill().map_err(|why| QueueDbError::Write { path: self.path.clone(), why: why.to_string() })?;
         }
         if all.iter().all(|changes| changes.is_empty()) {
             return Ok(());
@@ -202,7 +202,7 @@ impl Ledger {
             if let Err(why) = closed
                 && room == Room::BesideReserve
             {
-                return Err(LedgerError::Write { path: version.path().into(), why: why.to_string() });
+                return Err(QueueDbError::Write { path: version.path().into(), why: why.to_string() });
             }
         }
         let next_cluster = all.iter().map(|changes| changes.next_cluster).fold(self.counters.next_cluster, u32::max);
@@ -213,7 +213,7 @@ impl Ledger {
             let has_made_room = self.connection.execute_batch("PRAGMA wal_checkpoint(RESTART)").is_ok() && !is_retry;
             is_retry = true;
             if !(has_made_room && room.reaches_reserve() || self.reserve.release(room)) {
-                return Err(LedgerError::Write { path: self.path.clone(), why: why.to_string() });
+                return Err(QueueDbError::Write { path: self.path.clone(), why: why.to_string() });
             }
         }
         self.counters = counters;
@@ -239,23 +239,23 @@ impl Ledger {
     }
 
     /// Leaves the jobs where a stock schedd would find them, on a host that has had one.
-    pub(crate) fn close(self) -> Result<(), LedgerError> {
+    pub(crate) fn close(self) -> Result<(), QueueDbError> {
         let Some(stock) = &self.stock else { return Ok(()) };
         let (contents, damaged) = tables::load(&self.connection).map_err(|why| read_failure(&self.path, why))?;
         if let Some(row) = damaged.first() {
-            return Err(LedgerError::Incomplete { path: self.path, loss: format!("{row} is not as it was written") });
+            return Err(QueueDbError::Incomplete { path: self.path, loss: format!("{row} is not as it was written") });
         }
         stock.hand_over(&contents, self.counters.saves)?;
         let Some(mut version) = self.spool_version else { return Ok(()) };
-        version.open_to_stock().map_err(|why| LedgerError::Export { path: version.path().into(), why })
+        version.open_to_stock().map_err(|why| QueueDbError::Export { path: version.path().into(), why })
     }
 }
 
-fn connect(path: &Path) -> Result<Connection, LedgerError> {
+fn connect(path: &Path) -> Result<Connection, QueueDbError> {
     // It holds claim ids, and SQLite gives its other files the same mode. Closing an old one would drop its locks.
     match File::options().write(true).create_new(true).mode(0o600).open(path) {
         Err(why) if why.kind() != io::ErrorKind::AlreadyExists => {
-            return Err(LedgerError::Read { path: path.into(), why: why.to_string() });
+            return Err(QueueDbError::Read { path: path.into(), why: why.to_string() });
         }
         _ => {}
     }
@@ -266,17 +266,17 @@ fn connect(path: &Path) -> Result<Connection, LedgerError> {
     connection.execute_batch(PRAGMAS).map_err(failed)?;
     let verdict: String = connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0)).map_err(failed)?;
     if verdict != "ok" {
-        return Err(LedgerError::Corrupt { path: path.into(), why: verdict.replace('\n', " ") });
+        return Err(QueueDbError::Corrupt { path: path.into(), why: verdict.replace('\n', " ") });
     }
     Ok(connection)
 }
 
 /// Brings the file to the present format.
-fn migrate(connection: &Connection, path: &Path) -> Result<(), LedgerError> {
+fn migrate(connection: &Connection, path: &Path) -> Result<(), QueueDbError> {
     let failed = |why| read_failure(path, why);
     let found: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
     let steps = usize::try_from(found).ok().and_then(|found| MIGRATIONS.get(found..));
-    let steps = steps.ok_or_else(|| LedgerError::Newer { path: path.into(), found })?;
+    let steps = steps.ok_or_else(|| QueueDbError::Newer { path: path.into(), found })?;
     if !steps.is_empty() {
         let migrated = connection.unchecked_transaction().and_then(|transaction| {
             steps.iter().try_for_each(|step| transaction.execute_batch(step))?;
@@ -286,19 +286,19 @@ fn migrate(connection: &Connection, path: &Path) -> Result<(), LedgerError> {
             transaction.pragma_update(None, "user_version", VERSION as i64)?;
             transaction.commit()
         });
-        migrated.map_err(|why| LedgerError::Write { path: path.into(), why: why.to_string() })?;
+        migrated.map_err(|why| QueueDbError::Write { path: path.into(), why: why.to_string() })?;
     }
     Ok(())
 }
 
-fn read_failure(path: &Path, why: rusqlite::Error) -> LedgerError {
+fn read_failure(path: &Path, why: rusqlite::Error) -> QueueDbError {
     let path = path.into();
     match why.sqlite_error_code() {
-        Some(ErrorCode::DatabaseBusy) => LedgerError::InUse { path },
+        Some(ErrorCode::DatabaseBusy) => QueueDbError::InUse { path },
         None | Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown) => {
-            LedgerError::Corrupt { path, why: why.to_string() }
+            QueueDbError::Corrupt { path, why: why.to_string() }
         }
-        Some(_) => LedgerError::Read { path, why: why.to_string() },
+        Some(_) => QueueDbError::Read { path, why: why.to_string() },
     }
 }
 

@@ -44,19 +44,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
 use eyrie_config::BadKnob;
-use eyrie_daemon::{CommandError, Daemon, Level, Request, Then};
+use eyrie_daemon::{AccessLevel, AfterCommand, CommandError, CommandRequest, Daemon};
 use eyrie_host::hash::HashMap;
-use eyrie_os_user::Accounts;
+use eyrie_os_user::OsUserCache;
 use eyrie_wire::Command;
 use job::{Place, Status};
-use ledger::Ledger;
-pub use ledger::LedgerError;
+use ledger::QueueDb;
+pub use ledger::QueueDbError;
 use pace::Pace;
 use parking_lot::{Mutex, RwLock};
 use queue::{Queue, Signals};
 use saver::{DatabaseThread, Saver};
-pub use settings::Settings;
-pub use shutdown::Shutdown;
+pub use settings::ScheddSettings;
+pub use shutdown::ScheddShutdown;
 use tokio::sync::{mpsc, watch};
 
 /// `condor_preen` removes what it does not know from `SPOOL`, and spares names that start like this.
@@ -65,18 +65,18 @@ const QUEUE_FILE: &str = "job_queue.log.sqlite";
 pub struct Schedd {
     daemon: Arc<Daemon>,
     name: String,
-    settings: RwLock<Arc<Settings>>,
+    settings: RwLock<Arc<ScheddSettings>>,
     queue: Mutex<Queue>,
     signals: Arc<Signals>,
     pending: Mutex<saver::Pending>,
     post: post::Post,
-    accounts: Accounts,
+    accounts: OsUserCache,
     /// By claim id: whether the startd has ended the claim.
     claims: Mutex<HashMap<Arc<str>, watch::Sender<bool>>>,
     latest_claim: AtomicI64,
     /// By transfer key.
     ferries: Mutex<HashMap<String, Arc<run::Ferry>>>,
-    transfers: eyrie_transfer::Queue,
+    transfers: eyrie_transfer::TransferQueue,
     suspects: Mutex<suspects::Suspects>,
     starts: Pace,
     stops: Pace,
@@ -94,30 +94,30 @@ pub struct Schedd {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum StartError {
+pub enum ScheddStartError {
     #[error(transparent)]
     Config(#[from] BadKnob),
     #[error(transparent)]
-    Ledger(#[from] LedgerError),
+    Ledger(#[from] QueueDbError),
     #[error("cannot start a thread for the queue: {0}; check the limit on processes")]
     Thread(std::io::Error),
 }
 
 impl Schedd {
     /// It reads the whole queue first, which takes seconds for a million jobs.
-    pub fn start(daemon: Arc<Daemon>, mut settings: Settings) -> Result<Arc<Self>, StartError> {
+    pub fn start(daemon: Arc<Daemon>, mut settings: ScheddSettings) -> Result<Arc<Self>, ScheddStartError> {
         settings.obstacle.take().map_or(Ok(()), Err)?;
-        let thread = DatabaseThread::start().map_err(StartError::Thread)?;
+        let thread = DatabaseThread::start().map_err(ScheddStartError::Thread)?;
         let (mut ledger, mut contents) =
-            Ledger::open(&settings.spool.join(QUEUE_FILE), settings.stock_queue.as_deref())?;
+            QueueDb::open(&settings.spool.join(QUEUE_FILE), settings.stock_queue.as_deref())?;
         restart::follow_own_port(&mut ledger, &mut contents, &daemon.direct_address());
         let claims = std::mem::take(&mut contents.claims);
         let signals = Arc::<Signals>::default();
         let schedd = Arc::new(Self {
             name: daemon.name(settings.name.as_deref()),
             queue: Mutex::new(Queue::new(contents.next_cluster, &settings.accounting_domain, signals.clone())),
-            transfers: eyrie_transfer::Queue::new(0, 0),
-            accounts: Accounts::new(settings.admits_root),
+            transfers: eyrie_transfer::TransferQueue::new(0, 0),
+            accounts: OsUserCache::new(settings.admits_root),
             settings: RwLock::new(settings.into()),
             daemon,
             signals,
@@ -168,7 +168,7 @@ impl Schedd {
     }
 
     /// The name, `SPOOL` and `ACCOUNTING_DOMAIN` change only with a restart.
-    pub fn reconfigure(&self, mut settings: Settings) {
+    pub fn reconfigure(&self, mut settings: ScheddSettings) {
         let old = self.settings();
         if let Some(obstacle) = settings.obstacle() {
             return tracing::error!("the schedd keeps its old settings: {obstacle}");
@@ -185,7 +185,7 @@ impl Schedd {
         [&self.signals.advertise, &self.signals.start_here].iter().for_each(|signal| signal.notify_one());
     }
 
-    fn settings(&self) -> Arc<Settings> {
+    fn settings(&self) -> Arc<ScheddSettings> {
         self.settings.read().clone()
     }
 
@@ -201,7 +201,7 @@ impl Schedd {
     }
 
     fn route(self: &Arc<Self>) {
-        use Level::{Administrator, Allow, Negotiator, Read, Write};
+        use AccessLevel::{Administrator, Allow, Negotiator, Read, Write};
         self.answer(&[Command::QMGMT_READ_CMD], &[Read], Self::manage_queue);
         self.answer(&[Command::QMGMT_WRITE_CMD], &[Write], Self::manage_queue);
         self.answer(&[Command::QUERY_JOB_ADS, Command::QUERY_JOB_ADS_WITH_AUTH], &[Read], Self::show_jobs);
@@ -219,16 +219,20 @@ impl Schedd {
         self.answer(&[Command::FILETRANS_UPLOAD, Command::FILETRANS_DOWNLOAD], &[Write, Allow], Self::move_files);
     }
 
-    fn answer<F>(self: &Arc<Self>, commands: &[Command], levels: &'static [Level], handler: fn(Arc<Self>, Request) -> F)
-    where
-        F: Future<Output = Result<Then, CommandError>> + Send + 'static,
+    fn answer<F>(
+        self: &Arc<Self>,
+        commands: &[Command],
+        levels: &'static [AccessLevel],
+        handler: fn(Arc<Self>, CommandRequest) -> F,
+    ) where
+        F: Future<Output = Result<AfterCommand, CommandError>> + Send + 'static,
     {
         let schedd = self.clone();
         self.daemon.route(commands, levels, move |request| handler(schedd.clone(), request));
     }
 
     /// Lets in a worker that calls in a claim's session, and anyone who holds the level.
-    async fn admit_worker(&self, peer: &eyrie_security::Peer, level: Level) -> Result<(), CommandError> {
+    async fn admit_worker(&self, peer: &eyrie_security::Peer, level: AccessLevel) -> Result<(), CommandError> {
         if peer.method() == Some("MATCH") && peer.user() == eyrie_security::WORKER {
             return Ok(());
         }

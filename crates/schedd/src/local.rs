@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Context, Value};
+use eyrie_classad::{Ad, EvalContext, Value};
 use eyrie_host::{Instant, now};
 use eyrie_job::attr;
 use nix::sys::signal::Signal;
@@ -82,7 +82,7 @@ impl Schedd {
             if own_ad.int("TotalSchedulerJobsRunning") != Some(running.here(Status::Running)) {
                 own_ad = own_ad.edit().set("TotalSchedulerJobsRunning", running.here(Status::Running)).build();
             }
-            let context = Context::modest(now());
+            let context = EvalContext::modest(now());
             let may_start = !(0..=of_user.here(Status::Running)).contains(&settings.max_here_per_owner)
                 && settings.start_here.iter().all(|start| start.eval(&context.my(&own_ad).target(&job)).is_true())
                 && context.my(&job).target(&own_ad).attribute(&"Requirements".into()).is_true();

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Context, Expr, Name, Value};
-use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_classad::{Ad, EvalContext, Expr, Name, Value};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest};
 use eyrie_host::{Instant, now};
 use eyrie_job::attr;
 use eyrie_wire::{Command, Message, WireError};
@@ -40,7 +40,7 @@ struct Round {
 }
 
 impl Schedd {
-    pub(crate) async fn negotiate(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn negotiate(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let greeting = request.receive().await?.ad()?;
         let settings = self.settings();
         let tag = eyrie_security::negotiators_pool(request.peer()).map(Into::into).or(greeting.string("SubmitterTag"));
@@ -136,7 +136,7 @@ impl Schedd {
         let room = self.most_claims().saturating_sub(queue.claimed());
         let demands = Vec::from_iter(queue.demands(submitter).take(if room == 0 { 0 } else { MAX_REQUESTS }));
         drop(queue);
-        let meets = |job: &Ad, constraint: &Expr| constraint.eval(&Context::new(now()).my(job)).is_true();
+        let meets = |job: &Ad, constraint: &Expr| constraint.eval(&EvalContext::new(now()).my(job)).is_true();
         let wanted =
             demands.into_iter().filter(|demand| constraint.iter().all(|constraint| meets(&demand.job, constraint)));
         let wanted = wanted.filter_map(|mut demand| {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Context, Expr, Name, Value};
+use eyrie_classad::{Ad, EvalContext, Expr, Name, Value};
 use eyrie_config::{BadKnob, Config};
 use eyrie_job::attr;
 use tracing::warn;
@@ -104,7 +104,7 @@ impl Policy {
         };
         let vacate = || {
             let mut why =
-                fired(&job, &Context::modest(now).my(&job), attr::PERIODIC_VACATE, &self.rules_for(&job).vacate)?;
+                fired(&job, &EvalContext::modest(now).my(&job), attr::PERIODIC_VACATE, &self.rules_for(&job).vacate)?;
             why.code = if why.code == code::JOB_POLICY { code::JOB_POLICY_VACATE } else { code::SYSTEM_POLICY_VACATE };
             Some(Verdict::Vacate(why))
         };
@@ -115,7 +115,7 @@ impl Policy {
     pub(crate) fn at_exit(&self, job: &Ad, now: i64) -> Option<Verdict> {
         let mut ad = if Place::of(job) == Place::Workers { view::while_running(job, now) } else { job.edit() };
         let job = ad.set(attr::NUM_JOB_COMPLETIONS, completions_after_exit(job)).build();
-        let context = Context::modest(now).my(&job);
+        let context = EvalContext::modest(now).my(&job);
         let rerun = || {
             let check = job.attribute(attr::ON_EXIT_REMOVE)?;
             let reason = || format!("The job attribute OnExitRemove expression '{}' evaluated to FALSE", check.text());
@@ -133,7 +133,7 @@ impl Policy {
     /// For how many seconds a job whose run was cut short stays idle. If at all, that takes the place of a hold.
     pub(crate) fn cool_down_after_vacate(&self, job: &Ad, now: i64) -> i64 {
         let rule = self.vacate_cool_down.as_ref().filter(|_| Place::of(job) == Place::Workers);
-        rule.and_then(|rule| rule.eval(&Context::modest(now).my(job)).as_int()).unwrap_or(0).max(0)
+        rule.and_then(|rule| rule.eval(&EvalContext::modest(now).my(job)).as_int()).unwrap_or(0).max(0)
     }
 
     fn rules_for(&self, job: &Ad) -> &SystemRules {
@@ -144,7 +144,7 @@ impl Policy {
     /// What applies to a job whether or not it runs.
     fn check(&self, job: &Ad, now: i64) -> Option<Verdict> {
         let status = Status::of(job);
-        let context = Context::modest(now).my(job);
+        let context = EvalContext::modest(now).my(job);
         let rules = self.rules_for(job);
         let fired = |attribute, rules| fired(job, &context, attribute, rules);
         if status.is_final() && !context.attribute(&Name::new(attr::LEAVE_JOB_IN_QUEUE)).is_true() {
@@ -186,7 +186,7 @@ fn timer(job: &Ad, now: i64) -> Option<Verdict> {
 }
 
 /// Why, if the job's own expression or one of the rules is true.
-fn fired(job: &Ad, context: &Context, attribute: &str, rules: &[Rule]) -> Option<Hold> {
+fn fired(job: &Ad, context: &EvalContext, attribute: &str, rules: &[Rule]) -> Option<Hold> {
     let explained = |code, reason: Value, subcode: Value, usual: String| {
         let reason = reason.as_str().filter(|reason| !reason.is_empty()).unwrap_or(&usual);
         Hold::new(code, reason).with(subcode.as_int().unwrap_or(0))
@@ -237,13 +237,13 @@ fn short_duration(seconds: i64) -> String {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::Source;
+    use eyrie_config::ConfigSource;
 
     use super::*;
     use crate::queue::tests::ad;
 
     fn policy(text: &str) -> Policy {
-        Policy::read(&Config::load(&Source::text(text), "SCHEDD", None).unwrap()).unwrap()
+        Policy::read(&Config::load(&ConfigSource::text(text), "SCHEDD", None).unwrap()).unwrap()
     }
 
     #[test]
@@ -313,13 +313,14 @@ mod tests {
         let usual = Hold::new(26, "The system macro SYSTEM_PERIODIC_HOLD expression 'true' evaluated to TRUE");
         assert_eq!(policy(slip).periodic(&ad("JobStatus = 1"), 0), Some(Verdict::Hold(usual)));
         assert!(
-            Policy::read(&Config::load(&Source::text("SYSTEM_PERIODIC_HOLD = ("), "SCHEDD", None).unwrap()).is_err()
+            Policy::read(&Config::load(&ConfigSource::text("SYSTEM_PERIODIC_HOLD = ("), "SCHEDD", None).unwrap())
+                .is_err()
         );
     }
 
     #[test]
     fn a_rule_with_the_shadows_prefix_applies_only_to_jobs_that_run_on_workers() {
-        let config = Config::load(&Source::text("SHADOW.SYSTEM_PERIODIC_HOLD = true"), "SCHEDD", None).unwrap();
+        let config = Config::load(&ConfigSource::text("SHADOW.SYSTEM_PERIODIC_HOLD = true"), "SCHEDD", None).unwrap();
         let policy = Policy::read(&config.with_part("SHADOW", |_| false).unwrap()).unwrap();
         let jobs = ["JobStatus = 2", "JobStatus = 1", "JobStatus = 2; JobUniverse = 7"];
         assert_eq!(jobs.map(|job| policy.periodic(&ad(job), 0).is_some()), [true, false, false]);

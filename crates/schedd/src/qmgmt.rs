@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr, Value};
-use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest};
 use eyrie_host::{Instant, now};
 use eyrie_store::Projection;
-use eyrie_wire::{Command, Message, Outgoing, Stream, WireError};
+use eyrie_wire::{Command, Message, OutgoingMessage, Stream, WireError};
 use nix::errno::Errno;
 pub(crate) use transaction::changes;
 use transaction::{Key, Transaction};
@@ -86,7 +86,10 @@ struct Session {
 }
 
 impl Schedd {
-    pub(crate) async fn manage_queue(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn manage_queue(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
         let caller = self.settings().access.caller(request.peer());
         let may_write = request.command() == Command::QMGMT_WRITE_CMD;
         let real = caller.clone();
@@ -106,13 +109,13 @@ impl Schedd {
         request.stream()?.set_timeout(PATIENCE);
         loop {
             let mut call = match request.next_call().await {
-                Err(CommandError::Wire(WireError::Closed)) => return Ok(Then::Close),
+                Err(CommandError::Wire(WireError::Closed)) => return Ok(AfterCommand::Close),
                 call => call?,
             };
             let number = call.int()?;
             let stream = request.stream()?;
             if number == CLOSE {
-                return Ok(Then::Close);
+                return Ok(AfterCommand::Close);
             }
             let mut answer = stream.message();
             session.answer(number, &mut call, &mut answer, stream).await?;
@@ -128,7 +131,7 @@ impl Session {
         &mut self,
         number: i64,
         call: &mut Message,
-        answer: &mut Outgoing,
+        answer: &mut OutgoingMessage,
         stream: &mut Stream,
     ) -> Result<(), CommandError> {
         let flags = |call: &mut Message| call.bytes(1).map_or(0, |flags| flags[0]);
@@ -315,21 +318,21 @@ fn key(call: &mut Message) -> Result<Key, WireError> {
     Ok(Key::new(call.int()?, call.int()?))
 }
 
-fn put(answer: &mut Outgoing, outcome: &Result<i64, Refusal>) {
+fn put(answer: &mut OutgoingMessage, outcome: &Result<i64, Refusal>) {
     match outcome {
         Ok(number) => answer.int(*number),
         Err(refusal) => answer.int(-1).int(refusal.errno as i64),
     };
 }
 
-fn put_ad(answer: &mut Outgoing, job: Option<Ad>) {
+fn put_ad(answer: &mut OutgoingMessage, job: Option<Ad>) {
     match job {
         Some(job) => answer.int(0).ad(&job),
         None => answer.int(-1).int(Errno::ENOENT as i64),
     };
 }
 
-fn put_attribute(answer: &mut Outgoing, call: i64, job: Option<Ad>, name: &str) {
+fn put_attribute(answer: &mut OutgoingMessage, call: i64, job: Option<Ad>, name: &str) {
     let Some(job) = job else { return put_ad(answer, None) };
     match (call, job.value(name), job.attribute(name)) {
         (GET_EXPR, _, Some(attribute)) => answer.int(0).string(attribute.text()),

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, AdBuilder, Context, Expr, Secrets, Value};
-use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_classad::{Ad, AdBuilder, EvalContext, Expr, Secrets, Value};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest};
 use eyrie_host::now;
 use eyrie_job::attr;
 use eyrie_store::Projection;
-use eyrie_wire::{Outgoing, Stream};
+use eyrie_wire::{OutgoingMessage, Stream};
 
 use crate::job::Status;
 use crate::queue::Tally;
@@ -24,7 +24,7 @@ const WAITS_UNTIL: &str = "EyrieWaitsUntil";
 const EVENT_TIMEOUT: std::time::Duration = std::time::Duration::from_millis(500);
 
 impl Schedd {
-    pub(crate) async fn show_jobs(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn show_jobs(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let query = request.receive().await?.ad()?;
         let settings = self.settings();
         let caller = settings.access.caller(request.peer());
@@ -101,10 +101,13 @@ impl Schedd {
             sum_up(summary.set("MyName", name.as_str()), "My", if caller.is_known { mine } else { matched });
         }
         stream.send(stream.message().ad(&summary.build())).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
-    pub(crate) async fn show_history(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn show_history(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
         let query = request.receive().await?.ad()?;
         let mut share = Share::of(request.peer().user());
         let settings = self.settings();
@@ -119,7 +122,7 @@ impl Schedd {
         let is_forwards = query.boolean("HistoryReadForwards") == Some(true);
         let most_read = limit(&query, "ScanLimit");
         let [wanted, since] = ["Requirements", "Since"].map(|name| expression(&query, name));
-        let holds = |expr: &Expr, job: &Ad| expr.eval(&Context::new(now()).my(job)).is_true();
+        let holds = |expr: &Expr, job: &Ad| expr.eval(&EvalContext::new(now()).my(job)).is_true();
         let records =
             off_thread(move || if is_forwards { history.oldest_first() } else { history.newest_first() }).await;
         // A record that is passed over stays as `None`, so that a turn can end among them.
@@ -167,12 +170,12 @@ impl Schedd {
         let mut summary = last_ad();
         summary.set("NumJobMatches", sent as i64).set("MalformedAds", 0).set("AdCount", read as i64);
         stream.send(message.ad(&summary.build())).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 }
 
 /// With the attributes that are worked out when they are asked for.
-pub(crate) fn put_job(message: &mut Outgoing, job: &Found, projection: &Projection) {
+pub(crate) fn put_job(message: &mut OutgoingMessage, job: &Found, projection: &Projection) {
     let mut passing = Ad::builder();
     job.autocluster.map(|number| passing.set("AutoClusterId", number));
     let passing = passing.set("ServerTime", now()).build();
@@ -210,9 +213,9 @@ fn last_ad() -> AdBuilder {
     ad
 }
 
-async fn refuse(stream: &mut Stream, why: &str) -> Result<Then, CommandError> {
+async fn refuse(stream: &mut Stream, why: &str) -> Result<AfterCommand, CommandError> {
     stream.send(stream.message().ad(&last_ad().set("ErrorCode", 1).set("ErrorString", why).build())).await?;
-    Ok(Then::Close)
+    Ok(AfterCommand::Close)
 }
 
 fn sum_up(summary: &mut AdBuilder, prefix: &str, tally: Tally) {

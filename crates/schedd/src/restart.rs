@@ -7,7 +7,7 @@ use tracing::{info, warn};
 
 use crate::Schedd;
 use crate::claim::Whereabouts;
-use crate::ledger::{Changes, Contents, Ledger, Room, Row};
+use crate::ledger::{Changes, Contents, QueueDb, Room, Row};
 use crate::queue::Taken;
 
 impl Schedd {
@@ -33,7 +33,7 @@ impl Schedd {
 
 /// A startd that shared the schedd's port has moved along with it. Its old address may never answer, and its jobs would
 /// then count as running for their whole leases. So its claims are given the new address, where it can say what it has.
-pub(crate) fn follow_own_port(ledger: &mut Ledger, contents: &mut Contents, own: &Address) {
+pub(crate) fn follow_own_port(ledger: &mut QueueDb, contents: &mut Contents, own: &Address) {
     let port = Address::new(own.host(), own.port()).to_string();
     if contents.address == port {
         return;

@@ -15,7 +15,7 @@ use tracing::{error, info};
 
 use crate::Schedd;
 use crate::job::JobId;
-use crate::ledger::{Changes, Ledger, Room, Row};
+use crate::ledger::{Changes, QueueDb, Room, Row};
 use crate::order::Order;
 use crate::post::Letter;
 use crate::queue::Unsaved;
@@ -43,7 +43,7 @@ type Answer = oneshot::Sender<Result<(), String>>;
 
 pub(crate) struct Saver {
     pub(crate) schedd: Arc<Schedd>,
-    pub(crate) ledger: Ledger,
+    pub(crate) ledger: QueueDb,
     /// The number of the latest letter or order.
     pub(crate) latest_row: i64,
     /// The orders whose effects are in memory, and are not saved yet.

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Context, Expr};
+use eyrie_classad::{Ad, EvalContext, Expr};
 use eyrie_host::now;
 use eyrie_job::attr;
 use eyrie_wire::{Stream, WireError};
@@ -80,7 +80,7 @@ impl Scan {
                 let found = |(id, job): (JobId, &Job)| Found { id, ad: job.ad.clone(), autocluster: job.autocluster() };
                 Vec::from_iter(jobs.map(found)).into_iter()
             };
-            let context = Context::new(now());
+            let context = EvalContext::new(now());
             let mut matches = Vec::new();
             for job in page.by_ref().take(PAGE) {
                 let job = Found { ad: rights.readable_part(job.ad), ..job };

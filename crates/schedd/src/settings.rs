@@ -17,10 +17,10 @@ use crate::pace::Rate;
 use crate::policy::Policy;
 use crate::queue::Stop;
 
-pub struct Settings {
+pub struct ScheddSettings {
     pub(crate) name: Option<String>,
     pub(crate) spool: PathBuf,
-    pub(crate) files: eyrie_transfer::Policy,
+    pub(crate) files: eyrie_transfer::DirectoryAccess,
     /// A stock schedd's queue, which is imported when there is none of Eyrie's.
     pub(crate) stock_queue: Option<PathBuf>,
     pub(crate) history: Option<HistoryFile>,
@@ -84,7 +84,7 @@ pub struct Settings {
     pub(crate) obstacle: Option<BadKnob>,
 }
 
-impl Settings {
+impl ScheddSettings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
         let count = |knob| config.integer(knob).map(|count| count.max(0) as usize);
         let seconds = |knob, usual| config.optional(knob).map(|set| set.unwrap_or(Duration::from_secs(usual)));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use eyrie_daemon::{Control, Level, Request, Then};
+use eyrie_daemon::{AccessLevel, AdminRequest, AfterCommand, CommandRequest};
 use eyrie_host::Instant;
 use eyrie_wire::Command;
 use tokio::sync::mpsc;
@@ -20,7 +20,7 @@ const FOR_HISTORY: Duration = Duration::from_secs(3);
 
 /// How the schedd is told to stop. Jobs on workers run on through the last two, for the next start to find.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shutdown {
+pub enum ScheddShutdown {
     Peaceful,
     Graceful,
     Fast,
@@ -28,11 +28,11 @@ pub enum Shutdown {
 
 impl Schedd {
     /// True if the schedd may be stopped now. Otherwise it asks to exit once its running jobs have ended.
-    pub fn leave(self: &Arc<Self>, how: Shutdown) -> bool {
+    pub fn leave(self: &Arc<Self>, how: ScheddShutdown) -> bool {
         match how {
-            Shutdown::Peaceful => self.is_peaceful.store(true, Relaxed),
-            Shutdown::Graceful => {}
-            Shutdown::Fast => self.is_peaceful.store(false, Relaxed),
+            ScheddShutdown::Peaceful => self.is_peaceful.store(true, Relaxed),
+            ScheddShutdown::Graceful => {}
+            ScheddShutdown::Fast => self.is_peaceful.store(false, Relaxed),
         }
         if !self.is_peaceful.load(Relaxed) {
             return true;
@@ -44,7 +44,7 @@ impl Schedd {
     }
 
     /// Has the schedd answer `condor_off` itself. It asks to exit through `control`.
-    pub fn take_off_commands(self: &Arc<Self>, control: mpsc::Sender<Control>) {
+    pub fn take_off_commands(self: &Arc<Self>, control: mpsc::Sender<AdminRequest>) {
         let commands = [
             Command::DC_OFF_PEACEFUL,
             Command::DC_OFF_GRACEFUL,
@@ -53,9 +53,9 @@ impl Schedd {
             Command::DC_SET_PEACEFUL_SHUTDOWN,
             Command::DC_SET_FORCE_SHUTDOWN,
         ];
-        self.answer(&commands, &[Level::Administrator], |schedd, request| async move {
+        self.answer(&commands, &[AccessLevel::Administrator], |schedd, request| async move {
             schedd.obey_off_command(&request);
-            Ok(Then::Close)
+            Ok(AfterCommand::Close)
         });
         let schedd = self.clone();
         self.daemon.spawn(async move {
@@ -69,7 +69,7 @@ impl Schedd {
                 sleep(LOOK_AGAIN).await;
             }
             // Nobody listens only when the process is on its way out.
-            let _ = control.send(Control::Exit(schedd.daemon.entry().into())).await;
+            let _ = control.send(AdminRequest::Exit(schedd.daemon.entry().into())).await;
         });
     }
 
@@ -90,7 +90,7 @@ impl Schedd {
         self.withdraw();
     }
 
-    fn obey_off_command(self: &Arc<Self>, request: &Request) {
+    fn obey_off_command(self: &Arc<Self>, request: &CommandRequest) {
         let command = request.command();
         info!(peer = %request.peer().socket(), user = request.peer().user(), "the schedd got {command}");
         if command != Command::DC_OFF_GRACEFUL {
@@ -98,7 +98,7 @@ impl Schedd {
             self.is_peaceful.store(is_peaceful, Relaxed);
         }
         if !matches!(command, Command::DC_SET_PEACEFUL_SHUTDOWN | Command::DC_SET_FORCE_SHUTDOWN) {
-            if !self.leave(Shutdown::Graceful) {
+            if !self.leave(ScheddShutdown::Graceful) {
                 info!("the schedd starts no more jobs, and stops when those that run have ended");
             }
             self.signals.leave.notify_one();

@@ -6,14 +6,14 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Context, Expr};
-use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_classad::{Ad, EvalContext, Expr};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest};
 use eyrie_host::hash::HashSet;
 use eyrie_host::now;
 use eyrie_job::attr;
 use eyrie_os_user::on_owner_thread;
-use eyrie_os_user::{Account, as_root};
-use eyrie_transfer::{Sandbox, Terms, command, may_use_spool};
+use eyrie_os_user::{OsUser, as_root};
+use eyrie_transfer::{SubmitSandbox, TransferContext, command, may_use_spool};
 use eyrie_wire::{Stream, Version};
 use tracing::warn;
 
@@ -33,17 +33,17 @@ impl Schedd {
     }
 
     /// The job's files, within the limits of the config.
-    pub(crate) fn sandbox(&self, id: JobId, job: &Ad, account: Arc<Account>) -> Sandbox {
+    pub(crate) fn sandbox(&self, id: JobId, job: &Ad, account: Arc<OsUser>) -> SubmitSandbox {
         let settings = self.settings();
         let mut ad = job.edit();
         for (name, limit) in [
             (attr::MAX_TRANSFER_INPUT_MB, &settings.max_input_mb),
             (attr::MAX_TRANSFER_OUTPUT_MB, &settings.max_output_mb),
         ] {
-            let limit = limit.as_ref().and_then(|limit| limit.eval(&Context::modest(now()).my(job)).as_int());
+            let limit = limit.as_ref().and_then(|limit| limit.eval(&EvalContext::modest(now()).my(job)).as_int());
             limit.filter(|limit| *limit >= 0 && job.attribute(name).is_none()).map(|limit| ad.set(name, limit));
         }
-        Sandbox::new(&ad.build(), self.spool_folder(id), account).under(&settings.files)
+        SubmitSandbox::new(&ad.build(), self.spool_folder(id), account).under(&settings.files)
     }
 
     /// For jobs that have just left the queue: removes what Eyrie put in their owners' folders. Nobody waits for that.
@@ -111,7 +111,10 @@ impl Schedd {
     }
 
     /// `SPOOL_JOB_FILES_WITH_PERMS`: a version and a count, the ids, and each job's files in; 1 out.
-    pub(crate) async fn take_spooled(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn take_spooled(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
         let caller = self.settings().access.caller(request.peer());
         let mut first = request.receive().await?;
         let version = Version::parse(&first.string()?);
@@ -146,11 +149,14 @@ impl Schedd {
         let ids = jobs.iter().map(|(id, _)| *id).collect();
         self.carry_out(Order::Spooled { ids, started, finished: now() - 1 }).await.map_err(CommandError::Refused)?;
         stream.send(stream.message().int(1)).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// `TRANSFER_DATA_WITH_PERMS`: a version and a constraint in; a count, and each job's ad and files out; 1 in.
-    pub(crate) async fn give_spooled(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn give_spooled(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
         let caller = self.settings().access.caller(request.peer());
         let mut first = request.receive().await?;
         let version = Version::parse(&first.string()?);
@@ -173,7 +179,7 @@ impl Schedd {
                     .change(job.id, |_, ad| _ = ad.set("StageOutStart", started).set("StageOutFinish", now()));
             }
         }
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     async fn move_spooled(
@@ -189,7 +195,8 @@ impl Schedd {
         let own_name = &self.daemon.hostname();
         let peer_version = version.unwrap_or_default();
         let progress = &mut drop;
-        let terms = Terms { queue: &self.transfers, link: None, peer_version, peer_name: &owner, own_name, progress };
+        let terms =
+            TransferContext { queue: &self.transfers, link: None, peer_version, peer_name: &owner, own_name, progress };
         let moved = if is_input {
             sandbox.receive_spooled(stream, terms).await
         } else {

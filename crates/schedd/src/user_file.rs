@@ -5,11 +5,11 @@ use std::io;
 use std::path::Path;
 
 use eyrie_config::{BadKnob, Config};
-use eyrie_transfer::Policy;
+use eyrie_transfer::DirectoryAccess;
 use rustix::fs::{CWD, Mode, OFlags};
 
-pub(crate) fn read_policy(config: &Config) -> Result<Policy, BadKnob> {
-    Ok(Policy {
+pub(crate) fn read_policy(config: &Config) -> Result<DirectoryAccess, BadKnob> {
+    Ok(DirectoryAccess {
         allowed_folders: config.list("LIMIT_DIRECTORY_ACCESS")?.into(),
         remaps_make_folders: config.optional("ALLOW_TRANSFER_REMAP_TO_MKDIR")?.unwrap_or(true),
     })

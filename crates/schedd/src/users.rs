@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Context, Secrets};
-use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_classad::{Ad, EvalContext, Secrets};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest};
 use eyrie_host::now;
 use eyrie_wire::Command;
 use tracing::info;
@@ -94,7 +94,7 @@ fn new_record(user: &str) -> Ad {
 
 impl Schedd {
     /// `QUERY_USERREC_ADS`: a query ad in; the records and a summary out, in one message.
-    pub(crate) async fn show_users(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn show_users(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let query = request.receive().await?.ad()?;
         let kinds = query.string("TargetType").unwrap_or("Owner".into()).to_ascii_lowercase();
         let mut records = self.all_records();
@@ -108,11 +108,14 @@ impl Schedd {
             stream.send_part(&mut message).await?;
         }
         stream.send(message.ad(&Ad::builder().set("MyType", "Summary").build())).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// `ENABLE_USERREC` and `DISABLE_USERREC`: a count and an ad for each user or constraint in; an ad with the result out.
-    pub(crate) async fn act_on_users(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn act_on_users(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
         let mut message = request.receive().await?;
         let count = message.int()?;
         if !(1..=MAX_NAMED).contains(&count) {
@@ -127,7 +130,7 @@ impl Schedd {
         };
         let stream = request.stream()?;
         stream.send(stream.message().ad(&reply.build())).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// All of them or none. Gives the number of records.
@@ -209,7 +212,7 @@ impl Schedd {
         let mut found = Vec::new();
         for record in records {
             let constraint = constraint.clone();
-            let judge = move |_: &_| constraint.eval(&Context::new(now()).my(&record)).is_true().then_some(record);
+            let judge = move |_: &_| constraint.eval(&EvalContext::new(now()).my(&record)).is_true().then_some(record);
             found.extend(self.turns.take(share, judge).await);
         }
         found

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use crate::access::{List, Verdict};
 use crate::peer::Proof;
 use crate::policy::Need;
-use crate::{Denied, Level, Peer, Security, Settings};
+use crate::{AccessDenied, AccessLevel, Peer, Security, SecuritySettings};
 
 impl Security {
     /// Any one of `levels` will do. The refusal is that of the first.
-    pub async fn authorize(&self, peer: &Peer, levels: &[Level]) -> Result<(), Denied> {
+    pub async fn authorize(&self, peer: &Peer, levels: &[AccessLevel]) -> Result<(), AccessDenied> {
         self.decide(peer, levels, true).await
     }
 
@@ -19,16 +19,21 @@ impl Security {
     }
 
     /// `by_policy`: the connection must also be as strong as the level's `SEC_*` demand.
-    pub(crate) async fn decide(&self, peer: &Peer, levels: &[Level], by_policy: bool) -> Result<(), Denied> {
+    pub(crate) async fn decide(
+        &self,
+        peer: &Peer,
+        levels: &[AccessLevel],
+        by_policy: bool,
+    ) -> Result<(), AccessDenied> {
         let settings = self.settings();
         let mut names = None::<Arc<[String]>>;
         let mut refusal = None;
         if settings.tokens.revokes(&peer.identity, (self.clock)()) {
-            return Err(Denied::Revoked { user: peer.user().into() });
+            return Err(AccessDenied::Revoked { user: peer.user().into() });
         }
         for &level in levels {
             let mut answer = settings.check(peer, level, by_policy, names.as_deref());
-            if matches!(answer, Err(Denied::Unresolved { .. })) {
+            if matches!(answer, Err(AccessDenied::Unresolved { .. })) {
                 names = Box::pin(self.hosts.names(peer.socket.ip(), (self.clock)())).await;
                 answer = settings.check(peer, level, by_policy, names.as_deref());
             }
@@ -37,20 +42,26 @@ impl Security {
                 Err(why) => refusal = refusal.or(Some(why)),
             }
         }
-        Err(refusal.unwrap_or_else(|| Denied::Misconfigured("no level grants this command".into())))
+        Err(refusal.unwrap_or_else(|| AccessDenied::Misconfigured("no level grants this command".into())))
     }
 }
 
-impl Settings {
-    fn check(&self, peer: &Peer, level: Level, by_policy: bool, names: Option<&[String]>) -> Result<(), Denied> {
+impl SecuritySettings {
+    fn check(
+        &self,
+        peer: &Peer,
+        level: AccessLevel,
+        by_policy: bool,
+        names: Option<&[String]>,
+    ) -> Result<(), AccessDenied> {
         let identity = &*peer.identity;
-        if level == Level::Allow {
+        if level == AccessLevel::Allow {
             return Ok(());
         }
         if identity.token.as_ref().is_some_and(|token| !token.covers(level)) {
-            return Err(Denied::Scope { user: peer.user().into(), level });
+            return Err(AccessDenied::Scope { user: peer.user().into(), level });
         }
-        if by_policy && level != Level::Client {
+        if by_policy && level != AccessLevel::Client {
             self.suffices(peer, level)?;
         }
         if identity.granted.contains(level) {
@@ -60,7 +71,7 @@ impl Settings {
     }
 
     /// Whether the connection is as strong as this level's policy demands. It may have been made for another.
-    pub(crate) fn suffices(&self, peer: &Peer, level: Level) -> Result<(), Denied> {
+    pub(crate) fn suffices(&self, peer: &Peer, level: AccessLevel) -> Result<(), AccessDenied> {
         let policy = self.policy(level)?;
         let proof = peer.identity.proof;
         let required = |need| need == Need::Required;
@@ -72,22 +83,22 @@ impl Settings {
             _ if required(policy.negotiation) && !peer.in_session => "a security session",
             _ => return Ok(()),
         };
-        Err(Denied::Weak { level, what })
+        Err(AccessDenied::Weak { level, what })
     }
 
-    fn lists(&self, user: &str, peer: &Peer, level: Level, names: Option<&[String]>) -> Result<(), Denied> {
+    fn lists(&self, user: &str, peer: &Peer, level: AccessLevel, names: Option<&[String]>) -> Result<(), AccessDenied> {
         let rules = self.rules(level);
         let check = |list: &List| match peer.ip() {
             Some(ip) => list.check(user, ip, names),
             None => list.check_without_host(user),
         };
         let unresolved = |knob: &String| match peer.is_relayed {
-            true => Denied::Relayed { user: peer.user().into(), knob: knob.clone() },
-            false => Denied::Unresolved { knob: knob.clone() },
+            true => AccessDenied::Relayed { user: peer.user().into(), knob: knob.clone() },
+            false => AccessDenied::Unresolved { knob: knob.clone() },
         };
         match check(&rules.deny) {
             Verdict::Listed => {
-                return Err(Denied::Excluded { user: peer.user().into(), knob: rules.deny.knob.clone() });
+                return Err(AccessDenied::Excluded { user: peer.user().into(), knob: rules.deny.knob.clone() });
             }
             Verdict::AskNames => return Err(unresolved(&rules.deny.knob)),
             Verdict::Unlisted => {}
@@ -95,12 +106,14 @@ impl Settings {
         let mut refusal = match check(&rules.allow) {
             Verdict::Listed => return Ok(()),
             Verdict::AskNames => unresolved(&rules.allow.knob),
-            Verdict::Unlisted => Denied::NotAllowed { user: peer.user().into(), level, knob: rules.allow.knob.clone() },
+            Verdict::Unlisted => {
+                AccessDenied::NotAllowed { user: peer.user().into(), level, knob: rules.allow.knob.clone() }
+            }
         };
-        for higher in Level::ALL.into_iter().filter(|higher| higher.implies() == Some(level)) {
+        for higher in AccessLevel::ALL.into_iter().filter(|higher| higher.implies() == Some(level)) {
             match self.lists(user, peer, higher, names) {
                 Ok(()) => return Ok(()),
-                Err(why @ Denied::Unresolved { .. }) => refusal = why,
+                Err(why @ AccessDenied::Unresolved { .. }) => refusal = why,
                 Err(_) => {}
             }
         }

@@ -7,7 +7,7 @@ use crate::crypto::same;
 use crate::method::Method;
 use crate::peer::{Identity, Proof};
 use crate::token::decode;
-use crate::{Denied, Level, Peer, Security, TokenError};
+use crate::{AccessDenied, AccessLevel, Peer, Security, TokenError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BearerError {
@@ -16,7 +16,7 @@ pub enum BearerError {
     #[error("the token's signature is wrong; issue one with this pool's key")]
     Forged,
     #[error(transparent)]
-    Denied(#[from] Denied),
+    Denied(#[from] AccessDenied),
 }
 
 impl BearerError {
@@ -38,6 +38,6 @@ impl Security {
         }
         let identity = Identity::new(claims.text("sub"), Proof::Method(Method::Token));
         let peer = Peer { identity: Arc::new(Identity { token: Some(claims), ..identity }), ..Peer::stranger(from) };
-        Ok(self.decide(&peer, &[Level::Read], false).await?)
+        Ok(self.decide(&peer, &[AccessLevel::Read], false).await?)
     }
 }

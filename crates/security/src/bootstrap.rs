@@ -19,7 +19,7 @@ use openssl::x509::extension::{
 };
 use openssl::x509::{X509, X509Builder, X509Name};
 
-use crate::vault::{OwnFiles, Vault};
+use crate::vault::{KeyReader, OwnRightsReader};
 
 const CA_DAYS: u32 = 3650;
 const HOST_DAYS: u32 = 730;
@@ -72,7 +72,7 @@ impl Bootstrap {
             let ca = authority(&self.domain, &key_at(&self.ca.key)?)?;
             write_new(&self.ca.certificate, 0o644, &ca.to_pem()?)?;
         }
-        let ca = X509::from_pem(&OwnFiles.read(&self.ca.certificate, false)?)?;
+        let ca = X509::from_pem(&OwnRightsReader.read(&self.ca.certificate, false)?)?;
         let ca_key = read_key(&self.ca.key)?;
         if !ca.public_key()?.public_eq(&ca_key) {
             return Err("TRUST_DOMAIN_CAKEY is not the key of TRUST_DOMAIN_CAFILE".into());
@@ -144,7 +144,7 @@ fn key_at(path: &Path) -> Result<PKey<Private>, Box<dyn Error>> {
 
 fn read_key(path: &Path) -> Result<PKey<Private>, Box<dyn Error>> {
     // Without a passphrase, OpenSSL would ask the terminal for one.
-    Ok(PKey::private_key_from_pem_passphrase(&OwnFiles.read(path, false)?, b"")?)
+    Ok(PKey::private_key_from_pem_passphrase(&OwnRightsReader.read(path, false)?, b"")?)
 }
 
 fn write_new(path: &Path, mode: u32, bytes: &[u8]) -> Result<(), String> {

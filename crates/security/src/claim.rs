@@ -4,16 +4,16 @@ use std::fmt;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Secrets};
-use eyrie_wire::{Address, Cipher, Key, Version};
+use eyrie_wire::{Address, Cipher, SessionKey, Version};
 use openssl::hash::{MessageDigest, hash};
 
 use crate::crypto::{random_hex, session_key};
 use crate::level::Levels;
 use crate::peer::{Identity, Proof};
 use crate::policy::{Need, ciphers_in, is_yes};
-use crate::server::Commands;
+use crate::server::CommandTable;
 use crate::session::Session;
-use crate::{Level, Peer, Security, SecurityError, Settings};
+use crate::{AccessLevel, Peer, Security, SecurityError, SecuritySettings};
 
 /// The name of a worker that calls in a claim's session.
 pub const WORKER: &str = "execute-side@matchsession";
@@ -55,8 +55,8 @@ impl ClaimId {
     pub(crate) fn session(
         &self,
         identity: Identity,
-        level: Level,
-        settings: &Settings,
+        level: AccessLevel,
+        settings: &SecuritySettings,
     ) -> Result<Session, SecurityError> {
         let lines: Vec<_> = self.info.split(';').filter(|line| !line.is_empty()).collect();
         let (info, _) = Ad::from_lines(&lines, &[]).map_err(eyrie_wire::WireError::from)?;
@@ -66,8 +66,8 @@ impl ClaimId {
         let derived = session_key(self.secret.as_bytes());
         let fips = settings.udp_cipher == Cipher::TripleDes;
         let key = |&cipher: &Cipher| match cipher == Cipher::Aes || fips {
-            true => Ok(Key::new(cipher, &derived)),
-            false => hash(MessageDigest::md5(), self.secret.as_bytes()).map(|legacy| Key::new(cipher, &legacy)),
+            true => Ok(SessionKey::new(cipher, &derived)),
+            false => hash(MessageDigest::md5(), self.secret.as_bytes()).map(|legacy| SessionKey::new(cipher, &legacy)),
         };
         let keys = ciphers.iter().filter(|cipher| policy.ciphers.contains(cipher)).map(key);
         let keys = keys.collect::<Result<Vec<_>, _>>()?;
@@ -101,13 +101,13 @@ impl Security {
     pub fn admin_capability(
         &self,
         address: &Address,
-        commands: &impl Commands,
+        commands: &impl CommandTable,
         seconds: i64,
     ) -> Result<Secrets, SecurityError> {
         if !self.settings().remote_administration {
             return Ok(Secrets::default());
         }
-        let holder = ("collector-side@matchsession", Level::Administrator);
+        let holder = ("collector-side@matchsession", AccessLevel::Administrator);
         let text = self.capability(&format!("admin_{address}"), holder, commands, seconds)?;
         Ok(Secrets::of("_condor_PrivRemoteAdminCapability", &text))
     }
@@ -118,10 +118,10 @@ impl Security {
         &self,
         address: &Address,
         pool: &str,
-        commands: &impl Commands,
+        commands: &impl CommandTable,
         seconds: i64,
     ) -> Result<Secrets, SecurityError> {
-        let holder = (&*format!("{pool}{NEGOTIATOR}"), Level::Negotiator);
+        let holder = (&*format!("{pool}{NEGOTIATOR}"), AccessLevel::Negotiator);
         Ok(Secrets::of("Capability", &self.capability(&address.to_string(), holder, commands, seconds)?))
     }
 
@@ -133,7 +133,7 @@ impl Security {
         if self.incoming.find(&claim.session, (self.clock)()).is_some() {
             return Ok(false);
         }
-        let session = claim.session(Identity::new(WORKER, Proof::Match), Level::Daemon, &self.settings())?;
+        let session = claim.session(Identity::new(WORKER, Proof::Match), AccessLevel::Daemon, &self.settings())?;
         self.incoming.insert_claim(session)?;
         Ok(true)
     }
@@ -162,10 +162,10 @@ impl Security {
     }
 
     fn expect_schedd(&self, claim: &ClaimId, expires: i64) -> Result<(), SecurityError> {
-        let granted = Levels::of([Level::Daemon]);
+        let granted = Levels::of([AccessLevel::Daemon]);
         let own = Some(claim.session.as_str().into());
         let identity = Identity { granted, claim: own, ..Identity::new("submit-side@matchsession", Proof::Match) };
-        let session = Session { expires, ..claim.session(identity, Level::Daemon, &self.settings())? };
+        let session = Session { expires, ..claim.session(identity, AccessLevel::Daemon, &self.settings())? };
         self.incoming.insert_claim(session)?;
         Ok(())
     }
@@ -173,8 +173,8 @@ impl Security {
     fn capability(
         &self,
         name: &str,
-        (user, level): (&str, Level),
-        commands: &impl Commands,
+        (user, level): (&str, AccessLevel),
+        commands: &impl CommandTable,
         seconds: i64,
     ) -> Result<String, SecurityError> {
         let granted = Levels::of([level]);

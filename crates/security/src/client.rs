@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder};
-use eyrie_wire::{Address, Command, Key, Outgoing, Protection, Stream, VERSION, seal_datagrams};
+use eyrie_wire::{Address, Command, OutgoingMessage, Protection, SessionKey, Stream, VERSION, seal_datagrams};
 
 use crate::crypto::{KeyExchange, nonce};
 use crate::method::{Attempt, Server};
@@ -12,10 +12,10 @@ use crate::peer::{Identity, Proof};
 use crate::policy::{Need, Policy, items, plain_ad};
 use crate::server::version_in;
 use crate::session::Session;
-use crate::{ClaimId, Level, Peer, Security, SecurityError, Settings};
+use crate::{AccessLevel, ClaimId, Peer, Security, SecurityError, SecuritySettings};
 
 /// The daemon that was dialled.
-pub struct Target<'a> {
+pub struct DialTarget<'a> {
     pub address: &'a Address,
     pub socket: SocketAddr,
     /// A broker carries the connection, so `socket` is the broker's.
@@ -37,7 +37,7 @@ impl Security {
     pub async fn start(
         &self,
         stream: &mut Stream,
-        to: &Target<'_>,
+        to: &DialTarget<'_>,
         command: Command,
         claim: Option<&ClaimId>,
     ) -> Result<Peer, SecurityError> {
@@ -45,8 +45,11 @@ impl Security {
         let family = self.family_claim(to).filter(|_| claim.is_none());
         if let Some(claim) = claim.or(family.as_ref()) {
             // Only the daemon that made the claim id can answer under its key, so ALLOW_CLIENT has nothing to add.
-            let session =
-                claim.session(Identity::new("server-side@matchsession", Proof::Match), Level::Client, &settings)?;
+            let session = claim.session(
+                Identity::new("server-side@matchsession", Proof::Match),
+                AccessLevel::Client,
+                &settings,
+            )?;
             let resumed = resume(stream, to, command, &session).await;
             if family.is_some() && matches!(resumed, Err(SecurityError::UnknownSession)) {
                 self.note_stranger(to.address);
@@ -65,7 +68,12 @@ impl Security {
     }
 
     /// Makes the session that [`Security::datagrams`] needs, on a connection that then has no more use.
-    pub async fn prepare(&self, stream: &mut Stream, to: &Target<'_>, command: Command) -> Result<(), SecurityError> {
+    pub async fn prepare(
+        &self,
+        stream: &mut Stream,
+        to: &DialTarget<'_>,
+        command: Command,
+    ) -> Result<(), SecurityError> {
         let peer = self.negotiate_with(stream, to, Command::DC_AUTHENTICATE, Some(command)).await?;
         self.trust(peer, command).await.map(drop)
     }
@@ -73,13 +81,13 @@ impl Security {
     /// The UDP packets for a command and its payload; `None` while there is no session that can send them.
     pub fn datagrams(
         &self,
-        to: &Target<'_>,
+        to: &DialTarget<'_>,
         command: Command,
-        payload: impl FnOnce(&mut Outgoing),
+        payload: impl FnOnce(&mut OutgoingMessage),
     ) -> Result<Option<Vec<Vec<u8>>>, SecurityError> {
         let settings = self.settings();
         if client_policy(&settings)?.negotiation == Need::Never {
-            let mut message = Outgoing::new(None);
+            let mut message = OutgoingMessage::new(None);
             payload(message.command(command));
             return Ok(Some(seal_datagrams(message, "")?));
         }
@@ -88,7 +96,7 @@ impl Security {
         if key.is_none() && !session.keys.is_empty() {
             return Ok(None);
         }
-        let mut message = Outgoing::new(session.protection(key).as_ref());
+        let mut message = OutgoingMessage::new(session.protection(key).as_ref());
         payload(message.command(Command::DC_AUTHENTICATE).ad(&resume_request(to, command, &session, key)?.build()));
         Ok(Some(seal_datagrams(message, &session.id)?))
     }
@@ -99,14 +107,14 @@ impl Security {
     }
 
     async fn trust(&self, server: Peer, command: Command) -> Result<Peer, SecurityError> {
-        let verdict = self.authorize(&server, &[Level::Client]).await;
+        let verdict = self.authorize(&server, &[AccessLevel::Client]).await;
         verdict.map(|()| server).map_err(|why| SecurityError::Denied { command, why })
     }
 
     async fn negotiate_with(
         &self,
         stream: &mut Stream,
-        to: &Target<'_>,
+        to: &DialTarget<'_>,
         command: Command,
         on_behalf_of: Option<Command>,
     ) -> Result<Peer, SecurityError> {
@@ -142,7 +150,7 @@ impl Security {
         let identity =
             if terms.authenticate { attempt.request(stream, &terms, &server).await? } else { Identity::unknown() };
         let key = match (decision.string("ECDHPublicKey"), terms.ciphers.first()) {
-            (Some(theirs), Some(&cipher)) => Some(Key::new(cipher, &exchange.finish(&theirs)?)),
+            (Some(theirs), Some(&cipher)) => Some(SessionKey::new(cipher, &exchange.finish(&theirs)?)),
             _ if terms.encrypt || terms.sign => {
                 return Err(SecurityError::Policy("the server agreed to use a key, and offered none".into()));
             }
@@ -166,7 +174,7 @@ impl Security {
 
 async fn resume(
     stream: &mut Stream,
-    to: &Target<'_>,
+    to: &DialTarget<'_>,
     command: Command,
     session: &Session,
 ) -> Result<Peer, SecurityError> {
@@ -182,7 +190,7 @@ async fn resume(
 
 fn protect(
     stream: &mut Stream,
-    to: &Target,
+    to: &DialTarget,
     session: &Session,
     how: Option<Protection>,
 ) -> Result<Peer, SecurityError> {
@@ -192,10 +200,10 @@ fn protect(
 }
 
 fn resume_request(
-    to: &Target,
+    to: &DialTarget,
     command: Command,
     session: &Session,
-    key: Option<&Key>,
+    key: Option<&SessionKey>,
 ) -> Result<AdBuilder, SecurityError> {
     let mut request = introduction(to, command);
     request.set("UseSession", "YES").set("Sid", session.id.as_str()).set("Nonce", nonce()?);
@@ -205,7 +213,7 @@ fn resume_request(
     Ok(request)
 }
 
-fn introduction(to: &Target, command: Command) -> AdBuilder {
+fn introduction(to: &DialTarget, command: Command) -> AdBuilder {
     let mut request = Ad::builder();
     request.set("Command", command.0).set("RemoteVersion", VERSION).set("ConnectSinful", to.address.to_string());
     if let Some(address) = to.reply_to {
@@ -214,10 +222,10 @@ fn introduction(to: &Target, command: Command) -> AdBuilder {
     request
 }
 
-fn client_policy(settings: &Settings) -> Result<&Policy, SecurityError> {
-    settings.policy(Level::Client).map_err(|why| SecurityError::Policy(why.to_string()))
+fn client_policy(settings: &SecuritySettings) -> Result<&Policy, SecurityError> {
+    settings.policy(AccessLevel::Client).map_err(|why| SecurityError::Policy(why.to_string()))
 }
 
-fn session_key(to: &Target, command: Command) -> String {
+fn session_key(to: &DialTarget, command: Command) -> String {
     format!("{}{}", to.address, command.0)
 }

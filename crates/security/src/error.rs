@@ -2,7 +2,7 @@
 
 use eyrie_wire::{Command, WireError};
 
-use crate::Level;
+use crate::AccessLevel;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SecurityError {
@@ -25,7 +25,7 @@ pub enum SecurityError {
     #[error("this daemon holds {0} sessions of claims, which is the most that it can; lower MAX_JOBS_RUNNING")]
     TooManyClaims(usize),
     #[error("{command} refused: {why}")]
-    Denied { command: Command, why: Denied },
+    Denied { command: Command, why: AccessDenied },
     #[error("the server hung up: it does not know {0}, or its SEC_* settings do not fit ours; its log says which")]
     HungUp(Command),
     #[error("the server does not let {user} send {command}; see ALLOW_* and the log on that host")]
@@ -33,9 +33,9 @@ pub enum SecurityError {
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Denied {
+pub enum AccessDenied {
     #[error("{user} is not in {knob}, nor in the list of a level that implies {level}; add it there to let it in")]
-    NotAllowed { user: String, level: Level, knob: String },
+    NotAllowed { user: String, level: AccessLevel, knob: String },
     #[error("{user} is excluded by {knob}")]
     Excluded { user: String, knob: String },
     #[error("{knob} names hosts, and looking up this peer's name took too long; check DNS")]
@@ -43,11 +43,11 @@ pub enum Denied {
     #[error("{knob} names hosts, and a broker relays {user}, whose host is thus unknown; name users there instead")]
     Relayed { user: String, knob: String },
     #[error("the token of {user} is limited to scopes that lack {level}; issue one with that scope")]
-    Scope { user: String, level: Level },
+    Scope { user: String, level: AccessLevel },
     #[error("the token of {user} is revoked by SEC_TOKEN_REVOCATION_EXPR")]
     Revoked { user: String },
     #[error("{level} requires {what}, which this connection lacks; check SEC_CLIENT_* on the peer")]
-    Weak { level: Level, what: &'static str },
+    Weak { level: AccessLevel, what: &'static str },
     #[error("{0}")]
     Misconfigured(String),
 }

@@ -6,7 +6,7 @@ use eyrie_wire::Address;
 use crate::crypto::random_hex;
 use crate::level::Levels;
 use crate::peer::{Identity, Proof};
-use crate::{ClaimId, Level, Security, SecurityError, Target};
+use crate::{AccessLevel, ClaimId, DialTarget, Security, SecurityError};
 
 /// Addresses change with each restart, so the list of strangers is cleared at this length.
 const MAX_STRANGERS: usize = 10_000;
@@ -31,7 +31,7 @@ pub fn shared_port_cookie() -> Result<String, SecurityError> {
 impl Security {
     /// Lets in whoever knows the claim id, and offers it to the daemons of this host.
     pub fn join_family(&self, claim: &ClaimId) -> Result<(), SecurityError> {
-        use Level::{Administrator, AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd, Daemon, Negotiator};
+        use AccessLevel::{Administrator, AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd, Daemon, Negotiator};
         let levels = [Administrator, Daemon, Negotiator, AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd];
         self.welcome(claim, "condor@family", Levels::of(levels))?;
         *self.family.lock() = Some(Family { claim: claim.clone(), strangers: SipHashSet::default() });
@@ -40,11 +40,11 @@ impl Security {
 
     /// Lets in the master that started this daemon.
     pub fn obey_parent(&self, claim: &ClaimId) -> Result<(), SecurityError> {
-        self.welcome(claim, "condor@parent", Levels::of([Level::Administrator, Level::Daemon]))
+        self.welcome(claim, "condor@parent", Levels::of([AccessLevel::Administrator, AccessLevel::Daemon]))
     }
 
     /// The family's claim id, if the daemon may be one of the family.
-    pub(crate) fn family_claim(&self, to: &Target) -> Option<ClaimId> {
+    pub(crate) fn family_claim(&self, to: &DialTarget) -> Option<ClaimId> {
         let ip = (!to.is_relayed).then(|| to.socket.ip())?;
         let is_local = ip.is_loopback() || to.reply_to?.sockets().iter().any(|own| own.ip() == ip);
         let family = self.family.lock();
@@ -62,7 +62,7 @@ impl Security {
 
     fn welcome(&self, claim: &ClaimId, user: &str, granted: Levels) -> Result<(), SecurityError> {
         let identity = Identity { granted, ..Identity::new(user, Proof::Family) };
-        let session = claim.session(identity, Level::Daemon, &self.settings())?;
+        let session = claim.session(identity, AccessLevel::Daemon, &self.settings())?;
         self.incoming.insert_claim(session)
     }
 }

@@ -12,7 +12,7 @@ use crate::access::glob;
 use crate::peer::{Identity, Proof};
 use crate::policy::{items, plain_ad};
 use crate::token::Claims;
-use crate::{Grant, Level, Peer, Security, Settings};
+use crate::{AccessLevel, Peer, Security, SecuritySettings, TokenSpec};
 
 const MAX_FIELD: usize = 256;
 
@@ -23,7 +23,7 @@ pub(crate) struct Issuing {
     /// The keys that a fetch may name.
     fetch_keys: Vec<String>,
     /// The scopes that a request may have; none means no limit.
-    limits: Vec<Level>,
+    limits: Vec<AccessLevel>,
     pub(crate) longest_token: Option<i64>,
     longest_wait: i64,
     longest_rule: i64,
@@ -33,7 +33,7 @@ pub(crate) struct Issuing {
 #[derive(Clone, Debug)]
 struct Wish {
     user: String,
-    scopes: Vec<Level>,
+    scopes: Vec<AccessLevel>,
     seconds: Option<i64>,
 }
 
@@ -65,7 +65,8 @@ pub(crate) enum Refusal {
 impl Issuing {
     pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
         const LIMITS: &str = "SEC_TOKEN_REQUEST_LIMITS";
-        let level = |name: &String| Level::parse(name).ok_or_else(|| config.bad(LIMITS, format!("{name} is no level")));
+        let level =
+            |name: &String| AccessLevel::parse(name).ok_or_else(|| config.bad(LIMITS, format!("{name} is no level")));
         Ok(Self {
             takes_requests: config.boolean("SEC_ENABLE_TOKEN_REQUEST")?,
             allows_fetch: config.boolean("SEC_ENABLE_TOKEN_FETCH")?,
@@ -79,15 +80,21 @@ impl Issuing {
     }
 
     /// What `asked` wants, cut down to `limits` if there are any.
-    fn wish(&self, asked: &Ad, user: String, limits: Option<&[Level]>, by: &'static str) -> Result<Wish, Refusal> {
+    fn wish(
+        &self,
+        asked: &Ad,
+        user: String,
+        limits: Option<&[AccessLevel]>,
+        by: &'static str,
+    ) -> Result<Wish, Refusal> {
         let named = asked.string("LimitAuthorization").unwrap_or_default();
-        let named: Option<Vec<_>> = items(&named).map(Level::parse).collect();
+        let named: Option<Vec<_>> = items(&named).map(AccessLevel::parse).collect();
         let named = named.ok_or(Refusal::Missing("list of scopes"))?;
-        let is_wanted = |level: &Level| match limits {
+        let is_wanted = |level: &AccessLevel| match limits {
             Some(limits) => limits.contains(level) && (named.is_empty() || named.contains(level)),
             None => named.contains(level),
         };
-        let scopes: Vec<_> = Level::ALL.into_iter().filter(is_wanted).collect();
+        let scopes: Vec<_> = AccessLevel::ALL.into_iter().filter(is_wanted).collect();
         // A token with no scopes has no limit.
         if scopes.is_empty() && limits.is_some() {
             return Err(Refusal::NoScope(by));
@@ -121,7 +128,7 @@ impl Security {
         let settings = self.settings();
         let now = (self.clock)();
         // Anyone may ask, but only over a connection that is as strong as DAEMON's policy demands.
-        if command != Command::DC_AUTO_APPROVE_TOKEN_REQUEST && settings.suffices(peer, Level::Daemon).is_err() {
+        if command != Command::DC_AUTO_APPROVE_TOKEN_REQUEST && settings.suffices(peer, AccessLevel::Daemon).is_err() {
             return Err(Refusal::Needs("the authentication and encryption of SEC_DAEMON_*"));
         }
         if command == Command::DC_GET_SESSION_TOKEN {
@@ -134,7 +141,7 @@ impl Security {
         if !is_public && command != Command::DC_AUTO_APPROVE_TOKEN_REQUEST && peer.identity.is_anonymous() {
             return Err(Refusal::Needs("a login that maps to a user"));
         }
-        let is_administrator = !is_public && self.authorize(peer, &[Level::Administrator]).await.is_ok();
+        let is_administrator = !is_public && self.authorize(peer, &[AccessLevel::Administrator]).await.is_ok();
         let mut requests = self.requests.lock();
         let mut desk = requests.desk(&settings, peer, is_administrator, now);
         // An owner of 0 ends a list.
@@ -150,7 +157,7 @@ impl Security {
     }
 }
 
-impl Settings {
+impl SecuritySettings {
     /// A token that can do no more, and for no longer, than the login that asks for it.
     fn fetch(&self, asked: &Ad, peer: &Peer, now: i64) -> Result<String, Refusal> {
         let issuing = &self.issuing;
@@ -177,7 +184,7 @@ impl Settings {
     }
 
     fn issue(&self, wish: &Wish, key: &str, now: i64) -> Result<String, Refusal> {
-        let grant = Grant { user: &wish.user, key, scopes: &wish.scopes, seconds: wish.seconds };
+        let grant = TokenSpec { user: &wish.user, key, scopes: &wish.scopes, seconds: wish.seconds };
         self.tokens.mint(&grant, &self.keyring.keys(now), now).map_err(|why| {
             tracing::warn!("cannot issue a token: {why}");
             Refusal::NoKey
@@ -192,7 +199,8 @@ impl Wish {
 
     /// Whether it asks for nothing that this login lacks.
     fn is_within(&self, identity: &Identity, now: i64) -> bool {
-        let covers = |held: Vec<Level>| !self.scopes.is_empty() && self.scopes.iter().all(|one| held.contains(one));
+        let covers =
+            |held: Vec<AccessLevel>| !self.scopes.is_empty() && self.scopes.iter().all(|one| held.contains(one));
         self.user == identity.user
             && scopes_of(identity).is_none_or(covers)
             && seconds_left(identity, now).is_none_or(|left| self.seconds.is_some_and(|seconds| seconds <= left))
@@ -222,9 +230,9 @@ impl Refusal {
 }
 
 /// `None` means no limit.
-fn scopes_of(identity: &Identity) -> Option<Vec<Level>> {
+fn scopes_of(identity: &Identity) -> Option<Vec<AccessLevel>> {
     let scopes = identity.token.as_ref()?.scopes?;
-    Some(Level::ALL.into_iter().filter(|level| scopes.contains(*level)).collect())
+    Some(AccessLevel::ALL.into_iter().filter(|level| scopes.contains(*level)).collect())
 }
 
 fn seconds_left(identity: &Identity, now: i64) -> Option<i64> {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tokio::sync::Semaphore;
 
-use crate::Level;
+use crate::AccessLevel;
 
 /// So few cannot starve anything, and are spared the cost of taking turns.
 const FEW: usize = 16;
@@ -30,8 +30,9 @@ pub(crate) struct Lane {
 struct UnderWay<'a>(&'a AtomicUsize);
 
 impl Lane {
-    pub(crate) fn for_levels(levels: &[Level]) -> &'static Self {
-        let is_worker = levels.iter().any(|level| matches!(level, Level::AdvertiseStartd | Level::AdvertiseMaster));
+    pub(crate) fn for_levels(levels: &[AccessLevel]) -> &'static Self {
+        let is_worker =
+            levels.iter().any(|level| matches!(level, AccessLevel::AdvertiseStartd | AccessLevel::AdvertiseMaster));
         if is_worker { &WORKERS } else { &OTHERS }
     }
 

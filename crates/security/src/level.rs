@@ -4,7 +4,7 @@ use std::fmt;
 
 /// What a command needs. `Client` is what a server needs in order to be talked to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Level {
+pub enum AccessLevel {
     Allow,
     Read,
     Write,
@@ -22,7 +22,7 @@ pub enum Level {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Levels(u16);
 
-impl Level {
+impl AccessLevel {
     pub(crate) const ALL: [Self; 11] = [
         Self::Allow,
         Self::Read,
@@ -77,19 +77,19 @@ impl Level {
     }
 }
 
-impl fmt::Display for Level {
+impl fmt::Display for AccessLevel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }
 }
 
 impl Levels {
-    pub(crate) fn of(levels: impl IntoIterator<Item = Level>) -> Self {
+    pub(crate) fn of(levels: impl IntoIterator<Item = AccessLevel>) -> Self {
         let implied = levels.into_iter().flat_map(|level| std::iter::successors(Some(level), |level| level.implies()));
         Self(implied.fold(0, |set, level| set | 1 << level as u16))
     }
 
-    pub(crate) fn contains(self, level: Level) -> bool {
+    pub(crate) fn contains(self, level: AccessLevel) -> bool {
         self.0 & 1 << level as u16 != 0
     }
 }

@@ -36,24 +36,24 @@ use std::sync::Arc;
 
 pub use bearer::BearerError;
 pub use claim::{ClaimId, WORKER, negotiators_pool, new_secret};
-pub use client::Target;
-pub use error::{Denied, SecurityError};
+pub use client::DialTarget;
+pub use error::{AccessDenied, SecurityError};
 pub use family::{found_family, shared_port_cookie};
 pub use keyring::create_key;
-pub use level::Level;
+pub use level::AccessLevel;
 pub use map::UserMap;
 use parking_lot::{Mutex, RwLock};
 pub use peer::Peer;
 pub use saved::SavedSessions;
-pub use server::{Accepted, Commands, Endpoint};
-pub use settings::Settings;
-pub use token::{Grant, TokenError};
+pub use server::{AuthorizedCommand, CommandTable, LocalEndpoint};
+pub use settings::SecuritySettings;
+pub use token::{TokenError, TokenSpec};
 pub use user_tables::DaemonUserTables;
-pub use vault::{OwnFiles, Vault, use_vault};
+pub use vault::{KeyReader, OwnRightsReader, use_vault};
 
 /// The security state of one daemon or tool: its settings, and its sessions in both directions.
 pub struct Security {
-    settings: RwLock<Arc<Settings>>,
+    settings: RwLock<Arc<SecuritySettings>>,
     /// By session id.
     incoming: session::Sessions,
     /// By the server's address and a command.
@@ -66,13 +66,13 @@ pub struct Security {
 }
 
 impl Security {
-    pub fn new(settings: Settings, clock: fn() -> i64) -> Self {
+    pub fn new(settings: SecuritySettings, clock: fn() -> i64) -> Self {
         let (incoming, outgoing, hosts, family, requests) = Default::default();
         Self { settings: RwLock::new(Arc::new(settings)), incoming, outgoing, hosts, family, requests, clock }
     }
 
     /// Sessions and connections stay, and face the new settings with their next command.
-    pub fn reconfigure(&self, settings: Settings) {
+    pub fn reconfigure(&self, settings: SecuritySettings) {
         let settings = Arc::new(settings);
         let now = (self.clock)();
         *self.settings.write() = settings.clone();
@@ -106,13 +106,13 @@ impl Security {
     }
 
     /// Signs an IDTOKEN with one of this host's keys.
-    pub fn mint(&self, grant: &Grant) -> Result<String, TokenError> {
+    pub fn mint(&self, grant: &TokenSpec) -> Result<String, TokenError> {
         let settings = self.settings();
         let now = (self.clock)();
         settings.tokens.mint(grant, &settings.keyring.keys(now), now)
     }
 
-    fn settings(&self) -> Arc<Settings> {
+    fn settings(&self) -> Arc<SecuritySettings> {
         self.settings.read().clone()
     }
 }

@@ -14,7 +14,7 @@ pub(crate) use unproved::ClaimToBe;
 
 use crate::peer::Identity;
 use crate::policy::Terms;
-use crate::{Endpoint, SecurityError, Settings};
+use crate::{LocalEndpoint, SecurityError, SecuritySettings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Method {
@@ -32,7 +32,7 @@ type Outcome = Result<Identity, String>;
 
 /// What the methods need to know on either side.
 pub(crate) struct Attempt<'a> {
-    pub(crate) settings: &'a Settings,
+    pub(crate) settings: &'a SecuritySettings,
     pub(crate) peer_version: Version,
     pub(crate) now: i64,
 }
@@ -98,7 +98,7 @@ impl Attempt<'_> {
         &self,
         stream: &mut Stream,
         terms: &Terms,
-        us: &Endpoint<'_>,
+        us: &LocalEndpoint<'_>,
     ) -> Result<Identity, SecurityError> {
         let mut left = terms.methods.clone();
         let mut failures = Vec::new();

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use eyrie_classad::Ad;
 use eyrie_wire::{Address, Version};
 
-use crate::level::{Level, Levels};
+use crate::level::{AccessLevel, Levels};
 use crate::method::Method;
 use crate::token::Claims;
 
@@ -88,7 +88,7 @@ impl Peer {
     }
 
     /// False if its token is limited to scopes that lack the level.
-    pub fn has_scope(&self, level: Level) -> bool {
+    pub fn has_scope(&self, level: AccessLevel) -> bool {
         self.identity.token.as_ref().is_none_or(|token| token.covers(level))
     }
 

@@ -3,24 +3,24 @@
 mod files;
 
 use eyrie_config::Severity::{Error, Warning};
-use eyrie_config::{Config, Finding};
+use eyrie_config::{Config, ConfigFinding};
 
 use crate::method::Method;
 use crate::policy::{Need, Policy};
-use crate::{Level, Settings};
+use crate::{AccessLevel, SecuritySettings};
 
 const STRANGER: &str = "unauthenticated@unmapped";
-const POWERS: [(Level, &str); 5] = [
-    (Level::Administrator, "stop or reconfigure the daemons"),
-    (Level::Negotiator, "read every claim id, and so use every slot"),
-    (Level::AdvertiseStartd, "join as a worker, and get users' jobs and credentials"),
-    (Level::AdvertiseSchedd, "join as a schedd, and run jobs on the workers"),
-    (Level::Daemon, "act as one of the pool's daemons"),
+const POWERS: [(AccessLevel, &str); 5] = [
+    (AccessLevel::Administrator, "stop or reconfigure the daemons"),
+    (AccessLevel::Negotiator, "read every claim id, and so use every slot"),
+    (AccessLevel::AdvertiseStartd, "join as a worker, and get users' jobs and credentials"),
+    (AccessLevel::AdvertiseSchedd, "join as a schedd, and run jobs on the workers"),
+    (AccessLevel::Daemon, "act as one of the pool's daemons"),
 ];
 
-impl Settings {
+impl SecuritySettings {
     /// `has_own_worker`: a startd of the same master needs no entry in any list.
-    pub fn review_access(&self, config: &Config, has_own_worker: bool) -> Vec<Finding> {
+    pub fn review_access(&self, config: &Config, has_own_worker: bool) -> Vec<ConfigFinding> {
         let mut findings = Vec::from_iter(self.admits_no_worker(config));
         findings.iter_mut().filter(|_| has_own_worker).for_each(|finding| finding.severity = Warning);
         for (level, power) in POWERS {
@@ -36,8 +36,8 @@ impl Settings {
         findings
     }
 
-    fn admits_no_worker(&self, config: &Config) -> Option<Finding> {
-        let rules = self.rules(Level::AdvertiseStartd);
+    fn admits_no_worker(&self, config: &Config) -> Option<ConfigFinding> {
+        let rules = self.rules(AccessLevel::AdvertiseStartd);
         let found = |severity, knob: &str, why: &str, fix: &str| {
             Some(config.finding(
                 (severity, "admits_no_worker"),
@@ -46,7 +46,7 @@ impl Settings {
                 fix,
             ))
         };
-        let policy = match self.policy(Level::AdvertiseStartd) {
+        let policy = match self.policy(AccessLevel::AdvertiseStartd) {
             Ok(policy) => policy,
             Err(why) => {
                 let fix = "List IDTOKENS, PASSWORD or SSL, and set nothing to NEVER that a REQUIRED setting needs.";
@@ -60,7 +60,7 @@ impl Settings {
                 "ALLOW_DAEMON"
             };
             let fix = "List the workers' identities in ALLOW_DAEMON, or in ALLOW_ADVERTISE_STARTD and _MASTER.";
-            return match self.rules(Level::Write).allow.may_list(None) {
+            return match self.rules(AccessLevel::Write).allow.may_list(None) {
                 true => found(
                     Error,
                     knob,
@@ -106,7 +106,7 @@ impl Settings {
     }
 
     /// How a peer with no secret at all gets this level from any address, and the cure.
-    fn way_for_anyone(&self, level: Level) -> Option<(String, String)> {
+    fn way_for_anyone(&self, level: AccessLevel) -> Option<(String, String)> {
         let rules = self.rules(level);
         let policy = self.policy(level).ok()?;
         let list = &rules.allow.knob;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use eyrie_classad::{ArchiveReader, ArchiveWriter};
-use eyrie_wire::{Cipher, Key, Version};
+use eyrie_wire::{Cipher, SessionKey, Version};
 use openssl::sha::Sha256;
 
 use crate::keyring::Keys;
@@ -16,7 +16,7 @@ use crate::peer::{Identity, Proof};
 use crate::scitoken::is_key_published;
 use crate::session::Session;
 use crate::token::Claims;
-use crate::{Level, Security, SecurityError, Settings};
+use crate::{AccessLevel, Security, SecurityError, SecuritySettings};
 
 /// Only negotiated sessions: those of the family and of capabilities end with their process.
 #[derive(Clone, Default)]
@@ -25,7 +25,7 @@ pub struct SavedSessions(Vec<Arc<Session>>);
 /// How a session was granted.
 #[derive(Clone, Copy)]
 pub(crate) struct Grounds {
-    level: Level,
+    level: AccessLevel,
     made: i64,
     /// A digest of the key, password, map file or CAs by which its user was known.
     seal: u64,
@@ -90,8 +90,8 @@ impl Security {
     }
 }
 
-impl Settings {
-    pub(crate) fn grounds(&self, session: &Session, level: Level, now: i64) -> Option<Grounds> {
+impl SecuritySettings {
+    pub(crate) fn grounds(&self, session: &Session, level: AccessLevel, now: i64) -> Option<Grounds> {
         Some(Grounds { level, made: now, seal: self.seal(session, &self.keyring.keys(now))?, awaits_issuer: false })
     }
 
@@ -125,7 +125,7 @@ impl Settings {
         const WEAK: &str = "weaker than SEC_* now requires";
         let grounds = old.grounds.ok_or(WEAK)?;
         let policy = self.policy(grounds.level).map_err(|_| WEAK)?;
-        let is_allowed = |key: &&Key| policy.ciphers.contains(&key.cipher());
+        let is_allowed = |key: &&SessionKey| policy.ciphers.contains(&key.cipher());
         let leases = [old.lease, if policy.lease == 0 { 0 } else { policy.lease.saturating_add(self.slop) }];
         let session = Session {
             id: old.id.clone(),
@@ -140,7 +140,7 @@ impl Settings {
         if !session.is_live(now) {
             Err("expired")
         } else if !old.keys.iter().take(1).all(|key| is_allowed(&key))
-            || grounds.level != Level::Allow && self.suffices(&peer, grounds.level).is_err()
+            || grounds.level != AccessLevel::Allow && self.suffices(&peer, grounds.level).is_err()
         {
             Err(WEAK)
         } else if self.tokens.revokes(&session.identity, now) {
@@ -203,7 +203,7 @@ fn read_session(input: &mut ArchiveReader) -> io::Result<Session> {
     let version = Version(part()?, part()?, part()?);
     let mut keys = Vec::new();
     for _ in 0..input.at_most(3)? {
-        keys.push(Key::new(Cipher::parse(input.text()?).ok_or_else(unknown)?, input.bytes()?));
+        keys.push(SessionKey::new(Cipher::parse(input.text()?).ok_or_else(unknown)?, input.bytes()?));
     }
     Ok(Session {
         id,
@@ -216,7 +216,7 @@ fn read_session(input: &mut ArchiveReader) -> io::Result<Session> {
         lease: input.int()?,
         last_used: input.int()?.into(),
         grounds: Some(Grounds {
-            level: Level::parse(input.text()?).ok_or_else(unknown)?,
+            level: AccessLevel::parse(input.text()?).ok_or_else(unknown)?,
             made: input.int()?,
             seal: input.number()?,
             awaits_issuer: proof == Proof::Method(Method::SciToken),

@@ -10,7 +10,7 @@ use crate::level::Levels;
 use crate::method::Method;
 use crate::peer::{Identity, Proof};
 use crate::token::{Claims, decode};
-use crate::{Level, Settings};
+use crate::{AccessLevel, SecuritySettings};
 
 const MAX_TOKEN: usize = 32 << 10;
 const ANY_AUDIENCE: [&str; 2] = ["ANY", "https://wlcg.cern.ch/jwt/v1/any"];
@@ -23,7 +23,7 @@ struct Unverified<'a> {
     signature: Vec<u8>,
 }
 
-impl Settings {
+impl SecuritySettings {
     pub(crate) async fn scitoken_holder(&self, token: &str, now: i64) -> Result<Identity, String> {
         // First, so that a stranger cannot make this host call an issuer that the map file does not name.
         let token = self.read_scitoken(token, now)?;
@@ -92,16 +92,17 @@ impl Unverified<'_> {
 /// Unlike an IDTOKEN, one without scopes may do nothing.
 fn scopes(list: &str) -> Levels {
     let has = |wanted: &str| list.split(' ').any(|scope| scope == wanted);
-    let read = has("compute.read").then_some(Level::Read);
-    let write = ["compute.create", "compute.modify", "compute.cancel"].into_iter().all(has).then_some(Level::Write);
-    let named = list.split(' ').filter_map(|scope| Level::parse(scope.strip_prefix("condor:/")?));
+    let read = has("compute.read").then_some(AccessLevel::Read);
+    let write =
+        ["compute.create", "compute.modify", "compute.cancel"].into_iter().all(has).then_some(AccessLevel::Write);
+    let named = list.split(' ').filter_map(|scope| AccessLevel::parse(scope.strip_prefix("condor:/")?));
     Levels::of(named.chain(read).chain(write))
 }
 
 #[cfg(test)]
 mod tests {
     use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
-    use eyrie_config::{Config, Source};
+    use eyrie_config::{Config, ConfigSource};
     use openssl::hash::MessageDigest;
     use openssl::pkey::PKey;
     use serde_json::json;
@@ -113,7 +114,8 @@ mod tests {
         let map = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&map, "SCITOKENS ^https://issuer\\.test,(.*) \\1@vo\n").unwrap();
         let config = format!("CERTIFICATE_MAPFILE = {}\nSCITOKENS_SERVER_AUDIENCE = cm", map.path().display());
-        let settings = Settings::read(&Config::load(&Source::text(&config), "COLLECTOR", None).unwrap()).unwrap();
+        let settings =
+            SecuritySettings::read(&Config::load(&ConfigSource::text(&config), "COLLECTOR", None).unwrap()).unwrap();
         let rsa = openssl::rsa::Rsa::generate(2048).unwrap();
         let n = BASE64.encode(rsa.n().to_vec());
         let e = BASE64.encode(rsa.e().to_vec());
@@ -131,11 +133,12 @@ mod tests {
         };
         let reader = present("scope", "compute.read compute.create".into()).unwrap();
         let moved = format!("{config}.new");
-        let moved = Settings::read(&Config::load(&Source::text(&moved), "COLLECTOR", None).unwrap()).unwrap();
+        let moved =
+            SecuritySettings::read(&Config::load(&ConfigSource::text(&moved), "COLLECTOR", None).unwrap()).unwrap();
         assert!(!settings.is_for_another_audience(&reader) && moved.is_for_another_audience(&reader));
         let token = reader.token.unwrap();
-        assert!(reader.user == "ann@vo" && token.covers(Level::Read) && !token.covers(Level::Write));
-        assert!(!present("scope", "storage.read:/".into()).unwrap().token.unwrap().covers(Level::Read));
+        assert!(reader.user == "ann@vo" && token.covers(AccessLevel::Read) && !token.covers(AccessLevel::Write));
+        assert!(!present("scope", "storage.read:/".into()).unwrap().token.unwrap().covers(AccessLevel::Read));
         assert_eq!(token.job_attributes().string("AuthTokenScopes").unwrap(), "compute.read,compute.create");
         let member = present("wlcg.groups", json!(["/cms", "/cms/local"])).unwrap().token.unwrap().job_attributes();
         assert_eq!(member.string("AuthTokenGroups").unwrap(), "/cms,/cms/local");

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use eyrie_classad::Ad;
-use eyrie_wire::{Address, Command, Datagram, Key, Message, Stream, Version, WireError, handshake_version};
+use eyrie_wire::{Address, Command, Datagram, Message, SessionKey, Stream, Version, WireError, handshake_version};
 
 use crate::crypto::{KeyExchange, nonce, random_hex};
 use crate::lane::Lane;
@@ -14,23 +14,23 @@ use crate::method::{Attempt, Method};
 use crate::peer::{Identity, digest};
 use crate::policy::{Need, Terms, ciphers_in, is_yes, methods_in, plain_ad};
 use crate::session::Session;
-use crate::{Level, Peer, Security, SecurityError, Settings};
+use crate::{AccessLevel, Peer, Security, SecurityError, SecuritySettings};
 
 const UDP_SECONDS: i64 = 60;
 /// A child collector speaks for thousands of workers.
 const FORWARDER_UDP_SECONDS: i64 = 10;
 
 /// The commands that a daemon answers.
-pub trait Commands: Sync {
+pub trait CommandTable: Sync {
     /// The levels, any one of which lets a peer send it. The first sets the policy.
-    fn levels(&self, command: Command) -> Option<&'static [Level]>;
-    fn all(&self) -> Vec<(Command, &'static [Level])>;
+    fn levels(&self, command: Command) -> Option<&'static [AccessLevel]>;
+    fn all(&self) -> Vec<(Command, &'static [AccessLevel])>;
     /// Hears of each handshake that fails and each command that is denied. `host` is the peer's own word.
     fn refused(&self, _from: SocketAddr, _host: Option<&str>, _why: &SecurityError) {}
 }
 
 /// Where a connection arrived.
-pub struct Endpoint<'a> {
+pub struct LocalEndpoint<'a> {
     pub socket: SocketAddr,
     /// The shared-port name that the client asked for.
     pub sock: Option<&'a str>,
@@ -51,7 +51,7 @@ const PERSONAL: [Command; 7] = [
 ];
 
 /// An authorized command.
-pub struct Accepted {
+pub struct AuthorizedCommand {
     pub command: Command,
     pub peer: Peer,
     /// The rest of the message that held the command, if the payload is there.
@@ -66,9 +66,9 @@ impl Security {
         stream: &mut Stream,
         (command, mut first): (Command, Message),
         from: SocketAddr,
-        us: &Endpoint<'_>,
-        commands: &impl Commands,
-    ) -> Result<Option<Accepted>, SecurityError> {
+        us: &LocalEndpoint<'_>,
+        commands: &impl CommandTable,
+    ) -> Result<Option<AuthorizedCommand>, SecurityError> {
         if command != Command::DC_AUTHENTICATE {
             let peer = Peer { is_relayed: us.is_relayed, ..Peer::stranger(from) };
             return self.admit(command, peer, Some(first), commands).await.map(Some);
@@ -108,8 +108,8 @@ impl Security {
         &self,
         datagram: Datagram,
         from: SocketAddr,
-        commands: &impl Commands,
-    ) -> Result<Accepted, SecurityError> {
+        commands: &impl CommandTable,
+    ) -> Result<AuthorizedCommand, SecurityError> {
         let cipher = self.settings().udp_cipher;
         let keyed = match datagram.session() {
             Some(id) => Some(self.find_session(id).await?.ok_or(SecurityError::UnknownSession)?),
@@ -144,12 +144,12 @@ impl Security {
         command: Command,
         peer: Peer,
         payload: Option<Message>,
-        commands: &impl Commands,
-    ) -> Result<Accepted, SecurityError> {
+        commands: &impl CommandTable,
+    ) -> Result<AuthorizedCommand, SecurityError> {
         let levels = commands.levels(command).ok_or(SecurityError::UnknownCommand(command))?;
         let verdict = self.authorize(&peer, levels).await.map_err(|why| SecurityError::Denied { command, why });
         verdict.inspect_err(|why| commands.refused(peer.socket, None, why))?;
-        Ok(Accepted { command, peer, payload })
+        Ok(AuthorizedCommand { command, peer, payload })
     }
 
     async fn resume(&self, stream: &mut Stream, request: &Ad, from: SocketAddr) -> Result<Peer, SecurityError> {
@@ -176,10 +176,10 @@ impl Security {
         &self,
         stream: &mut Stream,
         request: &Ad,
-        (command, levels): (Command, &[Level]),
+        (command, levels): (Command, &[AccessLevel]),
         from: SocketAddr,
-        us: &Endpoint<'_>,
-        commands: &impl Commands,
+        us: &LocalEndpoint<'_>,
+        commands: &impl CommandTable,
     ) -> Result<Peer, SecurityError> {
         let settings = self.settings();
         let now = (self.clock)();
@@ -213,7 +213,7 @@ impl Security {
         };
         let identity = Identity { is_startd: request.string("Subsystem").as_deref() == Some("STARTD"), ..identity };
         let key = exchange
-            .map(|(ours, theirs, cipher)| ours.finish(&theirs).map(|key| Key::new(cipher, &key)))
+            .map(|(ours, theirs, cipher)| ours.finish(&theirs).map(|key| SessionKey::new(cipher, &key)))
             .transpose()?;
         let session = Session::agreed(&terms, key, settings.udp_cipher, identity, attempt.peer_version);
         let session = session.lasting(format!("eyrie:{}", random_hex::<16>()?), &terms, now, settings.slop);
@@ -224,9 +224,9 @@ impl Security {
 
         // The client will reuse the session for each of these, so none may demand more than it has.
         // A command that is open to all shows nothing about the others, which a better login might be allowed.
-        let covered = Levels::of(Some(levels[0]).filter(|_| !levels.contains(&Level::Allow)));
+        let covered = Levels::of(Some(levels[0]).filter(|_| !levels.contains(&AccessLevel::Allow)));
         let valid = valid_commands(commands, |command, others| {
-            let is_covered = |&other: &Level| covered.contains(other) && settings.suffices(&peer, other).is_ok();
+            let is_covered = |&other: &AccessLevel| covered.contains(other) && settings.suffices(&peer, other).is_ok();
             (terms.authenticate || !PERSONAL.contains(&command)) && (others == levels || others.iter().any(is_covered))
         });
         let verdict = self.authorize(&peer, levels).await;
@@ -241,9 +241,9 @@ impl Security {
     }
 }
 
-impl Settings {
+impl SecuritySettings {
     /// A stock client that has no token leaves the method out, and then fails at one that was never meant for it.
-    fn explain(&self, error: SecurityError, terms: &Terms, level: Level) -> SecurityError {
+    fn explain(&self, error: SecurityError, terms: &Terms, level: AccessLevel) -> SecurityError {
         let takes_tokens = self.policy(level).is_ok_and(|policy| policy.methods.contains(&Method::Token));
         match error {
             SecurityError::Authentication(why) if takes_tokens && !terms.methods.contains(&Method::Token) => {
@@ -254,7 +254,13 @@ impl Settings {
         }
     }
 
-    async fn terms(&self, request: &Ad, command: Command, level: Level, now: i64) -> Result<Terms, SecurityError> {
+    async fn terms(
+        &self,
+        request: &Ad,
+        command: Command,
+        level: AccessLevel,
+        now: i64,
+    ) -> Result<Terms, SecurityError> {
         let mut policy = self.policy(level).map_err(|why| SecurityError::Denied { command, why })?.clone();
         if PERSONAL.contains(&command) {
             policy.authentication = Need::Required;
@@ -278,7 +284,10 @@ impl Settings {
     }
 }
 
-pub(crate) fn valid_commands(commands: &impl Commands, is_valid: impl Fn(Command, &[Level]) -> bool) -> String {
+pub(crate) fn valid_commands(
+    commands: &impl CommandTable,
+    is_valid: impl Fn(Command, &[AccessLevel]) -> bool,
+) -> String {
     let valid = commands.all().into_iter().filter(|(command, levels)| is_valid(*command, levels));
     valid.map(|(command, _)| command.0.to_string()).collect::<Vec<_>>().join(",")
 }

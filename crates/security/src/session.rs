@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use eyrie_host::hash::SipHashMap;
-use eyrie_wire::{Cipher, Key, Protection, Version};
+use eyrie_wire::{Cipher, Protection, SessionKey, Version};
 use parking_lot::Mutex;
 use tracing::warn;
 
@@ -33,7 +33,7 @@ pub(crate) struct Session {
     pub(crate) identity: Arc<Identity>,
     pub(crate) version: Version,
     /// One for each cipher that the session may use; the first is for TCP.
-    pub(crate) keys: Vec<Key>,
+    pub(crate) keys: Vec<SessionKey>,
     pub(crate) encrypt: bool,
     pub(crate) sign: bool,
     pub(crate) expires: i64,
@@ -46,7 +46,13 @@ pub(crate) struct Session {
 
 impl Session {
     /// A negotiated session, which as yet has no id and lasts no time.
-    pub(crate) fn agreed(terms: &Terms, key: Option<Key>, udp: Cipher, identity: Identity, version: Version) -> Self {
+    pub(crate) fn agreed(
+        terms: &Terms,
+        key: Option<SessionKey>,
+        udp: Cipher,
+        identity: Identity,
+        version: Version,
+    ) -> Self {
         let for_udp = key.as_ref().filter(|key| key.cipher() == Cipher::Aes && terms.ciphers.contains(&udp));
         let for_udp = for_udp.map(|key| key.for_cipher(udp));
         Self {
@@ -72,12 +78,12 @@ impl Session {
         now <= self.expires && (self.lease == 0 || now - self.last_used.load(Relaxed) <= self.lease)
     }
 
-    pub(crate) fn protection(&self, key: Option<&Key>) -> Option<Protection> {
+    pub(crate) fn protection(&self, key: Option<&SessionKey>) -> Option<Protection> {
         key.map(|key| Protection { key: key.clone(), encrypt: self.encrypt, sign: self.sign })
     }
 
     /// UDP cannot use AES, whose packets must come in order.
-    pub(crate) fn udp_key(&self, preferred: Cipher) -> Option<&Key> {
+    pub(crate) fn udp_key(&self, preferred: Cipher) -> Option<&SessionKey> {
         let first = self.keys.first().filter(|key| key.cipher() != Cipher::Aes);
         first.or_else(|| self.keys.iter().find(|key| key.cipher() == preferred))
     }

@@ -18,10 +18,10 @@ use crate::method::{ClaimToBe, Fs, Method};
 use crate::policy::{Need, Policy};
 use crate::tls::Tls;
 use crate::token::{Claims, TokenRules};
-use crate::{Denied, Level};
+use crate::{AccessDenied, AccessLevel};
 
 /// Reading these looks up the host names in `ALLOW_*` and `DENY_*`, so it may block.
-pub struct Settings {
+pub struct SecuritySettings {
     levels: Vec<Rules>,
     pub(crate) subsystem: String,
     pub(crate) uid_domain: String,
@@ -53,7 +53,7 @@ pub(crate) struct Rules {
     pub(crate) timeout: Duration,
 }
 
-impl Settings {
+impl SecuritySettings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
         let flag = |name, default| config.optional(name).map(|set| set.unwrap_or(default));
         let mut reader = Reader {
@@ -63,7 +63,7 @@ impl Settings {
             pool_alias: flag("USE_POOL_USERNAME_EQUIVALENT", true)?,
             warnings: Vec::new(),
         };
-        let levels = Level::ALL.into_iter().map(|level| reader.rules(level)).collect::<Result<_, _>>()?;
+        let levels = AccessLevel::ALL.into_iter().map(|level| reader.rules(level)).collect::<Result<_, _>>()?;
         reader.warnings.sort();
         reader.warnings.dedup();
         Ok(Self {
@@ -149,12 +149,12 @@ impl Settings {
         self.keyring.paths().chain(self.tls.paths()).chain(&self.map.paths).cloned().collect()
     }
 
-    pub(crate) fn rules(&self, level: Level) -> &Rules {
+    pub(crate) fn rules(&self, level: AccessLevel) -> &Rules {
         &self.levels[level as usize]
     }
 
-    pub(crate) fn policy(&self, level: Level) -> Result<&Policy, Denied> {
-        self.rules(level).policy.as_ref().map_err(|why| Denied::Misconfigured(why.clone()))
+    pub(crate) fn policy(&self, level: AccessLevel) -> Result<&Policy, AccessDenied> {
+        self.rules(level).policy.as_ref().map_err(|why| AccessDenied::Misconfigured(why.clone()))
     }
 }
 
@@ -167,7 +167,7 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn rules(&mut self, level: Level) -> Result<Rules, BadKnob> {
+    fn rules(&mut self, level: AccessLevel) -> Result<Rules, BadKnob> {
         let policy = self.policy(level)?.consistent().map_err(|why| format!("SEC_{level}_* admits nobody: {why}"));
         self.warnings.extend(policy.as_ref().err().cloned());
         let timeout = self.number(level, "SEC_", "_AUTHENTICATION_TIMEOUT")?.filter(|seconds| *seconds > 0);
@@ -183,7 +183,7 @@ impl Reader<'_> {
         })
     }
 
-    fn policy(&mut self, level: Level) -> Result<Policy, BadKnob> {
+    fn policy(&mut self, level: AccessLevel) -> Result<Policy, BadKnob> {
         let own_prefix = format!("SEC_{}_", self.config.subsystem());
         let duration = self.number(level, &own_prefix, "_SESSION_DURATION")?;
         let duration = duration.or(self.number(level, "SEC_", "_SESSION_DURATION")?);
@@ -191,10 +191,14 @@ impl Reader<'_> {
         let mut ciphers = self.choices(level, "_CRYPTO_METHODS", "AES BLOWFISH 3DES", Cipher::parse)?;
         ciphers.retain(|cipher| !self.fips || *cipher != Cipher::Blowfish);
         let mut methods = self.choices(level, "_AUTHENTICATION_METHODS", "FS IDTOKENS", Method::parse)?;
-        methods.retain(|method| level != Level::Client || *method != Method::SciToken);
+        methods.retain(|method| level != AccessLevel::Client || *method != Method::SciToken);
         Ok(Policy {
             negotiation: self.need(level, "_NEGOTIATION", Need::Preferred)?,
-            authentication: if level == Level::Allow { authentication.min(Need::Optional) } else { authentication },
+            authentication: if level == AccessLevel::Allow {
+                authentication.min(Need::Optional)
+            } else {
+                authentication
+            },
             encryption: self.need(level, "_ENCRYPTION", Need::Optional)?,
             integrity: self.need(level, "_INTEGRITY", Need::Optional)?,
             methods,
@@ -204,9 +208,9 @@ impl Reader<'_> {
         })
     }
 
-    fn list(&mut self, level: Level, prefix: &str) -> Result<List, BadKnob> {
+    fn list(&mut self, level: AccessLevel, prefix: &str) -> Result<List, BadKnob> {
         let own = format!("_{}", self.config.subsystem());
-        let knob = self.find(level, prefix, &[&own, ""])?.filter(|_| level == Level::Client || !self.is_tool());
+        let knob = self.find(level, prefix, &[&own, ""])?.filter(|_| level == AccessLevel::Client || !self.is_tool());
         let Some(knob) = knob else { return Ok(List::unset(format!("{prefix}{level}"))) };
         let denies = prefix == "DENY_";
         let (list, problems) = List::parse(&knob, &self.config.list(&knob)?, denies, self.pool_alias);
@@ -217,19 +221,19 @@ impl Reader<'_> {
         Ok(list)
     }
 
-    fn need(&self, level: Level, suffix: &str, default: Need) -> Result<Need, BadKnob> {
+    fn need(&self, level: AccessLevel, suffix: &str, default: Need) -> Result<Need, BadKnob> {
         let Some(knob) = self.find(level, "SEC_", &[suffix])? else { return Ok(default) };
         Need::parse(&self.config.text(&knob)?)
             .ok_or_else(|| self.config.bad(&knob, "use REQUIRED, PREFERRED, OPTIONAL or NEVER"))
     }
 
-    fn number(&self, level: Level, prefix: &str, suffix: &str) -> Result<Option<i64>, BadKnob> {
+    fn number(&self, level: AccessLevel, prefix: &str, suffix: &str) -> Result<Option<i64>, BadKnob> {
         self.find(level, prefix, &[suffix])?.map(|knob| self.config.integer(&knob)).transpose()
     }
 
     fn choices<T: PartialEq>(
         &mut self,
-        level: Level,
+        level: AccessLevel,
         suffix: &str,
         default: &str,
         parse: fn(&str) -> Option<T>,
@@ -255,7 +259,7 @@ impl Reader<'_> {
     }
 
     /// The first knob with a value, among this level's and those that it falls back to.
-    fn find(&self, level: Level, prefix: &str, suffixes: &[&str]) -> Result<Option<String>, BadKnob> {
+    fn find(&self, level: AccessLevel, prefix: &str, suffixes: &[&str]) -> Result<Option<String>, BadKnob> {
         let mut found = None;
         // All are read, so that none is reported as unknown just because another overrides it.
         for name in level.setting_names(self.legacy) {

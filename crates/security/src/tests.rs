@@ -7,7 +7,7 @@ mod saved;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use eyrie_config::{Config, Source};
+use eyrie_config::{Config, ConfigSource};
 use eyrie_wire::{Address, Command, Reassembler, Stream};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -23,13 +23,13 @@ const BY_TOKEN: &str = "SEC_DEFAULT_AUTHENTICATION = REQUIRED\nSEC_DEFAULT_AUTHE
 
 struct Table;
 
-impl Commands for Table {
-    fn levels(&self, command: Command) -> Option<&'static [Level]> {
+impl CommandTable for Table {
+    fn levels(&self, command: Command) -> Option<&'static [AccessLevel]> {
         self.all().into_iter().find(|entry| entry.0 == command).map(|entry| entry.1)
     }
 
-    fn all(&self) -> Vec<(Command, &'static [Level])> {
-        vec![(READ, &[Level::Read]), (WRITE, &[Level::Write]), (ADMINISTER, &[Level::Administrator])]
+    fn all(&self) -> Vec<(Command, &'static [AccessLevel])> {
+        vec![(READ, &[AccessLevel::Read]), (WRITE, &[AccessLevel::Write]), (ADMINISTER, &[AccessLevel::Administrator])]
     }
 }
 
@@ -58,22 +58,22 @@ impl Host {
         host
     }
 
-    fn settings(folder: &TempDir, config: &str) -> Settings {
+    fn settings(folder: &TempDir, config: &str) -> SecuritySettings {
         let folder = folder.path().display();
         let base = format!(
             "SEC_PASSWORD_DIRECTORY = {folder}/keys\nSEC_TOKEN_DIRECTORY = {folder}/tokens\nFS_LOCAL_DIR = {folder}"
         );
         let text =
             format!("{base}\nLOCAL_DIR = {folder}\nUID_DOMAIN = test\nALLOW_READ = *\nALLOW_WRITE = *\n{config}");
-        Settings::read(&Config::load(&Source::text(&text), "COLLECTOR", None).unwrap()).unwrap()
+        SecuritySettings::read(&Config::load(&ConfigSource::text(&text), "COLLECTOR", None).unwrap()).unwrap()
     }
 
     fn reconfigure(&self, config: &str) {
         self.security.reconfigure(Self::settings(&self.folder, config));
     }
 
-    fn token(&self, scopes: &[Level], seconds: i64) -> String {
-        self.security.mint(&Grant { user: "alice@test", key: "POOL", scopes, seconds: Some(seconds) }).unwrap()
+    fn token(&self, scopes: &[AccessLevel], seconds: i64) -> String {
+        self.security.mint(&TokenSpec { user: "alice@test", key: "POOL", scopes, seconds: Some(seconds) }).unwrap()
     }
 }
 
@@ -105,7 +105,7 @@ fn call_by(
             .security
             .start(
                 &mut stream,
-                &Target { address: &address, socket: socket(), is_relayed: false, reply_to: None },
+                &DialTarget { address: &address, socket: socket(), is_relayed: false, reply_to: None },
                 command,
                 claim,
             )
@@ -115,7 +115,7 @@ fn call_by(
     let serving = async {
         let mut stream = Stream::new(far, Duration::from_secs(60));
         let mut first = stream.receive().await?;
-        let us = Endpoint { socket: socket(), sock: None, address: &address, is_relayed };
+        let us = LocalEndpoint { socket: socket(), sock: None, address: &address, is_relayed };
         let accepted =
             server.security.accept(&mut stream, (first.command()?, first), socket(), &us, &Table).await?.unwrap();
         let mut payload = match accepted.payload {
@@ -211,14 +211,14 @@ fn each_fault_of_a_token_has_its_own_message_at_the_server() {
 
     let other = Host::new("TRUST_DOMAIN = new");
     create_key(&other.folder.path().join("keys/site")).unwrap();
-    let token = other.security.mint(&Grant { user: "a@b", key: "site", scopes: &[], seconds: None }).unwrap();
+    let token = other.security.mint(&TokenSpec { user: "a@b", key: "site", scopes: &[], seconds: None }).unwrap();
     assert_eq!(verify(token, NOW), Err(TokenError::UnknownKey("site".into())));
 }
 
 #[test]
 fn a_token_is_held_to_its_scopes_and_its_key() {
     let server = Host::new(BY_TOKEN);
-    let reader = Host::holding(&server.token(&[Level::Read], 10));
+    let reader = Host::holding(&server.token(&[AccessLevel::Read], 10));
     assert_eq!(call(&reader, &server, READ, None).unwrap().user(), "alice@test");
     assert_refused(call(&reader, &server, WRITE, None), "scopes that lack WRITE");
     assert_refused(call(&Host::holding(&Host::new("").token(&[], 10)), &server, READ, None), "another key");
@@ -229,13 +229,13 @@ fn open_connections_and_sessions_face_a_new_config() {
     let server = Host::new(BY_TOKEN);
     let client = Host::holding(&server.token(&[], 10));
     let peer = call(&client, &server, WRITE, None).unwrap();
-    let may_write = || run(server.security.authorize(&peer, &[Level::Write]));
+    let may_write = || run(server.security.authorize(&peer, &[AccessLevel::Write]));
     server.reconfigure(&format!("{BY_TOKEN}DENY_WRITE = alice@*/127.*"));
-    assert!(matches!(may_write(), Err(Denied::Excluded { .. })));
+    assert!(matches!(may_write(), Err(AccessDenied::Excluded { .. })));
     server.reconfigure("SEC_WRITE_AUTHENTICATION_METHODS = FS");
-    assert!(matches!(may_write(), Err(Denied::Weak { .. })));
+    assert!(matches!(may_write(), Err(AccessDenied::Weak { .. })));
     server.reconfigure(&format!("{BY_TOKEN}SEC_TOKEN_REVOCATION_EXPR = sub == \"alice@test\""));
-    assert!(matches!(may_write(), Err(Denied::Revoked { .. })));
+    assert!(matches!(may_write(), Err(AccessDenied::Revoked { .. })));
     assert_refused(call(&client, &server, WRITE, None), "session is unknown");
     assert_refused(call(&client, &server, WRITE, None), "is revoked");
 }
@@ -263,13 +263,13 @@ fn a_datagram_needs_its_sessions_key() {
         let datagram = Reassembler::default().take(packet, socket(), eyrie_host::Instant::now()).unwrap().unwrap();
         run(server.security.accept_datagram(datagram, socket(), &Table))
     };
-    let to = Target { address: &address, socket: socket(), is_relayed: false, reply_to: None };
+    let to = DialTarget { address: &address, socket: socket(), is_relayed: false, reply_to: None };
     let packets = client.security.datagrams(&to, WRITE, |message| _ = message.int(7)).unwrap().unwrap();
     assert_eq!(accept(&packets[0]).unwrap().payload.unwrap().int().unwrap(), 7);
 
     let overheard = String::from_utf8_lossy(&packets[0][10..48]).into_owned();
     let request = eyrie_classad::Ad::builder().set("Sid", overheard).set("Command", WRITE.0).build();
-    let mut forged = eyrie_wire::Outgoing::new(None);
+    let mut forged = eyrie_wire::OutgoingMessage::new(None);
     forged.command(Command::DC_AUTHENTICATE).ad(&request).int(7);
     let refusal = accept(&eyrie_wire::seal_datagrams(forged, "").unwrap()[0]).err().unwrap();
     assert!(refusal.to_string().contains("integrity check"), "{refusal}");
@@ -303,12 +303,12 @@ fn a_key_that_others_may_read_is_not_used() {
     use std::os::unix::fs::PermissionsExt;
     let host = Host::new("");
     std::fs::set_permissions(host.folder.path().join("keys/POOL"), std::fs::Permissions::from_mode(0o644)).unwrap();
-    let refusal = host.security.mint(&Grant { user: "a@b", key: "POOL", scopes: &[], seconds: None }).unwrap_err();
+    let refusal = host.security.mint(&TokenSpec { user: "a@b", key: "POOL", scopes: &[], seconds: None }).unwrap_err();
     assert!(refusal.to_string().contains("mode 0600"));
 }
 
 #[test]
 fn a_deny_entry_that_cannot_be_checked_is_a_config_error() {
-    let config = Config::load(&Source::text("DENY_WRITE = +staff"), "COLLECTOR", None).unwrap();
-    assert!(Settings::read(&config).err().unwrap().to_string().contains("netgroup"));
+    let config = Config::load(&ConfigSource::text("DENY_WRITE = +staff"), "COLLECTOR", None).unwrap();
+    assert!(SecuritySettings::read(&config).err().unwrap().to_string().contains("netgroup"));
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use eyrie_config::{BadKnob, Config};
-use eyrie_meter::Activity;
+use eyrie_meter::CpuActivity;
 use known_hosts::KnownHosts;
 use openssl::asn1::Asn1Time;
 use openssl::pkey::{PKey, Private};
@@ -143,7 +143,7 @@ impl Side {
             return loaded.context.clone();
         }
         let knobs = self.knobs.clone();
-        let build = move || Activity::Handshakes.count(|| knobs.context(now)).map_err(|why| why.to_string());
+        let build = move || CpuActivity::Handshakes.count(|| knobs.context(now)).map_err(|why| why.to_string());
         let built = eyrie_host::spawn_blocking(build).await;
         let context = built.unwrap_or_else(|error| Err(error.to_string()));
         if let Ok(context) = &context {

@@ -1,11 +1,11 @@
 //! IDTOKENS: JSON web tokens whose signature is a shared secret, and never travels.
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use eyrie_classad::{Ad, AdBuilder, ArchiveReader, ArchiveWriter, Context, Expr, Value};
+use eyrie_classad::{Ad, AdBuilder, ArchiveReader, ArchiveWriter, EvalContext, Expr, Value};
 use eyrie_config::{BadKnob, Config};
 use serde_json::{Value as Json, json};
 
-use crate::Level;
+use crate::AccessLevel;
 use crate::crypto::{hmac_sha256, hmac_sha384, hmac_sha512, random_hex};
 use crate::keyring::Keys;
 use crate::level::Levels;
@@ -25,11 +25,11 @@ pub(crate) struct TokenRules {
 }
 
 /// What a token is to say.
-pub struct Grant<'a> {
+pub struct TokenSpec<'a> {
     pub user: &'a str,
     pub key: &'a str,
     /// None means no limit.
-    pub scopes: &'a [Level],
+    pub scopes: &'a [AccessLevel],
     pub seconds: Option<i64>,
 }
 
@@ -112,11 +112,11 @@ impl TokenRules {
 
     /// An expression that is neither true nor false revokes, as in stock.
     fn is_revoked(&self, claims: &Claims, now: i64) -> bool {
-        let context = Context::new(now).my(&claims.all);
+        let context = EvalContext::new(now).my(&claims.all);
         self.revoked.as_ref().is_some_and(|expr| expr.eval(&context).as_bool() != Some(false))
     }
 
-    pub(crate) fn mint(&self, grant: &Grant, keys: &Keys, now: i64) -> Result<String, TokenError> {
+    pub(crate) fn mint(&self, grant: &TokenSpec, keys: &Keys, now: i64) -> Result<String, TokenError> {
         let id = random_hex::<16>().map_err(|error| TokenError::BadKey(error.to_string()))?;
         let mut payload = json!({"iat": now, "iss": self.issuer(), "jti": id, "sub": grant.user});
         if let Some(seconds) = grant.seconds {
@@ -171,7 +171,7 @@ impl Claims {
         let claims = Self {
             key: header["kid"].as_str()?.into(),
             algorithm: header["alg"].as_str()?.into(),
-            scopes: ours.peek().is_some().then(|| Levels::of(ours.filter_map(Level::parse))),
+            scopes: ours.peek().is_some().then(|| Levels::of(ours.filter_map(AccessLevel::parse))),
             all: all.build(),
         };
         // A capability token draws its rights from a database that Eyrie does not keep.
@@ -191,7 +191,7 @@ impl Claims {
         out.text(&self.key).text(&self.algorithm).ad(&self.all).flag(self.scopes.is_some());
         if let Some(scopes) = self.scopes {
             let names: Vec<_> =
-                Level::ALL.into_iter().filter(|level| scopes.contains(*level)).map(Level::name).collect();
+                AccessLevel::ALL.into_iter().filter(|level| scopes.contains(*level)).map(AccessLevel::name).collect();
             out.text(&names.join(","));
         }
     }
@@ -201,7 +201,7 @@ impl Claims {
         let algorithm = input.text()?.into();
         let all = input.ad()?;
         let names = if input.flag()? { Some(input.text()?) } else { None };
-        let scopes = names.map(|names| Levels::of(names.split(',').filter_map(Level::parse)));
+        let scopes = names.map(|names| Levels::of(names.split(',').filter_map(AccessLevel::parse)));
         Ok(Self { key, algorithm, scopes, all })
     }
 
@@ -231,7 +231,7 @@ impl Claims {
         ad.build()
     }
 
-    pub(crate) fn covers(&self, level: Level) -> bool {
+    pub(crate) fn covers(&self, level: AccessLevel) -> bool {
         self.scopes.is_none_or(|scopes| scopes.contains(level))
     }
 

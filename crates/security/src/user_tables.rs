@@ -71,12 +71,12 @@ impl UserTables for DaemonUserTables {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::Source;
+    use eyrie_config::ConfigSource;
 
     use super::*;
 
     fn tables(config: &str) -> Result<DaemonUserTables, BadKnob> {
-        DaemonUserTables::read(&Config::load(&Source::text(config), "SCHEDD", None).unwrap())
+        DaemonUserTables::read(&Config::load(&ConfigSource::text(config), "SCHEDD", None).unwrap())
     }
 
     #[test]

@@ -10,7 +10,7 @@ use nix::unistd::Uid;
 const MAX_FILE: u64 = 64 << 20;
 
 /// Errors name the file and say what is wrong with it.
-pub trait Vault: Send + Sync {
+pub trait KeyReader: Send + Sync {
     /// With `is_secret`, the file must belong to that user, and be closed to all others.
     fn read(&self, path: &Path, is_secret: bool) -> Result<Vec<u8>, String>;
 
@@ -19,25 +19,25 @@ pub trait Vault: Send + Sync {
 }
 
 /// Reads with this process's own rights.
-pub struct OwnFiles;
+pub struct OwnRightsReader;
 
-static VAULT: OnceLock<Box<dyn Vault>> = OnceLock::new();
+static VAULT: OnceLock<Box<dyn KeyReader>> = OnceLock::new();
 
 /// For a process that is about to give up root: from now on `vault` reads its keys for it.
-pub fn use_vault(vault: Box<dyn Vault>) {
+pub fn use_vault(vault: Box<dyn KeyReader>) {
     let _ = VAULT.set(vault);
 }
 
-pub(crate) fn vault() -> &'static dyn Vault {
-    VAULT.get().map_or(&OwnFiles, Box::as_ref)
+pub(crate) fn vault() -> &'static dyn KeyReader {
+    VAULT.get().map_or(&OwnRightsReader, Box::as_ref)
 }
 
 /// For files that are seldom closed to this process, and may be large.
 pub(crate) fn read_public(path: &Path) -> Result<Vec<u8>, String> {
-    OwnFiles.read(path, false).or_else(|_| vault().read(path, false))
+    OwnRightsReader.read(path, false).or_else(|_| vault().read(path, false))
 }
 
-impl Vault for OwnFiles {
+impl KeyReader for OwnRightsReader {
     fn read(&self, path: &Path, is_secret: bool) -> Result<Vec<u8>, String> {
         let problem = |what: &dyn std::fmt::Display| format!("{}: {what}", path.display());
         let file = fs::metadata(path).map_err(|error| problem(&error))?;

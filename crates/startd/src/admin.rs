@@ -3,19 +3,19 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use eyrie_classad::{Ad, Context, Name, Secrets};
-use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_classad::{Ad, EvalContext, Name, Secrets};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest};
 use eyrie_host::now;
 use eyrie_wire::Command as C;
 use tracing::info;
 
 use crate::Startd;
 use crate::machine::{Afterwards, Drain};
-use crate::order::{Cause, Pace, code};
+use crate::order::{Cause, ShutdownMode, code};
 
 impl Startd {
     /// A query in; the ads out, as a collector gives them.
-    pub(crate) async fn show_ads(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn show_ads(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let query = request.receive().await?.ad()?;
         let types = query.string("TargetType").unwrap_or_default().to_lowercase();
         let wants = |kind| types.split(',').any(|wanted| [kind, "any"].contains(&wanted.trim()));
@@ -35,7 +35,7 @@ impl Startd {
             let names = query.string("Projection").unwrap_or_default();
             let names = Vec::from_iter(names.split([' ', ',', '\n']).filter(|name| !name.is_empty()).map(Name::new));
             let is_wanted = |ad: &&Ad| match constraint.map(|it| (it.expr(), it.text())) {
-                Some((Some(expr), _)) => expr.eval(&Context::modest(now()).my(*ad)).is_true(),
+                Some((Some(expr), _)) => expr.eval(&EvalContext::modest(now()).my(*ad)).is_true(),
                 other => other.is_none_or(|(_, text)| text.eq_ignore_ascii_case("true")),
             };
             for ad in ads.iter().filter(is_wanted) {
@@ -47,18 +47,21 @@ impl Startd {
         let mut reply =
             eyrie_host::spawn_blocking(write).await.map_err(|why| CommandError::Refused(why.to_string()))?;
         stream.send(reply.int(0)).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// Ends every claim, or that of the slot whose name follows.
-    pub(crate) async fn vacate(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn vacate(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let command = note(&request);
         let name = match command {
             C::VACATE_CLAIM | C::VACATE_CLAIM_FAST => Some(request.receive().await?.string()?),
             _ => None,
         };
-        let pace =
-            if matches!(command, C::VACATE_CLAIM_FAST | C::VACATE_ALL_FAST) { Pace::Fast } else { Pace::Graceful };
+        let pace = if matches!(command, C::VACATE_CLAIM_FAST | C::VACATE_ALL_FAST) {
+            ShutdownMode::Fast
+        } else {
+            ShutdownMode::Graceful
+        };
         self.with(|machine| {
             let meant = machine
                 .slots
@@ -70,13 +73,13 @@ impl Startd {
             if ids.is_empty() {
                 Err(CommandError::Refused(format!("there is no slot named {:?}", name.unwrap_or_default())))
             } else {
-                Ok(Then::Close)
+                Ok(AfterCommand::Close)
             }
         })
     }
 
     /// `DRAIN_JOBS` and `CANCEL_DRAIN_JOBS`: an ad each way.
-    pub(crate) async fn drain(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn drain(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let command = note(&request);
         let ad = request.receive().await?.ad()?;
         let mut answer = Ad::builder();
@@ -91,9 +94,9 @@ impl Startd {
                 id: fastrand::u32(..1 << 30).to_string(),
                 reason: ad.string("DrainReason").unwrap_or("by command".into()).chars().take(1000).collect(),
                 pace: match ad.int("HowFast").unwrap_or(0) {
-                    ..10 => Pace::Graceful,
-                    10..20 => Pace::Quick,
-                    _ => Pace::Fast,
+                    ..10 => ShutdownMode::Graceful,
+                    10..20 => ShutdownMode::Quick,
+                    _ => ShutdownMode::Fast,
                 },
                 start: expr("StartExpr")
                     .or_else(|| self.settings().draining_start.clone())
@@ -108,31 +111,31 @@ impl Startd {
         outcome.err().map(|why| answer.set("ErrorString", why).set("ErrorCode", 1));
         let stream = request.stream()?;
         stream.send(stream.message().ad(&answer.build())).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// `X_EVENT_NOTIFICATION`: nothing in or out. `condor_kbdd` has seen the owner at work.
-    pub(crate) async fn hear_of_input(self: Arc<Self>, request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn hear_of_input(self: Arc<Self>, request: CommandRequest) -> Result<AfterCommand, CommandError> {
         if !request.peer().ip().is_some_and(|ip| self.is_own_host(ip)) {
             return Err(CommandError::Refused("only this machine's condor_kbdd may report its keyboard".into()));
         }
         self.console.lock().note_event(now());
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
-    pub(crate) async fn turn_off(self: Arc<Self>, request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn turn_off(self: Arc<Self>, request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let command = note(&request);
         if !matches!(command, C::DC_OFF_GRACEFUL | C::DC_OFF_FAST) {
             self.is_peaceful.store(matches!(command, C::DC_OFF_PEACEFUL | C::DC_SET_PEACEFUL_SHUTDOWN), Relaxed);
         }
         if !matches!(command, C::DC_SET_PEACEFUL_SHUTDOWN | C::DC_SET_FORCE_SHUTDOWN) {
-            self.leave(if command == C::DC_OFF_FAST { Pace::Fast } else { Pace::Graceful });
+            self.leave(if command == C::DC_OFF_FAST { ShutdownMode::Fast } else { ShutdownMode::Graceful });
         }
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 }
 
-fn note(request: &Request) -> C {
+fn note(request: &CommandRequest) -> C {
     info!(peer = %request.peer().socket(), user = request.peer().user(), "the startd got {}", request.command());
     request.command()
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, AdBuilder, text_from_os};
-use eyrie_daemon::{CommandError, Request, Then};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest};
 use eyrie_host::now;
 use eyrie_job::attr;
-use eyrie_wire::{Address, Command, Outgoing, VERSION, WireError};
+use eyrie_wire::{Address, Command, OutgoingMessage, VERSION, WireError};
 use tokio::sync::{mpsc, watch};
 use tracing::info;
 
@@ -31,7 +31,10 @@ const MAX_VICTIMS: i64 = 10_000;
 impl Startd {
     /// `REQUEST_CLAIM`: a claim id, a job, the schedd's address and the claims to preempt in; the slot, and what is left of
     /// the one that it was carved from, out.
-    pub(crate) async fn request_claim(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn request_claim(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
         let mut message = request.receive().await?;
         let from = request.peer().socket().ip();
         let ticket = Id::new(&message.secret()?);
@@ -74,11 +77,14 @@ impl Startd {
         if sent.is_err() && granted.is_ok() {
             self.with(|machine| machine.release(&ticket));
         }
-        Ok(sent.map(|()| Then::Close)?)
+        Ok(sent.map(|()| AfterCommand::Close)?)
     }
 
     /// `ACTIVATE_CLAIM`: a claim id and a job in; yes or no out. The job's calls to its schedd then use the connection.
-    pub(crate) async fn activate_claim(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn activate_claim(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
         let mut message = request.receive().await?;
         let peer = request.peer().clone();
         let (ticket, _, job) = (Id::new(&message.secret()?), message.int()?, message.ad()?);
@@ -136,11 +142,14 @@ impl Startd {
             Ok(run) => self.daemon.spawn(run.see_through(stream, returned)),
             Err(_) => stream.flush().await?,
         }
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// `DEACTIVATE_CLAIM`: a claim id in; whether it will take another job out. A job that it still has must leave.
-    pub(crate) async fn deactivate_claim(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn deactivate_claim(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
         let ticket = Id::new(&request.receive().await?.secret()?);
         let cause = Cause::new(code::DEACTIVATED, "Claim deactivated");
         let order =
@@ -154,11 +163,14 @@ impl Startd {
         });
         let stream = request.stream()?;
         stream.send(stream.message().ad(&Ad::builder().set("Start", is_open).build())).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// The commands that are a claim id, and have no answer.
-    pub(crate) async fn hear_of_claim(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn hear_of_claim(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
         let ticket = Id::new(&request.receive().await?.secret()?);
         let command = request.command();
         self.with(|machine| match command {
@@ -175,11 +187,14 @@ impl Startd {
                 })
             }
         });
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// `CA_CMD`: an ad each way. A schedd asks where its job's starter is, which is here, and then gives it a new connection.
-    pub(crate) async fn find_job_again(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn find_job_again(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
         let (ad, secrets) = request.receive().await?.ad_with_secrets()?;
         let peer = request.peer().clone();
         let command = ad.string("Command").unwrap_or_default();
@@ -216,7 +231,7 @@ impl Startd {
             // A job that has just ended drops the connection, and the schedd asks again.
             let _ = returns.send(Return { stream, ad, secrets }).await;
         }
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// What a starter says of itself.
@@ -243,7 +258,7 @@ fn add_event_attributes(job: &Ad, slot: &Ad, introduction: &mut AdBuilder) {
     }
 }
 
-fn describe_grant(machine: &Machine, id: SlotId, ticket: &Id, job: &Ad, answer: &mut Outgoing) {
+fn describe_grant(machine: &Machine, id: SlotId, ticket: &Id, job: &Ad, answer: &mut OutgoingMessage) {
     let wants = |name| job.boolean(name) == Some(true);
     if wants("_condor_SEND_CLAIMED_AD") {
         answer.int(NEW_SLOT).secret(ticket.expose()).ad(&machine.ad(id));

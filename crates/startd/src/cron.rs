@@ -16,7 +16,7 @@ use tokio::time::{sleep, sleep_until, timeout};
 use tracing::warn;
 
 use crate::Startd;
-use crate::process::{Launch, own_environment};
+use crate::process::{LaunchSpec, own_environment};
 
 /// The most that a program may print for one ad.
 const MAX_OUTPUT: u64 = 1 << 20;
@@ -109,7 +109,7 @@ impl Startd {
     }
 
     async fn run_once(self: &Arc<Self>, job: &Job) -> Result<(), String> {
-        let mut launch = Launch::new(job.program.clone(), self.own_account.clone(), job.folder.clone());
+        let mut launch = LaunchSpec::new(job.program.clone(), self.own_account.clone(), job.folder.clone());
         launch.arguments.clone_from(&job.arguments);
         launch.environment.extend(own_environment().chain(job.environment.clone()));
         let (mut process, output) = self.launcher.launch_with_output(launch).await.map_err(|cause| cause.text)?;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use eyrie_host::{Instant, spawn_blocking};
-use eyrie_os_user::{Account, as_root};
+use eyrie_os_user::{OsUser, as_root};
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags, StatVfsMountFlags, Uid};
 use rustix::io::Errno;
@@ -74,13 +74,13 @@ pub(crate) struct DiskWatch {
 /// When, and with whose rights, to try whether a fault has passed.
 #[derive(Clone)]
 struct Retry {
-    account: Arc<Account>,
+    account: Arc<OsUser>,
     due: Instant,
 }
 
 impl DiskError {
     /// `None` for an error that a job can bring about in its own folder, such as a lack of rights.
-    pub(crate) fn of_write(errno: Errno, account: &Account) -> Option<Self> {
+    pub(crate) fn of_write(errno: Errno, account: &OsUser) -> Option<Self> {
         match errno {
             Errno::NOSPC => Some(Self::Full),
             Errno::DQUOT => Some(Self::OverQuota(account.uid)),
@@ -90,7 +90,7 @@ impl DiskError {
         }
     }
 
-    pub(crate) fn fails_writes_of(&self, account: &Account) -> bool {
+    pub(crate) fn fails_writes_of(&self, account: &OsUser) -> bool {
         match self {
             Self::OverQuota(uid) => *uid == account.uid,
             Self::NoExec | Self::Silent => false,
@@ -210,7 +210,7 @@ impl Startd {
     }
 
     /// Keeps the barred jobs away until `account` can write again, and tells the running jobs.
-    pub(crate) fn note_disk_error(self: &Arc<Self>, error: DiskError, barred: Barred, account: &Arc<Account>) {
+    pub(crate) fn note_disk_error(self: &Arc<Self>, error: DiskError, barred: Barred, account: &Arc<OsUser>) {
         let reason = format!("The disk of EXECUTE ({}) {error}", self.execute.display());
         let mut retries = self.disk.retries.lock();
         let retry = Retry { account: account.clone(), due: Instant::now() + RETRY_PAUSE };
@@ -260,7 +260,7 @@ pub(crate) fn probe(folder: &Path) -> io::Result<()> {
 }
 
 /// Makes a scratch folder, writes in it and removes it.
-fn rehearse_job(execute: &Path, account: &Account) -> io::Result<()> {
+fn rehearse_job(execute: &Path, account: &OsUser) -> io::Result<()> {
     let folder = scratch::new_path(execute);
     scratch::make(&folder, account)?;
     let written = account.act(|| probe(&folder));
@@ -289,14 +289,14 @@ mod tests {
     #[test]
     fn a_rehearsal_leaves_nothing_and_fails_where_execute_is_gone() {
         let execute = tempfile::tempdir().unwrap();
-        rehearse_job(execute.path(), &Account::own()).unwrap();
+        rehearse_job(execute.path(), &OsUser::own()).unwrap();
         assert_eq!(fs::read_dir(execute.path()).unwrap().count(), 0);
-        assert!(rehearse_job(&execute.path().join("gone"), &Account::own()).is_err());
+        assert!(rehearse_job(&execute.path().join("gone"), &OsUser::own()).is_err());
     }
 
     #[test]
     fn one_users_quota_costs_no_other_user_a_write() {
-        let error = DiskError::of_write(Errno::DQUOT, &Account::bare(5, 5)).unwrap();
-        assert!(error.fails_writes_of(&Account::bare(5, 5)) && !error.fails_writes_of(&Account::bare(6, 5)));
+        let error = DiskError::of_write(Errno::DQUOT, &OsUser::bare(5, 5)).unwrap();
+        assert!(error.fails_writes_of(&OsUser::bare(5, 5)) && !error.fails_writes_of(&OsUser::bare(6, 5)));
     }
 }

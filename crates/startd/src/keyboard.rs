@@ -91,7 +91,7 @@ fn numbered(folder: &str, prefix: &str) -> Vec<PathBuf> {
 mod tests {
     use std::time::{Duration, UNIX_EPOCH};
 
-    use eyrie_config::Source;
+    use eyrie_config::ConfigSource;
 
     use super::*;
 
@@ -110,7 +110,8 @@ mod tests {
         let accessed = UNIX_EPOCH + Duration::from_secs(5000);
         device.as_file().set_times(fs::FileTimes::new().set_accessed(accessed)).unwrap();
         let text = format!("CONSOLE_DEVICES = {}", device.path().display());
-        let settings = KeyboardSettings::read(&Config::load(&Source::text(&text), "STARTD", None).unwrap()).unwrap();
+        let settings =
+            KeyboardSettings::read(&Config::load(&ConfigSource::text(&text), "STARTD", None).unwrap()).unwrap();
         let input = Console::new(0).read(&settings, 6000);
         assert!(input.console == 5000 && input.keyboard >= 5000, "{input:?}");
     }

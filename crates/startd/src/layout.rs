@@ -316,12 +316,13 @@ fn share(text: &str, unit_shift: Option<i32>) -> Result<Share, String> {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::Source;
+    use eyrie_config::ConfigSource;
 
     use super::*;
 
     fn sizes(knobs: &str) -> Result<Vec<Vec<i64>>, String> {
-        let config = Config::load(&Source::text(&format!("NUM_CPUS = 8\nMEMORY = 8000\n{knobs}")), "STARTD", None);
+        let config =
+            Config::load(&ConfigSource::text(&format!("NUM_CPUS = 8\nMEMORY = 8000\n{knobs}")), "STARTD", None);
         let layout = Layout::read(&config.unwrap(), 800).map_err(|why| why.to_string())?;
         let present = layout.total.0.iter().filter(|asset| asset.amount > 0).count();
         Ok(layout.slots.iter().map(|plan| plan.size.0[..present].iter().map(|asset| asset.amount).collect()).collect())

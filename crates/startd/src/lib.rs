@@ -31,17 +31,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use eyrie_daemon::{CommandError, Control, Daemon, Level, Request, Then};
+use eyrie_daemon::{AccessLevel, AdminRequest, AfterCommand, CommandError, CommandRequest, Daemon};
 use eyrie_exec::CgroupParent;
 use eyrie_host::now;
-use eyrie_os_user::{Account, Accounts};
+use eyrie_os_user::{OsUser, OsUserCache};
 use eyrie_wire::Command;
 use machine::Machine;
-pub use order::Pace;
+pub use order::ShutdownMode;
 use order::{Cause, code};
 use parking_lot::{Mutex, RwLock};
 pub use scratch::clear_jobs;
-pub use settings::Settings;
+pub use settings::StartdSettings;
 use ticket::Ticket;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
@@ -52,13 +52,13 @@ const X_EVENT_NOTIFICATION: Command = Command(427);
 pub struct Startd {
     daemon: Arc<Daemon>,
     machine: Mutex<Machine>,
-    control: mpsc::Sender<Control>,
+    control: mpsc::Sender<AdminRequest>,
     /// Woken by each change to the machine.
     changed: Notify,
     /// Woken when the collectors should hear of one soon.
     urgent: Notify,
-    own_account: Arc<Account>,
-    accounts: Accounts,
+    own_account: Arc<OsUser>,
+    accounts: OsUserCache,
     launcher: process::Launcher,
     /// Where scratch folders go. It has no link in it.
     execute: PathBuf,
@@ -76,7 +76,7 @@ pub struct Startd {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum StartError {
+pub enum StartdStartError {
     #[error(transparent)]
     Config(#[from] eyrie_config::BadKnob),
     #[error("cannot keep jobs in {}: {why}; set EXECUTE to a folder that the daemon's user may write", .path.display())]
@@ -93,15 +93,15 @@ impl Startd {
     /// From now on the process adopts its descendants' orphans, and kills them. `control` hears when it has no more to do.
     pub fn start(
         daemon: Arc<Daemon>,
-        settings: Settings,
-        control: mpsc::Sender<Control>,
-    ) -> Result<Arc<Self>, StartError> {
+        settings: StartdSettings,
+        control: mpsc::Sender<AdminRequest>,
+    ) -> Result<Arc<Self>, StartdStartError> {
         settings.obstacle.clone().map_or(Ok(()), Err)?;
-        let own_account = Arc::new(Account::own());
+        let own_account = Arc::new(OsUser::own());
         let jobs = &settings.jobs;
         let launcher = process::Launcher::start(&jobs.program)?;
-        let execute =
-            scratch::prepare(&jobs.execute).map_err(|why| StartError::Execute { path: jobs.execute.clone(), why })?;
+        let execute = scratch::prepare(&jobs.execute)
+            .map_err(|why| StartdStartError::Execute { path: jobs.execute.clone(), why })?;
         let cgroups = jobs.cgroup.as_deref().and_then(CgroupParent::find);
         let name = settings.name.as_deref().map_or_else(|| daemon.hostname(), |name| daemon.name(Some(name)));
         let issuer = daemon.clone();
@@ -144,13 +144,13 @@ impl Startd {
     }
 
     /// The name, the slots' sizes, `EXECUTE` and `BASE_CGROUP` change only with a restart.
-    pub fn reconfigure(self: &Arc<Self>, settings: Settings) {
+    pub fn reconfigure(self: &Arc<Self>, settings: StartdSettings) {
         if let Some(obstacle) = settings.obstacle() {
             tracing::error!("the startd takes no more jobs, and stops when its own have ended: {obstacle}");
-            self.leave(Pace::Peaceful);
+            self.leave(ShutdownMode::Peaceful);
             return;
         }
-        let fixed = |it: &Settings| (it.name.clone(), it.jobs.execute.clone(), it.jobs.cgroup.clone());
+        let fixed = |it: &StartdSettings| (it.name.clone(), it.jobs.execute.clone(), it.jobs.cgroup.clone());
         let is_same = fixed(&settings) == fixed(&self.settings());
         if !(self.with(|machine| machine.reconfigure(settings.into())) && is_same) {
             warn!("new slots, or a new STARTD_NAME, EXECUTE or BASE_CGROUP, take effect only after a restart");
@@ -161,11 +161,11 @@ impl Startd {
     }
 
     /// Takes no more jobs, and sends away those that it has. True if none is left, so that it may be stopped.
-    pub fn leave(self: &Arc<Self>, pace: Pace) -> bool {
-        let is_peaceful = pace == Pace::Graceful && self.is_peaceful.load(std::sync::atomic::Ordering::Relaxed);
+    pub fn leave(self: &Arc<Self>, pace: ShutdownMode) -> bool {
+        let is_peaceful = pace == ShutdownMode::Graceful && self.is_peaceful.load(std::sync::atomic::Ordering::Relaxed);
         self.with(|machine| {
             let eviction = Cause::new(code::SHUTDOWN, "The startd is shutting down");
-            eviction.at(if is_peaceful { Pace::Peaceful } else { pace }).join(&mut machine.leaving);
+            eviction.at(if is_peaceful { ShutdownMode::Peaceful } else { pace }).join(&mut machine.leaving);
             machine.review_all(false);
             machine.touch_all();
             machine.is_vacant()
@@ -174,7 +174,7 @@ impl Startd {
 
     /// Kills what jobs are left, and withdraws its ads.
     pub async fn stop(self: &Arc<Self>) {
-        self.leave(Pace::Fast);
+        self.leave(ShutdownMode::Fast);
         self.until(std::time::Duration::from_secs(60), |machine| machine.is_vacant().then_some(())).await;
         let mut chores = std::mem::take(&mut *self.chores.lock());
         chores.shutdown().await;
@@ -185,7 +185,7 @@ impl Startd {
         self.cgroups.iter().for_each(CgroupParent::remove);
     }
 
-    fn settings(&self) -> Arc<Settings> {
+    fn settings(&self) -> Arc<StartdSettings> {
         self.machine.lock().settings.clone()
     }
 
@@ -229,8 +229,8 @@ impl Startd {
     }
 
     fn route(self: &Arc<Self>) {
+        use AccessLevel::{Administrator, Daemon, Negotiator, Read};
         use Command as C;
-        use Level::{Administrator, Daemon, Negotiator, Read};
         self.answer(&[C::REQUEST_CLAIM], &[Daemon], Self::request_claim);
         self.answer(&[C::ACTIVATE_CLAIM], &[Daemon], Self::activate_claim);
         self.answer(&[C::DEACTIVATE_CLAIM, C::DEACTIVATE_CLAIM_FORCIBLY], &[Daemon], Self::deactivate_claim);
@@ -238,7 +238,7 @@ impl Startd {
         self.answer(&[C::MATCH_INFO], &[Negotiator], Self::hear_of_claim);
         self.answer(&[C::CA_CMD], &[Daemon], Self::find_job_again);
         self.answer(&[C::QUERY_STARTD_ADS, C::QUERY_MULTIPLE_ADS], &[Read], Self::show_ads);
-        self.answer(&[X_EVENT_NOTIFICATION], &[Level::Allow], Self::hear_of_input);
+        self.answer(&[X_EVENT_NOTIFICATION], &[AccessLevel::Allow], Self::hear_of_input);
         let vacate = [C::VACATE_CLAIM, C::VACATE_CLAIM_FAST, C::VACATE_ALL_CLAIMS, C::VACATE_ALL_FAST];
         self.answer(&vacate, &[Administrator], Self::vacate);
         self.answer(&[C::DRAIN_JOBS, C::CANCEL_DRAIN_JOBS], &[Administrator], Self::drain);
@@ -250,9 +250,13 @@ impl Startd {
         self.answer(&[C::DC_SET_PEACEFUL_SHUTDOWN, C::DC_SET_FORCE_SHUTDOWN], &[Administrator], Self::turn_off);
     }
 
-    fn answer<F>(self: &Arc<Self>, commands: &[Command], levels: &'static [Level], handler: fn(Arc<Self>, Request) -> F)
-    where
-        F: Future<Output = Result<Then, CommandError>> + Send + 'static,
+    fn answer<F>(
+        self: &Arc<Self>,
+        commands: &[Command],
+        levels: &'static [AccessLevel],
+        handler: fn(Arc<Self>, CommandRequest) -> F,
+    ) where
+        F: Future<Output = Result<AfterCommand, CommandError>> + Send + 'static,
     {
         let startd = self.clone();
         self.daemon.route(commands, levels, move |request| handler(startd.clone(), request));
@@ -261,7 +265,7 @@ impl Startd {
 
 /// Runs what waits for the disk away from the I/O threads, with the account's rights.
 async fn acting_as<T: Send + 'static>(
-    account: &Arc<Account>,
+    account: &Arc<OsUser>,
     work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
 ) -> std::io::Result<T> {
     let account = account.clone();

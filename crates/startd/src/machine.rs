@@ -16,22 +16,22 @@ pub(crate) use derived::Latch;
 pub(crate) use disk::Barred;
 use drain::DrainHistory;
 pub(crate) use drain::{Afterwards, Drain};
-use eyrie_classad::{Ad, Context, Name};
+use eyrie_classad::{Ad, EvalContext, Name};
 use statistics::Statistics;
 use tokio::sync::oneshot;
 use tracing::debug;
 
-use crate::Settings;
+use crate::StartdSettings;
 use crate::assets::{Assets, STANDARD};
 use crate::keyboard::LastInput;
 use crate::layout::Layout;
-use crate::order::{Cause, Eviction, Pace, code};
+use crate::order::{Cause, Eviction, ShutdownMode, code};
 use crate::slot::{Application, Claim, JobTimes, Kind, Phase, Running, Slot, SlotId};
 use crate::ticket::{Id, Ticket};
 
 pub(crate) struct Machine {
     pub(crate) name: String,
-    pub(crate) settings: Arc<Settings>,
+    pub(crate) settings: Arc<StartdSettings>,
     /// As at the start.
     pub(crate) layout: Layout,
     pub(crate) slots: BTreeMap<SlotId, Slot>,
@@ -83,7 +83,7 @@ pub(crate) enum Refusal {
 impl Machine {
     pub(crate) fn new(
         name: String,
-        settings: Arc<Settings>,
+        settings: Arc<StartdSettings>,
         now: i64,
         issue: Box<dyn Fn(bool) -> Ticket + Send>,
     ) -> Self {
@@ -118,7 +118,7 @@ impl Machine {
     }
 
     /// False if the slots would be laid out differently, which they are not until the next start.
-    pub(crate) fn reconfigure(&mut self, settings: Arc<Settings>) -> bool {
+    pub(crate) fn reconfigure(&mut self, settings: Arc<StartdSettings>) -> bool {
         for (id, slot) in &mut self.slots {
             slot.terms = settings.terms.get(id.0 - 1).unwrap_or(&slot.terms).clone();
         }
@@ -189,7 +189,7 @@ impl Machine {
         let ticket = self.renew_offer(id).ok_or("the slot is gone")?;
         let now = self.now;
         let slot = &self.slots[&id];
-        let of_slot = |name| Context::modest(now).my(&ad).target(&application.job).attribute(&Name::new(name));
+        let of_slot = |name| EvalContext::modest(now).my(&ad).target(&application.job).attribute(&Name::new(name));
         if !of_slot("Requirements").is_true() {
             let unmet = first_unmet(&ad, &application.job, now);
             return Err(format!("{id} refuses the job: {}", unmet.unwrap_or("it takes none now".into())));
@@ -251,7 +251,7 @@ impl Machine {
         if let Some(id) = ids.iter().find(|id| self.ad(**id).int("RetirementTimeRemaining") > Some(0)) {
             return Err(format!("the job in {id} has retirement time left"));
         }
-        ids.into_iter().for_each(|id| self.evict(id, Cause::new(code::PRIORITY, PREEMPTED).at(Pace::Fast)));
+        ids.into_iter().for_each(|id| self.evict(id, Cause::new(code::PRIORITY, PREEMPTED).at(ShutdownMode::Fast)));
         Ok(())
     }
 
@@ -285,7 +285,8 @@ impl Machine {
         let job = trusted.build();
         let mut run = run();
         run.allowance = review::allowance(&ad, &job, 0, now);
-        claim.rank = Context::modest(now).my(&ad).target(&job).attribute(&Name::new("Rank")).as_real().unwrap_or(0.0);
+        claim.rank =
+            EvalContext::modest(now).my(&ad).target(&job).attribute(&Name::new("Rank")).as_real().unwrap_or(0.0);
         claim.concurrency_limits = concurrency_limits(&job, &ad, now);
         claim.application.job = job;
         claim.has_run = true;
@@ -322,7 +323,7 @@ impl Machine {
     pub(crate) fn release(&mut self, ticket: &Id) {
         self.with_claim(ticket, |claim| {
             claim.is_forsaken = true;
-            Cause::new(code::RELEASED, "Schedd released the claim").at(Pace::Fast).join(&mut claim.eviction);
+            Cause::new(code::RELEASED, "Schedd released the claim").at(ShutdownMode::Fast).join(&mut claim.eviction);
         });
         if let Some(id) = self.find(|slot| slot.successor.as_ref().is_some_and(|(claim, _)| claim.ticket.id == *ticket))
         {
@@ -333,7 +334,7 @@ impl Machine {
 
     /// How much of each resource a slot that is carved for the job gets.
     fn amounts(&self, slot: &Ad, free: &Assets, job: &Ad) -> Vec<i64> {
-        let context = Context::modest(self.now).my(job).target(slot);
+        let context = EvalContext::modest(self.now).my(job).target(slot);
         let amount = |(at, asset): (usize, &crate::assets::Asset)| {
             let asked = context.attribute(&Name::new(&format!("Request{}", asset.name))).as_real();
             let asked = (asked.unwrap_or(0.0).ceil() as i64).max((at < STANDARD.len()).into());
@@ -405,7 +406,7 @@ impl Machine {
 
 /// Which of the slot's conditions the job does not meet.
 fn first_unmet(slot: &Ad, job: &Ad, now: i64) -> Option<String> {
-    let holds = |name| Context::modest(now).my(slot).target(job).attribute(&Name::new(name)).is_true();
+    let holds = |name| EvalContext::modest(now).my(slot).target(job).attribute(&Name::new(name)).is_true();
     if let Some(fault) = slot.string("EyrieScratchFault").filter(|_| !holds("EyrieScratchTakesJob")) {
         return Some(fault.into_owned());
     }
@@ -430,7 +431,7 @@ fn match_attributes(request: &Ad) -> Ad {
 
 /// With `concurrency_limits_expr`, they depend on the slot.
 fn concurrency_limits(job: &Ad, slot: &Ad, now: i64) -> Option<String> {
-    let limits = Context::modest(now).my(job).target(slot).attribute(&Name::new("ConcurrencyLimits"));
+    let limits = EvalContext::modest(now).my(job).target(slot).attribute(&Name::new("ConcurrencyLimits"));
     limits.as_str().map(str::to_lowercase)
 }
 

@@ -43,7 +43,7 @@ pub(crate) enum Order {
 
 /// How long a running job may take to leave, from the gentlest on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pace {
+pub enum ShutdownMode {
     /// As long as it likes.
     Peaceful,
     /// Its retirement time, of which the end is for vacating.
@@ -56,7 +56,7 @@ pub enum Pace {
 /// A reason for a claim to end.
 #[derive(Clone, Debug)]
 pub(crate) struct Eviction {
-    pub(crate) pace: Pace,
+    pub(crate) pace: ShutdownMode,
     pub(crate) cause: Cause,
 }
 
@@ -73,7 +73,7 @@ impl Cause {
         self.code < 1000
     }
 
-    pub(crate) fn at(self, pace: Pace) -> Eviction {
+    pub(crate) fn at(self, pace: ShutdownMode) -> Eviction {
         Eviction { pace, cause: self }
     }
 }

@@ -11,7 +11,7 @@ use eyrie_urls::http::CA_VARIABLES;
 use tokio::io::AsyncReadExt;
 
 use crate::Startd;
-use crate::process::{Launch, own_environment};
+use crate::process::{LaunchSpec, own_environment};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 const MAX_DESCRIPTION: u64 = 64 << 10;
@@ -162,7 +162,7 @@ impl Startd {
     }
 
     async fn ask_plugin(&self, program: &Path) -> Option<Ad> {
-        let mut launch = Launch::new(program.into(), self.own_account.clone(), "/".into());
+        let mut launch = LaunchSpec::new(program.into(), self.own_account.clone(), "/".into());
         launch.arguments.push("-classad".into());
         launch.environment.extend(own_environment());
         let (mut process, output) = self.launcher.launch_with_output(launch).await.ok()?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Context, Expr};
+use eyrie_classad::{Ad, EvalContext, Expr};
 use eyrie_config::{BadKnob, Config};
 
 pub(crate) struct Policy {
@@ -37,7 +37,7 @@ pub(crate) struct Terms {
 }
 
 impl JobRule {
-    pub(crate) fn holds<'a>(&'a self, context: &Context<'a>) -> bool {
+    pub(crate) fn holds<'a>(&'a self, context: &EvalContext<'a>) -> bool {
         [&self.vanilla, &self.general].into_iter().flatten().find_map(|expr| expr.eval(context).as_bool()) == Some(true)
     }
 }

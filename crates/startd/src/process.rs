@@ -7,23 +7,23 @@ mod settings;
 use std::path::{Path, PathBuf};
 
 use eyrie_classad::AdBuilder;
+pub(crate) use eyrie_exec::{FilesystemView, JobProcess, LaunchSpec, own_environment, tree};
 use eyrie_exec::{IsolationMethod, LaunchError, LaunchStep};
-pub(crate) use eyrie_exec::{Launch, Process, View, own_environment, tree};
 use eyrie_os_user::{as_root, can_switch};
 pub(crate) use settings::ProgramSettings;
 use tokio::net::unix::pipe;
 
-use crate::StartError;
+use crate::StartdStartError;
 use crate::order::{Cause, code};
 
 pub(crate) struct Launcher(eyrie_exec::Launcher);
 
 impl Launcher {
-    pub(crate) fn start(settings: &ProgramSettings) -> Result<Self, StartError> {
+    pub(crate) fn start(settings: &ProgramSettings) -> Result<Self, StartdStartError> {
         let launcher = eyrie_exec::Launcher::start()?;
         let abilities = launcher.abilities();
         match (&settings.isolation, abilities.isolation_method(), &abilities.mounts) {
-            (Some(_), None, _) => return Err(StartError::NoIsolation),
+            (Some(_), None, _) => return Err(StartdStartError::NoIsolation),
             (Some(_), Some(IsolationMethod::Landlock), _) => {
                 tracing::info!("jobs are isolated by Landlock, so they cannot use /tmp or /dev/shm")
             }
@@ -58,11 +58,11 @@ impl Launcher {
         ad.set("EyrieIsolation", name).set("EyrieHidesKeys", self.can_isolate() || method.is_some());
     }
 
-    pub(crate) async fn launch(&self, launch: Launch) -> Result<Process, Cause> {
+    pub(crate) async fn launch(&self, launch: LaunchSpec) -> Result<JobProcess, Cause> {
         Ok(self.0.launch(launch).await?)
     }
 
-    pub(crate) async fn launch_with_output(&self, launch: Launch) -> Result<(Process, pipe::Receiver), Cause> {
+    pub(crate) async fn launch_with_output(&self, launch: LaunchSpec) -> Result<(JobProcess, pipe::Receiver), Cause> {
         Ok(self.0.launch_with_output(launch).await?)
     }
 }

@@ -22,8 +22,8 @@ use eyrie_classad::Ad;
 use eyrie_exec::Cgroup;
 use eyrie_host::Instant;
 use eyrie_job::attr;
-use eyrie_os_user::{Account, can_switch};
-use eyrie_transfer::Scratch;
+use eyrie_os_user::{OsUser, can_switch};
+use eyrie_transfer::ExecuteSandbox;
 use eyrie_wire::Stream;
 pub(crate) use shadow::Return;
 use shadow::{Link, Shadow};
@@ -32,15 +32,15 @@ use tracing::{debug, info};
 
 use crate::assets::Assets;
 use crate::disk::DiskError;
-use crate::order::{Cause, Order, Pace, code};
-use crate::process::Process;
+use crate::order::{Cause, Order, ShutdownMode, code};
+use crate::process::JobProcess;
 use crate::slot::SlotId;
 use crate::ticket::Id;
-use crate::{Settings, Startd, scratch};
+use crate::{Startd, StartdSettings, scratch};
 
 pub(crate) struct Run {
     pub(crate) startd: Arc<Startd>,
-    pub(crate) settings: Arc<Settings>,
+    pub(crate) settings: Arc<StartdSettings>,
     pub(crate) ticket: Id,
     pub(crate) id: SlotId,
     pub(crate) slot: Ad,
@@ -62,13 +62,13 @@ struct Site<'a> {
     run: &'a Run,
     shadow: &'a Shadow,
     job: &'a Ad,
-    account: Arc<Account>,
+    account: Arc<OsUser>,
     /// See [`JobUser::is_shared`].
     shares_account: bool,
     folder: PathBuf,
     cgroup: Option<Arc<Cgroup>>,
     /// `None` if the job uses a shared file system.
-    files: Option<Scratch>,
+    files: Option<ExecuteSandbox>,
 }
 
 impl Run {
@@ -78,7 +78,7 @@ impl Run {
             Ok((link, shadow, job)) => (has_lapsed, ()) = tokio::join!(link.keep(&self), self.work(shadow, &job)),
             Err(why) => info!("the job for {} never came: {why}", self.id),
         }
-        let eviction = has_lapsed.then(|| shadow::lapse().at(Pace::Fast));
+        let eviction = has_lapsed.then(|| shadow::lapse().at(ShutdownMode::Fast));
         self.startd.with(|machine| machine.end_job(&self.ticket, eviction));
     }
 
@@ -183,7 +183,7 @@ impl Run {
 }
 
 struct JobUser {
-    account: Arc<Account>,
+    account: Arc<OsUser>,
     /// Whether root runs the jobs of other owners and slots under this account too.
     is_shared: bool,
 }
@@ -214,7 +214,7 @@ impl<'a> Site<'a> {
             Ok(made) => made,
             Err(why) => return Err(Box::pin(run.blame_for_no_folder(&why, job, &account)).await),
         };
-        let files = run.transfers_files(job).then(|| Scratch::new(job, &folder, account.clone()));
+        let files = run.transfers_files(job).then(|| ExecuteSandbox::new(job, &folder, account.clone()));
         Ok(Self { run, shadow, job, account, shares_account: is_shared, folder, cgroup, files })
     }
 
@@ -244,7 +244,7 @@ impl<'a> Site<'a> {
     /// Watches the program to its end. It fails if the disk may have lost what the program wrote, so no output is to be sent.
     async fn attend(
         &self,
-        process: Process,
+        process: JobProcess,
         mut failed_writes: broadcast::Receiver<DiskError>,
     ) -> Result<(ExitStatus, Option<Cause>), Cause> {
         let mut watching = pin!(self.watch(process));

@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use eyrie_os_user::{Account, as_root};
+use eyrie_os_user::{OsUser, as_root};
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, chmodat, openat, renameat, unlinkat};
 use rustix::io::Errno;
 
@@ -39,7 +39,7 @@ pub(crate) fn prepare(execute: &Path) -> io::Result<PathBuf> {
     let _ = lock.lock_shared();
     IN_USE.get_or_init(|| lock);
     let probe = new_path(&execute);
-    match make(&probe, &Account::own()) {
+    match make(&probe, &OsUser::own()) {
         Ok(()) => as_root(|| fs::remove_dir(probe))?.map(|()| execute),
         // The startd waits for room, and takes no job meanwhile.
         Err(why) if matches!(why.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => Ok(execute),
@@ -60,9 +60,7 @@ pub fn clear_jobs(execute: &Path) {
     tracing::info!("{} jobs were running when a startd last ended here; they are cleared away", old.len());
     kill_marked(&Vec::from_iter(old.iter().map(|folder| format!("_CONDOR_SCRATCH_DIR={}", folder.display()))));
     for folder in old {
-        fs::symlink_metadata(&folder)
-            .iter()
-            .for_each(|found| remove(&folder, &Account::bare(found.uid(), found.gid())));
+        fs::symlink_metadata(&folder).iter().for_each(|found| remove(&folder, &OsUser::bare(found.uid(), found.gid())));
     }
 }
 
@@ -80,7 +78,7 @@ pub(crate) fn foreign_entry(execute: &Path, path: &Path) -> Option<OsString> {
 }
 
 /// Only the account may enter it.
-pub(crate) fn make(folder: &Path, account: &Account) -> io::Result<()> {
+pub(crate) fn make(folder: &Path, account: &OsUser) -> io::Result<()> {
     as_root(|| {
         DirBuilder::new().mode(0o700).create(folder)?;
         let given = lchown(folder, Some(account.uid.as_raw()), Some(account.gid.as_raw()));
@@ -123,7 +121,7 @@ pub(crate) fn holds_files_besides(folder: &Path, names: &[&str]) -> bool {
 }
 
 /// What is in it goes with the account's rights, so no link that a job has left can do harm.
-pub(crate) fn remove(folder: &Path, account: &Account) {
+pub(crate) fn remove(folder: &Path, account: &OsUser) {
     crate::process::remove_exit_record(folder);
     let attempt = || account.act(|| empty(folder))?.and_then(|()| as_root(|| fs::remove_dir(folder))?);
     // A transfer that was cut short may still be writing its last file.
@@ -197,7 +195,7 @@ mod tests {
     fn a_folder_goes_however_deep_or_closed_and_what_its_links_lead_to_stays() {
         let execute = tempfile::tempdir().unwrap();
         let elsewhere = tempfile::tempdir().unwrap();
-        let account = Account::own();
+        let account = OsUser::own();
         let folder = new_path(execute.path());
         make(&folder, &account).unwrap();
         fs::write(elsewhere.path().join("kept"), [1; 100_000]).unwrap();

@@ -16,7 +16,7 @@ use crate::process::ProgramSettings;
 use crate::slot_users::SlotUsers;
 use crate::{cron, host};
 
-pub struct Settings {
+pub struct StartdSettings {
     pub(crate) name: Option<String>,
     pub(crate) layout: Layout,
     /// For each slot of the layout.
@@ -75,7 +75,7 @@ pub(crate) struct Jobs {
     pub(crate) limits_disk: bool,
 }
 
-impl Settings {
+impl StartdSettings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
         let jobs = Jobs::read(config)?;
         let layout = Layout::read(config, host::free_disk(&jobs.execute))?;
@@ -121,7 +121,7 @@ impl Settings {
     }
 
     /// Fails where the kernel lacks what a startd needs. It changes only the calling process.
-    pub fn check_kernel(&self) -> Result<(), crate::StartError> {
+    pub fn check_kernel(&self) -> Result<(), crate::StartdStartError> {
         crate::process::Launcher::start(&self.jobs.program)?;
         Ok(())
     }

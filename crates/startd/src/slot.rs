@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Binding, Name, Scope};
+use eyrie_classad::{Ad, Binding, EvalScope, Name};
 use eyrie_job::attr;
 use eyrie_wire::Address;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -135,7 +135,7 @@ pub(crate) struct Allowance {
 /// Two ads as one, in which the first has the last word.
 pub(crate) struct Overlay<'a>(pub(crate) &'a Ad, pub(crate) &'a Ad);
 
-impl Scope for Overlay<'_> {
+impl EvalScope for Overlay<'_> {
     fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
         self.0.lookup(name).or_else(|| self.1.lookup(name))
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use eyrie_config::{BadKnob, Config};
 use eyrie_host::hash::HashMap;
-use eyrie_os_user::{Account, Accounts};
+use eyrie_os_user::{OsUser, OsUserCache};
 
 use crate::slot::SlotId;
 
@@ -45,11 +45,11 @@ impl SlotUsers {
         })
     }
 
-    pub(crate) async fn account(&self, id: SlotId, accounts: &Accounts) -> Result<Arc<Account>, String> {
+    pub(crate) async fn account(&self, id: SlotId, accounts: &OsUserCache) -> Result<Arc<OsUser>, String> {
         match self.first_uid.filter(|_| self.named(id).is_none()) {
             Some(first) => {
                 let uid = numbered(first, id).ok_or_else(|| format!("{FIRST_UID} leaves no user id for {id}"))?;
-                Ok(Arc::new(Account::bare(uid, uid)))
+                Ok(Arc::new(OsUser::bare(uid, uid)))
             }
             None => accounts.find(&self.of(id)).await,
         }
@@ -76,14 +76,14 @@ fn numbered(first: u32, SlotId(top, dynamic): SlotId) -> Option<u32> {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::Source;
+    use eyrie_config::ConfigSource;
 
     use super::*;
 
     #[test]
     fn a_dynamic_slot_has_its_own_user_or_its_parents_or_one_named_after_it() {
         let text = "Slot1_2_User = a\nSLOT1_USER = b\nNOBODY_SLOT_USER = u$(STARTER_SLOT_NAME)";
-        let users = SlotUsers::read(&Config::load(&Source::text(text), "STARTD", None).unwrap()).unwrap();
+        let users = SlotUsers::read(&Config::load(&ConfigSource::text(text), "STARTD", None).unwrap()).unwrap();
         assert_eq!([SlotId(1, 2), SlotId(1, 3), SlotId(2, 7)].map(|id| users.of(id)), ["a", "b", "uslot2_7"]);
     }
 
@@ -96,7 +96,7 @@ mod tests {
             ("NOBODY_SLOT_USER = u$(STARTER_SLOT_NAME)", false),
             ("EYRIE_FIRST_SLOT_UID = 5000", false),
         ] {
-            let users = SlotUsers::read(&Config::load(&Source::text(text), "STARTD", None).unwrap()).unwrap();
+            let users = SlotUsers::read(&Config::load(&ConfigSource::text(text), "STARTD", None).unwrap()).unwrap();
             assert_eq!(users.is_shared(SlotId(1, 2)), expected, "{text}");
         }
     }

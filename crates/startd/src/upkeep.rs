@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use eyrie_daemon::{ClaimId, Control};
+use eyrie_daemon::{AdminRequest, ClaimId};
 use eyrie_host::{Instant, now, spawn_blocking};
 use eyrie_wire::{Address, Command};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info};
 
 use crate::machine::Afterwards;
-use crate::order::Pace;
+use crate::order::ShutdownMode;
 use crate::process::tree::kill_strays;
 use crate::slot::Claim;
 use crate::ticket::Id;
-use crate::{Settings, Startd, host};
+use crate::{Startd, StartdSettings, host};
 
 const TICK: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -29,7 +29,7 @@ struct End {
 }
 
 impl End {
-    fn of(settings: &Settings, started: i64) -> Option<Self> {
+    fn of(settings: &StartdSettings, started: i64) -> Option<Self> {
         let lifetime = settings.lifetime?;
         let die = started + lifetime;
         let margin = settings.retirement.unwrap_or(lifetime / 5).min(lifetime);
@@ -65,7 +65,7 @@ impl Startd {
             if lost_for > patience && self.machine.lock().is_vacant() {
                 info!("no collector or no broker has been reached for {} s, so others are tried", patience.as_secs());
                 rejoined = Instant::now();
-                let _ = self.control.send(Control::Reconfigure).await;
+                let _ = self.control.send(AdminRequest::Reconfigure).await;
             }
             if let Some(control) = self.review_life(&settings) {
                 let _ = self.control.send(control).await;
@@ -94,7 +94,7 @@ impl Startd {
     }
 
     /// Gives what the supervisor is to do.
-    fn review_life(self: &Arc<Self>, settings: &Settings) -> Option<Control> {
+    fn review_life(self: &Arc<Self>, settings: &StartdSettings) -> Option<AdminRequest> {
         let (afterwards, idle) =
             self.with(|machine| (machine.review_drain(), machine.is_vacant().then_some(now() - machine.idle_since)));
         let retire = |pace, why: &str| {
@@ -106,28 +106,31 @@ impl Startd {
             }
         };
         match End::of(settings, self.daemon.start_time()) {
-            Some(end) if now() >= end.kill => retire(Pace::Fast, "its lifetime is over"),
-            Some(end) if now() >= end.vacate => retire(Pace::Quick, "its lifetime is nearly over"),
-            Some(end) if now() >= end.retire => retire(Pace::Peaceful, "its lifetime is nearly over"),
+            Some(end) if now() >= end.kill => retire(ShutdownMode::Fast, "its lifetime is over"),
+            Some(end) if now() >= end.vacate => retire(ShutdownMode::Quick, "its lifetime is nearly over"),
+            Some(end) if now() >= end.retire => retire(ShutdownMode::Peaceful, "its lifetime is nearly over"),
             _ => {}
         }
         if let Some((idle, _)) = idle.zip(settings.idle_exit).filter(|(idle, most)| idle >= most) {
-            retire(Pace::Graceful, &format!("it has had no claim for {idle} s"));
+            retire(ShutdownMode::Graceful, &format!("it has had no claim for {idle} s"));
         }
         match afterwards {
-            Some(Afterwards::Exit) => retire(Pace::Graceful, "it is drained"),
-            Some(Afterwards::Restart) => _ = self.leave(Pace::Graceful),
-            Some(Afterwards::Reconfigure) => return Some(Control::Reconfigure),
+            Some(Afterwards::Exit) => retire(ShutdownMode::Graceful, "it is drained"),
+            Some(Afterwards::Restart) => _ = self.leave(ShutdownMode::Graceful),
+            Some(Afterwards::Reconfigure) => return Some(AdminRequest::Reconfigure),
             _ => {}
         }
         let machine = self.machine.lock();
-        let exit =
-            if self.is_retiring.load(Relaxed) { Control::Retire } else { Control::Exit(self.daemon.entry().into()) };
+        let exit = if self.is_retiring.load(Relaxed) {
+            AdminRequest::Retire
+        } else {
+            AdminRequest::Exit(self.daemon.entry().into())
+        };
         (machine.leaving.is_some() && machine.is_vacant()).then_some(exit)
     }
 
     /// Asks after claims that have no job. A running job's own calls show that its schedd is there.
-    fn renew_leases(self: &Arc<Self>, settings: &Settings) {
+    fn renew_leases(self: &Arc<Self>, settings: &StartdSettings) {
         let now = now();
         for claim in self.machine.lock().slots.values_mut().filter_map(|slot| slot.claim.as_mut()) {
             let pause = claim.lease(settings.alives_missed) / 3;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use eyrie_classad::{Ad, Context, Expr, Value};
+use eyrie_classad::{Ad, EvalContext, Expr, Value};
 
 /// The attribute of a query that lists the expressions to group by, in a string.
 pub const GROUP_BY: &str = "EyrieGroupBy";
@@ -17,14 +17,14 @@ const LONGEST_KEY: usize = 1000;
 const MOST_BYTES: usize = 64 << 20;
 const OTHERS: &str = "(others)";
 
-pub struct Groups {
+pub struct AdGroups {
     by: Vec<Expr>,
-    sums: BTreeMap<Vec<String>, Sums>,
+    sums: BTreeMap<Vec<String>, GroupSums>,
     bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Sums {
+pub struct GroupSums {
     /// In the order of [`STATES`].
     pub slots: [i64; STATES.len()],
     pub cpus: f64,
@@ -32,7 +32,7 @@ pub struct Sums {
     pub memory: f64,
 }
 
-impl Groups {
+impl AdGroups {
     /// `list` is expressions with commas between them.
     pub fn by(list: &str) -> Result<Self, String> {
         let whole =
@@ -47,7 +47,7 @@ impl Groups {
     }
 
     pub fn add(&mut self, slot: &Ad, now: i64) {
-        let context = Context::new(now).my(slot);
+        let context = EvalContext::new(now).my(slot);
         let key = |by: &Expr| {
             let mut text = match by.eval(&context) {
                 Value::Str(text) => text[..text.floor_char_boundary(LONGEST_KEY)].into(),
@@ -57,7 +57,7 @@ impl Groups {
             text.shrink_to_fit();
             text
         };
-        self.sum(self.by.iter().map(key).collect(), Sums::of(slot));
+        self.sum(self.by.iter().map(key).collect(), GroupSums::of(slot));
     }
 
     /// Takes one ad of a collector's answer: a group from Eyrie, or a slot from a collector that cannot group.
@@ -66,15 +66,15 @@ impl Groups {
             return self.add(ad, now);
         }
         let key = (0..self.by.len()).map(|at| ad.string(&format!("Key{at}")).unwrap_or_default().into()).collect();
-        self.sum(key, Sums { slots: STATES.map(|state| ad.int(state).unwrap_or(0)), ..Sums::of(ad) });
+        self.sum(key, GroupSums { slots: STATES.map(|state| ad.int(state).unwrap_or(0)), ..GroupSums::of(ad) });
     }
 
-    pub fn rows(&self) -> impl Iterator<Item = (&[String], &Sums)> {
+    pub fn rows(&self) -> impl Iterator<Item = (&[String], &GroupSums)> {
         self.sums.iter().map(|(key, sums)| (&key[..], sums))
     }
 
-    pub fn total(&self) -> Sums {
-        let mut total = Sums::default();
+    pub fn total(&self) -> GroupSums {
+        let mut total = GroupSums::default();
         self.sums.values().for_each(|sums| total += *sums);
         total
     }
@@ -89,10 +89,10 @@ impl Groups {
         Some(ad.build())
     }
 
-    fn sum(&mut self, mut key: Vec<String>, more: Sums) {
+    fn sum(&mut self, mut key: Vec<String>, more: GroupSums) {
         if !self.sums.contains_key(&key) {
             self.bytes +=
-                2 * size_of::<Sums>() + key.iter().map(|text| 2 * size_of::<String>() + text.len()).sum::<usize>();
+                2 * size_of::<GroupSums>() + key.iter().map(|text| 2 * size_of::<String>() + text.len()).sum::<usize>();
             if self.bytes > MOST_BYTES {
                 key.fill(OTHERS.into());
             }
@@ -101,7 +101,7 @@ impl Groups {
     }
 }
 
-impl Sums {
+impl GroupSums {
     pub fn of(slot: &Ad) -> Self {
         let state = slot.string("State").unwrap_or_default();
         let mut slots = [0; STATES.len()];
@@ -116,7 +116,7 @@ impl Sums {
     }
 }
 
-impl std::ops::AddAssign for Sums {
+impl std::ops::AddAssign for GroupSums {
     fn add_assign(&mut self, more: Self) {
         self.slots.iter_mut().zip(more.slots).for_each(|(count, more)| *count = count.saturating_add(more));
         (self.cpus, self.memory) = (self.cpus + more.cpus, self.memory + more.memory);
@@ -141,7 +141,7 @@ mod tests {
 
     #[test]
     fn groups_that_have_travelled_equal_those_made_from_the_slots() {
-        let by = || Groups::by("Site, ifThenElse(Cpus < 30, \"small\", Missing)").unwrap();
+        let by = || AdGroups::by("Site, ifThenElse(Cpus < 30, \"small\", Missing)").unwrap();
         let mut server = by();
         let mut client = by();
         let mut plain = by();
@@ -155,8 +155,8 @@ mod tests {
 
     #[test]
     fn a_bad_list_is_refused_and_too_many_groups_become_one() {
-        assert!(["", "a,", "a} ?: {b", "1,2,3,4,5,6,7,8,9"].iter().all(|list| Groups::by(list).is_err()));
-        let mut groups = Groups { bytes: MOST_BYTES - 500, ..Groups::by("Cpus").unwrap() };
+        assert!(["", "a,", "a} ?: {b", "1,2,3,4,5,6,7,8,9"].iter().all(|list| AdGroups::by(list).is_err()));
+        let mut groups = AdGroups { bytes: MOST_BYTES - 500, ..AdGroups::by("Cpus").unwrap() };
         slots().for_each(|slot| groups.add(&slot, 0));
         let rows = Vec::from_iter(groups.rows().map(|(key, sums)| (key[0].as_str(), sums.count())));
         assert_eq!(rows, [(OTHERS, 58), ("0", 1), ("1", 1)]);

@@ -13,30 +13,30 @@ const MOST_BYTES: usize = 2 << 30;
 const OVERHEAD: usize = 128;
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Contents {
+pub struct JournalContents {
     /// By key.
-    pub ads: BTreeMap<String, Entry>,
+    pub ads: BTreeMap<String, JournalEntry>,
     /// The line at which a write begins that a crash cut short. Nothing from there on counts.
     pub unfinished: Option<usize>,
     bytes: usize,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Entry {
+pub struct JournalEntry {
     pub line: usize,
     /// By name in lower case.
-    pub fields: BTreeMap<String, Field>,
+    pub fields: BTreeMap<String, JournalField>,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Field {
+pub struct JournalField {
     pub line: usize,
     pub name: String,
     pub text: String,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Unreadable {
+pub enum UnreadableJournal {
     #[error("{0}")]
     Io(#[from] io::Error),
     #[error("it is damaged at line {line}: {why}")]
@@ -46,8 +46,8 @@ pub enum Unreadable {
 }
 
 /// Gives the ads as they are at the end, but only those whose keys are wanted.
-pub fn read(mut source: impl BufRead, is_wanted: impl Fn(&str) -> bool) -> Result<Contents, Unreadable> {
-    let mut contents = Contents::default();
+pub fn read(mut source: impl BufRead, is_wanted: impl Fn(&str) -> bool) -> Result<JournalContents, UnreadableJournal> {
+    let mut contents = JournalContents::default();
     let mut pending = Vec::new();
     let mut pending_bytes = 0;
     for line in 1.. {
@@ -58,7 +58,7 @@ pub fn read(mut source: impl BufRead, is_wanted: impl Fn(&str) -> bool) -> Resul
         match (text, bytes.ends_with(b"\n")) {
             _ if length == 0 => break,
             (_, false) if length as u64 == LONGEST_LINE => {
-                return Err(Unreadable::Damaged { line, why: "the line is longer than 8 MiB" });
+                return Err(UnreadableJournal::Damaged { line, why: "the line is longer than 8 MiB" });
             }
             ("", _) => {}
             ("106", _) => contents.unfinished = None,
@@ -69,19 +69,19 @@ pub fn read(mut source: impl BufRead, is_wanted: impl Fn(&str) -> bool) -> Resul
             }
         }
         if contents.bytes + pending_bytes > MOST_BYTES {
-            return Err(Unreadable::TooLarge { line });
+            return Err(UnreadableJournal::TooLarge { line });
         }
         if contents.unfinished.is_none() {
             pending_bytes = 0;
             for (line, text) in pending.drain(..) {
-                contents.apply(line, &text, &is_wanted).map_err(|why| Unreadable::Damaged { line, why })?;
+                contents.apply(line, &text, &is_wanted).map_err(|why| UnreadableJournal::Damaged { line, why })?;
             }
         }
     }
     Ok(contents)
 }
 
-impl Contents {
+impl JournalContents {
     fn apply(&mut self, line: usize, text: &str, is_wanted: impl Fn(&str) -> bool) -> Result<(), &'static str> {
         const UNKNOWN: &str = "no earlier line makes the ad that it changes";
         let (operation, rest) = word(text);
@@ -94,16 +94,17 @@ impl Contents {
             ("101", [true, ..]) if self.ads.contains_key(key) => {}
             ("101", [true, ..]) => {
                 self.bytes += key.len() + OVERHEAD;
-                self.ads.insert(key.into(), Entry { line, fields: BTreeMap::new() });
+                self.ads.insert(key.into(), JournalEntry { line, fields: BTreeMap::new() });
             }
             ("102", [true, false, false]) => {
-                let size = |entry: Entry| key.len() + OVERHEAD + entry.fields.into_values().map(size).sum::<usize>();
+                let size =
+                    |entry: JournalEntry| key.len() + OVERHEAD + entry.fields.into_values().map(size).sum::<usize>();
                 freed = self.ads.remove(key).map_or(0, size);
             }
             ("103", [true, true, true]) => {
                 let fields = &mut self.ads.get_mut(key).ok_or(UNKNOWN)?.fields;
                 self.bytes += name.len() + value.len() + OVERHEAD;
-                let field = Field { line, name: name.into(), text: value.into() };
+                let field = JournalField { line, name: name.into(), text: value.into() };
                 freed = fields.insert(name.to_ascii_lowercase(), field).map_or(0, size);
             }
             ("104", [true, true, false]) => {
@@ -116,7 +117,7 @@ impl Contents {
     }
 }
 
-fn size(field: Field) -> usize {
+fn size(field: JournalField) -> usize {
     field.name.len() + field.text.len() + OVERHEAD
 }
 

@@ -3,7 +3,7 @@
 use eyrie_classad::{Ad, Name};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Kind {
+pub enum AdKind {
     Slot,
     StartDaemon,
     Schedd,
@@ -21,7 +21,7 @@ pub enum Kind {
     Generic(Name),
 }
 
-impl Kind {
+impl AdKind {
     /// The kind that a query means by this `TargetType`.
     pub fn named(name: &str) -> Self {
         match name.to_ascii_lowercase().as_str() {

@@ -16,13 +16,13 @@ use std::sync::Arc;
 
 use eyrie_classad::{Ad, Secrets};
 use eyrie_host::hash::HashMap;
-pub use groups::{GROUP_BY, Groups, STATES, Sums};
-pub use kind::Kind;
-pub use origin::{Origin, Reach};
+pub use groups::{AdGroups, GROUP_BY, GroupSums, STATES};
+pub use kind::AdKind;
+pub use origin::{CollectorOrigin, VisibleOrigins};
 use parking_lot::{Mutex, RwLock};
 pub use projection::Projection;
-pub use sieve::Sieve;
-pub use snapshot::Snapshot;
+pub use sieve::StringPrefilter;
+pub use snapshot::AdSnapshot;
 use table::Table;
 
 /// The most ads of one kind.
@@ -32,8 +32,8 @@ pub const MAX_KINDS: usize = 10_000;
 
 /// One daemon's or slot's latest ad.
 #[derive(Clone, Debug)]
-pub struct Record {
-    /// See [`Kind::key`].
+pub struct AdRecord {
+    /// See [`AdKind::key`].
     pub key: Box<str>,
     pub ad: Ad,
     /// The private attributes that came in the ad itself.
@@ -42,7 +42,7 @@ pub struct Record {
     pub private: Option<PrivateAd>,
     /// The last second, in Unix time, in which the ad is alive.
     pub expires: i64,
-    pub origin: Origin,
+    pub origin: CollectorOrigin,
 }
 
 #[derive(Clone, Debug)]
@@ -53,7 +53,7 @@ pub struct PrivateAd {
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Full {
+pub enum StoreFull {
     #[error("the collector already holds {MAX_ADS} ads of this type")]
     Ads,
     #[error("the collector already holds ads of {MAX_KINDS} different types")]
@@ -62,61 +62,61 @@ pub enum Full {
 
 /// Every lock in here is held for a lookup or a few pointer copies, never while an ad is read or freed.
 #[derive(Default)]
-pub struct Store {
-    tables: Mutex<HashMap<Kind, Table>>,
+pub struct AdStore {
+    tables: Mutex<HashMap<AdKind, Table>>,
     tree: RwLock<origin::Tree>,
 }
 
-impl Store {
+impl AdStore {
     /// Puts the view of this name under `parent`. A name always gets the same origin.
-    pub fn view(&self, name: &str, parent: Origin) -> Origin {
+    pub fn view(&self, name: &str, parent: CollectorOrigin) -> CollectorOrigin {
         self.tree.write().graft(name, parent)
     }
 
     /// Every view that there has been, with its name.
-    pub fn views(&self) -> Vec<(Origin, Box<str>)> {
+    pub fn views(&self) -> Vec<(CollectorOrigin, Box<str>)> {
         self.tree.read().views()
     }
 
     /// Whether `origin` is `view` or lies below it.
-    pub fn is_within(&self, origin: Origin, view: Origin) -> bool {
+    pub fn is_within(&self, origin: CollectorOrigin, view: CollectorOrigin) -> bool {
         self.tree.read().is_within(origin, view)
     }
 
-    /// As [`Store::is_within`], for asking about many ads.
-    pub fn reach(&self, view: Origin) -> Reach {
+    /// As [`AdStore::is_within`], for asking about many ads.
+    pub fn reach(&self, view: CollectorOrigin) -> VisibleOrigins {
         self.tree.read().reach(view)
     }
 
     /// The ads of one kind as they are now, however they change afterwards.
-    pub fn snapshot(&self, kind: &Kind) -> Snapshot {
+    pub fn snapshot(&self, kind: &AdKind) -> AdSnapshot {
         self.tables.lock().get(kind).map(Table::snapshot).unwrap_or_default()
     }
 
-    pub fn get(&self, kind: &Kind, key: &str) -> Option<Arc<Record>> {
+    pub fn get(&self, kind: &AdKind, key: &str) -> Option<Arc<AdRecord>> {
         self.tables.lock().get(kind)?.get(key).cloned()
     }
 
     /// The latest ad from the daemon at this `MyAddress`, with which its next ad can share most of its storage.
-    pub fn latest_from(&self, kind: &Kind, address: &str) -> Option<Arc<Record>> {
+    pub fn latest_from(&self, kind: &AdKind, address: &str) -> Option<Arc<AdRecord>> {
         self.tables.lock().get(kind)?.latest_from(address).cloned()
     }
 
     /// Stores an ad, and gives the one that it replaces.
-    pub fn put(&self, kind: &Kind, record: Record) -> Result<Option<Arc<Record>>, Full> {
+    pub fn put(&self, kind: &AdKind, record: AdRecord) -> Result<Option<Arc<AdRecord>>, StoreFull> {
         let family = table::family(&record);
         let mut tables = self.tables.lock();
         if let Some(table) = tables.get_mut(kind) {
             return table.put(record.into(), family);
         }
-        if tables.len() >= MAX_KINDS && matches!(kind, Kind::Generic(_)) {
-            return Err(Full::Kinds);
+        if tables.len() >= MAX_KINDS && matches!(kind, AdKind::Generic(_)) {
+            return Err(StoreFull::Kinds);
         }
         tables.entry(kind.clone()).or_default().put(record.into(), family)
     }
 
     /// Replaces or removes `old`, and says so, unless a newer ad has taken its place since it was read.
-    pub fn replace(&self, kind: &Kind, old: &Arc<Record>, new: Option<Record>) -> bool {
+    pub fn replace(&self, kind: &AdKind, old: &Arc<AdRecord>, new: Option<AdRecord>) -> bool {
         let new = new.map(|new| (table::family(&new), Arc::new(new)));
         let mut tables = self.tables.lock();
         let Some(table) = tables.get_mut(kind) else { return false };
@@ -134,16 +134,16 @@ impl Store {
     }
 
     /// Every kind of which there is an ad.
-    pub fn kinds(&self) -> Vec<Kind> {
+    pub fn kinds(&self) -> Vec<AdKind> {
         self.tables.lock().keys().cloned().collect()
     }
 
-    pub fn count(&self, kind: &Kind) -> usize {
+    pub fn count(&self, kind: &AdKind) -> usize {
         self.tables.lock().get(kind).map_or(0, Table::len)
     }
 
-    /// The ads whose time is up, for the caller to [`Store::replace`]. Nearly free while there are none.
-    pub fn expired(&self, kind: &Kind, now: i64) -> Vec<Arc<Record>> {
+    /// The ads whose time is up, for the caller to [`AdStore::replace`]. Nearly free while there are none.
+    pub fn expired(&self, kind: &AdKind, now: i64) -> Vec<Arc<AdRecord>> {
         let Some(snapshot) = self.tables.lock().get_mut(kind).and_then(|table| table.begin_sweep(now)) else {
             return Vec::new();
         };

@@ -2,43 +2,43 @@
 
 /// One collector of the tree. The default is the top.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Origin(u32);
+pub struct CollectorOrigin(u32);
 
 /// The origins whose ads one collector sees: its own, and all below it.
-pub struct Reach(Option<Vec<bool>>);
+pub struct VisibleOrigins(Option<Vec<bool>>);
 
 /// Each view's name and parent. The view at index `n` is `Origin(n + 1)`.
 #[derive(Default)]
-pub(crate) struct Tree(Vec<(Box<str>, Origin)>);
+pub(crate) struct Tree(Vec<(Box<str>, CollectorOrigin)>);
 
-impl Reach {
-    pub fn has(&self, origin: Origin) -> bool {
+impl VisibleOrigins {
+    pub fn has(&self, origin: CollectorOrigin) -> bool {
         self.0.as_ref().is_none_or(|origins| origins.get(origin.0 as usize) == Some(&true))
     }
 }
 
 impl Tree {
-    pub(crate) fn graft(&mut self, name: &str, parent: Origin) -> Origin {
+    pub(crate) fn graft(&mut self, name: &str, parent: CollectorOrigin) -> CollectorOrigin {
         let at = self.0.iter().position(|(known, _)| known.eq_ignore_ascii_case(name)).unwrap_or_else(|| {
             self.0.push((name.into(), parent));
             self.0.len() - 1
         });
         self.0[at].1 = parent;
-        Origin(at as u32 + 1)
+        CollectorOrigin(at as u32 + 1)
     }
 
-    pub(crate) fn views(&self) -> Vec<(Origin, Box<str>)> {
-        (1..).map(Origin).zip(self.0.iter().map(|(name, _)| name.clone())).collect()
+    pub(crate) fn views(&self) -> Vec<(CollectorOrigin, Box<str>)> {
+        (1..).map(CollectorOrigin).zip(self.0.iter().map(|(name, _)| name.clone())).collect()
     }
 
-    pub(crate) fn is_within(&self, origin: Origin, view: Origin) -> bool {
-        let parent = |origin: &Origin| Some(self.0.get(origin.0.checked_sub(1)? as usize)?.1);
+    pub(crate) fn is_within(&self, origin: CollectorOrigin, view: CollectorOrigin) -> bool {
+        let parent = |origin: &CollectorOrigin| Some(self.0.get(origin.0.checked_sub(1)? as usize)?.1);
         // Two views that are swapping places are each other's parent for a moment.
         std::iter::successors(Some(origin), parent).take(self.0.len() + 1).any(|above| above == view)
     }
 
-    pub(crate) fn reach(&self, view: Origin) -> Reach {
-        let origins = (0..=self.0.len() as u32).map(|origin| self.is_within(Origin(origin), view));
-        Reach((view != Origin::default()).then(|| origins.collect()))
+    pub(crate) fn reach(&self, view: CollectorOrigin) -> VisibleOrigins {
+        let origins = (0..=self.0.len() as u32).map(|origin| self.is_within(CollectorOrigin(origin), view));
+        VisibleOrigins((view != CollectorOrigin::default()).then(|| origins.collect()))
     }
 }

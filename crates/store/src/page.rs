@@ -5,7 +5,7 @@ use std::sync::Arc;
 use eyrie_classad::{Ad, Name};
 use parking_lot::Mutex;
 
-use crate::Record;
+use crate::AdRecord;
 use crate::sieve::Mark;
 
 pub(crate) const PAGE: usize = 64;
@@ -17,7 +17,7 @@ const MAX_COLUMNS: usize = 8;
 pub(crate) struct Page {
     /// Filled in by queries, so that an update pays only for rubbing out its own marks.
     columns: Mutex<Vec<Column>>,
-    records: [Option<Arc<Record>>; PAGE],
+    records: [Option<Arc<AdRecord>>; PAGE],
 }
 
 #[derive(Clone)]
@@ -29,15 +29,15 @@ struct Column {
 }
 
 impl Page {
-    pub(crate) fn new(records: [Option<Arc<Record>>; PAGE]) -> Self {
+    pub(crate) fn new(records: [Option<Arc<AdRecord>>; PAGE]) -> Self {
         Self { records, columns: Mutex::default() }
     }
 
-    pub(crate) fn records(&self) -> &[Option<Arc<Record>>; PAGE] {
+    pub(crate) fn records(&self) -> &[Option<Arc<AdRecord>>; PAGE] {
         &self.records
     }
 
-    pub(crate) fn replace(&mut self, at: usize, record: Option<Arc<Record>>) -> Option<Arc<Record>> {
+    pub(crate) fn replace(&mut self, at: usize, record: Option<Arc<AdRecord>>) -> Option<Arc<AdRecord>> {
         self.columns.get_mut().iter_mut().for_each(|column| column.stale |= 1 << at);
         std::mem::replace(&mut self.records[at], record)
     }

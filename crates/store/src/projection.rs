@@ -1,12 +1,12 @@
 //! Choosing the attributes that a query asked for.
 
-use eyrie_classad::{Ad, Attribute, Name, Picker, Secrets};
+use eyrie_classad::{Ad, Attribute, AttributePicker, Name, Secrets};
 use eyrie_host::hash::HashSet;
 
 /// The names in a query's `Projection`. With none, it keeps everything.
 #[derive(Default)]
 pub struct Projection {
-    picker: Picker,
+    picker: AttributePicker,
     named: HashSet<Name>,
 }
 
@@ -15,7 +15,7 @@ impl Projection {
         let mut named = HashSet::default();
         let names = list.split([',', ' ', '\t', '\r', '\n']).filter(|name| !name.is_empty()).map(Name::new);
         let names = names.filter(|name| named.insert(name.clone())).take(eyrie_classad::MAX_ATTRIBUTES).collect();
-        Self { picker: Picker::new(names), named }
+        Self { picker: AttributePicker::new(names), named }
     }
 
     pub fn keeps_everything(&self) -> bool {

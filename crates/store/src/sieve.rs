@@ -16,7 +16,7 @@ const MAX_NAMES: usize = 4;
 
 /// What a constraint demands of an ad's strings. The default passes every ad.
 #[derive(Default)]
-pub struct Sieve {
+pub struct StringPrefilter {
     /// An ad must meet every demand, and meets one by having any of its marks.
     demands: Vec<Vec<(Name, Vec<Mark>)>>,
 }
@@ -25,7 +25,7 @@ pub struct Sieve {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Mark(u16);
 
-impl Sieve {
+impl StringPrefilter {
     /// For a constraint that is evaluated within each ad, with no target.
     pub fn new(constraint: &Expr) -> Self {
         let mut demands = Vec::new();

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use crate::page::{PAGE, Page, ones};
-use crate::{Record, Sieve};
+use crate::{AdRecord, StringPrefilter};
 
 /// Taking one costs a pointer for every 64 ads.
 #[derive(Clone, Default)]
-pub struct Snapshot {
+pub struct AdSnapshot {
     pub(crate) pages: Vec<Arc<Page>>,
 }
 
-impl FromIterator<Arc<Record>> for Snapshot {
-    fn from_iter<I: IntoIterator<Item = Arc<Record>>>(records: I) -> Self {
+impl FromIterator<Arc<AdRecord>> for AdSnapshot {
+    fn from_iter<I: IntoIterator<Item = Arc<AdRecord>>>(records: I) -> Self {
         let mut records = records.into_iter().fuse().peekable();
         let mut pages = Vec::new();
         while records.peek().is_some() {
@@ -22,19 +22,23 @@ impl FromIterator<Arc<Record>> for Snapshot {
     }
 }
 
-impl Snapshot {
-    pub fn iter(&self) -> impl Iterator<Item = &Arc<Record>> {
+impl AdSnapshot {
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<AdRecord>> {
         self.pages.iter().flat_map(|page| page.records().iter().flatten())
     }
 
-    /// As [`Snapshot::iter`], but quicker if every ad is then read.
-    pub fn read(&self) -> impl Iterator<Item = &Arc<Record>> {
+    /// As [`AdSnapshot::iter`], but quicker if every ad is then read.
+    pub fn read(&self) -> impl Iterator<Item = &Arc<AdRecord>> {
         self.pages.iter().inspect(|page| page.warm(u64::MAX)).flat_map(|page| page.records().iter().flatten())
     }
 
     /// The ads from a place on that pass the sieve, each with the place to go on from. So that a long scan can pause
     /// even while nothing passes, there is also a step without an ad after each page.
-    pub fn sift<'a>(&'a self, from: usize, sieve: &Sieve) -> impl Iterator<Item = (usize, Option<&'a Arc<Record>>)> {
+    pub fn sift<'a>(
+        &'a self,
+        from: usize,
+        sieve: &StringPrefilter,
+    ) -> impl Iterator<Item = (usize, Option<&'a Arc<AdRecord>>)> {
         self.pages.iter().enumerate().skip(from / PAGE).flat_map(move |(number, page)| {
             let start = number * PAGE;
             let passed = sieve.pass(page) & u64::MAX << from.saturating_sub(start);
@@ -46,7 +50,7 @@ impl Snapshot {
     /// The change feed: what `older` held and what this holds, for each place where they differ.
     ///
     /// However often an ad changed in between, it appears once. A place may have passed to another key.
-    pub fn changes_since<'a>(&'a self, older: &'a Self) -> impl Iterator<Item = [Option<&'a Arc<Record>>; 2]> {
+    pub fn changes_since<'a>(&'a self, older: &'a Self) -> impl Iterator<Item = [Option<&'a Arc<AdRecord>>; 2]> {
         let pages = (0..self.pages.len().max(older.pages.len())).map(|at| [older.pages.get(at), self.pages.get(at)]);
         pages
             .filter(|[old, new]| old.map(Arc::as_ptr) != new.map(Arc::as_ptr))

@@ -8,11 +8,11 @@ use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
 use crate::page::{PAGE, Page};
-use crate::{Full, MAX_ADS, Record, Snapshot};
+use crate::{AdRecord, AdSnapshot, MAX_ADS, StoreFull};
 
 #[derive(Default)]
 pub(crate) struct Table {
-    records: Snapshot,
+    records: AdSnapshot,
     vacant: Vec<u32>,
     by_key: HashTable<Entry>,
     /// For each daemon address, by its hash: the place of its latest ad. Only a hint.
@@ -32,12 +32,12 @@ fn hash(text: &str) -> u64 {
     SEED.hash_one(text)
 }
 
-pub(crate) fn family(record: &Record) -> u64 {
+pub(crate) fn family(record: &AdRecord) -> u64 {
     hash(record.ad.attribute("MyAddress").map_or("", |address| address.text()))
 }
 
 impl Table {
-    pub(crate) fn snapshot(&self) -> Snapshot {
+    pub(crate) fn snapshot(&self) -> AdSnapshot {
         // Plain reads wait for memory together, whereas each increment would wait alone.
         std::hint::black_box(self.records.pages.iter().map(Arc::strong_count).sum::<usize>());
         self.records.clone()
@@ -51,15 +51,15 @@ impl Table {
         self.by_key.is_empty()
     }
 
-    pub(crate) fn get(&self, key: &str) -> Option<&Arc<Record>> {
+    pub(crate) fn get(&self, key: &str) -> Option<&Arc<AdRecord>> {
         at(&self.records, self.by_key.find(hash(key), has_key(&self.records, key))?.place)
     }
 
-    pub(crate) fn latest_from(&self, address: &str) -> Option<&Arc<Record>> {
+    pub(crate) fn latest_from(&self, address: &str) -> Option<&Arc<AdRecord>> {
         at(&self.records, *self.by_family.get(&hash(address))?)
     }
 
-    pub(crate) fn put(&mut self, record: Arc<Record>, family: u64) -> Result<Option<Arc<Record>>, Full> {
+    pub(crate) fn put(&mut self, record: Arc<AdRecord>, family: u64) -> Result<Option<Arc<AdRecord>>, StoreFull> {
         let hash = hash(&record.key);
         let count = self.len();
         let known = self.by_key.find_mut(hash, has_key(&self.records, &record.key));
@@ -72,7 +72,7 @@ impl Table {
                 }
                 place
             }
-            None if count >= MAX_ADS => return Err(Full::Ads),
+            None if count >= MAX_ADS => return Err(StoreFull::Ads),
             None => {
                 let place = self.vacant.pop().unwrap_or(count as u32);
                 if place as usize == self.records.pages.len() * PAGE {
@@ -98,7 +98,7 @@ impl Table {
     }
 
     /// The ads to look through, if any may have expired. The caller reports back with `expect_expiry`.
-    pub(crate) fn begin_sweep(&mut self, now: i64) -> Option<Snapshot> {
+    pub(crate) fn begin_sweep(&mut self, now: i64) -> Option<AdSnapshot> {
         (self.soonest_expiry < now).then(|| {
             self.soonest_expiry = i64::MAX;
             self.snapshot()
@@ -115,15 +115,15 @@ impl Table {
         }
     }
 
-    fn replace(&mut self, place: u32, record: Option<Arc<Record>>) -> Option<Arc<Record>> {
+    fn replace(&mut self, place: u32, record: Option<Arc<AdRecord>>) -> Option<Arc<AdRecord>> {
         Arc::make_mut(&mut self.records.pages[place as usize / PAGE]).replace(place as usize % PAGE, record)
     }
 }
 
-fn at(records: &Snapshot, place: u32) -> Option<&Arc<Record>> {
+fn at(records: &AdSnapshot, place: u32) -> Option<&Arc<AdRecord>> {
     records.pages[place as usize / PAGE].records()[place as usize % PAGE].as_ref()
 }
 
-fn has_key(records: &Snapshot, key: &str) -> impl Fn(&Entry) -> bool {
+fn has_key(records: &AdSnapshot, key: &str) -> impl Fn(&Entry) -> bool {
     move |entry| at(records, entry.place).is_some_and(|record| *record.key == *key)
 }

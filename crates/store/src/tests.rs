@@ -9,19 +9,19 @@ fn ad(lines: &[&str]) -> Ad {
     Ad::from_lines(lines, &[]).unwrap().0
 }
 
-fn record(key: u8, expires: i64) -> Record {
+fn record(key: u8, expires: i64) -> AdRecord {
     let ad = Ad::builder().set("MyAddress", format!("host{}", key / 4)).build();
-    Record {
+    AdRecord {
         key: key.to_string().into(),
         ad,
         secrets: Secrets::default(),
         private: None,
         expires,
-        origin: Origin::default(),
+        origin: CollectorOrigin::default(),
     }
 }
 
-fn contents(snapshot: &Snapshot) -> BTreeMap<Box<str>, i64> {
+fn contents(snapshot: &AdSnapshot) -> BTreeMap<Box<str>, i64> {
     snapshot.iter().map(|record| (record.key.clone(), record.expires)).collect()
 }
 
@@ -40,7 +40,7 @@ fn constraint() -> impl Strategy<Value = String> {
 }
 
 /// Takes one step at a time, as a scan that pauses after each would.
-fn sifted(snapshot: &Snapshot, sieve: &Sieve) -> Vec<Arc<Record>> {
+fn sifted(snapshot: &AdSnapshot, sieve: &StringPrefilter) -> Vec<Arc<AdRecord>> {
     let step = |from| snapshot.sift(from, sieve).next();
     std::iter::successors(step(0), |(next, _)| step(*next)).filter_map(|(_, record)| record.cloned()).collect()
 }
@@ -55,23 +55,23 @@ proptest! {
             prop::collection::vec(constraint(), 1..8),
         ), 1..5),
     ) {
-        let store = Store::default();
+        let store = AdStore::default();
         let mut snapshots = Vec::new();
         for (changes, constraints) in rounds {
             for (key, values) in changes {
                 let lines: Vec<_> = NAMES.iter().zip(&values).map(|(name, value)| format!("{name} = {value}")).collect();
-                let new = Record { ad: Ad::from_lines(&lines, &[]).unwrap().0, ..record(key, 0) };
-                if store.put(&Kind::Slot, new).unwrap().is_some() && values.is_empty() {
-                    store.replace(&Kind::Slot, &store.get(&Kind::Slot, &key.to_string()).unwrap(), None);
+                let new = AdRecord { ad: Ad::from_lines(&lines, &[]).unwrap().0, ..record(key, 0) };
+                if store.put(&AdKind::Slot, new).unwrap().is_some() && values.is_empty() {
+                    store.replace(&AdKind::Slot, &store.get(&AdKind::Slot, &key.to_string()).unwrap(), None);
                 }
             }
             // Pages are changed in place in some rounds, and copied in others.
-            snapshots.push(store.snapshot(&Kind::Slot));
+            snapshots.push(store.snapshot(&AdKind::Slot));
             for (snapshot, text) in snapshots.iter().flat_map(|one| constraints.iter().map(move |text| (one, text))) {
                 let constraint = eyrie_classad::Expr::parse(text).unwrap();
-                let meets = |record: &&Arc<Record>| constraint.eval(&eyrie_classad::Context::new(0).my(&record.ad)).is_true();
+                let meets = |record: &&Arc<AdRecord>| constraint.eval(&eyrie_classad::EvalContext::new(0).my(&record.ad)).is_true();
                 let plain: Vec<_> = snapshot.iter().filter(meets).map(|record| record.key.clone()).collect();
-                let passed = sifted(snapshot, &Sieve::new(&constraint));
+                let passed = sifted(snapshot, &StringPrefilter::new(&constraint));
                 prop_assert_eq!(passed.iter().filter(meets).map(|record| record.key.clone()).collect::<Vec<_>>(), plain, "{}", text);
             }
             snapshots.truncate(constraints.len() % 2);
@@ -82,29 +82,29 @@ proptest! {
     fn the_store_acts_as_a_map_and_its_snapshots_as_copies(
         rounds in prop::collection::vec(prop::collection::vec((any::<u8>(), prop::option::of(0..50i64)), 0..200), 1..5),
     ) {
-        let store = Store::default();
+        let store = AdStore::default();
         let mut model = BTreeMap::new();
         for (now, changes) in (0..).step_by(5).zip(rounds) {
-            let before = store.snapshot(&Kind::Slot);
+            let before = store.snapshot(&AdKind::Slot);
             let mut follower = model.clone();
             for (key, expires) in changes {
                 let name: Box<str> = key.to_string().into();
                 let (old, expected) = match expires {
-                    Some(expires) => (store.put(&Kind::Slot, record(key, expires)).unwrap(), model.insert(name, expires)),
+                    Some(expires) => (store.put(&AdKind::Slot, record(key, expires)).unwrap(), model.insert(name, expires)),
                     None => {
-                        let old = store.get(&Kind::Slot, &name).filter(|old| store.replace(&Kind::Slot, old, None));
+                        let old = store.get(&AdKind::Slot, &name).filter(|old| store.replace(&AdKind::Slot, old, None));
                         (old, model.remove(&name))
                     }
                 };
                 prop_assert_eq!(old.map(|old| old.expires), expected);
             }
-            for expired in store.expired(&Kind::Slot, now) {
-                store.replace(&Kind::Slot, &expired, None);
+            for expired in store.expired(&AdKind::Slot, now) {
+                store.replace(&AdKind::Slot, &expired, None);
             }
             model.retain(|_, expires| *expires >= now);
-            let after = store.snapshot(&Kind::Slot);
+            let after = store.snapshot(&AdKind::Slot);
             prop_assert_eq!(&contents(&before), &follower);
-            prop_assert_eq!((&contents(&after), store.count(&Kind::Slot)), (&model, model.len()));
+            prop_assert_eq!((&contents(&after), store.count(&AdKind::Slot)), (&model, model.len()));
 
             after.changes_since(&before).filter_map(|[old, _]| old).for_each(|old| _ = follower.remove(&old.key));
             follower.extend(after.changes_since(&before).filter_map(|[_, new]| new).map(|new| (new.key.clone(), new.expires)));
@@ -115,38 +115,38 @@ proptest! {
 
 #[test]
 fn a_sieve_passes_over_nearly_all_other_machines() {
-    let snapshot: Snapshot = (0..=255).map(|key| Arc::new(record(key, 0))).collect();
+    let snapshot: AdSnapshot = (0..=255).map(|key| Arc::new(record(key, 0))).collect();
     let constraint = eyrie_classad::Expr::parse(r#"Cpus > 0 && (Name == "x" || MyAddress == "HOST7")"#).unwrap();
     // Hashes are short, so another host or two may slip through.
-    assert!((4..=16).contains(&sifted(&snapshot, &Sieve::new(&constraint)).len()));
+    assert!((4..=16).contains(&sifted(&snapshot, &StringPrefilter::new(&constraint)).len()));
 }
 
 #[test]
 fn a_removal_that_was_overtaken_by_an_update_does_nothing() {
-    let store = Store::default();
-    store.put(&Kind::Slot, record(1, 10)).unwrap();
-    let old = store.put(&Kind::Slot, record(1, 20)).unwrap().unwrap();
-    assert!(!store.replace(&Kind::Slot, &old, None));
-    assert_eq!(store.get(&Kind::Slot, "1").unwrap().expires, 20);
+    let store = AdStore::default();
+    store.put(&AdKind::Slot, record(1, 10)).unwrap();
+    let old = store.put(&AdKind::Slot, record(1, 20)).unwrap().unwrap();
+    assert!(!store.replace(&AdKind::Slot, &old, None));
+    assert_eq!(store.get(&AdKind::Slot, "1").unwrap().expires, 20);
 }
 
 #[test]
 fn a_daemons_latest_ad_is_found_by_its_address() {
-    let store = Store::default();
+    let store = AdStore::default();
     for key in [4, 5, 8] {
-        store.put(&Kind::Slot, record(key, 0)).unwrap();
+        store.put(&AdKind::Slot, record(key, 0)).unwrap();
     }
-    assert_eq!(&*store.latest_from(&Kind::Slot, "\"host1\"").unwrap().key, "5");
+    assert_eq!(&*store.latest_from(&AdKind::Slot, "\"host1\"").unwrap().key, "5");
 }
 
 #[test]
 fn invented_types_are_capped_and_leave_with_their_last_ad() {
-    let store = Store::default();
-    let kind = |n: usize| Kind::named(&format!("type{n}"));
+    let store = AdStore::default();
+    let kind = |n: usize| AdKind::named(&format!("type{n}"));
     let one = record(1, 0);
     (0..MAX_KINDS).for_each(|n| _ = store.put(&kind(n), one.clone()).unwrap());
-    assert_eq!(store.put(&kind(MAX_KINDS), one.clone()).unwrap_err(), Full::Kinds);
-    store.replace(&kind(0), &store.get(&Kind::named("TYPE0"), "1").unwrap(), None);
+    assert_eq!(store.put(&kind(MAX_KINDS), one.clone()).unwrap_err(), StoreFull::Kinds);
+    store.replace(&kind(0), &store.get(&AdKind::named("TYPE0"), "1").unwrap(), None);
     assert!(store.put(&kind(MAX_KINDS), one).is_ok());
 }
 
@@ -160,8 +160,8 @@ fn a_projection_brings_what_its_expressions_need_once() {
 
 #[test]
 fn a_view_reaches_the_views_below_it_and_keeps_its_origin_when_it_moves() {
-    let store = Store::default();
-    let top = Origin::default();
+    let store = AdStore::default();
+    let top = CollectorOrigin::default();
     let [left, right] = ["LEFT", "RIGHT"].map(|name| store.view(name, top));
     let leaf = store.view("LEAF", left);
     let seen = |view| [top, left, right, leaf].map(|origin| store.reach(view).has(origin));
@@ -174,10 +174,10 @@ fn a_view_reaches_the_views_below_it_and_keeps_its_origin_when_it_moves() {
 
 #[test]
 fn keys_follow_the_kind() {
-    assert_eq!(Kind::Slot.key(&ad(&["Machine = \"m\"", "SlotID = 2"])).unwrap(), "m:2");
+    assert_eq!(AdKind::Slot.key(&ad(&["Machine = \"m\"", "SlotID = 2"])).unwrap(), "m:2");
     assert_eq!(
-        Kind::Submitter.key(&ad(&["Name = \"a\"", "ScheddName = \"s\"", "MyAddress = \"<h:1>\""])).unwrap(),
+        AdKind::Submitter.key(&ad(&["Name = \"a\"", "ScheddName = \"s\"", "MyAddress = \"<h:1>\""])).unwrap(),
         "as"
     );
-    assert_eq!(Kind::License.key(&ad(&["Name = \"a\""])), Err("Name and MyAddress"));
+    assert_eq!(AdKind::License.key(&ad(&["Name = \"a\""])), Err("Name and MyAddress"));
 }

@@ -4,26 +4,26 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use eyrie_classad::{Ad, AdBuilder};
-use eyrie_config::{Origin, Script};
+use eyrie_config::{KnobOrigin, SubmitMacros};
 
 use crate::line::Line;
 use crate::notes::Notes;
-use crate::{Settings, SubmitError};
+use crate::{SubmitError, SubmitSettings};
 
 /// Of all the values of one job. A whole ad has to fit in one message.
 const MOST_BYTES: usize = 8 << 20;
 
 pub(crate) struct Draft<'a, 'b> {
     pub(crate) ad: AdBuilder,
-    pub(crate) settings: &'a Settings,
+    pub(crate) settings: &'a SubmitSettings,
     pub(crate) notes: &'a mut Notes,
-    pub(crate) script: &'a mut Script<'b>,
+    pub(crate) script: &'a mut SubmitMacros<'b>,
     /// Where the description is submitted from.
     pub(crate) home: &'a Path,
     /// The job's `initialdir`.
     pub(crate) folder: PathBuf,
     /// The `queue` statement, which takes the blame for what no one line does wrong.
-    queue: &'a Origin,
+    queue: &'a KnobOrigin,
     /// Only a trial notes which commands it looks for.
     is_trial: bool,
     bytes: usize,
@@ -31,12 +31,12 @@ pub(crate) struct Draft<'a, 'b> {
 
 impl<'a, 'b> Draft<'a, 'b> {
     pub(crate) fn new(
-        script: &'a mut Script<'b>,
-        settings: &'a Settings,
+        script: &'a mut SubmitMacros<'b>,
+        settings: &'a SubmitSettings,
         notes: &'a mut Notes,
         base: &Ad,
         home: &'a Path,
-        queue: &'a Origin,
+        queue: &'a KnobOrigin,
         is_trial: bool,
     ) -> Self {
         script.set_folder(home);

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use eyrie_config::{LoadError, Origin};
+use eyrie_config::{KnobOrigin, LoadError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum SubmitError {
@@ -11,11 +11,11 @@ pub enum SubmitError {
     Syntax(#[from] LoadError),
     /// They can be read, but do not describe a job.
     #[error("{origin}: {problem}")]
-    Meaning { origin: Origin, problem: String },
+    Meaning { origin: KnobOrigin, problem: String },
 }
 
 impl SubmitError {
-    pub(crate) fn at(origin: &Origin, problem: impl Display) -> Self {
+    pub(crate) fn at(origin: &KnobOrigin, problem: impl Display) -> Self {
         Self::Meaning { origin: origin.clone(), problem: problem.to_string() }
     }
 }

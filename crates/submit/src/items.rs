@@ -6,7 +6,7 @@ use std::io;
 use std::path::Path;
 
 use eyrie_classad::{path_from_text, text_from_os};
-use eyrie_config::{Origin, Script, read_text};
+use eyrie_config::{KnobOrigin, SubmitMacros, read_text};
 use glob::Pattern;
 
 use crate::SubmitError;
@@ -22,9 +22,9 @@ const UNIT_SEPARATOR: char = '\x1f';
 /// All of them, whatever the slice. A statement without items has one, which is empty.
 pub(crate) fn load(
     statement: &Statement,
-    script: &mut Script,
+    script: &mut SubmitMacros,
     folder: &Path,
-    at: &Origin,
+    at: &KnobOrigin,
     notes: &mut Notes,
 ) -> Result<Vec<String>, SubmitError> {
     let Some(mode) = statement.mode else { return Ok(vec![String::new()]) };
@@ -80,7 +80,7 @@ pub(crate) fn fields(item: &str, count: usize) -> Vec<&str> {
     fields
 }
 
-fn in_parentheses(first_line: &str, script: &mut Script, at: &Origin) -> Result<String, SubmitError> {
+fn in_parentheses(first_line: &str, script: &mut SubmitMacros, at: &KnobOrigin) -> Result<String, SubmitError> {
     if let Some(all) = first_line.strip_suffix(')') {
         return Ok(all.to_owned());
     }
@@ -99,7 +99,7 @@ fn from_file(name: &str, folder: &Path) -> io::Result<String> {
 }
 
 /// Sorted, and spelt as the pattern is. The name of a folder ends in a slash.
-fn matches(pattern: &str, folder: &Path, at: &Origin) -> Result<impl Iterator<Item = String> + use<>, SubmitError> {
+fn matches(pattern: &str, folder: &Path, at: &KnobOrigin) -> Result<impl Iterator<Item = String> + use<>, SubmitError> {
     let literal = pattern.split(['*', '?', '[']).next().unwrap_or_default().trim_end_matches('/');
     let (start, within) = pattern.split_at(literal.rfind('/').map_or(0, |slash| slash + 1));
     let shows_hidden = within.starts_with('.') || within.contains("/.");

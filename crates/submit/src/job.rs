@@ -14,14 +14,14 @@ mod transfer;
 mod unsupported;
 
 use eyrie_classad::{Ad, Value, is_private};
-use eyrie_config::Script;
+use eyrie_config::SubmitMacros;
 use eyrie_job::attr;
 use eyrie_wire::{PLATFORM, VERSION};
 use program::Universe;
 
 use crate::draft::Draft;
 use crate::line::{after, is_identifier};
-use crate::{Settings, SubmitError};
+use crate::{SubmitError, SubmitSettings};
 
 const MOST_OWN_ATTRIBUTES: usize = 10_000;
 const LONGEST_NAME: usize = 256;
@@ -56,14 +56,14 @@ const CLOCKS: [&str; 5] = [
 
 /// A job as a schedd keeps it.
 #[derive(Clone, Debug)]
-pub struct Job {
+pub struct SubmittedJob {
     /// What the jobs of the cluster share.
     pub cluster: Ad,
     /// `ProcId`, `JobStatus`, and whatever differs from the cluster's ad.
     pub own: Ad,
 }
 
-impl Job {
+impl SubmittedJob {
     /// Both ads in one.
     pub fn whole(&self) -> Ad {
         self.cluster.edit().merge(&self.own).build()
@@ -112,7 +112,7 @@ pub(crate) struct Names {
 }
 
 impl Names {
-    pub(crate) fn sort(script: &Script) -> Self {
+    pub(crate) fn sort(script: &SubmitMacros) -> Self {
         let those = |test: fn(&str) -> bool| {
             let mut names: Vec<_> = script.names().filter(|name| test(name)).map(str::to_owned).collect();
             names.sort();
@@ -128,7 +128,7 @@ impl Names {
 }
 
 /// What a job has before any of its commands is read.
-pub(crate) fn base(settings: &Settings, now: i64) -> Result<Ad, SubmitError> {
+pub(crate) fn base(settings: &SubmitSettings, now: i64) -> Result<Ad, SubmitError> {
     let mut ad = Ad::builder();
     ad.set("MyType", "Job").set("TargetType", "Machine").set("CondorVersion", VERSION).set("CondorPlatform", PLATFORM);
     // The schedd fills in the owner that it has authenticated.

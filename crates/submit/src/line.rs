@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use eyrie_classad::{Context, Expr, Value};
-use eyrie_config::Origin;
+use eyrie_classad::{EvalContext, Expr, Value};
+use eyrie_config::KnobOrigin;
 
 use crate::SubmitError;
 use crate::error::excerpt;
@@ -15,13 +15,13 @@ pub(crate) struct Line {
     pub(crate) name: String,
     /// Trimmed, and not empty.
     pub(crate) value: String,
-    pub(crate) origin: Origin,
+    pub(crate) origin: KnobOrigin,
 }
 
 impl Line {
     /// For a value that comes from the pool's config.
     pub(crate) fn of_knob(name: &str, value: &str) -> Self {
-        Self { name: name.to_owned(), value: value.to_owned(), origin: Origin::Default }
+        Self { name: name.to_owned(), value: value.to_owned(), origin: KnobOrigin::Default }
     }
 
     pub(crate) fn fault(&self, problem: impl Display) -> SubmitError {
@@ -87,7 +87,7 @@ pub(crate) fn integer(text: &str) -> Option<i64> {
 }
 
 pub(crate) fn constant<T>(text: &str, convert: impl FnOnce(Value) -> Option<T>) -> Option<T> {
-    convert(Expr::parse(text).ok()?.eval(&Context::new(eyrie_host::now())))
+    convert(Expr::parse(text).ok()?.eval(&EvalContext::new(eyrie_host::now())))
 }
 
 /// What follows `prefix`, in any case.

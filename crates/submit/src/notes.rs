@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use eyrie_config::Origin;
+use eyrie_config::KnobOrigin;
 
 const MOST_WARNINGS: usize = 20;
 const MOST_FOLDERS: usize = 10_000;
@@ -21,7 +21,7 @@ pub(crate) struct Notes {
 }
 
 impl Notes {
-    pub(crate) fn warn(&mut self, origin: &Origin, message: impl Display) {
+    pub(crate) fn warn(&mut self, origin: &KnobOrigin, message: impl Display) {
         let warning = format!("{origin}: {message}");
         if self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning) {
             self.warnings.push(warning);

@@ -16,7 +16,7 @@ const DEFAULTS: [(&str, &str); 4] = [
     ("RequestGPUs", "JOB_DEFAULT_REQUESTGPUS"),
 ];
 
-pub struct Settings {
+pub struct SubmitSettings {
     pub(crate) user: String,
     pub(crate) arch: String,
     pub(crate) opsys: String,
@@ -55,7 +55,7 @@ pub(crate) struct Additions {
     pub(crate) rank: Option<Expr>,
 }
 
-impl Settings {
+impl SubmitSettings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
         if let Some(refusal) = eyrie_support::refused_knobs(config).into_iter().next() {
             return Err(refusal);

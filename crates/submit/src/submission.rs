@@ -6,31 +6,31 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use eyrie_classad::Ad;
-use eyrie_config::{Origin, Script, Source};
+use eyrie_config::{ConfigSource, KnobOrigin, SubmitMacros};
 use eyrie_job::attr;
 
 use crate::draft::Draft;
 use crate::job::{self, Names};
 use crate::notes::Notes;
 use crate::statement::{MOST_JOBS, Statement};
-use crate::{Job, Settings, SubmitError, items};
+use crate::{SubmitError, SubmitSettings, SubmittedJob, items};
 
 /// The text of a submit file, and what it is read with.
-pub struct Description {
+pub struct SubmitDescription {
     name: String,
     text: String,
     folder: PathBuf,
     overrides: Vec<(String, String)>,
-    source: Source,
+    source: ConfigSource,
 }
 
-impl Description {
+impl SubmitDescription {
     /// `name` is for messages. Relative paths start from `folder`, which is absolute.
     pub fn new(name: &str, text: &str, folder: impl Into<PathBuf>) -> Self {
         // A last line without an end would keep its trailing spaces.
         let name = name.to_owned();
         let text = format!("{text}\n");
-        Self { name, text, folder: folder.into(), overrides: Vec::new(), source: Source::from_process() }
+        Self { name, text, folder: folder.into(), overrides: Vec::new(), source: ConfigSource::from_process() }
     }
 
     /// Gives a command or a macro a value that the text cannot change.
@@ -41,9 +41,9 @@ impl Description {
 
 /// The jobs of a description. They all go into one cluster.
 pub struct Submission<'a> {
-    description: &'a Description,
-    settings: &'a Settings,
-    script: Script<'a>,
+    description: &'a SubmitDescription,
+    settings: &'a SubmitSettings,
+    script: SubmitMacros<'a>,
     notes: Notes,
     /// What every job has, unless its commands say otherwise.
     base: Ad,
@@ -58,7 +58,7 @@ pub struct Submission<'a> {
 
 /// A `queue` statement, at one of its jobs.
 struct Run {
-    origin: Origin,
+    origin: KnobOrigin,
     count: u32,
     variables: Vec<String>,
     items: Vec<String>,
@@ -70,17 +70,17 @@ struct Run {
 
 impl<'a> Submission<'a> {
     /// Reads as far as the first job and tries to make it, so that most mistakes are found with no schedd.
-    pub fn new(description: &'a Description, settings: &'a Settings) -> Result<Self, SubmitError> {
+    pub fn new(description: &'a SubmitDescription, settings: &'a SubmitSettings) -> Result<Self, SubmitError> {
         let now = jiff::Zoned::now();
-        let mut script = Script::new(&description.source, &description.name, &description.text);
+        let mut script = SubmitMacros::new(&description.source, &description.name, &description.text);
         set_defaults(&mut script, &description.name, settings, &now);
         script.set_folder(&description.folder);
         for (name, value) in &description.overrides {
-            script.assign(name, value, &Origin::Argument)?;
+            script.assign(name, value, &KnobOrigin::Argument)?;
         }
         let base = job::base(settings, now.timestamp().as_second())?;
         let mut notes = Notes::default();
-        let end = Origin::Line {
+        let end = KnobOrigin::Line {
             file: Arc::from(&*description.name),
             line: description.text.trim_end().lines().count().max(1),
         };
@@ -102,12 +102,12 @@ impl<'a> Submission<'a> {
         self.is_finished
     }
 
-    pub fn next_job(&mut self, cluster: u32) -> Result<Option<Job>, SubmitError> {
+    pub fn next_job(&mut self, cluster: u32) -> Result<Option<SubmittedJob>, SubmitError> {
         let (Some(whole), Some(run)) = (self.draft(cluster, false)?, &mut self.run) else { return Ok(None) };
         if self.made == MOST_JOBS {
             return Err(SubmitError::at(&run.origin, format_args!("a cluster holds at most {MOST_JOBS} jobs")));
         }
-        let job = Job::split(&whole, &mut self.first, cluster, self.made);
+        let job = SubmittedJob::split(&whole, &mut self.first, cluster, self.made);
         let job = job.map_err(|problem| SubmitError::at(&run.origin, problem))?;
         self.made += 1;
         if !run.advance() {
@@ -176,9 +176,9 @@ impl Run {
     /// `None` if the statement has no jobs.
     fn start(
         text: &str,
-        origin: Origin,
-        script: &mut Script,
-        description: &Description,
+        origin: KnobOrigin,
+        script: &mut SubmitMacros,
+        description: &SubmitDescription,
         notes: &mut Notes,
     ) -> Result<Option<Self>, SubmitError> {
         let text = script.expand(text, &origin)?;
@@ -193,7 +193,7 @@ impl Run {
         Ok(Some(run))
     }
 
-    fn bind(&self, script: &mut Script) -> Result<(), SubmitError> {
+    fn bind(&self, script: &mut SubmitMacros) -> Result<(), SubmitError> {
         let fields = items::fields(&self.items[self.row], self.variables.len());
         Ok(self.variables.iter().zip(fields).try_for_each(|(name, field)| script.bind(name, field, &self.origin))?)
     }
@@ -205,7 +205,7 @@ impl Run {
     }
 }
 
-fn set_defaults(script: &mut Script, file: &str, settings: &Settings, now: &jiff::Zoned) {
+fn set_defaults(script: &mut SubmitMacros, file: &str, settings: &SubmitSettings, now: &jiff::Zoned) {
     let fixed = [
         ("SUBMIT_FILE", file),
         ("JobId", "$(ClusterId).$(ProcId)"),

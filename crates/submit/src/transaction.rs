@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use eyrie_classad::Ad;
-use eyrie_daemon::{Client, DialError};
+use eyrie_daemon::{DaemonClient, DialError};
 use eyrie_job::attr;
-use eyrie_wire::{Address, Command, Message, Outgoing, Stream, WireError};
+use eyrie_wire::{Address, Command, Message, OutgoingMessage, Stream, WireError};
 
-use crate::Job;
+use crate::SubmittedJob;
 use crate::error::excerpt;
 use crate::job::IDLE;
 
@@ -46,28 +46,28 @@ impl From<WireError> for QueueError {
 }
 
 /// Dropping it abandons the cluster.
-pub struct Transaction<'a> {
-    client: &'a Client,
+pub struct SubmitTransaction<'a> {
+    client: &'a DaemonClient,
     schedd: &'a Address,
     stream: Stream,
     cluster: u32,
     added: u32,
     /// Jobs for which the schedd has answered.
     confirmed: u32,
-    calls: Vec<Outgoing>,
+    calls: Vec<OutgoingMessage>,
     bytes: usize,
 }
 
 #[derive(Debug)]
-pub struct Receipt {
+pub struct SubmitReceipt {
     pub cluster: u32,
     /// They are numbered from 0.
     pub jobs: u32,
     pub warning: Option<String>,
 }
 
-impl<'a> Transaction<'a> {
-    pub async fn begin(client: &'a Client, schedd: &'a Address) -> Result<Self, QueueError> {
+impl<'a> SubmitTransaction<'a> {
+    pub async fn begin(client: &'a DaemonClient, schedd: &'a Address) -> Result<Self, QueueError> {
         let mut stream = client.dial(schedd, Command::QMGMT_WRITE_CMD, None).await?;
         stream.set_timeout(PATIENCE);
         stream.send(stream.message().int(NEW_CLUSTER)).await?;
@@ -80,7 +80,7 @@ impl<'a> Transaction<'a> {
     }
 
     /// Only the first job's cluster ad is sent. `ClusterId` and `ProcId` are set here, whatever the ads say.
-    pub async fn add(&mut self, job: &Job) -> Result<(), QueueError> {
+    pub async fn add(&mut self, job: &SubmittedJob) -> Result<(), QueueError> {
         // A schedd numbers jobs in order, so there is no need to wait for its answer.
         let process = i64::from(self.added);
         let mut call = self.stream.message();
@@ -98,7 +98,7 @@ impl<'a> Transaction<'a> {
         if self.added - self.confirmed == BATCH_JOBS || self.bytes > BATCH_BYTES { self.flush().await } else { Ok(()) }
     }
 
-    pub async fn commit(mut self) -> Result<Receipt, QueueError> {
+    pub async fn commit(mut self) -> Result<SubmitReceipt, QueueError> {
         self.flush().await?;
         let stream = &mut self.stream;
         let answer = async {
@@ -114,7 +114,7 @@ impl<'a> Transaction<'a> {
         drop(self.stream);
         let _ = self.client.dial(self.schedd, Command::RESCHEDULE, None).await;
         let warning = details.string("WarningReason").filter(|text| !text.is_empty()).map(|text| excerpt(&text));
-        Ok(Receipt { cluster: self.cluster, jobs: self.added, warning })
+        Ok(SubmitReceipt { cluster: self.cluster, jobs: self.added, warning })
     }
 
     fn set_all(&mut self, process: i64, ad: &Ad) {

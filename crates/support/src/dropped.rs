@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use eyrie_config::{Config, Origin, Setting};
+use eyrie_config::{Config, KnobOrigin, RawKnob};
 
 use crate::refused::{asks_for_something, is_slot_type, split_prefix, value_of};
-use crate::{KNOBS, Reader, Status, refused_knobs};
+use crate::{KNOBS, NameReader, SupportStatus, refused_knobs};
 
 #[derive(Clone, Debug)]
 pub struct DroppedSetting {
-    pub setting: Setting,
+    pub setting: RawKnob,
     pub reason: DropReason,
 }
 
@@ -79,16 +79,16 @@ struct Usage {
     /// Whether another setting's value has its name, as a macro or in a list.
     is_mentioned: bool,
     /// Those of Eyrie's daemons on this host that the setting's prefix applies to.
-    readers: Vec<Reader>,
+    readers: Vec<NameReader>,
 }
 
-fn reason(view: &Config, setting: &Setting, usage: &Usage) -> Option<DropReason> {
+fn reason(view: &Config, setting: &RawKnob, usage: &Usage) -> Option<DropReason> {
     let (prefix, name) = split_prefix(&setting.name);
     if KNOBS.find(prefix).is_some_and(|entry| entry.row.is_obsolete) {
         return KNOBS.find(prefix)?.row.reason.map(DropReason::Obsolete);
     }
     // HTCondor's templates define many macros for the administrator to use or not.
-    let is_template = matches!(setting.origin, Origin::Template { .. });
+    let is_template = matches!(setting.origin, KnobOrigin::Template { .. });
     let is_used = usage.is_read || usage.is_mentioned;
     // An administrator's own macro may happen to fit a pattern.
     let Some(entry) = KNOBS.find(name).filter(|entry| !(entry.is_pattern() && is_used)) else {
@@ -106,35 +106,35 @@ fn reason(view: &Config, setting: &Setting, usage: &Usage) -> Option<DropReason>
         return entry.is_pattern().then_some(DropReason::Foreign);
     }
     match row.status {
-        Status::Honoured if usage.is_read || is_template => None,
+        SupportStatus::Honoured if usage.is_read || is_template => None,
         // The master's patterns are for daemons that another host may list.
-        Status::Honoured if entry.is_pattern() => {
-            Some(if row.readers == [Reader::Master] { DropReason::Foreign } else { DropReason::Unlisted })
+        SupportStatus::Honoured if entry.is_pattern() => {
+            Some(if row.readers == [NameReader::Master] { DropReason::Foreign } else { DropReason::Unlisted })
         }
-        Status::Honoured => {
-            let is_for_part = matches!(Reader::named(prefix), Some(Reader::Shadow | Reader::Starter));
+        SupportStatus::Honoured => {
+            let is_for_part = matches!(NameReader::named(prefix), Some(NameReader::Shadow | NameReader::Starter));
             (is_for_part || is_slot_type(prefix)).then_some(DropReason::Prefix)
         }
-        Status::Needless => row.reason.map(DropReason::Needless),
+        SupportStatus::Needless => row.reason.map(DropReason::Needless),
         // A refused knob that gets here asks for nothing, or for more access than Eyrie gives.
-        Status::Refused if !entry.form.contains("<LEVEL>") => None,
-        Status::Reported | Status::Refused => {
+        SupportStatus::Refused if !entry.form.contains("<LEVEL>") => None,
+        SupportStatus::Reported | SupportStatus::Refused => {
             asks_for_something(row, &value_of(view, setting)?).then_some(DropReason::Lacking(row.reason))
         }
     }
 }
 
 /// The view's daemon, if a setting with this prefix, in upper case, is meant for it.
-fn reader_under(prefix: &str, view: &Config) -> Option<Reader> {
-    let reader = Reader::named(view.subsystem())?;
+fn reader_under(prefix: &str, view: &Config) -> Option<NameReader> {
+    let reader = NameReader::named(view.subsystem())?;
     let applies = prefix.is_empty()
-        || Reader::named(prefix) == Some(reader)
+        || NameReader::named(prefix) == Some(reader)
         || view.local_name().is_some_and(|name| name.eq_ignore_ascii_case(prefix))
-        || reader == Reader::Starter && is_slot_type(prefix);
+        || reader == NameReader::Starter && is_slot_type(prefix);
     applies.then_some(reader)
 }
 
-fn mentioned_names<'a>(settings: impl Iterator<Item = &'a Setting>) -> HashSet<String> {
+fn mentioned_names<'a>(settings: impl Iterator<Item = &'a RawKnob>) -> HashSet<String> {
     let words = settings.flat_map(|setting| {
         let words = setting.raw.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
         words.filter(|word| !word.eq_ignore_ascii_case(&setting.name))

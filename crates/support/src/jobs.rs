@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use eyrie_classad::{Ad, Name, Value};
 
 use crate::refused::lacking_function;
-use crate::{ATTRIBUTES, Reader, Row, Status};
+use crate::{ATTRIBUTES, NameReader, SupportStatus, TableRow};
 
 const VANILLA: i64 = 5;
 const SCHEDULER: i64 = 7;
@@ -14,7 +14,7 @@ const GRID: i64 = 9;
 
 /// Something that a job asks for, by an attribute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Feature {
+pub struct JobFeature {
     /// Such as "OAuth tokens".
     pub name: &'static str,
     pub attribute: &'static str,
@@ -25,21 +25,21 @@ pub struct Feature {
 /// Why Eyrie's schedd turns a job away.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("Eyrie's schedd does not support {0}; leave it out, or submit to an HTCondor schedd")]
-pub struct UnsupportedJob(pub Feature);
+pub struct UnsupportedJob(pub JobFeature);
 
 /// An attribute that is refused or reported. Every job is checked against all of them, so the names are interned once.
 struct Limitation {
     attribute: Name,
-    feature: Feature,
-    row: &'static Row,
+    feature: JobFeature,
+    row: &'static TableRow,
 }
 
 static LIMITATIONS: LazyLock<Vec<Limitation>> = LazyLock::new(|| {
-    let rows = ATTRIBUTES.rows().iter().filter(|row| row.status >= Status::Reported);
+    let rows = ATTRIBUTES.rows().iter().filter(|row| row.status >= SupportStatus::Reported);
     let limitations = rows.flat_map(|row| {
         row.forms.iter().map(move |&form| {
             let (attribute, command) = form.split_once(':').map_or((form, None), |(name, by)| (name, Some(by)));
-            let feature = Feature { name: row.reason.unwrap_or(attribute), attribute, command };
+            let feature = JobFeature { name: row.reason.unwrap_or(attribute), attribute, command };
             Limitation { attribute: Name::new(attribute), feature, row }
         })
     });
@@ -55,15 +55,17 @@ pub fn check_job(job: &Ad) -> Result<(), UnsupportedJob> {
     // HTCondor's shadow signs these with the user's keys.
     for attribute in ["TransferInput", "TransferOutputRemaps", "OutputDestination"] {
         if job.string(attribute).is_some_and(|files| files.contains("s3://") || files.contains("gs://")) {
-            return Err(UnsupportedJob(Feature { name: "s3:// and gs:// URLs", attribute, command: None }));
+            return Err(UnsupportedJob(JobFeature { name: "s3:// and gs:// URLs", attribute, command: None }));
         }
     }
-    asked_for(job, Status::Refused, Reader::Schedd).next().map_or(Ok(()), |feature| Err(UnsupportedJob(feature)))
+    asked_for(job, SupportStatus::Refused, NameReader::Schedd)
+        .next()
+        .map_or(Ok(()), |feature| Err(UnsupportedJob(feature)))
 }
 
 /// The same for one attribute that is about to be set to `text`.
 pub fn check_attribute(name: &str, text: &str) -> Result<(), UnsupportedJob> {
-    let mut refused = limitations(Status::Refused, Reader::Schedd);
+    let mut refused = limitations(SupportStatus::Refused, NameReader::Schedd);
     match refused.find(|limitation| limitation.feature.attribute.eq_ignore_ascii_case(name)) {
         Some(limitation) if limitation.is_asked_for_by(text) => Err(UnsupportedJob(limitation.feature)),
         _ => Ok(()),
@@ -72,28 +74,30 @@ pub fn check_attribute(name: &str, text: &str) -> Result<(), UnsupportedJob> {
 
 /// A warning about all that the job asks for and can run without, but does not get from Eyrie.
 pub fn ignored_features(job: &Ad) -> Option<String> {
-    let warnings =
-        [(Reader::Schedd, "in Eyrie's schedd"), (Reader::Starter, "on Eyrie's workers")].map(|(reader, place)| {
+    let warnings = [(NameReader::Schedd, "in Eyrie's schedd"), (NameReader::Starter, "on Eyrie's workers")].map(
+        |(reader, place)| {
             let mut names = Vec::from_iter(
-                asked_for(job, Status::Reported, reader).map(|feature| feature.command.unwrap_or(feature.attribute)),
+                asked_for(job, SupportStatus::Reported, reader)
+                    .map(|feature| feature.command.unwrap_or(feature.attribute)),
             );
             names.extend(reported_by_ending(job, reader));
             names.into_iter().map(move |name| format!("`{name}` has no effect {place}"))
-        });
+        },
+    );
     Some(Vec::from_iter(warnings.into_iter().flatten().chain(lacking_functions(job))).join("; "))
         .filter(|warning| !warning.is_empty())
 }
 
 /// What keeps the job from every slot of Eyrie's.
-pub fn lacked_by_workers(job: &Ad) -> Vec<Feature> {
+pub fn lacked_by_workers(job: &Ad) -> Vec<JobFeature> {
     let universe = universe(job);
     let other_universe = (universe != Some(VANILLA)).then(|| universe_feature(universe));
-    other_universe.into_iter().chain(asked_for(job, Status::Refused, Reader::Starter)).collect()
+    other_universe.into_iter().chain(asked_for(job, SupportStatus::Refused, NameReader::Starter)).collect()
 }
 
 /// A slot's `EyrieSupportsJob`, which is false for a job that needs what Eyrie's workers lack.
 pub fn slot_requirement() -> String {
-    let clauses = limitations(Status::Refused, Reader::Starter).map(|limitation| {
+    let clauses = limitations(SupportStatus::Refused, NameReader::Starter).map(|limitation| {
         let attribute = limitation.feature.attribute;
         // `==` lets a number stand for a boolean, as HTCondor's starter does.
         match limitation.row.is_boolean {
@@ -104,13 +108,13 @@ pub fn slot_requirement() -> String {
     Vec::from_iter([format!("TARGET.JobUniverse =?= {VANILLA}")].into_iter().chain(clauses)).join(" && ")
 }
 
-fn limitations(status: Status, reader: Reader) -> impl Iterator<Item = &'static Limitation> {
+fn limitations(status: SupportStatus, reader: NameReader) -> impl Iterator<Item = &'static Limitation> {
     LIMITATIONS
         .iter()
         .filter(move |limitation| limitation.row.status == status && limitation.row.readers.contains(&reader))
 }
 
-fn asked_for(job: &Ad, status: Status, reader: Reader) -> impl Iterator<Item = Feature> {
+fn asked_for(job: &Ad, status: SupportStatus, reader: NameReader) -> impl Iterator<Item = JobFeature> {
     let is_asked_for = |limitation: &&Limitation| {
         job.get(&limitation.attribute).is_some_and(|attribute| limitation.is_asked_for_by(attribute.text()))
     };
@@ -121,15 +125,16 @@ fn asked_for(job: &Ad, status: Status, reader: Reader) -> impl Iterator<Item = F
 fn lacking_functions(job: &Ad) -> impl Iterator<Item = String> {
     ["Requirements", "Rank"].into_iter().filter_map(|name| {
         let text = job.attribute(name)?.text();
-        let function = lacking_function(text, Reader::Negotiator).or_else(|| lacking_function(text, Reader::Startd))?;
+        let function =
+            lacking_function(text, NameReader::Negotiator).or_else(|| lacking_function(text, NameReader::Startd))?;
         Some(format!("{name} calls `{function}`, which gives `error` in Eyrie"))
     })
 }
 
 /// The job's attributes that fall under a name such as `*_PluginData`.
-fn reported_by_ending(job: &Ad, reader: Reader) -> Vec<&str> {
+fn reported_by_ending(job: &Ad, reader: NameReader) -> Vec<&str> {
     let mut names = Vec::new();
-    for limitation in limitations(Status::Reported, reader) {
+    for limitation in limitations(SupportStatus::Reported, reader) {
         let Some(ending) = limitation.feature.attribute.strip_prefix('*') else { continue };
         for attribute in job.iter() {
             let name = attribute.name().as_str();
@@ -158,7 +163,7 @@ fn universe(job: &Ad) -> Option<i64> {
     job.attribute("JobUniverse")?.text().parse().ok()
 }
 
-fn universe_feature(universe: Option<i64>) -> Feature {
+fn universe_feature(universe: Option<i64>) -> JobFeature {
     let name = match universe {
         Some(SCHEDULER) => "the scheduler universe",
         Some(GRID) => "the grid universe",
@@ -168,10 +173,10 @@ fn universe_feature(universe: Option<i64>) -> Feature {
         Some(13) => "the vm universe",
         _ => "the job's universe",
     };
-    Feature { name, attribute: "JobUniverse", command: Some("universe") }
+    JobFeature { name, attribute: "JobUniverse", command: Some("universe") }
 }
 
-impl fmt::Display for Feature {
+impl fmt::Display for JobFeature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} (`{}`)", self.name, self.command.unwrap_or(self.attribute))
     }

@@ -1,6 +1,6 @@
 //! What Eyrie does with each knob, submit command and job attribute of HTCondor.
 //!
-//! `table.txt` gives every name a [`Status`]. The daemons, `eyrie doctor`, `eyrie submit`, a slot's `Requirements`
+//! `table.txt` gives every name a [`SupportStatus`]. The daemons, `eyrie doctor`, `eyrie submit`, a slot's `Requirements`
 //! and the compatibility page all read it, so nothing is accepted and then ignored.
 //!
 //! ```
@@ -21,7 +21,9 @@ mod tests;
 
 pub use dropped::{DropReason, DroppedSetting, dropped_settings};
 pub use jobs::{
-    Feature, UnsupportedJob, check_attribute, check_job, ignored_features, lacked_by_workers, slot_requirement,
+    JobFeature, UnsupportedJob, check_attribute, check_job, ignored_features, lacked_by_workers, slot_requirement,
 };
 pub use refused::{refused_knobs, with_shadow_or_starter};
-pub use table::{ATTRIBUTES, COMMANDS, Entry, FUNCTIONS, KNOBS, Reader, Row, Section, Status};
+pub use table::{
+    ATTRIBUTES, COMMANDS, FUNCTIONS, KNOBS, NameReader, SupportStatus, TableEntry, TableRow, TableSection,
+};

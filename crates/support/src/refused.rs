@@ -1,16 +1,16 @@
 //! The settings on which a daemon must not start: those that confine or forbid something that Eyrie would allow.
 
-use eyrie_config::{BadKnob, Config, FromKnob, LoadError, Setting};
+use eyrie_config::{BadKnob, Config, FromKnob, LoadError, RawKnob};
 
-use crate::{Entry, FUNCTIONS, KNOBS, Reader, Row, Status};
+use crate::{FUNCTIONS, KNOBS, NameReader, SupportStatus, TableEntry, TableRow};
 
 /// Lets a schedd's config answer for its shadows, and a startd's for its starters. Any other is returned as it is.
 ///
 /// A knob that in HTCondor only the shadow or the starter reads then has the value that it would have there.
 pub fn with_shadow_or_starter(config: Config) -> Result<Config, LoadError> {
-    match Reader::named(config.subsystem()) {
-        Some(Reader::Schedd) => config.with_part("SHADOW", |name| is_read_only_by(name, Reader::Shadow)),
-        Some(Reader::Startd) => config.with_part("STARTER", |name| is_read_only_by(name, Reader::Starter)),
+    match NameReader::named(config.subsystem()) {
+        Some(NameReader::Schedd) => config.with_part("SHADOW", |name| is_read_only_by(name, NameReader::Shadow)),
+        Some(NameReader::Startd) => config.with_part("STARTER", |name| is_read_only_by(name, NameReader::Starter)),
         _ => Ok(config),
     }
 }
@@ -29,15 +29,15 @@ pub fn refused_knobs(config: &Config) -> Vec<BadKnob> {
 }
 
 /// `view` is the daemon's config, or that of its shadow or starter.
-fn refusal(daemon: &Config, view: &Config, setting: &Setting) -> Option<BadKnob> {
-    let reader = Reader::named(view.subsystem())?;
+fn refusal(daemon: &Config, view: &Config, setting: &RawKnob) -> Option<BadKnob> {
+    let reader = NameReader::named(view.subsystem())?;
     let (prefix, name) = split_prefix(&setting.name);
     // A knob of the shadow or the starter may also have the prefix of the daemon that plays it.
-    let part = daemon.part().and_then(|part| Reader::named(part.subsystem())).filter(|_| !prefix.is_empty());
+    let part = daemon.part().and_then(|part| NameReader::named(part.subsystem())).filter(|_| !prefix.is_empty());
     let entry =
         KNOBS.find(name).filter(|entry| entry.concerns(reader) || part.is_some_and(|part| entry.concerns(part)))?;
     // HTCondor starts each starter under the local name of its slot's type.
-    let is_for_slot_type = reader == Reader::Starter && is_slot_type(prefix);
+    let is_for_slot_type = reader == NameReader::Starter && is_slot_type(prefix);
     if !is_for_slot_type && view.explain(name)?.name != setting.name {
         return None;
     }
@@ -45,35 +45,35 @@ fn refusal(daemon: &Config, view: &Config, setting: &Setting) -> Option<BadKnob>
         && daemon.explain(name).is_some_and(|own| own.origin == setting.origin || own.name != setting.name);
     let is_for_part_alone = view.subsystem() != daemon.subsystem() && !is_shared && entry.concerns(reader);
     let problem = match entry.row.status {
-        Status::Refused => {
+        SupportStatus::Refused => {
             let is_asked = match access_list_of_part(&entry) {
                 Some((list, part)) => part == reader && is_stricter(daemon, list, &value_of(view, setting)?),
                 None => asks_for_something(entry.row, &value_of(view, setting)?),
             };
             is_asked.then(|| format!("Eyrie cannot do this: {}", entry.row.reason.unwrap_or_default()))?
         }
-        Status::Honoured if entry.row.is_guard && is_for_part_alone => {
+        SupportStatus::Honoured if entry.row.is_guard && is_for_part_alone => {
             let scope =
                 if is_for_slot_type { "one type of slot".into() } else { view.subsystem().to_lowercase() + "s" };
             is_stricter(daemon, name, &value_of(view, setting)?)
                 .then(|| format!("Eyrie cannot apply this to {scope} alone; set {name} to it without a prefix"))?
         }
-        Status::Honoured => {
+        SupportStatus::Honoured => {
             let value = value_of(view, setting)?;
             format!("Eyrie has no function {}, so this would only give `error`", lacking_function(&value, reader)?)
         }
         _ => return None,
     };
     let cure = match reader {
-        Reader::Submit => "use condor_submit".into(),
-        Reader::Master => "run Eyrie's daemons under a stock master".into(),
+        NameReader::Submit => "use condor_submit".into(),
+        NameReader::Master => "run Eyrie's daemons under a stock master".into(),
         _ => format!("add {} to EYRIE_STOCK_DAEMONS", daemon.subsystem()),
     };
     Some(view.bad(&setting.name, format!("{problem}. Remove it, or {cure}")))
 }
 
 /// The first function that an expression calls, of those that this daemon has in HTCondor and lacks in Eyrie.
-pub(crate) fn lacking_function(expression: &str, reader: Reader) -> Option<&str> {
+pub(crate) fn lacking_function(expression: &str, reader: NameReader) -> Option<&str> {
     let (before_last_bracket, _) = expression.rsplit_once('(')?;
     let is_in_name = |letter: char| letter.is_ascii_alphanumeric() || letter == '_';
     let mut called =
@@ -82,11 +82,11 @@ pub(crate) fn lacking_function(expression: &str, reader: Reader) -> Option<&str>
 }
 
 /// `None` if it is empty. A value that cannot be expanded is taken as it is written, and so is never harmless.
-pub(crate) fn value_of(config: &Config, setting: &Setting) -> Option<String> {
+pub(crate) fn value_of(config: &Config, setting: &RawKnob) -> Option<String> {
     Some(config.expanded(setting)).filter(|value| !value.is_empty())
 }
 
-pub(crate) fn asks_for_something(row: &Row, value: &str) -> bool {
+pub(crate) fn asks_for_something(row: &TableRow, value: &str) -> bool {
     if let Some(word) = row.listing {
         return items(value).any(|item| item.eq_ignore_ascii_case(word));
     }
@@ -127,12 +127,12 @@ fn is_stricter(daemon: &Config, name: &str, value: &str) -> bool {
 }
 
 /// `ALLOW_WRITE` and the shadow, for `ALLOW_WRITE_SHADOW`.
-fn access_list_of_part<'a>(entry: &Entry<'a>) -> Option<(&'a str, Reader)> {
+fn access_list_of_part<'a>(entry: &TableEntry<'a>) -> Option<(&'a str, NameReader)> {
     let (list, part) = entry.name.rsplit_once('_').filter(|_| entry.form.contains("<LEVEL>"))?;
-    Some((list, Reader::named(part)?))
+    Some((list, NameReader::named(part)?))
 }
 
-fn is_read_only_by(name: &str, reader: Reader) -> bool {
+fn is_read_only_by(name: &str, reader: NameReader) -> bool {
     KNOBS.find(name).is_some_and(|entry| entry.row.readers == [reader])
 }
 

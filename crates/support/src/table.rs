@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-pub static KNOBS: LazyLock<Section> = LazyLock::new(|| Section::parse("[knobs]"));
+pub static KNOBS: LazyLock<TableSection> = LazyLock::new(|| TableSection::parse("[knobs]"));
 /// What `eyrie submit` does with a command. One that it passes on for another to judge is named by its attribute.
-pub static COMMANDS: LazyLock<Section> = LazyLock::new(|| Section::parse("[commands]"));
-pub static ATTRIBUTES: LazyLock<Section> = LazyLock::new(|| Section::parse("[attributes]"));
-pub static FUNCTIONS: LazyLock<Section> = LazyLock::new(|| Section::parse("[functions]"));
+pub static COMMANDS: LazyLock<TableSection> = LazyLock::new(|| TableSection::parse("[commands]"));
+pub static ATTRIBUTES: LazyLock<TableSection> = LazyLock::new(|| TableSection::parse("[attributes]"));
+pub static FUNCTIONS: LazyLock<TableSection> = LazyLock::new(|| TableSection::parse("[functions]"));
 
 const TABLE: &str = include_str!("../table.txt");
 const DAEMONS: [&str; 5] = ["MASTER", "COLLECTOR", "NEGOTIATOR", "SCHEDD", "STARTD"];
@@ -28,7 +28,7 @@ const LEVELS: [&str; 12] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Status {
+pub enum SupportStatus {
     /// Eyrie acts on it.
     Honoured,
     /// Nothing is lost without it.
@@ -41,7 +41,7 @@ pub enum Status {
 
 /// Who acts on a name in HTCondor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reader {
+pub enum NameReader {
     /// Every daemon, shadow and starter.
     All,
     Master,
@@ -60,9 +60,9 @@ pub enum Reader {
 
 /// What the table says of a group of names.
 #[derive(Debug)]
-pub struct Row {
-    pub status: Status,
-    pub readers: Vec<Reader>,
+pub struct TableRow {
+    pub status: SupportStatus,
+    pub readers: Vec<NameReader>,
     /// For a knob, a clause about Eyrie. For a command or an attribute, the name of the feature.
     pub reason: Option<&'static str>,
     /// The values that ask for nothing that Eyrie does not do.
@@ -78,19 +78,19 @@ pub struct Row {
 
 /// One of a row's names, with its daemon and level filled in. It may still have `*`.
 #[derive(Clone, Copy, Debug)]
-pub struct Entry<'a> {
-    pub row: &'a Row,
+pub struct TableEntry<'a> {
+    pub row: &'a TableRow,
     /// As the table has it, such as `MAX_<DAEMON>_LOG`.
     pub form: &'static str,
     /// In upper case, such as `MAX_SCHEDD_LOG`.
     pub name: &'a str,
     /// The daemon that was filled in, which is then the only reader.
-    pub daemon: Option<Reader>,
+    pub daemon: Option<NameReader>,
 }
 
 /// The knobs, the commands, the attributes or the ClassAd functions.
-pub struct Section {
-    rows: Vec<Row>,
+pub struct TableSection {
+    rows: Vec<TableRow>,
     exact: HashMap<String, Position>,
     /// The most exact comes first.
     patterns: Vec<(String, Position)>,
@@ -100,39 +100,39 @@ pub struct Section {
 struct Position {
     row: usize,
     form: &'static str,
-    daemon: Option<Reader>,
+    daemon: Option<NameReader>,
 }
 
-impl Section {
-    pub fn rows(&self) -> &[Row] {
+impl TableSection {
+    pub fn rows(&self) -> &[TableRow] {
         &self.rows
     }
 
     /// The entry that a name, in any case and without a prefix, falls under.
-    pub fn find(&self, name: &str) -> Option<Entry<'_>> {
+    pub fn find(&self, name: &str) -> Option<TableEntry<'_>> {
         let name = name.to_ascii_uppercase();
         let by_pattern = || self.patterns.iter().find(|(pattern, _)| fits(pattern, &name)).map(|(text, at)| (text, at));
         self.exact.get_key_value(&name).or_else(by_pattern).map(|(name, position)| self.entry(name, position))
     }
 
     /// In no order.
-    pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
+    pub fn entries(&self) -> impl Iterator<Item = TableEntry<'_>> {
         let patterns = self.patterns.iter().map(|(pattern, position)| (pattern, position));
         self.exact.iter().chain(patterns).map(|(name, position)| self.entry(name, position))
     }
 
-    fn entry<'a>(&'a self, name: &'a str, position: &Position) -> Entry<'a> {
-        Entry { row: &self.rows[position.row], form: position.form, name, daemon: position.daemon }
+    fn entry<'a>(&'a self, name: &'a str, position: &Position) -> TableEntry<'a> {
+        TableEntry { row: &self.rows[position.row], form: position.form, name, daemon: position.daemon }
     }
 
     /// The table is part of the program, and a test reads all of it, so a fault in it panics.
     fn parse(title: &str) -> Self {
         let lines = TABLE.lines().skip_while(|line| *line != title).skip(1).take_while(|line| !line.starts_with('['));
-        let mut rows = Vec::<Row>::new();
+        let mut rows = Vec::<TableRow>::new();
         for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
             match line.strip_prefix(' ') {
                 Some(names) => rows.last_mut().expect("names follow a row").forms.extend(names.split_whitespace()),
-                None => rows.push(Row::parse(line)),
+                None => rows.push(TableRow::parse(line)),
             }
         }
         let mut names = HashMap::new();
@@ -155,32 +155,32 @@ impl Section {
     }
 }
 
-impl Entry<'_> {
+impl TableEntry<'_> {
     pub fn is_pattern(&self) -> bool {
         self.name.contains('*')
     }
 
-    pub fn concerns(&self, reader: Reader) -> bool {
-        let is_daemon = reader < Reader::Submit;
+    pub fn concerns(&self, reader: NameReader) -> bool {
+        let is_daemon = reader < NameReader::Submit;
         match self.daemon {
-            Some(daemon) if self.row.readers == [Reader::All] => daemon == reader,
-            _ => self.row.readers.iter().any(|&listed| listed == reader || listed == Reader::All && is_daemon),
+            Some(daemon) if self.row.readers == [NameReader::All] => daemon == reader,
+            _ => self.row.readers.iter().any(|&listed| listed == reader || listed == NameReader::All && is_daemon),
         }
     }
 }
 
-impl Row {
+impl TableRow {
     fn parse(line: &'static str) -> Self {
         let (head, reason) = line.split_once(": ").map_or((line, None), |(head, reason)| (head, Some(reason)));
         let mut words = head.split(' ');
         let status = match words.next() {
-            Some("honoured") => Status::Honoured,
-            Some("needless") => Status::Needless,
-            Some("reported") => Status::Reported,
-            Some("refused") => Status::Refused,
+            Some("honoured") => SupportStatus::Honoured,
+            Some("needless") => SupportStatus::Needless,
+            Some("reported") => SupportStatus::Reported,
+            Some("refused") => SupportStatus::Refused,
             _ => panic!("no status in the row `{line}`"),
         };
-        let readers = words.next().unwrap_or_default().split(',').map(Reader::named).collect::<Option<_>>();
+        let readers = words.next().unwrap_or_default().split(',').map(NameReader::named).collect::<Option<_>>();
         let mut row = Self {
             status,
             readers: readers.unwrap_or_else(|| panic!("an unknown reader in the row `{line}`")),
@@ -206,7 +206,7 @@ impl Row {
     }
 }
 
-impl Reader {
+impl NameReader {
     /// By its word in the table, or by its subsystem.
     pub fn named(name: &str) -> Option<Self> {
         Some(match name.to_ascii_lowercase().as_str() {
@@ -227,10 +227,10 @@ impl Reader {
 }
 
 /// Each name that a form stands for, in upper case, with the daemon in it.
-fn fill_in(form: &str) -> Vec<(String, Option<Reader>)> {
+fn fill_in(form: &str) -> Vec<(String, Option<NameReader>)> {
     let name = form.split(':').next().unwrap_or(form).to_ascii_uppercase();
     let with_each = |gap, subsystems: &[&str]| {
-        Vec::from_iter(subsystems.iter().map(|subsystem| (name.replace(gap, subsystem), Reader::named(subsystem))))
+        Vec::from_iter(subsystems.iter().map(|subsystem| (name.replace(gap, subsystem), NameReader::named(subsystem))))
     };
     let names = if name.contains("<DAEMON>") {
         with_each("<DAEMON>", &DAEMONS)

@@ -1,12 +1,12 @@
 use std::collections::HashSet;
 
-use eyrie_classad::{Ad, Context, Expr};
-use eyrie_config::{Config, Source};
+use eyrie_classad::{Ad, EvalContext, Expr};
+use eyrie_config::{Config, ConfigSource};
 
 use crate::*;
 
 fn load(subsystem: &str, text: &str) -> Config {
-    with_shadow_or_starter(Config::load(&Source::text(text), subsystem, None).unwrap()).unwrap()
+    with_shadow_or_starter(Config::load(&ConfigSource::text(text), subsystem, None).unwrap()).unwrap()
 }
 
 fn refused(subsystem: &str, text: &str) -> Vec<String> {
@@ -26,7 +26,8 @@ fn each_name_has_one_row_and_each_refusal_a_reason() {
     for section in [&KNOBS, &COMMANDS, &ATTRIBUTES, &FUNCTIONS] {
         let mut seen = HashSet::new();
         for row in section.rows() {
-            let needs_reason = matches!(row.status, Status::Refused | Status::Needless) || row.is_obsolete;
+            let needs_reason =
+                matches!(row.status, SupportStatus::Refused | SupportStatus::Needless) || row.is_obsolete;
             assert!(row.reason.is_some() || !needs_reason, "{row:?}");
             for form in &row.forms {
                 assert!(seen.insert(form.split(':').next().unwrap().to_uppercase()), "{form} is listed twice");
@@ -40,7 +41,7 @@ fn every_knob_that_has_a_default_is_in_the_table() {
     let config = load("MASTER", "");
     let names = config.names();
     let is_missing = |name: &&String| {
-        config.explain(name).is_some_and(|setting| setting.origin == eyrie_config::Origin::Default)
+        config.explain(name).is_some_and(|setting| setting.origin == eyrie_config::KnobOrigin::Default)
             && KNOBS.find(name.rsplit('.').next().unwrap()).is_none()
     };
     assert_eq!(Vec::from_iter(names.iter().filter(is_missing)), [""; 0]);
@@ -161,9 +162,9 @@ fn data_for_one_schemes_plugin_is_reported_under_its_own_name() {
 
 #[test]
 fn the_table_has_no_pattern_of_attributes_that_jobs_are_not_checked_against() {
-    for row in ATTRIBUTES.rows().iter().filter(|row| row.status >= Status::Reported) {
+    for row in ATTRIBUTES.rows().iter().filter(|row| row.status >= SupportStatus::Reported) {
         for form in row.forms.iter().filter(|form| form.contains('*')) {
-            assert!(row.status == Status::Reported && form.rfind('*') == Some(0), "{form}");
+            assert!(row.status == SupportStatus::Reported && form.rfind('*') == Some(0), "{form}");
         }
     }
 }
@@ -177,7 +178,7 @@ fn a_call_of_a_function_that_eyrie_lacks_is_reported() {
 #[test]
 fn a_slot_declines_exactly_the_jobs_for_which_a_feature_is_named() {
     let requirement = Expr::parse(&slot_requirement()).unwrap();
-    let accepts = |job: &Ad| requirement.eval(&Context::new(0).my(&Ad::default()).target(job)).is_true();
+    let accepts = |job: &Ad| requirement.eval(&EvalContext::new(0).my(&Ad::default()).target(job)).is_true();
     let mut declined = 0;
     for row in ATTRIBUTES.rows() {
         let values: &[&str] =

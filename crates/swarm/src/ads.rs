@@ -21,7 +21,7 @@ pub(crate) use startd::{Startd, is_claim_of};
 type Sample = Vec<(String, String)>;
 
 /// The kinds of glidein in a pool.
-pub struct Catalog {
+pub struct GlideinCatalog {
     /// Never empty.
     models: Vec<Model>,
     seed: u64,
@@ -29,7 +29,7 @@ pub struct Catalog {
     users: Vec<String>,
 }
 
-impl Catalog {
+impl GlideinCatalog {
     /// An invented pool of 42 sites.
     pub fn generated(seed: u64) -> Self {
         Self { models: Model::all(&invented::samples(seed)), seed, users: Vec::new() }

@@ -9,32 +9,32 @@ use tokio::task::JoinSet;
 
 use crate::ads::Startd;
 use crate::link::{ClosedPort, Place};
-use crate::{Catalog, Layout, SwarmError};
+use crate::{GlideinCatalog, SlotLayout, SwarmError};
 
 const CONNECTIONS: usize = 4;
 
 /// It keeps four bytes for each glidein, and nothing for a slot.
-pub struct Feed {
+pub struct UpdateFeed {
     source: Arc<Source>,
     streams: Vec<Option<Stream>>,
     rounds: u32,
 }
 
 struct Source {
-    catalog: Arc<Catalog>,
-    layout: Layout,
+    catalog: Arc<GlideinCatalog>,
+    layout: SlotLayout,
     collector: Address,
     security: Security,
     port: ClosedPort,
     epoch: i64,
 }
 
-impl Feed {
+impl UpdateFeed {
     pub fn new(
-        catalog: Arc<Catalog>,
-        layout: Layout,
+        catalog: Arc<GlideinCatalog>,
+        layout: SlotLayout,
         collector: Address,
-        security: eyrie_security::Settings,
+        security: eyrie_security::SecuritySettings,
     ) -> Result<Self, SwarmError> {
         let security = Security::new(security, now);
         let port = ClosedPort::reserve()?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use eyrie_host::now;
 use eyrie_security::Security;
-use eyrie_wire::ccb::{Contact, Note};
+use eyrie_wire::ccb::{CcbContact, CcbMessage};
 use eyrie_wire::{Address, Command, Stream, WireError};
 use fastrand::Rng;
 use tokio::sync::watch;
@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::ads::{Startd, digest, mix};
 use crate::link::Place;
 use crate::swarm::{Orders, Shared};
-use crate::{Presence, SwarmError};
+use crate::{ConnectedGlidein, SwarmError};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
@@ -38,7 +38,7 @@ pub(crate) async fn keep_filled(shared: Arc<Shared>, seat: usize) {
             security: shared.security.sibling(),
             orders: shared.orders.subscribe(),
             refreshes: shared.orders.borrow().refreshes,
-            grant: Note::default(),
+            grant: CcbMessage::default(),
             startd,
             random,
         };
@@ -57,7 +57,7 @@ struct Glidein<'a> {
     /// How many of the refreshes that were asked for it has done.
     refreshes: u32,
     /// The broker's last answer, with which it asks for the same id again.
-    grant: Note,
+    grant: CcbMessage,
     random: Rng,
 }
 
@@ -104,9 +104,12 @@ impl Glidein<'_> {
         let ccbid = self.grant.ccbid.clone();
         let secret = self.grant.secret.clone();
         let name = self.startd.machine.clone();
-        link.send(Note { ccbid, secret, name, ..Note::of(Command::CCB_REGISTER) }.write(&mut link.message())).await?;
-        let grant = Note::read(&mut link.receive().await?)?;
-        Contact::parse(&grant.ccbid).ok_or(WireError::Malformed("no CCBID of the form address#number"))?;
+        link.send(
+            CcbMessage { ccbid, secret, name, ..CcbMessage::of(Command::CCB_REGISTER) }.write(&mut link.message()),
+        )
+        .await?;
+        let grant = CcbMessage::read(&mut link.receive().await?)?;
+        CcbContact::parse(&grant.ccbid).ok_or(WireError::Malformed("no CCBID of the form address#number"))?;
         self.shared.tally.lock().ccb_ids_kept += usize::from(grant.ccbid == self.grant.ccbid);
         self.startd.hide_behind(&grant.ccbid);
         self.grant = grant;
@@ -118,7 +121,8 @@ impl Glidein<'_> {
         let seat = self.seat;
         let machine = self.startd.machine.as_str().into();
         let slots = self.startd.slots();
-        let presence = Presence { seat, machine, slots, sequence: self.startd.sequence, since: Instant::now().into() };
+        let presence =
+            ConnectedGlidein { seat, machine, slots, sequence: self.startd.sequence, since: Instant::now().into() };
         *self.shared.seats[seat].lock() = Some(presence);
         {
             let mut tally = self.shared.tally.lock();
@@ -196,7 +200,7 @@ impl Glidein<'_> {
             } else {
                 heartbeat = Instant::now() + HEARTBEAT;
                 if let Some(link) = broker {
-                    link.send(Note::of(Command::ALIVE).write(&mut link.message())).await?;
+                    link.send(CcbMessage::of(Command::ALIVE).write(&mut link.message())).await?;
                 }
             }
         }
@@ -223,22 +227,22 @@ impl Glidein<'_> {
     }
 
     async fn answer(&self, link: &mut Stream) -> Result<(), WireError> {
-        let request = Note::read(&mut link.receive().await?)?;
+        let request = CcbMessage::read(&mut link.receive().await?)?;
         if request.command != Some(Command::CCB_REQUEST) {
             return Ok(());
         }
         let outcome = self.call(&request).await.map_err(|why| why.to_string());
         self.shared.tally.lock().calls_answered += usize::from(outcome.is_ok());
-        let report = Note { request: request.request, secret: request.secret, ..Note::outcome(outcome) };
+        let report = CcbMessage { request: request.request, secret: request.secret, ..CcbMessage::outcome(outcome) };
         link.send(report.write(&mut link.message())).await
     }
 
     /// It serves no commands, so it hangs up once it has said who it is.
-    async fn call(&self, request: &Note) -> Result<(), SwarmError> {
+    async fn call(&self, request: &CcbMessage) -> Result<(), SwarmError> {
         let address = Address::parse(&request.address).map_err(|_| WireError::Malformed("a bad return address"))?;
         let mut stream = self.place.open(&address).await?;
         let mut message = stream.message();
-        let hello = Note { command: None, ..request.clone() };
+        let hello = CcbMessage { command: None, ..request.clone() };
         Ok(stream.send(hello.write(message.command(Command::CCB_REVERSE_CONNECT))).await?)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use eyrie_classad::{Ad, AdError, Context, Name};
+use eyrie_classad::{Ad, AdError, EvalContext, Name};
 
 use crate::ads::is_claim_of;
 
@@ -156,7 +156,7 @@ impl Cluster {
 
 fn fits(job: &Ad, slot: &Ad, now: i64) -> bool {
     let requirements = Name::new("Requirements");
-    let accepts = |my: &Ad, target: &Ad| Context::new(now).my(my).target(target).attribute(&requirements).is_true();
+    let accepts = |my: &Ad, target: &Ad| EvalContext::new(now).my(my).target(target).attribute(&requirements).is_true();
     accepts(job, slot) && accepts(slot, job)
 }
 

@@ -2,9 +2,9 @@
 
 /// The number of slots at each seat. A glidein that leaves is replaced by one of the same size.
 #[derive(Clone)]
-pub struct Layout(pub(crate) Vec<u32>);
+pub struct SlotLayout(pub(crate) Vec<u32>);
 
-impl Layout {
+impl SlotLayout {
     /// In real pools, on average.
     pub const SLOTS_PER_GLIDEIN: usize = 5;
 
@@ -39,7 +39,7 @@ impl Layout {
 #[test]
 fn every_slot_has_a_seat_and_every_seat_a_slot() {
     for (slots, glideins, seats) in [(0, 3, 0), (1, 0, 1), (7, 7, 7), (5, 9, 5), (9, 1, 1), (100_000, 9500, 9500)] {
-        let layout = Layout::new(slots, glideins, 1);
+        let layout = SlotLayout::new(slots, glideins, 1);
         assert_eq!((layout.slots(), layout.glideins()), (slots, seats));
         assert!(!layout.0.contains(&0));
     }

@@ -12,12 +12,12 @@ mod schedd;
 mod swarm;
 mod workers;
 
-pub use ads::{BadDump, Catalog};
-pub use feed::Feed;
+pub use ads::{BadDump, GlideinCatalog};
+pub use feed::UpdateFeed;
 pub use glidein::dies_abruptly;
-pub use layout::Layout;
+pub use layout::SlotLayout;
 pub use link::SwarmError;
 pub use requester::call_back;
-pub use schedd::{Progress, Schedd};
-pub use swarm::{Plan, Presence, Swarm, Tally};
-pub use workers::{Activity, Workers, Workforce};
+pub use schedd::{NegotiationProgress, SimulatedSchedd};
+pub use swarm::{ConnectedGlidein, Swarm, SwarmCounts, SwarmPlan};
+pub use workers::{SimulatedWorkers, WorkerCounts, WorkersPlan};

@@ -9,8 +9,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use eyrie_security::{Security, SecurityError, Target};
-use eyrie_wire::{Address, Command, Outgoing, Stream, WireError};
+use eyrie_security::{DialTarget, Security, SecurityError};
+use eyrie_wire::{Address, Command, OutgoingMessage, Stream, WireError};
 use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpSocket, TcpStream};
@@ -64,7 +64,7 @@ impl Place {
 
     /// Connects and starts a command. A session that the server has forgotten is replaced at once.
     pub(crate) async fn dial(self, security: &Security, to: &Address, command: Command) -> Result<Stream, SwarmError> {
-        let target = Target { address: to, socket: loopback(to)?, is_relayed: false, reply_to: None };
+        let target = DialTarget { address: to, socket: loopback(to)?, is_relayed: false, reply_to: None };
         let attempt = || async {
             let mut stream = self.open(to).await?;
             security.start(&mut stream, &target, command, None).await?;
@@ -90,7 +90,7 @@ impl Place {
         socket.bind((self.ip, 0).into())?;
         let mut socket = timeout(PATIENCE, socket.connect(loopback(to)?)).await.map_err(io::Error::from)??;
         if let Some(sock) = to.sock() {
-            let mut message = Outgoing::new(None);
+            let mut message = OutgoingMessage::new(None);
             message.command(Command::SHARED_PORT_CONNECT).string(sock).string("swarm").int(-1).int(0);
             socket.write_all(&message.into_clear_packet()).await?;
         }

@@ -2,8 +2,8 @@
 
 use std::net::Ipv4Addr;
 
-use eyrie_daemon::Client;
-use eyrie_wire::ccb::{Note, unguessable};
+use eyrie_daemon::DaemonClient;
+use eyrie_wire::ccb::{CcbMessage, unguessable};
 use eyrie_wire::{Address, Command, Stream, WireError};
 use tokio::net::TcpListener;
 
@@ -11,22 +11,23 @@ use crate::SwarmError;
 use crate::link::{PATIENCE, loopback};
 
 /// Succeeds once the glidein has connected and shown the right connect id. It tries once, and asks for no relay.
-pub async fn call_back(client: &Client, glidein: &Address) -> Result<(), SwarmError> {
+pub async fn call_back(client: &DaemonClient, glidein: &Address) -> Result<(), SwarmError> {
     let contact = glidein.contacts().pop().ok_or(WireError::Malformed("an address without a CCBID"))?;
     loopback(&contact.broker)?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let address = Address::of(listener.local_addr()?, &[]).to_string();
     let secret = format!("{:x}", unguessable()?);
-    let request = Note { ccbid: contact.id.to_string(), address, secret, name: "swarm".into(), ..Note::default() };
+    let request =
+        CcbMessage { ccbid: contact.id.to_string(), address, secret, name: "swarm".into(), ..CcbMessage::default() };
     let mut broker = client.dial(&contact.broker, Command::CCB_REQUEST, None).await?;
     broker.send(request.write(&mut broker.message())).await?;
-    let answer = Note::read(&mut broker.receive().await?)?;
+    let answer = CcbMessage::read(&mut broker.receive().await?)?;
     if answer.result != Some(true) {
         return Err(SwarmError::Refused(answer.error));
     }
     let (socket, _) = tokio::time::timeout(PATIENCE, listener.accept()).await.map_err(std::io::Error::from)??;
     let mut hello = Stream::new(socket, PATIENCE).receive().await?;
-    if hello.command()? != Command::CCB_REVERSE_CONNECT || Note::read(&mut hello)?.secret != request.secret {
+    if hello.command()? != Command::CCB_REVERSE_CONNECT || CcbMessage::read(&mut hello)?.secret != request.secret {
         return Err(WireError::Malformed("another request's connect id").into());
     }
     Ok(())

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use eyrie_classad::{Ad, Context, Expr, Name, Picker, Secrets};
+use eyrie_classad::{Ad, AttributePicker, EvalContext, Expr, Name, Secrets};
 use eyrie_config::Config;
-use eyrie_daemon::{CommandError, Daemon, Level, Network, Port, Request, Then};
+use eyrie_daemon::{AccessLevel, AfterCommand, CommandError, CommandPort, CommandRequest, Daemon, NetworkSettings};
 use eyrie_host::now;
 use eyrie_wire::{Address, Command, Message, Stream, VERSION, WireError};
 use parking_lot::Mutex;
@@ -15,15 +15,15 @@ use crate::SwarmError;
 use crate::jobs::{Cluster, Match, Queue, Scenery};
 use crate::link::{PATIENCE, loopback};
 
-pub struct Schedd {
+pub struct SimulatedSchedd {
     name: String,
     daemon: Arc<Daemon>,
     desk: Arc<Mutex<Desk>>,
-    _port: Port,
+    _port: CommandPort,
 }
 
 /// How far a negotiator has got with the queue.
-pub struct Progress {
+pub struct NegotiationProgress {
     pub matches: usize,
     /// Clusters with idle jobs that have had no rejection.
     pub unanswered: usize,
@@ -40,13 +40,13 @@ struct Desk {
     last_verdict: Option<Instant>,
 }
 
-impl Schedd {
+impl SimulatedSchedd {
     /// Listens with `jobs` that most free slots suit, and a few that none does. `config` is a schedd's.
     pub fn start(name: &str, jobs: usize, config: &Config) -> Result<Self, SwarmError> {
-        let network = Network::read(config)?;
+        let network = NetworkSettings::read(config)?;
         loopback(&network.address(0))?;
-        let port = Port::open(&network, Port::bind(&network, 0, false)?, None)?;
-        let settings = eyrie_daemon::Settings::read(config, |_| true)?;
+        let port = CommandPort::open(&network, CommandPort::bind(&network, 0, false)?, None)?;
+        let settings = eyrie_daemon::DaemonSettings::read(config, |_| true)?;
         let control = tokio::sync::mpsc::channel(1).0;
         let daemon = Daemon::start("SCHEDD", settings, port.entrance(), None, control);
         port.entrance().attach("", &daemon);
@@ -54,10 +54,12 @@ impl Schedd {
         let desk =
             Arc::new(Mutex::new(Desk { queue, scenery: Scenery::default(), started: now(), last_verdict: None }));
         let shared = desk.clone();
-        daemon.route(&[Command::NEGOTIATE], &[Level::Negotiator], move |request| negotiate(request, shared.clone()));
+        daemon.route(&[Command::NEGOTIATE], &[AccessLevel::Negotiator], move |request| {
+            negotiate(request, shared.clone())
+        });
         let queries = [Command::QUERY_JOB_ADS, Command::QUERY_SCHEDD_HISTORY];
         let shared = desk.clone();
-        daemon.route(&queries, &[Level::Read], move |request| show_jobs(request, shared.clone()));
+        daemon.route(&queries, &[AccessLevel::Read], move |request| show_jobs(request, shared.clone()));
         Ok(Self { name: name.into(), daemon, desk, _port: port })
     }
 
@@ -109,10 +111,10 @@ impl Schedd {
         Ok(())
     }
 
-    pub fn progress(&self) -> Progress {
+    pub fn progress(&self) -> NegotiationProgress {
         let Desk { queue, last_verdict, .. } = &*self.desk.lock();
         let waiting = || queue.clusters.iter().filter(|cluster| cluster.idle > 0);
-        Progress {
+        NegotiationProgress {
             matches: queue.matches.len(),
             unanswered: waiting().filter(|cluster| !cluster.is_rejected).count(),
             last_verdict: *last_verdict,
@@ -120,7 +122,7 @@ impl Schedd {
         }
     }
 
-    /// What is wrong with the matches so far. `free` are the unclaimed slots with [`Progress::least_memory`].
+    /// What is wrong with the matches so far. `free` are the unclaimed slots with [`NegotiationProgress::least_memory`].
     pub fn faults(&self, free: &[Ad]) -> Vec<String> {
         self.desk.lock().queue.faults(free, now())
     }
@@ -131,12 +133,12 @@ impl Schedd {
 }
 
 /// A query in; the jobs that meet it out, and then the queue's totals. It has no history.
-async fn show_jobs(mut request: Request, desk: Arc<Mutex<Desk>>) -> Result<Then, CommandError> {
+async fn show_jobs(mut request: CommandRequest, desk: Arc<Mutex<Desk>>) -> Result<AfterCommand, CommandError> {
     let query = request.receive().await?.ad()?;
     let requirements = query.attribute("Requirements").and_then(|wish| Expr::parse(wish.text()).ok());
     let names = query.string("Projection").unwrap_or_default();
     let names = Vec::from_iter(names.split([',', ' ', '\n']).filter(|name| !name.is_empty()).map(Name::new));
-    let projection = (!names.is_empty()).then(|| Picker::new(names));
+    let projection = (!names.is_empty()).then(|| AttributePicker::new(names));
     let mut left = match request.command() {
         Command::QUERY_JOB_ADS => query.int("LimitResults").filter(|most| *most >= 0).unwrap_or(i64::MAX),
         _ => 0,
@@ -149,7 +151,7 @@ async fn show_jobs(mut request: Request, desk: Arc<Mutex<Desk>>) -> Result<Then,
     while left > 0
         && let Some(job) = jobs.next()
     {
-        if requirements.as_ref().is_none_or(|wish| wish.eval(&Context::new(now()).my(&job)).is_true()) {
+        if requirements.as_ref().is_none_or(|wish| wish.eval(&EvalContext::new(now()).my(&job)).is_true()) {
             let chosen = projection.as_ref().map_or_else(|| job.iter().collect(), |picker| picker.pick(&job));
             stream.send(stream.message().attributes(chosen, &Secrets::default())).await?;
             left -= 1;
@@ -157,11 +159,11 @@ async fn show_jobs(mut request: Request, desk: Arc<Mutex<Desk>>) -> Result<Then,
         tokio::task::coop::consume_budget().await;
     }
     stream.send(stream.message().ad(&summary)).await?;
-    Ok(Then::Close)
+    Ok(AfterCommand::Close)
 }
 
 /// `NEGOTIATE`: one round for one submitter. The connection stays open for the next.
-async fn negotiate(mut request: Request, desk: Arc<Mutex<Desk>>) -> Result<Then, CommandError> {
+async fn negotiate(mut request: CommandRequest, desk: Arc<Mutex<Desk>>) -> Result<AfterCommand, CommandError> {
     let user = request.receive().await?.ad()?.string("Owner").unwrap_or_default().into_owned();
     let stream = request.stream()?;
     stream.set_timeout(PATIENCE);

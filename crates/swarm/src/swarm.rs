@@ -11,15 +11,15 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 
 use crate::link::{ClosedPort, loopback};
-use crate::{Catalog, Layout, SwarmError, glidein};
+use crate::{GlideinCatalog, SlotLayout, SwarmError, glidein};
 
 /// Real glideins have a CPU each. With more handshakes under way than this, the swarm's own queue would make the
 /// server time them out.
 const MOST_JOINING: usize = 2000;
 
-pub struct Plan {
-    pub catalog: Arc<Catalog>,
-    pub layout: Layout,
+pub struct SwarmPlan {
+    pub catalog: Arc<GlideinCatalog>,
+    pub layout: SlotLayout,
     /// Glideins are dealt out to these in turn.
     pub collectors: Vec<Address>,
     /// The number of the first glidein, so that several swarms can share a pool.
@@ -43,7 +43,7 @@ pub struct Swarm {
 
 /// A glidein that is connected, and has sent all its slots.
 #[derive(Clone)]
-pub struct Presence {
+pub struct ConnectedGlidein {
     pub seat: usize,
     pub machine: Arc<str>,
     pub slots: usize,
@@ -54,7 +54,7 @@ pub struct Presence {
 
 /// What the glideins have done so far.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Tally {
+pub struct SwarmCounts {
     /// At present.
     pub connected: usize,
     pub joins: usize,
@@ -71,13 +71,13 @@ pub struct Tally {
 }
 
 pub(crate) struct Shared {
-    pub(crate) plan: Plan,
+    pub(crate) plan: SwarmPlan,
     pub(crate) security: Security,
     pub(crate) port: ClosedPort,
     pub(crate) joining: Semaphore,
     pub(crate) orders: watch::Sender<Orders>,
-    pub(crate) seats: Vec<Mutex<Option<Presence>>>,
-    pub(crate) tally: Mutex<Tally>,
+    pub(crate) seats: Vec<Mutex<Option<ConnectedGlidein>>>,
+    pub(crate) tally: Mutex<SwarmCounts>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -89,9 +89,9 @@ pub(crate) struct Orders {
     pub(crate) is_churning: bool,
 }
 
-impl Plan {
+impl SwarmPlan {
     /// Nearby glideins that register, send their slots, and then wait.
-    pub fn quiet(catalog: Arc<Catalog>, layout: Layout, collectors: Vec<Address>) -> Self {
+    pub fn quiet(catalog: Arc<GlideinCatalog>, layout: SlotLayout, collectors: Vec<Address>) -> Self {
         let (first, round_trip, update_interval, job_time, lifetime) = Default::default();
         Self { catalog, layout, collectors, first, ccb: true, round_trip, update_interval, job_time, lifetime }
     }
@@ -99,7 +99,7 @@ impl Plan {
 
 impl Swarm {
     /// Starts every glidein at once, on the current runtime. `security` is a startd's.
-    pub fn start(plan: Plan, security: eyrie_security::Settings) -> Result<Self, SwarmError> {
+    pub fn start(plan: SwarmPlan, security: eyrie_security::SecuritySettings) -> Result<Self, SwarmError> {
         plan.collectors.first().ok_or(eyrie_daemon::DialError::NoCollector)?;
         plan.collectors.iter().try_for_each(|collector| loopback(collector).map(drop))?;
         let shared = Arc::new(Shared {
@@ -115,20 +115,20 @@ impl Swarm {
         Ok(Self { _glideins: seats.collect(), shared })
     }
 
-    pub fn layout(&self) -> &Layout {
+    pub fn layout(&self) -> &SlotLayout {
         &self.shared.plan.layout
     }
 
-    pub fn tally(&self) -> Tally {
+    pub fn tally(&self) -> SwarmCounts {
         self.shared.tally.lock().clone()
     }
 
-    pub fn roster(&self) -> Vec<Presence> {
+    pub fn roster(&self) -> Vec<ConnectedGlidein> {
         self.shared.seats.iter().filter_map(|seat| seat.lock().clone()).collect()
     }
 
     /// Whether that glidein is still there, on the same connections.
-    pub fn has(&self, glidein: &Presence) -> bool {
+    pub fn has(&self, glidein: &ConnectedGlidein) -> bool {
         let seat = self.shared.seats.get(glidein.seat);
         seat.is_some_and(|seat| seat.lock().as_ref().is_some_and(|now| now.since == glidein.since))
     }

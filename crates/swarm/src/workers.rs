@@ -21,10 +21,10 @@ use tokio::sync::{Notify, Semaphore};
 use crate::ads::Startd;
 use crate::link::PATIENCE;
 use crate::pipe::Pipe;
-use crate::{Catalog, SwarmError};
+use crate::{GlideinCatalog, SwarmError};
 
-pub struct Workforce {
-    pub catalog: Arc<Catalog>,
+pub struct WorkersPlan {
+    pub catalog: Arc<GlideinCatalog>,
     /// In all. Each runs one job.
     pub cores: usize,
     pub cores_each: usize,
@@ -33,8 +33,8 @@ pub struct Workforce {
     pub at_once: usize,
 }
 
-pub struct Workers {
-    plan: Workforce,
+pub struct SimulatedWorkers {
+    plan: WorkersPlan,
     security: Security,
     runtime: Handle,
     /// The shared port of them all.
@@ -43,20 +43,20 @@ pub struct Workers {
     /// What every claim id's secret starts with.
     secret: String,
     claims: Mutex<HashMap<startd::Core, startd::Claim>>,
-    /// See [`Workforce::at_once`].
+    /// See [`WorkersPlan::at_once`].
     turns: Semaphore,
     /// One for each job that is to end.
     ends: Semaphore,
     /// For each worker, if they advertise: told when its last core is claimed.
     filled: OnceLock<Vec<Notify>>,
-    activity: Mutex<Activity>,
+    activity: Mutex<WorkerCounts>,
     /// The cluster and the process of each job that a starter was given.
     started: Mutex<Vec<(u32, u32)>>,
 }
 
 /// What the workers have done so far.
 #[derive(Clone, Default)]
-pub struct Activity {
+pub struct WorkerCounts {
     /// Jobs that have their inputs, and have begun and reported once.
     pub executed: usize,
     pub input_bytes: u64,
@@ -67,12 +67,12 @@ pub struct Activity {
     pub fault: Option<String>,
 }
 
-impl Workers {
+impl SimulatedWorkers {
     /// What each job writes to its standard output.
     pub const OUTPUT: &str = "slept\n";
 
     /// They live as long as the current runtime.
-    pub fn start(plan: Workforce, security: eyrie_security::Settings) -> Result<Arc<Self>, SwarmError> {
+    pub fn start(plan: WorkersPlan, security: eyrie_security::SecuritySettings) -> Result<Arc<Self>, SwarmError> {
         let socket = tokio::net::TcpSocket::new_v4()?;
         socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
         let listener = socket.listen(4096)?;
@@ -109,7 +109,7 @@ impl Workers {
         self.ends.add_permits(jobs);
     }
 
-    pub fn activity(&self) -> Activity {
+    pub fn activity(&self) -> WorkerCounts {
         self.activity.lock().clone()
     }
 

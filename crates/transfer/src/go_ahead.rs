@@ -8,9 +8,9 @@ use eyrie_wire::WireError;
 
 use crate::limits::{DISK_TIMEOUT, LONG_PATIENCE};
 use crate::line::Line;
-use crate::link::{Crossing, Link};
+use crate::link::{Crossing, RateLimitedLink};
 use crate::outcome::Fault;
-use crate::queue::{Direction, Lent, Queue, Ticket};
+use crate::queue::{Direction, Lent, Ticket, TransferQueue};
 use crate::report;
 
 const PENDING: i64 = 0;
@@ -21,14 +21,14 @@ const ALIVE_INTERVAL: i64 = 300;
 
 /// How far a transfer has come. Each is told at most once, and `Started` always before success.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
+pub enum TransferProgress {
     Queued,
     Started,
 }
 
 pub(crate) struct Gate<'a> {
-    queue: Option<(&'a Queue, &'a str)>,
-    progress: Option<&'a mut (dyn FnMut(Progress) + Send)>,
+    queue: Option<(&'a TransferQueue, &'a str)>,
+    progress: Option<&'a mut (dyn FnMut(TransferProgress) + Send)>,
     ticket: Option<Ticket<'a>>,
     given: bool,
     got: bool,
@@ -40,12 +40,17 @@ pub(crate) struct Gate<'a> {
 
 impl<'a> Gate<'a> {
     pub(crate) fn new(
-        queue: &'a Queue,
+        queue: &'a TransferQueue,
         user: &'a str,
-        link: Option<&'a Link>,
-        progress: &'a mut (dyn FnMut(Progress) + Send),
+        link: Option<&'a RateLimitedLink>,
+        progress: &'a mut (dyn FnMut(TransferProgress) + Send),
     ) -> Self {
-        Self { queue: Some((queue, user)), progress: Some(progress), crossing: link.map(Link::cross), ..Self::open() }
+        Self {
+            queue: Some((queue, user)),
+            progress: Some(progress),
+            crossing: link.map(RateLimitedLink::cross),
+            ..Self::open()
+        }
     }
 
     /// For an end that has no queue.
@@ -83,7 +88,7 @@ impl<'a> Gate<'a> {
 
     pub(crate) fn start(&mut self) {
         if !std::mem::replace(&mut self.started, true) {
-            self.tell(Progress::Started);
+            self.tell(TransferProgress::Started);
         }
     }
 
@@ -129,7 +134,7 @@ impl<'a> Gate<'a> {
         };
         if let Some(mut ticket) = self.queue.and_then(|(queue, user)| queue.join(direction, user, bytes)) {
             if ticket.must_wait() {
-                self.tell(Progress::Queued);
+                self.tell(TransferProgress::Queued);
             }
             while ticket.must_wait() {
                 line.put(|message| message.ad(&answer(PENDING)))?;
@@ -168,7 +173,7 @@ impl<'a> Gate<'a> {
         Err(WireError::TimedOut(LONG_PATIENCE.as_secs()).into())
     }
 
-    fn tell(&mut self, progress: Progress) {
+    fn tell(&mut self, progress: TransferProgress) {
         if let Some(listener) = &mut self.progress {
             listener(progress);
         }

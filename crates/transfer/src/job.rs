@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use crate::command::{LAYOUT, LAYOUT_VERSION, SentFiles};
 use crate::name::is_url;
 use crate::outcome::{Fault, SENDING};
-use crate::policy::Policy;
+use crate::policy::DirectoryAccess;
 use crate::remaps::Remaps;
 
 pub(crate) const NULL_FILE: &str = "/dev/null";
@@ -21,13 +21,13 @@ pub(crate) const NULL_FILE: &str = "/dev/null";
 pub(crate) struct Job {
     pub(crate) ad: Ad,
     pub(crate) spool: PathBuf,
-    pub(crate) policy: Policy,
+    pub(crate) policy: DirectoryAccess,
     pub(crate) sent: Arc<SentFiles>,
 }
 
 impl Job {
     pub(crate) fn new(ad: Ad, spool: PathBuf) -> Self {
-        Self { ad, spool, policy: Policy::default(), sent: Arc::default() }
+        Self { ad, spool, policy: DirectoryAccess::default(), sent: Arc::default() }
     }
 
     /// Its cluster and process.

@@ -5,8 +5,8 @@
 //! ```
 //!
 //! The sender and the receiver know the protocol and no files. The rest knows files and no protocol, and runs on
-//! the owner's [threads](on_owner_thread) with the owner's [`Rights`]. They hand each other batches of pieces, so a small sandbox costs one
-//! change of thread. [`Sandbox`] puts them together for a schedd, [`Scratch`] for a startd, and [`worker`] for a
+//! the owner's [threads](on_owner_thread) with the owner's [`OwnerRights`]. They hand each other batches of pieces, so a small sandbox costs one
+//! change of thread. [`SubmitSandbox`] puts them together for a schedd, [`ExecuteSandbox`] for a startd, and [`worker`] for a
 //! simulated one.
 
 pub mod command;
@@ -42,14 +42,14 @@ mod tests;
 pub mod worker;
 mod writer;
 
-pub use go_ahead::Progress;
-pub use link::Link;
-pub use listing::Borrowed;
+pub use go_ahead::TransferProgress;
+pub use link::RateLimitedLink;
+pub use listing::OutsideOutput;
 pub use open::open_as_user;
-pub use outcome::{Failure, Moved};
-pub use policy::Policy;
-pub use queue::{Load, Queue};
-pub use rights::Rights;
-pub use sandbox::{Sandbox, Terms};
-pub use scratch::{Catalog, Occasion, Outputs, Scratch, Url};
+pub use outcome::{TransferFailure, TransferTotals};
+pub use policy::DirectoryAccess;
+pub use queue::{TransferLoad, TransferQueue};
+pub use rights::OwnerRights;
+pub use sandbox::{SubmitSandbox, TransferContext};
+pub use scratch::{ExecuteSandbox, FileCatalog, OutputOccasion, OutputSet, TransferUrl};
 pub use spool::{may_use_spool, spooled_attributes};

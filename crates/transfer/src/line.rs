@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use eyrie_classad::Ad;
-use eyrie_wire::{Cipher, Message, Outgoing, Stream, WireError};
+use eyrie_wire::{Cipher, Message, OutgoingMessage, Stream, WireError};
 
 use crate::limits::{CHUNK, MAX_CHUNK, MAX_MESSAGE, MAX_NAME, PATIENCE};
 
@@ -77,7 +77,10 @@ impl<'a> Line<'a> {
         self.stream.set_timeout(patience);
     }
 
-    pub(crate) fn put(&mut self, fill: impl FnOnce(&mut Outgoing) -> &mut Outgoing) -> Result<(), WireError> {
+    pub(crate) fn put(
+        &mut self,
+        fill: impl FnOnce(&mut OutgoingMessage) -> &mut OutgoingMessage,
+    ) -> Result<(), WireError> {
         self.stream.send_with_next(fill(&mut self.stream.message()))
     }
 

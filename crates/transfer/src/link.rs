@@ -13,7 +13,7 @@ const MEMORY: f64 = 600.0;
 
 /// Both directions count as one.
 #[derive(Default)]
-pub struct Link(Mutex<State>);
+pub struct RateLimitedLink(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -30,11 +30,11 @@ struct State {
 
 /// One transfer on a link.
 pub(crate) struct Crossing<'a> {
-    link: &'a Link,
+    link: &'a RateLimitedLink,
     moved: u64,
 }
 
-impl Link {
+impl RateLimitedLink {
     /// In bytes a second.
     pub fn set_cap(&self, cap: Option<u64>) {
         self.0.lock().cap = cap.filter(|cap| *cap > 0);
@@ -96,7 +96,7 @@ impl State {
 mod tests {
     use super::*;
 
-    async fn send(link: &Link, chunks: usize) {
+    async fn send(link: &RateLimitedLink, chunks: usize) {
         let mut crossing = link.cross();
         for _ in 0..chunks {
             crossing.pass(1 << 16).await;
@@ -105,7 +105,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn transfers_share_the_cap_and_only_large_ones_measure_the_rate() {
-        let link = Link::default();
+        let link = RateLimitedLink::default();
         let start = Instant::now();
         link.set_cap(Some(1 << 20));
         send(&link, 16).await;

@@ -29,7 +29,7 @@ use crate::policy::AllowedFolders;
 use crate::spool;
 use crate::stamp::Stamp;
 
-/// The folder in a job's scratch folder for the copies of [`Borrowed`] outputs.
+/// The folder in a job's scratch folder for the copies of [`OutsideOutput`] outputs.
 pub(crate) const COPIES: &str = ".eyrie-copies";
 
 pub(crate) enum Item {
@@ -48,7 +48,7 @@ pub(crate) enum Side {
 }
 
 /// An output that is, or leads, outside the scratch folder. It is sent once a process of the job has made a copy.
-pub struct Borrowed {
+pub struct OutsideOutput {
     pub path: PathBuf,
     pub copy: PathBuf,
     /// Whether the job lists it. Only then is a folder worth copying, and a failure to copy worth a hold.
@@ -65,7 +65,7 @@ pub(crate) struct Listing {
     /// Where to note each file as it is read.
     pub(crate) sent: Option<Arc<SentFiles>>,
     /// Those that have no copy yet.
-    pub(crate) borrowed: Vec<Borrowed>,
+    pub(crate) borrowed: Vec<OutsideOutput>,
     /// What was left out that the job's owner may miss.
     pub(crate) notes: Vec<String>,
     /// Whether the owner may miss even a link that the job does not name.
@@ -261,7 +261,7 @@ impl Listing {
         }
         let missing = Fault::reading(&path, Errno::NOENT);
         if self.borrowed.len() < MAX_ITEMS as usize {
-            self.borrowed.push(Borrowed { path, copy, is_named: origin == Origin::Named });
+            self.borrowed.push(OutsideOutput { path, copy, is_named: origin == Origin::Named });
         }
         if is_link { Ok(()) } else { Err(missing) }
     }

@@ -17,7 +17,7 @@ pub(crate) const OUTPUT_TOO_LARGE: i64 = 33;
 
 /// What a transfer moved.
 #[derive(Clone, Debug, Default)]
-pub struct Moved {
+pub struct TransferTotals {
     /// Those that went over this connection. Folders do not count.
     pub files: u64,
     pub bytes: u64,
@@ -37,7 +37,7 @@ pub struct Moved {
 /// Why a transfer failed, at either end. The stream is of no more use.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{reason}")]
-pub struct Failure {
+pub struct TransferFailure {
     /// `HoldReasonCode`: 13 for inputs and 12 for outputs, or 32 and 33 if they are too large.
     pub code: i64,
     /// `HoldReasonSubCode`: an errno, a plugin's status, or 0.
@@ -47,7 +47,7 @@ pub struct Failure {
     /// The job is not to blame, so it should not be held.
     pub try_again: bool,
     /// What had moved by then.
-    pub moved: Moved,
+    pub moved: TransferTotals,
 }
 
 /// A failure, before it is known what the transfer was for.
@@ -107,12 +107,12 @@ impl Fault {
     }
 
     /// `code` is [`INPUT`] or [`OUTPUT`], and `place` says where it went wrong.
-    pub(crate) fn into_failure(self, code: i64, place: &str, moved: Moved) -> Failure {
+    pub(crate) fn into_failure(self, code: i64, place: &str, moved: TransferTotals) -> TransferFailure {
         let files = if code == INPUT { "input" } else { "output" };
         let reason = one_line(&format!("Transfer {files} files failure at {place}. Details: {}", self.detail));
         // A peer must not pick the code: some mean that the user or the schedd held the job.
         let code = if matches!(self.code, INPUT_TOO_LARGE | OUTPUT_TOO_LARGE) { self.code } else { code };
-        Failure { code, subcode: self.subcode, reason, try_again: self.try_again, moved }
+        TransferFailure { code, subcode: self.subcode, reason, try_again: self.try_again, moved }
     }
 }
 

@@ -15,14 +15,14 @@ use crate::open::real_path;
 
 /// The knobs that limit where a job's files may be.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Policy {
+pub struct DirectoryAccess {
     /// `LIMIT_DIRECTORY_ACCESS`. If it is empty, a job may set its own `LimitDirectoryAccess`.
     pub allowed_folders: Arc<[String]>,
     /// `ALLOW_TRANSFER_REMAP_TO_MKDIR`
     pub remaps_make_folders: bool,
 }
 
-impl Default for Policy {
+impl Default for DirectoryAccess {
     fn default() -> Self {
         Self { allowed_folders: Arc::default(), remaps_make_folders: true }
     }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 /// An upload is what this end sends, and a download what it receives.
-pub struct Queue {
+pub struct TransferQueue {
     uploads: Mutex<Lane>,
     downloads: Mutex<Lane>,
     threshold: AtomicU64,
@@ -16,7 +16,7 @@ pub struct Queue {
 
 /// The transfers of one direction that went through the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Load {
+pub struct TransferLoad {
     pub running: usize,
     pub waiting: usize,
 }
@@ -46,7 +46,7 @@ pub(crate) struct Ticket<'a> {
 /// A turn that others may use for now. Dropping it takes the turn back, even if that is one more than the limit.
 pub(crate) struct Lent<'a>(&'a Mutex<Lane>);
 
-impl Queue {
+impl TransferQueue {
     /// `MAX_CONCURRENT_UPLOADS` and `MAX_CONCURRENT_DOWNLOADS`; 0 is no limit.
     pub fn new(max_uploads: usize, max_downloads: usize) -> Self {
         let lane = |limit| Mutex::new(Lane { limit, ..Lane::default() });
@@ -67,11 +67,11 @@ impl Queue {
         self.threshold.store(bytes, Ordering::Relaxed);
     }
 
-    pub fn uploads(&self) -> Load {
+    pub fn uploads(&self) -> TransferLoad {
         self.uploads.lock().load()
     }
 
-    pub fn downloads(&self) -> Load {
+    pub fn downloads(&self) -> TransferLoad {
         self.downloads.lock().load()
     }
 
@@ -117,8 +117,8 @@ impl Lane {
         }
     }
 
-    fn load(&self) -> Load {
-        Load { running: self.running, waiting: self.waiting.iter().map(|(_, calls)| calls.len()).sum() }
+    fn load(&self) -> TransferLoad {
+        TransferLoad { running: self.running, waiting: self.waiting.iter().map(|(_, calls)| calls.len()).sum() }
     }
 }
 

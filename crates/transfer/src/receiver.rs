@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use crate::go_ahead::Gate;
 use crate::limits::{BATCH, CHUNK, LONG_PATIENCE, MAX_ITEMS, PATIENCE};
 use crate::line::{Line, MISSING, PERMISSIONS, Piece, item};
-use crate::outcome::{Fault, Moved, OUTPUT_TOO_LARGE, RECEIVING};
+use crate::outcome::{Fault, OUTPUT_TOO_LARGE, RECEIVING, TransferTotals};
 use crate::{delegation, report, stats};
 
 // The `SubCommand`s of an item that an ad describes.
@@ -55,7 +55,7 @@ pub(crate) async fn receive(
     gate: Gate<'_>,
     expected: Expected,
     sink: &mut impl Sink,
-    moved: &mut Moved,
+    moved: &mut TransferTotals,
 ) -> Result<(), Fault> {
     let mut line = Line::new(stream)?;
     let mut opening = line.message().await?;
@@ -86,7 +86,7 @@ struct Receiver<'a, 'g, S> {
     gate: Gate<'g>,
     expected: Expected,
     sink: &'a mut S,
-    moved: &'a mut Moved,
+    moved: &'a mut TransferTotals,
     size: u64,
     batch: Vec<Piece>,
     /// The bytes in the batch.

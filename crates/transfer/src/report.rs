@@ -6,12 +6,12 @@ use eyrie_wire::WireError;
 
 use crate::limits::{MAX_NOTES, MAX_REASON};
 use crate::line::Line;
-use crate::outcome::{Fault, Moved, one_line};
+use crate::outcome::{Fault, TransferTotals, one_line};
 
 /// A stock shadow finds the details of a reason after this mark.
 const DETAILS: &str = "|Error: ";
 
-/// What an Eyrie worker adds to its report: a list of [`Moved::notes`], and the numbers of [`Moved::peer_input_stats`].
+/// What an Eyrie worker adds to its report: a list of [`TransferTotals::notes`], and the numbers of [`TransferTotals::peer_input_stats`].
 pub(crate) const NOTES: &str = "EyrieNotes";
 pub(crate) const INPUT_STATS: &str = "EyrieInputStats";
 pub(crate) const STATS: &str = "TransferStats";
@@ -30,7 +30,7 @@ pub(crate) fn put(line: &mut Line<'_>, fault: Option<&Fault>, remarks: &Ad) -> R
 }
 
 /// The peer's own failure, if it reports one.
-pub(crate) async fn get(line: &mut Line<'_>, moved: &mut Moved) -> Result<Option<Fault>, WireError> {
+pub(crate) async fn get(line: &mut Line<'_>, moved: &mut TransferTotals) -> Result<Option<Fault>, WireError> {
     let ad = line.ad().await?;
     let result = ad.int("Result").ok_or(WireError::Missing("the Result of a transfer's report"))?;
     moved.peer_stats = crate::stats::numbers_in(&ad, STATS);

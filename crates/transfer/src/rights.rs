@@ -3,20 +3,20 @@
 use std::io;
 use std::sync::Arc;
 
-use eyrie_os_user::{Account, on_owner_thread};
+use eyrie_os_user::{OsUser, on_owner_thread};
 use tokio::runtime::Handle;
 
 use crate::outcome::{Fault, SENDING};
 
 /// The rights of a job's owner. No file is touched without them.
-pub trait Rights: Send + Sync + 'static {
+pub trait OwnerRights: Send + Sync + 'static {
     /// Runs `work` on the calling thread, which may block, with the owner's uid.
     fn act(&self, work: &mut dyn FnMut()) -> io::Result<()>;
 }
 
-impl Rights for Account {
+impl OwnerRights for OsUser {
     fn act(&self, work: &mut dyn FnMut()) -> io::Result<()> {
-        Account::act(self, work)
+        OsUser::act(self, work)
     }
 }
 
@@ -24,7 +24,7 @@ impl Rights for Account {
 #[derive(Clone)]
 pub(crate) struct Owner {
     pub(crate) name: Arc<str>,
-    pub(crate) rights: Arc<dyn Rights>,
+    pub(crate) rights: Arc<dyn OwnerRights>,
 }
 
 impl Owner {

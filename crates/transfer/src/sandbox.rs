@@ -13,18 +13,20 @@ use rustix::fs::{CWD, Mode, OFlags};
 
 use crate::command::{SCRIPT_PREFIX, STDIN_SUFFIX};
 use crate::destination::{Purpose, STREAMS};
-use crate::go_ahead::{Gate, Progress};
+use crate::go_ahead::{Gate, TransferProgress};
 use crate::job::Job;
 use crate::limits::MAX_NOTES;
-use crate::link::Link;
+use crate::link::RateLimitedLink;
 use crate::listing::Listing;
 use crate::open::open_as_user;
-use crate::outcome::{Failure, Fault, INPUT, INPUT_TOO_LARGE, Moved, OUTPUT, OUTPUT_TOO_LARGE, one_line};
-use crate::policy::{AllowedFolders, Policy};
-use crate::queue::Queue;
+use crate::outcome::{
+    Fault, INPUT, INPUT_TOO_LARGE, OUTPUT, OUTPUT_TOO_LARGE, TransferFailure, TransferTotals, one_line,
+};
+use crate::policy::{AllowedFolders, DirectoryAccess};
+use crate::queue::TransferQueue;
 use crate::reader::Files;
 use crate::receiver::{self, Expected};
-use crate::rights::{Owner, Rights};
+use crate::rights::{Owner, OwnerRights};
 use crate::writer::Store;
 use crate::{replace, sender, spool};
 
@@ -36,33 +38,33 @@ const TOOL: &str = "client";
 /// One job's files. Making one costs no work, and a job should have one transfer at a time.
 ///
 /// Each transfer starts at a message's boundary, and on success leaves the stream at one. Dropping it stops it.
-pub struct Sandbox {
+pub struct SubmitSandbox {
     job: Job,
     owner: Owner,
 }
 
 /// The circumstances of one transfer.
-pub struct Terms<'a> {
-    pub queue: &'a Queue,
+pub struct TransferContext<'a> {
+    pub queue: &'a TransferQueue,
     /// For a peer at a distant site.
-    pub link: Option<&'a Link>,
+    pub link: Option<&'a RateLimitedLink>,
     /// The default stands for a current one.
     pub peer_version: Version,
     /// The slot or the client, for a failure's reason.
     pub peer_name: &'a str,
     /// This host, likewise.
     pub own_name: &'a str,
-    pub progress: &'a mut (dyn FnMut(Progress) + Send),
+    pub progress: &'a mut (dyn FnMut(TransferProgress) + Send),
 }
 
-impl Sandbox {
+impl SubmitSandbox {
     /// `spool_folder` need not exist until something is to be put in it. The owner must then be able to write it.
-    pub fn new(job: &Ad, spool_folder: impl Into<PathBuf>, rights: Arc<dyn Rights>) -> Self {
+    pub fn new(job: &Ad, spool_folder: impl Into<PathBuf>, rights: Arc<dyn OwnerRights>) -> Self {
         let job = Job::new(job.clone(), spool_folder.into());
         Self { owner: Owner { name: job.owner().into(), rights }, job }
     }
 
-    pub fn under(mut self, policy: &Policy) -> Self {
+    pub fn under(mut self, policy: &DirectoryAccess) -> Self {
         self.job.policy = policy.clone();
         self
     }
@@ -77,7 +79,11 @@ impl Sandbox {
     }
 
     /// Answers command 61000 from a starter.
-    pub async fn send_inputs(&self, stream: &mut Stream, terms: Terms<'_>) -> Result<Moved, Failure> {
+    pub async fn send_inputs(
+        &self,
+        stream: &mut Stream,
+        terms: TransferContext<'_>,
+    ) -> Result<TransferTotals, TransferFailure> {
         let is_old = terms.peer_version != Version::default() && terms.peer_version < KEEPS_EXECUTABLE_NAME;
         // A job whose outputs could not come back should not run.
         let allowed = self.job.check_encryption(stream, &[attr::ENCRYPT_INPUT_FILES, attr::ENCRYPT_OUTPUT_FILES]);
@@ -88,7 +94,11 @@ impl Sandbox {
     }
 
     /// Answers command 61001 from a starter. Intermediate outputs go to the spool folder, all of them or none.
-    pub async fn receive_outputs(&self, stream: &mut Stream, terms: Terms<'_>) -> Result<Moved, Failure> {
+    pub async fn receive_outputs(
+        &self,
+        stream: &mut Stream,
+        terms: TransferContext<'_>,
+    ) -> Result<TransferTotals, TransferFailure> {
         let max_bytes = self.job.max_bytes(attr::MAX_TRANSFER_OUTPUT_MB);
         let expected = Expected { max_bytes, proxy: false, plugins: self.job.stores_outputs_at_urls() };
         let moved = self.receive(stream, terms, expected, Purpose::FinalOutputs, OUTPUT, WORKER).await?;
@@ -102,7 +112,11 @@ impl Sandbox {
     }
 
     /// Takes this job's inputs from `condor_submit -spool`, all of them or none.
-    pub async fn receive_spooled(&self, stream: &mut Stream, terms: Terms<'_>) -> Result<Moved, Failure> {
+    pub async fn receive_spooled(
+        &self,
+        stream: &mut Stream,
+        terms: TransferContext<'_>,
+    ) -> Result<TransferTotals, TransferFailure> {
         let max_bytes = self.job.max_bytes(attr::MAX_TRANSFER_INPUT_MB);
         let expected = Expected { max_bytes, proxy: true, ..Expected::default() };
         let received = self.receive(stream, terms, expected, Purpose::SpooledInputs, INPUT, TOOL).await;
@@ -116,7 +130,11 @@ impl Sandbox {
     }
 
     /// Gives this job's outputs in the spool folder, and its log if that is there, to `condor_transfer_data`.
-    pub async fn send_spooled(&self, stream: &mut Stream, terms: Terms<'_>) -> Result<Moved, Failure> {
+    pub async fn send_spooled(
+        &self,
+        stream: &mut Stream,
+        terms: TransferContext<'_>,
+    ) -> Result<TransferTotals, TransferFailure> {
         let job = self.job.clone();
         let files = Files::list(&self.owner, None, move || Listing::of_spooled_outputs(&job)).await;
         self.send(stream, terms, files, OUTPUT, TOOL).await
@@ -159,15 +177,15 @@ impl Sandbox {
     async fn send(
         &self,
         stream: &mut Stream,
-        terms: Terms<'_>,
+        terms: TransferContext<'_>,
         mut files: Files,
         code: i64,
         peer: &str,
-    ) -> Result<Moved, Failure> {
-        let mut moved = Moved::default();
+    ) -> Result<TransferTotals, TransferFailure> {
+        let mut moved = TransferTotals::default();
         let gate = Gate::new(terms.queue, &self.owner.name, terms.link, terms.progress);
         match sender::send(stream, gate, code == OUTPUT, &mut files, &mut moved).await {
-            Ok(()) => Ok(Moved { notes: files.notes.iter().map(|note| one_line(note)).collect(), ..moved }),
+            Ok(()) => Ok(TransferTotals { notes: files.notes.iter().map(|note| one_line(note)).collect(), ..moved }),
             Err(fault) => {
                 let place = terms.place(peer, true, fault.at_peer);
                 Err(fault.into_failure(code, &place, moved))
@@ -178,13 +196,13 @@ impl Sandbox {
     async fn receive(
         &self,
         stream: &mut Stream,
-        terms: Terms<'_>,
+        terms: TransferContext<'_>,
         expected: Expected,
         purpose: Purpose,
         code: i64,
         peer: &str,
-    ) -> Result<Moved, Failure> {
-        let mut moved = Moved::default();
+    ) -> Result<TransferTotals, TransferFailure> {
+        let mut moved = TransferTotals::default();
         let gate = Gate::new(terms.queue, &self.owner.name, terms.link, terms.progress);
         let mut store = Store::new(&self.job, &self.owner, purpose);
         let received = receiver::receive(stream, gate, expected, &mut store, &mut moved).await;
@@ -212,7 +230,7 @@ fn append_to_errors(job: &Job, notes: &[String]) -> io::Result<()> {
     file.write_all(String::from_iter(notes.iter().map(|note| format!("eyrie: {note}\n"))).as_bytes())
 }
 
-impl Terms<'_> {
+impl TransferContext<'_> {
     fn place(&self, peer: &str, we_send: bool, at_peer: bool) -> String {
         let us = format!("access point {}", self.own_name);
         let them = format!("{peer} {}", self.peer_name);

@@ -18,12 +18,12 @@ use crate::go_ahead::Gate;
 use crate::job::Job;
 use crate::limits::MAX_ITEMS;
 use crate::line::Piece;
-use crate::listing::{Borrowed, Item, Listing, Side, is_the_workers, shown};
-use crate::outcome::{Failure, Fault, INPUT, Moved, OUTPUT, RECEIVING, SENDING, one_line};
+use crate::listing::{Item, Listing, OutsideOutput, Side, is_the_workers, shown};
+use crate::outcome::{Fault, INPUT, OUTPUT, RECEIVING, SENDING, TransferFailure, TransferTotals, one_line};
 use crate::reader::Files;
 use crate::receiver::{self, Ending, Expected, Sink};
 use crate::remaps::Remaps;
-use crate::rights::{Owner, Rights};
+use crate::rights::{Owner, OwnerRights};
 use crate::stamp::Stamp;
 use crate::writer::Store;
 use crate::{name, report, sender, stats};
@@ -35,7 +35,7 @@ const MAX_TOP_NAMES: usize = 32 << 10;
 
 /// The folder that a job runs in.
 #[derive(Clone)]
-pub struct Scratch {
+pub struct ExecuteSandbox {
     job: Job,
     folder: PathBuf,
     owner: Owner,
@@ -45,17 +45,17 @@ pub struct Scratch {
 
 /// It may hold a secret, so it cannot be printed.
 #[derive(Clone)]
-pub struct Url {
+pub struct TransferUrl {
     pub url: String,
     pub file: PathBuf,
 }
 
 /// What was at the top of the folder when the job began; for a command, all that was in its work folder.
 #[derive(Default)]
-pub struct Catalog(SipHashMap<PathBuf, Stamp>);
+pub struct FileCatalog(SipHashMap<PathBuf, Stamp>);
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Occasion {
+pub enum OutputOccasion {
     Exit,
     /// The job wants its outputs only if it succeeds, and has not.
     Failure,
@@ -66,16 +66,16 @@ pub enum Occasion {
     Streams,
 }
 
-pub struct Outputs {
+pub struct OutputSet {
     listing: Listing,
     is_final: bool,
     /// To be stored before the rest is sent.
-    pub urls: Vec<Url>,
+    pub urls: Vec<TransferUrl>,
     /// These are left out, unless they are copied and the outputs are listed again.
-    pub borrowed: Vec<Borrowed>,
+    pub borrowed: Vec<OutsideOutput>,
 }
 
-impl Outputs {
+impl OutputSet {
     /// Makes the transfer fail, once the other outputs have been sent.
     pub fn fail(&mut self, detail: String) {
         self.listing.fault.get_or_insert(Fault::new(SENDING, 0, detail));
@@ -94,9 +94,9 @@ impl Outputs {
     }
 }
 
-impl Scratch {
+impl ExecuteSandbox {
     /// `folder` must have no link in its path.
-    pub fn new(job: &Ad, folder: &Path, rights: Arc<dyn Rights>) -> Self {
+    pub fn new(job: &Ad, folder: &Path, rights: Arc<dyn OwnerRights>) -> Self {
         let job = Job::new(job.edit().set(attr::IWD, &*text_from_os(folder)).build(), PathBuf::new());
         // Many jobs of one owner may run here, on a disk that is the worker's own. So each job has its own threads.
         let owner = Owner { name: folder.to_string_lossy().into(), rights };
@@ -119,22 +119,22 @@ impl Scratch {
     }
 
     /// Follows command 61000 and the transfer key. Gives what is still to be fetched.
-    pub async fn receive_inputs(&self, stream: &mut Stream) -> Result<Vec<Url>, Failure> {
+    pub async fn receive_inputs(&self, stream: &mut Stream) -> Result<Vec<TransferUrl>, TransferFailure> {
         let store = Store::new(&self.job, &self.owner, Purpose::Inputs);
         let remaps = Remaps::parse(&self.job.ad.string(attr::TRANSFER_INPUT_REMAPS).unwrap_or_default());
         let mut inbox = Inbox { store, folder: &self.folder, remaps, urls: Ok(Vec::new()), weight: 0 };
         let expected = Expected { proxy: true, ..Expected::default() };
-        let mut moved = Moved::default();
+        let mut moved = TransferTotals::default();
         let received = receiver::receive(stream, Gate::open(), expected, &mut inbox, &mut moved).await;
         received.and(inbox.urls).map_err(|fault| failure(fault, INPUT, moved))
     }
 
     /// Counts files that have been moved from or to URLs, for the job's transfer statistics.
-    pub async fn count_urls(&self, urls: &[Url], are_inputs: bool) {
+    pub async fn count_urls(&self, urls: &[TransferUrl], are_inputs: bool) {
         let urls = urls.to_vec();
         let url_stats = self.url_stats.clone();
         let count = move || {
-            for Url { url, file } in urls {
+            for TransferUrl { url, file } in urls {
                 let scheme = url.split("://").next().and_then(|scheme| scheme.rsplit('+').next()).unwrap_or_default();
                 let size = fs::symlink_metadata(file).map_or(0, |file| file.len() as i64);
                 let numbers = &mut url_stats.lock()[usize::from(!are_inputs)];
@@ -149,13 +149,13 @@ impl Scratch {
     }
 
     /// It blocks, and needs the rights.
-    pub fn catalog(&self) -> Catalog {
+    pub fn catalog(&self) -> FileCatalog {
         if self.is_command() {
             let mut listing = self.listing();
             // What cannot be listed now counts as new at the end.
             let _ = listing.add(self.folder.join(WORK_FOLDER), WORK_FOLDER.into());
             let stamp = |(name, item)| if let Item::File { stamp, .. } = item { Some((name, stamp)) } else { None };
-            return Catalog(listing.items.into_iter().filter_map(stamp).collect());
+            return FileCatalog(listing.items.into_iter().filter_map(stamp).collect());
         }
         let mut files = SipHashMap::from_iter(self.top_entries().map(|(name, own)| (name, Stamp::of(&own))));
         // What an earlier run saved is output still. HTCondor 25's shadow names it only in `SpooledOutputFiles`.
@@ -168,11 +168,11 @@ impl Scratch {
         for name in self.job.list("TransferIntermediate").or_else(spooled).unwrap_or_default() {
             files.remove(&path_from_text(&name));
         }
-        Catalog(files)
+        FileCatalog(files)
     }
 
     /// What cannot be listed is reported at the end of the transfer, so that the rest still arrives.
-    pub async fn list_outputs(&self, catalog: &Arc<Catalog>, occasion: Occasion) -> Outputs {
+    pub async fn list_outputs(&self, catalog: &Arc<FileCatalog>, occasion: OutputOccasion) -> OutputSet {
         let this = self.clone();
         let catalog = catalog.clone();
         let listed = self.owner.act(move || this.list(&catalog, occasion)).await;
@@ -181,19 +181,23 @@ impl Scratch {
             none.fault = Some(fault);
             (none, Vec::new())
         });
-        let is_final = !matches!(occasion, Occasion::Eviction | Occasion::Streams);
+        let is_final = !matches!(occasion, OutputOccasion::Eviction | OutputOccasion::Streams);
         if is_final {
             urls.extend(self.take_urls(&mut listing));
         }
         // A command's link to shared data should not come back as a copy of the data.
         let borrowed = if self.is_command() { Vec::new() } else { std::mem::take(&mut listing.borrowed) };
-        Outputs { listing, is_final, urls, borrowed }
+        OutputSet { listing, is_final, urls, borrowed }
     }
 
     /// Follows command 61001 and the transfer key.
-    pub async fn send_outputs(&self, stream: &mut Stream, outputs: Outputs) -> Result<Moved, Failure> {
-        let Outputs { listing, is_final, .. } = outputs;
-        let mut moved = Moved::default();
+    pub async fn send_outputs(
+        &self,
+        stream: &mut Stream,
+        outputs: OutputSet,
+    ) -> Result<TransferTotals, TransferFailure> {
+        let OutputSet { listing, is_final, .. } = outputs;
+        let mut moved = TransferTotals::default();
         let allowed = self.job.check_encryption(stream, &[attr::ENCRYPT_OUTPUT_FILES]);
         let mut files = Files::list(&self.owner, None, move || allowed.map(|()| listing)).await;
         files.remarks = self.remarks(&files.notes);
@@ -221,33 +225,35 @@ impl Scratch {
     }
 
     /// Gives also the listed files that a remap leads to URLs. Their plugins judge them, even if they are missing.
-    fn list(&self, catalog: &Catalog, occasion: Occasion) -> (Listing, Vec<Url>) {
+    fn list(&self, catalog: &FileCatalog, occasion: OutputOccasion) -> (Listing, Vec<TransferUrl>) {
         let job = &self.job;
         let mut listing = self.listing();
         listing.notes_every_link = self.is_command();
         let listed = match occasion {
-            Occasion::Failure => job.list("FailureFiles").or(Some(Vec::new())),
-            Occasion::Streams => Some(Vec::new()),
-            Occasion::Exit | Occasion::Eviction | Occasion::FinalEviction => job.list(attr::TRANSFER_OUTPUT),
+            OutputOccasion::Failure => job.list("FailureFiles").or(Some(Vec::new())),
+            OutputOccasion::Streams => Some(Vec::new()),
+            OutputOccasion::Exit | OutputOccasion::Eviction | OutputOccasion::FinalEviction => {
+                job.list(attr::TRANSFER_OUTPUT)
+            }
         };
         let (cluster, process) = job.id();
-        let core = (occasion == Occasion::Exit).then(|| format!("core.{cluster}.{process}"));
+        let core = (occasion == OutputOccasion::Exit).then(|| format!("core.{cluster}.{process}"));
         let unlisted = self.streams().into_iter().flatten().chain(core.filter(|_| !self.is_command()));
         let unlisted = unlisted.filter(|name| self.folder.join(path_from_text(name)).exists());
         let mut first_fault = None;
         let mut urls = Vec::new();
-        let remaps = (occasion == Occasion::Exit && job.stores_outputs_at_urls()).then(|| job.remaps());
+        let remaps = (occasion == OutputOccasion::Exit && job.stores_outputs_at_urls()).then(|| job.remaps());
         for entry in unlisted.chain(listed.clone().unwrap_or_default()).filter(|entry| !name::is_url(entry)) {
             let file = self.folder.join(path_from_text(&entry));
             let url_of = |name: &str| remaps.as_ref()?.url_of(&path_from_text(name));
             let by_last_name = || url_of(name::base(&entry)).filter(|_| !file.exists());
             if let Some(url) = url_of(&entry).or_else(by_last_name).filter(|_| !file.is_dir()) {
-                urls.push(Url { url, file });
+                urls.push(TransferUrl { url, file });
                 continue;
             }
             let added = listing.add_entry(&self.folder, &entry, job.preserves_paths());
             // A job that was cut short may not have made them all.
-            first_fault = first_fault.or(added.err().filter(|_| occasion == Occasion::Exit));
+            first_fault = first_fault.or(added.err().filter(|_| occasion == OutputOccasion::Exit));
         }
         if listed.is_none() {
             let kept_back = [job.executable(), job.file(attr::X509_USER_PROXY)];
@@ -259,7 +265,7 @@ impl Scratch {
                 }
             }
         }
-        if self.is_command() && occasion == Occasion::Exit {
+        if self.is_command() && occasion == OutputOccasion::Exit {
             let removed = Vec::from_iter(catalog.0.keys().filter(|name| !listing.items.contains_key(*name)));
             for name in removed {
                 listing.note(format!("{} is still there: the job removed only its own copy", shown(name)));
@@ -279,7 +285,7 @@ impl Scratch {
         entries.filter_map(|entry| Some((entry.file_name().into(), entry.metadata().ok()?)))
     }
 
-    fn take_urls(&self, listing: &mut Listing) -> Vec<Url> {
+    fn take_urls(&self, listing: &mut Listing) -> Vec<TransferUrl> {
         let job = &self.job;
         if !job.stores_outputs_at_urls() {
             return Vec::new();
@@ -298,7 +304,7 @@ impl Scratch {
             };
             // A folder at a URL is only part of its files' names.
             if let (Some(url), Item::File { path, .. }) = (&url, item) {
-                urls.push(Url { url: url.clone(), file: path.clone() });
+                urls.push(TransferUrl { url: url.clone(), file: path.clone() });
             }
             url.is_none()
         });
@@ -318,7 +324,7 @@ fn url_within(url: &str, name: &Path) -> String {
     format!("{}/{name}{query}", folder.trim_end_matches('/'))
 }
 
-pub(crate) fn failure(fault: Fault, code: i64, moved: Moved) -> Failure {
+pub(crate) fn failure(fault: Fault, code: i64, moved: TransferTotals) -> TransferFailure {
     let place = if fault.at_peer { "the access point" } else { "the execution point" };
     fault.into_failure(code, place, moved)
 }
@@ -329,7 +335,7 @@ struct Inbox<'a> {
     folder: &'a Path,
     /// The names that they give are confined like any others.
     remaps: Remaps,
-    urls: Result<Vec<Url>, Fault>,
+    urls: Result<Vec<TransferUrl>, Fault>,
     weight: usize,
 }
 
@@ -352,7 +358,7 @@ impl Inbox<'_> {
                 _ if self.weight > MAX_URLS => {
                     self.urls = refusal(format!("the URLs come to over {} MiB", MAX_URLS >> 20))
                 }
-                (Ok(name), Ok(urls)) => urls.push(Url { url: url.clone(), file: self.folder.join(name) }),
+                (Ok(name), Ok(urls)) => urls.push(TransferUrl { url: url.clone(), file: self.folder.join(name) }),
                 (Ok(_), Err(_)) => {}
             }
             false

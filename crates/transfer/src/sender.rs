@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use crate::go_ahead::Gate;
 use crate::limits::LONG_PATIENCE;
 use crate::line::{Line, MISSING, Piece, item};
-use crate::outcome::{Fault, Moved, OUTPUT_TOO_LARGE, SENDING};
+use crate::outcome::{Fault, OUTPUT_TOO_LARGE, SENDING, TransferTotals};
 use crate::{report, stats};
 
 /// Where a sender's items come from. URLs must come last.
@@ -37,7 +37,7 @@ pub(crate) async fn send(
     gate: Gate<'_>,
     is_final: bool,
     source: &mut impl Source,
-    moved: &mut Moved,
+    moved: &mut TransferTotals,
 ) -> Result<(), Fault> {
     let mut sender = Sender { line: Line::new(stream)?, gate, moved, size: source.size(), owed: 0 };
     let ad = Ad::builder().set("SandboxSize", sender.size.min(i64::MAX as u64) as i64).build();
@@ -60,7 +60,7 @@ pub(crate) async fn send(
 struct Sender<'a, 'g> {
     line: Line<'a>,
     gate: Gate<'g>,
-    moved: &'a mut Moved,
+    moved: &'a mut TransferTotals,
     size: u64,
     /// The bytes still to come of the file that was announced.
     owed: u64,

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use eyrie_classad::Ad;
-use eyrie_wire::{Cipher, Key, Protection, Stream, Version};
+use eyrie_wire::{Cipher, Protection, SessionKey, Stream, Version};
 use tempfile::TempDir;
 
 use crate::go_ahead::Gate;
@@ -35,7 +35,7 @@ const USUAL: Duration = Duration::from_secs(20);
 #[derive(Default)]
 struct Counted(AtomicUsize);
 
-impl Rights for Counted {
+impl OwnerRights for Counted {
     fn act(&self, work: &mut dyn FnMut()) -> std::io::Result<()> {
         self.0.fetch_add(1, Ordering::Relaxed);
         work();
@@ -49,7 +49,7 @@ struct Site {
     job: Ad,
     rights: Arc<Counted>,
     sealed: bool,
-    policy: Policy,
+    policy: DirectoryAccess,
 }
 
 impl Site {
@@ -58,7 +58,7 @@ impl Site {
         let root = TempDir::new().unwrap();
         fs::create_dir(root.path().join("home")).unwrap();
         let mut site =
-            Self { root, job: Ad::default(), rights: Arc::default(), sealed: true, policy: Policy::default() };
+            Self { root, job: Ad::default(), rights: Arc::default(), sealed: true, policy: DirectoryAccess::default() };
         site.set("Iwd = \"ROOT/home\"\nClusterId = 7\nProcId = 0\nStreamOut = false\nStreamErr = false");
         site.set(lines);
         site
@@ -107,8 +107,8 @@ impl Site {
         names
     }
 
-    fn sandbox(&self) -> Sandbox {
-        Sandbox::new(&self.job, self.path("spool"), self.rights.clone()).under(&self.policy)
+    fn sandbox(&self) -> SubmitSandbox {
+        SubmitSandbox::new(&self.job, self.path("spool"), self.rights.clone()).under(&self.policy)
     }
 
     /// Sends the inputs into a new folder `scratch`, as a run of the job begins.
@@ -117,9 +117,9 @@ impl Site {
         let sandbox = self.sandbox();
         let mut job = self.job.edit();
         sandbox.ask_for_streams(&mut job);
-        let scratch = Scratch::new(&job.build(), &self.path(scratch), self.rights.clone());
+        let scratch = ExecuteSandbox::new(&job.build(), &self.path(scratch), self.rights.clone());
         let (mut near, mut far) = pair(true);
-        let queue = Queue::new(0, 0);
+        let queue = TransferQueue::new(0, 0);
         let mut ignore = drop;
         let (sent, got) =
             tokio::join!(sandbox.send_inputs(&mut near, terms(&queue, &mut ignore)), scratch.receive_inputs(&mut far));
@@ -129,20 +129,25 @@ impl Site {
     }
 
     /// How sending the inputs ended, and what a worker got.
-    async fn inputs(&self) -> (Result<Moved, Failure>, Got) {
+    async fn inputs(&self) -> (Result<TransferTotals, TransferFailure>, Got) {
         let (mut near, far) = pair(self.sealed);
         let sandbox = self.sandbox();
         tokio::join!(
-            async move { sandbox.send_inputs(&mut near, terms(&Queue::new(0, 0), &mut drop)).await },
+            async move { sandbox.send_inputs(&mut near, terms(&TransferQueue::new(0, 0), &mut drop)).await },
             collect(far)
         )
     }
 
     /// How receiving the outputs ended, here and at the worker.
-    async fn outputs(&self, is_final: bool, script: impl Into<Script>) -> (Result<Moved, Failure>, Result<(), Fault>) {
+    async fn outputs(
+        &self,
+        is_final: bool,
+        script: impl Into<Script>,
+    ) -> (Result<TransferTotals, TransferFailure>, Result<(), Fault>) {
         let (mut near, far) = pair(self.sealed);
         let sandbox = self.sandbox();
-        let receive = async move { sandbox.receive_outputs(&mut near, terms(&Queue::new(0, 0), &mut drop)).await };
+        let receive =
+            async move { sandbox.receive_outputs(&mut near, terms(&TransferQueue::new(0, 0), &mut drop)).await };
         tokio::join!(receive, play(far, is_final, script.into()))
     }
 
@@ -158,25 +163,32 @@ impl Site {
 
 /// Both ends of a job that is running.
 struct Run {
-    sandbox: Sandbox,
-    scratch: Scratch,
-    catalog: Arc<Catalog>,
+    sandbox: SubmitSandbox,
+    scratch: ExecuteSandbox,
+    catalog: Arc<FileCatalog>,
 }
 
 impl Run {
     /// How receiving its outputs ended.
-    async fn finish(&self, occasion: Occasion) -> Result<Moved, Failure> {
+    async fn finish(&self, occasion: OutputOccasion) -> Result<TransferTotals, TransferFailure> {
         let outputs = self.scratch.list_outputs(&self.catalog, occasion).await;
         let (mut near, mut far) = pair(true);
-        let queue = Queue::new(0, 0);
+        let queue = TransferQueue::new(0, 0);
         let mut ignore = drop;
         let receive = self.sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore));
         tokio::join!(receive, self.scratch.send_outputs(&mut far, outputs)).0
     }
 }
 
-fn terms<'a>(queue: &'a Queue, progress: &'a mut (dyn FnMut(Progress) + Send)) -> Terms<'a> {
-    Terms { queue, link: None, peer_version: Version(25, 14, 0), peer_name: "slot1@ep", own_name: "ap", progress }
+fn terms<'a>(queue: &'a TransferQueue, progress: &'a mut (dyn FnMut(TransferProgress) + Send)) -> TransferContext<'a> {
+    TransferContext {
+        queue,
+        link: None,
+        peer_version: Version(25, 14, 0),
+        peer_name: "slot1@ep",
+        own_name: "ap",
+        progress,
+    }
 }
 
 fn pair(sealed: bool) -> (Stream, Stream) {
@@ -184,7 +196,7 @@ fn pair(sealed: bool) -> (Stream, Stream) {
     let mut near = Stream::new(near, USUAL);
     let mut far = Stream::new(far, USUAL);
     if sealed {
-        let key = Key::new(Cipher::Aes, b"thirty-two bytes of key material");
+        let key = SessionKey::new(Cipher::Aes, b"thirty-two bytes of key material");
         let protection = Protection { key, encrypt: true, sign: true };
         near.protect(protection.clone()).unwrap();
         far.protect(protection).unwrap();
@@ -212,7 +224,7 @@ impl Source for Script {
 }
 
 async fn play(mut stream: Stream, is_final: bool, mut script: Script) -> Result<(), Fault> {
-    sender::send(&mut stream, Gate::open(), is_final, &mut script, &mut Moved::default()).await
+    sender::send(&mut stream, Gate::open(), is_final, &mut script, &mut TransferTotals::default()).await
 }
 
 /// Names and contents. A name with a slash at its end is a folder.
@@ -267,7 +279,7 @@ impl Sink for Got {
 
 async fn collect(mut stream: Stream) -> Got {
     let mut got = Got::default();
-    let moved = &mut Moved::default();
+    let moved = &mut TransferTotals::default();
     got.fault = receiver::receive(&mut stream, Gate::open(), Expected::default(), &mut got, moved).await.err();
     got
 }

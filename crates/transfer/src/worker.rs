@@ -5,14 +5,14 @@ use eyrie_wire::Stream;
 use crate::go_ahead::Gate;
 use crate::limits::CHUNK;
 use crate::line::Piece;
-use crate::outcome::{Failure, Fault, INPUT, Moved, OUTPUT};
+use crate::outcome::{Fault, INPUT, OUTPUT, TransferFailure, TransferTotals};
 use crate::receiver::{self, Ending, Expected, Sink};
 use crate::scratch::failure;
 use crate::sender::{self, Batch, Source};
 
 /// Follows command 61000 and the transfer key.
-pub async fn discard_inputs(stream: &mut Stream) -> Result<Moved, Failure> {
-    let mut moved = Moved::default();
+pub async fn discard_inputs(stream: &mut Stream) -> Result<TransferTotals, TransferFailure> {
+    let mut moved = TransferTotals::default();
     let received = receiver::receive(stream, Gate::open(), Expected::default(), &mut Nowhere, &mut moved).await;
     received.map(|()| moved.clone()).map_err(|fault| failure(fault, INPUT, moved))
 }
@@ -20,8 +20,8 @@ pub async fn discard_inputs(stream: &mut Stream) -> Result<Moved, Failure> {
 /// Follows command 61001 and the transfer key: the final outputs, as names and contents.
 ///
 /// A job's `Out` and `Err` are named `_condor_stdout` and `_condor_stderr`.
-pub async fn send_outputs(stream: &mut Stream, files: &[(&str, &[u8])]) -> Result<Moved, Failure> {
-    let mut moved = Moved::default();
+pub async fn send_outputs(stream: &mut Stream, files: &[(&str, &[u8])]) -> Result<TransferTotals, TransferFailure> {
+    let mut moved = TransferTotals::default();
     let sent = sender::send(stream, Gate::open(), true, &mut Memory(files), &mut moved).await;
     sent.map(|()| moved.clone()).map_err(|fault| failure(fault, OUTPUT, moved))
 }

@@ -4,18 +4,18 @@ use std::collections::HashMap;
 use std::fmt::{self, Display};
 use std::path::Path;
 
-use eyrie_classad::{Context, Expr, Value, split_line};
+use eyrie_classad::{EvalContext, Expr, Value, split_line};
 
 /// One ad of a plugin's `-infile`.
 #[derive(Clone, PartialEq)]
-pub struct Transfer {
+pub struct PluginRequest {
     pub url: String,
     pub file: String,
 }
 
 /// One ad of a plugin's `-outfile`.
 #[derive(Default)]
-pub struct Report {
+pub struct PluginReport {
     pub url: String,
     pub file: String,
     /// True only if the ad says so.
@@ -26,14 +26,14 @@ pub struct Report {
 
 /// What a plugin's reports say of its transfers. Each number is an index of those.
 #[derive(Debug, PartialEq)]
-pub enum Verdict {
+pub enum PluginVerdict {
     AllMoved,
     NoReports,
     Failed { transfer: Option<usize>, error: Option<String> },
     Unreported { transfer: usize },
 }
 
-impl Transfer {
+impl PluginRequest {
     /// Ads that describe no file are left out. `None` if the text is no list of ads.
     pub fn read_all(text: &str) -> Option<Vec<Self>> {
         let mut transfers = Vec::new();
@@ -45,7 +45,7 @@ impl Transfer {
     }
 }
 
-impl Report {
+impl PluginReport {
     /// Reading stops at the first text that is no ad.
     pub fn read_all(text: &str) -> Vec<Self> {
         let report = |ad: PluginAd| Self {
@@ -61,9 +61,9 @@ impl Report {
 
 /// Each transfer needs a report of success of its own. A plugin may change a URL or leave it out, so a report is also
 /// matched by the file's name, and one that names no transfer stands for any.
-pub fn judge(transfers: &[Transfer], reports: &[Report]) -> Verdict {
+pub fn judge(transfers: &[PluginRequest], reports: &[PluginReport]) -> PluginVerdict {
     if reports.is_empty() {
-        return Verdict::NoReports;
+        return PluginVerdict::NoReports;
     }
     let mut by_name = HashMap::<&str, Vec<usize>>::new();
     for (index, transfer) in transfers.iter().enumerate().rev() {
@@ -80,23 +80,23 @@ pub fn judge(transfers: &[Transfer], reports: &[Report]) -> Verdict {
         nameless += usize::from(candidates.is_none());
         let transfer = candidates.and_then(|left| std::iter::from_fn(|| left.pop()).find(|index| !is_reported[*index]));
         if !report.succeeded {
-            return Verdict::Failed { transfer, error: report.error.clone() };
+            return PluginVerdict::Failed { transfer, error: report.error.clone() };
         }
         if let Some(index) = transfer {
             is_reported[index] = true;
         }
     }
     let mut unreported = (0..transfers.len()).filter(|index| !is_reported[*index]);
-    unreported.nth(nameless).map_or(Verdict::AllMoved, |transfer| Verdict::Unreported { transfer })
+    unreported.nth(nameless).map_or(PluginVerdict::AllMoved, |transfer| PluginVerdict::Unreported { transfer })
 }
 
-impl Display for Transfer {
+impl Display for PluginRequest {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "[ Url = {}; LocalFileName = {} ]", quoted(&self.url), quoted(&self.file))
     }
 }
 
-impl Display for Report {
+impl Display for PluginReport {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { url, file, succeeded, error, bytes } = self;
         let protocol = url.split("://").next().unwrap_or_default();
@@ -126,7 +126,7 @@ impl PluginAd {
 
     pub(crate) fn read<T>(&self, name: &str, convert: impl FnOnce(Value) -> Option<T>) -> Option<T> {
         let (_, expr) = self.0.iter().rfind(|(own, _)| own.eq_ignore_ascii_case(name))?;
-        convert(expr.eval(&Context::modest(0)))
+        convert(expr.eval(&EvalContext::modest(0)))
     }
 
     fn string(&self, name: &str) -> Option<String> {
@@ -181,24 +181,28 @@ mod tests {
 
     #[test]
     fn every_file_needs_its_own_report_of_success() {
-        let transfers = ["a", "b"].map(|name| Transfer { url: format!("x://{name}"), file: format!("/dir/{name}") });
+        let transfers =
+            ["a", "b"].map(|name| PluginRequest { url: format!("x://{name}"), file: format!("/dir/{name}") });
         let good = |url| format!("[ TransferSuccess = true; TransferUrl = \"{url}\"; Data = [ Note = \"]\" ] ]");
-        let failed = |transfer, error: Option<&str>| Verdict::Failed { transfer, error: error.map(String::from) };
+        let failed = |transfer, error: Option<&str>| PluginVerdict::Failed { transfer, error: error.map(String::from) };
         for (text, expected) in [
-            (good("x://b") + &good("x://a") + "   ", Verdict::AllMoved),
-            (good("changed") + &good("x://a"), Verdict::AllMoved),
-            ("TransferSuccess = true\n\nTransferSuccess = true\nTransferFileName = \"a\"\n".into(), Verdict::AllMoved),
-            (good("x://a"), Verdict::Unreported { transfer: 1 }),
-            (good("x://b") + &good("x://b"), Verdict::Unreported { transfer: 0 }),
-            (good("x://a") + "[ TransferSuccess = true; Transfer", Verdict::Unreported { transfer: 1 }),
+            (good("x://b") + &good("x://a") + "   ", PluginVerdict::AllMoved),
+            (good("changed") + &good("x://a"), PluginVerdict::AllMoved),
+            (
+                "TransferSuccess = true\n\nTransferSuccess = true\nTransferFileName = \"a\"\n".into(),
+                PluginVerdict::AllMoved,
+            ),
+            (good("x://a"), PluginVerdict::Unreported { transfer: 1 }),
+            (good("x://b") + &good("x://b"), PluginVerdict::Unreported { transfer: 0 }),
+            (good("x://a") + "[ TransferSuccess = true; Transfer", PluginVerdict::Unreported { transfer: 1 }),
             (good("x://a") + r#"[ TransferFileName = "b" ]"#, failed(Some(1), None)),
             (r#"[ transfersuccess = false; TransferError = "full" ]"#.into(), failed(None, Some("full"))),
             (r#"[ TransferSuccess = "true" ]"#.into(), failed(None, None)),
-            ("  \n".into(), Verdict::NoReports),
-            ("this is no ad".into(), Verdict::NoReports),
-            ("[".repeat(100_000), Verdict::NoReports),
+            ("  \n".into(), PluginVerdict::NoReports),
+            ("this is no ad".into(), PluginVerdict::NoReports),
+            ("[".repeat(100_000), PluginVerdict::NoReports),
         ] {
-            assert_eq!(judge(&transfers, &Report::read_all(&text)), expected, "{text:.200}");
+            assert_eq!(judge(&transfers, &PluginReport::read_all(&text)), expected, "{text:.200}");
         }
     }
 
@@ -208,15 +212,16 @@ mod tests {
         let letters = Vec::from_iter("ab[]\"'\\\n\r;= é".chars());
         let mut text = || String::from_iter((0..random.usize(1..12)).map(|_| letters[random.usize(..letters.len())]));
         for _ in 0..300 {
-            let transfers = [(); 3].map(|()| Transfer { url: format!("x://{}", text()), file: text() });
-            let listed = String::from_iter(transfers.iter().map(Transfer::to_string));
-            assert!(Transfer::read_all(&listed).unwrap() == transfers, "{listed}");
-            let report =
-                |Transfer { url, file }| Report { url, file, succeeded: true, ..Report::default() }.to_string();
+            let transfers = [(); 3].map(|()| PluginRequest { url: format!("x://{}", text()), file: text() });
+            let listed = String::from_iter(transfers.iter().map(PluginRequest::to_string));
+            assert!(PluginRequest::read_all(&listed).unwrap() == transfers, "{listed}");
+            let report = |PluginRequest { url, file }| {
+                PluginReport { url, file, succeeded: true, ..PluginReport::default() }.to_string()
+            };
             let reported = String::from_iter(transfers.clone().map(report));
-            assert_eq!(judge(&transfers, &Report::read_all(&reported)), Verdict::AllMoved);
+            assert_eq!(judge(&transfers, &PluginReport::read_all(&reported)), PluginVerdict::AllMoved);
             let cut = &reported[..reported.floor_char_boundary(text().len() * 37 % (reported.len() - 2))];
-            assert_ne!(judge(&transfers, &Report::read_all(cut)), Verdict::AllMoved, "{cut}");
+            assert_ne!(judge(&transfers, &PluginReport::read_all(cut)), PluginVerdict::AllMoved, "{cut}");
         }
     }
 }

@@ -15,26 +15,26 @@ use client::{Client, Limits};
 use eyrie_classad::{path_from_text, text_from_bytes};
 
 use crate::ads::PluginAd;
-use crate::{Report, Transfer, without_secrets};
+use crate::{PluginReport, PluginRequest, without_secrets};
 
 /// The variables that name files or folders of trusted CAs.
 pub const CA_VARIABLES: [&str; 5] =
     ["X509_CERT_DIR", "SSL_CERT_DIR", "X509_CERT_FILE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"];
 
 /// The plugin's variables. One that is empty counts as unset.
-pub struct Environment(BTreeMap<String, String>);
+pub struct PluginEnvironment(BTreeMap<String, String>);
 
 /// Moves each file, and gives a report for each that it tried. One failed download ends the work, since the job cannot
 /// start. The other outputs are still worth storing.
-pub fn run(transfers: &[Transfer], is_upload: bool, environment: Environment) -> Vec<Report> {
+pub fn run(transfers: &[PluginRequest], is_upload: bool, environment: PluginEnvironment) -> Vec<PluginReport> {
     let mut client = Client::new(environment.limits(), environment);
     let mut reports = Vec::new();
     let mut unreachable = 0;
-    for Transfer { url, file } in transfers {
+    for PluginRequest { url, file } in transfers {
         let path = path_from_text(file);
         let moved = if is_upload { client.upload(url, &path) } else { client.download(url, &path) };
         unreachable += usize::from(moved.as_ref().is_err_and(|failure| failure.may_pass()));
-        reports.push(Report {
+        reports.push(PluginReport {
             url: url.clone(),
             file: file.clone(),
             succeeded: moved.is_ok(),
@@ -49,7 +49,7 @@ pub fn run(transfers: &[Transfer], is_upload: bool, environment: Environment) ->
     reports
 }
 
-impl Environment {
+impl PluginEnvironment {
     /// OpenSSL reads only its own two variables. These are the values that they need, for those that lack them.
     pub fn changes_for_openssl(&self) -> Vec<(&'static str, String)> {
         let mut changes = Vec::new();
@@ -94,7 +94,7 @@ impl Environment {
     }
 }
 
-impl<S: Into<String>> FromIterator<(S, S)> for Environment {
+impl<S: Into<String>> FromIterator<(S, S)> for PluginEnvironment {
     fn from_iter<I: IntoIterator<Item = (S, S)>>(variables: I) -> Self {
         Self(variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
     }

@@ -3,8 +3,8 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use eyrie_store::{Record, STATES, Snapshot, Sums};
-use eyrie_why::Sites;
+use eyrie_store::{AdRecord, AdSnapshot, GroupSums, STATES};
+use eyrie_why::SiteNaming;
 use foldhash::{HashMap, HashSet};
 
 /// Workers choose their sites' names.
@@ -13,8 +13,8 @@ pub(crate) const OTHERS: &str = "(others)";
 
 #[derive(Default)]
 pub(crate) struct Census {
-    seen: Snapshot,
-    by: Option<Sites>,
+    seen: AdSnapshot,
+    by: Option<SiteNaming>,
     /// What each record of `seen` counts for, by its place in memory.
     counted: HashMap<usize, Counted>,
     pub(crate) sites: HashMap<Arc<str>, Count>,
@@ -41,7 +41,7 @@ struct Counted {
 }
 
 impl Census {
-    pub(crate) fn follow(&mut self, latest: Snapshot, by: &Sites) {
+    pub(crate) fn follow(&mut self, latest: AdSnapshot, by: &SiteNaming) {
         let is_fresh = self.by.as_ref() != Some(by);
         if is_fresh {
             *self = Self { by: Some(by.clone()), joins: self.joins, departures: self.departures, ..Self::default() };
@@ -67,9 +67,9 @@ impl Census {
     }
 
     /// Gives its worker, if this is that one's first slot.
-    fn add(&mut self, record: &Arc<Record>, by: &Sites) -> Option<u64> {
+    fn add(&mut self, record: &Arc<AdRecord>, by: &SiteNaming) -> Option<u64> {
         let name = by.of(&record.ad);
-        let sums = Sums::of(&record.ad);
+        let sums = GroupSums::of(&record.ad);
         let name = if self.sites.len() < MOST_SITES || self.sites.contains_key(&*name) { &name } else { OTHERS };
         let site = self.sites.get_key_value(name).map_or_else(|| name.into(), |(known, _)| known.clone());
         let state = sums.slots.iter().position(|count| *count > 0)?;
@@ -86,7 +86,7 @@ impl Census {
     }
 
     /// Gives its worker, if this was that one's last slot.
-    fn subtract(&mut self, record: &Arc<Record>) -> Option<u64> {
+    fn subtract(&mut self, record: &Arc<AdRecord>) -> Option<u64> {
         let Counted { site, worker, millicores, state } = self.counted.remove(&Arc::as_ptr(record).addr())?;
         let count = self.sites.get_mut(&site)?;
         count.slots[usize::from(state)] -= 1;
@@ -103,16 +103,16 @@ impl Census {
 #[cfg(test)]
 pub(crate) mod tests {
     use eyrie_classad::{Ad, Secrets};
-    use eyrie_store::{Kind, Origin, Store};
+    use eyrie_store::{AdKind, AdStore, CollectorOrigin};
 
     use super::*;
 
     /// Adds, changes and removes some slots.
-    pub(crate) fn churn(store: &Store, random: &mut fastrand::Rng) -> Snapshot {
+    pub(crate) fn churn(store: &AdStore, random: &mut fastrand::Rng) -> AdSnapshot {
         for _ in 0..random.usize(..60) {
             let key = format!("slot{}@node{}", random.u8(..2), random.u8(..80));
-            if let Some(old) = store.get(&Kind::Slot, &key).filter(|_| random.bool()) {
-                store.replace(&Kind::Slot, &old, None);
+            if let Some(old) = store.get(&AdKind::Slot, &key).filter(|_| random.bool()) {
+                store.replace(&AdKind::Slot, &old, None);
                 continue;
             }
             let mut ad = Ad::builder();
@@ -121,21 +121,23 @@ pub(crate) mod tests {
                 .set("Absent", random.u8(..9) == 0);
             let ad = ad.set("GLIDEIN_Site", format!("site{}", random.u8(..30))).build();
             let secrets = Secrets::default();
-            let origin = Origin::default();
-            store.put(&Kind::Slot, Record { key: key.into(), ad, secrets, private: None, expires: 0, origin }).unwrap();
+            let origin = CollectorOrigin::default();
+            store
+                .put(&AdKind::Slot, AdRecord { key: key.into(), ad, secrets, private: None, expires: 0, origin })
+                .unwrap();
         }
-        store.snapshot(&Kind::Slot)
+        store.snapshot(&AdKind::Slot)
     }
 
     #[test]
     fn following_the_changes_equals_counting_afresh() {
-        let store = Store::default();
+        let store = AdStore::default();
         let mut random = fastrand::Rng::with_seed(2);
-        let sites = Sites::by(None);
+        let sites = SiteNaming::by(None);
         let mut census = Census::default();
         let mut before = HashSet::default();
         let mut moves = (0, 0);
-        census.follow(Snapshot::default(), &sites);
+        census.follow(AdSnapshot::default(), &sites);
         for _ in 0..200 {
             let latest = churn(&store, &mut random);
             let mut fresh = Census::default();

@@ -4,9 +4,9 @@ use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_daemon::Activity;
+use eyrie_daemon::CpuActivity;
 use eyrie_host::now;
-use eyrie_store::{Record, Snapshot, Store};
+use eyrie_store::{AdRecord, AdSnapshot, AdStore};
 use http_body_util::Either;
 use http_body_util::channel::{Channel, Sender};
 use hyper::body::Bytes;
@@ -41,7 +41,7 @@ struct Feed {
     list: List,
     columns: Columns,
     /// What the reader knows; `None` if it is to hear only of what changes from now on.
-    seen: Option<Snapshot>,
+    seen: Option<AdSnapshot>,
     sender: Sender<Bytes>,
     visitor: Arc<Visitor>,
 }
@@ -53,12 +53,12 @@ pub(crate) fn open(site: Arc<Site>, visitor: Arc<Visitor>, pass: Pass, wish: Wis
     let place = place.map_err(|_| Problem::unavailable(format!("{MOST_STREAMS} streams are open already")))?;
     let (sender, body) = Channel::new(1);
     let columns = list.columns(wish.attributes.as_deref())?;
-    let seen = wish.initial.then(Snapshot::default);
+    let seen = wish.initial.then(AdSnapshot::default);
     let mut feed = Feed { list, columns, seen, sender, visitor };
     tokio::spawn(async move {
         // A token that expires or is revoked ends its stream.
         while let Ok(manager) = pass.admit(&site).await {
-            let step = move || Activity::Queries.count(|| feed.catch_up(manager.store()).map(|()| feed));
+            let step = move || CpuActivity::Queries.count(|| feed.catch_up(manager.store()).map(|()| feed));
             let Ok(Some(kept)) = tokio::task::spawn_blocking(step).await else { break };
             feed = kept;
             sleep(PAUSE).await;
@@ -70,7 +70,7 @@ pub(crate) fn open(site: Arc<Site>, visitor: Arc<Visitor>, pass: Pass, wish: Wis
 
 impl Feed {
     /// `None` once the reader has gone, or is too slow.
-    fn catch_up(&mut self, store: &Store) -> Option<()> {
+    fn catch_up(&mut self, store: &AdStore) -> Option<()> {
         let latest = store.snapshot(&self.list.kind);
         let mut text = String::new();
         let seen = self.seen.replace(latest.clone()).unwrap_or_else(|| latest.clone());
@@ -98,7 +98,7 @@ impl Feed {
 }
 
 /// A key can move to another place, and is then not reported as removed.
-fn events<'a>(old: &'a Snapshot, new: &'a Snapshot) -> impl Iterator<Item = (&'static str, &'a Arc<Record>)> {
+fn events<'a>(old: &'a AdSnapshot, new: &'a AdSnapshot) -> impl Iterator<Item = (&'static str, &'a Arc<AdRecord>)> {
     let puts = || new.changes_since(old).filter_map(|[_, new]| new);
     let present = foldhash::HashSet::from_iter(puts().map(|record| &record.key));
     let removals = new.changes_since(old).filter_map(|[old, _]| old).filter(move |old| !present.contains(&old.key));
@@ -114,9 +114,9 @@ mod tests {
 
     #[test]
     fn a_reader_that_applies_the_events_has_what_the_store_has() {
-        let store = Store::default();
+        let store = AdStore::default();
         let mut random = fastrand::Rng::with_seed(1);
-        let mut seen = Snapshot::default();
+        let mut seen = AdSnapshot::default();
         let mut copy = BTreeMap::new();
         for _ in 0..200 {
             let latest = churn(&store, &mut random);

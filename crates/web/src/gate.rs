@@ -10,9 +10,9 @@ use hyper::http::uri::Authority;
 use tracing::warn;
 
 use crate::reply::Problem;
-use eyrie_client::why::Reach;
+use eyrie_client::why::JobSearchScope;
 
-use crate::{Manager, Site};
+use crate::{DashboardSource, Site};
 
 /// What a visitor has shown.
 pub(crate) struct Pass {
@@ -58,16 +58,16 @@ impl Pass {
     }
 
     /// A schedd is asked with the collector's credentials, so it cannot keep its history from a visitor by itself.
-    pub(crate) async fn reach(&self, site: &Site) -> Reach {
+    pub(crate) async fn reach(&self, site: &Site) -> JobSearchScope {
         if site.settings().has_private_jobs && !self.is_from_owner(site).await {
-            Reach::Queue
+            JobSearchScope::Queue
         } else {
-            Reach::QueueAndHistory
+            JobSearchScope::QueueAndHistory
         }
     }
 
     /// The log gets the reason for a refusal; the visitor does not.
-    pub(crate) async fn admit(&self, site: &Site) -> Result<Arc<dyn Manager>, Problem> {
+    pub(crate) async fn admit(&self, site: &Site) -> Result<Arc<dyn DashboardSource>, Problem> {
         let manager = site.manager().ok_or_else(|| Problem::unavailable("the collector is off"))?;
         if !site.settings().demands_token && (!site.settings().is_owner_only || self.is_from_owner(site).await) {
             return Ok(manager);

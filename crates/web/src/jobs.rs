@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 
 use eyrie_classad::{Ad, Expr, is_private};
 use eyrie_job::attr;
-use eyrie_why::JobId;
+use eyrie_why::JobOrCluster;
 use hyper::StatusCode;
 use schedd::Schedd;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use crate::Manager;
+use crate::DashboardSource;
 use crate::listing::expression;
 use crate::reply::{self, Problem, Response};
 
@@ -62,7 +62,7 @@ pub(crate) struct JobWish {
 }
 
 /// It blocks.
-pub(crate) fn page(manager: &dyn Manager, wish: PageWish) -> Result<Response, Problem> {
+pub(crate) fn page(manager: &dyn DashboardSource, wish: PageWish) -> Result<Response, Problem> {
     let filter = wish.filter()?;
     let limit = wish.limit.unwrap_or(100);
     if !(1..=MOST_JOBS).contains(&limit) {
@@ -76,7 +76,7 @@ pub(crate) fn page(manager: &dyn Manager, wish: PageWish) -> Result<Response, Pr
 }
 
 /// It blocks.
-pub(crate) fn one(manager: &dyn Manager, wish: JobWish) -> Result<Response, Problem> {
+pub(crate) fn one(manager: &dyn DashboardSource, wish: JobWish) -> Result<Response, Problem> {
     let (cluster, process) = id_in("id", &wish.id)?;
     let constraint = format!("ClusterId == {cluster} && ProcId == {process}");
     let mut found = None;
@@ -104,7 +104,7 @@ fn lowest(schedd: &Schedd, filter: &str, count: usize) -> Result<(BTreeMap<Id, J
         let mut listed = 0;
         let summary = schedd.list(&format!("{bound} && {filter}"), &projection, most, |job| {
             listed += 1;
-            let Some(JobId { cluster, process: Some(process) }) = JobId::of(&job) else { return };
+            let Some(JobOrCluster { cluster, process: Some(process) }) = JobOrCluster::of(&job) else { return };
             let id = (cluster, process);
             if jobs.len() < count || jobs.last_key_value().is_some_and(|(last, _)| id < *last) {
                 jobs.insert(id, row(id, &job));
@@ -165,7 +165,7 @@ fn is_withheld(name: &str) -> bool {
 
 fn id_in(parameter: &str, text: &str) -> Result<Id, Problem> {
     match text.parse() {
-        Ok(JobId { cluster, process: Some(process) }) => Ok((cluster, process)),
+        Ok(JobOrCluster { cluster, process: Some(process) }) => Ok((cluster, process)),
         _ => Err(Problem::bad_request(format!("{parameter}: expected a job such as 12.0"))),
     }
 }

@@ -24,55 +24,55 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::Ad;
-use eyrie_client::why::Reach;
-use eyrie_daemon::{Activity, Daemon};
-use eyrie_incidents::Worker;
-use eyrie_store::Store;
-use eyrie_why::JobId;
+use eyrie_client::why::JobSearchScope;
+use eyrie_daemon::{CpuActivity, Daemon};
+use eyrie_incidents::WorkerQuery;
+use eyrie_store::AdStore;
+use eyrie_why::JobOrCluster;
 pub use listing::groups_as_json;
 use parking_lot::{Mutex, RwLock};
-pub use settings::Settings;
+pub use settings::WebSettings;
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::task::JoinSet;
 
 const TICK: Duration = Duration::from_secs(2);
 
 /// The daemons whose pool is shown.
-pub trait Manager: Send + Sync {
-    fn store(&self) -> &Store;
+pub trait DashboardSource: Send + Sync {
+    fn store(&self) -> &AdStore;
     /// Its keys and its lists decide who may read.
     fn daemon(&self) -> &Daemon;
     fn collector_ad(&self) -> Ad;
     /// If one runs in this process.
     fn negotiator_ad(&self) -> Option<Ad>;
     /// It may block.
-    fn explain(&self, question: Why) -> Result<serde_json::Value, String>;
+    fn explain(&self, question: WhyQuery) -> Result<serde_json::Value, String>;
 }
 
-pub enum Why {
-    Job { id: JobId, schedd: Option<String>, reach: Reach },
+pub enum WhyQuery {
+    Job { id: JobOrCluster, schedd: Option<String>, reach: JobSearchScope },
     Idle { by: Option<String> },
-    Worker(Option<Worker>),
+    Worker(Option<WorkerQuery>),
 }
 
 /// Dropping it closes the port and every connection.
-pub struct Web {
+pub struct WebServer {
     site: Arc<Site>,
     _tasks: JoinSet<()>,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address} for HTTP: {cause}; change EYRIE_HTTP_ADDRESS")]
-pub struct ListenError {
+pub struct HttpListenError {
     address: SocketAddr,
     cause: io::Error,
 }
 
 struct Site {
     address: SocketAddr,
-    settings: RwLock<Arc<Settings>>,
+    settings: RwLock<Arc<WebSettings>>,
     /// `None` while the collector is off.
-    manager: RwLock<Option<Arc<dyn Manager>>>,
+    manager: RwLock<Option<Arc<dyn DashboardSource>>>,
     shown: Notify,
     summary: watch::Sender<Option<Arc<summary::Summary>>>,
     history: Mutex<history::History>,
@@ -84,15 +84,15 @@ struct Site {
     streams: Arc<Semaphore>,
 }
 
-impl Web {
-    /// It has no pool to show before [`Web::show`].
-    pub fn start(settings: Settings) -> Result<Self, ListenError> {
+impl WebServer {
+    /// It has no pool to show before [`WebServer::show`].
+    pub fn start(settings: WebSettings) -> Result<Self, HttpListenError> {
         let listen = || {
             let listener = TcpListener::bind(settings.address)?;
             listener.set_nonblocking(true)?;
             Ok((listener.local_addr()?, tokio::net::TcpListener::from_std(listener)?))
         };
-        let (address, listener) = listen().map_err(|cause| ListenError { address: settings.address, cause })?;
+        let (address, listener) = listen().map_err(|cause| HttpListenError { address: settings.address, cause })?;
         tracing::info!(log = "MASTER", "the dashboard is at http://{address}/");
         let site = Arc::new(Site {
             address,
@@ -116,27 +116,27 @@ impl Web {
         self.site.address
     }
 
-    pub fn listens_as(&self, settings: &Settings) -> bool {
+    pub fn listens_as(&self, settings: &WebSettings) -> bool {
         self.site.settings().address == settings.address
     }
 
-    pub fn with(self, settings: Settings) -> Self {
+    pub fn with(self, settings: WebSettings) -> Self {
         *self.site.settings.write() = settings.into();
         self
     }
 
-    pub fn show(&self, manager: Option<Arc<dyn Manager>>) {
+    pub fn show(&self, manager: Option<Arc<dyn DashboardSource>>) {
         *self.site.manager.write() = manager;
         self.site.shown.notify_one();
     }
 }
 
 impl Site {
-    fn settings(&self) -> Arc<Settings> {
+    fn settings(&self) -> Arc<WebSettings> {
         self.settings.read().clone()
     }
 
-    fn manager(&self) -> Option<Arc<dyn Manager>> {
+    fn manager(&self) -> Option<Arc<dyn DashboardSource>> {
         self.manager.read().clone()
     }
 
@@ -145,7 +145,7 @@ impl Site {
         loop {
             let site = self.clone();
             let census = census.clone();
-            let count = move || Activity::Housekeeping.count(|| site.count(&mut census.lock()));
+            let count = move || CpuActivity::Housekeeping.count(|| site.count(&mut census.lock()));
             let _ = tokio::task::spawn_blocking(count).await;
             let _ = tokio::time::timeout(TICK, self.shown.notified()).await;
         }
@@ -153,7 +153,7 @@ impl Site {
 
     fn count(&self, census: &mut census::Census) {
         let (Some(manager), settings) = (self.manager(), self.settings()) else { return };
-        census.follow(manager.store().snapshot(&eyrie_store::Kind::Slot), &settings.sites);
+        census.follow(manager.store().snapshot(&eyrie_store::AdKind::Slot), &settings.sites);
         let summary = summary::Summary::take(&*manager, census, &settings);
         self.history.lock().add(&summary);
         self.summary.send_replace(Some(summary.into()));

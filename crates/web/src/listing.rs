@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use eyrie_classad::{Ad, Context, Expr, Name, Picker};
+use eyrie_classad::{Ad, AttributePicker, EvalContext, Expr, Name};
 use eyrie_host::now;
-use eyrie_store::{Groups, Kind, Record, STATES, Sieve, Snapshot, Store, Sums};
-use eyrie_why::Sites;
+use eyrie_store::{AdGroups, AdKind, AdRecord, AdSnapshot, AdStore, GroupSums, STATES, StringPrefilter};
+use eyrie_why::SiteNaming;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
@@ -20,18 +20,18 @@ const MOST_ATTRIBUTES: usize = 200;
 const MOST_GROUPS: usize = 10_000;
 const FOR_A_SCAN: Duration = Duration::from_secs(10);
 
-const LISTS: [(&str, Kind, &str); 7] = [
-    ("slots", Kind::Slot, "Name,Machine,State,Activity,Cpus,Memory,SlotType,RemoteUser"),
-    ("schedds", Kind::Schedd, "Name,TotalRunningJobs,TotalIdleJobs,TotalHeldJobs"),
-    ("submitters", Kind::Submitter, "Name,ScheddName,RunningJobs,IdleJobs,HeldJobs"),
-    ("accounts", Kind::Accounting, "Name,IsAccountingGroup,WeightedResourcesUsed,EffectiveQuota,Priority"),
-    ("negotiators", Kind::Negotiator, "Name,MyAddress"),
-    ("collectors", Kind::Collector, "Name,MyAddress"),
-    ("masters", Kind::Master, "Name,MyAddress"),
+const LISTS: [(&str, AdKind, &str); 7] = [
+    ("slots", AdKind::Slot, "Name,Machine,State,Activity,Cpus,Memory,SlotType,RemoteUser"),
+    ("schedds", AdKind::Schedd, "Name,TotalRunningJobs,TotalIdleJobs,TotalHeldJobs"),
+    ("submitters", AdKind::Submitter, "Name,ScheddName,RunningJobs,IdleJobs,HeldJobs"),
+    ("accounts", AdKind::Accounting, "Name,IsAccountingGroup,WeightedResourcesUsed,EffectiveQuota,Priority"),
+    ("negotiators", AdKind::Negotiator, "Name,MyAddress"),
+    ("collectors", AdKind::Collector, "Name,MyAddress"),
+    ("masters", AdKind::Master, "Name,MyAddress"),
 ];
 
 pub(crate) struct List {
-    pub(crate) kind: Kind,
+    pub(crate) kind: AdKind,
     usual_attributes: &'static str,
 }
 
@@ -53,7 +53,7 @@ pub(crate) struct GroupsWish {
 }
 
 /// Which attributes to show; `None` for all.
-pub(crate) struct Columns(Option<Picker>);
+pub(crate) struct Columns(Option<AttributePicker>);
 
 impl List {
     pub(crate) fn named(name: &str) -> Option<Self> {
@@ -69,11 +69,11 @@ impl List {
         if names.len() > MOST_ATTRIBUTES {
             return Err(Problem::bad_request(format!("attributes: name at most {MOST_ATTRIBUTES}, or * for all")));
         }
-        Ok(Columns((attributes != Some("*")).then(|| Picker::new(names))))
+        Ok(Columns((attributes != Some("*")).then(|| AttributePicker::new(names))))
     }
 
     /// Pages go by key, so an ad that stays is on exactly one of them, whatever else comes and goes.
-    pub(crate) fn page(&self, store: &Store, sites: &Sites, wish: PageWish) -> Result<Response, Problem> {
+    pub(crate) fn page(&self, store: &AdStore, sites: &SiteNaming, wish: PageWish) -> Result<Response, Problem> {
         let columns = self.columns(wish.attributes.as_deref())?;
         let limit = wish.limit.unwrap_or(100);
         if !(1..=MOST_ADS).contains(&limit) {
@@ -102,7 +102,7 @@ impl List {
         let mut last = None;
         for (key, ad) in first {
             let mut shown = columns.of(ad);
-            if self.kind == Kind::Slot && wish.attributes.is_none() {
+            if self.kind == AdKind::Slot && wish.attributes.is_none() {
                 shown["EyrieSite"] = sites.of(ad).into();
             }
             (bytes, last) = (bytes + shown.to_string().len(), Some(key));
@@ -123,18 +123,18 @@ impl Columns {
     }
 }
 
-pub(crate) fn groups(store: &Store, wish: GroupsWish) -> Result<Response, Problem> {
-    let mut groups = Groups::by(&wish.by).map_err(|why| Problem::bad_request(format!("by: {why}")))?;
+pub(crate) fn groups(store: &AdStore, wish: GroupsWish) -> Result<Response, Problem> {
+    let mut groups = AdGroups::by(&wish.by).map_err(|why| Problem::bad_request(format!("by: {why}")))?;
     let now = now();
-    scan(&store.snapshot(&Kind::Slot), wish.constraint.as_deref(), |record| groups.add(&record.ad, now))?;
+    scan(&store.snapshot(&AdKind::Slot), wish.constraint.as_deref(), |record| groups.add(&record.ad, now))?;
     if groups.rows().nth(MOST_GROUPS).is_some() {
         return Err(Problem::bad_request(format!("there are over {MOST_GROUPS} groups; add a constraint")));
     }
     Ok(reply::json(&groups_as_json(&groups)))
 }
 
-pub fn groups_as_json(groups: &Groups) -> Json {
-    let row = |(key, sums): (&[String], &Sums)| {
+pub fn groups_as_json(groups: &AdGroups) -> Json {
+    let row = |(key, sums): (&[String], &GroupSums)| {
         let states = Json::from_iter(STATES.into_iter().zip(sums.slots));
         json!({"key": key, "slots": sums.count(), "states": states, "cpus": sums.cpus, "memory": sums.memory})
     };
@@ -146,13 +146,18 @@ pub(crate) fn expression(parameter: &str, text: Option<&str>) -> Result<Option<E
     text.map(Expr::parse).transpose().map_err(|why| Problem::bad_request(format!("{parameter}: {why}")))
 }
 
-fn scan<'a>(ads: &'a Snapshot, constraint: Option<&str>, mut take: impl FnMut(&'a Arc<Record>)) -> Result<(), Problem> {
+fn scan<'a>(
+    ads: &'a AdSnapshot,
+    constraint: Option<&str>,
+    mut take: impl FnMut(&'a Arc<AdRecord>),
+) -> Result<(), Problem> {
     let constraint = expression("constraint", constraint)?;
     let start = Instant::now();
     let now = now();
-    let sieve = constraint.as_ref().map(Sieve::new).unwrap_or_default();
+    let sieve = constraint.as_ref().map(StringPrefilter::new).unwrap_or_default();
     for record in ads.sift(0, &sieve).filter_map(|(_, record)| record) {
-        if constraint.as_ref().is_none_or(|constraint| constraint.eval(&Context::new(now).my(&record.ad)).is_true()) {
+        if constraint.as_ref().is_none_or(|constraint| constraint.eval(&EvalContext::new(now).my(&record.ad)).is_true())
+        {
             take(record);
         }
         if start.elapsed() > FOR_A_SCAN {
@@ -163,7 +168,7 @@ fn scan<'a>(ads: &'a Snapshot, constraint: Option<&str>, mut take: impl FnMut(&'
 }
 
 /// `word` is in lower case.
-fn mentions(record: &Record, sites: &Sites, word: &str) -> bool {
+fn mentions(record: &AdRecord, sites: &SiteNaming, word: &str) -> bool {
     let has = |text: &str| text.to_lowercase().contains(word);
     has(&record.key)
         || ["State", "Activity"]

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_daemon::Activity;
-use eyrie_incidents::Worker;
+use eyrie_daemon::CpuActivity;
+use eyrie_incidents::WorkerQuery;
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 use serde::Deserialize;
@@ -16,7 +16,7 @@ use crate::gate::{self, Pass};
 use crate::reply::{self, Problem, Response};
 use crate::server::Visitor;
 use crate::summary::Summary;
-use crate::{Site, Why, changes, jobs, listing, metrics};
+use crate::{Site, WhyQuery, changes, jobs, listing, metrics};
 
 const FOR_A_TURN: Duration = Duration::from_secs(15);
 const SCRIPT: &str = "text/javascript; charset=utf-8";
@@ -104,16 +104,16 @@ async fn route(site: Arc<Site>, visitor: Arc<Visitor>, request: &Parts) -> Resul
         "why/job" => {
             let AboutJob { id, schedd } = parameters(request)?;
             let id = id.parse().map_err(|why| Problem::bad_request(format!("id: {why}")))?;
-            why(&site.questions, Why::Job { id, schedd, reach: pass.reach(&site).await }).await
+            why(&site.questions, WhyQuery::Job { id, schedd, reach: pass.reach(&site).await }).await
         }
         "why/idle" => {
             let AboutIdle { by } = parameters(request)?;
             listing::expression("by", by.as_deref())?;
-            why(&site.questions, Why::Idle { by }).await
+            why(&site.questions, WhyQuery::Idle { by }).await
         }
         "why/worker" => {
             let AboutWorker { name } = parameters(request)?;
-            why(&site.scans, Why::Worker(name.as_deref().map(Worker::named))).await
+            why(&site.scans, WhyQuery::Worker(name.as_deref().map(WorkerQuery::named))).await
         }
         name => {
             let nowhere = || Problem(StatusCode::NOT_FOUND, "there is nothing here; try /api/v1/summary".into());
@@ -147,6 +147,6 @@ async fn in_turn(
 ) -> Result<Response, Problem> {
     let busy = || Problem::unavailable("other requests are being answered; try again");
     let turn = timeout(FOR_A_TURN, turns.clone().acquire_owned()).await.map_err(|_| busy())?;
-    let counted = move || (Activity::Queries.count(work), turn).0;
+    let counted = move || (CpuActivity::Queries.count(work), turn).0;
     tokio::task::spawn_blocking(counted).await.map_err(|_| busy())?
 }

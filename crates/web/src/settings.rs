@@ -3,10 +3,10 @@
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 use eyrie_config::{BadKnob, Config};
-use eyrie_why::Sites;
+use eyrie_why::SiteNaming;
 
 #[derive(Clone)]
-pub struct Settings {
+pub struct WebSettings {
     pub address: SocketAddr,
     /// The names by which visitors may address it, besides IP addresses.
     pub(crate) hosts: Vec<String>,
@@ -17,10 +17,10 @@ pub struct Settings {
     pub(crate) has_private_jobs: bool,
     /// Stands at the top of the dashboard.
     pub(crate) notice: Option<String>,
-    pub(crate) sites: Sites,
+    pub(crate) sites: SiteNaming,
 }
 
-impl Settings {
+impl WebSettings {
     /// `None` if HTTP is off. It may wait for DNS.
     pub fn read(config: &Config) -> Result<Option<Self>, BadKnob> {
         const ADDRESS: &str = "EYRIE_HTTP_ADDRESS";
@@ -40,7 +40,7 @@ impl Settings {
         );
         hosts.extend(text.rsplit_once(':').map(|(host, _)| host.into()));
         let notice = config.get("EYRIE_HTTP_NOTICE")?;
-        let sites = Sites::by(config.optional("EYRIE_PARTITION_BY")?);
+        let sites = SiteNaming::by(config.optional("EYRIE_PARTITION_BY")?);
         let is_owner_only = config.optional("EYRIE_HTTP_OWNER_ONLY")?.unwrap_or(false);
         let has_private_jobs = config.optional("EYRIE_PRIVATE_JOBS")?.unwrap_or(false);
         Ok(Some(Self { address, hosts, demands_token, is_owner_only, has_private_jobs, notice, sites }))

@@ -4,14 +4,14 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use eyrie_classad::Ad;
-use eyrie_daemon::{Activity, logbook};
+use eyrie_daemon::{CpuActivity, logbook};
 use eyrie_host::now;
 use eyrie_incidents::Cause;
-use eyrie_store::{Kind, STATES, Store};
+use eyrie_store::{AdKind, AdStore, STATES};
 use serde::Serialize;
 
 use crate::census::{Census, OTHERS};
-use crate::{Manager, Settings};
+use crate::{DashboardSource, WebSettings};
 
 const MOST_SITES: usize = 100;
 /// Of submitters, of users, and of groups.
@@ -93,15 +93,15 @@ pub(crate) struct Cycle {
 }
 
 impl Summary {
-    pub(crate) fn take(manager: &dyn Manager, census: &Census, settings: &Settings) -> Self {
+    pub(crate) fn take(manager: &dyn DashboardSource, census: &Census, settings: &WebSettings) -> Self {
         let store = manager.store();
         let own = manager.collector_ad();
         let sites = sites(census);
         let figure = |name| own.int(name).unwrap_or(0);
         let incidents = logbook().totals();
-        let activities = Activity::ALL.iter().map(|activity| format!("{activity:?}")).chain(["Other".into()]);
+        let activities = CpuActivity::ALL.iter().map(|activity| format!("{activity:?}")).chain(["Other".into()]);
         let cpu = |name: String| (name.to_lowercase(), own.real(&format!("EyrieCpu{name}")).unwrap_or(0.0));
-        let elsewhere = || Some(store.snapshot(&Kind::Negotiator).iter().next()?.ad.clone());
+        let elsewhere = || Some(store.snapshot(&AdKind::Negotiator).iter().next()?.ad.clone());
         let (jobs, submitters) = queues(store);
         let [groups, users] = shares(store);
         Self {
@@ -118,7 +118,7 @@ impl Summary {
             sites,
             joins: census.joins,
             departures: census.departures,
-            schedds: store.count(&Kind::Schedd),
+            schedds: store.count(&AdKind::Schedd),
             jobs,
             submitters,
             groups,
@@ -154,10 +154,10 @@ fn sites(census: &Census) -> Vec<Site> {
 }
 
 /// The sum, and the submitters with the most jobs.
-fn queues(store: &Store) -> (Jobs, Vec<Submitter>) {
+fn queues(store: &AdStore) -> (Jobs, Vec<Submitter>) {
     let mut total = Jobs::default();
     let mut by_name = BTreeMap::<_, Jobs>::new();
-    for record in store.snapshot(&Kind::Submitter).read() {
+    for record in store.snapshot(&AdKind::Submitter).read() {
         let count = |name| record.ad.int(name).unwrap_or(0).clamp(0, u32::MAX.into()).unsigned_abs();
         let [running, idle, held] = ["RunningJobs", "IdleJobs", "HeldJobs"].map(count);
         for jobs in [&mut total, by_name.entry(name(&record.ad)).or_default()] {
@@ -171,9 +171,9 @@ fn queues(store: &Store) -> (Jobs, Vec<Submitter>) {
 }
 
 /// The groups and the users that hold the most. Of several negotiators' accounts of one name, the largest counts.
-fn shares(store: &Store) -> [Vec<Share>; 2] {
+fn shares(store: &AdStore) -> [Vec<Share>; 2] {
     let [mut groups, mut users] = [Vec::new(), Vec::new()];
-    for ad in store.snapshot(&Kind::Accounting).read().map(|record| &record.ad) {
+    for ad in store.snapshot(&AdKind::Accounting).read().map(|record| &record.ad) {
         let figure = |name| ad.real(name).filter(|figure| figure.is_finite());
         let share = Share {
             name: name(ad),

@@ -1,6 +1,6 @@
 //! An ad's `Requirements`, split at `&&`, through attributes such as `START`.
 
-use eyrie_classad::{Ad, Attribute, Expr, Name, Side};
+use eyrie_classad::{Ad, Attribute, Expr, Name, ReferenceScope};
 
 const MOST_CLAUSES: usize = 256;
 const MOST_OPENED: usize = 16;
@@ -34,8 +34,10 @@ impl<'a> Clauses<'a> {
     fn open(&mut self, ad: &'a Ad, attribute: Attribute<'a>) {
         self.opened.push(attribute.name());
         for expr in attribute.expr().map(Expr::conjuncts).unwrap_or_default() {
-            let inner =
-                expr.as_reference().filter(|(side, _)| *side != Side::Target).and_then(|(_, name)| ad.get(name));
+            let inner = expr
+                .as_reference()
+                .filter(|(side, _)| *side != ReferenceScope::Target)
+                .and_then(|(_, name)| ad.get(name));
             match inner {
                 Some(inner) if self.may_open(inner) => self.open(ad, inner),
                 _ if self.list.len() < MOST_CLAUSES => self.list.push(Clause { expr, within: attribute.name() }),

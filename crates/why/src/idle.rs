@@ -12,7 +12,7 @@ pub(crate) use sieve::{Sides, Sieve};
 use crate::judge::{InTime, Judge, spread};
 use crate::report::excerpt;
 use crate::site::USUAL_SITE;
-use crate::{Availability, Hold, IdleReport, Reason, Scene, Site, Slot};
+use crate::{IdleReport, MatchObstacle, PoolView, Reason, SiteIdleReport, SlotAvailability, SlotView};
 
 const MOST_SITES: usize = 2000;
 const MOST_REQUESTS: usize = 50_000;
@@ -30,7 +30,7 @@ struct Waiting {
 }
 
 struct Idle<'a> {
-    slot: &'a Slot,
+    slot: &'a SlotView,
     cores: f64,
     site: String,
     /// `None` if it takes the requests to tell.
@@ -38,7 +38,7 @@ struct Idle<'a> {
 }
 
 /// `by` gives a slot's site.
-pub fn explain_idle(scene: &Scene, by: Option<&Expr>) -> IdleReport {
+pub fn explain_idle(scene: &PoolView, by: Option<&Expr>) -> IdleReport {
     let usual = Expr::parse(USUAL_SITE).ok();
     let by = by.or(usual.as_ref());
     let mut report = IdleReport { by: by.map_or(String::new(), |by| excerpt(by, 1000)), ..IdleReport::default() };
@@ -71,9 +71,9 @@ pub fn explain_idle(scene: &Scene, by: Option<&Expr>) -> IdleReport {
 
 /// Counts the slot's cores, and notes it if they are idle.
 fn survey<'a>(
-    scene: &Scene,
+    scene: &PoolView,
     judge: &Judge,
-    slot: &'a Slot,
+    slot: &'a SlotView,
     by: Option<&Expr>,
     report: &mut IdleReport,
     idle: &mut Vec<Idle<'a>>,
@@ -82,15 +82,17 @@ fn survey<'a>(
     // A backfill slot offers another slot's cores a second time.
     let is_own = |cores: &f64| *cores > 0.0 && *cores <= MOST_CORES && slot.ad.boolean("BackfillSlot") != Some(true);
     let Some(cores) = slot.ad.real("Cpus").filter(is_own) else { return Ok(()) };
-    let is_claimed = slot.availability == Availability::Claimed;
+    let is_claimed = slot.availability == SlotAvailability::Claimed;
     if !is_claimed || slot.ad.string("Activity").as_deref() == Some("Idle") {
         let cause = match slot.availability {
-            Availability::Claimed => Some(Reason::ClaimedIdle),
-            Availability::Offline => Some(Reason::Offline),
-            Availability::Matched => Some(Reason::Matched),
-            Availability::Leaving => Some(Reason::Retiring),
-            Availability::Free if slot.is_retiring(scene.now) => Some(Reason::Retiring),
-            Availability::Free => (!judge.admits(scene.slot_constraint, &slot.ad)?).then_some(Reason::SlotConstraint),
+            SlotAvailability::Claimed => Some(Reason::ClaimedIdle),
+            SlotAvailability::Offline => Some(Reason::Offline),
+            SlotAvailability::Matched => Some(Reason::Matched),
+            SlotAvailability::Leaving => Some(Reason::Retiring),
+            SlotAvailability::Free if slot.is_retiring(scene.now) => Some(Reason::Retiring),
+            SlotAvailability::Free => {
+                (!judge.admits(scene.slot_constraint, &slot.ad)?).then_some(Reason::SlotConstraint)
+            }
         };
         let context = judge.alone(&slot.ad)?;
         let site = crate::site::name(by.map_or(Value::Undefined, |by| by.eval(&context)));
@@ -101,7 +103,7 @@ fn survey<'a>(
 }
 
 /// Finds the causes that depend on the requests.
-fn compare(scene: &Scene, judge: &Judge, idle: &mut [Idle], report: &mut IdleReport) -> InTime<()> {
+fn compare(scene: &PoolView, judge: &Judge, idle: &mut [Idle], report: &mut IdleReport) -> InTime<()> {
     let mut open = idle.iter_mut().filter(|idle| idle.cause.is_none()).peekable();
     if open.peek().is_none() {
         return Ok(());
@@ -130,7 +132,7 @@ fn compare(scene: &Scene, judge: &Judge, idle: &mut [Idle], report: &mut IdleRep
 }
 
 /// Those nearest to getting a slot come first.
-fn waiting(scene: &Scene, judge: &Judge, report: &mut IdleReport) -> InTime<Vec<Waiting>> {
+fn waiting(scene: &PoolView, judge: &Judge, report: &mut IdleReport) -> InTime<Vec<Waiting>> {
     let submitters = scene.submitters.iter().enumerate();
     let all = submitters
         .flat_map(|(index, submitter)| submitter.requests.iter().map(move |request| (index, submitter, request)));
@@ -141,16 +143,16 @@ fn waiting(scene: &Scene, judge: &Judge, report: &mut IdleReport) -> InTime<Vec<
     let mut waiting = Vec::new();
     for &(index, submitter, request) in spread(&all).take(MOST_REQUESTS) {
         judge.tick()?;
-        let of_hold = |hold: &Hold| match hold {
-            Hold::IpVersion => Some(Reason::IpVersion),
-            Hold::Share => Some(Reason::Priority),
-            Hold::Quota => Some(Reason::Quota),
-            Hold::Ceiling => Some(Reason::Ceiling),
-            Hold::Limit(_) => Some(Reason::ConcurrencyLimit),
-            Hold::Preemption => None,
+        let of_hold = |hold: &MatchObstacle| match hold {
+            MatchObstacle::IpVersion => Some(Reason::IpVersion),
+            MatchObstacle::Share => Some(Reason::Priority),
+            MatchObstacle::Quota => Some(Reason::Quota),
+            MatchObstacle::Ceiling => Some(Reason::Ceiling),
+            MatchObstacle::Limit(_) => Some(Reason::ConcurrencyLimit),
+            MatchObstacle::Preemption => None,
         };
         // What is left of a share is shared again, so that bound alone leaves no slot idle.
-        let bound = submitter.bound.iter().filter(|bound| **bound != Hold::Share);
+        let bound = submitter.bound.iter().filter(|bound| **bound != MatchObstacle::Share);
         let cause = submitter.contact.reason().or_else(|| request.hold.iter().chain(bound).find_map(of_hold));
         let cause = cause.unwrap_or(if submitter.out_of_time { Reason::OutOfTime } else { Reason::NotYetConsidered });
         waiting.push(Waiting { job: scene.views.job(&request.ad, index), cause });
@@ -194,7 +196,8 @@ impl IdleReport {
             *self.causes.entry(cause).or_default() += cores;
             self.idle_cores += cores;
         }
-        let site = |(site, causes): (_, BTreeMap<_, f64>)| Site { site, idle_cores: causes.values().sum(), causes };
+        let site =
+            |(site, causes): (_, BTreeMap<_, f64>)| SiteIdleReport { site, idle_cores: causes.values().sum(), causes };
         self.sites = sites.into_iter().map(site).collect();
         self.sites.sort_by(|a, b| b.idle_cores.total_cmp(&a.idle_cores));
         if self.sites.len() > MOST_SITES {

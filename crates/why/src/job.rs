@@ -13,7 +13,7 @@ pub use status::explain_status;
 
 use crate::judge::Judge;
 use crate::report::{counted, excerpt};
-use crate::{Contact, JobId, JobReport, Reason, Request, Scene, Submitter};
+use crate::{JobOrCluster, JobReport, PoolView, Reason, RequestView, ScheddContact, SubmitterView};
 
 /// A job, and what the negotiator knows of it.
 struct Case<'a> {
@@ -22,13 +22,13 @@ struct Case<'a> {
     is_whole: bool,
     /// An index into the scene's submitters.
     submitter: Option<usize>,
-    request: Option<&'a Request>,
+    request: Option<&'a RequestView>,
 }
 
 /// Without its ad, the job is sought among the requests of the `schedds`.
-pub fn explain_job(scene: &Scene, id: JobId, schedds: &[String], job: Option<&Ad>) -> JobReport {
+pub fn explain_job(scene: &PoolView, id: JobOrCluster, schedds: &[String], job: Option<&Ad>) -> JobReport {
     let schedds: foldhash::HashSet<_> = schedds.iter().map(|name| name.to_ascii_lowercase()).collect();
-    let is_there = |(_, submitter): &(usize, &Submitter)| schedds.contains(&submitter.schedd.to_ascii_lowercase());
+    let is_there = |(_, submitter): &(usize, &SubmitterView)| schedds.contains(&submitter.schedd.to_ascii_lowercase());
     let submitters: Vec<_> = scene.submitters.iter().enumerate().filter(is_there).collect();
     match job {
         Some(job) => {
@@ -38,19 +38,19 @@ pub fn explain_job(scene: &Scene, id: JobId, schedds: &[String], job: Option<&Ad
     }
 }
 
-fn from_requests(scene: &Scene, id: JobId, submitters: &[(usize, &Submitter)]) -> JobReport {
+fn from_requests(scene: &PoolView, id: JobOrCluster, submitters: &[(usize, &SubmitterView)]) -> JobReport {
     let requests = submitters.iter().flat_map(|&(index, own)| own.requests.iter().map(move |request| (index, request)));
     let of_cluster = requests.filter(|(_, request)| number(&request.ad, "ClusterId") == Some(id.cluster.into()));
     let is_another =
-        |request: &Request| id.process.is_some_and(|own| number(&request.ad, "ProcId") != Some(own.into()));
+        |request: &RequestView| id.process.is_some_and(|own| number(&request.ad, "ProcId") != Some(own.into()));
     if let Some((submitter, request)) = of_cluster.min_by_key(|(_, request)| is_another(request)) {
         let case = Case { job: &request.ad, is_whole: false, submitter: Some(submitter), request: Some(request) };
         let mut report = case.explain(scene, id);
-        let sample = JobId::of(&request.ad).unwrap_or(id);
+        let sample = JobOrCluster::of(&request.ad).unwrap_or(id);
         report.notes.push(format!("This is from the request that the schedd last sent for job {sample}."));
         return report;
     }
-    match submitters.iter().find(|(_, submitter)| matches!(submitter.contact, Contact::Failed(_))) {
+    match submitters.iter().find(|(_, submitter)| matches!(submitter.contact, ScheddContact::Failed(_))) {
         Some((_, submitter)) => {
             let mut report = JobReport::new(id, Reason::ScheddUnreachable, verdict::of_contact(submitter));
             report.schedd = Some(excerpt(&submitter.schedd, 300));
@@ -65,7 +65,7 @@ fn from_requests(scene: &Scene, id: JobId, submitters: &[(usize, &Submitter)]) -
 }
 
 impl<'a> Case<'a> {
-    fn of(job: &'a Ad, submitters: &[(usize, &'a Submitter)]) -> Self {
+    fn of(job: &'a Ad, submitters: &[(usize, &'a SubmitterView)]) -> Self {
         let found = account_names(job).iter().find_map(|name| {
             let without_domain = |user: &'a str| user.rsplit_once('@').map_or(user, |(user, _)| user);
             let exact = submitters.iter().find(|(_, submitter)| submitter.user == *name);
@@ -75,7 +75,7 @@ impl<'a> Case<'a> {
         Self { job, is_whole: true, submitter: found.map(|(index, _)| *index), request }
     }
 
-    fn explain(&self, scene: &Scene, id: JobId) -> JobReport {
+    fn explain(&self, scene: &PoolView, id: JobOrCluster) -> JobReport {
         let view = self.submitter.map_or_else(|| self.job.clone(), |submitter| scene.views.job(self.job, submitter));
         let judge = Judge::until(scene, 0.6);
         let is_excluded = self.is_whole && matches!(judge.admits(scene.job_constraint, self.job), Ok(false));
@@ -121,15 +121,15 @@ fn account_names(job: &Ad) -> Vec<String> {
 }
 
 /// A request names only the first of its jobs. The others have its autocluster, once the schedd has worked that out.
-fn request_for<'a>(job: &Ad, requests: &'a [Request]) -> Option<&'a Request> {
+fn request_for<'a>(job: &Ad, requests: &'a [RequestView]) -> Option<&'a RequestView> {
     let by_numbers = |names: &[&str]| {
         let own: Vec<_> = names.iter().map(|name| number(job, name)).collect::<Option<_>>()?;
         requests
             .iter()
             .find(|request| names.iter().zip(&own).all(|(name, own)| number(&request.ad, name) == Some(*own)))
     };
-    let is_alike = |request: &&Request| {
-        let mut shared = request.ad.iter().filter(|attribute| Request::is_shared(attribute.name()));
+    let is_alike = |request: &&RequestView| {
+        let mut shared = request.ad.iter().filter(|attribute| RequestView::is_shared(attribute.name()));
         shared.all(|attribute| job.get(attribute.name()).is_some_and(|own| own.text() == attribute.text()))
     };
     by_numbers(&["ClusterId", "ProcId"])

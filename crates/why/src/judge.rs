@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use eyrie_classad::{Binding, Context, Expr, Name, Scope};
+use eyrie_classad::{Binding, EvalContext, EvalScope, Expr, Name};
 use parking_lot::Mutex;
 
-use crate::Scene;
+use crate::PoolView;
 
 pub(crate) struct OutOfTime;
 
@@ -20,7 +20,7 @@ pub(crate) struct Judge<'a> {
 
 impl<'a> Judge<'a> {
     /// It stops once this `fraction` of the scene's time has passed, which leaves some for the steps after it.
-    pub(crate) fn until(scene: &Scene<'a>, fraction: f64) -> Self {
+    pub(crate) fn until(scene: &PoolView<'a>, fraction: f64) -> Self {
         let deadline = scene.time_limit.mul_f64(fraction);
         Self { requirements: Name::new("Requirements"), now: scene.now, elapsed: scene.elapsed, deadline }
     }
@@ -29,24 +29,24 @@ impl<'a> Judge<'a> {
         if (self.elapsed)() < self.deadline { Ok(()) } else { Err(OutOfTime) }
     }
 
-    pub(crate) fn alone<'s>(&self, my: &'s dyn Scope) -> InTime<Context<'s>> {
-        self.tick().map(|()| Context::new(self.now).my(my))
+    pub(crate) fn alone<'s>(&self, my: &'s dyn EvalScope) -> InTime<EvalContext<'s>> {
+        self.tick().map(|()| EvalContext::new(self.now).my(my))
     }
 
-    pub(crate) fn facing<'s>(&self, my: &'s dyn Scope, target: &'s dyn Scope) -> InTime<Context<'s>> {
+    pub(crate) fn facing<'s>(&self, my: &'s dyn EvalScope, target: &'s dyn EvalScope) -> InTime<EvalContext<'s>> {
         Ok(self.alone(my)?.target(target))
     }
 
     /// Whether the `Requirements` of `my` hold for `target`.
-    pub(crate) fn accepts(&self, my: &dyn Scope, target: &dyn Scope) -> InTime<bool> {
+    pub(crate) fn accepts(&self, my: &dyn EvalScope, target: &dyn EvalScope) -> InTime<bool> {
         Ok(self.facing(my, target)?.attribute(&self.requirements).is_true())
     }
 
-    pub(crate) fn matches(&self, job: &dyn Scope, slot: &dyn Scope) -> InTime<bool> {
+    pub(crate) fn matches(&self, job: &dyn EvalScope, slot: &dyn EvalScope) -> InTime<bool> {
         Ok(self.accepts(job, slot)? && self.accepts(slot, job)?)
     }
 
-    pub(crate) fn admits(&self, constraint: Option<&Expr>, ad: &dyn Scope) -> InTime<bool> {
+    pub(crate) fn admits(&self, constraint: Option<&Expr>, ad: &dyn EvalScope) -> InTime<bool> {
         constraint.map_or(Ok(true), |constraint| Ok(constraint.eval(&self.alone(ad)?).is_true()))
     }
 }
@@ -69,14 +69,14 @@ pub(crate) fn spread<T>(items: &[T]) -> impl Iterator<Item = &T> {
 
 /// Notes every name that is looked up in an ad, found or not. An ad that agrees on those gives the same result.
 pub(crate) struct Traced<'s> {
-    scope: &'s dyn Scope,
+    scope: &'s dyn EvalScope,
     read: Mutex<Option<Vec<Name>>>,
 }
 
 impl<'s> Traced<'s> {
     const MOST_NAMES: usize = 64;
 
-    pub(crate) fn new(scope: &'s dyn Scope) -> Self {
+    pub(crate) fn new(scope: &'s dyn EvalScope) -> Self {
         Self { scope, read: Mutex::new(Some(Vec::new())) }
     }
 
@@ -86,7 +86,7 @@ impl<'s> Traced<'s> {
     }
 }
 
-impl Scope for Traced<'_> {
+impl EvalScope for Traced<'_> {
     fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
         let mut read = self.read.lock();
         match &mut *read {

@@ -14,8 +14,10 @@ mod tests;
 pub use idle::explain_idle;
 pub use job::{explain_job, explain_status};
 pub use report::{
-    Answer, Change, ClauseCount, IdleReport, JobId, JobReport, Multiplier, Question, Reason, Site, SlotCounts,
-    Suggestion,
+    ClauseCount, IdleReport, JobOrCluster, JobReport, Reason, RequestMultiplier, SiteIdleReport, SlotCounts,
+    SuggestedChange, Suggestion, WhyAnswer, WhyQuestion,
 };
-pub use scene::{Availability, Contact, Hold, Request, Scene, Slot, Submitter, Views};
-pub use site::Sites;
+pub use scene::{
+    MatchObstacle, MatchViews, PoolView, RequestView, ScheddContact, SlotAvailability, SlotView, SubmitterView,
+};
+pub use site::SiteNaming;

@@ -8,23 +8,23 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(tag = "about", rename_all = "snake_case")]
-pub enum Question {
+pub enum WhyQuestion {
     /// The job's ad follows, if one of the `schedds` gave it.
-    Job { id: JobId, schedds: Vec<String> },
+    Job { id: JobOrCluster, schedds: Vec<String> },
     /// `by` is an expression that gives a slot's site.
     Idle { by: Option<String> },
 }
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Answer<Report> {
+pub enum WhyAnswer<Report> {
     Report(Report),
     Error(String),
 }
 
 /// `12.0`, or all of cluster `12`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-pub struct JobId {
+pub struct JobOrCluster {
     pub cluster: u32,
     pub process: Option<u32>,
 }
@@ -144,13 +144,13 @@ pub struct Suggestion {
     /// Such as `request_memory 3900 would match 412 slots`.
     pub text: String,
     /// All of them together.
-    pub changes: Vec<Change>,
+    pub changes: Vec<SuggestedChange>,
     pub slots: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Change {
+pub enum SuggestedChange {
     Set { attribute: String, value: i64 },
     Replace { clause: String, with: String },
     Drop { clause: String },
@@ -167,19 +167,19 @@ pub struct IdleReport {
     pub idle_cores: f64,
     pub causes: BTreeMap<Reason, f64>,
     /// The most idle first.
-    pub sites: Vec<Site>,
+    pub sites: Vec<SiteIdleReport>,
     pub idle_jobs: usize,
     /// Those that the schedds' requests stand for.
     pub offered_jobs: usize,
     pub requests: usize,
-    pub multipliers: Vec<Multiplier>,
+    pub multipliers: Vec<RequestMultiplier>,
     /// A limit on time or size ended the analysis early.
     pub cut_short: bool,
     pub notes: Vec<String>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-pub struct Site {
+pub struct SiteIdleReport {
     pub site: String,
     pub idle_cores: f64,
     pub causes: BTreeMap<Reason, f64>,
@@ -187,7 +187,7 @@ pub struct Site {
 
 /// Attributes without which many requests would be one.
 #[derive(Debug, Deserialize, Serialize)]
-pub struct Multiplier {
+pub struct RequestMultiplier {
     pub attributes: Vec<String>,
     /// Of the submitters that it affects: their requests now, and without the attributes.
     pub requests: usize,
@@ -206,7 +206,7 @@ pub struct Multiplier {
 
 impl JobReport {
     /// One that says nothing about slots.
-    pub fn new(job: JobId, reason: Reason, explanation: String) -> Self {
+    pub fn new(job: JobOrCluster, reason: Reason, explanation: String) -> Self {
         Self {
             job: job.to_string(),
             reason,
@@ -227,14 +227,14 @@ impl JobReport {
     }
 }
 
-impl JobId {
+impl JobOrCluster {
     pub fn of(job: &eyrie_classad::Ad) -> Option<Self> {
         let number = |name| job.int(name)?.try_into().ok();
         Some(Self { cluster: number("ClusterId")?, process: Some(number("ProcId")?) })
     }
 }
 
-impl FromStr for JobId {
+impl FromStr for JobOrCluster {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -246,14 +246,14 @@ impl FromStr for JobId {
     }
 }
 
-impl Display for JobId {
+impl Display for JobOrCluster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.cluster)?;
         self.process.map_or(Ok(()), |process| write!(f, ".{process}"))
     }
 }
 
-impl Display for Change {
+impl Display for SuggestedChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Set { attribute, value } => {

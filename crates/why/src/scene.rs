@@ -6,39 +6,39 @@ use eyrie_classad::{Ad, Expr, Name};
 
 use crate::Reason;
 
-pub struct Scene<'a> {
+pub struct PoolView<'a> {
     /// The Unix time that every expression sees.
     pub now: i64,
-    pub slots: Vec<Slot>,
+    pub slots: Vec<SlotView>,
     /// Everybody with idle jobs.
-    pub submitters: Vec<Submitter>,
+    pub submitters: Vec<SubmitterView>,
     pub slot_constraint: Option<&'a Expr>,
     pub job_constraint: Option<&'a Expr>,
     /// The job attributes by which schedds are asked to tell jobs apart.
     pub significant: Vec<Name>,
     /// The knobs whose expressions may read jobs.
     pub policies: Vec<(&'static str, &'a Expr)>,
-    pub views: &'a dyn Views,
+    pub views: &'a dyn MatchViews,
     /// How long the analysis has taken so far.
     pub elapsed: &'a dyn Fn() -> Duration,
     pub time_limit: Duration,
 }
 
-/// Ads as matching sees them. A submitter is given by its index in [`Scene::submitters`].
-pub trait Views {
+/// Ads as matching sees them. A submitter is given by its index in [`PoolView::submitters`].
+pub trait MatchViews {
     fn slot(&self, slot: &Ad) -> Ad;
     fn job(&self, job: &Ad, submitter: usize) -> Ad;
     /// Whether the submitter's schedd and the slot share an IP version.
     fn reaches(&self, submitter: usize, slot: &Ad) -> bool;
 }
 
-pub struct Slot {
+pub struct SlotView {
     pub ad: Ad,
-    pub availability: Availability,
+    pub availability: SlotAvailability,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Availability {
+pub enum SlotAvailability {
     Free,
     /// Handed to a schedd, which has yet to claim it.
     Matched,
@@ -50,25 +50,25 @@ pub enum Availability {
 
 /// One user at one schedd.
 #[derive(Clone)]
-pub struct Submitter {
+pub struct SubmitterView {
     pub user: String,
     pub schedd: String,
     pub group: String,
     pub idle_jobs: usize,
-    pub contact: Contact,
+    pub contact: ScheddContact,
     /// The effective priority. Lower is better.
     pub priority: f64,
     /// The weight that the user holds.
     pub usage: f64,
     /// What would keep the user from one more slot, were one free.
-    pub bound: Option<Hold>,
-    pub requests: Vec<Request>,
+    pub bound: Option<MatchObstacle>,
+    pub requests: Vec<RequestView>,
     /// A time limit cut the submitter's turn short.
     pub out_of_time: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Contact {
+pub enum ScheddContact {
     Awaited,
     Answered,
     /// With what went wrong.
@@ -81,16 +81,16 @@ pub enum Contact {
 
 /// A job that stands for others like it.
 #[derive(Clone)]
-pub struct Request {
+pub struct RequestView {
     pub ad: Ad,
     /// How many of them are not matched yet.
     pub count: usize,
-    pub hold: Option<Hold>,
+    pub hold: Option<MatchObstacle>,
 }
 
 /// What kept a request from a slot that fits it.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Hold {
+pub enum MatchObstacle {
     IpVersion,
     Preemption,
     Share,
@@ -100,7 +100,7 @@ pub enum Hold {
     Limit(String),
 }
 
-impl Contact {
+impl ScheddContact {
     /// Why the submitter took no part in matching.
     pub(crate) fn reason(&self) -> Option<Reason> {
         match self {
@@ -113,14 +113,14 @@ impl Contact {
     }
 }
 
-impl Submitter {
+impl SubmitterView {
     /// The jobs that the requests stand for. A schedd may offer only the first few.
     pub(crate) fn offered_jobs(&self) -> usize {
         self.requests.iter().fold(0, |sum, request| sum.saturating_add(request.count.max(1)))
     }
 }
 
-impl Request {
+impl RequestView {
     /// What a schedd adds to a request for the protocol's sake.
     const BOOKKEEPING: [&str; 5] =
         ["AutoClusterId", "ServerTime", "WantMatchDiagnostics", "_condor_RESOURCE_COUNT", "WantPslotPreemption"];

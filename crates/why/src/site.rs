@@ -1,6 +1,6 @@
 //! Which site a slot is at.
 
-use eyrie_classad::{Ad, Context, Expr, Value};
+use eyrie_classad::{Ad, EvalContext, Expr, Value};
 
 use crate::report::excerpt;
 
@@ -8,16 +8,16 @@ pub(crate) const USUAL_SITE: &str = "GLIDEIN_Site ?: GLIDEIN_CMSSite ?: GLIDEIN_
 pub(crate) use eyrie_incidents::NO_SITE;
 
 #[derive(Clone, PartialEq)]
-pub struct Sites(Option<Expr>);
+pub struct SiteNaming(Option<Expr>);
 
-impl Sites {
+impl SiteNaming {
     /// Without an expression, it goes by the attributes that glideins usually have.
     pub fn by(expression: Option<Expr>) -> Self {
         Self(expression.or_else(|| Expr::parse(USUAL_SITE).ok()))
     }
 
     pub fn of(&self, slot: &Ad) -> String {
-        name(self.0.as_ref().map_or(Value::Undefined, |by| by.eval(&Context::brief().my(slot))))
+        name(self.0.as_ref().map_or(Value::Undefined, |by| by.eval(&EvalContext::brief().my(slot))))
     }
 }
 

@@ -2,12 +2,12 @@
 
 use eyrie_classad::{Ad, AdBuilder, Expr};
 
-use crate::{Availability, Slot};
+use crate::{SlotAvailability, SlotView};
 
 const MOST_RESOURCES: usize = 32;
 const MOST_DEVICES: usize = 256;
 
-impl Slot {
+impl SlotView {
     pub(crate) fn is_dynamic(&self) -> bool {
         self.ad.boolean("DynamicSlot") == Some(true)
     }
@@ -23,7 +23,7 @@ impl Slot {
     /// The slot's ad once its jobs have left. `None` if it has none.
     pub(crate) fn emptied(&self) -> Option<Ad> {
         let mut empty = self.ad.edit();
-        let is_taken = matches!(self.availability, Availability::Claimed | Availability::Matched);
+        let is_taken = matches!(self.availability, SlotAvailability::Claimed | SlotAvailability::Matched);
         if is_taken {
             empty.set("State", "Unclaimed").set("Activity", "Idle");
             self.reopen(&mut empty);

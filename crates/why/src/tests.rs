@@ -13,7 +13,7 @@ use eyrie_classad::{Ad, Expr, Name};
 use crate::*;
 
 const NOW: i64 = 1000;
-const ID: JobId = JobId { cluster: 1, process: Some(0) };
+const ID: JobOrCluster = JobOrCluster { cluster: 1, process: Some(0) };
 
 /// What a startd says of a slot, and what `condor_submit` makes of a job.
 const SLOT: &str = "Requirements = START && WithinResourceLimits; START = true; Cpus = 1; Memory = 1000; Disk = 1000;
@@ -21,12 +21,12 @@ const SLOT: &str = "Requirements = START && WithinResourceLimits; START = true; 
 const JOB: &str = r#"ClusterId = 1; ProcId = 0; JobStatus = 1; User = "ann@x"; RequestCpus = 1; RequestMemory = 100;
     RequestDisk = 100; Requirements = TARGET.Memory >= RequestMemory && TARGET.Disk >= RequestDisk"#;
 
-type Edit = fn(&mut Submitter);
+type Edit = fn(&mut SubmitterView);
 
 #[derive(Default)]
 struct Pool {
-    slots: Vec<(Ad, Availability)>,
-    submitters: Vec<Submitter>,
+    slots: Vec<(Ad, SlotAvailability)>,
+    submitters: Vec<SubmitterView>,
     slot_constraint: Option<Expr>,
     job_constraint: Option<Expr>,
     significant: Vec<Name>,
@@ -49,14 +49,14 @@ fn expr(text: &str) -> Option<Expr> {
     Some(Expr::parse(text).unwrap())
 }
 
-fn submitter(user: &str, jobs: impl IntoIterator<Item = Ad>) -> Submitter {
-    let requests: Vec<_> = jobs.into_iter().map(|ad| Request { ad, count: 1, hold: None }).collect();
-    Submitter {
+fn submitter(user: &str, jobs: impl IntoIterator<Item = Ad>) -> SubmitterView {
+    let requests: Vec<_> = jobs.into_iter().map(|ad| RequestView { ad, count: 1, hold: None }).collect();
+    SubmitterView {
         user: user.into(),
         schedd: "submit".into(),
         group: "physics".into(),
         idle_jobs: requests.len(),
-        contact: Contact::Answered,
+        contact: ScheddContact::Answered,
         priority: 500.0,
         usage: 0.0,
         bound: None,
@@ -67,10 +67,10 @@ fn submitter(user: &str, jobs: impl IntoIterator<Item = Ad>) -> Submitter {
 
 impl Pool {
     fn of(slots: &[&str]) -> Self {
-        slots.iter().fold(Self::default(), |pool, slot| pool.with(Availability::Free, slot))
+        slots.iter().fold(Self::default(), |pool, slot| pool.with(SlotAvailability::Free, slot))
     }
 
-    fn with(mut self, availability: Availability, changes: &str) -> Self {
+    fn with(mut self, availability: SlotAvailability, changes: &str) -> Self {
         self.slots.push((ad(&format!("{SLOT}; {changes}")), availability));
         self
     }
@@ -81,14 +81,14 @@ impl Pool {
         self
     }
 
-    fn view<T>(&self, analyse: impl FnOnce(&Scene) -> T) -> T {
+    fn view<T>(&self, analyse: impl FnOnce(&PoolView) -> T) -> T {
         let ticks = Cell::new(0);
-        analyse(&Scene {
+        analyse(&PoolView {
             now: NOW,
             slots: self
                 .slots
                 .iter()
-                .map(|(ad, availability)| Slot { ad: ad.clone(), availability: *availability })
+                .map(|(ad, availability)| SlotView { ad: ad.clone(), availability: *availability })
                 .collect(),
             submitters: self.submitters.clone(),
             slot_constraint: self.slot_constraint.as_ref(),
@@ -115,7 +115,7 @@ impl Pool {
     }
 }
 
-impl Views for Pool {
+impl MatchViews for Pool {
     fn slot(&self, slot: &Ad) -> Ad {
         match slot.attribute("NegotiatorRequirements") {
             Some(substitute) => slot.edit().copy("Requirements", substitute).build(),

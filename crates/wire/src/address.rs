@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 
-use crate::ccb::Contact;
+use crate::ccb::CcbContact;
 
 const MAX_LENGTH: usize = 16 * 1024;
 
@@ -92,8 +92,8 @@ impl Address {
     }
 
     /// The brokers that lead to it.
-    pub fn contacts(&self) -> Vec<Contact> {
-        self.param("CCBID").unwrap_or_default().split(' ').filter_map(Contact::parse).collect()
+    pub fn contacts(&self) -> Vec<CcbContact> {
+        self.param("CCBID").unwrap_or_default().split(' ').filter_map(CcbContact::parse).collect()
     }
 
     /// What to dial from the private network of this name: within its own, a daemon needs no broker or forwarder.

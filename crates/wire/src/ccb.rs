@@ -2,14 +2,14 @@
 
 use eyrie_classad::{Ad, Secrets, Value, split_line};
 
-use crate::{Address, Command, Message, Outgoing, WireError};
+use crate::{Address, Command, Message, OutgoingMessage, WireError};
 
 /// The longest message of the protocol. It has room for the longest address.
 pub const MAX_NOTE: usize = 40 << 10;
 
 /// One message. Each step of the protocol uses a few of the fields; the rest stay empty, and are not sent.
 #[derive(Clone, Default)]
-pub struct Note {
+pub struct CcbMessage {
     pub command: Option<Command>,
     /// A contact in a registration, and only its number in a request.
     pub ccbid: String,
@@ -31,12 +31,12 @@ pub struct Note {
 
 /// One way to a hidden daemon: a broker, and the daemon's number there.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Contact {
+pub struct CcbContact {
     pub broker: Address,
     pub id: u64,
 }
 
-impl Note {
+impl CcbMessage {
     pub fn of(command: Command) -> Self {
         Self { command: Some(command), ..Self::default() }
     }
@@ -74,7 +74,7 @@ impl Note {
         Ok(note)
     }
 
-    pub fn write<'a>(&self, message: &'a mut Outgoing) -> &'a mut Outgoing {
+    pub fn write<'a>(&self, message: &'a mut OutgoingMessage) -> &'a mut OutgoingMessage {
         let mut ad = Ad::builder();
         self.command.map(|command| ad.set("Command", command.0));
         self.result.map(|result| ad.set("Result", result));
@@ -100,7 +100,7 @@ impl Note {
     }
 }
 
-impl Contact {
+impl CcbContact {
     /// Reads `host:port?key=value#number`. A tunnel's contact, which has several numbers, is not one.
     pub fn parse(text: &str) -> Option<Self> {
         let (broker, id) = text.split_once('#')?;
@@ -108,7 +108,7 @@ impl Contact {
     }
 }
 
-impl std::fmt::Display for Contact {
+impl std::fmt::Display for CcbContact {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}#{}", self.broker.to_string().trim_matches(['<', '>']), self.id)
     }
@@ -130,16 +130,20 @@ fn printable(text: &str) -> String {
 mod tests {
     use super::*;
 
-    fn read(write: impl FnOnce(&mut Outgoing)) -> Note {
-        let mut message = Outgoing::new(None);
+    fn read(write: impl FnOnce(&mut OutgoingMessage)) -> CcbMessage {
+        let mut message = OutgoingMessage::new(None);
         write(&mut message);
-        Note::read(&mut Message::new(message.into_clear_packet()[5..].into(), None).unwrap()).unwrap()
+        CcbMessage::read(&mut Message::new(message.into_clear_packet()[5..].into(), None).unwrap()).unwrap()
     }
 
     #[test]
     fn a_request_survives_the_wire() {
-        let sent =
-            Note { ccbid: "7".into(), secret: "abc".into(), wants_relay: true, ..Note::of(Command::CCB_REQUEST) };
+        let sent = CcbMessage {
+            ccbid: "7".into(),
+            secret: "abc".into(),
+            wants_relay: true,
+            ..CcbMessage::of(Command::CCB_REQUEST)
+        };
         let got = read(|message| _ = sent.write(message));
         assert_eq!((got.command, &*got.ccbid, &*got.secret), (Some(Command::CCB_REQUEST), "7", "abc"));
         assert_eq!((got.wants_relay, got.is_relayed, got.result), (true, false, None));
@@ -153,7 +157,7 @@ mod tests {
 
     #[test]
     fn contacts_survive_inside_an_address_and_tunnels_are_left_out() {
-        let contact = Contact::parse("10.0.0.1:9618?addrs=10.0.0.1-9618&noUDP&sock=collector2#17").unwrap();
+        let contact = CcbContact::parse("10.0.0.1:9618?addrs=10.0.0.1-9618&noUDP&sock=collector2#17").unwrap();
         let hidden = Address::new("192.168.0.2", 4000).with("CCBID", format!("{contact} 10.0.0.2:9618#1#2 junk"));
         assert_eq!(Address::parse(&hidden.to_string()).unwrap().contacts(), [contact]);
     }

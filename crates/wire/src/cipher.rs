@@ -22,7 +22,7 @@ pub enum Cipher {
 }
 
 #[derive(Clone)]
-pub struct Key {
+pub struct SessionKey {
     cipher: Cipher,
     bytes: [u8; 32],
     length: u8,
@@ -31,7 +31,7 @@ pub struct Key {
 /// How messages are protected once a key is agreed. AES always encrypts and signs.
 #[derive(Clone, Debug)]
 pub struct Protection {
-    pub key: Key,
+    pub key: SessionKey,
     pub encrypt: bool,
     pub sign: bool,
 }
@@ -69,7 +69,7 @@ impl Cipher {
     }
 }
 
-impl Key {
+impl SessionKey {
     /// Takes as much of `material` as the cipher's negotiated key has: 32 bytes for AES, else 24.
     pub fn new(cipher: Cipher, material: &[u8]) -> Self {
         let length = material.len().min(if cipher == Cipher::Aes { 32 } else { 24 });
@@ -113,7 +113,7 @@ impl Key {
     }
 }
 
-impl fmt::Debug for Key {
+impl fmt::Debug for SessionKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "a key for {}", self.cipher.name())
     }
@@ -133,7 +133,7 @@ impl Protection {
 pub(crate) struct Legacy(CipherCtx);
 
 impl Legacy {
-    pub(crate) fn new(key: &Key, encrypt: bool) -> Result<Self, ErrorStack> {
+    pub(crate) fn new(key: &SessionKey, encrypt: bool) -> Result<Self, ErrorStack> {
         let init = if encrypt { CipherCtxRef::encrypt_init } else { CipherCtxRef::decrypt_init };
         let material = if key.cipher == Cipher::TripleDes { &key.bytes[..24] } else { key.material() };
         let mut context = CipherCtx::new()?;
@@ -152,7 +152,7 @@ impl Legacy {
 pub(crate) struct Gcm(CipherCtx);
 
 impl Gcm {
-    pub(crate) fn new(key: &Key) -> Result<Self, ErrorStack> {
+    pub(crate) fn new(key: &SessionKey) -> Result<Self, ErrorStack> {
         let mut context = CipherCtx::new()?;
         context.encrypt_init(Some(Cipher::Aes.algorithm()?), None, None)?;
         context.set_iv_length(IV)?;

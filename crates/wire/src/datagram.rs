@@ -7,7 +7,7 @@ use std::time::Duration;
 use eyrie_host::Instant;
 
 use crate::cipher::TAG;
-use crate::{Cipher, Key, MAX_MESSAGE, Message, Outgoing, Protection, WireError};
+use crate::{Cipher, MAX_MESSAGE, Message, OutgoingMessage, Protection, SessionKey, WireError};
 
 const FRAGMENT: &[u8; 8] = b"MaGic6.0";
 const SECURED: &[u8; 4] = b"CRAP";
@@ -111,7 +111,7 @@ impl Datagram {
     }
 
     /// `key` is that of [`Datagram::session`], for a legacy cipher.
-    pub fn open(self, key: Option<&Key>) -> Result<Message, WireError> {
+    pub fn open(self, key: Option<&SessionKey>) -> Result<Message, WireError> {
         let Some(key) = key.filter(|key| key.cipher() != Cipher::Aes) else {
             return if self.session.is_none() { Message::new(self.body, None) } else { Err(WireError::Forged) };
         };
@@ -152,7 +152,7 @@ impl Datagram {
 }
 
 /// The UDP packets for one message. `session` is named in them if the message is encrypted.
-pub fn seal_datagrams(mut message: Outgoing, session: &str) -> Result<Vec<Vec<u8>>, WireError> {
+pub fn seal_datagrams(mut message: OutgoingMessage, session: &str) -> Result<Vec<Vec<u8>>, WireError> {
     let mut security = Vec::new();
     if message.protection().is_some_and(|protection| protection.encrypt) {
         let length = u16::try_from(session.len()).map_err(|_| WireError::Malformed("an overlong session id"))?;

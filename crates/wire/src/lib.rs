@@ -15,11 +15,11 @@ mod tests;
 mod version;
 
 pub use address::{Address, BadAddress};
-pub use cipher::{Cipher, Key, Protection};
+pub use cipher::{Cipher, Protection, SessionKey};
 pub use command::Command;
 pub use datagram::{Datagram, Reassembler, seal_datagrams};
 pub use error::WireError;
 pub use message::Message;
-pub use outgoing::Outgoing;
+pub use outgoing::OutgoingMessage;
 pub use stream::{MAX_MESSAGE, Stream, Transport};
 pub use version::{PLATFORM, VERSION, Version, handshake_version};

@@ -13,7 +13,7 @@ const USUAL_LINE: usize = 56;
 
 /// A message being written. Get one from the connection that will send it: encryption changes the encoding.
 #[derive(Default)]
-pub struct Outgoing {
+pub struct OutgoingMessage {
     bytes: Vec<u8>,
     protection: Option<Protection>,
     sized: bool,
@@ -23,7 +23,7 @@ pub struct Outgoing {
     legacy: Option<Legacy>,
 }
 
-impl Outgoing {
+impl OutgoingMessage {
     pub fn new(protection: Option<&Protection>) -> Self {
         Self { protection: protection.cloned(), sized: protection.is_some_and(Protection::encrypts), ..Self::default() }
     }
@@ -97,7 +97,7 @@ impl Outgoing {
         self.bare_attributes(public, secrets).text(sized, []).text(sized, [])
     }
 
-    /// As [`Outgoing::attributes`], for the few replies that leave out an ad's two closing strings.
+    /// As [`OutgoingMessage::attributes`], for the few replies that leave out an ad's two closing strings.
     pub fn bare_attributes<'a>(
         &mut self,
         public: impl IntoIterator<Item = Attribute<'a>>,

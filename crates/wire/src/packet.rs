@@ -3,7 +3,7 @@
 use openssl::sha::Sha256;
 
 use crate::cipher::{Gcm, IV, TAG};
-use crate::{Cipher, Key, Protection, WireError};
+use crate::{Cipher, Protection, SessionKey, WireError};
 
 const HEADER: usize = 5;
 const MAX_BODY: usize = 1 << 20;
@@ -12,7 +12,7 @@ const MAX_TRANSCRIPT: usize = 1 << 20;
 
 pub(crate) enum Packets {
     Clear(Box<[Transcript; 2]>),
-    Signed(Key),
+    Signed(SessionKey),
     Sealed { gcm: Gcm, directions: [Direction; 2] },
 }
 

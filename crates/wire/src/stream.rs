@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::packet::Packets;
-use crate::{Message, Outgoing, Protection, WireError};
+use crate::{Message, OutgoingMessage, Protection, WireError};
 
 /// The longest message that a peer may send, unless [`Stream::set_limit`] says otherwise. A slot ad has 26 kB.
 pub const MAX_MESSAGE: usize = 16 << 20;
@@ -115,17 +115,17 @@ impl Stream {
     }
 
     /// A message to fill in and [`Stream::send`].
-    pub fn message(&self) -> Outgoing {
-        Outgoing::new(self.protection.as_ref())
+    pub fn message(&self) -> OutgoingMessage {
+        OutgoingMessage::new(self.protection.as_ref())
     }
 
     /// Sends the message, which must not be empty, and leaves it ready to be filled in again.
-    pub async fn send(&mut self, message: &mut Outgoing) -> Result<(), WireError> {
+    pub async fn send(&mut self, message: &mut OutgoingMessage) -> Result<(), WireError> {
         self.send_all(std::slice::from_mut(message)).await
     }
 
     /// Sends the message along with the next, which saves waking the peer twice. That must follow without a wait.
-    pub fn send_with_next(&mut self, message: &mut Outgoing) -> Result<(), WireError> {
+    pub fn send_with_next(&mut self, message: &mut OutgoingMessage) -> Result<(), WireError> {
         let mut out = self.take_outbox(message.pending());
         self.frame(message, true, &mut out)?;
         self.outbox = out;
@@ -133,7 +133,7 @@ impl Stream {
     }
 
     /// Sends several messages in one write.
-    pub async fn send_all(&mut self, messages: &mut [Outgoing]) -> Result<(), WireError> {
+    pub async fn send_all(&mut self, messages: &mut [OutgoingMessage]) -> Result<(), WireError> {
         let mut out = self.take_outbox(messages.iter().map(|message| message.pending() + 128).sum());
         for message in messages {
             self.frame(message, true, &mut out)?;
@@ -143,7 +143,7 @@ impl Stream {
     }
 
     /// Sends what is written so far of a long message. More must follow.
-    pub async fn send_part(&mut self, message: &mut Outgoing) -> Result<(), WireError> {
+    pub async fn send_part(&mut self, message: &mut OutgoingMessage) -> Result<(), WireError> {
         let mut out = self.take_outbox(message.pending() + 256);
         self.frame(message, false, &mut out)?;
         self.write(&out).await
@@ -182,7 +182,7 @@ impl Stream {
         std::mem::take(&mut self.outbox)
     }
 
-    fn frame(&mut self, message: &mut Outgoing, ends: bool, out: &mut Vec<u8>) -> Result<(), WireError> {
+    fn frame(&mut self, message: &mut OutgoingMessage, ends: bool, out: &mut Vec<u8>) -> Result<(), WireError> {
         message.drain(|bytes| {
             let count = bytes.len().div_ceil(PACKET_SIZE);
             (1..)

@@ -16,7 +16,7 @@ fn run<T>(work: impl Future<Output = T>) -> T {
 }
 
 fn protection(cipher: Cipher, encrypt: bool, sign: bool) -> Protection {
-    Protection { key: Key::new(cipher, b"thirty-two bytes of key material"), encrypt, sign }
+    Protection { key: SessionKey::new(cipher, b"thirty-two bytes of key material"), encrypt, sign }
 }
 
 fn any_protection() -> impl Strategy<Value = Option<Protection>> {
@@ -25,7 +25,7 @@ fn any_protection() -> impl Strategy<Value = Option<Protection>> {
 }
 
 /// The bytes that one message puts on the wire.
-async fn sent(protection: Option<Protection>, fill: impl FnOnce(&mut Outgoing)) -> Vec<u8> {
+async fn sent(protection: Option<Protection>, fill: impl FnOnce(&mut OutgoingMessage)) -> Vec<u8> {
     let (near, mut far) = duplex(1 << 20);
     let mut stream = Stream::new(near, PATIENCE);
     protection.into_iter().for_each(|protection| stream.protect(protection).unwrap());
@@ -111,7 +111,7 @@ proptest! {
     ) {
         run(async {
             let ad = Ad::builder().set("Name", "é").set("Cpus", 4).build();
-            let fill = |message: &mut Outgoing| _ = message.ad_with_secrets(&ad, &Secrets::of("ClaimId", "x"));
+            let fill = |message: &mut OutgoingMessage| _ = message.ad_with_secrets(&ad, &Secrets::of("ClaimId", "x"));
             let mut bytes = sent(protection.clone(), fill).await;
             let at = 1 + at.index(bytes.len() - 1);
             bytes[at] ^= flip;
@@ -123,7 +123,7 @@ proptest! {
     #[test]
     fn fragments_may_come_in_any_order_and_twice(length in 0..6000usize, order: Vec<prop::sample::Index>, encrypt: bool) {
         let protection = encrypt.then(|| protection(Cipher::Blowfish, true, false));
-        let mut message = Outgoing::new(protection.as_ref());
+        let mut message = OutgoingMessage::new(protection.as_ref());
         let text = "x".repeat(length);
         message.string(&text);
         let packets = seal_datagrams(message, "host:1").unwrap();
@@ -144,7 +144,7 @@ proptest! {
 
 #[test]
 fn a_secret_is_never_in_the_clear_once_there_is_a_key() {
-    let fill = |message: &mut Outgoing| {
+    let fill = |message: &mut OutgoingMessage| {
         message.string("open").secret("hush").ad_with_secrets(&Ad::default(), &Secrets::of("ClaimId", "hush"));
     };
     let bytes = run(sent(Some(protection(Cipher::Blowfish, false, false)), fill));
@@ -154,7 +154,7 @@ fn a_secret_is_never_in_the_clear_once_there_is_a_key() {
 
 #[test]
 fn bytes_that_are_not_utf8_cost_only_themselves() {
-    let fill = |message: &mut Outgoing| _ = message.int(2).bytes(b"A = \"caf\xe9\"\0B = \"\xc3\xa9\"\0\0\0");
+    let fill = |message: &mut OutgoingMessage| _ = message.int(2).bytes(b"A = \"caf\xe9\"\0B = \"\xc3\xa9\"\0\0\0");
     let ad = run(async { received(None, &sent(None, fill).await).await }).unwrap().ad().unwrap();
     assert_eq!(ad.to_string(), "A = \"caf\u{10fee9}\"\nB = \"é\"\n");
 }
@@ -174,7 +174,7 @@ fn other_protocols_and_overlong_messages_are_refused_at_once() {
 
 #[test]
 fn fragments_that_never_finish_are_forgotten() {
-    let mut message = Outgoing::new(None);
+    let mut message = OutgoingMessage::new(None);
     message.string(&"x".repeat(1500));
     let packets = seal_datagrams(message, "").unwrap();
     let start = Instant::now();

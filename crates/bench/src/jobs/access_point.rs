@@ -5,10 +5,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_config::{Config, Source};
-use eyrie_daemon::{Daemon, Network, Port};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_daemon::{CommandPort, Daemon, NetworkSettings};
 use eyrie_schedd::Schedd;
-use eyrie_swarm::Workers;
+use eyrie_swarm::SimulatedWorkers;
 use eyrie_wire::Address;
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -22,7 +22,7 @@ const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
 /// Dropping it stops the schedd.
 pub(crate) struct AccessPoint {
     daemon: Arc<Daemon>,
-    _port: Port,
+    _port: CommandPort,
     _threads: Threads,
     _spool: TempDir,
 }
@@ -53,7 +53,7 @@ ENABLE_HISTORY_ROTATION = false
 ",
             spool.path().display()
         );
-        let config = Config::load(&Source::text(&(pool_config(folder, stage.options) + &knobs)), "SCHEDD", None)?;
+        let config = Config::load(&ConfigSource::text(&(pool_config(folder, stage.options) + &knobs)), "SCHEDD", None)?;
 
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         // A thread that ended would take its CPU time along.
@@ -62,12 +62,12 @@ ENABLE_HISTORY_ROTATION = false
         let handle = runtime.handle().clone();
         let threads = Threads(Some(runtime));
         let _there = handle.enter();
-        let network = Network::read(&config)?;
-        let port = Port::open(&network, Port::bind(&network, 0, false)?, None)?;
-        let settings = eyrie_daemon::Settings::read(&config, |_| false)?;
+        let network = NetworkSettings::read(&config)?;
+        let port = CommandPort::open(&network, CommandPort::bind(&network, 0, false)?, None)?;
+        let settings = eyrie_daemon::DaemonSettings::read(&config, |_| false)?;
         let control = tokio::sync::mpsc::channel(1).0;
         let daemon = Daemon::start("SCHEDD", settings, port.entrance(), None, control);
-        Schedd::start(daemon.clone(), eyrie_schedd::Settings::read(&config)?)?;
+        Schedd::start(daemon.clone(), eyrie_schedd::ScheddSettings::read(&config)?)?;
         port.entrance().attach("", &daemon);
         Ok(Self { daemon, _port: port, _threads: threads, _spool: spool })
     }
@@ -76,7 +76,7 @@ ENABLE_HISTORY_ROTATION = false
         self.daemon.address()
     }
 
-    pub(crate) fn reach_in_memory(&self, workers: Arc<Workers>) {
+    pub(crate) fn reach_in_memory(&self, workers: Arc<SimulatedWorkers>) {
         self.daemon.client().simulate_network(move |address| workers.connect_in_memory(address));
     }
 

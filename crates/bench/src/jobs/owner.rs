@@ -6,11 +6,11 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown};
 
 use anyhow::{Context, ensure};
 use eyrie_classad::{Ad, AdBuilder};
-use eyrie_config::{Config, Source};
-use eyrie_daemon::{Client, Network};
-use eyrie_security::{Grant, Security};
-use eyrie_submit::{Description, Submission, Transaction};
-use eyrie_swarm::Workers;
+use eyrie_config::{Config, ConfigSource};
+use eyrie_daemon::{DaemonClient, NetworkSettings};
+use eyrie_security::{Security, TokenSpec};
+use eyrie_submit::{Submission, SubmitDescription, SubmitTransaction};
+use eyrie_swarm::SimulatedWorkers;
 use eyrie_wire::{Address, Command};
 use indicatif::ProgressBar;
 use nix::unistd::{Uid, User};
@@ -40,8 +40,8 @@ requirements = TARGET.Arch == \"X86_64\" && TARGET.OpSys == \"LINUX\"
 pub(crate) struct Owner {
     name: String,
     uid: u32,
-    client: Client,
-    settings: eyrie_submit::Settings,
+    client: DaemonClient,
+    settings: eyrie_submit::SubmitSettings,
     /// Apart from the stage's folder, which no other user may enter.
     home: TempDir,
 }
@@ -68,7 +68,7 @@ impl Owner {
 
         let folder = stage.folder.path();
         let user = format!("{}@bench.invalid", account.name);
-        let grant = Grant { user: &user, key: "POOL", scopes: &[], seconds: None };
+        let grant = TokenSpec { user: &user, key: "POOL", scopes: &[], seconds: None };
         let token = Security::new(stage.security("SCHEDD")?, eyrie_host::now).mint(&grant)?;
         let tokens = folder.join("owner");
         fs::create_dir(&tokens)?;
@@ -77,13 +77,14 @@ impl Owner {
             "SEC_CLIENT_AUTHENTICATION_METHODS = IDTOKENS\nSEC_TOKEN_DIRECTORY = {0}\nSEC_TOKEN_SYSTEM_DIRECTORY = {0}\n",
             tokens.display()
         );
-        let config = Config::load(&Source::text(&(pool_config(folder, stage.options) + &knobs)), "SUBMIT", None)?;
-        let client = Client::new(eyrie_security::Settings::read(&config)?, Network::read(&config)?);
+        let config = Config::load(&ConfigSource::text(&(pool_config(folder, stage.options) + &knobs)), "SUBMIT", None)?;
+        let client =
+            DaemonClient::new(eyrie_security::SecuritySettings::read(&config)?, NetworkSettings::read(&config)?);
         Ok(Self {
             name: user,
             uid: account.uid.as_raw(),
             client,
-            settings: eyrie_submit::Settings::read(&config)?,
+            settings: eyrie_submit::SubmitSettings::read(&config)?,
             home,
         })
     }
@@ -104,12 +105,12 @@ impl Owner {
         for (turn, first) in (0..jobs).step_by(CLUSTER).enumerate() {
             let memory = 2048 - 64 * (turn % 20);
             let count = CLUSTER.min(jobs - first);
-            let mut transaction = Transaction::begin(&self.client, schedd).await?;
+            let mut transaction = SubmitTransaction::begin(&self.client, schedd).await?;
             let cluster = transaction.cluster();
             let folder = self.home.path().join(transaction.cluster().to_string());
             fs::create_dir(&folder).and_then(|()| chown(&folder, Some(self.uid), None))?;
             let text = format!("{DESCRIPTION}initialdir = {cluster}\nrequest_memory = {memory}\nqueue {count}\n");
-            let description = Description::new("the bench's jobs", &text, self.home.path());
+            let description = SubmitDescription::new("the bench's jobs", &text, self.home.path());
             let mut submission = Submission::new(&description, &self.settings)?;
             transaction.add(&submission.next_job(cluster)?.context("a cluster has no job")?).await?;
             // What later jobs add to their cluster's ad is the same in each, and is slower to make than to submit.
@@ -164,7 +165,7 @@ impl Owner {
 
     pub(crate) fn has_output(&self, (cluster, process): JobId) -> bool {
         let read = |ending| fs::read_to_string(self.home.path().join(format!("{cluster}/{process}.{ending}"))).ok();
-        read("out").as_deref() == Some(Workers::OUTPUT) && read("err").as_deref() == Some("")
+        read("out").as_deref() == Some(SimulatedWorkers::OUTPUT) && read("err").as_deref() == Some("")
     }
 
     /// The jobs of the logs' submit, execute and terminate events, each in order.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use eyrie_classad::Ad;
-use eyrie_daemon::{Client, Level, Network, Request, Then};
+use eyrie_daemon::{AccessLevel, AfterCommand, CommandRequest, DaemonClient, NetworkSettings};
 use eyrie_wire::{Address, Command, Stream};
 use parking_lot::Mutex;
 
@@ -19,16 +19,16 @@ async fn hidden(spool: &Path, brokers: &[&Host], network: &str) -> Host {
     host
 }
 
-fn tool(spool: &Path, more: &str) -> Client {
+fn tool(spool: &Path, more: &str) -> DaemonClient {
     let config = config(spool, more);
-    Client::new(eyrie_security::Settings::read(&config).unwrap(), Network::read(&config).unwrap())
+    DaemonClient::new(eyrie_security::SecuritySettings::read(&config).unwrap(), NetworkSettings::read(&config).unwrap())
 }
 
 async fn instance(mut stream: Stream) -> Vec<u8> {
     stream.receive().await.unwrap().bytes(16).unwrap().into()
 }
 
-async fn instance_at(tool: &Client, address: &Address) -> Vec<u8> {
+async fn instance_at(tool: &DaemonClient, address: &Address) -> Vec<u8> {
     instance(tool.dial(address, Command::DC_QUERY_INSTANCE, None).await.unwrap()).await
 }
 
@@ -95,18 +95,18 @@ async fn a_query_passes_over_a_collector_that_never_answers() {
     let [stuck, working] = [(); 2].map(|()| Host::start(spool.path(), ""));
     let asked = Arc::new(AtomicUsize::new(0));
     let count = asked.clone();
-    stuck.daemon.route(&[Command::QUERY_ANY_ADS], &[Level::Read], move |request| {
+    stuck.daemon.route(&[Command::QUERY_ANY_ADS], &[AccessLevel::Read], move |request| {
         count.fetch_add(1, Relaxed);
         async move {
             let _open = request;
             std::future::pending().await
         }
     });
-    working.daemon.route(&[Command::QUERY_ANY_ADS], &[Level::Read], async |mut request: Request| {
+    working.daemon.route(&[Command::QUERY_ANY_ADS], &[AccessLevel::Read], async |mut request: CommandRequest| {
         let echo = request.receive().await?.ad()?;
         let stream = request.stream()?;
         stream.send(stream.message().int(1).ad(&echo).int(0)).await?;
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     });
     let pool = [stuck.daemon.address(), working.daemon.address()];
     let tool = tool(spool.path(), "");

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 
 use eyrie_wire::Command;
-use eyrie_wire::ccb::Note;
+use eyrie_wire::ccb::CcbMessage;
 
 use crate::rig::{Host, assert_ends, receive, send, until};
 
@@ -17,7 +17,7 @@ async fn a_target_that_returns_takes_over_its_id_only_with_the_cookie() {
     let spool = tempfile::tempdir().unwrap();
     let host = Host::start(spool.path(), "");
     let first = host.register().await;
-    let guess = host.register_from(HERE, &Note { secret: "1".into(), ..first.grant.clone() }).await;
+    let guess = host.register_from(HERE, &CcbMessage { secret: "1".into(), ..first.grant.clone() }).await;
     assert_ne!(guess.id, first.id);
 
     let mut second = host.register_from(HERE, &first.grant).await;
@@ -47,7 +47,7 @@ async fn ids_are_read_from_a_damaged_file_and_saved_privately_while_the_broker_r
     let file = spool.path().join(FILE);
     fs::write(&file, b"127.0.0.1 7 1234\n\xff\0\n127.0.0.1 18446744073709551615 1\n127.0.0.1 8").unwrap();
     let host = Host::start(spool.path(), "");
-    let old = Note { ccbid: "127.0.0.1:9618#7".into(), secret: "1234".into(), ..Note::default() };
+    let old = CcbMessage { ccbid: "127.0.0.1:9618#7".into(), secret: "1234".into(), ..CcbMessage::default() };
     assert_eq!(host.register_from(HERE, &old).await.id, 7);
 
     let mut expected = vec!["127.0.0.1 7 1234".to_string()];
@@ -121,7 +121,7 @@ async fn turning_the_broker_off_hangs_up_on_targets_and_turning_it_on_lets_them_
     let spool = tempfile::tempdir().unwrap();
     let host = Host::start(spool.path(), "");
     let mut target = host.register().await;
-    send(&mut target.link, &Note::of(Command::ALIVE)).await;
+    send(&mut target.link, &CcbMessage::of(Command::ALIVE)).await;
     assert_eq!(receive(&mut target.link).await.command, Some(Command::ALIVE));
 
     host.reconfigure(spool.path(), "ENABLE_CCB_SERVER = false");

@@ -1,6 +1,6 @@
 //! Requests and relays, with peers that leave or stall at every step.
 
-use eyrie_wire::ccb::Note;
+use eyrie_wire::ccb::CcbMessage;
 use eyrie_wire::{Command, Stream};
 
 use crate::rig::{Host, Target, assert_ends, receive, until};
@@ -69,7 +69,7 @@ async fn expect_relay(requester: &mut Stream, secret: &str) {
     assert!(receive(requester).await.is_relayed);
     let mut hello = requester.receive().await.unwrap();
     assert_eq!(hello.command().unwrap(), Command::CCB_REVERSE_CONNECT);
-    assert_eq!(Note::read(&mut hello).unwrap().secret, secret);
+    assert_eq!(CcbMessage::read(&mut hello).unwrap().secret, secret);
 }
 
 async fn exchange([one, two]: &mut [Stream; 2]) {
@@ -126,12 +126,12 @@ async fn a_request_that_a_target_would_choke_on_is_refused_with_the_reason() {
     let target = host.register().await;
     let ccbid = target.id.to_string();
     let address = host.daemon.address().to_string();
-    let good = Note { ccbid, address, secret: "a".into(), ..Note::default() };
+    let good = CcbMessage { ccbid, address, secret: "a".into(), ..CcbMessage::default() };
     for (note, reason) in [
-        (Note { secret: String::new(), ..good.clone() }, "connect id"),
-        (Note { address: "<name.invalid:1>".into(), ..good.clone() }, "IP address"),
-        (Note { ccbid: "1#2".into(), ..good.clone() }, "tunnel"),
-        (Note { ccbid: "1".into(), ..good }, "no daemon is connected"),
+        (CcbMessage { secret: String::new(), ..good.clone() }, "connect id"),
+        (CcbMessage { address: "<name.invalid:1>".into(), ..good.clone() }, "IP address"),
+        (CcbMessage { ccbid: "1#2".into(), ..good.clone() }, "tunnel"),
+        (CcbMessage { ccbid: "1".into(), ..good }, "no daemon is connected"),
     ] {
         let answer = receive(&mut host.send(Command::CCB_REQUEST, &note).await).await;
         assert!(answer.result == Some(false) && answer.error.contains(reason), "{}", answer.error);

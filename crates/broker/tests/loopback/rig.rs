@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_broker::Broker;
-use eyrie_config::{Config, Source};
-use eyrie_daemon::{Daemon, Network, Port};
-use eyrie_wire::ccb::{Contact, Note};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_daemon::{CommandPort, Daemon, NetworkSettings};
+use eyrie_wire::ccb::{CcbContact, CcbMessage};
 use eyrie_wire::{Address, Command, Stream};
 use tokio::net::TcpSocket;
 
@@ -26,39 +26,39 @@ const OPEN: &str = "
 pub(crate) struct Host {
     pub(crate) daemon: Arc<Daemon>,
     pub(crate) broker: Arc<Broker>,
-    _port: Port,
+    _port: CommandPort,
 }
 
 pub(crate) struct Target {
     pub(crate) link: Stream,
     pub(crate) id: u64,
     /// What the broker replied, and so what to register with next time.
-    pub(crate) grant: Note,
+    pub(crate) grant: CcbMessage,
 }
 
 pub(crate) fn config(spool: &Path, more: &str) -> Config {
     let text = format!("{OPEN}\nSPOOL = {}\n{more}", spool.display());
-    Config::load(&Source::text(&text), "COLLECTOR", None).unwrap()
+    Config::load(&ConfigSource::text(&text), "COLLECTOR", None).unwrap()
 }
 
 impl Host {
     /// It goes by a socket name, so that its reconnect file does not depend on its port.
     pub(crate) fn start(spool: &Path, more: &str) -> Self {
         let config = config(spool, more);
-        let network = Network::read(&config).unwrap();
-        let port = Port::open(&network, Port::bind(&network, 0, false).unwrap(), None).unwrap();
+        let network = NetworkSettings::read(&config).unwrap();
+        let port = CommandPort::open(&network, CommandPort::bind(&network, 0, false).unwrap(), None).unwrap();
         let settings = daemon_settings(&config);
         let control = tokio::sync::mpsc::channel(1).0;
         let daemon = Daemon::start("COLLECTOR", settings, port.entrance(), Some("collector"), control);
         ["", "collector"].into_iter().for_each(|sock| port.entrance().attach(sock, &daemon));
-        let broker = Broker::start(daemon.clone(), eyrie_broker::Settings::read(&config).unwrap());
+        let broker = Broker::start(daemon.clone(), eyrie_broker::BrokerSettings::read(&config).unwrap());
         Self { daemon, broker, _port: port }
     }
 
     pub(crate) fn reconfigure(&self, spool: &Path, more: &str) {
         let config = config(spool, more);
         self.daemon.reconfigure(daemon_settings(&config));
-        self.broker.reconfigure(eyrie_broker::Settings::read(&config).unwrap());
+        self.broker.reconfigure(eyrie_broker::BrokerSettings::read(&config).unwrap());
     }
 
     pub(crate) async fn stop(self) {
@@ -71,16 +71,16 @@ impl Host {
     }
 
     pub(crate) async fn register(&self) -> Target {
-        self.register_from(Ipv4Addr::LOCALHOST, &Note::default()).await
+        self.register_from(Ipv4Addr::LOCALHOST, &CcbMessage::default()).await
     }
 
-    pub(crate) async fn register_from(&self, ip: Ipv4Addr, old: &Note) -> Target {
+    pub(crate) async fn register_from(&self, ip: Ipv4Addr, old: &CcbMessage) -> Target {
         let mut link = send_from(ip, &self.daemon.address(), Command::CCB_REGISTER, old).await;
         let grant = receive(&mut link).await;
-        Target { link, id: Contact::parse(&grant.ccbid).unwrap().id, grant }
+        Target { link, id: CcbContact::parse(&grant.ccbid).unwrap().id, grant }
     }
 
-    pub(crate) async fn send(&self, command: Command, note: &Note) -> Stream {
+    pub(crate) async fn send(&self, command: Command, note: &CcbMessage) -> Stream {
         send_from(Ipv4Addr::LOCALHOST, &self.daemon.address(), command, note).await
     }
 
@@ -89,13 +89,14 @@ impl Host {
         let ccbid = id.to_string();
         let address = self.daemon.address().to_string();
         let secret = secret.into();
-        self.send(Command::CCB_REQUEST, &Note { ccbid, address, secret, wants_relay, ..Note::default() }).await
+        self.send(Command::CCB_REQUEST, &CcbMessage { ccbid, address, secret, wants_relay, ..CcbMessage::default() })
+            .await
     }
 }
 
 impl Target {
     /// The next request with this connect id. Those of requesters that have left may come first.
-    pub(crate) async fn call(&mut self, secret: &str) -> Note {
+    pub(crate) async fn call(&mut self, secret: &str) -> CcbMessage {
         loop {
             let call = receive(&mut self.link).await;
             if call.secret == secret {
@@ -104,17 +105,21 @@ impl Target {
         }
     }
 
-    pub(crate) async fn report(&mut self, call: Note, outcome: Result<(), String>) {
-        send(&mut self.link, &Note { request: call.request, secret: call.secret, ..Note::outcome(outcome) }).await;
+    pub(crate) async fn report(&mut self, call: CcbMessage, outcome: Result<(), String>) {
+        send(
+            &mut self.link,
+            &CcbMessage { request: call.request, secret: call.secret, ..CcbMessage::outcome(outcome) },
+        )
+        .await;
     }
 }
 
-pub(crate) async fn send(stream: &mut Stream, note: &Note) {
+pub(crate) async fn send(stream: &mut Stream, note: &CcbMessage) {
     stream.send(note.write(&mut stream.message())).await.unwrap();
 }
 
-pub(crate) async fn receive(stream: &mut Stream) -> Note {
-    Note::read(&mut stream.receive().await.unwrap()).unwrap()
+pub(crate) async fn receive(stream: &mut Stream) -> CcbMessage {
+    CcbMessage::read(&mut stream.receive().await.unwrap()).unwrap()
 }
 
 pub(crate) async fn assert_ends(mut stream: Stream) {
@@ -131,11 +136,11 @@ pub(crate) async fn until(mut is_done: impl FnMut() -> bool) {
     tokio::time::timeout(PATIENCE, poll).await.expect("it never came true");
 }
 
-fn daemon_settings(config: &Config) -> eyrie_daemon::Settings {
-    eyrie_daemon::Settings::read(config, |_| true).unwrap()
+fn daemon_settings(config: &Config) -> eyrie_daemon::DaemonSettings {
+    eyrie_daemon::DaemonSettings::read(config, |_| true).unwrap()
 }
 
-async fn send_from(ip: Ipv4Addr, to: &Address, command: Command, note: &Note) -> Stream {
+async fn send_from(ip: Ipv4Addr, to: &Address, command: Command, note: &CcbMessage) -> Stream {
     let socket = TcpSocket::new_v4().unwrap();
     socket.set_nodelay(true).unwrap();
     if ip != Ipv4Addr::LOCALHOST {

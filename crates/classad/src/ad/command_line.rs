@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use super::Ad;
-use crate::{Context, Expr};
+use crate::{EvalContext, Expr};
 
 impl Ad {
     pub fn arguments(&self) -> Result<Vec<String>, &'static str> {
@@ -26,6 +26,6 @@ impl Ad {
     }
 
     fn words(&self, expr: &Option<Expr>) -> Option<Vec<String>> {
-        expr.as_ref()?.eval(&Context::new(0).my(self)).strings()
+        expr.as_ref()?.eval(&EvalContext::new(0).my(self)).strings()
     }
 }

@@ -13,7 +13,7 @@ use crate::Name;
 const MEMORY: usize = 256 << 10;
 
 #[derive(Default)]
-pub struct Picker {
+pub struct AttributePicker {
     names: Vec<Name>,
     /// By the addresses of a base's shape and of the added one.
     layouts: Mutex<HashMap<[usize; 2], Layout>>,
@@ -32,7 +32,7 @@ enum Place {
     Nowhere,
 }
 
-impl Picker {
+impl AttributePicker {
     pub fn new(names: Vec<Name>) -> Self {
         Self { names, layouts: Mutex::default() }
     }

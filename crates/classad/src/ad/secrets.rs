@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::AdError;
 use super::lines::keep_last;
 use super::shared::Shared;
-use crate::{Context, Expr, Name, Value};
+use crate::{EvalContext, Expr, Name, Value};
 
 /// Whether HTCondor treats an attribute of this name as a secret.
 pub fn is_private(name: &str) -> bool {
@@ -60,13 +60,13 @@ impl Secrets {
         let text = self.text(name)?;
         match Value::literal(&text) {
             Some(value) => value.as_str().map(String::from),
-            None => Expr::parse(&text).ok()?.eval(&Context::new(0)).as_str().map(String::from),
+            None => Expr::parse(&text).ok()?.eval(&EvalContext::new(0)).as_str().map(String::from),
         }
     }
 
     /// The members of an attribute that is a list of strings.
     pub fn expose_list(&self, name: &str) -> Option<Vec<String>> {
-        Expr::parse(&self.text(name)?).ok()?.eval(&Context::new(0)).strings()
+        Expr::parse(&self.text(name)?).ok()?.eval(&EvalContext::new(0)).strings()
     }
 
     /// Each name, with its expression's wire text.

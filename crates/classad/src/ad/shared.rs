@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
 use crate::intern::{self, Interner};
-use crate::{Expr, Name, Side, Value};
+use crate::{Expr, Name, ReferenceScope, Value};
 
 pub(super) struct Shared {
     text: Box<str>,
@@ -56,7 +56,7 @@ impl Parsed {
         let mut seen = HashSet::new();
         let mut names = Vec::new();
         expr.references(&mut |side, name| {
-            if !matches!(side, Side::Target) && seen.insert(name.clone()) {
+            if !matches!(side, ReferenceScope::Target) && seen.insert(name.clone()) {
                 names.push(name.clone());
             }
         });

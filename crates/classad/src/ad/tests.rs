@@ -19,8 +19,8 @@ fn model(lines: &[String]) -> Model {
 
 fn assert_holds(ad: &Ad, expected: &Model) {
     // One for all cases, so that it meets both new shapes and known ones, and fills its memory.
-    static PICKER: LazyLock<Picker> =
-        LazyLock::new(|| Picker::new((0..400).map(|n| Name::new(&format!("a{n}"))).collect()));
+    static PICKER: LazyLock<AttributePicker> =
+        LazyLock::new(|| AttributePicker::new((0..400).map(|n| Name::new(&format!("a{n}"))).collect()));
     let picked = PICKER.pick(ad).into_iter().map(|a| (a.name().to_string(), a.text().to_string()));
     let named = |name: &str| name.strip_prefix('a').is_some_and(|n| n.parse().is_ok_and(|n: u32| n < 400));
     assert_eq!(picked.collect::<Model>(), expected.clone().into_iter().filter(|(name, _)| named(name)).collect());

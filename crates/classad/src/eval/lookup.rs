@@ -3,11 +3,11 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::{Binding, Evaluator, Scope};
+use super::{Binding, EvalScope, Evaluator};
 use crate::expr::{Expr, Field, Keyword, Scoped, field_order};
 use crate::limits;
 use crate::name::Name;
-use crate::value::{Held, List, Members, Origin, Record, Value};
+use crate::value::{Held, ListValue, Members, NestedAd, Origin, Value};
 
 /// One of the context's two ads. Inside its target, `MY` means that target.
 #[derive(Clone, Copy, PartialEq)]
@@ -176,7 +176,7 @@ impl<'a> Evaluator<'_, 'a> {
         }
     }
 
-    fn select_each(&self, list: &List<'a>, name: &Name) -> Value<'a> {
+    fn select_each(&self, list: &ListValue<'a>, name: &Name) -> Value<'a> {
         let Some(_level) = self.budget.descend(2) else { return Value::Error };
         self.list(self.members(list).map(|member| self.select(&member, name)))
     }
@@ -250,14 +250,14 @@ impl<'a> Evaluator<'_, 'a> {
     }
 
     fn whole(&self, place: &Place<'a>) -> Option<Value<'a>> {
-        Some(Value::Record(Record(match place {
+        Some(Value::Record(NestedAd(match place {
             Place::Nowhere => return None,
             Place::Ad(role) => Origin::Ad(self.ad(*role)?, *role),
             Place::Nested(frame) => Origin::Nested(frame.clone()),
         })))
     }
 
-    pub(super) fn ad(&self, role: Role) -> Option<&'a dyn Scope> {
+    pub(super) fn ad(&self, role: Role) -> Option<&'a dyn EvalScope> {
         match role {
             Role::My => Some(self.context.my),
             Role::Target => self.context.target,
@@ -270,7 +270,7 @@ impl<'a> Evaluator<'_, 'a> {
             self.budget.exhaust();
         }
         self.budget.spend(limits::STEPS_PER_MEMBER);
-        Value::Record(Record(Origin::Nested(Arc::new(Frame {
+        Value::Record(NestedAd(Origin::Nested(Arc::new(Frame {
             fields,
             role: parent.role(),
             parent,
@@ -301,10 +301,10 @@ impl<'a> Evaluator<'_, 'a> {
             Value::AbsTime(time) => Value::AbsTime(time),
             Value::RelTime(seconds) => Value::RelTime(seconds),
             Value::Record(record) => self.whole(&place(&record.place())).unwrap_or(Value::Undefined),
-            Value::List(List(Members::Written(members, at))) => {
-                Value::List(List(Members::Written(members.shared(), place(&at))))
+            Value::List(ListValue(Members::Written(members, at))) => {
+                Value::List(ListValue(Members::Written(members.shared(), place(&at))))
             }
-            Value::List(List(Members::Built(members))) => {
+            Value::List(ListValue(Members::Built(members))) => {
                 self.list(members.iter().map(|member| self.detached(member.clone())))
             }
         }

@@ -1,4 +1,4 @@
-use crate::{Binding, Context, Expr, Name, Scope};
+use crate::{Binding, EvalContext, EvalScope, Expr, Name};
 
 pub(crate) const NOW: i64 = 1_750_000_000;
 
@@ -12,7 +12,7 @@ impl Lines {
     }
 }
 
-impl Scope for Lines {
+impl EvalScope for Lines {
     fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
         self.0.iter().find(|field| field.0 == *name).map(|field| Binding::Expr(&field.1))
     }
@@ -24,7 +24,7 @@ impl Scope for Lines {
 
 /// Each line of `cases` is `expression => value`.
 #[track_caller]
-pub(crate) fn check_in(context: &Context<'_>, cases: &str) {
+pub(crate) fn check_in(context: &EvalContext<'_>, cases: &str) {
     for case in cases.trim().lines() {
         let (source, expected) = case.trim().rsplit_once(" => ").unwrap();
         assert_eq!(Expr::parse(source).unwrap().eval(context).to_string(), expected, "{source}");
@@ -33,7 +33,7 @@ pub(crate) fn check_in(context: &Context<'_>, cases: &str) {
 
 #[track_caller]
 pub(crate) fn check(cases: &str) {
-    check_in(&Context::new(NOW), cases);
+    check_in(&EvalContext::new(NOW), cases);
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn operators_follow_c_and_never_trap() {
 fn names_are_found_as_the_daemons_find_them() {
     let slot = Lines::new("Both = 7 \n Cpus = 8 \n Ping = TARGET.Pong \n Nest = [Both = 77; Up = Cpus; Far = Owner]");
     let job = Lines::new("Both = 19 \n Owner = \"ana\" \n Sees = Both * 100 + TARGET.Both \n Pong = Ping ?: 5");
-    let context = Context::new(NOW).my(&slot).target(&job);
+    let context = EvalContext::new(NOW).my(&slot).target(&job);
     check_in(
         &context,
         r#"

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use crate::eval::tests::{Lines, NOW};
 use crate::syntax::tests::{seeded, source};
-use crate::{Context, Expr};
+use crate::{EvalContext, Expr};
 
 fn parse(source: &str) -> Expr {
     Expr::parse(source).unwrap()
@@ -62,7 +62,7 @@ proptest! {
         let my = Lines::new("a = 1");
         let target = Lines::new("a = 0 \n b = 2");
         let expr = parse(&source);
-        let context = Context::new(NOW).my(&my).target(&target);
+        let context = EvalContext::new(NOW).my(&my).target(&target);
         let all = expr.conjuncts().iter().all(|conjunct| conjunct.eval(&context).is_true());
         prop_assert_eq!(all, expr.eval(&context).is_true());
     }

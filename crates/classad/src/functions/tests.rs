@@ -6,7 +6,7 @@ use proptest::sample::select;
 use super::FUNCTIONS;
 use crate::eval::tests::{Lines, NOW, check, check_in};
 use crate::syntax::tests::seeded;
-use crate::{Context, Expr, Value};
+use crate::{EvalContext, Expr, Value};
 
 #[test]
 fn conversions_and_numbers() {
@@ -139,7 +139,7 @@ fn expressions_as_data() {
         Lines::new("Both = 7 \n A = [Mb = 8] \n B = [Mb = 16] \n GPUs = {A, B} \n Start = Owner =?= \"x\" && Gone");
     let job = Lines::new("Both = 19 \n Floor = 10 \n Want = Mb > Floor");
     check_in(
-        &Context::new(NOW).my(&slot).target(&job),
+        &EvalContext::new(NOW).my(&slot).target(&job),
         r#"
         eval("{[a = Both]}")[0].a => 7
         eval("1 +") => error
@@ -158,7 +158,7 @@ fn expressions_as_data() {
 fn a_value_becomes_json() {
     let expr = Expr::parse(r#"[a = {1, 2.5, undefined}; b = a + 1; c = "x"]"#).unwrap();
     let json = serde_json::json!({"a": [1, 2.5, null], "b": "/Expr(a + 1)/", "c": "x"});
-    assert_eq!(expr.eval(&Context::new(NOW)).to_json(), json);
+    assert_eq!(expr.eval(&EvalContext::new(NOW)).to_json(), json);
 }
 
 const AWKWARD: &str = r#"0 -1 2147483648 9223372036854775807 -9223372036854775808 1e308 real("NaN") real("-INF") true
@@ -176,7 +176,7 @@ proptest! {
     ) {
         // Only a time literal that cannot be read fails to parse.
         if let Ok(expr) = Expr::parse(&format!("{function}({})", arguments.join(","))) {
-            let value = expr.eval(&Context::new(NOW));
+            let value = expr.eval(&EvalContext::new(NOW));
             let arity = &super::Function::named(&function.into()).unwrap().arity;
             prop_assert!(arity.contains(&arguments.len()) || value == Value::Error);
             prop_assert!(!value.to_string().is_empty());

@@ -1,6 +1,6 @@
 use super::*;
 use crate::eval::tests::{Lines, NOW, check};
-use crate::{Ad, Context, Expr, Name, Value};
+use crate::{Ad, EvalContext, Expr, Name, Value};
 
 /// Three quarters of the 2 MiB that is promised, for a caller has frames of its own.
 fn on_a_small_stack(test: impl FnOnce() + Send + 'static) {
@@ -8,7 +8,7 @@ fn on_a_small_stack(test: impl FnOnce() + Send + 'static) {
 }
 
 fn eval_in(ad: &Lines, source: &str) -> String {
-    Expr::parse(source).unwrap().eval(&Context::new(NOW).my(ad)).to_string()
+    Expr::parse(source).unwrap().eval(&EvalContext::new(NOW).my(ad)).to_string()
 }
 
 /// `a0 = seed`, and each further attribute is `step` with `@` for the one before.
@@ -65,7 +65,7 @@ fn whatever_parses_can_be_walked_and_what_is_deeper_is_refused() {
         for nest in NESTS {
             let expr = Expr::parse(&deepest(nest)).unwrap();
             assert_eq!(Expr::parse(&expr.to_string()).unwrap(), expr.clone());
-            assert!(!expr.eval(&Context::new(NOW)).to_json().to_string().is_empty());
+            assert!(!expr.eval(&EvalContext::new(NOW)).to_json().to_string().is_empty());
             expr.references(&mut |_, name| assert!(name.is("x")));
             assert_eq!(expr.is_dynamic(), nest.1.contains('.'));
             assert!(!expr.conjuncts().is_empty());
@@ -116,7 +116,7 @@ fn the_deepest_evaluation_can_parse_and_print_the_deepest_expression() {
                 let mut lines = vec![format!("b = {source}"), format!("a0 = strcat(unparse(b), eval(\"{source}\"))")];
                 lines.extend(ladder_lines(step, rungs));
                 let (ad, _) = Ad::from_lines(&lines.iter().map(String::as_str).collect::<Vec<_>>(), &[]).unwrap();
-                let value = Context::new(NOW).my(&ad).attribute(&Name::new(&format!("a{rungs}")));
+                let value = EvalContext::new(NOW).my(&ad).attribute(&Name::new(&format!("a{rungs}")));
                 // `eval` parses with what depth the evaluation has left, which is too little.
                 assert_eq!(value, if step.starts_with("count") { Value::Int(0) } else { Value::Error });
             }

@@ -9,8 +9,8 @@ use crate::name::Name;
 use crate::number::Scientific;
 use crate::operator::{Binary, Unary};
 use crate::time::Interval;
-use crate::value::{Contents, List, Members, Record, Value};
-use crate::{Binding, Scope};
+use crate::value::{Contents, ListValue, Members, NestedAd, Value};
+use crate::{Binding, EvalScope};
 
 impl fmt::Display for Expr {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -79,8 +79,8 @@ impl<'w> Printer<'w> {
 
     pub(crate) fn value(&mut self, value: &Value<'_>) -> fmt::Result {
         match value {
-            Value::List(List(Members::Written(members, _))) => self.block(LIST, members.iter(), Self::expr),
-            Value::List(List(Members::Built(members))) => self.block(LIST, members.iter(), Self::value),
+            Value::List(ListValue(Members::Written(members, _))) => self.block(LIST, members.iter(), Self::expr),
+            Value::List(ListValue(Members::Built(members))) => self.block(LIST, members.iter(), Self::value),
             Value::Record(record) => self.record(record),
             _ => self.scalar(value),
         }
@@ -220,7 +220,7 @@ impl<'w> Printer<'w> {
         self.expr(otherwise)
     }
 
-    fn record(&mut self, record: &Record<'_>) -> fmt::Result {
+    fn record(&mut self, record: &NestedAd<'_>) -> fmt::Result {
         match record.contents() {
             Contents::Fields(fields) => self.fields(fields),
             Contents::Ad(ad) => self.ad(ad),
@@ -231,7 +231,7 @@ impl<'w> Printer<'w> {
         self.block(RECORD, fields, |printer, (name, expr)| printer.field(name, &Binding::Expr(expr)))
     }
 
-    fn ad(&mut self, ad: &dyn Scope) -> fmt::Result {
+    fn ad(&mut self, ad: &dyn EvalScope) -> fmt::Result {
         let mut names = ad.names();
         names.sort_by(field_order);
         let fields = names.iter().filter_map(|name| Some((name, ad.lookup(name)?)));

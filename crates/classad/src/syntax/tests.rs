@@ -3,7 +3,7 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::eval::tests::NOW;
-use crate::{Context, Expr, Value};
+use crate::{EvalContext, Expr, Value};
 
 pub(crate) fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
@@ -45,7 +45,7 @@ proptest! {
     fn any_text_parses_or_is_pointed_at(text in jumble("( ) [ ] { } , ; . ? : = ! - \" ' \\ / * a e 0 1 é \0 \n _ is", 12)) {
         for parsed in [Expr::parse(&text), Expr::parse_new(&text)] {
             match parsed {
-                Ok(expr) => prop_assert!(!expr.eval(&Context::new(NOW)).to_string().is_empty()),
+                Ok(expr) => prop_assert!(!expr.eval(&EvalContext::new(NOW)).to_string().is_empty()),
                 Err(error) => {
                     prop_assert!(text.is_char_boundary(error.offset()));
                     prop_assert_eq!(error.pointer(&text).lines().count(), 2);
@@ -72,7 +72,7 @@ proptest! {
         ];
         for (printed, value) in cases {
             let expr = Expr::parse(&printed).unwrap();
-            prop_assert_eq!(expr.eval(&Context::new(NOW)), value);
+            prop_assert_eq!(expr.eval(&EvalContext::new(NOW)), value);
         }
     }
 }
@@ -89,7 +89,7 @@ fn the_scalar_path_takes_the_common_forms() {
 
 #[test]
 fn the_dialects_differ_in_their_strings() {
-    let context = Context::new(NOW);
+    let context = EvalContext::new(NOW);
     assert_eq!(Expr::parse(r#""a\n\"b\""#).unwrap().eval(&context), r#"a\n"b\"#.into());
     assert_eq!(Expr::parse_new(r#""a\n\"\101" "b\\""#).unwrap().eval(&context), "a\n\"Ab\\".into());
 }

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use eyrie_classad::Ad;
-use eyrie_daemon::Client;
-use eyrie_why::{Answer, Question};
+use eyrie_daemon::DaemonClient;
+use eyrie_why::{WhyAnswer, WhyQuestion};
 use eyrie_wire::{Address, Command};
 use serde::de::DeserializeOwned;
 
-use super::Reports;
-use crate::tool::Tool;
+use super::NegotiatorReports;
+use crate::tool::PoolClient;
 
 const MOST_NEGOTIATORS: usize = 100;
 /// The negotiator may have other questions to answer first, and a pool to download.
@@ -20,11 +20,11 @@ const LARGEST_JOB: usize = 768 << 10;
 
 /// The reports, and a note for each negotiator that gave none. It is an error if none did.
 pub(super) fn ask<Report: DeserializeOwned + Send + 'static>(
-    tool: &Tool,
+    tool: &PoolClient,
     name: Option<&str>,
-    question: Question,
+    question: WhyQuestion,
     job: Option<&Ad>,
-) -> anyhow::Result<(Reports<Report>, Vec<String>)> {
+) -> anyhow::Result<(NegotiatorReports<Report>, Vec<String>)> {
     let question = serde_json::to_string(&question)?;
     let job = job.map(trimmed);
     let start = |(name, ad): (String, Ad)| {
@@ -44,11 +44,11 @@ pub(super) fn ask<Report: DeserializeOwned + Send + 'static>(
         }
     }
     ensure!(!reports.is_empty(), "{}", failures.join("\n"));
-    Ok((Reports { first: reports.remove(0), others: reports }, failures))
+    Ok((NegotiatorReports { first: reports.remove(0), others: reports }, failures))
 }
 
 /// By name. Never empty.
-fn find(tool: &Tool, wanted: Option<&str>) -> anyhow::Result<Vec<(String, Ad)>> {
+fn find(tool: &PoolClient, wanted: Option<&str>) -> anyhow::Result<Vec<(String, Ad)>> {
     let ads = tool.list("Negotiator", &["Name", "MyAddress", "EyrieVersion"]).context("cannot find the negotiator")?;
     let mut found: Vec<_> =
         ads.into_iter().map(|ad| (ad.string("Name").unwrap_or_default().into_owned(), ad)).collect();
@@ -68,7 +68,7 @@ fn find(tool: &Tool, wanted: Option<&str>) -> anyhow::Result<Vec<(String, Ad)>> 
 }
 
 async fn converse<Report: DeserializeOwned>(
-    client: &Client,
+    client: &DaemonClient,
     negotiator: &Ad,
     question: &str,
     job: Option<Ad>,
@@ -90,8 +90,8 @@ async fn converse<Report: DeserializeOwned>(
     stream.set_timeout(ANSWER_TIMEOUT);
     let answer = serde_json::from_slice(stream.receive().await?.blob()?);
     match answer.with_context(|| format!("its answer is not understood; use its version of Eyrie, {version}"))? {
-        Answer::Report(report) => Ok(report),
-        Answer::Error(why) => bail!("{why}"),
+        WhyAnswer::Report(report) => Ok(report),
+        WhyAnswer::Error(why) => bail!("{why}"),
     }
 }
 

@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use eyrie_classad::{Ad, Expr};
-use eyrie_daemon::Client;
-use eyrie_why::JobId;
+use eyrie_daemon::DaemonClient;
+use eyrie_why::JobOrCluster;
 use eyrie_wire::{Address, Command};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::Reach;
-use crate::schedds::{MOST_NAMED, Schedd, advertised, listed, local, named};
-use crate::tool::Tool;
+use super::JobSearchScope;
+use crate::schedds::{MOST_NAMED, ScheddLocation, advertised, listed, local, named};
+use crate::tool::PoolClient;
 
 const SCHEDD_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_SCHEDDS: usize = 512;
@@ -34,7 +34,12 @@ enum Shelf {
     History,
 }
 
-pub(super) fn search(tool: &Tool, id: JobId, name: Option<String>, reach: Reach) -> anyhow::Result<Search> {
+pub(super) fn search(
+    tool: &PoolClient,
+    id: JobOrCluster,
+    name: Option<String>,
+    reach: JobSearchScope,
+) -> anyhow::Result<Search> {
     let candidates = candidates(tool, name)?;
     let mut found = Vec::new();
     let mut lacking = Vec::new();
@@ -51,11 +56,11 @@ pub(super) fn search(tool: &Tool, id: JobId, name: Option<String>, reach: Reach)
         }
     }
     notes.truncate(MOST_NAMED);
-    if found.is_empty() && reach == Reach::Queue {
+    if found.is_empty() && reach == JobSearchScope::Queue {
         notes.push("The history is private, and was not searched; the job's owner can run `eyrie why job`.".into());
     }
     // A job that waits at a silent schedd is likelier meant than one of the same number that has ended elsewhere.
-    if found.is_empty() && silent.is_empty() && reach == Reach::QueueAndHistory {
+    if found.is_empty() && silent.is_empty() && reach == JobSearchScope::QueueAndHistory {
         let asked = listed(lacking.iter().map(|schedd| &*schedd.name));
         for (schedd, answer) in ask_all(tool, lacking, id, Shelf::History)? {
             match answer {
@@ -76,7 +81,7 @@ pub(super) fn search(tool: &Tool, id: JobId, name: Option<String>, reach: Reach)
 }
 
 /// Never empty.
-fn candidates(tool: &Tool, name: Option<String>) -> anyhow::Result<Vec<Schedd>> {
+fn candidates(tool: &PoolClient, name: Option<String>) -> anyhow::Result<Vec<ScheddLocation>> {
     let name = name.or(tool.config.optional("SCHEDD_HOST")?);
     if name.is_none()
         && let Some(local) = local(tool)?
@@ -92,11 +97,11 @@ fn candidates(tool: &Tool, name: Option<String>) -> anyhow::Result<Vec<Schedd>> 
     Ok(schedds)
 }
 
-type Answers = Vec<(Schedd, anyhow::Result<Option<Ad>>)>;
+type Answers = Vec<(ScheddLocation, anyhow::Result<Option<Ad>>)>;
 
-fn ask_all(tool: &Tool, schedds: Vec<Schedd>, id: JobId, shelf: Shelf) -> anyhow::Result<Answers> {
+fn ask_all(tool: &PoolClient, schedds: Vec<ScheddLocation>, id: JobOrCluster, shelf: Shelf) -> anyhow::Result<Answers> {
     let turns = Arc::new(Semaphore::new(MOST_AT_ONCE));
-    let start = |schedd: Schedd| {
+    let start = |schedd: ScheddLocation| {
         let client = tool.client.clone();
         let turns = turns.clone();
         tool.runtime.spawn(eyrie_daemon::contain_panics(async move {
@@ -115,7 +120,7 @@ fn ask_all(tool: &Tool, schedds: Vec<Schedd>, id: JobId, shelf: Shelf) -> anyhow
 }
 
 /// Of a cluster, an idle job if it has one.
-async fn fetch(client: &Client, address: &str, id: JobId, shelf: Shelf) -> anyhow::Result<Option<Ad>> {
+async fn fetch(client: &DaemonClient, address: &str, id: JobOrCluster, shelf: Shelf) -> anyhow::Result<Option<Ad>> {
     let address = Address::parse(address).map_err(|why| anyhow!("its address is {why}"))?;
     let mut constraint = format!("ClusterId == {}", id.cluster);
     match id.process {
@@ -131,7 +136,7 @@ async fn fetch(client: &Client, address: &str, id: JobId, shelf: Shelf) -> anyho
 }
 
 /// Each job comes in a message of its own, and the list ends with an ad whose `Owner` is a number.
-async fn first(client: &Client, address: &Address, shelf: Shelf, constraint: &str) -> anyhow::Result<Option<Ad>> {
+async fn first(client: &DaemonClient, address: &Address, shelf: Shelf, constraint: &str) -> anyhow::Result<Option<Ad>> {
     let mut query = Ad::builder();
     query.set_expr("Requirements", &Expr::parse(constraint)?);
     let command = match shelf {

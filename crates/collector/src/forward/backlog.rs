@@ -8,14 +8,14 @@ use std::collections::BTreeMap;
 
 use eyrie_classad::Ad;
 use eyrie_host::hash::{SipHashMap, SipHashSet};
-use eyrie_store::Kind;
+use eyrie_store::AdKind;
 
 /// The most invalidations that wait, and the fewest updates that may.
 pub(super) const MAX_WAITING: usize = 100_000;
 const MAX_BATCH: usize = 1024;
 const MAX_SUSPECTS: usize = 10_000;
 
-pub(super) type Id = (Kind, Box<str>);
+pub(super) type Id = (AdKind, Box<str>);
 
 /// An ad to send as it now is, or to invalidate with this query.
 pub(super) type Item = (Id, Option<Ad>);

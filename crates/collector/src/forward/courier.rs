@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_daemon::{Activity, DialError, EYRIE_INSTANCE};
+use eyrie_daemon::{CpuActivity, DialError, EYRIE_INSTANCE};
 use eyrie_host::now;
-use eyrie_store::Record;
-use eyrie_wire::{Command, Outgoing, Stream, WireError};
+use eyrie_store::AdRecord;
+use eyrie_wire::{Command, OutgoingMessage, Stream, WireError};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
@@ -82,7 +82,7 @@ impl Courier {
                     uplink.backlog.lock().catch_up(ids.iter().cloned());
                 }
             };
-            self.collector.off_thread(Activity::Forwarding, list).await;
+            self.collector.off_thread(CpuActivity::Forwarding, list).await;
         }
         self.uplink.is_busy.send_replace(true);
         let is_eyrie = self.instance.as_ref().is_some_and(|instance| instance.starts_with(EYRIE_INSTANCE.as_bytes()));
@@ -157,7 +157,7 @@ impl Courier {
             encoder.finish().ok().map(|batch| (encoder, batch))
         };
         let (encoder, (batch, secrets)) =
-            self.collector.off_thread(Activity::Forwarding, encode).await.flatten().ok_or(WireError::Closed)?;
+            self.collector.off_thread(CpuActivity::Forwarding, encode).await.flatten().ok_or(WireError::Closed)?;
         stream.send(stream.message().blob(&batch).secret(&secrets)).await?;
         if let refused @ 1.. = stream.receive().await?.int()? {
             warn!("{} refuses {refused} ads; its log says why", self.uplink.address);
@@ -167,7 +167,7 @@ impl Courier {
         Ok(true)
     }
 
-    async fn message(&mut self, (id, invalidation): Item) -> Result<Option<Outgoing>, Broken> {
+    async fn message(&mut self, (id, invalidation): Item) -> Result<Option<OutgoingMessage>, Broken> {
         let [update, invalidate] = commands::to_change(&id.0);
         if let Some(query) = invalidation {
             let mut message = self.begin(invalidate).await?;
@@ -182,7 +182,7 @@ impl Courier {
     }
 
     /// A connection's first command goes with the handshake, and each later one with its payload.
-    async fn begin(&mut self, command: Command) -> Result<Outgoing, Broken> {
+    async fn begin(&mut self, command: Command) -> Result<OutgoingMessage, Broken> {
         if let Some(stream) = &self.stream {
             let mut message = stream.message();
             message.command(command);
@@ -246,7 +246,7 @@ impl Broken {
 }
 
 /// `None` for an ad that has expired meanwhile, or is absent. The parent will let it expire too.
-fn present(collector: &Collector, (kind, key): &Id) -> Option<Arc<Record>> {
+fn present(collector: &Collector, (kind, key): &Id) -> Option<Arc<AdRecord>> {
     collector.get(kind, key).filter(|record| record.ad.boolean("Absent") != Some(true))
 }
 

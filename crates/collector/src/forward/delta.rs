@@ -258,7 +258,7 @@ impl Write for Bounded {
 mod tests {
     use std::collections::BTreeMap;
 
-    use eyrie_store::Kind;
+    use eyrie_store::AdKind;
     use proptest::collection::{btree_map, vec};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
@@ -301,7 +301,7 @@ mod tests {
             for batch in batches {
                 let mut sent = Vec::new();
                 for (key, is_update, parts) in batch {
-                    let id = (Kind::Slot, key.to_string().into());
+                    let id = (AdKind::Slot, key.to_string().into());
                     let mut parts = Vec::from_iter(parts.into_iter().map(part));
                     if is_update {
                         encoder.update(Command::UPDATE_STARTD_AD, id, parts.clone());
@@ -336,7 +336,7 @@ mod tests {
         };
         let mut encoder = Encoder::new();
         let mut send = |key| {
-            encoder.update(Command::UPDATE_STARTD_AD, (Kind::Slot, "a".into()), claims(key));
+            encoder.update(Command::UPDATE_STARTD_AD, (AdKind::Slot, "a".into()), claims(key));
             encoder.finish().unwrap().1
         };
         assert_eq!(["old", "new", "new"].map(&mut send), ["\"<10.0.0.1:9618>#1#old\"", "new\"", ""]);
@@ -350,7 +350,7 @@ mod tests {
             let lines = (0..100).map(|name| (format!("A{name}"), u8::from(name / 2 == slot).to_string()));
             encoder.update(
                 Command::UPDATE_STARTD_AD,
-                (Kind::Slot, slot.to_string().into()),
+                (AdKind::Slot, slot.to_string().into()),
                 vec![part(lines.collect())],
             );
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use eyrie_daemon::{Activity, CommandError, Request, Then};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity};
 use eyrie_security::Peer;
 use eyrie_store::PrivateAd;
 use eyrie_wire::{Command, WireError};
@@ -16,7 +16,7 @@ use crate::update::Update;
 
 impl Collector {
     /// `EYRIE_FORWARD`: batches and their secrets in; for each, how many of its items were refused out.
-    pub(crate) async fn serve_child(self: Arc<Self>, request: Request) -> Result<Then, CommandError> {
+    pub(crate) async fn serve_child(self: Arc<Self>, request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let peer = request.peer().clone();
         let mut decoder = Decoder::new();
         let mut stream = request.into_lasting_stream()?;
@@ -26,7 +26,7 @@ impl Collector {
             let secrets = message.secret()?;
             let decode = move |_: &Self| decoder.decode(&batch, &secrets).map(|items| (decoder, items));
             let items;
-            (decoder, items) = (self.off_thread(Activity::Updates, decode).await.flatten())
+            (decoder, items) = (self.off_thread(CpuActivity::Updates, decode).await.flatten())
                 .ok_or(WireError::Malformed("a batch of changes that does not fit those before it"))?;
             // Each item needs the level that it would need by itself, under the present config.
             let mut verdicts = Vec::<(Command, bool)>::new();
@@ -48,10 +48,10 @@ impl Collector {
                 });
                 taken.filter(|is_taken| !is_taken).count()
             };
-            let refused = self.off_thread(Activity::Updates, take).await.unwrap_or(0);
+            let refused = self.off_thread(CpuActivity::Updates, take).await.unwrap_or(0);
             stream.send(stream.message().int(refused as i64)).await?;
         }
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     fn take_item(&self, command: Command, parts: Parts, peer: &Peer, authority: Authority) -> bool {

@@ -1,8 +1,8 @@
 //! What an update and an invalidation look like on their way to a parent.
 
-use eyrie_classad::{Ad, Context, Expr};
-use eyrie_store::{Kind, Projection, Record};
-use eyrie_wire::Outgoing;
+use eyrie_classad::{Ad, EvalContext, Expr};
+use eyrie_store::{AdKind, AdRecord, Projection};
+use eyrie_wire::OutgoingMessage;
 
 use super::delta::Parts;
 use super::{Policy, trail};
@@ -22,7 +22,7 @@ const IDENTITY: [&str; 11] = [
     "GridmanagerSelectionValue",
 ];
 
-pub(super) fn write_update(out: &mut Outgoing, record: &Record, policy: &Policy, mark: &str, now: i64) {
+pub(super) fn write_update(out: &mut OutgoingMessage, record: &AdRecord, policy: &Policy, mark: &str, now: i64) {
     let (ad, projection) = marked(record, policy, mark, now);
     out.attributes(projection.of(&ad), &projection.of_secrets(&record.secrets));
     if let Some((private, secrets)) = crate::scan::private_ad(record).filter(|_| has_private_part(record, policy)) {
@@ -31,7 +31,7 @@ pub(super) fn write_update(out: &mut Outgoing, record: &Record, policy: &Policy,
 }
 
 /// The same for an Eyrie parent, which gives a private ad its slot's name by itself.
-pub(super) fn parts(record: &Record, policy: &Policy, mark: &str, now: i64) -> Parts {
+pub(super) fn parts(record: &AdRecord, policy: &Policy, mark: &str, now: i64) -> Parts {
     let (mut ad, projection) = marked(record, policy, mark, now);
     if !projection.keeps_everything() {
         let mut kept = Ad::builder();
@@ -43,27 +43,27 @@ pub(super) fn parts(record: &Record, policy: &Policy, mark: &str, now: i64) -> P
     [(ad, projection.of_secrets(&record.secrets))].into_iter().chain(private).collect()
 }
 
-fn marked(record: &Record, policy: &Policy, mark: &str, now: i64) -> (Ad, Projection) {
+fn marked(record: &AdRecord, policy: &Policy, mark: &str, now: i64) -> (Ad, Projection) {
     let mut ad = record.ad.edit();
     // A stock child leaves its verdict in the ad, and a stock parent would obey it.
     let ad = ad.set(trail::ATTRIBUTE, trail::extended(&record.ad, mark)).remove("ShouldForward").build();
-    let list = policy.projection.as_ref().map(|expr| expr.eval(&Context::new(now).my(&record.ad)));
+    let list = policy.projection.as_ref().map(|expr| expr.eval(&EvalContext::new(now).my(&record.ad)));
     let list = list.as_ref().and_then(|list| list.as_str()).filter(|list| !list.trim_matches([' ', ',']).is_empty());
     (ad, list.map(|list| Projection::parse(&format!("{} {list}", trail::ATTRIBUTE))).unwrap_or_default())
 }
 
-fn has_private_part(record: &Record, policy: &Policy) -> bool {
+fn has_private_part(record: &AdRecord, policy: &Policy) -> bool {
     policy.claimed_private_ads || record.ad.string("State").as_deref() != Some("Claimed")
 }
 
 /// It names the one ad, since `cause` may have an expression that would also remove other children's ads.
-pub(super) fn invalidation(kind: &Kind, ad: &Ad, cause: &Ad, mark: &str) -> Ad {
+pub(super) fn invalidation(kind: &AdKind, ad: &Ad, cause: &Ad, mark: &str) -> Ad {
     let mut query = Ad::builder();
     for name in IDENTITY.into_iter().filter(|name| ad.attribute(name).is_some()) {
         query.set(name, ad.value(name));
     }
     match (kind, ad.string("MyType")) {
-        (Kind::Slot, _) | (_, None) => query.set("TargetType", "Machine"),
+        (AdKind::Slot, _) | (_, None) => query.set("TargetType", "Machine"),
         (_, Some(name)) => query.set("TargetType", &*name),
     };
     // Stock falls back on this where it cannot make a key.

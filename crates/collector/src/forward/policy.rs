@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use eyrie_classad::{Ad, Expr, Name, Secrets};
-use eyrie_store::{Kind, Record};
+use eyrie_store::{AdKind, AdRecord};
 
 #[derive(Default, PartialEq)]
 pub(crate) struct Policy {
@@ -20,23 +20,24 @@ pub(crate) struct Policy {
 }
 
 impl Policy {
-    pub(super) fn covers(&self, kind: &Kind, ad: &Ad) -> bool {
+    pub(super) fn covers(&self, kind: &AdKind, ad: &Ad) -> bool {
         if self.types.is_empty() {
-            return matches!(kind, Kind::Slot | Kind::StartDaemon | Kind::Submitter);
+            return matches!(kind, AdKind::Slot | AdKind::StartDaemon | AdKind::Submitter);
         }
         let is_listed = |name: &str| self.types.iter().any(|listed| listed.eq_ignore_ascii_case(name));
         ad.string("MyType")
             .is_some_and(|name| is_listed(&name) || name.eq_ignore_ascii_case("Slot") && is_listed("Machine"))
     }
 
-    pub(super) fn is_news(&self, kind: &Kind, previous: Option<&Record>, record: &Record) -> bool {
-        let (Some((watched, interval)), Some(previous), Kind::Slot | Kind::Submitter) = (&self.filter, previous, kind)
+    pub(super) fn is_news(&self, kind: &AdKind, previous: Option<&AdRecord>, record: &AdRecord) -> bool {
+        let (Some((watched, interval)), Some(previous), AdKind::Slot | AdKind::Submitter) =
+            (&self.filter, previous, kind)
         else {
             return true;
         };
         // Fixed intervals need no memory of what was sent. Each ad has its own phase, so they do not all go at once.
         let phase = i64::from(BuildHasherDefault::<DefaultHasher>::default().hash_one(&record.key) as u32);
-        let period = |of: &Record| of.ad.int("LastHeardFrom")?.saturating_add(phase).checked_div(*interval);
+        let period = |of: &AdRecord| of.ad.int("LastHeardFrom")?.saturating_add(phase).checked_div(*interval);
         period(record).is_none()
             || period(record) != period(previous)
             || previous.ad.boolean("Absent") == Some(true)
@@ -45,7 +46,7 @@ impl Policy {
 }
 
 /// The attribute's text in each place where a record may have it.
-fn values<'a>(record: &'a Record, name: &Name) -> [Option<Cow<'a, str>>; 4] {
+fn values<'a>(record: &'a AdRecord, name: &Name) -> [Option<Cow<'a, str>>; 4] {
     let public = |ad: &'a Ad| ad.get(name).map(|attribute| attribute.text().into());
     let secret = |secrets: &'a Secrets| secrets.expose_all().find(|(own, _)| *own == name).map(|(_, text)| text);
     let private = record.private.as_ref();

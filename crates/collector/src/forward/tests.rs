@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use eyrie_classad::{Ad, Expr, Name, Secrets};
-use eyrie_store::{Kind, Origin, PrivateAd, Record};
+use eyrie_store::{AdKind, AdRecord, CollectorOrigin, PrivateAd};
 use eyrie_wire::{Message, Stream};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -10,13 +10,13 @@ use super::backlog::{Backlog, Id, MAX_WAITING};
 use super::{Policy, item, trail};
 
 fn id(number: impl ToString) -> Id {
-    (Kind::Slot, number.to_string().into())
+    (AdKind::Slot, number.to_string().into())
 }
 
-fn slot(lines: &[&str], claim: &str) -> Record {
+fn slot(lines: &[&str], claim: &str) -> AdRecord {
     let (ad, secrets) = Ad::from_lines(&[&["MyType = \"Machine\"", "Name = \"a\""], lines].concat(), &[]).unwrap();
     let private = Some(PrivateAd { rest: None, secrets: Secrets::of("ClaimId", claim) });
-    Record { key: "a".into(), ad, secrets, private, expires: 0, origin: Origin::default() }
+    AdRecord { key: "a".into(), ad, secrets, private, expires: 0, origin: CollectorOrigin::default() }
 }
 
 /// A child and a parent that, like stock, hangs up on an ad that it refuses.
@@ -126,12 +126,12 @@ fn the_backlog_is_bounded_and_owes_a_catch_up_for_what_it_dropped() {
 #[test]
 fn a_filter_passes_watched_changes_and_one_update_in_each_interval() {
     let policy = Policy { filter: Some((["state", "ClaimId"].map(Name::new).into(), 100)), ..Policy::default() };
-    let is_news = |old: &Record, new: &Record| policy.is_news(&Kind::Slot, Some(old), new);
+    let is_news = |old: &AdRecord, new: &AdRecord| policy.is_news(&AdKind::Slot, Some(old), new);
     let at = |time: i64, line, claim| slot(&[&format!("LastHeardFrom = {time}"), line], claim);
     let old = at(0, "State = 1", "x");
     assert!(is_news(&old, &at(0, "State = 2", "x")) && is_news(&old, &at(0, "State = 1", "y")));
     assert!(!is_news(&at(0, "Load = 1", "x"), &at(0, "Load = 2", "x")));
-    assert!(policy.is_news(&Kind::Slot, None, &old) && policy.is_news(&Kind::Master, Some(&old), &old));
+    assert!(policy.is_news(&AdKind::Slot, None, &old) && policy.is_news(&AdKind::Master, Some(&old), &old));
     assert_eq!((0..500).filter(|&time| is_news(&at(time, "A = 1", "x"), &at(time + 1, "A = 1", "x"))).count(), 5);
 }
 
@@ -139,7 +139,7 @@ fn a_filter_passes_watched_changes_and_one_update_in_each_interval() {
 fn a_list_of_types_replaces_the_default() {
     let covered = |types: &[&str]| {
         let policy = Policy { types: types.iter().map(|&name| name.into()).collect(), ..Policy::default() };
-        let covers = |name| policy.covers(&Kind::named(name), &Ad::builder().set("MyType", name).build());
+        let covers = |name| policy.covers(&AdKind::named(name), &Ad::builder().set("MyType", name).build());
         ["Machine", "Slot", "StartD", "Submitter", "DaemonMaster"].map(covers)
     };
     assert_eq!(covered(&[]), [true, true, true, true, false]);
@@ -157,7 +157,7 @@ fn a_forwarded_ad_yields_only_to_one_that_is_newer_by_both_clock_and_count() {
     assert!(!trail::is_overtaken(&ad(9, 4), &stored));
 }
 
-async fn forwarded(record: &Record, policy: &Policy) -> Message {
+async fn forwarded(record: &AdRecord, policy: &Policy) -> Message {
     let (near, far) = tokio::io::duplex(1 << 16);
     let [mut near, mut far] = [near, far].map(|end| Stream::new(end, std::time::Duration::from_secs(60)));
     let mut message = near.message();
@@ -185,7 +185,7 @@ fn an_invalidation_has_the_key_of_its_ad_for_every_kind() {
     let names = ["Name", "Machine", "MyAddress", "ScheddName", "NegotiatorName", "HashName", "Owner"];
     let ad = names.into_iter().fold(&mut Ad::builder(), |ad, name| ad.set(name, name)).build();
     for name in ["Machine", "StartD", "Submitter", "Accounting", "Grid", "License", "CkptServer", "glideresource"] {
-        let kind = Kind::named(name);
+        let kind = AdKind::named(name);
         let ad = ad.edit().set("MyType", name).build();
         let query = item::invalidation(&kind, &ad, &Ad::default(), "ours");
         assert_eq!(kind.key(&query).unwrap(), kind.key(&ad).unwrap());

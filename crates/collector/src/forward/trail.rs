@@ -4,12 +4,12 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
 use eyrie_classad::Ad;
-use eyrie_store::Store;
+use eyrie_store::AdStore;
 
 pub(crate) const ATTRIBUTE: &str = "EyrieForwardedBy";
 
 /// The same for every collector on a store, and for no other anywhere.
-pub(crate) fn mark_of(store: &Arc<Store>) -> String {
+pub(crate) fn mark_of(store: &Arc<AdStore>) -> String {
     static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     format!("{:016x}", SEED.hash_one(Arc::as_ptr(store)))
 }

@@ -1,5 +1,5 @@
 use eyrie_classad::Secrets;
-use eyrie_config::{Config, Source};
+use eyrie_config::{Config, ConfigSource};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -7,13 +7,13 @@ use super::*;
 
 const NOW: i64 = 1000;
 
-fn record(name: &str, more: &[&str]) -> Record {
+fn record(name: &str, more: &[&str]) -> AdRecord {
     let (ad, secrets) = Ad::from_lines(more, &[]).unwrap();
     let ad = ad.edit().set("Name", name).build();
-    Record { key: name.into(), ad, secrets, private: None, expires: NOW + 1, origin: Origin::default() }
+    AdRecord { key: name.into(), ad, secrets, private: None, expires: NOW + 1, origin: CollectorOrigin::default() }
 }
 
-fn written(holdings: &Holdings, own: &[Kind]) -> Vec<u8> {
+fn written(holdings: &CollectorContents, own: &[AdKind]) -> Vec<u8> {
     let own = OwnAds { kinds: own.into(), machine: Some("here".into()) };
     let saved = holdings.save(&own, NOW);
     let mut bytes = Vec::new();
@@ -24,26 +24,29 @@ fn written(holdings: &Holdings, own: &[Kind]) -> Vec<u8> {
 }
 
 /// The configs are those of TOP, and of its view SUB if there are two.
-fn restored(mut bytes: &[u8], configs: &[&str]) -> io::Result<(Holdings, Restored)> {
-    let read = |text| Settings::read(&Config::load(&Source::text(text), "COLLECTOR", None).unwrap(), Vec::new());
+fn restored(mut bytes: &[u8], configs: &[&str]) -> io::Result<(CollectorContents, RestoreCounts)> {
+    let read = |text| {
+        CollectorSettings::read(&Config::load(&ConfigSource::text(text), "COLLECTOR", None).unwrap(), Vec::new())
+    };
     let settings: Vec<_> = configs.iter().map(|text| read(text).unwrap()).collect();
     let tree = [("TOP", None), ("SUB", Some("TOP"))].into_iter().zip(&settings);
-    let heirs: Vec<_> = tree.map(|((name, parent), settings)| Heir { name, parent, settings }).collect();
-    let mut tally = Restored::default();
-    Holdings::restore(&mut ArchiveReader::new(&mut bytes), "TOP", &heirs, NOW, &mut tally).map(|new| (new, tally))
+    let heirs: Vec<_> = tree.map(|((name, parent), settings)| StartingCollector { name, parent, settings }).collect();
+    let mut tally = RestoreCounts::default();
+    CollectorContents::restore(&mut ArchiveReader::new(&mut bytes), "TOP", &heirs, NOW, &mut tally)
+        .map(|new| (new, tally))
 }
 
-fn keys(holdings: &Holdings, kind: &Kind) -> String {
+fn keys(holdings: &CollectorContents, kind: &AdKind) -> String {
     holdings.store.snapshot(kind).iter().map(|record| &*record.key).collect::<Vec<_>>().join(" ")
 }
 
-fn of_every_kind() -> Holdings {
-    let holdings = Holdings::default();
-    let origin = holdings.store.view("SUB", Origin::default());
-    for kind in KINDS.into_iter().chain(["glidefactory", "Machine"].map(|name| Kind::Generic(name.into()))) {
+fn of_every_kind() -> CollectorContents {
+    let holdings = CollectorContents::default();
+    let origin = holdings.store.view("SUB", CollectorOrigin::default());
+    for kind in KINDS.into_iter().chain(["glidefactory", "Machine"].map(|name| AdKind::Generic(name.into()))) {
         let private = PrivateAd { rest: Some(record("rest", &[]).ad), secrets: Secrets::of("ClaimId", "hush") };
         let record = record(&format!("{kind:?}"), &["Capability = \"shh\"", "Start = Cpus > 1"]);
-        holdings.store.put(&kind, Record { private: Some(private), origin, ..record }).unwrap();
+        holdings.store.put(&kind, AdRecord { private: Some(private), origin, ..record }).unwrap();
     }
     holdings
 }
@@ -52,7 +55,7 @@ fn of_every_kind() -> Holdings {
 fn every_kind_comes_back_with_its_secrets_expiry_and_view() {
     let old = of_every_kind();
     let (new, tally) = restored(&written(&old, &[]), &["", ""]).unwrap();
-    assert_eq!(tally, Restored { ads: 15, expired: 0, refused: 0 });
+    assert_eq!(tally, RestoreCounts { ads: 15, expired: 0, refused: 0 });
     for kind in old.store.kinds() {
         let [old, new] = [&old, &new].map(|of| of.store.get(&kind, &format!("{kind:?}")).unwrap());
         assert_eq!(format!("{new:?}"), format!("{old:?}"));
@@ -60,32 +63,34 @@ fn every_kind_comes_back_with_its_secrets_expiry_and_view() {
         assert_eq!(new.private.as_ref().unwrap().secrets.expose("ClaimId").as_deref(), Some("hush"));
     }
     let without_view = restored(&written(&old, &[]), &[""]).unwrap().0;
-    assert_eq!(without_view.store.get(&Kind::Slot, "Slot").unwrap().origin, Origin::default());
+    assert_eq!(without_view.store.get(&AdKind::Slot, "Slot").unwrap().origin, CollectorOrigin::default());
 }
 
 #[test]
 fn an_ad_faces_the_requirements_of_its_view_and_of_those_above() {
-    let old = Holdings::default();
-    let origin = old.store.view("SUB", Origin::default());
-    for (name, origin) in [("a", origin), ("b", origin), ("c", origin), ("B2", Origin::default())] {
-        old.store.put(&Kind::Slot, Record { origin, ..record(name, &["AuthenticatedIdentity = \"w@x\""]) }).unwrap();
+    let old = CollectorContents::default();
+    let origin = old.store.view("SUB", CollectorOrigin::default());
+    for (name, origin) in [("a", origin), ("b", origin), ("c", origin), ("B2", CollectorOrigin::default())] {
+        old.store
+            .put(&AdKind::Slot, AdRecord { origin, ..record(name, &["AuthenticatedIdentity = \"w@x\""]) })
+            .unwrap();
     }
     let top =
         "COLLECTOR_REQUIREMENTS = Name != \"a\" && (Name == \"B2\" || AuthenticatedIdentity == \"condor@family\")";
     let (new, tally) =
         restored(&written(&old, &[]), &[top, "COLLECTOR_REQUIREMENTS = !regexp(\"^b\", Name, \"i\")"]).unwrap();
-    assert_eq!((keys(&new, &Kind::Slot).as_str(), tally.refused), ("c B2", 2));
+    assert_eq!((keys(&new, &AdKind::Slot).as_str(), tally.refused), ("c B2", 2));
 }
 
 #[test]
 fn slots_that_are_away_are_left_to_the_journal_and_expired_ones_stay_only_to_become_absent() {
-    let old = Holdings::default();
+    let old = CollectorContents::default();
     for record in
-        [record("up", &[]), record("asleep", &["Offline = true"]), Record { expires: NOW - 1, ..record("late", &[]) }]
+        [record("up", &[]), record("asleep", &["Offline = true"]), AdRecord { expires: NOW - 1, ..record("late", &[]) }]
     {
-        old.store.put(&Kind::Slot, record).unwrap();
+        old.store.put(&AdKind::Slot, record).unwrap();
     }
-    let slots = |config| keys(&restored(&written(&old, &[]), &[config]).unwrap().0, &Kind::Slot);
+    let slots = |config| keys(&restored(&written(&old, &[]), &[config]).unwrap().0, &AdKind::Slot);
     assert_eq!(slots(""), "up asleep");
     assert_eq!(slots("COLLECTOR_PERSISTENT_AD_LOG = /log"), "up");
     assert_eq!(slots("COLLECTOR_PERSISTENT_AD_LOG = /log\nABSENT_REQUIREMENTS = true"), "up late");
@@ -93,16 +98,16 @@ fn slots_that_are_away_are_left_to_the_journal_and_expired_ones_stay_only_to_bec
 
 #[test]
 fn the_ads_of_this_process_are_not_saved() {
-    let old = Holdings::default();
+    let old = CollectorContents::default();
     let family = "AuthenticationMethod = \"FAMILY\"";
     let eyrie = "EyrieVersion = \"1\"";
-    for kind in [Kind::Master, Kind::Negotiator] {
+    for kind in [AdKind::Master, AdKind::Negotiator] {
         for record in [record("own", &[family, eyrie]), record("remote", &[eyrie]), record("stock", &[family])] {
             old.store.put(&kind, record).unwrap();
         }
     }
-    let new = restored(&written(&old, &[Kind::Master]), &[""]).unwrap().0;
-    assert_eq!([keys(&new, &Kind::Master), keys(&new, &Kind::Negotiator)], ["remote stock", "own remote stock"]);
+    let new = restored(&written(&old, &[AdKind::Master]), &[""]).unwrap().0;
+    assert_eq!([keys(&new, &AdKind::Master), keys(&new, &AdKind::Negotiator)], ["remote stock", "own remote stock"]);
 }
 
 proptest! {
@@ -120,12 +125,12 @@ proptest! {
 
 #[test]
 fn the_slots_of_this_masters_startd_are_not_saved() {
-    let old = Holdings::default();
+    let old = CollectorContents::default();
     let family = "AuthenticationMethod = \"FAMILY\"";
     let here = "Machine = \"here\"";
     for record in [record("own", &[family, here]), record("glidein", &[here]), record("forwarded", &[family])] {
-        old.store.put(&Kind::Slot, record).unwrap();
+        old.store.put(&AdKind::Slot, record).unwrap();
     }
     let new = restored(&written(&old, &[]), &[""]).unwrap().0;
-    assert_eq!(keys(&new, &Kind::Slot), "glidein forwarded");
+    assert_eq!(keys(&new, &AdKind::Slot), "glidein forwarded");
 }

@@ -1,6 +1,6 @@
 use std::fs;
 
-use eyrie_config::{Config, LoadError, Source};
+use eyrie_config::{Config, ConfigSource, LoadError};
 use tempfile::TempDir;
 
 use crate::{a, assert_mentions, load, load_error};
@@ -20,7 +20,7 @@ impl Tree {
     }
 
     pub(crate) fn load(&self) -> Result<Config, LoadError> {
-        Config::load(&Source::file(self.0.path().join("root")), "TOOL", None)
+        Config::load(&ConfigSource::file(self.0.path().join("root")), "TOOL", None)
     }
 }
 

@@ -8,14 +8,14 @@ mod properties;
 mod statements;
 mod values;
 
-use eyrie_config::{Config, Source};
+use eyrie_config::{Config, ConfigSource};
 
 fn load(text: &str) -> Config {
     load_as("TOOL", None, text)
 }
 
 fn load_as(subsystem: &str, local_name: Option<&str>, text: &str) -> Config {
-    Config::load(&Source::text(text), subsystem, local_name).unwrap_or_else(|error| panic!("{error}"))
+    Config::load(&ConfigSource::text(text), subsystem, local_name).unwrap_or_else(|error| panic!("{error}"))
 }
 
 /// The value of `A`; empty when undefined.
@@ -24,7 +24,7 @@ fn a(text: &str) -> String {
 }
 
 fn load_error(text: &str) -> String {
-    Config::load(&Source::text(text), "TOOL", None).expect_err(text).to_string()
+    Config::load(&ConfigSource::text(text), "TOOL", None).expect_err(text).to_string()
 }
 
 #[track_caller]

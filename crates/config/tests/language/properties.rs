@@ -1,4 +1,4 @@
-use eyrie_config::{Config, Source};
+use eyrie_config::{Config, ConfigSource};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -24,7 +24,7 @@ proptest! {
 
     #[test]
     fn any_value_expands_or_is_blamed_on_its_line(a in soup(VALUE_PIECES), b in soup(VALUE_PIECES)) {
-        let loaded = Config::load(&Source::text(&format!("B = {b};\nA = {a};\n")), "TOOL", None);
+        let loaded = Config::load(&ConfigSource::text(&format!("B = {b};\nA = {a};\n")), "TOOL", None);
         match loaded.map(|config| config.get("A")) {
             Ok(Ok(value)) => prop_assert!(value.is_some_and(|value| value.ends_with(';'))),
             Ok(Err(bad)) => prop_assert!(bad.to_string().contains("<Text>, line 2")),
@@ -35,7 +35,7 @@ proptest! {
     #[test]
     fn windows_line_ends_and_a_byte_order_mark_change_nothing(lines in soup(LINE_PIECES)) {
         let outcome = |text: &str| {
-            let loaded = Config::load(&Source::text(text), "TOOL", None);
+            let loaded = Config::load(&ConfigSource::text(text), "TOOL", None);
             loaded.map(|config| config.settings()).map_err(|error| error.to_string())
         };
         let text = format!("A = 1\n{lines}\n");

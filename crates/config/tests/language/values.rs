@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use eyrie_classad::Expr;
-use eyrie_config::{Config, Origin, Setting};
+use eyrie_config::{Config, KnobOrigin, RawKnob};
 
 use crate::{assert_mentions, load, load_as};
 
@@ -39,9 +39,9 @@ fn a_bad_knob_shows_its_winning_spelling_value_and_place() {
 #[test]
 fn a_setting_knows_its_default() {
     let config = load("TOOL.QUERY_TIMEOUT = $(HOUR)");
-    let Setting { name, raw, default, .. } = config.explain("query_timeout").unwrap();
+    let RawKnob { name, raw, default, .. } = config.explain("query_timeout").unwrap();
     assert_eq!((&*name, &*raw, default.as_deref()), ("TOOL.QUERY_TIMEOUT", "$(HOUR)", Some("60")));
-    assert_eq!(config.explain("HOUR").unwrap().origin, Origin::Default);
+    assert_eq!(config.explain("HOUR").unwrap().origin, KnobOrigin::Default);
     assert!(config.is_set("QUERY_TIMEOUT") && !config.is_set("HOUR") && !config.is_set("HOSTNAME"));
 }
 

@@ -1,8 +1,8 @@
 //! `--connect`: joining the pool as this host's startd would, a step at a time.
 
 use eyrie_config::Severity::Error;
-use eyrie_config::{Config, Finding, Source};
-use eyrie_daemon::{Client, Network, Step, collectors};
+use eyrie_config::{Config, ConfigFinding, ConfigSource};
+use eyrie_daemon::{DaemonClient, JoinStep, NetworkSettings, collectors};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -16,12 +16,13 @@ pub(super) struct Tried {
     pub(super) detail: String,
 }
 
-const STEPS: [Step; 5] = [Step::Name, Step::Tcp, Step::Authentication, Step::Authorization, Step::Ccb];
+const STEPS: [JoinStep; 5] =
+    [JoinStep::Name, JoinStep::Tcp, JoinStep::Authentication, JoinStep::Authorization, JoinStep::Ccb];
 
 /// Adds a finding for each step that fails.
-pub(super) fn rehearse(source: &Source, findings: &mut Vec<Finding>) -> anyhow::Result<Vec<Tried>> {
+pub(super) fn rehearse(source: &ConfigSource, findings: &mut Vec<ConfigFinding>) -> anyhow::Result<Vec<Tried>> {
     let config = Config::load(source, "STARTD", None)?;
-    let client = Client::new(eyrie_security::Settings::read(&config)?, Network::read(&config)?);
+    let client = DaemonClient::new(eyrie_security::SecuritySettings::read(&config)?, NetworkSettings::read(&config)?);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut tried = Vec::new();
     for (knob, steps) in [("COLLECTOR_HOST", &STEPS[..4]), ("CCB_ADDRESS", &STEPS)] {
@@ -30,7 +31,7 @@ pub(super) fn rehearse(source: &Source, findings: &mut Vec<Finding>) -> anyhow::
             return Err(config.bad(knob, "it must name the pool's collector").into());
         } else if servers.is_empty() {
             let detail = "CCB_ADDRESS is not set, so schedds must be able to dial this host".into();
-            tried.push(Tried { knob, server: String::new(), step: name(Step::Ccb), status: "skipped", detail });
+            tried.push(Tried { knob, server: String::new(), step: name(JoinStep::Ccb), status: "skipped", detail });
         }
         for server in servers {
             let mut outcomes = match knob {
@@ -60,28 +61,28 @@ pub(super) fn rehearse(source: &Source, findings: &mut Vec<Finding>) -> anyhow::
     Ok(tried)
 }
 
-fn name(step: Step) -> &'static str {
+fn name(step: JoinStep) -> &'static str {
     ["name", "tcp", "authentication", "authorization", "ccb"][step as usize]
 }
 
-fn failure(config: &Config, server_knob: &str, step: Step, message: String) -> Finding {
+fn failure(config: &Config, server_knob: &str, step: JoinStep, message: String) -> ConfigFinding {
     let own_methods = "SEC_CLIENT_AUTHENTICATION_METHODS";
     let (knob, fix) = match step {
-        Step::Name => (server_knob, "Check the name, and this host's DNS."),
-        Step::Tcp => {
+        JoinStep::Name => (server_knob, "Check the name, and this host's DNS."),
+        JoinStep::Tcp => {
             (server_knob, "Check the port, that the manager runs, and the firewalls on the way out of this site.")
         }
-        Step::Authentication => (
+        JoinStep::Authentication => (
             if config.is_set(own_methods) { own_methods } else { "SEC_DEFAULT_AUTHENTICATION_METHODS" },
             "Give this worker a credential of the pool. On the manager, `eyrie why worker` has that end's view.",
         ),
-        Step::Authorization => (
+        JoinStep::Authorization => (
             "ALLOW_DAEMON",
             "On the manager, list this identity in ALLOW_DAEMON, or in ALLOW_ADVERTISE_STARTD and _MASTER.",
         ),
-        Step::Ccb => (server_knob, "On the broker, check ENABLE_CCB_SERVER and COLLECTOR_MAX_FILE_DESCRIPTORS."),
+        JoinStep::Ccb => (server_knob, "On the broker, check ENABLE_CCB_SERVER and COLLECTOR_MAX_FILE_DESCRIPTORS."),
     };
     let finding = config.finding((Error, name(step)), knob, message, fix);
     // That knob is the manager's, whatever this host has under its name.
-    Finding { origin: finding.origin.filter(|_| step != Step::Authorization), ..finding }
+    ConfigFinding { origin: finding.origin.filter(|_| step != JoinStep::Authorization), ..finding }
 }

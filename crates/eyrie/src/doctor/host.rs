@@ -4,12 +4,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use eyrie_config::Severity::Error;
-use eyrie_config::{Config, Finding};
-use eyrie_os_user::Account;
+use eyrie_config::{Config, ConfigFinding};
+use eyrie_os_user::OsUser;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, Uid, User, faccessat};
 
-use eyrie_master::{Member, Plan};
+use eyrie_master::{DaemonSpec, MasterPlan};
 
 /// Who must be able to write in a folder.
 #[derive(Clone, Copy)]
@@ -17,7 +17,7 @@ enum Writer<'a> {
     /// The user who starts the daemons.
     ThisUser,
     /// The user that the daemons become when root starts them.
-    Daemons(&'a Account),
+    Daemons(&'a OsUser),
 }
 
 /// A folder without which a daemon does not start.
@@ -28,12 +28,12 @@ struct Needed<'a> {
     writer: Writer<'a>,
 }
 
-pub(super) fn review(plan: &Plan, master: &Config) -> Vec<Finding> {
+pub(super) fn review(plan: &MasterPlan, master: &Config) -> Vec<ConfigFinding> {
     let account = plan
         .process
         .account
         .filter(|_| eyrie_os_user::can_switch())
-        .map(|(uid, gid)| Account::bare(uid.as_raw(), gid.as_raw()));
+        .map(|(uid, gid)| OsUser::bare(uid.as_raw(), gid.as_raw()));
     let has_children = !(plan.apart.is_empty() && plan.programs.is_empty());
     let made = if has_children { &["LOG", "SPOOL", "LOCK", "RUN", "EXECUTE"][..] } else { &["LOG", "SPOOL"] };
     let mut findings = Vec::from_iter(made.iter().filter_map(|knob| can_be_made(master, knob)));
@@ -62,7 +62,7 @@ pub(super) fn review(plan: &Plan, master: &Config) -> Vec<Finding> {
         }
     }
     findings.extend(needed.iter().filter_map(|needed| needed.review(&made)));
-    let obstacles = plan.apart.iter().flat_map(Member::check_host);
+    let obstacles = plan.apart.iter().flat_map(DaemonSpec::check_host);
     findings.extend(obstacles.map(|obstacle| super::broken(&obstacle)));
     let stock = plan.programs.iter();
     findings
@@ -71,7 +71,7 @@ pub(super) fn review(plan: &Plan, master: &Config) -> Vec<Finding> {
 }
 
 /// For a folder that the master makes if it is not there.
-fn can_be_made(master: &Config, knob: &str) -> Option<Finding> {
+fn can_be_made(master: &Config, knob: &str) -> Option<ConfigFinding> {
     let path = std::path::absolute(master.path(knob).ok()?).ok()?;
     let nearest = path.ancestors().find(|folder| folder.symlink_metadata().is_ok())?;
     let problem = if nearest.is_dir() {
@@ -94,7 +94,7 @@ impl<'a> Needed<'a> {
     }
 
     /// `made` are the folders that the master makes, with those above them.
-    fn review(&self, made: &[PathBuf]) -> Option<Finding> {
+    fn review(&self, made: &[PathBuf]) -> Option<ConfigFinding> {
         let path = std::path::absolute(&self.path).ok()?;
         let is_made = made.iter().any(|made| std::path::absolute(made).is_ok_and(|made| made.starts_with(&path)));
         if !path.is_dir() {
@@ -116,13 +116,13 @@ fn may_write(folder: &Path) -> nix::Result<()> {
     faccessat(AT_FDCWD, folder, AccessFlags::W_OK | AccessFlags::X_OK, AtFlags::AT_EACCESS)
 }
 
-fn about_folder(config: &Config, knob: &str, problem: &str) -> Finding {
+fn about_folder(config: &Config, knob: &str, problem: &str) -> ConfigFinding {
     let fix = format!("Make the folder for the user that runs the daemons, or change {knob}.");
     config.finding((Error, "folder"), knob, format!("{problem}."), fix)
 }
 
 /// Without root, every job runs as the startd's own user.
-fn slot_users(config: &Config) -> Vec<Finding> {
+fn slot_users(config: &Config) -> Vec<ConfigFinding> {
     let is_slot_user = |knob: &String| {
         let knob = knob.to_ascii_uppercase();
         knob == "NOBODY_SLOT_USER" || knob.starts_with("SLOT") && knob.ends_with("_USER")
@@ -147,7 +147,7 @@ fn slot_users(config: &Config) -> Vec<Finding> {
         .collect()
 }
 
-fn program(config: &Config, knob: &str, path: Option<&Path>, effect: &str) -> Option<Finding> {
+fn program(config: &Config, knob: &str, path: Option<&Path>, effect: &str) -> Option<ConfigFinding> {
     let problem = match path {
         None => format!("{knob} is not set to a program"),
         // A bare name is looked up in the PATH that the master will have.

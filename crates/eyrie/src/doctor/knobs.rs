@@ -1,6 +1,6 @@
 //! Findings about the settings that have no effect.
 
-use eyrie_config::Finding;
+use eyrie_config::ConfigFinding;
 use eyrie_config::Severity::{Info, Warning};
 use eyrie_support::{DropReason, DroppedSetting};
 
@@ -9,11 +9,11 @@ use super::spelling;
 /// A config with more than this is not written by hand, and each costs a search of all the names.
 const MOST_SPELT: usize = 5000;
 
-pub(super) fn review(dropped: &[DroppedSetting]) -> Vec<Finding> {
+pub(super) fn review(dropped: &[DroppedSetting]) -> Vec<ConfigFinding> {
     dropped.iter().enumerate().filter_map(|(index, dropped)| finding(dropped, index < MOST_SPELT)).collect()
 }
 
-fn finding(DroppedSetting { setting, reason }: &DroppedSetting, checks_spelling: bool) -> Option<Finding> {
+fn finding(DroppedSetting { setting, reason }: &DroppedSetting, checks_spelling: bool) -> Option<ConfigFinding> {
     let name = setting.name.rsplit('.').next().unwrap_or_default().to_ascii_uppercase();
     let may_be_misspelt = matches!(reason, DropReason::Unknown | DropReason::Unlisted | DropReason::Foreign);
     let meant = (checks_spelling && may_be_misspelt).then(|| spelling::meant(&name)).flatten();
@@ -54,7 +54,7 @@ fn finding(DroppedSetting { setting, reason }: &DroppedSetting, checks_spelling:
             (Warning, "not_honoured", format!("Eyrie does not act on this knob{why}."), fix.into())
         }
     };
-    Some(Finding {
+    Some(ConfigFinding {
         severity,
         check,
         knob: Some(setting.name.clone()),

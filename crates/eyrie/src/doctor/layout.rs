@@ -1,18 +1,18 @@
 //! How the collectors of this host are arranged, and whether they have room for the pool.
 
-use eyrie_config::Finding;
+use eyrie_config::ConfigFinding;
 use eyrie_config::Severity::{Error, Info, Warning};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::Uid;
 
-use eyrie_master::{Member, Plan};
+use eyrie_master::{DaemonSpec, MasterPlan};
 
 /// A glidein's startd and master each keep one for updates, and it has one for CCB.
 const DESCRIPTORS_PER_WORKER: usize = 3;
 /// Without `--workers`, room for fewer is worth a warning.
 const SMALL_POOL: usize = 3000;
 
-pub(super) fn review(plan: &Plan, workers: Option<u32>) -> Vec<Finding> {
+pub(super) fn review(plan: &MasterPlan, workers: Option<u32>) -> Vec<ConfigFinding> {
     let collectors = Vec::from_iter(plan.members.iter().filter(|member| member.is_collector()));
     let Some(top) = collectors.first() else { return Vec::new() };
     let views = collectors.iter().filter(|collector| collector.above.is_some()).count();
@@ -28,12 +28,15 @@ pub(super) fn review(plan: &Plan, workers: Option<u32>) -> Vec<Finding> {
     let mut recipes = collectors.iter().filter_map(|collector| log_recipe(collector));
     findings.extend(recipes.next().map(|first| match recipes.count() {
         0 => first,
-        more => Finding { fix: format!("{} Do the same for {more} more sub-collectors.", first.fix), ..first },
+        more => ConfigFinding { fix: format!("{} Do the same for {more} more sub-collectors.", first.fix), ..first },
     }));
     findings
 }
 
-fn forwarding(Member { name, config, forwards_to_itself, above, .. }: &Member, views: usize) -> Option<Finding> {
+fn forwarding(
+    DaemonSpec { name, config, forwards_to_itself, above, .. }: &DaemonSpec,
+    views: usize,
+) -> Option<ConfigFinding> {
     let is_child = config.local_name().is_some();
     let (severity, effect, fix) = match () {
         // A whole tree usually shares one CONDOR_VIEW_HOST, which names its top.
@@ -47,7 +50,7 @@ fn forwarding(Member { name, config, forwards_to_itself, above, .. }: &Member, v
     Some(config.finding((severity, "forwards_to_itself"), "CONDOR_VIEW_HOST", message, fix))
 }
 
-fn log_recipe(Member { name, config, .. }: &Member) -> Option<Finding> {
+fn log_recipe(DaemonSpec { name, config, .. }: &DaemonSpec) -> Option<ConfigFinding> {
     let knob = format!("{name}_ENVIRONMENT");
     let local = config.local_name()?;
     config.explain(&knob).filter(|setting| setting.raw.to_ascii_uppercase().contains("_CONDOR_COLLECTOR_LOG"))?;
@@ -56,7 +59,7 @@ fn log_recipe(Member { name, config, .. }: &Member) -> Option<Finding> {
     Some(config.finding((Warning, "obsolete"), &knob, message, fix))
 }
 
-fn descriptors(plan: &Plan, top: &Member, workers: Option<u32>) -> Option<Finding> {
+fn descriptors(plan: &MasterPlan, top: &DaemonSpec, workers: Option<u32>) -> Option<ConfigFinding> {
     let hard = getrlimit(Resource::RLIMIT_NOFILE).ok()?.1;
     let wanted = plan.process.descriptors.unwrap_or(hard);
     // Root raises the hard limit.

@@ -5,10 +5,10 @@
 use std::collections::HashMap;
 
 use eyrie_config::Severity::Error;
-use eyrie_config::{BadKnob, Config, Finding, LoadError, Origin, Source};
+use eyrie_config::{BadKnob, Config, ConfigFinding, ConfigSource, KnobOrigin, LoadError};
 
 use super::broken;
-use eyrie_master::{ForDaemon, Part, Plan};
+use eyrie_master::{ForDaemon, MasterPlan, ProcessRole};
 
 /// Each reading may run the commands that the config includes.
 const MOST_READINGS: usize = 100;
@@ -18,27 +18,27 @@ const STAND_INS: [Option<&str>; 3] = [None, Some("1"), Some("")];
 /// The config without its mistakes, as far as it could be read.
 #[derive(Default)]
 pub(super) struct Reading {
-    pub(super) findings: Vec<Finding>,
+    pub(super) findings: Vec<ConfigFinding>,
     pub(super) master: Option<Config>,
-    pub(super) plan: Option<Plan>,
+    pub(super) plan: Option<MasterPlan>,
     /// What the daemons warned of while they read it.
     pub(super) logged: Vec<String>,
 }
 
 struct Corrections {
-    source: Source,
+    source: ConfigSource,
     /// How many stand-ins each knob has had, by its name in upper case.
     attempts: HashMap<String, usize>,
-    skipped: Vec<Origin>,
-    findings: Vec<Finding>,
+    skipped: Vec<KnobOrigin>,
+    findings: Vec<ConfigFinding>,
 }
 
-pub(super) fn read_past(source: &Source) -> Reading {
+pub(super) fn read_past(source: &ConfigSource) -> Reading {
     let mut corrections =
         Corrections { source: source.clone(), attempts: HashMap::new(), skipped: Vec::new(), findings: Vec::new() };
     let mut reading = Reading::default();
     for _ in 0..MOST_READINGS {
-        let (plan, logged) = eyrie_master::log::capture(|| Plan::read(&corrections.source, &Part::Master));
+        let (plan, logged) = eyrie_master::log::capture(|| MasterPlan::read(&corrections.source, &ProcessRole::Master));
         reading.logged = logged;
         let is_corrected = match plan {
             Ok(plan) => {
@@ -63,7 +63,7 @@ impl Corrections {
     /// False if the knob has been taken out before.
     fn refuse(&mut self, daemon: &str, knob: &BadKnob) -> bool {
         let fix = format!("Until then the {} does not start.", daemon.to_lowercase());
-        self.replace(knob, Finding { severity: Error, check: "refused", fix, ..broken(&knob.clone().into()) })
+        self.replace(knob, ConfigFinding { severity: Error, check: "refused", fix, ..broken(&knob.clone().into()) })
     }
 
     /// False if there is no way past the mistake.
@@ -76,8 +76,8 @@ impl Corrections {
             }
             return self.replace(knob, broken(why)) || self.leave_out_daemon(why);
         }
-        let line = why.downcast_ref::<LoadError>().and_then(LoadError::origin).and_then(Origin::place);
-        let Some(line) = line.map(|(file, line)| Origin::Line { file: file.into(), line }) else {
+        let line = why.downcast_ref::<LoadError>().and_then(LoadError::origin).and_then(KnobOrigin::place);
+        let Some(line) = line.map(|(file, line)| KnobOrigin::Line { file: file.into(), line }) else {
             self.findings.push(broken(why));
             return self.leave_out_daemon(why);
         };
@@ -91,7 +91,7 @@ impl Corrections {
     }
 
     /// The finding counts only the first time, since later ones are about a stand-in.
-    fn replace(&mut self, knob: &BadKnob, finding: Finding) -> bool {
+    fn replace(&mut self, knob: &BadKnob, finding: ConfigFinding) -> bool {
         let attempts = self.attempts.entry(knob.name().to_ascii_uppercase()).or_default();
         if *attempts == 0 {
             self.findings.push(finding);

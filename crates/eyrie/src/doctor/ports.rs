@@ -4,27 +4,27 @@ use std::io::ErrorKind;
 use std::net::TcpListener;
 
 use eyrie_config::Severity::Error;
-use eyrie_config::{Config, Finding};
-use eyrie_daemon::Port;
+use eyrie_config::{Config, ConfigFinding};
+use eyrie_daemon::CommandPort;
 
-use eyrie_master::Plan;
+use eyrie_master::MasterPlan;
 
 const HTTP: &str = "EYRIE_HTTP_ADDRESS";
 /// Only ports below this can need a privilege. No other is tried, lest a daemon that is starting find it taken.
 const FIRST_ORDINARY_PORT: u16 = 1024;
 
-pub(super) fn review(plan: &Plan, master: &Config) -> Vec<Finding> {
+pub(super) fn review(plan: &MasterPlan, master: &Config) -> Vec<ConfigFinding> {
     let error =
         |knob: &str, message: String| master.finding((Error, "listen"), knob, message, format!("Change {knob}."));
     let mut findings = Vec::new();
     let mut ports = plan.fixed_ports();
-    match Port::bind(&plan.network, 0, false) {
+    match CommandPort::bind(&plan.network, 0, false) {
         Err(why) => {
             findings.push(error("NETWORK_INTERFACE", format!("No daemon can listen there: {}.", why.cause)));
         }
         Ok(_) => {
             for (knob, port) in ports.iter().filter(|(_, port)| *port < FIRST_ORDINARY_PORT) {
-                let refusal = Port::bind(&plan.network, *port, false).err();
+                let refusal = CommandPort::bind(&plan.network, *port, false).err();
                 if refusal.is_some_and(|why| why.cause.kind() == ErrorKind::PermissionDenied) {
                     findings.push(error(knob, format!("This user may not listen on port {port}.")));
                 }

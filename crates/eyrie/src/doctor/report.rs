@@ -2,13 +2,13 @@
 
 use std::io::{self, BufWriter, Write};
 
-use eyrie_config::{Finding, Origin, Severity};
+use eyrie_config::{ConfigFinding, KnobOrigin, Severity};
 use serde_json::json;
 
 use super::connect::Tried;
 use eyrie_terminal::{Colour, paint, printable, printable_json, table};
 
-pub(super) fn print(findings: &[Finding], steps: &[Tried], as_json: bool) -> io::Result<()> {
+pub(super) fn print(findings: &[ConfigFinding], steps: &[Tried], as_json: bool) -> io::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     if as_json {
         let report = json!({"findings": Vec::from_iter(findings.iter().map(object)), "steps": steps});
@@ -25,7 +25,7 @@ pub(super) fn print(findings: &[Finding], steps: &[Tried], as_json: bool) -> io:
     // A tree of forty sub-collectors has the same finding forty times.
     for alike in findings.chunk_by(|a, b| (a.severity, &a.message) == (b.severity, &b.message)) {
         let (word, colour) = style(alike[0].severity);
-        for Finding { knob, origin, .. } in alike {
+        for ConfigFinding { knob, origin, .. } in alike {
             let place = origin.as_ref().map_or(String::new(), |origin| format!(" ({origin})"));
             writeln!(
                 out,
@@ -45,8 +45,8 @@ pub(super) fn print(findings: &[Finding], steps: &[Tried], as_json: bool) -> io:
     out.flush()
 }
 
-fn object(Finding { severity, check, knob, origin, message, fix }: &Finding) -> serde_json::Value {
-    let (file, line) = origin.as_ref().and_then(Origin::place).unzip();
+fn object(ConfigFinding { severity, check, knob, origin, message, fix }: &ConfigFinding) -> serde_json::Value {
+    let (file, line) = origin.as_ref().and_then(KnobOrigin::place).unzip();
     json!({"severity": style(*severity).0, "check": check, "knob": knob, "file": file, "line": line, "message": message, "fix": fix})
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Context;
-use eyrie_exec::Abilities;
+use eyrie_exec::IsolationAbilities;
 use eyrie_os_user::can_switch;
 
 /// As many user ids as one partitionable slot takes.
@@ -13,7 +13,7 @@ const UNUSED_UIDS: [(u32, u32); 2] = [(0x7000_0000, 0x7ffe_0000), (40_960, 57_34
 
 /// The best that the machine allows, as lines of the startd's config.
 pub(super) fn knobs() -> anyhow::Result<String> {
-    let abilities = Abilities::of_this_machine();
+    let abilities = IsolationAbilities::of_this_machine();
     let mut knobs = format!("EYRIE_ISOLATE_JOBS = {}\n", abilities.isolation_method().is_some());
     if !abilities.keeps_jobs_of_one_user_apart() {
         let map = fs::read_to_string("/proc/self/uid_map").ok();

@@ -6,14 +6,14 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use eyrie_classad::{Ad, AdBuilder, Expr};
 use eyrie_job::attr;
-use eyrie_why::JobId;
+use eyrie_why::JobOrCluster;
 use eyrie_wire::Command;
 use serde_json::json;
 
 use super::schedd::{Choice, PATIENCE, Schedd};
 use super::selection::Selection;
 use super::{complain, jobs, print_json};
-use eyrie_client::tool::Tool;
+use eyrie_client::tool::PoolClient;
 
 /// The answer has an attribute for each, and an ad has room for only so many.
 const IDS_AT_ONCE: usize = 10_000;
@@ -72,7 +72,7 @@ struct Request<'a> {
 }
 
 pub(super) fn run(action: Action, args: Args) -> anyhow::Result<ExitCode> {
-    let tool = Tool::new(&args.schedd.pool)?;
+    let tool = PoolClient::new(&args.schedd.pool)?;
     let schedd = args.schedd.find(&tool)?;
     let mut request = Request { schedd, action, reason: args.reason, changed: 0, problems: Vec::new() };
     // What was changed before a failure is still reported.
@@ -136,8 +136,8 @@ impl Request<'_> {
         Ok(())
     }
 
-    async fn on_jobs(&mut self, ids: &[JobId]) -> anyhow::Result<()> {
-        let names: Vec<_> = ids.iter().map(JobId::to_string).collect();
+    async fn on_jobs(&mut self, ids: &[JobOrCluster]) -> anyhow::Result<()> {
+        let names: Vec<_> = ids.iter().map(JobOrCluster::to_string).collect();
         let answer = self.ask(Ad::builder().set("ActionIds", names.join(",")), FOR_EACH_JOB).await?;
         for name in names {
             match answer.int(&format!("job_{}", name.replace('.', "_"))).unwrap_or(0) {

@@ -12,14 +12,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use eyrie_classad::{Ad, Expr, Value};
-use eyrie_ec2::Metadata;
+use eyrie_ec2::InstanceMetadata;
 use eyrie_job::attr;
 use serde::Serialize;
 use serde_json::json;
 
 use super::schedd::{Choice, Schedd, user};
 use super::{act, duration, print_json};
-use eyrie_client::tool::Tool;
+use eyrie_client::tool::PoolClient;
 use eyrie_terminal::{printable, table};
 
 /// How often AWS recommends to look for a spot notice.
@@ -88,11 +88,11 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
         Action::Status { annex, options } => status(annex.as_deref(), &options)?,
         Action::Stop { annex, timeout, options } => stop(&annex, timeout, &options)?,
         Action::InstanceId { url } => {
-            let id = Metadata::new(&url).instance_id().with_context(|| format!("{url} gave no instance id"))?;
+            let id = InstanceMetadata::new(&url).instance_id().with_context(|| format!("{url} gave no instance id"))?;
             writeln!(io::stdout(), "{id}")?;
         }
         Action::AwaitSpotNotice { url } => {
-            let metadata = Metadata::new(&url);
+            let metadata = InstanceMetadata::new(&url);
             while !metadata.has_spot_notice() {
                 std::thread::sleep(NOTICE_INTERVAL);
             }
@@ -102,7 +102,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 fn status(name: Option<&str>, options: &Options) -> anyhow::Result<()> {
-    let tool = Tool::new(&options.schedd.pool)?;
+    let tool = PoolClient::new(&options.schedd.pool)?;
     let mut annexes = find(&options.schedd.find(&tool)?, name)?;
     for (name, annex) in &mut annexes {
         let wanted = format!("GLIDEIN_Site == {} && DynamicSlot =!= true", Value::from(name.as_str()));
@@ -135,7 +135,7 @@ fn status(name: Option<&str>, options: &Options) -> anyhow::Result<()> {
 }
 
 fn stop(name: &str, timeout: Duration, options: &Options) -> anyhow::Result<()> {
-    let tool = Tool::new(&options.schedd.pool)?;
+    let tool = PoolClient::new(&options.schedd.pool)?;
     let began = Instant::now();
     let schedd = options.schedd.find(&tool)?;
     let annex = find(&schedd, Some(name))?.remove(name);
@@ -196,7 +196,7 @@ fn find(schedd: &Schedd, name: Option<&str>) -> anyhow::Result<BTreeMap<String, 
     Ok(annexes)
 }
 
-fn jobs_of(tool: &Tool, name: Option<&str>) -> anyhow::Result<Expr> {
+fn jobs_of(tool: &PoolClient, name: Option<&str>) -> anyhow::Result<Expr> {
     let which = name.map_or("isString(EyrieAnnex)".into(), |name| format!("EyrieAnnex =?= {}", Value::from(name)));
     Ok(Expr::parse(&format!("{which} && Owner == {}", Value::from(user(tool)?)))?)
 }

@@ -11,7 +11,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use eyrie_classad::{path_from_text, text_from_os};
-use eyrie_submit::{Description, quote_words};
+use eyrie_submit::{SubmitDescription, quote_words};
 pub(super) use job::{CommandJobs, tell_of_spare_folder};
 use script::LINE_MARKS;
 
@@ -57,7 +57,7 @@ pub(super) struct Flags {
 }
 
 impl Flags {
-    pub(super) fn apply(self, description: &mut Description) {
+    pub(super) fn apply(self, description: &mut SubmitDescription) {
         let commands = [
             ("request_cpus", self.cpus),
             ("request_memory", self.memory),
@@ -78,9 +78,14 @@ impl Flags {
 }
 
 /// The jobs as the submit language knows them, for [`CommandJobs`] to adapt. A bare name is looked for in `PATH`.
-pub(super) fn describe(program: &str, arguments: &[String], count: u32, folder: &Path) -> anyhow::Result<Description> {
+pub(super) fn describe(
+    program: &str,
+    arguments: &[String],
+    count: u32,
+    folder: &Path,
+) -> anyhow::Result<SubmitDescription> {
     let text = format!("output = job.$(JobId).out\nerror = job.$(JobId).err\nqueue {count}");
-    let mut description = Description::new("the command", &text, folder);
+    let mut description = SubmitDescription::new("the command", &text, folder);
     description.set("SUBMIT_FILE", "");
     if program.contains('/') {
         description.set("executable", &literal(program));

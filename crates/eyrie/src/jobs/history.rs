@@ -8,7 +8,7 @@ use serde_json::json;
 use super::record;
 use super::schedd::{Choice, user};
 use super::selection::Selection;
-use eyrie_client::tool::Tool;
+use eyrie_client::tool::PoolClient;
 use eyrie_terminal::printable;
 
 #[derive(clap::Args)]
@@ -33,7 +33,7 @@ pub(crate) struct Args {
 }
 
 pub(super) fn run(Args { mut selection, all, limit, json, schedd }: Args) -> anyhow::Result<ExitCode> {
-    let tool = Tool::new(&schedd.pool)?;
+    let tool = PoolClient::new(&schedd.pool)?;
     if !all && selection.ids.is_empty() && selection.user.is_none() {
         selection.user = Some(user(&tool)?);
     }

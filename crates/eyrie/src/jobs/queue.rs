@@ -10,7 +10,7 @@ use super::batches::{self, Clusters, Counts};
 use super::record::{self, State};
 use super::schedd::Choice;
 use super::selection::Selection;
-use eyrie_client::tool::Tool;
+use eyrie_client::tool::PoolClient;
 use eyrie_terminal::{printable, printable_json};
 
 #[derive(clap::Args)]
@@ -39,7 +39,7 @@ pub(crate) struct Args {
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let tool = Tool::new(&args.schedd.pool)?;
+    let tool = PoolClient::new(&args.schedd.pool)?;
     let mut out = io::stdout().lock();
     let mut seen = Clusters::default();
     let mut page = args.render(&tool, &mut seen)?;
@@ -63,7 +63,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 impl Args {
-    fn render(&self, tool: &Tool, seen: &mut Clusters) -> anyhow::Result<Vec<u8>> {
+    fn render(&self, tool: &PoolClient, seen: &mut Clusters) -> anyhow::Result<Vec<u8>> {
         let Selection { ids, constraint, user } = &self.selection;
         let names_jobs = ids.iter().any(|id| id.process.is_some());
         let by_job = self.jobs || names_jobs;

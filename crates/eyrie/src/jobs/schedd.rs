@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::record::{ATTRIBUTES, Record};
 use eyrie_client::schedds;
-use eyrie_client::tool::{Pool, Tool};
+use eyrie_client::tool::{PoolClient, PoolOption};
 
 /// In one answer.
 const MOST_JOBS: usize = 2_000_000;
@@ -26,22 +26,22 @@ pub(super) struct Choice {
     name: Option<String>,
 
     #[command(flatten)]
-    pub(super) pool: Pool,
+    pub(super) pool: PoolOption,
 }
 
 pub(super) struct Schedd<'a> {
-    pub(super) tool: &'a Tool,
+    pub(super) tool: &'a PoolClient,
     pub(super) name: String,
     pub(super) address: Address,
 }
 
 impl Choice {
     /// Whether the paths in its jobs' ads are this host's.
-    pub(super) fn is_local(&self, tool: &Tool) -> bool {
+    pub(super) fn is_local(&self, tool: &PoolClient) -> bool {
         self.name.is_none() && !tool.config.is_set("SCHEDD_HOST")
     }
 
-    pub(super) fn find<'a>(&self, tool: &'a Tool) -> anyhow::Result<Schedd<'a>> {
+    pub(super) fn find<'a>(&self, tool: &'a PoolClient) -> anyhow::Result<Schedd<'a>> {
         let (name, address) = match self.name.clone().or(tool.config.optional("SCHEDD_HOST")?) {
             Some(wanted) => {
                 let known =
@@ -81,7 +81,7 @@ impl Schedd<'_> {
         self.ads(wanted, &ATTRIBUTES, only_own, |ad| Record::of(ad).into_iter().for_each(&mut visit)).await
     }
 
-    /// As [`Schedd::queue`], for other attributes.
+    /// As [`ScheddLocation::queue`], for other attributes.
     pub(super) async fn ads(
         &self,
         wanted: &Expr,
@@ -130,7 +130,7 @@ impl Schedd<'_> {
     }
 }
 
-pub(super) fn user(tool: &Tool) -> anyhow::Result<String> {
+pub(super) fn user(tool: &PoolClient) -> anyhow::Result<String> {
     tool.config.get("USERNAME")?.context("this user id has no name; choose jobs with --user or --all")
 }
 

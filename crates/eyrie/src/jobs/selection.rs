@@ -2,13 +2,13 @@
 
 use anyhow::Context;
 use eyrie_classad::{Expr, Value};
-use eyrie_why::JobId;
+use eyrie_why::JobOrCluster;
 
 #[derive(clap::Args)]
 pub(super) struct Selection {
     /// Jobs such as 12.0, or clusters such as 12
     #[arg(value_name = "JOB")]
-    pub(super) ids: Vec<JobId>,
+    pub(super) ids: Vec<JobOrCluster>,
 
     /// Only the jobs for which this is true
     #[arg(long, value_name = "EXPR", value_parser = |text: &str| Expr::parse(text))]
@@ -30,13 +30,13 @@ impl Selection {
         Expr::parse(&all).context("the choice of jobs is too long or too deep; give fewer at a time")
     }
 
-    pub(super) fn of(ids: &[JobId]) -> Self {
+    pub(super) fn of(ids: &[JobOrCluster]) -> Self {
         Self { ids: ids.to_vec(), constraint: None, user: None }
     }
 }
 
 /// Runs of jobs become ranges, since a stock schedd passes the text to a helper as one argument.
-fn any_of(ids: &[JobId]) -> String {
+fn any_of(ids: &[JobOrCluster]) -> String {
     let mut ids: Vec<_> = ids.iter().map(|id| (id.cluster, id.process)).collect();
     ids.sort_unstable();
     ids.dedup();
@@ -53,7 +53,7 @@ fn any_of(ids: &[JobId]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_classad::{Ad, Context};
+    use eyrie_classad::{Ad, EvalContext};
 
     use super::*;
 
@@ -61,15 +61,21 @@ mod tests {
     fn the_expression_picks_exactly_the_named_jobs() {
         let mut random = fastrand::Rng::with_seed(1);
         for count in (1..40).chain([3000]) {
-            let mut id =
-                || JobId { cluster: random.u32(..count), process: (random.u8(..8) > 0).then(|| random.u32(..6)) };
+            let mut id = || JobOrCluster {
+                cluster: random.u32(..count),
+                process: (random.u8(..8) > 0).then(|| random.u32(..6)),
+            };
             let ids: Vec<_> = (0..count).map(|_| id()).collect();
             let expr = Selection::of(&ids).expr().unwrap();
             for (cluster, process) in (0..6).flat_map(|cluster| (0..7).map(move |process| (cluster, process))) {
                 let job = Ad::builder().set("ClusterId", i64::from(cluster)).set("ProcId", i64::from(process)).build();
                 let is_named =
                     ids.iter().any(|id| id.cluster == cluster && id.process.is_none_or(|own| own == process));
-                assert_eq!(expr.eval(&Context::new(0).my(&job)).is_true(), is_named, "{cluster}.{process} in {expr}");
+                assert_eq!(
+                    expr.eval(&EvalContext::new(0).my(&job)).is_true(),
+                    is_named,
+                    "{cluster}.{process} in {expr}"
+                );
             }
         }
     }

@@ -11,14 +11,16 @@ use anyhow::{Context, bail, ensure};
 use eyrie_classad::{Ad, path_from_text, text_from_os};
 use eyrie_config::read_text;
 use eyrie_job::attr;
-use eyrie_submit::{Description, Job, QueueError, Receipt, Settings, Submission, Transaction};
+use eyrie_submit::{
+    QueueError, Submission, SubmitDescription, SubmitReceipt, SubmitSettings, SubmitTransaction, SubmittedJob,
+};
 use eyrie_transfer::command::{LAYOUT, spare_folder};
 use serde_json::json;
 
 use super::command_line::{self, CommandJobs, Flags};
 use super::schedd::{Choice, Schedd};
 use super::{complain, jobs, print_json};
-use eyrie_client::tool::{self, Tool};
+use eyrie_client::tool::{self, PoolClient};
 use eyrie_terminal::{printable, printable_json};
 
 /// What `$(Cluster)` is when no schedd is asked.
@@ -85,7 +87,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.flags.apply(&mut description);
 
     let config = tool::config_of("SUBMIT")?;
-    let settings = Settings::read(&config)?;
+    let settings = SubmitSettings::read(&config)?;
     let mut submission = Submission::new(&description, &settings)?;
     let allows_getenv = config.optional("SUBMIT_ALLOW_GETENV")?.unwrap_or(true);
     let command = words.first().map(|program| CommandJobs::new(program, &args.env, allows_getenv, args.dry_run));
@@ -103,7 +105,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let outcome = match is_empty {
         true => Err(anyhow::anyhow!("there is nothing to submit: no `queue` statement has any jobs")),
         false if args.dry_run => print_ads(next_job, args.json).map(|()| None),
-        false => Tool::new(&args.schedd.pool).and_then(|tool| {
+        false => PoolClient::new(&args.schedd.pool).and_then(|tool| {
             let schedd = args.schedd.find(&tool)?;
             Ok(Some((tool.runtime.block_on(send_jobs(next_job, &schedd))?, schedd.name)))
         }),
@@ -117,10 +119,10 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
     warnings.iter().for_each(|warning| complain("warning", warning));
     match outcome? {
         None => {}
-        Some((Receipt { cluster, jobs, .. }, schedd)) if args.json => {
+        Some((SubmitReceipt { cluster, jobs, .. }, schedd)) if args.json => {
             print_json(&json!({"schedd": schedd, "cluster": cluster, "jobs": jobs, "warnings": warnings}))?;
         }
-        Some((Receipt { cluster, jobs: count, .. }, _)) if args.wait => {
+        Some((SubmitReceipt { cluster, jobs: count, .. }, _)) if args.wait => {
             writeln!(io::stderr(), "Waiting for {} of cluster {cluster}.", jobs(count.into()))?;
             let status = super::wait::for_cluster(cluster, args.schedd, || show(&results))?;
             if status == ExitCode::SUCCESS {
@@ -141,27 +143,27 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn read(file: &str, folder: &Path) -> anyhow::Result<Description> {
+fn read(file: &str, folder: &Path) -> anyhow::Result<SubmitDescription> {
     let text = if file == "-" { read_text(io::stdin()) } else { File::open(file).and_then(read_text) };
     let text = text.with_context(|| format!("cannot read {file}"))?;
     ensure!(
         !text.starts_with("#!") || text.to_ascii_lowercase().contains("queue"),
         "{file} is a script, not a submit file; to run it, write `eyrie submit -- ./{file}`"
     );
-    Ok(Description::new(if file == "-" { "standard input" } else { file }, &text, folder))
+    Ok(SubmitDescription::new(if file == "-" { "standard input" } else { file }, &text, folder))
 }
 
-pub(super) async fn send(submission: &mut Submission<'_>, schedd: &Schedd<'_>) -> anyhow::Result<Receipt> {
+pub(super) async fn send(submission: &mut Submission<'_>, schedd: &Schedd<'_>) -> anyhow::Result<SubmitReceipt> {
     send_jobs(|cluster| Ok(submission.next_job(cluster)?), schedd).await
 }
 
 /// `next_job` is given the number of the cluster.
 async fn send_jobs(
-    mut next_job: impl FnMut(u32) -> anyhow::Result<Option<Job>>,
+    mut next_job: impl FnMut(u32) -> anyhow::Result<Option<SubmittedJob>>,
     schedd: &Schedd<'_>,
-) -> anyhow::Result<Receipt> {
+) -> anyhow::Result<SubmitReceipt> {
     let context = || format!("cannot submit to {}", schedd.name);
-    let mut transaction = Transaction::begin(&schedd.tool.client, &schedd.address).await.with_context(context)?;
+    let mut transaction = SubmitTransaction::begin(&schedd.tool.client, &schedd.address).await.with_context(context)?;
     while let Some(job) = next_job(transaction.cluster())? {
         transaction.add(&job).await.with_context(context)?;
     }
@@ -176,7 +178,7 @@ struct JobResults {
 }
 
 impl JobResults {
-    fn of(job: &Job) -> Self {
+    fn of(job: &SubmittedJob) -> Self {
         let path = |name| path_from_text(&job.own.string(name).or(job.cluster.string(name)).unwrap_or_default());
         let number = |name| job.own.int(name).or(job.cluster.int(name));
         let folder = path("Iwd");
@@ -206,7 +208,7 @@ fn show(results: &[JobResults]) -> io::Result<()> {
 }
 
 /// Each job is printed as it is made, so that any number of them fits in memory.
-fn print_ads(mut next_job: impl FnMut(u32) -> anyhow::Result<Option<Job>>, json: bool) -> anyhow::Result<()> {
+fn print_ads(mut next_job: impl FnMut(u32) -> anyhow::Result<Option<SubmittedJob>>, json: bool) -> anyhow::Result<()> {
     let object = |ad: &Ad| {
         let object: serde_json::Value =
             ad.iter().map(|attribute| (attribute.name().as_str(), attribute.to_json())).collect();

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use eyrie_why::JobId;
+use eyrie_why::JobOrCluster;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
@@ -17,7 +17,7 @@ use super::record::{Record, State};
 use super::schedd::{Choice, Schedd};
 use super::selection::Selection;
 use super::{complain, print_json};
-use eyrie_client::tool::Tool;
+use eyrie_client::tool::PoolClient;
 use eyrie_terminal::printable;
 
 const UNSUCCESSFUL: u8 = 3;
@@ -37,7 +37,7 @@ const MOST_LISTED: usize = 20;
 pub(crate) struct Args {
     /// Jobs such as 12.0, or clusters such as 12
     #[arg(value_name = "JOB", required = true)]
-    ids: Vec<JobId>,
+    ids: Vec<JobOrCluster>,
 
     /// Give up after this long, such as 90 (seconds), 10m or 2h
     #[arg(long, value_name = "TIME", value_parser = duration)]
@@ -61,7 +61,7 @@ pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
 type Jobs = BTreeMap<(u32, u32), Record>;
 
 pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let jobs = follow(&args, &Tool::new(&args.schedd.pool)?)?;
+    let jobs = follow(&args, &PoolClient::new(&args.schedd.pool)?)?;
     // The status is the answer, even if nobody reads the rest.
     let _ = report(jobs.as_ref(), args.json);
     Ok(match jobs {
@@ -77,8 +77,8 @@ pub(super) fn for_cluster(
     schedd: Choice,
     show: impl FnOnce() -> io::Result<()>,
 ) -> anyhow::Result<ExitCode> {
-    let args = Args { ids: vec![JobId { cluster, process: None }], timeout: None, json: false, schedd };
-    let jobs = follow(&args, &Tool::new(&args.schedd.pool)?)?.unwrap_or_default();
+    let args = Args { ids: vec![JobOrCluster { cluster, process: None }], timeout: None, json: false, schedd };
+    let jobs = follow(&args, &PoolClient::new(&args.schedd.pool)?)?.unwrap_or_default();
     show()?;
     if jobs.values().all(|job| job.state == State::Completed) {
         return Ok(ExitCode::SUCCESS);
@@ -88,7 +88,7 @@ pub(super) fn for_cluster(
 }
 
 /// Every job as it ended; `None` if time runs out.
-fn follow(args: &Args, tool: &Tool) -> anyhow::Result<Option<Jobs>> {
+fn follow(args: &Args, tool: &PoolClient) -> anyhow::Result<Option<Jobs>> {
     let began = Instant::now();
     let ids = &args.ids;
     let mut schedd = args.schedd.find(tool)?;
@@ -142,7 +142,7 @@ fn follow(args: &Args, tool: &Tool) -> anyhow::Result<Option<Jobs>> {
     if args.schedd.is_local(tool) {
         add_from_event_logs(ids, &departed, &mut jobs);
     }
-    let is_unknown = |id: JobId| {
+    let is_unknown = |id: JobOrCluster| {
         let was_seen = departed.range(span(id)).any(|(key, _)| !jobs.contains_key(key));
         was_seen || lack(&jobs, id).is_some_and(|count| count > 0)
     };
@@ -159,7 +159,11 @@ fn follow(args: &Args, tool: &Tool) -> anyhow::Result<Option<Jobs>> {
     Ok(Some(jobs))
 }
 
-fn within<T>(tool: &Tool, time: Duration, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<Option<T>> {
+fn within<T>(
+    tool: &PoolClient,
+    time: Duration,
+    work: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<Option<T>> {
     tool.runtime.block_on(async { timeout(time, work).await.ok().transpose() })
 }
 
@@ -171,25 +175,25 @@ fn is_unfinished(job: &Record) -> bool {
     }
 }
 
-fn span(id: JobId) -> std::ops::RangeInclusive<(u32, u32)> {
+fn span(id: JobOrCluster) -> std::ops::RangeInclusive<(u32, u32)> {
     (id.cluster, id.process.unwrap_or(0))..=(id.cluster, id.process.unwrap_or(u32::MAX))
 }
 
-async fn queued(schedd: &Schedd<'_>, ids: &[JobId]) -> anyhow::Result<Jobs> {
+async fn queued(schedd: &Schedd<'_>, ids: &[JobOrCluster]) -> anyhow::Result<Jobs> {
     let mut jobs = Jobs::new();
     schedd.queue(&Selection::of(ids).expr()?, false, |job| _ = jobs.insert((job.cluster, job.process), job)).await?;
     Ok(jobs)
 }
 
 /// How many of the jobs that `id` stands for are not in `jobs`, if that is known.
-fn lack(jobs: &Jobs, id: JobId) -> Option<u32> {
+fn lack(jobs: &Jobs, id: JobOrCluster) -> Option<u32> {
     let size = if id.process.is_some() { 1 } else { jobs.range(span(id)).next()?.1.cluster_size? };
     Some(size.saturating_sub(jobs.range(span(id)).count() as u32))
 }
 
 /// Finds jobs that have just left the queue. They are at the end of the history, where the search begins.
 async fn recall_latest(schedd: &Schedd<'_>, gone: &Jobs, ended: &mut Jobs) -> anyhow::Result<()> {
-    let ids = Vec::from_iter(gone.keys().map(|&(cluster, process)| JobId { cluster, process: Some(process) }));
+    let ids = Vec::from_iter(gone.keys().map(|&(cluster, process)| JobOrCluster { cluster, process: Some(process) }));
     for ids in ids.chunks(MOST_NAMED) {
         let note = |job: Record| _ = ended.entry((job.cluster, job.process)).or_insert(job);
         schedd.history(&Selection::of(ids).expr()?, Some(ids.len() as u32), note).await?;
@@ -198,10 +202,10 @@ async fn recall_latest(schedd: &Schedd<'_>, gone: &Jobs, ended: &mut Jobs) -> an
 }
 
 /// Adds the jobs of `ids` that are not known yet, and whose ends are in the event logs of their cluster.
-fn add_from_event_logs(ids: &[JobId], departed: &Jobs, jobs: &mut Jobs) {
+fn add_from_event_logs(ids: &[JobOrCluster], departed: &Jobs, jobs: &mut Jobs) {
     let open = Vec::from_iter(ids.iter().copied().filter(|&id| lack(jobs, id) != Some(0)));
     for cluster in BTreeSet::from_iter(open.iter().map(|id| id.cluster)) {
-        let whole = span(JobId { cluster, process: None });
+        let whole = span(JobOrCluster { cluster, process: None });
         let seen = departed.range(whole.clone()).chain(jobs.range(whole));
         let logs = BTreeMap::from_iter(seen.filter_map(|(_, job)| Some((job.event_log.clone()?, job.clone()))));
         for (log, sibling) in logs {
@@ -216,14 +220,14 @@ fn add_from_event_logs(ids: &[JobId], departed: &Jobs, jobs: &mut Jobs) {
 }
 
 /// Adds the jobs of `ids` that are in the history.
-async fn recall(schedd: &Schedd<'_>, ids: &[JobId], jobs: &mut Jobs) -> anyhow::Result<()> {
+async fn recall(schedd: &Schedd<'_>, ids: &[JobOrCluster], jobs: &mut Jobs) -> anyhow::Result<()> {
     // A limit spares the schedd the older part of its history. The first search may only find a cluster's size.
     for is_limited in [true, true, false] {
         let open: Vec<_> = ids.iter().copied().filter(|&id| lack(jobs, id) != Some(0)).collect();
         if open.is_empty() {
             break;
         }
-        let known = |id: JobId| jobs.range(span(id)).count() as u32;
+        let known = |id: JobOrCluster| jobs.range(span(id)).count() as u32;
         let most =
             open.iter().map(|&id| lack(jobs, id).unwrap_or(1).saturating_add(known(id))).fold(0, u32::saturating_add);
         let note = |job: Record| _ = jobs.entry((job.cluster, job.process)).or_insert(job);

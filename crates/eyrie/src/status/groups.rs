@@ -4,16 +4,16 @@ use std::io;
 
 use anyhow::{Context, anyhow};
 use eyrie_classad::AdBuilder;
-use eyrie_store::{GROUP_BY, Groups, STATES, Sums};
+use eyrie_store::{AdGroups, GROUP_BY, GroupSums, STATES};
 use serde_json::Value as Json;
 
 use super::{Section, natural, number};
-use eyrie_client::tool::Tool;
+use eyrie_client::tool::PoolClient;
 use eyrie_terminal::table;
 
 /// Eyrie's collector sends the sums. HTCondor's sends the attributes that they need, and they are summed here.
-pub(super) fn fetch(tool: &Tool, by: &str, mut query: AdBuilder) -> anyhow::Result<Groups> {
-    let mut groups = Groups::by(by).map_err(|why| anyhow!("--group-by: {why}"))?;
+pub(super) fn fetch(tool: &PoolClient, by: &str, mut query: AdBuilder) -> anyhow::Result<AdGroups> {
+    let mut groups = AdGroups::by(by).map_err(|why| anyhow!("--group-by: {why}"))?;
     let mut needed = Vec::from(["Name", "State", "Cpus", "Memory"].map(String::from));
     groups.expressions().iter().for_each(|by| by.references(&mut |_, name| needed.push(name.to_string())));
     let needed = Vec::from_iter(needed.iter().map(String::as_str));
@@ -23,7 +23,7 @@ pub(super) fn fetch(tool: &Tool, by: &str, mut query: AdBuilder) -> anyhow::Resu
     Ok(groups)
 }
 
-impl Section for Groups {
+impl Section for AdGroups {
     fn write(&self, out: &mut Vec<u8>) -> io::Result<()> {
         let keys = Vec::from_iter(self.expressions().iter().map(ToString::to_string));
         let total = self.total();
@@ -31,7 +31,7 @@ impl Section for Groups {
         let states = Vec::from_iter((0..STATES.len()).filter(|&at| at < 2 || total.slots[at] > 0));
         let mut headings = Vec::from_iter(keys.iter().map(String::as_str).chain(["Slots"]));
         headings.extend(states.iter().map(|&at| STATES[at]).chain(["Cpus", "Memory (GiB)"]));
-        let row = |(key, sums): (&[String], &Sums)| {
+        let row = |(key, sums): (&[String], &GroupSums)| {
             let counts = [sums.count()].into_iter().chain(states.iter().map(|&at| sums.slots[at]));
             let amounts = [sums.cpus, (sums.memory / 102.4).round() / 10.0].map(number);
             key.iter().cloned().chain(counts.map(|count| count.to_string())).chain(amounts).collect()

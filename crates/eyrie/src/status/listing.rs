@@ -8,7 +8,7 @@ use eyrie_classad::{Ad, AdBuilder, Value};
 use serde_json::Value as Json;
 
 use super::{Section, natural, number};
-use eyrie_client::tool::Tool;
+use eyrie_client::tool::PoolClient;
 use eyrie_terminal::{printable, table};
 
 pub(super) struct Form {
@@ -64,7 +64,7 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    pub(super) fn fetch(tool: &Tool, form: &'static Form, mut query: AdBuilder) -> anyhow::Result<Self> {
+    pub(super) fn fetch(tool: &PoolClient, form: &'static Form, mut query: AdBuilder) -> anyhow::Result<Self> {
         let mut ads = tool.query(&mut query, form.types, form.attributes).context("cannot list the pool")?;
         ads.sort_by_cached_key(|ad| natural(&cells(ad, &form.attributes[..2]).join(" ")));
         Ok(Self { form, ads })

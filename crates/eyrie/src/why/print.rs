@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use eyrie_why::{ClauseCount, IdleReport, JobReport, Multiplier, Reason, SlotCounts};
+use eyrie_why::{ClauseCount, IdleReport, JobReport, Reason, RequestMultiplier, SlotCounts};
 
-use super::Reports;
+use super::NegotiatorReports;
 use eyrie_terminal::{printable, table};
 
-pub(super) fn job(out: &mut dyn Write, reports: &Reports<JobReport>) -> io::Result<()> {
+pub(super) fn job(out: &mut dyn Write, reports: &NegotiatorReports<JobReport>) -> io::Result<()> {
     let report = &reports.first;
     let part = |lead, name: &Option<String>| name.as_ref().map_or(String::new(), |name| format!(" {lead} {name}"));
     let whose = part("of", &report.submitter);
@@ -70,7 +70,7 @@ fn clauses(mut out: &mut dyn Write, heading: &str, counts: &[ClauseCount]) -> io
     table(&mut out, &["Removes", "Alone", "In", heading], counts.iter().map(row))
 }
 
-pub(super) fn idle(mut out: &mut dyn Write, reports: &Reports<IdleReport>) -> io::Result<()> {
+pub(super) fn idle(mut out: &mut dyn Write, reports: &NegotiatorReports<IdleReport>) -> io::Result<()> {
     for (index, report) in [&reports.first].into_iter().chain(&reports.others).enumerate() {
         if !reports.others.is_empty() {
             write!(out, "{}", if index == 0 { "" } else { "\n" })?;
@@ -106,8 +106,8 @@ pub(super) fn idle(mut out: &mut dyn Write, reports: &Reports<IdleReport>) -> io
     Ok(())
 }
 
-fn multiplier(out: &mut dyn Write, found: &Multiplier) -> io::Result<()> {
-    let Multiplier { requests, without, idle_jobs, .. } = found;
+fn multiplier(out: &mut dyn Write, found: &RequestMultiplier) -> io::Result<()> {
+    let RequestMultiplier { requests, without, idle_jobs, .. } = found;
     let attributes = found.attributes.join(" with ");
     let users = found.submitters.join(", ");
     let effect = format!("{requests} requests could be {without} ({idle_jobs} idle jobs of {users})");
@@ -134,20 +134,26 @@ fn line(out: &mut dyn Write, text: &str) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_why::{JobId, Site, Suggestion};
+    use eyrie_why::{JobOrCluster, SiteIdleReport, Suggestion};
 
     use super::*;
 
-    fn printed<Report>(print: fn(&mut dyn Write, &Reports<Report>) -> io::Result<()>, first: Report) -> String {
+    fn printed<Report>(
+        print: fn(&mut dyn Write, &NegotiatorReports<Report>) -> io::Result<()>,
+        first: Report,
+    ) -> String {
         let mut out = Vec::new();
-        print(&mut out, &Reports { first, others: Vec::new() }).unwrap();
+        print(&mut out, &NegotiatorReports { first, others: Vec::new() }).unwrap();
         String::from_utf8(out).unwrap()
     }
 
     #[test]
     fn a_job_report_leads_with_the_reason_and_spells_out_control_characters() {
-        let mut report =
-            JobReport::new(JobId { cluster: 12, process: Some(0) }, Reason::JobRequirements, "None\x1b[2J.".into());
+        let mut report = JobReport::new(
+            JobOrCluster { cluster: 12, process: Some(0) },
+            Reason::JobRequirements,
+            "None\x1b[2J.".into(),
+        );
         report.submitter = Some("ann@x".into());
         report.slots = Some(SlotCounts { total: 5, examined: 5, ..SlotCounts::default() });
         report.suggestions.push(Suggestion { text: "less would match".into(), changes: Vec::new(), slots: 1 });
@@ -171,7 +177,7 @@ Removes  Alone  In            The job's clause
 
     #[test]
     fn idle_cores_have_a_row_for_each_site_and_a_column_for_each_cause() {
-        let site = |site: &str, cause, idle_cores| Site {
+        let site = |site: &str, cause, idle_cores| SiteIdleReport {
             site: site.into(),
             idle_cores,
             causes: [(cause, idle_cores)].into(),

@@ -4,25 +4,25 @@ use std::io::{self, Write};
 use std::net::ToSocketAddrs;
 
 use anyhow::{Context, anyhow};
-use eyrie_incidents::{Event, Tally, Worker, WorkerReport, WorkersReport};
+use eyrie_incidents::{CauseTally, IncidentGroup, WorkerQuery, WorkerReport, WorkersReport};
 use eyrie_wire::{Address, Command};
 use serde::de::DeserializeOwned;
 
-use eyrie_client::tool::Tool;
+use eyrie_client::tool::PoolClient;
 use eyrie_terminal::{Colour, paint, printable, table};
 
 const MOST_ADDRESSES: usize = 16;
 
 /// A worker that was refused is often known only by its address, so its name is looked up too.
-pub(super) fn look_up(name: &str) -> Worker {
-    let mut worker = Worker::named(name);
+pub(super) fn look_up(name: &str) -> WorkerQuery {
+    let mut worker = WorkerQuery::named(name);
     let found = (name.rsplit('@').next().unwrap_or_default(), 0).to_socket_addrs().into_iter().flatten();
     worker.addresses.extend(found.map(|socket| socket.ip()).take(MOST_ADDRESSES));
     worker
 }
 
 /// The first collector that answers.
-pub(super) fn ask<Report: DeserializeOwned>(tool: &Tool, worker: Option<&Worker>) -> anyhow::Result<Report> {
+pub(super) fn ask<Report: DeserializeOwned>(tool: &PoolClient, worker: Option<&WorkerQuery>) -> anyhow::Result<Report> {
     let converse = async |collector: &Address| {
         let mut stream = tool.client.dial(collector, Command::EYRIE_WHY_WORKER, None).await?;
         stream.send(stream.message().string(&serde_json::to_string(&worker)?)).await?;
@@ -61,7 +61,7 @@ pub(super) fn print_all(mut out: &mut dyn Write, report: &WorkersReport) -> io::
     if tallies().next().is_none() {
         return writeln!(out, "No worker was refused or lost since the collector started.");
     }
-    let row = |Tally { hosts, sum }: &Tally| {
+    let row = |CauseTally { hosts, sum }: &CauseTally| {
         vec![
             sum.cause.to_string(),
             sum.site.clone(),
@@ -73,14 +73,15 @@ pub(super) fn print_all(mut out: &mut dyn Write, report: &WorkersReport) -> io::
     };
     table(&mut out, &["Cause", "Site", "Hosts", "Count", "Latest", "From"], tallies().map(row))?;
     let mut explained = std::collections::HashSet::new();
-    for Event { cause, detail, fix, .. } in tallies().map(|tally| &tally.sum).filter(|sum| explained.insert(sum.cause))
+    for IncidentGroup { cause, detail, fix, .. } in
+        tallies().map(|tally| &tally.sum).filter(|sum| explained.insert(sum.cause))
     {
         writeln!(out, "\n{cause}, for example: {}\n  Fix: {}", printable(detail), printable(fix))?;
     }
     more(out, report.left_out)
 }
 
-fn who(Event { host, address, .. }: &Event) -> String {
+fn who(IncidentGroup { host, address, .. }: &IncidentGroup) -> String {
     Vec::from_iter(host.clone().into_iter().chain(address.map(|address| address.to_string()))).join(" ")
 }
 

@@ -4,8 +4,8 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
 use eyrie_classad::Ad;
-use eyrie_config::{Config, Source};
-use eyrie_swarm::Schedd;
+use eyrie_config::{Config, ConfigSource};
+use eyrie_swarm::SimulatedSchedd;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
@@ -51,9 +51,9 @@ fn pages_hold_each_slot_once_although_others_arrive_meanwhile() {
 }
 
 /// A simulated schedd named `ap` with so many idle jobs, one that runs for ann, and one of hers that is held.
-fn schedd(pool: &Pool, runtime: &Runtime, jobs: usize) -> Schedd {
-    let config = Config::load(&Source::file(pool.folder.path().join("condor_config")), "SCHEDD", None).unwrap();
-    let schedd = runtime.block_on(async { Schedd::start("ap", jobs, &config) }).unwrap();
+fn schedd(pool: &Pool, runtime: &Runtime, jobs: usize) -> SimulatedSchedd {
+    let config = Config::load(&ConfigSource::file(pool.folder.path().join("condor_config")), "SCHEDD", None).unwrap();
+    let schedd = runtime.block_on(async { SimulatedSchedd::start("ap", jobs, &config) }).unwrap();
     schedd.pretend_to_use(&[Ad::builder().set("Name", "slot1@w").set("RemoteUser", "ann@here").build()]);
     runtime.block_on(schedd.advertise(&pool.address)).unwrap();
     until(|| json(pool, "/api/v1/schedds")["total"] == 1);

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::process::{Child, ChildStderr, Command, Output, Stdio};
 
 use eyrie_classad::{Ad, Secrets};
-use eyrie_config::{Config, Source};
-use eyrie_daemon::{Client, Network, collectors};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_daemon::{DaemonClient, NetworkSettings, collectors};
 use eyrie_wire::{Address, Command as Wire};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -19,7 +19,7 @@ pub(crate) struct Pool {
     pub(crate) process: Child,
     log: Lines<BufReader<ChildStderr>>,
     pub(crate) runtime: tokio::runtime::Runtime,
-    pub(crate) client: Client,
+    pub(crate) client: DaemonClient,
     pub(crate) address: Address,
     /// `HOST:PORT`
     pub(crate) dashboard: String,
@@ -54,11 +54,14 @@ impl Pool {
         let mut printed = BufReader::new(process.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
         let dashboard = printed.find_map(|line| Some(line.split_once("http://")?.1.trim_end_matches('/').to_string()));
         assert!(printed.any(|line| line.contains("export CONDOR_CONFIG=")), "it did not come up");
-        let config = Config::load(&Source::file(folder.path().join("condor_config")), "TOOL", None).unwrap();
+        let config = Config::load(&ConfigSource::file(folder.path().join("condor_config")), "TOOL", None).unwrap();
         Self {
             log: BufReader::new(process.stderr.take().unwrap()).lines(),
             runtime: tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(),
-            client: Client::new(eyrie_security::Settings::read(&config).unwrap(), Network::read(&config).unwrap()),
+            client: DaemonClient::new(
+                eyrie_security::SecuritySettings::read(&config).unwrap(),
+                NetworkSettings::read(&config).unwrap(),
+            ),
             address: collectors(&config, "COLLECTOR_HOST").unwrap().remove(0),
             dashboard: dashboard.unwrap(),
             folder,

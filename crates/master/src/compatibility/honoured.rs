@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use eyrie_config::{Config, Source};
-use eyrie_support::{ATTRIBUTES, COMMANDS, Entry, KNOBS, Reader, Section, Status};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_support::{ATTRIBUTES, COMMANDS, KNOBS, NameReader, SupportStatus, TableEntry, TableSection};
 
-use crate::{Part, Plan};
+use crate::{MasterPlan, ProcessRole};
 
 /// It turns on every feature that has knobs of its own. `NAME` stands for a name of the administrator's choosing.
 const EVERYTHING: &str = "
@@ -46,9 +46,9 @@ const ONLY_SHOWN_TO_JOBS: [&str; 5] =
     ["CHIRP_DELAYED_UPDATE_PREFIX", "HIGHPORT", "LOWPORT", "OUT_HIGHPORT", "OUT_LOWPORT"];
 
 fn asked_knobs() -> BTreeSet<String> {
-    Source::text(EVERYTHING).knobs_asked_by(|source| {
-        crate::log::capture(|| Plan::read(source, &Part::Master)).0.unwrap();
-        eyrie_submit::Settings::read(&Config::load(source, "SUBMIT", None).unwrap()).unwrap();
+    ConfigSource::text(EVERYTHING).knobs_asked_by(|source| {
+        crate::log::capture(|| MasterPlan::read(source, &ProcessRole::Master)).0.unwrap();
+        eyrie_submit::SubmitSettings::read(&Config::load(source, "SUBMIT", None).unwrap()).unwrap();
     })
 }
 
@@ -68,13 +68,13 @@ fn code_of(crates: &[&str]) -> String {
     code.to_lowercase()
 }
 
-fn honoured(section: &Section) -> impl Iterator<Item = Entry<'_>> {
-    section.entries().filter(|entry| entry.row.status == Status::Honoured)
+fn honoured(section: &TableSection) -> impl Iterator<Item = TableEntry<'_>> {
+    section.entries().filter(|entry| entry.row.status == SupportStatus::Honoured)
 }
 
 /// The honoured names that no string in the code spells.
-fn absent_from(code: &str, section: &Section, built_from_parts: &[&str]) -> BTreeSet<&'static str> {
-    let is_absent = |entry: &Entry| {
+fn absent_from(code: &str, section: &TableSection, built_from_parts: &[&str]) -> BTreeSet<&'static str> {
+    let is_absent = |entry: &TableEntry| {
         let name = entry.name.to_lowercase();
         let literal = name.strip_suffix('*').map_or(format!("\"{name}\""), |start| format!("\"{start}"));
         !code.contains(&literal) && !built_from_parts.contains(&entry.form)
@@ -85,7 +85,7 @@ fn absent_from(code: &str, section: &Section, built_from_parts: &[&str]) -> BTre
 #[test]
 fn every_knob_that_is_read_is_honoured() {
     let is_honoured = |name: &&String| {
-        KNOBS.find(name.rsplit('.').next().unwrap()).is_some_and(|entry| entry.row.status == Status::Honoured)
+        KNOBS.find(name.rsplit('.').next().unwrap()).is_some_and(|entry| entry.row.status == SupportStatus::Honoured)
     };
     let asked = asked_knobs();
     let others =
@@ -96,12 +96,12 @@ fn every_knob_that_is_read_is_honoured() {
 #[test]
 fn every_honoured_knob_is_read() {
     let asked = asked_knobs();
-    let key = |entry: Entry| (entry.form, entry.daemon);
+    let key = |entry: TableEntry| (entry.form, entry.daemon);
     let read = BTreeSet::from_iter(asked.iter().filter_map(|name| KNOBS.find(name)).map(key));
     // Some knobs are read only by another's value, or on a real host.
     let code = code_of(&["config", "security", "daemon", "eyrie", "schedd", "startd"]);
-    let is_unread = |entry: &Entry| {
-        entry.row.readers != [Reader::Macro]
+    let is_unread = |entry: &TableEntry| {
+        entry.row.readers != [NameReader::Macro]
             && !read.contains(&key(*entry))
             && !code.contains(&format!("\"{}\"", entry.name.to_lowercase()))
     };
@@ -126,10 +126,10 @@ fn every_honoured_command_and_attribute_is_named_in_the_code() {
 #[test]
 fn no_command_that_submit_reads_is_refused() {
     let code = code_of(&["submit"]);
-    let is_read = |entry: &Entry| {
+    let is_read = |entry: &TableEntry| {
         let name = entry.name.to_lowercase();
         code.contains(&name.strip_suffix('*').map_or(format!("\"{name}\""), |start| format!("\"{start}")))
     };
-    let refused = COMMANDS.entries().filter(|entry| entry.row.status == Status::Refused);
+    let refused = COMMANDS.entries().filter(|entry| entry.row.status == SupportStatus::Refused);
     assert_eq!(Vec::from_iter(refused.filter(is_read).map(|entry| entry.form)), [""; 0]);
 }

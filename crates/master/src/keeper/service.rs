@@ -8,8 +8,8 @@ use std::process::{Child, Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
-use eyrie_config::{Config, Source};
-use eyrie_security::{OwnFiles, Vault};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_security::{KeyReader, OwnRightsReader};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, User};
 use serde_json::{Value, json};
@@ -58,9 +58,9 @@ impl Service {
                 json!(())
             }
             Request::Read { path, is_secret } => {
-                json!(OwnFiles.read(self.check(&path)?, is_secret).map_err(|why| anyhow!(why))?)
+                json!(OwnRightsReader.read(self.check(&path)?, is_secret).map_err(|why| anyhow!(why))?)
             }
-            Request::List(folder) => json!(OwnFiles.list(self.check(&folder)?)),
+            Request::List(folder) => json!(OwnRightsReader.list(self.check(&folder)?)),
             Request::Start { name, inherit, family, cookie } => {
                 ensure!(!self.children.contains_key(&name), "it is running already");
                 let child = start(&name, inherit, family, cookie)?;
@@ -90,10 +90,11 @@ impl Service {
         let permitted = self.permitted.get_or_insert_default();
         if !permitted.iter().any(is_within) {
             // A reconfig may have named it.
-            let source = Source::from_process();
+            let source = ConfigSource::from_process();
             for subsystem in [MASTER, COLLECTOR, NEGOTIATOR] {
-                permitted
-                    .extend(eyrie_security::Settings::read(&Config::load(&source, subsystem, None)?)?.vault_paths());
+                permitted.extend(
+                    eyrie_security::SecuritySettings::read(&Config::load(&source, subsystem, None)?)?.vault_paths(),
+                );
             }
             permitted.sort();
             permitted.dedup();
@@ -108,7 +109,7 @@ impl Service {
 }
 
 fn start(name: &str, inherit: String, family: Option<String>, cookie: String) -> anyhow::Result<Child> {
-    let master = Config::load(&Source::from_process(), MASTER, None)?;
+    let master = Config::load(&ConfigSource::from_process(), MASTER, None)?;
     let entries = Entry::all(&master)?;
     let entry =
         entries.iter().find(|entry| entry.name == name && !entry.is_played).context("it is not in DAEMON_LIST")?;

@@ -127,12 +127,12 @@ impl LogFile {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::Source;
+    use eyrie_config::ConfigSource;
 
     use super::*;
 
     fn settings(text: &str, local_name: Option<&str>) -> Settings {
-        let load = |subsystem, name| Config::load(&Source::text(text), subsystem, name).unwrap();
+        let load = |subsystem, name| Config::load(&ConfigSource::text(text), subsystem, name).unwrap();
         Settings::read(&load("COLLECTOR", local_name), &load("MASTER", None)).unwrap().unwrap()
     }
 

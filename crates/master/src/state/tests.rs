@@ -3,9 +3,9 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use eyrie_classad::{Ad, Secrets};
-use eyrie_config::Source;
+use eyrie_config::ConfigSource;
 use eyrie_security::Security;
-use eyrie_store::{Origin, Record};
+use eyrie_store::{AdRecord, CollectorOrigin};
 
 use super::*;
 
@@ -29,7 +29,8 @@ const VERSION_1: &[u8] = b"Eyrie state\n\x01\0\0\0\
     \x0b\xe7\xdd\x00";
 
 fn config() -> Config {
-    Config::load(&Source::text("TRUST_DOMAIN = b.c\nSEC_PASSWORD_DIRECTORY = /nonexistent"), "COLLECTOR", None).unwrap()
+    Config::load(&ConfigSource::text("TRUST_DOMAIN = b.c\nSEC_PASSWORD_DIRECTORY = /nonexistent"), "COLLECTOR", None)
+        .unwrap()
 }
 
 fn put(path: &Path, bytes: &[u8], mode: u32) {
@@ -51,27 +52,35 @@ fn advertise(state: &State, expires: i64) {
     let key = "a".into();
     let ad = Ad::default();
     let secrets = Secrets::default();
-    let origin = Origin::default();
-    state.ads("COLLECTOR").store.put(&Kind::Slot, Record { key, ad, secrets, private: None, expires, origin }).unwrap();
+    let origin = CollectorOrigin::default();
+    state
+        .ads("COLLECTOR")
+        .store
+        .put(&AdKind::Slot, AdRecord { key, ad, secrets, private: None, expires, origin })
+        .unwrap();
 }
 
 #[test]
 fn version_1_is_read_and_written_as_documented() {
     let file = tempfile::NamedTempFile::new().unwrap();
     put(file.path(), VERSION_1, 0o600);
-    let settings = &eyrie_collector::Settings::read(&config(), Vec::new()).unwrap();
-    let heirs = [("COLLECTOR", None), ("SUB", Some("COLLECTOR"))].map(|(name, parent)| Heir { name, parent, settings });
+    let settings = &eyrie_collector::CollectorSettings::read(&config(), Vec::new()).unwrap();
+    let heirs = [("COLLECTOR", None), ("SUB", Some("COLLECTOR"))].map(|(name, parent)| StartingCollector {
+        name,
+        parent,
+        settings,
+    });
     let kept = Kept::read(&mut file::open(file.path(), Uid::effective()).unwrap(), &heirs, 110).unwrap().0;
 
     let store = &kept.ads["COLLECTOR"].store;
-    let [a, b] = ["a", "b"].map(|key| store.get(&Kind::Slot, key).unwrap());
+    let [a, b] = ["a", "b"].map(|key| store.get(&AdKind::Slot, key).unwrap());
     assert_eq!((a.ad.to_string().as_str(), a.expires), ("Name = \"a\"\nCpus = 4\nStart = Cpus > 1\n", 1000));
     assert_eq!(a.private.as_ref().unwrap().secrets.expose("ClaimId").as_deref(), Some("hush"));
     assert_eq!(b.ad.to_string(), "Name = \"b\"\nStart = Cpus > 1\nRank = Cpus > 1\n");
-    assert_eq!([a.origin, b.origin], [Origin::default(), store.view("SUB", Origin::default())]);
+    assert_eq!([a.origin, b.origin], [CollectorOrigin::default(), store.view("SUB", CollectorOrigin::default())]);
 
     let contents = kept.contents(&OwnAds::default(), 110);
-    let security = Security::new(eyrie_security::Settings::read(&config()).unwrap(), || 110);
+    let security = Security::new(eyrie_security::SecuritySettings::read(&config()).unwrap(), || 110);
     let refused = security.restore_sessions(contents.sessions[0].1.clone()).1;
     assert!(refused.into_keys().eq(["made with another signing key, pool password, map file or set of CAs"]));
     file::replace(file.path(), |out| contents.write(out)).unwrap();
@@ -158,7 +167,7 @@ fn saving_resumes_when_a_missing_spool_is_back() {
 #[test]
 fn costly_saves_come_less_often_unless_the_interval_was_chosen() {
     let pause = |knobs, cost| {
-        let config = Config::load(&Source::text(knobs), "MASTER", None).unwrap();
+        let config = Config::load(&ConfigSource::text(knobs), "MASTER", None).unwrap();
         Settings::read(&config, MASTER, &[]).unwrap().pause_after(Duration::from_secs(cost)).as_secs()
     };
     assert_eq!([pause("", 1), pause("", 10), pause("EYRIE_SNAPSHOT_INTERVAL = 60", 10)], [60, 200, 60]);

@@ -7,14 +7,14 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
-use eyrie_meter::Activity;
+use eyrie_meter::CpuActivity;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use super::Finder;
 use super::memo::{Memo, Pair};
 use super::orders::Orders;
-use crate::Reason;
+use crate::RejectReason;
 use crate::ledger::State;
 use crate::pair::{Fit, Kind, Ranks, Search};
 use crate::timer::{OutOfTime, Timer};
@@ -50,7 +50,7 @@ pub(crate) struct Run {
     /// Carved slots have left their places in the order.
     carved: BinaryHeap<(Ranks, Reverse<usize>)>,
     last_found: Option<usize>,
-    reason: Option<Reason>,
+    reason: Option<RejectReason>,
     /// Those that a concurrency limit refused. By the end, the share may be the weightier reason.
     limited: Vec<Fit>,
 }
@@ -76,7 +76,7 @@ impl<'a> Finder<'a> for Fast<'a> {
         run: &mut Run,
         search: &Search<'_, 'a>,
         timer: &mut Timer,
-    ) -> Result<Result<Fit, Reason>, OutOfTime> {
+    ) -> Result<Result<Fit, RejectReason>, OutOfTime> {
         let mut carved = Vec::from_iter(run.last_found.take());
         if run.id == 0 {
             self.runs += 1;
@@ -97,12 +97,12 @@ impl<'a> Finder<'a> for Fast<'a> {
                     run.last_found = Some(fit.slot);
                     return Ok(Ok(fit));
                 }
-                Err(Reason::ConcurrencyLimit(_)) => run.limited.push(fit),
+                Err(RejectReason::ConcurrencyLimit(_)) => run.limited.push(fit),
                 Err(reason) => run.note(reason),
             }
         }
         let limited = run.limited.iter().filter_map(|fit| search.admit(fit).err());
-        Ok(Err(limited.chain(run.reason.clone()).max().unwrap_or(Reason::NoMatch)))
+        Ok(Err(limited.chain(run.reason.clone()).max().unwrap_or(RejectReason::NoMatch)))
     }
 }
 
@@ -141,7 +141,7 @@ impl<'a> Fast<'a> {
     /// Tests up to `count` more slots of the order, until one fits.
     fn test(&self, run: &mut Run, count: usize, search: &Search<'_, 'a>, timer: &mut Timer) -> Result<(), OutOfTime> {
         // One slot beyond the share settles the reason. After that, the price alone is enough to pass over the others.
-        let is_settled = run.reason >= Some(Reason::Share);
+        let is_settled = run.reason >= Some(RejectReason::Share);
         let is_worth_testing = |&slot: &usize| {
             let offered = &search.pairs.round.slots[slot];
             let has_price = is_settled && offered.holder.is_none() && offered.assets.is_none();
@@ -156,7 +156,7 @@ impl<'a> Fast<'a> {
         let uses_memo = order.len() >= self.tuning.least_for_memo;
         let test = |slots: &[u32], timer: &mut Timer| {
             let mut memo = self.memos[rayon::current_thread_index().unwrap_or(0) % self.memos.len()].lock();
-            let mut reason = Reason::NoMatch;
+            let mut reason = RejectReason::NoMatch;
             for (at, slot) in
                 slots.iter().map(|&slot| slot as usize).enumerate().filter(|(_, slot)| is_worth_testing(slot))
             {
@@ -177,7 +177,7 @@ impl<'a> Fast<'a> {
         } else {
             let chunks = stretch.par_chunks(self.tuning.chunk);
             chunks
-                .map(|slots| Activity::Matching.count(|| test(slots, &mut timer.clone())))
+                .map(|slots| CpuActivity::Matching.count(|| test(slots, &mut timer.clone())))
                 .collect::<Result<_, _>>()?
         };
         for (tested, fit, reason) in results {
@@ -192,7 +192,7 @@ impl<'a> Fast<'a> {
 }
 
 impl Run {
-    fn note(&mut self, reason: Reason) {
+    fn note(&mut self, reason: RejectReason) {
         self.reason = self.reason.take().max(Some(reason));
     }
 }

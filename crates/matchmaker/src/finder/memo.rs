@@ -4,7 +4,7 @@
 //! a decision tree: a node names the attribute that evaluation read next, and has a branch for each value met so far.
 //! Values are numbered, and each attribute's numbers are kept by slot, so a known verdict touches no ad.
 
-use eyrie_classad::{Context, Expr, Name, Side};
+use eyrie_classad::{EvalContext, Expr, Name, ReferenceScope};
 use eyrie_host::hash::HashMap;
 
 use super::trace::{Trace, Whose};
@@ -200,7 +200,7 @@ impl<'a> Memo<'a> {
             // Two numbers can print alike.
             let root = if first == expr { root } else { next };
             self.nodes.extend((root == next).then_some(Node::Unknown));
-            let own = expr.as_reference().filter(|(side, _)| *side != Side::Target);
+            let own = expr.as_reference().filter(|(side, _)| *side != ReferenceScope::Target);
             let opens = own.map(|(_, name)| self.column(pair, name));
             Clause { expr, root, is_repeatable: expr.is_repeatable(), opens }
         };
@@ -232,7 +232,7 @@ impl<'a> Memo<'a> {
         let job = trace.of(Whose::Job, &job);
         let slot = trace.of(Whose::Slot, &slot);
         let (my, target) = if owner == Whose::Job { (&job, &slot) } else { (&slot, &job) };
-        let verdict = clause.expr.eval(&Context::new(pair.search.pairs.round.now).my(my).target(target)).is_true();
+        let verdict = clause.expr.eval(&EvalContext::new(pair.search.pairs.round.now).my(my).target(target)).is_true();
 
         let reads = trace.into_reads()?;
         let is_followed = |name: &Name| self.followed.iter().any(|&column| self.columns[column as usize].name == *name);

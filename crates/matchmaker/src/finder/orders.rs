@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use eyrie_classad::{Name, Scope};
-use eyrie_meter::Activity;
+use eyrie_classad::{EvalScope, Name};
+use eyrie_meter::CpuActivity;
 use rayon::prelude::*;
 
 use super::trace::{Trace, Whose};
@@ -68,7 +68,7 @@ impl<'a> Order<'a> {
                 let slot = search.slot(index);
                 // Only a claimed slot has attributes that change.
                 let traced = offered[index].holder.map(|_| trace.of(Whose::Slot, &slot));
-                let slot = traced.as_ref().map_or(&slot as &dyn Scope, |traced| traced);
+                let slot = traced.as_ref().map_or(&slot as &dyn EvalScope, |traced| traced);
                 timer.tick().map(|()| (Reverse(search.ranks(&job, slot, index)), index as u32))
             };
             let ranked: Vec<_> = slots.iter().map(rank).collect::<Result<_, _>>()?;
@@ -77,7 +77,7 @@ impl<'a> Order<'a> {
         let chunks: Vec<_> = if open.len() <= chunk {
             vec![rank(&open)?]
         } else {
-            open.par_chunks(chunk).map(|slots| Activity::Matching.count(|| rank(slots))).collect::<Result<_, _>>()?
+            open.par_chunks(chunk).map(|slots| CpuActivity::Matching.count(|| rank(slots))).collect::<Result<_, _>>()?
         };
 
         let mut ranked = Vec::with_capacity(open.len());

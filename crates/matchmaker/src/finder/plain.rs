@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::Finder;
-use crate::Reason;
+use crate::RejectReason;
 use crate::ledger::State;
 use crate::pair::{Fit, Search};
 use crate::timer::{OutOfTime, Timer};
@@ -13,7 +13,12 @@ pub(crate) struct Plain;
 impl<'a> Finder<'a> for Plain {
     type Run = ();
 
-    fn best(&mut self, _: &mut (), search: &Search<'_, 'a>, _: &mut Timer) -> Result<Result<Fit, Reason>, OutOfTime> {
+    fn best(
+        &mut self,
+        _: &mut (),
+        search: &Search<'_, 'a>,
+        _: &mut Timer,
+    ) -> Result<Result<Fit, RejectReason>, OutOfTime> {
         let states = &search.ledger.states;
         let mut slots: Vec<_> =
             (0..states.len()).filter(|&slot| states[slot] != State::Closed && search.may_see(slot)).collect();
@@ -22,7 +27,7 @@ impl<'a> Finder<'a> for Plain {
         let fits = slots.iter().map(|&slot| search.fit(slot, || search.agree(&search.job, &search.slot(slot))));
         let untouched = slots.iter().filter(|&&slot| states[slot] == State::Untouched);
         let evictions = untouched.filter_map(|&slot| search.eviction(slot)).map(Ok);
-        let mut reason = Reason::NoMatch;
+        let mut reason = RejectReason::NoMatch;
         for fit in fits.chain(evictions) {
             match fit.and_then(|fit| search.admit(&fit).map(|()| fit)) {
                 Ok(fit) => return Ok(Ok(fit)),

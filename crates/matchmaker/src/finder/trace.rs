@@ -1,7 +1,7 @@
 //! Notes what an evaluation reads. Ads that agree on those attributes give the same result, whatever the expression
 //! does: it follows references, falls through to the other ad, and computes names.
 
-use eyrie_classad::{Binding, Name, Scope};
+use eyrie_classad::{Binding, EvalScope, Name};
 use parking_lot::Mutex;
 
 use crate::view::View;
@@ -38,7 +38,7 @@ impl Trace {
     }
 }
 
-impl Scope for Traced<'_> {
+impl EvalScope for Traced<'_> {
     fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
         let mut reads = self.trace.0.lock();
         match &mut *reads {

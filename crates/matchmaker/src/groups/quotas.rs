@@ -1,6 +1,6 @@
 //! Turns the configured quotas into weights, for a pool of a given size.
 
-use super::{Groups, Quota, QuotaRules};
+use super::{GroupQuota, GroupTree, QuotaRules};
 
 /// By group.
 pub(crate) struct Quotas {
@@ -11,7 +11,7 @@ pub(crate) struct Quotas {
 }
 
 impl Quotas {
-    pub(crate) fn new(groups: &Groups, rules: &QuotaRules, capacity: f64) -> Self {
+    pub(crate) fn new(groups: &GroupTree, rules: &QuotaRules, capacity: f64) -> Self {
         let count = groups.all().len();
         let mut own = vec![0.0; count];
         let mut subtree = vec![0.0; count];
@@ -26,16 +26,16 @@ impl Quotas {
             let mut fractions = 0.0;
             for &child in children {
                 match groups.all()[child].quota {
-                    Quota::Static(weight) => fixed += weight,
-                    Quota::Dynamic(fraction) => fractions += fraction,
+                    GroupQuota::Static(weight) => fixed += weight,
+                    GroupQuota::Dynamic(fraction) => fractions += fraction,
                 }
             }
             let scale = if fixed > whole && !rules.oversubscribe { whole / fixed } else { 1.0 };
             let per_fraction = (whole - fixed).max(0.0) / f64::max(fractions, 1.0);
             for &child in children {
                 subtree[child] = match groups.all()[child].quota {
-                    Quota::Static(weight) => weight * scale,
-                    Quota::Dynamic(fraction) => fraction * per_fraction,
+                    GroupQuota::Static(weight) => weight * scale,
+                    GroupQuota::Dynamic(fraction) => fraction * per_fraction,
                 };
             }
             let given: f64 = children.iter().map(|&child| subtree[child]).sum();
@@ -45,11 +45,11 @@ impl Quotas {
     }
 
     /// The most that a group which accepts no surplus may hold, with all below it.
-    pub(crate) fn bar(&self, groups: &Groups, group: usize) -> Option<f64> {
+    pub(crate) fn bar(&self, groups: &GroupTree, group: usize) -> Option<f64> {
         let settings = &groups.all()[group];
         (!settings.accepts_surplus).then_some(match settings.quota {
-            Quota::Static(weight) => weight,
-            Quota::Dynamic(_) => self.subtree[group],
+            GroupQuota::Static(weight) => weight,
+            GroupQuota::Dynamic(_) => self.subtree[group],
         })
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Unused quota is offered to the nearest relatives first. Only what a whole subtree leaves goes further up.
 
-use super::{Groups, Quotas};
+use super::{GroupTree, Quotas};
 
 /// Sums of fractions land a hair below the whole number that they stand for.
 const HAIR: f64 = 1e-6;
@@ -21,7 +21,7 @@ impl Rounding {
 }
 
 struct Market<'a> {
-    groups: &'a Groups,
+    groups: &'a GroupTree,
     quotas: &'a Quotas,
     rounding: Rounding,
     allotted: Vec<f64>,
@@ -39,7 +39,7 @@ struct Bid {
     won: f64,
 }
 
-pub(crate) fn allot(groups: &Groups, quotas: &Quotas, demand: &[f64], rounding: Rounding) -> Vec<f64> {
+pub(crate) fn allot(groups: &GroupTree, quotas: &Quotas, demand: &[f64], rounding: Rounding) -> Vec<f64> {
     let allotted: Vec<_> = demand.iter().zip(&quotas.own).map(|(demand, quota)| demand.min(*quota)).collect();
     let spare = quotas.own.iter().zip(&allotted).map(|(quota, allotted)| quota - allotted).collect();
     let mut market =

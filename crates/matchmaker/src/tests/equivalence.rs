@@ -11,7 +11,7 @@ use super::{expr, groups};
 use crate::finder::{Fast, Plain, Tuning};
 use crate::pair::Pairs;
 use crate::turn::Table;
-use crate::{Plan, Policy, Portion, Preemption, Round};
+use crate::{MatchPlan, MatchPolicy, PreemptionPolicy, RoundExtent, RoundInput};
 
 #[test]
 fn the_fast_finder_makes_the_same_plan_as_the_plain_one() {
@@ -42,10 +42,10 @@ fn the_fast_finder_makes_the_same_plan_as_the_plain_one() {
     assert!(seen.len() >= 11 && seen.values().all(|&count| count >= 5) && seen["matched"] > 1000, "too tame: {seen:?}");
 }
 
-fn check(round: &Round, plan: &Plan, seed: u64) {
+fn check(round: &RoundInput, plan: &MatchPlan, seed: u64) {
     let mut given = HashSet::new();
     for (award, submitter) in plan.awards.iter().zip(&round.submitters) {
-        let is_new = |found: &crate::Match| {
+        let is_new = |found: &crate::PlannedMatch| {
             found.claim < round.slots[found.slot].claims && given.insert((found.slot, found.claim))
         };
         assert!(award.matches.iter().all(is_new), "seed {seed}: a claim went twice");
@@ -60,12 +60,12 @@ fn check(round: &Round, plan: &Plan, seed: u64) {
     assert!(limited.count() <= 2, "seed {seed}: a limit was exceeded");
 }
 
-fn policy(rng: &mut Rng) -> Policy {
+fn policy(rng: &mut Rng) -> MatchPolicy {
     let tree = [("a", 0.5, pick(rng, &["", "+", "~"])), ("b", 3.0, pick(rng, &["", "+"]))];
     let mut policy = groups::policy(&tree[..if rng.u8(..3) == 0 { 2 } else { 0 }]);
     let any = |rng: &mut Rng| if rng.bool() { expr(&term(rng, 1)) } else { None };
     (policy.pre_job_rank, policy.post_job_rank) = (any(rng), any(rng));
-    let preemption = Preemption { requirements: any(rng), rank: any(rng), early: false, partitionable: true };
+    let preemption = PreemptionPolicy { requirements: any(rng), rank: any(rng), early: false, partitionable: true };
     policy.preemption = rng.bool().then_some(preemption);
     policy.partition_by = expr("Site").filter(|_| rng.bool());
     (policy.live_usage, policy.limits.others) = (rng.bool(), Some(2.0));
@@ -73,9 +73,9 @@ fn policy(rng: &mut Rng) -> Policy {
     policy
 }
 
-fn round(rng: &mut Rng) -> Round {
-    let portion = if rng.bool() { Portion::Whole } else { Portion::Trickle };
-    let mut round = Round { now: 2, portion, ..Round::under(policy(rng)) };
+fn round(rng: &mut Rng) -> RoundInput {
+    let portion = if rng.bool() { RoundExtent::Whole } else { RoundExtent::Trickle };
+    let mut round = RoundInput { now: 2, portion, ..RoundInput::under(policy(rng)) };
     for _ in 0..rng.usize(1..4) {
         let ranks = ["0".to_owned(), term(rng, 1)];
         let limits = ["", "", "", r#"ConcurrencyLimits = "x""#, r#"ConcurrencyLimits = TARGET.Site == 0 ? "x" : "y""#];

@@ -1,22 +1,22 @@
 use super::expr;
-use crate::{Group, Groups, Policy, Portion, Quota, QuotaRules, Reason, Round};
+use crate::{AccountingGroup, GroupQuota, GroupTree, MatchPolicy, QuotaRules, RejectReason, RoundExtent, RoundInput};
 
 /// A quota below 1 is dynamic. `+` in the flags accepts surplus, and `~` regroups.
-pub(super) fn policy(tree: &[(&str, f64, &str)]) -> Policy {
-    let mut groups = Groups::default();
+pub(super) fn policy(tree: &[(&str, f64, &str)]) -> MatchPolicy {
+    let mut groups = GroupTree::default();
     for &(name, quota, flags) in tree {
-        let quota = if quota < 1.0 { Quota::Dynamic(quota) } else { Quota::Static(quota) };
+        let quota = if quota < 1.0 { GroupQuota::Dynamic(quota) } else { GroupQuota::Static(quota) };
         let accepts_surplus = flags.contains('+');
         let autoregroup = flags.contains('~');
-        groups.add(Group { name: name.into(), quota, accepts_surplus, autoregroup, factor: None }).unwrap();
+        groups.add(AccountingGroup { name: name.into(), quota, accepts_surplus, autoregroup, factor: None }).unwrap();
     }
     let order = expr("GroupResourcesInUse / GroupQuota");
     let quotas = QuotaRules { oversubscribe: true, strict: true, divisions: 3, step: None, order };
-    Policy { groups: groups.into(), quotas, ..Policy::default() }
+    MatchPolicy { groups: groups.into(), quotas, ..MatchPolicy::default() }
 }
 
-fn with(policy: Policy, slots: usize, jobs: &[(&str, usize)]) -> Round {
-    let round = Round::under(policy).slots(slots, "");
+fn with(policy: MatchPolicy, slots: usize, jobs: &[(&str, usize)]) -> RoundInput {
+    let round = RoundInput::under(policy).slots(slots, "");
     jobs.iter().fold(round, |round, &(group, count)| round.member(group, 1.0, 0.0, &[(count, "")]))
 }
 
@@ -30,7 +30,7 @@ fn a_submitter_belongs_to_the_deepest_group_on_its_path() {
 
 #[test]
 fn unused_quota_goes_only_to_groups_that_accept_surplus() {
-    for (flags, counts, reason) in [("", [3, 2], Reason::Quota), ("+", [3, 5], Reason::NoMatch)] {
+    for (flags, counts, reason) in [("", [3, 2], RejectReason::Quota), ("+", [3, 5], RejectReason::NoMatch)] {
         let round = with(policy(&[("a", 6.0, ""), ("b", 2.0, flags)]), 8, &[("a", 3), ("b", 8)]);
         assert_eq!((round.counts(), round.reasons(1)), (counts.into(), vec![reason]));
     }
@@ -72,7 +72,7 @@ fn quota_that_a_group_cannot_use_is_divided_again() {
 
 #[test]
 fn autoregroup_competes_for_what_is_left_and_slots_can_tell() {
-    let round = Round::under(policy(&[("a", 2.0, "~"), ("b", 2.0, "")]));
+    let round = RoundInput::under(policy(&[("a", 2.0, "~"), ("b", 2.0, "")]));
     let round = round.slots(3, "Requirements = SubmitterAutoregroup").slots(4, "");
     let plan = round.member("a", 1.0, 0.0, &[(9, "")]).member("b", 1.0, 0.0, &[(9, "")]).untimed();
     assert_eq!(Vec::from_iter(plan.awards[0].matches.iter().map(|found| found.group)), [1, 1, 0, 0, 0]);
@@ -91,25 +91,26 @@ fn a_round_robin_rate_shares_the_slots_that_both_groups_need() {
 
 #[test]
 fn a_group_within_its_quota_gets_the_only_partitionable_slot_before_a_greedy_one() {
-    let round = Round::under(policy(&[("a", 2.0, "+"), ("b", 6.0, "")]));
+    let round = RoundInput::under(policy(&[("a", 2.0, "+"), ("b", 6.0, "")]));
     let round = round.slots(1, "PartitionableSlot = true; SlotWeight = 8");
     assert_eq!(round.member("a", 1.0, 0.0, &[(8, "")]).member("b", 1.0, 1.0, &[(1, "")]).counts(), [0, 1]);
 }
 
 #[test]
 fn a_single_free_slot_goes_to_the_group_furthest_below_its_quota() {
-    let round = Round { portion: Portion::Trickle, ..Round::under(policy(&[("a", 6.0, "+"), ("b", 2.0, "+")])) };
+    let round =
+        RoundInput { portion: RoundExtent::Trickle, ..RoundInput::under(policy(&[("a", 6.0, "+"), ("b", 2.0, "+")])) };
     let round = round.slots(1, "").member("a", 1.0, 6.0, &[(9, "")]).member("b", 9.0, 1.0, &[(9, "")]);
     assert_eq!(round.counts(), [0, 1]);
 }
 
-fn sites(flags: &str, sizes: &[usize]) -> Round {
-    let policy = Policy { partition_by: expr("Site"), ..policy(&[("a", 0.5, flags), ("b", 0.5, flags)]) };
+fn sites(flags: &str, sizes: &[usize]) -> RoundInput {
+    let policy = MatchPolicy { partition_by: expr("Site"), ..policy(&[("a", 0.5, flags), ("b", 0.5, flags)]) };
     let sites = sizes.iter().enumerate();
-    sites.fold(Round::under(policy), |round, (site, &size)| round.slots(size, &format!("Site = {site}")))
+    sites.fold(RoundInput::under(policy), |round, (site, &size)| round.slots(size, &format!("Site = {site}")))
 }
 
-fn by_site(round: &Round, submitter: usize) -> Vec<usize> {
+fn by_site(round: &RoundInput, submitter: usize) -> Vec<usize> {
     let picks = round.picks(submitter);
     (0..round.parts.len()).map(|part| picks.iter().filter(|&&slot| round.slots[slot].part == part).count()).collect()
 }
@@ -123,7 +124,7 @@ fn each_site_is_split_by_the_quotas_however_the_jobs_rank_the_sites() {
 
 #[test]
 fn a_site_that_one_group_shuns_goes_to_the_other_only_as_surplus() {
-    for (flags, of_b, reason) in [("", [2, 2], Reason::Quota), ("+", [2, 4], Reason::NoMatch)] {
+    for (flags, of_b, reason) in [("", [2, 2], RejectReason::Quota), ("+", [2, 4], RejectReason::NoMatch)] {
         let round = sites(flags, &[4, 4]).member("a", 1.0, 0.0, &[(99, "Requirements = Site == 0")]);
         let round = round.member("b", 1.0, 0.0, &[(99, "")]);
         assert_eq!((by_site(&round, 1), round.reasons(1)), (of_b.into(), vec![reason]));

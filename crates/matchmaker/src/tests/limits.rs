@@ -1,16 +1,21 @@
-use crate::{Limits, Policy, Reason, Round, parse_limits};
+use crate::{ConcurrencyLimits, MatchPolicy, RejectReason, RoundInput, parse_limits};
 
-fn pool() -> Round {
+fn pool() -> RoundInput {
     let named = [("db".to_owned(), 7.0), ("lic.a".to_owned(), 1.0)].into_iter().collect();
-    let limits = Limits { named, sets: [("lic".to_owned(), 2.0)].into_iter().collect(), others: Some(3.0) };
-    Round::under(Policy { limits, ..Policy::default() }).slots(4, r#"Net = "east""#).slots(4, r#"Net = "west""#)
+    let limits = ConcurrencyLimits { named, sets: [("lic".to_owned(), 2.0)].into_iter().collect(), others: Some(3.0) };
+    RoundInput::under(MatchPolicy { limits, ..MatchPolicy::default() })
+        .slots(4, r#"Net = "east""#)
+        .slots(4, r#"Net = "west""#)
 }
 
 #[test]
 fn a_limit_is_sized_by_its_name_then_its_set_then_the_default() {
     for (list, count, full) in [("DB:3", 2, "db"), ("lic.a", 1, "lic.a"), ("db, lic.b", 2, "lic.b"), ("x", 3, "x")] {
         let round = pool().user(1.0, 0.0, &[(8, &format!("ConcurrencyLimits = {list:?}"))]);
-        assert_eq!((round.counts(), round.reasons(0)), (vec![count], vec![Reason::ConcurrencyLimit(full.into())]));
+        assert_eq!(
+            (round.counts(), round.reasons(0)),
+            (vec![count], vec![RejectReason::ConcurrencyLimit(full.into())])
+        );
     }
 }
 

@@ -1,10 +1,10 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use crate::{Policy, Portion, Reason, Round};
+use crate::{MatchPolicy, RejectReason, RoundExtent, RoundInput};
 
-fn pool(slots: usize) -> Round {
-    Round::default().slots(slots, "")
+fn pool(slots: usize) -> RoundInput {
+    RoundInput::default().slots(slots, "")
 }
 
 #[test]
@@ -43,24 +43,25 @@ fn the_share_of_an_awaited_submitter_is_left_untouched() {
     let mut round = pool(8).user(1.0, 0.0, &[]).user(1.0, 0.0, &[(9, "")]);
     round.submitters[0].requests = None;
     assert_eq!(round.counts(), [0, 4]);
-    assert_eq!(round.untimed().awards[1].rejections, [(0, Reason::Share)]);
+    assert_eq!(round.untimed().awards[1].rejections, [(0, RejectReason::Share)]);
 }
 
 #[test]
 fn shares_are_counted_in_slot_weight() {
-    let round = Round::default().slots(1, "SlotWeight = 4").slots(4, "SlotWeight = 1");
+    let round = RoundInput::default().slots(1, "SlotWeight = 4").slots(4, "SlotWeight = 1");
     assert_eq!(round.user(1.0, 0.0, &[(9, "")]).user(1.0, 0.0, &[(9, "")]).counts(), [1, 4]);
 }
 
 #[test]
 fn a_slot_bigger_than_any_share_goes_to_the_best_priority() {
-    let round = Round::default().slots(1, "SlotWeight = 64");
+    let round = RoundInput::default().slots(1, "SlotWeight = 64");
     assert_eq!(round.user(2.0, 0.0, &[(1, "")]).user(1.0, 0.0, &[(1, "")]).counts(), [0, 1]);
 }
 
 #[test]
 fn a_submitter_that_runs_out_of_time_leaves_its_share_to_the_others() {
-    let round = Round::under(Policy { time_per_submitter: Some(Duration::from_secs(30)), ..Policy::default() });
+    let round =
+        RoundInput::under(MatchPolicy { time_per_submitter: Some(Duration::from_secs(30)), ..MatchPolicy::default() });
     let round = round.slots(400, "").user(1.0, 0.0, &[(400, "")]).user(2.0, 0.0, &[(20, "")]);
     let readings = AtomicU64::new(0);
     let plan = round.plan(&|| Duration::from_secs(readings.fetch_add(1, Ordering::Relaxed)));
@@ -74,12 +75,12 @@ fn a_submitter_that_runs_out_of_time_leaves_its_share_to_the_others() {
 fn each_time_limit_stops_only_those_that_it_covers() {
     let limit = Some(Duration::from_secs(30));
     let cases = [
-        (Policy { time_per_turn: limit, ..Policy::default() }, [20, 20]),
-        (Policy { time_per_schedd: limit, ..Policy::default() }, [0, 20]),
-        (Policy { time_per_round: limit, ..Policy::default() }, [0, 0]),
+        (MatchPolicy { time_per_turn: limit, ..MatchPolicy::default() }, [20, 20]),
+        (MatchPolicy { time_per_schedd: limit, ..MatchPolicy::default() }, [0, 20]),
+        (MatchPolicy { time_per_round: limit, ..MatchPolicy::default() }, [0, 0]),
     ];
     for (policy, expected) in cases {
-        let round = Round::under(policy).slots(400, "").user(1.0, 0.0, &[(400, "")]);
+        let round = RoundInput::under(policy).slots(400, "").user(1.0, 0.0, &[(400, "")]);
         let mut round = round.user(2.0, 0.0, &[(20, "")]).user(3.0, 0.0, &[(20, "")]);
         for (submitter, schedd) in round.submitters.iter_mut().zip([0, 0, 1]) {
             submitter.schedd = schedd;
@@ -95,7 +96,7 @@ fn each_time_limit_stops_only_those_that_it_covers() {
 fn a_ceiling_stops_a_user_and_frees_the_share() {
     let mut round = pool(8).user(1.0, 1.0, &[(9, "")]).user(1.0, 0.0, &[(9, "")]).slots(1, "Requirements = Mine");
     round.accounts[0].ceiling = Some(3.0);
-    assert_eq!((round.counts(), round.untimed().awards[0].bound.clone()), (vec![2, 6], Some(Reason::Ceiling)));
+    assert_eq!((round.counts(), round.untimed().awards[0].bound.clone()), (vec![2, 6], Some(RejectReason::Ceiling)));
 }
 
 #[test]
@@ -110,7 +111,7 @@ fn slots_that_come_one_at_a_time_are_shared_to_within_one() {
     for priorities in [&[1.0, 3.0][..], &[1.0; 10], &[1.0, 1.01, 1.02, 2.0, 5.0, 1000.0]] {
         let mut held = vec![0.0; priorities.len()];
         for size in 1..=60 {
-            let round = Round { portion: Portion::Trickle, ..pool(1) };
+            let round = RoundInput { portion: RoundExtent::Trickle, ..pool(1) };
             let users = priorities.iter().zip(&held);
             let counts =
                 users.fold(round, |round, (&priority, &usage)| round.user(priority, usage, &[(9, "")])).counts();
@@ -127,5 +128,5 @@ fn slots_that_come_one_at_a_time_are_shared_to_within_one() {
 fn a_trickle_leaves_no_slot_to_rounding() {
     let round = (0..4).fold(pool(7), |round, _| round.user(1.0, 0.0, &[(9, "")]));
     assert_eq!(round.counts(), [1, 1, 1, 1]);
-    assert_eq!(Round { portion: Portion::Trickle, ..round }.counts(), [2, 2, 2, 1]);
+    assert_eq!(RoundInput { portion: RoundExtent::Trickle, ..round }.counts(), [2, 2, 2, 1]);
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use eyrie_daemon::Activity;
+use eyrie_daemon::CpuActivity;
 use rusqlite::{Connection, ErrorCode, Row, Transaction, TransactionBehavior, params};
 
 use super::dial::{Dial, Lease, Setting};
 use super::export::StockCopy;
-use super::import::{self, ImportError, Imported};
+use super::import::{self, AccountsImportError, Imported};
 use super::{Account, Accounting, Accounts, Usage, WORST};
 
 /// Step `n` takes a file from format version `n` to `n + 1`. SQLite's `user_version` holds the version.
@@ -86,7 +86,7 @@ pub enum AccountsError {
         "cannot import stock's accounts from {}: {error}; nothing was imported. Mend the file or its owner, or set \
          ACCOUNTANT_DATABASE_FILE to nothing to start with empty accounts", .path.display()
     )]
-    Import { path: PathBuf, error: ImportError },
+    Import { path: PathBuf, error: AccountsImportError },
 }
 
 impl AccountsFile {
@@ -176,7 +176,7 @@ impl AccountsFile {
         if accounts.by_name != self.saved || self.postponed.is_some_and(|start| start.is_import) {
             let needs_backup = self.postponed.is_some_and(|start| start.needs_backup);
             let backup = needs_backup.then(|| back_up(&self.connection, &self.path));
-            let written = Activity::Accounts.count(|| {
+            let written = CpuActivity::Accounts.count(|| {
                 let transaction = self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
                 write(&transaction, &self.saved, &accounts)?;
                 transaction.commit()
@@ -203,7 +203,7 @@ impl AccountsFile {
     /// Brings stock's file up to the last save, however long that takes.
     pub(crate) fn renew_stock_copy(&mut self, settings: &Accounting) {
         if let Some(copy) = &mut self.stock_copy {
-            Activity::Accounts.count(|| copy.renew(&self.saved, self.saved_clock, settings));
+            CpuActivity::Accounts.count(|| copy.renew(&self.saved, self.saved_clock, settings));
         }
     }
 }

@@ -5,16 +5,16 @@ use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::path::Path;
 
-use eyrie_store::journal::{self, Entry, Unreadable};
+use eyrie_store::journal::{self, JournalEntry, UnreadableJournal};
 
 use super::dial::{Dial, Lease, Setting};
 use super::export::{CHOSEN_FACTOR, EXPORT_VERSION};
 use super::{Account, Accounting, Accounts, MOST_ACCOUNTS, ROOT_GROUP, Usage, WORST, is_group_name, is_user_name};
 
 #[derive(Debug, thiserror::Error)]
-pub enum ImportError {
+pub enum AccountsImportError {
     #[error(transparent)]
-    Journal(#[from] Unreadable),
+    Journal(#[from] UnreadableJournal),
     #[error("it is damaged at line {line}: {name} is {text:.40}, which is not a number")]
     Number { line: usize, name: String, text: String },
     #[error("line {line} is no record of an accountant")]
@@ -41,7 +41,7 @@ impl Imported {
 }
 
 /// `None` if there is no such file.
-pub(super) fn read(path: &Path, settings: &Accounting) -> Result<Option<Imported>, ImportError> {
+pub(super) fn read(path: &Path, settings: &Accounting) -> Result<Option<Imported>, AccountsImportError> {
     let file = match fs::metadata(path) {
         Ok(file) if file.is_file() => File::open(path),
         Ok(_) => Err(io::Error::other("it is not a plain file")),
@@ -49,9 +49,10 @@ pub(super) fn read(path: &Path, settings: &Accounting) -> Result<Option<Imported
         Err(error) => Err(error),
     };
     // The slots, which may be millions, are in the collector anyway.
-    let contents = journal::read(BufReader::new(file.map_err(Unreadable::Io)?), |key| !key.starts_with("Resource."))?;
+    let contents =
+        journal::read(BufReader::new(file.map_err(UnreadableJournal::Io)?), |key| !key.starts_with("Resource."))?;
     match contents.unfinished {
-        Some(line @ 1) => return Err(ImportError::Foreign { line }),
+        Some(line @ 1) => return Err(AccountsImportError::Foreign { line }),
         Some(line) => tracing::warn!(
             "{} ends in an unfinished write, from line {line}; as stock would, the import leaves that out",
             path.display()
@@ -74,11 +75,11 @@ pub(super) fn read(path: &Path, settings: &Accounting) -> Result<Option<Imported
             Some(("Customer", name)) => {
                 tracing::warn!("{}, line {}: no account can be named {name:.80?}", path.display(), entry.line);
             }
-            _ => return Err(ImportError::Foreign { line: entry.line }),
+            _ => return Err(AccountsImportError::Foreign { line: entry.line }),
         }
     }
     if by_name.len() > MOST_ACCOUNTS {
-        return Err(ImportError::TooMany);
+        return Err(AccountsImportError::TooMany);
     }
     let clock = updated.map(|time| time as i64);
     let accounts = Accounts::restore(by_name, clock.unwrap_or_else(eyrie_host::now), settings);
@@ -87,7 +88,7 @@ pub(super) fn read(path: &Path, settings: &Accounting) -> Result<Option<Imported
     Ok(Some(Imported { accounts, clock, is_export, is_untouched }))
 }
 
-fn account(name: &str, entry: &Entry, settings: &Accounting) -> Result<Account, ImportError> {
+fn account(name: &str, entry: &JournalEntry, settings: &Accounting) -> Result<Account, AccountsImportError> {
     let or_zero = |attribute| number(entry, attribute).map(Option::unwrap_or_default);
     let slot_seconds = or_zero("AccumulatedUsage")?;
     let weight_seconds = number(entry, "WeightedAccumulatedUsage")?.unwrap_or(slot_seconds);
@@ -108,7 +109,7 @@ fn account(name: &str, entry: &Entry, settings: &Accounting) -> Result<Account, 
     Ok(account)
 }
 
-fn setting(dial: Dial, entry: &Entry, configured_factor: f64) -> Result<Setting, ImportError> {
+fn setting(dial: Dial, entry: &JournalEntry, configured_factor: f64) -> Result<Setting, AccountsImportError> {
     let field = |suffix: &str| number(entry, &format!("{}{suffix}", dial.attribute()));
     // Stock writes the configured factor, to six places, into every account; one under 1 stands for none.
     let chosen = number(entry, CHOSEN_FACTOR)?;
@@ -122,10 +123,10 @@ fn setting(dial: Dial, entry: &Entry, configured_factor: f64) -> Result<Setting,
     Ok(Setting { value: position(field("")?), lease: until.map(|until| Lease { until: until as i64, before }) })
 }
 
-fn number(entry: &Entry, name: &str) -> Result<Option<f64>, ImportError> {
+fn number(entry: &JournalEntry, name: &str) -> Result<Option<f64>, AccountsImportError> {
     let Some(field) = entry.fields.get(&name.to_ascii_lowercase()) else { return Ok(None) };
     match field.text.parse::<f64>() {
         Ok(number) if !number.is_nan() => Ok(Some(number.clamp(-WORST, WORST))),
-        _ => Err(ImportError::Number { line: field.line, name: field.name.clone(), text: field.text.clone() }),
+        _ => Err(AccountsImportError::Number { line: field.line, name: field.name.clone(), text: field.text.clone() }),
     }
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::VecDeque;
 
 use eyrie_classad::{Ad, MAX_ATTRIBUTES, Value};
-use eyrie_matchmaker::Quota;
+use eyrie_matchmaker::GroupQuota;
 
 use super::{Account, Accounting, Accounts, Dial, Usage, is_group_name};
 
@@ -118,7 +118,7 @@ impl Accounts {
         }
         if let Some(group) = group.map(|group| &settings.groups.all()[group]) {
             let state = self.quotas.get(&group.name).copied().unwrap_or_default();
-            let (Quota::Static(configured) | Quota::Dynamic(configured)) = group.quota;
+            let (GroupQuota::Static(configured) | GroupQuota::Dynamic(configured)) = group.quota;
             let surplus = match (group.autoregroup, group.accepts_surplus) {
                 (true, _) => "regroup",
                 (false, true) => "byquota",

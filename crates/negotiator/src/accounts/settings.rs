@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_config::{BadKnob, Config};
-use eyrie_matchmaker::Groups;
+use eyrie_matchmaker::GroupTree;
 use eyrie_security::UserMap;
 
 use super::WORST;
@@ -20,7 +20,7 @@ pub(crate) struct Accounting {
     pub(super) is_replicated: bool,
     pub(crate) half_life: Duration,
     pub(crate) advertise: bool,
-    pub(super) groups: Arc<Groups>,
+    pub(super) groups: Arc<GroupTree>,
     default_factor: f64,
     nice_factor: f64,
     remote_factor: f64,
@@ -31,7 +31,7 @@ pub(crate) struct Accounting {
 }
 
 impl Accounting {
-    pub(crate) fn read(config: &Config, groups: Arc<Groups>) -> Result<Self, BadKnob> {
+    pub(crate) fn read(config: &Config, groups: Arc<GroupTree>) -> Result<Self, BadKnob> {
         let spool = || config.path("SPOOL").map(|spool| spool.join("Accounts.sqlite"));
         let is_replicated = config.optional("HAD_USE_REPLICATION")?.unwrap_or(false);
         Ok(Self {

@@ -1,10 +1,10 @@
 //! What one slot's ad means to the negotiator.
 
-use eyrie_classad::{Ad, Context, Expr, Value};
-use eyrie_matchmaker::{Standing, holder};
-use eyrie_store::Record;
+use eyrie_classad::{Ad, EvalContext, Expr, Value};
+use eyrie_matchmaker::{SlotStanding, holder};
+use eyrie_store::AdRecord;
 
-use crate::Settings;
+use crate::NegotiatorSettings;
 
 const LONGEST_PART: usize = 256;
 
@@ -39,13 +39,13 @@ pub(crate) enum Role {
 
 impl Reading {
     /// `None` for a slot that is no part of this negotiator's pool. The same ad at the same `now` reads the same.
-    pub(super) fn of(record: &Record, settings: &Settings, now: i64) -> Option<Self> {
+    pub(super) fn of(record: &AdRecord, settings: &NegotiatorSettings, now: i64) -> Option<Self> {
         let ad = &record.ad;
         let policy = &settings.policy;
-        let context = Context::new(now).my(&record.ad);
+        let context = EvalContext::new(now).my(&record.ad);
         let holds = |constraint: &Option<Expr>| constraint.as_ref().is_none_or(|rule| rule.eval(&context).is_true());
-        let standing = Standing::of(ad);
-        if record.expires < now || standing == Standing::Absent || !holds(&policy.slot_constraint) {
+        let standing = SlotStanding::of(ad);
+        if record.expires < now || standing == SlotStanding::Absent || !holds(&policy.slot_constraint) {
             return None;
         }
         let weight = policy.weight(ad, now);
@@ -59,8 +59,8 @@ impl Reading {
         let mut reading =
             Self { weight, size, part, user: None, heir: None, limits: String::new(), role: Role::Withheld };
         match standing {
-            Standing::Used(user) => reading.note_claims(ad, &user, settings),
-            Standing::Free => reading.role = Role::Free,
+            SlotStanding::Used(user) => reading.note_claims(ad, &user, settings),
+            SlotStanding::Free => reading.role = Role::Free,
             _ if ad.boolean("Offline") == Some(true) => reading.role = Role::Offline,
             _ if ad.string("State").as_deref() == Some("Matched") => reading.role = Role::Matched,
             _ => {}
@@ -71,7 +71,7 @@ impl Reading {
         Some(reading)
     }
 
-    fn note_claims(&mut self, ad: &Ad, user: &str, settings: &Settings) {
+    fn note_claims(&mut self, ad: &Ad, user: &str, settings: &NegotiatorSettings) {
         let is_excused = settings.discount_suspended && ad.string("Activity").as_deref() == Some("Suspended");
         self.user = (!is_excused).then(|| user.to_owned());
         self.heir = ad.string("PreemptingUser").and_then(|_| holder(ad)).map(String::from);
@@ -94,7 +94,7 @@ impl Reading {
 /// Whether its startd will shut itself down within `margin` seconds.
 pub(crate) fn is_leaving(slot: &Ad, margin: i64, now: i64) -> bool {
     margin > 0 && {
-        let later = Context::new(slot.int("MyCurrentTime").unwrap_or(now).saturating_add(margin)).my(slot);
+        let later = EvalContext::new(slot.int("MyCurrentTime").unwrap_or(now).saturating_add(margin)).my(slot);
         ["DaemonShutdown", "DaemonShutdownFast"].into_iter().any(|name| later.attribute(&name.into()).is_true())
     }
 }

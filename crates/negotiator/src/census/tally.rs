@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use eyrie_host::hash::{HashMap, HashSet};
-use eyrie_matchmaker::{Groups, Part, parse_limits};
+use eyrie_matchmaker::{GroupTree, PoolPartition, parse_limits};
 
 use super::Reading;
 use crate::accounts::Usage;
@@ -14,9 +14,9 @@ const DUST: f64 = 1e-7;
 #[derive(Default)]
 pub(crate) struct Tally {
     pub(crate) slots: usize,
-    pub(crate) pool: Part,
+    pub(crate) pool: PoolPartition,
     /// With the number of slots and charges in each.
-    parts: HashMap<String, (isize, Part)>,
+    parts: HashMap<String, (isize, PoolPartition)>,
     /// How many slots have each weight. The bits of a weight sort as it does.
     weights: BTreeMap<u64, isize>,
     users: HashMap<String, Held>,
@@ -65,7 +65,7 @@ impl Tally {
         self.users.keys().map(String::as_str)
     }
 
-    pub(crate) fn part(&self, name: &str) -> Part {
+    pub(crate) fn part(&self, name: &str) -> PoolPartition {
         self.parts.get(name).map(|(_, part)| part.clone()).unwrap_or_default()
     }
 
@@ -73,7 +73,7 @@ impl Tally {
         self.weights.keys().next().map_or(0.0, |&bits| f64::from_bits(bits))
     }
 
-    pub(super) fn count(&mut self, slot: &Reading, sign: Sign, groups: &Groups) {
+    pub(super) fn count(&mut self, slot: &Reading, sign: Sign, groups: &GroupTree) {
         self.slots = self.slots.saturating_add_signed(sign as isize);
         let alike = self.weights.entry(slot.weight.abs().to_bits()).or_default();
         *alike += sign as isize;
@@ -94,7 +94,7 @@ impl Tally {
         self.is_relieved |= (sign == Sign::Add) == slot.user.is_none();
     }
 
-    pub(crate) fn charge(&mut self, charge: &Charge, sign: Sign, groups: &Groups) {
+    pub(crate) fn charge(&mut self, charge: &Charge, sign: Sign, groups: &GroupTree) {
         self.hold(&charge.user, charge.weight, charge.is_promise, sign);
         self.hold_in_group(groups.of(&charge.user), charge.part.as_deref(), charge.weight, sign);
         self.use_limits(&charge.limits, sign);
@@ -124,7 +124,7 @@ impl Tally {
         });
     }
 
-    fn edit_parts(&mut self, name: Option<&str>, sign: Sign, edit: impl Fn(&mut Part)) {
+    fn edit_parts(&mut self, name: Option<&str>, sign: Sign, edit: impl Fn(&mut PoolPartition)) {
         edit(&mut self.pool);
         if let Some(name) = name {
             let (users, part) = self.parts.entry(name.to_owned()).or_default();

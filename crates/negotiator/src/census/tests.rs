@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use eyrie_host::Instant;
-use eyrie_store::{Kind, Store};
+use eyrie_store::{AdKind, AdStore};
 use fastrand::Rng;
 
 use super::*;
@@ -72,8 +72,8 @@ fn following_changes_gives_what_a_new_census_gives() {
     };
     for seed in 0..12 {
         let mut rng = Rng::with_seed(seed);
-        let store = Store::default();
-        let mut followed = Census::take(Snapshot::default(), settings.clone(), 0);
+        let store = AdStore::default();
+        let mut followed = Census::take(AdSnapshot::default(), settings.clone(), 0);
         for _ in 0..20 {
             for _ in 0..rng.usize(..12) {
                 let states = [
@@ -84,13 +84,13 @@ fn following_changes_gives_what_a_new_census_gives() {
                 ];
                 let text = format!("{}; Cpus = {}; Site = {}", states[rng.usize(..4)], rng.u8(..5), rng.u8(..2));
                 let record = slot(rng.usize(..10), &text, "claim");
-                match store.get(&Kind::Slot, &record.key).filter(|_| rng.u8(..3) == 0) {
-                    Some(old) => assert!(store.replace(&Kind::Slot, &old, None)),
-                    None => drop(store.put(&Kind::Slot, record).unwrap()),
+                match store.get(&AdKind::Slot, &record.key).filter(|_| rng.u8(..3) == 0) {
+                    Some(old) => assert!(store.replace(&AdKind::Slot, &old, None)),
+                    None => drop(store.put(&AdKind::Slot, record).unwrap()),
                 }
             }
-            followed.follow(store.snapshot(&Kind::Slot));
-            let taken = Census::take(store.snapshot(&Kind::Slot), settings.clone(), 0);
+            followed.follow(store.snapshot(&AdKind::Slot));
+            let taken = Census::take(store.snapshot(&AdKind::Slot), settings.clone(), 0);
             assert_eq!(summary(&followed), summary(&taken), "seed {seed}");
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder};
-use eyrie_daemon::{Level, Request, Then};
+use eyrie_daemon::{AccessLevel, AfterCommand, CommandRequest};
 use eyrie_security::Peer;
 use eyrie_wire::{Command, Message, WireError};
 
@@ -14,12 +14,12 @@ use crate::accounts::{Dial, Edit};
 /// A user and a factor in; an ad with `ErrorCode` out, once the change is durable.
 ///
 /// WRITE is enough to ask, since a map may let others than administrators set some users' factors.
-pub(super) async fn set_factor(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
+pub(super) async fn set_factor(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
     let mut message = request.receive().await?;
     let user = message.string()?;
     let factor = as_typed(message.real()?);
     let peer = request.peer().clone();
-    let outcome = match negotiator.daemon.security().authorize(&peer, &[Level::Administrator]).await {
+    let outcome = match negotiator.daemon.security().authorize(&peer, &[AccessLevel::Administrator]).await {
         Err(denied) if !negotiator.settings().accounting.may_set_factor(peer.user(), &user) => {
             tracing::warn!(peer = %peer.socket(), "refusing to set a priority factor: {denied}");
             let asker = peer.user();
@@ -39,7 +39,7 @@ pub(super) async fn set_factor(negotiator: Arc<Negotiator>, mut request: Request
 }
 
 /// An ad in that starts or cancels a lease; an ad with `Success` out, once the change is durable.
-pub(super) async fn lease(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
+pub(super) async fn lease(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
     let dial = match request.command() {
         Command::MANAGE_CEILING => Dial::Ceiling,
         Command::MANAGE_FLOOR => Dial::Floor,
@@ -72,13 +72,13 @@ fn decode_lease(dial: Dial, order: &Ad) -> Result<(String, Edit), String> {
 }
 
 /// A user and perhaps a value in; nothing out, so a refusal shows only in the log.
-pub(super) async fn unanswered(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
+pub(super) async fn unanswered(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
     let mut message = request.receive().await?;
     let user = message.string()?;
     let peer = request.peer().clone();
     let edit = decode(request.command(), &mut message)?;
     _ = apply(&negotiator, &peer, &user, edit).await;
-    Ok(Then::Close)
+    Ok(AfterCommand::Close)
 }
 
 fn decode(command: Command, message: &mut Message) -> Result<Edit, WireError> {
@@ -103,13 +103,13 @@ fn as_typed(received: f64) -> f64 {
 }
 
 /// Nothing in, nothing out.
-pub(super) async fn reset_all_usage(negotiator: Arc<Negotiator>, request: Request) -> Outcome {
+pub(super) async fn reset_all_usage(negotiator: Arc<Negotiator>, request: CommandRequest) -> Outcome {
     negotiator.accounts.lock().reset_all_usage(eyrie_host::now());
     tracing::info!(peer = %request.peer().socket(), "{} reset everybody's usage", request.peer().user());
     if let Err(error) = negotiator.save().await {
         tracing::warn!("{error}");
     }
-    Ok(Then::Close)
+    Ok(AfterCommand::Close)
 }
 
 async fn apply(negotiator: &Arc<Negotiator>, peer: &Peer, user: &str, edit: Edit) -> Result<(), String> {
@@ -128,10 +128,10 @@ async fn apply(negotiator: &Arc<Negotiator>, peer: &Peer, user: &str, edit: Edit
     outcome
 }
 
-async fn answer(mut request: Request, reply: &AdBuilder) -> Outcome {
+async fn answer(mut request: CommandRequest, reply: &AdBuilder) -> Outcome {
     let stream = request.stream()?;
     stream.send(stream.message().ad(&reply.build())).await?;
-    Ok(Then::Close)
+    Ok(AfterCommand::Close)
 }
 
 #[cfg(test)]

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Context, MAX_ATTRIBUTES, Name, Secrets};
-use eyrie_daemon::{Activity, CommandError, Request, Then};
+use eyrie_classad::{Ad, EvalContext, MAX_ATTRIBUTES, Name, Secrets};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity};
 use eyrie_host::Instant;
 use eyrie_store::Projection;
 use eyrie_wire::{Command, WireError};
@@ -25,7 +25,7 @@ static TURNS: Semaphore = Semaphore::const_new(8);
 static POOL_TURN: Semaphore = Semaphore::const_new(1);
 
 /// One query ad in; the accounting ads, or the negotiator's own, out as from a collector.
-pub(super) async fn query(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
+pub(super) async fn query(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
     let command = request.command();
     let mut message = request.receive().await?;
     in_turn(async {
@@ -53,7 +53,7 @@ fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Result<Vec<A
         _ => Box::new(accounts.names(&settings.accounting).filter_map(ad)),
     };
     let start = Instant::now();
-    let context = Context::new(eyrie_host::now());
+    let context = EvalContext::new(eyrie_host::now());
     let holds = |ad: &Ad| match query.get(&Name::new("Requirements")).map(|constraint| constraint.expr()) {
         Some(Some(constraint)) => constraint.eval(&context.my(ad)).is_true(),
         Some(None) => query.value("Requirements").is_true(),
@@ -75,7 +75,7 @@ fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Result<Vec<A
 }
 
 /// Nothing in; every account out, in one ad with numbered attributes.
-pub(super) async fn numbered(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
+pub(super) async fn numbered(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
     let form = if request.command() == Command::GET_PRIORITY_ROLLUP { Form::RolledUp } else { Form::Numbered };
     let list = move |negotiator: &Negotiator| {
         let accounts = negotiator.accounts.lock().clone();
@@ -85,7 +85,7 @@ pub(super) async fn numbered(negotiator: Arc<Negotiator>, mut request: Request) 
 }
 
 /// A user in; the slots that they hold out, in one ad with numbered attributes.
-pub(super) async fn slots(negotiator: Arc<Negotiator>, mut request: Request) -> Outcome {
+pub(super) async fn slots(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
     let user = request.receive().await?.string()?;
     in_turn(async {
         let _turn = POOL_TURN.acquire().await;
@@ -118,19 +118,19 @@ fn slots_of(user: &str, holdings: &[(String, Ad)]) -> Vec<Ad> {
 async fn in_turn(listing: impl Future<Output = Result<(), CommandError>>) -> Outcome {
     let _turn = TURNS.acquire().await;
     tokio::time::timeout(TURN, listing).await.map_err(|_| WireError::TimedOut(TURN.as_secs()))??;
-    Ok(Then::Close)
+    Ok(AfterCommand::Close)
 }
 
 async fn compute<T: Send + 'static>(
     negotiator: &Arc<Negotiator>,
     work: impl FnOnce(&Negotiator) -> T + Send + 'static,
 ) -> T {
-    negotiator.off_thread(|negotiator| Activity::Queries.count(|| work(negotiator))).await
+    negotiator.off_thread(|negotiator| CpuActivity::Queries.count(|| work(negotiator))).await
 }
 
 async fn send_as_one(
     negotiator: &Arc<Negotiator>,
-    request: &mut Request,
+    request: &mut CommandRequest,
     pieces: impl FnOnce(&Negotiator) -> Vec<Ad> + Send + 'static,
 ) -> Result<(), CommandError> {
     let stream = request.stream()?;

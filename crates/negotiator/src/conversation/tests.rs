@@ -61,7 +61,7 @@ async fn a_match_names_its_job_and_carries_no_secret_but_the_claim_ids() {
     let victims = vec!["child".into()];
     let policy = Arc::default();
     let grant = Grant { slot, claim, victims, limits: Some("db".into()), policy, group: 0, turn_of: 0 };
-    let mut verdicts = vec![Verdict::Match(job.clone(), grant.into()), Verdict::Rejection(job, Reason::NoMatch)];
+    let mut verdicts = vec![Verdict::Match(job.clone(), grant.into()), Verdict::Rejection(job, RejectReason::NoMatch)];
     deliver(&mut negotiator, &mut verdicts).await.unwrap();
 
     let mut found = schedd.receive().await.unwrap();

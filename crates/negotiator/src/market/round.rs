@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_host::Instant;
-use eyrie_matchmaker::{Award, Match, Plan, Portion, Preemption};
+use eyrie_matchmaker::{MatchPlan, PlannedMatch, PreemptionPolicy, RoundExtent, SubmitterMatches};
 
 use super::Market;
 use crate::census::{Charge, Role};
@@ -28,7 +28,7 @@ impl Market {
     pub(crate) fn round(
         &mut self,
         negotiator: &Negotiator,
-        portion: Portion,
+        portion: RoundExtent,
         statistics: &mut Statistics,
     ) -> BTreeMap<Schedd, Letters> {
         let mut draft = self.draft(portion);
@@ -62,7 +62,7 @@ impl Market {
         }
         self.rotation += usize::from(self.handouts.keys().len() > handouts);
         self.update_accounts(negotiator);
-        if portion == Portion::Whole {
+        if portion == RoundExtent::Whole {
             statistics.count_plan(&plan);
             self.note_plan(negotiator, &draft, &plan);
             self.mark_offline_slots(negotiator);
@@ -73,14 +73,14 @@ impl Market {
         letters
     }
 
-    fn draft(&mut self, portion: Portion) -> Draft {
+    fn draft(&mut self, portion: RoundExtent) -> Draft {
         let mut draft = Draft::new(&self.census, portion, self.rotation);
         let now = Instant::now();
         let is_relieved = self.census.tally.is_relieved || self.has_reservations;
-        let is_cycle = portion == Portion::Whole;
+        let is_cycle = portion == RoundExtent::Whole;
         draft.round.time_per_submitter = (!is_cycle).then_some(TIME_BETWEEN_CYCLES);
         // Where slots can be taken from them, those who only hold slots have a share too.
-        let counts_holders = draft.round.policy.preemption.as_ref().is_some_and(Preemption::is_by_priority);
+        let counts_holders = draft.round.policy.preemption.as_ref().is_some_and(PreemptionPolicy::is_by_priority);
         for (schedd, desk) in &mut self.roster.desks {
             let is_silent = desk.silence(now).is_some();
             for (user, queue) in desk.queues.iter_mut().filter(|(_, queue)| queue.has_jobs()) {
@@ -99,7 +99,7 @@ impl Market {
         draft
     }
 
-    fn plan(&self, negotiator: &Negotiator, draft: &mut Draft) -> Plan {
+    fn plan(&self, negotiator: &Negotiator, draft: &mut Draft) -> MatchPlan {
         draft.close(&self.census, negotiator);
         let start = eyrie_host::Instant::now();
         draft.round.plan(&|| if *negotiator.stopping.borrow() { Duration::MAX } else { start.elapsed() })
@@ -110,7 +110,7 @@ impl Market {
         &mut self,
         draft: &Draft,
         index: usize,
-        award: &Award,
+        award: &SubmitterMatches,
         statistics: &mut Statistics,
     ) -> Option<(Waiting, Vec<Verdict>)> {
         let submitter = &draft.round.submitters[index];
@@ -146,7 +146,7 @@ impl Market {
         Some((waiting, matches.chain(rejections).collect()))
     }
 
-    fn hand_out(&mut self, draft: &Draft, index: usize, found: &Match) -> Option<Grant> {
+    fn hand_out(&mut self, draft: &Draft, index: usize, found: &PlannedMatch) -> Option<Grant> {
         let account = draft.round.submitters[index].account;
         let source = &draft.sources[found.slot];
         let user = &draft.users[account];
@@ -179,8 +179,8 @@ impl Market {
         if !self.census.offers.values().any(|offer| offer.reading.role == Role::Offline) {
             return;
         }
-        let mut draft = self.draft(Portion::Whole);
-        (draft.round.portion, draft.round.time_per_submitter) = (Portion::Trickle, Some(TIME_BETWEEN_CYCLES));
+        let mut draft = self.draft(RoundExtent::Whole);
+        (draft.round.portion, draft.round.time_per_submitter) = (RoundExtent::Trickle, Some(TIME_BETWEEN_CYCLES));
         for requests in draft.round.submitters.iter_mut().filter_map(|submitter| submitter.requests.as_mut()) {
             Arc::make_mut(requests).iter_mut().for_each(|request| request.only_new = false);
         }
@@ -191,7 +191,7 @@ impl Market {
         offline::mark(&negotiator.daemon, &draft, &plan);
     }
 
-    fn note_plan(&self, negotiator: &Negotiator, draft: &Draft, plan: &Plan) {
+    fn note_plan(&self, negotiator: &Negotiator, draft: &Draft, plan: &MatchPlan) {
         let mut accounts = negotiator.accounts.lock();
         for (user, &(share, weight)) in draft.users.iter().zip(&plan.shares).filter(|(_, (share, _))| *share > 0.0) {
             accounts.note_share(user, share, weight / share);
@@ -221,8 +221,8 @@ mod tests {
                 queue.out_of_time = user == "costly";
                 queue.freshness = if user == "old" { Freshness::Old } else { Freshness::Fresh };
             }
-            assert_eq!(market.draft(Portion::Trickle).users, expected, "{knobs}");
-            assert_eq!(market.draft(Portion::Whole).users.len(), submitters.len());
+            assert_eq!(market.draft(RoundExtent::Trickle).users, expected, "{knobs}");
+            assert_eq!(market.draft(RoundExtent::Whole).users.len(), submitters.len());
         }
     }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use eyrie_classad::Ad;
 use eyrie_host::Instant;
 use eyrie_host::hash::HashMap;
-use eyrie_matchmaker::{Award, Reason, Request};
-use eyrie_store::Record;
+use eyrie_matchmaker::{RejectReason, ResourceRequest, SubmitterMatches};
+use eyrie_store::AdRecord;
 
 use crate::findings::Contact;
 
@@ -18,14 +18,14 @@ const INCIDENTAL: [&str; 4] = ["ClusterId", "ProcId", "GlobalJobId", "_condor_RE
 
 pub(crate) struct Queue {
     /// The submitter ad, whose secrets may offer a session.
-    pub(crate) record: Arc<Record>,
+    pub(crate) record: Arc<AdRecord>,
     pub(crate) contact: Contact,
     pub(crate) freshness: Freshness,
     /// Less the jobs that were matched. `None` while the list is not known.
-    pub(crate) requests: Option<Arc<Vec<Request>>>,
+    pub(crate) requests: Option<Arc<Vec<ResourceRequest>>>,
     /// For each request, why it got no more.
-    pub(crate) reasons: Vec<Option<Reason>>,
-    pub(crate) bound: Option<Reason>,
+    pub(crate) reasons: Vec<Option<RejectReason>>,
+    pub(crate) bound: Option<RejectReason>,
     /// Its requests take too long to match, and are left for the next cycle.
     pub(crate) out_of_time: bool,
     /// The ad's idle jobs, less those matched since.
@@ -45,7 +45,7 @@ pub(crate) enum Freshness {
 }
 
 impl Queue {
-    pub(super) fn new(record: Arc<Record>) -> Self {
+    pub(super) fn new(record: Arc<AdRecord>) -> Self {
         Self {
             record,
             contact: Contact::Awaited,
@@ -61,7 +61,7 @@ impl Queue {
     }
 
     /// `barred` is why it takes no part, if it does not.
-    pub(super) fn advertised(&mut self, record: Arc<Record>, barred: Option<Contact>) {
+    pub(super) fn advertised(&mut self, record: Arc<AdRecord>, barred: Option<Contact>) {
         self.idle_jobs = count(&record.ad, "IdleJobs");
         self.is_due = self.idle_jobs > 0 && barred.is_none();
         self.record = record;
@@ -78,10 +78,10 @@ impl Queue {
     }
 
     /// A request that has not changed keeps its reason, and so need not be tried on the same slots again.
-    pub(super) fn answered(&mut self, requests: Vec<Request>) {
+    pub(super) fn answered(&mut self, requests: Vec<ResourceRequest>) {
         let known = self.requests.iter().flat_map(|known| known.iter()).zip(&self.reasons);
         let known: HashMap<_, _> = known.map(|(request, reason)| (shape(&request.ad), (&request.ad, reason))).collect();
-        let reason = |request: &Request| {
+        let reason = |request: &ResourceRequest| {
             known.get(&shape(&request.ad)).filter(|(old, _)| are_alike(old, &request.ad))?.1.clone()
         };
         self.reasons = requests.iter().map(reason).collect();
@@ -101,16 +101,16 @@ impl Queue {
     }
 
     /// The requests for one round. `is_relieved` says whether a quota, ceiling or limit may have gained room.
-    pub(crate) fn bid(&self, is_relieved: bool) -> Option<Arc<Vec<Request>>> {
-        let bid = |(request, reason): (&Request, &Option<Reason>)| {
+    pub(crate) fn bid(&self, is_relieved: bool) -> Option<Arc<Vec<ResourceRequest>>> {
+        let bid = |(request, reason): (&ResourceRequest, &Option<RejectReason>)| {
             let only_new = reason.as_ref().is_some_and(|reason| !is_relieved || !is_held_back(reason));
-            Request { only_new, ..request.clone() }
+            ResourceRequest { only_new, ..request.clone() }
         };
         Some(Arc::new(self.requests.as_ref()?.iter().zip(&self.reasons).map(bid).collect()))
     }
 
     /// Takes note of a round. Matches count only if they are `delivered`; if not, the schedd is asked again.
-    pub(crate) fn settle(&mut self, bid: &[Request], award: &Award, delivered: bool) {
+    pub(crate) fn settle(&mut self, bid: &[ResourceRequest], award: &SubmitterMatches, delivered: bool) {
         let before = std::mem::replace(&mut self.reasons, vec![None; bid.len()]);
         for (request, reason) in &award.rejections {
             // What the old slots said still stands.
@@ -183,8 +183,8 @@ impl Queue {
 }
 
 /// A slot would take the job, so less usage might let it start.
-fn is_held_back(reason: &Reason) -> bool {
-    *reason > Reason::PreemptionRefused
+fn is_held_back(reason: &RejectReason) -> bool {
+    *reason > RejectReason::PreemptionRefused
 }
 
 fn count(ad: &Ad, name: &str) -> usize {

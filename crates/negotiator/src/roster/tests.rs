@@ -1,14 +1,14 @@
 use std::time::Duration;
 
 use eyrie_host::Instant;
-use eyrie_matchmaker::{Award, Match, Reason, Request};
+use eyrie_matchmaker::{PlannedMatch, RejectReason, ResourceRequest, SubmitterMatches};
 
 use super::*;
 use crate::pool::Pool;
 use crate::pool::tests::ad;
 use crate::settings::tests::settings;
 
-pub(crate) fn ads(submitters: &[(&str, &str, usize)]) -> Snapshot {
+pub(crate) fn ads(submitters: &[(&str, &str, usize)]) -> AdSnapshot {
     let submitter = |(user, schedd, idle): &(&str, &str, usize)| {
         ad(&format!(r#"MyType = "Submitter"; Name = "{user}"; ScheddIpAddr = "{schedd}"; IdleJobs = {idle}"#))
     };
@@ -21,14 +21,14 @@ fn desk() -> Desk {
     roster.desks.pop_first().unwrap().1
 }
 
-pub(crate) fn request(text: &str, count: usize) -> Request {
-    Request { ad: ad(text).0, count, only_new: false }
+pub(crate) fn request(text: &str, count: usize) -> ResourceRequest {
+    ResourceRequest { ad: ad(text).0, count, only_new: false }
 }
 
-fn award(matches: usize, rejections: &[(usize, Reason)]) -> Award {
+fn award(matches: usize, rejections: &[(usize, RejectReason)]) -> SubmitterMatches {
     let found =
-        Match { request: 0, slot: 0, claim: 0, jobs: 1, cost: 1.0, limits: None, victims: Vec::new(), group: 0 };
-    Award { matches: vec![found; matches], rejections: rejections.into(), ..Award::default() }
+        PlannedMatch { request: 0, slot: 0, claim: 0, jobs: 1, cost: 1.0, limits: None, victims: Vec::new(), group: 0 };
+    SubmitterMatches { matches: vec![found; matches], rejections: rejections.into(), ..SubmitterMatches::default() }
 }
 
 #[test]
@@ -79,13 +79,13 @@ fn a_refused_request_sees_only_new_slots_until_it_changes_or_room_is_made() {
         |queue: &Queue, is_relieved| Vec::from_iter(queue.bid(is_relieved).unwrap().iter().map(|one| one.only_new));
     queue.answered(list(1).into());
     assert_eq!(scopes(&queue, false), [false; 3]);
-    let refused = award(0, &[(0, Reason::NoMatch), (1, Reason::Quota), (2, Reason::NoMatch)]);
+    let refused = award(0, &[(0, RejectReason::NoMatch), (1, RejectReason::Quota), (2, RejectReason::NoMatch)]);
     queue.settle(&queue.bid(false).unwrap(), &refused, true);
     queue.answered(list(2).into());
     assert_eq!((scopes(&queue, false), scopes(&queue, true)), (vec![true, true, false], vec![true, false, false]));
 
-    queue.settle(&queue.bid(false).unwrap(), &award(0, &[(1, Reason::NoMatch)]), true);
-    assert_eq!(queue.reasons[1], Some(Reason::Quota));
+    queue.settle(&queue.bid(false).unwrap(), &award(0, &[(1, RejectReason::NoMatch)]), true);
+    assert_eq!(queue.reasons[1], Some(RejectReason::Quota));
 }
 
 #[test]

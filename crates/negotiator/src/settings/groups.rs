@@ -1,14 +1,14 @@
 //! `GROUP_NAMES`, and the knobs of each group.
 
 use eyrie_config::{BadKnob, Config};
-use eyrie_matchmaker::{Group, Groups, Quota};
+use eyrie_matchmaker::{AccountingGroup, GroupQuota, GroupTree};
 
 use crate::accounts::WORST;
 
 const MOST_GROUPS: usize = 10_000;
 const DEEPEST: usize = 32;
 
-pub(super) fn read(config: &Config) -> Result<Groups, BadKnob> {
+pub(super) fn read(config: &Config) -> Result<GroupTree, BadKnob> {
     let mut names = config.list("GROUP_NAMES")?;
     if names.len() > MOST_GROUPS || names.iter().any(|name| name.split('.').count() > DEEPEST) {
         return Err(config.bad("GROUP_NAMES", format!("expected at most {MOST_GROUPS} groups, {DEEPEST} deep")));
@@ -16,7 +16,7 @@ pub(super) fn read(config: &Config) -> Result<Groups, BadKnob> {
     names.sort_by_cached_key(|name| name.to_ascii_lowercase());
     let surplus = config.boolean("GROUP_ACCEPT_SURPLUS")?;
     let autoregroup = config.boolean("GROUP_AUTOREGROUP")?;
-    let mut groups = Groups::default();
+    let mut groups = GroupTree::default();
     for name in names {
         let number = |knob: &str, most: f64| {
             let knob = format!("{knob}_{name}");
@@ -28,10 +28,10 @@ pub(super) fn read(config: &Config) -> Result<Groups, BadKnob> {
             }
         };
         let quota = match number("GROUP_QUOTA", i32::MAX.into())? {
-            Some(quota) => Quota::Static(quota),
-            None => Quota::Dynamic(number("GROUP_QUOTA_DYNAMIC", 1.0)?.unwrap_or(0.0)),
+            Some(quota) => GroupQuota::Static(quota),
+            None => GroupQuota::Dynamic(number("GROUP_QUOTA_DYNAMIC", 1.0)?.unwrap_or(0.0)),
         };
-        let group = Group {
+        let group = AccountingGroup {
             quota,
             accepts_surplus: config.optional(&format!("GROUP_ACCEPT_SURPLUS_{name}"))?.unwrap_or(surplus),
             autoregroup: config.optional(&format!("GROUP_AUTOREGROUP_{name}"))?.unwrap_or(autoregroup),

@@ -1,12 +1,13 @@
 //! The knobs that size concurrency limits. Jobs make up their names, so every knob of the right form is read.
 
 use eyrie_config::{BadKnob, Config};
-use eyrie_matchmaker::Limits;
+use eyrie_matchmaker::ConcurrencyLimits;
 
 const OF_SETS: &str = "concurrency_limit_default_";
 
-pub(super) fn read(config: &Config) -> Result<Limits, BadKnob> {
-    let mut limits = Limits { others: config.optional("CONCURRENCY_LIMIT_DEFAULT")?, ..Limits::default() };
+pub(super) fn read(config: &Config) -> Result<ConcurrencyLimits, BadKnob> {
+    let mut limits =
+        ConcurrencyLimits { others: config.optional("CONCURRENCY_LIMIT_DEFAULT")?, ..ConcurrencyLimits::default() };
     let prefixes = [Some(config.subsystem()), config.local_name()].into_iter().flatten();
     let prefixes: Vec<_> = prefixes.map(|prefix| prefix.to_ascii_lowercase() + ".").collect();
     for name in config.names().iter().map(|name| name.to_ascii_lowercase()) {

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use eyrie_classad::{Expr, Name};
 use eyrie_config::{BadKnob, Config};
-use eyrie_matchmaker::{Groups, Policy, Preemption, QuotaRules};
+use eyrie_matchmaker::{GroupTree, MatchPolicy, PreemptionPolicy, QuotaRules};
 
 use super::{limits, period};
 
 const MATCH_EXPR: &str = "NegotiatorMatchExpr";
 
-pub(super) fn read(config: &Config, groups: Arc<Groups>) -> Result<Policy, BadKnob> {
-    let preemption = Preemption {
+pub(super) fn read(config: &Config, groups: Arc<GroupTree>) -> Result<MatchPolicy, BadKnob> {
+    let preemption = PreemptionPolicy {
         requirements: config.optional("PREEMPTION_REQUIREMENTS")?,
         rank: config.optional("PREEMPTION_RANK")?,
         early: config.boolean("NEGOTIATOR_CONSIDER_EARLY_PREEMPTION")?,
@@ -22,7 +22,7 @@ pub(super) fn read(config: &Config, groups: Arc<Groups>) -> Result<Policy, BadKn
     for name in ["PREEMPTION_REQUIREMENTS_STABLE", "PREEMPTION_RANK_STABLE"] {
         live_usage |= config.optional(name)? == Some(false);
     }
-    Ok(Policy {
+    Ok(MatchPolicy {
         pre_job_rank: config.optional("NEGOTIATOR_PRE_JOB_RANK")?,
         post_job_rank: config.optional("NEGOTIATOR_POST_JOB_RANK")?,
         slot_weight: config.optional("SLOT_WEIGHT")?,

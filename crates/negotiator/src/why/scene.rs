@@ -4,28 +4,33 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, Name};
 use eyrie_host::Instant;
-use eyrie_matchmaker::{Policy, Protocols, Reason, Standing};
-use eyrie_store::Record;
-use eyrie_why::{Availability, Hold, Request, Scene, Slot, Submitter, Views};
+use eyrie_matchmaker::{IpProtocols, MatchPolicy, RejectReason, SlotStanding};
+use eyrie_store::AdRecord;
+use eyrie_why::{MatchObstacle, MatchViews, PoolView, RequestView, SlotAvailability, SlotView, SubmitterView};
 
-use crate::Settings;
+use crate::NegotiatorSettings;
 use crate::findings::{Contact, Finding, Findings};
 use crate::pool::Pool;
 
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 
 struct Matching<'a> {
-    policy: &'a Policy,
+    policy: &'a MatchPolicy,
     submitters: &'a [Finding],
 }
 
 /// Only a record's `ad` goes into the scene, and an `Ad` cannot hold a private attribute.
-pub(super) fn with<T>(pool: &Pool, findings: &Findings, settings: &Settings, analyse: impl FnOnce(&Scene) -> T) -> T {
+pub(super) fn with<T>(
+    pool: &Pool,
+    findings: &Findings,
+    settings: &NegotiatorSettings,
+    analyse: impl FnOnce(&PoolView) -> T,
+) -> T {
     let now = eyrie_host::now();
     let start = Instant::now();
     let policy = &*settings.policy;
-    let slot = |record: &Record| {
-        Some(Slot {
+    let slot = |record: &AdRecord| {
+        Some(SlotView {
             availability: availability(record, findings, settings.shutdown_margin, now)?,
             ad: record.ad.clone(),
         })
@@ -38,7 +43,7 @@ pub(super) fn with<T>(pool: &Pool, findings: &Findings, settings: &Settings, ana
         ("PREEMPTION_RANK", preemption.and_then(|preemption| preemption.rank.as_ref())),
         ("NEGOTIATOR_JOB_CONSTRAINT", settings.job_constraint.as_ref()),
     ];
-    analyse(&Scene {
+    analyse(&PoolView {
         now,
         slots: pool.slots().filter(|record| record.expires >= now).filter_map(|record| slot(record)).collect(),
         submitters: findings.submitters.iter().map(|finding| submitter(finding, policy)).collect(),
@@ -53,36 +58,36 @@ pub(super) fn with<T>(pool: &Pool, findings: &Findings, settings: &Settings, ana
 }
 
 /// `None` for a slot that is no part of the pool.
-fn availability(slot: &Record, findings: &Findings, margin: i64, now: i64) -> Option<Availability> {
-    Some(match Standing::of(&slot.ad) {
-        Standing::Absent => return None,
-        Standing::Free if findings.handed_out.contains(&slot.key) => Availability::Matched,
-        Standing::Free if crate::census::is_leaving(&slot.ad, margin, now) => Availability::Leaving,
-        Standing::Free => Availability::Free,
-        Standing::Used(_) => Availability::Claimed,
-        Standing::Withheld if slot.ad.boolean("Offline") == Some(true) => Availability::Offline,
-        Standing::Withheld if slot.ad.string("State").as_deref() == Some("Matched") => Availability::Matched,
-        Standing::Withheld => Availability::Claimed,
+fn availability(slot: &AdRecord, findings: &Findings, margin: i64, now: i64) -> Option<SlotAvailability> {
+    Some(match SlotStanding::of(&slot.ad) {
+        SlotStanding::Absent => return None,
+        SlotStanding::Free if findings.handed_out.contains(&slot.key) => SlotAvailability::Matched,
+        SlotStanding::Free if crate::census::is_leaving(&slot.ad, margin, now) => SlotAvailability::Leaving,
+        SlotStanding::Free => SlotAvailability::Free,
+        SlotStanding::Used(_) => SlotAvailability::Claimed,
+        SlotStanding::Withheld if slot.ad.boolean("Offline") == Some(true) => SlotAvailability::Offline,
+        SlotStanding::Withheld if slot.ad.string("State").as_deref() == Some("Matched") => SlotAvailability::Matched,
+        SlotStanding::Withheld => SlotAvailability::Claimed,
     })
 }
 
-fn submitter(finding: &Finding, policy: &Policy) -> Submitter {
-    let request = |(index, request): (usize, &eyrie_matchmaker::Request)| Request {
+fn submitter(finding: &Finding, policy: &MatchPolicy) -> SubmitterView {
+    let request = |(index, request): (usize, &eyrie_matchmaker::ResourceRequest)| RequestView {
         ad: request.ad.clone(),
         count: request.count,
         hold: finding.reasons.get(index).and_then(|reason| hold(reason.as_ref()?)),
     };
-    Submitter {
+    SubmitterView {
         user: finding.user.clone(),
         schedd: finding.schedd_name.clone(),
         group: policy.groups.all().get(finding.group).map_or(String::new(), |group| group.name.clone()),
         idle_jobs: finding.idle_jobs,
         contact: match &finding.contact {
-            Contact::Awaited => eyrie_why::Contact::Awaited,
-            Contact::Answered => eyrie_why::Contact::Answered,
-            Contact::Failed(why) => eyrie_why::Contact::Failed(why.clone()),
-            Contact::Excluded => eyrie_why::Contact::Excluded,
-            Contact::Skipped => eyrie_why::Contact::Skipped,
+            Contact::Awaited => eyrie_why::ScheddContact::Awaited,
+            Contact::Answered => eyrie_why::ScheddContact::Answered,
+            Contact::Failed(why) => eyrie_why::ScheddContact::Failed(why.clone()),
+            Contact::Excluded => eyrie_why::ScheddContact::Excluded,
+            Contact::Skipped => eyrie_why::ScheddContact::Skipped,
         },
         priority: finding.priority,
         usage: finding.usage,
@@ -92,19 +97,19 @@ fn submitter(finding: &Finding, policy: &Policy) -> Submitter {
     }
 }
 
-fn hold(reason: &Reason) -> Option<Hold> {
+fn hold(reason: &RejectReason) -> Option<MatchObstacle> {
     Some(match reason {
-        Reason::NoMatch => return None,
-        Reason::Network => Hold::IpVersion,
-        Reason::PreemptionRefused => Hold::Preemption,
-        Reason::ConcurrencyLimit(name) => Hold::Limit(name.to_string()),
-        Reason::Share => Hold::Share,
-        Reason::Quota => Hold::Quota,
-        Reason::Ceiling => Hold::Ceiling,
+        RejectReason::NoMatch => return None,
+        RejectReason::Network => MatchObstacle::IpVersion,
+        RejectReason::PreemptionRefused => MatchObstacle::Preemption,
+        RejectReason::ConcurrencyLimit(name) => MatchObstacle::Limit(name.to_string()),
+        RejectReason::Share => MatchObstacle::Share,
+        RejectReason::Quota => MatchObstacle::Quota,
+        RejectReason::Ceiling => MatchObstacle::Ceiling,
     })
 }
 
-impl Views for Matching<'_> {
+impl MatchViews for Matching<'_> {
     fn slot(&self, slot: &Ad) -> Ad {
         self.policy.slot_view(slot)
     }
@@ -115,6 +120,6 @@ impl Views for Matching<'_> {
     }
 
     fn reaches(&self, submitter: usize, slot: &Ad) -> bool {
-        Protocols::of(&slot.string("MyAddress").unwrap_or_default()).meet(self.submitters[submitter].protocols)
+        IpProtocols::of(&slot.string("MyAddress").unwrap_or_default()).meet(self.submitters[submitter].protocols)
     }
 }

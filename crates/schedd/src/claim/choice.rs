@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Context, Name};
+use eyrie_classad::{Ad, EvalContext, Name};
 use eyrie_host::{Instant, now};
 use eyrie_job::attr;
 
@@ -55,7 +55,7 @@ impl Claim {
     }
 
     fn suits(&self, job: &Ad) -> bool {
-        let context = Context::modest(now());
+        let context = EvalContext::modest(now());
         let slot = &self.slot;
         let of_job = |name| context.my(job).target(slot).attribute(&Name::new(name));
         // The negotiator counts this claim against these limits, and no others.

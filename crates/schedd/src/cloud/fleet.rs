@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_ec2::Error;
+use eyrie_ec2::Ec2Error;
 use eyrie_host::Instant;
 use eyrie_host::hash::HashMap;
 use tokio::sync::Notify;
@@ -93,7 +93,7 @@ impl Fleet {
     }
 
     /// Jobs that have no instance are held if they never could get one.
-    fn note_failure(&mut self, why: &Error) {
+    fn note_failure(&mut self, why: &Ec2Error) {
         let Access { owner, url, .. } = &self.access;
         let text = why.to_string();
         warn!("the instances of {owner} at {url:?} will be looked after later: {text:?}");

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Value};
-use eyrie_ec2::Instance;
+use eyrie_ec2::Ec2Instance;
 use eyrie_host::hash::{HashMap, HashSet};
 use eyrie_host::now;
 use eyrie_job::attr;
@@ -38,7 +38,7 @@ impl JoinWatch {
     }
 
     /// Why an instance that has not been seen in the pool counts as failed, if it does.
-    fn failure(&self, job: &Ad, launched: i64, instance: &Instance, now: i64) -> Option<String> {
+    fn failure(&self, job: &Ad, launched: i64, instance: &Ec2Instance, now: i64) -> Option<String> {
         let timeout = join_timeout(job)?;
         if self.is_collector_silent || job.int(LEASE_END).is_some_and(|end| end.saturating_sub(now) < LAST_SECONDS) {
             return None;
@@ -100,7 +100,7 @@ impl Fleet {
     }
 
     /// Holds the job if its instance has failed to join.
-    pub(super) fn judge_join(&mut self, id: JobId, instance: &Instance) {
+    pub(super) fn judge_join(&mut self, id: JobId, instance: &Ec2Instance) {
         let (job, berth) = &self.jobs[&id];
         let launched = berth.launch.as_ref().filter(|_| !berth.has_joined && self.is_wanted(id)).map(|it| it.time);
         let Some(why) = launched.and_then(|time| self.joins.failure(&job.ad, time, instance, now())) else { return };
@@ -168,7 +168,7 @@ mod tests {
             (0, "terminated", "Server.SpotInstanceTermination", 700, None),
         ] {
             let watch = JoinWatch { blind_until, ..JoinWatch::new() };
-            let instance = Instance { state: state.into(), reason: reason.into(), ..Instance::default() };
+            let instance = Ec2Instance { state: state.into(), reason: reason.into(), ..Ec2Instance::default() };
             let failure = watch.failure(&job, 100, &instance, now);
             assert_eq!(failure.is_some(), expected.is_some(), "{state} at {now}");
             assert!(failure.unwrap_or_default().contains(expected.unwrap_or_default()));

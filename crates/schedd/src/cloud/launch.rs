@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use eyrie_classad::{bytes_from_text, path_from_text};
-use eyrie_ec2::{Error, Launch};
+use eyrie_ec2::{Ec2Error, InstanceRequest};
 use eyrie_host::{Instant, now};
 use eyrie_os_user::on_owner_thread;
 use rustix::fs::OFlags;
@@ -27,7 +27,7 @@ const BATCH: usize = 100;
 pub(super) const REST: Duration = Duration::from_secs(60);
 
 impl Fleet {
-    pub(super) async fn launch_missing(&mut self, line: &Line) -> Result<(), Error> {
+    pub(super) async fn launch_missing(&mut self, line: &Line) -> Result<(), Ec2Error> {
         let mut fresh = BTreeMap::<_, Vec<_>>::new();
         let mut unanswered = BTreeMap::<_, (_, _, Vec<_>)>::new();
         let mut missing = self.those(|id, berth| berth.instance.is_none() && self.is_wanted(id));
@@ -55,14 +55,14 @@ impl Fleet {
                     self.send(line, launch, order.market(&attempt.placement()), &ids, false).await
                 };
                 match again.await {
-                    Err(Error::Refused(why)) => ids.iter().for_each(|id| self.note_problem(*id, &why)),
+                    Err(Ec2Error::Refused(why)) => ids.iter().for_each(|id| self.note_problem(*id, &why)),
                     outcome => outcome?,
                 }
             }
         }
         for (order, ids) in fresh {
             match self.fill(line, &order, &ids).await {
-                Err(Error::Refused(why)) => {
+                Err(Ec2Error::Refused(why)) => {
                     ids.iter().filter(|id| self.jobs[id].1.launch.is_none()).for_each(|id| self.hold(*id, &why))
                 }
                 outcome => outcome?,
@@ -72,7 +72,7 @@ impl Fleet {
     }
 
     /// Takes as many as there are of each placement in turn.
-    async fn fill(&mut self, line: &Line, order: &Order, ids: &[JobId]) -> Result<(), Error> {
+    async fn fill(&mut self, line: &Line, order: &Order, ids: &[JobId]) -> Result<(), Ec2Error> {
         let mut left = Vec::from_iter(ids.iter().rev().copied());
         let mut problem = String::new();
         for placement in &order.placements {
@@ -95,8 +95,14 @@ impl Fleet {
         Ok(())
     }
 
-    async fn launch(&mut self, line: &Line, order: &Order, placement: &Placement, ids: &[JobId]) -> Result<(), Error> {
-        let random = eyrie_security::new_secret().map_err(|why| Error::Unsure(why.to_string()))?;
+    async fn launch(
+        &mut self,
+        line: &Line,
+        order: &Order,
+        placement: &Placement,
+        ids: &[JobId],
+    ) -> Result<(), Ec2Error> {
+        let random = eyrie_security::new_secret().map_err(|why| Ec2Error::Unsure(why.to_string()))?;
         let attempt = Attempt {
             token: format!("{}-{}", self.tag, &random[..16]),
             index: 0,
@@ -116,7 +122,7 @@ impl Fleet {
         }
         if let Err(why) = self.schedd.saved().await {
             ids.iter().for_each(|id| self.record(*id, |berth| berth.launch = None));
-            return Err(Error::Unsure(why.to_string()));
+            return Err(Ec2Error::Unsure(why.to_string()));
         }
         self.send(line, launch, order.market(placement), ids, true).await
     }
@@ -129,7 +135,7 @@ impl Fleet {
         }
     }
 
-    async fn request(&self, line: &Line, order: &Order, attempt: &Attempt) -> Result<Launch, Error> {
+    async fn request(&self, line: &Line, order: &Order, attempt: &Attempt) -> Result<InstanceRequest, Ec2Error> {
         let mut parameters = order.parameters_for(&attempt.placement());
         let mut tags = order.tags.clone();
         let mut user_data = bytes_from_text(&order.user_data).into_owned();
@@ -138,26 +144,26 @@ impl Fleet {
         }
         parameters.extend((!user_data.is_empty()).then(|| ("UserData".into(), BASE64_STANDARD.encode(user_data))));
         tags.push((TAG.into(), self.tag.clone()));
-        Ok(Launch { token: attempt.token.clone(), count: attempt.count, tags, parameters })
+        Ok(InstanceRequest { token: attempt.token.clone(), count: attempt.count, tags, parameters })
     }
 
     /// Jobs that surely get no instance from it are free for another launch.
     async fn send(
         &mut self,
         line: &Line,
-        launch: Launch,
+        launch: InstanceRequest,
         market: Vec<(String, String)>,
         ids: &[JobId],
         is_first: bool,
-    ) -> Result<(), Error> {
+    ) -> Result<(), Ec2Error> {
         let outcome = line.ask(move |cloud| cloud.launch(launch)).await;
         let is_certain = match &outcome {
             Ok(_) => true,
-            Err(Error::Unsure(_)) => false,
+            Err(Ec2Error::Unsure(_)) => false,
             // An earlier try may still take effect.
             Err(_) => is_first,
         };
-        if matches!(outcome, Ok(_) | Err(Error::Unsure(_))) {
+        if matches!(outcome, Ok(_) | Err(Ec2Error::Unsure(_))) {
             ids.iter().for_each(|id| {
                 self.record(*id, |berth| berth.launch.iter_mut().for_each(|launch| launch.sent = now()))
             });
@@ -168,7 +174,7 @@ impl Fleet {
         let why = match outcome {
             Ok(_) if unserved.is_empty() => return Ok(()),
             Ok(_) => "EC2 gave fewer instances than were asked for".into(),
-            Err(Error::SoldOut(why)) => why,
+            Err(Ec2Error::SoldOut(why)) => why,
             Err(why) => return Err(why),
         };
         self.sold_out.insert(market, (Instant::now(), why));
@@ -182,7 +188,7 @@ impl Attempt {
     }
 }
 
-async fn make_key_pair(line: &Line, name: String, path: String) -> Result<(), Error> {
+async fn make_key_pair(line: &Line, name: String, path: String) -> Result<(), Ec2Error> {
     let key = line.ask(move |cloud| cloud.delete_key_pair(&name).and_then(|()| cloud.create_key_pair(&name))).await?;
     let owner = line.owner.clone();
     on_owner_thread(&line.owner_name, move || {
@@ -191,7 +197,7 @@ async fn make_key_pair(line: &Line, name: String, path: String) -> Result<(), Er
             file.set_permissions(Permissions::from_mode(0o600))?;
             writeln!(file, "{key}")
         };
-        owner.act(write).flatten().map_err(|why| Error::Refused(format!("cannot write {path}: {why}")))
+        owner.act(write).flatten().map_err(|why| Ec2Error::Refused(format!("cannot write {path}: {why}")))
     })
     .await
 }

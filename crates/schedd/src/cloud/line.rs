@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use eyrie_classad::path_from_text;
 use eyrie_config::read_text;
-use eyrie_ec2::{Cloud, Error};
+use eyrie_ec2::{Ec2Client, Ec2Error};
 use eyrie_os_user::on_owner_thread;
-use eyrie_os_user::{Account, Accounts};
+use eyrie_os_user::{OsUser, OsUserCache};
 use rustix::fs::OFlags;
 use tokio::sync::Semaphore;
 
@@ -22,22 +22,22 @@ static CALLS: Semaphore = Semaphore::const_new(32);
 
 #[derive(Clone)]
 pub(super) struct Line {
-    cloud: Arc<Cloud>,
+    cloud: Arc<Ec2Client>,
     pub(super) key_id: String,
-    pub(super) owner: Arc<Account>,
+    pub(super) owner: Arc<OsUser>,
     pub(super) owner_name: String,
 }
 
 impl Line {
-    pub(super) async fn open(Access { owner, url, keys }: &Access, accounts: &Accounts) -> Result<Self, Error> {
+    pub(super) async fn open(Access { owner, url, keys }: &Access, accounts: &OsUserCache) -> Result<Self, Ec2Error> {
         let owner_name = owner.clone();
-        let owner = accounts.find(&owner_name).await.map_err(Error::Refused)?;
+        let owner = accounts.find(&owner_name).await.map_err(Ec2Error::Refused)?;
         let key_id = read_key(&owner_name, &owner, &keys[0]).await?;
         let secret = read_key(&owner_name, &owner, &keys[1]).await?;
-        Ok(Self { cloud: Cloud::new(url, &key_id, &secret).into(), key_id, owner, owner_name })
+        Ok(Self { cloud: Ec2Client::new(url, &key_id, &secret).into(), key_id, owner, owner_name })
     }
 
-    pub(super) async fn ask<T: Send + 'static>(&self, call: impl FnOnce(&Cloud) -> T + Send + 'static) -> T {
+    pub(super) async fn ask<T: Send + 'static>(&self, call: impl FnOnce(&Ec2Client) -> T + Send + 'static) -> T {
         let cloud = self.cloud.clone();
         let _turn = CALLS.acquire().await;
         off_thread(move || call(&cloud)).await
@@ -45,7 +45,7 @@ impl Line {
 }
 
 /// With the owner's rights.
-pub(super) async fn read(name: &str, owner: &Arc<Account>, path: String) -> Result<Vec<u8>, Error> {
+pub(super) async fn read(name: &str, owner: &Arc<OsUser>, path: String) -> Result<Vec<u8>, Ec2Error> {
     let owner = owner.clone();
     let mut bytes = Vec::new();
     on_owner_thread(name, move || {
@@ -54,18 +54,18 @@ pub(super) async fn read(name: &str, owner: &Arc<Account>, path: String) -> Resu
         });
         match read.flatten() {
             Ok(size) if size as u64 > MAX_FILE => {
-                Err(Error::Refused(format!("{path} is larger than EC2 allows, {MAX_FILE} bytes")))
+                Err(Ec2Error::Refused(format!("{path} is larger than EC2 allows, {MAX_FILE} bytes")))
             }
             Ok(_) => Ok(bytes),
-            Err(why) => Err(Error::Refused(format!("cannot read {path}: {why}"))),
+            Err(why) => Err(Ec2Error::Refused(format!("cannot read {path}: {why}"))),
         }
     })
     .await
 }
 
-async fn read_key(name: &str, owner: &Arc<Account>, path: &str) -> Result<String, Error> {
+async fn read_key(name: &str, owner: &Arc<OsUser>, path: &str) -> Result<String, Ec2Error> {
     let text = read_text(&*read(name, owner, path.into()).await?).unwrap_or_default();
     let key = text.trim();
     let is_key = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
-    is_key.then(|| key.into()).ok_or_else(|| Error::Refused(format!("{path} must hold a key and nothing else")))
+    is_key.then(|| key.into()).ok_or_else(|| Ec2Error::Refused(format!("{path} must hold a key and nothing else")))
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use eyrie_classad::Value;
-use eyrie_ec2::{Cloud, Error, Instance};
+use eyrie_ec2::{Ec2Client, Ec2Error, Ec2Instance};
 use eyrie_host::hash::HashMap;
 use eyrie_host::now;
 use eyrie_job::attr;
@@ -29,7 +29,7 @@ const WHILE_LISTING: Duration = Duration::from_secs(5);
 const OTHER_KEY: &str = "The present key does not show its instance; put back the key that launched it, or end it by hand and use condor_rm -forcex";
 
 impl Fleet {
-    pub(super) async fn pass(&mut self) -> Result<(), Error> {
+    pub(super) async fn pass(&mut self) -> Result<(), Ec2Error> {
         let unlaunched = self.those(|id, berth| berth.launch.is_none() && !self.is_wanted(id));
         unlaunched.into_iter().for_each(|id| self.give_back(id, vacated()));
         if self.jobs.is_empty() {
@@ -80,9 +80,9 @@ impl Fleet {
         &mut self,
         line: &Line,
         id: JobId,
-        instances: &mut HashMap<String, Instance>,
+        instances: &mut HashMap<String, Ec2Instance>,
         listed: i64,
-    ) -> Option<Instance> {
+    ) -> Option<Ec2Instance> {
         let berth = &self.jobs[&id].1;
         let name = berth.instance.clone();
         let launch = berth.launch.as_ref()?;
@@ -99,7 +99,7 @@ impl Fleet {
         match name {
             _ if !has_same_key => self.note_problem(id, OTHER_KEY),
             _ if !is_settled => {}
-            Some(id) => return Some(Instance { id, state: "terminated".into(), ..Instance::default() }),
+            Some(id) => return Some(Ec2Instance { id, state: "terminated".into(), ..Ec2Instance::default() }),
             None => {
                 self.delete_key_pair(line, id).await;
                 self.record(id, |berth| berth.launch = None);
@@ -109,7 +109,7 @@ impl Fleet {
     }
 
     /// Instances whose ids are known need no listing to be terminated, so one that fails or hangs does not keep them.
-    async fn list_while_ending_unwanted(&mut self, line: &Line) -> Result<HashMap<String, Instance>, Error> {
+    async fn list_while_ending_unwanted(&mut self, line: &Line) -> Result<HashMap<String, Ec2Instance>, Ec2Error> {
         self.end_unwanted(line).await?;
         let known = Vec::from_iter(self.jobs.values().filter_map(|(_, berth)| berth.instance.clone()));
         let tag = self.tag.clone();
@@ -118,14 +118,14 @@ impl Fleet {
         let mut listing = tokio::spawn(async move { list(&own_line, tag, known).await });
         loop {
             match tokio::time::timeout(WHILE_LISTING, &mut listing).await {
-                Ok(listed) => return listed.unwrap_or_else(|why| Err(Error::Unsure(why.to_string()))),
+                Ok(listed) => return listed.unwrap_or_else(|why| Err(Ec2Error::Unsure(why.to_string()))),
                 Err(_) => self.end_unwanted(line).await?,
             }
         }
     }
 
     /// What EC2 refuses to end is left for the listing to explain.
-    async fn end_unwanted(&mut self, line: &Line) -> Result<(), Error> {
+    async fn end_unwanted(&mut self, line: &Line) -> Result<(), Ec2Error> {
         let has_same_key = |berth: &Berth| berth.launch.as_ref().is_some_and(|launch| launch.key_id == line.key_id);
         let ids = self.those(|id, berth| has_same_key(berth) && !self.is_wanted(id));
         let doomed = Vec::from_iter(ids.into_iter().filter_map(|id| Some((id, self.jobs[&id].1.instance.clone()?))));
@@ -141,7 +141,7 @@ impl Fleet {
     }
 
     /// Gives each job that waits for its launch the instance with its index.
-    pub(super) fn assign<'a>(&mut self, instances: impl Iterator<Item = &'a Instance>) {
+    pub(super) fn assign<'a>(&mut self, instances: impl Iterator<Item = &'a Ec2Instance>) {
         let by_launch = HashMap::from_iter(instances.map(|instance| (&instance.launch, instance)));
         for id in self.those(|_, berth| berth.instance.is_none()) {
             let Some(launch) = self.jobs[&id].1.launch.clone() else { continue };
@@ -160,7 +160,7 @@ impl Fleet {
         }
     }
 
-    fn show(&self, id: JobId, instance: &Instance) {
+    fn show(&self, id: JobId, instance: &Ec2Instance) {
         let facts = [
             ("GridJobStatus", &instance.state),
             ("EC2StatusReasonCode", &instance.reason),
@@ -177,14 +177,14 @@ impl Fleet {
     }
 
     /// Also gives a running instance its address and its volumes.
-    async fn start(&self, line: &Line, id: JobId, instance: &Instance) {
+    async fn start(&self, line: &Line, id: JobId, instance: &Ec2Instance) {
         let (job, berth) = &self.jobs[&id];
         let name = instance.id.clone();
         let address = job.ad.string(attr::EC2_ELASTIC_IP).map(String::from);
         let mut volumes = order::pairs(&job.ad, order::VOLUMES).unwrap_or_default();
         volumes.retain(|(volume, _)| !instance.volumes.contains(volume));
         if instance.state == "running" && (address.is_some() || !volumes.is_empty()) {
-            let equip = move |cloud: &Cloud| {
+            let equip = move |cloud: &Ec2Client| {
                 address.iter().try_for_each(|address| cloud.associate_address(&name, address))?;
                 volumes.iter().try_for_each(|(volume, device)| cloud.attach_volume(&name, volume, device))
             };
@@ -249,8 +249,8 @@ fn is_abnormal(reason: &str) -> bool {
 }
 
 /// By id. Those of the `known` that have lost the tag are asked for by name.
-async fn list(line: &Line, tag: String, mut known: Vec<String>) -> Result<HashMap<String, Instance>, Error> {
-    let by_id = |instance: Instance| (instance.id.clone(), instance);
+async fn list(line: &Line, tag: String, mut known: Vec<String>) -> Result<HashMap<String, Ec2Instance>, Ec2Error> {
+    let by_id = |instance: Ec2Instance| (instance.id.clone(), instance);
     let tagged = line.ask(move |cloud| cloud.instances(&format!("tag:{TAG}"), &[tag])).await?;
     let mut all = HashMap::from_iter(tagged.into_iter().map(by_id));
     known.retain(|name| !all.contains_key(name));
@@ -263,6 +263,6 @@ async fn list(line: &Line, tag: String, mut known: Vec<String>) -> Result<HashMa
 }
 
 /// One that is only stopped is still paid for, by its disks.
-fn is_alive(instance: &Instance) -> bool {
+fn is_alive(instance: &Ec2Instance) -> bool {
     !["shutting-down", "terminated"].contains(&instance.state.as_str())
 }

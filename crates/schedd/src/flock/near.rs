@@ -10,7 +10,7 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_host::hash::HashMap;
 use eyrie_host::now;
 use eyrie_job::attr;
-use eyrie_transfer::Link;
+use eyrie_transfer::RateLimitedLink;
 use eyrie_wire::Address;
 use foldhash::fast::FixedState;
 use parking_lot::Mutex;
@@ -61,7 +61,7 @@ pub(crate) struct Atlas {
 
 #[derive(Default)]
 pub(crate) struct Route {
-    pub(crate) link: Link,
+    pub(crate) link: RateLimitedLink,
     /// For each job that is on its way there and lacks its inputs, their bytes; and the sum.
     booked: Mutex<(HashMap<JobId, u64>, u128)>,
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::{Context, Name, Value};
+use eyrie_classad::{EvalContext, Name, Value};
 use eyrie_host::now;
 
 use crate::Schedd;
@@ -26,7 +26,7 @@ impl Schedd {
     /// `pool` counts from 1.
     pub(crate) fn compare(self: &Arc<Self>, offer: Offer, named: Option<JobId>, pool: usize) {
         let settings = self.settings();
-        let context = Context::modest(now());
+        let context = EvalContext::modest(now());
         let job = named.and_then(|id| Some(self.queue.lock().job(id)?.ad.clone())).unwrap_or_default();
         let number = |value: Value| {
             value.as_real().or(value.as_bool().map(f64::from)).filter(|it| !it.is_nan()).unwrap_or(0.0) + 0.0

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Context, Name};
+use eyrie_classad::{Ad, EvalContext, Name};
 use eyrie_host::hash::HashSet;
 use eyrie_host::now;
 use eyrie_job::attr;
@@ -61,7 +61,7 @@ fn emptied(slot: &Ad, resources: &BTreeSet<String>) -> Ad {
 }
 
 fn fits(job: &Ad, slot: &Ad) -> bool {
-    let context = Context::modest(now());
+    let context = EvalContext::modest(now());
     let of_job = |name: &str| context.my(job).target(slot).attribute(&Name::new(name));
     let has = |name: String| {
         of_job(&format!("Request{name}")).as_real().zip(slot.real(&name)).is_none_or(|(asked, there)| asked <= there)

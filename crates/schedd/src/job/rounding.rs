@@ -81,12 +81,12 @@ impl Step {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::Source;
+    use eyrie_config::ConfigSource;
 
     use super::*;
 
     fn rounded(config: &str, name: &str, text: &str) -> [String; 2] {
-        let rounding = Rounding::read(&Config::load(&Source::text(config), "SCHEDD", None).unwrap()).unwrap();
+        let rounding = Rounding::read(&Config::load(&ConfigSource::text(config), "SCHEDD", None).unwrap()).unwrap();
         let ad = crate::queue::tests::ad(&rounding.round_lines(&format!("{name} = {text}\n")));
         [name.to_owned(), format!("{name}_RAW")].map(|name| ad.value(&name).to_string())
     }

@@ -2,7 +2,7 @@
 
 use eyrie_classad::Ad;
 use eyrie_job::attr;
-use eyrie_transfer::Moved;
+use eyrie_transfer::TransferTotals;
 
 use super::edit::{Counts, JobEdit};
 
@@ -20,7 +20,7 @@ pub(crate) enum TransferStep<'a> {
     Queued,
     Started,
     /// Whether or not it has succeeded.
-    Finished(&'a Moved),
+    Finished(&'a TransferTotals),
 }
 
 /// The attributes of one direction.
@@ -96,9 +96,10 @@ impl JobEdit<'_> {
                     Direction::Output => (moved.bytes as f64, moved.files + moved.folders),
                 };
                 self.add_real(names.total_bytes, bytes).add_real(names.run_bytes, bytes);
-                self.add_statistics(&names, &Moved { files, ..moved.clone() });
+                self.add_statistics(&names, &TransferTotals { files, ..moved.clone() });
                 if moved.peer_input_stats.iter().next().is_some() {
-                    let fetched = Moved { peer_stats: moved.peer_input_stats.clone(), ..Moved::default() };
+                    let fetched =
+                        TransferTotals { peer_stats: moved.peer_input_stats.clone(), ..TransferTotals::default() };
                     self.add_statistics(&Direction::Input.attributes(), &fetched);
                 }
                 &names.finished
@@ -109,7 +110,7 @@ impl JobEdit<'_> {
         }
     }
 
-    fn add_statistics(&mut self, names: &TransferAttributes, moved: &Moved) {
+    fn add_statistics(&mut self, names: &TransferAttributes, moved: &TransferTotals) {
         let mut counts = Counts::read(self.old, names.statistics);
         if self.old.real(names.run_bytes).is_none() {
             counts.0.retain(|name, _| !name.ends_with("LastRun"));

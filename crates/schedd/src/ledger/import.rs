@@ -7,10 +7,10 @@ use std::path::Path;
 
 use eyrie_classad::{Ad, AdBuilder, Expr, Value};
 use eyrie_job::attr;
-use eyrie_store::journal::{self, Entry};
+use eyrie_store::journal::{self, JournalEntry};
 use tracing::warn;
 
-use super::{Changes, LedgerError, Row, export};
+use super::{Changes, QueueDbError, Row, export};
 use crate::admission::{check_features, is_proof_of_identity};
 use crate::claim::Whereabouts;
 use crate::job::{JobId, Place, Status};
@@ -33,13 +33,13 @@ pub(super) struct StockContents {
 pub(super) struct StockCluster {
     pub(super) number: u32,
     ad: Ad,
-    entry: Entry,
-    pub(super) jobs: BTreeMap<u32, Entry>,
+    entry: JournalEntry,
+    pub(super) jobs: BTreeMap<u32, JournalEntry>,
 }
 
 /// The file is left as it is.
-pub(super) fn read(path: &Path) -> Result<StockContents, LedgerError> {
-    let failed = |why: String| LedgerError::Import { path: path.into(), why };
+pub(super) fn read(path: &Path) -> Result<StockContents, QueueDbError> {
+    let failed = |why: String| QueueDbError::Import { path: path.into(), why };
     let open = || File::open(path).map(BufReader::new).map_err(|why| failed(why.to_string()));
     if let Some(line) = first_garbled_line(open()?).map_err(|why| failed(why.to_string()))? {
         return Err(failed(format!("it is damaged at line {line}, which is no operation of a journal")));
@@ -174,7 +174,7 @@ pub(super) fn hold(job: &mut AdBuilder, why: &str) {
     job.set(attr::JOB_STATUS, Status::Held as i64).set("HoldReason", why).set(attr::HOLD_REASON_CODE, 0);
 }
 
-fn row(job: Ad, cluster: Ad, entry: &Entry, flaw: Option<String>) -> Row {
+fn row(job: Ad, cluster: Ad, entry: &JournalEntry, flaw: Option<String>) -> Row {
     let status = Status::of(&job);
     let mut ad = job.edit();
     let claim = entry.fields.get("claimid");
@@ -195,7 +195,7 @@ fn row(job: Ad, cluster: Ad, entry: &Entry, flaw: Option<String>) -> Row {
 }
 
 /// Why a job must not run as it was read: a value of it does not parse.
-fn flaw(entry: &Entry) -> Option<String> {
+fn flaw(entry: &JournalEntry) -> Option<String> {
     let is_whole = |text: &str| Value::literal(text).is_some() || Expr::parse(text).is_ok();
     let field = entry.fields.values().find(|field| !is_whole(&field.text))?;
     Some(format!(
@@ -204,7 +204,7 @@ fn flaw(entry: &Entry) -> Option<String> {
     ))
 }
 
-fn with_fields(base: Option<&Ad>, entry: &Entry, is_wanted: impl Fn(&str) -> bool) -> Ad {
+fn with_fields(base: Option<&Ad>, entry: &JournalEntry, is_wanted: impl Fn(&str) -> bool) -> Ad {
     let mut ad = base.map_or_else(Ad::builder, Ad::edit);
     for field in entry.fields.values().filter(|field| is_wanted(&field.name)) {
         ad.set_text(&field.name, &field.text);

@@ -16,7 +16,7 @@ use eyrie_transfer::may_use_spool;
 use tracing::{error, info, warn};
 
 use super::import::{self, StockCluster, StockContents};
-use super::{Changes, Contents, Ledger, LedgerError, Room, Row, export, lines, read_failure, tables, with_lines};
+use super::{Changes, Contents, QueueDb, QueueDbError, Room, Row, export, lines, read_failure, tables, with_lines};
 use crate::job::{JobId, Status};
 use crate::users::{UserRecords, is_enabled};
 
@@ -32,11 +32,11 @@ pub(super) struct StockQueue {
     users: UserRecords,
 }
 
-impl Ledger {
+impl QueueDb {
     /// Gives the queue as it is afterwards. `is_new` says that Eyrie's own file has just been made.
-    pub(super) fn take_over(&mut self, path: &Path, mut own: Contents, is_new: bool) -> Result<Contents, LedgerError> {
-        let unreadable = |why: std::io::Error| LedgerError::Import { path: path.into(), why: why.to_string() };
-        let unwritable = |why| LedgerError::Export { path: path.into(), why };
+    pub(super) fn take_over(&mut self, path: &Path, mut own: Contents, is_new: bool) -> Result<Contents, QueueDbError> {
+        let unreadable = |why: std::io::Error| QueueDbError::Import { path: path.into(), why: why.to_string() };
+        let unwritable = |why| QueueDbError::Export { path: path.into(), why };
         let backup = path.with_added_extension(BACKUP);
         let (old_mark, imported_at) = mark_of_format_1(&self.path);
         let is_untouched = match File::open(path) {
@@ -60,7 +60,7 @@ impl Ledger {
                     stock.clusters.retain(|cluster| !seen.contains(&cluster.key()));
                 }
                 if let Some(why) = stock.obstacle() {
-                    return Err(LedgerError::Import { path: path.into(), why });
+                    return Err(QueueDbError::Import { path: path.into(), why });
                 }
                 let count: usize = stock.clusters.iter().map(|cluster| cluster.jobs.len()).sum();
                 self.save(&[&Changes { imported, ..merge(&own, stock, is_successor) }], Room::Free)?;
@@ -87,7 +87,7 @@ impl Ledger {
 }
 
 /// Why a schedd whose own queue is in `own` would refuse to import the one in `stock`. It changes nothing.
-pub(crate) fn import_obstacle(own: &Path, stock: &Path) -> Option<LedgerError> {
+pub(crate) fn import_obstacle(own: &Path, stock: &Path) -> Option<QueueDbError> {
     // A file that this process may not read says nothing about the daemon.
     if export::is_untouched(File::open(stock).ok()?).ok()? {
         return None;
@@ -98,7 +98,7 @@ pub(crate) fn import_obstacle(own: &Path, stock: &Path) -> Option<LedgerError> {
     };
     let (_, imported_at) = mark_of_format_1(own);
     contents.clusters.retain(|cluster| imported_at.is_none_or(|time| cluster.key().1 > time));
-    contents.obstacle().map(|why| LedgerError::Import { path: stock.into(), why })
+    contents.obstacle().map(|why| QueueDbError::Import { path: stock.into(), why })
 }
 
 /// Format 1 left a stock queue in place, and made this file when it had imported it. With the time of that, if it did.
@@ -121,18 +121,18 @@ impl StockQueue {
         }
     }
 
-    pub(super) fn hand_over(&self, contents: &Contents, saves: i64) -> Result<(), LedgerError> {
+    pub(super) fn hand_over(&self, contents: &Contents, saves: i64) -> Result<(), QueueDbError> {
         for number in export::kept_back(contents) {
             warn!("cluster {number} has EC2 instances, so a stock schedd would not get it; it waits in Eyrie's queue");
         }
         export::write(&self.path, contents.next_cluster, &contents.users, Some((contents, saves)))
-            .map_err(|why| LedgerError::Export { path: self.path.clone(), why })
+            .map_err(|why| QueueDbError::Export { path: self.path.clone(), why })
     }
 
-    fn write_without_jobs(&mut self, next_cluster: u32) -> Result<(), LedgerError> {
+    fn write_without_jobs(&mut self, next_cluster: u32) -> Result<(), QueueDbError> {
         self.next_cluster = next_cluster.saturating_add(IDS_AHEAD);
         export::write(&self.path, self.next_cluster, &self.users, None)
-            .map_err(|why| LedgerError::Export { path: self.path.clone(), why })
+            .map_err(|why| QueueDbError::Export { path: self.path.clone(), why })
     }
 }
 

@@ -27,9 +27,9 @@ fn what_is_saved_comes_back_and_what_is_struck_off_does_not() {
     };
     let second =
         Changes { jobs: vec![(id(2), None)], claims: vec![(1, None)], delivered: vec![1], ..Changes::default() };
-    Ledger::open(&path, None).unwrap().0.save(&[&first, &second], Room::Free).unwrap();
+    QueueDb::open(&path, None).unwrap().0.save(&[&first, &second], Room::Free).unwrap();
 
-    let (_, contents) = Ledger::open(&path, None).unwrap();
+    let (_, contents) = QueueDb::open(&path, None).unwrap();
     let expected = [("7.0", r#"A = 1; B = "x\y""#, None), ("7.1", r#"A = 2; B = "x\y""#, Some("claim"))];
     assert_eq!(summary(&contents), expected.map(|(id, ad, claim)| (id.into(), ad.into(), claim)));
     assert_eq!(contents.claims, [(2, "idle".into())]);
@@ -53,7 +53,7 @@ fn a_file_of_version_1_opens_and_one_of_a_later_version_is_left_alone() {
          INSERT INTO claims VALUES (4, '<a:1> id'); INSERT INTO letters VALUES (9, 'alice', '/log', 'event');
          PRAGMA user_version = 1");
     for _ in 0..2 {
-        let (_, contents) = Ledger::open(&path, None).unwrap();
+        let (_, contents) = QueueDb::open(&path, None).unwrap();
         assert_eq!(summary(&contents), [("2.5".into(), "A = 1; B = 3".into(), Some("<a:1> id"))]);
         assert_eq!((contents.next_cluster, contents.claims), (3, vec![(4, "<a:1> id".into())]));
         assert_eq!(
@@ -62,7 +62,7 @@ fn a_file_of_version_1_opens_and_one_of_a_later_version_is_left_alone() {
         );
     }
     run("PRAGMA user_version = 99");
-    assert!(matches!(Ledger::open(&path, None), Err(LedgerError::Newer { found: 99, .. })));
+    assert!(matches!(QueueDb::open(&path, None), Err(QueueDbError::Newer { found: 99, .. })));
 }
 
 /// A `SPOOL`.
@@ -77,8 +77,8 @@ impl Spool {
         self.0.path().join(name)
     }
 
-    fn open(&self) -> Result<(Ledger, Contents), LedgerError> {
-        Ledger::open(&self.file("queue"), Some(&self.file("job_queue.log")))
+    fn open(&self) -> Result<(QueueDb, Contents), QueueDbError> {
+        QueueDb::open(&self.file("queue"), Some(&self.file("job_queue.log")))
     }
 
     fn ids(&self) -> Vec<String> {
@@ -110,7 +110,7 @@ impl Spool {
     }
 }
 
-fn submit(ledger: &mut Ledger, number: u32) {
+fn submit(ledger: &mut QueueDb, number: u32) {
     let cluster =
         ad(&format!("ClusterId = {number}; JobUniverse = 5; Owner = \"alice\"; QDate = 1; Note = \"of {number}\""));
     let row = Row { ad: cluster.edit().set("JobStatus", 1).build(), cluster: cluster.clone(), claim: None };
@@ -312,7 +312,7 @@ fn a_cluster_that_was_handed_over_is_not_doubled_after_a_start_without_the_stock
     submit(&mut ledger, 1);
     ledger.close().unwrap();
     spool.append(&stock_job(7, 9));
-    submit(&mut Ledger::open(&spool.file("queue"), None).unwrap().0, 2);
+    submit(&mut QueueDb::open(&spool.file("queue"), None).unwrap().0, 2);
     assert_eq!(spool.ids(), ["1.0", "2.0", "7.0"]);
 }
 
@@ -321,12 +321,12 @@ fn a_stock_schedd_is_kept_out_exactly_while_only_eyrie_knows_of_spooled_jobs() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("queue");
     let stock_queue = folder.path().join("job_queue.log");
-    let open = || Ledger::open(&path, Some(&stock_queue)).unwrap().0;
+    let open = || QueueDb::open(&path, Some(&stock_queue)).unwrap().0;
     let is_closed = || {
         let text = fs::read_to_string(folder.path().join("spool_version")).unwrap_or_default();
         text.starts_with("minimum compatible spool version 1000\n")
     };
-    let save = |ledger: &mut Ledger, proc, job: Option<&str>| {
+    let save = |ledger: &mut QueueDb, proc, job: Option<&str>| {
         let row = job.map(|job| Row { ad: ad(job), cluster: ad("JobStatus = 1"), claim: None });
         let clusters = vec![(1, Some(ad("JobStatus = 1")))];
         let changes = Changes { clusters, jobs: vec![(JobId { cluster: 1, proc }, row)], ..Changes::default() };

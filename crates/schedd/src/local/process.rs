@@ -9,22 +9,22 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use eyrie_classad::{Ad, bytes_from_text, path_from_text, text_from_os};
-use eyrie_exec::{EVICTION_WINDOW, Launch, LaunchError, LaunchStep, Launcher, ResourceLimits, Usage, tree};
+use eyrie_exec::{EVICTION_WINDOW, LaunchError, LaunchSpec, LaunchStep, Launcher, ProcessUsage, ResourceLimits, tree};
 use eyrie_job::attr;
-use eyrie_os_user::Account;
+use eyrie_os_user::OsUser;
 use nix::libc::{EACCES, ELOOP, ENOENT, EPERM};
 use nix::sys::signal::Signal;
 use tokio::sync::OnceCell;
 
 use crate::job::{Hold, JobId, code};
 use crate::off_thread;
-use crate::settings::Settings;
+use crate::settings::ScheddSettings;
 
 /// How long a job has to leave after it was signalled along with the schedd.
 const VACATE_TIME: Duration = Duration::from_secs(20);
 
 pub(super) struct Process {
-    process: eyrie_exec::Process,
+    process: eyrie_exec::JobProcess,
     ad_file: PathBuf,
     /// Whether the schedd has sent it a signal, so that its end is in no doubt.
     was_told: AtomicBool,
@@ -34,8 +34,8 @@ impl Process {
     pub(super) async fn start(
         id: JobId,
         job: Ad,
-        account: Arc<Account>,
-        settings: Arc<Settings>,
+        account: Arc<OsUser>,
+        settings: Arc<ScheddSettings>,
     ) -> Result<Self, Hold> {
         /// Most schedds never run a job themselves.
         static LAUNCHER: OnceCell<Launcher> = OnceCell::const_new();
@@ -80,8 +80,11 @@ impl Process {
             }
         }
         let ended = process.wait().await;
-        let doubt =
-            if self.was_told.load(Relaxed) { Duration::ZERO } else { ended.doubt(EVICTION_WINDOW, &Usage::default()) };
+        let doubt = if self.was_told.load(Relaxed) {
+            Duration::ZERO
+        } else {
+            ended.doubt(EVICTION_WINDOW, &ProcessUsage::default())
+        };
         let signal = process.outside_signal_within(doubt).await;
         remove_files(self.ad_file.clone()).await;
         signal.is_none().then_some(ended.status)
@@ -99,13 +102,13 @@ impl Process {
 fn describe(
     id: JobId,
     job: &Ad,
-    account: Arc<Account>,
-    settings: &Settings,
+    account: Arc<OsUser>,
+    settings: &ScheddSettings,
     ad_file: &Path,
-) -> Result<Launch, &'static str> {
+) -> Result<LaunchSpec, &'static str> {
     let folder = Path::new("/").join(path_from_text(&job.string(attr::IWD).unwrap_or_default()));
     let path = |name| job.string(name).filter(|path| !path.is_empty()).map(|path| folder.join(path_from_text(&path)));
-    let mut launch = Launch {
+    let mut launch = LaunchSpec {
         name: Some(format!("condor_scheduniv_exec.{id}")),
         arguments: job.arguments()?,
         streams: ["In", "Out", "Err"].map(path),
@@ -113,7 +116,7 @@ fn describe(
         niceness: settings.scheduler_universe_niceness,
         limits: Some(ResourceLimits::of_job(job).or_daemons_stack()),
         exit_file: Some(exit_file(ad_file)),
-        ..Launch::new(path("Cmd").unwrap_or_default(), account, folder.clone())
+        ..LaunchSpec::new(path("Cmd").unwrap_or_default(), account, folder.clone())
     };
     let variables = &mut launch.environment;
     variables.extend(job.environment()?);
@@ -149,7 +152,7 @@ async fn remove_files(ad_file: PathBuf) {
 
 /// As in HTCondor, a job cools down and is tried again if its folder, or that of a stream, is away or closed. A stream that is
 /// itself forbidden holds the job, so that its owner hears of it.
-async fn hold(error: LaunchError, owner: &str, streams: [Option<PathBuf>; 3], account: Arc<Account>) -> Hold {
+async fn hold(error: LaunchError, owner: &str, streams: [Option<PathBuf>; 3], account: Arc<OsUser>) -> Hold {
     let errno = error.errno();
     let steps = [LaunchStep::OpenInput, LaunchStep::OpenOutput, LaunchStep::OpenError];
     let stream = steps.into_iter().zip(streams).find(|(step, _)| *step == error.step).and_then(|(_, path)| path);

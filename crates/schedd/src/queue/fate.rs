@@ -5,7 +5,7 @@ mod tests;
 
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, AdBuilder, Context, Name};
+use eyrie_classad::{Ad, AdBuilder, EvalContext, Name};
 use eyrie_host::now;
 use eyrie_job::attr;
 
@@ -319,5 +319,5 @@ impl Queue {
 
 /// Whether a job that has ended asks to stay in the queue, as a spooled one does until its outputs are fetched.
 pub(super) fn lingers(job: &Ad) -> bool {
-    Context::modest(now()).my(job).attribute(&Name::new(attr::LEAVE_JOB_IN_QUEUE)).is_true()
+    EvalContext::modest(now()).my(job).attribute(&Name::new(attr::LEAVE_JOB_IN_QUEUE)).is_true()
 }

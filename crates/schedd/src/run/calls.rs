@@ -6,7 +6,7 @@ use eyrie_classad::Ad;
 use eyrie_host::Instant;
 use eyrie_job::attr;
 use eyrie_job::starter_call::*;
-use eyrie_wire::{Message, Outgoing, Stream, WireError};
+use eyrie_wire::{Message, OutgoingMessage, Stream, WireError};
 use nix::errno::Errno;
 use tracing::debug;
 
@@ -91,7 +91,7 @@ impl Run<'_> {
     }
 
     /// One session for finding the starter again, and one for its files.
-    fn put_sessions(&self, answer: &mut Outgoing) {
+    fn put_sessions(&self, answer: &mut OutgoingMessage) {
         match &self.claim.session {
             Some(session) => {
                 answer.int(1);

@@ -2,7 +2,7 @@
 //!
 //! The job keeps its own text. What that became is kept as `MATCH_EXP_<attribute>`, so it outlasts a restart.
 
-use eyrie_classad::{Ad, AdBuilder, Context, Expr, Name, Value};
+use eyrie_classad::{Ad, AdBuilder, EvalContext, Expr, Name, Value};
 
 use crate::job::view::{EXPANDED_PREFIX, NEGOTIATOR_PREFIX};
 use crate::job::{Hold, code, literal_string};
@@ -16,7 +16,7 @@ const MAX_BYTES: usize = 1 << 20;
 pub(super) fn all(job: &Ad, slot: &Ad, now: i64) -> Result<Ad, Hold> {
     let mut added = Ad::builder();
     let mut room = MAX_BYTES;
-    let context = Context::modest(now).my(job).target(slot);
+    let context = EvalContext::modest(now).my(job).target(slot);
     for attribute in job.iter().filter(|it| it.text().contains("$$(") && is_users_own(it.name().as_str())) {
         let name = attribute.name();
         let failed = |part: &str| {
@@ -49,7 +49,7 @@ fn is_users_own(name: &str) -> bool {
     !name.ends_with("Reason") && !starts.iter().any(|start| name.starts_with(start))
 }
 
-fn fill(part: &str, slot: &Ad, context: &Context, now: i64, added: &mut AdBuilder) -> Option<String> {
+fn fill(part: &str, slot: &Ad, context: &EvalContext, now: i64, added: &mut AdBuilder) -> Option<String> {
     if let Some(expr) = part.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
         return Expr::parse(&format!("string({expr})")).ok()?.eval(context).as_str().map(String::from);
     }
@@ -58,7 +58,7 @@ fn fill(part: &str, slot: &Ad, context: &Context, now: i64, added: &mut AdBuilde
         return Some("$$".into());
     }
     let default = default.or(name.eq_ignore_ascii_case("CondorScratchDir").then_some(SCRATCH_MARKER));
-    let value = match (Context::modest(now).my(slot).attribute(&Name::new(name)), default) {
+    let value = match (EvalContext::modest(now).my(slot).attribute(&Name::new(name)), default) {
         (Value::Undefined | Value::Error, Some(default)) => Value::from(default),
         (Value::Undefined, None) if slot.attribute(name).is_none() => return None,
         (Value::Str(text), _) => Value::from(text.replace(char::is_control, " ")),

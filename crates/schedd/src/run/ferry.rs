@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use eyrie_classad::{Ad, AdBuilder, Secrets};
-use eyrie_daemon::{CommandError, Level, Request, Then};
+use eyrie_daemon::{AccessLevel, AfterCommand, CommandError, CommandRequest};
 use eyrie_job::attr;
-use eyrie_os_user::Account;
-use eyrie_transfer::{Progress, Sandbox, Terms, may_use_spool};
+use eyrie_os_user::OsUser;
+use eyrie_transfer::{SubmitSandbox, TransferContext, TransferProgress, may_use_spool};
 use eyrie_wire::Command;
 use tokio::sync::{Mutex, watch};
 use tracing::warn;
@@ -24,8 +24,8 @@ const MAX_EVENTS: u64 = 1000;
 
 pub(crate) struct Ferry {
     id: JobId,
-    account: Arc<Account>,
-    sandbox: Sandbox,
+    account: Arc<OsUser>,
+    sandbox: SubmitSandbox,
     has_spool: bool,
     /// For a job in another pool.
     route: Option<Arc<Route>>,
@@ -132,8 +132,8 @@ impl Ferry {
 
 impl Schedd {
     /// `FILETRANS_UPLOAD` and `FILETRANS_DOWNLOAD`: a transfer key, and then the job's inputs out or its outputs in.
-    pub(crate) async fn move_files(self: Arc<Self>, mut request: Request) -> Result<Then, CommandError> {
-        self.admit_worker(&request.peer().clone(), Level::Write).await?;
+    pub(crate) async fn move_files(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
+        self.admit_worker(&request.peer().clone(), AccessLevel::Write).await?;
         let key = request.receive().await?.secret()?;
         let ferry = self.ferries.lock().get(&key).cloned();
         let ferry =
@@ -148,14 +148,20 @@ impl Schedd {
             let slot = self.queue.lock().job(id).and_then(|job| job.ad.string("RemoteHost").map(String::from));
             let direction = if is_input { Direction::Input } else { Direction::Output };
             let mut progress = |step| match step {
-                Progress::Queued => self.note_transfer(&ferry, direction, TransferStep::Queued),
-                Progress::Started => self.note_transfer(&ferry, direction, TransferStep::Started),
+                TransferProgress::Queued => self.note_transfer(&ferry, direction, TransferStep::Queued),
+                TransferProgress::Started => self.note_transfer(&ferry, direction, TransferStep::Started),
             };
             let peer_name = &slot.unwrap_or_default();
             let own_name = &self.daemon.hostname();
             let link = ferry.route.as_ref().map(|route| &route.link);
-            let terms =
-                Terms { queue: &self.transfers, link, peer_version, peer_name, own_name, progress: &mut progress };
+            let terms = TransferContext {
+                queue: &self.transfers,
+                link,
+                peer_version,
+                peer_name,
+                own_name,
+                progress: &mut progress,
+            };
             let outcome = match is_input {
                 true => ferry.sandbox.send_inputs(&mut stream, terms).await,
                 false => ferry.sandbox.receive_outputs(&mut stream, terms).await,
@@ -190,7 +196,7 @@ impl Schedd {
             _ = state.wait_for(|state| *state == State::Closed) => {}
             () = transfer => {}
         }
-        Ok(Then::Close)
+        Ok(AfterCommand::Close)
     }
 
     /// Tells the job's owner of files that were left out, or kept under other names.

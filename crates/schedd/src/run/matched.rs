@@ -1,13 +1,13 @@
 //! What a job's ad says of the slots that it runs on, and has run on.
 
-use eyrie_classad::{Ad, AdBuilder, Context, Name, Value};
+use eyrie_classad::{Ad, AdBuilder, EvalContext, Name, Value};
 use eyrie_host::now;
 use eyrie_job::attr;
 
 use crate::claim::Claim;
 use crate::job::RUN_PREFIX;
 use crate::job::edit::is_identifier;
-use crate::settings::Settings;
+use crate::settings::ScheddSettings;
 
 const MAX_RESOURCES: usize = 32;
 /// The most `MachineAttr` names of a job, and the most runs for which each is kept.
@@ -29,7 +29,7 @@ pub(super) fn describe_match(claim: &Claim, old: &Ad, ad: &mut AdBuilder) {
     }
     describe_resources(slot, old, ad, now);
     for name in MachineAttrs::of(old, &claim.schedd.settings()).names {
-        ad.set(&format!("MachineAttr{name}0"), Context::modest(now).my(slot).attribute(&Name::new(&name)));
+        ad.set(&format!("MachineAttr{name}0"), EvalContext::modest(now).my(slot).attribute(&Name::new(&name)));
     }
 }
 
@@ -41,7 +41,7 @@ fn describe_resources(slot: &Ad, old: &Ad, ad: &mut AdBuilder, now: i64) {
         }
         // A request that follows the job's usage would else keep pace with it, and no policy could catch an overrun.
         if let Some(request) = old.attribute(&format!("Request{name}")).filter(|request| request.expr().is_some()) {
-            let amount = Context::modest(now).my(old).target(slot).attribute(request.name());
+            let amount = EvalContext::modest(now).my(old).target(slot).attribute(request.name());
             if amount.as_real().is_some() {
                 ad.set(&format!("{RUN_PREFIX}Request{name}"), amount);
             }
@@ -56,7 +56,7 @@ pub(super) struct MachineAttrs {
 }
 
 impl MachineAttrs {
-    pub(super) fn of(job: &Ad, settings: &Settings) -> Self {
+    pub(super) fn of(job: &Ad, settings: &ScheddSettings) -> Self {
         let history_length = job.int(attr::JOB_MACHINE_ATTRS_HISTORY_LENGTH).unwrap_or(1).max(settings.machine_history);
         let own = job.string(attr::JOB_MACHINE_ATTRS).unwrap_or_default();
         let names = settings.machine_attributes.iter().map(String::as_str).chain(names_in(&own));

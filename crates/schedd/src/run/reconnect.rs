@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Value};
-use eyrie_daemon::Finding;
+use eyrie_daemon::ProbeResult;
 use eyrie_host::{Instant, now};
 use eyrie_job::attr;
 use eyrie_wire::{Stream, WireError};
@@ -68,8 +68,8 @@ impl Run<'_> {
             }
             drop(turn);
             match self.probe().await {
-                Finding::Gone => break "The worker is gone: its host refuses connections to it".into(),
-                Finding::TurnedAway | Finding::Unlisted if has_hung_up => {
+                ProbeResult::Gone => break "The worker is gone: its host refuses connections to it".into(),
+                ProbeResult::TurnedAway | ProbeResult::Unlisted if has_hung_up => {
                     if missing_since.get_or_insert_with(Instant::now).elapsed() >= MISSING {
                         break "The worker is gone: it hung up, and its broker or shared port no longer has it".into();
                     }
@@ -112,12 +112,12 @@ impl Run<'_> {
     }
 
     /// It asks only those that a dial to the startd goes to anyway.
-    async fn probe(&self) -> Finding {
+    async fn probe(&self) -> ProbeResult {
         let startd = &self.claim.startd;
         let brokers = Vec::from_iter(startd.contacts().iter().flat_map(|contact| contact.broker.sockets()));
         match startd.sockets().first() {
             Some(socket) => self.schedd.daemon.probe(startd, socket.ip(), &brokers).await,
-            None => Finding::Nothing,
+            None => ProbeResult::Nothing,
         }
     }
 }

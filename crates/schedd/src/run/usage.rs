@@ -145,13 +145,13 @@ fn may_copy(attribute: &Attribute) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::{Config, Source};
+    use eyrie_config::{Config, ConfigSource};
 
     use super::*;
     use crate::queue::tests::ad;
 
     fn after(old: &Ad, report: &str) -> Ad {
-        let rounding = Rounding::read(&Config::load(&Source::text(""), "SCHEDD", None).unwrap()).unwrap();
+        let rounding = Rounding::read(&Config::load(&ConfigSource::text(""), "SCHEDD", None).unwrap()).unwrap();
         let mut new = old.edit();
         absorb(&ad(report), &mut JobEdit { old, ad: &mut new, cluster: &Ad::default(), now: 0 }, &rounding);
         new.remove("LastJobLeaseRenewal").build()

@@ -12,7 +12,7 @@ use crate::access::network;
 use crate::crypto::{random, same};
 use crate::method::Method;
 use crate::peer::Proof;
-use crate::{Level, Peer, Settings};
+use crate::{AccessLevel, Peer, SecuritySettings};
 
 const MAX_REQUESTS: usize = 5000;
 /// So that one host cannot fill the table.
@@ -52,7 +52,7 @@ struct Rule {
 /// The table, as one peer deals with it.
 pub(super) struct Desk<'a> {
     table: &'a mut Requests,
-    settings: &'a Settings,
+    settings: &'a SecuritySettings,
     peer: &'a Peer,
     is_administrator: bool,
     now: i64,
@@ -65,7 +65,7 @@ impl Requests {
 
     pub(super) fn desk<'a>(
         &'a mut self,
-        settings: &'a Settings,
+        settings: &'a SecuritySettings,
         peer: &'a Peer,
         is_administrator: bool,
         now: i64,
@@ -200,7 +200,7 @@ impl Desk<'_> {
 impl Rule {
     /// Only what a daemon asks for by itself: to advertise, as the condor user.
     fn approves(&self, request: &Request) -> bool {
-        use Level::{AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd};
+        use AccessLevel::{AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd};
         let Wish { user, scopes, .. } = &request.wish;
         request.from.is_some_and(|ip| self.network.contains(&ip))
             && user.starts_with("condor@")

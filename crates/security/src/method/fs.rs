@@ -12,7 +12,7 @@ use nix::unistd::{Uid, User};
 use super::{Attempt, Method, Outcome, Server};
 use crate::crypto::random_hex;
 use crate::peer::{Identity, Proof};
-use crate::{Endpoint, SecurityError};
+use crate::{LocalEndpoint, SecurityError};
 
 pub(crate) struct Fs {
     pub(crate) folder: PathBuf,
@@ -42,7 +42,7 @@ fn is_own_address(ip: IpAddr) -> bool {
 pub(super) async fn serve(
     attempt: &Attempt<'_>,
     stream: &mut Stream,
-    us: &Endpoint<'_>,
+    us: &LocalEndpoint<'_>,
 ) -> Result<Outcome, SecurityError> {
     let settings = attempt.settings;
     // The last `_` invites the client to add the address that it dialled, so that nobody can relay the challenge.
@@ -70,7 +70,7 @@ pub(super) async fn serve(
     }))
 }
 
-fn is_us(dialled: &str, us: &Endpoint) -> bool {
+fn is_us(dialled: &str, us: &LocalEndpoint) -> bool {
     let (socket, sock) = dialled.split_once("?sock=").map_or((dialled, None), |(socket, sock)| (socket, Some(sock)));
     let is_ours = |socket: SocketAddr| socket == us.socket || us.address.sockets().contains(&socket);
     !dialled.contains('/') && socket.parse().is_ok_and(is_ours) && (sock.is_none() || sock == us.sock)

@@ -3,13 +3,13 @@
 //! The key comes from the pool password or from a token's signature. All three messages are sent even
 //! after a failure, with empty fields, so that the next method starts in step.
 
-use eyrie_wire::{Message, Outgoing, Stream, Version, WireError};
+use eyrie_wire::{Message, OutgoingMessage, Stream, Version, WireError};
 
 use super::{Attempt, Method, Outcome, Server};
 use crate::crypto::{hkdf, hmac_sha1, random, same};
 use crate::peer::{Identity, Proof};
 use crate::token::Credential;
-use crate::{Grant, SecurityError};
+use crate::{SecurityError, TokenSpec};
 
 const GOOD: i64 = 0;
 const FAILED: i64 = -1;
@@ -167,7 +167,7 @@ impl Attempt<'_> {
         let minted =
             server.keys.iter().filter(|_| server.issuers.iter().any(|theirs| theirs == settings.tokens.issuer()));
         let minted = minted.filter_map(|key| {
-            settings.tokens.mint(&Grant { user: &user, key, scopes: &[], seconds: Some(60) }, &keys, self.now).ok()
+            settings.tokens.mint(&TokenSpec { user: &user, key, scopes: &[], seconds: Some(60) }, &keys, self.now).ok()
         });
         let mut first_problem = None;
         for token in settings.keyring.tokens().into_iter().chain(minted) {
@@ -205,6 +205,6 @@ fn name(message: &mut Message) -> Result<String, WireError> {
     message.string()
 }
 
-fn put_name<'a>(message: &'a mut Outgoing, name: &str) -> &'a mut Outgoing {
+fn put_name<'a>(message: &'a mut OutgoingMessage, name: &str) -> &'a mut OutgoingMessage {
     message.int(name.len() as i64).string(name)
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::sync::LazyLock;
 
-use eyrie_meter::Activity;
+use eyrie_meter::CpuActivity;
 use eyrie_wire::{Stream, WireError};
 use openssl::ssl::{self, ErrorCode, Ssl, SslRef, SslStream};
 use openssl::x509::X509VerifyResult;
@@ -95,7 +95,7 @@ impl<'a> Tunnel<'a> {
             let turn = SIGNERS.acquire().await;
             let mut tls = self.tls;
             let stepping =
-                eyrie_host::spawn_blocking(move || (Activity::Handshakes.count(|| tls.do_handshake()), tls, turn));
+                eyrie_host::spawn_blocking(move || (CpuActivity::Handshakes.count(|| tls.do_handshake()), tls, turn));
             let step;
             (step, self.tls, _) = stepping.await.map_err(|error| WireError::from(io::Error::other(error)))?;
             let ours = match step {

@@ -5,29 +5,29 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use eyrie_config::Severity::{Error, Info, Warning};
-use eyrie_config::{Config, Finding, Severity};
+use eyrie_config::{Config, ConfigFinding, Severity};
 use openssl::asn1::Asn1Time;
 use openssl::x509::X509;
 
 use crate::method::Method;
 use crate::tls::{Credential, Side};
-use crate::vault::{OwnFiles, Vault};
-use crate::{Level, Settings};
+use crate::vault::{KeyReader, OwnRightsReader};
+use crate::{AccessLevel, SecuritySettings};
 
 /// Enough to get a new certificate.
 const NOTICE_DAYS: i64 = 30;
 const DAY: i64 = 86_400;
 
 struct Review<'a> {
-    settings: &'a Settings,
+    settings: &'a SecuritySettings,
     config: &'a Config,
     now: i64,
-    findings: Vec<Finding>,
+    findings: Vec<ConfigFinding>,
 }
 
-impl Settings {
+impl SecuritySettings {
     /// It reads with this process's own rights, and writes nothing.
-    pub fn review_files(&self, config: &Config, now: i64) -> Vec<Finding> {
+    pub fn review_files(&self, config: &Config, now: i64) -> Vec<ConfigFinding> {
         let mut review = Review { settings: self, config, now, findings: Vec::new() };
         review.keys();
         review.tokens();
@@ -110,7 +110,8 @@ impl Review<'_> {
 
     /// Of the first so many certificates of a file, the one that lasts longest counts. True if that has expired.
     fn expiry(&mut self, knob: &str, path: &Path, severity: Severity, first: usize) -> bool {
-        let chain = OwnFiles.read(path, false).ok().and_then(|pem| X509::stack_from_pem(&pem).ok()).unwrap_or_default();
+        let chain =
+            OwnRightsReader.read(path, false).ok().and_then(|pem| X509::stack_from_pem(&pem).ok()).unwrap_or_default();
         let seconds_left = |certificate: &X509| {
             let left = Asn1Time::from_unix(self.now).and_then(|now| now.diff(certificate.not_after())).ok()?;
             Some(i64::from(left.days) * DAY + i64::from(left.secs))
@@ -149,7 +150,7 @@ impl Review<'_> {
                 );
             }
             Ok(_) if forbidden == 0o077 => {
-                if let Err(why) = OwnFiles.read(path, true) {
+                if let Err(why) = OwnRightsReader.read(path, true) {
                     self.add((Error, "missing_key"), knob, format!("It cannot be used: {why}."), "Correct the file.");
                 }
             }
@@ -159,12 +160,13 @@ impl Review<'_> {
 
     /// How bad it is if a method does not work; `None` if the administrator has not listed it.
     fn need_for(&self, method: Method) -> Option<Severity> {
-        let level = if self.settings.subsystem == "COLLECTOR" { Level::AdvertiseStartd } else { Level::Client };
+        let level =
+            if self.settings.subsystem == "COLLECTOR" { AccessLevel::AdvertiseStartd } else { AccessLevel::Client };
         let methods = |level| self.settings.policy(level).map_or(&[][..], |policy| &policy.methods);
         let lists =
             |level| methods(level).contains(&method) && self.config.is_set(&self.settings.rules(level).methods_knob);
         let is_the_only_way = lists(level) && methods(level).iter().all(|other| [method, Method::Fs].contains(other));
-        Level::ALL.into_iter().any(lists).then_some(if is_the_only_way { Error } else { Warning })
+        AccessLevel::ALL.into_iter().any(lists).then_some(if is_the_only_way { Error } else { Warning })
     }
 
     fn add(&mut self, kind: (Severity, &'static str), knob: &str, message: impl Into<String>, fix: impl Into<String>) {

@@ -69,7 +69,7 @@ fn an_approved_token_goes_once_and_only_to_its_requester() {
 #[test]
 fn a_token_cannot_be_used_to_get_a_stronger_or_longer_one() {
     let server = Host::new("");
-    let reader = server.holder(&server.token(&[Level::Read], 100));
+    let reader = server.holder(&server.token(&[AccessLevel::Read], 100));
     let lasting = |scopes, seconds: i64| wish("alice@test", scopes).edit().set("TokenLifetime", seconds).build();
     for (wish, is_granted) in [
         (lasting("READ", 100), true),

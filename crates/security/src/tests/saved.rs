@@ -20,7 +20,7 @@ impl Host {
 
 fn joined_by_token() -> (Host, Host) {
     let server = Host::new(BY_TOKEN);
-    let client = Host::holding(&server.token(&[Level::Write], 10));
+    let client = Host::holding(&server.token(&[AccessLevel::Write], 10));
     call(&client, &server, WRITE, None).unwrap();
     (client, server)
 }
@@ -31,7 +31,10 @@ fn a_restored_session_outlives_its_token_and_keeps_its_scopes() {
     assert_eq!(server.restart(&format!("{BY_TOKEN}ALLOW_ADMINISTRATOR = *"), || NOW + 100), "");
     let peer = call(&client, &server, WRITE, None).unwrap();
     assert_eq!((peer.user(), peer.method(), peer.encrypted), ("alice@test", Some("IDTOKENS"), true));
-    assert!(matches!(run(server.security.authorize(&peer, &[Level::Administrator])), Err(Denied::Scope { .. })));
+    assert!(matches!(
+        run(server.security.authorize(&peer, &[AccessLevel::Administrator])),
+        Err(AccessDenied::Scope { .. })
+    ));
     server.restart(&format!("{BY_TOKEN}DENY_WRITE = alice@*"), || NOW + 100);
     assert_refused(call(&client, &server, WRITE, None), "DENY_WRITE");
 }

@@ -7,7 +7,7 @@ use openssl::x509::X509;
 use openssl::x509::store::{X509Store, X509StoreBuilder, X509StoreRef};
 use tracing::warn;
 
-use crate::vault::{OwnFiles, Vault, read_public, vault};
+use crate::vault::{KeyReader, OwnRightsReader, read_public, vault};
 
 /// OpenSSL is built into Eyrie, so it does not know where this distribution keeps its bundle.
 const BUNDLES: [&str; 4] = [
@@ -41,9 +41,11 @@ impl Trust {
         if self.system {
             let bundle = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
             let bundle = bundle.or_else(|| BUNDLES.map(PathBuf::from).into_iter().find(|path| path.exists()));
-            trusted.extend(bundle.and_then(|path| OwnFiles.read(&path, false).ok()).into_iter().flat_map(certificates));
+            trusted.extend(
+                bundle.and_then(|path| OwnRightsReader.read(&path, false).ok()).into_iter().flat_map(certificates),
+            );
             let folders: Vec<_> = std::env::var_os("SSL_CERT_DIR").iter().flat_map(std::env::split_paths).collect();
-            trusted.extend(hashed(&OwnFiles, &folders));
+            trusted.extend(hashed(&OwnRightsReader, &folders));
         }
         let mut store = X509StoreBuilder::new()?;
         trusted.into_iter().try_for_each(|certificate| store.add_cert(certificate))?;
@@ -59,7 +61,7 @@ pub(crate) fn digest(store: &X509StoreRef) -> [u8; 32] {
 }
 
 /// Only files named as by `openssl rehash` count: a CA is switched off by removing its link.
-fn hashed(files: &dyn Vault, folders: &[PathBuf]) -> Vec<X509> {
+fn hashed(files: &dyn KeyReader, folders: &[PathBuf]) -> Vec<X509> {
     let is_hash = |name: &String| {
         name.split_once('.').is_some_and(|(hash, count)| {
             hash.len() == 8 && u32::from_str_radix(hash, 16).is_ok() && count.parse::<u8>().is_ok()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use eyrie_classad::{Ad, AdBuilder, Context};
+use eyrie_classad::{Ad, AdBuilder, EvalContext};
 use eyrie_host::now;
 
 use super::Job;
@@ -68,7 +68,7 @@ impl CronAds {
 /// The first selector that the ad has decides.
 fn selects(printed: &Ad, slot: &Ad) -> bool {
     if printed.attribute(CONSTRAINT).is_some() {
-        return Context::new(now()).my(printed).target(slot).attribute(&CONSTRAINT.into()).is_true();
+        return EvalContext::new(now()).my(printed).target(slot).attribute(&CONSTRAINT.into()).is_true();
     }
     if let Some(start) = printed.string("SlotName").or(printed.string("Name")).filter(|name| !name.is_empty()) {
         return slot.string("Name").is_some_and(|name| name.starts_with(&*start));
@@ -78,14 +78,14 @@ fn selects(printed: &Ad, slot: &Ad) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::{Config, Source};
+    use eyrie_config::{Config, ConfigSource};
 
     use super::*;
 
     #[test]
     fn each_tagged_ad_reaches_the_slots_that_it_selects() {
         let text = "STARTD_CRON_JOBLIST = probe\nSTARTD_CRON_probe_EXECUTABLE = /probe\nSTARTD_CRON_probe_PERIOD = 1";
-        let jobs = Job::read_all(&Config::load(&Source::text(text), "STARTD", None).unwrap()).unwrap();
+        let jobs = Job::read_all(&Config::load(&ConfigSource::text(text), "STARTD", None).unwrap()).unwrap();
         let mut ads = CronAds::default();
         let selectors =
             [(CONSTRAINT, "SlotID == 1"), ("SlotID", "2"), ("SlotName", "\"slot2@\""), ("SlotTypeID", "9"), ("X", "0")];

@@ -1,6 +1,6 @@
 //! Attributes that the config derives from a slot's others: `STARTD_LATCH_EXPRS` and `STARTD_SLOT_ATTRS`.
 
-use eyrie_classad::{AdBuilder, Context, Name};
+use eyrie_classad::{AdBuilder, EvalContext, Name};
 
 use super::Machine;
 use crate::slot::{Slot, SlotId};
@@ -20,7 +20,7 @@ impl Machine {
         let ad = self.ad(id);
         let Some(slot) = self.slots.get_mut(&id) else { return };
         for name in &self.settings.latches {
-            let value = Context::modest(self.now).my(&ad).attribute(&Name::new(name)).as_int();
+            let value = EvalContext::modest(self.now).my(&ad).attribute(&Name::new(name)).as_int();
             if slot.latches.get(name).and_then(|latch| latch.value) != value {
                 slot.latches.insert(name.clone(), Latch { value, since: self.now });
             }

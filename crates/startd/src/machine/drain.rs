@@ -1,15 +1,15 @@
 //! Emptying the machine on an administrator's request.
 
-use eyrie_classad::{AdBuilder, Context, Expr};
+use eyrie_classad::{AdBuilder, EvalContext, Expr};
 
 use super::Machine;
-use crate::order::{Cause, Eviction, Pace, code};
+use crate::order::{Cause, Eviction, ShutdownMode, code};
 use crate::slot::{Claim, Phase};
 
 pub(crate) struct Drain {
     pub(crate) id: String,
     pub(crate) reason: String,
-    pub(crate) pace: Pace,
+    pub(crate) pace: ShutdownMode,
     /// What stands for `START` meanwhile. Jobs that it lets in are evicted once the others have left.
     pub(crate) start: Option<Expr>,
     pub(crate) afterwards: Afterwards,
@@ -58,8 +58,9 @@ impl Machine {
         if let Some(other) = &self.drain {
             return Err(format!("it is draining already, under the request id {}; cancel that first", other.id));
         }
-        let fails =
-            |id: &&_| check.is_some_and(|check| !check.eval(&Context::modest(self.now).my(&self.ad(**id))).is_true());
+        let fails = |id: &&_| {
+            check.is_some_and(|check| !check.eval(&EvalContext::modest(self.now).my(&self.ad(**id))).is_true())
+        };
         if let Some(id) = self.slots.keys().find(fails) {
             return Err(format!("the check is not true of {id}"));
         }
@@ -161,7 +162,7 @@ impl Machine {
 
     pub(super) fn drain_eviction(&self, claim: &Claim) -> Option<Eviction> {
         let drain = self.drain.as_ref().filter(|drain| !(claim.began_while_draining && drain.is_waiting))?;
-        let pace = if claim.began_while_draining { drain.pace.max(Pace::Quick) } else { drain.pace };
+        let pace = if claim.began_while_draining { drain.pace.max(ShutdownMode::Quick) } else { drain.pace };
         Some(Cause::new(code::DRAINING, format!("The machine is draining: {}", drain.reason)).at(pace))
     }
 }

@@ -1,9 +1,9 @@
 //! The claim state machine. A slot's state follows from the facts, so nothing sets it but [`Machine::settle`].
 
-use eyrie_classad::{Context, Expr, Name, Scope};
+use eyrie_classad::{EvalContext, EvalScope, Expr, Name};
 
 use super::{Machine, PREEMPTED};
-use crate::order::{Cause, Eviction, Order, Pace, code};
+use crate::order::{Cause, Eviction, Order, ShutdownMode, code};
 use crate::policy::Policy;
 use crate::slot::{Allowance, Overlay, Phase, Slot, SlotId};
 
@@ -45,7 +45,7 @@ impl Machine {
         let age = self.now - claim.began;
         let policy = &slot.terms.policy;
         let with_policy = Overlay(&ad, &policy.unpublished);
-        let context = Context::modest(self.now).my(&with_policy);
+        let context = EvalContext::modest(self.now).my(&with_policy);
         let with_job = context.target(&claim.application.job);
         let worklife = policy.worklife.as_ref().and_then(|expr| expr.eval(&with_job).as_int());
         let is_spent = match claim.has_run {
@@ -92,15 +92,15 @@ impl Machine {
     }
 
     fn is_owners(&self, id: SlotId, policy: &Policy) -> bool {
-        is_true(&policy.is_owner, &Context::modest(self.now).my(&Overlay(&self.ad(id), &policy.unpublished)))
+        is_true(&policy.is_owner, &EvalContext::modest(self.now).my(&Overlay(&self.ad(id), &policy.unpublished)))
     }
 
     /// The most pressing reason for the slot's claim to end.
     fn eviction(&self, slot: &Slot) -> Option<Eviction> {
         let claim = slot.claim.as_ref()?;
         let preemption = slot.successor.as_ref().map(|(successor, _)| match successor.rank > claim.rank {
-            true => Cause::new(code::RANK, "Preempted for a job of a higher RANK").at(Pace::Graceful),
-            false => Cause::new(code::PRIORITY, PREEMPTED).at(Pace::Graceful),
+            true => Cause::new(code::RANK, "Preempted for a job of a higher RANK").at(ShutdownMode::Graceful),
+            false => Cause::new(code::PRIORITY, PREEMPTED).at(ShutdownMode::Graceful),
         });
         let mut quickest = claim.eviction.clone();
         [self.leaving.clone(), self.drain_eviction(claim), preemption]
@@ -119,13 +119,13 @@ impl Machine {
         let usage = run.usage.borrow().clone();
         let job = Overlay(&usage, job);
         let with_policy = Overlay(&ad, &policy.unpublished);
-        let context = Context::modest(now).my(&with_policy).target(&job);
+        let context = EvalContext::modest(now).my(&with_policy).target(&job);
         let was_suspended = *run.orders.borrow() == Order::Suspend;
         let wants_suspend = policy.want_suspend.holds(&context);
 
         let was_preempted = run.was_preempted || (was_suspended || !wants_suspend) && policy.preempt.holds(&context);
         let preemption =
-            was_preempted.then(|| Cause::new(code::PREEMPT, "The startd's PREEMPT is true").at(Pace::Graceful));
+            was_preempted.then(|| Cause::new(code::PREEMPT, "The startd's PREEMPT is true").at(ShutdownMode::Graceful));
         let mut eviction = self.eviction(slot);
         preemption.clone().into_iter().for_each(|it| it.join(&mut eviction));
 
@@ -139,14 +139,14 @@ impl Machine {
             retirement_left = retirement_left.max(self.drain_history.retirements_end - now);
         }
         let is_due = |eviction: &Eviction| match eviction.pace {
-            Pace::Peaceful => false,
-            Pace::Graceful => retirement_left <= vacating,
-            Pace::Quick | Pace::Fast => true,
+            ShutdownMode::Peaceful => false,
+            ShutdownMode::Graceful => retirement_left <= vacating,
+            ShutdownMode::Quick | ShutdownMode::Fast => true,
         };
         let due = eviction.filter(is_due);
         let told = run.orders.borrow().cause().cloned();
         let is_overdue = run.vacating_since.is_some_and(|since| now >= since + vacating || policy.kill.holds(&context));
-        let is_fast = due.as_ref().is_some_and(|due| due.pace == Pace::Fast);
+        let is_fast = due.as_ref().is_some_and(|due| due.pace == ShutdownMode::Fast);
         let cause = |due: &Eviction| match was_preempted && is_true(&policy.want_hold, &context) {
             true => hold(policy, &context),
             false => due.cause.clone(),
@@ -170,8 +170,9 @@ impl Machine {
 }
 
 /// For a job that has run for so many seconds.
-pub(super) fn allowance(slot: &dyn Scope, job: &dyn Scope, has_run_for: i64, now: i64) -> Allowance {
-    let seconds = |my, target, name| Context::modest(now).my(my).target(target).attribute(&Name::new(name)).as_int();
+pub(super) fn allowance(slot: &dyn EvalScope, job: &dyn EvalScope, has_run_for: i64, now: i64) -> Allowance {
+    let seconds =
+        |my, target, name| EvalContext::modest(now).my(my).target(target).attribute(&Name::new(name)).as_int();
     let granted = |name| seconds(slot, job, name).unwrap_or(0).clamp(0, 1 << 40);
     let asked = |name| seconds(job, slot, name).map(|seconds: i64| seconds.max(0));
     let retirement = granted("MaxJobRetirementTime").min(asked("MaxJobRetirementTime").unwrap_or(i64::MAX));
@@ -181,7 +182,7 @@ pub(super) fn allowance(slot: &dyn Scope, job: &dyn Scope, has_run_for: i64, now
     Allowance { retirement, vacating: own.map_or(most, |own| own.min(most.max(retirement - has_run_for))) }
 }
 
-fn hold<'a>(policy: &'a Policy, context: &Context<'a>) -> Cause {
+fn hold<'a>(policy: &'a Policy, context: &EvalContext<'a>) -> Cause {
     let reason = policy.hold_reason.as_ref().and_then(|expr| expr.eval(context).as_str().map(String::from));
     let reason = reason.filter(|reason| !reason.is_empty()).unwrap_or_else(|| {
         let want_hold = policy.want_hold.as_ref().map(Expr::to_string).unwrap_or_default();
@@ -191,6 +192,6 @@ fn hold<'a>(policy: &'a Policy, context: &Context<'a>) -> Cause {
     Cause::new(code::POLICY_HOLD, reason).with(subcode.unwrap_or(0))
 }
 
-fn is_true<'a>(expr: &'a Option<Expr>, context: &Context<'a>) -> bool {
+fn is_true<'a>(expr: &'a Option<Expr>, context: &EvalContext<'a>) -> bool {
     expr.as_ref().is_some_and(|expr| expr.eval(context).is_true())
 }

@@ -1,6 +1,6 @@
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use eyrie_config::{Config, Source};
+use eyrie_config::{Config, ConfigSource};
 use tokio::sync::{mpsc, watch};
 
 use super::*;
@@ -11,7 +11,7 @@ const STATIC: &str = "NUM_SLOTS_TYPE_1 = 1\n";
 
 fn machine(knobs: &str) -> Machine {
     let text = format!("NUM_CPUS = 8\nMEMORY = 1000\nDISK = 100000\n{knobs}");
-    let settings = Settings::read(&Config::load(&Source::text(&text), "STARTD", None).unwrap()).unwrap();
+    let settings = StartdSettings::read(&Config::load(&ConfigSource::text(&text), "STARTD", None).unwrap()).unwrap();
     let serial = AtomicU32::new(0);
     let issue = move |_| Ticket::plain(Id::new(&serial.fetch_add(1, Relaxed).to_string()));
     let mut machine = Machine::new("host".into(), settings.into(), 1000, Box::new(issue));
@@ -132,7 +132,7 @@ fn jobs_that_start_during_a_drain_go_when_the_others_have() {
     let drain = Drain {
         id: "7".into(),
         reason: "".into(),
-        pace: Pace::Graceful,
+        pace: ShutdownMode::Graceful,
         start,
         afterwards: Afterwards::Stay,
         is_waiting: true,

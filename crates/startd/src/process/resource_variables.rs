@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Context};
+use eyrie_classad::{Ad, EvalContext};
 use eyrie_config::{BadKnob, Config};
 
 use crate::assets::Assets;
@@ -74,7 +74,7 @@ impl Variable {
                 let mut ad = Ad::builder();
                 ad.set("Pattern", pattern.as_str()).set("Id", id).set("Replacement", replacement.as_str());
                 let ad = ad.set_text("Shown", "replace(Pattern, Id, Replacement)").build();
-                Context::new(0).my(&ad).attribute(&"Shown".into()).as_str().unwrap_or(id).into()
+                EvalContext::new(0).my(&ad).attribute(&"Shown".into()).as_str().unwrap_or(id).into()
             }
             _ if takes_numbers => id.strip_prefix("CUDA").or(id.strip_prefix("OCL")).unwrap_or(id).into(),
             _ => id.into(),
@@ -111,13 +111,13 @@ fn parse(mut text: &str) -> Option<Vec<Variable>> {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::Source;
+    use eyrie_config::ConfigSource;
 
     use super::*;
     use crate::assets::Asset;
 
     fn variables(config: &str, ids: &[&str]) -> String {
-        let config = Config::load(&Source::text(config), "STARTD", None).unwrap();
+        let config = Config::load(&ConfigSource::text(config), "STARTD", None).unwrap();
         let mut assets = Assets(vec![Asset { name: "".into(), amount: 1, ids: None }; 3]);
         let units = Some(ids.iter().map(|id| Arc::from(*id)).collect());
         assets.0.extend((!ids.is_empty()).then(|| Asset { name: GPUS.into(), amount: ids.len() as i64, ids: units }));

@@ -5,9 +5,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, Context, Expr, Value, path_from_text};
+use eyrie_classad::{Ad, EvalContext, Expr, Value, path_from_text};
 use eyrie_config::{BadKnob, Config};
-use eyrie_exec::{Abilities, CgroupLimits, EVICTION_WINDOW, Isolation, own_environment, parse_path_list};
+use eyrie_exec::{CgroupLimits, EVICTION_WINDOW, Isolation, IsolationAbilities, own_environment, parse_path_list};
 use eyrie_host::now;
 use eyrie_os_user::can_switch;
 
@@ -107,7 +107,7 @@ impl ProgramSettings {
     /// Adds the knobs that are named after the machine's custom resources.
     pub(crate) fn with_resources(self, config: &Config, total: &Assets) -> Result<Self, BadKnob> {
         let is_demanded = config.is_set(HIDE_GPUS) && config.optional(HIDE_GPUS)? == Some(true);
-        let can_hide = |gpus| self.gpu_devices.knows(gpus) && Abilities::of_this_machine().mounts.is_ok();
+        let can_hide = |gpus| self.gpu_devices.knows(gpus) && IsolationAbilities::of_this_machine().mounts.is_ok();
         if is_demanded && gpus(total).is_some_and(|gpus| gpus.amount > 1 && !can_hide(gpus)) {
             let problem = "Eyrie keeps a job that has GPUs from the others only by its environment, unless jobs can have \
                            mounts and each id in MACHINE_RESOURCE_GPUs is a UUID of /proc/driver/nvidia/gpus; list those, \
@@ -157,7 +157,7 @@ impl ProgramSettings {
     pub(crate) fn under_scratch(&self, job: &Ad) -> Option<Vec<PathBuf>> {
         match &self.under_scratch {
             UnderScratch::Fixed(folders) => Some(folders.clone()),
-            UnderScratch::OfJob(expr) => real_folders(expr.eval(&Context::modest(now()).my(job)).as_str()?),
+            UnderScratch::OfJob(expr) => real_folders(expr.eval(&EvalContext::modest(now()).my(job)).as_str()?),
         }
     }
 }
@@ -195,7 +195,7 @@ fn gpus(assets: &Assets) -> Option<&Asset> {
 }
 
 fn number(expr: &Expr, my: &Ad, target: &Ad) -> Option<i64> {
-    let value: Value = expr.eval(&Context::modest(now()).my(my).target(target));
+    let value: Value = expr.eval(&EvalContext::modest(now()).my(my).target(target));
     value.as_int().or(value.as_real().map(|real| real as i64))
 }
 
@@ -229,7 +229,7 @@ fn without_home(mut isolation: Isolation) -> Isolation {
     // Some accounts have a folder of the system for a home, such as /usr/sbin.
     let user = rustix::process::getuid();
     let is_own = |home: &PathBuf| !user.is_root() && home.metadata().is_ok_and(|found| found.uid() == user.as_raw());
-    let homes = std::env::home_dir().into_iter().chain([eyrie_os_user::Account::own().home]);
+    let homes = std::env::home_dir().into_iter().chain([eyrie_os_user::OsUser::own().home]);
     isolation.withheld = homes.filter_map(|home| home.canonicalize().ok()).filter(is_own).collect();
     isolation
 }
@@ -243,7 +243,7 @@ fn shares_files_with_jobs(config: &Config) -> Result<bool, BadKnob> {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::Source;
+    use eyrie_config::ConfigSource;
 
     use super::*;
 
@@ -258,7 +258,8 @@ mod tests {
             ("EYRIE_ISOLATE_REMOTE_JOBS = true", (false, true)),
             ("EYRIE_ISOLATE_REMOTE_JOBS = true\nEYRIE_ISOLATE_JOBS = false", (false, false)),
         ] {
-            let settings = ProgramSettings::read(&Config::load(&Source::text(text), "STARTD", None).unwrap()).unwrap();
+            let settings =
+                ProgramSettings::read(&Config::load(&ConfigSource::text(text), "STARTD", None).unwrap()).unwrap();
             assert_eq!((settings.isolation.is_some(), settings.remote_isolation.is_some()), expected, "{text}");
         }
     }
@@ -268,7 +269,7 @@ mod tests {
         let gpus = Asset { name: GPUS.into(), amount: 2, ids: Some(vec!["CUDA0".into(), "CUDA1".into()]) };
         let total = Assets(vec![gpus; 4]);
         for (text, is_accepted) in [("", true), ("STARTER_HIDE_GPU_DEVICES = True", false)] {
-            let config = Config::load(&Source::text(text), "STARTD", None).unwrap();
+            let config = Config::load(&ConfigSource::text(text), "STARTD", None).unwrap();
             assert_eq!(ProgramSettings::read(&config).unwrap().with_resources(&config, &total).is_ok(), is_accepted);
         }
     }
@@ -278,7 +279,8 @@ mod tests {
         let text = "CGROUP_MEMORY_LIMIT_POLICY = custom\nCGROUP_HARD_MEMORY_LIMIT_EXPR = Memory * TARGET.Factor\n\
                     STARTER_RLIMIT_AS = Memory + TARGET.Factor\nJOB_RENICE_INCREMENT = Factor * 20\n\
                     MOUNT_UNDER_SCRATCH = ifThenElse(Factor > 1, \"/usr/bin,/usr,/absent\", \"\")";
-        let settings = ProgramSettings::read(&Config::load(&Source::text(text), "STARTD", None).unwrap()).unwrap();
+        let settings =
+            ProgramSettings::read(&Config::load(&ConfigSource::text(text), "STARTD", None).unwrap()).unwrap();
         let assets = Assets(vec![Asset { name: "".into(), amount: 100, ids: None }; 3]);
         let slot = Ad::builder().set("Memory", 100).build();
         let limits = |job: &Ad| {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use eyrie_classad::Ad;
 use eyrie_host::spawn_blocking;
 use eyrie_job::attr;
-use eyrie_os_user::{Account, can_switch};
+use eyrie_os_user::{OsUser, can_switch};
 use rustix::io::Errno;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
@@ -69,7 +69,7 @@ impl Run {
         Err(Cause::new(code::OVERRUN, text).with(OVER_DISK))
     }
 
-    pub(super) async fn blame_for_no_folder(&self, why: &io::Error, job: &Ad, account: &Arc<Account>) -> Cause {
+    pub(super) async fn blame_for_no_folder(&self, why: &io::Error, job: &Ad, account: &Arc<OsUser>) -> Cause {
         let errno = Errno::from_io_error(why).unwrap_or(Errno::IO);
         let error = DiskError::of_write(errno, account).unwrap_or(DiskError::Unusable(errno));
         self.note_disk_error(error, job, account).await;
@@ -77,7 +77,7 @@ impl Run {
     }
 
     /// The quota of a job's owner keeps only that owner's jobs away.
-    async fn note_disk_error(&self, error: DiskError, job: &Ad, account: &Arc<Account>) {
+    async fn note_disk_error(&self, error: DiskError, job: &Ad, account: &Arc<OsUser>) {
         let owner = job.string(attr::OWNER).unwrap_or_default();
         let barred = match error {
             DiskError::OverQuota(uid)

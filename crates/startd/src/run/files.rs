@@ -11,7 +11,7 @@ use std::time::Duration;
 use eyrie_classad::{Ad, bytes_from_text, text_from_os};
 use eyrie_host::Instant;
 use eyrie_job::attr;
-use eyrie_transfer::{Borrowed, Catalog, Failure, Occasion, Outputs, Scratch};
+use eyrie_transfer::{ExecuteSandbox, FileCatalog, OutputOccasion, OutputSet, OutsideOutput, TransferFailure};
 use eyrie_wire::{Command, Stream};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use rustix::process::Signal;
@@ -21,7 +21,7 @@ use super::shadow::{Answered, Contact, lapse};
 use super::urls::Direction;
 use crate::acting_as;
 use crate::order::{Cause, code};
-use crate::process::Launch;
+use crate::process::LaunchSpec;
 
 pub(super) const JOB_AD: &str = ".job.ad";
 pub(super) const MACHINE_AD: &str = ".machine.ad";
@@ -50,7 +50,7 @@ exit $status"#;
 
 impl Site<'_> {
     /// Gives what the scratch folder then holds.
-    pub(super) async fn bring_inputs(&self) -> Result<Arc<Catalog>, Cause> {
+    pub(super) async fn bring_inputs(&self) -> Result<Arc<FileCatalog>, Cause> {
         let received = async {
             let Some(files) = &self.files else { return Ok(Vec::new()) };
             files.receive_inputs(&mut self.dial(Command::FILETRANS_UPLOAD).await?).await.map_err(cause)
@@ -72,22 +72,22 @@ impl Site<'_> {
     }
 
     /// Which outputs are sent once the program has ended so, if any are.
-    pub(super) fn occasion(&self, status: ExitStatus, interruption: Option<&Cause>) -> Option<Occasion> {
+    pub(super) fn occasion(&self, status: ExitStatus, interruption: Option<&Cause>) -> Option<OutputOccasion> {
         let is_set_to =
             |when: &str| self.job.string(attr::WHEN_TO_TRANSFER_OUTPUT).is_some_and(|it| it.eq_ignore_ascii_case(when));
         let has_succeeded = status.code().map(i64::from) == self.job.int(attr::JOB_SUCCESS_EXIT_CODE).or(Some(0));
         // HTCondor takes `success_exit_code` for ON_SUCCESS, so a run that is to be retried is not held for a missing output.
         let names_success = self.job.int(attr::JOB_SUCCESS_EXIT_CODE).is_some() && !self.files.as_ref()?.is_command();
         Some(match interruption {
-            Some(_) if self.files.as_ref()?.is_command() => Occasion::Streams,
+            Some(_) if self.files.as_ref()?.is_command() => OutputOccasion::Streams,
             Some(cause) if !is_set_to("ON_EXIT_OR_EVICT") || cause.holds() => return None,
-            Some(_) if self.job.boolean(attr::SPOOL_ON_EVICT) == Some(false) => Occasion::FinalEviction,
-            Some(_) => Occasion::Eviction,
+            Some(_) if self.job.boolean(attr::SPOOL_ON_EVICT) == Some(false) => OutputOccasion::FinalEviction,
+            Some(_) => OutputOccasion::Eviction,
             None if (is_set_to("ON_SUCCESS") || names_success) && !has_succeeded => {
                 let has_streams = self.files.as_ref()?.streams().iter().any(Option::is_some);
-                (has_streams || self.job.attribute("FailureFiles").is_some()).then_some(Occasion::Failure)?
+                (has_streams || self.job.attribute("FailureFiles").is_some()).then_some(OutputOccasion::Failure)?
             }
-            None => Occasion::Exit,
+            None => OutputOccasion::Exit,
         })
     }
 
@@ -95,8 +95,8 @@ impl Site<'_> {
         &self,
         mut ready: Answered,
         inputs_came: Instant,
-        catalog: &Arc<Catalog>,
-        occasion: Occasion,
+        catalog: &Arc<FileCatalog>,
+        occasion: OutputOccasion,
     ) -> Result<(), Cause> {
         let Some(files) = &self.files else { return Ok(()) };
         let mut attempt = 1;
@@ -106,7 +106,7 @@ impl Site<'_> {
             if stored.is_none() {
                 let moved = self.move_urls(&outputs.urls, Direction::Out).await;
                 // The job will run again, and must not find this run's outputs in place of its inputs.
-                if occasion == Occasion::Exit && moved.as_ref().is_err_and(|cause| cause.code == code::SHUTDOWN) {
+                if occasion == OutputOccasion::Exit && moved.as_ref().is_err_and(|cause| cause.code == code::SHUTDOWN) {
                     return moved;
                 }
                 if moved.is_ok() && !outputs.urls.is_empty() {
@@ -118,7 +118,7 @@ impl Site<'_> {
             let interrupted = async {
                 let cause = self.run.interrupted(false).await;
                 // They are small, and they may say why the job had to be killed.
-                if occasion == Occasion::Streams {
+                if occasion == OutputOccasion::Streams {
                     tokio::time::sleep(STREAMS_TIMEOUT).await;
                 }
                 cause
@@ -153,10 +153,10 @@ impl Site<'_> {
     /// first copied into it, by a process that sees exactly what the job did.
     async fn list_outputs(
         &self,
-        files: &Scratch,
-        catalog: &Arc<Catalog>,
-        occasion: Occasion,
-    ) -> Result<Outputs, Cause> {
+        files: &ExecuteSandbox,
+        catalog: &Arc<FileCatalog>,
+        occasion: OutputOccasion,
+    ) -> Result<OutputSet, Cause> {
         let outputs = files.list_outputs(catalog, occasion).await;
         if outputs.borrowed.is_empty() {
             return Ok(outputs);
@@ -174,10 +174,10 @@ impl Site<'_> {
     }
 
     /// False if one that the job names could not be copied.
-    async fn copy_as_job(&self, outputs: &[Borrowed]) -> Result<bool, Cause> {
-        let mut launch = Launch { program: "/bin/sh".into(), ..self.confined()? };
+    async fn copy_as_job(&self, outputs: &[OutsideOutput]) -> Result<bool, Cause> {
+        let mut launch = LaunchSpec { program: "/bin/sh".into(), ..self.confined()? };
         launch.arguments.extend(["-c", COPY_SCRIPT, "sh"].map(Into::into));
-        for Borrowed { path, copy, is_named } in outputs {
+        for OutsideOutput { path, copy, is_named } in outputs {
             launch.arguments.extend([text_from_os(path).into(), text_from_os(copy).into(), is_named.to_string()]);
         }
         let mut process = match self.run.startd.launcher.launch(launch).await {
@@ -229,7 +229,7 @@ impl Site<'_> {
     }
 
     /// Writes the two ads, and lets the programs that came be run.
-    async fn furnish(&self) -> Result<Arc<Catalog>, Cause> {
+    async fn furnish(&self) -> Result<Arc<FileCatalog>, Cause> {
         let folder = self.folder.clone();
         let files = self.files.clone();
         let slot = self.run.slot.clone();
@@ -263,7 +263,7 @@ fn write_ad(path: &Path, ad: &Ad) -> io::Result<()> {
     file.write_all(&bytes_from_text(&ad.to_string()))
 }
 
-fn cause(failure: Failure) -> Cause {
+fn cause(failure: TransferFailure) -> Cause {
     Cause::new(if failure.try_again { code::REQUEUE } else { failure.code }, failure.reason).with(failure.subcode)
 }
 

@@ -13,14 +13,14 @@ use nix::libc::E2BIG;
 
 use super::Site;
 use crate::order::{Cause, code};
-use crate::process::{Launch, Process, View, exit_record};
+use crate::process::{FilesystemView, JobProcess, LaunchSpec, exit_record};
 use crate::scratch::foreign_entry;
 
 /// In the scratch folder. A `USER_JOB_WRAPPER` that finds the worker unfit says why in it.
 pub(super) const WRAPPER_FAILURE: &str = ".job_wrapper_failure";
 
 impl Site<'_> {
-    pub(super) async fn launch(&self) -> Result<Process, Cause> {
+    pub(super) async fn launch(&self) -> Result<JobProcess, Cause> {
         let settings = &self.run.settings.jobs.program;
         let mut launch = self.confined()?;
         launch.folder = self.start_folder();
@@ -59,28 +59,30 @@ impl Site<'_> {
     }
 
     /// The job's user, limits, mounts and environment.
-    pub(super) fn confined(&self) -> Result<Launch, Cause> {
+    pub(super) fn confined(&self) -> Result<LaunchSpec, Cause> {
         let settings = &self.run.settings.jobs.program;
         if settings.under_scratch(self.job).is_none() {
             let text = "The worker's MOUNT_UNDER_SCRATCH gives no list of absolute paths for this job";
             return Err(Cause::new(code::STARTER_ERROR, text));
         }
         let view = self.view();
-        Ok(Launch {
+        Ok(LaunchSpec {
             environment: self.environment(&view)?,
             cgroups: self.cgroup.iter().flat_map(|cgroup| cgroup.member_files()).collect(),
             view: Some(view),
             forbids_setuid: settings.forbids_setuid,
-            ..Launch::new(self.program(), self.account.clone(), self.working_folder())
+            ..LaunchSpec::new(self.program(), self.account.clone(), self.working_folder())
         })
     }
 
     /// As [`Self::confined`], for a file transfer plugin. The site's own can read itself and `readable`, wherever they lie.
-    pub(super) fn confined_plugin(&self, program: &Path, readable: &[PathBuf]) -> Result<Launch, Cause> {
-        let mut launch = Launch { program: program.into(), ..self.confined()? };
+    pub(super) fn confined_plugin(&self, program: &Path, readable: &[PathBuf]) -> Result<LaunchSpec, Cause> {
+        let mut launch = LaunchSpec { program: program.into(), ..self.confined()? };
         let needed = || readable.iter().map(PathBuf::as_path).chain([program]);
         match launch.view.as_mut().filter(|_| !program.starts_with(&self.folder)) {
-            Some(View { isolation: Some(isolation), .. }) => isolation.readable.extend(needed().map(PathBuf::from)),
+            Some(FilesystemView { isolation: Some(isolation), .. }) => {
+                isolation.readable.extend(needed().map(PathBuf::from))
+            }
             Some(view) => view.private.retain(|shared| !needed().any(|path| path.starts_with(shared))),
             None => {}
         }
@@ -118,7 +120,7 @@ impl Site<'_> {
         self.folder.join(path_from_text(path).file_name().unwrap_or_default())
     }
 
-    pub(super) fn view(&self) -> View {
+    pub(super) fn view(&self) -> FilesystemView {
         let settings = &self.run.settings.jobs.program;
         let isolation = self.run.isolation();
         let is_apart = can_switch() || isolation.is_some();
@@ -131,7 +133,7 @@ impl Site<'_> {
         let mut private = settings.under_scratch(self.job).unwrap_or_default();
         private.retain(|shared| has_own_folders && !is_needed(shared) && !is_shared(shared));
         let has_own_shm = isolation.is_some() || has_own_folders && settings.has_private_shm;
-        View {
+        FilesystemView {
             hidden: [self.run.startd.daemon.security().secret_paths(), settings.hidden.clone()].concat(),
             hidden_devices: settings.hidden_devices(&self.run.assets),
             scratch: self.folder.clone(),
@@ -154,7 +156,7 @@ impl Site<'_> {
 
     /// A job on a shared file system whose folder lies in /tmp keeps that one folder there, if it is its user's own. Otherwise
     /// it would find another folder of that name, and what it wrote would be lost.
-    async fn shared_folder_within(&self, view: &View) -> Result<Option<PathBuf>, Cause> {
+    async fn shared_folder_within(&self, view: &FilesystemView) -> Result<Option<PathBuf>, Cause> {
         let folder = self.start_folder();
         let is_private = |path: &Path| view.private.iter().any(|shared| path.starts_with(shared));
         let has_mounts = self.run.startd.launcher.can_isolate();

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use eyrie_classad::{bytes_from_text, text_from_bytes, text_from_os};
-use eyrie_exec::{Ended, Usage};
-use eyrie_transfer::Url;
+use eyrie_exec::{ProcessUsage, ProgramExit};
+use eyrie_transfer::TransferUrl;
 use eyrie_urls::http::CA_VARIABLES;
-use eyrie_urls::{Report, Transfer, Verdict, judge, redact, without_secrets};
+use eyrie_urls::{PluginReport, PluginRequest, PluginVerdict, judge, redact, without_secrets};
 use nix::libc::{EACCES, ELOOP, ENOENT, ENOTDIR, ETIME, O_NOFOLLOW, O_NONBLOCK};
 use rustix::process::Signal;
 
@@ -20,7 +20,7 @@ use super::Site;
 use crate::acting_as;
 use crate::order::{Cause, code};
 use crate::plugins::Plugin;
-use crate::process::{Process, own_environment};
+use crate::process::{JobProcess, own_environment};
 
 /// The most files for one call of a plugin, so that its reports fit in `MAX_REPORTS` bytes.
 const MAX_BATCH: usize = 2000;
@@ -40,17 +40,17 @@ pub(super) enum Direction {
 }
 
 impl Site<'_> {
-    pub(super) async fn move_urls(&self, urls: &[Url], direction: Direction) -> Result<(), Cause> {
+    pub(super) async fn move_urls(&self, urls: &[TransferUrl], direction: Direction) -> Result<(), Cause> {
         if urls.is_empty() {
             return Ok(());
         }
         let plugins = self.run.startd.plugins.read().and_those_of(self.job, &self.folder);
         let mut by_plugin = BTreeMap::<_, Vec<_>>::new();
-        for Url { url, file } in urls {
+        for TransferUrl { url, file } in urls {
             let missing = |scheme| failure(direction, &format!("no plugin knows {scheme}:// URLs"), PLUGIN_NOT_FOUND);
             let plugin = plugins.find(url).map_err(missing)?;
             let file = text_from_os(file).into();
-            by_plugin.entry(plugin).or_default().push(Transfer { url: url.clone(), file });
+            by_plugin.entry(plugin).or_default().push(PluginRequest { url: url.clone(), file });
         }
         for (plugin, transfers) in by_plugin {
             if plugin.takes_many {
@@ -67,21 +67,21 @@ impl Site<'_> {
     }
 
     /// With a plugin of the old kind, which has only its exit status to report by.
-    async fn move_one(&self, plugin: &Plugin, transfer: &Transfer, direction: Direction) -> Result<(), Cause> {
-        let Transfer { url, file } = transfer.clone();
+    async fn move_one(&self, plugin: &Plugin, transfer: &PluginRequest, direction: Direction) -> Result<(), Cause> {
+        let PluginRequest { url, file } = transfer.clone();
         let arguments = if direction == Direction::In { vec![url, file] } else { vec![file, url] };
         let (process, ended) = self.run_plugin(plugin, arguments, direction).await?;
         let status = ended.status;
         if status.success() {
             // A plugin that traps a signal may exit with 0 and half a file.
-            let doubt = ended.doubt(self.run.settings.jobs.program.eviction_window, &Usage::default());
+            let doubt = ended.doubt(self.run.settings.jobs.program.eviction_window, &ProcessUsage::default());
             return process.outside_signal_within(doubt).await.map_or(Ok(()), |signal| Err(self.evict(signal)));
         }
         let why = format!("{} ended with {status} for {}", plugin.name(), without_secrets(&transfer.url));
         Err(self.unless_evicted(&process, failure(direction, &why, subcode(status))).await)
     }
 
-    async fn move_many(&self, plugin: &Plugin, transfers: &[Transfer], direction: Direction) -> Result<(), Cause> {
+    async fn move_many(&self, plugin: &Plugin, transfers: &[PluginRequest], direction: Direction) -> Result<(), Cause> {
         let name = format!(".plugin.{:x}", fastrand::u64(..));
         let [infile, outfile] = ["in", "out"].map(|end| self.folder.join(format!("{name}.{end}")));
         let mut arguments = Vec::from_iter(plugin.command().map(String::from));
@@ -89,7 +89,7 @@ impl Site<'_> {
         arguments.extend(["-outfile".into(), text_from_os(&outfile).into()]);
         arguments.extend((direction == Direction::Out).then(|| "-upload".into()));
 
-        let list = String::from_iter(transfers.iter().map(Transfer::to_string));
+        let list = String::from_iter(transfers.iter().map(PluginRequest::to_string));
         let files = [(infile.clone(), list), (outfile.clone(), String::new())];
         let written = acting_as(&self.account, move || files.iter().try_for_each(|(path, text)| create(path, text)));
         written.await.map_err(|why| {
@@ -107,7 +107,7 @@ impl Site<'_> {
     }
 
     /// A signal for all of the worker's processes may make a plugin fail in any way before it reaches the supervisor.
-    async fn unless_evicted(&self, process: &Process, failure: Cause) -> Cause {
+    async fn unless_evicted(&self, process: &JobProcess, failure: Cause) -> Cause {
         self.eviction_within(process, self.run.settings.jobs.program.eviction_window).await.unwrap_or(failure)
     }
 
@@ -116,7 +116,7 @@ impl Site<'_> {
         plugin: &Plugin,
         arguments: Vec<String>,
         way: Direction,
-    ) -> Result<(Process, Ended), Cause> {
+    ) -> Result<(JobProcess, ProgramExit), Cause> {
         // Only the worker's own variables may widen what a plugin sees.
         let named = CA_VARIABLES.iter().filter_map(std::env::var_os);
         let trusted = named.flat_map(|paths| Vec::from_iter(std::env::split_paths(&paths)));
@@ -153,29 +153,34 @@ fn create(path: &Path, text: &str) -> io::Result<()> {
 }
 
 /// Removes both files, so that neither becomes an output.
-fn take_reports(infile: PathBuf, outfile: PathBuf) -> io::Result<Vec<Report>> {
+fn take_reports(infile: PathBuf, outfile: PathBuf) -> io::Result<Vec<PluginReport>> {
     let file = File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(&outfile);
     // The plugin may have removed them itself.
     let _ = (fs::remove_file(infile), fs::remove_file(outfile));
     let mut text = Vec::new();
     file?.take(MAX_REPORTS).read_to_end(&mut text)?;
-    Ok(Report::read_all(&text_from_bytes(&text)))
+    Ok(PluginReport::read_all(&text_from_bytes(&text)))
 }
 
 /// The reason and the subcode, unless the plugin both exited with 0 and reported success for every file.
-fn explain(plugin: &str, status: ExitStatus, transfers: &[Transfer], reports: &[Report]) -> Option<(String, i64)> {
+fn explain(
+    plugin: &str,
+    status: ExitStatus,
+    transfers: &[PluginRequest],
+    reports: &[PluginReport],
+) -> Option<(String, i64)> {
     let url = |index: usize| without_secrets(&transfers[index].url);
     let why = match judge(transfers, reports) {
-        Verdict::AllMoved if status.success() => return None,
-        Verdict::AllMoved => format!("{plugin} ended with {status}"),
-        Verdict::NoReports => {
+        PluginVerdict::AllMoved if status.success() => return None,
+        PluginVerdict::AllMoved => format!("{plugin} ended with {status}"),
+        PluginVerdict::NoReports => {
             let subcode = status.signal().map_or(PLUGIN_NO_RESULT, i64::from);
             return Some((format!("{plugin} ended with {status}, and reported no result for {}", url(0)), subcode));
         }
-        Verdict::Unreported { transfer } => {
+        PluginVerdict::Unreported { transfer } => {
             format!("{plugin} ended with {status}, and reported no result for {}", url(transfer))
         }
-        Verdict::Failed { transfer, error } => {
+        PluginVerdict::Failed { transfer, error } => {
             let error = error.unwrap_or("it did not report TransferSuccess = true".into());
             let error = &error[..error.floor_char_boundary(8 * MAX_REASON)];
             let mut error = redact(error, transfers.iter().map(|transfer| &*transfer.url));
@@ -208,7 +213,7 @@ mod tests {
     fn the_subcode_follows_the_exit_and_the_reports_and_the_reason_has_no_secret() {
         const GOOD: &str = "[ TransferSuccess = true ]";
         const BAD: &str = r#"[ TransferSuccess = false; TransferError = "no x://me:hushed@host/f?token=hushed" ]"#;
-        let transfer = Transfer { url: "x://me:hushed@host/f?token=hushed".into(), file: "f".into() };
+        let transfer = PluginRequest { url: "x://me:hushed@host/f?token=hushed".into(), file: "f".into() };
         for (wait_status, reports, expected) in [
             (0, [GOOD, GOOD], None),
             (0, [GOOD, BAD], Some(0)),
@@ -221,7 +226,7 @@ mod tests {
             (11 | 0x80, [GOOD, GOOD], Some(11)),
         ] {
             let transfers = [transfer.clone(), transfer.clone()];
-            let reports = Report::read_all(&reports.concat());
+            let reports = PluginReport::read_all(&reports.concat());
             let explained = explain("plugin", ExitStatus::from_raw(wait_status), &transfers, &reports);
             assert_eq!(explained.as_ref().map(|(_, subcode)| *subcode), expected, "{explained:?}");
             assert!(explained.is_none_or(|(why, _)| !why.contains("hushed")));

@@ -11,7 +11,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use eyrie_classad::text_from_bytes;
-use eyrie_exec::{Ended, Signal, Usage};
+use eyrie_exec::{ProcessUsage, ProgramExit, Signal};
 use eyrie_host::{Instant, now};
 use eyrie_job::attr;
 use meter::Meter;
@@ -21,8 +21,8 @@ use tokio::time::sleep_until;
 use super::program::WRAPPER_FAILURE;
 use super::{Site, describe_exit};
 use crate::acting_as;
-use crate::order::{Cause, Order, Pace, code};
-use crate::process::Process;
+use crate::order::{Cause, Order, ShutdownMode, code};
+use crate::process::JobProcess;
 
 /// The first look at a job is early, so that a short one has a size too.
 const FIRST_LOOK: Duration = Duration::from_secs(1);
@@ -30,7 +30,7 @@ const MAX_WRAPPER_FAILURE: u64 = 2000;
 
 impl Site<'_> {
     /// Gives how the program ended, and why if it was made to.
-    pub(super) async fn watch(&self, mut process: Process) -> (ExitStatus, Option<Cause>) {
+    pub(super) async fn watch(&self, mut process: JobProcess) -> (ExitStatus, Option<Cause>) {
         let began = now();
         let mut meter = Meter::new();
         let mut orders = self.run.orders.subscribe();
@@ -94,7 +94,7 @@ impl Site<'_> {
         (ended.status, cause)
     }
 
-    fn obey(&self, process: &Process, old: &Order, order: &Order) {
+    fn obey(&self, process: &JobProcess, old: &Order, order: &Order) {
         if (*old == Order::Suspend) != (*order == Order::Suspend) {
             let (signal, state) =
                 if *order == Order::Suspend { (Signal::STOP, "Suspended") } else { (Signal::CONT, "Running") };
@@ -137,15 +137,16 @@ impl Site<'_> {
     }
 
     /// For a program that has ended with no order. `Some` if it turns out to have been signalled along with the worker.
-    async fn wait_for_eviction(&self, process: &Process, ended: &Ended, seen: &Usage) -> Option<Cause> {
+    async fn wait_for_eviction(&self, process: &JobProcess, ended: &ProgramExit, seen: &ProcessUsage) -> Option<Cause> {
         let window = self.run.settings.jobs.program.eviction_window;
-        let is_stopping = self.run.startd.machine.lock().leaving.as_ref().is_some_and(|it| it.pace > Pace::Peaceful);
+        let is_stopping =
+            self.run.startd.machine.lock().leaving.as_ref().is_some_and(|it| it.pace > ShutdownMode::Peaceful);
         let doubt = if is_stopping { window } else { ended.doubt(window, seen) };
         self.eviction_within(process, doubt).await
     }
 
     /// Waits this long to hear that the worker is being ended, from the process's supervisor or from the startd.
-    pub(super) async fn eviction_within(&self, process: &Process, doubt: Duration) -> Option<Cause> {
+    pub(super) async fn eviction_within(&self, process: &JobProcess, doubt: Duration) -> Option<Cause> {
         tokio::select! {
             biased;
             cause = self.run.interrupted(true) => match process.outside_signal() {

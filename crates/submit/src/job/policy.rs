@@ -7,14 +7,14 @@ use nix::sys::signal::Signal;
 use super::program::Universe;
 use crate::draft::Draft;
 use crate::line::{Line, integer};
-use crate::{Settings, SubmitError};
+use crate::{SubmitError, SubmitSettings};
 
 const HELD: i64 = 5;
 const SUBMITTED_ON_HOLD: i64 = 15;
 const SHORTEST_LEASE: i64 = 20;
 const NOTIFICATIONS: [(&str, i64); 5] = [("never", 0), ("always", 1), ("complete", 2), ("error", 3), ("start", 4)];
 
-pub(super) fn defaults(ad: &mut AdBuilder, settings: &Settings) -> Result<(), SubmitError> {
+pub(super) fn defaults(ad: &mut AdBuilder, settings: &SubmitSettings) -> Result<(), SubmitError> {
     if let Some(when) = &settings.notification {
         ad.set(attr::JOB_NOTIFICATION, Line::of_knob("JOB_DEFAULT_NOTIFICATION", when).choice(&NOTIFICATIONS)?);
     }

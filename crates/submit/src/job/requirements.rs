@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use eyrie_classad::{Ad, Expr, Side, Value};
+use eyrie_classad::{Ad, Expr, ReferenceScope, Value};
 use eyrie_job::attr;
 
 use super::container::Container;
@@ -94,7 +94,7 @@ impl Clauses<'_> {
 
     fn add_written(&mut self, expr: &Expr) {
         expr.references(&mut |side, name| {
-            if side != Side::My || name.is("Requirements") {
+            if side != ReferenceScope::My || name.is("Requirements") {
                 self.tested.insert(name.as_str().to_ascii_lowercase());
             }
         });

@@ -5,7 +5,7 @@ use eyrie_job::attr;
 
 use crate::draft::Draft;
 use crate::line::{KIB, Line, MIB, after};
-use crate::{Settings, SubmitError};
+use crate::{SubmitError, SubmitSettings};
 
 /// A command, its attribute, and the unit of that if it is a size.
 const STANDARD: [(&str, &str, Option<u64>); 4] = [
@@ -37,7 +37,7 @@ pub(super) fn is_resource(name: &str) -> bool {
     name.len() >= 2 && !name.starts_with('_')
 }
 
-pub(super) fn defaults(ad: &mut AdBuilder, settings: &Settings) -> Result<(), SubmitError> {
+pub(super) fn defaults(ad: &mut AdBuilder, settings: &SubmitSettings) -> Result<(), SubmitError> {
     for (_, attribute, unit) in STANDARD {
         if let Some((_, value)) = settings.requests.iter().find(|(name, _)| *name == attribute) {
             let knob = format!("JOB_DEFAULT_{}", attribute.to_ascii_uppercase());

@@ -1,6 +1,6 @@
 //! HTCondor's submit commands that Eyrie does not implement. A job that relied on one would not do as it was told.
 
-use eyrie_support::{COMMANDS, Status};
+use eyrie_support::{COMMANDS, SupportStatus};
 
 use crate::SubmitError;
 use crate::draft::Draft;
@@ -23,7 +23,7 @@ pub(super) fn refuse(draft: &mut Draft, names: &[String]) -> Result<(), SubmitEr
 }
 
 fn purpose(name: &str) -> Option<&'static str> {
-    COMMANDS.find(name).filter(|entry| entry.row.status == Status::Refused && !is_attribute(name))?.row.reason
+    COMMANDS.find(name).filter(|entry| entry.row.status == SupportStatus::Refused && !is_attribute(name))?.row.reason
 }
 
 fn is_attribute(name: &str) -> bool {

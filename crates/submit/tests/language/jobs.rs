@@ -4,8 +4,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use eyrie_classad::bytes_from_text;
-use eyrie_config::{Config, Source};
-use eyrie_submit::{Settings, Submission};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_submit::{Submission, SubmitSettings};
 use tempfile::TempDir;
 
 use crate::{SETTINGS, describe, jobs, read, settings, strings};
@@ -38,8 +38,8 @@ fn names_that_are_not_utf8_are_matched_and_keep_their_bytes() {
 
 #[test]
 fn a_knob_of_condor_submit_is_refused_if_it_forbids_and_else_warned_of() {
-    let config = Config::load(&Source::text("SUBMIT_MAX_PROCS_IN_CLUSTER = 2"), "SUBMIT", None).unwrap();
-    assert_eq!(Settings::read(&config).err().unwrap().name(), "SUBMIT_MAX_PROCS_IN_CLUSTER");
+    let config = Config::load(&ConfigSource::text("SUBMIT_MAX_PROCS_IN_CLUSTER = 2"), "SUBMIT", None).unwrap();
+    assert_eq!(SubmitSettings::read(&config).err().unwrap().name(), "SUBMIT_MAX_PROCS_IN_CLUSTER");
     let settings = settings("SEC_CREDENTIAL_PRODUCER = /bin/producer\nVM_TYPE = kvm");
     let (_, warnings) = read(&describe("queue", Path::new("/")), &settings).unwrap();
     assert!(warnings.len() == 1 && warnings[0].contains("does not act on SEC_CREDENTIAL_PRODUCER"), "{warnings:?}");

@@ -8,22 +8,22 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use eyrie_classad::Ad;
-use eyrie_config::{Config, Source};
-use eyrie_submit::{Description, Settings, Submission};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_submit::{Submission, SubmitDescription, SubmitSettings};
 
-static SETTINGS: LazyLock<Settings> = LazyLock::new(|| settings(""));
+static SETTINGS: LazyLock<SubmitSettings> = LazyLock::new(|| settings(""));
 
-fn settings(config: &str) -> Settings {
-    Settings::read(&Config::load(&Source::text(config), "SUBMIT", None).unwrap()).unwrap()
+fn settings(config: &str) -> SubmitSettings {
+    SubmitSettings::read(&Config::load(&ConfigSource::text(config), "SUBMIT", None).unwrap()).unwrap()
 }
 
 /// Its first line gives the job something to run.
-fn describe(text: &str, folder: &Path) -> Description {
-    Description::new("x.sub", &format!("executable = /bin/sh\n{text}"), folder)
+fn describe(text: &str, folder: &Path) -> SubmitDescription {
+    SubmitDescription::new("x.sub", &format!("executable = /bin/sh\n{text}"), folder)
 }
 
 /// The whole ads of the first hundred jobs, and the warnings.
-fn read(description: &Description, settings: &Settings) -> Result<(Vec<Ad>, Vec<String>), String> {
+fn read(description: &SubmitDescription, settings: &SubmitSettings) -> Result<(Vec<Ad>, Vec<String>), String> {
     let mut submission = Submission::new(description, settings).map_err(|error| error.to_string())?;
     let jobs =
         std::iter::from_fn(|| submission.next_job(5).transpose()).take(100).map(|job| job.map(|job| job.whole()));

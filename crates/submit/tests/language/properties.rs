@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
-use eyrie_classad::{Ad, Context, Expr};
-use eyrie_submit::{Description, quote_words};
+use eyrie_classad::{Ad, EvalContext, Expr};
+use eyrie_submit::{SubmitDescription, quote_words};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -95,7 +95,7 @@ proptest! {
     #[test]
     fn windows_line_ends_and_a_byte_order_mark_change_nothing(text in soup()) {
         let outcome = |text: &str| {
-            let read = read(&Description::new("x.sub", text, "/nonexistent"), &SETTINGS);
+            let read = read(&SubmitDescription::new("x.sub", text, "/nonexistent"), &SETTINGS);
             read.map(|(jobs, warnings)| (jobs.iter().map(meaning).collect::<Vec<_>>(), warnings))
         };
         let text = format!("executable = /bin/sh\n{text}\n");
@@ -116,6 +116,6 @@ proptest! {
         let words: Vec<_> = words.iter().map(|letters| letters.concat()).collect();
         let jobs = jobs(&format!("arguments = {}", quote_words(&words))).unwrap();
         let split = Expr::parse("argsToList(Arguments)").unwrap();
-        prop_assert_eq!(split.eval(&Context::new(0).my(&jobs[0])).strings(), Some(words), "{:?}", strings(&jobs, "Arguments"));
+        prop_assert_eq!(split.eval(&EvalContext::new(0).my(&jobs[0])).strings(), Some(words), "{:?}", strings(&jobs, "Arguments"));
     }
 }

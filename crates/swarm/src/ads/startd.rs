@@ -3,10 +3,10 @@
 use std::fmt::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr};
 
-use eyrie_wire::{Address, Outgoing};
+use eyrie_wire::{Address, OutgoingMessage};
 
 use super::model::{Fact, Form, Model, Owner, Piece, Resource};
-use super::{Catalog, digest, mix};
+use super::{GlideinCatalog, digest, mix};
 
 /// One static slot, or a partitionable slot followed by its dynamic ones.
 pub(crate) struct Startd<'a> {
@@ -44,7 +44,7 @@ struct Sheet {
 
 impl<'a> Startd<'a> {
     /// `port` goes into its address, and `epoch` is the Unix time at which the pool began.
-    pub(crate) fn new(catalog: &'a Catalog, number: u64, slots: usize, port: u16, epoch: i64) -> Self {
+    pub(crate) fn new(catalog: &'a GlideinCatalog, number: u64, slots: usize, port: u16, epoch: i64) -> Self {
         let key = mix(catalog.seed, number);
         let model = &catalog.models[(key % catalog.models.len() as u64) as usize];
         let ip = Ipv4Addr::from(0x7f01_0001 + (number % 0xfd_0000) as u32);
@@ -96,7 +96,7 @@ impl<'a> Startd<'a> {
     }
 
     /// The slot's public ad, with some more lines.
-    pub(crate) fn write_ad(&self, slot: usize, now: i64, more: &[String], message: &mut Outgoing) {
+    pub(crate) fn write_ad(&self, slot: usize, now: i64, more: &[String], message: &mut OutgoingMessage) {
         let mut ad = Sheet::new(36 << 10);
         let now = now.unsigned_abs();
         let job = self.job(slot);
@@ -133,7 +133,7 @@ impl<'a> Startd<'a> {
     }
 
     /// The slot's public ad, then its private one.
-    pub(crate) fn write_update(&self, slot: usize, now: i64, message: &mut Outgoing) {
+    pub(crate) fn write_update(&self, slot: usize, now: i64, message: &mut OutgoingMessage) {
         self.write_ad(slot, now, &[], message);
         let mut ad = self.heading("\"Machine\"", slot);
         ad.line("ClaimId = ", |ad| self.claim(slot, ad));
@@ -144,7 +144,7 @@ impl<'a> Startd<'a> {
         ad.finish(message);
     }
 
-    pub(crate) fn write_invalidation(&self, slot: usize, message: &mut Outgoing) {
+    pub(crate) fn write_invalidation(&self, slot: usize, message: &mut OutgoingMessage) {
         let mut ad = self.heading("\"Query\"", slot);
         ad.line("TargetType = ", |ad| ad.text("\"Machine\""));
         ad.line("Requirements = TARGET.Name == ", |ad| self.state(Fact::Name, slot, 0, ad));
@@ -317,7 +317,7 @@ impl Sheet {
         let _ = self.write_fmt(text);
     }
 
-    fn finish(self, message: &mut Outgoing) {
+    fn finish(self, message: &mut OutgoingMessage) {
         message.int(self.lines as i64).bytes(&self.bytes).string("").string("");
     }
 }

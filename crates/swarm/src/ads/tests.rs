@@ -2,10 +2,10 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Secrets};
-use eyrie_wire::{Cipher, Key, Protection, Stream};
+use eyrie_wire::{Cipher, Protection, SessionKey, Stream};
 
 use super::*;
-use crate::Layout;
+use crate::SlotLayout;
 
 const NOW: i64 = 1_800_000_000;
 
@@ -14,7 +14,7 @@ async fn received(startd: &Startd<'_>, slot: usize, now: i64) -> (Ad, Secrets) {
     let (near, far) = tokio::io::duplex(1 << 20);
     let [mut near, mut far] = [near, far].map(|end| Stream::new(end, Duration::from_secs(60)));
     for stream in [&mut near, &mut far] {
-        stream.protect(Protection { key: Key::new(Cipher::Aes, &[7; 32]), encrypt: true, sign: true }).unwrap();
+        stream.protect(Protection { key: SessionKey::new(Cipher::Aes, &[7; 32]), encrypt: true, sign: true }).unwrap();
     }
     let mut message = near.message();
     startd.write_update(slot, now, &mut message);
@@ -31,8 +31,8 @@ fn lines(ad: &Ad) -> HashSet<String> {
 
 #[tokio::test]
 async fn generated_ads_are_as_large_and_as_varied_as_real_ones() {
-    let catalog = Catalog::generated(1);
-    let layout = Layout::new(600, 120, 1);
+    let catalog = GlideinCatalog::generated(1);
+    let layout = SlotLayout::new(600, 120, 1);
     let mut attributes = 0;
     let mut bytes = 0;
     let mut changed = 0;
@@ -69,7 +69,7 @@ async fn generated_ads_are_as_large_and_as_varied_as_real_ones() {
 
 #[tokio::test]
 async fn the_seed_decides_the_pool_and_a_change_of_state_only_its_slot() {
-    let [one, same, other] = [1, 1, 2].map(Catalog::generated);
+    let [one, same, other] = [1, 1, 2].map(GlideinCatalog::generated);
     let [mut one, same, other] = [&one, &same, &other].map(|catalog| Startd::new(catalog, 5, 3, 9, NOW));
     let text = async |startd: &Startd<'_>, slot| lines(&received(startd, slot, NOW).await.0);
     assert_eq!(text(&one, 1).await, text(&same, 1).await);
@@ -92,7 +92,7 @@ fn dump(line_end: &str) -> String {
 #[tokio::test]
 async fn a_dump_grows_into_other_machines_without_its_addresses_or_secrets() {
     for line_end in ["\n", "\r\n"] {
-        let catalog = Catalog::from_dump(dump(line_end).as_bytes(), 1).unwrap();
+        let catalog = GlideinCatalog::from_dump(dump(line_end).as_bytes(), 1).unwrap();
         assert_eq!(catalog.models.len(), 10);
         let mut uuids = HashSet::new();
         for number in 0..50 {
@@ -115,7 +115,7 @@ fn what_is_no_dump_is_refused_with_its_line() {
         (b"\xff\xfeA\0 \0=\0", "UTF-16"),
         (&vec![b'a'; 2 << 20], "line 1 is over"),
     ] {
-        let error = Catalog::from_dump(bytes, 1).err().unwrap().to_string();
+        let error = GlideinCatalog::from_dump(bytes, 1).err().unwrap().to_string();
         assert!(error.contains(expected) && !error.contains("hush"), "{error}");
     }
 }

@@ -8,7 +8,7 @@ use eyrie_host::now;
 use eyrie_wire::{Address, Command};
 use tokio::sync::{Notify, Semaphore};
 
-use super::Workers;
+use super::SimulatedWorkers;
 use super::startd::Core;
 use crate::SwarmError;
 use crate::link::Place;
@@ -16,8 +16,8 @@ use crate::link::Place;
 /// They share the CPU with the collector.
 const JOINING_AT_ONCE: usize = 200;
 
-impl Workers {
-    /// In place of [`Workers::offer`]. Each sends its empty partitionable slot, and all its slots once it is full.
+impl SimulatedWorkers {
+    /// In place of [`SimulatedWorkers::offer`]. Each sends its empty partitionable slot, and all its slots once it is full.
     pub fn advertise(self: &Arc<Self>, collector: &Address) {
         let workers = self.plan.cores.div_ceil(self.plan.cores_each);
         let door = Arc::new(Semaphore::new(JOINING_AT_ONCE));

@@ -7,7 +7,7 @@ use eyrie_host::now;
 use eyrie_security::Security;
 use eyrie_wire::{Address, Command, Stream};
 
-use super::Workers;
+use super::SimulatedWorkers;
 use super::startd::Core;
 use crate::SwarmError;
 use crate::link::Place;
@@ -16,9 +16,9 @@ use crate::link::Place;
 const SIGNIFICANT: &str = "ContainerImage,DESIRED_Sites,EstimatedHours,JobUniverse,LastRemoteSite,NumJobStarts,\
     NumShadowExceptions,Owner,ProjectName,RequestCpus,RequestDisk,RequestGPUs,RequestMemory,UNDESIRED_Sites";
 
-impl Workers {
+impl SimulatedWorkers {
     /// Offers every worker to the submitter, with a negotiator's `security`. The schedd claims the leftovers by itself.
-    pub fn offer(self: &Arc<Self>, schedd: Address, submitter: String, security: eyrie_security::Settings) {
+    pub fn offer(self: &Arc<Self>, schedd: Address, submitter: String, security: eyrie_security::SecuritySettings) {
         let workers = self.clone();
         self.spawn(async move { workers.negotiate(&schedd, &submitter, &Security::new(security, now)).await });
     }

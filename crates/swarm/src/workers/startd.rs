@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use eyrie_classad::Ad;
 use eyrie_host::now;
-use eyrie_security::{ClaimId, Commands, Endpoint, Level};
+use eyrie_security::{AccessLevel, ClaimId, CommandTable, LocalEndpoint};
 use eyrie_wire::{Command, Stream};
 
-use super::Workers;
+use super::SimulatedWorkers;
 use crate::SwarmError;
 use crate::ads::Startd;
 
@@ -42,7 +42,7 @@ pub(super) enum Claim {
     Released,
 }
 
-impl Workers {
+impl SimulatedWorkers {
     /// A new claim id, in whose session a schedd may then call.
     pub(super) fn issue(&self, machine: &Startd, core: Core) -> Result<String, SwarmError> {
         const SESSION: &str = r#"[Encryption="YES";Integrity="YES";CryptoMethods="AES";]"#;
@@ -113,7 +113,7 @@ impl Workers {
         stream.start_afresh();
         let mut first = stream.receive().await?;
         let socket = (Ipv4Addr::LOCALHOST, self.address.port()).into();
-        let us = Endpoint { socket, sock: None, address: &self.address, is_relayed: false };
+        let us = LocalEndpoint { socket, sock: None, address: &self.address, is_relayed: false };
         let accepted = self.security.accept(stream, (first.command()?, first), socket, &us, self).await?;
         let is_sealed = stream.protection().is_some_and(|it| it.key.cipher() == eyrie_wire::Cipher::Aes);
         let accepted = accepted.filter(|accepted| is_sealed && accepted.peer.method() == Some("MATCH"));
@@ -132,12 +132,12 @@ impl Workers {
 }
 
 /// A claim's session holds no level.
-impl Commands for Workers {
-    fn levels(&self, command: Command) -> Option<&'static [Level]> {
-        COMMANDS.contains(&command).then_some(&[Level::Allow])
+impl CommandTable for SimulatedWorkers {
+    fn levels(&self, command: Command) -> Option<&'static [AccessLevel]> {
+        COMMANDS.contains(&command).then_some(&[AccessLevel::Allow])
     }
 
-    fn all(&self) -> Vec<(Command, &'static [Level])> {
+    fn all(&self) -> Vec<(Command, &'static [AccessLevel])> {
         COMMANDS.into_iter().filter_map(|command| Some((command, self.levels(command)?))).collect()
     }
 }

@@ -5,11 +5,11 @@ use std::time::Duration;
 use eyrie_classad::{Ad, AdBuilder, peek_line};
 use eyrie_host::now;
 use eyrie_job::starter_call::*;
-use eyrie_security::{ClaimId, Target};
-use eyrie_transfer::{Failure, worker};
-use eyrie_wire::{Address, Command, Message, Outgoing, Stream, VERSION};
+use eyrie_security::{ClaimId, DialTarget};
+use eyrie_transfer::{TransferFailure, worker};
+use eyrie_wire::{Address, Command, Message, OutgoingMessage, Stream, VERSION};
 
-use super::Workers;
+use super::SimulatedWorkers;
 use super::startd::{Claim, Core};
 use crate::SwarmError;
 use crate::ads::mix;
@@ -23,7 +23,7 @@ struct Files {
     key: String,
 }
 
-impl Workers {
+impl SimulatedWorkers {
     pub(super) async fn run_job(&self, core: Core, stream: &mut Stream) -> Result<(), SwarmError> {
         let files = Box::pin(self.begin(core, stream)).await?;
         self.turns.add_permits(1);
@@ -85,7 +85,8 @@ impl Workers {
     }
 
     async fn open(&self, files: &Files, command: Command) -> Result<Stream, SwarmError> {
-        let to = Target { address: &files.schedd, socket: loopback(&files.schedd)?, is_relayed: false, reply_to: None };
+        let to =
+            DialTarget { address: &files.schedd, socket: loopback(&files.schedd)?, is_relayed: false, reply_to: None };
         let mut stream = files.from.open(&files.schedd).await?;
         self.security.start(&mut stream, &to, command, Some(&files.session)).await?;
         stream.send(stream.message().secret(&files.key)).await?;
@@ -94,7 +95,11 @@ impl Workers {
 }
 
 /// Gives what follows the answer's number.
-async fn call(stream: &mut Stream, number: i64, arguments: impl FnOnce(&mut Outgoing)) -> Result<Message, SwarmError> {
+async fn call(
+    stream: &mut Stream,
+    number: i64,
+    arguments: impl FnOnce(&mut OutgoingMessage),
+) -> Result<Message, SwarmError> {
     let mut call = stream.message();
     arguments(call.int(number));
     stream.send(&mut call).await?;
@@ -117,6 +122,6 @@ fn usage(core: Core, state: &str) -> AdBuilder {
     ad
 }
 
-fn failed(failure: Failure) -> SwarmError {
+fn failed(failure: TransferFailure) -> SwarmError {
     SwarmError::Transfer(failure.reason)
 }

@@ -33,7 +33,7 @@ async fn files_keep_their_paths_both_ways() {
     let made =
         ["home/a/x", "home/new/deep/f", "home/results/new", "far/made", "far/unnamed", "home/.ssh/authorized_keys"];
     made.iter().for_each(|name| site.write(&copy(&site, "scratch", name), "made"));
-    let moved = run.finish(Occasion::Exit).await.unwrap();
+    let moved = run.finish(OutputOccasion::Exit).await.unwrap();
     assert_eq!((moved.files, moved.notes.len()), (6, 2));
     let spare = [
         format!("home/job.7.0.files{}", site.path("far/unnamed").display()),
@@ -58,7 +58,7 @@ async fn a_file_replaces_only_one_that_was_sent_and_has_not_changed() {
     fs::remove_file(site.path(&copy(&site, "first", "home/removed"))).unwrap();
     site.write(&copy(&site, "second", "home/rows"), "1");
     for run in &runs {
-        run.finish(Occasion::Exit).await.unwrap();
+        run.finish(OutputOccasion::Exit).await.unwrap();
     }
 
     let expected = [
@@ -97,7 +97,7 @@ async fn inputs_that_an_htcondor_worker_sends_back_unchanged_leave_no_trace() {
     site.link("home/data/shared", "far/shared");
     let run = Run { catalog: Arc::default(), ..site.start("scratch").await };
     let before = (site.tree("home"), fs::metadata(site.path("home/data/a")).unwrap().ino());
-    let moved = run.finish(Occasion::Exit).await.unwrap();
+    let moved = run.finish(OutputOccasion::Exit).await.unwrap();
     assert_eq!((moved.files, moved.notes), (3, Vec::new()));
     assert_eq!((site.tree("home"), fs::metadata(site.path("home/data/a")).unwrap().ino()), before);
 }
@@ -111,7 +111,7 @@ async fn a_worker_may_bring_a_new_repository_but_not_write_in_an_old_one_and_may
     site.write(&copy(&site, "scratch", "home/old/.git/hooks/a"), "");
     site.write(&copy(&site, "scratch", "home/result"), "made");
     for _ in 0..2 {
-        run.finish(Occasion::Exit).await.unwrap();
+        run.finish(OutputOccasion::Exit).await.unwrap();
     }
     assert!(site.path("home/result").exists() && !site.path("home/result.job.7.0").exists());
     assert_eq!(site.tree("home/old"), [".git", ".git/config"]);

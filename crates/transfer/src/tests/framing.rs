@@ -30,10 +30,14 @@ async fn close(line: &mut Line<'_>, report: &str) {
 }
 
 /// The peer stays connected until the receiver is done.
-async fn receive(site: &Site, spooling: bool, peer: impl AsyncFnOnce(&mut Line<'_>)) -> Result<Moved, Failure> {
+async fn receive(
+    site: &Site,
+    spooling: bool,
+    peer: impl AsyncFnOnce(&mut Line<'_>),
+) -> Result<TransferTotals, TransferFailure> {
     let (mut near, mut far) = pair(true);
     let sandbox = site.sandbox();
-    let queue = Queue::new(0, 0);
+    let queue = TransferQueue::new(0, 0);
     let mut ignore = drop;
     let terms = terms(&queue, &mut ignore);
     let peer = async {
@@ -70,7 +74,7 @@ async fn a_worker_may_take_hours_to_store_a_file_at_a_url() {
 #[tokio::test(start_paused = true)]
 async fn a_worker_that_runs_a_plugin_keeps_nobody_waiting() {
     let site = Site::new("OutputDestination = \"https://example.org/\"");
-    let queue = Queue::new(1, 1);
+    let queue = TransferQueue::new(1, 1);
     queue.set_threshold(0);
     let (mut near, mut far) = pair(true);
     let sandbox = site.sandbox();

@@ -64,7 +64,7 @@ async fn a_name_need_not_be_text() {
     site.job = site.job.edit().set("TransferInput", &*text).set("TransferOutput", &*text).build();
     let run = site.start("scratch").await;
     fs::write(site.path("scratch").join(name), "changed").unwrap();
-    run.finish(Occasion::Exit).await.unwrap();
+    run.finish(OutputOccasion::Exit).await.unwrap();
     assert_eq!(fs::read(site.path("home").join(name)).unwrap(), b"changed");
 }
 
@@ -124,7 +124,7 @@ async fn a_worker_that_goes_away_is_worth_another_try() {
     let site = Site::new("Cmd = \"run\"");
     site.write("home/run", "");
     let (mut near, _) = pair(true);
-    let failure = site.sandbox().send_inputs(&mut near, terms(&Queue::new(0, 0), &mut drop)).await.unwrap_err();
+    let failure = site.sandbox().send_inputs(&mut near, terms(&TransferQueue::new(0, 0), &mut drop)).await.unwrap_err();
     assert!(failure.try_again, "{failure}");
 }
 
@@ -136,7 +136,7 @@ async fn a_file_that_shrinks_on_the_way_is_not_passed_off_as_whole() {
     let sandbox = site.sandbox();
     let path = site.path("home/run");
     let mut shrink = move |_| fs::write(&path, "short").unwrap();
-    let send = async move { sandbox.send_inputs(&mut near, terms(&Queue::new(0, 0), &mut shrink)).await };
+    let send = async move { sandbox.send_inputs(&mut near, terms(&TransferQueue::new(0, 0), &mut shrink)).await };
     let (sent, got) = tokio::join!(send, collect(far));
     assert!(sent.is_err_and(|failure| failure.try_again && failure.reason.contains("shrank")));
     assert!(got.fault.is_some());
@@ -145,7 +145,7 @@ async fn a_file_that_shrinks_on_the_way_is_not_passed_off_as_whole() {
 #[tokio::test]
 async fn without_the_owners_rights_nothing_is_read() {
     struct Denied;
-    impl Rights for Denied {
+    impl OwnerRights for Denied {
         fn act(&self, _: &mut dyn FnMut()) -> std::io::Result<()> {
             Err(rustix::io::Errno::PERM.into())
         }
@@ -153,8 +153,8 @@ async fn without_the_owners_rights_nothing_is_read() {
     let site = Site::new("Cmd = \"run\"");
     site.write("home/run", "");
     let (mut near, far) = pair(true);
-    let queue = Queue::new(0, 0);
-    let sandbox = Sandbox::new(&site.job, site.path("spool"), Arc::new(Denied));
+    let queue = TransferQueue::new(0, 0);
+    let sandbox = SubmitSandbox::new(&site.job, site.path("spool"), Arc::new(Denied));
     let mut ignore = drop;
     let (sent, got) = tokio::join!(sandbox.send_inputs(&mut near, terms(&queue, &mut ignore)), collect(far));
     assert!(sent.unwrap_err().reason.contains("taking the rights of the job's owner"));
@@ -168,7 +168,7 @@ async fn a_small_job_changes_thread_once_each_way_and_runs_in_a_task() {
     let (mut near, mut far) = pair(true);
     let sandbox = site.sandbox();
     let schedd = tokio::spawn(async move {
-        let queue = Queue::new(1, 1);
+        let queue = TransferQueue::new(1, 1);
         let mut told = Vec::new();
         sandbox.send_inputs(&mut near, terms(&queue, &mut |step| told.push(step))).await.unwrap();
         sandbox.receive_outputs(&mut near, terms(&queue, &mut |step| told.push(step))).await.unwrap();
@@ -179,7 +179,7 @@ async fn a_small_job_changes_thread_once_each_way_and_runs_in_a_task() {
         worker::send_outputs(&mut far, &[("_condor_stdout", b"hello"), ("_condor_stderr", b"")]).await.unwrap();
     });
     worker.await.unwrap();
-    assert_eq!(schedd.await.unwrap(), (vec![Progress::Started; 2], USUAL));
+    assert_eq!(schedd.await.unwrap(), (vec![TransferProgress::Started; 2], USUAL));
     assert_eq!((site.read("home/out"), site.read("home/err")), ("hello".into(), "".into()));
     assert_eq!(site.rights.0.load(Ordering::Relaxed), 2);
 }

@@ -128,7 +128,7 @@ async fn only_the_allowed_folders_are_read_and_written() {
             "{list}"
         );
     }
-    site.policy = Policy::default();
+    site.policy = DirectoryAccess::default();
     site.set("TransferInput = \"in\"\nLimitDirectoryAccess = \"ROOT/job-1\"");
     assert!(site.inputs().await.0.is_err());
 }

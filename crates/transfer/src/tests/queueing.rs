@@ -1,8 +1,8 @@
 use super::*;
 use crate::queue::Direction::{Download, Upload};
 
-fn strict(limit: usize) -> Queue {
-    let queue = Queue::new(limit, limit);
+fn strict(limit: usize) -> TransferQueue {
+    let queue = TransferQueue::new(limit, limit);
     queue.set_threshold(0);
     queue
 }
@@ -17,11 +17,11 @@ async fn users_take_turns_and_a_larger_queue_admits_more() {
     second.turn().await;
     drop(second);
     tokio::time::timeout(USUAL, other.turn()).await.unwrap();
-    assert_eq!(queue.uploads(), Load { running: 1, waiting: 1 });
+    assert_eq!(queue.uploads(), TransferLoad { running: 1, waiting: 1 });
     queue.resize(0, 0);
     third.turn().await;
     drop((third, other));
-    assert_eq!(queue.uploads(), Load { running: 0, waiting: 0 });
+    assert_eq!(queue.uploads(), TransferLoad { running: 0, waiting: 0 });
 }
 
 #[test]
@@ -29,7 +29,7 @@ fn a_turn_that_is_never_taken_is_passed_on() {
     let queue = strict(1);
     let [first, second, _third] = ["a"; 3].map(|user| queue.join(Upload, user, 1).unwrap());
     drop((first, second));
-    assert_eq!(queue.uploads(), Load { running: 1, waiting: 0 });
+    assert_eq!(queue.uploads(), TransferLoad { running: 1, waiting: 0 });
 }
 
 #[tokio::test(start_paused = true)]
@@ -60,9 +60,9 @@ async fn a_peer_is_kept_alive_through_hours_in_the_queue() {
         };
         let (here, there, ()) = tokio::join!(schedd, worker, wait);
         assert_eq!((here.unwrap().bytes, there.unwrap().bytes), (1, 1));
-        assert_eq!(told, [Progress::Queued, Progress::Started]);
+        assert_eq!(told, [TransferProgress::Queued, TransferProgress::Started]);
     }
-    assert_eq!([queue.uploads(), queue.downloads()], [Load { running: 0, waiting: 0 }; 2]);
+    assert_eq!([queue.uploads(), queue.downloads()], [TransferLoad { running: 0, waiting: 0 }; 2]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -77,5 +77,5 @@ async fn a_peer_that_hangs_up_leaves_the_queue_at_once() {
     let mut ignore = drop;
     let failure = tokio::join!(sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore)), worker).0.unwrap_err();
     assert!(failure.try_again && start.elapsed() < 2 * USUAL);
-    assert_eq!(queue.downloads(), Load { running: 1, waiting: 0 });
+    assert_eq!(queue.downloads(), TransferLoad { running: 1, waiting: 0 });
 }

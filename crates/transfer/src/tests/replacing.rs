@@ -27,10 +27,10 @@ async fn a_transfer_that_breaks_changes_no_file_and_leaves_none() {
     let site = site_with_old_files();
     let (mut near, mut far) = pair(true);
     let sandbox = site.sandbox();
-    let queue = Queue::new(0, 0);
+    let queue = TransferQueue::new(0, 0);
     let mut ignore = drop;
     let lose = async move {
-        sender::send(&mut far, Gate::open(), true, &mut cut_short(), &mut Moved::default()).await.unwrap_err();
+        sender::send(&mut far, Gate::open(), true, &mut cut_short(), &mut TransferTotals::default()).await.unwrap_err();
         far.flush().await.unwrap();
     };
     let failure = tokio::join!(sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore)), lose).0.unwrap_err();
@@ -43,7 +43,7 @@ async fn nor_does_one_that_is_given_up() {
     let site = site_with_old_files();
     let (mut near, mut far) = pair(true);
     let sandbox = site.sandbox();
-    let queue = Queue::new(0, 0);
+    let queue = TransferQueue::new(0, 0);
     let mut ignore = drop;
     let has_entries = async |count| {
         while site.tree("home").len() != count {
@@ -51,7 +51,7 @@ async fn nor_does_one_that_is_given_up() {
         }
     };
     let stall = async {
-        sender::send(&mut far, Gate::open(), true, &mut cut_short(), &mut Moved::default()).await.unwrap_err();
+        sender::send(&mut far, Gate::open(), true, &mut cut_short(), &mut TransferTotals::default()).await.unwrap_err();
         far.flush().await.unwrap();
         has_entries(4).await;
     };

@@ -45,7 +45,7 @@ async fn spooled_inputs_are_bounded_by_the_jobs_limit_and_by_the_room_in_the_spo
     let site = Site::new("MaxTransferInputMB = 1");
     let (mut near, far) = pair(true);
     let sandbox = site.sandbox();
-    let queue = Queue::new(0, 0);
+    let queue = TransferQueue::new(0, 0);
     let mut ignore = drop;
     let script = pieces(&[("a", "a"), ("b", &text(1 << 20))]).into();
     let received =
@@ -78,7 +78,7 @@ async fn a_spooled_job_runs_from_the_spool_and_gives_back_only_what_it_made() {
     site.write("spool/log", "events");
     let (mut near, far) = pair(true);
     let sandbox = site.sandbox();
-    let queue = Queue::new(0, 0);
+    let queue = TransferQueue::new(0, 0);
     let mut ignore = drop;
     let script = pieces(&[("run", "r"), ("data", "d"), ("log", "stale")]).into();
     tokio::join!(sandbox.receive_spooled(&mut near, terms(&queue, &mut ignore)), play(far, false, script)).0.unwrap();

@@ -11,7 +11,7 @@ use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::{Agent, Body, Proxy};
 
 use super::failure::Failure;
-use super::{Environment, location, proxy};
+use super::{PluginEnvironment, location, proxy};
 
 /// So many failures in a row, with no gain between, end a transfer.
 const MAX_FAILURES: u32 = 6;
@@ -36,7 +36,7 @@ pub(super) struct Limits {
 
 pub(super) struct Client {
     limits: Limits,
-    environment: Environment,
+    environment: PluginEnvironment,
     /// One for each proxy, so that connections are reused.
     agents: Vec<(Option<Proxy>, Agent)>,
 }
@@ -51,7 +51,7 @@ struct Partial {
 }
 
 impl Client {
-    pub(super) fn new(limits: Limits, environment: Environment) -> Self {
+    pub(super) fn new(limits: Limits, environment: PluginEnvironment) -> Self {
         Self { limits, environment, agents: Vec::new() }
     }
 

@@ -6,14 +6,14 @@ use ipnet::IpNet;
 use ureq::http::Uri;
 use ureq::{Proxy, ProxyProtocol};
 
-use super::Environment;
+use super::PluginEnvironment;
 use super::failure::Failure;
 
 /// curl's port for an `http://` proxy that names none.
 const DEFAULT_PORT: u16 = 1080;
 
 /// A variable that cannot be used is an error, since a direct connection may be what the site forbids.
-pub(super) fn choose(target: &Uri, environment: &Environment) -> Result<Option<Proxy>, Failure> {
+pub(super) fn choose(target: &Uri, environment: &PluginEnvironment) -> Result<Option<Proxy>, Failure> {
     let first = |names: &[&'static str]| names.iter().find_map(|name| Some((*name, environment.get(name)?)));
     let names: &[_] = match target.scheme_str() {
         Some("https") => &["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"],

@@ -177,16 +177,19 @@ fn each_step_of_a_redirect_has_its_own_proxy_and_password() {
 fn one_refused_output_does_not_cost_the_others_and_its_report_has_no_secret() {
     let server = Server::new(&["403||", "201||"]);
     let file = tempfile::NamedTempFile::new().unwrap();
-    let transfer = Transfer { url: format!("{}/f?hush", server.url), file: file.path().display().to_string() };
-    let reports = run(&[transfer.clone(), transfer], true, Environment(BTreeMap::new()));
+    let transfer = PluginRequest { url: format!("{}/f?hush", server.url), file: file.path().display().to_string() };
+    let reports = run(&[transfer.clone(), transfer], true, PluginEnvironment(BTreeMap::new()));
     assert_eq!(Vec::from_iter(reports.iter().map(|report| report.succeeded)), [false, true]);
     assert_eq!(reports[0].error, Some(format!("{}/f: the server answered 403 Forbidden", server.url)));
 }
 
 #[test]
 fn the_grids_variables_reach_openssl_in_one_step() {
-    let mut environment =
-        Environment::from_iter([("X509_CERT_DIR", "/grid"), ("SSL_CERT_DIR", "/own"), ("CURL_CA_BUNDLE", "/ca.pem")]);
+    let mut environment = PluginEnvironment::from_iter([
+        ("X509_CERT_DIR", "/grid"),
+        ("SSL_CERT_DIR", "/own"),
+        ("CURL_CA_BUNDLE", "/ca.pem"),
+    ]);
     let changes = environment.changes_for_openssl();
     assert_eq!(changes, [("SSL_CERT_DIR", "/grid:/own".into()), ("SSL_CERT_FILE", "/ca.pem".into())]);
     environment.0.extend(changes.into_iter().map(|(name, value)| (name.into(), value)));

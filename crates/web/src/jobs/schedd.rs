@@ -4,14 +4,14 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr};
-use eyrie_daemon::Client;
-use eyrie_store::Kind;
+use eyrie_daemon::DaemonClient;
+use eyrie_store::AdKind;
 use eyrie_wire::{Address, Command};
 use hyper::StatusCode;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout_at};
 
-use crate::Manager;
+use crate::DashboardSource;
 use crate::reply::Problem;
 
 /// For all the queries of one request together.
@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 pub(super) struct Schedd<'a> {
     name: &'a str,
     address: Address,
-    client: &'a Client,
+    client: &'a DaemonClient,
     deadline: Instant,
     /// By id, as Eyrie's does.
     pub(super) lists_in_order: bool,
@@ -28,8 +28,8 @@ pub(super) struct Schedd<'a> {
 
 impl<'a> Schedd<'a> {
     /// A visitor gives only a name, so the manager dials nothing that the collector was not told of.
-    pub(super) fn find(manager: &'a dyn Manager, name: &'a str) -> Result<Self, Problem> {
-        let schedds = manager.store().snapshot(&Kind::Schedd);
+    pub(super) fn find(manager: &'a dyn DashboardSource, name: &'a str) -> Result<Self, Problem> {
+        let schedds = manager.store().snapshot(&AdKind::Schedd);
         let is_named = |ad: &&Ad| ad.string("Name").is_some_and(|own| own.eq_ignore_ascii_case(name));
         let Some(ad) = schedds.iter().map(|record| &record.ad).find(is_named) else {
             let why = format!("the collector knows no schedd named {name}; /api/v1/schedds lists those it does");

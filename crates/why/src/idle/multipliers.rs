@@ -4,13 +4,13 @@
 
 use std::hash::BuildHasher;
 
-use eyrie_classad::{Ad, Attribute, Expr, Name, Side};
+use eyrie_classad::{Ad, Attribute, Expr, Name, ReferenceScope};
 use foldhash::fast::RandomState;
 use foldhash::{HashMap, HashSet};
 
 use crate::judge::{InTime, Judge, spread};
 use crate::report::{counted, excerpt};
-use crate::{Multiplier, Request, Scene, Submitter};
+use crate::{PoolView, RequestMultiplier, RequestView, SubmitterView};
 
 /// Attributes are named if they at least double the requests of some submitters, and add so many in all.
 const MANY: usize = 50;
@@ -25,7 +25,7 @@ const EXAMPLES: usize = 3;
 
 /// The requests of one submitter.
 struct Queue<'a> {
-    submitter: &'a Submitter,
+    submitter: &'a SubmitterView,
     signatures: Vec<u64>,
     /// How many of those differ.
     distinct: usize,
@@ -34,7 +34,7 @@ struct Queue<'a> {
 }
 
 /// What was found stays in `found` if time runs out.
-pub(super) fn find(scene: &Scene, judge: &Judge, found: &mut Vec<Multiplier>) -> InTime<()> {
+pub(super) fn find(scene: &PoolView, judge: &Judge, found: &mut Vec<RequestMultiplier>) -> InTime<()> {
     let submitters = scene.submitters.iter().filter(|submitter| submitter.requests.len() > 1);
     let queues = submitters.map(|submitter| Queue::of(scene, judge, submitter)).collect::<InTime<Vec<_>>>()?;
     found.extend(by_the_schedd(&queues));
@@ -59,7 +59,8 @@ pub(super) fn find(scene: &Scene, judge: &Judge, found: &mut Vec<Multiplier>) ->
             );
         }
         let counts = merges.iter().map(|&(index, after)| (queues[index].submitter, queues[index].distinct, after));
-        if let Some(multiplier) = Multiplier::of(left_out.iter().map(|name| name.to_string()).collect(), counts) {
+        if let Some(multiplier) = RequestMultiplier::of(left_out.iter().map(|name| name.to_string()).collect(), counts)
+        {
             found.push(multiplier);
             explained.push((left_out, merges.into_iter().map(|(index, _)| index).collect()));
         }
@@ -81,7 +82,7 @@ fn subsets<'a>(names: &[&'a Name]) -> Vec<Vec<&'a Name>> {
 }
 
 /// Requests that differ in nothing but which job they are: the schedd tells jobs apart by that, unasked.
-fn by_the_schedd(queues: &[Queue]) -> Option<Multiplier> {
+fn by_the_schedd(queues: &[Queue]) -> Option<RequestMultiplier> {
     let split: Vec<_> = queues.iter().filter(|queue| queue.distinct * 2 <= queue.signatures.len()).collect();
     let is_by_cluster = split.iter().all(|queue| {
         let clusters =
@@ -89,20 +90,20 @@ fn by_the_schedd(queues: &[Queue]) -> Option<Multiplier> {
         clusters.zip(&queue.signatures).collect::<HashSet<_>>().len() == queue.signatures.len()
     });
     let counts = split.iter().map(|queue| (queue.submitter, queue.signatures.len(), queue.distinct));
-    Multiplier::of(vec![if is_by_cluster { "ClusterId" } else { "GlobalJobId" }.into()], counts)
+    RequestMultiplier::of(vec![if is_by_cluster { "ClusterId" } else { "GlobalJobId" }.into()], counts)
 }
 
 impl<'a> Queue<'a> {
-    fn of(scene: &Scene, judge: &Judge, submitter: &'a Submitter) -> InTime<Self> {
+    fn of(scene: &PoolView, judge: &Judge, submitter: &'a SubmitterView) -> InTime<Self> {
         let hasher = RandomState::default();
         let count = submitter.requests.len();
-        let asked: Vec<_> = scene.significant.iter().filter(|name| !Request::is_shared(name)).collect();
+        let asked: Vec<_> = scene.significant.iter().filter(|name| !RequestView::is_shared(name)).collect();
         let mut signatures = vec![0_u64; count];
         let mut columns = HashMap::<&Name, Vec<u64>>::default();
-        for (index, Request { ad, .. }) in submitter.requests.iter().enumerate() {
+        for (index, RequestView { ad, .. }) in submitter.requests.iter().enumerate() {
             judge.tick()?;
             let is_read = |name: &Name| ad.iter().any(|attribute| attribute.own_references().contains(name));
-            let counts = |name: &Name| Request::is_shared(name) || asked.contains(&name) || is_read(name);
+            let counts = |name: &Name| RequestView::is_shared(name) || asked.contains(&name) || is_read(name);
             for attribute in ad.iter().filter(|attribute| counts(attribute.name())) {
                 let part = hasher.hash_one((attribute.name(), attribute.text()));
                 signatures[index] = signatures[index].wrapping_add(part);
@@ -128,13 +129,16 @@ fn distinct(hashes: impl Iterator<Item = u64>) -> usize {
     hashes.collect::<HashSet<_>>().len()
 }
 
-impl Multiplier {
+impl RequestMultiplier {
     /// Each submitter comes with its requests before and after. `None` if too few would merge.
-    fn of<'a>(attributes: Vec<String>, counts: impl Iterator<Item = (&'a Submitter, usize, usize)>) -> Option<Self> {
+    fn of<'a>(
+        attributes: Vec<String>,
+        counts: impl Iterator<Item = (&'a SubmitterView, usize, usize)>,
+    ) -> Option<Self> {
         let mut counts: Vec<_> = counts.collect();
         counts.sort_by_key(|(_, before, after)| std::cmp::Reverse(before - after));
         let (requests, without) = counts.iter().fold((0, 0), |sum, (_, before, after)| (sum.0 + before, sum.1 + after));
-        let in_whole_queue = |&(submitter, before, after): &(&Submitter, usize, usize)| match before - after {
+        let in_whole_queue = |&(submitter, before, after): &(&SubmitterView, usize, usize)| match before - after {
             added @ SAMPLE.. => added.max(added.saturating_mul(submitter.idle_jobs) / submitter.offered_jobs()),
             added => added,
         };
@@ -154,7 +158,7 @@ impl Multiplier {
     }
 
     /// Finds who makes the attributes significant, and says what to do.
-    fn blame(&mut self, scene: &Scene, judge: &Judge) -> InTime<()> {
+    fn blame(&mut self, scene: &PoolView, judge: &Judge) -> InTime<()> {
         let names: Vec<_> = self.attributes.iter().map(|name| Name::new(name)).collect();
         let list = self.attributes.join(" and ");
         let is_essential = |name: &Name| {
@@ -180,12 +184,12 @@ impl Multiplier {
                 self.knobs.push((*knob).into());
             }
         }
-        let mut known = HashMap::<*const Expr, Vec<(Side, &Name)>>::default();
+        let mut known = HashMap::<*const Expr, Vec<(ReferenceScope, &Name)>>::default();
         let scanned = spread(&scene.slots).try_for_each(|slot| {
             judge.tick()?;
             let mut refers = |expr: &Expr, slot: &Ad| {
                 let references = known.entry(expr).or_insert_with(|| references(expr, &asked));
-                references.iter().any(|(side, name)| *side == Side::Target || slot.get(name).is_none())
+                references.iter().any(|(side, name)| *side == ReferenceScope::Target || slot.get(name).is_none())
             };
             // Lists hold only data, and are long.
             let expression = |attribute: Attribute<'_>| !attribute.text().starts_with('{');
@@ -220,10 +224,10 @@ impl Multiplier {
 }
 
 /// Those that may lead to the job.
-fn references<'n>(expr: &Expr, names: &[&'n Name]) -> Vec<(Side, &'n Name)> {
+fn references<'n>(expr: &Expr, names: &[&'n Name]) -> Vec<(ReferenceScope, &'n Name)> {
     let mut found = Vec::new();
     expr.references(&mut |side, name| {
-        if let Some(&name) = names.iter().find(|own| **own == name).filter(|_| side != Side::My)
+        if let Some(&name) = names.iter().find(|own| **own == name).filter(|_| side != ReferenceScope::My)
             && !found.contains(&(side, name))
         {
             found.push((side, name));

@@ -3,7 +3,7 @@
 //! Requests can have thousands of amounts, each of which would cost an evaluation for each slot. With the jobs sorted
 //! by amount, those that ask for too much are known at once.
 
-use eyrie_classad::{Ad, Expr, Name, Side, Value};
+use eyrie_classad::{Ad, Expr, Name, ReferenceScope, Value};
 use foldhash::{HashMap, HashSet};
 
 use crate::judge::{InTime, Judge, Traced};
@@ -30,7 +30,7 @@ impl Comparands {
         let (left, right) = clause.split_once(" >= ")?;
         let left = Expr::parse(left).ok()?;
         let demand = Expr::parse(right).ok()?;
-        let (Side::Target, supply) = left.as_reference()? else { return None };
+        let (ReferenceScope::Target, supply) = left.as_reference()? else { return None };
         demand.as_reference().is_some().then(|| Self { supply: supply.clone(), demand })
     }
 }
@@ -64,7 +64,7 @@ impl Cap {
             return None;
         }
         let reference = Expr::parse(demand).ok()?;
-        let (Side::Target, demand) = reference.as_reference()? else { return None };
+        let (ReferenceScope::Target, demand) = reference.as_reference()? else { return None };
         Some(Self {
             demand: demand.clone(),
             rest: Expr::parse(&format!("(0 - {discount}) <= {supply}")).ok()?,

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use eyrie_classad::{Ad, Expr, Name, Scope};
+use eyrie_classad::{Ad, EvalScope, Expr, Name};
 use foldhash::HashMap;
 
 use crate::clauses::Clauses;
 use crate::judge::{InTime, Judge, Traced, spread};
 use crate::report::excerpt;
-use crate::{Availability, ClauseCount, Scene, Slot, SlotCounts};
+use crate::{ClauseCount, PoolView, SlotAvailability, SlotCounts, SlotView};
 
 /// Clauses are told apart by so many bytes of their text.
 pub(super) const LONGEST_CLAUSE: usize = 1000;
@@ -61,7 +61,7 @@ struct Pair<'p> {
 }
 
 impl<'a> Census<'a> {
-    pub(super) fn take(scene: &Scene, judge: &Judge, job: &'a Ad, submitter: Option<usize>) -> Self {
+    pub(super) fn take(scene: &PoolView, judge: &Judge, job: &'a Ad, submitter: Option<usize>) -> Self {
         let mut census = Self { job_clauses: Clauses::of(job, &judge.requirements), ..Self::default() };
         for clause in 0..census.job_clauses.list.len() {
             census.job_tally.find(job, &census.job_clauses, Some(clause));
@@ -80,7 +80,14 @@ impl<'a> Census<'a> {
         (self.job_tally.counts, of_slots)
     }
 
-    fn examine(&mut self, scene: &Scene, judge: &Judge, job: &Ad, submitter: Option<usize>, slot: &Slot) -> InTime<()> {
+    fn examine(
+        &mut self,
+        scene: &PoolView,
+        judge: &Judge,
+        job: &Ad,
+        submitter: Option<usize>,
+        slot: &SlotView,
+    ) -> InTime<()> {
         judge.tick()?;
         let emptied = slot.emptied();
         let empty = emptied.as_ref().unwrap_or(&slot.ad);
@@ -89,8 +96,8 @@ impl<'a> Census<'a> {
         let fits_empty = judge.matches(job, &empty_view)?;
         let is_reached = submitter.is_none_or(|submitter| scene.views.reaches(submitter, &slot.ad));
 
-        let mut is_free = slot.availability == Availability::Free && fits_empty && is_admitted;
-        if slot.availability == Availability::Free && emptied.is_some() {
+        let mut is_free = slot.availability == SlotAvailability::Free && fits_empty && is_admitted;
+        if slot.availability == SlotAvailability::Free && emptied.is_some() {
             let view = scene.views.slot(&slot.ad);
             let is_offered = judge.admits(scene.slot_constraint, &slot.ad)?;
             is_free = is_offered && judge.matches(job, &view)?;
@@ -107,7 +114,7 @@ impl<'a> Census<'a> {
                 _ if !is_admitted && !is_free => &mut self.counts.excluded,
                 _ if !is_reached => &mut self.counts.other_ip_version,
                 _ if is_free => &mut self.counts.free,
-                Availability::Offline => &mut self.counts.offline,
+                SlotAvailability::Offline => &mut self.counts.offline,
                 _ => &mut self.counts.busy,
             } += 1;
         } else {
@@ -152,7 +159,8 @@ impl Pair<'_> {
     fn refusals(&self, clauses: &Clauses, of_job: bool) -> InTime<Vec<Refusal>> {
         let refusal = |clause: Option<usize>| {
             let job = Traced::new(self.job);
-            let (my, target): (&dyn Scope, &dyn Scope) = if of_job { (&job, self.slot) } else { (self.slot, &job) };
+            let (my, target): (&dyn EvalScope, &dyn EvalScope) =
+                if of_job { (&job, self.slot) } else { (self.slot, &job) };
             let holds = match clause {
                 Some(clause) => clauses.list[clause].expr.eval(&self.judge.facing(my, target)?).is_true(),
                 None => self.judge.accepts(my, target)?,

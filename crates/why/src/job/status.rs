@@ -4,10 +4,10 @@ use eyrie_classad::Ad;
 use eyrie_job::attr;
 
 use crate::report::excerpt;
-use crate::{JobId, JobReport, Reason};
+use crate::{JobOrCluster, JobReport, Reason};
 
 /// What the job's own ad explains. `None` if it waits for a match.
-pub fn explain_status(id: JobId, job: &Ad, now: i64) -> Option<JobReport> {
+pub fn explain_status(id: JobOrCluster, job: &Ad, now: i64) -> Option<JobReport> {
     let detail = |lead: &str, name| {
         job.string(name).map_or(String::new(), |text| format!("{lead}{}", excerpt(text.trim_end_matches('.'), 1000)))
     };
@@ -38,7 +38,7 @@ pub fn explain_status(id: JobId, job: &Ad, now: i64) -> Option<JobReport> {
     Some(JobReport::new(id, reason, explanation))
 }
 
-fn near_site_wait(id: JobId, job: &Ad, now: i64) -> Option<JobReport> {
+fn near_site_wait(id: JobOrCluster, job: &Ad, now: i64) -> Option<JobReport> {
     let until = job.int("EyrieWaitsUntil").filter(|&until| until > now)?;
     let explanation = format!(
         "It waits for a slot of its own pool, which should be quicker than moving its files. Another pool may have it from {}, in {} s.",

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use eyrie_classad::{Ad, Binding, Expr, Name, Scope, Value};
+use eyrie_classad::{Ad, Binding, EvalScope, Expr, Name, Value};
 use eyrie_job::attr;
 
 use super::census::{Census, LONGEST_CLAUSE, Miss, resource_of};
@@ -11,7 +11,7 @@ use crate::clauses::Clauses;
 use crate::judge::{InTime, Judge};
 use crate::report::{counted, excerpt};
 use crate::slot::resources;
-use crate::{Change, Suggestion};
+use crate::{SuggestedChange, Suggestion};
 
 const MOST_SUGGESTIONS: usize = 6;
 const MOST_LEVERS: usize = 16;
@@ -71,7 +71,7 @@ impl Search<'_> {
                 self.misses.iter().filter(|miss| miss.levers.contains(request)).map(|miss| &miss.slot).collect();
             if let Some((current, amount)) = self.nearest_amount(request, &slots)? {
                 let size = current.abs_diff(amount) as f64 / current.max(amount).max(1) as f64;
-                nearest.push((size, Change::Set { attribute: request.to_string(), value: amount }));
+                nearest.push((size, SuggestedChange::Set { attribute: request.to_string(), value: amount }));
             }
         }
         nearest.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -154,11 +154,13 @@ impl Search<'_> {
             if let Some(comparison) = Comparison::of(clause)
                 && let Some(with) = comparison.nearest(self.judge, self.job, slots)?
             {
-                found.extend(self.verify(vec![Change::Replace { clause: clause.to_string(), with }], self.misses)?);
+                found.extend(
+                    self.verify(vec![SuggestedChange::Replace { clause: clause.to_string(), with }], self.misses)?,
+                );
             }
         }
         for (clause, _) in &culprits {
-            found.extend(self.verify(vec![Change::Drop { clause: clause.to_string() }], self.misses)?);
+            found.extend(self.verify(vec![SuggestedChange::Drop { clause: clause.to_string() }], self.misses)?);
         }
         Ok(())
     }
@@ -176,7 +178,7 @@ impl Search<'_> {
     fn combination(&self) -> InTime<Option<Suggestion>> {
         let mut nearest: Vec<_> = self.misses.iter().collect();
         nearest.sort_by_key(|miss| miss.refusing.len() + usize::from(miss.refuses_job && miss.refusing.is_empty()));
-        let mut fewest: Option<Vec<Change>> = None;
+        let mut fewest: Option<Vec<SuggestedChange>> = None;
         for miss in nearest.into_iter().take(MOST_COMBINATIONS) {
             let changes = self.fit_to(&miss.slot)?;
             if fewest.as_ref().is_none_or(|fewest| changes.len() < fewest.len())
@@ -189,14 +191,14 @@ impl Search<'_> {
     }
 
     /// Lowers each request to what the slot has, and then eases or drops each clause that still refuses.
-    fn fit_to(&self, slot: &Ad) -> InTime<Vec<Change>> {
+    fn fit_to(&self, slot: &Ad) -> InTime<Vec<SuggestedChange>> {
         let mut changes = Vec::new();
         for resource in resources(slot) {
             if let Some(request) = self.job.attribute(&format!("Request{resource}"))
                 && let Some(value) = slot.int(&resource)
                 && self.amount(request.name(), slot)?.is_some_and(|amount| amount > value)
             {
-                changes.push(Change::Set { attribute: request.name().to_string(), value });
+                changes.push(SuggestedChange::Set { attribute: request.name().to_string(), value });
             }
         }
         let Some(job) = self.changed(&changes) else { return Ok(changes) };
@@ -205,8 +207,8 @@ impl Search<'_> {
                 let nearer = Comparison::of(text).map_or(Ok(None), |own| own.nearest(self.judge, &job, &[slot]))?;
                 let clause = text.clone();
                 changes.push(match nearer {
-                    Some(with) => Change::Replace { clause, with },
-                    None => Change::Drop { clause },
+                    Some(with) => SuggestedChange::Replace { clause, with },
+                    None => SuggestedChange::Drop { clause },
                 });
             }
         }
@@ -214,32 +216,32 @@ impl Search<'_> {
     }
 
     /// `None` unless the changed job matches one of the slots.
-    fn verify(&self, mut changes: Vec<Change>, misses: &[Miss]) -> InTime<Option<Suggestion>> {
+    fn verify(&self, mut changes: Vec<SuggestedChange>, misses: &[Miss]) -> InTime<Option<Suggestion>> {
         let Some(job) = self.changed(&changes).filter(|_| !changes.is_empty()) else { return Ok(None) };
         let matching =
             misses.iter().map(|miss| self.judge.matches(&job, &miss.slot).map(usize::from)).sum::<InTime<usize>>()?;
         for change in &mut changes {
             let shorten = |text: &mut String| *text = excerpt(&text, LONGEST_CLAUSE);
             match change {
-                Change::Set { .. } => {}
-                Change::Replace { clause, with } => [clause, with].into_iter().for_each(shorten),
-                Change::Drop { clause } => shorten(clause),
+                SuggestedChange::Set { .. } => {}
+                SuggestedChange::Replace { clause, with } => [clause, with].into_iter().for_each(shorten),
+                SuggestedChange::Drop { clause } => shorten(clause),
             }
         }
-        let list: Vec<_> = changes.iter().map(Change::to_string).collect();
+        let list: Vec<_> = changes.iter().map(SuggestedChange::to_string).collect();
         let text = format!("{} would match {}", list.join(" and "), counted(matching, self.noun));
         Ok((matching > 0).then_some(Suggestion { text, changes, slots: matching }))
     }
 
     /// `None` if its `Requirements` cannot be put together again.
-    fn changed(&self, changes: &[Change]) -> Option<Ad> {
+    fn changed(&self, changes: &[SuggestedChange]) -> Option<Ad> {
         let mut job = self.job.edit();
         let mut edits = BTreeMap::new();
         for change in changes {
             match change {
-                Change::Set { attribute, value } => _ = job.set(attribute, *value),
-                Change::Replace { clause, with } => _ = edits.insert(clause, with.as_str()),
-                Change::Drop { clause } => _ = edits.insert(clause, "true"),
+                SuggestedChange::Set { attribute, value } => _ = job.set(attribute, *value),
+                SuggestedChange::Replace { clause, with } => _ = edits.insert(clause, with.as_str()),
+                SuggestedChange::Drop { clause } => _ = edits.insert(clause, "true"),
             }
         }
         if !edits.is_empty() {
@@ -254,7 +256,7 @@ impl Search<'_> {
     }
 }
 
-impl Scope for Trial<'_> {
+impl EvalScope for Trial<'_> {
     fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
         if name == self.request { Some(Binding::Value(Value::Int(self.amount))) } else { self.job.lookup(name) }
     }

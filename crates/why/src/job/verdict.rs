@@ -4,15 +4,21 @@ use eyrie_classad::Ad;
 
 use super::Case;
 use crate::report::{counted, excerpt};
-use crate::{Contact, Hold, JobId, JobReport, Reason, Scene, SlotCounts, Submitter};
+use crate::{JobOrCluster, JobReport, MatchObstacle, PoolView, Reason, ScheddContact, SlotCounts, SubmitterView};
 
 type Verdict = (Reason, String);
 
 /// `is_excluded` is by `NEGOTIATOR_JOB_CONSTRAINT`.
-pub(super) fn give(scene: &Scene, case: &Case, id: JobId, is_excluded: bool, slots: &SlotCounts) -> JobReport {
+pub(super) fn give(
+    scene: &PoolView,
+    case: &Case,
+    id: JobOrCluster,
+    is_excluded: bool,
+    slots: &SlotCounts,
+) -> JobReport {
     let submitter = case.submitter.map(|index| &scene.submitters[index]);
     let (reason, explanation) = match (submitter, scene.job_constraint.filter(|_| is_excluded)) {
-        (Some(submitter), None) | (Some(submitter @ Submitter { contact: Contact::Excluded, .. }), _) => {
+        (Some(submitter), None) | (Some(submitter @ SubmitterView { contact: ScheddContact::Excluded, .. }), _) => {
             let absent = submitter.contact.reason().map(|reason| (reason, of_contact(submitter)));
             absent.or_else(|| of_slots(scene, slots)).unwrap_or_else(|| of_turn(scene, case, submitter, slots))
         }
@@ -27,7 +33,7 @@ pub(super) fn give(scene: &Scene, case: &Case, id: JobId, is_excluded: bool, slo
         }
     };
     let mut report = JobReport::new(id, reason, explanation);
-    if let (Reason::ConcurrencyLimit, Some(Hold::Limit(name))) =
+    if let (Reason::ConcurrencyLimit, Some(MatchObstacle::Limit(name))) =
         (reason, case.request.and_then(|own| own.hold.as_ref()))
     {
         report.limit = Some(excerpt(name, 300));
@@ -35,14 +41,20 @@ pub(super) fn give(scene: &Scene, case: &Case, id: JobId, is_excluded: bool, slo
     report
 }
 
-pub(super) fn of_contact(submitter: &Submitter) -> String {
+pub(super) fn of_contact(submitter: &SubmitterView) -> String {
     let user = excerpt(&submitter.user, 300);
     let schedd = excerpt(&submitter.schedd, 300);
     match &submitter.contact {
-        Contact::Failed(why) => format!("The negotiator cannot get requests from {schedd}: {}", excerpt(why, 1000)),
-        Contact::Excluded => format!("NEGOTIATOR_SUBMITTER_CONSTRAINT is not true of {user} at {schedd}."),
-        Contact::Skipped => format!("{schedd} asks for no matches for {user}: the submitter ad has SkipMatchmaking."),
-        Contact::Awaited | Contact::Answered => format!("The negotiator is waiting for the requests of {schedd}."),
+        ScheddContact::Failed(why) => {
+            format!("The negotiator cannot get requests from {schedd}: {}", excerpt(why, 1000))
+        }
+        ScheddContact::Excluded => format!("NEGOTIATOR_SUBMITTER_CONSTRAINT is not true of {user} at {schedd}."),
+        ScheddContact::Skipped => {
+            format!("{schedd} asks for no matches for {user}: the submitter ad has SkipMatchmaking.")
+        }
+        ScheddContact::Awaited | ScheddContact::Answered => {
+            format!("The negotiator is waiting for the requests of {schedd}.")
+        }
     }
 }
 
@@ -56,7 +68,7 @@ pub(super) fn of_features(job: &Ad, declining: usize) -> Option<String> {
 }
 
 /// `None` if some slot could take the job, now or later.
-fn of_slots(scene: &Scene, slots: &SlotCounts) -> Option<Verdict> {
+fn of_slots(scene: &PoolView, slots: &SlotCounts) -> Option<Verdict> {
     let examined = counted(slots.examined, "slot");
     let matching = counted(slots.matching, "slot");
     Some(if slots.total == 0 {
@@ -79,13 +91,15 @@ fn of_slots(scene: &Scene, slots: &SlotCounts) -> Option<Verdict> {
     })
 }
 
-fn of_turn(scene: &Scene, case: &Case, submitter: &Submitter, slots: &SlotCounts) -> Verdict {
+fn of_turn(scene: &PoolView, case: &Case, submitter: &SubmitterView, slots: &SlotCounts) -> Verdict {
     let hold = case.request.and_then(|request| request.hold.as_ref());
-    let holds = |kind: Hold| hold == Some(&kind) || submitter.bound == Some(kind);
+    let holds = |kind: MatchObstacle| hold == Some(&kind) || submitter.bound == Some(kind);
     let user = excerpt(&submitter.user, 300);
     let usage = submitter.usage;
-    let rivals =
-        scene.submitters.iter().filter(|other| other.user != submitter.user && other.contact == Contact::Answered);
+    let rivals = scene
+        .submitters
+        .iter()
+        .filter(|other| other.user != submitter.user && other.contact == ScheddContact::Answered);
     let best_rival = rivals.map(|rival| rival.priority).min_by(f64::total_cmp);
 
     // A schedd may list only the head of its queue, and the job may be one of the rest.
@@ -95,16 +109,16 @@ fn of_turn(scene: &Scene, case: &Case, submitter: &Submitter, slots: &SlotCounts
         let explanation =
             "The schedd was given a slot for it. If it stays idle, the claim fails; see the schedd's log.";
         (Reason::Matched, explanation.into())
-    } else if let Some(Hold::Limit(name)) = hold {
+    } else if let Some(MatchObstacle::Limit(name)) = hold {
         (Reason::ConcurrencyLimit, format!("The concurrency limit {} has no room for it.", excerpt(name, 300)))
-    } else if holds(Hold::Ceiling) {
+    } else if holds(MatchObstacle::Ceiling) {
         let advice = "condor_userprio -setceiling changes it";
         (Reason::Ceiling, format!("{user} holds a weight of {usage}, and the ceiling allows no more; {advice}."))
-    } else if holds(Hold::Quota) {
+    } else if holds(MatchObstacle::Quota) {
         let group = excerpt(&submitter.group, 300);
         (Reason::Quota, format!("The quota of group {group} has no room for it; see condor_userprio -quotas."))
-    } else if hold == Some(&Hold::Share)
-        || (holds(Hold::Share) && slots.free == 0 && slots.busy > 0 && best_rival.is_some())
+    } else if hold == Some(&MatchObstacle::Share)
+        || (holds(MatchObstacle::Share) && slots.free == 0 && slots.busy > 0 && best_rival.is_some())
     {
         let rival = best_rival.map_or(String::new(), |best| format!(" The best of the others who wait has {best:.2}."));
         let own = format!("{user} holds a weight of {usage} at priority {:.2}", submitter.priority);
@@ -112,7 +126,8 @@ fn of_turn(scene: &Scene, case: &Case, submitter: &Submitter, slots: &SlotCounts
     } else if slots.free + slots.busy == 0 {
         (Reason::Offline, format!("It matches only what is offline: {}.", counted(slots.offline, "slot")))
     } else if slots.free == 0 {
-        let preemption = if hold == Some(&Hold::Preemption) { " The pool's policy lets it preempt none." } else { "" };
+        let preemption =
+            if hold == Some(&MatchObstacle::Preemption) { " The pool's policy lets it preempt none." } else { "" };
         (Reason::AllBusy, format!("It matches {}, but none has room now.{preemption}", counted(slots.busy, "slot")))
     } else {
         let free = counted(slots.free, "free slot");

@@ -1,5 +1,5 @@
 use super::*;
-use crate::Availability::{Claimed, Free, Matched, Offline};
+use crate::SlotAvailability::{Claimed, Free, Matched, Offline};
 
 fn cause(pool: &Pool) -> Reason {
     let causes: Vec<_> = pool.idle().causes.into_keys().collect();
@@ -36,14 +36,14 @@ fn each_idle_slot_gets_its_cause() {
 fn a_slot_that_fits_a_job_is_idle_for_the_negotiators_reason() {
     assert_eq!(cause(&Pool::of(&[""])), Reason::NoIdleJobs);
     let cases: [(Edit, _); 8] = [
-        (|ann| ann.requests[0].hold = Some(Hold::Quota), Reason::Quota),
-        (|ann| ann.requests[0].hold = Some(Hold::Limit("matlab".into())), Reason::ConcurrencyLimit),
-        (|ann| ann.bound = Some(Hold::Ceiling), Reason::Ceiling),
+        (|ann| ann.requests[0].hold = Some(MatchObstacle::Quota), Reason::Quota),
+        (|ann| ann.requests[0].hold = Some(MatchObstacle::Limit("matlab".into())), Reason::ConcurrencyLimit),
+        (|ann| ann.bound = Some(MatchObstacle::Ceiling), Reason::Ceiling),
         (|ann| ann.requests[0].count = 0, Reason::NoIdleJobs),
         (|ann| ann.requests.clear(), Reason::NotOffered),
         (|ann| ann.out_of_time = true, Reason::OutOfTime),
-        (|ann| ann.contact = Contact::Failed("refused".into()), Reason::ScheddUnreachable),
-        (|ann| (ann.contact, ann.requests) = (Contact::Excluded, Vec::new()), Reason::SubmitterConstraint),
+        (|ann| ann.contact = ScheddContact::Failed("refused".into()), Reason::ScheddUnreachable),
+        (|ann| (ann.contact, ann.requests) = (ScheddContact::Excluded, Vec::new()), Reason::SubmitterConstraint),
     ];
     for (change, expected) in cases {
         let mut pool = Pool::of(&[""]).queue(&[""]);

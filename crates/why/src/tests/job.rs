@@ -1,5 +1,5 @@
 use super::*;
-use crate::Availability::{Claimed, Free, Matched, Offline};
+use crate::SlotAvailability::{Claimed, Free, Matched, Offline};
 
 const CARVED: &str = "PartitionableSlot = true; TotalSlotCpus = 8; TotalSlotMemory = 8000; TotalSlotDisk = 1000.0";
 
@@ -54,16 +54,16 @@ fn a_job_that_no_worker_can_run_is_told_which_feature_they_lack() {
 #[test]
 fn what_the_negotiator_found_decides_once_some_slot_matches() {
     let cases: [(Edit, _); 14] = [
-        (|ann| ann.contact = Contact::Excluded, Reason::SubmitterConstraint),
-        (|ann| ann.contact = Contact::Skipped, Reason::Skipped),
-        (|ann| ann.contact = Contact::Awaited, Reason::NotYetConsidered),
-        (|ann| ann.contact = Contact::Failed("refused".into()), Reason::ScheddUnreachable),
+        (|ann| ann.contact = ScheddContact::Excluded, Reason::SubmitterConstraint),
+        (|ann| ann.contact = ScheddContact::Skipped, Reason::Skipped),
+        (|ann| ann.contact = ScheddContact::Awaited, Reason::NotYetConsidered),
+        (|ann| ann.contact = ScheddContact::Failed("refused".into()), Reason::ScheddUnreachable),
         (|ann| ann.schedd = "another".into(), Reason::NotYetConsidered),
-        (|ann| ann.requests[0].hold = Some(Hold::Limit("matlab".into())), Reason::ConcurrencyLimit),
-        (|ann| ann.requests[0].hold = Some(Hold::Quota), Reason::Quota),
-        (|ann| ann.requests[0].hold = Some(Hold::Share), Reason::Priority),
-        (|ann| ann.bound = Some(Hold::Ceiling), Reason::Ceiling),
-        (|ann| ann.bound = Some(Hold::Quota), Reason::Quota),
+        (|ann| ann.requests[0].hold = Some(MatchObstacle::Limit("matlab".into())), Reason::ConcurrencyLimit),
+        (|ann| ann.requests[0].hold = Some(MatchObstacle::Quota), Reason::Quota),
+        (|ann| ann.requests[0].hold = Some(MatchObstacle::Share), Reason::Priority),
+        (|ann| ann.bound = Some(MatchObstacle::Ceiling), Reason::Ceiling),
+        (|ann| ann.bound = Some(MatchObstacle::Quota), Reason::Quota),
         (|ann| (ann.requests[0].count, ann.idle_jobs) = (0, 0), Reason::Matched),
         (|ann| ann.requests[0].count = 0, Reason::NotOffered),
         (|ann| ann.requests.clear(), Reason::NotOffered),
@@ -83,7 +83,7 @@ fn what_the_negotiator_found_decides_once_some_slot_matches() {
 #[test]
 fn a_full_share_is_the_reason_only_while_somebody_else_waits() {
     let mut pool = Pool::default().with(Claimed, "").queue(&[""]);
-    pool.submitters[0].bound = Some(Hold::Share);
+    pool.submitters[0].bound = Some(MatchObstacle::Share);
     assert_eq!(pool.why_first().reason, Reason::AllBusy);
     pool.submitters.push(submitter("bob@x", [job("")]));
     assert_eq!(pool.why_first().reason, Reason::Priority);
@@ -111,8 +111,8 @@ fn a_job_is_traced_to_its_group_and_to_the_request_that_stands_for_it() {
     let mut pool = Pool::of(&[""]).queue(&[""]);
     let requests = ["ClusterId = 7; AutoClusterId = 1; RequestMemory = 5", "ClusterId = 8; AutoClusterId = 2"];
     pool.submitters.push(submitter("physics.ann@y", requests.map(job)));
-    pool.submitters[1].requests[0].hold = Some(Hold::Ceiling);
-    pool.submitters[1].requests[1].hold = Some(Hold::Quota);
+    pool.submitters[1].requests[0].hold = Some(MatchObstacle::Ceiling);
+    pool.submitters[1].requests[1].hold = Some(MatchObstacle::Quota);
     for (changes, reason) in [
         ("ClusterId = 7", Reason::Ceiling),
         ("AutoClusterId = 1", Reason::Ceiling),
@@ -134,7 +134,7 @@ fn without_its_ad_a_job_is_judged_by_its_request_or_by_its_schedd() {
         ["1.0", "1.3", "1", "2.0"].map(|id| ask(&pool, id)),
         [Reason::JobRequirements, Reason::NotYetConsidered, Reason::JobRequirements, Reason::UnknownJob]
     );
-    pool.submitters[0].contact = Contact::Failed("refused".into());
+    pool.submitters[0].contact = ScheddContact::Failed("refused".into());
     assert_eq!(["1.0", "2.0"].map(|id| ask(&pool, id)), [Reason::ScheddUnreachable; 2]);
 }
 

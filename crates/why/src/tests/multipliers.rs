@@ -11,7 +11,7 @@ fn pool(significant: &[&str], vary: impl Fn(usize) -> String) -> Pool {
 }
 
 fn found(pool: &Pool) -> Vec<(String, usize, usize)> {
-    let summary = |mut found: Multiplier| {
+    let summary = |mut found: RequestMultiplier| {
         found.attributes.sort();
         (found.attributes.join(" "), found.requests, found.without)
     };

@@ -1,6 +1,6 @@
 //! Seeded pools, on which the analysis must agree with plain evaluation.
 
-use eyrie_classad::Context;
+use eyrie_classad::EvalContext;
 use fastrand::Rng;
 
 use super::*;
@@ -49,11 +49,11 @@ fn attributes(rng: &mut Rng, policy: &str, amount: &str) -> String {
 }
 
 fn slots(rng: &mut Rng, count: usize) -> Pool {
-    (0..count).fold(Pool::default(), |pool, _| pool.with(Availability::Free, &attributes(rng, "START", "Memory")))
+    (0..count).fold(Pool::default(), |pool, _| pool.with(SlotAvailability::Free, &attributes(rng, "START", "Memory")))
 }
 
 fn accepts(my: &Ad, target: &Ad) -> bool {
-    Context::new(NOW).my(my).target(target).attribute(&Name::new("Requirements")).is_true()
+    EvalContext::new(NOW).my(my).target(target).attribute(&Name::new("Requirements")).is_true()
 }
 
 fn matching(job: &Ad, pool: &Pool) -> usize {
@@ -70,7 +70,7 @@ fn the_sieve_finds_the_job_that_trying_each_in_turn_finds() {
         slots(rng, 20).view(|scene| {
             let judge = Judge::until(scene, 1.0);
             let mut sieve = Sieve::new(&judge, jobs.iter().collect()).ok().unwrap();
-            for (Slot { ad: slot, .. }, sides) in
+            for (SlotView { ad: slot, .. }, sides) in
                 scene.slots.iter().flat_map(|slot| [(slot, Sides::Both), (slot, Sides::Job)])
             {
                 let plain =
@@ -105,15 +105,15 @@ fn counts_and_suggestions_hold_when_every_pair_is_evaluated() {
             let mut clauses: Vec<_> = report.job_clauses.iter().map(|count| count.clause.as_str()).collect();
             for change in &suggestion.changes {
                 match change {
-                    Change::Set { attribute, value } => {
+                    SuggestedChange::Set { attribute, value } => {
                         set += 1;
                         changed.set(attribute, *value);
                     }
-                    Change::Replace { clause, with } => {
+                    SuggestedChange::Replace { clause, with } => {
                         replaced += 1;
                         *clauses.iter_mut().find(|own| *own == clause).unwrap() = with;
                     }
-                    Change::Drop { clause } => {
+                    SuggestedChange::Drop { clause } => {
                         dropped += 1;
                         clauses.retain(|own| own != clause);
                     }
@@ -145,7 +145,7 @@ fn no_nearer_request_than_the_suggested_one_matches() {
             (1..150).rev().find(|amount| matching(&job(&format!("RequestMemory = {amount}")), &pool) > 0).unwrap();
         assert_eq!(
             pool.why_first().suggestions[0].changes,
-            [Change::Set { attribute: "RequestMemory".into(), value }],
+            [SuggestedChange::Set { attribute: "RequestMemory".into(), value }],
             "seed {seed}"
         );
     }

@@ -8,17 +8,17 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use eyrie_config::read_text;
-use eyrie_ec2::{Cloud, Error};
+use eyrie_ec2::{Ec2Client, Ec2Error};
 use eyrie_host::now;
-use eyrie_security::{Grant, Level, Security};
-use eyrie_submit::{Description, Settings, Submission};
+use eyrie_security::{AccessLevel, Security, TokenSpec};
+use eyrie_submit::{Submission, SubmitDescription, SubmitSettings};
 use serde_json::json;
 
 use super::boot::{Boot, MetadataService};
 use super::plan::{Kind, Market, Plan, Terms, price};
 use super::{Options, find, name, user_data_folder};
 use crate::jobs::{complain, duration, print_json, submit};
-use eyrie_client::tool::{self, Tool};
+use eyrie_client::tool::{self, PoolClient};
 
 const LONGEST_LEASE: Duration = Duration::from_secs(30 * 86_400);
 /// EC2 refuses a lower spot bid.
@@ -155,13 +155,13 @@ fn survey(args: &Args, terms: &Terms) -> anyhow::Result<Market> {
     let unpriced = Vec::from_iter(args.types.iter().filter(|kind| kind.price.is_none()).map(|kind| kind.name.clone()));
     let Some(first) = unpriced.first() else { return Ok(Market::default()) };
     ensure!(!args.on_demand, "on demand, each type needs its price, as in --type {first}=0.096");
-    let cloud = Cloud::new(&args.endpoint, &secret(&args.access_key_file)?, &secret(&args.secret_key_file)?);
+    let cloud = Ec2Client::new(&args.endpoint, &secret(&args.access_key_file)?, &secret(&args.secret_key_file)?);
     let prices = cloud
         .spot_prices(&unpriced, &jiff::Timestamp::from_second(now())?.to_string())
         .context("cannot get the spot prices")?;
     let subnets = match cloud.subnets(&terms.subnets) {
         Ok(subnets) => subnets,
-        Err(Error::Refused(why)) => {
+        Err(Ec2Error::Refused(why)) => {
             complain("warning", &format!("each type is ranked by its dearest zone, since {why}"));
             return Ok(Market { prices, subnets: None });
         }
@@ -182,7 +182,7 @@ fn launch(args: &Args, terms: &Terms, plan: &Plan) -> anyhow::Result<u32> {
         "the endpoint is not AWS's, so the instances' metadata service is unknown, and jobs could read the annex's \
          token from it; give --metadata-url to have it closed, or --share-metadata"
     );
-    let tool = Tool::new(&args.options.schedd.pool)?;
+    let tool = PoolClient::new(&args.options.schedd.pool)?;
     let annex = &args.annex;
     let schedd = args.options.schedd.find(&tool)?;
     let lease_end = now() + args.lease.as_secs() as i64;
@@ -211,14 +211,20 @@ fn launch(args: &Args, terms: &Terms, plan: &Plan) -> anyhow::Result<u32> {
     write().with_context(|| format!("cannot write {}", file.display()))?;
 
     let description = describe(args, terms, plan, lease_end, &file)?;
-    let settings = Settings::read(&tool::config_of("SUBMIT")?)?;
+    let settings = SubmitSettings::read(&tool::config_of("SUBMIT")?)?;
     let mut submission = Submission::new(&description, &settings)?;
     let receipt = tool.runtime.block_on(submit::send(&mut submission, &schedd))?;
     submission.warnings().iter().chain(&receipt.warning).for_each(|warning| complain("warning", warning));
     Ok(receipt.cluster)
 }
 
-fn describe(args: &Args, terms: &Terms, plan: &Plan, lease_end: i64, user_data: &Path) -> anyhow::Result<Description> {
+fn describe(
+    args: &Args,
+    terms: &Terms,
+    plan: &Plan,
+    lease_end: i64,
+    user_data: &Path,
+) -> anyhow::Result<SubmitDescription> {
     let annex = &args.annex;
     let text = format!(
         "\
@@ -236,7 +242,7 @@ queue {}",
         terms.cpu_credits(),
         args.count
     );
-    let mut description = Description::new("the annex", &text, std::env::current_dir()?);
+    let mut description = SubmitDescription::new("the annex", &text, std::env::current_dir()?);
     for word in &args.set {
         let (name, value) = word.split_once('=').with_context(|| format!("--set {word}: expected NAME=VALUE"))?;
         description.set(name, value);
@@ -256,7 +262,7 @@ queue {}",
     Ok(description)
 }
 
-fn glidein_arguments(args: &Args, tool: &Tool) -> anyhow::Result<Vec<String>> {
+fn glidein_arguments(args: &Args, tool: &PoolClient) -> anyhow::Result<Vec<String>> {
     let place = |at: &eyrie_wire::Address| {
         let host = if at.host().contains(':') { format!("[{}]", at.host()) } else { at.host().into() };
         format!("{host}:{}{}", at.port(), at.sock().map_or(String::new(), |sock| format!("?sock={sock}")))
@@ -280,18 +286,18 @@ fn glidein_arguments(args: &Args, tool: &Tool) -> anyhow::Result<Vec<String>> {
 }
 
 /// It allows only what a glidein needs, and ends with the lease.
-fn token(args: &Args, tool: &Tool) -> anyhow::Result<String> {
+fn token(args: &Args, tool: &PoolClient) -> anyhow::Result<String> {
     if let Some(file) = &args.token {
         return secret(file);
     }
-    let settings = eyrie_security::Settings::read(&tool.config)?;
+    let settings = eyrie_security::SecuritySettings::read(&tool.config)?;
     let user = settings.qualified(&args.identity);
     let key = settings.issuer_key().to_owned();
     let seconds = [args.lease.as_secs() as i64].into_iter().chain(settings.longest_token()).min();
-    let token = Security::new(settings, now).mint(&Grant {
+    let token = Security::new(settings, now).mint(&TokenSpec {
         user: &user,
         key: &key,
-        scopes: &[Level::AdvertiseStartd],
+        scopes: &[AccessLevel::AdvertiseStartd],
         seconds,
     });
     token.context(

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, bail, ensure};
 use eyrie_classad::{Ad, AdBuilder, path_from_text, text_from_os};
 use eyrie_job::attr;
-use eyrie_submit::Job;
+use eyrie_submit::SubmittedJob;
 use eyrie_transfer::command::{self, SCRIPT_PREFIX, STDIN_SUFFIX, WORK_FOLDER};
 use tempfile::TempPath;
 
@@ -99,7 +99,7 @@ impl CommandJobs {
     }
 
     /// For each job of the cluster, in order.
-    pub(in crate::jobs) fn adapt(&mut self, job: Job) -> anyhow::Result<Job> {
+    pub(in crate::jobs) fn adapt(&mut self, job: SubmittedJob) -> anyhow::Result<SubmittedJob> {
         let plain = job.whole();
         let has_image = [attr::WANT_DOCKER, attr::WANT_CONTAINER].iter().any(|name| plain.boolean(name) == Some(true));
         if has_image || plain.attribute(attr::GRID_RESOURCE).is_some() {
@@ -143,7 +143,7 @@ impl CommandJobs {
                 false => own.copy(attribute.name().as_str(), attribute),
             };
         }
-        Ok(Job { cluster: first.cluster.clone(), own: own.build() })
+        Ok(SubmittedJob { cluster: first.cluster.clone(), own: own.build() })
     }
 
     pub(in crate::jobs) fn warnings(&self) -> impl Iterator<Item = String> {
@@ -294,7 +294,7 @@ impl CommandJobs {
     }
 
     /// Writes the script, and takes the standard input.
-    fn prepare(&mut self, job: &Job, folder: &Path, program: &Program) -> anyhow::Result<FirstJob> {
+    fn prepare(&mut self, job: &SubmittedJob, folder: &Path, program: &Program) -> anyhow::Result<FirstJob> {
         let plain = job.whole();
         let mut first = FirstJob {
             plain: plain.clone(),

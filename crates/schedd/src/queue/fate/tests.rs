@@ -1,6 +1,6 @@
 //! The expected attributes and events are those that HTCondor 25.14 leaves after the same steps.
 
-use eyrie_config::{Config, Source};
+use eyrie_config::{Config, ConfigSource};
 
 use super::*;
 use crate::job::transfers::{Direction, TransferStep};
@@ -9,7 +9,7 @@ use crate::queue::tests::queue_of;
 const ID: JobId = JobId { cluster: 1, proc: 0 };
 
 fn policy(text: &str) -> Policy {
-    Policy::read(&Config::load(&Source::text(text), "SCHEDD", None).unwrap()).unwrap()
+    Policy::read(&Config::load(&ConfigSource::text(text), "SCHEDD", None).unwrap()).unwrap()
 }
 
 fn start(queue: &mut Queue) {
@@ -117,7 +117,7 @@ fn transfers_are_counted_as_the_job_sees_them_for_the_last_run_and_in_all() {
     let mut queue = queue_of(&[(r#"Cmd = "a"; TransferInput = "b, c/, token+https://host/d""#, 1)]);
     for bytes in [100, 20] {
         start(&mut queue);
-        let moved = eyrie_transfer::Moved { files: 2, bytes, ..Default::default() };
+        let moved = eyrie_transfer::TransferTotals { files: 2, bytes, ..Default::default() };
         for step in [TransferStep::Started, TransferStep::Finished(&moved)] {
             queue.annotate_job(ID, |job| job.note_transfer(Direction::Input, step));
         }

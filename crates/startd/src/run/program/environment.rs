@@ -9,7 +9,7 @@ use eyrie_os_user::can_switch;
 
 use super::{WRAPPER_FAILURE, unfit};
 use crate::order::Cause;
-use crate::process::View;
+use crate::process::FilesystemView;
 use crate::run::Site;
 use crate::run::files::{JOB_AD, MACHINE_AD};
 
@@ -17,7 +17,7 @@ use crate::run::files::{JOB_AD, MACHINE_AD};
 const SCRATCH_MARK: &str = "#CoNdOrScRaTcHdIr#";
 
 impl Site<'_> {
-    pub(super) fn environment(&self, view: &View) -> Result<BTreeMap<String, String>, Cause> {
+    pub(super) fn environment(&self, view: &FilesystemView) -> Result<BTreeMap<String, String>, Cause> {
         let settings = &self.run.settings.jobs.program;
         let text = |path: &Path| text_from_os(path).into_owned();
         let scratch = text(&self.folder);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use eyrie_exec::{Cgroup, Ended, Family, Process, Usage};
+use eyrie_exec::{Cgroup, JobProcess, ProcessFamily, ProcessUsage, ProgramExit};
 use eyrie_host::{Instant, spawn_blocking};
 
 use crate::order::{Cause, code};
@@ -21,7 +21,7 @@ const REST: u32 = 50;
 /// What has been measured so far.
 pub(super) struct Meter {
     /// The greatest of each figure. Its `resident` counts a shared page once.
-    peak: Usage,
+    peak: ProcessUsage,
     disk: Size,
     next_walk: Instant,
     next_sharing: Instant,
@@ -34,7 +34,7 @@ pub(super) struct Meter {
 
 /// One look at a job's processes.
 struct Sample {
-    usage: Usage,
+    usage: ProcessUsage,
     /// In KiB: the memory that counts against its limit, if the kernel does not see to that.
     own_memory: i64,
     next_sharing: Option<Instant>,
@@ -42,7 +42,7 @@ struct Sample {
 
 impl Site<'_> {
     /// Gives the limit that the job has gone over.
-    pub(super) async fn measure(&self, process: &Process, meter: &mut Meter) -> Option<Cause> {
+    pub(super) async fn measure(&self, process: &JobProcess, meter: &mut Meter) -> Option<Cause> {
         let family = process.family()?;
         let cgroup = self.cgroup.clone();
         let limit = self.memory_limit().map(|megabytes| megabytes.saturating_mul(1024));
@@ -61,11 +61,11 @@ impl Site<'_> {
         memory.or(disk).or(self.cpu_overrun(meter, before))
     }
 
-    pub(super) async fn measure_at_exit(&self, ended: &Ended, meter: &mut Meter) -> Option<Cause> {
+    pub(super) async fn measure_at_exit(&self, ended: &ProgramExit, meter: &mut Meter) -> Option<Cause> {
         let resident = self.cgroup.as_deref().and_then(|cgroup| peak_of_cgroup(cgroup, &ended.usage)).unwrap_or(0);
         let cores =
             meter.cores.unwrap_or((ended.usage.user + ended.usage.system) / ended.duration.as_secs_f64().max(1.0));
-        meter.note(Usage { resident, image: resident, ..ended.usage });
+        meter.note(ProcessUsage { resident, image: resident, ..ended.usage });
         meter.cores = Some(cores);
         let overrun = self.out_of_memory(meter).or(self.measure_disk(meter).await);
         self.publish(meter, 0);
@@ -142,9 +142,9 @@ impl Site<'_> {
 }
 
 /// It blocks. Below `threshold` and `limit`, both in KiB, the memory of several processes is left unknown, as zero.
-fn sample(family: Family, cgroup: Option<Arc<Cgroup>>, threshold: i64, limit: Option<i64>) -> Sample {
+fn sample(family: ProcessFamily, cgroup: Option<Arc<Cgroup>>, threshold: i64, limit: Option<i64>) -> Sample {
     let usage = family.usage();
-    let with = |resident| Sample { usage: Usage { resident, ..usage }, own_memory: 0, next_sharing: None };
+    let with = |resident| Sample { usage: ProcessUsage { resident, ..usage }, own_memory: 0, next_sharing: None };
     if let Some(resident) = cgroup.and_then(|cgroup| peak_of_cgroup(&cgroup, &usage)) {
         return with(resident);
     }
@@ -161,7 +161,7 @@ fn sample(family: Family, cgroup: Option<Arc<Cgroup>>, threshold: i64, limit: Op
     Sample { own_memory: memory.own, next_sharing: Some(began + began.elapsed() * REST), ..with(memory.resident) }
 }
 
-fn peak_of_cgroup(cgroup: &Cgroup, usage: &Usage) -> Option<i64> {
+fn peak_of_cgroup(cgroup: &Cgroup, usage: &ProcessUsage) -> Option<i64> {
     Some(cgroup.memory()?.own_peak(usage.bytes_read.saturating_add(usage.bytes_written)))
 }
 
@@ -169,7 +169,7 @@ impl Meter {
     pub(super) fn new() -> Self {
         let now = Instant::now();
         Self {
-            peak: Usage::default(),
+            peak: ProcessUsage::default(),
             disk: Size::default(),
             next_walk: now,
             next_sharing: now,
@@ -179,11 +179,11 @@ impl Meter {
         }
     }
 
-    pub(super) fn peak(&self) -> &Usage {
+    pub(super) fn peak(&self) -> &ProcessUsage {
         &self.peak
     }
 
-    fn note(&mut self, usage: Usage) {
+    fn note(&mut self, usage: ProcessUsage) {
         let peak = &mut self.peak;
         let seconds_before = peak.user + peak.system;
         peak.user = peak.user.max(usage.user);
