@@ -3,7 +3,7 @@
 //! A [`ConfigSource`] says where config comes from, and a [`Config`] is that config as one daemon reads it.
 //!
 //! ```
-//! use eyrie_config::{Config, Source};
+//! use eyrie_config::{Config, ConfigSource};
 //!
 //! let source = ConfigSource::text("NEGOTIATOR.QUERY_TIMEOUT = 2 * $(MINUTE)");
 //! let config = Config::load(&source, "NEGOTIATOR", None)?;

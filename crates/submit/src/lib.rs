@@ -3,15 +3,15 @@
 //! A [`Submission`] makes the jobs of a [`SubmitDescription`] one at a time, and a [`SubmitTransaction`] hands them to a schedd.
 //!
 //! ```
-//! use eyrie_config::{Config, Source};
-//! use eyrie_submit::{Description, Settings, Submission};
+//! use eyrie_config::{Config, ConfigSource};
+//! use eyrie_submit::{SubmitDescription, SubmitSettings, Submission};
 //!
-//! let settings = SubmitSettings::read(&Config::load(&Source::text(""), "SUBMIT", None)?)?;
+//! let settings = SubmitSettings::read(&Config::load(&ConfigSource::text(""), "SUBMIT", None)?)?;
 //! let description = SubmitDescription::new("example", "shell = echo $(Cluster) $(Item) \n queue in (a, b)", "/");
 //! let mut submission = Submission::new(&description, &settings)?;
 //! let (first, second) = (submission.next_job(7)?.unwrap(), submission.next_job(7)?.unwrap());
-//! assert_eq!(first.cluster.string(attr::ARGUMENTS).unwrap(), "-c 'echo 7 a'");
-//! assert_eq!(second.own.string(attr::ARGUMENTS).unwrap(), "-c 'echo 7 b'");
+//! assert_eq!(first.cluster.string("Arguments").unwrap(), "-c 'echo 7 a'");
+//! assert_eq!(second.own.string("Arguments").unwrap(), "-c 'echo 7 b'");
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 

@@ -4,9 +4,9 @@
 //! and the compatibility page all read it, so nothing is accepted and then ignored.
 //!
 //! ```
-//! use eyrie_config::{Config, Source};
+//! use eyrie_config::{Config, ConfigSource};
 //!
-//! let config = Config::load(&Source::text("STARTER.NO_JOB_NETWORKING = true"), "STARTD", None)?;
+//! let config = Config::load(&ConfigSource::text("STARTER.NO_JOB_NETWORKING = true"), "STARTD", None)?;
 //! let config = eyrie_support::with_shadow_or_starter(config)?;
 //! assert_eq!(eyrie_support::refused_knobs(&config)[0].name(), "STARTER.NO_JOB_NETWORKING");
 //! # Ok::<(), Box<dyn std::error::Error>>(())

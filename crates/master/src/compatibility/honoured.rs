@@ -65,7 +65,21 @@ fn code_of(crates: &[&str]) -> String {
             code += fs::read_to_string(path).unwrap().split("#[cfg(test)]\nmod tests {").next().unwrap();
         }
     }
-    code.to_lowercase()
+    with_attribute_names(code).to_lowercase()
+}
+
+/// Adds the text of each constant of `eyrie_job::attr` that the code uses.
+fn with_attribute_names(mut code: String) -> String {
+    let words = BTreeSet::from_iter(code.split("attr::").skip(1).filter_map(|rest| {
+        rest.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_').next().map(String::from)
+    }));
+    let constants = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../job/src/attr.rs")).unwrap();
+    for (constant, text) in constants.lines().filter_map(|line| line.strip_prefix("pub const ")?.split_once(':')) {
+        if words.contains(constant) {
+            code += text;
+        }
+    }
+    code
 }
 
 fn honoured(section: &TableSection) -> impl Iterator<Item = TableEntry<'_>> {
@@ -99,7 +113,7 @@ fn every_honoured_knob_is_read() {
     let key = |entry: TableEntry| (entry.form, entry.daemon);
     let read = BTreeSet::from_iter(asked.iter().filter_map(|name| KNOBS.find(name)).map(key));
     // Some knobs are read only by another's value, or on a real host.
-    let code = code_of(&["config", "security", "daemon", "eyrie", "schedd", "startd"]);
+    let code = code_of(&["config", "security", "daemon", "eyrie", "master", "client", "schedd", "startd"]);
     let is_unread = |entry: &TableEntry| {
         entry.row.readers != [NameReader::Macro]
             && !read.contains(&key(*entry))
