@@ -98,6 +98,10 @@ impl IsolationAbilities {
         }
     }
 
+    pub(crate) fn none() -> Self {
+        Self { mounts: Err(io::ErrorKind::Unsupported.into()), can_change_root: false, landlock_version: 0 }
+    }
+
     pub fn isolation_method(&self) -> Option<IsolationMethod> {
         if self.can_change_root {
             Some(IsolationMethod::Namespaces)

@@ -18,7 +18,9 @@ use tokio::net::unix::pipe;
 use tokio::runtime::Handle;
 
 use crate::setup::Setup;
+use crate::simulated::SimulatedMachine;
 use crate::spawn::{self, SupervisorFiles};
+use crate::supervised::SupervisedProcess;
 use crate::view::Secrets;
 use crate::{IsolationAbilities, JobProcess, LaunchError, LaunchSpec, LaunchStep, supervisor_image, tree};
 
@@ -27,7 +29,13 @@ const SETUP_TIMEOUT: Duration = Duration::from_secs(30);
 const BUSY_ATTEMPTS: u32 = 50;
 
 #[derive(Clone)]
-pub struct Launcher(Arc<Shared>);
+pub struct Launcher(LauncherKind);
+
+#[derive(Clone)]
+enum LauncherKind {
+    Real(Arc<Shared>),
+    Simulated(Arc<dyn SimulatedMachine>, Arc<IsolationAbilities>),
+}
 
 struct Shared {
     supervisor: OwnedFd,
@@ -62,23 +70,47 @@ impl Launcher {
             // No namespace then keeps a job of the same user from reading this process's memory. The call cannot fail.
             let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
         }
-        Ok(Self(Arc::new(Shared { supervisor, abilities, secrets: Secrets::default() })))
+        Ok(Self(LauncherKind::Real(Arc::new(Shared { supervisor, abilities, secrets: Secrets::default() }))))
+    }
+
+    /// A launcher that starts no process and changes nothing in this one.
+    pub fn simulated(machine: Arc<dyn SimulatedMachine>) -> Self {
+        Self(LauncherKind::Simulated(machine, Arc::new(IsolationAbilities::none())))
+    }
+
+    /// The machine that stands in for the real one, if this launcher is [simulated](Self::simulated).
+    pub fn simulated_machine(&self) -> Option<&dyn SimulatedMachine> {
+        match &self.0 {
+            LauncherKind::Real(_) => None,
+            LauncherKind::Simulated(machine, _) => Some(&**machine),
+        }
+    }
+
+    /// Kills the processes that killed supervisors have left to this one, and blocks until they are gone.
+    pub fn kill_strays(&self) {
+        if let LauncherKind::Real(_) = self.0 {
+            tree::kill_strays();
+        }
     }
 
     /// As on a machine that allows no namespaces.
     #[cfg(test)]
     pub(crate) fn without_namespaces(self) -> Self {
-        let shared = Arc::into_inner(self.0).unwrap();
+        let LauncherKind::Real(shared) = self.0 else { return self };
+        let shared = Arc::into_inner(shared).unwrap();
         let abilities = IsolationAbilities {
             mounts: Err(io::ErrorKind::Unsupported.into()),
             can_change_root: false,
             ..shared.abilities
         };
-        Self(Arc::new(Shared { abilities, ..shared }))
+        Self(LauncherKind::Real(Arc::new(Shared { abilities, ..shared })))
     }
 
     pub fn abilities(&self) -> &IsolationAbilities {
-        &self.0.abilities
+        match &self.0 {
+            LauncherKind::Real(shared) => &shared.abilities,
+            LauncherKind::Simulated(_, abilities) => abilities,
+        }
     }
 
     pub async fn launch(&self, launch: LaunchSpec) -> Result<JobProcess, LaunchError> {
@@ -93,10 +125,16 @@ impl Launcher {
     }
 
     async fn spawn(&self, launch: LaunchSpec, output: Option<OwnedFd>) -> Result<JobProcess, LaunchError> {
+        let shared = match &self.0 {
+            LauncherKind::Real(shared) => shared.clone(),
+            LauncherKind::Simulated(machine, _) => {
+                let program = machine.launch(&launch).map_err(|why| launch.error(LaunchStep::Execute, why))?;
+                return Ok(JobProcess::simulated(program));
+            }
+        };
         let user = format!("uid {}", launch.account.uid.as_raw());
         let setting_up = Arc::new(AtomicI32::new(0));
         let work = {
-            let shared = self.0.clone();
             let setting_up = setting_up.clone();
             let runtime = Handle::current();
             move || shared.start(&launch, output, &setting_up, runtime)
@@ -149,7 +187,7 @@ impl Shared {
                 started => break started.map_err(failed)?,
             }
         };
-        JobProcess::new(pids, ours, runtime).map_err(LaunchError::cannot_start)
+        SupervisedProcess::new(pids, ours, runtime).map(JobProcess::supervised).map_err(LaunchError::cannot_start)
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod cgroup;
 mod execute_cover;
+mod exit;
 mod isolation;
 mod landlock;
 mod launch;
@@ -15,8 +16,10 @@ mod process;
 #[path = "../supervisor/report.rs"]
 mod report;
 mod setup;
+mod simulated;
 mod socket_filter;
 mod spawn;
+mod supervised;
 mod supervisor_image;
 #[cfg(test)]
 mod tests;
@@ -31,11 +34,13 @@ mod supervisor;
 
 pub use cgroup::{Cgroup, CgroupLimits, CgroupMemory, CgroupParent};
 pub use execute_cover::SharedUser;
+pub use exit::{EVICTION_WINDOW, ProgramExit};
 pub use isolation::{Isolation, IsolationAbilities, IsolationMethod};
 pub use launch::{LaunchError, LaunchSpec, LaunchStep, ResourceLimits, own_environment};
 pub use launcher::{Launcher, LauncherError};
 pub use path_list::{PathListError, parse_path_list, quote_path};
-pub use process::{EVICTION_WINDOW, JobProcess, ProgramExit};
+pub use process::{JobProcess, ProcessFamily};
 pub use rustix::process::Signal;
-pub use usage::{ProcessFamily, ProcessUsage, ProportionalMemory};
+pub use simulated::{SimulatedMachine, SimulatedProgram};
+pub use usage::{ProcessUsage, ProportionalMemory};
 pub use view::FilesystemView;

@@ -12,7 +12,7 @@ pub struct ProcessUsage {
     /// In seconds.
     pub user: f64,
     pub system: f64,
-    /// In KiB. Pages that processes share count again for each; see [`ProcessFamily::memory`].
+    /// In KiB. Pages that processes share count again for each; see [`ProcessFamily::memory`](crate::ProcessFamily::memory).
     pub image: i64,
     pub resident: i64,
     pub bytes_read: u64,
@@ -32,9 +32,9 @@ pub struct ProportionalMemory {
 
 /// The processes below one supervisor.
 #[derive(Clone, Copy)]
-pub struct ProcessFamily(Pid);
+pub(crate) struct ProcessTree(Pid);
 
-impl ProcessFamily {
+impl ProcessTree {
     pub(crate) fn below(supervisor: Pid) -> Self {
         Self(supervisor)
     }
@@ -44,7 +44,7 @@ impl ProcessFamily {
     }
 
     /// The CPU time and the disk traffic include those of processes that have ended.
-    pub fn usage(self) -> ProcessUsage {
+    pub(crate) fn usage(self) -> ProcessUsage {
         // Parents come first, so that a child which is reaped meanwhile is missed for now rather than counted twice.
         let measure = || {
             let mut sum = ProcessUsage { image: 0, resident: 0, processes: 0, ..of_process(self.0) };
@@ -64,7 +64,7 @@ impl ProcessFamily {
     }
 
     /// The sum of the proportional set sizes. It is far slower to learn than [`Self::usage`].
-    pub fn memory(self) -> ProportionalMemory {
+    pub(crate) fn memory(self) -> ProportionalMemory {
         let measure = || {
             let mut sum = ProportionalMemory::default();
             for pid in self.members() {

@@ -4,6 +4,7 @@
 //! thread ids of its own, so one thread can be a user for a moment while the others go on.
 
 mod owner_threads;
+mod simulated;
 
 use std::ffi::CString;
 use std::io;
@@ -18,6 +19,7 @@ pub use owner_threads::{exclusively, on_owner_thread};
 use parking_lot::Mutex;
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups, getuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+pub use simulated::{SimulatedUsers, simulate_users};
 
 /// How long a change to the password database may go unnoticed.
 const REMEMBERED: Duration = Duration::from_secs(300);
@@ -44,6 +46,11 @@ impl OsUserCache {
 
     /// The error says why no job can belong to this user.
     pub async fn find(&self, name: &str) -> Result<Arc<OsUser>, String> {
+        match simulated::has_user(name) {
+            Some(true) => return Ok(Arc::new(OsUser::bare(geteuid().as_raw(), getegid().as_raw()))),
+            Some(false) => return Err(format!("{name:?} has no account on the daemon's host")),
+            None => {}
+        }
         if let Some((_, account)) = self.known.lock().get(name).filter(|(found, _)| found.elapsed() < REMEMBERED) {
             return Ok(account.clone());
         }
@@ -140,5 +147,5 @@ pub fn as_root<T>(work: impl FnOnce() -> T) -> io::Result<T> {
 
 /// Whether root started this process.
 pub fn can_switch() -> bool {
-    getuid().is_root()
+    getuid().is_root() && !simulated::is_active()
 }

@@ -3,6 +3,7 @@
 //! A call on a hung disk never returns, and keeps its thread. So that work has threads apart from the daemon's own, and
 //! each owner may occupy only a few of them. A hung disk then delays the owners who use it, and nobody else.
 
+use std::panic::resume_unwind;
 use std::sync::{Arc, LazyLock, Weak};
 
 use eyrie_host::hash::SipHashMap;
@@ -34,6 +35,10 @@ static LOCKS: ByOwner<Mutex<()>> = LazyLock::new(Mutex::default);
 /// If the future is dropped, work that has not begun is dropped with it, and work that has begun runs to its end. A panic
 /// in `work` goes on in the caller.
 pub async fn on_owner_thread<T: Send + 'static>(owner: &str, work: impl FnOnce() -> T + Send + 'static) -> T {
+    if crate::simulated::is_active() {
+        // Simulations that run side by side in one process must not wait for each other.
+        return eyrie_host::spawn_blocking(work).await.unwrap_or_else(|error| resume_unwind(error.into_panic()));
+    }
     let allowance = shared(&ALLOWANCES, owner, || Semaphore::new(THREADS_PER_OWNER));
     let permit = allowance.acquire_owned().await.expect("the semaphore is never closed");
     let caller = Handle::current();
@@ -46,7 +51,7 @@ pub async fn on_owner_thread<T: Send + 'static>(owner: &str, work: impl FnOnce()
     };
     // A runtime with one thread is a test's, whose paused clock waits only for that runtime's own threads.
     let done = if is_daemon { THREADS.spawn_blocking(work) } else { eyrie_host::spawn_blocking(work) };
-    done.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    done.await.unwrap_or_else(|error| resume_unwind(error.into_panic()))
 }
 
 /// Runs `work` on this thread, while no other such work of this owner runs.

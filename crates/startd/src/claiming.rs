@@ -101,7 +101,8 @@ impl Startd {
         let usage = watch::Sender::new(Ad::default());
         let (returns, returned) = mpsc::channel(1);
         let running = || Running::new(orders.clone(), usage.subscribe(), returns, now());
-        let folder = scratch::new_path(&self.execute);
+        let folder =
+            scratch::new_path(&self.execute, self.scratch_serial.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
         let activated = self.with(|machine| {
             let (id, ad) = machine.activate(&ticket, &job, running)?;
             let slot = &machine.slots[&id];

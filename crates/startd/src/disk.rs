@@ -101,7 +101,11 @@ impl DiskError {
 
 impl DiskSpace {
     /// It blocks.
-    pub(crate) fn read(execute: &Path) -> Result<Self, DiskError> {
+    pub(crate) fn read(execute: &Path, launcher: &eyrie_exec::Launcher) -> Result<Self, DiskError> {
+        if let Some(machine) = launcher.simulated_machine() {
+            let flags = StatVfsMountFlags::empty();
+            return Ok(Self { free_kib: machine.free_disk_kib(), size_kib: 1 << 30, free_inodes: 0, inodes: 0, flags });
+        }
         let disk = rustix::fs::statvfs(execute).map_err(DiskError::Unusable)?;
         let kibibytes = |blocks: u64| (blocks.saturating_mul(disk.f_frsize) / 1024) as i64;
         Ok(Self {
@@ -188,7 +192,7 @@ impl Startd {
 
     /// Fits the slots to the room that the disk has now, and notes or lifts its faults. It blocks.
     pub(crate) fn inspect_disk(self: &Arc<Self>) {
-        let space = match DiskSpace::read(&self.execute) {
+        let space = match DiskSpace::read(&self.execute, &self.launcher.0) {
             Ok(space) => space,
             Err(error) => return self.note_disk_error(error, Barred::Everyone, &self.own_account),
         };
@@ -244,6 +248,7 @@ impl Startd {
 
 /// Writes a little in a folder and leaves nothing there. No other test finds a quota that is used up.
 pub(crate) fn probe(folder: &Path) -> io::Result<()> {
+    eyrie_host::disk::before_write(folder)?;
     let block = [1; PROBE_BYTES];
     match rustix::fs::open(folder, OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC, Mode::RUSR) {
         Ok(unnamed) => File::from(unnamed).write_all(&block),
@@ -261,7 +266,7 @@ pub(crate) fn probe(folder: &Path) -> io::Result<()> {
 
 /// Makes a scratch folder, writes in it and removes it.
 fn rehearse_job(execute: &Path, account: &OsUser) -> io::Result<()> {
-    let folder = scratch::new_path(execute);
+    let folder = scratch::new_path(execute, 0);
     scratch::make(&folder, account)?;
     let written = account.act(|| probe(&folder));
     as_root(|| fs::remove_dir(&folder))??;

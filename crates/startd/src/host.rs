@@ -31,7 +31,7 @@ const LEVELS: [&str; 3] = [
 ];
 
 /// Those that do not change.
-pub(crate) fn facts(config: &Config) -> Result<Ad, BadKnob> {
+pub(crate) fn facts(config: &Config) -> Result<AdBuilder, BadKnob> {
     let mut ad = Ad::builder();
     for (name, knob) in TEXTS {
         config.get(knob)?.map(|text| ad.set(name, text));
@@ -44,9 +44,13 @@ pub(crate) fn facts(config: &Config) -> Result<Ad, BadKnob> {
     }
     // `$$(CondorScratchDir)` gives this mark, for which the job's folder is put in once it is known.
     ad.set("CondorScratchDir", "#CoNdOrScRaTcHdIr#").set("IsLocalStartd", false);
+    ad.set("HasStartDaemonAd", true).set_text("EyrieSupportsJob", &eyrie_support::slot_requirement());
+    Ok(ad)
+}
+
+pub(crate) fn describe_hardware(ad: &mut AdBuilder) {
     ad.set("TotalVirtualMemory", virtual_memory(&fs::read_to_string("/proc/meminfo").unwrap_or_default()));
-    describe_processor(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default(), &mut ad);
-    Ok(ad.set("HasStartDaemonAd", true).set_text("EyrieSupportsJob", &eyrie_support::slot_requirement()).build())
+    describe_processor(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default(), ad);
 }
 
 fn describe_processor(cpuinfo: &str, ad: &mut AdBuilder) {

@@ -29,7 +29,7 @@ mod upkeep;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use eyrie_daemon::{AccessLevel, AdminRequest, AfterCommand, CommandError, CommandRequest, Daemon};
 use eyrie_exec::CgroupParent;
@@ -62,6 +62,8 @@ pub struct Startd {
     launcher: process::Launcher,
     /// Where scratch folders go. It has no link in it.
     execute: PathBuf,
+    _execute_lock: Option<std::fs::File>,
+    scratch_serial: AtomicU64,
     disk: disk::DiskWatch,
     console: Mutex<keyboard::Console>,
     cgroups: Option<CgroupParent>,
@@ -99,17 +101,21 @@ impl Startd {
         settings.obstacle.clone().map_or(Ok(()), Err)?;
         let own_account = Arc::new(OsUser::own());
         let jobs = &settings.jobs;
-        let launcher = process::Launcher::start(&jobs.program)?;
-        let execute = scratch::prepare(&jobs.execute)
+        let launcher = match &settings.simulated_machine {
+            Some(machine) => process::Launcher(eyrie_exec::Launcher::simulated(machine.clone())),
+            None => process::Launcher::start(&jobs.program)?,
+        };
+        let (execute, execute_lock) = scratch::prepare(&jobs.execute, &launcher.0)
             .map_err(|why| StartdStartError::Execute { path: jobs.execute.clone(), why })?;
         let cgroups = jobs.cgroup.as_deref().and_then(CgroupParent::find);
         let name = settings.name.as_deref().map_or_else(|| daemon.hostname(), |name| daemon.name(Some(name)));
         let issuer = daemon.clone();
+        let serial = AtomicU64::new(1);
         let machine = Machine::new(
             name,
             settings.into(),
             now(),
-            Box::new(move |has_session| Ticket::issue(&issuer, has_session)),
+            Box::new(move |has_session| Ticket::issue(&issuer, serial.fetch_add(1, Relaxed), has_session)),
         );
         let (changed, urgent, accounts, plugins, chores, farewells, is_peaceful, is_retiring) = Default::default();
         let machine = Mutex::new(machine);
@@ -123,6 +129,8 @@ impl Startd {
             accounts,
             launcher,
             execute,
+            _execute_lock: execute_lock,
+            scratch_serial: AtomicU64::new(1),
             disk: disk::DiskWatch::new(),
             console: Mutex::new(keyboard::Console::new(now())),
             cgroups,
@@ -162,7 +170,7 @@ impl Startd {
 
     /// Takes no more jobs, and sends away those that it has. True if none is left, so that it may be stopped.
     pub fn leave(self: &Arc<Self>, pace: ShutdownMode) -> bool {
-        let is_peaceful = pace == ShutdownMode::Graceful && self.is_peaceful.load(std::sync::atomic::Ordering::Relaxed);
+        let is_peaceful = pace == ShutdownMode::Graceful && self.is_peaceful.load(Relaxed);
         self.with(|machine| {
             let eviction = Cause::new(code::SHUTDOWN, "The startd is shutting down");
             eviction.at(if is_peaceful { ShutdownMode::Peaceful } else { pace }).join(&mut machine.leaving);
@@ -181,8 +189,13 @@ impl Startd {
         let farewells = std::mem::take(&mut *self.farewells.lock());
         let _ = tokio::time::timeout(std::time::Duration::from_secs(2), farewells.join_all()).await;
         self.withdraw();
-        let _ = eyrie_host::spawn_blocking(process::tree::kill_strays).await;
+        let _ = self.kill_strays().await;
         self.cgroups.iter().for_each(CgroupParent::remove);
+    }
+
+    fn kill_strays(&self) -> impl Future + use<> {
+        let launcher = self.launcher.clone();
+        eyrie_host::spawn_blocking(move || launcher.0.kill_strays())
     }
 
     fn settings(&self) -> Arc<StartdSettings> {

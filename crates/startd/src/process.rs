@@ -16,7 +16,8 @@ use tokio::net::unix::pipe;
 use crate::StartdStartError;
 use crate::order::{Cause, code};
 
-pub(crate) struct Launcher(eyrie_exec::Launcher);
+#[derive(Clone)]
+pub(crate) struct Launcher(pub(crate) eyrie_exec::Launcher);
 
 impl Launcher {
     pub(crate) fn start(settings: &ProgramSettings) -> Result<Self, StartdStartError> {

@@ -6,8 +6,6 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
 use std::path::{Component, Path, PathBuf};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use eyrie_os_user::{OsUser, as_root};
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, chmodat, openat, renameat, unlinkat};
@@ -26,19 +24,23 @@ pub(crate) struct Size {
     pub(crate) files: i64,
 }
 
-/// Gives the real path of `EXECUTE`, from which it has cleared what a crash left.
-pub(crate) fn prepare(execute: &Path) -> io::Result<PathBuf> {
-    /// Held for as long as the process lives. Startds may share the folder, and none clears it while another is there.
-    static IN_USE: OnceLock<File> = OnceLock::new();
+/// Gives the real path of `EXECUTE`, from which it has cleared what a crash left, and a lock for the startd to hold.
+///
+/// Startds may share the folder, and none clears it while another holds its lock.
+pub(crate) fn prepare(execute: &Path, launcher: &eyrie_exec::Launcher) -> io::Result<(PathBuf, Option<File>)> {
     let execute = execute.canonicalize()?;
+    if launcher.simulated_machine().is_some() {
+        remove_leftovers(&leftovers(&execute));
+        return Ok((execute, None));
+    }
     let lock = File::open(&execute)?;
     if lock.try_lock().is_ok() {
         clear_jobs(&execute);
     }
     // Some network file systems have no locks.
     let _ = lock.lock_shared();
-    IN_USE.get_or_init(|| lock);
-    let probe = new_path(&execute);
+    let probe = new_path(&execute, 0);
+    let execute = (execute, Some(lock));
     match make(&probe, &OsUser::own()) {
         Ok(()) => as_root(|| fs::remove_dir(probe))?.map(|()| execute),
         // The startd waits for room, and takes no job meanwhile.
@@ -49,24 +51,32 @@ pub(crate) fn prepare(execute: &Path) -> io::Result<PathBuf> {
 
 /// Kills and removes what the jobs of a startd that has crashed left in its `EXECUTE`.
 pub fn clear_jobs(execute: &Path) {
-    let is_scratch = |entry: &fs::DirEntry| {
-        entry.file_name().to_string_lossy().starts_with(PREFIX) && entry.file_type().is_ok_and(|it| it.is_dir())
-    };
-    let old =
-        Vec::from_iter(fs::read_dir(execute).into_iter().flatten().flatten().filter(is_scratch).map(|it| it.path()));
+    let old = leftovers(execute);
     if old.is_empty() {
         return;
     }
     tracing::info!("{} jobs were running when a startd last ended here; they are cleared away", old.len());
     kill_marked(&Vec::from_iter(old.iter().map(|folder| format!("_CONDOR_SCRATCH_DIR={}", folder.display()))));
-    for folder in old {
-        fs::symlink_metadata(&folder).iter().for_each(|found| remove(&folder, &OsUser::bare(found.uid(), found.gid())));
+    remove_leftovers(&old);
+}
+
+fn leftovers(execute: &Path) -> Vec<PathBuf> {
+    let is_scratch = |entry: &fs::DirEntry| {
+        entry.file_name().to_string_lossy().starts_with(PREFIX) && entry.file_type().is_ok_and(|kind| kind.is_dir())
+    };
+    fs::read_dir(execute).into_iter().flatten().flatten().filter(is_scratch).map(|entry| entry.path()).collect()
+}
+
+fn remove_leftovers(folders: &[PathBuf]) {
+    for folder in folders {
+        if let Ok(found) = fs::symlink_metadata(folder) {
+            remove(folder, &OsUser::bare(found.uid(), found.gid()));
+        }
     }
 }
 
-pub(crate) fn new_path(execute: &Path) -> PathBuf {
-    static SERIAL: AtomicU64 = AtomicU64::new(0);
-    execute.join(format!("{PREFIX}{}_{:06x}", SERIAL.fetch_add(1, Relaxed), fastrand::u32(..1 << 24)))
+pub(crate) fn new_path(execute: &Path, serial: u64) -> PathBuf {
+    execute.join(format!("{PREFIX}{serial}_{:06x}", fastrand::u32(..1 << 24)))
 }
 
 /// The entry of `EXECUTE` in which `path` lies, unless that belongs to a job.
@@ -79,6 +89,7 @@ pub(crate) fn foreign_entry(execute: &Path, path: &Path) -> Option<OsString> {
 
 /// Only the account may enter it.
 pub(crate) fn make(folder: &Path, account: &OsUser) -> io::Result<()> {
+    eyrie_host::disk::before_write(folder)?;
     as_root(|| {
         DirBuilder::new().mode(0o700).create(folder)?;
         let given = lchown(folder, Some(account.uid.as_raw()), Some(account.gid.as_raw()));
@@ -196,7 +207,7 @@ mod tests {
         let execute = tempfile::tempdir().unwrap();
         let elsewhere = tempfile::tempdir().unwrap();
         let account = OsUser::own();
-        let folder = new_path(execute.path());
+        let folder = new_path(execute.path(), 1);
         make(&folder, &account).unwrap();
         fs::write(elsewhere.path().join("kept"), [1; 100_000]).unwrap();
         symlink(elsewhere.path(), folder.join("link")).unwrap();

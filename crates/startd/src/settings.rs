@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr};
 use eyrie_config::{BadKnob, Config};
+use eyrie_exec::SimulatedMachine;
 use eyrie_host::hash::HashMap;
 
 use crate::assets::STANDARD;
@@ -55,6 +56,7 @@ pub struct StartdSettings {
     pub(crate) rejoin: Option<Duration>,
     pub(crate) jobs: Jobs,
     pub(crate) obstacle: Option<BadKnob>,
+    pub(crate) simulated_machine: Option<Arc<dyn SimulatedMachine>>,
 }
 
 /// What running a job needs.
@@ -77,8 +79,30 @@ pub(crate) struct Jobs {
 
 impl StartdSettings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
-        let jobs = Jobs::read(config)?;
-        let layout = Layout::read(config, host::free_disk(&jobs.execute))?;
+        Self::read_for(config, None)
+    }
+
+    /// The settings of a startd that runs its jobs on `machine`, and reads nothing of the real one but its `EXECUTE` folder.
+    pub fn read_simulated(config: &Config, machine: Arc<dyn SimulatedMachine>) -> Result<Self, BadKnob> {
+        Self::read_for(config, Some(machine))
+    }
+
+    fn read_for(config: &Config, simulated_machine: Option<Arc<dyn SimulatedMachine>>) -> Result<Self, BadKnob> {
+        let mut jobs = Jobs::read(config)?;
+        let mut facts = host::facts(config)?;
+        let free_disk = match &simulated_machine {
+            Some(machine) => {
+                jobs.cgroup = None;
+                jobs.plugins.clear();
+                jobs.program.remote_isolation = None;
+                machine.free_disk_kib()
+            }
+            None => {
+                host::describe_hardware(&mut facts);
+                host::free_disk(&jobs.execute)
+            }
+        };
+        let layout = Layout::read(config, free_disk)?;
         let mut policies = HashMap::default();
         let mut terms = Vec::new();
         for (number, plan) in (1..).zip(&layout.slots) {
@@ -91,7 +115,8 @@ impl StartdSettings {
         let rounding = STANDARD.map(|name| config.optional(&format!("MODIFY_REQUEST_EXPR_REQUEST{name}")));
         Ok(Self {
             name: config.get("STARTD_NAME")?,
-            facts: host::facts(config)?,
+            facts: facts.build(),
+            simulated_machine,
             cron: cron::Job::read_all(config)?,
             job_attributes: [config.list("SYSTEM_STARTD_JOB_ATTRS")?, config.list("STARTD_JOB_ATTRS")?].concat(),
             latches: config.list("STARTD_LATCH_EXPRS")?,

@@ -1,8 +1,7 @@
 //! Claim ids.
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
 
 use eyrie_daemon::{ClaimId, Daemon};
 
@@ -15,17 +14,27 @@ pub(crate) struct Ticket {
     daemon: Option<Arc<Daemon>>,
 }
 
-/// The digest is compared first, so that the time which a comparison takes tells nothing of the secret.
-#[derive(Clone, PartialEq)]
+/// The time that a comparison takes tells nothing of the secret.
+#[derive(Clone)]
 pub(crate) struct Id {
-    digest: u64,
+    /// A hash of the public part, which tells most ids apart at once. It is `None` in an id that nobody can present.
+    public_hash: Option<u64>,
     text: Arc<str>,
+}
+
+impl PartialEq for Id {
+    fn eq(&self, other: &Self) -> bool {
+        self.public_hash == other.public_hash
+            && self.text.len() == other.text.len()
+            && openssl::memcmp::eq(self.text.as_bytes(), other.text.as_bytes())
+    }
 }
 
 impl Id {
     pub(crate) fn new(text: &str) -> Self {
-        static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-        Self { digest: SEED.hash_one(text), text: text.into() }
+        let (public, _secret) = text.rsplit_once('#').unwrap_or_default();
+        let public_hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(public);
+        Self { public_hash: Some(public_hash), text: text.into() }
     }
 
     pub(crate) fn expose(&self) -> &str {
@@ -39,9 +48,8 @@ impl Id {
 }
 
 impl Ticket {
-    pub(crate) fn issue(daemon: &Arc<Daemon>, has_session: bool) -> Self {
-        static SERIAL: AtomicU64 = AtomicU64::new(1);
-        let name = format!("{}#{}#{}", daemon.address(), daemon.start_time(), SERIAL.fetch_add(1, Relaxed));
+    pub(crate) fn issue(daemon: &Arc<Daemon>, serial: u64, has_session: bool) -> Self {
+        let name = format!("{}#{}#{serial}", daemon.address(), daemon.start_time());
         let issued = daemon.security().issue_claim(&name, has_session);
         match issued.inspect_err(|why| tracing::error!("a slot cannot be claimed, for want of a claim id: {why}")) {
             Ok(text) => Self {
@@ -50,13 +58,9 @@ impl Ticket {
                 is_void: false,
                 daemon: Some(daemon.clone()),
             },
-            // No text has this digest but by chance.
-            Err(_) => Self {
-                id: Id { digest: fastrand::u64(..), text: name.into() },
-                session: None,
-                is_void: true,
-                daemon: None,
-            },
+            Err(_) => {
+                Self { id: Id { public_hash: None, text: name.into() }, session: None, is_void: true, daemon: None }
+            }
         }
     }
 

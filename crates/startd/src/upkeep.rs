@@ -12,7 +12,6 @@ use tracing::{debug, info};
 
 use crate::machine::Afterwards;
 use crate::order::ShutdownMode;
-use crate::process::tree::kill_strays;
 use crate::slot::Claim;
 use crate::ticket::Id;
 use crate::{Startd, StartdSettings, host};
@@ -41,7 +40,11 @@ impl Startd {
     pub(crate) async fn keep_up(self: Arc<Self>) {
         let mut polled = Instant::now();
         let mut rejoined = Instant::now();
-        let mut sweep = spawn_blocking(kill_strays);
+        let kill_strays = || {
+            let launcher = self.launcher.clone();
+            spawn_blocking(move || launcher.0.kill_strays())
+        };
+        let mut sweep = kill_strays();
         let mut reachable = Instant::now();
         loop {
             sleep(TICK).await;
@@ -51,7 +54,7 @@ impl Startd {
                 polled = Instant::now();
                 self.describe_host();
                 if sweep.is_finished() {
-                    sweep = spawn_blocking(kill_strays);
+                    sweep = kill_strays();
                 }
             }
             self.with(|machine| machine.review_all(!is_poll));
@@ -76,7 +79,7 @@ impl Startd {
     pub(crate) fn describe_host(self: &Arc<Self>) {
         let mut ad = self.daemon.describe();
         let started = self.daemon.start_time();
-        let clock = jiff::Zoned::now();
+        let clock = jiff::Zoned::try_from(eyrie_host::system_time()).unwrap_or_default();
         ad.set("ClockMin", i64::from(clock.hour()) * 60 + i64::from(clock.minute()));
         ad.set("ClockDay", i64::from(clock.weekday().to_sunday_zero_offset()));
         let settings = self.settings();
@@ -86,10 +89,11 @@ impl Startd {
         ad.set("HasFileTransferPluginMethods", self.plugins.read().methods());
         ad.set("EyrieHasCgroups", self.cgroups.is_some());
         self.launcher.describe(&self.settings().jobs.program, &mut ad);
+        let load = if settings.simulated_machine.is_some() { 0.0 } else { host::load() };
         let input = settings.keyboard.is_watched().then(|| self.console.lock().read(&settings.keyboard, now()));
         self.with(|machine| {
             machine.last_input = input.unwrap_or_default();
-            machine.describe_host(ad, host::load());
+            machine.describe_host(ad, load);
         });
     }
 

@@ -1,0 +1,236 @@
+//! A running program, as the daemon knows it through its supervisor.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::Instant;
+
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, Shutdown, recv, send, shutdown};
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal};
+use tokio::io::Interest;
+use tokio::net::UnixStream;
+use tokio::runtime::Handle;
+
+use crate::exit::{ProgramExit, stop_signal};
+use crate::report::{Exit, MAX_REPORT, Report};
+use crate::spawn::Pids;
+use crate::tree;
+use crate::usage::{ProcessTree, ProcessUsage};
+
+/// Dropping it kills it.
+pub(crate) struct SupervisedProcess {
+    program: Pid,
+    began: Instant,
+    supervisor: Arc<Supervisor>,
+    runtime: Handle,
+}
+
+struct Supervisor {
+    pid: Pid,
+    /// It carries packets, which tokio has no type for.
+    socket: UnixStream,
+    heard: Mutex<Heard>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Heard {
+    /// The first of the stop signals that the supervisor itself was sent.
+    signal: Option<Signal>,
+    exit: Option<(Exit, Instant)>,
+    is_gone: bool,
+    /// After this the supervisor's pid may be another's.
+    is_reaped: bool,
+}
+
+impl SupervisedProcess {
+    pub(crate) fn new(pids: Pids, socket: OwnedFd, runtime: Handle) -> io::Result<Self> {
+        let _inside = runtime.enter();
+        // Without its socket the supervisor kills the program and exits.
+        let socket = std::os::unix::net::UnixStream::from(socket);
+        let socket = socket
+            .set_nonblocking(true)
+            .and_then(|()| UnixStream::from_std(socket))
+            .inspect_err(|_| tree::reap_supervisor(pids.supervisor))?;
+        let supervisor = Arc::new(Supervisor { pid: pids.supervisor, socket, heard: Mutex::default() });
+        Ok(Self { program: pids.program, began: Instant::now(), supervisor, runtime: runtime.clone() })
+    }
+
+    /// The program's own.
+    pub(crate) fn pid(&self) -> i32 {
+        self.program.as_raw_pid()
+    }
+
+    /// `None` once the program has ended.
+    pub(crate) fn tree(&self) -> Option<ProcessTree> {
+        (!self.supervisor.heard.lock().has_ended()).then(|| ProcessTree::below(self.supervisor.pid))
+    }
+
+    /// Safe to cancel.
+    pub(crate) async fn exited(&self) {
+        self.supervisor.listen_until(Heard::has_ended).await;
+    }
+
+    /// Safe to cancel. Only one task at a time may wait for a process.
+    pub(crate) async fn exited_or_signalled(&self) {
+        self.supervisor.listen_until(|heard| heard.has_ended() || heard.signal.is_some()).await;
+    }
+
+    pub(crate) fn has_exited(&self) -> bool {
+        self.supervisor.heard.lock().has_ended()
+    }
+
+    pub(crate) fn outside_signal(&self) -> Option<Signal> {
+        self.supervisor.heard.lock().signal
+    }
+
+    pub(crate) fn signalled(&self) -> impl Future<Output = ()> {
+        self.supervisor.listen_until(|heard| heard.signal.is_some())
+    }
+
+    /// Returns once nothing of the job is left.
+    pub(crate) async fn wait(&self) -> ProgramExit {
+        self.exited().await;
+        let reported = self.supervisor.heard.lock().exit;
+        if reported.is_none() {
+            self.supervisor.clone().clear_away().await;
+        }
+        let (exit, when) =
+            reported.unwrap_or((Exit { status: Signal::KILL.as_raw(), ..Exit::default() }, Instant::now()));
+        let usage = ProcessUsage {
+            user: exit.user_microseconds as f64 / 1e6,
+            system: exit.system_microseconds as f64 / 1e6,
+            bytes_read: exit.blocks_read.saturating_mul(512),
+            bytes_written: exit.blocks_written.saturating_mul(512),
+            traps_stop_signals: crate::usage::traps_stop_signals(exit.caught_signals),
+            ..ProcessUsage::default()
+        };
+        let duration = when.saturating_duration_since(self.began);
+        ProgramExit { status: ExitStatus::from_raw(exit.status), usage, duration, left_processes: exit.left_processes }
+    }
+
+    /// To the program alone, which may pass it on.
+    pub(crate) fn signal(&self, signal: Signal) {
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+        // It fails only if the supervisor is gone, and the program with it.
+        let _ = send(self.supervisor.socket.as_raw_fd(), &[signal.as_raw() as u8], flags);
+    }
+
+    pub(crate) fn signal_all(&self, signal: Signal) {
+        if let Some(family) = self.tree() {
+            tree::signal(&family.members(), signal);
+            // A job of the supervisor's own user may have stopped it.
+            tree::signal(&[self.supervisor.pid], Signal::CONT);
+        }
+    }
+}
+
+impl Drop for SupervisedProcess {
+    fn drop(&mut self) {
+        self.signal_all(Signal::KILL);
+        // The supervisor takes this as its dismissal. It fails only if that is gone already.
+        let _ = shutdown(self.supervisor.socket.as_raw_fd(), Shutdown::Write);
+        self.runtime.spawn(self.supervisor.clone().clear_away());
+    }
+}
+
+impl Supervisor {
+    async fn listen_until(&self, is_enough: impl Fn(&Heard) -> bool) {
+        let is_done = || {
+            let heard = self.heard.lock();
+            heard.is_gone || is_enough(&heard)
+        };
+        while !is_done() {
+            let mut packet = [0; MAX_REPORT];
+            let received = self.socket.async_io(Interest::READABLE, || {
+                loop {
+                    match recv(self.socket.as_raw_fd(), &mut packet, MsgFlags::MSG_DONTWAIT) {
+                        // The supervisor has left a signal for the program unread, and its own reports follow.
+                        Err(Errno::ECONNRESET) => {}
+                        received => return Ok(received?),
+                    }
+                }
+            });
+            let length = received.await.unwrap_or(0);
+            self.heard.lock().note(&packet[..length]);
+        }
+    }
+
+    /// Reaps the supervisor when it has gone. If it was killed, the job's processes have fallen to the daemon.
+    async fn clear_away(self: Arc<Self>) {
+        self.listen_until(|_| false).await;
+        let heard = {
+            let mut heard = self.heard.lock();
+            let before = *heard;
+            heard.is_reaped = true;
+            before
+        };
+        if heard.is_reaped {
+            return;
+        }
+        // It has closed its files, so this does not wait long.
+        tree::reap_supervisor(self.pid);
+        if heard.exit.is_none() {
+            let _ = eyrie_host::spawn_blocking(tree::kill_strays).await;
+        }
+    }
+}
+
+impl Heard {
+    fn has_ended(&self) -> bool {
+        self.exit.is_some() || self.is_gone
+    }
+
+    fn note(&mut self, packet: &[u8]) {
+        match parse(packet) {
+            Some(Report::Exit(exit)) => self.exit = Some((exit, Instant::now())),
+            Some(Report::Signal(number)) => self.signal = self.signal.or(stop_signal(number)),
+            None if packet.is_empty() => {
+                self.is_gone = true;
+                self.signal.get_or_insert(Signal::KILL);
+            }
+            None => {}
+        }
+    }
+}
+
+fn parse(packet: &[u8]) -> Option<Report> {
+    match Vec::from_iter(str::from_utf8(packet).ok()?.strip_suffix('\n')?.split(' '))[..] {
+        ["signal", number] => Some(Report::Signal(number.parse().ok()?)),
+        ["exit", "1", status, user, system, read, written, caught, left] => Some(Report::Exit(Exit {
+            status: status.parse().ok()?,
+            user_microseconds: user.parse().ok()?,
+            system_microseconds: system.parse().ok()?,
+            blocks_read: read.parse().ok()?,
+            blocks_written: written.parse().ok()?,
+            caught_signals: caught.parse().ok()?,
+            left_processes: left == "1",
+        })),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_report_fits_its_packet_and_reads_back() {
+        let report = Report::Exit(Exit {
+            status: i32::MIN,
+            user_microseconds: u64::MAX,
+            system_microseconds: u64::MAX - 1,
+            blocks_read: u64::MAX - 2,
+            blocks_written: u64::MAX - 3,
+            caught_signals: u64::MAX - 4,
+            left_processes: true,
+        });
+        let line = report.to_string();
+        assert!(line.len() <= MAX_REPORT);
+        assert_eq!(parse(line.as_bytes()), Some(report));
+        assert!((0..line.len()).all(|length| parse(&line.as_bytes()[..length]).is_none()));
+    }
+}
