@@ -2,7 +2,10 @@
 
 use std::hash::{BuildHasher, DefaultHasher, Hasher};
 
+use foldhash::SharedSeed;
 use foldhash::fast::{FoldHasher, SeedableRandomState};
+
+use crate::simulated;
 
 pub type HashMap<K, V> = std::collections::HashMap<K, V, FastState>;
 pub type HashSet<T> = std::collections::HashSet<T, FastState>;
@@ -10,9 +13,11 @@ pub type HashSet<T> = std::collections::HashSet<T, FastState>;
 pub type SipHashMap<K, V> = std::collections::HashMap<K, V, SipState>;
 pub type SipHashSet<T> = std::collections::HashSet<T, SipState>;
 
+/// Builds fast hashers, for keys that only the pool's own daemons and users choose.
 #[derive(Clone, Debug)]
 pub struct FastState(SeedableRandomState);
 
+/// Builds SipHash hashers with a secret key, so that nobody can choose keys that collide.
 #[derive(Clone)]
 pub struct SipState {
     key: [u64; 2],
@@ -20,7 +25,10 @@ pub struct SipState {
 
 impl Default for FastState {
     fn default() -> Self {
-        Self(SeedableRandomState::random())
+        match simulated::with(|host| host.hash_seed()) {
+            Some(seed) => Self(SeedableRandomState::with_seed(seed, SharedSeed::global_fixed())),
+            None => Self(SeedableRandomState::random()),
+        }
     }
 }
 
@@ -35,6 +43,9 @@ impl BuildHasher for FastState {
 
 impl Default for SipState {
     fn default() -> Self {
+        if let Some(seed) = simulated::with(|host| host.hash_seed()) {
+            return Self { key: [seed, !seed] };
+        }
         let random = std::hash::RandomState::new();
         Self { key: [0, 1].map(|half| random.hash_one(half)) }
     }
