@@ -1,4 +1,4 @@
-//! The values of a job's `JobUniverse`.
+//! The values of a job's `JobUniverse`, and where a job of each runs.
 
 use eyrie_classad::{Ad, Value};
 
@@ -14,6 +14,17 @@ pub enum Universe {
     Parallel = 11,
     Local = 12,
     Vm = 13,
+}
+
+/// What runs a job, which follows from its universe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RunsOn {
+    /// A slot of a worker, which the negotiator finds.
+    Slot,
+    /// The schedd's own host: the scheduler universe.
+    Schedd,
+    /// An instance that is launched for it: the grid universe.
+    Ec2,
 }
 
 impl Universe {
@@ -50,5 +61,15 @@ impl Universe {
 impl From<Universe> for Value<'_> {
     fn from(value: Universe) -> Self {
         value.number().into()
+    }
+}
+
+impl RunsOn {
+    pub fn of(job: &Ad) -> Self {
+        match Universe::of(job) {
+            Some(Universe::Scheduler) => Self::Schedd,
+            Some(Universe::Grid) => Self::Ec2,
+            _ => Self::Slot,
+        }
     }
 }
