@@ -16,10 +16,10 @@ const VACATE_ATTEMPTS: usize = 10;
 
 /// Where the jobs' cgroups go.
 #[derive(Clone)]
-pub struct CgroupParent(Folders);
+pub struct CgroupParent(CgroupFolders);
 
 /// Drop it when it has no processes.
-pub struct Cgroup(Folders);
+pub struct Cgroup(CgroupFolders);
 
 pub struct CgroupLimits {
     pub cpus: i64,
@@ -41,7 +41,7 @@ pub struct CgroupMemory {
 
 /// The memory controller is needed. The cpu controller is used where there is one.
 #[derive(Clone)]
-enum Folders {
+enum CgroupFolders {
     Unified { folder: PathBuf, has_cpu: bool },
     Split { memory: PathBuf, cpu: Option<PathBuf> },
 }
@@ -69,7 +69,7 @@ impl CgroupParent {
         if !root.join("cgroup.controllers").exists() {
             let memory = usable_child(&within("memory").ok_or_else(no_memory)?, name)?;
             let cpu = within("cpu").and_then(|own| usable_child(&own, name).ok());
-            return Ok(Self(Folders::Split { memory, cpu }));
+            return Ok(Self(CgroupFolders::Split { memory, cpu }));
         }
         let own = within("").ok_or_else(no_memory)?;
         let offered = fs::read_to_string(own.join("cgroup.controllers"))?;
@@ -89,7 +89,7 @@ impl CgroupParent {
         delegate(&folder, "memory")?;
         // The kernel refuses this controller while there are real-time processes, for one.
         let has_cpu = is_offered("cpu") && delegate(&own, "cpu").and_then(|()| delegate(&folder, "cpu")).is_ok();
-        Ok(Self(Folders::Unified { folder, has_cpu }))
+        Ok(Self(CgroupFolders::Unified { folder, has_cpu }))
     }
 
     /// It blocks.
@@ -98,12 +98,12 @@ impl CgroupParent {
             // Another startd of this machine removes it as it stops, if it is empty.
             self.0.all().try_for_each(make_folder)?;
             let cgroup = Cgroup(match &self.0 {
-                Folders::Unified { folder, has_cpu } => {
+                CgroupFolders::Unified { folder, has_cpu } => {
                     delegate(folder, if *has_cpu { "memory +cpu" } else { "memory" })?;
-                    Folders::Unified { folder: folder.join(name), has_cpu: *has_cpu }
+                    CgroupFolders::Unified { folder: folder.join(name), has_cpu: *has_cpu }
                 }
-                Folders::Split { memory, cpu } => {
-                    Folders::Split { memory: memory.join(name), cpu: cpu.as_ref().map(|cpu| cpu.join(name)) }
+                CgroupFolders::Split { memory, cpu } => {
+                    CgroupFolders::Split { memory: memory.join(name), cpu: cpu.as_ref().map(|cpu| cpu.join(name)) }
                 }
             });
             cgroup.0.all().try_for_each(make_folder)?;
@@ -122,18 +122,22 @@ impl Cgroup {
     fn set(&self, limits: &CgroupLimits) -> io::Result<()> {
         let weight = |each: i64, most| limits.cpus.saturating_mul(each).clamp(each, most).to_string();
         match &self.0 {
-            Folders::Unified { folder, has_cpu: true } => fs::write(folder.join("cpu.weight"), weight(100, 10_000))?,
-            Folders::Split { cpu: Some(cpu), .. } => fs::write(cpu.join("cpu.shares"), weight(1024, 262_144))?,
+            CgroupFolders::Unified { folder, has_cpu: true } => {
+                fs::write(folder.join("cpu.weight"), weight(100, 10_000))?
+            }
+            CgroupFolders::Split { cpu: Some(cpu), .. } => fs::write(cpu.join("cpu.shares"), weight(1024, 262_144))?,
             _ => {}
         }
         let Some(bytes) = limits.memory else { return Ok(()) };
         let (limit, swap) = match &self.0 {
-            Folders::Unified { folder, .. } => {
+            CgroupFolders::Unified { folder, .. } => {
                 // Without it the kernel kills one process, and the startd the others at its next look.
                 let _ = fs::write(folder.join("memory.oom.group"), "1");
                 (folder.join("memory.max"), folder.join("memory.swap.max"))
             }
-            Folders::Split { memory, .. } => (memory.join("memory.limit_in_bytes"), memory.join("memory.swappiness")),
+            CgroupFolders::Split { memory, .. } => {
+                (memory.join("memory.limit_in_bytes"), memory.join("memory.swappiness"))
+            }
         };
         if !limits.allows_swap {
             // A kernel without swap has no such file.
@@ -154,8 +158,8 @@ impl Cgroup {
     /// Whether the kernel has killed one of its processes for want of memory.
     pub fn has_run_out(&self) -> bool {
         let events = match &self.0 {
-            Folders::Unified { folder, .. } => fs::read_to_string(folder.join("memory.events")),
-            Folders::Split { memory, .. } => fs::read_to_string(memory.join("memory.oom_control")),
+            CgroupFolders::Unified { folder, .. } => fs::read_to_string(folder.join("memory.events")),
+            CgroupFolders::Split { memory, .. } => fs::read_to_string(memory.join("memory.oom_control")),
         };
         field(&events.unwrap_or_default(), "oom_kill ").is_some_and(|count| count > 0)
     }
@@ -164,8 +168,8 @@ impl Cgroup {
     pub fn has_reached_limit(&self) -> bool {
         let read = |file: PathBuf, name| field(&fs::read_to_string(file).unwrap_or_default(), name).unwrap_or(0);
         match &self.0 {
-            Folders::Unified { folder, .. } => read(folder.join("memory.events"), "oom ") > 0,
-            Folders::Split { memory, .. } => {
+            CgroupFolders::Unified { folder, .. } => read(folder.join("memory.events"), "oom ") > 0,
+            CgroupFolders::Split { memory, .. } => {
                 read(memory.join("memory.max_usage_in_bytes"), "")
                     >= read(memory.join("memory.limit_in_bytes"), "") / 10 * 9
             }
@@ -180,13 +184,13 @@ impl Cgroup {
         let file =
             |name| (field(&fs::read_to_string(folder.join(name)).unwrap_or_default(), "").unwrap_or(0) / 1024) as i64;
         Some(match self.0 {
-            Folders::Unified { .. } => CgroupMemory {
+            CgroupFolders::Unified { .. } => CgroupMemory {
                 own: size("anon ") + size("shmem "),
                 peak: file("memory.peak"),
                 files: size("file ") - size("shmem "),
                 kernel: size("kernel "),
             },
-            Folders::Split { .. } => CgroupMemory {
+            CgroupFolders::Split { .. } => CgroupMemory {
                 own: size("total_rss ") + size("total_shmem "),
                 peak: file("memory.max_usage_in_bytes"),
                 files: size("total_cache ") - size("total_shmem "),
@@ -210,7 +214,7 @@ impl Drop for Cgroup {
     }
 }
 
-impl Folders {
+impl CgroupFolders {
     /// That of the memory controller is the first.
     fn all(&self) -> impl Iterator<Item = &Path> {
         let (memory, cpu) = match self {

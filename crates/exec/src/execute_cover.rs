@@ -11,7 +11,7 @@ use rustix::fs::{CWD, FileType, Mode, fstat, mkdirat, mknodat};
 use rustix::process::fchdir;
 
 use crate::setup::c_path;
-use crate::view::{HELD, NONE, reach};
+use crate::view::{NONE, STDIN_PATH, open_without_links};
 
 /// For a job whose user also runs other people's jobs. It is kept from their folders and processes, and from nothing else.
 /// It needs root, and adds nothing to an [`Isolation`](crate::Isolation).
@@ -37,19 +37,19 @@ impl ExecuteCover {
 
     /// In the new process.
     pub(crate) fn mount(&self) -> io::Result<()> {
-        let covered = reach(CWD, &self.execute)?;
+        let covered = open_without_links(CWD, &self.execute)?;
         fchdir(&covered)?;
         mount(Some(c"tmpfs"), c".", Some(c"tmpfs"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some(c"mode=755"))?;
-        fchdir(reach(CWD, &self.execute)?)?;
+        fchdir(open_without_links(CWD, &self.execute)?)?;
         for name in &self.visible {
             // What is missing, or is a link, is reported when the job needs it.
-            let Ok(source) = reach(&covered, name) else { continue };
+            let Ok(source) = open_without_links(&covered, name) else { continue };
             match FileType::from_raw_mode(fstat(&source)?.st_mode) {
                 FileType::Directory => mkdirat(CWD, name, Mode::empty())?,
                 _ => mknodat(CWD, name, FileType::RegularFile, Mode::empty(), 0)?,
             }
             dup2_stdin(source)?;
-            mount(Some(HELD), &**name, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)?;
+            mount(Some(STDIN_PATH), &**name, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)?;
         }
         Ok(rustix::process::chdir(c"/")?)
     }

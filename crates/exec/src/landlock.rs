@@ -36,7 +36,7 @@ const SIGNAL_SCOPE: u64 = 0b10;
 const DEVICES: [&str; 11] =
     ["accel", "dri", "full", "fuse", "infiniband", "kfd", "null", "nvidia", "random", "urandom", "zero"];
 
-pub(crate) struct Ruleset {
+pub(crate) struct LandlockRuleset {
     file: OwnedFd,
     handled: u64,
 }
@@ -56,7 +56,7 @@ pub(crate) fn version() -> u32 {
         .unwrap_or(0)
 }
 
-impl Ruleset {
+impl LandlockRuleset {
     /// Keeps a job from tracing or signalling other processes. It has no rule on files, which would forbid the job's own
     /// mounts, and so its containers.
     pub(crate) fn for_processes(version: u32) -> io::Result<Option<Self>> {
@@ -73,7 +73,7 @@ impl Ruleset {
         version: u32,
         view: &FilesystemView,
         isolation: &Isolation,
-        secrets: &[PathBuf],
+        hidden_files: &[PathBuf],
     ) -> io::Result<Self> {
         let handled = ALL;
         let ruleset = Self::new(handled, if version >= WITH_SCOPES { SCOPES } else { 0 })?;
@@ -85,8 +85,8 @@ impl Ruleset {
                 // The daemon's program may have been replaced, and then only its link in /proc leads to it.
                 let real = path.canonicalize().unwrap_or_else(|_| path.into());
                 let withheld = isolation.withheld_from(view).filter(|folder| *folder != real);
-                let denied = Vec::from_iter(withheld.chain(secrets.iter().map(PathBuf::as_path)));
-                if !secrets.iter().any(|secret| real.starts_with(secret)) {
+                let denied = Vec::from_iter(withheld.chain(hidden_files.iter().map(PathBuf::as_path)));
+                if !hidden_files.iter().any(|secret| real.starts_with(secret)) {
                     ruleset.allow_except(&real, rights, &denied)?;
                 }
             }
@@ -147,7 +147,7 @@ impl Ruleset {
     }
 }
 
-impl AsRawFd for Ruleset {
+impl AsRawFd for LandlockRuleset {
     fn as_raw_fd(&self) -> RawFd {
         self.file.as_raw_fd()
     }

@@ -17,11 +17,11 @@ use rustix::process::{DumpableBehavior, Pid, Signal, set_dumpable_behavior};
 use tokio::net::unix::pipe;
 use tokio::runtime::Handle;
 
-use crate::setup::Setup;
+use crate::setup::ChildSetup;
 use crate::simulated::SimulatedMachine;
 use crate::spawn::{self, SupervisorFiles};
 use crate::supervised::SupervisedProcess;
-use crate::view::Secrets;
+use crate::view::HiddenFiles;
 use crate::{IsolationAbilities, JobProcess, LaunchError, LaunchSpec, LaunchStep, supervisor_image, tree};
 
 /// A program that waits for a stuck disk before its `exec` is killed after this long.
@@ -33,14 +33,14 @@ pub struct Launcher(LauncherKind);
 
 #[derive(Clone)]
 enum LauncherKind {
-    Real(Arc<Shared>),
+    Real(Arc<RealLauncher>),
     Simulated(Arc<dyn SimulatedMachine>, Arc<IsolationAbilities>),
 }
 
-struct Shared {
+struct RealLauncher {
     supervisor: OwnedFd,
     abilities: IsolationAbilities,
-    secrets: Secrets,
+    hidden_files: HiddenFiles,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -70,7 +70,11 @@ impl Launcher {
             // No namespace then keeps a job of the same user from reading this process's memory. The call cannot fail.
             let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
         }
-        Ok(Self(LauncherKind::Real(Arc::new(Shared { supervisor, abilities, secrets: Secrets::default() }))))
+        Ok(Self(LauncherKind::Real(Arc::new(RealLauncher {
+            supervisor,
+            abilities,
+            hidden_files: HiddenFiles::default(),
+        }))))
     }
 
     /// A launcher that starts no process and changes nothing in this one.
@@ -103,7 +107,7 @@ impl Launcher {
             can_change_root: false,
             ..shared.abilities
         };
-        Self(LauncherKind::Real(Arc::new(Shared { abilities, ..shared })))
+        Self(LauncherKind::Real(Arc::new(RealLauncher { abilities, ..shared })))
     }
 
     pub fn abilities(&self) -> &IsolationAbilities {
@@ -154,7 +158,7 @@ impl Launcher {
     }
 }
 
-impl Shared {
+impl RealLauncher {
     /// `setting_up` has the program's pid for as long as that has yet to reach its `exec`.
     fn start(
         &self,
@@ -164,7 +168,7 @@ impl Shared {
         runtime: Handle,
     ) -> Result<JobProcess, LaunchError> {
         let failed = |(step, why)| launch.error(step, why);
-        let setup = Setup::new(launch, output, &self.abilities, &self.secrets).map_err(failed)?;
+        let setup = ChildSetup::new(launch, output, &self.abilities, &self.hidden_files).map_err(failed)?;
         let (ours, theirs) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)
             .map_err(|why| LaunchError::cannot_start(why.into()))?;
         let exit_file =

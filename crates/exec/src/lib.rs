@@ -3,10 +3,10 @@
 //! A [`Launcher`] turns a [`LaunchSpec`] into a [`JobProcess`]. Each program is the child of a supervisor, which is the small
 //! program in `supervisor/`. Whatever the job starts stays below that, however it forks or changes its session.
 
+mod abilities;
 mod cgroup;
 mod execute_cover;
 mod exit;
-mod isolation;
 mod landlock;
 mod launch;
 mod launcher;
@@ -32,10 +32,10 @@ mod view;
 #[path = "../supervisor/main.rs"]
 mod supervisor;
 
+pub use abilities::{Isolation, IsolationAbilities, IsolationMethod};
 pub use cgroup::{Cgroup, CgroupLimits, CgroupMemory, CgroupParent};
 pub use execute_cover::SharedUser;
 pub use exit::{EVICTION_WINDOW, ProgramExit};
-pub use isolation::{Isolation, IsolationAbilities, IsolationMethod};
 pub use launch::{LaunchError, LaunchSpec, LaunchStep, ResourceLimits, own_environment};
 pub use launcher::{Launcher, LauncherError};
 pub use path_list::{PathListError, parse_path_list, quote_path};

@@ -15,16 +15,16 @@ use rustix::fs::{Mode, OFlags, mkdir, open, statvfs, symlink};
 use rustix::process::chdir;
 
 use crate::setup::c_path;
-use crate::view::{HELD, NONE};
+use crate::view::{NONE, STDIN_PATH};
 use crate::{FilesystemView, Isolation, spawn};
 
 pub(crate) struct OwnRoot {
     staging: CString,
     /// Each with its place, from the new root.
-    steps: Vec<(CString, Step)>,
+    steps: Vec<(CString, RootStep)>,
 }
 
-enum Step {
+enum RootStep {
     MakeFolder,
     MakeFile,
     MakeLink(CString),
@@ -39,7 +39,7 @@ enum Step {
 
 /// What is to be at a path.
 #[derive(Clone, PartialEq)]
-enum Content {
+enum RootEntry {
     Shared {
         is_read_only: bool,
     },
@@ -54,55 +54,55 @@ impl OwnRoot {
     pub(crate) fn new(view: &FilesystemView, isolation: &Isolation) -> io::Result<Self> {
         let mut steps = Vec::new();
         let mut made = BTreeSet::from([Path::new("/")]);
-        let mut mounted = Vec::<(&Path, &Content)>::new();
+        let mut mounted = Vec::<(&Path, &RootEntry)>::new();
         let contents = contents(view, isolation);
         let relative = |path: &Path| c_path(&Path::new(".").join(path.strip_prefix("/").unwrap_or(path)));
         // A folder comes before all that is in it.
         for (path, content) in &contents {
             let around = mounted.iter().rfind(|(outer, _)| path.starts_with(outer)).map(|(_, content)| *content);
-            let is_there = matches!(around, Some(Content::Shared { .. } | Content::Scratch));
+            let is_there = matches!(around, Some(RootEntry::Shared { .. } | RootEntry::Scratch));
             let is_needless = match content {
-                _ if matches!(around, Some(Content::Link(_))) => true,
-                Content::Shared { .. } => around == Some(content),
-                Content::Link(_) | Content::Placeholder => is_there,
-                Content::Withheld => !is_there,
-                Content::Scratch => false,
+                _ if matches!(around, Some(RootEntry::Link(_))) => true,
+                RootEntry::Shared { .. } => around == Some(content),
+                RootEntry::Link(_) | RootEntry::Placeholder => is_there,
+                RootEntry::Withheld => !is_there,
+                RootEntry::Scratch => false,
             };
             if is_needless {
                 continue;
             }
             if !is_there {
-                let is_file = matches!(content, Content::Shared { .. }) && !path.is_dir();
-                let is_folder = !is_file && !matches!(content, Content::Link(_));
+                let is_file = matches!(content, RootEntry::Shared { .. }) && !path.is_dir();
+                let is_folder = !is_file && !matches!(content, RootEntry::Link(_));
                 let folders = Vec::from_iter(path.ancestors().skip(usize::from(!is_folder)));
                 for folder in folders.into_iter().rev().filter(|folder| made.insert(folder)) {
-                    steps.push((relative(folder)?, Step::MakeFolder));
+                    steps.push((relative(folder)?, RootStep::MakeFolder));
                 }
                 if is_file {
-                    steps.push((relative(path)?, Step::MakeFile));
+                    steps.push((relative(path)?, RootStep::MakeFile));
                 }
             }
             let step = match content {
-                Content::Shared { .. } => Step::Bind(c_path(path)?),
-                Content::Link(target) => Step::MakeLink(c_path(target)?),
-                Content::Withheld => Step::MountEmpty,
-                Content::Scratch => Step::BindScratch,
-                Content::Placeholder => continue,
+                RootEntry::Shared { .. } => RootStep::Bind(c_path(path)?),
+                RootEntry::Link(target) => RootStep::MakeLink(c_path(target)?),
+                RootEntry::Withheld => RootStep::MountEmpty,
+                RootEntry::Scratch => RootStep::BindScratch,
+                RootEntry::Placeholder => continue,
             };
             steps.push((relative(path)?, step));
-            if *content == (Content::Shared { is_read_only: true }) {
-                steps.push((relative(path)?, Step::MakeReadOnly));
+            if *content == (RootEntry::Shared { is_read_only: true }) {
+                steps.push((relative(path)?, RootStep::MakeReadOnly));
             }
             made.extend(path.ancestors());
             mounted.push((path, content));
         }
         if Path::new("/dev/pts").is_dir() {
-            steps.push((c"dev/pts".into(), Step::MountTerminals));
+            steps.push((c"dev/pts".into(), RootStep::MountTerminals));
         }
-        for (path, _) in mounted.iter().filter(|(_, content)| **content == Content::Withheld) {
-            steps.push((relative(path)?, Step::Seal));
+        for (path, _) in mounted.iter().filter(|(_, content)| **content == RootEntry::Withheld) {
+            steps.push((relative(path)?, RootStep::Seal));
         }
-        steps.push((c".".into(), Step::Seal));
+        steps.push((c".".into(), RootStep::Seal));
         Ok(Self { staging: c_path(view.scratch.parent().unwrap_or(&view.scratch))?, steps })
     }
 
@@ -115,22 +115,22 @@ impl OwnRoot {
         for (place, step) in &self.steps {
             let place = place.as_c_str();
             match step {
-                Step::MakeFolder => mkdir(place, Mode::from_raw_mode(0o755))?,
-                Step::MakeFile => drop(open(place, OFlags::CREATE | OFlags::CLOEXEC, Mode::RUSR)?),
-                Step::MakeLink(target) => symlink(target, place)?,
-                Step::Bind(source) => mount(Some(source.as_c_str()), place, NONE, bind, NONE)?,
-                Step::BindScratch => mount(Some(HELD), place, NONE, bind, NONE)?,
-                Step::MountEmpty => mount_empty(place)?,
+                RootStep::MakeFolder => mkdir(place, Mode::from_raw_mode(0o755))?,
+                RootStep::MakeFile => drop(open(place, OFlags::CREATE | OFlags::CLOEXEC, Mode::RUSR)?),
+                RootStep::MakeLink(target) => symlink(target, place)?,
+                RootStep::Bind(source) => mount(Some(source.as_c_str()), place, NONE, bind, NONE)?,
+                RootStep::BindScratch => mount(Some(STDIN_PATH), place, NONE, bind, NONE)?,
+                RootStep::MountEmpty => mount_empty(place)?,
                 // The lender's terminals belong to the job's user.
-                Step::MountTerminals => mount(
+                RootStep::MountTerminals => mount(
                     Some(c"devpts"),
                     place,
                     Some(c"devpts"),
                     MsFlags::MS_NOSUID,
                     Some(c"newinstance,ptmxmode=0666"),
                 )?,
-                Step::MakeReadOnly => make_read_only(place)?,
-                Step::Seal => remount_read_only(place)?,
+                RootStep::MakeReadOnly => make_read_only(place)?,
+                RootStep::Seal => remount_read_only(place)?,
             }
         }
         // The old root comes to lie over the new one, so it needs no folder of its own.
@@ -140,21 +140,22 @@ impl OwnRoot {
     }
 }
 
-fn contents(view: &FilesystemView, isolation: &Isolation) -> BTreeMap<PathBuf, Content> {
-    let mut contents = BTreeMap::from_iter(isolation.withheld_from(view).map(|path| (path.into(), Content::Withheld)));
+fn contents(view: &FilesystemView, isolation: &Isolation) -> BTreeMap<PathBuf, RootEntry> {
+    let mut contents =
+        BTreeMap::from_iter(isolation.withheld_from(view).map(|path| (path.into(), RootEntry::Withheld)));
     for (path, is_read_only) in isolation.shared().chain(["/dev", "/proc"].map(|path| (Path::new(path), false))) {
         let Ok(real) = path.canonicalize() else { continue };
         if real != path {
-            contents.insert(path.into(), Content::Link(real.clone()));
+            contents.insert(path.into(), RootEntry::Link(real.clone()));
         }
         // What lies in a private folder has been mounted there.
         if !view.is_private(&real) {
-            contents.insert(real, Content::Shared { is_read_only });
+            contents.insert(real, RootEntry::Shared { is_read_only });
         }
     }
-    contents.extend(view.private.iter().map(|shared| (shared.clone(), Content::Placeholder)));
-    contents.extend(view.scratch.parent().map(|execute| (execute.into(), Content::Withheld)));
-    contents.insert(view.scratch.clone(), Content::Scratch);
+    contents.extend(view.private.iter().map(|shared| (shared.clone(), RootEntry::Placeholder)));
+    contents.extend(view.scratch.parent().map(|execute| (execute.into(), RootEntry::Withheld)));
+    contents.insert(view.scratch.clone(), RootEntry::Scratch);
     contents
 }
 

@@ -15,13 +15,13 @@ use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::fs::{CWD, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, fcntl_setfl, fstatfs, open, openat2};
 use rustix::process::{self, Resource, Rlimit, Signal, getrlimit, setrlimit};
 
-use crate::landlock::Ruleset;
-use crate::view::{Mounts, Secrets};
+use crate::landlock::LandlockRuleset;
+use crate::view::{HiddenFiles, MountPlan};
 use crate::{IsolationAbilities, IsolationMethod, LaunchSpec, LaunchStep, ResourceLimits, spawn};
 
-pub(crate) type Failure = (LaunchStep, io::Error);
+pub(crate) type StepFailure = (LaunchStep, io::Error);
 
-pub(crate) struct Setup {
+pub(crate) struct ChildSetup {
     pub(crate) program: CString,
     pub(crate) arguments: Vec<CString>,
     pub(crate) environment: Vec<CString>,
@@ -39,17 +39,17 @@ pub(crate) struct Setup {
     forbids_setuid: bool,
     is_isolated: bool,
     cgroups: Vec<CString>,
-    mounts: Option<Mounts>,
-    ruleset: Option<Ruleset>,
+    mounts: Option<MountPlan>,
+    ruleset: Option<LandlockRuleset>,
 }
 
-impl Setup {
+impl ChildSetup {
     pub(crate) fn new(
         launch: &LaunchSpec,
         pipe: Option<OwnedFd>,
         abilities: &IsolationAbilities,
-        secrets: &Secrets,
-    ) -> Result<Self, Failure> {
+        hidden_files: &HiddenFiles,
+    ) -> Result<Self, StepFailure> {
         let path = |path: &Path, step| c_path(path).map_err(at(step));
         let text = |text: &str| CString::new(bytes_from_text(text)).map_err(|why| (LaunchStep::Execute, why.into()));
         let stream = |at: usize, step| path(launch.streams[at].as_deref().unwrap_or("/dev/null".as_ref()), step);
@@ -57,7 +57,7 @@ impl Setup {
         let name = launch.name.as_deref().map_or(Ok(program.clone()), text);
         let variables = launch.environment.iter().map(|(name, value)| text(&format!("{name}={value}")));
         let is_isolated = launch.view.as_ref().is_some_and(|view| view.isolation.is_some());
-        let (mounts, ruleset) = confinement(launch, abilities, secrets).map_err(at(LaunchStep::Confine))?;
+        let (mounts, ruleset) = confinement(launch, abilities, hidden_files).map_err(at(LaunchStep::Confine))?;
         let is_outside = |stream: &Path| {
             launch.view.as_ref().is_some_and(|it| !it.private.is_empty() && !stream.starts_with(&it.scratch))
         };
@@ -90,7 +90,7 @@ impl Setup {
     }
 
     pub(crate) fn namespaces(&self) -> CloneFlags {
-        self.mounts.as_ref().map_or(CloneFlags::empty(), Mounts::namespaces)
+        self.mounts.as_ref().map_or(CloneFlags::empty(), MountPlan::namespaces)
     }
 
     /// Those that [`Self::run`] needs.
@@ -99,7 +99,7 @@ impl Setup {
     }
 
     /// In the new process.
-    pub(crate) fn run(&self) -> Result<(), Failure> {
+    pub(crate) fn run(&self) -> Result<(), StepFailure> {
         let confining = at(LaunchStep::Confine);
         self.begin().map_err(confining)?;
         let mut streams = None;
@@ -126,22 +126,22 @@ impl Setup {
             Err(Errno::EDQUOT) if !can_switch() && !self.is_isolated => {}
             left => left?,
         }
-        self.mounts.iter().try_for_each(Mounts::cover_secrets)
+        self.mounts.iter().try_for_each(MountPlan::cover_secrets)
     }
 
     fn confine(&self) -> io::Result<()> {
-        self.mounts.iter().try_for_each(Mounts::enter)?;
+        self.mounts.iter().try_for_each(MountPlan::enter)?;
         self.limits.iter().try_for_each(set_limits)?;
         if !self.forbids_setuid {
             // Only root can do this and leave setuid programs their rights.
-            self.ruleset.iter().try_for_each(Ruleset::enforce)?;
+            self.ruleset.iter().try_for_each(LandlockRuleset::enforce)?;
         }
         self.account.become_for_good()?;
         // A change of user clears this, so it comes after.
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         if self.forbids_setuid {
             rustix::thread::set_no_new_privs(true)?;
-            self.ruleset.iter().try_for_each(Ruleset::enforce)?;
+            self.ruleset.iter().try_for_each(LandlockRuleset::enforce)?;
         }
         if self.niceness > 0 {
             process::nice(self.niceness)?;
@@ -149,13 +149,13 @@ impl Setup {
         Ok(())
     }
 
-    fn enter_folder(&self) -> Result<(), Failure> {
+    fn enter_folder(&self) -> Result<(), StepFailure> {
         let entered =
             open_for_job(&self.folder, OFlags::PATH, Mode::empty()).and_then(|folder| Ok(process::fchdir(folder)?));
         entered.map_err(at(LaunchStep::EnterFolder))
     }
 
-    fn open_streams(&self) -> Result<[OwnedFd; 3], Failure> {
+    fn open_streams(&self) -> Result<[OwnedFd; 3], StepFailure> {
         let writing = OFlags::WRONLY | OFlags::CREATE | if self.keeps_output { OFlags::empty() } else { OFlags::TRUNC };
         let [input, output, error] = &self.streams;
         Ok([
@@ -166,29 +166,35 @@ impl Setup {
     }
 }
 
-fn at(step: LaunchStep) -> impl Fn(io::Error) -> Failure + Copy {
+fn at(step: LaunchStep) -> impl Fn(io::Error) -> StepFailure + Copy {
     move |why| (step, why)
 }
 
 fn confinement(
     launch: &LaunchSpec,
     abilities: &IsolationAbilities,
-    secrets: &Secrets,
-) -> io::Result<(Option<Mounts>, Option<Ruleset>)> {
+    hidden_files: &HiddenFiles,
+) -> io::Result<(Option<MountPlan>, Option<LandlockRuleset>)> {
     let Some(view) = &launch.view else { return Ok((None, None)) };
-    let mounts = || Mounts::new(view, &launch.account, secrets);
+    let mounts = || MountPlan::new(view, &launch.account, hidden_files);
     let Some(isolation) = &view.isolation else {
         if abilities.mounts.is_err() {
             return Ok((None, None));
         }
-        let ruleset = view.shared_user.as_ref().map(|_| Ruleset::for_shared_user(abilities.landlock_version));
+        let ruleset = view.shared_user.as_ref().map(|_| LandlockRuleset::for_shared_user(abilities.landlock_version));
         return Ok((Some(mounts()?), ruleset.transpose()?.flatten()));
     };
     match abilities.isolation_method() {
-        Some(IsolationMethod::Namespaces) => Ok((Some(mounts()?), Ruleset::for_processes(abilities.landlock_version)?)),
+        Some(IsolationMethod::Namespaces) => {
+            Ok((Some(mounts()?), LandlockRuleset::for_processes(abilities.landlock_version)?))
+        }
         Some(IsolationMethod::Landlock) => {
-            let ruleset =
-                Ruleset::for_files(abilities.landlock_version, view, isolation, &secrets.paths(&view.hidden)?)?;
+            let ruleset = LandlockRuleset::for_files(
+                abilities.landlock_version,
+                view,
+                isolation,
+                &hidden_files.paths(&view.hidden)?,
+            )?;
             Ok((None, Some(ruleset)))
         }
         None => Err(io::Error::other("this machine allows neither namespaces nor Landlock")),

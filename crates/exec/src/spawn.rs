@@ -25,7 +25,7 @@ use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::process::{self, Pid, Signal};
 
-use crate::setup::{Failure, Setup};
+use crate::setup::{ChildSetup, StepFailure};
 use crate::{LaunchStep, tree};
 
 const STACK: usize = 96 << 10;
@@ -39,13 +39,17 @@ pub(crate) struct SupervisorFiles<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Pids {
+pub(crate) struct SpawnedPids {
     pub(crate) supervisor: Pid,
     pub(crate) program: Pid,
 }
 
 /// `setting_up` has the program's pid for as long as that has yet to reach its `exec`.
-pub(crate) fn spawn(setup: &Setup, files: &SupervisorFiles, setting_up: &AtomicI32) -> Result<Pids, Failure> {
+pub(crate) fn spawn(
+    setup: &ChildSetup,
+    files: &SupervisorFiles,
+    setting_up: &AtomicI32,
+) -> Result<SpawnedPids, StepFailure> {
     let arguments = pointers(&setup.arguments);
     let environment = pointers(&setup.environment);
     let mut kept = setup.descriptors();
@@ -94,8 +98,8 @@ pub(crate) fn spawn(setup: &Setup, files: &SupervisorFiles, setting_up: &AtomicI
     }
     match (program.get(), failure.take()) {
         (Some(program), None) => {
-            tree::enlist(supervisor);
-            Ok(Pids { supervisor, program })
+            tree::register_supervisor(supervisor);
+            Ok(SpawnedPids { supervisor, program })
         }
         (_, why) => {
             tree::reap(supervisor);

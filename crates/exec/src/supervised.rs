@@ -16,8 +16,8 @@ use tokio::net::UnixStream;
 use tokio::runtime::Handle;
 
 use crate::exit::{ProgramExit, stop_signal};
-use crate::report::{Exit, MAX_REPORT, Report};
-use crate::spawn::Pids;
+use crate::report::{ExitRecord, MAX_REPORT, SupervisorReport};
+use crate::spawn::SpawnedPids;
 use crate::tree;
 use crate::usage::{ProcessTree, ProcessUsage};
 
@@ -25,29 +25,29 @@ use crate::usage::{ProcessTree, ProcessUsage};
 pub(crate) struct SupervisedProcess {
     program: Pid,
     began: Instant,
-    supervisor: Arc<Supervisor>,
+    supervisor: Arc<SupervisorHandle>,
     runtime: Handle,
 }
 
-struct Supervisor {
+struct SupervisorHandle {
     pid: Pid,
     /// It carries packets, which tokio has no type for.
     socket: UnixStream,
-    heard: Mutex<Heard>,
+    reports: Mutex<SupervisorReports>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Heard {
+struct SupervisorReports {
     /// The first of the stop signals that the supervisor itself was sent.
     signal: Option<Signal>,
-    exit: Option<(Exit, Instant)>,
+    exit: Option<(ExitRecord, Instant)>,
     is_gone: bool,
     /// After this the supervisor's pid may be another's.
     is_reaped: bool,
 }
 
 impl SupervisedProcess {
-    pub(crate) fn new(pids: Pids, socket: OwnedFd, runtime: Handle) -> io::Result<Self> {
+    pub(crate) fn new(pids: SpawnedPids, socket: OwnedFd, runtime: Handle) -> io::Result<Self> {
         let _inside = runtime.enter();
         // Without its socket the supervisor kills the program and exits.
         let socket = std::os::unix::net::UnixStream::from(socket);
@@ -55,7 +55,7 @@ impl SupervisedProcess {
             .set_nonblocking(true)
             .and_then(|()| UnixStream::from_std(socket))
             .inspect_err(|_| tree::reap_supervisor(pids.supervisor))?;
-        let supervisor = Arc::new(Supervisor { pid: pids.supervisor, socket, heard: Mutex::default() });
+        let supervisor = Arc::new(SupervisorHandle { pid: pids.supervisor, socket, reports: Mutex::default() });
         Ok(Self { program: pids.program, began: Instant::now(), supervisor, runtime: runtime.clone() })
     }
 
@@ -66,40 +66,40 @@ impl SupervisedProcess {
 
     /// `None` once the program has ended.
     pub(crate) fn tree(&self) -> Option<ProcessTree> {
-        (!self.supervisor.heard.lock().has_ended()).then(|| ProcessTree::below(self.supervisor.pid))
+        (!self.supervisor.reports.lock().has_ended()).then(|| ProcessTree::below(self.supervisor.pid))
     }
 
     /// Safe to cancel.
     pub(crate) async fn exited(&self) {
-        self.supervisor.listen_until(Heard::has_ended).await;
+        self.supervisor.listen_until(SupervisorReports::has_ended).await;
     }
 
     /// Safe to cancel. Only one task at a time may wait for a process.
     pub(crate) async fn exited_or_signalled(&self) {
-        self.supervisor.listen_until(|heard| heard.has_ended() || heard.signal.is_some()).await;
+        self.supervisor.listen_until(|reports| reports.has_ended() || reports.signal.is_some()).await;
     }
 
     pub(crate) fn has_exited(&self) -> bool {
-        self.supervisor.heard.lock().has_ended()
+        self.supervisor.reports.lock().has_ended()
     }
 
     pub(crate) fn outside_signal(&self) -> Option<Signal> {
-        self.supervisor.heard.lock().signal
+        self.supervisor.reports.lock().signal
     }
 
     pub(crate) fn signalled(&self) -> impl Future<Output = ()> {
-        self.supervisor.listen_until(|heard| heard.signal.is_some())
+        self.supervisor.listen_until(|reports| reports.signal.is_some())
     }
 
     /// Returns once nothing of the job is left.
     pub(crate) async fn wait(&self) -> ProgramExit {
         self.exited().await;
-        let reported = self.supervisor.heard.lock().exit;
+        let reported = self.supervisor.reports.lock().exit;
         if reported.is_none() {
-            self.supervisor.clone().clear_away().await;
+            self.supervisor.clone().reap_when_gone().await;
         }
         let (exit, when) =
-            reported.unwrap_or((Exit { status: Signal::KILL.as_raw(), ..Exit::default() }, Instant::now()));
+            reported.unwrap_or((ExitRecord { status: Signal::KILL.as_raw(), ..ExitRecord::default() }, Instant::now()));
         let usage = ProcessUsage {
             user: exit.user_microseconds as f64 / 1e6,
             system: exit.system_microseconds as f64 / 1e6,
@@ -133,15 +133,15 @@ impl Drop for SupervisedProcess {
         self.signal_all(Signal::KILL);
         // The supervisor takes this as its dismissal. It fails only if that is gone already.
         let _ = shutdown(self.supervisor.socket.as_raw_fd(), Shutdown::Write);
-        self.runtime.spawn(self.supervisor.clone().clear_away());
+        self.runtime.spawn(self.supervisor.clone().reap_when_gone());
     }
 }
 
-impl Supervisor {
-    async fn listen_until(&self, is_enough: impl Fn(&Heard) -> bool) {
+impl SupervisorHandle {
+    async fn listen_until(&self, is_enough: impl Fn(&SupervisorReports) -> bool) {
         let is_done = || {
-            let heard = self.heard.lock();
-            heard.is_gone || is_enough(&heard)
+            let reports = self.reports.lock();
+            reports.is_gone || is_enough(&reports)
         };
         while !is_done() {
             let mut packet = [0; MAX_REPORT];
@@ -155,39 +155,39 @@ impl Supervisor {
                 }
             });
             let length = received.await.unwrap_or(0);
-            self.heard.lock().note(&packet[..length]);
+            self.reports.lock().note(&packet[..length]);
         }
     }
 
     /// Reaps the supervisor when it has gone. If it was killed, the job's processes have fallen to the daemon.
-    async fn clear_away(self: Arc<Self>) {
+    async fn reap_when_gone(self: Arc<Self>) {
         self.listen_until(|_| false).await;
-        let heard = {
-            let mut heard = self.heard.lock();
-            let before = *heard;
-            heard.is_reaped = true;
+        let reports = {
+            let mut reports = self.reports.lock();
+            let before = *reports;
+            reports.is_reaped = true;
             before
         };
-        if heard.is_reaped {
+        if reports.is_reaped {
             return;
         }
         // It has closed its files, so this does not wait long.
         tree::reap_supervisor(self.pid);
-        if heard.exit.is_none() {
+        if reports.exit.is_none() {
             let _ = eyrie_host::spawn_blocking(tree::kill_strays).await;
         }
     }
 }
 
-impl Heard {
+impl SupervisorReports {
     fn has_ended(&self) -> bool {
         self.exit.is_some() || self.is_gone
     }
 
     fn note(&mut self, packet: &[u8]) {
         match parse(packet) {
-            Some(Report::Exit(exit)) => self.exit = Some((exit, Instant::now())),
-            Some(Report::Signal(number)) => self.signal = self.signal.or(stop_signal(number)),
+            Some(SupervisorReport::Exit(exit)) => self.exit = Some((exit, Instant::now())),
+            Some(SupervisorReport::Signal(number)) => self.signal = self.signal.or(stop_signal(number)),
             None if packet.is_empty() => {
                 self.is_gone = true;
                 self.signal.get_or_insert(Signal::KILL);
@@ -197,10 +197,10 @@ impl Heard {
     }
 }
 
-fn parse(packet: &[u8]) -> Option<Report> {
+fn parse(packet: &[u8]) -> Option<SupervisorReport> {
     match Vec::from_iter(str::from_utf8(packet).ok()?.strip_suffix('\n')?.split(' '))[..] {
-        ["signal", number] => Some(Report::Signal(number.parse().ok()?)),
-        ["exit", "1", status, user, system, read, written, caught, left] => Some(Report::Exit(Exit {
+        ["signal", number] => Some(SupervisorReport::Signal(number.parse().ok()?)),
+        ["exit", "1", status, user, system, read, written, caught, left] => Some(SupervisorReport::Exit(ExitRecord {
             status: status.parse().ok()?,
             user_microseconds: user.parse().ok()?,
             system_microseconds: system.parse().ok()?,
@@ -219,7 +219,7 @@ mod tests {
 
     #[test]
     fn the_longest_report_fits_its_packet_and_reads_back() {
-        let report = Report::Exit(Exit {
+        let report = SupervisorReport::Exit(ExitRecord {
             status: i32::MIN,
             user_microseconds: u64::MAX,
             system_microseconds: u64::MAX - 1,

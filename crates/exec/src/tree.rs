@@ -25,7 +25,7 @@ pub(crate) fn adopt_orphans() -> io::Result<()> {
     Ok(set_child_subreaper(Some(getpid()))?)
 }
 
-pub(crate) fn enlist(supervisor: Pid) {
+pub(crate) fn register_supervisor(supervisor: Pid) {
     KNOWN.lock().insert(supervisor.as_raw_pid());
 }
 

@@ -29,7 +29,7 @@ use crate::{Isolation, SharedUser};
 const PRIVATE: &str = ".private";
 pub(crate) const NONE: Option<&CStr> = None;
 /// Standard input is set later, so until then its number is a way to name a descriptor.
-pub(crate) const HELD: &CStr = c"/proc/self/fd/0";
+pub(crate) const STDIN_PATH: &CStr = c"/proc/self/fd/0";
 
 #[derive(Clone, Default)]
 pub struct FilesystemView {
@@ -50,37 +50,37 @@ pub struct FilesystemView {
 
 /// All that has ever been hidden, and still exists. It stays hidden if a folder above it is renamed.
 #[derive(Default)]
-pub(crate) struct Secrets(Mutex<Vec<File>>);
+pub(crate) struct HiddenFiles(Mutex<Vec<File>>);
 
 /// A view, ready to be entered without allocating.
-pub(crate) struct Mounts {
+pub(crate) struct MountPlan {
     /// Without root, mounts need a user namespace, in which the ids stay what they are.
     id_maps: Option<[String; 2]>,
-    covers: Vec<Cover>,
+    covers: Vec<HidingMount>,
     hidden_devices: Vec<CString>,
     execute_cover: Option<ExecuteCover>,
     scratch: CString,
-    kept: Vec<Kept>,
+    kept: Vec<KeptMount>,
     own_root: Option<OwnRoot>,
-    binds: Vec<Bind>,
+    binds: Vec<BindMount>,
     shared_memory: Option<CString>,
 }
 
-struct Cover {
+struct HidingMount {
     path: CString,
     is_folder: bool,
     identity: (u64, u64),
 }
 
 /// Something of a shared folder that is mounted into the private one.
-struct Kept {
+struct KeptMount {
     source: CString,
     /// From the scratch folder.
     place: CString,
     is_read_only: bool,
 }
 
-struct Bind {
+struct BindMount {
     /// From the scratch folder.
     source: CString,
     place: CString,
@@ -99,7 +99,7 @@ impl FilesystemView {
     }
 
     /// Makes the places for them, with the job's rights.
-    fn prepare_kept(&self, account: &OsUser) -> io::Result<Vec<Kept>> {
+    fn prepare_kept(&self, account: &OsUser) -> io::Result<Vec<KeptMount>> {
         let mut wanted = Vec::from_iter(self.kept.iter().map(|folder| (folder.clone(), false)));
         for (path, is_read_only) in self.isolation.iter().flat_map(Isolation::shared) {
             let is_inside = |real: &PathBuf| self.is_private(real) && !self.private.contains(real);
@@ -115,7 +115,7 @@ impl FilesystemView {
                 if !is_folder {
                     File::options().append(true).create(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(&place)?;
                 }
-                Ok(Kept { place: c_path(&stand_in(&source))?, source: c_path(&source)?, is_read_only })
+                Ok(KeptMount { place: c_path(&stand_in(&source))?, source: c_path(&source)?, is_read_only })
             })?
         };
         wanted.into_iter().map(prepare).collect()
@@ -126,18 +126,18 @@ fn stand_in(shared: &Path) -> PathBuf {
     Path::new(PRIVATE).join(shared.strip_prefix("/").unwrap_or(shared))
 }
 
-impl Secrets {
+impl HiddenFiles {
     /// Where they are now.
     pub(crate) fn paths(&self, wanted: &[PathBuf]) -> io::Result<Vec<PathBuf>> {
         Ok(as_root(|| self.locate(wanted))??.into_iter().map(|(path, _)| path).collect())
     }
 
     /// The deepest come first, while they can still be reached.
-    fn covers(&self, wanted: &[PathBuf]) -> io::Result<Vec<Cover>> {
+    fn covers(&self, wanted: &[PathBuf]) -> io::Result<Vec<HidingMount>> {
         let mut found = as_root(|| self.locate(wanted))??;
         found.sort_by(|a, b| b.0.cmp(&a.0));
         let cover = |(path, file): &(PathBuf, fs::Metadata)| {
-            Ok(Cover { path: c_path(path)?, is_folder: file.is_dir(), identity: (file.dev(), file.ino()) })
+            Ok(HidingMount { path: c_path(path)?, is_folder: file.is_dir(), identity: (file.dev(), file.ino()) })
         };
         found.iter().map(cover).collect()
     }
@@ -163,13 +163,17 @@ impl Secrets {
     }
 }
 
-impl Mounts {
-    pub(crate) fn new(view: &FilesystemView, account: &OsUser, secrets: &Secrets) -> io::Result<Self> {
+impl MountPlan {
+    pub(crate) fn new(view: &FilesystemView, account: &OsUser, hidden_files: &HiddenFiles) -> io::Result<Self> {
         let mut binds = Vec::new();
         for shared in &view.private {
-            binds.push(Bind { source: c_path(&stand_in(shared))?, place: c_path(shared)?, flags: MsFlags::MS_REC });
+            binds.push(BindMount {
+                source: c_path(&stand_in(shared))?,
+                place: c_path(shared)?,
+                flags: MsFlags::MS_REC,
+            });
             if view.scratch.starts_with(shared) {
-                binds.push(Bind { source: c".".into(), place: c_path(&view.scratch)?, flags: MsFlags::empty() });
+                binds.push(BindMount { source: c".".into(), place: c_path(&view.scratch)?, flags: MsFlags::empty() });
             }
         }
         let size = view.shared_memory.filter(|_| Path::new("/dev/shm").is_dir());
@@ -177,7 +181,7 @@ impl Mounts {
         Ok(Self {
             id_maps: (!can_switch())
                 .then(|| [account.uid.as_raw(), account.gid.as_raw()].map(|id| format!("{id} {id} 1"))),
-            covers: secrets.covers(&view.hidden)?,
+            covers: hidden_files.covers(&view.hidden)?,
             hidden_devices: view.hidden_devices.iter().map(|device| c_path(device)).collect::<Result<_, _>>()?,
             execute_cover: shared_user.map(|user| ExecuteCover::new(&view.scratch, user)).transpose()?.flatten(),
             scratch: c_path(&view.scratch)?,
@@ -200,14 +204,14 @@ impl Mounts {
             write(c"/proc/self/gid_map", groups)?;
         }
         mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
-        for Cover { path, is_folder, identity } in &self.covers {
-            let place = reach(CWD, path)?;
+        for HidingMount { path, is_folder, identity } in &self.covers {
+            let place = open_without_links(CWD, path)?;
             fstat(&place)
                 .and_then(|it| if (it.st_dev, it.st_ino) == *identity { Ok(()) } else { Err(Errno::STALE) })?;
             dup2_stdin(place)?;
             match is_folder {
-                true => mount(Some(c"tmpfs"), HELD, Some(c"tmpfs"), MsFlags::MS_RDONLY, NONE)?,
-                false => mount(Some(c"/dev/null"), HELD, NONE, MsFlags::MS_BIND, NONE)?,
+                true => mount(Some(c"tmpfs"), STDIN_PATH, Some(c"tmpfs"), MsFlags::MS_RDONLY, NONE)?,
+                false => mount(Some(c"/dev/null"), STDIN_PATH, NONE, MsFlags::MS_BIND, NONE)?,
             }
         }
         for device in &self.hidden_devices {
@@ -225,25 +229,25 @@ impl Mounts {
 
     /// In the new process, after [`Self::cover_secrets`].
     pub(crate) fn enter(&self) -> io::Result<()> {
-        let mut scratch = reach(CWD, &self.scratch)?;
-        for Kept { source, place, is_read_only } in &self.kept {
+        let mut scratch = open_without_links(CWD, &self.scratch)?;
+        for KeptMount { source, place, is_read_only } in &self.kept {
             // Standard output is set later too.
-            nix::unistd::dup2_stdout(reach(CWD, source)?)?;
-            dup2_stdin(reach(&scratch, place)?)?;
-            mount(Some(c"/proc/self/fd/1"), HELD, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)?;
+            nix::unistd::dup2_stdout(open_without_links(CWD, source)?)?;
+            dup2_stdin(open_without_links(&scratch, place)?)?;
+            mount(Some(c"/proc/self/fd/1"), STDIN_PATH, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)?;
             if *is_read_only {
-                dup2_stdin(reach(&scratch, place)?)?;
-                make_read_only(HELD)?;
+                dup2_stdin(open_without_links(&scratch, place)?)?;
+                make_read_only(STDIN_PATH)?;
             }
         }
         if let Some(root) = &self.own_root {
             root.enter(scratch)?;
-            scratch = reach(CWD, &self.scratch)?;
+            scratch = open_without_links(CWD, &self.scratch)?;
         }
-        for Bind { source, place, flags } in &self.binds {
-            dup2_stdin(reach(&scratch, source)?)?;
-            fchdir(reach(CWD, place)?)?;
-            mount(Some(HELD), c".", NONE, MsFlags::MS_BIND | *flags, NONE)?;
+        for BindMount { source, place, flags } in &self.binds {
+            dup2_stdin(open_without_links(&scratch, source)?)?;
+            fchdir(open_without_links(CWD, place)?)?;
+            mount(Some(STDIN_PATH), c".", NONE, MsFlags::MS_BIND | *flags, NONE)?;
         }
         if let Some(size) = &self.shared_memory {
             let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
@@ -253,6 +257,6 @@ impl Mounts {
     }
 }
 
-pub(crate) fn reach(folder: impl AsFd, path: &CStr) -> io::Result<OwnedFd> {
+pub(crate) fn open_without_links(folder: impl AsFd, path: &CStr) -> io::Result<OwnedFd> {
     Ok(openat2(folder, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
 }

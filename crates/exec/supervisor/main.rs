@@ -14,8 +14,8 @@ mod system;
 use core::ffi::{CStr, c_char, c_int};
 use core::fmt::Write;
 
-use report::{Exit, Report};
-use system::{Children, Text};
+use report::{ExitRecord, SupervisorReport};
+use system::{ChildrenState, StackText};
 
 const DAEMON: c_int = 0;
 const EXIT_FILE: c_int = 1;
@@ -24,10 +24,10 @@ const KILL_ROUNDS: u32 = 200;
 const KILL_ROUND_MILLISECONDS: c_int = 100;
 const FOR_EVER: c_int = -1;
 
-struct Supervisor {
+struct JobSupervisor {
     program: c_int,
     /// `Some` once the program is reaped, after which its pid may be another's.
-    exit: Option<Exit>,
+    exit: Option<ExitRecord>,
     signals: c_int,
     has_daemon: bool,
 }
@@ -42,28 +42,28 @@ extern "C" fn main(count: c_int, arguments: *const *const c_char) -> c_int {
     let Some(program) = system::number(argument.to_bytes()) else { return 2 };
     system::take_name_and_forbid_tracing(c"job-supervisor");
     let Some(signals) = system::open_signals() else { return 1 };
-    Supervisor { program: program as c_int, exit: None, signals, has_daemon: true }.run();
+    JobSupervisor { program: program as c_int, exit: None, signals, has_daemon: true }.run();
     0
 }
 
-impl Supervisor {
+impl JobSupervisor {
     fn run(mut self) {
         let mut children = self.reap();
         while self.exit.is_none() && self.has_daemon {
             self.listen(FOR_EVER);
             children = self.reap();
         }
-        let left_processes = children == Children::Running;
+        let left_processes = children == ChildrenState::Running;
         let mut rounds = 0;
-        while children == Children::Running && rounds < KILL_ROUNDS {
+        while children == ChildrenState::Running && rounds < KILL_ROUNDS {
             self.kill_children();
             rounds += u32::from(!self.listen(KILL_ROUND_MILLISECONDS));
             children = self.reap();
         }
-        let exit = self.exit.unwrap_or(Exit { status: system::SIGKILL, ..Exit::default() });
+        let exit = self.exit.unwrap_or(ExitRecord { status: system::SIGKILL, ..ExitRecord::default() });
         // A signal that has come by now is reported before the exit.
         self.listen(0);
-        let line = line(Report::Exit(system::with_usage_of_children(Exit { left_processes, ..exit })));
+        let line = line(SupervisorReport::Exit(system::with_usage_of_children(ExitRecord { left_processes, ..exit })));
         system::write_once(EXIT_FILE, line.bytes());
         system::write_once(DAEMON, line.bytes());
         // The daemon may still want to know whether a signal for all processes is on its way.
@@ -72,14 +72,14 @@ impl Supervisor {
         }
     }
 
-    fn reap(&mut self) -> Children {
+    fn reap(&mut self) -> ChildrenState {
         loop {
             match system::look_at_children() {
-                Children::Ended(pid) if pid == self.program && self.exit.is_none() => {
+                ChildrenState::Ended(pid) if pid == self.program && self.exit.is_none() => {
                     let caught_signals = caught_signals(pid);
-                    self.exit = Some(Exit { status: system::reap(pid), caught_signals, ..Exit::default() });
+                    self.exit = Some(ExitRecord { status: system::reap(pid), caught_signals, ..ExitRecord::default() });
                 }
-                Children::Ended(pid) => _ = system::reap(pid),
+                ChildrenState::Ended(pid) => _ = system::reap(pid),
                 others => return others,
             }
         }
@@ -88,9 +88,9 @@ impl Supervisor {
     /// Their own children then become the supervisor's, and die in the next round. A whole process group dies at once,
     /// which stops a job that forks faster than that.
     fn kill_children(&self) {
-        let mut path = Text::<64>::new();
+        let mut path = StackText::<64>::new();
         let _ = write!(path, "/proc/self/task/{}/children\0", system::own_pid());
-        let list = Text::<4096>::of_file(path.bytes());
+        let list = StackText::<4096>::of_file(path.bytes());
         // The last pid of a long list may be cut short, and then has no space after it.
         for pid in list.bytes().split_inclusive(|byte| *byte == b' ').filter_map(|word| word.strip_suffix(b" ")) {
             if let Some(pid) = system::number(pid) {
@@ -105,7 +105,7 @@ impl Supervisor {
         let [has_signal, has_order] = system::wait_to_read([self.signals, daemon], milliseconds);
         while has_signal && let Some(number) = system::next_signal(self.signals) {
             if !system::is_routine(number) {
-                system::write_once(DAEMON, line(Report::Signal(number)).bytes());
+                system::write_once(DAEMON, line(SupervisorReport::Signal(number)).bytes());
             }
         }
         if has_order {
@@ -123,15 +123,15 @@ impl Supervisor {
 fn caught_signals(pid: c_int) -> u64 {
     /// `sigcatch` is field 34 of proc_pid_stat(5), and the name, which may hold anything, is field 2.
     const AFTER_NAME: usize = 32;
-    let mut path = Text::<64>::new();
+    let mut path = StackText::<64>::new();
     let _ = write!(path, "/proc/{pid}/stat\0");
-    let stat = Text::<1024>::of_file(path.bytes());
+    let stat = StackText::<1024>::of_file(path.bytes());
     let fields = stat.bytes().rsplit(|byte| *byte == b')').next().unwrap_or_default();
     fields.split(|byte| *byte == b' ').nth(AFTER_NAME).and_then(system::number).unwrap_or(0)
 }
 
-fn line(report: Report) -> Text<{ report::MAX_REPORT }> {
-    let mut line = Text::new();
+fn line(report: SupervisorReport) -> StackText<{ report::MAX_REPORT }> {
+    let mut line = StackText::new();
     // The buffer holds the longest report.
     let _ = write!(line, "{report}");
     line

@@ -13,15 +13,15 @@ use core::fmt;
 pub(crate) const MAX_REPORT: usize = 192;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Report {
+pub(crate) enum SupervisorReport {
     /// Somebody has sent this signal to the supervisor itself.
     Signal(i32),
     /// The program has ended, and so has all that it started.
-    Exit(Exit),
+    Exit(ExitRecord),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Exit {
+pub(crate) struct ExitRecord {
     /// As `wait` gives it.
     pub(crate) status: i32,
     pub(crate) user_microseconds: u64,
@@ -35,7 +35,7 @@ pub(crate) struct Exit {
     pub(crate) left_processes: bool,
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for SupervisorReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Signal(number) => writeln!(f, "signal {number}"),

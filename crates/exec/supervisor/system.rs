@@ -5,7 +5,7 @@
 use core::ffi::{CStr, c_char, c_int, c_long, c_short, c_ulong};
 use core::fmt;
 
-use crate::report::Exit;
+use crate::report::ExitRecord;
 
 #[cfg(any(target_arch = "mips", target_arch = "mips64", target_arch = "sparc", target_arch = "sparc64"))]
 compile_error!("this processor has other numbers for signals and flags");
@@ -45,7 +45,7 @@ struct SigInfo {
 
 #[repr(C)]
 #[derive(Default)]
-struct ResourceUsage {
+struct Rusage {
     user: [c_long; 2],
     system: [c_long; 2],
     memory: [c_long; 7],
@@ -64,7 +64,7 @@ mod c {
         pub(super) safe fn getpgid(pid: c_int) -> c_int;
         pub(super) safe fn getpid() -> c_int;
         pub(super) safe fn kill(pid: c_int, signal: c_int) -> c_int;
-        pub(super) fn getrusage(whose: c_int, usage: *mut ResourceUsage) -> c_int;
+        pub(super) fn getrusage(whose: c_int, usage: *mut Rusage) -> c_int;
         pub(super) fn open(path: *const c_char, flags: c_int, ...) -> c_int;
         pub(super) fn poll(files: *mut PollFd, count: c_ulong, milliseconds: c_int) -> c_int;
         pub(super) fn prctl(option: c_int, ...) -> c_int;
@@ -77,7 +77,7 @@ mod c {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Children {
+pub(crate) enum ChildrenState {
     None,
     Running,
     /// This one waits to be reaped.
@@ -85,12 +85,12 @@ pub(crate) enum Children {
 }
 
 /// Up to `N` bytes, on the stack.
-pub(crate) struct Text<const N: usize> {
+pub(crate) struct StackText<const N: usize> {
     buffer: [u8; N],
     length: usize,
 }
 
-impl<const N: usize> Text<N> {
+impl<const N: usize> StackText<N> {
     pub(crate) fn new() -> Self {
         Self { buffer: [0; N], length: 0 }
     }
@@ -111,7 +111,7 @@ impl<const N: usize> Text<N> {
     }
 }
 
-impl<const N: usize> fmt::Write for Text<N> {
+impl<const N: usize> fmt::Write for StackText<N> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         let end = self.length + text.len();
         self.buffer.get_mut(self.length..end).ok_or(fmt::Error)?.copy_from_slice(text.as_bytes());
@@ -165,12 +165,12 @@ pub(crate) fn kill_with_group(pid: c_int) {
     c::kill(pid, SIGKILL);
 }
 
-pub(crate) fn look_at_children() -> Children {
+pub(crate) fn look_at_children() -> ChildrenState {
     let mut info = SigInfo::default();
     match unsafe { c::waitid(P_ALL, 0, &mut info, WEXITED | WNOHANG | WNOWAIT | ALL_KINDS) } {
-        0 if info.pid == 0 => Children::Running,
-        0 => Children::Ended(info.pid),
-        _ => Children::None,
+        0 if info.pid == 0 => ChildrenState::Running,
+        0 => ChildrenState::Ended(info.pid),
+        _ => ChildrenState::None,
     }
 }
 
@@ -180,11 +180,11 @@ pub(crate) fn reap(pid: c_int) -> c_int {
     status
 }
 
-pub(crate) fn with_usage_of_children(exit: Exit) -> Exit {
-    let mut usage = ResourceUsage::default();
+pub(crate) fn with_usage_of_children(exit: ExitRecord) -> ExitRecord {
+    let mut usage = Rusage::default();
     unsafe { c::getrusage(RUSAGE_CHILDREN, &mut usage) };
     let microseconds = |[seconds, fraction]: [c_long; 2]| seconds as u64 * 1_000_000 + fraction as u64;
-    Exit {
+    ExitRecord {
         user_microseconds: microseconds(usage.user),
         system_microseconds: microseconds(usage.system),
         blocks_read: usage.blocks_read as u64,

@@ -10,7 +10,7 @@ use eyrie_wire::Command as C;
 use tracing::info;
 
 use crate::Startd;
-use crate::machine::{Afterwards, Drain};
+use crate::machine::{AfterDrain, Drain};
 use crate::order::{Cause, ShutdownMode, code};
 
 impl Startd {
@@ -87,7 +87,7 @@ impl Startd {
         let outcome = if command == C::CANCEL_DRAIN_JOBS {
             self.with(|machine| machine.cancel_drain(&ad.string("RequestID").unwrap_or_default()))
         } else {
-            use Afterwards::{Exit, Reconfigure, Restart, Resume, Stay};
+            use AfterDrain::{Exit, Reconfigure, Restart, Resume, Stay};
             let afterwards =
                 [Stay, Resume, Exit, Restart, Reconfigure].get(ad.int("ResumeOnCompletion").unwrap_or(0) as usize);
             let drain = Drain {

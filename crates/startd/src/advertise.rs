@@ -55,7 +55,7 @@ impl Startd {
 
     pub(crate) fn withdraw(&self) {
         let mut machine = self.machine.lock();
-        let gone = std::mem::take(&mut machine.news.gone);
+        let gone = std::mem::take(&mut machine.pending.gone);
         let slots = std::mem::take(&mut machine.slots);
         gone.iter().chain(slots.values().map(|slot| &slot.name)).for_each(|name| self.invalidate("Machine", name));
         self.invalidate("StartD", &machine.name);
@@ -66,17 +66,17 @@ impl Startd {
             if is_whole {
                 machine.touch_all();
             }
-            if !machine.news.changed.is_empty() {
+            if !machine.pending.changed.is_empty() {
                 machine.describe_totals();
             }
             // It has no slots once it has withdrawn.
-            if std::mem::take(&mut machine.news.concerns_daemon) && !machine.slots.is_empty() {
+            if std::mem::take(&mut machine.pending.concerns_daemon) && !machine.slots.is_empty() {
                 self.daemon.advertise(Command::UPDATE_STARTD_AD, machine.daemon_ad());
             }
-            machine.news.is_urgent = false;
-            std::mem::take(&mut machine.news.gone).iter().for_each(|name| self.invalidate("Machine", name));
+            machine.pending.is_urgent = false;
+            std::mem::take(&mut machine.pending.gone).iter().for_each(|name| self.invalidate("Machine", name));
             // A partitionable slot goes after those carved from it, so that a negotiator never misses what they use.
-            for id in std::mem::take(&mut machine.news.changed).into_iter().rev() {
+            for id in std::mem::take(&mut machine.pending.changed).into_iter().rev() {
                 machine
                     .whole_ad(id)
                     .into_iter()

@@ -12,11 +12,11 @@ use eyrie_wire::{Address, Command, OutgoingMessage, VERSION, WireError};
 use tokio::sync::{mpsc, watch};
 use tracing::info;
 
-use crate::machine::{Grant, Machine, Refusal};
-use crate::order::{Cause, Order, code};
-use crate::run::{Return, Run, first_update};
-use crate::slot::{Application, Running, Slot, SlotId};
-use crate::ticket::Id;
+use crate::claim_id::ClaimIdText;
+use crate::machine::{ClaimGrant, Machine, Refusal};
+use crate::order::{Cause, StarterOrder, code};
+use crate::slot::{Activation, ClaimRequest, Slot, SlotId};
+use crate::starter::{ShadowReconnect, Starter, first_update};
 use crate::{Startd, scratch};
 
 const REFUSED: i64 = 0;
@@ -37,28 +37,29 @@ impl Startd {
     ) -> Result<AfterCommand, CommandError> {
         let mut message = request.receive().await?;
         let from = request.peer().socket().ip();
-        let ticket = Id::new(&message.secret()?);
+        let claim_id = ClaimIdText::new(&message.secret()?);
         let job = message.ad()?;
         let schedd = Address::parse(&message.string()?).map_err(|_| WireError::Missing("the schedd's address"))?;
         let application =
-            Application { job: job.clone(), schedd, from: request.peer().ip(), alive_interval: message.int()? };
+            ClaimRequest { job: job.clone(), schedd, from: request.peer().ip(), alive_interval: message.int()? };
         let count = if message.is_finished() { 0 } else { message.int()?.min(MAX_VICTIMS) };
-        let victims = (0..count).map(|_| message.secret().map(|text| Id::new(&text))).collect::<Result<Vec<_>, _>>()?;
+        let victims =
+            (0..count).map(|_| message.secret().map(|text| ClaimIdText::new(&text))).collect::<Result<Vec<_>, _>>()?;
 
         let mut stream = request.into_lasting_stream()?;
         let granted = async {
             if !victims.is_empty() {
-                self.with(|machine| machine.make_room(&ticket, &victims))?;
+                self.with(|machine| machine.make_room(&claim_id, &victims))?;
                 self.until(CLEARING_UP, |machine| victims.iter().all(|it| machine.holding(it).is_none()).then_some(()))
                     .await;
             }
-            match self.with(|machine| machine.request(&ticket, application))? {
-                Grant::Now(id) => Ok(id),
-                Grant::Later(turn) => {
+            match self.with(|machine| machine.request(&claim_id, application))? {
+                ClaimGrant::Now(id) => Ok(id),
+                ClaimGrant::Later(turn) => {
                     let waited = tokio::select! { turn = turn => turn.ok(), _ = stream.readable() => None };
-                    let id = waited.and_then(|()| self.machine.lock().holding(&ticket));
+                    let id = waited.and_then(|()| self.machine.lock().holding(&claim_id));
                     id.ok_or_else(|| {
-                        self.with(|machine| machine.release(&ticket));
+                        self.with(|machine| machine.release(&claim_id));
                         "the preemption was called off".to_owned()
                     })
                 }
@@ -67,7 +68,7 @@ impl Startd {
         let granted = granted.await;
         let mut answer = stream.message();
         match &granted {
-            Ok(id) => describe_grant(&self.machine.lock(), *id, &ticket, &job, &mut answer),
+            Ok(id) => describe_grant(&self.machine.lock(), *id, &claim_id, &job, &mut answer),
             Err(why) => {
                 info!(peer = %from, "a claim is refused: {why}");
                 answer.int(REFUSED);
@@ -75,7 +76,7 @@ impl Startd {
         }
         let sent = stream.send(&mut answer).await;
         if sent.is_err() && granted.is_ok() {
-            self.with(|machine| machine.release(&ticket));
+            self.with(|machine| machine.release(&claim_id));
         }
         Ok(sent.map(|()| AfterCommand::Close)?)
     }
@@ -87,42 +88,42 @@ impl Startd {
     ) -> Result<AfterCommand, CommandError> {
         let mut message = request.receive().await?;
         let peer = request.peer().clone();
-        let (ticket, _, job) = (Id::new(&message.secret()?), message.int()?, message.ad()?);
+        let (claim_id, _, job) = (ClaimIdText::new(&message.secret()?), message.int()?, message.ad()?);
         let mut stream = request.into_lasting_stream()?;
         let is_leaving = |machine: &Machine| {
             machine
-                .holding(&ticket)
+                .holding(&claim_id)
                 .and_then(|id| machine.slots[&id].run())
                 .is_some_and(|run| run.vacating_since.is_some())
         };
         self.until(CLEARING_UP, |machine| (!is_leaving(machine)).then_some(())).await;
 
-        let orders = watch::Sender::new(Order::Run);
+        let orders = watch::Sender::new(StarterOrder::Run);
         let usage = watch::Sender::new(Ad::default());
         let (returns, returned) = mpsc::channel(1);
-        let running = || Running::new(orders.clone(), usage.subscribe(), returns, now());
+        let running = || Activation::new(orders.clone(), usage.subscribe(), returns, now());
         let folder =
             scratch::new_path(&self.execute, self.scratch_serial.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
         let activated = self.with(|machine| {
-            let (id, ad) = machine.activate(&ticket, &job, running)?;
+            let (id, ad) = machine.activate(&claim_id, &job, running)?;
             let slot = &machine.slots[&id];
             let claim = slot.claim.as_ref().ok_or(Refusal::NotYet)?;
             // The session is all that tells which job a returning schedd means.
-            let can_reconnect = claim.ticket.session.as_ref().is_some_and(|session| peer.holds(session));
+            let can_reconnect = claim.claim_id.session.as_ref().is_some_and(|session| peer.holds(session));
             let lease = if can_reconnect { claim.lease(machine.settings.alives_missed) } else { 0 };
-            usage.send_replace(first_update(&slot.assets));
+            usage.send_replace(first_update(&slot.resources));
             let mut introduction = self.introduce(&ad);
             add_event_attributes(&job, &ad, &mut introduction);
             introduction.set("HasReconnect", can_reconnect).set("CondorScratchDir", &*text_from_os(&folder));
-            Ok(Run {
+            Ok(Starter {
                 startd: self.clone(),
                 settings: machine.settings.clone(),
-                ticket: ticket.clone(),
+                claim_id: claim_id.clone(),
                 id,
                 introduction: introduction.build(),
                 folder,
                 slot: ad.edit().merge(&slot.terms.policy.unpublished).build(),
-                assets: slot.assets.clone(),
+                resources: slot.resources.clone(),
                 from: claim.application.from,
                 lease: Duration::from_secs(lease as u64),
                 orders: orders.clone(),
@@ -151,16 +152,19 @@ impl Startd {
         self: Arc<Self>,
         mut request: CommandRequest,
     ) -> Result<AfterCommand, CommandError> {
-        let ticket = Id::new(&request.receive().await?.secret()?);
+        let claim_id = ClaimIdText::new(&request.receive().await?.secret()?);
         let cause = Cause::new(code::DEACTIVATED, "Claim deactivated");
-        let order =
-            if request.command() == Command::DEACTIVATE_CLAIM { Order::Vacate(cause) } else { Order::Kill(cause) };
+        let order = if request.command() == Command::DEACTIVATE_CLAIM {
+            StarterOrder::Vacate(cause)
+        } else {
+            StarterOrder::Kill(cause)
+        };
         let is_open = self.with(|machine| {
-            machine.with_claim(&ticket, |claim| {
+            machine.with_claim(&claim_id, |claim| {
                 claim.renewed = now();
                 claim.run.iter_mut().for_each(|run| run.tell(order.clone(), now()));
             });
-            machine.holding(&ticket).is_some_and(|id| !machine.is_closing(id))
+            machine.holding(&claim_id).is_some_and(|id| !machine.is_closing(id))
         });
         let stream = request.stream()?;
         stream.send(stream.message().ad(&Ad::builder().set("Start", is_open).build())).await?;
@@ -172,18 +176,18 @@ impl Startd {
         self: Arc<Self>,
         mut request: CommandRequest,
     ) -> Result<AfterCommand, CommandError> {
-        let ticket = Id::new(&request.receive().await?.secret()?);
+        let claim_id = ClaimIdText::new(&request.receive().await?.secret()?);
         let command = request.command();
         self.with(|machine| match command {
-            Command::RELEASE_CLAIM => machine.release(&ticket),
-            Command::MATCH_INFO => machine.note_match(&ticket),
-            Command::ALIVE => _ = machine.with_claim(&ticket, |claim| claim.renewed = now()),
+            Command::RELEASE_CLAIM => machine.release(&claim_id),
+            Command::MATCH_INFO => machine.note_match(&claim_id),
+            Command::ALIVE => _ = machine.with_claim(&claim_id, |claim| claim.renewed = now()),
             _ => {
-                _ = machine.with_claim(&ticket, |claim| {
+                _ = machine.with_claim(&claim_id, |claim| {
                     let is_suspended = command == Command::SUSPEND_CLAIM;
                     for run in claim.run.iter_mut() {
                         run.is_suspended_by_user = is_suspended;
-                        run.tell(if is_suspended { Order::Suspend } else { Order::Run }, now());
+                        run.tell(if is_suspended { StarterOrder::Suspend } else { StarterOrder::Run }, now());
                     }
                 })
             }
@@ -202,13 +206,13 @@ impl Startd {
         let mut stream = request.into_lasting_stream()?;
         let found = self.with(|machine| {
             let id = match &*command {
-                "CA_LOCATE_STARTER" => machine.holding(&Id::new(&secrets.expose("ClaimId")?)).filter(|id| {
+                "CA_LOCATE_STARTER" => machine.holding(&ClaimIdText::new(&secrets.expose("ClaimId")?)).filter(|id| {
                     machine.slots[id].job().and_then(|job| job.string("GlobalJobId")) == ad.string("GlobalJobId")
                 }),
                 "CA_RECONNECT_JOB" => machine.find(|slot: &Slot| {
                     slot.claim
                         .iter()
-                        .filter_map(|claim| claim.ticket.session.as_ref())
+                        .filter_map(|claim| claim.claim_id.session.as_ref())
                         .any(|session| peer.holds(session))
                 }),
                 _ => None,
@@ -230,7 +234,7 @@ impl Startd {
         stream.send(stream.message().ad(&answer.build())).await?;
         if let Some((returns, _)) = found.filter(|_| command == "CA_RECONNECT_JOB") {
             // A job that has just ended drops the connection, and the schedd asks again.
-            let _ = returns.send(Return { stream, ad, secrets }).await;
+            let _ = returns.send(ShadowReconnect { stream, ad, secrets }).await;
         }
         Ok(AfterCommand::Close)
     }
@@ -259,10 +263,10 @@ fn add_event_attributes(job: &Ad, slot: &Ad, introduction: &mut AdBuilder) {
     }
 }
 
-fn describe_grant(machine: &Machine, id: SlotId, ticket: &Id, job: &Ad, answer: &mut OutgoingMessage) {
+fn describe_grant(machine: &Machine, id: SlotId, claim_id: &ClaimIdText, job: &Ad, answer: &mut OutgoingMessage) {
     let wants = |name| job.boolean(name) == Some(true);
     if wants("_condor_SEND_CLAIMED_AD") {
-        answer.int(NEW_SLOT).secret(ticket.expose()).ad(&machine.ad(id));
+        answer.int(NEW_SLOT).secret(claim_id.expose()).ad(&machine.ad(id));
     }
     let gives_leftovers =
         machine.settings.gives_leftovers && wants("_condor_SEND_LEFTOVERS") && wants("_condor_SECURE_CLAIM_ID");

@@ -17,7 +17,7 @@ use tokio::sync::{Notify, broadcast};
 use tokio::time::timeout;
 use tracing::{info, warn};
 
-use crate::machine::Barred;
+use crate::machine::BarredJobs;
 use crate::{Startd, scratch};
 
 /// A disk with fewer KiB than this is full, since file systems refuse writes before their last block is gone.
@@ -65,7 +65,7 @@ pub(crate) struct DiskSpace {
 pub(crate) struct DiskWatch {
     /// Each fault after which a running job may have lost what it wrote.
     failed_writes: broadcast::Sender<DiskError>,
-    retries: Mutex<BTreeMap<Barred, Retry>>,
+    retries: Mutex<BTreeMap<BarredJobs, Retry>>,
     free_kib: AtomicI64,
     size_kib: AtomicI64,
     job_started: Notify,
@@ -184,7 +184,7 @@ impl Startd {
             let startd = self.clone();
             let mut inspection = spawn_blocking(move || startd.inspect_disk());
             if timeout(ANSWER_TIMEOUT, &mut inspection).await.is_err() {
-                self.note_disk_error(DiskError::Silent, Barred::Everyone, &self.own_account);
+                self.note_disk_error(DiskError::Silent, BarredJobs::Everyone, &self.own_account);
                 let _ = inspection.await;
             }
         }
@@ -194,7 +194,7 @@ impl Startd {
     pub(crate) fn inspect_disk(self: &Arc<Self>) {
         let space = match DiskSpace::read(&self.execute, &self.launcher.0) {
             Ok(space) => space,
-            Err(error) => return self.note_disk_error(error, Barred::Everyone, &self.own_account),
+            Err(error) => return self.note_disk_error(error, BarredJobs::Everyone, &self.own_account),
         };
         self.disk.free_kib.store(space.free_kib, Relaxed);
         self.disk.size_kib.store(space.size_kib, Relaxed);
@@ -203,10 +203,10 @@ impl Startd {
             self.with(|machine| machine.fit_to_disk(space.free_kib));
         }
         if !space.allows_programs() {
-            self.note_disk_error(DiskError::NoExec, Barred::TransferredPrograms, &self.own_account);
+            self.note_disk_error(DiskError::NoExec, BarredJobs::TransferredPrograms, &self.own_account);
         }
         if let Err(error) = space.check() {
-            return self.note_disk_error(error, Barred::Everyone, &self.own_account);
+            return self.note_disk_error(error, BarredJobs::Everyone, &self.own_account);
         }
         if space.check_with_margin(RECOVERY_FACTOR).is_ok() {
             self.lift_passed_faults();
@@ -214,7 +214,7 @@ impl Startd {
     }
 
     /// Keeps the barred jobs away until `account` can write again, and tells the running jobs.
-    pub(crate) fn note_disk_error(self: &Arc<Self>, error: DiskError, barred: Barred, account: &Arc<OsUser>) {
+    pub(crate) fn note_disk_error(self: &Arc<Self>, error: DiskError, barred: BarredJobs, account: &Arc<OsUser>) {
         let reason = format!("The disk of EXECUTE ({}) {error}", self.execute.display());
         let mut retries = self.disk.retries.lock();
         let retry = Retry { account: account.clone(), due: Instant::now() + RETRY_PAUSE };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use eyrie_config::{BadKnob, Config, FromKnob};
 
-use crate::assets::{Asset, Assets, STANDARD};
+use crate::resources::{Resources, STANDARD, SlotResource};
 
 const MAX_SLOTS: usize = 10_000;
 const MAX_TYPES: usize = 100;
@@ -14,18 +14,18 @@ const MEMORY: usize = 1;
 const DISK: usize = 2;
 
 #[derive(Clone)]
-pub(crate) struct Layout {
-    pub(crate) total: Assets,
-    pub(crate) slots: Vec<Plan>,
+pub(crate) struct SlotLayout {
+    pub(crate) total: Resources,
+    pub(crate) slots: Vec<PlannedSlot>,
     disk_rule: DiskRule,
 }
 
 #[derive(Clone)]
-pub(crate) struct Plan {
+pub(crate) struct PlannedSlot {
     /// The `N` of its `SLOT_TYPE_N`, or 0.
     pub(crate) kind: usize,
     pub(crate) is_partitionable: bool,
-    pub(crate) size: Assets,
+    pub(crate) size: Resources,
     disk_share: Share,
 }
 
@@ -74,7 +74,7 @@ struct Kind {
     shares: Vec<Share>,
 }
 
-impl Layout {
+impl SlotLayout {
     /// `free_disk` is in KiB.
     pub(crate) fn read(config: &Config, free_disk: i64) -> Result<Self, BadKnob> {
         let disk_rule = DiskRule::read(config, free_disk)?;
@@ -112,7 +112,7 @@ impl Layout {
                     )
                 };
                 let size = left.take(&amounts).map_err(short)?;
-                slots.push(Plan {
+                slots.push(PlannedSlot {
                     kind: kind.number,
                     is_partitionable: kind.is_partitionable,
                     size,
@@ -136,7 +136,7 @@ impl Layout {
 
     /// If the named shares come to more than there is, all of them shrink alike.
     pub(crate) fn divide_disk(&mut self, total: i64) {
-        let named = |plan: &Plan| match plan.disk_share {
+        let named = |plan: &PlannedSlot| match plan.disk_share {
             Share::Auto => None,
             Share::Amount(amount) => Some(i128::from(amount)),
             Share::Fraction(part) => Some((total as f64 * part + 1e-6) as i128),
@@ -154,7 +154,7 @@ impl Layout {
 
     /// The disk is left out, since what is free of it keeps changing.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
-        let outline = |plan: &Plan| {
+        let outline = |plan: &PlannedSlot| {
             (plan.kind, plan.is_partitionable, plan.size.cpus(), plan.size.memory(), plan.size.custom().to_vec())
         };
         self.slots.iter().map(outline).eq(other.slots.iter().map(outline))
@@ -165,13 +165,14 @@ fn amount(config: &Config, knob: &str) -> Result<Option<i64>, BadKnob> {
     Ok(config.optional::<usize>(knob)?.map(|amount| (amount as i64).min(MAX_AMOUNT)))
 }
 
-fn total(config: &Config, disk: i64) -> Result<Assets, BadKnob> {
+fn total(config: &Config, disk: i64) -> Result<Resources, BadKnob> {
     let amount = |knob| amount(config, knob);
     let cpus = amount("NUM_CPUS")?.filter(|cpus| *cpus > 0).or(amount("DETECTED_CPUS")?).unwrap_or(1);
     let memory =
         amount("MEMORY")?.or(amount("DETECTED_MEMORY")?).unwrap_or(0) - amount("RESERVED_MEMORY")?.unwrap_or(0);
     let standard = STANDARD.into_iter().zip([cpus, memory.max(0), disk]);
-    let mut assets = Vec::from_iter(standard.map(|(name, amount)| Asset { name: name.into(), amount, ids: None }));
+    let mut resources =
+        Vec::from_iter(standard.map(|(name, amount)| SlotResource { name: name.into(), amount, ids: None }));
 
     const PREFIX: &str = "MACHINE_RESOURCE_";
     let mut names = config.list("MACHINE_RESOURCE_NAMES")?;
@@ -185,30 +186,30 @@ fn total(config: &Config, disk: i64) -> Result<Assets, BadKnob> {
     for name in names {
         let knob = format!("{PREFIX}{name}");
         let Some(text) = config.get(&knob)? else { continue };
-        let is_taken =
-            name.eq_ignore_ascii_case("Swap") || assets.iter().any(|asset| asset.name.eq_ignore_ascii_case(&name));
+        let is_taken = name.eq_ignore_ascii_case("Swap")
+            || resources.iter().any(|resource| resource.name.eq_ignore_ascii_case(&name));
         if is_taken
             || !name.starts_with(char::is_alphabetic)
             || !name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_')
         {
             return Err(config.bad(&knob, "a resource needs a name of its own, made of letters, digits and _"));
         }
-        assets.push(match usize::from_knob(&text) {
-            Ok(amount) => Asset { name: name.into(), amount: (amount as i64).min(MAX_AMOUNT), ids: None },
+        resources.push(match usize::from_knob(&text) {
+            Ok(amount) => SlotResource { name: name.into(), amount: (amount as i64).min(MAX_AMOUNT), ids: None },
             Err(_) => {
                 let ids = Vec::from_iter(config.list(&knob)?.iter().map(|id| Arc::from(id.trim_matches('"'))));
-                Asset { name: name.into(), amount: ids.len() as i64, ids: Some(ids) }
+                SlotResource { name: name.into(), amount: ids.len() as i64, ids: Some(ids) }
             }
         });
     }
     // HTCondor always looks for GPUs, so a machine without any says that it has none.
-    if !assets.iter().any(|asset| asset.name.eq_ignore_ascii_case("GPUs")) {
-        assets.push(Asset { name: "GPUs".into(), amount: 0, ids: None });
+    if !resources.iter().any(|resource| resource.name.eq_ignore_ascii_case("GPUs")) {
+        resources.push(SlotResource { name: "GPUs".into(), amount: 0, ids: None });
     }
-    Ok(Assets(assets))
+    Ok(Resources(resources))
 }
 
-fn kinds(config: &Config, total: &Assets) -> Result<Vec<Kind>, BadKnob> {
+fn kinds(config: &Config, total: &Resources) -> Result<Vec<Kind>, BadKnob> {
     let mut kinds = Vec::new();
     let mut room = MAX_SLOTS;
     let mut count = |knob: &str| {
@@ -238,7 +239,7 @@ fn kinds(config: &Config, total: &Assets) -> Result<Vec<Kind>, BadKnob> {
 }
 
 /// Such as `cpus=2, ram=25%, 1/8`, in which the last stands for every resource that is not named.
-fn shares(text: &str, total: &Assets) -> Result<Vec<Share>, String> {
+fn shares(text: &str, total: &Resources) -> Result<Vec<Share>, String> {
     let mut named = vec![None; total.0.len()];
     let mut others = Share::Auto;
     for item in items(text) {
@@ -249,7 +250,7 @@ fn shares(text: &str, total: &Assets) -> Result<Vec<Share>, String> {
             continue;
         };
         let abbreviates = |word: &str| !name.is_empty() && word.starts_with(&name.to_lowercase());
-        let at = match total.0.iter().position(|asset| asset.name.eq_ignore_ascii_case(name)) {
+        let at = match total.0.iter().position(|resource| resource.name.eq_ignore_ascii_case(name)) {
             Some(at) => at,
             None if abbreviates("cpus") => 0,
             None if abbreviates("ram") || abbreviates("memory") => MEMORY,
@@ -323,9 +324,13 @@ mod tests {
     fn sizes(knobs: &str) -> Result<Vec<Vec<i64>>, String> {
         let config =
             Config::load(&ConfigSource::text(&format!("NUM_CPUS = 8\nMEMORY = 8000\n{knobs}")), "STARTD", None);
-        let layout = Layout::read(&config.unwrap(), 800).map_err(|why| why.to_string())?;
-        let present = layout.total.0.iter().filter(|asset| asset.amount > 0).count();
-        Ok(layout.slots.iter().map(|plan| plan.size.0[..present].iter().map(|asset| asset.amount).collect()).collect())
+        let layout = SlotLayout::read(&config.unwrap(), 800).map_err(|why| why.to_string())?;
+        let present = layout.total.0.iter().filter(|resource| resource.amount > 0).count();
+        Ok(layout
+            .slots
+            .iter()
+            .map(|plan| plan.size.0[..present].iter().map(|resource| resource.amount).collect())
+            .collect())
     }
 
     #[test]

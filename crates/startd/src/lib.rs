@@ -6,7 +6,7 @@
 
 mod admin;
 mod advertise;
-mod assets;
+mod claim_id;
 mod claiming;
 mod cron;
 mod disk;
@@ -17,20 +17,21 @@ mod machine;
 mod order;
 mod plugins;
 mod policy;
+mod polling;
 mod process;
-mod run;
+mod resources;
 mod scratch;
 mod settings;
 mod slot;
 mod slot_users;
-mod ticket;
-mod upkeep;
+mod starter;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use claim_id::IssuedClaimId;
 use eyrie_daemon::{AccessLevel, AdminRequest, AfterCommand, CommandError, CommandRequest, Daemon};
 use eyrie_exec::CgroupParent;
 use eyrie_host::now;
@@ -42,7 +43,6 @@ use order::{Cause, code};
 use parking_lot::{Mutex, RwLock};
 pub use scratch::clear_jobs;
 pub use settings::StartdSettings;
-use ticket::Ticket;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tracing::warn;
@@ -69,8 +69,8 @@ pub struct Startd {
     cgroups: Option<CgroupParent>,
     plugins: RwLock<Arc<plugins::Plugins>>,
     /// Those that a new config replaces.
-    chores: Mutex<JoinSet<()>>,
-    farewells: Mutex<JoinSet<()>>,
+    cron_tasks: Mutex<JoinSet<()>>,
+    release_tasks: Mutex<JoinSet<()>>,
     /// Whether a plain order to stop is to let jobs finish.
     is_peaceful: AtomicBool,
     /// Whether it leaves of its own accord, and is not to be started again.
@@ -115,9 +115,10 @@ impl Startd {
             name,
             settings.into(),
             now(),
-            Box::new(move |has_session| Ticket::issue(&issuer, serial.fetch_add(1, Relaxed), has_session)),
+            Box::new(move |has_session| IssuedClaimId::issue(&issuer, serial.fetch_add(1, Relaxed), has_session)),
         );
-        let (changed, urgent, accounts, plugins, chores, farewells, is_peaceful, is_retiring) = Default::default();
+        let (changed, urgent, accounts, plugins, cron_tasks, release_tasks, is_peaceful, is_retiring) =
+            Default::default();
         let machine = Mutex::new(machine);
         let startd = Arc::new(Self {
             daemon,
@@ -135,8 +136,8 @@ impl Startd {
             console: Mutex::new(keyboard::Console::new(now())),
             cgroups,
             plugins,
-            chores,
-            farewells,
+            cron_tasks,
+            release_tasks,
             is_peaceful,
             is_retiring,
         });
@@ -184,10 +185,10 @@ impl Startd {
     pub async fn stop(self: &Arc<Self>) {
         self.leave(ShutdownMode::Fast);
         self.until(std::time::Duration::from_secs(60), |machine| machine.is_vacant().then_some(())).await;
-        let mut chores = std::mem::take(&mut *self.chores.lock());
-        chores.shutdown().await;
-        let farewells = std::mem::take(&mut *self.farewells.lock());
-        let _ = tokio::time::timeout(std::time::Duration::from_secs(2), farewells.join_all()).await;
+        let mut cron_tasks = std::mem::take(&mut *self.cron_tasks.lock());
+        cron_tasks.shutdown().await;
+        let release_tasks = std::mem::take(&mut *self.release_tasks.lock());
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(2), release_tasks.join_all()).await;
         self.withdraw();
         let _ = self.kill_strays().await;
         self.cgroups.iter().for_each(CgroupParent::remove);
@@ -211,10 +212,10 @@ impl Startd {
         let mut machine = self.machine.lock();
         machine.now = now();
         let result = change(&mut machine);
-        let ended = std::mem::take(&mut machine.news.ended);
-        let is_urgent = machine.news.is_urgent;
+        let ended = std::mem::take(&mut machine.pending.ended);
+        let is_urgent = machine.pending.is_urgent;
         drop(machine);
-        ended.into_iter().for_each(|claim| self.bid_farewell(claim));
+        ended.into_iter().for_each(|claim| self.send_release(claim));
         if is_urgent {
             self.urgent.notify_one();
         }
@@ -235,10 +236,10 @@ impl Startd {
     }
 
     fn start_chores(self: &Arc<Self>) {
-        let mut chores = JoinSet::new();
-        chores.spawn(self.clone().find_plugins());
-        self.settings().cron.iter().for_each(|job| _ = chores.spawn(self.clone().keep_running(job.clone())));
-        *self.chores.lock() = chores;
+        let mut cron_tasks = JoinSet::new();
+        cron_tasks.spawn(self.clone().find_plugins());
+        self.settings().cron.iter().for_each(|job| _ = cron_tasks.spawn(self.clone().keep_running(job.clone())));
+        *self.cron_tasks.lock() = cron_tasks;
     }
 
     fn route(self: &Arc<Self>) {

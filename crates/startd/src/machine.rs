@@ -1,4 +1,4 @@
-//! The slots, and every change to them. No I/O: what must be told to others collects in [`News`].
+//! The slots, and every change to them. No I/O: what must be told to others collects in [`PendingUpdates`].
 
 mod derived;
 mod describe;
@@ -13,27 +13,27 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub(crate) use derived::Latch;
-pub(crate) use disk::Barred;
+pub(crate) use disk::BarredJobs;
 use drain::DrainHistory;
-pub(crate) use drain::{Afterwards, Drain};
+pub(crate) use drain::{AfterDrain, Drain};
 use eyrie_classad::{Ad, EvalContext, Name};
 use statistics::Statistics;
 use tokio::sync::oneshot;
 use tracing::debug;
 
 use crate::StartdSettings;
-use crate::assets::{Assets, STANDARD};
+use crate::claim_id::{ClaimIdText, IssuedClaimId};
 use crate::keyboard::LastInput;
-use crate::layout::Layout;
+use crate::layout::SlotLayout;
 use crate::order::{Cause, Eviction, ShutdownMode, code};
-use crate::slot::{Application, Claim, JobTimes, Kind, Phase, Running, Slot, SlotId};
-use crate::ticket::{Id, Ticket};
+use crate::resources::{Resources, STANDARD};
+use crate::slot::{Activation, ClaimRequest, JobTimes, Kind, Slot, SlotClaim, SlotId, SlotState};
 
 pub(crate) struct Machine {
     pub(crate) name: String,
     pub(crate) settings: Arc<StartdSettings>,
     /// As at the start.
-    pub(crate) layout: Layout,
+    pub(crate) layout: SlotLayout,
     pub(crate) slots: BTreeMap<SlotId, Slot>,
     /// The attributes that all slots have in common.
     pub(crate) host: Ad,
@@ -42,7 +42,7 @@ pub(crate) struct Machine {
     drain_history: DrainHistory,
     pub(crate) leaving: Option<Eviction>,
     /// Why the scratch disk cannot take these jobs.
-    disk_faults: BTreeMap<Barred, String>,
+    disk_faults: BTreeMap<BarredJobs, String>,
     statistics: Statistics,
     /// The `STARTD_SLOT_ATTRS` of all slots.
     shared: Ad,
@@ -50,13 +50,13 @@ pub(crate) struct Machine {
     started: i64,
     /// When the last claim ended, or else when the startd began.
     pub(crate) idle_since: i64,
-    pub(crate) news: News,
+    pub(crate) pending: PendingUpdates,
     pub(crate) now: i64,
-    issue: Box<dyn Fn(bool) -> Ticket + Send>,
+    issue: Box<dyn Fn(bool) -> IssuedClaimId + Send>,
 }
 
 #[derive(Default)]
-pub(crate) struct News {
+pub(crate) struct PendingUpdates {
     pub(crate) changed: BTreeSet<SlotId>,
     /// Something has changed that the startd's own ad shows too.
     pub(crate) concerns_daemon: bool,
@@ -65,10 +65,10 @@ pub(crate) struct News {
     /// Something has changed that a match could depend on.
     pub(crate) is_urgent: bool,
     /// Claims whose schedds are yet to hear that they have ended.
-    pub(crate) ended: Vec<Claim>,
+    pub(crate) ended: Vec<SlotClaim>,
 }
 
-pub(crate) enum Grant {
+pub(crate) enum ClaimGrant {
     Now(SlotId),
     /// When the slot's job has left. The sender is dropped if that is called off.
     Later(oneshot::Receiver<()>),
@@ -85,11 +85,11 @@ impl Machine {
         name: String,
         settings: Arc<StartdSettings>,
         now: i64,
-        issue: Box<dyn Fn(bool) -> Ticket + Send>,
+        issue: Box<dyn Fn(bool) -> IssuedClaimId + Send>,
     ) -> Self {
         let layout = settings.layout.clone();
         let host = settings.facts.clone();
-        let (slots, reports, drain, leaving, news) = Default::default();
+        let (slots, reports, drain, leaving, pending) = Default::default();
         let mut machine = Self {
             name,
             settings,
@@ -106,7 +106,7 @@ impl Machine {
             last_input: LastInput::default(),
             started: now,
             idle_since: now,
-            news,
+            pending,
             now,
             issue,
         };
@@ -130,9 +130,9 @@ impl Machine {
     }
 
     pub(crate) fn touch_all(&mut self) {
-        self.news.changed.extend(self.slots.keys());
-        self.news.concerns_daemon = true;
-        self.news.is_urgent = true;
+        self.pending.changed.extend(self.slots.keys());
+        self.pending.concerns_daemon = true;
+        self.pending.is_urgent = true;
     }
 
     /// For when the address in them no longer leads here.
@@ -144,21 +144,25 @@ impl Machine {
         self.slots.values().all(|slot| slot.claim.is_none())
     }
 
-    pub(crate) fn holding(&self, ticket: &Id) -> Option<SlotId> {
-        self.find(|slot| slot.claim.as_ref().is_some_and(|claim| claim.ticket.id == *ticket))
+    pub(crate) fn holding(&self, claim_id: &ClaimIdText) -> Option<SlotId> {
+        self.find(|slot| slot.claim.as_ref().is_some_and(|claim| claim.claim_id.id == *claim_id))
     }
 
     pub(crate) fn find(&self, is_it: impl Fn(&Slot) -> bool) -> Option<SlotId> {
         self.slots.iter().find(|(_, slot)| is_it(slot)).map(|(id, _)| *id)
     }
 
-    pub(crate) fn claim(&mut self, id: SlotId) -> Option<&mut Claim> {
+    pub(crate) fn claim(&mut self, id: SlotId) -> Option<&mut SlotClaim> {
         self.slots.get_mut(&id)?.claim.as_mut()
     }
 
     /// Changes the claim with this id, if there is one, and acts on the result.
-    pub(crate) fn with_claim<T>(&mut self, ticket: &Id, change: impl FnOnce(&mut Claim) -> T) -> Option<T> {
-        let id = self.holding(ticket)?;
+    pub(crate) fn with_claim<T>(
+        &mut self,
+        claim_id: &ClaimIdText,
+        change: impl FnOnce(&mut SlotClaim) -> T,
+    ) -> Option<T> {
+        let id = self.holding(claim_id)?;
         let result = change(self.claim(id)?);
         self.review(id);
         Some(result)
@@ -169,9 +173,9 @@ impl Machine {
         self.review(id);
     }
 
-    pub(crate) fn note_match(&mut self, ticket: &Id) {
+    pub(crate) fn note_match(&mut self, claim_id: &ClaimIdText) {
         let is_it =
-            |slot: &Slot| slot.offer.id == *ticket && slot.kind == Kind::Static && slot.phase == Phase::Unclaimed;
+            |slot: &Slot| slot.offer.id == *claim_id && slot.kind == Kind::Static && slot.phase == SlotState::Unclaimed;
         if let Some(id) = self.find(is_it) {
             self.slots.entry(id).and_modify(|slot| slot.matched_at = Some(self.now));
             self.review(id);
@@ -179,14 +183,15 @@ impl Machine {
     }
 
     /// The error says why not.
-    pub(crate) fn request(&mut self, ticket: &Id, application: Application) -> Result<Grant, String> {
+    pub(crate) fn request(&mut self, claim_id: &ClaimIdText, application: ClaimRequest) -> Result<ClaimGrant, String> {
         self.statistics.claim_requests.count(self.now);
-        let id = self.find(|slot| slot.offer.id == *ticket).ok_or("its claim id is old, or was never this startd's")?;
+        let id =
+            self.find(|slot| slot.offer.id == *claim_id).ok_or("its claim id is old, or was never this startd's")?;
         self.slots.entry(id).and_modify(|slot| slot.matched_at = None);
         self.settle(id);
         // Whatever comes of it, the id is spent.
         let ad = self.ad(id);
-        let ticket = self.renew_offer(id).ok_or("the slot is gone")?;
+        let claim_id = self.renew_offer(id).ok_or("the slot is gone")?;
         let now = self.now;
         let slot = &self.slots[&id];
         let of_slot = |name| EvalContext::modest(now).my(&ad).target(&application.job).attribute(&Name::new(name));
@@ -195,7 +200,7 @@ impl Machine {
             return Err(format!("{id} refuses the job: {}", unmet.unwrap_or("it takes none now".into())));
         }
         let rank = of_slot("Rank").as_real().unwrap_or(0.0);
-        let carved = self.amounts(&ad, &slot.assets, &application.job);
+        let carved = self.amounts(&ad, &slot.resources, &application.job);
         let rivals = slot.claim.iter().chain(slot.successor.iter().map(|(claim, _)| claim));
         if rivals.into_iter().any(|rival| rival.rank > rank) {
             return Err(format!("{id} has a claim of a higher RANK"));
@@ -205,8 +210,8 @@ impl Machine {
         let renewed = now;
         let asked = now;
         let began_while_draining = self.drain.is_some();
-        let claim = Claim {
-            ticket,
+        let claim = SlotClaim {
+            claim_id,
             match_attributes: match_attributes(&application.job),
             concurrency_limits: concurrency_limits(&application.job, &ad, now),
             past_jobs: JobTimes::default(),
@@ -226,7 +231,7 @@ impl Machine {
         if slot.claim.is_none() {
             slot.claim = Some(claim);
             self.settle(id);
-            return Ok(Grant::Now(id));
+            return Ok(ClaimGrant::Now(id));
         }
         let statistics = &mut self.statistics;
         statistics.preemptions.count(now);
@@ -237,14 +242,14 @@ impl Machine {
         let (sender, turn) = oneshot::channel();
         slot.successor = Some((claim, sender));
         self.review(id);
-        Ok(Grant::Later(turn))
+        Ok(ClaimGrant::Later(turn))
     }
 
     /// Kills the jobs of dynamic slots whose room a negotiator has promised to another. The error says why not.
-    pub(crate) fn make_room(&mut self, ticket: &Id, victims: &[Id]) -> Result<(), String> {
-        let parent = self.find(|slot| slot.offer.id == *ticket).ok_or("its claim id is old")?;
+    pub(crate) fn make_room(&mut self, claim_id: &ClaimIdText, victims: &[ClaimIdText]) -> Result<(), String> {
+        let parent = self.find(|slot| slot.offer.id == *claim_id).ok_or("its claim id is old")?;
         let is_victim = |slot: &Slot| {
-            victims.contains(&slot.offer.id) || slot.claim.iter().any(|it| victims.contains(&it.ticket.id))
+            victims.contains(&slot.offer.id) || slot.claim.iter().any(|it| victims.contains(&it.claim_id.id))
         };
         let ids =
             Vec::from_iter(self.slots.range(parent.children()).filter(|(_, slot)| is_victim(slot)).map(|(id, _)| *id));
@@ -258,12 +263,12 @@ impl Machine {
     /// Gives the slot's ad as the job is to see it.
     pub(crate) fn activate(
         &mut self,
-        ticket: &Id,
+        claim_id: &ClaimIdText,
         job: &Ad,
-        run: impl FnOnce() -> Running,
+        run: impl FnOnce() -> Activation,
     ) -> Result<(SlotId, Ad), Refusal> {
         self.statistics.activation_requests.count(self.now);
-        let id = self.holding(ticket).ok_or(Refusal::Never("it has no such claim".into()))?;
+        let id = self.holding(claim_id).ok_or(Refusal::Never("it has no such claim".into()))?;
         match self.slots[&id].run() {
             Some(run) if run.vacating_since.is_some() => return Err(Refusal::NotYet),
             Some(_) => return Err(Refusal::Never(format!("{id} is running a job already"))),
@@ -297,10 +302,10 @@ impl Machine {
     }
 
     /// The claim's job has left. With an `eviction`, the claim takes no other.
-    pub(crate) fn end_job(&mut self, ticket: &Id, eviction: Option<Eviction>) {
+    pub(crate) fn end_job(&mut self, claim_id: &ClaimIdText, eviction: Option<Eviction>) {
         let now = self.now;
-        let Some(id) = self.holding(ticket) else { return };
-        let cpus = self.slots[&id].assets.cpus();
+        let Some(id) = self.holding(claim_id) else { return };
+        let cpus = self.slots[&id].resources.cpus();
         let Some(claim) = self.claim(id) else { return };
         let Some(run) = claim.run.take() else { return };
         claim.past_jobs = claim.past_jobs.plus(run.times(now));
@@ -320,12 +325,13 @@ impl Machine {
     }
 
     /// Ends the claim, whether it holds its slot or waits for it.
-    pub(crate) fn release(&mut self, ticket: &Id) {
-        self.with_claim(ticket, |claim| {
+    pub(crate) fn release(&mut self, claim_id: &ClaimIdText) {
+        self.with_claim(claim_id, |claim| {
             claim.is_forsaken = true;
             Cause::new(code::RELEASED, "Schedd released the claim").at(ShutdownMode::Fast).join(&mut claim.eviction);
         });
-        if let Some(id) = self.find(|slot| slot.successor.as_ref().is_some_and(|(claim, _)| claim.ticket.id == *ticket))
+        if let Some(id) =
+            self.find(|slot| slot.successor.as_ref().is_some_and(|(claim, _)| claim.claim_id.id == *claim_id))
         {
             self.slots.entry(id).and_modify(|slot| slot.successor = None);
             self.review(id);
@@ -333,35 +339,35 @@ impl Machine {
     }
 
     /// How much of each resource a slot that is carved for the job gets.
-    fn amounts(&self, slot: &Ad, free: &Assets, job: &Ad) -> Vec<i64> {
+    fn amounts(&self, slot: &Ad, free: &Resources, job: &Ad) -> Vec<i64> {
         let context = EvalContext::modest(self.now).my(job).target(slot);
-        let amount = |(at, asset): (usize, &crate::assets::Asset)| {
-            let asked = context.attribute(&Name::new(&format!("Request{}", asset.name))).as_real();
+        let amount = |(at, resource): (usize, &crate::resources::SlotResource)| {
+            let asked = context.attribute(&Name::new(&format!("Request{}", resource.name))).as_real();
             let asked = (asked.unwrap_or(0.0).ceil() as i64).max((at < STANDARD.len()).into());
             let rounding = self.settings.rounding.get(at).and_then(Option::as_ref);
             let rounded = rounding.and_then(|expr| expr.eval(&context).as_real()).map_or(asked, |it| it.ceil() as i64);
-            rounded.min(asset.amount).max(asked)
+            rounded.min(resource.amount).max(asked)
         };
         free.0.iter().enumerate().map(amount).collect()
     }
 
     fn carve(&mut self, parent: SlotId, amounts: &[i64]) -> Result<SlotId, String> {
-        let free = &mut self.slots.get_mut(&parent).ok_or("the slot is gone")?.assets;
-        let assets = free.take(amounts).map_err(|name| format!("{parent} has too little {name} left"))?;
+        let free = &mut self.slots.get_mut(&parent).ok_or("the slot is gone")?.resources;
+        let resources = free.take(amounts).map_err(|name| format!("{parent} has too little {name} left"))?;
         let taken = (1..).zip(self.slots.range(parent.children())).take_while(|(number, (id, _))| id.1 == *number);
         let id = SlotId(parent.0, taken.count() + 1);
         self.slots.entry(parent).and_modify(|parent| parent.children_changed = self.now);
-        self.add(id, Kind::Dynamic, assets);
+        self.add(id, Kind::Dynamic, resources);
         Ok(id)
     }
 
-    fn add(&mut self, id: SlotId, kind: Kind, assets: Assets) {
+    fn add(&mut self, id: SlotId, kind: Kind, resources: Resources) {
         let name = Arc::from(format!("{id}@{}", self.name));
         let terms =
             self.slots.get(&id.top()).map_or_else(|| &self.settings.terms[id.0 - 1], |parent| &parent.terms).clone();
-        self.news.gone.remove(&name);
+        self.pending.gone.remove(&name);
         let offer = (self.issue)(self.settings.match_password);
-        self.slots.insert(id, Slot::new(name, kind, terms, assets, offer, self.now));
+        self.slots.insert(id, Slot::new(name, kind, terms, resources, offer, self.now));
         self.touch(id);
     }
 
@@ -369,23 +375,23 @@ impl Machine {
     fn close(&mut self, id: SlotId) {
         let Some(slot) = self.slots.get_mut(&id) else { return };
         debug!("the claim on {id} has ended");
-        self.news.ended.extend(slot.claim.take().filter(|claim| !claim.is_forsaken));
+        self.pending.ended.extend(slot.claim.take().filter(|claim| !claim.is_forsaken));
         self.idle_since = self.now;
         let successor = slot.successor.take().filter(|_| self.leaving.is_none() && self.drain.is_none());
         if let Some((claim, ())) = successor.and_then(|(claim, turn)| Some((claim, turn.send(()).ok()?))) {
             slot.enter(slot.phase, self.now);
             slot.entered_state = self.now;
-            slot.claim = Some(Claim { began: self.now, renewed: self.now, ..claim });
+            slot.claim = Some(SlotClaim { began: self.now, renewed: self.now, ..claim });
         } else if slot.kind == Kind::Dynamic {
-            let Some(Slot { name, assets, .. }) = self.slots.remove(&id) else { return };
+            let Some(Slot { name, resources, .. }) = self.slots.remove(&id) else { return };
             self.slots.entry(id.top()).and_modify(|parent| {
-                parent.assets.give_back(assets);
+                parent.resources.give_back(resources);
                 parent.children_changed = self.now;
             });
             self.fit_slot_to_disk(id);
             self.share_attributes(id);
-            self.news.changed.remove(&id);
-            self.news.gone.insert(name);
+            self.pending.changed.remove(&id);
+            self.pending.gone.insert(name);
             return self.touch(id.top());
         }
         self.touch(id);
@@ -393,14 +399,14 @@ impl Machine {
     }
 
     /// Gives the old one.
-    fn renew_offer(&mut self, id: SlotId) -> Option<Ticket> {
+    fn renew_offer(&mut self, id: SlotId) -> Option<IssuedClaimId> {
         self.touch(id);
         Some(std::mem::replace(&mut self.slots.get_mut(&id)?.offer, (self.issue)(self.settings.match_password)))
     }
 
     fn touch(&mut self, id: SlotId) {
-        self.news.changed.extend([id, id.top()]);
-        self.news.is_urgent = true;
+        self.pending.changed.extend([id, id.top()]);
+        self.pending.is_urgent = true;
     }
 }
 

@@ -34,7 +34,7 @@ pub(crate) struct Cause {
 
 /// Once it is `Vacate` or `Kill`, it never goes back.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Order {
+pub(crate) enum StarterOrder {
     Run,
     Suspend,
     Vacate(Cause),
@@ -78,7 +78,7 @@ impl Cause {
     }
 }
 
-impl Order {
+impl StarterOrder {
     /// Why the job must go, if it must.
     pub(crate) fn cause(&self) -> Option<&Cause> {
         match self {

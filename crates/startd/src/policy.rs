@@ -5,7 +5,7 @@ use std::sync::Arc;
 use eyrie_classad::{Ad, EvalContext, Expr};
 use eyrie_config::{BadKnob, Config};
 
-pub(crate) struct Policy {
+pub(crate) struct SlotPolicy {
     /// Those that matchmaking needs too, as attributes.
     pub(crate) published: Ad,
     /// The others, under their knobs' names, by which they refer to each other.
@@ -30,8 +30,8 @@ pub(crate) struct JobRule {
 }
 
 /// What the config says of one slot, and of those that are carved from it.
-pub(crate) struct Terms {
-    pub(crate) policy: Arc<Policy>,
+pub(crate) struct SlotConfig {
+    pub(crate) policy: Arc<SlotPolicy>,
     /// Its own values for `STARTD_ATTRS`, and the attributes that only it has.
     pub(crate) attributes: Ad,
 }
@@ -42,7 +42,7 @@ impl JobRule {
     }
 }
 
-impl Policy {
+impl SlotPolicy {
     pub(crate) fn read(config: &Config, kind: usize) -> Result<Self, BadKnob> {
         let expr = |knob: &str| {
             let general = config.optional::<Expr>(knob)?;
@@ -93,8 +93,8 @@ fn text_or_none(read: Result<Option<Expr>, BadKnob>) -> Option<Expr> {
     read.inspect_err(|why| tracing::warn!("{why}; jobs are held without it")).ok().flatten()
 }
 
-impl Terms {
-    pub(crate) fn read(config: &Config, number: usize, kind: usize, policy: Arc<Policy>) -> Result<Self, BadKnob> {
+impl SlotConfig {
+    pub(crate) fn read(config: &Config, number: usize, kind: usize, policy: Arc<SlotPolicy>) -> Result<Self, BadKnob> {
         let own = format!("SLOT{number}_");
         let of_kind = format!("SLOT_TYPE_{kind}_");
         let mut attributes = Ad::builder();

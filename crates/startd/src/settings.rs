@@ -9,19 +9,19 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_exec::SimulatedMachine;
 use eyrie_host::hash::HashMap;
 
-use crate::assets::STANDARD;
 use crate::keyboard::KeyboardSettings;
-use crate::layout::Layout;
-use crate::policy::{Policy, Terms};
+use crate::layout::SlotLayout;
+use crate::policy::{SlotConfig, SlotPolicy};
 use crate::process::ProgramSettings;
+use crate::resources::STANDARD;
 use crate::slot_users::SlotUsers;
 use crate::{cron, host};
 
 pub struct StartdSettings {
     pub(crate) name: Option<String>,
-    pub(crate) layout: Layout,
+    pub(crate) layout: SlotLayout,
     /// For each slot of the layout.
-    pub(crate) terms: Vec<Arc<Terms>>,
+    pub(crate) terms: Vec<Arc<SlotConfig>>,
     /// What the config knows of the host, as attributes.
     pub(crate) facts: Ad,
     pub(crate) cron: Vec<cron::Job>,
@@ -102,14 +102,14 @@ impl StartdSettings {
                 host::free_disk(&jobs.execute)
             }
         };
-        let layout = Layout::read(config, free_disk)?;
+        let layout = SlotLayout::read(config, free_disk)?;
         let mut policies = HashMap::default();
         let mut terms = Vec::new();
         for (number, plan) in (1..).zip(&layout.slots) {
             let known =
-                policies.remove(&plan.kind).map_or_else(|| Policy::read(config, plan.kind).map(Arc::new), Ok)?;
+                policies.remove(&plan.kind).map_or_else(|| SlotPolicy::read(config, plan.kind).map(Arc::new), Ok)?;
             let policy = policies.entry(plan.kind).or_insert(known).clone();
-            terms.push(Terms::read(config, number, plan.kind, policy)?.into());
+            terms.push(SlotConfig::read(config, number, plan.kind, policy)?.into());
         }
         let seconds = |knob| Ok(positive(config, knob)?.map(|time| time.as_secs() as i64));
         let rounding = STANDARD.map(|name| config.optional(&format!("MODIFY_REQUEST_EXPR_REQUEST{name}")));

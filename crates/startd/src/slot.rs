@@ -9,12 +9,12 @@ use eyrie_job::attr;
 use eyrie_wire::Address;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::assets::Assets;
+use crate::claim_id::IssuedClaimId;
 use crate::machine::Latch;
-use crate::order::{Eviction, Order};
-use crate::policy::Terms;
-use crate::run::Return;
-use crate::ticket::Ticket;
+use crate::order::{Eviction, StarterOrder};
+use crate::policy::SlotConfig;
+use crate::resources::Resources;
+use crate::starter::ShadowReconnect;
 
 /// `slot2_5` is 2 and 5, and `slot2` is 2 and 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,7 +29,7 @@ pub(crate) enum Kind {
 
 /// A state and an activity. The last six are those of a claimed slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Phase {
+pub(crate) enum SlotState {
     Owner,
     Unclaimed,
     Matched,
@@ -47,30 +47,30 @@ pub(crate) enum Phase {
 pub(crate) struct Slot {
     pub(crate) name: Arc<str>,
     pub(crate) kind: Kind,
-    pub(crate) terms: Arc<Terms>,
+    pub(crate) terms: Arc<SlotConfig>,
     /// For a partitionable slot, what is left.
-    pub(crate) assets: Assets,
-    pub(crate) phase: Phase,
+    pub(crate) resources: Resources,
+    pub(crate) phase: SlotState,
     pub(crate) entered_state: i64,
     pub(crate) entered_activity: i64,
     /// The seconds that it has spent in each phase, before it entered the present one.
-    pub(crate) past_phases: BTreeMap<Phase, i64>,
+    pub(crate) past_phases: BTreeMap<SlotState, i64>,
     /// When a dynamic slot was last carved from it, or given back.
     pub(crate) children_changed: i64,
     /// Its part of the machine's load that no job accounts for.
     pub(crate) owner_load: f64,
     pub(crate) latches: BTreeMap<String, Latch>,
     /// The claim id that is advertised. In a claimed slot it is for preempting.
-    pub(crate) offer: Ticket,
+    pub(crate) offer: IssuedClaimId,
     pub(crate) matched_at: Option<i64>,
-    pub(crate) claim: Option<Claim>,
+    pub(crate) claim: Option<SlotClaim>,
     /// It takes over when the claim ends, and its schedd is answered then.
-    pub(crate) successor: Option<(Claim, oneshot::Sender<()>)>,
+    pub(crate) successor: Option<(SlotClaim, oneshot::Sender<()>)>,
 }
 
 /// What a schedd asks for a slot with.
 #[derive(Clone)]
-pub(crate) struct Application {
+pub(crate) struct ClaimRequest {
     pub(crate) job: Ad,
     pub(crate) schedd: Address,
     /// `None` if the connection does not show where the schedd is.
@@ -78,10 +78,10 @@ pub(crate) struct Application {
     pub(crate) alive_interval: i64,
 }
 
-pub(crate) struct Claim {
-    pub(crate) ticket: Ticket,
+pub(crate) struct SlotClaim {
+    pub(crate) claim_id: IssuedClaimId,
     /// Its job is the latest one.
-    pub(crate) application: Application,
+    pub(crate) application: ClaimRequest,
     /// What the schedd said of the match when it asked for the claim, as the slot shows it. No job can change it.
     pub(crate) match_attributes: Ad,
     pub(crate) concurrency_limits: Option<String>,
@@ -98,19 +98,19 @@ pub(crate) struct Claim {
     pub(crate) eviction: Option<Eviction>,
     /// The schedd knows that it is over, or cannot be reached.
     pub(crate) is_forsaken: bool,
-    pub(crate) run: Option<Running>,
+    pub(crate) run: Option<Activation>,
 }
 
-pub(crate) struct Running {
-    pub(crate) orders: watch::Sender<Order>,
+pub(crate) struct Activation {
+    pub(crate) orders: watch::Sender<StarterOrder>,
     pub(crate) usage: watch::Receiver<Ad>,
-    pub(crate) returns: mpsc::Sender<Return>,
+    pub(crate) returns: mpsc::Sender<ShadowReconnect>,
     pub(crate) began: i64,
     pub(crate) vacating_since: Option<i64>,
     /// `SUSPEND_CLAIM` holds until `CONTINUE_CLAIM`, whatever the policy says.
     pub(crate) is_suspended_by_user: bool,
     /// As the policy last had it. It stays as it is once the job has been told to leave.
-    pub(crate) allowance: Allowance,
+    pub(crate) allowance: TimeToLeave,
     /// Whether `PREEMPT` has been true of it.
     pub(crate) was_preempted: bool,
     suspended_since: Option<i64>,
@@ -126,7 +126,7 @@ pub(crate) struct JobTimes {
 
 /// The seconds that a running job has been promised.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Allowance {
+pub(crate) struct TimeToLeave {
     /// Of running, from its start.
     pub(crate) retirement: i64,
     pub(crate) vacating: i64,
@@ -162,7 +162,7 @@ impl std::fmt::Display for SlotId {
     }
 }
 
-impl Phase {
+impl SlotState {
     pub(crate) fn state(self) -> &'static str {
         match self {
             Self::Owner => "Owner",
@@ -187,13 +187,20 @@ impl Phase {
 }
 
 impl Slot {
-    pub(crate) fn new(name: Arc<str>, kind: Kind, terms: Arc<Terms>, assets: Assets, offer: Ticket, now: i64) -> Self {
+    pub(crate) fn new(
+        name: Arc<str>,
+        kind: Kind,
+        terms: Arc<SlotConfig>,
+        resources: Resources,
+        offer: IssuedClaimId,
+        now: i64,
+    ) -> Self {
         Self {
             name,
             kind,
             terms,
-            assets,
-            phase: Phase::Unclaimed,
+            resources,
+            phase: SlotState::Unclaimed,
             entered_state: now,
             entered_activity: now,
             past_phases: BTreeMap::new(),
@@ -207,7 +214,7 @@ impl Slot {
         }
     }
 
-    pub(crate) fn enter(&mut self, phase: Phase, now: i64) {
+    pub(crate) fn enter(&mut self, phase: SlotState, now: i64) {
         *self.past_phases.entry(self.phase).or_default() += now - self.entered_activity;
         if self.phase.state() != phase.state() {
             self.entered_state = now;
@@ -216,7 +223,7 @@ impl Slot {
         self.entered_activity = now;
     }
 
-    pub(crate) fn time_in(&self, phase: Phase, now: i64) -> i64 {
+    pub(crate) fn time_in(&self, phase: SlotState, now: i64) -> i64 {
         let present = if self.phase == phase { now - self.entered_activity } else { 0 };
         self.past_phases.get(&phase).unwrap_or(&0) + present
     }
@@ -225,12 +232,12 @@ impl Slot {
         self.claim.as_ref().map(|claim| &claim.application.job)
     }
 
-    pub(crate) fn run(&self) -> Option<&Running> {
+    pub(crate) fn run(&self) -> Option<&Activation> {
         self.claim.as_ref()?.run.as_ref()
     }
 }
 
-impl Claim {
+impl SlotClaim {
     /// For how long it outlasts its schedd's silence.
     pub(crate) fn lease(&self, alives_missed: i64) -> i64 {
         let own = self.application.job.int(attr::JOB_LEASE_DURATION).filter(|lease| *lease > 0);
@@ -244,11 +251,11 @@ impl JobTimes {
     }
 }
 
-impl Running {
+impl Activation {
     pub(crate) fn new(
-        orders: watch::Sender<Order>,
+        orders: watch::Sender<StarterOrder>,
         usage: watch::Receiver<Ad>,
-        returns: mpsc::Sender<Return>,
+        returns: mpsc::Sender<ShadowReconnect>,
         now: i64,
     ) -> Self {
         Self {
@@ -258,7 +265,7 @@ impl Running {
             began: now,
             vacating_since: None,
             is_suspended_by_user: false,
-            allowance: Allowance::default(),
+            allowance: TimeToLeave::default(),
             was_preempted: false,
             suspended_since: None,
             past_suspensions: 0,
@@ -275,12 +282,12 @@ impl Running {
         (self.allowance.retirement - self.times(now).running).max(0)
     }
 
-    pub(crate) fn tell(&mut self, order: Order, now: i64) {
+    pub(crate) fn tell(&mut self, order: StarterOrder, now: i64) {
         if order.cause().is_some() {
             self.vacating_since.get_or_insert(now);
         }
         self.orders.send_if_modified(|told| told.replace(order));
-        if *self.orders.borrow() == Order::Suspend {
+        if *self.orders.borrow() == StarterOrder::Suspend {
             self.suspended_since.get_or_insert(now);
         } else if let Some(since) = self.suspended_since.take() {
             self.past_suspensions += now - since;

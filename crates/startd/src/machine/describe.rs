@@ -5,8 +5,8 @@ use eyrie_job::attr;
 
 use super::Machine;
 use super::derived::describe_latches;
-use crate::assets::{Assets, STANDARD};
-use crate::slot::{Claim, JobTimes, Kind, Phase, Running, Slot, SlotId};
+use crate::resources::{Resources, STANDARD};
+use crate::slot::{Activation, JobTimes, Kind, Slot, SlotClaim, SlotId, SlotState};
 
 /// What a partitionable slot lists of each slot that is carved from it, besides its resources.
 const OF_CHILDREN: [&str; 10] = [
@@ -41,10 +41,10 @@ impl Machine {
         let total = &self.layout.total;
         let mut ad = self.settings.facts.edit();
         ad.merge(&daemon.set("TotalLoadAvg", load).build()).set("MyType", "Machine").set("TargetType", "Job");
-        let names = STANDARD.into_iter().chain(["Swap"]).chain(total.custom().iter().map(|asset| &*asset.name));
+        let names = STANDARD.into_iter().chain(["Swap"]).chain(total.custom().iter().map(|resource| &*resource.name));
         ad.set("MachineResources", Vec::from_iter(names).join(" "));
         ad.set("TotalCondorLoadAvg", self.slots.values().map(cores_in_use).sum::<f64>() + 0.0);
-        total.custom().iter().for_each(|asset| _ = ad.set(&format!("Detected{}", asset.name), asset.amount));
+        total.custom().iter().for_each(|resource| _ = ad.set(&format!("Detected{}", resource.name), resource.amount));
         ad.set_text("WithinResourceLimits", &limits(total));
         self.add_totals(&mut ad);
         let ad = ad.build();
@@ -64,8 +64,8 @@ impl Machine {
     }
 
     fn add_totals(&self, ad: &mut AdBuilder) {
-        for asset in &self.layout.total.0 {
-            ad.set(&format!("Total{}", asset.name), asset.amount);
+        for resource in &self.layout.total.0 {
+            ad.set(&format!("Total{}", resource.name), resource.amount);
         }
         self.statistics.describe(self.now, ad);
         self.describe_drain_costs(ad);
@@ -75,9 +75,9 @@ impl Machine {
     fn divide_owner_load(&mut self, load: f64) {
         let mut left = load.max(0.0);
         let mut slots = Vec::from_iter(self.slots.values_mut());
-        slots.sort_by_key(|slot| slot.phase.min(Phase::Matched));
+        slots.sort_by_key(|slot| slot.phase.min(SlotState::Matched));
         for slot in slots {
-            slot.owner_load = left.min(slot.assets.cpus() as f64);
+            slot.owner_load = left.min(slot.resources.cpus() as f64);
             left -= slot.owner_load;
         }
     }
@@ -85,9 +85,12 @@ impl Machine {
     pub(crate) fn daemon_ad(&self) -> Ad {
         let mut ad = self.host.edit();
         self.describe_drain(&mut ad);
-        for (at, asset) in self.layout.total.0.iter().enumerate() {
+        for (at, resource) in self.layout.total.0.iter().enumerate() {
             let claimed = self.slots.values().filter(|slot| slot.claim.is_some());
-            ad.set(&format!("TotalInUse{}", asset.name), claimed.map(|slot| slot.assets.0[at].amount).sum::<i64>());
+            ad.set(
+                &format!("TotalInUse{}", resource.name),
+                claimed.map(|slot| slot.resources.0[at].amount).sum::<i64>(),
+            );
         }
         if let Some(reason) = self.disk_faults.values().next() {
             ad.set("EyrieScratchFault", reason.as_str());
@@ -118,11 +121,11 @@ impl Machine {
         ad.set("JobStarts", self.statistics.job_starts.total());
         self.describe_times(id, slot, &mut ad);
         describe_latches(slot, &mut ad);
-        let size = if slot.kind == Kind::Partitionable { &plan.size } else { &slot.assets };
-        for (asset, whole) in slot.assets.0.iter().zip(&size.0) {
-            ad.set(&asset.name, asset.amount).set(&format!("TotalSlot{}", asset.name), whole.amount);
+        let size = if slot.kind == Kind::Partitionable { &plan.size } else { &slot.resources };
+        for (resource, whole) in slot.resources.0.iter().zip(&size.0) {
+            ad.set(&resource.name, resource.amount).set(&format!("TotalSlot{}", resource.name), whole.amount);
             let ids = whole.ids.as_ref().filter(|ids| !ids.is_empty());
-            ids.map(|ids| ad.set(&format!("Assigned{}", asset.name), ids.join(",")));
+            ids.map(|ids| ad.set(&format!("Assigned{}", resource.name), ids.join(",")));
         }
         _ = match slot.kind {
             Kind::Static => &mut ad,
@@ -142,7 +145,7 @@ impl Machine {
         let is_shut = self.leaving.is_some()
             || slot.offer.is_void
             || self.drain.as_ref().is_some_and(|drain| drain.start.is_none() || slot.claim.is_some());
-        let is_open = !is_shut && !matches!(slot.phase, Phase::Matched | Phase::Vacating | Phase::Killing);
+        let is_open = !is_shut && !matches!(slot.phase, SlotState::Matched | SlotState::Vacating | SlotState::Killing);
         let requirements = match (is_open, self.disk_faults.is_empty()) {
             (false, _) => "false",
             (true, true) => "START && WithinResourceLimits",
@@ -179,11 +182,11 @@ impl Machine {
         let mut ad = ad.edit();
         let ads = Vec::from_iter(children.clone().map(|(id, _)| self.ad(*id)));
         let listed = OF_CHILDREN.into_iter().chain(self.settings.child_attributes.iter().map(String::as_str));
-        for name in listed.chain(slot.assets.0.iter().map(|asset| &*asset.name)) {
+        for name in listed.chain(slot.resources.0.iter().map(|resource| &*resource.name)) {
             ad.set(&format!("Child{name}"), Value::from_iter(ads.iter().map(|child| child.value(name))));
         }
         let claims =
-            children.map(|(_, child)| child.claim.as_ref().map_or(&child.offer, |claim| &claim.ticket).id.expose());
+            children.map(|(_, child)| child.claim.as_ref().map_or(&child.offer, |claim| &claim.claim_id).id.expose());
         Some((ad.set("PslotRollupInformation", true).build(), secrets.merged(&Secrets::list("ChildClaimIds", claims))))
     }
 
@@ -204,12 +207,12 @@ impl Machine {
         }
     }
 
-    fn describe_claim(&self, claim: &Claim, ad: &mut AdBuilder) {
+    fn describe_claim(&self, claim: &SlotClaim, ad: &mut AdBuilder) {
         let job = &claim.application.job;
         let schedd = &claim.application.schedd;
         ad.merge(&claim.match_attributes).set("RemoteUser", job.value(attr::USER));
         ad.set("ClientMachine", schedd.param("alias").unwrap_or(schedd.host()));
-        ad.set("AcceptedWhileDraining", claim.began_while_draining).set("PublicClaimId", claim.ticket.id.public());
+        ad.set("AcceptedWhileDraining", claim.began_while_draining).set("PublicClaimId", claim.claim_id.id.public());
         accounting_group(job).map(|group| ad.set("AccountingGroup", group));
         if let Some(limits) = &claim.concurrency_limits {
             ad.set("ConcurrencyLimits", limits.as_str());
@@ -231,7 +234,7 @@ impl Machine {
         }
     }
 
-    fn describe_job(&self, job: &Ad, run: &Running, ad: &mut AdBuilder) {
+    fn describe_job(&self, job: &Ad, run: &Activation, ad: &mut AdBuilder) {
         let number = |name| job.int(name).unwrap_or(0);
         ad.set("JobId", format!("{}.{}", number("ClusterId"), number("ProcId")))
             .set("GlobalJobId", job.value("GlobalJobId"));
@@ -259,9 +262,9 @@ fn cores_in_use(slot: &Slot) -> f64 {
     slot.run().and_then(|run| run.usage.borrow().real("CpusUsage")).unwrap_or(0.0)
 }
 
-fn limits(total: &Assets) -> String {
+fn limits(total: &Resources) -> String {
     let standard = STANDARD.map(|name| format!("MY.{name} > 0 && TARGET.Request{name} <= MY.{name}"));
     let custom = |name: &str| format!("(TARGET.Request{name} =?= undefined || TARGET.Request{name} <= MY.{name})");
-    let clauses = standard.into_iter().chain(total.custom().iter().map(|asset| custom(&asset.name)));
+    let clauses = standard.into_iter().chain(total.custom().iter().map(|resource| custom(&resource.name)));
     Vec::from_iter(clauses.chain(["EyrieSupportsJob".into()])).join(" && ")
 }

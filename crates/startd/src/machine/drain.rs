@@ -4,7 +4,7 @@ use eyrie_classad::{AdBuilder, EvalContext, Expr};
 
 use super::Machine;
 use crate::order::{Cause, Eviction, ShutdownMode, code};
-use crate::slot::{Claim, Phase};
+use crate::slot::{SlotClaim, SlotState};
 
 pub(crate) struct Drain {
     pub(crate) id: String,
@@ -12,7 +12,7 @@ pub(crate) struct Drain {
     pub(crate) pace: ShutdownMode,
     /// What stands for `START` meanwhile. Jobs that it lets in are evicted once the others have left.
     pub(crate) start: Option<Expr>,
-    pub(crate) afterwards: Afterwards,
+    pub(crate) afterwards: AfterDrain,
     /// Whether any claim from before is left.
     pub(crate) is_waiting: bool,
 }
@@ -29,7 +29,7 @@ pub(super) struct DrainHistory {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Afterwards {
+pub(crate) enum AfterDrain {
     Stay,
     Resume,
     Exit,
@@ -90,7 +90,7 @@ impl Machine {
     }
 
     /// Gives what is to follow, once the machine is empty.
-    pub(crate) fn review_drain(&mut self) -> Option<Afterwards> {
+    pub(crate) fn review_drain(&mut self) -> Option<AfterDrain> {
         self.drain.as_ref()?;
         self.note_longest_retirement();
         let mut claims = self.slots.values().filter_map(|slot| slot.claim.as_ref());
@@ -101,7 +101,7 @@ impl Machine {
             self.touch_all();
         }
         let afterwards = self.drain.as_ref().filter(|_| self.is_vacant())?.afterwards;
-        if matches!(afterwards, Afterwards::Resume | Afterwards::Reconfigure) {
+        if matches!(afterwards, AfterDrain::Resume | AfterDrain::Reconfigure) {
             self.cancel_drain("").ok()?;
         }
         Some(afterwards)
@@ -126,8 +126,9 @@ impl Machine {
         let mut quick = DrainEstimate::default();
         let mut unclaimed = 0;
         for slot in self.slots.values() {
-            let cpus = slot.assets.cpus();
-            unclaimed += cpus * (slot.time_in(Phase::Draining, self.now) + slot.time_in(Phase::Drained, self.now));
+            let cpus = slot.resources.cpus();
+            unclaimed +=
+                cpus * (slot.time_in(SlotState::Draining, self.now) + slot.time_in(SlotState::Drained, self.now));
             if let Some(run) = slot.run() {
                 let done = run.times(self.now).running;
                 graceful.add(cpus, done, run.retirement_left(self.now).max(run.allowance.vacating));
@@ -160,7 +161,7 @@ impl Machine {
             self.now + runs.map(|run| run.retirement_left(self.now)).max().unwrap_or(0);
     }
 
-    pub(super) fn drain_eviction(&self, claim: &Claim) -> Option<Eviction> {
+    pub(super) fn drain_eviction(&self, claim: &SlotClaim) -> Option<Eviction> {
         let drain = self.drain.as_ref().filter(|drain| !(claim.began_while_draining && drain.is_waiting))?;
         let pace = if claim.began_while_draining { drain.pace.max(ShutdownMode::Quick) } else { drain.pace };
         Some(Cause::new(code::DRAINING, format!("The machine is draining: {}", drain.reason)).at(pace))

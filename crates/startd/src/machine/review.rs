@@ -3,9 +3,9 @@
 use eyrie_classad::{EvalContext, EvalScope, Expr, Name};
 
 use super::{Machine, PREEMPTED};
-use crate::order::{Cause, Eviction, Order, ShutdownMode, code};
-use crate::policy::Policy;
-use crate::slot::{Allowance, Overlay, Phase, Slot, SlotId};
+use crate::order::{Cause, Eviction, ShutdownMode, StarterOrder, code};
+use crate::policy::SlotPolicy;
+use crate::slot::{Overlay, Slot, SlotId, SlotState, TimeToLeave};
 
 impl Machine {
     /// With `only_pressing`, it passes over slots that have no deadline coming.
@@ -65,33 +65,33 @@ impl Machine {
         let phase = self.phase(id, slot);
         let now = self.now;
         let Some(slot) = self.slots.get_mut(&id).filter(|slot| slot.phase != phase) else { return };
-        self.news.is_urgent |= slot.phase.state() != phase.state();
+        self.pending.is_urgent |= slot.phase.state() != phase.state();
         slot.enter(phase, now);
-        self.news.changed.extend([id, id.top()]);
+        self.pending.changed.extend([id, id.top()]);
         self.share_attributes(id);
     }
 
-    fn phase(&self, id: SlotId, slot: &Slot) -> Phase {
+    fn phase(&self, id: SlotId, slot: &Slot) -> SlotState {
         let (Some(claim), Some(run)) = (&slot.claim, slot.run()) else {
             return match &self.drain {
-                _ if slot.claim.is_some() => Phase::Idle,
-                Some(_) if self.is_vacant() => Phase::Drained,
-                Some(_) => Phase::Draining,
-                _ if slot.matched_at.is_some() => Phase::Matched,
-                _ if self.is_owners(id, &slot.terms.policy) => Phase::Owner,
-                _ => Phase::Unclaimed,
+                _ if slot.claim.is_some() => SlotState::Idle,
+                Some(_) if self.is_vacant() => SlotState::Drained,
+                Some(_) => SlotState::Draining,
+                _ if slot.matched_at.is_some() => SlotState::Matched,
+                _ if self.is_owners(id, &slot.terms.policy) => SlotState::Owner,
+                _ => SlotState::Unclaimed,
             };
         };
         match &*run.orders.borrow() {
-            Order::Kill(_) if claim.eviction.is_some() => Phase::Killing,
-            Order::Vacate(_) if claim.eviction.is_some() => Phase::Vacating,
-            Order::Suspend => Phase::Suspended,
-            _ if self.eviction(slot).is_some() => Phase::Retiring,
-            _ => Phase::Busy,
+            StarterOrder::Kill(_) if claim.eviction.is_some() => SlotState::Killing,
+            StarterOrder::Vacate(_) if claim.eviction.is_some() => SlotState::Vacating,
+            StarterOrder::Suspend => SlotState::Suspended,
+            _ if self.eviction(slot).is_some() => SlotState::Retiring,
+            _ => SlotState::Busy,
         }
     }
 
-    fn is_owners(&self, id: SlotId, policy: &Policy) -> bool {
+    fn is_owners(&self, id: SlotId, policy: &SlotPolicy) -> bool {
         is_true(&policy.is_owner, &EvalContext::modest(self.now).my(&Overlay(&self.ad(id), &policy.unpublished)))
     }
 
@@ -120,7 +120,7 @@ impl Machine {
         let job = Overlay(&usage, job);
         let with_policy = Overlay(&ad, &policy.unpublished);
         let context = EvalContext::modest(now).my(&with_policy).target(&job);
-        let was_suspended = *run.orders.borrow() == Order::Suspend;
+        let was_suspended = *run.orders.borrow() == StarterOrder::Suspend;
         let wants_suspend = policy.want_suspend.holds(&context);
 
         let was_preempted = run.was_preempted || (was_suspended || !wants_suspend) && policy.preempt.holds(&context);
@@ -152,12 +152,12 @@ impl Machine {
             false => due.cause.clone(),
         };
         let order = match told.or_else(|| due.as_ref().map(cause)) {
-            Some(cause) if is_overdue || is_fast || vacating == 0 => Order::Kill(cause),
-            Some(cause) => Order::Vacate(cause),
-            None if run.is_suspended_by_user => Order::Suspend,
-            None if was_suspended && !policy.resume.holds(&context) => Order::Suspend,
-            None if !was_suspended && wants_suspend && policy.suspend.holds(&context) => Order::Suspend,
-            None => Order::Run,
+            Some(cause) if is_overdue || is_fast || vacating == 0 => StarterOrder::Kill(cause),
+            Some(cause) => StarterOrder::Vacate(cause),
+            None if run.is_suspended_by_user => StarterOrder::Suspend,
+            None if was_suspended && !policy.resume.holds(&context) => StarterOrder::Suspend,
+            None if !was_suspended && wants_suspend && policy.suspend.holds(&context) => StarterOrder::Suspend,
+            None => StarterOrder::Run,
         };
         let Some(claim) = self.claim(id) else { return };
         due.into_iter().chain(preemption).for_each(|eviction| eviction.join(&mut claim.eviction));
@@ -170,7 +170,7 @@ impl Machine {
 }
 
 /// For a job that has run for so many seconds.
-pub(super) fn allowance(slot: &dyn EvalScope, job: &dyn EvalScope, has_run_for: i64, now: i64) -> Allowance {
+pub(super) fn allowance(slot: &dyn EvalScope, job: &dyn EvalScope, has_run_for: i64, now: i64) -> TimeToLeave {
     let seconds =
         |my, target, name| EvalContext::modest(now).my(my).target(target).attribute(&Name::new(name)).as_int();
     let granted = |name| seconds(slot, job, name).unwrap_or(0).clamp(0, 1 << 40);
@@ -179,10 +179,10 @@ pub(super) fn allowance(slot: &dyn EvalScope, job: &dyn EvalScope, has_run_for: 
     let most = granted("MachineMaxVacateTime");
     let own = asked("JobMaxVacateTime").or(asked("KillSigTimeout"));
     // A job may spend what is left of its retirement on vacating.
-    Allowance { retirement, vacating: own.map_or(most, |own| own.min(most.max(retirement - has_run_for))) }
+    TimeToLeave { retirement, vacating: own.map_or(most, |own| own.min(most.max(retirement - has_run_for))) }
 }
 
-fn hold<'a>(policy: &'a Policy, context: &EvalContext<'a>) -> Cause {
+fn hold<'a>(policy: &'a SlotPolicy, context: &EvalContext<'a>) -> Cause {
     let reason = policy.hold_reason.as_ref().and_then(|expr| expr.eval(context).as_str().map(String::from));
     let reason = reason.filter(|reason| !reason.is_empty()).unwrap_or_else(|| {
         let want_hold = policy.want_hold.as_ref().map(Expr::to_string).unwrap_or_default();

@@ -4,7 +4,7 @@ use eyrie_config::{Config, ConfigSource};
 use tokio::sync::{mpsc, watch};
 
 use super::*;
-use crate::order::Order;
+use crate::order::StarterOrder;
 
 const FIRST: SlotId = SlotId(1, 0);
 const STATIC: &str = "NUM_SLOTS_TYPE_1 = 1\n";
@@ -13,7 +13,7 @@ fn machine(knobs: &str) -> Machine {
     let text = format!("NUM_CPUS = 8\nMEMORY = 1000\nDISK = 100000\n{knobs}");
     let settings = StartdSettings::read(&Config::load(&ConfigSource::text(&text), "STARTD", None).unwrap()).unwrap();
     let serial = AtomicU32::new(0);
-    let issue = move |_| Ticket::plain(Id::new(&serial.fetch_add(1, Relaxed).to_string()));
+    let issue = move |_| IssuedClaimId::plain(ClaimIdText::new(&serial.fetch_add(1, Relaxed).to_string()));
     let mut machine = Machine::new("host".into(), settings.into(), 1000, Box::new(issue));
     machine.describe_host(Ad::builder(), 0.0);
     machine
@@ -25,24 +25,25 @@ fn job(more: &str) -> Ad {
 }
 
 impl Machine {
-    fn apply(&mut self, id: SlotId, more: &str) -> (Id, Result<Grant, String>) {
-        let ticket = self.slots[&id].offer.id.clone();
+    fn apply(&mut self, id: SlotId, more: &str) -> (ClaimIdText, Result<ClaimGrant, String>) {
+        let claim_id = self.slots[&id].offer.id.clone();
         let schedd = eyrie_wire::Address::new("127.0.0.1", 1);
-        let granted = self.request(&ticket, Application { job: job(more), schedd, from: None, alive_interval: 300 });
-        (ticket, granted)
+        let granted = self.request(&claim_id, ClaimRequest { job: job(more), schedd, from: None, alive_interval: 300 });
+        (claim_id, granted)
     }
 
-    fn start_job(&mut self, more: &str) -> Id {
-        let ticket = self.apply(FIRST, more).0;
-        assert!(self.run_job(&ticket, more).is_some());
-        ticket
+    fn start_job(&mut self, more: &str) -> ClaimIdText {
+        let claim_id = self.apply(FIRST, more).0;
+        assert!(self.run_job(&claim_id, more).is_some());
+        claim_id
     }
 
     /// Gives where the job's usage goes, unless it is refused.
-    fn run_job(&mut self, ticket: &Id, more: &str) -> Option<watch::Sender<Ad>> {
+    fn run_job(&mut self, claim_id: &ClaimIdText, more: &str) -> Option<watch::Sender<Ad>> {
         let usage = watch::Sender::new(Ad::default());
-        let running = Running::new(watch::Sender::new(Order::Run), usage.subscribe(), mpsc::channel(1).0, self.now);
-        self.activate(ticket, &job(more), || running).ok().map(|_| usage)
+        let running =
+            Activation::new(watch::Sender::new(StarterOrder::Run), usage.subscribe(), mpsc::channel(1).0, self.now);
+        self.activate(claim_id, &job(more), || running).ok().map(|_| usage)
     }
 
     fn figures<const N: usize>(&mut self, id: SlotId, names: [&str; N]) -> [Option<i64>; N] {
@@ -55,7 +56,7 @@ impl Machine {
     }
 
     /// The first slot's phase, so many seconds after the start.
-    fn at(&mut self, seconds: i64) -> Phase {
+    fn at(&mut self, seconds: i64) -> SlotState {
         self.now = 1000 + seconds;
         self.review_all(false);
         self.review_drain();
@@ -68,14 +69,14 @@ fn a_preempted_job_retires_is_asked_to_leave_and_is_killed() {
     let mut machine = machine(&format!(
         "{STATIC}PREEMPT = TotalJobRunTime == 10\nMAXJOBRETIREMENTTIME = 100\nMachineMaxVacateTime = 30"
     ));
-    let ticket = machine.start_job("");
-    use Phase::{Busy, Killing, Retiring, Vacating};
+    let claim_id = machine.start_job("");
+    use SlotState::{Busy, Killing, Retiring, Vacating};
     assert_eq!(
         [9, 10, 69, 70, 99, 100].map(|time| machine.at(time)),
         [Busy, Retiring, Retiring, Vacating, Vacating, Killing]
     );
-    machine.end_job(&ticket, None);
-    assert_eq!((machine.at(101), machine.news.ended.len()), (Phase::Unclaimed, 1));
+    machine.end_job(&claim_id, None);
+    assert_eq!((machine.at(101), machine.pending.ended.len()), (SlotState::Unclaimed, 1));
 }
 
 #[test]
@@ -83,7 +84,7 @@ fn a_suspended_job_continues_or_is_preempted() {
     let policy = "WANT_SUSPEND = true\nSUSPEND = time() % 10 == 1\nCONTINUE = TotalJobSuspendTime == 4 && TotalJobRunTime == 1\nPREEMPT = time() > 1006";
     let mut machine = machine(&format!("{STATIC}{policy}"));
     machine.start_job("");
-    use Phase::{Busy, Suspended, Vacating};
+    use SlotState::{Busy, Suspended, Vacating};
     assert_eq!(
         [0, 1, 4, 5, 8, 11, 12].map(|time| machine.at(time)),
         [Busy, Suspended, Suspended, Busy, Busy, Suspended, Vacating]
@@ -96,24 +97,24 @@ fn a_claim_of_a_higher_rank_waits_for_the_slot_and_may_withdraw() {
     let first = machine.start_job("Worth = 5");
     assert!(machine.apply(FIRST, "Worth = 4").1.is_err());
     let (second, _turn) = machine.apply(FIRST, "Worth = 6");
-    assert_eq!(machine.at(1), Phase::Retiring);
+    assert_eq!(machine.at(1), SlotState::Retiring);
     machine.release(&second);
-    assert_eq!(machine.at(2), Phase::Busy);
+    assert_eq!(machine.at(2), SlotState::Busy);
 
-    let (third, Ok(Grant::Later(mut turn))) = machine.apply(FIRST, "Worth = 7") else {
+    let (third, Ok(ClaimGrant::Later(mut turn))) = machine.apply(FIRST, "Worth = 7") else {
         panic!("it was not made to wait")
     };
     assert!(turn.try_recv().is_err());
     machine.end_job(&first, None);
-    assert_eq!((turn.try_recv(), machine.holding(&third), machine.at(3)), (Ok(()), Some(FIRST), Phase::Idle));
+    assert_eq!((turn.try_recv(), machine.holding(&third), machine.at(3)), (Ok(()), Some(FIRST), SlotState::Idle));
 }
 
 #[test]
 fn a_claim_id_works_once_and_an_idle_claim_lapses() {
     let mut machine = machine("");
-    let (ticket, _) = machine.apply(FIRST, "JobLeaseDuration = 60");
+    let (claim_id, _) = machine.apply(FIRST, "JobLeaseDuration = 60");
     let application = machine.claim(SlotId(1, 1)).unwrap().application.clone();
-    assert!(machine.request(&ticket, application).is_err());
+    assert!(machine.request(&claim_id, application).is_err());
     assert_eq!([60, 61].map(|time| (machine.at(time), machine.slots.len()).1), [2, 1]);
 }
 
@@ -134,20 +135,20 @@ fn jobs_that_start_during_a_drain_go_when_the_others_have() {
         reason: "".into(),
         pace: ShutdownMode::Graceful,
         start,
-        afterwards: Afterwards::Stay,
+        afterwards: AfterDrain::Stay,
         is_waiting: true,
     };
     machine.begin_drain(drain, None).unwrap();
     assert!(machine.apply(FIRST, "").1.is_err());
     let short = machine.start_job("IsShort = true");
     machine.at(1);
-    assert_eq!([1, 2].map(|number| machine.slots[&SlotId(1, number)].phase), [Phase::Retiring, Phase::Busy]);
+    assert_eq!([1, 2].map(|number| machine.slots[&SlotId(1, number)].phase), [SlotState::Retiring, SlotState::Busy]);
     machine.end_job(&old, None);
-    assert_eq!((machine.at(2), machine.slots[&SlotId(1, 2)].phase), (Phase::Draining, Phase::Vacating));
+    assert_eq!((machine.at(2), machine.slots[&SlotId(1, 2)].phase), (SlotState::Draining, SlotState::Vacating));
     machine.end_job(&short, None);
-    assert_eq!(machine.at(3), Phase::Drained);
+    assert_eq!(machine.at(3), SlotState::Drained);
     assert!(machine.cancel_drain("8").is_err() && machine.cancel_drain("7").is_ok());
-    assert_eq!(machine.at(4), Phase::Unclaimed);
+    assert_eq!(machine.at(4), SlotState::Unclaimed);
 }
 
 #[test]
@@ -163,12 +164,12 @@ fn carving_and_releasing_neither_make_nor_lose_anything() {
             random.i64(-1..3)
         );
         match machine.apply(FIRST, &wish) {
-            (ticket, Ok(_)) => held.push(ticket),
+            (claim_id, Ok(_)) => held.push(claim_id),
             _ if held.is_empty() => {}
             _ => machine.release(&held.swap_remove(random.usize(..held.len()))),
         }
-        let mut sum = machine.slots[&FIRST].assets.clone();
-        machine.slots.range(FIRST.children()).for_each(|(_, slot)| sum.give_back(slot.assets.clone()));
+        let mut sum = machine.slots[&FIRST].resources.clone();
+        machine.slots.range(FIRST.children()).for_each(|(_, slot)| sum.give_back(slot.resources.clone()));
         sum.0[3].ids.iter_mut().for_each(|ids| ids.sort());
         assert_eq!((&sum, machine.slots.len()), (&machine.layout.total, held.len() + 1));
     }
@@ -178,11 +179,11 @@ fn carving_and_releasing_neither_make_nor_lose_anything() {
 fn the_policy_sees_a_jobs_usage_in_the_slot_and_in_the_job() {
     for side in ["MY", "TARGET"] {
         let mut machine = machine(&format!("{STATIC}PREEMPT = {side}.ImageSize > 1000"));
-        let ticket = machine.apply(FIRST, "").0;
-        let usage = machine.run_job(&ticket, "ImageSize = 5").unwrap();
-        assert_eq!(machine.at(1), Phase::Busy);
+        let claim_id = machine.apply(FIRST, "").0;
+        let usage = machine.run_job(&claim_id, "ImageSize = 5").unwrap();
+        assert_eq!(machine.at(1), SlotState::Busy);
         usage.send_replace(Ad::builder().set("ImageSize", 2000).build());
-        assert_eq!(machine.at(2), Phase::Vacating, "{side}");
+        assert_eq!(machine.at(2), SlotState::Vacating, "{side}");
     }
 }
 
@@ -192,7 +193,10 @@ fn want_hold_holds_only_a_job_that_is_preempted_and_has_retired() {
     let mut machine = machine(&format!("{STATIC}{policy}\nMAXJOBRETIREMENTTIME = 20\nMachineMaxVacateTime = 0"));
     machine.start_job("");
     let codes = [5, 6, 20].map(|time| (machine.at(time), machine.order_code(FIRST)));
-    assert_eq!(codes, [(Phase::Busy, None), (Phase::Retiring, None), (Phase::Killing, Some(code::POLICY_HOLD))]);
+    assert_eq!(
+        codes,
+        [(SlotState::Busy, None), (SlotState::Retiring, None), (SlotState::Killing, Some(code::POLICY_HOLD))]
+    );
 }
 
 #[test]
@@ -200,21 +204,21 @@ fn one_policy_expression_may_name_another_and_the_vanilla_one_comes_first() {
     let mut machine =
         machine(&format!("{STATIC}SUSPEND = TotalJobRunTime > 5\nPREEMPT = false\nPREEMPT_VANILLA = SUSPEND"));
     machine.start_job("");
-    assert_eq!([5, 6].map(|time| machine.at(time)), [Phase::Busy, Phase::Vacating]);
+    assert_eq!([5, 6].map(|time| machine.at(time)), [SlotState::Busy, SlotState::Vacating]);
 }
 
 #[test]
 fn time_spent_suspended_is_counted_apart_and_uses_no_retirement() {
     let policy = "WANT_SUSPEND = true\nSUSPEND = time() == 1010\nCONTINUE = time() == 1015\nMAXJOBRETIREMENTTIME = 100";
     let mut machine = machine(&format!("{STATIC}{policy}"));
-    let ticket = machine.start_job("");
-    assert_eq!([10, 15, 18].map(|time| machine.at(time)), [Phase::Suspended, Phase::Busy, Phase::Busy]);
+    let claim_id = machine.start_job("");
+    assert_eq!([10, 15, 18].map(|time| machine.at(time)), [SlotState::Suspended, SlotState::Busy, SlotState::Busy]);
     let of_job = ["TotalJobRunTime", "TotalJobSuspendTime", "RetirementTimeRemaining", "TotalTimeClaimedSuspended"];
     assert_eq!(machine.figures(FIRST, of_job), [13, 5, 87, 5].map(Some));
 
-    machine.end_job(&ticket, None);
+    machine.end_job(&claim_id, None);
     machine.at(30);
-    machine.run_job(&ticket, "").unwrap();
+    machine.run_job(&claim_id, "").unwrap();
     machine.at(32);
     let of_claim =
         ["TotalJobRunTime", "TotalClaimRunTime", "TotalClaimSuspendTime", "TotalTimeClaimedIdle", "JobStarts"];
@@ -237,9 +241,9 @@ fn a_drain_is_estimated_by_the_work_that_it_would_lose() {
 #[test]
 fn a_job_cannot_change_what_was_said_of_its_match_or_want_what_the_slot_lacks() {
     let mut machine = machine(STATIC);
-    let ticket = machine.apply(FIRST, "RemoteNegotiatingGroup = \"a\";RemotePool = \"far\"").0;
-    assert!(machine.run_job(&ticket, "WantContainer = true").is_none());
-    machine.run_job(&ticket, "RemoteNegotiatingGroup = \"b\";RemoteGroup = \"b\";ScheddName = \"b\"").unwrap();
+    let claim_id = machine.apply(FIRST, "RemoteNegotiatingGroup = \"a\";RemotePool = \"far\"").0;
+    assert!(machine.run_job(&claim_id, "WantContainer = true").is_none());
+    machine.run_job(&claim_id, "RemoteNegotiatingGroup = \"b\";RemoteGroup = \"b\";ScheddName = \"b\"").unwrap();
     let ad = machine.ad(FIRST);
     let shown = ["RemoteNegotiatingGroup", "RemoteGroup", "RemotePool", "RemoteScheddName"].map(|name| ad.string(name));
     assert_eq!(shown, [Some("a".into()), None, None, None]);
@@ -248,7 +252,7 @@ fn a_job_cannot_change_what_was_said_of_its_match_or_want_what_the_slot_lacks() 
 #[test]
 fn slots_follow_the_disks_room_and_a_running_job_keeps_its_share() {
     let mut machine = machine("");
-    let ticket = machine.start_job("RequestDisk = 10240");
+    let claim_id = machine.start_job("RequestDisk = 10240");
     let disks = |machine: &mut Machine, free| {
         machine.fit_to_disk(free);
         [FIRST, SlotId(1, 1)].map(|id| machine.ad(id).int("Disk").unwrap())
@@ -256,21 +260,21 @@ fn slots_follow_the_disks_room_and_a_running_job_keeps_its_share() {
     assert_eq!(disks(&mut machine, 50_000), [39_760, 10_240]);
     assert_eq!(disks(&mut machine, 900_000), [89_760, 10_240]);
     assert_eq!(disks(&mut machine, 5000), [0, 10_240]);
-    machine.end_job(&ticket, None);
-    assert_eq!((machine.holding(&ticket), machine.ad(FIRST).int("Disk")), (None, Some(5000)));
+    machine.end_job(&claim_id, None);
+    assert_eq!((machine.holding(&claim_id), machine.ad(FIRST).int("Disk")), (None, Some(5000)));
 }
 
 #[test]
 fn a_fault_of_the_disk_keeps_away_the_jobs_that_it_would_fail_until_it_passes() {
     let mut machine = machine("");
     let idle = machine.apply(FIRST, "").0;
-    machine.bar(Barred::Everyone, "full".into());
+    machine.bar(BarredJobs::Everyone, "full".into());
     assert_eq!((machine.holding(&idle), machine.ad(FIRST).int("Disk")), (None, Some(0)));
     assert!(machine.apply(FIRST, "").1.is_err_and(|why| why.contains("full")));
-    machine.lift_bar(&Barred::Everyone);
+    machine.lift_bar(&BarredJobs::Everyone);
 
-    machine.bar(Barred::Owner("a\"b".into()), "quota".into());
-    machine.bar(Barred::TransferredPrograms, "noexec".into());
+    machine.bar(BarredJobs::Owner("a\"b".into()), "quota".into());
+    machine.bar(BarredJobs::TransferredPrograms, "noexec".into());
     for (more, is_taken) in [
         ("Owner = \"a\\\"b\";TransferExecutable = false", false),
         ("Owner = \"c\";ShouldTransferFiles = \"YES\"", false),
@@ -293,11 +297,11 @@ fn a_slot_with_no_claim_id_is_shut_until_it_has_one() {
 fn the_desktop_policy_gives_way_to_the_owners_typing_and_load() {
     let mut machine = machine(&format!("{STATIC}use POLICY : Desktop"));
     machine.start_job("");
-    assert_eq!(machine.at(100), Phase::Busy);
+    assert_eq!(machine.at(100), SlotState::Busy);
     machine.last_input.keyboard = 1100;
-    assert_eq!([101, 500].map(|time| machine.at(time)), [Phase::Suspended, Phase::Busy]);
+    assert_eq!([101, 500].map(|time| machine.at(time)), [SlotState::Suspended, SlotState::Busy]);
     machine.describe_host(Ad::builder(), 1.0);
-    assert_eq!([501, 621, 622].map(|time| machine.at(time)), [Phase::Busy, Phase::Busy, Phase::Suspended]);
+    assert_eq!([501, 621, 622].map(|time| machine.at(time)), [SlotState::Busy, SlotState::Busy, SlotState::Suspended]);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::assets::Asset;
+use crate::resources::SlotResource;
 
 #[derive(Default)]
 pub(super) struct GpuDevices {
@@ -32,18 +32,18 @@ impl GpuDevices {
     }
 
     /// Whether the device of each of these GPUs is known.
-    pub(super) fn knows(&self, gpus: &Asset) -> bool {
+    pub(super) fn knows(&self, gpus: &SlotResource) -> bool {
         self.devices_of(gpus).is_some()
     }
 
     /// From a job that has these GPUs. If the device of one is not known, any might be the job's, so none is hidden.
-    pub(super) fn hidden_from(&self, gpus: Option<&Asset>) -> Vec<PathBuf> {
+    pub(super) fn hidden_from(&self, gpus: Option<&SlotResource>) -> Vec<PathBuf> {
         let Some(gpus) = gpus.filter(|gpus| gpus.amount > 0) else { return self.all.clone() };
         let Some(own) = self.devices_of(gpus) else { return Vec::new() };
         self.all.iter().filter(|device| !own.contains(device)).cloned().collect()
     }
 
-    fn devices_of(&self, gpus: &Asset) -> Option<Vec<&PathBuf>> {
+    fn devices_of(&self, gpus: &SlotResource) -> Option<Vec<&PathBuf>> {
         gpus.ids.as_ref()?.iter().map(|id| self.device_of(id)).collect()
     }
 
@@ -92,13 +92,13 @@ mod tests {
             ("MIG-1a2b3c4d", ""),
         ] {
             let list = Vec::from_iter(ids.split_whitespace().map(Into::into));
-            let gpus = Asset { name: "GPUs".into(), amount: list.len() as i64, ids: Some(list) };
+            let gpus = SlotResource { name: "GPUs".into(), amount: list.len() as i64, ids: Some(list) };
             let hidden = devices.hidden_from(Some(&gpus));
             let names = Vec::from_iter(hidden.iter().map(|device| device.file_name().unwrap().to_str().unwrap()));
             assert_eq!(names.join(" "), expected, "{ids}");
             assert_eq!(devices.knows(&gpus), !expected.is_empty(), "{ids}");
         }
-        let counted = Asset { name: "GPUs".into(), amount: 2, ids: None };
+        let counted = SlotResource { name: "GPUs".into(), amount: 2, ids: None };
         assert!(!devices.knows(&counted) && devices.hidden_from(Some(&counted)).is_empty());
         assert_eq!(devices.hidden_from(None).len(), 5);
     }

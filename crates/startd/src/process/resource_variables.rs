@@ -5,7 +5,7 @@ use std::sync::Arc;
 use eyrie_classad::{Ad, EvalContext};
 use eyrie_config::{BadKnob, Config};
 
-use crate::assets::Assets;
+use crate::resources::Resources;
 
 pub(super) const GPUS: &str = "GPUs";
 
@@ -25,8 +25,8 @@ struct Variable {
 
 impl ResourceVariables {
     /// GPUs are among them even if the machine offers none, so that its jobs do not use those that it has.
-    pub(super) fn read_all(config: &Config, total: &Assets) -> Result<Vec<Self>, BadKnob> {
-        let mut resources = Vec::from_iter(total.custom().iter().map(|asset| asset.name.clone()));
+    pub(super) fn read_all(config: &Config, total: &Resources) -> Result<Vec<Self>, BadKnob> {
+        let mut resources = Vec::from_iter(total.custom().iter().map(|resource| resource.name.clone()));
         if !resources.iter().any(|name| name.eq_ignore_ascii_case(GPUS)) {
             resources.push(GPUS.into());
         }
@@ -51,10 +51,10 @@ impl ResourceVariables {
         Ok(all)
     }
 
-    pub(super) fn of_job(&self, assets: &Assets) -> Vec<(String, String)> {
-        match assets.custom().iter().find(|asset| asset.name == self.resource && asset.amount > 0) {
+    pub(super) fn of_job(&self, resources: &Resources) -> Vec<(String, String)> {
+        match resources.custom().iter().find(|resource| resource.name == self.resource && resource.amount > 0) {
             // Units without names cannot be told apart.
-            Some(asset) => asset.ids.as_deref().map(|ids| self.with_ids(ids)).unwrap_or_default(),
+            Some(resource) => resource.ids.as_deref().map(|ids| self.with_ids(ids)).unwrap_or_default(),
             None => self.without_units.clone(),
         }
     }
@@ -73,7 +73,7 @@ impl Variable {
             Some((pattern, replacement)) if !pattern.is_empty() => {
                 let mut ad = Ad::builder();
                 ad.set("Pattern", pattern.as_str()).set("Id", id).set("Replacement", replacement.as_str());
-                let ad = ad.set_text("Shown", "replace(Pattern, Id, Replacement)").build();
+                let ad = ad.set_text("Shown", "replace(Pattern, ClaimIdText, Replacement)").build();
                 EvalContext::new(0).my(&ad).attribute(&"Shown".into()).as_str().unwrap_or(id).into()
             }
             _ if takes_numbers => id.strip_prefix("CUDA").or(id.strip_prefix("OCL")).unwrap_or(id).into(),
@@ -114,15 +114,19 @@ mod tests {
     use eyrie_config::ConfigSource;
 
     use super::*;
-    use crate::assets::Asset;
+    use crate::resources::SlotResource;
 
     fn variables(config: &str, ids: &[&str]) -> String {
         let config = Config::load(&ConfigSource::text(config), "STARTD", None).unwrap();
-        let mut assets = Assets(vec![Asset { name: "".into(), amount: 1, ids: None }; 3]);
+        let mut resources = Resources(vec![SlotResource { name: "".into(), amount: 1, ids: None }; 3]);
         let units = Some(ids.iter().map(|id| Arc::from(*id)).collect());
-        assets.0.extend((!ids.is_empty()).then(|| Asset { name: GPUS.into(), amount: ids.len() as i64, ids: units }));
-        let all = ResourceVariables::read_all(&config, &assets).unwrap();
-        Vec::from_iter(all[0].of_job(&assets).iter().map(|(name, value)| format!("{name}={value}"))).join(" ")
+        resources.0.extend((!ids.is_empty()).then(|| SlotResource {
+            name: GPUS.into(),
+            amount: ids.len() as i64,
+            ids: units,
+        }));
+        let all = ResourceVariables::read_all(&config, &resources).unwrap();
+        Vec::from_iter(all[0].of_job(&resources).iter().map(|(name, value)| format!("{name}={value}"))).join(" ")
     }
 
     #[test]

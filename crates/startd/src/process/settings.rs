@@ -13,7 +13,7 @@ use eyrie_os_user::can_switch;
 
 use super::gpu_devices::GpuDevices;
 use super::resource_variables::{GPUS, ResourceVariables};
-use crate::assets::{Asset, Assets};
+use crate::resources::{Resources, SlotResource};
 
 const UNDER_SCRATCH: &str = "MOUNT_UNDER_SCRATCH";
 const HIDE_GPUS: &str = "STARTER_HIDE_GPU_DEVICES";
@@ -105,7 +105,7 @@ impl ProgramSettings {
     }
 
     /// Adds the knobs that are named after the machine's custom resources.
-    pub(crate) fn with_resources(self, config: &Config, total: &Assets) -> Result<Self, BadKnob> {
+    pub(crate) fn with_resources(self, config: &Config, total: &Resources) -> Result<Self, BadKnob> {
         let is_demanded = config.is_set(HIDE_GPUS) && config.optional(HIDE_GPUS)? == Some(true);
         let can_hide = |gpus| self.gpu_devices.knows(gpus) && IsolationAbilities::of_this_machine().mounts.is_ok();
         if is_demanded && gpus(total).is_some_and(|gpus| gpus.amount > 1 && !can_hide(gpus)) {
@@ -117,26 +117,26 @@ impl ProgramSettings {
         Ok(Self { resource_variables: ResourceVariables::read_all(config, total)?, ..self })
     }
 
-    pub(crate) fn resource_variables(&self, assets: &Assets) -> impl Iterator<Item = (String, String)> {
-        self.resource_variables.iter().flat_map(|resource| resource.of_job(assets))
+    pub(crate) fn resource_variables(&self, resources: &Resources) -> impl Iterator<Item = (String, String)> {
+        self.resource_variables.iter().flat_map(|resource| resource.of_job(resources))
     }
 
-    pub(crate) fn hidden_devices(&self, assets: &Assets) -> Vec<PathBuf> {
-        self.gpu_devices.hidden_from(gpus(assets))
+    pub(crate) fn hidden_devices(&self, resources: &Resources) -> Vec<PathBuf> {
+        self.gpu_devices.hidden_from(gpus(resources))
     }
 
-    pub(crate) fn cgroup_limits(&self, assets: &Assets, slot: &Ad, job: &Ad) -> CgroupLimits {
-        let memory = self.memory_limit(assets, slot, job).map(|limit| limit.saturating_mul(1 << 20));
-        CgroupLimits { cpus: assets.cpus(), memory, allows_swap: self.allows_swap }
+    pub(crate) fn cgroup_limits(&self, resources: &Resources, slot: &Ad, job: &Ad) -> CgroupLimits {
+        let memory = self.memory_limit(resources, slot, job).map(|limit| limit.saturating_mul(1 << 20));
+        CgroupLimits { cpus: resources.cpus(), memory, allows_swap: self.allows_swap }
     }
 
     /// In MiB. An expression that gives no number leaves the slot's size in force, and zero lifts the limit.
-    pub(crate) fn memory_limit(&self, assets: &Assets, slot: &Ad, job: &Ad) -> Option<i64> {
+    pub(crate) fn memory_limit(&self, resources: &Resources, slot: &Ad, job: &Ad) -> Option<i64> {
         match &self.memory_policy {
             MemoryPolicy::Unlimited => None,
-            MemoryPolicy::Slot => Some(assets.memory()),
+            MemoryPolicy::Slot => Some(resources.memory()),
             MemoryPolicy::Custom(limit) => {
-                Some(number(limit, slot, job).filter(|size| *size >= 0).unwrap_or(assets.memory()))
+                Some(number(limit, slot, job).filter(|size| *size >= 0).unwrap_or(resources.memory()))
                     .filter(|size| *size > 0)
             }
         }
@@ -190,8 +190,8 @@ impl MemoryPolicy {
     }
 }
 
-fn gpus(assets: &Assets) -> Option<&Asset> {
-    assets.custom().iter().find(|asset| asset.name.eq_ignore_ascii_case(GPUS))
+fn gpus(resources: &Resources) -> Option<&SlotResource> {
+    resources.custom().iter().find(|resource| resource.name.eq_ignore_ascii_case(GPUS))
 }
 
 fn number(expr: &Expr, my: &Ad, target: &Ad) -> Option<i64> {
@@ -266,8 +266,8 @@ mod tests {
 
     #[test]
     fn hiding_gpus_whose_devices_are_unknown_is_refused_only_if_it_is_demanded() {
-        let gpus = Asset { name: GPUS.into(), amount: 2, ids: Some(vec!["CUDA0".into(), "CUDA1".into()]) };
-        let total = Assets(vec![gpus; 4]);
+        let gpus = SlotResource { name: GPUS.into(), amount: 2, ids: Some(vec!["CUDA0".into(), "CUDA1".into()]) };
+        let total = Resources(vec![gpus; 4]);
         for (text, is_accepted) in [("", true), ("STARTER_HIDE_GPU_DEVICES = True", false)] {
             let config = Config::load(&ConfigSource::text(text), "STARTD", None).unwrap();
             assert_eq!(ProgramSettings::read(&config).unwrap().with_resources(&config, &total).is_ok(), is_accepted);
@@ -281,11 +281,11 @@ mod tests {
                     MOUNT_UNDER_SCRATCH = ifThenElse(Factor > 1, \"/usr/bin,/usr,/absent\", \"\")";
         let settings =
             ProgramSettings::read(&Config::load(&ConfigSource::text(text), "STARTD", None).unwrap()).unwrap();
-        let assets = Assets(vec![Asset { name: "".into(), amount: 100, ids: None }; 3]);
+        let resources = Resources(vec![SlotResource { name: "".into(), amount: 100, ids: None }; 3]);
         let slot = Ad::builder().set("Memory", 100).build();
         let limits = |job: &Ad| {
             (
-                settings.memory_limit(&assets, &slot, job),
+                settings.memory_limit(&resources, &slot, job),
                 settings.address_space(&slot, job),
                 settings.niceness(&slot, job),
             )

@@ -13,9 +13,9 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::sleep_until;
 use tracing::info;
 
-use super::Run;
+use super::Starter;
 use super::report::UsageReports;
-use crate::order::{Cause, Order, code};
+use crate::order::{Cause, StarterOrder, code};
 
 const PATIENCE: Duration = Duration::from_secs(300);
 /// How long a job that must leave waits for its schedd to answer.
@@ -24,7 +24,7 @@ const HURRY: Duration = Duration::from_secs(10);
 const KNOWS_VACATE_CODES: Version = Version(24, 0, 0);
 
 /// A schedd that has found its job again.
-pub(crate) struct Return {
+pub(crate) struct ShadowReconnect {
     pub(crate) stream: Stream,
     pub(crate) ad: Ad,
     pub(crate) secrets: Secrets,
@@ -39,16 +39,16 @@ pub(super) struct Contact {
 }
 
 /// The job's end of the link, which ends when this is dropped.
-pub(super) struct Shadow {
+pub(super) struct ShadowClient {
     calls: mpsc::UnboundedSender<Call>,
     pub(super) contact: watch::Receiver<Contact>,
     version: String,
 }
 
-pub(super) struct Link {
+pub(super) struct ShadowConnection {
     stream: Option<Stream>,
     calls: mpsc::UnboundedReceiver<Call>,
-    returns: mpsc::Receiver<Return>,
+    returns: mpsc::Receiver<ShadowReconnect>,
     contact: watch::Sender<Contact>,
     heard: Instant,
     reports: UsageReports,
@@ -68,7 +68,7 @@ pub(super) fn lapse() -> Cause {
     Cause::new(code::DISCONNECTED, "The schedd did not come back within the job's lease")
 }
 
-impl Shadow {
+impl ShadowClient {
     pub(super) fn report_start(&self) -> Answered {
         self.call(vec![BEGIN_EXECUTION], None)
     }
@@ -128,13 +128,13 @@ impl Shadow {
     }
 }
 
-impl Link {
+impl ShadowConnection {
     /// The first three calls go together, which saves two round trips.
     pub(super) async fn open(
-        run: &Run,
+        run: &Starter,
         mut stream: Stream,
-        returns: mpsc::Receiver<Return>,
-    ) -> Result<(Self, Shadow, Ad), WireError> {
+        returns: mpsc::Receiver<ShadowReconnect>,
+    ) -> Result<(Self, ShadowClient, Ad), WireError> {
         let opening = async {
             stream.set_timeout(PATIENCE);
             stream.send_with_next(stream.message().int(GET_JOB))?;
@@ -159,11 +159,11 @@ impl Link {
             reports: UsageReports::new(run.transfers_files(&job), now()),
         };
         let version = job.string("ShadowVersion").unwrap_or_default().into_owned();
-        Ok((link, Shadow { calls: sender, contact: receiver, version }, job))
+        Ok((link, ShadowClient { calls: sender, contact: receiver, version }, job))
     }
 
     /// True if the lease has run out, in which case the job has been told to die.
-    pub(super) async fn keep(mut self, run: &Run) -> bool {
+    pub(super) async fn keep(mut self, run: &Starter) -> bool {
         let jobs = &run.settings.jobs;
         let interval = if run.lease.is_zero() { jobs.report_interval } else { jobs.report_interval.min(run.lease / 3) };
         let mut pending = None::<Call>;
@@ -202,7 +202,7 @@ impl Link {
                 }
                 _ = run.interrupted(true), if !is_connected && pending.is_some() => return false,
                 () = sleep_until(self.heard + run.lease), if !is_connected => {
-                    return run.orders.send_if_modified(|order| order.replace(Order::Kill(lapse()))) || pending.is_some();
+                    return run.orders.send_if_modified(|order| order.replace(StarterOrder::Kill(lapse()))) || pending.is_some();
                 }
             }
         }
@@ -215,7 +215,7 @@ impl Link {
         call
     }
 
-    async fn welcome(&mut self, Return { mut stream, ad, secrets }: Return, run: &Run) {
+    async fn welcome(&mut self, ShadowReconnect { mut stream, ad, secrets }: ShadowReconnect, run: &Starter) {
         let greeting = async {
             stream.send(stream.message().int(GET_SESSIONS).string("").string("")).await?;
             Contact::read(&ad, &secrets, &mut stream).await

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use eyrie_os_user::{OsUser, can_switch};
 
-use crate::view::{Mounts, Secrets};
+use crate::view::{HiddenFiles, MountPlan};
 use crate::{FilesystemView, landlock, spawn};
 
 /// Programs, libraries, and what the C library reads to look up names and certificates.
@@ -83,7 +83,7 @@ impl IsolationAbilities {
     pub fn of_this_machine() -> Self {
         let account = OsUser::bare(rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let attempt = |view: FilesystemView| {
-            let mounts = Mounts::new(&view, &account, &Secrets::default())?;
+            let mounts = MountPlan::new(&view, &account, &HiddenFiles::default())?;
             spawn::try_in_child(mounts.namespaces(), || mounts.cover_secrets().and_then(|()| mounts.enter()))
         };
         let plain = FilesystemView { scratch: "/".into(), shared_memory: Some(1), ..FilesystemView::default() };

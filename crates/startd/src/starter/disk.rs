@@ -14,9 +14,9 @@ use tokio::sync::broadcast::error::{RecvError, TryRecvError};
 
 use super::ads::{UNFINISHED_UPDATE_AD, UPDATE_AD};
 use super::files::{JOB_AD, MACHINE_AD};
-use super::{Run, Site};
+use super::{JobSandbox, Starter};
 use crate::disk::{self, DiskError, DiskSpace};
-use crate::machine::Barred;
+use crate::machine::BarredJobs;
 use crate::order::{Cause, code};
 use crate::{acting_as, scratch};
 
@@ -51,14 +51,14 @@ impl DiskUse {
     }
 }
 
-impl Run {
+impl Starter {
     /// Inputs that cannot fit would fill the disk under the other jobs.
     pub(super) fn check_room_for_inputs(&self, job: &Ad) -> Result<(), Cause> {
         // The figure is rounded up.
         let megabytes = job.int(attr::TRANSFER_INPUT_SIZE_MB).unwrap_or(0);
         let needed_kib = megabytes.saturating_sub(1).saturating_mul(1024);
         let free_kib = self.startd.disk.free_kib();
-        let slot_kib = self.assets.disk();
+        let slot_kib = self.resources.disk();
         if needed_kib <= free_kib || needed_kib <= slot_kib {
             return Ok(());
         }
@@ -83,15 +83,15 @@ impl Run {
             DiskError::OverQuota(uid)
                 if can_switch() && self.startd.accounts.find(&owner).await.is_ok_and(|found| found.uid == uid) =>
             {
-                Barred::Owner(owner.into_owned())
+                BarredJobs::Owner(owner.into_owned())
             }
-            _ => Barred::Everyone,
+            _ => BarredJobs::Everyone,
         };
         self.startd.note_disk_error(error, barred, account);
     }
 }
 
-impl Site<'_> {
+impl JobSandbox<'_> {
     /// Returns once the running program may have lost a write.
     pub(super) async fn disk_fails(&self, failed_writes: &mut Receiver<DiskError>) -> DiskError {
         let own_probes = async {
@@ -160,7 +160,7 @@ impl Site<'_> {
         DiskUse {
             used_kib,
             files,
-            slot_kib: self.run.assets.disk(),
+            slot_kib: self.run.resources.disk(),
             machine_kib: self.run.slot.int("TotalDisk").unwrap_or(0),
             file_system_kib: self.run.startd.disk.size_kib(),
         }

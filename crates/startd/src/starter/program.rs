@@ -11,7 +11,7 @@ use eyrie_job::attr;
 use eyrie_os_user::can_switch;
 use nix::libc::E2BIG;
 
-use super::Site;
+use super::JobSandbox;
 use crate::order::{Cause, code};
 use crate::process::{FilesystemView, JobProcess, LaunchSpec, exit_record};
 use crate::scratch::foreign_entry;
@@ -19,7 +19,7 @@ use crate::scratch::foreign_entry;
 /// In the scratch folder. A `USER_JOB_WRAPPER` that finds the worker unfit says why in it.
 pub(super) const WRAPPER_FAILURE: &str = ".job_wrapper_failure";
 
-impl Site<'_> {
+impl JobSandbox<'_> {
     pub(super) async fn launch(&self) -> Result<JobProcess, Cause> {
         let settings = &self.run.settings.jobs.program;
         let mut launch = self.confined()?;
@@ -135,11 +135,11 @@ impl Site<'_> {
         let has_own_shm = isolation.is_some() || has_own_folders && settings.has_private_shm;
         FilesystemView {
             hidden: [self.run.startd.daemon.security().secret_paths(), settings.hidden.clone()].concat(),
-            hidden_devices: settings.hidden_devices(&self.run.assets),
+            hidden_devices: settings.hidden_devices(&self.run.resources),
             scratch: self.folder.clone(),
             private,
             kept: None,
-            shared_memory: (has_own_shm && !is_shared("/dev/shm".as_ref())).then(|| self.run.assets.memory().max(1)),
+            shared_memory: (has_own_shm && !is_shared("/dev/shm".as_ref())).then(|| self.run.resources.memory().max(1)),
             isolation: isolation.cloned(),
             shared_user: self.shares_account.then(|| self.shared_user()),
         }

@@ -10,13 +10,13 @@ use eyrie_os_user::can_switch;
 use super::{WRAPPER_FAILURE, unfit};
 use crate::order::Cause;
 use crate::process::FilesystemView;
-use crate::run::Site;
-use crate::run::files::{JOB_AD, MACHINE_AD};
+use crate::starter::JobSandbox;
+use crate::starter::files::{JOB_AD, MACHINE_AD};
 
 /// What a schedd makes of `$$(CondorScratchDir)`, since the folder is not known before the job starts.
 const SCRATCH_MARK: &str = "#CoNdOrScRaTcHdIr#";
 
-impl Site<'_> {
+impl JobSandbox<'_> {
     pub(super) fn environment(&self, view: &FilesystemView) -> Result<BTreeMap<String, String>, Cause> {
         let settings = &self.run.settings.jobs.program;
         let text = |path: &Path| text_from_os(path).into_owned();
@@ -26,12 +26,12 @@ impl Site<'_> {
         // As in HTCondor, the job's own number also keeps the later ones unset, of which OMP_THREAD_LIMIT would overrule it.
         let is_unset = |name: &&String| all.get(*name).is_none_or(String::is_empty);
         for name in Vec::from_iter(settings.thread_variables.iter().take_while(is_unset)) {
-            all.insert(name.clone(), self.run.assets.cpus().to_string());
+            all.insert(name.clone(), self.run.resources.cpus().to_string());
         }
         for value in all.values_mut().filter(|value| value.contains(SCRATCH_MARK)) {
             *value = value.replace(SCRATCH_MARK, &scratch);
         }
-        all.extend(settings.resource_variables(&self.run.assets));
+        all.extend(settings.resource_variables(&self.run.resources));
         all.extend(settings.tools.clone().map(|folder| ("_CONDOR_BIN".into(), folder)));
 
         let mut set = |name: &str, value| _ = all.insert(name.into(), value);

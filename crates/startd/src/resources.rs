@@ -5,7 +5,7 @@ use std::sync::Arc;
 pub(crate) const STANDARD: [&str; 3] = ["Cpus", "Memory", "Disk"];
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Asset {
+pub(crate) struct SlotResource {
     pub(crate) name: Arc<str>,
     pub(crate) amount: i64,
     /// For a resource whose units have names, as GPUs do: one for each.
@@ -14,9 +14,9 @@ pub(crate) struct Asset {
 
 /// Cores, MiB of memory, KiB of disk, and then the administrator's own. All of one machine list the same resources.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Assets(pub(crate) Vec<Asset>);
+pub(crate) struct Resources(pub(crate) Vec<SlotResource>);
 
-impl Assets {
+impl Resources {
     pub(crate) fn cpus(&self) -> i64 {
         self.0[0].amount
     }
@@ -33,7 +33,7 @@ impl Assets {
         self.0[2].amount = kibibytes;
     }
 
-    pub(crate) fn custom(&self) -> &[Asset] {
+    pub(crate) fn custom(&self) -> &[SlotResource] {
         &self.0[STANDARD.len()..]
     }
 
@@ -42,10 +42,10 @@ impl Assets {
         if let Some((short, _)) = self.0.iter().zip(amounts).find(|(own, amount)| !(0..=own.amount).contains(amount)) {
             return Err(short.name.clone());
         }
-        let take = |(own, &amount): (&mut Asset, &i64)| {
+        let take = |(own, &amount): (&mut SlotResource, &i64)| {
             own.amount -= amount;
             let ids = own.ids.as_mut().map(|ids| ids.drain(..amount as usize).collect());
-            Asset { name: own.name.clone(), amount, ids }
+            SlotResource { name: own.name.clone(), amount, ids }
         };
         Ok(Self(self.0.iter_mut().zip(amounts).map(take).collect()))
     }

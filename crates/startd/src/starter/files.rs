@@ -16,7 +16,7 @@ use eyrie_wire::{Command, Stream};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use rustix::process::Signal;
 
-use super::Site;
+use super::JobSandbox;
 use super::shadow::{Answered, Contact, lapse};
 use super::urls::Direction;
 use crate::acting_as;
@@ -48,7 +48,7 @@ while [ $# -gt 0 ]; do
 done
 exit $status"#;
 
-impl Site<'_> {
+impl JobSandbox<'_> {
     /// Gives what the scratch folder then holds.
     pub(super) async fn bring_inputs(&self) -> Result<Arc<FileCatalog>, Cause> {
         let received = async {

@@ -11,9 +11,9 @@ use eyrie_classad::{Ad, AdBuilder, bytes_from_text, path_from_text, text_from_os
 use eyrie_job::attr;
 use tracing::debug;
 
-use super::Site;
+use super::JobSandbox;
 use crate::acting_as;
-use crate::assets::Assets;
+use crate::resources::Resources;
 
 pub(super) const UPDATE_AD: &str = ".update.ad";
 pub(super) const UNFINISHED_UPDATE_AD: &str = ".update.ad.tmp";
@@ -53,7 +53,7 @@ const SIGNALS: [&str; 31] = [
 ];
 const FIRST_REAL_TIME_SIGNAL: i32 = 34;
 
-impl Site<'_> {
+impl JobSandbox<'_> {
     /// What `.job.ad` holds: the job's paths as they are here, and under other names as they were submitted.
     pub(super) fn job_ad_for_file(&self) -> Ad {
         let mut ad = self.job.edit();
@@ -122,12 +122,12 @@ impl Site<'_> {
 }
 
 /// What every update to the schedd says, from the first on.
-pub(crate) fn first_update(assets: &Assets) -> Ad {
+pub(crate) fn first_update(resources: &Resources) -> Ad {
     let mut ad = Ad::builder();
-    for asset in &assets.0 {
-        ad.set(&format!("{}Provisioned", asset.name), asset.amount);
-        if let Some(ids) = asset.ids.as_ref().filter(|ids| !ids.is_empty()) {
-            ad.set(&format!("Assigned{}", asset.name), ids.join(","));
+    for resource in &resources.0 {
+        ad.set(&format!("{}Provisioned", resource.name), resource.amount);
+        if let Some(ids) = resource.ids.as_ref().filter(|ids| !ids.is_empty()) {
+            ad.set(&format!("Assigned{}", resource.name), ids.join(","));
         }
     }
     ad.set("ExecuteDirWasEncrypted", false).build()

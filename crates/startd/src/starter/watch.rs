@@ -14,27 +14,27 @@ use eyrie_classad::text_from_bytes;
 use eyrie_exec::{ProcessUsage, ProgramExit, Signal};
 use eyrie_host::{Instant, now};
 use eyrie_job::attr;
-use meter::Meter;
+use meter::UsageMeter;
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use tokio::time::sleep_until;
 
 use super::program::WRAPPER_FAILURE;
-use super::{Site, describe_exit};
+use super::{JobSandbox, describe_exit};
 use crate::acting_as;
-use crate::order::{Cause, Order, ShutdownMode, code};
+use crate::order::{Cause, ShutdownMode, StarterOrder, code};
 use crate::process::JobProcess;
 
 /// The first look at a job is early, so that a short one has a size too.
 const FIRST_LOOK: Duration = Duration::from_secs(1);
 const MAX_WRAPPER_FAILURE: u64 = 2000;
 
-impl Site<'_> {
+impl JobSandbox<'_> {
     /// Gives how the program ended, and why if it was made to.
     pub(super) async fn watch(&self, mut process: JobProcess) -> (ExitStatus, Option<Cause>) {
         let began = now();
-        let mut meter = Meter::new();
+        let mut meter = UsageMeter::new();
         let mut orders = self.run.orders.subscribe();
-        let mut obeyed = Order::Run;
+        let mut obeyed = StarterOrder::Run;
         let mut next_look = Instant::now() + FIRST_LOOK;
         let mut overrun = None;
         // The startd's policy kills only a job that the startd has told to leave, and not one that an outside signal evicts.
@@ -94,18 +94,18 @@ impl Site<'_> {
         (ended.status, cause)
     }
 
-    fn obey(&self, process: &JobProcess, old: &Order, order: &Order) {
-        if (*old == Order::Suspend) != (*order == Order::Suspend) {
+    fn obey(&self, process: &JobProcess, old: &StarterOrder, order: &StarterOrder) {
+        if (*old == StarterOrder::Suspend) != (*order == StarterOrder::Suspend) {
             let (signal, state) =
-                if *order == Order::Suspend { (Signal::STOP, "Suspended") } else { (Signal::CONT, "Running") };
+                if *order == StarterOrder::Suspend { (Signal::STOP, "Suspended") } else { (Signal::CONT, "Running") };
             process.signal_all(signal);
             self.run.usage.send_modify(|ad| *ad = ad.edit().set("JobState", state).build());
             drop(self.shadow.report_usage(self.run.usage.borrow().clone()));
         }
         match order {
-            Order::Vacate(cause) => process.signal(self.soft_kill(cause)),
-            Order::Kill(_) => process.signal_all(Signal::KILL),
-            Order::Run | Order::Suspend => {}
+            StarterOrder::Vacate(cause) => process.signal(self.soft_kill(cause)),
+            StarterOrder::Kill(_) => process.signal_all(Signal::KILL),
+            StarterOrder::Run | StarterOrder::Suspend => {}
         }
     }
 
@@ -132,7 +132,7 @@ impl Site<'_> {
     /// With an order, the schedd hears of an eviction and not of an error.
     pub(super) fn evict(&self, signal: Signal) -> Cause {
         let cause = Cause::new(code::SHUTDOWN, format!("The worker's processes were sent signal {}", signal.as_raw()));
-        self.run.orders.send_if_modified(|order| order.replace(Order::Vacate(cause.clone())));
+        self.run.orders.send_if_modified(|order| order.replace(StarterOrder::Vacate(cause.clone())));
         cause
     }
 

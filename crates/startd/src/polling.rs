@@ -10,10 +10,10 @@ use eyrie_wire::{Address, Command};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info};
 
-use crate::machine::Afterwards;
+use crate::claim_id::ClaimIdText;
+use crate::machine::AfterDrain;
 use crate::order::ShutdownMode;
-use crate::slot::Claim;
-use crate::ticket::Id;
+use crate::slot::SlotClaim;
 use crate::{Startd, StartdSettings, host};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -119,9 +119,9 @@ impl Startd {
             retire(ShutdownMode::Graceful, &format!("it has had no claim for {idle} s"));
         }
         match afterwards {
-            Some(Afterwards::Exit) => retire(ShutdownMode::Graceful, "it is drained"),
-            Some(Afterwards::Restart) => _ = self.leave(ShutdownMode::Graceful),
-            Some(Afterwards::Reconfigure) => return Some(AdminRequest::Reconfigure),
+            Some(AfterDrain::Exit) => retire(ShutdownMode::Graceful, "it is drained"),
+            Some(AfterDrain::Restart) => _ = self.leave(ShutdownMode::Graceful),
+            Some(AfterDrain::Reconfigure) => return Some(AdminRequest::Reconfigure),
             _ => {}
         }
         let machine = self.machine.lock();
@@ -144,9 +144,9 @@ impl Startd {
                 let call = Call::about(claim);
                 self.daemon.spawn(async move {
                     match call.make(&startd, Command::ALIVE).await {
-                        Some(-1) => startd.with(|machine| machine.release(&call.ticket)),
+                        Some(-1) => startd.with(|machine| machine.release(&call.claim_id)),
                         Some(_) => {
-                            _ = startd.with(|machine| machine.with_claim(&call.ticket, |claim| claim.renewed = now))
+                            _ = startd.with(|machine| machine.with_claim(&call.claim_id, |claim| claim.renewed = now))
                         }
                         None => {}
                     }
@@ -156,34 +156,34 @@ impl Startd {
     }
 
     /// Tells a schedd that its claim has ended.
-    pub(crate) fn bid_farewell(self: &Arc<Self>, claim: Claim) {
+    pub(crate) fn send_release(self: &Arc<Self>, claim: SlotClaim) {
         let startd = self.clone();
         let call = Call::about(&claim);
-        let mut farewells = self.farewells.lock();
-        while farewells.try_join_next().is_some() {}
-        farewells.spawn(async move { _ = call.make(&startd, Command::RELEASE_CLAIM).await });
+        let mut release_tasks = self.release_tasks.lock();
+        while release_tasks.try_join_next().is_some() {}
+        release_tasks.spawn(async move { _ = call.make(&startd, Command::RELEASE_CLAIM).await });
     }
 }
 
 /// To a schedd, about one claim.
 struct Call {
     schedd: Address,
-    ticket: Id,
+    claim_id: ClaimIdText,
     session: Option<ClaimId>,
 }
 
 impl Call {
-    fn about(claim: &Claim) -> Self {
+    fn about(claim: &SlotClaim) -> Self {
         let schedd = claim.application.schedd.clone();
-        let ticket = &claim.ticket;
-        Self { schedd, ticket: ticket.id.clone(), session: ticket.session.clone() }
+        let claim_id = &claim.claim_id;
+        Self { schedd, claim_id: claim_id.id.clone(), session: claim_id.session.clone() }
     }
 
     /// Gives the answer, if the command has one.
     async fn make(&self, startd: &Startd, command: Command) -> Option<i64> {
         let call = async {
             let mut stream = startd.daemon.dial(&self.schedd, command, self.session.as_ref()).await?;
-            stream.send(stream.message().secret(self.ticket.expose())).await?;
+            stream.send(stream.message().secret(self.claim_id.expose())).await?;
             Ok::<_, Box<dyn std::error::Error + Send + Sync>>(if command == Command::ALIVE {
                 stream.receive().await?.int()?
             } else {

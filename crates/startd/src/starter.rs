@@ -25,42 +25,42 @@ use eyrie_job::attr;
 use eyrie_os_user::{OsUser, can_switch};
 use eyrie_transfer::ExecuteSandbox;
 use eyrie_wire::Stream;
-pub(crate) use shadow::Return;
-use shadow::{Link, Shadow};
+pub(crate) use shadow::ShadowReconnect;
+use shadow::{ShadowClient, ShadowConnection};
 use tokio::sync::{broadcast, mpsc, watch::Sender};
 use tracing::{debug, info};
 
-use crate::assets::Assets;
+use crate::claim_id::ClaimIdText;
 use crate::disk::DiskError;
-use crate::order::{Cause, Order, ShutdownMode, code};
+use crate::order::{Cause, ShutdownMode, StarterOrder, code};
 use crate::process::JobProcess;
+use crate::resources::Resources;
 use crate::slot::SlotId;
-use crate::ticket::Id;
 use crate::{Startd, StartdSettings, scratch};
 
-pub(crate) struct Run {
+pub(crate) struct Starter {
     pub(crate) startd: Arc<Startd>,
     pub(crate) settings: Arc<StartdSettings>,
-    pub(crate) ticket: Id,
+    pub(crate) claim_id: ClaimIdText,
     pub(crate) id: SlotId,
     pub(crate) slot: Ad,
     pub(crate) introduction: Ad,
-    pub(crate) assets: Assets,
+    pub(crate) resources: Resources,
     /// Where its scratch folder is to be.
     pub(crate) folder: PathBuf,
     /// Where the claim came from, if that is known.
     pub(crate) from: Option<IpAddr>,
     /// How long the job outlasts its connection.
     pub(crate) lease: Duration,
-    pub(crate) orders: Sender<Order>,
+    pub(crate) orders: Sender<StarterOrder>,
     /// What the schedd is told of the job.
     pub(crate) usage: Sender<Ad>,
 }
 
 /// A job, and its place on this machine.
-struct Site<'a> {
-    run: &'a Run,
-    shadow: &'a Shadow,
+struct JobSandbox<'a> {
+    run: &'a Starter,
+    shadow: &'a ShadowClient,
     job: &'a Ad,
     account: Arc<OsUser>,
     /// See [`JobUser::is_shared`].
@@ -71,22 +71,22 @@ struct Site<'a> {
     files: Option<ExecuteSandbox>,
 }
 
-impl Run {
-    pub(crate) async fn see_through(self, stream: Stream, returns: mpsc::Receiver<Return>) {
+impl Starter {
+    pub(crate) async fn see_through(self, stream: Stream, returns: mpsc::Receiver<ShadowReconnect>) {
         let mut has_lapsed = false;
-        match Box::pin(Link::open(&self, stream, returns)).await {
+        match Box::pin(ShadowConnection::open(&self, stream, returns)).await {
             Ok((link, shadow, job)) => (has_lapsed, ()) = tokio::join!(link.keep(&self), self.work(shadow, &job)),
             Err(why) => info!("the job for {} never came: {why}", self.id),
         }
         let eviction = has_lapsed.then(|| shadow::lapse().at(ShutdownMode::Fast));
-        self.startd.with(|machine| machine.end_job(&self.ticket, eviction));
+        self.startd.with(|machine| machine.end_job(&self.claim_id, eviction));
     }
 
-    async fn work(&self, shadow: Shadow, job: &Ad) {
-        let outcome = match Box::pin(Site::prepare(self, &shadow, job)).await {
+    async fn work(&self, shadow: ShadowClient, job: &Ad) {
+        let outcome = match Box::pin(JobSandbox::prepare(self, &shadow, job)).await {
             Ok(site) => {
                 let outcome = site.play().await;
-                let Site { folder, account, cgroup, .. } = site;
+                let JobSandbox { folder, account, cgroup, .. } = site;
                 let _ = eyrie_host::spawn_blocking(move || (drop(cgroup), scratch::remove(&folder, &account))).await;
                 outcome
             }
@@ -110,7 +110,8 @@ impl Run {
     /// Waits until the job is to be killed, or with `or_vacated` is to leave at all.
     async fn interrupted(&self, or_vacated: bool) -> Cause {
         let mut orders = self.orders.subscribe();
-        let is_it = |order: &Order| matches!(order, Order::Kill(_)) || or_vacated && order.cause().is_some();
+        let is_it =
+            |order: &StarterOrder| matches!(order, StarterOrder::Kill(_)) || or_vacated && order.cause().is_some();
         // The sender is this run's own.
         let cause = orders.wait_for(is_it).await.ok().and_then(|order| order.cause().cloned());
         cause.unwrap_or_else(shadow::lapse)
@@ -188,8 +189,8 @@ struct JobUser {
     is_shared: bool,
 }
 
-impl<'a> Site<'a> {
-    async fn prepare(run: &'a Run, shadow: &'a Shadow, job: &'a Ad) -> Result<Self, Cause> {
+impl<'a> JobSandbox<'a> {
+    async fn prepare(run: &'a Starter, shadow: &'a ShadowClient, job: &'a Ad) -> Result<Self, Cause> {
         if run.isolation().is_some() && !run.startd.launcher.has_isolation_method() {
             let text = "The worker must isolate this job, and its machine allows neither namespaces nor Landlock; allow \
                         one there, or set EYRIE_ISOLATE_JOBS = false";
@@ -200,7 +201,7 @@ impl<'a> Site<'a> {
         let folder = run.folder.clone();
         let startd = run.startd.clone();
         let owner = account.clone();
-        let limits = run.settings.jobs.program.cgroup_limits(&run.assets, &run.slot, job);
+        let limits = run.settings.jobs.program.cgroup_limits(&run.resources, &run.slot, job);
         let make = move || {
             scratch::make(&folder, &owner)?;
             let name = folder.file_name().unwrap_or_default().to_string_lossy();
@@ -254,7 +255,7 @@ impl<'a> Site<'a> {
             error = self.disk_fails(&mut failed_writes) => {
                 // A job on a shared file system may never use its scratch folder, which shows only at its end.
                 if self.files.is_some() {
-                    self.run.orders.send_if_modified(|order| order.replace(Order::Kill(disk::worker_fault(&error))));
+                    self.run.orders.send_if_modified(|order| order.replace(StarterOrder::Kill(disk::worker_fault(&error))));
                 }
                 (watching.await, Some(error))
             }
@@ -273,7 +274,7 @@ impl<'a> Site<'a> {
             (Err(error), _) => {
                 let cause = self.blame_for_disk(&error);
                 // With an order, the schedd hears of an eviction and not of an error.
-                self.run.orders.send_if_modified(|order| order.replace(Order::Kill(cause.clone())));
+                self.run.orders.send_if_modified(|order| order.replace(StarterOrder::Kill(cause.clone())));
                 Err(cause)
             }
             (Ok(()), ended) => Ok(ended),

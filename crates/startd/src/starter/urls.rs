@@ -1,4 +1,4 @@
-//! Running plugins for a job's URLs, as the job's user, and judging what they report.
+//! Activation plugins for a job's URLs, as the job's user, and judging what they report.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -16,7 +16,7 @@ use eyrie_urls::{PluginReport, PluginRequest, PluginVerdict, judge, redact, with
 use nix::libc::{EACCES, ELOOP, ENOENT, ENOTDIR, ETIME, O_NOFOLLOW, O_NONBLOCK};
 use rustix::process::Signal;
 
-use super::Site;
+use super::JobSandbox;
 use crate::acting_as;
 use crate::order::{Cause, code};
 use crate::plugins::Plugin;
@@ -39,7 +39,7 @@ pub(super) enum Direction {
     Out,
 }
 
-impl Site<'_> {
+impl JobSandbox<'_> {
     pub(super) async fn move_urls(&self, urls: &[TransferUrl], direction: Direction) -> Result<(), Cause> {
         if urls.is_empty() {
             return Ok(());

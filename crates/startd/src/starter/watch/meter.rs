@@ -6,8 +6,8 @@ use eyrie_exec::{Cgroup, JobProcess, ProcessFamily, ProcessUsage, ProgramExit};
 use eyrie_host::{Instant, spawn_blocking};
 
 use crate::order::{Cause, code};
-use crate::run::Site;
 use crate::scratch::{self, Size};
+use crate::starter::JobSandbox;
 use crate::{acting_as, host};
 
 /// The subcodes of a hold for using too much.
@@ -19,7 +19,7 @@ const NEARLY_FULL: i64 = 64 << 10;
 const REST: u32 = 50;
 
 /// What has been measured so far.
-pub(super) struct Meter {
+pub(super) struct UsageMeter {
     /// The greatest of each figure. Its `resident` counts a shared page once.
     peak: ProcessUsage,
     disk: Size,
@@ -40,9 +40,9 @@ struct Sample {
     next_sharing: Option<Instant>,
 }
 
-impl Site<'_> {
+impl JobSandbox<'_> {
     /// Gives the limit that the job has gone over.
-    pub(super) async fn measure(&self, process: &JobProcess, meter: &mut Meter) -> Option<Cause> {
+    pub(super) async fn measure(&self, process: &JobProcess, meter: &mut UsageMeter) -> Option<Cause> {
         let family = process.family()?;
         let cgroup = self.cgroup.clone();
         let limit = self.memory_limit().map(|megabytes| megabytes.saturating_mul(1024));
@@ -61,7 +61,7 @@ impl Site<'_> {
         memory.or(disk).or(self.cpu_overrun(meter, before))
     }
 
-    pub(super) async fn measure_at_exit(&self, ended: &ProgramExit, meter: &mut Meter) -> Option<Cause> {
+    pub(super) async fn measure_at_exit(&self, ended: &ProgramExit, meter: &mut UsageMeter) -> Option<Cause> {
         let resident = self.cgroup.as_deref().and_then(|cgroup| peak_of_cgroup(cgroup, &ended.usage)).unwrap_or(0);
         let cores =
             meter.cores.unwrap_or((ended.usage.user + ended.usage.system) / ended.duration.as_secs_f64().max(1.0));
@@ -74,14 +74,14 @@ impl Site<'_> {
 
     /// In MiB.
     fn memory_limit(&self) -> Option<i64> {
-        self.run.settings.jobs.program.memory_limit(&self.run.assets, &self.run.slot, self.job)
+        self.run.settings.jobs.program.memory_limit(&self.run.resources, &self.run.slot, self.job)
     }
 
     /// The kernel kills a job between two looks, and it had all of its limit then.
-    fn out_of_memory(&self, meter: &mut Meter) -> Option<Cause> {
+    fn out_of_memory(&self, meter: &mut UsageMeter) -> Option<Cause> {
         if !self.cgroup.as_ref().filter(|cgroup| cgroup.has_run_out())?.has_reached_limit() {
             let used = meter.peak.resident / 1024;
-            return Some(match used > self.run.assets.memory() {
+            return Some(match used > self.run.resources.memory() {
                 true => self.memory_overrun(&format!("has used {used} MB")),
                 false => Cause::new(
                     code::STARTER_ERROR,
@@ -95,15 +95,15 @@ impl Site<'_> {
     }
 
     fn memory_overrun(&self, what: &str) -> Cause {
-        let limit = self.memory_limit().unwrap_or(self.run.assets.memory());
+        let limit = self.memory_limit().unwrap_or(self.run.resources.memory());
         let text = format!("The job {what}, and its slot has {limit} MB of memory; raise request_memory");
         Cause::new(code::OVERRUN, text).with(OVER_MEMORY)
     }
 
     /// `before` is when the interval of the latest look began.
-    fn cpu_overrun(&self, meter: &mut Meter, before: Instant) -> Option<Cause> {
+    fn cpu_overrun(&self, meter: &mut UsageMeter, before: Instant) -> Option<Cause> {
         let settings = &self.run.settings.jobs.program;
-        let own = self.run.assets.cpus();
+        let own = self.run.resources.cpus();
         let cores = meter.cores?;
         let is_greedy =
             !self.cgroup.as_ref().is_some_and(|it| it.has_cpu()) && cores > own as f64 * settings.cpu_factor;
@@ -112,7 +112,7 @@ impl Site<'_> {
         (meter.greedy_since?.elapsed() >= settings.cpu_overrun?).then(|| Cause::new(code::OVERRUN, text))
     }
 
-    async fn measure_disk(&self, meter: &mut Meter) -> Option<Cause> {
+    async fn measure_disk(&self, meter: &mut UsageMeter) -> Option<Cause> {
         let folder = self.folder.clone();
         let began = Instant::now();
         let simulated_free = self.run.startd.launcher.0.simulated_machine().map(|machine| machine.free_disk_kib());
@@ -121,14 +121,14 @@ impl Site<'_> {
         meter.next_walk = began + began.elapsed() * REST;
         meter.disk = Size { kibibytes: size.kibibytes.max(meter.disk.kibibytes), ..size };
         let used = size.kibibytes;
-        let own = self.run.assets.disk();
+        let own = self.run.resources.disk();
         let text = format!("The job has used {used} KiB of disk, and its slot has {own}; raise request_disk");
         (used > own && (free < NEARLY_FULL && self.has_filled_disk(used) || self.run.settings.jobs.limits_disk))
             .then(|| Cause::new(code::OVERRUN, text).with(OVER_DISK))
     }
 
-    fn publish(&self, meter: &Meter, processes: i64) {
-        let Meter { peak, disk, cores, .. } = meter;
+    fn publish(&self, meter: &UsageMeter, processes: i64) {
+        let UsageMeter { peak, disk, cores, .. } = meter;
         self.run.usage.send_modify(|old| {
             let mut ad = old.edit();
             ad.set("RemoteUserCpu", peak.user).set("RemoteSysCpu", peak.system).set("NumPids", processes);
@@ -166,7 +166,7 @@ fn peak_of_cgroup(cgroup: &Cgroup, usage: &ProcessUsage) -> Option<i64> {
     Some(cgroup.memory()?.own_peak(usage.bytes_read.saturating_add(usage.bytes_written)))
 }
 
-impl Meter {
+impl UsageMeter {
     pub(super) fn new() -> Self {
         let now = Instant::now();
         Self {
