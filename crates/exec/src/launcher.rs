@@ -82,14 +82,6 @@ impl Launcher {
         Self(LauncherKind::Simulated(machine, Arc::new(IsolationAbilities::none())))
     }
 
-    /// The machine that stands in for the real one, if this launcher is [simulated](Self::simulated).
-    pub fn simulated_machine(&self) -> Option<&dyn SimulatedMachine> {
-        match &self.0 {
-            LauncherKind::Real(_) => None,
-            LauncherKind::Simulated(machine, _) => Some(&**machine),
-        }
-    }
-
     /// Kills the processes that killed supervisors have left to this one, and blocks until they are gone.
     pub fn kill_strays(&self) {
         if let LauncherKind::Real(_) = self.0 {

@@ -16,9 +16,6 @@ use crate::usage::ProcessUsage;
 pub trait SimulatedMachine: Send + Sync {
     /// Starts a program. An error counts as a failure of `exec`.
     fn launch(&self, spec: &LaunchSpec) -> io::Result<Arc<dyn SimulatedProgram>>;
-
-    /// The room on the disk that holds the scratch folders.
-    fn free_disk_kib(&self) -> i64;
 }
 
 /// Stands in for a running program and all that it has started.

@@ -3,9 +3,9 @@
 //! A call on a hung disk never returns, and keeps its thread. So that work has threads apart from the daemon's own, and
 //! each owner may occupy only a few of them. A hung disk then delays the owners who use it, and nobody else.
 
-use std::panic::resume_unwind;
 use std::sync::{Arc, LazyLock, Weak};
 
+use eyrie_host::HostLocal;
 use eyrie_host::hash::SipHashMap;
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle, Runtime, RuntimeFlavor};
@@ -16,7 +16,8 @@ const THREADS_PER_OWNER: usize = 16;
 /// Enough for a thousand owners on one hung file server.
 const MAX_THREADS: usize = 1024 * THREADS_PER_OWNER;
 
-/// Only its pool of blocking threads is used. It is never dropped, so a hung thread cannot delay the daemon's exit.
+/// A runtime of which only the pool of blocking threads is used. It is never dropped, so a hung thread cannot delay
+/// the daemon's exit.
 static THREADS: LazyLock<Runtime> = LazyLock::new(|| {
     let mut builder = Builder::new_current_thread();
     builder.max_blocking_threads(MAX_THREADS).thread_name("owner-files");
@@ -24,23 +25,19 @@ static THREADS: LazyLock<Runtime> = LazyLock::new(|| {
 });
 
 /// One value for each owner, which is forgotten when nothing uses it.
-type ByOwner<T> = LazyLock<Mutex<SipHashMap<String, Weak<T>>>>;
+type ByOwner<T> = HostLocal<Mutex<SipHashMap<String, Weak<T>>>>;
 
 /// The threads that each owner may still take.
-static ALLOWANCES: ByOwner<Semaphore> = LazyLock::new(Mutex::default);
-static LOCKS: ByOwner<Mutex<()>> = LazyLock::new(Mutex::default);
+static THREAD_PERMITS: ByOwner<Semaphore> = HostLocal::new(Mutex::default);
+static LOCKS: ByOwner<Mutex<()>> = HostLocal::new(Mutex::default);
 
 /// Runs `work`, which may block for ever, on one of the threads that `owner` may use. It does not change the thread's ids.
 ///
 /// If the future is dropped, work that has not begun is dropped with it, and work that has begun runs to its end. A panic
 /// in `work` goes on in the caller.
 pub async fn on_owner_thread<T: Send + 'static>(owner: &str, work: impl FnOnce() -> T + Send + 'static) -> T {
-    if crate::simulated::is_active() {
-        // Simulations that run side by side in one process must not wait for each other.
-        return eyrie_host::spawn_blocking(work).await.unwrap_or_else(|error| resume_unwind(error.into_panic()));
-    }
-    let allowance = shared(&ALLOWANCES, owner, || Semaphore::new(THREADS_PER_OWNER));
-    let permit = allowance.acquire_owned().await.expect("the semaphore is never closed");
+    let permits = of_owner(&THREAD_PERMITS, owner, || Semaphore::new(THREADS_PER_OWNER));
+    let permit = permits.acquire_owned().await.expect("the semaphore is never closed");
     let caller = Handle::current();
     let is_daemon = caller.runtime_flavor() == RuntimeFlavor::MultiThread;
     let work = move || {
@@ -51,17 +48,18 @@ pub async fn on_owner_thread<T: Send + 'static>(owner: &str, work: impl FnOnce()
     };
     // A runtime with one thread is a test's, whose paused clock waits only for that runtime's own threads.
     let done = if is_daemon { THREADS.spawn_blocking(work) } else { eyrie_host::spawn_blocking(work) };
-    done.await.unwrap_or_else(|error| resume_unwind(error.into_panic()))
+    done.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
 /// Runs `work` on this thread, while no other such work of this owner runs.
 pub fn exclusively<T>(owner: &str, work: impl FnOnce() -> T) -> T {
-    let lock = shared(&LOCKS, owner, Mutex::default);
+    let lock = of_owner(&LOCKS, owner, Mutex::default);
     let _held = lock.lock();
     work()
 }
 
-fn shared<T>(all: &ByOwner<T>, owner: &str, make: impl FnOnce() -> T) -> Arc<T> {
+/// The value that `owner` has in `all`, which `make` supplies if nothing is using one.
+fn of_owner<T: Send + Sync + 'static>(all: &ByOwner<T>, owner: &str, make: impl FnOnce() -> T) -> Arc<T> {
     let mut all = all.lock();
     if let Some(known) = all.get(owner).and_then(Weak::upgrade) {
         return known;

@@ -101,10 +101,16 @@ impl DiskError {
 
 impl DiskSpace {
     /// It blocks.
-    pub(crate) fn read(execute: &Path, launcher: &eyrie_exec::Launcher) -> Result<Self, DiskError> {
-        if let Some(machine) = launcher.simulated_machine() {
-            let flags = StatVfsMountFlags::empty();
-            return Ok(Self { free_kib: machine.free_disk_kib(), size_kib: 1 << 30, free_inodes: 0, inodes: 0, flags });
+    pub(crate) fn read(execute: &Path) -> Result<Self, DiskError> {
+        if eyrie_host::is_simulated() {
+            let disk = eyrie_host::disk::space(execute).map_err(|_| DiskError::Unusable(Errno::IO))?;
+            return Ok(Self {
+                free_kib: (disk.free_bytes / 1024) as i64,
+                size_kib: (disk.total_bytes / 1024) as i64,
+                free_inodes: disk.free_inodes,
+                inodes: disk.total_inodes,
+                flags: StatVfsMountFlags::empty(),
+            });
         }
         let disk = rustix::fs::statvfs(execute).map_err(DiskError::Unusable)?;
         let kibibytes = |blocks: u64| (blocks.saturating_mul(disk.f_frsize) / 1024) as i64;
@@ -192,7 +198,7 @@ impl Startd {
 
     /// Fits the slots to the room that the disk has now, and notes or lifts its faults. It blocks.
     pub(crate) fn inspect_disk(self: &Arc<Self>) {
-        let space = match DiskSpace::read(&self.execute, &self.launcher.0) {
+        let space = match DiskSpace::read(&self.execute) {
             Ok(space) => space,
             Err(error) => return self.note_disk_error(error, BarredJobs::Everyone, &self.own_account),
         };

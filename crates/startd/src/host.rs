@@ -1,6 +1,5 @@
 //! What every slot says about the machine.
 
-use std::fs;
 use std::path::Path;
 
 use eyrie_classad::{Ad, AdBuilder};
@@ -49,8 +48,8 @@ pub(crate) fn facts(config: &Config) -> Result<AdBuilder, BadKnob> {
 }
 
 pub(crate) fn describe_hardware(ad: &mut AdBuilder) {
-    ad.set("TotalVirtualMemory", virtual_memory(&fs::read_to_string("/proc/meminfo").unwrap_or_default()));
-    describe_processor(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default(), ad);
+    ad.set("TotalVirtualMemory", virtual_memory(&eyrie_host::process::read_proc("/proc/meminfo")));
+    describe_processor(&eyrie_host::process::read_proc("/proc/cpuinfo"), ad);
 }
 
 fn describe_processor(cpuinfo: &str, ad: &mut AdBuilder) {
@@ -80,12 +79,12 @@ fn leading_number(text: &str) -> Option<i64> {
 }
 
 pub(crate) fn load() -> f64 {
-    let text = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    let text = eyrie_host::process::read_proc("/proc/loadavg");
     text.split(' ').next().and_then(|figure| figure.parse().ok()).unwrap_or(0.0)
 }
 
 /// In KiB, where the folder is or will be.
 pub(crate) fn free_disk(folder: &Path) -> i64 {
-    let disk = folder.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok());
-    disk.map_or(0, |disk| (disk.f_bavail.saturating_mul(disk.f_frsize) / 1024) as i64)
+    let disk = folder.ancestors().find_map(|folder| eyrie_host::disk::space(folder).ok());
+    disk.map_or(0, |disk| (disk.free_bytes / 1024) as i64)
 }

@@ -105,7 +105,7 @@ impl Startd {
             Some(machine) => process::Launcher(eyrie_exec::Launcher::simulated(machine.clone())),
             None => process::Launcher::start(&jobs.program)?,
         };
-        let (execute, execute_lock) = scratch::prepare(&jobs.execute, &launcher.0)
+        let (execute, execute_lock) = scratch::prepare(&jobs.execute)
             .map_err(|why| StartdStartError::Execute { path: jobs.execute.clone(), why })?;
         let cgroups = jobs.cgroup.as_deref().and_then(CgroupParent::find);
         let name = settings.name.as_deref().map_or_else(|| daemon.hostname(), |name| daemon.name(Some(name)));

@@ -79,7 +79,7 @@ impl Startd {
     pub(crate) fn describe_host(self: &Arc<Self>) {
         let mut ad = self.daemon.describe();
         let started = self.daemon.start_time();
-        let clock = jiff::Zoned::try_from(eyrie_host::system_time()).unwrap_or_default();
+        let clock = eyrie_host::local_time();
         ad.set("ClockMin", i64::from(clock.hour()) * 60 + i64::from(clock.minute()));
         ad.set("ClockDay", i64::from(clock.weekday().to_sunday_zero_offset()));
         let settings = self.settings();
@@ -89,8 +89,9 @@ impl Startd {
         ad.set("HasFileTransferPluginMethods", self.plugins.read().methods());
         ad.set("EyrieHasCgroups", self.cgroups.is_some());
         self.launcher.describe(&self.settings().jobs.program, &mut ad);
-        let load = if settings.simulated_machine.is_some() { 0.0 } else { host::load() };
-        let input = settings.keyboard.is_watched().then(|| self.console.lock().read(&settings.keyboard, now()));
+        let load = host::load();
+        let input = (settings.keyboard.is_watched() && !eyrie_host::is_simulated())
+            .then(|| self.console.lock().read(&settings.keyboard, now()));
         self.with(|machine| {
             machine.last_input = input.unwrap_or_default();
             machine.describe_host(ad, load);

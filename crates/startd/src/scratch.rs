@@ -27,9 +27,9 @@ pub(crate) struct Size {
 /// Gives the real path of `EXECUTE`, from which it has cleared what a crash left, and a lock for the startd to hold.
 ///
 /// Startds may share the folder, and none clears it while another holds its lock.
-pub(crate) fn prepare(execute: &Path, launcher: &eyrie_exec::Launcher) -> io::Result<(PathBuf, Option<File>)> {
+pub(crate) fn prepare(execute: &Path) -> io::Result<(PathBuf, Option<File>)> {
     let execute = execute.canonicalize()?;
-    if launcher.simulated_machine().is_some() {
+    if eyrie_host::is_simulated() {
         remove_leftovers(&leftovers(&execute));
         return Ok((execute, None));
     }
@@ -136,7 +136,11 @@ pub(crate) fn remove(folder: &Path, account: &OsUser) {
     crate::process::remove_exit_record(folder);
     let attempt = || account.act(|| empty(folder))?.and_then(|()| as_root(|| fs::remove_dir(folder))?);
     // A transfer that was cut short may still be writing its last file.
-    let pause = |_| std::thread::sleep(std::time::Duration::from_millis(200));
+    let pause = |_| {
+        if !eyrie_host::is_simulated() {
+            std::thread::sleep(std::time::Duration::from_millis(200))
+        }
+    };
     if let Err(why) = attempt().map_err(pause).or_else(|()| attempt())
         && folder.exists()
     {

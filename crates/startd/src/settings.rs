@@ -89,20 +89,14 @@ impl StartdSettings {
 
     fn read_for(config: &Config, simulated_machine: Option<Arc<dyn SimulatedMachine>>) -> Result<Self, BadKnob> {
         let mut jobs = Jobs::read(config)?;
+        if simulated_machine.is_some() {
+            jobs.cgroup = None;
+            jobs.plugins.clear();
+            jobs.program.remote_isolation = None;
+        }
         let mut facts = host::facts(config)?;
-        let free_disk = match &simulated_machine {
-            Some(machine) => {
-                jobs.cgroup = None;
-                jobs.plugins.clear();
-                jobs.program.remote_isolation = None;
-                machine.free_disk_kib()
-            }
-            None => {
-                host::describe_hardware(&mut facts);
-                host::free_disk(&jobs.execute)
-            }
-        };
-        let layout = SlotLayout::read(config, free_disk)?;
+        host::describe_hardware(&mut facts);
+        let layout = SlotLayout::read(config, host::free_disk(&jobs.execute))?;
         let mut policies = HashMap::default();
         let mut terms = Vec::new();
         for (number, plan) in (1..).zip(&layout.slots) {

@@ -201,7 +201,7 @@ impl JobSandbox<'_> {
         let folder = self.folder.clone();
         let account = self.account.clone();
         let check = move || {
-            DiskSpace::read(&startd.execute, &startd.launcher.0)?.check()?;
+            DiskSpace::read(&startd.execute)?.check()?;
             let errno = account.act(|| disk::probe(&folder)).flatten().err().and_then(|why| Errno::from_io_error(&why));
             errno.and_then(|errno| DiskError::of_write(errno, &account)).map_or(Ok(errno), Err)
         };

@@ -36,7 +36,7 @@ impl JobSandbox<'_> {
 
         let mut set = |name: &str, value| _ = all.insert(name.into(), value);
         set("BATCH_SYSTEM", "HTCondor".into());
-        set("CONDOR_STARTER_PID", std::process::id().to_string());
+        set("CONDOR_STARTER_PID", eyrie_host::process::id().to_string());
         set("_CONDOR_JOB_PIDS", String::new());
         set("_CONDOR_SLOT", self.run.id.to_string());
         set("_CONDOR_JOB_IWD", text(&self.start_folder()));

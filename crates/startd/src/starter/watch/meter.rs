@@ -115,8 +115,7 @@ impl JobSandbox<'_> {
     async fn measure_disk(&self, meter: &mut UsageMeter) -> Option<Cause> {
         let folder = self.folder.clone();
         let began = Instant::now();
-        let simulated_free = self.run.startd.launcher.0.simulated_machine().map(|machine| machine.free_disk_kib());
-        let walk = move || Ok((scratch::measure(&folder), simulated_free.unwrap_or_else(|| host::free_disk(&folder))));
+        let walk = move || Ok((scratch::measure(&folder), host::free_disk(&folder)));
         let (size, free) = acting_as(&self.account, walk).await.ok()?;
         meter.next_walk = began + began.elapsed() * REST;
         meter.disk = Size { kibibytes: size.kibibytes.max(meter.disk.kibibytes), ..size };
