@@ -46,6 +46,7 @@ pub(crate) struct Advertiser {
     /// When to make a new one, and the present one.
     capability: Mutex<(i64, Secrets)>,
     hang_ups: Arc<Notify>,
+    has_advertised: watch::Sender<bool>,
 }
 
 /// A line to one collector. Ads wait in it until they can be sent, or it is dropped.
@@ -104,6 +105,19 @@ impl Daemon {
         local.inspect(|collector| collector(command, &update.ad, &update.secrets));
         for link in &*self.advertiser.links.lock() {
             link.queue.send_modify(|queue| queue.push(update.clone()));
+        }
+        if !*self.advertiser.has_advertised.borrow() {
+            self.advertiser.has_advertised.send_replace(true);
+        }
+    }
+
+    /// Waits until the daemon has advertised itself, and each collector has taken what was queued or has failed to.
+    pub async fn first_update_sent(&self) {
+        // Neither wait can fail while its sender lives, and a collector that was taken off the list needs no wait.
+        let _ = self.advertiser.has_advertised.subscribe().wait_for(|has_advertised| *has_advertised).await;
+        let queues = Vec::from_iter(self.advertiser.links.lock().iter().map(|link| link.queue.subscribe()));
+        for mut queue in queues {
+            let _ = queue.wait_for(|queue| queue.updates.is_empty() || queue.failing_since.is_some()).await;
         }
     }
 

@@ -1,5 +1,6 @@
 //! Dialling other daemons.
 
+use std::borrow::Cow;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::OnceLock;
@@ -102,6 +103,7 @@ impl DaemonClient {
         command: Command,
         mut claim: Option<&ClaimId>,
     ) -> Result<(Stream, Peer), DialError> {
+        let address = &*self.locate(address).await?;
         // The claim's session, the family's and a remembered one may each turn out to be forgotten.
         for attempts_left in (0..4).rev() {
             let (mut stream, to) = self.connect(address).await?;
@@ -122,6 +124,7 @@ impl DaemonClient {
         command: Command,
         payload: impl Fn(&mut OutgoingMessage),
     ) -> Result<bool, DialError> {
+        let address = &*self.locate(address).await?;
         let unreachable = |cause| DialError::Unreachable { address: address.clone().into(), cause };
         let to = self.target(address, self.sockets(address).await.map_err(unreachable)?[0]);
         let mut packets = self.security.datagrams(&to, command, &payload);
@@ -139,6 +142,23 @@ impl DaemonClient {
             Ok(true)
         };
         send.await.map_err(unreachable)
+    }
+
+    /// Port 0 stands for this host's collector, which takes any free port and writes its address into a file. The
+    /// file is read for each connection, since the collector gets another port each time that it starts.
+    pub(crate) async fn locate<'a>(&self, address: &'a Address) -> Result<Cow<'a, Address>, DialError> {
+        let Some(file) = self.network.collector_address_file.as_ref().filter(|_| address.port() == 0) else {
+            return Ok(Cow::Borrowed(address));
+        };
+        let path = file.clone();
+        let read = move || Address::parse(std::fs::read_to_string(path).ok()?.lines().next()?).ok();
+        match eyrie_host::spawn_blocking(read).await {
+            Ok(Some(found)) => Ok(Cow::Owned(found)),
+            _ => {
+                let cause = io::Error::other(format!("{} gives no address; is the collector running?", file.display()));
+                Err(DialError::Unreachable { address: address.clone().into(), cause })
+            }
+        }
     }
 
     /// The request to a shared port leaves with the first message, which must be sent at once.

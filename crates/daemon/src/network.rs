@@ -1,6 +1,7 @@
 //! This host's addresses, and how its sockets are set up.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use eyrie_config::{BadKnob, Config};
@@ -22,6 +23,8 @@ pub struct NetworkSettings {
     pub(crate) private_name: Option<String>,
     /// Whether a broker may be asked to carry a connection.
     pub(crate) may_relay: bool,
+    /// Where a collector that the config gives port 0 writes the address that it got.
+    pub(crate) collector_address_file: Option<PathBuf>,
 }
 
 impl NetworkSettings {
@@ -51,6 +54,7 @@ impl NetworkSettings {
             udp_buffer: config.bytes("COLLECTOR_SOCKET_BUFSIZE")?.unwrap_or(10 << 20).min(1 << 30) as usize,
             private_name: config.optional("PRIVATE_NETWORK_NAME")?,
             may_relay: config.boolean("CCB_CLIENT_STREAMING")?,
+            collector_address_file: config.optional("COLLECTOR_ADDRESS_FILE")?,
         })
     }
 
