@@ -6,12 +6,12 @@ use std::net::SocketAddr;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use eyrie_host::net::{TcpStream, UdpSocket};
 use eyrie_meter::CpuActivity;
 use eyrie_security::{ClaimId, DialTarget, Peer, Security, SecurityError};
 use eyrie_wire::{Address, Command, OutgoingMessage, Stream, Transport};
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -216,7 +216,10 @@ impl DaemonClient {
     pub(crate) async fn sockets(&self, address: &Address) -> io::Result<Vec<SocketAddr>> {
         let mut sockets = address.sockets();
         if sockets.is_empty() {
-            sockets.extend(timeout(CONNECT_TIMEOUT, tokio::net::lookup_host((address.host(), address.port()))).await??);
+            let host = address.host().to_owned();
+            let port = address.port();
+            let lookup = eyrie_host::spawn_blocking(move || eyrie_host::dns::lookup(&host, port));
+            sockets = timeout(CONNECT_TIMEOUT, lookup).await???;
         }
         sockets.retain(|&socket| self.source(socket).is_ok());
         sockets.sort_by_key(|socket| socket.is_ipv4() != self.network.prefer_outbound_ipv4);
@@ -225,12 +228,14 @@ impl DaemonClient {
     }
 
     async fn open(&self, to: SocketAddr) -> io::Result<TcpStream> {
-        let socket = if to.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        crate::port::tune(&self.network, &socket2::SockRef::from(&socket))?;
-        if !self.network.bind_all && !to.ip().is_loopback() {
-            socket.bind(self.source(to)?)?;
-        }
-        timeout(CONNECT_TIMEOUT, socket.connect(to)).await?
+        let connecting = TcpStream::connect(to, |socket| {
+            crate::port::tune(&self.network, &socket2::SockRef::from(socket))?;
+            if !self.network.bind_all && !to.ip().is_loopback() {
+                socket.bind(self.source(to)?)?;
+            }
+            Ok(())
+        });
+        timeout(CONNECT_TIMEOUT, connecting).await?
     }
 
     fn source(&self, to: SocketAddr) -> io::Result<SocketAddr> {

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use eyrie_host::net::TcpStream;
 use eyrie_security::{AccessLevel, LocalEndpoint, Peer, SecurityError};
 use eyrie_wire::{MAX_MESSAGE, Stream, WireError};
-use tokio::net::TcpStream;
 use tracing::{debug, warn};
 
 use crate::intake::{FOR_COMMAND, Intake, WRITERS};

@@ -111,10 +111,15 @@ impl Daemon {
 
     /// Ends its tasks, commands and idle connections, and gives its last ads a moment to leave.
     pub async fn stop(&self) {
+        self.halt();
+        self.advertiser.finish().await;
+    }
+
+    /// Ends its tasks, commands and idle connections at once. That also frees its role, which the routes keep alive.
+    pub fn halt(&self) {
         self.stopped.send_replace(true);
         self.routes.write().clear();
         self.tasks.lock().abort_all();
-        self.advertiser.finish().await;
     }
 
     /// Answers `commands` for peers that hold any one of `levels`. The first level sets the security policy.

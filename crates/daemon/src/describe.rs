@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use eyrie_classad::AdBuilder;
-use eyrie_host::{Instant, now};
+use eyrie_host::{Instant, now, process};
 use eyrie_wire::{PLATFORM, VERSION};
-use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -39,8 +37,8 @@ impl Daemon {
         let monitor = &self.monitor;
         let now = now();
         let (latest, recent) = monitor.sample();
-        let cores = std::thread::available_parallelism().map_or(1, usize::from) as f64;
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let cores = process::cores() as f64;
+        let status = process::read_proc("/proc/self/status");
         let kilobytes = |name| {
             let figure = status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
             figure.and_then(|digits| digits.parse::<i64>().ok()).unwrap_or(0)
@@ -144,9 +142,8 @@ impl Monitor {
 
 impl Sample {
     fn take() -> Self {
-        let usage = getrusage(UsageWho::RUSAGE_SELF).map(|usage| [usage.user_time(), usage.system_time()]);
-        let [user, system] = usage.map_or([0.0; 2], |times| times.map(|time| time.num_microseconds() as f64 / 1e6));
-        Self { at: Instant::now(), user, system }
+        let used = process::cpu_times();
+        Self { at: Instant::now(), user: used.user.as_secs_f64(), system: used.system.as_secs_f64() }
     }
 
     fn cores_since(self, earlier: Self) -> f64 {

@@ -1,14 +1,15 @@
 //! The way in to the daemons behind one port, however a connection came about.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use eyrie_host::hash::SipHashMap;
+use eyrie_host::net::TcpStream;
 use eyrie_wire::{Address, Command, WireError};
 use parking_lot::RwLock;
-use tokio::io::{AsyncReadExt, Interest};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncReadExt, Interest, ReadBuf};
 use tokio::sync::watch;
 
 use crate::connection::{self, Carrier, Unserved};
@@ -155,6 +156,14 @@ async fn requested_name(socket: &mut TcpStream) -> Result<Option<String>, WireEr
 
 async fn peek(socket: &TcpStream) -> Result<[u8; OPENING], WireError> {
     let mut opening = [0; OPENING];
+    let socket = match socket {
+        TcpStream::Real(socket) => socket,
+        TcpStream::Simulated(socket) => {
+            let mut buffer = ReadBuf::new(&mut opening);
+            poll_fn(|context| socket.poll_peek(context, &mut buffer)).await?;
+            return if buffer.filled().is_empty() { Err(WireError::Closed) } else { Ok(opening) };
+        }
+    };
     loop {
         let has_ended = socket.ready(Interest::READABLE).await?.is_read_closed();
         let peeked = socket.try_io(Interest::READABLE, || {

@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
+use eyrie_host::net::{TcpListener, TcpStream};
 use eyrie_security::Peer;
 use eyrie_wire::ccb::{CcbContact, CcbMessage, MAX_NOTE};
 use eyrie_wire::{Address, Command, MAX_MESSAGE, Stream, Version, WireError};
-use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
 use crate::callback::Expected;
@@ -141,8 +141,10 @@ impl DaemonClient {
         let theirs = daemon.sockets();
         let shared = ips.iter().find(|ip| theirs.iter().any(|socket| socket.is_ipv4() == ip.is_ipv4()));
         let ip = *shared.unwrap_or(&ips[0]);
-        let listener = TcpListener::bind((self.network.bind_ip(ip).unwrap_or(ip), 0)).await?;
-        crate::port::tune(&self.network, &socket2::SockRef::from(&listener))?;
+        let listener = TcpListener::bind(SocketAddr::new(self.network.bind_ip(ip).unwrap_or(ip), 0)).await?;
+        if let TcpListener::Real(listener) = &listener {
+            crate::port::tune(&self.network, &socket2::SockRef::from(listener))?;
+        }
         let here = Address::of(SocketAddr::new(ip, listener.local_addr()?.port()), &[]);
         Ok((listener, here))
     }

@@ -1,14 +1,14 @@
 //! The process's one record of the workers that it refused or lost.
 
 use std::net::SocketAddr;
-use std::sync::LazyLock;
 
+use eyrie_host::HostLocal;
 use eyrie_incidents::{Cause, Incident, IncidentLog};
 use eyrie_security::{AccessDenied, SecurityError};
 use parking_lot::{Mutex, MutexGuard};
 
 pub fn logbook() -> MutexGuard<'static, IncidentLog> {
-    static LOGBOOK: LazyLock<Mutex<IncidentLog>> = LazyLock::new(Mutex::default);
+    static LOGBOOK: HostLocal<Mutex<IncidentLog>> = HostLocal::new(Mutex::default);
     LOGBOOK.lock()
 }
 

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use eyrie_host::HostLocal;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
@@ -17,8 +18,10 @@ pub(crate) const FOR_COMMAND: Duration = Duration::from_secs(10);
 const FOR_READER: Duration = Duration::from_secs(1);
 
 /// Apart, so that those who have proved nothing cannot use up what the pool's daemons need.
-pub(crate) static STRANGERS: Budget = Budget { free: 32 << 10, shared: 64 << 20, used: AtomicUsize::new(0) };
-pub(crate) static WRITERS: Budget = Budget { free: 64 << 10, shared: 512 << 20, used: AtomicUsize::new(0) };
+pub(crate) static STRANGERS: HostLocal<Budget> =
+    HostLocal::new(|| Budget { free: 32 << 10, shared: 64 << 20, used: AtomicUsize::new(0) });
+pub(crate) static WRITERS: HostLocal<Budget> =
+    HostLocal::new(|| Budget { free: 64 << 10, shared: 512 << 20, used: AtomicUsize::new(0) });
 
 pub(crate) struct Budget {
     /// What each connection may hold without asking. A usual message fits, and so is never refused.

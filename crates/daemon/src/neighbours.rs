@@ -5,10 +5,11 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use eyrie_host::net::TcpStream;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::io::{AsyncReadExt, Interest};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::UnixStream;
 
 use crate::connection::Carrier;
 
@@ -35,6 +36,7 @@ impl SharedPortForwarder {
         if !is_name || name.is_empty() {
             return Err(io::ErrorKind::NotFound.into());
         }
+        let TcpStream::Real(connection) = connection else { return Err(io::ErrorKind::NotFound.into()) };
         let daemon = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
         match daemon.connect(&SockAddr::unix(format!("\0{}/{name}", self.cookie))?) {
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
@@ -80,7 +82,7 @@ pub(crate) async fn take_over(mut shared_port: UnixStream) -> io::Result<(TcpStr
         [RELAYED] => Some(Carrier::Broker),
         _ => None,
     };
-    Ok((TcpStream::from_std(connection)?, carrier))
+    Ok((TcpStream::Real(tokio::net::TcpStream::from_std(connection)?), carrier))
 }
 
 /// Only for an open descriptor that another process has just passed to this one, and only once.

@@ -1,10 +1,12 @@
 //! This host's addresses, and how its sockets are set up.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use eyrie_config::{BadKnob, Config};
+use eyrie_host::dns;
+use eyrie_host::net::interfaces;
 use eyrie_wire::Address;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -66,11 +68,11 @@ impl NetworkSettings {
 
     /// Whether the address's host is this one. It may wait for DNS.
     pub fn is_local(&self, address: &Address) -> bool {
-        let others = interfaces().map(|(_, ip)| ip).filter(|_| self.bind_all);
+        let others = interfaces().into_iter().map(|(_, ip)| ip).filter(|_| self.bind_all);
         let own: Vec<_> = others.chain(self.ips.iter().copied()).collect();
         let is_own = |socket: SocketAddr| own.contains(&socket.ip()) || self.bind_all && socket.ip().is_loopback();
         address.host().eq_ignore_ascii_case(&self.hostname)
-            || (address.host(), 0).to_socket_addrs().is_ok_and(|mut sockets| sockets.any(is_own))
+            || dns::lookup(address.host(), 0).is_ok_and(|sockets| sockets.into_iter().any(is_own))
     }
 
     /// Where to bind a socket of `ip`'s version; `None` if that version is off.
@@ -93,15 +95,7 @@ pub(crate) fn interface(patterns: &str) -> Option<IpAddr> {
         })
     };
     patterns.trim_matches(['[', ']']).parse().ok().or_else(|| {
-        let found = interfaces().filter(|(name, ip)| matches(name) || matches(&ip.to_string()));
+        let found = interfaces().into_iter().filter(|(name, ip)| matches(name) || matches(&ip.to_string()));
         found.map(|(_, ip)| ip).min_by_key(|ip| (ip.is_loopback(), ip.is_ipv6()))
-    })
-}
-
-fn interfaces() -> impl Iterator<Item = (String, IpAddr)> {
-    nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| {
-        let socket = interface.address?;
-        let v4 = socket.as_sockaddr_in().map(|socket| IpAddr::from(socket.ip()));
-        Some((interface.interface_name, v4.or(socket.as_sockaddr_in6().map(|socket| socket.ip().into()))?))
     })
 }

@@ -8,9 +8,9 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use eyrie_host::Instant;
+use eyrie_host::net::TcpStream;
 use nix::libc::c_int;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
 use tokio::time::Sleep;
 
 /// The most that this delays a message.
@@ -33,7 +33,10 @@ impl Paced {
     }
 
     fn wake_for(&self, bytes: c_int) -> io::Result<()> {
-        Ok(nix::sys::socket::setsockopt(&self.socket, option::LowWater, &bytes)?)
+        match &self.socket {
+            TcpStream::Real(socket) => Ok(nix::sys::socket::setsockopt(socket, option::LowWater, &bytes)?),
+            TcpStream::Simulated(_) => Ok(()),
+        }
     }
 
     fn end_pause(&mut self) -> io::Result<()> {
@@ -94,9 +97,9 @@ mod tests {
     #[tokio::test]
     async fn every_byte_of_a_trickle_arrives_while_the_sender_stays_connected() {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let mut sender = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let mut sender = tokio::net::TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         sender.set_nodelay(true).unwrap();
-        let mut paced = Paced::new(listener.accept().await.unwrap().0);
+        let mut paced = Paced::new(TcpStream::Real(listener.accept().await.unwrap().0));
         for byte in 0..20 {
             let (read, sent) = tokio::join!(biased; paced.read_u8(), sender.write_u8(byte));
             assert_eq!((read.unwrap(), sent.unwrap()), (byte, ()));

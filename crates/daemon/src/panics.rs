@@ -130,7 +130,7 @@ fn log(message: String) {
 
 /// Waking another thread costs more than most messages do, and queries, signing and matching need cores too.
 pub fn io_threads() -> usize {
-    std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2))
+    eyrie_host::process::cores().div_ceil(2)
 }
 
 #[cfg(test)]

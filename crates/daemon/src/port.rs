@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use eyrie_classad::Ad;
+use eyrie_host::net::{TcpListener, UdpSocket};
 use eyrie_wire::Address;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
-use tokio::net::{TcpListener, UdpSocket, UnixListener};
+use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 use tracing::warn;
 
@@ -67,7 +68,7 @@ impl CommandPort {
             let socket = Socket::from(descriptor);
             socket.set_nonblocking(true).and_then(|()| socket.set_cloexec(true)).map(|()| socket)
         };
-        let tcp = sockets.tcp.into_iter().map(|socket| TcpListener::from_std(ready(socket)?.into()));
+        let tcp = sockets.tcp.into_iter().map(|socket| tokio::net::TcpListener::from_std(ready(socket)?.into()));
         let tcp = tcp.collect::<io::Result<Vec<_>>>()?;
         let behind = sockets.shared.zip(shared_port_ad);
         let entrance = PortRouter::new(match (&behind, tcp.first()) {
@@ -80,15 +81,27 @@ impl CommandPort {
             // Accepted sockets inherit these, which saves system calls on each.
             tune(network, &socket2::SockRef::from(&listener))?;
             socket2::SockRef::from(&listener).set_tcp_notsent_lowat(MAX_UNSENT)?;
-            listeners.spawn(accept(listener, entrance.clone()));
+            listeners.spawn(accept(TcpListener::Real(listener), entrance.clone()));
         }
         for socket in sockets.udp {
-            listeners.spawn(crate::udp::serve(UdpSocket::from_std(ready(socket)?.into())?, entrance.clone()));
+            let socket = tokio::net::UdpSocket::from_std(ready(socket)?.into())?;
+            listeners.spawn(crate::udp::serve(UdpSocket::Real(socket), entrance.clone()));
         }
         if let Some(((_, socket), file)) = behind {
             listeners.spawn(take_over(UnixListener::from_std(ready(socket)?.into())?, entrance.clone()));
             listeners.spawn(follow(file.into(), entrance.clone()));
         }
+        Ok(Self { entrance, listeners })
+    }
+
+    /// Binds and opens a port of a simulated host, whose sockets have no descriptors and no options.
+    pub async fn open_simulated(network: &NetworkSettings, number: u16) -> io::Result<Self> {
+        let listener = TcpListener::bind(SocketAddr::new(network.ips[0], number)).await?;
+        let bound = listener.local_addr()?;
+        let entrance = PortRouter::new(network.address(bound.port()));
+        let mut listeners = JoinSet::new();
+        listeners.spawn(accept(listener, entrance.clone()));
+        listeners.spawn(crate::udp::serve(UdpSocket::bind(bound).await?, entrance.clone()));
         Ok(Self { entrance, listeners })
     }
 

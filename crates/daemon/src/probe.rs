@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use eyrie_host::HostLocal;
 use eyrie_wire::ccb::CcbContact;
 use eyrie_wire::{Address, Command, Stream, WireError};
 use parking_lot::RwLock;
@@ -14,7 +15,7 @@ use tokio::time::timeout;
 use crate::{Daemon, DialError};
 
 /// How many probes may be on the network at once.
-static TURNS: Semaphore = Semaphore::const_new(64);
+static TURNS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(64));
 /// How long one may take to connect.
 const DEADLINE: Duration = Duration::from_secs(10);
 /// A shared port that has not hung up by now has passed the connection on.
@@ -24,7 +25,7 @@ const MAX_BROKERS: usize = 4;
 const UNLISTED: [&str; 2] =
     ["no daemon is currently registered with that id", "no daemon is connected with the CCB id"];
 
-static LOCAL_BROKERS: RwLock<Vec<Weak<dyn LocalBroker>>> = RwLock::new(Vec::new());
+static LOCAL_BROKERS: HostLocal<RwLock<Vec<Weak<dyn LocalBroker>>>> = HostLocal::new(RwLock::default);
 
 /// A broker in this process, which knows more than it could say over the wire.
 pub trait LocalBroker: Send + Sync {

@@ -1,10 +1,11 @@
 //! The address under which the pool can reach a port: through a forwarder, a private network or brokers.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_config::{BadKnob, Config};
+use eyrie_host::dns;
 use eyrie_host::hash::SipHashMap;
 use eyrie_wire::Address;
 use tokio::sync::mpsc;
@@ -30,7 +31,7 @@ impl Reach {
     pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
         let heartbeat = config.seconds("CCB_HEARTBEAT_INTERVAL")?;
         let resolve = |host: String| {
-            let found = (host.trim_matches(['[', ']']), 0).to_socket_addrs().into_iter().flatten();
+            let found = dns::lookup(host.trim_matches(['[', ']']), 0).into_iter().flatten();
             let ip = found.map(|socket| socket.ip()).min_by_key(IpAddr::is_ipv6);
             ip.ok_or_else(|| config.bad("TCP_FORWARDING_HOST", "it is neither an IP address nor a name that resolves"))
         };
@@ -109,7 +110,7 @@ impl Daemon {
         }
         let others = eyrie_host::spawn_blocking(move || {
             let is_forwarder = |broker: &Address| {
-                let sockets = (broker.host(), 0).to_socket_addrs().into_iter().flatten();
+                let sockets = dns::lookup(broker.host(), 0).into_iter().flatten();
                 sockets.map(|socket| socket.ip()).any(|ip| Some(ip) == general.reach.forwarder)
             };
             let is_own =

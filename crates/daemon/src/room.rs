@@ -4,13 +4,13 @@
 //! for dialling out. When there is no room for a newcomer, a passing connection that has overstayed is closed.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use eyrie_host::Instant;
 use eyrie_host::hash::SipHashMap;
-use nix::sys::resource::{Resource, getrlimit};
+use eyrie_host::process::{descriptor_limit, open_descriptors};
+use eyrie_host::{HostLocal, Instant};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tracing::warn;
@@ -21,7 +21,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(50);
 const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
-pub(crate) static ROOM: LazyLock<Room> = LazyLock::new(|| Room::new(descriptor_limit()));
+pub(crate) static ROOM: HostLocal<Room> = HostLocal::new(|| Room::new(descriptor_limit()));
 
 pub(crate) struct Room {
     opened: Instant,
@@ -230,16 +230,6 @@ impl Drop for Seat {
         self.room.state.lock().connections -= 1;
         self.room.vacated.notify_waiters();
     }
-}
-
-fn descriptor_limit() -> usize {
-    getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft.try_into().unwrap_or(usize::MAX))
-}
-
-fn open_descriptors() -> Option<usize> {
-    // Since Linux 6.2 the folder's size is the count.
-    let size = std::fs::metadata("/proc/self/fd").ok()?.len() as usize;
-    if size > 0 { Some(size) } else { Some(std::fs::read_dir("/proc/self/fd").ok()?.count()) }
 }
 
 #[cfg(test)]

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use eyrie_host::Instant;
+use eyrie_host::net::UdpSocket;
 use eyrie_wire::{Datagram, Reassembler};
-use tokio::net::UdpSocket;
 use tokio::task::JoinSet;
 use tracing::warn;
 

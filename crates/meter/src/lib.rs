@@ -6,9 +6,10 @@ use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use nix::time::{ClockId, clock_gettime};
+use eyrie_host::Instant;
+use eyrie_host::process::thread_cpu_time;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CpuActivity {
@@ -43,8 +44,8 @@ impl CpuActivity {
 
     /// Does `work`, and counts the CPU time that this thread spends on it. That takes two system calls.
     pub fn count<T>(self, work: impl FnOnce() -> T) -> T {
-        let start = thread_time();
-        self.measure(work, || thread_time().saturating_sub(start))
+        let start = thread_cpu_time();
+        self.measure(work, || thread_cpu_time().saturating_sub(start))
     }
 
     /// Awaits `work`, and counts the time inside its polls. Updates are too many to afford a system call, so
@@ -75,10 +76,6 @@ impl CpuActivity {
     }
 }
 
-fn thread_time() -> Duration {
-    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from)
-}
-
 #[cfg(test)]
 mod tests {
     use std::task::{Context, Poll, Waker};
@@ -88,8 +85,8 @@ mod tests {
     const SPELL: Duration = Duration::from_millis(20);
 
     fn burn(time: Duration) {
-        let start = thread_time();
-        while thread_time() - start < time {}
+        let start = thread_cpu_time();
+        while thread_cpu_time() - start < time {}
     }
 
     #[test]

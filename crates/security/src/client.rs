@@ -126,7 +126,7 @@ impl Security {
         policy.write_request(&mut request);
         request.set("NewSession", "YES").set("NegotiatedSession", true).set("Enact", "NO");
         request.set("ECDHPublicKey", exchange.public()?).set("TrustDomain", settings.tokens.issuer());
-        request.set("Subsystem", settings.subsystem.as_str()).set("ServerPid", i64::from(std::process::id()));
+        request.set("Subsystem", settings.subsystem.as_str()).set("ServerPid", i64::from(eyrie_host::process::id()));
         if let Some(real) = on_behalf_of {
             request.set("AuthCommand", real.0);
         }

@@ -96,7 +96,7 @@ pub(crate) fn same(a: &[u8], b: &[u8]) -> bool {
 
 pub(crate) fn random<const N: usize>() -> Result<[u8; N], ErrorStack> {
     let mut bytes = [0; N];
-    openssl::rand::rand_bytes(&mut bytes)?;
+    eyrie_host::fill_secret(&mut bytes, openssl::rand::rand_bytes)?;
     Ok(bytes)
 }
 

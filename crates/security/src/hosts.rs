@@ -1,12 +1,12 @@
 //! Names and addresses, for access lists that name hosts.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_host::Instant;
 use eyrie_host::hash::SipHashMap;
+use eyrie_host::{HostLocal, Instant, dns};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
@@ -16,7 +16,7 @@ const MAX_KEPT: usize = 500_000;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The resolver blocks a thread for each question.
-static LOOKUPS: Semaphore = Semaphore::const_new(64);
+static LOOKUPS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(64));
 
 #[derive(Default)]
 pub(crate) struct Hosts {
@@ -58,7 +58,7 @@ pub(crate) fn addresses(name: &str) -> Vec<IpAddr> {
     const PAUSE: Duration = Duration::from_secs(3);
     const OLDEST: Duration = Duration::from_secs(60);
     type Answers = BTreeMap<String, (Instant, Vec<IpAddr>)>;
-    static RECENT: Mutex<Option<(Instant, Answers)>> = Mutex::new(None);
+    static RECENT: HostLocal<Mutex<Option<(Instant, Answers)>>> = HostLocal::new(Mutex::default);
 
     let mut recent = RECENT.lock();
     // Timed from the last question, or one slow lookup would void all the answers before it.
@@ -66,7 +66,7 @@ pub(crate) fn addresses(name: &str) -> Vec<IpAddr> {
         recent.take().filter(|(last, _)| last.elapsed() < PAUSE).map(|(_, kept)| kept).unwrap_or_default();
     let known = answers.remove(name).filter(|(when, _)| when.elapsed() < OLDEST);
     let (when, found) = known.unwrap_or_else(|| {
-        let found = (name, 0).to_socket_addrs().into_iter().flatten().map(|socket| socket.ip()).collect();
+        let found = dns::lookup(name, 0).into_iter().flatten().map(|socket| socket.ip()).collect();
         (Instant::now(), found)
     });
     answers.insert(name.into(), (when, found.clone()));
@@ -76,6 +76,6 @@ pub(crate) fn addresses(name: &str) -> Vec<IpAddr> {
 
 /// Whoever owns an address can give it any name, so the name must lead back to the address.
 fn confirmed_name(ip: IpAddr) -> Option<String> {
-    let name = dns_lookup::lookup_addr(&ip).ok()?;
-    dns_lookup::lookup_host(&name).ok()?.any(|address| address == ip).then(|| name.to_ascii_lowercase())
+    let name = dns::reverse_lookup(ip)?;
+    dns::lookup(&name, 0).ok()?.iter().any(|socket| socket.ip() == ip).then(|| name.to_ascii_lowercase())
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use eyrie_config::{BadKnob, Config};
+use eyrie_host::HostLocal;
 use nix::unistd::Uid;
 use parking_lot::Mutex;
 use pcre2::bytes::Regex;
@@ -43,7 +44,7 @@ pub(crate) struct Keys {
 
 impl Keyring {
     pub(crate) fn read(config: &Config) -> Result<Arc<Self>, BadKnob> {
-        static KEYRINGS: Shared<(Places, Option<String>), Keyring> = Shared::new();
+        static KEYRINGS: HostLocal<Shared<(Places, Option<String>), Keyring>> = HostLocal::new(Shared::new);
         const EXCLUDE: &str = "LOCAL_CONFIG_DIR_EXCLUDE_REGEXP";
         let home = std::env::home_dir().filter(|_| config.subsystem() == "TOOL" && !Uid::current().is_root());
         let token_folder = config.optional("SEC_TOKEN_DIRECTORY")?.or(home.map(|home| home.join(".condor/tokens.d")));

@@ -4,11 +4,11 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Poll;
 use std::time::Duration;
 
+use eyrie_host::HostLocal;
 use tokio::sync::Semaphore;
 
 use crate::AccessLevel;
@@ -17,8 +17,8 @@ use crate::AccessLevel;
 const FEW: usize = 16;
 
 /// Apart, so that a query never queues behind a storm of workers.
-static WORKERS: LazyLock<Lane> = LazyLock::new(Lane::of_half_the_cores);
-static OTHERS: LazyLock<Lane> = LazyLock::new(Lane::of_half_the_cores);
+static WORKERS: HostLocal<Lane> = HostLocal::new(Lane::of_half_the_cores);
+static OTHERS: HostLocal<Lane> = HostLocal::new(Lane::of_half_the_cores);
 
 pub(crate) struct Lane {
     under_way: AtomicUsize,
@@ -37,7 +37,7 @@ impl Lane {
     }
 
     fn of_half_the_cores() -> Self {
-        Self::new(std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)))
+        Self::new(eyrie_host::process::cores().div_ceil(2))
     }
 
     fn new(width: usize) -> Self {

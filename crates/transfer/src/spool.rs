@@ -97,7 +97,7 @@ pub(crate) fn abandon(spool: &Path) -> io::Result<()> {
 
 pub(crate) fn commit(spool: &Path, are_inputs: bool) -> io::Result<()> {
     if are_inputs {
-        let then = SystemTime::now() - BACKDATING;
+        let then = eyrie_host::system_time() - BACKDATING;
         let then = rustix::fs::Timespec::try_from(then.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
         let then = then.map_err(io::Error::other)?;
         let times = rustix::fs::Timestamps { last_access: then, last_modification: then };

@@ -5,7 +5,7 @@ use std::fs::{File, Metadata};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use rustix::fs::{AtFlags, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, fchmod, fstatvfs, unlinkat, utimensat};
 use rustix::io::Errno;
@@ -208,6 +208,7 @@ impl Writer {
     fn create(&mut self, name: &Path, place: &Place, mode: u32, size: u64) -> Result<Option<Open>, Fault> {
         let path = place.path();
         let failed = |error: io::Error| Fault::writing(&path, error);
+        eyrie_host::disk::before_write(&path).map_err(failed)?;
         let entry = self.folders.entry(place).map_err(failed)?;
         if self.destination.is_in_spool {
             leave_room(&entry, size, &path)?;
@@ -256,6 +257,7 @@ impl Writer {
             leave_room(&open.entry, bytes.len() as u64, &open.path)?;
         }
         let failed = |error| Fault::writing(&open.path, error);
+        eyrie_host::disk::before_write(&open.path).map_err(failed)?;
         open.file.write_all(bytes).map_err(failed)?;
         open.left = open.left.saturating_sub(bytes.len() as u64);
         if open.left > 0 {
@@ -263,7 +265,7 @@ impl Writer {
         }
         if self.destination.purpose == Purpose::Inputs {
             // A disk that keeps no times can still hold a job's files.
-            let _ = open.file.set_modified(SystemTime::now() - BACKDATING);
+            let _ = open.file.set_modified(eyrie_host::system_time() - BACKDATING);
         }
         let copy = open.file.try_clone().map_err(failed)?;
         match &mut self.folders.unsynced {

@@ -117,7 +117,7 @@ impl std::fmt::Display for CcbContact {
 /// A number that nobody can guess, for a cookie or part of a connect id.
 pub fn unguessable() -> Result<u64, WireError> {
     let mut bytes = [0; 8];
-    openssl::rand::rand_bytes(&mut bytes)?;
+    eyrie_host::fill_secret(&mut bytes, openssl::rand::rand_bytes)?;
     Ok(u64::from_ne_bytes(bytes))
 }
 

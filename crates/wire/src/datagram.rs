@@ -1,6 +1,6 @@
 //! Messages over UDP: fragments, and the header that names the session whose key protects them.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ pub struct Datagram {
 /// Puts fragments together, in whatever order they come.
 #[derive(Default)]
 pub struct Reassembler {
-    unfinished: HashMap<MessageId, Unfinished>,
+    unfinished: eyrie_host::hash::SipHashMap<MessageId, Unfinished>,
     by_age: VecDeque<(Instant, MessageId)>,
     held: usize,
 }
@@ -159,7 +159,7 @@ pub fn seal_datagrams(mut message: OutgoingMessage, session: &str) -> Result<Vec
         security = [SECURED, &ENCRYPTED.to_be_bytes()[..], &[0, 0], &length.to_be_bytes(), session.as_bytes()].concat();
     }
     let mut id = [0; 12];
-    openssl::rand::rand_bytes(&mut id)?;
+    eyrie_host::fill_secret(&mut id, openssl::rand::rand_bytes)?;
     message.drain(|body| match body.len().div_ceil(FRAGMENT_SIZE) {
         0 | 1 => Ok(vec![[&security, body].concat()]),
         count if body.len() <= MAX_MESSAGE => Ok((body.chunks(FRAGMENT_SIZE).enumerate())

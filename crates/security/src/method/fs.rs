@@ -5,8 +5,6 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use eyrie_wire::Stream;
-use nix::ifaddrs::getifaddrs;
-use nix::sys::socket::SockaddrStorage;
 use nix::unistd::{Uid, User};
 
 use super::{Attempt, Method, Outcome, Server};
@@ -32,11 +30,7 @@ impl Fs {
 
 fn is_own_address(ip: IpAddr) -> bool {
     let ip = ip.to_canonical();
-    let is_it = |own: SockaddrStorage| match ip {
-        IpAddr::V4(ip) => own.as_sockaddr_in().is_some_and(|own| own.ip() == ip),
-        IpAddr::V6(ip) => own.as_sockaddr_in6().is_some_and(|own| own.ip() == ip),
-    };
-    ip.is_loopback() || getifaddrs().into_iter().flatten().filter_map(|interface| interface.address).any(is_it)
+    ip.is_loopback() || eyrie_host::net::interfaces().iter().any(|(_, own)| *own == ip)
 }
 
 pub(super) async fn serve(

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
-use std::sync::LazyLock;
 
+use eyrie_host::HostLocal;
 use eyrie_meter::CpuActivity;
 use eyrie_wire::{Stream, WireError};
 use openssl::ssl::{self, ErrorCode, Ssl, SslRef, SslStream};
@@ -19,8 +19,7 @@ const MAX_TURNS: usize = 8;
 const MAX_FRAME: usize = 256 << 10;
 
 /// Signing takes a millisecond, so it runs off the I/O threads and leaves them a core.
-static SIGNERS: LazyLock<Semaphore> =
-    LazyLock::new(|| Semaphore::new(std::thread::available_parallelism().map_or(1, |cores| cores.get().max(2) - 1)));
+static SIGNERS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(eyrie_host::process::cores().max(2) - 1));
 
 pub(super) struct Tunnel<'a> {
     stream: &'a mut Stream,
