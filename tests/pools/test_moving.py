@@ -125,3 +125,22 @@ def test_stock_does_not_start_over_the_spooled_files_that_a_crash_left(pool):
     start("SCHEDD")
     until(answers)
     assert job.field("Iwd") == folder and schedd.run("cat", f"{folder}/data") == "kept"
+
+
+@pytest.mark.jobs
+def test_the_live_job_queue_log_has_every_status_and_a_crash_doubles_no_job(pool):
+    pool.cm()
+    pool.worker()
+    schedd = pool.own_schedd("EYRIE_WRITE_JOB_QUEUE_LOG = true")
+    log = schedd.run("condor_config_val", "JOB_QUEUE_LOG").strip()
+    waiting, job = schedd.submit("hold = true"), schedd.submit("hold = true", "true")
+    schedd.run("condor_release", job.id, user="alice")
+    assert job.finish() == [0]
+    until(lambda: f"102 {job.id}.0" in schedd.run("cat", log))
+    assert re.findall(rf"^103 {job.id}\.0 JobStatus (\d)$", schedd.run("cat", log), re.M) == ["5", "1", "2", "4"]
+
+    schedd.crash()
+    schedd.start()
+    until(lambda: schedd.attempt("condor_q", "-allusers", "-af", "ClusterId").stdout.split(), [waiting.id])
+    assert schedd.run("cat", log).startswith("107 2 ")
+    assert f"101 {waiting.id}.0 " in schedd.run("cat", log)

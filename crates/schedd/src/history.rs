@@ -68,6 +68,7 @@ impl HistoryFile {
     /// All of them or none. They are durable when it returns.
     pub(crate) fn append(&self, jobs: &[Ad], now: i64) -> io::Result<()> {
         let failed = |why: io::Error| io::Error::new(why.kind(), format!("{}: {why}", self.path.display()));
+        eyrie_host::disk::before_write(&self.path).map_err(failed)?;
         let (file, length) = self.open().map_err(failed)?;
         let mut out = BufWriter::with_capacity(BLOCK as usize, &file);
         let mut offset = length;

@@ -4,6 +4,8 @@
 
 mod export;
 mod import;
+mod live_log;
+mod log_writer;
 mod reserve;
 mod save_count;
 mod spool_version;
@@ -20,6 +22,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Attribute, split_line};
+use live_log::LiveLog;
 use reserve::Reserve;
 pub(crate) use reserve::Room;
 use rusqlite::config::DbConfig;
@@ -28,7 +31,7 @@ use save_count::{Counters, SaveCount};
 use spool_version::SpoolVersion;
 use tables::{DamagedRow, MIGRATIONS, VERSION};
 use takeover::StockQueue;
-pub(crate) use takeover::import_obstacle;
+pub(crate) use takeover::{JobQueueLogSettings, import_obstacle};
 use tracing::{error, warn};
 
 use crate::job::JobId;
@@ -52,6 +55,8 @@ pub(crate) struct QueueDb {
     stock: Option<StockQueue>,
     /// `None` if `JOB_QUEUE_LOG` is set to nothing.
     spool_version: Option<SpoolVersion>,
+    /// Only with `EYRIE_WRITE_JOB_QUEUE_LOG`.
+    live_log: Option<LiveLog>,
 }
 
 #[derive(Default)]
@@ -78,6 +83,8 @@ pub(crate) struct Changes {
     /// `None` for one that is gone.
     pub(crate) clusters: Vec<(u32, Option<Ad>)>,
     pub(crate) jobs: Vec<(JobId, Option<Row>)>,
+    /// For the live log alone: each job's ad just after each change of its `JobStatus`, in order.
+    pub(crate) status_changes: Vec<(JobId, Ad)>,
     pub(crate) claims: Vec<(i64, Option<Arc<str>>)>,
     pub(crate) letters: Vec<(i64, Letter)>,
     pub(crate) delivered: Vec<i64>,
@@ -124,13 +131,22 @@ pub enum QueueDbError {
          nothing starts the schedd without that queue, but any job that Eyrie had handed over to it then runs again", .path.display()
     )]
     Import { path: PathBuf, why: String },
+    #[error(
+        "a stock schedd has gone on from {}, which was only a copy of Eyrie's queue, so both have the same jobs; nothing \
+         was imported. To keep Eyrie's queue, move that file away. To keep HTCondor's, move away the files whose names \
+         begin with {}", .stock.display(), .own.display()
+    )]
+    Diverged { own: PathBuf, stock: PathBuf },
     #[error("cannot write {}, which a stock schedd would start from: {why}; check the disk", .path.display())]
     Export { path: PathBuf, why: io::Error },
 }
 
 impl QueueDb {
     /// Creates the file if there is none, and takes over the jobs that `stock_queue` has.
-    pub(crate) fn open(path: &Path, stock_queue: Option<&Path>) -> Result<(Self, Contents), QueueDbError> {
+    pub(crate) fn open(
+        path: &Path,
+        stock_queue: Option<&JobQueueLogSettings>,
+    ) -> Result<(Self, Contents), QueueDbError> {
         let consent = path.with_added_extension(CONSENT);
         let put_up_with = |loss: String| {
             if !consent.exists() {
@@ -166,8 +182,16 @@ impl QueueDb {
 
         let is_new = counters.saves == 0 && contents.jobs.is_empty();
         let reserve = Reserve::open(path);
-        let mut ledger =
-            Self { path: path.into(), connection, counters, save_count, reserve, stock: None, spool_version: None };
+        let mut ledger = Self {
+            path: path.into(),
+            connection,
+            counters,
+            save_count,
+            reserve,
+            stock: None,
+            spool_version: None,
+            live_log: None,
+        };
         if !damaged.is_empty() || counters.saves < acknowledged.saves {
             // The ids of lost jobs are not given out again.
             contents.next_cluster = contents.next_cluster.max(acknowledged.next_cluster);
@@ -180,6 +204,8 @@ impl QueueDb {
         if let Some(stock_queue) = stock_queue {
             contents = ledger.take_over(stock_queue, contents, is_new)?;
             ledger.spool_version = Some(SpoolVersion::read(path, &contents));
+            ledger.live_log = stock_queue.is_live.then(|| LiveLog::new(&stock_queue.path, &contents));
+            ledger.replace_stock_queue(contents.next_cluster)?;
             ledger.update_spool_version(&[]);
         }
         ledger.save_count.record(ledger.counters);
@@ -194,8 +220,11 @@ impl QueueDb {
             self.reserve.fill().map_err(|why| QueueDbError::Write { path: self.path.clone(), why: why.to_string() })?;
         }
         if all.iter().all(|changes| changes.is_empty()) {
+            self.update_live_log(all);
             return Ok(());
         }
+        eyrie_host::disk::before_write(&self.path)
+            .map_err(|why| QueueDbError::Write { path: self.path.clone(), why: why.to_string() })?;
         if let Some(version) = &mut self.spool_version {
             let closed = version.close_for(all);
             // What the schedd has already done must be saved in any case. Only a user's request can be refused.
@@ -218,11 +247,36 @@ impl QueueDb {
         }
         self.counters = counters;
         self.save_count.record(counters);
-        if let Some(stock) = &mut self.stock {
+        if self.live_log.is_some() {
+            self.update_live_log(all);
+        } else if let Some(stock) = &mut self.stock {
             stock.keep_up(next_cluster, all.iter().rev().find_map(|changes| changes.users.as_ref()));
         }
         self.update_spool_version(all);
         Ok(())
+    }
+
+    /// A failure is logged, and fails no save.
+    fn update_live_log(&mut self, saved: &[&Changes]) {
+        let Some(log) = &mut self.live_log else { return };
+        if !self.reserve.is_whole() && log.is_up_to_date() {
+            // The room that the reserve has given back is for the database.
+            log.fall_behind(&io::ErrorKind::StorageFull.into());
+        }
+        log.append(saved);
+        if log.needs_rewrite()
+            && let Err(why) = self.rewrite_live_log()
+            && let Some(log) = &mut self.live_log
+        {
+            log.fall_behind(&why);
+        }
+    }
+
+    fn rewrite_live_log(&mut self) -> io::Result<()> {
+        let Some((log, version)) = self.live_log.as_mut().zip(self.spool_version.as_mut()) else { return Ok(()) };
+        self.reserve.fill()?;
+        version.close_for_live_log()?;
+        log.rewrite()
     }
 
     /// A failure is logged, and the next save tries again.

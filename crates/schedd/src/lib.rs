@@ -109,7 +109,7 @@ impl Schedd {
         settings.obstacle.take().map_or(Ok(()), Err)?;
         let thread = DatabaseThread::start().map_err(ScheddStartError::Thread)?;
         let (mut ledger, mut contents) =
-            QueueDb::open(&settings.spool.join(QUEUE_FILE), settings.stock_queue.as_deref())?;
+            QueueDb::open(&settings.spool.join(QUEUE_FILE), settings.stock_queue.as_ref())?;
         restart::follow_own_port(&mut ledger, &mut contents, &daemon.direct_address());
         let claims = std::mem::take(&mut contents.claims);
         let signals = Arc::<Signals>::default();
@@ -140,6 +140,8 @@ impl Schedd {
             is_stopping: AtomicBool::new(false),
         });
         schedd.apply_settings();
+        schedd.queue.lock().reports_status_changes =
+            schedd.settings().stock_queue.as_ref().is_some_and(|log| log.is_live);
         let carried_out = Vec::from_iter(contents.orders.iter().map(|(number, _)| *number));
         let latest_letter = contents.letters.last().map(|(number, _)| *number);
         let latest_row = latest_letter.max(carried_out.last().copied()).unwrap_or(0);
@@ -178,6 +180,9 @@ impl Schedd {
         {
             tracing::warn!("a new SCHEDD_NAME, SPOOL or ACCOUNTING_DOMAIN takes effect only after a restart");
             settings.spool.clone_from(&old.spool);
+        }
+        if old.stock_queue != settings.stock_queue {
+            tracing::warn!("a new JOB_QUEUE_LOG or EYRIE_WRITE_JOB_QUEUE_LOG takes effect only after a restart");
         }
         *self.settings.write() = settings.into();
         self.apply_settings();

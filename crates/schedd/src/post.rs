@@ -245,6 +245,7 @@ impl Parcel {
     }
 
     fn append_to(&mut self, path: &Path, sync: bool) -> io::Result<()> {
+        eyrie_host::disk::before_write(path)?;
         let access = if self.in_doubt > 0 { OFlags::RDWR } else { OFlags::WRONLY };
         let mut log = crate::user_file::open(path, access | OFlags::APPEND | OFlags::CREATE)?;
         let found = log.metadata()?;

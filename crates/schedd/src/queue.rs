@@ -44,6 +44,8 @@ pub(crate) struct Queue {
     leaving: usize,
     /// False once the schedd is on its way out.
     starts_jobs: bool,
+    /// Whether [`Unsaved::status_changes`] is kept.
+    pub(crate) reports_status_changes: bool,
     pub(crate) unsaved: Unsaved,
     signals: Arc<Signals>,
 }
@@ -75,6 +77,8 @@ pub(crate) struct Job {
 pub(crate) struct Unsaved {
     pub(crate) clusters: HashSet<u32>,
     pub(crate) jobs: HashSet<JobId>,
+    /// Each job's ad just after each change of its `JobStatus`, in order.
+    pub(crate) status_changes: Vec<(JobId, Ad)>,
     pub(crate) letters: Vec<Letter>,
     /// Jobs that may go to the history once this is durable.
     pub(crate) finished: Vec<JobId>,
@@ -124,6 +128,7 @@ impl Queue {
             undecided: BTreeSet::new(),
             leaving: 0,
             starts_jobs: true,
+            reports_status_changes: false,
             cooling: BTreeSet::new(),
             unsaved,
             signals,
@@ -194,6 +199,9 @@ impl Queue {
         let new = edited.build();
         let before = Status::of(&old);
         let after = Status::of(&new);
+        if self.reports_status_changes && old.int(attr::JOB_STATUS) != new.int(attr::JOB_STATUS) {
+            self.unsaved.status_changes.push((id, new.clone()));
+        }
         let shape = self.unfile(id);
         if before != after || !tally::count_alike(&old, &new) {
             // In this order, so that a submitter's only job does not take its tally along.

@@ -190,7 +190,7 @@ impl Saver {
 
     fn collect(&mut self, claims: Vec<(i64, Option<Arc<str>>)>) -> (Changes, Vec<JobId>) {
         let mut queue = self.schedd.queue.lock();
-        let Unsaved { clusters, jobs, letters, finished } = std::mem::take(&mut queue.unsaved);
+        let Unsaved { clusters, jobs, status_changes, letters, finished } = std::mem::take(&mut queue.unsaved);
         let row = |id: JobId| {
             let (job, cluster) = queue.job(id).zip(queue.cluster(id.cluster))?;
             Some(Row { ad: job.ad.clone(), cluster: cluster.clone(), claim: job.claim.clone() })
@@ -202,7 +202,10 @@ impl Saver {
         let delivered = std::mem::take(&mut *self.schedd.post.delivered.lock());
         let carried_out = std::mem::take(&mut self.carried_out);
         let letters = self.bundle(letters);
-        (Changes { clusters, jobs, claims, letters, delivered, carried_out, ..Changes::default() }, finished)
+        (
+            Changes { clusters, jobs, status_changes, claims, letters, delivered, carried_out, ..Changes::default() },
+            finished,
+        )
     }
 
     /// One numbered letter for each log.
@@ -250,6 +253,7 @@ impl Saver {
         let unsaved = &mut self.schedd.queue.lock().unsaved;
         unsaved.clusters.extend(changes.clusters.into_iter().map(|(number, _)| number));
         unsaved.jobs.extend(changes.jobs.into_iter().map(|(id, _)| id));
+        unsaved.status_changes.splice(..0, changes.status_changes);
         unsaved.letters.splice(..0, changes.letters.into_iter().map(|(_, letter)| letter));
         unsaved.finished.splice(..0, finished);
     }

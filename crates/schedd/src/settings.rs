@@ -13,6 +13,7 @@ use crate::admission::Rules;
 use crate::flock;
 use crate::flock::near::Preferences;
 use crate::history::HistoryFile;
+use crate::ledger::JobQueueLogSettings;
 use crate::pace::Rate;
 use crate::policy::Policy;
 use crate::queue::Stop;
@@ -22,7 +23,7 @@ pub struct ScheddSettings {
     pub(crate) spool: PathBuf,
     pub(crate) files: eyrie_transfer::DirectoryAccess,
     /// A stock schedd's queue, which is imported when there is none of Eyrie's.
-    pub(crate) stock_queue: Option<PathBuf>,
+    pub(crate) stock_queue: Option<JobQueueLogSettings>,
     pub(crate) history: Option<HistoryFile>,
     /// Jobs of the scheduler universe are told of these.
     pub(crate) address_file: Option<PathBuf>,
@@ -104,7 +105,7 @@ impl ScheddSettings {
             name: config.optional("SCHEDD_NAME")?,
             spool: config.path("SPOOL")?,
             files: crate::user_file::read_policy(config)?,
-            stock_queue: config.optional("JOB_QUEUE_LOG")?,
+            stock_queue: job_queue_log(config)?,
             history: HistoryFile::read(config)?,
             address_file: config.optional("SCHEDD_ADDRESS_FILE")?,
             scheduler_universe_niceness: config
@@ -174,8 +175,21 @@ impl ScheddSettings {
     /// What on this host would keep the schedd from starting. It reads a stock schedd's queue, and changes nothing.
     pub fn check_host(&self, config: &Config) -> Vec<BadKnob> {
         let own = self.spool.join(crate::QUEUE_FILE);
-        let obstacle = self.stock_queue.as_ref().and_then(|stock| crate::ledger::import_obstacle(&own, stock));
+        let obstacle = self.stock_queue.as_ref().and_then(|stock| crate::ledger::import_obstacle(&own, &stock.path));
         Vec::from_iter(obstacle.map(|why| config.bad("JOB_QUEUE_LOG", why)))
+    }
+}
+
+fn job_queue_log(config: &Config) -> Result<Option<JobQueueLogSettings>, BadKnob> {
+    const KNOB: &str = "EYRIE_WRITE_JOB_QUEUE_LOG";
+    let is_wanted: Option<bool> = config.optional(KNOB)?;
+    let has_router = config.list("DAEMON_LIST")?.iter().any(|daemon| daemon.eq_ignore_ascii_case("JOB_ROUTER"));
+    match config.optional("JOB_QUEUE_LOG")? {
+        Some(path) => Ok(Some(JobQueueLogSettings { path, is_live: is_wanted.unwrap_or(has_router) })),
+        None if is_wanted == Some(true) => {
+            Err(config.bad(KNOB, "JOB_QUEUE_LOG is empty, so there is no file to write"))
+        }
+        None => Ok(None),
     }
 }
 

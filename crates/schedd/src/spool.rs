@@ -78,6 +78,7 @@ impl Schedd {
         let account = self.accounts.find(&job.string(attr::OWNER).unwrap_or_default()).await?;
         off_thread(move || {
             let make = || {
+                eyrie_host::disk::before_write(&folder)?;
                 // A submission that was never saved may have left one, under a number that is now another user's.
                 let owners = [account.uid.as_raw(), rustix::process::geteuid().as_raw()];
                 if fs::symlink_metadata(&folder).is_ok_and(|old| !owners.contains(&old.uid())) {

@@ -10,6 +10,7 @@ use eyrie_job::attr;
 use eyrie_store::journal::{self, JournalEntry};
 use tracing::warn;
 
+use super::live_log::LIVE_LOG_MARK;
 use super::{Changes, QueueDbError, Row, export};
 use crate::admission::{check_features, is_proof_of_identity};
 use crate::claim::Whereabouts;
@@ -28,6 +29,8 @@ pub(super) struct StockContents {
     pub(super) is_from_eyrie: bool,
     /// If that file had Eyrie's jobs, the count of saves that they were of.
     pub(super) handed_over: Option<i64>,
+    /// Whether the stock schedd was made to start from Eyrie's live log.
+    pub(super) is_from_live_log: bool,
 }
 
 pub(super) struct StockCluster {
@@ -66,6 +69,7 @@ pub(super) fn read(path: &Path) -> Result<StockContents, QueueDbError> {
                 stock.next_cluster = header.int("NextClusterNum").and_then(|it| it.try_into().ok()).unwrap_or(1);
                 stock.is_from_eyrie = header.attribute(export::CHECKSUM).is_some();
                 stock.handed_over = header.int(export::HANDED_OVER);
+                stock.is_from_live_log = header.attribute(LIVE_LOG_MARK).is_some();
             }
             Some((0, 1..)) => stock.users.insert(with_fields(None, &entry, |_| true)),
             Some((number, -1)) => {

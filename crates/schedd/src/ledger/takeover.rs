@@ -16,6 +16,9 @@ use eyrie_transfer::may_use_spool;
 use tracing::{error, info, warn};
 
 use super::import::{self, StockCluster, StockContents};
+use super::live_log::starts_as_live_log;
+use super::log_writer::sync_folder;
+use super::spool_version::may_have_let_stock_start;
 use super::{Changes, Contents, QueueDb, QueueDbError, Room, Row, export, lines, read_failure, tables, with_lines};
 use crate::job::{JobId, Status};
 use crate::users::{UserRecords, is_enabled};
@@ -24,6 +27,25 @@ use crate::users::{UserRecords, is_enabled};
 const BACKUP: &str = "before-eyrie";
 /// A stock schedd that starts after a crash of Eyrie's begins about this far past Eyrie's cluster ids.
 const IDS_AHEAD: u32 = 1000;
+
+/// Where a stock schedd keeps its queue, and what Eyrie keeps there while it runs.
+#[derive(Clone, PartialEq)]
+pub(crate) struct JobQueueLogSettings {
+    /// `JOB_QUEUE_LOG`
+    pub(crate) path: PathBuf,
+    /// `EYRIE_WRITE_JOB_QUEUE_LOG`
+    pub(crate) is_live: bool,
+}
+
+/// Who last wrote the `job_queue.log` that a start finds.
+enum FoundLog {
+    Missing,
+    /// Eyrie wrote it for a stock schedd to start from, and none has changed it.
+    Exported,
+    /// It is the live log that a crash of Eyrie's left.
+    Live,
+    Stock,
+}
 
 /// `JOB_QUEUE_LOG`, and what it says while Eyrie runs.
 pub(super) struct StockQueue {
@@ -34,22 +56,27 @@ pub(super) struct StockQueue {
 
 impl QueueDb {
     /// Gives the queue as it is afterwards. `is_new` says that Eyrie's own file has just been made.
-    pub(super) fn take_over(&mut self, path: &Path, mut own: Contents, is_new: bool) -> Result<Contents, QueueDbError> {
+    pub(super) fn take_over(
+        &mut self,
+        log: &JobQueueLogSettings,
+        mut own: Contents,
+        is_new: bool,
+    ) -> Result<Contents, QueueDbError> {
+        let path = log.path.as_path();
         let unreadable = |why: std::io::Error| QueueDbError::Import { path: path.into(), why: why.to_string() };
         let unwritable = |why| QueueDbError::Export { path: path.into(), why };
         let backup = path.with_added_extension(BACKUP);
         let (old_mark, imported_at) = mark_of_format_1(&self.path);
-        let is_untouched = match File::open(path) {
-            Err(why) if why.kind() == ErrorKind::NotFound => None,
-            file => Some(file.and_then(export::is_untouched).map_err(unreadable)?),
-        };
-        match is_untouched {
-            None if !backup.exists() && imported_at.is_none() => return Ok(own),
-            None => {}
-            Some(true) if !is_new => {}
-            Some(_) => {
+        match FoundLog::at(path, &self.path).map_err(unreadable)? {
+            FoundLog::Missing if !backup.exists() && imported_at.is_none() && !log.is_live => return Ok(own),
+            FoundLog::Missing | FoundLog::Live => {}
+            FoundLog::Exported if !is_new => {}
+            FoundLog::Exported | FoundLog::Stock => {
                 let mut seen = tables::imported(&self.connection).map_err(|why| read_failure(&self.path, why))?;
                 let mut stock = import::read(path)?;
+                if stock.is_from_live_log && !is_new {
+                    return Err(QueueDbError::Diverged { own: self.path.clone(), stock: path.into() });
+                }
                 let earlier = stock.clusters.iter().filter(|it| imported_at.is_some_and(|time| it.key().1 <= time));
                 seen.extend(earlier.map(StockCluster::key));
                 // Eyrie's own clusters are there too if it once handed them over, and has since started without them.
@@ -66,36 +93,62 @@ impl QueueDb {
                 self.save(&[&Changes { imported, ..merge(&own, stock, is_successor) }], Room::Free)?;
                 drop(own);
                 own = tables::load(&self.connection).map_err(|why| read_failure(&self.path, why))?.0;
-                fs::rename(path, &backup).and_then(|()| export::sync_folder(path)).map_err(unwritable)?;
+                fs::rename(path, &backup).and_then(|()| sync_folder(path)).map_err(unwritable)?;
                 info!("imports {count} jobs from {}, which is kept as {}", path.display(), backup.display());
                 // It is usually not there.
                 let _ = fs::remove_file(old_mark);
             }
         }
-        let mut stock = StockQueue { path: path.into(), next_cluster: 0, users: own.users.clone() };
-        if let Err(why) = stock.write_without_jobs(own.next_cluster) {
-            // The jobs that the file may have are about to run here. A removal needs no room.
-            error!("{why}");
-            match fs::remove_file(path).and_then(|()| export::sync_folder(path)) {
-                Err(why) if why.kind() != ErrorKind::NotFound => return Err(unwritable(why)),
-                _ => {}
-            }
-        }
-        self.stock = Some(stock);
+        self.stock = Some(StockQueue { path: path.into(), next_cluster: 0, users: own.users.clone() });
         Ok(own)
+    }
+
+    /// Leaves no job in `JOB_QUEUE_LOG` that a stock schedd could start, since they are about to run here.
+    pub(super) fn replace_stock_queue(&mut self, next_cluster: u32) -> Result<(), QueueDbError> {
+        let Some(stock) = &mut self.stock else { return Ok(()) };
+        let path = stock.path.clone();
+        let written = match self.live_log {
+            Some(_) => self.rewrite_live_log().map_err(|why| QueueDbError::Export { path: path.clone(), why }),
+            None => stock.write_without_jobs(next_cluster),
+        };
+        let Err(why) = written else { return Ok(()) };
+        error!("{why}");
+        // A removal needs no room.
+        match fs::remove_file(&path).and_then(|()| sync_folder(&path)) {
+            Err(why) if why.kind() != ErrorKind::NotFound => Err(QueueDbError::Export { path, why }),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl FoundLog {
+    /// `own` is the file of Eyrie's own queue.
+    fn at(path: &Path, own: &Path) -> std::io::Result<Self> {
+        let file = match File::open(path) {
+            Err(why) if why.kind() == ErrorKind::NotFound => return Ok(Self::Missing),
+            file => file?,
+        };
+        // A crash may leave any end to a live log, so its contents cannot tell whether a stock schedd has added to it.
+        if starts_as_live_log(file)? && !may_have_let_stock_start(own) {
+            return Ok(Self::Live);
+        }
+        Ok(if export::is_untouched(File::open(path)?)? { Self::Exported } else { Self::Stock })
     }
 }
 
 /// Why a schedd whose own queue is in `own` would refuse to import the one in `stock`. It changes nothing.
 pub(crate) fn import_obstacle(own: &Path, stock: &Path) -> Option<QueueDbError> {
     // A file that this process may not read says nothing about the daemon.
-    if export::is_untouched(File::open(stock).ok()?).ok()? {
+    if !matches!(FoundLog::at(stock, own).ok()?, FoundLog::Stock) {
         return None;
     }
     let mut contents = match import::read(stock) {
         Ok(contents) => contents,
         Err(why) => return Some(why),
     };
+    if contents.is_from_live_log && own.exists() {
+        return Some(QueueDbError::Diverged { own: own.into(), stock: stock.into() });
+    }
     let (_, imported_at) = mark_of_format_1(own);
     contents.clusters.retain(|cluster| imported_at.is_none_or(|time| cluster.key().1 > time));
     contents.obstacle().map(|why| QueueDbError::Import { path: stock.into(), why })

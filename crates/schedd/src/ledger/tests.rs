@@ -78,7 +78,21 @@ impl Spool {
     }
 
     fn open(&self) -> Result<(QueueDb, Contents), QueueDbError> {
-        QueueDb::open(&self.file("queue"), Some(&self.file("job_queue.log")))
+        let log = JobQueueLogSettings { path: self.file("job_queue.log"), is_live: false };
+        QueueDb::open(&self.file("queue"), Some(&log))
+    }
+
+    fn open_with_live_log(&self) -> QueueDb {
+        let log = JobQueueLogSettings { path: self.file("job_queue.log"), is_live: true };
+        QueueDb::open(&self.file("queue"), Some(&log)).unwrap().0
+    }
+
+    fn text(&self, name: &str) -> String {
+        fs::read_to_string(self.file(name)).unwrap_or_default()
+    }
+
+    fn keeps_stock_out(&self) -> bool {
+        self.text("spool_version").starts_with("minimum compatible spool version 1000\n")
     }
 
     fn ids(&self) -> Vec<String> {
@@ -321,7 +335,8 @@ fn a_stock_schedd_is_kept_out_exactly_while_only_eyrie_knows_of_spooled_jobs() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("queue");
     let stock_queue = folder.path().join("job_queue.log");
-    let open = || QueueDb::open(&path, Some(&stock_queue)).unwrap().0;
+    let log = JobQueueLogSettings { path: stock_queue.clone(), is_live: false };
+    let open = || QueueDb::open(&path, Some(&log)).unwrap().0;
     let is_closed = || {
         let text = fs::read_to_string(folder.path().join("spool_version")).unwrap_or_default();
         text.starts_with("minimum compatible spool version 1000\n")
@@ -350,4 +365,95 @@ fn a_stock_schedd_is_kept_out_exactly_while_only_eyrie_knows_of_spooled_jobs() {
     assert!(!is_closed());
     drop(open());
     assert!(is_closed(), "a crash hands nothing over");
+}
+
+/// The changes by which job 1.0 of [`submit`] gets these attributes, one set after another, within one save.
+fn edits_of_first_job(steps: &[&str]) -> Changes {
+    let id = JobId { cluster: 1, proc: 0 };
+    let cluster = ad(r#"ClusterId = 1; JobUniverse = 5; Owner = "alice"; QDate = 1; Note = "of 1""#);
+    let status_changes = Vec::from_iter(steps.iter().map(|step| (id, cluster.edit().merge(&ad(step)).build())));
+    let last = status_changes.last().unwrap().1.clone();
+    let row = Row { ad: last, cluster, claim: Some("<a:1> secret".into()) };
+    Changes { jobs: vec![(id, Some(row))], status_changes, ..Changes::default() }
+}
+
+#[test]
+fn the_live_log_has_each_status_in_order_and_no_claim_id() {
+    let spool = Spool::new();
+    let mut ledger = spool.open_with_live_log();
+    submit(&mut ledger, 1);
+    let before = spool.text("job_queue.log");
+    let steps = ["JobStatus = 5; HoldReasonCode = 1", "JobStatus = 1", "JobStatus = 2; ClaimId = \"secret\""];
+    ledger.save(&[&edits_of_first_job(&steps)], Room::Free).unwrap();
+    let gone =
+        Changes { clusters: vec![(1, None)], jobs: vec![(JobId { cluster: 1, proc: 0 }, None)], ..Changes::default() };
+    ledger.save(&[&gone], Room::Free).unwrap();
+    assert_eq!(
+        spool.text("job_queue.log").strip_prefix(&before).unwrap(),
+        "105 \n103 1.0 HoldReasonCode 1\n103 1.0 JobStatus 5\n104 1.0 HoldReasonCode\n103 1.0 JobStatus 1\n\
+         103 1.0 JobStatus 2\n106 \n105 \n102 1.0\n102 01.-1\n106 \n"
+    );
+    assert!(before.contains("103 0.0 NextClusterNum 2\n") && before.ends_with("103 1.0 JobStatus 1\n106 \n"));
+}
+
+#[test]
+fn the_live_log_is_compacted_under_a_new_sequence_number() {
+    let spool = Spool::new();
+    let mut ledger = spool.open_with_live_log();
+    submit(&mut ledger, 1);
+    assert!(spool.text("job_queue.log").starts_with("107 1 "));
+    let steps = Vec::from_iter((0..33).map(|step| format!("JobStatus = 1; Big = \"{}{step}\"", "x".repeat(1 << 20))));
+    ledger.save(&[&edits_of_first_job(&Vec::from_iter(steps.iter().map(String::as_str)))], Room::Free).unwrap();
+    submit(&mut ledger, 2);
+    let log = spool.text("job_queue.log");
+    assert!(log.starts_with("107 2 ") && log.len() < 2 << 20 && log.contains("x32\"\n"));
+    assert_eq!(spool.stock_clusters(), [1, 2]);
+}
+
+#[test]
+fn a_live_log_is_never_imported_whatever_end_a_crash_has_left_it() {
+    let spool = Spool::new();
+    let mut ledger = spool.open_with_live_log();
+    submit(&mut ledger, 1);
+    let with_first_job = spool.text("job_queue.log");
+    let gone =
+        Changes { clusters: vec![(1, None)], jobs: vec![(JobId { cluster: 1, proc: 0 }, None)], ..Changes::default() };
+    ledger.save(&[&gone], Room::Free).unwrap();
+    submit(&mut ledger, 2);
+    for end in ["", "105 \n102 1.", "\0\0\0\0"] {
+        let crashed = spool.crashed();
+        fs::write(crashed.file("job_queue.log"), [&with_first_job, end].concat()).unwrap();
+        assert!(crashed.keeps_stock_out());
+        assert!(import_obstacle(&crashed.file("queue"), &crashed.file("job_queue.log")).is_none());
+        assert_eq!(crashed.ids(), ["2.0"]);
+        assert!(crashed.stock_clusters().is_empty() && !crashed.keeps_stock_out(), "the knob is off again");
+    }
+}
+
+#[test]
+fn a_good_stop_hands_the_jobs_over_in_place_of_the_live_log() {
+    let spool = Spool::new();
+    let mut ledger = spool.open_with_live_log();
+    submit(&mut ledger, 1);
+    ledger.save(&[&edits_of_first_job(&["JobStatus = 2"])], Room::Free).unwrap();
+    ledger.close().unwrap();
+    assert!(!spool.keeps_stock_out() && spool.text("job_queue.log").contains("103 1.0 ClaimId \"secret\"\n"));
+    spool.append(&["102 1.0\n102 01.-1\n", &stock_job(2, 9)].concat());
+    drop(spool.open_with_live_log());
+    assert!(spool.keeps_stock_out());
+    assert_eq!(spool.stock_clusters(), [2]);
+    assert_eq!(spool.ids(), ["2.0"]);
+}
+
+#[test]
+fn a_stock_schedd_that_was_forced_to_start_from_the_live_log_is_noticed() {
+    let spool = Spool::new();
+    submit(&mut spool.open_with_live_log(), 1);
+    fs::write(spool.file("spool_version"), "minimum compatible spool version 1\ncurrent spool version 1\n").unwrap();
+    spool.append(&stock_job(2, 9));
+    let foreseen = import_obstacle(&spool.file("queue"), &spool.file("job_queue.log"));
+    assert_eq!(foreseen.unwrap().to_string(), spool.refusal());
+    assert!(spool.refusal().contains("both have the same jobs"));
+    fs::remove_file(spool.file("job_queue.log")).unwrap();
+    assert_eq!(spool.ids(), ["1.0"]);
 }
