@@ -125,7 +125,7 @@ impl HistoryFile {
         let mode = if self.is_private { PRIVATE_MODE } else { 0o644 };
         let file = File::options().append(true).create(true).mode(mode).open(&self.path)?;
         let length = file.metadata()?.len();
-        let full = self.path.with_added_extension(jiff::Zoned::now().strftime("%Y%m%dT%H%M%S").to_string());
+        let full = self.path.with_added_extension(eyrie_host::local_time().strftime("%Y%m%dT%H%M%S").to_string());
         if self.limit.is_none_or(|limit| length < limit) || full.exists() {
             return Ok((file, length));
         }

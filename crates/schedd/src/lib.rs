@@ -54,7 +54,7 @@ pub use ledger::QueueDbError;
 use pace::Pace;
 use parking_lot::{Mutex, RwLock};
 use queue::{Queue, Signals};
-use saver::{DatabaseThread, Saver};
+use saver::Saver;
 pub use settings::ScheddSettings;
 pub use shutdown::ScheddShutdown;
 use tokio::sync::{mpsc, watch};
@@ -107,7 +107,7 @@ impl Schedd {
     /// It reads the whole queue first, which takes seconds for a million jobs.
     pub fn start(daemon: Arc<Daemon>, mut settings: ScheddSettings) -> Result<Arc<Self>, ScheddStartError> {
         settings.obstacle.take().map_or(Ok(()), Err)?;
-        let thread = DatabaseThread::start().map_err(ScheddStartError::Thread)?;
+        let thread = eyrie_host::DedicatedThread::start("queue-database").map_err(ScheddStartError::Thread)?;
         let (mut ledger, mut contents) =
             QueueDb::open(&settings.spool.join(QUEUE_FILE), settings.stock_queue.as_ref())?;
         restart::follow_own_port(&mut ledger, &mut contents, &daemon.direct_address());

@@ -96,7 +96,7 @@ impl Letter {
         if paths.is_empty() {
             return Vec::new();
         }
-        let text = event.text(id, job, jiff::Zoned::now().strftime("%Y-%m-%d %H:%M:%S"));
+        let text = event.text(id, job, eyrie_host::local_time().strftime("%Y-%m-%d %H:%M:%S"));
         let whole = |path: &str| Path::new("/").join(&*folder).join(path).to_string_lossy().into();
         paths.iter().map(|path| Self { owner: owner.to_string(), path: whole(path), text: text.clone() }).collect()
     }

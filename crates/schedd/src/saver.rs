@@ -3,13 +3,11 @@
 //! What a tool asks for, be it new jobs or an [`Order`], reaches the queue only once it is on disk. What the schedd does by
 //! itself takes effect in memory at once; its events, and whoever must be told of it, wait for the disk.
 
-mod thread;
-
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use thread::DatabaseThread;
+use eyrie_host::DedicatedThread;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{error, info};
 
@@ -94,7 +92,7 @@ impl Schedd {
 }
 
 impl Saver {
-    pub(crate) async fn run(mut self, thread: DatabaseThread) {
+    pub(crate) async fn run(mut self, thread: DedicatedThread) {
         let mut has_failed = false;
         loop {
             // Letters that were delivered are struck off with the next write, or after this long.

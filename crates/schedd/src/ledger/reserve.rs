@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 /// The save of one removal takes about 8 KiB of the journal.
 const SIZE: u64 = 512 << 10;
+/// A simulated disk has no real room to keep, and its schedd is started thousands of times.
+const SIMULATED_BYTES: u64 = 64;
 /// It is given back in steps, since whatever has filled the disk may take what is free.
 const STEP: u64 = 32 << 10;
 
@@ -40,7 +42,7 @@ impl Reserve {
     }
 
     pub(super) fn is_whole(&self) -> bool {
-        self.size >= SIZE
+        self.size >= whole_size()
     }
 
     pub(super) fn fill(&mut self) -> io::Result<()> {
@@ -49,12 +51,12 @@ impl Reserve {
         }
         let file = self.file()?;
         // Random bytes take up their room on a file system that compresses, too.
-        let mut filler = vec![0; (SIZE - self.size) as usize];
+        let mut filler = vec![0; (whole_size() - self.size) as usize];
         fastrand::fill(&mut filler);
         if let Err(why) = file.write_all_at(&filler, self.size).and_then(|()| file.sync_data()) {
             return file.set_len(self.size).and(Err(why));
         }
-        self.size = SIZE;
+        self.size = whole_size();
         Ok(())
     }
 
@@ -62,7 +64,7 @@ impl Reserve {
     pub(super) fn release(&mut self, room: Room) -> bool {
         let least = match room {
             Room::BesideReserve | Room::Free => return false,
-            Room::HalfOfReserve => SIZE / 2,
+            Room::HalfOfReserve => whole_size() / 2,
             Room::AllOfReserve => 0,
         };
         let size = self.size.saturating_sub(STEP);
@@ -78,4 +80,8 @@ impl Reserve {
     fn file(&self) -> io::Result<File> {
         File::options().write(true).create(true).truncate(false).mode(0o600).open(&self.path)
     }
+}
+
+fn whole_size() -> u64 {
+    if eyrie_host::is_simulated() { SIMULATED_BYTES } else { SIZE }
 }

@@ -18,7 +18,7 @@ const MAX_STAGED: usize = 1 << 30;
 /// About what an entry takes beside its text.
 const OVERHEAD: usize = 128;
 
-static STAGED: AtomicUsize = AtomicUsize::new(0);
+static STAGED: eyrie_host::HostLocal<AtomicUsize> = eyrie_host::HostLocal::new(AtomicUsize::default);
 
 /// A job, or with no `proc` a cluster. It sorts before its jobs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
