@@ -28,11 +28,13 @@ pub(crate) fn read(path: &Path, mut take: impl FnMut(Entry)) -> io::Result<usize
 }
 
 pub(crate) fn append(path: &Path, entries: &[Entry]) -> io::Result<()> {
+    eyrie_host::disk::before_write(path)?;
     write(&open(path, File::options().append(true))?, entries)
 }
 
 /// Leaves either the old file or the new one, which only its owner can read.
 pub(crate) fn replace(path: &Path, entries: &[Entry]) -> io::Result<()> {
+    eyrie_host::disk::before_write(path)?;
     let draft = path.with_added_extension("new");
     // If one is left that cannot be removed, creating it fails with the reason.
     let _ = fs::remove_file(&draft);

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use eyrie_host::Instant;
 use eyrie_host::hash::SipHashMap;
+use eyrie_host::{HostLocal, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OnceCell};
 use tracing::{info, warn};
@@ -20,9 +20,9 @@ const MAX_RECORDS: usize = 1_000_000;
 const RETRY: Duration = Duration::from_secs(60);
 
 /// Brokers that are configured with one file share its ledger, so that neither overwrites the other.
-static OPEN: Mutex<Vec<Weak<Ledger>>> = Mutex::new(Vec::new());
+static OPEN: HostLocal<Mutex<Vec<Weak<Ledger>>>> = HostLocal::new(Mutex::default);
 /// The highest id that any broker of this process has given out or read.
-static LAST_ID: AtomicU64 = AtomicU64::new(0);
+static LAST_ID: HostLocal<AtomicU64> = HostLocal::new(AtomicU64::default);
 
 pub(crate) struct Ledger {
     path: PathBuf,
@@ -126,7 +126,10 @@ impl Ledger {
             return None;
         }
         // Counting on from the clock keeps ids apart even when the file, or its last lines, were lost.
-        LAST_ID.fetch_max(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64), Relaxed);
+        LAST_ID.fetch_max(
+            eyrie_host::system_time().duration_since(SystemTime::UNIX_EPOCH).map_or(0, |time| time.as_micros() as u64),
+            Relaxed,
+        );
         let id = LAST_ID.fetch_add(1, Relaxed) + 1;
         table.records.insert(id, Record { ip, cookie, connections: 1, left: 0 });
         self.note(&mut table, Entry { ip, id, cookie });

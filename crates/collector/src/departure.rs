@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use eyrie_daemon::{CommandRequest, ConnectionState, CpuActivity, ProbeResult};
 use eyrie_host::hash::SipHashSet;
-use eyrie_host::now;
+use eyrie_host::{HostLocal, now};
 use eyrie_incidents::Cause;
 use eyrie_security::Peer;
 use eyrie_store::{AdKind, AdRecord};
@@ -24,7 +24,7 @@ use crate::Collector;
 const SETTLE: Duration = Duration::from_secs(1);
 const MAX_SUSPECTS: usize = 100_000;
 /// A place for each worker that has hung up and awaits its verdict.
-static SUSPECTS: Semaphore = Semaphore::const_new(MAX_SUSPECTS);
+static SUSPECTS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(MAX_SUSPECTS));
 
 /// The ads of one connection.
 struct Watch {
@@ -67,7 +67,11 @@ impl Collector {
 
     async fn inquire(self: Arc<Self>, watch: Box<Watch>) {
         sleep(SETTLE).await;
-        let latest = watch.left(&self).map(|(_, record)| record).max_by_key(|record| record.ad.int("LastHeardFrom"));
+        let latest = watch
+            .left_in_order(&self)
+            .into_iter()
+            .map(|(_, record)| record)
+            .max_by_key(|record| record.ad.int("LastHeardFrom"));
         let Some(ad) = latest.map(|record| record.ad.clone()) else { return };
         let Some(text) = ad.string("MyAddress").map(String::from) else { return };
         let Ok(address) = Address::parse(&text) else { return };
@@ -75,7 +79,7 @@ impl Collector {
             return;
         }
         let mut slots = None;
-        for (kind, record) in watch.left(&self) {
+        for (kind, record) in watch.left_in_order(&self) {
             if record.ad.string("MyAddress").as_deref() == Some(&text) && self.remove_departed(&kind, &record) {
                 *slots.get_or_insert(0) += i64::from(kind == AdKind::Slot);
             }
@@ -125,6 +129,15 @@ impl Watch {
             self.records.shrink_to(self.prune_at);
         }
         self.records.insert(Brought(Arc::downgrade(record)));
+    }
+
+    /// As [`Watch::left`], but by key, since the order of the set depends on addresses in memory.
+    fn left_in_order(&self, collector: &Collector) -> Vec<(AdKind, Arc<AdRecord>)> {
+        let mut ads: Vec<_> = self.left(collector).collect();
+        ads.sort_by(|(a_kind, a), (b_kind, b)| {
+            (&a.key, *a_kind == AdKind::Slot).cmp(&(&b.key, *b_kind == AdKind::Slot))
+        });
+        ads
     }
 
     /// Its ads that are still the latest. A machine that is asleep is meant not to answer.

@@ -109,12 +109,12 @@ impl Collector {
 
     fn new(
         daemon: Arc<Daemon>,
-        CollectorContents { store, coverage }: CollectorContents,
+        CollectorContents { store, coverage, mark }: CollectorContents,
         settings: CollectorSettings,
     ) -> Self {
         Self {
             daemon,
-            mark: forward::trail::mark_of(&store),
+            mark: mark.text(),
             store,
             coverage,
             uplinks: RwLock::default(),

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use eyrie_daemon::CommandError;
-use eyrie_host::Instant;
+use eyrie_host::{HostLocal, Instant};
 use eyrie_wire::WireError;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
@@ -28,8 +28,8 @@ const SLOW: &str =
     "it is too slow to take its answer, and so are many others; lower QUERY_TIMEOUT, or narrow ALLOW_READ";
 
 /// For the whole process. Negotiators have their own, so that no other reader can be in their way.
-pub(crate) static PUBLIC: Readers = Readers::new(MAX_QUERIES);
-pub(crate) static NEGOTIATORS: Readers = Readers::new(MAX_QUERIES);
+pub(crate) static PUBLIC: HostLocal<Readers> = HostLocal::new(|| Readers::new(MAX_QUERIES));
+pub(crate) static NEGOTIATORS: HostLocal<Readers> = HostLocal::new(|| Readers::new(MAX_QUERIES));
 
 pub(crate) struct Readers {
     places: Semaphore,

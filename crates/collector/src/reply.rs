@@ -1,15 +1,14 @@
 //! Answering a query, a slice at a time, so that neither a costly query nor a slow reader delays another.
 
 use std::io;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::Ad;
 use eyrie_daemon::{AccessLevel, AfterCommand, CommandError, CommandRequest, CpuActivity};
-use eyrie_host::now;
+use eyrie_host::{HostLocal, TaskThreads, now, process};
 use eyrie_store::{AdGroups, AdKind, GROUP_BY};
 use eyrie_wire::{Command, Message, Stream, WireError};
-use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
@@ -22,18 +21,11 @@ const LARGE_QUERY: usize = 8 << 10;
 /// Reading all of a million slots takes under a minute.
 const MAX_WORK: Duration = Duration::from_secs(300);
 /// Each query for sums may hold tens of megabytes.
-static GROUPINGS: Semaphore = Semaphore::const_new(8);
+static GROUPINGS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(8));
 
 /// Queries take turns here, away from the I/O threads. One that has just come goes before those under way.
-static THREADS: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
-    let half = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
-    Builder::new_multi_thread()
-        .thread_name("queries")
-        .worker_threads(half)
-        .global_queue_interval(1)
-        .enable_time()
-        .build()
-});
+static THREADS: HostLocal<io::Result<TaskThreads>> =
+    HostLocal::new(|| TaskThreads::start("queries", process::cores().div_ceil(2)));
 
 /// Counts a query as active for as long as it lives.
 struct Active {
@@ -117,7 +109,7 @@ async fn in_turn<T: Send + 'static>(
 ) -> Result<T, CommandError> {
     let threads = THREADS.as_ref().map_err(|why| CommandError::Refused(format!("queries have no threads: {why}")))?;
     let mut task = JoinSet::new();
-    task.spawn_on(CpuActivity::Queries.watch(Box::pin(work)), threads.handle());
+    task.spawn_on(CpuActivity::Queries.watch(Box::pin(work)), &threads.handle());
     task.join_next().await.and_then(Result::ok).ok_or_else(|| CommandError::Refused("it was cut short".into()))?
 }
 

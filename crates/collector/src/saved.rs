@@ -12,6 +12,7 @@ use eyrie_security::Peer;
 use eyrie_store::{AdKind, AdRecord, AdSnapshot, AdStore, CollectorOrigin, PrivateAd};
 
 use crate::coverage::Coverage;
+use crate::forward::trail::ForwardMark;
 use crate::{CollectorSettings, stamp, update};
 
 /// In the file a kind is its place here, counted from 2; 1 is a generic kind, and 0 ends the list.
@@ -36,6 +37,7 @@ const MAX_VIEWS: usize = 100_000;
 pub struct CollectorContents {
     pub store: Arc<AdStore>,
     pub(crate) coverage: Arc<Coverage>,
+    pub(crate) mark: ForwardMark,
 }
 
 /// Holdings as they were at one moment.
@@ -122,7 +124,11 @@ impl CollectorContents {
                 }
             }
         }
-        Ok(Self { store: store.into(), coverage: Coverage::restored(before, tally.ads - earlier).into() })
+        Ok(Self {
+            store: store.into(),
+            coverage: Coverage::restored(before, tally.ads - earlier).into(),
+            mark: ForwardMark::default(),
+        })
     }
 }
 

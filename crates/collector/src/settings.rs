@@ -1,6 +1,6 @@
 //! The collector's knobs.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -95,7 +95,7 @@ impl CollectorSettings {
 fn probe_brokers(config: &Config) -> Result<Vec<SocketAddr>, BadKnob> {
     let knob = if config.get("EYRIE_PROBE_BROKERS")?.is_some() { "EYRIE_PROBE_BROKERS" } else { "COLLECTOR_HOST" };
     let brokers = eyrie_daemon::collectors(config, knob)?;
-    let found = brokers.iter().flat_map(|broker| (broker.host(), broker.port()).to_socket_addrs());
+    let found = brokers.iter().flat_map(|broker| eyrie_host::dns::lookup(broker.host(), broker.port()));
     Ok(found.flatten().collect())
 }
 

@@ -12,8 +12,17 @@ impl Collector {
     /// Starts a sub-collector of `parent`. It has the ads of any earlier one with its entry in `DAEMON_LIST`.
     pub fn start_view(daemon: Arc<Daemon>, parent: &Arc<Self>, settings: CollectorSettings) -> Arc<Self> {
         let origin = parent.store.view(daemon.entry(), parent.origin);
-        let ads = CollectorContents { store: parent.store.clone(), coverage: parent.coverage.clone() };
-        let view = Self { origin, parent: Some(parent.clone()), ..Self::new(daemon, ads, settings) };
+        let ads = CollectorContents {
+            store: parent.store.clone(),
+            coverage: parent.coverage.clone(),
+            ..CollectorContents::default()
+        };
+        let view = Self {
+            origin,
+            mark: parent.mark.clone(),
+            parent: Some(parent.clone()),
+            ..Self::new(daemon, ads, settings)
+        };
         let view = Arc::new(view);
         view.open();
         view

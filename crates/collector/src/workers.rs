@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use eyrie_classad::Ad;
 use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity, logbook};
-use eyrie_host::now;
+use eyrie_host::{HostLocal, now};
 use eyrie_incidents::{Cause, Incident, WorkerQuery};
 use eyrie_security::Peer;
 use eyrie_store::AdKind;
@@ -18,7 +18,7 @@ use crate::update::Refusal;
 
 const MAX_QUESTION: usize = 4096;
 /// An answer takes a pass over the pool, and holds the logbook for a moment.
-static TURN: Mutex<()> = Mutex::const_new(());
+static TURN: HostLocal<Mutex<()>> = HostLocal::new(Mutex::default);
 
 impl Collector {
     pub(crate) fn note_arrival(&self, slot: &Ad, peer: &Peer) {

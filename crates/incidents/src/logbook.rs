@@ -1,9 +1,10 @@
 //! A bounded record of the workers that were refused or lost.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use eyrie_host::hash::SipHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Cause;
@@ -86,14 +87,14 @@ pub struct CauseTally {
 pub struct IncidentLog {
     books: BTreeMap<Cause, Book>,
     /// The site of the workers that joined from each network, if they all gave the same.
-    sites: HashMap<IpAddr, Option<Box<str>>>,
+    sites: SipHashMap<IpAddr, Option<Box<str>>>,
 }
 
 #[derive(Default)]
 struct Book {
     /// By the value that `total` had at their latest incident.
     entries: BTreeMap<u64, Entry>,
-    places: HashMap<Who, u64>,
+    places: SipHashMap<Who, u64>,
     total: u64,
 }
 
@@ -157,7 +158,7 @@ impl IncidentLog {
     }
 
     pub fn summary(&self) -> WorkersReport {
-        let mut groups = HashMap::<_, Vec<_>>::new();
+        let mut groups = SipHashMap::<_, Vec<_>>::default();
         self.entries().for_each(|(cause, entry)| groups.entry((cause, self.place(entry))).or_default().push(entry));
         let mut groups = Vec::from_iter(groups);
         groups.sort_by(|(a, of_a), (b, of_b)| {

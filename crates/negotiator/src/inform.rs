@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use eyrie_host::HostLocal;
 use eyrie_wire::{Address, Command};
 use tokio::sync::Semaphore;
 
@@ -9,7 +10,7 @@ use crate::Negotiator;
 use crate::conversation::Grant;
 
 /// The startds that are dialled at once.
-static LINES: Semaphore = Semaphore::const_new(256);
+static LINES: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(256));
 
 /// The match does not wait for it, and stands if it fails.
 pub(crate) fn startd(negotiator: &Arc<Negotiator>, grant: &Grant) {

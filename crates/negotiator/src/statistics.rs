@@ -6,8 +6,6 @@ use std::time::Duration;
 use eyrie_classad::{AdBuilder, Value};
 use eyrie_host::Instant;
 use eyrie_matchmaker::{MatchPlan, RejectReason, SubmitterMatches};
-use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
 
 use crate::census::{Census, Role};
 use crate::roster::{Freshness, Roster, Schedd};
@@ -204,9 +202,8 @@ impl std::ops::Add for Cost {
 
 impl Stopwatch {
     pub(crate) fn start() -> Self {
-        let cpu = getrusage(UsageWho::RUSAGE_SELF)
-            .map_or(0, |used| (used.user_time() + used.system_time()).num_microseconds());
-        Self(Instant::now(), Duration::from_micros(cpu as u64))
+        let used = eyrie_host::process::cpu_times();
+        Self(Instant::now(), used.user + used.system)
     }
 
     pub(crate) fn lap(&mut self) -> Cost {

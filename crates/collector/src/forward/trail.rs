@@ -1,17 +1,27 @@
 //! The marks that a forwarded ad gathers, by which a store knows one that has come back to it.
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, LazyLock};
+use std::hash::BuildHasher;
 
 use eyrie_classad::Ad;
-use eyrie_store::AdStore;
+use eyrie_host::hash::SipState;
 
 pub(crate) const ATTRIBUTE: &str = "EyrieForwardedBy";
 
 /// The same for every collector on a store, and for no other anywhere.
-pub(crate) fn mark_of(store: &Arc<AdStore>) -> String {
-    static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    format!("{:016x}", SEED.hash_one(Arc::as_ptr(store)))
+#[derive(Clone, Copy)]
+pub(crate) struct ForwardMark(u64);
+
+impl Default for ForwardMark {
+    /// A new random mark.
+    fn default() -> Self {
+        Self(SipState::default().hash_one(ATTRIBUTE))
+    }
+}
+
+impl ForwardMark {
+    pub(crate) fn text(self) -> String {
+        format!("{:016x}", self.0)
+    }
 }
 
 pub(crate) fn has(ad: &Ad, mark: &str) -> bool {

@@ -59,6 +59,7 @@ impl StockCopy {
 
 /// Leaves the old file or the whole new one. A link stays a link.
 fn replace(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    eyrie_host::disk::before_write(path)?;
     let path = path.canonicalize().unwrap_or_else(|_| path.into());
     let draft = path.with_added_extension("eyrie-new");
     let written = File::create(&draft).and_then(|file| {

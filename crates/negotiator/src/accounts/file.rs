@@ -177,6 +177,7 @@ impl AccountsFile {
             let needs_backup = self.postponed.is_some_and(|start| start.needs_backup);
             let backup = needs_backup.then(|| back_up(&self.connection, &self.path));
             let written = CpuActivity::Accounts.count(|| {
+                eyrie_host::disk::before_write(&self.path).map_err(as_disk_full)?;
                 let transaction = self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
                 write(&transaction, &self.saved, &accounts)?;
                 transaction.commit()
@@ -206,6 +207,11 @@ impl AccountsFile {
             CpuActivity::Accounts.count(|| copy.renew(&self.saved, self.saved_clock, settings));
         }
     }
+}
+
+/// A simulated failure of the disk, as SQLite would report it.
+fn as_disk_full(error: io::Error) -> rusqlite::Error {
+    rusqlite::Error::SqliteFailure(rusqlite::ffi::Error::new(rusqlite::ffi::SQLITE_FULL), Some(error.to_string()))
 }
 
 fn owned_stock_file(settings: &Accounting) -> Option<&PathBuf> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, EvalContext, MAX_ATTRIBUTES, Name, Secrets};
 use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity};
-use eyrie_host::Instant;
+use eyrie_host::{HostLocal, Instant};
 use eyrie_store::Projection;
 use eyrie_wire::{Command, WireError};
 use tokio::sync::Semaphore;
@@ -20,9 +20,9 @@ const QUERY_TIME: Duration = Duration::from_secs(10);
 const TURN: Duration = Duration::from_secs(60);
 
 /// A listing holds a copy of the accounts until its reader has taken it.
-static TURNS: Semaphore = Semaphore::const_new(8);
+static TURNS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(8));
 /// A list of slots may need a download of the whole pool.
-static POOL_TURN: Semaphore = Semaphore::const_new(1);
+static POOL_TURN: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(1));
 
 /// One query ad in; the accounting ads, or the negotiator's own, out as from a collector.
 pub(super) async fn query(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
