@@ -9,6 +9,7 @@ mod error;
 mod message;
 mod outgoing;
 mod packet;
+mod starter_call;
 mod stream;
 #[cfg(test)]
 mod tests;
