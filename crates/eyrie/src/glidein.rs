@@ -19,7 +19,7 @@ use eyrie_security::KeyReader;
 pub(crate) use places::Places;
 use size::Size;
 
-use crate::jobs::duration;
+use crate::duration::parse_duration;
 use crate::workspace::Workspace;
 
 /// It names no real folder.
@@ -45,11 +45,11 @@ pub(crate) struct Args {
     site: Option<String>,
 
     /// Be gone after this long, such as 12h; no job starts in the last fifth [default: the batch job's time, if known]
-    #[arg(long, value_name = "TIME", value_parser = duration)]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     lifetime: Option<Duration>,
 
     /// Leave after this long without work; 0 for never
-    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "20m")]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "20m")]
     idle_exit: Duration,
 
     /// [default: the batch job's, or else the machine's]

@@ -3,13 +3,16 @@
 mod config;
 mod demo;
 mod doctor;
+mod duration;
 mod eval;
 mod glidein;
 mod help;
 mod http_plugin;
 mod jobs;
+mod output;
 mod status;
 mod token;
+mod tool;
 mod up;
 mod why;
 mod workspace;

@@ -2,25 +2,25 @@
 
 mod groups;
 mod listing;
+mod natural_order;
 
-use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::ensure;
 use eyrie_classad::{Ad, AdBuilder, Expr};
+use eyrie_client::PoolClient;
 use eyrie_store::AdGroups;
-use listing::Listing;
-use serde_json::{Value as Json, json};
+use listing::{AdListing, ListingColumns};
+use serde_json::json;
 
-use eyrie_client::tool::{PoolClient, PoolOption};
-use eyrie_terminal::{printable, printable_json};
+use crate::output::PageStyle;
+use crate::tool::{PoolOption, block_on};
 
 /// It finds the pool, and its own credentials, through CONDOR_CONFIG.
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// What to list; by default the daemons and the slots
-    view: Option<View>,
+    view: Option<StatusView>,
 
     #[command(flatten)]
     pool: PoolOption,
@@ -43,7 +43,7 @@ pub(crate) struct Args {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum View {
+enum StatusView {
     /// Each slot
     Slots,
     /// Slots by state, for each platform
@@ -56,83 +56,81 @@ enum View {
     Shares,
 }
 
-/// A part of the answer.
-trait Section {
-    fn write(&self, out: &mut Vec<u8>) -> io::Result<()>;
-    /// Adds its keys to the object.
-    fn describe(&self, object: &mut Json);
-}
-
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let is_of_slots = matches!(args.view, None | Some(View::Slots | View::Totals));
+    let is_of_slots = matches!(args.view, None | Some(StatusView::Slots | StatusView::Totals));
     ensure!(is_of_slots || args.group_by.is_empty(), "--group-by sums slots, and goes with no other view");
-    let tool = PoolClient::new(&args.pool)?;
-    let mut out = io::stdout().lock();
-    let Some(seconds) = args.watch else {
-        out.write_all(&args.render(&tool)?)?;
-        return Ok(ExitCode::SUCCESS);
-    };
-    loop {
-        // A manager that is restarting is worth watching for.
-        let page = args.render(&tool).unwrap_or_else(|why| {
-            let why = printable(&format!("{why:#}"));
-            if args.json { format!("{}\n", json!({"error": why})) } else { format!("error: {why}\n") }.into()
-        });
-        if !args.json {
-            let clear = if out.is_terminal() { "\x1b[H\x1b[2J" } else { "\n" };
-            writeln!(out, "{clear}{}, every {seconds} s\n", jiff::Zoned::now().strftime("%H:%M:%S"))?;
+    let pool = args.pool.client()?;
+    let style = PageStyle { json: args.json, watch: args.watch };
+    block_on(async {
+        if style.watch.is_none() {
+            style.show(&args.render(&pool, style).await?).await?;
+            return Ok(ExitCode::SUCCESS);
         }
-        out.write_all(&page).and_then(|()| out.flush())?;
-        std::thread::sleep(Duration::from_secs(seconds.into()));
-    }
+        loop {
+            let page = args.render(&pool, style).await.unwrap_or_else(|error| style.error_page(&error));
+            style.show(&page).await?;
+        }
+    })
 }
 
 impl Args {
-    fn render(&self, tool: &PoolClient) -> anyhow::Result<Vec<u8>> {
-        let sections = self.sections(tool)?;
-        let mut page = Vec::new();
-        if self.json {
-            let mut object = json!({});
-            sections.iter().for_each(|section| section.describe(&mut object));
-            let text = if self.watch.is_some() { object.to_string() } else { format!("{object:#}") };
-            writeln!(page, "{}", printable_json(&text))?;
-            return Ok(page);
+    async fn render(&self, pool: &PoolClient, style: PageStyle) -> anyhow::Result<Vec<u8>> {
+        if !self.group_by.is_empty() {
+            return self.render_groups(pool, &self.group_by.join(", "), style).await;
         }
-        for section in sections {
-            page.extend((!page.is_empty()).then_some(b'\n'));
-            section.write(&mut page)?;
+        let columns = match self.view {
+            Some(StatusView::Totals) => return self.render_groups(pool, "Arch, OpSys", style).await,
+            None | Some(StatusView::Slots) => &listing::SLOTS,
+            Some(StatusView::Schedds) => &listing::SCHEDDS,
+            Some(StatusView::Submitters) => &listing::SUBMITTERS,
+            Some(StatusView::Shares) => &listing::SHARES,
+        };
+        self.render_listing(pool, columns, style).await
+    }
+
+    async fn render_groups(&self, pool: &PoolClient, by: &str, style: PageStyle) -> anyhow::Result<Vec<u8>> {
+        let groups = groups::fetch(pool, by, self.query()).await?;
+        if style.json {
+            return Ok(style.json_page(&eyrie_web::groups_as_json(&groups)));
+        }
+        let mut page = Vec::new();
+        groups::write_table(&mut page, &groups)?;
+        Ok(page)
+    }
+
+    async fn render_listing(
+        &self,
+        pool: &PoolClient,
+        columns: &'static ListingColumns,
+        style: PageStyle,
+    ) -> anyhow::Result<Vec<u8>> {
+        let mut listings = Vec::new();
+        if self.view.is_none() {
+            listings.push(AdListing::fetch(pool, &listing::DAEMONS, Ad::builder()).await?);
+        }
+        listings.push(AdListing::fetch(pool, columns, self.query()).await?);
+        if style.json {
+            let mut object = json!({});
+            for listing in &listings {
+                listing.add_to_json(&mut object);
+            }
+            return Ok(style.json_page(&object));
+        }
+        let mut page = Vec::new();
+        for listing in &listings {
+            if !page.is_empty() {
+                page.push(b'\n');
+            }
+            listing.write_table(&mut page)?;
         }
         Ok(page)
     }
 
-    fn sections(&self, tool: &PoolClient) -> anyhow::Result<Vec<Box<dyn Section>>> {
-        let list = |form| anyhow::Ok(Box::new(Listing::fetch(tool, form, self.query())?) as Box<dyn Section>);
-        let sum = |by: &str| anyhow::Ok(Box::new(groups::fetch(tool, by, self.query())?) as Box<dyn Section>);
-        Ok(match self.view {
-            _ if !self.group_by.is_empty() => vec![sum(&self.group_by.join(", "))?],
-            None => vec![Box::new(Listing::fetch(tool, &listing::DAEMONS, Ad::builder())?), list(&listing::SLOTS)?],
-            Some(View::Slots) => vec![list(&listing::SLOTS)?],
-            Some(View::Totals) => vec![sum("Arch, OpSys")?],
-            Some(View::Schedds) => vec![list(&listing::SCHEDDS)?],
-            Some(View::Submitters) => vec![list(&listing::SUBMITTERS)?],
-            Some(View::Shares) => vec![list(&listing::SHARES)?],
-        })
-    }
-
     fn query(&self) -> AdBuilder {
         let mut query = Ad::builder();
-        self.constraint.iter().for_each(|constraint| _ = query.set_expr("Requirements", constraint));
+        if let Some(constraint) = &self.constraint {
+            query.set_expr("Requirements", constraint);
+        }
         query
     }
-}
-
-/// Sorts `slot2` before `slot10`.
-fn natural(text: &str) -> Vec<(usize, Vec<u8>)> {
-    let runs = text.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
-    runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { 0 }, run.to_vec())).collect()
-}
-
-/// With at most two decimals.
-fn number(amount: f64) -> String {
-    ((amount * 100.0).round() / 100.0).to_string()
 }

@@ -3,18 +3,18 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use eyrie_classad::Ad;
+use eyrie_client::{TokenRequests, load_tool_config};
 use eyrie_host::now;
 use eyrie_security::{AccessLevel, Security, SecuritySettings, TokenSpec};
-use eyrie_wire::{Address, Command};
+use eyrie_terminal::{printable, table};
 use serde_json::{Value as Json, json};
 
-use eyrie_client::tool::{self, PoolClient, PoolOption};
-use eyrie_terminal::{printable, table};
+use crate::tool::{PoolOption, block_on};
 
-/// Headings, and the attributes under them.
-const TOKEN: [(&str, &str); 7] = [
+/// Each column has a heading and an attribute.
+const TOKEN_COLUMNS: [(&str, &str); 7] = [
     ("Identity", "sub"),
     ("Issuer", "iss"),
     ("Key", "kid"),
@@ -23,7 +23,7 @@ const TOKEN: [(&str, &str); 7] = [
     ("Id", "jti"),
     ("File", "file"),
 ];
-const REQUEST: [(&str, &str); 7] = [
+const REQUEST_COLUMNS: [(&str, &str); 7] = [
     ("Request", "RequestId"),
     ("Identity", "RequestedIdentity"),
     ("Scopes", "LimitAuthorization"),
@@ -32,23 +32,22 @@ const REQUEST: [(&str, &str); 7] = [
     ("Requester", "AuthenticatedIdentity"),
     ("Client", "ClientId"),
 ];
-const MAX_REQUESTS: usize = 100_000;
 
 /// It finds the pool, its keys and its tokens through CONDOR_CONFIG.
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(subcommand)]
-    action: Action,
+    action: TokenCommand,
 }
 
 #[derive(clap::Subcommand)]
-enum Action {
+enum TokenCommand {
     /// Sign a token with one of this host's keys, and print it
     Create {
         /// Whom it names: USER@DOMAIN, or a user at UID_DOMAIN
         identity: String,
         /// Limit it to these levels, such as ADVERTISE_STARTD,ADVERTISE_MASTER
-        #[arg(long = "scope", value_name = "LEVEL", value_delimiter = ',', value_parser = level)]
+        #[arg(long = "scope", value_name = "LEVEL", value_delimiter = ',', value_parser = parse_level)]
         scopes: Vec<AccessLevel>,
         /// Make it expire; by default only SEC_ISSUED_TOKEN_EXPIRATION does
         #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(i64).range(1..))]
@@ -63,19 +62,19 @@ enum Action {
         #[arg(long)]
         requests: bool,
         #[command(flatten)]
-        report: Report,
+        options: TokenListOptions,
     },
     /// Grant a request that waits at the collector
     Approve {
         /// The id that the requester was given
         request: String,
         #[command(flatten)]
-        report: Report,
+        options: TokenListOptions,
     },
 }
 
 #[derive(clap::Args)]
-struct Report {
+struct TokenListOptions {
     #[command(flatten)]
     pool: PoolOption,
 
@@ -85,9 +84,9 @@ struct Report {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let settings = || anyhow::Ok(SecuritySettings::read(&tool::config()?)?);
+    let settings = || anyhow::Ok(SecuritySettings::read(&load_tool_config("TOOL")?)?);
     match args.action {
-        Action::Create { identity, scopes, lifetime, key } => {
+        TokenCommand::Create { identity, scopes, lifetime, key } => {
             let settings = settings()?;
             let user = settings.qualified(&identity);
             let key = key.unwrap_or_else(|| settings.issuer_key().into());
@@ -96,7 +95,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
                 Security::new(settings, now).mint(&TokenSpec { user: &user, key: &key, scopes: &scopes, seconds });
             writeln!(io::stdout(), "{}", token.context("cannot sign a token")?)?;
         }
-        Action::List { requests: false, report } => {
+        TokenCommand::List { requests: false, options } => {
             let mut tokens = Vec::new();
             for held in settings()?.held_tokens() {
                 match held {
@@ -104,21 +103,26 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
                     Err(why) => writeln!(io::stderr(), "warning: {}", printable(&why))?,
                 }
             }
-            report.print(&TOKEN, &tokens, "No tokens.")?;
+            options.print(&TOKEN_COLUMNS, &tokens, "No tokens.")?;
         }
-        Action::List { requests: true, report } => {
-            let requests = Desk::at(&report.pool)?.ask(Command::DC_LIST_TOKEN_REQUEST, &Ad::default());
-            report.print(&REQUEST, &requests.context("cannot list the requests")?, "No requests are waiting.")?;
+        TokenCommand::List { requests: true, options } => {
+            let pool = options.pool.client()?;
+            let requests =
+                block_on(async { TokenRequests::of(&pool)?.list().await.context("cannot list the requests") })?;
+            options.print(&REQUEST_COLUMNS, &requests, "No requests are waiting.")?;
         }
-        Action::Approve { request, report } => {
-            let approved = Desk::at(&report.pool)?.approve(&request);
-            report.print(&REQUEST, &[approved.with_context(|| format!("cannot approve {request}"))?], "")?;
+        TokenCommand::Approve { request, options } => {
+            let pool = options.pool.client()?;
+            let approved = block_on(async {
+                TokenRequests::of(&pool)?.approve(&request).await.with_context(|| format!("cannot approve {request}"))
+            })?;
+            options.print(&REQUEST_COLUMNS, &[approved], "")?;
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-impl Report {
+impl TokenListOptions {
     fn print(&self, columns: &[(&str, &str)], ads: &[Ad], if_none: &str) -> io::Result<()> {
         let mut out = io::stdout().lock();
         if self.json {
@@ -139,48 +143,7 @@ impl Report {
     }
 }
 
-/// The daemon at which requests wait.
-struct Desk {
-    address: Address,
-    tool: PoolClient,
-}
-
-impl Desk {
-    fn at(pool: &PoolOption) -> anyhow::Result<Self> {
-        let tool = PoolClient::new(pool)?;
-        let address = tool.collectors.first().context("COLLECTOR_HOST names no collector; use --pool")?.clone();
-        Ok(Self { address, tool })
-    }
-
-    fn approve(&self, id: &str) -> anyhow::Result<Ad> {
-        let found = self.ask(Command::DC_LIST_TOKEN_REQUEST, &Ad::builder().set("RequestId", id).build())?;
-        let request = found.into_iter().find(|request| request.string("RequestId").as_deref() == Some(id));
-        let request =
-            request.context("it is not waiting, or is not yours to see; try `eyrie token list --requests`")?;
-        self.ask(Command::DC_APPROVE_TOKEN_REQUEST, &request)?;
-        Ok(request)
-    }
-
-    /// The ads that come before the one with the verdict.
-    fn ask(&self, command: Command, question: &Ad) -> anyhow::Result<Vec<Ad>> {
-        self.tool.runtime.block_on(async {
-            let mut stream = self.tool.client.dial(&self.address, command, None).await?;
-            let mut ads = Vec::new();
-            stream.send(stream.message().ad(question)).await?;
-            while ads.len() < MAX_REQUESTS {
-                let ad = stream.receive().await?.ad()?;
-                match ad.int("ErrorCode") {
-                    None => ads.push(ad),
-                    Some(0) => return Ok(ads),
-                    Some(_) => bail!("{}: {}", self.address, ad.string("ErrorString").unwrap_or_default()),
-                }
-            }
-            bail!("{} lists more than {MAX_REQUESTS} requests", self.address)
-        })
-    }
-}
-
-fn level(name: &str) -> Result<AccessLevel, &'static str> {
+fn parse_level(name: &str) -> Result<AccessLevel, &'static str> {
     AccessLevel::parse(name)
         .ok_or("use READ, WRITE, DAEMON, NEGOTIATOR, ADMINISTRATOR, CONFIG or ADVERTISE_STARTD, _SCHEDD, _MASTER")
 }

@@ -148,7 +148,7 @@ fn schedd_address_file(source: &ConfigSource) -> anyhow::Result<Option<PathBuf>>
 fn state_folder(chosen: Option<PathBuf>, is_demo: bool) -> anyhow::Result<PathBuf> {
     let folder = std::path::absolute(
         chosen
-            .or_else(eyrie_client::up::usual_folder)
+            .or_else(eyrie_client::default_state_folder)
             .context("there is no home folder to keep state in; give --dir")?,
     )?;
     let folder = if is_demo { folder.join("demo") } else { folder };

@@ -7,21 +7,21 @@ use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
 use eyrie_classad::Expr;
-use eyrie_client::why::{JobSearchScope, NegotiatorReports, about_idle, about_job};
+use eyrie_client::why::{JobSearchScope, about_all_workers, about_idle, about_job, about_worker};
 use eyrie_why::{JobOrCluster, Reason};
 use serde::Serialize;
 
-use eyrie_client::tool::{PoolClient, PoolOption};
+use crate::tool::{PoolOption, block_on};
 
 /// It finds the pool, and its own credentials, through CONDOR_CONFIG.
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(subcommand)]
-    subject: Subject,
+    subject: WhySubject,
 }
 
 #[derive(clap::Subcommand)]
-enum Subject {
+enum WhySubject {
     /// Why a job is not running, which clauses remove which slots, and the smallest change that would match
     Job {
         /// A job such as 12.0, or a cluster such as 12 for its first idle job
@@ -30,9 +30,9 @@ enum Subject {
         #[arg(long, value_name = "NAME")]
         schedd: Option<String>,
         #[command(flatten)]
-        negotiator: Negotiator,
+        negotiator: NegotiatorOption,
         #[command(flatten)]
-        options: Options,
+        options: WhyOptions,
     },
     /// Idle cores by site and cause, and any attribute that multiplies the autoclusters
     Idle {
@@ -40,9 +40,9 @@ enum Subject {
         #[arg(long, value_name = "EXPR", value_parser = |text: &str| Expr::parse(text).map(|by| by.to_string()))]
         by: Option<String>,
         #[command(flatten)]
-        negotiator: Negotiator,
+        negotiator: NegotiatorOption,
         #[command(flatten)]
-        options: Options,
+        options: WhyOptions,
     },
     /// Why a worker was refused or lost; without a name, the sums by cause and site
     Worker {
@@ -50,19 +50,19 @@ enum Subject {
         #[arg(value_name = "NAME|IP")]
         name: Option<String>,
         #[command(flatten)]
-        options: Options,
+        options: WhyOptions,
     },
 }
 
 #[derive(clap::Args)]
-struct Negotiator {
+struct NegotiatorOption {
     /// Ask this negotiator only
     #[arg(long = "negotiator", value_name = "NAME")]
     name: Option<String>,
 }
 
 #[derive(clap::Args)]
-struct Options {
+struct WhyOptions {
     #[command(flatten)]
     pool: PoolOption,
 
@@ -72,36 +72,36 @@ struct Options {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    match args.subject {
-        Subject::Job { id, schedd, negotiator, options } => {
-            let reports = about_job(
-                &PoolClient::new(&options.pool)?,
-                id,
-                schedd,
-                negotiator.name.as_deref(),
-                JobSearchScope::QueueAndHistory,
-            )?;
+    block_on(explain(args.subject))
+}
+
+async fn explain(subject: WhySubject) -> anyhow::Result<ExitCode> {
+    match subject {
+        WhySubject::Job { id, schedd, negotiator, options } => {
+            let pool = options.pool.client()?;
+            let scope = JobSearchScope::QueueAndHistory;
+            let reports = about_job(&pool, id, schedd, negotiator.name.as_deref(), scope).await?;
             options.print(&reports, print::job)?;
             if reports.first.reason == Reason::UnknownJob {
                 return Ok(ExitCode::FAILURE);
             }
         }
-        Subject::Idle { by, negotiator, options } => {
-            options
-                .print(&about_idle(&PoolClient::new(&options.pool)?, by, negotiator.name.as_deref())?, print::idle)?;
+        WhySubject::Idle { by, negotiator, options } => {
+            let reports = about_idle(&options.pool.client()?, by, negotiator.name.as_deref()).await?;
+            options.print(&reports, print::idle)?;
         }
-        Subject::Worker { name: Some(name), options } => {
-            let report = workers::ask(&PoolClient::new(&options.pool)?, Some(&workers::look_up(&name)))?;
+        WhySubject::Worker { name: Some(name), options } => {
+            let report = about_worker(&options.pool.client()?, &name).await?;
             options.print(&report, workers::print_one)?;
         }
-        Subject::Worker { name: None, options } => {
-            options.print(&workers::ask(&PoolClient::new(&options.pool)?, None)?, workers::print_all)?;
+        WhySubject::Worker { name: None, options } => {
+            options.print(&about_all_workers(&options.pool.client()?).await?, workers::print_all)?;
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-impl Options {
+impl WhyOptions {
     fn print<R: Serialize>(&self, report: &R, readable: fn(&mut dyn Write, &R) -> io::Result<()>) -> io::Result<()> {
         let mut out = BufWriter::new(io::stdout().lock());
         if self.json {

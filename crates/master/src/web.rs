@@ -12,7 +12,7 @@ use eyrie_web::{DashboardSource, WhyQuery};
 use serde_json::json;
 use tokio::runtime::Handle;
 
-use eyrie_client::tool::PoolClient;
+use eyrie_client::PoolClient;
 use eyrie_client::why::{about_idle, about_job};
 
 pub(super) struct Roles {
@@ -42,14 +42,17 @@ impl DashboardSource for Roles {
 
     /// It asks as the command line does, but with the collector's credentials.
     fn explain(&self, question: WhyQuery) -> Result<serde_json::Value, String> {
-        let tool = PoolClient::within(&self.daemon, self.config.clone(), Handle::current());
-        let report = match question {
-            WhyQuery::Job { id, schedd, reach } => {
-                about_job(&tool, id, schedd, None, reach).map(|report| json!(report))
+        let tool = PoolClient::of_daemon(&self.daemon, self.config.clone());
+        let runtime = Handle::current();
+        match question {
+            WhyQuery::Job { id, schedd, reach } => runtime
+                .block_on(about_job(&tool, id, schedd, None, reach))
+                .map(|report| json!(report))
+                .map_err(|why| why.to_string()),
+            WhyQuery::Idle { by } => {
+                runtime.block_on(about_idle(&tool, by, None)).map(|report| json!(report)).map_err(|why| why.to_string())
             }
-            WhyQuery::Idle { by } => about_idle(&tool, by, None).map(|report| json!(report)),
             WhyQuery::Worker(worker) => Ok(self.collector.explain(worker.as_ref())),
-        };
-        report.map_err(|why| format!("{why:#}"))
+        }
     }
 }

@@ -21,6 +21,6 @@ impl SubmitError {
 }
 
 /// Enough of `text` to recognise it in a message.
-pub(crate) fn excerpt(text: &str) -> String {
+pub fn excerpt(text: &str) -> String {
     text.char_indices().nth(200).map_or_else(|| text.to_owned(), |(end, _)| format!("{}...", &text[..end]))
 }

@@ -15,7 +15,7 @@ mod unsupported;
 
 use eyrie_classad::{Ad, Value, is_private};
 use eyrie_config::SubmitMacros;
-use eyrie_job::attr;
+use eyrie_job::{JobStatus, attr};
 use eyrie_wire::{PLATFORM, VERSION};
 use program::Universe;
 
@@ -25,7 +25,6 @@ use crate::{SubmitError, SubmitSettings};
 
 const MOST_OWN_ATTRIBUTES: usize = 10_000;
 const LONGEST_NAME: usize = 256;
-pub(crate) const IDLE: i64 = 1;
 
 /// What a job has counted when it is new.
 const COUNTERS: [&str; 16] = [
@@ -135,7 +134,7 @@ pub(crate) fn base(settings: &SubmitSettings, now: i64) -> Result<Ad, SubmitErro
     ad.set(attr::OWNER, Value::Undefined)
         .set("QDate", now)
         .set("EnteredCurrentStatus", now)
-        .set(attr::JOB_STATUS, IDLE);
+        .set(attr::JOB_STATUS, JobStatus::Idle);
     ad.set(attr::MIN_HOSTS, 1).set(attr::MAX_HOSTS, 1).set("ExitBySignal", false).set(attr::LEAVE_JOB_IN_QUEUE, false);
     COUNTERS.iter().for_each(|name| _ = ad.set(name, 0));
     CLOCKS.iter().for_each(|name| _ = ad.set(name, 0.0));

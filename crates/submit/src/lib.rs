@@ -1,6 +1,6 @@
-//! HTCondor's submit language, and the client's side of the job queue.
+//! HTCondor's submit language.
 //!
-//! A [`Submission`] makes the jobs of a [`SubmitDescription`] one at a time, and a [`SubmitTransaction`] hands them to a schedd.
+//! A [`Submission`] makes the jobs of a [`SubmitDescription`] one at a time.
 //!
 //! ```
 //! use eyrie_config::{Config, ConfigSource};
@@ -24,12 +24,10 @@ mod notes;
 mod settings;
 mod statement;
 mod submission;
-mod transaction;
 mod words;
 
-pub use error::SubmitError;
+pub use error::{SubmitError, excerpt};
 pub use job::SubmittedJob;
 pub use settings::SubmitSettings;
 pub use submission::{Submission, SubmitDescription};
-pub use transaction::{QueueError, SubmitReceipt, SubmitTransaction};
 pub use words::quote_words;

@@ -71,7 +71,7 @@ struct Run {
 impl<'a> Submission<'a> {
     /// Reads as far as the first job and tries to make it, so that most mistakes are found with no schedd.
     pub fn new(description: &'a SubmitDescription, settings: &'a SubmitSettings) -> Result<Self, SubmitError> {
-        let now = jiff::Zoned::now();
+        let now = eyrie_host::local_time();
         let mut script = SubmitMacros::new(&description.source, &description.name, &description.text);
         set_defaults(&mut script, &description.name, settings, &now);
         script.set_folder(&description.folder);

@@ -8,7 +8,7 @@ use eyrie_classad::{Ad, Expr, is_private};
 use eyrie_job::attr;
 use eyrie_why::JobOrCluster;
 use hyper::StatusCode;
-use schedd::Schedd;
+use schedd::QueueReader;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
@@ -69,7 +69,7 @@ pub(crate) fn page(manager: &dyn DashboardSource, wish: PageWish) -> Result<Resp
         return Err(Problem::bad_request(format!("limit: expected a number from 1 to {MOST_JOBS}")));
     }
     // The job after the page shows that there is another page.
-    let (mut jobs, summary) = lowest(&Schedd::find(manager, &wish.schedd)?, &filter, limit + 1)?;
+    let (mut jobs, summary) = lowest(&QueueReader::find(manager, &wish.schedd)?, &filter, limit + 1)?;
     let has_more = jobs.len() > limit && jobs.pop_last().is_some();
     let next = jobs.last_key_value().filter(|_| has_more).map(|(_, job)| job["id"].clone());
     Ok(reply::json(&json!({"totals": totals(&summary), "next": next, "jobs": Json::from_iter(jobs.into_values())})))
@@ -80,7 +80,7 @@ pub(crate) fn one(manager: &dyn DashboardSource, wish: JobWish) -> Result<Respon
     let (cluster, process) = id_in("id", &wish.id)?;
     let constraint = format!("ClusterId == {cluster} && ProcId == {process}");
     let mut found = None;
-    Schedd::find(manager, &wish.schedd)?.list(&constraint, &[], 1, |job| found = Some(job))?;
+    QueueReader::find(manager, &wish.schedd)?.list(&constraint, &[], 1, |job| found = Some(job))?;
     let gone = || format!("the queue of {} has no job {cluster}.{process}; it may have ended", wish.schedd);
     let job = found.ok_or_else(|| Problem(StatusCode::NOT_FOUND, gone()))?;
     let (withheld, shown): (Vec<_>, Vec<_>) = job.iter().partition(|it| is_withheld(it.name().as_str()));
@@ -94,7 +94,7 @@ pub(crate) fn one(manager: &dyn DashboardSource, wish: JobWish) -> Result<Respon
 ///
 /// Stock walks a hash table, so its limit gives some jobs and not the first. But the first are no higher than the lowest
 /// of those, so each sample narrows the next, until one is short and thus complete.
-fn lowest(schedd: &Schedd, filter: &str, count: usize) -> Result<(BTreeMap<Id, Json>, Ad), Problem> {
+fn lowest(schedd: &QueueReader, filter: &str, count: usize) -> Result<(BTreeMap<Id, Json>, Ad), Problem> {
     let columns = TEXTS.iter().chain(&NUMBERS).map(|(_, attribute)| *attribute);
     let projection = Vec::from_iter(columns.chain([attr::CLUSTER_ID, attr::PROC_ID, attr::JOB_STATUS]));
     let most = if schedd.lists_in_order { count } else { SAMPLE };

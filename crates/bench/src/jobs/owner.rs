@@ -3,15 +3,17 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown};
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use eyrie_classad::{Ad, AdBuilder};
+use eyrie_classad::{Ad, Expr};
+use eyrie_client::{JobQuery, ScheddClient, SubmitTransaction};
 use eyrie_config::{Config, ConfigSource};
 use eyrie_daemon::{DaemonClient, NetworkSettings};
 use eyrie_security::{Security, TokenSpec};
-use eyrie_submit::{Submission, SubmitDescription, SubmitTransaction};
+use eyrie_submit::{Submission, SubmitDescription};
 use eyrie_swarm::SimulatedWorkers;
-use eyrie_wire::{Address, Command};
+use eyrie_wire::Address;
 use indicatif::ProgressBar;
 use nix::unistd::{Uid, User};
 use tempfile::TempDir;
@@ -40,7 +42,7 @@ requirements = TARGET.Arch == \"X86_64\" && TARGET.OpSys == \"LINUX\"
 pub(crate) struct Owner {
     name: String,
     uid: u32,
-    client: DaemonClient,
+    client: Arc<DaemonClient>,
     settings: eyrie_submit::SubmitSettings,
     /// Apart from the stage's folder, which no other user may enter.
     home: TempDir,
@@ -83,7 +85,7 @@ impl Owner {
         Ok(Self {
             name: user,
             uid: account.uid.as_raw(),
-            client,
+            client: Arc::new(client),
             settings: eyrie_submit::SubmitSettings::read(&config)?,
             home,
         })
@@ -101,11 +103,12 @@ impl Owner {
         progress: &ProgressBar,
     ) -> anyhow::Result<Vec<JobId>> {
         let mut acknowledged = Vec::with_capacity(jobs);
+        let schedd = self.client_of(schedd);
         let mut later = Vec::new();
         for (turn, first) in (0..jobs).step_by(CLUSTER).enumerate() {
             let memory = 2048 - 64 * (turn % 20);
             let count = CLUSTER.min(jobs - first);
-            let mut transaction = SubmitTransaction::begin(&self.client, schedd).await?;
+            let mut transaction = SubmitTransaction::begin(&schedd).await?;
             let cluster = transaction.cluster();
             let folder = self.home.path().join(transaction.cluster().to_string());
             fs::create_dir(&folder).and_then(|()| chown(&folder, Some(self.uid), None))?;
@@ -129,38 +132,30 @@ impl Owner {
         Ok(acknowledged)
     }
 
-    /// In order.
+    /// Gives the matching jobs of the queue, in order.
     pub(crate) async fn queue(&self, schedd: &Address, constraint: &str) -> anyhow::Result<Vec<JobId>> {
-        Ok(self.ask(schedd, Command::QUERY_JOB_ADS, Ad::builder().set_text("Requirements", constraint)).await?.0)
+        let mut jobs = Vec::new();
+        self.client_of(schedd).queue(ids_query(&Expr::parse(constraint)?), |job| jobs.extend(id_of(&job))).await?;
+        Ok(sorted(jobs))
     }
 
     pub(crate) async fn queue_length(&self, schedd: &Address) -> anyhow::Result<usize> {
-        let (_, summary) = self.ask(schedd, Command::QUERY_JOB_ADS, Ad::builder().set("LimitResults", 0)).await?;
-        Ok(summary.int("AllusersJobs").context("the schedd's summary has no AllusersJobs")? as usize)
+        let constraint = Expr::parse("true")?;
+        let totals = self.client_of(schedd).queue(JobQuery { limit: Some(0), ..ids_query(&constraint) }, drop).await?;
+        Ok(totals.int("AllusersJobs").context("the schedd's summary has no AllusersJobs")? as usize)
     }
 
-    /// In order.
+    /// Gives the matching jobs of the history, in order.
     pub(crate) async fn history(&self, schedd: &Address, constraint: &str) -> anyhow::Result<Vec<JobId>> {
-        let mut query = Ad::builder();
-        query.set_text("Requirements", constraint).set("StreamResults", true);
-        Ok(self.ask(schedd, Command::QUERY_SCHEDD_HISTORY, &mut query).await?.0)
+        let mut jobs = Vec::new();
+        self.client_of(schedd)
+            .history(ids_query(&Expr::parse(constraint)?), None, |job| jobs.extend(id_of(&job)))
+            .await?;
+        Ok(sorted(jobs))
     }
 
-    /// The jobs, and the ad that ends the list.
-    async fn ask(&self, schedd: &Address, command: Command, query: &mut AdBuilder) -> anyhow::Result<(Vec<JobId>, Ad)> {
-        let mut stream = self.client.dial(schedd, command, None).await?;
-        let mut jobs = Vec::new();
-        stream.set_timeout(std::time::Duration::from_secs(300));
-        stream.send(stream.message().ad(&query.set("Projection", "ClusterId,ProcId").build())).await?;
-        loop {
-            let ad = stream.receive().await?.ad()?;
-            match ad.int("ClusterId").zip(ad.int("ProcId")) {
-                Some((cluster, process)) => jobs.push((cluster.try_into()?, process.try_into()?)),
-                None if ad.int("Owner") == Some(0) => return Ok((sorted(jobs), ad)),
-                // A history opens with an ad that agrees to stream.
-                None => {}
-            }
-        }
+    fn client_of(&self, schedd: &Address) -> ScheddClient {
+        ScheddClient::new(self.client.clone(), "the schedd", schedd.clone())
     }
 
     pub(crate) fn has_output(&self, (cluster, process): JobId) -> bool {
@@ -187,4 +182,13 @@ impl Owner {
         }
         Ok(events.map(sorted))
     }
+}
+
+/// Its limit is no limit: a benchmark may queue more jobs than a client reads by default.
+fn ids_query(constraint: &Expr) -> JobQuery<'_> {
+    JobQuery { constraint, projection: &["ClusterId", "ProcId"], limit: Some(i32::MAX as usize) }
+}
+
+fn id_of(job: &Ad) -> Option<JobId> {
+    eyrie_job::JobId::of(job).map(|id| (id.cluster, id.proc))
 }

@@ -17,16 +17,17 @@ use eyrie_job::attr;
 use serde::Serialize;
 use serde_json::json;
 
-use super::schedd::{Choice, Schedd, user};
-use super::{act, duration, print_json};
-use eyrie_client::tool::PoolClient;
+use crate::duration::parse_duration;
+use crate::output::print_json;
+use crate::tool::ScheddOptions;
+use eyrie_client::{JobAction, JobQuery, PoolClient, ScheddClient};
 use eyrie_terminal::{printable, table};
 
 /// How often AWS recommends to look for a spot notice.
 const NOTICE_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct AnnexArgs {
     #[command(subcommand)]
     action: Action,
 }
@@ -47,7 +48,7 @@ enum Action {
         #[arg(value_name = "ANNEX", value_parser = name)]
         annex: String,
         /// The schedd goes on trying after this
-        #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10m")]
+        #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "10m")]
         timeout: Duration,
         #[command(flatten)]
         options: Options,
@@ -66,7 +67,7 @@ struct Options {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    schedd: Choice,
+    schedd: ScheddOptions,
 }
 
 #[derive(Default, Serialize)]
@@ -82,11 +83,11 @@ struct Annex {
     user_data: PathBuf,
 }
 
-pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub(super) async fn run(args: AnnexArgs) -> anyhow::Result<ExitCode> {
     match args.action {
-        Action::Start(args) => start::run(&args)?,
-        Action::Status { annex, options } => status(annex.as_deref(), &options)?,
-        Action::Stop { annex, timeout, options } => stop(&annex, timeout, &options)?,
+        Action::Start(args) => start::run(&args).await?,
+        Action::Status { annex, options } => status(annex.as_deref(), &options).await?,
+        Action::Stop { annex, timeout, options } => stop(&annex, timeout, &options).await?,
         Action::InstanceId { url } => {
             let id = InstanceMetadata::new(&url).instance_id().with_context(|| format!("{url} gave no instance id"))?;
             writeln!(io::stdout(), "{id}")?;
@@ -101,13 +102,14 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn status(name: Option<&str>, options: &Options) -> anyhow::Result<()> {
-    let tool = PoolClient::new(&options.schedd.pool)?;
-    let mut annexes = find(&options.schedd.find(&tool)?, name)?;
+async fn status(name: Option<&str>, options: &Options) -> anyhow::Result<()> {
+    let tool = options.schedd.pool_client()?;
+    let mut annexes = find(&tool, &options.schedd.find(&tool).await?, name).await?;
     for (name, annex) in &mut annexes {
         let wanted = format!("GLIDEIN_Site == {} && DynamicSlot =!= true", Value::from(name.as_str()));
         annex.slots = tool
             .query(Ad::builder().set_text(attr::REQUIREMENTS, &wanted), "Machine", &["Name"])
+            .await
             .ok()
             .map(|ads| ads.len());
     }
@@ -134,18 +136,17 @@ fn status(name: Option<&str>, options: &Options) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn stop(name: &str, timeout: Duration, options: &Options) -> anyhow::Result<()> {
-    let tool = PoolClient::new(&options.schedd.pool)?;
+async fn stop(name: &str, timeout: Duration, options: &Options) -> anyhow::Result<()> {
+    let tool = options.schedd.pool_client()?;
     let began = Instant::now();
-    let schedd = options.schedd.find(&tool)?;
-    let annex = find(&schedd, Some(name))?.remove(name);
+    let schedd = options.schedd.find(&tool).await?;
+    let annex = find(&tool, &schedd, Some(name)).await?.remove(name);
     let user_data = annex.with_context(|| format!("you have no annex {name}; see `eyrie annex status`"))?.user_data;
-    tool.runtime.block_on(act::remove(
-        options.schedd.find(&tool)?,
-        jobs_of(&tool, Some(name))?,
-        "via eyrie annex stop",
-    ))?;
-    while let Some(annex) = find(&schedd, Some(name))?.remove(name) {
+    schedd
+        .act_on_matching(JobAction::Remove, &jobs_of(&tool, Some(name))?, "via eyrie annex stop")
+        .await
+        .with_context(|| format!("cannot change jobs at {}", schedd.name))?;
+    while let Some(annex) = find(&tool, &schedd, Some(name)).await?.remove(name) {
         if began.elapsed() >= timeout {
             let problem = annex.problems.first().map_or(String::new(), |problem| format!(": {problem}"));
             bail!(
@@ -163,7 +164,7 @@ fn stop(name: &str, timeout: Duration, options: &Options) -> anyhow::Result<()> 
     }?)
 }
 
-fn find(schedd: &Schedd, name: Option<&str>) -> anyhow::Result<BTreeMap<String, Annex>> {
+async fn find(tool: &PoolClient, schedd: &ScheddClient, name: Option<&str>) -> anyhow::Result<BTreeMap<String, Annex>> {
     const ATTRIBUTES: [&str; 8] = [
         "EyrieAnnex",
         "EyrieLeaseEnd",
@@ -175,7 +176,7 @@ fn find(schedd: &Schedd, name: Option<&str>) -> anyhow::Result<BTreeMap<String, 
         "HoldReason",
     ];
     let mut annexes = BTreeMap::<String, Annex>::new();
-    let count = |job: &Ad| {
+    let count = |job: Ad| {
         let annex = annexes.entry(job.string("EyrieAnnex").unwrap_or_default().into()).or_default();
         let state = job.string("GridJobStatus");
         annex.user_data = job.string(attr::EC2_USER_DATA_FILE).unwrap_or_default().as_ref().into();
@@ -192,17 +193,17 @@ fn find(schedd: &Schedd, name: Option<&str>) -> anyhow::Result<BTreeMap<String, 
         let problem = job.string("HoldReason").or(job.string("EyrieCloudProblem"));
         annex.problems.extend(problem.filter(|_| annex.problems.len() < 10).map(String::from));
     };
-    schedd.tool.runtime.block_on(schedd.ads(&jobs_of(schedd.tool, name)?, &ATTRIBUTES, false, count))?;
+    schedd.queue(JobQuery { constraint: &jobs_of(tool, name)?, projection: &ATTRIBUTES, limit: None }, count).await?;
     Ok(annexes)
 }
 
 fn jobs_of(tool: &PoolClient, name: Option<&str>) -> anyhow::Result<Expr> {
     let which = name.map_or("isString(EyrieAnnex)".into(), |name| format!("EyrieAnnex =?= {}", Value::from(name)));
-    Ok(Expr::parse(&format!("{which} && Owner == {}", Value::from(user(tool)?)))?)
+    Ok(Expr::parse(&format!("{which} && Owner == {}", Value::from(tool.user_name()?)))?)
 }
 
 fn user_data_folder() -> anyhow::Result<PathBuf> {
-    Ok(eyrie_client::up::usual_folder()
+    Ok(eyrie_client::default_state_folder()
         .context("there is no home folder for the user data; set XDG_STATE_HOME")?
         .join("annexes"))
 }

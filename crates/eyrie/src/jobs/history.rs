@@ -1,20 +1,21 @@
-//! `eyrie history`
+//! `eyrie history`: the jobs that have left the queue.
 
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
+use eyrie_client::{JobList, JobSummary};
+use eyrie_terminal::printable;
 use serde_json::json;
 
-use super::record;
-use super::schedd::{Choice, user};
-use super::selection::Selection;
-use eyrie_client::tool::PoolClient;
-use eyrie_terminal::printable;
+use super::job_table;
+use super::selection::SelectionArgs;
+use crate::output::print_json;
+use crate::tool::ScheddOptions;
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct HistoryArgs {
     #[command(flatten)]
-    selection: Selection,
+    selection: SelectionArgs,
 
     /// Every user's jobs, and not only your own
     #[arg(long, conflicts_with = "user")]
@@ -29,29 +30,32 @@ pub(crate) struct Args {
     json: bool,
 
     #[command(flatten)]
-    schedd: Choice,
+    schedd: ScheddOptions,
 }
 
-pub(super) fn run(Args { mut selection, all, limit, json, schedd }: Args) -> anyhow::Result<ExitCode> {
-    let tool = PoolClient::new(&schedd.pool)?;
+pub(super) async fn run(HistoryArgs { selection, all, limit, json, schedd }: HistoryArgs) -> anyhow::Result<ExitCode> {
+    let pool = schedd.pool_client()?;
+    let limit = limit as usize;
+    let mut selection = selection.to_selection();
     if !all && selection.ids.is_empty() && selection.user.is_none() {
-        selection.user = Some(user(&tool)?);
+        selection.user = Some(pool.user_name()?);
     }
     // Once it has found every named job, the schedd need read no further.
     let names_jobs = !selection.ids.is_empty() && selection.ids.iter().all(|id| id.process.is_some());
-    let most = if names_jobs { selection.ids.len().min(limit as usize) as u32 } else { limit };
-    let schedd = schedd.find(&tool)?;
+    let wanted = if names_jobs { selection.ids.len().min(limit) } else { limit };
+    let schedd = schedd.find(&pool).await?;
+    let constraint = selection.to_constraint()?;
     let mut jobs = Vec::new();
-    tool.runtime.block_on(schedd.history(&selection.expr()?, Some(most), |job| jobs.push(job)))?;
+    schedd.history(JobSummary::query(&constraint, Some(wanted)), None, |ad| jobs.extend(JobSummary::of(&ad))).await?;
 
     let mut out = BufWriter::new(io::stdout());
     if json {
-        super::print_json(&json!({"schedd": schedd.name, "jobs": jobs}))?;
+        print_json(&json!({"schedd": schedd.name, "jobs": jobs}))?;
     } else if jobs.is_empty() {
         writeln!(out, "The history of {} has no such jobs.", printable(&schedd.name))?;
     } else {
-        record::write_table(&mut out, &jobs, true)?;
-        if jobs.len() == limit as usize {
+        job_table::write(&mut out, &jobs, JobList::History)?;
+        if jobs.len() == limit {
             writeln!(out, "\nThese are the latest {limit}; --limit lists more.")?;
         }
     }

@@ -1,22 +1,23 @@
-//! `eyrie q`
+//! `eyrie q`: the jobs in the queue, by batch or one by one.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
-use std::time::Duration;
 
+use anyhow::Context;
+use eyrie_client::{JobList, JobSummary, PoolClient, ReportedState, count_of_jobs};
+use eyrie_terminal::printable;
 use serde_json::json;
 
-use super::batches::{self, Clusters, Counts};
-use super::record::{self, State};
-use super::schedd::Choice;
-use super::selection::Selection;
-use eyrie_client::tool::PoolClient;
-use eyrie_terminal::{printable, printable_json};
+use super::batches::{self, BatchCounts, ClusterCoverage, ClusterTally};
+use super::job_table;
+use super::selection::SelectionArgs;
+use crate::output::PageStyle;
+use crate::tool::ScheddOptions;
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct QueueArgs {
     #[command(flatten)]
-    selection: Selection,
+    selection: SelectionArgs,
 
     /// Every user's jobs, and not only your own
     #[arg(long, conflicts_with = "user")]
@@ -35,86 +36,112 @@ pub(crate) struct Args {
     json: bool,
 
     #[command(flatten)]
-    schedd: Choice,
+    schedd: ScheddOptions,
 }
 
-pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let tool = PoolClient::new(&args.schedd.pool)?;
-    let mut out = io::stdout().lock();
-    let mut seen = Clusters::default();
-    let mut page = args.render(&tool, &mut seen)?;
-    let Some(seconds) = args.watch else {
-        out.write_all(&page)?;
-        return Ok(ExitCode::SUCCESS);
-    };
-    loop {
-        if !args.json {
-            let clear = if out.is_terminal() { "\x1b[H\x1b[2J" } else { "\n" };
-            writeln!(out, "{clear}{}, every {seconds} s\n", jiff::Zoned::now().strftime("%H:%M:%S"))?;
-        }
-        out.write_all(&page).and_then(|()| out.flush())?;
-        std::thread::sleep(Duration::from_secs(seconds.into()));
-        // A schedd that is restarting is worth watching for.
-        page = args.render(&tool, &mut seen).unwrap_or_else(|why| {
-            let why = printable(&format!("{why:#}"));
-            if args.json { format!("{}\n", json!({"error": why})) } else { format!("error: {why}\n") }.into()
-        });
-    }
-}
-
-impl Args {
-    fn render(&self, tool: &PoolClient, seen: &mut Clusters) -> anyhow::Result<Vec<u8>> {
-        let Selection { ids, constraint, user } = &self.selection;
-        let names_jobs = ids.iter().any(|id| id.process.is_some());
-        let by_job = self.jobs || names_jobs;
-        let is_whole = !names_jobs && constraint.is_none();
-        let only_own = !self.all && ids.is_empty() && user.is_none();
-        let mut clusters = Clusters::default();
-        let mut jobs = Vec::new();
-        let mut hold = None;
-        let schedd = self.schedd.find(tool)?;
-        tool.runtime.block_on(schedd.queue(&self.selection.expr()?, only_own, |job| {
-            clusters.note(&job, is_whole);
-            if by_job {
-                jobs.push(job);
-            } else if job.state == State::Held && hold.is_none() {
-                hold = Some(job);
+pub(super) async fn run(args: QueueArgs) -> anyhow::Result<ExitCode> {
+    let pool = args.schedd.pool_client()?;
+    let style = PageStyle { json: args.json, watch: args.watch };
+    let mut listing = QueueListing::fetch(&args, &pool, &ClusterTally::default()).await?;
+    style.show(&listing.render(style)?).await?;
+    while style.watch.is_some() {
+        match QueueListing::fetch(&args, &pool, &listing.clusters).await {
+            Ok(next) => {
+                listing = next;
+                style.show(&listing.render(style)?).await?;
             }
-        }))?;
-        jobs.sort_unstable_by_key(|job| (job.cluster, job.process));
-        if is_whole {
-            clusters.remember(seen);
+            Err(error) => style.show(&style.error_page(&error)).await?,
         }
-        let (batches, totals) = clusters.batches();
-        let mut page = Vec::new();
-        *seen = clusters;
+    }
+    Ok(ExitCode::SUCCESS)
+}
 
-        if self.json {
-            let mut object = json!({"schedd": schedd.name, "batches": batches, "totals": totals});
-            if by_job {
+/// What one query of the queue has found.
+struct QueueListing {
+    schedd: String,
+    clusters: ClusterTally,
+    /// `None` unless each job is to have a line.
+    jobs: Option<Vec<JobSummary>>,
+    /// A table of batches shows the reason of one held job.
+    first_held: Option<JobSummary>,
+    is_only_own: bool,
+    /// Whether ids or a constraint left jobs out.
+    is_filtered: bool,
+}
+
+impl QueueListing {
+    /// `earlier` has the clusters that a watch has shown before.
+    async fn fetch(args: &QueueArgs, pool: &PoolClient, earlier: &ClusterTally) -> anyhow::Result<Self> {
+        let selection = args.selection.to_selection();
+        let names_jobs = selection.ids.iter().any(|id| id.process.is_some());
+        let coverage =
+            if names_jobs || selection.constraint.is_some() { ClusterCoverage::Part } else { ClusterCoverage::Whole };
+        let is_only_own = !args.all && selection.ids.is_empty() && selection.user.is_none();
+        let schedd = args.schedd.find(pool).await?;
+        let mut listing = Self {
+            schedd: schedd.name.clone(),
+            clusters: ClusterTally::default(),
+            jobs: (args.jobs || names_jobs).then(Vec::new),
+            first_held: None,
+            is_only_own,
+            is_filtered: !selection.ids.is_empty() || selection.constraint.is_some(),
+        };
+        let constraint = selection.to_constraint()?;
+        let query = JobSummary::query(&constraint, None);
+        let add = |ad| {
+            if let Some(job) = JobSummary::of(&ad) {
+                listing.add(job, coverage);
+            }
+        };
+        if is_only_own {
+            let user = pool.user_name().with_context(|| format!("cannot read the queue of {}", schedd.name))?;
+            schedd.own_queue(&user, query, add).await?;
+        } else {
+            schedd.queue(query, add).await?;
+        }
+        if let Some(jobs) = &mut listing.jobs {
+            jobs.sort_unstable_by_key(JobSummary::job_id);
+        }
+        if coverage == ClusterCoverage::Whole {
+            listing.clusters.keep_finished(earlier);
+        }
+        Ok(listing)
+    }
+
+    fn add(&mut self, job: JobSummary, coverage: ClusterCoverage) {
+        self.clusters.add(&job, coverage);
+        if let Some(jobs) = &mut self.jobs {
+            jobs.push(job);
+        } else if job.state == ReportedState::Held && self.first_held.is_none() {
+            self.first_held = Some(job);
+        }
+    }
+
+    fn render(&self, style: PageStyle) -> io::Result<Vec<u8>> {
+        let (batches, totals) = self.clusters.batches();
+        if style.json {
+            let mut object = json!({"schedd": self.schedd, "batches": batches, "totals": totals});
+            if let Some(jobs) = &self.jobs {
                 object["jobs"] = json!(jobs);
             }
-            let text = if self.watch.is_some() { object.to_string() } else { format!("{object:#}") };
-            writeln!(page, "{}", printable_json(&text))?;
-            return Ok(page);
+            return Ok(style.json_page(&object));
         }
-        let Counts { done, running, idle, held, total } = totals;
-        let name = printable(&schedd.name);
+        let BatchCounts { done, running, idle, held, total } = totals;
+        let name = printable(&self.schedd);
+        let mut page = Vec::new();
         if total == 0 {
-            let hint = if only_own { " of yours; --all lists everyone's" } else { "" };
-            writeln!(
-                page,
-                "The queue of {name} has no {}jobs{hint}.",
-                if ids.is_empty() && is_whole { "" } else { "such " }
-            )?;
+            let such = if self.is_filtered { "such " } else { "" };
+            let hint = if self.is_only_own { " of yours; --all lists everyone's" } else { "" };
+            writeln!(page, "The queue of {name} has no {such}jobs{hint}.")?;
             return Ok(page);
         }
-        match by_job {
-            true => record::write_table(&mut page, &jobs, false)?,
-            false => batches::write_table(&mut page, &batches, self.watch.is_some())?,
+        match &self.jobs {
+            Some(jobs) => job_table::write(&mut page, jobs, JobList::Queue)?,
+            None => batches::write_table(&mut page, &batches, style)?,
         }
-        writeln!(page, "\n{} at {name}: {done} done, {running} running, {idle} idle, {held} held", super::jobs(total))?;
-        if let Some(job) = hold {
+        let total = count_of_jobs(total);
+        writeln!(page, "\n{total} at {name}: {done} done, {running} running, {idle} idle, {held} held")?;
+        if let Some(job) = &self.first_held {
             let others = if held > 1 { " (--jobs gives every reason)" } else { "" };
             writeln!(page, "{} is held: {}{others}", job.id, printable(&job.detail()))?;
         }

@@ -9,19 +9,19 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
 use eyrie_classad::{Ad, path_from_text, text_from_os};
+use eyrie_client::{QueueError, SubmitJobsError, SubmitReceipt, count_of_jobs, load_tool_config, wait_for_jobs};
 use eyrie_config::read_text;
 use eyrie_job::attr;
-use eyrie_submit::{
-    QueueError, Submission, SubmitDescription, SubmitReceipt, SubmitSettings, SubmitTransaction, SubmittedJob,
-};
+use eyrie_submit::{Submission, SubmitDescription, SubmitSettings, SubmittedJob};
+use eyrie_terminal::{printable, printable_json};
 use eyrie_transfer::command::{LAYOUT, spare_folder};
+use eyrie_why::JobOrCluster;
 use serde_json::json;
 
 use super::command_line::{self, CommandJobs, Flags};
-use super::schedd::{Choice, Schedd};
-use super::{complain, jobs, print_json};
-use eyrie_client::tool::{self, PoolClient};
-use eyrie_terminal::{printable, printable_json};
+use super::wait;
+use crate::output::{print_json, print_message};
+use crate::tool::ScheddOptions;
 
 /// What `$(Cluster)` is when no schedd is asked.
 const DRY_CLUSTER: u32 = 1;
@@ -30,7 +30,7 @@ const DRY_CLUSTER: u32 = 1;
 #[command(
     override_usage = "eyrie submit [OPTIONS] FILE [NAME=VALUE]...\n       eyrie submit [OPTIONS] [NAME=VALUE]... -- COMMAND [ARGUMENT]..."
 )]
-pub(crate) struct Args {
+pub(crate) struct SubmitArgs {
     /// A submit file, or - for standard input; and commands or macros that override its own
     #[arg(value_name = "FILE|NAME=VALUE", required_unless_present = "command")]
     words: Vec<String>,
@@ -64,13 +64,13 @@ pub(crate) struct Args {
     wait: bool,
 
     #[command(flatten)]
-    schedd: Choice,
+    schedd: ScheddOptions,
 
     #[command(flatten)]
     flags: Flags,
 }
 
-pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub(super) async fn run(args: SubmitArgs) -> anyhow::Result<ExitCode> {
     let folder = std::env::current_dir().context("cannot tell the current folder")?;
     // A file's name may have a `=` too.
     let (overrides, files): (Vec<_>, Vec<_>) =
@@ -86,7 +86,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
     overrides.iter().filter_map(|word| word.split_once('=')).for_each(|(name, value)| description.set(name, value));
     args.flags.apply(&mut description);
 
-    let config = tool::config_of("SUBMIT")?;
+    let config = load_tool_config("SUBMIT")?;
     let settings = SubmitSettings::read(&config)?;
     let mut submission = Submission::new(&description, &settings)?;
     let allows_getenv = config.optional("SUBMIT_ALLOW_GETENV")?.unwrap_or(true);
@@ -105,39 +105,38 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let outcome = match is_empty {
         true => Err(anyhow::anyhow!("there is nothing to submit: no `queue` statement has any jobs")),
         false if args.dry_run => print_ads(next_job, args.json).map(|()| None),
-        false => PoolClient::new(&args.schedd.pool).and_then(|tool| {
-            let schedd = args.schedd.find(&tool)?;
-            Ok(Some((tool.runtime.block_on(send_jobs(next_job, &schedd))?, schedd.name)))
-        }),
+        false => send(next_job, &args.schedd).await.map(Some),
     };
-    let may_be_queued =
-        outcome.as_ref().err().is_none_or(|why| matches!(why.downcast_ref(), Some(QueueError::InDoubt(..))));
+    let may_be_queued = outcome.as_ref().err().is_none_or(is_in_doubt);
     let script_files = command.as_mut().filter(|_| may_be_queued).map(CommandJobs::keep_files).unwrap_or_default();
     let mut warnings = submission.warnings();
     warnings.extend(command.iter().flat_map(CommandJobs::warnings));
     warnings.extend(outcome.iter().flatten().filter_map(|(receipt, _)| receipt.warning.clone()));
-    warnings.iter().for_each(|warning| complain("warning", warning));
+    warnings.iter().for_each(|warning| print_message("warning", warning));
     match outcome? {
         None => {}
         Some((SubmitReceipt { cluster, jobs, .. }, schedd)) if args.json => {
             print_json(&json!({"schedd": schedd, "cluster": cluster, "jobs": jobs, "warnings": warnings}))?;
         }
         Some((SubmitReceipt { cluster, jobs: count, .. }, _)) if args.wait => {
-            writeln!(io::stderr(), "Waiting for {} of cluster {cluster}.", jobs(count.into()))?;
-            let status = super::wait::for_cluster(cluster, args.schedd, || show(&results))?;
-            if status == ExitCode::SUCCESS {
+            writeln!(io::stderr(), "Waiting for {} of cluster {cluster}.", count_of_jobs(count.into()))?;
+            let ids = [JobOrCluster { cluster, process: None }];
+            let jobs = wait_for_jobs(&args.schedd.pool_client()?, args.schedd.name.as_deref(), &ids, None).await?;
+            show(&results)?;
+            if wait::all_succeeded(&jobs) {
                 for file in script_files {
                     // Eyrie's schedd may have removed it already. HTCondor's leaves it.
                     let _ = fs::remove_file(file);
                 }
             } else {
-                command.iter().flat_map(CommandJobs::hints).for_each(|hint| complain("note", hint));
+                wait::write_summary(&mut io::stderr(), &jobs)?;
+                command.iter().flat_map(CommandJobs::hints).for_each(|hint| print_message("note", hint));
+                return Ok(wait::UNSUCCESSFUL.into());
             }
-            return Ok(status);
         }
         Some((receipt, _)) if args.terse => writeln!(io::stdout(), "{}", receipt.cluster)?,
         Some((receipt, _)) => {
-            writeln!(io::stdout(), "{} submitted to cluster {}.", jobs(receipt.jobs.into()), receipt.cluster)?
+            writeln!(io::stdout(), "{} submitted to cluster {}.", count_of_jobs(receipt.jobs.into()), receipt.cluster)?
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -153,21 +152,22 @@ fn read(file: &str, folder: &Path) -> anyhow::Result<SubmitDescription> {
     Ok(SubmitDescription::new(if file == "-" { "standard input" } else { file }, &text, folder))
 }
 
-pub(super) async fn send(submission: &mut Submission<'_>, schedd: &Schedd<'_>) -> anyhow::Result<SubmitReceipt> {
-    send_jobs(|cluster| Ok(submission.next_job(cluster)?), schedd).await
+/// Gives the schedd's receipt and its name.
+async fn send(
+    next_job: impl FnMut(u32) -> anyhow::Result<Option<SubmittedJob>>,
+    options: &ScheddOptions,
+) -> anyhow::Result<(SubmitReceipt, String)> {
+    let schedd = options.find(&options.pool_client()?).await?;
+    match schedd.submit(next_job).await {
+        Ok(receipt) => Ok((receipt, schedd.name)),
+        Err(SubmitJobsError::Job(error)) => Err(error),
+        Err(SubmitJobsError::Queue { schedd, cause }) => Err(cause).context(format!("cannot submit to {schedd}")),
+    }
 }
 
-/// `next_job` is given the number of the cluster.
-async fn send_jobs(
-    mut next_job: impl FnMut(u32) -> anyhow::Result<Option<SubmittedJob>>,
-    schedd: &Schedd<'_>,
-) -> anyhow::Result<SubmitReceipt> {
-    let context = || format!("cannot submit to {}", schedd.name);
-    let mut transaction = SubmitTransaction::begin(&schedd.tool.client, &schedd.address).await.with_context(context)?;
-    while let Some(job) = next_job(transaction.cluster())? {
-        transaction.add(&job).await.with_context(context)?;
-    }
-    transaction.commit().await.with_context(context)
+/// Whether the jobs may be in the queue in spite of the error.
+fn is_in_doubt(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(QueueError::InDoubt(..)))
 }
 
 /// Where `--wait` finds what a job has left.

@@ -5,44 +5,47 @@ use std::io::{self, Write};
 
 use anyhow::Context;
 use eyrie_classad::{Ad, AdBuilder, Value};
+use eyrie_client::PoolClient;
+use eyrie_terminal::{printable, table};
 use serde_json::Value as Json;
 
-use super::{Section, natural, number};
-use eyrie_client::tool::PoolClient;
-use eyrie_terminal::{printable, table};
+use super::natural_order::natural_key;
+use crate::output::rounded;
 
-pub(super) struct Form {
+/// Which ads a view lists, and which of their attributes.
+pub(super) struct ListingColumns {
     /// Its key in the JSON.
     name: &'static str,
-    types: &'static str,
+    ad_types: &'static str,
     attributes: &'static [&'static str],
-    /// For the first attributes; the rest are only in the JSON.
+    /// The headings of the first attributes. The rest are only in the JSON.
     headings: &'static [&'static str],
 }
 
-pub(super) const DAEMONS: Form = Form {
+pub(super) const DAEMONS: ListingColumns = ListingColumns {
     name: "daemons",
-    types: "Collector,Negotiator,Scheduler",
+    ad_types: "Collector,Negotiator,Scheduler",
     attributes: &["MyType", "Name", "MyAddress"],
     headings: &["MyType", "Name"],
 };
-const SLOT: &[&str] = &["Name", "State", "Activity", "Cpus", "Memory", "SlotType", "RemoteUser"];
-pub(super) const SLOTS: Form = Form { name: "slots", types: "Machine", attributes: SLOT, headings: SLOT };
-pub(super) const SCHEDDS: Form = Form {
+const SLOT_ATTRIBUTES: &[&str] = &["Name", "State", "Activity", "Cpus", "Memory", "SlotType", "RemoteUser"];
+pub(super) const SLOTS: ListingColumns =
+    ListingColumns { name: "slots", ad_types: "Machine", attributes: SLOT_ATTRIBUTES, headings: SLOT_ATTRIBUTES };
+pub(super) const SCHEDDS: ListingColumns = ListingColumns {
     name: "schedds",
-    types: "Scheduler",
+    ad_types: "Scheduler",
     attributes: &["Name", "TotalRunningJobs", "TotalIdleJobs", "TotalHeldJobs", "MyAddress"],
     headings: &["Schedd", "Running", "Idle", "Held"],
 };
-pub(super) const SUBMITTERS: Form = Form {
+pub(super) const SUBMITTERS: ListingColumns = ListingColumns {
     name: "submitters",
-    types: "Submitter",
+    ad_types: "Submitter",
     attributes: &["Name", "ScheddName", "RunningJobs", "IdleJobs", "HeldJobs"],
     headings: &["Submitter", "Schedd", "Running", "Idle", "Held"],
 };
-pub(super) const SHARES: Form = Form {
+pub(super) const SHARES: ListingColumns = ListingColumns {
     name: "shares",
-    types: "Accounting",
+    ad_types: "Accounting",
     attributes: &[
         "Name",
         "WeightedResourcesUsed",
@@ -58,22 +61,25 @@ pub(super) const SHARES: Form = Form {
     headings: &["User or group", "In use", "Quota", "Requested", "Share", "Priority", "Factor"],
 };
 
-pub(super) struct Listing {
-    form: &'static Form,
+pub(super) struct AdListing {
+    columns: &'static ListingColumns,
     ads: Vec<Ad>,
 }
 
-impl Listing {
-    pub(super) fn fetch(tool: &PoolClient, form: &'static Form, mut query: AdBuilder) -> anyhow::Result<Self> {
-        let mut ads = tool.query(&mut query, form.types, form.attributes).context("cannot list the pool")?;
-        ads.sort_by_cached_key(|ad| natural(&cells(ad, &form.attributes[..2]).join(" ")));
-        Ok(Self { form, ads })
+impl AdListing {
+    pub(super) async fn fetch(
+        pool: &PoolClient,
+        columns: &'static ListingColumns,
+        mut query: AdBuilder,
+    ) -> anyhow::Result<Self> {
+        let mut ads =
+            pool.query(&mut query, columns.ad_types, columns.attributes).await.context("cannot list the pool")?;
+        ads.sort_by_cached_key(|ad| natural_key(&cells(ad, &columns.attributes[..2]).join(" ")));
+        Ok(Self { columns, ads })
     }
-}
 
-impl Section for Listing {
-    fn write(&self, out: &mut Vec<u8>) -> io::Result<()> {
-        let Form { name, attributes, headings, .. } = self.form;
+    pub(super) fn write_table(&self, out: &mut Vec<u8>) -> io::Result<()> {
+        let ListingColumns { name, attributes, headings, .. } = self.columns;
         if self.ads.is_empty() {
             return writeln!(out, "No {name}.");
         }
@@ -81,9 +87,10 @@ impl Section for Listing {
         if *name == SLOTS.name { writeln!(out, "\n{}", totals(&self.ads)) } else { Ok(()) }
     }
 
-    fn describe(&self, object: &mut Json) {
-        let one = |ad: &Ad| Json::from_iter(self.form.attributes.iter().map(|&name| (name, ad.value(name).to_json())));
-        object[self.form.name] = self.ads.iter().map(one).collect();
+    pub(super) fn add_to_json(&self, object: &mut Json) {
+        let to_json =
+            |ad: &Ad| Json::from_iter(self.columns.attributes.iter().map(|&name| (name, ad.value(name).to_json())));
+        object[self.columns.name] = self.ads.iter().map(to_json).collect();
     }
 }
 
@@ -91,7 +98,7 @@ fn cells(ad: &Ad, attributes: &[&str]) -> Vec<String> {
     let cell = |name: &&str| match ad.value(name) {
         Value::Undefined => String::new(),
         Value::Str(text) => text.into(),
-        Value::Real(amount) => number(amount),
+        Value::Real(amount) => rounded(amount),
         other => other.to_string(),
     };
     attributes.iter().map(cell).collect()

@@ -1,28 +1,29 @@
-//! The reports, for a terminal.
+//! The negotiators' reports about a job and about idle cores, for a terminal.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+use eyrie_client::why::NegotiatorReports;
+use eyrie_terminal::{printable, table};
 use eyrie_why::{ClauseCount, IdleReport, JobReport, Reason, RequestMultiplier, SlotCounts};
 
-use super::NegotiatorReports;
-use eyrie_terminal::{printable, table};
+use crate::output::rounded;
 
 pub(super) fn job(out: &mut dyn Write, reports: &NegotiatorReports<JobReport>) -> io::Result<()> {
     let report = &reports.first;
     let part = |lead, name: &Option<String>| name.as_ref().map_or(String::new(), |name| format!(" {lead} {name}"));
     let whose = part("of", &report.submitter);
     let home = part("at", &report.schedd);
-    line(out, &format!("Job {}{whose}{home}: {}", report.job, report.reason))?;
-    line(out, &report.explanation)?;
+    write_line(out, &format!("Job {}{whose}{home}: {}", report.job, report.reason))?;
+    write_line(out, &report.explanation)?;
     if !report.suggestions.is_empty() {
         writeln!(out, "\nThe smallest changes:")?;
-        report.suggestions.iter().try_for_each(|suggestion| line(out, &format!("  {}", suggestion.text)))?;
+        report.suggestions.iter().try_for_each(|suggestion| write_line(out, &format!("  {}", suggestion.text)))?;
     }
     if let Some(slots) = report.slots.as_ref().filter(|slots| slots.examined > 0) {
-        writeln!(out, "\n{}", funnel(slots))?;
-        clauses(out, "The job's clause", &report.job_clauses)?;
-        clauses(out, "The slots' clause", &report.slot_clauses)?;
+        writeln!(out, "\n{}", slot_summary(slots))?;
+        write_clauses(out, "The job's clause", &report.job_clauses)?;
+        write_clauses(out, "The slots' clause", &report.slot_clauses)?;
     }
     let name = |report: &JobReport| report.negotiator.clone().unwrap_or_default();
     let mut notes = report.notes.clone();
@@ -32,27 +33,27 @@ pub(super) fn job(out: &mut dyn Write, reports: &NegotiatorReports<JobReport>) -
     notes.extend(
         reports.others.iter().map(|other| format!("{} says {}: {}", name(other), other.reason, other.explanation)),
     );
-    closing(out, &notes)
+    write_notes(out, &notes)
 }
 
-fn funnel(slots: &SlotCounts) -> String {
-    let fates = [
+fn slot_summary(slots: &SlotCounts) -> String {
+    let states = [
         (slots.free, "free"),
         (slots.busy, "busy"),
         (slots.offline, "offline"),
         (slots.other_ip_version, "of another IP version"),
         (slots.excluded, "outside the slot constraint"),
     ];
-    let fates: Vec<_> =
-        fates.iter().filter(|(count, _)| *count > 0).map(|(count, fate)| format!("{count} {fate}")).collect();
-    let fates = if fates.is_empty() { String::new() } else { format!(" ({})", fates.join(", ")) };
+    let states: Vec<_> =
+        states.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!("{count} {state}")).collect();
+    let states = if states.is_empty() { String::new() } else { format!(" ({})", states.join(", ")) };
     format!(
-        "Slots: {}; accepted by the job: {}; accepting it too: {}{fates}",
+        "Slots: {}; accepted by the job: {}; accepting it too: {}{states}",
         slots.examined, slots.accepted_by_job, slots.matching
     )
 }
 
-fn clauses(mut out: &mut dyn Write, heading: &str, counts: &[ClauseCount]) -> io::Result<()> {
+fn write_clauses(mut out: &mut dyn Write, heading: &str, counts: &[ClauseCount]) -> io::Result<()> {
     if counts.is_empty() {
         return Ok(());
     }
@@ -74,21 +75,21 @@ pub(super) fn idle(mut out: &mut dyn Write, reports: &NegotiatorReports<IdleRepo
     for (index, report) in [&reports.first].into_iter().chain(&reports.others).enumerate() {
         if !reports.others.is_empty() {
             write!(out, "{}", if index == 0 { "" } else { "\n" })?;
-            line(out, &format!("Negotiator {}", report.negotiator.as_deref().unwrap_or_default()))?;
+            write_line(out, &format!("Negotiator {}", report.negotiator.as_deref().unwrap_or_default()))?;
         }
         let IdleReport { idle_cores, total_cores, idle_jobs, offered_jobs, requests, .. } = report;
         writeln!(
             out,
             "Idle cores: {} of {}. Idle jobs: {idle_jobs}; offered by their schedds: {offered_jobs}; requests: {requests}.",
-            cores(*idle_cores),
-            cores(*total_cores)
+            rounded(*idle_cores),
+            rounded(*total_cores)
         )?;
         if !report.sites.is_empty() {
             let mut causes: Vec<_> = report.causes.iter().collect();
             causes.sort_by(|a, b| b.1.total_cmp(a.1));
             let row = |site: &str, idle: f64, own: &BTreeMap<Reason, f64>| {
-                let cells = causes.iter().map(|(cause, _)| own.get(cause).map_or("-".into(), |&idle| cores(idle)));
-                [site.into(), cores(idle)].into_iter().chain(cells).collect()
+                let cells = causes.iter().map(|(cause, _)| own.get(cause).map_or("-".into(), |&idle| rounded(idle)));
+                [site.into(), rounded(idle)].into_iter().chain(cells).collect()
             };
             let names: Vec<_> = causes.iter().map(|(cause, _)| cause.to_string()).collect();
             let headings: Vec<_> = ["Site", "Idle"].into_iter().chain(names.iter().map(String::as_str)).collect();
@@ -100,35 +101,30 @@ pub(super) fn idle(mut out: &mut dyn Write, reports: &NegotiatorReports<IdleRepo
                 report.sites.iter().map(|site| row(&site.site, site.idle_cores, &site.causes)).chain(total),
             )?;
         }
-        report.multipliers.iter().try_for_each(|found| multiplier(out, found))?;
-        closing(out, &report.notes)?;
+        report.multipliers.iter().try_for_each(|found| write_multiplier(out, found))?;
+        write_notes(out, &report.notes)?;
     }
     Ok(())
 }
 
-fn multiplier(out: &mut dyn Write, found: &RequestMultiplier) -> io::Result<()> {
+fn write_multiplier(out: &mut dyn Write, found: &RequestMultiplier) -> io::Result<()> {
     let RequestMultiplier { requests, without, idle_jobs, .. } = found;
     let attributes = found.attributes.join(" with ");
     let users = found.submitters.join(", ");
     let effect = format!("{requests} requests could be {without} ({idle_jobs} idle jobs of {users})");
     writeln!(out)?;
-    line(out, &format!("{attributes} multiplies the autoclusters: {effect}."))?;
-    line(out, &found.advice)
+    write_line(out, &format!("{attributes} multiplies the autoclusters: {effect}."))?;
+    write_line(out, &found.advice)
 }
 
-/// Slots can have fractions of a core, whose sums are not exact.
-fn cores(count: f64) -> String {
-    ((count * 100.0).round() / 100.0).to_string()
-}
-
-fn closing(out: &mut dyn Write, notes: &[String]) -> io::Result<()> {
+fn write_notes(out: &mut dyn Write, notes: &[String]) -> io::Result<()> {
     if !notes.is_empty() {
         writeln!(out)?;
     }
-    notes.iter().try_for_each(|note| line(out, &format!("Note: {note}")))
+    notes.iter().try_for_each(|note| write_line(out, &format!("Note: {note}")))
 }
 
-fn line(out: &mut dyn Write, text: &str) -> io::Result<()> {
+fn write_line(out: &mut dyn Write, text: &str) -> io::Result<()> {
     writeln!(out, "{}", printable(text))
 }
 

@@ -17,8 +17,9 @@ use serde_json::json;
 use super::boot::{Boot, MetadataService};
 use super::plan::{Kind, Market, Plan, Terms, price};
 use super::{Options, find, name, user_data_folder};
-use crate::jobs::{complain, duration, print_json, submit};
-use eyrie_client::tool::{self, PoolClient};
+use crate::duration::parse_duration;
+use crate::output::{print_json, print_message};
+use eyrie_client::{PoolClient, load_tool_config};
 
 const LONGEST_LEASE: Duration = Duration::from_secs(30 * 86_400);
 /// EC2 refuses a lower spot bid.
@@ -47,13 +48,13 @@ pub(super) struct Args {
     #[arg(long)]
     unlimited_credits: bool,
     /// Every instance is gone this long from now, such as 2h
-    #[arg(long, value_name = "TIME", value_parser = duration)]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     lease: Duration,
     /// Slots of one core on each instance [default: one partitionable slot]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000))]
     slots: Option<u32>,
     /// An instance shuts down after this long without work
-    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "15m")]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "15m")]
     idle_exit: Duration,
     /// Print the plan and its highest cost, and start nothing
     #[arg(long)]
@@ -90,7 +91,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "HOST:PORT", help_heading = "Joining the pool")]
     collector: Option<String>,
     /// An instance that has no slot in the pool after this long has failed; 0 for never
-    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10m", help_heading = "Joining the pool")]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "10m", help_heading = "Joining the pool")]
     join_timeout: Duration,
     /// Whom the token names
     #[arg(long, value_name = "USER", default_value = "worker", help_heading = "Joining the pool")]
@@ -106,7 +107,7 @@ pub(super) struct Args {
     sha256: Option<String>,
 }
 
-pub(super) fn run(args: &Args) -> anyhow::Result<()> {
+pub(super) async fn run(args: &Args) -> anyhow::Result<()> {
     ensure!(
         (Duration::from_secs(1)..=LONGEST_LEASE).contains(&args.lease),
         "--lease must be between a second and 30 days"
@@ -115,7 +116,7 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
     let terms = terms(args)?;
     let plan = Plan::new(&terms, &survey(args, &terms)?);
     ensure!(!plan.types.is_empty(), "{plan}No type can be had at that price; raise --max-price, or name others");
-    let cluster = (!args.dry_run).then(|| launch(args, &terms, &plan)).transpose()?;
+    let cluster = if args.dry_run { None } else { Some(launch(args, &terms, &plan).await?) };
     if args.options.json {
         return Ok(print_json(&json!({ "annex": args.annex, "cluster": cluster, "plan": plan }))?);
     }
@@ -162,7 +163,7 @@ fn survey(args: &Args, terms: &Terms) -> anyhow::Result<Market> {
     let subnets = match cloud.subnets(&terms.subnets) {
         Ok(subnets) => subnets,
         Err(Ec2Error::Refused(why)) => {
-            complain("warning", &format!("each type is ranked by its dearest zone, since {why}"));
+            print_message("warning", &format!("each type is ranked by its dearest zone, since {why}"));
             return Ok(Market { prices, subnets: None });
         }
         Err(why) => return Err(why).context("cannot list the subnets"),
@@ -175,19 +176,19 @@ fn survey(args: &Args, terms: &Terms) -> anyhow::Result<Market> {
 }
 
 /// Gives the cluster.
-fn launch(args: &Args, terms: &Terms, plan: &Plan) -> anyhow::Result<u32> {
+async fn launch(args: &Args, terms: &Terms, plan: &Plan) -> anyhow::Result<u32> {
     let metadata = args.metadata_url.clone().or(MetadataService::of_endpoint(&args.endpoint));
     ensure!(
         metadata.is_some() || args.share_metadata,
         "the endpoint is not AWS's, so the instances' metadata service is unknown, and jobs could read the annex's \
          token from it; give --metadata-url to have it closed, or --share-metadata"
     );
-    let tool = PoolClient::new(&args.options.schedd.pool)?;
+    let tool = args.options.schedd.pool_client()?;
     let annex = &args.annex;
-    let schedd = args.options.schedd.find(&tool)?;
+    let schedd = args.options.schedd.find(&tool).await?;
     let lease_end = now() + args.lease.as_secs() as i64;
     ensure!(
-        find(&schedd, Some(annex))?.is_empty(),
+        find(&tool, &schedd, Some(annex)).await?.is_empty(),
         "you have an annex {annex} already; stop it, or choose another name"
     );
     // Another schedd may have an annex of this name.
@@ -201,7 +202,7 @@ fn launch(args: &Args, terms: &Terms, plan: &Plan) -> anyhow::Result<u32> {
         shares_metadata: args.share_metadata,
     };
     if boot.metadata.is_none() {
-        complain("warning", "the endpoint is not AWS's, so without --metadata-url instances read no spot notice");
+        print_message("warning", "the endpoint is not AWS's, so without --metadata-url instances read no spot notice");
     }
     let script = boot.script();
     let write = || {
@@ -211,10 +212,10 @@ fn launch(args: &Args, terms: &Terms, plan: &Plan) -> anyhow::Result<u32> {
     write().with_context(|| format!("cannot write {}", file.display()))?;
 
     let description = describe(args, terms, plan, lease_end, &file)?;
-    let settings = SubmitSettings::read(&tool::config_of("SUBMIT")?)?;
+    let settings = SubmitSettings::read(&load_tool_config("SUBMIT")?)?;
     let mut submission = Submission::new(&description, &settings)?;
-    let receipt = tool.runtime.block_on(submit::send(&mut submission, &schedd))?;
-    submission.warnings().iter().chain(&receipt.warning).for_each(|warning| complain("warning", warning));
+    let receipt = schedd.submit(|cluster| submission.next_job(cluster)).await?;
+    submission.warnings().iter().chain(&receipt.warning).for_each(|warning| print_message("warning", warning));
     Ok(receipt.cluster)
 }
 

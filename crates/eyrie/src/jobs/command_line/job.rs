@@ -21,7 +21,7 @@ use super::environment::Environment;
 use super::named::{self, Finder, Named, fits_a_list, normalized};
 use super::script::{ProgramPlace, Script};
 use super::stdin::Stdin;
-use crate::jobs::complain;
+use crate::output::print_message;
 
 const NULL_FILE: &str = "/dev/null";
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ksh"];
@@ -353,7 +353,10 @@ impl CommandJobs {
             Stdin::Stream(stream) => stream,
         };
         if stream.is_consumed() {
-            complain("note", "reading standard input to its end for the job; if it is not for the job, add </dev/null");
+            print_message(
+                "note",
+                "reading standard input to its end for the job; if it is not for the job, add </dev/null",
+            );
         }
         let mut path = script.as_os_str().to_owned();
         path.push(STDIN_SUFFIX);
@@ -369,7 +372,7 @@ impl CommandJobs {
 pub(in crate::jobs) fn tell_of_spare_folder(folder: &Path) -> io::Result<()> {
     match fs::remove_dir(folder) {
         Err(why) if why.kind() == io::ErrorKind::DirectoryNotEmpty => {
-            complain("note", &format!("files that the job made are in {}", folder.display()));
+            print_message("note", &format!("files that the job made are in {}", folder.display()));
             Ok(())
         }
         Err(why) if why.kind() == io::ErrorKind::NotFound => Ok(()),

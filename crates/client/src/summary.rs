@@ -1,21 +1,18 @@
-//! What the commands tell of one job.
+//! What the tools tell of one job: a few values of its ad, in the form that `--json` prints.
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 
-use eyrie_classad::{Ad, path_from_text};
-use eyrie_job::attr;
-use jiff::Timestamp;
-use jiff::tz::TimeZone;
+use eyrie_classad::{Ad, Expr, path_from_text};
+use eyrie_job::{JobId, JobStatus, attr};
 use serde::Serialize;
 
-use eyrie_terminal::table;
+use crate::query::JobQuery;
 
-/// Of any text from a job's ad, in characters.
-const LONGEST_TEXT: usize = 500;
-const LONGEST_COMMAND_CELL: usize = 50;
+/// Any text from a job's ad is cut to this length.
+const MAX_TEXT_CHARACTERS: usize = 500;
 
-pub(super) const ATTRIBUTES: [&str; 25] = [
+/// The attributes that a summary is made from.
+const ATTRIBUTES: [&str; 25] = [
     attr::CLUSTER_ID,
     attr::PROC_ID,
     "Owner",
@@ -43,11 +40,12 @@ pub(super) const ATTRIBUTES: [&str; 25] = [
     attr::JOB_SUCCESS_EXIT_CODE,
 ];
 
+/// A job's `JobStatus` as the tools report it. They tell success from failure, which the status does not.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum State {
+pub enum ReportedState {
     Idle,
-    /// Or sending back its output.
+    /// It runs, or is sending back its output.
     Running,
     Suspended,
     Held,
@@ -57,76 +55,88 @@ pub(super) enum State {
     Failed,
 }
 
+/// One job of the queue or the history. Its times are Unix times.
 #[derive(Clone, Serialize)]
-pub(super) struct Record {
-    pub(super) id: String,
-    pub(super) cluster: u32,
-    pub(super) process: u32,
-    pub(super) owner: String,
-    pub(super) batch: Option<String>,
-    pub(super) state: State,
-    pub(super) submitted: i64,
+pub struct JobSummary {
+    pub id: String,
+    pub cluster: u32,
+    pub process: u32,
+    pub owner: String,
+    pub batch: Option<String>,
+    pub state: ReportedState,
+    pub submitted: i64,
     /// When it came into its state.
-    since: i64,
-    run_seconds: i64,
-    pub(super) command: String,
-    arguments: String,
+    pub since: i64,
+    pub run_seconds: i64,
+    pub command: String,
+    pub arguments: String,
     slot: Option<String>,
     /// Why it is held or removed.
-    pub(super) reason: Option<String>,
+    pub reason: Option<String>,
     exit_code: Option<i64>,
     signal: Option<i64>,
     /// How many jobs its cluster began with.
     #[serde(skip)]
-    pub(super) cluster_size: Option<u32>,
-    /// It is on a slot, as one that is held or removed still is while it sends back its streams.
+    pub cluster_size: Option<u32>,
+    /// Whether it is on a slot, as one that is held or removed still is while it sends back its streams.
     #[serde(skip)]
-    pub(super) has_slot: bool,
+    pub(crate) has_slot: bool,
     #[serde(skip)]
-    pub(super) event_log: Option<PathBuf>,
+    pub(crate) event_log: Option<PathBuf>,
     #[serde(skip)]
     success_code: i64,
 }
 
 /// How a job left the queue.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Ending {
+pub(crate) enum JobEnding {
     ExitCode(i64),
     Signal(i64),
     Removed,
 }
 
-impl State {
-    pub(super) fn word(self) -> &'static str {
-        ["idle", "running", "suspended", "held", "removed", "completed", "failed"][self as usize]
+impl ReportedState {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Idle => "idle",
+            Self::Running => "running",
+            Self::Suspended => "suspended",
+            Self::Held => "held",
+            Self::Removed => "removed",
+            Self::Completed => "completed",
+            Self::Failed => "failed",
+        }
     }
 }
 
-impl Record {
+impl JobSummary {
+    /// A query for the attributes that [`JobSummary::of`] reads.
+    pub fn query(constraint: &Expr, limit: Option<usize>) -> JobQuery<'_> {
+        JobQuery { constraint, projection: &ATTRIBUTES, limit }
+    }
+
     /// `None` for an ad that is not a job's.
-    pub(super) fn of(ad: &Ad) -> Option<Self> {
-        let text = |name| ad.string(name).map(|text| text.chars().take(LONGEST_TEXT).collect::<String>());
+    pub fn of(ad: &Ad) -> Option<Self> {
+        let text = |name| ad.string(name).map(|text| text.chars().take(MAX_TEXT_CHARACTERS).collect::<String>());
         let number = |name| u32::try_from(ad.int(name)?).ok();
         let cluster = number(attr::CLUSTER_ID)?;
         let process = number(attr::PROC_ID)?;
-        let status = ad.int(attr::JOB_STATUS)?;
-        let has_ended = status == 4;
+        let status = JobStatus::from_number(ad.int(attr::JOB_STATUS)?);
+        let has_ended = status == Some(JobStatus::Completed);
         let was_killed = ad.boolean("ExitBySignal") == Some(true);
         let exit_code = ad.int("ExitCode").filter(|_| has_ended && !was_killed);
+        let success_code = ad.int(attr::JOB_SUCCESS_EXIT_CODE).unwrap_or(0);
+        let has_failed = was_killed || exit_code.is_some_and(|code| code != success_code);
         let state = match status {
-            2 | 6 => State::Running,
-            3 => State::Removed,
-            4 if was_killed
-                || exit_code.is_some_and(|code| code != ad.int(attr::JOB_SUCCESS_EXIT_CODE).unwrap_or(0)) =>
-            {
-                State::Failed
-            }
-            4 => State::Completed,
-            5 => State::Held,
-            7 => State::Suspended,
-            _ => State::Idle,
+            None | Some(JobStatus::Idle) => ReportedState::Idle,
+            Some(JobStatus::Running | JobStatus::TransferringOutput) => ReportedState::Running,
+            Some(JobStatus::Removed) => ReportedState::Removed,
+            Some(JobStatus::Completed) if has_failed => ReportedState::Failed,
+            Some(JobStatus::Completed) => ReportedState::Completed,
+            Some(JobStatus::Held) => ReportedState::Held,
+            Some(JobStatus::Suspended) => ReportedState::Suspended,
         };
-        let is_active = matches!(state, State::Running | State::Suspended);
+        let is_active = matches!(state, ReportedState::Running | ReportedState::Suspended);
         let started = ad.int(attr::SHADOW_BDAY).or_else(|| ad.int(attr::JOB_CURRENT_START_DATE)).filter(|_| is_active);
         let this_run = started.map_or(0, |started| eyrie_host::now().saturating_sub(started).max(0));
         Some(Self {
@@ -143,8 +153,8 @@ impl Record {
             arguments: text("Arguments").or_else(|| text("Args")).unwrap_or_default(),
             slot: text("RemoteHost").filter(|_| is_active).or_else(|| text("LastRemoteHost").filter(|_| has_ended)),
             reason: match state {
-                State::Held => text("HoldReason"),
-                State::Removed => text(attr::REMOVE_REASON),
+                ReportedState::Held => text("HoldReason"),
+                ReportedState::Removed => text(attr::REMOVE_REASON),
                 _ => None,
             },
             exit_code,
@@ -154,17 +164,17 @@ impl Record {
             event_log: ad
                 .string(attr::USER_LOG)
                 .map(|log| path_from_text(&ad.string(attr::IWD).unwrap_or_default()).join(path_from_text(&log))),
-            success_code: ad.int(attr::JOB_SUCCESS_EXIT_CODE).unwrap_or(0),
+            success_code,
         })
     }
 
     /// What is known of a job whose ad is gone, from an earlier record of it, or else from one of its cluster.
-    pub(super) fn ended(&self, process: u32, ending: Ending) -> Self {
+    pub(crate) fn ended(&self, process: u32, ending: JobEnding) -> Self {
         let (state, exit_code, signal) = match ending {
-            Ending::ExitCode(code) if code == self.success_code => (State::Completed, Some(code), None),
-            Ending::ExitCode(code) => (State::Failed, Some(code), None),
-            Ending::Signal(signal) => (State::Failed, None, Some(signal)),
-            Ending::Removed => (State::Removed, None, None),
+            JobEnding::ExitCode(code) if code == self.success_code => (ReportedState::Completed, Some(code), None),
+            JobEnding::ExitCode(code) => (ReportedState::Failed, Some(code), None),
+            JobEnding::Signal(signal) => (ReportedState::Failed, None, Some(signal)),
+            JobEnding::Removed => (ReportedState::Removed, None, None),
         };
         let mut job = Self { process, state, exit_code, signal, reason: None, has_slot: false, ..self.clone() };
         if process != self.process {
@@ -176,38 +186,21 @@ impl Record {
         job
     }
 
-    /// Without its folder.
-    pub(super) fn program(&self) -> &str {
+    pub fn job_id(&self) -> JobId {
+        JobId { cluster: self.cluster, proc: self.process }
+    }
+
+    /// The last part of the command's path.
+    pub fn program(&self) -> &str {
         self.command.rsplit('/').next().unwrap_or_default()
     }
 
-    /// What there is to say about its state.
-    pub(super) fn detail(&self) -> String {
+    /// How it ended, or else why it is held or removed, or else its slot.
+    pub fn detail(&self) -> String {
         let ending = self
             .signal
             .map(|signal| format!("signal {signal}"))
             .or(self.exit_code.map(|code| format!("exit code {code}")));
         ending.or_else(|| self.reason.clone()).or_else(|| self.slot.clone()).unwrap_or_default()
     }
-}
-
-/// With the time at which each was submitted, or if they are `past`, at which each ended.
-pub(super) fn write_table(out: &mut impl Write, records: &[Record], past: bool) -> io::Result<()> {
-    let row = |job: &Record| {
-        let mut command = format!("{} {}", job.program(), job.arguments);
-        if let Some((end, _)) = command.char_indices().nth(LONGEST_COMMAND_CELL) {
-            command.replace_range(end.., "...");
-        }
-        let time = moment(if past { job.since } else { job.submitted });
-        let seconds = job.run_seconds;
-        let run_time = format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
-        vec![job.id.clone(), job.owner.clone(), time, job.state.word().into(), run_time, command, job.detail()]
-    };
-    let headings = ["JOB", "OWNER", if past { "ENDED" } else { "SUBMITTED" }, "STATE", "RUN TIME", "COMMAND", "DETAIL"];
-    table(out, &headings, records.iter().map(row))
-}
-
-pub(super) fn moment(unix: i64) -> String {
-    let local = Timestamp::from_second(unix).map(|time| time.to_zoned(TimeZone::system()));
-    local.map(|time| time.strftime("%b %d %H:%M").to_string()).unwrap_or_default()
 }
