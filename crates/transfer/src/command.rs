@@ -11,9 +11,9 @@ use eyrie_host::hash::{SipHashMap, SipHashSet};
 use eyrie_job::attr;
 use parking_lot::Mutex;
 
-use crate::job::Job;
-use crate::name;
-use crate::stamp::Stamp;
+use crate::file_name;
+use crate::file_stamp::FileStamp;
+use crate::job_files::JobFiles;
 
 /// In the job's scratch folder.
 pub const WORK_FOLDER: &str = ".eyrie-work";
@@ -34,7 +34,7 @@ pub const NAMED_OUTPUTS: &str = "EyrieCommandOutputs";
 /// The value of an attribute that lists these absolute paths. Commas part them, and `%` escapes as in a URL.
 pub fn join_paths<'a>(paths: impl IntoIterator<Item = &'a Path>) -> String {
     let is_plain = |byte: u8| byte.is_ascii_graphic() && !b",%$\\\"".contains(&byte);
-    Vec::from_iter(paths.into_iter().map(|path| name::percent_encoded(path, is_plain))).join(",")
+    Vec::from_iter(paths.into_iter().map(|path| file_name::percent_encoded(path, is_plain))).join(",")
 }
 
 /// The folder in `Iwd` for outputs that cannot take their own places.
@@ -47,7 +47,7 @@ pub(crate) fn name_on_worker(path: &Path) -> PathBuf {
     Path::new(WORK_FOLDER).join(path.strip_prefix("/").unwrap_or(path))
 }
 
-pub(crate) fn path_at_home(name: &Path) -> Option<PathBuf> {
+pub(crate) fn path_on_access_point(name: &Path) -> Option<PathBuf> {
     Some(Path::new("/").join(name.strip_prefix(WORK_FOLDER).ok()?))
 }
 
@@ -58,25 +58,26 @@ pub(crate) struct NamedPaths {
 }
 
 impl NamedPaths {
-    pub(crate) fn of(job: &Job, folder: &Path) -> Self {
-        let listed =
-            |attribute| Vec::from_iter(job.list(attribute).iter().flatten().map(|it| name::percent_decoded(it)));
+    pub(crate) fn of(job: &JobFiles, folder: &Path) -> Self {
+        let listed = |attribute| {
+            Vec::from_iter(job.list_attribute(attribute).iter().flatten().map(|it| file_name::percent_decoded(it)))
+        };
         let mut inputs = listed(MORE_INPUTS);
-        let entries = job.list(attr::TRANSFER_INPUT).unwrap_or_default();
+        let entries = job.list_attribute(attr::TRANSFER_INPUT).unwrap_or_default();
         let relative = entries.iter().filter(|entry| keeps_its_path(entry));
         inputs.extend(relative.map(|entry| folder.join(path_from_text(entry)).components().collect()));
         Self { inputs, outputs: listed(NAMED_OUTPUTS) }
     }
 
     /// All of them, and the folder: what the job may write, with all that is in it.
-    pub(crate) fn into_areas(self, folder: &Path) -> SipHashSet<PathBuf> {
+    pub(crate) fn into_writable_paths(self, folder: &Path) -> SipHashSet<PathBuf> {
         self.inputs.into_iter().chain(self.outputs).chain([folder.to_owned()]).collect()
     }
 }
 
 /// Of an entry of `TransferInput`. The others arrive under their last names, in the folder where the command runs.
 pub(crate) fn keeps_its_path(entry: &str) -> bool {
-    !entry.starts_with('/') && !name::is_url(entry)
+    !entry.starts_with('/') && !file_name::is_url(entry)
 }
 
 /// The files that this run of a command was sent, by their names on the worker. It may replace no others.
@@ -88,7 +89,7 @@ pub(crate) struct SentFiles(Mutex<SipHashMap<PathBuf, SentFile>>);
 #[derive(Clone)]
 pub(crate) struct SentFile {
     pub(crate) source: PathBuf,
-    pub(crate) stamp: Stamp,
+    pub(crate) stamp: FileStamp,
 }
 
 impl SentFiles {

@@ -7,16 +7,16 @@ use openssl::pkey::{PKey, Private};
 use openssl::rsa::Rsa;
 use openssl::x509::{X509, X509Req};
 
-use crate::line::Line;
+use crate::framing::TransferStream;
 
 const KEY_BITS: u32 = 2048;
 const MAX_CHAIN: usize = 64;
 
 /// The proxy's file: its certificate, its key, and the certificates that vouch for it.
-pub(crate) async fn accept(line: &mut Line<'_>) -> Result<Vec<u8>, WireError> {
+pub(crate) async fn accept(stream: &mut TransferStream<'_>) -> Result<Vec<u8>, WireError> {
     let (key, request) = eyrie_host::spawn_blocking(request).await.map_err(std::io::Error::other)??;
-    line.put(|message| message.blob(&request))?;
-    let mut answer = line.message().await?;
+    stream.put(|message| message.blob(&request))?;
+    let mut answer = stream.message().await?;
     let chain =
         certificates(answer.blob()?).ok_or(WireError::Malformed("a proxy that is not a chain of certificates"))?;
     let (proxy, issuers) = chain.split_first().ok_or(WireError::Missing("a proxy"))?;

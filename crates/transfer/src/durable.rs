@@ -13,23 +13,23 @@ use eyrie_host::hash::SipHashMap;
 use rustix::fs::{Mode, OFlags, fsync, openat, syncfs};
 use rustix::io::Errno;
 
-use crate::outcome::Fault;
-use crate::stamp::FileId;
+use crate::file_stamp::FileId;
+use crate::outcome::TransferError;
 
 /// Up to this many files and folders are synced one by one, which waits for nobody else's data. More are synced with their disk.
-const FEW: usize = 32;
+const MAX_SINGLE_SYNCS: usize = 32;
 
 /// What must still be synced, each with its path for a message.
 #[derive(Default)]
-pub(crate) struct Unsynced {
+pub(crate) struct UnsyncedFiles {
     each: SipHashMap<FileId, (File, PathBuf)>,
     /// By device, any file of each disk that is to be synced whole.
     disks: SipHashMap<u64, (File, PathBuf)>,
 }
 
-impl Unsynced {
+impl UnsyncedFiles {
     pub(crate) fn add_file(&mut self, id: FileId, file: File, path: &Path) -> io::Result<()> {
-        if self.each.len() < FEW {
+        if self.each.len() < MAX_SINGLE_SYNCS {
             self.each.insert(id, (file, path.to_owned()));
             return Ok(());
         }
@@ -51,10 +51,10 @@ impl Unsynced {
         }
     }
 
-    pub(crate) fn sync(&mut self) -> Result<(), Fault> {
+    pub(crate) fn sync(&mut self) -> Result<(), TransferError> {
         let Self { each, disks } = std::mem::take(self);
         for (file, path) in disks.values() {
-            syncfs(file).map_err(|error| Fault::writing(path, error))?;
+            syncfs(file).map_err(|error| TransferError::writing(path, error))?;
         }
         for (id, (file, path)) in each {
             let synced = match disks.contains_key(&id.0) {
@@ -62,7 +62,7 @@ impl Unsynced {
                 // Some file systems cannot sync a folder.
                 false => fsync(file).or_else(|error| if error == Errno::INVAL { Ok(()) } else { Err(error.into()) }),
             };
-            synced.map_err(|error| Fault::writing(&path, error))?;
+            synced.map_err(|error| TransferError::writing(&path, error))?;
         }
         Ok(())
     }

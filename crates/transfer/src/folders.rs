@@ -14,87 +14,91 @@ use std::sync::Arc;
 use rustix::fs::{CWD, Mode, OFlags, fchmod, mkdirat, openat, readlinkat};
 use rustix::io::Errno;
 
-use crate::destination::Place;
-use crate::durable::Unsynced;
+use crate::destination::DestinationPath;
+use crate::directory_access::AllowedFolders;
+use crate::durable::UnsyncedFiles;
+use crate::file_stamp::{FileId, file_id};
 use crate::open::{open_as_user, real_path};
-use crate::policy::AllowedFolders;
-use crate::stamp::{FileId, file_id};
 
 const PRIVATE_FOLDER: u32 = 0o700;
 /// As in the kernel.
 const MAX_LINKS: usize = 40;
 
-pub(crate) struct Folder {
+pub(crate) struct OpenFolder {
     handle: File,
     pub(crate) id: FileId,
 }
 
 /// One name in a folder that is open, so that no path leads to it any more.
-pub(crate) struct Entry {
-    pub(crate) folder: Arc<Folder>,
+pub(crate) struct FolderEntry {
+    pub(crate) folder: Arc<OpenFolder>,
     pub(crate) name: OsString,
 }
 
-pub(crate) struct Folders {
+pub(crate) struct FolderOpener {
     allowed: AllowedFolders,
     /// Files come folder by folder, so the last one found is kept: the two parts of its path, and itself.
-    last: Option<(PathBuf, PathBuf, Arc<Folder>)>,
+    last: Option<(PathBuf, PathBuf, Arc<OpenFolder>)>,
     /// `None` if nothing need survive a crash.
-    pub(crate) unsynced: Option<Unsynced>,
+    pub(crate) unsynced: Option<UnsyncedFiles>,
 }
 
-impl Folders {
+impl FolderOpener {
     pub(crate) fn new(allowed: AllowedFolders, is_durable: bool) -> Self {
-        Self { allowed, last: None, unsynced: is_durable.then(Unsynced::default) }
+        Self { allowed, last: None, unsynced: is_durable.then(UnsyncedFiles::default) }
     }
 
     /// Where the file of this place is to be.
-    pub(crate) fn entry(&mut self, place: &Place) -> io::Result<Entry> {
-        let entry = match place.rest.parent().zip(place.rest.file_name()) {
-            Some((between, name)) => {
-                Entry { folder: self.find(&place.trusted, between, place.makes_folders)?, name: name.into() }
-            }
+    pub(crate) fn entry(&mut self, destination: &DestinationPath) -> io::Result<FolderEntry> {
+        let entry = match destination.peers_part.parent().zip(destination.peers_part.file_name()) {
+            Some((between, name)) => FolderEntry {
+                folder: self.find(&destination.owners_part, between, destination.makes_folders)?,
+                name: name.into(),
+            },
             None => {
-                let (parent, name) = split(&place.trusted)?;
-                Entry { folder: self.find(parent, Path::new(""), place.makes_folders)?, name: name.into() }
-                    .followed()?
+                let (parent, name) = split(&destination.owners_part)?;
+                FolderEntry { folder: self.find(parent, Path::new(""), destination.makes_folders)?, name: name.into() }
+                    .follow_links()?
             }
         };
         // Anybody may throw a file away.
-        if !entry.found()?.is_some_and(|found| is_null_device(&found)) {
+        if !entry.metadata()?.is_some_and(|found| is_null_device(&found)) {
             self.allowed.check(&*entry.folder, Some(&entry.name))?;
         }
         Ok(entry)
     }
 
     /// Makes the folder of this place, unless it is there.
-    pub(crate) fn make(&mut self, place: &Place, mode: u32) -> io::Result<()> {
-        let top =
-            self.trusted(&place.trusted, place.makes_folders, place.rest.as_os_str().is_empty().then_some(mode))?;
-        self.descend(top, &place.rest, Some(mode)).map(drop)
+    pub(crate) fn make(&mut self, destination: &DestinationPath, mode: u32) -> io::Result<()> {
+        let top = self.open_owners_part(
+            &destination.owners_part,
+            destination.makes_folders,
+            destination.peers_part.as_os_str().is_empty().then_some(mode),
+        )?;
+        self.open_peers_part(top, &destination.peers_part, Some(mode)).map(drop)
     }
 
     /// The folder's entries have changed.
-    pub(crate) fn changed(&mut self, folder: &Folder, path: &Path) -> io::Result<()> {
+    pub(crate) fn note_change(&mut self, folder: &OpenFolder, path: &Path) -> io::Result<()> {
         self.unsynced.as_mut().map_or(Ok(()), |unsynced| unsynced.add_folder(folder.id, folder, path))
     }
 
-    fn find(&mut self, trusted: &Path, rest: &Path, makes_folders: bool) -> io::Result<Arc<Folder>> {
-        if let Some((.., folder)) = self.last.as_ref().filter(|last| last.0 == trusted && last.1 == rest) {
+    fn find(&mut self, owners_part: &Path, rest: &Path, makes_folders: bool) -> io::Result<Arc<OpenFolder>> {
+        if let Some((.., folder)) = self.last.as_ref().filter(|last| last.0 == owners_part && last.1 == rest) {
             return Ok(folder.clone());
         }
-        let top = self.trusted(trusted, makes_folders, None)?;
-        let folder = self.descend(top, rest, None)?;
-        self.last = Some((trusted.to_owned(), rest.to_owned(), folder.clone()));
+        let top = self.open_owners_part(owners_part, makes_folders, None)?;
+        let folder = self.open_peers_part(top, rest, None)?;
+        self.last = Some((owners_part.to_owned(), rest.to_owned(), folder.clone()));
         Ok(folder)
     }
 
     /// With a `mode`, the folder itself is one that arrives.
-    fn trusted(&mut self, path: &Path, makes_folders: bool, mode: Option<u32>) -> io::Result<Arc<Folder>> {
+    fn open_owners_part(&mut self, path: &Path, makes_folders: bool, mode: Option<u32>) -> io::Result<Arc<OpenFolder>> {
         let mut missing = Vec::new();
         let mut above = path;
         let mut folder = loop {
-            match (Folder::open(CWD, above), above.parent().zip(above.file_name())) {
+            match (OpenFolder::open(CWD, above), above.parent().zip(above.file_name())) {
                 (Err(error), Some((parent, name))) if error.kind() == ErrorKind::NotFound => {
                     if !makes_folders && (mode.is_none() || !missing.is_empty()) {
                         return Err(error);
@@ -107,13 +111,13 @@ impl Folders {
         };
         while let Some(name) = missing.pop() {
             self.make_in(&folder, name, mode.filter(|_| missing.is_empty()))?;
-            folder = Folder::open(&*folder, name.as_ref())?;
+            folder = OpenFolder::open(&*folder, name.as_ref())?;
         }
         Ok(folder)
     }
 
     /// `mode` is for the last part.
-    fn descend(&mut self, top: Arc<Folder>, rest: &Path, mode: Option<u32>) -> io::Result<Arc<Folder>> {
+    fn open_peers_part(&mut self, top: Arc<OpenFolder>, rest: &Path, mode: Option<u32>) -> io::Result<Arc<OpenFolder>> {
         let mut folder = top.clone();
         let mut parts = rest.iter().peekable();
         while let Some(name) = parts.next() {
@@ -121,19 +125,19 @@ impl Folders {
             folder = match openat(&*folder, name, flags, Mode::empty()) {
                 Err(Errno::NOENT) => {
                     self.make_in(&folder, name, mode.filter(|_| parts.peek().is_none()))?;
-                    Folder::new(openat(&*folder, name, flags, Mode::empty())?)?
+                    OpenFolder::new(openat(&*folder, name, flags, Mode::empty())?)?
                 }
-                Err(Errno::NOTDIR | Errno::LOOP) => match Folder::open(&*folder, name.as_ref()) {
+                Err(Errno::NOTDIR | Errno::LOOP) => match OpenFolder::open(&*folder, name.as_ref()) {
                     Ok(target) if real_path(&*target)?.starts_with(real_path(&*top)?) => target,
                     _ => return Err(Errno::NOTDIR.into()),
                 },
-                opened => Folder::new(opened?)?,
+                opened => OpenFolder::new(opened?)?,
             };
         }
         Ok(folder)
     }
 
-    fn make_in(&mut self, parent: &Folder, name: &OsStr, mode: Option<u32>) -> io::Result<()> {
+    fn make_in(&mut self, parent: &OpenFolder, name: &OsStr, mode: Option<u32>) -> io::Result<()> {
         self.allowed.check(parent, Some(name))?;
         // Without these bits, nothing could be put in it.
         let bits = Mode::from_raw_mode(mode.unwrap_or(0) | PRIVATE_FOLDER);
@@ -148,11 +152,11 @@ impl Folders {
             }
             Ok(()) => {}
         }
-        self.changed(parent, name.as_ref())
+        self.note_change(parent, name.as_ref())
     }
 }
 
-impl Folder {
+impl OpenFolder {
     pub(crate) fn open(from: impl AsFd, path: &Path) -> io::Result<Arc<Self>> {
         Self::new(open_as_user(from, path, OFlags::PATH | OFlags::DIRECTORY, Mode::empty())?)
     }
@@ -169,21 +173,21 @@ impl Folder {
     }
 }
 
-impl AsFd for Folder {
+impl AsFd for OpenFolder {
     fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
         self.handle.as_fd()
     }
 }
 
-impl Entry {
+impl FolderEntry {
     /// The entry that a path names. No folder is made.
     pub(crate) fn at(path: &Path) -> io::Result<Self> {
         let (parent, name) = split(path)?;
-        Ok(Self { folder: Folder::open(CWD, parent)?, name: name.into() })
+        Ok(Self { folder: OpenFolder::open(CWD, parent)?, name: name.into() })
     }
 
     /// What has this name now. A link is not followed.
-    pub(crate) fn found(&self) -> io::Result<Option<Metadata>> {
+    pub(crate) fn metadata(&self) -> io::Result<Option<Metadata>> {
         match self.folder.open_file(&self.name, OFlags::PATH, 0) {
             Err(Errno::NOENT) => Ok(None),
             opened => opened?.metadata().map(Some),
@@ -191,7 +195,7 @@ impl Entry {
     }
 
     /// The entry at the end of the links that begin here. It need not exist.
-    pub(crate) fn followed(mut self) -> io::Result<Self> {
+    pub(crate) fn follow_links(mut self) -> io::Result<Self> {
         for _ in 0..MAX_LINKS {
             let target = match readlinkat(&*self.folder, &self.name, Vec::new()) {
                 Ok(target) => PathBuf::from(OsString::from_vec(target.into_bytes())),
@@ -199,7 +203,7 @@ impl Entry {
                 Err(error) => return Err(error.into()),
             };
             let (parent, name) = split(&target)?;
-            self = Self { folder: Folder::open(&*self.folder, &Path::new(".").join(parent))?, name: name.into() };
+            self = Self { folder: OpenFolder::open(&*self.folder, &Path::new(".").join(parent))?, name: name.into() };
         }
         Err(Errno::LOOP.into())
     }

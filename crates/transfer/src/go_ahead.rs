@@ -6,12 +6,12 @@ use eyrie_classad::Ad;
 use eyrie_host::Instant;
 use eyrie_wire::WireError;
 
-use crate::limits::{DISK_TIMEOUT, LONG_PATIENCE};
-use crate::line::Line;
-use crate::link::{Crossing, RateLimitedLink};
-use crate::outcome::Fault;
-use crate::queue::{Direction, Lent, Ticket, TransferQueue};
+use crate::framing::TransferStream;
+use crate::limits::{DISK_TIMEOUT, PLUGIN_TIMEOUT};
+use crate::outcome::TransferError;
+use crate::rate_limit::{LinkUse, RateLimitedLink};
 use crate::report;
+use crate::transfer_queue::{LentTurn, QueueDirection, QueuePlace, TransferQueue};
 
 const PENDING: i64 = 0;
 /// For this item and all that follow. Any other positive answer is for one item.
@@ -26,19 +26,19 @@ pub enum TransferProgress {
     Started,
 }
 
-pub(crate) struct Gate<'a> {
+pub(crate) struct GoAhead<'a> {
     queue: Option<(&'a TransferQueue, &'a str)>,
     progress: Option<&'a mut (dyn FnMut(TransferProgress) + Send)>,
-    ticket: Option<Ticket<'a>>,
-    given: bool,
-    got: bool,
-    started: bool,
+    queue_place: Option<QueuePlace<'a>>,
+    has_sent: bool,
+    has_received: bool,
+    has_started: bool,
     /// The most bytes that the peer will receive.
     pub(crate) peer_limit: Option<u64>,
-    pub(crate) crossing: Option<Crossing<'a>>,
+    pub(crate) link_use: Option<LinkUse<'a>>,
 }
 
-impl<'a> Gate<'a> {
+impl<'a> GoAhead<'a> {
     pub(crate) fn new(
         queue: &'a TransferQueue,
         user: &'a str,
@@ -48,83 +48,87 @@ impl<'a> Gate<'a> {
         Self {
             queue: Some((queue, user)),
             progress: Some(progress),
-            crossing: link.map(RateLimitedLink::cross),
-            ..Self::open()
+            link_use: link.map(RateLimitedLink::start_transfer),
+            ..Self::without_queue()
         }
     }
 
     /// For an end that has no queue.
-    pub(crate) fn open() -> Self {
+    pub(crate) fn without_queue() -> Self {
         Self {
             queue: None,
             progress: None,
-            ticket: None,
-            given: false,
-            got: false,
-            started: false,
+            queue_place: None,
+            has_sent: false,
+            has_received: false,
+            has_started: false,
             peer_limit: None,
-            crossing: None,
+            link_use: None,
         }
     }
 
-    pub(crate) async fn pass_as_sender(&mut self, line: &mut Line<'_>, bytes: u64) -> Result<(), Fault> {
-        self.get(line).await?;
-        self.give(line, Direction::Upload, bytes, None).await?;
+    pub(crate) async fn exchange_as_sender(
+        &mut self,
+        stream: &mut TransferStream<'_>,
+        bytes: u64,
+    ) -> Result<(), TransferError> {
+        self.receive(stream).await?;
+        self.send(stream, QueueDirection::Upload, bytes, None).await?;
         self.start();
         Ok(())
     }
 
-    pub(crate) async fn pass_as_receiver(
+    pub(crate) async fn exchange_as_receiver(
         &mut self,
-        line: &mut Line<'_>,
+        stream: &mut TransferStream<'_>,
         bytes: u64,
         limit: Option<u64>,
-    ) -> Result<(), Fault> {
-        self.give(line, Direction::Download, bytes, limit).await?;
-        self.get(line).await?;
+    ) -> Result<(), TransferError> {
+        self.send(stream, QueueDirection::Download, bytes, limit).await?;
+        self.receive(stream).await?;
         self.start();
         Ok(())
     }
 
     pub(crate) fn start(&mut self) {
-        if !std::mem::replace(&mut self.started, true) {
-            self.tell(TransferProgress::Started);
+        if !std::mem::replace(&mut self.has_started, true) {
+            self.report_progress(TransferProgress::Started);
         }
     }
 
     /// Lets the next transfer have the disk.
-    pub(crate) fn leave(&mut self) {
-        self.ticket = None;
+    pub(crate) fn leave_queue(&mut self) {
+        self.queue_place = None;
     }
 
     /// The same for a while. A peer cannot be asked to wait a second time.
-    pub(crate) fn step_aside(&mut self) -> Option<Lent<'_>> {
-        self.ticket.as_mut().map(Ticket::lend)
+    pub(crate) fn lend_turn(&mut self) -> Option<LentTurn<'_>> {
+        self.queue_place.as_mut().map(QueuePlace::lend)
     }
 
     /// A disk that hangs must not keep the turn from other users, whose disks may be well.
     pub(crate) async fn wait_for_disk<T>(&mut self, work: impl Future<Output = T>) -> T {
         let mut work = std::pin::pin!(work);
-        if self.ticket.is_some()
+        if self.queue_place.is_some()
             && let Ok(done) = tokio::time::timeout(DISK_TIMEOUT, &mut work).await
         {
             return done;
         }
-        let _lent = self.step_aside();
+        let _lent = self.lend_turn();
         work.await
     }
 
-    async fn give(
+    async fn send(
         &mut self,
-        line: &mut Line<'_>,
-        direction: Direction,
+        stream: &mut TransferStream<'_>,
+        direction: QueueDirection,
         bytes: u64,
         limit: Option<u64>,
     ) -> Result<(), WireError> {
-        if std::mem::replace(&mut self.given, true) {
+        if std::mem::replace(&mut self.has_sent, true) {
             return Ok(());
         }
-        let pause = Duration::from_secs((line.int().await? / 2).clamp(1, ALIVE_INTERVAL / 2) as u64);
+        let pause = Duration::from_secs((stream.int().await? / 2).clamp(1, ALIVE_INTERVAL / 2) as u64);
         let answer = |result: i64| {
             let mut ad = Ad::builder();
             if let Some(limit) = limit {
@@ -132,48 +136,48 @@ impl<'a> Gate<'a> {
             }
             ad.set("Result", result).build()
         };
-        if let Some(mut ticket) = self.queue.and_then(|(queue, user)| queue.join(direction, user, bytes)) {
-            if ticket.must_wait() {
-                self.tell(TransferProgress::Queued);
+        if let Some(mut place) = self.queue.and_then(|(queue, user)| queue.join(direction, user, bytes)) {
+            if place.must_wait() {
+                self.report_progress(TransferProgress::Queued);
             }
-            while ticket.must_wait() {
-                line.put(|message| message.ad(&answer(PENDING)))?;
-                line.flush().await?;
+            while place.must_wait() {
+                stream.put(|message| message.ad(&answer(PENDING)))?;
+                stream.flush().await?;
                 tokio::select! {
-                    () = ticket.turn() => {}
+                    () = place.wait_for_turn() => {}
                     () = tokio::time::sleep(pause) => {}
-                    error = line.hung_up() => return Err(error),
+                    error = stream.hung_up() => return Err(error),
                 }
             }
-            self.ticket = Some(ticket);
+            self.queue_place = Some(place);
         }
-        line.put(|message| message.ad(&answer(ALWAYS)))
+        stream.put(|message| message.ad(&answer(ALWAYS)))
     }
 
-    async fn get(&mut self, line: &mut Line<'_>) -> Result<(), Fault> {
-        if self.got {
+    async fn receive(&mut self, stream: &mut TransferStream<'_>) -> Result<(), TransferError> {
+        if self.has_received {
             return Ok(());
         }
-        line.put_int(ALIVE_INTERVAL)?;
-        let deadline = Instant::now() + LONG_PATIENCE;
+        stream.put_int(ALIVE_INTERVAL)?;
+        let deadline = Instant::now() + PLUGIN_TIMEOUT;
         while Instant::now() < deadline {
-            let ad = line.ad().await?;
+            let ad = stream.ad().await?;
             if let Some(limit) = ad.int("MaxTransferBytes") {
                 self.peer_limit = limit.try_into().ok();
             }
             match ad.int("Result").ok_or(WireError::Missing("the Result of a go-ahead"))? {
                 PENDING => {}
-                ..PENDING => return Err(report::peer_fault(&ad, ad.boolean("TryAgain").unwrap_or(true))),
+                ..PENDING => return Err(report::peer_error(&ad, ad.boolean("TryAgain").unwrap_or(true))),
                 result => {
-                    self.got = result == ALWAYS;
+                    self.has_received = result == ALWAYS;
                     return Ok(());
                 }
             }
         }
-        Err(WireError::TimedOut(LONG_PATIENCE.as_secs()).into())
+        Err(WireError::TimedOut(PLUGIN_TIMEOUT.as_secs()).into())
     }
 
-    fn tell(&mut self, progress: TransferProgress) {
+    fn report_progress(&mut self, progress: TransferProgress) {
         if let Some(listener) = &mut self.progress {
             listener(progress);
         }

@@ -21,16 +21,16 @@ pub(crate) const MAX_NOTES: usize = 20;
 pub(crate) const SPOOL_RESERVE: u64 = 256 << 20;
 
 /// The bytes of a file that are read, sent or written at once.
-pub(crate) const CHUNK: usize = 256 << 10;
-/// The largest chunk that a peer may choose. Stock's is [`CHUNK`].
+pub(crate) const CHUNK_SIZE: usize = 256 << 10;
+/// The largest chunk that a peer may choose. Stock's is [`CHUNK_SIZE`].
 pub(crate) const MAX_CHUNK: usize = 1 << 20;
 pub(crate) const MAX_MESSAGE: usize = 2 << 20;
 /// The pieces that go to or from the disk at once, however small they are.
-pub(crate) const BATCH: usize = 256;
+pub(crate) const MAX_BATCH_PIECES: usize = 256;
 
 /// How long a transfer keeps its turn in the queue while one call on its disk does not return.
 pub(crate) const DISK_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a message or a chunk may take.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(600);
+pub(crate) const MESSAGE_TIMEOUT: Duration = Duration::from_secs(600);
 /// The same while the peer may be running a plugin, which stock stops after this long. It also bounds a peer's queue.
-pub(crate) const LONG_PATIENCE: Duration = Duration::from_secs(20 * 3600);
+pub(crate) const PLUGIN_TIMEOUT: Duration = Duration::from_secs(20 * 3600);

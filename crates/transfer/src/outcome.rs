@@ -8,8 +8,8 @@ use eyrie_wire::WireError;
 use rustix::io::Errno;
 
 // Between peers, 12 and 13 say which end failed. In a job's ad they say whether outputs or inputs did.
-pub(crate) const RECEIVING: i64 = 12;
-pub(crate) const SENDING: i64 = 13;
+pub(crate) const RECEIVE_FAILED: i64 = 12;
+pub(crate) const SEND_FAILED: i64 = 13;
 pub(crate) const OUTPUT: i64 = 12;
 pub(crate) const INPUT: i64 = 13;
 pub(crate) const INPUT_TOO_LARGE: i64 = 32;
@@ -52,17 +52,17 @@ pub struct TransferFailure {
 
 /// A failure, before it is known what the transfer was for.
 #[derive(Clone, Debug)]
-pub(crate) struct Fault {
+pub(crate) struct TransferError {
     pub(crate) code: i64,
     pub(crate) subcode: i64,
     pub(crate) detail: String,
     pub(crate) try_again: bool,
-    pub(crate) at_peer: bool,
+    pub(crate) is_at_peer: bool,
 }
 
-impl Fault {
+impl TransferError {
     pub(crate) fn new(code: i64, subcode: i64, detail: String) -> Self {
-        Self { code, subcode, detail, try_again: false, at_peer: false }
+        Self { code, subcode, detail, try_again: false, is_at_peer: false }
     }
 
     pub(crate) fn errno(code: i64, errno: Errno, detail: String) -> Self {
@@ -70,11 +70,11 @@ impl Fault {
     }
 
     pub(crate) fn reading(path: &Path, error: impl Into<io::Error>) -> Self {
-        Self::io(SENDING, &format!("reading from file {}", path.display()), &error.into())
+        Self::io(SEND_FAILED, &format!("reading from file {}", path.display()), &error.into())
     }
 
     pub(crate) fn writing(path: &Path, error: impl Into<io::Error>) -> Self {
-        Self::io(RECEIVING, &format!("writing to file {}", path.display()), &error.into())
+        Self::io(RECEIVE_FAILED, &format!("writing to file {}", path.display()), &error.into())
     }
 
     pub(crate) fn io(code: i64, doing: &str, error: &io::Error) -> Self {
@@ -95,13 +95,13 @@ impl Fault {
     }
 
     /// On a worker, a disk that is full or broken is not the job's fault.
-    pub(crate) fn of_scratch_disk(self) -> Self {
+    pub(crate) fn blaming_scratch_disk(self) -> Self {
         let errors = [Errno::NOSPC, Errno::DQUOT, Errno::ROFS, Errno::IO];
         let is_the_disks = errors.iter().any(|errno| self.subcode == i64::from(errno.raw_os_error()));
         Self { try_again: self.try_again || is_the_disks, ..self }
     }
 
-    pub(crate) fn advise(mut self, advice: &str) -> Self {
+    pub(crate) fn with_advice(mut self, advice: &str) -> Self {
         self.detail = format!("{}; {advice}", self.detail);
         self
     }
@@ -116,10 +116,10 @@ impl Fault {
     }
 }
 
-impl From<WireError> for Fault {
+impl From<WireError> for TransferError {
     fn from(error: WireError) -> Self {
         let subcode = if let WireError::Io(error) = &error { error.raw_os_error().unwrap_or(0) } else { 0 };
-        Self { try_again: true, ..Self::new(RECEIVING, subcode.into(), format!("the connection failed: {error}")) }
+        Self { try_again: true, ..Self::new(RECEIVE_FAILED, subcode.into(), format!("the connection failed: {error}")) }
     }
 }
 

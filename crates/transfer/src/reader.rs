@@ -10,68 +10,68 @@ use eyrie_classad::Ad;
 use rustix::fs::{CWD, Mode, OFlags};
 
 use crate::command::{SentFile, SentFiles};
+use crate::file_stamp::FileStamp;
 use crate::folders::is_null_device;
-use crate::limits::{BATCH, CHUNK};
-use crate::line::{PERMISSIONS, Piece};
-use crate::listing::{Item, Listing, Side};
+use crate::framing::{PERMISSIONS, TransferPiece};
+use crate::limits::{CHUNK_SIZE, MAX_BATCH_PIECES};
+use crate::listing::{FileListing, ListedItem, ListingSide};
 use crate::open::{open_as_user, open_resolved};
-use crate::outcome::{Fault, INPUT_TOO_LARGE};
-use crate::rights::{Owner, Parked};
-use crate::sender::{Batch, Source};
-use crate::stamp::Stamp;
+use crate::outcome::{INPUT_TOO_LARGE, TransferError};
+use crate::owner::{FileOwner, ParkedFiles};
+use crate::sender::{PieceBatch, PieceSource};
 
 /// A sandbox of up to this size is read as it is listed. Larger ones may have to queue, and hold no data meanwhile.
-const SMALL: u64 = 64 << 10;
+const READ_AHEAD_SIZE: u64 = 64 << 10;
 
-pub(crate) struct Files {
-    owner: Owner,
+pub(crate) struct DiskSource {
+    owner: FileOwner,
     size: u64,
-    ready: Option<Batch>,
-    reader: Option<Parked<Reader>>,
+    ready: Option<PieceBatch>,
+    reader: Option<ParkedFiles<FileReader>>,
     /// What the listing left out.
     pub(crate) notes: Vec<String>,
     pub(crate) remarks: Ad,
 }
 
-struct Reader {
-    items: std::vec::IntoIter<(PathBuf, Item)>,
-    open: Option<Open>,
+struct FileReader {
+    items: std::vec::IntoIter<(PathBuf, ListedItem)>,
+    open: Option<DepartingFile>,
     max_bytes: Option<u64>,
     announced: u64,
-    last_fault: Option<Fault>,
-    side: Side,
+    deferred_error: Option<TransferError>,
+    side: ListingSide,
     sent: Option<Arc<SentFiles>>,
 }
 
-struct Open {
+struct DepartingFile {
     file: File,
     path: PathBuf,
     left: u64,
 }
 
-impl Files {
+impl DiskSource {
     /// A listing that fails gives a source that fails at once, so that the peer hears why.
     pub(crate) async fn list(
-        owner: &Owner,
+        owner: &FileOwner,
         max_bytes: Option<u64>,
-        list: impl FnOnce() -> Result<Listing, Fault> + Send + 'static,
+        list: impl FnOnce() -> Result<FileListing, TransferError> + Send + 'static,
     ) -> Self {
         let own = owner.clone();
         let start = move || {
             let mut listing = list()?;
             let size = listing.size();
-            check(size, max_bytes)?;
+            check_input_limit(size, max_bytes)?;
             let items = listing.take_items().into_iter();
-            let Listing { fault, side, sent, notes, .. } = listing;
-            let reader = Reader { items, open: None, max_bytes, announced: 0, last_fault: fault, side, sent };
-            let (batch, reader) = reader.read(size <= SMALL);
+            let FileListing { deferred_error: error, side, sent, notes, .. } = listing;
+            let reader = FileReader { items, open: None, max_bytes, announced: 0, deferred_error: error, side, sent };
+            let (batch, reader) = reader.read(size <= READ_AHEAD_SIZE);
             let reader = reader.map(|reader| own.park(reader));
             Ok(Self { owner: own, size, ready: Some(batch), reader, notes, remarks: Ad::default() })
         };
-        owner.act(start).await.flatten().unwrap_or_else(|fault| Self {
+        owner.act(start).await.flatten().unwrap_or_else(|error| Self {
             owner: owner.clone(),
             size: 0,
-            ready: Some(failed(fault)),
+            ready: Some(failed_batch(error)),
             reader: None,
             notes: Vec::new(),
             remarks: Ad::default(),
@@ -79,22 +79,22 @@ impl Files {
     }
 }
 
-impl Source for Files {
+impl PieceSource for DiskSource {
     fn size(&self) -> u64 {
         self.size
     }
 
-    async fn next(&mut self) -> Batch {
+    async fn next(&mut self) -> PieceBatch {
         if let Some(batch) = self.ready.take() {
             return batch;
         }
-        let Some(parked) = self.reader.take() else { return Batch { pieces: Vec::new(), end: Some(Ok(())) } };
+        let Some(parked) = self.reader.take() else { return PieceBatch { pieces: Vec::new(), end: Some(Ok(())) } };
         let owner = self.owner.clone();
         let read = move || {
             let (batch, reader) = parked.resume().read(true);
             (batch, reader.map(|reader| owner.park(reader)))
         };
-        let (batch, reader) = self.owner.act(read).await.unwrap_or_else(|fault| (failed(fault), None));
+        let (batch, reader) = self.owner.act(read).await.unwrap_or_else(|error| (failed_batch(error), None));
         self.reader = reader;
         batch
     }
@@ -104,71 +104,73 @@ impl Source for Files {
     }
 }
 
-impl Reader {
+impl FileReader {
     /// A batch, and the reader unless that was the last. Without `bodies` it stops at the first name.
-    fn read(mut self, bodies: bool) -> (Batch, Option<Self>) {
+    fn read(mut self, bodies: bool) -> (PieceBatch, Option<Self>) {
         let mut pieces = Vec::new();
         let mut held = 0;
-        while held < CHUNK && pieces.len() < if bodies { BATCH } else { 1 } {
-            match self.piece() {
+        while held < CHUNK_SIZE && pieces.len() < if bodies { MAX_BATCH_PIECES } else { 1 } {
+            match self.next_piece() {
                 Ok(Some(piece)) => {
-                    held += if let Piece::Data(bytes) = &piece { bytes.len() } else { 0 };
+                    held += if let TransferPiece::Data(bytes) = &piece { bytes.len() } else { 0 };
                     pieces.push(piece);
                 }
-                end => return (Batch { pieces, end: Some(end.map(drop)) }, None),
+                end => return (PieceBatch { pieces, end: Some(end.map(drop)) }, None),
             }
         }
-        (Batch { pieces, end: None }, Some(self))
+        (PieceBatch { pieces, end: None }, Some(self))
     }
 
-    fn piece(&mut self) -> Result<Option<Piece>, Fault> {
+    fn next_piece(&mut self) -> Result<Option<TransferPiece>, TransferError> {
         if let Some(mut open) = self.open.take().filter(|open| open.left > 0) {
-            let mut bytes = vec![0; open.left.min(CHUNK as u64) as usize];
+            let mut bytes = vec![0; open.left.min(CHUNK_SIZE as u64) as usize];
             open.file.read_exact(&mut bytes).map_err(|error| match error.kind() {
                 io::ErrorKind::UnexpectedEof => {
-                    Fault::reading(&open.path, io::Error::other("it shrank as it was sent"))
+                    TransferError::reading(&open.path, io::Error::other("it shrank as it was sent"))
                 }
-                _ => Fault::reading(&open.path, error),
+                _ => TransferError::reading(&open.path, error),
             })?;
             open.left -= bytes.len() as u64;
             self.open = Some(open);
-            return Ok(Some(Piece::Data(bytes)));
+            return Ok(Some(TransferPiece::Data(bytes)));
         }
         while let Some((name, item)) = self.items.next() {
             let piece = match item {
-                Item::Folder { mode } => Ok(Piece::Folder { name, mode }),
-                Item::Url(url) => Ok(Piece::Url { name, url }),
-                Item::File { path, .. } => self.file(name, path),
+                ListedItem::Folder { mode } => Ok(TransferPiece::Folder { name, mode }),
+                ListedItem::Url(url) => Ok(TransferPiece::Url { name, url }),
+                ListedItem::File { path, .. } => self.begin_file(name, path),
             };
             match piece {
                 // One output that cannot be read must not cost the others.
-                Err(fault) if matches!(self.side, Side::Worker { .. }) => _ = self.last_fault.get_or_insert(fault),
+                Err(error) if matches!(self.side, ListingSide::Worker { .. }) => {
+                    _ = self.deferred_error.get_or_insert(error)
+                }
                 piece => return piece.map(Some),
             }
         }
-        self.last_fault.take().map_or(Ok(None), Err)
+        self.deferred_error.take().map_or(Ok(None), Err)
     }
 
-    fn file(&mut self, name: PathBuf, path: PathBuf) -> Result<Piece, Fault> {
-        let (file, metadata) = self.open(&path).map_err(|error| Fault::reading(&path, error))?;
+    fn begin_file(&mut self, name: PathBuf, path: PathBuf) -> Result<TransferPiece, TransferError> {
+        let (file, metadata) = self.open(&path).map_err(|error| TransferError::reading(&path, error))?;
         self.announced = self.announced.saturating_add(metadata.len());
-        check(self.announced, self.max_bytes)?;
+        check_input_limit(self.announced, self.max_bytes)?;
         if let Some(sent) = &self.sent {
-            sent.insert(&name, SentFile { source: path.clone(), stamp: Stamp::of(&metadata) });
+            sent.insert(&name, SentFile { source: path.clone(), stamp: FileStamp::of(&metadata) });
         }
-        self.open = Some(Open { file, path, left: metadata.len() });
-        Ok(Piece::File { name, mode: metadata.mode() & PERMISSIONS, size: metadata.len() })
+        self.open = Some(DepartingFile { file, path, left: metadata.len() });
+        Ok(TransferPiece::File { name, mode: metadata.mode() & PERMISSIONS, size: metadata.len() })
     }
 
     fn open(&self, path: &Path) -> io::Result<(File, std::fs::Metadata)> {
         // It may have become a pipe since it was listed, and opening that would wait for a writer.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
         let file = File::from(match self.side {
-            Side::Worker { .. } => open_resolved(path, flags)?,
-            Side::AccessPoint(_) => open_as_user(CWD, path, flags, Mode::empty())?,
+            ListingSide::Worker { .. } => open_resolved(path, flags)?,
+            ListingSide::AccessPoint(_) => open_as_user(CWD, path, flags, Mode::empty())?,
         });
         let metadata = file.metadata()?;
-        if let Side::AccessPoint(allowed) = &self.side
+        if let ListingSide::AccessPoint(allowed) = &self.side
             && !is_null_device(&metadata)
         {
             allowed.check(&file, None)?;
@@ -177,10 +179,12 @@ impl Reader {
     }
 }
 
-fn check(bytes: u64, max_bytes: Option<u64>) -> Result<(), Fault> {
-    max_bytes.filter(|&limit| bytes > limit).map_or(Ok(()), |limit| Err(Fault::too_large(INPUT_TOO_LARGE, limit)))
+fn check_input_limit(bytes: u64, max_bytes: Option<u64>) -> Result<(), TransferError> {
+    max_bytes
+        .filter(|&limit| bytes > limit)
+        .map_or(Ok(()), |limit| Err(TransferError::too_large(INPUT_TOO_LARGE, limit)))
 }
 
-fn failed(fault: Fault) -> Batch {
-    Batch { pieces: Vec::new(), end: Some(Err(fault)) }
+fn failed_batch(error: TransferError) -> PieceBatch {
+    PieceBatch { pieces: Vec::new(), end: Some(Err(error)) }
 }

@@ -6,14 +6,14 @@ use std::path::Path;
 use eyrie_classad::{path_from_text, text_from_os};
 use eyrie_host::hash::SipHashMap;
 
+use crate::file_name::is_url;
 use crate::limits::MAX_REMAPS;
-use crate::name::is_url;
 
 #[derive(Default)]
 pub(crate) struct Remaps(SipHashMap<OsString, String>);
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Circular;
+pub(crate) struct CircularRemap;
 
 impl Remaps {
     pub(crate) fn parse(text: &str) -> Self {
@@ -40,7 +40,7 @@ impl Remaps {
     /// Where the rules lead the name, or the nearest folder of it that has one; and what is left of the name.
     ///
     /// The first comes wholly from the rules. Where a rule leads is looked up again.
-    pub(crate) fn find<'a>(&self, name: &'a Path) -> Result<Option<(String, &'a Path)>, Circular> {
+    pub(crate) fn find<'a>(&self, name: &'a Path) -> Result<Option<(String, &'a Path)>, CircularRemap> {
         let Some((path, rest)) = self.step(name) else { return Ok(None) };
         let mut path = path.to_owned();
         for _ in 0..MAX_REMAPS {
@@ -50,7 +50,7 @@ impl Remaps {
                 Some((next, below)) => format!("{next}/{}", text_from_os(below)),
             };
         }
-        Err(Circular)
+        Err(CircularRemap)
     }
 
     /// The URL to which the rules lead this very name.

@@ -6,18 +6,18 @@ use eyrie_classad::Ad;
 use eyrie_wire::Stream;
 use rustix::io::Errno;
 
-use crate::go_ahead::Gate;
-use crate::limits::LONG_PATIENCE;
-use crate::line::{Line, MISSING, Piece, item};
-use crate::outcome::{Fault, OUTPUT_TOO_LARGE, SENDING, TransferTotals};
+use crate::framing::{MISSING_FILE_MODE, TransferPiece, TransferStream, item};
+use crate::go_ahead::GoAhead;
+use crate::limits::PLUGIN_TIMEOUT;
+use crate::outcome::{OUTPUT_TOO_LARGE, SEND_FAILED, TransferError, TransferTotals};
 use crate::{report, stats};
 
 /// Where a sender's items come from. URLs must come last.
-pub(crate) trait Source {
+pub(crate) trait PieceSource {
     /// The bytes of all its files, as far as they are known.
     fn size(&self) -> u64;
 
-    async fn next(&mut self) -> Batch;
+    async fn next(&mut self) -> PieceBatch;
 
     /// More attributes for the sender's report.
     fn remarks(&self) -> Ad {
@@ -25,120 +25,128 @@ pub(crate) trait Source {
     }
 }
 
-pub(crate) struct Batch {
-    pub(crate) pieces: Vec<Piece>,
+pub(crate) struct PieceBatch {
+    pub(crate) pieces: Vec<TransferPiece>,
     /// Set in the last batch.
-    pub(crate) end: Option<Result<(), Fault>>,
+    pub(crate) end: Option<Result<(), TransferError>>,
 }
 
 /// `is_final` marks the outputs of a job that has ended.
 pub(crate) async fn send(
     stream: &mut Stream,
-    gate: Gate<'_>,
+    go_ahead: GoAhead<'_>,
     is_final: bool,
-    source: &mut impl Source,
-    moved: &mut TransferTotals,
-) -> Result<(), Fault> {
-    let mut sender = Sender { line: Line::new(stream)?, gate, moved, size: source.size(), owed: 0 };
+    source: &mut impl PieceSource,
+    totals: &mut TransferTotals,
+) -> Result<(), TransferError> {
+    let mut sender = FileSender {
+        stream: TransferStream::new(stream)?,
+        go_ahead: go_ahead,
+        totals: totals,
+        size: source.size(),
+        unsent_bytes: 0,
+    };
     let ad = Ad::builder().set("SandboxSize", sender.size.min(i64::MAX as u64) as i64).build();
-    sender.line.put(|message| message.int(is_final.into()).ad(&ad))?;
-    let fault = 'batches: loop {
-        let Batch { pieces, end } = sender.gate.wait_for_disk(source.next()).await;
+    sender.stream.put(|message| message.int(is_final.into()).ad(&ad))?;
+    let error = 'batches: loop {
+        let PieceBatch { pieces, end } = sender.go_ahead.wait_for_disk(source.next()).await;
         for piece in pieces {
-            if let Some(fault) = sender.put(piece).await? {
-                break 'batches Some(fault);
+            if let Some(error) = sender.put(piece).await? {
+                break 'batches Some(error);
             }
         }
         match end {
             Some(end) => break end.err(),
-            None => sender.line.flush().await?,
+            None => sender.stream.flush().await?,
         }
     };
-    sender.finish(fault, &source.remarks()).await
+    sender.finish(error, &source.remarks()).await
 }
 
-struct Sender<'a, 'g> {
-    line: Line<'a>,
-    gate: Gate<'g>,
-    moved: &'a mut TransferTotals,
+struct FileSender<'a, 'g> {
+    stream: TransferStream<'a>,
+    go_ahead: GoAhead<'g>,
+    totals: &'a mut TransferTotals,
     size: u64,
     /// The bytes still to come of the file that was announced.
-    owed: u64,
+    unsent_bytes: u64,
 }
 
-impl Sender<'_, '_> {
+impl FileSender<'_, '_> {
     /// A fault that is returned as a value can still be reported to the peer.
-    async fn put(&mut self, piece: Piece) -> Result<Option<Fault>, Fault> {
+    async fn put(&mut self, piece: TransferPiece) -> Result<Option<TransferError>, TransferError> {
         match piece {
-            Piece::Folder { name, mode } => {
+            TransferPiece::Folder { name, mode } => {
                 self.announce(item::FOLDER, &name).await?;
-                self.line.put_int(mode.into())?;
-                self.moved.folders += 1;
+                self.stream.put_int(mode.into())?;
+                self.totals.folders += 1;
             }
-            Piece::Url { name, .. } if !self.line.is_sealed() => {
+            TransferPiece::Url { name, .. } if !self.stream.is_encrypted() => {
                 let detail = format!("the URL of {} may hold a secret, and the connection is clear", name.display());
-                return Ok(Some(Fault::errno(SENDING, Errno::PERM, detail).advise("let the worker use AES")));
+                return Ok(Some(
+                    TransferError::errno(SEND_FAILED, Errno::PERM, detail).with_advice("let the worker use AES"),
+                ));
             }
-            Piece::Url { name, url } => {
+            TransferPiece::Url { name, url } => {
                 self.announce(item::URL, &name).await?;
-                self.line.put(|message| message.string(&url))?;
-                self.moved.urls += 1;
+                self.stream.put(|message| message.string(&url))?;
+                self.totals.urls += 1;
                 // The peer reads no more, and does not report, while its plugins run.
-                self.line.set_patience(LONG_PATIENCE);
-                self.gate.leave();
+                self.stream.set_timeout(PLUGIN_TIMEOUT);
+                self.go_ahead.leave_queue();
             }
-            Piece::File { name, mode, size } => {
+            TransferPiece::File { name, mode, size } => {
                 self.announce(item::FILE, &name).await?;
                 // The limit is not known until the first file is announced, so an empty one takes its place.
-                let exceeded = self.gate.peer_limit.filter(|&limit| self.moved.bytes.saturating_add(size) > limit);
+                let exceeded = self.go_ahead.peer_limit.filter(|&limit| self.totals.bytes.saturating_add(size) > limit);
                 if let Some(limit) = exceeded {
-                    self.line.put_int(MISSING)?;
-                    self.line.put_size(0)?;
-                    return Ok(Some(Fault::too_large(OUTPUT_TOO_LARGE, limit)));
+                    self.stream.put_int(MISSING_FILE_MODE)?;
+                    self.stream.put_size(0)?;
+                    return Ok(Some(TransferError::too_large(OUTPUT_TOO_LARGE, limit)));
                 }
-                self.line.put_int(mode.into())?;
-                self.line.put_size(size)?;
-                self.moved.files += 1;
-                self.owed = size;
+                self.stream.put_int(mode.into())?;
+                self.stream.put_size(size)?;
+                self.totals.files += 1;
+                self.unsent_bytes = size;
             }
-            Piece::Data(bytes) => {
-                self.line.put_chunk(&bytes)?;
-                if let Some(crossing) = &mut self.gate.crossing {
-                    self.line.flush().await?;
-                    crossing.pass(bytes.len()).await;
+            TransferPiece::Data(bytes) => {
+                self.stream.put_chunk(&bytes)?;
+                if let Some(link_use) = &mut self.go_ahead.link_use {
+                    self.stream.flush().await?;
+                    link_use.throttle(bytes.len()).await;
                 }
-                self.moved.bytes += bytes.len() as u64;
-                self.owed = self.owed.saturating_sub(bytes.len() as u64);
+                self.totals.bytes += bytes.len() as u64;
+                self.unsent_bytes = self.unsent_bytes.saturating_sub(bytes.len() as u64);
             }
         }
         Ok(None)
     }
 
-    async fn announce(&mut self, kind: i64, name: &Path) -> Result<(), Fault> {
-        self.line.put_int(kind)?;
-        self.line.put_name(name)?;
-        self.gate.pass_as_sender(&mut self.line, self.size).await
+    async fn announce(&mut self, kind: i64, name: &Path) -> Result<(), TransferError> {
+        self.stream.put_int(kind)?;
+        self.stream.put_name(name)?;
+        self.go_ahead.exchange_as_sender(&mut self.stream, self.size).await
     }
 
-    async fn finish(mut self, fault: Option<Fault>, remarks: &Ad) -> Result<(), Fault> {
+    async fn finish(mut self, error: Option<TransferError>, remarks: &Ad) -> Result<(), TransferError> {
         // The protocol cannot break off within a file. The peer will see only a lost connection, and try again.
-        if let Some(fault) = fault.as_ref().filter(|_| self.owed > 0) {
-            return Err(Fault { try_again: true, ..fault.clone() });
+        if let Some(error) = error.as_ref().filter(|_| self.unsent_bytes > 0) {
+            return Err(TransferError { try_again: true, ..error.clone() });
         }
-        self.gate.start();
-        self.line.put_int(item::END)?;
-        let remarks = match self.moved.folders {
+        self.go_ahead.start();
+        self.stream.put_int(item::END)?;
+        let remarks = match self.totals.folders {
             0 => remarks.clone(),
-            folders => stats::with_counts(remarks, &[("CedarFilesCount", self.moved.files + folders)]),
+            folders => stats::with_counts(remarks, &[("CedarFilesCount", self.totals.files + folders)]),
         };
-        report::put(&mut self.line, fault.as_ref(), &remarks)?;
+        report::send(&mut self.stream, error.as_ref(), &remarks)?;
         let answer = async {
-            self.line.flush().await?;
-            self.gate.leave();
-            report::get(&mut self.line, self.moved).await
+            self.stream.flush().await?;
+            self.go_ahead.leave_queue();
+            report::receive(&mut self.stream, self.totals).await
         };
-        match (answer.await, fault) {
-            (_, Some(fault)) | (Ok(Some(fault)), None) => Err(fault),
+        match (answer.await, error) {
+            (_, Some(error)) | (Ok(Some(error)), None) => Err(error),
             (Err(error), None) => Err(error.into()),
             (Ok(None), None) => Ok(()),
         }

@@ -14,8 +14,8 @@ use eyrie_classad::{Ad, Value, path_from_text, text_from_os};
 use eyrie_job::attr;
 
 use crate::destination::STREAMS;
-use crate::job::Job;
-use crate::{name, remaps};
+use crate::job_files::JobFiles;
+use crate::{file_name, remaps};
 
 const ARRIVING: &str = ".eyrie-arriving";
 const ARRIVED: &str = ".eyrie-arrived";
@@ -42,23 +42,23 @@ pub fn spooled_attributes(job: &Ad, spool_folder: &Path) -> Ad {
     if job.attribute("SUBMIT_Iwd").is_some() {
         return changes.build();
     }
-    let job = Job::new(job.clone(), spool_folder.into());
+    let job = JobFiles::new(job.clone(), spool_folder.into());
     let mut change = |attribute: &str, old: &str, new: Value| {
         changes.set(&format!("SUBMIT_{attribute}"), old).set(attribute, new);
     };
     change("Iwd", &job.ad.string(attr::IWD).unwrap_or_default(), text_from_os(spool_folder).into_owned().into());
-    let stdin = job.file(attr::IN).filter(|_| job.ad.boolean(attr::TRANSFER_IN) != Some(false));
+    let stdin = job.file_attribute(attr::IN).filter(|_| job.ad.boolean(attr::TRANSFER_IN) != Some(false));
     let files = [("Cmd", job.executable()), ("In", stdin)].into_iter();
     for (attribute, path) in
-        files.chain([attr::USER_LOG, "x509userproxy"].map(|attribute| (attribute, job.file(attribute))))
+        files.chain([attr::USER_LOG, "x509userproxy"].map(|attribute| (attribute, job.file_attribute(attribute))))
     {
-        if let Some(path) = path.filter(|path| path.contains('/') && !name::is_url(path)) {
-            change(attribute, &path, name::base(&path).into());
+        if let Some(path) = path.filter(|path| path.contains('/') && !file_name::is_url(path)) {
+            change(attribute, &path, file_name::base(&path).into());
         }
     }
-    if let Some(inputs) = job.list(attr::TRANSFER_INPUT) {
-        let keeps = |entry: &str| name::is_url(entry) || job.preserves_paths() && !entry.starts_with('/');
-        let names = inputs.iter().map(|entry| if keeps(entry) { entry } else { name::base(entry) });
+    if let Some(inputs) = job.list_attribute(attr::TRANSFER_INPUT) {
+        let keeps = |entry: &str| file_name::is_url(entry) || job.preserves_paths() && !entry.starts_with('/');
+        let names = inputs.iter().map(|entry| if keeps(entry) { entry } else { file_name::base(entry) });
         let names: Vec<_> = names.filter(|name| !name.is_empty()).collect();
         if names != inputs {
             change(attr::TRANSFER_INPUT, &inputs.join(","), names.join(",").into());
@@ -66,7 +66,8 @@ pub fn spooled_attributes(job: &Ad, spool_folder: &Path) -> Ad {
     }
     if let Some(text) = job.ad.string(attr::TRANSFER_OUTPUT_REMAPS) {
         // The worker follows those to URLs, and the tool the others.
-        let to_url = |rule: &&str| remaps::split_once(rule, '=').is_some_and(|(_, path)| name::is_url(path.trim()));
+        let to_url =
+            |rule: &&str| remaps::split_once(rule, '=').is_some_and(|(_, path)| file_name::is_url(path.trim()));
         let (urls, paths): (Vec<_>, Vec<_>) = remaps::rules(&text).partition(to_url);
         change(
             attr::TRANSFER_OUTPUT_REMAPS,
@@ -82,7 +83,7 @@ pub(crate) fn staging(spool: &Path) -> PathBuf {
 }
 
 pub(crate) fn is_reserved(name: &OsStr) -> bool {
-    name == ARRIVING || name == ARRIVED || name::is_part(name)
+    name == ARRIVING || name == ARRIVED || file_name::is_partial_file(name)
 }
 
 pub(crate) fn begin(spool: &Path) -> io::Result<()> {
@@ -129,44 +130,45 @@ pub(crate) fn entries(spool: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 /// The entries that an earlier run saved, which the next must send back even if it does not change them.
-pub(crate) fn saved_by_runs(job: &Job) -> io::Result<Vec<PathBuf>> {
-    let is_spooled = job.folder().as_ref() == Some(&job.spool);
+pub(crate) fn saved_by_runs(job: &JobFiles) -> io::Result<Vec<PathBuf>> {
+    let is_spooled = job.iwd().as_ref() == Some(&job.spool_folder);
     if is_spooled && !saves_files(&job.ad) {
         return Ok(Vec::new());
     }
     // The final streams of a spooled job that is run again would come back over those of the new run.
-    let streams = STREAMS.iter().filter_map(|(_, attribute)| job.file(attribute)).filter(|_| is_spooled);
-    let streams = Vec::from_iter(streams.map(|path| path_from_text(name::base(&path))));
+    let streams = STREAMS.iter().filter_map(|(_, attribute)| job.file_attribute(attribute)).filter(|_| is_spooled);
+    let streams = Vec::from_iter(streams.map(|path| path_from_text(file_name::base(&path))));
     let mut names = left_by_runs(job)?;
     names.retain(|name| !streams.contains(name));
     Ok(names)
 }
 
 /// The entries that a run of the job left.
-fn left_by_runs(job: &Job) -> io::Result<Vec<PathBuf>> {
+fn left_by_runs(job: &JobFiles) -> io::Result<Vec<PathBuf>> {
     // Stock dates the end of spooling a second early, and the disk's clock may lag by a tick.
     let since = job.ad.int("StageInFinish").unwrap_or(0).saturating_sub(1);
     let logs = job.event_logs();
-    let mut names = entries(&job.spool)?;
+    let mut names = entries(&job.spool_folder)?;
     names.retain(|name| {
-        let path = job.spool.join(name);
+        let path = job.spool_folder.join(name);
         !logs.contains(&path) && fs::symlink_metadata(path).is_ok_and(|entry| entry.mtime() >= since)
     });
     Ok(names)
 }
 
 /// The entries that the job's owner wants back: its outputs, its streams and its log.
-pub(crate) fn outputs(job: &Job) -> io::Result<Vec<PathBuf>> {
-    let mut wanted = match job.list("SpooledOutputFiles") {
+pub(crate) fn outputs(job: &JobFiles) -> io::Result<Vec<PathBuf>> {
+    let mut wanted = match job.list_attribute("SpooledOutputFiles") {
         Some(names) => names.iter().map(|name| path_from_text(name)).collect(),
         None => left_by_runs(job)?,
     };
-    let streams = STREAMS.iter().filter_map(|(_, attribute)| job.file(attribute));
-    wanted.extend(streams.map(|path| path_from_text(name::base(&path))));
-    wanted.extend(job.event_logs().iter().filter_map(|log| log.strip_prefix(&job.spool).ok().map(PathBuf::from)));
+    let streams = STREAMS.iter().filter_map(|(_, attribute)| job.file_attribute(attribute));
+    wanted.extend(streams.map(|path| path_from_text(file_name::base(&path))));
+    wanted
+        .extend(job.event_logs().iter().filter_map(|log| log.strip_prefix(&job.spool_folder).ok().map(PathBuf::from)));
     wanted.sort_unstable();
     // A worker wrote `SpooledOutputFiles`, so it may only choose among what is there.
-    let mut names = entries(&job.spool)?;
+    let mut names = entries(&job.spool_folder)?;
     names.retain(|name| wanted.binary_search(name).is_ok());
     Ok(names)
 }

@@ -21,21 +21,21 @@ use eyrie_classad::Ad;
 use eyrie_wire::{Cipher, Protection, SessionKey, Stream, Version};
 use tempfile::TempDir;
 
-use crate::go_ahead::Gate;
-use crate::limits::CHUNK;
-use crate::line::Piece;
-use crate::outcome::Fault;
-use crate::receiver::{self, Ending, Expected, Sink};
-use crate::sender::{self, Batch, Source};
+use crate::framing::TransferPiece;
+use crate::go_ahead::GoAhead;
+use crate::limits::CHUNK_SIZE;
+use crate::outcome::TransferError;
+use crate::receiver::{self, PieceSink, ReceiveLimits, TransferEnding};
+use crate::sender::{self, PieceBatch, PieceSource};
 use crate::*;
 
 const USUAL: Duration = Duration::from_secs(20);
 
 /// Our own rights, counting their uses.
 #[derive(Default)]
-struct Counted(AtomicUsize);
+struct CountedRights(AtomicUsize);
 
-impl OwnerRights for Counted {
+impl OwnerRights for CountedRights {
     fn act(&self, work: &mut dyn FnMut()) -> std::io::Result<()> {
         self.0.fetch_add(1, Ordering::Relaxed);
         work();
@@ -44,15 +44,15 @@ impl OwnerRights for Counted {
 }
 
 /// A folder with the job's `home` and `spool` in it, and the job.
-struct Site {
+struct TestJob {
     root: TempDir,
     job: Ad,
-    rights: Arc<Counted>,
+    rights: Arc<CountedRights>,
     sealed: bool,
     policy: DirectoryAccess,
 }
 
-impl Site {
+impl TestJob {
     /// `lines` are the job's attributes, with `ROOT` for the folder.
     fn new(lines: &str) -> Self {
         let root = TempDir::new().unwrap();
@@ -112,7 +112,7 @@ impl Site {
     }
 
     /// Sends the inputs into a new folder `scratch`, as a run of the job begins.
-    async fn start(&self, scratch: &str) -> Run {
+    async fn start(&self, scratch: &str) -> TestRun {
         fs::create_dir(self.path(scratch)).unwrap();
         let sandbox = self.sandbox();
         let mut job = self.job.edit();
@@ -125,7 +125,7 @@ impl Site {
             tokio::join!(sandbox.send_inputs(&mut near, terms(&queue, &mut ignore)), scratch.receive_inputs(&mut far));
         sent.unwrap();
         assert!(got.unwrap().is_empty());
-        Run { catalog: scratch.catalog().into(), sandbox, scratch }
+        TestRun { catalog: scratch.catalog().into(), sandbox, scratch }
     }
 
     /// How sending the inputs ended, and what a worker got.
@@ -143,7 +143,7 @@ impl Site {
         &self,
         is_final: bool,
         script: impl Into<Script>,
-    ) -> (Result<TransferTotals, TransferFailure>, Result<(), Fault>) {
+    ) -> (Result<TransferTotals, TransferFailure>, Result<(), TransferError>) {
         let (mut near, far) = pair(self.sealed);
         let sandbox = self.sandbox();
         let receive =
@@ -152,23 +152,23 @@ impl Site {
     }
 
     /// The reason for which the job is held after these final outputs.
-    async fn refusal(&self, pieces: Vec<Piece>) -> String {
+    async fn refusal(&self, pieces: Vec<TransferPiece>) -> String {
         let (here, there) = self.outputs(true, pieces).await;
         let failure = here.unwrap_err();
         assert_eq!((failure.code, failure.try_again), (12, false), "{failure}");
-        assert!(there.is_err_and(|fault| fault.at_peer && !fault.try_again));
+        assert!(there.is_err_and(|fault| fault.is_at_peer && !fault.try_again));
         failure.reason
     }
 }
 
 /// Both ends of a job that is running.
-struct Run {
+struct TestRun {
     sandbox: SubmitSandbox,
     scratch: ExecuteSandbox,
     catalog: Arc<FileCatalog>,
 }
 
-impl Run {
+impl TestRun {
     /// How receiving its outputs ended.
     async fn finish(&self, occasion: OutputOccasion) -> Result<TransferTotals, TransferFailure> {
         let outputs = self.scratch.list_outputs(&self.catalog, occasion).await;
@@ -205,37 +205,37 @@ fn pair(sealed: bool) -> (Stream, Stream) {
 }
 
 /// What a sender is to send, right or wrong, and the failure that it then reports.
-struct Script(Vec<Piece>, Result<(), Fault>);
+struct Script(Vec<TransferPiece>, Result<(), TransferError>);
 
-impl From<Vec<Piece>> for Script {
-    fn from(pieces: Vec<Piece>) -> Self {
+impl From<Vec<TransferPiece>> for Script {
+    fn from(pieces: Vec<TransferPiece>) -> Self {
         Self(pieces, Ok(()))
     }
 }
 
-impl Source for Script {
+impl PieceSource for Script {
     fn size(&self) -> u64 {
-        self.0.iter().map(|piece| if let Piece::File { size, .. } = piece { *size } else { 0 }).sum()
+        self.0.iter().map(|piece| if let TransferPiece::File { size, .. } = piece { *size } else { 0 }).sum()
     }
 
-    async fn next(&mut self) -> Batch {
-        Batch { pieces: std::mem::take(&mut self.0), end: Some(self.1.clone()) }
+    async fn next(&mut self) -> PieceBatch {
+        PieceBatch { pieces: std::mem::take(&mut self.0), end: Some(self.1.clone()) }
     }
 }
 
-async fn play(mut stream: Stream, is_final: bool, mut script: Script) -> Result<(), Fault> {
-    sender::send(&mut stream, Gate::open(), is_final, &mut script, &mut TransferTotals::default()).await
+async fn play(mut stream: Stream, is_final: bool, mut script: Script) -> Result<(), TransferError> {
+    sender::send(&mut stream, GoAhead::without_queue(), is_final, &mut script, &mut TransferTotals::default()).await
 }
 
 /// Names and contents. A name with a slash at its end is a folder.
-fn pieces(entries: &[(&str, &str)]) -> Vec<Piece> {
+fn pieces(entries: &[(&str, &str)]) -> Vec<TransferPiece> {
     let mut pieces = Vec::new();
     for (name, contents) in entries {
         pieces.push(match name.strip_suffix('/') {
-            Some(name) => Piece::Folder { name: name.into(), mode: 0o755 },
-            None => Piece::File { name: name.into(), mode: 0o644, size: contents.len() as u64 },
+            Some(name) => TransferPiece::Folder { name: name.into(), mode: 0o755 },
+            None => TransferPiece::File { name: name.into(), mode: 0o644, size: contents.len() as u64 },
         });
-        pieces.extend(contents.as_bytes().chunks(CHUNK).map(|chunk| Piece::Data(chunk.into())));
+        pieces.extend(contents.as_bytes().chunks(CHUNK_SIZE).map(|chunk| TransferPiece::Data(chunk.into())));
     }
     pieces
 }
@@ -244,7 +244,7 @@ fn pieces(entries: &[(&str, &str)]) -> Vec<Piece> {
 #[derive(Default)]
 struct Got {
     items: Vec<(PathBuf, u32, Vec<u8>)>,
-    fault: Option<Fault>,
+    fault: Option<TransferError>,
 }
 
 impl Got {
@@ -258,20 +258,22 @@ impl Got {
     }
 }
 
-impl Sink for Got {
+impl PieceSink for Got {
     fn begin(&mut self, _: bool) {}
 
-    async fn take(&mut self, pieces: Vec<Piece>) {
+    async fn take(&mut self, pieces: Vec<TransferPiece>) {
         for piece in pieces {
             match piece {
-                Piece::File { name, mode, .. } | Piece::Folder { name, mode } => self.items.push((name, mode, vec![])),
-                Piece::Url { name, url } => self.items.push((name, 0, url.into())),
-                Piece::Data(bytes) => self.items.last_mut().unwrap().2.extend(bytes),
+                TransferPiece::File { name, mode, .. } | TransferPiece::Folder { name, mode } => {
+                    self.items.push((name, mode, vec![]))
+                }
+                TransferPiece::Url { name, url } => self.items.push((name, 0, url.into())),
+                TransferPiece::Data(bytes) => self.items.last_mut().unwrap().2.extend(bytes),
             }
         }
     }
 
-    async fn finish(&mut self, pieces: Vec<Piece>, _: Ending) -> Result<(), Fault> {
+    async fn finish(&mut self, pieces: Vec<TransferPiece>, _: TransferEnding) -> Result<(), TransferError> {
         self.take(pieces).await;
         Ok(())
     }
@@ -280,7 +282,8 @@ impl Sink for Got {
 async fn collect(mut stream: Stream) -> Got {
     let mut got = Got::default();
     let moved = &mut TransferTotals::default();
-    got.fault = receiver::receive(&mut stream, Gate::open(), Expected::default(), &mut got, moved).await.err();
+    got.fault =
+        receiver::receive(&mut stream, GoAhead::without_queue(), ReceiveLimits::default(), &mut got, moved).await.err();
     got
 }
 

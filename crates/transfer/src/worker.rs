@@ -2,55 +2,57 @@
 
 use eyrie_wire::Stream;
 
-use crate::go_ahead::Gate;
-use crate::limits::CHUNK;
-use crate::line::Piece;
-use crate::outcome::{Fault, INPUT, OUTPUT, TransferFailure, TransferTotals};
-use crate::receiver::{self, Ending, Expected, Sink};
-use crate::scratch::failure;
-use crate::sender::{self, Batch, Source};
+use crate::execute_sandbox::failure_on_worker;
+use crate::framing::TransferPiece;
+use crate::go_ahead::GoAhead;
+use crate::limits::CHUNK_SIZE;
+use crate::outcome::{INPUT, OUTPUT, TransferError, TransferFailure, TransferTotals};
+use crate::receiver::{self, PieceSink, ReceiveLimits, TransferEnding};
+use crate::sender::{self, PieceBatch, PieceSource};
 
 /// Follows command 61000 and the transfer key.
 pub async fn discard_inputs(stream: &mut Stream) -> Result<TransferTotals, TransferFailure> {
-    let mut moved = TransferTotals::default();
-    let received = receiver::receive(stream, Gate::open(), Expected::default(), &mut Nowhere, &mut moved).await;
-    received.map(|()| moved.clone()).map_err(|fault| failure(fault, INPUT, moved))
+    let mut totals = TransferTotals::default();
+    let received =
+        receiver::receive(stream, GoAhead::without_queue(), ReceiveLimits::default(), &mut DiscardingSink, &mut totals)
+            .await;
+    received.map(|()| totals.clone()).map_err(|error| failure_on_worker(error, INPUT, totals))
 }
 
 /// Follows command 61001 and the transfer key: the final outputs, as names and contents.
 ///
 /// A job's `Out` and `Err` are named `_condor_stdout` and `_condor_stderr`.
 pub async fn send_outputs(stream: &mut Stream, files: &[(&str, &[u8])]) -> Result<TransferTotals, TransferFailure> {
-    let mut moved = TransferTotals::default();
-    let sent = sender::send(stream, Gate::open(), true, &mut Memory(files), &mut moved).await;
-    sent.map(|()| moved.clone()).map_err(|fault| failure(fault, OUTPUT, moved))
+    let mut totals = TransferTotals::default();
+    let sent = sender::send(stream, GoAhead::without_queue(), true, &mut InMemoryFiles(files), &mut totals).await;
+    sent.map(|()| totals.clone()).map_err(|error| failure_on_worker(error, OUTPUT, totals))
 }
 
-struct Nowhere;
+struct DiscardingSink;
 
-impl Sink for Nowhere {
+impl PieceSink for DiscardingSink {
     fn begin(&mut self, _: bool) {}
 
-    async fn take(&mut self, _: Vec<Piece>) {}
+    async fn take(&mut self, _: Vec<TransferPiece>) {}
 
-    async fn finish(&mut self, _: Vec<Piece>, _: Ending) -> Result<(), Fault> {
+    async fn finish(&mut self, _: Vec<TransferPiece>, _: TransferEnding) -> Result<(), TransferError> {
         Ok(())
     }
 }
 
-struct Memory<'a>(&'a [(&'a str, &'a [u8])]);
+struct InMemoryFiles<'a>(&'a [(&'a str, &'a [u8])]);
 
-impl Source for Memory<'_> {
+impl PieceSource for InMemoryFiles<'_> {
     fn size(&self) -> u64 {
         self.0.iter().map(|(_, bytes)| bytes.len() as u64).sum()
     }
 
-    async fn next(&mut self) -> Batch {
+    async fn next(&mut self) -> PieceBatch {
         let mut pieces = Vec::new();
         for (name, bytes) in self.0 {
-            pieces.push(Piece::File { name: name.into(), mode: 0o644, size: bytes.len() as u64 });
-            pieces.extend(bytes.chunks(CHUNK).map(|chunk| Piece::Data(chunk.into())));
+            pieces.push(TransferPiece::File { name: name.into(), mode: 0o644, size: bytes.len() as u64 });
+            pieces.extend(bytes.chunks(CHUNK_SIZE).map(|chunk| TransferPiece::Data(chunk.into())));
         }
-        Batch { pieces, end: Some(Ok(())) }
+        PieceBatch { pieces, end: Some(Ok(())) }
     }
 }

@@ -11,219 +11,230 @@ use rustix::fs::{AtFlags, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, fchmod,
 use rustix::io::Errno;
 use rustix::process::{Uid, geteuid};
 
-use crate::destination::{Destination, IS_THE_LOG, Place, Purpose};
+use crate::destination::{DestinationPath, DestinationRules, IS_THE_LOG, ReceivePurpose};
+use crate::directory_access::AllowedFolders;
 use crate::durable::close;
-use crate::folders::{Entry, Folders, is_null_device};
-use crate::job::Job;
+use crate::file_stamp::{FileId, file_id};
+use crate::folders::{FolderEntry, FolderOpener, is_null_device};
+use crate::framing::TransferPiece;
+use crate::job_files::JobFiles;
 use crate::limits::SPOOL_RESERVE;
-use crate::line::Piece;
-use crate::outcome::{Fault, RECEIVING};
-use crate::policy::AllowedFolders;
-use crate::receiver::{Ending, Sink};
-use crate::replace::Parts;
-use crate::rights::{Owner, Parked};
+use crate::outcome::{RECEIVE_FAILED, TransferError};
+use crate::owner::{FileOwner, ParkedFiles};
+use crate::partial_files::PartialFiles;
+use crate::receiver::{PieceSink, TransferEnding};
 use crate::spool;
-use crate::stamp::{FileId, file_id};
 
 /// A worker dates its inputs back by this, so that a change shows even if it comes within one tick of the disk's clock.
 const BACKDATING: Duration = Duration::from_secs(1);
 
-pub(crate) struct Store {
-    owner: Owner,
-    job: Job,
-    pub(crate) purpose: Purpose,
-    writer: Option<Parked<Writer>>,
+pub(crate) struct DiskSink {
+    owner: FileOwner,
+    job: JobFiles,
+    pub(crate) purpose: ReceivePurpose,
+    writer: Option<ParkedFiles<FileWriter>>,
     /// Why no more can be stored.
-    broken: Option<Fault>,
+    fatal_error: Option<TransferError>,
     /// Where files went that could not take their own places.
     pub(crate) notes: Vec<String>,
 }
 
-struct Writer {
-    destination: Destination,
-    folders: Folders,
+struct FileWriter {
+    rules: DestinationRules,
+    folders: FolderOpener,
     /// Only final outputs have these. Other files are written in place, where nothing is yet.
-    parts: Option<Parts>,
-    event_logs: EventLogs,
-    open: Option<Open>,
+    partial_files: Option<PartialFiles>,
+    event_logs: ProtectedLogs,
+    open: Option<ArrivingFile>,
     /// The first. Later files are still stored: a job's `Err` may say why another output is wrong.
-    fault: Option<Fault>,
+    first_error: Option<TransferError>,
     notes: Vec<String>,
     /// As whom it writes.
     user: Uid,
 }
 
-struct Open {
+struct ArrivingFile {
     file: File,
     id: FileId,
-    entry: Entry,
+    entry: FolderEntry,
     path: PathBuf,
     left: u64,
 }
 
 /// The job's logs, which no output may replace: their files, and their names in their folders.
 #[derive(Default)]
-struct EventLogs {
+struct ProtectedLogs {
     files: Vec<FileId>,
     entries: Vec<(FileId, OsString)>,
 }
 
-impl Store {
+impl DiskSink {
     /// Outputs count as final until the peer says otherwise.
-    pub(crate) fn new(job: &Job, owner: &Owner, purpose: Purpose) -> Self {
-        Self { owner: owner.clone(), job: job.clone(), purpose, writer: None, broken: None, notes: Vec::new() }
+    pub(crate) fn new(job: &JobFiles, owner: &FileOwner, purpose: ReceivePurpose) -> Self {
+        Self { owner: owner.clone(), job: job.clone(), purpose, writer: None, fatal_error: None, notes: Vec::new() }
     }
 
     async fn write<T: Send + 'static>(
         &mut self,
-        pieces: Vec<Piece>,
-        then: impl FnOnce(Writer) -> T + Send + 'static,
-    ) -> Result<T, Fault> {
-        if let Some(fault) = &self.broken {
-            return Err(fault.clone());
+        pieces: Vec<TransferPiece>,
+        then: impl FnOnce(FileWriter) -> T + Send + 'static,
+    ) -> Result<T, TransferError> {
+        if let Some(error) = &self.fatal_error {
+            return Err(error.clone());
         }
         let parked = self.writer.take();
         let job = self.job.clone();
         let purpose = self.purpose;
         let work = move || {
-            let mut writer = parked.map_or_else(|| Writer::new(&job, purpose), |parked| Ok(parked.resume()))?;
+            let mut writer = parked.map_or_else(|| FileWriter::new(&job, purpose), |parked| Ok(parked.resume()))?;
             for piece in pieces {
                 writer.write(piece);
             }
             Ok(then(writer))
         };
-        self.owner.act(work).await.flatten().map_err(|fault| Fault { code: RECEIVING, ..fault })
+        self.owner.act(work).await.flatten().map_err(|error| TransferError { code: RECEIVE_FAILED, ..error })
     }
 }
 
-impl Sink for Store {
+impl PieceSink for DiskSink {
     fn begin(&mut self, is_final: bool) {
-        if self.purpose == Purpose::FinalOutputs && !is_final {
-            self.purpose = if self.job.is_command() { Purpose::Streams } else { Purpose::IntermediateOutputs };
+        if self.purpose == ReceivePurpose::FinalOutputs && !is_final {
+            self.purpose =
+                if self.job.is_command() { ReceivePurpose::Streams } else { ReceivePurpose::IntermediateOutputs };
         }
     }
 
-    async fn take(&mut self, pieces: Vec<Piece>) {
+    async fn take(&mut self, pieces: Vec<TransferPiece>) {
         let owner = self.owner.clone();
         match self.write(pieces, move |writer| owner.park(writer)).await {
             Ok(writer) => self.writer = Some(writer),
-            Err(fault) => self.broken = Some(fault),
+            Err(error) => self.fatal_error = Some(error),
         }
     }
 
-    async fn finish(&mut self, pieces: Vec<Piece>, ending: Ending) -> Result<(), Fault> {
-        if pieces.is_empty() && self.writer.is_none() && self.broken.is_none() {
+    async fn finish(&mut self, pieces: Vec<TransferPiece>, ending: TransferEnding) -> Result<(), TransferError> {
+        if pieces.is_empty() && self.writer.is_none() && self.fatal_error.is_none() {
             return Ok(());
         }
-        let finish = move |mut writer: Writer| (writer.finish(ending), std::mem::take(&mut writer.notes));
+        let finish = move |mut writer: FileWriter| (writer.finish(ending), std::mem::take(&mut writer.notes));
         let (stored, notes) = self.write(pieces, finish).await?;
         self.notes = notes;
         stored
     }
 }
 
-impl Writer {
-    fn new(job: &Job, purpose: Purpose) -> Result<Self, Fault> {
-        let destination = Destination::new(job, purpose)?;
+impl FileWriter {
+    fn new(job: &JobFiles, purpose: ReceivePurpose) -> Result<Self, TransferError> {
+        let destination = DestinationRules::new(job, purpose)?;
         if purpose.is_staged() {
-            spool::begin(&job.spool).map_err(|error| Fault::writing(&job.spool, error))?;
+            spool::begin(&job.spool_folder).map_err(|error| TransferError::writing(&job.spool_folder, error))?;
         }
-        let goes_home = matches!(purpose, Purpose::FinalOutputs | Purpose::Streams);
-        let allowed = if goes_home { AllowedFolders::of(job) } else { AllowedFolders::default() };
+        let goes_to_iwd = matches!(purpose, ReceivePurpose::FinalOutputs | ReceivePurpose::Streams);
+        let allowed = if goes_to_iwd { AllowedFolders::of(job) } else { AllowedFolders::default() };
         Ok(Self {
             // The schedd syncs spooled inputs itself, once for all the jobs of a submission.
-            folders: Folders::new(allowed, goes_home || purpose == Purpose::IntermediateOutputs),
-            parts: goes_home.then(|| Parts::new(job)),
-            event_logs: if goes_home { EventLogs::find(&destination.event_logs) } else { EventLogs::default() },
-            destination,
+            folders: FolderOpener::new(allowed, goes_to_iwd || purpose == ReceivePurpose::IntermediateOutputs),
+            partial_files: goes_to_iwd.then(|| PartialFiles::new(job)),
+            event_logs: if goes_to_iwd {
+                ProtectedLogs::find(&destination.event_logs)
+            } else {
+                ProtectedLogs::default()
+            },
+            rules: destination,
             open: None,
-            fault: None,
+            first_error: None,
             notes: Vec::new(),
             user: geteuid(),
         })
     }
 
-    fn write(&mut self, piece: Piece) {
+    fn write(&mut self, piece: TransferPiece) {
         let done = match piece {
-            Piece::File { name, mode, size } => self.file(&name, mode, size),
-            Piece::Data(bytes) => self.data(&bytes),
-            Piece::Folder { name, mode } => self.folder(&name, mode),
-            Piece::Url { name, .. } => {
+            TransferPiece::File { name, mode, size } => self.begin_file(&name, mode, size),
+            TransferPiece::Data(bytes) => self.write_data(&bytes),
+            TransferPiece::Folder { name, mode } => self.make_folder(&name, mode),
+            TransferPiece::Url { name, .. } => {
                 let detail = format!("refused to fetch {name:?} from a URL: only workers do that");
-                Err(Fault::errno(RECEIVING, Errno::PERM, detail))
+                Err(TransferError::errno(RECEIVE_FAILED, Errno::PERM, detail))
             }
         };
-        if let Err(fault) = done {
+        if let Err(error) = done {
             self.discard_open();
-            self.fault.get_or_insert(fault);
+            self.first_error.get_or_insert(error);
         }
     }
 
-    fn finish(&mut self, ending: Ending) -> Result<(), Fault> {
+    fn finish(&mut self, ending: TransferEnding) -> Result<(), TransferError> {
         self.discard_open();
-        let stored = self.fault.take().map_or(Ok(()), Err);
-        let will_run_again = ending == Ending::Broken || stored.as_ref().is_err_and(|fault| fault.try_again);
-        let kept = match &mut self.parts {
+        let stored = self.first_error.take().map_or(Ok(()), Err);
+        let will_run_again = ending == TransferEnding::Broken || stored.as_ref().is_err_and(|error| error.try_again);
+        let kept = match &mut self.partial_files {
             Some(_) if will_run_again => Ok(()),
-            Some(parts) => {
-                let placed = parts.commit(&mut self.folders, ending == Ending::Failed, &mut self.notes);
+            Some(partial_files) => {
+                let placed = partial_files.commit(&mut self.folders, ending == TransferEnding::Failed, &mut self.notes);
                 placed.and(self.sync())
             }
-            None if self.destination.purpose.is_staged() => {
-                self.finish_staged(ending == Ending::Whole && stored.is_ok())
+            None if self.rules.purpose.is_staged() => {
+                self.finish_staged(ending == TransferEnding::Whole && stored.is_ok())
             }
             None => Ok(()),
         };
         stored.and(kept)
     }
 
-    fn finish_staged(&mut self, is_whole: bool) -> Result<(), Fault> {
+    fn finish_staged(&mut self, is_whole: bool) -> Result<(), TransferError> {
         let synced = if is_whole { self.sync() } else { Ok(()) };
-        let folder = &self.destination.spool;
+        let folder = &self.rules.spool;
         let done = match is_whole && synced.is_ok() {
-            true => spool::commit(folder, self.destination.purpose == Purpose::SpooledInputs),
+            true => spool::commit(folder, self.rules.purpose == ReceivePurpose::SpooledInputs),
             false => spool::abandon(folder),
         };
-        synced.and(done.map_err(|error| Fault::writing(folder, error)))
+        synced.and(done.map_err(|error| TransferError::writing(folder, error)))
     }
 
-    fn sync(&mut self) -> Result<(), Fault> {
+    fn sync(&mut self) -> Result<(), TransferError> {
         self.folders.unsynced.as_mut().map_or(Ok(()), |unsynced| unsynced.sync())
     }
 
-    fn file(&mut self, name: &Path, mode: u32, size: u64) -> Result<(), Fault> {
-        let Some(place) = self.destination.place(name, false)? else { return Ok(()) };
+    fn begin_file(&mut self, name: &Path, mode: u32, size: u64) -> Result<(), TransferError> {
+        let Some(destination) = self.rules.destination_of(name, false)? else { return Ok(()) };
         // Mode 0 is what Windows sends.
         let mode = if mode == 0 { 0o600 } else { mode };
-        let created = self.create(name, &place, mode, size);
-        let spare = created.as_ref().err().and_then(|fault| self.destination.spare_place(name, &place, fault));
-        self.open = match &spare {
-            Some(spare) => self.create(name, spare, mode, size).or(created)?,
+        let created = self.create(name, &destination, mode, size);
+        let fallback = created.as_ref().err().and_then(|error| self.rules.fallback_for(name, &destination, error));
+        self.open = match &fallback {
+            Some(fallback) => self.create(name, fallback, mode, size).or(created)?,
             None => created?,
         };
-        if size == 0 { self.data(&[]) } else { Ok(()) }
+        if size == 0 { self.write_data(&[]) } else { Ok(()) }
     }
 
     /// `None` is for what is to be thrown away.
-    fn create(&mut self, name: &Path, place: &Place, mode: u32, size: u64) -> Result<Option<Open>, Fault> {
-        let path = place.path();
-        let failed = |error: io::Error| Fault::writing(&path, error);
+    fn create(
+        &mut self,
+        name: &Path,
+        destination: &DestinationPath,
+        mode: u32,
+        size: u64,
+    ) -> Result<Option<ArrivingFile>, TransferError> {
+        let path = destination.path();
+        let failed = |error: io::Error| TransferError::writing(&path, error);
         eyrie_host::disk::before_write(&path).map_err(failed)?;
-        let entry = self.folders.entry(place).map_err(failed)?;
-        if self.destination.is_in_spool {
-            leave_room(&entry, size, &path)?;
+        let entry = self.folders.entry(destination).map_err(failed)?;
+        if self.rules.is_in_spool {
+            check_spool_reserve(&entry, size, &path)?;
         }
-        let file = match &mut self.parts {
+        let file = match &mut self.partial_files {
             None => {
-                self.folders.changed(&entry.folder, &path).map_err(failed)?;
+                self.folders.note_change(&entry.folder, &path).map_err(failed)?;
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC;
                 entry.folder.open_file(&entry.name, flags, mode).map_err(io::Error::from)
             }
-            Some(parts) => {
-                let old = entry.found().map_err(failed)?;
+            Some(partial_files) => {
+                let old = entry.metadata().map_err(failed)?;
                 if self.event_logs.include(&entry, old.as_ref()) {
-                    return Err(Fault::errno(
-                        RECEIVING,
+                    return Err(TransferError::errno(
+                        RECEIVE_FAILED,
                         Errno::PERM,
                         format!("refused to write {path:?}: {IS_THE_LOG}"),
                     ));
@@ -231,13 +242,15 @@ impl Writer {
                 match &old {
                     Some(old) if is_null_device(old) => return Ok(None),
                     // `condor_submit` makes the streams' files, and most short jobs leave one empty.
-                    Some(old) if place.is_stream && size == 0 && touch_if_alike(&entry, old, mode) => return Ok(None),
-                    Some(old) if old.is_dir() => return Err(Fault::writing(&path, Errno::ISDIR)),
+                    Some(old) if destination.is_stream && size == 0 && touch_if_alike(&entry, old, mode) => {
+                        return Ok(None);
+                    }
+                    Some(old) if old.is_dir() => return Err(TransferError::writing(&path, Errno::ISDIR)),
                     Some(old) if !old.is_file() && !old.is_symlink() => {
                         let advice = "it is a pipe or a device; send the output to a file";
-                        return Err(Fault::writing(&path, Errno::INVAL).advise(advice));
+                        return Err(TransferError::writing(&path, Errno::INVAL).with_advice(advice));
                     }
-                    _ => parts.create(name, place, &entry, old.as_ref(), size, mode),
+                    _ => partial_files.create(name, destination, &entry, old.as_ref(), size, mode),
                 }
             }
         };
@@ -247,23 +260,23 @@ impl Writer {
             // A file on a disk without modes is still worth writing.
             let _ = fchmod(&file, Mode::from_raw_mode(mode));
         }
-        Ok(Some(Open { file, id: file_id(&made), entry, path, left: size }))
+        Ok(Some(ArrivingFile { file, id: file_id(&made), entry, path, left: size }))
     }
 
-    fn data(&mut self, bytes: &[u8]) -> Result<(), Fault> {
+    fn write_data(&mut self, bytes: &[u8]) -> Result<(), TransferError> {
         let Some(open) = &mut self.open else { return Ok(()) };
-        if self.destination.is_in_spool {
+        if self.rules.is_in_spool {
             // Other transfers may have taken the room since the file was announced.
-            leave_room(&open.entry, bytes.len() as u64, &open.path)?;
+            check_spool_reserve(&open.entry, bytes.len() as u64, &open.path)?;
         }
-        let failed = |error| Fault::writing(&open.path, error);
+        let failed = |error| TransferError::writing(&open.path, error);
         eyrie_host::disk::before_write(&open.path).map_err(failed)?;
         open.file.write_all(bytes).map_err(failed)?;
         open.left = open.left.saturating_sub(bytes.len() as u64);
         if open.left > 0 {
             return Ok(());
         }
-        if self.destination.purpose == Purpose::Inputs {
+        if self.rules.purpose == ReceivePurpose::Inputs {
             // A disk that keeps no times can still hold a job's files.
             let _ = open.file.set_modified(eyrie_host::system_time() - BACKDATING);
         }
@@ -277,55 +290,56 @@ impl Writer {
         Ok(())
     }
 
-    fn folder(&mut self, name: &Path, mode: u32) -> Result<(), Fault> {
-        let Some(place) = self.destination.place(name, true)? else { return Ok(()) };
-        match self.folders.make(&place, mode).map_err(|error| Fault::writing(&place.path(), error)) {
+    fn make_folder(&mut self, name: &Path, mode: u32) -> Result<(), TransferError> {
+        let Some(destination) = self.rules.destination_of(name, true)? else { return Ok(()) };
+        match self.folders.make(&destination, mode).map_err(|error| TransferError::writing(&destination.path(), error))
+        {
             // The files in it will fail alike, and bring their folders to the spare place.
-            Err(fault) if self.destination.spare_place(name, &place, &fault).is_some() => Ok(()),
+            Err(error) if self.rules.fallback_for(name, &destination, &error).is_some() => Ok(()),
             made => made,
         }
     }
 
     /// Part of a file must not pass for the whole.
     fn discard_open(&mut self) {
-        match (self.open.take(), &mut self.parts) {
+        match (self.open.take(), &mut self.partial_files) {
             (None, _) => {}
-            (Some(_), Some(parts)) => parts.discard_last(&mut self.folders),
+            (Some(_), Some(partial_files)) => partial_files.discard_last(&mut self.folders),
             // The transfer has failed already, for a better reason than this could give.
-            (Some(Open { entry, .. }), None) => _ = unlinkat(&*entry.folder, &entry.name, AtFlags::empty()),
+            (Some(ArrivingFile { entry, .. }), None) => _ = unlinkat(&*entry.folder, &entry.name, AtFlags::empty()),
         }
     }
 }
 
-impl Drop for Writer {
+impl Drop for FileWriter {
     fn drop(&mut self) {
         // While the daemon exits, this may be dropped without the owner's rights. The parts then stay, as after a crash.
-        if let Some(parts) = self.parts.as_mut().filter(|_| geteuid() == self.user) {
-            parts.discard_all(&mut self.folders);
+        if let Some(partial_files) = self.partial_files.as_mut().filter(|_| geteuid() == self.user) {
+            partial_files.discard_all(&mut self.folders);
         }
     }
 }
 
-impl EventLogs {
+impl ProtectedLogs {
     fn find(paths: &[PathBuf]) -> Self {
         let mut logs = Self::default();
-        for entry in paths.iter().filter_map(|path| Entry::at(path).ok()) {
+        for entry in paths.iter().filter_map(|path| FolderEntry::at(path).ok()) {
             logs.entries.push((entry.folder.id, entry.name.clone()));
-            let Ok(target) = entry.followed() else { continue };
-            logs.files.extend(target.found().ok().flatten().as_ref().map(file_id));
+            let Ok(target) = entry.follow_links() else { continue };
+            logs.files.extend(target.metadata().ok().flatten().as_ref().map(file_id));
             logs.entries.push((target.folder.id, target.name));
         }
         logs
     }
 
-    fn include(&self, entry: &Entry, found: Option<&Metadata>) -> bool {
+    fn include(&self, entry: &FolderEntry, found: Option<&Metadata>) -> bool {
         found.is_some_and(|found| self.files.contains(&file_id(found)))
             || self.entries.iter().any(|(folder, name)| *folder == entry.folder.id && *name == entry.name)
     }
 }
 
 /// Whether `old` is an empty file with this mode, and is now dated as a new one would be. There is then nothing to sync.
-fn touch_if_alike(entry: &Entry, old: &Metadata, mode: u32) -> bool {
+fn touch_if_alike(entry: &FolderEntry, old: &Metadata, mode: u32) -> bool {
     let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
     let times = Timestamps { last_access: now, last_modification: now };
     old.is_file()
@@ -335,12 +349,13 @@ fn touch_if_alike(entry: &Entry, old: &Metadata, mode: u32) -> bool {
 }
 
 /// One user's files must not take the room that the queue needs for everybody's jobs.
-fn leave_room(entry: &Entry, size: u64, path: &Path) -> Result<(), Fault> {
-    let disk = fstatvfs(&*entry.folder).map_err(|error| Fault::writing(path, error))?;
+fn check_spool_reserve(entry: &FolderEntry, size: u64, path: &Path) -> Result<(), TransferError> {
+    let disk = fstatvfs(&*entry.folder).map_err(|error| TransferError::writing(path, error))?;
     let reserve = (disk.f_blocks.saturating_mul(disk.f_frsize) / 20).min(SPOOL_RESERVE);
     // A file system that does not tell its size has no reserve.
     if size == 0 || reserve == 0 || disk.f_bavail.saturating_mul(disk.f_frsize) >= size.saturating_add(reserve) {
         return Ok(());
     }
-    Err(Fault::writing(path, Errno::NOSPC).advise("the last of SPOOL's disk is kept for the queue; spool less"))
+    Err(TransferError::writing(path, Errno::NOSPC)
+        .with_advice("the last of SPOOL's disk is kept for the queue; spool less"))
 }

@@ -2,15 +2,15 @@
 
 use super::*;
 
-fn command(lines: &str) -> Site {
-    Site::new(&format!(
+fn command(lines: &str) -> TestJob {
+    TestJob::new(&format!(
         "EyrieCommandLayout = 1\nTransferOutput = \".eyrie-work\"\nTransferOutputRemaps = \".eyrie-work=job.7.0.files\"
         Out = \"out\"\nErr = \"err\"\n{lines}"
     ))
 }
 
 /// The name of the worker's copy of a file of the site.
-fn copy(site: &Site, scratch: &str, name: &str) -> String {
+fn copy(site: &TestJob, scratch: &str, name: &str) -> String {
     format!("{scratch}/.eyrie-work{}", site.path(name).display())
 }
 
@@ -95,7 +95,7 @@ async fn inputs_that_an_htcondor_worker_sends_back_unchanged_leave_no_trace() {
     let site = command("TransferInput = \"data, ROOT/far/listed\"");
     ["home/data/a", "far/listed", "far/shared/b"].iter().for_each(|name| site.write(name, "input"));
     site.link("home/data/shared", "far/shared");
-    let run = Run { catalog: Arc::default(), ..site.start("scratch").await };
+    let run = TestRun { catalog: Arc::default(), ..site.start("scratch").await };
     let before = (site.tree("home"), fs::metadata(site.path("home/data/a")).unwrap().ino());
     let moved = run.finish(OutputOccasion::Exit).await.unwrap();
     assert_eq!((moved.files, moved.notes), (3, Vec::new()));

@@ -7,14 +7,14 @@ use openssl::rsa::Rsa;
 use openssl::x509::{X509, X509Req};
 
 use super::*;
-use crate::line::Line;
+use crate::framing::TransferStream;
 
 fn ad(lines: &str) -> Ad {
     Ad::from_lines(&lines.lines().collect::<Vec<_>>(), &[]).unwrap().0
 }
 
 /// Opens a transfer and its first item, and passes the go-ahead.
-async fn open(line: &mut Line<'_>, kind: i64, name: &str) {
+async fn open(line: &mut TransferStream<'_>, kind: i64, name: &str) {
     line.put(|message| message.int(1).ad(&ad("SandboxSize = 9"))).unwrap();
     line.put_int(kind).unwrap();
     line.put(|message| message.string(name)).unwrap();
@@ -24,16 +24,16 @@ async fn open(line: &mut Line<'_>, kind: i64, name: &str) {
     line.put(|message| message.ad(&ad("Result = 2"))).unwrap();
 }
 
-async fn close(line: &mut Line<'_>, report: &str) {
+async fn close(line: &mut TransferStream<'_>, report: &str) {
     line.put_int(0).unwrap();
     line.put(|message| message.ad(&ad(report))).unwrap();
 }
 
 /// The peer stays connected until the receiver is done.
 async fn receive(
-    site: &Site,
+    site: &TestJob,
     spooling: bool,
-    peer: impl AsyncFnOnce(&mut Line<'_>),
+    peer: impl AsyncFnOnce(&mut TransferStream<'_>),
 ) -> Result<TransferTotals, TransferFailure> {
     let (mut near, mut far) = pair(true);
     let sandbox = site.sandbox();
@@ -41,7 +41,7 @@ async fn receive(
     let mut ignore = drop;
     let terms = terms(&queue, &mut ignore);
     let peer = async {
-        let mut line = Line::new(&mut far).unwrap();
+        let mut line = TransferStream::new(&mut far).unwrap();
         peer(&mut line).await;
         line.flush().await.unwrap();
     };
@@ -54,9 +54,9 @@ async fn receive(
 
 #[tokio::test(start_paused = true)]
 async fn a_worker_may_take_hours_to_store_a_file_at_a_url() {
-    let site = Site::new("OutputDestination = \"https://example.org/\"");
+    let site = TestJob::new("OutputDestination = \"https://example.org/\"");
     let stored = async |result: &str| {
-        let peer = async |line: &mut Line<'_>| {
+        let peer = async |line: &mut TransferStream<'_>| {
             open(line, 999, "a").await;
             line.flush().await.unwrap();
             tokio::time::sleep(Duration::from_secs(7200)).await;
@@ -73,14 +73,14 @@ async fn a_worker_may_take_hours_to_store_a_file_at_a_url() {
 
 #[tokio::test(start_paused = true)]
 async fn a_worker_that_runs_a_plugin_keeps_nobody_waiting() {
-    let site = Site::new("OutputDestination = \"https://example.org/\"");
+    let site = TestJob::new("OutputDestination = \"https://example.org/\"");
     let queue = TransferQueue::new(1, 1);
     queue.set_threshold(0);
     let (mut near, mut far) = pair(true);
     let sandbox = site.sandbox();
     let mut ignore = drop;
     let worker = async {
-        let line = &mut Line::new(&mut far).unwrap();
+        let line = &mut TransferStream::new(&mut far).unwrap();
         open(line, 999, "a").await;
         assert_eq!(queue.downloads().running, 1);
         line.flush().await.unwrap();
@@ -96,23 +96,23 @@ async fn a_worker_that_runs_a_plugin_keeps_nobody_waiting() {
 
 #[tokio::test]
 async fn a_plugin_that_gives_no_result_still_gives_its_reason() {
-    let peer = async |line: &mut Line<'_>| {
+    let peer = async |line: &mut TransferStream<'_>| {
         open(line, 999, "a").await;
         close(line, "Result = -1\nHoldReasonSubCode = 256\nHoldReason = \"STARTER failed: |Error: it crashed\"").await;
     };
-    let failure = receive(&Site::new(""), false, peer).await.unwrap_err();
+    let failure = receive(&TestJob::new(""), false, peer).await.unwrap_err();
     assert!(failure.subcode == 256 && failure.reason.ends_with("Details: it crashed"), "{failure:?}");
 }
 
 #[tokio::test]
 async fn a_request_to_sign_urls_is_refused_in_words() {
-    let peer = async |line: &mut Line<'_>| {
+    let peer = async |line: &mut TransferStream<'_>| {
         open(line, 999, "").await;
         line.put(|message| message.ad(&ad("SubCommand = 9\nSignList = { \"s3://bucket/a\" }"))).unwrap();
         let answer = line.ad().await.unwrap();
         close(line, &format!("Result = -1\n{answer}")).await;
     };
-    assert!(receive(&Site::new(""), false, peer).await.unwrap_err().reason.contains("does not sign"));
+    assert!(receive(&TestJob::new(""), false, peer).await.unwrap_err().reason.contains("does not sign"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -129,9 +129,9 @@ async fn a_peer_that_breaks_the_protocol_or_stalls_ends_its_transfer() {
         (4, &[], "does not belong"),
         (999, &[], "600 s"),
     ];
-    let site = Site::new("MaxTransferOutputMB = 1");
+    let site = TestJob::new("MaxTransferOutputMB = 1");
     for (kind, messages, words) in cases {
-        let peer = async |line: &mut Line<'_>| {
+        let peer = async |line: &mut TransferStream<'_>| {
             open(line, kind, "a").await;
             for numbers in messages {
                 line.put(|message| numbers.iter().fold(message, |message, number| message.int(*number))).unwrap();
@@ -155,10 +155,10 @@ fn certify<T: HasPublic>(key: &PKey<T>, signer: &PKey<Private>) -> Vec<u8> {
 
 #[tokio::test]
 async fn a_delegated_proxy_is_stored_with_our_key_and_its_chain() {
-    let site = Site::new("");
+    let site = TestJob::new("");
     let user = PKey::from_rsa(Rsa::generate(1024).unwrap()).unwrap();
     let delegate = async |honest: bool| {
-        let peer = async |line: &mut Line<'_>| {
+        let peer = async |line: &mut TransferStream<'_>| {
             open(line, 4, "proxy").await;
             let offered =
                 X509Req::from_der(line.message().await.unwrap().blob().unwrap()).unwrap().public_key().unwrap();

@@ -5,8 +5,8 @@ use super::*;
 
 #[tokio::test]
 async fn files_of_every_awkward_size_arrive_whole_with_and_without_aes() {
-    let sizes = [0, 1, CHUNK - 1, CHUNK, CHUNK + 1, 3 * CHUNK + 17];
-    let mut site = Site::new("TransferInput = \"data/\"");
+    let sizes = [0, 1, CHUNK_SIZE - 1, CHUNK_SIZE, CHUNK_SIZE + 1, 3 * CHUNK_SIZE + 17];
+    let mut site = TestJob::new("TransferInput = \"data/\"");
     sizes.iter().for_each(|size| site.write(&format!("home/data/{size}"), text(*size)));
     for sealed in [true, false] {
         site.sealed = sealed;
@@ -19,7 +19,7 @@ async fn files_of_every_awkward_size_arrive_whole_with_and_without_aes() {
 
 #[tokio::test]
 async fn the_ad_names_what_is_sent_and_urls_come_last() {
-    let site = Site::new(
+    let site = TestJob::new(
         r#"Cmd = "ROOT/bin/run.sh"
         In = "stdin"
         x509userproxy = "ROOT/proxy"
@@ -47,14 +47,14 @@ async fn the_ad_names_what_is_sent_and_urls_come_last() {
 #[tokio::test]
 async fn relative_paths_are_kept_on_request_but_not_the_executables() {
     let site =
-        Site::new("PreserveRelativePaths = true\nCmd = \"a/run\"\nTransferInput = \"./a/b/c, d/e/, ROOT/far/f\"");
+        TestJob::new("PreserveRelativePaths = true\nCmd = \"a/run\"\nTransferInput = \"./a/b/c, d/e/, ROOT/far/f\"");
     ["home/a/run", "home/a/b/c", "home/a/b/other", "home/d/e/g", "far/f"].iter().for_each(|name| site.write(name, ""));
     assert_eq!(site.inputs().await.1.names(), ["a", "a/b", "a/b/c", "d", "d/e", "d/e/g", "f", "run"]);
 }
 
 #[tokio::test]
 async fn a_name_need_not_be_text() {
-    let site = Site::new("TransferInput = \"./\"");
+    let site = TestJob::new("TransferInput = \"./\"");
     let name = OsStr::from_bytes(b"caf\xe9");
     fs::write(site.path("home").join(name), "x").unwrap();
     assert_eq!(site.inputs().await.1.items[0].0, name);
@@ -70,7 +70,7 @@ async fn a_name_need_not_be_text() {
 
 #[tokio::test]
 async fn a_link_to_a_folder_is_followed_unless_it_leads_in_a_circle() {
-    let site = Site::new("TransferInput = \"data\"");
+    let site = TestJob::new("TransferInput = \"data\"");
     ["disk/a", "shared/b"].iter().for_each(|name| site.write(name, ""));
     let links = [("home/data", "disk"), ("disk/more", "shared"), ("disk/dead", "gone"), ("shared/back", "disk")];
     links.iter().for_each(|(link, target)| site.link(link, target));
@@ -81,7 +81,7 @@ async fn a_link_to_a_folder_is_followed_unless_it_leads_in_a_circle() {
 
 #[tokio::test]
 async fn a_missing_input_holds_the_job_and_the_worker_hears_why() {
-    let site = Site::new("Cmd = \"/bin/true\"\nTransferExecutable = false\nTransferInput = \"gone\"");
+    let site = TestJob::new("Cmd = \"/bin/true\"\nTransferExecutable = false\nTransferInput = \"gone\"");
     let (sent, got) = site.inputs().await;
     let failure = sent.unwrap_err();
     let heard = got.fault.unwrap();
@@ -108,7 +108,7 @@ async fn what_cannot_be_sent_holds_the_job() {
         ("Iwd = \"home\"", true, 13, "not an absolute path"),
     ];
     for (lines, sealed, code, words) in cases {
-        let site = Site { sealed, ..Site::new(lines) };
+        let site = TestJob { sealed, ..TestJob::new(lines) };
         site.write("home/big", vec![0; (1 << 20) + 1]);
         site.write(&format!("home/deep/{}x", "d/".repeat(64)), "");
         site.link("home/link", "gone");
@@ -121,7 +121,7 @@ async fn what_cannot_be_sent_holds_the_job() {
 
 #[tokio::test]
 async fn a_worker_that_goes_away_is_worth_another_try() {
-    let site = Site::new("Cmd = \"run\"");
+    let site = TestJob::new("Cmd = \"run\"");
     site.write("home/run", "");
     let (mut near, _) = pair(true);
     let failure = site.sandbox().send_inputs(&mut near, terms(&TransferQueue::new(0, 0), &mut drop)).await.unwrap_err();
@@ -130,8 +130,8 @@ async fn a_worker_that_goes_away_is_worth_another_try() {
 
 #[tokio::test]
 async fn a_file_that_shrinks_on_the_way_is_not_passed_off_as_whole() {
-    let site = Site::new("Cmd = \"run\"");
-    site.write("home/run", text(2 * CHUNK));
+    let site = TestJob::new("Cmd = \"run\"");
+    site.write("home/run", text(2 * CHUNK_SIZE));
     let (mut near, far) = pair(true);
     let sandbox = site.sandbox();
     let path = site.path("home/run");
@@ -150,7 +150,7 @@ async fn without_the_owners_rights_nothing_is_read() {
             Err(rustix::io::Errno::PERM.into())
         }
     }
-    let site = Site::new("Cmd = \"run\"");
+    let site = TestJob::new("Cmd = \"run\"");
     site.write("home/run", "");
     let (mut near, far) = pair(true);
     let queue = TransferQueue::new(0, 0);
@@ -163,7 +163,7 @@ async fn without_the_owners_rights_nothing_is_read() {
 
 #[tokio::test]
 async fn a_small_job_changes_thread_once_each_way_and_runs_in_a_task() {
-    let site = Site::new("Cmd = \"run\"\nOut = \"out\"\nErr = \"err\"");
+    let site = TestJob::new("Cmd = \"run\"\nOut = \"out\"\nErr = \"err\"");
     site.write("home/run", "#!/bin/sh\n");
     let (mut near, mut far) = pair(true);
     let sandbox = site.sandbox();

@@ -19,7 +19,7 @@ proptest! {
         list in prop::sample::select(&["undefined", "\"listed\"", "\"all/\""]),
         is_final: bool,
     ) {
-        let site = Site::new(&format!("UserLog = \"log\"\nTransferOutput = {list}"));
+        let site = TestJob::new(&format!("UserLog = \"log\"\nTransferOutput = {list}"));
         ["far/secret", "home/log", "home/listed/a", "spool/a"].iter().for_each(|name| site.write(name, "untouched"));
         ["home/link", "home/listed/link", "spool/link"].iter().for_each(|name| site.link(name, "far"));
         site.link("home/secret", "far/secret");

@@ -7,8 +7,8 @@ async fn outputs_go_where_the_ad_leads_them_with_and_without_aes() {
             Err = "/dev/null"
             TransferOutput = "deep/a, tree, moved, old"
             TransferOutputRemaps = "a = b; b = ROOT/far/x\;y; moved = ../there""#;
-        let site = Site { sealed, ..Site::new(lines) };
-        let long = text(2 * CHUNK + 5);
+        let site = TestJob { sealed, ..TestJob::new(lines) };
+        let long = text(2 * CHUNK_SIZE + 5);
         site.write("home/old", "longer than what replaces it");
         let streams = [("_condor_stdout", "out"), ("_condor_stderr", "err"), ("core.7.0", "")];
         let folders = [("tree/", ""), ("tree/sub/", ""), ("tree/sub/f", &long), ("moved/", ""), ("moved/g", "g")];
@@ -25,11 +25,11 @@ async fn outputs_go_where_the_ad_leads_them_with_and_without_aes() {
 
 #[tokio::test]
 async fn modes_are_kept_except_for_setuid_and_its_kin() {
-    let site = Site::new("TransferOutput = \"f, d, old\"\nOutputDirectory = \"results\"");
+    let site = TestJob::new("TransferOutput = \"f, d, old\"\nOutputDirectory = \"results\"");
     site.write("home/results/old", "");
     set_mode(&site.path("home/results/old"), 0o4755);
-    let file = |name: &str, mode| Piece::File { name: name.into(), mode, size: 0 };
-    let sent = vec![file("f", 0o6776), file("old", 0o755), Piece::Folder { name: "d".into(), mode: 0o3577 }];
+    let file = |name: &str, mode| TransferPiece::File { name: name.into(), mode, size: 0 };
+    let sent = vec![file("f", 0o6776), file("old", 0o755), TransferPiece::Folder { name: "d".into(), mode: 0o3577 }];
     site.outputs(true, sent).await.0.unwrap();
     assert_eq!(["f", "old", "d"].map(|name| site.mode(&format!("home/results/{name}"))), [0o776, 0o755, 0o777]);
 }
@@ -53,7 +53,7 @@ async fn names_that_are_not_the_jobs_outputs_are_refused_and_the_rest_is_kept() 
         ("TransferOutputRemaps = \"a = https://example.org/a\"", "a", "its URL"),
     ];
     for (lines, name, words) in cases {
-        let site = Site::new(&format!("Out = \"out\"\n{lines}"));
+        let site = TestJob::new(&format!("Out = \"out\"\n{lines}"));
         let name = name.replace("ROOT", site.root.path().to_str().unwrap());
         let reason = site.refusal(pieces(&[(&name, ""), ("_condor_stdout", "kept")])).await;
         assert!(reason.contains(words), "{name}: {reason}");
@@ -63,7 +63,7 @@ async fn names_that_are_not_the_jobs_outputs_are_refused_and_the_rest_is_kept() 
 
 #[tokio::test]
 async fn the_event_log_is_not_overwritten_under_any_name() {
-    let site = Site::new("UserLog = \"ROOT/alias/job.log\"\nTransferOutputRemaps = \"mapped = job.log\"");
+    let site = TestJob::new("UserLog = \"ROOT/alias/job.log\"\nTransferOutputRemaps = \"mapped = job.log\"");
     site.write("home/job.log", "events");
     site.link("alias", "home");
     fs::hard_link(site.path("home/job.log"), site.path("home/hard")).unwrap();
@@ -75,7 +75,7 @@ async fn the_event_log_is_not_overwritten_under_any_name() {
 
 #[tokio::test]
 async fn links_are_followed_only_where_the_ad_names_them_and_others_cost_no_output() {
-    let site = Site::new("Out = \"out\"\nTransferOutput = \"file, results, tree\"");
+    let site = TestJob::new("Out = \"out\"\nTransferOutput = \"file, results, tree\"");
     ["far/out", "far/file", "far/secret", "home/tree/run/old"].iter().for_each(|name| site.write(name, "untouched"));
     fs::create_dir(site.path("disk")).unwrap();
     let named = [("home/out", "far/out"), ("home/file", "far/file"), ("home/results", "disk")];
@@ -97,7 +97,7 @@ async fn links_are_followed_only_where_the_ad_names_them_and_others_cost_no_outp
 
 #[tokio::test]
 async fn a_pipe_in_the_way_does_not_block_and_the_null_device_is_not_replaced() {
-    let site = Site::new("Out = \"pipe\"\nErr = \"quiet\"");
+    let site = TestJob::new("Out = \"pipe\"\nErr = \"quiet\"");
     rustix::fs::mkfifoat(rustix::fs::CWD, site.path("home/pipe"), rustix::fs::Mode::RWXU).unwrap();
     site.link("home/quiet", "/dev/null");
     assert!(site.refusal(pieces(&[("_condor_stdout", "x")])).await.contains("pipe or a device"));
@@ -108,7 +108,7 @@ async fn a_pipe_in_the_way_does_not_block_and_the_null_device_is_not_replaced() 
 
 #[tokio::test]
 async fn only_the_allowed_folders_are_read_and_written() {
-    let mut site = Site::new(r#"TransferOutputRemaps = "a = ../homely/new/a; b = link/new/b; c = ROOT/job-1/d/c""#);
+    let mut site = TestJob::new(r#"TransferOutputRemaps = "a = ../homely/new/a; b = link/new/b; c = ROOT/job-1/d/c""#);
     site.policy.allowed_folders = ["home", "job-*"].map(|name| site.path(name).display().to_string()).into();
     ["home/in", "homely/in", "job-1/in"].iter().for_each(|name| site.write(name, "x"));
     site.link("home/link", "homely");
@@ -135,7 +135,7 @@ async fn only_the_allowed_folders_are_read_and_written() {
 
 #[tokio::test]
 async fn an_administrator_may_keep_remaps_from_making_folders() {
-    let mut site = Site::new("TransferOutputRemaps = \"a = new/a\"");
+    let mut site = TestJob::new("TransferOutputRemaps = \"a = new/a\"");
     site.policy.remaps_make_folders = false;
     assert!(site.refusal(pieces(&[("a", "x")])).await.contains("errno 2"));
     assert!(site.tree("home").is_empty());
@@ -143,15 +143,17 @@ async fn an_administrator_may_keep_remaps_from_making_folders() {
 
 #[tokio::test]
 async fn a_worker_cannot_have_us_fetch_a_url() {
-    let site = Site::new("");
+    let site = TestJob::new("");
     assert!(
-        site.refusal(vec![Piece::Url { name: "a".into(), url: "file:///a".into() }]).await.contains("only workers")
+        site.refusal(vec![TransferPiece::Url { name: "a".into(), url: "file:///a".into() }])
+            .await
+            .contains("only workers")
     );
 }
 
 #[tokio::test]
 async fn too_much_output_holds_the_job() {
-    let site = Site::new("MaxTransferOutputMB = 1");
+    let site = TestJob::new("MaxTransferOutputMB = 1");
     let (here, there) = site.outputs(true, pieces(&[("a", &text(1 << 20)), ("b", "x")])).await;
     assert!(here.is_err_and(|failure| failure.code == 33 && !failure.try_again));
     assert_eq!((there.unwrap_err().code, site.tree("home")), (33, vec!["a".into()]));
@@ -159,8 +161,8 @@ async fn too_much_output_holds_the_job() {
 
 #[tokio::test]
 async fn a_workers_failure_is_passed_on_but_it_picks_neither_the_code_nor_a_second_line() {
-    let site = Site::new("");
-    let fault = Fault::new(1, 2, format!("reading from file b\n...\n005 {}", "x".repeat(9000)));
+    let site = TestJob::new("");
+    let fault = TransferError::new(1, 2, format!("reading from file b\n...\n005 {}", "x".repeat(9000)));
     let failure = site.outputs(true, Script(pieces(&[("a", "a")]), Err(fault))).await.0.unwrap_err();
     let start = "Transfer output files failure at execution point slot1@ep while sending files to access point ap";
     assert!(failure.reason.starts_with(start) && !failure.reason.contains('\n') && failure.reason.len() < 2200);

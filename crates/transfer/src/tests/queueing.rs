@@ -1,5 +1,5 @@
 use super::*;
-use crate::queue::Direction::{Download, Upload};
+use crate::transfer_queue::QueueDirection::{Download, Upload};
 
 fn strict(limit: usize) -> TransferQueue {
     let queue = TransferQueue::new(limit, limit);
@@ -14,12 +14,12 @@ async fn users_take_turns_and_a_larger_queue_admits_more() {
         ["a", "a", "a", "c", "b"].map(|user| queue.join(Upload, user, 1).unwrap());
     assert!(queue.join(Upload, "a", 0).is_none() && !queue.join(Download, "a", 1).unwrap().must_wait());
     drop((gone, first));
-    second.turn().await;
+    second.wait_for_turn().await;
     drop(second);
-    tokio::time::timeout(USUAL, other.turn()).await.unwrap();
+    tokio::time::timeout(USUAL, other.wait_for_turn()).await.unwrap();
     assert_eq!(queue.uploads(), TransferLoad { running: 1, waiting: 1 });
     queue.resize(0, 0);
-    third.turn().await;
+    third.wait_for_turn().await;
     drop((third, other));
     assert_eq!(queue.uploads(), TransferLoad { running: 0, waiting: 0 });
 }
@@ -34,7 +34,7 @@ fn a_turn_that_is_never_taken_is_passed_on() {
 
 #[tokio::test(start_paused = true)]
 async fn a_peer_is_kept_alive_through_hours_in_the_queue() {
-    let site = Site::new("Cmd = \"run\"");
+    let site = TestJob::new("Cmd = \"run\"");
     let queue = strict(1);
     site.write("home/run", "x");
     for direction in [Upload, Download] {
@@ -67,7 +67,7 @@ async fn a_peer_is_kept_alive_through_hours_in_the_queue() {
 
 #[tokio::test(start_paused = true)]
 async fn a_peer_that_hangs_up_leaves_the_queue_at_once() {
-    let site = Site::new("");
+    let site = TestJob::new("");
     let queue = strict(1);
     let (mut near, mut far) = pair(true);
     let _ahead = queue.join(Download, "other", 1);

@@ -4,20 +4,20 @@ use super::*;
 
 const OLD: [&str; 2] = ["big", "small"];
 
-fn site_with_old_files() -> Site {
-    let site = Site::new("");
+fn site_with_old_files() -> TestJob {
+    let site = TestJob::new("");
     OLD.iter().for_each(|name| site.write(&format!("home/{name}"), "old"));
     site
 }
 
 /// The first file whole, and the start of the second.
 fn cut_short() -> Script {
-    let mut sent = pieces(&[("small", "new"), ("big", &text(9 * CHUNK))]);
+    let mut sent = pieces(&[("small", "new"), ("big", &text(9 * CHUNK_SIZE))]);
     sent.truncate(6);
-    Script(sent, Err(Fault::new(13, 5, "the disk failed".into())))
+    Script(sent, Err(TransferError::new(13, 5, "the disk failed".into())))
 }
 
-fn assert_untouched(site: &Site) {
+fn assert_untouched(site: &TestJob) {
     assert_eq!(site.tree("home"), OLD);
     assert_eq!([site.read("home/big"), site.read("home/small")], ["old"; 2]);
 }
@@ -30,11 +30,13 @@ async fn a_transfer_that_breaks_changes_no_file_and_leaves_none() {
     let queue = TransferQueue::new(0, 0);
     let mut ignore = drop;
     let lose = async move {
-        sender::send(&mut far, Gate::open(), true, &mut cut_short(), &mut TransferTotals::default()).await.unwrap_err();
+        sender::send(&mut far, GoAhead::without_queue(), true, &mut cut_short(), &mut TransferTotals::default())
+            .await
+            .unwrap_err();
         far.flush().await.unwrap();
     };
     let failure = tokio::join!(sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore)), lose).0.unwrap_err();
-    assert!(failure.try_again && failure.moved.bytes > CHUNK as u64);
+    assert!(failure.try_again && failure.moved.bytes > CHUNK_SIZE as u64);
     assert_untouched(&site);
 }
 
@@ -51,7 +53,9 @@ async fn nor_does_one_that_is_given_up() {
         }
     };
     let stall = async {
-        sender::send(&mut far, Gate::open(), true, &mut cut_short(), &mut TransferTotals::default()).await.unwrap_err();
+        sender::send(&mut far, GoAhead::without_queue(), true, &mut cut_short(), &mut TransferTotals::default())
+            .await
+            .unwrap_err();
         far.flush().await.unwrap();
         has_entries(4).await;
     };
@@ -65,7 +69,7 @@ async fn nor_does_one_that_is_given_up() {
 
 #[tokio::test]
 async fn what_a_crash_left_goes_with_the_next_transfer_or_with_the_job() {
-    let site = Site::new("QDate = 5");
+    let site = TestJob::new("QDate = 5");
     let crash = || (0..3).for_each(|number| site.write(&format!("home/.eyrie-part.7.0.5.{number}"), "part"));
     site.write("home/.eyrie-part.8.0.5.0", "another job's");
     crash();
@@ -80,7 +84,8 @@ async fn what_a_crash_left_goes_with_the_next_transfer_or_with_the_job() {
 #[tokio::test]
 async fn the_empty_file_that_stands_for_an_unreadable_one_replaces_nothing() {
     let site = site_with_old_files();
-    let failed = Script(pieces(&[("big", ""), ("small", "new")]), Err(Fault::new(13, 13, "cannot read big".into())));
+    let failed =
+        Script(pieces(&[("big", ""), ("small", "new")]), Err(TransferError::new(13, 13, "cannot read big".into())));
     site.outputs(true, failed).await.0.unwrap_err();
     assert_eq!([site.read("home/big"), site.read("home/small")], ["old", "new"]);
     site.outputs(true, pieces(&[("big", "")])).await.0.unwrap();
@@ -89,7 +94,7 @@ async fn the_empty_file_that_stands_for_an_unreadable_one_replaces_nothing() {
 
 #[tokio::test]
 async fn a_hard_link_and_a_linked_input_stay_links() {
-    let site = Site::new("TransferInput = \"database\"");
+    let site = TestJob::new("TransferInput = \"database\"");
     ["home/hard", "far/database"].iter().for_each(|name| site.write(name, "longer than the new"));
     fs::hard_link(site.path("home/hard"), site.path("far/hard")).unwrap();
     site.link("home/database", "far/database");
@@ -113,7 +118,7 @@ async fn a_files_own_mode_says_whether_it_may_be_replaced() {
 #[tokio::test]
 async fn more_outputs_than_there_are_descriptors_for_all_arrive() {
     let names = Vec::from_iter((0..1100).map(|number| format!("d/{number}/f")));
-    let site = Site::new("TransferOutput = \"d\"");
+    let site = TestJob::new("TransferOutput = \"d\"");
     site.outputs(true, pieces(&Vec::from_iter(names.iter().map(|name| (&**name, ""))))).await.0.unwrap();
     assert_eq!(site.tree("home/d").len(), 2 * names.len());
 }

@@ -4,7 +4,7 @@ use super::*;
 
 #[tokio::test]
 async fn links_pipes_and_a_missing_output_do_not_cost_the_others() {
-    let site = Site::new("TransferOutput = \"absent, dead, alias, d\"");
+    let site = TestJob::new("TransferOutput = \"absent, dead, alias, d\"");
     let run = site.start("scratch").await;
     ["scratch/d/a", "scratch/other/b", "shared/c"].iter().for_each(|name| site.write(name, name));
     let named = [("scratch/dead", "gone"), ("scratch/alias", "scratch/other")];
@@ -22,7 +22,7 @@ async fn links_pipes_and_a_missing_output_do_not_cost_the_others() {
 
 #[tokio::test]
 async fn what_lies_outside_the_scratch_folder_is_sent_only_as_a_copy_that_the_job_made() {
-    let site = Site::new("");
+    let site = TestJob::new("");
     let run = site.start("scratch").await;
     site.write("hidden", "secret");
     site.link("scratch/reference", "hidden");
@@ -44,7 +44,7 @@ async fn what_lies_outside_the_scratch_folder_is_sent_only_as_a_copy_that_the_jo
 
 #[tokio::test]
 async fn a_change_shows_however_soon_it_comes_and_the_workers_own_files_stay() {
-    let site = Site::new("TransferInput = \"changed, same\"");
+    let site = TestJob::new("TransferInput = \"changed, same\"");
     ["home/changed", "home/same"].iter().for_each(|name| site.write(name, "a"));
     let run = site.start("scratch").await;
     ["scratch/changed", "scratch/.job.ad", "scratch/.update.ad"].iter().for_each(|name| site.write(name, "b"));
@@ -58,13 +58,13 @@ fn a_full_or_broken_scratch_disk_sends_the_job_back() {
     for (errno, try_again) in
         [(Errno::NOSPC, true), (Errno::DQUOT, true), (Errno::IO, true), (Errno::NAMETOOLONG, false)]
     {
-        assert_eq!(Fault::writing(Path::new("a"), errno).of_scratch_disk().try_again, try_again);
+        assert_eq!(TransferError::writing(Path::new("a"), errno).blaming_scratch_disk().try_again, try_again);
     }
 }
 
 #[tokio::test]
 async fn an_output_that_goes_to_a_url_is_left_to_its_plugin_even_if_it_is_missing() {
-    let site = Site::new("TransferOutput = \"d/a, d/b\"\nTransferOutputRemaps = \"d/a = mine://a; b = mine://b\"");
+    let site = TestJob::new("TransferOutput = \"d/a, d/b\"\nTransferOutputRemaps = \"d/a = mine://a; b = mine://b\"");
     let run = site.start("scratch").await;
     let urls = run.scratch.list_outputs(&run.catalog, OutputOccasion::Exit).await.urls;
     let urls = Vec::from_iter(urls.into_iter().map(|TransferUrl { url, file }| (url, file)));
@@ -74,8 +74,9 @@ async fn an_output_that_goes_to_a_url_is_left_to_its_plugin_even_if_it_is_missin
 
 #[tokio::test]
 async fn inputs_are_renamed_as_the_ad_says_and_the_top_outputs_are_named() {
-    let site =
-        Site::new("Out = \"o\"\nTransferInput = \"a\"\nTransferInputRemaps = \"a = d/b\"\nTransferOutput = \"d, e\"");
+    let site = TestJob::new(
+        "Out = \"o\"\nTransferInput = \"a\"\nTransferInputRemaps = \"a = d/b\"\nTransferOutput = \"d, e\"",
+    );
     site.write("home/a", "a");
     let run = site.start("scratch").await;
     assert_eq!(site.read("scratch/d/b"), "a");

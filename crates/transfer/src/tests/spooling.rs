@@ -4,7 +4,7 @@ use super::*;
 
 #[tokio::test]
 async fn a_checkpoint_replaces_the_last_and_then_the_inputs() {
-    let site = Site::new(
+    let site = TestJob::new(
         "Out = \"out\"\nTransferInput = \"state, fixed\"\nTransferOutput = \"\"\nTransferCheckpoint = \"state d\"",
     );
     ["home/state", "home/fixed"].iter().for_each(|name| site.write(name, "0"));
@@ -21,9 +21,9 @@ async fn a_checkpoint_replaces_the_last_and_then_the_inputs() {
 
 #[tokio::test]
 async fn a_checkpoint_that_fails_changes_nothing() {
-    let site = Site::new("UserLog = \"ROOT/spool/log\"");
+    let site = TestJob::new("UserLog = \"ROOT/spool/log\"");
     site.write("spool/state", "1");
-    let reported = Script(pieces(&[("state", "2")]), Err(Fault::new(13, 2, "no second file".into())));
+    let reported = Script(pieces(&[("state", "2")]), Err(TransferError::new(13, 2, "no second file".into())));
     for script in [reported, pieces(&[("state", "2"), ("log", "forged")]).into()] {
         assert!(site.outputs(false, script).await.0.unwrap_err().moved.intermediate);
         assert_eq!((site.tree("spool"), site.read("spool/state")), (vec!["state".into()], "1".into()));
@@ -32,7 +32,7 @@ async fn a_checkpoint_that_fails_changes_nothing() {
 
 #[tokio::test]
 async fn after_a_crash_a_whole_checkpoint_is_used_and_half_of_one_is_not() {
-    let site = Site::new("");
+    let site = TestJob::new("");
     for (name, contents) in [("a", "2"), ("b", "1"), (".eyrie-arrived/b", "2"), (".eyrie-arriving/a", "3")] {
         site.write(&format!("spool/{name}"), contents);
     }
@@ -42,7 +42,7 @@ async fn after_a_crash_a_whole_checkpoint_is_used_and_half_of_one_is_not() {
 
 #[tokio::test]
 async fn spooled_inputs_are_bounded_by_the_jobs_limit_and_by_the_room_in_the_spool() {
-    let site = Site::new("MaxTransferInputMB = 1");
+    let site = TestJob::new("MaxTransferInputMB = 1");
     let (mut near, far) = pair(true);
     let sandbox = site.sandbox();
     let queue = TransferQueue::new(0, 0);
@@ -53,16 +53,18 @@ async fn spooled_inputs_are_bounded_by_the_jobs_limit_and_by_the_room_in_the_spo
     assert!(received.0.is_err_and(|failure| failure.code == 32 && failure.reason.contains("max_transfer_input_mb")));
     assert!(site.tree("spool").is_empty());
 
-    let owner = crate::rights::Owner { name: "".into(), rights: site.rights.clone() };
-    let job = crate::job::Job::new(Ad::default(), site.path("spool"));
-    let mut store = crate::writer::Store::new(&job, &owner, crate::destination::Purpose::SpooledInputs);
-    let huge = vec![Piece::File { name: "huge".into(), mode: 0o644, size: 1 << 62 }];
-    assert!(store.finish(huge, Ending::Whole).await.is_err_and(|fault| fault.detail.contains("kept for the queue")));
+    let owner = crate::owner::FileOwner { name: "".into(), rights: site.rights.clone() };
+    let job = crate::job_files::JobFiles::new(Ad::default(), site.path("spool"));
+    let mut store = crate::writer::DiskSink::new(&job, &owner, crate::destination::ReceivePurpose::SpooledInputs);
+    let huge = vec![TransferPiece::File { name: "huge".into(), mode: 0o644, size: 1 << 62 }];
+    assert!(
+        store.finish(huge, TransferEnding::Whole).await.is_err_and(|fault| fault.detail.contains("kept for the queue"))
+    );
 }
 
 #[tokio::test]
 async fn a_spooled_job_runs_from_the_spool_and_gives_back_only_what_it_made() {
-    let mut site = Site::new(
+    let mut site = TestJob::new(
         r#"Cmd = "/elsewhere/run"
         Out = "out"
         UserLog = "/elsewhere/log"

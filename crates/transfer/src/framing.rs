@@ -8,7 +8,7 @@ use std::time::Duration;
 use eyrie_classad::Ad;
 use eyrie_wire::{Cipher, Message, OutgoingMessage, Stream, WireError};
 
-use crate::limits::{CHUNK, MAX_CHUNK, MAX_MESSAGE, MAX_NAME, PATIENCE};
+use crate::limits::{CHUNK_SIZE, MAX_CHUNK, MAX_MESSAGE, MAX_NAME, MESSAGE_TIMEOUT};
 
 /// What opens each item.
 pub(crate) mod item {
@@ -23,7 +23,7 @@ pub(crate) mod item {
 }
 
 /// The mode of a file that the sender could not send after all. An empty body follows, and is not stored.
-pub(crate) const MISSING: i64 = 1 << 24;
+pub(crate) const MISSING_FILE_MODE: i64 = 1 << 24;
 /// The bits of a mode that travel, so never setuid, setgid or sticky.
 pub(crate) const PERMISSIONS: u32 = 0o777;
 /// Stands where the body of an empty file would be.
@@ -31,7 +31,7 @@ const EMPTY_BODY: i64 = 666;
 
 /// What passes between the protocol and the disk.
 #[derive(Debug)]
-pub(crate) enum Piece {
+pub(crate) enum TransferPiece {
     Folder {
         name: PathBuf,
         mode: u32,
@@ -46,35 +46,35 @@ pub(crate) enum Piece {
         mode: u32,
         size: u64,
     },
-    /// To be sent, all but a file's last must hold exactly [`CHUNK`] bytes.
+    /// To be sent, all but a file's last must hold exactly [`CHUNK_SIZE`] bytes.
     Data(Vec<u8>),
 }
 
 /// A stream, with a transfer's limits for as long as it is borrowed.
-pub(crate) struct Line<'a> {
+pub(crate) struct TransferStream<'a> {
     stream: &'a mut Stream,
-    sealed: bool,
-    usual: (Duration, usize),
+    is_encrypted: bool,
+    former_limits: (Duration, usize),
 }
 
-impl<'a> Line<'a> {
+impl<'a> TransferStream<'a> {
     pub(crate) fn new(stream: &'a mut Stream) -> Result<Self, WireError> {
-        let sealed = stream.protection().is_some_and(|protection| protection.key.cipher() == Cipher::Aes);
-        if !sealed && stream.protection().is_some_and(|protection| protection.encrypt) {
+        let is_encrypted = stream.protection().is_some_and(|protection| protection.key.cipher() == Cipher::Aes);
+        if !is_encrypted && stream.protection().is_some_and(|protection| protection.encrypt) {
             return Err(WireError::Malformed("files under Blowfish or 3DES; put AES in SEC_DEFAULT_CRYPTO_METHODS"));
         }
         let usual = (stream.timeout(), stream.limit());
-        stream.set_timeout(PATIENCE);
+        stream.set_timeout(MESSAGE_TIMEOUT);
         stream.set_limit(MAX_MESSAGE);
-        Ok(Self { stream, sealed, usual })
+        Ok(Self { stream, is_encrypted: is_encrypted, former_limits: usual })
     }
 
-    pub(crate) fn is_sealed(&self) -> bool {
-        self.sealed
+    pub(crate) fn is_encrypted(&self) -> bool {
+        self.is_encrypted
     }
 
-    pub(crate) fn set_patience(&mut self, patience: Duration) {
-        self.stream.set_timeout(patience);
+    pub(crate) fn set_timeout(&mut self, timeout: Duration) {
+        self.stream.set_timeout(timeout);
     }
 
     pub(crate) fn put(
@@ -91,18 +91,20 @@ impl<'a> Line<'a> {
     /// A string, but of any bytes, as a file's name is.
     pub(crate) fn put_name(&mut self, name: &Path) -> Result<(), WireError> {
         let bytes = [name.as_os_str().as_bytes(), &[0]].concat();
-        let sealed = self.sealed;
-        self.put(|message| if sealed { message.blob(&bytes) } else { message.bytes(&bytes) })
+        let is_encrypted = self.is_encrypted;
+        self.put(|message| if is_encrypted { message.blob(&bytes) } else { message.bytes(&bytes) })
     }
 
     pub(crate) fn put_size(&mut self, size: u64) -> Result<(), WireError> {
-        let sealed = self.sealed;
-        self.put(|message| if sealed { message.int(size as i64).int(CHUNK as i64) } else { message.int(size as i64) })?;
+        let is_encrypted = self.is_encrypted;
+        self.put(|message| {
+            if is_encrypted { message.int(size as i64).int(CHUNK_SIZE as i64) } else { message.int(size as i64) }
+        })?;
         if size == 0 { self.put_int(EMPTY_BODY) } else { Ok(()) }
     }
 
     pub(crate) fn put_chunk(&mut self, bytes: &[u8]) -> Result<(), WireError> {
-        if self.sealed {
+        if self.is_encrypted {
             return self.put(|message| message.bytes(bytes));
         }
         self.stream.send_raw_with_next(bytes);
@@ -128,7 +130,7 @@ impl<'a> Line<'a> {
 
     pub(crate) async fn name(&mut self) -> Result<PathBuf, WireError> {
         let mut message = self.message().await?;
-        let bytes = if self.sealed { message.blob()? } else { message.bytes(message.remaining())? };
+        let bytes = if self.is_encrypted { message.blob()? } else { message.bytes(message.remaining())? };
         match bytes {
             [name @ .., 0] if name.len() > MAX_NAME => Err(WireError::Malformed("a name of over 4,096 bytes")),
             [name @ .., 0] if !name.contains(&0) => Ok(OsStr::from_bytes(name).into()),
@@ -140,7 +142,7 @@ impl<'a> Line<'a> {
     pub(crate) async fn size(&mut self) -> Result<(u64, usize), WireError> {
         let mut message = self.message().await?;
         let size = u64::try_from(message.int()?).map_err(|_| WireError::Malformed("a negative size"))?;
-        let chunk = if self.sealed { usize::try_from(message.int()?).unwrap_or(0) } else { CHUNK };
+        let chunk = if self.is_encrypted { usize::try_from(message.int()?).unwrap_or(0) } else { CHUNK_SIZE };
         if size == 0 {
             if self.int().await? != EMPTY_BODY {
                 return Err(WireError::Missing("the mark of an empty file"));
@@ -152,7 +154,7 @@ impl<'a> Line<'a> {
     }
 
     pub(crate) async fn chunk(&mut self, count: usize) -> Result<Vec<u8>, WireError> {
-        if !self.sealed {
+        if !self.is_encrypted {
             return self.stream.receive_raw(count).await;
         }
         let mut message = self.stream.receive().await?;
@@ -171,9 +173,9 @@ impl<'a> Line<'a> {
     }
 }
 
-impl Drop for Line<'_> {
+impl Drop for TransferStream<'_> {
     fn drop(&mut self) {
-        self.stream.set_timeout(self.usual.0);
-        self.stream.set_limit(self.usual.1);
+        self.stream.set_timeout(self.former_limits.0);
+        self.stream.set_limit(self.former_limits.1);
     }
 }

@@ -12,23 +12,23 @@ use eyrie_wire::{Stream, Version};
 use rustix::fs::{CWD, Mode, OFlags};
 
 use crate::command::{SCRIPT_PREFIX, STDIN_SUFFIX};
-use crate::destination::{Purpose, STREAMS};
-use crate::go_ahead::{Gate, TransferProgress};
-use crate::job::Job;
+use crate::destination::{ReceivePurpose, STREAMS};
+use crate::directory_access::{AllowedFolders, DirectoryAccess};
+use crate::go_ahead::{GoAhead, TransferProgress};
+use crate::job_files::JobFiles;
 use crate::limits::MAX_NOTES;
-use crate::link::RateLimitedLink;
-use crate::listing::Listing;
+use crate::listing::FileListing;
 use crate::open::open_as_user;
 use crate::outcome::{
-    Fault, INPUT, INPUT_TOO_LARGE, OUTPUT, OUTPUT_TOO_LARGE, TransferFailure, TransferTotals, one_line,
+    INPUT, INPUT_TOO_LARGE, OUTPUT, OUTPUT_TOO_LARGE, TransferError, TransferFailure, TransferTotals, one_line,
 };
-use crate::policy::{AllowedFolders, DirectoryAccess};
-use crate::queue::TransferQueue;
-use crate::reader::Files;
-use crate::receiver::{self, Expected};
-use crate::rights::{Owner, OwnerRights};
-use crate::writer::Store;
-use crate::{replace, sender, spool};
+use crate::owner::{FileOwner, OwnerRights};
+use crate::rate_limit::RateLimitedLink;
+use crate::reader::DiskSource;
+use crate::receiver::{self, ReceiveLimits};
+use crate::transfer_queue::TransferQueue;
+use crate::writer::DiskSink;
+use crate::{partial_files, sender, spool};
 
 /// Older starters want every executable under one name.
 const KEEPS_EXECUTABLE_NAME: Version = Version(10, 6, 0);
@@ -39,8 +39,8 @@ const TOOL: &str = "client";
 ///
 /// Each transfer starts at a message's boundary, and on success leaves the stream at one. Dropping it stops it.
 pub struct SubmitSandbox {
-    job: Job,
-    owner: Owner,
+    job: JobFiles,
+    owner: FileOwner,
 }
 
 /// The circumstances of one transfer.
@@ -60,12 +60,12 @@ pub struct TransferContext<'a> {
 impl SubmitSandbox {
     /// `spool_folder` need not exist until something is to be put in it. The owner must then be able to write it.
     pub fn new(job: &Ad, spool_folder: impl Into<PathBuf>, rights: Arc<dyn OwnerRights>) -> Self {
-        let job = Job::new(job.clone(), spool_folder.into());
-        Self { owner: Owner { name: job.owner().into(), rights }, job }
+        let job = JobFiles::new(job.clone(), spool_folder.into());
+        Self { owner: FileOwner { name: job.owner().into(), rights }, job }
     }
 
     pub fn under(mut self, policy: &DirectoryAccess) -> Self {
-        self.job.policy = policy.clone();
+        self.job.directory_access = policy.clone();
         self
     }
 
@@ -82,26 +82,27 @@ impl SubmitSandbox {
     pub async fn send_inputs(
         &self,
         stream: &mut Stream,
-        terms: TransferContext<'_>,
+        context: TransferContext<'_>,
     ) -> Result<TransferTotals, TransferFailure> {
-        let is_old = terms.peer_version != Version::default() && terms.peer_version < KEEPS_EXECUTABLE_NAME;
+        let is_old = context.peer_version != Version::default() && context.peer_version < KEEPS_EXECUTABLE_NAME;
         // A job whose outputs could not come back should not run.
         let allowed = self.job.check_encryption(stream, &[attr::ENCRYPT_INPUT_FILES, attr::ENCRYPT_OUTPUT_FILES]);
         let job = self.job.clone();
-        let list = move || allowed.and_then(|()| Listing::of_inputs(&job, is_old.then_some("condor_exec.exe")));
-        let files = Files::list(&self.owner, self.job.max_bytes(attr::MAX_TRANSFER_INPUT_MB), list).await;
-        self.send(stream, terms, files, INPUT, WORKER).await
+        let list = move || allowed.and_then(|()| FileListing::of_inputs(&job, is_old.then_some("condor_exec.exe")));
+        let source = DiskSource::list(&self.owner, self.job.max_bytes(attr::MAX_TRANSFER_INPUT_MB), list).await;
+        self.send(stream, context, source, INPUT, WORKER).await
     }
 
     /// Answers command 61001 from a starter. Intermediate outputs go to the spool folder, all of them or none.
     pub async fn receive_outputs(
         &self,
         stream: &mut Stream,
-        terms: TransferContext<'_>,
+        context: TransferContext<'_>,
     ) -> Result<TransferTotals, TransferFailure> {
         let max_bytes = self.job.max_bytes(attr::MAX_TRANSFER_OUTPUT_MB);
-        let expected = Expected { max_bytes, proxy: false, plugins: self.job.stores_outputs_at_urls() };
-        let moved = self.receive(stream, terms, expected, Purpose::FinalOutputs, OUTPUT, WORKER).await?;
+        let limits =
+            ReceiveLimits { max_bytes, accepts_proxy: false, peer_runs_plugins: self.job.stores_outputs_at_urls() };
+        let moved = self.receive(stream, context, limits, ReceivePurpose::FinalOutputs, OUTPUT, WORKER).await?;
         if self.job.is_command() && !moved.notes.is_empty() {
             let job = self.job.clone();
             let notes = moved.notes.clone();
@@ -115,15 +116,15 @@ impl SubmitSandbox {
     pub async fn receive_spooled(
         &self,
         stream: &mut Stream,
-        terms: TransferContext<'_>,
+        context: TransferContext<'_>,
     ) -> Result<TransferTotals, TransferFailure> {
         let max_bytes = self.job.max_bytes(attr::MAX_TRANSFER_INPUT_MB);
-        let expected = Expected { max_bytes, proxy: true, ..Expected::default() };
-        let received = self.receive(stream, terms, expected, Purpose::SpooledInputs, INPUT, TOOL).await;
+        let limits = ReceiveLimits { max_bytes, accepts_proxy: true, ..ReceiveLimits::default() };
+        let received = self.receive(stream, context, limits, ReceivePurpose::SpooledInputs, INPUT, TOOL).await;
         received.map_err(|failure| match failure.code {
             OUTPUT_TOO_LARGE => {
-                let fault = Fault::too_large(INPUT_TOO_LARGE, max_bytes.unwrap_or(0));
-                fault.into_failure(INPUT, "the access point", failure.moved)
+                let error = TransferError::too_large(INPUT_TOO_LARGE, max_bytes.unwrap_or(0));
+                error.into_failure(INPUT, "the access point", failure.moved)
             }
             _ => failure,
         })
@@ -133,11 +134,11 @@ impl SubmitSandbox {
     pub async fn send_spooled(
         &self,
         stream: &mut Stream,
-        terms: TransferContext<'_>,
+        context: TransferContext<'_>,
     ) -> Result<TransferTotals, TransferFailure> {
         let job = self.job.clone();
-        let files = Files::list(&self.owner, None, move || Listing::of_spooled_outputs(&job)).await;
-        self.send(stream, terms, files, OUTPUT, TOOL).await
+        let source = DiskSource::list(&self.owner, None, move || FileListing::of_spooled_outputs(&job)).await;
+        self.send(stream, context, source, OUTPUT, TOOL).await
     }
 
     /// `TransferIntermediate`, for the ad that a starter gets: what earlier runs left in the spool, if anything.
@@ -146,7 +147,7 @@ impl SubmitSandbox {
     pub async fn intermediate_files(&self) -> std::io::Result<Option<String>> {
         let job = self.job.clone();
         let names = self.owner.act(move || spool::saved_by_runs(&job)).await;
-        let names = names.map_err(|fault| std::io::Error::other(fault.detail))??;
+        let names = names.map_err(|error| std::io::Error::other(error.detail))??;
         let names: Vec<_> = names.iter().map(text_from_os).collect();
         Ok((!names.is_empty()).then(|| names.join(",")))
     }
@@ -154,17 +155,17 @@ impl SubmitSandbox {
     /// For a job that has left the queue: removes the parts of outputs that a crash of the schedd left in its folders.
     pub async fn remove_partial_outputs(&self) {
         let job = self.job.clone();
-        let Some(folder) = job.folder() else { return };
-        let streams = STREAMS.iter().filter_map(|(_, attribute)| job.file(attribute));
+        let Some(folder) = job.iwd() else { return };
+        let streams = STREAMS.iter().filter_map(|(_, attribute)| job.file_attribute(attribute));
         let streams = streams.filter_map(|path| Some(folder.join(path_from_text(&path)).parent()?.to_owned()));
         let folders = Vec::from_iter(streams.chain([folder.clone()]));
         // Without the owner's rights, nothing was written either.
-        let _ = self.owner.act(move || replace::remove_parts(&job, folders)).await;
+        let _ = self.owner.act(move || partial_files::remove_partial_files(&job, folders)).await;
     }
 
     /// For the last job of a command's cluster: removes the script that started it, and the copy of its standard input.
     pub async fn remove_script(&self) {
-        let script = path_from_text(&self.job.file(attr::CMD).unwrap_or_default());
+        let script = path_from_text(&self.job.file_attribute(attr::CMD).unwrap_or_default());
         let is_ours = script.file_name().is_some_and(|name| name.as_bytes().starts_with(SCRIPT_PREFIX.as_bytes()));
         if is_ours && script.is_absolute() {
             let mut stdin = script.clone().into_os_string();
@@ -177,18 +178,18 @@ impl SubmitSandbox {
     async fn send(
         &self,
         stream: &mut Stream,
-        terms: TransferContext<'_>,
-        mut files: Files,
+        context: TransferContext<'_>,
+        mut source: DiskSource,
         code: i64,
         peer: &str,
     ) -> Result<TransferTotals, TransferFailure> {
         let mut moved = TransferTotals::default();
-        let gate = Gate::new(terms.queue, &self.owner.name, terms.link, terms.progress);
-        match sender::send(stream, gate, code == OUTPUT, &mut files, &mut moved).await {
-            Ok(()) => Ok(TransferTotals { notes: files.notes.iter().map(|note| one_line(note)).collect(), ..moved }),
-            Err(fault) => {
-                let place = terms.place(peer, true, fault.at_peer);
-                Err(fault.into_failure(code, &place, moved))
+        let go_ahead = GoAhead::new(context.queue, &self.owner.name, context.link, context.progress);
+        match sender::send(stream, go_ahead, code == OUTPUT, &mut source, &mut moved).await {
+            Ok(()) => Ok(TransferTotals { notes: source.notes.iter().map(|note| one_line(note)).collect(), ..moved }),
+            Err(error) => {
+                let place = context.place(peer, true, error.is_at_peer);
+                Err(error.into_failure(code, &place, moved))
             }
         }
     }
@@ -196,34 +197,34 @@ impl SubmitSandbox {
     async fn receive(
         &self,
         stream: &mut Stream,
-        terms: TransferContext<'_>,
-        expected: Expected,
-        purpose: Purpose,
+        context: TransferContext<'_>,
+        limits: ReceiveLimits,
+        purpose: ReceivePurpose,
         code: i64,
         peer: &str,
     ) -> Result<TransferTotals, TransferFailure> {
         let mut moved = TransferTotals::default();
-        let gate = Gate::new(terms.queue, &self.owner.name, terms.link, terms.progress);
-        let mut store = Store::new(&self.job, &self.owner, purpose);
-        let received = receiver::receive(stream, gate, expected, &mut store, &mut moved).await;
-        moved.intermediate = matches!(store.purpose, Purpose::IntermediateOutputs | Purpose::Streams);
-        moved.notes.splice(..0, store.notes.iter().take(MAX_NOTES).map(|note| one_line(note)));
-        if store.notes.len() > MAX_NOTES {
+        let go_ahead = GoAhead::new(context.queue, &self.owner.name, context.link, context.progress);
+        let mut sink = DiskSink::new(&self.job, &self.owner, purpose);
+        let received = receiver::receive(stream, go_ahead, limits, &mut sink, &mut moved).await;
+        moved.intermediate = matches!(sink.purpose, ReceivePurpose::IntermediateOutputs | ReceivePurpose::Streams);
+        moved.notes.splice(..0, sink.notes.iter().take(MAX_NOTES).map(|note| one_line(note)));
+        if sink.notes.len() > MAX_NOTES {
             moved.notes.push("more outputs were kept under other names".into());
         }
         match received {
             Ok(()) => Ok(moved),
-            Err(fault) => {
-                let place = terms.place(peer, false, fault.at_peer);
-                Err(fault.into_failure(code, &place, moved))
+            Err(error) => {
+                let place = context.place(peer, false, error.is_at_peer);
+                Err(error.into_failure(code, &place, moved))
             }
         }
     }
 }
 
 /// Where a shell would have complained.
-fn append_to_errors(job: &Job, notes: &[String]) -> io::Result<()> {
-    let Some((folder, errors)) = job.folder().zip(job.file(attr::ERR)) else { return Ok(()) };
+fn append_to_errors(job: &JobFiles, notes: &[String]) -> io::Result<()> {
+    let Some((folder, errors)) = job.iwd().zip(job.file_attribute(attr::ERR)) else { return Ok(()) };
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::NONBLOCK | OFlags::NOCTTY;
     let mut file = File::from(open_as_user(CWD, folder.join(path_from_text(&errors)), flags, Mode::empty())?);
     AllowedFolders::of(job).check(&file, None)?;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use eyrie_classad::path_from_text;
 use eyrie_job::attr;
 
-use crate::job::Job;
+use crate::job_files::JobFiles;
 use crate::open::real_path;
 
 /// The knobs that limit where a job's files may be.
@@ -34,14 +34,18 @@ pub(crate) struct AllowedFolders(Vec<Vec<u8>>);
 
 impl AllowedFolders {
     /// It blocks, since the list may name a folder through a link.
-    pub(crate) fn of(job: &Job) -> Self {
-        let own = job.list(attr::LIMIT_DIRECTORY_ACCESS).unwrap_or_default();
-        let listed = if job.policy.allowed_folders.is_empty() { &own[..] } else { &job.policy.allowed_folders[..] };
+    pub(crate) fn of(job: &JobFiles) -> Self {
+        let own = job.list_attribute(attr::LIMIT_DIRECTORY_ACCESS).unwrap_or_default();
+        let listed = if job.directory_access.allowed_folders.is_empty() {
+            &own[..]
+        } else {
+            &job.directory_access.allowed_folders[..]
+        };
         if listed.is_empty() {
             return Self::default();
         }
-        let folders = listed.iter().map(|folder| path_from_text(folder)).chain([job.spool.clone()]);
-        Self(folders.map(beginning).collect())
+        let folders = listed.iter().map(|folder| path_from_text(folder)).chain([job.spool_folder.clone()]);
+        Self(folders.map(real_prefix).collect())
     }
 
     /// For an open file or folder, or with `name` for what has that name in the folder.
@@ -60,7 +64,7 @@ impl AllowedFolders {
     }
 }
 
-fn beginning(folder: PathBuf) -> Vec<u8> {
+fn real_prefix(folder: PathBuf) -> Vec<u8> {
     // A folder with a `*` does not exist, but one above it does.
     let real =
         folder.ancestors().find_map(|above| Some((above.canonicalize().ok()?, folder.strip_prefix(above).ok()?)));

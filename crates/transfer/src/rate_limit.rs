@@ -7,29 +7,29 @@ use parking_lot::Mutex;
 use tokio::time::sleep_until;
 
 /// A transfer is timed from here on. Before, it mostly waits for round trips or fills buffers.
-const WARM_UP: u64 = 1 << 20;
+const UNTIMED_BYTES: u64 = 1 << 20;
 /// Older transfers count half once this many seconds of them have been timed.
-const MEMORY: f64 = 600.0;
+const RATE_HALF_LIFE_SECONDS: f64 = 600.0;
 
 /// Both directions count as one.
 #[derive(Default)]
-pub struct RateLimitedLink(Mutex<State>);
+pub struct RateLimitedLink(Mutex<LinkState>);
 
 #[derive(Default)]
-struct State {
+struct LinkState {
     /// In bytes a second.
     cap: Option<u64>,
     /// When all that has passed is paid for.
-    paid: Option<Instant>,
+    busy_until: Option<Instant>,
     /// The transfers that are being timed, and when the sums were last brought up to date.
-    timed: usize,
-    noted: Option<Instant>,
+    timed_transfers: usize,
+    updated: Option<Instant>,
     bytes: f64,
     seconds: f64,
 }
 
 /// One transfer on a link.
-pub(crate) struct Crossing<'a> {
+pub(crate) struct LinkUse<'a> {
     link: &'a RateLimitedLink,
     moved: u64,
 }
@@ -43,29 +43,29 @@ impl RateLimitedLink {
     /// The bytes a second of all its transfers together, once there has been a large one.
     pub fn rate(&self) -> Option<f64> {
         let state = self.0.lock();
-        (state.bytes >= WARM_UP as f64 && state.seconds > 0.0).then(|| state.bytes / state.seconds)
+        (state.bytes >= UNTIMED_BYTES as f64 && state.seconds > 0.0).then(|| state.bytes / state.seconds)
     }
 
-    pub(crate) fn cross(&self) -> Crossing<'_> {
-        Crossing { link: self, moved: 0 }
+    pub(crate) fn start_transfer(&self) -> LinkUse<'_> {
+        LinkUse { link: self, moved: 0 }
     }
 }
 
-impl Crossing<'_> {
+impl LinkUse<'_> {
     /// Waits until the cap has allowed these bytes.
-    pub(crate) async fn pass(&mut self, bytes: usize) {
+    pub(crate) async fn throttle(&mut self, bytes: usize) {
         let paid = {
             let mut state = self.link.0.lock();
             let now = Instant::now();
-            let was_timed = self.moved >= WARM_UP;
+            let was_timed = self.moved >= UNTIMED_BYTES;
             self.moved += bytes as u64;
-            state.note(if was_timed { bytes } else { 0 }, now);
-            state.timed += usize::from(!was_timed && self.moved >= WARM_UP);
+            state.count(if was_timed { bytes } else { 0 }, now);
+            state.timed_transfers += usize::from(!was_timed && self.moved >= UNTIMED_BYTES);
             let price = state.cap.map(|cap| Duration::from_secs_f64(bytes as f64 / cap as f64));
             // A timer that fires late is made up for.
-            let start = state.paid.filter(|paid| *paid + Duration::from_millis(50) > now).unwrap_or(now);
-            state.paid = price.map(|price| start + price);
-            state.paid
+            let start = state.busy_until.filter(|paid| *paid + Duration::from_millis(50) > now).unwrap_or(now);
+            state.busy_until = price.map(|price| start + price);
+            state.busy_until
         };
         if let Some(paid) = paid {
             sleep_until(paid).await;
@@ -73,20 +73,20 @@ impl Crossing<'_> {
     }
 }
 
-impl Drop for Crossing<'_> {
+impl Drop for LinkUse<'_> {
     fn drop(&mut self) {
         let mut state = self.link.0.lock();
-        state.note(0, Instant::now());
-        state.timed -= usize::from(self.moved >= WARM_UP);
+        state.count(0, Instant::now());
+        state.timed_transfers -= usize::from(self.moved >= UNTIMED_BYTES);
     }
 }
 
-impl State {
-    fn note(&mut self, bytes: usize, now: Instant) {
-        let before = self.noted.replace(now).filter(|_| self.timed > 0);
+impl LinkState {
+    fn count(&mut self, bytes: usize, now: Instant) {
+        let before = self.updated.replace(now).filter(|_| self.timed_transfers > 0);
         self.seconds += before.map_or(0.0, |before| (now - before).as_secs_f64());
         self.bytes += bytes as f64;
-        if self.seconds > MEMORY {
+        if self.seconds > RATE_HALF_LIFE_SECONDS {
             (self.bytes, self.seconds) = (self.bytes / 2.0, self.seconds / 2.0);
         }
     }
@@ -97,9 +97,9 @@ mod tests {
     use super::*;
 
     async fn send(link: &RateLimitedLink, chunks: usize) {
-        let mut crossing = link.cross();
+        let mut link_use = link.start_transfer();
         for _ in 0..chunks {
-            crossing.pass(1 << 16).await;
+            link_use.throttle(1 << 16).await;
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use eyrie_os_user::{OsUser, on_owner_thread};
 use tokio::runtime::Handle;
 
-use crate::outcome::{Fault, SENDING};
+use crate::outcome::{SEND_FAILED, TransferError};
 
 /// The rights of a job's owner. No file is touched without them.
 pub trait OwnerRights: Send + Sync + 'static {
@@ -22,13 +22,16 @@ impl OwnerRights for OsUser {
 
 /// Whose threads and rights a transfer works with.
 #[derive(Clone)]
-pub(crate) struct Owner {
+pub(crate) struct FileOwner {
     pub(crate) name: Arc<str>,
     pub(crate) rights: Arc<dyn OwnerRights>,
 }
 
-impl Owner {
-    pub(crate) async fn act<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Fault> {
+impl FileOwner {
+    pub(crate) async fn act<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, TransferError> {
         let rights = self.rights.clone();
         let done = on_owner_thread(&self.name, move || {
             let mut work = Some(work);
@@ -36,29 +39,29 @@ impl Owner {
             rights.act(&mut || result = work.take().map(|work| work()).or(result.take()))?;
             result.ok_or_else(|| io::Error::other("the work was not run"))
         });
-        done.await.map_err(|error| Fault::io(SENDING, "taking the rights of the job's owner", &error))
+        done.await.map_err(|error| TransferError::io(SEND_FAILED, "taking the rights of the job's owner", &error))
     }
 
-    pub(crate) fn park<T: Send + 'static>(&self, files: T) -> Parked<T> {
-        Parked { owner: self.clone(), files: Some(files) }
+    pub(crate) fn park<T: Send + 'static>(&self, files: T) -> ParkedFiles<T> {
+        ParkedFiles { owner: self.clone(), files: Some(files) }
     }
 }
 
 /// Something with open files, between two spells on the owner's threads.
 ///
 /// If a transfer is given up, this is dropped on one of those too: closing or removing a file can block, and needs the rights.
-pub(crate) struct Parked<T: Send + 'static> {
-    owner: Owner,
+pub(crate) struct ParkedFiles<T: Send + 'static> {
+    owner: FileOwner,
     files: Option<T>,
 }
 
-impl<T: Send + 'static> Parked<T> {
+impl<T: Send + 'static> ParkedFiles<T> {
     pub(crate) fn resume(mut self) -> T {
         self.files.take().expect("only `resume` and `drop` take the files")
     }
 }
 
-impl<T: Send + 'static> Drop for Parked<T> {
+impl<T: Send + 'static> Drop for ParkedFiles<T> {
     fn drop(&mut self) {
         if let (Some(files), Ok(runtime)) = (self.files.take(), Handle::try_current()) {
             let owner = self.owner.clone();

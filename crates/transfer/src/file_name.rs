@@ -7,10 +7,10 @@ use std::path::{Component, Path, PathBuf};
 use eyrie_classad::path_from_text;
 
 use crate::limits::{MAX_DEPTH, MAX_NAME};
-use crate::replace::PART_PREFIX;
+use crate::partial_files::PART_PREFIX;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum BadName {
+pub(crate) enum BadFileName {
     #[error("it is an absolute path")]
     Absolute,
     #[error("it has `..` in it")]
@@ -20,17 +20,17 @@ pub(crate) enum BadName {
 }
 
 /// The name without `.` and doubled slashes, if it stays within a folder. It is empty for the folder itself.
-pub(crate) fn confined(name: &Path) -> Result<PathBuf, BadName> {
+pub(crate) fn confine(name: &Path) -> Result<PathBuf, BadFileName> {
     let mut plain = PathBuf::new();
     for (depth, part) in name.components().filter(|part| *part != Component::CurDir).enumerate() {
         match part {
-            _ if depth >= MAX_DEPTH => return Err(BadName::TooLong),
+            _ if depth >= MAX_DEPTH => return Err(BadFileName::TooLong),
             Component::Normal(part) => plain.push(part),
-            Component::ParentDir => return Err(BadName::Upwards),
-            _ => return Err(BadName::Absolute),
+            Component::ParentDir => return Err(BadFileName::Upwards),
+            _ => return Err(BadFileName::Absolute),
         }
     }
-    if plain.as_os_str().len() > MAX_NAME { Err(BadName::TooLong) } else { Ok(plain) }
+    if plain.as_os_str().len() > MAX_NAME { Err(BadFileName::TooLong) } else { Ok(plain) }
 }
 
 /// What follows the last slash.
@@ -39,12 +39,12 @@ pub(crate) fn base(path: &str) -> &str {
 }
 
 /// The name under which an entry of a job's list arrives. It is empty if only a folder's contents do.
-pub(crate) fn on_arrival(entry: &str, preserve_paths: bool) -> Result<PathBuf, BadName> {
-    confined(&path_from_text(if preserve_paths && !entry.starts_with('/') { entry } else { base(entry) }))
+pub(crate) fn name_on_arrival(entry: &str, preserve_paths: bool) -> Result<PathBuf, BadFileName> {
+    confine(&path_from_text(if preserve_paths && !entry.starts_with('/') { entry } else { base(entry) }))
 }
 
 /// Whether it is the name of an output that is still arriving.
-pub(crate) fn is_part(name: &OsStr) -> bool {
+pub(crate) fn is_partial_file(name: &OsStr) -> bool {
     name.as_bytes().starts_with(PART_PREFIX.as_bytes())
 }
 

@@ -11,14 +11,14 @@ pub(crate) fn file_id(file: &Metadata) -> FileId {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Stamp {
+pub(crate) struct FileStamp {
     id: FileId,
     pub(crate) size: u64,
     modified: (i64, i64),
     mode: u32,
 }
 
-impl Stamp {
+impl FileStamp {
     pub(crate) fn of(file: &Metadata) -> Self {
         Self { id: file_id(file), size: file.len(), modified: (file.mtime(), file.mtime_nsec()), mode: file.mode() }
     }

@@ -13,20 +13,22 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use crate::command::WORK_FOLDER;
-use crate::destination::{Purpose, STREAMS};
-use crate::go_ahead::Gate;
-use crate::job::Job;
+use crate::destination::{ReceivePurpose, STREAMS};
+use crate::file_stamp::FileStamp;
+use crate::framing::TransferPiece;
+use crate::go_ahead::GoAhead;
+use crate::job_files::JobFiles;
 use crate::limits::MAX_ITEMS;
-use crate::line::Piece;
-use crate::listing::{Item, Listing, OutsideOutput, Side, is_the_workers, shown};
-use crate::outcome::{Fault, INPUT, OUTPUT, RECEIVING, SENDING, TransferFailure, TransferTotals, one_line};
-use crate::reader::Files;
-use crate::receiver::{self, Ending, Expected, Sink};
+use crate::listing::{FileListing, ListedItem, ListingSide, OutsideOutput, is_starters_file, name_for_owner};
+use crate::outcome::{
+    INPUT, OUTPUT, RECEIVE_FAILED, SEND_FAILED, TransferError, TransferFailure, TransferTotals, one_line,
+};
+use crate::owner::{FileOwner, OwnerRights};
+use crate::reader::DiskSource;
+use crate::receiver::{self, PieceSink, ReceiveLimits, TransferEnding};
 use crate::remaps::Remaps;
-use crate::rights::{Owner, OwnerRights};
-use crate::stamp::Stamp;
-use crate::writer::Store;
-use crate::{name, report, sender, stats};
+use crate::writer::DiskSink;
+use crate::{file_name, report, sender, stats};
 
 /// The bytes of all of a job's URLs.
 const MAX_URLS: usize = 64 << 20;
@@ -36,9 +38,9 @@ const MAX_TOP_NAMES: usize = 32 << 10;
 /// The folder that a job runs in.
 #[derive(Clone)]
 pub struct ExecuteSandbox {
-    job: Job,
+    job: JobFiles,
     folder: PathBuf,
-    owner: Owner,
+    owner: FileOwner,
     /// The files and bytes of each protocol that have come from URLs, and those that have gone to them.
     url_stats: Arc<Mutex<[BTreeMap<String, i64>; 2]>>,
 }
@@ -52,7 +54,7 @@ pub struct TransferUrl {
 
 /// What was at the top of the folder when the job began; for a command, all that was in its work folder.
 #[derive(Default)]
-pub struct FileCatalog(SipHashMap<PathBuf, Stamp>);
+pub struct FileCatalog(SipHashMap<PathBuf, FileStamp>);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum OutputOccasion {
@@ -67,7 +69,7 @@ pub enum OutputOccasion {
 }
 
 pub struct OutputSet {
-    listing: Listing,
+    listing: FileListing,
     is_final: bool,
     /// To be stored before the rest is sent.
     pub urls: Vec<TransferUrl>,
@@ -78,7 +80,7 @@ pub struct OutputSet {
 impl OutputSet {
     /// Makes the transfer fail, once the other outputs have been sent.
     pub fn fail(&mut self, detail: String) {
-        self.listing.fault.get_or_insert(Fault::new(SENDING, 0, detail));
+        self.listing.deferred_error.get_or_insert(TransferError::new(SEND_FAILED, 0, detail));
     }
 
     /// `SpooledOutputFiles`: the files and folders at the top of what goes to the schedd, but for the job's two streams.
@@ -97,9 +99,9 @@ impl OutputSet {
 impl ExecuteSandbox {
     /// `folder` must have no link in its path.
     pub fn new(job: &Ad, folder: &Path, rights: Arc<dyn OwnerRights>) -> Self {
-        let job = Job::new(job.edit().set(attr::IWD, &*text_from_os(folder)).build(), PathBuf::new());
+        let job = JobFiles::new(job.edit().set(attr::IWD, &*text_from_os(folder)).build(), PathBuf::new());
         // Many jobs of one owner may run here, on a disk that is the worker's own. So each job has its own threads.
-        let owner = Owner { name: folder.to_string_lossy().into(), rights };
+        let owner = FileOwner { name: folder.to_string_lossy().into(), rights };
         Self { job, folder: folder.into(), owner, url_stats: Arc::default() }
     }
 
@@ -113,20 +115,26 @@ impl ExecuteSandbox {
     pub fn streams(&self) -> [Option<String>; 2] {
         let [out, err] = STREAMS.map(|(renamed, attribute)| {
             let is_renamed = self.job.ad.boolean(&format!("Stream{attribute}")).is_some();
-            self.job.file(attribute).map(|path| if is_renamed { renamed } else { name::base(&path) }.to_owned())
+            self.job
+                .file_attribute(attribute)
+                .map(|path| if is_renamed { renamed } else { file_name::base(&path) }.to_owned())
         });
-        if self.job.file(attr::OUT) == self.job.file(attr::ERR) { [out.clone(), out] } else { [out, err] }
+        if self.job.file_attribute(attr::OUT) == self.job.file_attribute(attr::ERR) {
+            [out.clone(), out]
+        } else {
+            [out, err]
+        }
     }
 
     /// Follows command 61000 and the transfer key. Gives what is still to be fetched.
     pub async fn receive_inputs(&self, stream: &mut Stream) -> Result<Vec<TransferUrl>, TransferFailure> {
-        let store = Store::new(&self.job, &self.owner, Purpose::Inputs);
+        let disk = DiskSink::new(&self.job, &self.owner, ReceivePurpose::Inputs);
         let remaps = Remaps::parse(&self.job.ad.string(attr::TRANSFER_INPUT_REMAPS).unwrap_or_default());
-        let mut inbox = Inbox { store, folder: &self.folder, remaps, urls: Ok(Vec::new()), weight: 0 };
-        let expected = Expected { proxy: true, ..Expected::default() };
+        let mut sink = InputSink { disk: disk, folder: &self.folder, remaps, urls: Ok(Vec::new()), url_bytes: 0 };
+        let limits = ReceiveLimits { accepts_proxy: true, ..ReceiveLimits::default() };
         let mut moved = TransferTotals::default();
-        let received = receiver::receive(stream, Gate::open(), expected, &mut inbox, &mut moved).await;
-        received.and(inbox.urls).map_err(|fault| failure(fault, INPUT, moved))
+        let received = receiver::receive(stream, GoAhead::without_queue(), limits, &mut sink, &mut moved).await;
+        received.and(sink.urls).map_err(|error| failure_on_worker(error, INPUT, moved))
     }
 
     /// Counts files that have been moved from or to URLs, for the job's transfer statistics.
@@ -154,18 +162,20 @@ impl ExecuteSandbox {
             let mut listing = self.listing();
             // What cannot be listed now counts as new at the end.
             let _ = listing.add(self.folder.join(WORK_FOLDER), WORK_FOLDER.into());
-            let stamp = |(name, item)| if let Item::File { stamp, .. } = item { Some((name, stamp)) } else { None };
+            let stamp =
+                |(name, item)| if let ListedItem::File { stamp, .. } = item { Some((name, stamp)) } else { None };
             return FileCatalog(listing.items.into_iter().filter_map(stamp).collect());
         }
-        let mut files = SipHashMap::from_iter(self.top_entries().map(|(name, own)| (name, Stamp::of(&own))));
+        let mut files =
+            SipHashMap::from_iter(self.top_entries().map(|(name, metadata)| (name, FileStamp::of(&metadata))));
         // What an earlier run saved is output still. HTCondor 25's shadow names it only in `SpooledOutputFiles`.
         let saves_at_eviction = self
             .job
             .ad
             .string(attr::WHEN_TO_TRANSFER_OUTPUT)
             .is_some_and(|it| it.eq_ignore_ascii_case("ON_EXIT_OR_EVICT"));
-        let spooled = || self.job.list("SpooledOutputFiles").filter(|_| saves_at_eviction);
-        for name in self.job.list("TransferIntermediate").or_else(spooled).unwrap_or_default() {
+        let spooled = || self.job.list_attribute("SpooledOutputFiles").filter(|_| saves_at_eviction);
+        for name in self.job.list_attribute("TransferIntermediate").or_else(spooled).unwrap_or_default() {
             files.remove(&path_from_text(&name));
         }
         FileCatalog(files)
@@ -173,12 +183,12 @@ impl ExecuteSandbox {
 
     /// What cannot be listed is reported at the end of the transfer, so that the rest still arrives.
     pub async fn list_outputs(&self, catalog: &Arc<FileCatalog>, occasion: OutputOccasion) -> OutputSet {
-        let this = self.clone();
+        let sandbox = self.clone();
         let catalog = catalog.clone();
-        let listed = self.owner.act(move || this.list(&catalog, occasion)).await;
-        let (mut listing, mut urls) = listed.unwrap_or_else(|fault| {
+        let listed = self.owner.act(move || sandbox.list(&catalog, occasion)).await;
+        let (mut listing, mut urls) = listed.unwrap_or_else(|error| {
             let mut none = self.listing();
-            none.fault = Some(fault);
+            none.deferred_error = Some(error);
             (none, Vec::new())
         });
         let is_final = !matches!(occasion, OutputOccasion::Eviction | OutputOccasion::Streams);
@@ -186,7 +196,7 @@ impl ExecuteSandbox {
             urls.extend(self.take_urls(&mut listing));
         }
         // A command's link to shared data should not come back as a copy of the data.
-        let borrowed = if self.is_command() { Vec::new() } else { std::mem::take(&mut listing.borrowed) };
+        let borrowed = if self.is_command() { Vec::new() } else { std::mem::take(&mut listing.outside_outputs) };
         OutputSet { listing, is_final, urls, borrowed }
     }
 
@@ -199,11 +209,11 @@ impl ExecuteSandbox {
         let OutputSet { listing, is_final, .. } = outputs;
         let mut moved = TransferTotals::default();
         let allowed = self.job.check_encryption(stream, &[attr::ENCRYPT_OUTPUT_FILES]);
-        let mut files = Files::list(&self.owner, None, move || allowed.map(|()| listing)).await;
+        let mut files = DiskSource::list(&self.owner, None, move || allowed.map(|()| listing)).await;
         files.remarks = self.remarks(&files.notes);
-        match sender::send(stream, Gate::open(), is_final, &mut files, &mut moved).await {
+        match sender::send(stream, GoAhead::without_queue(), is_final, &mut files, &mut moved).await {
             Ok(()) => Ok(moved),
-            Err(fault) => Err(failure(fault, OUTPUT, moved)),
+            Err(error) => Err(failure_on_worker(error, OUTPUT, moved)),
         }
     }
 
@@ -220,90 +230,91 @@ impl ExecuteSandbox {
         remarks.build()
     }
 
-    fn listing(&self) -> Listing {
-        Listing::new(Side::Worker { scratch: self.folder.clone() })
+    fn listing(&self) -> FileListing {
+        FileListing::new(ListingSide::Worker { scratch: self.folder.clone() })
     }
 
     /// Gives also the listed files that a remap leads to URLs. Their plugins judge them, even if they are missing.
-    fn list(&self, catalog: &FileCatalog, occasion: OutputOccasion) -> (Listing, Vec<TransferUrl>) {
+    fn list(&self, catalog: &FileCatalog, occasion: OutputOccasion) -> (FileListing, Vec<TransferUrl>) {
         let job = &self.job;
         let mut listing = self.listing();
         listing.notes_every_link = self.is_command();
         let listed = match occasion {
-            OutputOccasion::Failure => job.list("FailureFiles").or(Some(Vec::new())),
+            OutputOccasion::Failure => job.list_attribute("FailureFiles").or(Some(Vec::new())),
             OutputOccasion::Streams => Some(Vec::new()),
             OutputOccasion::Exit | OutputOccasion::Eviction | OutputOccasion::FinalEviction => {
-                job.list(attr::TRANSFER_OUTPUT)
+                job.list_attribute(attr::TRANSFER_OUTPUT)
             }
         };
         let (cluster, process) = job.id();
         let core = (occasion == OutputOccasion::Exit).then(|| format!("core.{cluster}.{process}"));
         let unlisted = self.streams().into_iter().flatten().chain(core.filter(|_| !self.is_command()));
         let unlisted = unlisted.filter(|name| self.folder.join(path_from_text(name)).exists());
-        let mut first_fault = None;
+        let mut first_error = None;
         let mut urls = Vec::new();
         let remaps = (occasion == OutputOccasion::Exit && job.stores_outputs_at_urls()).then(|| job.remaps());
-        for entry in unlisted.chain(listed.clone().unwrap_or_default()).filter(|entry| !name::is_url(entry)) {
+        for entry in unlisted.chain(listed.clone().unwrap_or_default()).filter(|entry| !file_name::is_url(entry)) {
             let file = self.folder.join(path_from_text(&entry));
             let url_of = |name: &str| remaps.as_ref()?.url_of(&path_from_text(name));
-            let by_last_name = || url_of(name::base(&entry)).filter(|_| !file.exists());
+            let by_last_name = || url_of(file_name::base(&entry)).filter(|_| !file.exists());
             if let Some(url) = url_of(&entry).or_else(by_last_name).filter(|_| !file.is_dir()) {
                 urls.push(TransferUrl { url, file });
                 continue;
             }
             let added = listing.add_entry(&self.folder, &entry, job.preserves_paths());
             // A job that was cut short may not have made them all.
-            first_fault = first_fault.or(added.err().filter(|_| occasion == OutputOccasion::Exit));
+            first_error = first_error.or(added.err().filter(|_| occasion == OutputOccasion::Exit));
         }
         if listed.is_none() {
-            let kept_back = [job.executable(), job.file(attr::X509_USER_PROXY)];
-            let kept_back = kept_back.map(|path| path.map(|path| path_from_text(name::base(&path))));
-            for (name, own) in self.top_entries() {
-                let is_new = !catalog.0.get(&name).is_some_and(|old| old.has_contents_of(&Stamp::of(&own)));
+            let kept_back = [job.executable(), job.file_attribute(attr::X509_USER_PROXY)];
+            let kept_back = kept_back.map(|path| path.map(|path| path_from_text(file_name::base(&path))));
+            for (name, metadata) in self.top_entries() {
+                let is_new = !catalog.0.get(&name).is_some_and(|old| old.has_contents_of(&FileStamp::of(&metadata)));
                 if is_new && !kept_back.iter().flatten().any(|kept| *kept == name) {
-                    first_fault = first_fault.or(listing.add_top_file(self.folder.join(&name), name, &own).err());
+                    first_error = first_error.or(listing.add_top_file(self.folder.join(&name), name, &metadata).err());
                 }
             }
         }
         if self.is_command() && occasion == OutputOccasion::Exit {
             let removed = Vec::from_iter(catalog.0.keys().filter(|name| !listing.items.contains_key(*name)));
             for name in removed {
-                listing.note(format!("{} is still there: the job removed only its own copy", shown(name)));
+                listing.note(format!("{} is still there: the job removed only its own copy", name_for_owner(name)));
             }
-            listing
-                .items
-                .retain(|name, item| !matches!(item, Item::File { stamp, .. } if catalog.0.get(name) == Some(stamp)));
+            listing.items.retain(
+                |name, item| !matches!(item, ListedItem::File { stamp, .. } if catalog.0.get(name) == Some(stamp)),
+            );
         }
-        listing.fault = first_fault.or(listing.fault.take());
+        listing.deferred_error = first_error.or(listing.deferred_error.take());
         (listing, urls)
     }
 
     /// One more than may be sent, so that a listing of too many fails. Links are not followed.
     fn top_entries(&self) -> impl Iterator<Item = (PathBuf, fs::Metadata)> {
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten().take(MAX_ITEMS as usize + 1);
-        let entries = entries.filter(|entry| !is_the_workers(&entry.file_name()));
+        let entries = entries.filter(|entry| !is_starters_file(&entry.file_name()));
         entries.filter_map(|entry| Some((entry.file_name().into(), entry.metadata().ok()?)))
     }
 
-    fn take_urls(&self, listing: &mut Listing) -> Vec<TransferUrl> {
+    fn take_urls(&self, listing: &mut FileListing) -> Vec<TransferUrl> {
         let job = &self.job;
         if !job.stores_outputs_at_urls() {
             return Vec::new();
         }
         let mut urls = Vec::new();
         let remaps = job.remaps();
-        let destination = job.file(attr::OUTPUT_DESTINATION).filter(|destination| name::is_url(destination));
+        let destination =
+            job.file_attribute(attr::OUTPUT_DESTINATION).filter(|destination| file_name::is_url(destination));
         listing.items.retain(|sent, item| {
             let stream = STREAMS.iter().find(|(renamed, _)| sent == Path::new(renamed));
-            let original = stream.and_then(|(_, attribute)| job.file(attribute));
-            let name = original.map_or_else(|| sent.clone(), |path| path_from_text(name::base(&path)));
-            let url = match remaps.find(&name).ok().flatten().filter(|(to, _)| name::is_url(to)) {
+            let original = stream.and_then(|(_, attribute)| job.file_attribute(attribute));
+            let name = original.map_or_else(|| sent.clone(), |path| path_from_text(file_name::base(&path)));
+            let url = match remaps.find(&name).ok().flatten().filter(|(to, _)| file_name::is_url(to)) {
                 Some((url, rest)) if rest.as_os_str().is_empty() => Some(url),
                 Some((url, rest)) => Some(url_within(&url, rest)),
                 None => destination.as_ref().map(|url| url_within(url, &name)),
             };
             // A folder at a URL is only part of its files' names.
-            if let (Some(url), Item::File { path, .. }) = (&url, item) {
+            if let (Some(url), ListedItem::File { path, .. }) = (&url, item) {
                 urls.push(TransferUrl { url: url.clone(), file: path.clone() });
             }
             url.is_none()
@@ -320,42 +331,45 @@ fn url_within(url: &str, name: &Path) -> String {
     }
     let (folder, query) = url.split_at(url.find('?').unwrap_or(url.len()));
     let name =
-        name::percent_encoded(name, |byte| byte.is_ascii_alphanumeric() || b"/-._~!$&'()*+,;=:@".contains(&byte));
+        file_name::percent_encoded(name, |byte| byte.is_ascii_alphanumeric() || b"/-._~!$&'()*+,;=:@".contains(&byte));
     format!("{}/{name}{query}", folder.trim_end_matches('/'))
 }
 
-pub(crate) fn failure(fault: Fault, code: i64, moved: TransferTotals) -> TransferFailure {
-    let place = if fault.at_peer { "the access point" } else { "the execution point" };
-    fault.into_failure(code, place, moved)
+pub(crate) fn failure_on_worker(error: TransferError, code: i64, moved: TransferTotals) -> TransferFailure {
+    let place = if error.is_at_peer { "the access point" } else { "the execution point" };
+    error.into_failure(code, place, moved)
 }
 
 /// Stores files, and notes URLs.
-struct Inbox<'a> {
-    store: Store,
+struct InputSink<'a> {
+    disk: DiskSink,
     folder: &'a Path,
     /// The names that they give are confined like any others.
     remaps: Remaps,
-    urls: Result<Vec<TransferUrl>, Fault>,
-    weight: usize,
+    urls: Result<Vec<TransferUrl>, TransferError>,
+    url_bytes: usize,
 }
 
-impl Inbox<'_> {
-    fn without_urls(&mut self, mut pieces: Vec<Piece>) -> Vec<Piece> {
+impl InputSink<'_> {
+    fn without_urls(&mut self, mut pieces: Vec<TransferPiece>) -> Vec<TransferPiece> {
         for piece in &mut pieces {
-            if let Piece::File { name, .. } | Piece::Folder { name, .. } | Piece::Url { name, .. } = piece
+            if let TransferPiece::File { name, .. }
+            | TransferPiece::Folder { name, .. }
+            | TransferPiece::Url { name, .. } = piece
                 && let Ok(Some((path, rest))) = self.remaps.find(name)
             {
                 *name = path_from_text(&path).join(rest);
             }
         }
         pieces.retain(|piece| {
-            let Piece::Url { name, url } = piece else { return true };
-            self.weight += url.len();
-            let refusal =
-                |why: String| Err(Fault::errno(RECEIVING, Errno::PERM, format!("refused to fetch {name:?}: {why}")));
-            match (name::confined(name), &mut self.urls) {
+            let TransferPiece::Url { name, url } = piece else { return true };
+            self.url_bytes += url.len();
+            let refusal = |why: String| {
+                Err(TransferError::errno(RECEIVE_FAILED, Errno::PERM, format!("refused to fetch {name:?}: {why}")))
+            };
+            match (file_name::confine(name), &mut self.urls) {
                 (Err(why), _) => self.urls = refusal(why.to_string()),
-                _ if self.weight > MAX_URLS => {
+                _ if self.url_bytes > MAX_URLS => {
                     self.urls = refusal(format!("the URLs come to over {} MiB", MAX_URLS >> 20))
                 }
                 (Ok(name), Ok(urls)) => urls.push(TransferUrl { url: url.clone(), file: self.folder.join(name) }),
@@ -367,17 +381,17 @@ impl Inbox<'_> {
     }
 }
 
-impl Sink for Inbox<'_> {
+impl PieceSink for InputSink<'_> {
     fn begin(&mut self, _: bool) {}
 
-    async fn take(&mut self, pieces: Vec<Piece>) {
+    async fn take(&mut self, pieces: Vec<TransferPiece>) {
         let pieces = self.without_urls(pieces);
-        self.store.take(pieces).await;
+        self.disk.take(pieces).await;
     }
 
-    async fn finish(&mut self, pieces: Vec<Piece>, ending: Ending) -> Result<(), Fault> {
+    async fn finish(&mut self, pieces: Vec<TransferPiece>, ending: TransferEnding) -> Result<(), TransferError> {
         let pieces = self.without_urls(pieces);
-        self.store.finish(pieces, ending).await.map_err(Fault::of_scratch_disk)
+        self.disk.finish(pieces, ending).await.map_err(TransferError::blaming_scratch_disk)
     }
 }
 

@@ -10,24 +10,24 @@ use eyrie_wire::{Cipher, Stream};
 use rustix::io::Errno;
 
 use crate::command::{LAYOUT, LAYOUT_VERSION, SentFiles};
-use crate::name::is_url;
-use crate::outcome::{Fault, SENDING};
-use crate::policy::DirectoryAccess;
+use crate::directory_access::DirectoryAccess;
+use crate::file_name::is_url;
+use crate::outcome::{SEND_FAILED, TransferError};
 use crate::remaps::Remaps;
 
 pub(crate) const NULL_FILE: &str = "/dev/null";
 
 #[derive(Clone)]
-pub(crate) struct Job {
+pub(crate) struct JobFiles {
     pub(crate) ad: Ad,
-    pub(crate) spool: PathBuf,
-    pub(crate) policy: DirectoryAccess,
-    pub(crate) sent: Arc<SentFiles>,
+    pub(crate) spool_folder: PathBuf,
+    pub(crate) directory_access: DirectoryAccess,
+    pub(crate) sent_files: Arc<SentFiles>,
 }
 
-impl Job {
+impl JobFiles {
     pub(crate) fn new(ad: Ad, spool: PathBuf) -> Self {
-        Self { ad, spool, policy: DirectoryAccess::default(), sent: Arc::default() }
+        Self { ad, spool_folder: spool, directory_access: DirectoryAccess::default(), sent_files: Arc::default() }
     }
 
     /// Its cluster and process.
@@ -45,18 +45,18 @@ impl Job {
     }
 
     /// An attribute that names one file.
-    pub(crate) fn file(&self, attribute: &str) -> Option<Cow<'_, str>> {
+    pub(crate) fn file_attribute(&self, attribute: &str) -> Option<Cow<'_, str>> {
         self.ad.string(attribute).filter(|path| !path.is_empty() && path != NULL_FILE)
     }
 
     /// An attribute that names files with commas between them. To be unset is not to be empty.
-    pub(crate) fn list(&self, attribute: &str) -> Option<Vec<String>> {
+    pub(crate) fn list_attribute(&self, attribute: &str) -> Option<Vec<String>> {
         let list = self.ad.string(attribute)?;
         Some(list.split(',').map(str::trim).filter(|entry| !entry.is_empty()).map(String::from).collect())
     }
 
     /// An `Iwd` that is not absolute would mean this process's own folder.
-    pub(crate) fn folder(&self) -> Option<PathBuf> {
+    pub(crate) fn iwd(&self) -> Option<PathBuf> {
         self.ad.string(attr::IWD).map(|folder| path_from_text(&folder)).filter(|folder| folder.is_absolute())
     }
 
@@ -65,10 +65,10 @@ impl Job {
     }
 
     pub(crate) fn event_logs(&self) -> Vec<PathBuf> {
-        let folder = self.folder().unwrap_or_default();
+        let folder = self.iwd().unwrap_or_default();
         [attr::USER_LOG, attr::DAGMAN_NODES_LOG]
             .iter()
-            .filter_map(|log| Some(folder.join(path_from_text(&self.file(log)?))))
+            .filter_map(|log| Some(folder.join(path_from_text(&self.file_attribute(log)?))))
             .collect()
     }
 
@@ -77,32 +77,39 @@ impl Job {
     }
 
     pub(crate) fn executable(&self) -> Option<Cow<'_, str>> {
-        self.file(attr::CMD).filter(|_| self.ad.boolean(attr::TRANSFER_EXECUTABLE) != Some(false))
+        self.file_attribute(attr::CMD).filter(|_| self.ad.boolean(attr::TRANSFER_EXECUTABLE) != Some(false))
     }
 
     /// All but the executable. Of two with one name, the later wins.
     pub(crate) fn inputs(&self) -> Vec<String> {
-        let mut inputs: Vec<String> = self.file(attr::X509_USER_PROXY).map(String::from).into_iter().collect();
+        let mut inputs: Vec<String> =
+            self.file_attribute(attr::X509_USER_PROXY).map(String::from).into_iter().collect();
         let plugins = self.ad.string(attr::TRANSFER_PLUGINS).unwrap_or_default();
         inputs.extend(plugins.split(';').filter_map(|plugin| Some(plugin.split_once('=')?.1.trim().into())));
         inputs.extend(
-            [attr::TRANSFER_INPUT, attr::PUBLIC_INPUT_FILES].iter().filter_map(|list| self.list(list)).flatten(),
+            [attr::TRANSFER_INPUT, attr::PUBLIC_INPUT_FILES]
+                .iter()
+                .filter_map(|list| self.list_attribute(list))
+                .flatten(),
         );
-        inputs.extend(["In", "OrigCmd"].iter().filter_map(|file| self.file(file)).map(String::from));
+        inputs.extend(["In", "OrigCmd"].iter().filter_map(|file| self.file_attribute(file)).map(String::from));
         // `condor_submit` moves the URLs that have a queue of their own into attributes that this one lists.
         let queues = self.ad.attribute("TransferQueueInputList").and_then(|list| list.expr()?.as_list());
-        let lists = queues.unwrap_or_default().iter().filter_map(|list| self.list(list.as_reference()?.1.as_str()));
+        let lists =
+            queues.unwrap_or_default().iter().filter_map(|list| self.list_attribute(list.as_reference()?.1.as_str()));
         inputs.extend(lists.flatten());
         inputs.retain(|input| !input.is_empty());
         inputs
     }
 
     /// Fails if one of these attributes lists files to be encrypted, and the stream is not.
-    pub(crate) fn check_encryption(&self, stream: &Stream, attributes: &[&str]) -> Result<(), Fault> {
-        let is_sealed = stream.protection().is_some_and(|protection| protection.key.cipher() == Cipher::Aes);
-        let Some(attribute) = attributes.iter().find(|it| !is_sealed && self.file(it).is_some()) else { return Ok(()) };
+    pub(crate) fn check_encryption(&self, stream: &Stream, attributes: &[&str]) -> Result<(), TransferError> {
+        let is_encrypted = stream.protection().is_some_and(|protection| protection.key.cipher() == Cipher::Aes);
+        let Some(attribute) = attributes.iter().find(|it| !is_encrypted && self.file_attribute(it).is_some()) else {
+            return Ok(());
+        };
         let detail = format!("the job has {attribute}, and the connection is clear");
-        Err(Fault::errno(SENDING, Errno::PERM, detail).advise("let the schedd and the worker use AES"))
+        Err(TransferError::errno(SEND_FAILED, Errno::PERM, detail).with_advice("let the schedd and the worker use AES"))
     }
 
     pub(crate) fn remaps(&self) -> Remaps {
@@ -110,7 +117,7 @@ impl Job {
     }
 
     pub(crate) fn stores_outputs_at_urls(&self) -> bool {
-        self.file(attr::OUTPUT_DESTINATION).is_some_and(|destination| is_url(&destination))
+        self.file_attribute(attr::OUTPUT_DESTINATION).is_some_and(|destination| is_url(&destination))
             || self.ad.string(attr::TRANSFER_OUTPUT_REMAPS).is_some_and(|remaps| remaps.contains("://"))
     }
 }
