@@ -6,16 +6,13 @@
 
 use std::path::{Path, PathBuf};
 
-use eyrie_classad::path_from_text;
 use eyrie_host::hash::{SipHashMap, SipHashSet};
-use eyrie_job::attr;
 use parking_lot::Mutex;
 
 use crate::file_name;
 use crate::file_stamp::FileStamp;
-use crate::job_files::JobFiles;
 
-/// In the job's scratch folder.
+/// The folder in the job's scratch folder that stands for the root of the access point.
 pub const WORK_FOLDER: &str = ".eyrie-work";
 /// How the name of the script that starts the command begins. A copy of its standard input has that name and [`STDIN_SUFFIX`].
 pub const SCRIPT_PREFIX: &str = ".eyrie-job.";
@@ -31,7 +28,7 @@ pub const MORE_INPUTS: &str = "EyrieCommandInputs";
 /// The attribute that lists, likewise, the paths that the command names and that did not exist. Their folders are sent empty.
 pub const NAMED_OUTPUTS: &str = "EyrieCommandOutputs";
 
-/// The value of an attribute that lists these absolute paths. Commas part them, and `%` escapes as in a URL.
+/// The value of an attribute that lists these absolute paths. Commas separate them, and `%` escapes as in a URL.
 pub fn join_paths<'a>(paths: impl IntoIterator<Item = &'a Path>) -> String {
     let is_plain = |byte: u8| byte.is_ascii_graphic() && !b",%$\\\"".contains(&byte);
     Vec::from_iter(paths.into_iter().map(|path| file_name::percent_encoded(path, is_plain))).join(",")
@@ -58,24 +55,13 @@ pub(crate) struct NamedPaths {
 }
 
 impl NamedPaths {
-    pub(crate) fn of(job: &JobFiles, folder: &Path) -> Self {
-        let listed = |attribute| {
-            Vec::from_iter(job.list_attribute(attribute).iter().flatten().map(|it| file_name::percent_decoded(it)))
-        };
-        let mut inputs = listed(MORE_INPUTS);
-        let entries = job.list_attribute(attr::TRANSFER_INPUT).unwrap_or_default();
-        let relative = entries.iter().filter(|entry| keeps_its_path(entry));
-        inputs.extend(relative.map(|entry| folder.join(path_from_text(entry)).components().collect()));
-        Self { inputs, outputs: listed(NAMED_OUTPUTS) }
-    }
-
-    /// All of them, and the folder: what the job may write, with all that is in it.
+    /// What the job may write, with all that is in it: the named paths, and its `Iwd`.
     pub(crate) fn into_writable_paths(self, folder: &Path) -> SipHashSet<PathBuf> {
         self.inputs.into_iter().chain(self.outputs).chain([folder.to_owned()]).collect()
     }
 }
 
-/// Of an entry of `TransferInput`. The others arrive under their last names, in the folder where the command runs.
+/// Whether an entry of `TransferInput` keeps its path. The others arrive under their last names, in the folder where the command runs.
 pub(crate) fn keeps_its_path(entry: &str) -> bool {
     !entry.starts_with('/') && !file_name::is_url(entry)
 }

@@ -8,14 +8,12 @@ use eyrie_host::hash::{SipHashMap, SipHashSet};
 use eyrie_job::attr;
 use rustix::io::Errno;
 
-use crate::command::{self, NamedPaths};
-use crate::job_files::{JobFiles, NULL_FILE};
+use crate::command;
+use crate::job_files::{JobFiles, NULL_FILE, STREAMS};
 use crate::outcome::{RECEIVE_FAILED, TransferError};
 use crate::remaps::{CircularRemap, Remaps};
 use crate::{file_name, spool};
 
-/// A starter renames a job's `Out` and `Err` to these.
-pub(crate) const STREAMS: [(&str, &str); 2] = [("_condor_stdout", "Out"), ("_condor_stderr", "Err")];
 const STARTER_LOG: &str = ".starter.log";
 /// Programs obey what is in these folders, so a command's worker may write in them only if the command names them.
 const GUARDED_FOLDERS: [&str; 6] = [".ssh", ".git", ".gnupg", ".config", ".local", ".condor"];
@@ -24,23 +22,24 @@ const GUARDED_FOLDERS: [&str; 6] = [".ssh", ".git", ".gnupg", ".config", ".local
 pub(crate) enum ReceivePurpose {
     FinalOutputs,
     IntermediateOutputs,
-    /// Of a command that was stopped. Whatever else comes is thrown away, since its next run starts afresh.
+    /// The standard output and error of a command that was stopped. Whatever else comes is thrown away, since its next run starts afresh.
     Streams,
     SpooledInputs,
-    /// On a worker.
+    /// A job's inputs, as they arrive on a worker.
     Inputs,
 }
 
+/// The rules of one transfer, as the job's ad gives them.
 pub(crate) struct DestinationRules {
     pub(crate) purpose: ReceivePurpose,
     root: PathBuf,
     /// A job that does not list its outputs gets the files at the top of its sandbox, and no folders.
     allows_any_top_file: bool,
-    /// These, and whatever is in them. An empty one allows everything.
+    /// The names that the job lists. They are allowed with whatever is in them, and an empty name allows everything.
     listed: SipHashSet<PathBuf>,
-    /// Those, and the folders above them.
+    /// The listed names, and the folders above them.
     named: SipHashSet<PathBuf>,
-    /// These, if they are files.
+    /// Names that are allowed only for files, such as those of the job's streams.
     files: Vec<PathBuf>,
     /// The inputs that come back to where they were read.
     inputs: SipHashSet<PathBuf>,
@@ -56,7 +55,7 @@ pub(crate) struct DestinationRules {
     pub(crate) is_in_spool: bool,
 }
 
-/// The job's owner chose `owners_part`, so links in it are followed. The peer chose `rest`.
+/// Where a file goes. The job's owner chose the first part of the path, so links in it are followed. The peer chose the rest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct DestinationPath {
     pub(crate) owners_part: PathBuf,
@@ -64,7 +63,7 @@ pub(crate) struct DestinationPath {
     /// Whether missing folders of `owners_part` are made.
     pub(crate) makes_folders: bool,
     pub(crate) is_stream: bool,
-    /// It is in the folder for outputs that cannot take their own places.
+    /// The path is in the folder for outputs that cannot go where they belong.
     pub(crate) is_fallback: bool,
 }
 
@@ -77,7 +76,7 @@ impl ReceivePurpose {
 
 impl DestinationRules {
     pub(crate) fn new(job: &JobFiles, purpose: ReceivePurpose) -> Result<Self, TransferError> {
-        let (cluster, process) = job.id();
+        let id = job.id();
         let mut destination = Self {
             purpose,
             root: spool::staging(&job.spool_folder),
@@ -90,7 +89,7 @@ impl DestinationRules {
             guarded_folders: RefCell::default(),
             remaps: Remaps::default(),
             remaps_make_folders: job.directory_access.remaps_make_folders,
-            fallback_folder: command::spare_folder(cluster, process).into(),
+            fallback_folder: command::spare_folder(id.cluster.into(), id.proc.into()).into(),
             event_logs: job.event_logs(),
             spool: job.spool_folder.clone(),
             is_in_spool: purpose.is_staged() || job.iwd().as_ref() == Some(&job.spool_folder),
@@ -117,7 +116,7 @@ impl DestinationRules {
         Ok(destination)
     }
 
-    /// `None` is for what is to be thrown away.
+    /// Where the file or folder that the peer calls `sent` goes. `None` for one that is to be thrown away.
     pub(crate) fn destination_of(
         &self,
         sent: &Path,
@@ -168,7 +167,7 @@ impl DestinationRules {
         }
     }
 
-    /// Where an output goes instead, if `error` kept it from its place and that is no reason to hold the job.
+    /// Where an output goes instead, if `error` kept it from its destination and that is no reason to hold the job.
     pub(crate) fn fallback_for(
         &self,
         sent: &Path,
@@ -249,18 +248,18 @@ impl DestinationRules {
             let checkpoint = job.list_attribute(attr::TRANSFER_CHECKPOINT).unwrap_or_default();
             entries.extend(checkpoint.iter().flat_map(|entry| entry.split_whitespace()).map(String::from));
         }
-        let (cluster, process) = job.id();
+        let id = job.id();
         match job.file_attribute(attr::MANIFEST_DIR) {
             Some(folder) => entries.push(folder.into()),
             None if job.ad.boolean(attr::MANIFEST_DESIRED) == Some(true) => {
-                entries.push(format!("{cluster}_{process}_manifest"))
+                entries.push(format!("{}_{}_manifest", id.cluster, id.proc))
             }
             None => {}
         }
         self.listed =
             entries.iter().filter_map(|entry| file_name::name_on_arrival(entry, job.preserves_paths()).ok()).collect();
 
-        self.files.push(format!("core.{cluster}.{process}").into());
+        self.files.push(format!("core.{id}").into());
         self.files.extend(job.file_attribute(attr::JOB_STARTER_LOG).map(|_| STARTER_LOG.into()));
         for (renamed, attribute) in STREAMS {
             self.files.push(renamed.into());
@@ -278,7 +277,7 @@ impl DestinationRules {
         self.is_command = job.is_command();
         if self.is_command {
             // Its remap is for a schedd that cannot tell which files may be replaced.
-            self.listed.extend(NamedPaths::of(job, &self.root).into_writable_paths(&self.root));
+            self.listed.extend(job.named_paths(&self.root).into_writable_paths(&self.root));
         } else {
             self.root.extend(job.file_attribute(attr::OUTPUT_DIRECTORY).as_deref().map(path_from_text));
             self.remaps = job.remaps();

@@ -4,13 +4,11 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use eyrie_classad::path_from_text;
-use eyrie_job::attr;
 
-use crate::job_files::JobFiles;
 use crate::open::real_path;
 
 /// The knobs that limit where a job's files may be.
@@ -33,22 +31,17 @@ impl Default for DirectoryAccess {
 pub(crate) struct AllowedFolders(Vec<Vec<u8>>);
 
 impl AllowedFolders {
-    /// It blocks, since the list may name a folder through a link.
-    pub(crate) fn of(job: &JobFiles) -> Self {
-        let own = job.list_attribute(attr::LIMIT_DIRECTORY_ACCESS).unwrap_or_default();
-        let listed = if job.directory_access.allowed_folders.is_empty() {
-            &own[..]
-        } else {
-            &job.directory_access.allowed_folders[..]
-        };
+    /// The administrator's list, or else the job's own. This blocks, since a list may name a folder through a link.
+    pub(crate) fn new(access: &DirectoryAccess, jobs_list: &[String], spool_folder: &Path) -> Self {
+        let listed = if access.allowed_folders.is_empty() { jobs_list } else { &access.allowed_folders };
         if listed.is_empty() {
             return Self::default();
         }
-        let folders = listed.iter().map(|folder| path_from_text(folder)).chain([job.spool_folder.clone()]);
+        let folders = listed.iter().map(|folder| path_from_text(folder)).chain([spool_folder.to_owned()]);
         Self(folders.map(real_prefix).collect())
     }
 
-    /// For an open file or folder, or with `name` for what has that name in the folder.
+    /// Fails unless the open file or folder is allowed. With `name`, it judges the entry of that name in the open folder.
     pub(crate) fn check(&self, open: impl AsFd, name: Option<&OsStr>) -> io::Result<()> {
         if self.0.is_empty() {
             return Ok(());
@@ -56,7 +49,7 @@ impl AllowedFolders {
         let mut path = real_path(open)?;
         path.extend(name);
         let path = [path.as_os_str().as_bytes(), b"/"].concat();
-        if self.0.iter().any(|beginning| begins_with(&path, beginning)) {
+        if self.0.iter().any(|prefix| begins_with(&path, prefix)) {
             return Ok(());
         }
         let advice = "it is not in a folder that LIMIT_DIRECTORY_ACCESS lists; keep the job's files in one that is";
@@ -64,6 +57,7 @@ impl AllowedFolders {
     }
 }
 
+/// How the real paths of the files in `folder` begin.
 fn real_prefix(folder: PathBuf) -> Vec<u8> {
     // A folder with a `*` does not exist, but one above it does.
     let real =

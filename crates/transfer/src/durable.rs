@@ -39,7 +39,7 @@ impl UnsyncedFiles {
         close(file)
     }
 
-    /// For a folder whose entries have changed, or will have by the next sync.
+    /// Adds a folder whose entries have changed, or will have by the next sync.
     pub(crate) fn add_folder(&mut self, id: FileId, folder: impl AsFd, path: &Path) -> io::Result<()> {
         if self.each.contains_key(&id) || self.disks.contains_key(&id.0) {
             return Ok(());

@@ -13,15 +13,15 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use crate::command::WORK_FOLDER;
-use crate::destination::{ReceivePurpose, STREAMS};
+use crate::destination::ReceivePurpose;
 use crate::file_stamp::FileStamp;
 use crate::framing::TransferPiece;
 use crate::go_ahead::GoAhead;
-use crate::job_files::JobFiles;
+use crate::job_files::{JobFiles, STREAMS};
 use crate::limits::MAX_ITEMS;
 use crate::listing::{FileListing, ListedItem, ListingSide, OutsideOutput, is_starters_file, name_for_owner};
 use crate::outcome::{
-    INPUT, OUTPUT, RECEIVE_FAILED, SEND_FAILED, TransferError, TransferFailure, TransferTotals, one_line,
+    RECEIVE_FAILED, SEND_FAILED, SandboxKind, TransferError, TransferFailure, TransferTotals, one_line,
 };
 use crate::owner::{FileOwner, OwnerRights};
 use crate::reader::DiskSource;
@@ -30,22 +30,29 @@ use crate::remaps::Remaps;
 use crate::writer::DiskSink;
 use crate::{file_name, report, sender, stats};
 
-/// The bytes of all of a job's URLs.
+/// The most bytes of all of a job's URLs.
 const MAX_URLS: usize = 64 << 20;
-/// The bytes of `SpooledOutputFiles`, which stays in the job's ad.
+/// The most bytes of `SpooledOutputFiles`, which stays in the job's ad.
 const MAX_TOP_NAMES: usize = 32 << 10;
 
-/// The folder that a job runs in.
+/// One job's files on the execution point: the scratch folder that it runs in.
 #[derive(Clone)]
 pub struct ExecuteSandbox {
     job: JobFiles,
     folder: PathBuf,
     owner: FileOwner,
-    /// The files and bytes of each protocol that have come from URLs, and those that have gone to them.
-    url_stats: Arc<Mutex<[BTreeMap<String, i64>; 2]>>,
+
+    url_stats: Arc<Mutex<UrlStats>>,
 }
 
-/// It may hold a secret, so it cannot be printed.
+/// The files and bytes that plugins have moved, by protocol.
+#[derive(Default)]
+struct UrlStats {
+    inputs: BTreeMap<String, i64>,
+    outputs: BTreeMap<String, i64>,
+}
+
+/// A file that a plugin is to move from or to a URL. The URL may hold a secret, so this cannot be printed.
 #[derive(Clone)]
 pub struct TransferUrl {
     pub url: String,
@@ -56,6 +63,7 @@ pub struct TransferUrl {
 #[derive(Default)]
 pub struct FileCatalog(SipHashMap<PathBuf, FileStamp>);
 
+/// Why outputs are sent, which decides which are.
 #[derive(Clone, Copy, PartialEq)]
 pub enum OutputOccasion {
     Exit,
@@ -68,12 +76,13 @@ pub enum OutputOccasion {
     Streams,
 }
 
+/// The outputs that one transfer is to send.
 pub struct OutputSet {
     listing: FileListing,
     is_final: bool,
-    /// To be stored before the rest is sent.
+    /// The outputs that plugins must store before the rest is sent.
     pub urls: Vec<TransferUrl>,
-    /// These are left out, unless they are copied and the outputs are listed again.
+    /// Outputs outside the scratch folder. They are left out, unless they are copied and the outputs are listed again.
     pub borrowed: Vec<OutsideOutput>,
 }
 
@@ -90,8 +99,9 @@ impl OutputSet {
         let names = self.listing.items.keys().filter(|name| name.iter().count() == 1).map(text_from_os);
         let mut names = Vec::from_iter(names.filter(|name| !streams.iter().flatten().any(|stream| stream == name)));
         names.sort_unstable();
-        let fit =
-            names.iter().all(|name| name.trim() == name && !name.contains(|it: char| it == ',' || it.is_control()));
+        let fit = names
+            .iter()
+            .all(|name| name.trim() == name && !name.contains(|letter: char| letter == ',' || letter.is_control()));
         Some(names.join(",")).filter(|list| fit && list.len() <= MAX_TOP_NAMES)
     }
 }
@@ -126,7 +136,7 @@ impl ExecuteSandbox {
         }
     }
 
-    /// Follows command 61000 and the transfer key. Gives what is still to be fetched.
+    /// Follows `FILETRANS_UPLOAD` and the transfer key. Gives what is still to be fetched.
     pub async fn receive_inputs(&self, stream: &mut Stream) -> Result<Vec<TransferUrl>, TransferFailure> {
         let disk = DiskSink::new(&self.job, &self.owner, ReceivePurpose::Inputs);
         let remaps = Remaps::parse(&self.job.ad.string(attr::TRANSFER_INPUT_REMAPS).unwrap_or_default());
@@ -134,7 +144,7 @@ impl ExecuteSandbox {
         let limits = ReceiveLimits { accepts_proxy: true, ..ReceiveLimits::default() };
         let mut moved = TransferTotals::default();
         let received = receiver::receive(stream, GoAhead::without_queue(), limits, &mut sink, &mut moved).await;
-        received.and(sink.urls).map_err(|error| failure_on_worker(error, INPUT, moved))
+        received.and(sink.urls).map_err(|error| failure_on_worker(error, SandboxKind::Input, moved))
     }
 
     /// Counts files that have been moved from or to URLs, for the job's transfer statistics.
@@ -145,7 +155,8 @@ impl ExecuteSandbox {
             for TransferUrl { url, file } in urls {
                 let scheme = url.split("://").next().and_then(|scheme| scheme.rsplit('+').next()).unwrap_or_default();
                 let size = fs::symlink_metadata(file).map_or(0, |file| file.len() as i64);
-                let numbers = &mut url_stats.lock()[usize::from(!are_inputs)];
+                let UrlStats { inputs, outputs } = &mut *url_stats.lock();
+                let numbers = if are_inputs { inputs } else { outputs };
                 for (kind, number) in [("FilesCount", 1), ("SizeBytes", size)] {
                     let sum = numbers.entry(format!("{}{kind}", scheme.to_ascii_uppercase())).or_default();
                     *sum = sum.saturating_add(number);
@@ -156,7 +167,7 @@ impl ExecuteSandbox {
         let _ = self.owner.act(count).await;
     }
 
-    /// It blocks, and needs the rights.
+    /// Notes the files that are there before the job runs. This blocks, and needs the owner's rights.
     pub fn catalog(&self) -> FileCatalog {
         if self.is_command() {
             let mut listing = self.listing();
@@ -173,7 +184,7 @@ impl ExecuteSandbox {
             .job
             .ad
             .string(attr::WHEN_TO_TRANSFER_OUTPUT)
-            .is_some_and(|it| it.eq_ignore_ascii_case("ON_EXIT_OR_EVICT"));
+            .is_some_and(|when| when.eq_ignore_ascii_case("ON_EXIT_OR_EVICT"));
         let spooled = || self.job.list_attribute("SpooledOutputFiles").filter(|_| saves_at_eviction);
         for name in self.job.list_attribute("TransferIntermediate").or_else(spooled).unwrap_or_default() {
             files.remove(&path_from_text(&name));
@@ -200,7 +211,7 @@ impl ExecuteSandbox {
         OutputSet { listing, is_final, urls, borrowed }
     }
 
-    /// Follows command 61001 and the transfer key.
+    /// Follows `FILETRANS_DOWNLOAD` and the transfer key.
     pub async fn send_outputs(
         &self,
         stream: &mut Stream,
@@ -213,7 +224,7 @@ impl ExecuteSandbox {
         files.remarks = self.remarks(&files.notes);
         match sender::send(stream, GoAhead::without_queue(), is_final, &mut files, &mut moved).await {
             Ok(()) => Ok(moved),
-            Err(error) => Err(failure_on_worker(error, OUTPUT, moved)),
+            Err(error) => Err(failure_on_worker(error, SandboxKind::Output, moved)),
         }
     }
 
@@ -222,7 +233,8 @@ impl ExecuteSandbox {
         if !notes.is_empty() {
             remarks.set(report::NOTES, Value::from_iter(notes.iter().map(|note| one_line(note).into())));
         }
-        for (attribute, numbers) in [report::INPUT_STATS, report::STATS].into_iter().zip(&*self.url_stats.lock()) {
+        let url_stats = self.url_stats.lock();
+        for (attribute, numbers) in [(report::INPUT_STATS, &url_stats.inputs), (stats::STATS, &url_stats.outputs)] {
             if !numbers.is_empty() {
                 remarks.set_text(attribute, &stats::record(numbers));
             }
@@ -246,8 +258,8 @@ impl ExecuteSandbox {
                 job.list_attribute(attr::TRANSFER_OUTPUT)
             }
         };
-        let (cluster, process) = job.id();
-        let core = (occasion == OutputOccasion::Exit).then(|| format!("core.{cluster}.{process}"));
+
+        let core = (occasion == OutputOccasion::Exit).then(|| format!("core.{}", job.id()));
         let unlisted = self.streams().into_iter().flatten().chain(core.filter(|_| !self.is_command()));
         let unlisted = unlisted.filter(|name| self.folder.join(path_from_text(name)).exists());
         let mut first_error = None;
@@ -288,7 +300,8 @@ impl ExecuteSandbox {
         (listing, urls)
     }
 
-    /// One more than may be sent, so that a listing of too many fails. Links are not followed.
+    /// What is at the top of the scratch folder: at most one more than may be sent, so that a listing of too many fails.
+    /// Links are not followed.
     fn top_entries(&self) -> impl Iterator<Item = (PathBuf, fs::Metadata)> {
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten().take(MAX_ITEMS as usize + 1);
         let entries = entries.filter(|entry| !is_starters_file(&entry.file_name()));
@@ -335,16 +348,16 @@ fn url_within(url: &str, name: &Path) -> String {
     format!("{}/{name}{query}", folder.trim_end_matches('/'))
 }
 
-pub(crate) fn failure_on_worker(error: TransferError, code: i64, moved: TransferTotals) -> TransferFailure {
+pub(crate) fn failure_on_worker(error: TransferError, kind: SandboxKind, moved: TransferTotals) -> TransferFailure {
     let place = if error.is_at_peer { "the access point" } else { "the execution point" };
-    error.into_failure(code, place, moved)
+    error.into_failure(kind, place, moved)
 }
 
-/// Stores files, and notes URLs.
+/// Writes the input files to the scratch folder, and sets the URLs aside for the plugins.
 struct InputSink<'a> {
     disk: DiskSink,
     folder: &'a Path,
-    /// The names that they give are confined like any others.
+    /// The names that the remaps give are confined like any others.
     remaps: Remaps,
     urls: Result<Vec<TransferUrl>, TransferError>,
     url_bytes: usize,

@@ -7,7 +7,9 @@ use std::path::{Component, Path, PathBuf};
 use eyrie_classad::path_from_text;
 
 use crate::limits::{MAX_DEPTH, MAX_NAME};
-use crate::partial_files::PART_PREFIX;
+
+/// How the name of an output begins while it is still arriving.
+pub(crate) const PART_PREFIX: &str = ".eyrie-part.";
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum BadFileName {
@@ -43,7 +45,7 @@ pub(crate) fn name_on_arrival(entry: &str, preserve_paths: bool) -> Result<PathB
     confine(&path_from_text(if preserve_paths && !entry.starts_with('/') { entry } else { base(entry) }))
 }
 
-/// Whether it is the name of an output that is still arriving.
+/// Whether this is the name of an output that is still arriving.
 pub(crate) fn is_partial_file(name: &OsStr) -> bool {
     name.as_bytes().starts_with(PART_PREFIX.as_bytes())
 }

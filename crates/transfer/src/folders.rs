@@ -19,9 +19,10 @@ use crate::directory_access::AllowedFolders;
 use crate::durable::UnsyncedFiles;
 use crate::file_stamp::{FileId, file_id};
 use crate::open::{open_as_user, real_path};
+use crate::outcome::TransferError;
 
 const PRIVATE_FOLDER: u32 = 0o700;
-/// As in the kernel.
+/// The most links that are followed one after another, as in the kernel.
 const MAX_LINKS: usize = 40;
 
 pub(crate) struct OpenFolder {
@@ -29,26 +30,33 @@ pub(crate) struct OpenFolder {
     pub(crate) id: FileId,
 }
 
-/// One name in a folder that is open, so that no path leads to it any more.
+/// A name in a folder that is held open, so that a later change to the path cannot lead a write elsewhere.
 pub(crate) struct FolderEntry {
     pub(crate) folder: Arc<OpenFolder>,
     pub(crate) name: OsString,
 }
 
+/// Opens the folders of one transfer, within what `LIMIT_DIRECTORY_ACCESS` allows.
 pub(crate) struct FolderOpener {
     allowed: AllowedFolders,
-    /// Files come folder by folder, so the last one found is kept: the two parts of its path, and itself.
-    last: Option<(PathBuf, PathBuf, Arc<OpenFolder>)>,
+    /// Files come folder by folder, so the last one found is kept.
+    last: Option<FoundFolder>,
     /// `None` if nothing need survive a crash.
     pub(crate) unsynced: Option<UnsyncedFiles>,
 }
 
+struct FoundFolder {
+    owners_part: PathBuf,
+    peers_part: PathBuf,
+    folder: Arc<OpenFolder>,
+}
+
 impl FolderOpener {
-    pub(crate) fn new(allowed: AllowedFolders, is_durable: bool) -> Self {
-        Self { allowed, last: None, unsynced: is_durable.then(UnsyncedFiles::default) }
+    pub(crate) fn new(allowed: AllowedFolders, unsynced: Option<UnsyncedFiles>) -> Self {
+        Self { allowed, last: None, unsynced }
     }
 
-    /// Where the file of this place is to be.
+    /// The entry that a file with this destination is to have.
     pub(crate) fn entry(&mut self, destination: &DestinationPath) -> io::Result<FolderEntry> {
         let entry = match destination.peers_part.parent().zip(destination.peers_part.file_name()) {
             Some((between, name)) => FolderEntry {
@@ -68,7 +76,7 @@ impl FolderOpener {
         Ok(entry)
     }
 
-    /// Makes the folder of this place, unless it is there.
+    /// Makes a folder that has arrived, unless it is there.
     pub(crate) fn make(&mut self, destination: &DestinationPath, mode: u32) -> io::Result<()> {
         let top = self.open_owners_part(
             &destination.owners_part,
@@ -78,22 +86,33 @@ impl FolderOpener {
         self.open_peers_part(top, &destination.peers_part, Some(mode)).map(drop)
     }
 
-    /// The folder's entries have changed.
+    /// Has the next sync include a folder whose entries have changed.
     pub(crate) fn note_change(&mut self, folder: &OpenFolder, path: &Path) -> io::Result<()> {
         self.unsynced.as_mut().map_or(Ok(()), |unsynced| unsynced.add_folder(folder.id, folder, path))
     }
 
-    fn find(&mut self, owners_part: &Path, rest: &Path, makes_folders: bool) -> io::Result<Arc<OpenFolder>> {
-        if let Some((.., folder)) = self.last.as_ref().filter(|last| last.0 == owners_part && last.1 == rest) {
-            return Ok(folder.clone());
+    pub(crate) fn sync(&mut self) -> Result<(), TransferError> {
+        self.unsynced.as_mut().map_or(Ok(()), UnsyncedFiles::sync)
+    }
+
+    fn find(&mut self, owners_part: &Path, peers_part: &Path, makes_folders: bool) -> io::Result<Arc<OpenFolder>> {
+        if let Some(last) = &self.last
+            && last.owners_part == owners_part
+            && last.peers_part == peers_part
+        {
+            return Ok(last.folder.clone());
         }
         let top = self.open_owners_part(owners_part, makes_folders, None)?;
-        let folder = self.open_peers_part(top, rest, None)?;
-        self.last = Some((owners_part.to_owned(), rest.to_owned(), folder.clone()));
+        let folder = self.open_peers_part(top, peers_part, None)?;
+        self.last = Some(FoundFolder {
+            owners_part: owners_part.to_owned(),
+            peers_part: peers_part.to_owned(),
+            folder: folder.clone(),
+        });
         Ok(folder)
     }
 
-    /// With a `mode`, the folder itself is one that arrives.
+    /// Follows links. With a `mode`, the last folder of the path is one that has arrived, and is made with that mode.
     fn open_owners_part(&mut self, path: &Path, makes_folders: bool, mode: Option<u32>) -> io::Result<Arc<OpenFolder>> {
         let mut missing = Vec::new();
         let mut above = path;
@@ -116,10 +135,15 @@ impl FolderOpener {
         Ok(folder)
     }
 
-    /// `mode` is for the last part.
-    fn open_peers_part(&mut self, top: Arc<OpenFolder>, rest: &Path, mode: Option<u32>) -> io::Result<Arc<OpenFolder>> {
+    /// Follows only links that stay within `top`. `mode` is for the last folder of the path.
+    fn open_peers_part(
+        &mut self,
+        top: Arc<OpenFolder>,
+        peers_part: &Path,
+        mode: Option<u32>,
+    ) -> io::Result<Arc<OpenFolder>> {
         let mut folder = top.clone();
-        let mut parts = rest.iter().peekable();
+        let mut parts = peers_part.iter().peekable();
         while let Some(name) = parts.next() {
             let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             folder = match openat(&*folder, name, flags, Mode::empty()) {
@@ -166,7 +190,7 @@ impl OpenFolder {
         Ok(Arc::new(Self { id: file_id(&handle.metadata()?), handle }))
     }
 
-    /// It follows no link, and does not wait for a pipe.
+    /// Opens a file in this folder. It follows no link, and does not wait for the other end of a pipe.
     pub(crate) fn open_file(&self, name: impl AsRef<OsStr>, flags: OFlags, mode: u32) -> rustix::io::Result<File> {
         let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         openat(self, name.as_ref(), flags, Mode::from_raw_mode(mode)).map(File::from)

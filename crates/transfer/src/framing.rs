@@ -10,7 +10,7 @@ use eyrie_wire::{Cipher, Message, OutgoingMessage, Stream, WireError};
 
 use crate::limits::{CHUNK_SIZE, MAX_CHUNK, MAX_MESSAGE, MAX_NAME, MESSAGE_TIMEOUT};
 
-/// What opens each item.
+/// The numbers that say what kind of item follows.
 pub(crate) mod item {
     pub(crate) const END: i64 = 0;
     pub(crate) const FILE: i64 = 1;
@@ -54,7 +54,8 @@ pub(crate) enum TransferPiece {
 pub(crate) struct TransferStream<'a> {
     stream: &'a mut Stream,
     is_encrypted: bool,
-    former_limits: (Duration, usize),
+    former_timeout: Duration,
+    former_limit: usize,
 }
 
 impl<'a> TransferStream<'a> {
@@ -63,10 +64,11 @@ impl<'a> TransferStream<'a> {
         if !is_encrypted && stream.protection().is_some_and(|protection| protection.encrypt) {
             return Err(WireError::Malformed("files under Blowfish or 3DES; put AES in SEC_DEFAULT_CRYPTO_METHODS"));
         }
-        let usual = (stream.timeout(), stream.limit());
+        let former_timeout = stream.timeout();
+        let former_limit = stream.limit();
         stream.set_timeout(MESSAGE_TIMEOUT);
         stream.set_limit(MAX_MESSAGE);
-        Ok(Self { stream, is_encrypted: is_encrypted, former_limits: usual })
+        Ok(Self { stream, is_encrypted: is_encrypted, former_timeout, former_limit })
     }
 
     pub(crate) fn is_encrypted(&self) -> bool {
@@ -88,7 +90,7 @@ impl<'a> TransferStream<'a> {
         self.put(|message| message.int(value))
     }
 
-    /// A string, but of any bytes, as a file's name is.
+    /// Sends a file's name, which is framed as a string and may hold any bytes.
     pub(crate) fn put_name(&mut self, name: &Path) -> Result<(), WireError> {
         let bytes = [name.as_os_str().as_bytes(), &[0]].concat();
         let is_encrypted = self.is_encrypted;
@@ -175,7 +177,7 @@ impl<'a> TransferStream<'a> {
 
 impl Drop for TransferStream<'_> {
     fn drop(&mut self) {
-        self.stream.set_timeout(self.former_limits.0);
-        self.stream.set_limit(self.former_limits.1);
+        self.stream.set_timeout(self.former_timeout);
+        self.stream.set_limit(self.former_limit);
     }
 }

@@ -13,8 +13,9 @@ use crate::rate_limit::{LinkUse, RateLimitedLink};
 use crate::report;
 use crate::transfer_queue::{LentTurn, QueueDirection, QueuePlace, TransferQueue};
 
+/// The `Result` that asks the peer to wait on.
 const PENDING: i64 = 0;
-/// For this item and all that follow. Any other positive answer is for one item.
+/// The go-ahead for this item and all that follow. Any other positive answer is for one item.
 const ALWAYS: i64 = 2;
 /// The seconds within which we ask for a sign of life. Stock allows no fewer.
 const ALIVE_INTERVAL: i64 = 300;
@@ -26,6 +27,7 @@ pub enum TransferProgress {
     Started,
 }
 
+/// One end's state in the exchange, and its place in the transfer queue.
 pub(crate) struct GoAhead<'a> {
     queue: Option<(&'a TransferQueue, &'a str)>,
     progress: Option<&'a mut (dyn FnMut(TransferProgress) + Send)>,
@@ -53,7 +55,7 @@ impl<'a> GoAhead<'a> {
         }
     }
 
-    /// For an end that has no queue.
+    /// For a worker's end, which never waits for a turn.
     pub(crate) fn without_queue() -> Self {
         Self {
             queue: None,
@@ -101,12 +103,12 @@ impl<'a> GoAhead<'a> {
         self.queue_place = None;
     }
 
-    /// The same for a while. A peer cannot be asked to wait a second time.
+    /// Lets the next transfer have the disk for a while. The turn is only lent, since a peer cannot be asked to wait a second time.
     pub(crate) fn lend_turn(&mut self) -> Option<LentTurn<'_>> {
         self.queue_place.as_mut().map(QueuePlace::lend)
     }
 
-    /// A disk that hangs must not keep the turn from other users, whose disks may be well.
+    /// Lends the turn if `work` takes long: a disk that hangs must not keep the turn from other users, whose disks may be well.
     pub(crate) async fn wait_for_disk<T>(&mut self, work: impl Future<Output = T>) -> T {
         let mut work = std::pin::pin!(work);
         if self.queue_place.is_some()

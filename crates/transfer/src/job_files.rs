@@ -1,22 +1,25 @@
 //! What a job's ad says about its files.
 
 use std::borrow::Cow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, path_from_text};
-use eyrie_job::attr;
+use eyrie_job::{JobId, attr};
 use eyrie_wire::{Cipher, Stream};
 use rustix::io::Errno;
 
-use crate::command::{LAYOUT, LAYOUT_VERSION, SentFiles};
-use crate::directory_access::DirectoryAccess;
-use crate::file_name::is_url;
+use crate::command::{self, LAYOUT, LAYOUT_VERSION, NamedPaths, SentFiles};
+use crate::directory_access::{AllowedFolders, DirectoryAccess};
+use crate::file_name::{self, is_url};
 use crate::outcome::{SEND_FAILED, TransferError};
 use crate::remaps::Remaps;
 
+/// A starter renames a job's `Out` and `Err` to these.
+pub(crate) const STREAMS: [(&str, &str); 2] = [("_condor_stdout", "Out"), ("_condor_stderr", "Err")];
 pub(crate) const NULL_FILE: &str = "/dev/null";
 
+/// A job's ad, with what else decides where its files are.
 #[derive(Clone)]
 pub(crate) struct JobFiles {
     pub(crate) ad: Ad,
@@ -30,16 +33,15 @@ impl JobFiles {
         Self { ad, spool_folder: spool, directory_access: DirectoryAccess::default(), sent_files: Arc::default() }
     }
 
-    /// Its cluster and process.
-    pub(crate) fn id(&self) -> (i64, i64) {
-        (self.ad.int(attr::CLUSTER_ID).unwrap_or(0), self.ad.int(attr::PROC_ID).unwrap_or(0))
+    pub(crate) fn id(&self) -> JobId {
+        JobId::of(&self.ad).unwrap_or_default()
     }
 
     pub(crate) fn owner(&self) -> Cow<'_, str> {
         self.ad.string(attr::OWNER).unwrap_or_default()
     }
 
-    /// Whether it is a job of `eyrie submit -- COMMAND`.
+    /// Whether this is a job of `eyrie submit -- COMMAND`.
     pub(crate) fn is_command(&self) -> bool {
         self.ad.int(LAYOUT) == Some(LAYOUT_VERSION)
     }
@@ -49,13 +51,13 @@ impl JobFiles {
         self.ad.string(attribute).filter(|path| !path.is_empty() && path != NULL_FILE)
     }
 
-    /// An attribute that names files with commas between them. To be unset is not to be empty.
+    /// An attribute that names files with commas between them. `None` if it is unset, which differs from an empty list.
     pub(crate) fn list_attribute(&self, attribute: &str) -> Option<Vec<String>> {
         let list = self.ad.string(attribute)?;
         Some(list.split(',').map(str::trim).filter(|entry| !entry.is_empty()).map(String::from).collect())
     }
 
-    /// An `Iwd` that is not absolute would mean this process's own folder.
+    /// `None` if `Iwd` is not absolute, since such a path would mean this process's own folder.
     pub(crate) fn iwd(&self) -> Option<PathBuf> {
         self.ad.string(attr::IWD).map(|folder| path_from_text(&folder)).filter(|folder| folder.is_absolute())
     }
@@ -80,7 +82,7 @@ impl JobFiles {
         self.file_attribute(attr::CMD).filter(|_| self.ad.boolean(attr::TRANSFER_EXECUTABLE) != Some(false))
     }
 
-    /// All but the executable. Of two with one name, the later wins.
+    /// The job's inputs, but for the executable. Of two inputs with one name, the later wins.
     pub(crate) fn inputs(&self) -> Vec<String> {
         let mut inputs: Vec<String> =
             self.file_attribute(attr::X509_USER_PROXY).map(String::from).into_iter().collect();
@@ -105,11 +107,30 @@ impl JobFiles {
     /// Fails if one of these attributes lists files to be encrypted, and the stream is not.
     pub(crate) fn check_encryption(&self, stream: &Stream, attributes: &[&str]) -> Result<(), TransferError> {
         let is_encrypted = stream.protection().is_some_and(|protection| protection.key.cipher() == Cipher::Aes);
-        let Some(attribute) = attributes.iter().find(|it| !is_encrypted && self.file_attribute(it).is_some()) else {
+        let Some(attribute) = attributes.iter().find(|name| !is_encrypted && self.file_attribute(name).is_some())
+        else {
             return Ok(());
         };
         let detail = format!("the job has {attribute}, and the connection is clear");
         Err(TransferError::errno(SEND_FAILED, Errno::PERM, detail).with_advice("let the schedd and the worker use AES"))
+    }
+
+    /// Where `LIMIT_DIRECTORY_ACCESS` lets the job's files be. This blocks.
+    pub(crate) fn allowed_folders(&self) -> AllowedFolders {
+        let jobs_list = self.list_attribute(attr::LIMIT_DIRECTORY_ACCESS).unwrap_or_default();
+        AllowedFolders::new(&self.directory_access, &jobs_list, &self.spool_folder)
+    }
+
+    /// The paths that the words of a command name, for a job of `eyrie submit -- COMMAND`.
+    pub(crate) fn named_paths(&self, iwd: &Path) -> NamedPaths {
+        let listed = |attribute| {
+            Vec::from_iter(self.list_attribute(attribute).iter().flatten().map(|path| file_name::percent_decoded(path)))
+        };
+        let mut inputs = listed(command::MORE_INPUTS);
+        let entries = self.list_attribute(attr::TRANSFER_INPUT).unwrap_or_default();
+        let relative = entries.iter().filter(|entry| command::keeps_its_path(entry));
+        inputs.extend(relative.map(|entry| iwd.join(path_from_text(entry)).components().collect()));
+        NamedPaths { inputs, outputs: listed(command::NAMED_OUTPUTS) }
     }
 
     pub(crate) fn remaps(&self) -> Remaps {

@@ -4,10 +4,11 @@
 //! job ad → listing → reader → sender ⇒ receiver → writer ← destination ← job ad
 //! ```
 //!
-//! The sender and the receiver know the protocol and no files. The rest knows files and no protocol, and runs on
-//! the owner's [threads](on_owner_thread) with the owner's [`OwnerRights`]. They hand each other batches of pieces, so a small sandbox costs one
-//! change of thread. [`SubmitSandbox`] puts them together for a schedd, [`ExecuteSandbox`] for a startd, and [`worker`] for a
-//! simulated one.
+//! The `sender` and the `receiver` know the protocol (`framing`, `go_ahead`, `report`) and no files. The `listing`, the
+//! `reader` and the `writer` know files and no protocol, and run on the owner's threads with the owner's [`OwnerRights`].
+//! The two halves hand each other batches of pieces, so a small sandbox costs one change of thread.
+//!
+//! [`SubmitSandbox`] puts them together for a schedd, [`ExecuteSandbox`] for a startd, and [`worker`] for a simulated one.
 
 pub mod command;
 mod delegation;

@@ -15,7 +15,7 @@ pub(crate) const MAX_REMAPS: usize = 128;
 /// The characters of a peer's reason that are kept.
 pub(crate) const MAX_REASON: usize = 2000;
 
-/// The remarks on one transfer that its owner is given.
+/// The notes on one transfer that its owner is given.
 pub(crate) const MAX_NOTES: usize = 20;
 /// The bytes of `SPOOL`'s disk that jobs' files may not take, or a twentieth of the disk if that is less.
 pub(crate) const SPOOL_RESERVE: u64 = 256 << 20;
@@ -32,5 +32,6 @@ pub(crate) const MAX_BATCH_PIECES: usize = 256;
 pub(crate) const DISK_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a message or a chunk may take.
 pub(crate) const MESSAGE_TIMEOUT: Duration = Duration::from_secs(600);
-/// The same while the peer may be running a plugin, which stock stops after this long. It also bounds a peer's queue.
+/// How long a message may take while the peer may be running a plugin, which stock stops after this long.
+/// It also bounds a peer's queue.
 pub(crate) const PLUGIN_TIMEOUT: Duration = Duration::from_secs(20 * 3600);

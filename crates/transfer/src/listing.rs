@@ -55,16 +55,16 @@ pub struct OutsideOutput {
     pub is_named: bool,
 }
 
-/// Each name once, and a folder before what is in it.
+/// The files, folders and URLs to send, by the names under which they travel.
 pub(crate) struct FileListing {
     pub(crate) side: ListingSide,
     pub(crate) items: SipHashMap<PathBuf, ListedItem>,
     path_bytes: usize,
-    /// To be reported once the rest is sent.
+    /// A failure to report once the rest is sent.
     pub(crate) deferred_error: Option<TransferError>,
     /// Where to note each file as it is read.
     pub(crate) sent: Option<Arc<SentFiles>>,
-    /// Those that have no copy yet.
+    /// The outputs outside the scratch folder that have no copy yet.
     pub(crate) outside_outputs: Vec<OutsideOutput>,
     /// What was left out that the job's owner may miss.
     pub(crate) notes: Vec<String>,
@@ -96,12 +96,12 @@ impl FileListing {
         }
     }
 
-    /// What a worker needs. What an earlier run left in the spool takes the place of inputs of the same name.
+    /// A job's inputs. What an earlier run left in the spool takes the place of inputs of the same name.
     pub(crate) fn of_inputs(job: &JobFiles, executable_name: Option<&str>) -> Result<Self, TransferError> {
         let folder = job
             .iwd()
             .ok_or_else(|| TransferError::new(SEND_FAILED, 0, "the job's Iwd is not an absolute path".into()))?;
-        let mut listing = Self::new(ListingSide::AccessPoint(AllowedFolders::of(job)));
+        let mut listing = Self::new(ListingSide::AccessPoint(job.allowed_folders()));
         // Listed first, since that finishes an interrupted move into the spool, where a spooled job's inputs are.
         let spooled = match spool::entries(&job.spool_folder) {
             // An admin may close `SPOOL` to users, which is nothing to a job that keeps no files there.
@@ -144,7 +144,7 @@ impl FileListing {
 
     fn add_for_command(&mut self, job: &JobFiles, folder: &Path) -> Result<(), TransferError> {
         self.sent = Some(job.sent_files.clone());
-        let NamedPaths { inputs, outputs } = NamedPaths::of(job, folder);
+        let NamedPaths { inputs, outputs } = job.named_paths(folder);
         let on_worker =
             |path: &Path| file_name::confine(&command::name_on_worker(path)).map_err(|why| bad_name_error(path, &why));
         let working_folder = on_worker(folder)?;
@@ -157,7 +157,7 @@ impl FileListing {
                 self.items.entry(on_worker(path)?).or_insert(ListedItem::Folder { mode: found.mode() & PERMISSIONS });
             }
         }
-        let mut others = Self::new(ListingSide::AccessPoint(AllowedFolders::of(job)));
+        let mut others = Self::new(ListingSide::AccessPoint(job.allowed_folders()));
         let listed = job.list_attribute(attr::TRANSFER_INPUT).unwrap_or_default();
         let is_sent =
             |entry: &str| command::keeps_its_path(entry) || job.file_attribute(PROGRAM).as_deref() == Some(entry);
@@ -177,7 +177,8 @@ impl FileListing {
         self.items.values().map(size).fold(0, u64::saturating_add)
     }
 
-    /// URLs come last, so that the plugins and the proxy are there before them.
+    /// The items in the order to send them: a folder before what is in it, and URLs last, so that
+    /// the plugins and the proxy are there before them.
     pub(crate) fn take_items(&mut self) -> Vec<(PathBuf, ListedItem)> {
         let mut items = Vec::from_iter(std::mem::take(&mut self.items));
         items.sort_unstable_by(|a, b| {
@@ -204,17 +205,22 @@ impl FileListing {
         Ok(())
     }
 
-    /// For a path that the job names. With an empty name, only the contents of the folder.
+    /// Adds a path that the job names. With an empty name, it adds only the contents of the folder.
     pub(crate) fn add(&mut self, path: PathBuf, name: PathBuf) -> Result<(), TransferError> {
         self.follow(path, name, HowListed::Named)
     }
 
-    /// For a file at the top of the scratch folder, which the job does not name. A folder is passed over.
-    pub(crate) fn add_top_file(&mut self, path: PathBuf, name: PathBuf, own: &Metadata) -> Result<(), TransferError> {
-        match own.is_symlink() {
+    /// Adds a file at the top of the scratch folder, which the job does not name. A folder is passed over.
+    pub(crate) fn add_top_file(
+        &mut self,
+        path: PathBuf,
+        name: PathBuf,
+        metadata: &Metadata,
+    ) -> Result<(), TransferError> {
+        match metadata.is_symlink() {
             true if path.is_dir() => Ok(()),
             true => self.follow(path, name, HowListed::Found),
-            false if own.is_file() => self.insert(name, ListedItem::File { path, stamp: FileStamp::of(own) }),
+            false if metadata.is_file() => self.insert(name, ListedItem::File { path, stamp: FileStamp::of(metadata) }),
             false => Ok(()),
         }
     }
@@ -225,8 +231,8 @@ impl FileListing {
         }
     }
 
-    /// For a path that may have links in it.
-    fn follow(&mut self, path: PathBuf, name: PathBuf, origin: HowListed) -> Result<(), TransferError> {
+    /// Adds a path that may have links in it.
+    fn follow(&mut self, path: PathBuf, name: PathBuf, how: HowListed) -> Result<(), TransferError> {
         let unreadable = |error| TransferError::reading(&path, error);
         let real = match &self.side {
             ListingSide::Worker { scratch } => match path.canonicalize() {
@@ -234,12 +240,12 @@ impl FileListing {
                 Err(error) if path.starts_with(scratch) && !path.ancestors().any(Path::is_symlink) => {
                     return Err(unreadable(error));
                 }
-                _ => return self.add_outside_output(scratch.clone(), path, name, origin),
+                _ => return self.add_outside_output(scratch.clone(), path, name, how),
             },
             ListingSide::AccessPoint(_) => match fs::metadata(&path) {
                 Ok(found) if found.is_dir() => path.canonicalize().map_err(unreadable)?,
                 Ok(found) => return self.add_found(path, name, &found),
-                Err(error) if origin == HowListed::Found && leads_nowhere(&error) => return Ok(()),
+                Err(error) if how == HowListed::Found && leads_nowhere(&error) => return Ok(()),
                 Err(error) => return Err(unreadable(error)),
             },
         };
@@ -256,7 +262,7 @@ impl FileListing {
         scratch: PathBuf,
         path: PathBuf,
         name: PathBuf,
-        origin: HowListed,
+        how: HowListed,
     ) -> Result<(), TransferError> {
         let mut hasher = DefaultHasher::new();
         path.hash(&mut hasher);
@@ -266,7 +272,7 @@ impl FileListing {
             return self.add_found(copy, name, &found);
         }
         let is_link = path.components().as_path().is_symlink();
-        if origin == HowListed::Named || self.notes_every_link || path.exists() {
+        if how == HowListed::Named || self.notes_every_link || path.exists() {
             self.note(format!(
                 "the link {} was left out, as it leads to no file that the job can copy",
                 name_for_owner(&name)
@@ -274,7 +280,7 @@ impl FileListing {
         }
         let missing = TransferError::reading(&path, Errno::NOENT);
         if self.outside_outputs.len() < MAX_ITEMS as usize {
-            self.outside_outputs.push(OutsideOutput { path, copy, is_named: origin == HowListed::Named });
+            self.outside_outputs.push(OutsideOutput { path, copy, is_named: how == HowListed::Named });
         }
         if is_link { Ok(()) } else { Err(missing) }
     }
@@ -327,8 +333,8 @@ impl FileListing {
         // This bounds the recursion too.
         let name = file_name::confine(name).map_err(|why| bad_name_error(&path, &why))?;
         match entry.metadata() {
-            Ok(own) if own.is_symlink() => self.follow(path, name, HowListed::Found),
-            Ok(own) => self.add_found(path, name, &own),
+            Ok(metadata) if metadata.is_symlink() => self.follow(path, name, HowListed::Found),
+            Ok(metadata) => self.add_found(path, name, &metadata),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             Err(error) => Err(TransferError::reading(&path, error)),
         }
@@ -352,7 +358,7 @@ impl FileListing {
 
 /// Whether the worker itself keeps a file of this name at the top of the scratch folder.
 pub(crate) fn is_starters_file(name: &OsStr) -> bool {
-    [".job.ad", ".machine.ad", ".update.ad", ".update.ad.tmp", COPIES].iter().any(|own| name == *own)
+    [".job.ad", ".machine.ad", ".update.ad", ".update.ad.tmp", COPIES].iter().any(|metadata| name == *metadata)
 }
 
 fn leads_nowhere(error: &io::Error) -> bool {

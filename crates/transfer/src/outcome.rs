@@ -4,29 +4,33 @@ use std::io;
 use std::path::Path;
 
 use eyrie_classad::Ad;
+use eyrie_job::HoldCode;
 use eyrie_wire::WireError;
 use rustix::io::Errno;
 
-// Between peers, 12 and 13 say which end failed. In a job's ad they say whether outputs or inputs did.
-pub(crate) const RECEIVE_FAILED: i64 = 12;
-pub(crate) const SEND_FAILED: i64 = 13;
-pub(crate) const OUTPUT: i64 = 12;
-pub(crate) const INPUT: i64 = 13;
-pub(crate) const INPUT_TOO_LARGE: i64 = 32;
-pub(crate) const OUTPUT_TOO_LARGE: i64 = 33;
+// Between peers, the two hold codes of a transfer say which end failed. In a job's ad they say whether outputs or inputs did.
+pub(crate) const RECEIVE_FAILED: HoldCode = HoldCode::TRANSFER_OUTPUT_ERROR;
+pub(crate) const SEND_FAILED: HoldCode = HoldCode::TRANSFER_INPUT_ERROR;
+
+/// Which of a job's files a transfer moves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum SandboxKind {
+    Input,
+    Output,
+}
 
 /// What a transfer moved.
 #[derive(Clone, Debug, Default)]
 pub struct TransferTotals {
-    /// Those that went over this connection. Folders do not count.
+    /// The files that went over this connection. Folders do not count.
     pub files: u64,
     pub bytes: u64,
     pub folders: u64,
-    /// Those that the worker was told to fetch, or says that it stored.
+    /// The files that the worker was told to fetch, or says that it stored.
     pub urls: u64,
     /// The job has not ended: these are a checkpoint, or what an eviction saved.
     pub intermediate: bool,
-    /// The numbers in the peer's `TransferStats`, such as `HttpsSizeBytes`. It may have made them up.
+    /// The numbers in the peer's `TransferStats`, such as `HttpsSizeBytes`. The peer may have made them up.
     pub peer_stats: Ad,
     /// The same for the inputs that an Eyrie worker fetched from URLs, which it can only tell along with the outputs.
     pub peer_input_stats: Ad,
@@ -46,14 +50,14 @@ pub struct TransferFailure {
     pub reason: String,
     /// The job is not to blame, so it should not be held.
     pub try_again: bool,
-    /// What had moved by then.
+    /// What had moved before the failure.
     pub moved: TransferTotals,
 }
 
-/// A failure, before it is known what the transfer was for.
+/// What went wrong at one end. [`Self::into_failure`] adds which files were moving, and between which hosts.
 #[derive(Clone, Debug)]
 pub(crate) struct TransferError {
-    pub(crate) code: i64,
+    pub(crate) code: HoldCode,
     pub(crate) subcode: i64,
     pub(crate) detail: String,
     pub(crate) try_again: bool,
@@ -61,11 +65,11 @@ pub(crate) struct TransferError {
 }
 
 impl TransferError {
-    pub(crate) fn new(code: i64, subcode: i64, detail: String) -> Self {
+    pub(crate) fn new(code: HoldCode, subcode: i64, detail: String) -> Self {
         Self { code, subcode, detail, try_again: false, is_at_peer: false }
     }
 
-    pub(crate) fn errno(code: i64, errno: Errno, detail: String) -> Self {
+    pub(crate) fn errno(code: HoldCode, errno: Errno, detail: String) -> Self {
         Self::new(code, errno.raw_os_error().into(), detail)
     }
 
@@ -77,7 +81,7 @@ impl TransferError {
         Self::io(RECEIVE_FAILED, &format!("writing to file {}", path.display()), &error.into())
     }
 
-    pub(crate) fn io(code: i64, doing: &str, error: &io::Error) -> Self {
+    pub(crate) fn io(code: HoldCode, doing: &str, error: &io::Error) -> Self {
         let own_refusal = (error.kind() == io::ErrorKind::PermissionDenied).then_some(Errno::ACCESS.raw_os_error());
         let errno = error.raw_os_error().or(own_refusal).unwrap_or(0);
         let text = error.to_string();
@@ -87,8 +91,11 @@ impl TransferError {
         Self { try_again, ..Self::new(code, errno.into(), format!("{doing}: (errno {errno}) {text}")) }
     }
 
-    pub(crate) fn too_large(code: i64, max_bytes: u64) -> Self {
-        let (way, knob) = if code == INPUT_TOO_LARGE { ("upload", "input") } else { ("download", "output") };
+    pub(crate) fn too_large(kind: SandboxKind, max_bytes: u64) -> Self {
+        let (code, way, knob) = match kind {
+            SandboxKind::Input => (HoldCode::MAX_TRANSFER_INPUT_SIZE_EXCEEDED, "upload", "input"),
+            SandboxKind::Output => (HoldCode::MAX_TRANSFER_OUTPUT_SIZE_EXCEEDED, "download", "output"),
+        };
         let megabytes = max_bytes >> 20;
         let advice = format!("transfer less, or raise max_transfer_{knob}_mb");
         Self::new(code, 0, format!("max total {way} bytes exceeded (max={megabytes} MB); {advice}"))
@@ -106,12 +113,18 @@ impl TransferError {
         self
     }
 
-    /// `code` is [`INPUT`] or [`OUTPUT`], and `place` says where it went wrong.
-    pub(crate) fn into_failure(self, code: i64, place: &str, moved: TransferTotals) -> TransferFailure {
-        let files = if code == INPUT { "input" } else { "output" };
+    /// The failure as the job's owner is told of it. `place` says at which host it happened.
+    pub(crate) fn into_failure(self, kind: SandboxKind, place: &str, moved: TransferTotals) -> TransferFailure {
+        let (files, usual_code) = match kind {
+            SandboxKind::Input => ("input", HoldCode::TRANSFER_INPUT_ERROR),
+            SandboxKind::Output => ("output", HoldCode::TRANSFER_OUTPUT_ERROR),
+        };
         let reason = one_line(&format!("Transfer {files} files failure at {place}. Details: {}", self.detail));
         // A peer must not pick the code: some mean that the user or the schedd held the job.
-        let code = if matches!(self.code, INPUT_TOO_LARGE | OUTPUT_TOO_LARGE) { self.code } else { code };
+        let HoldCode(code) = match self.code {
+            HoldCode::MAX_TRANSFER_INPUT_SIZE_EXCEEDED | HoldCode::MAX_TRANSFER_OUTPUT_SIZE_EXCEEDED => self.code,
+            _ => usual_code,
+        };
         TransferFailure { code, subcode: self.subcode, reason, try_again: self.try_again, moved }
     }
 }
@@ -123,7 +136,7 @@ impl From<WireError> for TransferError {
     }
 }
 
-/// A line break in a file's name would let a worker forge an event in the job's log.
+/// Replaces control characters, since a line break in a file's name would let a worker forge an event in the job's log.
 pub(crate) fn one_line(text: &str) -> String {
     text.replace(char::is_control, " ")
 }

@@ -47,7 +47,7 @@ impl FileOwner {
     }
 }
 
-/// Something with open files, between two spells on the owner's threads.
+/// A reader or a writer with its open files, while none of the owner's threads works on it.
 ///
 /// If a transfer is given up, this is dropped on one of those too: closing or removing a file can block, and needs the rights.
 pub(crate) struct ParkedFiles<T: Send + 'static> {

@@ -1,6 +1,6 @@
 //! Final outputs, which must not harm the files that they replace until they are whole.
 //!
-//! Each is written beside its place, under a name that begins with [`PART_PREFIX`]. If the transfer ends in order they are
+//! Each is written beside its destination, under a name that begins with [`PART_PREFIX`]. If the transfer ends in order they are
 //! all renamed, and if it breaks they are all removed, so that the job's next run starts from the files that this one did.
 
 use std::ffi::OsString;
@@ -11,6 +11,8 @@ use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use eyrie_host::hash::SipHashMap;
+use eyrie_job::attr;
+use eyrie_os_user::exclusively;
 use rustix::fs::{
     Access, AtFlags, CWD, Mode, OFlags, RenameFlags, accessat, fchmod, fgetxattr, renameat, renameat_with, unlinkat,
 };
@@ -18,6 +20,7 @@ use rustix::io::Errno;
 
 use crate::command::SentFile;
 use crate::destination::DestinationPath;
+use crate::file_name::PART_PREFIX;
 use crate::file_stamp::{FileId, FileStamp, file_id};
 use crate::folders::{FolderEntry, FolderOpener, OpenFolder};
 use crate::framing::PERMISSIONS;
@@ -25,21 +28,20 @@ use crate::job_files::JobFiles;
 use crate::limits::{CHUNK_SIZE, MAX_LISTING};
 use crate::open::open_as_user;
 use crate::outcome::TransferError;
-use eyrie_os_user::exclusively;
+use crate::receiver::TransferEnding;
 
-pub(crate) const PART_PREFIX: &str = ".eyrie-part.";
-/// Of the files that cannot be written beside their places. Each holds a descriptor until the transfer ends.
+/// The most outputs that cannot be written beside their destinations. Each holds a descriptor until the transfer ends.
 const MAX_UNNAMED_FILES: usize = 32;
 /// The bytes of a name that are kept when a job's id is put after it.
 const MAX_STEM: usize = 200;
 const MAX_VARIANTS: u32 = 1000;
 
-/// The files of one transfer that are not yet in their places.
+/// The files of one transfer that are not yet at their destinations.
 pub(crate) struct PartialFiles {
     job: JobFiles,
     prefix: String,
     waiting: Vec<PartialFile>,
-    /// How many each folder has. They are numbered from 0, by which those that a crash left are found without a search.
+    /// How many partial files each folder has. They are numbered from 0, by which those that a crash left are found without a search.
     counts: SipHashMap<FileId, u32>,
     unnamed_count: usize,
     /// The bytes of all their paths.
@@ -49,7 +51,7 @@ pub(crate) struct PartialFiles {
 }
 
 struct PartialFile {
-    /// As the peer gave it.
+    /// The name that the peer gave.
     name: PathBuf,
     destination: DestinationPath,
     id: FileId,
@@ -59,6 +61,7 @@ struct PartialFile {
 }
 
 enum PartialLocation {
+    /// Under this name, in the folder of its destination.
     Beside(String),
     /// A file without a name. The owner may write the old file, but not its folder.
     Unnamed(File),
@@ -77,7 +80,7 @@ impl PartialFiles {
         }
     }
 
-    /// The file to write instead of `entry`, where `old` is now.
+    /// Creates the file that will replace `entry`. `old` describes what is there now.
     pub(crate) fn create(
         &mut self,
         name: &Path,
@@ -139,7 +142,7 @@ impl PartialFiles {
         Ok((file, PartialLocation::Beside(name)))
     }
 
-    /// Removes the one that was created last.
+    /// Removes the file that was created last.
     pub(crate) fn discard_last(&mut self, folders: &mut FolderOpener) {
         if let Some(part) = self.waiting.pop() {
             part.discard(folders);
@@ -152,19 +155,20 @@ impl PartialFiles {
         }
     }
 
-    /// Puts each in its place. One that fails does not stop the others. `notes` gets what the owner should be told.
+    /// Moves each file to its destination. One that fails does not stop the others. `notes` gets what the owner should be told.
     ///
-    /// A peer that cannot read a file sends an empty one, so if `peer_failed`, an empty file replaces nothing.
+    /// A peer that cannot read a file sends an empty one, so after a failure an empty file replaces nothing.
     pub(crate) fn commit(
         &mut self,
         folders: &mut FolderOpener,
-        peer_failed: bool,
+        ending: TransferEnding,
         notes: &mut Vec<String>,
     ) -> Result<(), TransferError> {
         // After a loss of power, a name must lead to the old contents or to the new.
         if self.replaces_data {
-            folders.unsynced.iter_mut().try_for_each(|unsynced| unsynced.sync())?;
+            folders.sync()?;
         }
+        let peer_failed = ending == TransferEnding::Failed;
         let mut outcome = Ok(());
         for part in std::mem::take(&mut self.waiting) {
             let path = part.destination.path();
@@ -202,6 +206,7 @@ impl PartialFiles {
 }
 
 impl PartialFile {
+    /// With `spares_data`, an empty file does not replace one that is there.
     fn replace(&self, entry: &FolderEntry, spares_data: bool, folders: &mut FolderOpener) -> io::Result<()> {
         let old = entry.metadata()?.filter(Metadata::is_file);
         if spares_data && self.size == 0 && old.is_some() {
@@ -283,7 +288,7 @@ impl PartialFile {
         Ok(true)
     }
 
-    /// Gives it the first [`other_name`] that no file has, from the variant `first` on.
+    /// Gives the file the first [`name_variant`] that no file has, from the variant `first` on.
     fn rename_to_free_name(&self, entry: &FolderEntry, job: &JobFiles, first: u32) -> io::Result<OsString> {
         let PartialLocation::Beside(part) = &self.location else { return Err(Errno::ACCESS.into()) };
         for name in (first..MAX_VARIANTS).map(|variant| name_variant(entry, job, variant)) {
@@ -295,14 +300,14 @@ impl PartialFile {
         Err(Errno::EXIST.into())
     }
 
-    /// Those that were made only for this file.
+    /// Removes the folders that were made only for this file.
     fn remove_fallback_folders(&self) {
         let folders = self
             .destination
             .peers_part
             .ancestors()
             .skip(1)
-            .filter(|it| self.destination.is_fallback && !it.as_os_str().is_empty());
+            .filter(|folder| self.destination.is_fallback && !folder.as_os_str().is_empty());
         // It stops at the first that has other files.
         let _ = folders.map(|folder| self.destination.owners_part.join(folder)).try_for_each(std::fs::remove_dir);
     }
@@ -314,7 +319,7 @@ impl PartialFile {
         }
     }
 
-    /// Whether it has the contents of that file. What cannot be read differs.
+    /// Whether this file has the contents of `other`. What cannot be read differs.
     fn equals(&self, entry: &FolderEntry, other: rustix::io::Result<File>) -> bool {
         let compare = || {
             let other = other?;
@@ -364,10 +369,9 @@ fn remove_leftovers(folder: &OpenFolder, prefix: &str, first: u32) {
     }
 }
 
-/// The date tells apart the jobs of two schedds that share a folder.
+/// How the names of a job's partial files begin. The date tells apart the jobs of two schedds that share a folder.
 fn prefix(job: &JobFiles) -> String {
-    let (cluster, process) = job.id();
-    format!("{PART_PREFIX}{cluster}.{process}.{}.", job.ad.int("QDate").unwrap_or(0))
+    format!("{PART_PREFIX}{}.{}.", job.id(), job.ad.int(attr::Q_DATE).unwrap_or(0))
 }
 
 fn is_writable(entry: &FolderEntry) -> bool {
@@ -385,13 +389,13 @@ fn must_keep_inode(entry: &FolderEntry, old: &Metadata) -> bool {
     old.nlink() > 1 || old.uid() != rustix::process::geteuid().as_raw() || has_access_list()
 }
 
-/// Its own name first, then `NAME.job.12.0`, then that with a number.
+/// The entry's own name first, then `NAME.job.12.0`, then that with a number.
 fn name_variant(entry: &FolderEntry, job: &JobFiles, variant: u32) -> OsString {
-    let (cluster, process) = job.id();
+    let id = job.id();
     let suffix = match variant {
         0 => return entry.name.clone(),
-        1 => format!(".job.{cluster}.{process}"),
-        _ => format!(".job.{cluster}.{process}.{variant}"),
+        1 => format!(".job.{id}"),
+        _ => format!(".job.{id}.{variant}"),
     };
     let name = entry.name.as_bytes();
     OsString::from_vec([&name[..name.len().min(MAX_STEM)], suffix.as_bytes()].concat())

@@ -1,4 +1,4 @@
-//! The way to a distant site: a cap on the transfers that share it, and a measure of its rate.
+//! The network link to a distant site: a cap on the rate of the transfers that share it, and a measure of that rate.
 
 use std::time::Duration;
 
@@ -6,12 +6,12 @@ use eyrie_host::Instant;
 use parking_lot::Mutex;
 use tokio::time::sleep_until;
 
-/// A transfer is timed from here on. Before, it mostly waits for round trips or fills buffers.
+/// A transfer is timed once it has moved this much. Before that, it mostly waits for round trips or fills buffers.
 const UNTIMED_BYTES: u64 = 1 << 20;
 /// Older transfers count half once this many seconds of them have been timed.
 const RATE_HALF_LIFE_SECONDS: f64 = 600.0;
 
-/// Both directions count as one.
+/// Uploads and downloads share the one cap.
 #[derive(Default)]
 pub struct RateLimitedLink(Mutex<LinkState>);
 
@@ -19,7 +19,7 @@ pub struct RateLimitedLink(Mutex<LinkState>);
 struct LinkState {
     /// In bytes a second.
     cap: Option<u64>,
-    /// When all that has passed is paid for.
+    /// When the bytes that have been sent so far would have passed, at the capped rate.
     busy_until: Option<Instant>,
     /// The transfers that are being timed, and when the sums were last brought up to date.
     timed_transfers: usize,
@@ -35,7 +35,7 @@ pub(crate) struct LinkUse<'a> {
 }
 
 impl RateLimitedLink {
-    /// In bytes a second.
+    /// Caps the link, in bytes a second.
     pub fn set_cap(&self, cap: Option<u64>) {
         self.0.lock().cap = cap.filter(|cap| *cap > 0);
     }
@@ -54,21 +54,22 @@ impl RateLimitedLink {
 impl LinkUse<'_> {
     /// Waits until the cap has allowed these bytes.
     pub(crate) async fn throttle(&mut self, bytes: usize) {
-        let paid = {
+        let busy_until = {
             let mut state = self.link.0.lock();
             let now = Instant::now();
             let was_timed = self.moved >= UNTIMED_BYTES;
             self.moved += bytes as u64;
             state.count(if was_timed { bytes } else { 0 }, now);
             state.timed_transfers += usize::from(!was_timed && self.moved >= UNTIMED_BYTES);
-            let price = state.cap.map(|cap| Duration::from_secs_f64(bytes as f64 / cap as f64));
+            let duration = state.cap.map(|cap| Duration::from_secs_f64(bytes as f64 / cap as f64));
             // A timer that fires late is made up for.
-            let start = state.busy_until.filter(|paid| *paid + Duration::from_millis(50) > now).unwrap_or(now);
-            state.busy_until = price.map(|price| start + price);
+            let start =
+                state.busy_until.filter(|busy_until| *busy_until + Duration::from_millis(50) > now).unwrap_or(now);
+            state.busy_until = duration.map(|duration| start + duration);
             state.busy_until
         };
-        if let Some(paid) = paid {
-            sleep_until(paid).await;
+        if let Some(busy_until) = busy_until {
+            sleep_until(busy_until).await;
         }
     }
 }
@@ -87,7 +88,8 @@ impl LinkState {
         self.seconds += before.map_or(0.0, |before| (now - before).as_secs_f64());
         self.bytes += bytes as f64;
         if self.seconds > RATE_HALF_LIFE_SECONDS {
-            (self.bytes, self.seconds) = (self.bytes / 2.0, self.seconds / 2.0);
+            self.bytes /= 2.0;
+            self.seconds /= 2.0;
         }
     }
 }

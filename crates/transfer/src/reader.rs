@@ -16,13 +16,14 @@ use crate::framing::{PERMISSIONS, TransferPiece};
 use crate::limits::{CHUNK_SIZE, MAX_BATCH_PIECES};
 use crate::listing::{FileListing, ListedItem, ListingSide};
 use crate::open::{open_as_user, open_resolved};
-use crate::outcome::{INPUT_TOO_LARGE, TransferError};
+use crate::outcome::{SandboxKind, TransferError};
 use crate::owner::{FileOwner, ParkedFiles};
 use crate::sender::{PieceBatch, PieceSource};
 
 /// A sandbox of up to this size is read as it is listed. Larger ones may have to queue, and hold no data meanwhile.
 const READ_AHEAD_SIZE: u64 = 64 << 10;
 
+/// The sender's handle on a [`FileReader`], which runs on the owner's threads.
 pub(crate) struct DiskSource {
     owner: FileOwner,
     size: u64,
@@ -56,7 +57,7 @@ impl DiskSource {
         max_bytes: Option<u64>,
         list: impl FnOnce() -> Result<FileListing, TransferError> + Send + 'static,
     ) -> Self {
-        let own = owner.clone();
+        let thread_owner = owner.clone();
         let start = move || {
             let mut listing = list()?;
             let size = listing.size();
@@ -64,9 +65,9 @@ impl DiskSource {
             let items = listing.take_items().into_iter();
             let FileListing { deferred_error: error, side, sent, notes, .. } = listing;
             let reader = FileReader { items, open: None, max_bytes, announced: 0, deferred_error: error, side, sent };
-            let (batch, reader) = reader.read(size <= READ_AHEAD_SIZE);
-            let reader = reader.map(|reader| own.park(reader));
-            Ok(Self { owner: own, size, ready: Some(batch), reader, notes, remarks: Ad::default() })
+            let (batch, reader) = reader.read(if size <= READ_AHEAD_SIZE { MAX_BATCH_PIECES } else { 1 });
+            let reader = reader.map(|reader| thread_owner.park(reader));
+            Ok(Self { owner: thread_owner, size, ready: Some(batch), reader, notes, remarks: Ad::default() })
         };
         owner.act(start).await.flatten().unwrap_or_else(|error| Self {
             owner: owner.clone(),
@@ -91,7 +92,7 @@ impl PieceSource for DiskSource {
         let Some(parked) = self.reader.take() else { return PieceBatch { pieces: Vec::new(), end: Some(Ok(())) } };
         let owner = self.owner.clone();
         let read = move || {
-            let (batch, reader) = parked.resume().read(true);
+            let (batch, reader) = parked.resume().read(MAX_BATCH_PIECES);
             (batch, reader.map(|reader| owner.park(reader)))
         };
         let (batch, reader) = self.owner.act(read).await.unwrap_or_else(|error| (failed_batch(error), None));
@@ -105,14 +106,14 @@ impl PieceSource for DiskSource {
 }
 
 impl FileReader {
-    /// A batch, and the reader unless that was the last. Without `bodies` it stops at the first name.
-    fn read(mut self, bodies: bool) -> (PieceBatch, Option<Self>) {
+    /// The next batch, and the reader again unless that batch is the last.
+    fn read(mut self, max_pieces: usize) -> (PieceBatch, Option<Self>) {
         let mut pieces = Vec::new();
-        let mut held = 0;
-        while held < CHUNK_SIZE && pieces.len() < if bodies { MAX_BATCH_PIECES } else { 1 } {
+        let mut batch_bytes = 0;
+        while batch_bytes < CHUNK_SIZE && pieces.len() < max_pieces {
             match self.next_piece() {
                 Ok(Some(piece)) => {
-                    held += if let TransferPiece::Data(bytes) = &piece { bytes.len() } else { 0 };
+                    batch_bytes += if let TransferPiece::Data(bytes) = &piece { bytes.len() } else { 0 };
                     pieces.push(piece);
                 }
                 end => return (PieceBatch { pieces, end: Some(end.map(drop)) }, None),
@@ -143,7 +144,7 @@ impl FileReader {
             match piece {
                 // One output that cannot be read must not cost the others.
                 Err(error) if matches!(self.side, ListingSide::Worker { .. }) => {
-                    _ = self.deferred_error.get_or_insert(error)
+                    self.deferred_error.get_or_insert(error);
                 }
                 piece => return piece.map(Some),
             }
@@ -182,7 +183,7 @@ impl FileReader {
 fn check_input_limit(bytes: u64, max_bytes: Option<u64>) -> Result<(), TransferError> {
     max_bytes
         .filter(|&limit| bytes > limit)
-        .map_or(Ok(()), |limit| Err(TransferError::too_large(INPUT_TOO_LARGE, limit)))
+        .map_or(Ok(()), |limit| Err(TransferError::too_large(SandboxKind::Input, limit)))
 }
 
 fn failed_batch(error: TransferError) -> PieceBatch {

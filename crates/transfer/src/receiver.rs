@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use crate::framing::{MISSING_FILE_MODE, PERMISSIONS, TransferPiece, TransferStream, item};
 use crate::go_ahead::GoAhead;
 use crate::limits::{CHUNK_SIZE, MAX_BATCH_PIECES, MAX_ITEMS, MESSAGE_TIMEOUT, PLUGIN_TIMEOUT};
-use crate::outcome::{OUTPUT_TOO_LARGE, RECEIVE_FAILED, TransferError, TransferTotals};
+use crate::outcome::{RECEIVE_FAILED, SandboxKind, TransferError, TransferTotals};
 use crate::{delegation, report, stats};
 
 // The `SubCommand`s of an item that an ad describes.
@@ -20,7 +20,7 @@ const SIGN_URLS: i64 = 9;
 
 /// Where a receiver's items go. Their names are as the peer gave them.
 pub(crate) trait PieceSink {
-    /// Comes first. `is_final` marks the outputs of a job that has ended.
+    /// Called before any piece. `is_final` marks the outputs of a job that has ended.
     fn begin(&mut self, is_final: bool);
 
     /// A piece that cannot be stored is remembered for [`PieceSink::finish`], since the peer will not listen before that.
@@ -34,9 +34,9 @@ pub(crate) trait PieceSink {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum TransferEnding {
     Whole,
-    /// For good, so the files that did come are all that the owner will get.
+    /// The transfer failed for good, so the files that did come are all that the owner will get.
     Failed,
-    /// It will be tried again, or the job will run again.
+    /// The transfer will be tried again, or the job will run again.
     Broken,
 }
 
@@ -44,9 +44,9 @@ pub(crate) enum TransferEnding {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ReceiveLimits {
     pub(crate) max_bytes: Option<u64>,
-    /// It may delegate a proxy, which costs us a new key.
+    /// The peer may delegate a proxy, which costs us a new key.
     pub(crate) accepts_proxy: bool,
-    /// It may fall silent while it runs plugins.
+    /// The peer may fall silent while it runs plugins.
     pub(crate) peer_runs_plugins: bool,
 }
 
@@ -101,7 +101,6 @@ struct FileReceiver<'a, 'g, S> {
     totals: &'a mut TransferTotals,
     size: u64,
     batch: Vec<TransferPiece>,
-    /// The bytes in the batch.
     batch_bytes: usize,
     /// The first file that the peer failed to store at a URL.
     failed_upload: Option<TransferError>,
@@ -156,7 +155,7 @@ impl<S: PieceSink> FileReceiver<'_, '_, S> {
             return if size == 0 { Ok(()) } else { Err(WireError::Malformed("a body for a missing file").into()) };
         }
         if let Some(limit) = self.limits.max_bytes.filter(|&limit| self.totals.bytes.saturating_add(size) > limit) {
-            return Err(TransferError::too_large(OUTPUT_TOO_LARGE, limit));
+            return Err(TransferError::too_large(SandboxKind::Output, limit));
         }
         self.add_to_batch(TransferPiece::File { name, mode: mode as u32 & PERMISSIONS, size }).await;
         let mut left = size;
@@ -181,7 +180,7 @@ impl<S: PieceSink> FileReceiver<'_, '_, S> {
         Ok(())
     }
 
-    /// A stock peer whose plugin gave no result leaves out the ad. The next item's kind is then returned.
+    /// Handles an item that an ad describes. A stock peer whose plugin gave no result leaves out the ad. The next item's kind is then returned.
     async fn receive_subcommand(&mut self) -> Result<Option<i64>, TransferError> {
         self.stream.set_timeout(if self.limits.peer_runs_plugins { PLUGIN_TIMEOUT } else { MESSAGE_TIMEOUT });
         let lent = if self.limits.peer_runs_plugins { self.go_ahead.lend_turn() } else { None };
@@ -200,9 +199,9 @@ impl<S: PieceSink> FileReceiver<'_, '_, S> {
             Some(SIGN_URLS) => {
                 let reason = "Eyrie does not sign s3:// or gs:// URLs; give the job an https:// URL that is signed";
                 answer
-                    .set("HoldReason", reason)
+                    .set(attr::HOLD_REASON, reason)
                     .set(attr::HOLD_REASON_CODE, RECEIVE_FAILED)
-                    .set("HoldReasonSubCode", 0);
+                    .set(attr::HOLD_REASON_SUB_CODE, 0);
                 self.stream.put(|message| message.ad(&answer.build()))?;
             }
             _ => {}

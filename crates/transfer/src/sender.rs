@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use crate::framing::{MISSING_FILE_MODE, TransferPiece, TransferStream, item};
 use crate::go_ahead::GoAhead;
 use crate::limits::PLUGIN_TIMEOUT;
-use crate::outcome::{OUTPUT_TOO_LARGE, SEND_FAILED, TransferError, TransferTotals};
+use crate::outcome::{SEND_FAILED, SandboxKind, TransferError, TransferTotals};
 use crate::{report, stats};
 
 /// Where a sender's items come from. URLs must come last.
@@ -27,7 +27,7 @@ pub(crate) trait PieceSource {
 
 pub(crate) struct PieceBatch {
     pub(crate) pieces: Vec<TransferPiece>,
-    /// Set in the last batch.
+    /// How the source ended. Only the last batch has this.
     pub(crate) end: Option<Result<(), TransferError>>,
 }
 
@@ -73,7 +73,7 @@ struct FileSender<'a, 'g> {
 }
 
 impl FileSender<'_, '_> {
-    /// A fault that is returned as a value can still be reported to the peer.
+    /// An error within `Ok` can still be reported to the peer. After an `Err` the stream is of no more use.
     async fn put(&mut self, piece: TransferPiece) -> Result<Option<TransferError>, TransferError> {
         match piece {
             TransferPiece::Folder { name, mode } => {
@@ -102,7 +102,7 @@ impl FileSender<'_, '_> {
                 if let Some(limit) = exceeded {
                     self.stream.put_int(MISSING_FILE_MODE)?;
                     self.stream.put_size(0)?;
-                    return Ok(Some(TransferError::too_large(OUTPUT_TOO_LARGE, limit)));
+                    return Ok(Some(TransferError::too_large(SandboxKind::Output, limit)));
                 }
                 self.stream.put_int(mode.into())?;
                 self.stream.put_size(size)?;

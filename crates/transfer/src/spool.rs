@@ -13,8 +13,7 @@ use std::time::{Duration, SystemTime};
 use eyrie_classad::{Ad, Value, path_from_text, text_from_os};
 use eyrie_job::attr;
 
-use crate::destination::STREAMS;
-use crate::job_files::JobFiles;
+use crate::job_files::{JobFiles, STREAMS};
 use crate::{file_name, remaps};
 
 const ARRIVING: &str = ".eyrie-arriving";

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use eyrie_classad::{Ad, Value};
 
-use crate::report::STATS;
-
+/// The attribute of a report that holds the record.
+pub(crate) const STATS: &str = "TransferStats";
 /// The numbers that are kept of one record. A peer chooses their names.
 const MAX_STATS: usize = 64;
 const MAX_NAME: usize = 64;

@@ -7,21 +7,19 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder, path_from_text, text_from_os};
-use eyrie_job::attr;
+use eyrie_job::{HoldCode, attr};
 use eyrie_wire::{Stream, Version};
 use rustix::fs::{CWD, Mode, OFlags};
 
 use crate::command::{SCRIPT_PREFIX, STDIN_SUFFIX};
-use crate::destination::{ReceivePurpose, STREAMS};
-use crate::directory_access::{AllowedFolders, DirectoryAccess};
+use crate::destination::ReceivePurpose;
+use crate::directory_access::DirectoryAccess;
 use crate::go_ahead::{GoAhead, TransferProgress};
-use crate::job_files::JobFiles;
+use crate::job_files::{JobFiles, STREAMS};
 use crate::limits::MAX_NOTES;
 use crate::listing::FileListing;
 use crate::open::open_as_user;
-use crate::outcome::{
-    INPUT, INPUT_TOO_LARGE, OUTPUT, OUTPUT_TOO_LARGE, TransferError, TransferFailure, TransferTotals, one_line,
-};
+use crate::outcome::{SandboxKind, TransferError, TransferFailure, TransferTotals, one_line};
 use crate::owner::{FileOwner, OwnerRights};
 use crate::rate_limit::RateLimitedLink;
 use crate::reader::DiskSource;
@@ -35,7 +33,7 @@ const KEEPS_EXECUTABLE_NAME: Version = Version(10, 6, 0);
 const WORKER: &str = "execution point";
 const TOOL: &str = "client";
 
-/// One job's files. Making one costs no work, and a job should have one transfer at a time.
+/// One job's files on the access point. Making one costs no work, and a job should have one transfer at a time.
 ///
 /// Each transfer starts at a message's boundary, and on success leaves the stream at one. Dropping it stops it.
 pub struct SubmitSandbox {
@@ -46,13 +44,13 @@ pub struct SubmitSandbox {
 /// The circumstances of one transfer.
 pub struct TransferContext<'a> {
     pub queue: &'a TransferQueue,
-    /// For a peer at a distant site.
+    /// The link that the transfer shares with others, if the peer is at a distant site.
     pub link: Option<&'a RateLimitedLink>,
-    /// The default stands for a current one.
+    /// The default stands for a current release.
     pub peer_version: Version,
     /// The slot or the client, for a failure's reason.
     pub peer_name: &'a str,
-    /// This host, likewise.
+    /// This host, for a failure's reason.
     pub own_name: &'a str,
     pub progress: &'a mut (dyn FnMut(TransferProgress) + Send),
 }
@@ -64,6 +62,7 @@ impl SubmitSandbox {
         Self { owner: FileOwner { name: job.owner().into(), rights }, job }
     }
 
+    /// Limits the job's files to the folders that the administrator allows.
     pub fn under(mut self, policy: &DirectoryAccess) -> Self {
         self.job.directory_access = policy.clone();
         self
@@ -78,7 +77,7 @@ impl SubmitSandbox {
         }
     }
 
-    /// Answers command 61000 from a starter.
+    /// Answers `FILETRANS_UPLOAD` from a starter.
     pub async fn send_inputs(
         &self,
         stream: &mut Stream,
@@ -90,10 +89,10 @@ impl SubmitSandbox {
         let job = self.job.clone();
         let list = move || allowed.and_then(|()| FileListing::of_inputs(&job, is_old.then_some("condor_exec.exe")));
         let source = DiskSource::list(&self.owner, self.job.max_bytes(attr::MAX_TRANSFER_INPUT_MB), list).await;
-        self.send(stream, context, source, INPUT, WORKER).await
+        self.send(stream, context, source, SandboxKind::Input, WORKER).await
     }
 
-    /// Answers command 61001 from a starter. Intermediate outputs go to the spool folder, all of them or none.
+    /// Answers `FILETRANS_DOWNLOAD` from a starter. Intermediate outputs go to the spool folder, all of them or none.
     pub async fn receive_outputs(
         &self,
         stream: &mut Stream,
@@ -102,11 +101,12 @@ impl SubmitSandbox {
         let max_bytes = self.job.max_bytes(attr::MAX_TRANSFER_OUTPUT_MB);
         let limits =
             ReceiveLimits { max_bytes, accepts_proxy: false, peer_runs_plugins: self.job.stores_outputs_at_urls() };
-        let moved = self.receive(stream, context, limits, ReceivePurpose::FinalOutputs, OUTPUT, WORKER).await?;
+        let moved =
+            self.receive(stream, context, limits, ReceivePurpose::FinalOutputs, SandboxKind::Output, WORKER).await?;
         if self.job.is_command() && !moved.notes.is_empty() {
             let job = self.job.clone();
             let notes = moved.notes.clone();
-            // The caller puts them in the job's ad and log too.
+            // The caller puts the notes in the job's ad and log too.
             let _ = self.owner.act(move || append_to_errors(&job, &notes)).await;
         }
         Ok(moved)
@@ -120,11 +120,12 @@ impl SubmitSandbox {
     ) -> Result<TransferTotals, TransferFailure> {
         let max_bytes = self.job.max_bytes(attr::MAX_TRANSFER_INPUT_MB);
         let limits = ReceiveLimits { max_bytes, accepts_proxy: true, ..ReceiveLimits::default() };
-        let received = self.receive(stream, context, limits, ReceivePurpose::SpooledInputs, INPUT, TOOL).await;
+        let received =
+            self.receive(stream, context, limits, ReceivePurpose::SpooledInputs, SandboxKind::Input, TOOL).await;
         received.map_err(|failure| match failure.code {
-            OUTPUT_TOO_LARGE => {
-                let error = TransferError::too_large(INPUT_TOO_LARGE, max_bytes.unwrap_or(0));
-                error.into_failure(INPUT, "the access point", failure.moved)
+            code if code == HoldCode::MAX_TRANSFER_OUTPUT_SIZE_EXCEEDED.0 => {
+                let error = TransferError::too_large(SandboxKind::Input, max_bytes.unwrap_or(0));
+                error.into_failure(SandboxKind::Input, "the access point", failure.moved)
             }
             _ => failure,
         })
@@ -138,7 +139,7 @@ impl SubmitSandbox {
     ) -> Result<TransferTotals, TransferFailure> {
         let job = self.job.clone();
         let source = DiskSource::list(&self.owner, None, move || FileListing::of_spooled_outputs(&job)).await;
-        self.send(stream, context, source, OUTPUT, TOOL).await
+        self.send(stream, context, source, SandboxKind::Output, TOOL).await
     }
 
     /// `TransferIntermediate`, for the ad that a starter gets: what earlier runs left in the spool, if anything.
@@ -180,16 +181,16 @@ impl SubmitSandbox {
         stream: &mut Stream,
         context: TransferContext<'_>,
         mut source: DiskSource,
-        code: i64,
+        kind: SandboxKind,
         peer: &str,
     ) -> Result<TransferTotals, TransferFailure> {
         let mut moved = TransferTotals::default();
         let go_ahead = GoAhead::new(context.queue, &self.owner.name, context.link, context.progress);
-        match sender::send(stream, go_ahead, code == OUTPUT, &mut source, &mut moved).await {
+        match sender::send(stream, go_ahead, kind == SandboxKind::Output, &mut source, &mut moved).await {
             Ok(()) => Ok(TransferTotals { notes: source.notes.iter().map(|note| one_line(note)).collect(), ..moved }),
             Err(error) => {
                 let place = context.place(peer, true, error.is_at_peer);
-                Err(error.into_failure(code, &place, moved))
+                Err(error.into_failure(kind, &place, moved))
             }
         }
     }
@@ -200,7 +201,7 @@ impl SubmitSandbox {
         context: TransferContext<'_>,
         limits: ReceiveLimits,
         purpose: ReceivePurpose,
-        code: i64,
+        kind: SandboxKind,
         peer: &str,
     ) -> Result<TransferTotals, TransferFailure> {
         let mut moved = TransferTotals::default();
@@ -216,22 +217,23 @@ impl SubmitSandbox {
             Ok(()) => Ok(moved),
             Err(error) => {
                 let place = context.place(peer, false, error.is_at_peer);
-                Err(error.into_failure(code, &place, moved))
+                Err(error.into_failure(kind, &place, moved))
             }
         }
     }
 }
 
-/// Where a shell would have complained.
+/// Adds the notes to the job's standard error, where a shell would have complained.
 fn append_to_errors(job: &JobFiles, notes: &[String]) -> io::Result<()> {
     let Some((folder, errors)) = job.iwd().zip(job.file_attribute(attr::ERR)) else { return Ok(()) };
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::NONBLOCK | OFlags::NOCTTY;
     let mut file = File::from(open_as_user(CWD, folder.join(path_from_text(&errors)), flags, Mode::empty())?);
-    AllowedFolders::of(job).check(&file, None)?;
+    job.allowed_folders().check(&file, None)?;
     file.write_all(String::from_iter(notes.iter().map(|note| format!("eyrie: {note}\n"))).as_bytes())
 }
 
 impl TransferContext<'_> {
+    /// Words for a failure's reason, such as "access point A while sending files to execution point B".
     fn place(&self, peer: &str, we_send: bool, at_peer: bool) -> String {
         let us = format!("access point {}", self.own_name);
         let them = format!("{peer} {}", self.peer_name);

@@ -18,6 +18,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use eyrie_classad::Ad;
+use eyrie_job::HoldCode;
 use eyrie_wire::{Cipher, Protection, SessionKey, Stream, Version};
 use tempfile::TempDir;
 
@@ -29,7 +30,7 @@ use crate::receiver::{self, PieceSink, ReceiveLimits, TransferEnding};
 use crate::sender::{self, PieceBatch, PieceSource};
 use crate::*;
 
-const USUAL: Duration = Duration::from_secs(20);
+const STREAM_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Our own rights, counting their uses.
 #[derive(Default)]
@@ -57,11 +58,11 @@ impl TestJob {
     fn new(lines: &str) -> Self {
         let root = TempDir::new().unwrap();
         fs::create_dir(root.path().join("home")).unwrap();
-        let mut site =
+        let mut job =
             Self { root, job: Ad::default(), rights: Arc::default(), sealed: true, policy: DirectoryAccess::default() };
-        site.set("Iwd = \"ROOT/home\"\nClusterId = 7\nProcId = 0\nStreamOut = false\nStreamErr = false");
-        site.set(lines);
-        site
+        job.set("Iwd = \"ROOT/home\"\nClusterId = 7\nProcId = 0\nStreamOut = false\nStreamErr = false");
+        job.set(lines);
+        job
     }
 
     fn set(&mut self, lines: &str) {
@@ -129,7 +130,7 @@ impl TestJob {
     }
 
     /// How sending the inputs ended, and what a worker got.
-    async fn inputs(&self) -> (Result<TransferTotals, TransferFailure>, Got) {
+    async fn inputs(&self) -> (Result<TransferTotals, TransferFailure>, RecordingSink) {
         let (mut near, far) = pair(self.sealed);
         let sandbox = self.sandbox();
         tokio::join!(
@@ -142,7 +143,7 @@ impl TestJob {
     async fn outputs(
         &self,
         is_final: bool,
-        script: impl Into<Script>,
+        script: impl Into<ScriptedSource>,
     ) -> (Result<TransferTotals, TransferFailure>, Result<(), TransferError>) {
         let (mut near, far) = pair(self.sealed);
         let sandbox = self.sandbox();
@@ -193,8 +194,8 @@ fn terms<'a>(queue: &'a TransferQueue, progress: &'a mut (dyn FnMut(TransferProg
 
 fn pair(sealed: bool) -> (Stream, Stream) {
     let (near, far) = tokio::io::duplex(64 << 10);
-    let mut near = Stream::new(near, USUAL);
-    let mut far = Stream::new(far, USUAL);
+    let mut near = Stream::new(near, STREAM_TIMEOUT);
+    let mut far = Stream::new(far, STREAM_TIMEOUT);
     if sealed {
         let key = SessionKey::new(Cipher::Aes, b"thirty-two bytes of key material");
         let protection = Protection { key, encrypt: true, sign: true };
@@ -205,15 +206,15 @@ fn pair(sealed: bool) -> (Stream, Stream) {
 }
 
 /// What a sender is to send, right or wrong, and the failure that it then reports.
-struct Script(Vec<TransferPiece>, Result<(), TransferError>);
+struct ScriptedSource(Vec<TransferPiece>, Result<(), TransferError>);
 
-impl From<Vec<TransferPiece>> for Script {
+impl From<Vec<TransferPiece>> for ScriptedSource {
     fn from(pieces: Vec<TransferPiece>) -> Self {
         Self(pieces, Ok(()))
     }
 }
 
-impl PieceSource for Script {
+impl PieceSource for ScriptedSource {
     fn size(&self) -> u64 {
         self.0.iter().map(|piece| if let TransferPiece::File { size, .. } = piece { *size } else { 0 }).sum()
     }
@@ -223,7 +224,7 @@ impl PieceSource for Script {
     }
 }
 
-async fn play(mut stream: Stream, is_final: bool, mut script: Script) -> Result<(), TransferError> {
+async fn play(mut stream: Stream, is_final: bool, mut script: ScriptedSource) -> Result<(), TransferError> {
     sender::send(&mut stream, GoAhead::without_queue(), is_final, &mut script, &mut TransferTotals::default()).await
 }
 
@@ -242,12 +243,12 @@ fn pieces(entries: &[(&str, &str)]) -> Vec<TransferPiece> {
 
 /// What a receiver got, in order: names, modes, and contents or URLs.
 #[derive(Default)]
-struct Got {
+struct RecordingSink {
     items: Vec<(PathBuf, u32, Vec<u8>)>,
     fault: Option<TransferError>,
 }
 
-impl Got {
+impl RecordingSink {
     fn names(&self) -> Vec<&str> {
         self.items.iter().map(|(name, ..)| name.to_str().unwrap()).collect()
     }
@@ -258,7 +259,7 @@ impl Got {
     }
 }
 
-impl PieceSink for Got {
+impl PieceSink for RecordingSink {
     fn begin(&mut self, _: bool) {}
 
     async fn take(&mut self, pieces: Vec<TransferPiece>) {
@@ -279,8 +280,8 @@ impl PieceSink for Got {
     }
 }
 
-async fn collect(mut stream: Stream) -> Got {
-    let mut got = Got::default();
+async fn collect(mut stream: Stream) -> RecordingSink {
+    let mut got = RecordingSink::default();
     let moved = &mut TransferTotals::default();
     got.fault =
         receiver::receive(&mut stream, GoAhead::without_queue(), ReceiveLimits::default(), &mut got, moved).await.err();

@@ -32,7 +32,7 @@ struct OneWayQueue {
     limit: usize,
     running: usize,
     last_number: u64,
-    /// Whose turn is next comes first. No user's list is empty.
+    /// Each user's waiting transfers, by number. The user whose turn is next comes first, and no user's list is empty.
     waiting: VecDeque<(String, BTreeMap<u64, Arc<Notify>>)>,
 }
 
@@ -53,7 +53,7 @@ impl TransferQueue {
         Self { uploads: queue(max_uploads), downloads: queue(max_downloads), threshold: AtomicU64::new(100 << 20) }
     }
 
-    /// Transfers that are running go on.
+    /// Sets new limits. Transfers that are running go on.
     pub fn resize(&self, max_uploads: usize, max_downloads: usize) {
         for (queue, limit) in [(&self.uploads, max_uploads), (&self.downloads, max_downloads)] {
             let mut queue = queue.lock();
@@ -75,6 +75,7 @@ impl TransferQueue {
         self.downloads.lock().load()
     }
 
+    /// `None` for a sandbox that is too small to queue.
     pub(crate) fn join(&self, direction: QueueDirection, user: &str, bytes: u64) -> Option<QueuePlace<'_>> {
         if bytes <= self.threshold.load(Ordering::Relaxed) {
             return None;
@@ -127,7 +128,7 @@ impl QueuePlace<'_> {
         self.wakeup.is_some()
     }
 
-    /// Only once the turn has come.
+    /// Lets another transfer run meanwhile. Call this only once the turn has come.
     pub(crate) fn lend(&mut self) -> LentTurn<'_> {
         let mut queue = self.queue.lock();
         queue.running -= 1;

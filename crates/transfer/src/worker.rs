@@ -6,26 +6,26 @@ use crate::execute_sandbox::failure_on_worker;
 use crate::framing::TransferPiece;
 use crate::go_ahead::GoAhead;
 use crate::limits::CHUNK_SIZE;
-use crate::outcome::{INPUT, OUTPUT, TransferError, TransferFailure, TransferTotals};
+use crate::outcome::{SandboxKind, TransferError, TransferFailure, TransferTotals};
 use crate::receiver::{self, PieceSink, ReceiveLimits, TransferEnding};
 use crate::sender::{self, PieceBatch, PieceSource};
 
-/// Follows command 61000 and the transfer key.
+/// Follows `FILETRANS_UPLOAD` and the transfer key.
 pub async fn discard_inputs(stream: &mut Stream) -> Result<TransferTotals, TransferFailure> {
     let mut totals = TransferTotals::default();
     let received =
         receiver::receive(stream, GoAhead::without_queue(), ReceiveLimits::default(), &mut DiscardingSink, &mut totals)
             .await;
-    received.map(|()| totals.clone()).map_err(|error| failure_on_worker(error, INPUT, totals))
+    received.map(|()| totals.clone()).map_err(|error| failure_on_worker(error, SandboxKind::Input, totals))
 }
 
-/// Follows command 61001 and the transfer key: the final outputs, as names and contents.
+/// Follows `FILETRANS_DOWNLOAD` and the transfer key: the final outputs, as names and contents.
 ///
 /// A job's `Out` and `Err` are named `_condor_stdout` and `_condor_stderr`.
 pub async fn send_outputs(stream: &mut Stream, files: &[(&str, &[u8])]) -> Result<TransferTotals, TransferFailure> {
     let mut totals = TransferTotals::default();
     let sent = sender::send(stream, GoAhead::without_queue(), true, &mut InMemoryFiles(files), &mut totals).await;
-    sent.map(|()| totals.clone()).map_err(|error| failure_on_worker(error, OUTPUT, totals))
+    sent.map(|()| totals.clone()).map_err(|error| failure_on_worker(error, SandboxKind::Output, totals))
 }
 
 struct DiscardingSink;

@@ -1,4 +1,4 @@
-//! Storing what arrives.
+//! Writing the files and folders that arrive to the disk.
 
 use std::ffi::OsString;
 use std::fs::{File, Metadata};
@@ -13,7 +13,7 @@ use rustix::process::{Uid, geteuid};
 
 use crate::destination::{DestinationPath, DestinationRules, IS_THE_LOG, ReceivePurpose};
 use crate::directory_access::AllowedFolders;
-use crate::durable::close;
+use crate::durable::{UnsyncedFiles, close};
 use crate::file_stamp::{FileId, file_id};
 use crate::folders::{FolderEntry, FolderOpener, is_null_device};
 use crate::framing::TransferPiece;
@@ -28,6 +28,7 @@ use crate::spool;
 /// A worker dates its inputs back by this, so that a change shows even if it comes within one tick of the disk's clock.
 const BACKDATING: Duration = Duration::from_secs(1);
 
+/// The receiver's handle on a [`FileWriter`], which runs on the owner's threads.
 pub(crate) struct DiskSink {
     owner: FileOwner,
     job: JobFiles,
@@ -35,7 +36,7 @@ pub(crate) struct DiskSink {
     writer: Option<ParkedFiles<FileWriter>>,
     /// Why no more can be stored.
     fatal_error: Option<TransferError>,
-    /// Where files went that could not take their own places.
+    /// Where files went that could not take their own destinations.
     pub(crate) notes: Vec<String>,
 }
 
@@ -46,10 +47,10 @@ struct FileWriter {
     partial_files: Option<PartialFiles>,
     event_logs: ProtectedLogs,
     open: Option<ArrivingFile>,
-    /// The first. Later files are still stored: a job's `Err` may say why another output is wrong.
+    /// Later files are still stored: a job's `Err` may say why another output is wrong.
     first_error: Option<TransferError>,
     notes: Vec<String>,
-    /// As whom it writes.
+    /// The user as whom the files are written.
     user: Uid,
 }
 
@@ -130,10 +131,11 @@ impl FileWriter {
             spool::begin(&job.spool_folder).map_err(|error| TransferError::writing(&job.spool_folder, error))?;
         }
         let goes_to_iwd = matches!(purpose, ReceivePurpose::FinalOutputs | ReceivePurpose::Streams);
-        let allowed = if goes_to_iwd { AllowedFolders::of(job) } else { AllowedFolders::default() };
+        let allowed = if goes_to_iwd { job.allowed_folders() } else { AllowedFolders::default() };
+        // The schedd syncs spooled inputs itself, once for all the jobs of a submission.
+        let must_sync = goes_to_iwd || purpose == ReceivePurpose::IntermediateOutputs;
         Ok(Self {
-            // The schedd syncs spooled inputs itself, once for all the jobs of a submission.
-            folders: FolderOpener::new(allowed, goes_to_iwd || purpose == ReceivePurpose::IntermediateOutputs),
+            folders: FolderOpener::new(allowed, must_sync.then(UnsyncedFiles::default)),
             partial_files: goes_to_iwd.then(|| PartialFiles::new(job)),
             event_logs: if goes_to_iwd {
                 ProtectedLogs::find(&destination.event_logs)
@@ -171,8 +173,8 @@ impl FileWriter {
         let kept = match &mut self.partial_files {
             Some(_) if will_run_again => Ok(()),
             Some(partial_files) => {
-                let placed = partial_files.commit(&mut self.folders, ending == TransferEnding::Failed, &mut self.notes);
-                placed.and(self.sync())
+                let placed = partial_files.commit(&mut self.folders, ending, &mut self.notes);
+                placed.and(self.folders.sync())
             }
             None if self.rules.purpose.is_staged() => {
                 self.finish_staged(ending == TransferEnding::Whole && stored.is_ok())
@@ -183,17 +185,13 @@ impl FileWriter {
     }
 
     fn finish_staged(&mut self, is_whole: bool) -> Result<(), TransferError> {
-        let synced = if is_whole { self.sync() } else { Ok(()) };
+        let synced = if is_whole { self.folders.sync() } else { Ok(()) };
         let folder = &self.rules.spool;
         let done = match is_whole && synced.is_ok() {
             true => spool::commit(folder, self.rules.purpose == ReceivePurpose::SpooledInputs),
             false => spool::abandon(folder),
         };
         synced.and(done.map_err(|error| TransferError::writing(folder, error)))
-    }
-
-    fn sync(&mut self) -> Result<(), TransferError> {
-        self.folders.unsynced.as_mut().map_or(Ok(()), |unsynced| unsynced.sync())
     }
 
     fn begin_file(&mut self, name: &Path, mode: u32, size: u64) -> Result<(), TransferError> {
@@ -209,7 +207,7 @@ impl FileWriter {
         if size == 0 { self.write_data(&[]) } else { Ok(()) }
     }
 
-    /// `None` is for what is to be thrown away.
+    /// Opens the file to write to. `None` for a file that is to be thrown away.
     fn create(
         &mut self,
         name: &Path,
@@ -294,26 +292,28 @@ impl FileWriter {
         let Some(destination) = self.rules.destination_of(name, true)? else { return Ok(()) };
         match self.folders.make(&destination, mode).map_err(|error| TransferError::writing(&destination.path(), error))
         {
-            // The files in it will fail alike, and bring their folders to the spare place.
+            // The files in it will fail alike, and bring their folders to the fallback folder.
             Err(error) if self.rules.fallback_for(name, &destination, &error).is_some() => Ok(()),
             made => made,
         }
     }
 
-    /// Part of a file must not pass for the whole.
+    /// Removes the file that was arriving, since part of a file must not pass for the whole.
     fn discard_open(&mut self) {
         match (self.open.take(), &mut self.partial_files) {
             (None, _) => {}
             (Some(_), Some(partial_files)) => partial_files.discard_last(&mut self.folders),
             // The transfer has failed already, for a better reason than this could give.
-            (Some(ArrivingFile { entry, .. }), None) => _ = unlinkat(&*entry.folder, &entry.name, AtFlags::empty()),
+            (Some(ArrivingFile { entry, .. }), None) => {
+                let _ = unlinkat(&*entry.folder, &entry.name, AtFlags::empty());
+            }
         }
     }
 }
 
 impl Drop for FileWriter {
     fn drop(&mut self) {
-        // While the daemon exits, this may be dropped without the owner's rights. The parts then stay, as after a crash.
+        // While the daemon exits, this may be dropped without the owner's rights. The partial files then stay, as after a crash.
         if let Some(partial_files) = self.partial_files.as_mut().filter(|_| geteuid() == self.user) {
             partial_files.discard_all(&mut self.folders);
         }
@@ -348,7 +348,8 @@ fn touch_if_alike(entry: &FolderEntry, old: &Metadata, mode: u32) -> bool {
         && utimensat(&*entry.folder, &entry.name, &times, AtFlags::SYMLINK_NOFOLLOW).is_ok()
 }
 
-/// One user's files must not take the room that the queue needs for everybody's jobs.
+/// Fails if `size` more bytes would reach into the reserve of `SPOOL`: one user's files must not
+/// take the room that the queue needs for everybody's jobs.
 fn check_spool_reserve(entry: &FolderEntry, size: u64, path: &Path) -> Result<(), TransferError> {
     let disk = fstatvfs(&*entry.folder).map_err(|error| TransferError::writing(path, error))?;
     let reserve = (disk.f_blocks.saturating_mul(disk.f_frsize) / 20).min(SPOOL_RESERVE);

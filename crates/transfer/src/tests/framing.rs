@@ -31,12 +31,12 @@ async fn close(line: &mut TransferStream<'_>, report: &str) {
 
 /// The peer stays connected until the receiver is done.
 async fn receive(
-    site: &TestJob,
+    job: &TestJob,
     spooling: bool,
     peer: impl AsyncFnOnce(&mut TransferStream<'_>),
 ) -> Result<TransferTotals, TransferFailure> {
     let (mut near, mut far) = pair(true);
-    let sandbox = site.sandbox();
+    let sandbox = job.sandbox();
     let queue = TransferQueue::new(0, 0);
     let mut ignore = drop;
     let terms = terms(&queue, &mut ignore);
@@ -54,7 +54,7 @@ async fn receive(
 
 #[tokio::test(start_paused = true)]
 async fn a_worker_may_take_hours_to_store_a_file_at_a_url() {
-    let site = TestJob::new("OutputDestination = \"https://example.org/\"");
+    let job = TestJob::new("OutputDestination = \"https://example.org/\"");
     let stored = async |result: &str| {
         let peer = async |line: &mut TransferStream<'_>| {
             open(line, 999, "a").await;
@@ -63,7 +63,7 @@ async fn a_worker_may_take_hours_to_store_a_file_at_a_url() {
             line.put(|message| message.ad(&ad(&format!("SubCommand = 7\n{result}")))).unwrap();
             close(line, "Result = 0\nTransferStats = [ HttpsSizeBytes = 5; Note = \"dropped\" ]").await;
         };
-        receive(&site, false, peer).await
+        receive(&job, false, peer).await
     };
     let moved = stored("Result = 0").await.unwrap();
     assert_eq!((moved.urls, moved.peer_stats.to_string().trim()), (1, "HttpsSizeBytes = 5"));
@@ -73,18 +73,18 @@ async fn a_worker_may_take_hours_to_store_a_file_at_a_url() {
 
 #[tokio::test(start_paused = true)]
 async fn a_worker_that_runs_a_plugin_keeps_nobody_waiting() {
-    let site = TestJob::new("OutputDestination = \"https://example.org/\"");
+    let job = TestJob::new("OutputDestination = \"https://example.org/\"");
     let queue = TransferQueue::new(1, 1);
     queue.set_threshold(0);
     let (mut near, mut far) = pair(true);
-    let sandbox = site.sandbox();
+    let sandbox = job.sandbox();
     let mut ignore = drop;
     let worker = async {
         let line = &mut TransferStream::new(&mut far).unwrap();
         open(line, 999, "a").await;
         assert_eq!(queue.downloads().running, 1);
         line.flush().await.unwrap();
-        tokio::time::sleep(USUAL).await;
+        tokio::time::sleep(STREAM_TIMEOUT).await;
         assert_eq!(queue.downloads().running, 0);
         line.put(|message| message.ad(&ad("SubCommand = 7\nResult = 0"))).unwrap();
         close(line, "Result = 0").await;
@@ -129,7 +129,7 @@ async fn a_peer_that_breaks_the_protocol_or_stalls_ends_its_transfer() {
         (4, &[], "does not belong"),
         (999, &[], "600 s"),
     ];
-    let site = TestJob::new("MaxTransferOutputMB = 1");
+    let job = TestJob::new("MaxTransferOutputMB = 1");
     for (kind, messages, words) in cases {
         let peer = async |line: &mut TransferStream<'_>| {
             open(line, kind, "a").await;
@@ -137,11 +137,11 @@ async fn a_peer_that_breaks_the_protocol_or_stalls_ends_its_transfer() {
                 line.put(|message| numbers.iter().fold(message, |message, number| message.int(*number))).unwrap();
             }
         };
-        let failure = receive(&site, false, peer).await.unwrap_err();
+        let failure = receive(&job, false, peer).await.unwrap_err();
         assert!(failure.reason.contains(words), "{words}: {failure}");
-        assert!(site.tree("home").is_empty());
+        assert!(job.tree("home").is_empty());
     }
-    assert!(site.outputs(true, pieces(&[(&long, "")])).await.0.unwrap_err().reason.contains("4,096 bytes"));
+    assert!(job.outputs(true, pieces(&[(&long, "")])).await.0.unwrap_err().reason.contains("4,096 bytes"));
 }
 
 fn certify<T: HasPublic>(key: &PKey<T>, signer: &PKey<Private>) -> Vec<u8> {
@@ -155,7 +155,7 @@ fn certify<T: HasPublic>(key: &PKey<T>, signer: &PKey<Private>) -> Vec<u8> {
 
 #[tokio::test]
 async fn a_delegated_proxy_is_stored_with_our_key_and_its_chain() {
-    let site = TestJob::new("");
+    let job = TestJob::new("");
     let user = PKey::from_rsa(Rsa::generate(1024).unwrap()).unwrap();
     let delegate = async |honest: bool| {
         let peer = async |line: &mut TransferStream<'_>| {
@@ -166,12 +166,12 @@ async fn a_delegated_proxy_is_stored_with_our_key_and_its_chain() {
             line.put(|message| message.blob(&[proxy, certify(&user, &user)].concat())).unwrap();
             close(line, "Result = 0").await;
         };
-        receive(&site, true, peer).await
+        receive(&job, true, peer).await
     };
     assert!(delegate(false).await.unwrap_err().reason.contains("another key"));
     delegate(true).await.unwrap();
-    let file = site.read("spool/proxy");
+    let file = job.read("spool/proxy");
     let chain = X509::stack_from_pem(file.as_bytes()).unwrap();
     let key = PKey::private_key_from_pem(file.as_bytes()).unwrap();
-    assert!(chain.len() == 2 && chain[0].public_key().unwrap().public_eq(&key) && site.mode("spool/proxy") == 0o600);
+    assert!(chain.len() == 2 && chain[0].public_key().unwrap().public_eq(&key) && job.mode("spool/proxy") == 0o600);
 }

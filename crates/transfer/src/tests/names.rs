@@ -19,29 +19,29 @@ proptest! {
         list in prop::sample::select(&["undefined", "\"listed\"", "\"all/\""]),
         is_final: bool,
     ) {
-        let site = TestJob::new(&format!("UserLog = \"log\"\nTransferOutput = {list}"));
-        ["far/secret", "home/log", "home/listed/a", "spool/a"].iter().for_each(|name| site.write(name, "untouched"));
-        ["home/link", "home/listed/link", "spool/link"].iter().for_each(|name| site.link(name, "far"));
-        site.link("home/secret", "far/secret");
+        let job = TestJob::new(&format!("UserLog = \"log\"\nTransferOutput = {list}"));
+        ["far/secret", "home/log", "home/listed/a", "spool/a"].iter().for_each(|name| job.write(name, "untouched"));
+        ["home/link", "home/listed/link", "spool/link"].iter().for_each(|name| job.link(name, "far"));
+        job.link("home/secret", "far/secret");
         let is_open = |name: &String| match (is_final, list) {
             (false, _) => name.starts_with("spool/"),
             (true, "\"listed\"") => name.starts_with("home/listed/") || name.starts_with("home/job.7.0.files"),
             (true, _) => name.starts_with("home/"),
         };
-        let closed = || site.tree("").into_iter().filter(|name| !is_open(name)).collect::<Vec<_>>();
+        let closed = || job.tree("").into_iter().filter(|name| !is_open(name)).collect::<Vec<_>>();
         let before = closed();
 
-        // Names that are absolute or climb stay within the site, so that a failure of this test does no harm.
+        // Names that are absolute or climb stay within the job, so that a failure of this test does no harm.
         let within = |name: &String| name.matches("..").count() < 2;
-        let root = site.root.path().display();
+        let root = job.root.path().display();
         let names = names.iter().filter(|name| within(name) && !(name.starts_with('/') && name.contains("..")));
         let names: Vec<_> = names.map(|name| if name.starts_with('/') { format!("{root}{name}") } else { name.clone() }).collect();
         let entries: Vec<_> = names.iter().map(|name| (&**name, if name.ends_with('/') { "" } else { "x" })).collect();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-        let (here, there) = runtime.block_on(site.outputs(is_final, pieces(&entries)));
+        let (here, there) = runtime.block_on(job.outputs(is_final, pieces(&entries)));
 
         prop_assert_eq!(here.is_ok(), there.is_ok());
         prop_assert_eq!(closed(), before);
-        prop_assert_eq!([site.read("far/secret"), site.read("home/log")], ["untouched"; 2]);
+        prop_assert_eq!([job.read("far/secret"), job.read("home/log")], ["untouched"; 2]);
     }
 }

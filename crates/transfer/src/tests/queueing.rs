@@ -16,7 +16,7 @@ async fn users_take_turns_and_a_larger_queue_admits_more() {
     drop((gone, first));
     second.wait_for_turn().await;
     drop(second);
-    tokio::time::timeout(USUAL, other.wait_for_turn()).await.unwrap();
+    tokio::time::timeout(STREAM_TIMEOUT, other.wait_for_turn()).await.unwrap();
     assert_eq!(queue.uploads(), TransferLoad { running: 1, waiting: 1 });
     queue.resize(0, 0);
     third.wait_for_turn().await;
@@ -34,9 +34,9 @@ fn a_turn_that_is_never_taken_is_passed_on() {
 
 #[tokio::test(start_paused = true)]
 async fn a_peer_is_kept_alive_through_hours_in_the_queue() {
-    let site = TestJob::new("Cmd = \"run\"");
+    let job = TestJob::new("Cmd = \"run\"");
     let queue = strict(1);
-    site.write("home/run", "x");
+    job.write("home/run", "x");
     for direction in [Upload, Download] {
         let ahead = queue.join(direction, "other", 1);
         let (mut near, mut far) = pair(true);
@@ -44,8 +44,8 @@ async fn a_peer_is_kept_alive_through_hours_in_the_queue() {
         let schedd = async {
             let mut tell = |step| told.push(step);
             match direction {
-                Upload => site.sandbox().send_inputs(&mut near, terms(&queue, &mut tell)).await,
-                Download => site.sandbox().receive_outputs(&mut near, terms(&queue, &mut tell)).await,
+                Upload => job.sandbox().send_inputs(&mut near, terms(&queue, &mut tell)).await,
+                Download => job.sandbox().receive_outputs(&mut near, terms(&queue, &mut tell)).await,
             }
         };
         let worker = async {
@@ -67,15 +67,16 @@ async fn a_peer_is_kept_alive_through_hours_in_the_queue() {
 
 #[tokio::test(start_paused = true)]
 async fn a_peer_that_hangs_up_leaves_the_queue_at_once() {
-    let site = TestJob::new("");
+    let job = TestJob::new("");
     let queue = strict(1);
     let (mut near, mut far) = pair(true);
     let _ahead = queue.join(Download, "other", 1);
     let start = eyrie_host::Instant::now();
-    let worker = async move { tokio::time::timeout(USUAL, worker::send_outputs(&mut far, &[("a", b"x")])).await };
-    let sandbox = site.sandbox();
+    let worker =
+        async move { tokio::time::timeout(STREAM_TIMEOUT, worker::send_outputs(&mut far, &[("a", b"x")])).await };
+    let sandbox = job.sandbox();
     let mut ignore = drop;
     let failure = tokio::join!(sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore)), worker).0.unwrap_err();
-    assert!(failure.try_again && start.elapsed() < 2 * USUAL);
+    assert!(failure.try_again && start.elapsed() < 2 * STREAM_TIMEOUT);
     assert_eq!(queue.downloads(), TransferLoad { running: 1, waiting: 0 });
 }

@@ -5,28 +5,28 @@ use super::*;
 const OLD: [&str; 2] = ["big", "small"];
 
 fn site_with_old_files() -> TestJob {
-    let site = TestJob::new("");
-    OLD.iter().for_each(|name| site.write(&format!("home/{name}"), "old"));
-    site
+    let job = TestJob::new("");
+    OLD.iter().for_each(|name| job.write(&format!("home/{name}"), "old"));
+    job
 }
 
 /// The first file whole, and the start of the second.
-fn cut_short() -> Script {
+fn cut_short() -> ScriptedSource {
     let mut sent = pieces(&[("small", "new"), ("big", &text(9 * CHUNK_SIZE))]);
     sent.truncate(6);
-    Script(sent, Err(TransferError::new(13, 5, "the disk failed".into())))
+    ScriptedSource(sent, Err(TransferError::new(HoldCode(13), 5, "the disk failed".into())))
 }
 
-fn assert_untouched(site: &TestJob) {
-    assert_eq!(site.tree("home"), OLD);
-    assert_eq!([site.read("home/big"), site.read("home/small")], ["old"; 2]);
+fn assert_untouched(job: &TestJob) {
+    assert_eq!(job.tree("home"), OLD);
+    assert_eq!([job.read("home/big"), job.read("home/small")], ["old"; 2]);
 }
 
 #[tokio::test]
 async fn a_transfer_that_breaks_changes_no_file_and_leaves_none() {
-    let site = site_with_old_files();
+    let job = site_with_old_files();
     let (mut near, mut far) = pair(true);
-    let sandbox = site.sandbox();
+    let sandbox = job.sandbox();
     let queue = TransferQueue::new(0, 0);
     let mut ignore = drop;
     let lose = async move {
@@ -37,18 +37,18 @@ async fn a_transfer_that_breaks_changes_no_file_and_leaves_none() {
     };
     let failure = tokio::join!(sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore)), lose).0.unwrap_err();
     assert!(failure.try_again && failure.moved.bytes > CHUNK_SIZE as u64);
-    assert_untouched(&site);
+    assert_untouched(&job);
 }
 
 #[tokio::test]
 async fn nor_does_one_that_is_given_up() {
-    let site = site_with_old_files();
+    let job = site_with_old_files();
     let (mut near, mut far) = pair(true);
-    let sandbox = site.sandbox();
+    let sandbox = job.sandbox();
     let queue = TransferQueue::new(0, 0);
     let mut ignore = drop;
     let has_entries = async |count| {
-        while site.tree("home").len() != count {
+        while job.tree("home").len() != count {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
     };
@@ -63,62 +63,64 @@ async fn nor_does_one_that_is_given_up() {
         _ = sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore)) => panic!("the transfer ended"),
         () = stall => {}
     }
-    tokio::time::timeout(USUAL, has_entries(2)).await.unwrap();
-    assert_untouched(&site);
+    tokio::time::timeout(STREAM_TIMEOUT, has_entries(2)).await.unwrap();
+    assert_untouched(&job);
 }
 
 #[tokio::test]
 async fn what_a_crash_left_goes_with_the_next_transfer_or_with_the_job() {
-    let site = TestJob::new("QDate = 5");
-    let crash = || (0..3).for_each(|number| site.write(&format!("home/.eyrie-part.7.0.5.{number}"), "part"));
-    site.write("home/.eyrie-part.8.0.5.0", "another job's");
+    let job = TestJob::new("QDate = 5");
+    let crash = || (0..3).for_each(|number| job.write(&format!("home/.eyrie-part.7.0.5.{number}"), "part"));
+    job.write("home/.eyrie-part.8.0.5.0", "another job's");
     crash();
-    site.outputs(true, pieces(&[("a", "a")])).await.0.unwrap();
-    assert_eq!(site.tree("home"), [".eyrie-part.8.0.5.0", "a"]);
+    job.outputs(true, pieces(&[("a", "a")])).await.0.unwrap();
+    assert_eq!(job.tree("home"), [".eyrie-part.8.0.5.0", "a"]);
     crash();
-    site.sandbox().remove_partial_outputs().await;
-    assert_eq!(site.tree("home"), [".eyrie-part.8.0.5.0", "a"]);
-    assert!(site.refusal(pieces(&[(".eyrie-part.8.0.5.0", "")])).await.contains("for itself"));
+    job.sandbox().remove_partial_outputs().await;
+    assert_eq!(job.tree("home"), [".eyrie-part.8.0.5.0", "a"]);
+    assert!(job.refusal(pieces(&[(".eyrie-part.8.0.5.0", "")])).await.contains("for itself"));
 }
 
 #[tokio::test]
 async fn the_empty_file_that_stands_for_an_unreadable_one_replaces_nothing() {
-    let site = site_with_old_files();
-    let failed =
-        Script(pieces(&[("big", ""), ("small", "new")]), Err(TransferError::new(13, 13, "cannot read big".into())));
-    site.outputs(true, failed).await.0.unwrap_err();
-    assert_eq!([site.read("home/big"), site.read("home/small")], ["old", "new"]);
-    site.outputs(true, pieces(&[("big", "")])).await.0.unwrap();
-    assert_eq!((site.read("home/big"), site.tree("home").len()), ("".into(), 2));
+    let job = site_with_old_files();
+    let failed = ScriptedSource(
+        pieces(&[("big", ""), ("small", "new")]),
+        Err(TransferError::new(HoldCode(13), 13, "cannot read big".into())),
+    );
+    job.outputs(true, failed).await.0.unwrap_err();
+    assert_eq!([job.read("home/big"), job.read("home/small")], ["old", "new"]);
+    job.outputs(true, pieces(&[("big", "")])).await.0.unwrap();
+    assert_eq!((job.read("home/big"), job.tree("home").len()), ("".into(), 2));
 }
 
 #[tokio::test]
 async fn a_hard_link_and_a_linked_input_stay_links() {
-    let site = TestJob::new("TransferInput = \"database\"");
-    ["home/hard", "far/database"].iter().for_each(|name| site.write(name, "longer than the new"));
-    fs::hard_link(site.path("home/hard"), site.path("far/hard")).unwrap();
-    site.link("home/database", "far/database");
-    site.outputs(true, pieces(&[("hard", "new"), ("database", "new")])).await.0.unwrap();
-    assert_eq!([site.read("far/hard"), site.read("far/database")], ["new"; 2]);
-    assert_eq!([site.tree("home"), site.tree("far")], [["database", "hard"]; 2]);
+    let job = TestJob::new("TransferInput = \"database\"");
+    ["home/hard", "far/database"].iter().for_each(|name| job.write(name, "longer than the new"));
+    fs::hard_link(job.path("home/hard"), job.path("far/hard")).unwrap();
+    job.link("home/database", "far/database");
+    job.outputs(true, pieces(&[("hard", "new"), ("database", "new")])).await.0.unwrap();
+    assert_eq!([job.read("far/hard"), job.read("far/database")], ["new"; 2]);
+    assert_eq!([job.tree("home"), job.tree("far")], [["database", "hard"]; 2]);
 }
 
 #[tokio::test]
 async fn a_files_own_mode_says_whether_it_may_be_replaced() {
-    let site = site_with_old_files();
-    set_mode(&site.path("home/big"), 0o444);
-    set_mode(&site.path("home"), 0o555);
-    let is_protected = fs::File::options().append(true).open(site.path("home/big")).is_err();
-    let stored = site.outputs(true, pieces(&[("big", "new"), ("small", "new")])).await.0;
-    set_mode(&site.path("home"), 0o755);
+    let job = site_with_old_files();
+    set_mode(&job.path("home/big"), 0o444);
+    set_mode(&job.path("home"), 0o555);
+    let is_protected = fs::File::options().append(true).open(job.path("home/big")).is_err();
+    let stored = job.outputs(true, pieces(&[("big", "new"), ("small", "new")])).await.0;
+    set_mode(&job.path("home"), 0o755);
     assert_eq!(stored.is_err(), is_protected);
-    assert_eq!([site.read("home/big"), site.read("home/small")], [if is_protected { "old" } else { "new" }, "new"]);
+    assert_eq!([job.read("home/big"), job.read("home/small")], [if is_protected { "old" } else { "new" }, "new"]);
 }
 
 #[tokio::test]
 async fn more_outputs_than_there_are_descriptors_for_all_arrive() {
     let names = Vec::from_iter((0..1100).map(|number| format!("d/{number}/f")));
-    let site = TestJob::new("TransferOutput = \"d\"");
-    site.outputs(true, pieces(&Vec::from_iter(names.iter().map(|name| (&**name, ""))))).await.0.unwrap();
-    assert_eq!(site.tree("home/d").len(), 2 * names.len());
+    let job = TestJob::new("TransferOutput = \"d\"");
+    job.outputs(true, pieces(&Vec::from_iter(names.iter().map(|name| (&**name, ""))))).await.0.unwrap();
+    assert_eq!(job.tree("home/d").len(), 2 * names.len());
 }

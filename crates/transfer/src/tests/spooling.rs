@@ -4,57 +4,58 @@ use super::*;
 
 #[tokio::test]
 async fn a_checkpoint_replaces_the_last_and_then_the_inputs() {
-    let site = TestJob::new(
+    let job = TestJob::new(
         "Out = \"out\"\nTransferInput = \"state, fixed\"\nTransferOutput = \"\"\nTransferCheckpoint = \"state d\"",
     );
-    ["home/state", "home/fixed"].iter().for_each(|name| site.write(name, "0"));
-    assert_eq!(site.sandbox().intermediate_files().await.unwrap(), None);
+    ["home/state", "home/fixed"].iter().for_each(|name| job.write(name, "0"));
+    assert_eq!(job.sandbox().intermediate_files().await.unwrap(), None);
     for (state, inner) in [("1", "d/old"), ("2", "d/new")] {
         let sent = pieces(&[("state", state), ("d/", ""), (inner, ""), ("_condor_stdout", "so far")]);
-        assert!(site.outputs(false, sent).await.0.unwrap().intermediate);
+        assert!(job.outputs(false, sent).await.0.unwrap().intermediate);
     }
-    let got = site.inputs().await.1;
+    let got = job.inputs().await.1;
     assert_eq!(got.names(), ["_condor_stdout", "d", "d/new", "fixed", "state"]);
-    assert_eq!((got.item("state").1, site.read("home/state")), (&b"2"[..], "0".into()));
-    assert_eq!(site.sandbox().intermediate_files().await.unwrap().unwrap(), "_condor_stdout,d,state");
+    assert_eq!((got.item("state").1, job.read("home/state")), (&b"2"[..], "0".into()));
+    assert_eq!(job.sandbox().intermediate_files().await.unwrap().unwrap(), "_condor_stdout,d,state");
 }
 
 #[tokio::test]
 async fn a_checkpoint_that_fails_changes_nothing() {
-    let site = TestJob::new("UserLog = \"ROOT/spool/log\"");
-    site.write("spool/state", "1");
-    let reported = Script(pieces(&[("state", "2")]), Err(TransferError::new(13, 2, "no second file".into())));
+    let job = TestJob::new("UserLog = \"ROOT/spool/log\"");
+    job.write("spool/state", "1");
+    let reported =
+        ScriptedSource(pieces(&[("state", "2")]), Err(TransferError::new(HoldCode(13), 2, "no second file".into())));
     for script in [reported, pieces(&[("state", "2"), ("log", "forged")]).into()] {
-        assert!(site.outputs(false, script).await.0.unwrap_err().moved.intermediate);
-        assert_eq!((site.tree("spool"), site.read("spool/state")), (vec!["state".into()], "1".into()));
+        assert!(job.outputs(false, script).await.0.unwrap_err().moved.intermediate);
+        assert_eq!((job.tree("spool"), job.read("spool/state")), (vec!["state".into()], "1".into()));
     }
 }
 
 #[tokio::test]
 async fn after_a_crash_a_whole_checkpoint_is_used_and_half_of_one_is_not() {
-    let site = TestJob::new("");
+    let job = TestJob::new("");
     for (name, contents) in [("a", "2"), ("b", "1"), (".eyrie-arrived/b", "2"), (".eyrie-arriving/a", "3")] {
-        site.write(&format!("spool/{name}"), contents);
+        job.write(&format!("spool/{name}"), contents);
     }
-    let got = site.inputs().await.1;
+    let got = job.inputs().await.1;
     assert_eq!((got.names(), got.item("a").1, got.item("b").1), (vec!["a", "b"], &b"2"[..], &b"2"[..]));
 }
 
 #[tokio::test]
 async fn spooled_inputs_are_bounded_by_the_jobs_limit_and_by_the_room_in_the_spool() {
-    let site = TestJob::new("MaxTransferInputMB = 1");
+    let job = TestJob::new("MaxTransferInputMB = 1");
     let (mut near, far) = pair(true);
-    let sandbox = site.sandbox();
+    let sandbox = job.sandbox();
     let queue = TransferQueue::new(0, 0);
     let mut ignore = drop;
     let script = pieces(&[("a", "a"), ("b", &text(1 << 20))]).into();
     let received =
         tokio::join!(sandbox.receive_spooled(&mut near, terms(&queue, &mut ignore)), play(far, false, script));
     assert!(received.0.is_err_and(|failure| failure.code == 32 && failure.reason.contains("max_transfer_input_mb")));
-    assert!(site.tree("spool").is_empty());
+    assert!(job.tree("spool").is_empty());
 
-    let owner = crate::owner::FileOwner { name: "".into(), rights: site.rights.clone() };
-    let job = crate::job_files::JobFiles::new(Ad::default(), site.path("spool"));
+    let owner = crate::owner::FileOwner { name: "".into(), rights: job.rights.clone() };
+    let job = crate::job_files::JobFiles::new(Ad::default(), job.path("spool"));
     let mut store = crate::writer::DiskSink::new(&job, &owner, crate::destination::ReceivePurpose::SpooledInputs);
     let huge = vec![TransferPiece::File { name: "huge".into(), mode: 0o644, size: 1 << 62 }];
     assert!(
@@ -64,40 +65,40 @@ async fn spooled_inputs_are_bounded_by_the_jobs_limit_and_by_the_room_in_the_spo
 
 #[tokio::test]
 async fn a_spooled_job_runs_from_the_spool_and_gives_back_only_what_it_made() {
-    let mut site = TestJob::new(
+    let mut job = TestJob::new(
         r#"Cmd = "/elsewhere/run"
         Out = "out"
         UserLog = "/elsewhere/log"
         TransferInput = "in/data, https://example.org/u"
         TransferOutputRemaps = "made = /elsewhere/made; up = https://example.org/up""#,
     );
-    let changes = spooled_attributes(&site.job, &site.path("spool"));
-    site.job = site.job.edit().merge(&changes).build();
-    assert_eq!(site.job.string("SUBMIT_TransferOutputRemaps").unwrap(), "made = /elsewhere/made");
-    assert_eq!(site.job.string("TransferOutputRemaps").unwrap().trim(), "up = https://example.org/up");
-    assert_eq!(spooled_attributes(&site.job, &site.path("spool")).iter().count(), 0);
+    let changes = spooled_attributes(&job.job, &job.path("spool"));
+    job.job = job.job.edit().merge(&changes).build();
+    assert_eq!(job.job.string("SUBMIT_TransferOutputRemaps").unwrap(), "made = /elsewhere/made");
+    assert_eq!(job.job.string("TransferOutputRemaps").unwrap().trim(), "up = https://example.org/up");
+    assert_eq!(spooled_attributes(&job.job, &job.path("spool")).iter().count(), 0);
 
-    site.write("spool/log", "events");
+    job.write("spool/log", "events");
     let (mut near, far) = pair(true);
-    let sandbox = site.sandbox();
+    let sandbox = job.sandbox();
     let queue = TransferQueue::new(0, 0);
     let mut ignore = drop;
     let script = pieces(&[("run", "r"), ("data", "d"), ("log", "stale")]).into();
     tokio::join!(sandbox.receive_spooled(&mut near, terms(&queue, &mut ignore)), play(far, false, script)).0.unwrap();
-    site.set(&format!("StageInFinish = {}", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()));
-    assert_eq!(site.inputs().await.1.names(), ["data", "run", "u"]);
-    site.outputs(true, pieces(&[("made", "m"), ("_condor_stdout", "o")])).await.0.unwrap();
+    job.set(&format!("StageInFinish = {}", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()));
+    assert_eq!(job.inputs().await.1.names(), ["data", "run", "u"]);
+    job.outputs(true, pieces(&[("made", "m"), ("_condor_stdout", "o")])).await.0.unwrap();
 
-    assert_eq!(site.sandbox().intermediate_files().await.unwrap(), None);
-    site.set("WhenToTransferOutput = \"ON_EXIT_OR_EVICT\"");
-    assert_eq!(site.sandbox().intermediate_files().await.unwrap().unwrap(), "made");
+    assert_eq!(job.sandbox().intermediate_files().await.unwrap(), None);
+    job.set("WhenToTransferOutput = \"ON_EXIT_OR_EVICT\"");
+    assert_eq!(job.sandbox().intermediate_files().await.unwrap().unwrap(), "made");
 
-    site.write("secret", "");
+    job.write("secret", "");
     let listed = ("SpooledOutputFiles = \"data, ../secret, ROOT/secret\"", ["data", "log", "out"]);
     for (lines, names) in [("", ["log", "made", "out"]), listed] {
-        site.set(lines);
+        job.set(lines);
         let (mut near, far) = pair(true);
-        let sandbox = site.sandbox();
+        let sandbox = job.sandbox();
         let (sent, got) = tokio::join!(sandbox.send_spooled(&mut near, terms(&queue, &mut ignore)), collect(far));
         assert_eq!((sent.unwrap().files, got.names(), got.item("log").1), (3, names.into(), &b"events"[..]));
     }
