@@ -24,7 +24,7 @@ pub struct PluginReport {
     pub bytes: u64,
 }
 
-/// What a plugin's reports say of its transfers. Each number is an index of those.
+/// What a plugin's reports say of its transfers. Each number is an index into the requests.
 #[derive(Debug, PartialEq)]
 pub enum PluginVerdict {
     AllMoved,
@@ -109,7 +109,7 @@ impl Display for PluginReport {
     }
 }
 
-/// As a string of the language's new syntax.
+/// The text as a string of the language's new syntax.
 fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n").replace('\r', r"\r"))
 }
@@ -125,7 +125,7 @@ impl PluginAd {
     }
 
     pub(crate) fn read<T>(&self, name: &str, convert: impl FnOnce(Value) -> Option<T>) -> Option<T> {
-        let (_, expr) = self.0.iter().rfind(|(own, _)| own.eq_ignore_ascii_case(name))?;
+        let (_, expr) = self.0.iter().rfind(|(written, _)| written.eq_ignore_ascii_case(name))?;
         convert(expr.eval(&EvalContext::modest(0)))
     }
 
@@ -142,12 +142,13 @@ fn ads(text: &str) -> impl Iterator<Item = Option<PluginAd>> {
         if rest.is_empty() {
             return None;
         }
-        let is_new = rest.starts_with('[');
-        let end = if is_new { end_of_brackets(rest) } else { rest.find("\n\n") };
-        let ad;
-        (ad, rest) = rest.split_at(end.unwrap_or(rest.len()));
-        if !is_new {
-            return Some(Some(PluginAd::of_lines(ad)).filter(|ad| !ad.0.is_empty()));
+        let is_bracketed = rest.starts_with('[');
+        let end = if is_bracketed { end_of_brackets(rest) } else { rest.find("\n\n") };
+        let (ad, after) = rest.split_at(end.unwrap_or(rest.len()));
+        rest = after;
+        if !is_bracketed {
+            let ad = PluginAd::of_lines(ad);
+            return Some((!ad.0.is_empty()).then_some(ad));
         }
         let attributes = |ad: Expr| {
             Some(PluginAd(ad.as_record()?.iter().map(|(name, value)| (name.to_string(), value.clone())).collect()))
@@ -163,7 +164,9 @@ fn end_of_brackets(text: &str) -> Option<usize> {
     let mut quote = None;
     while let Some((at, byte)) = bytes.next() {
         match (quote, byte) {
-            (Some(_), b'\\') => _ = bytes.next(),
+            (Some(_), b'\\') => {
+                bytes.next();
+            }
             (Some(open), _) if open == byte => quote = None,
             (None, b'"' | b'\'') => quote = Some(byte),
             (None, b'[') => depth += 1,

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::time::Duration;
 
-use client::{Client, Limits};
+use client::{HttpClient, RetryLimits};
 use eyrie_classad::{path_from_text, text_from_bytes};
 
 use crate::ads::PluginAd;
@@ -21,19 +21,19 @@ use crate::{PluginReport, PluginRequest, without_secrets};
 pub const CA_VARIABLES: [&str; 5] =
     ["X509_CERT_DIR", "SSL_CERT_DIR", "X509_CERT_FILE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"];
 
-/// The plugin's variables. One that is empty counts as unset.
+/// The plugin's environment variables. One that is empty counts as unset.
 pub struct PluginEnvironment(BTreeMap<String, String>);
 
 /// Moves each file, and gives a report for each that it tried. One failed download ends the work, since the job cannot
 /// start. The other outputs are still worth storing.
 pub fn run(transfers: &[PluginRequest], is_upload: bool, environment: PluginEnvironment) -> Vec<PluginReport> {
-    let mut client = Client::new(environment.limits(), environment);
+    let mut client = HttpClient::new(environment.limits(), environment);
     let mut reports = Vec::new();
     let mut unreachable = 0;
     for PluginRequest { url, file } in transfers {
         let path = path_from_text(file);
         let moved = if is_upload { client.upload(url, &path) } else { client.download(url, &path) };
-        unreachable += usize::from(moved.as_ref().is_err_and(|failure| failure.may_pass()));
+        unreachable += usize::from(moved.as_ref().is_err_and(|failure| failure.is_transient()));
         reports.push(PluginReport {
             url: url.clone(),
             file: file.clone(),
@@ -68,13 +68,13 @@ impl PluginEnvironment {
     }
 
     /// The names and defaults are those of HTCondor's `curl_plugin`.
-    fn limits(&self) -> Limits {
+    fn limits(&self) -> RetryLimits {
         let ad = |variable| Some(PluginAd::of_lines(&text_from_bytes(&fs::read(self.get(variable)?).ok()?)));
         let ads = ["_CONDOR_JOB_AD", "_CONDOR_MACHINE_AD"].map(ad);
         let attribute =
             |name| ads.iter().flatten().find_map(|ad| ad.read(name, |value| u32::try_from(value.as_int()?).ok()));
         let retries = self.number("CONDOR_CURL_MAX_RETRY_ATTEMPTS").or(self.number("CURL_MAX_RETRY_ATTEMPTS"));
-        Limits {
+        RetryLimits {
             low_speed: attribute("LowSpeedLimit").unwrap_or(1024).into(),
             low_speed_time: Duration::from_secs(
                 attribute("LowSpeedTime").filter(|time| *time > 0).unwrap_or(30).into(),

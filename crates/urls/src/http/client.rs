@@ -10,10 +10,10 @@ use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::{Agent, Body, Proxy};
 
-use super::failure::Failure;
+use super::failure::HttpError;
 use super::{PluginEnvironment, location, proxy};
 
-/// So many failures in a row, with no gain between, end a transfer.
+/// This many failures in a row, with no new bytes between them, end a transfer.
 const MAX_FAILURES: u32 = 6;
 /// A stall takes long, so it counts as this many failures.
 const STALL_WEIGHT: u32 = 3;
@@ -23,26 +23,26 @@ const STORING_FACTOR: u32 = 10;
 const LARGE_UPLOAD: u64 = 1 << 20;
 
 #[derive(Clone, Copy)]
-pub(super) struct Limits {
+pub(super) struct RetryLimits {
     /// `LowSpeedLimit`, in bytes a second.
     pub(super) low_speed: u64,
     /// `LowSpeedTime`: how long a server may be silent, or slower than that.
     pub(super) low_speed_time: Duration,
     pub(super) retries: u64,
     pub(super) redirects: u64,
-    /// It doubles with each failure in a row.
+    /// The pause before the first retry. It doubles with each failure in a row.
     pub(super) first_pause: Duration,
 }
 
-pub(super) struct Client {
-    limits: Limits,
+pub(super) struct HttpClient {
+    limits: RetryLimits,
     environment: PluginEnvironment,
-    /// One for each proxy, so that connections are reused.
+    /// One agent for each proxy, so that connections are reused.
     agents: Vec<(Option<Proxy>, Agent)>,
 }
 
 /// The start of a file, which a later try can continue.
-struct Partial {
+struct PartialDownload {
     /// Where the redirects led. An entity tag means nothing at another place.
     source: String,
     /// The header that tells this version of the file from others, and its value.
@@ -50,38 +50,41 @@ struct Partial {
     length: u64,
 }
 
-impl Client {
-    pub(super) fn new(limits: Limits, environment: PluginEnvironment) -> Self {
+impl HttpClient {
+    pub(super) fn new(limits: RetryLimits, environment: PluginEnvironment) -> Self {
         Self { limits, environment, agents: Vec::new() }
     }
 
     /// Gives the file's size.
-    pub(super) fn download(&mut self, url: &str, path: &Path) -> Result<u64, Failure> {
+    pub(super) fn download(&mut self, url: &str, path: &Path) -> Result<u64, HttpError> {
         let uri = location::parse(&bytes_from_text(url))?;
         let mut partial = None;
-        self.persist(|client| {
+        self.with_retries(|client| {
             let outcome = client.get(&uri, path, &mut partial);
             (outcome, partial.as_ref().map_or(0, |partial| partial.length))
         })
     }
 
     /// Gives the file's size.
-    pub(super) fn upload(&mut self, url: &str, path: &Path) -> Result<u64, Failure> {
+    pub(super) fn upload(&mut self, url: &str, path: &Path) -> Result<u64, HttpError> {
         let uri = location::parse(&bytes_from_text(url))?;
-        self.persist(|client| (client.put(&uri, path), 0))
+        self.with_retries(|client| (client.put(&uri, path), 0))
     }
 
-    /// `attempt` also tells how many bytes need not be moved again.
-    fn persist(&mut self, mut attempt: impl FnMut(&mut Self) -> (Result<u64, Failure>, u64)) -> Result<u64, Failure> {
+    /// Repeats `attempt` while its error is transient. `attempt` also tells how many bytes need not be moved again.
+    fn with_retries(
+        &mut self,
+        mut attempt: impl FnMut(&mut Self) -> (Result<u64, HttpError>, u64),
+    ) -> Result<u64, HttpError> {
         let mut retries_left = self.limits.retries;
         let mut failures = 0;
         let mut most_kept = 0;
         loop {
             let (failure, kept) = match attempt(self) {
-                (Err(failure), kept) if failure.may_pass() && retries_left > 0 => (failure, kept),
+                (Err(failure), kept) if failure.is_transient() && retries_left > 0 => (failure, kept),
                 (outcome, _) => return outcome,
             };
-            let is_stall = matches!(failure, Failure::Stalled);
+            let is_stall = matches!(failure, HttpError::Stalled);
             // A server that trickles gains a little each time, and must still be given up.
             if kept > most_kept && (!is_stall || kept - most_kept >= self.limits.least_bytes()) {
                 failures = 0;
@@ -98,7 +101,7 @@ impl Client {
         }
     }
 
-    fn get(&mut self, uri: &Uri, path: &Path, partial: &mut Option<Partial>) -> Result<u64, Failure> {
+    fn get(&mut self, uri: &Uri, path: &Path, partial: &mut Option<PartialDownload>) -> Result<u64, HttpError> {
         let (source, response, _) = self.follow(uri, &[301, 302, 303, 307, 308], |agent, uri| {
             let mut request = agent.get(uri);
             if let Some(partial) = partial.as_ref().filter(|partial| partial.source == source_of(uri)) {
@@ -110,32 +113,32 @@ impl Client {
         let source = source_of(&source);
         let (file, mut length, expected) = match response.status().as_u16() {
             200 | 203 | 204 => {
-                *partial = validator(&response).map(|validator| Partial { source, validator, length: 0 });
+                *partial = validator(&response).map(|validator| PartialDownload { source, validator, length: 0 });
                 (File::create(path), 0, response.body().content_length())
             }
             206 | 416 => {
-                let kept = partial.take().filter(|partial| partial.source == source).ok_or(Failure::WrongRange)?;
-                let total = kept.total_if_continued_by(&response).ok_or(Failure::WrongRange)?;
+                let kept = partial.take().filter(|partial| partial.source == source).ok_or(HttpError::WrongRange)?;
+                let total = kept.total_if_continued_by(&response).ok_or(HttpError::WrongRange)?;
                 (File::options().append(true).open(path), partial.insert(kept).length, Some(total))
             }
-            _ => return Err(Failure::Status(response.status())),
+            _ => return Err(HttpError::Status(response.status())),
         };
-        let copied = self.copy(response.into_body().into_reader(), file.map_err(Failure::File)?, &mut length);
-        *partial = partial.take().filter(|_| length > 0).map(|partial| Partial { length, ..partial });
+        let copied = self.copy(response.into_body().into_reader(), file.map_err(HttpError::File)?, &mut length);
+        *partial = partial.take().filter(|_| length > 0).map(|partial| PartialDownload { length, ..partial });
         match (copied, expected) {
-            (Ok(()) | Err(Failure::Connection(_)), Some(expected)) if length < expected => {
-                Err(Failure::ShortBody { received: length, expected })
+            (Ok(()) | Err(HttpError::Connection(_)), Some(expected)) if length < expected => {
+                Err(HttpError::ShortBody { received: length, expected })
             }
             (Ok(()), Some(expected)) if length > expected => {
                 *partial = None;
-                Err(Failure::WrongRange)
+                Err(HttpError::WrongRange)
             }
             (copied, _) => copied.map(|()| length),
         }
     }
 
-    /// Adds what is written to `length`. Only the time spent waiting for the server counts against its speed.
-    fn copy(&self, mut body: impl Read, mut file: File, length: &mut u64) -> Result<(), Failure> {
+    /// Copies the body to the file, and adds what is written to `length`. Only the time spent waiting for the server counts against its speed.
+    fn copy(&self, mut body: impl Read, mut file: File, length: &mut u64) -> Result<(), HttpError> {
         let mut buffer = vec![0; 128 << 10];
         let mut window_start = *length;
         let mut waited = Duration::ZERO;
@@ -146,27 +149,27 @@ impl Client {
                 return Ok(());
             }
             waited += began.elapsed();
-            file.write_all(&buffer[..count]).map_err(Failure::File)?;
+            file.write_all(&buffer[..count]).map_err(HttpError::File)?;
             *length += count as u64;
             if *length - window_start >= self.limits.least_bytes() {
                 window_start = *length;
                 waited = Duration::ZERO;
             } else if waited > self.limits.low_speed_time {
-                return Err(Failure::Stalled);
+                return Err(HttpError::Stalled);
             }
         }
     }
 
-    fn put(&mut self, uri: &Uri, path: &Path) -> Result<u64, Failure> {
-        let size = path.metadata().map_err(Failure::File)?.len();
+    fn put(&mut self, uri: &Uri, path: &Path) -> Result<u64, HttpError> {
+        let size = path.metadata().map_err(HttpError::File)?.len();
         let is_large = size > LARGE_UPLOAD;
         let wait = Some(self.limits.low_speed_time * if is_large { STORING_FACTOR } else { 1 });
-        let send = |agent: &Agent, uri: &Uri, asks_first: bool| -> Result<_, Failure> {
+        let send = |agent: &Agent, uri: &Uri, asks_first: bool| -> Result<_, HttpError> {
             let mut request = agent.put(uri).config().timeout_recv_response(wait).timeout_per_read(wait).build();
             if asks_first {
                 request = request.header("Expect", "100-continue");
             }
-            Ok(request.send(File::open(path).map_err(Failure::File)?)?)
+            Ok(request.send(File::open(path).map_err(HttpError::File)?)?)
         };
         // A 303 points at something to GET, and says nothing of the upload.
         let (_, response, redirects) =
@@ -175,11 +178,11 @@ impl Client {
                 response => Ok(response),
             })?;
         // These two also lead to login pages, which answer 200 to anything.
-        let may_be_astray = redirects.iter().any(|status| matches!(status, 301 | 302));
+        let may_be_login_page = redirects.iter().any(|status| matches!(status, 301 | 302));
         match response.status().as_u16() {
-            200 | 202 if may_be_astray => Err(Failure::UnconfirmedUpload(response.status())),
+            200 | 202 if may_be_login_page => Err(HttpError::UnconfirmedUpload(response.status())),
             200..=202 | 204 => Ok(size),
-            _ => Err(Failure::Status(response.status())),
+            _ => Err(HttpError::Status(response.status())),
         }
     }
 
@@ -188,8 +191,8 @@ impl Client {
         &mut self,
         uri: &Uri,
         statuses: &[u16],
-        send: impl Fn(&Agent, &Uri) -> Result<Response<Body>, Failure>,
-    ) -> Result<(Uri, Response<Body>, Vec<u16>), Failure> {
+        send: impl Fn(&Agent, &Uri) -> Result<Response<Body>, HttpError>,
+    ) -> Result<(Uri, Response<Body>, Vec<u16>), HttpError> {
         let mut uri = uri.clone();
         let mut met = Vec::new();
         while met.len() as u64 <= self.limits.redirects {
@@ -201,13 +204,13 @@ impl Client {
             }
             met.push(status);
         }
-        Err(Failure::TooManyRedirects(self.limits.redirects))
+        Err(HttpError::TooManyRedirects(self.limits.redirects))
     }
 
     /// ureq would keep one proxy through all redirects, so it follows none itself.
-    fn agent_for(&mut self, uri: &Uri) -> Result<Agent, Failure> {
+    fn agent_for(&mut self, uri: &Uri) -> Result<Agent, HttpError> {
         let proxy = proxy::choose(uri, &self.environment)?;
-        if let Some((_, agent)) = self.agents.iter().find(|(own, _)| *own == proxy) {
+        if let Some((_, agent)) = self.agents.iter().find(|(known, _)| *known == proxy) {
             return Ok(agent.clone());
         }
         let tls = TlsConfig::builder().provider(TlsProvider::NativeTls).root_certs(RootCerts::PlatformVerifier).build();
@@ -228,14 +231,14 @@ impl Client {
     }
 }
 
-impl Limits {
+impl RetryLimits {
     /// What a server must send within `low_speed_time`.
     fn least_bytes(&self) -> u64 {
         (self.low_speed as f64 * self.low_speed_time.as_secs_f64()) as u64
     }
 }
 
-impl Partial {
+impl PartialDownload {
     /// The size of the whole file, if `response` goes on with the same version of it just where this ends. A server may
     /// ignore `If-Range`, so the version is checked here too.
     fn total_if_continued_by(&self, response: &Response<Body>) -> Option<u64> {

@@ -1,4 +1,4 @@
-//! Why one try at a transfer failed, and whether another may do better.
+//! Why one attempt at a transfer failed, and whether another may succeed.
 
 use std::io;
 
@@ -6,7 +6,7 @@ use ureq::http::StatusCode;
 
 /// No message quotes a URL or a variable's value, since either may hold a secret.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Failure {
+pub(super) enum HttpError {
     #[error("it is no http:// or https:// URL, or is redirected to one that is not")]
     BadUrl,
     #[error("its scheme names an OAuth credential, which Eyrie's own plugin cannot present")]
@@ -33,8 +33,8 @@ pub(super) enum Failure {
     File(io::Error),
 }
 
-impl Failure {
-    pub(super) fn may_pass(&self) -> bool {
+impl HttpError {
+    pub(super) fn is_transient(&self) -> bool {
         match self {
             Self::Status(status) => matches!(status.as_u16(), 408 | 429 | 500 | 502..=504),
             Self::Stalled | Self::ShortBody { .. } | Self::WrongRange | Self::Connection(_) => true,
@@ -43,7 +43,7 @@ impl Failure {
     }
 }
 
-impl From<ureq::Error> for Failure {
+impl From<ureq::Error> for HttpError {
     fn from(error: ureq::Error) -> Self {
         use ureq::Error;
         match error {

@@ -4,10 +4,10 @@ use std::fmt::Write;
 
 use ureq::http::Uri;
 
-use super::failure::Failure;
+use super::failure::HttpError;
 
 /// Bytes that no URL may hold, such as the spaces of a file's name, are percent-encoded.
-pub(super) fn parse(url: &[u8]) -> Result<Uri, Failure> {
+pub(super) fn parse(url: &[u8]) -> Result<Uri, HttpError> {
     let mut encoded = String::new();
     for &byte in url.iter().take_while(|byte| **byte != b'#') {
         if byte.is_ascii_graphic() && !b"\"<>\\^`{|}".contains(&byte) {
@@ -16,16 +16,16 @@ pub(super) fn parse(url: &[u8]) -> Result<Uri, Failure> {
             let _ = write!(encoded, "%{byte:02X}");
         }
     }
-    let uri: Uri = encoded.parse().map_err(|_| Failure::BadUrl)?;
+    let uri: Uri = encoded.parse().map_err(|_| HttpError::BadUrl)?;
     match uri.scheme_str() {
         Some("http" | "https") => Ok(uri),
-        Some(scheme) if scheme.contains('+') => Err(Failure::NeedsCredential),
-        _ => Err(Failure::BadUrl),
+        Some(scheme) if scheme.contains('+') => Err(HttpError::NeedsCredential),
+        _ => Err(HttpError::BadUrl),
     }
 }
 
 /// Where a redirect's `Location` leads (RFC 3986, section 5.2). The user and password stay with their own server.
-pub(super) fn resolve(base: &Uri, location: &[u8]) -> Result<Uri, Failure> {
+pub(super) fn resolve(base: &Uri, location: &[u8]) -> Result<Uri, HttpError> {
     let scheme = base.scheme_str().unwrap_or_default();
     let origin = format!("{scheme}://{}", base.authority().map_or("", |authority| authority.as_str()));
     let has_scheme = location.iter().find(|byte| b":/?#".contains(byte)) == Some(&b':');

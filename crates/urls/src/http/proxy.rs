@@ -7,13 +7,13 @@ use ureq::http::Uri;
 use ureq::{Proxy, ProxyProtocol};
 
 use super::PluginEnvironment;
-use super::failure::Failure;
+use super::failure::HttpError;
 
 /// curl's port for an `http://` proxy that names none.
 const DEFAULT_PORT: u16 = 1080;
 
 /// A variable that cannot be used is an error, since a direct connection may be what the site forbids.
-pub(super) fn choose(target: &Uri, environment: &PluginEnvironment) -> Result<Option<Proxy>, Failure> {
+pub(super) fn choose(target: &Uri, environment: &PluginEnvironment) -> Result<Option<Proxy>, HttpError> {
     let first = |names: &[&'static str]| names.iter().find_map(|name| Some((*name, environment.get(name)?)));
     let names: &[_] = match target.scheme_str() {
         Some("https") => &["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"],
@@ -25,7 +25,7 @@ pub(super) fn choose(target: &Uri, environment: &PluginEnvironment) -> Result<Op
     if first(&["no_proxy", "NO_PROXY"]).is_some_and(|(_, list)| is_exempt(host, list)) {
         return Ok(None);
     }
-    first(names).map(|(name, value)| parse(value).ok_or(Failure::BadProxy(name))).transpose()
+    first(names).map(|(name, value)| parse(value).ok_or(HttpError::BadProxy(name))).transpose()
 }
 
 fn parse(value: &str) -> Option<Proxy> {

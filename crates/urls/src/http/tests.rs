@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
 
-use super::failure::Failure;
+use super::failure::HttpError;
 use super::*;
 
 /// An answer that ends in this is followed by silence, on a connection that stays open.
@@ -55,21 +55,22 @@ impl Server {
     }
 }
 
-fn client(low_speed_time: Duration, variables: &[(&str, &str)]) -> Client {
-    let limits = Limits { low_speed: 1024, low_speed_time, retries: 20, redirects: 3, first_pause: Duration::ZERO };
-    Client::new(limits, variables.iter().copied().collect())
+fn client(low_speed_time: Duration, variables: &[(&str, &str)]) -> HttpClient {
+    let limits =
+        RetryLimits { low_speed: 1024, low_speed_time, retries: 20, redirects: 3, first_pause: Duration::ZERO };
+    HttpClient::new(limits, variables.iter().copied().collect())
 }
 
-fn patient_client() -> Client {
+fn patient_client() -> HttpClient {
     client(Duration::from_secs(60), &[])
 }
 
-fn download(mut client: Client, url: &str) -> Result<String, Failure> {
+fn download(mut client: HttpClient, url: &str) -> Result<String, HttpError> {
     let file = tempfile::NamedTempFile::new().unwrap();
     client.download(url, file.path()).map(|_| fs::read_to_string(file.path()).unwrap())
 }
 
-fn upload(server: &Server, text: &str) -> Result<u64, Failure> {
+fn upload(server: &Server, text: &str) -> Result<u64, HttpError> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(file.path(), text).unwrap();
     patient_client().upload(&format!("{}/first", server.url), file.path())
@@ -131,7 +132,7 @@ fn a_silent_or_trickling_server_is_given_up() {
     for answer in ["200|Server: <stall>", "200|Content-Length: 6||abc<stall>", "200|ETag: \"1\"||<trickle>"] {
         let server = Server::new(&[answer]);
         let outcome = download(client(Duration::from_millis(200), &[]), &server.url);
-        assert!(matches!(outcome, Err(Failure::Stalled)), "{answer}: {outcome:?}");
+        assert!(matches!(outcome, Err(HttpError::Stalled)), "{answer}: {outcome:?}");
         assert!(server.requests().len() <= 2);
     }
 }
