@@ -6,22 +6,24 @@ use eyrie_swarm::{SlotLayout, UpdateFeed};
 use serde::Serialize;
 use serde_json::json;
 
-use super::observer::{Observer, Survey, within};
-use super::report::{Report, figure};
+use super::figure::figure;
+use super::observer::{Observer, within};
+use super::options;
+use super::report::Report;
 use super::server::{Program, Server};
 use super::stage::Stage;
 
 const MOST_ROUNDS: usize = 5;
 
 #[derive(clap::Args)]
-pub(super) struct Args {
-    #[arg(long, default_value_t = 1_000_000, value_parser = super::count())]
+pub(super) struct AdsScenario {
+    #[arg(long, default_value_t = 1_000_000, value_parser = options::count())]
     slots: usize,
     /// The slots of the pool to compare with
-    #[arg(long, default_value_t = 10_000, value_parser = super::count())]
+    #[arg(long, default_value_t = 10_000, value_parser = options::count())]
     baseline: usize,
     /// For sending every slot once
-    #[arg(long, value_name = "SECONDS", default_value_t = 1200, value_parser = super::seconds())]
+    #[arg(long, value_name = "SECONDS", default_value_t = 1200, value_parser = options::seconds())]
     time_limit: u64,
 }
 
@@ -34,7 +36,7 @@ struct Costs {
     memory_mb: f64,
 }
 
-pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &AdsScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
     // The small pool is refreshed several times, to steady its figure.
     let rounds = (args.slots / args.baseline).clamp(1, MOST_ROUNDS);
     stage.progress.set_length(rounds as u64 + 3);
@@ -43,8 +45,9 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
 
     let mut report = Report::new("ads");
     report.headings = &["Slots", "CPU for a new slot µs", "CPU for an update µs", "Memory MB"];
-    let row =
-        |at: &Costs| [at.slots as f64, at.insert_cpu_us, at.refresh_cpu_us, at.memory_mb].map(Some).map(figure).into();
+    let row = |costs: &Costs| {
+        [costs.slots as f64, costs.insert_cpu_us, costs.refresh_cpu_us, costs.memory_mb].map(Some).map(figure).into()
+    };
     report.rows = vec![row(&small), row(&large)];
     report.target("Memory", Some(large.memory_mb), 5000.0, "MB");
     report.target(
@@ -70,9 +73,7 @@ async fn measure(slots: usize, refreshes: usize, limit: u64, stage: &Stage<'_>) 
         let before = server.cpu();
         let arrival = async {
             let sequence = i64::from(feed.round().await?);
-            let is_whole =
-                |survey: &Survey| survey.slots() == slots && survey.0.values().all(|machine| machine.1 == sequence);
-            observer.at_rest(&server, is_whole).await
+            observer.at_rest(&server, |listing| listing.has_round(slots, sequence)).await
         };
         let arrival = within(limit, "getting every slot listed", None, arrival).await?;
         cpu.push(arrival.cpu.saturating_sub(before).as_secs_f64() * 1e6 / slots as f64);

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Formatter};
 
-use super::report::figure;
+use super::figure::figure;
 
 const LEFT: f64 = 64.0;
 const RIGHT: f64 = 540.0;
@@ -10,11 +10,11 @@ const TOP: f64 = 68.0;
 const BOTTOM: f64 = 348.0;
 const GREY: &str = "#78818c";
 const COLOURS: [&str; 3] = ["#1f86e0", "#d9622b", "#a066d3"];
-/// So that lines differ by more than their colour.
+/// With these, lines differ by more than their colour.
 const DASHES: [&str; 3] = ["none", "none", "6 5"];
 const LABEL_HEIGHT: f64 = 34.0;
 
-/// Its texts are the program's own, and need no escaping.
+/// A line chart. Its texts are the program's own, and need no escaping.
 pub(super) struct Chart {
     pub(super) title: &'static str,
     pub(super) subtitle: String,
@@ -29,7 +29,7 @@ pub(super) struct Line {
     pub(super) points: Vec<(f64, f64)>,
 }
 
-/// Its first and last ticks are its ends.
+/// One axis of a chart. Its first and last ticks are its ends.
 struct Axis {
     ticks: Vec<f64>,
     is_logarithmic: bool,

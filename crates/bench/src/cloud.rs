@@ -8,28 +8,30 @@ use eyrie_wire::Command;
 use nix::unistd::Pid;
 use serde_json::json;
 
+use super::figure::figure;
 use super::jobs::access_point::AccessPoint;
 use super::jobs::owner::Owner;
 use super::jobs::{AT_ONCE, difference, follow, miscount, sorted};
 use super::meter;
 use super::observer::{Observer, Survey, within};
-use super::report::{Report, figure};
+use super::options;
+use super::report::Report;
 use super::server::{Program, Server};
 use super::stage::Stage;
 
 #[derive(clap::Args)]
-pub(super) struct Args {
-    #[arg(long, default_value_t = 10_000, value_parser = super::count())]
+pub(super) struct CloudScenario {
+    #[arg(long, default_value_t = 10_000, value_parser = options::count())]
     hosts: usize,
     /// On each host
     #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u8).range(1..))]
     slots: u8,
     /// For each of submitting, starting and listing
-    #[arg(long, value_name = "SECONDS", default_value_t = 1200, value_parser = super::seconds())]
+    #[arg(long, value_name = "SECONDS", default_value_t = 1200, value_parser = options::seconds())]
     time_limit: u64,
 }
 
-pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &CloudScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
     let hosts = args.hosts;
     let cores_each = usize::from(args.slots);
     let limit = args.time_limit;

@@ -2,6 +2,7 @@
 //! each has a swarm in a process of its own.
 
 use std::io::{self, Write};
+use std::ops::Range;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -13,28 +14,29 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
-use super::Options;
+use super::figure::figure;
 use super::observer::{Observer, within};
-use super::report::{Report, figure};
+use super::options::{self, Options};
+use super::report::Report;
 use super::server::{Program, Server};
 use super::stage::{self, Stage};
 
 const MOST_PROCESSES: usize = 200;
 
 #[derive(clap::Args)]
-pub(super) struct Args {
-    #[arg(long, default_value_t = 100_000, value_parser = super::count())]
+pub(super) struct DaemonsScenario {
+    #[arg(long, default_value_t = 100_000, value_parser = options::count())]
     daemons: usize,
     /// The collectors that they connect to [default: as few as the descriptor limit allows]
-    #[arg(long, value_parser = super::count())]
+    #[arg(long, value_parser = options::count())]
     processes: Option<usize>,
     /// How long they are held once all have joined
-    #[arg(long, default_value_t = 60, value_parser = super::seconds())]
+    #[arg(long, default_value_t = 60, value_parser = options::seconds())]
     seconds: u64,
-    #[arg(long, value_name = "MS", default_value_t = 100, value_parser = super::milliseconds())]
+    #[arg(long, value_name = "MS", default_value_t = 100, value_parser = options::milliseconds())]
     round_trip: u64,
     /// For all to join
-    #[arg(long, value_name = "SECONDS", default_value_t = 1200, value_parser = super::seconds())]
+    #[arg(long, value_name = "SECONDS", default_value_t = 1200, value_parser = options::seconds())]
     time_limit: u64,
 }
 
@@ -47,13 +49,13 @@ pub(super) struct WorkerArgs {
     round_trip: u16,
 }
 
-/// A swarm's process. It prints its tally for each line that it reads, and exits when its input ends.
+/// A swarm's process. It prints its counts for each line that it reads, and exits when its input ends.
 struct Worker {
     process: Child,
     tallies: Lines<BufReader<ChildStdout>>,
 }
 
-pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &DaemonsScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
     let daemons = args.daemons;
     let fewest = args.daemons.div_ceil(stage.most_connections());
     let processes = args.processes.unwrap_or(fewest).min(daemons);
@@ -82,7 +84,7 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
         for (part, collector) in collectors.iter().enumerate() {
             let first = daemons * part / processes;
             let end = daemons * (part + 1) / processes;
-            let mut worker = Worker::start(stage, collector, [first, end - first, args.round_trip as usize])?;
+            let mut worker = Worker::start(stage, collector, first..end, args.round_trip)?;
             while let connected = first + worker.tally().await?.connected
                 && connected < end
             {
@@ -136,11 +138,11 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
 }
 
 impl Worker {
-    fn start(stage: &Stage, collector: &Server, numbers: [usize; 3]) -> anyhow::Result<Self> {
+    fn start(stage: &Stage, collector: &Server, daemons: Range<usize>, round_trip: u64) -> anyhow::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         let options = stage.options;
         command.args(["bench", "worker"]).arg(stage.folder.path()).arg(collector.address.port().to_string());
-        command.args(numbers.map(|number| number.to_string()));
+        command.args([daemons.start.to_string(), daemons.len().to_string(), round_trip.to_string()]);
         command.args(["--method", &options.method, "--seed", &options.seed.to_string()]);
         if let Some(ads) = &options.ads {
             command.arg("--ads").arg(ads);
@@ -169,7 +171,11 @@ pub(super) async fn work(args: WorkerArgs, options: &Options, runtime: &tokio::r
     let security = eyrie_security::SecuritySettings::read(&stage::config(&args.folder, options, "STARTD")?)?;
     let answering = runtime.spawn_blocking(move || {
         let swarm = Swarm::start(plan, security)?;
-        io::stdin().lines().try_for_each(|line| Ok(writeln!(io::stdout(), "{}", line.map(|_| json!(swarm.tally()))?)?))
+        for request in io::stdin().lines() {
+            request?;
+            writeln!(io::stdout(), "{}", json!(swarm.tally()))?;
+        }
+        Ok(())
     });
     answering.await?
 }

@@ -13,24 +13,26 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
-use super::observer::{Observer, Survey, within};
-use super::report::{Report, figure};
+use super::figure::figure;
+use super::observer::{Observer, within};
+use super::options;
+use super::report::Report;
 use super::server::{Program, Server, find_stock};
 use super::stage::Stage;
 
 #[derive(clap::Args)]
-pub(super) struct Args {
-    #[arg(long, default_value_t = 5000, value_parser = super::count())]
+pub(super) struct ForwardScenario {
+    #[arg(long, default_value_t = 5000, value_parser = options::count())]
     slots: usize,
     /// HTCondor's condor_master [default: that on the PATH]
     #[arg(long, value_name = "PATH")]
     stock: Option<PathBuf>,
     /// For sending every slot once
-    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = super::seconds())]
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = options::seconds())]
     time_limit: u64,
 }
 
-/// For one slot. Traffic counts in both directions.
+/// The costs of one slot. Traffic counts in both directions.
 #[derive(Serialize)]
 struct Traffic {
     contestant: &'static str,
@@ -39,7 +41,7 @@ struct Traffic {
     parent_memory_bytes: f64,
 }
 
-pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &ForwardScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
     let master = args.stock.clone().or_else(find_stock);
     let own =
         [("Eyrie", Program::Eyrie, ""), ("Eyrie, with whole ads", Program::Eyrie, "EYRIE_FORWARD_CHANGES = false")];
@@ -49,9 +51,10 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     stage.progress.set_length(2 + u64::from(stock.is_some()));
     for (contestant, program, knobs) in own.into_iter().chain(stock) {
         stage.say(contestant);
-        let bytes @ [first_bytes, refresh_bytes, parent_memory_bytes] = measure(args, stage, &program, knobs).await?;
-        report.rows.push([contestant.into()].into_iter().chain(bytes.map(|it| figure(Some(it)))).collect());
-        all.push(Traffic { contestant, first_bytes, refresh_bytes, parent_memory_bytes });
+        let traffic = measure(args, stage, contestant, &program, knobs).await?;
+        let bytes = [traffic.first_bytes, traffic.refresh_bytes, traffic.parent_memory_bytes];
+        report.rows.push([contestant.into()].into_iter().chain(bytes.map(Some).map(figure)).collect());
+        all.push(traffic);
         stage.progress.inc(1);
     }
     report.headings = &["Contestant", "Bytes for a new slot", "For a refresh", "Of the parent's memory"];
@@ -62,7 +65,13 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     Ok(report)
 }
 
-async fn measure(args: &Args, stage: &Stage<'_>, program: &Program<'_>, knobs: &str) -> anyhow::Result<[f64; 3]> {
+async fn measure(
+    args: &ForwardScenario,
+    stage: &Stage<'_>,
+    contestant: &'static str,
+    program: &Program<'_>,
+    knobs: &str,
+) -> anyhow::Result<Traffic> {
     const COLLECTOR: &str = "DAEMON_LIST = MASTER, COLLECTOR\nCLASSAD_LIFETIME = 86400";
     let parent = Server::start(stage, program, COLLECTOR)?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
@@ -81,23 +90,23 @@ async fn measure(args: &Args, stage: &Stage<'_>, program: &Program<'_>, knobs: &
     for round in &mut rounds {
         let arrival = async {
             let sequence = i64::from(feed.round().await?);
-            let is_whole = |survey: &Survey| {
-                survey.slots() == args.slots && survey.0.values().all(|machine| machine.1 == sequence)
-            };
-            observer.at_rest(&parent, is_whole).await
+            observer.at_rest(&parent, |listing| listing.has_round(args.slots, sequence)).await
         };
         within(args.time_limit, "getting every slot to the parent", None, arrival).await?;
         *round = bytes.swap(0, Relaxed) as f64 / args.slots as f64;
     }
-    Ok([rounds[0], rounds[1], (parent.memory() - empty) * 1e6 / args.slots as f64])
+    let parent_memory_bytes = (parent.memory() - empty) * 1e6 / args.slots as f64;
+    Ok(Traffic { contestant, first_bytes: rounds[0], refresh_bytes: rounds[1], parent_memory_bytes })
 }
 
+/// Passes each connection on to the port, and counts its bytes.
 async fn relay(listener: TcpListener, port: u16, bytes: Arc<AtomicU64>) -> std::io::Result<()> {
     let mut copies = JoinSet::new();
     loop {
         let near = listener.accept().await?.0;
         let far = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
-        let [(from_child, to_child), (from_parent, to_parent)] = [near, far].map(TcpStream::into_split);
+        let (from_child, to_child) = near.into_split();
+        let (from_parent, to_parent) = far.into_split();
         copies.spawn(copy(from_child, to_parent, bytes.clone()));
         copies.spawn(copy(from_parent, to_child, bytes.clone()));
     }

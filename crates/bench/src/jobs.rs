@@ -7,40 +7,40 @@ use std::time::{Duration, Instant};
 
 use access_point::AccessPoint;
 use anyhow::{bail, ensure};
+use eyrie_job::JobId;
 use eyrie_swarm::{SimulatedWorkers, WorkerCounts, WorkersPlan};
 use nix::unistd::Pid;
 use owner::Owner;
 use serde::Serialize;
 use serde_json::json;
 
+use super::figure::figure;
 use super::meter;
 use super::observer::within;
-use super::report::{Report, figure};
+use super::options;
+use super::report::Report;
 use super::stage::Stage;
 
 /// See [`WorkersPlan::at_once`].
 pub(super) const AT_ONCE: usize = 512;
 const GLANCE: Duration = Duration::from_millis(20);
 
-/// A cluster and a process.
-type JobId = (u32, u32);
-
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(super) struct JobsScenario {
     /// The jobs to submit
-    #[arg(long, default_value_t = 1_000_000, value_parser = super::count())]
+    #[arg(long, default_value_t = 1_000_000, value_parser = options::count())]
     queued: usize,
     /// How many of those run at once
-    #[arg(long, default_value_t = 100_000, value_parser = super::count())]
+    #[arg(long, default_value_t = 100_000, value_parser = options::count())]
     running: usize,
     /// How many of those then finish [default: a tenth]
-    #[arg(long, value_parser = super::count())]
+    #[arg(long, value_parser = options::count())]
     finished: Option<usize>,
     /// Reach the workers in memory, even if there are descriptors enough
     #[arg(long)]
     in_memory: bool,
     /// For each of submitting, starting and finishing
-    #[arg(long, value_name = "SECONDS", default_value_t = 1200, value_parser = super::seconds())]
+    #[arg(long, value_name = "SECONDS", default_value_t = 1200, value_parser = options::seconds())]
     time_limit: u64,
 }
 
@@ -56,8 +56,8 @@ struct Phase {
     memory_mb: f64,
 }
 
-pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
-    let Args { queued, running, time_limit, .. } = *args;
+pub(super) async fn run(args: &JobsScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
+    let JobsScenario { queued, running, time_limit, .. } = *args;
     let finished = args.finished.unwrap_or(running.div_ceil(10));
     ensure!(running <= queued, "{running} jobs cannot run when {queued} are queued; give a smaller --running");
     ensure!(finished <= running, "{finished} jobs cannot finish when {running} run; give a smaller --finished");
@@ -160,13 +160,14 @@ fn describe(report: &mut Report, in_memory: bool, descriptors: usize) {
 }
 
 async fn measure<T>(jobs: usize, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<(T, Phase)> {
-    let clocks = || [AccessPoint::cpu(), meter::cpu(Pid::this())];
     let began = Instant::now();
-    let before = clocks();
+    let schedd_before = AccessPoint::cpu();
+    let all_before = meter::cpu(Pid::this());
     let outcome = work.await?;
     let wall_s = began.elapsed().as_secs_f64();
-    let after = clocks();
-    let [schedd_cpu_us, all] = [0, 1].map(|of| after[of].saturating_sub(before[of]).as_secs_f64() * 1e6 / jobs as f64);
+    let micros_a_job = |cpu: Duration| cpu.as_secs_f64() * 1e6 / jobs as f64;
+    let schedd_cpu_us = micros_a_job(AccessPoint::cpu().saturating_sub(schedd_before));
+    let all = micros_a_job(meter::cpu(Pid::this()).saturating_sub(all_before));
     let jobs_per_s = jobs as f64 / wall_s;
     let other_cpu_us = (all - schedd_cpu_us).max(0.0);
     Ok((
@@ -211,9 +212,8 @@ pub(super) fn miscount(expected: usize, found: usize) -> Option<String> {
     (expected != found).then(|| format!("{found} in place of {expected}"))
 }
 
-/// Both are sorted.
+/// Tells how two sorted lists differ, if they do.
 pub(super) fn difference(expected: &[JobId], found: &[JobId]) -> Option<String> {
     let odd = || expected.iter().zip(found).find(|(expected, found)| expected != found);
-    miscount(expected.len(), found.len())
-        .or_else(|| odd().map(|(due, found)| format!("job {}.{} in place of {}.{}", found.0, found.1, due.0, due.1)))
+    miscount(expected.len(), found.len()).or_else(|| odd().map(|(due, found)| format!("job {found} in place of {due}")))
 }

@@ -1,13 +1,15 @@
-//! Many daemons that join at once, from near and far. Field case R2.
+//! Many daemons that join at once, from near and far.
 
 use std::time::{Duration, Instant};
 
 use eyrie_swarm::SwarmPlan;
 use serde_json::json;
 
+use super::figure::figure;
 use super::observer::{Observer, within};
+use super::options;
 use super::probe::Probe;
-use super::report::{Report, figure};
+use super::report::Report;
 use super::server::{Program, Server};
 use super::stage::Stage;
 
@@ -16,17 +18,17 @@ const QUERY_PERIOD: Duration = Duration::from_millis(25);
 const ROUND_TRIPS: f64 = 20.0;
 
 #[derive(clap::Args)]
-pub(super) struct Args {
-    #[arg(long, default_value_t = 2000, value_parser = super::count())]
+pub(super) struct JoinScenario {
+    #[arg(long, default_value_t = 2000, value_parser = options::count())]
     daemons: usize,
-    #[arg(long, value_name = "MS", value_delimiter = ',', default_value = "0,100,300", value_parser = super::milliseconds())]
+    #[arg(long, value_name = "MS", value_delimiter = ',', default_value = "0,100,300", value_parser = options::milliseconds())]
     round_trips: Vec<u64>,
     /// For each round trip
-    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = super::seconds())]
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = options::seconds())]
     time_limit: u64,
 }
 
-pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &JoinScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
     let mut report = Report::new("join");
     let mut runs = Vec::new();
     let mut nearest = None;

@@ -1,14 +1,19 @@
 //! `eyrie bench`: managers of its own on loopback, under the load of a simulated pool.
+//!
+//! Each scenario is a module with its arguments and a `run`. It starts from a `testbed`, starts a `server`, loads that
+//! with `eyrie_swarm`, checks it through an `observer`, measures it with the `meter`, and fills in a `report`.
 
 mod ads;
 mod chart;
 mod cloud;
 mod daemons;
+mod figure;
 mod forward;
 mod jobs;
 mod join;
 mod meter;
 mod observer;
+mod options;
 mod probe;
 mod report;
 mod restart;
@@ -18,12 +23,11 @@ mod stage;
 mod start;
 mod sweep;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
-use clap::builder::RangedU64ValueParser;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use options::Options;
 use report::Report;
 use stage::Stage;
 use tokio::signal::unix::{SignalKind, signal};
@@ -35,7 +39,7 @@ pub struct Args {
     #[command(subcommand)]
     scenario: Option<Scenario>,
     #[command(flatten)]
-    sweep: sweep::Args,
+    sweep: sweep::SweepScenario,
     #[command(flatten)]
     options: Options,
 }
@@ -43,46 +47,26 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Scenario {
     /// Hold a churning pool for a long time, then start its manager cold
-    Soak(soak::Args),
+    Soak(soak::SoakScenario),
     /// Join many daemons at once, from several distances
-    Join(join::Args),
+    Join(join::JoinScenario),
     /// Time the pool's return after kill -9 and after SIGTERM
-    Restart(restart::Args),
+    Restart(restart::RestartScenario),
     /// Connect more daemons than one process has descriptors for
-    Daemons(daemons::Args),
+    Daemons(daemons::DaemonsScenario),
     /// Store a great many slot ads
-    Ads(ads::Args),
+    Ads(ads::AdsScenario),
     /// Fill a schedd's queue, and run many of its jobs at once on simulated workers
-    Jobs(jobs::Args),
+    Jobs(jobs::JobsScenario),
     /// Time real jobs from `eyrie submit` to their start, in an idle `eyrie up`
-    Start(start::Args),
+    Start(start::StartScenario),
     /// Fill a rented pool with jobs, through a real collector, negotiator and schedd
-    Cloud(cloud::Args),
+    Cloud(cloud::CloudScenario),
     /// Count the bytes that a collector forwards to its parent
-    Forward(forward::Args),
+    Forward(forward::ForwardScenario),
     /// One of the swarm's processes in `daemons`
     #[command(hide = true)]
     Worker(daemons::WorkerArgs),
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "For every scenario")]
-struct Options {
-    /// Where to write the JSON and the charts
-    #[arg(long, global = true, value_name = "FOLDER", default_value = "bench-results")]
-    out: PathBuf,
-    /// Print the report as JSON
-    #[arg(long, global = true)]
-    json: bool,
-    /// Grow the pool from this output of `condor_status -long`
-    #[arg(long, global = true, value_name = "FILE")]
-    ads: Option<PathBuf>,
-    /// The same seed gives the same pool
-    #[arg(long, global = true, default_value_t = 1)]
-    seed: u64,
-    /// How glideins authenticate
-    #[arg(long, global = true, default_value = "password", value_parser = ["password", "idtokens"])]
-    method: String,
 }
 
 pub fn run(Args { scenario, sweep, options }: Args) -> anyhow::Result<ExitCode> {
@@ -106,12 +90,16 @@ pub fn run(Args { scenario, sweep, options }: Args) -> anyhow::Result<ExitCode> 
     });
     runtime.shutdown_background();
     swarm.shutdown_background();
-    report?.map_or(Ok(ExitCode::SUCCESS), |report| report.publish(&options))
+    match report? {
+        Some(report) => report.publish(&options),
+        None => Ok(ExitCode::SUCCESS),
+    }
 }
 
+/// A helper process of the `daemons` scenario has no report.
 async fn play(
     scenario: Option<Scenario>,
-    sweep: &sweep::Args,
+    sweep: &sweep::SweepScenario,
     options: &Options,
     swarm: &tokio::runtime::Handle,
     descriptors: usize,
@@ -120,7 +108,8 @@ async fn play(
         let stage = Stage::new(options, swarm.clone(), descriptors)?;
         let out = &options.out;
         let writable = std::fs::create_dir_all(out).and_then(|()| tempfile::tempfile_in(out));
-        writable.with_context(|| format!("cannot write in {}; give another --out", out.display())).map(|_| stage)
+        writable.with_context(|| format!("cannot write in {}; give another --out", out.display()))?;
+        anyhow::Ok(stage)
     };
     let report = match scenario {
         None => sweep::run(sweep, &stage()?).await,
@@ -133,19 +122,10 @@ async fn play(
         Some(Scenario::Start(args)) => start::run(&args, &stage()?).await,
         Some(Scenario::Cloud(args)) => cloud::run(&args, &stage()?).await,
         Some(Scenario::Forward(args)) => forward::run(&args, &stage()?).await,
-        Some(Scenario::Worker(args)) => return daemons::work(args, options, swarm).await.map(|()| None),
+        Some(Scenario::Worker(args)) => {
+            daemons::work(args, options, swarm).await?;
+            return Ok(None);
+        }
     };
     report.map(Some)
-}
-
-fn count() -> RangedU64ValueParser<usize> {
-    (1..=10_000_000).into()
-}
-
-fn seconds() -> RangedU64ValueParser<u64> {
-    (1..=1_000_000).into()
-}
-
-fn milliseconds() -> RangedU64ValueParser<u64> {
-    (0..=2000).into()
 }

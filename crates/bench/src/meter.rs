@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 /// The unit of times in `/proc`.
 const TICK: Duration = Duration::from_millis(10);
 
-/// Parents come before their children.
+/// The process and its descendants, each parent before its children.
 pub(super) fn tree(top: Pid) -> Vec<Pid> {
     let threads = fs::read_dir(format!("/proc/{top}/task")).into_iter().flatten().flatten();
     let lists: Vec<_> = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
@@ -16,7 +16,7 @@ pub(super) fn tree(top: Pid) -> Vec<Pid> {
     [top].into_iter().chain(children.map(Pid::from_raw).flat_map(tree)).collect()
 }
 
-/// With that of the children that have ended.
+/// The CPU time of the process and its descendants, with that of those that have ended.
 pub(super) fn cpu(top: Pid) -> Duration {
     let of = |pid| {
         let own = Duration::from(nix::time::clock_getcpuclockid(pid).ok()?.now().ok()?);
@@ -42,7 +42,7 @@ pub(super) fn peak_memory(pid: Pid) -> Option<f64> {
     Some(peak.trim_end_matches("kB").trim().parse::<f64>().ok()? * 1024.0 / 1e6)
 }
 
-/// That of this process's living threads with this name.
+/// The CPU time of this process's living threads with this name.
 pub(super) fn cpu_of_threads(name: &str) -> Duration {
     let of = |thread: fs::DirEntry| {
         let stat = fs::read_to_string(thread.path().join("stat")).ok()?;

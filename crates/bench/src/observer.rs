@@ -21,8 +21,14 @@ pub(super) struct Observer {
     collector: Address,
 }
 
-/// For each machine that the collector lists: how many slots, and their lowest `UpdateSequenceNumber`.
-pub(super) struct Survey(pub(super) HashMap<String, (usize, i64)>);
+/// The machines that the collector lists, by name.
+pub(super) struct Survey(pub(super) HashMap<String, ListedMachine>);
+
+pub(super) struct ListedMachine {
+    slots: usize,
+    /// The lowest `UpdateSequenceNumber` of its slots.
+    oldest_update: i64,
+}
 
 /// The moment at which a server had all that was sent, and its CPU time by then.
 pub(super) struct Arrival {
@@ -68,7 +74,7 @@ impl Observer {
         Ok(ads.into_iter().map(|(ad, _)| ad).collect())
     }
 
-    /// One glidein's whole ads, checked. Gives how long they took to come, and the glidein's address.
+    /// Fetches and checks one glidein's whole ads. Gives how long they took to come, and the glidein's address.
     pub(super) async fn machine(&self, glidein: &ConnectedGlidein) -> anyhow::Result<(Duration, Address)> {
         let began = Instant::now();
         let machine = &*glidein.machine;
@@ -90,9 +96,10 @@ impl Observer {
     pub(super) async fn survey(&self) -> anyhow::Result<Survey> {
         let mut machines = HashMap::new();
         for ad in self.query(Command::QUERY_STARTD_ADS, "true", "Machine UpdateSequenceNumber").await? {
-            let (slots, oldest) =
-                machines.entry(ad.string("Machine").unwrap_or_default().into()).or_insert((0, i64::MAX));
-            (*slots, *oldest) = (*slots + 1, ad.int("UpdateSequenceNumber").unwrap_or(0).min(*oldest));
+            let name = ad.string("Machine").unwrap_or_default().into();
+            let machine = machines.entry(name).or_insert(ListedMachine { slots: 0, oldest_update: i64::MAX });
+            machine.slots += 1;
+            machine.oldest_update = machine.oldest_update.min(ad.int("UpdateSequenceNumber").unwrap_or(0));
         }
         Ok(Survey(machines))
     }
@@ -109,6 +116,7 @@ impl Observer {
         self.at_rest(server, |survey| survey.has_all(swarm)).await
     }
 
+    /// Waits until the server is idle and its listing satisfies `is_whole`.
     pub(super) async fn at_rest(&self, server: &Server, is_whole: impl Fn(&Survey) -> bool) -> anyhow::Result<Arrival> {
         loop {
             let arrival = Arrival { time: server.quiet().await?, cpu: server.cpu() };
@@ -125,14 +133,19 @@ fn is_connected(swarm: &Swarm) -> bool {
 
 impl Survey {
     pub(super) fn slots(&self) -> usize {
-        self.0.values().map(|(slots, _)| slots).sum()
+        self.0.values().map(|machine| machine.slots).sum()
     }
 
-    /// Whether all its slots are listed, and none is stale.
+    /// Whether exactly so many slots are listed, and each is from that round of updates.
+    pub(super) fn has_round(&self, slots: usize, sequence: i64) -> bool {
+        self.slots() == slots && self.0.values().all(|machine| machine.oldest_update == sequence)
+    }
+
+    /// Whether all the glidein's slots are listed, and none is stale.
     pub(super) fn shows(&self, glidein: &ConnectedGlidein) -> bool {
         self.0
             .get(&*glidein.machine)
-            .is_some_and(|&(slots, oldest)| slots == glidein.slots && oldest >= glidein.sequence.into())
+            .is_some_and(|machine| machine.slots == glidein.slots && machine.oldest_update >= glidein.sequence.into())
     }
 
     fn has_all(&self, swarm: &Swarm) -> bool {
@@ -151,6 +164,7 @@ pub(super) async fn within<T>(
     tokio::time::timeout(Duration::from_secs(seconds), step).await.ok().with_context(late)?
 }
 
+/// How the swarm is doing, as the end of a message about a timeout.
 pub(super) fn plight(swarm: &Swarm) -> String {
     let tally = swarm.tally();
     let error = tally.last_error.map(|error| format!("; the last error was {error}")).unwrap_or_default();

@@ -5,12 +5,13 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Context;
+use eyrie_terminal::{printable, printable_json, table};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Options;
 use super::chart::Chart;
-use eyrie_terminal as terminal;
+use super::figure::figure;
+use super::options::Options;
 
 #[derive(Default)]
 pub(super) struct Report {
@@ -40,12 +41,14 @@ impl Report {
         Self { scenario, ..Self::default() }
     }
 
+    /// Records a check of correctness, which passes unless there is a `fault`.
     pub(super) fn answer(&mut self, what: impl Into<String>, fault: Option<String>) {
         let what = what.into();
         let passed = fault.is_none();
         self.checks.push(Check { kind: "answer", what, found: fault.unwrap_or("yes".into()), passed });
     }
 
+    /// Records a check that a figure is at most `most`.
     pub(super) fn target(&mut self, what: &str, found: Option<f64>, most: f64, unit: &str) {
         let passed = found.is_some_and(|found| found <= most);
         self.judge(format!("{what}: at most {} {unit}", figure(Some(most))), found, unit, passed);
@@ -59,6 +62,7 @@ impl Report {
         self.checks.push(Check { kind: "target", what, found: format!("{} {unit}", figure(found)), passed });
     }
 
+    /// Writes the JSON and the charts, prints the report, and gives the command's exit status.
     pub(super) fn publish(self, options: &Options) -> anyhow::Result<ExitCode> {
         let passed = self.checks.iter().all(|check| check.passed);
         let whole = json!({
@@ -79,7 +83,7 @@ impl Report {
             "machine": machine(),
             "time": jiff::Timestamp::now().strftime("%FT%TZ").to_string(),
         });
-        let whole = terminal::printable_json(&format!("{whole:#}\n"));
+        let whole = printable_json(&format!("{whole:#}\n"));
         let charts = self.charts.iter().map(|(name, chart)| (format!("{name}.svg"), chart.to_string()));
         for (name, text) in charts.chain([(format!("{}.json", self.scenario), whole.clone())]) {
             let path = options.out.join(name);
@@ -87,40 +91,31 @@ impl Report {
         }
         let printed = if options.json { io::stdout().write_all(whole.as_bytes()) } else { self.print(passed, options) };
         // A reader that has gone must not turn a failure into a success.
-        printed.or_else(|error| if passed { Err(error) } else { Ok(()) })?;
-        Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        if !passed {
+            return Ok(ExitCode::FAILURE);
+        }
+        printed?;
+        Ok(ExitCode::SUCCESS)
     }
 
     fn print(&self, passed: bool, options: &Options) -> io::Result<()> {
         let out = &mut io::stdout().lock();
         if !self.rows.is_empty() {
-            terminal::table(out, self.headings, self.rows.iter().cloned())?;
+            table(out, self.headings, self.rows.iter().cloned())?;
             writeln!(out)?;
         }
         let verdict = |passed| if passed { "pass" } else { "FAIL" };
         let rows =
             self.checks.iter().map(|check| vec![verdict(check.passed).into(), check.what.clone(), check.found.clone()]);
-        terminal::table(out, &["Result", "Check", "Found"], rows)?;
+        table(out, &["Result", "Check", "Found"], rows)?;
         writeln!(out)?;
-        self.notes.iter().try_for_each(|note| writeln!(out, "{}", terminal::printable(note)))?;
+        for note in &self.notes {
+            writeln!(out, "{}", printable(note))?;
+        }
         if cfg!(debug_assertions) {
             writeln!(out, "This is a debug build, which is many times slower; build with --release to measure.")?;
         }
         writeln!(out, "{}: {}. The results are in {}", self.scenario, verdict(passed), options.out.display())
-    }
-}
-
-/// About three significant digits, with commas between thousands.
-pub(super) fn figure(value: Option<f64>) -> String {
-    match value {
-        None => "-".into(),
-        Some(value) if value >= 100.0 || value.fract() == 0.0 => {
-            indicatif::HumanCount(value.round() as u64).to_string()
-        }
-        Some(value) => {
-            let places = (2.0 - value.abs().log10().floor()).clamp(1.0, 4.0) as usize;
-            format!("{value:.places$}").trim_end_matches('0').trim_end_matches('.').into()
-        }
     }
 }
 

@@ -4,27 +4,29 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use super::figure::figure;
 use super::observer::{Observer, within};
-use super::report::{Report, figure};
+use super::options;
+use super::report::Report;
 use super::server::{Program, Server};
 use super::stage::Stage;
 
 #[derive(clap::Args)]
-pub(super) struct Args {
-    #[arg(long, default_value_t = 100_000, value_parser = super::count())]
+pub(super) struct RestartScenario {
+    #[arg(long, default_value_t = 100_000, value_parser = options::count())]
     slots: usize,
     /// [default: one for five slots, or as many as the descriptor limit allows]
-    #[arg(long, value_parser = super::count())]
+    #[arg(long, value_parser = options::count())]
     glideins: Option<usize>,
     /// The manager's EYRIE_SNAPSHOT_INTERVAL. It is killed two of these after the last glidein has joined
-    #[arg(long, value_name = "SECONDS", default_value_t = 15, value_parser = super::seconds())]
+    #[arg(long, value_name = "SECONDS", default_value_t = 15, value_parser = options::seconds())]
     snapshot_interval: u64,
     /// For each step
-    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = super::seconds())]
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = options::seconds())]
     time_limit: u64,
 }
 
-pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &RestartScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
     let layout = stage.layout(args.slots, args.glideins)?;
     let limit = args.time_limit;
     let knobs = format!("CLASSAD_LIFETIME = 86400\nEYRIE_SNAPSHOT_INTERVAL = {}", args.snapshot_interval);

@@ -26,7 +26,7 @@ pub(super) enum Program<'a> {
     Stock { master: &'a Path, children: usize },
 }
 
-/// Dropping it kills its processes and removes its folder.
+/// A manager under test. Dropping it kills its processes and removes its folder.
 pub(super) struct Server {
     command: Command,
     process: Child,
@@ -43,7 +43,9 @@ impl Server {
         let port = free_port()?;
         let local = folder.path();
         let address = Address::new("127.0.0.1", port);
-        ["log", "spool", "execute", "lock"].iter().try_for_each(|name| fs::create_dir(local.join(name)))?;
+        for name in ["log", "spool", "execute", "lock"] {
+            fs::create_dir(local.join(name))?;
+        }
         let mut config =
             pool_config(stage.folder.path(), stage.options) + &manager_config(local, port, stage.descriptors);
         let mut collectors = Vec::new();
@@ -73,7 +75,7 @@ impl Server {
         Ok(Self { command, process, address, collectors, folder })
     }
 
-    /// Fails, with its last words, if it has exited.
+    /// Fails, with the last lines of its log, if it has exited.
     pub(super) fn check(&self) -> anyhow::Result<()> {
         if meter::is_running(self.pid()) {
             return Ok(());
@@ -101,11 +103,13 @@ impl Server {
         let is_quiet = async || {
             let cpu = self.cpu();
             if cpu.abs_diff(before) > QUIET / 20 {
-                (since, before) = (Instant::now(), cpu);
+                since = Instant::now();
+                before = cpu;
             }
             since.elapsed() >= QUIET
         };
-        self.until(is_quiet).await.map(|()| since)
+        self.until(is_quiet).await?;
+        Ok(since)
     }
 
     pub(super) fn cpu(&self) -> Duration {
@@ -138,11 +142,16 @@ impl Server {
         if !matches!(self.process.try_wait(), Ok(None)) {
             return;
         }
-        // Stopped first, so that none starts a child that the second list lacks.
-        meter::tree(self.pid()).into_iter().for_each(|pid| _ = kill(pid, Signal::SIGSTOP));
+        // Stopped first, so that none starts a child that the second list lacks. A signal fails only if its
+        // process has ended already.
+        for pid in meter::tree(self.pid()) {
+            let _ = kill(pid, Signal::SIGSTOP);
+        }
         let tree = meter::tree(self.pid());
         let began = Instant::now();
-        tree.iter().rev().for_each(|&pid| _ = kill(pid, Signal::SIGKILL));
+        for &pid in tree.iter().rev() {
+            let _ = kill(pid, Signal::SIGKILL);
+        }
         let _ = self.process.wait();
         while tree.iter().any(|&pid| meter::is_running(pid)) && began.elapsed() < Duration::from_secs(10) {
             std::thread::sleep(GLANCE);
@@ -172,7 +181,7 @@ impl Drop for Server {
     }
 }
 
-/// Below those that the kernel hands out, so that it stays free through a restart.
+/// A port below those that the kernel hands out, so that it stays free through a restart.
 fn free_port() -> anyhow::Result<u16> {
     let mut ports = std::iter::repeat_with(|| fastrand::u16(20_000..32_000)).take(200);
     ports.find(|&port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()).context("no loopback port is free")

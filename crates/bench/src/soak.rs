@@ -1,4 +1,4 @@
-//! A distant pool that churns for a long time, and then meets a manager that has forgotten it. Field case R1.
+//! A distant pool that churns for a long time, and then meets a manager that has forgotten it.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::chart::{Chart, Line};
 use super::observer::{Observer, within};
+use super::options;
 use super::probe::Probe;
 use super::report::Report;
 use super::server::{Program, Server};
@@ -22,27 +23,27 @@ const CALL_PERIOD: Duration = Duration::from_millis(100);
 const GRACE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
-pub(super) struct Args {
-    #[arg(long, default_value_t = 100_000, value_parser = super::count())]
+pub(super) struct SoakScenario {
+    #[arg(long, default_value_t = 100_000, value_parser = options::count())]
     slots: usize,
     /// [default: one for five slots, or as many as the descriptor limit allows]
-    #[arg(long, value_parser = super::count())]
+    #[arg(long, value_parser = options::count())]
     glideins: Option<usize>,
     /// How long the pool is held
-    #[arg(long, default_value_t = 1200, value_parser = super::seconds())]
+    #[arg(long, default_value_t = 1200, value_parser = options::seconds())]
     seconds: u64,
-    #[arg(long, value_name = "MS", default_value_t = 100, value_parser = super::milliseconds())]
+    #[arg(long, value_name = "MS", default_value_t = 100, value_parser = options::milliseconds())]
     round_trip: u64,
     /// A glidein's mean life; 600 replaces a tenth of them each minute
-    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = super::seconds())]
+    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = options::seconds())]
     lifetime: u64,
-    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = super::seconds())]
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = options::seconds())]
     update_interval: u64,
     /// The mean time between a slot's changes of state
-    #[arg(long, value_name = "SECONDS", default_value_t = 1800, value_parser = super::seconds())]
+    #[arg(long, value_name = "SECONDS", default_value_t = 1800, value_parser = options::seconds())]
     job_time: u64,
     /// For each time that the whole pool joins
-    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = super::seconds())]
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = options::seconds())]
     time_limit: u64,
 }
 
@@ -58,7 +59,7 @@ struct Sample {
 /// The glideins that the last audit found listed in full.
 type Listed = Arc<Mutex<Vec<ConnectedGlidein>>>;
 
-pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &SoakScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
     let layout = stage.layout(args.slots, args.glideins)?;
     let limit = args.time_limit;
     let knobs = format!("CLASSAD_LIFETIME = {}", (3 * args.update_interval).max(900));
@@ -80,8 +81,8 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     let listed = Listed::new(swarm.roster().into());
 
     swarm.set_churning(true);
-    let queries = probe(QUERY_PERIOD, &observer, &swarm, &listed, false);
-    let calls = probe(CALL_PERIOD, &observer, &swarm, &listed, true);
+    let queries = probe(QUERY_PERIOD, &observer, &swarm, &listed, ProbeRequest::Query);
+    let calls = probe(CALL_PERIOD, &observer, &swarm, &listed, ProbeRequest::CallBack);
     let samples = hold(args.seconds, stage, &server, &observer, &swarm, &listed).await?;
     let queries = queries.finish().await;
     let calls = calls.finish().await;
@@ -135,8 +136,16 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     Ok(report)
 }
 
-/// Asks for a random glidein's ads, and if `calls`, has that glidein connect back.
-fn probe(period: Duration, observer: &Observer, swarm: &Arc<Swarm>, listed: &Listed, calls: bool) -> Probe {
+#[derive(Clone, Copy)]
+enum ProbeRequest {
+    /// Times a query for a glidein's ads.
+    Query,
+    /// Times a request through the broker that the glidein connect back.
+    CallBack,
+}
+
+/// Each request is about a glidein that is picked at random.
+fn probe(period: Duration, observer: &Observer, swarm: &Arc<Swarm>, listed: &Listed, kind: ProbeRequest) -> Probe {
     let observer = observer.clone();
     let swarm = swarm.clone();
     let listed = listed.clone();
@@ -149,14 +158,17 @@ fn probe(period: Duration, observer: &Observer, swarm: &Arc<Swarm>, listed: &Lis
             let request = async {
                 let (took, address) = observer.machine(&glidein).await?;
                 let began = Instant::now();
-                if calls {
-                    Ok(call_back(&observer.client, &address).await.map(|()| began.elapsed())?)
-                } else {
-                    Ok(took)
+                match kind {
+                    ProbeRequest::Query => Ok(took),
+                    ProbeRequest::CallBack => {
+                        call_back(&observer.client, &address).await?;
+                        Ok(began.elapsed())
+                    }
                 }
             };
             // It is no fault if the glidein has left meanwhile.
-            Some(request.await).filter(|outcome| outcome.is_ok() || swarm.has(&glidein))
+            let outcome = request.await;
+            (outcome.is_ok() || swarm.has(&glidein)).then_some(outcome)
         }
     })
 }
@@ -204,7 +216,9 @@ async fn departed(observer: &Observer, swarm: &Swarm) -> anyhow::Result<(usize, 
     let began = Instant::now();
     loop {
         let mut listed = observer.survey().await?.0;
-        swarm.roster().iter().for_each(|glidein| _ = listed.remove(&*glidein.machine));
+        for glidein in swarm.roster().iter() {
+            listed.remove(&*glidein.machine);
+        }
         let dead = listed.keys().filter(|machine| dies_abruptly(machine)).count();
         if dead == listed.len() || began.elapsed() > GRACE {
             return Ok((listed.len() - dead, dead));

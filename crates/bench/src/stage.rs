@@ -16,13 +16,13 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tempfile::TempDir;
 use tokio::runtime::Handle;
 
-use super::Options;
+use super::options::Options;
 
 pub(super) struct Stage<'a> {
     pub(super) options: &'a Options,
     pub(super) folder: TempDir,
     pub(super) catalog: Arc<GlideinCatalog>,
-    /// The most that a process may have.
+    /// The most descriptors that a process may have.
     pub(super) descriptors: usize,
     /// Where the swarm runs.
     pub(super) runtime: Handle,
@@ -68,7 +68,7 @@ impl<'a> Stage<'a> {
         self.descriptors - (self.descriptors / 2).min(1000)
     }
 
-    /// For glideins with two connections each: `glideins`, or else as many as a real pool has, if they fit.
+    /// Spreads the slots over `glideins`, or else over as many as a real pool has, if their connections fit.
     pub(super) fn layout(&self, slots: usize, glideins: Option<usize>) -> anyhow::Result<SlotLayout> {
         let most = self.most_connections() / 2;
         let glideins = glideins.unwrap_or(slots.div_ceil(SlotLayout::SLOTS_PER_GLIDEIN).min(most)).min(slots);

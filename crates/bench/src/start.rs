@@ -10,9 +10,11 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 
+use super::figure::figure;
 use super::observer::within;
+use super::options;
 use super::probe::Latencies;
-use super::report::{Report, figure};
+use super::report::Report;
 use super::stage::Stage;
 
 /// At least this long before each job, for the pool to be idle again.
@@ -20,12 +22,12 @@ const PAUSE: Duration = Duration::from_secs(1);
 const TIME_LIMIT: u64 = 120;
 
 #[derive(clap::Args)]
-pub(super) struct Args {
-    #[arg(long, default_value_t = 30, value_parser = super::count())]
+pub(super) struct StartScenario {
+    #[arg(long, default_value_t = 30, value_parser = options::count())]
     jobs: usize,
 }
 
-pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &StartScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
     let folder = stage.folder.path().join("pool");
     let program = std::env::current_exe()?;
     let eyrie = || {
@@ -59,7 +61,9 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
         outcomes.push(within(TIME_LIMIT, "running a job", None, job).await);
         stage.progress.inc(1);
     }
-    pool.id().map(|pid| kill(Pid::from_raw(pid as i32), Signal::SIGINT));
+    if let Some(pid) = pool.id() {
+        kill(Pid::from_raw(pid as i32), Signal::SIGINT)?;
+    }
     pool.wait().await?;
 
     let times = Latencies::of(&outcomes);
@@ -69,6 +73,7 @@ pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report
     report.rows = vec![[Some(args.jobs as f64), times.median_ms, times.worst_ms].map(figure).into()];
     report.notes =
         vec!["The time runs from before `eyrie submit` is started to the job's own reading of the clock.".into()];
-    (report.figures, report.simulated) = (json!({ "start": times }), Some(json!({})));
+    report.figures = json!({ "start": times });
+    report.simulated = Some(json!({}));
     Ok(report)
 }

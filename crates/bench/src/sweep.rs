@@ -1,4 +1,4 @@
-//! The same pools, of growing size, at Eyrie and at stock.
+//! The same pools, of growing size, at Eyrie and at HTCondor.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -10,9 +10,11 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::chart::{Chart, Line};
+use super::figure::figure;
 use super::observer::{Observer, plight};
+use super::options;
 use super::probe::Latencies;
-use super::report::{Report, figure};
+use super::report::Report;
 use super::server::{Program, Server, find_stock};
 use super::stage::Stage;
 
@@ -32,9 +34,9 @@ const QUERIES: usize = 15;
 
 #[derive(clap::Args)]
 #[group(id = "sweep")]
-pub(super) struct Args {
+pub(super) struct SweepScenario {
     /// The numbers of slots
-    #[arg(long, value_delimiter = ',', default_value = "1000,3000,10000", value_parser = super::count())]
+    #[arg(long, value_delimiter = ',', default_value = "1000,3000,10000", value_parser = options::count())]
     sizes: Vec<usize>,
     /// HTCondor's condor_master [default: the one on PATH, if any]
     #[arg(long, value_name = "FILE")]
@@ -46,7 +48,7 @@ pub(super) struct Args {
     #[arg(long, default_value_t = 8)]
     children: u8,
     /// For one contestant at one size; if that is not enough, it skips the larger ones
-    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = super::seconds())]
+    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = options::seconds())]
     time_limit: u64,
 }
 
@@ -83,7 +85,7 @@ enum Outcome {
     Wrong,
 }
 
-pub(super) async fn run(args: &Args, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &SweepScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
     let mut report = Report::new("sweep");
     let master = args.stock.clone().or_else(find_stock).filter(|_| !args.no_stock);
     let stock = master.map(identify).transpose()?;
@@ -143,7 +145,8 @@ async fn attempt(point: &mut Point, program: &Program<'_>, limit: u64, stage: &S
     let observer = Observer::new(stage, &server).await?;
     let negotiator = tokio::time::timeout(Duration::from_secs(120), negotiator(&server, &observer)).await;
     let negotiator = negotiator.with_context(|| format!("the negotiator of {} did not start", point.contestant))??;
-    (point.glideins, point.empty_memory_mb) = (layout.glideins(), Some(server.memory()));
+    point.glideins = layout.glideins();
+    point.empty_memory_mb = Some(server.memory());
 
     let began = Instant::now();
     let cpu = server.cpu();
@@ -155,7 +158,8 @@ async fn attempt(point: &mut Point, program: &Program<'_>, limit: u64, stage: &S
         Err(_) => (Outcome::OutOfTime, Some(format!("not done in {limit} s{}", plight(&bout.swarm)))),
     };
     let tally = bout.swarm.tally();
-    (point.failed_joins, point.lost_connections) = (tally.failed_joins, tally.lost_connections);
+    point.failed_joins = tally.failed_joins;
+    point.lost_connections = tally.lost_connections;
     point.took_s = began.elapsed().as_secs_f64();
     Ok(())
 }
@@ -171,6 +175,7 @@ async fn negotiator(server: &Server, observer: &Observer) -> anyhow::Result<Addr
     Ok(Address::parse(&ads[0].string("MyAddress").unwrap_or_default())?)
 }
 
+/// One server with its swarm, while a [`Point`] is measured.
 struct Bout<'a> {
     stage: &'a Stage<'a>,
     server: &'a Server,
@@ -189,8 +194,8 @@ impl Bout<'_> {
         self.stage.say(format!("{label}: joining"));
         let joined = observer.arrival(server, swarm).await?;
         let join = joined.time - self.began;
-        (point.join_s, point.join_cpu_s) =
-            (Some(join.as_secs_f64()), Some(joined.cpu.saturating_sub(self.cpu).as_secs_f64()));
+        point.join_s = Some(join.as_secs_f64());
+        point.join_cpu_s = Some(joined.cpu.saturating_sub(self.cpu).as_secs_f64());
 
         self.stage.say(format!("{label}: updating"));
         let cpu = server.cpu();
@@ -246,22 +251,57 @@ impl Bout<'_> {
         let faults = schedd.faults(&observer.query(Command::QUERY_STARTD_ADS, &roomy, "").await?);
         ensure!(faults.is_empty(), "the cycle had {} faults; the first: {}", faults.len(), faults[0]);
         point.cycle_s = progress.last_verdict.map(|last| (last - began).as_secs_f64());
-        (point.cycle_cpu_s, point.matches) = (Some(cpu.as_secs_f64()), Some(progress.matches));
+        point.cycle_cpu_s = Some(cpu.as_secs_f64());
+        point.matches = Some(progress.matches);
         Ok(())
     }
 }
 
-/// A chart's file, title, subtitle and unit, and its figure.
-type Measure = (&'static str, &'static str, &'static str, &'static str, fn(&Point) -> Option<f64>);
+/// One figure of a [`Point`], and the chart that shows it.
+struct SweepChart {
+    file: &'static str,
+    title: &'static str,
+    subtitle: &'static str,
+    unit: &'static str,
+    measure: fn(&Point) -> Option<f64>,
+}
 
-const MEASURES: [Measure; 5] = [
-    ("join", "Time to join", "Every glidein authenticates, registers with CCB and sends its slots", "s", |at| {
-        at.join_s
-    }),
-    ("cpu", "CPU for a round of updates", "Every slot is advertised once more", "s", |at| at.refresh_cpu_s),
-    ("memory", "Memory", "Proportional set size of all the manager's processes", "MB", |at| at.memory_mb),
-    ("query", "Query latency", "Median time to fetch one machine's ads", "ms", |at| at.query_ms),
-    ("cycle", "Negotiation cycle", "From the schedd's request to the last match or rejection", "s", |at| at.cycle_s),
+const MEASURES: [SweepChart; 5] = [
+    SweepChart {
+        file: "join",
+        title: "Time to join",
+        subtitle: "Every glidein authenticates, registers with CCB and sends its slots",
+        unit: "s",
+        measure: |point| point.join_s,
+    },
+    SweepChart {
+        file: "cpu",
+        title: "CPU for a round of updates",
+        subtitle: "Every slot is advertised once more",
+        unit: "s",
+        measure: |point| point.refresh_cpu_s,
+    },
+    SweepChart {
+        file: "memory",
+        title: "Memory",
+        subtitle: "Proportional set size of all the manager's processes",
+        unit: "MB",
+        measure: |point| point.memory_mb,
+    },
+    SweepChart {
+        file: "query",
+        title: "Query latency",
+        subtitle: "Median time to fetch one machine's ads",
+        unit: "ms",
+        measure: |point| point.query_ms,
+    },
+    SweepChart {
+        file: "cycle",
+        title: "Negotiation cycle",
+        subtitle: "From the schedd's request to the last match or rejection",
+        unit: "s",
+        measure: |point| point.cycle_s,
+    },
 ];
 
 fn summarize(report: &mut Report, points: &[Point], contestants: &[&'static str], limit: u64) {
@@ -279,7 +319,7 @@ fn summarize(report: &mut Report, points: &[Point], contestants: &[&'static str]
     ];
     for point in points {
         let counts = [point.slots, point.glideins].map(|count| (count > 0).then_some(count as f64));
-        let figures = counts.into_iter().chain(MEASURES.map(|measure| measure.4(point)));
+        let figures = counts.into_iter().chain(MEASURES.map(|chart| (chart.measure)(point)));
         let figures = figures.chain([point.matches.map(|count| count as f64)]).map(figure);
         let remark = match point.outcome {
             Outcome::Finished => String::new(),
@@ -298,9 +338,11 @@ fn summarize(report: &mut Report, points: &[Point], contestants: &[&'static str]
         report.answer(format!("{name} gave only right answers"), first(name, Outcome::Wrong));
     }
     report.answer("Eyrie was never out of time", first("Eyrie", Outcome::OutOfTime));
-    for (file, title, subtitle, unit, measure) in MEASURES {
-        let line =
-            |&name| Line { name, points: of(name).filter_map(|at| Some((at.slots as f64, measure(at)?))).collect() };
+    for SweepChart { file, title, subtitle, unit, measure } in MEASURES {
+        let line = |&name| Line {
+            name,
+            points: of(name).filter_map(|point| Some((point.slots as f64, measure(point)?))).collect(),
+        };
         let subtitle = format!("{subtitle}. Simulated pool; lower is better.");
         let lines = contestants.iter().map(line).collect();
         report

@@ -10,9 +10,26 @@ use crate::line::Line;
 use crate::notes::Notes;
 use crate::{SubmitError, SubmitSettings};
 
-/// Of all the values of one job. A whole ad has to fit in one message.
+/// The limit on all the values of one job. A whole ad has to fit in one message.
 const MOST_BYTES: usize = 8 << 20;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum DraftPurpose {
+    /// The job is made only to find mistakes early, and to learn which commands are looked for.
+    Trial,
+    Submit,
+}
+
+/// What it means that a job's file is missing or unusable.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum FileCheck {
+    /// The job could never start.
+    Required,
+    /// It is only a warning, unless `SUBMIT_SKIP_FILECHECKS` is false.
+    AsConfigured,
+}
+
+/// Each submit command is read from `script`, and sets attributes in `ad`.
 pub(crate) struct Draft<'a, 'b> {
     pub(crate) ad: AdBuilder,
     pub(crate) settings: &'a SubmitSettings,
@@ -24,8 +41,7 @@ pub(crate) struct Draft<'a, 'b> {
     pub(crate) folder: PathBuf,
     /// The `queue` statement, which takes the blame for what no one line does wrong.
     queue: &'a KnobOrigin,
-    /// Only a trial notes which commands it looks for.
-    is_trial: bool,
+    purpose: DraftPurpose,
     bytes: usize,
 }
 
@@ -37,20 +53,21 @@ impl<'a, 'b> Draft<'a, 'b> {
         base: &Ad,
         home: &'a Path,
         queue: &'a KnobOrigin,
-        is_trial: bool,
+        purpose: DraftPurpose,
     ) -> Self {
         script.set_folder(home);
-        Self { ad: base.edit(), settings, notes, script, home, folder: home.into(), queue, is_trial, bytes: 0 }
+        Self { ad: base.edit(), settings, notes, script, home, folder: home.into(), queue, purpose, bytes: 0 }
     }
 
     /// The command that has the first of these names, or failing that the next.
     pub(crate) fn find(&mut self, names: &[&'static str]) -> Result<Option<Line>, SubmitError> {
-        if self.is_trial {
+        if self.purpose == DraftPurpose::Trial {
             self.notes.commands.extend(names.first());
         }
         names.iter().find_map(|name| self.named(name).transpose()).transpose()
     }
 
+    /// The command of this name, with its macros expanded. `None` if it is absent or empty.
     pub(crate) fn named(&mut self, name: &str) -> Result<Option<Line>, SubmitError> {
         let Some(origin) = self.script.origin(name).cloned() else { return Ok(None) };
         let Some(value) = self.script.get(name)? else { return Ok(None) };
@@ -70,16 +87,17 @@ impl<'a, 'b> Draft<'a, 'b> {
         self.find(names)?.map(|line| line.integer()).transpose()
     }
 
+    /// An error at the `queue` statement.
     pub(crate) fn fault(&self, problem: impl Display) -> SubmitError {
         SubmitError::at(self.queue, problem)
     }
 
-    /// Reports a file that the job will miss: as an error if `is_fatal`, unless `skip_filechecks` says otherwise.
-    pub(crate) fn miss(&mut self, line: &Line, is_fatal: bool, problem: impl Display) -> Result<(), SubmitError> {
+    /// Reports a file that the job will miss: as an error or as a warning. `skip_filechecks` overrides the `check`.
+    pub(crate) fn miss(&mut self, line: &Line, check: FileCheck, problem: impl Display) -> Result<(), SubmitError> {
         let is_fatal = match self.find(&["skip_filechecks"])? {
             Some(skip) if skip.value.eq_ignore_ascii_case("warn") => false,
             Some(skip) if skip.boolean()? => return Ok(()),
-            _ => is_fatal,
+            _ => check == FileCheck::Required || self.settings.insists_on_files,
         };
         if is_fatal {
             return Err(line.quiet_fault(problem));

@@ -19,7 +19,7 @@ const MOST_ITEMS: usize = 2_000_000;
 /// When an item has this character, nothing else separates its fields.
 const UNIT_SEPARATOR: char = '\x1f';
 
-/// All of them, whatever the slice. A statement without items has one, which is empty.
+/// Reads all the items, whatever the slice. A statement without items has one, which is empty.
 pub(crate) fn load(
     statement: &Statement,
     script: &mut SubmitMacros,
@@ -63,7 +63,7 @@ pub(crate) fn load(
     Ok(items)
 }
 
-/// Exactly `count` fields. The last has the rest of the item, and those that it lacks are empty.
+/// Splits an item into exactly `count` fields. The last has the rest of the item, and those that it lacks are empty.
 pub(crate) fn fields(item: &str, count: usize) -> Vec<&str> {
     let is_explicit = item.contains(UNIT_SEPARATOR);
     let mut fields = Vec::with_capacity(count);
@@ -98,7 +98,7 @@ fn from_file(name: &str, folder: &Path) -> io::Result<String> {
     if name == "-" { read_text(io::stdin()) } else { read_text(File::open(folder.join(path_from_text(name)))?) }
 }
 
-/// Sorted, and spelt as the pattern is. The name of a folder ends in a slash.
+/// The names that match, sorted and spelt as the pattern is. The name of a folder ends in a slash.
 fn matches(pattern: &str, folder: &Path, at: &KnobOrigin) -> Result<impl Iterator<Item = String> + use<>, SubmitError> {
     let literal = pattern.split(['*', '?', '[']).next().unwrap_or_default().trim_end_matches('/');
     let (start, within) = pattern.split_at(literal.rfind('/').map_or(0, |slash| slash + 1));

@@ -14,7 +14,14 @@
 //! assert_eq!(second.own.string("Arguments").unwrap(), "-c 'echo 7 b'");
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! # Where to add a submit command
+//!
+//! A submit command that sets one attribute and nothing else is one row of the table in `commands/one_attribute.rs`.
+//! Any other goes into the module of its topic in `commands/`, and `commands.rs` lists those. The command's row in
+//! `eyrie_support`'s table must then say that it is honoured, since a command that is marked as refused makes no job.
 
+mod commands;
 mod draft;
 mod error;
 mod items;

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use eyrie_classad::{EvalContext, Expr, Value};
+use eyrie_classad::{EvalContext, Expr, Value, is_private};
 use eyrie_config::KnobOrigin;
 
 use crate::SubmitError;
@@ -11,24 +11,26 @@ use crate::error::excerpt;
 pub(crate) const KIB: u64 = 1 << 10;
 pub(crate) const MIB: u64 = 1 << 20;
 
+/// One `name = value` of a description.
 pub(crate) struct Line {
     pub(crate) name: String,
-    /// Trimmed, and not empty.
+    /// It is trimmed, and not empty.
     pub(crate) value: String,
     pub(crate) origin: KnobOrigin,
 }
 
 impl Line {
-    /// For a value that comes from the pool's config.
+    /// A line for a value that comes from the pool's config.
     pub(crate) fn of_knob(name: &str, value: &str) -> Self {
         Self { name: name.to_owned(), value: value.to_owned(), origin: KnobOrigin::Default }
     }
 
+    /// An error that quotes the line.
     pub(crate) fn fault(&self, problem: impl Display) -> SubmitError {
         SubmitError::at(&self.origin, format_args!("{} = {}: {problem}", self.name, excerpt(&self.value)))
     }
 
-    /// For a value that may hold a secret.
+    /// An error that names the command without its value, which may hold a secret.
     pub(crate) fn quiet_fault(&self, problem: impl Display) -> SubmitError {
         SubmitError::at(&self.origin, format_args!("{}: {problem}", self.name))
     }
@@ -99,6 +101,12 @@ pub(crate) fn after<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
 /// Items that commas or white space separate.
 pub(crate) fn list(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| c == ',' || c.is_ascii_whitespace()).filter(|item| !item.is_empty())
+}
+
+/// Whether a user may give a job an attribute of this name.
+pub(crate) fn is_attribute(name: &str) -> bool {
+    const MAX_NAME_BYTES: usize = 256;
+    is_identifier(name) && name.len() <= MAX_NAME_BYTES && !is_private(name)
 }
 
 pub(crate) fn is_identifier(text: &str) -> bool {

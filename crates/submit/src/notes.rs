@@ -9,7 +9,7 @@ use eyrie_config::KnobOrigin;
 
 const MOST_WARNINGS: usize = 20;
 const MOST_FOLDERS: usize = 10_000;
-/// In one folder of input, at any depth. A job's disk usage is only a first guess.
+/// The most files that are measured in one folder of input, at any depth. A job's disk usage is only a first guess.
 const MOST_FILES_MEASURED: usize = 1_000_000;
 
 #[derive(Default)]
@@ -28,7 +28,7 @@ impl Notes {
         }
     }
 
-    /// Of a file or a whole folder, in KiB; 0 if there is none.
+    /// The size of a file or a whole folder, in KiB; 0 if there is none.
     pub(crate) fn size(&mut self, path: &Path) -> i64 {
         if self.folder_sizes.len() == MOST_FOLDERS {
             self.folder_sizes.clear();

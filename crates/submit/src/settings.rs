@@ -1,7 +1,7 @@
 //! What the pool's config says about new jobs.
 
 use eyrie_classad::Expr;
-use eyrie_config::{BadKnob, Config};
+use eyrie_config::{BadKnob, Config, Severity};
 use eyrie_job::attr;
 use eyrie_support::{DropReason, DroppedSetting, dropped_settings};
 
@@ -16,6 +16,7 @@ const DEFAULTS: [(&str, &str); 4] = [
     ("RequestGPUs", "JOB_DEFAULT_REQUESTGPUS"),
 ];
 
+/// The knobs that `condor_submit` reads.
 pub struct SubmitSettings {
     pub(crate) user: String,
     pub(crate) arch: String,
@@ -35,8 +36,8 @@ pub struct SubmitSettings {
     pub(crate) allows_getenv: bool,
     /// Whether a missing file is an error, rather than a warning.
     pub(crate) insists_on_files: bool,
-    /// Whether a size without a unit is an error or a warning, if it is either.
-    pub(crate) insists_on_units: Option<bool>,
+    /// What a size without a unit is: an error, a warning, or neither.
+    pub(crate) missing_units: Option<Severity>,
     pub(crate) requires_custom_resources: bool,
     /// `SUBMIT_ATTRS`, which a submit command overrides.
     pub(crate) attributes: Vec<(String, Expr)>,
@@ -44,7 +45,7 @@ pub struct SubmitSettings {
     pub(crate) forced_attributes: Vec<(String, Expr)>,
     pub(crate) vanilla: Additions,
     pub(crate) other: Additions,
-    /// About the settings that `condor_submit` would act on, and Eyrie does not.
+    /// Warnings about the settings that `condor_submit` would act on, and Eyrie does not.
     pub(crate) warnings: Vec<String>,
 }
 
@@ -70,7 +71,8 @@ impl SubmitSettings {
             }
         }
         let values = |(name, knob)| config.get(knob).map(|value| Some((name, value?))).transpose();
-        let either = |first, second| config.optional(first)?.map_or_else(|| config.optional(second), |x| Ok(Some(x)));
+        let either =
+            |first, second| config.optional(first)?.map_or_else(|| config.optional(second), |expr| Ok(Some(expr)));
         Ok(Self {
             user: config.get("USERNAME")?.unwrap_or_default(),
             arch: config.text("ARCH")?,
@@ -87,7 +89,9 @@ impl SubmitSettings {
             shared_images: config.list("CONTAINER_SHARED_FS")?,
             allows_getenv: config.boolean("SUBMIT_ALLOW_GETENV")?,
             insists_on_files: !config.boolean("SUBMIT_SKIP_FILECHECKS")?,
-            insists_on_units: config.get("SUBMIT_REQUEST_MISSING_UNITS")?.map(|how| how.eq_ignore_ascii_case("error")),
+            missing_units: config
+                .get("SUBMIT_REQUEST_MISSING_UNITS")?
+                .map(|how| if how.eq_ignore_ascii_case("error") { Severity::Error } else { Severity::Warning }),
             requires_custom_resources: config.boolean("SUBMIT_GENERATE_CUSTOM_RESOURCE_REQUIREMENTS")?,
             attributes,
             forced_attributes,

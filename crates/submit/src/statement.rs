@@ -9,7 +9,7 @@ const MOST_VARIABLES: usize = 1000;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Statement<'a> {
-    /// Jobs for each item.
+    /// How many jobs each item makes.
     pub(crate) count: u32,
     pub(crate) variables: Vec<String>,
     pub(crate) mode: Option<Mode>,
@@ -18,6 +18,7 @@ pub(crate) struct Statement<'a> {
     pub(crate) rest: &'a str,
 }
 
+/// Where the items come from.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Mode {
     In,
@@ -25,7 +26,7 @@ pub(crate) enum Mode {
     Matching { files: bool, folders: bool },
 }
 
-/// As in Python, with a positive step.
+/// Which items are used: a slice as in Python, with a positive step.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Slice {
     start: Option<i32>,
@@ -33,9 +34,23 @@ pub(crate) struct Slice {
     step: Option<i32>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum BadQueueStatement {
+    #[error("Eyrie does not support `queue from table`; name the columns before `from`")]
+    Table,
+    #[error("`queue` lacks its items; put them, or the `(` that opens them, on the same line")]
+    NoItems,
+    #[error("`queue` has more than {MOST_VARIABLES} variables")]
+    TooManyVariables,
+    #[error("expected a slice [start:end:step] with a step above 0, not [{0}]")]
+    Slice(String),
+    #[error("expected a count from 0 to {MOST_JOBS}, or `in`, `from` or `matching`, but found `{0}`")]
+    Count(String),
+}
+
 impl<'a> Statement<'a> {
     /// `text` is what follows `queue`, with its macros expanded.
-    pub(crate) fn parse(text: &'a str) -> Result<Self, String> {
+    pub(crate) fn parse(text: &'a str) -> Result<Self, BadQueueStatement> {
         let Some((head, mut mode, mut rest)) = split_at_keyword(text) else {
             return Ok(Self { count: count(text)?, variables: vec![], mode: None, slice: Slice::default(), rest: "" });
         };
@@ -46,25 +61,29 @@ impl<'a> Statement<'a> {
             let is_matching = matches!(mode, Mode::Matching { .. });
             match word.to_ascii_lowercase().as_str() {
                 "table" if mode == Mode::From && !following.is_empty() => {
-                    return Err("Eyrie does not support `queue from table`; name the columns before `from`".into());
+                    return Err(BadQueueStatement::Table);
                 }
                 kind @ ("files" | "dirs" | "any") if is_matching && !following.is_empty() => {
-                    (mode, rest) = (Mode::Matching { files: kind != "dirs", folders: kind != "files" }, following);
+                    mode = Mode::Matching { files: kind != "dirs", folders: kind != "files" };
+                    rest = following;
                 }
                 _ => match rest.strip_prefix('[').and_then(|inside| inside.split_once(']')) {
                     // A pattern may start with a bracket too.
                     Some((inside, _)) if is_matching && !inside.contains(':') => break,
-                    Some((inside, following)) => (slice, rest) = (Slice::parse(inside)?, following),
+                    Some((inside, following)) => {
+                        slice = Slice::parse(inside)?;
+                        rest = following;
+                    }
                     None => break,
                 },
             }
         }
         if rest.is_empty() {
-            return Err("`queue` lacks its items; put them, or the `(` that opens them, on the same line".into());
+            return Err(BadQueueStatement::NoItems);
         }
         let (number, variables) = split_off_variables(head);
         if variables.len() > MOST_VARIABLES {
-            return Err(format!("`queue` has more than {MOST_VARIABLES} variables"));
+            return Err(BadQueueStatement::TooManyVariables);
         }
         let variables = if variables.is_empty() { vec!["Item".into()] } else { variables };
         Ok(Self { count: count(number)?, variables, mode: Some(mode), slice, rest })
@@ -72,7 +91,7 @@ impl<'a> Statement<'a> {
 }
 
 impl Slice {
-    fn parse(text: &str) -> Result<Self, String> {
+    fn parse(text: &str) -> Result<Self, BadQueueStatement> {
         let bound = |part: &str| (!part.is_empty()).then(|| part.parse::<i32>()).transpose();
         let parts: Result<Vec<_>, _> = text.split(':').map(str::trim_ascii).map(bound).collect();
         let part = |parts: &[Option<i32>], index: usize| parts.get(index).copied().flatten();
@@ -80,7 +99,7 @@ impl Slice {
             Ok(parts) if parts.len() <= 3 && part(&parts, 2).is_none_or(|step| step > 0) => {
                 Ok(Self { start: part(&parts, 0), end: part(&parts, 1), step: part(&parts, 2) })
             }
-            _ => Err(format!("expected a slice [start:end:step] with a step above 0, not [{}]", excerpt(text))),
+            _ => Err(BadQueueStatement::Slice(excerpt(text))),
         }
     }
 
@@ -95,12 +114,10 @@ impl Slice {
     }
 }
 
-fn count(text: &str) -> Result<u32, String> {
+fn count(text: &str) -> Result<u32, BadQueueStatement> {
     let text = text.trim_ascii();
     let count = if text.is_empty() { Some(1) } else { integer(text).and_then(|count| u32::try_from(count).ok()) };
-    count.filter(|&count| count <= MOST_JOBS).ok_or_else(|| {
-        format!("expected a count from 0 to {MOST_JOBS}, or `in`, `from` or `matching`, but found `{}`", excerpt(text))
-    })
+    count.filter(|&count| count <= MOST_JOBS).ok_or_else(|| BadQueueStatement::Count(excerpt(text)))
 }
 
 fn first_word(text: &str) -> (&str, &str) {

@@ -9,8 +9,8 @@ use eyrie_classad::Ad;
 use eyrie_config::{ConfigSource, KnobOrigin, SubmitMacros};
 use eyrie_job::attr;
 
-use crate::draft::Draft;
-use crate::job::{self, Names};
+use crate::commands::{self, Names};
+use crate::draft::{Draft, DraftPurpose};
 use crate::notes::Notes;
 use crate::statement::{MOST_JOBS, Statement};
 use crate::{SubmitError, SubmitSettings, SubmittedJob, items};
@@ -27,8 +27,8 @@ pub struct SubmitDescription {
 impl SubmitDescription {
     /// `name` is for messages. Relative paths start from `folder`, which is absolute.
     pub fn new(name: &str, text: &str, folder: impl Into<PathBuf>) -> Self {
-        // A last line without an end would keep its trailing spaces.
         let name = name.to_owned();
+        // A last line without an end would keep its trailing spaces.
         let text = format!("{text}\n");
         Self { name, text, folder: folder.into(), overrides: Vec::new(), source: ConfigSource::from_process() }
     }
@@ -78,7 +78,7 @@ impl<'a> Submission<'a> {
         for (name, value) in &description.overrides {
             script.assign(name, value, &KnobOrigin::Argument)?;
         }
-        let base = job::base(settings, now.timestamp().as_second())?;
+        let base = commands::base(settings, now.timestamp().as_second())?;
         let mut notes = Notes::default();
         let end = KnobOrigin::Line {
             file: Arc::from(&*description.name),
@@ -92,7 +92,7 @@ impl<'a> Submission<'a> {
         submission.find_job()?;
         // The real first job repeats what this one warns of, with the right cluster in its file names.
         let warned = submission.notes.warnings.len();
-        submission.draft(0, true)?;
+        submission.draft(0, DraftPurpose::Trial)?;
         submission.notes.warnings.truncate(warned);
         Ok(submission)
     }
@@ -102,8 +102,10 @@ impl<'a> Submission<'a> {
         self.is_finished
     }
 
+    /// Makes the next job, for a cluster of this number. `None` after the last.
     pub fn next_job(&mut self, cluster: u32) -> Result<Option<SubmittedJob>, SubmitError> {
-        let (Some(whole), Some(run)) = (self.draft(cluster, false)?, &mut self.run) else { return Ok(None) };
+        let Some(whole) = self.draft(cluster, DraftPurpose::Submit)? else { return Ok(None) };
+        let Some(run) = &mut self.run else { return Ok(None) };
         if self.made == MOST_JOBS {
             return Err(SubmitError::at(&run.origin, format_args!("a cluster holds at most {MOST_JOBS} jobs")));
         }
@@ -111,14 +113,16 @@ impl<'a> Submission<'a> {
         let job = job.map_err(|problem| SubmitError::at(&run.origin, problem))?;
         self.made += 1;
         if !run.advance() {
-            run.variables.iter().try_for_each(|name| self.script.bind(name, "", &run.origin))?;
+            for name in &run.variables {
+                self.script.bind(name, "", &run.origin)?;
+            }
             self.run = None;
             self.find_job()?;
         }
         Ok(Some(job))
     }
 
-    /// Each names its place. Ask after the last job, since that may be the one that uses a macro.
+    /// Each warning names its place. Ask after the last job, since that may be the one that uses a macro.
     pub fn warnings(&self) -> Vec<String> {
         // DAGMan and other tools keep notes of their own under names with a dot.
         let unread = self.script.unread().into_iter().filter(|line| !line.raw.is_empty() && !line.name.contains('.'));
@@ -155,20 +159,26 @@ impl<'a> Submission<'a> {
         Ok(())
     }
 
-    fn draft(&mut self, cluster: u32, is_trial: bool) -> Result<Option<Ad>, SubmitError> {
+    fn draft(&mut self, cluster: u32, purpose: DraftPurpose) -> Result<Option<Ad>, SubmitError> {
         let Some(run) = &self.run else { return Ok(None) };
         if run.step == 0 {
             run.bind(&mut self.script)?;
         }
-        let numbers = [cluster, cluster, self.made, self.made, run.row as u32, run.row as u32, run.step];
-        for (name, number) in
-            ["Cluster", attr::CLUSTER_ID, "Process", attr::PROC_ID, "Row", "ItemIndex", "Step"].iter().zip(numbers)
-        {
+        let row = run.row as u32;
+        for (name, number) in [
+            ("Cluster", cluster),
+            (attr::CLUSTER_ID, cluster),
+            ("Process", self.made),
+            (attr::PROC_ID, self.made),
+            ("Row", row),
+            ("ItemIndex", row),
+            ("Step", run.step),
+        ] {
             self.script.set_default(name, number.to_string());
         }
         let Self { script, settings, notes, base, description, .. } = self;
-        let draft = Draft::new(script, settings, notes, base, &description.folder, &run.origin, is_trial);
-        job::make(draft, &run.names).map(Some)
+        let draft = Draft::new(script, settings, notes, base, &description.folder, &run.origin, purpose);
+        commands::make(draft, &run.names).map(Some)
     }
 }
 
@@ -195,13 +205,20 @@ impl Run {
 
     fn bind(&self, script: &mut SubmitMacros) -> Result<(), SubmitError> {
         let fields = items::fields(&self.items[self.row], self.variables.len());
-        Ok(self.variables.iter().zip(fields).try_for_each(|(name, field)| script.bind(name, field, &self.origin))?)
+        for (name, field) in self.variables.iter().zip(fields) {
+            script.bind(name, field, &self.origin)?;
+        }
+        Ok(())
     }
 
-    /// False if that was the last job.
+    /// Moves on to the next job. False if that was the last.
     fn advance(&mut self) -> bool {
         self.step = (self.step + 1) % self.count;
-        self.step > 0 || self.later_rows.next().map(|row| self.row = row).is_some()
+        if self.step == 0 {
+            let Some(row) = self.later_rows.next() else { return false };
+            self.row = row;
+        }
+        true
     }
 }
 

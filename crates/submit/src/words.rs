@@ -1,16 +1,25 @@
 //! The two syntaxes of `arguments` and `environment`.
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum BadQuoting {
+    #[error("double quotes go around the whole value, and one inside it is written twice")]
+    StrayDoubleQuote,
+    #[error("a single quote is never closed; inside single quotes, write one twice")]
+    OpenSingleQuote,
+    #[error("to group words, put the whole value in double quotes and each group in single quotes")]
+    QuoteInOldSyntax,
+}
+
 /// The words of `"one 'two three'"`, where a quote of either kind stands for itself when it is doubled.
-pub(crate) fn split_quoted(text: &str) -> Result<Vec<String>, &'static str> {
-    const STRAY: &str = "double quotes go around the whole value, and one inside it is written twice";
-    let inside = text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).ok_or(STRAY)?;
+pub(crate) fn split_quoted(text: &str) -> Result<Vec<String>, BadQuoting> {
+    let inside = text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).ok_or(BadQuoting::StrayDoubleQuote)?;
     let mut characters = inside.chars().peekable();
     let mut words = Vec::new();
     let mut word = None::<String>;
     let mut is_quoted = false;
     while let Some(next) = characters.next() {
         match next {
-            '"' => word.get_or_insert_default().push(characters.next_if_eq(&'"').ok_or(STRAY)?),
+            '"' => word.get_or_insert_default().push(characters.next_if_eq(&'"').ok_or(BadQuoting::StrayDoubleQuote)?),
             '\'' if !is_quoted || characters.next_if_eq(&'\'').is_none() => {
                 word.get_or_insert_default();
                 is_quoted = !is_quoted;
@@ -20,18 +29,18 @@ pub(crate) fn split_quoted(text: &str) -> Result<Vec<String>, &'static str> {
         }
     }
     words.extend(word);
-    if is_quoted { Err("a single quote is never closed; inside single quotes, write one twice") } else { Ok(words) }
+    if is_quoted { Err(BadQuoting::OpenSingleQuote) } else { Ok(words) }
 }
 
 /// The words of the old syntax, in which nothing groups and a double quote is `\"`.
-pub(crate) fn split_plain(text: &str) -> Result<Vec<String>, &'static str> {
+pub(crate) fn split_plain(text: &str) -> Result<Vec<String>, BadQuoting> {
     if text.split("\\\"").any(|piece| piece.contains('"')) {
-        return Err("to group words, put the whole value in double quotes and each group in single quotes");
+        return Err(BadQuoting::QuoteInOldSyntax);
     }
     Ok(text.split_ascii_whitespace().map(|word| word.replace("\\\"", "\"")).collect())
 }
 
-/// As a job ad holds the words of the new syntax.
+/// Joins words as a job ad holds those of the new syntax.
 pub(crate) fn join(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let quoted = |word: &str| match word.is_empty() || word.contains([' ', '\t', '\r', '\n', '\'']) {
         true => format!("'{}'", word.replace('\'', "''")),

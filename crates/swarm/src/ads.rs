@@ -5,6 +5,7 @@
 //! its owner's number, so nothing is stored.
 
 mod dump;
+mod hash;
 mod invented;
 mod model;
 mod startd;
@@ -14,11 +15,9 @@ mod tests;
 use std::io::BufRead;
 
 pub use dump::BadDump;
+pub(crate) use hash::{digest, mix};
 use model::Model;
 pub(crate) use startd::{Startd, is_claim_of};
-
-/// The names and value texts of one slot's ad.
-type Sample = Vec<(String, String)>;
 
 /// The kinds of glidein in a pool.
 pub struct GlideinCatalog {
@@ -44,16 +43,4 @@ impl GlideinCatalog {
     pub fn for_show(self, users: Vec<String>) -> Self {
         Self { users, ..self }
     }
-}
-
-/// Scatters two numbers into one, with the finalizer of SplitMix64.
-pub(crate) fn mix(a: u64, b: u64) -> u64 {
-    let mut x = a.rotate_left(23).wrapping_add(b.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
-}
-
-pub(crate) fn digest(text: &str) -> u64 {
-    text.bytes().fold(0, |sum, byte| mix(sum, byte.into()))
 }

@@ -13,7 +13,7 @@ use crate::{GlideinCatalog, SlotLayout, SwarmError};
 
 const CONNECTIONS: usize = 4;
 
-/// It keeps four bytes for each glidein, and nothing for a slot.
+/// Sends rounds of slot updates to one collector. It keeps four bytes for each glidein, and nothing for a slot.
 pub struct UpdateFeed {
     source: Arc<Source>,
     streams: Vec<Option<Stream>>,
@@ -55,6 +55,7 @@ impl UpdateFeed {
 }
 
 impl Source {
+    /// Sends the slots of one part of the glideins, and gives the connection back for the next round.
     async fn send(
         self: Arc<Self>,
         part: usize,

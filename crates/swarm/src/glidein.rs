@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::ads::{Startd, digest, mix};
 use crate::link::Place;
-use crate::swarm::{Orders, Shared};
+use crate::state::{Orders, Shared};
 use crate::{ConnectedGlidein, SwarmError};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -25,6 +25,7 @@ pub fn dies_abruptly(machine: &str) -> bool {
     digest(machine).is_multiple_of(10)
 }
 
+/// Runs a glidein at this position of the layout, and another whenever that one leaves.
 pub(crate) async fn keep_filled(shared: Arc<Shared>, seat: usize) {
     let plan = &shared.plan;
     for number in (plan.first + seat as u64..).step_by(shared.seats.len()) {
@@ -61,9 +62,17 @@ struct Glidein<'a> {
     random: Rng,
 }
 
+/// A glidein's connections to the collector and to the broker.
 struct Links {
     updates: Stream,
     broker: Option<Stream>,
+}
+
+/// On a new connection, the handshake has already named the command of the first update.
+#[derive(Clone, Copy, PartialEq)]
+enum FirstCommand {
+    SentInHandshake,
+    NotSent,
 }
 
 impl Glidein<'_> {
@@ -94,11 +103,11 @@ impl Glidein<'_> {
         let _turn = self.shared.joining.acquire().await;
         let broker = if self.shared.plan.ccb { Some(self.register().await?) } else { None };
         let mut updates = self.place.dial(&self.security, self.collector, Command::UPDATE_STARTD_AD).await?;
-        self.advertise(&mut updates, 0..self.startd.slots(), true).await?;
+        self.advertise(&mut updates, 0..self.startd.slots(), FirstCommand::SentInHandshake).await?;
         Ok(Links { updates, broker })
     }
 
-    /// As in stock, a registration never resumes a session.
+    /// As in HTCondor, a registration never resumes a session.
     async fn register(&mut self) -> Result<Stream, SwarmError> {
         let mut link = self.place.dial(&self.security.sibling(), self.collector, Command::CCB_REGISTER).await?;
         let ccbid = self.grant.ccbid.clone();
@@ -116,7 +125,7 @@ impl Glidein<'_> {
         Ok(link)
     }
 
-    /// Returns once it has left.
+    /// Serves the pool until the glidein leaves, and then invalidates its slots, unless it dies abruptly.
     async fn stay(&mut self, mut links: Links) -> Result<(), SwarmError> {
         let seat = self.seat;
         let machine = self.startd.machine.as_str().into();
@@ -126,7 +135,8 @@ impl Glidein<'_> {
         *self.shared.seats[seat].lock() = Some(presence);
         {
             let mut tally = self.shared.tally.lock();
-            (tally.connected, tally.joins) = (tally.connected + 1, tally.joins + 1);
+            tally.connected += 1;
+            tally.joins += 1;
         }
         let served = self.serve(&mut links).await;
         *self.shared.seats[seat].lock() = None;
@@ -145,7 +155,7 @@ impl Glidein<'_> {
         Ok(())
     }
 
-    /// Returns when its time is up.
+    /// Sends updates and answers the broker until the glidein's time is up.
     async fn serve(&mut self, Links { updates, broker }: &mut Links) -> Result<(), SwarmError> {
         let plan = &self.shared.plan;
         let slots = self.startd.slots();
@@ -161,7 +171,10 @@ impl Glidein<'_> {
                 let share = self.seat as f64 / self.shared.seats.len() as f64;
                 refresh = Some(Instant::now() + orders.spread.mul_f64(share));
             }
-            end = end.or_else(|| some_time(plan.lifetime, &mut self.random)).filter(|_| orders.is_churning);
+            end = end.or_else(|| some_time(plan.lifetime, &mut self.random));
+            if !orders.is_churning {
+                end = None;
+            }
             let next = [update, change, refresh, end].into_iter().flatten().fold(heartbeat, Instant::min);
             tokio::select! {
                 readable = updates.readable() => {
@@ -182,10 +195,11 @@ impl Glidein<'_> {
                 return Ok(());
             } else if Some(next) == update {
                 update = plan.update_interval.map(|interval| Instant::now() + interval);
-                self.advertise(updates, 0..slots, false).await?;
+                self.advertise(updates, 0..slots, FirstCommand::NotSent).await?;
             } else if Some(next) == refresh {
-                (refresh, self.refreshes) = (None, orders.refreshes);
-                self.advertise(updates, 0..slots, false).await?;
+                refresh = None;
+                self.refreshes = orders.refreshes;
+                self.advertise(updates, 0..slots, FirstCommand::NotSent).await?;
                 if let Some(presence) = &mut *self.shared.seats[self.seat].lock() {
                     presence.sequence = self.startd.sequence;
                 }
@@ -196,7 +210,8 @@ impl Glidein<'_> {
                 self.startd.change_state(slot);
                 self.shared.tally.lock().state_changes += 1;
                 // A partitionable slot lists its children's states.
-                self.advertise(updates, [slot].into_iter().chain((slot > 0).then_some(0)), false).await?;
+                self.advertise(updates, [slot].into_iter().chain((slot > 0).then_some(0)), FirstCommand::NotSent)
+                    .await?;
             } else {
                 heartbeat = Instant::now() + HEARTBEAT;
                 if let Some(link) = broker {
@@ -206,17 +221,16 @@ impl Glidein<'_> {
         }
     }
 
-    /// On a new connection, the handshake has already named the first command.
     async fn advertise(
         &mut self,
         stream: &mut Stream,
         slots: impl Iterator<Item = usize>,
-        mut is_new: bool,
+        first: FirstCommand,
     ) -> Result<(), WireError> {
         self.startd.sequence += 1;
-        for slot in slots {
+        for (index, slot) in slots.enumerate() {
             let mut message = stream.message();
-            if !std::mem::take(&mut is_new) {
+            if index > 0 || first == FirstCommand::NotSent {
                 message.command(Command::UPDATE_STARTD_AD);
             }
             self.startd.write_update(slot, now(), &mut message);
@@ -237,7 +251,7 @@ impl Glidein<'_> {
         link.send(report.write(&mut link.message())).await
     }
 
-    /// It serves no commands, so it hangs up once it has said who it is.
+    /// Connects back to the broker's client. A glidein serves no commands, so it hangs up once it has said who it is.
     async fn call(&self, request: &CcbMessage) -> Result<(), SwarmError> {
         let address = Address::parse(&request.address).map_err(|_| WireError::Malformed("a bad return address"))?;
         let mut stream = self.place.open(&address).await?;
@@ -247,7 +261,7 @@ impl Glidein<'_> {
     }
 }
 
-/// After an exponential wait with this mean.
+/// A moment after a random, exponentially distributed wait with this mean.
 fn some_time(mean: Option<Duration>, random: &mut Rng) -> Option<Instant> {
     let wait = Duration::try_from_secs_f64(mean?.as_secs_f64() * (1.0 - random.f64()).ln().abs()).ok()?;
     Instant::now().checked_add(wait)

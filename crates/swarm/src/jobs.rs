@@ -3,25 +3,26 @@
 use std::collections::{HashMap, HashSet};
 
 use eyrie_classad::{Ad, AdError, EvalContext, Name};
+use eyrie_job::{JobStatus, Universe};
 
 use crate::ads::is_claim_of;
 
 const USERS: usize = 10;
 const MOST_SHAPES: usize = 500;
-/// Above the clusters that are negotiated for.
+/// The first cluster that is only shown. It is above those that are negotiated for.
 const FIRST_SHOWN: i64 = 1001;
 
 pub(crate) struct Queue {
-    /// A cluster's id is its place here, plus one.
+    /// A cluster's id is its index here, plus one.
     pub(crate) clusters: Vec<Cluster>,
     pub(crate) matches: Vec<Match>,
 }
 
-/// Like jobs of one user.
+/// Identical jobs of one user.
 pub(crate) struct Cluster {
     pub(crate) user: String,
     pub(crate) ad: Ad,
-    /// With those that have been matched. They are never claimed, so they stay in the queue.
+    /// How many jobs it has, with those that have been matched. They are never claimed, so they stay in the queue.
     pub(crate) size: usize,
     pub(crate) idle: usize,
     pub(crate) is_rejected: bool,
@@ -53,7 +54,10 @@ impl Scenery {
                 let (first, last) = self.held.entry(user.to_string()).or_insert_with(|| (held(cluster, &user, now), 0));
                 *last += 1;
                 let mut job = first.edit();
-                job.remove("HoldReason").set("ProcId", *last).set("JobStatus", 2).set("RemoteHost", &*host);
+                job.remove("HoldReason")
+                    .set("ProcId", *last)
+                    .set("JobStatus", JobStatus::Running)
+                    .set("RemoteHost", &*host);
                 job.set("RequestCpus", slot.int("Cpus").unwrap_or(1)).set("EnteredCurrentStatus", now);
                 job.set("RequestMemory", slot.int("Memory").unwrap_or(1)).build()
             });
@@ -66,15 +70,19 @@ impl Scenery {
     }
 
     /// How many of a user's jobs have this `JobStatus`.
-    pub(crate) fn count(&self, user: &str, status: i64) -> i64 {
-        let counts = |job: &&Ad| job.int("JobStatus") == Some(status) && job.string("User").as_deref() == Some(user);
+    pub(crate) fn count(&self, user: &str, status: JobStatus) -> i64 {
+        let counts = |job: &&Ad| JobStatus::of(job) == Some(status) && job.string("User").as_deref() == Some(user);
         self.jobs().filter(counts).count() as i64
     }
 }
 
 fn held(cluster: i64, user: &str, now: i64) -> Ad {
     let mut job = Ad::builder();
-    job.set("MyType", "Job").set("ClusterId", cluster).set("ProcId", 0).set("JobUniverse", 5).set("JobStatus", 5);
+    job.set("MyType", "Job")
+        .set("ClusterId", cluster)
+        .set("ProcId", 0)
+        .set("JobUniverse", Universe::Vanilla)
+        .set("JobStatus", JobStatus::Held);
     job.set("Owner", user.split('@').next().unwrap_or_default()).set("User", user).set("JobBatchName", "production");
     job.set("RequestCpus", 1).set("RequestMemory", 2000).set("RequestDisk", 1 << 20);
     job.set("QDate", now).set("EnteredCurrentStatus", now).set("Environment", "SIMULATED_TOKEN=hush");
@@ -82,7 +90,7 @@ fn held(cluster: i64, user: &str, now: i64) -> Ad {
 }
 
 impl Queue {
-    /// So many modest jobs, and for each user one more that no slot can hold.
+    /// A queue of this many small jobs, and for each user one more that no slot can hold.
     pub(crate) fn new(jobs: usize) -> Result<Self, AdError> {
         Self::of(jobs, &Vec::from_iter((0..USERS).map(|number| format!("user{number}@swarm.invalid"))))
     }
@@ -101,7 +109,7 @@ impl Queue {
         place.filter(|place| *place < self.clusters.len())
     }
 
-    /// What is wrong with the matches. `free` must include every unclaimed slot that might suit a job left idle.
+    /// Lists what is wrong with the matches. `free` must include every unclaimed slot that might suit a job left idle.
     pub(crate) fn faults(&self, free: &[Ad], now: i64) -> Vec<String> {
         let mut faults = Vec::new();
         let mut taken = HashSet::new();
@@ -192,7 +200,7 @@ mod tests {
     }
 
     #[test]
-    fn the_queue_has_the_jobs_asked_for_and_a_giant_for_each_user() {
+    fn the_queue_has_the_jobs_asked_for_and_an_unmatchable_one_for_each_user() {
         for (jobs, giants) in [(0, 1), (5, 3), (5003, 10)] {
             assert_eq!(Queue::new(jobs).unwrap().clusters.iter().map(|one| one.idle).sum::<usize>(), jobs + giants);
         }

@@ -1,11 +1,11 @@
 //! How a pool's slots are spread over its glideins.
 
-/// The number of slots at each seat. A glidein that leaves is replaced by one of the same size.
+/// The number of slots of each glidein, by its position. A glidein that leaves is replaced by one of the same size.
 #[derive(Clone)]
 pub struct SlotLayout(pub(crate) Vec<u32>);
 
 impl SlotLayout {
-    /// In real pools, on average.
+    /// The mean of real pools.
     pub const SLOTS_PER_GLIDEIN: usize = 5;
 
     /// Two glideins in five have one static slot; the others share the rest unevenly. Every glidein has a slot, so
@@ -37,7 +37,7 @@ impl SlotLayout {
 }
 
 #[test]
-fn every_slot_has_a_seat_and_every_seat_a_slot() {
+fn every_slot_has_a_glidein_and_every_glidein_a_slot() {
     for (slots, glideins, seats) in [(0, 3, 0), (1, 0, 1), (7, 7, 7), (5, 9, 5), (9, 1, 1), (100_000, 9500, 9500)] {
         let layout = SlotLayout::new(slots, glideins, 1);
         assert_eq!((layout.slots(), layout.glideins()), (slots, seats));

@@ -1,4 +1,10 @@
-//! Simulated glideins, schedds and workers that speak HTCondor's protocol on loopback sockets, to Eyrie or to stock.
+//! Simulated glideins, schedds and workers that speak HTCondor's protocol on loopback sockets, to Eyrie or to HTCondor.
+//!
+//! - A [`Swarm`] of glideins loads a collector and its broker. An [`UpdateFeed`] sends their ads without their connections.
+//! - A [`SimulatedSchedd`] loads a negotiator.
+//! - [`SimulatedWorkers`] load a schedd.
+//!
+//! All of them take their slot ads from a [`GlideinCatalog`].
 
 mod ads;
 mod feed;
@@ -9,6 +15,7 @@ mod link;
 mod pipe;
 mod requester;
 mod schedd;
+mod state;
 mod swarm;
 mod workers;
 
@@ -19,5 +26,6 @@ pub use layout::SlotLayout;
 pub use link::SwarmError;
 pub use requester::call_back;
 pub use schedd::{NegotiationProgress, SimulatedSchedd};
-pub use swarm::{ConnectedGlidein, Swarm, SwarmCounts, SwarmPlan};
+pub use state::{ConnectedGlidein, SwarmCounts, SwarmPlan};
+pub use swarm::Swarm;
 pub use workers::{SimulatedWorkers, WorkerCounts, WorkersPlan};

@@ -16,7 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Sleep, sleep, timeout};
 
-/// For one connect or one message. It is long, so that a server that is merely behind is not made to start over.
+/// The time for one connect or one message. It is long, so that a server that is merely behind is not made to start over.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Debug, thiserror::Error)]
@@ -52,6 +52,7 @@ pub(crate) struct Place {
     pub(crate) round_trip: Duration,
 }
 
+/// A socket that delays each write that follows a read by one round trip.
 struct Distant {
     socket: TcpStream,
     round_trip: Duration,
@@ -112,6 +113,7 @@ impl ClosedPort {
     }
 }
 
+/// The address's loopback socket. Any other address is refused.
 pub(crate) fn loopback(address: &Address) -> Result<SocketAddr, SwarmError> {
     let found = address.sockets().into_iter().find(|socket| socket.is_ipv4() && socket.ip().is_loopback());
     found.ok_or_else(|| SwarmError::NotLoopback(address.clone().into()))

@@ -14,12 +14,13 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 /// About what a socket takes before its writer must wait.
 const CAPACITY: usize = 256 << 10;
 
-/// One end. It writes to the lane with its number, and reads from the other.
+/// One end of a connection. It writes to the direction with its number, and reads from the other.
 pub(crate) struct Pipe {
     lanes: Arc<[Mutex<Lane>; 2]>,
     end: usize,
 }
 
+/// The bytes on their way in one direction.
 #[derive(Default)]
 struct Lane {
     bytes: VecDeque<u8>,
@@ -29,9 +30,9 @@ struct Lane {
 }
 
 impl Pipe {
-    pub(crate) fn pair() -> [Self; 2] {
+    pub(crate) fn pair() -> (Self, Self) {
         let lanes = Arc::default();
-        [0, 1].map(|end| Self { lanes: Arc::clone(&lanes), end })
+        (Self { lanes: Arc::clone(&lanes), end: 0 }, Self { lanes, end: 1 })
     }
 }
 
@@ -42,7 +43,9 @@ impl Lane {
     }
 
     fn wake(&mut self) {
-        self.waiter.take().into_iter().for_each(Waker::wake);
+        if let Some(waiter) = self.waiter.take() {
+            waiter.wake();
+        }
     }
 
     fn close(&mut self) {
@@ -95,7 +98,9 @@ impl AsyncWrite for Pipe {
 
 impl Drop for Pipe {
     fn drop(&mut self) {
-        self.lanes.iter().for_each(|lane| lane.lock().close());
+        for lane in self.lanes.iter() {
+            lane.lock().close();
+        }
     }
 }
 
@@ -103,7 +108,7 @@ impl Drop for Pipe {
 async fn more_than_it_holds_arrives_in_order_and_then_the_end() {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-    let [mut near, mut far] = Pipe::pair();
+    let (mut near, mut far) = Pipe::pair();
     let mut received = Vec::new();
     let sent = Vec::from_iter((0..3 * CAPACITY + 1).map(|at| (at % 251) as u8));
     let copy = sent.clone();

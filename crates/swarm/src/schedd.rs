@@ -8,6 +8,7 @@ use eyrie_classad::{Ad, AttributePicker, EvalContext, Expr, Name, Secrets};
 use eyrie_config::Config;
 use eyrie_daemon::{AccessLevel, AfterCommand, CommandError, CommandPort, CommandRequest, Daemon, NetworkSettings};
 use eyrie_host::now;
+use eyrie_job::JobStatus;
 use eyrie_wire::{Address, Command, Message, Stream, VERSION, WireError};
 use parking_lot::Mutex;
 
@@ -15,6 +16,7 @@ use crate::SwarmError;
 use crate::jobs::{Cluster, Match, Queue, Scenery};
 use crate::link::{PATIENCE, loopback};
 
+/// Asks a negotiator for slots, and checks the matches that it gets.
 pub struct SimulatedSchedd {
     name: String,
     daemon: Arc<Daemon>,
@@ -83,8 +85,8 @@ impl SimulatedSchedd {
         }
         let address = self.daemon.address().to_string();
         let count = |status| move |user: &String| self.desk.lock().scenery.count(user, status);
-        let running = count(2);
-        let held = count(5);
+        let running = count(JobStatus::Running);
+        let held = count(JobStatus::Held);
         let mut own = Ad::builder();
         own.set("MyType", "Scheduler").set("Name", self.name.as_str()).set("MyAddress", address.as_str());
         own.set("TotalIdleJobs", idle.values().sum::<i64>()).set("EyrieSimulated", true);
@@ -143,10 +145,7 @@ async fn show_jobs(mut request: CommandRequest, desk: Arc<Mutex<Desk>>) -> Resul
         Command::QUERY_JOB_ADS => query.int("LimitResults").filter(|most| *most >= 0).unwrap_or(i64::MAX),
         _ => 0,
     };
-    let (summary, mut jobs) = {
-        let desk = desk.lock();
-        (desk.summary(), desk.jobs())
-    };
+    let (summary, mut jobs) = desk.lock().listing();
     let stream = request.stream()?;
     while left > 0
         && let Some(job) = jobs.next()
@@ -188,6 +187,7 @@ async fn negotiate(mut request: CommandRequest, desk: Arc<Mutex<Desk>>) -> Resul
     Ok(request.keep_open())
 }
 
+/// Sends the requests, and `NO_MORE_JOBS` after them if the negotiator asked for more.
 async fn list(stream: &mut Stream, requests: &[Ad], most: usize) -> Result<(), WireError> {
     let mut messages: Vec<_> = (0..most.min(requests.len() + 1)).map(|_| stream.message()).collect();
     for (place, message) in messages.iter_mut().enumerate() {
@@ -200,7 +200,12 @@ async fn list(stream: &mut Stream, requests: &[Ad], most: usize) -> Result<(), W
 }
 
 impl Desk {
-    /// Not in the order of their ids, just as stock's are not. Each is made when it is reached.
+    /// The totals and the jobs, at one moment.
+    fn listing(&self) -> (Ad, impl Iterator<Item = Ad> + Send + use<>) {
+        (self.summary(), self.jobs())
+    }
+
+    /// Every job, and like HTCondor's not in the order of their ids. Each is made when it is reached.
     fn jobs(&self) -> impl Iterator<Item = Ad> + Send + use<> {
         let submitted = |cluster: &Cluster| {
             let mut ad = cluster.ad.edit();
@@ -219,9 +224,9 @@ impl Desk {
     /// The ad that ends a list of jobs.
     fn summary(&self) -> Ad {
         let idle = self.queue.clusters.iter().map(|cluster| cluster.size as i64).sum::<i64>();
-        let count = |status| self.scenery.jobs().filter(|job| job.int("JobStatus") == Some(status)).count() as i64;
-        let running = count(2);
-        let held = count(5);
+        let count = |status| self.scenery.jobs().filter(|job| JobStatus::of(job) == Some(status)).count() as i64;
+        let running = count(JobStatus::Running);
+        let held = count(JobStatus::Held);
         let mut ad = Ad::builder();
         ad.set("MyType", "Summary").set("Owner", 0).set("AllusersJobs", idle + running + held);
         ad.set("AllusersIdle", idle).set("AllusersRunning", running).set("AllusersHeld", held).build()
@@ -238,6 +243,7 @@ impl Desk {
         request.collect()
     }
 
+    /// Records a match or a rejection.
     fn note(&mut self, verdict: Command, message: &mut Message) -> Result<(), WireError> {
         let queue = &mut self.queue;
         match verdict {

@@ -1,5 +1,8 @@
-//! Workers for a real schedd to claim. A `negotiator` offers their partitionable slots, or their `adverts` bring a real one to; a `startd` carves those, a core
-//! to each job; and a `starter` makes a job's calls and moves its files, but runs no program.
+//! Workers for a real schedd to claim.
+//!
+//! The simulated `negotiator` offers their partitionable slots, or their `adverts` bring a real negotiator to do so. A
+//! `startd` carves a core out of a slot for each job. A `starter` makes the job's calls and moves its files, but runs no
+//! program.
 
 mod adverts;
 mod negotiator;
@@ -11,6 +14,7 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
 
 use eyrie_host::now;
+use eyrie_job::JobId;
 use eyrie_security::Security;
 use eyrie_wire::{Address, Stream, Transport};
 use parking_lot::Mutex;
@@ -23,9 +27,10 @@ use crate::link::PATIENCE;
 use crate::pipe::Pipe;
 use crate::{GlideinCatalog, SwarmError};
 
+/// How many workers there are, and how fast they take jobs.
 pub struct WorkersPlan {
     pub catalog: Arc<GlideinCatalog>,
-    /// In all. Each runs one job.
+    /// The cores of all workers together. Each runs one job.
     pub cores: usize,
     pub cores_each: usize,
     /// The most jobs between their match and their execution, or between their end and their exit. Each may hold
@@ -33,6 +38,7 @@ pub struct WorkersPlan {
     pub at_once: usize,
 }
 
+/// Startds behind one shared port, which accept claims and pretend to run jobs.
 pub struct SimulatedWorkers {
     plan: WorkersPlan,
     security: Security,
@@ -43,15 +49,15 @@ pub struct SimulatedWorkers {
     /// What every claim id's secret starts with.
     secret: String,
     claims: Mutex<HashMap<startd::Core, startd::Claim>>,
-    /// See [`WorkersPlan::at_once`].
+    /// The permits of [`WorkersPlan::at_once`].
     turns: Semaphore,
-    /// One for each job that is to end.
+    /// A permit for each job that is to end.
     ends: Semaphore,
     /// For each worker, if they advertise: told when its last core is claimed.
     filled: OnceLock<Vec<Notify>>,
     activity: Mutex<WorkerCounts>,
-    /// The cluster and the process of each job that a starter was given.
-    started: Mutex<Vec<(u32, u32)>>,
+    /// The id of each job that a starter was given.
+    started: Mutex<Vec<JobId>>,
 }
 
 /// What the workers have done so far.
@@ -71,7 +77,7 @@ impl SimulatedWorkers {
     /// What each job writes to its standard output.
     pub const OUTPUT: &str = "slept\n";
 
-    /// They live as long as the current runtime.
+    /// Starts the workers. They live as long as the current runtime.
     pub fn start(plan: WorkersPlan, security: eyrie_security::SecuritySettings) -> Result<Arc<Self>, SwarmError> {
         let socket = tokio::net::TcpSocket::new_v4()?;
         socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
@@ -99,7 +105,7 @@ impl SimulatedWorkers {
         if (to.host(), to.port()) != (self.address.host(), self.address.port()) {
             return None;
         }
-        let [near, far] = Pipe::pair();
+        let (near, far) = Pipe::pair();
         self.spawn(self.clone().serve(Stream::new(far, PATIENCE)));
         Some(Box::new(near))
     }
@@ -113,8 +119,8 @@ impl SimulatedWorkers {
         self.activity.lock().clone()
     }
 
-    /// The cluster and the process of each job, as often as it was started.
-    pub fn started(&self) -> Vec<(u32, u32)> {
+    /// The id of each job, as often as it was started.
+    pub fn started(&self) -> Vec<JobId> {
         self.started.lock().clone()
     }
 
@@ -135,6 +141,14 @@ impl SimulatedWorkers {
                 workers.activity.lock().fault.get_or_insert(why.to_string());
             }
         });
+    }
+
+    /// Takes permits that whoever finishes the step gives back by hand.
+    async fn take_permits(semaphore: &Semaphore, count: usize) {
+        // The semaphores are never closed.
+        if let Ok(permits) = semaphore.acquire_many(count as u32).await {
+            permits.forget();
+        }
     }
 
     /// The last worker may have fewer than the others.

@@ -3,7 +3,10 @@
 use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
 
-/// By their ANSI codes.
+/// A longer cell is printed whole, but does not widen its column.
+const MAX_COLUMN_WIDTH: usize = 100;
+
+/// The colours of the output, by their ANSI codes.
 #[derive(Clone, Copy)]
 pub enum Colour {
     Bold = 1,
@@ -13,7 +16,7 @@ pub enum Colour {
     Blue = 34,
 }
 
-/// Only if standard output is a terminal that wants colour.
+/// Colours the text, if standard output is a terminal that wants colour.
 pub fn paint(text: &str, colour: Colour) -> String {
     static IS_WANTED: LazyLock<bool> = LazyLock::new(|| {
         let variable = |name| std::env::var_os(name).unwrap_or_default();
@@ -22,7 +25,7 @@ pub fn paint(text: &str, colour: Colour) -> String {
     if *IS_WANTED { format!("\x1b[{}m{text}\x1b[0m", colour as u8) } else { text.into() }
 }
 
-/// For the words that tell how a slot, a job or a step is doing.
+/// The colour of a word that tells how a slot, a job or a step is doing.
 fn colour_of(word: &str) -> Option<Colour> {
     match word {
         "Claimed" | "Busy" | "running" => Some(Colour::Blue),
@@ -33,45 +36,49 @@ fn colour_of(word: &str) -> Option<Colour> {
     }
 }
 
-/// Control characters are spelt out, so that text cannot move the cursor or forge a line.
+/// Spells out control characters, so that text cannot move the cursor or forge a line.
 pub fn printable(text: &str) -> String {
-    text.chars().fold(String::with_capacity(text.len()), |mut safe, next| {
+    let mut safe = String::with_capacity(text.len());
+    for next in text.chars() {
         if steers(next) {
-            safe.extend(next.escape_default())
+            safe.extend(next.escape_default());
         } else {
-            safe.push(next)
+            safe.push(next);
         }
-        safe
-    })
+    }
+    safe
 }
 
-/// JSON escapes only the controls of ASCII by itself.
+/// As [`printable`], for JSON, which by itself escapes only the controls of ASCII.
 pub fn printable_json(json: &str) -> String {
     let escape =
         |next: char| if steers(next) && next > '~' { format!("\\u{:04x}", u32::from(next)) } else { next.into() };
     json.chars().map(escape).collect()
 }
 
+/// Whether the character controls a terminal, or the direction of text.
 fn steers(next: char) -> bool {
     next.is_control() || matches!(next, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Columns as wide as their widest cell, within reason.
+/// Writes a table whose columns are as wide as their widest cells. Every cell is made [`printable`].
 pub fn table(out: &mut impl Write, headings: &[&str], rows: impl Iterator<Item = Vec<String>>) -> io::Result<()> {
     let headings = headings.iter().map(|heading| heading.to_string()).collect();
     let rows: Vec<Vec<_>> =
         [headings].into_iter().chain(rows).map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(100);
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(MAX_COLUMN_WIDTH);
     let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
-    rows.iter().enumerate().try_for_each(|(number, row)| {
+    for (number, row) in rows.iter().enumerate() {
         let padded = |(cell, width): (&String, &usize)| {
             let colour = if number == 0 { Some(Colour::Bold) } else { colour_of(cell) };
             let padding = " ".repeat(width.saturating_sub(cell.chars().count()));
             colour.map_or_else(|| cell.clone(), |colour| paint(cell, colour)) + &padding
         };
         let cells: Vec<_> = row.iter().zip(&widths).map(padded).collect();
-        writeln!(out, "{}", cells.join("  ").trim_end())
-    })
+        writeln!(out, "{}", cells.join("  ").trim_end())?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use eyrie_store::{AdRecord, AdSnapshot, GroupSums, STATES};
 use eyrie_why::SiteNaming;
 use foldhash::{HashMap, HashSet};
 
-/// Workers choose their sites' names.
+/// The most sites that are counted apart, since workers choose their sites' names.
 const MOST_SITES: usize = 2000;
 pub(crate) const OTHERS: &str = "(others)";
 
@@ -20,7 +20,7 @@ pub(crate) struct Census {
     pub(crate) sites: HashMap<Arc<str>, Count>,
     /// The slots of each worker, by a hash of its name.
     workers: HashMap<u64, u32>,
-    /// Workers, since the first count.
+    /// How many workers have joined and left since the first count.
     pub(crate) joins: u64,
     pub(crate) departures: u64,
 }
@@ -41,6 +41,7 @@ struct Counted {
 }
 
 impl Census {
+    /// Brings the counts up to date with a newer snapshot. If the naming of sites has changed, it counts afresh.
     pub(crate) fn follow(&mut self, latest: AdSnapshot, by: &SiteNaming) {
         let is_fresh = self.by.as_ref() != Some(by);
         if is_fresh {
@@ -66,7 +67,7 @@ impl Census {
         self.workers.len()
     }
 
-    /// Gives its worker, if this is that one's first slot.
+    /// Counts a slot. Gives its worker, if this is the first slot of that.
     fn add(&mut self, record: &Arc<AdRecord>, by: &SiteNaming) -> Option<u64> {
         let name = by.of(&record.ad);
         let sums = GroupSums::of(&record.ad);
@@ -85,7 +86,7 @@ impl Census {
         (*slots == 1).then_some(worker)
     }
 
-    /// Gives its worker, if this was that one's last slot.
+    /// Takes a slot away. Gives its worker, if this was the last slot of that.
     fn subtract(&mut self, record: &Arc<AdRecord>) -> Option<u64> {
         let Counted { site, worker, millicores, state } = self.counted.remove(&Arc::as_ptr(record).addr())?;
         let count = self.sites.get_mut(&site)?;
@@ -96,7 +97,11 @@ impl Census {
         }
         let slots = self.workers.get_mut(&worker)?;
         *slots -= 1;
-        (*slots == 0).then(|| self.workers.remove(&worker)).map(|_| worker)
+        if *slots > 0 {
+            return None;
+        }
+        self.workers.remove(&worker);
+        Some(worker)
     }
 }
 

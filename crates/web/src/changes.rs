@@ -1,6 +1,5 @@
 //! The change stream, as server-sent events.
 
-use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,14 +14,12 @@ use serde_json::json;
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 
-use crate::Site;
+use crate::connection::Visitor;
 use crate::gate::Pass;
 use crate::listing::{Columns, List};
 use crate::reply::{self, Problem, Response};
-use crate::server::Visitor;
+use crate::state::{MOST_STREAMS, Site};
 
-/// Each keeps a snapshot of the pool alive.
-pub(crate) const MOST_STREAMS: usize = 16;
 const PAUSE: Duration = Duration::from_secs(1);
 const CHUNK: usize = 64 << 10;
 const FOR_A_CHUNK: Duration = Duration::from_secs(10);
@@ -58,8 +55,13 @@ pub(crate) fn open(site: Arc<Site>, visitor: Arc<Visitor>, pass: Pass, wish: Wis
     tokio::spawn(async move {
         // A token that expires or is revoked ends its stream.
         while let Ok(manager) = pass.admit(&site).await {
-            let step = move || CpuActivity::Queries.count(|| feed.catch_up(manager.store()).map(|()| feed));
-            let Ok(Some(kept)) = tokio::task::spawn_blocking(step).await else { break };
+            let step = move || {
+                CpuActivity::Queries.count(|| {
+                    feed.catch_up(manager.store())?;
+                    Some(feed)
+                })
+            };
+            let Ok(Some(kept)) = eyrie_host::spawn_blocking(step).await else { break };
             feed = kept;
             sleep(PAUSE).await;
         }
@@ -69,17 +71,18 @@ pub(crate) fn open(site: Arc<Site>, visitor: Arc<Visitor>, pass: Pass, wish: Wis
 }
 
 impl Feed {
-    /// `None` once the reader has gone, or is too slow.
+    /// Sends what has changed since the last call. `None` once the reader has gone, or is too slow.
     fn catch_up(&mut self, store: &AdStore) -> Option<()> {
         let latest = store.snapshot(&self.list.kind);
         let mut text = String::new();
         let seen = self.seen.replace(latest.clone()).unwrap_or_else(|| latest.clone());
         for (event, record) in events(&seen, &latest) {
-            let data = match event {
-                "put" => json!({"key": record.key, "ad": self.columns.of(&record.ad)}),
-                _ => json!({"key": record.key}),
+            text += &match event {
+                ChangeEvent::Put => {
+                    format!("event: put\ndata: {}\n\n", json!({"key": record.key, "ad": self.columns.of(&record.ad)}))
+                }
+                ChangeEvent::Remove => format!("event: remove\ndata: {}\n\n", json!({"key": record.key})),
             };
-            _ = write!(text, "event: {event}\ndata: {data}\n\n");
             if text.len() >= CHUNK {
                 self.send(std::mem::take(&mut text))?;
             }
@@ -97,12 +100,17 @@ impl Feed {
     }
 }
 
+enum ChangeEvent {
+    Put,
+    Remove,
+}
+
 /// A key can move to another place, and is then not reported as removed.
-fn events<'a>(old: &'a AdSnapshot, new: &'a AdSnapshot) -> impl Iterator<Item = (&'static str, &'a Arc<AdRecord>)> {
+fn events<'a>(old: &'a AdSnapshot, new: &'a AdSnapshot) -> impl Iterator<Item = (ChangeEvent, &'a Arc<AdRecord>)> {
     let puts = || new.changes_since(old).filter_map(|[_, new]| new);
     let present = foldhash::HashSet::from_iter(puts().map(|record| &record.key));
     let removals = new.changes_since(old).filter_map(|[old, _]| old).filter(move |old| !present.contains(&old.key));
-    removals.map(|record| ("remove", record)).chain(puts().map(|record| ("put", record)))
+    removals.map(|record| (ChangeEvent::Remove, record)).chain(puts().map(|record| (ChangeEvent::Put, record)))
 }
 
 #[cfg(test)]
@@ -122,8 +130,8 @@ mod tests {
             let latest = churn(&store, &mut random);
             for (event, record) in events(&seen, &latest) {
                 match event {
-                    "put" => _ = copy.insert(record.key.clone(), Arc::as_ptr(record)),
-                    _ => assert!(copy.remove(&record.key).is_some()),
+                    ChangeEvent::Put => drop(copy.insert(record.key.clone(), Arc::as_ptr(record))),
+                    ChangeEvent::Remove => assert!(copy.remove(&record.key).is_some()),
                 }
             }
             assert_eq!(copy, latest.iter().map(|record| (record.key.clone(), Arc::as_ptr(record))).collect());

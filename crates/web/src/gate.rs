@@ -1,8 +1,9 @@
-//! Who may ask.
+//! Who may ask: the checks of host name and origin, and of tokens and local users.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use eyrie_client::why::JobSearchScope;
 use hyper::StatusCode;
 use hyper::header::{AUTHORIZATION, HOST};
 use hyper::http::request::Parts;
@@ -10,17 +11,17 @@ use hyper::http::uri::Authority;
 use tracing::warn;
 
 use crate::reply::Problem;
-use eyrie_client::why::JobSearchScope;
+use crate::source::DashboardSource;
+use crate::state::Site;
 
-use crate::{DashboardSource, Site};
-
-/// What a visitor has shown.
+/// What a request shows of who sent it.
 pub(crate) struct Pass {
     token: Option<String>,
     from: SocketAddr,
 }
 
-/// A page elsewhere can point a name of its own at this host, and would then be let in as if it were the dashboard.
+/// Refuses a request for an unknown host name. A page elsewhere can point a name of its own at this host, and would then
+/// be let in as if it were the dashboard.
 pub(crate) fn check_host(site: &Site, request: &Parts) -> Result<(), Problem> {
     let mut named = request.headers.get_all(HOST).iter().map(|host| Authority::try_from(host.as_bytes()));
     let (Some(Ok(authority)), None) = (named.next(), named.next()) else {
@@ -33,7 +34,7 @@ pub(crate) fn check_host(site: &Site, request: &Parts) -> Result<(), Problem> {
     Err(Problem(StatusCode::FORBIDDEN, "this server does not go by that name; add it to EYRIE_HTTP_HOSTS".into()))
 }
 
-/// Such a page cannot read the answers, but it could keep the manager busy with them.
+/// Refuses a request from another site's page. It cannot read the answers, but it could keep the manager busy with them.
 pub(crate) fn check_origin(request: &Parts) -> Result<(), Problem> {
     match request.headers.get("sec-fetch-site").map(|origin| origin.as_bytes()) {
         None | Some(b"same-origin" | b"none") => Ok(()),
@@ -53,11 +54,11 @@ impl Pass {
         let from = self.from;
         let port = site.address.port();
         let look_up = move || crate::local_user::owner_of(from, port);
-        let user = tokio::task::spawn_blocking(look_up).await.ok().flatten();
+        let user = eyrie_host::spawn_blocking(look_up).await.ok().flatten();
         user.is_some_and(|user| user == 0 || user == nix::unistd::geteuid().as_raw())
     }
 
-    /// A schedd is asked with the collector's credentials, so it cannot keep its history from a visitor by itself.
+    /// A schedd is asked with the collector's credentials, so it cannot keep its history from a client by itself.
     pub(crate) async fn reach(&self, site: &Site) -> JobSearchScope {
         if site.settings().has_private_jobs && !self.is_from_owner(site).await {
             JobSearchScope::Queue
@@ -66,7 +67,7 @@ impl Pass {
         }
     }
 
-    /// The log gets the reason for a refusal; the visitor does not.
+    /// Gives the pool if the request may read it. The log gets the reason for a refusal; the client does not.
     pub(crate) async fn admit(&self, site: &Site) -> Result<Arc<dyn DashboardSource>, Problem> {
         let manager = site.manager().ok_or_else(|| Problem::unavailable("the collector is off"))?;
         if !site.settings().demands_token && (!site.settings().is_owner_only || self.is_from_owner(site).await) {

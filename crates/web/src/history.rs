@@ -68,7 +68,7 @@ impl History {
         }
     }
 
-    /// From the finest tier that covers the span.
+    /// Gives samples from the finest tier that covers the span.
     pub(crate) fn select(&self, wish: Wish) -> Selection {
         let span = wish.span.map_or(TIERS[0].0, i64::from);
         let tier = TIERS.iter().position(|(covered, _)| span <= *covered).unwrap_or(TIERS.len() - 1);
@@ -81,7 +81,9 @@ impl History {
 #[test]
 fn a_longer_span_has_coarser_samples_and_nothing_grows_past_a_day() {
     let mut history = History::default();
-    (0..200_000).step_by(10).for_each(|time| history.add(&Summary { time, ..Summary::default() }));
+    for time in (0..200_000).step_by(10) {
+        history.add(&Summary { time, ..Summary::default() });
+    }
     let count = |history: &History, span, after| history.select(Wish { span: Some(span), after }).samples.len();
     assert_eq!([60, 900, 3600, 999_999].map(|span| count(&history, span, None)), [7, 91, 120, 360]);
     assert_eq!(count(&history, 900, Some(199_970)), 2);

@@ -5,27 +5,25 @@ mod schedd;
 use std::collections::BTreeMap;
 
 use eyrie_classad::{Ad, Expr, is_private};
-use eyrie_job::attr;
+use eyrie_job::{JobId, JobStatus, attr};
 use eyrie_why::JobOrCluster;
 use hyper::StatusCode;
 use schedd::QueueReader;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use crate::DashboardSource;
 use crate::listing::expression;
 use crate::reply::{self, Problem, Response};
+use crate::source::DashboardSource;
 
 const MOST_JOBS: usize = 200;
-/// Of each text in a page. A job's own route gives all of it.
+/// Each text in a page is cut to this length. A job's own route gives all of it.
 const MOST_CHARACTERS: usize = 500;
 /// So many jobs are asked at once of a schedd that lists them in no order.
 const SAMPLE: usize = 2000;
 const MOST_SAMPLES: usize = 12;
 
-/// In the order of `JobStatus`, from 1.
-const STATUSES: [&str; 7] = ["idle", "running", "removed", "completed", "held", "transferring", "suspended"];
-/// `getenv` copies a user's tokens into these, and a visitor may be someone whom the schedd itself would not admit.
+/// `getenv` copies a user's tokens into these, and a client may be someone whom the schedd itself would not admit.
 /// The last two are the copies in which `$$()` has been filled in.
 const WITHHELD: [&str; 4] = ["Environment", "Env", "MATCH_EXP_Environment", "MATCH_EXP_Env"];
 
@@ -39,9 +37,6 @@ const NUMBERS: [(&str, &str); 6] = [
     ("memory", "RequestMemory"),
     ("disk", attr::REQUEST_DISK),
 ];
-
-/// A cluster and a process.
-type Id = (u32, u32);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -61,7 +56,7 @@ pub(crate) struct JobWish {
     id: String,
 }
 
-/// It blocks.
+/// Answers `/api/v1/jobs`. It blocks.
 pub(crate) fn page(manager: &dyn DashboardSource, wish: PageWish) -> Result<Response, Problem> {
     let filter = wish.filter()?;
     let limit = wish.limit.unwrap_or(100);
@@ -75,16 +70,16 @@ pub(crate) fn page(manager: &dyn DashboardSource, wish: PageWish) -> Result<Resp
     Ok(reply::json(&json!({"totals": totals(&summary), "next": next, "jobs": Json::from_iter(jobs.into_values())})))
 }
 
-/// It blocks.
+/// Answers `/api/v1/job`. It blocks.
 pub(crate) fn one(manager: &dyn DashboardSource, wish: JobWish) -> Result<Response, Problem> {
-    let (cluster, process) = id_in("id", &wish.id)?;
-    let constraint = format!("ClusterId == {cluster} && ProcId == {process}");
+    let id = id_in("id", &wish.id)?;
+    let constraint = format!("ClusterId == {} && ProcId == {}", id.cluster, id.proc);
     let mut found = None;
     QueueReader::find(manager, &wish.schedd)?.list(&constraint, &[], 1, |job| found = Some(job))?;
-    let gone = || format!("the queue of {} has no job {cluster}.{process}; it may have ended", wish.schedd);
+    let gone = || format!("the queue of {} has no job {id}; it may have ended", wish.schedd);
     let job = found.ok_or_else(|| Problem(StatusCode::NOT_FOUND, gone()))?;
-    let (withheld, shown): (Vec<_>, Vec<_>) = job.iter().partition(|it| is_withheld(it.name().as_str()));
-    let mut answer = row((cluster, process), &job);
+    let (withheld, shown): (Vec<_>, Vec<_>) = job.iter().partition(|attribute| is_withheld(attribute.name().as_str()));
+    let mut answer = row(id, &job);
     answer["ad"] = shown.iter().map(|attribute| (attribute.name().as_str(), attribute.to_json())).collect();
     answer["withheld"] = withheld.iter().map(|attribute| attribute.name().as_str()).collect();
     Ok(reply::json(&answer))
@@ -92,9 +87,9 @@ pub(crate) fn one(manager: &dyn DashboardSource, wish: JobWish) -> Result<Respon
 
 /// The rows of the `count` lowest ids that pass the filter, and the schedd's summary.
 ///
-/// Stock walks a hash table, so its limit gives some jobs and not the first. But the first are no higher than the lowest
+/// HTCondor's schedd walks a hash table, so its limit gives some jobs and not the first. But the first are no higher than the lowest
 /// of those, so each sample narrows the next, until one is short and thus complete.
-fn lowest(schedd: &QueueReader, filter: &str, count: usize) -> Result<(BTreeMap<Id, Json>, Ad), Problem> {
+fn lowest(schedd: &QueueReader, filter: &str, count: usize) -> Result<(BTreeMap<JobId, Json>, Ad), Problem> {
     let columns = TEXTS.iter().chain(&NUMBERS).map(|(_, attribute)| *attribute);
     let projection = Vec::from_iter(columns.chain([attr::CLUSTER_ID, attr::PROC_ID, attr::JOB_STATUS]));
     let most = if schedd.lists_in_order { count } else { SAMPLE };
@@ -104,11 +99,12 @@ fn lowest(schedd: &QueueReader, filter: &str, count: usize) -> Result<(BTreeMap<
         let mut listed = 0;
         let summary = schedd.list(&format!("{bound} && {filter}"), &projection, most, |job| {
             listed += 1;
-            let Some(JobOrCluster { cluster, process: Some(process) }) = JobOrCluster::of(&job) else { return };
-            let id = (cluster, process);
+            let Some(id) = JobId::of(&job) else { return };
             if jobs.len() < count || jobs.last_key_value().is_some_and(|(last, _)| id < *last) {
                 jobs.insert(id, row(id, &job));
-                (jobs.len() > count).then(|| jobs.pop_last());
+                if jobs.len() > count {
+                    jobs.pop_last();
+                }
             }
         })?;
         if schedd.lists_in_order || listed < most {
@@ -131,9 +127,14 @@ impl PageWish {
             clauses.push(format!("{} == \"{owner}\"", if owner.contains('@') { "User" } else { "Owner" }));
         }
         if let Some(status) = &self.status {
-            let unknown = || Problem::bad_request(format!("status: expected one of {}", STATUSES.join(", ")));
-            let place = STATUSES.iter().position(|known| known.eq_ignore_ascii_case(status)).ok_or_else(unknown)?;
-            clauses.push(format!("JobStatus == {}", place + 1));
+            let unknown = || {
+                Problem::bad_request(format!("status: expected one of {}", JobStatus::ALL.map(status_word).join(", ")))
+            };
+            let status = JobStatus::ALL
+                .into_iter()
+                .find(|&known| status_word(known).eq_ignore_ascii_case(status))
+                .ok_or_else(unknown)?;
+            clauses.push(format!("JobStatus == {}", status.number()));
         }
         if let Some(constraint) = expression("constraint", self.constraint.as_deref())? {
             check_reach(&constraint)?;
@@ -163,21 +164,21 @@ fn is_withheld(name: &str) -> bool {
     WITHHELD.iter().any(|withheld| withheld.eq_ignore_ascii_case(name))
 }
 
-fn id_in(parameter: &str, text: &str) -> Result<Id, Problem> {
+fn id_in(parameter: &str, text: &str) -> Result<JobId, Problem> {
     match text.parse() {
-        Ok(JobOrCluster { cluster, process: Some(process) }) => Ok((cluster, process)),
+        Ok(JobOrCluster { cluster, process: Some(proc) }) => Ok(JobId { cluster, proc }),
         _ => Err(Problem::bad_request(format!("{parameter}: expected a job such as 12.0"))),
     }
 }
 
-fn beyond(side: char, (cluster, process): Id) -> String {
-    format!("(ClusterId {side} {cluster} || ClusterId == {cluster} && ProcId {side} {process})")
+/// A constraint for the jobs whose ids are on that side, `<` or `>`, of this one.
+fn beyond(side: char, JobId { cluster, proc }: JobId) -> String {
+    format!("(ClusterId {side} {cluster} || ClusterId == {cluster} && ProcId {side} {proc})")
 }
 
 /// Its values are evaluated, since a request is often an expression.
-fn row((cluster, process): Id, job: &Ad) -> Json {
-    let status = job.int(attr::JOB_STATUS).and_then(|code| STATUSES.get(usize::try_from(code).ok()?.checked_sub(1)?));
-    let mut row = json!({"id": format!("{cluster}.{process}"), "status": status});
+fn row(id: JobId, job: &Ad) -> Json {
+    let mut row = json!({"id": id.to_string(), "status": JobStatus::of(job).map(status_word)});
     for (field, attribute) in TEXTS {
         row[field] = job.string(attribute).map(|text| String::from_iter(text.chars().take(MOST_CHARACTERS))).into();
     }
@@ -187,11 +188,23 @@ fn row((cluster, process): Id, job: &Ad) -> Json {
     row
 }
 
-/// Of the whole queue. A schedd counts the jobs of its own host's scheduler universe apart.
+/// The totals of the whole queue. A schedd counts the jobs of its own host's scheduler universe apart.
 fn totals(summary: &Ad) -> Json {
     let count = |status| {
-        let parts = ["", "Scheduler"].map(|kind| summary.int(&format!("Allusers{kind}{status}")).unwrap_or(0));
-        parts[0].saturating_add(parts[1])
+        let part = |prefix| summary.int(&format!("{prefix}{status}")).unwrap_or(0);
+        part("Allusers").saturating_add(part("AllusersScheduler"))
     };
     ["jobs", "idle", "running", "held", "completed", "removed"].into_iter().map(|name| (name, count(name))).collect()
+}
+
+fn status_word(status: JobStatus) -> &'static str {
+    match status {
+        JobStatus::Idle => "idle",
+        JobStatus::Running => "running",
+        JobStatus::Removed => "removed",
+        JobStatus::Completed => "completed",
+        JobStatus::Held => "held",
+        JobStatus::TransferringOutput => "transferring",
+        JobStatus::Suspended => "suspended",
+    }
 }

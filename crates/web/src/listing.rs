@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use eyrie_classad::{Ad, AttributePicker, EvalContext, Expr, Name};
-use eyrie_host::now;
+use eyrie_host::{Instant, now};
 use eyrie_store::{AdGroups, AdKind, AdRecord, AdSnapshot, AdStore, GroupSums, STATES, StringPrefilter};
 use eyrie_why::SiteNaming;
 use serde::Deserialize;
@@ -30,6 +30,7 @@ const LISTS: [(&str, AdKind, &str); 7] = [
     ("masters", AdKind::Master, "Name,MyAddress"),
 ];
 
+/// One kind of ad that the API lists.
 pub(crate) struct List {
     pub(crate) kind: AdKind,
     usual_attributes: &'static str,
@@ -93,7 +94,9 @@ impl List {
                 following += 1;
                 if first.len() < limit || first.last_key_value().is_some_and(|(last, _)| *record.key < **last) {
                     first.insert(&record.key, &record.ad);
-                    (first.len() > limit).then(|| first.pop_last());
+                    if first.len() > limit {
+                        first.pop_last();
+                    }
                 }
             }
         })?;
@@ -105,7 +108,8 @@ impl List {
             if self.kind == AdKind::Slot && wish.attributes.is_none() {
                 shown["EyrieSite"] = sites.of(ad).into();
             }
-            (bytes, last) = (bytes + shown.to_string().len(), Some(key));
+            bytes += shown.to_string().len();
+            last = Some(key);
             ads.push(shown);
             if bytes > MOST_BYTES {
                 break;
@@ -133,6 +137,7 @@ pub(crate) fn groups(store: &AdStore, wish: GroupsWish) -> Result<Response, Prob
     Ok(reply::json(&groups_as_json(&groups)))
 }
 
+/// The sums of slots, as the API and `eyrie status --json` both give them.
 pub fn groups_as_json(groups: &AdGroups) -> Json {
     let row = |(key, sums): (&[String], &GroupSums)| {
         let states = Json::from_iter(STATES.into_iter().zip(sums.slots));
@@ -167,7 +172,7 @@ fn scan<'a>(
     Ok(())
 }
 
-/// `word` is in lower case.
+/// Whether a search word, in lower case, is in the slot's name, state, user or site.
 fn mentions(record: &AdRecord, sites: &SiteNaming, word: &str) -> bool {
     let has = |text: &str| text.to_lowercase().contains(word);
     has(&record.key)

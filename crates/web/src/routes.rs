@@ -12,16 +12,18 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use crate::connection::Visitor;
 use crate::gate::{self, Pass};
 use crate::reply::{self, Problem, Response};
-use crate::server::Visitor;
+use crate::source::WhyQuery;
+use crate::state::Site;
 use crate::summary::Summary;
-use crate::{Site, WhyQuery, changes, jobs, listing, metrics};
+use crate::{changes, jobs, listing, metrics};
 
 const FOR_A_TURN: Duration = Duration::from_secs(15);
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-/// They say nothing of the pool, so they need no token.
+/// The dashboard's files. They say nothing of the pool, so they need no token.
 const PAGES: [(&str, &str, &str); 10] = [
     ("/", "text/html; charset=utf-8", include_str!("../dashboard/index.html")),
     ("/style.css", "text/css; charset=utf-8", include_str!("../dashboard/style.css")),
@@ -81,7 +83,7 @@ async fn route(site: Arc<Site>, visitor: Arc<Visitor>, request: &Parts) -> Resul
     };
     match path.strip_prefix("/api/v1/").unwrap_or(path) {
         "/metrics" => {
-            Ok(reply::whole("text/plain; version=0.0.4; charset=utf-8", metrics::of(&*summary(&site).await?)))
+            Ok(reply::whole("text/plain; version=0.0.4; charset=utf-8", metrics::render(&*summary(&site).await?)))
         }
         "summary" => Ok(reply::json(&*summary(&site).await?)),
         "history" => {
@@ -130,7 +132,7 @@ fn parameters<T: DeserializeOwned>(request: &Parts) -> Result<T, Problem> {
     serde_urlencoded::from_str(query).map_err(|why| Problem::bad_request(format!("in the parameters: {why}")))
 }
 
-/// The first is ready a moment after the start.
+/// The latest summary. The first is ready a moment after the start.
 async fn summary(site: &Site) -> Result<Arc<Summary>, Problem> {
     let mut summaries = site.summary.subscribe();
     let first = timeout(FOR_A_TURN, summaries.wait_for(Option::is_some)).await;
@@ -140,13 +142,16 @@ async fn summary(site: &Site) -> Result<Arc<Summary>, Problem> {
         .ok_or_else(|| Problem::unavailable("the pool is still being counted"))
 }
 
-/// Off the I/O threads. The work keeps its turn even if its visitor leaves.
+/// Waits for a permit, and runs the work off the I/O threads. The work keeps its permit even if its client leaves.
 async fn in_turn(
     turns: &Arc<Semaphore>,
     work: impl FnOnce() -> Result<Response, Problem> + Send + 'static,
 ) -> Result<Response, Problem> {
     let busy = || Problem::unavailable("other requests are being answered; try again");
     let turn = timeout(FOR_A_TURN, turns.clone().acquire_owned()).await.map_err(|_| busy())?;
-    let counted = move || (CpuActivity::Queries.count(work), turn).0;
-    tokio::task::spawn_blocking(counted).await.map_err(|_| busy())?
+    let counted = move || {
+        let _turn = turn;
+        CpuActivity::Queries.count(work)
+    };
+    eyrie_host::spawn_blocking(counted).await.map_err(|_| busy())?
 }

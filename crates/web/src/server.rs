@@ -15,7 +15,8 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use crate::Site;
+use crate::connection::Visitor;
+use crate::state::Site;
 
 const MOST_CONNECTIONS: usize = 128;
 const MOST_FROM_ONE_HOST: usize = 48;
@@ -23,13 +24,6 @@ const MOST_HEAD_BYTES: usize = 32 << 10;
 const FOR_HEAD: Duration = Duration::from_secs(10);
 /// A negotiator may take two minutes over a question.
 const FOR_ANSWER: Duration = Duration::from_secs(150);
-
-/// One connection, which carries one request.
-pub(crate) struct Visitor {
-    pub(crate) from: SocketAddr,
-    /// Each notification gives it more time.
-    pub(crate) progress: Notify,
-}
 
 pub(crate) async fn serve(listener: TcpListener, site: Arc<Site>) {
     let mut tasks = JoinSet::new();
@@ -57,6 +51,7 @@ pub(crate) async fn serve(listener: TcpListener, site: Arc<Site>) {
     }
 }
 
+/// Serves one connection, and drops it if it makes no progress in time.
 async fn attend(socket: TcpStream, from: SocketAddr, site: Arc<Site>) {
     let visitor = Arc::new(Visitor { from, progress: Notify::new() });
     let service = service_fn(|request: hyper::Request<_>| {

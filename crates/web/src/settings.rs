@@ -5,10 +5,11 @@ use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use eyrie_config::{BadKnob, Config};
 use eyrie_why::SiteNaming;
 
+/// Where the HTTP server listens, and whom it answers.
 #[derive(Clone)]
 pub struct WebSettings {
     pub address: SocketAddr,
-    /// The names by which visitors may address it, besides IP addresses.
+    /// The names by which clients may address it, besides IP addresses.
     pub(crate) hosts: Vec<String>,
     pub(crate) demands_token: bool,
     /// Of this host's users, only the daemon's own and root may do without a token.

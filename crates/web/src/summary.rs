@@ -11,10 +11,11 @@ use eyrie_store::{AdKind, AdStore, STATES};
 use serde::Serialize;
 
 use crate::census::{Census, OTHERS};
-use crate::{DashboardSource, WebSettings};
+use crate::settings::WebSettings;
+use crate::source::DashboardSource;
 
 const MOST_SITES: usize = 100;
-/// Of submitters, of users, and of groups.
+/// The most submitters, users and groups that are listed.
 const MOST_NAMES: usize = 50;
 const LONGEST_NAME: usize = 200;
 
@@ -103,7 +104,7 @@ impl Summary {
         let cpu = |name: String| (name.to_lowercase(), own.real(&format!("EyrieCpu{name}")).unwrap_or(0.0));
         let elsewhere = || Some(store.snapshot(&AdKind::Negotiator).iter().next()?.ad.clone());
         let (jobs, submitters) = queues(store);
-        let [groups, users] = shares(store);
+        let (groups, users) = shares(store);
         Self {
             time: now(),
             name: name(&own),
@@ -135,14 +136,18 @@ impl Summary {
     }
 }
 
+/// The largest sites, and then the rest as one.
 fn sites(census: &Census) -> Vec<Site> {
     let mut all = Vec::from_iter(census.sites.iter().map(|(name, count)| (&**name, *count)));
     all.sort_by_key(|(name, count)| (*name == OTHERS, Reverse(count.slots.iter().sum::<u64>()), *name));
     while all.len() > MOST_SITES
         && let (Some((_, small)), Some((name, rest))) = (all.pop(), all.last_mut())
     {
-        (*name, rest.millicores) = (OTHERS, rest.millicores + small.millicores);
-        rest.slots.iter_mut().zip(small.slots).for_each(|(sum, more)| *sum += more);
+        *name = OTHERS;
+        rest.millicores += small.millicores;
+        for (sum, more) in rest.slots.iter_mut().zip(small.slots) {
+            *sum += more;
+        }
     }
     let site = |(name, count): (&str, crate::census::Count)| Site {
         site: name.into(),
@@ -159,9 +164,13 @@ fn queues(store: &AdStore) -> (Jobs, Vec<Submitter>) {
     let mut by_name = BTreeMap::<_, Jobs>::new();
     for record in store.snapshot(&AdKind::Submitter).read() {
         let count = |name| record.ad.int(name).unwrap_or(0).clamp(0, u32::MAX.into()).unsigned_abs();
-        let [running, idle, held] = ["RunningJobs", "IdleJobs", "HeldJobs"].map(count);
+        let running = count("RunningJobs");
+        let idle = count("IdleJobs");
+        let held = count("HeldJobs");
         for jobs in [&mut total, by_name.entry(name(&record.ad)).or_default()] {
-            *jobs = Jobs { running: jobs.running + running, idle: jobs.idle + idle, held: jobs.held + held };
+            jobs.running += running;
+            jobs.idle += idle;
+            jobs.held += held;
         }
     }
     let mut submitters = Vec::from_iter(by_name.into_iter().map(|(name, jobs)| Submitter { name, jobs }));
@@ -171,8 +180,9 @@ fn queues(store: &AdStore) -> (Jobs, Vec<Submitter>) {
 }
 
 /// The groups and the users that hold the most. Of several negotiators' accounts of one name, the largest counts.
-fn shares(store: &AdStore) -> [Vec<Share>; 2] {
-    let [mut groups, mut users] = [Vec::new(), Vec::new()];
+fn shares(store: &AdStore) -> (Vec<Share>, Vec<Share>) {
+    let mut groups = Vec::new();
+    let mut users = Vec::new();
     for ad in store.snapshot(&AdKind::Accounting).read().map(|record| &record.ad) {
         let figure = |name| ad.real(name).filter(|figure| figure.is_finite());
         let share = Share {
@@ -182,13 +192,19 @@ fn shares(store: &AdStore) -> [Vec<Share>; 2] {
             requested: figure("Requested"),
             priority: figure("Priority"),
         };
-        if ad.boolean("IsAccountingGroup") == Some(true) { &mut groups } else { &mut users }.push(share);
+        if ad.boolean("IsAccountingGroup") == Some(true) {
+            groups.push(share);
+        } else {
+            users.push(share);
+        }
     }
-    [groups, users].map(|mut shares| {
-        shares.sort_by(|a, b| b.in_use.total_cmp(&a.in_use).then_with(|| a.name.cmp(&b.name)));
-        let mut seen = foldhash::HashSet::default();
-        shares.into_iter().filter(|share| seen.insert(share.name.clone())).take(MOST_NAMES).collect()
-    })
+    (largest(groups), largest(users))
+}
+
+fn largest(mut shares: Vec<Share>) -> Vec<Share> {
+    shares.sort_by(|a, b| b.in_use.total_cmp(&a.in_use).then_with(|| a.name.cmp(&b.name)));
+    let mut seen = foldhash::HashSet::default();
+    shares.into_iter().filter(|share| seen.insert(share.name.clone())).take(MOST_NAMES).collect()
 }
 
 fn cycle(negotiator: &Ad) -> Option<Cycle> {

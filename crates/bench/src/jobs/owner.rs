@@ -10,6 +10,7 @@ use eyrie_classad::{Ad, Expr};
 use eyrie_client::{JobQuery, ScheddClient, SubmitTransaction};
 use eyrie_config::{Config, ConfigSource};
 use eyrie_daemon::{DaemonClient, NetworkSettings};
+use eyrie_job::JobId;
 use eyrie_security::{Security, TokenSpec};
 use eyrie_submit::{Submission, SubmitDescription};
 use eyrie_swarm::SimulatedWorkers;
@@ -18,7 +19,7 @@ use indicatif::ProgressBar;
 use nix::unistd::{Uid, User};
 use tempfile::TempDir;
 
-use super::{JobId, sorted};
+use super::sorted;
 use crate::stage::{Stage, pool_config};
 
 const CLUSTER: usize = 5000;
@@ -44,7 +45,7 @@ pub(crate) struct Owner {
     uid: u32,
     client: Arc<DaemonClient>,
     settings: eyrie_submit::SubmitSettings,
-    /// Apart from the stage's folder, which no other user may enter.
+    /// The jobs' folder. It is outside the testbed's, which no other user may enter.
     home: TempDir,
 }
 
@@ -61,7 +62,8 @@ impl Owner {
             chown(path, Some(account.uid.as_raw()), None)?;
         }
         chown(home.path(), Some(account.uid.as_raw()), None)?;
-        let is_open = |folder: &std::path::Path| folder.metadata().is_ok_and(|it| it.permissions().mode() & 1 == 1);
+        let is_open =
+            |folder: &std::path::Path| folder.metadata().is_ok_and(|found| found.permissions().mode() & 1 == 1);
         ensure!(
             !Uid::current().is_root() || home.path().ancestors().skip(1).all(is_open),
             "the jobs' owner, nobody, cannot reach {}; set TMPDIR to a folder that anyone may enter",
@@ -126,7 +128,7 @@ impl Owner {
                 transaction.add(job).await?;
             }
             let receipt = transaction.commit().await?;
-            acknowledged.extend((0..receipt.jobs).map(|process| (receipt.cluster, process)));
+            acknowledged.extend((0..receipt.jobs).map(|proc| JobId { cluster, proc }));
             progress.inc(receipt.jobs.into());
         }
         Ok(acknowledged)
@@ -135,7 +137,7 @@ impl Owner {
     /// Gives the matching jobs of the queue, in order.
     pub(crate) async fn queue(&self, schedd: &Address, constraint: &str) -> anyhow::Result<Vec<JobId>> {
         let mut jobs = Vec::new();
-        self.client_of(schedd).queue(ids_query(&Expr::parse(constraint)?), |job| jobs.extend(id_of(&job))).await?;
+        self.client_of(schedd).queue(ids_query(&Expr::parse(constraint)?), |job| jobs.extend(JobId::of(&job))).await?;
         Ok(sorted(jobs))
     }
 
@@ -149,7 +151,7 @@ impl Owner {
     pub(crate) async fn history(&self, schedd: &Address, constraint: &str) -> anyhow::Result<Vec<JobId>> {
         let mut jobs = Vec::new();
         self.client_of(schedd)
-            .history(ids_query(&Expr::parse(constraint)?), None, |job| jobs.extend(id_of(&job)))
+            .history(ids_query(&Expr::parse(constraint)?), None, |job| jobs.extend(JobId::of(&job)))
             .await?;
         Ok(sorted(jobs))
     }
@@ -158,8 +160,8 @@ impl Owner {
         ScheddClient::new(self.client.clone(), "the schedd", schedd.clone())
     }
 
-    pub(crate) fn has_output(&self, (cluster, process): JobId) -> bool {
-        let read = |ending| fs::read_to_string(self.home.path().join(format!("{cluster}/{process}.{ending}"))).ok();
+    pub(crate) fn has_output(&self, JobId { cluster, proc }: JobId) -> bool {
+        let read = |ending| fs::read_to_string(self.home.path().join(format!("{cluster}/{proc}.{ending}"))).ok();
         read("out").as_deref() == Some(SimulatedWorkers::OUTPUT) && read("err").as_deref() == Some("")
     }
 
@@ -168,15 +170,17 @@ impl Owner {
         let mut events = [const { Vec::new() }; 3];
         let heading = |line: &str| {
             let (number, rest) = line.split_once(" (")?;
-            let kind = ["000", "001", "005"].iter().position(|it| *it == number)?;
+            let kind = ["000", "001", "005"].iter().position(|event| *event == number)?;
             let mut id = rest.split('.');
-            Some((kind, (id.next()?.parse().ok()?, id.next()?.parse().ok()?)))
+            Some((kind, JobId { cluster: id.next()?.parse().ok()?, proc: id.next()?.parse().ok()? }))
         };
         for entry in fs::read_dir(self.home.path())? {
             let path = entry?.path().join("log");
             if path.exists() {
                 for line in BufReader::new(File::open(path)?).lines() {
-                    heading(&line?).into_iter().for_each(|(kind, job)| events[kind].push(job));
+                    if let Some((kind, job)) = heading(&line?) {
+                        events[kind].push(job);
+                    }
                 }
             }
         }
@@ -187,8 +191,4 @@ impl Owner {
 /// Its limit is no limit: a benchmark may queue more jobs than a client reads by default.
 fn ids_query(constraint: &Expr) -> JobQuery<'_> {
     JobQuery { constraint, projection: &["ClusterId", "ProcId"], limit: Some(i32::MAX as usize) }
-}
-
-fn id_of(job: &Ad) -> Option<JobId> {
-    eyrie_job::JobId::of(job).map(|id| (id.cluster, id.proc))
 }

@@ -1,3 +1,5 @@
+//! Descriptions that make jobs, and what those jobs hold.
+
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;

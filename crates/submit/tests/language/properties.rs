@@ -1,3 +1,5 @@
+//! What holds for any description, on generated ones.
+
 use std::collections::BTreeMap;
 
 use eyrie_classad::{Ad, EvalContext, Expr};

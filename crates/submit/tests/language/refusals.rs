@@ -1,3 +1,5 @@
+//! Descriptions that are refused, and what the message says.
+
 use std::fs;
 use std::path::Path;
 

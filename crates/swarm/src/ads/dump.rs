@@ -5,13 +5,14 @@ use std::io::{self, BufRead, Read};
 
 use eyrie_classad::{Ad, AdError, MAX_ATTRIBUTES, split_line};
 
-use super::{Sample, digest};
+use super::hash::digest;
+use super::model::Sample;
 
 /// A larger pool is represented by this many of its machines, picked by a hash of their names.
 const MOST_MACHINES: usize = 1000;
 const LONGEST_LINE: u64 = 1 << 20;
 
-/// It never quotes a value, since a dump may hold claim ids.
+/// Why a dump cannot be used. It never quotes a value, since a dump may hold claim ids.
 #[derive(Debug, thiserror::Error)]
 pub enum BadDump {
     #[error(transparent)]
@@ -55,7 +56,8 @@ pub(super) fn samples(mut dump: impl BufRead) -> Result<Vec<Sample>, BadDump> {
             break;
         }
     }
-    let sample = |ad: Ad| ad.iter().map(|one| (one.name().as_str().into(), one.text().into())).collect();
+    let sample =
+        |ad: Ad| ad.iter().map(|attribute| (attribute.name().as_str().into(), attribute.text().into())).collect();
     if machines.is_empty() { Err(BadDump::NoSlots) } else { Ok(machines.into_values().map(sample).collect()) }
 }
 

@@ -5,8 +5,8 @@
 
 use fastrand::Rng;
 
-use super::model::{OF_HOST_UPDATE, OF_JOB, OF_JOB_UPDATE};
-use super::{Sample, digest, mix};
+use super::hash::{digest, mix};
+use super::model::{OF_HOST_UPDATE, OF_JOB, OF_JOB_UPDATE, Sample};
 
 const SITES: u64 = 42;
 const SAMPLES: u64 = 420;
@@ -174,12 +174,20 @@ impl Writer {
             self.set(name, text);
         }
         for period in ["", "Recent"] {
-            COUNTERS.split(' ').for_each(|name| self.draw(&format!("{period}{name}"), 0..5000));
-            TIMERS.split(' ').for_each(|name| self.draw_real(&format!("{period}{name}"), 60_000.0));
+            for name in COUNTERS.split(' ') {
+                self.draw(&format!("{period}{name}"), 0..5000);
+            }
+            for name in TIMERS.split(' ') {
+                self.draw_real(&format!("{period}{name}"), 60_000.0);
+            }
         }
-        SIZES.split(' ').for_each(|name| self.draw(name, 10_000..9_000_000));
+        for name in SIZES.split(' ') {
+            self.draw(name, 10_000..9_000_000);
+        }
         let clocks = MOMENTS.split(' ').chain(["EnteredCurrentState", "EnteredCurrentActivity"]);
-        clocks.for_each(|name| self.draw(name, THEN..THEN + 86_400));
+        for name in clocks {
+            self.draw(name, THEN..THEN + 86_400);
+        }
         for name in [OF_JOB, OF_JOB_UPDATE, OF_HOST_UPDATE].into_iter().flat_map(|list| list.split(' ')) {
             let has = |parts: &[&str]| parts.iter().any(|part| name.ends_with(part));
             if has(&["JobId", "Name", "Machine"]) {

@@ -2,10 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Sample, digest};
+use super::hash::digest;
 
+/// The names and value texts of one slot's ad.
+pub(super) type Sample = Vec<(String, String)>;
+
+/// The template from which the slot ads of one kind of glidein are written.
 pub(super) struct Model {
-    /// Fit for a host name.
+    /// Its site's name, in a form that is fit for a host name.
     pub(super) site: String,
     pub(super) pieces: Vec<Piece>,
 }
@@ -28,7 +32,7 @@ pub(super) enum Piece {
     },
 }
 
-/// With what a drawn value changes.
+/// When a drawn value changes: with the host, with the job, or with each update of either.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Owner {
     Host,
@@ -37,6 +41,7 @@ pub(super) enum Owner {
     JobUpdate,
 }
 
+/// What a drawn value looks like.
 pub(super) enum Form {
     /// From half of this to half as much again.
     Int(u64),
@@ -175,7 +180,7 @@ impl Model {
             };
             lines.push((place, piece));
         }
-        // Stock sends an ad in the order of a hash table, so the lines that change are scattered.
+        // HTCondor sends an ad in the order of a hash table, so the lines that change are scattered.
         lines.sort_by_key(|(place, _)| *place);
         let mut pieces = Vec::new();
         for (_, piece) in lines {

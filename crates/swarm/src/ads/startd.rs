@@ -5,8 +5,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use eyrie_wire::{Address, OutgoingMessage};
 
+use super::GlideinCatalog;
+use super::hash::{digest, mix};
 use super::model::{Fact, Form, Model, Owner, Piece, Resource};
-use super::{GlideinCatalog, digest, mix};
 
 /// One static slot, or a partitionable slot followed by its dynamic ones.
 pub(crate) struct Startd<'a> {
@@ -95,7 +96,7 @@ impl<'a> Startd<'a> {
         self.jobs[slot] = self.jobs[slot].wrapping_add(1);
     }
 
-    /// The slot's public ad, with some more lines.
+    /// Writes the slot's public ad, with some more lines.
     pub(crate) fn write_ad(&self, slot: usize, now: i64, more: &[String], message: &mut OutgoingMessage) {
         let mut ad = Sheet::new(36 << 10);
         let now = now.unsigned_abs();
@@ -120,7 +121,7 @@ impl<'a> Startd<'a> {
                     ad.line(start, |ad| ad.draw(form, mix(key, place), time));
                 }
                 Piece::Known { start, fact } if self.has(*fact, slot) => {
-                    ad.line(start, |ad| self.state(*fact, slot, now, ad))
+                    ad.line(start, |ad| self.write_fact(*fact, slot, now, ad))
                 }
                 Piece::Known { .. } => {}
             }
@@ -128,17 +129,19 @@ impl<'a> Startd<'a> {
         if !self.users.is_empty() {
             ad.line("EyrieSimulated = ", |ad| ad.text("true"));
         }
-        more.iter().for_each(|line| ad.line(line, |_| {}));
+        for line in more {
+            ad.line(line, |_| {});
+        }
         ad.finish(message);
     }
 
-    /// The slot's public ad, then its private one.
+    /// Writes the slot's public ad, then its private one.
     pub(crate) fn write_update(&self, slot: usize, now: i64, message: &mut OutgoingMessage) {
         self.write_ad(slot, now, &[], message);
         let mut ad = self.heading("\"Machine\"", slot);
         ad.line("ClaimId = ", |ad| self.claim(slot, ad));
         if self.kind(slot) == Kind::Partitionable {
-            ad.line("NumDynamicSlots = ", |ad| self.state(Fact::Children, slot, 0, ad));
+            ad.line("NumDynamicSlots = ", |ad| self.write_fact(Fact::Children, slot, 0, ad));
             ad.line("ChildClaimIds = ", |ad| self.each_child(ad, |child, ad| self.claim(child, ad)));
         }
         ad.finish(message);
@@ -147,7 +150,7 @@ impl<'a> Startd<'a> {
     pub(crate) fn write_invalidation(&self, slot: usize, message: &mut OutgoingMessage) {
         let mut ad = self.heading("\"Query\"", slot);
         ad.line("TargetType = ", |ad| ad.text("\"Machine\""));
-        ad.line("Requirements = TARGET.Name == ", |ad| self.state(Fact::Name, slot, 0, ad));
+        ad.line("Requirements = TARGET.Name == ", |ad| self.write_fact(Fact::Name, slot, 0, ad));
         ad.finish(message);
     }
 
@@ -156,7 +159,7 @@ impl<'a> Startd<'a> {
         for (start, fact) in
             [("MyType = ", Fact::Fixed(kind)), ("Name = ", Fact::Name), ("MyAddress = ", Fact::Address)]
         {
-            ad.line(start, |ad| self.state(fact, slot, 0, ad));
+            ad.line(start, |ad| self.write_fact(fact, slot, 0, ad));
         }
         ad
     }
@@ -189,7 +192,7 @@ impl<'a> Startd<'a> {
         }
     }
 
-    fn state(&self, fact: Fact, slot: usize, now: u64, ad: &mut Sheet) {
+    fn write_fact(&self, fact: Fact, slot: usize, now: u64, ad: &mut Sheet) {
         let job = self.job(slot);
         let is_claimed = self.is_claimed(slot);
         match fact {
@@ -206,7 +209,7 @@ impl<'a> Startd<'a> {
             Fact::DynamicId => ad.number(slot as u64),
             Fact::Children => ad.number(self.slots() as u64 - 1),
             Fact::Amount(resource) => ad.number(self.amount(resource, slot)),
-            Fact::OfChildren(fact) => self.each_child(ad, |child, ad| self.state(*fact, child, now, ad)),
+            Fact::OfChildren(fact) => self.each_child(ad, |child, ad| self.write_fact(*fact, child, now, ad)),
             Fact::User => match self.users.get((job >> 8) as usize % self.users.len().max(1)) {
                 Some(user) => ad.format(format_args!("\"{user}\"")),
                 None => ad.format(format_args!("\"scientist{}@access.invalid\"", (job >> 8) % 211)),
@@ -236,7 +239,7 @@ impl<'a> Startd<'a> {
         if slot == 0 { format!("slot1@{}", self.name) } else { format!("slot1_{slot}@{}", self.name) }
     }
 
-    /// It ends in a digest of the slot's name, by which a schedd can tell whose it is.
+    /// Writes the slot's claim id. It ends in a digest of the slot's name, by which a schedd can tell whose it is.
     fn claim(&self, slot: usize, ad: &mut Sheet) {
         const SESSION: &str = r#"[Encryption=\"YES\";Integrity=\"YES\";CryptoMethods=\"AES\";]"#;
         let job = self.job(slot);
@@ -248,7 +251,7 @@ impl<'a> Startd<'a> {
         ad.format(format_args!("\"{address}#{born}#{count}#{SESSION}{fresh:016x}{:016x}{mark:016x}\"", mix(job, 2)));
     }
 
-    /// As long as that of a glidein with two brokers, each with several addresses.
+    /// Writes an `AddressV1` as long as that of a glidein with two brokers, each with several addresses.
     fn routes(&self, ad: &mut Sheet) {
         let ip = self.ip;
         let port = self.direct.port();

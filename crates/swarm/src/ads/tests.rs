@@ -1,3 +1,5 @@
+//! Generated and grown ads, as a collector receives them.
+
 use std::collections::HashSet;
 use std::time::Duration;
 
@@ -12,7 +14,8 @@ const NOW: i64 = 1_800_000_000;
 /// The public ad and the claim ids, as a collector reads them.
 async fn received(startd: &Startd<'_>, slot: usize, now: i64) -> (Ad, Secrets) {
     let (near, far) = tokio::io::duplex(1 << 20);
-    let [mut near, mut far] = [near, far].map(|end| Stream::new(end, Duration::from_secs(60)));
+    let mut near = Stream::new(near, Duration::from_secs(60));
+    let mut far = Stream::new(far, Duration::from_secs(60));
     for stream in [&mut near, &mut far] {
         stream.protect(Protection { key: SessionKey::new(Cipher::Aes, &[7; 32]), encrypt: true, sign: true }).unwrap();
     }
@@ -69,8 +72,10 @@ async fn generated_ads_are_as_large_and_as_varied_as_real_ones() {
 
 #[tokio::test]
 async fn the_seed_decides_the_pool_and_a_change_of_state_only_its_slot() {
-    let [one, same, other] = [1, 1, 2].map(GlideinCatalog::generated);
-    let [mut one, same, other] = [&one, &same, &other].map(|catalog| Startd::new(catalog, 5, 3, 9, NOW));
+    let catalogs = [1, 1, 2].map(GlideinCatalog::generated);
+    let mut one = Startd::new(&catalogs[0], 5, 3, 9, NOW);
+    let same = Startd::new(&catalogs[1], 5, 3, 9, NOW);
+    let other = Startd::new(&catalogs[2], 5, 3, 9, NOW);
     let text = async |startd: &Startd<'_>, slot| lines(&received(startd, slot, NOW).await.0);
     assert_eq!(text(&one, 1).await, text(&same, 1).await);
     assert_ne!(text(&one, 1).await, text(&other, 1).await);

@@ -13,16 +13,19 @@ use super::startd::Core;
 use crate::SwarmError;
 use crate::link::Place;
 
-/// They share the CPU with the collector.
+/// Only so many join at once, since they share the CPU with the collector.
 const JOINING_AT_ONCE: usize = 200;
 
 impl SimulatedWorkers {
-    /// In place of [`SimulatedWorkers::offer`]. Each sends its empty partitionable slot, and all its slots once it is full.
+    /// Joins a collector, in place of [`SimulatedWorkers::offer`]. Each worker sends its empty partitionable slot, and
+    /// all its slots once it is full.
     pub fn advertise(self: &Arc<Self>, collector: &Address) {
         let workers = self.plan.cores.div_ceil(self.plan.cores_each);
         let door = Arc::new(Semaphore::new(JOINING_AT_ONCE));
         self.filled.get_or_init(|| (0..workers).map(|_| Notify::new()).collect());
-        (0..workers).for_each(|worker| self.spawn(self.clone().join(worker, collector.clone(), door.clone())));
+        for worker in 0..workers {
+            self.spawn(self.clone().join(worker, collector.clone(), door.clone()));
+        }
     }
 
     async fn join(self: Arc<Self>, worker: usize, collector: Address, door: Arc<Semaphore>) -> Result<(), SwarmError> {

@@ -24,7 +24,6 @@ impl SimulatedWorkers {
     }
 
     async fn negotiate(&self, schedd: &Address, submitter: &str, security: &Security) -> Result<(), SwarmError> {
-        /// In one round.
         const MATCHES: usize = 100;
         let mut greeting = Ad::builder();
         greeting.set("Owner", submitter).set("AutoClusterAttrs", SIGNIFICANT).set("SubmitterTag", "");
@@ -46,11 +45,7 @@ impl SimulatedWorkers {
             // Each match goes on to take a job for every core, and the request must last until the round's end.
             let wanted = (number("_condor_RESOURCE_COUNT") as usize).div_ceil(self.plan.cores_each).clamp(1, MATCHES);
             for _ in 0..wanted.min(workers - worker) {
-                self.turns
-                    .acquire_many(self.cores_of(worker) as u32)
-                    .await
-                    .into_iter()
-                    .for_each(|turns| turns.forget());
+                Self::take_permits(&self.turns, self.cores_of(worker)).await;
                 let machine = self.machine(worker, 0);
                 let mut message = stream.message();
                 message.command(Command::PERMISSION_AND_AD).secret(&self.issue(&machine, Core { worker, index: 0 })?);

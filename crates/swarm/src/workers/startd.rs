@@ -49,7 +49,9 @@ impl SimulatedWorkers {
         let address = machine.address();
         let serial = core.worker * (self.plan.cores_each + 1) + core.index;
         let id = format!("{address}#{}#{serial}#{SESSION}{}{serial:016x}", self.epoch, self.secret);
-        ClaimId::parse(&id).iter().try_for_each(|session| self.security.expect_worker(session).map(drop))?;
+        if let Some(session) = ClaimId::parse(&id) {
+            self.security.expect_worker(&session)?;
+        }
         self.claims.lock().insert(core, Claim::Offered);
         Ok(id)
     }
@@ -78,9 +80,11 @@ impl SimulatedWorkers {
             Command::REQUEST_CLAIM => {
                 self.advance(core, Claim::Offered, Claim::Idle)?;
                 if let Some(filled) = self.filled.get() {
-                    // A real negotiator takes no turn for the job.
-                    self.turns.acquire().await.into_iter().for_each(|turn| turn.forget());
-                    (core.index + 1 == self.cores_of(core.worker)).then(|| filled[core.worker].notify_one());
+                    // A real negotiator takes no permit for the job.
+                    Self::take_permits(&self.turns, 1).await;
+                    if core.index + 1 == self.cores_of(core.worker) {
+                        filled[core.worker].notify_one();
+                    }
                 }
                 let next = Core { index: core.index + 1, ..core };
                 let machine = self.machine(core.worker, next.index);
@@ -90,11 +94,14 @@ impl SimulatedWorkers {
             }
             Command::ACTIVATE_CLAIM => {
                 self.advance(core, Claim::Idle, Claim::Busy)?;
-                return Ok(stream.send(answer.int(ACCEPTED)).await.map(|()| Some(core))?);
+                stream.send(answer.int(ACCEPTED)).await?;
+                return Ok(Some(core));
             }
             Command::RELEASE_CLAIM => {
                 self.advance(core, Claim::Spent, Claim::Released)?;
-                ClaimId::parse(&id).inspect(|session| self.security.dismiss_worker(session));
+                if let Some(session) = ClaimId::parse(&id) {
+                    self.security.dismiss_worker(&session);
+                }
                 self.activity.lock().released += 1;
                 return Ok(None);
             }
@@ -103,7 +110,8 @@ impl SimulatedWorkers {
                 answer.ad(&Ad::builder().set("Start", false).build());
             }
         }
-        Ok(stream.send(&mut answer).await.map(|()| None)?)
+        stream.send(&mut answer).await?;
+        Ok(None)
     }
 
     async fn accept(&self, stream: &mut Stream) -> Result<Command, SwarmError> {
@@ -115,15 +123,19 @@ impl SimulatedWorkers {
         let socket = (Ipv4Addr::LOCALHOST, self.address.port()).into();
         let us = LocalEndpoint { socket, sock: None, address: &self.address, is_relayed: false };
         let accepted = self.security.accept(stream, (first.command()?, first), socket, &us, self).await?;
-        let is_sealed = stream.protection().is_some_and(|it| it.key.cipher() == eyrie_wire::Cipher::Aes);
+        let is_sealed =
+            stream.protection().is_some_and(|protection| protection.key.cipher() == eyrie_wire::Cipher::Aes);
         let accepted = accepted.filter(|accepted| is_sealed && accepted.peer.method() == Some("MATCH"));
         Ok(accepted.ok_or(SwarmError::Unexpected("called outside a claim's AES session"))?.command)
     }
 
     pub(super) fn advance(&self, core: Core, from: Claim, to: Claim) -> Result<(), SwarmError> {
         let mut claims = self.claims.lock();
-        let claim = claims.get_mut(&core).filter(|claim| **claim == from);
-        claim.map(|claim| *claim = to).ok_or(SwarmError::Unexpected(match from {
+        if let Some(claim) = claims.get_mut(&core).filter(|claim| **claim == from) {
+            *claim = to;
+            return Ok(());
+        }
+        Err(SwarmError::Unexpected(match from {
             Claim::Offered => "requested a claim twice",
             Claim::Idle => "activated a claim that was not idle",
             _ => "gave up a claim whose job had not ended",

@@ -4,16 +4,19 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, AdBuilder, peek_line};
 use eyrie_host::now;
-use eyrie_job::starter_call::*;
+use eyrie_job::JobId;
+use eyrie_job::starter_call::{JobExitReason, ShadowReply, StarterCall};
 use eyrie_security::{ClaimId, DialTarget};
 use eyrie_transfer::{TransferFailure, worker};
-use eyrie_wire::{Address, Command, Message, OutgoingMessage, Stream, VERSION};
+use eyrie_wire::{Address, Command, Stream, VERSION};
 
 use super::SimulatedWorkers;
 use super::startd::{Claim, Core};
 use crate::SwarmError;
 use crate::ads::mix;
 use crate::link::{Place, loopback};
+
+const REFUSED: &str = "refused a starter's call";
 
 /// What it takes to move a job's files.
 struct Files {
@@ -28,19 +31,21 @@ impl SimulatedWorkers {
         let files = Box::pin(self.begin(core, stream)).await?;
         self.turns.add_permits(1);
         tokio::select! {
-            end = self.ends.acquire() => end.into_iter().for_each(|end| end.forget()),
+            () = Self::take_permits(&self.ends, 1) => {}
             _ = stream.readable() => return Err(SwarmError::Unexpected("hung up on a running job, or spoke unasked")),
         }
         Box::pin(self.end(core, &files, stream)).await
     }
 
     async fn begin(&self, core: Core, stream: &mut Stream) -> Result<Files, SwarmError> {
-        let mut job = call(stream, GET_JOB, |_| {}).await?;
-        let lines = job.ad_lines()?;
+        stream.send(stream.message().starter_call(&StarterCall::GetJobInfo)).await?;
+        let mut job = stream.receive().await?;
+        let lines = job.job_info_lines()?.ok_or(SwarmError::Unexpected(REFUSED))?;
         let text = |name| peek_line(&lines, name).map(|text| text.trim_matches('"'));
         let number = |name| text(name)?.parse().ok();
         let lacking = || SwarmError::Unexpected("sent a job without its id, or the way to its files");
-        self.started.lock().push(number("ClusterId").zip(number("ProcId")).ok_or_else(lacking)?);
+        let (cluster, proc) = number("ClusterId").zip(number("ProcId")).ok_or_else(lacking)?;
+        self.started.lock().push(JobId { cluster, proc });
         let schedd = text("TransferSocket").and_then(|text| Address::parse(text).ok()).ok_or_else(lacking)?;
         let key = text("TransferKey").ok_or_else(lacking)?.to_owned();
 
@@ -48,22 +53,21 @@ impl SimulatedWorkers {
         let mut starter = Ad::builder();
         starter.set("StarterIpAddr", machine.address()).set("Machine", machine.machine.as_str());
         starter.set("CondorVersion", VERSION).set("Arch", "X86_64").set("OpSys", "LINUX").set("HasReconnect", true);
-        call(stream, REGISTER_STARTER, |call| _ = call.ad(&starter.build())).await?;
+        call(stream, StarterCall::RegisterStarterInfo(starter.build())).await?;
 
-        let mut sessions = call(stream, GET_SESSIONS, |call| _ = call.string("").string("")).await?;
-        let mut session =
-            || Ok::<_, SwarmError>([sessions.secret()?, "#".into(), sessions.secret()?, sessions.secret()?]);
-        let _for_reconnecting = session()?;
-        let for_files = session()?;
-        let session = ClaimId::parse(&for_files.concat()).ok_or(SwarmError::Unexpected("sent no session for files"))?;
+        let session = match call(stream, StarterCall::GetSecSessionInfo).await? {
+            ShadowReply::SecSessionInfo { file_transfer, .. } => ClaimId::parse(&file_transfer.expose_claim_id()),
+            _ => None,
+        };
+        let session = session.ok_or(SwarmError::Unexpected("sent no session for files"))?;
         // One address for all would run out of ports.
         let files = Files { from: Place { ip: machine.ip, round_trip: Duration::ZERO }, schedd, session, key };
         let mut transfer = self.open(&files, Command::FILETRANS_UPLOAD).await?;
         let moved = worker::discard_inputs(&mut transfer).await.map_err(failed)?;
         drop(transfer);
 
-        call(stream, BEGIN_EXECUTION, |_| {}).await?;
-        call(stream, UPDATE, |call| _ = call.ad(&usage(core, "Running").build())).await?;
+        call(stream, StarterCall::BeginExecution).await?;
+        call(stream, StarterCall::RegisterJobInfo(usage(core, "Running").build())).await?;
         let mut activity = self.activity.lock();
         activity.executed += 1;
         activity.input_bytes += moved.bytes;
@@ -73,13 +77,13 @@ impl SimulatedWorkers {
     async fn end(&self, core: Core, files: &Files, stream: &mut Stream) -> Result<(), SwarmError> {
         let _turn = self.turns.acquire().await;
         let report = usage(core, "Exited").set("ExitBySignal", false).set("ExitCode", 0).build();
-        call(stream, TERMINATION, |call| _ = call.ad(&report)).await?;
+        call(stream, StarterCall::JobTermination(report.clone())).await?;
         let mut transfer = self.open(files, Command::FILETRANS_DOWNLOAD).await?;
         let outputs = [("_condor_stdout", Self::OUTPUT.as_bytes()), ("_condor_stderr", &[])];
         worker::send_outputs(&mut transfer, &outputs).await.map_err(failed)?;
         drop(transfer);
         self.advance(core, Claim::Busy, Claim::Spent)?;
-        call(stream, EXIT, |call| _ = call.int(0).int(EXITED).ad(&report)).await?;
+        call(stream, StarterCall::JobExit { wait_status: 0, reason: JobExitReason::EXITED, report }).await?;
         self.activity.lock().exited += 1;
         Ok(())
     }
@@ -94,19 +98,15 @@ impl SimulatedWorkers {
     }
 }
 
-/// Gives what follows the answer's number.
-async fn call(
-    stream: &mut Stream,
-    number: i64,
-    arguments: impl FnOnce(&mut OutgoingMessage),
-) -> Result<Message, SwarmError> {
-    let mut call = stream.message();
-    arguments(call.int(number));
-    stream.send(&mut call).await?;
-    let mut answer = stream.receive().await?;
-    if answer.int()? < 0 { Err(SwarmError::Unexpected("refused a starter's call")) } else { Ok(answer) }
+async fn call(stream: &mut Stream, call: StarterCall) -> Result<ShadowReply, SwarmError> {
+    stream.send(stream.message().starter_call(&call)).await?;
+    match stream.receive().await?.shadow_reply(&call)? {
+        ShadowReply::Refused { .. } => Err(SwarmError::Unexpected(REFUSED)),
+        reply => Ok(reply),
+    }
 }
 
+/// An invented report of what a job has used.
 fn usage(core: Core, state: &str) -> AdBuilder {
     const COUNTS: &str = "ImageSize ResidentSetSize DiskUsage JobPid BlockReads BlockWrites BlockReadKbytes \
         BlockWriteKbytes BlockReadBytes BlockWriteBytes RecentBlockReads RecentBlockWrites RecentBlockReadKbytes \

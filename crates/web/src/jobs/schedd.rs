@@ -11,13 +11,13 @@ use hyper::StatusCode;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout_at};
 
-use crate::DashboardSource;
 use crate::reply::Problem;
+use crate::source::DashboardSource;
 
 /// The time for all the queries of one request together.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// A schedd that one request of a visitor reads from.
+/// A schedd that one HTTP request reads from.
 pub(super) struct QueueReader {
     schedd: ScheddClient,
     deadline: Instant,
@@ -26,7 +26,7 @@ pub(super) struct QueueReader {
 }
 
 impl QueueReader {
-    /// A visitor gives only a name, so the manager dials nothing that the collector was not told of.
+    /// A client gives only a name, so the manager dials nothing that the collector was not told of.
     pub(super) fn find(manager: &dyn DashboardSource, name: &str) -> Result<Self, Problem> {
         let schedds = manager.store().snapshot(&AdKind::Schedd);
         let is_named = |ad: &&Ad| ad.string("Name").is_some_and(|own| own.eq_ignore_ascii_case(name));

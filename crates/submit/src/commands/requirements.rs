@@ -25,7 +25,7 @@ struct Clauses<'a> {
     tested: HashSet<String>,
 }
 
-/// Finishes the ad.
+/// Adds `Rank` and `Requirements`, which depend on all the rest, and gives the finished ad.
 pub(super) fn add(draft: &mut Draft, universe: Universe, container: Option<&Container>) -> Result<Ad, SubmitError> {
     let settings = draft.settings;
     let additions =
@@ -45,12 +45,15 @@ pub(super) fn add(draft: &mut Draft, universe: Universe, container: Option<&Cont
 
     let own = draft.find(&["requirements"])?;
     if draft.script.origin("MY.Requirements").is_some() {
-        own.iter()
-            .for_each(|line| draft.notes.warn(&line.origin, "+Requirements replaces this line; keep one of them"));
+        if let Some(line) = &own {
+            draft.notes.warn(&line.origin, "+Requirements replaces this line; keep one of them");
+        }
         return Ok(finished.build());
     }
     if universe == Universe::Grid {
-        own.iter().for_each(|line| draft.notes.warn(&line.origin, "an EC2 job is not matched, so this has no effect"));
+        if let Some(line) = &own {
+            draft.notes.warn(&line.origin, "an EC2 job is not matched, so this has no effect");
+        }
         return Ok(finished.set(attr::REQUIREMENTS, true).build());
     }
     let mut clauses = Clauses { job: &job, all: Vec::new(), tested: HashSet::new() };
@@ -60,12 +63,18 @@ pub(super) fn add(draft: &mut Draft, universe: Universe, container: Option<&Cont
             return Err(line.fault("this refers to itself; to extend an earlier line, write $(requirements)"));
         }
     }
-    additions.requirements.iter().for_each(|added| clauses.add_written(added));
+    if let Some(added) = &additions.requirements {
+        clauses.add_written(added);
+    }
     if !clauses.tests("arch") {
         clauses.add(format!("(TARGET.Arch == {})", Value::from(&*settings.arch)));
     }
     match container {
-        Some(container) => container.needs.iter().for_each(|&need| clauses.add(need)),
+        Some(container) => {
+            for &need in &container.needs {
+                clauses.add(need);
+            }
+        }
         None if SYSTEM_NAMES.iter().any(|name| clauses.tests(name)) => {}
         None => clauses.add(format!("(TARGET.OpSys == {})", Value::from(&*settings.opsys))),
     }
@@ -154,17 +163,20 @@ impl Clauses<'_> {
         }
     }
 
-    /// Says whether it asks for a worker that transfers files.
+    /// Adds the clause about file transfer. Says whether it asks for a worker that transfers files.
     fn transfer(&mut self, methods: &BTreeSet<String>) -> bool {
         let job = self.job;
         let should = job.string(attr::SHOULD_TRANSFER_FILES).unwrap_or_default().to_ascii_uppercase();
         let may_share = should != "YES" && !self.tests("filesystemdomain");
         if should == "NO" || self.tests("hasfiletransfer") || self.tests("hasjobtransferplugins") {
-            self.all.extend((should == "NO" && may_share).then(|| SAME_DOMAIN.to_owned()));
+            if should == "NO" && may_share {
+                self.add(SAME_DOMAIN);
+            }
             return false;
         }
         let has_plugins = job.string(attr::TRANSFER_PLUGINS).is_some();
-        let mut needs = vec![format!("TARGET.Has{}", if has_plugins { "JobTransferPlugins" } else { "FileTransfer" })];
+        let mut needs =
+            vec![String::from(if has_plugins { "TARGET.HasJobTransferPlugins" } else { "TARGET.HasFileTransfer" })];
         if job.attribute(attr::TRANSFER_CHECKPOINT).is_some()
             || job.boolean(attr::PRESERVE_RELATIVE_PATHS) == Some(true)
             || job.string(attr::WHEN_TO_TRANSFER_OUTPUT).is_some_and(|when| when == "ON_SUCCESS")
@@ -184,7 +196,7 @@ impl Clauses<'_> {
     }
 }
 
-/// Those that the job's URLs need and its own plugins do not offer, in lower case.
+/// The transfer methods that the job's URLs need and its own plugins do not offer, in lower case.
 fn url_methods(job: &Ad) -> BTreeSet<String> {
     let text = |name| job.string(name).unwrap_or_default();
     let inputs = text(attr::TRANSFER_INPUT);
@@ -197,7 +209,9 @@ fn url_methods(job: &Ad) -> BTreeSet<String> {
     for (offered, _) in
         text(attr::TRANSFER_PLUGINS).to_ascii_lowercase().split(';').filter_map(|plugin| plugin.split_once('='))
     {
-        list(offered).for_each(|method| _ = methods.remove(method));
+        for method in list(offered) {
+            methods.remove(method);
+        }
     }
     methods
 }

@@ -25,7 +25,7 @@ const TEXTS: [[&str; 2]; 15] = [
     ["ec2_vpc_ip", attr::EC2_VPC_IP],
     ["ec2_vpc_subnet", attr::EC2_VPC_SUBNET],
 ];
-/// The last is written, and the others are read.
+/// The commands that name files. The key pair's is written, and the others are read.
 const FILES: [[&str; 2]; 4] = [
     ["ec2_access_key_id", attr::EC2_ACCESS_KEY_ID],
     ["ec2_secret_access_key", attr::EC2_SECRET_ACCESS_KEY],
@@ -52,7 +52,9 @@ pub(super) fn read(draft: &mut Draft, tags: &[String]) -> Result<(), SubmitError
         };
     }
     let label = draft.find(&["executable"])?.map(|line| line.value).unwrap_or_default();
-    ["Cmd", "CloudLabelName", "EC2TagName"].iter().for_each(|name| _ = draft.ad.set(name, label.as_str()));
+    for name in [attr::CMD, "CloudLabelName", "EC2TagName"] {
+        draft.ad.set(name, label.as_str());
+    }
     draft
         .ad
         .set(attr::TRANSFER_EXECUTABLE, false)
@@ -60,19 +62,21 @@ pub(super) fn read(draft: &mut Draft, tags: &[String]) -> Result<(), SubmitError
         .set("ExecutableSize", 0)
         .set(attr::IMAGE_SIZE, 0);
     for names in TEXTS {
-        draft.find(&names)?.map(|line| draft.ad.set(names[1], line.value));
+        if let Some(line) = draft.find(&names)? {
+            draft.ad.set(names[1], line.value);
+        }
     }
     for names in FILES {
         let Some(line) = draft.find(&names)? else { continue };
         if line.value.eq_ignore_ascii_case("FROM INSTANCE") {
             return Err(line.fault("Eyrie does not ask an instance for its credentials; name a file"));
-        } else if names != FILES[3] {
+        } else if names[1] != attr::EC2_KEY_PAIR_FILE {
             files::input(draft, &line, &line.value)?;
         }
         draft.ad.set(names[1], text_from_os(&draft.folder.join(path_from_text(&line.value))).into_owned());
     }
 
-    // That list keeps the names' case.
+    // Commands ignore case, so the tags' names are spelt as in this list.
     let spelt = draft.find(&["ec2_tag_names"])?.map(|line| line.value).unwrap_or_default();
     let mut names = Vec::new();
     for command in tags {

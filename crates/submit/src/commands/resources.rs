@@ -1,10 +1,11 @@
 //! `request_*`, and what a job asks of its GPUs.
 
 use eyrie_classad::{AdBuilder, Expr};
+use eyrie_config::Severity;
 use eyrie_job::attr;
 
 use crate::draft::Draft;
-use crate::line::{KIB, Line, MIB, after};
+use crate::line::{KIB, Line, MIB, after, is_attribute};
 use crate::{SubmitError, SubmitSettings};
 
 /// A command, its attribute, and the unit of that if it is a size.
@@ -15,7 +16,7 @@ const STANDARD: [(&str, &str, Option<u64>); 4] = [
     ("request_gpus", "RequestGPUs", None),
 ];
 
-/// These get a warning. As custom resources they would leave the job idle for ever.
+/// These misspelt requests get a warning. As custom resources they would leave the job idle for ever.
 const SLIPS: [&str; 4] = ["cpu", "gpu", "gpu_memory", "gpus_memory"];
 
 /// A command, its attribute, and the property of a GPU that it bounds.
@@ -30,7 +31,7 @@ pub(super) fn is_custom(name: &str) -> bool {
     let Some(resource) = after(name, "request_") else { return false };
     let is_standard = STANDARD.iter().any(|(command, ..)| command.eq_ignore_ascii_case(name));
     let is_slip = SLIPS.iter().any(|slip| slip.eq_ignore_ascii_case(resource));
-    is_resource(resource) && super::is_attribute(name) && !is_standard && !is_slip
+    is_resource(resource) && is_attribute(name) && !is_standard && !is_slip
 }
 
 pub(super) fn is_resource(name: &str) -> bool {
@@ -51,11 +52,12 @@ pub(super) fn read(draft: &mut Draft, custom: &[String]) -> Result<(), SubmitErr
     let mut wants_gpus = draft.settings.requests.iter().any(|(name, _)| *name == "RequestGPUs");
     for (command, attribute, unit) in STANDARD {
         let Some(line) = draft.find(&[command, attribute])? else { continue };
-        if let (Some(unit), Some(insists)) = (unit, draft.settings.insists_on_units)
+        if let Some(unit) = unit
+            && let Some(severity) = draft.settings.missing_units
             && line.value.parse::<f64>().is_ok()
         {
             let advice = format!("this is in {}; add a unit such as MB or GB", if unit == KIB { "KiB" } else { "MiB" });
-            if insists {
+            if severity == Severity::Error {
                 return Err(line.fault(advice));
             }
             draft.notes.warn(&line.origin, format_args!("{command}: {advice}"));
@@ -98,11 +100,15 @@ fn gpu_properties(draft: &mut Draft) -> Result<(), SubmitError> {
     for (command, attribute, property, comparison) in GPU_BOUNDS {
         let Some(line) = draft.find(&[command, attribute])? else { continue };
         match runtime_version(&line.value).filter(|_| attribute == "GPUsMinRuntime") {
-            Some(version) => _ = draft.ad.set(attribute, version),
+            Some(version) => {
+                draft.ad.set(attribute, version);
+            }
             None => set_amount(&mut draft.ad, attribute, &line, (attribute == "GPUsMinMemory").then_some(MIB))?,
         }
         let mut is_tested = false;
-        own.iter().for_each(|own| own.references(&mut |_, name| is_tested |= name.is(property)));
+        if let Some(own) = &own {
+            own.references(&mut |_, name| is_tested |= name.is(property));
+        }
         if !is_tested {
             clauses.push(format!("{property} {comparison} {attribute}"));
         }

@@ -1,4 +1,4 @@
-//! The commands that each set one attribute and nothing else.
+//! The submit commands that each set one attribute and nothing else.
 
 use eyrie_job::attr;
 
@@ -6,6 +6,7 @@ use crate::SubmitError;
 use crate::draft::Draft;
 use crate::line::list;
 
+/// How a command's value is read.
 #[derive(Clone, Copy)]
 enum Kind {
     Boolean,
@@ -17,7 +18,7 @@ enum Kind {
     Unquoted,
 }
 
-/// The attribute's name serves as the command's too.
+/// Each row is a submit command, its attribute, and how its value is read. The attribute's name serves as a command too.
 const COMMANDS: &[(&str, &str, Kind)] = &[
     ("allowed_execute_duration", attr::ALLOWED_EXECUTE_DURATION, Kind::Expr),
     ("allowed_job_duration", attr::ALLOWED_JOB_DURATION, Kind::Expr),

@@ -7,10 +7,11 @@ use std::path::Path;
 use eyrie_classad::{path_from_text, text_from_os};
 use eyrie_job::attr;
 
-use crate::draft::Draft;
+use crate::draft::{Draft, FileCheck};
 use crate::line::{KIB, Line};
 use crate::{SubmitError, words};
 
+/// The values of the `universe` command. Two of them have no `JobUniverse` of their own.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Universe {
     Vanilla,
@@ -41,16 +42,16 @@ pub(super) fn universe(draft: &mut Draft) -> Result<Universe, SubmitError> {
     if let Some(line) = draft.find(&["grid_resource"])?.filter(|_| universe != Universe::Grid) {
         return Err(line.fault("this needs `universe = grid`"));
     }
-    let number = match universe {
-        Universe::Scheduler => 7,
-        Universe::Grid => 9,
-        _ => 5,
+    let job_universe = match universe {
+        Universe::Scheduler => eyrie_job::Universe::Scheduler,
+        Universe::Grid => eyrie_job::Universe::Grid,
+        Universe::Vanilla | Universe::Container | Universe::Docker => eyrie_job::Universe::Vanilla,
     };
-    draft.ad.set(attr::JOB_UNIVERSE, number);
+    draft.ad.set(attr::JOB_UNIVERSE, job_universe);
     Ok(universe)
 }
 
-/// Gives its size in KiB.
+/// Reads `executable` and `arguments`, or `shell`. Gives the executable's size in KiB.
 pub(super) fn executable(draft: &mut Draft, has_image: bool) -> Result<i64, SubmitError> {
     let (command, is_transferred) = match draft.find(&["shell"])? {
         Some(shell) => {
@@ -76,6 +77,7 @@ pub(super) fn executable(draft: &mut Draft, has_image: bool) -> Result<i64, Subm
     Ok(size)
 }
 
+/// Gives the job's `Cmd`, and whether that is transferred.
 fn named_executable(draft: &mut Draft, has_image: bool) -> Result<(String, bool), SubmitError> {
     let is_transferred = draft.boolean(&["transfer_executable", attr::TRANSFER_EXECUTABLE])?.unwrap_or(true);
     match draft.find(&["executable", "Cmd"])? {
@@ -88,13 +90,14 @@ fn named_executable(draft: &mut Draft, has_image: bool) -> Result<(String, bool)
             // Unlike every other file, it is not looked for in `initialdir`.
             let path = draft.home.join(path_from_text(&line.value));
             if let Some(defect) = defect(&path).filter(|_| !line.value.contains("$$")) {
-                draft.miss(&line, true, format_args!("{} {defect}", path.display()))?;
+                draft.miss(&line, FileCheck::Required, format_args!("{} {defect}", path.display()))?;
             }
             Ok((text_from_os(&path).into_owned(), true))
         }
     }
 }
 
+/// Why the file cannot be run, as the end of a sentence.
 fn defect(path: &Path) -> Option<String> {
     let found = match fs::metadata(path) {
         Ok(found) => found,

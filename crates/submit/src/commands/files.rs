@@ -7,7 +7,7 @@ use eyrie_job::attr;
 use nix::unistd::{AccessFlags, access};
 
 use crate::SubmitError;
-use crate::draft::Draft;
+use crate::draft::{Draft, FileCheck};
 use crate::line::Line;
 
 const NOWHERE: &str = "/dev/null";
@@ -46,7 +46,11 @@ pub(super) fn folder(draft: &mut Draft) -> Result<(), SubmitError> {
         draft.folder = draft.home.join(path_from_text(&line.value));
         draft.script.set_folder(&draft.folder);
         if !draft.folder.is_dir() {
-            draft.miss(&line, true, format!("there is no folder {}; make it first", draft.folder.display()))?;
+            draft.miss(
+                &line,
+                FileCheck::Required,
+                format!("there is no folder {}; make it first", draft.folder.display()),
+            )?;
         }
     }
     if let Some(file) = draft.script.get("SUBMIT_FILE")? {
@@ -56,7 +60,7 @@ pub(super) fn folder(draft: &mut Draft) -> Result<(), SubmitError> {
     Ok(())
 }
 
-/// Gives the size of the standard input in KiB, if that is transferred.
+/// Reads the commands of the streams and the logs. Gives the size of the standard input in KiB, if that is transferred.
 pub(super) fn streams(draft: &mut Draft) -> Result<i64, SubmitError> {
     let mut size = 0;
     for Stream { attribute, file, transfer, stream } in &STREAMS {
@@ -83,18 +87,14 @@ pub(super) fn streams(draft: &mut Draft) -> Result<i64, SubmitError> {
     Ok(size)
 }
 
-/// Gives its size in KiB.
+/// Checks that an input can be read, and gives its size in KiB.
 pub(super) fn input(draft: &mut Draft, line: &Line, name: &str) -> Result<i64, SubmitError> {
     if !is_local(name) {
         return Ok(0);
     }
     let path = draft.folder.join(path_from_text(name));
     if let Err(why) = access(&path, AccessFlags::R_OK) {
-        draft.miss(
-            line,
-            draft.settings.insists_on_files,
-            format_args!("cannot read {}: {}", path.display(), why.desc()),
-        )?;
+        draft.miss(line, FileCheck::AsConfigured, format_args!("cannot read {}: {}", path.display(), why.desc()))?;
     }
     Ok(draft.notes.size(&path))
 }
@@ -105,7 +105,7 @@ fn output(draft: &mut Draft, line: &Line) -> Result<(), SubmitError> {
     match access(target, AccessFlags::W_OK) {
         Err(why) if is_local(&line.value) => draft.miss(
             line,
-            draft.settings.insists_on_files,
+            FileCheck::AsConfigured,
             format_args!("cannot write to {}: {}", target.display(), why.desc()),
         ),
         _ => Ok(()),

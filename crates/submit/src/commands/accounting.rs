@@ -35,7 +35,9 @@ fn limits(draft: &mut Draft) -> Result<(), SubmitError> {
         (Some(line), Some(_)) => {
             return Err(line.fault("this cannot go with concurrency_limits_expr; keep one of them"));
         }
-        (None, Some(line)) => _ = draft.ad.set_expr(attr::CONCURRENCY_LIMITS, &line.expr()?),
+        (None, Some(line)) => {
+            draft.ad.set_expr(attr::CONCURRENCY_LIMITS, &line.expr()?);
+        }
         (Some(line), None) => {
             let lower = line.value.to_ascii_lowercase();
             let mut limits: Vec<_> = list(&lower).collect();

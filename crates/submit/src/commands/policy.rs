@@ -1,7 +1,7 @@
 //! A job's life in the queue: holds, retries, leases, signals and mail.
 
 use eyrie_classad::{AdBuilder, Expr};
-use eyrie_job::attr;
+use eyrie_job::{HoldCode, JobStatus, attr};
 use nix::sys::signal::Signal;
 
 use super::program::Universe;
@@ -9,8 +9,6 @@ use crate::draft::Draft;
 use crate::line::{Line, integer};
 use crate::{SubmitError, SubmitSettings};
 
-const HELD: i64 = 5;
-const SUBMITTED_ON_HOLD: i64 = 15;
 const SHORTEST_LEASE: i64 = 20;
 const NOTIFICATIONS: [(&str, i64); 5] = [("never", 0), ("always", 1), ("complete", 2), ("error", 3), ("start", 4)];
 
@@ -18,7 +16,9 @@ pub(super) fn defaults(ad: &mut AdBuilder, settings: &SubmitSettings) -> Result<
     if let Some(when) = &settings.notification {
         ad.set(attr::JOB_NOTIFICATION, Line::of_knob("JOB_DEFAULT_NOTIFICATION", when).choice(&NOTIFICATIONS)?);
     }
-    settings.lease.iter().for_each(|lease| _ = ad.set_expr(attr::JOB_LEASE_DURATION, lease));
+    if let Some(lease) = &settings.lease {
+        ad.set_expr(attr::JOB_LEASE_DURATION, lease);
+    }
     Ok(())
 }
 
@@ -26,8 +26,8 @@ pub(super) fn read(draft: &mut Draft, universe: Universe) -> Result<(), SubmitEr
     if draft.boolean(&["hold"])? == Some(true) {
         draft
             .ad
-            .set(attr::JOB_STATUS, HELD)
-            .set(attr::HOLD_REASON_CODE, SUBMITTED_ON_HOLD)
+            .set(attr::JOB_STATUS, JobStatus::Held)
+            .set(attr::HOLD_REASON_CODE, HoldCode::SUBMITTED_ON_HOLD)
             .set("HoldReason", "submitted with hold = true");
     }
     if let Some(line) = draft.find(&["notification", attr::JOB_NOTIFICATION])? {
@@ -70,11 +70,15 @@ fn exits(draft: &mut Draft) -> Result<(), SubmitError> {
     let success = draft.integer(&["success_exit_code", attr::JOB_SUCCESS_EXIT_CODE])?;
     let until = draft.find(&["retry_until"])?;
     if retries.is_none() && success.is_none() && until.is_none() {
-        remove.iter().for_each(|remove| _ = draft.ad.set_expr(attr::ON_EXIT_REMOVE, remove));
+        if let Some(remove) = &remove {
+            draft.ad.set_expr(attr::ON_EXIT_REMOVE, remove);
+        }
         return Ok(());
     }
     draft.ad.set(attr::JOB_MAX_RETRIES, retries.unwrap_or(draft.settings.max_retries)).set(attr::ON_EXIT_HOLD, false);
-    success.iter().for_each(|&code| _ = draft.ad.set(attr::JOB_SUCCESS_EXIT_CODE, code));
+    if let Some(code) = success {
+        draft.ad.set(attr::JOB_SUCCESS_EXIT_CODE, code);
+    }
     let mut reasons = vec!["NumJobCompletions > JobMaxRetries".to_owned()];
     reasons.push(format!("ExitCode =?= {}", if success.is_some() { attr::JOB_SUCCESS_EXIT_CODE } else { "0" }));
     if let Some(line) = until {
@@ -90,7 +94,7 @@ fn exits(draft: &mut Draft) -> Result<(), SubmitError> {
     Ok(())
 }
 
-/// In parentheses if it has one of the `looser` operators.
+/// The expression's text, in parentheses if it has one of the `looser` operators.
 pub(super) fn operand(expr: &Expr, looser: &[&str]) -> String {
     let text = expr.to_string();
     let bare = text.replace("=?=", "");

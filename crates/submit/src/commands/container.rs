@@ -15,9 +15,9 @@ pub(super) struct Container {
 }
 
 pub(super) fn read(draft: &mut Draft, universe: Universe) -> Result<Option<Container>, SubmitError> {
-    let images =
-        (draft.find(&["container_image", attr::CONTAINER_IMAGE])?, draft.find(&["docker_image", attr::DOCKER_IMAGE])?);
-    match (universe, images) {
+    let container_image = draft.find(&["container_image", attr::CONTAINER_IMAGE])?;
+    let docker_image = draft.find(&["docker_image", attr::DOCKER_IMAGE])?;
+    match (universe, (container_image, docker_image)) {
         (Universe::Vanilla | Universe::Scheduler | Universe::Grid, (None, None)) => Ok(None),
         (_, (None, None)) => Err(draft.fault("this universe needs a container_image or a docker_image")),
         (Universe::Scheduler | Universe::Grid, (Some(line), _) | (_, Some(line))) => {
@@ -47,9 +47,10 @@ pub(super) fn read(draft: &mut Draft, universe: Universe) -> Result<Option<Conta
     }
 }
 
+/// Reads a `container_image`, which any runtime of its kind may run.
 fn any_runtime(draft: &mut Draft, line: Line) -> Result<Container, SubmitError> {
     let image = line.unquoted();
-    let (wish, need) = match image {
+    let (want_attribute, need) = match image {
         _ if image.starts_with("docker:") => ("WantDockerImage", "TARGET.HasDockerURL"),
         _ if image.ends_with(".sif") => ("WantSIF", "TARGET.HasSIF"),
         _ => ("WantSandboxImage", "TARGET.HasSandboxImage"),
@@ -60,7 +61,7 @@ fn any_runtime(draft: &mut Draft, line: Line) -> Result<Container, SubmitError> 
     draft
         .ad
         .set(attr::WANT_CONTAINER, true)
-        .set(wish, true)
+        .set(want_attribute, true)
         .set(attr::CONTAINER_IMAGE, image)
         .set(attr::CONTAINER_IMAGE_SOURCE, source);
     let travels = !["local", "docker", "oras"].contains(&source);

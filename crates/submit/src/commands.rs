@@ -1,0 +1,177 @@
+//! The submit commands: how those in force at a `queue` statement become one job's ad.
+//!
+//! | Module | Commands |
+//! |---|---|
+//! | `one_attribute` | Every command that sets one attribute and nothing else, such as `priority` or `periodic_hold` |
+//! | `program` | `universe`, `executable`, `shell`, `arguments` |
+//! | `files` | `initialdir`, `input`, `output`, `error`, `log` |
+//! | `transfer` | `should_transfer_files`, `transfer_input_files`, `transfer_output_files` |
+//! | `environment` | `environment`, `getenv` |
+//! | `resources` | `request_*`, `require_gpus`, `gpus_*` |
+//! | `requirements` | `requirements`, `rank` |
+//! | `policy` | `hold`, `max_retries`, `on_exit_remove`, `kill_sig`, `job_lease_duration` |
+//! | `accounting` | `accounting_group`, `nice_user`, `concurrency_limits` |
+//! | `container` | `container_image`, `docker_image` |
+//! | `ec2` | `grid_resource`, `ec2_*` |
+//! | `unsupported` | Those that Eyrie refuses |
+
+mod accounting;
+mod container;
+mod ec2;
+mod environment;
+mod files;
+mod one_attribute;
+mod policy;
+mod program;
+mod requirements;
+mod resources;
+mod transfer;
+mod unsupported;
+
+use eyrie_classad::{Ad, Value};
+use eyrie_config::SubmitMacros;
+use eyrie_job::{JobStatus, attr};
+use eyrie_wire::{PLATFORM, VERSION};
+use program::Universe;
+
+use crate::draft::Draft;
+use crate::line::{after, is_attribute};
+use crate::{SubmitError, SubmitSettings};
+
+const MOST_OWN_ATTRIBUTES: usize = 10_000;
+
+/// The counts that are 0 in a new job.
+const COUNTERS: [&str; 16] = [
+    "CommittedSlotTime",
+    "CommittedSuspensionTime",
+    "CommittedTime",
+    "CumulativeSlotTime",
+    "CumulativeSuspensionTime",
+    attr::CURRENT_HOSTS,
+    "ExitStatus",
+    attr::JOB_NOTIFICATION,
+    attr::JOB_PRIO,
+    attr::LAST_SUSPENSION_TIME,
+    "NumCkpts",
+    attr::NUM_JOB_COMPLETIONS,
+    "NumJobStarts",
+    "NumRestarts",
+    "NumSystemHolds",
+    "TotalSuspensions",
+];
+/// The times that are 0 in a new job.
+const CLOCKS: [&str; 5] = [
+    "CumulativeRemoteSysCpu",
+    "CumulativeRemoteUserCpu",
+    "RemoteSysCpu",
+    attr::REMOTE_USER_CPU,
+    attr::REMOTE_WALL_CLOCK_TIME,
+];
+
+/// The assigned names that are found by their form, not looked up. Each list is sorted.
+#[derive(Default)]
+pub(crate) struct Names {
+    /// `MY.Name`
+    attributes: Vec<String>,
+    /// `request_name`
+    requests: Vec<String>,
+    /// `ec2_tag_name`
+    tags: Vec<String>,
+    unsupported: Vec<String>,
+}
+
+impl Names {
+    pub(crate) fn sort(script: &SubmitMacros) -> Self {
+        let those = |test: fn(&str) -> bool| {
+            let mut names: Vec<_> = script.names().filter(|name| test(name)).map(str::to_owned).collect();
+            names.sort();
+            names
+        };
+        Self {
+            attributes: those(|name| after(name, "MY.").is_some()),
+            requests: those(resources::is_custom),
+            tags: those(ec2::is_tag),
+            unsupported: those(unsupported::is_command),
+        }
+    }
+}
+
+/// What a job has before any of its commands is read.
+pub(crate) fn base(settings: &SubmitSettings, now: i64) -> Result<Ad, SubmitError> {
+    let mut ad = Ad::builder();
+    ad.set("MyType", "Job").set("TargetType", "Machine").set("CondorVersion", VERSION).set("CondorPlatform", PLATFORM);
+    // The schedd fills in the owner that it has authenticated.
+    ad.set(attr::OWNER, Value::Undefined)
+        .set("QDate", now)
+        .set("EnteredCurrentStatus", now)
+        .set(attr::JOB_STATUS, JobStatus::Idle);
+    ad.set(attr::MIN_HOSTS, 1).set(attr::MAX_HOSTS, 1).set("ExitBySignal", false).set(attr::LEAVE_JOB_IN_QUEUE, false);
+    for name in COUNTERS {
+        ad.set(name, 0);
+    }
+    for name in CLOCKS {
+        ad.set(name, 0.0);
+    }
+    resources::defaults(&mut ad, settings)?;
+    policy::defaults(&mut ad, settings)?;
+    for (name, expr) in &settings.attributes {
+        ad.set_expr(name, expr);
+    }
+    Ok(ad.build())
+}
+
+/// Reads every command into the draft, and gives the whole ad of the job.
+pub(crate) fn make(mut draft: Draft, names: &Names) -> Result<Ad, SubmitError> {
+    let draft = &mut draft;
+    if names.attributes.len() + names.requests.len() + names.tags.len() > MOST_OWN_ATTRIBUTES {
+        return Err(draft.fault(format_args!("a job may have at most {MOST_OWN_ATTRIBUTES} attributes of its own")));
+    }
+    let universe = program::universe(draft)?;
+    unsupported::refuse(draft, &names.unsupported)?;
+    files::folder(draft)?;
+    let container = container::read(draft, universe)?;
+    let executable_size = match universe {
+        Universe::Grid => {
+            ec2::read(draft, &names.tags)?;
+            0
+        }
+        _ => program::executable(draft, container.is_some())?,
+    };
+    environment::read(draft)?;
+    let input_size = files::streams(draft)?;
+    transfer::read(draft, container.as_ref(), executable_size + input_size)?;
+    resources::read(draft, &names.requests)?;
+    accounting::read(draft)?;
+    policy::read(draft, universe)?;
+    one_attribute::read(draft)?;
+    own_attributes(draft, &names.attributes)?;
+    let ad = requirements::add(draft, universe, container.as_ref())?;
+    // A schedd's journal has one attribute on each line.
+    if let Some(broken) = ad.iter().find(|attribute| attribute.text().contains(['\n', '\r'])) {
+        return Err(draft.fault(format_args!("{} has a line break, which no job ad can hold", broken.name())));
+    }
+    Ok(ad)
+}
+
+/// Reads the `+Name` and `MY.Name` lines.
+fn own_attributes(draft: &mut Draft, names: &[String]) -> Result<(), SubmitError> {
+    for (name, expr) in &draft.settings.forced_attributes {
+        draft.ad.set_expr(name, expr);
+    }
+    for name in names {
+        let attribute = &name["MY.".len()..];
+        if !is_attribute(attribute) {
+            let problem =
+                format!("a job cannot have an attribute {}; choose another name", crate::error::excerpt(name));
+            return Err(draft
+                .script
+                .origin(name)
+                .map_or_else(|| draft.fault(&problem), |at| SubmitError::at(at, &problem)));
+        }
+        match draft.named(name)? {
+            Some(line) => draft.ad.set_expr(attribute, &line.expr()?),
+            None => draft.ad.set(attribute, Value::Undefined),
+        };
+    }
+    Ok(())
+}

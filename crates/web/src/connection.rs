@@ -1,0 +1,12 @@
+//! What a handler knows of its request's connection.
+
+use std::net::SocketAddr;
+
+use tokio::sync::Notify;
+
+/// One connection, which carries one request.
+pub(crate) struct Visitor {
+    pub(crate) from: SocketAddr,
+    /// Each notification gives it more time.
+    pub(crate) progress: Notify,
+}
