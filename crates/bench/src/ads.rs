@@ -7,13 +7,13 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::figure::figure;
-use super::observer::{Observer, within};
+use super::observer::{PoolObserver, within};
 use super::options;
-use super::report::Report;
-use super::server::{Program, Server};
-use super::stage::Stage;
+use super::report::BenchReport;
+use super::server::{BenchServer, ManagerProgram};
+use super::testbed::Testbed;
 
-const MOST_ROUNDS: usize = 5;
+const MAX_ROUNDS: usize = 5;
 
 #[derive(clap::Args)]
 pub(super) struct AdsScenario {
@@ -28,7 +28,7 @@ pub(super) struct AdsScenario {
 }
 
 #[derive(Serialize)]
-struct Costs {
+struct AdCosts {
     slots: usize,
     insert_cpu_us: f64,
     refresh_cpu_us: f64,
@@ -36,16 +36,16 @@ struct Costs {
     memory_mb: f64,
 }
 
-pub(super) async fn run(args: &AdsScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &AdsScenario, testbed: &Testbed<'_>) -> anyhow::Result<BenchReport> {
     // The small pool is refreshed several times, to steady its figure.
-    let rounds = (args.slots / args.baseline).clamp(1, MOST_ROUNDS);
-    stage.progress.set_length(rounds as u64 + 3);
-    let small = measure(args.baseline, rounds, args.time_limit, stage).await?;
-    let large = measure(args.slots, 1, args.time_limit, stage).await?;
+    let rounds = (args.slots / args.baseline).clamp(1, MAX_ROUNDS);
+    testbed.progress.set_length(rounds as u64 + 3);
+    let small = measure(args.baseline, rounds, args.time_limit, testbed).await?;
+    let large = measure(args.slots, 1, args.time_limit, testbed).await?;
 
-    let mut report = Report::new("ads");
+    let mut report = BenchReport::new("ads");
     report.headings = &["Slots", "CPU for a new slot µs", "CPU for an update µs", "Memory MB"];
-    let row = |costs: &Costs| {
+    let row = |costs: &AdCosts| {
         [costs.slots as f64, costs.insert_cpu_us, costs.refresh_cpu_us, costs.memory_mb].map(Some).map(figure).into()
     };
     report.rows = vec![row(&small), row(&large)];
@@ -60,15 +60,16 @@ pub(super) async fn run(args: &AdsScenario, stage: &Stage<'_>) -> anyhow::Result
     Ok(report)
 }
 
-async fn measure(slots: usize, refreshes: usize, limit: u64, stage: &Stage<'_>) -> anyhow::Result<Costs> {
-    let server = Server::start(stage, &Program::Eyrie, "CLASSAD_LIFETIME = 86400")?;
-    let observer = Observer::new(stage, &server).await?;
-    let layout = SlotLayout::new(slots, slots.div_ceil(SlotLayout::SLOTS_PER_GLIDEIN), stage.options.seed);
-    let mut feed = UpdateFeed::new(stage.catalog.clone(), layout, server.address.clone(), stage.security("STARTD")?)?;
+async fn measure(slots: usize, refreshes: usize, limit: u64, testbed: &Testbed<'_>) -> anyhow::Result<AdCosts> {
+    let server = BenchServer::start(testbed, &ManagerProgram::Eyrie, "CLASSAD_LIFETIME = 86400")?;
+    let observer = PoolObserver::new(testbed, &server).await?;
+    let layout = SlotLayout::new(slots, slots.div_ceil(SlotLayout::SLOTS_PER_GLIDEIN), testbed.options.seed);
+    let mut feed =
+        UpdateFeed::new(testbed.catalog.clone(), layout, server.address.clone(), testbed.security("STARTD")?)?;
     let mut cpu = Vec::new();
     let mut wall = Vec::new();
     for round in 0..=refreshes {
-        stage.say(format!("{slots} slots: {}", if round == 0 { "sending" } else { "updating" }));
+        testbed.show_step(format!("{slots} slots: {}", if round == 0 { "sending" } else { "updating" }));
         let began = Instant::now();
         let before = server.cpu();
         let arrival = async {
@@ -78,10 +79,10 @@ async fn measure(slots: usize, refreshes: usize, limit: u64, stage: &Stage<'_>) 
         let arrival = within(limit, "getting every slot listed", None, arrival).await?;
         cpu.push(arrival.cpu.saturating_sub(before).as_secs_f64() * 1e6 / slots as f64);
         wall.push((arrival.time - began).as_secs_f64());
-        stage.progress.inc(1);
+        testbed.progress.inc(1);
     }
     let mean = |all: &[f64]| all[1..].iter().sum::<f64>() / refreshes as f64;
     let refresh_cpu_us = mean(&cpu);
     let refreshes_per_s = slots as f64 / mean(&wall);
-    Ok(Costs { slots, insert_cpu_us: cpu[0], refresh_cpu_us, refreshes_per_s, memory_mb: server.memory() })
+    Ok(AdCosts { slots, insert_cpu_us: cpu[0], refresh_cpu_us, refreshes_per_s, memory_mb: server.memory() })
 }

@@ -15,28 +15,28 @@ const DASHES: [&str; 3] = ["none", "none", "6 5"];
 const LABEL_HEIGHT: f64 = 34.0;
 
 /// A line chart. Its texts are the program's own, and need no escaping.
-pub(super) struct Chart {
+pub(super) struct LineChart {
     pub(super) title: &'static str,
     pub(super) subtitle: String,
-    pub(super) across: &'static str,
+    pub(super) x_axis: &'static str,
     pub(super) unit: &'static str,
     pub(super) is_logarithmic: bool,
-    pub(super) lines: Vec<Line>,
+    pub(super) lines: Vec<ChartLine>,
 }
 
-pub(super) struct Line {
+pub(super) struct ChartLine {
     pub(super) name: &'static str,
     pub(super) points: Vec<(f64, f64)>,
 }
 
 /// One axis of a chart. Its first and last ticks are its ends.
-struct Axis {
+struct ChartAxis {
     ticks: Vec<f64>,
     is_logarithmic: bool,
     ends: (f64, f64),
 }
 
-impl Axis {
+impl ChartAxis {
     fn new(values: impl Iterator<Item = f64>, is_logarithmic: bool, ends: (f64, f64)) -> Self {
         let range = values.fold(None, |range, value| {
             let (least, most) = range.unwrap_or((value, value));
@@ -65,27 +65,27 @@ impl Axis {
     }
 }
 
-impl Chart {
-    fn points(&self, line: &Line) -> Vec<(f64, f64)> {
+impl LineChart {
+    fn points(&self, line: &ChartLine) -> Vec<(f64, f64)> {
         let can_show = |value: f64| value.is_finite() && (value > 0.0 || !self.is_logarithmic);
         line.points.iter().copied().filter(|&(x, y)| can_show(x) && can_show(y)).collect()
     }
 
-    fn frame(&self, f: &mut Formatter, across: &Axis, up: &Axis) -> fmt::Result {
+    fn frame(&self, f: &mut Formatter, x_axis: &ChartAxis, y_axis: &ChartAxis) -> fmt::Result {
         let Self { title, subtitle, unit, .. } = self;
         writeln!(
             f,
             r#"<title>{title}</title><text x="12" y="26" font-size="18" font-weight="bold">{title} ({unit})</text>"#
         )?;
         writeln!(f, r#"<text x="12" y="46">{subtitle}</text>"#)?;
-        for &tick in &up.ticks {
-            let y = up.place(tick);
+        for &tick in &y_axis.ticks {
+            let y = y_axis.place(tick);
             let label = figure(Some(tick));
             writeln!(f, r#"<path d="M{LEFT} {y:.1}H{RIGHT}" stroke="{GREY}" stroke-opacity=".3"/>"#)?;
             writeln!(f, r#"<text x="{}" y="{:.1}" text-anchor="end">{label}</text>"#, LEFT - 10.0, y + 4.0)?;
         }
-        for &tick in &across.ticks {
-            let x = across.place(tick);
+        for &tick in &x_axis.ticks {
+            let x = x_axis.place(tick);
             let label = figure(Some(tick));
             writeln!(f, r#"<path d="M{x:.1} {TOP}V{BOTTOM}" stroke="{GREY}" stroke-opacity=".15"/>"#)?;
             writeln!(f, r#"<text x="{x:.1}" y="{}" text-anchor="middle">{label}</text>"#, BOTTOM + 20.0)?;
@@ -95,25 +95,25 @@ impl Chart {
             r#"<text x="{}" y="{}" text-anchor="middle">{}</text>"#,
             (LEFT + RIGHT) / 2.0,
             BOTTOM + 42.0,
-            self.across
+            self.x_axis
         )
     }
 }
 
-impl fmt::Display for Chart {
+impl fmt::Display for LineChart {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let all: Vec<_> = self.lines.iter().flat_map(|line| self.points(line)).collect();
-        let across = Axis::new(all.iter().map(|point| point.0), self.is_logarithmic, (LEFT, RIGHT));
-        let up = Axis::new(all.iter().map(|point| point.1), self.is_logarithmic, (BOTTOM, TOP));
+        let x_axis = ChartAxis::new(all.iter().map(|point| point.0), self.is_logarithmic, (LEFT, RIGHT));
+        let y_axis = ChartAxis::new(all.iter().map(|point| point.1), self.is_logarithmic, (BOTTOM, TOP));
         writeln!(
             f,
             r#"<svg xmlns="http://www.w3.org/2000/svg" width="720" height="404" viewBox="0 0 720 404" role="img" font-family="Helvetica, Arial, sans-serif" font-size="13" fill="{GREY}">"#
         )?;
-        self.frame(f, &across, &up)?;
+        self.frame(f, &x_axis, &y_axis)?;
         let mut labels = Vec::new();
         for ((line, colour), dashes) in self.lines.iter().zip(COLOURS).zip(DASHES) {
             let points = self.points(line);
-            let places: Vec<_> = points.iter().map(|&(x, y)| (across.place(x), up.place(y))).collect();
+            let places: Vec<_> = points.iter().map(|&(x, y)| (x_axis.place(x), y_axis.place(y))).collect();
             let path = Vec::from_iter(places.iter().map(|(x, y)| format!("{x:.1},{y:.1}"))).join(" ");
             writeln!(
                 f,
@@ -122,7 +122,7 @@ impl fmt::Display for Chart {
             for (x, y) in places.iter().filter(|_| self.is_logarithmic) {
                 writeln!(f, r#"<circle cx="{x:.1}" cy="{y:.1}" r="4" fill="{colour}"/>"#)?;
             }
-            labels.extend(points.last().map(|&last| (up.place(last.1), last, line.name, colour)));
+            labels.extend(points.last().map(|&last| (y_axis.place(last.1), last, line.name, colour)));
         }
         // Each line is named beside its last height, or as near as the others allow.
         labels.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -142,8 +142,8 @@ impl fmt::Display for Chart {
 #[test]
 fn any_points_give_finite_coordinates_and_a_decade_is_a_fixed_length() {
     let draw = |is_logarithmic, points: &[_]| {
-        let lines = vec![Line { name: "Eyrie", points: points.into() }];
-        Chart { title: "T", subtitle: String::new(), across: "Slots", unit: "s", is_logarithmic, lines }.to_string()
+        let lines = vec![ChartLine { name: "Eyrie", points: points.into() }];
+        LineChart { title: "T", subtitle: String::new(), x_axis: "Slots", unit: "s", is_logarithmic, lines }.to_string()
     };
     for points in [&[][..], &[(0.0, 0.0)], &[(10.0, 1.0)], &[(5.0, f64::NAN), (6.0, -1.0)]] {
         for svg in [draw(true, points), draw(false, points)] {

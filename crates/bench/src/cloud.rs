@@ -9,15 +9,15 @@ use nix::unistd::Pid;
 use serde_json::json;
 
 use super::figure::figure;
-use super::jobs::access_point::AccessPoint;
-use super::jobs::owner::Owner;
-use super::jobs::{AT_ONCE, difference, follow, miscount, sorted};
+use super::jobs::access_point::BenchSchedd;
+use super::jobs::owner::JobOwner;
+use super::jobs::{JOBS_AT_ONCE, difference, follow, miscount, sorted};
 use super::meter;
-use super::observer::{Observer, Survey, within};
+use super::observer::{PoolObserver, SlotListing, within};
 use super::options;
-use super::report::Report;
-use super::server::{Program, Server};
-use super::stage::Stage;
+use super::report::BenchReport;
+use super::server::{BenchServer, ManagerProgram};
+use super::testbed::Testbed;
 
 #[derive(clap::Args)]
 pub(super) struct CloudScenario {
@@ -31,52 +31,52 @@ pub(super) struct CloudScenario {
     time_limit: u64,
 }
 
-pub(super) async fn run(args: &CloudScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &CloudScenario, testbed: &Testbed<'_>) -> anyhow::Result<BenchReport> {
     let hosts = args.hosts;
     let cores_each = usize::from(args.slots);
     let limit = args.time_limit;
     let jobs = hosts * cores_each;
-    let at_once = AT_ONCE.min(stage.descriptors / 16);
-    ensure!(stage.options.ads.is_none(), "a real pool's slots may refuse these jobs; leave out --ads");
-    let most = stage.most_connections() - 2 * at_once;
+    let at_once = JOBS_AT_ONCE.min(testbed.descriptors / 16);
+    ensure!(testbed.options.ads.is_none(), "a real pool's slots may refuse these jobs; leave out --ads");
+    let most = testbed.most_connections() - 2 * at_once;
     ensure!(
         hosts <= most,
         "{hosts} hosts need more than {} descriptors; ask for at most {most}, or raise `ulimit -Hn`",
-        stage.descriptors
+        testbed.descriptors
     );
-    stage.progress.set_length(2 * jobs as u64);
-    let manager = Server::start(stage, &Program::Eyrie, "CLASSAD_LIFETIME = 86400")?;
-    let observer = Observer::new(stage, &manager).await?;
-    let owner = Owner::new(stage)?;
-    let schedd = AccessPoint::start(stage, jobs, jobs, Some(&manager.address))?;
+    testbed.progress.set_length(2 * jobs as u64);
+    let manager = BenchServer::start(testbed, &ManagerProgram::Eyrie, "CLASSAD_LIFETIME = 86400")?;
+    let observer = PoolObserver::new(testbed, &manager).await?;
+    let owner = JobOwner::new(testbed)?;
+    let schedd = BenchSchedd::start(testbed, jobs, jobs, Some(&manager.address))?;
     let workers = {
-        let _there = stage.runtime.enter();
+        let _in_runtime = testbed.runtime.enter();
         SimulatedWorkers::start(
-            WorkersPlan { catalog: stage.catalog.clone(), cores: jobs, cores_each, at_once },
-            stage.security("STARTD")?,
+            WorkersPlan { catalog: testbed.catalog.clone(), cores: jobs, cores_each, at_once },
+            testbed.security("STARTD")?,
         )?
     };
     schedd.reach_in_memory(workers.clone());
 
-    stage.say("submitting");
+    testbed.show_step("submitting");
     let address = schedd.address();
     let began = Instant::now();
-    let submitted = within(limit, "submitting", None, owner.submit(&address, jobs, &stage.progress)).await?;
+    let submitted = within(limit, "submitting", None, owner.submit(&address, jobs, &testbed.progress)).await?;
     let submit_s = began.elapsed().as_secs_f64();
     let began = Instant::now();
-    stage.say("starting");
+    testbed.show_step("starting");
     workers.advertise(&manager.address);
-    within(limit, "starting", None, follow(stage, &workers, jobs, |activity| activity.executed)).await?;
+    within(limit, "starting", None, follow(testbed, &workers, jobs, |counts| counts.executed)).await?;
     let start_s = began.elapsed().as_secs_f64();
     let manager_cpu_s = manager.cpu().as_secs_f64();
-    let schedd_cpu_s = AccessPoint::cpu().as_secs_f64();
+    let schedd_cpu_s = BenchSchedd::cpu().as_secs_f64();
 
-    stage.say("checking");
-    let is_whole = |survey: &Survey| survey.slots() >= jobs + hosts;
+    testbed.show_step("checking");
+    let is_whole = |listing: &SlotListing| listing.slots() >= jobs + hosts;
     within(limit, "getting every slot listed", None, observer.at_rest(&manager, is_whole)).await?;
-    let mut report = Report::new("cloud");
+    let mut report = BenchReport::new("cloud");
     let started = sorted(workers.started());
-    report.answer("Each job was started exactly once", difference(&submitted, &started).or(workers.activity().fault));
+    report.answer("Each job was started exactly once", difference(&submitted, &started).or(workers.counts().fault));
     let running = owner.queue(&address, "JobStatus == 2 && NumJobStarts == 1").await?;
     report.answer("The schedd lists them all as running", difference(&submitted, &running));
     let claimed = observer.query(Command::QUERY_STARTD_ADS, "State == \"Claimed\"", "Name").await?;

@@ -15,13 +15,13 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
 use super::figure::figure;
-use super::observer::{Observer, within};
-use super::options::{self, Options};
-use super::report::Report;
-use super::server::{Program, Server};
-use super::stage::{self, Stage};
+use super::observer::{PoolObserver, within};
+use super::options::{self, BenchOptions};
+use super::report::BenchReport;
+use super::server::{BenchServer, ManagerProgram};
+use super::testbed::{self, Testbed};
 
-const MOST_PROCESSES: usize = 200;
+const MAX_PROCESSES: usize = 200;
 
 #[derive(clap::Args)]
 pub(super) struct DaemonsScenario {
@@ -41,7 +41,7 @@ pub(super) struct DaemonsScenario {
 }
 
 #[derive(clap::Args)]
-pub(super) struct WorkerArgs {
+pub(super) struct SwarmProcessArgs {
     folder: PathBuf,
     port: u16,
     first: u32,
@@ -50,98 +50,103 @@ pub(super) struct WorkerArgs {
 }
 
 /// A swarm's process. It prints its counts for each line that it reads, and exits when its input ends.
-struct Worker {
+struct SwarmProcess {
     process: Child,
-    tallies: Lines<BufReader<ChildStdout>>,
+    all_counts: Lines<BufReader<ChildStdout>>,
 }
 
-pub(super) async fn run(args: &DaemonsScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &DaemonsScenario, testbed: &Testbed<'_>) -> anyhow::Result<BenchReport> {
     let daemons = args.daemons;
-    let fewest = args.daemons.div_ceil(stage.most_connections());
+    let fewest = args.daemons.div_ceil(testbed.most_connections());
     let processes = args.processes.unwrap_or(fewest).min(daemons);
     ensure!(
-        (fewest..=MOST_PROCESSES).contains(&processes),
-        "{daemons} daemons need at least {fewest} processes, and the most is {MOST_PROCESSES}; change --processes or \
+        (fewest..=MAX_PROCESSES).contains(&processes),
+        "{daemons} daemons need at least {fewest} processes, and the most is {MAX_PROCESSES}; change --processes or \
          --daemons, or raise `ulimit -Hn`"
     );
-    let top = Server::start(stage, &Program::Eyrie, "")?;
-    let observer = Observer::new(stage, &top).await?;
+    let top = BenchServer::start(testbed, &ManagerProgram::Eyrie, "")?;
+    let observer = PoolObserver::new(testbed, &top).await?;
     let knobs = format!("DAEMON_LIST = MASTER, COLLECTOR\nCONDOR_VIEW_HOST = 127.0.0.1:{}", top.address.port());
     let mut collectors = Vec::new();
     for _ in 0..processes {
-        let collector = Server::start(stage, &Program::Eyrie, &knobs)?;
-        Observer::new(stage, &collector).await?;
+        let collector = BenchServer::start(testbed, &ManagerProgram::Eyrie, &knobs)?;
+        PoolObserver::new(testbed, &collector).await?;
         collectors.push(collector);
     }
-    let cpu = || collectors.iter().chain([&top]).map(Server::cpu).sum::<Duration>().as_secs_f64();
+    let cpu = || collectors.iter().chain([&top]).map(BenchServer::cpu).sum::<Duration>().as_secs_f64();
     let began = Instant::now();
     let empty_cpu = cpu();
     let mut workers = Vec::new();
-    stage.progress.set_length(daemons as u64);
-    stage.say("joining");
+    testbed.progress.set_length(daemons as u64);
+    testbed.show_step("joining");
     let joined = async {
         // One swarm after another, since together they would keep each other waiting for the CPU.
         for (part, collector) in collectors.iter().enumerate() {
             let first = daemons * part / processes;
             let end = daemons * (part + 1) / processes;
-            let mut worker = Worker::start(stage, collector, first..end, args.round_trip)?;
-            while let connected = first + worker.tally().await?.connected
+            let mut worker = SwarmProcess::start(testbed, collector, first..end, args.round_trip)?;
+            while let connected = first + worker.counts().await?.connected
                 && connected < end
             {
                 collector.check()?;
-                stage.progress.set_position(connected as u64);
+                testbed.progress.set_position(connected as u64);
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
             workers.push(worker);
         }
-        top.until(async || observer.survey().await.is_ok_and(|survey| survey.slots() >= daemons)).await
+        top.until(async || observer.list_slots().await.is_ok_and(|listing| listing.slots() >= daemons)).await
     };
     within(args.time_limit, "joining", None, joined).await?;
     let join = began.elapsed().as_secs_f64();
     let joined_cpu = cpu();
 
-    stage.say("holding");
+    testbed.show_step("holding");
     tokio::time::sleep(Duration::from_secs(args.seconds)).await;
     let cores = (cpu() - joined_cpu) / args.seconds as f64;
-    let mut tallies = Vec::new();
+    let mut all_counts = Vec::new();
     for worker in &mut workers {
-        tallies.push(worker.tally().await?);
+        all_counts.push(worker.counts().await?);
     }
-    let connected: usize = tallies.iter().map(|tally| tally.connected).sum();
-    let listed = observer.survey().await?.0.len();
-    let open = collectors.iter().map(Server::descriptors).sum::<usize>();
-    let below = collectors.iter().map(Server::memory).sum::<f64>();
+    let connected: usize = all_counts.iter().map(|counts| counts.connected).sum();
+    let listed = observer.list_slots().await?.0.len();
+    let open = collectors.iter().map(BenchServer::descriptors).sum::<usize>();
+    let below = collectors.iter().map(BenchServer::memory).sum::<f64>();
     let above = top.memory();
     for mut worker in workers {
         worker.process.kill().await?;
     }
 
-    let mut report = Report::new("daemons");
+    let mut report = BenchReport::new("daemons");
     let shortfall = (connected != daemons || open < daemons).then(|| format!("{connected} are, on {open} descriptors"));
     report.answer(format!("All {daemons} are connected"), shortfall);
     report.answer("The top collector lists them all", (listed != daemons).then(|| format!("it lists {listed}")));
-    let dropped: usize = tallies.iter().map(|tally| tally.lost_connections).sum();
+    let dropped: usize = all_counts.iter().map(|counts| counts.lost_connections).sum();
     report.answer("No connection was lost", (dropped > 0).then(|| format!("{dropped} were")));
     report.headings = &["Daemons", "Join s", "Join CPU s", "Cores while held", "Collectors MB", "Top MB"];
     report.rows.push([daemons as f64, join, joined_cpu - empty_cpu, cores, below, above].map(Some).map(figure).into());
     report.notes.push(format!(
         "A process may have {} descriptors, so {processes} Eyrie processes held the connections, and forwarded to one \
          more. Each had a swarm process, whose startds have a session, a connection and one slot each, and no CCB.",
-        stage.descriptors
+        testbed.descriptors
     ));
     report.figures = json!({
         "daemons": daemons, "collector_processes": processes, "round_trip_ms": args.round_trip, "seconds": args.seconds,
         "join_s": join, "join_cpu_s": joined_cpu - empty_cpu, "cores_while_held": cores, "open_descriptors": open,
-        "collectors_memory_mb": below, "top_memory_mb": above, "swarms": tallies,
+        "collectors_memory_mb": below, "top_memory_mb": above, "swarms": all_counts,
     });
     Ok(report)
 }
 
-impl Worker {
-    fn start(stage: &Stage, collector: &Server, daemons: Range<usize>, round_trip: u64) -> anyhow::Result<Self> {
+impl SwarmProcess {
+    fn start(
+        testbed: &Testbed,
+        collector: &BenchServer,
+        daemons: Range<usize>,
+        round_trip: u64,
+    ) -> anyhow::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        let options = stage.options;
-        command.args(["bench", "worker"]).arg(stage.folder.path()).arg(collector.address.port().to_string());
+        let options = testbed.options;
+        command.args(["bench", "worker"]).arg(testbed.folder.path()).arg(collector.address.port().to_string());
         command.args([daemons.start.to_string(), daemons.len().to_string(), round_trip.to_string()]);
         command.args(["--method", &options.method, "--seed", &options.seed.to_string()]);
         if let Some(ads) = &options.ads {
@@ -149,31 +154,35 @@ impl Worker {
         }
         let mut process =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).kill_on_drop(true).spawn()?;
-        Ok(Self { tallies: BufReader::new(process.stdout.take().context("no pipe")?).lines(), process })
+        Ok(Self { all_counts: BufReader::new(process.stdout.take().context("no pipe")?).lines(), process })
     }
 
-    async fn tally(&mut self) -> anyhow::Result<SwarmCounts> {
+    async fn counts(&mut self) -> anyhow::Result<SwarmCounts> {
         const GONE: &str = "a swarm process exited; it may have run out of memory";
         self.process.stdin.as_mut().context(GONE)?.write_all(b"\n").await.ok().context(GONE)?;
-        Ok(serde_json::from_str(&self.tallies.next_line().await?.context(GONE)?)?)
+        Ok(serde_json::from_str(&self.all_counts.next_line().await?.context(GONE)?)?)
     }
 }
 
-pub(super) async fn work(args: WorkerArgs, options: &Options, runtime: &tokio::runtime::Handle) -> anyhow::Result<()> {
+pub(super) async fn work(
+    args: SwarmProcessArgs,
+    options: &BenchOptions,
+    runtime: &tokio::runtime::Handle,
+) -> anyhow::Result<()> {
     let layout = SlotLayout::new(args.daemons as usize, args.daemons as usize, options.seed);
     let plan = SwarmPlan {
         first: args.first.into(),
         ccb: false,
         round_trip: Duration::from_millis(args.round_trip.into()),
         update_interval: Some(Duration::from_secs(300)),
-        ..SwarmPlan::quiet(stage::catalog(options)?, layout, vec![Address::new("127.0.0.1", args.port)])
+        ..SwarmPlan::quiet(testbed::catalog(options)?, layout, vec![Address::new("127.0.0.1", args.port)])
     };
-    let security = eyrie_security::SecuritySettings::read(&stage::config(&args.folder, options, "STARTD")?)?;
+    let security = eyrie_security::SecuritySettings::read(&testbed::config(&args.folder, options, "STARTD")?)?;
     let answering = runtime.spawn_blocking(move || {
         let swarm = Swarm::start(plan, security)?;
         for request in io::stdin().lines() {
             request?;
-            writeln!(io::stdout(), "{}", json!(swarm.tally()))?;
+            writeln!(io::stdout(), "{}", json!(swarm.counts()))?;
         }
         Ok(())
     });

@@ -14,11 +14,11 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
 use super::figure::figure;
-use super::observer::{Observer, within};
+use super::observer::{PoolObserver, within};
 use super::options;
-use super::report::Report;
-use super::server::{Program, Server, find_stock};
-use super::stage::Stage;
+use super::report::BenchReport;
+use super::server::{BenchServer, ManagerProgram, find_stock};
+use super::testbed::Testbed;
 
 #[derive(clap::Args)]
 pub(super) struct ForwardScenario {
@@ -34,28 +34,30 @@ pub(super) struct ForwardScenario {
 
 /// The costs of one slot. Traffic counts in both directions.
 #[derive(Serialize)]
-struct Traffic {
+struct ForwardingTraffic {
     contestant: &'static str,
     first_bytes: f64,
     refresh_bytes: f64,
     parent_memory_bytes: f64,
 }
 
-pub(super) async fn run(args: &ForwardScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &ForwardScenario, testbed: &Testbed<'_>) -> anyhow::Result<BenchReport> {
     let master = args.stock.clone().or_else(find_stock);
-    let own =
-        [("Eyrie", Program::Eyrie, ""), ("Eyrie, with whole ads", Program::Eyrie, "EYRIE_FORWARD_CHANGES = false")];
-    let stock = master.as_deref().map(|master| ("HTCondor", Program::Stock { master, children: 0 }, ""));
-    let mut report = Report::new("forward");
+    let own = [
+        ("Eyrie", ManagerProgram::Eyrie, ""),
+        ("Eyrie, with whole ads", ManagerProgram::Eyrie, "EYRIE_FORWARD_CHANGES = false"),
+    ];
+    let stock = master.as_deref().map(|master| ("HTCondor", ManagerProgram::Stock { master, children: 0 }, ""));
+    let mut report = BenchReport::new("forward");
     let mut all = Vec::new();
-    stage.progress.set_length(2 + u64::from(stock.is_some()));
+    testbed.progress.set_length(2 + u64::from(stock.is_some()));
     for (contestant, program, knobs) in own.into_iter().chain(stock) {
-        stage.say(contestant);
-        let traffic = measure(args, stage, contestant, &program, knobs).await?;
+        testbed.show_step(contestant);
+        let traffic = measure(args, testbed, contestant, &program, knobs).await?;
         let bytes = [traffic.first_bytes, traffic.refresh_bytes, traffic.parent_memory_bytes];
         report.rows.push([contestant.into()].into_iter().chain(bytes.map(Some).map(figure)).collect());
         all.push(traffic);
-        stage.progress.inc(1);
+        testbed.progress.inc(1);
     }
     report.headings = &["Contestant", "Bytes for a new slot", "For a refresh", "Of the parent's memory"];
     let least = all[1..].iter().map(|whole| whole.refresh_bytes).fold(f64::MAX, f64::min);
@@ -67,24 +69,25 @@ pub(super) async fn run(args: &ForwardScenario, stage: &Stage<'_>) -> anyhow::Re
 
 async fn measure(
     args: &ForwardScenario,
-    stage: &Stage<'_>,
+    testbed: &Testbed<'_>,
     contestant: &'static str,
-    program: &Program<'_>,
+    program: &ManagerProgram<'_>,
     knobs: &str,
-) -> anyhow::Result<Traffic> {
+) -> anyhow::Result<ForwardingTraffic> {
     const COLLECTOR: &str = "DAEMON_LIST = MASTER, COLLECTOR\nCLASSAD_LIFETIME = 86400";
-    let parent = Server::start(stage, program, COLLECTOR)?;
+    let parent = BenchServer::start(testbed, program, COLLECTOR)?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-    let observer = Observer::new(stage, &parent).await?;
+    let observer = PoolObserver::new(testbed, &parent).await?;
     let place = listener.local_addr()?;
     let bytes = Arc::<AtomicU64>::default();
     let mut relays = JoinSet::new();
     relays.spawn(relay(listener, parent.address.port(), bytes.clone()));
-    let child = Server::start(stage, program, &format!("{COLLECTOR}\nCONDOR_VIEW_HOST = {place}\n{knobs}"))?;
-    Observer::new(stage, &child).await?;
+    let child = BenchServer::start(testbed, program, &format!("{COLLECTOR}\nCONDOR_VIEW_HOST = {place}\n{knobs}"))?;
+    PoolObserver::new(testbed, &child).await?;
 
-    let layout = SlotLayout::new(args.slots, args.slots.div_ceil(SlotLayout::SLOTS_PER_GLIDEIN), stage.options.seed);
-    let mut feed = UpdateFeed::new(stage.catalog.clone(), layout, child.address.clone(), stage.security("STARTD")?)?;
+    let layout = SlotLayout::new(args.slots, args.slots.div_ceil(SlotLayout::SLOTS_PER_GLIDEIN), testbed.options.seed);
+    let mut feed =
+        UpdateFeed::new(testbed.catalog.clone(), layout, child.address.clone(), testbed.security("STARTD")?)?;
     let mut rounds = [0.0; 2];
     let empty = parent.memory();
     for round in &mut rounds {
@@ -96,7 +99,7 @@ async fn measure(
         *round = bytes.swap(0, Relaxed) as f64 / args.slots as f64;
     }
     let parent_memory_bytes = (parent.memory() - empty) * 1e6 / args.slots as f64;
-    Ok(Traffic { contestant, first_bytes: rounds[0], refresh_bytes: rounds[1], parent_memory_bytes })
+    Ok(ForwardingTraffic { contestant, first_bytes: rounds[0], refresh_bytes: rounds[1], parent_memory_bytes })
 }
 
 /// Passes each connection on to the port, and counts its bytes.

@@ -5,12 +5,12 @@ pub(super) mod owner;
 
 use std::time::{Duration, Instant};
 
-use access_point::AccessPoint;
+use access_point::BenchSchedd;
 use anyhow::{bail, ensure};
 use eyrie_job::JobId;
 use eyrie_swarm::{SimulatedWorkers, WorkerCounts, WorkersPlan};
 use nix::unistd::Pid;
-use owner::Owner;
+use owner::JobOwner;
 use serde::Serialize;
 use serde_json::json;
 
@@ -18,12 +18,12 @@ use super::figure::figure;
 use super::meter;
 use super::observer::within;
 use super::options;
-use super::report::Report;
-use super::stage::Stage;
+use super::report::BenchReport;
+use super::testbed::Testbed;
 
 /// See [`WorkersPlan::at_once`].
-pub(super) const AT_ONCE: usize = 512;
-const GLANCE: Duration = Duration::from_millis(20);
+pub(super) const JOBS_AT_ONCE: usize = 512;
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
 pub(super) struct JobsScenario {
@@ -45,7 +45,7 @@ pub(super) struct JobsScenario {
 }
 
 #[derive(Serialize)]
-struct Phase {
+struct JobsPhase {
     jobs: usize,
     wall_s: f64,
     jobs_per_s: f64,
@@ -56,59 +56,59 @@ struct Phase {
     memory_mb: f64,
 }
 
-pub(super) async fn run(args: &JobsScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
+pub(super) async fn run(args: &JobsScenario, testbed: &Testbed<'_>) -> anyhow::Result<BenchReport> {
     let JobsScenario { queued, running, time_limit, .. } = *args;
     let finished = args.finished.unwrap_or(running.div_ceil(10));
     ensure!(running <= queued, "{running} jobs cannot run when {queued} are queued; give a smaller --running");
     ensure!(finished <= running, "{finished} jobs cannot finish when {running} run; give a smaller --finished");
-    ensure!(stage.options.ads.is_none(), "a real pool's slots may refuse these jobs; leave out --ads");
-    stage.progress.set_length((queued + running + finished) as u64);
+    ensure!(testbed.options.ads.is_none(), "a real pool's slots may refuse these jobs; leave out --ads");
+    testbed.progress.set_length((queued + running + finished) as u64);
 
     // Both ends of every connection are in this process.
-    let at_once = AT_ONCE.min(stage.descriptors / 16);
-    let in_memory = args.in_memory || 2 * (running + at_once) > stage.most_connections();
-    let owner = Owner::new(stage)?;
-    let schedd = AccessPoint::start(stage, queued, running, None)?;
+    let at_once = JOBS_AT_ONCE.min(testbed.descriptors / 16);
+    let in_memory = args.in_memory || 2 * (running + at_once) > testbed.most_connections();
+    let owner = JobOwner::new(testbed)?;
+    let schedd = BenchSchedd::start(testbed, queued, running, None)?;
     let workers = {
-        let _there = stage.runtime.enter();
+        let _in_runtime = testbed.runtime.enter();
         SimulatedWorkers::start(
-            WorkersPlan { catalog: stage.catalog.clone(), cores: running, cores_each: 8, at_once },
-            stage.security("STARTD")?,
+            WorkersPlan { catalog: testbed.catalog.clone(), cores: running, cores_each: 8, at_once },
+            testbed.security("STARTD")?,
         )?
     };
     if in_memory {
         schedd.reach_in_memory(workers.clone());
     }
-    let mut report = Report::new("jobs");
+    let mut report = BenchReport::new("jobs");
     let address = &schedd.address();
 
-    stage.say("submitting");
-    let submit = within(time_limit, "submitting", None, owner.submit(address, queued, &stage.progress));
+    testbed.show_step("submitting");
+    let submit = within(time_limit, "submitting", None, owner.submit(address, queued, &testbed.progress));
     let (acknowledged, submitting) = measure(queued, submit).await?;
     let listed = owner.queue(address, "true").await?;
     report.answer("Every job that was acknowledged is in the queue", difference(&acknowledged, &listed));
     drop(listed);
 
-    stage.say("starting");
-    workers.offer(address.clone(), owner.user(), stage.security("NEGOTIATOR")?);
-    let start = follow(stage, &workers, running, |activity| activity.executed);
+    testbed.show_step("starting");
+    workers.offer(address.clone(), owner.user(), testbed.security("NEGOTIATOR")?);
+    let start = follow(testbed, &workers, running, |counts| counts.executed);
     let ((), starting) = measure(running, within(time_limit, "starting", None, start)).await?;
     let started = sorted(workers.started());
     let listed = owner.queue(address, "JobStatus == 2 && NumJobStarts == 1").await?;
     report.answer("The jobs that it lists as running are those on the workers", difference(&started, &listed));
 
-    stage.say("finishing");
+    testbed.show_step("finishing");
     workers.finish(finished);
     let finish = async {
-        follow(stage, &workers, finished, |activity| activity.exited.min(activity.released)).await?;
+        follow(testbed, &workers, finished, |counts| counts.exited.min(counts.released)).await?;
         while owner.queue_length(address).await? > queued - finished {
-            tokio::time::sleep(GLANCE).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(())
     };
     let ((), finishing) = measure(finished, within(time_limit, "finishing", None, finish)).await?;
 
-    stage.say("checking");
+    testbed.show_step("checking");
     let recorded = owner.history(address, "JobStatus == 4 && ExitCode == 0").await?;
     let and_recorded = |listed: Vec<JobId>| sorted([listed, recorded.clone()].concat());
     let fault = miscount(finished, recorded.len())
@@ -116,12 +116,12 @@ pub(super) async fn run(args: &JobsScenario, stage: &Stage<'_>) -> anyhow::Resul
         .or(difference(&acknowledged, &and_recorded(owner.queue(address, "true").await?)));
     report.answer("The jobs that finished, and no others, went from the queue to the history", fault);
     let mut distinct = sorted(workers.started());
-    let activity = workers.activity();
+    let counts = workers.counts();
     let starts = distinct.len();
     distinct.dedup();
-    let fault = miscount(running, starts).or(miscount(running, distinct.len())).or(activity.fault);
+    let fault = miscount(running, starts).or(miscount(running, distinct.len())).or(counts.fault);
     report.answer("Each job on the workers was started exactly once", fault);
-    let fault = miscount(running * owner::INPUT_BYTES, activity.input_bytes as usize)
+    let fault = miscount(running * owner::INPUT_BYTES, counts.input_bytes as usize)
         .or(miscount(finished, recorded.iter().filter(|job| owner.has_output(**job)).count()));
     report.answer("Every input and output arrived", fault);
     let mut events = owner.events()?.into_iter().zip([&acknowledged, &started, &recorded]);
@@ -133,15 +133,15 @@ pub(super) async fn run(args: &JobsScenario, stage: &Stage<'_>) -> anyhow::Resul
     report.target_at_least("Starts", starting.jobs_per_s, 1000.0, "a second");
     report.headings = &["Phase", "Jobs", "Time s", "Jobs a second", "Schedd CPU µs a job", "Other CPU µs", "Memory MB"];
     report.rows = vec![submitting.row("Submit"), starting.row("Start"), finishing.row("Finish")];
-    describe(&mut report, in_memory, stage.descriptors);
+    describe(&mut report, in_memory, testbed.descriptors);
     report.figures = json!({
         "submit": submitting, "start": starting, "finish": finishing, "peak_memory_mb": peak,
-        "network": if in_memory { "memory" } else { "loopback" }, "descriptors": stage.descriptors,
+        "network": if in_memory { "memory" } else { "loopback" }, "descriptors": testbed.descriptors,
     });
     Ok(report)
 }
 
-fn describe(report: &mut Report, in_memory: bool, descriptors: usize) {
+fn describe(report: &mut BenchReport, in_memory: bool, descriptors: usize) {
     let network = match in_memory {
         true => {
             "The schedd reached the workers over an in-memory network; submits, matches and transfers used loopback."
@@ -159,43 +159,43 @@ fn describe(report: &mut Report, in_memory: bool, descriptors: usize) {
     }));
 }
 
-async fn measure<T>(jobs: usize, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<(T, Phase)> {
+async fn measure<T>(jobs: usize, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<(T, JobsPhase)> {
     let began = Instant::now();
-    let schedd_before = AccessPoint::cpu();
+    let schedd_before = BenchSchedd::cpu();
     let all_before = meter::cpu(Pid::this());
     let outcome = work.await?;
     let wall_s = began.elapsed().as_secs_f64();
     let micros_a_job = |cpu: Duration| cpu.as_secs_f64() * 1e6 / jobs as f64;
-    let schedd_cpu_us = micros_a_job(AccessPoint::cpu().saturating_sub(schedd_before));
+    let schedd_cpu_us = micros_a_job(BenchSchedd::cpu().saturating_sub(schedd_before));
     let all = micros_a_job(meter::cpu(Pid::this()).saturating_sub(all_before));
     let jobs_per_s = jobs as f64 / wall_s;
     let other_cpu_us = (all - schedd_cpu_us).max(0.0);
     Ok((
         outcome,
-        Phase { jobs, wall_s, jobs_per_s, schedd_cpu_us, other_cpu_us, memory_mb: meter::memory(Pid::this()) },
+        JobsPhase { jobs, wall_s, jobs_per_s, schedd_cpu_us, other_cpu_us, memory_mb: meter::memory(Pid::this()) },
     ))
 }
 
 /// Waits until the workers' `count` reaches `goal`.
 pub(super) async fn follow(
-    stage: &Stage<'_>,
+    testbed: &Testbed<'_>,
     workers: &SimulatedWorkers,
     goal: usize,
     count: fn(&WorkerCounts) -> usize,
 ) -> anyhow::Result<()> {
-    let before = stage.progress.position();
+    let before = testbed.progress.position();
     loop {
-        let activity = workers.activity();
-        stage.progress.set_position(before + count(&activity) as u64);
-        match &activity.fault {
-            Some(fault) => bail!("a simulated worker failed, after {} of {goal} jobs: {fault}", count(&activity)),
-            None if count(&activity) >= goal => return Ok(()),
-            None => tokio::time::sleep(GLANCE).await,
+        let counts = workers.counts();
+        testbed.progress.set_position(before + count(&counts) as u64);
+        match &counts.fault {
+            Some(fault) => bail!("a simulated worker failed, after {} of {goal} jobs: {fault}", count(&counts)),
+            None if count(&counts) >= goal => return Ok(()),
+            None => tokio::time::sleep(POLL_INTERVAL).await,
         }
     }
 }
 
-impl Phase {
+impl JobsPhase {
     fn row(&self, name: &str) -> Vec<String> {
         let figures =
             [self.jobs as f64, self.wall_s, self.jobs_per_s, self.schedd_cpu_us, self.other_cpu_us, self.memory_mb];

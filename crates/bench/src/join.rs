@@ -6,12 +6,12 @@ use eyrie_swarm::SwarmPlan;
 use serde_json::json;
 
 use super::figure::figure;
-use super::observer::{Observer, within};
+use super::observer::{PoolObserver, within};
 use super::options;
-use super::probe::Probe;
-use super::report::Report;
-use super::server::{Program, Server};
-use super::stage::Stage;
+use super::probe::LatencyProbe;
+use super::report::BenchReport;
+use super::server::{BenchServer, ManagerProgram};
+use super::testbed::Testbed;
 
 const QUERY_PERIOD: Duration = Duration::from_millis(25);
 /// Two connections, two handshakes and a registration take 12; the rest is for noise.
@@ -28,43 +28,43 @@ pub(super) struct JoinScenario {
     time_limit: u64,
 }
 
-pub(super) async fn run(args: &JoinScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
-    let mut report = Report::new("join");
+pub(super) async fn run(args: &JoinScenario, testbed: &Testbed<'_>) -> anyhow::Result<BenchReport> {
+    let mut report = BenchReport::new("join");
     let mut runs = Vec::new();
     let mut nearest = None;
-    let layout = stage.layout(args.daemons, Some(args.daemons))?;
+    let layout = testbed.layout(args.daemons, Some(args.daemons))?;
     let limit = args.time_limit;
     let round_trips = std::collections::BTreeSet::from_iter(&args.round_trips);
     report.headings = &["Round trip ms", "Join s", "CPU s", "Query median ms", "Query p99 ms"];
-    stage.progress.set_length(round_trips.len() as u64);
+    testbed.progress.set_length(round_trips.len() as u64);
     for &ms in round_trips {
-        stage.say(format!("{} daemons at {ms} ms", args.daemons));
-        let server = Server::start(stage, &Program::Eyrie, "")?;
-        let observer = Observer::new(stage, &server).await?;
+        testbed.show_step(format!("{} daemons at {ms} ms", args.daemons));
+        let server = BenchServer::start(testbed, &ManagerProgram::Eyrie, "")?;
+        let observer = PoolObserver::new(testbed, &server).await?;
         // The queries ask for a glidein that was there before.
-        let resident = stage.swarm(SwarmPlan {
+        let resident = testbed.swarm(SwarmPlan {
             first: args.daemons as u64,
-            ..stage.plan(stage.layout(5, None)?, &server.collectors)
+            ..testbed.plan(testbed.layout(5, None)?, &server.collectors)
         })?;
         within(limit, "joining", Some(&resident), observer.complete(&server, &resident)).await?;
         let asker = observer.clone();
-        let roster = resident.roster();
-        let queries = Probe::start(QUERY_PERIOD, move || {
+        let connected_glideins = resident.connected_glideins();
+        let queries = LatencyProbe::start(QUERY_PERIOD, move || {
             let asker = asker.clone();
-            let glidein = roster.first().cloned();
+            let glidein = connected_glideins.first().cloned();
             async move { Some(asker.machine(&glidein?).await.map(|(took, _)| took)) }
         });
 
         let began = Instant::now();
         let cpu = server.cpu();
         let round_trip = Duration::from_millis(ms);
-        let swarm = stage.swarm(SwarmPlan { round_trip, ..stage.plan(layout.clone(), &server.collectors) })?;
+        let swarm = testbed.swarm(SwarmPlan { round_trip, ..testbed.plan(layout.clone(), &server.collectors) })?;
         within(limit, "joining", Some(&swarm), observer.complete(&server, &swarm)).await?;
         let took = began.elapsed().as_secs_f64();
         let cpu = server.cpu().saturating_sub(cpu).as_secs_f64();
         let queries = queries.finish().await;
 
-        report.answer(format!("At {ms} ms, each joined at its first try"), swarm.tally().last_error);
+        report.answer(format!("At {ms} ms, each joined at its first try"), swarm.counts().last_error);
         report.answer(format!("At {ms} ms, queries were right"), queries.fault());
         report.target(&format!("At {ms} ms, a query's 99th percentile"), queries.p99_ms, 100.0, "ms");
         match nearest {
@@ -78,7 +78,7 @@ pub(super) async fn run(args: &JoinScenario, stage: &Stage<'_>) -> anyhow::Resul
             .rows
             .push([Some(ms as f64), Some(took), Some(cpu), queries.median_ms, queries.p99_ms].map(figure).into());
         runs.push(json!({ "round_trip_ms": ms, "join_s": took, "cpu_s": cpu, "queries": queries }));
-        stage.progress.inc(1);
+        testbed.progress.inc(1);
     }
     report.figures = json!({ "daemons": args.daemons, "runs": runs });
     Ok(report)

@@ -19,33 +19,33 @@ mod report;
 mod restart;
 mod server;
 mod soak;
-mod stage;
 mod start;
 mod sweep;
+mod testbed;
 
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use options::Options;
-use report::Report;
-use stage::Stage;
+use options::BenchOptions;
+use report::BenchReport;
+use testbed::Testbed;
 use tokio::signal::unix::{SignalKind, signal};
 
 /// With no scenario it runs a sweep of pool sizes. It starts its own servers on loopback, in a temporary folder.
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
-pub struct Args {
+pub struct BenchArgs {
     #[command(subcommand)]
-    scenario: Option<Scenario>,
+    scenario: Option<BenchScenario>,
     #[command(flatten)]
     sweep: sweep::SweepScenario,
     #[command(flatten)]
-    options: Options,
+    options: BenchOptions,
 }
 
 #[derive(clap::Subcommand)]
-enum Scenario {
+enum BenchScenario {
     /// Hold a churning pool for a long time, then start its manager cold
     Soak(soak::SoakScenario),
     /// Join many daemons at once, from several distances
@@ -66,10 +66,10 @@ enum Scenario {
     Forward(forward::ForwardScenario),
     /// One of the swarm's processes in `daemons`
     #[command(hide = true)]
-    Worker(daemons::WorkerArgs),
+    Worker(daemons::SwarmProcessArgs),
 }
 
-pub fn run(Args { scenario, sweep, options }: Args) -> anyhow::Result<ExitCode> {
+pub fn run(BenchArgs { scenario, sweep, options }: BenchArgs) -> anyhow::Result<ExitCode> {
     let (_, descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, descriptors, descriptors)?;
     // The swarm has threads of its own, so that its work does not count as a query's latency.
@@ -85,7 +85,7 @@ pub fn run(Args { scenario, sweep, options }: Args) -> anyhow::Result<ExitCode> 
             _ = interrupt.recv() => bail!("interrupted"),
             _ = terminate.recv() => bail!("terminated"),
             _ = hangup.recv() => bail!("hung up"),
-            report = play(scenario, &sweep, &options, swarm.handle(), descriptors as usize) => report,
+            report = run_scenario(scenario, &sweep, &options, swarm.handle(), descriptors as usize) => report,
         }
     });
     runtime.shutdown_background();
@@ -97,32 +97,32 @@ pub fn run(Args { scenario, sweep, options }: Args) -> anyhow::Result<ExitCode> 
 }
 
 /// A helper process of the `daemons` scenario has no report.
-async fn play(
-    scenario: Option<Scenario>,
+async fn run_scenario(
+    scenario: Option<BenchScenario>,
     sweep: &sweep::SweepScenario,
-    options: &Options,
+    options: &BenchOptions,
     swarm: &tokio::runtime::Handle,
     descriptors: usize,
-) -> anyhow::Result<Option<Report>> {
-    let stage = || {
-        let stage = Stage::new(options, swarm.clone(), descriptors)?;
+) -> anyhow::Result<Option<BenchReport>> {
+    let testbed = || {
+        let testbed = Testbed::new(options, swarm.clone(), descriptors)?;
         let out = &options.out;
         let writable = std::fs::create_dir_all(out).and_then(|()| tempfile::tempfile_in(out));
         writable.with_context(|| format!("cannot write in {}; give another --out", out.display()))?;
-        anyhow::Ok(stage)
+        anyhow::Ok(testbed)
     };
     let report = match scenario {
-        None => sweep::run(sweep, &stage()?).await,
-        Some(Scenario::Soak(args)) => soak::run(&args, &stage()?).await,
-        Some(Scenario::Join(args)) => join::run(&args, &stage()?).await,
-        Some(Scenario::Restart(args)) => restart::run(&args, &stage()?).await,
-        Some(Scenario::Daemons(args)) => daemons::run(&args, &stage()?).await,
-        Some(Scenario::Ads(args)) => ads::run(&args, &stage()?).await,
-        Some(Scenario::Jobs(args)) => jobs::run(&args, &stage()?).await,
-        Some(Scenario::Start(args)) => start::run(&args, &stage()?).await,
-        Some(Scenario::Cloud(args)) => cloud::run(&args, &stage()?).await,
-        Some(Scenario::Forward(args)) => forward::run(&args, &stage()?).await,
-        Some(Scenario::Worker(args)) => {
+        None => sweep::run(sweep, &testbed()?).await,
+        Some(BenchScenario::Soak(args)) => soak::run(&args, &testbed()?).await,
+        Some(BenchScenario::Join(args)) => join::run(&args, &testbed()?).await,
+        Some(BenchScenario::Restart(args)) => restart::run(&args, &testbed()?).await,
+        Some(BenchScenario::Daemons(args)) => daemons::run(&args, &testbed()?).await,
+        Some(BenchScenario::Ads(args)) => ads::run(&args, &testbed()?).await,
+        Some(BenchScenario::Jobs(args)) => jobs::run(&args, &testbed()?).await,
+        Some(BenchScenario::Start(args)) => start::run(&args, &testbed()?).await,
+        Some(BenchScenario::Cloud(args)) => cloud::run(&args, &testbed()?).await,
+        Some(BenchScenario::Forward(args)) => forward::run(&args, &testbed()?).await,
+        Some(BenchScenario::Worker(args)) => {
             daemons::work(args, options, swarm).await?;
             return Ok(None);
         }

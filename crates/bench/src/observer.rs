@@ -10,19 +10,19 @@ use eyrie_daemon::{DaemonClient, NetworkSettings};
 use eyrie_swarm::{ConnectedGlidein, Swarm};
 use eyrie_wire::{Address, Command};
 
-use super::server::Server;
-use super::stage::Stage;
+use super::server::BenchServer;
+use super::testbed::Testbed;
 
 const START_LIMIT: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
-pub(super) struct Observer {
+pub(super) struct PoolObserver {
     pub(super) client: Arc<DaemonClient>,
     collector: Address,
 }
 
 /// The machines that the collector lists, by name.
-pub(super) struct Survey(pub(super) HashMap<String, ListedMachine>);
+pub(super) struct SlotListing(pub(super) HashMap<String, ListedMachine>);
 
 pub(super) struct ListedMachine {
     slots: usize,
@@ -31,16 +31,18 @@ pub(super) struct ListedMachine {
 }
 
 /// The moment at which a server had all that was sent, and its CPU time by then.
-pub(super) struct Arrival {
+pub(super) struct ArrivalTime {
     pub(super) time: Instant,
     pub(super) cpu: Duration,
 }
 
-impl Observer {
+impl PoolObserver {
     /// Waits until each of the server's collectors answers, and the server is at rest.
-    pub(super) async fn new(stage: &Stage<'_>, server: &Server) -> anyhow::Result<Self> {
-        let client =
-            Arc::new(DaemonClient::new(stage.security("SCHEDD")?, NetworkSettings::read(&stage.config("SCHEDD")?)?));
+    pub(super) async fn new(testbed: &Testbed<'_>, server: &BenchServer) -> anyhow::Result<Self> {
+        let client = Arc::new(DaemonClient::new(
+            testbed.security("SCHEDD")?,
+            NetworkSettings::read(&testbed.config("SCHEDD")?)?,
+        ));
         let mut last = Ok(());
         let started = async {
             for collector in server.collectors.iter().chain([&server.address]) {
@@ -93,7 +95,7 @@ impl Observer {
         Ok((took, Address::parse(&address).with_context(|| format!("the address of {machine} came back damaged"))?))
     }
 
-    pub(super) async fn survey(&self) -> anyhow::Result<Survey> {
+    pub(super) async fn list_slots(&self) -> anyhow::Result<SlotListing> {
         let mut machines = HashMap::new();
         for ad in self.query(Command::QUERY_STARTD_ADS, "true", "Machine UpdateSequenceNumber").await? {
             let name = ad.string("Machine").unwrap_or_default().into();
@@ -101,26 +103,31 @@ impl Observer {
             machine.slots += 1;
             machine.oldest_update = machine.oldest_update.min(ad.int("UpdateSequenceNumber").unwrap_or(0));
         }
-        Ok(Survey(machines))
+        Ok(SlotListing(machines))
     }
 
     /// Waits until every glidein is connected and listed in full. For a server that has other work too.
-    pub(super) async fn complete(&self, server: &Server, swarm: &Swarm) -> anyhow::Result<()> {
-        let is_complete = async || is_connected(swarm) && self.survey().await.is_ok_and(|survey| survey.has_all(swarm));
+    pub(super) async fn complete(&self, server: &BenchServer, swarm: &Swarm) -> anyhow::Result<()> {
+        let is_complete =
+            async || is_connected(swarm) && self.list_slots().await.is_ok_and(|listing| listing.has_all(swarm));
         server.until(is_complete).await
     }
 
-    /// As [`Observer::complete`], but asks only once the server is at rest, so as not to add to what is measured.
-    pub(super) async fn arrival(&self, server: &Server, swarm: &Swarm) -> anyhow::Result<Arrival> {
+    /// As [`PoolObserver::complete`], but asks only once the server is at rest, so as not to add to what is measured.
+    pub(super) async fn arrival(&self, server: &BenchServer, swarm: &Swarm) -> anyhow::Result<ArrivalTime> {
         server.until(async || is_connected(swarm)).await?;
-        self.at_rest(server, |survey| survey.has_all(swarm)).await
+        self.at_rest(server, |listing| listing.has_all(swarm)).await
     }
 
     /// Waits until the server is idle and its listing satisfies `is_whole`.
-    pub(super) async fn at_rest(&self, server: &Server, is_whole: impl Fn(&Survey) -> bool) -> anyhow::Result<Arrival> {
+    pub(super) async fn at_rest(
+        &self,
+        server: &BenchServer,
+        is_whole: impl Fn(&SlotListing) -> bool,
+    ) -> anyhow::Result<ArrivalTime> {
         loop {
-            let arrival = Arrival { time: server.quiet().await?, cpu: server.cpu() };
-            if self.survey().await.is_ok_and(|survey| is_whole(&survey)) {
+            let arrival = ArrivalTime { time: server.quiet().await?, cpu: server.cpu() };
+            if self.list_slots().await.is_ok_and(|listing| is_whole(&listing)) {
                 return Ok(arrival);
             }
         }
@@ -128,10 +135,10 @@ impl Observer {
 }
 
 fn is_connected(swarm: &Swarm) -> bool {
-    swarm.tally().connected == swarm.layout().glideins()
+    swarm.counts().connected == swarm.layout().glideins()
 }
 
-impl Survey {
+impl SlotListing {
     pub(super) fn slots(&self) -> usize {
         self.0.values().map(|machine| machine.slots).sum()
     }
@@ -149,7 +156,7 @@ impl Survey {
     }
 
     fn has_all(&self, swarm: &Swarm) -> bool {
-        swarm.roster().iter().filter(|glidein| self.shows(glidein)).count() == swarm.layout().glideins()
+        swarm.connected_glideins().iter().filter(|glidein| self.shows(glidein)).count() == swarm.layout().glideins()
     }
 }
 
@@ -160,13 +167,14 @@ pub(super) async fn within<T>(
     swarm: Option<&Swarm>,
     step: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
-    let late = || format!("{what} took over {seconds} s, the --time-limit{}", swarm.map(plight).unwrap_or_default());
+    let late =
+        || format!("{what} took over {seconds} s, the --time-limit{}", swarm.map(swarm_status).unwrap_or_default());
     tokio::time::timeout(Duration::from_secs(seconds), step).await.ok().with_context(late)?
 }
 
 /// How the swarm is doing, as the end of a message about a timeout.
-pub(super) fn plight(swarm: &Swarm) -> String {
-    let tally = swarm.tally();
-    let error = tally.last_error.map(|error| format!("; the last error was {error}")).unwrap_or_default();
-    format!("; {} of {} glideins were connected{error}", tally.connected, swarm.layout().glideins())
+pub(super) fn swarm_status(swarm: &Swarm) -> String {
+    let counts = swarm.counts();
+    let error = counts.last_error.map(|error| format!("; the last error was {error}")).unwrap_or_default();
+    format!("; {} of {} glideins were connected{error}", counts.connected, swarm.layout().glideins())
 }

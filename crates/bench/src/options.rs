@@ -6,7 +6,7 @@ use clap::builder::RangedU64ValueParser;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "For every scenario")]
-pub(crate) struct Options {
+pub(crate) struct BenchOptions {
     /// Where to write the JSON and the charts
     #[arg(long, global = true, value_name = "FOLDER", default_value = "bench-results")]
     pub(crate) out: PathBuf,

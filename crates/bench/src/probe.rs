@@ -9,10 +9,10 @@ use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
 /// Beyond this many that have had no answer, a stream waits.
-const MOST_AT_ONCE: usize = 32;
+const MAX_AT_ONCE: usize = 32;
 
 /// Requests start on time whether or not earlier ones have ended, so a stall counts for each that it holds up.
-pub(super) struct Probe {
+pub(super) struct LatencyProbe {
     outcomes: Arc<Mutex<Vec<anyhow::Result<Duration>>>>,
     is_open: tokio::sync::watch::Sender<bool>,
     task: JoinSet<()>,
@@ -28,7 +28,7 @@ pub(super) struct Latencies {
     pub(super) first_failure: Option<String>,
 }
 
-impl Probe {
+impl LatencyProbe {
     /// A request gives how long it took, or `None` if it does not count.
     pub(super) fn start<F>(period: Duration, mut request: impl FnMut() -> F + Send + 'static) -> Self
     where
@@ -46,7 +46,7 @@ impl Probe {
                 tokio::select! {
                     biased;
                     Some(outcome) = requests.join_next() => noted.lock().extend(outcome.ok().flatten()),
-                    _ = ticks.tick(), if requests.len() < MOST_AT_ONCE => drop(requests.spawn(request())),
+                    _ = ticks.tick(), if requests.len() < MAX_AT_ONCE => drop(requests.spawn(request())),
                     _ = closing.changed() => break,
                 }
             }

@@ -9,17 +9,17 @@ use eyrie_terminal::{printable, printable_json, table};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::chart::Chart;
+use super::chart::LineChart;
 use super::figure::figure;
-use super::options::Options;
+use super::options::BenchOptions;
 
 #[derive(Default)]
-pub(super) struct Report {
+pub(super) struct BenchReport {
     scenario: &'static str,
     pub(super) figures: Value,
-    checks: Vec<Check>,
+    checks: Vec<BenchCheck>,
     /// Each with the stem of its file's name.
-    pub(super) charts: Vec<(&'static str, Chart)>,
+    pub(super) charts: Vec<(&'static str, LineChart)>,
     pub(super) headings: &'static [&'static str],
     pub(super) rows: Vec<Vec<String>>,
     pub(super) notes: Vec<String>,
@@ -28,7 +28,7 @@ pub(super) struct Report {
 }
 
 #[derive(Serialize)]
-struct Check {
+struct BenchCheck {
     /// An `answer` is right or wrong on any machine; a `target` depends on speed or size.
     kind: &'static str,
     what: String,
@@ -36,7 +36,7 @@ struct Check {
     passed: bool,
 }
 
-impl Report {
+impl BenchReport {
     pub(super) fn new(scenario: &'static str) -> Self {
         Self { scenario, ..Self::default() }
     }
@@ -45,7 +45,7 @@ impl Report {
     pub(super) fn answer(&mut self, what: impl Into<String>, fault: Option<String>) {
         let what = what.into();
         let passed = fault.is_none();
-        self.checks.push(Check { kind: "answer", what, found: fault.unwrap_or("yes".into()), passed });
+        self.checks.push(BenchCheck { kind: "answer", what, found: fault.unwrap_or("yes".into()), passed });
     }
 
     /// Records a check that a figure is at most `most`.
@@ -59,11 +59,11 @@ impl Report {
     }
 
     fn judge(&mut self, what: String, found: Option<f64>, unit: &str, passed: bool) {
-        self.checks.push(Check { kind: "target", what, found: format!("{} {unit}", figure(found)), passed });
+        self.checks.push(BenchCheck { kind: "target", what, found: format!("{} {unit}", figure(found)), passed });
     }
 
     /// Writes the JSON and the charts, prints the report, and gives the command's exit status.
-    pub(super) fn publish(self, options: &Options) -> anyhow::Result<ExitCode> {
+    pub(super) fn publish(self, options: &BenchOptions) -> anyhow::Result<ExitCode> {
         let passed = self.checks.iter().all(|check| check.passed);
         let whole = json!({
             "scenario": self.scenario,
@@ -98,7 +98,7 @@ impl Report {
         Ok(ExitCode::SUCCESS)
     }
 
-    fn print(&self, passed: bool, options: &Options) -> io::Result<()> {
+    fn print(&self, passed: bool, options: &BenchOptions) -> io::Result<()> {
         let out = &mut io::stdout().lock();
         if !self.rows.is_empty() {
             table(out, self.headings, self.rows.iter().cloned())?;

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use super::figure::figure;
-use super::observer::{Observer, within};
+use super::observer::{PoolObserver, within};
 use super::options;
-use super::report::Report;
-use super::server::{Program, Server};
-use super::stage::Stage;
+use super::report::BenchReport;
+use super::server::{BenchServer, ManagerProgram};
+use super::testbed::Testbed;
 
 #[derive(clap::Args)]
 pub(super) struct RestartScenario {
@@ -26,31 +26,31 @@ pub(super) struct RestartScenario {
     time_limit: u64,
 }
 
-pub(super) async fn run(args: &RestartScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
-    let layout = stage.layout(args.slots, args.glideins)?;
+pub(super) async fn run(args: &RestartScenario, testbed: &Testbed<'_>) -> anyhow::Result<BenchReport> {
+    let layout = testbed.layout(args.slots, args.glideins)?;
     let limit = args.time_limit;
     let knobs = format!("CLASSAD_LIFETIME = 86400\nEYRIE_SNAPSHOT_INTERVAL = {}", args.snapshot_interval);
-    let mut server = Server::start(stage, &Program::Eyrie, &knobs)?;
-    let observer = Observer::new(stage, &server).await?;
+    let mut server = BenchServer::start(testbed, &ManagerProgram::Eyrie, &knobs)?;
+    let observer = PoolObserver::new(testbed, &server).await?;
     let glideins = layout.glideins();
-    let mut report = Report::new("restart");
+    let mut report = BenchReport::new("restart");
     let mut runs = Vec::new();
     report.headings = &["Signal", "Stop s", "Listed again s", "Memory MB", "Reconnected s"];
-    stage.progress.set_length(3);
-    stage.say("joining");
-    let swarm = stage.swarm(stage.plan(layout, &server.collectors))?;
+    testbed.progress.set_length(3);
+    testbed.show_step("joining");
+    let swarm = testbed.swarm(testbed.plan(layout, &server.collectors))?;
     within(limit, "joining", Some(&swarm), observer.complete(&server, &swarm)).await?;
 
     for signal in ["SIGKILL", "SIGTERM"] {
-        stage.progress.inc(1);
-        stage.say(signal);
+        testbed.progress.inc(1);
+        testbed.show_step(signal);
         if signal == "SIGKILL" {
             tokio::time::sleep(Duration::from_secs(2 * args.snapshot_interval)).await;
             within(limit, "saving", None, server.quiet()).await?;
         }
         // The glideins have just sent newer ads than the last restart found, so an old file will not do.
-        let roster = swarm.roster();
-        let before = swarm.tally();
+        let connected_glideins = swarm.connected_glideins();
+        let before = swarm.counts();
         let stopping = Instant::now();
         swarm.set_silent(true);
         match signal {
@@ -60,8 +60,12 @@ pub(super) async fn run(args: &RestartScenario, stage: &Stage<'_>) -> anyhow::Re
         let stop = stopping.elapsed().as_secs_f64();
         let began = Instant::now();
         server.start_again()?;
-        let is_back =
-            async || observer.survey().await.is_ok_and(|survey| roster.iter().all(|glidein| survey.shows(glidein)));
+        let is_back = async || {
+            observer
+                .list_slots()
+                .await
+                .is_ok_and(|listing| connected_glideins.iter().all(|glidein| listing.shows(glidein)))
+        };
         let back =
             within(limit, "restoring", None, server.until(is_back)).await.map(|()| began.elapsed().as_secs_f64());
         report.answer(format!("After {signal}, every slot is back"), back.as_ref().err().map(|why| format!("{why:#}")));
@@ -72,12 +76,12 @@ pub(super) async fn run(args: &RestartScenario, stage: &Stage<'_>) -> anyhow::Re
 
         swarm.set_silent(false);
         let reconnected = async {
-            server.until(async || swarm.tally().joins >= before.joins + glideins).await?;
+            server.until(async || swarm.counts().joins >= before.joins + glideins).await?;
             observer.complete(&server, &swarm).await
         };
         within(limit, "reconnecting", Some(&swarm), reconnected).await?;
         let again = began.elapsed().as_secs_f64();
-        let kept = swarm.tally().ccb_ids_kept - before.ccb_ids_kept;
+        let kept = swarm.counts().ccb_ids_kept - before.ccb_ids_kept;
         report.answer(
             format!("After {signal}, CCB ids were kept"),
             (kept < glideins).then(|| format!("{kept} of {glideins}")),

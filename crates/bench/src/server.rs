@@ -15,19 +15,19 @@ use tempfile::TempDir;
 use tokio::time::sleep;
 
 use super::meter;
-use super::stage::{Stage, pool_config};
+use super::testbed::{Testbed, pool_config};
 
-const GLANCE: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// A server that uses under a twentieth of a core for this long has worked off its backlog.
-const QUIET: Duration = Duration::from_millis(300);
+const IDLE_TIME: Duration = Duration::from_millis(300);
 
-pub(super) enum Program<'a> {
+pub(super) enum ManagerProgram<'a> {
     Eyrie,
     Stock { master: &'a Path, children: usize },
 }
 
 /// A manager under test. Dropping it kills its processes and removes its folder.
-pub(super) struct Server {
+pub(super) struct BenchServer {
     command: Command,
     process: Child,
     pub(super) address: Address,
@@ -36,10 +36,10 @@ pub(super) struct Server {
     folder: TempDir,
 }
 
-impl Server {
+impl BenchServer {
     /// `knobs` are added to its config.
-    pub(super) fn start(stage: &Stage, program: &Program, knobs: &str) -> anyhow::Result<Self> {
-        let folder = TempDir::new_in(stage.folder.path())?;
+    pub(super) fn start(testbed: &Testbed, program: &ManagerProgram, knobs: &str) -> anyhow::Result<Self> {
+        let folder = TempDir::new_in(testbed.folder.path())?;
         let port = free_port()?;
         let local = folder.path();
         let address = Address::new("127.0.0.1", port);
@@ -47,11 +47,11 @@ impl Server {
             fs::create_dir(local.join(name))?;
         }
         let mut config =
-            pool_config(stage.folder.path(), stage.options) + &manager_config(local, port, stage.descriptors);
+            pool_config(testbed.folder.path(), testbed.options) + &manager_config(local, port, testbed.descriptors);
         let mut collectors = Vec::new();
         let (path, argument) = match *program {
-            Program::Eyrie => (std::env::current_exe()?, "serve"),
-            Program::Stock { master, children } => {
+            ManagerProgram::Eyrie => (std::env::current_exe()?, "serve"),
+            ManagerProgram::Stock { master, children } => {
                 config += &stock_config(master);
                 for child in 1..=children {
                     config += &child_config(child);
@@ -91,7 +91,7 @@ impl Server {
     pub(super) async fn until(&self, mut is_done: impl AsyncFnMut() -> bool) -> anyhow::Result<()> {
         while !is_done().await {
             self.check()?;
-            sleep(GLANCE).await;
+            sleep(POLL_INTERVAL).await;
         }
         Ok(())
     }
@@ -102,11 +102,11 @@ impl Server {
         let mut before = self.cpu();
         let is_quiet = async || {
             let cpu = self.cpu();
-            if cpu.abs_diff(before) > QUIET / 20 {
+            if cpu.abs_diff(before) > IDLE_TIME / 20 {
                 since = Instant::now();
                 before = cpu;
             }
-            since.elapsed() >= QUIET
+            since.elapsed() >= IDLE_TIME
         };
         self.until(is_quiet).await?;
         Ok(since)
@@ -132,7 +132,7 @@ impl Server {
     pub(super) async fn terminate(&mut self) -> anyhow::Result<()> {
         kill(self.pid(), Signal::SIGTERM)?;
         while self.process.try_wait()?.is_none() {
-            sleep(GLANCE).await;
+            sleep(POLL_INTERVAL).await;
         }
         Ok(())
     }
@@ -154,17 +154,17 @@ impl Server {
         }
         let _ = self.process.wait();
         while tree.iter().any(|&pid| meter::is_running(pid)) && began.elapsed() < Duration::from_secs(10) {
-            std::thread::sleep(GLANCE);
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 
     /// Removes all that it has saved.
-    pub(super) fn forget(&self) -> anyhow::Result<()> {
+    pub(super) fn clear_spool(&self) -> anyhow::Result<()> {
         let spool = self.folder.path().join("spool");
         Ok(fs::remove_dir_all(&spool).and_then(|()| fs::create_dir(&spool))?)
     }
 
-    /// After [`Server::kill`] or [`Server::terminate`].
+    /// After [`BenchServer::kill`] or [`BenchServer::terminate`].
     pub(super) fn start_again(&mut self) -> anyhow::Result<()> {
         self.process = self.command.spawn()?;
         Ok(())
@@ -175,7 +175,7 @@ impl Server {
     }
 }
 
-impl Drop for Server {
+impl Drop for BenchServer {
     fn drop(&mut self) {
         self.kill();
     }

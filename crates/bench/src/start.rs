@@ -14,8 +14,8 @@ use super::figure::figure;
 use super::observer::within;
 use super::options;
 use super::probe::Latencies;
-use super::report::Report;
-use super::stage::Stage;
+use super::report::BenchReport;
+use super::testbed::Testbed;
 
 /// At least this long before each job, for the pool to be idle again.
 const PAUSE: Duration = Duration::from_secs(1);
@@ -27,12 +27,15 @@ pub(super) struct StartScenario {
     jobs: usize,
 }
 
-pub(super) async fn run(args: &StartScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
-    let folder = stage.folder.path().join("pool");
+pub(super) async fn run(args: &StartScenario, testbed: &Testbed<'_>) -> anyhow::Result<BenchReport> {
+    let folder = testbed.folder.path().join("pool");
     let program = std::env::current_exe()?;
     let eyrie = || {
         let mut command = Command::new(&program);
-        command.env("CONDOR_CONFIG", folder.join("condor_config")).current_dir(stage.folder.path()).kill_on_drop(true);
+        command
+            .env("CONDOR_CONFIG", folder.join("condor_config"))
+            .current_dir(testbed.folder.path())
+            .kill_on_drop(true);
         command
     };
     let mut pool = eyrie()
@@ -45,9 +48,9 @@ pub(super) async fn run(args: &StartScenario, stage: &Stage<'_>) -> anyhow::Resu
     let ready = async { greeting.next_line().await?.context("`eyrie up` did not start; run it to see why") };
     within(TIME_LIMIT, "starting the pool", None, ready).await?;
 
-    let mut report = Report::new("start");
+    let mut report = BenchReport::new("start");
     let mut outcomes = Vec::new();
-    stage.progress.set_length(args.jobs as u64);
+    testbed.progress.set_length(args.jobs as u64);
     for _ in 0..args.jobs {
         // At random, so as to keep step with no timer.
         tokio::time::sleep(PAUSE.mul_f64(1.0 + 2.0 * fastrand::f64())).await;
@@ -59,7 +62,7 @@ pub(super) async fn run(args: &StartScenario, stage: &Stage<'_>) -> anyhow::Resu
             Ok(started.duration_since(submitted)?)
         };
         outcomes.push(within(TIME_LIMIT, "running a job", None, job).await);
-        stage.progress.inc(1);
+        testbed.progress.inc(1);
     }
     if let Some(pid) = pool.id() {
         kill(Pid::from_raw(pid as i32), Signal::SIGINT)?;

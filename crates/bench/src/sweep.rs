@@ -9,14 +9,14 @@ use eyrie_wire::{Address, Command};
 use serde::Serialize;
 use serde_json::json;
 
-use super::chart::{Chart, Line};
+use super::chart::{ChartLine, LineChart};
 use super::figure::figure;
-use super::observer::{Observer, plight};
+use super::observer::{PoolObserver, swarm_status};
 use super::options;
 use super::probe::Latencies;
-use super::report::Report;
-use super::server::{Program, Server, find_stock};
-use super::stage::Stage;
+use super::report::BenchReport;
+use super::server::{BenchServer, ManagerProgram, find_stock};
+use super::testbed::Testbed;
 
 /// A cycle happens only when it is asked for.
 const KNOBS: &str = "\
@@ -54,11 +54,11 @@ pub(super) struct SweepScenario {
 
 /// One contestant at one size. What it did not get to is `None`.
 #[derive(Default, Serialize)]
-struct Point {
+struct SweepPoint {
     contestant: &'static str,
     slots: usize,
     glideins: usize,
-    outcome: Outcome,
+    outcome: SweepOutcome,
     why: Option<String>,
     join_s: Option<f64>,
     join_cpu_s: Option<f64>,
@@ -77,7 +77,7 @@ struct Point {
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Outcome {
+enum SweepOutcome {
     #[default]
     Skipped,
     Finished,
@@ -85,15 +85,15 @@ enum Outcome {
     Wrong,
 }
 
-pub(super) async fn run(args: &SweepScenario, stage: &Stage<'_>) -> anyhow::Result<Report> {
-    let mut report = Report::new("sweep");
+pub(super) async fn run(args: &SweepScenario, testbed: &Testbed<'_>) -> anyhow::Result<BenchReport> {
+    let mut report = BenchReport::new("sweep");
     let master = args.stock.clone().or_else(find_stock).filter(|_| !args.no_stock);
     let stock = master.map(identify).transpose()?;
-    let mut contestants = vec![("Eyrie", Program::Eyrie)];
+    let mut contestants = vec![("Eyrie", ManagerProgram::Eyrie)];
     match &stock {
         Some((master, _)) => {
-            let alone = Program::Stock { master, children: 0 };
-            let tree = Program::Stock { master, children: args.children.into() };
+            let alone = ManagerProgram::Stock { master, children: 0 };
+            let tree = ManagerProgram::Stock { master, children: args.children.into() };
             contestants.extend(
                 [("HTCondor", alone)].into_iter().chain((args.children > 0).then_some(("HTCondor tree", tree))),
             );
@@ -104,16 +104,19 @@ pub(super) async fn run(args: &SweepScenario, stage: &Stage<'_>) -> anyhow::Resu
         }
     }
     let sizes = std::collections::BTreeSet::from_iter(&args.sizes);
-    stage.progress.set_length((sizes.len() * contestants.len()) as u64);
-    let mut points = Vec::<Point>::new();
+    testbed.progress.set_length((sizes.len() * contestants.len()) as u64);
+    let mut points = Vec::<SweepPoint>::new();
     for &slots in sizes {
         for (contestant, program) in &contestants {
-            let mut point = Point { contestant, slots, ..Point::default() };
-            if points.iter().all(|earlier| earlier.contestant != *contestant || earlier.outcome == Outcome::Finished) {
-                attempt(&mut point, program, args.time_limit, stage).await?;
+            let mut point = SweepPoint { contestant, slots, ..SweepPoint::default() };
+            if points
+                .iter()
+                .all(|earlier| earlier.contestant != *contestant || earlier.outcome == SweepOutcome::Finished)
+            {
+                attempt(&mut point, program, args.time_limit, testbed).await?;
             }
             points.push(point);
-            stage.progress.inc(1);
+            testbed.progress.inc(1);
         }
     }
     let names = Vec::from_iter(contestants.iter().map(|(name, _)| *name));
@@ -138,11 +141,16 @@ fn identify(master: PathBuf) -> anyhow::Result<(PathBuf, String)> {
     Ok((path, said.lines().find(|line| line.starts_with("$CondorVersion")).with_context(advice)?.into()))
 }
 
-async fn attempt(point: &mut Point, program: &Program<'_>, limit: u64, stage: &Stage<'_>) -> anyhow::Result<()> {
-    stage.say(format!("{}, {} slots: starting", point.contestant, point.slots));
-    let layout = stage.layout(point.slots, None)?;
-    let server = Server::start(stage, program, KNOBS)?;
-    let observer = Observer::new(stage, &server).await?;
+async fn attempt(
+    point: &mut SweepPoint,
+    program: &ManagerProgram<'_>,
+    limit: u64,
+    testbed: &Testbed<'_>,
+) -> anyhow::Result<()> {
+    testbed.show_step(format!("{}, {} slots: starting", point.contestant, point.slots));
+    let layout = testbed.layout(point.slots, None)?;
+    let server = BenchServer::start(testbed, program, KNOBS)?;
+    let observer = PoolObserver::new(testbed, &server).await?;
     let negotiator = tokio::time::timeout(Duration::from_secs(120), negotiator(&server, &observer)).await;
     let negotiator = negotiator.with_context(|| format!("the negotiator of {} did not start", point.contestant))??;
     point.glideins = layout.glideins();
@@ -150,21 +158,21 @@ async fn attempt(point: &mut Point, program: &Program<'_>, limit: u64, stage: &S
 
     let began = Instant::now();
     let cpu = server.cpu();
-    let swarm = stage.swarm(stage.plan(layout, &server.collectors))?;
-    let bout = Bout { stage, server: &server, observer, swarm, negotiator, began, cpu };
-    (point.outcome, point.why) = match tokio::time::timeout(Duration::from_secs(limit), bout.measure(point)).await {
-        Ok(Ok(())) => (Outcome::Finished, None),
-        Ok(Err(why)) => (Outcome::Wrong, Some(format!("{why:#}"))),
-        Err(_) => (Outcome::OutOfTime, Some(format!("not done in {limit} s{}", plight(&bout.swarm)))),
+    let swarm = testbed.swarm(testbed.plan(layout, &server.collectors))?;
+    let run = SweepRun { testbed, server: &server, observer, swarm, negotiator, began, cpu };
+    (point.outcome, point.why) = match tokio::time::timeout(Duration::from_secs(limit), run.measure(point)).await {
+        Ok(Ok(())) => (SweepOutcome::Finished, None),
+        Ok(Err(why)) => (SweepOutcome::Wrong, Some(format!("{why:#}"))),
+        Err(_) => (SweepOutcome::OutOfTime, Some(format!("not done in {limit} s{}", swarm_status(&run.swarm)))),
     };
-    let tally = bout.swarm.tally();
-    point.failed_joins = tally.failed_joins;
-    point.lost_connections = tally.lost_connections;
+    let counts = run.swarm.counts();
+    point.failed_joins = counts.failed_joins;
+    point.lost_connections = counts.lost_connections;
     point.took_s = began.elapsed().as_secs_f64();
     Ok(())
 }
 
-async fn negotiator(server: &Server, observer: &Observer) -> anyhow::Result<Address> {
+async fn negotiator(server: &BenchServer, observer: &PoolObserver) -> anyhow::Result<Address> {
     let mut ads = Vec::new();
     let has_started = async || {
         ads = observer.query(Command::QUERY_NEGOTIATOR_ADS, "true", "MyAddress").await.unwrap_or_default();
@@ -175,11 +183,11 @@ async fn negotiator(server: &Server, observer: &Observer) -> anyhow::Result<Addr
     Ok(Address::parse(&ads[0].string("MyAddress").unwrap_or_default())?)
 }
 
-/// One server with its swarm, while a [`Point`] is measured.
-struct Bout<'a> {
-    stage: &'a Stage<'a>,
-    server: &'a Server,
-    observer: Observer,
+/// One server with its swarm, while a [`SweepPoint`] is measured.
+struct SweepRun<'a> {
+    testbed: &'a Testbed<'a>,
+    server: &'a BenchServer,
+    observer: PoolObserver,
     swarm: Swarm,
     negotiator: Address,
     /// When the glideins set out, and the server's CPU time then.
@@ -187,44 +195,44 @@ struct Bout<'a> {
     cpu: Duration,
 }
 
-impl Bout<'_> {
-    async fn measure(&self, point: &mut Point) -> anyhow::Result<()> {
+impl SweepRun<'_> {
+    async fn measure(&self, point: &mut SweepPoint) -> anyhow::Result<()> {
         let Self { server, observer, swarm, .. } = self;
         let label = format!("{}, {} slots", point.contestant, point.slots);
-        self.stage.say(format!("{label}: joining"));
+        self.testbed.show_step(format!("{label}: joining"));
         let joined = observer.arrival(server, swarm).await?;
         let join = joined.time - self.began;
         point.join_s = Some(join.as_secs_f64());
         point.join_cpu_s = Some(joined.cpu.saturating_sub(self.cpu).as_secs_f64());
 
-        self.stage.say(format!("{label}: updating"));
+        self.testbed.show_step(format!("{label}: updating"));
         let cpu = server.cpu();
         // All at once would only fill the kernel's buffers.
         swarm.refresh(join / 3);
-        server.until(async || swarm.tally().refreshes >= point.glideins).await?;
+        server.until(async || swarm.counts().refreshes >= point.glideins).await?;
         point.refresh_cpu_s = Some(observer.arrival(server, swarm).await?.cpu.saturating_sub(cpu).as_secs_f64());
         point.memory_mb = Some(server.memory());
 
-        self.stage.say(format!("{label}: querying"));
-        let roster = swarm.roster();
+        self.testbed.show_step(format!("{label}: querying"));
+        let connected_glideins = swarm.connected_glideins();
         let mut times = Vec::new();
-        for glidein in roster.iter().step_by(roster.len() / QUERIES + 1) {
+        for glidein in connected_glideins.iter().step_by(connected_glideins.len() / QUERIES + 1) {
             times.push(Ok(observer.machine(glidein).await?.0));
         }
         point.query_ms = Latencies::of(&times).median_ms;
         let began = Instant::now();
-        let listed = observer.survey().await?.slots();
+        let listed = observer.list_slots().await?.slots();
         ensure!(listed == point.slots, "it lists {listed} slots");
         point.listing_ms = Some(began.elapsed().as_secs_f64() * 1e3);
 
-        self.stage.say(format!("{label}: negotiating"));
-        let schedd = SimulatedSchedd::start("swarm", point.glideins.div_ceil(4), &self.stage.config("SCHEDD")?)?;
+        self.testbed.show_step(format!("{label}: negotiating"));
+        let schedd = SimulatedSchedd::start("swarm", point.glideins.div_ceil(4), &self.testbed.config("SCHEDD")?)?;
         let cycled = self.cycle(&schedd, point).await;
         schedd.stop().await;
         cycled
     }
 
-    async fn cycle(&self, schedd: &SimulatedSchedd, point: &mut Point) -> anyhow::Result<()> {
+    async fn cycle(&self, schedd: &SimulatedSchedd, point: &mut SweepPoint) -> anyhow::Result<()> {
         let Self { server, observer, .. } = self;
         tokio::time::sleep_until((self.began + FIRST_CYCLE).into()).await;
         let submitters = schedd.advertise(&server.address).await?;
@@ -257,13 +265,13 @@ impl Bout<'_> {
     }
 }
 
-/// One figure of a [`Point`], and the chart that shows it.
+/// One figure of a [`SweepPoint`], and the chart that shows it.
 struct SweepChart {
     file: &'static str,
     title: &'static str,
     subtitle: &'static str,
     unit: &'static str,
-    measure: fn(&Point) -> Option<f64>,
+    measure: fn(&SweepPoint) -> Option<f64>,
 }
 
 const MEASURES: [SweepChart; 5] = [
@@ -304,7 +312,7 @@ const MEASURES: [SweepChart; 5] = [
     },
 ];
 
-fn summarize(report: &mut Report, points: &[Point], contestants: &[&'static str], limit: u64) {
+fn summarize(report: &mut BenchReport, points: &[SweepPoint], contestants: &[&'static str], limit: u64) {
     report.headings = &[
         "Contestant",
         "Slots",
@@ -322,10 +330,10 @@ fn summarize(report: &mut Report, points: &[Point], contestants: &[&'static str]
         let figures = counts.into_iter().chain(MEASURES.map(|chart| (chart.measure)(point)));
         let figures = figures.chain([point.matches.map(|count| count as f64)]).map(figure);
         let remark = match point.outcome {
-            Outcome::Finished => String::new(),
-            Outcome::Skipped => "skipped".into(),
-            Outcome::OutOfTime => format!("not done in {limit} s"),
-            Outcome::Wrong => "wrong".into(),
+            SweepOutcome::Finished => String::new(),
+            SweepOutcome::Skipped => "skipped".into(),
+            SweepOutcome::OutOfTime => format!("not done in {limit} s"),
+            SweepOutcome::Wrong => "wrong".into(),
         };
         report.rows.push([point.contestant.into()].into_iter().chain(figures).chain([remark]).collect());
     }
@@ -335,18 +343,19 @@ fn summarize(report: &mut Report, points: &[Point], contestants: &[&'static str]
         Some(format!("at {} slots, {}", point.slots, point.why.as_ref()?))
     };
     for &name in contestants {
-        report.answer(format!("{name} gave only right answers"), first(name, Outcome::Wrong));
+        report.answer(format!("{name} gave only right answers"), first(name, SweepOutcome::Wrong));
     }
-    report.answer("Eyrie was never out of time", first("Eyrie", Outcome::OutOfTime));
+    report.answer("Eyrie was never out of time", first("Eyrie", SweepOutcome::OutOfTime));
     for SweepChart { file, title, subtitle, unit, measure } in MEASURES {
-        let line = |&name| Line {
+        let line = |&name| ChartLine {
             name,
             points: of(name).filter_map(|point| Some((point.slots as f64, measure(point)?))).collect(),
         };
         let subtitle = format!("{subtitle}. Simulated pool; lower is better.");
         let lines = contestants.iter().map(line).collect();
-        report
-            .charts
-            .push((file, Chart { title, subtitle, across: "Slots in the pool", unit, is_logarithmic: true, lines }));
+        report.charts.push((
+            file,
+            LineChart { title, subtitle, x_axis: "Slots in the pool", unit, is_logarithmic: true, lines },
+        ));
     }
 }

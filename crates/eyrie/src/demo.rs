@@ -60,7 +60,7 @@ async fn play() -> anyhow::Result<()> {
     let users =
         GROUPS.iter().zip(1..).map(|(group, number)| format!("{group}.simulated{number}@{}", crate::up::DOMAIN));
     let users = Vec::from_iter(users);
-    let catalog = Arc::new(GlideinCatalog::generated(1).for_show(users.clone()));
+    let catalog = Arc::new(GlideinCatalog::generated(1).for_demo(users.clone()));
     let plan = |first, glideins| SwarmPlan {
         first,
         update_interval: Some(Duration::from_secs(120)),

@@ -58,7 +58,7 @@ enum Command {
     /// Evaluate ClassAd expressions
     Eval(eval::Args),
     /// Measure a manager under a simulated pool, beside HTCondor's if that is installed
-    Bench(eyrie_bench::Args),
+    Bench(eyrie_bench::BenchArgs),
     /// Print a shell's completions for this command
     Completions(help::CompletionsArgs),
     /// Write the man pages into a folder

@@ -32,13 +32,13 @@ use eyrie_classad::{Ad, Value};
 use eyrie_config::SubmitMacros;
 use eyrie_job::{JobStatus, attr};
 use eyrie_wire::{PLATFORM, VERSION};
-use program::Universe;
+use program::SubmitUniverse;
 
-use crate::draft::Draft;
-use crate::line::{after, is_attribute};
+use crate::draft::JobDraft;
+use crate::line::{is_attribute, strip_prefix_any_case};
 use crate::{SubmitError, SubmitSettings};
 
-const MOST_OWN_ATTRIBUTES: usize = 10_000;
+const MAX_OWN_ATTRIBUTES: usize = 10_000;
 
 /// The counts that are 0 in a new job.
 const COUNTERS: [&str; 16] = [
@@ -70,7 +70,7 @@ const CLOCKS: [&str; 5] = [
 
 /// The assigned names that are found by their form, not looked up. Each list is sorted.
 #[derive(Default)]
-pub(crate) struct Names {
+pub(crate) struct PatternCommands {
     /// `MY.Name`
     attributes: Vec<String>,
     /// `request_name`
@@ -80,15 +80,15 @@ pub(crate) struct Names {
     unsupported: Vec<String>,
 }
 
-impl Names {
-    pub(crate) fn sort(script: &SubmitMacros) -> Self {
+impl PatternCommands {
+    pub(crate) fn sort(macros: &SubmitMacros) -> Self {
         let those = |test: fn(&str) -> bool| {
-            let mut names: Vec<_> = script.names().filter(|name| test(name)).map(str::to_owned).collect();
+            let mut names: Vec<_> = macros.names().filter(|name| test(name)).map(str::to_owned).collect();
             names.sort();
             names
         };
         Self {
-            attributes: those(|name| after(name, "MY.").is_some()),
+            attributes: those(|name| strip_prefix_any_case(name, "MY.").is_some()),
             requests: those(resources::is_custom),
             tags: those(ec2::is_tag),
             unsupported: those(unsupported::is_command),
@@ -121,17 +121,17 @@ pub(crate) fn base(settings: &SubmitSettings, now: i64) -> Result<Ad, SubmitErro
 }
 
 /// Reads every command into the draft, and gives the whole ad of the job.
-pub(crate) fn make(mut draft: Draft, names: &Names) -> Result<Ad, SubmitError> {
+pub(crate) fn make(mut draft: JobDraft, names: &PatternCommands) -> Result<Ad, SubmitError> {
     let draft = &mut draft;
-    if names.attributes.len() + names.requests.len() + names.tags.len() > MOST_OWN_ATTRIBUTES {
-        return Err(draft.fault(format_args!("a job may have at most {MOST_OWN_ATTRIBUTES} attributes of its own")));
+    if names.attributes.len() + names.requests.len() + names.tags.len() > MAX_OWN_ATTRIBUTES {
+        return Err(draft.error(format_args!("a job may have at most {MAX_OWN_ATTRIBUTES} attributes of its own")));
     }
     let universe = program::universe(draft)?;
     unsupported::refuse(draft, &names.unsupported)?;
     files::folder(draft)?;
     let container = container::read(draft, universe)?;
     let executable_size = match universe {
-        Universe::Grid => {
+        SubmitUniverse::Grid => {
             ec2::read(draft, &names.tags)?;
             0
         }
@@ -148,13 +148,13 @@ pub(crate) fn make(mut draft: Draft, names: &Names) -> Result<Ad, SubmitError> {
     let ad = requirements::add(draft, universe, container.as_ref())?;
     // A schedd's journal has one attribute on each line.
     if let Some(broken) = ad.iter().find(|attribute| attribute.text().contains(['\n', '\r'])) {
-        return Err(draft.fault(format_args!("{} has a line break, which no job ad can hold", broken.name())));
+        return Err(draft.error(format_args!("{} has a line break, which no job ad can hold", broken.name())));
     }
     Ok(ad)
 }
 
 /// Reads the `+Name` and `MY.Name` lines.
-fn own_attributes(draft: &mut Draft, names: &[String]) -> Result<(), SubmitError> {
+fn own_attributes(draft: &mut JobDraft, names: &[String]) -> Result<(), SubmitError> {
     for (name, expr) in &draft.settings.forced_attributes {
         draft.ad.set_expr(name, expr);
     }
@@ -164,9 +164,9 @@ fn own_attributes(draft: &mut Draft, names: &[String]) -> Result<(), SubmitError
             let problem =
                 format!("a job cannot have an attribute {}; choose another name", crate::error::excerpt(name));
             return Err(draft
-                .script
+                .macros
                 .origin(name)
-                .map_or_else(|| draft.fault(&problem), |at| SubmitError::at(at, &problem)));
+                .map_or_else(|| draft.error(&problem), |at| SubmitError::at(at, &problem)));
         }
         match draft.named(name)? {
             Some(line) => draft.ad.set_expr(attribute, &line.expr()?),

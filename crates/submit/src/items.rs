@@ -12,35 +12,35 @@ use glob::Pattern;
 use crate::SubmitError;
 use crate::error::excerpt;
 use crate::line::list;
-use crate::notes::Notes;
-use crate::statement::{Mode, Statement};
+use crate::notes::SubmissionNotes;
+use crate::statement::{ItemSource, QueueStatement};
 
-const MOST_ITEMS: usize = 2_000_000;
+const MAX_ITEMS: usize = 2_000_000;
 /// When an item has this character, nothing else separates its fields.
 const UNIT_SEPARATOR: char = '\x1f';
 
 /// Reads all the items, whatever the slice. A statement without items has one, which is empty.
 pub(crate) fn load(
-    statement: &Statement,
-    script: &mut SubmitMacros,
+    statement: &QueueStatement,
+    macros: &mut SubmitMacros,
     folder: &Path,
     at: &KnobOrigin,
-    notes: &mut Notes,
+    notes: &mut SubmissionNotes,
 ) -> Result<Vec<String>, SubmitError> {
     let Some(mode) = statement.mode else { return Ok(vec![String::new()]) };
     let text = match statement.rest.strip_prefix('(') {
-        Some(rest) => in_parentheses(rest, script, at)?,
-        None if mode != Mode::From => statement.rest.to_owned(),
-        None if statement.rest.ends_with('|') => script.output_of(statement.rest, at)?,
+        Some(rest) => in_parentheses(rest, macros, at)?,
+        None if mode != ItemSource::From => statement.rest.to_owned(),
+        None if statement.rest.ends_with('|') => macros.output_of(statement.rest, at)?,
         None => from_file(statement.rest, folder).map_err(|why| {
             SubmitError::at(at, format_args!("cannot read the items in {}: {why}", excerpt(statement.rest)))
         })?,
     };
     let lines = text.lines().map(str::trim_ascii).filter(|line| !line.is_empty());
     let items: Vec<_> = match mode {
-        Mode::From => lines.take(MOST_ITEMS + 1).map(str::to_owned).collect(),
-        Mode::In => list(&text).take(MOST_ITEMS + 1).map(str::to_owned).collect(),
-        Mode::Matching { files, folders } => {
+        ItemSource::From => lines.take(MAX_ITEMS + 1).map(str::to_owned).collect(),
+        ItemSource::In => list(&text).take(MAX_ITEMS + 1).map(str::to_owned).collect(),
+        ItemSource::Matching { files, folders } => {
             let is_wanted = |name: &String| if name.ends_with('/') { folders } else { files };
             let mut items = Vec::new();
             let mut seen = HashSet::new();
@@ -49,16 +49,13 @@ pub(crate) fn load(
                 if found.peek().is_none() {
                     notes.warn(at, format_args!("nothing matches {}", excerpt(pattern)));
                 }
-                items.extend(found.filter(|name| seen.insert(name.clone())).take(MOST_ITEMS + 1 - items.len()));
+                items.extend(found.filter(|name| seen.insert(name.clone())).take(MAX_ITEMS + 1 - items.len()));
             }
             items
         }
     };
-    if items.len() > MOST_ITEMS {
-        return Err(SubmitError::at(
-            at,
-            format_args!("`queue` has more than {MOST_ITEMS} items; submit them in parts"),
-        ));
+    if items.len() > MAX_ITEMS {
+        return Err(SubmitError::at(at, format_args!("`queue` has more than {MAX_ITEMS} items; submit them in parts")));
     }
     Ok(items)
 }
@@ -80,12 +77,12 @@ pub(crate) fn fields(item: &str, count: usize) -> Vec<&str> {
     fields
 }
 
-fn in_parentheses(first_line: &str, script: &mut SubmitMacros, at: &KnobOrigin) -> Result<String, SubmitError> {
+fn in_parentheses(first_line: &str, macros: &mut SubmitMacros, at: &KnobOrigin) -> Result<String, SubmitError> {
     if let Some(all) = first_line.strip_suffix(')') {
         return Ok(all.to_owned());
     }
     let mut text = first_line.to_owned();
-    while let Some(line) = script.next_line() {
+    while let Some(line) = macros.next_line() {
         if line.starts_with(')') {
             return Ok(text);
         }

@@ -12,39 +12,39 @@ pub(crate) const KIB: u64 = 1 << 10;
 pub(crate) const MIB: u64 = 1 << 20;
 
 /// One `name = value` of a description.
-pub(crate) struct Line {
+pub(crate) struct SubmitLine {
     pub(crate) name: String,
     /// It is trimmed, and not empty.
     pub(crate) value: String,
     pub(crate) origin: KnobOrigin,
 }
 
-impl Line {
+impl SubmitLine {
     /// A line for a value that comes from the pool's config.
     pub(crate) fn of_knob(name: &str, value: &str) -> Self {
         Self { name: name.to_owned(), value: value.to_owned(), origin: KnobOrigin::Default }
     }
 
     /// An error that quotes the line.
-    pub(crate) fn fault(&self, problem: impl Display) -> SubmitError {
+    pub(crate) fn error(&self, problem: impl Display) -> SubmitError {
         SubmitError::at(&self.origin, format_args!("{} = {}: {problem}", self.name, excerpt(&self.value)))
     }
 
     /// An error that names the command without its value, which may hold a secret.
-    pub(crate) fn quiet_fault(&self, problem: impl Display) -> SubmitError {
+    pub(crate) fn error_without_value(&self, problem: impl Display) -> SubmitError {
         SubmitError::at(&self.origin, format_args!("{}: {problem}", self.name))
     }
 
     pub(crate) fn expr(&self) -> Result<Expr, SubmitError> {
-        Expr::parse(&self.value).map_err(|why| self.fault(format_args!("expected a ClassAd expression: {why}")))
+        Expr::parse(&self.value).map_err(|why| self.error(format_args!("expected a ClassAd expression: {why}")))
     }
 
     pub(crate) fn boolean(&self) -> Result<bool, SubmitError> {
-        constant(&self.value, |value| value.as_bool()).ok_or_else(|| self.fault("expected true or false"))
+        constant(&self.value, |value| value.as_bool()).ok_or_else(|| self.error("expected true or false"))
     }
 
     pub(crate) fn integer(&self) -> Result<i64, SubmitError> {
-        integer(&self.value).ok_or_else(|| self.fault("expected a whole number"))
+        integer(&self.value).ok_or_else(|| self.error("expected a whole number"))
     }
 
     /// The one of `choices` that the value names, in any case.
@@ -52,7 +52,7 @@ impl Line {
         let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&self.value));
         chosen.map(|&(_, choice)| choice).ok_or_else(|| {
             let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
-            self.fault(format_args!("expected one of {}", names.join(", ")))
+            self.error(format_args!("expected one of {}", names.join(", ")))
         })
     }
 
@@ -93,7 +93,7 @@ pub(crate) fn constant<T>(text: &str, convert: impl FnOnce(Value) -> Option<T>) 
 }
 
 /// What follows `prefix`, in any case.
-pub(crate) fn after<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
+pub(crate) fn strip_prefix_any_case<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
     let (start, rest) = text.split_at_checked(prefix.len())?;
     start.eq_ignore_ascii_case(prefix).then_some(rest)
 }
@@ -120,7 +120,7 @@ mod tests {
 
     #[test]
     fn sizes_are_binary_and_round_up() {
-        let size = |text| Line::of_knob("size", text).size(MIB);
+        let size = |text| SubmitLine::of_knob("size", text).size(MIB);
         for (text, mib) in [("5", 5), ("2 GB", 2048), ("1.5g", 1536), ("1k", 1), ("0", 0), ("1TiB", 1 << 20)] {
             assert_eq!(size(text), Some(mib), "{text}");
         }

@@ -43,14 +43,14 @@ pub struct SubmitSettings {
     pub(crate) attributes: Vec<(String, Expr)>,
     /// `SUBMIT_ATTRS` with a `+`, which only a `+Attribute` overrides.
     pub(crate) forced_attributes: Vec<(String, Expr)>,
-    pub(crate) vanilla: Additions,
-    pub(crate) other: Additions,
+    pub(crate) vanilla: UniverseAdditions,
+    pub(crate) other: UniverseAdditions,
     /// Warnings about the settings that `condor_submit` would act on, and Eyrie does not.
     pub(crate) warnings: Vec<String>,
 }
 
 /// What the administrator adds to the jobs of a universe.
-pub(crate) struct Additions {
+pub(crate) struct UniverseAdditions {
     pub(crate) requirements: Option<Expr>,
     pub(crate) default_rank: Option<Expr>,
     pub(crate) rank: Option<Expr>,
@@ -65,7 +65,7 @@ impl SubmitSettings {
         let mut forced_attributes = Vec::new();
         for list in ["SUBMIT_ATTRS", "SUBMIT_EXPRS", "SYSTEM_SUBMIT_ATTRS"] {
             for entry in config.list(list)? {
-                let forced = entry.strip_prefix('+').or_else(|| crate::line::after(&entry, "MY."));
+                let forced = entry.strip_prefix('+').or_else(|| crate::line::strip_prefix_any_case(&entry, "MY."));
                 let (name, into) = forced.map_or((&*entry, &mut attributes), |name| (name, &mut forced_attributes));
                 into.extend(config.optional(name)?.map(|expr| (name.to_owned(), expr)));
             }
@@ -95,12 +95,12 @@ impl SubmitSettings {
             requires_custom_resources: config.boolean("SUBMIT_GENERATE_CUSTOM_RESOURCE_REQUIREMENTS")?,
             attributes,
             forced_attributes,
-            vanilla: Additions {
+            vanilla: UniverseAdditions {
                 requirements: either("APPEND_REQ_VANILLA", "APPEND_REQUIREMENTS")?,
                 default_rank: either("DEFAULT_RANK_VANILLA", "DEFAULT_RANK")?,
                 rank: either("APPEND_RANK_VANILLA", "APPEND_RANK")?,
             },
-            other: Additions {
+            other: UniverseAdditions {
                 requirements: config.optional("APPEND_REQUIREMENTS")?,
                 default_rank: config.optional("DEFAULT_RANK")?,
                 rank: config.optional("APPEND_RANK")?,

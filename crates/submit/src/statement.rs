@@ -1,26 +1,26 @@
 //! The grammar of `queue [count] [variables] [in | from | matching [files | dirs]] [slice] items`.
 
 use crate::error::excerpt;
-use crate::line::{after, integer, is_identifier};
+use crate::line::{integer, is_identifier, strip_prefix_any_case};
 
 /// A schedd numbers jobs with 32-bit integers.
-pub(crate) const MOST_JOBS: u32 = i32::MAX as u32;
-const MOST_VARIABLES: usize = 1000;
+pub(crate) const MAX_JOBS: u32 = i32::MAX as u32;
+const MAX_VARIABLES: usize = 1000;
 
 #[derive(Debug, PartialEq)]
-pub(crate) struct Statement<'a> {
+pub(crate) struct QueueStatement<'a> {
     /// How many jobs each item makes.
     pub(crate) count: u32,
     pub(crate) variables: Vec<String>,
-    pub(crate) mode: Option<Mode>,
-    pub(crate) slice: Slice,
+    pub(crate) mode: Option<ItemSource>,
+    pub(crate) slice: ItemSlice,
     /// What follows the keywords: the items, a `(` that opens them, or a file's name.
     pub(crate) rest: &'a str,
 }
 
 /// Where the items come from.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Mode {
+pub(crate) enum ItemSource {
     In,
     From,
     Matching { files: bool, folders: bool },
@@ -28,7 +28,7 @@ pub(crate) enum Mode {
 
 /// Which items are used: a slice as in Python, with a positive step.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Slice {
+pub(crate) struct ItemSlice {
     start: Option<i32>,
     end: Option<i32>,
     step: Option<i32>,
@@ -40,38 +40,44 @@ pub(crate) enum BadQueueStatement {
     Table,
     #[error("`queue` lacks its items; put them, or the `(` that opens them, on the same line")]
     NoItems,
-    #[error("`queue` has more than {MOST_VARIABLES} variables")]
+    #[error("`queue` has more than {MAX_VARIABLES} variables")]
     TooManyVariables,
     #[error("expected a slice [start:end:step] with a step above 0, not [{0}]")]
-    Slice(String),
-    #[error("expected a count from 0 to {MOST_JOBS}, or `in`, `from` or `matching`, but found `{0}`")]
+    ItemSlice(String),
+    #[error("expected a count from 0 to {MAX_JOBS}, or `in`, `from` or `matching`, but found `{0}`")]
     Count(String),
 }
 
-impl<'a> Statement<'a> {
+impl<'a> QueueStatement<'a> {
     /// `text` is what follows `queue`, with its macros expanded.
     pub(crate) fn parse(text: &'a str) -> Result<Self, BadQueueStatement> {
         let Some((head, mut mode, mut rest)) = split_at_keyword(text) else {
-            return Ok(Self { count: count(text)?, variables: vec![], mode: None, slice: Slice::default(), rest: "" });
+            return Ok(Self {
+                count: count(text)?,
+                variables: vec![],
+                mode: None,
+                slice: ItemSlice::default(),
+                rest: "",
+            });
         };
-        let mut slice = Slice::default();
+        let mut slice = ItemSlice::default();
         loop {
             rest = rest.trim_ascii();
             let (word, following) = first_word(rest);
-            let is_matching = matches!(mode, Mode::Matching { .. });
+            let is_matching = matches!(mode, ItemSource::Matching { .. });
             match word.to_ascii_lowercase().as_str() {
-                "table" if mode == Mode::From && !following.is_empty() => {
+                "table" if mode == ItemSource::From && !following.is_empty() => {
                     return Err(BadQueueStatement::Table);
                 }
                 kind @ ("files" | "dirs" | "any") if is_matching && !following.is_empty() => {
-                    mode = Mode::Matching { files: kind != "dirs", folders: kind != "files" };
+                    mode = ItemSource::Matching { files: kind != "dirs", folders: kind != "files" };
                     rest = following;
                 }
                 _ => match rest.strip_prefix('[').and_then(|inside| inside.split_once(']')) {
                     // A pattern may start with a bracket too.
                     Some((inside, _)) if is_matching && !inside.contains(':') => break,
                     Some((inside, following)) => {
-                        slice = Slice::parse(inside)?;
+                        slice = ItemSlice::parse(inside)?;
                         rest = following;
                     }
                     None => break,
@@ -82,7 +88,7 @@ impl<'a> Statement<'a> {
             return Err(BadQueueStatement::NoItems);
         }
         let (number, variables) = split_off_variables(head);
-        if variables.len() > MOST_VARIABLES {
+        if variables.len() > MAX_VARIABLES {
             return Err(BadQueueStatement::TooManyVariables);
         }
         let variables = if variables.is_empty() { vec!["Item".into()] } else { variables };
@@ -90,7 +96,7 @@ impl<'a> Statement<'a> {
     }
 }
 
-impl Slice {
+impl ItemSlice {
     fn parse(text: &str) -> Result<Self, BadQueueStatement> {
         let bound = |part: &str| (!part.is_empty()).then(|| part.parse::<i32>()).transpose();
         let parts: Result<Vec<_>, _> = text.split(':').map(str::trim_ascii).map(bound).collect();
@@ -99,7 +105,7 @@ impl Slice {
             Ok(parts) if parts.len() <= 3 && part(&parts, 2).is_none_or(|step| step > 0) => {
                 Ok(Self { start: part(&parts, 0), end: part(&parts, 1), step: part(&parts, 2) })
             }
-            _ => Err(BadQueueStatement::Slice(excerpt(text))),
+            _ => Err(BadQueueStatement::ItemSlice(excerpt(text))),
         }
     }
 
@@ -117,20 +123,24 @@ impl Slice {
 fn count(text: &str) -> Result<u32, BadQueueStatement> {
     let text = text.trim_ascii();
     let count = if text.is_empty() { Some(1) } else { integer(text).and_then(|count| u32::try_from(count).ok()) };
-    count.filter(|&count| count <= MOST_JOBS).ok_or_else(|| BadQueueStatement::Count(excerpt(text)))
+    count.filter(|&count| count <= MAX_JOBS).ok_or_else(|| BadQueueStatement::Count(excerpt(text)))
 }
 
 fn first_word(text: &str) -> (&str, &str) {
     text.split_at(text.find(|c: char| c.is_ascii_whitespace() || c == '(').unwrap_or(text.len()))
 }
 
-fn split_at_keyword(text: &str) -> Option<(&str, Mode, &str)> {
-    let modes = [("in", Mode::In), ("from", Mode::From), ("matching", Mode::Matching { files: true, folders: true })];
+fn split_at_keyword(text: &str) -> Option<(&str, ItemSource, &str)> {
+    let modes = [
+        ("in", ItemSource::In),
+        ("from", ItemSource::From),
+        ("matching", ItemSource::Matching { files: true, folders: true }),
+    ];
     let after_spaces = text.match_indices([' ', '\t']).map(|(at, _)| at + 1);
     [0].into_iter().chain(after_spaces).find_map(|start| {
         modes.iter().find_map(|&(keyword, mode)| {
-            let rest =
-                after(&text[start..], keyword).filter(|rest| rest.is_empty() || rest.starts_with([' ', '\t', '(']));
+            let rest = strip_prefix_any_case(&text[start..], keyword)
+                .filter(|rest| rest.is_empty() || rest.starts_with([' ', '\t', '(']));
             Some((&text[..start], mode, rest?))
         })
     })
@@ -158,21 +168,24 @@ mod tests {
 
     #[test]
     fn the_count_is_what_precedes_the_variables() {
-        let statement = Statement::parse("2 * 3 input, from_2 x1 FROM [1:] list.txt").unwrap();
-        assert_eq!((statement.count, statement.mode, statement.rest), (6, Some(Mode::From), "list.txt"));
+        let statement = QueueStatement::parse("2 * 3 input, from_2 x1 FROM [1:] list.txt").unwrap();
+        assert_eq!((statement.count, statement.mode, statement.rest), (6, Some(ItemSource::From), "list.txt"));
         assert_eq!(statement.variables, ["input", "from_2", "x1"]);
     }
 
     #[test]
     fn a_bracket_after_matching_may_be_a_pattern() {
-        let statement = Statement::parse("matching dirs [::2] [ab]*").unwrap();
-        assert_eq!((statement.mode, statement.rest), (Some(Mode::Matching { files: false, folders: true }), "[ab]*"));
+        let statement = QueueStatement::parse("matching dirs [::2] [ab]*").unwrap();
+        assert_eq!(
+            (statement.mode, statement.rest),
+            (Some(ItemSource::Matching { files: false, folders: true }), "[ab]*")
+        );
     }
 
     #[test]
     fn slices_pick_as_in_python() {
         for (text, rows) in [("1:", &[1, 2, 3, 4][..]), (":-3", &[0, 1]), ("-9:9:2", &[0, 2, 4]), ("3:1", &[])] {
-            assert_eq!(Slice::parse(text).unwrap().rows(5).collect::<Vec<_>>(), rows, "{text}");
+            assert_eq!(ItemSlice::parse(text).unwrap().rows(5).collect::<Vec<_>>(), rows, "{text}");
         }
     }
 
@@ -181,7 +194,7 @@ mod tests {
         for text in
             ["-1", "many", "3000000000", "x in", "in [::0] (a)", "in [a:b] (a)", "from table x.csv", "1 2 x in a"]
         {
-            assert!(Statement::parse(text).is_err(), "{text}");
+            assert!(QueueStatement::parse(text).is_err(), "{text}");
         }
     }
 }

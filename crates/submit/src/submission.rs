@@ -9,10 +9,10 @@ use eyrie_classad::Ad;
 use eyrie_config::{ConfigSource, KnobOrigin, SubmitMacros};
 use eyrie_job::attr;
 
-use crate::commands::{self, Names};
-use crate::draft::{Draft, DraftPurpose};
-use crate::notes::Notes;
-use crate::statement::{MOST_JOBS, Statement};
+use crate::commands::{self, PatternCommands};
+use crate::draft::{DraftPurpose, JobDraft};
+use crate::notes::SubmissionNotes;
+use crate::statement::{MAX_JOBS, QueueStatement};
 use crate::{SubmitError, SubmitSettings, SubmittedJob, items};
 
 /// The text of a submit file, and what it is read with.
@@ -43,12 +43,12 @@ impl SubmitDescription {
 pub struct Submission<'a> {
     description: &'a SubmitDescription,
     settings: &'a SubmitSettings,
-    script: SubmitMacros<'a>,
-    notes: Notes,
+    macros: SubmitMacros<'a>,
+    notes: SubmissionNotes,
     /// What every job has, unless its commands say otherwise.
     base: Ad,
     /// `None` between statements.
-    run: Option<Run>,
+    cursor: Option<QueueCursor>,
     /// The whole ad of the first job.
     first: Option<Ad>,
     made: u32,
@@ -57,7 +57,7 @@ pub struct Submission<'a> {
 }
 
 /// A `queue` statement, at one of its jobs.
-struct Run {
+struct QueueCursor {
     origin: KnobOrigin,
     count: u32,
     variables: Vec<String>,
@@ -65,30 +65,30 @@ struct Run {
     later_rows: StepBy<Range<usize>>,
     row: usize,
     step: u32,
-    names: Names,
+    names: PatternCommands,
 }
 
 impl<'a> Submission<'a> {
     /// Reads as far as the first job and tries to make it, so that most mistakes are found with no schedd.
     pub fn new(description: &'a SubmitDescription, settings: &'a SubmitSettings) -> Result<Self, SubmitError> {
         let now = eyrie_host::local_time();
-        let mut script = SubmitMacros::new(&description.source, &description.name, &description.text);
-        set_defaults(&mut script, &description.name, settings, &now);
-        script.set_folder(&description.folder);
+        let mut macros = SubmitMacros::new(&description.source, &description.name, &description.text);
+        set_defaults(&mut macros, &description.name, settings, &now);
+        macros.set_folder(&description.folder);
         for (name, value) in &description.overrides {
-            script.assign(name, value, &KnobOrigin::Argument)?;
+            macros.assign(name, value, &KnobOrigin::Argument)?;
         }
         let base = commands::base(settings, now.timestamp().as_second())?;
-        let mut notes = Notes::default();
+        let mut notes = SubmissionNotes::default();
         let end = KnobOrigin::Line {
             file: Arc::from(&*description.name),
             line: description.text.trim_end().lines().count().max(1),
         };
         // A description without `queue` has one job.
-        let (text, origin) = script.next_queue()?.unwrap_or((String::new(), end));
-        let run = Run::start(&text, origin, &mut script, description, &mut notes)?;
+        let (text, origin) = macros.next_queue()?.unwrap_or((String::new(), end));
+        let cursor = QueueCursor::start(&text, origin, &mut macros, description, &mut notes)?;
         let mut submission =
-            Self { description, settings, script, notes, base, run, first: None, made: 0, is_finished: false };
+            Self { description, settings, macros, notes, base, cursor, first: None, made: 0, is_finished: false };
         submission.find_job()?;
         // The real first job repeats what this one warns of, with the right cluster in its file names.
         let warned = submission.notes.warnings.len();
@@ -105,18 +105,18 @@ impl<'a> Submission<'a> {
     /// Makes the next job, for a cluster of this number. `None` after the last.
     pub fn next_job(&mut self, cluster: u32) -> Result<Option<SubmittedJob>, SubmitError> {
         let Some(whole) = self.draft(cluster, DraftPurpose::Submit)? else { return Ok(None) };
-        let Some(run) = &mut self.run else { return Ok(None) };
-        if self.made == MOST_JOBS {
-            return Err(SubmitError::at(&run.origin, format_args!("a cluster holds at most {MOST_JOBS} jobs")));
+        let Some(cursor) = &mut self.cursor else { return Ok(None) };
+        if self.made == MAX_JOBS {
+            return Err(SubmitError::at(&cursor.origin, format_args!("a cluster holds at most {MAX_JOBS} jobs")));
         }
         let job = SubmittedJob::split(&whole, &mut self.first, cluster, self.made);
-        let job = job.map_err(|problem| SubmitError::at(&run.origin, problem))?;
+        let job = job.map_err(|problem| SubmitError::at(&cursor.origin, problem))?;
         self.made += 1;
-        if !run.advance() {
-            for name in &run.variables {
-                self.script.bind(name, "", &run.origin)?;
+        if !cursor.advance() {
+            for name in &cursor.variables {
+                self.macros.bind(name, "", &cursor.origin)?;
             }
-            self.run = None;
+            self.cursor = None;
             self.find_job()?;
         }
         Ok(Some(job))
@@ -125,7 +125,7 @@ impl<'a> Submission<'a> {
     /// Each warning names its place. Ask after the last job, since that may be the one that uses a macro.
     pub fn warnings(&self) -> Vec<String> {
         // DAGMan and other tools keep notes of their own under names with a dot.
-        let unread = self.script.unread().into_iter().filter(|line| !line.raw.is_empty() && !line.name.contains('.'));
+        let unread = self.macros.unread().into_iter().filter(|line| !line.raw.is_empty() && !line.name.contains('.'));
         let unused = unread.filter(|_| self.is_finished && self.made > 0).take(100).map(|line| {
             let written = line.name.to_ascii_lowercase();
             let likeness = |command: &&str| strsim::normalized_damerau_levenshtein(&written, command);
@@ -140,7 +140,7 @@ impl<'a> Submission<'a> {
         self.settings
             .warnings
             .iter()
-            .chain(self.script.warnings())
+            .chain(self.macros.warnings())
             .chain(&self.notes.warnings)
             .cloned()
             .chain(unused)
@@ -149,22 +149,22 @@ impl<'a> Submission<'a> {
 
     /// Reads on to the next `queue` statement that has a job, unless it is at one.
     fn find_job(&mut self) -> Result<(), SubmitError> {
-        self.script.set_folder(&self.description.folder);
-        while self.run.is_none()
-            && let Some((text, origin)) = self.script.next_queue()?
+        self.macros.set_folder(&self.description.folder);
+        while self.cursor.is_none()
+            && let Some((text, origin)) = self.macros.next_queue()?
         {
-            self.run = Run::start(&text, origin, &mut self.script, self.description, &mut self.notes)?;
+            self.cursor = QueueCursor::start(&text, origin, &mut self.macros, self.description, &mut self.notes)?;
         }
-        self.is_finished = self.run.is_none();
+        self.is_finished = self.cursor.is_none();
         Ok(())
     }
 
     fn draft(&mut self, cluster: u32, purpose: DraftPurpose) -> Result<Option<Ad>, SubmitError> {
-        let Some(run) = &self.run else { return Ok(None) };
-        if run.step == 0 {
-            run.bind(&mut self.script)?;
+        let Some(cursor) = &self.cursor else { return Ok(None) };
+        if cursor.step == 0 {
+            cursor.bind(&mut self.macros)?;
         }
-        let row = run.row as u32;
+        let row = cursor.row as u32;
         for (name, number) in [
             ("Cluster", cluster),
             (attr::CLUSTER_ID, cluster),
@@ -172,41 +172,42 @@ impl<'a> Submission<'a> {
             (attr::PROC_ID, self.made),
             ("Row", row),
             ("ItemIndex", row),
-            ("Step", run.step),
+            ("Step", cursor.step),
         ] {
-            self.script.set_default(name, number.to_string());
+            self.macros.set_default(name, number.to_string());
         }
-        let Self { script, settings, notes, base, description, .. } = self;
-        let draft = Draft::new(script, settings, notes, base, &description.folder, &run.origin, purpose);
-        commands::make(draft, &run.names).map(Some)
+        let Self { macros, settings, notes, base, description, .. } = self;
+        let draft = JobDraft::new(macros, settings, notes, base, &description.folder, &cursor.origin, purpose);
+        commands::make(draft, &cursor.names).map(Some)
     }
 }
 
-impl Run {
+impl QueueCursor {
     /// `None` if the statement has no jobs.
     fn start(
         text: &str,
         origin: KnobOrigin,
-        script: &mut SubmitMacros,
+        macros: &mut SubmitMacros,
         description: &SubmitDescription,
-        notes: &mut Notes,
+        notes: &mut SubmissionNotes,
     ) -> Result<Option<Self>, SubmitError> {
-        let text = script.expand(text, &origin)?;
-        let statement = Statement::parse(&text).map_err(|problem| SubmitError::at(&origin, problem))?;
-        let items = items::load(&statement, script, &description.folder, &origin, notes)?;
-        let Statement { count, variables, slice, .. } = statement;
+        let text = macros.expand(text, &origin)?;
+        let statement = QueueStatement::parse(&text).map_err(|problem| SubmitError::at(&origin, problem))?;
+        let items = items::load(&statement, macros, &description.folder, &origin, notes)?;
+        let QueueStatement { count, variables, slice, .. } = statement;
         let mut later_rows = slice.rows(items.len());
         let Some(row) = later_rows.next().filter(|_| count > 0) else { return Ok(None) };
-        let mut run = Self { origin, count, variables, items, later_rows, row, step: 0, names: Names::default() };
-        run.bind(script)?;
-        run.names = Names::sort(script);
-        Ok(Some(run))
+        let mut cursor =
+            Self { origin, count, variables, items, later_rows, row, step: 0, names: PatternCommands::default() };
+        cursor.bind(macros)?;
+        cursor.names = PatternCommands::sort(macros);
+        Ok(Some(cursor))
     }
 
-    fn bind(&self, script: &mut SubmitMacros) -> Result<(), SubmitError> {
+    fn bind(&self, macros: &mut SubmitMacros) -> Result<(), SubmitError> {
         let fields = items::fields(&self.items[self.row], self.variables.len());
         for (name, field) in self.variables.iter().zip(fields) {
-            script.bind(name, field, &self.origin)?;
+            macros.bind(name, field, &self.origin)?;
         }
         Ok(())
     }
@@ -222,7 +223,7 @@ impl Run {
     }
 }
 
-fn set_defaults(script: &mut SubmitMacros, file: &str, settings: &SubmitSettings, now: &jiff::Zoned) {
+fn set_defaults(macros: &mut SubmitMacros, file: &str, settings: &SubmitSettings, now: &jiff::Zoned) {
     let fixed = [
         ("SUBMIT_FILE", file),
         ("JobId", "$(ClusterId).$(ProcId)"),
@@ -232,9 +233,9 @@ fn set_defaults(script: &mut SubmitMacros, file: &str, settings: &SubmitSettings
         ("request_memory", "$(RequestMemory)"),
     ];
     for (name, value) in fixed.into_iter().chain(settings.macros.iter().map(|(name, value)| (*name, &**value))) {
-        script.set_default(name, value.to_owned());
+        macros.set_default(name, value.to_owned());
     }
     for (name, format) in [("SUBMIT_TIME", "%s"), ("Year", "%Y"), ("Month", "%m"), ("Day", "%d")] {
-        script.set_default(name, now.strftime(format).to_string());
+        macros.set_default(name, now.strftime(format).to_string());
     }
 }

@@ -7,8 +7,8 @@
 mod dump;
 mod hash;
 mod invented;
-mod model;
 mod startd;
+mod template;
 #[cfg(test)]
 mod tests;
 
@@ -16,13 +16,13 @@ use std::io::BufRead;
 
 pub use dump::BadDump;
 pub(crate) use hash::{digest, mix};
-use model::Model;
-pub(crate) use startd::{Startd, is_claim_of};
+pub(crate) use startd::{SimulatedStartd, is_claim_of};
+use template::AdTemplate;
 
 /// The kinds of glidein in a pool.
 pub struct GlideinCatalog {
     /// Never empty.
-    models: Vec<Model>,
+    templates: Vec<AdTemplate>,
     seed: u64,
     /// Whose jobs a demo's slots run. Empty for any other pool.
     users: Vec<String>,
@@ -31,16 +31,16 @@ pub struct GlideinCatalog {
 impl GlideinCatalog {
     /// An invented pool of 42 sites.
     pub fn generated(seed: u64) -> Self {
-        Self { models: Model::all(&invented::samples(seed)), seed, users: Vec::new() }
+        Self { templates: AdTemplate::all(&invented::samples(seed)), seed, users: Vec::new() }
     }
 
     /// A pool like the one in the output of `condor_status -long`.
     pub fn from_dump(dump: impl BufRead, seed: u64) -> Result<Self, BadDump> {
-        Ok(Self { models: Model::all(&dump::samples(dump)?), seed, users: Vec::new() })
+        Ok(Self { templates: AdTemplate::all(&dump::samples(dump)?), seed, users: Vec::new() })
     }
 
     /// For a pool that people look at: its slots say that they are simulated, and run the jobs of these users.
-    pub fn for_show(self, users: Vec<String>) -> Self {
+    pub fn for_demo(self, users: Vec<String>) -> Self {
         Self { users, ..self }
     }
 }

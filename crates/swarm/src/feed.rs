@@ -7,20 +7,20 @@ use eyrie_security::Security;
 use eyrie_wire::{Address, Command, Stream};
 use tokio::task::JoinSet;
 
-use crate::ads::Startd;
-use crate::link::{ClosedPort, Place};
+use crate::ads::SimulatedStartd;
+use crate::link::{ClosedPort, PeerLocation};
 use crate::{GlideinCatalog, SlotLayout, SwarmError};
 
 const CONNECTIONS: usize = 4;
 
 /// Sends rounds of slot updates to one collector. It keeps four bytes for each glidein, and nothing for a slot.
 pub struct UpdateFeed {
-    source: Arc<Source>,
+    source: Arc<UpdateSource>,
     streams: Vec<Option<Stream>>,
     rounds: u32,
 }
 
-struct Source {
+struct UpdateSource {
     catalog: Arc<GlideinCatalog>,
     layout: SlotLayout,
     collector: Address,
@@ -38,7 +38,7 @@ impl UpdateFeed {
     ) -> Result<Self, SwarmError> {
         let security = Security::new(security, now);
         let port = ClosedPort::reserve()?;
-        let source = Arc::new(Source { catalog, layout, collector, security, port, epoch: now() });
+        let source = Arc::new(UpdateSource { catalog, layout, collector, security, port, epoch: now() });
         Ok(Self { source, streams: Vec::new(), rounds: 0 })
     }
 
@@ -54,7 +54,7 @@ impl UpdateFeed {
     }
 }
 
-impl Source {
+impl UpdateSource {
     /// Sends the slots of one part of the glideins, and gives the connection back for the next round.
     async fn send(
         self: Arc<Self>,
@@ -63,14 +63,15 @@ impl Source {
         round: u32,
     ) -> Result<Option<Stream>, SwarmError> {
         for (number, &slots) in (0..).zip(&self.layout.0).skip(part).step_by(CONNECTIONS) {
-            let mut startd = Startd::new(&self.catalog, number, slots as usize, self.port.number, self.epoch);
+            let mut startd = SimulatedStartd::new(&self.catalog, number, slots as usize, self.port.number, self.epoch);
             startd.sequence = round;
             for slot in 0..startd.slots() {
                 let is_new = open.is_none();
                 let stream = match &mut open {
                     Some(stream) => stream,
-                    None => open
-                        .insert(Place::NEARBY.dial(&self.security, &self.collector, Command::UPDATE_STARTD_AD).await?),
+                    None => open.insert(
+                        PeerLocation::NEARBY.dial(&self.security, &self.collector, Command::UPDATE_STARTD_AD).await?,
+                    ),
                 };
                 let mut message = stream.message();
                 if !is_new {

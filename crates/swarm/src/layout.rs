@@ -13,7 +13,7 @@ impl SlotLayout {
     pub fn new(slots: usize, glideins: usize, seed: u64) -> Self {
         let glideins = glideins.max(1).min(slots);
         let mut random = fastrand::Rng::with_seed(seed);
-        let weight = |seat| if seat > 0 && random.u8(..5) < 2 { 0 } else { random.u128(1..=14) };
+        let weight = |position| if position > 0 && random.u8(..5) < 2 { 0 } else { random.u128(1..=14) };
         let weights: Vec<_> = (0..glideins).map(weight).collect();
         let total = weights.iter().sum::<u128>();
         let spare = (slots - glideins) as u128;
@@ -38,9 +38,9 @@ impl SlotLayout {
 
 #[test]
 fn every_slot_has_a_glidein_and_every_glidein_a_slot() {
-    for (slots, glideins, seats) in [(0, 3, 0), (1, 0, 1), (7, 7, 7), (5, 9, 5), (9, 1, 1), (100_000, 9500, 9500)] {
+    for (slots, glideins, positions) in [(0, 3, 0), (1, 0, 1), (7, 7, 7), (5, 9, 5), (9, 1, 1), (100_000, 9500, 9500)] {
         let layout = SlotLayout::new(slots, glideins, 1);
-        assert_eq!((layout.slots(), layout.glideins()), (slots, seats));
+        assert_eq!((layout.slots(), layout.glideins()), (slots, positions));
         assert!(!layout.0.contains(&0));
     }
 }

@@ -17,7 +17,7 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Sleep, sleep, timeout};
 
 /// The time for one connect or one message. It is long, so that a server that is merely behind is not made to start over.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const IO_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, thiserror::Error)]
 pub enum SwarmError {
@@ -47,20 +47,20 @@ pub enum SwarmError {
 
 /// Where a simulated peer is.
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct PeerLocation {
     pub(crate) ip: Ipv4Addr,
     pub(crate) round_trip: Duration,
 }
 
 /// A socket that delays each write that follows a read by one round trip.
-struct Distant {
+struct DelayedSocket {
     socket: TcpStream,
     round_trip: Duration,
     /// Runs from the last read; the next write waits for it.
-    turn: Option<Pin<Box<Sleep>>>,
+    delay: Option<Pin<Box<Sleep>>>,
 }
 
-impl Place {
+impl PeerLocation {
     pub(crate) const NEARBY: Self = Self { ip: Ipv4Addr::LOCALHOST, round_trip: Duration::ZERO };
 
     /// Connects and starts a command. A session that the server has forgotten is replaced at once.
@@ -89,13 +89,13 @@ impl Place {
         // Otherwise each bind would take a port from every address's supply.
         setsockopt(&socket, IpBindAddressNoPort, &true).map_err(io::Error::from)?;
         socket.bind((self.ip, 0).into())?;
-        let mut socket = timeout(PATIENCE, socket.connect(loopback(to)?)).await.map_err(io::Error::from)??;
+        let mut socket = timeout(IO_TIMEOUT, socket.connect(loopback(to)?)).await.map_err(io::Error::from)??;
         if let Some(sock) = to.sock() {
             let mut message = OutgoingMessage::new(None);
             message.command(Command::SHARED_PORT_CONNECT).string(sock).string("swarm").int(-1).int(0);
             socket.write_all(&message.into_clear_packet()).await?;
         }
-        Ok(Stream::new(Distant { socket, round_trip: self.round_trip, turn: None }, PATIENCE))
+        Ok(Stream::new(DelayedSocket { socket, round_trip: self.round_trip, delay: None }, IO_TIMEOUT))
     }
 }
 
@@ -119,21 +119,21 @@ pub(crate) fn loopback(address: &Address) -> Result<SocketAddr, SwarmError> {
     found.ok_or_else(|| SwarmError::NotLoopback(address.clone().into()))
 }
 
-impl AsyncRead for Distant {
+impl AsyncRead for DelayedSocket {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut self.socket).poll_read(context, buffer))?;
         if !self.round_trip.is_zero() {
-            self.turn = Some(Box::pin(sleep(self.round_trip)));
+            self.delay = Some(Box::pin(sleep(self.round_trip)));
         }
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Distant {
+impl AsyncWrite for DelayedSocket {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        if let Some(turn) = &mut self.turn {
-            ready!(turn.as_mut().poll(context));
-            self.turn = None;
+        if let Some(delay) = &mut self.delay {
+            ready!(delay.as_mut().poll(context));
+            self.delay = None;
         }
         Pin::new(&mut self.socket).poll_write(context, bytes)
     }

@@ -15,28 +15,28 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 const CAPACITY: usize = 256 << 10;
 
 /// One end of a connection. It writes to the direction with its number, and reads from the other.
-pub(crate) struct Pipe {
-    lanes: Arc<[Mutex<Lane>; 2]>,
+pub(crate) struct MemoryPipe {
+    directions: Arc<[Mutex<PipeDirection>; 2]>,
     end: usize,
 }
 
 /// The bytes on their way in one direction.
 #[derive(Default)]
-struct Lane {
+struct PipeDirection {
     bytes: VecDeque<u8>,
     /// The reader if it is empty, or the writer if it is full.
     waiter: Option<Waker>,
     is_closed: bool,
 }
 
-impl Pipe {
+impl MemoryPipe {
     pub(crate) fn pair() -> (Self, Self) {
-        let lanes = Arc::default();
-        (Self { lanes: Arc::clone(&lanes), end: 0 }, Self { lanes, end: 1 })
+        let directions = Arc::default();
+        (Self { directions: Arc::clone(&directions), end: 0 }, Self { directions, end: 1 })
     }
 }
 
-impl Lane {
+impl PipeDirection {
     fn wait<T>(&mut self, context: &Context) -> Poll<T> {
         self.waiter = Some(context.waker().clone());
         Poll::Pending
@@ -54,33 +54,33 @@ impl Lane {
     }
 }
 
-impl AsyncRead for Pipe {
+impl AsyncRead for MemoryPipe {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let mut lane = self.lanes[1 - self.end].lock();
-        if lane.bytes.is_empty() && !lane.is_closed {
-            return lane.wait(context);
+        let mut direction = self.directions[1 - self.end].lock();
+        if direction.bytes.is_empty() && !direction.is_closed {
+            return direction.wait(context);
         }
-        let count = lane.bytes.as_slices().0.len().min(buffer.remaining());
-        buffer.put_slice(&lane.bytes.as_slices().0[..count]);
-        lane.bytes.drain(..count);
-        if lane.bytes.is_empty() {
-            lane.bytes = VecDeque::new();
+        let count = direction.bytes.as_slices().0.len().min(buffer.remaining());
+        buffer.put_slice(&direction.bytes.as_slices().0[..count]);
+        direction.bytes.drain(..count);
+        if direction.bytes.is_empty() {
+            direction.bytes = VecDeque::new();
         }
-        lane.wake();
+        direction.wake();
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Pipe {
+impl AsyncWrite for MemoryPipe {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let mut lane = self.lanes[self.end].lock();
-        match CAPACITY - lane.bytes.len() {
-            _ if lane.is_closed => Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
-            0 => lane.wait(context),
+        let mut direction = self.directions[self.end].lock();
+        match CAPACITY - direction.bytes.len() {
+            _ if direction.is_closed => Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
+            0 => direction.wait(context),
             room => {
                 let taken = &bytes[..room.min(bytes.len())];
-                lane.bytes.extend(taken);
-                lane.wake();
+                direction.bytes.extend(taken);
+                direction.wake();
                 Poll::Ready(Ok(taken.len()))
             }
         }
@@ -91,15 +91,15 @@ impl AsyncWrite for Pipe {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
-        self.lanes[self.end].lock().close();
+        self.directions[self.end].lock().close();
         Poll::Ready(Ok(()))
     }
 }
 
-impl Drop for Pipe {
+impl Drop for MemoryPipe {
     fn drop(&mut self) {
-        for lane in self.lanes.iter() {
-            lane.lock().close();
+        for direction in self.directions.iter() {
+            direction.lock().close();
         }
     }
 }
@@ -108,7 +108,7 @@ impl Drop for Pipe {
 async fn more_than_it_holds_arrives_in_order_and_then_the_end() {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-    let (mut near, mut far) = Pipe::pair();
+    let (mut near, mut far) = MemoryPipe::pair();
     let mut received = Vec::new();
     let sent = Vec::from_iter((0..3 * CAPACITY + 1).map(|at| (at % 251) as u8));
     let copy = sent.clone();

@@ -8,7 +8,7 @@ use eyrie_wire::{Address, Command, Stream, WireError};
 use tokio::net::TcpListener;
 
 use crate::SwarmError;
-use crate::link::{PATIENCE, loopback};
+use crate::link::{IO_TIMEOUT, loopback};
 
 /// Succeeds once the glidein has connected and shown the right connect id. It tries once, and asks for no relay.
 pub async fn call_back(client: &DaemonClient, glidein: &Address) -> Result<(), SwarmError> {
@@ -25,8 +25,8 @@ pub async fn call_back(client: &DaemonClient, glidein: &Address) -> Result<(), S
     if answer.result != Some(true) {
         return Err(SwarmError::Refused(answer.error));
     }
-    let (socket, _) = tokio::time::timeout(PATIENCE, listener.accept()).await.map_err(std::io::Error::from)??;
-    let mut hello = Stream::new(socket, PATIENCE).receive().await?;
+    let (socket, _) = tokio::time::timeout(IO_TIMEOUT, listener.accept()).await.map_err(std::io::Error::from)??;
+    let mut hello = Stream::new(socket, IO_TIMEOUT).receive().await?;
     if hello.command()? != Command::CCB_REVERSE_CONNECT || CcbMessage::read(&mut hello)?.secret != request.secret {
         return Err(WireError::Malformed("another request's connect id").into());
     }

@@ -13,14 +13,14 @@ use eyrie_wire::{Address, Command, Message, Stream, VERSION, WireError};
 use parking_lot::Mutex;
 
 use crate::SwarmError;
-use crate::jobs::{Cluster, Match, Queue, Scenery};
-use crate::link::{PATIENCE, loopback};
+use crate::jobs::{DisplayOnlyJobs, ReceivedMatch, SimulatedCluster, SimulatedQueue};
+use crate::link::{IO_TIMEOUT, loopback};
 
 /// Asks a negotiator for slots, and checks the matches that it gets.
 pub struct SimulatedSchedd {
     name: String,
     daemon: Arc<Daemon>,
-    desk: Arc<Mutex<Desk>>,
+    state: Arc<Mutex<SimulatedScheddState>>,
     _port: CommandPort,
 }
 
@@ -35,9 +35,9 @@ pub struct NegotiationProgress {
     pub least_memory: Option<i64>,
 }
 
-struct Desk {
-    queue: Queue,
-    scenery: Scenery,
+struct SimulatedScheddState {
+    queue: SimulatedQueue,
+    display_only: DisplayOnlyJobs,
     started: i64,
     last_verdict: Option<Instant>,
 }
@@ -52,39 +52,43 @@ impl SimulatedSchedd {
         let control = tokio::sync::mpsc::channel(1).0;
         let daemon = Daemon::start("SCHEDD", settings, port.entrance(), None, control);
         port.entrance().attach("", &daemon);
-        let queue = Queue::new(jobs).map_err(WireError::from)?;
-        let desk =
-            Arc::new(Mutex::new(Desk { queue, scenery: Scenery::default(), started: now(), last_verdict: None }));
-        let shared = desk.clone();
+        let queue = SimulatedQueue::new(jobs).map_err(WireError::from)?;
+        let state = Arc::new(Mutex::new(SimulatedScheddState {
+            queue,
+            display_only: DisplayOnlyJobs::default(),
+            started: now(),
+            last_verdict: None,
+        }));
+        let shared = state.clone();
         daemon.route(&[Command::NEGOTIATE], &[AccessLevel::Negotiator], move |request| {
             negotiate(request, shared.clone())
         });
         let queries = [Command::QUERY_JOB_ADS, Command::QUERY_SCHEDD_HISTORY];
-        let shared = desk.clone();
+        let shared = state.clone();
         daemon.route(&queries, &[AccessLevel::Read], move |request| show_jobs(request, shared.clone()));
-        Ok(Self { name: name.into(), daemon, desk, _port: port })
+        Ok(Self { name: name.into(), daemon, state, _port: port })
     }
 
     /// Puts the jobs of these users in the place of its queue.
     pub fn refill(&self, jobs: usize, users: &[String]) -> Result<(), SwarmError> {
-        self.desk.lock().queue = Queue::of(jobs, users).map_err(WireError::from)?;
+        self.state.lock().queue = SimulatedQueue::of(jobs, users).map_err(WireError::from)?;
         Ok(())
     }
 
     /// From now on it lists a running job for each of these slots that has a `RemoteUser`, and a few held ones.
     pub fn pretend_to_use(&self, slots: &[Ad]) {
-        self.desk.lock().scenery.follow(slots, now());
+        self.state.lock().display_only.follow(slots, now());
     }
 
     /// Sends an ad for each submitter and for itself, and says how many submitters there are.
     pub async fn advertise(&self, collector: &Address) -> Result<usize, SwarmError> {
         loopback(collector)?;
         let mut idle = BTreeMap::<_, i64>::new();
-        for cluster in &self.desk.lock().queue.clusters {
+        for cluster in &self.state.lock().queue.clusters {
             *idle.entry(cluster.user.clone()).or_default() += cluster.idle as i64;
         }
         let address = self.daemon.address().to_string();
-        let count = |status| move |user: &String| self.desk.lock().scenery.count(user, status);
+        let count = |status| move |user: &String| self.state.lock().display_only.count(user, status);
         let running = count(JobStatus::Running);
         let held = count(JobStatus::Held);
         let mut own = Ad::builder();
@@ -114,7 +118,7 @@ impl SimulatedSchedd {
     }
 
     pub fn progress(&self) -> NegotiationProgress {
-        let Desk { queue, last_verdict, .. } = &*self.desk.lock();
+        let SimulatedScheddState { queue, last_verdict, .. } = &*self.state.lock();
         let waiting = || queue.clusters.iter().filter(|cluster| cluster.idle > 0);
         NegotiationProgress {
             matches: queue.matches.len(),
@@ -126,7 +130,7 @@ impl SimulatedSchedd {
 
     /// What is wrong with the matches so far. `free` are the unclaimed slots with [`NegotiationProgress::least_memory`].
     pub fn faults(&self, free: &[Ad]) -> Vec<String> {
-        self.desk.lock().queue.faults(free, now())
+        self.state.lock().queue.faults(free, now())
     }
 
     pub async fn stop(self) {
@@ -135,9 +139,12 @@ impl SimulatedSchedd {
 }
 
 /// A query in; the jobs that meet it out, and then the queue's totals. It has no history.
-async fn show_jobs(mut request: CommandRequest, desk: Arc<Mutex<Desk>>) -> Result<AfterCommand, CommandError> {
+async fn show_jobs(
+    mut request: CommandRequest,
+    state: Arc<Mutex<SimulatedScheddState>>,
+) -> Result<AfterCommand, CommandError> {
     let query = request.receive().await?.ad()?;
-    let requirements = query.attribute("Requirements").and_then(|wish| Expr::parse(wish.text()).ok());
+    let requirements = query.attribute("Requirements").and_then(|clause| Expr::parse(clause.text()).ok());
     let names = query.string("Projection").unwrap_or_default();
     let names = Vec::from_iter(names.split([',', ' ', '\n']).filter(|name| !name.is_empty()).map(Name::new));
     let projection = (!names.is_empty()).then(|| AttributePicker::new(names));
@@ -145,12 +152,12 @@ async fn show_jobs(mut request: CommandRequest, desk: Arc<Mutex<Desk>>) -> Resul
         Command::QUERY_JOB_ADS => query.int("LimitResults").filter(|most| *most >= 0).unwrap_or(i64::MAX),
         _ => 0,
     };
-    let (summary, mut jobs) = desk.lock().listing();
+    let (summary, mut jobs) = state.lock().listing();
     let stream = request.stream()?;
     while left > 0
         && let Some(job) = jobs.next()
     {
-        if requirements.as_ref().is_none_or(|wish| wish.eval(&EvalContext::new(now()).my(&job)).is_true()) {
+        if requirements.as_ref().is_none_or(|clause| clause.eval(&EvalContext::new(now()).my(&job)).is_true()) {
             let chosen = projection.as_ref().map_or_else(|| job.iter().collect(), |picker| picker.pick(&job));
             stream.send(stream.message().attributes(chosen, &Secrets::default())).await?;
             left -= 1;
@@ -162,10 +169,13 @@ async fn show_jobs(mut request: CommandRequest, desk: Arc<Mutex<Desk>>) -> Resul
 }
 
 /// `NEGOTIATE`: one round for one submitter. The connection stays open for the next.
-async fn negotiate(mut request: CommandRequest, desk: Arc<Mutex<Desk>>) -> Result<AfterCommand, CommandError> {
+async fn negotiate(
+    mut request: CommandRequest,
+    state: Arc<Mutex<SimulatedScheddState>>,
+) -> Result<AfterCommand, CommandError> {
     let user = request.receive().await?.ad()?.string("Owner").unwrap_or_default().into_owned();
     let stream = request.stream()?;
-    stream.set_timeout(PATIENCE);
+    stream.set_timeout(IO_TIMEOUT);
     let mut unsent = 0;
     loop {
         let mut message = stream.receive().await?;
@@ -174,11 +184,11 @@ async fn negotiate(mut request: CommandRequest, desk: Arc<Mutex<Desk>>) -> Resul
             Command::SEND_JOB_INFO => 1,
             Command::END_NEGOTIATE => break,
             verdict => {
-                desk.lock().note(verdict, &mut message)?;
+                state.lock().note(verdict, &mut message)?;
                 continue;
             }
         };
-        let requests = desk.lock().requests(&user, &mut unsent, most);
+        let requests = state.lock().requests(&user, &mut unsent, most);
         list(stream, &requests, most).await?;
         if requests.is_empty() {
             break;
@@ -190,8 +200,8 @@ async fn negotiate(mut request: CommandRequest, desk: Arc<Mutex<Desk>>) -> Resul
 /// Sends the requests, and `NO_MORE_JOBS` after them if the negotiator asked for more.
 async fn list(stream: &mut Stream, requests: &[Ad], most: usize) -> Result<(), WireError> {
     let mut messages: Vec<_> = (0..most.min(requests.len() + 1)).map(|_| stream.message()).collect();
-    for (place, message) in messages.iter_mut().enumerate() {
-        match requests.get(place) {
+    for (index, message) in messages.iter_mut().enumerate() {
+        match requests.get(index) {
             Some(request) => message.command(Command::JOB_INFO).ad(request),
             None => message.command(Command::NO_MORE_JOBS),
         };
@@ -199,7 +209,7 @@ async fn list(stream: &mut Stream, requests: &[Ad], most: usize) -> Result<(), W
     stream.send_all(&mut messages).await
 }
 
-impl Desk {
+impl SimulatedScheddState {
     /// The totals and the jobs, at one moment.
     fn listing(&self) -> (Ad, impl Iterator<Item = Ad> + Send + use<>) {
         (self.summary(), self.jobs())
@@ -207,7 +217,7 @@ impl Desk {
 
     /// Every job, and like HTCondor's not in the order of their ids. Each is made when it is reached.
     fn jobs(&self) -> impl Iterator<Item = Ad> + Send + use<> {
-        let submitted = |cluster: &Cluster| {
+        let submitted = |cluster: &SimulatedCluster| {
             let mut ad = cluster.ad.edit();
             ad.set("QDate", self.started).set("EnteredCurrentStatus", self.started);
             (ad.set("JobBatchName", &*cluster.ad.string("ProjectName").unwrap_or_default()).build(), cluster.size)
@@ -218,13 +228,13 @@ impl Desk {
             let having = clusters.iter().filter(|(_, size)| process < *size);
             Vec::from_iter(having.map(|(ad, _)| ad.edit().set("ProcId", process as i64).build()))
         });
-        idle.chain(Vec::from_iter(self.scenery.jobs().cloned()))
+        idle.chain(Vec::from_iter(self.display_only.jobs().cloned()))
     }
 
     /// The ad that ends a list of jobs.
     fn summary(&self) -> Ad {
         let idle = self.queue.clusters.iter().map(|cluster| cluster.size as i64).sum::<i64>();
-        let count = |status| self.scenery.jobs().filter(|job| JobStatus::of(job) == Some(status)).count() as i64;
+        let count = |status| self.display_only.jobs().filter(|job| JobStatus::of(job) == Some(status)).count() as i64;
         let running = count(JobStatus::Running);
         let held = count(JobStatus::Held);
         let mut ad = Ad::builder();
@@ -236,8 +246,8 @@ impl Desk {
     fn requests(&self, user: &str, unsent: &mut usize, most: usize) -> Vec<Ad> {
         let rest = self.queue.clusters.iter().enumerate().skip(*unsent);
         let wanted = rest.filter(|(_, cluster)| cluster.user == user && cluster.idle > 0).take(most);
-        let request = wanted.map(|(place, cluster)| {
-            *unsent = place + 1;
+        let request = wanted.map(|(index, cluster)| {
+            *unsent = index + 1;
             cluster.ad.edit().set("_condor_RESOURCE_COUNT", cluster.idle as i64).build()
         });
         request.collect()
@@ -250,10 +260,10 @@ impl Desk {
             Command::PERMISSION_AND_AD => {
                 let claim = message.secret()?;
                 let slot = message.ad()?;
-                if let Some(place) = queue.cluster_of(&slot) {
-                    queue.clusters[place].idle = queue.clusters[place].idle.saturating_sub(1);
+                if let Some(index) = queue.cluster_of(&slot) {
+                    queue.clusters[index].idle = queue.clusters[index].idle.saturating_sub(1);
                 }
-                queue.matches.push(Match { claim, slot });
+                queue.matches.push(ReceivedMatch { claim, slot });
             }
             Command::REJECTED_WITH_REASON => {
                 let id = message.string()?.split('|').nth(1).and_then(|id| id.parse::<usize>().ok());

@@ -35,7 +35,7 @@ pub struct SwarmPlan {
 #[derive(Clone)]
 pub struct ConnectedGlidein {
     /// Its position in the [`SlotLayout`].
-    pub seat: usize,
+    pub position: usize,
     pub machine: Arc<str>,
     pub slots: usize,
     /// Each of its slots was last sent with at least this `UpdateSequenceNumber`.
@@ -61,19 +61,19 @@ pub struct SwarmCounts {
     pub last_error: Option<String>,
 }
 
-pub(crate) struct Shared {
+pub(crate) struct SwarmState {
     pub(crate) plan: SwarmPlan,
     pub(crate) security: Security,
     pub(crate) port: ClosedPort,
     pub(crate) joining: Semaphore,
-    pub(crate) orders: watch::Sender<Orders>,
-    pub(crate) seats: Vec<Mutex<Option<ConnectedGlidein>>>,
-    pub(crate) tally: Mutex<SwarmCounts>,
+    pub(crate) orders: watch::Sender<SwarmOrders>,
+    pub(crate) positions: Vec<Mutex<Option<ConnectedGlidein>>>,
+    pub(crate) counts: Mutex<SwarmCounts>,
 }
 
 /// What the swarm's owner has asked of every glidein.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Orders {
+pub(crate) struct SwarmOrders {
     /// How many refreshes have been asked for, and over how long the last is to be spread.
     pub(crate) refreshes: u32,
     pub(crate) spread: Duration,

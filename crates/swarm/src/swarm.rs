@@ -9,16 +9,16 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 
 use crate::link::{ClosedPort, loopback};
-use crate::state::{ConnectedGlidein, Shared, SwarmCounts, SwarmPlan};
+use crate::state::{ConnectedGlidein, SwarmCounts, SwarmPlan, SwarmState};
 use crate::{SlotLayout, SwarmError, glidein};
 
 /// Real glideins have a CPU each. With more handshakes under way than this, the swarm's own queue would make the
 /// server time them out.
-const MOST_JOINING: usize = 2000;
+const MAX_JOINING: usize = 2000;
 
 /// Simulated glideins that report to a collector. Dropping the swarm closes every connection, without a word to the collector.
 pub struct Swarm {
-    shared: Arc<Shared>,
+    shared: Arc<SwarmState>,
     _glideins: JoinSet<()>,
 }
 
@@ -29,36 +29,36 @@ impl Swarm {
         for collector in &plan.collectors {
             loopback(collector)?;
         }
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(SwarmState {
             security: Security::new(security, eyrie_host::now),
             port: ClosedPort::reserve()?,
-            joining: Semaphore::new(MOST_JOINING),
+            joining: Semaphore::new(MAX_JOINING),
             orders: watch::Sender::default(),
-            seats: plan.layout.0.iter().map(|_| Mutex::default()).collect(),
-            tally: Mutex::default(),
+            positions: plan.layout.0.iter().map(|_| Mutex::default()).collect(),
+            counts: Mutex::default(),
             plan,
         });
-        let seats = (0..shared.seats.len()).map(|seat| glidein::keep_filled(shared.clone(), seat));
-        Ok(Self { _glideins: seats.collect(), shared })
+        let positions = (0..shared.positions.len()).map(|position| glidein::run_glideins_at(shared.clone(), position));
+        Ok(Self { _glideins: positions.collect(), shared })
     }
 
     pub fn layout(&self) -> &SlotLayout {
         &self.shared.plan.layout
     }
 
-    pub fn tally(&self) -> SwarmCounts {
-        self.shared.tally.lock().clone()
+    pub fn counts(&self) -> SwarmCounts {
+        self.shared.counts.lock().clone()
     }
 
     /// The glideins that are connected now.
-    pub fn roster(&self) -> Vec<ConnectedGlidein> {
-        self.shared.seats.iter().filter_map(|seat| seat.lock().clone()).collect()
+    pub fn connected_glideins(&self) -> Vec<ConnectedGlidein> {
+        self.shared.positions.iter().filter_map(|position| position.lock().clone()).collect()
     }
 
     /// Whether that glidein is still there, on the same connections.
     pub fn has(&self, glidein: &ConnectedGlidein) -> bool {
-        let seat = self.shared.seats.get(glidein.seat);
-        seat.is_some_and(|seat| seat.lock().as_ref().is_some_and(|current| current.since == glidein.since))
+        let position = self.shared.positions.get(glidein.position);
+        position.is_some_and(|position| position.lock().as_ref().is_some_and(|current| current.since == glidein.since))
     }
 
     /// Has each glidein send all its slots again, at its own moment within `spread`.

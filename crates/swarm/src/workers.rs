@@ -22,9 +22,9 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore};
 
-use crate::ads::Startd;
-use crate::link::PATIENCE;
-use crate::pipe::Pipe;
+use crate::ads::SimulatedStartd;
+use crate::link::IO_TIMEOUT;
+use crate::pipe::MemoryPipe;
 use crate::{GlideinCatalog, SwarmError};
 
 /// How many workers there are, and how fast they take jobs.
@@ -48,14 +48,14 @@ pub struct SimulatedWorkers {
     epoch: i64,
     /// What every claim id's secret starts with.
     secret: String,
-    claims: Mutex<HashMap<startd::Core, startd::Claim>>,
+    claims: Mutex<HashMap<startd::WorkerCore, startd::SimulatedClaimState>>,
     /// The permits of [`WorkersPlan::at_once`].
-    turns: Semaphore,
+    job_permits: Semaphore,
     /// A permit for each job that is to end.
     ends: Semaphore,
     /// For each worker, if they advertise: told when its last core is claimed.
     filled: OnceLock<Vec<Notify>>,
-    activity: Mutex<WorkerCounts>,
+    counts: Mutex<WorkerCounts>,
     /// The id of each job that a starter was given.
     started: Mutex<Vec<JobId>>,
 }
@@ -89,10 +89,10 @@ impl SimulatedWorkers {
             epoch: now(),
             secret: eyrie_security::new_secret()?,
             claims: Mutex::default(),
-            turns: Semaphore::new(plan.at_once.max(plan.cores_each)),
+            job_permits: Semaphore::new(plan.at_once.max(plan.cores_each)),
             ends: Semaphore::new(0),
             filled: OnceLock::new(),
-            activity: Mutex::default(),
+            counts: Mutex::default(),
             started: Mutex::default(),
             plan,
         });
@@ -105,8 +105,8 @@ impl SimulatedWorkers {
         if (to.host(), to.port()) != (self.address.host(), self.address.port()) {
             return None;
         }
-        let (near, far) = Pipe::pair();
-        self.spawn(self.clone().serve(Stream::new(far, PATIENCE)));
+        let (near, far) = MemoryPipe::pair();
+        self.spawn(self.clone().serve(Stream::new(far, IO_TIMEOUT)));
         Some(Box::new(near))
     }
 
@@ -115,8 +115,8 @@ impl SimulatedWorkers {
         self.ends.add_permits(jobs);
     }
 
-    pub fn activity(&self) -> WorkerCounts {
-        self.activity.lock().clone()
+    pub fn counts(&self) -> WorkerCounts {
+        self.counts.lock().clone()
     }
 
     /// The id of each job, as often as it was started.
@@ -128,7 +128,7 @@ impl SimulatedWorkers {
         loop {
             let (socket, _) = listener.accept().await?;
             socket.set_nodelay(true)?;
-            self.spawn(self.clone().serve(Stream::new(socket, PATIENCE)));
+            self.spawn(self.clone().serve(Stream::new(socket, IO_TIMEOUT)));
         }
     }
 
@@ -138,7 +138,7 @@ impl SimulatedWorkers {
         let work = Box::pin(work);
         self.runtime.spawn(async move {
             if let Err(why) = work.await {
-                workers.activity.lock().fault.get_or_insert(why.to_string());
+                workers.counts.lock().fault.get_or_insert(why.to_string());
             }
         });
     }
@@ -157,8 +157,8 @@ impl SimulatedWorkers {
     }
 
     /// The worker, when so many of its cores are claimed.
-    fn machine(&self, worker: usize, claimed: usize) -> Startd<'_> {
-        Startd::new(&self.plan.catalog, worker as u64, 1 + claimed, self.address.port(), self.epoch)
+    fn machine(&self, worker: usize, claimed: usize) -> SimulatedStartd<'_> {
+        SimulatedStartd::new(&self.plan.catalog, worker as u64, 1 + claimed, self.address.port(), self.epoch)
             .for_jobs(self.cores_of(worker) - claimed)
     }
 }

@@ -40,7 +40,7 @@ fn colour_of(word: &str) -> Option<Colour> {
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for next in text.chars() {
-        if steers(next) {
+        if is_control_or_bidi(next) {
             safe.extend(next.escape_default());
         } else {
             safe.push(next);
@@ -51,13 +51,14 @@ pub fn printable(text: &str) -> String {
 
 /// As [`printable`], for JSON, which by itself escapes only the controls of ASCII.
 pub fn printable_json(json: &str) -> String {
-    let escape =
-        |next: char| if steers(next) && next > '~' { format!("\\u{:04x}", u32::from(next)) } else { next.into() };
+    let escape = |next: char| {
+        if is_control_or_bidi(next) && next > '~' { format!("\\u{:04x}", u32::from(next)) } else { next.into() }
+    };
     json.chars().map(escape).collect()
 }
 
 /// Whether the character controls a terminal, or the direction of text.
-fn steers(next: char) -> bool {
+fn is_control_or_bidi(next: char) -> bool {
     next.is_control() || matches!(next, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 

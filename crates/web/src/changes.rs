@@ -14,19 +14,19 @@ use serde_json::json;
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 
-use crate::connection::Visitor;
-use crate::gate::Pass;
-use crate::listing::{Columns, List};
-use crate::reply::{self, Problem, Response};
-use crate::state::{MOST_STREAMS, Site};
+use crate::access::RequestCredentials;
+use crate::connection::HttpConnection;
+use crate::listing::{AdListRoute, ShownAttributes};
+use crate::reply::{self, HttpError, Response};
+use crate::state::{MAX_STREAMS, WebState};
 
-const PAUSE: Duration = Duration::from_secs(1);
-const CHUNK: usize = 64 << 10;
-const FOR_A_CHUNK: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const CHUNK_BYTES: usize = 64 << 10;
+const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Wish {
+pub(crate) struct ChangesParams {
     list: Option<String>,
     attributes: Option<String>,
     /// Whether to start with the ads that are there already.
@@ -34,43 +34,48 @@ pub(crate) struct Wish {
     initial: bool,
 }
 
-struct Feed {
-    list: List,
-    columns: Columns,
+struct ChangeStream {
+    list: AdListRoute,
+    columns: ShownAttributes,
     /// What the reader knows; `None` if it is to hear only of what changes from now on.
     seen: Option<AdSnapshot>,
     sender: Sender<Bytes>,
-    visitor: Arc<Visitor>,
+    connection: Arc<HttpConnection>,
 }
 
-pub(crate) fn open(site: Arc<Site>, visitor: Arc<Visitor>, pass: Pass, wish: Wish) -> Result<Response, Problem> {
-    let list = List::named(wish.list.as_deref().unwrap_or("slots"));
-    let list = list.ok_or_else(|| Problem::bad_request("list: expected slots, schedds, submitters or the like"))?;
-    let place = site.streams.clone().try_acquire_owned();
-    let place = place.map_err(|_| Problem::unavailable(format!("{MOST_STREAMS} streams are open already")))?;
+pub(crate) fn open(
+    state: Arc<WebState>,
+    connection: Arc<HttpConnection>,
+    credentials: RequestCredentials,
+    params: ChangesParams,
+) -> Result<Response, HttpError> {
+    let list = AdListRoute::named(params.list.as_deref().unwrap_or("slots"));
+    let list = list.ok_or_else(|| HttpError::bad_request("list: expected slots, schedds, submitters or the like"))?;
+    let permit = state.streams.clone().try_acquire_owned();
+    let permit = permit.map_err(|_| HttpError::unavailable(format!("{MAX_STREAMS} streams are open already")))?;
     let (sender, body) = Channel::new(1);
-    let columns = list.columns(wish.attributes.as_deref())?;
-    let seen = wish.initial.then(AdSnapshot::default);
-    let mut feed = Feed { list, columns, seen, sender, visitor };
+    let columns = list.columns(params.attributes.as_deref())?;
+    let seen = params.initial.then(AdSnapshot::default);
+    let mut stream = ChangeStream { list, columns, seen, sender, connection };
     tokio::spawn(async move {
         // A token that expires or is revoked ends its stream.
-        while let Ok(manager) = pass.admit(&site).await {
+        while let Ok(manager) = credentials.admit(&state).await {
             let step = move || {
                 CpuActivity::Queries.count(|| {
-                    feed.catch_up(manager.store())?;
-                    Some(feed)
+                    stream.catch_up(manager.store())?;
+                    Some(stream)
                 })
             };
             let Ok(Some(kept)) = eyrie_host::spawn_blocking(step).await else { break };
-            feed = kept;
-            sleep(PAUSE).await;
+            stream = kept;
+            sleep(POLL_INTERVAL).await;
         }
-        drop(place);
+        drop(permit);
     });
     Ok(reply::of("text/event-stream", Either::Right(body)))
 }
 
-impl Feed {
+impl ChangeStream {
     /// Sends what has changed since the last call. `None` once the reader has gone, or is too slow.
     fn catch_up(&mut self, store: &AdStore) -> Option<()> {
         let latest = store.snapshot(&self.list.kind);
@@ -83,7 +88,7 @@ impl Feed {
                 }
                 ChangeEvent::Remove => format!("event: remove\ndata: {}\n\n", json!({"key": record.key})),
             };
-            if text.len() >= CHUNK {
+            if text.len() >= CHUNK_BYTES {
                 self.send(std::mem::take(&mut text))?;
             }
         }
@@ -92,10 +97,10 @@ impl Feed {
 
     fn send(&mut self, text: String) -> Option<()> {
         Handle::current()
-            .block_on(async { timeout(FOR_A_CHUNK, self.sender.send_data(text.into())).await })
+            .block_on(async { timeout(SEND_TIMEOUT, self.sender.send_data(text.into())).await })
             .ok()?
             .ok()?;
-        self.visitor.progress.notify_one();
+        self.connection.progress.notify_one();
         Some(())
     }
 }
@@ -118,7 +123,7 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
-    use crate::census::tests::churn;
+    use crate::slot_counts::tests::churn;
 
     #[test]
     fn a_reader_that_applies_the_events_has_what_the_store_has() {

@@ -13,15 +13,15 @@ use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
 use crate::listing::expression;
-use crate::reply::{self, Problem, Response};
+use crate::reply::{self, HttpError, Response};
 use crate::source::DashboardSource;
 
-const MOST_JOBS: usize = 200;
+const MAX_JOBS: usize = 200;
 /// Each text in a page is cut to this length. A job's own route gives all of it.
-const MOST_CHARACTERS: usize = 500;
+const MAX_CHARACTERS: usize = 500;
 /// So many jobs are asked at once of a schedd that lists them in no order.
-const SAMPLE: usize = 2000;
-const MOST_SAMPLES: usize = 12;
+const SAMPLE_JOBS: usize = 2000;
+const MAX_SAMPLES: usize = 12;
 
 /// `getenv` copies a user's tokens into these, and a client may be someone whom the schedd itself would not admit.
 /// The last two are the copies in which `$$()` has been filled in.
@@ -40,7 +40,7 @@ const NUMBERS: [(&str, &str); 6] = [
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct PageWish {
+pub(crate) struct JobPageParams {
     schedd: String,
     owner: Option<String>,
     status: Option<String>,
@@ -51,33 +51,33 @@ pub(crate) struct PageWish {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct JobWish {
+pub(crate) struct JobParams {
     schedd: String,
     id: String,
 }
 
 /// Answers `/api/v1/jobs`. It blocks.
-pub(crate) fn page(manager: &dyn DashboardSource, wish: PageWish) -> Result<Response, Problem> {
-    let filter = wish.filter()?;
-    let limit = wish.limit.unwrap_or(100);
-    if !(1..=MOST_JOBS).contains(&limit) {
-        return Err(Problem::bad_request(format!("limit: expected a number from 1 to {MOST_JOBS}")));
+pub(crate) fn page(manager: &dyn DashboardSource, params: JobPageParams) -> Result<Response, HttpError> {
+    let filter = params.filter()?;
+    let limit = params.limit.unwrap_or(100);
+    if !(1..=MAX_JOBS).contains(&limit) {
+        return Err(HttpError::bad_request(format!("limit: expected a number from 1 to {MAX_JOBS}")));
     }
     // The job after the page shows that there is another page.
-    let (mut jobs, summary) = lowest(&QueueReader::find(manager, &wish.schedd)?, &filter, limit + 1)?;
+    let (mut jobs, summary) = lowest(&QueueReader::find(manager, &params.schedd)?, &filter, limit + 1)?;
     let has_more = jobs.len() > limit && jobs.pop_last().is_some();
     let next = jobs.last_key_value().filter(|_| has_more).map(|(_, job)| job["id"].clone());
     Ok(reply::json(&json!({"totals": totals(&summary), "next": next, "jobs": Json::from_iter(jobs.into_values())})))
 }
 
 /// Answers `/api/v1/job`. It blocks.
-pub(crate) fn one(manager: &dyn DashboardSource, wish: JobWish) -> Result<Response, Problem> {
-    let id = id_in("id", &wish.id)?;
+pub(crate) fn one(manager: &dyn DashboardSource, params: JobParams) -> Result<Response, HttpError> {
+    let id = id_in("id", &params.id)?;
     let constraint = format!("ClusterId == {} && ProcId == {}", id.cluster, id.proc);
     let mut found = None;
-    QueueReader::find(manager, &wish.schedd)?.list(&constraint, &[], 1, |job| found = Some(job))?;
-    let gone = || format!("the queue of {} has no job {id}; it may have ended", wish.schedd);
-    let job = found.ok_or_else(|| Problem(StatusCode::NOT_FOUND, gone()))?;
+    QueueReader::find(manager, &params.schedd)?.list(&constraint, &[], 1, |job| found = Some(job))?;
+    let gone = || format!("the queue of {} has no job {id}; it may have ended", params.schedd);
+    let job = found.ok_or_else(|| HttpError(StatusCode::NOT_FOUND, gone()))?;
     let (withheld, shown): (Vec<_>, Vec<_>) = job.iter().partition(|attribute| is_withheld(attribute.name().as_str()));
     let mut answer = row(id, &job);
     answer["ad"] = shown.iter().map(|attribute| (attribute.name().as_str(), attribute.to_json())).collect();
@@ -89,12 +89,12 @@ pub(crate) fn one(manager: &dyn DashboardSource, wish: JobWish) -> Result<Respon
 ///
 /// HTCondor's schedd walks a hash table, so its limit gives some jobs and not the first. But the first are no higher than the lowest
 /// of those, so each sample narrows the next, until one is short and thus complete.
-fn lowest(schedd: &QueueReader, filter: &str, count: usize) -> Result<(BTreeMap<JobId, Json>, Ad), Problem> {
+fn lowest(schedd: &QueueReader, filter: &str, count: usize) -> Result<(BTreeMap<JobId, Json>, Ad), HttpError> {
     let columns = TEXTS.iter().chain(&NUMBERS).map(|(_, attribute)| *attribute);
     let projection = Vec::from_iter(columns.chain([attr::CLUSTER_ID, attr::PROC_ID, attr::JOB_STATUS]));
-    let most = if schedd.lists_in_order { count } else { SAMPLE };
+    let most = if schedd.lists_in_order { count } else { SAMPLE_JOBS };
     let mut jobs = BTreeMap::new();
-    for _ in 0..MOST_SAMPLES {
+    for _ in 0..MAX_SAMPLES {
         let bound = jobs.last_key_value().map_or("true".into(), |(last, _)| beyond('<', *last));
         let mut listed = 0;
         let summary = schedd.list(&format!("{bound} && {filter}"), &projection, most, |job| {
@@ -111,24 +111,27 @@ fn lowest(schedd: &QueueReader, filter: &str, count: usize) -> Result<(BTreeMap<
             return Ok((jobs, summary));
         }
     }
-    Err(schedd.failure(format!("{MOST_SAMPLES} queries did not find its first jobs; narrow the filter")))
+    Err(schedd.failure(format!("{MAX_SAMPLES} queries did not find its first jobs; narrow the filter")))
 }
 
-impl PageWish {
-    fn filter(&self) -> Result<String, Problem> {
+impl JobPageParams {
+    fn filter(&self) -> Result<String, HttpError> {
         let mut clauses = vec!["true".to_string()];
         if let Some(after) = &self.after {
             clauses.push(beyond('>', id_in("after", after)?));
         }
         if let Some(owner) = &self.owner {
             if owner.contains(|letter: char| letter.is_control() || ['"', '\\'].contains(&letter)) {
-                return Err(Problem::bad_request("owner: expected a name such as ann or ann@example.org"));
+                return Err(HttpError::bad_request("owner: expected a name such as ann or ann@example.org"));
             }
             clauses.push(format!("{} == \"{owner}\"", if owner.contains('@') { "User" } else { "Owner" }));
         }
         if let Some(status) = &self.status {
             let unknown = || {
-                Problem::bad_request(format!("status: expected one of {}", JobStatus::ALL.map(status_word).join(", ")))
+                HttpError::bad_request(format!(
+                    "status: expected one of {}",
+                    JobStatus::ALL.map(status_word).join(", ")
+                ))
             };
             let status = JobStatus::ALL
                 .into_iter()
@@ -145,7 +148,7 @@ impl PageWish {
 }
 
 /// The schedd evaluates a constraint in the whole ad, where it could spell out a hidden value a letter at a time.
-fn check_reach(constraint: &Expr) -> Result<(), Problem> {
+fn check_reach(constraint: &Expr) -> Result<(), HttpError> {
     let mut hidden = None;
     constraint.references(&mut |_, name| {
         if is_private(name.as_str()) || is_withheld(name.as_str()) {
@@ -157,17 +160,17 @@ fn check_reach(constraint: &Expr) -> Result<(), Problem> {
         None if constraint.is_dynamic() => "name each attribute plainly, outside eval(), lists and nested ads".into(),
         None => return Ok(()),
     };
-    Err(Problem::bad_request(format!("constraint: {why}")))
+    Err(HttpError::bad_request(format!("constraint: {why}")))
 }
 
 fn is_withheld(name: &str) -> bool {
     WITHHELD.iter().any(|withheld| withheld.eq_ignore_ascii_case(name))
 }
 
-fn id_in(parameter: &str, text: &str) -> Result<JobId, Problem> {
+fn id_in(parameter: &str, text: &str) -> Result<JobId, HttpError> {
     match text.parse() {
         Ok(JobOrCluster { cluster, process: Some(proc) }) => Ok(JobId { cluster, proc }),
-        _ => Err(Problem::bad_request(format!("{parameter}: expected a job such as 12.0"))),
+        _ => Err(HttpError::bad_request(format!("{parameter}: expected a job such as 12.0"))),
     }
 }
 
@@ -180,7 +183,7 @@ fn beyond(side: char, JobId { cluster, proc }: JobId) -> String {
 fn row(id: JobId, job: &Ad) -> Json {
     let mut row = json!({"id": id.to_string(), "status": JobStatus::of(job).map(status_word)});
     for (field, attribute) in TEXTS {
-        row[field] = job.string(attribute).map(|text| String::from_iter(text.chars().take(MOST_CHARACTERS))).into();
+        row[field] = job.string(attribute).map(|text| String::from_iter(text.chars().take(MAX_CHARACTERS))).into();
     }
     for (field, attribute) in NUMBERS {
         row[field] = job.int(attribute).into();

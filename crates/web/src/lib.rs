@@ -5,10 +5,9 @@
 //! `metrics` are made from. Only `listing`, `changes` and the `why` questions read the ads for a request.
 //! The `jobs` are asked of their schedd each time.
 
-mod census;
+mod access;
 mod changes;
 mod connection;
-mod gate;
 mod history;
 mod jobs;
 mod listing;
@@ -18,6 +17,7 @@ mod reply;
 mod routes;
 mod server;
 mod settings;
+mod slot_counts;
 mod source;
 mod state;
 mod summary;
@@ -32,14 +32,14 @@ pub use listing::groups_as_json;
 use parking_lot::Mutex;
 pub use settings::WebSettings;
 pub use source::{DashboardSource, WhyQuery};
-use state::Site;
+use state::WebState;
 use tokio::task::JoinSet;
 
-const TICK: Duration = Duration::from_secs(2);
+const SUMMARY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The HTTP server. Dropping it closes the port and every connection.
 pub struct WebServer {
-    site: Arc<Site>,
+    state: Arc<WebState>,
     _tasks: JoinSet<()>,
 }
 
@@ -60,58 +60,58 @@ impl WebServer {
         };
         let (address, listener) = listen().map_err(|cause| HttpListenError { address: settings.address, cause })?;
         tracing::info!(log = "MASTER", "the dashboard is at http://{address}/");
-        let site = Arc::new(Site::new(address, settings));
+        let state = Arc::new(WebState::new(address, settings));
         let mut tasks = JoinSet::new();
-        tasks.spawn(server::serve(listener, site.clone()));
-        tasks.spawn(keep_summarizing(site.clone()));
-        Ok(Self { site, _tasks: tasks })
+        tasks.spawn(server::serve(listener, state.clone()));
+        tasks.spawn(keep_summarizing(state.clone()));
+        Ok(Self { state, _tasks: tasks })
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.site.address
+        self.state.address
     }
 
     /// Whether it could take these settings without listening anew.
     pub fn listens_as(&self, settings: &WebSettings) -> bool {
-        self.site.settings().address == settings.address
+        self.state.settings().address == settings.address
     }
 
     /// Takes new settings, which have the same address.
     pub fn with(self, settings: WebSettings) -> Self {
-        *self.site.settings.write() = settings.into();
+        *self.state.settings.write() = settings.into();
         self
     }
 
     /// Sets whose pool is shown: `None` while the collector is off.
     pub fn show(&self, manager: Option<Arc<dyn DashboardSource>>) {
-        *self.site.manager.write() = manager;
-        self.site.shown.notify_one();
+        *self.state.manager.write() = manager;
+        self.state.shown.notify_one();
     }
 }
 
 /// Summarizes the pool at each interval, and at once when the source changes.
-async fn keep_summarizing(site: Arc<Site>) {
-    let census = Arc::new(Mutex::new(census::Census::default()));
+async fn keep_summarizing(state: Arc<WebState>) {
+    let slot_counts = Arc::new(Mutex::new(slot_counts::SlotCountsBySite::default()));
     loop {
         let work = {
-            let site = site.clone();
-            let census = census.clone();
-            move || CpuActivity::Housekeeping.count(|| summarize(&site, &mut census.lock()))
+            let state = state.clone();
+            let slot_counts = slot_counts.clone();
+            move || CpuActivity::Housekeeping.count(|| summarize(&state, &mut slot_counts.lock()))
         };
         // After a panic, the last summary stands until the next is made.
         let _ = eyrie_host::spawn_blocking(work).await;
         tokio::select! {
-            () = site.shown.notified() => {}
-            () = tokio::time::sleep(TICK) => {}
+            () = state.shown.notified() => {}
+            () = tokio::time::sleep(SUMMARY_INTERVAL) => {}
         }
     }
 }
 
-fn summarize(site: &Site, census: &mut census::Census) {
-    let Some(manager) = site.manager() else { return };
-    let settings = site.settings();
-    census.follow(manager.store().snapshot(&eyrie_store::AdKind::Slot), &settings.sites);
-    let summary = summary::Summary::take(&*manager, census, &settings);
-    site.history.lock().add(&summary);
-    site.summary.send_replace(Some(summary.into()));
+fn summarize(state: &WebState, slot_counts: &mut slot_counts::SlotCountsBySite) {
+    let Some(manager) = state.manager() else { return };
+    let settings = state.settings();
+    slot_counts.follow(manager.store().snapshot(&eyrie_store::AdKind::Slot), &settings.sites);
+    let summary = summary::PoolSummary::take(&*manager, slot_counts, &settings);
+    state.history.lock().add(&summary);
+    state.summary.send_replace(Some(summary.into()));
 }

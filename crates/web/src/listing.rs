@@ -11,14 +11,14 @@ use eyrie_why::SiteNaming;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use crate::reply::{self, Problem, Response};
+use crate::reply::{self, HttpError, Response};
 
-const MOST_ADS: usize = 1000;
+const MAX_ADS: usize = 1000;
 /// A page ends with the ad that takes it past this.
-const MOST_BYTES: usize = 2 << 20;
-const MOST_ATTRIBUTES: usize = 200;
-const MOST_GROUPS: usize = 10_000;
-const FOR_A_SCAN: Duration = Duration::from_secs(10);
+const MAX_BYTES: usize = 2 << 20;
+const MAX_ATTRIBUTES: usize = 200;
+const MAX_GROUPS: usize = 10_000;
+const SCAN_TIMEOUT: Duration = Duration::from_secs(10);
 
 const LISTS: [(&str, AdKind, &str); 7] = [
     ("slots", AdKind::Slot, "Name,Machine,State,Activity,Cpus,Memory,SlotType,RemoteUser"),
@@ -31,14 +31,14 @@ const LISTS: [(&str, AdKind, &str); 7] = [
 ];
 
 /// One kind of ad that the API lists.
-pub(crate) struct List {
+pub(crate) struct AdListRoute {
     pub(crate) kind: AdKind,
     usual_attributes: &'static str,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct PageWish {
+pub(crate) struct AdPageParams {
     constraint: Option<String>,
     search: Option<String>,
     attributes: Option<String>,
@@ -48,15 +48,15 @@ pub(crate) struct PageWish {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct GroupsWish {
+pub(crate) struct GroupsParams {
     by: String,
     constraint: Option<String>,
 }
 
 /// Which attributes to show; `None` for all.
-pub(crate) struct Columns(Option<AttributePicker>);
+pub(crate) struct ShownAttributes(Option<AttributePicker>);
 
-impl List {
+impl AdListRoute {
     pub(crate) fn named(name: &str) -> Option<Self> {
         LISTS
             .into_iter()
@@ -64,33 +64,38 @@ impl List {
             .map(|(_, kind, usual_attributes)| Self { kind, usual_attributes })
     }
 
-    pub(crate) fn columns(&self, attributes: Option<&str>) -> Result<Columns, Problem> {
+    pub(crate) fn columns(&self, attributes: Option<&str>) -> Result<ShownAttributes, HttpError> {
         let names = attributes.unwrap_or(self.usual_attributes).split([',', ' ']).filter(|name| !name.is_empty());
         let names = Vec::from_iter(names.map(Name::new));
-        if names.len() > MOST_ATTRIBUTES {
-            return Err(Problem::bad_request(format!("attributes: name at most {MOST_ATTRIBUTES}, or * for all")));
+        if names.len() > MAX_ATTRIBUTES {
+            return Err(HttpError::bad_request(format!("attributes: name at most {MAX_ATTRIBUTES}, or * for all")));
         }
-        Ok(Columns((attributes != Some("*")).then(|| AttributePicker::new(names))))
+        Ok(ShownAttributes((attributes != Some("*")).then(|| AttributePicker::new(names))))
     }
 
     /// Pages go by key, so an ad that stays is on exactly one of them, whatever else comes and goes.
-    pub(crate) fn page(&self, store: &AdStore, sites: &SiteNaming, wish: PageWish) -> Result<Response, Problem> {
-        let columns = self.columns(wish.attributes.as_deref())?;
-        let limit = wish.limit.unwrap_or(100);
-        if !(1..=MOST_ADS).contains(&limit) {
-            return Err(Problem::bad_request(format!("limit: expected a number from 1 to {MOST_ADS}")));
+    pub(crate) fn page(
+        &self,
+        store: &AdStore,
+        sites: &SiteNaming,
+        params: AdPageParams,
+    ) -> Result<Response, HttpError> {
+        let columns = self.columns(params.attributes.as_deref())?;
+        let limit = params.limit.unwrap_or(100);
+        if !(1..=MAX_ADS).contains(&limit) {
+            return Err(HttpError::bad_request(format!("limit: expected a number from 1 to {MAX_ADS}")));
         }
-        let search = wish.search.unwrap_or_default().to_lowercase();
+        let search = params.search.unwrap_or_default().to_lowercase();
         let snapshot = store.snapshot(&self.kind);
         let mut total = 0;
         let mut following = 0;
         let mut first = BTreeMap::<&str, &Ad>::new();
-        scan(&snapshot, wish.constraint.as_deref(), |record| {
+        scan(&snapshot, params.constraint.as_deref(), |record| {
             if !search.split_whitespace().all(|word| mentions(record, sites, word)) {
                 return;
             }
             total += 1;
-            if wish.after.as_deref().is_none_or(|after| *record.key > *after) {
+            if params.after.as_deref().is_none_or(|after| *record.key > *after) {
                 following += 1;
                 if first.len() < limit || first.last_key_value().is_some_and(|(last, _)| *record.key < **last) {
                     first.insert(&record.key, &record.ad);
@@ -105,13 +110,13 @@ impl List {
         let mut last = None;
         for (key, ad) in first {
             let mut shown = columns.of(ad);
-            if self.kind == AdKind::Slot && wish.attributes.is_none() {
+            if self.kind == AdKind::Slot && params.attributes.is_none() {
                 shown["EyrieSite"] = sites.of(ad).into();
             }
             bytes += shown.to_string().len();
             last = Some(key);
             ads.push(shown);
-            if bytes > MOST_BYTES {
+            if bytes > MAX_BYTES {
                 break;
             }
         }
@@ -119,7 +124,7 @@ impl List {
     }
 }
 
-impl Columns {
+impl ShownAttributes {
     /// Nothing is evaluated. An [`Ad`] never holds a private attribute.
     pub(crate) fn of(&self, ad: &Ad) -> Json {
         let chosen = self.0.as_ref().map_or_else(|| ad.iter().collect(), |picker| picker.pick(ad));
@@ -127,12 +132,12 @@ impl Columns {
     }
 }
 
-pub(crate) fn groups(store: &AdStore, wish: GroupsWish) -> Result<Response, Problem> {
-    let mut groups = AdGroups::by(&wish.by).map_err(|why| Problem::bad_request(format!("by: {why}")))?;
+pub(crate) fn groups(store: &AdStore, params: GroupsParams) -> Result<Response, HttpError> {
+    let mut groups = AdGroups::by(&params.by).map_err(|why| HttpError::bad_request(format!("by: {why}")))?;
     let now = now();
-    scan(&store.snapshot(&AdKind::Slot), wish.constraint.as_deref(), |record| groups.add(&record.ad, now))?;
-    if groups.rows().nth(MOST_GROUPS).is_some() {
-        return Err(Problem::bad_request(format!("there are over {MOST_GROUPS} groups; add a constraint")));
+    scan(&store.snapshot(&AdKind::Slot), params.constraint.as_deref(), |record| groups.add(&record.ad, now))?;
+    if groups.rows().nth(MAX_GROUPS).is_some() {
+        return Err(HttpError::bad_request(format!("there are over {MAX_GROUPS} groups; add a constraint")));
     }
     Ok(reply::json(&groups_as_json(&groups)))
 }
@@ -147,26 +152,26 @@ pub fn groups_as_json(groups: &AdGroups) -> Json {
     json!({"by": by, "groups": Json::from_iter(groups.rows().map(row)), "total": row((&[], &groups.total()))})
 }
 
-pub(crate) fn expression(parameter: &str, text: Option<&str>) -> Result<Option<Expr>, Problem> {
-    text.map(Expr::parse).transpose().map_err(|why| Problem::bad_request(format!("{parameter}: {why}")))
+pub(crate) fn expression(parameter: &str, text: Option<&str>) -> Result<Option<Expr>, HttpError> {
+    text.map(Expr::parse).transpose().map_err(|why| HttpError::bad_request(format!("{parameter}: {why}")))
 }
 
 fn scan<'a>(
     ads: &'a AdSnapshot,
     constraint: Option<&str>,
     mut take: impl FnMut(&'a Arc<AdRecord>),
-) -> Result<(), Problem> {
+) -> Result<(), HttpError> {
     let constraint = expression("constraint", constraint)?;
     let start = Instant::now();
     let now = now();
-    let sieve = constraint.as_ref().map(StringPrefilter::new).unwrap_or_default();
-    for record in ads.sift(0, &sieve).filter_map(|(_, record)| record) {
+    let prefilter = constraint.as_ref().map(StringPrefilter::new).unwrap_or_default();
+    for record in ads.sift(0, &prefilter).filter_map(|(_, record)| record) {
         if constraint.as_ref().is_none_or(|constraint| constraint.eval(&EvalContext::new(now).my(&record.ad)).is_true())
         {
             take(record);
         }
-        if start.elapsed() > FOR_A_SCAN {
-            return Err(Problem::bad_request(format!("this takes over {} s; simplify it", FOR_A_SCAN.as_secs())));
+        if start.elapsed() > SCAN_TIMEOUT {
+            return Err(HttpError::bad_request(format!("this takes over {} s; simplify it", SCAN_TIMEOUT.as_secs())));
         }
     }
     Ok(())

@@ -2,14 +2,14 @@
 
 use std::fmt::Display;
 
-use crate::summary::Summary;
+use crate::summary::PoolSummary;
 
 #[derive(Default)]
-struct Page(String);
+struct MetricsPage(String);
 
-pub(crate) fn render(summary: &Summary) -> String {
-    let mut page = Page::default();
-    let Summary { sites, groups, cycle, jobs, .. } = summary;
+pub(crate) fn render(summary: &PoolSummary) -> String {
+    let mut page = MetricsPage::default();
+    let PoolSummary { sites, groups, cycle, jobs, .. } = summary;
     page.labelled("version", "build_info", "Eyrie's version.", [(summary.version, 1)]);
     page.metric("start_time_seconds", "When the collector started, in Unix time.", [summary.start_time]);
     page.metric(
@@ -55,7 +55,7 @@ pub(crate) fn render(summary: &Summary) -> String {
     page.0
 }
 
-impl Page {
+impl MetricsPage {
     fn metric(&mut self, name: &str, help: &str, value: impl IntoIterator<Item = impl Display>) {
         self.heading(name, help);
         for value in value {

@@ -11,11 +11,11 @@ pub(crate) type Body = Either<Full<Bytes>, Channel<Bytes>>;
 pub(crate) type Response = hyper::Response<Body>;
 
 /// Nothing is loaded from elsewhere, and no markup in an ad could run even if it got into the page.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
 /// A request that cannot be answered, and why.
-pub(crate) struct Problem(pub(crate) StatusCode, pub(crate) String);
+pub(crate) struct HttpError(pub(crate) StatusCode, pub(crate) String);
 
 pub(crate) fn whole(kind: &'static str, bytes: impl Into<Bytes>) -> Response {
     of(kind, Either::Left(Full::new(bytes.into())))
@@ -29,7 +29,7 @@ pub(crate) fn json(value: &impl Serialize) -> Response {
 pub(crate) fn of(kind: &'static str, body: Body) -> Response {
     let headers = [
         (header::CONTENT_TYPE, kind),
-        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
         (header::REFERRER_POLICY, "no-referrer"),
@@ -39,7 +39,7 @@ pub(crate) fn of(kind: &'static str, body: Body) -> Response {
     response
 }
 
-impl Problem {
+impl HttpError {
     pub(crate) fn bad_request(why: impl Into<String>) -> Self {
         Self(StatusCode::BAD_REQUEST, why.into())
     }

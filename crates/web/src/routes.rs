@@ -12,15 +12,15 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use crate::connection::Visitor;
-use crate::gate::{self, Pass};
-use crate::reply::{self, Problem, Response};
+use crate::access::{self, RequestCredentials};
+use crate::connection::HttpConnection;
+use crate::reply::{self, HttpError, Response};
 use crate::source::WhyQuery;
-use crate::state::Site;
-use crate::summary::Summary;
+use crate::state::WebState;
+use crate::summary::PoolSummary;
 use crate::{changes, jobs, listing, metrics};
 
-const FOR_A_TURN: Duration = Duration::from_secs(15);
+const PERMIT_TIMEOUT: Duration = Duration::from_secs(15);
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 /// The dashboard's files. They say nothing of the pool, so they need no token.
@@ -39,118 +39,118 @@ const PAGES: [(&str, &str, &str); 10] = [
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct AboutJob {
+struct WhyJobParams {
     id: String,
     schedd: Option<String>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct AboutIdle {
+struct WhyIdleParams {
     by: Option<String>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct AboutWorker {
+struct WhyWorkerParams {
     name: Option<String>,
 }
 
-pub(crate) async fn answer(site: Arc<Site>, visitor: Arc<Visitor>, request: Parts) -> Response {
-    route(site, visitor, &request).await.unwrap_or_else(Problem::into_response)
+pub(crate) async fn answer(state: Arc<WebState>, connection: Arc<HttpConnection>, request: Parts) -> Response {
+    route(state, connection, &request).await.unwrap_or_else(HttpError::into_response)
 }
 
-async fn route(site: Arc<Site>, visitor: Arc<Visitor>, request: &Parts) -> Result<Response, Problem> {
-    gate::check_host(&site, request)?;
+async fn route(state: Arc<WebState>, connection: Arc<HttpConnection>, request: &Parts) -> Result<Response, HttpError> {
+    access::check_host(&state, request)?;
     if ![Method::GET, Method::HEAD].contains(&request.method) {
-        return Err(Problem(StatusCode::METHOD_NOT_ALLOWED, "this server is read-only; use GET".into()));
+        return Err(HttpError(StatusCode::METHOD_NOT_ALLOWED, "this server is read-only; use GET".into()));
     }
     let path = request.uri.path();
     if let Some((_, kind, text)) = PAGES.iter().find(|(known, ..)| *known == path) {
         return Ok(reply::whole(kind, *text));
     }
     if path == "/healthz" {
-        site.manager().ok_or_else(|| Problem::unavailable("the collector is off"))?;
+        state.manager().ok_or_else(|| HttpError::unavailable("the collector is off"))?;
         return Ok(reply::whole("text/plain; charset=utf-8", "ok\n"));
     }
-    gate::check_origin(request)?;
-    let pass = Pass::of(request, visitor.from);
-    let manager = pass.admit(&site).await?;
-    let why = |turns, question| {
+    access::check_origin(request)?;
+    let credentials = RequestCredentials::of(request, connection.from);
+    let manager = credentials.admit(&state).await?;
+    let why = |permits, question| {
         let manager = manager.clone();
-        let answer = move || manager.explain(question).map_err(|why| Problem(StatusCode::BAD_GATEWAY, why));
-        in_turn(turns, move || answer().map(|report| reply::json(&report)))
+        let answer = move || manager.explain(question).map_err(|why| HttpError(StatusCode::BAD_GATEWAY, why));
+        run_with_permit(permits, move || answer().map(|report| reply::json(&report)))
     };
     match path.strip_prefix("/api/v1/").unwrap_or(path) {
         "/metrics" => {
-            Ok(reply::whole("text/plain; version=0.0.4; charset=utf-8", metrics::render(&*summary(&site).await?)))
+            Ok(reply::whole("text/plain; version=0.0.4; charset=utf-8", metrics::render(&*summary(&state).await?)))
         }
-        "summary" => Ok(reply::json(&*summary(&site).await?)),
+        "summary" => Ok(reply::json(&*summary(&state).await?)),
         "history" => {
-            let samples = site.history.lock().select(parameters(request)?);
+            let samples = state.history.lock().select(parameters(request)?);
             Ok(reply::json(&samples))
         }
-        "changes" => changes::open(site.clone(), visitor, pass, parameters(request)?),
+        "changes" => changes::open(state.clone(), connection, credentials, parameters(request)?),
         "groups" => {
-            let wish = parameters(request)?;
-            in_turn(&site.scans, move || listing::groups(manager.store(), wish)).await
+            let params = parameters(request)?;
+            run_with_permit(&state.scans, move || listing::groups(manager.store(), params)).await
         }
         "jobs" => {
-            let wish = parameters(request)?;
-            in_turn(&site.queues, move || jobs::page(&*manager, wish)).await
+            let params = parameters(request)?;
+            run_with_permit(&state.queues, move || jobs::page(&*manager, params)).await
         }
         "job" => {
-            let wish = parameters(request)?;
-            in_turn(&site.queues, move || jobs::one(&*manager, wish)).await
+            let params = parameters(request)?;
+            run_with_permit(&state.queues, move || jobs::one(&*manager, params)).await
         }
         "why/job" => {
-            let AboutJob { id, schedd } = parameters(request)?;
-            let id = id.parse().map_err(|why| Problem::bad_request(format!("id: {why}")))?;
-            why(&site.questions, WhyQuery::Job { id, schedd, reach: pass.reach(&site).await }).await
+            let WhyJobParams { id, schedd } = parameters(request)?;
+            let id = id.parse().map_err(|why| HttpError::bad_request(format!("id: {why}")))?;
+            why(&state.questions, WhyQuery::Job { id, schedd, reach: credentials.reach(&state).await }).await
         }
         "why/idle" => {
-            let AboutIdle { by } = parameters(request)?;
+            let WhyIdleParams { by } = parameters(request)?;
             listing::expression("by", by.as_deref())?;
-            why(&site.questions, WhyQuery::Idle { by }).await
+            why(&state.questions, WhyQuery::Idle { by }).await
         }
         "why/worker" => {
-            let AboutWorker { name } = parameters(request)?;
-            why(&site.scans, WhyQuery::Worker(name.as_deref().map(WorkerQuery::named))).await
+            let WhyWorkerParams { name } = parameters(request)?;
+            why(&state.scans, WhyQuery::Worker(name.as_deref().map(WorkerQuery::named))).await
         }
         name => {
-            let nowhere = || Problem(StatusCode::NOT_FOUND, "there is nothing here; try /api/v1/summary".into());
-            let list = listing::List::named(name).ok_or_else(nowhere)?;
-            let wish = parameters(request)?;
-            let sites = site.settings().sites.clone();
-            in_turn(&site.scans, move || list.page(manager.store(), &sites, wish)).await
+            let nowhere = || HttpError(StatusCode::NOT_FOUND, "there is nothing here; try /api/v1/summary".into());
+            let list = listing::AdListRoute::named(name).ok_or_else(nowhere)?;
+            let params = parameters(request)?;
+            let sites = state.settings().sites.clone();
+            run_with_permit(&state.scans, move || list.page(manager.store(), &sites, params)).await
         }
     }
 }
 
-fn parameters<T: DeserializeOwned>(request: &Parts) -> Result<T, Problem> {
+fn parameters<T: DeserializeOwned>(request: &Parts) -> Result<T, HttpError> {
     let query = request.uri.query().unwrap_or_default();
-    serde_urlencoded::from_str(query).map_err(|why| Problem::bad_request(format!("in the parameters: {why}")))
+    serde_urlencoded::from_str(query).map_err(|why| HttpError::bad_request(format!("in the parameters: {why}")))
 }
 
 /// The latest summary. The first is ready a moment after the start.
-async fn summary(site: &Site) -> Result<Arc<Summary>, Problem> {
-    let mut summaries = site.summary.subscribe();
-    let first = timeout(FOR_A_TURN, summaries.wait_for(Option::is_some)).await;
+async fn summary(state: &WebState) -> Result<Arc<PoolSummary>, HttpError> {
+    let mut summaries = state.summary.subscribe();
+    let first = timeout(PERMIT_TIMEOUT, summaries.wait_for(Option::is_some)).await;
     first
         .ok()
         .and_then(|summary| summary.ok()?.clone())
-        .ok_or_else(|| Problem::unavailable("the pool is still being counted"))
+        .ok_or_else(|| HttpError::unavailable("the pool is still being counted"))
 }
 
 /// Waits for a permit, and runs the work off the I/O threads. The work keeps its permit even if its client leaves.
-async fn in_turn(
-    turns: &Arc<Semaphore>,
-    work: impl FnOnce() -> Result<Response, Problem> + Send + 'static,
-) -> Result<Response, Problem> {
-    let busy = || Problem::unavailable("other requests are being answered; try again");
-    let turn = timeout(FOR_A_TURN, turns.clone().acquire_owned()).await.map_err(|_| busy())?;
+async fn run_with_permit(
+    permits: &Arc<Semaphore>,
+    work: impl FnOnce() -> Result<Response, HttpError> + Send + 'static,
+) -> Result<Response, HttpError> {
+    let busy = || HttpError::unavailable("other requests are being answered; try again");
+    let permit = timeout(PERMIT_TIMEOUT, permits.clone().acquire_owned()).await.map_err(|_| busy())?;
     let counted = move || {
-        let _turn = turn;
+        let _permit = permit;
         CpuActivity::Queries.count(work)
     };
     eyrie_host::spawn_blocking(counted).await.map_err(|_| busy())?

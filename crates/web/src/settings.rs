@@ -33,7 +33,7 @@ impl WebSettings {
             address.ok_or_else(|| config.bad(ADDRESS, "expected a place to listen, such as 127.0.0.1:9680"))?;
         let demands_token = match (config.optional(TOKEN)?, address.ip().is_loopback()) {
             (Some(false), false) => return Err(config.bad(TOKEN, "only on loopback can it do without tokens")),
-            (wish, is_loopback) => wish.unwrap_or(!is_loopback),
+            (configured, is_loopback) => configured.unwrap_or(!is_loopback),
         };
         let mut hosts = config.list("EYRIE_HTTP_HOSTS")?;
         hosts.extend(

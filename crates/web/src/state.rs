@@ -6,23 +6,23 @@ use std::sync::Arc;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, Semaphore, watch};
 
-use crate::history::History;
+use crate::history::SummaryHistory;
 use crate::settings::WebSettings;
 use crate::source::DashboardSource;
-use crate::summary::Summary;
+use crate::summary::PoolSummary;
 
 /// Each change stream keeps a snapshot of the pool alive.
-pub(crate) const MOST_STREAMS: usize = 16;
+pub(crate) const MAX_STREAMS: usize = 16;
 
-pub(crate) struct Site {
+pub(crate) struct WebState {
     pub(crate) address: SocketAddr,
     pub(crate) settings: RwLock<Arc<WebSettings>>,
     /// `None` while the collector is off.
     pub(crate) manager: RwLock<Option<Arc<dyn DashboardSource>>>,
     /// It is notified when the source is replaced.
     pub(crate) shown: Notify,
-    pub(crate) summary: watch::Sender<Option<Arc<Summary>>>,
-    pub(crate) history: Mutex<History>,
+    pub(crate) summary: watch::Sender<Option<Arc<PoolSummary>>>,
+    pub(crate) history: Mutex<SummaryHistory>,
     /// Permits for passes over the ads, which leave the other cores to the pool.
     pub(crate) scans: Arc<Semaphore>,
     /// Permits for asking the negotiator why.
@@ -32,7 +32,7 @@ pub(crate) struct Site {
     pub(crate) streams: Arc<Semaphore>,
 }
 
-impl Site {
+impl WebState {
     pub(crate) fn new(address: SocketAddr, settings: WebSettings) -> Self {
         Self {
             address,
@@ -44,7 +44,7 @@ impl Site {
             scans: Semaphore::new(1).into(),
             questions: Semaphore::new(4).into(),
             queues: Semaphore::new(4).into(),
-            streams: Semaphore::new(MOST_STREAMS).into(),
+            streams: Semaphore::new(MAX_STREAMS).into(),
         }
     }
 

@@ -10,19 +10,19 @@ use eyrie_incidents::Cause;
 use eyrie_store::{AdKind, AdStore, STATES};
 use serde::Serialize;
 
-use crate::census::{Census, OTHERS};
 use crate::settings::WebSettings;
+use crate::slot_counts::{OTHERS, SlotCountsBySite};
 use crate::source::DashboardSource;
 
-const MOST_SITES: usize = 100;
+const MAX_SITES: usize = 100;
 /// The most submitters, users and groups that are listed.
-const MOST_NAMES: usize = 50;
-const LONGEST_NAME: usize = 200;
+const MAX_NAMES: usize = 50;
+const MAX_NAME_BYTES: usize = 200;
 
-pub(crate) type States = BTreeMap<&'static str, u64>;
+pub(crate) type SlotsByState = BTreeMap<&'static str, u64>;
 
 #[derive(Default, Serialize)]
-pub(crate) struct Summary {
+pub(crate) struct PoolSummary {
     pub(crate) time: i64,
     pub(crate) name: String,
     pub(crate) version: &'static str,
@@ -33,17 +33,17 @@ pub(crate) struct Summary {
     pub(crate) workers: usize,
     pub(crate) slots: u64,
     pub(crate) cpus: f64,
-    pub(crate) states: States,
+    pub(crate) states: SlotsByState,
     /// The largest first.
-    pub(crate) sites: Vec<Site>,
+    pub(crate) sites: Vec<SiteSummary>,
     pub(crate) joins: u64,
     pub(crate) departures: u64,
     pub(crate) schedds: usize,
-    pub(crate) jobs: Jobs,
-    pub(crate) submitters: Vec<Submitter>,
-    pub(crate) groups: Vec<Share>,
-    pub(crate) users: Vec<Share>,
-    pub(crate) cycle: Option<Cycle>,
+    pub(crate) jobs: SummaryJobCounts,
+    pub(crate) submitters: Vec<SubmitterSummary>,
+    pub(crate) groups: Vec<ShareSummary>,
+    pub(crate) users: Vec<ShareSummary>,
+    pub(crate) cycle: Option<CycleSummary>,
     pub(crate) cpu_seconds: BTreeMap<String, f64>,
     pub(crate) cpu_total_seconds: f64,
     pub(crate) memory_bytes: i64,
@@ -54,29 +54,29 @@ pub(crate) struct Summary {
 }
 
 #[derive(Serialize)]
-pub(crate) struct Site {
+pub(crate) struct SiteSummary {
     pub(crate) site: String,
     pub(crate) slots: u64,
     pub(crate) cpus: f64,
-    pub(crate) states: States,
+    pub(crate) states: SlotsByState,
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
-pub(crate) struct Jobs {
+pub(crate) struct SummaryJobCounts {
     pub(crate) running: u64,
     pub(crate) idle: u64,
     pub(crate) held: u64,
 }
 
 #[derive(Serialize)]
-pub(crate) struct Submitter {
+pub(crate) struct SubmitterSummary {
     name: String,
     #[serde(flatten)]
-    jobs: Jobs,
+    jobs: SummaryJobCounts,
 }
 
 #[derive(Serialize)]
-pub(crate) struct Share {
+pub(crate) struct ShareSummary {
     pub(crate) name: String,
     pub(crate) in_use: f64,
     pub(crate) quota: Option<f64>,
@@ -85,7 +85,7 @@ pub(crate) struct Share {
 }
 
 #[derive(Clone, Copy, Serialize)]
-pub(crate) struct Cycle {
+pub(crate) struct CycleSummary {
     pub(crate) time: i64,
     pub(crate) seconds: f64,
     pub(crate) matches: i64,
@@ -93,11 +93,11 @@ pub(crate) struct Cycle {
     pub(crate) rejections: i64,
 }
 
-impl Summary {
-    pub(crate) fn take(manager: &dyn DashboardSource, census: &Census, settings: &WebSettings) -> Self {
+impl PoolSummary {
+    pub(crate) fn take(manager: &dyn DashboardSource, slot_counts: &SlotCountsBySite, settings: &WebSettings) -> Self {
         let store = manager.store();
         let own = manager.collector_ad();
-        let sites = sites(census);
+        let sites = sites(slot_counts);
         let figure = |name| own.int(name).unwrap_or(0);
         let incidents = logbook().totals();
         let activities = CpuActivity::ALL.iter().map(|activity| format!("{activity:?}")).chain(["Other".into()]);
@@ -112,13 +112,13 @@ impl Summary {
             notice: settings.notice.clone(),
             start_time: figure("DaemonStartTime"),
             view_complete: own.boolean("EyrieViewComplete") == Some(true),
-            workers: census.workers(),
+            workers: slot_counts.workers(),
             slots: sites.iter().map(|site| site.slots).sum(),
-            cpus: census.sites.values().map(|count| count.millicores).sum::<u64>() as f64 / 1000.0,
+            cpus: slot_counts.sites.values().map(|count| count.millicores).sum::<u64>() as f64 / 1000.0,
             states: STATES.map(|state| (state, sites.iter().map(|site| site.states[state]).sum())).into(),
             sites,
-            joins: census.joins,
-            departures: census.departures,
+            joins: slot_counts.joins,
+            departures: slot_counts.departures,
             schedds: store.count(&AdKind::Schedd),
             jobs,
             submitters,
@@ -137,10 +137,10 @@ impl Summary {
 }
 
 /// The largest sites, and then the rest as one.
-fn sites(census: &Census) -> Vec<Site> {
-    let mut all = Vec::from_iter(census.sites.iter().map(|(name, count)| (&**name, *count)));
+fn sites(slot_counts: &SlotCountsBySite) -> Vec<SiteSummary> {
+    let mut all = Vec::from_iter(slot_counts.sites.iter().map(|(name, count)| (&**name, *count)));
     all.sort_by_key(|(name, count)| (*name == OTHERS, Reverse(count.slots.iter().sum::<u64>()), *name));
-    while all.len() > MOST_SITES
+    while all.len() > MAX_SITES
         && let (Some((_, small)), Some((name, rest))) = (all.pop(), all.last_mut())
     {
         *name = OTHERS;
@@ -149,7 +149,7 @@ fn sites(census: &Census) -> Vec<Site> {
             *sum += more;
         }
     }
-    let site = |(name, count): (&str, crate::census::Count)| Site {
+    let site = |(name, count): (&str, crate::slot_counts::SiteSlotCount)| SiteSummary {
         site: name.into(),
         slots: count.slots.iter().sum(),
         cpus: count.millicores as f64 / 1000.0,
@@ -159,9 +159,9 @@ fn sites(census: &Census) -> Vec<Site> {
 }
 
 /// The sum, and the submitters with the most jobs.
-fn queues(store: &AdStore) -> (Jobs, Vec<Submitter>) {
-    let mut total = Jobs::default();
-    let mut by_name = BTreeMap::<_, Jobs>::new();
+fn queues(store: &AdStore) -> (SummaryJobCounts, Vec<SubmitterSummary>) {
+    let mut total = SummaryJobCounts::default();
+    let mut by_name = BTreeMap::<_, SummaryJobCounts>::new();
     for record in store.snapshot(&AdKind::Submitter).read() {
         let count = |name| record.ad.int(name).unwrap_or(0).clamp(0, u32::MAX.into()).unsigned_abs();
         let running = count("RunningJobs");
@@ -173,19 +173,19 @@ fn queues(store: &AdStore) -> (Jobs, Vec<Submitter>) {
             jobs.held += held;
         }
     }
-    let mut submitters = Vec::from_iter(by_name.into_iter().map(|(name, jobs)| Submitter { name, jobs }));
-    submitters.sort_by_key(|Submitter { jobs, .. }| Reverse(jobs.running + jobs.idle + jobs.held));
-    submitters.truncate(MOST_NAMES);
+    let mut submitters = Vec::from_iter(by_name.into_iter().map(|(name, jobs)| SubmitterSummary { name, jobs }));
+    submitters.sort_by_key(|SubmitterSummary { jobs, .. }| Reverse(jobs.running + jobs.idle + jobs.held));
+    submitters.truncate(MAX_NAMES);
     (total, submitters)
 }
 
 /// The groups and the users that hold the most. Of several negotiators' accounts of one name, the largest counts.
-fn shares(store: &AdStore) -> (Vec<Share>, Vec<Share>) {
+fn shares(store: &AdStore) -> (Vec<ShareSummary>, Vec<ShareSummary>) {
     let mut groups = Vec::new();
     let mut users = Vec::new();
     for ad in store.snapshot(&AdKind::Accounting).read().map(|record| &record.ad) {
         let figure = |name| ad.real(name).filter(|figure| figure.is_finite());
-        let share = Share {
+        let share = ShareSummary {
             name: name(ad),
             in_use: figure("WeightedResourcesUsed").unwrap_or(0.0),
             quota: figure("EffectiveQuota"),
@@ -201,16 +201,16 @@ fn shares(store: &AdStore) -> (Vec<Share>, Vec<Share>) {
     (largest(groups), largest(users))
 }
 
-fn largest(mut shares: Vec<Share>) -> Vec<Share> {
+fn largest(mut shares: Vec<ShareSummary>) -> Vec<ShareSummary> {
     shares.sort_by(|a, b| b.in_use.total_cmp(&a.in_use).then_with(|| a.name.cmp(&b.name)));
     let mut seen = foldhash::HashSet::default();
-    shares.into_iter().filter(|share| seen.insert(share.name.clone())).take(MOST_NAMES).collect()
+    shares.into_iter().filter(|share| seen.insert(share.name.clone())).take(MAX_NAMES).collect()
 }
 
-fn cycle(negotiator: &Ad) -> Option<Cycle> {
+fn cycle(negotiator: &Ad) -> Option<CycleSummary> {
     let figure = |name| negotiator.real(&format!("LastNegotiationCycle{name}0")).filter(|figure| figure.is_finite());
     let count = |name| figure(name).unwrap_or(0.0) as i64;
-    Some(Cycle {
+    Some(CycleSummary {
         time: figure("Time")? as i64,
         seconds: figure("WallTime").or_else(|| figure("Duration"))?,
         matches: count("Matches"),
@@ -221,5 +221,5 @@ fn cycle(negotiator: &Ad) -> Option<Cycle> {
 
 fn name(ad: &Ad) -> String {
     let name = ad.string("Name").unwrap_or_default();
-    name[..name.floor_char_boundary(LONGEST_NAME)].into()
+    name[..name.floor_char_boundary(MAX_NAME_BYTES)].into()
 }

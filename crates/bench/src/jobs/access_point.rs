@@ -14,30 +14,30 @@ use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
 use crate::meter;
-use crate::stage::{Stage, pool_config};
+use crate::testbed::{Testbed, pool_config};
 
-const THREADS: &str = "schedd";
-const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
+const THREAD_NAME: &str = "schedd";
+const THREAD_KEEP_ALIVE: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// Dropping it stops the schedd.
-pub(crate) struct AccessPoint {
+pub(crate) struct BenchSchedd {
     daemon: Arc<Daemon>,
     _port: CommandPort,
-    _threads: Threads,
+    _threads: ScheddRuntime,
     _spool: TempDir,
 }
 
-struct Threads(Option<Runtime>);
+struct ScheddRuntime(Option<Runtime>);
 
-impl AccessPoint {
+impl BenchSchedd {
     pub(crate) fn start(
-        stage: &Stage,
+        testbed: &Testbed,
         queued: usize,
         running: usize,
         collector: Option<&Address>,
     ) -> anyhow::Result<Self> {
         let spool = tempfile::Builder::new().prefix("eyrie-schedd-").tempdir()?;
-        let folder = stage.folder.path();
+        let folder = testbed.folder.path();
         // A job's owner looks there for what an earlier run left.
         std::fs::set_permissions(&spool, PermissionsExt::from_mode(0o711))?;
         let collector = collector.map_or(String::new(), |at| format!("{}:{}", at.host(), at.port()));
@@ -53,15 +53,19 @@ ENABLE_HISTORY_ROTATION = false
 ",
             spool.path().display()
         );
-        let config = Config::load(&ConfigSource::text(&(pool_config(folder, stage.options) + &knobs)), "SCHEDD", None)?;
+        let config =
+            Config::load(&ConfigSource::text(&(pool_config(folder, testbed.options) + &knobs)), "SCHEDD", None)?;
 
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         // A thread that ended would take its CPU time along.
-        builder.worker_threads(eyrie_daemon::io_threads()).thread_name(THREADS).thread_keep_alive(FOREVER);
+        builder
+            .worker_threads(eyrie_daemon::io_threads())
+            .thread_name(THREAD_NAME)
+            .thread_keep_alive(THREAD_KEEP_ALIVE);
         let runtime = builder.enable_all().build()?;
         let handle = runtime.handle().clone();
-        let threads = Threads(Some(runtime));
-        let _there = handle.enter();
+        let threads = ScheddRuntime(Some(runtime));
+        let _in_runtime = handle.enter();
         let network = NetworkSettings::read(&config)?;
         let port = CommandPort::open(&network, CommandPort::bind(&network, 0, false)?, None)?;
         let settings = eyrie_daemon::DaemonSettings::read(&config, |_| false)?;
@@ -81,11 +85,11 @@ ENABLE_HISTORY_ROTATION = false
     }
 
     pub(crate) fn cpu() -> Duration {
-        meter::cpu_of_threads(THREADS)
+        meter::cpu_of_threads(THREAD_NAME)
     }
 }
 
-impl Drop for Threads {
+impl Drop for ScheddRuntime {
     /// Waits for them, since their folders are removed next. Tokio allows that only outside a runtime.
     fn drop(&mut self) {
         if let Some(runtime) = self.0.take() {

@@ -6,7 +6,7 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use eyrie_classad::{Ad, Expr};
+use eyrie_classad::Expr;
 use eyrie_client::{JobQuery, ScheddClient, SubmitTransaction};
 use eyrie_config::{Config, ConfigSource};
 use eyrie_daemon::{DaemonClient, NetworkSettings};
@@ -20,9 +20,9 @@ use nix::unistd::{Uid, User};
 use tempfile::TempDir;
 
 use super::sorted;
-use crate::stage::{Stage, pool_config};
+use crate::testbed::{Testbed, pool_config};
 
-const CLUSTER: usize = 5000;
+const JOBS_PER_CLUSTER: usize = 5000;
 const PROGRAM: &str = "#!/bin/sh\nsleep \"$1\" && echo slept\n";
 const DATA: [u8; 1000] = [b'x'; 1000];
 pub(crate) const INPUT_BYTES: usize = PROGRAM.len() + DATA.len();
@@ -40,7 +40,7 @@ requirements = TARGET.Arch == \"X86_64\" && TARGET.OpSys == \"LINUX\"
 +ProjectName = \"bench\"
 ";
 
-pub(crate) struct Owner {
+pub(crate) struct JobOwner {
     name: String,
     uid: u32,
     client: Arc<DaemonClient>,
@@ -49,9 +49,9 @@ pub(crate) struct Owner {
     home: TempDir,
 }
 
-impl Owner {
+impl JobOwner {
     /// Whoever runs the bench; but root may not own jobs, so its schedd acts for `nobody`.
-    pub(crate) fn new(stage: &Stage) -> anyhow::Result<Self> {
+    pub(crate) fn new(testbed: &Testbed) -> anyhow::Result<Self> {
         let account = if Uid::current().is_root() { User::from_name("nobody") } else { User::from_uid(Uid::current()) };
         let account = account?.context("the jobs need an owner with an account; run this as an ordinary user")?;
         let home =
@@ -70,10 +70,10 @@ impl Owner {
             home.path().display()
         );
 
-        let folder = stage.folder.path();
+        let folder = testbed.folder.path();
         let user = format!("{}@bench.invalid", account.name);
         let grant = TokenSpec { user: &user, key: "POOL", scopes: &[], seconds: None };
-        let token = Security::new(stage.security("SCHEDD")?, eyrie_host::now).mint(&grant)?;
+        let token = Security::new(testbed.security("SCHEDD")?, eyrie_host::now).mint(&grant)?;
         let tokens = folder.join("owner");
         fs::create_dir(&tokens)?;
         writeln!(File::options().write(true).create_new(true).mode(0o600).open(tokens.join("token"))?, "{token}")?;
@@ -81,7 +81,8 @@ impl Owner {
             "SEC_CLIENT_AUTHENTICATION_METHODS = IDTOKENS\nSEC_TOKEN_DIRECTORY = {0}\nSEC_TOKEN_SYSTEM_DIRECTORY = {0}\n",
             tokens.display()
         );
-        let config = Config::load(&ConfigSource::text(&(pool_config(folder, stage.options) + &knobs)), "SUBMIT", None)?;
+        let config =
+            Config::load(&ConfigSource::text(&(pool_config(folder, testbed.options) + &knobs)), "SUBMIT", None)?;
         let client =
             DaemonClient::new(eyrie_security::SecuritySettings::read(&config)?, NetworkSettings::read(&config)?);
         Ok(Self {
@@ -107,9 +108,9 @@ impl Owner {
         let mut acknowledged = Vec::with_capacity(jobs);
         let schedd = self.client_of(schedd);
         let mut later = Vec::new();
-        for (turn, first) in (0..jobs).step_by(CLUSTER).enumerate() {
+        for (turn, first) in (0..jobs).step_by(JOBS_PER_CLUSTER).enumerate() {
             let memory = 2048 - 64 * (turn % 20);
-            let count = CLUSTER.min(jobs - first);
+            let count = JOBS_PER_CLUSTER.min(jobs - first);
             let mut transaction = SubmitTransaction::begin(&schedd).await?;
             let cluster = transaction.cluster();
             let folder = self.home.path().join(transaction.cluster().to_string());

@@ -5,8 +5,8 @@ use eyrie_job::attr;
 
 use super::files;
 use crate::SubmitError;
-use crate::draft::Draft;
-use crate::line::{after, is_identifier, list};
+use crate::draft::JobDraft;
+use crate::line::{is_identifier, list, strip_prefix_any_case};
 
 const TEXTS: [[&str; 2]; 15] = [
     ["ec2_ami_id", attr::EC2_AMI_ID],
@@ -35,20 +35,20 @@ const FILES: [[&str; 2]; 4] = [
 const TAG: &str = "ec2_tag_";
 
 pub(super) fn is_tag(name: &str) -> bool {
-    after(name, TAG).is_some_and(|tag| is_identifier(tag) && !tag.eq_ignore_ascii_case("names"))
+    strip_prefix_any_case(name, TAG).is_some_and(|tag| is_identifier(tag) && !tag.eq_ignore_ascii_case("names"))
 }
 
 /// `tags` are the commands for which [`is_tag`] holds. The executable is only a label.
-pub(super) fn read(draft: &mut Draft, tags: &[String]) -> Result<(), SubmitError> {
+pub(super) fn read(draft: &mut JobDraft, tags: &[String]) -> Result<(), SubmitError> {
     for needed in ["grid_resource", "executable", "ec2_ami_id", "ec2_access_key_id", "ec2_secret_access_key"] {
         if draft.find(&[needed])?.is_none() {
-            return Err(draft.fault(format_args!("a job of the grid universe needs `{needed} = ...` before `queue`")));
+            return Err(draft.error(format_args!("a job of the grid universe needs `{needed} = ...` before `queue`")));
         }
     }
     if let Some(line) = draft.find(&["grid_resource"])? {
         match Vec::from_iter(line.value.split_whitespace())[..] {
             [kind, _] if kind.eq_ignore_ascii_case("ec2") => draft.ad.set(attr::GRID_RESOURCE, line.value.as_str()),
-            _ => return Err(line.fault("Eyrie supports only `ec2 URL`")),
+            _ => return Err(line.error("Eyrie supports only `ec2 URL`")),
         };
     }
     let label = draft.find(&["executable"])?.map(|line| line.value).unwrap_or_default();
@@ -69,7 +69,7 @@ pub(super) fn read(draft: &mut Draft, tags: &[String]) -> Result<(), SubmitError
     for names in FILES {
         let Some(line) = draft.find(&names)? else { continue };
         if line.value.eq_ignore_ascii_case("FROM INSTANCE") {
-            return Err(line.fault("Eyrie does not ask an instance for its credentials; name a file"));
+            return Err(line.error("Eyrie does not ask an instance for its credentials; name a file"));
         } else if names[1] != attr::EC2_KEY_PAIR_FILE {
             files::input(draft, &line, &line.value)?;
         }
@@ -92,7 +92,7 @@ pub(super) fn read(draft: &mut Draft, tags: &[String]) -> Result<(), SubmitError
     if let Some(line) = draft.find(&["ec2_parameter_names"])? {
         for name in list(&line.value).map(|name| name.replace('.', "_")) {
             let value = draft.named(&format!("ec2_parameter_{name}"))?.filter(|_| is_identifier(&name));
-            let value = value.ok_or_else(|| line.fault(format_args!("there is no ec2_parameter_{name}")))?;
+            let value = value.ok_or_else(|| line.error(format_args!("there is no ec2_parameter_{name}")))?;
             draft.ad.set(&format!("EC2Param_{name}"), value.value);
         }
         draft.ad.set(attr::EC2_PARAM_NAMES, Vec::from_iter(list(&line.value)).join(","));

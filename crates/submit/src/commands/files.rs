@@ -7,33 +7,33 @@ use eyrie_job::attr;
 use nix::unistd::{AccessFlags, access};
 
 use crate::SubmitError;
-use crate::draft::{Draft, FileCheck};
-use crate::line::Line;
+use crate::draft::{FileCheck, JobDraft};
+use crate::line::SubmitLine;
 
-const NOWHERE: &str = "/dev/null";
+const NULL_FILE: &str = "/dev/null";
 
 /// A stream's attribute, and the names of its three commands. The last name of a switch is its attribute.
-struct Stream {
+struct StreamCommands {
     attribute: &'static str,
     file: [&'static str; 2],
     transfer: [&'static str; 2],
     stream: [&'static str; 2],
 }
 
-const STREAMS: [Stream; 3] = [
-    Stream {
+const STREAMS: [StreamCommands; 3] = [
+    StreamCommands {
         attribute: "In",
         file: ["input", "stdin"],
         transfer: ["transfer_input", attr::TRANSFER_IN],
         stream: ["stream_input", attr::STREAM_IN],
     },
-    Stream {
+    StreamCommands {
         attribute: "Out",
         file: ["output", "stdout"],
         transfer: ["transfer_output", attr::TRANSFER_OUT],
         stream: ["stream_output", attr::STREAM_OUT],
     },
-    Stream {
+    StreamCommands {
         attribute: "Err",
         file: ["error", "stderr"],
         transfer: ["transfer_error", attr::TRANSFER_ERR],
@@ -41,19 +41,19 @@ const STREAMS: [Stream; 3] = [
     },
 ];
 
-pub(super) fn folder(draft: &mut Draft) -> Result<(), SubmitError> {
+pub(super) fn folder(draft: &mut JobDraft) -> Result<(), SubmitError> {
     if let Some(line) = draft.find(&["initialdir", "Iwd", "initial_dir", "job_iwd"])? {
-        draft.folder = draft.home.join(path_from_text(&line.value));
-        draft.script.set_folder(&draft.folder);
+        draft.folder = draft.submit_folder.join(path_from_text(&line.value));
+        draft.macros.set_folder(&draft.folder);
         if !draft.folder.is_dir() {
-            draft.miss(
+            draft.report_bad_file(
                 &line,
                 FileCheck::Required,
                 format!("there is no folder {}; make it first", draft.folder.display()),
             )?;
         }
     }
-    if let Some(file) = draft.script.get("SUBMIT_FILE")? {
+    if let Some(file) = draft.macros.get("SUBMIT_FILE")? {
         draft.ad.set(attr::JOB_SUBMIT_FILE, file);
     }
     draft.ad.set(attr::IWD, text_from_os(&draft.folder).into_owned());
@@ -61,13 +61,13 @@ pub(super) fn folder(draft: &mut Draft) -> Result<(), SubmitError> {
 }
 
 /// Reads the commands of the streams and the logs. Gives the size of the standard input in KiB, if that is transferred.
-pub(super) fn streams(draft: &mut Draft) -> Result<i64, SubmitError> {
+pub(super) fn streams(draft: &mut JobDraft) -> Result<i64, SubmitError> {
     let mut size = 0;
-    for Stream { attribute, file, transfer, stream } in &STREAMS {
-        let file = draft.find(file)?.filter(|line| line.value != NOWHERE);
+    for StreamCommands { attribute, file, transfer, stream } in &STREAMS {
+        let file = draft.find(file)?.filter(|line| line.value != NULL_FILE);
         let is_transferred = draft.boolean(transfer)?;
         let is_streamed = draft.boolean(stream)?;
-        draft.ad.set(attribute, file.as_ref().map_or(NOWHERE, |line| &line.value));
+        draft.ad.set(attribute, file.as_ref().map_or(NULL_FILE, |line| &line.value));
         let Some(line) = file.filter(|_| is_transferred != Some(false)) else {
             draft.ad.set(transfer[1], false);
             continue;
@@ -88,22 +88,26 @@ pub(super) fn streams(draft: &mut Draft) -> Result<i64, SubmitError> {
 }
 
 /// Checks that an input can be read, and gives its size in KiB.
-pub(super) fn input(draft: &mut Draft, line: &Line, name: &str) -> Result<i64, SubmitError> {
+pub(super) fn input(draft: &mut JobDraft, line: &SubmitLine, name: &str) -> Result<i64, SubmitError> {
     if !is_local(name) {
         return Ok(0);
     }
     let path = draft.folder.join(path_from_text(name));
     if let Err(why) = access(&path, AccessFlags::R_OK) {
-        draft.miss(line, FileCheck::AsConfigured, format_args!("cannot read {}: {}", path.display(), why.desc()))?;
+        draft.report_bad_file(
+            line,
+            FileCheck::AsConfigured,
+            format_args!("cannot read {}: {}", path.display(), why.desc()),
+        )?;
     }
     Ok(draft.notes.size(&path))
 }
 
-fn output(draft: &mut Draft, line: &Line) -> Result<(), SubmitError> {
+fn output(draft: &mut JobDraft, line: &SubmitLine) -> Result<(), SubmitError> {
     let path = draft.folder.join(path_from_text(&line.value));
     let target = if path.exists() { &path } else { path.parent().unwrap_or(Path::new("/")) };
     match access(target, AccessFlags::W_OK) {
-        Err(why) if is_local(&line.value) => draft.miss(
+        Err(why) if is_local(&line.value) => draft.report_bad_file(
             line,
             FileCheck::AsConfigured,
             format_args!("cannot write to {}: {}", target.display(), why.desc()),

@@ -4,17 +4,17 @@ use eyrie_classad::{AdBuilder, Expr};
 use eyrie_job::{HoldCode, JobStatus, attr};
 use nix::sys::signal::Signal;
 
-use super::program::Universe;
-use crate::draft::Draft;
-use crate::line::{Line, integer};
+use super::program::SubmitUniverse;
+use crate::draft::JobDraft;
+use crate::line::{SubmitLine, integer};
 use crate::{SubmitError, SubmitSettings};
 
-const SHORTEST_LEASE: i64 = 20;
+const MIN_LEASE_SECONDS: i64 = 20;
 const NOTIFICATIONS: [(&str, i64); 5] = [("never", 0), ("always", 1), ("complete", 2), ("error", 3), ("start", 4)];
 
 pub(super) fn defaults(ad: &mut AdBuilder, settings: &SubmitSettings) -> Result<(), SubmitError> {
     if let Some(when) = &settings.notification {
-        ad.set(attr::JOB_NOTIFICATION, Line::of_knob("JOB_DEFAULT_NOTIFICATION", when).choice(&NOTIFICATIONS)?);
+        ad.set(attr::JOB_NOTIFICATION, SubmitLine::of_knob("JOB_DEFAULT_NOTIFICATION", when).choice(&NOTIFICATIONS)?);
     }
     if let Some(lease) = &settings.lease {
         ad.set_expr(attr::JOB_LEASE_DURATION, lease);
@@ -22,7 +22,7 @@ pub(super) fn defaults(ad: &mut AdBuilder, settings: &SubmitSettings) -> Result<
     Ok(())
 }
 
-pub(super) fn read(draft: &mut Draft, universe: Universe) -> Result<(), SubmitError> {
+pub(super) fn read(draft: &mut JobDraft, universe: SubmitUniverse) -> Result<(), SubmitError> {
     if draft.boolean(&["hold"])? == Some(true) {
         draft
             .ad
@@ -33,14 +33,14 @@ pub(super) fn read(draft: &mut Draft, universe: Universe) -> Result<(), SubmitEr
     if let Some(line) = draft.find(&["notification", attr::JOB_NOTIFICATION])? {
         draft.ad.set(attr::JOB_NOTIFICATION, line.choice(&NOTIFICATIONS)?);
     }
-    if matches!(universe, Universe::Scheduler | Universe::Grid) {
+    if matches!(universe, SubmitUniverse::Scheduler | SubmitUniverse::Grid) {
         draft.ad.remove(attr::JOB_LEASE_DURATION).set(attr::KILL_SIG, "SIGTERM");
     }
     if let Some(line) = draft.find(&["job_lease_duration", attr::JOB_LEASE_DURATION])? {
         draft.ad.set_expr(attr::JOB_LEASE_DURATION, &line.expr()?);
-        if line.value.parse().is_ok_and(|seconds| (1..SHORTEST_LEASE).contains(&seconds)) {
-            draft.notes.warn(&line.origin, format_args!("job_lease_duration is raised to {SHORTEST_LEASE} seconds"));
-            draft.ad.set(attr::JOB_LEASE_DURATION, SHORTEST_LEASE);
+        if line.value.parse().is_ok_and(|seconds| (1..MIN_LEASE_SECONDS).contains(&seconds)) {
+            draft.notes.warn(&line.origin, format_args!("job_lease_duration is raised to {MIN_LEASE_SECONDS} seconds"));
+            draft.ad.set(attr::JOB_LEASE_DURATION, MIN_LEASE_SECONDS);
         }
     }
     for names in [
@@ -58,13 +58,13 @@ pub(super) fn read(draft: &mut Draft, universe: Universe) -> Result<(), SubmitEr
     exits(draft)
 }
 
-fn signal(line: &Line) -> Result<Signal, SubmitError> {
+fn signal(line: &SubmitLine) -> Result<Signal, SubmitError> {
     let signal = line.value.parse::<i32>().map_or_else(|_| line.value.to_ascii_uppercase().parse(), Signal::try_from);
-    signal.map_err(|_| line.fault("expected a signal, such as SIGTERM or 15"))
+    signal.map_err(|_| line.error("expected a signal, such as SIGTERM or 15"))
 }
 
 /// The three commands about retries are all short for clauses of `OnExitRemove`.
-fn exits(draft: &mut Draft) -> Result<(), SubmitError> {
+fn exits(draft: &mut JobDraft) -> Result<(), SubmitError> {
     let remove = draft.find(&["on_exit_remove", attr::ON_EXIT_REMOVE])?.map(|line| line.expr()).transpose()?;
     let retries = draft.integer(&["max_retries", attr::JOB_MAX_RETRIES])?;
     let success = draft.integer(&["success_exit_code", attr::JOB_SUCCESS_EXIT_CODE])?;
@@ -89,7 +89,7 @@ fn exits(draft: &mut Draft) -> Result<(), SubmitError> {
         reasons.push(code.map_or_else(|| operand(&expr, &["?"]), |code| format!("ExitCode =?= {code}")));
     }
     reasons.extend(remove.map(|remove| operand(&remove, &["?"])));
-    let any = Expr::parse(&reasons.join(" || ")).map_err(|why| draft.fault(format_args!("on_exit_remove: {why}")))?;
+    let any = Expr::parse(&reasons.join(" || ")).map_err(|why| draft.error(format_args!("on_exit_remove: {why}")))?;
     draft.ad.set_expr(attr::ON_EXIT_REMOVE, &any);
     Ok(())
 }

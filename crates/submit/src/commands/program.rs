@@ -5,54 +5,54 @@ use std::io::Read;
 use std::path::Path;
 
 use eyrie_classad::{path_from_text, text_from_os};
-use eyrie_job::attr;
+use eyrie_job::{Universe, attr};
 
-use crate::draft::{Draft, FileCheck};
-use crate::line::{KIB, Line};
+use crate::draft::{FileCheck, JobDraft};
+use crate::line::{KIB, SubmitLine};
 use crate::{SubmitError, words};
 
 /// The values of the `universe` command. Two of them have no `JobUniverse` of their own.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Universe {
+pub(super) enum SubmitUniverse {
     Vanilla,
     Scheduler,
     Grid,
     /// To a schedd this and the next are vanilla.
-    Container,
+    ContainerNeeds,
     Docker,
 }
 
-pub(super) fn universe(draft: &mut Draft) -> Result<Universe, SubmitError> {
-    let default = draft.settings.universe.as_deref().map(|name| Line::of_knob("DEFAULT_UNIVERSE", name));
+pub(super) fn universe(draft: &mut JobDraft) -> Result<SubmitUniverse, SubmitError> {
+    let default = draft.settings.universe.as_deref().map(|name| SubmitLine::of_knob("DEFAULT_UNIVERSE", name));
     let universe = match draft.find(&["universe", attr::JOB_UNIVERSE])?.or(default) {
-        None => Universe::Vanilla,
+        None => SubmitUniverse::Vanilla,
         Some(line) => match line.value.to_ascii_lowercase().as_str() {
-            "vanilla" | "5" => Universe::Vanilla,
-            "scheduler" | "7" => Universe::Scheduler,
-            "grid" | "9" => Universe::Grid,
-            "container" => Universe::Container,
-            "docker" => Universe::Docker,
+            "vanilla" | "5" => SubmitUniverse::Vanilla,
+            "scheduler" | "7" => SubmitUniverse::Scheduler,
+            "grid" | "9" => SubmitUniverse::Grid,
+            "container" => SubmitUniverse::ContainerNeeds,
+            "docker" => SubmitUniverse::Docker,
             _ => {
                 return Err(
-                    line.fault("Eyrie supports only the vanilla, scheduler, grid, container and docker universes")
+                    line.error("Eyrie supports only the vanilla, scheduler, grid, container and docker universes")
                 );
             }
         },
     };
-    if let Some(line) = draft.find(&["grid_resource"])?.filter(|_| universe != Universe::Grid) {
-        return Err(line.fault("this needs `universe = grid`"));
+    if let Some(line) = draft.find(&["grid_resource"])?.filter(|_| universe != SubmitUniverse::Grid) {
+        return Err(line.error("this needs `universe = grid`"));
     }
     let job_universe = match universe {
-        Universe::Scheduler => eyrie_job::Universe::Scheduler,
-        Universe::Grid => eyrie_job::Universe::Grid,
-        Universe::Vanilla | Universe::Container | Universe::Docker => eyrie_job::Universe::Vanilla,
+        SubmitUniverse::Scheduler => Universe::Scheduler,
+        SubmitUniverse::Grid => Universe::Grid,
+        SubmitUniverse::Vanilla | SubmitUniverse::ContainerNeeds | SubmitUniverse::Docker => Universe::Vanilla,
     };
     draft.ad.set(attr::JOB_UNIVERSE, job_universe);
     Ok(universe)
 }
 
 /// Reads `executable` and `arguments`, or `shell`. Gives the executable's size in KiB.
-pub(super) fn executable(draft: &mut Draft, has_image: bool) -> Result<i64, SubmitError> {
+pub(super) fn executable(draft: &mut JobDraft, has_image: bool) -> Result<i64, SubmitError> {
     let (command, is_transferred) = match draft.find(&["shell"])? {
         Some(shell) => {
             draft.ad.set(attr::ARGUMENTS, words::join(["-c", &shell.value]));
@@ -66,7 +66,7 @@ pub(super) fn executable(draft: &mut Draft, has_image: bool) -> Result<i64, Subm
     let size = if command.is_empty() { 0 } else { draft.notes.size(&draft.folder.join(path_from_text(&command))) };
     let image_size = match draft.find(&["image_size", attr::IMAGE_SIZE])? {
         Some(line) => {
-            line.size(KIB).filter(|&size| size > 0).ok_or_else(|| line.fault("expected a size, such as 2 GB"))?
+            line.size(KIB).filter(|&size| size > 0).ok_or_else(|| line.error("expected a size, such as 2 GB"))?
         }
         None => size,
     };
@@ -78,19 +78,19 @@ pub(super) fn executable(draft: &mut Draft, has_image: bool) -> Result<i64, Subm
 }
 
 /// Gives the job's `Cmd`, and whether that is transferred.
-fn named_executable(draft: &mut Draft, has_image: bool) -> Result<(String, bool), SubmitError> {
+fn named_executable(draft: &mut JobDraft, has_image: bool) -> Result<(String, bool), SubmitError> {
     let is_transferred = draft.boolean(&["transfer_executable", attr::TRANSFER_EXECUTABLE])?.unwrap_or(true);
     match draft.find(&["executable", "Cmd"])? {
         None if has_image => Ok((String::new(), false)),
         None => {
-            Err(draft.fault("the job has nothing to run; add `executable = FILE` or `shell = COMMAND` before `queue`"))
+            Err(draft.error("the job has nothing to run; add `executable = FILE` or `shell = COMMAND` before `queue`"))
         }
         Some(line) if !is_transferred => Ok((line.value, false)),
         Some(line) => {
             // Unlike every other file, it is not looked for in `initialdir`.
-            let path = draft.home.join(path_from_text(&line.value));
+            let path = draft.submit_folder.join(path_from_text(&line.value));
             if let Some(defect) = defect(&path).filter(|_| !line.value.contains("$$")) {
-                draft.miss(&line, FileCheck::Required, format_args!("{} {defect}", path.display()))?;
+                draft.report_bad_file(&line, FileCheck::Required, format_args!("{} {defect}", path.display()))?;
             }
             Ok((text_from_os(&path).into_owned(), true))
         }
@@ -115,15 +115,16 @@ fn defect(path: &Path) -> Option<String> {
         .then(|| "is a script with Windows line ends, and would not start; convert it with dos2unix".into())
 }
 
-fn arguments(draft: &mut Draft) -> Result<(), SubmitError> {
+fn arguments(draft: &mut JobDraft) -> Result<(), SubmitError> {
     match draft.find(&["arguments", "Args"])? {
         None => draft.ad.set(attr::ARGUMENTS, ""),
-        Some(line) if line.value.starts_with('"') => draft
+        Some(line) if line.value.starts_with('"') => draft.ad.set(
+            attr::ARGUMENTS,
+            words::join(words::split_quoted(&line.value).map_err(|why| line.error_without_value(why))?),
+        ),
+        Some(line) => draft
             .ad
-            .set(attr::ARGUMENTS, words::join(words::split_quoted(&line.value).map_err(|why| line.quiet_fault(why))?)),
-        Some(line) => {
-            draft.ad.set(attr::ARGS, words::split_plain(&line.value).map_err(|why| line.quiet_fault(why))?.join(" "))
-        }
+            .set(attr::ARGS, words::split_plain(&line.value).map_err(|why| line.error_without_value(why))?.join(" ")),
     };
     Ok(())
 }

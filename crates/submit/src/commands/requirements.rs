@@ -5,20 +5,20 @@ use std::collections::{BTreeSet, HashSet};
 use eyrie_classad::{Ad, Expr, ReferenceScope, Value};
 use eyrie_job::attr;
 
-use super::container::Container;
+use super::container::ContainerNeeds;
 use super::files::scheme;
-use super::program::Universe;
+use super::program::SubmitUniverse;
 use super::resources::is_resource;
 use crate::SubmitError;
-use crate::draft::Draft;
-use crate::line::{after, list};
+use crate::draft::JobDraft;
+use crate::line::{list, strip_prefix_any_case};
 
 const SYSTEM_NAMES: [&str; 6] = ["opsys", "opsysandver", "opsyslongname", "opsysshortname", "opsysname", "opsyslegacy"];
 const SAME_DOMAIN: &str = "(TARGET.FileSystemDomain == MY.FileSystemDomain)";
 /// From that release on, a worker finds the disk for a job by itself.
 const ENOUGH_DISK: &str = r#"(versionGE(split(TARGET.CondorVersion)[1], "25.12.0") || (TARGET.Disk >= RequestDisk))"#;
 
-struct Clauses<'a> {
+struct RequirementClauses<'a> {
     job: &'a Ad,
     all: Vec<String>,
     /// The slot's attributes that the user tests, in lower case. Most of them then get no clause.
@@ -26,41 +26,48 @@ struct Clauses<'a> {
 }
 
 /// Adds `Rank` and `Requirements`, which depend on all the rest, and gives the finished ad.
-pub(super) fn add(draft: &mut Draft, universe: Universe, container: Option<&Container>) -> Result<Ad, SubmitError> {
+pub(super) fn add(
+    draft: &mut JobDraft,
+    universe: SubmitUniverse,
+    container: Option<&ContainerNeeds>,
+) -> Result<Ad, SubmitError> {
     let settings = draft.settings;
-    let additions =
-        if matches!(universe, Universe::Scheduler | Universe::Grid) { &settings.other } else { &settings.vanilla };
+    let additions = if matches!(universe, SubmitUniverse::Scheduler | SubmitUniverse::Grid) {
+        &settings.other
+    } else {
+        &settings.vanilla
+    };
     let job = draft.ad.build();
     let mut finished = job.edit();
 
     let rank = draft.find(&["rank", "preferences"])?.map(|line| line.expr()).transpose()?;
-    if job.attribute(attr::RANK).is_none() || rank.is_some() && draft.script.origin("MY.Rank").is_none() {
+    if job.attribute(attr::RANK).is_none() || rank.is_some() && draft.macros.origin("MY.Rank").is_none() {
         let text = match (rank.as_ref().or(additions.default_rank.as_ref()), &additions.rank) {
             (Some(rank), Some(added)) => format!("({rank}) + ({added})"),
             (Some(rank), None) | (None, Some(rank)) => rank.to_string(),
             (None, None) => "0.0".into(),
         };
-        finished.set_expr(attr::RANK, &Expr::parse(&text).map_err(|why| draft.fault(format_args!("rank: {why}")))?);
+        finished.set_expr(attr::RANK, &Expr::parse(&text).map_err(|why| draft.error(format_args!("rank: {why}")))?);
     }
 
     let own = draft.find(&["requirements"])?;
-    if draft.script.origin("MY.Requirements").is_some() {
+    if draft.macros.origin("MY.Requirements").is_some() {
         if let Some(line) = &own {
             draft.notes.warn(&line.origin, "+Requirements replaces this line; keep one of them");
         }
         return Ok(finished.build());
     }
-    if universe == Universe::Grid {
+    if universe == SubmitUniverse::Grid {
         if let Some(line) = &own {
             draft.notes.warn(&line.origin, "an EC2 job is not matched, so this has no effect");
         }
         return Ok(finished.set(attr::REQUIREMENTS, true).build());
     }
-    let mut clauses = Clauses { job: &job, all: Vec::new(), tested: HashSet::new() };
+    let mut clauses = RequirementClauses { job: &job, all: Vec::new(), tested: HashSet::new() };
     if let Some(line) = own {
         clauses.add_written(&line.expr()?);
         if clauses.tests("requirements") {
-            return Err(line.fault("this refers to itself; to extend an earlier line, write $(requirements)"));
+            return Err(line.error("this refers to itself; to extend an earlier line, write $(requirements)"));
         }
     }
     if let Some(added) = &additions.requirements {
@@ -80,10 +87,10 @@ pub(super) fn add(draft: &mut Draft, universe: Universe, container: Option<&Cont
     }
     clauses.standard_resources(universe);
     clauses.custom_resources(settings.requires_custom_resources);
-    if universe != Universe::Scheduler {
+    if universe != SubmitUniverse::Scheduler {
         let methods = url_methods(&job);
         if let Some(signed) = methods.iter().find(|method| ["s3", "gs"].contains(&method.as_str())) {
-            return Err(draft.fault(format_args!("Eyrie cannot sign {signed}:// URLs; use a presigned https:// URL")));
+            return Err(draft.error(format_args!("Eyrie cannot sign {signed}:// URLs; use a presigned https:// URL")));
         }
         if clauses.transfer(&methods) && !methods.is_empty() {
             finished.set(attr::WANT_TRANSFER_PLUGIN_METHODS, Vec::from_iter(methods).join(","));
@@ -92,11 +99,11 @@ pub(super) fn add(draft: &mut Draft, universe: Universe, container: Option<&Cont
     if job.boolean(attr::WANT_FT_ON_CHECKPOINT) == Some(true) && !clauses.tests("hasselfcheckpointtransfers") {
         clauses.add("TARGET.HasSelfCheckpointTransfers");
     }
-    let all = Expr::parse(&clauses.all.join(" && ")).map_err(|why| draft.fault(format_args!("requirements: {why}")))?;
+    let all = Expr::parse(&clauses.all.join(" && ")).map_err(|why| draft.error(format_args!("requirements: {why}")))?;
     Ok(finished.set_expr(attr::REQUIREMENTS, &all).build())
 }
 
-impl Clauses<'_> {
+impl RequirementClauses<'_> {
     fn add(&mut self, clause: impl Into<String>) {
         self.all.push(clause.into());
     }
@@ -121,12 +128,12 @@ impl Clauses<'_> {
             .is_some_and(|amount| !amount.text().parse().is_ok_and(|amount: f64| amount <= least))
     }
 
-    fn standard_resources(&mut self, universe: Universe) {
+    fn standard_resources(&mut self, universe: SubmitUniverse) {
         match (self.job.attribute(attr::REQUEST_DISK).is_some(), self.tests("disk")) {
             (false, true) => {}
             (false, false) => self.add("(TARGET.Disk >= DiskUsage)"),
             (true, false) if !self.asks_over(attr::REQUEST_DISK, 0.0) => {}
-            (true, false) if universe != Universe::Scheduler => self.add(ENOUGH_DISK),
+            (true, false) if universe != SubmitUniverse::Scheduler => self.add(ENOUGH_DISK),
             (true, _) => self.add("(TARGET.Disk >= RequestDisk)"),
         }
         if self.asks_over("RequestMemory", 1.0) {
@@ -141,7 +148,8 @@ impl Clauses<'_> {
     fn custom_resources(&mut self, wants_all: bool) {
         let job = self.job;
         let requests = job.iter().map(|attribute| attribute.name().as_str());
-        let mut requests: Vec<_> = requests.filter_map(|name| Some((name, after(name, "Request")?))).collect();
+        let mut requests: Vec<_> =
+            requests.filter_map(|name| Some((name, strip_prefix_any_case(name, "Request")?))).collect();
         requests.sort_by_key(|(name, _)| name.to_ascii_lowercase());
         for (request, resource) in requests {
             let lower = resource.to_ascii_lowercase();

@@ -4,8 +4,8 @@ use eyrie_classad::{AdBuilder, Expr};
 use eyrie_config::Severity;
 use eyrie_job::attr;
 
-use crate::draft::Draft;
-use crate::line::{KIB, Line, MIB, after, is_attribute};
+use crate::draft::JobDraft;
+use crate::line::{KIB, MIB, SubmitLine, is_attribute, strip_prefix_any_case};
 use crate::{SubmitError, SubmitSettings};
 
 /// A command, its attribute, and the unit of that if it is a size.
@@ -17,7 +17,7 @@ const STANDARD: [(&str, &str, Option<u64>); 4] = [
 ];
 
 /// These misspelt requests get a warning. As custom resources they would leave the job idle for ever.
-const SLIPS: [&str; 4] = ["cpu", "gpu", "gpu_memory", "gpus_memory"];
+const MISSPELT_REQUESTS: [&str; 4] = ["cpu", "gpu", "gpu_memory", "gpus_memory"];
 
 /// A command, its attribute, and the property of a GPU that it bounds.
 const GPU_BOUNDS: [(&str, &str, &str, &str); 4] = [
@@ -28,10 +28,10 @@ const GPU_BOUNDS: [(&str, &str, &str, &str); 4] = [
 ];
 
 pub(super) fn is_custom(name: &str) -> bool {
-    let Some(resource) = after(name, "request_") else { return false };
+    let Some(resource) = strip_prefix_any_case(name, "request_") else { return false };
     let is_standard = STANDARD.iter().any(|(command, ..)| command.eq_ignore_ascii_case(name));
-    let is_slip = SLIPS.iter().any(|slip| slip.eq_ignore_ascii_case(resource));
-    is_resource(resource) && is_attribute(name) && !is_standard && !is_slip
+    let is_misspelt = MISSPELT_REQUESTS.iter().any(|misspelt| misspelt.eq_ignore_ascii_case(resource));
+    is_resource(resource) && is_attribute(name) && !is_standard && !is_misspelt
 }
 
 pub(super) fn is_resource(name: &str) -> bool {
@@ -42,13 +42,13 @@ pub(super) fn defaults(ad: &mut AdBuilder, settings: &SubmitSettings) -> Result<
     for (_, attribute, unit) in STANDARD {
         if let Some((_, value)) = settings.requests.iter().find(|(name, _)| *name == attribute) {
             let knob = format!("JOB_DEFAULT_{}", attribute.to_ascii_uppercase());
-            set_amount(ad, attribute, &Line::of_knob(&knob, value), unit)?;
+            set_amount(ad, attribute, &SubmitLine::of_knob(&knob, value), unit)?;
         }
     }
     Ok(())
 }
 
-pub(super) fn read(draft: &mut Draft, custom: &[String]) -> Result<(), SubmitError> {
+pub(super) fn read(draft: &mut JobDraft, custom: &[String]) -> Result<(), SubmitError> {
     let mut wants_gpus = draft.settings.requests.iter().any(|(name, _)| *name == "RequestGPUs");
     for (command, attribute, unit) in STANDARD {
         let Some(line) = draft.find(&[command, attribute])? else { continue };
@@ -58,7 +58,7 @@ pub(super) fn read(draft: &mut Draft, custom: &[String]) -> Result<(), SubmitErr
         {
             let advice = format!("this is in {}; add a unit such as MB or GB", if unit == KIB { "KiB" } else { "MiB" });
             if severity == Severity::Error {
-                return Err(line.fault(advice));
+                return Err(line.error(advice));
             }
             draft.notes.warn(&line.origin, format_args!("{command}: {advice}"));
         }
@@ -81,20 +81,20 @@ pub(super) fn read(draft: &mut Draft, custom: &[String]) -> Result<(), SubmitErr
     Ok(())
 }
 
-fn set_amount(ad: &mut AdBuilder, attribute: &str, line: &Line, unit: Option<u64>) -> Result<(), SubmitError> {
+fn set_amount(ad: &mut AdBuilder, attribute: &str, line: &SubmitLine, unit: Option<u64>) -> Result<(), SubmitError> {
     match unit.and_then(|unit| line.size(unit)) {
         Some(size) => ad.set(attribute, size),
         None if line.value.eq_ignore_ascii_case("undefined") => ad.remove(attribute),
         None if unit.is_none() => ad.set_expr(attribute, &line.expr()?),
         None => {
-            let expr = line.expr().map_err(|_| line.fault("expected a size such as 2 GB, or a ClassAd expression"))?;
+            let expr = line.expr().map_err(|_| line.error("expected a size such as 2 GB, or a ClassAd expression"))?;
             ad.set_expr(attribute, &expr)
         }
     };
     Ok(())
 }
 
-fn gpu_properties(draft: &mut Draft) -> Result<(), SubmitError> {
+fn gpu_properties(draft: &mut JobDraft) -> Result<(), SubmitError> {
     let own = draft.find(&["require_gpus", attr::REQUIRE_GPUS])?.map(|line| line.expr()).transpose()?;
     let mut clauses = Vec::new();
     for (command, attribute, property, comparison) in GPU_BOUNDS {
@@ -118,7 +118,7 @@ fn gpu_properties(draft: &mut Draft) -> Result<(), SubmitError> {
             .insert(0, if clauses.is_empty() { own.to_string() } else { super::policy::operand(&own, &["||", "?"]) });
     }
     if !clauses.is_empty() {
-        let all = Expr::parse(&clauses.join(" && ")).map_err(|why| draft.fault(format_args!("require_gpus: {why}")))?;
+        let all = Expr::parse(&clauses.join(" && ")).map_err(|why| draft.error(format_args!("require_gpus: {why}")))?;
         draft.ad.set_expr(attr::REQUIRE_GPUS, &all);
     }
     Ok(())

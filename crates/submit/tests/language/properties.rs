@@ -71,7 +71,7 @@ const COMMANDS: &[&str] = &[
     "batch_name = $(Item)",
 ];
 
-fn soup() -> impl Strategy<Value = String> {
+fn any_text() -> impl Strategy<Value = String> {
     vec(select(PIECES), 0..14).prop_map(|pieces| pieces.concat())
 }
 
@@ -87,7 +87,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn any_text_gives_sound_jobs_or_is_blamed_on_a_line(text in soup()) {
+    fn any_text_gives_sound_jobs_or_is_blamed_on_a_line(text in any_text()) {
         match jobs(&text) {
             Ok(jobs) => prop_assert!(jobs.iter().zip(0..).all(|(job, n)| job.int("ProcId") == Some(n) && job.string("Cmd").is_some())),
             Err(error) => prop_assert!(error.starts_with("x.sub, line "), "{}", error),
@@ -95,7 +95,7 @@ proptest! {
     }
 
     #[test]
-    fn windows_line_ends_and_a_byte_order_mark_change_nothing(text in soup()) {
+    fn windows_line_ends_and_a_byte_order_mark_change_nothing(text in any_text()) {
         let outcome = |text: &str| {
             let read = read(&SubmitDescription::new("x.sub", text, "/nonexistent"), &SETTINGS);
             read.map(|(jobs, warnings)| (jobs.iter().map(meaning).collect::<Vec<_>>(), warnings))

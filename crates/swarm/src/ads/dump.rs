@@ -6,11 +6,11 @@ use std::io::{self, BufRead, Read};
 use eyrie_classad::{Ad, AdError, MAX_ATTRIBUTES, split_line};
 
 use super::hash::digest;
-use super::model::Sample;
+use super::template::SampleAd;
 
 /// A larger pool is represented by this many of its machines, picked by a hash of their names.
-const MOST_MACHINES: usize = 1000;
-const LONGEST_LINE: u64 = 1 << 20;
+const MAX_MACHINES: usize = 1000;
+const MAX_LINE_BYTES: u64 = 1 << 20;
 
 /// Why a dump cannot be used. It never quotes a value, since a dump may hold claim ids.
 #[derive(Debug, thiserror::Error)]
@@ -30,17 +30,17 @@ pub enum BadDump {
 }
 
 /// One slot of each machine: a claimed one if there is any, since that has the most attributes.
-pub(super) fn samples(mut dump: impl BufRead) -> Result<Vec<Sample>, BadDump> {
+pub(super) fn samples(mut dump: impl BufRead) -> Result<Vec<SampleAd>, BadDump> {
     let mut machines = BTreeMap::new();
     let mut lines = Vec::new();
     let mut bytes = Vec::new();
     for number in 1.. {
         bytes.clear();
-        let length = dump.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes)?;
+        let length = dump.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes)?;
         let text = String::from_utf8_lossy(&bytes);
         match text.trim_start_matches('\u{feff}').trim() {
             _ if bytes.contains(&0) => return Err(BadDump::NotText(number)),
-            _ if length as u64 == LONGEST_LINE => return Err(BadDump::TooLong(number)),
+            _ if length as u64 == MAX_LINE_BYTES => return Err(BadDump::TooLong(number)),
             "" => {
                 keep(&lines, &mut machines).map_err(|why| BadDump::BadAd { line: number - lines.len(), why })?;
                 lines.clear();
@@ -68,7 +68,7 @@ fn keep(lines: &[String], machines: &mut BTreeMap<u64, Ad>) -> Result<(), AdErro
         if !machines.contains_key(&machine) || ad.string("State").as_deref() == Some("Claimed") {
             machines.insert(machine, ad);
         }
-        if machines.len() > MOST_MACHINES {
+        if machines.len() > MAX_MACHINES {
             machines.pop_last();
         }
     }

@@ -6,12 +6,12 @@
 use fastrand::Rng;
 
 use super::hash::{digest, mix};
-use super::model::{OF_HOST_UPDATE, OF_JOB, OF_JOB_UPDATE, Sample};
+use super::template::{OF_HOST_UPDATE, OF_JOB, OF_JOB_UPDATE, SampleAd};
 
 const SITES: u64 = 42;
 const SAMPLES: u64 = 420;
 /// A Unix time. Each is moved to the present when it is sent.
-const THEN: u64 = 1_750_000_000;
+const SAMPLE_TIME: u64 = 1_750_000_000;
 
 const FIELDS: [&str; 12] =
     ["astro", "bio", "climate", "fusion", "geo", "lattice", "lensing", "muon", "neutrino", "ocean", "protein", "xray"];
@@ -32,18 +32,18 @@ const HOST_TEXTS: &str = "FileSystemDomain UidDomain UtsnameNodename PrivateNetw
 const SITE_TEXTS: &str = "Entry Gatekeeper Queue ResourceName Proxy Kernel KernelBuild Credential Signature Runtime \
     RuntimePath RuntimeVersion Distribution Subnet Cache Region Contact";
 
-pub(super) fn samples(seed: u64) -> Vec<Sample> {
-    (0..SAMPLES).map(|number| Writer::new(seed, number).sample()).collect()
+pub(super) fn samples(seed: u64) -> Vec<SampleAd> {
+    (0..SAMPLES).map(|number| SampleInventor::new(seed, number).sample()).collect()
 }
 
-struct Writer {
+struct SampleInventor {
     seed: u64,
     site: u64,
     host: Rng,
-    sample: Sample,
+    sample: SampleAd,
 }
 
-impl Writer {
+impl SampleInventor {
     fn new(seed: u64, number: u64) -> Self {
         let mut host = Rng::with_seed(mix(seed, number));
         // A few sites are large.
@@ -51,7 +51,7 @@ impl Writer {
         Self { seed, site, host, sample: Vec::new() }
     }
 
-    fn sample(mut self) -> Sample {
+    fn sample(mut self) -> SampleAd {
         self.policy();
         self.software();
         self.repositories();
@@ -111,11 +111,11 @@ impl Writer {
         let patch = self.of_site("version") % 6;
         self.set("CondorVersion", format!("\"$CondorVersion: 24.0.{patch} 2025-01-06 BuildID: 77{patch}214 $\""));
         for (name, clauses) in [("DaemonShutdown", 9), ("MaxJobRetirementTime", 3), ("PILOT_ShouldDrain", 4)] {
-            let patience = 600 * (1 + self.of_site(name) % 2);
+            let seconds = 600 * (1 + self.of_site(name) % 2);
             let clause = |n| {
                 format!(
                     "ifThenElse(isUndefined(slot1_{n}_State), time() > GLIDEIN_ToDie, slot1_{n}_Activity == \"Idle\" && \
-                     slot1_{n}_TotalTimeClaimedBusy < {patience})"
+                     slot1_{n}_TotalTimeClaimedBusy < {seconds})"
                 )
             };
             self.set(name, (1..=clauses).map(clause).collect::<Vec<_>>().join(" && "));
@@ -186,14 +186,14 @@ impl Writer {
         }
         let clocks = MOMENTS.split(' ').chain(["EnteredCurrentState", "EnteredCurrentActivity"]);
         for name in clocks {
-            self.draw(name, THEN..THEN + 86_400);
+            self.draw(name, SAMPLE_TIME..SAMPLE_TIME + 86_400);
         }
         for name in [OF_JOB, OF_JOB_UPDATE, OF_HOST_UPDATE].into_iter().flat_map(|list| list.split(' ')) {
             let has = |parts: &[&str]| parts.iter().any(|part| name.ends_with(part));
             if has(&["JobId", "Name", "Machine"]) {
                 self.set(name, "\"ap1.access.invalid#1234567.0\"");
             } else if has(&["Start", "Mtime", "Update", "Completion", "SelfTime"]) {
-                self.draw(name, THEN..THEN + 86_400);
+                self.draw(name, SAMPLE_TIME..SAMPLE_TIME + 86_400);
             } else if has(&["Avg", "Cycle", "CPUUsage", "CPUsUsage"]) {
                 self.draw_real(name, 4.0);
             } else {
@@ -209,7 +209,10 @@ impl Writer {
             self.set(format!("slot1_{sibling}_Activity"), "\"Busy\"");
             self.draw(&format!("slot1_{sibling}_JobStarts"), 0..5000);
             self.draw(&format!("slot1_{sibling}_TotalTimeClaimedBusy"), 0..90_000);
-            self.draw(&format!("slot1_{sibling}_ExpectedMachineGracefulDrainingCompletion"), THEN..THEN + 86_400);
+            self.draw(
+                &format!("slot1_{sibling}_ExpectedMachineGracefulDrainingCompletion"),
+                SAMPLE_TIME..SAMPLE_TIME + 86_400,
+            );
         }
     }
 

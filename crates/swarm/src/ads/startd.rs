@@ -7,11 +7,11 @@ use eyrie_wire::{Address, OutgoingMessage};
 
 use super::GlideinCatalog;
 use super::hash::{digest, mix};
-use super::model::{Fact, Form, Model, Owner, Piece, Resource};
+use super::template::{AdTemplate, DrawnValue, RedrawnWith, SimulatedResource, SlotFact, TemplatePiece};
 
 /// One static slot, or a partitionable slot followed by its dynamic ones.
-pub(crate) struct Startd<'a> {
-    model: &'a Model,
+pub(crate) struct SimulatedStartd<'a> {
+    template: &'a AdTemplate,
     users: &'a [String],
     key: u64,
     pub(crate) ip: Ipv4Addr,
@@ -31,25 +31,25 @@ pub(crate) struct Startd<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum SimulatedSlotKind {
     Static,
     Partitionable,
     Dynamic,
 }
 
 /// An ad being written.
-struct Sheet {
+struct WireAdWriter {
     bytes: Vec<u8>,
     lines: usize,
 }
 
-impl<'a> Startd<'a> {
+impl<'a> SimulatedStartd<'a> {
     /// `port` goes into its address, and `epoch` is the Unix time at which the pool began.
     pub(crate) fn new(catalog: &'a GlideinCatalog, number: u64, slots: usize, port: u16, epoch: i64) -> Self {
         let key = mix(catalog.seed, number);
-        let model = &catalog.models[(key % catalog.models.len() as u64) as usize];
+        let template = &catalog.templates[(key % catalog.templates.len() as u64) as usize];
         let ip = Ipv4Addr::from(0x7f01_0001 + (number % 0xfd_0000) as u32);
-        let machine = format!("node{number:07}.compute.{}.invalid", model.site);
+        let machine = format!("node{number:07}.compute.{}.invalid", template.site);
         let direct = Address::of(SocketAddr::new(ip.into(), port), &[]).with("alias", machine.as_str());
         let direct = direct.with("noUDP", "").with("sock", format!("startd_{}_{:04x}", key % 999_983, key >> 48));
         Self {
@@ -61,7 +61,7 @@ impl<'a> Startd<'a> {
             sequence: 0,
             spare: None,
             direct,
-            model,
+            template,
             users: &catalog.users,
             key,
             ip,
@@ -86,7 +86,7 @@ impl<'a> Startd<'a> {
     }
 
     /// From now on its address leads through a broker.
-    pub(crate) fn hide_behind(&mut self, contact: &str) {
+    pub(crate) fn set_ccb_contact(&mut self, contact: &str) {
         self.address = self.direct.clone().with("CCBID", contact).with("PrivNet", self.machine.as_str()).to_string();
         self.contact = contact.into();
     }
@@ -98,32 +98,32 @@ impl<'a> Startd<'a> {
 
     /// Writes the slot's public ad, with some more lines.
     pub(crate) fn write_ad(&self, slot: usize, now: i64, more: &[String], message: &mut OutgoingMessage) {
-        let mut ad = Sheet::new(36 << 10);
+        let mut ad = WireAdWriter::new(36 << 10);
         let now = now.unsigned_abs();
         let job = self.job(slot);
         let sequence = u64::from(self.sequence);
         let is_claimed = self.is_claimed(slot);
-        for (place, piece) in (0..).zip(&self.model.pieces) {
+        for (place, piece) in (0..).zip(&self.template.pieces) {
             match piece {
-                Piece::Run { bytes, lines } => {
+                TemplatePiece::Run { bytes, lines } => {
                     ad.bytes.extend_from_slice(bytes);
                     ad.lines += lines;
                 }
-                Piece::Drawn { owner: Owner::Job | Owner::JobUpdate, form, .. }
-                    if !is_claimed && matches!(form, Form::Text(..)) => {}
-                Piece::Drawn { start, owner, form } => {
+                TemplatePiece::Drawn { owner: RedrawnWith::Job | RedrawnWith::JobUpdate, form, .. }
+                    if !is_claimed && matches!(form, DrawnValue::Text(..)) => {}
+                TemplatePiece::Drawn { start, owner, form } => {
                     let (key, time) = match owner {
-                        Owner::Host => (self.key, self.born),
-                        Owner::HostUpdate => (mix(self.key, sequence), now),
-                        Owner::Job => (job, self.born + u64::from(self.jobs[slot])),
-                        Owner::JobUpdate => (mix(job, sequence), now),
+                        RedrawnWith::Host => (self.key, self.born),
+                        RedrawnWith::HostUpdate => (mix(self.key, sequence), now),
+                        RedrawnWith::Job => (job, self.born + u64::from(self.jobs[slot])),
+                        RedrawnWith::JobUpdate => (mix(job, sequence), now),
                     };
                     ad.line(start, |ad| ad.draw(form, mix(key, place), time));
                 }
-                Piece::Known { start, fact } if self.has(*fact, slot) => {
+                TemplatePiece::Known { start, fact } if self.has(*fact, slot) => {
                     ad.line(start, |ad| self.write_fact(*fact, slot, now, ad))
                 }
-                Piece::Known { .. } => {}
+                TemplatePiece::Known { .. } => {}
             }
         }
         if !self.users.is_empty() {
@@ -140,8 +140,8 @@ impl<'a> Startd<'a> {
         self.write_ad(slot, now, &[], message);
         let mut ad = self.heading("\"Machine\"", slot);
         ad.line("ClaimId = ", |ad| self.claim(slot, ad));
-        if self.kind(slot) == Kind::Partitionable {
-            ad.line("NumDynamicSlots = ", |ad| self.write_fact(Fact::Children, slot, 0, ad));
+        if self.kind(slot) == SimulatedSlotKind::Partitionable {
+            ad.line("NumDynamicSlots = ", |ad| self.write_fact(SlotFact::Children, slot, 0, ad));
             ad.line("ChildClaimIds = ", |ad| self.each_child(ad, |child, ad| self.claim(child, ad)));
         }
         ad.finish(message);
@@ -150,25 +150,25 @@ impl<'a> Startd<'a> {
     pub(crate) fn write_invalidation(&self, slot: usize, message: &mut OutgoingMessage) {
         let mut ad = self.heading("\"Query\"", slot);
         ad.line("TargetType = ", |ad| ad.text("\"Machine\""));
-        ad.line("Requirements = TARGET.Name == ", |ad| self.write_fact(Fact::Name, slot, 0, ad));
+        ad.line("Requirements = TARGET.Name == ", |ad| self.write_fact(SlotFact::Name, slot, 0, ad));
         ad.finish(message);
     }
 
-    fn heading(&self, kind: &'static str, slot: usize) -> Sheet {
-        let mut ad = Sheet::new(2048);
+    fn heading(&self, kind: &'static str, slot: usize) -> WireAdWriter {
+        let mut ad = WireAdWriter::new(2048);
         for (start, fact) in
-            [("MyType = ", Fact::Fixed(kind)), ("Name = ", Fact::Name), ("MyAddress = ", Fact::Address)]
+            [("MyType = ", SlotFact::Fixed(kind)), ("Name = ", SlotFact::Name), ("MyAddress = ", SlotFact::Address)]
         {
             ad.line(start, |ad| self.write_fact(fact, slot, 0, ad));
         }
         ad
     }
 
-    fn kind(&self, slot: usize) -> Kind {
+    fn kind(&self, slot: usize) -> SimulatedSlotKind {
         match (self.slots(), slot) {
-            (1, _) if self.spare.is_none() => Kind::Static,
-            (_, 0) => Kind::Partitionable,
-            _ => Kind::Dynamic,
+            (1, _) if self.spare.is_none() => SimulatedSlotKind::Static,
+            (_, 0) => SimulatedSlotKind::Partitionable,
+            _ => SimulatedSlotKind::Dynamic,
         }
     }
 
@@ -178,60 +178,62 @@ impl<'a> Startd<'a> {
 
     fn is_claimed(&self, slot: usize) -> bool {
         match self.kind(slot) {
-            Kind::Static => !self.job(slot).is_multiple_of(5),
-            kind => kind == Kind::Dynamic,
+            SimulatedSlotKind::Static => !self.job(slot).is_multiple_of(5),
+            kind => kind == SimulatedSlotKind::Dynamic,
         }
     }
 
-    fn has(&self, fact: Fact, slot: usize) -> bool {
+    fn has(&self, fact: SlotFact, slot: usize) -> bool {
         match fact {
-            Fact::PublicClaim | Fact::User => self.is_claimed(slot),
-            Fact::IsPartitionable | Fact::Children | Fact::OfChildren(_) => self.kind(slot) == Kind::Partitionable,
-            Fact::IsDynamic | Fact::DynamicId => self.kind(slot) == Kind::Dynamic,
+            SlotFact::PublicClaim | SlotFact::User => self.is_claimed(slot),
+            SlotFact::IsPartitionable | SlotFact::Children | SlotFact::OfChildren(_) => {
+                self.kind(slot) == SimulatedSlotKind::Partitionable
+            }
+            SlotFact::IsDynamic | SlotFact::DynamicId => self.kind(slot) == SimulatedSlotKind::Dynamic,
             _ => true,
         }
     }
 
-    fn write_fact(&self, fact: Fact, slot: usize, now: u64, ad: &mut Sheet) {
+    fn write_fact(&self, fact: SlotFact, slot: usize, now: u64, ad: &mut WireAdWriter) {
         let job = self.job(slot);
         let is_claimed = self.is_claimed(slot);
         match fact {
-            Fact::Fixed(text) => ad.text(text),
-            Fact::Name => ad.format(format_args!("\"{}\"", self.slot_name(slot))),
-            Fact::Machine => ad.format(format_args!("\"{}\"", self.machine)),
-            Fact::Address => ad.format(format_args!("\"{}\"", self.address)),
-            Fact::Routes => self.routes(ad),
-            Fact::PublicClaim => ad.format(format_args!("\"{}#{}#{}#...\"", self.address, self.born, job % 99_991)),
-            Fact::State => ad.text(if is_claimed { "\"Claimed\"" } else { "\"Unclaimed\"" }),
-            Fact::Activity => ad.text(if is_claimed && job % 23 > 0 { "\"Busy\"" } else { "\"Idle\"" }),
-            Fact::SlotType => ad.text(["\"Static\"", "\"Partitionable\"", "\"Dynamic\""][self.kind(slot) as usize]),
-            Fact::IsPartitionable | Fact::IsDynamic => ad.text("true"),
-            Fact::DynamicId => ad.number(slot as u64),
-            Fact::Children => ad.number(self.slots() as u64 - 1),
-            Fact::Amount(resource) => ad.number(self.amount(resource, slot)),
-            Fact::OfChildren(fact) => self.each_child(ad, |child, ad| self.write_fact(*fact, child, now, ad)),
-            Fact::User => match self.users.get((job >> 8) as usize % self.users.len().max(1)) {
+            SlotFact::Fixed(text) => ad.text(text),
+            SlotFact::Name => ad.format(format_args!("\"{}\"", self.slot_name(slot))),
+            SlotFact::Machine => ad.format(format_args!("\"{}\"", self.machine)),
+            SlotFact::Address => ad.format(format_args!("\"{}\"", self.address)),
+            SlotFact::Routes => self.routes(ad),
+            SlotFact::PublicClaim => ad.format(format_args!("\"{}#{}#{}#...\"", self.address, self.born, job % 99_991)),
+            SlotFact::State => ad.text(if is_claimed { "\"Claimed\"" } else { "\"Unclaimed\"" }),
+            SlotFact::Activity => ad.text(if is_claimed && job % 23 > 0 { "\"Busy\"" } else { "\"Idle\"" }),
+            SlotFact::SlotType => ad.text(["\"Static\"", "\"Partitionable\"", "\"Dynamic\""][self.kind(slot) as usize]),
+            SlotFact::IsPartitionable | SlotFact::IsDynamic => ad.text("true"),
+            SlotFact::DynamicId => ad.number(slot as u64),
+            SlotFact::Children => ad.number(self.slots() as u64 - 1),
+            SlotFact::Amount(resource) => ad.number(self.amount(resource, slot)),
+            SlotFact::OfChildren(fact) => self.each_child(ad, |child, ad| self.write_fact(*fact, child, now, ad)),
+            SlotFact::User => match self.users.get((job >> 8) as usize % self.users.len().max(1)) {
                 Some(user) => ad.format(format_args!("\"{user}\"")),
                 None => ad.format(format_args!("\"scientist{}@access.invalid\"", (job >> 8) % 211)),
             },
-            Fact::Now => ad.number(now),
-            Fact::Sequence => ad.number(self.sequence.into()),
-            Fact::Born(later) => ad.number(self.born + later),
+            SlotFact::Now => ad.number(now),
+            SlotFact::Sequence => ad.number(self.sequence.into()),
+            SlotFact::Born(later) => ad.number(self.born + later),
         }
     }
 
-    fn amount(&self, resource: Resource, slot: usize) -> u64 {
-        let is_leftover = self.kind(slot) == Kind::Partitionable;
+    fn amount(&self, resource: SimulatedResource, slot: usize) -> u64 {
+        let is_leftover = self.kind(slot) == SimulatedSlotKind::Partitionable;
         if let Some(spare) = self.spare {
             return [1, 2048, 4 << 20][resource as usize] * if is_leftover { spare } else { 1 };
         }
         let job = self.job(slot);
         let cpus = if is_leftover { [0, 1, 1, 2, 4, 8, 16] } else { [1, 1, 1, 1, 1, 2, 4] }[(job >> 16) as usize % 7];
         match resource {
-            Resource::Cpus => cpus,
-            Resource::Memory if is_leftover => cpus * (1000 + (job >> 24) % 3000) + (job >> 40) % 2000,
-            Resource::Memory => cpus * 128 * (8 + (job >> 24) % 24),
-            Resource::Disk => 1_000_000 + (job >> 32) % 200_000_000,
+            SimulatedResource::Cpus => cpus,
+            SimulatedResource::Memory if is_leftover => cpus * (1000 + (job >> 24) % 3000) + (job >> 40) % 2000,
+            SimulatedResource::Memory => cpus * 128 * (8 + (job >> 24) % 24),
+            SimulatedResource::Disk => 1_000_000 + (job >> 32) % 200_000_000,
         }
     }
 
@@ -240,7 +242,7 @@ impl<'a> Startd<'a> {
     }
 
     /// Writes the slot's claim id. It ends in a digest of the slot's name, by which a schedd can tell whose it is.
-    fn claim(&self, slot: usize, ad: &mut Sheet) {
+    fn claim(&self, slot: usize, ad: &mut WireAdWriter) {
         const SESSION: &str = r#"[Encryption=\"YES\";Integrity=\"YES\";CryptoMethods=\"AES\";]"#;
         let job = self.job(slot);
         let mark = digest(&self.slot_name(slot));
@@ -252,7 +254,7 @@ impl<'a> Startd<'a> {
     }
 
     /// Writes an `AddressV1` as long as that of a glidein with two brokers, each with several addresses.
-    fn routes(&self, ad: &mut Sheet) {
+    fn routes(&self, ad: &mut WireAdWriter) {
         let ip = self.ip;
         let port = self.direct.port();
         let sock = self.direct.sock().unwrap_or_default();
@@ -264,7 +266,7 @@ impl<'a> Startd<'a> {
         ad.format(format_args!("\"{{{}}}\"", [route.as_str(); 8].join(", ")));
     }
 
-    fn each_child(&self, ad: &mut Sheet, write: impl Fn(usize, &mut Sheet)) {
+    fn each_child(&self, ad: &mut WireAdWriter, write: impl Fn(usize, &mut WireAdWriter)) {
         ad.text("{ ");
         for child in 1..self.slots() {
             ad.text(if child == 1 { "" } else { "," });
@@ -278,7 +280,7 @@ pub(crate) fn is_claim_of(claim: &str, slot_name: &str) -> bool {
     claim.ends_with(&format!("{:016x}", digest(slot_name)))
 }
 
-impl Sheet {
+impl WireAdWriter {
     fn new(capacity: usize) -> Self {
         Self { bytes: Vec::with_capacity(capacity), lines: 0 }
     }
@@ -294,16 +296,16 @@ impl Sheet {
         self.lines += 1;
     }
 
-    fn draw(&mut self, form: &Form, random: u64, time: u64) {
+    fn draw(&mut self, form: &DrawnValue, random: u64, time: u64) {
         match form {
-            Form::Int(about) => self.number(about / 2 + random % about),
-            Form::Real(about) => {
+            DrawnValue::Int(about) => self.number(about / 2 + random % about),
+            DrawnValue::Real(about) => {
                 self.number(about / 2 + random % (about + 1));
                 self.text(".");
                 self.number((random >> 20) % 1_000_000_000_000);
             }
-            Form::Time => self.number(time.saturating_sub(random % 3600)),
-            Form::Text(before, after) => self.format(format_args!("{before}{:06x}{after}", random >> 40)),
+            DrawnValue::Time => self.number(time.saturating_sub(random % 3600)),
+            DrawnValue::Text(before, after) => self.format(format_args!("{before}{:06x}{after}", random >> 40)),
         }
     }
 
@@ -325,7 +327,7 @@ impl Sheet {
     }
 }
 
-impl Write for Sheet {
+impl Write for WireAdWriter {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         self.text(text);
         Ok(())

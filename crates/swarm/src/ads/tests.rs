@@ -12,7 +12,7 @@ use crate::SlotLayout;
 const NOW: i64 = 1_800_000_000;
 
 /// The public ad and the claim ids, as a collector reads them.
-async fn received(startd: &Startd<'_>, slot: usize, now: i64) -> (Ad, Secrets) {
+async fn received(startd: &SimulatedStartd<'_>, slot: usize, now: i64) -> (Ad, Secrets) {
     let (near, far) = tokio::io::duplex(1 << 20);
     let mut near = Stream::new(near, Duration::from_secs(60));
     let mut far = Stream::new(far, Duration::from_secs(60));
@@ -44,8 +44,8 @@ async fn generated_ads_are_as_large_and_as_varied_as_real_ones() {
     let mut kinds = HashSet::new();
     let mut shapes = HashSet::new();
     for (number, &slots) in (0..).zip(&layout.0) {
-        let mut startd = Startd::new(&catalog, number, slots as usize, 9, NOW);
-        startd.hide_behind("127.0.0.1:9618?addrs=127.0.0.1-9618&noUDP&sock=collector#1798210739000001");
+        let mut startd = SimulatedStartd::new(&catalog, number, slots as usize, 9, NOW);
+        startd.set_ccb_contact("127.0.0.1:9618?addrs=127.0.0.1-9618&noUDP&sock=collector#1798210739000001");
         for slot in 0..startd.slots() {
             let (ad, secrets) = received(&startd, slot, NOW).await;
             startd.sequence += 1;
@@ -73,10 +73,10 @@ async fn generated_ads_are_as_large_and_as_varied_as_real_ones() {
 #[tokio::test]
 async fn the_seed_decides_the_pool_and_a_change_of_state_only_its_slot() {
     let catalogs = [1, 1, 2].map(GlideinCatalog::generated);
-    let mut one = Startd::new(&catalogs[0], 5, 3, 9, NOW);
-    let same = Startd::new(&catalogs[1], 5, 3, 9, NOW);
-    let other = Startd::new(&catalogs[2], 5, 3, 9, NOW);
-    let text = async |startd: &Startd<'_>, slot| lines(&received(startd, slot, NOW).await.0);
+    let mut one = SimulatedStartd::new(&catalogs[0], 5, 3, 9, NOW);
+    let same = SimulatedStartd::new(&catalogs[1], 5, 3, 9, NOW);
+    let other = SimulatedStartd::new(&catalogs[2], 5, 3, 9, NOW);
+    let text = async |startd: &SimulatedStartd<'_>, slot| lines(&received(startd, slot, NOW).await.0);
     assert_eq!(text(&one, 1).await, text(&same, 1).await);
     assert_ne!(text(&one, 1).await, text(&other, 1).await);
     one.change_state(1);
@@ -98,10 +98,10 @@ fn dump(line_end: &str) -> String {
 async fn a_dump_grows_into_other_machines_without_its_addresses_or_secrets() {
     for line_end in ["\n", "\r\n"] {
         let catalog = GlideinCatalog::from_dump(dump(line_end).as_bytes(), 1).unwrap();
-        assert_eq!(catalog.models.len(), 10);
+        assert_eq!(catalog.templates.len(), 10);
         let mut uuids = HashSet::new();
         for number in 0..50 {
-            let (ad, secrets) = received(&Startd::new(&catalog, number, 1, 9, NOW), 0, NOW).await;
+            let (ad, secrets) = received(&SimulatedStartd::new(&catalog, number, 1, 9, NOW), 0, NOW).await;
             assert_eq!(ad.string("OSIssue").as_deref(), Some("\\S"));
             assert!(["192.0.2", "real", "LastHeardFrom"].iter().all(|word| !ad.to_string().contains(word)), "{ad}");
             assert_ne!(secrets.expose("ClaimId").unwrap(), "hush");

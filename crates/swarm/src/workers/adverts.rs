@@ -9,9 +9,9 @@ use eyrie_wire::{Address, Command};
 use tokio::sync::{Notify, Semaphore};
 
 use super::SimulatedWorkers;
-use super::startd::Core;
+use super::startd::WorkerCore;
 use crate::SwarmError;
-use crate::link::Place;
+use crate::link::PeerLocation;
 
 /// Only so many join at once, since they share the CPU with the collector.
 const JOINING_AT_ONCE: usize = 200;
@@ -21,25 +21,30 @@ impl SimulatedWorkers {
     /// all its slots once it is full.
     pub fn advertise(self: &Arc<Self>, collector: &Address) {
         let workers = self.plan.cores.div_ceil(self.plan.cores_each);
-        let door = Arc::new(Semaphore::new(JOINING_AT_ONCE));
+        let join_permits = Arc::new(Semaphore::new(JOINING_AT_ONCE));
         self.filled.get_or_init(|| (0..workers).map(|_| Notify::new()).collect());
         for worker in 0..workers {
-            self.spawn(self.clone().join(worker, collector.clone(), door.clone()));
+            self.spawn(self.clone().join(worker, collector.clone(), join_permits.clone()));
         }
     }
 
-    async fn join(self: Arc<Self>, worker: usize, collector: Address, door: Arc<Semaphore>) -> Result<(), SwarmError> {
-        let turn = door.acquire().await;
+    async fn join(
+        self: Arc<Self>,
+        worker: usize,
+        collector: Address,
+        join_permits: Arc<Semaphore>,
+    ) -> Result<(), SwarmError> {
+        let permit = join_permits.acquire().await;
         let empty = self.machine(worker, 0);
-        let from = Place { ip: empty.ip, round_trip: Duration::ZERO };
+        let from = PeerLocation { ip: empty.ip, round_trip: Duration::ZERO };
         let mut stream = Box::pin(from.dial(&self.security, &collector, Command::UPDATE_STARTD_AD)).await?;
         let mut message = stream.message();
         let mut private = Ad::builder();
         empty.write_ad(0, now(), &[], &mut message);
         private.set("MyType", "Machine").set("Name", empty.slot_name(0)).set("MyAddress", empty.address());
-        let claim = Secrets::of("ClaimId", &self.issue(&empty, Core { worker, index: 0 })?);
+        let claim = Secrets::of("ClaimId", &self.issue(&empty, WorkerCore { worker, index: 0 })?);
         stream.send(message.ad_with_secrets(&private.build(), &claim)).await?;
-        drop((turn, message));
+        drop((permit, message));
 
         if let Some(filled) = self.filled.get() {
             filled[worker].notified().await;

@@ -8,9 +8,9 @@ use eyrie_security::Security;
 use eyrie_wire::{Address, Command, Stream};
 
 use super::SimulatedWorkers;
-use super::startd::Core;
+use super::startd::WorkerCore;
 use crate::SwarmError;
-use crate::link::Place;
+use crate::link::PeerLocation;
 
 /// The attributes of a job that the slots' policy reads.
 const SIGNIFICANT: &str = "ContainerImage,DESIRED_Sites,EstimatedHours,JobUniverse,LastRemoteSite,NumJobStarts,\
@@ -24,10 +24,10 @@ impl SimulatedWorkers {
     }
 
     async fn negotiate(&self, schedd: &Address, submitter: &str, security: &Security) -> Result<(), SwarmError> {
-        const MATCHES: usize = 100;
+        const MATCHES_PER_ROUND: usize = 100;
         let mut greeting = Ad::builder();
         greeting.set("Owner", submitter).set("AutoClusterAttrs", SIGNIFICANT).set("SubmitterTag", "");
-        let mut stream = Place::NEARBY.dial(security, schedd, Command::NEGOTIATE).await?;
+        let mut stream = PeerLocation::NEARBY.dial(security, schedd, Command::NEGOTIATE).await?;
         let mut worker = 0;
         let workers = self.plan.cores.div_ceil(self.plan.cores_each);
         while worker < workers {
@@ -43,12 +43,15 @@ impl SimulatedWorkers {
                 format!("_condor_RESOURCE_PROC = {}", number("ProcId")),
             ];
             // Each match goes on to take a job for every core, and the request must last until the round's end.
-            let wanted = (number("_condor_RESOURCE_COUNT") as usize).div_ceil(self.plan.cores_each).clamp(1, MATCHES);
+            let wanted =
+                (number("_condor_RESOURCE_COUNT") as usize).div_ceil(self.plan.cores_each).clamp(1, MATCHES_PER_ROUND);
             for _ in 0..wanted.min(workers - worker) {
-                Self::take_permits(&self.turns, self.cores_of(worker)).await;
+                Self::take_permits(&self.job_permits, self.cores_of(worker)).await;
                 let machine = self.machine(worker, 0);
                 let mut message = stream.message();
-                message.command(Command::PERMISSION_AND_AD).secret(&self.issue(&machine, Core { worker, index: 0 })?);
+                message
+                    .command(Command::PERMISSION_AND_AD)
+                    .secret(&self.issue(&machine, WorkerCore { worker, index: 0 })?);
                 machine.write_ad(0, now(), &named, &mut message);
                 stream.send(&mut message).await?;
                 worker += 1;
@@ -60,10 +63,10 @@ impl SimulatedWorkers {
 }
 
 async fn first_request(stream: &mut Stream) -> Result<Ad, SwarmError> {
-    const LIST: usize = 200;
-    stream.send(stream.message().command(Command::SEND_RESOURCE_REQUEST_LIST).int(LIST as i64)).await?;
+    const REQUEST_LIST_LENGTH: usize = 200;
+    stream.send(stream.message().command(Command::SEND_RESOURCE_REQUEST_LIST).int(REQUEST_LIST_LENGTH as i64)).await?;
     let mut requests = Vec::new();
-    while requests.len() < LIST {
+    while requests.len() < REQUEST_LIST_LENGTH {
         let mut message = stream.receive().await?;
         if message.command()? != Command::JOB_INFO {
             break;

@@ -10,7 +10,7 @@ use eyrie_wire::{Command, Stream};
 
 use super::SimulatedWorkers;
 use crate::SwarmError;
-use crate::ads::Startd;
+use crate::ads::SimulatedStartd;
 
 const ACCEPTED: i64 = 1;
 const LEFTOVERS: i64 = 5;
@@ -27,13 +27,13 @@ const COMMANDS: [Command; 5] = [
 
 /// What a claim id is for. The one after a worker's last core stands for its empty partitionable slot.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Core {
+pub(super) struct WorkerCore {
     pub(super) worker: usize,
     pub(super) index: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Claim {
+pub(super) enum SimulatedClaimState {
     Offered,
     Idle,
     Busy,
@@ -44,7 +44,7 @@ pub(super) enum Claim {
 
 impl SimulatedWorkers {
     /// A new claim id, in whose session a schedd may then call.
-    pub(super) fn issue(&self, machine: &Startd, core: Core) -> Result<String, SwarmError> {
+    pub(super) fn issue(&self, machine: &SimulatedStartd, core: WorkerCore) -> Result<String, SwarmError> {
         const SESSION: &str = r#"[Encryption="YES";Integrity="YES";CryptoMethods="AES";]"#;
         let address = machine.address();
         let serial = core.worker * (self.plan.cores_each + 1) + core.index;
@@ -52,7 +52,7 @@ impl SimulatedWorkers {
         if let Some(session) = ClaimId::parse(&id) {
             self.security.expect_worker(&session)?;
         }
-        self.claims.lock().insert(core, Claim::Offered);
+        self.claims.lock().insert(core, SimulatedClaimState::Offered);
         Ok(id)
     }
 
@@ -64,7 +64,7 @@ impl SimulatedWorkers {
     }
 
     /// Gives the core, if the command was to run a job on it.
-    async fn answer(&self, stream: &mut Stream) -> Result<Option<Core>, SwarmError> {
+    async fn answer(&self, stream: &mut Stream) -> Result<Option<WorkerCore>, SwarmError> {
         let command = self.accept(stream).await?;
         let mut request = stream.receive().await?;
         let mut answer = stream.message();
@@ -72,41 +72,42 @@ impl SimulatedWorkers {
         let serial = id.rsplit_once(&self.secret);
         let serial = serial.and_then(|(_, serial)| usize::from_str_radix(serial, 16).ok());
         let serial = serial.ok_or(SwarmError::Unexpected("sent a claim id that no worker made"))?;
-        let core = Core { worker: serial / (self.plan.cores_each + 1), index: serial % (self.plan.cores_each + 1) };
+        let core =
+            WorkerCore { worker: serial / (self.plan.cores_each + 1), index: serial % (self.plan.cores_each + 1) };
         match command {
             Command::REQUEST_CLAIM if core.index >= self.cores_of(core.worker) => {
                 return Err(SwarmError::Unexpected("claimed a slot that has no core left"));
             }
             Command::REQUEST_CLAIM => {
-                self.advance(core, Claim::Offered, Claim::Idle)?;
+                self.advance(core, SimulatedClaimState::Offered, SimulatedClaimState::Idle)?;
                 if let Some(filled) = self.filled.get() {
                     // A real negotiator takes no permit for the job.
-                    Self::take_permits(&self.turns, 1).await;
+                    Self::take_permits(&self.job_permits, 1).await;
                     if core.index + 1 == self.cores_of(core.worker) {
                         filled[core.worker].notify_one();
                     }
                 }
-                let next = Core { index: core.index + 1, ..core };
+                let next = WorkerCore { index: core.index + 1, ..core };
                 let machine = self.machine(core.worker, next.index);
                 answer.reserve(TWO_SLOTS);
                 machine.write_ad(next.index, now(), &[], answer.int(NEW_SLOT).secret(&id));
                 machine.write_ad(0, now(), &[], answer.int(LEFTOVERS).secret(&self.issue(&machine, next)?));
             }
             Command::ACTIVATE_CLAIM => {
-                self.advance(core, Claim::Idle, Claim::Busy)?;
+                self.advance(core, SimulatedClaimState::Idle, SimulatedClaimState::Busy)?;
                 stream.send(answer.int(ACCEPTED)).await?;
                 return Ok(Some(core));
             }
             Command::RELEASE_CLAIM => {
-                self.advance(core, Claim::Spent, Claim::Released)?;
+                self.advance(core, SimulatedClaimState::Spent, SimulatedClaimState::Released)?;
                 if let Some(session) = ClaimId::parse(&id) {
                     self.security.dismiss_worker(&session);
                 }
-                self.activity.lock().released += 1;
+                self.counts.lock().released += 1;
                 return Ok(None);
             }
             _ => {
-                self.advance(core, Claim::Spent, Claim::Spent)?;
+                self.advance(core, SimulatedClaimState::Spent, SimulatedClaimState::Spent)?;
                 answer.ad(&Ad::builder().set("Start", false).build());
             }
         }
@@ -123,21 +124,26 @@ impl SimulatedWorkers {
         let socket = (Ipv4Addr::LOCALHOST, self.address.port()).into();
         let us = LocalEndpoint { socket, sock: None, address: &self.address, is_relayed: false };
         let accepted = self.security.accept(stream, (first.command()?, first), socket, &us, self).await?;
-        let is_sealed =
+        let is_encrypted =
             stream.protection().is_some_and(|protection| protection.key.cipher() == eyrie_wire::Cipher::Aes);
-        let accepted = accepted.filter(|accepted| is_sealed && accepted.peer.method() == Some("MATCH"));
+        let accepted = accepted.filter(|accepted| is_encrypted && accepted.peer.method() == Some("MATCH"));
         Ok(accepted.ok_or(SwarmError::Unexpected("called outside a claim's AES session"))?.command)
     }
 
-    pub(super) fn advance(&self, core: Core, from: Claim, to: Claim) -> Result<(), SwarmError> {
+    pub(super) fn advance(
+        &self,
+        core: WorkerCore,
+        from: SimulatedClaimState,
+        to: SimulatedClaimState,
+    ) -> Result<(), SwarmError> {
         let mut claims = self.claims.lock();
         if let Some(claim) = claims.get_mut(&core).filter(|claim| **claim == from) {
             *claim = to;
             return Ok(());
         }
         Err(SwarmError::Unexpected(match from {
-            Claim::Offered => "requested a claim twice",
-            Claim::Idle => "activated a claim that was not idle",
+            SimulatedClaimState::Offered => "requested a claim twice",
+            SimulatedClaimState::Idle => "activated a claim that was not idle",
             _ => "gave up a claim whose job had not ended",
         }))
     }

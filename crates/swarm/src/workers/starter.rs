@@ -11,25 +11,25 @@ use eyrie_transfer::{TransferFailure, worker};
 use eyrie_wire::{Address, Command, Stream, VERSION};
 
 use super::SimulatedWorkers;
-use super::startd::{Claim, Core};
+use super::startd::{SimulatedClaimState, WorkerCore};
 use crate::SwarmError;
 use crate::ads::mix;
-use crate::link::{Place, loopback};
+use crate::link::{PeerLocation, loopback};
 
 const REFUSED: &str = "refused a starter's call";
 
 /// What it takes to move a job's files.
-struct Files {
-    from: Place,
+struct SimulatedTransfers {
+    from: PeerLocation,
     schedd: Address,
     session: ClaimId,
     key: String,
 }
 
 impl SimulatedWorkers {
-    pub(super) async fn run_job(&self, core: Core, stream: &mut Stream) -> Result<(), SwarmError> {
+    pub(super) async fn run_job(&self, core: WorkerCore, stream: &mut Stream) -> Result<(), SwarmError> {
         let files = Box::pin(self.begin(core, stream)).await?;
-        self.turns.add_permits(1);
+        self.job_permits.add_permits(1);
         tokio::select! {
             () = Self::take_permits(&self.ends, 1) => {}
             _ = stream.readable() => return Err(SwarmError::Unexpected("hung up on a running job, or spoke unasked")),
@@ -37,7 +37,7 @@ impl SimulatedWorkers {
         Box::pin(self.end(core, &files, stream)).await
     }
 
-    async fn begin(&self, core: Core, stream: &mut Stream) -> Result<Files, SwarmError> {
+    async fn begin(&self, core: WorkerCore, stream: &mut Stream) -> Result<SimulatedTransfers, SwarmError> {
         stream.send(stream.message().starter_call(&StarterCall::GetJobInfo)).await?;
         let mut job = stream.receive().await?;
         let lines = job.job_info_lines()?.ok_or(SwarmError::Unexpected(REFUSED))?;
@@ -61,34 +61,39 @@ impl SimulatedWorkers {
         };
         let session = session.ok_or(SwarmError::Unexpected("sent no session for files"))?;
         // One address for all would run out of ports.
-        let files = Files { from: Place { ip: machine.ip, round_trip: Duration::ZERO }, schedd, session, key };
+        let files = SimulatedTransfers {
+            from: PeerLocation { ip: machine.ip, round_trip: Duration::ZERO },
+            schedd,
+            session,
+            key,
+        };
         let mut transfer = self.open(&files, Command::FILETRANS_UPLOAD).await?;
         let moved = worker::discard_inputs(&mut transfer).await.map_err(failed)?;
         drop(transfer);
 
         call(stream, StarterCall::BeginExecution).await?;
         call(stream, StarterCall::RegisterJobInfo(usage(core, "Running").build())).await?;
-        let mut activity = self.activity.lock();
-        activity.executed += 1;
-        activity.input_bytes += moved.bytes;
+        let mut counts = self.counts.lock();
+        counts.executed += 1;
+        counts.input_bytes += moved.bytes;
         Ok(files)
     }
 
-    async fn end(&self, core: Core, files: &Files, stream: &mut Stream) -> Result<(), SwarmError> {
-        let _turn = self.turns.acquire().await;
+    async fn end(&self, core: WorkerCore, files: &SimulatedTransfers, stream: &mut Stream) -> Result<(), SwarmError> {
+        let _permit = self.job_permits.acquire().await;
         let report = usage(core, "Exited").set("ExitBySignal", false).set("ExitCode", 0).build();
         call(stream, StarterCall::JobTermination(report.clone())).await?;
         let mut transfer = self.open(files, Command::FILETRANS_DOWNLOAD).await?;
         let outputs = [("_condor_stdout", Self::OUTPUT.as_bytes()), ("_condor_stderr", &[])];
         worker::send_outputs(&mut transfer, &outputs).await.map_err(failed)?;
         drop(transfer);
-        self.advance(core, Claim::Busy, Claim::Spent)?;
+        self.advance(core, SimulatedClaimState::Busy, SimulatedClaimState::Spent)?;
         call(stream, StarterCall::JobExit { wait_status: 0, reason: JobExitReason::EXITED, report }).await?;
-        self.activity.lock().exited += 1;
+        self.counts.lock().exited += 1;
         Ok(())
     }
 
-    async fn open(&self, files: &Files, command: Command) -> Result<Stream, SwarmError> {
+    async fn open(&self, files: &SimulatedTransfers, command: Command) -> Result<Stream, SwarmError> {
         let to =
             DialTarget { address: &files.schedd, socket: loopback(&files.schedd)?, is_relayed: false, reply_to: None };
         let mut stream = files.from.open(&files.schedd).await?;
@@ -107,7 +112,7 @@ async fn call(stream: &mut Stream, call: StarterCall) -> Result<ShadowReply, Swa
 }
 
 /// An invented report of what a job has used.
-fn usage(core: Core, state: &str) -> AdBuilder {
+fn usage(core: WorkerCore, state: &str) -> AdBuilder {
     const COUNTS: &str = "ImageSize ResidentSetSize DiskUsage JobPid BlockReads BlockWrites BlockReadKbytes \
         BlockWriteKbytes BlockReadBytes BlockWriteBytes RecentBlockReads RecentBlockWrites RecentBlockReadKbytes \
         RecentBlockWriteKbytes RecentBlockReadBytes RecentBlockWriteBytes";

@@ -5,16 +5,16 @@ use std::collections::{HashMap, HashSet};
 use super::hash::digest;
 
 /// The names and value texts of one slot's ad.
-pub(super) type Sample = Vec<(String, String)>;
+pub(super) type SampleAd = Vec<(String, String)>;
 
 /// The template from which the slot ads of one kind of glidein are written.
-pub(super) struct Model {
+pub(super) struct AdTemplate {
     /// Its site's name, in a form that is fit for a host name.
     pub(super) site: String,
-    pub(super) pieces: Vec<Piece>,
+    pub(super) pieces: Vec<TemplatePiece>,
 }
 
-pub(super) enum Piece {
+pub(super) enum TemplatePiece {
     /// Whole lines, each with its length before it.
     Run {
         bytes: Vec<u8>,
@@ -23,18 +23,18 @@ pub(super) enum Piece {
     /// `start` is `Name = `.
     Drawn {
         start: String,
-        owner: Owner,
-        form: Form,
+        owner: RedrawnWith,
+        form: DrawnValue,
     },
     Known {
         start: String,
-        fact: Fact,
+        fact: SlotFact,
     },
 }
 
 /// When a drawn value changes: with the host, with the job, or with each update of either.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Owner {
+pub(super) enum RedrawnWith {
     Host,
     HostUpdate,
     Job,
@@ -42,7 +42,7 @@ pub(super) enum Owner {
 }
 
 /// What a drawn value looks like.
-pub(super) enum Form {
+pub(super) enum DrawnValue {
     /// From half of this to half as much again.
     Int(u64),
     Real(u64),
@@ -53,7 +53,7 @@ pub(super) enum Form {
 
 /// What the swarm decides for itself, whatever the sample says.
 #[derive(Clone, Copy)]
-pub(super) enum Fact {
+pub(super) enum SlotFact {
     Fixed(&'static str),
     Name,
     Machine,
@@ -67,8 +67,8 @@ pub(super) enum Fact {
     IsDynamic,
     DynamicId,
     Children,
-    Amount(Resource),
-    OfChildren(&'static Fact),
+    Amount(SimulatedResource),
+    OfChildren(&'static SlotFact),
     User,
     Now,
     Sequence,
@@ -77,52 +77,52 @@ pub(super) enum Fact {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Resource {
+pub(super) enum SimulatedResource {
     Cpus,
     Memory,
     Disk,
 }
 
-const CPUS: Fact = Fact::Amount(Resource::Cpus);
-const MEMORY: Fact = Fact::Amount(Resource::Memory);
-const DISK: Fact = Fact::Amount(Resource::Disk);
-const FACTS: &[(&str, Fact)] = &[
-    ("MyType", Fact::Fixed("\"Machine\"")),
-    ("HasStartDaemonAd", Fact::Fixed("true")),
-    ("Name", Fact::Name),
-    ("Machine", Fact::Machine),
-    ("MyAddress", Fact::Address),
-    ("StartdIpAddr", Fact::Address),
-    ("AddressV1", Fact::Routes),
-    ("PublicClaimId", Fact::PublicClaim),
-    ("State", Fact::State),
-    ("Activity", Fact::Activity),
-    ("SlotType", Fact::SlotType),
-    ("PartitionableSlot", Fact::IsPartitionable),
-    ("DynamicSlot", Fact::IsDynamic),
-    ("DSlotId", Fact::DynamicId),
-    ("NumDynamicSlots", Fact::Children),
+const CPUS: SlotFact = SlotFact::Amount(SimulatedResource::Cpus);
+const MEMORY: SlotFact = SlotFact::Amount(SimulatedResource::Memory);
+const DISK: SlotFact = SlotFact::Amount(SimulatedResource::Disk);
+const FACTS: &[(&str, SlotFact)] = &[
+    ("MyType", SlotFact::Fixed("\"Machine\"")),
+    ("HasStartDaemonAd", SlotFact::Fixed("true")),
+    ("Name", SlotFact::Name),
+    ("Machine", SlotFact::Machine),
+    ("MyAddress", SlotFact::Address),
+    ("StartdIpAddr", SlotFact::Address),
+    ("AddressV1", SlotFact::Routes),
+    ("PublicClaimId", SlotFact::PublicClaim),
+    ("State", SlotFact::State),
+    ("Activity", SlotFact::Activity),
+    ("SlotType", SlotFact::SlotType),
+    ("PartitionableSlot", SlotFact::IsPartitionable),
+    ("DynamicSlot", SlotFact::IsDynamic),
+    ("DSlotId", SlotFact::DynamicId),
+    ("NumDynamicSlots", SlotFact::Children),
     ("Cpus", CPUS),
     ("Memory", MEMORY),
     ("Disk", DISK),
     ("TotalSlotCpus", CPUS),
     ("TotalSlotMemory", MEMORY),
     ("TotalSlotDisk", DISK),
-    ("ChildCpus", Fact::OfChildren(&CPUS)),
-    ("ChildMemory", Fact::OfChildren(&MEMORY)),
-    ("ChildDisk", Fact::OfChildren(&DISK)),
-    ("ChildName", Fact::OfChildren(&Fact::Name)),
-    ("ChildState", Fact::OfChildren(&Fact::State)),
-    ("ChildActivity", Fact::OfChildren(&Fact::Activity)),
-    ("ChildRemoteUser", Fact::OfChildren(&Fact::User)),
-    ("ChildRemoteOwner", Fact::OfChildren(&Fact::User)),
-    ("RemoteUser", Fact::User),
-    ("RemoteOwner", Fact::User),
-    ("MyCurrentTime", Fact::Now),
-    ("UpdateSequenceNumber", Fact::Sequence),
-    ("DaemonStartTime", Fact::Born(0)),
-    ("GLIDEIN_ToRetire", Fact::Born(3 * 86_400)),
-    ("GLIDEIN_ToDie", Fact::Born(4 * 86_400)),
+    ("ChildCpus", SlotFact::OfChildren(&CPUS)),
+    ("ChildMemory", SlotFact::OfChildren(&MEMORY)),
+    ("ChildDisk", SlotFact::OfChildren(&DISK)),
+    ("ChildName", SlotFact::OfChildren(&SlotFact::Name)),
+    ("ChildState", SlotFact::OfChildren(&SlotFact::State)),
+    ("ChildActivity", SlotFact::OfChildren(&SlotFact::Activity)),
+    ("ChildRemoteUser", SlotFact::OfChildren(&SlotFact::User)),
+    ("ChildRemoteOwner", SlotFact::OfChildren(&SlotFact::User)),
+    ("RemoteUser", SlotFact::User),
+    ("RemoteOwner", SlotFact::User),
+    ("MyCurrentTime", SlotFact::Now),
+    ("UpdateSequenceNumber", SlotFact::Sequence),
+    ("DaemonStartTime", SlotFact::Born(0)),
+    ("GLIDEIN_ToRetire", SlotFact::Born(3 * 86_400)),
+    ("GLIDEIN_ToDie", SlotFact::Born(4 * 86_400)),
 ];
 
 /// What a collector adds, and what would change how it or the negotiator treats the slot.
@@ -139,8 +139,8 @@ pub(super) const OF_HOST_UPDATE: &str = "ClockMin ConsoleIdle KeyboardIdle Daemo
     MonitorSelfResidentSetSize MonitorSelfTime TotalCondorLoadAvg TotalLoadAvg";
 const OF_STATE: &str = "EnteredCurrentState EnteredCurrentActivity";
 
-impl Model {
-    pub(super) fn all(samples: &[Sample]) -> Vec<Self> {
+impl AdTemplate {
+    pub(super) fn all(samples: &[SampleAd]) -> Vec<Self> {
         let mut values: HashMap<&str, (usize, HashSet<&str>)> = HashMap::new();
         for (name, text) in samples.iter().flatten() {
             let (count, distinct) = values.entry(name).or_default();
@@ -153,29 +153,32 @@ impl Model {
                 return None;
             }
             let lists = [
-                (OF_JOB, Owner::Job),
-                (OF_STATE, Owner::Job),
-                (OF_JOB_UPDATE, Owner::JobUpdate),
-                (OF_HOST_UPDATE, Owner::HostUpdate),
+                (OF_JOB, RedrawnWith::Job),
+                (OF_STATE, RedrawnWith::Job),
+                (OF_JOB_UPDATE, RedrawnWith::JobUpdate),
+                (OF_HOST_UPDATE, RedrawnWith::HostUpdate),
             ];
             let listed = lists.into_iter().find(|(list, _)| is_in(list)).map(|(_, owner)| owner);
-            let owner = listed.or((count >= 8 && distinct.len() > count / 2).then_some(Owner::Host));
+            let owner = listed.or((count >= 8 && distinct.len() > count / 2).then_some(RedrawnWith::Host));
             Some((name, (digest(name), owner)))
         });
         let rules = rules.collect();
         samples.iter().map(|sample| Self::new(sample, &rules)).collect()
     }
 
-    fn new(sample: &Sample, rules: &HashMap<&str, (u64, Option<Owner>)>) -> Self {
-        let known = |&(name, fact)| (digest(name), Piece::Known { start: format!("{name} = "), fact });
+    fn new(sample: &SampleAd, rules: &HashMap<&str, (u64, Option<RedrawnWith>)>) -> Self {
+        let known = |&(name, fact)| (digest(name), TemplatePiece::Known { start: format!("{name} = "), fact });
         let mut lines: Vec<_> = FACTS.iter().map(known).collect();
         for (name, text) in sample {
             let Some(&(place, owner)) = rules.get(name.as_str()) else { continue };
-            let piece = match owner.and_then(|owner| Some((owner, Form::of(text)?))) {
-                Some((owner, form)) => Piece::Drawn { start: format!("{name} = "), owner, form },
+            let piece = match owner.and_then(|owner| Some((owner, DrawnValue::of(text)?))) {
+                Some((owner, form)) => TemplatePiece::Drawn { start: format!("{name} = "), owner, form },
                 None => {
                     let line = format!("{name} = {text}\0");
-                    Piece::Run { bytes: [&(line.len() as u64).to_be_bytes(), line.as_bytes()].concat(), lines: 1 }
+                    TemplatePiece::Run {
+                        bytes: [&(line.len() as u64).to_be_bytes(), line.as_bytes()].concat(),
+                        lines: 1,
+                    }
                 }
             };
             lines.push((place, piece));
@@ -185,7 +188,7 @@ impl Model {
         let mut pieces = Vec::new();
         for (_, piece) in lines {
             match (pieces.last_mut(), piece) {
-                (Some(Piece::Run { bytes, lines }), Piece::Run { bytes: more, .. }) => {
+                (Some(TemplatePiece::Run { bytes, lines }), TemplatePiece::Run { bytes: more, .. }) => {
                     bytes.extend(more);
                     *lines += 1;
                 }
@@ -198,10 +201,10 @@ impl Model {
     }
 }
 
-impl Form {
+impl DrawnValue {
     /// `None` for what cannot safely be varied: an expression, a boolean, a string with escapes.
     fn of(text: &str) -> Option<Self> {
-        const MOST: u64 = 1 << 50;
+        const MAX_NUMBER: u64 = 1 << 50;
         if let Some(inner) = text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
             let middle = inner.len() / 2;
             let before = middle.saturating_sub(3);
@@ -211,10 +214,10 @@ impl Form {
         }
         match text.parse::<i64>() {
             Ok(1_500_000_000..2_100_000_000) => Some(Self::Time),
-            Ok(number) => Some(Self::Int(number.unsigned_abs().min(MOST) + 20)),
+            Ok(number) => Some(Self::Int(number.unsigned_abs().min(MAX_NUMBER) + 20)),
             Err(_) => {
                 let real = text.parse::<f64>().ok().filter(|real| real.is_finite())?;
-                Some(Self::Real((real.abs() as u64).min(MOST)))
+                Some(Self::Real((real.abs() as u64).min(MAX_NUMBER)))
             }
         }
     }

@@ -8,16 +8,16 @@ use eyrie_why::SiteNaming;
 use foldhash::{HashMap, HashSet};
 
 /// The most sites that are counted apart, since workers choose their sites' names.
-const MOST_SITES: usize = 2000;
+const MAX_SITES: usize = 2000;
 pub(crate) const OTHERS: &str = "(others)";
 
 #[derive(Default)]
-pub(crate) struct Census {
+pub(crate) struct SlotCountsBySite {
     seen: AdSnapshot,
     by: Option<SiteNaming>,
     /// What each record of `seen` counts for, by its place in memory.
-    counted: HashMap<usize, Counted>,
-    pub(crate) sites: HashMap<Arc<str>, Count>,
+    counted: HashMap<usize, CountedSlot>,
+    pub(crate) sites: HashMap<Arc<str>, SiteSlotCount>,
     /// The slots of each worker, by a hash of its name.
     workers: HashMap<u64, u32>,
     /// How many workers have joined and left since the first count.
@@ -26,21 +26,21 @@ pub(crate) struct Census {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Count {
+pub(crate) struct SiteSlotCount {
     /// In the order of [`STATES`].
     pub(crate) slots: [u64; STATES.len()],
     /// In thousandths, so that what is added can be taken away exactly.
     pub(crate) millicores: u64,
 }
 
-struct Counted {
+struct CountedSlot {
     site: Arc<str>,
     worker: u64,
     millicores: u32,
     state: u8,
 }
 
-impl Census {
+impl SlotCountsBySite {
     /// Brings the counts up to date with a newer snapshot. If the naming of sites has changed, it counts afresh.
     pub(crate) fn follow(&mut self, latest: AdSnapshot, by: &SiteNaming) {
         let is_fresh = self.by.as_ref() != Some(by);
@@ -71,7 +71,7 @@ impl Census {
     fn add(&mut self, record: &Arc<AdRecord>, by: &SiteNaming) -> Option<u64> {
         let name = by.of(&record.ad);
         let sums = GroupSums::of(&record.ad);
-        let name = if self.sites.len() < MOST_SITES || self.sites.contains_key(&*name) { &name } else { OTHERS };
+        let name = if self.sites.len() < MAX_SITES || self.sites.contains_key(&*name) { &name } else { OTHERS };
         let site = self.sites.get_key_value(name).map_or_else(|| name.into(), |(known, _)| known.clone());
         let state = sums.slots.iter().position(|count| *count > 0)?;
         let millicores = (sums.cpus * 1000.0) as u32;
@@ -80,7 +80,7 @@ impl Census {
         count.millicores += u64::from(millicores);
         // Several glideins may share a machine, and each names its slots `slot1@ITS_NAME`.
         let worker = self.workers.hasher().hash_one(record.key.split_once('@').map_or(&*record.key, |(_, name)| name));
-        self.counted.insert(Arc::as_ptr(record).addr(), Counted { site, worker, millicores, state: state as u8 });
+        self.counted.insert(Arc::as_ptr(record).addr(), CountedSlot { site, worker, millicores, state: state as u8 });
         let slots = self.workers.entry(worker).or_default();
         *slots += 1;
         (*slots == 1).then_some(worker)
@@ -88,11 +88,11 @@ impl Census {
 
     /// Takes a slot away. Gives its worker, if this was the last slot of that.
     fn subtract(&mut self, record: &Arc<AdRecord>) -> Option<u64> {
-        let Counted { site, worker, millicores, state } = self.counted.remove(&Arc::as_ptr(record).addr())?;
+        let CountedSlot { site, worker, millicores, state } = self.counted.remove(&Arc::as_ptr(record).addr())?;
         let count = self.sites.get_mut(&site)?;
         count.slots[usize::from(state)] -= 1;
         count.millicores -= u64::from(millicores);
-        if *count == Count::default() {
+        if *count == SiteSlotCount::default() {
             self.sites.remove(&site);
         }
         let slots = self.workers.get_mut(&worker)?;
@@ -139,20 +139,20 @@ pub(crate) mod tests {
         let store = AdStore::default();
         let mut random = fastrand::Rng::with_seed(2);
         let sites = SiteNaming::by(None);
-        let mut census = Census::default();
+        let mut slot_counts = SlotCountsBySite::default();
         let mut before = HashSet::default();
         let mut moves = (0, 0);
-        census.follow(AdSnapshot::default(), &sites);
+        slot_counts.follow(AdSnapshot::default(), &sites);
         for _ in 0..200 {
             let latest = churn(&store, &mut random);
-            let mut fresh = Census::default();
+            let mut fresh = SlotCountsBySite::default();
             let present = latest.iter().filter(|record| record.ad.boolean("Absent") == Some(false));
             let workers = HashSet::from_iter(present.map(|record| record.key[6..].to_string()));
             moves = (moves.0 + workers.difference(&before).count(), moves.1 + before.difference(&workers).count());
-            census.follow(latest.clone(), &sites);
+            slot_counts.follow(latest.clone(), &sites);
             fresh.follow(latest, &sites);
-            assert_eq!((&census.sites, census.workers()), (&fresh.sites, workers.len()));
-            assert_eq!((census.joins as usize, census.departures as usize), moves);
+            assert_eq!((&slot_counts.sites, slot_counts.workers()), (&fresh.sites, workers.len()));
+            assert_eq!((slot_counts.joins as usize, slot_counts.departures as usize), moves);
             before = workers;
         }
     }

@@ -16,10 +16,10 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tempfile::TempDir;
 use tokio::runtime::Handle;
 
-use super::options::Options;
+use super::options::BenchOptions;
 
-pub(super) struct Stage<'a> {
-    pub(super) options: &'a Options,
+pub(super) struct Testbed<'a> {
+    pub(super) options: &'a BenchOptions,
     pub(super) folder: TempDir,
     pub(super) catalog: Arc<GlideinCatalog>,
     /// The most descriptors that a process may have.
@@ -30,8 +30,8 @@ pub(super) struct Stage<'a> {
     pub(super) progress: ProgressBar,
 }
 
-impl<'a> Stage<'a> {
-    pub(super) fn new(options: &'a Options, runtime: Handle, descriptors: usize) -> anyhow::Result<Self> {
+impl<'a> Testbed<'a> {
+    pub(super) fn new(options: &'a BenchOptions, runtime: Handle, descriptors: usize) -> anyhow::Result<Self> {
         let catalog = catalog(options)?;
         let folder =
             tempfile::Builder::new().prefix("eyrie-bench-").permissions(PermissionsExt::from_mode(0o700)).tempdir();
@@ -41,18 +41,18 @@ impl<'a> Stage<'a> {
         let style = ProgressStyle::with_template("{elapsed:>4} [{bar:30}] {wide_msg}")?.progress_chars("=> ");
         let progress = ProgressBar::new(1).with_style(style).with_finish(ProgressFinish::AndClear);
         progress.enable_steady_tick(Duration::from_millis(500));
-        let stage = Self { options, folder, catalog, descriptors, runtime, progress };
+        let testbed = Self { options, folder, catalog, descriptors, runtime, progress };
 
-        let folder = stage.folder.path();
+        let folder = testbed.folder.path();
         eyrie_security::create_key(&folder.join("keys/POOL"))?;
         let grant = TokenSpec { user: "glidein@bench.invalid", key: "POOL", scopes: &[], seconds: None };
-        let token = Security::new(stage.security("COLLECTOR")?, eyrie_host::now).mint(&grant)?;
+        let token = Security::new(testbed.security("COLLECTOR")?, eyrie_host::now).mint(&grant)?;
         fs::create_dir(folder.join("tokens"))?;
         writeln!(
             File::options().write(true).create_new(true).mode(0o600).open(folder.join("tokens/glidein"))?,
             "{token}"
         )?;
-        Ok(stage)
+        Ok(testbed)
     }
 
     pub(super) fn config(&self, subsystem: &str) -> anyhow::Result<Config> {
@@ -85,16 +85,16 @@ impl<'a> Stage<'a> {
     }
 
     pub(super) fn swarm(&self, plan: SwarmPlan) -> anyhow::Result<Swarm> {
-        let _there = self.runtime.enter();
+        let _in_runtime = self.runtime.enter();
         Ok(Swarm::start(plan, self.security("STARTD")?)?)
     }
 
-    pub(super) fn say(&self, what: impl Into<String>) {
+    pub(super) fn show_step(&self, what: impl Into<String>) {
         self.progress.set_message(what.into());
     }
 }
 
-pub(super) fn catalog(options: &Options) -> anyhow::Result<Arc<GlideinCatalog>> {
+pub(super) fn catalog(options: &BenchOptions) -> anyhow::Result<Arc<GlideinCatalog>> {
     let Some(path) = &options.ads else { return Ok(GlideinCatalog::generated(options.seed).into()) };
     let read = File::open(path)
         .map_err(Into::into)
@@ -102,12 +102,12 @@ pub(super) fn catalog(options: &Options) -> anyhow::Result<Arc<GlideinCatalog>> 
     Ok(read.with_context(|| format!("cannot use {} for --ads", path.display()))?.into())
 }
 
-pub(super) fn config(folder: &Path, options: &Options, subsystem: &str) -> anyhow::Result<Config> {
+pub(super) fn config(folder: &Path, options: &BenchOptions, subsystem: &str) -> anyhow::Result<Config> {
     Ok(Config::load(&ConfigSource::text(&pool_config(folder, options)), subsystem, None)?)
 }
 
 /// What servers and clients have in common. Nothing in it leads off this host, not even to DNS.
-pub(super) fn pool_config(folder: &Path, options: &Options) -> String {
+pub(super) fn pool_config(folder: &Path, options: &BenchOptions) -> String {
     format!(
         "\
 NETWORK_INTERFACE = 127.0.0.1
