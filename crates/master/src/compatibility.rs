@@ -10,7 +10,7 @@ use eyrie_security::CommandTable;
 use eyrie_support::{ATTRIBUTES, COMMANDS, FUNCTIONS, KNOBS, NameReader, SupportStatus, TableRow};
 
 use super::plan::ProcessRole;
-use super::supervisor::{Options, Supervisor};
+use super::supervisor::{Supervisor, SupervisorOptions};
 
 const PREFACE: &str = "\
 # Compatibility
@@ -37,7 +37,7 @@ const KNOBS_PREFACE: &str = "
 A knob that confines or forbids something is refused unless it is honoured. It stops only the daemon that it is for, and only
 when its value asks for something. To keep it, list that daemon in `EYRIE_STOCK_DAEMONS`. HTCondor's default job transform,
 which retries Pelican downloads, is passed over. A name that is not on this page is
-reported, unless another setting uses it. Stock daemons and tools on the same host may still act on a knob that Eyrie reports.
+reported, unless another setting uses it. ChildDaemon daemons and tools on the same host may still act on a knob that Eyrie reports.
 
 The schedd plays its shadows, and the startd its starters. A knob that only a shadow or a starter reads is honoured with the
 prefix `SHADOW.` or `STARTER.`, and inside `if $(IsShadow)` or `if $(IsStarter)`. So is `SYSTEM_PERIODIC_*`. Another knob that the
@@ -92,7 +92,7 @@ async fn commands() -> String {
          DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR\nBASE_CGROUP =\n"
     );
     std::fs::write(&config, text).unwrap();
-    let start = async |part| Supervisor::start(Options::own(part, config.clone())).await.unwrap();
+    let start = async |part| Supervisor::start(SupervisorOptions::own(part, config.clone())).await.unwrap();
     let child = |subsystem| ProcessRole::Child {
         subsystem,
         arguments: ["-p", "0"].map(String::from).into(),

@@ -1,23 +1,23 @@
 //! `eyrie serve`: what `condor_master` and its daemons would do, in one process.
 
 mod address_file;
-mod cast;
-mod child;
+mod child_daemon;
 #[cfg(test)]
 mod compatibility;
-mod entry;
-mod keeper;
+mod daemon_list;
+mod dashboard;
+mod endpoint;
 pub mod log;
-mod master;
-mod place;
+mod master_daemon;
 mod plan;
 mod ports;
 mod process;
-mod root_files;
-mod state;
-mod stock;
+mod root_helper;
+mod root_keys;
+mod running;
+mod saved_state;
 mod supervisor;
-mod web;
+mod under_master;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -26,18 +26,18 @@ use std::time::Duration;
 
 use eyrie_config::ConfigSource;
 use eyrie_daemon::Inheritance;
-pub use keeper::run as run_keeper;
 use nix::sys::signal::SigSet;
 pub use plan::{DaemonSpec, ForDaemon, MasterPlan, ProcessRole};
 pub use process::shed_inheritance;
-use supervisor::{Options, Supervisor};
+pub use root_helper::run as run_keeper;
+use supervisor::{Supervisor, SupervisorOptions};
 
 /// It reads CONDOR_CONFIG and stays in the foreground. SIGHUP applies a new config; SIGTERM stops it.
 #[derive(clap::Args)]
 pub struct Args {}
 
 pub fn run(Args {}: Args) -> anyhow::Result<ExitCode> {
-    supervise(Options::new(ProcessRole::Master, ConfigSource::from_process()), |_| Ok(()))
+    supervise(SupervisorOptions::new(ProcessRole::Master, ConfigSource::from_process()), |_| Ok(()))
 }
 
 /// Serves a config that is the user's own. Once all is listening, `ready` is told where the dashboard is.
@@ -45,21 +45,25 @@ pub fn run_own(
     config: PathBuf,
     ready: impl FnOnce(Option<SocketAddr>) -> anyhow::Result<()>,
 ) -> anyhow::Result<ExitCode> {
-    supervise(Options::own(ProcessRole::Master, config), ready)
+    supervise(SupervisorOptions::own(ProcessRole::Master, config), ready)
 }
 
 /// Runs a startd by itself, on a port of its own. `config` gives the text each time that it is to be read.
 pub fn run_startd(mut config: impl FnMut() -> String + 'static) -> anyhow::Result<ExitCode> {
     let source = Box::new(move || ConfigSource::generated(&config()));
-    supervise(Options { part: ProcessRole::Glidein, own_config: None, source, inheritance: None }, |_| Ok(()))
+    supervise(SupervisorOptions { part: ProcessRole::Glidein, own_config: None, source, inheritance: None }, |_| Ok(()))
 }
 
 /// Plays the daemon that a stock master has started this process as; `None` if none has.
 pub fn run_as_child() -> anyhow::Result<Option<ExitCode>> {
     let Some(inheritance) = Inheritance::take()? else { return Ok(None) };
-    let part = child::part(std::env::args_os().map(|word| word.to_string_lossy().into()).collect(), &inheritance)?;
+    let part =
+        under_master::part(std::env::args_os().map(|word| word.to_string_lossy().into()).collect(), &inheritance)?;
     let served = supervise(
-        Options { inheritance: Some(inheritance), ..Options::new(part, ConfigSource::from_process()) },
+        SupervisorOptions {
+            inheritance: Some(inheritance),
+            ..SupervisorOptions::new(part, ConfigSource::from_process())
+        },
         |_| Ok(()),
     );
     // Under a master nobody reads standard error.
@@ -67,7 +71,7 @@ pub fn run_as_child() -> anyhow::Result<Option<ExitCode>> {
 }
 
 fn supervise(
-    options: Options,
+    options: SupervisorOptions,
     ready: impl FnOnce(Option<SocketAddr>) -> anyhow::Result<()>,
 ) -> anyhow::Result<ExitCode> {
     // A stock master starts its daemons with nearly every signal blocked.
@@ -81,7 +85,7 @@ fn supervise(
         let supervisor = Supervisor::start(options).await.inspect_err(|_| crate::log::release())?;
         ready(supervisor.web_address())?;
         let has_retired = supervisor.run().await;
-        Ok(if has_retired && has_master { ExitCode::from(stock::STAY_DOWN as u8) } else { ExitCode::SUCCESS })
+        Ok(if has_retired && has_master { ExitCode::from(child_daemon::STAY_DOWN as u8) } else { ExitCode::SUCCESS })
     });
     // A stuck name lookup must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_millis(200));

@@ -12,8 +12,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use file::LogFile;
-pub(crate) use file::Settings as FileSettings;
-use line::Line;
+pub(crate) use file::LogFileSettings;
+use line::LogLine;
 use parking_lot::Mutex;
 use tracing::callsite::Identifier;
 use tracing::subscriber::Interest;
@@ -28,7 +28,7 @@ const MAX_BUCKETS: usize = 10_000;
 static VERBOSE: AtomicBool = AtomicBool::new(false);
 static AS_JSON: AtomicBool = AtomicBool::new(false);
 /// The lines that wait for the config to say which format they are to have.
-static EARLY: Mutex<Option<Vec<Line>>> = Mutex::new(None);
+static EARLY: Mutex<Option<Vec<LogLine>>> = Mutex::new(None);
 static FILES: LazyLock<Mutex<Files>> = LazyLock::new(Mutex::default);
 
 /// Nothing is written before [`set_format`] or [`release`].
@@ -53,23 +53,23 @@ pub fn capture<T>(work: impl FnOnce() -> T) -> (T, Vec<String>) {
     (done, std::mem::take(&mut captured.lock()))
 }
 
-fn write(line: &Line) {
+fn write(line: &LogLine) {
     let text = render(line);
     let _ = std::io::stderr().write_all(text.as_bytes());
     FILES.lock().write(&line.daemon, &text);
 }
 
-fn render(line: &Line) -> String {
+fn render(line: &LogLine) -> String {
     if AS_JSON.load(Relaxed) { line.json() } else { line.text() }
 }
 
 /// A line that the log writes about itself.
 fn remark(message: String) -> String {
-    render(&Line::new(Level::WARN, message))
+    render(&LogLine::new(Level::WARN, message))
 }
 
 /// `files` are by entry of `DAEMON_LIST`. The last also takes the lines that concern no daemon in particular.
-pub(crate) fn configure(verbose: bool, files: Vec<(String, FileSettings)>) {
+pub(crate) fn configure(verbose: bool, files: Vec<(String, LogFileSettings)>) {
     VERBOSE.store(verbose, Relaxed);
     let mut all = Files::default();
     for (name, settings) in files {
@@ -162,7 +162,7 @@ impl Subscriber for Log {
     }
 
     fn event(&self, event: &Event<'_>) {
-        let mut line = Line::of(event);
+        let mut line = LogLine::of(event);
         if let Some(captured) = &self.captured {
             return captured.lock().extend((line.level <= Level::WARN).then_some(line.message));
         }

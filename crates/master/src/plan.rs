@@ -10,10 +10,10 @@ use eyrie_daemon::{NetworkSettings, collectors};
 use eyrie_support::{DropReason, DroppedSetting, dropped_settings, refused_knobs, with_shadow_or_starter};
 use eyrie_wire::Address;
 
-use super::entry::{COLLECTOR, Entry, MASTER, NEGOTIATOR, SCHEDD, STARTD};
-use super::place::{Host, Place, SharedPort};
+use super::daemon_list::{COLLECTOR, DaemonListEntry, MASTER, NEGOTIATOR, SCHEDD, STARTD};
+use super::endpoint::{Endpoint, HostEndpoints, SharedPortSettings};
 use super::process::ProcessSettings;
-use super::{master, state, stock};
+use super::{child_daemon, master_daemon, saved_state};
 
 /// Which daemons this process is to be.
 #[derive(Clone)]
@@ -30,13 +30,13 @@ pub struct MasterPlan {
     /// Each collector comes before its views and before the other daemons, so that it hears them.
     pub members: Vec<DaemonSpec>,
     /// Those that run as processes of their own.
-    pub(super) stock: Vec<stock::Settings>,
+    pub(super) stock: Vec<child_daemon::ChildSettings>,
     /// Eyrie's own among those, as each will read the config.
     pub apart: Vec<DaemonSpec>,
     pub network: NetworkSettings,
-    pub(super) shared: Option<SharedPort>,
+    pub(super) shared: Option<SharedPortSettings>,
     pub process: ProcessSettings,
-    pub(super) state: state::Settings,
+    pub(super) state: saved_state::SavedStateSettings,
     /// With the collector whose pool it shows.
     pub web: Option<(eyrie_web::WebSettings, String)>,
     /// The settings that keep a daemon from starting, each with that daemon's name. The other daemons go on.
@@ -52,20 +52,20 @@ pub struct MasterPlan {
 pub struct DaemonSpec {
     pub name: String,
     pub config: Config,
-    pub(super) place: Place,
+    pub(super) place: Endpoint,
     pub(super) address_file: Option<PathBuf>,
-    pub(super) log: Option<crate::log::FileSettings>,
+    pub(super) log: Option<crate::log::LogFileSettings>,
     /// The daemon that turns this one on and off, as HAD does a negotiator.
     pub(super) controller: Option<String>,
     /// The collector of this process that it reports to; for a collector, the one that it is a view of.
     pub above: Option<String>,
     pub forwards_to_itself: bool,
     pub daemon: eyrie_daemon::DaemonSettings,
-    pub(super) role: Role,
+    pub(super) role: RoleSettings,
 }
 
-pub(super) enum Role {
-    Master(master::Settings),
+pub(super) enum RoleSettings {
+    Master(master_daemon::MasterSettings),
     Collector(eyrie_collector::CollectorSettings, eyrie_broker::BrokerSettings),
     Negotiator(eyrie_negotiator::NegotiatorSettings),
     Schedd(Box<eyrie_schedd::ScheddSettings>),
@@ -82,10 +82,10 @@ impl fmt::Display for ForDaemon {
     }
 }
 
-struct Draft {
-    entry: Entry,
+struct DaemonDraft {
+    entry: DaemonListEntry,
     config: Config,
-    place: Place,
+    place: Endpoint,
 }
 
 impl MasterPlan {
@@ -93,14 +93,16 @@ impl MasterPlan {
     pub fn read(source: &ConfigSource, part: &ProcessRole) -> anyhow::Result<Self> {
         let master = Config::load(source, MASTER, None)?;
         let entries = match part {
-            ProcessRole::Master => Entry::all(&master)?,
-            ProcessRole::Child { subsystem, arguments, .. } => vec![Entry::child(subsystem, arguments)],
-            ProcessRole::Glidein => vec![Entry::child(STARTD, &["-p".into(), "0".into()])],
+            ProcessRole::Master => DaemonListEntry::all(&master)?,
+            ProcessRole::Child { subsystem, arguments, .. } => vec![DaemonListEntry::child(subsystem, arguments)],
+            ProcessRole::Glidein => vec![DaemonListEntry::child(STARTD, &["-p".into(), "0".into()])],
         };
-        let host = Host::read(&master, entries.iter().find(|entry| entry.name == COLLECTOR))?;
+        let host = HostEndpoints::read(&master, entries.iter().find(|entry| entry.name == COLLECTOR))?;
         let (played, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|entry| entry.is_played);
-        let stock =
-            others.iter().map(|entry| stock::Settings::read(entry, &master, &host)).collect::<Result<_, _>>()?;
+        let stock = others
+            .iter()
+            .map(|entry| child_daemon::ChildSettings::read(entry, &master, &host))
+            .collect::<Result<_, _>>()?;
         let mut drafts = Vec::new();
         let mut refused = Vec::new();
         for entry in played {
@@ -117,7 +119,7 @@ impl MasterPlan {
                 refused.extend(refusals.into_iter().map(|refusal| (entry.name.clone(), refusal)));
                 continue;
             }
-            drafts.push(Draft { place: host.place(&entry, &config)?, entry, config });
+            drafts.push(DaemonDraft { place: host.place(&entry, &config)?, entry, config });
         }
         check_places(&drafts)?;
 
@@ -133,7 +135,7 @@ impl MasterPlan {
         for entry in others.iter().filter(|entry| entry.is_apart) {
             let config = load(source, entry, entry.subsystem.unwrap_or(SCHEDD))?;
             refused.extend(refused_knobs(&config).into_iter().map(|refusal| (entry.name.clone(), refusal)));
-            let draft = Draft { place: host.place(entry, &config)?, entry: entry.clone(), config };
+            let draft = DaemonDraft { place: host.place(entry, &config)?, entry: entry.clone(), config };
             ProcessSettings::read(&master, &[&draft.config], &[])?;
             apart.push(draft.member(None, &[], &host, &master).with_context(|| ForDaemon(entry.name.clone()))?);
         }
@@ -141,10 +143,16 @@ impl MasterPlan {
         let configs: Vec<_> = drafts.iter().map(|draft| &draft.config).collect();
         let process = ProcessSettings::read(&master, &configs, &others)?;
         let state = match (part, &drafts[..]) {
-            (ProcessRole::Child { .. }, [only]) => state::Settings::read(&only.config, &only.entry.name, &members)?,
+            (ProcessRole::Child { .. }, [only]) => {
+                saved_state::SavedStateSettings::read(&only.config, &only.entry.name, &members)?
+            }
             _ => {
                 let collector = drafts.iter().find(|draft| draft.entry.name == COLLECTOR);
-                state::Settings::read(collector.map_or(&master, |draft| &draft.config), MASTER, &members)?
+                saved_state::SavedStateSettings::read(
+                    collector.map_or(&master, |draft| &draft.config),
+                    MASTER,
+                    &members,
+                )?
             }
         };
         let web = match top(&members) {
@@ -232,24 +240,24 @@ impl MasterPlan {
 
 impl DaemonSpec {
     pub(super) fn acts_for_users(&self) -> bool {
-        matches!(self.role, Role::Schedd(_) | Role::Startd(_))
+        matches!(self.role, RoleSettings::Schedd(_) | RoleSettings::Startd(_))
     }
 
     /// What on this host would keep it from starting, as far as its role can tell without changing anything.
     pub fn check_host(&self) -> Vec<anyhow::Error> {
         match &self.role {
-            Role::Schedd(settings) => settings.check_host(&self.config).into_iter().map(Into::into).collect(),
-            Role::Startd(settings) => Vec::from_iter(settings.check_kernel().err().map(Into::into)),
+            RoleSettings::Schedd(settings) => settings.check_host(&self.config).into_iter().map(Into::into).collect(),
+            RoleSettings::Startd(settings) => Vec::from_iter(settings.check_kernel().err().map(Into::into)),
             _ => Vec::new(),
         }
     }
 
     pub fn is_collector(&self) -> bool {
-        matches!(self.role, Role::Collector(..))
+        matches!(self.role, RoleSettings::Collector(..))
     }
 }
 
-fn load(source: &ConfigSource, entry: &Entry, subsystem: &str) -> anyhow::Result<Config> {
+fn load(source: &ConfigSource, entry: &DaemonListEntry, subsystem: &str) -> anyhow::Result<Config> {
     let config = Config::load(&source.with_variables(&entry.environment), subsystem, entry.local_name())?;
     Ok(with_shadow_or_starter(config)?)
 }
@@ -260,8 +268,14 @@ fn top(members: &[DaemonSpec]) -> Option<&DaemonSpec> {
     tops.min_by_key(|member| member.name != COLLECTOR)
 }
 
-impl Draft {
-    fn member(&self, parent: Option<&Self>, all: &[Self], host: &Host, master: &Config) -> Result<DaemonSpec, BadKnob> {
+impl DaemonDraft {
+    fn member(
+        &self,
+        parent: Option<&Self>,
+        all: &[Self],
+        host: &HostEndpoints,
+        master: &Config,
+    ) -> Result<DaemonSpec, BadKnob> {
         let Self { entry, config, place } = self;
         let subsystem = self.config.subsystem();
         let collector_at = |address: &Address| all.iter().find(|other| other.is_collector_at(address, host));
@@ -275,12 +289,12 @@ impl Draft {
                     !parent.into_iter().chain([self]).any(|known| known.is_collector_at(address, host))
                 });
                 let settings = eyrie_collector::CollectorSettings::read(config, elsewhere)?;
-                (Role::Collector(settings, eyrie_broker::BrokerSettings::read(config)?), parent)
+                (RoleSettings::Collector(settings, eyrie_broker::BrokerSettings::read(config)?), parent)
             }
-            NEGOTIATOR => (Role::Negotiator(eyrie_negotiator::NegotiatorSettings::read(config)?), None),
-            SCHEDD => (Role::Schedd(eyrie_schedd::ScheddSettings::read(config)?.into()), None),
-            STARTD => (Role::Startd(eyrie_startd::StartdSettings::read(config)?.into()), None),
-            _ => (Role::Master(master::Settings::read(config)?), None),
+            NEGOTIATOR => (RoleSettings::Negotiator(eyrie_negotiator::NegotiatorSettings::read(config)?), None),
+            SCHEDD => (RoleSettings::Schedd(eyrie_schedd::ScheddSettings::read(config)?.into()), None),
+            STARTD => (RoleSettings::Startd(eyrie_startd::StartdSettings::read(config)?.into()), None),
+            _ => (RoleSettings::Master(master_daemon::MasterSettings::read(config)?), None),
         };
         let reports_to = collectors(config, "COLLECTOR_HOST")?.iter().find_map(collector_at);
         let prefix = config.local_name().map(|name| format!("{name}.")).unwrap_or_default();
@@ -290,15 +304,15 @@ impl Draft {
             forwards_to_itself,
             place: place.clone(),
             address_file: config.optional(&format!("{prefix}{subsystem}_ADDRESS_FILE"))?,
-            log: crate::log::FileSettings::read(config, master)?,
-            controller: stock::controller(master, &entry.name)?,
+            log: crate::log::LogFileSettings::read(config, master)?,
+            controller: child_daemon::controller(master, &entry.name)?,
             above: if subsystem == COLLECTOR { above } else { reports_to }.map(|draft| draft.entry.name.clone()),
             daemon,
             role,
         })
     }
 
-    fn is_collector_at(&self, address: &Address, host: &Host) -> bool {
+    fn is_collector_at(&self, address: &Address, host: &HostEndpoints) -> bool {
         self.config.subsystem() == COLLECTOR && host.leads_to(address, &self.place)
     }
 }
@@ -306,7 +320,10 @@ impl Draft {
 /// Each daemon, and for a sub-collector that forwards to a collector of this process, that one.
 ///
 /// The main collector is never a view, since the negotiator must see its ads and no others.
-fn in_order<'a>(drafts: &'a [Draft], host: &Host) -> Result<Vec<(&'a Draft, Option<&'a Draft>)>, BadKnob> {
+fn in_order<'a>(
+    drafts: &'a [DaemonDraft],
+    host: &HostEndpoints,
+) -> Result<Vec<(&'a DaemonDraft, Option<&'a DaemonDraft>)>, BadKnob> {
     let mut waiting = Vec::new();
     let mut others = Vec::new();
     for draft in drafts {
@@ -324,7 +341,7 @@ fn in_order<'a>(drafts: &'a [Draft], host: &Host) -> Result<Vec<(&'a Draft, Opti
     let mut placed = HashSet::new();
     while !waiting.is_empty() {
         let is_ready =
-            |(_, parent): &(_, Option<&Draft>)| parent.is_none_or(|parent| placed.contains(&parent.entry.name));
+            |(_, parent): &(_, Option<&DaemonDraft>)| parent.is_none_or(|parent| placed.contains(&parent.entry.name));
         // In a ring, one has to forward as it would to another host.
         let next = waiting.iter().position(is_ready).map_or((0, false), |at| (at, true));
         let (draft, parent) = waiting.remove(next.0);
@@ -335,9 +352,9 @@ fn in_order<'a>(drafts: &'a [Draft], host: &Host) -> Result<Vec<(&'a Draft, Opti
     Ok(ordered)
 }
 
-fn check_places(drafts: &[Draft]) -> anyhow::Result<()> {
-    for (at, Draft { entry, place, .. }) in drafts.iter().enumerate() {
-        let clashes = |other: &&Draft| {
+fn check_places(drafts: &[DaemonDraft]) -> anyhow::Result<()> {
+    for (at, DaemonDraft { entry, place, .. }) in drafts.iter().enumerate() {
+        let clashes = |other: &&DaemonDraft| {
             place.port.is_some_and(|port| port != 0 && other.place.port == Some(port))
                 || place.sock.is_some() && other.place.sock == place.sock
         };

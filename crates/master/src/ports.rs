@@ -10,16 +10,16 @@ use eyrie_daemon::{CommandPort, Daemon, InheritedSockets, NetworkSettings, PortR
 use tokio::task::JoinSet;
 
 use super::address_file::AddressFile;
-use super::place::{Place, SharedPort};
+use super::endpoint::{Endpoint, SharedPortSettings};
 use super::plan::MasterPlan;
 
 /// Stock's cleaner removes the file unless it is touched this often.
 const REFRESH: Duration = Duration::from_secs(300);
 
-pub(super) struct Ports {
+pub(super) struct OpenPorts {
     /// Fixed at the start, so that every daemon has the same idea of this host's addresses.
     pub(super) network: NetworkSettings,
-    pub(super) shared: Option<SharedPort>,
+    pub(super) shared: Option<SharedPortSettings>,
     cookie: Arc<str>,
     /// By the daemon whose own it is; the shared port has no name.
     open: HashMap<Option<String>, CommandPort>,
@@ -29,7 +29,7 @@ pub(super) struct Ports {
     publisher: JoinSet<()>,
 }
 
-impl Ports {
+impl OpenPorts {
     /// Binds what the plan needs, which may take root. `inherited` are the sockets of its only daemon.
     pub(super) fn bind(
         plan: &MasterPlan,
@@ -67,7 +67,11 @@ impl Ports {
     }
 
     /// The entrances of a daemon, each with its name there. The first gives its address.
-    pub(super) fn entrances(&mut self, name: &str, place: &Place) -> anyhow::Result<Vec<(PortRouter, Option<String>)>> {
+    pub(super) fn entrances(
+        &mut self,
+        name: &str,
+        place: &Endpoint,
+    ) -> anyhow::Result<Vec<(PortRouter, Option<String>)>> {
         if self.is_inherited {
             let sock = self.bound.get(&None).and_then(InheritedSockets::sock).map(String::from);
             return Ok(vec![(self.entrance(None, 0)?, sock)]);
@@ -120,7 +124,7 @@ impl Ports {
 }
 
 /// Writes the file at once, for a stock daemon cannot start without it, and then whenever the address changes.
-fn publish(entrance: &PortRouter, shared: &SharedPort) -> impl Future<Output = ()> + use<> {
+fn publish(entrance: &PortRouter, shared: &SharedPortSettings) -> impl Future<Output = ()> + use<> {
     let mut address = entrance.public();
     let path = shared.ad_file.clone();
     let text = |address: &eyrie_wire::Address| {

@@ -11,7 +11,7 @@ use nix::unistd::{Gid, Uid, User, chown, getgrouplist, setgroups, setresgid, set
 use tokio::signal::unix::SignalKind;
 use tracing::{info, warn};
 
-use super::entry::{COLLECTOR, Entry, STARTD};
+use super::daemon_list::{COLLECTOR, DaemonListEntry, STARTD};
 
 /// With these a batch system warns its job that time is running out.
 pub(super) const WARNING_SIGNALS: [SignalKind; 3] =
@@ -33,7 +33,7 @@ pub struct ProcessSettings {
 
 impl ProcessSettings {
     /// `played` are the configs of the daemons that Eyrie plays.
-    pub(super) fn read(master: &Config, played: &[&Config], stock: &[Entry]) -> Result<Self, BadKnob> {
+    pub(super) fn read(master: &Config, played: &[&Config], stock: &[DaemonListEntry]) -> Result<Self, BadKnob> {
         let paths = |knobs: &[&str]| knobs.iter().map(|knob| master.path(knob)).collect::<Result<Vec<_>, _>>();
         let mut verbose = false;
         for config in played {

@@ -15,19 +15,19 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tracing::{error, info, warn};
 
-use super::cast::Cast;
-use super::entry::{COLLECTOR, MASTER};
-use super::keeper::Keeper;
-use super::master::{Manner, Order};
-use super::plan::{DaemonSpec, MasterPlan, ProcessRole, Role};
-use super::ports::Ports;
+use super::child_daemon::{ChildDaemon, ChildEnv};
+use super::daemon_list::{COLLECTOR, MASTER};
+use super::master_daemon::{MasterOrder, StopMode};
+use super::plan::{DaemonSpec, MasterPlan, ProcessRole, RoleSettings};
+use super::ports::OpenPorts;
 use super::process::WARNING_SIGNALS;
-use super::state::State;
-use super::stock::{Household, Stock};
+use super::root_helper::RootHelper;
+use super::running::RunningDaemons;
+use super::saved_state::SavedState;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(30);
 
-pub(super) struct Options {
+pub(super) struct SupervisorOptions {
     pub(super) part: ProcessRole,
     /// A config file to read instead of `CONDOR_CONFIG`. Its folder is the user's own, so root is not given up.
     pub(super) own_config: Option<PathBuf>,
@@ -36,7 +36,7 @@ pub(super) struct Options {
     pub(super) inheritance: Option<Inheritance>,
 }
 
-impl Options {
+impl SupervisorOptions {
     pub(super) fn new(part: ProcessRole, source: ConfigSource) -> Self {
         Self { part, own_config: None, source: Box::new(move || source.clone()), inheritance: None }
     }
@@ -50,27 +50,29 @@ pub(super) struct Supervisor {
     part: ProcessRole,
     own_config: Option<PathBuf>,
     source: Box<dyn FnMut() -> ConfigSource>,
-    pub(super) cast: Cast,
+    pub(super) cast: RunningDaemons,
     /// With the collector whose pool it shows.
     web: Option<(WebServer, String)>,
-    stock: BTreeMap<String, Stock>,
+    stock: BTreeMap<String, ChildDaemon>,
     /// Those that have been turned off, or that wait for their controller to turn them on.
     held: BTreeSet<String>,
     /// Those that could not start, and for which another try is due.
     retrying: BTreeSet<String>,
     /// Every entry that has been in `DAEMON_LIST`, and whether it still is.
     listed: BTreeMap<String, bool>,
-    keeper: Option<Keeper>,
+    keeper: Option<RootHelper>,
     family: Option<String>,
     cookie: Arc<str>,
     is_leaving: bool,
     has_retired: bool,
     control: mpsc::Receiver<AdminRequest>,
-    orders: (mpsc::UnboundedSender<Order>, mpsc::UnboundedReceiver<Order>),
+    orders: (mpsc::UnboundedSender<MasterOrder>, mpsc::UnboundedReceiver<MasterOrder>),
 }
 
 impl Supervisor {
-    pub(super) async fn start(Options { part, own_config, mut source, inheritance }: Options) -> anyhow::Result<Self> {
+    pub(super) async fn start(
+        SupervisorOptions { part, own_config, mut source, inheritance }: SupervisorOptions,
+    ) -> anyhow::Result<Self> {
         let orders = mpsc::unbounded_channel();
         forward_signals(&orders.0, &part)?;
         let plan = read_plan(source(), &part).await?;
@@ -78,7 +80,7 @@ impl Supervisor {
         let (parent, sockets) = inheritance.map(|inherited| (inherited.parent, inherited.sockets)).unzip();
         let cookie: Arc<str> = eyrie_security::shared_port_cookie()?.into();
         plan.process.prepare()?;
-        let ports = Ports::bind(&plan, cookie.clone(), sockets)?;
+        let ports = OpenPorts::bind(&plan, cookie.clone(), sockets)?;
         let web = reopen(None, &plan)?;
         let keeper = use_root(&plan, own_config.is_none())?;
 
@@ -87,10 +89,11 @@ impl Supervisor {
         let (sender, control) = mpsc::channel(16);
         open_logs(&plan);
         // On a thread that takes updates, whose allocator can then reuse the memory of the ads that they replace.
-        let (state, plan) = tokio::spawn(async move { (State::restore(&plan.state, &plan.members), plan) }).await?;
+        let (state, plan) =
+            tokio::spawn(async move { (SavedState::restore(&plan.state, &plan.members), plan) }).await?;
         tokio::spawn(state.clone().keep_saving());
         let claim = family.as_deref().and_then(ClaimId::parse).or(inherited);
-        let cast = Cast::new(ports, state, claim, sender, orders.0.clone());
+        let cast = RunningDaemons::new(ports, state, claim, sender, orders.0.clone());
         let (stock, held, listed, is_leaving, has_retired) = Default::default();
         let mut supervisor = Self {
             part,
@@ -113,7 +116,7 @@ impl Supervisor {
         supervisor.apply(plan, false).await?;
         if let Some((parent, running)) = parent.zip(supervisor.cast.running().first()) {
             let has_stock_master = matches!(supervisor.part, ProcessRole::Child { has_stock_master: true, .. });
-            super::child::attend(parent, has_stock_master, &running.daemon, supervisor.orders.0.clone())?;
+            super::under_master::attend(parent, has_stock_master, &running.daemon, supervisor.orders.0.clone())?;
         }
         Ok(supervisor)
     }
@@ -129,14 +132,14 @@ impl Supervisor {
             let order = tokio::select! {
                 Some(order) = self.orders.1.recv() => order,
                 Some(control) = self.control.recv() => match control {
-                    AdminRequest::Reconfigure => Order::Reconfigure,
+                    AdminRequest::Reconfigure => MasterOrder::Reconfigure,
                     AdminRequest::Retire => {
                         self.has_retired = true;
-                        Order::Exit(Manner::Graceful)
+                        MasterOrder::Exit(StopMode::Graceful)
                     }
-                    AdminRequest::Exit(_) if self.cast.find(MASTER).is_none() => Order::Exit(Manner::Graceful),
+                    AdminRequest::Exit(_) if self.cast.find(MASTER).is_none() => MasterOrder::Exit(StopMode::Graceful),
                     // A master starts a daemon again when it exits.
-                    AdminRequest::Exit(name) => Order::Restart(Some(name), Manner::Graceful),
+                    AdminRequest::Exit(name) => MasterOrder::Restart(Some(name), StopMode::Graceful),
                 },
             };
             if let Err(why) = self.obey(order).await {
@@ -152,33 +155,35 @@ impl Supervisor {
         self.has_retired
     }
 
-    async fn obey(&mut self, order: Order) -> anyhow::Result<()> {
+    async fn obey(&mut self, order: MasterOrder) -> anyhow::Result<()> {
         match order {
-            Order::Exit(manner) if !self.cast.send_jobs_away(manner) => info!("Eyrie stops once its jobs have left"),
-            Order::Exit(manner) => {
+            MasterOrder::Exit(manner) if !self.cast.send_jobs_away(manner) => {
+                info!("Eyrie stops once its jobs have left")
+            }
+            MasterOrder::Exit(manner) => {
                 info!("Eyrie is stopping");
                 self.is_leaving = true;
                 self.stock.values().for_each(|stock| stock.turn_off(manner));
             }
-            Order::Alive(pid, within) => self.stock.values().for_each(|stock| stock.expect_news(pid, within)),
-            Order::Changed(name) if self.stock.get(&name).is_some_and(|stock| stock.process().is_none()) => {
+            MasterOrder::Alive(pid, within) => self.stock.values().for_each(|stock| stock.expect_news(pid, within)),
+            MasterOrder::Changed(name) if self.stock.get(&name).is_some_and(|stock| stock.process().is_none()) => {
                 // Two negotiators must never run at once, so what HAD turned on stops when HAD does.
                 let controlled: Vec<_> =
                     self.controllers().filter(|(_, by)| *by == name).map(|(name, _)| name).collect();
-                self.turn_off(controlled, Manner::Fast).await;
+                self.turn_off(controlled, StopMode::Fast).await;
                 if !self.is_any_held_running() {
                     self.cast.stop(|name| self.held.contains(name)).await;
                 }
             }
-            Order::Changed(_) => {}
-            Order::Off(wanted, manner) => self.turn_off(self.meant(wanted)?, manner).await,
+            MasterOrder::Changed(_) => {}
+            MasterOrder::Off(wanted, manner) => self.turn_off(self.meant(wanted)?, manner).await,
             _ if self.is_leaving => {}
-            Order::Reconfigure => {
+            MasterOrder::Reconfigure => {
                 let plan = self.plan().await?;
                 self.apply(plan, true).await?;
                 info!("the new config is in force");
             }
-            Order::Retry(name) => {
+            MasterOrder::Retry(name) => {
                 self.retrying.remove(&name);
                 let is_wanted = self.listed.get(&name) == Some(&true) && !self.held.contains(&name);
                 if is_wanted && self.cast.find(&name).is_none() {
@@ -188,7 +193,7 @@ impl Supervisor {
                     }
                 }
             }
-            Order::On(wanted) => {
+            MasterOrder::On(wanted) => {
                 let plan = self.plan().await?;
                 let is_for_all = wanted.is_none();
                 let has_controller =
@@ -198,7 +203,7 @@ impl Supervisor {
                 }
                 self.apply(plan, false).await?;
             }
-            Order::Restart(wanted, manner) => {
+            MasterOrder::Restart(wanted, manner) => {
                 let plan = self.plan().await?;
                 let names = self.meant(wanted)?;
                 names.iter().filter_map(|name| self.stock.get(name)).for_each(|stock| stock.restart(manner));
@@ -222,11 +227,11 @@ impl Supervisor {
         Ok(names)
     }
 
-    async fn turn_off(&mut self, names: Vec<String>, manner: Manner) {
+    async fn turn_off(&mut self, names: Vec<String>, manner: StopMode) {
         names.iter().filter_map(|name| self.stock.get(name)).for_each(|stock| stock.turn_off(manner));
         self.held.extend(names.iter().cloned());
         // Jobs that may finish still need the collector and its broker.
-        if manner != Manner::Peaceful || !self.is_any_held_running() {
+        if manner != StopMode::Peaceful || !self.is_any_held_running() {
             self.cast.stop(|name| names.iter().any(|meant| meant == name)).await;
         }
     }
@@ -254,7 +259,7 @@ impl Supervisor {
         }
         self.cast.stop(|name| plan.members.iter().all(|member| member.name != name)).await;
         let unlisted = self.stock.iter().filter(|(name, _)| plan.stock.iter().all(|settings| settings.name != **name));
-        unlisted.for_each(|(_, stock)| stock.turn_off(Manner::Graceful));
+        unlisted.for_each(|(_, stock)| stock.turn_off(StopMode::Graceful));
 
         for member in plan.members {
             if !self.held.contains(&member.name) {
@@ -269,7 +274,7 @@ impl Supervisor {
                 Some(stock) if is_reconfig => stock.reconfigure(settings),
                 Some(_) => {}
                 None => {
-                    let stock = Stock::watch(settings, self.household()?);
+                    let stock = ChildDaemon::watch(settings, self.household()?);
                     self.stock.insert(name.clone(), stock);
                 }
             }
@@ -280,7 +285,7 @@ impl Supervisor {
 
     /// Under a master, a negotiator that cannot start costs only matching, as it would in a process of its own.
     async fn apply_member(&mut self, member: DaemonSpec) -> anyhow::Result<()> {
-        let is_dispensable = matches!((&self.part, &member.role), (ProcessRole::Master, Role::Negotiator(_)));
+        let is_dispensable = matches!((&self.part, &member.role), (ProcessRole::Master, RoleSettings::Negotiator(_)));
         let name = member.name.clone();
         match self.cast.apply(member).await {
             Err(why) if is_dispensable => {
@@ -294,7 +299,7 @@ impl Supervisor {
 
     fn retry_later(&mut self, name: &str) {
         if self.retrying.insert(name.into()) {
-            let order = Order::Retry(name.into());
+            let order = MasterOrder::Retry(name.into());
             let orders = self.orders.0.clone();
             tokio::spawn(async move {
                 tokio::time::sleep(RETRY_PAUSE).await;
@@ -303,16 +308,16 @@ impl Supervisor {
         }
     }
 
-    fn household(&mut self) -> anyhow::Result<Arc<Household>> {
+    fn household(&mut self) -> anyhow::Result<Arc<ChildEnv>> {
         let keeper = match self.keeper.clone() {
             Some(keeper) => keeper,
             None => self
                 .keeper
-                .insert(Keeper::start(self.own_config.as_deref(), Vec::new()).context("cannot start the keeper")?)
+                .insert(RootHelper::start(self.own_config.as_deref(), Vec::new()).context("cannot start the keeper")?)
                 .clone(),
         };
         let master = self.cast.find(MASTER).context("only a master starts other daemons")?.daemon.clone();
-        Ok(Arc::new(Household {
+        Ok(Arc::new(ChildEnv {
             keeper,
             master,
             family: self.family.clone(),
@@ -359,9 +364,11 @@ fn open_logs(plan: &MasterPlan) {
 }
 
 /// Does what needs root, and then gives it up if `may_drop`, leaving a keeper behind that still has it.
-fn use_root(plan: &MasterPlan, may_drop: bool) -> anyhow::Result<Option<Keeper>> {
-    let collector =
-        plan.members.iter().find(|member| member.name == COLLECTOR && matches!(member.role, Role::Collector(..)));
+fn use_root(plan: &MasterPlan, may_drop: bool) -> anyhow::Result<Option<RootHelper>> {
+    let collector = plan
+        .members
+        .iter()
+        .find(|member| member.name == COLLECTOR && matches!(member.role, RoleSettings::Collector(..)));
     collector
         .into_iter()
         .flat_map(|member| member.daemon.security.create_missing_credentials())
@@ -376,25 +383,25 @@ fn use_root(plan: &MasterPlan, may_drop: bool) -> anyhow::Result<Option<Keeper>>
         return Ok(None);
     };
     if plan.members.iter().any(DaemonSpec::acts_for_users) {
-        eyrie_security::use_vault(Box::new(crate::root_files::RootFiles));
+        eyrie_security::use_vault(Box::new(crate::root_keys::RootKeyReader));
         return super::process::set_root_aside(account).map(|()| None);
     }
     let permitted: BTreeSet<_> = plan.members.iter().flat_map(|member| member.daemon.security.vault_paths()).collect();
-    let keeper = Keeper::start(None, permitted.into_iter().collect()).context("cannot start the keeper")?;
+    let keeper = RootHelper::start(None, permitted.into_iter().collect()).context("cannot start the keeper")?;
     eyrie_security::use_vault(Box::new(keeper.clone()));
     super::process::give_up_root(account)?;
     Ok(Some(keeper))
 }
 
-fn forward_signals(orders: &mpsc::UnboundedSender<Order>, part: &ProcessRole) -> anyhow::Result<()> {
+fn forward_signals(orders: &mpsc::UnboundedSender<MasterOrder>, part: &ProcessRole) -> anyhow::Result<()> {
     let is_glidein = matches!(part, ProcessRole::Glidein);
-    let warnings = WARNING_SIGNALS.map(|kind| (kind, is_glidein.then_some(Order::Exit(Manner::Graceful))));
+    let warnings = WARNING_SIGNALS.map(|kind| (kind, is_glidein.then_some(MasterOrder::Exit(StopMode::Graceful))));
     let usual = [
         // A glidein has no file to read again, and would only move to other brokers.
-        (SignalKind::hangup(), (!is_glidein).then_some(Order::Reconfigure)),
-        (SignalKind::terminate(), Some(Order::Exit(Manner::Graceful))),
-        (SignalKind::interrupt(), Some(Order::Exit(Manner::Fast))),
-        (SignalKind::quit(), Some(Order::Exit(Manner::Fast))),
+        (SignalKind::hangup(), (!is_glidein).then_some(MasterOrder::Reconfigure)),
+        (SignalKind::terminate(), Some(MasterOrder::Exit(StopMode::Graceful))),
+        (SignalKind::interrupt(), Some(MasterOrder::Exit(StopMode::Fast))),
+        (SignalKind::quit(), Some(MasterOrder::Exit(StopMode::Fast))),
     ];
     for (kind, order) in usual.into_iter().chain(warnings) {
         // One that gives no order is still caught, so that it does not kill the process.

@@ -7,29 +7,29 @@ use std::path::PathBuf;
 use eyrie_config::{BadKnob, Config};
 
 #[derive(Clone, PartialEq)]
-pub(crate) struct Settings {
+pub(crate) struct LogFileSettings {
     pub(super) path: PathBuf,
     /// 0 for no limit.
-    limit: Limit,
+    limit: RotationLimit,
     /// How many full files to keep.
     keep: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Limit {
+enum RotationLimit {
     Bytes(u64),
     Seconds(u64),
 }
 
 pub(super) struct LogFile {
-    pub(super) settings: Settings,
+    pub(super) settings: LogFileSettings,
     /// Opened with its first line, since most sub-collectors never log one.
     open: Option<File>,
     /// Lines that could not be written since the last that could.
     pub(super) lost: u64,
 }
 
-impl Settings {
+impl LogFileSettings {
     /// `None` for a daemon that is to log only to standard error. `master` is the config without its own environment.
     pub(crate) fn read(config: &Config, master: &Config) -> Result<Option<Self>, BadKnob> {
         let subsystem = config.subsystem();
@@ -42,8 +42,8 @@ impl Settings {
         };
         let knob = format!("MAX_{subsystem}_LOG");
         let limit = match config.get(&knob)?.as_deref().and_then(seconds) {
-            Some(seconds) => Limit::Seconds(seconds),
-            None => Limit::Bytes(config.bytes(&knob)?.unwrap_or(0)),
+            Some(seconds) => RotationLimit::Seconds(seconds),
+            None => RotationLimit::Bytes(config.bytes(&knob)?.unwrap_or(0)),
         };
         let keep = config.optional(&format!("MAX_NUM_{subsystem}_LOG"))?.or(config.optional("MAX_NUM_DEFAULT_LOG")?);
         Ok(Some(Self { path, limit, keep: keep.unwrap_or(1).max(1) }))
@@ -67,7 +67,7 @@ fn seconds(text: &str) -> Option<u64> {
 }
 
 impl LogFile {
-    pub(super) fn new(settings: Settings) -> Self {
+    pub(super) fn new(settings: LogFileSettings) -> Self {
         Self { settings, open: None, lost: 0 }
     }
 
@@ -102,14 +102,14 @@ impl LogFile {
         Ok(file.is_file()
             && file.len() > 0
             && match self.settings.limit {
-                Limit::Bytes(0) | Limit::Seconds(0) => false,
-                Limit::Bytes(most) => file.len() + more as u64 > most,
-                Limit::Seconds(most) => age().is_some_and(|age| age.as_secs() >= most),
+                RotationLimit::Bytes(0) | RotationLimit::Seconds(0) => false,
+                RotationLimit::Bytes(most) => file.len() + more as u64 > most,
+                RotationLimit::Seconds(most) => age().is_some_and(|age| age.as_secs() >= most),
             })
     }
 
     fn rotate(&self) -> io::Result<()> {
-        let Settings { path, keep, .. } = &self.settings;
+        let LogFileSettings { path, keep, .. } = &self.settings;
         if *keep == 1 {
             return fs::rename(path, path.with_added_extension("old"));
         }
@@ -131,9 +131,9 @@ mod tests {
 
     use super::*;
 
-    fn settings(text: &str, local_name: Option<&str>) -> Settings {
+    fn settings(text: &str, local_name: Option<&str>) -> LogFileSettings {
         let load = |subsystem, name| Config::load(&ConfigSource::text(text), subsystem, name).unwrap();
-        Settings::read(&load("COLLECTOR", local_name), &load("MASTER", None)).unwrap().unwrap()
+        LogFileSettings::read(&load("COLLECTOR", local_name), &load("MASTER", None)).unwrap().unwrap()
     }
 
     #[test]
@@ -141,7 +141,7 @@ mod tests {
         let text = "LOG = /l\nB.COLLECTOR_LOG = /b\nMAX_DEFAULT_LOG = 2 Days";
         let paths = [None, Some("VIEW_SERVER2"), Some("B")].map(|name| settings(text, name).path);
         assert_eq!(paths, ["/l/CollectorLog", "/l/ViewServer2Log", "/b"].map(PathBuf::from));
-        assert!(settings(text, None).limit == Limit::Seconds(172_800));
+        assert!(settings(text, None).limit == RotationLimit::Seconds(172_800));
     }
 
     #[test]

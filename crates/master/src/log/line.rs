@@ -13,7 +13,7 @@ use eyrie_terminal::printable;
 
 const MAX_FIELD: usize = 2000;
 
-pub(super) struct Line {
+pub(super) struct LogLine {
     time: Zoned,
     pub(super) level: Level,
     pub(super) message: String,
@@ -25,7 +25,7 @@ pub(super) struct Line {
     pub(super) skipped: u64,
 }
 
-impl Line {
+impl LogLine {
     pub(super) fn new(level: Level, message: String) -> Self {
         Self { time: Zoned::now(), level, message, fields: Vec::new(), host: None, daemon: String::new(), skipped: 0 }
     }
@@ -60,7 +60,7 @@ impl Line {
     }
 }
 
-impl Visit for Line {
+impl Visit for LogLine {
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
         let text = format!("{value:?}");
         let text = printable(&text[..text.floor_char_boundary(MAX_FIELD)]);

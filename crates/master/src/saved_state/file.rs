@@ -14,7 +14,7 @@ const HEAD: u64 = MARK.len() as u64 + 4;
 const CHECKSUM: u64 = 4;
 
 /// Sums what is written to it.
-struct Summing<W>(W, crc32fast::Hasher);
+struct ChecksumWriter<W>(W, crc32fast::Hasher);
 
 /// Leaves either the old file or the whole new one, which only its owner can read.
 pub(super) fn replace(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
@@ -23,7 +23,7 @@ pub(super) fn replace(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::
     let _ = fs::remove_file(&draft);
     let file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
     let write = || {
-        let mut out = Summing(&file, crc32fast::Hasher::new());
+        let mut out = ChecksumWriter(&file, crc32fast::Hasher::new());
         out.write_all(&[&MARK[..], &VERSION.to_le_bytes()].concat())?;
         contents(&mut out)?;
         out.0.write_all(&out.1.finalize().to_le_bytes())?;
@@ -62,7 +62,7 @@ pub(super) fn open(path: &Path, owner: Uid) -> io::Result<impl Read + use<>> {
         ));
     }
     file.rewind()?;
-    let mut sum = Summing(io::sink(), crc32fast::Hasher::new());
+    let mut sum = ChecksumWriter(io::sink(), crc32fast::Hasher::new());
     io::copy(&mut io::BufReader::with_capacity(256 << 10, (&file).take(HEAD + length)), &mut sum)?;
     file.read_exact(&mut number)?;
     if u32::from_le_bytes(number) != sum.1.finalize() {
@@ -72,7 +72,7 @@ pub(super) fn open(path: &Path, owner: Uid) -> io::Result<impl Read + use<>> {
     Ok(file.take(length))
 }
 
-impl<W: Write> Write for Summing<W> {
+impl<W: Write> Write for ChecksumWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.write(bytes).inspect(|taken| self.1.update(&bytes[..*taken]))
     }

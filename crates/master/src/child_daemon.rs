@@ -18,10 +18,10 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep};
 use tracing::{error, info, warn};
 
-use super::entry::{Entry, SCHEDD, STARTD};
-use super::keeper::{Keeper, Request};
-use super::master::{Manner, Order};
-use super::place::{Host, Place};
+use super::daemon_list::{DaemonListEntry, SCHEDD, STARTD};
+use super::endpoint::{Endpoint, HostEndpoints};
+use super::master_daemon::{MasterOrder, StopMode};
+use super::root_helper::{HelperRequest, RootHelper};
 
 /// How often deadlines are looked at. An exit or an order is noticed at once.
 const TICK: Duration = Duration::from_secs(2);
@@ -29,11 +29,11 @@ const TICK: Duration = Duration::from_secs(2);
 pub(super) const STAY_DOWN: i32 = 99;
 
 #[derive(Clone)]
-pub(super) struct Settings {
+pub(super) struct ChildSettings {
     pub(super) name: String,
     pub(super) controller: Option<String>,
     address_file: Option<PathBuf>,
-    place: Place,
+    place: Endpoint,
     /// It is a schedd or a startd.
     has_jobs: bool,
     /// After its nth failure in a row it waits `constant + factor^n` seconds, up to `ceiling`.
@@ -47,47 +47,47 @@ pub(super) struct Settings {
 }
 
 /// What every daemon that the master starts is given.
-pub(super) struct Household {
-    pub(super) keeper: Keeper,
+pub(super) struct ChildEnv {
+    pub(super) keeper: RootHelper,
     pub(super) master: Arc<Daemon>,
     pub(super) family: Option<String>,
     pub(super) cookie: Arc<str>,
-    pub(super) orders: mpsc::UnboundedSender<Order>,
+    pub(super) orders: mpsc::UnboundedSender<MasterOrder>,
 }
 
 /// Turn it off, and wait until it has no process, before dropping it.
-pub(super) struct Stock {
-    wish: watch::Sender<Wish>,
-    process: watch::Receiver<Option<Process>>,
+pub(super) struct ChildDaemon {
+    wish: watch::Sender<ChildOrders>,
+    process: watch::Receiver<Option<ChildProcess>>,
 }
 
 #[derive(Clone)]
-struct Wish {
-    settings: Settings,
+struct ChildOrders {
+    settings: ChildSettings,
     /// `None` to keep it running.
-    off: Option<Manner>,
+    off: Option<StopMode>,
     /// How often each has been asked for.
-    restarts: (u64, Manner),
+    restarts: (u64, StopMode),
     reconfigs: u64,
     /// When it counts as hung, by its own last promise.
     deadline: Option<(u32, Instant)>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Process {
+pub(super) struct ChildProcess {
     pid: u32,
     pub(super) started: i64,
 }
 
-struct Watcher {
-    household: Arc<Household>,
+struct ChildWatcher {
+    household: Arc<ChildEnv>,
     name: String,
-    wish: watch::Receiver<Wish>,
-    process: watch::Sender<Option<Process>>,
+    wish: watch::Receiver<ChildOrders>,
+    process: watch::Sender<Option<ChildProcess>>,
 }
 
-impl Settings {
-    pub(super) fn read(entry: &Entry, master: &Config, host: &Host) -> Result<Self, BadKnob> {
+impl ChildSettings {
+    pub(super) fn read(entry: &DaemonListEntry, master: &Config, host: &HostEndpoints) -> Result<Self, BadKnob> {
         let name = &entry.name;
         // The keeper acts on these; they are read here so that a mistake is found before anything starts.
         let place = host.place(entry, master)?;
@@ -129,19 +129,24 @@ fn watch_process(pid: u32) -> Option<Receiver> {
     Receiver::from_owned_fd_unchecked(opened).ok()
 }
 
-impl Stock {
+impl ChildDaemon {
     /// It is off until [`Stock::turn_on`].
-    pub(super) fn watch(settings: Settings, household: Arc<Household>) -> Self {
+    pub(super) fn watch(settings: ChildSettings, household: Arc<ChildEnv>) -> Self {
         let name = settings.name.clone();
-        let off = Some(Manner::Graceful);
-        let wish =
-            watch::Sender::new(Wish { settings, off, restarts: (0, Manner::Graceful), reconfigs: 0, deadline: None });
+        let off = Some(StopMode::Graceful);
+        let wish = watch::Sender::new(ChildOrders {
+            settings,
+            off,
+            restarts: (0, StopMode::Graceful),
+            reconfigs: 0,
+            deadline: None,
+        });
         let (sender, process) = watch::channel(None);
-        tokio::spawn(Watcher { household, name, wish: wish.subscribe(), process: sender }.run());
+        tokio::spawn(ChildWatcher { household, name, wish: wish.subscribe(), process: sender }.run());
         Self { wish, process }
     }
 
-    pub(super) fn reconfigure(&self, settings: Settings) {
+    pub(super) fn reconfigure(&self, settings: ChildSettings) {
         self.wish.send_modify(|wish| (wish.settings, wish.reconfigs) = (settings, wish.reconfigs + 1));
     }
 
@@ -149,11 +154,11 @@ impl Stock {
         self.wish.send_modify(|wish| wish.off = None);
     }
 
-    pub(super) fn turn_off(&self, manner: Manner) {
+    pub(super) fn turn_off(&self, manner: StopMode) {
         self.wish.send_modify(|wish| wish.off = Some(manner));
     }
 
-    pub(super) fn restart(&self, manner: Manner) {
+    pub(super) fn restart(&self, manner: StopMode) {
         self.wish.send_modify(|wish| wish.restarts = (wish.restarts.0 + 1, manner));
     }
 
@@ -164,7 +169,7 @@ impl Stock {
         }
     }
 
-    pub(super) fn process(&self) -> Option<Process> {
+    pub(super) fn process(&self) -> Option<ChildProcess> {
         *self.process.borrow()
     }
 
@@ -173,7 +178,7 @@ impl Stock {
     }
 }
 
-impl Watcher {
+impl ChildWatcher {
     async fn run(mut self) {
         let mut failures = 0;
         while let Ok(wish) = self.wish.wait_for(|wish| wish.off.is_none()).await.map(|wish| wish.clone()) {
@@ -190,7 +195,7 @@ impl Watcher {
                 }
                 Ok(Some(status)) if status.code() == Some(STAY_DOWN) => {
                     info!("{name} has exited, and asks not to be started again");
-                    let _ = self.household.orders.send(Order::Off(Some(name.clone()), Manner::Fast));
+                    let _ = self.household.orders.send(MasterOrder::Off(Some(name.clone()), StopMode::Fast));
                     let _ = self.wish.wait_for(|wish| wish.off.is_some()).await.is_ok();
                     continue;
                 }
@@ -206,11 +211,11 @@ impl Watcher {
     }
 
     /// Runs it once. The status is `None` if it ended because it was told to.
-    async fn live(&mut self, first: &Wish) -> Result<Option<ExitStatus>, String> {
-        let Household { master, family, cookie, .. } = &*self.household;
+    async fn live(&mut self, first: &ChildOrders) -> Result<Option<ExitStatus>, String> {
+        let ChildEnv { master, family, cookie, .. } = &*self.household;
         let inherit = format!("{} {} 0 0", std::process::id(), master.direct_address());
         let pid = self
-            .ask(Request::Start {
+            .ask(HelperRequest::Start {
                 name: self.name.clone(),
                 inherit,
                 family: family.clone(),
@@ -218,14 +223,14 @@ impl Watcher {
             })
             .await?;
         info!("{} has started, as process {pid}", self.name);
-        self.note(Some(Process { pid, started: eyrie_host::now() }));
+        self.note(Some(ChildProcess { pid, started: eyrie_host::now() }));
         let outcome = self.follow(pid, first).await;
         self.note(None);
         outcome
     }
 
-    async fn follow(&self, pid: u32, first: &Wish) -> Result<Option<ExitStatus>, String> {
-        let mut told = None::<(Manner, Instant)>;
+    async fn follow(&self, pid: u32, first: &ChildOrders) -> Result<Option<ExitStatus>, String> {
+        let mut told = None::<(StopMode, Instant)>;
         let mut reconfigs = first.reconfigs;
         let mut wishes = self.wish.clone();
         let watched = watch_process(pid);
@@ -238,7 +243,7 @@ impl Watcher {
                 Ok(()) = wishes.changed() => {}
                 Some(()) = exited => {}
             }
-            if let Some(status) = self.ask::<Option<i32>>(Request::Poll(self.name.clone())).await? {
+            if let Some(status) = self.ask::<Option<i32>>(HelperRequest::Poll(self.name.clone())).await? {
                 return Ok((!is_stopping).then(|| ExitStatus::from_raw(status)));
             }
             let wish = self.wish.borrow().clone();
@@ -250,10 +255,10 @@ impl Watcher {
                 self.signal(Signal::SIGKILL).await?;
             }
             let overdue = match told {
-                Some((Manner::Graceful, since)) if since.elapsed() > wish.settings.graceful_timeout => {
-                    Some(Manner::Fast)
+                Some((StopMode::Graceful, since)) if since.elapsed() > wish.settings.graceful_timeout => {
+                    Some(StopMode::Fast)
                 }
-                Some((Manner::Fast, since)) if since.elapsed() > wish.settings.fast_timeout => Some(Manner::Kill),
+                Some((StopMode::Fast, since)) if since.elapsed() > wish.settings.fast_timeout => Some(StopMode::Kill),
                 _ => None,
             };
             let manner = wish.off.or((wish.restarts != first.restarts).then_some(wish.restarts.1)).max(overdue);
@@ -267,22 +272,22 @@ impl Watcher {
     }
 
     /// False if it could not be told, as while it is still starting.
-    async fn tell_to_stop(&self, manner: Manner, settings: &Settings) -> Result<bool, String> {
+    async fn tell_to_stop(&self, manner: StopMode, settings: &ChildSettings) -> Result<bool, String> {
         let signal = match manner {
             // No signal says "let the jobs finish". If the command fails, the jobs must still not be killed.
-            Manner::Peaceful if settings.has_jobs => {
+            StopMode::Peaceful if settings.has_jobs => {
                 let sent = self.ask_for_peaceful_stop(settings).await;
                 let failed = |why: &_| error!("{} cannot be stopped peacefully yet, and runs on: {why:#}", self.name);
                 return Ok(sent.inspect_err(failed).is_ok());
             }
-            Manner::Peaceful | Manner::Graceful => Signal::SIGTERM,
-            Manner::Fast => Signal::SIGQUIT,
-            Manner::Kill => Signal::SIGKILL,
+            StopMode::Peaceful | StopMode::Graceful => Signal::SIGTERM,
+            StopMode::Fast => Signal::SIGQUIT,
+            StopMode::Kill => Signal::SIGKILL,
         };
         self.signal(signal).await.map(|()| true)
     }
 
-    async fn ask_for_peaceful_stop(&self, settings: &Settings) -> anyhow::Result<()> {
+    async fn ask_for_peaceful_stop(&self, settings: &ChildSettings) -> anyhow::Result<()> {
         let master = &self.household.master;
         let text = settings.address_file.as_ref().and_then(|file| std::fs::read_to_string(file).ok());
         let from_file = text.and_then(|text| Address::parse(text.lines().next()?).ok());
@@ -293,16 +298,16 @@ impl Watcher {
         Ok(())
     }
 
-    fn note(&self, process: Option<Process>) {
+    fn note(&self, process: Option<ChildProcess>) {
         self.process.send_replace(process);
-        let _ = self.household.orders.send(Order::Changed(self.name.clone()));
+        let _ = self.household.orders.send(MasterOrder::Changed(self.name.clone()));
     }
 
     async fn signal(&self, signal: Signal) -> Result<(), String> {
-        self.ask(Request::Signal { name: self.name.clone(), signal: signal as i32 }).await
+        self.ask(HelperRequest::Signal { name: self.name.clone(), signal: signal as i32 }).await
     }
 
-    async fn ask<T: DeserializeOwned + Send + 'static>(&self, request: Request) -> Result<T, String> {
+    async fn ask<T: DeserializeOwned + Send + 'static>(&self, request: HelperRequest) -> Result<T, String> {
         let keeper = self.household.keeper.clone();
         tokio::task::spawn_blocking(move || keeper.ask(&request)).await.map_err(|error| error.to_string())?
     }

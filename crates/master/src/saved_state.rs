@@ -24,8 +24,8 @@ use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 use tracing::{debug, info, warn};
 
-use super::entry::MASTER;
-use super::plan::{DaemonSpec, Role};
+use super::daemon_list::MASTER;
+use super::plan::{DaemonSpec, RoleSettings};
 
 /// Leaves a save about a tenth of a busy core, so that it delays no answer and still ends.
 const COURTESY: i32 = 10;
@@ -38,7 +38,7 @@ const ADS: usize = 1;
 const SESSIONS: usize = 2;
 
 #[derive(Clone, PartialEq)]
-pub(super) struct Settings {
+pub(super) struct SavedStateSettings {
     path: PathBuf,
     /// `None` if nothing is saved or restored.
     interval: Option<Duration>,
@@ -47,53 +47,53 @@ pub(super) struct Settings {
     own: OwnAds,
 }
 
-pub(super) struct State {
-    settings: watch::Sender<Settings>,
-    kept: Mutex<Kept>,
+pub(super) struct SavedState {
+    settings: watch::Sender<SavedStateSettings>,
+    kept: Mutex<AdsAndSessions>,
     /// Held while the file is written.
-    latest: Mutex<Latest>,
+    latest: Mutex<LastSave>,
 }
 
 #[derive(Clone, Default)]
-struct Kept {
+struct AdsAndSessions {
     /// By the collector at the top of each tree.
     ads: BTreeMap<String, CollectorContents>,
     /// By daemon.
-    sessions: BTreeMap<String, Sessions>,
+    sessions: BTreeMap<String, DaemonSessions>,
 }
 
 #[derive(Clone)]
-enum Sessions {
+enum DaemonSessions {
     Live(Arc<Daemon>),
     Waiting(SavedSessions),
 }
 
 /// All that goes into the file.
 #[derive(Hash)]
-struct Contents {
+struct StateFileContents {
     ads: Vec<(String, SavedAds)>,
     sessions: Vec<(String, SavedSessions)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Latest {
+enum LastSave {
     Untried,
     /// With the hash of its contents.
     Written(u64),
     Failed,
 }
 
-impl Settings {
+impl SavedStateSettings {
     /// `entry` tells this process from others that a stock master has started with the same `SPOOL`.
     pub(super) fn read(config: &Config, entry: &str, members: &[DaemonSpec]) -> Result<Self, BadKnob> {
         let name = if entry == MASTER { "eyrie.state".into() } else { format!("eyrie-{}.state", entry.to_lowercase()) };
         let chosen = config.optional("EYRIE_SNAPSHOT_INTERVAL")?;
         let interval = chosen.unwrap_or(Duration::from_secs(60));
         let kinds = |member: &DaemonSpec| match member.role {
-            Role::Master(_) => vec![AdKind::Master],
-            Role::Collector(..) => vec![AdKind::Collector],
-            Role::Negotiator(_) => vec![AdKind::Negotiator, AdKind::Accounting],
-            Role::Schedd(_) | Role::Startd(_) => Vec::new(),
+            RoleSettings::Master(_) => vec![AdKind::Master],
+            RoleSettings::Collector(..) => vec![AdKind::Collector],
+            RoleSettings::Negotiator(_) => vec![AdKind::Negotiator, AdKind::Accounting],
+            RoleSettings::Schedd(_) | RoleSettings::Startd(_) => Vec::new(),
         };
         Ok(Self {
             path: config.path("SPOOL")?.join(name),
@@ -112,20 +112,24 @@ impl Settings {
     }
 }
 
-impl State {
+impl SavedState {
     /// It waits for the disk. Done before any daemon starts, it can neither overwrite an ad nor be seen in part.
-    pub(super) fn restore(settings: &Settings, members: &[DaemonSpec]) -> Arc<Self> {
+    pub(super) fn restore(settings: &SavedStateSettings, members: &[DaemonSpec]) -> Arc<Self> {
         let heirs = members.iter().filter_map(|DaemonSpec { name, above, role, .. }| match role {
-            Role::Collector(settings, _) => Some(StartingCollector { name, parent: above.as_deref(), settings }),
+            RoleSettings::Collector(settings, _) => {
+                Some(StartingCollector { name, parent: above.as_deref(), settings })
+            }
             _ => None,
         });
-        let kept = settings.interval.map(|_| CpuActivity::Housekeeping.count(|| Kept::load(settings, heirs.collect())));
+        let kept = settings
+            .interval
+            .map(|_| CpuActivity::Housekeeping.count(|| AdsAndSessions::load(settings, heirs.collect())));
         let mut kept = kept.unwrap_or_default();
         kept.sessions.retain(|name, _| members.iter().any(|member| member.name == *name));
         Arc::new(Self::new(settings.clone(), kept))
     }
 
-    pub(super) fn reconfigure(&self, settings: Settings) {
+    pub(super) fn reconfigure(&self, settings: SavedStateSettings) {
         self.settings.send_if_modified(|old| std::mem::replace(old, settings.clone()) != settings);
     }
 
@@ -138,20 +142,20 @@ impl State {
     pub(super) fn welcome(&self, daemon: &Arc<Daemon>) {
         let name = daemon.entry();
         let waiting = self.kept.lock().sessions.get(name).cloned();
-        if let Some(Sessions::Waiting(saved)) = waiting.filter(|_| self.settings.borrow().interval.is_some()) {
+        if let Some(DaemonSessions::Waiting(saved)) = waiting.filter(|_| self.settings.borrow().interval.is_some()) {
             let (restored, refused) = daemon.security().restore_sessions(saved);
             let others: String = refused.iter().map(|(why, count)| format!("; left out {count} {why}")).collect();
             if restored > 0 || !refused.is_empty() {
                 info!(log = name, "{name} has {restored} of its sessions back{others}");
             }
         }
-        self.kept.lock().sessions.insert(name.into(), Sessions::Live(daemon.clone()));
+        self.kept.lock().sessions.insert(name.into(), DaemonSessions::Live(daemon.clone()));
     }
 
     /// Keeps the sessions of a daemon that has stopped.
     pub(super) fn dismiss(&self, daemon: &Daemon) {
         let saved = daemon.security().save_sessions();
-        self.kept.lock().sessions.insert(daemon.entry().into(), Sessions::Waiting(saved));
+        self.kept.lock().sessions.insert(daemon.entry().into(), DaemonSessions::Waiting(saved));
     }
 
     pub(super) async fn keep_saving(self: Arc<Self>) {
@@ -181,37 +185,37 @@ impl State {
         finished.await.unwrap_or_default()
     }
 
-    fn new(settings: Settings, kept: Kept) -> Self {
-        Self { settings: watch::Sender::new(settings), kept: Mutex::new(kept), latest: Mutex::new(Latest::Untried) }
+    fn new(settings: SavedStateSettings, kept: AdsAndSessions) -> Self {
+        Self { settings: watch::Sender::new(settings), kept: Mutex::new(kept), latest: Mutex::new(LastSave::Untried) }
     }
 
     fn write(&self, is_last: bool) {
         let mut latest = self.latest.lock();
         let started = Instant::now();
-        let Settings { path, interval: Some(_), own, .. } = self.settings.borrow().clone() else { return };
+        let SavedStateSettings { path, interval: Some(_), own, .. } = self.settings.borrow().clone() else { return };
         let kept = self.kept.lock().clone();
         let contents = kept.contents(&own, now());
-        let written = Latest::Written(BuildHasherDefault::<DefaultHasher>::default().hash_one(&contents));
+        let written = LastSave::Written(BuildHasherDefault::<DefaultHasher>::default().hash_one(&contents));
         if *latest == written && !is_last && path.exists() {
             return;
         }
         let outcome = file::replace(&path, |out| contents.write(out));
         let path = path.display();
         match (&outcome, *latest) {
-            (Ok(()), Latest::Failed) => info!("{path} is being saved again"),
+            (Ok(()), LastSave::Failed) => info!("{path} is being saved again"),
             (Ok(()), _) => debug!("saved {path} in {:.3} s", started.elapsed().as_secs_f64()),
-            (Err(_), Latest::Failed) => {}
+            (Err(_), LastSave::Failed) => {}
             (Err(why), _) => warn!(
                 "cannot save {path}: {why}; a restart would lose the newer ads and sessions. Check SPOOL and its \
                  free space, or set EYRIE_SNAPSHOT_INTERVAL = 0"
             ),
         }
-        *latest = if outcome.is_ok() { written } else { Latest::Failed };
+        *latest = if outcome.is_ok() { written } else { LastSave::Failed };
     }
 }
 
-impl Kept {
-    fn load(settings: &Settings, heirs: Vec<StartingCollector>) -> Self {
+impl AdsAndSessions {
+    fn load(settings: &SavedStateSettings, heirs: Vec<StartingCollector>) -> Self {
         const COLD: &str = "daemons come back with their next update, but not those whose token has expired";
         let started = Instant::now();
         let path = settings.path.display();
@@ -237,7 +241,7 @@ impl Kept {
         while let part @ (ADS | SESSIONS) = input.at_most(SESSIONS)? {
             let name = input.text()?.to_owned();
             if part == SESSIONS {
-                kept.sessions.insert(name, Sessions::Waiting(SavedSessions::read(&mut input)?));
+                kept.sessions.insert(name, DaemonSessions::Waiting(SavedSessions::read(&mut input)?));
                 continue;
             }
             let holdings = CollectorContents::restore(&mut input, &name, heirs, now, &mut tally)?;
@@ -248,19 +252,19 @@ impl Kept {
         input.finish().map(|()| (kept, tally))
     }
 
-    fn contents(self, own: &OwnAds, now: i64) -> Contents {
+    fn contents(self, own: &OwnAds, now: i64) -> StateFileContents {
         let saved = |sessions| match sessions {
-            Sessions::Live(daemon) => daemon.security().save_sessions(),
-            Sessions::Waiting(saved) => saved,
+            DaemonSessions::Live(daemon) => daemon.security().save_sessions(),
+            DaemonSessions::Waiting(saved) => saved,
         };
-        Contents {
+        StateFileContents {
             ads: self.ads.into_iter().map(|(name, holdings)| (name, holdings.save(own, now))).collect(),
             sessions: self.sessions.into_iter().map(|(name, sessions)| (name, saved(sessions))).collect(),
         }
     }
 }
 
-impl Contents {
+impl StateFileContents {
     fn write(&self, sink: &mut dyn Write) -> io::Result<()> {
         let mut out = ArchiveWriter::new(sink);
         self.ads.iter().for_each(|(name, ads)| ads.write(out.number(ADS as u64).text(name)));

@@ -12,8 +12,8 @@ use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tracing::warn;
 
-use super::entry::{COLLECTOR, MASTER, NEGOTIATOR, SCHEDD, STARTD};
-use super::master::{Manner, Order};
+use super::daemon_list::{COLLECTOR, MASTER, NEGOTIATOR, SCHEDD, STARTD};
+use super::master_daemon::{MasterOrder, StopMode};
 use super::plan::ProcessRole;
 
 /// The master kills a daemon that it has not heard from for this long.
@@ -64,7 +64,7 @@ pub(super) fn attend(
     parent: ParentMaster,
     has_stock_master: bool,
     daemon: &Arc<Daemon>,
-    orders: mpsc::UnboundedSender<Order>,
+    orders: mpsc::UnboundedSender<MasterOrder>,
 ) -> anyhow::Result<()> {
     parent.session.iter().try_for_each(|claim| daemon.security().obey_parent(claim))?;
     let signals = orders.clone();
@@ -77,7 +77,7 @@ pub(super) fn attend(
         while nix::unistd::getppid().as_raw() == pid {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
-        let _ = orders.send(Order::Exit(Manner::Fast));
+        let _ = orders.send(MasterOrder::Exit(StopMode::Fast));
     });
     let this = daemon.clone();
     daemon.spawn(async move {
@@ -97,13 +97,13 @@ pub(super) fn attend(
 
 async fn take_signal(
     mut request: CommandRequest,
-    orders: mpsc::UnboundedSender<Order>,
+    orders: mpsc::UnboundedSender<MasterOrder>,
 ) -> Result<AfterCommand, CommandError> {
     let number = request.receive().await?.int()?;
     let _ = orders.send(match Signal::try_from(number as i32) {
-        Ok(Signal::SIGHUP) => Order::Reconfigure,
-        Ok(Signal::SIGTERM) => Order::Exit(Manner::Graceful),
-        Ok(Signal::SIGQUIT) => Order::Exit(Manner::Fast),
+        Ok(Signal::SIGHUP) => MasterOrder::Reconfigure,
+        Ok(Signal::SIGTERM) => MasterOrder::Exit(StopMode::Graceful),
+        Ok(Signal::SIGQUIT) => MasterOrder::Exit(StopMode::Fast),
         _ => return Err(CommandError::Refused(format!("signal {number} means nothing to Eyrie"))),
     });
     Ok(AfterCommand::Close)

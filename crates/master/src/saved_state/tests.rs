@@ -41,14 +41,14 @@ fn refusal(path: &Path) -> String {
     file::open(path, Uid::effective()).err().expect("the file was taken").to_string()
 }
 
-fn state(path: PathBuf) -> State {
-    State::new(
-        Settings { path, interval: Some(Duration::MAX), is_elastic: false, own: OwnAds::default() },
-        Kept::default(),
+fn state(path: PathBuf) -> SavedState {
+    SavedState::new(
+        SavedStateSettings { path, interval: Some(Duration::MAX), is_elastic: false, own: OwnAds::default() },
+        AdsAndSessions::default(),
     )
 }
 
-fn advertise(state: &State, expires: i64) {
+fn advertise(state: &SavedState, expires: i64) {
     let key = "a".into();
     let ad = Ad::default();
     let secrets = Secrets::default();
@@ -70,7 +70,7 @@ fn version_1_is_read_and_written_as_documented() {
         parent,
         settings,
     });
-    let kept = Kept::read(&mut file::open(file.path(), Uid::effective()).unwrap(), &heirs, 110).unwrap().0;
+    let kept = AdsAndSessions::read(&mut file::open(file.path(), Uid::effective()).unwrap(), &heirs, 110).unwrap().0;
 
     let store = &kept.ads["COLLECTOR"].store;
     let [a, b] = ["a", "b"].map(|key| store.get(&AdKind::Slot, key).unwrap());
@@ -158,7 +158,7 @@ fn saving_resumes_when_a_missing_spool_is_back() {
     let spool = folder.path().join("spool");
     let state = state(spool.join("state"));
     state.write(false);
-    assert!(*state.latest.lock() == Latest::Failed);
+    assert!(*state.latest.lock() == LastSave::Failed);
     fs::create_dir(&spool).unwrap();
     state.write(false);
     assert!(file::open(&spool.join("state"), Uid::effective()).is_ok());
@@ -168,7 +168,7 @@ fn saving_resumes_when_a_missing_spool_is_back() {
 fn costly_saves_come_less_often_unless_the_interval_was_chosen() {
     let pause = |knobs, cost| {
         let config = Config::load(&ConfigSource::text(knobs), "MASTER", None).unwrap();
-        Settings::read(&config, MASTER, &[]).unwrap().pause_after(Duration::from_secs(cost)).as_secs()
+        SavedStateSettings::read(&config, MASTER, &[]).unwrap().pause_after(Duration::from_secs(cost)).as_secs()
     };
     assert_eq!([pause("", 1), pause("", 10), pause("EYRIE_SNAPSHOT_INTERVAL = 60", 10)], [60, 200, 60]);
 }

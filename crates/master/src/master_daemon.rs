@@ -12,16 +12,16 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tracing::info;
 
-use super::entry::MASTER;
+use super::daemon_list::MASTER;
 
 /// What the supervisor is to do. `None` means every daemon but the master.
 #[derive(Clone)]
-pub(super) enum Order {
+pub(super) enum MasterOrder {
     Reconfigure,
     On(Option<String>),
-    Off(Option<String>, Manner),
-    Restart(Option<String>, Manner),
-    Exit(Manner),
+    Off(Option<String>, StopMode),
+    Restart(Option<String>, StopMode),
+    Exit(StopMode),
     /// The stock daemon with this process id promises to be heard from again within this time.
     Alive(u32, Duration),
     /// Try again to start this daemon of the process.
@@ -32,7 +32,7 @@ pub(super) enum Order {
 
 /// How a daemon is to treat its running jobs when it stops, from the gentlest on.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Manner {
+pub(super) enum StopMode {
     Peaceful,
     Graceful,
     Fast,
@@ -40,22 +40,22 @@ pub(super) enum Manner {
 }
 
 #[derive(Clone)]
-pub(super) struct Settings {
+pub(super) struct MasterSettings {
     name: Option<String>,
     update_interval: Duration,
     obeys: bool,
 }
 
-pub(super) struct Master {
+pub(super) struct MasterDaemon {
     daemon: Arc<Daemon>,
     name: String,
-    settings: Mutex<Settings>,
+    settings: Mutex<MasterSettings>,
     /// Each running daemon, and when it started.
     running: Mutex<Vec<(String, i64)>>,
     changed: Notify,
     /// Whether a plain order to stop is to let jobs finish.
     is_peaceful: AtomicBool,
-    orders: mpsc::UnboundedSender<Order>,
+    orders: mpsc::UnboundedSender<MasterOrder>,
 }
 
 #[rustfmt::skip]
@@ -68,7 +68,7 @@ const COMMANDS: [C; 22] = [
     C::DC_SET_PEACEFUL_SHUTDOWN, C::DC_SET_FORCE_SHUTDOWN,
 ];
 
-impl Settings {
+impl MasterSettings {
     pub(super) fn read(config: &Config) -> Result<Self, BadKnob> {
         Ok(Self {
             name: config.get("MASTER_NAME")?,
@@ -78,9 +78,13 @@ impl Settings {
     }
 }
 
-impl Master {
+impl MasterDaemon {
     /// Its first ad goes out with the first [`Master::note_running`].
-    pub(super) fn start(daemon: Arc<Daemon>, settings: Settings, orders: mpsc::UnboundedSender<Order>) -> Arc<Self> {
+    pub(super) fn start(
+        daemon: Arc<Daemon>,
+        settings: MasterSettings,
+        orders: mpsc::UnboundedSender<MasterOrder>,
+    ) -> Arc<Self> {
         let name = daemon.name(settings.name.as_deref());
         let settings = Mutex::new(settings);
         let master = Arc::new(Self {
@@ -111,7 +115,7 @@ impl Master {
         master
     }
 
-    pub(super) fn reconfigure(&self, settings: Settings) {
+    pub(super) fn reconfigure(&self, settings: MasterSettings) {
         if self.daemon.name(settings.name.as_deref()) != self.name {
             tracing::warn!("the new MASTER_NAME takes effect at the next restart");
         }
@@ -148,33 +152,33 @@ impl Master {
         let command = request.command();
         let manner = match command {
             C::DAEMONS_OFF_FAST | C::DAEMON_OFF_FAST | C::MASTER_OFF_FAST | C::CHILD_OFF_FAST | C::DC_OFF_FAST => {
-                Manner::Fast
+                StopMode::Fast
             }
             C::DAEMONS_OFF_PEACEFUL | C::DAEMON_OFF_PEACEFUL | C::RESTART_PEACEFUL | C::DC_OFF_PEACEFUL => {
-                Manner::Peaceful
+                StopMode::Peaceful
             }
-            C::DC_OFF_FORCE => Manner::Graceful,
-            _ if self.is_peaceful.load(Relaxed) => Manner::Peaceful,
-            _ => Manner::Graceful,
+            C::DC_OFF_FORCE => StopMode::Graceful,
+            _ if self.is_peaceful.load(Relaxed) => StopMode::Peaceful,
+            _ => StopMode::Graceful,
         };
         let order = match command {
             C::DC_SET_PEACEFUL_SHUTDOWN | C::DC_SET_FORCE_SHUTDOWN => {
                 self.is_peaceful.store(command == C::DC_SET_PEACEFUL_SHUTDOWN, Relaxed);
                 return Ok(AfterCommand::Close);
             }
-            C::DC_OFF_GRACEFUL | C::DC_OFF_FAST | C::DC_OFF_PEACEFUL | C::DC_OFF_FORCE => Order::Exit(manner),
+            C::DC_OFF_GRACEFUL | C::DC_OFF_FAST | C::DC_OFF_PEACEFUL | C::DC_OFF_FORCE => MasterOrder::Exit(manner),
             _ if !self.settings.lock().obeys => {
                 return Err(CommandError::Refused("ALLOW_ADMIN_COMMANDS is false".into()));
             }
-            C::DAEMONS_ON => Order::On(None),
-            C::DAEMONS_OFF | C::DAEMONS_OFF_FAST | C::DAEMONS_OFF_PEACEFUL => Order::Off(None, manner),
-            C::RESTART | C::RESTART_PEACEFUL => Order::Restart(None, manner),
-            C::MASTER_OFF | C::MASTER_OFF_FAST => Order::Exit(manner),
+            C::DAEMONS_ON => MasterOrder::On(None),
+            C::DAEMONS_OFF | C::DAEMONS_OFF_FAST | C::DAEMONS_OFF_PEACEFUL => MasterOrder::Off(None, manner),
+            C::RESTART | C::RESTART_PEACEFUL => MasterOrder::Restart(None, manner),
+            C::MASTER_OFF | C::MASTER_OFF_FAST => MasterOrder::Exit(manner),
             C::DAEMONS_OFF_FLEX => return Err(CommandError::Refused("Eyrie has neither -drain nor -exec".into())),
             _ => match request.receive().await?.string()?.to_uppercase() {
-                name if [C::DAEMON_ON, C::CHILD_ON].contains(&command) => Order::On(Some(name)),
-                name if name == MASTER => Order::Exit(manner),
-                name => Order::Off(Some(name), manner),
+                name if [C::DAEMON_ON, C::CHILD_ON].contains(&command) => MasterOrder::On(Some(name)),
+                name if name == MASTER => MasterOrder::Exit(manner),
+                name => MasterOrder::Off(Some(name), manner),
             },
         };
         info!(peer = %request.peer().socket(), user = request.peer().user(), "{MASTER} got {command}");
@@ -186,10 +190,10 @@ impl Master {
         let mut message = request.receive().await?;
         let pid = message.int()? as u32;
         let seconds = message.int()? as u32;
-        self.pass_on(Order::Alive(pid, Duration::from_secs(seconds.into())))
+        self.pass_on(MasterOrder::Alive(pid, Duration::from_secs(seconds.into())))
     }
 
-    fn pass_on(&self, order: Order) -> Result<AfterCommand, CommandError> {
+    fn pass_on(&self, order: MasterOrder) -> Result<AfterCommand, CommandError> {
         self.orders
             .send(order)
             .map(|()| AfterCommand::Close)

@@ -8,18 +8,18 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_daemon::{NetworkSettings, collectors};
 use eyrie_wire::Address;
 
-use super::entry::{COLLECTOR, Entry};
+use super::daemon_list::{COLLECTOR, DaemonListEntry};
 
 /// A daemon has a port of its own, a name on the shared port, or both.
 #[derive(Clone, PartialEq)]
-pub(super) struct Place {
+pub(super) struct Endpoint {
     /// 0 for any.
     pub(super) port: Option<u16>,
     pub(super) sock: Option<String>,
 }
 
 #[derive(Clone, PartialEq)]
-pub(super) struct SharedPort {
+pub(super) struct SharedPortSettings {
     /// 0 for any.
     pub(super) port: u16,
     /// The `sock` of the daemon that gets datagrams, and the connections that name nobody.
@@ -30,17 +30,17 @@ pub(super) struct SharedPort {
 }
 
 /// What is the same for all the daemons of this host.
-pub(super) struct Host {
+pub(super) struct HostEndpoints {
     pub(super) network: NetworkSettings,
-    pub(super) shared: Option<SharedPort>,
+    pub(super) shared: Option<SharedPortSettings>,
     /// The main collector's.
-    collector: Option<Place>,
+    collector: Option<Endpoint>,
     /// Whether each name that was asked about is this host's.
     names: RefCell<HashMap<String, bool>>,
 }
 
-impl Host {
-    pub(super) fn read(master: &Config, collector: Option<&Entry>) -> Result<Self, BadKnob> {
+impl HostEndpoints {
+    pub(super) fn read(master: &Config, collector: Option<&DaemonListEntry>) -> Result<Self, BadKnob> {
         let mut host =
             Self { network: NetworkSettings::read(master)?, shared: None, collector: None, names: RefCell::default() };
         let is_shared = master.boolean("USE_SHARED_PORT")?;
@@ -49,24 +49,24 @@ impl Host {
         if let Some(entry) = collector {
             // The entry of COLLECTOR_HOST that names this host decides, unless COLLECTOR_ARGS does.
             let listed = collectors(master, "COLLECTOR_HOST")?.into_iter().find(|address| host.is_local(address));
-            let given = Place::given(entry, master)?;
+            let given = Endpoint::given(entry, master)?;
             host.collector =
                 Some(if is_shared && given.port.is_none() && master.boolean("COLLECTOR_USES_SHARED_PORT")? {
                     let sock = given.sock.or(listed.as_ref().and_then(Address::sock).map(String::from));
                     let sock = sock.or(default.clone()).unwrap_or("collector".into());
                     (port, default) = (listed.map_or(port, |address| address.port()), default.or(Some(sock.clone())));
-                    Place { port: None, sock: Some(sock) }
+                    Endpoint { port: None, sock: Some(sock) }
                 } else {
                     let own =
                         given.port.or(listed.map(|address| address.port())).or(master.optional("COLLECTOR_PORT")?);
                     // By default the shared port is the collector's, which the collector has now taken for itself.
                     port = if own == Some(port) { 0 } else { port };
-                    Place { port: own.or(Some(9618)), sock: given.sock.filter(|_| is_shared) }
+                    Endpoint { port: own.or(Some(9618)), sock: given.sock.filter(|_| is_shared) }
                 });
         }
         if is_shared {
             let folder = master.get("DAEMON_SOCKET_DIR")?.filter(|folder| folder != "auto").map(PathBuf::from);
-            host.shared = Some(SharedPort {
+            host.shared = Some(SharedPortSettings {
                 port,
                 default: default.unwrap_or("collector".into()),
                 ad_file: master.path("SHARED_PORT_DAEMON_AD_FILE")?,
@@ -77,11 +77,11 @@ impl Host {
     }
 
     /// `config` is the daemon's own, which may keep it off the shared port.
-    pub(super) fn place(&self, entry: &Entry, config: &Config) -> Result<Place, BadKnob> {
+    pub(super) fn place(&self, entry: &DaemonListEntry, config: &Config) -> Result<Endpoint, BadKnob> {
         if let Some(place) = self.collector.as_ref().filter(|_| entry.name == COLLECTOR) {
             return Ok(place.clone());
         }
-        let mut place = Place::given(entry, config)?;
+        let mut place = Endpoint::given(entry, config)?;
         if place.port.is_none() && entry.subsystem == Some(COLLECTOR) && entry.name.contains("VIEW") {
             // As in stock, a view server listens where the other collectors are told to find it.
             let listed = collectors(config, "CONDOR_VIEW_HOST")?.into_iter().find(|address| self.is_local(address));
@@ -95,10 +95,10 @@ impl Host {
         let is_shared = self.shared.is_some() && config.boolean("USE_SHARED_PORT")?;
         let by_name = place.port.is_none().then(|| entry.local_name().unwrap_or(&entry.name).to_lowercase());
         let sock = place.sock.or(by_name).filter(|_| is_shared);
-        Ok(Place { port: place.port.or(sock.is_none().then_some(0)), sock })
+        Ok(Endpoint { port: place.port.or(sock.is_none().then_some(0)), sock })
     }
 
-    pub(super) fn leads_to(&self, address: &Address, place: &Place) -> bool {
+    pub(super) fn leads_to(&self, address: &Address, place: &Endpoint) -> bool {
         let shared = self.shared.as_ref().filter(|shared| shared.port == address.port());
         let by_name =
             shared.is_some_and(|shared| place.sock.as_deref() == Some(address.sock().unwrap_or(&shared.default)));
@@ -110,9 +110,9 @@ impl Host {
     }
 }
 
-impl Place {
+impl Endpoint {
     /// What its `-p` and `-sock` say.
-    fn given(entry: &Entry, config: &Config) -> Result<Self, BadKnob> {
+    fn given(entry: &DaemonListEntry, config: &Config) -> Result<Self, BadKnob> {
         let port = entry.option(&["-p", "-port"]).map(str::parse).transpose();
         let port = port.map_err(|_| config.bad(&format!("{}_ARGS", entry.name), "-p needs a port number"))?;
         Ok(Self { port, sock: entry.option(&["-sock"]).map(String::from) })

@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 use eyrie_client::PoolClient;
 use eyrie_client::why::{about_idle, about_job};
 
-pub(super) struct Roles {
+pub(super) struct DashboardRoles {
     pub(super) daemon: Arc<Daemon>,
     pub(super) config: Config,
     pub(super) store: Arc<AdStore>,
@@ -23,7 +23,7 @@ pub(super) struct Roles {
     pub(super) negotiator: Option<Arc<Negotiator>>,
 }
 
-impl DashboardSource for Roles {
+impl DashboardSource for DashboardRoles {
     fn store(&self) -> &AdStore {
         &self.store
     }

@@ -15,59 +15,59 @@ use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 use super::address_file::AddressFile;
-use super::entry::MASTER;
-use super::master::{Manner, Master, Order};
-use super::place::Place;
+use super::daemon_list::MASTER;
+use super::dashboard::DashboardRoles;
+use super::endpoint::Endpoint;
+use super::master_daemon::{MasterDaemon, MasterOrder, StopMode};
 use super::plan::{self, DaemonSpec};
-use super::ports::Ports;
-use super::state::State;
-use super::web::Roles;
+use super::ports::OpenPorts;
+use super::saved_state::SavedState;
 
-pub(super) struct Cast {
-    pub(super) ports: Ports,
+pub(super) struct RunningDaemons {
+    pub(super) ports: OpenPorts,
     /// In the order in which they started.
-    running: Vec<Running>,
-    pub(super) state: Arc<State>,
+    running: Vec<RunningDaemon>,
+    pub(super) state: Arc<SavedState>,
     family: Option<ClaimId>,
     control: mpsc::Sender<AdminRequest>,
-    orders: mpsc::UnboundedSender<Order>,
+    orders: mpsc::UnboundedSender<MasterOrder>,
 }
 
-pub(super) struct Running {
+pub(super) struct RunningDaemon {
     pub(super) name: String,
     pub(super) controller: Option<String>,
     pub(super) daemon: Arc<Daemon>,
     config: Config,
-    place: Place,
+    place: Endpoint,
     above: Option<String>,
-    role: Role,
+    role: RunningRole,
     _address_file: Option<AddressFile>,
 }
 
-enum Role {
-    Master(Arc<Master>),
+enum RunningRole {
+    Master(Arc<MasterDaemon>),
     Collector(Arc<Collector>, Arc<Broker>),
     Negotiator(Arc<Negotiator>),
     Schedd(Arc<Schedd>),
     Startd(Arc<Startd>),
 }
 
-impl Cast {
+impl RunningDaemons {
     pub(super) fn new(
-        ports: Ports,
-        state: Arc<State>,
+        ports: OpenPorts,
+        state: Arc<SavedState>,
         family: Option<ClaimId>,
         control: mpsc::Sender<AdminRequest>,
-        orders: mpsc::UnboundedSender<Order>,
+        orders: mpsc::UnboundedSender<MasterOrder>,
     ) -> Self {
         Self { ports, running: Vec::new(), state, family, control, orders }
     }
 
-    pub(super) fn running(&self) -> &[Running] {
+    pub(super) fn running(&self) -> &[RunningDaemon] {
         &self.running
     }
 
-    pub(super) fn find(&self, name: &str) -> Option<&Running> {
+    pub(super) fn find(&self, name: &str) -> Option<&RunningDaemon> {
         self.running.iter().find(|running| running.name == name)
     }
 
@@ -75,7 +75,10 @@ impl Cast {
     pub(super) async fn apply(&mut self, member: DaemonSpec) -> anyhow::Result<()> {
         let name = member.name.clone();
         // A view belongs to its parent's store, so it cannot change parents while it runs.
-        if self.find(&name).is_some_and(|old| matches!(old.role, Role::Collector(..)) && old.above != member.above) {
+        if self
+            .find(&name)
+            .is_some_and(|old| matches!(old.role, RunningRole::Collector(..)) && old.above != member.above)
+        {
             self.stop(|other| other == name).await;
         }
         match self.running.iter_mut().find(|running| running.name == name) {
@@ -86,15 +89,15 @@ impl Cast {
     }
 
     /// False while a startd or a schedd still has jobs to wait for. It asks to exit when they have left.
-    pub(super) fn send_jobs_away(&self, manner: Manner) -> bool {
+    pub(super) fn send_jobs_away(&self, manner: StopMode) -> bool {
         let (pace, shutdown) = match manner {
-            Manner::Peaceful => (ShutdownMode::Peaceful, ScheddShutdown::Peaceful),
-            Manner::Graceful => (ShutdownMode::Graceful, ScheddShutdown::Graceful),
-            Manner::Fast | Manner::Kill => (ShutdownMode::Fast, ScheddShutdown::Fast),
+            StopMode::Peaceful => (ShutdownMode::Peaceful, ScheddShutdown::Peaceful),
+            StopMode::Graceful => (ShutdownMode::Graceful, ScheddShutdown::Graceful),
+            StopMode::Fast | StopMode::Kill => (ShutdownMode::Fast, ScheddShutdown::Fast),
         };
         self.running.iter().all(|running| match &running.role {
-            Role::Startd(startd) => startd.leave(pace),
-            Role::Schedd(schedd) => schedd.leave(shutdown),
+            RunningRole::Startd(startd) => startd.leave(pace),
+            RunningRole::Schedd(schedd) => schedd.leave(shutdown),
             _ => true,
         })
     }
@@ -102,23 +105,24 @@ impl Cast {
     /// Stops these and their views. The last to start stops first, while the collector can still hear it.
     pub(super) async fn stop(&mut self, is_meant: impl Fn(&str) -> bool) {
         let mut leaving: Vec<String> = Vec::new();
-        for Running { name, above, role, .. } in &self.running {
+        for RunningDaemon { name, above, role, .. } in &self.running {
             if is_meant(name)
-                || matches!(role, Role::Collector(..)) && above.as_ref().is_some_and(|parent| leaving.contains(parent))
+                || matches!(role, RunningRole::Collector(..))
+                    && above.as_ref().is_some_and(|parent| leaving.contains(parent))
             {
                 leaving.push(name.clone());
             }
         }
         let mut farewells = tokio::task::JoinSet::new();
         while let Some(at) = self.running.iter().rposition(|running| leaving.contains(&running.name)) {
-            let Running { name, daemon, role, .. } = self.running.remove(at);
+            let RunningDaemon { name, daemon, role, .. } = self.running.remove(at);
             self.ports.leave(&name, &daemon).await;
             match role {
-                Role::Master(master) => master.stop(),
-                Role::Negotiator(negotiator) => negotiator.stop().await,
-                Role::Schedd(schedd) => schedd.stop().await,
-                Role::Startd(startd) => startd.stop().await,
-                Role::Collector(collector, broker) => drop(tokio::join!(collector.stop(), broker.stop())),
+                RunningRole::Master(master) => master.stop(),
+                RunningRole::Negotiator(negotiator) => negotiator.stop().await,
+                RunningRole::Schedd(schedd) => schedd.stop().await,
+                RunningRole::Startd(startd) => startd.stop().await,
+                RunningRole::Collector(collector, broker) => drop(tokio::join!(collector.stop(), broker.stop())),
             }
             self.state.dismiss(&daemon);
             // Each may wait for a collector elsewhere, so they do it at the same time.
@@ -130,13 +134,13 @@ impl Cast {
 
     /// Tells the daemons about each other. `others` are the stock daemons that are running, and since when.
     pub(super) fn introduce(&self, others: impl Iterator<Item = (String, i64)>) {
-        for running in self.running.iter().filter(|running| !matches!(running.role, Role::Collector(..))) {
+        for running in self.running.iter().filter(|running| !matches!(running.role, RunningRole::Collector(..))) {
             running.daemon.set_local_collector(self.collector(&running.above).map(Collector::local));
-            if let Role::Negotiator(negotiator) = &running.role {
+            if let RunningRole::Negotiator(negotiator) = &running.role {
                 negotiator.set_store(self.store_of(&running.above));
             }
         }
-        if let Some(Role::Master(master)) = self.find(MASTER).map(|running| &running.role) {
+        if let Some(RunningRole::Master(master)) = self.find(MASTER).map(|running| &running.role) {
             master.note_running(
                 self.running.iter().map(|running| (running.name.clone(), running.daemon.start_time())).chain(others),
             );
@@ -144,21 +148,21 @@ impl Cast {
     }
 
     /// For the HTTP server. `None` while that collector is off.
-    pub(super) fn roles_around(&self, collector: &str) -> Option<Roles> {
-        let Running { daemon, config, .. } = self.find(collector)?;
+    pub(super) fn roles_around(&self, collector: &str) -> Option<DashboardRoles> {
+        let RunningDaemon { daemon, config, .. } = self.find(collector)?;
         let name = Some(collector.into());
         let negotiator = self.running.iter().find_map(|running| match &running.role {
-            Role::Negotiator(negotiator) if running.above == name => Some(negotiator.clone()),
+            RunningRole::Negotiator(negotiator) if running.above == name => Some(negotiator.clone()),
             _ => None,
         });
         let store = self.store_of(&name)?;
         let collector = self.collector(&name)?.clone();
-        Some(Roles { daemon: daemon.clone(), config: config.clone(), store, collector, negotiator })
+        Some(DashboardRoles { daemon: daemon.clone(), config: config.clone(), store, collector, negotiator })
     }
 
     async fn launch(&mut self, member: DaemonSpec) -> anyhow::Result<()> {
         let DaemonSpec { name, config, place, address_file, controller, above, daemon: settings, role, .. } = member;
-        if matches!(role, plan::Role::Collector(..)) && above.is_some() && self.collector(&above).is_none() {
+        if matches!(role, plan::RoleSettings::Collector(..)) && above.is_some() && self.collector(&above).is_none() {
             info!(log = name, "{name} waits for {}, which is off", above.unwrap_or_default());
             return Ok(());
         }
@@ -184,45 +188,47 @@ impl Cast {
         info!(log = name, "{name} is at {}", daemon.address());
         let _address_file =
             address_file.map(AddressFile::new).inspect(|file| file.write_address(&daemon.direct_address()));
-        self.running.push(Running { name, controller, daemon, config, place, above, role, _address_file });
+        self.running.push(RunningDaemon { name, controller, daemon, config, place, above, role, _address_file });
         Ok(())
     }
 
     fn start_role(
         &mut self,
         name: &str,
-        role: plan::Role,
+        role: plan::RoleSettings,
         daemon: &Arc<Daemon>,
         above: &Option<String>,
-    ) -> anyhow::Result<Role> {
+    ) -> anyhow::Result<RunningRole> {
         self.family.iter().try_for_each(|claim| daemon.security().join_family(claim))?;
         daemon.set_local_collector(self.collector(above).map(Collector::local));
         Ok(match role {
-            plan::Role::Master(settings) => Role::Master(Master::start(daemon.clone(), settings, self.orders.clone())),
-            plan::Role::Negotiator(settings) => {
-                Role::Negotiator(Negotiator::start(daemon.clone(), self.store_of(above), settings)?)
+            plan::RoleSettings::Master(settings) => {
+                RunningRole::Master(MasterDaemon::start(daemon.clone(), settings, self.orders.clone()))
             }
-            plan::Role::Schedd(settings) => {
+            plan::RoleSettings::Negotiator(settings) => {
+                RunningRole::Negotiator(Negotiator::start(daemon.clone(), self.store_of(above), settings)?)
+            }
+            plan::RoleSettings::Schedd(settings) => {
                 let schedd = Schedd::start(daemon.clone(), *settings)?;
                 schedd.take_off_commands(self.control.clone());
-                Role::Schedd(schedd)
+                RunningRole::Schedd(schedd)
             }
-            plan::Role::Startd(settings) => {
-                Role::Startd(Startd::start(daemon.clone(), *settings, self.control.clone())?)
+            plan::RoleSettings::Startd(settings) => {
+                RunningRole::Startd(Startd::start(daemon.clone(), *settings, self.control.clone())?)
             }
-            plan::Role::Collector(settings, broker) => {
+            plan::RoleSettings::Collector(settings, broker) => {
                 let collector = match self.collector(above) {
                     Some(parent) => Collector::start_view(daemon.clone(), parent, settings),
                     None => Collector::start(daemon.clone(), self.state.ads(name), settings)?,
                 };
-                Role::Collector(collector, Broker::start(daemon.clone(), broker))
+                RunningRole::Collector(collector, Broker::start(daemon.clone(), broker))
             }
         })
     }
 
     fn collector(&self, name: &Option<String>) -> Option<&Arc<Collector>> {
         match &self.find(name.as_ref()?)?.role {
-            Role::Collector(collector, _) => Some(collector),
+            RunningRole::Collector(collector, _) => Some(collector),
             _ => None,
         }
     }
@@ -233,7 +239,7 @@ impl Cast {
     }
 }
 
-impl Running {
+impl RunningDaemon {
     fn reconfigure(&mut self, member: DaemonSpec) {
         if member.place != self.place {
             warn!("{} keeps its address until it is restarted", self.name);
@@ -241,11 +247,13 @@ impl Running {
         (self.above, self.controller, self.config) = (member.above, member.controller, member.config);
         self.daemon.reconfigure(member.daemon);
         match (&self.role, member.role) {
-            (Role::Master(master), plan::Role::Master(settings)) => master.reconfigure(settings),
-            (Role::Negotiator(negotiator), plan::Role::Negotiator(settings)) => negotiator.reconfigure(settings),
-            (Role::Schedd(schedd), plan::Role::Schedd(settings)) => schedd.reconfigure(*settings),
-            (Role::Startd(startd), plan::Role::Startd(settings)) => startd.reconfigure(*settings),
-            (Role::Collector(collector, broker), plan::Role::Collector(settings, broker_settings)) => {
+            (RunningRole::Master(master), plan::RoleSettings::Master(settings)) => master.reconfigure(settings),
+            (RunningRole::Negotiator(negotiator), plan::RoleSettings::Negotiator(settings)) => {
+                negotiator.reconfigure(settings)
+            }
+            (RunningRole::Schedd(schedd), plan::RoleSettings::Schedd(settings)) => schedd.reconfigure(*settings),
+            (RunningRole::Startd(startd), plan::RoleSettings::Startd(settings)) => startd.reconfigure(*settings),
+            (RunningRole::Collector(collector, broker), plan::RoleSettings::Collector(settings, broker_settings)) => {
                 collector.reconfigure(settings);
                 broker.reconfigure(broker_settings);
             }

@@ -15,23 +15,23 @@ use nix::unistd::{Pid, User};
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::Request;
-use crate::entry::{COLLECTOR, Entry, MASTER, NEGOTIATOR};
-use crate::place::Host;
+use super::HelperRequest;
+use crate::daemon_list::{COLLECTOR, DaemonListEntry, MASTER, NEGOTIATOR};
+use crate::endpoint::HostEndpoints;
 use crate::process::WARNING_SIGNALS;
 
 /// How long daemons get to stop once their master has gone.
 const GRACE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-struct Service {
+struct RootHelperService {
     permitted: Option<Vec<PathBuf>>,
     children: HashMap<String, Child>,
 }
 
 pub fn run() -> anyhow::Result<ExitCode> {
     outlive_signals()?;
-    let mut service = Service::default();
+    let mut service = RootHelperService::default();
     for line in io::stdin().lock().lines().map_while(Result::ok) {
         let answer = serde_json::from_str(&line).map_err(Into::into).and_then(|request| service.answer(request));
         if writeln!(io::stdout(), "{}", json!(answer.map_err(|why| format!("{why:#}")))).is_err() {
@@ -49,25 +49,25 @@ pub fn run() -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-impl Service {
-    fn answer(&mut self, request: Request) -> anyhow::Result<Value> {
+impl RootHelperService {
+    fn answer(&mut self, request: HelperRequest) -> anyhow::Result<Value> {
         Ok(match request {
-            Request::Permit(paths) => {
+            HelperRequest::Permit(paths) => {
                 ensure!(self.permitted.is_none(), "the list of files is fixed");
                 self.permitted = Some(paths);
                 json!(())
             }
-            Request::Read { path, is_secret } => {
+            HelperRequest::Read { path, is_secret } => {
                 json!(OwnRightsReader.read(self.check(&path)?, is_secret).map_err(|why| anyhow!(why))?)
             }
-            Request::List(folder) => json!(OwnRightsReader.list(self.check(&folder)?)),
-            Request::Start { name, inherit, family, cookie } => {
+            HelperRequest::List(folder) => json!(OwnRightsReader.list(self.check(&folder)?)),
+            HelperRequest::Start { name, inherit, family, cookie } => {
                 ensure!(!self.children.contains_key(&name), "it is running already");
                 let child = start(&name, inherit, family, cookie)?;
                 json!(self.children.entry(name).or_insert(child).id())
             }
-            Request::Signal { name, signal } => json!(kill(pid(self.child(&name)?), Signal::try_from(signal)?)?),
-            Request::Poll(name) => {
+            HelperRequest::Signal { name, signal } => json!(kill(pid(self.child(&name)?), Signal::try_from(signal)?)?),
+            HelperRequest::Poll(name) => {
                 let status = self.child(&name)?.try_wait()?;
                 if let Some(child) = status.and_then(|_| self.children.remove(&name)) {
                     // What it left behind, such as its procd, would get in the way of the next.
@@ -110,7 +110,7 @@ impl Service {
 
 fn start(name: &str, inherit: String, family: Option<String>, cookie: String) -> anyhow::Result<Child> {
     let master = Config::load(&ConfigSource::from_process(), MASTER, None)?;
-    let entries = Entry::all(&master)?;
+    let entries = DaemonListEntry::all(&master)?;
     let entry =
         entries.iter().find(|entry| entry.name == name && !entry.is_played).context("it is not in DAEMON_LIST")?;
     let program =
@@ -124,7 +124,7 @@ fn start(name: &str, inherit: String, family: Option<String>, cookie: String) ->
     };
     command.envs(entry.environment.iter().cloned());
     if entry.is_condor {
-        let host = Host::read(&master, entries.iter().find(|entry| entry.name == COLLECTOR))?;
+        let host = HostEndpoints::read(&master, entries.iter().find(|entry| entry.name == COLLECTOR))?;
         let place = host.place(entry, &master)?;
         let lacks = |flag| entry.option(&[flag]).is_none();
         command.arg("-f");

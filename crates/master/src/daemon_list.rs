@@ -16,7 +16,7 @@ const STOCK_NAMES: &str = "MASTER STARTD SCHEDD KBDD COLLECTOR NEGOTIATOR EVENTD
                            ROOSTER SHARED_PORT DEFRAG GANGLIAD ANNEXD PLACEMENTD";
 
 #[derive(Clone)]
-pub(super) struct Entry {
+pub(super) struct DaemonListEntry {
     pub(super) name: String,
     pub(super) program: Option<PathBuf>,
     pub(super) arguments: Vec<String>,
@@ -31,7 +31,7 @@ pub(super) struct Entry {
     pub(super) is_apart: bool,
 }
 
-impl Entry {
+impl DaemonListEntry {
     /// The master itself comes last.
     pub(super) fn all(master: &Config) -> Result<Vec<Self>, BadKnob> {
         let names = |knob| {
@@ -115,7 +115,7 @@ mod tests {
     fn collectors_are_known_by_their_program_and_others_are_left_to_stock() {
         let text = "C2 = $(COLLECTOR)\nC3 = /opt/condor_collector\nC3_ARGS = -local-name third\nTOOL = /bin/tool\n\
                     DAEMON_LIST = master c2 C3 C2 SCHEDD NEGOTIATOR TOOL SHARED_PORT\nEYRIE_STOCK_DAEMONS = negotiator";
-        let entries = Entry::all(&Config::load(&ConfigSource::text(text), MASTER, None).unwrap()).unwrap();
+        let entries = DaemonListEntry::all(&Config::load(&ConfigSource::text(text), MASTER, None).unwrap()).unwrap();
         let seen: Vec<_> =
             entries.iter().map(|entry| (&*entry.name, entry.is_played, entry.is_condor, entry.local_name())).collect();
         let expected = [

@@ -19,7 +19,7 @@ pub use service::run;
 
 /// One a line, in JSON. Each is answered with one line that holds a `Result`.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Request {
+pub(super) enum HelperRequest {
     /// Sent first, while the sender is still root: the files and folders that it may read later.
     Permit(Vec<PathBuf>),
     Read {
@@ -44,14 +44,14 @@ pub(super) enum Request {
 
 /// The keeper stops its daemons and exits when the last clone is dropped, or this process dies.
 #[derive(Clone)]
-pub(super) struct Keeper(Arc<Mutex<Pipes>>);
+pub(super) struct RootHelper(Arc<Mutex<HelperPipes>>);
 
-struct Pipes {
+struct HelperPipes {
     requests: ChildStdin,
     answers: BufReader<ChildStdout>,
 }
 
-impl Keeper {
+impl RootHelper {
     /// `config` overrides `CONDOR_CONFIG`.
     pub(super) fn start(config: Option<&Path>, permitted: Vec<PathBuf>) -> io::Result<Self> {
         let mut command = Command::new("/proc/self/exe");
@@ -60,7 +60,7 @@ impl Keeper {
         // In a group of its own, so that Ctrl-C leaves the order of stopping to the master.
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).spawn()?;
         let (requests, answers) = process.stdin.take().zip(process.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-        let keeper = Self(Arc::new(Mutex::new(Pipes { requests, answers: BufReader::new(answers) })));
+        let keeper = Self(Arc::new(Mutex::new(HelperPipes { requests, answers: BufReader::new(answers) })));
         let users = Arc::downgrade(&keeper.0);
         // Without it nobody can authenticate, and only a fresh start brings root back.
         std::thread::Builder::new().name("keeper".into()).spawn(move || {
@@ -69,12 +69,12 @@ impl Keeper {
                 std::process::exit(1);
             }
         })?;
-        keeper.ask::<()>(&Request::Permit(permitted)).map_err(io::Error::other)?;
+        keeper.ask::<()>(&HelperRequest::Permit(permitted)).map_err(io::Error::other)?;
         Ok(keeper)
     }
 
     /// It waits for the answer.
-    pub(super) fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T, String> {
+    pub(super) fn ask<T: DeserializeOwned>(&self, request: &HelperRequest) -> Result<T, String> {
         let mut pipes = self.0.lock();
         let mut answer = String::new();
         let line = serde_json::to_string(request).map_err(|error| error.to_string())? + "\n";
@@ -84,12 +84,12 @@ impl Keeper {
     }
 }
 
-impl KeyReader for Keeper {
+impl KeyReader for RootHelper {
     fn read(&self, path: &Path, is_secret: bool) -> Result<Vec<u8>, String> {
-        self.ask(&Request::Read { path: path.into(), is_secret })
+        self.ask(&HelperRequest::Read { path: path.into(), is_secret })
     }
 
     fn list(&self, folder: &Path) -> Vec<String> {
-        self.ask(&Request::List(folder.into())).unwrap_or_default()
+        self.ask(&HelperRequest::List(folder.into())).unwrap_or_default()
     }
 }
