@@ -55,8 +55,8 @@ fn examine(source: &ConfigSource, workers: Option<u32>) -> Vec<ConfigFinding> {
     findings.extend(master.warnings().iter().map(|warning| about_a_line(warning)));
     findings.extend(logged.iter().map(|warning| about_a_knob(&master, warning)));
     let Some(plan) = plan else { return findings };
-    let serves_others = plan.members.iter().any(|member| member.is_collector());
-    for member in &plan.members {
+    let serves_others = plan.in_process.iter().any(|member| member.is_collector());
+    for member in &plan.in_process {
         let security = &member.daemon.security;
         let config = &member.config;
         findings.extend(security.warnings().iter().map(|warning| about_a_knob(config, warning)));

@@ -81,7 +81,7 @@ pub(crate) struct Args {
 struct HeldToken(String);
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    eyrie_master::shed_inheritance();
+    eyrie_master::reset_umask_and_descriptors();
     let is_piped = args.token == Path::new("-");
     let token = if is_piped { read_text(io::stdin()) } else { File::open(&args.token).and_then(read_text) };
     let token = token.with_context(|| format!("cannot read the token in {}", args.token.display()))?;
@@ -99,7 +99,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let knobs = knobs(&args, folder.path(), token_file.as_deref())?;
     let mut pool = args.pool.in_turn();
     let mut brokers = args.broker.map(Places::in_turn);
-    eyrie_master::run_startd(move || {
+    eyrie_master::run_glidein(move || {
         let collector = pool.next().unwrap_or_default();
         let brokers = brokers.as_mut().map_or(collector.clone(), |brokers| Vec::from_iter(brokers.take(2)).join(" "));
         format!("COLLECTOR_HOST = {collector}\nCCB_ADDRESS = {brokers}\n{knobs}")

@@ -1,5 +1,6 @@
 //! The `eyrie` command.
 
+mod condor_master;
 mod config;
 mod demo;
 mod doctor;
@@ -42,7 +43,10 @@ enum Command {
     /// Lend this machine to a pool, with no config and no root
     Glidein(glidein::Args),
     /// Run the daemons of an HTCondor config, in place of condor_master
-    Serve(eyrie_master::Args),
+    ///
+    /// It reads CONDOR_CONFIG and stays in the foreground. SIGHUP applies a new config; SIGTERM stops it. Through a link named
+    /// condor_master, Eyrie takes that program's flags instead.
+    Serve,
     /// Check a config without starting it
     Doctor(doctor::Args),
     /// List the pool
@@ -67,16 +71,23 @@ enum Command {
     /// The simulated pool of `up --demo`
     #[command(hide = true)]
     Demo,
-    /// The part of `serve` that stays root
-    #[command(hide = true)]
-    Keeper,
+    /// The root helper: the part of `serve` that stays root
+    #[command(name = "keeper", hide = true)]
+    RootHelper {
+        /// The -local-name of its master
+        #[arg(long)]
+        local_name: Option<String>,
+    },
     /// The startd's file transfer plugin for http:// and https://
     #[command(hide = true)]
     HttpPlugin(http_plugin::Args),
 }
 
 fn run() -> anyhow::Result<ExitCode> {
-    // A stock master passes arguments of its own, and no command.
+    if condor_master::is_program_name() {
+        return condor_master::run();
+    }
+    // A master starts its daemons with arguments of its own, and no command.
     let first = std::env::args_os().nth(1).unwrap_or_default();
     if (first == "serve" || Cli::command().find_subcommand(first).is_none())
         && let Some(code) = eyrie_master::run_as_child()?
@@ -86,8 +97,11 @@ fn run() -> anyhow::Result<ExitCode> {
     match Cli::parse().command {
         Command::Up(args) => up::run(args),
         Command::Glidein(args) => glidein::run(args),
-        Command::HttpPlugin(args) => http_plugin::run(args),
-        Command::Serve(args) => eyrie_master::run(args),
+        Command::HttpPlugin(args) => {
+            eyrie_master::set_process_name("eyrie-http");
+            http_plugin::run(args)
+        }
+        Command::Serve => eyrie_master::run_master(),
         Command::Doctor(args) => doctor::run(args),
         Command::Status(args) => status::run(args),
         Command::Jobs(command) => jobs::run(command),
@@ -99,7 +113,7 @@ fn run() -> anyhow::Result<ExitCode> {
         Command::Completions(args) => help::completions(args, Cli::command()),
         Command::Man(args) => help::man(args, Cli::command()),
         Command::Demo => demo::run(),
-        Command::Keeper => eyrie_master::run_keeper(),
+        Command::RootHelper { local_name } => eyrie_master::run_root_helper(local_name),
     }
 }
 

@@ -57,7 +57,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    eyrie_master::shed_inheritance();
+    eyrie_master::reset_umask_and_descriptors();
     let folder = state_folder(args.dir, args.demo)?;
     let lock = File::open(&folder)?;
     lock.try_lock().map_err(|_| anyhow!("another `eyrie up` is using {}; stop it, or give --dir", folder.display()))?;
@@ -105,7 +105,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     schedd.iter().for_each(|stale| _ = fs::remove_file(stale));
 
     let mut demo = None;
-    eyrie_master::run_own(config.clone(), |dashboard| {
+    eyrie_master::run_personal_pool(config.clone(), |dashboard| {
         demo = args.demo.then(|| crate::demo::start(&config)).transpose()?;
         // So that a submit may follow the greeting at once.
         let deadline = Instant::now() + Duration::from_secs(30);

@@ -9,8 +9,8 @@ use std::path::Path;
 use eyrie_security::CommandTable;
 use eyrie_support::{ATTRIBUTES, COMMANDS, FUNCTIONS, KNOBS, NameReader, SupportStatus, TableRow};
 
-use super::plan::ProcessRole;
-use super::supervisor::{Supervisor, SupervisorOptions};
+use crate::plan::ProcessRole;
+use crate::supervisor::{Supervisor, SupervisorOptions};
 
 const PREFACE: &str = "\
 # Compatibility
@@ -92,7 +92,7 @@ async fn commands() -> String {
          DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR\nBASE_CGROUP =\n"
     );
     std::fs::write(&config, text).unwrap();
-    let start = async |part| Supervisor::start(SupervisorOptions::own(part, config.clone())).await.unwrap();
+    let start = async |role| Supervisor::start(SupervisorOptions::with_own_config(role, config.clone())).await.unwrap();
     let child = |subsystem| ProcessRole::Child {
         subsystem,
         arguments: ["-p", "0"].map(String::from).into(),
@@ -100,7 +100,7 @@ async fn commands() -> String {
     };
     let processes = [start(ProcessRole::Master).await, start(child("SCHEDD")).await, start(child("STARTD")).await];
     let mut answered = BTreeMap::<_, Vec<_>>::new();
-    for running in processes.iter().flat_map(|supervisor| supervisor.cast.running()) {
+    for running in processes.iter().flat_map(|supervisor| supervisor.in_process.all()) {
         for (command, levels) in running.daemon.all() {
             let levels = Vec::from_iter(levels.iter().map(ToString::to_string)).join(", ");
             answered.entry((levels, command.to_string())).or_default().push(running.name.to_lowercase());

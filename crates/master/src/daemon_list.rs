@@ -1,108 +1,136 @@
-//! One entry of `DAEMON_LIST`, as the master's config describes it.
+//! The entries of `DAEMON_LIST`, as the master's config describes them.
 
 use std::path::{Path, PathBuf};
 
 use eyrie_config::{BadKnob, Config};
 
-pub(super) const MASTER: &str = "MASTER";
-pub(super) const COLLECTOR: &str = "COLLECTOR";
-pub(super) const NEGOTIATOR: &str = "NEGOTIATOR";
-pub(super) const SCHEDD: &str = "SCHEDD";
-pub(super) const STARTD: &str = "STARTD";
-const SHARED_PORT: &str = "SHARED_PORT";
+pub(crate) const MASTER: &str = "MASTER";
+pub(crate) const COLLECTOR: &str = "COLLECTOR";
+pub(crate) const NEGOTIATOR: &str = "NEGOTIATOR";
+pub(crate) const SCHEDD: &str = "SCHEDD";
+pub(crate) const STARTD: &str = "STARTD";
+pub(crate) const SHARED_PORT: &str = "SHARED_PORT";
 
 /// HTCondor's own daemons. They know their names; any other is told its name with `-local-name`.
-const STOCK_NAMES: &str = "MASTER STARTD SCHEDD KBDD COLLECTOR NEGOTIATOR EVENTD CREDD HAD REPLICATION JOB_ROUTER \
-                           ROOSTER SHARED_PORT DEFRAG GANGLIAD ANNEXD PLACEMENTD";
+const SUBSYSTEMS: &str = "MASTER STARTD SCHEDD KBDD COLLECTOR NEGOTIATOR EVENTD CREDD HAD REPLICATION JOB_ROUTER \
+                          ROOSTER SHARED_PORT DEFRAG GANGLIAD ANNEXD PLACEMENTD";
 
 #[derive(Clone)]
-pub(super) struct DaemonListEntry {
-    pub(super) name: String,
-    pub(super) program: Option<PathBuf>,
-    pub(super) arguments: Vec<String>,
-    pub(super) environment: Vec<(String, String)>,
+pub(crate) struct DaemonListEntry {
+    /// In upper case. The knob of this name gives `program`, and it is the prefix of `_ARGS` and `_ENVIRONMENT`.
+    pub(crate) name: String,
+    pub(crate) program: Option<PathBuf>,
+    pub(crate) arguments: Vec<String>,
+    pub(crate) environment: Vec<(String, String)>,
     /// The subsystem of the program that it names, if that is one of HTCondor's.
-    pub(super) subsystem: Option<&'static str>,
-    /// Whether it takes HTCondor's commands and arguments.
-    pub(super) is_condor: bool,
-    /// Whether Eyrie plays it, rather than starting the program.
-    pub(super) is_played: bool,
-    /// Whether the program to start is Eyrie's own, as it is for a role that acts for users and so must keep root.
-    pub(super) is_apart: bool,
+    pub(crate) subsystem: Option<&'static str>,
+    /// Whether it is built on HTCondor's DaemonCore, and so takes its flags and commands, and reports to its master.
+    pub(crate) uses_daemon_core: bool,
+    pub(crate) runs_as: RunsAs,
+}
+
+/// How the master runs an entry.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum RunsAs {
+    /// Tasks in this process.
+    InProcess,
+    /// Another process of Eyrie's, for a daemon that acts for users and so must keep root.
+    EyrieChild,
+    /// The program that its knob names.
+    Program,
 }
 
 impl DaemonListEntry {
-    /// The master itself comes last.
-    pub(super) fn all(master: &Config) -> Result<Vec<Self>, BadKnob> {
-        let names = |knob| {
-            master
-                .list(knob)
-                .map(|words| words.iter().map(|word| word.trim_start_matches('+').to_uppercase()).collect::<Vec<_>>())
-        };
-        let stock = names("EYRIE_STOCK_DAEMONS")?;
-        let condor = names("DC_DAEMON_LIST")?;
-        if stock.iter().any(|name| name == MASTER || name == SHARED_PORT) {
-            return Err(
-                master.bad("EYRIE_STOCK_DAEMONS", "to keep a stock master and shared port, run Eyrie under them")
-            );
+    /// Every entry once, with the master last. The shared port is left out, since it is a part of the master.
+    pub(crate) fn all(master: &Config) -> Result<Vec<Self>, BadKnob> {
+        let stock_daemons = daemon_names(master, "EYRIE_STOCK_DAEMONS")?;
+        let daemon_core_list = daemon_names(master, "DC_DAEMON_LIST")?;
+        let is_part_of_master = |name: &String| name == MASTER || name == SHARED_PORT;
+        if stock_daemons.iter().any(is_part_of_master) {
+            let advice = "to keep a stock master and shared port, run Eyrie under them";
+            return Err(master.bad("EYRIE_STOCK_DAEMONS", advice));
         }
-        let programs = STOCK_NAMES.split_whitespace().map(|name| Ok((name, master.optional::<PathBuf>(name)?)));
-        let programs = programs.collect::<Result<Vec<_>, BadKnob>>()?;
-        let mut entries: Vec<Self> = Vec::new();
-        for name in names("DAEMON_LIST")?
-            .into_iter()
-            .filter(|name| name != MASTER && name != SHARED_PORT)
-            .chain([MASTER.into()])
-        {
+        let mut programs = Vec::new();
+        for subsystem in SUBSYSTEMS.split_whitespace() {
+            programs.push((subsystem, master.optional::<PathBuf>(subsystem)?));
+        }
+        let mut names = daemon_names(master, "DAEMON_LIST")?;
+        names.retain(|name| !is_part_of_master(name));
+        names.push(MASTER.into());
+
+        let mut entries = Vec::<Self>::new();
+        for name in names {
             if entries.iter().any(|entry| entry.name == name) {
                 continue;
             }
             let program = master.optional::<PathBuf>(&name)?;
-            let by_name = programs.iter().find(|(known, _)| *known == name);
-            let by_program = || programs.iter().find(|(_, its)| is_same_program(its.as_deref(), program.as_deref()));
-            let subsystem = by_name.or_else(by_program).map(|found| found.0);
-            let is_played =
-                (subsystem == Some(COLLECTOR) || name == NEGOTIATOR || name == MASTER) && !stock.contains(&name);
-            let arguments = master.arguments(&format!("{name}_ARGS"))?;
-            let environment = master.environment(&format!("{name}_ENVIRONMENT"))?;
-            let is_condor = subsystem.is_some() || condor.contains(&name);
-            let is_apart = matches!(subsystem, Some(SCHEDD | STARTD)) && !stock.contains(&name);
-            entries.push(Self { name, program, arguments, environment, subsystem, is_condor, is_played, is_apart });
+            let subsystem = subsystem_of(&name, program.as_deref(), &programs);
+            let runs_as = match subsystem {
+                _ if stock_daemons.contains(&name) => RunsAs::Program,
+                _ if name == MASTER || name == NEGOTIATOR => RunsAs::InProcess,
+                Some(COLLECTOR) => RunsAs::InProcess,
+                Some(SCHEDD | STARTD) => RunsAs::EyrieChild,
+                _ => RunsAs::Program,
+            };
+            entries.push(Self {
+                arguments: master.arguments(&format!("{name}_ARGS"))?,
+                environment: master.environment(&format!("{name}_ENVIRONMENT"))?,
+                uses_daemon_core: subsystem.is_some() || daemon_core_list.contains(&name),
+                name,
+                program,
+                subsystem,
+                runs_as,
+            });
         }
         Ok(entries)
     }
 
-    /// The entry that a stock master has started this process for.
-    pub(super) fn child(subsystem: &'static str, arguments: &[String]) -> Self {
-        let arguments = arguments.to_vec();
-        let environment = Vec::new();
-        let program = None;
-        let entry = Self {
-            name: subsystem.into(),
-            program,
-            arguments,
-            environment,
+    /// The entry of a process that runs one daemon alone, and was started with these arguments.
+    pub(crate) fn alone(subsystem: &'static str, arguments: &[String]) -> Self {
+        Self {
+            name: flag_value(arguments, &["-local-name"]).unwrap_or(subsystem).to_uppercase(),
+            program: None,
+            arguments: arguments.to_vec(),
+            environment: Vec::new(),
             subsystem: Some(subsystem),
-            is_condor: true,
-            is_played: true,
-            is_apart: false,
-        };
-        Self { name: entry.local_name().unwrap_or(subsystem).to_uppercase(), ..entry }
+            uses_daemon_core: true,
+            runs_as: RunsAs::InProcess,
+        }
     }
 
-    /// What follows one of these flags in its arguments.
-    pub(super) fn option(&self, flags: &[&str]) -> Option<&str> {
-        self.arguments.windows(2).find(|pair| flags.contains(&pair[0].as_str())).map(|pair| pair[1].as_str())
-    }
-
-    /// The prefix of its own knobs.
-    pub(super) fn local_name(&self) -> Option<&str> {
-        self.option(&["-local-name"]).or((self.subsystem != Some(&self.name)).then_some(&self.name))
+    /// The prefix of the knobs that are for this daemon alone.
+    pub(crate) fn local_name(&self) -> Option<&str> {
+        let is_named_for_subsystem = self.subsystem == Some(&self.name);
+        flag_value(&self.arguments, &["-local-name"]).or((!is_named_for_subsystem).then_some(&self.name))
     }
 }
 
-fn is_same_program(a: Option<&Path>, b: Option<&Path>) -> bool {
-    a.is_some() && a.and_then(Path::file_name) == b.and_then(Path::file_name)
+/// The argument that follows the first of these flags.
+pub(crate) fn flag_value<'a>(arguments: &'a [String], flags: &[&str]) -> Option<&'a str> {
+    arguments.windows(2).find(|pair| flags.contains(&pair[0].as_str())).map(|pair| pair[1].as_str())
+}
+
+/// `MASTER_<NAME>_CONTROLLER`: the daemon that turns this one on and off, as HAD does a negotiator.
+pub(crate) fn controller_of(master: &Config, name: &str) -> Result<Option<String>, BadKnob> {
+    Ok(master.get(&format!("MASTER_{name}_CONTROLLER"))?.map(|controller| controller.to_uppercase()))
+}
+
+fn daemon_names(master: &Config, knob: &str) -> Result<Vec<String>, BadKnob> {
+    Ok(master.list(knob)?.iter().map(|word| word.trim_start_matches('+').to_uppercase()).collect())
+}
+
+/// The subsystem of that name, or else the one whose program has the same file name.
+fn subsystem_of(
+    name: &str,
+    program: Option<&Path>,
+    programs: &[(&'static str, Option<PathBuf>)],
+) -> Option<&'static str> {
+    let has_same_program = |other: &Option<PathBuf>| {
+        other.is_some() && other.as_deref().and_then(Path::file_name) == program.and_then(Path::file_name)
+    };
+    let by_name = programs.iter().find(|(subsystem, _)| *subsystem == name);
+    let (subsystem, _) = by_name.or_else(|| programs.iter().find(|(_, other)| has_same_program(other)))?;
+    Some(subsystem)
 }
 
 #[cfg(test)]
@@ -116,16 +144,16 @@ mod tests {
         let text = "C2 = $(COLLECTOR)\nC3 = /opt/condor_collector\nC3_ARGS = -local-name third\nTOOL = /bin/tool\n\
                     DAEMON_LIST = master c2 C3 C2 SCHEDD NEGOTIATOR TOOL SHARED_PORT\nEYRIE_STOCK_DAEMONS = negotiator";
         let entries = DaemonListEntry::all(&Config::load(&ConfigSource::text(text), MASTER, None).unwrap()).unwrap();
-        let seen: Vec<_> =
-            entries.iter().map(|entry| (&*entry.name, entry.is_played, entry.is_condor, entry.local_name())).collect();
+        let seen =
+            entries.iter().map(|entry| (&*entry.name, entry.runs_as, entry.uses_daemon_core, entry.local_name()));
         let expected = [
-            ("C2", true, true, Some("C2")),
-            ("C3", true, true, Some("third")),
-            ("SCHEDD", false, true, None),
-            ("NEGOTIATOR", false, true, None),
-            ("TOOL", false, false, Some("TOOL")),
-            ("MASTER", true, true, None),
+            ("C2", RunsAs::InProcess, true, Some("C2")),
+            ("C3", RunsAs::InProcess, true, Some("third")),
+            ("SCHEDD", RunsAs::EyrieChild, true, None),
+            ("NEGOTIATOR", RunsAs::Program, true, None),
+            ("TOOL", RunsAs::Program, false, Some("TOOL")),
+            ("MASTER", RunsAs::InProcess, true, None),
         ];
-        assert_eq!(seen, expected);
+        assert_eq!(Vec::from_iter(seen), expected);
     }
 }

@@ -1,211 +1,131 @@
-//! The log: one line an event, on standard error and in its daemon's file, at a rate that no peer can drive up.
+//! The log: one line for each event, in its daemon's file and on standard error.
+//!
+//! The thread that logs only formats the message and puts it in a bounded queue. A thread of the log's own does all
+//! the writing, so a slow disk or a terminal that nobody reads delays no daemon.
+//!
+//! `tracing` macros → [`QueueLayer`] ([`rate_limit`], [`full_disk`]) → [`queue`] → [`writer`] → [`file`]
 
 mod file;
 mod full_disk;
 mod line;
+mod queue;
+mod rate_limit;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod writer;
 
-use std::collections::HashMap;
-use std::io::Write as _;
-use std::net::IpAddr;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
-use std::time::Instant;
+use std::io;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
-use file::LogFile;
-pub(crate) use file::LogFileSettings;
-use line::LogLine;
 use parking_lot::Mutex;
-use tracing::callsite::Identifier;
-use tracing::subscriber::Interest;
-use tracing::{Event, Level, Metadata, Subscriber, span};
+use tracing::{Event, Level, Metadata, Subscriber};
+use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::layer::{Context, SubscriberExt};
+use tracing_subscriber::{Layer, Registry, reload};
 
-/// For each kind of message: lines at once, and lines a second after that.
-const FOR_ALL: Rate = Rate { burst: 500.0, per_second: 5.0 };
-/// The share of one host, so that it cannot hide the same trouble at another.
-const FOR_EACH_HOST: Rate = Rate { burst: 20.0, per_second: 0.1 };
-const MAX_BUCKETS: usize = 10_000;
+use full_disk::FullDiskMessages;
+use line::LogLine;
+use queue::LogQueue;
+use rate_limit::LogRateLimiter;
+pub(crate) use settings::{LogFileSettings, LogFormat, LogOutputs, StderrUse, log_level, log_path};
+use writer::LogWriter;
 
-static VERBOSE: AtomicBool = AtomicBool::new(false);
-static AS_JSON: AtomicBool = AtomicBool::new(false);
-/// The lines that wait for the config to say which format they are to have.
-static EARLY: Mutex<Option<Vec<LogLine>>> = Mutex::new(None);
-static FILES: LazyLock<Mutex<Files>> = LazyLock::new(Mutex::default);
+/// How long an exit waits for the last lines, if the disk or the reader of standard error hangs.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Nothing is written before [`set_format`] or [`release`].
-pub(crate) fn start() {
-    *EARLY.lock() = Some(Vec::new());
-    let _ = tracing::subscriber::set_global_default(Log::default());
+static QUEUE: LogQueue = LogQueue::new();
+static LEVEL: OnceLock<reload::Handle<LevelFilter, Registry>> = OnceLock::new();
+
+/// Makes this the log of the process. Lines wait in the queue until [`configure`] says where they go, or [`flush`].
+pub(crate) fn start() -> io::Result<()> {
+    let (level_filter, level) = reload::Layer::new(LevelFilter::INFO);
+    let subscriber = tracing_subscriber::registry().with(level_filter).with(QueueLayer::default());
+    tracing::subscriber::set_global_default(subscriber).map_err(io::Error::other)?;
+    LEVEL.get_or_init(|| level);
+    std::thread::Builder::new().name("log".into()).spawn(|| LogWriter::default().run(&QUEUE))?;
+    flush_at_exit();
+    Ok(())
 }
 
-pub(crate) fn set_format(as_json: bool) {
-    AS_JSON.store(as_json, Relaxed);
-    release();
+/// Sets the format before the files can be opened, so that a start that fails is logged in it too.
+pub(crate) fn set_format(format: LogFormat) {
+    QUEUE.set_format(format);
 }
 
-pub(crate) fn release() {
-    EARLY.lock().take().iter().flatten().for_each(write);
+/// Applies new settings. The files are opened with the rights that the process has from now on.
+pub(crate) fn configure(level: LevelFilter, outputs: LogOutputs) {
+    if let Some(Err(why)) = LEVEL.get().map(|handle| handle.reload(level)) {
+        tracing::warn!("the log's level stays as it was: {why}");
+    }
+    QUEUE.set_outputs(outputs);
+}
+
+/// Waits until every line that has been logged is written.
+pub(crate) fn flush() {
+    QUEUE.flush(FLUSH_TIMEOUT);
 }
 
 /// Does `work`, and gives the warnings that it would have logged.
 pub fn capture<T>(work: impl FnOnce() -> T) -> (T, Vec<String>) {
-    let captured = Arc::<Mutex<Vec<_>>>::default();
-    let done = tracing::subscriber::with_default(Log { captured: Some(captured.clone()), ..Log::default() }, work);
-    (done, std::mem::take(&mut captured.lock()))
+    let warnings = Arc::default();
+    let subscriber = tracing_subscriber::registry().with(CaptureLayer(Arc::clone(&warnings)));
+    let outcome = tracing::subscriber::with_default(subscriber, work);
+    (outcome, std::mem::take(&mut warnings.lock()))
 }
 
-fn write(line: &LogLine) {
-    let text = render(line);
-    let _ = std::io::stderr().write_all(text.as_bytes());
-    FILES.lock().write(&line.daemon, &text);
-}
-
-fn render(line: &LogLine) -> String {
-    if AS_JSON.load(Relaxed) { line.json() } else { line.text() }
-}
-
-/// A line that the log writes about itself.
-fn remark(message: String) -> String {
-    render(&LogLine::new(Level::WARN, message))
-}
-
-/// `files` are by entry of `DAEMON_LIST`. The last also takes the lines that concern no daemon in particular.
-pub(crate) fn configure(verbose: bool, files: Vec<(String, LogFileSettings)>) {
-    VERBOSE.store(verbose, Relaxed);
-    let mut all = Files::default();
-    for (name, settings) in files {
-        // Two daemons may name one file, which must then be rotated only once.
-        let known = all.files.iter().position(|file| file.settings.path == settings.path);
-        all.general = known.unwrap_or(all.files.len());
-        all.files.extend(known.is_none().then(|| LogFile::new(settings)));
-        all.by_daemon.insert(name, all.general);
+/// A panic ends the process with `std::process::exit`, from any thread, and the line about it must not be lost.
+fn flush_at_exit() {
+    extern "C" fn at_exit() {
+        flush();
     }
-    *FILES.lock() = all;
+    #[expect(unsafe_code, reason = "only the C library can run code when another thread calls exit")]
+    // SAFETY: the function lives as long as the program, and neither unwinds nor calls exit.
+    unsafe {
+        nix::libc::atexit(at_exit)
+    };
 }
 
+/// Queues each event that is not part of a flood.
 #[derive(Default)]
-struct Files {
-    files: Vec<LogFile>,
-    by_daemon: HashMap<String, usize>,
-    general: usize,
+struct QueueLayer {
+    rate_limiter: Mutex<LogRateLimiter>,
+    full_disk_messages: Mutex<FullDiskMessages>,
 }
 
-impl Files {
-    fn write(&mut self, daemon: &str, line: &str) {
-        let Some(file) = self.files.get_mut(self.by_daemon.get(daemon).copied().unwrap_or(self.general)) else {
-            return;
-        };
-        if let Err(why) = file.write(line)
-            && file.lost == 1
-        {
-            let complaint =
-                remark(format!("cannot write {}: {why}; the log goes on here", file.settings.path.display()));
-            let _ = std::io::stderr().write_all(complaint.as_bytes());
-        }
-    }
-}
-
-#[derive(Default)]
-struct Log {
-    buckets: Mutex<HashMap<(Identifier, Option<IpAddr>), Bucket>>,
-    complaints: Mutex<full_disk::Complaints>,
-    captured: Option<Arc<Mutex<Vec<String>>>>,
-}
-
-#[derive(Clone, Copy)]
-struct Rate {
-    burst: f64,
-    per_second: f64,
-}
-
-struct Bucket {
-    lines: f64,
-    at: Instant,
-    skipped: u64,
-}
-
-impl Log {
-    /// How many like it were left out since the last, or `None` if this one is left out too.
-    fn admit(&self, kind: Identifier, host: Option<IpAddr>, now: Instant) -> Option<u64> {
-        let mut buckets = self.buckets.lock();
-        if buckets.len() > MAX_BUCKETS {
-            buckets.retain(|(_, host), _| host.is_none());
-        }
-        let mut take = |host, rate: Rate| {
-            let full = Bucket { lines: rate.burst, at: now, skipped: 0 };
-            buckets.entry((kind.clone(), host)).or_insert(full).take(rate, now)
-        };
-        let own = if host.is_some() { take(host, FOR_EACH_HOST)? } else { 0 };
-        Some(own + take(None, FOR_ALL)?)
-    }
-}
-
-impl Bucket {
-    fn take(&mut self, rate: Rate, now: Instant) -> Option<u64> {
-        self.lines = rate.burst.min(self.lines + (now - self.at).as_secs_f64() * rate.per_second);
-        self.at = now;
-        if self.lines < 1.0 {
-            self.skipped += 1;
-            return None;
-        }
-        self.lines -= 1.0;
-        Some(std::mem::take(&mut self.skipped))
-    }
-}
-
-impl Subscriber for Log {
-    fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
-        if *metadata.level() <= Level::INFO { Interest::always() } else { Interest::sometimes() }
-    }
-
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() <= Level::INFO || VERBOSE.load(Relaxed)
-    }
-
-    fn event(&self, event: &Event<'_>) {
+impl<S: Subscriber> Layer<S> for QueueLayer {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let mut line = LogLine::of(event);
-        if let Some(captured) = &self.captured {
-            return captured.lock().extend((line.level <= Level::WARN).then_some(line.message));
+        if !is_job_event(event.metadata()) {
+            let now = Instant::now();
+            let Some(skipped) = self.rate_limiter.lock().admit(event.metadata().callsite(), line.peer_host, now) else {
+                return;
+            };
+            // A line about a peer may quote anything that the peer sent, which must not hide the line.
+            let is_about_own_disk = line.peer_host.is_none() && full_disk::is_about_full_disk(&line.message);
+            if is_about_own_disk && !self.full_disk_messages.lock().is_new(&line.message, now) {
+                return;
+            }
+            line.skipped = skipped;
         }
-        let Some(skipped) = self.admit(event.metadata().callsite(), line.host, Instant::now()) else { return };
-        // What peers say may quote anything, and must not hide a line.
-        if line.host.is_none()
-            && full_disk::is_complaint(&line.message)
-            && !self.complaints.lock().is_news(&line.message, Instant::now())
-        {
-            return;
-        }
-        line.skipped = skipped;
-        if let Some(early) = &mut *EARLY.lock() {
-            return early.push(line);
-        }
-        write(&line);
+        QUEUE.push(line);
     }
-
-    // Eyrie has no spans.
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-
-    fn enter(&self, _: &span::Id) {}
-
-    fn exit(&self, _: &span::Id) {}
 }
 
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
+/// The lines about each job's start and end are a record that an administrator searches, so they have no rate limit.
+fn is_job_event(metadata: &Metadata<'_>) -> bool {
+    *metadata.level() == Level::INFO && metadata.fields().field("job").is_some()
+}
 
-    use super::*;
+/// Keeps the messages of warnings and errors.
+struct CaptureLayer(Arc<Mutex<Vec<String>>>);
 
-    #[test]
-    fn a_flood_is_cut_to_the_rate_and_counted() {
-        let start = Instant::now();
-        let mut bucket = Bucket { lines: FOR_EACH_HOST.burst, at: start, skipped: 0 };
-        assert_eq!((0..1000).filter_map(|_| bucket.take(FOR_EACH_HOST, start)).count(), 20);
-        assert_eq!(bucket.take(FOR_EACH_HOST, start + Duration::from_secs(11)), Some(980));
+impl<S: Subscriber> Layer<S> for CaptureLayer {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        if *event.metadata().level() <= Level::WARN {
+            let message = LogLine::of(event).message;
+            self.0.lock().push(message);
+        }
     }
 }

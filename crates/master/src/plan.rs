@@ -1,371 +1,273 @@
 //! From the config to what should be running. All of it is checked before any of it takes effect.
 
-use std::collections::{BTreeMap, HashSet};
-use std::fmt;
+mod review;
+mod spec;
+
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow};
-use eyrie_config::{BadKnob, Config, ConfigFinding, ConfigSource};
-use eyrie_daemon::{NetworkSettings, collectors};
+use eyrie_config::{BadKnob, Config, ConfigSource, LoadError};
+use eyrie_daemon::NetworkSettings;
+use eyrie_store::AdKind;
 use eyrie_support::{DropReason, DroppedSetting, dropped_settings, refused_knobs, with_shadow_or_starter};
-use eyrie_wire::Address;
+use eyrie_web::WebSettings;
 
-use super::daemon_list::{COLLECTOR, DaemonListEntry, MASTER, NEGOTIATOR, SCHEDD, STARTD};
-use super::endpoint::{Endpoint, HostEndpoints, SharedPortSettings};
-use super::process::ProcessSettings;
-use super::{child_daemon, master_daemon, saved_state};
+use crate::child_daemon::ChildSettings;
+use crate::daemon_list::{COLLECTOR, DaemonListEntry, MASTER, RunsAs, SCHEDD, STARTD};
+use crate::endpoint::{HostEndpoints, SharedPortSettings};
+use crate::process::ProcessSettings;
+use crate::saved_state::SavedStateSettings;
+pub use spec::DaemonSpec;
+pub(crate) use spec::RoleSettings;
+use spec::{DaemonDraft, in_start_order};
 
-/// Which daemons this process is to be.
+/// Which daemons a process runs.
 #[derive(Clone)]
 pub enum ProcessRole {
     /// All of `DAEMON_LIST`.
     Master,
-    /// One, which a master has started with these arguments.
+    /// One daemon, which a master has started with these arguments.
     Child { subsystem: &'static str, arguments: Vec<String>, has_stock_master: bool },
     /// A startd with no master, on any free port.
     Glidein,
 }
 
+/// All that the config asks of one process.
 pub struct MasterPlan {
-    /// Each collector comes before its views and before the other daemons, so that it hears them.
-    pub members: Vec<DaemonSpec>,
-    /// Those that run as processes of their own.
-    pub(super) stock: Vec<child_daemon::ChildSettings>,
-    /// Eyrie's own among those, as each will read the config.
-    pub apart: Vec<DaemonSpec>,
+    /// The daemons of this process. Each collector comes before its views and before the other daemons, so that it hears
+    /// them.
+    pub in_process: Vec<DaemonSpec>,
+    /// The daemons that run as child processes.
+    pub(crate) children: Vec<ChildSettings>,
+    /// Eyrie's own among the children, as each will read the config.
+    pub eyrie_children: Vec<DaemonSpec>,
+    /// The other children's names, and their programs.
+    pub programs: Vec<(String, Option<PathBuf>)>,
     pub network: NetworkSettings,
-    pub(super) shared: Option<SharedPortSettings>,
+    pub(crate) shared_port: Option<SharedPortSettings>,
     pub process: ProcessSettings,
-    pub(super) state: saved_state::SavedStateSettings,
-    /// With the collector whose pool it shows.
-    pub web: Option<(eyrie_web::WebSettings, String)>,
+    pub(crate) instance_lock: Option<PathBuf>,
+    pub(crate) saved_state: SavedStateSettings,
+    /// The dashboard's settings, and the name of the collector whose pool it shows.
+    pub web: Option<(WebSettings, String)>,
     /// The settings that keep a daemon from starting, each with that daemon's name. The other daemons go on.
     pub refused: Vec<(String, BadKnob)>,
     /// The settings that have no effect.
     pub dropped: Vec<DroppedSetting>,
-    /// The stock programs to start, by their daemons' names.
-    pub programs: Vec<(String, Option<PathBuf>)>,
-    pub(super) warnings: Vec<String>,
+    warnings: Vec<String>,
 }
 
-/// A daemon that Eyrie plays.
-pub struct DaemonSpec {
-    pub name: String,
-    pub config: Config,
-    pub(super) place: Endpoint,
-    pub(super) address_file: Option<PathBuf>,
-    pub(super) log: Option<crate::log::LogFileSettings>,
-    /// The daemon that turns this one on and off, as HAD does a negotiator.
-    pub(super) controller: Option<String>,
-    /// The collector of this process that it reports to; for a collector, the one that it is a view of.
-    pub above: Option<String>,
-    pub forwards_to_itself: bool,
-    pub daemon: eyrie_daemon::DaemonSettings,
-    pub(super) role: RoleSettings,
-}
-
-pub(super) enum RoleSettings {
-    Master(master_daemon::MasterSettings),
-    Collector(eyrie_collector::CollectorSettings, eyrie_broker::BrokerSettings),
-    Negotiator(eyrie_negotiator::NegotiatorSettings),
-    Schedd(Box<eyrie_schedd::ScheddSettings>),
-    Startd(Box<eyrie_startd::StartdSettings>),
-}
-
-/// Says which daemon's settings an error is about.
-#[derive(Debug)]
-pub struct ForDaemon(pub String);
-
-impl fmt::Display for ForDaemon {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "for {}", self.0)
-    }
-}
-
-struct DaemonDraft {
-    entry: DaemonListEntry,
-    config: Config,
-    place: Endpoint,
+/// Why no daemon can start on a config.
+#[derive(Debug, thiserror::Error)]
+pub enum PlanError {
+    #[error(transparent)]
+    Load(#[from] LoadError),
+    #[error(transparent)]
+    Knob(#[from] BadKnob),
+    #[error("for {daemon}: {knob}")]
+    DaemonKnob { daemon: String, knob: BadKnob },
+    #[error(
+        "for {second}: {first} and {second} would listen in the same place; give another -p or -sock in {second}_ARGS"
+    )]
+    SameEndpoint { first: String, second: String },
 }
 
 impl MasterPlan {
-    /// It may wait for DNS, and for commands that the config includes.
-    pub fn read(source: &ConfigSource, part: &ProcessRole) -> anyhow::Result<Self> {
-        let master = Config::load(source, MASTER, None)?;
-        let entries = match part {
-            ProcessRole::Master => DaemonListEntry::all(&master)?,
-            ProcessRole::Child { subsystem, arguments, .. } => vec![DaemonListEntry::child(subsystem, arguments)],
-            ProcessRole::Glidein => vec![DaemonListEntry::child(STARTD, &["-p".into(), "0".into()])],
-        };
-        let host = HostEndpoints::read(&master, entries.iter().find(|entry| entry.name == COLLECTOR))?;
-        let (played, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|entry| entry.is_played);
-        let stock = others
-            .iter()
-            .map(|entry| child_daemon::ChildSettings::read(entry, &master, &host))
-            .collect::<Result<_, _>>()?;
-        let mut drafts = Vec::new();
-        let mut refused = Vec::new();
-        for entry in played {
-            let config = match entry.subsystem.filter(|_| entry.name != MASTER) {
-                Some(subsystem) => load(source, &entry, subsystem)?,
-                None => master.clone(),
-            };
-            let refusals = refused_knobs(&config);
-            // A schedd or a startd sees to its own refusals, since it may have jobs to finish.
-            if let Some(first) = refusals.first().filter(|_| !matches!(config.subsystem(), SCHEDD | STARTD)) {
-                if entry.name == MASTER || !matches!(part, ProcessRole::Master) {
-                    return Err(first.clone().into());
-                }
-                refused.extend(refusals.into_iter().map(|refusal| (entry.name.clone(), refusal)));
-                continue;
-            }
-            drafts.push(DaemonDraft { place: host.place(&entry, &config)?, entry, config });
-        }
-        check_places(&drafts)?;
+    /// Reads the config for every daemon. It may wait for DNS, and for commands that the config includes.
+    pub fn read(source: &ConfigSource, role: &ProcessRole) -> Result<Self, PlanError> {
+        Self::read_as(source, role, None)
+    }
 
-        let mut warnings = master.warnings().to_vec();
-        let mut members = Vec::new();
-        for (draft, parent) in in_order(&drafts, &host)? {
-            let member =
-                draft.member(parent, &drafts, &host, &master).with_context(|| ForDaemon(draft.entry.name.clone()))?;
-            warnings.extend_from_slice(member.daemon.security.warnings());
-            members.push(member);
-        }
-        let mut apart = Vec::new();
-        for entry in others.iter().filter(|entry| entry.is_apart) {
-            let config = load(source, entry, entry.subsystem.unwrap_or(SCHEDD))?;
-            refused.extend(refused_knobs(&config).into_iter().map(|refusal| (entry.name.clone(), refusal)));
-            let draft = DaemonDraft { place: host.place(entry, &config)?, entry: entry.clone(), config };
-            ProcessSettings::read(&master, &[&draft.config], &[])?;
-            apart.push(draft.member(None, &[], &host, &master).with_context(|| ForDaemon(entry.name.clone()))?);
-        }
-        warnings.extend(refused.iter().map(|(name, why)| format!("the {} cannot start: {why}", name.to_lowercase())));
-        let configs: Vec<_> = drafts.iter().map(|draft| &draft.config).collect();
-        let process = ProcessSettings::read(&master, &configs, &others)?;
-        let state = match (part, &drafts[..]) {
-            (ProcessRole::Child { .. }, [only]) => {
-                saved_state::SavedStateSettings::read(&only.config, &only.entry.name, &members)?
-            }
-            _ => {
-                let collector = drafts.iter().find(|draft| draft.entry.name == COLLECTOR);
-                saved_state::SavedStateSettings::read(
-                    collector.map_or(&master, |draft| &draft.config),
-                    MASTER,
-                    &members,
-                )?
-            }
+    /// The same for a master that was started with `-local-name`.
+    pub(crate) fn read_as(
+        source: &ConfigSource,
+        role: &ProcessRole,
+        local_name: Option<&str>,
+    ) -> Result<Self, PlanError> {
+        let master = Config::load(source, MASTER, local_name)?;
+        let is_master = matches!(role, ProcessRole::Master);
+        let entries = match role {
+            ProcessRole::Master => DaemonListEntry::all(&master)?,
+            ProcessRole::Child { subsystem, arguments, .. } => vec![DaemonListEntry::alone(subsystem, arguments)],
+            ProcessRole::Glidein => vec![DaemonListEntry::alone(STARTD, &["-p".into(), "0".into()])],
         };
-        let web = match top(&members) {
-            Some(top) => eyrie_web::WebSettings::read(&top.config)?.map(|settings| (settings, top.name.clone())),
-            None => None,
-        };
-        warnings.sort();
-        warnings.dedup();
-        let daemons = Vec::from_iter(configs.into_iter().chain(apart.iter().map(|member| &member.config)));
-        let mut dropped = dropped_settings(&daemons);
-        if !matches!(part, ProcessRole::Master) {
-            // This process also read the master's config, if only to find its own place.
-            dropped.retain(|dropped| !master.was_read(&dropped.setting.name));
-        }
-        if matches!(part, ProcessRole::Child { has_stock_master: false, .. }) {
-            // Its master has reported these, and knows which of them the other daemons read.
-            dropped.retain(|dropped| !matches!(dropped.reason, DropReason::Unknown | DropReason::Unlisted));
-        }
-        let stock_entries = others.into_iter().filter(|entry| !entry.is_apart);
-        let programs = stock_entries.map(|entry| (entry.name, entry.program)).collect();
+        let host = HostEndpoints::read(&master, &entries)?;
+        let mut reader = PlanReader { source, master: &master, host: &host, is_master, refused: Vec::new() };
+        let (own_entries, child_entries): (Vec<_>, Vec<_>) =
+            entries.into_iter().partition(|entry| entry.runs_as == RunsAs::InProcess);
+
+        let children = child_entries.iter().map(|entry| ChildSettings::read(entry, &master, &host));
+        let children = children.collect::<Result<_, _>>()?;
+        let in_process = reader.read_in_process(own_entries)?;
+        let eyrie_children = reader.read_eyrie_children(&child_entries)?;
+        let refused = reader.refused;
+        let process = ProcessSettings::read(&master, &configs_of(&in_process), &child_entries)?;
+        let instance_lock = if is_master { master.optional("MASTER_INSTANCE_LOCK")? } else { None };
+        let saved_state = saved_state_settings(role, &master, &in_process)?;
+        let web = web_settings(&in_process)?;
+        let programs = child_entries.into_iter().filter(|entry| entry.runs_as == RunsAs::Program);
+
         Ok(Self {
-            members,
-            stock,
-            apart,
+            warnings: warnings(&master, &in_process, &refused),
+            // A setting counts as dropped if nothing has read it, so this comes after all the reading.
+            dropped: dropped(role, &master, &[configs_of(&in_process), configs_of(&eyrie_children)].concat()),
+            programs: programs.map(|entry| (entry.name, entry.program)).collect(),
             network: host.network,
-            shared: host.shared,
+            shared_port: host.shared_port,
+            in_process,
+            children,
+            eyrie_children,
             process,
-            state,
+            instance_lock,
+            saved_state,
             web,
             refused,
-            dropped,
-            programs,
-            warnings,
         })
     }
 
-    /// Whether its collectors admit no worker, or everyone.
-    pub fn review_access(&self) -> Vec<ConfigFinding> {
-        let has_own_worker = self.stock.iter().any(|daemon| daemon.name == "STARTD");
-        // Workers may come in by the sub-collectors alone.
-        let is_entrance = |member: &DaemonSpec| {
-            self.members.iter().all(|view| !view.is_collector() || view.above.as_ref() != Some(&member.name))
-        };
-        let review = |member: &DaemonSpec| {
-            let mut findings = member.daemon.security.review_access(&member.config, has_own_worker);
-            findings.retain(|finding| finding.check != "admits_no_worker" || is_entrance(member));
-            findings
-        };
-        let mut findings = Vec::from_iter(self.members.iter().filter(|member| member.is_collector()).flat_map(review));
-        findings.sort_by(|a, b| a.message.cmp(&b.message));
-        findings.dedup();
-        findings
-    }
-
-    /// The TCP ports that the config fixes for daemons, each with the knob that moves it.
-    pub fn fixed_ports(&self) -> Vec<(String, u16)> {
-        let shared = self.shared.iter().map(|shared| ("SHARED_PORT_PORT".to_owned(), shared.port));
-        let members = self.members.iter().chain(&self.apart);
-        let own = members.filter_map(|member| Some((format!("{}_ARGS", member.name), member.place.port?)));
-        shared.chain(own).filter(|(_, port)| *port != 0).collect()
-    }
-
-    /// All that the log should say of this config.
-    pub(super) fn remarks(&self) -> impl Iterator<Item = String> {
-        let access = self.review_access().into_iter().map(|finding| format!("{} {}", finding.message, finding.fix));
-        let mut by_reason = BTreeMap::<_, Vec<_>>::new();
-        for dropped in self.dropped.iter().filter(|dropped| dropped.reason.is_loss()) {
-            by_reason.entry(dropped.reason.clause()).or_default().push(dropped.setting.name.as_str());
-        }
-        let mut dropped = Vec::new();
-        for (clause, names) in by_reason {
-            let why = clause.map(|clause| format!(" ({clause})")).unwrap_or_default();
-            let line = |names: &[&str]| format!("Eyrie does not act on these knobs{why}: {}", names.join(" "));
-            dropped.extend(names.chunks(30).map(line));
-        }
-        self.warnings.iter().cloned().chain(access).chain(dropped)
-    }
-
-    /// Every entry, and the daemon that turns it on and off, if there is one.
-    pub(super) fn controllers(&self) -> impl Iterator<Item = (&String, &Option<String>)> {
-        let played = self.members.iter().map(|member| (&member.name, &member.controller));
-        played.chain(self.stock.iter().map(|settings| (&settings.name, &settings.controller)))
+    /// The name of every daemon, and that of its controller if it has one.
+    pub(crate) fn controllers(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        let in_process = self.in_process.iter().map(|spec| (spec.name.as_str(), spec.controller.as_deref()));
+        in_process.chain(self.children.iter().map(|child| (child.name.as_str(), child.controller.as_deref())))
     }
 }
 
-impl DaemonSpec {
-    pub(super) fn acts_for_users(&self) -> bool {
-        matches!(self.role, RoleSettings::Schedd(_) | RoleSettings::Startd(_))
-    }
-
-    /// What on this host would keep it from starting, as far as its role can tell without changing anything.
-    pub fn check_host(&self) -> Vec<anyhow::Error> {
-        match &self.role {
-            RoleSettings::Schedd(settings) => settings.check_host(&self.config).into_iter().map(Into::into).collect(),
-            RoleSettings::Startd(settings) => Vec::from_iter(settings.check_kernel().err().map(Into::into)),
-            _ => Vec::new(),
+impl PlanError {
+    /// The setting that is to blame, if one is.
+    pub fn knob(&self) -> Option<&BadKnob> {
+        match self {
+            Self::Knob(knob) | Self::DaemonKnob { knob, .. } => Some(knob),
+            Self::Load(_) | Self::SameEndpoint { .. } => None,
         }
     }
 
-    pub fn is_collector(&self) -> bool {
-        matches!(self.role, RoleSettings::Collector(..))
+    /// The daemon without which the config might be good.
+    pub fn daemon(&self) -> Option<&str> {
+        match self {
+            Self::DaemonKnob { daemon, .. } | Self::SameEndpoint { second: daemon, .. } => Some(daemon),
+            Self::Load(_) | Self::Knob(_) => None,
+        }
     }
 }
 
-fn load(source: &ConfigSource, entry: &DaemonListEntry, subsystem: &str) -> anyhow::Result<Config> {
-    let config = Config::load(&source.with_variables(&entry.environment), subsystem, entry.local_name())?;
-    Ok(with_shadow_or_starter(config)?)
+/// Reads each daemon's own config, and gathers the settings that the daemons refuse.
+struct PlanReader<'a> {
+    source: &'a ConfigSource,
+    master: &'a Config,
+    host: &'a HostEndpoints,
+    is_master: bool,
+    refused: Vec<(String, BadKnob)>,
 }
 
-/// The main collector, or else the first that has a store of its own.
-fn top(members: &[DaemonSpec]) -> Option<&DaemonSpec> {
-    let tops = members.iter().filter(|member| member.is_collector() && member.above.is_none());
-    tops.min_by_key(|member| member.name != COLLECTOR)
-}
-
-impl DaemonDraft {
-    fn member(
-        &self,
-        parent: Option<&Self>,
-        all: &[Self],
-        host: &HostEndpoints,
-        master: &Config,
-    ) -> Result<DaemonSpec, BadKnob> {
-        let Self { entry, config, place } = self;
-        let subsystem = self.config.subsystem();
-        let collector_at = |address: &Address| all.iter().find(|other| other.is_collector_at(address, host));
-        let daemon = eyrie_daemon::DaemonSettings::read(config, |address| collector_at(address).is_some())?;
-        let mut forwards_to_itself = false;
-        let (role, above) = match subsystem {
-            COLLECTOR => {
-                let mut elsewhere = collectors(config, "CONDOR_VIEW_HOST")?;
-                forwards_to_itself = elsewhere.iter().any(|address| self.is_collector_at(address, host));
-                elsewhere.retain(|address| {
-                    !parent.into_iter().chain([self]).any(|known| known.is_collector_at(address, host))
-                });
-                let settings = eyrie_collector::CollectorSettings::read(config, elsewhere)?;
-                (RoleSettings::Collector(settings, eyrie_broker::BrokerSettings::read(config)?), parent)
+impl PlanReader<'_> {
+    fn read_in_process(&mut self, entries: Vec<DaemonListEntry>) -> Result<Vec<DaemonSpec>, PlanError> {
+        let mut drafts = Vec::<DaemonDraft>::new();
+        for entry in entries {
+            let config = self.load(&entry)?;
+            let mut refusals = refused_knobs(&config);
+            // A schedd or a startd sees to its own refusals, since it may have jobs to finish.
+            if !refusals.is_empty() && !matches!(config.subsystem(), SCHEDD | STARTD) {
+                if entry.name == MASTER || !self.is_master {
+                    return Err(refusals.remove(0).into());
+                }
+                self.note_refusals(&entry, refusals);
+                continue;
             }
-            NEGOTIATOR => (RoleSettings::Negotiator(eyrie_negotiator::NegotiatorSettings::read(config)?), None),
-            SCHEDD => (RoleSettings::Schedd(eyrie_schedd::ScheddSettings::read(config)?.into()), None),
-            STARTD => (RoleSettings::Startd(eyrie_startd::StartdSettings::read(config)?.into()), None),
-            _ => (RoleSettings::Master(master_daemon::MasterSettings::read(config)?), None),
-        };
-        let reports_to = collectors(config, "COLLECTOR_HOST")?.iter().find_map(collector_at);
-        let prefix = config.local_name().map(|name| format!("{name}.")).unwrap_or_default();
-        Ok(DaemonSpec {
-            name: entry.name.clone(),
-            config: config.clone(),
-            forwards_to_itself,
-            place: place.clone(),
-            address_file: config.optional(&format!("{prefix}{subsystem}_ADDRESS_FILE"))?,
-            log: crate::log::LogFileSettings::read(config, master)?,
-            controller: child_daemon::controller(master, &entry.name)?,
-            above: if subsystem == COLLECTOR { above } else { reports_to }.map(|draft| draft.entry.name.clone()),
-            daemon,
-            role,
-        })
+            let endpoint = self.host.endpoint_of(&entry, &config)?;
+            if let Some(first) = drafts.iter().find(|earlier| earlier.endpoint.clashes_with(&endpoint)) {
+                return Err(PlanError::SameEndpoint { first: first.entry.name.clone(), second: entry.name });
+            }
+            drafts.push(DaemonDraft { entry, config, endpoint });
+        }
+        let ordered = in_start_order(&drafts, self.host)?;
+        ordered.into_iter().map(|(draft, parent)| self.finish(draft, parent, &drafts)).collect()
     }
 
-    fn is_collector_at(&self, address: &Address, host: &HostEndpoints) -> bool {
-        self.config.subsystem() == COLLECTOR && host.leads_to(address, &self.place)
+    /// Each of these reads the config itself. The master does so first, so that a mistake is found before anything starts.
+    fn read_eyrie_children(&mut self, entries: &[DaemonListEntry]) -> Result<Vec<DaemonSpec>, PlanError> {
+        let mut specs = Vec::new();
+        for entry in entries.iter().filter(|entry| entry.runs_as == RunsAs::EyrieChild) {
+            let config = self.load(entry)?;
+            self.note_refusals(entry, refused_knobs(&config));
+            let endpoint = self.host.endpoint_of(entry, &config)?;
+            ProcessSettings::read(self.master, &[&config], &[])?;
+            specs.push(self.finish(&DaemonDraft { entry: entry.clone(), config, endpoint }, None, &[])?);
+        }
+        Ok(specs)
+    }
+
+    fn load(&self, entry: &DaemonListEntry) -> Result<Config, LoadError> {
+        let Some(subsystem) = entry.subsystem.filter(|_| entry.name != MASTER) else { return Ok(self.master.clone()) };
+        let source = self.source.with_variables(&entry.environment);
+        with_shadow_or_starter(Config::load(&source, subsystem, entry.local_name())?)
+    }
+
+    fn note_refusals(&mut self, entry: &DaemonListEntry, refusals: Vec<BadKnob>) {
+        self.refused.extend(refusals.into_iter().map(|knob| (entry.name.clone(), knob)));
+    }
+
+    fn finish(
+        &self,
+        draft: &DaemonDraft,
+        parent: Option<&DaemonDraft>,
+        neighbours: &[DaemonDraft],
+    ) -> Result<DaemonSpec, PlanError> {
+        let spec = draft.to_spec(parent, neighbours, self.host, self.master);
+        spec.map_err(|knob| PlanError::DaemonKnob { daemon: draft.entry.name.clone(), knob })
     }
 }
 
-/// Each daemon, and for a sub-collector that forwards to a collector of this process, that one.
-///
-/// The main collector is never a view, since the negotiator must see its ads and no others.
-fn in_order<'a>(
-    drafts: &'a [DaemonDraft],
-    host: &HostEndpoints,
-) -> Result<Vec<(&'a DaemonDraft, Option<&'a DaemonDraft>)>, BadKnob> {
-    let mut waiting = Vec::new();
-    let mut others = Vec::new();
-    for draft in drafts {
-        if draft.config.subsystem() != COLLECTOR {
-            others.push((draft, None));
-            continue;
-        }
-        let at = |address: &Address| {
-            drafts.iter().find(|other| !std::ptr::eq(*other, draft) && other.is_collector_at(address, host))
-        };
-        let parent = collectors(&draft.config, "CONDOR_VIEW_HOST")?.iter().find_map(at);
-        waiting.push((draft, parent.filter(|_| draft.entry.name != COLLECTOR)));
-    }
-    let mut ordered = Vec::new();
-    let mut placed = HashSet::new();
-    while !waiting.is_empty() {
-        let is_ready =
-            |(_, parent): &(_, Option<&DaemonDraft>)| parent.is_none_or(|parent| placed.contains(&parent.entry.name));
-        // In a ring, one has to forward as it would to another host.
-        let next = waiting.iter().position(is_ready).map_or((0, false), |at| (at, true));
-        let (draft, parent) = waiting.remove(next.0);
-        placed.insert(&draft.entry.name);
-        ordered.push((draft, parent.filter(|_| next.1)));
-    }
-    ordered.extend(others);
-    Ok(ordered)
+fn configs_of(specs: &[DaemonSpec]) -> Vec<&Config> {
+    specs.iter().map(|spec| &spec.config).collect()
 }
 
-fn check_places(drafts: &[DaemonDraft]) -> anyhow::Result<()> {
-    for (at, DaemonDraft { entry, place, .. }) in drafts.iter().enumerate() {
-        let clashes = |other: &&DaemonDraft| {
-            place.port.is_some_and(|port| port != 0 && other.place.port == Some(port))
-                || place.sock.is_some() && other.place.sock == place.sock
-        };
-        if let Some(other) = drafts[..at].iter().find(clashes) {
-            let first = &other.entry.name;
-            let second = &entry.name;
-            let why = anyhow!(
-                "{first} and {second} would listen in the same place; give another -p or -sock in {second}_ARGS"
-            );
-            return Err(why.context(ForDaemon(second.clone())));
-        }
+fn saved_state_settings(
+    role: &ProcessRole,
+    master: &Config,
+    specs: &[DaemonSpec],
+) -> Result<SavedStateSettings, BadKnob> {
+    let own_ad_kinds = specs.iter().flat_map(|spec| match spec.role {
+        RoleSettings::Master(_) => vec![AdKind::Master],
+        RoleSettings::Collector(..) => vec![AdKind::Collector],
+        RoleSettings::Negotiator(_) => vec![AdKind::Negotiator, AdKind::Accounting],
+        RoleSettings::Schedd(_) | RoleSettings::Startd(_) => Vec::new(),
+    });
+    if let (ProcessRole::Child { .. }, [only]) = (role, specs) {
+        return SavedStateSettings::read(&only.config, &only.name, own_ad_kinds.collect());
     }
-    Ok(())
+    let collector = specs.iter().find(|spec| spec.name == COLLECTOR);
+    SavedStateSettings::read(collector.map_or(master, |spec| &spec.config), MASTER, own_ad_kinds.collect())
+}
+
+/// The dashboard shows the main collector, or else the first that has a store of its own.
+fn web_settings(specs: &[DaemonSpec]) -> Result<Option<(WebSettings, String)>, BadKnob> {
+    let with_own_store = specs.iter().filter(|spec| spec.is_collector() && spec.local_collector.is_none());
+    let Some(collector) = with_own_store.min_by_key(|spec| spec.name != COLLECTOR) else { return Ok(None) };
+    Ok(WebSettings::read(&collector.config)?.map(|settings| (settings, collector.name.clone())))
+}
+
+fn warnings(master: &Config, specs: &[DaemonSpec], refused: &[(String, BadKnob)]) -> Vec<String> {
+    let mut warnings = master.warnings().to_vec();
+    for spec in specs {
+        warnings.extend_from_slice(spec.daemon.security.warnings());
+    }
+    for (daemon, knob) in refused {
+        warnings.push(format!("the {} cannot start: {knob}", daemon.to_lowercase()));
+    }
+    warnings.sort();
+    warnings.dedup();
+    warnings
+}
+
+/// The settings without effect that are this process's to report.
+fn dropped(role: &ProcessRole, master: &Config, daemons: &[&Config]) -> Vec<DroppedSetting> {
+    let mut dropped = dropped_settings(daemons);
+    if !matches!(role, ProcessRole::Master) {
+        // This process also read the master's config, if only to find its own endpoint.
+        dropped.retain(|dropped| !master.was_read(&dropped.setting.name));
+    }
+    if matches!(role, ProcessRole::Child { has_stock_master: false, .. }) {
+        // Its master has reported these, and knows which of them the other daemons read.
+        dropped.retain(|dropped| !matches!(dropped.reason, DropReason::Unknown | DropReason::Unlisted));
+    }
+    dropped
 }

@@ -1,140 +1,198 @@
-//! The ports that are open, and the file that tells stock daemons about the shared one.
+//! The ports that this process listens on, and the file that tells child daemons about the shared one.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use eyrie_classad::Ad;
 use eyrie_daemon::{CommandPort, Daemon, InheritedSockets, NetworkSettings, PortRouter, SharedPortForwarder};
+use eyrie_wire::Address;
 use tokio::task::JoinSet;
 
-use super::address_file::AddressFile;
-use super::endpoint::{Endpoint, SharedPortSettings};
-use super::plan::MasterPlan;
+use crate::address_file::AddressFile;
+use crate::endpoint::{Endpoint, SharedPortSettings};
+use crate::plan::MasterPlan;
 
-/// Stock's cleaner removes the file unless it is touched this often.
-const REFRESH: Duration = Duration::from_secs(300);
+/// `condor_preen` removes the shared port's file unless it is written this often.
+const AD_FILE_REFRESH_INTERVAL: Duration = Duration::from_secs(300);
 
-pub(super) struct OpenPorts {
-    /// Fixed at the start, so that every daemon has the same idea of this host's addresses.
-    pub(super) network: NetworkSettings,
-    pub(super) shared: Option<SharedPortSettings>,
-    cookie: Arc<str>,
-    /// By the daemon whose own it is; the shared port has no name.
-    open: HashMap<Option<String>, CommandPort>,
-    bound: HashMap<Option<String>, InheritedSockets>,
-    /// Whether a stock master passed the sockets on, which then cannot be bound again.
-    is_inherited: bool,
-    publisher: JoinSet<()>,
+pub(crate) struct OpenPorts {
+    /// These two are fixed at the start, so that every daemon has the same idea of this host's addresses.
+    network: NetworkSettings,
+    shared_port: Option<SharedPortSettings>,
+    shared_port_cookie: Arc<str>,
+    /// Sockets that were bound while the process was still root, and that no daemon has started on yet.
+    bound: HashMap<PortOwner, InheritedSockets>,
+    open: HashMap<PortOwner, CommandPort>,
+    /// Whether this process is a master's child, whose one daemon keeps the sockets that it started with.
+    is_child: bool,
+    ad_file_writer: JoinSet<()>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum PortOwner {
+    /// The shared port, or the only port of a child.
+    Process,
+    /// The daemon with this name in `DAEMON_LIST`.
+    Daemon(String),
+}
+
+/// A port on which a daemon takes connections.
+pub(crate) struct DaemonPort {
+    pub(crate) router: PortRouter,
+    /// The daemon's name there, if it is a shared port or behind one.
+    pub(crate) sock: Option<String>,
 }
 
 impl OpenPorts {
-    /// Binds what the plan needs, which may take root. `inherited` are the sockets of its only daemon.
-    pub(super) fn bind(
+    /// Binds what the plan needs, which may take root. `inherited` are the sockets that a child got from its master.
+    pub(crate) fn bind(
         plan: &MasterPlan,
-        cookie: Arc<str>,
+        shared_port_cookie: Arc<str>,
         inherited: Option<InheritedSockets>,
     ) -> anyhow::Result<Self> {
-        let network = plan.network.clone();
-        let shared = plan.shared.clone();
-        let is_inherited = inherited.is_some();
-        let (open, bound, publisher) = Default::default();
-        let mut ports = Self { network, shared, cookie, open, bound, is_inherited, publisher };
-        if let Some(mut sockets) = inherited {
-            // Eyrie's master passes none on, and leaves its daemons to listen where their arguments say.
-            if let Some(place) = plan.members.first().map(|only| &only.place).filter(|_| sockets.is_empty()) {
-                sockets = match place.sock.as_ref().zip(ports.shared.as_ref()) {
-                    Some((sock, shared)) => InheritedSockets::behind_shared_port(sock, &shared.socket_folder)
-                        .with_context(|| format!("cannot listen behind the shared port as {sock}"))?,
-                    None => CommandPort::bind(&ports.network, place.port.unwrap_or(0), true)?,
-                };
-            }
-            ports.bound.insert(None, sockets);
-            return Ok(ports);
+        let is_child = inherited.is_some();
+        let bound = match inherited {
+            Some(sockets) => HashMap::from([(PortOwner::Process, bind_for_child(plan, sockets)?)]),
+            None => bind_for_master(plan)?,
+        };
+        Ok(Self {
+            network: plan.network.clone(),
+            shared_port: plan.shared_port.clone(),
+            shared_port_cookie,
+            bound,
+            open: HashMap::new(),
+            is_child,
+            ad_file_writer: JoinSet::new(),
+        })
+    }
+
+    /// Whether the plan asks for the addresses and the shared port that the process has.
+    pub(crate) fn suit(&self, plan: &MasterPlan) -> bool {
+        plan.network == self.network && plan.shared_port == self.shared_port
+    }
+
+    /// Opens the ports of a daemon that is starting. The first gives its address.
+    pub(crate) fn open_for(&mut self, name: &str, endpoint: &Endpoint) -> anyhow::Result<Vec<DaemonPort>> {
+        if self.is_child {
+            let sock = self.bound.get(&PortOwner::Process).and_then(InheritedSockets::sock).map(String::from);
+            return Ok(vec![DaemonPort { router: self.router(PortOwner::Process, 0)?, sock }]);
         }
-        if let Some(shared) = &ports.shared {
-            let takes_udp = plan.members.iter().any(|member| member.place.sock.as_ref() == Some(&shared.default));
-            ports.bound.insert(None, CommandPort::bind(&ports.network, shared.port, takes_udp)?);
+        let mut ports = Vec::new();
+        if endpoint.sock.is_some() {
+            ensure!(self.shared_port.is_some(), "the shared port opens only when Eyrie starts");
+            ports.push(DaemonPort { router: self.router(PortOwner::Process, 0)?, sock: endpoint.sock.clone() });
         }
-        for (name, port) in plan.members.iter().filter_map(|member| Some((&member.name, member.place.port?))) {
-            ports.bound.insert(
-                Some(name.clone()),
-                CommandPort::bind(&ports.network, port, true).with_context(|| format!("for {name}"))?,
-            );
+        if let Some(number) = endpoint.port {
+            ports.push(DaemonPort { router: self.router(PortOwner::Daemon(name.into()), number)?, sock: None });
         }
         Ok(ports)
     }
 
-    /// The entrances of a daemon, each with its name there. The first gives its address.
-    pub(super) fn entrances(
-        &mut self,
-        name: &str,
-        place: &Endpoint,
-    ) -> anyhow::Result<Vec<(PortRouter, Option<String>)>> {
-        if self.is_inherited {
-            let sock = self.bound.get(&None).and_then(InheritedSockets::sock).map(String::from);
-            return Ok(vec![(self.entrance(None, 0)?, sock)]);
+    /// Opens the shared port for the children, even if every daemon of this process has a port of its own.
+    pub(crate) fn open_shared_port(&mut self) -> anyhow::Result<()> {
+        if self.shared_port.is_some() {
+            self.router(PortOwner::Process, 0)?;
         }
-        let mut entrances = Vec::new();
-        if let Some(sock) = &place.sock {
-            anyhow::ensure!(self.shared.is_some(), "the shared port opens only when Eyrie starts");
-            entrances.push((self.entrance(None, 0)?, Some(sock.clone())));
-        }
-        if let Some(port) = place.port {
-            entrances.push((self.entrance(Some(name.into()), port)?, None));
-        }
-        Ok(entrances)
+        Ok(())
     }
 
-    pub(super) fn let_peers_in(&self) {
-        self.open.values().for_each(|port| port.entrance().open());
+    pub(crate) fn has_shared_port(&self) -> bool {
+        self.shared_port.is_some() && self.open.contains_key(&PortOwner::Process)
     }
 
-    pub(super) async fn leave(&mut self, name: &str, daemon: &Arc<Daemon>) {
-        self.open.values().for_each(|port| port.entrance().detach(daemon));
-        if let Some(port) = self.open.remove(&Some(name.into())) {
+    /// Accepts the connections that have been waiting for the daemons to start.
+    pub(crate) fn let_peers_in(&self) {
+        for port in self.open.values() {
+            port.entrance().open();
+        }
+    }
+
+    /// Takes a daemon off the shared port, and closes its own.
+    pub(crate) async fn close_for(&mut self, name: &str, daemon: &Arc<Daemon>) {
+        for port in self.open.values() {
+            port.entrance().detach(daemon);
+        }
+        if let Some(port) = self.open.remove(&PortOwner::Daemon(name.into())) {
             port.close().await;
         }
     }
 
-    /// Removes the shared port's file.
-    pub(super) async fn close(mut self) {
-        self.publisher.shutdown().await;
+    /// Closes every port, and removes the shared port's file.
+    pub(crate) async fn close(mut self) {
+        self.ad_file_writer.shutdown().await;
     }
 
-    fn entrance(&mut self, owner: Option<String>, number: u16) -> anyhow::Result<PortRouter> {
+    /// The router of the owner's port, which is opened, and bound at `number`, if it has not been yet.
+    fn router(&mut self, owner: PortOwner, number: u16) -> anyhow::Result<PortRouter> {
         if let Some(port) = self.open.get(&owner) {
             return Ok(port.entrance().clone());
         }
-        let sockets = self.bound.remove(&owner).map_or_else(|| CommandPort::bind(&self.network, number, true), Ok)?;
-        let port =
-            CommandPort::open(&self.network, sockets, self.shared.as_ref().map(|shared| shared.ad_file.as_path()))?;
-        let entrance = port.entrance().clone();
-        if let Some(shared) = self.shared.as_ref().filter(|_| owner.is_none() && !self.is_inherited) {
-            entrance.share(
-                &shared.default,
-                SharedPortForwarder { cookie: self.cookie.clone(), folder: shared.socket_folder.clone().into() },
+        let sockets = match self.bound.remove(&owner) {
+            Some(sockets) => sockets,
+            None => CommandPort::bind(&self.network, number, true)?,
+        };
+        let ad_file = self.shared_port.as_ref().map(|shared| shared.ad_file.as_path());
+        let port = CommandPort::open(&self.network, sockets, ad_file)?;
+        let router = port.entrance().clone();
+        if let Some(shared) = &self.shared_port
+            && owner == PortOwner::Process
+            && !self.is_child
+        {
+            let cookie = self.shared_port_cookie.clone();
+            router.share(
+                &shared.default_sock,
+                SharedPortForwarder { cookie, folder: shared.socket_folder.clone().into() },
             );
-            self.publisher.spawn(publish(&entrance, shared));
+            self.ad_file_writer.spawn(keep_ad_file(&router, AddressFile::new(shared.ad_file.clone())));
         }
         self.open.insert(owner, port);
-        Ok(entrance)
+        Ok(router)
     }
 }
 
-/// Writes the file at once, for a stock daemon cannot start without it, and then whenever the address changes.
-fn publish(entrance: &PortRouter, shared: &SharedPortSettings) -> impl Future<Output = ()> + use<> {
-    let mut address = entrance.public();
-    let path = shared.ad_file.clone();
-    let text = |address: &eyrie_wire::Address| {
+fn bind_for_master(plan: &MasterPlan) -> anyhow::Result<HashMap<PortOwner, InheritedSockets>> {
+    let mut bound = HashMap::new();
+    if let Some(shared) = &plan.shared_port {
+        let takes_udp = plan.in_process.iter().any(|spec| spec.endpoint.sock.as_ref() == Some(&shared.default_sock));
+        bound.insert(PortOwner::Process, CommandPort::bind(&plan.network, shared.port, takes_udp)?);
+    }
+    for spec in &plan.in_process {
+        if let Some(number) = spec.endpoint.port {
+            let sockets =
+                CommandPort::bind(&plan.network, number, true).with_context(|| format!("for {}", spec.name))?;
+            bound.insert(PortOwner::Daemon(spec.name.clone()), sockets);
+        }
+    }
+    Ok(bound)
+}
+
+/// HTCondor's master passes sockets on. Eyrie's passes none, and leaves its children to listen where their flags say.
+fn bind_for_child(plan: &MasterPlan, inherited: InheritedSockets) -> anyhow::Result<InheritedSockets> {
+    let Some(only) = plan.in_process.first() else { return Ok(inherited) };
+    match (&only.endpoint.sock, &plan.shared_port) {
+        _ if !inherited.is_empty() => Ok(inherited),
+        (Some(sock), Some(shared)) => InheritedSockets::behind_shared_port(sock, &shared.socket_folder)
+            .with_context(|| format!("cannot listen behind the shared port as {sock}")),
+        _ => Ok(CommandPort::bind(&plan.network, only.endpoint.port.unwrap_or(0), true)?),
+    }
+}
+
+/// Writes `SHARED_PORT_DAEMON_AD_FILE` at once, since no child can start without it. The future keeps it up to date.
+fn keep_ad_file(router: &PortRouter, file: AddressFile) -> impl Future<Output = ()> + use<> {
+    let ad_text = |address: &Address| {
         Ad::builder().set("MyAddress", address.clone().with("noUDP", "").to_string()).build().to_string()
     };
-    let file = AddressFile::new(path);
-    file.write(&text(&address.borrow_and_update()));
+    let mut address = router.public();
+    file.write(&ad_text(&address.borrow_and_update()));
     async move {
-        while tokio::time::timeout(REFRESH, address.changed()).await.map_or(true, |changed| changed.is_ok()) {
-            file.write(&text(&address.borrow_and_update()));
+        loop {
+            tokio::select! {
+                Ok(()) = address.changed() => {}
+                () = tokio::time::sleep(AD_FILE_REFRESH_INTERVAL) => {}
+            }
+            file.write(&ad_text(&address.borrow_and_update()));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The daemons that Eyrie plays. This is the one place where roles are wired together.
+//! The daemons that run in this process. This is the one place where roles are wired together.
 
 use std::sync::Arc;
 
@@ -12,34 +12,39 @@ use eyrie_schedd::{Schedd, ScheddShutdown};
 use eyrie_startd::{ShutdownMode, Startd};
 use eyrie_store::AdStore;
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tracing::{info, warn};
 
-use super::address_file::AddressFile;
-use super::daemon_list::MASTER;
-use super::dashboard::DashboardRoles;
-use super::endpoint::Endpoint;
-use super::master_daemon::{MasterDaemon, MasterOrder, StopMode};
-use super::plan::{self, DaemonSpec};
-use super::ports::OpenPorts;
-use super::saved_state::SavedState;
+use crate::address_file::AddressFile;
+use crate::daemon_list::MASTER;
+use crate::dashboard::DashboardRoles;
+use crate::endpoint::Endpoint;
+use crate::master_daemon::MasterDaemon;
+use crate::order::{OrderSender, StopMode};
+use crate::plan::{DaemonSpec, RoleSettings};
+use crate::ports::{DaemonPort, OpenPorts};
+use crate::readiness::{DaemonLocator, DaemonProcess, DaemonState, DaemonStatus};
+use crate::saved_state::SavedState;
 
-pub(super) struct RunningDaemons {
-    pub(super) ports: OpenPorts,
+pub(crate) struct RunningDaemons {
+    pub(crate) ports: OpenPorts,
+    pub(crate) saved_state: Arc<SavedState>,
     /// In the order in which they started.
-    running: Vec<RunningDaemon>,
-    pub(super) state: Arc<SavedState>,
-    family: Option<ClaimId>,
-    control: mpsc::Sender<AdminRequest>,
-    orders: mpsc::UnboundedSender<MasterOrder>,
+    daemons: Vec<RunningDaemon>,
+    family_session: Option<ClaimId>,
+    admin_requests: mpsc::Sender<AdminRequest>,
+    orders: OrderSender,
 }
 
-pub(super) struct RunningDaemon {
-    pub(super) name: String,
-    pub(super) controller: Option<String>,
-    pub(super) daemon: Arc<Daemon>,
+pub(crate) struct RunningDaemon {
+    /// Its name in `DAEMON_LIST`.
+    pub(crate) name: String,
+    pub(crate) controller: Option<String>,
+    pub(crate) daemon: Arc<Daemon>,
     config: Config,
-    place: Endpoint,
-    above: Option<String>,
+    endpoint: Endpoint,
+    /// The collector of this process that it reports to; for a collector, the one that it is a view of.
+    local_collector: Option<String>,
     role: RunningRole,
     _address_file: Option<AddressFile>,
 }
@@ -53,211 +58,263 @@ enum RunningRole {
 }
 
 impl RunningDaemons {
-    pub(super) fn new(
+    pub(crate) fn new(
         ports: OpenPorts,
-        state: Arc<SavedState>,
-        family: Option<ClaimId>,
-        control: mpsc::Sender<AdminRequest>,
-        orders: mpsc::UnboundedSender<MasterOrder>,
+        saved_state: Arc<SavedState>,
+        family_session: Option<ClaimId>,
+        admin_requests: mpsc::Sender<AdminRequest>,
+        orders: OrderSender,
     ) -> Self {
-        Self { ports, running: Vec::new(), state, family, control, orders }
+        Self { ports, saved_state, daemons: Vec::new(), family_session, admin_requests, orders }
     }
 
-    pub(super) fn running(&self) -> &[RunningDaemon] {
-        &self.running
+    pub(crate) fn all(&self) -> &[RunningDaemon] {
+        &self.daemons
     }
 
-    pub(super) fn find(&self, name: &str) -> Option<&RunningDaemon> {
-        self.running.iter().find(|running| running.name == name)
+    pub(crate) fn find(&self, name: &str) -> Option<&RunningDaemon> {
+        self.daemons.iter().find(|running| running.name == name)
+    }
+
+    pub(crate) fn master(&self) -> Option<&MasterDaemon> {
+        match &self.find(MASTER)?.role {
+            RunningRole::Master(master) => Some(master),
+            _ => None,
+        }
     }
 
     /// Starts the daemon, or gives it its new settings.
-    pub(super) async fn apply(&mut self, member: DaemonSpec) -> anyhow::Result<()> {
-        let name = member.name.clone();
+    pub(crate) async fn apply(&mut self, spec: DaemonSpec) -> anyhow::Result<()> {
+        let name = spec.name.clone();
         // A view belongs to its parent's store, so it cannot change parents while it runs.
         if self
             .find(&name)
-            .is_some_and(|old| matches!(old.role, RunningRole::Collector(..)) && old.above != member.above)
+            .is_some_and(|running| running.is_collector() && running.local_collector != spec.local_collector)
         {
             self.stop(|other| other == name).await;
         }
-        match self.running.iter_mut().find(|running| running.name == name) {
-            Some(running) => running.reconfigure(member),
-            None => self.launch(member).await.with_context(|| format!("{name} cannot start"))?,
+        match self.daemons.iter_mut().find(|running| running.name == name) {
+            Some(running) => running.reconfigure(spec),
+            None => self.start(spec).await.with_context(|| format!("{name} cannot start"))?,
         }
         Ok(())
     }
 
-    /// False while a startd or a schedd still has jobs to wait for. It asks to exit when they have left.
-    pub(super) fn send_jobs_away(&self, manner: StopMode) -> bool {
-        let (pace, shutdown) = match manner {
+    /// Tells a schedd or a startd to wind down, and gives false while it still has jobs to wait for. It then asks to
+    /// exit when they have left.
+    pub(crate) fn send_jobs_away(&self, mode: StopMode) -> bool {
+        let (for_startd, for_schedd) = match mode {
             StopMode::Peaceful => (ShutdownMode::Peaceful, ScheddShutdown::Peaceful),
             StopMode::Graceful => (ShutdownMode::Graceful, ScheddShutdown::Graceful),
             StopMode::Fast | StopMode::Kill => (ShutdownMode::Fast, ScheddShutdown::Fast),
         };
-        self.running.iter().all(|running| match &running.role {
-            RunningRole::Startd(startd) => startd.leave(pace),
-            RunningRole::Schedd(schedd) => schedd.leave(shutdown),
+        self.daemons.iter().all(|running| match &running.role {
+            RunningRole::Startd(startd) => startd.leave(for_startd),
+            RunningRole::Schedd(schedd) => schedd.leave(for_schedd),
             _ => true,
         })
     }
 
-    /// Stops these and their views. The last to start stops first, while the collector can still hear it.
-    pub(super) async fn stop(&mut self, is_meant: impl Fn(&str) -> bool) {
-        let mut leaving: Vec<String> = Vec::new();
-        for RunningDaemon { name, above, role, .. } in &self.running {
-            if is_meant(name)
-                || matches!(role, RunningRole::Collector(..))
-                    && above.as_ref().is_some_and(|parent| leaving.contains(parent))
-            {
-                leaving.push(name.clone());
+    /// Stops the daemons whose names are picked, and their views.
+    pub(crate) async fn stop(&mut self, is_picked: impl Fn(&str) -> bool) {
+        let mut stopping = Vec::new();
+        for running in &self.daemons {
+            let has_stopping_parent = running.local_collector.as_ref().is_some_and(|parent| stopping.contains(parent));
+            if is_picked(&running.name) || running.is_collector() && has_stopping_parent {
+                stopping.push(running.name.clone());
             }
         }
-        let mut farewells = tokio::task::JoinSet::new();
-        while let Some(at) = self.running.iter().rposition(|running| leaving.contains(&running.name)) {
-            let RunningDaemon { name, daemon, role, .. } = self.running.remove(at);
-            self.ports.leave(&name, &daemon).await;
-            match role {
-                RunningRole::Master(master) => master.stop(),
-                RunningRole::Negotiator(negotiator) => negotiator.stop().await,
-                RunningRole::Schedd(schedd) => schedd.stop().await,
-                RunningRole::Startd(startd) => startd.stop().await,
-                RunningRole::Collector(collector, broker) => drop(tokio::join!(collector.stop(), broker.stop())),
-            }
-            self.state.dismiss(&daemon);
-            // Each may wait for a collector elsewhere, so they do it at the same time.
-            farewells.spawn(async move { daemon.stop().await });
+        let mut last_updates = JoinSet::new();
+        // The last to start stops first, while the collector can still hear it.
+        while let Some(index) = self.daemons.iter().rposition(|running| stopping.contains(&running.name)) {
+            let RunningDaemon { name, daemon, role, .. } = self.daemons.remove(index);
+            self.ports.close_for(&name, &daemon).await;
+            role.stop().await;
+            self.saved_state.keep_sessions_of(&daemon);
+            // Each may wait for a collector elsewhere, so they all wait at the same time.
+            last_updates.spawn(async move { daemon.stop().await });
             info!(log = name, "{name} has stopped");
         }
-        farewells.join_all().await;
+        last_updates.join_all().await;
     }
 
-    /// Tells the daemons about each other. `others` are the stock daemons that are running, and since when.
-    pub(super) fn introduce(&self, others: impl Iterator<Item = (String, i64)>) {
-        for running in self.running.iter().filter(|running| !matches!(running.role, RunningRole::Collector(..))) {
-            running.daemon.set_local_collector(self.collector(&running.above).map(Collector::local));
+    /// Connects each daemon to its collector in this process, which may have started or stopped.
+    pub(crate) fn connect_to_collectors(&self) {
+        for running in self.daemons.iter().filter(|running| !running.is_collector()) {
+            let collector = running.local_collector.as_deref();
+            running.daemon.set_local_collector(self.collector(collector).map(Collector::local));
             if let RunningRole::Negotiator(negotiator) = &running.role {
-                negotiator.set_store(self.store_of(&running.above));
+                negotiator.set_store(self.store_of(collector));
             }
         }
-        if let Some(RunningRole::Master(master)) = self.find(MASTER).map(|running| &running.role) {
-            master.note_running(
-                self.running.iter().map(|running| (running.name.clone(), running.daemon.start_time())).chain(others),
-            );
-        }
     }
 
-    /// For the HTTP server. `None` while that collector is off.
-    pub(super) fn roles_around(&self, collector: &str) -> Option<DashboardRoles> {
-        let RunningDaemon { daemon, config, .. } = self.find(collector)?;
-        let name = Some(collector.into());
-        let negotiator = self.running.iter().find_map(|running| match &running.role {
-            RunningRole::Negotiator(negotiator) if running.above == name => Some(negotiator.clone()),
+    /// What the dashboard shows of this collector's pool; `None` while the collector is off.
+    pub(crate) fn dashboard_roles(&self, collector: &str) -> Option<DashboardRoles> {
+        let running = self.find(collector)?;
+        let negotiator = self.daemons.iter().find_map(|other| match &other.role {
+            RunningRole::Negotiator(negotiator) if other.local_collector.as_deref() == Some(collector) => {
+                Some(negotiator)
+            }
             _ => None,
         });
-        let store = self.store_of(&name)?;
-        let collector = self.collector(&name)?.clone();
-        Some(DashboardRoles { daemon: daemon.clone(), config: config.clone(), store, collector, negotiator })
+        Some(DashboardRoles {
+            daemon: running.daemon.clone(),
+            config: running.config.clone(),
+            store: self.store_of(Some(collector))?,
+            collector: self.collector(Some(collector))?.clone(),
+            negotiator: negotiator.cloned(),
+        })
     }
 
-    async fn launch(&mut self, member: DaemonSpec) -> anyhow::Result<()> {
-        let DaemonSpec { name, config, place, address_file, controller, above, daemon: settings, role, .. } = member;
-        if matches!(role, plan::RoleSettings::Collector(..)) && above.is_some() && self.collector(&above).is_none() {
-            info!(log = name, "{name} waits for {}, which is off", above.unwrap_or_default());
+    async fn start(&mut self, spec: DaemonSpec) -> anyhow::Result<()> {
+        let name = spec.name.clone();
+        if let Some(parent) = &spec.local_collector
+            && spec.is_collector()
+            && self.collector(Some(parent)).is_none()
+        {
+            info!(log = name, "{name} waits for {parent}, which is off");
             return Ok(());
         }
-        let entrances = self.ports.entrances(&name, &place)?;
-        let (entrance, sock) = entrances.first().context("it has nowhere to listen")?;
-        let daemon = Daemon::start(&name, settings, entrance, sock.as_deref(), self.control.clone());
-        let role = match self.start_role(&name, role, &daemon, &above) {
+        let ports = self.ports.open_for(&name, &spec.endpoint)?;
+        let first = ports.first().context("it has nowhere to listen")?;
+        let daemon =
+            Daemon::start(&name, spec.daemon, &first.router, first.sock.as_deref(), self.admin_requests.clone());
+        let role = match self.start_role(&name, spec.role, &daemon, spec.local_collector.as_deref()) {
             Ok(role) => role,
             Err(why) => {
-                self.ports.leave(&name, &daemon).await;
+                self.ports.close_for(&name, &daemon).await;
                 daemon.stop().await;
                 return Err(why);
             }
         };
-        self.state.welcome(&daemon);
-        for (entrance, sock) in &entrances {
-            entrance.attach(sock.as_deref().filter(|_| entrance.is_shared()).unwrap_or(""), &daemon);
+        self.saved_state.restore_sessions_of(&daemon);
+        for DaemonPort { router, sock } in &ports {
+            // Behind another process's shared port, every connection that arrives is for this daemon.
+            let sock = if router.is_shared() { sock.as_deref() } else { None };
+            router.attach(sock.unwrap_or_default(), &daemon);
         }
         // One registration with a broker serves every daemon behind a shared port.
-        if sock.is_none() || name == MASTER {
+        if first.sock.is_none() || name == MASTER {
             daemon.stay_reachable();
         }
         info!(log = name, "{name} is at {}", daemon.address());
-        let _address_file =
-            address_file.map(AddressFile::new).inspect(|file| file.write_address(&daemon.direct_address()));
-        self.running.push(RunningDaemon { name, controller, daemon, config, place, above, role, _address_file });
+        let address_file = spec.address_file.map(AddressFile::new);
+        if let Some(file) = &address_file {
+            file.write_address(&daemon.direct_address());
+        }
+        self.daemons.push(RunningDaemon {
+            name,
+            controller: spec.controller,
+            daemon,
+            config: spec.config,
+            endpoint: spec.endpoint,
+            local_collector: spec.local_collector,
+            role,
+            _address_file: address_file,
+        });
         Ok(())
     }
 
     fn start_role(
-        &mut self,
+        &self,
         name: &str,
-        role: plan::RoleSettings,
+        settings: RoleSettings,
         daemon: &Arc<Daemon>,
-        above: &Option<String>,
+        local_collector: Option<&str>,
     ) -> anyhow::Result<RunningRole> {
-        self.family.iter().try_for_each(|claim| daemon.security().join_family(claim))?;
-        daemon.set_local_collector(self.collector(above).map(Collector::local));
-        Ok(match role {
-            plan::RoleSettings::Master(settings) => {
+        if let Some(claim) = &self.family_session {
+            daemon.security().join_family(claim)?;
+        }
+        daemon.set_local_collector(self.collector(local_collector).map(Collector::local));
+        Ok(match settings {
+            RoleSettings::Master(settings) => {
                 RunningRole::Master(MasterDaemon::start(daemon.clone(), settings, self.orders.clone()))
             }
-            plan::RoleSettings::Negotiator(settings) => {
-                RunningRole::Negotiator(Negotiator::start(daemon.clone(), self.store_of(above), settings)?)
+            RoleSettings::Collector(settings, broker_settings) => {
+                let collector = match self.collector(local_collector) {
+                    Some(parent) => Collector::start_view(daemon.clone(), parent, settings),
+                    None => Collector::start(daemon.clone(), self.saved_state.ads_of(name), settings)?,
+                };
+                RunningRole::Collector(collector, Broker::start(daemon.clone(), broker_settings))
             }
-            plan::RoleSettings::Schedd(settings) => {
+            RoleSettings::Negotiator(settings) => {
+                RunningRole::Negotiator(Negotiator::start(daemon.clone(), self.store_of(local_collector), settings)?)
+            }
+            RoleSettings::Schedd(settings) => {
                 let schedd = Schedd::start(daemon.clone(), *settings)?;
-                schedd.take_off_commands(self.control.clone());
+                schedd.take_off_commands(self.admin_requests.clone());
                 RunningRole::Schedd(schedd)
             }
-            plan::RoleSettings::Startd(settings) => {
-                RunningRole::Startd(Startd::start(daemon.clone(), *settings, self.control.clone())?)
-            }
-            plan::RoleSettings::Collector(settings, broker) => {
-                let collector = match self.collector(above) {
-                    Some(parent) => Collector::start_view(daemon.clone(), parent, settings),
-                    None => Collector::start(daemon.clone(), self.state.ads(name), settings)?,
-                };
-                RunningRole::Collector(collector, Broker::start(daemon.clone(), broker))
+            RoleSettings::Startd(settings) => {
+                RunningRole::Startd(Startd::start(daemon.clone(), *settings, self.admin_requests.clone())?)
             }
         })
     }
 
-    fn collector(&self, name: &Option<String>) -> Option<&Arc<Collector>> {
-        match &self.find(name.as_ref()?)?.role {
+    fn collector(&self, name: Option<&str>) -> Option<&Arc<Collector>> {
+        match &self.find(name?)?.role {
             RunningRole::Collector(collector, _) => Some(collector),
             _ => None,
         }
     }
 
-    /// `None` for a view, whose ads are only some of a store's.
-    fn store_of(&self, name: &Option<String>) -> Option<Arc<AdStore>> {
-        Some(self.state.ads(&self.find(name.as_ref()?).filter(|collector| collector.above.is_none())?.name).store)
+    /// A running collector's store. A view has none, since its ads are only some of its parent's.
+    fn store_of(&self, collector: Option<&str>) -> Option<Arc<AdStore>> {
+        let running = self.find(collector?)?;
+        running.local_collector.is_none().then(|| self.saved_state.ads_of(&running.name).store)
     }
 }
 
 impl RunningDaemon {
-    fn reconfigure(&mut self, member: DaemonSpec) {
-        if member.place != self.place {
+    pub(crate) fn status(&self) -> DaemonStatus {
+        DaemonStatus {
+            name: self.name.clone(),
+            state: DaemonState::Alive,
+            process: Some(DaemonProcess { pid: std::process::id(), start_time: self.daemon.start_time() }),
+            ready_state: None,
+            locator: DaemonLocator { address_file: None, assigned: Some(self.daemon.direct_address()) },
+        }
+    }
+
+    fn is_collector(&self) -> bool {
+        matches!(self.role, RunningRole::Collector(..))
+    }
+
+    fn reconfigure(&mut self, spec: DaemonSpec) {
+        if spec.endpoint != self.endpoint {
             warn!("{} keeps its address until it is restarted", self.name);
         }
-        (self.above, self.controller, self.config) = (member.above, member.controller, member.config);
-        self.daemon.reconfigure(member.daemon);
-        match (&self.role, member.role) {
-            (RunningRole::Master(master), plan::RoleSettings::Master(settings)) => master.reconfigure(settings),
-            (RunningRole::Negotiator(negotiator), plan::RoleSettings::Negotiator(settings)) => {
-                negotiator.reconfigure(settings)
-            }
-            (RunningRole::Schedd(schedd), plan::RoleSettings::Schedd(settings)) => schedd.reconfigure(*settings),
-            (RunningRole::Startd(startd), plan::RoleSettings::Startd(settings)) => startd.reconfigure(*settings),
-            (RunningRole::Collector(collector, broker), plan::RoleSettings::Collector(settings, broker_settings)) => {
+        self.local_collector = spec.local_collector;
+        self.controller = spec.controller;
+        self.config = spec.config;
+        self.daemon.reconfigure(spec.daemon);
+        match (&self.role, spec.role) {
+            (RunningRole::Master(master), RoleSettings::Master(settings)) => master.reconfigure(settings),
+            (RunningRole::Collector(collector, broker), RoleSettings::Collector(settings, broker_settings)) => {
                 collector.reconfigure(settings);
                 broker.reconfigure(broker_settings);
             }
+            (RunningRole::Negotiator(negotiator), RoleSettings::Negotiator(settings)) => {
+                negotiator.reconfigure(settings)
+            }
+            (RunningRole::Schedd(schedd), RoleSettings::Schedd(settings)) => schedd.reconfigure(*settings),
+            (RunningRole::Startd(startd), RoleSettings::Startd(settings)) => startd.reconfigure(*settings),
             _ => warn!("{} keeps its role until it is restarted", self.name),
+        }
+    }
+}
+
+impl RunningRole {
+    async fn stop(self) {
+        match self {
+            Self::Master(master) => master.stop(),
+            Self::Collector(collector, broker) => {
+                tokio::join!(collector.stop(), broker.stop());
+            }
+            Self::Negotiator(negotiator) => negotiator.stop().await,
+            Self::Schedd(schedd) => schedd.stop().await,
+            Self::Startd(startd) => startd.stop().await,
         }
     }
 }

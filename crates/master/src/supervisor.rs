@@ -1,295 +1,277 @@
 //! Brings what is running into line with the config, and with what administrators have asked for.
+//!
+//! The supervisor carries out one order at a time, so nothing here needs a lock.
+
+mod start;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
-use eyrie_config::ConfigSource;
-use eyrie_daemon::{AdminRequest, ClaimId, Inheritance};
-use eyrie_web::WebServer;
-use nix::unistd::Uid;
-use tokio::signal::unix::{SignalKind, signal};
+use anyhow::{Context, ensure};
+use eyrie_daemon::AdminRequest;
 use tokio::sync::mpsc;
 use tracing::{error, info, warn};
 
-use super::child_daemon::{ChildDaemon, ChildEnv};
-use super::daemon_list::{COLLECTOR, MASTER};
-use super::master_daemon::{MasterOrder, StopMode};
-use super::plan::{DaemonSpec, MasterPlan, ProcessRole, RoleSettings};
-use super::ports::OpenPorts;
-use super::process::WARNING_SIGNALS;
-use super::root_helper::RootHelper;
-use super::running::RunningDaemons;
-use super::saved_state::SavedState;
+use crate::child_daemon::{ChildDaemon, ChildEnv, ChildSettings};
+use crate::daemon_list::{MASTER, SHARED_PORT};
+use crate::dashboard::DashboardServer;
+use crate::instance_lock::InstanceLock;
+use crate::order::{MasterOrder, OrderSender, StopMode, WhichDaemons};
+use crate::plan::{DaemonSpec, MasterPlan, ProcessRole, RoleSettings};
+use crate::readiness::{DaemonState, DaemonStatus};
+use crate::root_helper::RootHelper;
+use crate::running::RunningDaemons;
+use crate::saved_state::SaveKind;
+pub(crate) use start::SupervisorOptions;
 
-const RETRY_PAUSE: Duration = Duration::from_secs(30);
+/// How long a negotiator that could not start waits for its next try.
+const START_RETRY_PAUSE: Duration = Duration::from_secs(30);
 
-pub(super) struct SupervisorOptions {
-    pub(super) part: ProcessRole,
-    /// A config file to read instead of `CONDOR_CONFIG`. Its folder is the user's own, so root is not given up.
-    pub(super) own_config: Option<PathBuf>,
-    /// It is asked each time that the config is read.
-    pub(super) source: Box<dyn FnMut() -> ConfigSource>,
-    pub(super) inheritance: Option<Inheritance>,
+pub(crate) struct Supervisor {
+    options: SupervisorOptions,
+    pub(crate) in_process: RunningDaemons,
+    /// Every child that has been in `DAEMON_LIST`, by its name there.
+    children: BTreeMap<String, ChildDaemon>,
+    dashboard: DashboardServer,
+    names: DaemonNames,
+    /// A process that is not root starts this only with its first child.
+    root_helper: Option<RootHelper>,
+    family_session: Option<String>,
+    shared_port_cookie: Arc<str>,
+    /// Whether it has been told to exit, and only waits for its children.
+    is_exiting: bool,
+    admin_requests: mpsc::Receiver<AdminRequest>,
+    order_sender: OrderSender,
+    orders: mpsc::UnboundedReceiver<MasterOrder>,
+    _instance_lock: Option<InstanceLock>,
 }
 
-impl SupervisorOptions {
-    pub(super) fn new(part: ProcessRole, source: ConfigSource) -> Self {
-        Self { part, own_config: None, source: Box::new(move || source.clone()), inheritance: None }
-    }
-
-    pub(super) fn own(part: ProcessRole, config: PathBuf) -> Self {
-        Self { own_config: Some(config.clone()), ..Self::new(part, ConfigSource::file(config)) }
-    }
-}
-
-pub(super) struct Supervisor {
-    part: ProcessRole,
-    own_config: Option<PathBuf>,
-    source: Box<dyn FnMut() -> ConfigSource>,
-    pub(super) cast: RunningDaemons,
-    /// With the collector whose pool it shows.
-    web: Option<(WebServer, String)>,
-    stock: BTreeMap<String, ChildDaemon>,
+/// Which daemons are wanted, by their names in `DAEMON_LIST`.
+#[derive(Default)]
+struct DaemonNames {
+    /// Those that the config in force can run.
+    listed: BTreeSet<String>,
+    /// Those that any config since the start could.
+    ever_listed: BTreeSet<String>,
+    /// Those that the config lists but keeps from starting, by a setting that Eyrie refuses.
+    refused: BTreeSet<String>,
     /// Those that have been turned off, or that wait for their controller to turn them on.
-    held: BTreeSet<String>,
+    on_hold: BTreeSet<String>,
     /// Those that could not start, and for which another try is due.
     retrying: BTreeSet<String>,
-    /// Every entry that has been in `DAEMON_LIST`, and whether it still is.
-    listed: BTreeMap<String, bool>,
-    keeper: Option<RootHelper>,
-    family: Option<String>,
-    cookie: Arc<str>,
-    is_leaving: bool,
-    has_retired: bool,
-    control: mpsc::Receiver<AdminRequest>,
-    orders: (mpsc::UnboundedSender<MasterOrder>, mpsc::UnboundedReceiver<MasterOrder>),
+}
+
+/// Why the supervisor has ended.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum SupervisorExit {
+    Stopped,
+    /// Its startd has done its work, and asks not to be started again.
+    Retired,
 }
 
 impl Supervisor {
-    pub(super) async fn start(
-        SupervisorOptions { part, own_config, mut source, inheritance }: SupervisorOptions,
-    ) -> anyhow::Result<Self> {
-        let orders = mpsc::unbounded_channel();
-        forward_signals(&orders.0, &part)?;
-        let plan = read_plan(source(), &part).await?;
-        crate::log::set_format(plan.process.logs_json);
-        let (parent, sockets) = inheritance.map(|inherited| (inherited.parent, inherited.sockets)).unzip();
-        let cookie: Arc<str> = eyrie_security::shared_port_cookie()?.into();
-        plan.process.prepare()?;
-        let ports = OpenPorts::bind(&plan, cookie.clone(), sockets)?;
-        let web = reopen(None, &plan)?;
-        let keeper = use_root(&plan, own_config.is_none())?;
-
-        let family = (plan.process.has_family && parent.is_none()).then(eyrie_security::found_family).transpose()?;
-        let inherited = parent.as_ref().and_then(|parent| parent.family.clone()).filter(|_| plan.process.has_family);
-        let (sender, control) = mpsc::channel(16);
-        open_logs(&plan);
-        // On a thread that takes updates, whose allocator can then reuse the memory of the ads that they replace.
-        let (state, plan) =
-            tokio::spawn(async move { (SavedState::restore(&plan.state, &plan.members), plan) }).await?;
-        tokio::spawn(state.clone().keep_saving());
-        let claim = family.as_deref().and_then(ClaimId::parse).or(inherited);
-        let cast = RunningDaemons::new(ports, state, claim, sender, orders.0.clone());
-        let (stock, held, listed, is_leaving, has_retired) = Default::default();
-        let mut supervisor = Self {
-            part,
-            own_config,
-            source,
-            cast,
-            web,
-            stock,
-            held,
-            retrying: BTreeSet::new(),
-            listed,
-            keeper,
-            family,
-            cookie,
-            is_leaving,
-            has_retired,
-            control,
-            orders,
-        };
-        supervisor.apply(plan, false).await?;
-        if let Some((parent, running)) = parent.zip(supervisor.cast.running().first()) {
-            let has_stock_master = matches!(supervisor.part, ProcessRole::Child { has_stock_master: true, .. });
-            super::under_master::attend(parent, has_stock_master, &running.daemon, supervisor.orders.0.clone())?;
-        }
-        Ok(supervisor)
+    pub(crate) fn dashboard_address(&self) -> Option<SocketAddr> {
+        self.dashboard.address()
     }
 
-    pub(super) fn web_address(&self) -> Option<SocketAddr> {
-        self.web.as_ref().map(|(web, _)| web.address())
-    }
-
-    /// True if its daemon asks not to be started again.
-    pub(super) async fn run(mut self) -> bool {
-        // Eyrie's own daemons go last, so that the stock ones can still withdraw their ads.
-        while !self.is_leaving || self.stock.values().any(|stock| stock.process().is_some()) {
+    /// Carries out orders until it is told to exit, and then stops every daemon.
+    pub(crate) async fn run(mut self) -> SupervisorExit {
+        let mut exit = SupervisorExit::Stopped;
+        // The daemons of this process go last, so that the children can still withdraw their ads.
+        while !self.is_exiting || self.children.values().any(ChildDaemon::is_running) {
             let order = tokio::select! {
-                Some(order) = self.orders.1.recv() => order,
-                Some(control) = self.control.recv() => match control {
-                    AdminRequest::Reconfigure => MasterOrder::Reconfigure,
-                    AdminRequest::Retire => {
-                        self.has_retired = true;
-                        MasterOrder::Exit(StopMode::Graceful)
+                Some(order) = self.orders.recv() => order,
+                Some(request) = self.admin_requests.recv() => {
+                    if request == AdminRequest::Retire {
+                        exit = SupervisorExit::Retired;
                     }
-                    AdminRequest::Exit(_) if self.cast.find(MASTER).is_none() => MasterOrder::Exit(StopMode::Graceful),
-                    // A master starts a daemon again when it exits.
-                    AdminRequest::Exit(name) => MasterOrder::Restart(Some(name), StopMode::Graceful),
-                },
+                    self.order_for(request)
+                }
             };
-            if let Err(why) = self.obey(order).await {
+            if let Err(why) = self.carry_out(order).await {
                 error!("{why:#}");
             }
-            self.introduce();
+            self.announce_changes();
         }
-        self.web = None;
-        self.cast.stop(|_| true).await;
+        drop(self.dashboard);
+        self.in_process.stop(|_| true).await;
         // The port is held meanwhile, so that no successor starts from the older file.
-        self.cast.state.save(true).await;
-        self.cast.ports.close().await;
-        self.has_retired
+        self.in_process.saved_state.save(SaveKind::Last).await;
+        self.in_process.ports.close().await;
+        exit
     }
 
-    async fn obey(&mut self, order: MasterOrder) -> anyhow::Result<()> {
+    /// What to do about a command that one of this process's daemons has got.
+    fn order_for(&self, request: AdminRequest) -> MasterOrder {
+        match request {
+            AdminRequest::Reconfigure => MasterOrder::Reconfigure,
+            // A master starts a daemon again when it exits.
+            AdminRequest::Exit(name) if self.in_process.master().is_some() => {
+                MasterOrder::Restart(WhichDaemons::Named(name), StopMode::Graceful)
+            }
+            AdminRequest::Exit(_) | AdminRequest::Retire => MasterOrder::Exit(StopMode::Graceful),
+        }
+    }
+
+    async fn carry_out(&mut self, order: MasterOrder) -> anyhow::Result<()> {
         match order {
-            MasterOrder::Exit(manner) if !self.cast.send_jobs_away(manner) => {
-                info!("Eyrie stops once its jobs have left")
-            }
-            MasterOrder::Exit(manner) => {
-                info!("Eyrie is stopping");
-                self.is_leaving = true;
-                self.stock.values().for_each(|stock| stock.turn_off(manner));
-            }
-            MasterOrder::Alive(pid, within) => self.stock.values().for_each(|stock| stock.expect_news(pid, within)),
-            MasterOrder::Changed(name) if self.stock.get(&name).is_some_and(|stock| stock.process().is_none()) => {
-                // Two negotiators must never run at once, so what HAD turned on stops when HAD does.
-                let controlled: Vec<_> =
-                    self.controllers().filter(|(_, by)| *by == name).map(|(name, _)| name).collect();
-                self.turn_off(controlled, StopMode::Fast).await;
-                if !self.is_any_held_running() {
-                    self.cast.stop(|name| self.held.contains(name)).await;
+            MasterOrder::Exit(mode) => self.begin_exit(mode),
+            MasterOrder::TurnOff(which, mode) => self.turn_off(&self.names.select(&which)?, mode).await,
+            MasterOrder::ChildChanged(name) => self.child_changed(&name).await,
+            MasterOrder::ChildAlive { pid, within } => {
+                if let Some(child) = self.child_with_pid(pid).await {
+                    child.note_alive(pid, within);
                 }
             }
-            MasterOrder::Changed(_) => {}
-            MasterOrder::Off(wanted, manner) => self.turn_off(self.meant(wanted)?, manner).await,
-            _ if self.is_leaving => {}
-            MasterOrder::Reconfigure => {
-                let plan = self.plan().await?;
-                self.apply(plan, true).await?;
-                info!("the new config is in force");
-            }
-            MasterOrder::Retry(name) => {
-                self.retrying.remove(&name);
-                let is_wanted = self.listed.get(&name) == Some(&true) && !self.held.contains(&name);
-                if is_wanted && self.cast.find(&name).is_none() {
-                    let plan = self.plan().await.inspect_err(|_| self.retry_later(&name))?;
-                    if let Some(member) = plan.members.into_iter().find(|member| member.name == name) {
-                        self.apply_member(member).await?;
-                    }
+            MasterOrder::ChildReady { pid, state } => {
+                if let Some(child) = self.child_with_pid(pid).await {
+                    child.note_ready(pid, state);
                 }
             }
-            MasterOrder::On(wanted) => {
-                let plan = self.plan().await?;
-                let is_for_all = wanted.is_none();
-                let has_controller =
-                    |name: &String| plan.controllers().any(|(controlled, by)| controlled == name && by.is_some());
-                for name in self.meant(wanted)?.iter().filter(|name| !(is_for_all && has_controller(name))) {
-                    self.held.remove(name);
-                }
-                self.apply(plan, false).await?;
-            }
-            MasterOrder::Restart(wanted, manner) => {
-                let plan = self.plan().await?;
-                let names = self.meant(wanted)?;
-                names.iter().filter_map(|name| self.stock.get(name)).for_each(|stock| stock.restart(manner));
-                self.cast.stop(|name| names.iter().any(|meant| meant == name)).await;
-                self.apply(plan, false).await?;
-            }
+            // The other orders would start daemons.
+            _ if self.is_exiting => {}
+            MasterOrder::Reconfigure => self.reconfigure().await?,
+            MasterOrder::TurnOn(which) => self.turn_on(&which).await?,
+            MasterOrder::Restart(which, mode) => self.restart(&which, mode).await?,
+            MasterOrder::RetryStart(name) => self.retry_start(&name).await?,
         }
         Ok(())
     }
 
-    async fn plan(&mut self) -> anyhow::Result<MasterPlan> {
-        read_plan((self.source)(), &self.part).await.context("the config in force stays, since the new one is bad")
-    }
-
-    /// The one that was named, or else all but the master.
-    fn meant(&self, wanted: Option<String>) -> anyhow::Result<Vec<String>> {
-        let listed =
-            self.listed.iter().filter(|(name, is_listed)| **is_listed && *name != MASTER).map(|(name, _)| name.clone());
-        let names: Vec<_> = listed.filter(|name| wanted.as_ref().is_none_or(|wanted| wanted == name)).collect();
-        anyhow::ensure!(wanted.is_none() || !names.is_empty(), "{} is not in DAEMON_LIST", wanted.unwrap_or_default());
-        Ok(names)
-    }
-
-    async fn turn_off(&mut self, names: Vec<String>, manner: StopMode) {
-        names.iter().filter_map(|name| self.stock.get(name)).for_each(|stock| stock.turn_off(manner));
-        self.held.extend(names.iter().cloned());
-        // Jobs that may finish still need the collector and its broker.
-        if manner != StopMode::Peaceful || !self.is_any_held_running() {
-            self.cast.stop(|name| names.iter().any(|meant| meant == name)).await;
+    fn begin_exit(&mut self, mode: StopMode) {
+        if !self.in_process.send_jobs_away(mode) {
+            info!("Eyrie stops once its jobs have left");
+            return;
+        }
+        info!("Eyrie is stopping");
+        self.is_exiting = true;
+        for child in self.children.values_mut() {
+            child.turn_off(mode);
         }
     }
 
-    /// Whether a daemon in another process has been turned off, and has yet to exit.
-    fn is_any_held_running(&self) -> bool {
-        self.stock.iter().any(|(name, stock)| self.held.contains(name) && stock.process().is_some())
+    async fn turn_off(&mut self, names: &[String], mode: StopMode) {
+        for name in names {
+            if let Some(child) = self.children.get_mut(name) {
+                child.turn_off(mode);
+            }
+            self.names.on_hold.insert(name.clone());
+        }
+        // Jobs that may finish still need the collector and its broker.
+        if mode != StopMode::Peaceful || !self.is_any_held_child_running() {
+            self.in_process.stop(|name| names.iter().any(|picked| picked == name)).await;
+        }
     }
 
-    /// One daemon's failing to start does not keep the others from their new settings.
-    async fn apply(&mut self, plan: MasterPlan, is_reconfig: bool) -> anyhow::Result<()> {
-        plan.process.prepare()?;
-        self.cast.state.reconfigure(plan.state.clone());
-        open_logs(&plan);
-        plan.remarks().for_each(|remark| warn!("{remark}"));
-        let mut outcome = reopen(self.web.take(), &plan).map(|web| self.web = web);
-        if (&plan.network, &plan.shared) != (&self.cast.ports.network, &self.cast.ports.shared) {
+    async fn turn_on(&mut self, which: &WhichDaemons) -> anyhow::Result<()> {
+        let plan = self.read_new_plan().await?;
+        for name in self.names.select(which)? {
+            // A daemon that has a controller waits for it, unless the order names that daemon.
+            let has_controller = plan.controllers().any(|(other, controller)| other == name && controller.is_some());
+            if !has_controller || matches!(which, WhichDaemons::Named(_)) {
+                self.names.on_hold.remove(&name);
+            }
+        }
+        self.apply(plan).await
+    }
+
+    async fn restart(&mut self, which: &WhichDaemons, mode: StopMode) -> anyhow::Result<()> {
+        let plan = self.read_new_plan().await?;
+        let names = self.names.select(which)?;
+        for name in &names {
+            if let Some(child) = self.children.get_mut(name) {
+                child.restart(mode);
+            }
+        }
+        self.in_process.stop(|name| names.iter().any(|picked| picked == name)).await;
+        self.apply(plan).await
+    }
+
+    async fn reconfigure(&mut self) -> anyhow::Result<()> {
+        let plan = self.read_new_plan().await?;
+        for settings in &plan.children {
+            if let Some(child) = self.children.get(&settings.name) {
+                child.reconfigure(settings.clone());
+            }
+        }
+        self.apply(plan).await?;
+        info!("the new config is in force");
+        Ok(())
+    }
+
+    async fn retry_start(&mut self, name: &str) -> anyhow::Result<()> {
+        self.names.retrying.remove(name);
+        let is_wanted = self.names.listed.contains(name) && !self.names.on_hold.contains(name);
+        if !is_wanted || self.in_process.find(name).is_some() {
+            return Ok(());
+        }
+        let plan = self.read_new_plan().await.inspect_err(|_| self.retry_later(name))?;
+        match plan.in_process.into_iter().find(|spec| spec.name == name) {
+            Some(spec) => self.apply_in_process(spec).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn child_changed(&mut self, name: &str) {
+        if self.children.get(name).is_none_or(ChildDaemon::is_running) {
+            return;
+        }
+        // Two negotiators must never run at once, so what HAD turned on stops when HAD does.
+        self.turn_off(&self.controlled_by(name), StopMode::Fast).await;
+        // After a peaceful stop, the daemons of this process have been waiting for the last child.
+        if !self.is_any_held_child_running() {
+            self.in_process.stop(|name| self.names.on_hold.contains(name)).await;
+        }
+    }
+
+    /// Starts, reconfigures and stops daemons until they are those of the plan.
+    ///
+    /// One daemon's failing to start does not keep the others from their new settings. The first error is returned.
+    async fn apply(&mut self, plan: MasterPlan) -> anyhow::Result<()> {
+        self.in_process.saved_state.reconfigure(plan.saved_state.clone());
+        self.options.configure_log(&plan);
+        for warning in plan.log_warnings() {
+            warn!("{warning}");
+        }
+        let mut outcome = self.dashboard.apply(plan.web.clone());
+        if !self.in_process.ports.suit(&plan) {
             warn!("the new addresses and shared port take effect when Eyrie is started again");
         }
-        self.listed.values_mut().for_each(|is_listed| *is_listed = false);
-        for (name, controller) in plan.controllers() {
-            if self.listed.insert(name.clone(), true).is_none() && controller.is_some() {
-                self.held.insert(name.clone());
-            }
-        }
-        self.cast.stop(|name| plan.members.iter().all(|member| member.name != name)).await;
-        let unlisted = self.stock.iter().filter(|(name, _)| plan.stock.iter().all(|settings| settings.name != **name));
-        unlisted.for_each(|(_, stock)| stock.turn_off(StopMode::Graceful));
+        self.names.update(&plan);
 
-        for member in plan.members {
-            if !self.held.contains(&member.name) {
-                outcome = outcome.and(self.apply_member(member).await);
+        self.in_process.stop(|name| plan.in_process.iter().all(|spec| spec.name != name)).await;
+        for (name, child) in &mut self.children {
+            if plan.children.iter().all(|settings| settings.name != *name) {
+                child.turn_off(StopMode::Graceful);
             }
         }
-        self.introduce();
-        self.cast.ports.let_peers_in();
-        for settings in plan.stock {
-            let name = settings.name.clone();
-            match self.stock.get(&name) {
-                Some(stock) if is_reconfig => stock.reconfigure(settings),
-                Some(_) => {}
-                None => {
-                    let stock = ChildDaemon::watch(settings, self.household()?);
-                    self.stock.insert(name.clone(), stock);
-                }
+        for spec in plan.in_process {
+            if !self.names.on_hold.contains(&spec.name) {
+                outcome = outcome.and(self.apply_in_process(spec).await);
             }
-            self.stock.get(&name).filter(|_| !self.held.contains(&name)).inspect(|stock| stock.turn_on());
+        }
+        if !plan.children.is_empty() {
+            outcome = outcome.and(self.in_process.ports.open_shared_port());
+        }
+        self.in_process.connect_to_collectors();
+        self.in_process.ports.let_peers_in();
+        for settings in plan.children {
+            self.apply_child(settings)?;
         }
         outcome
     }
 
     /// Under a master, a negotiator that cannot start costs only matching, as it would in a process of its own.
-    async fn apply_member(&mut self, member: DaemonSpec) -> anyhow::Result<()> {
-        let is_dispensable = matches!((&self.part, &member.role), (ProcessRole::Master, RoleSettings::Negotiator(_)));
-        let name = member.name.clone();
-        match self.cast.apply(member).await {
+    async fn apply_in_process(&mut self, spec: DaemonSpec) -> anyhow::Result<()> {
+        let is_dispensable =
+            matches!((&self.options.role, &spec.role), (ProcessRole::Master, RoleSettings::Negotiator(_)));
+        let name = spec.name.clone();
+        match self.in_process.apply(spec).await {
             Err(why) if is_dispensable => {
-                error!(log = name, "{why:#}. No job is matched meanwhile. Next try in {} s", RETRY_PAUSE.as_secs());
+                let pause = START_RETRY_PAUSE.as_secs();
+                error!(log = name, "{why:#}. No job is matched meanwhile. Next try in {pause} s");
                 self.retry_later(&name);
                 Ok(())
             }
@@ -297,119 +279,117 @@ impl Supervisor {
         }
     }
 
-    fn retry_later(&mut self, name: &str) {
-        if self.retrying.insert(name.into()) {
-            let order = MasterOrder::Retry(name.into());
-            let orders = self.orders.0.clone();
-            tokio::spawn(async move {
-                tokio::time::sleep(RETRY_PAUSE).await;
-                orders.send(order)
-            });
+    fn apply_child(&mut self, settings: ChildSettings) -> anyhow::Result<()> {
+        let name = settings.name.clone();
+        if !self.children.contains_key(&name) {
+            let child = ChildDaemon::new(settings, self.child_env()?);
+            self.children.insert(name.clone(), child);
         }
+        if !self.names.on_hold.contains(&name) {
+            self.children[&name].turn_on();
+        }
+        Ok(())
     }
 
-    fn household(&mut self) -> anyhow::Result<Arc<ChildEnv>> {
-        let keeper = match self.keeper.clone() {
-            Some(keeper) => keeper,
-            None => self
-                .keeper
-                .insert(RootHelper::start(self.own_config.as_deref(), Vec::new()).context("cannot start the keeper")?)
-                .clone(),
+    fn child_env(&mut self) -> anyhow::Result<Arc<ChildEnv>> {
+        let root_helper = match &self.root_helper {
+            Some(helper) => helper.clone(),
+            None => self.root_helper.insert(self.options.start_root_helper(Vec::new())?).clone(),
         };
-        let master = self.cast.find(MASTER).context("only a master starts other daemons")?.daemon.clone();
         Ok(Arc::new(ChildEnv {
-            keeper,
-            master,
-            family: self.family.clone(),
-            cookie: self.cookie.clone(),
-            orders: self.orders.0.clone(),
+            root_helper,
+            master: self.in_process.find(MASTER).context("only a master starts other daemons")?.daemon.clone(),
+            family_session: self.family_session.clone(),
+            shared_port_cookie: self.shared_port_cookie.clone(),
+            orders: self.order_sender.clone(),
         }))
     }
 
-    /// Each daemon that has a controller, and that one.
-    fn controllers(&self) -> impl Iterator<Item = (String, String)> {
-        let played =
-            self.cast.running().iter().filter_map(|running| Some((running.name.clone(), running.controller.clone()?)));
-        played.chain(self.stock.iter().filter_map(|(name, stock)| Some((name.clone(), stock.controller()?))))
+    /// Reads the config again, and makes the folders that it names.
+    async fn read_new_plan(&mut self) -> anyhow::Result<MasterPlan> {
+        let plan = self.options.read_plan().await.context("the config in force stays, since the new one is bad")?;
+        plan.process.prepare()?;
+        Ok(plan)
     }
 
-    fn introduce(&self) {
-        self.cast
-            .introduce(self.stock.iter().filter_map(|(name, stock)| Some((name.clone(), stock.process()?.started))));
-        if let Some((web, collector)) = &self.web {
-            web.show(self.cast.roles_around(collector).map(|roles| Arc::new(roles) as _));
+    fn retry_later(&mut self, name: &str) {
+        if self.names.retrying.insert(name.into()) {
+            self.order_sender.send_after(START_RETRY_PAUSE, MasterOrder::RetryStart(name.into()));
         }
     }
-}
 
-async fn read_plan(source: ConfigSource, part: &ProcessRole) -> anyhow::Result<MasterPlan> {
-    let part = part.clone();
-    tokio::task::spawn_blocking(move || MasterPlan::read(&source, &part)).await?
-}
-
-/// The HTTP server that the plan asks for, which is the old one if its address stays.
-fn reopen(old: Option<(WebServer, String)>, plan: &MasterPlan) -> anyhow::Result<Option<(WebServer, String)>> {
-    let Some((settings, collector)) = plan.web.clone() else { return Ok(None) };
-    let web = match old.filter(|(web, _)| web.listens_as(&settings)) {
-        Some((web, _)) => web.with(settings),
-        None => WebServer::start(settings)?,
-    };
-    Ok(Some((web, collector)))
-}
-
-fn open_logs(plan: &MasterPlan) {
-    crate::log::set_format(plan.process.logs_json);
-    let logs = plan.members.iter().filter_map(|member| Some((member.name.clone(), member.log.clone()?)));
-    crate::log::configure(plan.process.verbose, logs.collect());
-}
-
-/// Does what needs root, and then gives it up if `may_drop`, leaving a keeper behind that still has it.
-fn use_root(plan: &MasterPlan, may_drop: bool) -> anyhow::Result<Option<RootHelper>> {
-    let collector = plan
-        .members
-        .iter()
-        .find(|member| member.name == COLLECTOR && matches!(member.role, RoleSettings::Collector(..)));
-    collector
-        .into_iter()
-        .flat_map(|member| member.daemon.security.create_missing_credentials())
-        .for_each(|line| info!("{line}"));
-    if !may_drop || !Uid::current().is_root() {
-        return Ok(None);
-    }
-    let Some(account) = plan.process.account else {
-        if !plan.process.is_account_chosen {
-            warn!("Eyrie stays root, since there is no user named condor; add one, or set CONDOR_IDS");
+    async fn child_with_pid(&mut self, pid: u32) -> Option<&mut ChildDaemon> {
+        for child in self.children.values_mut() {
+            if child.has_pid(pid).await {
+                return Some(child);
+            }
         }
-        return Ok(None);
-    };
-    if plan.members.iter().any(DaemonSpec::acts_for_users) {
-        eyrie_security::use_vault(Box::new(crate::root_keys::RootKeyReader));
-        return super::process::set_root_aside(account).map(|()| None);
+        None
     }
-    let permitted: BTreeSet<_> = plan.members.iter().flat_map(|member| member.daemon.security.vault_paths()).collect();
-    let keeper = RootHelper::start(None, permitted.into_iter().collect()).context("cannot start the keeper")?;
-    eyrie_security::use_vault(Box::new(keeper.clone()));
-    super::process::give_up_root(account)?;
-    Ok(Some(keeper))
+
+    /// Whether a child has been turned off, and has yet to exit.
+    fn is_any_held_child_running(&self) -> bool {
+        self.children.iter().any(|(name, child)| self.names.on_hold.contains(name) && child.is_running())
+    }
+
+    fn controlled_by(&self, controller: &str) -> Vec<String> {
+        let in_process = self.in_process.all().iter().map(|running| (&running.name, running.controller.clone()));
+        let children = self.children.iter().map(|(name, child)| (name, child.controller()));
+        let controlled = in_process.chain(children).filter(|(_, other)| other.as_deref() == Some(controller));
+        controlled.map(|(name, _)| name.clone()).collect()
+    }
+
+    /// Tells the daemons, the master's ad and the dashboard what is running now.
+    fn announce_changes(&self) {
+        self.in_process.connect_to_collectors();
+        if let Some(master) = self.in_process.master() {
+            master.set_statuses(self.statuses());
+        }
+        self.dashboard.show(|collector| self.in_process.dashboard_roles(collector));
+    }
+
+    fn statuses(&self) -> Vec<DaemonStatus> {
+        let mut statuses = Vec::from_iter(self.in_process.all().iter().map(|running| running.status()));
+        if let Some(master) = self.in_process.find(MASTER)
+            && self.in_process.ports.has_shared_port()
+        {
+            statuses.push(DaemonStatus { name: SHARED_PORT.into(), ..master.status() });
+        }
+        for (name, child) in &self.children {
+            if child.is_running() || self.names.listed.contains(name) && self.in_process.find(name).is_none() {
+                statuses.push(child.status());
+            }
+        }
+        for name in self.names.listed.union(&self.names.refused) {
+            if statuses.iter().all(|status| status.name != *name) {
+                let state = if self.names.on_hold.contains(name) { DaemonState::Hold } else { DaemonState::Dead };
+                statuses.push(DaemonStatus::not_running(name, state));
+            }
+        }
+        statuses
+    }
 }
 
-fn forward_signals(orders: &mpsc::UnboundedSender<MasterOrder>, part: &ProcessRole) -> anyhow::Result<()> {
-    let is_glidein = matches!(part, ProcessRole::Glidein);
-    let warnings = WARNING_SIGNALS.map(|kind| (kind, is_glidein.then_some(MasterOrder::Exit(StopMode::Graceful))));
-    let usual = [
-        // A glidein has no file to read again, and would only move to other brokers.
-        (SignalKind::hangup(), (!is_glidein).then_some(MasterOrder::Reconfigure)),
-        (SignalKind::terminate(), Some(MasterOrder::Exit(StopMode::Graceful))),
-        (SignalKind::interrupt(), Some(MasterOrder::Exit(StopMode::Fast))),
-        (SignalKind::quit(), Some(MasterOrder::Exit(StopMode::Fast))),
-    ];
-    for (kind, order) in usual.into_iter().chain(warnings) {
-        // One that gives no order is still caught, so that it does not kill the process.
-        let mut signals = signal(kind)?;
-        let orders = orders.clone();
-        if let Some(order) = order {
-            tokio::spawn(async move { while signals.recv().await.is_some() && orders.send(order.clone()).is_ok() {} });
+impl DaemonNames {
+    fn update(&mut self, plan: &MasterPlan) {
+        self.listed.clear();
+        for (name, controller) in plan.controllers() {
+            self.listed.insert(name.into());
+            let is_new = self.ever_listed.insert(name.into());
+            if is_new && controller.is_some() {
+                self.on_hold.insert(name.into());
+            }
+        }
+        self.refused = plan.refused.iter().map(|(name, _)| name.clone()).collect();
+    }
+
+    fn select(&self, which: &WhichDaemons) -> anyhow::Result<Vec<String>> {
+        match which {
+            WhichDaemons::AllButMaster => Ok(self.listed.iter().filter(|name| *name != MASTER).cloned().collect()),
+            WhichDaemons::Named(name) => {
+                ensure!(self.listed.contains(name) && name != MASTER, "{name} is not in DAEMON_LIST");
+                Ok(vec![name.clone()])
+            }
         }
     }
-    Ok(())
 }

@@ -34,7 +34,7 @@ pub(super) fn review(plan: &MasterPlan, master: &Config) -> Vec<ConfigFinding> {
         .account
         .filter(|_| eyrie_os_user::can_switch())
         .map(|(uid, gid)| OsUser::bare(uid.as_raw(), gid.as_raw()));
-    let has_children = !(plan.apart.is_empty() && plan.programs.is_empty());
+    let has_children = !(plan.eyrie_children.is_empty() && plan.programs.is_empty());
     let made = if has_children { &["LOG", "SPOOL", "LOCK", "RUN", "EXECUTE"][..] } else { &["LOG", "SPOOL"] };
     let mut findings = Vec::from_iter(made.iter().filter_map(|knob| can_be_made(master, knob)));
     let made = Vec::from_iter(made.iter().filter_map(|knob| master.path(knob).ok()));
@@ -43,7 +43,7 @@ pub(super) fn review(plan: &MasterPlan, master: &Config) -> Vec<ConfigFinding> {
     if has_children && master.boolean("USE_SHARED_PORT").is_ok_and(|is_used| is_used) {
         needed.extend(Needed::folder_of_file(master, "SHARED_PORT_DAEMON_AD_FILE", daemons));
     }
-    for config in plan.members.iter().chain(&plan.apart).map(|member| &member.config) {
+    for config in plan.in_process.iter().chain(&plan.eyrie_children).map(|member| &member.config) {
         match config.subsystem() {
             "NEGOTIATOR" => {
                 let own_file = Needed::folder_of_file(config, "EYRIE_ACCOUNTS_FILE", daemons);
@@ -62,7 +62,7 @@ pub(super) fn review(plan: &MasterPlan, master: &Config) -> Vec<ConfigFinding> {
         }
     }
     findings.extend(needed.iter().filter_map(|needed| needed.review(&made)));
-    let obstacles = plan.apart.iter().flat_map(DaemonSpec::check_host);
+    let obstacles = plan.eyrie_children.iter().flat_map(DaemonSpec::check_host);
     findings.extend(obstacles.map(|obstacle| super::broken(&obstacle)));
     let stock = plan.programs.iter();
     findings

@@ -13,9 +13,9 @@ const DESCRIPTORS_PER_WORKER: usize = 3;
 const SMALL_POOL: usize = 3000;
 
 pub(super) fn review(plan: &MasterPlan, workers: Option<u32>) -> Vec<ConfigFinding> {
-    let collectors = Vec::from_iter(plan.members.iter().filter(|member| member.is_collector()));
+    let collectors = Vec::from_iter(plan.in_process.iter().filter(|member| member.is_collector()));
     let Some(top) = collectors.first() else { return Vec::new() };
-    let views = collectors.iter().filter(|collector| collector.above.is_some()).count();
+    let views = collectors.iter().filter(|collector| collector.local_collector.is_some()).count();
     let mut findings = Vec::from_iter(descriptors(plan, top, workers));
     if views > 0 {
         let message = format!(
@@ -34,7 +34,7 @@ pub(super) fn review(plan: &MasterPlan, workers: Option<u32>) -> Vec<ConfigFindi
 }
 
 fn forwarding(
-    DaemonSpec { name, config, forwards_to_itself, above, .. }: &DaemonSpec,
+    DaemonSpec { name, config, forwards_to_itself, local_collector: above, .. }: &DaemonSpec,
     views: usize,
 ) -> Option<ConfigFinding> {
     let is_child = config.local_name().is_some();

@@ -5,10 +5,10 @@
 use std::collections::HashMap;
 
 use eyrie_config::Severity::Error;
-use eyrie_config::{BadKnob, Config, ConfigFinding, ConfigSource, KnobOrigin, LoadError};
+use eyrie_config::{BadKnob, Config, ConfigFinding, ConfigSource, KnobOrigin};
 
 use super::broken;
-use eyrie_master::{ForDaemon, MasterPlan, ProcessRole};
+use eyrie_master::{MasterPlan, PlanError, ProcessRole};
 
 /// Each reading may run the commands that the config includes.
 const MOST_READINGS: usize = 100;
@@ -46,7 +46,7 @@ pub(super) fn read_past(source: &ConfigSource) -> Reading {
                 reading.plan = Some(plan);
                 taken_out > 0
             }
-            Err(why) => corrections.correct(&why),
+            Err(why) => corrections.correct(why),
         };
         if !is_corrected {
             break;
@@ -67,24 +67,29 @@ impl Corrections {
     }
 
     /// False if there is no way past the mistake.
-    fn correct(&mut self, why: &anyhow::Error) -> bool {
-        if let Some(knob) = why.downcast_ref::<BadKnob>() {
+    fn correct(&mut self, why: PlanError) -> bool {
+        if let Some(knob) = why.knob() {
             let refusals =
                 Config::load(&self.source, "MASTER", None).map(|master| eyrie_support::refused_knobs(&master));
             if refusals.is_ok_and(|refusals| refusals.iter().any(|refusal| refusal.name() == knob.name())) {
                 return self.refuse("MASTER", knob);
             }
-            return self.replace(knob, broken(why)) || self.leave_out_daemon(why);
+            return self.replace(knob, broken(&knob.clone().into())) || self.leave_out_daemon(&why);
         }
-        let line = why.downcast_ref::<LoadError>().and_then(LoadError::origin).and_then(KnobOrigin::place);
+        let PlanError::Load(why) = why else {
+            let is_left_out = self.leave_out_daemon(&why);
+            self.findings.push(broken(&why.into()));
+            return is_left_out;
+        };
+        let line = why.origin().and_then(KnobOrigin::place);
         let Some(line) = line.map(|(file, line)| KnobOrigin::Line { file: file.into(), line }) else {
-            self.findings.push(broken(why));
-            return self.leave_out_daemon(why);
+            self.findings.push(broken(&why.into()));
+            return false;
         };
         if self.skipped.contains(&line) {
             return false;
         }
-        self.findings.push(broken(why));
+        self.findings.push(broken(&why.into()));
         self.source = self.source.skipping(line.clone());
         self.skipped.push(line);
         true
@@ -103,8 +108,8 @@ impl Corrections {
     }
 
     /// So that one daemon's mistake does not hide those of the daemons after it.
-    fn leave_out_daemon(&mut self, why: &anyhow::Error) -> bool {
-        let Some(ForDaemon(daemon)) = why.downcast_ref() else { return false };
+    fn leave_out_daemon(&mut self, why: &PlanError) -> bool {
+        let Some(daemon) = why.daemon() else { return false };
         let listed = Config::load(&self.source, "MASTER", None).ok().and_then(|master| master.list("DAEMON_LIST").ok());
         let (left_out, kept): (Vec<_>, Vec<_>) =
             listed.into_iter().flatten().partition(|name| name.trim_start_matches('+').eq_ignore_ascii_case(daemon));

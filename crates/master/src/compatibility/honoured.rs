@@ -1,13 +1,14 @@
 //! Keeps the table's word "honoured" true to what the code reads.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs;
 use std::path::Path;
 
 use eyrie_config::{Config, ConfigSource};
 use eyrie_support::{ATTRIBUTES, COMMANDS, KNOBS, NameReader, SupportStatus, TableEntry, TableSection};
 
-use crate::{MasterPlan, ProcessRole};
+use crate::plan::{MasterPlan, ProcessRole};
 
 /// It turns on every feature that has knobs of its own. `NAME` stands for a name of the administrator's choosing.
 const EVERYTHING: &str = "
@@ -45,6 +46,9 @@ EYRIE_HTTP_ADDRESS = 127.0.0.1:0
 const ONLY_SHOWN_TO_JOBS: [&str; 5] =
     ["CHIRP_DELAYED_UPDATE_PREFIX", "HIGHPORT", "LOWPORT", "OUT_HIGHPORT", "OUT_LOWPORT"];
 
+/// These crates name knobs in the configs and ads that they make up, and act on none.
+const SIMULATORS: [&str; 2] = ["bench", "swarm"];
+
 fn asked_knobs() -> BTreeSet<String> {
     ConfigSource::text(EVERYTHING).knobs_asked_by(|source| {
         crate::log::capture(|| MasterPlan::read(source, &ProcessRole::Master)).0.unwrap();
@@ -52,20 +56,41 @@ fn asked_knobs() -> BTreeSet<String> {
     })
 }
 
-/// The text of the crates' code in lower case, without their tests.
-fn code_of(crates: &[&str]) -> String {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let mut paths = Vec::from_iter(crates.iter().map(|name| root.join(name).join("src")));
+/// The lower-case text of the code in these crates' folders, without their tests.
+fn code_of(crates: impl IntoIterator<Item = impl AsRef<Path>>) -> String {
+    let mut paths = Vec::from_iter(crates.into_iter().map(|name| crates_folder().join(name).join("src")));
     let mut code = String::new();
     while let Some(path) = paths.pop() {
-        if path.file_stem().is_some_and(|stem| stem == "tests" || stem == "compatibility") {
-        } else if path.is_dir() {
+        // The constants of `attr.rs` count only where they are used.
+        if path.file_stem().is_some_and(|stem| ["tests", "compatibility", "attr"].map(OsStr::new).contains(&stem)) {
+            continue;
+        }
+        if path.is_dir() {
             paths.extend(fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()));
-        } else {
+        } else if path.extension().is_some_and(|extension| extension == "rs") {
             code += fs::read_to_string(path).unwrap().split("#[cfg(test)]\nmod tests {").next().unwrap();
         }
     }
     with_attribute_names(code).to_lowercase()
+}
+
+/// The folders of these crates, and of all the workspace's crates that they are built on.
+fn with_dependencies(crates: &[&str]) -> BTreeSet<String> {
+    let mut found = BTreeSet::new();
+    let mut waiting = Vec::from_iter(crates.iter().map(|name| name.to_string()));
+    while let Some(name) = waiting.pop() {
+        let manifest = fs::read_to_string(crates_folder().join(&name).join("Cargo.toml")).unwrap();
+        if found.insert(name) {
+            let lines = manifest.split("[dev-dependencies]").next().unwrap().lines();
+            let packages = lines.filter_map(|line| line.strip_prefix("eyrie-")?.split(['.', ' ']).next());
+            waiting.extend(packages.map(|package| package.replace('-', "_")));
+        }
+    }
+    found
+}
+
+fn crates_folder() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
 /// Adds the text of each constant of `eyrie_job::attr` that the code uses.
@@ -73,7 +98,7 @@ fn with_attribute_names(mut code: String) -> String {
     let words = BTreeSet::from_iter(code.split("attr::").skip(1).filter_map(|rest| {
         rest.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_').next().map(String::from)
     }));
-    let constants = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../job/src/attr.rs")).unwrap();
+    let constants = fs::read_to_string(crates_folder().join("job/src/attr.rs")).unwrap();
     for (constant, text) in constants.lines().filter_map(|line| line.strip_prefix("pub const ")?.split_once(':')) {
         if words.contains(constant) {
             code += text;
@@ -113,7 +138,7 @@ fn every_honoured_knob_is_read() {
     let key = |entry: TableEntry| (entry.form, entry.daemon);
     let read = BTreeSet::from_iter(asked.iter().filter_map(|name| KNOBS.find(name)).map(key));
     // Some knobs are read only by another's value, or on a real host.
-    let code = code_of(&["config", "security", "daemon", "eyrie", "master", "client", "schedd", "startd"]);
+    let code = code_of(with_dependencies(&["eyrie"]).difference(&SIMULATORS.map(String::from).into()));
     let is_unread = |entry: &TableEntry| {
         entry.row.readers != [NameReader::Macro]
             && !read.contains(&key(*entry))
@@ -125,21 +150,17 @@ fn every_honoured_knob_is_read() {
 
 #[test]
 fn every_honoured_command_and_attribute_is_named_in_the_code() {
-    let commands = absent_from(&code_of(&["submit", "config"]), &COMMANDS, &[]);
+    let commands = absent_from(&code_of(["submit", "config"]), &COMMANDS, &[]);
     // The code builds these names, or has them inside an expression.
     let built_from_parts =
         ["Arguments", "OnExitHoldReason", "OnExitHoldSubCode", "PeriodicHoldReason", "PeriodicHoldSubCode"];
-    let attributes = absent_from(
-        &code_of(&["schedd", "startd", "exec", "transfer", "urls", "classad"]),
-        &ATTRIBUTES,
-        &built_from_parts,
-    );
+    let attributes = absent_from(&code_of(with_dependencies(&["schedd", "startd"])), &ATTRIBUTES, &built_from_parts);
     assert_eq!((commands, attributes), Default::default(), "crates/support/table.txt calls these honoured");
 }
 
 #[test]
 fn no_command_that_submit_reads_is_refused() {
-    let code = code_of(&["submit"]);
+    let code = code_of(["submit"]);
     let is_read = |entry: &TableEntry| {
         let name = entry.name.to_lowercase();
         code.contains(&name.strip_suffix('*').map_or(format!("\"{name}\""), |start| format!("\"{start}")))

@@ -1,174 +1,160 @@
-//! One daemon's log file, named and rotated as HTCondor does it.
+//! One daemon's log file, rotated as HTCondor does it.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use eyrie_config::{BadKnob, Config};
+use super::line::{LineRenderer, LogLine};
+use super::settings::{LogFileSettings, RotationLimit};
 
-#[derive(Clone, PartialEq)]
-pub(crate) struct LogFileSettings {
-    pub(super) path: PathBuf,
-    /// 0 for no limit.
-    limit: RotationLimit,
-    /// How many full files to keep.
-    keep: usize,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum RotationLimit {
-    Bytes(u64),
-    Seconds(u64),
-}
+/// The time in the name of a rotated file, when several are kept.
+const ROTATION_STAMP: &str = "%Y%m%dT%H%M%S";
 
 pub(super) struct LogFile {
-    pub(super) settings: LogFileSettings,
-    /// Opened with its first line, since most sub-collectors never log one.
+    settings: LogFileSettings,
+    /// It is opened with its first line, since most sub-collectors never log one.
     open: Option<File>,
-    /// Lines that could not be written since the last that could.
-    pub(super) lost: u64,
+    /// How many lines could not be written since the last that could.
+    lost_lines: usize,
 }
 
-impl LogFileSettings {
-    /// `None` for a daemon that is to log only to standard error. `master` is the config without its own environment.
-    pub(crate) fn read(config: &Config, master: &Config) -> Result<Option<Self>, BadKnob> {
-        let subsystem = config.subsystem();
-        let knob = format!("{subsystem}_LOG");
-        let path = match (config.local_name(), config.get(&knob)?) {
-            // A second daemon of one kind must not write into the first one's log.
-            (Some(name), path) if path == master.get(&knob)? => config.path("LOG")?.join(format!("{}Log", title(name))),
-            (_, Some(path)) if !["SYSLOG", "1>", "2>"].contains(&path.as_str()) => path.into(),
-            _ => return Ok(None),
-        };
-        let knob = format!("MAX_{subsystem}_LOG");
-        let limit = match config.get(&knob)?.as_deref().and_then(seconds) {
-            Some(seconds) => RotationLimit::Seconds(seconds),
-            None => RotationLimit::Bytes(config.bytes(&knob)?.unwrap_or(0)),
-        };
-        let keep = config.optional(&format!("MAX_NUM_{subsystem}_LOG"))?.or(config.optional("MAX_NUM_DEFAULT_LOG")?);
-        Ok(Some(Self { path, limit, keep: keep.unwrap_or(1).max(1) }))
-    }
-}
-
-/// `VIEW_SERVER` gives `ViewServer`.
-fn title(name: &str) -> String {
-    let word = |word: &str| {
-        word.chars().take(1).flat_map(char::to_uppercase).chain(word.to_lowercase().chars().skip(1)).collect::<String>()
-    };
-    name.split('_').map(word).collect()
-}
-
-/// A limit such as `1 Day`.
-fn seconds(text: &str) -> Option<u64> {
-    let (count, unit) = text.split_at(text.find(|next: char| !next.is_ascii_digit())?);
-    let unit = unit.trim().to_lowercase();
-    let units = [("s", 1), ("min", 60), ("h", 3600), ("d", 86_400), ("w", 604_800)];
-    count.parse::<u64>().ok()?.checked_mul(units.iter().find(|(start, _)| unit.starts_with(start))?.1)
+#[derive(Debug)]
+pub(super) struct LogWriteError {
+    pub(super) cause: io::Error,
+    /// Whether the write before this one succeeded.
+    pub(super) is_first: bool,
 }
 
 impl LogFile {
     pub(super) fn new(settings: LogFileSettings) -> Self {
-        Self { settings, open: None, lost: 0 }
+        Self { settings, open: None, lost_lines: 0 }
     }
 
-    pub(super) fn write(&mut self, line: &str) -> io::Result<()> {
-        let written = match self.lost {
-            0 => self.append(line),
-            // The first of them may have been cut short.
-            lost => {
-                let notice = super::remark(format!("lines that could not be written to this file: {lost}"));
-                self.append(&format!("\n{notice}{line}"))
-            }
-        };
-        self.lost = if written.is_ok() { 0 } else { self.lost + 1 };
-        written
+    pub(super) fn path(&self) -> &Path {
+        &self.settings.path
     }
 
-    fn append(&mut self, line: &str) -> io::Result<()> {
-        let open = || File::options().create(true).append(true).open(&self.settings.path);
-        let mut file = self.open.take().map_or_else(open, Ok)?;
-        if self.is_full(&file, line.len())? {
-            self.rotate()?;
-            file = open()?;
+    /// Appends whole lines. After a failure, the next that succeed follow a line that says how many were lost.
+    pub(super) fn write(&mut self, mut lines: &str, renderer: &mut LineRenderer) -> Result<(), LogWriteError> {
+        self.append_all(&mut lines, renderer).map_err(|cause| {
+            let is_first = self.lost_lines == 0;
+            self.lost_lines += lines.lines().count();
+            LogWriteError { cause, is_first }
+        })
+    }
+
+    /// Leaves in `lines` what it could not write.
+    fn append_all(&mut self, lines: &mut &str, renderer: &mut LineRenderer) -> io::Result<()> {
+        if self.lost_lines > 0 {
+            let notice = LogLine::notice(format!("lines that could not be written to this file: {}", self.lost_lines));
+            // The newline ends the first of the lost lines, which may have been cut short.
+            let mut file = self.take_file()?;
+            file.write_all(format!("\n{}", renderer.render(&notice)).as_bytes())?;
+            self.open = Some(file);
+            self.lost_lines = 0;
         }
-        file.write_all(line.as_bytes())?;
-        self.open = Some(file);
+        while !lines.is_empty() {
+            let mut file = self.take_file()?;
+            let (fitting, rest) = lines.split_at(self.bytes_that_fit(&file, lines)?);
+            if fitting.is_empty() {
+                self.rotate()?;
+                continue;
+            }
+            file.write_all(fitting.as_bytes())?;
+            self.open = Some(file);
+            *lines = rest;
+        }
         Ok(())
     }
 
-    fn is_full(&self, file: &File, more: usize) -> io::Result<bool> {
-        let file = file.metadata()?;
-        let age = || file.created().ok()?.elapsed().ok();
-        Ok(file.is_file()
-            && file.len() > 0
-            && match self.settings.limit {
-                RotationLimit::Bytes(0) | RotationLimit::Seconds(0) => false,
-                RotationLimit::Bytes(most) => file.len() + more as u64 > most,
-                RotationLimit::Seconds(most) => age().is_some_and(|age| age.as_secs() >= most),
-            })
+    /// The caller puts the file back after a write, so that one that failed or was rotated is opened anew.
+    fn take_file(&mut self) -> io::Result<File> {
+        match self.open.take() {
+            Some(file) => Ok(file),
+            None => File::options().create(true).append(true).open(self.path()),
+        }
+    }
+
+    /// The length of the first lines that the file has room for. An empty file has room for one, however long.
+    fn bytes_that_fit(&self, file: &File, lines: &str) -> io::Result<usize> {
+        let metadata = file.metadata()?;
+        let is_empty = metadata.len() == 0;
+        Ok(match self.settings.limit {
+            _ if !metadata.is_file() => lines.len(),
+            RotationLimit::Bytes(0) | RotationLimit::Seconds(0) => lines.len(),
+            RotationLimit::Seconds(max_age) => {
+                let age = metadata.created().ok().and_then(|created| created.elapsed().ok());
+                if !is_empty && age.is_some_and(|age| age.as_secs() >= max_age) { 0 } else { lines.len() }
+            }
+            RotationLimit::Bytes(max_length) => {
+                let room = max_length.saturating_sub(metadata.len());
+                let mut length = 0;
+                for line in lines.split_inclusive('\n') {
+                    if (length + line.len()) as u64 > room && !(is_empty && length == 0) {
+                        break;
+                    }
+                    length += line.len();
+                }
+                length
+            }
+        })
     }
 
     fn rotate(&self) -> io::Result<()> {
-        let LogFileSettings { path, keep, .. } = &self.settings;
-        if *keep == 1 {
+        let LogFileSettings { path, rotations, .. } = &self.settings;
+        if *rotations == 1 {
             return fs::rename(path, path.with_added_extension("old"));
         }
-        fs::rename(path, path.with_added_extension(jiff::Zoned::now().strftime("%Y%m%dT%H%M%S").to_string()))?;
-        let is_stamp = |stamp: &str| jiff::civil::DateTime::strptime("%Y%m%dT%H%M%S", stamp).is_ok();
-        let is_ours = |old: &PathBuf| {
-            old.with_extension("") == *path && old.extension().and_then(|s| s.to_str()).is_some_and(is_stamp)
+        fs::rename(path, path.with_added_extension(jiff::Zoned::now().strftime(ROTATION_STAMP).to_string()))?;
+        let is_rotated = |other: &PathBuf| {
+            let stamp = other.extension().unwrap_or_default().as_encoded_bytes();
+            other.with_extension("") == *path && jiff::civil::DateTime::strptime(ROTATION_STAMP, stamp).is_ok()
         };
-        let mut full: Vec<_> =
-            fs::read_dir(path.with_file_name(""))?.flatten().map(|entry| entry.path()).filter(is_ours).collect();
-        full.sort();
-        full.iter().rev().skip(*keep).try_for_each(fs::remove_file)
+        let neighbours = fs::read_dir(path.with_file_name(""))?.flatten().map(|entry| entry.path());
+        let mut rotated = Vec::from_iter(neighbours.filter(is_rotated));
+        rotated.sort();
+        rotated.iter().rev().skip(*rotations).try_for_each(fs::remove_file)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use eyrie_config::ConfigSource;
-
     use super::*;
 
-    fn settings(text: &str, local_name: Option<&str>) -> LogFileSettings {
-        let load = |subsystem, name| Config::load(&ConfigSource::text(text), subsystem, name).unwrap();
-        LogFileSettings::read(&load("COLLECTOR", local_name), &load("MASTER", None)).unwrap().unwrap()
-    }
-
-    #[test]
-    fn a_sub_collectors_log_is_named_after_it_unless_it_is_given_one() {
-        let text = "LOG = /l\nB.COLLECTOR_LOG = /b\nMAX_DEFAULT_LOG = 2 Days";
-        let paths = [None, Some("VIEW_SERVER2"), Some("B")].map(|name| settings(text, name).path);
-        assert_eq!(paths, ["/l/CollectorLog", "/l/ViewServer2Log", "/b"].map(PathBuf::from));
-        assert!(settings(text, None).limit == RotationLimit::Seconds(172_800));
+    fn log_file(folder: &Path, max_length: u64, rotations: usize) -> LogFile {
+        let path = folder.join("CollectorLog");
+        LogFile::new(LogFileSettings { path, limit: RotationLimit::Bytes(max_length), rotations })
     }
 
     #[test]
     fn a_log_that_can_be_written_again_says_how_much_it_lacks() {
         let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("CollectorLog");
-        std::os::unix::fs::symlink("/dev/full", &path).unwrap();
-        let mut log = LogFile::new(settings(&format!("LOG = {}", folder.path().display()), None));
-        assert!(["a\n", "b\n"].iter().all(|line| log.write(line).is_err()));
-        fs::remove_file(&path).unwrap();
-        ["c\n", "d\n"].iter().for_each(|line| log.write(line).unwrap());
-        let text = fs::read_to_string(path).unwrap();
-        assert!(text.starts_with('\n') && text.ends_with(" lines that could not be written to this file: 2\nc\nd\n"));
+        let renderer = &mut LineRenderer::default();
+        let mut log = log_file(folder.path(), 0, 1);
+        std::os::unix::fs::symlink("/dev/full", log.path()).unwrap();
+        assert!(log.write("a\nb\n", renderer).unwrap_err().is_first);
+        assert!(!log.write("c\n", renderer).unwrap_err().is_first);
+
+        fs::remove_file(log.path()).unwrap();
+        log.write("d\n", renderer).unwrap();
+        log.write("e\n", renderer).unwrap();
+        let text = fs::read_to_string(log.path()).unwrap();
+        assert!(text.starts_with('\n') && text.ends_with(" lines that could not be written to this file: 3\nd\ne\n"));
     }
 
     #[test]
-    fn a_full_log_is_set_aside_and_only_so_many_are_kept() {
+    fn a_full_log_is_rotated_between_lines_and_only_so_many_are_kept() {
         let folder = tempfile::tempdir().unwrap();
-        let text = format!("LOG = {}\nMAX_DEFAULT_LOG = 10", folder.path().display());
+        let renderer = &mut LineRenderer::default();
         let read = |name: &str| fs::read_to_string(folder.path().join(name)).ok();
-        let mut log = LogFile::new(settings(&text, None));
-        ["first\n", "second\n", "third\n"].iter().for_each(|line| log.write(line).unwrap());
-        assert_eq!([read("CollectorLog.old").unwrap(), read("CollectorLog").unwrap()], ["second\n", "third\n"]);
+        log_file(folder.path(), 10, 1).write("longer than the limit\none\ntwo\nthree\n", renderer).unwrap();
+        assert_eq!([read("CollectorLog.old").unwrap(), read("CollectorLog").unwrap()], ["one\ntwo\n", "three\n"]);
 
-        let old = ["CollectorLog.20200101T000000", "CollectorLog.20210101T000000", "CollectorLog.notes"];
-        old.iter().for_each(|name| fs::write(folder.path().join(name), "").unwrap());
-        LogFile::new(settings(&format!("{text}\nMAX_NUM_COLLECTOR_LOG = 2"), None)).write("fourth\n").unwrap();
-        assert_eq!(old.map(|name| read(name).is_some()), [false, true, true]);
+        let older = ["CollectorLog.20200101T000000", "CollectorLog.20210101T000000", "CollectorLog.notes"];
+        for name in older {
+            fs::write(folder.path().join(name), "").unwrap();
+        }
+        log_file(folder.path(), 10, 2).write("fourth\n", renderer).unwrap();
+        assert_eq!(older.map(|name| read(name).is_some()), [false, true, true]);
     }
 }

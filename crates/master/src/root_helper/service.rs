@@ -1,80 +1,81 @@
-//! The keeper's own side.
+//! The root helper's own side: it answers the master's requests, one at a time, until the master has gone.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Component, Path, PathBuf};
-use std::process::{Child, Command, ExitCode, Stdio};
+use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use eyrie_config::{Config, ConfigSource};
-use eyrie_security::{KeyReader, OwnRightsReader};
+use eyrie_security::{KeyReader, OwnRightsReader, SecuritySettings};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, User};
 use serde_json::{Value, json};
-use tokio::signal::unix::{SignalKind, signal};
 
-use super::HelperRequest;
-use crate::daemon_list::{COLLECTOR, DaemonListEntry, MASTER, NEGOTIATOR};
-use crate::endpoint::HostEndpoints;
-use crate::process::WARNING_SIGNALS;
+use super::protocol::{ChildInheritance, HelperAnswer, HelperRequest};
+use crate::daemon_list::{COLLECTOR, DaemonListEntry, MASTER, NEGOTIATOR, RunsAs, flag_value};
+use crate::endpoint::{Endpoint, HostEndpoints};
+use crate::process::set_process_name;
+use crate::signals::outlive_signals;
 
-/// How long daemons get to stop once their master has gone.
-const GRACE: Duration = Duration::from_secs(30);
+/// How long the children get to stop once their master has gone.
+const ORPHAN_STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Default)]
 struct RootHelperService {
-    permitted: Option<Vec<PathBuf>>,
+    /// The master's `-local-name`.
+    local_name: Option<String>,
+    /// The files and folders that the master may have read; `None` until it has said which.
+    key_paths: Option<Vec<PathBuf>>,
+    /// By their names in `DAEMON_LIST`.
     children: HashMap<String, Child>,
 }
 
-pub fn run() -> anyhow::Result<ExitCode> {
+/// Serves the master at the other end of standard input and output. `local_name` is that master's `-local-name`.
+pub fn run_root_helper(local_name: Option<String>) -> anyhow::Result<ExitCode> {
+    set_process_name("eyrie-keeper");
     outlive_signals()?;
-    let mut service = RootHelperService::default();
+    let mut service = RootHelperService { local_name, key_paths: None, children: HashMap::new() };
     for line in io::stdin().lock().lines().map_while(Result::ok) {
-        let answer = serde_json::from_str(&line).map_err(Into::into).and_then(|request| service.answer(request));
-        if writeln!(io::stdout(), "{}", json!(answer.map_err(|why| format!("{why:#}")))).is_err() {
+        let answer = match service.answer(&line) {
+            Ok(value) => HelperAnswer::Done(value),
+            Err(why) => HelperAnswer::Failed(format!("{why:#}")),
+        };
+        if writeln!(io::stdout(), "{}", json!(answer)).is_err() {
             break;
         }
     }
-    service.children.values().for_each(|child| _ = kill(pid(child), Signal::SIGQUIT));
-    let deadline = Instant::now() + GRACE;
-    for child in service.children.values_mut() {
-        while child.try_wait()?.is_none() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(50));
-        }
-        let _ = killpg(pid(child), Signal::SIGKILL);
-    }
+    service.stop_children()?;
     Ok(ExitCode::SUCCESS)
 }
 
 impl RootHelperService {
-    fn answer(&mut self, request: HelperRequest) -> anyhow::Result<Value> {
-        Ok(match request {
-            HelperRequest::Permit(paths) => {
-                ensure!(self.permitted.is_none(), "the list of files is fixed");
-                self.permitted = Some(paths);
-                json!(())
+    fn answer(&mut self, request: &str) -> anyhow::Result<Value> {
+        Ok(match serde_json::from_str(request)? {
+            HelperRequest::PermitKeys(paths) => {
+                ensure!(self.key_paths.is_none(), "the list of files is fixed");
+                self.key_paths = Some(paths);
+                Value::Null
             }
-            HelperRequest::Read { path, is_secret } => {
-                json!(OwnRightsReader.read(self.check(&path)?, is_secret).map_err(|why| anyhow!(why))?)
+            HelperRequest::ReadKey { path, is_secret } => {
+                self.check_permitted(&path)?;
+                json!(OwnRightsReader.read(&path, is_secret).map_err(|why| anyhow!(why))?)
             }
-            HelperRequest::List(folder) => json!(OwnRightsReader.list(self.check(&folder)?)),
-            HelperRequest::Start { name, inherit, family, cookie } => {
+            HelperRequest::ListKeys(folder) => {
+                self.check_permitted(&folder)?;
+                json!(OwnRightsReader.list(&folder))
+            }
+            HelperRequest::StartChild { name, inheritance } => {
                 ensure!(!self.children.contains_key(&name), "it is running already");
-                let child = start(&name, inherit, family, cookie)?;
+                let child = spawn_child(&self.load_config(MASTER)?, &name, inheritance)?;
                 json!(self.children.entry(name).or_insert(child).id())
             }
-            HelperRequest::Signal { name, signal } => json!(kill(pid(self.child(&name)?), Signal::try_from(signal)?)?),
-            HelperRequest::Poll(name) => {
-                let status = self.child(&name)?.try_wait()?;
-                if let Some(child) = status.and_then(|_| self.children.remove(&name)) {
-                    // What it left behind, such as its procd, would get in the way of the next.
-                    let _ = killpg(pid(&child), Signal::SIGKILL);
-                }
-                json!(status.map(ExitStatusExt::into_raw))
+            HelperRequest::SignalChild { name, signal } => {
+                kill(pid_of(self.child(&name)?), Signal::try_from(signal)?)?;
+                Value::Null
             }
+            HelperRequest::ReapChild(name) => json!(self.reap(&name)?.map(ExitStatus::into_raw)),
         })
     }
 
@@ -82,81 +83,115 @@ impl RootHelperService {
         self.children.get_mut(name).context("it is not running")
     }
 
-    fn check<'a>(&mut self, path: &'a Path) -> anyhow::Result<&'a Path> {
-        let is_within = |permitted: &PathBuf| {
-            path.strip_prefix(permitted)
-                .is_ok_and(|rest| rest.components().all(|part| matches!(part, Component::Normal(_))))
-        };
-        let permitted = self.permitted.get_or_insert_default();
-        if !permitted.iter().any(is_within) {
-            // A reconfig may have named it.
-            let source = ConfigSource::from_process();
-            for subsystem in [MASTER, COLLECTOR, NEGOTIATOR] {
-                permitted.extend(
-                    eyrie_security::SecuritySettings::read(&Config::load(&source, subsystem, None)?)?.vault_paths(),
-                );
-            }
-            permitted.sort();
-            permitted.dedup();
+    fn reap(&mut self, name: &str) -> anyhow::Result<Option<ExitStatus>> {
+        let child = self.child(name)?;
+        let Some(status) = child.try_wait()? else { return Ok(None) };
+        kill_leftovers(child);
+        self.children.remove(name);
+        Ok(Some(status))
+    }
+
+    fn stop_children(mut self) -> io::Result<()> {
+        for child in self.children.values() {
+            // A child that cannot be signalled is killed below, or has exited already.
+            let _ = kill(pid_of(child), Signal::SIGQUIT);
         }
-        ensure!(
-            permitted.iter().any(is_within),
-            "{} was not in the config when Eyrie started; restart it",
-            path.display()
-        );
-        Ok(path)
+        let deadline = Instant::now() + ORPHAN_STOP_TIMEOUT;
+        for child in self.children.values_mut() {
+            while child.try_wait()?.is_none() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            kill_leftovers(child);
+        }
+        Ok(())
+    }
+
+    /// Fails unless the path is a key's by the config as it was at the start, or as it is now.
+    fn check_permitted(&mut self, path: &Path) -> anyhow::Result<()> {
+        let leads_to_path = |permitted: &PathBuf| {
+            let rest = path.strip_prefix(permitted);
+            rest.is_ok_and(|rest| rest.components().all(|component| matches!(component, Component::Normal(_))))
+        };
+        if self.key_paths.get_or_insert_default().iter().any(leads_to_path) {
+            return Ok(());
+        }
+        // A reconfig may have named it.
+        let mut configured = Vec::new();
+        for subsystem in [MASTER, COLLECTOR, NEGOTIATOR] {
+            configured.extend(SecuritySettings::read(&self.load_config(subsystem)?)?.vault_paths());
+        }
+        let key_paths = self.key_paths.get_or_insert_default();
+        key_paths.extend(configured);
+        key_paths.sort();
+        key_paths.dedup();
+        let is_permitted = key_paths.iter().any(leads_to_path);
+        ensure!(is_permitted, "{} was not in the config when Eyrie started; restart it", path.display());
+        Ok(())
+    }
+
+    fn load_config(&self, subsystem: &str) -> anyhow::Result<Config> {
+        let local_name = if subsystem == MASTER { self.local_name.as_deref() } else { None };
+        Ok(Config::load(&ConfigSource::from_process(), subsystem, local_name)?)
     }
 }
 
-fn start(name: &str, inherit: String, family: Option<String>, cookie: String) -> anyhow::Result<Child> {
-    let master = Config::load(&ConfigSource::from_process(), MASTER, None)?;
-    let entries = DaemonListEntry::all(&master)?;
-    let entry =
-        entries.iter().find(|entry| entry.name == name && !entry.is_played).context("it is not in DAEMON_LIST")?;
+fn spawn_child(master: &Config, name: &str, inheritance: ChildInheritance) -> anyhow::Result<Child> {
+    let entries = DaemonListEntry::all(master)?;
+    let entry = entries.iter().find(|entry| entry.name == name && entry.runs_as != RunsAs::InProcess);
+    let entry = entry.context("it is not in DAEMON_LIST")?;
     let program =
         entry.program.as_ref().with_context(|| format!("the knob {name} must give the path of its program"))?;
 
-    let program = if entry.is_apart { Path::new("/proc/self/exe") } else { program };
-    let mut command = Command::new(program);
-    match entry.is_apart {
-        true => command.arg0("eyrie").arg(entry.subsystem.unwrap_or_default().to_lowercase()),
-        false => command.arg0(program.file_name().unwrap_or_default()),
-    };
+    let mut command;
+    if entry.runs_as == RunsAs::EyrieChild {
+        command = Command::new("/proc/self/exe");
+        command.arg0("eyrie").arg(entry.subsystem.unwrap_or_default().to_lowercase());
+    } else {
+        command = Command::new(program);
+        command.arg0(program.file_name().unwrap_or_default());
+    }
     command.envs(entry.environment.iter().cloned());
-    if entry.is_condor {
-        let host = HostEndpoints::read(&master, entries.iter().find(|entry| entry.name == COLLECTOR))?;
-        let place = host.place(entry, &master)?;
-        let lacks = |flag| entry.option(&[flag]).is_none();
-        command.arg("-f");
-        command.args(
-            entry.local_name().filter(|_| lacks("-local-name")).into_iter().flat_map(|name| ["-local-name", name]),
-        );
-        command.args(place.sock.iter().filter(|_| lacks("-sock")).flat_map(|sock| ["-sock", sock]));
-        if let Some(port) = place.port.filter(|port| *port != 0 && place.sock.is_none()) {
-            command.args(["-p", &port.to_string()]).env("_CONDOR_USE_SHARED_PORT", "false");
+    if entry.uses_daemon_core {
+        let endpoint = HostEndpoints::read(master, &entries)?.endpoint_of(entry, master)?;
+        add_daemon_core_flags(&mut command, entry, &endpoint);
+        command.env("CONDOR_INHERIT", inheritance.condor_inherit);
+        command.env("CONDOR_PRIVATE_SHARED_PORT_COOKIE", inheritance.shared_port_cookie);
+        if let Some(claim) = inheritance.family_session {
+            command.env("CONDOR_PRIVATE_INHERIT", format!("FamilySessionKey:{claim}"));
         }
-        command.env("CONDOR_INHERIT", inherit).env("CONDOR_PRIVATE_SHARED_PORT_COOKIE", cookie);
-        command.envs(family.map(|claim| ("CONDOR_PRIVATE_INHERIT", format!("FamilySessionKey:{claim}"))));
     }
     if let Some(user) = master.get(&format!("{name}_USERID"))? {
         let user = User::from_name(&user)?.with_context(|| format!("{name}_USERID names no user"))?;
         command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
     }
+    // Standard output is the pipe to the master, which no child may write into.
     command.args(&entry.arguments).stdin(Stdio::null()).stdout(io::stderr()).process_group(0);
-    command
-        .spawn()
-        .with_context(|| format!("cannot run {}; install it, or take {name} out of DAEMON_LIST", program.display()))
+    command.spawn().with_context(|| {
+        format!("cannot run {}; install it, or take {name} out of DAEMON_LIST", command.get_program().display())
+    })
 }
 
-fn pid(child: &Child) -> Pid {
+/// Tells the child to stay in the foreground, and its name and endpoint unless its `_ARGS` do.
+fn add_daemon_core_flags(command: &mut Command, entry: &DaemonListEntry, endpoint: &Endpoint) {
+    command.arg("-f");
+    for (flag, value) in [("-local-name", entry.local_name()), ("-sock", endpoint.sock.as_deref())] {
+        if let Some(value) = value
+            && flag_value(&entry.arguments, &[flag]).is_none()
+        {
+            command.args([flag, value]);
+        }
+    }
+    if let Endpoint { port: Some(port @ 1..), sock: None } = endpoint {
+        command.args(["-p", &port.to_string()]).env("_CONDOR_USE_SHARED_PORT", "false");
+    }
+}
+
+/// Kills the child's process group. What it left behind, such as its procd, would get in the way of the next.
+fn kill_leftovers(child: &Child) {
+    // Usually the group is empty, which is an error to the kernel.
+    let _ = killpg(pid_of(child), Signal::SIGKILL);
+}
+
+fn pid_of(child: &Child) -> Pid {
     Pid::from_raw(child.id() as i32)
-}
-
-/// A service manager signals every process, and the master needs this one to stop in good order.
-/// The signals are caught and not ignored, since stock daemons would inherit that.
-fn outlive_signals() -> std::io::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-    let _inside = runtime.enter();
-    let kinds = [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup(), SignalKind::quit()];
-    kinds.into_iter().chain(WARNING_SIGNALS).try_for_each(|kind| signal(kind).map(drop))
 }

@@ -1,3 +1,5 @@
+//! The state file's format, what is refused, and when the file is written.
+
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
@@ -9,7 +11,7 @@ use eyrie_store::{AdRecord, CollectorOrigin};
 
 use super::*;
 
-/// Written by hand from docs/restart.md. Every later Eyrie must read it, or say which version it is.
+/// These bytes follow docs/restart.md, and not the code. Every later Eyrie must read it, or say which version it is.
 const VERSION_1: &[u8] = b"Eyrie state\n\x01\0\0\0\
     \x01\x09COLLECTOR\x64\x01\x03SUB\
     \x02\
@@ -33,7 +35,7 @@ fn config() -> Config {
         .unwrap()
 }
 
-fn put(path: &Path, bytes: &[u8], mode: u32) {
+fn write_file(path: &Path, bytes: &[u8], mode: u32) {
     fs::write(path, bytes).and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode))).unwrap();
 }
 
@@ -42,10 +44,8 @@ fn refusal(path: &Path) -> String {
 }
 
 fn state(path: PathBuf) -> SavedState {
-    SavedState::new(
-        SavedStateSettings { path, interval: Some(Duration::MAX), is_elastic: false, own: OwnAds::default() },
-        AdsAndSessions::default(),
-    )
+    let settings = SavedStateSettings { path, interval: SaveInterval::Adaptive, own_ads: OwnAds::default() };
+    SavedState::new(settings, AdsAndSessions::default())
 }
 
 fn advertise(state: &SavedState, expires: i64) {
@@ -54,7 +54,7 @@ fn advertise(state: &SavedState, expires: i64) {
     let secrets = Secrets::default();
     let origin = CollectorOrigin::default();
     state
-        .ads("COLLECTOR")
+        .ads_of("COLLECTOR")
         .store
         .put(&AdKind::Slot, AdRecord { key, ad, secrets, private: None, expires, origin })
         .unwrap();
@@ -63,27 +63,29 @@ fn advertise(state: &SavedState, expires: i64) {
 #[test]
 fn version_1_is_read_and_written_as_documented() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    put(file.path(), VERSION_1, 0o600);
+    write_file(file.path(), VERSION_1, 0o600);
     let settings = &eyrie_collector::CollectorSettings::read(&config(), Vec::new()).unwrap();
-    let heirs = [("COLLECTOR", None), ("SUB", Some("COLLECTOR"))].map(|(name, parent)| StartingCollector {
+    let collectors = [("COLLECTOR", None), ("SUB", Some("COLLECTOR"))].map(|(name, parent)| StartingCollector {
         name,
         parent,
         settings,
     });
-    let kept = AdsAndSessions::read(&mut file::open(file.path(), Uid::effective()).unwrap(), &heirs, 110).unwrap().0;
+    let restored =
+        AdsAndSessions::read(&mut file::open(file.path(), Uid::effective()).unwrap(), &collectors, 110).unwrap().0;
 
-    let store = &kept.ads["COLLECTOR"].store;
-    let [a, b] = ["a", "b"].map(|key| store.get(&AdKind::Slot, key).unwrap());
+    let store = &restored.ads["COLLECTOR"].store;
+    let a = store.get(&AdKind::Slot, "a").unwrap();
+    let b = store.get(&AdKind::Slot, "b").unwrap();
     assert_eq!((a.ad.to_string().as_str(), a.expires), ("Name = \"a\"\nCpus = 4\nStart = Cpus > 1\n", 1000));
     assert_eq!(a.private.as_ref().unwrap().secrets.expose("ClaimId").as_deref(), Some("hush"));
     assert_eq!(b.ad.to_string(), "Name = \"b\"\nStart = Cpus > 1\nRank = Cpus > 1\n");
     assert_eq!([a.origin, b.origin], [CollectorOrigin::default(), store.view("SUB", CollectorOrigin::default())]);
 
-    let contents = kept.contents(&OwnAds::default(), 110);
+    let contents = restored.into_file_contents(&OwnAds::default(), 110);
     let security = Security::new(eyrie_security::SecuritySettings::read(&config()).unwrap(), || 110);
     let refused = security.restore_sessions(contents.sessions[0].1.clone()).1;
     assert!(refused.into_keys().eq(["made with another signing key, pool password, map file or set of CAs"]));
-    file::replace(file.path(), |out| contents.write(out)).unwrap();
+    file::replace(file.path(), |sink| contents.write(sink)).unwrap();
     assert_eq!(fs::read(file.path()).unwrap().escape_ascii().to_string(), VERSION_1.escape_ascii().to_string());
 }
 
@@ -91,11 +93,11 @@ fn version_1_is_read_and_written_as_documented() {
 fn a_file_that_is_cut_short_or_has_any_byte_changed_is_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for at in 0..VERSION_1.len() {
-        put(file.path(), &VERSION_1[..at], 0o600);
+        write_file(file.path(), &VERSION_1[..at], 0o600);
         assert!(refusal(file.path()).contains("cut short"));
         let mut changed = VERSION_1.to_vec();
         changed[at] ^= 3;
-        put(file.path(), &changed, 0o600);
+        write_file(file.path(), &changed, 0o600);
         let why = match at {
             0..12 => "not a state file",
             12 => "its format is version 2, and this Eyrie reads 1",
@@ -109,12 +111,14 @@ fn a_file_that_is_cut_short_or_has_any_byte_changed_is_refused() {
 #[test]
 fn a_file_that_someone_else_could_have_written_is_refused() {
     let folder = tempfile::tempdir().unwrap();
-    let [path, link, pipe] = ["state", "link", "pipe"].map(|name| folder.path().join(name));
+    let path = folder.path().join("state");
+    let link = folder.path().join("link");
+    let pipe = folder.path().join("pipe");
     for mode in [0o620, 0o602] {
-        put(&path, VERSION_1, mode);
+        write_file(&path, VERSION_1, mode);
         assert!(refusal(&path).contains("others may have written it"));
     }
-    put(&path, VERSION_1, 0o600);
+    write_file(&path, VERSION_1, 0o600);
     let stranger = Uid::from_raw(Uid::effective().as_raw() + 1);
     assert!(file::open(&path, stranger).err().unwrap().to_string().contains("belongs to user"));
     std::os::unix::fs::symlink(&path, &link).unwrap();
@@ -127,8 +131,8 @@ fn a_file_that_someone_else_could_have_written_is_refused() {
 fn a_write_that_fails_leaves_the_older_file_and_no_other() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("state");
-    put(&path, VERSION_1, 0o600);
-    assert!(file::replace(&path, |out| out.write_all(b"half").and(Err(io::ErrorKind::StorageFull.into()))).is_err());
+    write_file(&path, VERSION_1, 0o600);
+    assert!(file::replace(&path, |sink| sink.write_all(b"half").and(Err(io::ErrorKind::StorageFull.into()))).is_err());
     assert_eq!((fs::read(&path).unwrap().as_slice(), fs::read_dir(&folder).unwrap().count()), (VERSION_1, 1));
 }
 
@@ -137,18 +141,18 @@ fn it_is_written_only_after_a_change_and_only_for_its_owner() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("state");
     let state = state(path.clone());
-    let is_rewritten = |is_last| {
-        put(&path, b"old", 0o644);
-        state.write(is_last);
+    let is_rewritten = |kind| {
+        write_file(&path, b"old", 0o644);
+        state.write(kind);
         fs::read(&path).unwrap() != b"old"
     };
     advertise(&state, 1);
-    assert!(is_rewritten(false) && fs::metadata(&path).unwrap().mode() & 0o777 == 0o600);
-    assert!(!is_rewritten(false) && is_rewritten(true));
+    assert!(is_rewritten(SaveKind::Periodic) && fs::metadata(&path).unwrap().mode() & 0o777 == 0o600);
+    assert!(!is_rewritten(SaveKind::Periodic) && is_rewritten(SaveKind::Last));
     advertise(&state, 1);
-    assert!(is_rewritten(false));
+    assert!(is_rewritten(SaveKind::Periodic));
     fs::remove_file(&path).unwrap();
-    state.write(false);
+    state.write(SaveKind::Periodic);
     assert!(path.exists());
 }
 
@@ -157,10 +161,10 @@ fn saving_resumes_when_a_missing_spool_is_back() {
     let folder = tempfile::tempdir().unwrap();
     let spool = folder.path().join("spool");
     let state = state(spool.join("state"));
-    state.write(false);
-    assert!(*state.latest.lock() == LastSave::Failed);
+    state.write(SaveKind::Periodic);
+    assert!(*state.last_save.lock() == LastSave::Failed);
     fs::create_dir(&spool).unwrap();
-    state.write(false);
+    state.write(SaveKind::Periodic);
     assert!(file::open(&spool.join("state"), Uid::effective()).is_ok());
 }
 
@@ -168,7 +172,7 @@ fn saving_resumes_when_a_missing_spool_is_back() {
 fn costly_saves_come_less_often_unless_the_interval_was_chosen() {
     let pause = |knobs, cost| {
         let config = Config::load(&ConfigSource::text(knobs), "MASTER", None).unwrap();
-        SavedStateSettings::read(&config, MASTER, &[]).unwrap().pause_after(Duration::from_secs(cost)).as_secs()
+        SavedStateSettings::read(&config, MASTER, Vec::new()).unwrap().pause_after(Duration::from_secs(cost)).as_secs()
     };
     assert_eq!([pause("", 1), pause("", 10), pause("EYRIE_SNAPSHOT_INTERVAL = 60", 10)], [60, 200, 60]);
 }
