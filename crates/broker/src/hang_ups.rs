@@ -13,13 +13,13 @@ use crate::Broker;
 const GENERATION: Duration = Duration::from_secs(60);
 const MAX_IDS: usize = 100_000;
 
-pub(crate) struct HangUps {
+pub(crate) struct RecentHangUps {
     newer: SipHashSet<u64>,
     older: SipHashSet<u64>,
     turned: Instant,
 }
 
-impl HangUps {
+impl RecentHangUps {
     pub(crate) fn new() -> Self {
         Self { newer: SipHashSet::default(), older: SipHashSet::default(), turned: Instant::now() }
     }
@@ -39,11 +39,11 @@ impl HangUps {
 
 impl LocalBroker for Broker {
     fn presence(&self, contact: &CcbContact) -> Option<BrokerPresence> {
-        let own = self.ledger.get().map(|_| self.address())?;
+        let own = self.ccbids.get().map(|_| self.address())?;
         if own.sock() != contact.broker.sock() || own.sockets() != contact.broker.sockets() {
             return None;
         }
-        if self.lines.lock().as_ref()?.contains_key(&contact.id) {
+        if self.targets.lock().as_ref()?.contains_key(&contact.id) {
             return Some(BrokerPresence::Connected);
         }
         let hang_ups = self.hang_ups.lock();

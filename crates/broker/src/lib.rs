@@ -1,12 +1,12 @@
 //! The broker role (CCB). A daemon that cannot be dialled, the target, keeps a connection open to here. A requester
 //! asks over that for the target to connect to it, or, if it cannot be dialled either, to be relayed.
 
-mod file;
+mod ccbid_table;
 mod hang_ups;
-mod ledger;
-mod line;
+mod reconnect_file;
 mod relay;
 mod request;
+mod request_queue;
 mod settings;
 mod stats;
 mod target;
@@ -21,10 +21,10 @@ pub use settings::BrokerSettings;
 use tokio::sync::Notify;
 use tracing::warn;
 
-use crate::hang_ups::HangUps;
-use crate::ledger::Ledger;
-use crate::line::Line;
-use crate::stats::Stats;
+use crate::ccbid_table::CcbIdTable;
+use crate::hang_ups::RecentHangUps;
+use crate::request_queue::RequestQueue;
+use crate::stats::BrokerStats;
 
 /// A pilot may hold no more than the right to advertise itself.
 const TARGETS: &[AccessLevel] =
@@ -35,23 +35,23 @@ pub struct Broker {
     settings: RwLock<Arc<BrokerSettings>>,
     reconfigured: Notify,
     /// The targets that are connected, by id. `None` while the broker is off.
-    lines: Mutex<Option<SipHashMap<u64, Arc<Line>>>>,
-    hang_ups: Mutex<HangUps>,
+    targets: Mutex<Option<SipHashMap<u64, Arc<RequestQueue>>>>,
+    hang_ups: Mutex<RecentHangUps>,
     /// Opened for the first target, so that a broker that nobody uses has no task and no file.
-    ledger: OnceLock<Arc<Ledger>>,
-    stats: Stats,
+    ccbids: OnceLock<Arc<CcbIdTable>>,
+    stats: BrokerStats,
 }
 
 impl Broker {
     pub fn start(daemon: Arc<Daemon>, settings: BrokerSettings) -> Arc<Self> {
         let broker = Arc::new(Self {
             daemon,
-            lines: Mutex::new(settings.enabled.then(SipHashMap::default)),
-            stats: Stats::new(settings.window),
+            targets: Mutex::new(settings.enabled.then(SipHashMap::default)),
+            stats: BrokerStats::new(settings.window),
             settings: RwLock::new(Arc::new(settings)),
             reconfigured: Notify::new(),
-            hang_ups: Mutex::new(HangUps::new()),
-            ledger: OnceLock::new(),
+            hang_ups: Mutex::new(RecentHangUps::new()),
+            ccbids: OnceLock::new(),
         });
         Daemon::add_local_broker(&broker);
         let one = broker.clone();
@@ -61,37 +61,37 @@ impl Broker {
         broker.daemon.route(&[Command::CCB_REQUEST], &[AccessLevel::Read], move |request| two.clone().request(request));
         broker.daemon.describe_also(move |ad| {
             if let Some(broker) = three.upgrade() {
-                broker.stats.write(ad, broker.ledger.get().map_or(0, |ledger| ledger.len()));
+                broker.stats.write(ad, broker.ccbids.get().map_or(0, |ccbids| ccbids.len()));
             }
         });
         broker
     }
 
     pub fn reconfigure(&self, settings: BrokerSettings) {
-        if self.ledger.get().is_some_and(|ledger| ledger.path() != settings.file(&self.address())) {
+        if self.ccbids.get().is_some_and(|ccbids| ccbids.path() != settings.file(&self.address())) {
             warn!("the new place of the CCB reconnect file takes effect at the next restart");
         }
         match settings.enabled {
-            true => _ = self.lines.lock().get_or_insert_default(),
+            true => _ = self.targets.lock().get_or_insert_default(),
             false => self.hang_up(),
         }
         self.stats.set_window(settings.window);
         *self.settings.write() = Arc::new(settings);
         self.reconfigured.notify_one();
-        self.lines.lock().iter().flat_map(SipHashMap::values).for_each(|line| line.wake());
+        self.targets.lock().iter().flat_map(SipHashMap::values).for_each(|queue| queue.wake());
     }
 
     /// Disconnects the targets, and saves their ids.
     pub async fn stop(&self) {
         self.hang_up();
-        if let Some(ledger) = self.ledger.get() {
-            ledger.save().await;
+        if let Some(ccbids) = self.ccbids.get() {
+            ccbids.save().await;
         }
     }
 
     fn hang_up(&self) {
-        let lines = self.lines.lock().take();
-        lines.iter().flat_map(SipHashMap::values).for_each(|line| line.close());
+        let targets = self.targets.lock().take();
+        targets.iter().flat_map(SipHashMap::values).for_each(|queue| queue.close());
     }
 
     /// Where anyone can dial it.

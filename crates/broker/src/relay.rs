@@ -13,53 +13,53 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tracing::debug;
 
 use crate::Broker;
-use crate::line::Line;
-use crate::request::{Refusal, while_waiting};
-use crate::stats::{Count, Gauge};
+use crate::request::{CcbRefusal, while_waiting};
+use crate::request_queue::RequestQueue;
+use crate::stats::{BrokerCounter, BrokerGauge};
 
 const CHUNK: usize = 32 << 10;
 /// How long one end may carry on after the other has finished.
 const LINGER: Duration = Duration::from_secs(60);
 
 /// A target that has connected to the broker for a requester.
-pub(crate) struct Meeting {
-    place: Place,
+pub(crate) struct PendingRelay {
+    permit: RelayPermit,
     target: Stream,
     /// What the target would have said, had it reached the requester itself.
     hello: Box<CcbMessage>,
 }
 
 /// One of the relays that the limits allow.
-struct Place {
+struct RelayPermit {
     broker: Arc<Broker>,
-    stage: Gauge,
+    stage: BrokerGauge,
 }
 
 impl Broker {
-    pub(crate) async fn meet(
+    pub(crate) async fn await_target(
         self: &Arc<Self>,
-        line: Arc<Line>,
-        note: &CcbMessage,
+        queue: Arc<RequestQueue>,
+        message: &CcbMessage,
         requester: &mut Stream,
-    ) -> Result<Meeting, Refusal> {
-        self.stats.add(Count::RelayRequests, 1);
-        let limits = self.settings().relay.ok_or(Refusal::NoRelay)?;
+    ) -> Result<PendingRelay, CcbRefusal> {
+        self.stats.add(BrokerCounter::RelayRequests, 1);
+        let limits = self.settings().relay.ok_or(CcbRefusal::NoRelay)?;
         let (handshakes, relays) = self.stats.rise_for_handshake();
-        let place = Place { broker: self.clone(), stage: Gauge::Handshakes };
+        let permit = RelayPermit { broker: self.clone(), stage: BrokerGauge::Handshakes };
         if handshakes + relays > limits.sessions {
-            return Err(Refusal::Limit("CCB_SERVER_MAX_STREAMING_SESSIONS"));
+            return Err(CcbRefusal::Limit("CCB_SERVER_MAX_STREAMING_SESSIONS"));
         }
         if handshakes > limits.handshakes {
-            return Err(Refusal::Limit("CCB_SERVER_MAX_STREAMING_HANDSHAKES"));
+            return Err(CcbRefusal::Limit("CCB_SERVER_MAX_STREAMING_HANDSHAKES"));
         }
         // A connect id of our own: the requester's might be guessable, or be that of another request.
         let mut callback = self.daemon.expect_callback()?;
         let address = self.address().to_string();
-        let mut call = line.place(address.clone(), callback.connect_id(), note.name.clone())?;
+        let mut pending = queue.push(address.clone(), callback.connect_id(), message.name.clone())?;
         let hello = CcbMessage {
             address,
-            secret: note.secret.clone(),
-            request: call.number().to_string(),
+            secret: message.secret.clone(),
+            request: pending.number().to_string(),
             ..CcbMessage::default()
         };
         let arrival = async {
@@ -67,30 +67,30 @@ impl Broker {
             tokio::select! {
                 biased;
                 arrived = &mut arrival => return Ok(arrived),
-                report = call.report() => report?,
+                report = pending.report() => report?,
             }
             Ok(arrival.await)
         };
         let (target, _) = while_waiting(requester, limits.handshake_timeout, arrival).await?;
-        Ok(Meeting { place, target, hello: Box::new(hello) })
+        Ok(PendingRelay { permit, target, hello: Box::new(hello) })
     }
 }
 
-impl Meeting {
+impl PendingRelay {
     /// The two ends then authenticate each other and encrypt, so the broker cannot read what it carries.
     pub(crate) async fn relay(self, mut requester: Stream) {
-        let Self { mut place, target, hello } = self;
-        let stats = &place.broker.stats;
+        let Self { mut permit, target, hello } = self;
+        let stats = &permit.broker.stats;
         if let Err(why) = Box::pin(introduce(&mut requester, hello)).await {
             return debug!("a requester left as its relay began: {why}");
         }
         stats.begin_relay();
-        place.stage = Gauge::Relays;
+        permit.stage = BrokerGauge::Relays;
 
         let [(one, from_one), (two, from_two)] = [requester, target].map(Stream::into_transport);
         let (read_one, write_one) = tokio::io::split(one);
         let (read_two, write_two) = tokio::io::split(two);
-        let count = |bytes| stats.add(Count::RelayBytes, bytes);
+        let count = |bytes| stats.add(BrokerCounter::RelayBytes, bytes);
         let mut there = pin!(pump(from_one, read_one, write_two, count));
         let mut back = pin!(pump(from_two, read_two, write_one, count));
         let (first, rest) = tokio::select! {
@@ -99,7 +99,7 @@ impl Meeting {
         };
         if let Err(why) = first.and(tokio::time::timeout(LINGER, rest).await.map_err(io::Error::from).flatten()) {
             debug!("a relay broke: {why}");
-            stats.add(Count::RelaysFailed, 1);
+            stats.add(BrokerCounter::RelaysFailed, 1);
         }
     }
 }
@@ -140,7 +140,7 @@ async fn pump(
     copied
 }
 
-impl Drop for Place {
+impl Drop for RelayPermit {
     fn drop(&mut self) {
         self.broker.stats.fall(self.stage);
     }

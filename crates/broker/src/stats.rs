@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 const STEPS: u32 = 5;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Count {
+pub(crate) enum BrokerCounter {
     Reconnects,
     Requests,
     NotFound,
@@ -36,7 +36,7 @@ const COUNTS: [&str; 9] = [
 ];
 
 #[derive(Clone, Copy)]
-pub(crate) enum Gauge {
+pub(crate) enum BrokerGauge {
     Targets,
     Handshakes,
     Relays,
@@ -46,10 +46,10 @@ pub(crate) enum Gauge {
 const GAUGES: [&str; 4] =
     ["CCBEndpointsConnected", "CCBStreamingHandshakesActive", "CCBStreamingActive", "CCBEndpointsRegistered"];
 
-pub(crate) struct Stats(Mutex<Figures>);
+pub(crate) struct BrokerStats(Mutex<BrokerFigures>);
 
 #[derive(Default)]
-struct Figures {
+struct BrokerFigures {
     window: Duration,
     total: [usize; COUNTS.len()],
     recent: VecDeque<(Instant, [usize; COUNTS.len()])>,
@@ -57,46 +57,46 @@ struct Figures {
     peaks: [usize; GAUGES.len()],
 }
 
-impl Stats {
+impl BrokerStats {
     pub(crate) fn new(window: Duration) -> Self {
-        Self(Mutex::new(Figures { window, ..Figures::default() }))
+        Self(Mutex::new(BrokerFigures { window, ..BrokerFigures::default() }))
     }
 
     pub(crate) fn set_window(&self, window: Duration) {
         self.0.lock().window = window;
     }
 
-    pub(crate) fn add(&self, count: Count, amount: usize) {
+    pub(crate) fn add(&self, count: BrokerCounter, amount: usize) {
         self.0.lock().add(count, amount);
     }
 
-    pub(crate) fn rise(&self, gauge: Gauge) {
+    pub(crate) fn rise(&self, gauge: BrokerGauge) {
         self.0.lock().shift(gauge, 1);
     }
 
-    pub(crate) fn fall(&self, gauge: Gauge) {
+    pub(crate) fn fall(&self, gauge: BrokerGauge) {
         self.0.lock().shift(gauge, -1);
     }
 
     /// Counts one more handshake, and returns the handshakes and the relays of that same moment.
     pub(crate) fn rise_for_handshake(&self) -> (usize, usize) {
         let mut figures = self.0.lock();
-        figures.shift(Gauge::Handshakes, 1);
-        (figures.levels[Gauge::Handshakes as usize], figures.levels[Gauge::Relays as usize])
+        figures.shift(BrokerGauge::Handshakes, 1);
+        (figures.levels[BrokerGauge::Handshakes as usize], figures.levels[BrokerGauge::Relays as usize])
     }
 
     /// Turns a handshake into a relay in one step, so that their sum is always right.
     pub(crate) fn begin_relay(&self) {
         let mut figures = self.0.lock();
-        figures.shift(Gauge::Handshakes, -1);
-        figures.shift(Gauge::Relays, 1);
-        figures.add(Count::Relays, 1);
+        figures.shift(BrokerGauge::Handshakes, -1);
+        figures.shift(BrokerGauge::Relays, 1);
+        figures.add(BrokerCounter::Relays, 1);
     }
 
     pub(crate) fn write(&self, ad: &mut AdBuilder, ids: usize) {
         let mut figures = self.0.lock();
         figures.age();
-        figures.set(Gauge::Ids, ids);
+        figures.set(BrokerGauge::Ids, ids);
         for (at, name) in COUNTS.into_iter().enumerate() {
             let recent: usize = figures.recent.iter().map(|(_, counts)| counts[at]).sum();
             ad.set(name, figures.total[at] as i64).set(&format!("Recent{name}"), recent as i64);
@@ -107,8 +107,8 @@ impl Stats {
     }
 }
 
-impl Figures {
-    fn add(&mut self, count: Count, amount: usize) {
+impl BrokerFigures {
+    fn add(&mut self, count: BrokerCounter, amount: usize) {
         self.age();
         if self.recent.back().is_none_or(|(start, _)| start.elapsed() >= self.window / STEPS) {
             self.recent.push_back((Instant::now(), Default::default()));
@@ -121,11 +121,11 @@ impl Figures {
         while self.recent.pop_front_if(|(start, _)| start.elapsed() >= self.window).is_some() {}
     }
 
-    fn shift(&mut self, gauge: Gauge, by: isize) {
+    fn shift(&mut self, gauge: BrokerGauge, by: isize) {
         self.set(gauge, self.levels[gauge as usize].saturating_add_signed(by));
     }
 
-    fn set(&mut self, gauge: Gauge, level: usize) {
+    fn set(&mut self, gauge: BrokerGauge, level: usize) {
         let at = gauge as usize;
         (self.levels[at], self.peaks[at]) = (level, self.peaks[at].max(level));
     }

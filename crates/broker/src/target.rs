@@ -12,18 +12,18 @@ use eyrie_wire::{Address, Command, Stream, WireError};
 use tracing::{debug, info, warn};
 
 use crate::Broker;
-use crate::file::Entry;
-use crate::ledger::Tenancy;
-use crate::line::{Line, Next};
-use crate::stats::{Count, Gauge};
+use crate::ccbid_table::CcbIdLease;
+use crate::reconnect_file::ReconnectEntry;
+use crate::request_queue::{RequestQueue, TargetStep};
+use crate::stats::{BrokerCounter, BrokerGauge};
 
 /// Calls are numbered from 1, so this marks one that only tests the target.
 const PROBE: &str = "0";
 
-struct Target {
+struct CcbTarget {
     broker: Arc<Broker>,
-    tenancy: Tenancy,
-    line: Arc<Line>,
+    lease: CcbIdLease,
+    queue: Arc<RequestQueue>,
     stream: Stream,
     socket: SocketAddr,
     peer: Peer,
@@ -40,33 +40,33 @@ impl Broker {
     pub(crate) async fn register(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let off = || CommandError::Refused("ENABLE_CCB_SERVER is false here, or the broker is stopping".into());
         request.stream()?.set_limit(MAX_NOTE);
-        let note = CcbMessage::read(&mut request.receive().await?)?;
+        let message = CcbMessage::read(&mut request.receive().await?)?;
         let socket = request.peer().socket();
-        if self.lines.lock().is_none() {
+        if self.targets.lock().is_none() {
             return Err(off());
         }
         if !request.stay() {
             return Ok(AfterCommand::Close);
         }
-        let (tenancy, cookie) = self.admit(&note, socket).await?;
+        let (lease, cookie) = self.assign_ccbid(&message, socket).await?;
         let peer = request.peer().clone();
-        let id = tenancy.id;
-        let line = Arc::<Line>::default();
+        let id = lease.id;
+        let queue = Arc::<RequestQueue>::default();
         let stream = request.into_stream()?;
-        let replaced = self.lines.lock().as_mut().ok_or_else(off)?.insert(id, line.clone());
+        let replaced = self.targets.lock().as_mut().ok_or_else(off)?.insert(id, queue.clone());
         replaced.inspect(|old| old.close());
         self.hang_ups.lock().remove(id);
-        self.stats.rise(Gauge::Targets);
+        self.stats.rise(BrokerGauge::Targets);
         let broker = self.clone();
-        let host = host_in(&note.name);
+        let host = host_in(&message.name);
         let quiet_since = Instant::now();
         let mut target =
-            Box::new(Target { broker, tenancy, line, stream, socket, peer, host, quiet_since, is_probed: false });
+            Box::new(CcbTarget { broker, lease, queue, stream, socket, peer, host, quiet_since, is_probed: false });
 
         let ccbid = CcbContact { broker: self.address(), id }.to_string();
         let secret = cookie.to_string();
         target.send(&CcbMessage { ccbid, secret, ..CcbMessage::of(Command::CCB_REGISTER) }).await?;
-        debug!(peer = %socket, "{} registered as CCB id {id}", note.name);
+        debug!(peer = %socket, "{} registered as CCB id {id}", message.name);
         // A task of its own, so that what the handshake needed is freed.
         self.daemon.spawn_for_peer(async move {
             let ended = CpuActivity::Ccb.watch(std::pin::pin!(target.serve())).await;
@@ -84,22 +84,26 @@ impl Broker {
     }
 
     /// Its id and its cookie.
-    async fn admit(self: &Arc<Self>, note: &CcbMessage, socket: SocketAddr) -> Result<(Tenancy, u64), CommandError> {
-        let ledger = self.ledger().await;
+    async fn assign_ccbid(
+        self: &Arc<Self>,
+        message: &CcbMessage,
+        socket: SocketAddr,
+    ) -> Result<(CcbIdLease, u64), CommandError> {
+        let ccbids = self.ccbids().await;
         let ip = socket.ip();
-        let old_id = note.ccbid.rsplit_once('#').and_then(|(_, id)| id.parse().ok());
-        if let Some((id, cookie)) = old_id.zip(note.secret.parse().ok()) {
-            match ledger.reenter(Entry { ip, id, cookie }, self.settings().reconnect_from_any_ip) {
-                Ok(tenancy) => {
-                    self.stats.add(Count::Reconnects, 1);
-                    return Ok((tenancy, cookie));
+        let old_id = message.ccbid.rsplit_once('#').and_then(|(_, id)| id.parse().ok());
+        if let Some((id, cookie)) = old_id.zip(message.secret.parse().ok()) {
+            match ccbids.reclaim(ReconnectEntry { ip, id, cookie }, self.settings().reconnect_from_any_ip) {
+                Ok(lease) => {
+                    self.stats.add(BrokerCounter::Reconnects, 1);
+                    return Ok((lease, cookie));
                 }
-                Err(why) => warn!(peer = %socket, "{} gets a new CCB id in place of {id}: {why}", note.name),
+                Err(why) => warn!(peer = %socket, "{} gets a new CCB id in place of {id}: {why}", message.name),
             }
         }
         let cookie = unguessable()?;
         let full = || CommandError::Refused("this broker has as many targets as it can; add another".into());
-        Ok((ledger.enter(ip, cookie).ok_or_else(full)?, cookie))
+        Ok((ccbids.assign(ip, cookie).ok_or_else(full)?, cookie))
     }
 }
 
@@ -108,11 +112,11 @@ fn host_in(name: &str) -> Option<Box<str>> {
     Address::parse(name.rsplit(' ').next()?).ok()?.param("alias").filter(|host| host.len() < 256).map(Into::into)
 }
 
-impl Target {
+impl CcbTarget {
     fn note_loss(&self, why: &WireError) {
         let cause = if matches!(why, WireError::Closed) { Cause::CcbClosed } else { Cause::CcbLost };
         let address = Some(self.socket.ip());
-        let detail = &format!("the link of CCB id {} ended: {why}", self.tenancy.id);
+        let detail = &format!("the link of CCB id {} ended: {why}", self.lease.id);
         logbook().note(Incident { cause, address, host: self.host.as_deref(), site: None, detail }, now());
     }
 
@@ -120,26 +124,26 @@ impl Target {
     async fn serve(&mut self) -> Result<(), WireError> {
         loop {
             if self.broker.daemon.security().is_revoked(&self.peer) {
-                info!(peer = %self.socket, "CCB id {} was dropped: its token is revoked", self.tenancy.id);
+                info!(peer = %self.socket, "CCB id {} was dropped: its token is revoked", self.lease.id);
                 return Ok(());
             }
-            let call = match self.line.next() {
-                Next::Send(call) => Some(call),
-                Next::Wait => None,
-                Next::HangUp => return Ok(()),
+            let request = match self.queue.next() {
+                TargetStep::Send(request) => Some(request),
+                TargetStep::Wait => None,
+                TargetStep::HangUp => return Ok(()),
             };
             let silence = self.broker.settings().heartbeat.map(|beat| if self.is_probed { beat } else { 2 * beat });
             let deadline = self.quiet_since + silence.unwrap_or_default();
-            if let Some(call) = call {
-                Box::pin(self.send(&call)).await?;
+            if let Some(request) = request {
+                Box::pin(self.send(&request)).await?;
                 // Its reports are read between calls, or each side could end up waiting for the other to read.
-                self.line.wake();
+                self.queue.wake();
             }
             let has_spoken = tokio::select! {
                 biased;
                 readable = self.stream.readable() => readable.map(|()| true)?,
                 () = tokio::time::sleep_until(deadline), if silence.is_some() => false,
-                () = self.line.woken() => continue,
+                () = self.queue.woken() => continue,
             };
             match (has_spoken, self.is_probed) {
                 (true, _) => Box::pin(self.listen()).await?,
@@ -151,16 +155,16 @@ impl Target {
     }
 
     async fn listen(&mut self) -> Result<(), WireError> {
-        let note = CcbMessage::read(&mut self.stream.receive().await?)?;
+        let message = CcbMessage::read(&mut self.stream.receive().await?)?;
         // Notes that were read in one go would otherwise keep this thread from other connections.
         tokio::task::consume_budget().await;
-        match note.result {
-            _ if note.command == Some(Command::ALIVE) => self.send(&CcbMessage::of(Command::ALIVE)).await?,
+        match message.result {
+            _ if message.command == Some(Command::ALIVE) => self.send(&CcbMessage::of(Command::ALIVE)).await?,
             None => return Err(WireError::Malformed("neither a heartbeat nor a result")),
-            Some(_) if note.request == PROBE => {}
+            Some(_) if message.request == PROBE => {}
             Some(succeeded) => {
-                self.broker.stats.add(if succeeded { Count::Succeeded } else { Count::Failed }, 1);
-                self.line.settle(note);
+                self.broker.stats.add(if succeeded { BrokerCounter::Succeeded } else { BrokerCounter::Failed }, 1);
+                self.queue.pass_report(message);
             }
         }
         Ok(())
@@ -175,22 +179,22 @@ impl Target {
         self.send(&CcbMessage { address, name, request, secret, ..CcbMessage::of(Command::CCB_REQUEST) }).await
     }
 
-    async fn send(&mut self, note: &CcbMessage) -> Result<(), WireError> {
-        self.stream.send(note.write(&mut self.stream.message())).await
+    async fn send(&mut self, message: &CcbMessage) -> Result<(), WireError> {
+        self.stream.send(message.write(&mut self.stream.message())).await
     }
 }
 
-impl Drop for Target {
+impl Drop for CcbTarget {
     fn drop(&mut self) {
-        self.line.close();
-        if let Some(lines) = &mut *self.broker.lines.lock()
-            && lines.get(&self.tenancy.id).is_some_and(|line| Arc::ptr_eq(line, &self.line))
+        self.queue.close();
+        if let Some(targets) = &mut *self.broker.targets.lock()
+            && targets.get(&self.lease.id).is_some_and(|queue| Arc::ptr_eq(queue, &self.queue))
         {
-            lines.remove(&self.tenancy.id);
-            if lines.len() < lines.capacity() / 8 {
-                lines.shrink_to_fit();
+            targets.remove(&self.lease.id);
+            if targets.len() < targets.capacity() / 8 {
+                targets.shrink_to_fit();
             }
         }
-        self.broker.stats.fall(Gauge::Targets);
+        self.broker.stats.fall(BrokerGauge::Targets);
     }
 }

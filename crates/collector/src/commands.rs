@@ -9,7 +9,7 @@ use eyrie_wire::Command as C;
 use crate::Collector;
 
 /// Where the kind is `None`, the ad or the query names it.
-pub(crate) enum Action {
+pub(crate) enum CommandAction {
     Update(Option<AdKind>),
     Query(Option<AdKind>),
     Invalidate(Option<AdKind>),
@@ -60,7 +60,7 @@ const OTHERS: [(C, &[AccessLevel]); 7] = [
     (C::QUERY_MULTIPLE_PVT_ADS, NEGOTIATOR),
 ];
 
-impl Action {
+impl CommandAction {
     pub(crate) fn of(command: C) -> Option<Self> {
         match command {
             C::UPDATE_STARTD_AD_WITH_ACK | C::MERGE_STARTD_AD => Some(Self::Update(Some(AdKind::Slot))),
@@ -101,11 +101,11 @@ pub(crate) fn route(collector: &Arc<Collector>) {
         let daemon = &collector.daemon;
         let this = collector.clone();
         let command = &[command];
-        match Action::of(command[0]) {
-            Some(Action::Query(kind)) => {
+        match CommandAction::of(command[0]) {
+            Some(CommandAction::Query(kind)) => {
                 daemon.route(command, levels, move |request| this.clone().serve_query(request, kind.clone()));
             }
-            Some(Action::Invalidate(kind)) => {
+            Some(CommandAction::Invalidate(kind)) => {
                 daemon.route(command, levels, move |request| this.clone().serve_invalidation(request, kind.clone()));
             }
             _ => daemon.route(command, levels, move |request| this.clone().serve_update(request)),

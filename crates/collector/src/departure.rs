@@ -21,65 +21,67 @@ use tracing::{info, warn};
 use crate::Collector;
 
 /// Time for a dying worker's other sockets to close, or for a living one to send its ads again.
-const SETTLE: Duration = Duration::from_secs(1);
-const MAX_SUSPECTS: usize = 100_000;
+const PROBE_DELAY: Duration = Duration::from_secs(1);
+const MAX_PENDING_PROBES: usize = 100_000;
 /// A place for each worker that has hung up and awaits its verdict.
-static SUSPECTS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(MAX_SUSPECTS));
+static PROBE_PERMITS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(MAX_PENDING_PROBES));
 
 /// The ads of one connection.
-struct Watch {
+struct StartdConnection {
     collector: Weak<Collector>,
     peer: Peer,
     /// Whether the sender is the startd that its ads describe; `None` until the first.
     is_own: Option<bool>,
-    records: SipHashSet<Brought>,
+    records: SipHashSet<BroughtRecord>,
     /// When to look for records that were invalidated, or have expired.
     prune_at: usize,
 }
 
 /// Known by its place in memory, which is not reused while this lives.
-struct Brought(Weak<AdRecord>);
+struct BroughtRecord(Weak<AdRecord>);
 
 /// What an update changed in the store.
-pub(crate) struct Stored {
+pub(crate) struct StoredUpdate {
     pub(crate) kind: AdKind,
     pub(crate) key: String,
     pub(crate) replaced: Option<Arc<AdRecord>>,
 }
 
 impl Collector {
-    pub(crate) fn watch_sender(self: &Arc<Self>, request: &mut CommandRequest, stored: &Stored) {
+    pub(crate) fn watch_sender(self: &Arc<Self>, request: &mut CommandRequest, stored: &StoredUpdate) {
         if !matches!(stored.kind, AdKind::Slot | AdKind::StartDaemon) || !self.settings.read().probes {
             return;
         }
-        let new = |peer: &Peer| Watch {
+        let new = |peer: &Peer| StartdConnection {
             collector: Arc::downgrade(self),
             peer: peer.clone(),
             is_own: None,
             records: SipHashSet::default(),
             prune_at: 0,
         };
-        let Some(watch) = request.follower(new).filter(|watch| watch.is_own != Some(false)) else { return };
+        let Some(connection) = request.follower(new).filter(|connection| connection.is_own != Some(false)) else {
+            return;
+        };
         if let Some(record) = self.store.get(&stored.kind, &stored.key) {
-            watch.note(&record, stored.replaced.as_ref());
+            connection.note(&record, stored.replaced.as_ref());
         }
     }
 
-    async fn inquire(self: Arc<Self>, watch: Box<Watch>) {
-        sleep(SETTLE).await;
-        let latest = watch
-            .left_in_order(&self)
+    async fn remove_if_gone(self: Arc<Self>, connection: Box<StartdConnection>) {
+        sleep(PROBE_DELAY).await;
+        let latest = connection
+            .current_ads_by_key(&self)
             .into_iter()
             .map(|(_, record)| record)
             .max_by_key(|record| record.ad.int("LastHeardFrom"));
         let Some(ad) = latest.map(|record| record.ad.clone()) else { return };
         let Some(text) = ad.string("MyAddress").map(String::from) else { return };
         let Ok(address) = Address::parse(&text) else { return };
-        if !Box::pin(self.is_gone(&address, &watch)).await {
+        if !Box::pin(self.is_gone(&address, &connection)).await {
             return;
         }
         let mut slots = None;
-        for (kind, record) in watch.left_in_order(&self) {
+        for (kind, record) in connection.current_ads_by_key(&self) {
             if record.ad.string("MyAddress").as_deref() == Some(&text) && self.remove_departed(&kind, &record) {
                 *slots.get_or_insert(0) += i64::from(kind == AdKind::Slot);
             }
@@ -87,8 +89,8 @@ impl Collector {
         }
         let Some(slots) = slots else { return };
         let what = format!("a startd has gone without a word; slots removed: {slots}");
-        info!(peer = %watch.peer.socket(), "{what}");
-        self.note_incident(Cause::Died, &ad, Some(watch.peer.socket().ip()), &what);
+        info!(peer = %connection.peer.socket(), "{what}");
+        self.note_incident(Cause::Died, &ad, Some(connection.peer.socket().ip()), &what);
         for collector in self.lineage() {
             let window = collector.settings.read().window;
             collector.stats.lock().count_departure(slots, now(), window);
@@ -96,44 +98,44 @@ impl Collector {
     }
 
     /// What a passing state could also cause must be found twice, with time between for that to pass.
-    async fn is_gone(&self, address: &Address, watch: &Watch) -> bool {
+    async fn is_gone(&self, address: &Address, connection: &StartdConnection) -> bool {
         let probe = async || {
             let settings = self.settings();
-            if !settings.probes || watch.left(self).next().is_none() {
+            if !settings.probes || connection.current_ads(self).next().is_none() {
                 return ProbeResult::Nothing;
             }
-            self.daemon.probe(address, watch.peer.socket().ip(), &settings.probe_brokers).await
+            self.daemon.probe(address, connection.peer.socket().ip(), &settings.probe_brokers).await
         };
         match probe().await {
             ProbeResult::Gone => return true,
             ProbeResult::Nothing => return false,
-            ProbeResult::TurnedAway => sleep(SETTLE).await,
+            ProbeResult::TurnedAway => sleep(PROBE_DELAY).await,
             ProbeResult::Unlisted => sleep(self.settings().reregistration).await,
         }
         probe().await != ProbeResult::Nothing
     }
 }
 
-impl Watch {
+impl StartdConnection {
     fn note(&mut self, record: &Arc<AdRecord>, replaced: Option<&Arc<AdRecord>>) {
         let address = || Address::parse(&record.ad.string("MyAddress")?).ok();
         if !*self.is_own.get_or_insert_with(|| address().is_some_and(|address| self.peer.is_startd_at(&address))) {
             return;
         }
         if let Some(replaced) = replaced {
-            self.records.remove(&Brought(Arc::downgrade(replaced)));
+            self.records.remove(&BroughtRecord(Arc::downgrade(replaced)));
         }
         if self.records.len() >= self.prune_at {
             self.records.retain(|brought| brought.0.strong_count() > 0);
             self.prune_at = self.records.len() * 5 / 4 + 2;
             self.records.shrink_to(self.prune_at);
         }
-        self.records.insert(Brought(Arc::downgrade(record)));
+        self.records.insert(BroughtRecord(Arc::downgrade(record)));
     }
 
-    /// As [`Watch::left`], but by key, since the order of the set depends on addresses in memory.
-    fn left_in_order(&self, collector: &Collector) -> Vec<(AdKind, Arc<AdRecord>)> {
-        let mut ads: Vec<_> = self.left(collector).collect();
+    /// As [`StartdConnection::current_ads`], but by key, since the order of the set depends on addresses in memory.
+    fn current_ads_by_key(&self, collector: &Collector) -> Vec<(AdKind, Arc<AdRecord>)> {
+        let mut ads: Vec<_> = self.current_ads(collector).collect();
         ads.sort_by(|(a_kind, a), (b_kind, b)| {
             (&a.key, *a_kind == AdKind::Slot).cmp(&(&b.key, *b_kind == AdKind::Slot))
         });
@@ -141,7 +143,7 @@ impl Watch {
     }
 
     /// Its ads that are still the latest. A machine that is asleep is meant not to answer.
-    fn left<'a>(&'a self, collector: &'a Collector) -> impl Iterator<Item = (AdKind, Arc<AdRecord>)> + 'a {
+    fn current_ads<'a>(&'a self, collector: &'a Collector) -> impl Iterator<Item = (AdKind, Arc<AdRecord>)> + 'a {
         let records = self.records.iter().filter_map(|brought| brought.0.upgrade());
         records.filter(|record| record.ad.boolean("Offline") != Some(true)).filter_map(|record| {
             let holds =
@@ -151,28 +153,31 @@ impl Watch {
     }
 }
 
-impl ConnectionState for Watch {
+impl ConnectionState for StartdConnection {
     fn hung_up(self: Box<Self>) {
-        let Some(collector) = self.collector.upgrade().filter(|collector| self.left(collector).next().is_some()) else {
+        let Some(collector) = self.collector.upgrade().filter(|collector| self.current_ads(collector).next().is_some())
+        else {
             return;
         };
-        let Ok(place) = SUSPECTS.try_acquire() else {
-            return warn!("{MAX_SUSPECTS} workers are waiting to be probed, so the ads of others are left to expire");
+        let Ok(permit) = PROBE_PERMITS.try_acquire() else {
+            return warn!(
+                "{MAX_PENDING_PROBES} workers are waiting to be probed, so the ads of others are left to expire"
+            );
         };
-        let inquiry = CpuActivity::Housekeeping.watch(Box::pin(collector.clone().inquire(self)));
-        collector.daemon.spawn_for_peer(async move { (inquiry.await, place).0 });
+        let probing = CpuActivity::Housekeeping.watch(Box::pin(collector.clone().remove_if_gone(self)));
+        collector.daemon.spawn_for_peer(async move { (probing.await, permit).0 });
     }
 }
 
-impl PartialEq for Brought {
+impl PartialEq for BroughtRecord {
     fn eq(&self, other: &Self) -> bool {
         self.0.ptr_eq(&other.0)
     }
 }
 
-impl Eq for Brought {}
+impl Eq for BroughtRecord {}
 
-impl Hash for Brought {
+impl Hash for BroughtRecord {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         self.0.as_ptr().hash(hasher);
     }

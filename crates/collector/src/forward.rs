@@ -16,24 +16,24 @@ pub(crate) mod trail;
 use std::sync::Arc;
 use std::time::Duration;
 
-use backlog::{Backlog, Id};
+use backlog::{AdId, ForwardBacklog};
 use eyrie_classad::Ad;
 use eyrie_daemon::CpuActivity;
 use eyrie_store::{AdKind, AdRecord};
 use eyrie_wire::Address;
 use parking_lot::Mutex;
-pub(crate) use policy::Policy;
+pub(crate) use policy::ForwardPolicy;
 use tokio::sync::{Notify, watch};
 
 use crate::Collector;
 
 /// How long the last invalidations get to leave.
-const FAREWELL: Duration = Duration::from_millis(500);
+const STOP_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What a collector shares with the task that serves one parent.
-pub(crate) struct Uplink {
+pub(crate) struct ParentLink {
     address: Address,
-    backlog: Mutex<Backlog>,
+    backlog: Mutex<ForwardBacklog>,
     woken: Notify,
     /// Whether the task is sending to a parent that answers.
     is_busy: watch::Sender<bool>,
@@ -44,29 +44,28 @@ impl Collector {
     /// Keeps the connections to parents that are still listed.
     pub(crate) fn connect_parents(self: &Arc<Self>, is_policy_new: bool) {
         let settings = self.settings();
-        let mut uplinks = self.uplinks.write();
-        for dropped in uplinks.extract_if(.., |uplink| !settings.parents.contains(&uplink.address)) {
+        let mut parent_links = self.parent_links.write();
+        for dropped in parent_links.extract_if(.., |link| !settings.parents.contains(&link.address)) {
             dropped.dismissed.notify_one();
         }
         if is_policy_new {
-            uplinks.iter().for_each(|uplink| uplink.note(Backlog::fall_behind));
+            parent_links.iter().for_each(|link| link.note(ForwardBacklog::fall_behind));
         }
         for address in &settings.parents {
-            if !uplinks.iter().any(|uplink| uplink.address == *address) {
-                let uplink = Arc::new(Uplink::new(address.clone()));
-                self.daemon
-                    .spawn(CpuActivity::Forwarding.watch(Box::pin(courier::serve(self.clone(), uplink.clone()))));
-                uplinks.push(uplink);
+            if !parent_links.iter().any(|link| link.address == *address) {
+                let link = Arc::new(ParentLink::new(address.clone()));
+                self.daemon.spawn(CpuActivity::Forwarding.watch(Box::pin(courier::serve(self.clone(), link.clone()))));
+                parent_links.push(link);
             }
         }
     }
 
     pub(crate) async fn finish_forwarding(&self) {
-        let uplinks = std::mem::take(&mut *self.uplinks.write());
-        let deadline = eyrie_host::Instant::now() + FAREWELL;
-        for uplink in uplinks {
-            let mut is_busy = uplink.is_busy.subscribe();
-            let is_done = |is_busy: &bool| !is_busy && !uplink.backlog.lock().has_work();
+        let parent_links = std::mem::take(&mut *self.parent_links.write());
+        let deadline = eyrie_host::Instant::now() + STOP_TIMEOUT;
+        for link in parent_links {
+            let mut is_busy = link.is_busy.subscribe();
+            let is_done = |is_busy: &bool| !is_busy && !link.backlog.lock().has_work();
             let _ = tokio::time::timeout_at(deadline, is_busy.wait_for(is_done)).await.is_ok();
         }
     }
@@ -91,15 +90,15 @@ impl Collector {
     }
 
     fn forwarders(&self) -> impl Iterator<Item = &Self> {
-        self.lineage().filter(|collector| !collector.uplinks.read().is_empty())
+        self.lineage().filter(|collector| !collector.parent_links.read().is_empty())
     }
 
-    fn note(&self, change: impl Fn(&mut Backlog)) {
-        self.uplinks.read().iter().for_each(|uplink| uplink.note(&change));
+    fn note(&self, change: impl Fn(&mut ForwardBacklog)) {
+        self.parent_links.read().iter().for_each(|link| link.note(&change));
     }
 
     /// Every ad that a parent should have. It takes a pass over the store.
-    fn forwarded_ads(&self) -> Vec<Id> {
+    fn forwarded_ads(&self) -> Vec<AdId> {
         let settings = self.settings();
         let mut ids = Vec::new();
         for kind in self.store.kinds() {
@@ -118,13 +117,13 @@ impl Collector {
     }
 }
 
-impl Uplink {
+impl ParentLink {
     fn new(address: Address) -> Self {
         let (backlog, woken, is_busy, dismissed) = Default::default();
         Self { address, backlog, woken, is_busy, dismissed }
     }
 
-    fn note(&self, change: impl Fn(&mut Backlog)) {
+    fn note(&self, change: impl Fn(&mut ForwardBacklog)) {
         change(&mut self.backlog.lock());
         self.woken.notify_one();
     }

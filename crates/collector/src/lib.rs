@@ -1,15 +1,16 @@
 //! The collector role: it takes updates, answers queries, lets ads expire and forwards them.
 
 mod commands;
-mod coverage;
+mod completeness;
 mod departure;
 mod forward;
-mod journal;
+mod incidents;
 mod offline;
 mod own_ad;
 mod ownership;
+mod persistent_ad_log;
 mod query;
-mod readers;
+mod query_permits;
 mod removal;
 mod reply;
 mod saved;
@@ -19,7 +20,6 @@ mod stamp;
 mod stats;
 mod update;
 mod view;
-mod workers;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,9 +28,9 @@ use eyrie_daemon::{CpuActivity, Daemon, LocalCollector};
 use eyrie_host::now;
 use eyrie_security::Peer;
 use eyrie_store::{AdStore, CollectorOrigin};
-pub use journal::JournalError;
-use ownership::Authority;
+use ownership::SenderAuthority;
 use parking_lot::{Mutex, RwLock};
+pub use persistent_ad_log::JournalError;
 pub use saved::{CollectorContents, OwnAds, RestoreCounts, SavedAds, StartingCollector};
 pub use settings::CollectorSettings;
 use tokio::sync::Notify;
@@ -39,21 +39,21 @@ use tracing::warn;
 pub struct Collector {
     daemon: Arc<Daemon>,
     store: Arc<AdStore>,
-    coverage: Arc<coverage::Coverage>,
+    completeness: Arc<completeness::ViewCompleteness>,
     /// What marks the ads that come in by this collector.
     origin: CollectorOrigin,
     /// The collector that this one is a view of.
     parent: Option<Arc<Collector>>,
     /// The parents outside this process.
-    uplinks: RwLock<Vec<Arc<forward::Uplink>>>,
+    parent_links: RwLock<Vec<Arc<forward::ParentLink>>>,
     /// What the ads that it forwards are marked with.
     mark: String,
     settings: RwLock<Arc<CollectorSettings>>,
     reconfigured: Notify,
-    stats: Mutex<stats::Stats>,
+    stats: Mutex<stats::CollectorStats>,
     most_running: Mutex<own_ad::ByUniverse>,
     /// Where offline and absent ads are kept through a restart. Only the top has one.
-    journal: Option<Mutex<journal::Journal>>,
+    journal: Option<Mutex<persistent_ad_log::PersistentAdLog>>,
 }
 
 impl Collector {
@@ -63,12 +63,12 @@ impl Collector {
         ads: CollectorContents,
         settings: CollectorSettings,
     ) -> Result<Arc<Self>, JournalError> {
-        let opened = settings.journal.as_deref().map(journal::Journal::open).transpose()?;
+        let opened = settings.journal.as_deref().map(persistent_ad_log::PersistentAdLog::open).transpose()?;
         let (journal, kept) = opened.unzip();
         let collector = Arc::new(Self { journal: journal.map(Mutex::new), ..Self::new(daemon, ads, settings) });
         collector.restore(kept.unwrap_or_default());
         collector.open();
-        collector.daemon.spawn(collector.clone().keep_house());
+        collector.daemon.spawn(collector.clone().expire_forever());
         Ok(collector)
     }
 
@@ -83,7 +83,7 @@ impl Collector {
     }
 
     pub async fn stop(self: &Arc<Self>) {
-        self.coverage.close(now(), self.parent.is_none());
+        self.completeness.close(now(), self.parent.is_none());
         self.withdraw_itself();
         self.finish_forwarding().await;
         self.off_thread(CpuActivity::Housekeeping, |collector| collector.save_offline_ads()).await;
@@ -94,13 +94,13 @@ impl Collector {
         let socket = self.daemon.address().sockets().first().copied().unwrap_or(([127, 0, 0, 1], 0).into());
         let collector = self.clone();
         let peer = Peer::family(socket);
-        Arc::new(move |command, ad, secrets| match commands::Action::of(command) {
-            Some(commands::Action::Invalidate(kind)) => {
-                collector.invalidate(kind, ad, &peer, Authority::AllAds).log(&peer)
+        Arc::new(move |command, ad, secrets| match commands::CommandAction::of(command) {
+            Some(commands::CommandAction::Invalidate(kind)) => {
+                collector.invalidate(kind, ad, &peer, SenderAuthority::AllAds).log(&peer)
             }
             _ => {
-                let update = update::Update { command, ad: ad.clone(), secrets: secrets.clone(), private: None };
-                if let Err(why) = collector.take(&update, &peer, Authority::AllAds) {
+                let update = update::AdUpdate { command, ad: ad.clone(), secrets: secrets.clone(), private: None };
+                if let Err(why) = collector.take_update(&update, &peer, SenderAuthority::AllAds) {
                     warn!("{command} from this process was refused: {why}");
                 }
             }
@@ -109,18 +109,18 @@ impl Collector {
 
     fn new(
         daemon: Arc<Daemon>,
-        CollectorContents { store, coverage, mark }: CollectorContents,
+        CollectorContents { store, completeness, mark }: CollectorContents,
         settings: CollectorSettings,
     ) -> Self {
         Self {
             daemon,
             mark: mark.text(),
             store,
-            coverage,
-            uplinks: RwLock::default(),
+            completeness,
+            parent_links: RwLock::default(),
             origin: CollectorOrigin::default(),
             parent: None,
-            stats: Mutex::new(stats::Stats::new(now())),
+            stats: Mutex::new(stats::CollectorStats::new(now())),
             most_running: Mutex::default(),
             settings: RwLock::new(Arc::new(settings)),
             reconfigured: Notify::new(),
@@ -129,21 +129,21 @@ impl Collector {
     }
 
     fn open(self: &Arc<Self>) {
-        self.coverage.open(now(), self.settings().lifetime);
+        self.completeness.open(now(), self.settings().lifetime);
         commands::route(self);
         self.connect_parents(false);
         self.daemon.set_local_collector(Some(self.local()));
         self.daemon.spawn(self.clone().advertise_itself());
     }
 
-    async fn keep_house(self: Arc<Self>) {
+    async fn expire_forever(self: Arc<Self>) {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            let chores = |collector: &Self| {
+            let housekeeping = |collector: &Self| {
                 collector.expire(now());
                 collector.save_offline_ads();
             };
-            self.off_thread(CpuActivity::Housekeeping, chores).await;
+            self.off_thread(CpuActivity::Housekeeping, housekeeping).await;
         }
     }
 

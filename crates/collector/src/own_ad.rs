@@ -115,7 +115,7 @@ impl Collector {
         if let Some(admin) = &settings.admin {
             ad.set("CondorAdmin", admin.as_str());
         }
-        self.coverage.describe(&mut ad, now());
+        self.completeness.describe(&mut ad, now());
         let slots = self.count(&AdKind::Slot);
         let submitters = self.count(&AdKind::Submitter);
         let mut stats = self.stats.lock();

@@ -13,21 +13,21 @@ const TRUSTED_LEVELS: &[AccessLevel] = &[AccessLevel::Daemon, AccessLevel::Admin
 
 /// Which ads a sender may replace or invalidate.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Authority {
+pub(crate) enum SenderAuthority {
     OwnAds,
     AllAds,
 }
 
 impl Collector {
-    pub(crate) async fn authority_of(&self, peer: &Peer) -> Authority {
+    pub(crate) async fn authority_of(&self, peer: &Peer) -> SenderAuthority {
         match self.daemon.security().authorize(peer, TRUSTED_LEVELS).await {
-            Ok(()) => Authority::AllAds,
-            Err(_) => Authority::OwnAds,
+            Ok(()) => SenderAuthority::AllAds,
+            Err(_) => SenderAuthority::OwnAds,
         }
     }
 }
 
-impl Authority {
+impl SenderAuthority {
     /// The identity whose ad this is, if that keeps `user` from removing it. An ad that came without authentication is
     /// nobody's.
     pub(crate) fn barred_by(self, record: &AdRecord, user: &str) -> Option<String> {
@@ -35,7 +35,7 @@ impl Authority {
         record.ad.attribute("AuthenticationMethod").map(|_| owner.into())
     }
 
-    /// As [`Authority::barred_by`], for an update. A machine that has been away may come back under any identity.
+    /// As [`SenderAuthority::barred_by`], for an update. A machine that has been away may come back under any identity.
     pub(crate) fn update_barred_by(self, record: &AdRecord, user: &str, now: i64) -> Option<String> {
         self.barred_by(record, user).filter(|_| record.expires >= now && !crate::offline::is_away(record))
     }
@@ -84,17 +84,17 @@ mod tests {
     fn an_ad_is_its_senders_until_it_expires_or_its_machine_is_away() {
         let by_ann = [r#"AuthenticatedIdentity = "ann@pool""#, r#"AuthenticationMethod = "IDTOKENS""#];
         let live = record(&by_ann);
-        assert_eq!(Authority::OwnAds.update_barred_by(&live, "bob@pool", 100).as_deref(), Some("ann@pool"));
-        assert_eq!(Authority::OwnAds.update_barred_by(&live, "ann@pool", 100), None);
-        assert_eq!(Authority::AllAds.update_barred_by(&live, "bob@pool", 100), None);
-        assert_eq!(Authority::OwnAds.update_barred_by(&live, "bob@pool", 101), None);
+        assert_eq!(SenderAuthority::OwnAds.update_barred_by(&live, "bob@pool", 100).as_deref(), Some("ann@pool"));
+        assert_eq!(SenderAuthority::OwnAds.update_barred_by(&live, "ann@pool", 100), None);
+        assert_eq!(SenderAuthority::AllAds.update_barred_by(&live, "bob@pool", 100), None);
+        assert_eq!(SenderAuthority::OwnAds.update_barred_by(&live, "bob@pool", 101), None);
 
         let absent = record(&[by_ann[0], by_ann[1], "Absent = true"]);
-        assert_eq!(Authority::OwnAds.update_barred_by(&absent, "bob@pool", 100), None);
-        assert!(Authority::OwnAds.barred_by(&absent, "bob@pool").is_some());
+        assert_eq!(SenderAuthority::OwnAds.update_barred_by(&absent, "bob@pool", 100), None);
+        assert!(SenderAuthority::OwnAds.barred_by(&absent, "bob@pool").is_some());
 
         let anonymous = record(&[r#"AuthenticatedIdentity = "unauthenticated@unmapped""#]);
-        assert_eq!(Authority::OwnAds.barred_by(&anonymous, "bob@pool"), None);
+        assert_eq!(SenderAuthority::OwnAds.barred_by(&anonymous, "bob@pool"), None);
     }
 
     #[test]
@@ -109,8 +109,8 @@ mod tests {
             (AdKind::Slot, r#"MyType = "" != Later ? "Submitter" : "Machine""#, false),
         ] {
             let ad = record(&[line]).ad;
-            assert_eq!(Authority::OwnAds.allows_type(&kind, &ad), is_allowed, "{line}");
-            assert!(Authority::AllAds.allows_type(&kind, &ad));
+            assert_eq!(SenderAuthority::OwnAds.allows_type(&kind, &ad), is_allowed, "{line}");
+            assert!(SenderAuthority::AllAds.allows_type(&kind, &ad));
         }
     }
 }

@@ -13,25 +13,25 @@ use crate::Collector;
 const MAX_TYPES: usize = 100;
 
 /// The part of a query that concerns one kind of ad.
-pub(crate) struct Part {
+pub(crate) struct QueryPart {
     pub(crate) kind: AdKind,
     pub(crate) ads: AdSnapshot,
     /// Whether it asks for the slots' private ads rather than the slots.
     pub(crate) private: bool,
-    pub(crate) wish: Wish,
+    pub(crate) filter: QueryFilter,
 }
 
 /// Cheap to clone, so that asking for many types costs no more than asking for one.
 #[derive(Clone)]
-pub(crate) struct Wish {
+pub(crate) struct QueryFilter {
     pub(crate) constraint: Option<Arc<Expr>>,
-    pub(crate) sieve: Arc<StringPrefilter>,
+    pub(crate) prefilter: Arc<StringPrefilter>,
     pub(crate) skip_absent: bool,
-    pub(crate) columns: Arc<Columns>,
+    pub(crate) columns: Arc<QueryProjection>,
     pub(crate) limit: usize,
 }
 
-pub(crate) enum Columns {
+pub(crate) enum QueryProjection {
     Fixed(Projection),
     /// The query's attribute of this name gives the projection, ad by ad.
     Computed(Name),
@@ -44,10 +44,10 @@ pub(crate) fn plan(
     query: &Ad,
     collector: &Collector,
     hide_absent: bool,
-) -> Result<Vec<Part>, &'static str> {
+) -> Result<Vec<QueryPart>, &'static str> {
     let target = query.string("TargetType").unwrap_or_default();
-    let general = Wish::everything(hide_absent).amended(query, "", hide_absent);
-    let part = |kind: AdKind, private, wish| Part { ads: collector.snapshot(&kind), kind, private, wish };
+    let general = QueryFilter::everything(hide_absent).amended(query, "", hide_absent);
+    let part = |kind: AdKind, private, filter| QueryPart { ads: collector.snapshot(&kind), kind, private, filter };
     let kinds = match (command, kind) {
         (Command::QUERY_STARTD_PVT_ADS, _) => return Ok(vec![part(AdKind::Slot, true, general)]),
         (Command::QUERY_MULTIPLE_ADS | Command::QUERY_MULTIPLE_PVT_ADS, _) => {
@@ -62,8 +62,8 @@ pub(crate) fn plan(
                 if private && command != Command::QUERY_MULTIPLE_PVT_ADS {
                     return Err("private ads need the command for negotiators");
                 }
-                let wish = general.clone().amended(query, name, hide_absent);
-                Ok(part(if private { AdKind::Slot } else { AdKind::named(name) }, private, wish))
+                let filter = general.clone().amended(query, name, hide_absent);
+                Ok(part(if private { AdKind::Slot } else { AdKind::named(name) }, private, filter))
             };
             return names.into_iter().map(one).collect();
         }
@@ -85,13 +85,13 @@ pub(crate) fn plan(
     Ok(kinds.into_iter().map(|kind| part(kind, false, general.clone())).collect())
 }
 
-impl Wish {
+impl QueryFilter {
     fn everything(skip_absent: bool) -> Self {
         Self {
             constraint: None,
-            sieve: Arc::default(),
+            prefilter: Arc::default(),
             skip_absent,
-            columns: Arc::new(Columns::Fixed(Projection::default())),
+            columns: Arc::new(QueryProjection::Fixed(Projection::default())),
             limit: usize::MAX,
         }
     }
@@ -101,13 +101,13 @@ impl Wish {
         if let Some(constraint) = expression(query, &format!("{prefix}Requirements")) {
             self.skip_absent = hide_absent;
             constraint.references(&mut |_, name| self.skip_absent &= !name.is("Absent"));
-            self.sieve = StringPrefilter::new(&constraint).into();
+            self.prefilter = StringPrefilter::new(&constraint).into();
             self.constraint = Some(constraint.into());
         }
         if let Some(projection) = query.attribute(&format!("{prefix}Projection")) {
             self.columns = Arc::new(match query.string(projection.name().as_str()) {
-                Some(list) => Columns::Fixed(Projection::parse(&list)),
-                None => Columns::Computed(projection.name().clone()),
+                Some(list) => QueryProjection::Fixed(Projection::parse(&list)),
+                None => QueryProjection::Computed(projection.name().clone()),
             });
         }
         Self { limit: limit(query, &format!("{prefix}LimitResults")), ..self }

@@ -12,20 +12,20 @@ use tracing::{debug, warn};
 
 use crate::Collector;
 use crate::forward::trail;
-use crate::ownership::Authority;
+use crate::ownership::SenderAuthority;
 
 /// Starts the trail of an invalidation that no daemon sent, so that each Eyrie parent can tell.
 const DEPARTED: &str = "departed";
 
 /// The ads that an invalidation meant, and that stay since other identities sent them.
 #[derive(Default)]
-pub(crate) struct Spared {
+pub(crate) struct SparedAds {
     count: usize,
     /// The name and the owner of the first.
     example: Option<(String, String)>,
 }
 
-impl Spared {
+impl SparedAds {
     /// One line, however many ads a query has matched.
     pub(crate) fn log(self, peer: &Peer) {
         let Some((name, owner)) = self.example else { return };
@@ -47,9 +47,9 @@ impl Collector {
             Ok(query) => {
                 // Each dynamic slot ends with an invalidation. Few need more authority, so the others are spared the
                 // access lists, and the DNS lookups that those may need.
-                let mut spared = self.invalidate_for_peer(kind.clone(), &query, &peer, Authority::OwnAds).await;
-                if spared.count > 0 && Box::pin(self.authority_of(&peer)).await == Authority::AllAds {
-                    spared = self.invalidate_for_peer(kind, &query, &peer, Authority::AllAds).await;
+                let mut spared = self.invalidate_for_peer(kind.clone(), &query, &peer, SenderAuthority::OwnAds).await;
+                if spared.count > 0 && Box::pin(self.authority_of(&peer)).await == SenderAuthority::AllAds {
+                    spared = self.invalidate_for_peer(kind, &query, &peer, SenderAuthority::AllAds).await;
                 }
                 spared.log(&peer);
             }
@@ -64,8 +64,8 @@ impl Collector {
         kind: Option<AdKind>,
         query: &Ad,
         peer: &Peer,
-        authority: Authority,
-    ) -> Spared {
+        authority: SenderAuthority,
+    ) -> SparedAds {
         if target(kind.clone(), query).is_some_and(|kind| kind.key(query).is_ok()) {
             return self.invalidate(kind, query, peer, authority);
         }
@@ -77,10 +77,16 @@ impl Collector {
 
     /// If the query names one ad, that one goes, whatever its `Requirements` say. Otherwise all that meet them go.
     /// Those that are beyond the sender's authority stay.
-    pub(crate) fn invalidate(&self, kind: Option<AdKind>, query: &Ad, peer: &Peer, authority: Authority) -> Spared {
+    pub(crate) fn invalidate(
+        &self,
+        kind: Option<AdKind>,
+        query: &Ad,
+        peer: &Peer,
+        authority: SenderAuthority,
+    ) -> SparedAds {
         let settings = self.settings();
         let now = now();
-        let mut spared = Spared::default();
+        let mut spared = SparedAds::default();
         let Some(kind) = target(kind, query).filter(|_| !settings.ignore_invalidations) else { return spared };
         if trail::has(query, &self.mark) {
             return spared;

@@ -12,8 +12,8 @@ use eyrie_wire::{Command, Message, Stream, WireError};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
-use crate::readers::{MAX_QUERIES, NEGOTIATORS, PUBLIC, Reader};
-use crate::scan::{SLICE_BYTES, Scan};
+use crate::query_permits::{MAX_QUERIES, NEGOTIATORS, PUBLIC, QueryPermit};
+use crate::scan::{QueryScan, SLICE_BYTES};
 use crate::{Collector, query};
 
 /// Parsing one this long would keep other connections waiting.
@@ -28,9 +28,9 @@ static THREADS: HostLocal<io::Result<TaskThreads>> =
     HostLocal::new(|| TaskThreads::start("queries", process::cores().div_ceil(2)));
 
 /// Counts a query as active for as long as it lives.
-struct Active {
+struct ActiveQuery {
     collector: Arc<Collector>,
-    reader: Reader<'static>,
+    permit: QueryPermit<'static>,
 }
 
 impl Collector {
@@ -44,32 +44,32 @@ impl Collector {
         let command = request.command();
         let settings = self.settings();
         let is_negotiator = [Command::QUERY_STARTD_PVT_ADS, Command::QUERY_MULTIPLE_PVT_ADS].contains(&command);
-        let Some(reader) = if is_negotiator { &NEGOTIATORS } else { &PUBLIC }.admit().await else {
+        let Some(permit) = if is_negotiator { &NEGOTIATORS } else { &PUBLIC }.admit().await else {
             self.stats.lock().drop_query(now(), settings.window);
             let why =
                 format!("{MAX_QUERIES} queries are already being answered; narrow ALLOW_READ, or add a collector");
             return Err(CommandError::Refused(why));
         };
         self.stats.lock().begin_query();
-        let mut active = Active { collector: self.clone(), reader };
+        let mut active = ActiveQuery { collector: self.clone(), permit };
         let query = read_query(message).await?;
         let trusted = [AccessLevel::Negotiator, AccessLevel::Administrator];
         let with_secrets = query.boolean("SendPrivateAttributes") == Some(true)
             && self.daemon.security().authorize(request.peer(), &trusted).await.is_ok();
         let hide_absent = self.top().settings().absent.is_some();
-        in_turn(async move {
-            let Active { collector, reader } = &mut active;
+        on_query_threads(async move {
+            let ActiveQuery { collector, permit } = &mut active;
             let refused = |why: &str| CommandError::Refused(why.into());
             let groups = query.string(GROUP_BY).map(|list| AdGroups::by(&list)).transpose();
             let groups = groups.map_err(|why| refused(&format!("{GROUP_BY}: {why}")))?;
-            let _place = if groups.is_some() { Some(GROUPINGS.acquire().await) } else { None };
+            let _permit = if groups.is_some() { Some(GROUPINGS.acquire().await) } else { None };
             let mut parts = query::plan(command, kind, &query, collector, hide_absent).map_err(refused)?;
             if let Some(part) = parts.iter_mut().find(|part| part.kind == AdKind::Collector) {
                 part.ads = collector.with_fresh_statistics();
             }
             let stream = request.stream()?;
             stream.set_timeout(settings.query_timeout);
-            let sending = send(Scan::new(query, parts, with_secrets, groups, stream.message()), stream, reader);
+            let sending = send(QueryScan::new(query, parts, with_secrets, groups, stream.message()), stream, permit);
             let late = |_| WireError::TimedOut(settings.query_deadline.as_secs());
             tokio::time::timeout(settings.query_deadline, sending).await.map_err(late)?
         })
@@ -79,20 +79,24 @@ impl Collector {
 }
 
 pub(crate) async fn read_query(mut message: Message) -> Result<Ad, CommandError> {
-    if message.remaining() > LARGE_QUERY { in_turn(async move { Ok(message.ad()?) }).await } else { Ok(message.ad()?) }
+    if message.remaining() > LARGE_QUERY {
+        on_query_threads(async move { Ok(message.ad()?) }).await
+    } else {
+        Ok(message.ad()?)
+    }
 }
 
-async fn send(mut scan: Scan, stream: &mut Stream, reader: &mut Reader<'_>) -> Result<(), CommandError> {
+async fn send(mut scan: QueryScan, stream: &mut Stream, permit: &mut QueryPermit<'_>) -> Result<(), CommandError> {
     loop {
         scan.advance();
         if scan.is_finished() {
-            return reader.wait_for(scan.out.pending(), stream.send(scan.out.int(0))).await;
+            return permit.wait_for(scan.out.pending(), stream.send(scan.out.int(0))).await;
         }
         if scan.worked > MAX_WORK {
             return Err(CommandError::Refused(format!("it has used {} s of CPU; simplify it", MAX_WORK.as_secs())));
         }
         if scan.out.pending() >= SLICE_BYTES {
-            reader.wait_for(scan.out.pending(), stream.send_part(&mut scan.out)).await?;
+            permit.wait_for(scan.out.pending(), stream.send_part(&mut scan.out)).await?;
         }
         tokio::select! {
             biased;
@@ -104,7 +108,7 @@ async fn send(mut scan: Scan, stream: &mut Stream, reader: &mut Reader<'_>) -> R
 }
 
 /// Runs `work` on the queries' threads, for as long as it is awaited.
-async fn in_turn<T: Send + 'static>(
+async fn on_query_threads<T: Send + 'static>(
     work: impl Future<Output = Result<T, CommandError>> + Send + 'static,
 ) -> Result<T, CommandError> {
     let threads = THREADS.as_ref().map_err(|why| CommandError::Refused(format!("queries have no threads: {why}")))?;
@@ -113,7 +117,7 @@ async fn in_turn<T: Send + 'static>(
     task.join_next().await.and_then(Result::ok).ok_or_else(|| CommandError::Refused("it was cut short".into()))?
 }
 
-impl Drop for Active {
+impl Drop for ActiveQuery {
     fn drop(&mut self) {
         self.collector.stats.lock().end_query();
     }

@@ -11,7 +11,7 @@ use eyrie_classad::{Ad, ArchiveReader, ArchiveWriter, Name};
 use eyrie_security::Peer;
 use eyrie_store::{AdKind, AdRecord, AdSnapshot, AdStore, CollectorOrigin, PrivateAd};
 
-use crate::coverage::Coverage;
+use crate::completeness::ViewCompleteness;
 use crate::forward::trail::ForwardMark;
 use crate::{CollectorSettings, stamp, update};
 
@@ -36,7 +36,7 @@ const MAX_VIEWS: usize = 100_000;
 #[derive(Clone, Default)]
 pub struct CollectorContents {
     pub store: Arc<AdStore>,
-    pub(crate) coverage: Arc<Coverage>,
+    pub(crate) completeness: Arc<ViewCompleteness>,
     pub(crate) mark: ForwardMark,
 }
 
@@ -77,56 +77,56 @@ impl CollectorContents {
     /// Leaves out the ads that `own` describes.
     pub fn save(&self, own: &OwnAds, now: i64) -> SavedAds {
         // Read first, so that it vouches for no ad that comes after the snapshots.
-        let before = self.coverage.before(now);
+        let before = self.completeness.before(now);
         let ads = self.store.kinds().into_iter().map(|kind| (kind.clone(), self.store.snapshot(&kind))).collect();
         SavedAds { before, ads, views: self.store.views(), own: own.clone() }
     }
 
-    /// Reads the ads of the tree under `top`, before it starts. They are dropped if it is not among `heirs`.
+    /// Reads the ads of the tree under `top`, before it starts. They are dropped if it is not among `collectors`.
     pub fn restore(
         input: &mut ArchiveReader,
         top: &str,
-        heirs: &[StartingCollector],
+        collectors: &[StartingCollector],
         now: i64,
-        tally: &mut RestoreCounts,
+        counts: &mut RestoreCounts,
     ) -> io::Result<Self> {
         let store = AdStore::default();
-        let earlier = tally.ads;
+        let earlier = counts.ads;
         let before = input.int()?;
         let under_top =
-            |name: &str| Some(lineage(heirs, name)).filter(|line| line.last().is_some_and(|h| h.name == top));
+            |name: &str| Some(lineage(collectors, name)).filter(|chain| chain.last().is_some_and(|h| h.name == top));
         let top = under_top(top).unwrap_or_default();
         let mut views = vec![(CollectorOrigin::default(), top.clone())];
         for _ in 0..input.at_most(MAX_VIEWS)? {
             // The ads of a view that has left the config stay with the top, as they do through a reconfig.
-            let line = under_top(input.text()?).unwrap_or_else(|| top.clone());
+            let chain = under_top(input.text()?).unwrap_or_else(|| top.clone());
             views.push((
-                line.iter().rev().skip(1).fold(CollectorOrigin::default(), |up, view| store.view(view.name, up)),
-                line,
+                chain.iter().rev().skip(1).fold(CollectorOrigin::default(), |up, view| store.view(view.name, up)),
+                chain,
             ));
         }
         while let Some(kind) = read_kind(input)? {
             let journal =
                 top.first().map(|top| top.settings).filter(|top| kind == AdKind::Slot && top.journal.is_some());
             while let Some(view) = input.at_most(views.len())?.checked_sub(1) {
-                let (origin, line) = &views[view];
+                let (origin, chain) = &views[view];
                 let record = read_record(input, *origin)?;
                 // The journal knows better which slots are away, and an expired one may yet become absent.
                 if journal.is_some() && crate::offline::is_away(&record) {
                     continue;
                 }
                 if record.expires < now && journal.is_none_or(|top| top.absent.is_none()) {
-                    tally.expired += 1;
-                } else if is_admitted(line, &kind, &record, now) && store.put(&kind, record).is_ok() {
-                    tally.ads += 1;
+                    counts.expired += 1;
+                } else if is_admitted(chain, &kind, &record, now) && store.put(&kind, record).is_ok() {
+                    counts.ads += 1;
                 } else {
-                    tally.refused += 1;
+                    counts.refused += 1;
                 }
             }
         }
         Ok(Self {
             store: store.into(),
-            coverage: Coverage::restored(before, tally.ads - earlier).into(),
+            completeness: ViewCompleteness::restored(before, counts.ads - earlier).into(),
             mark: ForwardMark::default(),
         })
     }
@@ -176,15 +176,15 @@ impl Hash for SavedAds {
 }
 
 /// The collector of this name, its parent, and so on.
-fn lineage<'a>(heirs: &'a [StartingCollector<'a>], name: &str) -> Vec<&'a StartingCollector<'a>> {
-    let find = |name: &str| heirs.iter().find(|heir| heir.name.eq_ignore_ascii_case(name));
-    std::iter::successors(find(name), |heir| find(heir.parent?)).take(heirs.len()).collect()
+fn lineage<'a>(collectors: &'a [StartingCollector<'a>], name: &str) -> Vec<&'a StartingCollector<'a>> {
+    let find = |name: &str| collectors.iter().find(|collector| collector.name.eq_ignore_ascii_case(name));
+    std::iter::successors(find(name), |collector| find(collector.parent?)).take(collectors.len()).collect()
 }
 
 /// As for an update: to the collectors above the first, the sender is their child.
-fn is_admitted(line: &[&StartingCollector], kind: &AdKind, AdRecord { key, ad, .. }: &AdRecord, now: i64) -> bool {
-    let Some((first, above)) = line.split_first() else { return false };
-    let admits = |heir: &StartingCollector, ad: &Ad| update::admit(heir.settings, kind, key, ad, now).is_ok();
+fn is_admitted(chain: &[&StartingCollector], kind: &AdKind, AdRecord { key, ad, .. }: &AdRecord, now: i64) -> bool {
+    let Some((first, above)) = chain.split_first() else { return false };
+    let admits = |collector: &StartingCollector, ad: &Ad| update::admit(collector.settings, kind, key, ad, now).is_ok();
     let relayed = || {
         let mut relayed = ad.edit();
         stamp::sender(&mut relayed, &Peer::family(([127, 0, 0, 1], 0).into()));

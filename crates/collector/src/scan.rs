@@ -8,20 +8,20 @@ use eyrie_host::{Instant, now};
 use eyrie_store::{AdGroups, AdRecord, Projection};
 use eyrie_wire::OutgoingMessage;
 
-use crate::query::{self, Columns, Part};
+use crate::query::{self, QueryPart, QueryProjection};
 use crate::update::INHERITED;
 
 pub(crate) const SLICE_BYTES: usize = 128 << 10;
 const SLICE_TIME: Duration = Duration::from_millis(5);
 /// A query that has had this much is a long one, and its slices are short, so that it holds up no short one.
-const LONG: Duration = Duration::from_millis(10);
+const LONG_QUERY: Duration = Duration::from_millis(10);
 const SHORT_SLICE_TIME: Duration = Duration::from_micros(500);
 
-pub(crate) struct Scan {
+pub(crate) struct QueryScan {
     query: Ad,
-    parts: VecDeque<Part>,
+    parts: VecDeque<QueryPart>,
     /// Where in the first part to go on, and how many of its ads have been sent.
-    place: usize,
+    position: usize,
     sent: usize,
     /// How many more may be sent in all.
     allowance: usize,
@@ -33,10 +33,10 @@ pub(crate) struct Scan {
     pub(crate) out: OutgoingMessage,
 }
 
-impl Scan {
+impl QueryScan {
     pub(crate) fn new(
         query: Ad,
-        parts: Vec<Part>,
+        parts: Vec<QueryPart>,
         with_secrets: bool,
         groups: Option<AdGroups>,
         out: OutgoingMessage,
@@ -44,7 +44,7 @@ impl Scan {
         let parts = parts.into();
         let allowance = query::limit(&query, "LimitResults");
         let worked = Duration::ZERO;
-        Self { query, parts, place: 0, sent: 0, allowance, with_secrets, groups, now: now(), worked, out }
+        Self { query, parts, position: 0, sent: 0, allowance, with_secrets, groups, now: now(), worked, out }
     }
 
     pub(crate) fn is_finished(&self) -> bool {
@@ -55,16 +55,16 @@ impl Scan {
     pub(crate) fn advance(&mut self) {
         let start = Instant::now();
         let absent = Name::new("Absent");
-        let time = if self.worked < LONG { SLICE_TIME } else { SHORT_SLICE_TIME };
+        let time = if self.worked < LONG_QUERY { SLICE_TIME } else { SHORT_SLICE_TIME };
         while let Some(part) = self.parts.pop_front() {
-            let wish = &part.wish;
-            let mut records = part.ads.sift(self.place, &wish.sieve);
+            let filter = &part.filter;
+            let mut records = part.ads.sift(self.position, &filter.prefilter);
             let is_finished = loop {
-                let Some((next, record)) = records.next().filter(|_| self.allowance > 0 && self.sent < wish.limit)
+                let Some((next, record)) = records.next().filter(|_| self.allowance > 0 && self.sent < filter.limit)
                 else {
                     break true;
                 };
-                self.place = next;
+                self.position = next;
                 let private = record.filter(|_| part.private).and_then(|record| private_ad(record));
                 let shown = if part.private {
                     private.as_ref().map(|(ad, secrets)| (ad, *secrets))
@@ -73,10 +73,10 @@ impl Scan {
                 };
                 if let Some((ad, secrets)) = shown {
                     let context = EvalContext::new(self.now).my(ad);
-                    if wish.constraint.as_ref().is_none_or(|constraint| constraint.eval(&context).is_true())
-                        && !(wish.skip_absent && context.attribute(&absent).is_true())
+                    if filter.constraint.as_ref().is_none_or(|constraint| constraint.eval(&context).is_true())
+                        && !(filter.skip_absent && context.attribute(&absent).is_true())
                     {
-                        self.write(ad, Some(secrets).filter(|_| part.private || self.with_secrets), &wish.columns);
+                        self.write(ad, Some(secrets).filter(|_| part.private || self.with_secrets), &filter.columns);
                     }
                 }
                 if self.out.pending() >= SLICE_BYTES || start.elapsed() > time {
@@ -88,7 +88,7 @@ impl Scan {
                 self.parts.push_front(part);
                 break;
             }
-            (self.place, self.sent) = (0, 0);
+            (self.position, self.sent) = (0, 0);
         }
         while self.parts.is_empty() && self.out.pending() < SLICE_BYTES {
             let Some(group) = self.groups.as_mut().and_then(AdGroups::pop) else {
@@ -100,14 +100,14 @@ impl Scan {
         self.worked += start.elapsed();
     }
 
-    fn write(&mut self, ad: &Ad, secrets: Option<&Secrets>, columns: &Columns) {
+    fn write(&mut self, ad: &Ad, secrets: Option<&Secrets>, columns: &QueryProjection) {
         if let Some(groups) = &mut self.groups {
             return groups.add(ad, self.now);
         }
         let computed;
         let projection = match columns {
-            Columns::Fixed(projection) => projection,
-            Columns::Computed(name) => {
+            QueryProjection::Fixed(projection) => projection,
+            QueryProjection::Computed(name) => {
                 let list = EvalContext::new(self.now).my(&self.query).target(ad).attribute(name);
                 computed = Projection::parse(list.as_str().unwrap_or_default());
                 &computed

@@ -9,7 +9,7 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_why::SiteNaming;
 use eyrie_wire::Address;
 
-use crate::forward::Policy;
+use crate::forward::ForwardPolicy;
 
 pub struct CollectorSettings {
     pub(crate) name: Option<String>,
@@ -44,7 +44,7 @@ pub struct CollectorSettings {
     pub(crate) window: i64,
     /// The collectors outside this process that it forwards to.
     pub(crate) parents: Vec<Address>,
-    pub(crate) forward: Policy,
+    pub(crate) forward: ForwardPolicy,
     pub(crate) sites: SiteNaming,
 }
 
@@ -84,7 +84,7 @@ impl CollectorSettings {
             query_timeout: duration("QUERY_TIMEOUT", 60, 60)?,
             query_deadline: duration("COLLECTOR_QUERY_MAX_WORKTIME", 0, 3600)?,
             window: seconds("STATISTICS_WINDOW_SECONDS", 1200, 1200)?.into(),
-            forward: if view_hosts.is_empty() { Policy::default() } else { forwarding(config, lifetime)? },
+            forward: if view_hosts.is_empty() { ForwardPolicy::default() } else { forwarding(config, lifetime)? },
             parents: view_hosts,
             sites: SiteNaming::by(config.optional("EYRIE_PARTITION_BY")?),
         })
@@ -99,7 +99,7 @@ fn probe_brokers(config: &Config) -> Result<Vec<SocketAddr>, BadKnob> {
     Ok(found.flatten().collect())
 }
 
-fn forwarding(config: &Config, lifetime: i64) -> Result<Policy, BadKnob> {
+fn forwarding(config: &Config, lifetime: i64) -> Result<ForwardPolicy, BadKnob> {
     // Forwarding is always by TCP, so a wish for UDP is left unread, and is reported.
     let by_tcp = "UPDATE_VIEW_COLLECTOR_WITH_TCP";
     if config.explain(by_tcp).is_some_and(|setting| setting.raw.eq_ignore_ascii_case("true")) {
@@ -112,7 +112,7 @@ fn forwarding(config: &Config, lifetime: i64) -> Result<Policy, BadKnob> {
             _ => Err(config.bad("COLLECTOR_FORWARD_INTERVAL", "it must not be negative")),
         }
     };
-    Ok(Policy {
+    Ok(ForwardPolicy {
         types: config.list("CONDOR_VIEW_CLASSAD_TYPES")?,
         filter: config.boolean("COLLECTOR_FORWARD_FILTERING")?.then(filter).transpose()?,
         projection: config.optional("COLLECTOR_FORWARD_PROJECTION")?,

@@ -15,7 +15,7 @@ pub(crate) fn sender(ad: &mut AdBuilder, peer: &Peer) {
 
 /// The count of one daemon's updates, and of those that never came.
 #[derive(Default)]
-pub(crate) struct Sequence {
+pub(crate) struct UpdateSequence {
     /// How many went missing just before this one; `None` if it cannot be told.
     gap: Option<i64>,
     total: i64,
@@ -25,7 +25,7 @@ pub(crate) struct Sequence {
     history: u128,
 }
 
-impl Sequence {
+impl UpdateSequence {
     /// The counts so far are read from the previous ad, so they need no table of their own.
     pub(crate) fn between(previous: Option<&Ad>, ad: &Ad) -> Self {
         let gap = previous.and_then(|previous| gap(previous, ad));
@@ -95,12 +95,12 @@ mod tests {
     fn after(previous: Option<&Ad>, number: i64, started: i64) -> Ad {
         let ad = Ad::builder().set("UpdateSequenceNumber", number).set("DaemonStartTime", started).build();
         let mut stamped = ad.edit();
-        Sequence::between(previous, &ad).write(&mut stamped);
+        UpdateSequence::between(previous, &ad).write(&mut stamped);
         stamped.build()
     }
 
     fn counts(ad: &Ad) -> (i64, i64, i64, u128) {
-        let read = Sequence::read(ad);
+        let read = UpdateSequence::read(ad);
         (read.total, read.sequenced, read.lost, read.history >> 120)
     }
 

@@ -11,36 +11,36 @@ const STEPS: i64 = 5;
 /// Peers invent types, so only this many get counters of their own.
 const MAX_LABELS: usize = 100;
 
-pub(crate) struct Stats {
-    total: Period,
+pub(crate) struct CollectorStats {
+    total: StatsPeriod,
     /// Oldest first.
-    recent: VecDeque<Period>,
+    recent: VecDeque<StatsPeriod>,
     active_queries: usize,
     peak_queries: usize,
     peaks: SipHashMap<&'static str, i64>,
 }
 
 #[derive(Default)]
-struct Period {
+struct StatsPeriod {
     start: i64,
-    all: Updates,
-    by_kind: SipHashMap<AdKind, Updates>,
+    all: UpdateCounts,
+    by_kind: SipHashMap<AdKind, UpdateCounts>,
     dropped_queries: i64,
     departed_startds: i64,
     departed_slots: i64,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Updates {
+struct UpdateCounts {
     total: i64,
     initial: i64,
     lost: i64,
     most_lost: i64,
 }
 
-impl Stats {
+impl CollectorStats {
     pub(crate) fn new(now: i64) -> Self {
-        let total = Period { start: now, ..Period::default() };
+        let total = StatsPeriod { start: now, ..StatsPeriod::default() };
         let recent = VecDeque::new();
         let peaks = SipHashMap::default();
         Self { total, recent, active_queries: 0, peak_queries: 0, peaks }
@@ -50,7 +50,7 @@ impl Stats {
     pub(crate) fn count_update(&mut self, kind: &AdKind, lost: Option<i64>, now: i64, window: i64) {
         let initial = lost.is_none().into();
         let lost = lost.unwrap_or(0);
-        let one = Updates { total: 1, initial, lost, most_lost: lost };
+        let one = UpdateCounts { total: 1, initial, lost, most_lost: lost };
         let has_label = self.total.by_kind.len() < MAX_LABELS || self.total.by_kind.contains_key(kind);
         self.in_periods(now, window, |period| {
             period.all = period.all.plus(one);
@@ -99,14 +99,14 @@ impl Stats {
         // Stock's figure is of queries that wait for a worker process.
         self.gauge(ad, "PendingQueries", 0);
         for (prefix, periods) in [("", vec![&self.total]), ("Recent", self.recent.iter().collect())] {
-            let sum = |of: &dyn Fn(&Period) -> Option<Updates>| {
-                periods.iter().filter_map(|period| of(period)).fold(Updates::default(), Updates::plus)
+            let sum = |of: &dyn Fn(&StatsPeriod) -> Option<UpdateCounts>| {
+                periods.iter().filter_map(|period| of(period)).fold(UpdateCounts::default(), UpdateCounts::plus)
             };
             let all = sum(&|period| Some(period.all));
             all.write(ad, prefix, "");
             ad.set(&format!("{prefix}UpdatesLostMax"), all.most_lost);
             ad.set(&format!("{prefix}UpdatesLostRatio"), all.lost as f64 / all.total.max(1) as f64);
-            let mut count = |name, of: fn(&Period) -> i64| {
+            let mut count = |name, of: fn(&StatsPeriod) -> i64| {
                 ad.set(&format!("{prefix}{name}"), periods.iter().map(|period| of(period)).sum::<i64>());
             };
             count("DroppedQueries", |period| period.dropped_queries);
@@ -118,16 +118,16 @@ impl Stats {
         }
     }
 
-    fn in_periods(&mut self, now: i64, window: i64, count: impl Fn(&mut Period)) {
+    fn in_periods(&mut self, now: i64, window: i64, count: impl Fn(&mut StatsPeriod)) {
         while self.recent.pop_front_if(|period| period.start + window <= now).is_some() {}
         if self.recent.back().is_none_or(|period| period.start + (window / STEPS).max(1) <= now) {
-            self.recent.push_back(Period { start: now, ..Period::default() });
+            self.recent.push_back(StatsPeriod { start: now, ..StatsPeriod::default() });
         }
         self.recent.back_mut().into_iter().chain([&mut self.total]).for_each(count);
     }
 }
 
-impl Updates {
+impl UpdateCounts {
     fn plus(self, other: Self) -> Self {
         let total = self.total + other.total;
         let initial = self.initial + other.initial;
@@ -176,7 +176,7 @@ mod tests {
 
     #[test]
     fn recent_figures_forget_what_totals_keep() {
-        let mut stats = Stats::new(0);
+        let mut stats = CollectorStats::new(0);
         let mut ad = Ad::builder();
         stats.count_update(&AdKind::Slot, None, 0, 100);
         stats.count_update(&AdKind::Slot, Some(3), 90, 100);

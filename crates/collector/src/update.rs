@@ -10,18 +10,18 @@ use eyrie_store::{AdKind, AdRecord, PrivateAd};
 use eyrie_wire::{Command, Message, WireError};
 use tracing::{debug, warn};
 
-use crate::commands::Action;
-use crate::departure::Stored;
+use crate::commands::CommandAction;
+use crate::departure::StoredUpdate;
 use crate::forward::trail;
-use crate::ownership::{Authority, may_send_own_submitter};
+use crate::ownership::{SenderAuthority, may_send_own_submitter};
 use crate::{Collector, CollectorSettings, stamp};
 
 /// Reading a message this long would keep other connections waiting.
-const LARGE: usize = 128 << 10;
+const LARGE_UPDATE: usize = 128 << 10;
 /// A private ad's copies of these are never used: a query gets the slot's.
 pub(crate) const INHERITED: [&str; 4] = ["MyType", "Name", "MyAddress", "LastHeardFrom"];
 
-pub(crate) struct Update {
+pub(crate) struct AdUpdate {
     pub(crate) command: Command,
     pub(crate) ad: Ad,
     pub(crate) secrets: Secrets,
@@ -29,7 +29,7 @@ pub(crate) struct Update {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Refusal {
+pub(crate) enum UpdateRefusal {
     #[error("the ad named {name} is malformed: {cause}")]
     Malformed { name: String, cause: WireError },
     #[error("the ad needs {0}")]
@@ -72,25 +72,25 @@ impl Collector {
             return Err(CommandError::Refused(needs.into()));
         }
         let message = request.receive().await?;
-        let is_large = message.remaining() > LARGE;
+        let is_large = message.remaining() > LARGE_UPDATE;
         let sender = peer.clone();
         let work = move |collector: &Self| {
             let update = collector.read(command, message)?;
-            let outcome = collector.take(&update, &sender, Authority::OwnAds);
+            let outcome = collector.take_update(&update, &sender, SenderAuthority::OwnAds);
             Ok((update, outcome))
         };
         let read = if is_large { self.off_thread(CpuActivity::Updates, work).await } else { Some(work(&self)) };
-        let refuse = |why: Refusal, ad: Option<&Ad>| {
+        let refuse = |why: UpdateRefusal, ad: Option<&Ad>| {
             warn!(peer = %peer.socket(), user = peer.user(), "{command} ignored: {why}");
             self.note_refusal(&why, ad, &peer);
         };
         let mut taken = None;
         if let Some((update, mut outcome)) = read.and_then(|read| read.map_err(|why| refuse(why, None)).ok()) {
             // Few updates need more authority, so the others are spared the access lists.
-            if matches!(outcome, Err(Refusal::AnothersAd { .. } | Refusal::WrongType { .. }))
-                && Box::pin(self.authority_of(&peer)).await == Authority::AllAds
+            if matches!(outcome, Err(UpdateRefusal::AnothersAd { .. } | UpdateRefusal::WrongType { .. }))
+                && Box::pin(self.authority_of(&peer)).await == SenderAuthority::AllAds
             {
-                outcome = self.take(&update, &peer, Authority::AllAds);
+                outcome = self.take_update(&update, &peer, SenderAuthority::AllAds);
             }
             taken = outcome.map_err(|why| refuse(why, Some(&update.ad))).ok();
         }
@@ -108,9 +108,9 @@ impl Collector {
         Ok(AfterCommand::Close)
     }
 
-    fn read(&self, command: Command, mut message: Message) -> Result<Update, Refusal> {
+    fn read(&self, command: Command, mut message: Message) -> Result<AdUpdate, UpdateRefusal> {
         let malformed =
-            |name: Option<&str>, cause| Refusal::Malformed { name: name.unwrap_or("nothing").into(), cause };
+            |name: Option<&str>, cause| UpdateRefusal::Malformed { name: name.unwrap_or("nothing").into(), cause };
         let lines = message.ad_lines().map_err(|cause| malformed(None, cause))?;
         // Only a guess at who this is, to find the stored ads that it can share storage with.
         let [my_type, name, address] = ["MyType", "Name", "MyAddress"].map(|name| peek_line(&lines, name));
@@ -124,22 +124,27 @@ impl Collector {
         let has_private = command == Command::UPDATE_STARTD_AD && !message.is_finished();
         let private = has_private.then(|| read_private(&mut message, previous.iter().chain(&sibling))).transpose();
         let private = private.map_err(|cause| malformed(ad.attribute("Name").map(|name| name.text()), cause))?;
-        Ok(Update { command, ad, secrets, private })
+        Ok(AdUpdate { command, ad, secrets, private })
     }
 
     /// `None` for a merge, and for a forwarded ad that is no news.
-    pub(crate) fn take(&self, update: &Update, peer: &Peer, authority: Authority) -> Result<Option<Stored>, Refusal> {
-        let &Update { command, ref ad, ref secrets, ref private } = update;
+    pub(crate) fn take_update(
+        &self,
+        update: &AdUpdate,
+        peer: &Peer,
+        authority: SenderAuthority,
+    ) -> Result<Option<StoredUpdate>, UpdateRefusal> {
+        let &AdUpdate { command, ref ad, ref secrets, ref private } = update;
         let settings = self.settings();
         let now = now();
-        let kind = kind_of(command, ad.string("MyType").as_deref()).ok_or(Refusal::Nameless("MyType"))?;
-        let key = kind.key(ad).map_err(Refusal::Nameless)?;
+        let kind = kind_of(command, ad.string("MyType").as_deref()).ok_or(UpdateRefusal::Nameless("MyType"))?;
+        let key = kind.key(ad).map_err(UpdateRefusal::Nameless)?;
         if !authority.allows_type(&kind, ad) {
             let my_type = ad.attribute("MyType").map_or("", |my_type| my_type.text());
-            return Err(Refusal::WrongType { name: key, my_type: my_type.into() });
+            return Err(UpdateRefusal::WrongType { name: key, my_type: my_type.into() });
         }
         if command == Command::UPDATE_OWN_SUBMITTOR_AD && !is_own(ad, peer) {
-            return Err(Refusal::NotOwn(key));
+            return Err(UpdateRefusal::NotOwn(key));
         }
         // A merge may well be an edited copy of an ad from a parent.
         if command != Command::MERGE_STARTD_AD && trail::has(ad, &self.mark) {
@@ -147,7 +152,7 @@ impl Collector {
             return Ok(None);
         }
         if kind == AdKind::Collector && self.is_name_of_ancestor(&key) {
-            return Err(Refusal::NameOfAncestor(key));
+            return Err(UpdateRefusal::NameOfAncestor(key));
         }
         let mut stamped = ad.edit();
         stamp::sender(&mut stamped, peer);
@@ -158,12 +163,12 @@ impl Collector {
         let previous = self.store.get(&kind, &key);
         let barred_by = |record: &AdRecord| authority.update_barred_by(record, peer.user(), now);
         if let Some(owner) = previous.as_deref().and_then(barred_by) {
-            return Err(Refusal::AnothersAd { name: key, owner });
+            return Err(UpdateRefusal::AnothersAd { name: key, owner });
         }
         if previous.as_ref().is_some_and(|previous| trail::is_overtaken(ad, &previous.ad)) {
             return Ok(None);
         }
-        let sequence = stamp::Sequence::between(previous.as_ref().map(|record| &record.ad), ad);
+        let sequence = stamp::UpdateSequence::between(previous.as_ref().map(|record| &record.ad), ad);
         if settings.count_updates {
             sequence.write(&mut stamped);
         }
@@ -206,11 +211,11 @@ impl Collector {
             let window = collector.settings.read().window;
             collector.stats.lock().count_update(&kind, sequence.lost(), now, window);
         }
-        Ok(Some(Stored { kind, key, replaced }))
+        Ok(Some(StoredUpdate { kind, key, replaced }))
     }
 
     /// An ad must satisfy each collector up the tree. To those above, its sender is their child.
-    fn admit(&self, kind: &AdKind, key: &str, ad: &Ad, peer: &Peer, now: i64) -> Result<(), Refusal> {
+    fn admit(&self, kind: &AdKind, key: &str, ad: &Ad, peer: &Peer, now: i64) -> Result<(), UpdateRefusal> {
         let mut below = self.settings();
         admit(&below, kind, key, ad, now)?;
         for settings in self.lineage().skip(1).map(Self::settings) {
@@ -224,7 +229,7 @@ impl Collector {
         Ok(())
     }
 
-    fn merge(&self, key: String, changes: &Ad, secrets: &Secrets) -> Result<(), Refusal> {
+    fn merge(&self, key: String, changes: &Ad, secrets: &Secrets) -> Result<(), UpdateRefusal> {
         let mut changes = changes.edit();
         let kept = ["MyType", "TargetType", "AuthenticatedIdentity", "AuthenticationMethod", trail::ATTRIBUTE];
         let changes = kept.into_iter().fold(&mut changes, |changes, name| changes.remove(name)).build();
@@ -239,7 +244,7 @@ impl Collector {
                 return Ok(());
             }
         }
-        Err(Refusal::NothingToMerge(key))
+        Err(UpdateRefusal::NothingToMerge(key))
     }
 }
 
@@ -248,14 +253,14 @@ pub(crate) fn expiry(ad: &Ad, settings: &CollectorSettings, now: i64) -> i64 {
 }
 
 fn kind_of(command: Command, my_type: Option<&str>) -> Option<AdKind> {
-    match Action::of(command)? {
-        Action::Update(Some(AdKind::Slot))
+    match CommandAction::of(command)? {
+        CommandAction::Update(Some(AdKind::Slot))
             if command != Command::MERGE_STARTD_AD
                 && my_type.is_some_and(|name| name.eq_ignore_ascii_case("StartD")) =>
         {
             Some(AdKind::StartDaemon)
         }
-        Action::Update(kind) => kind.or_else(|| Some(AdKind::Generic(Name::new(my_type?)))),
+        CommandAction::Update(kind) => kind.or_else(|| Some(AdKind::Generic(Name::new(my_type?)))),
         _ => None,
     }
 }
@@ -280,7 +285,13 @@ fn is_own(ad: &Ad, peer: &Peer) -> bool {
     owner == peer.user().split('@').next()
 }
 
-pub(crate) fn admit(settings: &CollectorSettings, kind: &AdKind, key: &str, ad: &Ad, now: i64) -> Result<(), Refusal> {
+pub(crate) fn admit(
+    settings: &CollectorSettings,
+    kind: &AdKind,
+    key: &str,
+    ad: &Ad,
+    now: i64,
+) -> Result<(), UpdateRefusal> {
     let Some(requirements) = &settings.admit else { return Ok(()) };
     // The expression may test either address, so both must be the same.
     let other = match kind {
@@ -292,9 +303,9 @@ pub(crate) fn admit(settings: &CollectorSettings, kind: &AdKind, key: &str, ad: 
         _ => "MyAddress",
     };
     if ad.string(other).is_some_and(|address| Some(address) != ad.string("MyAddress")) {
-        return Err(Refusal::TwoAddresses(key.into(), other));
+        return Err(UpdateRefusal::TwoAddresses(key.into(), other));
     }
     let nothing = Ad::default();
     let admitted = requirements.eval(&EvalContext::new(now).my(&nothing).target(ad)).is_true();
-    if admitted { Ok(()) } else { Err(Refusal::Requirements(key.into())) }
+    if admitted { Ok(()) } else { Err(UpdateRefusal::Requirements(key.into())) }
 }

@@ -14,7 +14,7 @@ impl Collector {
         let origin = parent.store.view(daemon.entry(), parent.origin);
         let ads = CollectorContents {
             store: parent.store.clone(),
-            coverage: parent.coverage.clone(),
+            completeness: parent.completeness.clone(),
             ..CollectorContents::default()
         };
         let view = Self {
@@ -52,9 +52,9 @@ impl Collector {
             return all;
         }
         // The top removes expired ads, but it may be switched off.
-        let reach = self.store.reach(self.origin);
+        let visible = self.store.visible_from(self.origin);
         let now = now();
-        all.iter().filter(|record| reach.has(record.origin) && record.expires >= now).cloned().collect()
+        all.iter().filter(|record| visible.has(record.origin) && record.expires >= now).cloned().collect()
     }
 
     pub(crate) fn count(&self, kind: &AdKind) -> usize {

@@ -2,10 +2,8 @@
 
 mod cause;
 mod excerpt;
-mod logbook;
+mod log;
 
 pub use cause::Cause;
 pub use excerpt::excerpt;
-pub use logbook::{
-    CauseTally, Incident, IncidentGroup, IncidentLog, NO_SITE, WorkerQuery, WorkerReport, WorkersReport,
-};
+pub use log::{CauseTally, Incident, IncidentGroup, IncidentLog, NO_SITE, WorkerQuery, WorkerReport, WorkersReport};

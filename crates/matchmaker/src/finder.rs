@@ -1,30 +1,30 @@
 //! Finding the best slot for one request.
 
+mod clause_cache;
 mod fast;
-mod memo;
-mod orders;
 #[cfg(test)]
 mod plain;
-mod trace;
+mod rank_order;
+mod read_trace;
 
-pub(crate) use fast::{Fast, Tuning};
+pub(crate) use fast::{FastFinder, FinderTuning};
 #[cfg(test)]
-pub(crate) use plain::Plain;
+pub(crate) use plain::PlainFinder;
 
 use crate::RejectReason;
-use crate::pair::{Fit, Search};
-use crate::timer::{OutOfTime, Timer};
+use crate::search::{SlotCandidate, SlotSearch};
+use crate::timer::{TurnTimedOut, TurnTimer};
 
 pub(crate) trait Finder<'a> {
     /// What it remembers from one match of a request to the next. Meanwhile the job must look the same, the purse may
     /// only shrink, and each slot that is found must be taken.
-    type Run: Default;
+    type Cursor: Default;
 
     /// The best-ranked slot that fits and is admitted. Failing that, the best in which room can be made.
     fn best(
         &mut self,
-        run: &mut Self::Run,
-        search: &Search<'_, 'a>,
-        timer: &mut Timer,
-    ) -> Result<Result<Fit, RejectReason>, OutOfTime>;
+        cursor: &mut Self::Cursor,
+        search: &SlotSearch<'_, 'a>,
+        timer: &mut TurnTimer,
+    ) -> Result<Result<SlotCandidate, RejectReason>, TurnTimedOut>;
 }

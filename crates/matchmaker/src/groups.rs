@@ -5,8 +5,8 @@ mod surplus;
 
 use eyrie_classad::Expr;
 use eyrie_host::hash::HashMap;
-pub(crate) use quotas::Quotas;
-pub(crate) use surplus::{Rounding, allot};
+pub(crate) use quotas::EffectiveQuotas;
+pub(crate) use surplus::{QuotaRounding, allocate_quotas};
 
 /// The accounting group of everybody who is in no other.
 pub const ROOT_GROUP: &str = "<none>";

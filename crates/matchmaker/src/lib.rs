@@ -1,27 +1,27 @@
 //! Decides which request gets which slot. No I/O and no clock: a [`RoundInput`] goes in, and a [`MatchPlan`] comes out.
 //!
 //! The `rota` gives each group its turn and its quota. `shares` cuts that among the group's submitters. In a `turn`,
-//! one submitter's requests take the slots that a `finder` picks. The `ledger` counts what has gone.
+//! one submitter's requests take the slots that a `finder` picks. The `state` counts what has gone.
 
-mod carve;
-mod evict;
+mod ad_view;
+mod consumption_policy;
 mod finder;
+mod group_order;
 mod groups;
-mod ledger;
 mod limits;
 mod network;
-mod pair;
+mod pie;
+mod planner;
 mod policy;
-mod purse;
-mod rota;
-mod shares;
+mod pslot_preemption;
+mod round_state;
+mod search;
 mod significant;
 mod slot;
+mod submitter_limit;
 #[cfg(test)]
 mod tests;
 mod timer;
-mod turn;
-mod view;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,7 +41,7 @@ pub struct RoundInput {
     /// The Unix time that every expression sees.
     pub now: i64,
     pub policy: Arc<MatchPolicy>,
-    pub portion: RoundExtent,
+    pub kind: RoundKind,
     /// Shortens the policy's time for each submitter.
     pub time_per_submitter: Option<Duration>,
     /// Counts up, so that groups take turns at the slots that rounding leaves over.
@@ -50,7 +50,7 @@ pub struct RoundInput {
     pub slots: Vec<SlotOffer>,
     pub pool: PoolPartition,
     /// Under [`MatchPolicy::partition_by`], the parts that `slots` lie in.
-    pub parts: Vec<PoolPartition>,
+    pub partitions: Vec<PoolPartition>,
     /// The weight of the lightest slot, free or not.
     pub least_weight: f64,
     /// How much of each concurrency limit is in use, by lower-case name.
@@ -62,12 +62,12 @@ pub struct RoundInput {
 
 /// How much of the pool a round has to give, which decides how shares are rounded.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum RoundExtent {
+pub enum RoundKind {
     /// All that is free. Submitters are served in order of priority, as in stock.
     #[default]
-    Whole,
+    Cycle,
     /// A slot or a few. Whoever is furthest behind is served first, or the best priorities would get every round-up.
-    Trickle,
+    BetweenCycles,
 }
 
 /// The pool, or the slots of one site.
@@ -123,7 +123,7 @@ pub struct ResourceRequest {
 #[derive(Debug, Default, PartialEq)]
 pub struct MatchPlan {
     /// One for each of [`RoundInput::submitters`].
-    pub awards: Vec<SubmitterMatches>,
+    pub outcomes: Vec<SubmitterMatches>,
     /// For each of [`RoundInput::accounts`], its fraction of its group's pie in the first spin, and that fraction's weight.
     pub shares: Vec<(f64, f64)>,
     pub groups: Vec<GroupState>,
@@ -183,7 +183,7 @@ pub enum RejectReason {
 impl RoundInput {
     /// `elapsed` tells how long planning has taken so far. It is compared only with the policy's time limits.
     pub fn plan(&self, elapsed: &(dyn Fn() -> Duration + Sync)) -> MatchPlan {
-        let pairs = pair::Pairs::new(self);
-        turn::Table::new(&pairs, finder::Fast::new(finder::Tuning::default()), elapsed).allocate()
+        let constants = search::RoundConstants::new(self);
+        planner::Planner::new(&constants, finder::FastFinder::new(finder::FinderTuning::default()), elapsed).allocate()
     }
 }

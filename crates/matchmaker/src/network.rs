@@ -19,7 +19,7 @@ impl IpProtocols {
         Self { lacks_v4: v6 && !v4, lacks_v6: v4 && !v6 }
     }
 
-    pub fn meet(self, other: Self) -> bool {
+    pub fn overlap(self, other: Self) -> bool {
         !(self.lacks_v4 || other.lacks_v4) || !(self.lacks_v6 || other.lacks_v6)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, EvalContext, Expr, Name};
 
-use crate::view::{Fields, Membership, Party, View};
+use crate::ad_view::{AdView, GroupFigures, SuppliedAttributes, UserFigures};
 use crate::{ConcurrencyLimits, GroupTree, QuotaRules};
 
 #[derive(Clone, Default)]
@@ -36,7 +36,7 @@ pub struct MatchPolicy {
     pub depth_first: bool,
     /// Expressions see usage change with each match. Otherwise it is brought up to date for each request.
     pub live_usage: bool,
-    /// A cycle follows the terms of stock's match lists: see `Purse::affords`.
+    /// A cycle follows the terms of stock's match lists: see `SubmitterLimit::has_room_for`.
     pub match_lists: bool,
     pub time_per_turn: Option<Duration>,
     pub time_per_submitter: Option<Duration>,
@@ -65,12 +65,12 @@ impl MatchPolicy {
     /// A consumption policy charges by this even where weights are ignored, as in stock.
     pub(crate) fn stated_weight(&self, slot: &Ad, now: i64) -> f64 {
         /// Keeps sums finite, whatever a startd says.
-        const HEAVIEST: f64 = 1e15;
+        const MAX_WEIGHT: f64 = 1e15;
         let context = EvalContext::new(now).my(slot);
         let own = slot.attribute("SlotWeight").filter(|_| !self.force_slot_weight);
         let own = own.and_then(|weight| context.attribute(weight.name()).as_real());
         let weight = own.or_else(|| self.slot_weight.as_ref()?.eval(&context).as_real());
-        weight.filter(|weight| (0.0..=HEAVIEST).contains(weight)).unwrap_or(1.0)
+        weight.filter(|weight| (0.0..=MAX_WEIGHT).contains(weight)).unwrap_or(1.0)
     }
 
     /// Whether any job could take this claimed slot. With stock's defaults none can, so most slots are never tested.
@@ -89,15 +89,15 @@ impl MatchPolicy {
 
     /// An unclaimed slot as matching sees it.
     pub fn slot_view(&self, slot: &Ad) -> Ad {
-        View::new(slot, &Fields::of_slots(self), None).to_ad()
+        AdView::new(slot, &SuppliedAttributes::of_slots(self), None).to_ad()
     }
 
     /// A job as matching sees it, but for its group's usage and quota.
     pub fn job_view(&self, job: &Ad, priority: f64, usage: f64, group: usize) -> Ad {
         let name = self.groups.all().get(group).map_or(crate::ROOT_GROUP, |group| &group.name);
-        let group = self.has_groups().then_some(Membership { name, usage: None, quota: None });
-        let party = Party { priority, floor: 0.0, usage, group, turn_of: name, is_regrouped: false };
-        View::new(job, &Fields::of_jobs(), Some(party)).to_ad()
+        let group = self.has_groups().then_some(GroupFigures { name, usage: None, quota: None });
+        let user = UserFigures { priority, floor: 0.0, usage, group, negotiating_group: name, is_regrouped: false };
+        AdView::new(job, &SuppliedAttributes::of_jobs(), Some(user)).to_ad()
     }
 
     pub fn has_groups(&self) -> bool {

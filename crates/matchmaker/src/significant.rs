@@ -6,7 +6,7 @@ use eyrie_host::hash::{HashMap, HashSet};
 use crate::MatchPolicy;
 
 const MOST_NAMES: usize = 4096;
-const LONGEST_NAME: usize = 256;
+const MAX_NAME_LENGTH: usize = 256;
 
 /// Names that slots refer to without having them, but that are the negotiator's or a running job's to supply.
 const NOT_FROM_JOBS: [&str; 34] = [
@@ -112,7 +112,7 @@ impl<'a> SignificantAttributes<'a> {
 /// Leaves out what could not stand in a comma-separated list, or would swell it without bound.
 fn note(found: &mut HashSet<Name>, name: &Name) {
     let is_plain = name.as_str().bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    if is_plain && name.as_str().len() <= LONGEST_NAME && found.len() < MOST_NAMES {
+    if is_plain && name.as_str().len() <= MAX_NAME_LENGTH && found.len() < MOST_NAMES {
         found.insert(name.clone());
     }
 }

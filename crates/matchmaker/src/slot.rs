@@ -6,7 +6,7 @@ use std::sync::Arc;
 use eyrie_classad::Ad;
 
 use crate::IpProtocols;
-use crate::carve::Assets;
+use crate::consumption_policy::ConsumptionPolicy;
 
 /// A slot that may be handed out. A partitionable one without a consumption policy goes whole: the schedd and the
 /// startd carve it.
@@ -14,8 +14,8 @@ use crate::carve::Assets;
 pub struct SlotOffer {
     pub ad: Ad,
     pub weight: f64,
-    /// An index into [`Round::parts`](crate::Round::parts).
-    pub part: usize,
+    /// An index into [`Round::partitions`](crate::Round::parts).
+    pub partition: usize,
     /// The account that a job must preempt.
     pub holder: Option<usize>,
     /// How many claim ids it has. Only a consumption policy uses more than one.
@@ -27,7 +27,7 @@ pub struct SlotOffer {
     pub(crate) protocols: IpProtocols,
     pub(crate) is_partitionable: bool,
     /// Of a slot with a consumption policy.
-    pub(crate) assets: Option<Arc<Assets>>,
+    pub(crate) consumption_policy: Option<Arc<ConsumptionPolicy>>,
 }
 
 #[derive(Clone)]
@@ -43,14 +43,14 @@ impl SlotOffer {
         let is_partitionable = ad.boolean("PartitionableSlot") == Some(true);
         Self {
             weight,
-            part: 0,
+            partition: 0,
             holder: None,
             claims: 1,
             children: Vec::new(),
             is_new: false,
             protocols: IpProtocols::of(&ad.string("MyAddress").unwrap_or_default()),
             is_partitionable,
-            assets: is_partitionable.then(|| Assets::of(&ad)).flatten().map(Arc::new),
+            consumption_policy: is_partitionable.then(|| ConsumptionPolicy::of(&ad)).flatten().map(Arc::new),
             ad,
         }
     }

@@ -35,13 +35,13 @@ impl RoundInput {
         self.least_weight = if self.slots.is_empty() { weight } else { self.least_weight.min(weight) };
         self.grow(weight * count as f64);
         let claims = ad.int("Claims").unwrap_or(1) as usize;
-        let part = ad.int("Site").filter(|_| self.policy.partition_by.is_some()).map(|site| site as usize);
-        if let Some(part) = part {
-            self.parts.resize(self.parts.len().max(part + 1), Default::default());
-            self.parts[part].capacity += weight * count as f64;
+        let partition = ad.int("Site").filter(|_| self.policy.partition_by.is_some()).map(|site| site as usize);
+        if let Some(partition) = partition {
+            self.partitions.resize(self.partitions.len().max(partition + 1), Default::default());
+            self.partitions[partition].capacity += weight * count as f64;
         }
         self.slots.extend(std::iter::repeat_n(
-            SlotOffer { claims, part: part.unwrap_or(0), ..SlotOffer::new(ad, weight) },
+            SlotOffer { claims, partition: partition.unwrap_or(0), ..SlotOffer::new(ad, weight) },
             count,
         ));
         self
@@ -110,15 +110,15 @@ impl RoundInput {
     }
 
     fn counts(&self) -> Vec<usize> {
-        self.untimed().awards.iter().map(|award| award.matches.len()).collect()
+        self.untimed().outcomes.iter().map(|outcome| outcome.matches.len()).collect()
     }
 
     /// The slots that one submitter gets, in order.
     fn picks(&self, submitter: usize) -> Vec<usize> {
-        self.untimed().awards[submitter].matches.iter().map(|found| found.slot).collect()
+        self.untimed().outcomes[submitter].matches.iter().map(|found| found.slot).collect()
     }
 
     fn reasons(&self, submitter: usize) -> Vec<RejectReason> {
-        self.untimed().awards.swap_remove(submitter).rejections.into_iter().map(|(_, reason)| reason).collect()
+        self.untimed().outcomes.swap_remove(submitter).rejections.into_iter().map(|(_, reason)| reason).collect()
     }
 }

@@ -4,7 +4,7 @@ use eyrie_classad::{Ad, AdBuilder, Expr, Value};
 use eyrie_wire::Command;
 
 use crate::Negotiator;
-use crate::accounts::{Accounting, Form};
+use crate::accountant::{AccountantSettings, ListingForm};
 
 impl Negotiator {
     pub(crate) async fn keep_advertising(&self) {
@@ -31,11 +31,11 @@ impl Negotiator {
     }
 
     /// Sends one accounting ad, or withdraws it if there is no such account.
-    pub(crate) fn advertise_account(&self, name: &str, settings: &Accounting) {
+    pub(crate) fn advertise_account(&self, name: &str, settings: &AccountantSettings) {
         if !settings.advertise {
             return;
         }
-        let ad = self.accounts.lock().ad(name, Form::Advertised, settings, &self.name);
+        let ad = self.accountant.lock().ad(name, ListingForm::Advertised, settings, &self.name);
         match ad {
             Some(ad) => self.daemon.advertise(Command::UPDATE_ACCOUNTING_AD, ad),
             None => {
@@ -48,8 +48,8 @@ impl Negotiator {
     }
 
     pub(crate) fn withdraw(&self) {
-        let accounts = invalidation("Accounting", "NegotiatorName", &self.name).build();
-        self.daemon.advertise(Command::INVALIDATE_ACCOUNTING_ADS, accounts);
+        let accountant = invalidation("Accounting", "NegotiatorName", &self.name).build();
+        self.daemon.advertise(Command::INVALIDATE_ACCOUNTING_ADS, accountant);
         let own = invalidation("Negotiator", "Name", &self.name).set("Name", self.name.as_str()).build();
         self.daemon.advertise(Command::INVALIDATE_NEGOTIATOR_ADS, own);
     }

@@ -37,7 +37,7 @@ pub(crate) fn route(negotiator: &Arc<Negotiator>) {
     add(negotiator, &[Command::GET_RESLIST], &[AccessLevel::Read], listings::slots);
     add(negotiator, &[Command::SET_PRIORITYFACTOR], &[AccessLevel::Write], edits::set_factor);
     add(negotiator, &LEASES, &[AccessLevel::Administrator], edits::lease);
-    add(negotiator, &EDITS, &[AccessLevel::Administrator], edits::unanswered);
+    add(negotiator, &EDITS, &[AccessLevel::Administrator], edits::edit_without_reply);
     add(negotiator, &[Command::RESET_ALL_USAGE], &[AccessLevel::Administrator], edits::reset_all_usage);
 }
 

@@ -7,43 +7,43 @@ use std::time::Duration;
 
 use eyrie_host::Instant;
 use eyrie_host::hash::HashSet;
-use eyrie_matchmaker::RoundExtent;
+use eyrie_matchmaker::RoundKind;
 use eyrie_store::{AdKind, AdStore};
 use tokio::time::sleep_until;
 
-use crate::conversation::{Ration, Verdict};
-use crate::market::Market;
-use crate::pool::Pool;
-use crate::roster::{Freshness, Queue, Schedd};
-use crate::schedds::{Line, Schedds};
-use crate::statistics::{Statistics, Stopwatch};
+use crate::pool::PoolAds;
+use crate::pool_state::PoolState;
+use crate::protocol::{RequestListLimit, RequestOutcome};
+use crate::schedds::{ScheddConnection, ScheddExchanges};
+use crate::statistics::{CycleStatistics, PhaseTimer};
+use crate::submitters::{ListFreshness, ScheddId, SubmitterState};
 use crate::{Negotiator, inform};
 
-/// How often the collector's ads are looked at. Slots are looked at only once in `LULL` while nobody waits.
-const TICK: Duration = Duration::from_millis(100);
-const LULL: Duration = Duration::from_secs(1);
+/// How often the collector's ads are looked at. Slots are looked at only once in `IDLE_POLL_INTERVAL` while nobody waits.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// How long one schedd may keep the others waiting, with matching on change and without. After that its share is kept.
-const GRACE: Duration = Duration::from_millis(400);
-const PATIENCE: Duration = Duration::from_secs(3);
+const SCHEDD_WAIT_ON_CHANGE: Duration = Duration::from_millis(400);
+const SCHEDD_WAIT: Duration = Duration::from_secs(3);
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
-const MOST_CONVERSATIONS: usize = 4096;
+const MAX_EXCHANGES: usize = 4096;
 const MOST_REQUESTS: usize = 10_000;
 /// With nothing to give before the next cycle, requests are read only to tell their owners why they wait.
 const MOST_REQUESTS_IN_A_FULL_POOL: usize = 200;
 const MOST_BYTES_PER_SUBMITTER: usize = 32 << 20;
 const MOST_BYTES: usize = 1 << 30;
 
-struct Driver {
+struct CycleLoop {
     negotiator: Arc<Negotiator>,
     /// Away only while it is worked on.
-    market: Option<Box<Market>>,
-    schedds: Schedds,
+    pool_state: Option<Box<PoolState>>,
+    schedds: ScheddExchanges,
     /// The collector's ads, if matching follows their changes.
-    followed: Option<Arc<AdStore>>,
+    followed_store: Option<Arc<AdStore>>,
     /// The last cycle, and what it computed for.
     last: Option<(Range<Instant>, Duration)>,
     /// What has been done since the last cycle.
-    between: Statistics,
+    between: CycleStatistics,
     slots_seen: Instant,
     /// The last round.
     planned: Range<Instant>,
@@ -53,14 +53,14 @@ struct Driver {
 }
 
 pub(crate) async fn run_forever(negotiator: Arc<Negotiator>) {
-    let market = Some(Market::new(negotiator.settings()).into());
+    let pool_state = Some(PoolState::new(negotiator.settings()).into());
     let now = Instant::now();
-    let (schedds, followed, last, between, wanted_since) = Default::default();
-    let mut driver = Driver {
+    let (schedds, followed_store, last, between, wanted_since) = Default::default();
+    let mut cycles = CycleLoop {
         negotiator,
-        market,
+        pool_state,
         schedds,
-        followed,
+        followed_store,
         last,
         between,
         wanted_since,
@@ -69,23 +69,26 @@ pub(crate) async fn run_forever(negotiator: Arc<Negotiator>) {
         saved: now,
     };
     loop {
-        if driver.next_cycle() <= Instant::now() {
-            driver.cycle().await;
+        if cycles.next_cycle() <= Instant::now() {
+            cycles.cycle().await;
         } else {
-            driver.catch_up().await;
+            cycles.catch_up().await;
         }
-        let is_watchful = driver.followed.is_some() || driver.market().has_news;
-        driver.wait(driver.next_cycle().min(Instant::now() + if is_watchful { TICK } else { LULL })).await;
+        let is_polling = cycles.followed_store.is_some() || cycles.pool_state().needs_round;
+        cycles
+            .wait(cycles.next_cycle().min(Instant::now() + if is_polling { POLL_INTERVAL } else { IDLE_POLL_INTERVAL }))
+            .await;
     }
 }
 
-impl Driver {
+impl CycleLoop {
     fn next_cycle(&self) -> Instant {
         let Some((last, work)) = &self.last else { return self.saved };
         // Changes are matched anyway, so schedds' wishes for a cycle may take only a hundredth of the time.
-        let may_be_wanted = self.followed.is_none() || last.start.elapsed() > *work * 100;
+        let may_be_wanted = self.followed_store.is_none() || last.start.elapsed() > *work * 100;
         let settings = self.negotiator.settings();
-        let is_outdated = self.followed.is_some() && !Arc::ptr_eq(&settings, &self.market().census.settings);
+        let is_outdated =
+            self.followed_store.is_some() && !Arc::ptr_eq(&settings, &self.pool_state().inventory.settings);
         let is_wanted = may_be_wanted && self.negotiator.cycle_wanted.load(Ordering::Relaxed);
         settings.pacing.next(last, is_wanted || is_outdated)
     }
@@ -94,13 +97,13 @@ impl Driver {
         let start = Instant::now();
         let settings = self.negotiator.settings();
         self.negotiator.cycle_wanted.store(false, Ordering::Relaxed);
-        let mut watch = Stopwatch::start();
-        let mut statistics = Statistics::new(eyrie_host::now());
+        let mut watch = PhaseTimer::start();
+        let mut statistics = CycleStatistics::new(eyrie_host::now());
         let store = self.negotiator.store.lock().clone();
-        self.followed = store.clone().filter(|_| settings.on_change);
+        self.followed_store = store.clone().filter(|_| settings.on_change);
         let pool = match &store {
-            Some(store) => Pool::of(store),
-            None => match Pool::download(&self.negotiator.daemon, Some(&settings)).await {
+            Some(store) => PoolAds::of(store),
+            None => match PoolAds::download(&self.negotiator.daemon, Some(&settings)).await {
                 Ok(pool) => pool,
                 Err(error) => {
                     self.last = Some((start..Instant::now(), Duration::ZERO));
@@ -108,25 +111,26 @@ impl Driver {
                 }
             },
         };
-        statistics.reading = watch.lap();
+        statistics.reading_ads = watch.lap();
 
         let used = settings.clone();
-        let is_followed = self.followed.is_some();
-        self.work(move |market, negotiator| market.survey(negotiator, pool, used, is_followed)).await;
-        statistics.count_slots(&self.market().census);
+        let is_followed = self.followed_store.is_some();
+        self.with_state(move |pool_state, negotiator| pool_state.begin_cycle(negotiator, pool, used, is_followed))
+            .await;
+        statistics.count_slots(&self.pool_state().inventory);
         statistics.accounting = watch.lap();
         let surveyed = start.elapsed();
 
-        self.gather(start + settings.pacing.interval).await;
-        statistics.count_absent(&self.market().roster);
+        self.fetch_requests(start + settings.pacing.interval).await;
+        statistics.count_absent(&self.pool_state().submitters);
         statistics.fetching = watch.lap();
 
-        let mut told = self.round(RoundExtent::Whole, &mut statistics).await;
+        let mut delivering = self.round(RoundKind::Cycle, &mut statistics).await;
         let work = surveyed + (self.planned.end - self.planned.start);
-        let patience = Instant::now() + PATIENCE;
-        while !told.is_empty() && Instant::now() < patience {
-            for schedd in self.wait(Instant::now() + TICK).await {
-                told.remove(&schedd);
+        let wait_until = Instant::now() + SCHEDD_WAIT;
+        while !delivering.is_empty() && Instant::now() < wait_until {
+            for schedd in self.wait(Instant::now() + POLL_INTERVAL).await {
+                delivering.remove(&schedd);
             }
             self.catch_up().await;
         }
@@ -134,7 +138,7 @@ impl Driver {
 
         statistics.finish(std::mem::take(&mut self.between), eyrie_host::now());
         self.negotiator.history.lock().push(statistics, settings.history_length);
-        self.negotiator.advertise_accounts(HashSet::from_iter(self.market().users()));
+        self.negotiator.advertise_accounts(HashSet::from_iter(self.pool_state().users()));
         if settings.update_after_cycle {
             self.negotiator.announce.notify_one();
         }
@@ -143,46 +147,53 @@ impl Driver {
     }
 
     /// Asks every schedd for its requests, and waits for those that are prompt.
-    async fn gather(&mut self, next_cycle: Instant) {
-        let patience = Instant::now() + if self.followed.is_some() { GRACE } else { PATIENCE };
+    async fn fetch_requests(&mut self, next_cycle: Instant) {
+        let wait_until =
+            Instant::now() + if self.followed_store.is_some() { SCHEDD_WAIT_ON_CHANGE } else { SCHEDD_WAIT };
         let mut asked = HashSet::default();
         loop {
             self.ask(Some(&mut asked));
             let now = Instant::now();
-            let roster = &self.market().roster;
+            let submitters = &self.pool_state().submitters;
             // While nobody else is waiting, a slow schedd holds up nobody.
-            let is_needed = roster.queues().any(|(_, queue)| queue.freshness == Freshness::Fresh)
+            let is_needed = submitters.iter().any(|(_, submitter)| submitter.freshness == ListFreshness::Fresh)
                 || self.negotiator.cycle_wanted.load(Ordering::Relaxed)
-                || (self.followed.is_some() && roster.queues().any(|(_, queue)| queue.has_failed()))
-                || self.followed.as_ref().is_some_and(|store| roster.lags(&store.snapshot(&AdKind::Submitter)));
-            let deadline = if is_needed { patience } else { patience.max(next_cycle) };
-            let is_coming = |queue: &Queue| queue.freshness == Freshness::BeingRead;
-            let is_expected = roster.desks.values().any(|desk| desk.is_expected(now, |_| true));
-            if now >= deadline || !(is_expected || !is_needed && roster.queues().any(|(_, queue)| is_coming(queue))) {
+                || (self.followed_store.is_some() && submitters.iter().any(|(_, submitter)| submitter.has_failed()))
+                || self
+                    .followed_store
+                    .as_ref()
+                    .is_some_and(|store| submitters.lags(&store.snapshot(&AdKind::Submitter)));
+            let deadline = if is_needed { wait_until } else { wait_until.max(next_cycle) };
+            let is_coming = |submitter: &SubmitterState| submitter.freshness == ListFreshness::BeingRead;
+            let is_expected = submitters.schedds.values().any(|schedd_state| schedd_state.is_expected(now, |_| true));
+            if now >= deadline
+                || !(is_expected || !is_needed && submitters.iter().any(|(_, submitter)| is_coming(submitter)))
+            {
                 return;
             }
-            self.wait(deadline.min(now + TICK)).await;
+            self.wait(deadline.min(now + POLL_INTERVAL)).await;
         }
     }
 
     /// What happens between cycles. Without matching on change, that is only serving the schedds that were late.
     async fn catch_up(&mut self) {
         let now = Instant::now();
-        if let Some(store) = &self.followed {
+        if let Some(store) = &self.followed_store {
             // A carved slot's rest starts when its claim is seen, so that must not wait for the next job.
-            let is_pressing = self.market().is_anybody_waiting() || self.market().handouts.keys().len() > 0;
-            let is_due = now >= self.slots_seen + if is_pressing { TICK } else { LULL };
+            let is_pressing =
+                self.pool_state().is_anybody_waiting() || self.pool_state().pending_matches.keys().len() > 0;
+            let is_due = now >= self.slots_seen + if is_pressing { POLL_INTERVAL } else { IDLE_POLL_INTERVAL };
             let slots = is_due.then(|| store.snapshot(&AdKind::Slot));
             let submitters = store.snapshot(&AdKind::Submitter);
             self.slots_seen = if is_due { now } else { self.slots_seen };
-            self.work(move |market, negotiator| market.follow(negotiator, slots, submitters)).await;
+            self.with_state(move |pool_state, negotiator| pool_state.follow(negotiator, slots, submitters)).await;
         }
         if self.is_round_due(now) {
             let mut between = std::mem::take(&mut self.between);
-            self.round(RoundExtent::Trickle, &mut between).await;
+            self.round(RoundKind::BetweenCycles, &mut between).await;
             self.between = between;
         }
-        if self.followed.is_some() {
+        if self.followed_store.is_some() {
             self.ask(None);
         }
         if self.saved.elapsed() >= SAVE_INTERVAL {
@@ -192,86 +203,98 @@ impl Driver {
 
     /// A round is followed by a rest of its own length. A list that is about to come for the first time is waited for.
     fn is_round_due(&mut self, now: Instant) -> bool {
-        let market = self.market();
+        let pool_state = self.pool_state();
         // A share that was kept for a schedd must go to the others once that has been silent for too long.
-        let is_silent = || market.roster.desks.values().any(|desk| desk.silence(now).is_some());
-        let is_overdue = self.followed.is_some() && now >= self.planned.end + LULL && is_silent();
-        let is_rested = now >= self.planned.end + (self.planned.end - self.planned.start).min(LULL);
-        let is_newcomer_near = market.roster.desks.values().any(|desk| {
-            desk.busy_since().is_some_and(|since| now < since + GRACE)
-                && desk.is_expected(now, |queue| queue.requests.is_none())
+        let is_silent =
+            || pool_state.submitters.schedds.values().any(|schedd_state| schedd_state.silence(now).is_some());
+        let is_overdue = self.followed_store.is_some() && now >= self.planned.end + IDLE_POLL_INTERVAL && is_silent();
+        let is_rested = now >= self.planned.end + (self.planned.end - self.planned.start).min(IDLE_POLL_INTERVAL);
+        let is_newcomer_near = pool_state.submitters.schedds.values().any(|schedd_state| {
+            schedd_state.busy_since().is_some_and(|since| now < since + SCHEDD_WAIT_ON_CHANGE)
+                && schedd_state.is_expected(now, |submitter| submitter.requests.is_none())
         });
-        let is_wanted = market.has_news || is_overdue;
+        let is_wanted = pool_state.needs_round || is_overdue;
         let wanted_since = is_wanted.then(|| *self.wanted_since.get_or_insert(now));
-        wanted_since.is_some_and(|since| is_rested && (!is_newcomer_near || now >= since + GRACE))
+        wanted_since.is_some_and(|since| is_rested && (!is_newcomer_near || now >= since + SCHEDD_WAIT_ON_CHANGE))
     }
 
     /// Starts a conversation with each schedd that is due for one. In a cycle, each is `asked` once.
-    fn ask(&mut self, mut asked: Option<&mut HashSet<Schedd>>) {
-        let Some(market) = self.market.as_deref_mut() else { return };
+    fn ask(&mut self, mut asked: Option<&mut HashSet<ScheddId>>) {
+        let Some(pool_state) = self.pool_state.as_deref_mut() else { return };
         let now = Instant::now();
-        let has_slots = self.followed.is_some() || !market.census.offers.is_empty();
-        let submitters = market.roster.queues().filter(|(_, queue)| queue.idle_jobs > 0).count().max(1);
-        let ration = Ration {
+        let has_slots = self.followed_store.is_some() || !pool_state.inventory.offers.is_empty();
+        let submitters = pool_state.submitters.iter().filter(|(_, submitter)| submitter.idle_jobs > 0).count().max(1);
+        let limit = RequestListLimit {
             requests: if has_slots { MOST_REQUESTS } else { MOST_REQUESTS_IN_A_FULL_POOL },
             bytes: MOST_BYTES_PER_SUBMITTER.min(MOST_BYTES / submitters),
         };
-        for (schedd, desk) in &mut market.roster.desks {
-            if self.schedds.count() >= MOST_CONVERSATIONS {
-                return tracing::warn!("some schedds must wait: {MOST_CONVERSATIONS} are being served already");
+        for (schedd, schedd_state) in &mut pool_state.submitters.schedds {
+            if self.schedds.count() >= MAX_EXCHANGES {
+                return tracing::warn!("some schedds must wait: {MAX_EXCHANGES} are being served already");
             }
             if asked.as_ref().is_some_and(|asked| asked.contains(schedd)) {
                 continue;
             }
-            let waiting = desk.ask(asked.is_some(), now);
+            let waiting = schedd_state.ask(asked.is_some(), now);
             if !waiting.is_empty() {
                 asked.iter_mut().for_each(|asked| _ = asked.insert(schedd.clone()));
-                desk.begin(now);
-                self.schedds.ask(Line::new(schedd.clone(), &self.negotiator, &market.census), waiting, ration);
+                schedd_state.begin(now);
+                self.schedds.ask(
+                    ScheddConnection::new(schedd.clone(), &self.negotiator, &pool_state.inventory),
+                    waiting,
+                    limit,
+                );
             }
         }
     }
 
     /// Plans, and starts to deliver. Returns the schedds that are being told.
-    async fn round(&mut self, portion: RoundExtent, statistics: &mut Statistics) -> HashSet<Schedd> {
+    async fn round(&mut self, kind: RoundKind, statistics: &mut CycleStatistics) -> HashSet<ScheddId> {
         let start = Instant::now();
         let mut counted = std::mem::take(statistics);
-        let mut letters;
-        (letters, *statistics) =
-            self.work(move |market, negotiator| (market.round(negotiator, portion, &mut counted), counted)).await;
+        let mut outcomes_by_schedd;
+        (outcomes_by_schedd, *statistics) = self
+            .with_state(move |pool_state, negotiator| (pool_state.round(negotiator, kind, &mut counted), counted))
+            .await;
         (self.planned, self.wanted_since) = (start..Instant::now(), None);
-        let mut told = HashSet::default();
-        let Some(market) = self.market.as_deref_mut() else { return told };
-        for (schedd, desk) in &mut market.roster.desks {
-            let line = desk.line.take();
-            let letters = letters.remove(schedd).unwrap_or_default();
-            let verdicts = || letters.iter().flat_map(|(_, verdicts)| verdicts);
-            if verdicts().next().is_none() {
+        let mut delivering = HashSet::default();
+        let Some(pool_state) = self.pool_state.as_deref_mut() else { return delivering };
+        for (schedd, schedd_state) in &mut pool_state.submitters.schedds {
+            let connection = schedd_state.connection.take();
+            let to_send = outcomes_by_schedd.remove(schedd).unwrap_or_default();
+            let outcomes = || to_send.iter().flat_map(|(_, outcomes)| outcomes);
+            if outcomes().next().is_none() {
                 continue;
             }
-            for verdict in verdicts().filter(|_| market.census.settings.inform_startd) {
-                if let Verdict::Match(_, grant) = verdict {
-                    inform::startd(&self.negotiator, grant);
+            for outcome in outcomes().filter(|_| pool_state.inventory.settings.inform_startd) {
+                if let RequestOutcome::Match(_, slot_match) = outcome {
+                    inform::startd(&self.negotiator, slot_match);
                 }
             }
-            desk.begin(self.planned.end);
-            self.schedds
-                .tell(line.unwrap_or_else(|| Line::new(schedd.clone(), &self.negotiator, &market.census)), letters);
-            told.insert(schedd.clone());
+            schedd_state.begin(self.planned.end);
+            self.schedds.tell(
+                connection
+                    .unwrap_or_else(|| ScheddConnection::new(schedd.clone(), &self.negotiator, &pool_state.inventory)),
+                to_send,
+            );
+            delivering.insert(schedd.clone());
         }
-        told
+        delivering
     }
 
     /// Sleeps until `until`, or until something happens. Returns the schedds whose conversations have ended.
-    async fn wait(&mut self, until: Instant) -> Vec<Schedd> {
-        let endings = tokio::select! {
+    async fn wait(&mut self, until: Instant) -> Vec<ScheddId> {
+        let finished = tokio::select! {
             biased;
-            endings = self.schedds.endings() => endings,
+            finished = self.schedds.finished() => finished,
             () = sleep_until(until) => return Vec::new(),
             () = self.negotiator.wake.notified() => return Vec::new(),
         };
-        let ended = endings.iter().map(|ending| ending.schedd.clone()).collect();
-        self.work(move |market, _| endings.into_iter().for_each(|ending| market.hear(ending))).await;
+        let ended = finished.iter().map(|exchange| exchange.schedd.clone()).collect();
+        self.with_state(move |pool_state, _| {
+            finished.into_iter().for_each(|exchange| pool_state.finish_exchange(exchange))
+        })
+        .await;
         ended
     }
 
@@ -282,18 +305,19 @@ impl Driver {
         }
     }
 
-    fn market(&self) -> &Market {
-        self.market.as_ref().expect("`work` puts it back, and is never cancelled but with the whole driver")
+    fn pool_state(&self) -> &PoolState {
+        self.pool_state.as_ref().expect("`work` puts it back, and is never cancelled but with the whole driver")
     }
 
-    async fn work<T: Send + 'static>(
+    async fn with_state<T: Send + 'static>(
         &mut self,
-        work: impl FnOnce(&mut Market, &Negotiator) -> T + Send + 'static,
+        work: impl FnOnce(&mut PoolState, &Negotiator) -> T + Send + 'static,
     ) -> T {
-        let mut market = self.market.take().expect("as in `market`");
+        let mut pool_state = self.pool_state.take().expect("as in `market`");
         let done;
-        (done, market) = self.negotiator.off_thread(move |negotiator| (work(&mut market, negotiator), market)).await;
-        self.market = Some(market);
+        (done, pool_state) =
+            self.negotiator.off_thread(move |negotiator| (work(&mut pool_state, negotiator), pool_state)).await;
+        self.pool_state = Some(pool_state);
         done
     }
 }

@@ -7,16 +7,16 @@ use eyrie_wire::{Address, Command};
 use tokio::sync::Semaphore;
 
 use crate::Negotiator;
-use crate::conversation::Grant;
+use crate::protocol::SlotMatch;
 
 /// The startds that are dialled at once.
 static LINES: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(256));
 
 /// The match does not wait for it, and stands if it fails.
-pub(crate) fn startd(negotiator: &Arc<Negotiator>, grant: &Grant) {
+pub(crate) fn startd(negotiator: &Arc<Negotiator>, slot_match: &SlotMatch) {
     let daemon = negotiator.daemon.clone();
-    let slot = grant.slot.clone();
-    let claim = grant.claim.clone();
+    let slot = slot_match.slot.clone();
+    let claim = slot_match.claim.clone();
     let time = negotiator.settings().timeout;
     negotiator.daemon.spawn(async move {
         let tell = async {

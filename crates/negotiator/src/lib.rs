@@ -1,41 +1,41 @@
 //! The negotiator role.
 //!
-//! The `market` holds a `census` of the `pool`'s slots and a `roster` of its submitters, and has the matchmaker plan on
-//! them. The `cycle` decides when, and talks to the `schedds`. The `accounts` carry usage through time, and `commands`
+//! The `pool_state` holds a `inventory` of the `pool`'s slots and a `submitters` of its submitters, and has the matchmaker plan on
+//! them. The `cycle` decides when, and talks to the `schedds`. The `accountant` carry usage through time, and `commands`
 //! show and edit them.
 
-mod accounts;
+mod accountant;
 mod advertise;
-mod census;
-mod claims;
+mod claim_ids;
 mod commands;
-mod conversation;
 mod cycle;
-mod draft;
-mod findings;
-mod handouts;
 mod inform;
-mod market;
+mod last_round;
 mod offline;
 mod pacing;
+mod pending_matches;
 mod pool;
-mod roster;
+mod pool_state;
+mod protocol;
+mod round_input;
 mod schedds;
 mod settings;
+mod slot_inventory;
 mod statistics;
+mod submitters;
 mod why;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-pub use accounts::AccountsError;
-use accounts::{Accounts, AccountsFile};
+pub use accountant::AccountsError;
+use accountant::{Accountant, AccountantDb};
 use eyrie_daemon::{CpuActivity, Daemon};
 use eyrie_store::AdStore;
-use findings::Findings;
+use last_round::LastRound;
 use parking_lot::{Mutex, RwLock};
 pub use settings::NegotiatorSettings;
-use statistics::History;
+use statistics::CycleHistory;
 use tokio::sync::{Notify, watch};
 
 const RESTART_PAUSE: std::time::Duration = std::time::Duration::from_secs(10);
@@ -46,11 +46,11 @@ pub struct Negotiator {
     store: Mutex<Option<Arc<AdStore>>>,
     name: String,
     settings: RwLock<Arc<NegotiatorSettings>>,
-    accounts: Mutex<Accounts>,
+    accountant: Mutex<Accountant>,
     /// Held while the disk is written, so never on an I/O thread.
-    file: Mutex<AccountsFile>,
-    history: Mutex<History>,
-    findings: Mutex<Arc<Findings>>,
+    database: Mutex<AccountantDb>,
+    history: Mutex<CycleHistory>,
+    last_round: Mutex<Arc<LastRound>>,
     /// Somebody has asked for a cycle since the last one began.
     cycle_wanted: AtomicBool,
     /// The time of the next cycle may have changed.
@@ -63,7 +63,7 @@ pub struct Negotiator {
 #[derive(Debug, thiserror::Error)]
 pub enum NegotiatorStartError {
     #[error("the negotiator cannot start: {0}")]
-    Accounts(#[from] AccountsError),
+    Accountant(#[from] AccountsError),
 }
 
 impl Negotiator {
@@ -73,17 +73,17 @@ impl Negotiator {
         store: Option<Arc<AdStore>>,
         settings: NegotiatorSettings,
     ) -> Result<Arc<Self>, NegotiatorStartError> {
-        let (file, accounts) = AccountsFile::open(&settings.accounting)?;
+        let (database, accountant) = AccountantDb::open(&settings.accounting)?;
         let (stopping, mut stopped) = watch::channel(false);
         let negotiator = Arc::new(Self {
             name: daemon.name(settings.name.as_deref()),
             daemon,
             store: Mutex::new(store),
             settings: RwLock::new(settings.into()),
-            accounts: Mutex::new(accounts),
-            file: Mutex::new(file),
+            accountant: Mutex::new(accountant),
+            database: Mutex::new(database),
             history: Mutex::default(),
-            findings: Mutex::default(),
+            last_round: Mutex::default(),
             cycle_wanted: AtomicBool::new(false),
             wake: Notify::new(),
             announce: Notify::new(),
@@ -125,7 +125,7 @@ impl Negotiator {
         if let Err(error) = self.save().await {
             tracing::error!("{error}");
         }
-        self.off_thread(|negotiator| negotiator.file.lock().renew_stock_copy(&negotiator.settings().accounting)).await;
+        self.off_thread(|negotiator| negotiator.database.lock().export_now(&negotiator.settings().accounting)).await;
         self.withdraw();
     }
 
@@ -142,8 +142,8 @@ impl Negotiator {
         self.settings.read().clone()
     }
 
-    fn findings(&self) -> Arc<Findings> {
-        self.findings.lock().clone()
+    fn last_round(&self) -> Arc<LastRound> {
+        self.last_round.lock().clone()
     }
 
     fn want_cycle(&self) {
@@ -154,9 +154,9 @@ impl Negotiator {
     /// Returns once the accounts, as they are now, are durable.
     async fn save(self: &Arc<Self>) -> Result<(), AccountsError> {
         self.off_thread(|negotiator| {
-            let mut file = negotiator.file.lock();
-            let accounts = negotiator.accounts.lock().clone();
-            file.save(accounts, &negotiator.settings().accounting)
+            let mut database = negotiator.database.lock();
+            let accountant = negotiator.accountant.lock().clone();
+            database.save(accountant, &negotiator.settings().accounting)
         })
         .await
     }

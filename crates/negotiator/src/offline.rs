@@ -6,27 +6,27 @@ use eyrie_host::hash::HashMap;
 use eyrie_matchmaker::MatchPlan;
 use eyrie_wire::Command;
 
-use crate::draft::Draft;
+use crate::round_input::RoundBuilder;
 
-pub(crate) fn mark(daemon: &Daemon, draft: &Draft, plan: &MatchPlan) {
+pub(crate) fn mark(daemon: &Daemon, builder: &RoundBuilder, plan: &MatchPlan) {
     // One change for each ad, since a queue to a remote collector keeps only the last.
     let mut changes = HashMap::default();
-    for (index, award) in plan.awards.iter().enumerate() {
-        let requests = draft.round.submitters[index].requests.as_ref().map_or(&[][..], |all| all);
-        for found in &award.matches {
-            let slot = &draft.round.slots[found.slot].ad;
+    for (index, outcome) in plan.outcomes.iter().enumerate() {
+        let requests = builder.round.submitters[index].requests.as_ref().map_or(&[][..], |all| all);
+        for found in &outcome.matches {
+            let slot = &builder.round.slots[found.slot].ad;
             let request = &requests[found.request];
             let name = slot.string("Name").unwrap_or_default();
             if let Some((first, id)) = first_slot(slot, &name).zip(slot.int("SlotID")) {
                 let change = changes.entry(first).or_insert_with(|| addressed(slot));
-                change.set(&format!("slot{id}_MachineLastMatchTime"), draft.round.now);
+                change.set(&format!("slot{id}_MachineLastMatchTime"), builder.round.now);
             }
             let change = changes.entry(name.into_owned()).or_insert_with(|| addressed(slot));
-            change.set("MachineLastMatchTime", draft.round.now).set("MachineMatchCount", request.count as i64);
-            let schedd = Value::from(draft.schedds[index].address.as_str());
+            change.set("MachineLastMatchTime", builder.round.now).set("MachineMatchCount", request.count as i64);
+            let schedd = Value::from(builder.schedds[index].address.as_str());
             let count = request.count;
-            let shape = request.ad.int("AutoClusterId").unwrap_or(-1);
-            let list = format!("{{ [ Scheduler = {schedd}; AutoclusterID = {shape}; RequestCount = {count} ] }}");
+            let autocluster = request.ad.int("AutoClusterId").unwrap_or(-1);
+            let list = format!("{{ [ Scheduler = {schedd}; AutoclusterID = {autocluster}; RequestCount = {count} ] }}");
             if let Ok(list) = Expr::parse(&list) {
                 change.set_expr("OfflineMatches", &list);
             }

@@ -11,12 +11,12 @@ use eyrie_wire::Command;
 
 use crate::NegotiatorSettings;
 
-pub(crate) struct Pool {
+pub(crate) struct PoolAds {
     pub(crate) slots: AdSnapshot,
     pub(crate) submitters: AdSnapshot,
 }
 
-impl Pool {
+impl PoolAds {
     pub(crate) fn of(store: &AdStore) -> Self {
         Self { slots: store.snapshot(&AdKind::Slot), submitters: store.snapshot(&AdKind::Submitter) }
     }
@@ -67,11 +67,11 @@ impl Pool {
 
 impl crate::Negotiator {
     /// Every slot, whole, whatever the constraints say.
-    pub(crate) async fn whole_pool(&self) -> Result<Pool, String> {
+    pub(crate) async fn whole_pool(&self) -> Result<PoolAds, String> {
         let store = self.store.lock().clone();
         match store {
-            Some(store) => Ok(Pool::of(&store)),
-            None => Pool::download(&self.daemon, None).await,
+            Some(store) => Ok(PoolAds::of(&store)),
+            None => PoolAds::download(&self.daemon, None).await,
         }
     }
 
@@ -129,12 +129,12 @@ pub(crate) mod tests {
     /// Named `s0`, `s1` and so on.
     pub(crate) fn slot(number: usize, text: &str, claim: &str) -> AdRecord {
         let named = |rest: &str| ad(&format!(r#"MyType = "Machine"; Name = "s{number}"; MyAddress = "<a:1>"; {rest}"#));
-        let pool = Pool::join(vec![named(text)], vec![named(&format!("ClaimId = {claim:?}"))]);
+        let pool = PoolAds::join(vec![named(text)], vec![named(&format!("ClaimId = {claim:?}"))]);
         AdRecord::clone(pool.slots().next().unwrap())
     }
 
-    pub(crate) fn pool(slots: &[&str]) -> Pool {
+    pub(crate) fn pool(slots: &[&str]) -> PoolAds {
         let slots = slots.iter().enumerate().map(|(n, text)| Arc::new(slot(n, text, &format!("claim{n}"))));
-        Pool { slots: slots.collect(), submitters: AdSnapshot::default() }
+        PoolAds { slots: slots.collect(), submitters: AdSnapshot::default() }
     }
 }

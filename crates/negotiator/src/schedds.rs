@@ -13,52 +13,52 @@ use eyrie_wire::{Address, BadAddress, Command, Stream, WireError};
 use tokio::task::JoinSet;
 use tokio::time::timeout_at;
 
-use crate::census::{self, Census};
-use crate::conversation::{self, Grant, Greeting, Ration, Verdict};
-use crate::roster::Schedd;
+use crate::protocol::{self, NegotiateHeader, RequestListLimit, RequestOutcome, SlotMatch};
+use crate::slot_inventory::{self, SlotInventory};
+use crate::submitters::ScheddId;
 use crate::{Negotiator, NegotiatorSettings};
 
-const LONGEST_REQUEST: usize = 1 << 20;
+const MAX_REQUEST_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
-pub(crate) struct Schedds {
-    tasks: JoinSet<(Option<Event>, Instant)>,
-    busy: eyrie_host::hash::HashMap<tokio::task::Id, Schedd>,
+pub(crate) struct ScheddExchanges {
+    tasks: JoinSet<(Option<ExchangeResult>, Instant)>,
+    busy: eyrie_host::hash::HashMap<tokio::task::Id, ScheddId>,
 }
 
-pub(crate) enum Event {
-    Answered(Box<Answer>),
+pub(crate) enum ExchangeResult {
+    Answered(Box<FetchedRequests>),
     Delivered {
         /// The matches that could not be sent.
-        unsent: Vec<Grant>,
+        unsent: Vec<SlotMatch>,
         /// The submitters that were not told everything, and why.
         failures: Vec<(String, String)>,
     },
 }
 
-pub(crate) struct Ending {
-    pub(crate) schedd: Schedd,
+pub(crate) struct FinishedExchange {
+    pub(crate) schedd: ScheddId,
     /// `None` if the conversation panicked.
-    pub(crate) event: Option<Event>,
+    pub(crate) event: Option<ExchangeResult>,
     /// The negotiator may have been too busy to notice at once.
     pub(crate) time: Instant,
 }
 
-pub(crate) struct Waiting {
+pub(crate) struct WaitingSubmitter {
     pub(crate) user: String,
     /// The submitter ad, whose secrets may offer a session.
     pub(crate) record: Arc<AdRecord>,
 }
 
 /// A schedd's requests, and the line on which it expects the outcome.
-pub(crate) struct Answer {
-    pub(crate) line: Line,
-    pub(crate) submitters: Vec<(Waiting, Result<Vec<ResourceRequest>, String>)>,
+pub(crate) struct FetchedRequests {
+    pub(crate) connection: ScheddConnection,
+    pub(crate) submitters: Vec<(WaitingSubmitter, Result<Vec<ResourceRequest>, String>)>,
 }
 
 /// A connection to one schedd, for one round. A restarted schedd therefore needs no care.
-pub(crate) struct Line {
-    schedd: Schedd,
+pub(crate) struct ScheddConnection {
+    schedd: ScheddId,
     negotiator: Arc<Negotiator>,
     settings: Arc<NegotiatorSettings>,
     pub(crate) significant: Arc<HashSet<Name>>,
@@ -67,7 +67,7 @@ pub(crate) struct Line {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Failure {
+enum NegotiateError {
     #[error("its ScheddIpAddr is unusable: {0}")]
     Address(#[from] BadAddress),
     #[error(transparent)]
@@ -80,34 +80,43 @@ enum Failure {
     OutOfTime,
 }
 
-impl Schedds {
+impl ScheddExchanges {
     pub(crate) fn count(&self) -> usize {
         self.busy.len()
     }
 
-    pub(crate) fn ask(&mut self, line: Line, submitters: Vec<Waiting>, ration: Ration) {
-        self.spawn(line.schedd.clone(), line.ask(submitters, ration));
+    pub(crate) fn ask(
+        &mut self,
+        connection: ScheddConnection,
+        submitters: Vec<WaitingSubmitter>,
+        limit: RequestListLimit,
+    ) {
+        self.spawn(connection.schedd.clone(), connection.ask(submitters, limit));
     }
 
-    pub(crate) fn tell(&mut self, line: Line, verdicts: Vec<(Waiting, Vec<Verdict>)>) {
-        self.spawn(line.schedd.clone(), line.tell(verdicts));
+    pub(crate) fn tell(
+        &mut self,
+        connection: ScheddConnection,
+        outcomes: Vec<(WaitingSubmitter, Vec<RequestOutcome>)>,
+    ) {
+        self.spawn(connection.schedd.clone(), connection.tell(outcomes));
     }
 
     /// Waits for a conversation to end, and gives all that have. Waits for ever if there is none. Safe to cancel.
-    pub(crate) async fn endings(&mut self) -> Vec<Ending> {
+    pub(crate) async fn finished(&mut self) -> Vec<FinishedExchange> {
         let Some(first) = self.tasks.join_next_with_id().await else { return std::future::pending().await };
         let ended = [first].into_iter().chain(std::iter::from_fn(|| self.tasks.try_join_next_with_id()));
-        let ending = |ended: Result<_, tokio::task::JoinError>| {
+        let exchange = |ended: Result<_, tokio::task::JoinError>| {
             let (id, event, time) = match ended {
                 Ok((id, (event, time))) => (id, event, time),
                 Err(error) => (error.id(), None, Instant::now()),
             };
-            Some(Ending { schedd: self.busy.remove(&id)?, event, time })
+            Some(FinishedExchange { schedd: self.busy.remove(&id)?, event, time })
         };
-        ended.filter_map(ending).collect()
+        ended.filter_map(exchange).collect()
     }
 
-    fn spawn(&mut self, schedd: Schedd, task: impl Future<Output = Event> + Send + 'static) {
+    fn spawn(&mut self, schedd: ScheddId, task: impl Future<Output = ExchangeResult> + Send + 'static) {
         self.busy.insert(
             self.tasks.spawn(async { (eyrie_daemon::contain_panics(task).await, Instant::now()) }).id(),
             schedd,
@@ -115,14 +124,14 @@ impl Schedds {
     }
 }
 
-impl Line {
-    pub(crate) fn new(schedd: Schedd, negotiator: &Arc<Negotiator>, census: &Census) -> Self {
-        let settings = census.settings.clone();
-        let significant = census.significant.clone();
+impl ScheddConnection {
+    pub(crate) fn new(schedd: ScheddId, negotiator: &Arc<Negotiator>, inventory: &SlotInventory) -> Self {
+        let settings = inventory.settings.clone();
+        let significant = inventory.significant.clone();
         Self { schedd, negotiator: negotiator.clone(), settings, significant, stream: None }
     }
 
-    async fn ask(mut self, waiting: Vec<Waiting>, ration: Ration) -> Event {
+    async fn ask(mut self, waiting: Vec<WaitingSubmitter>, limit: RequestListLimit) -> ExchangeResult {
         let deadline = Instant::now() + self.settings.time_per_schedd;
         let mut submitters = Vec::new();
         let mut fatal = None::<String>;
@@ -132,40 +141,41 @@ impl Line {
                 None => {
                     let round = async {
                         let mut stream = self.open(&submitter).await?;
-                        Ok((conversation::fetch(&mut stream, ration).await?, stream))
+                        Ok((protocol::fetch(&mut stream, limit).await?, stream))
                     };
-                    let outcome = timeout_at(deadline, round).await.unwrap_or(Err(Failure::OutOfTime));
+                    let outcome = timeout_at(deadline, round).await.unwrap_or(Err(NegotiateError::OutOfTime));
                     self.close(&submitter, outcome, &mut fatal)
                 }
             };
             submitters.push((submitter, requests));
         }
-        Event::Answered(Answer { line: self, submitters }.into())
+        ExchangeResult::Answered(FetchedRequests { connection: self, submitters }.into())
     }
 
-    async fn tell(mut self, mut verdicts: Vec<(Waiting, Vec<Verdict>)>) -> Event {
+    async fn tell(mut self, mut outcomes: Vec<(WaitingSubmitter, Vec<RequestOutcome>)>) -> ExchangeResult {
         let deadline = Instant::now() + self.settings.time_per_schedd;
         let mut failures = Vec::new();
         let mut fatal = None::<String>;
-        for (submitter, verdicts) in verdicts.iter_mut().filter(|(_, verdicts)| !verdicts.is_empty()) {
+        for (submitter, outcomes) in outcomes.iter_mut().filter(|(_, outcomes)| !outcomes.is_empty()) {
             let mut failure = fatal.clone();
             if failure.is_none() {
                 let round = async {
                     let mut stream = self.open(submitter).await?;
-                    Ok((conversation::deliver(&mut stream, verdicts).await?, stream))
+                    Ok((protocol::deliver(&mut stream, outcomes).await?, stream))
                 };
-                let outcome = timeout_at(deadline, round).await.unwrap_or(Err(Failure::OutOfTime));
+                let outcome = timeout_at(deadline, round).await.unwrap_or(Err(NegotiateError::OutOfTime));
                 failure = self.close(submitter, outcome, &mut fatal).err();
             }
             failures.extend(failure.map(|why| (submitter.user.clone(), why)));
         }
-        let grant = |verdict| if let Verdict::Match(_, grant) = verdict { Some(*grant) } else { None };
-        let unsent = verdicts.into_iter().flat_map(|(_, unsent)| unsent).filter_map(grant).collect();
-        Event::Delivered { unsent, failures }
+        let slot_match =
+            |outcome| if let RequestOutcome::Match(_, slot_match) = outcome { Some(*slot_match) } else { None };
+        let unsent = outcomes.into_iter().flat_map(|(_, unsent)| unsent).filter_map(slot_match).collect();
+        ExchangeResult::Delivered { unsent, failures }
     }
 
     /// Begins a round.
-    async fn open(&mut self, submitter: &Waiting) -> Result<Stream, Failure> {
+    async fn open(&mut self, submitter: &WaitingSubmitter) -> Result<Stream, NegotiateError> {
         let (mut stream, is_first) = match self.stream.take() {
             Some(stream) => (stream, false),
             None => {
@@ -176,21 +186,21 @@ impl Line {
             }
         };
         stream.set_timeout(self.settings.timeout);
-        stream.set_limit(LONGEST_REQUEST);
+        stream.set_limit(MAX_REQUEST_BYTES);
         let user = &submitter.user;
         let tag = &self.schedd.tag;
-        let significant = &census::listed(&self.significant);
+        let significant = &slot_inventory::listed(&self.significant);
         let constraint = self.settings.job_constraint.as_ref();
-        let greeting = Greeting { user, tag, significant, negotiator: &self.negotiator.name, constraint };
-        greeting.send(&mut stream, is_first).await?;
+        let header = NegotiateHeader { user, tag, significant, negotiator: &self.negotiator.name, constraint };
+        header.send(&mut stream, is_first).await?;
         Ok(stream)
     }
 
     /// Ends a round. A failure after which the schedd's other submitters are not worth trying goes to `fatal` too.
     fn close<T>(
         &mut self,
-        submitter: &Waiting,
-        outcome: Result<(T, Stream), Failure>,
+        submitter: &WaitingSubmitter,
+        outcome: Result<(T, Stream), NegotiateError>,
         fatal: &mut Option<String>,
     ) -> Result<T, String> {
         match outcome {
@@ -201,7 +211,10 @@ impl Line {
             Err(failure) => {
                 tracing::warn!(peer = %self.schedd.address, "cannot negotiate for {}: {failure}", submitter.user);
                 // A schedd hangs up on a submitter that it no longer knows, and one user's job can be too long.
-                if !matches!(failure, Failure::HungUp | Failure::Wire(WireError::TooLong(_) | WireError::Ad(_))) {
+                if !matches!(
+                    failure,
+                    NegotiateError::HungUp | NegotiateError::Wire(WireError::TooLong(_) | WireError::Ad(_))
+                ) {
                     *fatal = Some(failure.to_string());
                 }
                 Err(failure.to_string())
@@ -210,7 +223,7 @@ impl Line {
     }
 }
 
-impl From<WireError> for Failure {
+impl From<WireError> for NegotiateError {
     fn from(error: WireError) -> Self {
         use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
         match error {

@@ -12,12 +12,12 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_matchmaker::MatchPolicy;
 use pcre2::bytes::{Regex, RegexBuilder};
 
-use crate::accounts::Accounting;
-use crate::pacing::Pacing;
+use crate::accountant::AccountantSettings;
+use crate::pacing::CyclePacing;
 
 pub struct NegotiatorSettings {
     pub(crate) name: Option<String>,
-    pub(crate) pacing: Pacing,
+    pub(crate) pacing: CyclePacing,
     /// Whether changes are matched between cycles.
     pub(crate) on_change: bool,
     pub(crate) policy: Arc<MatchPolicy>,
@@ -39,8 +39,8 @@ pub struct NegotiatorSettings {
     pub(crate) time_per_schedd: Duration,
     /// Whether to use the session that a submitter ad offers.
     pub(crate) match_password: bool,
-    pub(crate) insignificant: Insignificant,
-    pub(crate) accounting: Accounting,
+    pub(crate) insignificant: RemovedAttributes,
+    pub(crate) accounting: AccountantSettings,
     pub(crate) update_interval: Duration,
     pub(crate) update_after_cycle: bool,
     /// How many cycles the negotiator ad describes.
@@ -48,7 +48,7 @@ pub struct NegotiatorSettings {
 }
 
 /// Job attributes by which schedds should not tell jobs apart, although slots refer to them.
-pub(crate) struct Insignificant {
+pub(crate) struct RemovedAttributes {
     names: Vec<String>,
     pattern: Option<Regex>,
 }
@@ -59,7 +59,7 @@ impl NegotiatorSettings {
         let groups = Arc::new(groups::read(config)?);
         Ok(Self {
             name: config.optional("NEGOTIATOR_NAME")?.or(config.local_name().map(String::from)),
-            pacing: Pacing {
+            pacing: CyclePacing {
                 interval: period(config, "NEGOTIATOR_INTERVAL")?,
                 min_interval: config.seconds("NEGOTIATOR_MIN_INTERVAL")?,
                 delay: config.optional("NEGOTIATOR_CYCLE_DELAY")?.unwrap_or(Duration::from_secs(20)),
@@ -79,11 +79,11 @@ impl NegotiatorSettings {
             timeout: period(config, "NEGOTIATOR_TIMEOUT")?,
             time_per_schedd: period(config, "NEGOTIATOR_MAX_TIME_PER_SCHEDD")?,
             match_password: config.boolean("SEC_ENABLE_MATCH_PASSWORD_AUTHENTICATION")?,
-            insignificant: Insignificant {
+            insignificant: RemovedAttributes {
                 names: config.list("REMOVE_SIGNIFICANT_ATTRIBUTES")?,
                 pattern: pattern(config, "REMOVE_SIGNIFICANT_ATTRIBUTES_REGEX")?,
             },
-            accounting: Accounting::read(config, groups)?,
+            accounting: AccountantSettings::read(config, groups)?,
             update_interval: period(config, "NEGOTIATOR_UPDATE_INTERVAL")?,
             update_after_cycle: config.boolean("NEGOTIATOR_UPDATE_AFTER_CYCLE")?,
             history_length: config.integer("NEGOTIATION_CYCLE_STATS_LENGTH")?.clamp(0, 100) as usize,
@@ -91,7 +91,7 @@ impl NegotiatorSettings {
     }
 }
 
-impl Insignificant {
+impl RemovedAttributes {
     pub(crate) fn contains(&self, name: &Name) -> bool {
         let matches = |pattern: &Regex| pattern.is_match(name.as_str().as_bytes()).unwrap_or(false);
         self.names.iter().any(|listed| name.is(listed)) || self.pattern.as_ref().is_some_and(matches)

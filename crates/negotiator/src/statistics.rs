@@ -7,28 +7,28 @@ use eyrie_classad::{AdBuilder, Value};
 use eyrie_host::Instant;
 use eyrie_matchmaker::{MatchPlan, RejectReason, SubmitterMatches};
 
-use crate::census::{Census, Role};
-use crate::roster::{Freshness, Roster, Schedd};
+use crate::slot_inventory::{SlotInventory, SlotRole};
+use crate::submitters::{ListFreshness, ScheddId, SubmitterTable};
 
 /// The most names in one list of the ad.
 const MOST_NAMES: usize = 100;
 
 #[derive(Default)]
-pub(crate) struct History {
+pub(crate) struct CycleHistory {
     /// The latest comes first.
-    cycles: VecDeque<Statistics>,
+    cycles: VecDeque<CycleStatistics>,
 }
 
 #[derive(Default)]
-pub(crate) struct Statistics {
+pub(crate) struct CycleStatistics {
     start: i64,
     end: i64,
     /// Since the end of the cycle before.
     period: i64,
-    pub(crate) reading: Cost,
-    pub(crate) accounting: Cost,
-    pub(crate) fetching: Cost,
-    pub(crate) matching: Cost,
+    pub(crate) reading_ads: PhaseTime,
+    pub(crate) accounting: PhaseTime,
+    pub(crate) fetching: PhaseTime,
+    pub(crate) matching: PhaseTime,
     total_slots: usize,
     free_slots: usize,
     schedds: BTreeSet<String>,
@@ -48,16 +48,16 @@ pub(crate) struct Statistics {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Cost {
+pub(crate) struct PhaseTime {
     wall: Duration,
     /// Of the whole process, so with whatever other roles did meanwhile.
     cpu: Duration,
 }
 
-pub(crate) struct Stopwatch(Instant, Duration);
+pub(crate) struct PhaseTimer(Instant, Duration);
 
-impl History {
-    pub(crate) fn push(&mut self, mut cycle: Statistics, length: usize) {
+impl CycleHistory {
+    pub(crate) fn push(&mut self, mut cycle: CycleStatistics, length: usize) {
         cycle.period = self.cycles.front().map_or(0, |last| cycle.end - last.end);
         self.cycles.push_front(cycle);
         self.cycles.truncate(length);
@@ -72,23 +72,23 @@ impl History {
     }
 }
 
-impl Statistics {
+impl CycleStatistics {
     pub(crate) fn new(start: i64) -> Self {
         Self { start, ..Self::default() }
     }
 
-    pub(crate) fn count_slots(&mut self, census: &Census) {
-        let offers = census.offers.values().filter(|offer| offer.reading.role != Role::Matched);
-        (self.total_slots, self.free_slots) = (census.tally.slots, offers.count());
+    pub(crate) fn count_slots(&mut self, inventory: &SlotInventory) {
+        let offers = inventory.offers.values().filter(|offer| offer.summary.role != SlotRole::Matched);
+        (self.total_slots, self.free_slots) = (inventory.slot_usage.slots, offers.count());
     }
 
     /// The submitters whose lists have not come.
-    pub(crate) fn count_absent(&mut self, roster: &Roster) {
-        for (user, queue) in roster.queues() {
-            if queue.has_failed() {
+    pub(crate) fn count_absent(&mut self, submitters: &SubmitterTable) {
+        for (user, submitter) in submitters.iter() {
+            if submitter.has_failed() {
                 self.failed.insert(user.clone());
-            } else if queue.freshness == Freshness::BeingRead {
-                self.late_schedds.extend(queue.record.ad.string("ScheddName").map(String::from));
+            } else if submitter.freshness == ListFreshness::BeingRead {
+                self.late_schedds.extend(submitter.record.ad.string("ScheddName").map(String::from));
             }
         }
     }
@@ -97,13 +97,19 @@ impl Statistics {
         (self.divisions, self.pies, self.spins) = (plan.divisions, plan.pies, plan.spins);
     }
 
-    pub(crate) fn count_award(&mut self, schedd: &Schedd, user: &str, idle_jobs: usize, award: &SubmitterMatches) {
+    pub(crate) fn count_outcome(
+        &mut self,
+        schedd: &ScheddId,
+        user: &str,
+        idle_jobs: usize,
+        outcome: &SubmitterMatches,
+    ) {
         self.schedds.insert(schedd.address.clone());
         self.submitters.insert(user.to_owned());
         self.idle_jobs += idle_jobs;
-        self.matches += award.matches.len();
-        self.rejections += award.rejections.len();
-        if award.rejections.iter().any(|(_, reason)| *reason >= RejectReason::Share) {
+        self.matches += outcome.matches.len();
+        self.rejections += outcome.rejections.len();
+        if outcome.rejections.iter().any(|(_, reason)| *reason >= RejectReason::Share) {
             self.at_their_share.insert(user.to_owned());
         }
     }
@@ -139,8 +145,8 @@ impl Statistics {
         }
     }
 
-    fn total(&self) -> Cost {
-        self.reading + self.accounting + self.fetching + self.matching
+    fn total(&self) -> PhaseTime {
+        self.reading_ads + self.accounting + self.fetching + self.matching
     }
 
     fn figures(&self) -> Vec<(String, Value<'static>)> {
@@ -174,10 +180,10 @@ impl Statistics {
         let mut figures = Vec::from(plain.map(|(name, value)| (name.to_owned(), value)));
         for (part, cost) in [
             ("", self.total()),
-            ("Phase1", self.reading),
+            ("Phase1", self.reading_ads),
             ("Phase2", self.accounting),
             // Stock sorts submitters here, which takes Eyrie no time worth measuring.
-            ("Phase3", Cost::default()),
+            ("Phase3", PhaseTime::default()),
             ("Phase4", self.fetching + self.matching),
             ("Prefetch", self.fetching),
         ] {
@@ -192,7 +198,7 @@ fn list(names: &BTreeSet<String>) -> String {
     names.iter().take(MOST_NAMES).map(String::as_str).collect::<Vec<_>>().join(", ")
 }
 
-impl std::ops::Add for Cost {
+impl std::ops::Add for PhaseTime {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
@@ -200,14 +206,14 @@ impl std::ops::Add for Cost {
     }
 }
 
-impl Stopwatch {
+impl PhaseTimer {
     pub(crate) fn start() -> Self {
         let used = eyrie_host::process::cpu_times();
         Self(Instant::now(), used.user + used.system)
     }
 
-    pub(crate) fn lap(&mut self) -> Cost {
+    pub(crate) fn lap(&mut self) -> PhaseTime {
         let before = std::mem::replace(self, Self::start());
-        Cost { wall: self.0 - before.0, cpu: self.1.saturating_sub(before.1) }
+        PhaseTime { wall: self.0 - before.0, cpu: self.1.saturating_sub(before.1) }
     }
 }

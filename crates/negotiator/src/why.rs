@@ -1,6 +1,6 @@
 //! `EYRIE_WHY`: a question in JSON, and perhaps a job's ad, in; an answer in JSON out.
 
-mod scene;
+mod pool_view;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,29 +14,29 @@ use serde::Serialize;
 use tokio::sync::{Mutex, Semaphore};
 
 use crate::Negotiator;
-use crate::pool::Pool;
+use crate::pool::PoolAds;
 
 const MOST_WAITING: usize = 16;
 /// How long a download of the pool serves further questions.
-const FRESH: Duration = Duration::from_secs(10);
+const DOWNLOAD_LIFETIME: Duration = Duration::from_secs(10);
 
-struct Desk {
+struct WhyService {
     negotiator: Arc<Negotiator>,
-    places: Semaphore,
+    permits: Semaphore,
     /// The latest download, and when it ended. Whoever holds the lock has the one turn at analysing.
-    turn: Mutex<Option<(Instant, Arc<Pool>)>>,
+    download: Mutex<Option<(Instant, Arc<PoolAds>)>>,
 }
 
 pub(crate) fn route(negotiator: &Arc<Negotiator>) {
-    let desk = Arc::new(Desk {
+    let service = Arc::new(WhyService {
         negotiator: negotiator.clone(),
-        places: Semaphore::new(1 + MOST_WAITING),
-        turn: Mutex::default(),
+        permits: Semaphore::new(1 + MOST_WAITING),
+        download: Mutex::default(),
     });
-    negotiator.daemon.route(&[Command::EYRIE_WHY], &[AccessLevel::Read], move |request| desk.clone().serve(request));
+    negotiator.daemon.route(&[Command::EYRIE_WHY], &[AccessLevel::Read], move |request| service.clone().serve(request));
 }
 
-impl Desk {
+impl WhyService {
     async fn serve(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         request.stream()?;
         let message = request.receive().await?;
@@ -47,21 +47,21 @@ impl Desk {
     }
 
     async fn answer(self: &Arc<Self>, mut message: Message) -> Result<Vec<u8>, String> {
-        let _place = self
-            .places
+        let _permit = self
+            .permits
             .try_acquire()
             .map_err(|_| format!("{MOST_WAITING} questions are waiting already; try again"))?;
         let question = message.string().map_err(|error| error.to_string())?;
         let question: WhyQuestion = serde_json::from_str(&question).map_err(|error| {
             format!("the question is not understood ({error}); use Eyrie {}", env!("CARGO_PKG_VERSION"))
         })?;
-        let mut turn = self.turn.lock().await;
-        let pool = self.pool(&mut turn).await?;
+        let mut download = self.download.lock().await;
+        let pool = self.pool(&mut download).await?;
         self.negotiator.off_thread(move |negotiator| analyse(negotiator, &pool, question, message)).await
     }
 
-    async fn pool(self: &Arc<Self>, kept: &mut Option<(Instant, Arc<Pool>)>) -> Result<Arc<Pool>, String> {
-        if let Some((_, pool)) = kept.as_ref().filter(|(since, _)| since.elapsed() < FRESH) {
+    async fn pool(self: &Arc<Self>, kept: &mut Option<(Instant, Arc<PoolAds>)>) -> Result<Arc<PoolAds>, String> {
+        if let Some((_, pool)) = kept.as_ref().filter(|(since, _)| since.elapsed() < DOWNLOAD_LIFETIME) {
             return Ok(pool.clone());
         }
         let pool =
@@ -75,17 +75,22 @@ impl Desk {
 
     /// A large pool takes gigabytes, which should not wait for the next question to be freed.
     async fn forget_later(self: Arc<Self>) {
-        tokio::time::sleep(FRESH).await;
-        let stale = self.turn.lock().await.take_if(|(since, _)| since.elapsed() >= FRESH);
+        tokio::time::sleep(DOWNLOAD_LIFETIME).await;
+        let stale = self.download.lock().await.take_if(|(since, _)| since.elapsed() >= DOWNLOAD_LIFETIME);
         self.negotiator.off_thread(|_| drop(stale)).await;
     }
 }
 
-fn analyse(negotiator: &Negotiator, pool: &Pool, question: WhyQuestion, mut rest: Message) -> Result<Vec<u8>, String> {
+fn analyse(
+    negotiator: &Negotiator,
+    pool: &PoolAds,
+    question: WhyQuestion,
+    mut rest: Message,
+) -> Result<Vec<u8>, String> {
     let settings = negotiator.settings();
-    let findings = negotiator.findings();
+    let last_round = negotiator.last_round();
     let name = Some(negotiator.name.clone());
-    let last_cycle = Some(findings.time).filter(|&time| time > 0);
+    let last_cycle = Some(last_round.time).filter(|&time| time > 0);
     Ok(match question {
         WhyQuestion::Job { id, schedds } => {
             let job: Option<Ad> = (!rest.is_finished())
@@ -93,7 +98,7 @@ fn analyse(negotiator: &Negotiator, pool: &Pool, question: WhyQuestion, mut rest
                 .transpose()
                 .map_err(|why| format!("the job's ad is refused: {why}"))?;
             let mut report =
-                scene::with(pool, &findings, &settings, |scene| explain_job(scene, id, &schedds, job.as_ref()));
+                pool_view::with(pool, &last_round, &settings, |view| explain_job(view, id, &schedds, job.as_ref()));
             (report.negotiator, report.last_cycle) = (name, last_cycle);
             encode(&WhyAnswer::Report(report))
         }
@@ -101,7 +106,7 @@ fn analyse(negotiator: &Negotiator, pool: &Pool, question: WhyQuestion, mut rest
             let by =
                 by.as_deref().map(Expr::parse).transpose().map_err(|why| format!("--by is no expression: {why}"))?;
             let by = by.as_ref().or(settings.policy.partition_by.as_ref());
-            let mut report = scene::with(pool, &findings, &settings, |scene| explain_idle(scene, by));
+            let mut report = pool_view::with(pool, &last_round, &settings, |view| explain_idle(view, by));
             (report.negotiator, report.last_cycle) = (name, last_cycle);
             encode(&WhyAnswer::Report(report))
         }

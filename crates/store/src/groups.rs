@@ -12,7 +12,7 @@ pub const STATES: [&str; 8] =
 
 const MY_TYPE: &str = "EyrieGroup";
 const MOST_KEYS: usize = 8;
-const LONGEST_KEY: usize = 1000;
+const MAX_KEY_BYTES: usize = 1000;
 /// For the groups of one question, which is room for well over 100,000.
 const MOST_BYTES: usize = 64 << 20;
 const OTHERS: &str = "(others)";
@@ -50,7 +50,7 @@ impl AdGroups {
         let context = EvalContext::new(now).my(slot);
         let key = |by: &Expr| {
             let mut text = match by.eval(&context) {
-                Value::Str(text) => text[..text.floor_char_boundary(LONGEST_KEY)].into(),
+                Value::Str(text) => text[..text.floor_char_boundary(MAX_KEY_BYTES)].into(),
                 Value::List(_) | Value::Record(_) => "(a list or an ad)".into(),
                 other => other.to_string(),
             };

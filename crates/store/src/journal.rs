@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, Read};
 
-const LONGEST_LINE: u64 = 8 << 20;
+const MAX_LINE_BYTES: u64 = 8 << 20;
 /// For the ads and the open transaction together.
 const MOST_BYTES: usize = 2 << 30;
 /// About what an ad or an attribute takes beside its text.
@@ -52,12 +52,12 @@ pub fn read(mut source: impl BufRead, is_wanted: impl Fn(&str) -> bool) -> Resul
     let mut pending_bytes = 0;
     for line in 1.. {
         let mut bytes = Vec::new();
-        let length = source.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes)?;
+        let length = source.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes)?;
         let text = eyrie_classad::text_from_bytes(&bytes);
         let text = text.trim_start_matches('\u{feff}').trim();
         match (text, bytes.ends_with(b"\n")) {
             _ if length == 0 => break,
-            (_, false) if length as u64 == LONGEST_LINE => {
+            (_, false) if length as u64 == MAX_LINE_BYTES => {
                 return Err(UnreadableJournal::Damaged { line, why: "the line is longer than 8 MiB" });
             }
             ("", _) => {}

@@ -5,8 +5,8 @@ pub mod journal;
 mod kind;
 mod origin;
 mod page;
+mod prefilter;
 mod projection;
-mod sieve;
 mod snapshot;
 mod table;
 #[cfg(test)]
@@ -20,10 +20,10 @@ pub use groups::{AdGroups, GROUP_BY, GroupSums, STATES};
 pub use kind::AdKind;
 pub use origin::{CollectorOrigin, VisibleOrigins};
 use parking_lot::{Mutex, RwLock};
+pub use prefilter::StringPrefilter;
 pub use projection::Projection;
-pub use sieve::StringPrefilter;
 pub use snapshot::AdSnapshot;
-use table::Table;
+use table::AdTable;
 
 /// The most ads of one kind.
 pub const MAX_ADS: usize = 5_000_000;
@@ -63,14 +63,14 @@ pub enum StoreFull {
 /// Every lock in here is held for a lookup or a few pointer copies, never while an ad is read or freed.
 #[derive(Default)]
 pub struct AdStore {
-    tables: Mutex<HashMap<AdKind, Table>>,
-    tree: RwLock<origin::Tree>,
+    tables: Mutex<HashMap<AdKind, AdTable>>,
+    tree: RwLock<origin::ViewTree>,
 }
 
 impl AdStore {
     /// Puts the view of this name under `parent`. A name always gets the same origin.
     pub fn view(&self, name: &str, parent: CollectorOrigin) -> CollectorOrigin {
-        self.tree.write().graft(name, parent)
+        self.tree.write().attach(name, parent)
     }
 
     /// Every view that there has been, with its name.
@@ -84,13 +84,13 @@ impl AdStore {
     }
 
     /// As [`AdStore::is_within`], for asking about many ads.
-    pub fn reach(&self, view: CollectorOrigin) -> VisibleOrigins {
-        self.tree.read().reach(view)
+    pub fn visible_from(&self, view: CollectorOrigin) -> VisibleOrigins {
+        self.tree.read().visible_from(view)
     }
 
     /// The ads of one kind as they are now, however they change afterwards.
     pub fn snapshot(&self, kind: &AdKind) -> AdSnapshot {
-        self.tables.lock().get(kind).map(Table::snapshot).unwrap_or_default()
+        self.tables.lock().get(kind).map(AdTable::snapshot).unwrap_or_default()
     }
 
     pub fn get(&self, kind: &AdKind, key: &str) -> Option<Arc<AdRecord>> {
@@ -104,27 +104,27 @@ impl AdStore {
 
     /// Stores an ad, and gives the one that it replaces.
     pub fn put(&self, kind: &AdKind, record: AdRecord) -> Result<Option<Arc<AdRecord>>, StoreFull> {
-        let family = table::family(&record);
+        let address_hash = table::address_hash(&record);
         let mut tables = self.tables.lock();
         if let Some(table) = tables.get_mut(kind) {
-            return table.put(record.into(), family);
+            return table.put(record.into(), address_hash);
         }
         if tables.len() >= MAX_KINDS && matches!(kind, AdKind::Generic(_)) {
             return Err(StoreFull::Kinds);
         }
-        tables.entry(kind.clone()).or_default().put(record.into(), family)
+        tables.entry(kind.clone()).or_default().put(record.into(), address_hash)
     }
 
     /// Replaces or removes `old`, and says so, unless a newer ad has taken its place since it was read.
     pub fn replace(&self, kind: &AdKind, old: &Arc<AdRecord>, new: Option<AdRecord>) -> bool {
-        let new = new.map(|new| (table::family(&new), Arc::new(new)));
+        let new = new.map(|new| (table::address_hash(&new), Arc::new(new)));
         let mut tables = self.tables.lock();
         let Some(table) = tables.get_mut(kind) else { return false };
         if !table.get(&old.key).is_some_and(|current| Arc::ptr_eq(current, old)) {
             return false;
         }
         match new {
-            Some((family, new)) => drop(table.put(new, family)),
+            Some((address_hash, new)) => drop(table.put(new, address_hash)),
             None => table.remove(&old.key),
         }
         if table.is_empty() {
@@ -139,7 +139,7 @@ impl AdStore {
     }
 
     pub fn count(&self, kind: &AdKind) -> usize {
-        self.tables.lock().get(kind).map_or(0, Table::len)
+        self.tables.lock().get(kind).map_or(0, AdTable::len)
     }
 
     /// The ads whose time is up, for the caller to [`AdStore::replace`]. Nearly free while there are none.

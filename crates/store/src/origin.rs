@@ -9,7 +9,7 @@ pub struct VisibleOrigins(Option<Vec<bool>>);
 
 /// Each view's name and parent. The view at index `n` is `Origin(n + 1)`.
 #[derive(Default)]
-pub(crate) struct Tree(Vec<(Box<str>, CollectorOrigin)>);
+pub(crate) struct ViewTree(Vec<(Box<str>, CollectorOrigin)>);
 
 impl VisibleOrigins {
     pub fn has(&self, origin: CollectorOrigin) -> bool {
@@ -17,8 +17,8 @@ impl VisibleOrigins {
     }
 }
 
-impl Tree {
-    pub(crate) fn graft(&mut self, name: &str, parent: CollectorOrigin) -> CollectorOrigin {
+impl ViewTree {
+    pub(crate) fn attach(&mut self, name: &str, parent: CollectorOrigin) -> CollectorOrigin {
         let at = self.0.iter().position(|(known, _)| known.eq_ignore_ascii_case(name)).unwrap_or_else(|| {
             self.0.push((name.into(), parent));
             self.0.len() - 1
@@ -37,7 +37,7 @@ impl Tree {
         std::iter::successors(Some(origin), parent).take(self.0.len() + 1).any(|above| above == view)
     }
 
-    pub(crate) fn reach(&self, view: CollectorOrigin) -> VisibleOrigins {
+    pub(crate) fn visible_from(&self, view: CollectorOrigin) -> VisibleOrigins {
         let origins = (0..=self.0.len() as u32).map(|origin| self.is_within(CollectorOrigin(origin), view));
         VisibleOrigins((view != CollectorOrigin::default()).then(|| origins.collect()))
     }

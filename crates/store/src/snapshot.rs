@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::page::{PAGE, Page, ones};
+use crate::page::{AdPage, PAGE_SIZE, set_bits};
 use crate::{AdRecord, StringPrefilter};
 
 /// Taking one costs a pointer for every 64 ads.
 #[derive(Clone, Default)]
 pub struct AdSnapshot {
-    pub(crate) pages: Vec<Arc<Page>>,
+    pub(crate) pages: Vec<Arc<AdPage>>,
 }
 
 impl FromIterator<Arc<AdRecord>> for AdSnapshot {
@@ -16,7 +16,7 @@ impl FromIterator<Arc<AdRecord>> for AdSnapshot {
         let mut records = records.into_iter().fuse().peekable();
         let mut pages = Vec::new();
         while records.peek().is_some() {
-            pages.push(Arc::new(Page::new(std::array::from_fn(|_| records.next()))));
+            pages.push(Arc::new(AdPage::new(std::array::from_fn(|_| records.next()))));
         }
         Self { pages }
     }
@@ -37,13 +37,15 @@ impl AdSnapshot {
     pub fn sift<'a>(
         &'a self,
         from: usize,
-        sieve: &StringPrefilter,
+        prefilter: &StringPrefilter,
     ) -> impl Iterator<Item = (usize, Option<&'a Arc<AdRecord>>)> {
-        self.pages.iter().enumerate().skip(from / PAGE).flat_map(move |(number, page)| {
-            let start = number * PAGE;
-            let passed = sieve.pass(page) & u64::MAX << from.saturating_sub(start);
+        self.pages.iter().enumerate().skip(from / PAGE_SIZE).flat_map(move |(number, page)| {
+            let start = number * PAGE_SIZE;
+            let passed = prefilter.pass(page) & u64::MAX << from.saturating_sub(start);
             page.warm(passed);
-            ones(passed).map(move |at| (start + at + 1, page.records()[at].as_ref())).chain([(start + PAGE, None)])
+            set_bits(passed)
+                .map(move |at| (start + at + 1, page.records()[at].as_ref()))
+                .chain([(start + PAGE_SIZE, None)])
         })
     }
 
@@ -54,7 +56,7 @@ impl AdSnapshot {
         let pages = (0..self.pages.len().max(older.pages.len())).map(|at| [older.pages.get(at), self.pages.get(at)]);
         pages
             .filter(|[old, new]| old.map(Arc::as_ptr) != new.map(Arc::as_ptr))
-            .flat_map(|pages| (0..PAGE).map(move |at| pages.map(|page| page?.records()[at].as_ref())))
+            .flat_map(|pages| (0..PAGE_SIZE).map(move |at| pages.map(|page| page?.records()[at].as_ref())))
             .filter(|[old, new]| old.map(Arc::as_ptr) != new.map(Arc::as_ptr))
     }
 }

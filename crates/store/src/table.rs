@@ -7,24 +7,24 @@ use eyrie_host::hash::HashMap;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
-use crate::page::{PAGE, Page};
+use crate::page::{AdPage, PAGE_SIZE};
 use crate::{AdRecord, AdSnapshot, MAX_ADS, StoreFull};
 
 #[derive(Default)]
-pub(crate) struct Table {
+pub(crate) struct AdTable {
     records: AdSnapshot,
     vacant: Vec<u32>,
-    by_key: HashTable<Entry>,
+    by_key: HashTable<KeyEntry>,
     /// For each daemon address, by its hash: the place of its latest ad. Only a hint.
-    by_family: HashMap<u64, u32>,
+    by_address: HashMap<u64, u32>,
     /// No ad expires before this.
     soonest_expiry: i64,
 }
 
-struct Entry {
+struct KeyEntry {
     hash: u64,
-    family: u64,
-    place: u32,
+    address_hash: u64,
+    position: u32,
 }
 
 fn hash(text: &str) -> u64 {
@@ -32,11 +32,11 @@ fn hash(text: &str) -> u64 {
     SEED.hash_one(text)
 }
 
-pub(crate) fn family(record: &AdRecord) -> u64 {
+pub(crate) fn address_hash(record: &AdRecord) -> u64 {
     hash(record.ad.attribute("MyAddress").map_or("", |address| address.text()))
 }
 
-impl Table {
+impl AdTable {
     pub(crate) fn snapshot(&self) -> AdSnapshot {
         // Plain reads wait for memory together, whereas each increment would wait alone.
         std::hint::black_box(self.records.pages.iter().map(Arc::strong_count).sum::<usize>());
@@ -52,48 +52,48 @@ impl Table {
     }
 
     pub(crate) fn get(&self, key: &str) -> Option<&Arc<AdRecord>> {
-        at(&self.records, self.by_key.find(hash(key), has_key(&self.records, key))?.place)
+        at(&self.records, self.by_key.find(hash(key), has_key(&self.records, key))?.position)
     }
 
     pub(crate) fn latest_from(&self, address: &str) -> Option<&Arc<AdRecord>> {
-        at(&self.records, *self.by_family.get(&hash(address))?)
+        at(&self.records, *self.by_address.get(&hash(address))?)
     }
 
-    pub(crate) fn put(&mut self, record: Arc<AdRecord>, family: u64) -> Result<Option<Arc<AdRecord>>, StoreFull> {
+    pub(crate) fn put(&mut self, record: Arc<AdRecord>, address_hash: u64) -> Result<Option<Arc<AdRecord>>, StoreFull> {
         let hash = hash(&record.key);
         let count = self.len();
         let known = self.by_key.find_mut(hash, has_key(&self.records, &record.key));
-        let place = match known {
+        let position = match known {
             Some(entry) => {
-                let place = entry.place;
-                let old_family = std::mem::replace(&mut entry.family, family);
-                if old_family != family {
-                    self.leave_family(old_family, place);
+                let position = entry.position;
+                let old_address_hash = std::mem::replace(&mut entry.address_hash, address_hash);
+                if old_address_hash != address_hash {
+                    self.forget_address(old_address_hash, position);
                 }
-                place
+                position
             }
             None if count >= MAX_ADS => return Err(StoreFull::Ads),
             None => {
-                let place = self.vacant.pop().unwrap_or(count as u32);
-                if place as usize == self.records.pages.len() * PAGE {
-                    self.records.pages.push(Arc::new(Page::new([const { None }; PAGE])));
+                let position = self.vacant.pop().unwrap_or(count as u32);
+                if position as usize == self.records.pages.len() * PAGE_SIZE {
+                    self.records.pages.push(Arc::new(AdPage::new([const { None }; PAGE_SIZE])));
                 }
-                self.by_key.insert_unique(hash, Entry { hash, family, place }, |entry| entry.hash);
-                place
+                self.by_key.insert_unique(hash, KeyEntry { hash, address_hash, position }, |entry| entry.hash);
+                position
             }
         };
-        self.by_family.insert(family, place);
+        self.by_address.insert(address_hash, position);
         self.expect_expiry(record.expires);
-        Ok(self.replace(place, Some(record)))
+        Ok(self.replace(position, Some(record)))
     }
 
     pub(crate) fn remove(&mut self, key: &str) {
         let known = self.by_key.find_entry(hash(key), has_key(&self.records, key));
         if let Ok(entry) = known {
-            let (Entry { family, place, .. }, _) = entry.remove();
-            self.leave_family(family, place);
-            self.vacant.push(place);
-            self.replace(place, None);
+            let (KeyEntry { address_hash, position, .. }, _) = entry.remove();
+            self.forget_address(address_hash, position);
+            self.vacant.push(position);
+            self.replace(position, None);
         }
     }
 
@@ -109,21 +109,22 @@ impl Table {
         self.soonest_expiry = self.soonest_expiry.min(time);
     }
 
-    fn leave_family(&mut self, family: u64, place: u32) {
-        if self.by_family.get(&family) == Some(&place) {
-            self.by_family.remove(&family);
+    fn forget_address(&mut self, address_hash: u64, position: u32) {
+        if self.by_address.get(&address_hash) == Some(&position) {
+            self.by_address.remove(&address_hash);
         }
     }
 
-    fn replace(&mut self, place: u32, record: Option<Arc<AdRecord>>) -> Option<Arc<AdRecord>> {
-        Arc::make_mut(&mut self.records.pages[place as usize / PAGE]).replace(place as usize % PAGE, record)
+    fn replace(&mut self, position: u32, record: Option<Arc<AdRecord>>) -> Option<Arc<AdRecord>> {
+        Arc::make_mut(&mut self.records.pages[position as usize / PAGE_SIZE])
+            .replace(position as usize % PAGE_SIZE, record)
     }
 }
 
-fn at(records: &AdSnapshot, place: u32) -> Option<&Arc<AdRecord>> {
-    records.pages[place as usize / PAGE].records()[place as usize % PAGE].as_ref()
+fn at(records: &AdSnapshot, position: u32) -> Option<&Arc<AdRecord>> {
+    records.pages[position as usize / PAGE_SIZE].records()[position as usize % PAGE_SIZE].as_ref()
 }
 
-fn has_key(records: &AdSnapshot, key: &str) -> impl Fn(&Entry) -> bool {
-    move |entry| at(records, entry.place).is_some_and(|record| *record.key == *key)
+fn has_key(records: &AdSnapshot, key: &str) -> impl Fn(&KeyEntry) -> bool {
+    move |entry| at(records, entry.position).is_some_and(|record| *record.key == *key)
 }

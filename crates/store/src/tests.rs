@@ -40,8 +40,8 @@ fn constraint() -> impl Strategy<Value = String> {
 }
 
 /// Takes one step at a time, as a scan that pauses after each would.
-fn sifted(snapshot: &AdSnapshot, sieve: &StringPrefilter) -> Vec<Arc<AdRecord>> {
-    let step = |from| snapshot.sift(from, sieve).next();
+fn prefiltered(snapshot: &AdSnapshot, prefilter: &StringPrefilter) -> Vec<Arc<AdRecord>> {
+    let step = |from| snapshot.sift(from, prefilter).next();
     std::iter::successors(step(0), |(next, _)| step(*next)).filter_map(|(_, record)| record.cloned()).collect()
 }
 
@@ -71,7 +71,7 @@ proptest! {
                 let constraint = eyrie_classad::Expr::parse(text).unwrap();
                 let meets = |record: &&Arc<AdRecord>| constraint.eval(&eyrie_classad::EvalContext::new(0).my(&record.ad)).is_true();
                 let plain: Vec<_> = snapshot.iter().filter(meets).map(|record| record.key.clone()).collect();
-                let passed = sifted(snapshot, &StringPrefilter::new(&constraint));
+                let passed = prefiltered(snapshot, &StringPrefilter::new(&constraint));
                 prop_assert_eq!(passed.iter().filter(meets).map(|record| record.key.clone()).collect::<Vec<_>>(), plain, "{}", text);
             }
             snapshots.truncate(constraints.len() % 2);
@@ -118,7 +118,7 @@ fn a_sieve_passes_over_nearly_all_other_machines() {
     let snapshot: AdSnapshot = (0..=255).map(|key| Arc::new(record(key, 0))).collect();
     let constraint = eyrie_classad::Expr::parse(r#"Cpus > 0 && (Name == "x" || MyAddress == "HOST7")"#).unwrap();
     // Hashes are short, so another host or two may slip through.
-    assert!((4..=16).contains(&sifted(&snapshot, &StringPrefilter::new(&constraint)).len()));
+    assert!((4..=16).contains(&prefiltered(&snapshot, &StringPrefilter::new(&constraint)).len()));
 }
 
 #[test]
@@ -164,7 +164,7 @@ fn a_view_reaches_the_views_below_it_and_keeps_its_origin_when_it_moves() {
     let top = CollectorOrigin::default();
     let [left, right] = ["LEFT", "RIGHT"].map(|name| store.view(name, top));
     let leaf = store.view("LEAF", left);
-    let seen = |view| [top, left, right, leaf].map(|origin| store.reach(view).has(origin));
+    let seen = |view| [top, left, right, leaf].map(|origin| store.visible_from(view).has(origin));
     assert_eq!([seen(top), seen(left)], [[true; 4], [false, true, false, true]]);
     assert_eq!(store.view("leaf", right), leaf);
     assert_eq!([seen(left), seen(right)], [[false, true, false, false], [false, false, true, true]]);

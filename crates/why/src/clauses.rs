@@ -6,15 +6,15 @@ const MOST_CLAUSES: usize = 256;
 const MOST_OPENED: usize = 16;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Clause<'a> {
+pub(crate) struct RequirementsClause<'a> {
     pub(crate) expr: &'a Expr,
     pub(crate) within: &'a Name,
 }
 
 /// Empty if `Requirements` is a plain value or is missing.
 #[derive(Default)]
-pub(crate) struct Clauses<'a> {
-    pub(crate) list: Vec<Clause<'a>>,
+pub(crate) struct RequirementsClauses<'a> {
+    pub(crate) list: Vec<RequirementsClause<'a>>,
     /// The attributes that were opened. Inside one, it is itself undefined, so a clause that reads one may mean
     /// something else on its own.
     pub(crate) opened: Vec<&'a Name>,
@@ -22,7 +22,7 @@ pub(crate) struct Clauses<'a> {
     pub(crate) is_partial: bool,
 }
 
-impl<'a> Clauses<'a> {
+impl<'a> RequirementsClauses<'a> {
     pub(crate) fn of(ad: &'a Ad, requirements: &Name) -> Self {
         let mut clauses = Self::default();
         if let Some(attribute) = ad.get(requirements) {
@@ -40,7 +40,9 @@ impl<'a> Clauses<'a> {
                 .and_then(|(_, name)| ad.get(name));
             match inner {
                 Some(inner) if self.may_open(inner) => self.open(ad, inner),
-                _ if self.list.len() < MOST_CLAUSES => self.list.push(Clause { expr, within: attribute.name() }),
+                _ if self.list.len() < MOST_CLAUSES => {
+                    self.list.push(RequirementsClause { expr, within: attribute.name() })
+                }
                 _ => return self.is_partial = true,
             }
         }

@@ -1,15 +1,15 @@
 //! Why cores are idle: each slot that runs no job gets one cause, and the cores are summed by site.
 
+mod job_finder;
 mod multipliers;
-mod sieve;
 mod thresholds;
 
 use std::collections::BTreeMap;
 
 use eyrie_classad::{Ad, Expr, Value};
-pub(crate) use sieve::{Sides, Sieve};
+pub(crate) use job_finder::{JobFinder, RequiredSides};
 
-use crate::judge::{InTime, Judge, spread};
+use crate::evaluator::{InTime, TimedEvaluator, evenly_spread};
 use crate::report::excerpt;
 use crate::site::USUAL_SITE;
 use crate::{IdleReport, MatchObstacle, PoolView, Reason, SiteIdleReport, SlotAvailability, SlotView};
@@ -24,12 +24,12 @@ const SHORTAGES: [(&str, Reason); 3] =
     [("Memory", Reason::ShortOfMemory), ("Disk", Reason::ShortOfDisk), ("Cpus", Reason::ShortOfCpus)];
 
 /// A request that waits, as slots see it, and why a slot that fits it is idle.
-struct Waiting {
+struct WaitingRequest {
     job: Ad,
     cause: Reason,
 }
 
-struct Idle<'a> {
+struct IdleSlot<'a> {
     slot: &'a SlotView,
     cores: f64,
     site: String,
@@ -38,29 +38,30 @@ struct Idle<'a> {
 }
 
 /// `by` gives a slot's site.
-pub fn explain_idle(scene: &PoolView, by: Option<&Expr>) -> IdleReport {
+pub fn explain_idle(pool: &PoolView, by: Option<&Expr>) -> IdleReport {
     let usual = Expr::parse(USUAL_SITE).ok();
     let by = by.or(usual.as_ref());
     let mut report = IdleReport { by: by.map_or(String::new(), |by| excerpt(by, 1000)), ..IdleReport::default() };
-    report.idle_jobs = scene.submitters.iter().fold(0, |sum, submitter| sum.saturating_add(submitter.idle_jobs));
-    report.offered_jobs = scene.submitters.iter().fold(0, |sum, own| sum.saturating_add(own.offered_jobs()));
-    report.requests = scene.submitters.iter().map(|submitter| submitter.requests.len()).sum();
+    report.idle_jobs = pool.submitters.iter().fold(0, |sum, submitter| sum.saturating_add(submitter.idle_jobs));
+    report.offered_jobs = pool.submitters.iter().fold(0, |sum, own| sum.saturating_add(own.offered_jobs()));
+    report.requests = pool.submitters.iter().map(|submitter| submitter.requests.len()).sum();
 
-    let judge = Judge::until(scene, 0.4);
+    let evaluator = TimedEvaluator::until(pool, 0.4);
     let mut idle = Vec::new();
-    let surveyed =
-        spread(&scene.slots).map_while(|slot| survey(scene, &judge, slot, by, &mut report, &mut idle).ok()).count();
-    if surveyed < scene.slots.len() {
-        report.cut(format!(
+    let surveyed = evenly_spread(&pool.slots)
+        .map_while(|slot| count_slot(pool, &evaluator, slot, by, &mut report, &mut idle).ok())
+        .count();
+    if surveyed < pool.slots.len() {
+        report.note_cut_short(format!(
             "Time ran out: the cores are those of an even sample, {surveyed} of {} slots.",
-            scene.slots.len()
+            pool.slots.len()
         ));
     }
-    if multipliers::find(scene, &Judge::until(scene, 0.6), &mut report.multipliers).is_err() {
-        report.cut("Time ran out in the search for attributes that multiply the autoclusters.".into());
+    if multipliers::find(pool, &TimedEvaluator::until(pool, 0.6), &mut report.multipliers).is_err() {
+        report.note_cut_short("Time ran out in the search for attributes that multiply the autoclusters.".into());
     }
-    if compare(scene, &Judge::until(scene, 1.0), &mut idle, &mut report).is_err() {
-        report.cut(
+    if compare(pool, &TimedEvaluator::until(pool, 1.0), &mut idle, &mut report).is_err() {
+        report.note_cut_short(
             "Time ran out: the slots that were compared with jobs are an even sample, and the rest are not_examined."
                 .into(),
         );
@@ -70,15 +71,15 @@ pub fn explain_idle(scene: &PoolView, by: Option<&Expr>) -> IdleReport {
 }
 
 /// Counts the slot's cores, and notes it if they are idle.
-fn survey<'a>(
-    scene: &PoolView,
-    judge: &Judge,
+fn count_slot<'a>(
+    pool: &PoolView,
+    evaluator: &TimedEvaluator,
     slot: &'a SlotView,
     by: Option<&Expr>,
     report: &mut IdleReport,
-    idle: &mut Vec<Idle<'a>>,
+    idle: &mut Vec<IdleSlot<'a>>,
 ) -> InTime<()> {
-    judge.tick()?;
+    evaluator.tick()?;
     // A backfill slot offers another slot's cores a second time.
     let is_own = |cores: &f64| *cores > 0.0 && *cores <= MOST_CORES && slot.ad.boolean("BackfillSlot") != Some(true);
     let Some(cores) = slot.ad.real("Cpus").filter(is_own) else { return Ok(()) };
@@ -89,61 +90,64 @@ fn survey<'a>(
             SlotAvailability::Offline => Some(Reason::Offline),
             SlotAvailability::Matched => Some(Reason::Matched),
             SlotAvailability::Leaving => Some(Reason::Retiring),
-            SlotAvailability::Free if slot.is_retiring(scene.now) => Some(Reason::Retiring),
+            SlotAvailability::Free if slot.is_retiring(pool.now) => Some(Reason::Retiring),
             SlotAvailability::Free => {
-                (!judge.admits(scene.slot_constraint, &slot.ad)?).then_some(Reason::SlotConstraint)
+                (!evaluator.admits(pool.slot_constraint, &slot.ad)?).then_some(Reason::SlotConstraint)
             }
         };
-        let context = judge.alone(&slot.ad)?;
+        let context = evaluator.alone(&slot.ad)?;
         let site = crate::site::name(by.map_or(Value::Undefined, |by| by.eval(&context)));
-        idle.push(Idle { slot, cores, site, cause });
+        idle.push(IdleSlot { slot, cores, site, cause });
     }
     report.total_cores += cores;
     Ok(())
 }
 
 /// Finds the causes that depend on the requests.
-fn compare(scene: &PoolView, judge: &Judge, idle: &mut [Idle], report: &mut IdleReport) -> InTime<()> {
+fn compare(pool: &PoolView, evaluator: &TimedEvaluator, idle: &mut [IdleSlot], report: &mut IdleReport) -> InTime<()> {
     let mut open = idle.iter_mut().filter(|idle| idle.cause.is_none()).peekable();
     if open.peek().is_none() {
         return Ok(());
     }
-    let waiting = waiting(scene, judge, report)?;
+    let waiting = waiting(pool, evaluator, report)?;
     if waiting.is_empty() {
-        let unheard = scene.submitters.iter().map(|submitter| match submitter.contact.reason() {
+        let unheard = pool.submitters.iter().map(|submitter| match submitter.contact.reason() {
             Some(reason) => reason,
             None if !submitter.requests.is_empty() => Reason::NoIdleJobs,
-            None if scene.job_constraint.is_some() => Reason::JobConstraint,
+            None if pool.job_constraint.is_some() => Reason::JobConstraint,
             None => Reason::NotOffered,
         });
         let cause = unheard.min().unwrap_or(Reason::NoIdleJobs);
         open.for_each(|idle| idle.cause = Some(cause));
         return Ok(());
     }
-    let mut sieve = Sieve::new(judge, waiting.iter().map(|waiting| &waiting.job).collect())?;
+    let mut finder = JobFinder::new(evaluator, waiting.iter().map(|waiting| &waiting.job).collect())?;
     for idle in open {
-        let slot = scene.views.slot(&idle.slot.ad);
-        idle.cause = Some(match sieve.first(&slot, Sides::Both)? {
+        let slot = pool.views.slot(&idle.slot.ad);
+        idle.cause = Some(match finder.first(&slot, RequiredSides::Both)? {
             Some(fitting) => waiting[fitting].cause,
-            None => misfit(&mut sieve, &slot)?,
+            None => misfit(&mut finder, &slot)?,
         });
     }
     Ok(())
 }
 
 /// Those nearest to getting a slot come first.
-fn waiting(scene: &PoolView, judge: &Judge, report: &mut IdleReport) -> InTime<Vec<Waiting>> {
-    let submitters = scene.submitters.iter().enumerate();
+fn waiting(pool: &PoolView, evaluator: &TimedEvaluator, report: &mut IdleReport) -> InTime<Vec<WaitingRequest>> {
+    let submitters = pool.submitters.iter().enumerate();
     let all = submitters
         .flat_map(|(index, submitter)| submitter.requests.iter().map(move |request| (index, submitter, request)));
     let all: Vec<_> = all.filter(|(_, _, request)| request.count > 0).collect();
     if all.len() > MOST_REQUESTS {
-        report.cut(format!("Slots were compared with an even sample, {MOST_REQUESTS} of {} requests.", all.len()));
+        report.note_cut_short(format!(
+            "Slots were compared with an even sample, {MOST_REQUESTS} of {} requests.",
+            all.len()
+        ));
     }
     let mut waiting = Vec::new();
-    for &(index, submitter, request) in spread(&all).take(MOST_REQUESTS) {
-        judge.tick()?;
-        let of_hold = |hold: &MatchObstacle| match hold {
+    for &(index, submitter, request) in evenly_spread(&all).take(MOST_REQUESTS) {
+        evaluator.tick()?;
+        let of_obstacle = |obstacle: &MatchObstacle| match obstacle {
             MatchObstacle::IpVersion => Some(Reason::IpVersion),
             MatchObstacle::Share => Some(Reason::Priority),
             MatchObstacle::Quota => Some(Reason::Quota),
@@ -153,44 +157,45 @@ fn waiting(scene: &PoolView, judge: &Judge, report: &mut IdleReport) -> InTime<V
         };
         // What is left of a share is shared again, so that bound alone leaves no slot idle.
         let bound = submitter.bound.iter().filter(|bound| **bound != MatchObstacle::Share);
-        let cause = submitter.contact.reason().or_else(|| request.hold.iter().chain(bound).find_map(of_hold));
+        let cause = submitter.contact.reason().or_else(|| request.obstacle.iter().chain(bound).find_map(of_obstacle));
         let cause = cause.unwrap_or(if submitter.out_of_time { Reason::OutOfTime } else { Reason::NotYetConsidered });
-        waiting.push(Waiting { job: scene.views.job(&request.ad, index), cause });
+        waiting.push(WaitingRequest { job: pool.views.job(&request.ad, index), cause });
     }
     waiting.sort_by_key(|waiting| (waiting.cause != Reason::NotYetConsidered, std::cmp::Reverse(waiting.cause)));
     Ok(waiting)
 }
 
 /// For a slot that fits no request. It is short of a resource if, with plenty of that, it would fit one.
-fn misfit(sieve: &mut Sieve, slot: &Ad) -> InTime<Reason> {
+fn misfit(finder: &mut JobFinder, slot: &Ad) -> InTime<Reason> {
     let with_plenty = |shortages: &[(&str, Reason)]| {
         let mut richer = slot.edit();
         shortages.iter().fold(&mut richer, |richer, (resource, _)| richer.set(resource, PLENTY)).build()
     };
     let richest = with_plenty(&SHORTAGES);
-    if sieve.first(&richest, Sides::Both)?.is_none() {
-        let is_wanted = sieve.first(&richest, Sides::Job)?.is_some() || sieve.first(slot, Sides::Job)?.is_some();
+    if finder.first(&richest, RequiredSides::Both)?.is_none() {
+        let is_wanted =
+            finder.first(&richest, RequiredSides::Job)?.is_some() || finder.first(slot, RequiredSides::Job)?.is_some();
         return Ok(if is_wanted { Reason::SlotRequirements } else { Reason::JobRequirements });
     }
     for shortage in SHORTAGES {
-        if sieve.first(&with_plenty(&[shortage]), Sides::Both)?.is_some() {
+        if finder.first(&with_plenty(&[shortage]), RequiredSides::Both)?.is_some() {
             return Ok(shortage.1);
         }
     }
     // Every job needs more of two or three.
-    let has_the_memory = sieve.first(&with_plenty(&SHORTAGES[1..]), Sides::Both)?.is_some();
+    let has_the_memory = finder.first(&with_plenty(&SHORTAGES[1..]), RequiredSides::Both)?.is_some();
     Ok(if has_the_memory { Reason::ShortOfDisk } else { Reason::ShortOfMemory })
 }
 
 impl IdleReport {
-    fn cut(&mut self, note: String) {
+    fn note_cut_short(&mut self, note: String) {
         self.cut_short = true;
         self.notes.push(note);
     }
 
-    fn sum(&mut self, idle: Vec<Idle>) {
+    fn sum(&mut self, idle: Vec<IdleSlot>) {
         let mut sites = BTreeMap::<String, BTreeMap<Reason, f64>>::new();
-        for Idle { cores, site, cause, .. } in idle {
+        for IdleSlot { cores, site, cause, .. } in idle {
             let cause = cause.unwrap_or(Reason::NotExamined);
             *sites.entry(site).or_default().entry(cause).or_default() += cores;
             *self.causes.entry(cause).or_default() += cores;

@@ -1,22 +1,22 @@
-//! Why one job waits: find its submitter and its request, take a `census` of the slots, and give the `verdict`.
+//! Why one job waits: find its submitter and its request, take a `survey` of the slots, and give the `verdict`.
 
-mod census;
 mod comparison;
+mod slot_survey;
 mod status;
 mod suggest;
 mod verdict;
 
-use census::Census;
 use eyrie_classad::Ad;
 use eyrie_job::attr;
+use slot_survey::SlotSurvey;
 pub use status::explain_status;
 
-use crate::judge::Judge;
+use crate::evaluator::TimedEvaluator;
 use crate::report::{counted, excerpt};
 use crate::{JobOrCluster, JobReport, PoolView, Reason, RequestView, ScheddContact, SubmitterView};
 
 /// A job, and what the negotiator knows of it.
-struct Case<'a> {
+struct JobContext<'a> {
     job: &'a Ad,
     /// The ad is the job's own, and not only its request's.
     is_whole: bool,
@@ -26,26 +26,27 @@ struct Case<'a> {
 }
 
 /// Without its ad, the job is sought among the requests of the `schedds`.
-pub fn explain_job(scene: &PoolView, id: JobOrCluster, schedds: &[String], job: Option<&Ad>) -> JobReport {
+pub fn explain_job(pool: &PoolView, id: JobOrCluster, schedds: &[String], job: Option<&Ad>) -> JobReport {
     let schedds: foldhash::HashSet<_> = schedds.iter().map(|name| name.to_ascii_lowercase()).collect();
     let is_there = |(_, submitter): &(usize, &SubmitterView)| schedds.contains(&submitter.schedd.to_ascii_lowercase());
-    let submitters: Vec<_> = scene.submitters.iter().enumerate().filter(is_there).collect();
+    let submitters: Vec<_> = pool.submitters.iter().enumerate().filter(is_there).collect();
     match job {
         Some(job) => {
-            explain_status(id, job, scene.now).unwrap_or_else(|| Case::of(job, &submitters).explain(scene, id))
+            explain_status(id, job, pool.now).unwrap_or_else(|| JobContext::of(job, &submitters).explain(pool, id))
         }
-        None => from_requests(scene, id, &submitters),
+        None => from_requests(pool, id, &submitters),
     }
 }
 
-fn from_requests(scene: &PoolView, id: JobOrCluster, submitters: &[(usize, &SubmitterView)]) -> JobReport {
+fn from_requests(pool: &PoolView, id: JobOrCluster, submitters: &[(usize, &SubmitterView)]) -> JobReport {
     let requests = submitters.iter().flat_map(|&(index, own)| own.requests.iter().map(move |request| (index, request)));
     let of_cluster = requests.filter(|(_, request)| number(&request.ad, "ClusterId") == Some(id.cluster.into()));
     let is_another =
         |request: &RequestView| id.process.is_some_and(|own| number(&request.ad, "ProcId") != Some(own.into()));
     if let Some((submitter, request)) = of_cluster.min_by_key(|(_, request)| is_another(request)) {
-        let case = Case { job: &request.ad, is_whole: false, submitter: Some(submitter), request: Some(request) };
-        let mut report = case.explain(scene, id);
+        let context =
+            JobContext { job: &request.ad, is_whole: false, submitter: Some(submitter), request: Some(request) };
+        let mut report = context.explain(pool, id);
         let sample = JobOrCluster::of(&request.ad).unwrap_or(id);
         report.notes.push(format!("This is from the request that the schedd last sent for job {sample}."));
         return report;
@@ -64,7 +65,7 @@ fn from_requests(scene: &PoolView, id: JobOrCluster, submitters: &[(usize, &Subm
     }
 }
 
-impl<'a> Case<'a> {
+impl<'a> JobContext<'a> {
     fn of(job: &'a Ad, submitters: &[(usize, &'a SubmitterView)]) -> Self {
         let found = account_names(job).iter().find_map(|name| {
             let without_domain = |user: &'a str| user.rsplit_once('@').map_or(user, |(user, _)| user);
@@ -75,20 +76,20 @@ impl<'a> Case<'a> {
         Self { job, is_whole: true, submitter: found.map(|(index, _)| *index), request }
     }
 
-    fn explain(&self, scene: &PoolView, id: JobOrCluster) -> JobReport {
-        let view = self.submitter.map_or_else(|| self.job.clone(), |submitter| scene.views.job(self.job, submitter));
-        let judge = Judge::until(scene, 0.6);
-        let is_excluded = self.is_whole && matches!(judge.admits(scene.job_constraint, self.job), Ok(false));
-        let census = Census::take(scene, &judge, &view, self.submitter);
-        let counts = &census.counts;
+    fn explain(&self, pool: &PoolView, id: JobOrCluster) -> JobReport {
+        let view = self.submitter.map_or_else(|| self.job.clone(), |submitter| pool.views.job(self.job, submitter));
+        let evaluator = TimedEvaluator::until(pool, 0.6);
+        let is_excluded = self.is_whole && matches!(evaluator.admits(pool.job_constraint, self.job), Ok(false));
+        let survey = SlotSurvey::take(pool, &evaluator, &view, self.submitter);
+        let counts = &survey.counts;
 
-        let mut report = verdict::give(scene, self, id, is_excluded, counts);
+        let mut report = verdict::give(pool, self, id, is_excluded, counts);
         if counts.matching == 0
-            && let Some(lack) = verdict::of_features(self.job, census.lacking_feature)
+            && let Some(lack) = verdict::of_features(self.job, survey.lacking_feature)
         {
             report.explanation = format!("{} {lack}", report.explanation);
         }
-        if let Some(submitter) = self.submitter.map(|index| &scene.submitters[index]) {
+        if let Some(submitter) = self.submitter.map(|index| &pool.submitters[index]) {
             report.submitter = Some(excerpt(&submitter.user, 300));
             report.schedd = Some(excerpt(&submitter.schedd, 300));
         }
@@ -98,13 +99,13 @@ impl<'a> Case<'a> {
             let total = counted(counts.total, "slot");
             report.notes.push(format!("Time ran out: the counts are of an even sample, {examined} of {total}."));
         }
-        let judge = Judge::until(scene, 1.0);
-        if suggest::gather(&judge, &view, &census, &mut report.suggestions).is_err() {
+        let evaluator = TimedEvaluator::until(pool, 1.0);
+        if suggest::gather(&evaluator, &view, &survey, &mut report.suggestions).is_err() {
             report.cut_short = true;
             report.notes.push("Time ran out in the search for a change that would match.".into());
         }
         report.slots = Some(counts.clone());
-        (report.job_clauses, report.slot_clauses) = census.into_clauses();
+        (report.job_clauses, report.slot_clauses) = survey.into_clauses();
         report
     }
 }

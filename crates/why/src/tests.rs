@@ -21,10 +21,10 @@ const SLOT: &str = "Requirements = START && WithinResourceLimits; START = true; 
 const JOB: &str = r#"ClusterId = 1; ProcId = 0; JobStatus = 1; User = "ann@x"; RequestCpus = 1; RequestMemory = 100;
     RequestDisk = 100; Requirements = TARGET.Memory >= RequestMemory && TARGET.Disk >= RequestDisk"#;
 
-type Edit = fn(&mut SubmitterView);
+type SubmitterEdit = fn(&mut SubmitterView);
 
 #[derive(Default)]
-struct Pool {
+struct TestPool {
     slots: Vec<(Ad, SlotAvailability)>,
     submitters: Vec<SubmitterView>,
     slot_constraint: Option<Expr>,
@@ -50,7 +50,7 @@ fn expr(text: &str) -> Option<Expr> {
 }
 
 fn submitter(user: &str, jobs: impl IntoIterator<Item = Ad>) -> SubmitterView {
-    let requests: Vec<_> = jobs.into_iter().map(|ad| RequestView { ad, count: 1, hold: None }).collect();
+    let requests: Vec<_> = jobs.into_iter().map(|ad| RequestView { ad, count: 1, obstacle: None }).collect();
     SubmitterView {
         user: user.into(),
         schedd: "submit".into(),
@@ -65,7 +65,7 @@ fn submitter(user: &str, jobs: impl IntoIterator<Item = Ad>) -> SubmitterView {
     }
 }
 
-impl Pool {
+impl TestPool {
     fn of(slots: &[&str]) -> Self {
         slots.iter().fold(Self::default(), |pool, slot| pool.with(SlotAvailability::Free, slot))
     }
@@ -102,7 +102,7 @@ impl Pool {
     }
 
     fn why(&self, job: &Ad) -> JobReport {
-        self.view(|scene| explain_job(scene, ID, &["submit".into()], Some(job)))
+        self.view(|view| explain_job(view, ID, &["submit".into()], Some(job)))
     }
 
     /// Of the first request.
@@ -111,11 +111,11 @@ impl Pool {
     }
 
     fn idle(&self) -> IdleReport {
-        self.view(|scene| explain_idle(scene, None))
+        self.view(|view| explain_idle(view, None))
     }
 }
 
-impl MatchViews for Pool {
+impl MatchViews for TestPool {
     fn slot(&self, slot: &Ad) -> Ad {
         match slot.attribute("NegotiatorRequirements") {
             Some(substitute) => slot.edit().copy("Requirements", substitute).build(),

@@ -9,11 +9,12 @@ use eyrie_daemon::{AccessLevel, AfterCommand, CommandRequest, DaemonClient, Netw
 use eyrie_wire::{Address, Command, Stream};
 use parking_lot::Mutex;
 
-use crate::rig::{Host, config, until};
+use crate::rig::{BrokerHost, config, until};
 
-async fn hidden(spool: &Path, brokers: &[&Host], network: &str) -> Host {
+async fn hidden(spool: &Path, brokers: &[&BrokerHost], network: &str) -> BrokerHost {
     let addresses: Vec<_> = brokers.iter().map(|broker| broker.daemon.address().to_string()).collect();
-    let host = Host::start(spool, &format!("CCB_ADDRESS = {}\nPRIVATE_NETWORK_NAME = {network}", addresses.join(" ")));
+    let host =
+        BrokerHost::start(spool, &format!("CCB_ADDRESS = {}\nPRIVATE_NETWORK_NAME = {network}", addresses.join(" ")));
     host.daemon.stay_reachable();
     until(|| host.daemon.address().contacts().len() == brokers.len()).await;
     host
@@ -35,7 +36,7 @@ async fn instance_at(tool: &DaemonClient, address: &Address) -> Vec<u8> {
 #[tokio::test]
 async fn tools_and_daemons_are_called_back_and_hidden_daemons_are_relayed() {
     let spool = tempfile::tempdir().unwrap();
-    let (spool, broker) = (spool.path(), Host::start(spool.path(), ""));
+    let (spool, broker) = (spool.path(), BrokerHost::start(spool.path(), ""));
     let target = hidden(spool, &[&broker], "lab").await;
     let other = hidden(spool, &[&broker], "office").await;
     let address = target.daemon.address();
@@ -55,7 +56,7 @@ async fn tools_and_daemons_are_called_back_and_hidden_daemons_are_relayed() {
 #[tokio::test]
 async fn a_daemon_is_reached_through_whichever_of_its_brokers_is_left() {
     let spool = tempfile::tempdir().unwrap();
-    let [one, two] = [(); 2].map(|()| Host::start(spool.path(), ""));
+    let [one, two] = [(); 2].map(|()| BrokerHost::start(spool.path(), ""));
     let target = hidden(spool.path(), &[&one, &two], "lab").await;
     let tool = tool(spool.path(), "");
     let address = target.daemon.address();
@@ -72,7 +73,7 @@ async fn a_daemon_is_reached_through_whichever_of_its_brokers_is_left() {
 #[tokio::test]
 async fn a_daemon_advertises_each_new_address_and_never_uses_its_own_broker() {
     let spool = tempfile::tempdir().unwrap();
-    let [broker, host] = [(); 2].map(|()| Host::start(spool.path(), ""));
+    let [broker, host] = [(); 2].map(|()| BrokerHost::start(spool.path(), ""));
     let seen = Arc::new(Mutex::new(String::new()));
     let direct = host.daemon.address().to_string();
     let latest = seen.clone();
@@ -92,7 +93,7 @@ async fn a_daemon_advertises_each_new_address_and_never_uses_its_own_broker() {
 #[tokio::test]
 async fn a_query_passes_over_a_collector_that_never_answers() {
     let spool = tempfile::tempdir().unwrap();
-    let [stuck, working] = [(); 2].map(|()| Host::start(spool.path(), ""));
+    let [stuck, working] = [(); 2].map(|()| BrokerHost::start(spool.path(), ""));
     let asked = Arc::new(AtomicUsize::new(0));
     let count = asked.clone();
     stuck.daemon.route(&[Command::QUERY_ANY_ADS], &[AccessLevel::Read], move |request| {

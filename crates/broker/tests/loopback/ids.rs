@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use eyrie_wire::Command;
 use eyrie_wire::ccb::CcbMessage;
 
-use crate::rig::{Host, assert_ends, receive, send, until};
+use crate::rig::{BrokerHost, assert_ends, receive, send, until};
 
 const HERE: Ipv4Addr = Ipv4Addr::LOCALHOST;
 const FILE: &str = "127.0.0.1-collector.ccb_reconnect";
@@ -15,7 +15,7 @@ const FILE: &str = "127.0.0.1-collector.ccb_reconnect";
 #[tokio::test]
 async fn a_target_that_returns_takes_over_its_id_only_with_the_cookie() {
     let spool = tempfile::tempdir().unwrap();
-    let host = Host::start(spool.path(), "");
+    let host = BrokerHost::start(spool.path(), "");
     let first = host.register().await;
     let guess = host.register_from(HERE, &CcbMessage { secret: "1".into(), ..first.grant.clone() }).await;
     assert_ne!(guess.id, first.id);
@@ -31,7 +31,7 @@ async fn a_target_that_returns_takes_over_its_id_only_with_the_cookie() {
 #[tokio::test]
 async fn a_target_keeps_its_id_at_a_new_ip_address_only_where_that_is_allowed() {
     let spool = tempfile::tempdir().unwrap();
-    let host = Host::start(spool.path(), "CCB_RECONNECT_ALLOWED_FROM_ANY_IP = true");
+    let host = BrokerHost::start(spool.path(), "CCB_RECONNECT_ALLOWED_FROM_ANY_IP = true");
     let first = host.register().await;
     let moved = Ipv4Addr::new(127, 0, 0, 2);
     assert_eq!(host.register_from(moved, &first.grant).await.id, first.id);
@@ -46,7 +46,7 @@ async fn ids_are_read_from_a_damaged_file_and_saved_privately_while_the_broker_r
     let spool = tempfile::tempdir().unwrap();
     let file = spool.path().join(FILE);
     fs::write(&file, b"127.0.0.1 7 1234\n\xff\0\n127.0.0.1 18446744073709551615 1\n127.0.0.1 8").unwrap();
-    let host = Host::start(spool.path(), "");
+    let host = BrokerHost::start(spool.path(), "");
     let old = CcbMessage { ccbid: "127.0.0.1:9618#7".into(), secret: "1234".into(), ..CcbMessage::default() };
     assert_eq!(host.register_from(HERE, &old).await.id, 7);
 
@@ -68,7 +68,7 @@ async fn a_broker_serves_even_when_its_file_is_a_pipe_or_cannot_be_written() {
     let spool = tempfile::tempdir().unwrap();
     nix::unistd::mkfifo(&spool.path().join(FILE), nix::sys::stat::Mode::S_IRWXU).unwrap();
     for spool in [spool.path(), &spool.path().join("missing")] {
-        let host = Host::start(spool, "");
+        let host = BrokerHost::start(spool, "");
         let first = host.register().await;
         assert_eq!(host.register_from(HERE, &first.grant).await.id, first.id);
         host.stop().await;
@@ -79,7 +79,7 @@ async fn a_broker_serves_even_when_its_file_is_a_pipe_or_cannot_be_written() {
 async fn brokers_that_are_given_one_file_keep_each_others_ids_in_it() {
     let spool = tempfile::tempdir().unwrap();
     let mut lines = Vec::new();
-    let hosts = [(); 3].map(|()| Host::start(spool.path(), "CCB_RECONNECT_FILE = $(SPOOL)/all"));
+    let hosts = [(); 3].map(|()| BrokerHost::start(spool.path(), "CCB_RECONNECT_FILE = $(SPOOL)/all"));
     for host in &hosts {
         let target = host.register().await;
         lines.push(format!("127.0.0.1 {} {}", target.id, target.grant.secret));
@@ -96,7 +96,7 @@ async fn brokers_that_are_given_one_file_keep_each_others_ids_in_it() {
 #[tokio::test]
 async fn the_id_of_a_target_that_stays_away_is_forgotten_and_never_given_again() {
     let spool = tempfile::tempdir().unwrap();
-    let host = Host::start(spool.path(), "CCB_SWEEP_INTERVAL = 1");
+    let host = BrokerHost::start(spool.path(), "CCB_SWEEP_INTERVAL = 1");
     let stays = host.register().await;
     let leaves = host.register().await;
     drop(leaves.link);
@@ -109,7 +109,7 @@ async fn the_id_of_a_target_that_stays_away_is_forgotten_and_never_given_again()
 #[tokio::test]
 async fn a_silent_target_is_tested_and_then_dropped() {
     let spool = tempfile::tempdir().unwrap();
-    let host = Host::start(spool.path(), "CCB_HEARTBEAT_INTERVAL = 1");
+    let host = BrokerHost::start(spool.path(), "CCB_HEARTBEAT_INTERVAL = 1");
     let mut target = host.register().await;
     assert_eq!(receive(&mut target.link).await.command, Some(Command::CCB_REQUEST));
     assert_ends(target.link).await;
@@ -119,7 +119,7 @@ async fn a_silent_target_is_tested_and_then_dropped() {
 #[tokio::test]
 async fn turning_the_broker_off_hangs_up_on_targets_and_turning_it_on_lets_them_back() {
     let spool = tempfile::tempdir().unwrap();
-    let host = Host::start(spool.path(), "");
+    let host = BrokerHost::start(spool.path(), "");
     let mut target = host.register().await;
     send(&mut target.link, &CcbMessage::of(Command::ALIVE)).await;
     assert_eq!(receive(&mut target.link).await.command, Some(Command::ALIVE));

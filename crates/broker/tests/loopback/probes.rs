@@ -6,7 +6,7 @@ use eyrie_daemon::ProbeResult;
 use eyrie_wire::Address;
 use eyrie_wire::ccb::{CcbContact, CcbMessage};
 
-use crate::rig::{Host, send, until};
+use crate::rig::{BrokerHost, send, until};
 
 const HERE: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
@@ -17,7 +17,7 @@ fn hidden(contact: &str) -> Address {
 #[tokio::test]
 async fn only_a_target_that_hung_up_in_good_order_is_known_to_have_gone() {
     let spool = tempfile::tempdir().unwrap();
-    let host = Host::start(spool.path(), "");
+    let host = BrokerHost::start(spool.path(), "");
     let closed = host.register().await;
     let mut reset = host.register().await;
     let grant = closed.grant.clone();
@@ -42,7 +42,7 @@ async fn only_a_target_that_hung_up_in_good_order_is_known_to_have_gone() {
 #[tokio::test]
 async fn a_probe_dials_only_the_senders_own_host_and_trusted_brokers() {
     let spool = tempfile::tempdir().unwrap();
-    let host = Host::start(spool.path(), "");
+    let host = BrokerHost::start(spool.path(), "");
     let listener = TcpListener::bind((HERE, 0)).unwrap();
     listener.set_nonblocking(true).unwrap();
     let direct = Address::of(listener.local_addr().unwrap(), &[]);
@@ -54,7 +54,7 @@ async fn a_probe_dials_only_the_senders_own_host_and_trusted_brokers() {
     assert!(listener.accept().is_ok());
 
     // Nobody has registered there, so it is asked as one in another process would be.
-    let far = Host::start(spool.path(), "");
+    let far = BrokerHost::start(spool.path(), "");
     let brokered = hidden(&CcbContact { broker: far.daemon.address(), id: 1 }.to_string());
     assert_eq!(host.daemon.probe(&brokered, HERE, &far.daemon.address().sockets()).await, ProbeResult::Unlisted);
 }

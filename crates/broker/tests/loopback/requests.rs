@@ -3,14 +3,14 @@
 use eyrie_wire::ccb::CcbMessage;
 use eyrie_wire::{Command, Stream};
 
-use crate::rig::{Host, Target, assert_ends, receive, until};
+use crate::rig::{BareTarget, BrokerHost, assert_ends, receive, until};
 
 const STEPS: usize = 10;
 
 #[tokio::test]
 async fn ten_thousand_requests_that_are_cut_at_every_step_all_end_and_leave_nothing() {
     let spool = tempfile::tempdir().unwrap();
-    let host = Host::start(spool.path(), "CCB_SWEEP_INTERVAL = 1");
+    let host = BrokerHost::start(spool.path(), "CCB_SWEEP_INTERVAL = 1");
     for round in 0..10_000 {
         cut_at(&host, round % STEPS).await;
     }
@@ -20,7 +20,7 @@ async fn ten_thousand_requests_that_are_cut_at_every_step_all_end_and_leave_noth
     assert_eq!(host.statistic("CCBRequests"), 10_000);
 }
 
-async fn cut_at(host: &Host, step: usize) {
+async fn cut_at(host: &BrokerHost, step: usize) {
     let mut target = host.register().await;
     let mut requester = host.request(target.id, "secret", step >= 4).await;
     if step == 0 {
@@ -79,7 +79,7 @@ async fn exchange([one, two]: &mut [Stream; 2]) {
     assert_eq!(two.receive().await.unwrap().int().unwrap(), 1);
 }
 
-async fn open_relay(host: &Host, target: &mut Target) -> [Stream; 2] {
+async fn open_relay(host: &BrokerHost, target: &mut BareTarget) -> [Stream; 2] {
     let mut requester = host.request(target.id, "secret", true).await;
     let reversed = host.send(Command::CCB_REVERSE_CONNECT, &receive(&mut target.link).await).await;
     expect_relay(&mut requester, "secret").await;
@@ -89,7 +89,7 @@ async fn open_relay(host: &Host, target: &mut Target) -> [Stream; 2] {
 #[tokio::test]
 async fn requests_that_were_given_up_take_no_room_from_later_ones() {
     let spool = tempfile::tempdir().unwrap();
-    let host = Host::start(spool.path(), "");
+    let host = BrokerHost::start(spool.path(), "");
     let mut target = host.register().await;
     for _ in 0..5000 {
         let _requester = host.request(target.id, "early", false).await;
@@ -104,7 +104,7 @@ async fn requests_that_were_given_up_take_no_room_from_later_ones() {
 #[tokio::test]
 async fn a_target_cannot_settle_anothers_request_and_one_that_stalls_delays_nobody_else() {
     let spool = tempfile::tempdir().unwrap();
-    let host = Host::start(spool.path(), "");
+    let host = BrokerHost::start(spool.path(), "");
     let mut stalled = host.register().await;
     let mut other = host.register().await;
     let mut waiting = host.request(stalled.id, "one", false).await;
@@ -122,18 +122,18 @@ async fn a_target_cannot_settle_anothers_request_and_one_that_stalls_delays_nobo
 #[tokio::test]
 async fn a_request_that_a_target_would_choke_on_is_refused_with_the_reason() {
     let spool = tempfile::tempdir().unwrap();
-    let host = Host::start(spool.path(), "");
+    let host = BrokerHost::start(spool.path(), "");
     let target = host.register().await;
     let ccbid = target.id.to_string();
     let address = host.daemon.address().to_string();
     let good = CcbMessage { ccbid, address, secret: "a".into(), ..CcbMessage::default() };
-    for (note, reason) in [
+    for (message, reason) in [
         (CcbMessage { secret: String::new(), ..good.clone() }, "connect id"),
         (CcbMessage { address: "<name.invalid:1>".into(), ..good.clone() }, "IP address"),
         (CcbMessage { ccbid: "1#2".into(), ..good.clone() }, "tunnel"),
         (CcbMessage { ccbid: "1".into(), ..good }, "no daemon is connected"),
     ] {
-        let answer = receive(&mut host.send(Command::CCB_REQUEST, &note).await).await;
+        let answer = receive(&mut host.send(Command::CCB_REQUEST, &message).await).await;
         assert!(answer.result == Some(false) && answer.error.contains(reason), "{}", answer.error);
     }
 }
@@ -142,7 +142,7 @@ async fn a_request_that_a_target_would_choke_on_is_refused_with_the_reason() {
 async fn relays_are_refused_at_each_limit_and_allowed_again_below_it() {
     let spool = tempfile::tempdir().unwrap();
     let limits = "CCB_SERVER_MAX_STREAMING_SESSIONS = 2\nCCB_SERVER_MAX_STREAMING_HANDSHAKES = 1";
-    let host = Host::start(spool.path(), limits);
+    let host = BrokerHost::start(spool.path(), limits);
     let mut target = host.register().await;
     let id = target.id;
     let refusal = async || receive(&mut host.request(id, "x", true).await).await.error;
@@ -165,7 +165,7 @@ async fn relays_are_refused_at_each_limit_and_allowed_again_below_it() {
 #[tokio::test]
 async fn a_relay_delivers_every_byte_that_was_sent_before_the_sender_left() {
     let spool = tempfile::tempdir().unwrap();
-    let host = Host::start(spool.path(), "");
+    let host = BrokerHost::start(spool.path(), "");
     let [mut sender, mut receiver] = open_relay(&host, &mut host.register().await).await;
     let bytes: Vec<_> = (0..8 << 20).map(|at| (at % 251) as u8).collect();
     let mut message = sender.message();

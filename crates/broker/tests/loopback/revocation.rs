@@ -7,7 +7,7 @@ use eyrie_wire::ccb::CcbMessage;
 use eyrie_wire::{Command, Stream};
 use tokio::net::TcpStream;
 
-use crate::rig::{Host, assert_ends, config, receive, send};
+use crate::rig::{BrokerHost, assert_ends, config, receive, send};
 
 #[tokio::test]
 async fn revoking_a_token_ends_its_link() {
@@ -15,7 +15,7 @@ async fn revoking_a_token_ends_its_link() {
     create_key(&spool.path().join("keys/POOL")).unwrap();
     let by_token = "SEC_DEFAULT_AUTHENTICATION = REQUIRED\nSEC_DEFAULT_AUTHENTICATION_METHODS = IDTOKENS
         SEC_PASSWORD_DIRECTORY = $(SPOOL)/keys\nSEC_TOKEN_DIRECTORY = $(SPOOL)/tokens\nTRUST_DOMAIN = test\n";
-    let host = Host::start(spool.path(), by_token);
+    let host = BrokerHost::start(spool.path(), by_token);
     let address = host.daemon.address();
     let target = DialTarget { address: &address, socket: address.sockets()[0], is_relayed: false, reply_to: None };
     let mut link = Stream::new(TcpStream::connect(target.socket).await.unwrap(), Duration::from_secs(60));

@@ -13,7 +13,7 @@ use eyrie_wire::{Address, Command, Stream};
 use tokio::net::TcpSocket;
 
 /// Only a test that hangs gets this far.
-const PATIENCE: Duration = Duration::from_secs(60);
+const HANG_TIMEOUT: Duration = Duration::from_secs(60);
 const OPEN: &str = "
     BIND_ALL_INTERFACES = false
     SEC_DEFAULT_AUTHENTICATION = NEVER
@@ -23,13 +23,13 @@ const OPEN: &str = "
     ALLOW_DAEMON = *
 ";
 
-pub(crate) struct Host {
+pub(crate) struct BrokerHost {
     pub(crate) daemon: Arc<Daemon>,
     pub(crate) broker: Arc<Broker>,
     _port: CommandPort,
 }
 
-pub(crate) struct Target {
+pub(crate) struct BareTarget {
     pub(crate) link: Stream,
     pub(crate) id: u64,
     /// What the broker replied, and so what to register with next time.
@@ -41,7 +41,7 @@ pub(crate) fn config(spool: &Path, more: &str) -> Config {
     Config::load(&ConfigSource::text(&text), "COLLECTOR", None).unwrap()
 }
 
-impl Host {
+impl BrokerHost {
     /// It goes by a socket name, so that its reconnect file does not depend on its port.
     pub(crate) fn start(spool: &Path, more: &str) -> Self {
         let config = config(spool, more);
@@ -70,18 +70,18 @@ impl Host {
         self.daemon.describe().build().int(name).unwrap()
     }
 
-    pub(crate) async fn register(&self) -> Target {
+    pub(crate) async fn register(&self) -> BareTarget {
         self.register_from(Ipv4Addr::LOCALHOST, &CcbMessage::default()).await
     }
 
-    pub(crate) async fn register_from(&self, ip: Ipv4Addr, old: &CcbMessage) -> Target {
+    pub(crate) async fn register_from(&self, ip: Ipv4Addr, old: &CcbMessage) -> BareTarget {
         let mut link = send_from(ip, &self.daemon.address(), Command::CCB_REGISTER, old).await;
         let grant = receive(&mut link).await;
-        Target { link, id: CcbContact::parse(&grant.ccbid).unwrap().id, grant }
+        BareTarget { link, id: CcbContact::parse(&grant.ccbid).unwrap().id, grant }
     }
 
-    pub(crate) async fn send(&self, command: Command, note: &CcbMessage) -> Stream {
-        send_from(Ipv4Addr::LOCALHOST, &self.daemon.address(), command, note).await
+    pub(crate) async fn send(&self, command: Command, message: &CcbMessage) -> Stream {
+        send_from(Ipv4Addr::LOCALHOST, &self.daemon.address(), command, message).await
     }
 
     /// The return address is never dialled, since the bare targets only say that they did.
@@ -94,7 +94,7 @@ impl Host {
     }
 }
 
-impl Target {
+impl BareTarget {
     /// The next request with this connect id. Those of requesters that have left may come first.
     pub(crate) async fn call(&mut self, secret: &str) -> CcbMessage {
         loop {
@@ -114,8 +114,8 @@ impl Target {
     }
 }
 
-pub(crate) async fn send(stream: &mut Stream, note: &CcbMessage) {
-    stream.send(note.write(&mut stream.message())).await.unwrap();
+pub(crate) async fn send(stream: &mut Stream, message: &CcbMessage) {
+    stream.send(message.write(&mut stream.message())).await.unwrap();
 }
 
 pub(crate) async fn receive(stream: &mut Stream) -> CcbMessage {
@@ -133,20 +133,20 @@ pub(crate) async fn until(mut is_done: impl FnMut() -> bool) {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     };
-    tokio::time::timeout(PATIENCE, poll).await.expect("it never came true");
+    tokio::time::timeout(HANG_TIMEOUT, poll).await.expect("it never came true");
 }
 
 fn daemon_settings(config: &Config) -> eyrie_daemon::DaemonSettings {
     eyrie_daemon::DaemonSettings::read(config, |_| true).unwrap()
 }
 
-async fn send_from(ip: Ipv4Addr, to: &Address, command: Command, note: &CcbMessage) -> Stream {
+async fn send_from(ip: Ipv4Addr, to: &Address, command: Command, message: &CcbMessage) -> Stream {
     let socket = TcpSocket::new_v4().unwrap();
     socket.set_nodelay(true).unwrap();
     if ip != Ipv4Addr::LOCALHOST {
         socket.bind((ip, 0).into()).unwrap();
     }
-    let mut stream = Stream::new(socket.connect(to.sockets()[0]).await.unwrap(), PATIENCE);
-    stream.send(note.write(stream.message().command(command))).await.unwrap();
+    let mut stream = Stream::new(socket.connect(to.sockets()[0]).await.unwrap(), HANG_TIMEOUT);
+    stream.send(message.write(stream.message().command(command))).await.unwrap();
     stream
 }

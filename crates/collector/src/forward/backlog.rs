@@ -13,48 +13,48 @@ use eyrie_store::AdKind;
 /// The most invalidations that wait, and the fewest updates that may.
 pub(super) const MAX_WAITING: usize = 100_000;
 const MAX_BATCH: usize = 1024;
-const MAX_SUSPECTS: usize = 10_000;
+const MAX_FAILED_ALONE: usize = 10_000;
 
-pub(super) type Id = (AdKind, Box<str>);
+pub(super) type AdId = (AdKind, Box<str>);
 
 /// An ad to send as it now is, or to invalidate with this query.
-pub(super) type Item = (Id, Option<Ad>);
+pub(super) type BacklogItem = (AdId, Option<Ad>);
 
-pub(super) struct Backlog {
-    updates: Line<()>,
-    invalidations: Line<Ad>,
+pub(super) struct ForwardBacklog {
+    updates: AdQueue<()>,
+    invalidations: AdQueue<Ad>,
     /// The parent needs every ad, so there is no point in listing them.
     is_behind: bool,
     max_updates: usize,
     /// Sent, and not known to have been taken.
-    batch: Vec<Item>,
+    batch: Vec<BacklogItem>,
     batch_size: usize,
     /// These have failed on their own. Each goes in a batch by itself, where it harms no other.
-    suspects: SipHashSet<Id>,
+    failed_alone: SipHashSet<AdId>,
 }
 
 /// First come, first served, with one place for each ad.
-struct Line<T> {
-    items: BTreeMap<i64, (Id, T)>,
-    places: SipHashMap<Id, i64>,
+struct AdQueue<T> {
+    items: BTreeMap<i64, (AdId, T)>,
+    positions: SipHashMap<AdId, i64>,
 }
 
-impl Default for Backlog {
+impl Default for ForwardBacklog {
     fn default() -> Self {
         Self {
-            updates: Line::new(),
-            invalidations: Line::new(),
+            updates: AdQueue::new(),
+            invalidations: AdQueue::new(),
             is_behind: true,
             max_updates: MAX_WAITING,
             batch: Vec::new(),
             batch_size: MAX_BATCH,
-            suspects: SipHashSet::default(),
+            failed_alone: SipHashSet::default(),
         }
     }
 }
 
-impl Backlog {
-    pub(super) fn update(&mut self, id: Id) {
+impl ForwardBacklog {
+    pub(super) fn update(&mut self, id: AdId) {
         self.invalidations.remove(&id);
         self.is_behind |= self.updates.items.len() >= self.max_updates;
         if !self.is_behind {
@@ -62,7 +62,7 @@ impl Backlog {
         }
     }
 
-    pub(super) fn invalidate(&mut self, id: Id, query: Ad) {
+    pub(super) fn invalidate(&mut self, id: AdId, query: Ad) {
         self.updates.remove(&id);
         self.invalidations.push_back(id, query);
         // The oldest is the nearest to expiring by itself.
@@ -78,15 +78,15 @@ impl Backlog {
     /// The parent is away, or has restarted.
     pub(super) fn start_over(&mut self) {
         self.take_back();
-        (self.updates, self.is_behind, self.batch_size) = (Line::new(), true, MAX_BATCH);
+        (self.updates, self.is_behind, self.batch_size) = (AdQueue::new(), true, MAX_BATCH);
     }
 
-    /// If true, the caller must list every ad for [`Backlog::catch_up`]. Later updates are noted again.
+    /// If true, the caller must list every ad for [`ForwardBacklog::catch_up`]. Later updates are noted again.
     pub(super) fn begin_catch_up(&mut self) -> bool {
         self.updates.items.is_empty() && std::mem::take(&mut self.is_behind)
     }
 
-    pub(super) fn catch_up(&mut self, ids: impl IntoIterator<Item = Id>) {
+    pub(super) fn catch_up(&mut self, ids: impl IntoIterator<Item = AdId>) {
         for id in ids {
             self.updates.push_back(id, ());
         }
@@ -99,7 +99,7 @@ impl Backlog {
     }
 
     /// Moves the next item into the batch, unless there is none or the batch must be confirmed first.
-    pub(super) fn next(&mut self) -> Option<Item> {
+    pub(super) fn next(&mut self) -> Option<BacklogItem> {
         if self.needs_confirming() {
             return None;
         }
@@ -112,27 +112,27 @@ impl Backlog {
     pub(super) fn needs_confirming(&self) -> bool {
         let Some((first, _)) = self.batch.first() else { return false };
         self.batch.len() >= self.batch_size
-            || [Some(first), self.first()].into_iter().flatten().any(|id| self.suspects.contains(id))
+            || [Some(first), self.first()].into_iter().flatten().any(|id| self.failed_alone.contains(id))
     }
 
     pub(super) fn confirm(&mut self) {
         for (id, _) in self.batch.drain(..) {
-            self.suspects.remove(&id);
+            self.failed_alone.remove(&id);
         }
         self.batch_size = MAX_BATCH.min(self.batch_size + self.batch_size.div_ceil(2));
     }
 
     /// The parent hung up, and has not restarted. Gives the item that it refuses, once that is certain.
-    pub(super) fn fail(&mut self) -> Option<Id> {
+    pub(super) fn fail(&mut self) -> Option<AdId> {
         match &self.batch[..] {
             [] => {}
-            [(id, _)] if self.suspects.contains(id) => return self.batch.pop().map(|(id, _)| id),
+            [(id, _)] if self.failed_alone.contains(id) => return self.batch.pop().map(|(id, _)| id),
             // A firewall may have cut the connection, so it gets a second chance.
             [(id, _)] => {
-                if self.suspects.len() >= MAX_SUSPECTS {
-                    self.suspects.clear();
+                if self.failed_alone.len() >= MAX_FAILED_ALONE {
+                    self.failed_alone.clear();
                 }
-                self.suspects.insert(id.clone());
+                self.failed_alone.insert(id.clone());
             }
             several => self.batch_size = several.len() / 2,
         }
@@ -140,7 +140,7 @@ impl Backlog {
         None
     }
 
-    fn first(&self) -> Option<&Id> {
+    fn first(&self) -> Option<&AdId> {
         self.invalidations.first().or_else(|| self.updates.first())
     }
 
@@ -156,34 +156,34 @@ impl Backlog {
     }
 }
 
-impl<T> Line<T> {
+impl<T> AdQueue<T> {
     fn new() -> Self {
-        Self { items: BTreeMap::new(), places: SipHashMap::default() }
+        Self { items: BTreeMap::new(), positions: SipHashMap::default() }
     }
 
-    fn first(&self) -> Option<&Id> {
+    fn first(&self) -> Option<&AdId> {
         self.items.values().next().map(|(id, _)| id)
     }
 
-    fn push_back(&mut self, id: Id, item: T) {
+    fn push_back(&mut self, id: AdId, item: T) {
         self.insert(self.items.last_key_value().map_or(0, |(last, _)| last + 1), id, item);
     }
 
-    fn push_front(&mut self, id: Id, item: T) {
+    fn push_front(&mut self, id: AdId, item: T) {
         self.insert(self.items.first_key_value().map_or(0, |(first, _)| first - 1), id, item);
     }
 
     /// An ad that is in the line already keeps its place, so that one which changes often is not put off for ever.
-    fn insert(&mut self, place: i64, id: Id, item: T) {
-        let place = *self.places.entry(id.clone()).or_insert(place);
-        self.items.insert(place, (id, item));
+    fn insert(&mut self, position: i64, id: AdId, item: T) {
+        let position = *self.positions.entry(id.clone()).or_insert(position);
+        self.items.insert(position, (id, item));
     }
 
-    fn pop_front(&mut self) -> Option<(Id, T)> {
-        self.items.pop_first().map(|(_, item)| item).inspect(|(id, _)| _ = self.places.remove(id))
+    fn pop_front(&mut self) -> Option<(AdId, T)> {
+        self.items.pop_first().map(|(_, item)| item).inspect(|(id, _)| _ = self.positions.remove(id))
     }
 
-    fn remove(&mut self, id: &Id) {
-        self.places.remove(id).inspect(|place| _ = self.items.remove(place));
+    fn remove(&mut self, id: &AdId) {
+        self.positions.remove(id).inspect(|position| _ = self.items.remove(position));
     }
 }

@@ -14,25 +14,25 @@ use eyrie_wire::Command;
 use flate2::Compression;
 use flate2::write::{DeflateDecoder, DeflateEncoder};
 
-use super::backlog::Id;
+use super::backlog::AdId;
 
-const MAX_PLACES: usize = 4_000_000;
+const MAX_NUMBERS: usize = 4_000_000;
 /// Of the ads in all places when they are whole, which is about 300,000 real slots.
-const MAX_KEPT: usize = 8 << 30;
+const MAX_KEPT_BYTES: usize = 8 << 30;
 /// Of a batch's ads when they are whole. A sender stops at half of it.
 const MAX_BYTES: usize = 64 << 20;
 /// A sender also stops at so many bytes of differences, to fit in one message.
-const ENOUGH: usize = 2 << 20;
+const FULL_BATCH_BYTES: usize = 2 << 20;
 const MAX_ITEMS: usize = 4096;
 /// For what is not worth keeping.
 const SCRATCH: usize = 0;
 
 /// An ad, and after a slot perhaps its private ad.
-pub(crate) type Parts = Vec<(Ad, Secrets)>;
+pub(crate) type AdParts = Vec<(Ad, Secrets)>;
 
-pub(super) struct Encoder {
-    places: Places,
-    numbers: SipHashMap<Id, usize>,
+pub(super) struct DeltaEncoder {
+    bases: BaseAds,
+    numbers: SipHashMap<AdId, usize>,
     free: Vec<usize>,
     /// With so many numbers in use, it is time to look for ads that have expired.
     prune_at: usize,
@@ -40,91 +40,83 @@ pub(super) struct Encoder {
     deflater: DeflateEncoder<Vec<u8>>,
     fields: String,
     secrets: String,
-    weight: usize,
+    size: usize,
 }
 
-pub(super) struct Decoder {
-    places: Places,
-    inflater: DeflateDecoder<Bounded>,
+pub(super) struct DeltaDecoder {
+    bases: BaseAds,
+    inflater: DeflateDecoder<BoundedBuffer>,
 }
 
 /// Each with its weight.
-struct Places {
-    all: Vec<(Parts, usize)>,
+struct BaseAds {
+    all: Vec<(AdParts, usize)>,
     room: usize,
 }
 
 #[derive(Default)]
-struct Bounded(Vec<u8>);
+struct BoundedBuffer(Vec<u8>);
 
-impl Encoder {
+impl DeltaEncoder {
     pub(super) fn new() -> Self {
         let (numbers, free, fields, secrets) = Default::default();
         let deflater = DeflateEncoder::new(Vec::new(), Compression::default());
-        Self {
-            places: Places::new(),
-            numbers,
-            free,
-            prune_at: 0,
-            latest: SCRATCH,
-            deflater,
-            fields,
-            secrets,
-            weight: 0,
-        }
+        Self { bases: BaseAds::new(), numbers, free, prune_at: 0, latest: SCRATCH, deflater, fields, secrets, size: 0 }
     }
 
-    pub(super) fn update(&mut self, command: Command, id: Id, parts: Parts) {
+    pub(super) fn update(&mut self, command: Command, id: AdId, parts: AdParts) {
         let known = self.numbers.remove(&id);
-        let weight = weight(&parts);
+        let size = size(&parts);
         self.free.extend(known);
-        let place = self.free.last().copied().unwrap_or(self.places.all.len());
-        let place = if self.places.admits(place, weight) { place } else { SCRATCH };
-        if place != SCRATCH {
+        let number = self.free.last().copied().unwrap_or(self.bases.all.len());
+        let number = if self.bases.admits(number, size) { number } else { SCRATCH };
+        if number != SCRATCH {
             self.free.pop();
-            self.numbers.insert(id, place);
+            self.numbers.insert(id, number);
         }
         // A new ad is most like the one before it, which is often of the same machine.
-        self.put(command, place, known.unwrap_or(self.latest), parts, weight);
-        self.latest = place;
+        self.put(command, number, known.unwrap_or(self.latest), parts, size);
+        self.latest = number;
     }
 
-    pub(super) fn invalidate(&mut self, command: Command, id: &Id, query: Ad) {
+    pub(super) fn invalidate(&mut self, command: Command, id: &AdId, query: Ad) {
         self.free.extend(self.numbers.remove(id));
         let parts = vec![(query, Secrets::default())];
-        let weight = weight(&parts);
-        self.put(command, SCRATCH, SCRATCH, parts, weight);
+        let size = size(&parts);
+        self.put(command, SCRATCH, SCRATCH, parts, size);
     }
 
     /// Now and then, frees the places of ads that are gone.
-    pub(super) fn prune(&mut self, is_live: impl Fn(&Id) -> bool) {
+    pub(super) fn prune(&mut self, is_live: impl Fn(&AdId) -> bool) {
         if self.numbers.len() > self.prune_at {
-            self.free.extend(self.numbers.extract_if(|id, _| !is_live(id)).map(|(_, place)| place));
+            self.free.extend(self.numbers.extract_if(|id, _| !is_live(id)).map(|(_, number)| number));
             self.prune_at = self.numbers.len() * 3 / 2 + 100;
         }
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.weight >= MAX_BYTES / 2 || self.fields.len() + self.secrets.len() >= ENOUGH
+        self.size >= MAX_BYTES / 2 || self.fields.len() + self.secrets.len() >= FULL_BATCH_BYTES
     }
 
     /// The batch, and its secrets.
     pub(super) fn finish(&mut self) -> io::Result<(Vec<u8>, String)> {
         self.deflater.write_all(std::mem::take(&mut self.fields).as_bytes())?;
         self.deflater.flush()?;
-        self.weight = 0;
+        self.size = 0;
         Ok((std::mem::take(self.deflater.get_mut()), std::mem::take(&mut self.secrets)))
     }
 
-    fn put(&mut self, command: Command, place: usize, base: usize, parts: Parts, weight: usize) {
+    fn put(&mut self, command: Command, number: usize, base: usize, parts: AdParts, size: usize) {
         let fields = &mut self.fields;
         let nothing = Default::default();
         let mut field = |pieces: &[&str]| fields.extend(pieces.iter().copied().chain(["\0"]));
-        field(&[&format!("{} {place} {base} {}", command.0, parts.len())]);
+        field(&[&format!("{} {number} {base} {}", command.0, parts.len())]);
         for (at, (ad, secrets)) in parts.iter().enumerate() {
-            let (old, old_secrets) = self.places.all[base].0.get(at).unwrap_or(&nothing);
-            ad.beyond(old).iter().for_each(|it| field(&[it.name().as_str(), " = ", it.text()]));
-            old.iter().filter(|it| ad.get(it.name()).is_none()).for_each(|it| field(&["-", it.name().as_str()]));
+            let (old, old_secrets) = self.bases.all[base].0.get(at).unwrap_or(&nothing);
+            ad.beyond(old).iter().for_each(|attribute| field(&[attribute.name().as_str(), " = ", attribute.text()]));
+            old.iter()
+                .filter(|attribute| ad.get(attribute.name()).is_none())
+                .for_each(|attribute| field(&["-", attribute.name().as_str()]));
             let mut before = String::new();
             let old_secrets = texts(old_secrets);
             for (name, text) in secrets.expose_all() {
@@ -139,36 +131,36 @@ impl Encoder {
             }
             field(&[]);
         }
-        self.weight += weight;
-        self.places.keep(place, parts, weight);
+        self.size += size;
+        self.bases.keep(number, parts, size);
     }
 }
 
-impl Decoder {
+impl DeltaDecoder {
     pub(super) fn new() -> Self {
-        Self { places: Places::new(), inflater: DeflateDecoder::new(Bounded::default()) }
+        Self { bases: BaseAds::new(), inflater: DeflateDecoder::new(BoundedBuffer::default()) }
     }
 
     /// `None` for what no encoder makes. The two ends are then out of step for good.
-    pub(super) fn decode(&mut self, batch: &[u8], mut secrets: &str) -> Option<Vec<(Command, Parts)>> {
+    pub(super) fn decode(&mut self, batch: &[u8], mut secrets: &str) -> Option<Vec<(Command, AdParts)>> {
         self.inflater.write_all(batch).and_then(|()| self.inflater.flush()).ok()?;
         let text = String::from_utf8(std::mem::take(&mut self.inflater.get_mut().0)).ok()?;
         let mut fields = text.split_terminator('\0');
         let mut items = Vec::new();
         let mut room = MAX_BYTES;
         while let Some(heading) = fields.next() {
-            let [command, place, base, count] = numbers(heading)?;
+            let [command, number, base, count] = numbers(heading)?;
             ((1..=2).contains(&count) && items.len() < MAX_ITEMS).then_some(())?;
-            let base = &self.places.all.get(base)?.0;
+            let base = &self.bases.all.get(base)?.0;
             let nothing = Default::default();
             let mut part = |at: usize| {
                 let lines = fields.by_ref().take_while(|line| !line.is_empty());
                 rebuild(base.get(at).unwrap_or(&nothing), lines, &mut secrets)
             };
-            let parts = (0..count).map(&mut part).collect::<Option<Parts>>()?;
-            let weight = weight(&parts);
-            room = room.checked_sub(weight).filter(|_| self.places.admits(place, weight))?;
-            self.places.keep(place, parts.clone(), weight);
+            let parts = (0..count).map(&mut part).collect::<Option<AdParts>>()?;
+            let size = size(&parts);
+            room = room.checked_sub(size).filter(|_| self.bases.admits(number, size))?;
+            self.bases.keep(number, parts.clone(), size);
             items.push((Command(command.try_into().ok()?), parts));
         }
         Some(items)
@@ -216,31 +208,34 @@ fn numbers<const N: usize>(text: &str) -> Option<[usize; N]> {
     text.splitn(N, ' ').map(|word| word.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
 }
 
-fn weight(parts: &Parts) -> usize {
-    let public = parts.iter().flat_map(|(ad, _)| ad.iter()).map(|it| it.name().as_str().len() + it.text().len());
+fn size(parts: &AdParts) -> usize {
+    let public = parts
+        .iter()
+        .flat_map(|(ad, _)| ad.iter())
+        .map(|attribute| attribute.name().as_str().len() + attribute.text().len());
     public.chain(parts.iter().flat_map(|(_, secrets)| secrets.expose_all()).map(|(_, text)| text.len())).sum()
 }
 
-impl Places {
+impl BaseAds {
     fn new() -> Self {
-        Self { all: vec![Default::default()], room: MAX_KEPT }
+        Self { all: vec![Default::default()], room: MAX_KEPT_BYTES }
     }
 
-    fn admits(&self, place: usize, weight: usize) -> bool {
-        let freed = self.all.get(place).map_or(0, |(_, weight)| *weight);
-        place == SCRATCH || place <= self.all.len() && place < MAX_PLACES && weight <= self.room + freed
+    fn admits(&self, number: usize, size: usize) -> bool {
+        let freed = self.all.get(number).map_or(0, |(_, size)| *size);
+        number == SCRATCH || number <= self.all.len() && number < MAX_NUMBERS && size <= self.room + freed
     }
 
-    fn keep(&mut self, place: usize, parts: Parts, weight: usize) {
-        self.all.resize_with(self.all.len().max(place + 1), Default::default);
-        let (_, freed) = std::mem::replace(&mut self.all[place], (parts, weight));
-        if place != SCRATCH {
-            self.room = self.room + freed - weight;
+    fn keep(&mut self, number: usize, parts: AdParts, size: usize) {
+        self.all.resize_with(self.all.len().max(number + 1), Default::default);
+        let (_, freed) = std::mem::replace(&mut self.all[number], (parts, size));
+        if number != SCRATCH {
+            self.room = self.room + freed - size;
         }
     }
 }
 
-impl Write for Bounded {
+impl Write for BoundedBuffer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.0.len() + bytes.len() > MAX_BYTES {
             Err(io::ErrorKind::FileTooLarge.into())
@@ -269,14 +264,17 @@ mod tests {
         Ad::from_lines(&Vec::from_iter(lines.iter().map(|(name, text)| format!("{name} = {text}"))), &[]).unwrap()
     }
 
-    fn plain(parts: &Parts) -> Vec<BTreeMap<String, String>> {
+    fn plain(parts: &AdParts) -> Vec<BTreeMap<String, String>> {
         let secret = |secrets: &Secrets| {
             Vec::from_iter(secrets.expose_all().map(|(name, text)| (name.to_string(), text.into())))
         };
         parts
             .iter()
             .map(|(ad, secrets)| {
-                ad.iter().map(|it| (it.name().to_string(), it.text().into())).chain(secret(secrets)).collect()
+                ad.iter()
+                    .map(|attribute| (attribute.name().to_string(), attribute.text().into()))
+                    .chain(secret(secrets))
+                    .collect()
             })
             .collect()
     }
@@ -295,9 +293,9 @@ mod tests {
             (0..5u8, any::<bool>(), vec(btree_map("[A-D]|ClaimId|Capability", r#"[1-3]|A \+ 1|"(<a>#)?[éèx]{0,4}""#, 0..6), 1..3)), 0..6), 1..6),
             room in 0..300usize,
         ) {
-            let mut encoder = Encoder::new();
-            let mut decoder = Decoder::new();
-            (encoder.places.room, decoder.places.room) = (room, room);
+            let mut encoder = DeltaEncoder::new();
+            let mut decoder = DeltaDecoder::new();
+            (encoder.bases.room, decoder.bases.room) = (room, room);
             for batch in batches {
                 let mut sent = Vec::new();
                 for (key, is_update, parts) in batch {
@@ -316,13 +314,13 @@ mod tests {
                 let (bytes, secrets) = encoder.finish().unwrap();
                 let got = decoder.decode(&bytes, &secrets).unwrap();
                 prop_assert_eq!(Vec::from_iter(got.iter().map(|(command, parts)| (*command == Command::UPDATE_STARTD_AD, plain(parts)))), sent);
-                prop_assert!(decoder.places.all.len() <= 6);
+                prop_assert!(decoder.bases.all.len() <= 6);
             }
         }
 
         #[test]
         fn nonsense_gives_no_more_items_than_it_has_fields(fields in vec(r"([0-2] ){3}[0-3]||\*ClaimId [01] [0-3] [0-3]|-?A( = 1)?", 0..9)) {
-            let items = Decoder::new().decode(&deflated(fields.join("\0").as_bytes()), "1é1");
+            let items = DeltaDecoder::new().decode(&deflated(fields.join("\0").as_bytes()), "1é1");
             prop_assert!(items.unwrap_or_default().len() <= fields.len());
         }
     }
@@ -334,7 +332,7 @@ mod tests {
                 ["Capability", "ClaimId"].map(|name| (name.into(), format!("\"<10.0.0.1:9618>#1#{key}\""))).into(),
             )]
         };
-        let mut encoder = Encoder::new();
+        let mut encoder = DeltaEncoder::new();
         let mut send = |key| {
             encoder.update(Command::UPDATE_STARTD_AD, (AdKind::Slot, "a".into()), claims(key));
             encoder.finish().unwrap().1
@@ -344,8 +342,8 @@ mod tests {
 
     #[test]
     fn differences_do_not_pile_up_along_a_link() {
-        let mut encoder = Encoder::new();
-        let mut decoder = Decoder::new();
+        let mut encoder = DeltaEncoder::new();
+        let mut decoder = DeltaDecoder::new();
         for slot in 0..50 {
             let lines = (0..100).map(|name| (format!("A{name}"), u8::from(name / 2 == slot).to_string()));
             encoder.update(
@@ -362,7 +360,9 @@ mod tests {
     fn a_batch_that_would_swell_past_the_limit_is_refused() {
         let large = format!("0 0 0 1\0A = \"{}\"\0\0", "x".repeat(1 << 20));
         let copies = |count| {
-            Decoder::new().decode(&deflated((large.clone() + &"0 0 0 1\0\0".repeat(count)).as_bytes()), "").is_some()
+            DeltaDecoder::new()
+                .decode(&deflated((large.clone() + &"0 0 0 1\0\0".repeat(count)).as_bytes()), "")
+                .is_some()
         };
         assert_eq!([10, 70].map(copies), [true, false]);
     }

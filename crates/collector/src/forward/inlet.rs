@@ -8,17 +8,17 @@ use eyrie_store::PrivateAd;
 use eyrie_wire::{Command, WireError};
 use tracing::warn;
 
-use super::delta::{Decoder, Parts};
+use super::delta::{AdParts, DeltaDecoder};
 use crate::Collector;
-use crate::commands::{self, Action};
-use crate::ownership::Authority;
-use crate::update::Update;
+use crate::commands::{self, CommandAction};
+use crate::ownership::SenderAuthority;
+use crate::update::AdUpdate;
 
 impl Collector {
     /// `EYRIE_FORWARD`: batches and their secrets in; for each, how many of its items were refused out.
     pub(crate) async fn serve_child(self: Arc<Self>, request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let peer = request.peer().clone();
-        let mut decoder = Decoder::new();
+        let mut decoder = DeltaDecoder::new();
         let mut stream = request.into_lasting_stream()?;
         while stream.readable().await.is_ok() {
             let mut message = stream.receive().await?;
@@ -54,10 +54,10 @@ impl Collector {
         Ok(AfterCommand::Close)
     }
 
-    fn take_item(&self, command: Command, parts: Parts, peer: &Peer, authority: Authority) -> bool {
+    fn take_item(&self, command: Command, parts: AdParts, peer: &Peer, authority: SenderAuthority) -> bool {
         let mut parts = parts.into_iter();
         let (ad, secrets) = parts.next().unwrap_or_default();
-        if let Some(Action::Invalidate(kind)) = Action::of(command) {
+        if let Some(CommandAction::Invalidate(kind)) = CommandAction::of(command) {
             self.invalidate(kind, &ad, peer, authority).log(peer);
             return true;
         }
@@ -68,6 +68,8 @@ impl Collector {
             warn!(peer = %peer.socket(), user = peer.user(), "a forwarded {command} is ignored: {why}");
             self.note_refusal(&why, Some(&ad), peer);
         };
-        self.take(&Update { command, ad: ad.clone(), secrets, private }, peer, authority).map_err(refuse).is_ok()
+        self.take_update(&AdUpdate { command, ad: ad.clone(), secrets, private }, peer, authority)
+            .map_err(refuse)
+            .is_ok()
     }
 }

@@ -4,8 +4,8 @@ use eyrie_classad::{Ad, EvalContext, Expr};
 use eyrie_store::{AdKind, AdRecord, Projection};
 use eyrie_wire::OutgoingMessage;
 
-use super::delta::Parts;
-use super::{Policy, trail};
+use super::delta::AdParts;
+use super::{ForwardPolicy, trail};
 
 /// All that Eyrie or HTCondor makes a key from, for any kind.
 const IDENTITY: [&str; 11] = [
@@ -22,7 +22,7 @@ const IDENTITY: [&str; 11] = [
     "GridmanagerSelectionValue",
 ];
 
-pub(super) fn write_update(out: &mut OutgoingMessage, record: &AdRecord, policy: &Policy, mark: &str, now: i64) {
+pub(super) fn write_update(out: &mut OutgoingMessage, record: &AdRecord, policy: &ForwardPolicy, mark: &str, now: i64) {
     let (ad, projection) = marked(record, policy, mark, now);
     out.attributes(projection.of(&ad), &projection.of_secrets(&record.secrets));
     if let Some((private, secrets)) = crate::scan::private_ad(record).filter(|_| has_private_part(record, policy)) {
@@ -31,7 +31,7 @@ pub(super) fn write_update(out: &mut OutgoingMessage, record: &AdRecord, policy:
 }
 
 /// The same for an Eyrie parent, which gives a private ad its slot's name by itself.
-pub(super) fn parts(record: &AdRecord, policy: &Policy, mark: &str, now: i64) -> Parts {
+pub(super) fn parts(record: &AdRecord, policy: &ForwardPolicy, mark: &str, now: i64) -> AdParts {
     let (mut ad, projection) = marked(record, policy, mark, now);
     if !projection.keeps_everything() {
         let mut kept = Ad::builder();
@@ -43,7 +43,7 @@ pub(super) fn parts(record: &AdRecord, policy: &Policy, mark: &str, now: i64) ->
     [(ad, projection.of_secrets(&record.secrets))].into_iter().chain(private).collect()
 }
 
-fn marked(record: &AdRecord, policy: &Policy, mark: &str, now: i64) -> (Ad, Projection) {
+fn marked(record: &AdRecord, policy: &ForwardPolicy, mark: &str, now: i64) -> (Ad, Projection) {
     let mut ad = record.ad.edit();
     // A stock child leaves its verdict in the ad, and a stock parent would obey it.
     let ad = ad.set(trail::ATTRIBUTE, trail::extended(&record.ad, mark)).remove("ShouldForward").build();
@@ -52,7 +52,7 @@ fn marked(record: &AdRecord, policy: &Policy, mark: &str, now: i64) -> (Ad, Proj
     (ad, list.map(|list| Projection::parse(&format!("{} {list}", trail::ATTRIBUTE))).unwrap_or_default())
 }
 
-fn has_private_part(record: &AdRecord, policy: &Policy) -> bool {
+fn has_private_part(record: &AdRecord, policy: &ForwardPolicy) -> bool {
     policy.claimed_private_ads || record.ad.string("State").as_deref() != Some("Claimed")
 }
 

@@ -7,7 +7,7 @@ use eyrie_classad::{Ad, Expr, Name, Secrets};
 use eyrie_store::{AdKind, AdRecord};
 
 #[derive(Default, PartialEq)]
-pub(crate) struct Policy {
+pub(crate) struct ForwardPolicy {
     /// The values of `MyType` to forward. With none, startds' and submitters' ads go.
     pub(crate) types: Vec<String>,
     /// With a filter, an update goes if it changes one of these, or is the first in an interval of so many seconds.
@@ -19,7 +19,7 @@ pub(crate) struct Policy {
     pub(crate) sends_changes: bool,
 }
 
-impl Policy {
+impl ForwardPolicy {
     pub(super) fn covers(&self, kind: &AdKind, ad: &Ad) -> bool {
         if self.types.is_empty() {
             return matches!(kind, AdKind::Slot | AdKind::StartDaemon | AdKind::Submitter);

@@ -6,10 +6,10 @@ use eyrie_wire::{Message, Stream};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::backlog::{Backlog, Id, MAX_WAITING};
-use super::{Policy, item, trail};
+use super::backlog::{AdId, ForwardBacklog, MAX_WAITING};
+use super::{ForwardPolicy, item, trail};
 
-fn id(number: impl ToString) -> Id {
+fn id(number: impl ToString) -> AdId {
     (AdKind::Slot, number.to_string().into())
 }
 
@@ -21,8 +21,8 @@ fn slot(lines: &[&str], claim: &str) -> AdRecord {
 
 /// A child and a parent that, like stock, hangs up on an ad that it refuses.
 #[derive(Default)]
-struct Pair {
-    backlog: Backlog,
+struct ChildAndParent {
+    backlog: ForwardBacklog,
     child: BTreeMap<Box<str>, usize>,
     parent: BTreeMap<Box<str>, usize>,
     refused: BTreeSet<Box<str>>,
@@ -31,7 +31,7 @@ struct Pair {
     sent: usize,
 }
 
-impl Pair {
+impl ChildAndParent {
     /// False when there is nothing left to do.
     fn step(&mut self) -> bool {
         if self.backlog.begin_catch_up() {
@@ -73,7 +73,7 @@ proptest! {
         refused in prop::collection::btree_set(0..30u8, 0..10),
         events in prop::collection::vec((0..24u8, 0..30u8), 0..400),
     ) {
-        let mut pair = Pair { refused: refused.iter().map(|key| id(key).1).collect(), ..Pair::default() };
+        let mut pair = ChildAndParent { refused: refused.iter().map(|key| id(key).1).collect(), ..ChildAndParent::default() };
         for (version, (event, key)) in events.into_iter().enumerate() {
             match event {
                 0..8 => pair.update(key, version),
@@ -97,7 +97,7 @@ proptest! {
 
 #[test]
 fn an_ad_that_was_refused_before_makes_no_other_go_twice() {
-    let mut pair = Pair { refused: [id(500).1].into(), ..Pair::default() };
+    let mut pair = ChildAndParent { refused: [id(500).1].into(), ..ChildAndParent::default() };
     for version in 0..2 {
         pair.sent = 0;
         (0..2000).for_each(|key| pair.update(key, version));
@@ -108,7 +108,7 @@ fn an_ad_that_was_refused_before_makes_no_other_go_twice() {
 
 #[test]
 fn the_backlog_is_bounded_and_owes_a_catch_up_for_what_it_dropped() {
-    let mut backlog = Backlog::default();
+    let mut backlog = ForwardBacklog::default();
     assert!(backlog.begin_catch_up());
     for key in 0..MAX_WAITING + 10 {
         backlog.update(id(key));
@@ -125,7 +125,8 @@ fn the_backlog_is_bounded_and_owes_a_catch_up_for_what_it_dropped() {
 
 #[test]
 fn a_filter_passes_watched_changes_and_one_update_in_each_interval() {
-    let policy = Policy { filter: Some((["state", "ClaimId"].map(Name::new).into(), 100)), ..Policy::default() };
+    let policy =
+        ForwardPolicy { filter: Some((["state", "ClaimId"].map(Name::new).into(), 100)), ..ForwardPolicy::default() };
     let is_news = |old: &AdRecord, new: &AdRecord| policy.is_news(&AdKind::Slot, Some(old), new);
     let at = |time: i64, line, claim| slot(&[&format!("LastHeardFrom = {time}"), line], claim);
     let old = at(0, "State = 1", "x");
@@ -138,7 +139,8 @@ fn a_filter_passes_watched_changes_and_one_update_in_each_interval() {
 #[test]
 fn a_list_of_types_replaces_the_default() {
     let covered = |types: &[&str]| {
-        let policy = Policy { types: types.iter().map(|&name| name.into()).collect(), ..Policy::default() };
+        let policy =
+            ForwardPolicy { types: types.iter().map(|&name| name.into()).collect(), ..ForwardPolicy::default() };
         let covers = |name| policy.covers(&AdKind::named(name), &Ad::builder().set("MyType", name).build());
         ["Machine", "Slot", "StartD", "Submitter", "DaemonMaster"].map(covers)
     };
@@ -157,7 +159,7 @@ fn a_forwarded_ad_yields_only_to_one_that_is_newer_by_both_clock_and_count() {
     assert!(!trail::is_overtaken(&ad(9, 4), &stored));
 }
 
-async fn forwarded(record: &AdRecord, policy: &Policy) -> Message {
+async fn forwarded(record: &AdRecord, policy: &ForwardPolicy) -> Message {
     let (near, far) = tokio::io::duplex(1 << 16);
     let [mut near, mut far] = [near, far].map(|end| Stream::new(end, std::time::Duration::from_secs(60)));
     let mut message = near.message();
@@ -169,12 +171,12 @@ async fn forwarded(record: &AdRecord, policy: &Policy) -> Message {
 #[tokio::test]
 async fn a_projection_keeps_the_trail_and_a_claimed_slot_may_lose_its_private_ad() {
     let record = slot(&["State = \"Claimed\"", "Capability = \"c\"", "EyrieForwardedBy = \"theirs\""], "x");
-    let mut whole = forwarded(&record, &Policy { claimed_private_ads: true, ..Policy::default() }).await;
+    let mut whole = forwarded(&record, &ForwardPolicy { claimed_private_ads: true, ..ForwardPolicy::default() }).await;
     assert_eq!(whole.ad_with_secrets().unwrap().1.expose("Capability").unwrap(), "c");
     assert_eq!(whole.ad_with_secrets().unwrap().1.expose("ClaimId").unwrap(), "x");
 
     let projection = Expr::parse("State == \"Claimed\" ? \"Name\" : \"\"").ok();
-    let mut cut = forwarded(&record, &Policy { projection, ..Policy::default() }).await;
+    let mut cut = forwarded(&record, &ForwardPolicy { projection, ..ForwardPolicy::default() }).await;
     let (ad, secrets) = cut.ad_with_secrets().unwrap();
     assert!(trail::has(&ad, "ours") && trail::has(&ad, "theirs") && !trail::has(&ad, "other"));
     assert!(ad.iter().count() == 2 && secrets.is_empty() && cut.is_finished());

@@ -13,9 +13,9 @@ fn record(name: &str, more: &[&str]) -> AdRecord {
     AdRecord { key: name.into(), ad, secrets, private: None, expires: NOW + 1, origin: CollectorOrigin::default() }
 }
 
-fn written(holdings: &CollectorContents, own: &[AdKind]) -> Vec<u8> {
+fn written(contents: &CollectorContents, own: &[AdKind]) -> Vec<u8> {
     let own = OwnAds { kinds: own.into(), machine: Some("here".into()) };
-    let saved = holdings.save(&own, NOW);
+    let saved = contents.save(&own, NOW);
     let mut bytes = Vec::new();
     let mut out = ArchiveWriter::new(&mut bytes);
     saved.write(&mut out);
@@ -30,32 +30,33 @@ fn restored(mut bytes: &[u8], configs: &[&str]) -> io::Result<(CollectorContents
     };
     let settings: Vec<_> = configs.iter().map(|text| read(text).unwrap()).collect();
     let tree = [("TOP", None), ("SUB", Some("TOP"))].into_iter().zip(&settings);
-    let heirs: Vec<_> = tree.map(|((name, parent), settings)| StartingCollector { name, parent, settings }).collect();
-    let mut tally = RestoreCounts::default();
-    CollectorContents::restore(&mut ArchiveReader::new(&mut bytes), "TOP", &heirs, NOW, &mut tally)
-        .map(|new| (new, tally))
+    let collectors: Vec<_> =
+        tree.map(|((name, parent), settings)| StartingCollector { name, parent, settings }).collect();
+    let mut counts = RestoreCounts::default();
+    CollectorContents::restore(&mut ArchiveReader::new(&mut bytes), "TOP", &collectors, NOW, &mut counts)
+        .map(|new| (new, counts))
 }
 
-fn keys(holdings: &CollectorContents, kind: &AdKind) -> String {
-    holdings.store.snapshot(kind).iter().map(|record| &*record.key).collect::<Vec<_>>().join(" ")
+fn keys(contents: &CollectorContents, kind: &AdKind) -> String {
+    contents.store.snapshot(kind).iter().map(|record| &*record.key).collect::<Vec<_>>().join(" ")
 }
 
 fn of_every_kind() -> CollectorContents {
-    let holdings = CollectorContents::default();
-    let origin = holdings.store.view("SUB", CollectorOrigin::default());
+    let contents = CollectorContents::default();
+    let origin = contents.store.view("SUB", CollectorOrigin::default());
     for kind in KINDS.into_iter().chain(["glidefactory", "Machine"].map(|name| AdKind::Generic(name.into()))) {
         let private = PrivateAd { rest: Some(record("rest", &[]).ad), secrets: Secrets::of("ClaimId", "hush") };
         let record = record(&format!("{kind:?}"), &["Capability = \"shh\"", "Start = Cpus > 1"]);
-        holdings.store.put(&kind, AdRecord { private: Some(private), origin, ..record }).unwrap();
+        contents.store.put(&kind, AdRecord { private: Some(private), origin, ..record }).unwrap();
     }
-    holdings
+    contents
 }
 
 #[test]
 fn every_kind_comes_back_with_its_secrets_expiry_and_view() {
     let old = of_every_kind();
-    let (new, tally) = restored(&written(&old, &[]), &["", ""]).unwrap();
-    assert_eq!(tally, RestoreCounts { ads: 15, expired: 0, refused: 0 });
+    let (new, counts) = restored(&written(&old, &[]), &["", ""]).unwrap();
+    assert_eq!(counts, RestoreCounts { ads: 15, expired: 0, refused: 0 });
     for kind in old.store.kinds() {
         let [old, new] = [&old, &new].map(|of| of.store.get(&kind, &format!("{kind:?}")).unwrap());
         assert_eq!(format!("{new:?}"), format!("{old:?}"));
@@ -77,9 +78,9 @@ fn an_ad_faces_the_requirements_of_its_view_and_of_those_above() {
     }
     let top =
         "COLLECTOR_REQUIREMENTS = Name != \"a\" && (Name == \"B2\" || AuthenticatedIdentity == \"condor@family\")";
-    let (new, tally) =
+    let (new, counts) =
         restored(&written(&old, &[]), &[top, "COLLECTOR_REQUIREMENTS = !regexp(\"^b\", Name, \"i\")"]).unwrap();
-    assert_eq!((keys(&new, &AdKind::Slot).as_str(), tally.refused), ("c B2", 2));
+    assert_eq!((keys(&new, &AdKind::Slot).as_str(), counts.refused), ("c B2", 2));
 }
 
 #[test]
@@ -119,7 +120,7 @@ proptest! {
         let at = at.index(bytes.len());
         prop_assert!(restored(&bytes[..at], &[""]).is_err());
         bytes[at] = byte;
-        prop_assert!(restored(&bytes, &[""]).map_or(0, |(_, tally)| tally.ads) <= 15);
+        prop_assert!(restored(&bytes, &[""]).map_or(0, |(_, counts)| counts.ads) <= 15);
     }
 }
 

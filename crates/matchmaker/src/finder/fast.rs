@@ -12,167 +12,182 @@ use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use super::Finder;
-use super::memo::{Memo, Pair};
-use super::orders::Orders;
+use super::clause_cache::{ClauseCache, JobSlotPair};
+use super::rank_order::RankOrderCache;
 use crate::RejectReason;
-use crate::ledger::State;
-use crate::pair::{Fit, Kind, Ranks, Search};
-use crate::timer::{OutOfTime, Timer};
+use crate::round_state::OfferState;
+use crate::search::{MatchKind, Ranks, SlotCandidate, SlotSearch};
+use crate::timer::{TurnTimedOut, TurnTimer};
 
-pub(crate) struct Fast<'a> {
-    tuning: Tuning,
-    orders: Orders<'a>,
+pub(crate) struct FastFinder<'a> {
+    tuning: FinderTuning,
+    orders: RankOrderCache<'a>,
     /// One for each thread of the pool. The caller uses the first, while the pool rests.
-    memos: Vec<Mutex<Memo<'a>>>,
-    runs: u64,
+    caches: Vec<Mutex<ClauseCache<'a>>>,
+    cursors_started: u64,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Tuning {
+pub(crate) struct FinderTuning {
     /// With fewer slots than this, a memo costs more than it saves.
-    pub(crate) least_for_memo: usize,
+    pub(crate) min_slots_for_cache: usize,
     /// How far one core searches before the others join in.
-    pub(crate) alone: usize,
+    pub(crate) single_core_slots: usize,
     /// How many slots are worth sending to another core.
     pub(crate) chunk: usize,
 }
 
 #[derive(Default)]
-pub(crate) struct Run {
+pub(crate) struct RankCursor {
     /// Zero until the first search.
     id: u64,
     order: Arc<[u32]>,
     /// How much of the order has been tested as it is, and how much for room that can be made.
     tested: usize,
-    tested_for_room: usize,
+    tested_for_preemption: usize,
     /// The next of the order that fits, while carved slots go before it.
-    ahead: Option<Fit>,
+    next_match: Option<SlotCandidate>,
     /// Carved slots have left their places in the order.
     carved: BinaryHeap<(Ranks, Reverse<usize>)>,
     last_found: Option<usize>,
     reason: Option<RejectReason>,
     /// Those that a concurrency limit refused. By the end, the share may be the weightier reason.
-    limited: Vec<Fit>,
+    limited: Vec<SlotCandidate>,
 }
 
-impl Default for Tuning {
+impl Default for FinderTuning {
     fn default() -> Self {
-        Self { least_for_memo: 16, alone: 1024, chunk: 256 }
+        Self { min_slots_for_cache: 16, single_core_slots: 1024, chunk: 256 }
     }
 }
 
-impl Fast<'_> {
-    pub(crate) fn new(tuning: Tuning) -> Self {
-        let memos = (0..rayon::current_num_threads()).map(|_| Mutex::new(Memo::new())).collect();
-        Self { tuning, orders: Orders::default(), memos, runs: 0 }
+impl FastFinder<'_> {
+    pub(crate) fn new(tuning: FinderTuning) -> Self {
+        let caches = (0..rayon::current_num_threads()).map(|_| Mutex::new(ClauseCache::new())).collect();
+        Self { tuning, orders: RankOrderCache::default(), caches, cursors_started: 0 }
     }
 }
 
-impl<'a> Finder<'a> for Fast<'a> {
-    type Run = Run;
+impl<'a> Finder<'a> for FastFinder<'a> {
+    type Cursor = RankCursor;
 
     fn best(
         &mut self,
-        run: &mut Run,
-        search: &Search<'_, 'a>,
-        timer: &mut Timer,
-    ) -> Result<Result<Fit, RejectReason>, OutOfTime> {
-        let mut carved = Vec::from_iter(run.last_found.take());
-        if run.id == 0 {
-            self.runs += 1;
-            run.id = self.runs;
-            (run.order, run.tested) = self.orders.of(search, self.tuning.chunk, timer)?;
-            let may_evict = search.pairs.round.policy.preemption.as_ref().is_some_and(|rules| rules.partitionable);
-            run.tested_for_room = if may_evict { run.tested } else { run.order.len() };
-            carved.extend(search.ledger.leftovers.keys().filter(|&&slot| search.may_see(slot)));
+        cursor: &mut RankCursor,
+        search: &SlotSearch<'_, 'a>,
+        timer: &mut TurnTimer,
+    ) -> Result<Result<SlotCandidate, RejectReason>, TurnTimedOut> {
+        let mut carved = Vec::from_iter(cursor.last_found.take());
+        if cursor.id == 0 {
+            self.cursors_started += 1;
+            cursor.id = self.cursors_started;
+            (cursor.order, cursor.tested) = self.orders.of(search, self.tuning.chunk, timer)?;
+            let may_evict = search.constants.round.policy.preemption.as_ref().is_some_and(|rules| rules.partitionable);
+            cursor.tested_for_preemption = if may_evict { cursor.tested } else { cursor.order.len() };
+            carved.extend(search.state.leftovers.keys().filter(|&&slot| search.may_see(slot)));
         }
-        for slot in carved.into_iter().filter(|&slot| search.ledger.states[slot] == State::Carved) {
+        for slot in carved.into_iter().filter(|&slot| search.state.slot_states[slot] == OfferState::Carved) {
             timer.tick()?;
-            run.carved.push((search.ranks(&search.job, &search.rest(slot), slot), Reverse(slot)));
+            cursor.carved.push((search.ranks(&search.job, &search.remainder(slot), slot), Reverse(slot)));
         }
 
-        while let Some(fit) = self.next(run, search, timer)? {
-            match search.admit(&fit) {
+        while let Some(candidate) = self.next(cursor, search, timer)? {
+            match search.check_limits(&candidate) {
                 Ok(()) => {
-                    run.last_found = Some(fit.slot);
-                    return Ok(Ok(fit));
+                    cursor.last_found = Some(candidate.slot);
+                    return Ok(Ok(candidate));
                 }
-                Err(RejectReason::ConcurrencyLimit(_)) => run.limited.push(fit),
-                Err(reason) => run.note(reason),
+                Err(RejectReason::ConcurrencyLimit(_)) => cursor.limited.push(candidate),
+                Err(reason) => cursor.note(reason),
             }
         }
-        let limited = run.limited.iter().filter_map(|fit| search.admit(fit).err());
-        Ok(Err(limited.chain(run.reason.clone()).max().unwrap_or(RejectReason::NoMatch)))
+        let limited = cursor.limited.iter().filter_map(|candidate| search.check_limits(candidate).err());
+        Ok(Err(limited.chain(cursor.reason.clone()).max().unwrap_or(RejectReason::NoMatch)))
     }
 }
 
-impl<'a> Fast<'a> {
+impl<'a> FastFinder<'a> {
     /// The next slot that fits, by rank.
-    fn next(&self, run: &mut Run, search: &Search<'_, 'a>, timer: &mut Timer) -> Result<Option<Fit>, OutOfTime> {
-        let mut stretch = self.tuning.alone;
-        while run.ahead.is_none() && run.tested < run.order.len() {
-            self.test(run, stretch, search, timer)?;
+    fn next(
+        &self,
+        cursor: &mut RankCursor,
+        search: &SlotSearch<'_, 'a>,
+        timer: &mut TurnTimer,
+    ) -> Result<Option<SlotCandidate>, TurnTimedOut> {
+        let mut stretch = self.tuning.single_core_slots;
+        while cursor.next_match.is_none() && cursor.tested < cursor.order.len() {
+            self.test(cursor, stretch, search, timer)?;
             stretch *= 2;
         }
-        let place = |fit: &Fit| (search.ranks(&search.job, &search.slot(fit.slot), fit.slot), Reverse(fit.slot));
-        let rival = run.ahead.as_ref().filter(|_| !run.carved.is_empty()).map(place);
-        while let Some(&(_, Reverse(slot))) = run.carved.peek().filter(|&&best| Some(best) > rival) {
+        let place = |candidate: &SlotCandidate| {
+            (search.ranks(&search.job, &search.slot(candidate.slot), candidate.slot), Reverse(candidate.slot))
+        };
+        let next_rank = cursor.next_match.as_ref().filter(|_| !cursor.carved.is_empty()).map(place);
+        while let Some(&(_, Reverse(slot))) = cursor.carved.peek().filter(|&&best| Some(best) > next_rank) {
             timer.tick()?;
-            run.carved.pop();
-            match search.fit(slot, || false) {
-                Ok(fit) => return Ok(Some(fit)),
-                Err(reason) => run.note(reason),
+            cursor.carved.pop();
+            match search.candidate(slot, || false) {
+                Ok(candidate) => return Ok(Some(candidate)),
+                Err(reason) => cursor.note(reason),
             }
         }
-        if let Some(fit) = run.ahead.take() {
-            return Ok(Some(fit));
+        if let Some(candidate) = cursor.next_match.take() {
+            return Ok(Some(candidate));
         }
-        while let Some(slot) = run.order.get(run.tested_for_room).map(|&slot| slot as usize) {
+        while let Some(slot) = cursor.order.get(cursor.tested_for_preemption).map(|&slot| slot as usize) {
             timer.tick()?;
-            run.tested_for_room += 1;
-            if let Some(fit) = (search.ledger.states[slot] == State::Untouched).then(|| search.eviction(slot)).flatten()
+            cursor.tested_for_preemption += 1;
+            if let Some(candidate) = (search.state.slot_states[slot] == OfferState::Untouched)
+                .then(|| search.preempt_dynamic_slots(slot))
+                .flatten()
             {
-                return Ok(Some(fit));
+                return Ok(Some(candidate));
             }
         }
         Ok(None)
     }
 
     /// Tests up to `count` more slots of the order, until one fits.
-    fn test(&self, run: &mut Run, count: usize, search: &Search<'_, 'a>, timer: &mut Timer) -> Result<(), OutOfTime> {
+    fn test(
+        &self,
+        cursor: &mut RankCursor,
+        count: usize,
+        search: &SlotSearch<'_, 'a>,
+        timer: &mut TurnTimer,
+    ) -> Result<(), TurnTimedOut> {
         // One slot beyond the share settles the reason. After that, the price alone is enough to pass over the others.
-        let is_settled = run.reason >= Some(RejectReason::Share);
+        let is_reason_known = cursor.reason >= Some(RejectReason::Share);
         let is_worth_testing = |&slot: &usize| {
-            let offered = &search.pairs.round.slots[slot];
-            let has_price = is_settled && offered.holder.is_none() && offered.assets.is_none();
-            search.ledger.states[slot] == State::Untouched
-                && (!has_price || search.affords(slot, Kind::Unclaimed, offered.weight))
+            let offered = &search.constants.round.slots[slot];
+            let has_fixed_cost = is_reason_known && offered.holder.is_none() && offered.consumption_policy.is_none();
+            search.state.slot_states[slot] == OfferState::Untouched
+                && (!has_fixed_cost || search.has_room_for(slot, MatchKind::Unclaimed, offered.weight))
         };
-        let order = run.order.clone();
-        let start = run.tested;
+        let order = cursor.order.clone();
+        let start = cursor.tested;
         let stretch = &order[start..order.len().min(start + count)];
 
-        let id = run.id;
-        let uses_memo = order.len() >= self.tuning.least_for_memo;
-        let test = |slots: &[u32], timer: &mut Timer| {
-            let mut memo = self.memos[rayon::current_thread_index().unwrap_or(0) % self.memos.len()].lock();
+        let id = cursor.id;
+        let uses_cache = order.len() >= self.tuning.min_slots_for_cache;
+        let test = |slots: &[u32], timer: &mut TurnTimer| {
+            let mut cache = self.caches[rayon::current_thread_index().unwrap_or(0) % self.caches.len()].lock();
             let mut reason = RejectReason::NoMatch;
             for (at, slot) in
                 slots.iter().map(|&slot| slot as usize).enumerate().filter(|(_, slot)| is_worth_testing(slot))
             {
                 timer.tick()?;
-                let agree = || match uses_memo {
-                    true => memo.agree(&Pair { search, run: id, slot }),
-                    false => search.agree(&search.job, &search.slot(slot)),
+                let agree = || match uses_cache {
+                    true => cache.requirements_match(&JobSlotPair { search, cursor: id, slot }),
+                    false => search.requirements_match(&search.job, &search.slot(slot)),
                 };
-                match search.fit(slot, agree) {
-                    Ok(fit) => return Ok((at + 1, Some(fit), reason)),
+                match search.candidate(slot, agree) {
+                    Ok(candidate) => return Ok((at + 1, Some(candidate), reason)),
                     Err(refusal) => reason = reason.max(refusal),
                 }
             }
             Ok((slots.len(), None, reason))
         };
-        let results: Vec<_> = if stretch.len() <= self.tuning.alone {
+        let results: Vec<_> = if stretch.len() <= self.tuning.single_core_slots {
             vec![test(stretch, timer)?]
         } else {
             let chunks = stretch.par_chunks(self.tuning.chunk);
@@ -180,10 +195,10 @@ impl<'a> Fast<'a> {
                 .map(|slots| CpuActivity::Matching.count(|| test(slots, &mut timer.clone())))
                 .collect::<Result<_, _>>()?
         };
-        for (tested, fit, reason) in results {
-            run.note(reason);
-            (run.tested, run.ahead) = (run.tested + tested, fit);
-            if run.ahead.is_some() {
+        for (tested, candidate, reason) in results {
+            cursor.note(reason);
+            (cursor.tested, cursor.next_match) = (cursor.tested + tested, candidate);
+            if cursor.next_match.is_some() {
                 break;
             }
         }
@@ -191,7 +206,7 @@ impl<'a> Fast<'a> {
     }
 }
 
-impl Run {
+impl RankCursor {
     fn note(&mut self, reason: RejectReason) {
         self.reason = self.reason.take().max(Some(reason));
     }

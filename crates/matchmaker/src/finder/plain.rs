@@ -4,33 +4,35 @@ use std::cmp::Reverse;
 
 use super::Finder;
 use crate::RejectReason;
-use crate::ledger::State;
-use crate::pair::{Fit, Search};
-use crate::timer::{OutOfTime, Timer};
+use crate::round_state::OfferState;
+use crate::search::{SlotCandidate, SlotSearch};
+use crate::timer::{TurnTimedOut, TurnTimer};
 
-pub(crate) struct Plain;
+pub(crate) struct PlainFinder;
 
-impl<'a> Finder<'a> for Plain {
-    type Run = ();
+impl<'a> Finder<'a> for PlainFinder {
+    type Cursor = ();
 
     fn best(
         &mut self,
         _: &mut (),
-        search: &Search<'_, 'a>,
-        _: &mut Timer,
-    ) -> Result<Result<Fit, RejectReason>, OutOfTime> {
-        let states = &search.ledger.states;
+        search: &SlotSearch<'_, 'a>,
+        _: &mut TurnTimer,
+    ) -> Result<Result<SlotCandidate, RejectReason>, TurnTimedOut> {
+        let states = &search.state.slot_states;
         let mut slots: Vec<_> =
-            (0..states.len()).filter(|&slot| states[slot] != State::Closed && search.may_see(slot)).collect();
-        slots.sort_by_key(|&slot| Reverse(search.ranks(&search.job, &search.rest(slot), slot)));
+            (0..states.len()).filter(|&slot| states[slot] != OfferState::Closed && search.may_see(slot)).collect();
+        slots.sort_by_key(|&slot| Reverse(search.ranks(&search.job, &search.remainder(slot), slot)));
 
-        let fits = slots.iter().map(|&slot| search.fit(slot, || search.agree(&search.job, &search.slot(slot))));
-        let untouched = slots.iter().filter(|&&slot| states[slot] == State::Untouched);
-        let evictions = untouched.filter_map(|&slot| search.eviction(slot)).map(Ok);
+        let candidates = slots
+            .iter()
+            .map(|&slot| search.candidate(slot, || search.requirements_match(&search.job, &search.slot(slot))));
+        let untouched = slots.iter().filter(|&&slot| states[slot] == OfferState::Untouched);
+        let evictions = untouched.filter_map(|&slot| search.preempt_dynamic_slots(slot)).map(Ok);
         let mut reason = RejectReason::NoMatch;
-        for fit in fits.chain(evictions) {
-            match fit.and_then(|fit| search.admit(&fit).map(|()| fit)) {
-                Ok(fit) => return Ok(Ok(fit)),
+        for candidate in candidates.chain(evictions) {
+            match candidate.and_then(|candidate| search.check_limits(&candidate).map(|()| candidate)) {
+                Ok(candidate) => return Ok(Ok(candidate)),
                 Err(refusal) => reason = reason.max(refusal),
             }
         }

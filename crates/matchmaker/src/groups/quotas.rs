@@ -3,14 +3,14 @@
 use super::{GroupQuota, GroupTree, QuotaRules};
 
 /// By group.
-pub(crate) struct Quotas {
+pub(crate) struct EffectiveQuotas {
     /// For the group's own users.
     pub(crate) own: Vec<f64>,
     /// For the group and all below it.
     pub(crate) subtree: Vec<f64>,
 }
 
-impl Quotas {
+impl EffectiveQuotas {
     pub(crate) fn new(groups: &GroupTree, rules: &QuotaRules, capacity: f64) -> Self {
         let count = groups.all().len();
         let mut own = vec![0.0; count];
@@ -45,7 +45,7 @@ impl Quotas {
     }
 
     /// The most that a group which accepts no surplus may hold, with all below it.
-    pub(crate) fn bar(&self, groups: &GroupTree, group: usize) -> Option<f64> {
+    pub(crate) fn strict_limit(&self, groups: &GroupTree, group: usize) -> Option<f64> {
         let settings = &groups.all()[group];
         (!settings.accepts_surplus).then_some(match settings.quota {
             GroupQuota::Static(weight) => weight,

@@ -2,69 +2,81 @@
 //!
 //! Unused quota is offered to the nearest relatives first. Only what a whole subtree leaves goes further up.
 
-use super::{GroupTree, Quotas};
+use super::{EffectiveQuotas, GroupTree};
 
 /// Sums of fractions land a hair below the whole number that they stand for.
-const HAIR: f64 = 1e-6;
+const ROUNDING_ERROR: f64 = 1e-6;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Rounding {
+pub(crate) enum QuotaRounding {
     Keep,
     /// The fractions are pooled into whole slots. The number says who is first in line for them.
     Pool(usize),
 }
 
-impl Rounding {
+impl QuotaRounding {
     pub(crate) fn down(weight: f64) -> f64 {
-        (weight + HAIR).floor()
+        (weight + ROUNDING_ERROR).floor()
     }
 }
 
-struct Market<'a> {
+struct SurplusSharing<'a> {
     groups: &'a GroupTree,
-    quotas: &'a Quotas,
-    rounding: Rounding,
-    allotted: Vec<f64>,
+    quotas: &'a EffectiveQuotas,
+    rounding: QuotaRounding,
+    allocated: Vec<f64>,
     /// What the group's own users still lack.
-    lack: Vec<f64>,
+    unmet: Vec<f64>,
     /// The same, with the subtrees that accept surplus.
-    subtree_lack: Vec<f64>,
+    subtree_unmet: Vec<f64>,
 }
 
 #[derive(Clone, Copy)]
-struct Bid {
+struct SurplusClaim {
     group: usize,
     weight: f64,
-    lack: f64,
-    won: f64,
+    unmet: f64,
+    granted: f64,
 }
 
-pub(crate) fn allot(groups: &GroupTree, quotas: &Quotas, demand: &[f64], rounding: Rounding) -> Vec<f64> {
-    let allotted: Vec<_> = demand.iter().zip(&quotas.own).map(|(demand, quota)| demand.min(*quota)).collect();
-    let spare = quotas.own.iter().zip(&allotted).map(|(quota, allotted)| quota - allotted).collect();
-    let mut market =
-        Market { groups, quotas, rounding: Rounding::Keep, allotted, lack: Vec::new(), subtree_lack: Vec::new() };
-    market.trade(demand, spare);
-    if let Rounding::Pool(_) = rounding {
-        let take_fraction = |allotted: &mut f64| std::mem::replace(allotted, Rounding::down(*allotted)) - *allotted;
-        let fractions = market.allotted.iter_mut().map(take_fraction).collect();
-        market.rounding = rounding;
-        market.trade(demand, fractions);
+pub(crate) fn allocate_quotas(
+    groups: &GroupTree,
+    quotas: &EffectiveQuotas,
+    demand: &[f64],
+    rounding: QuotaRounding,
+) -> Vec<f64> {
+    let allocated: Vec<_> = demand.iter().zip(&quotas.own).map(|(demand, quota)| demand.min(*quota)).collect();
+    let spare = quotas.own.iter().zip(&allocated).map(|(quota, allocated)| quota - allocated).collect();
+    let mut sharing = SurplusSharing {
+        groups,
+        quotas,
+        rounding: QuotaRounding::Keep,
+        allocated,
+        unmet: Vec::new(),
+        subtree_unmet: Vec::new(),
+    };
+    sharing.share_surplus(demand, spare);
+    if let QuotaRounding::Pool(_) = rounding {
+        let take_fraction =
+            |allocated: &mut f64| std::mem::replace(allocated, QuotaRounding::down(*allocated)) - *allocated;
+        let fractions = sharing.allocated.iter_mut().map(take_fraction).collect();
+        sharing.rounding = rounding;
+        sharing.share_surplus(demand, fractions);
     }
-    market.allotted
+    sharing.allocated
 }
 
-impl Market<'_> {
-    fn trade(&mut self, demand: &[f64], mut spare: Vec<f64>) {
-        self.lack = demand.iter().zip(&self.allotted).map(|(demand, got)| self.rounded(demand - got)).collect();
-        self.subtree_lack = self.lack.clone();
+impl SurplusSharing<'_> {
+    fn share_surplus(&mut self, demand: &[f64], mut spare: Vec<f64>) {
+        self.unmet = demand.iter().zip(&self.allocated).map(|(demand, got)| self.rounded(demand - got)).collect();
+        self.subtree_unmet = self.unmet.clone();
         for group in (0..demand.len()).rev() {
-            let taken = self.rounded(spare[group]).min(self.subtree_lack[group]);
+            let taken = self.rounded(spare[group]).min(self.subtree_unmet[group]);
             self.hand_down(group, taken);
             if let Some(parent) = self.groups.lineage(group).nth(1) {
                 spare[parent] += spare[group] - taken;
                 if self.groups.all()[group].accepts_surplus {
-                    self.subtree_lack[parent] += self.subtree_lack[group];
+                    self.subtree_unmet[parent] += self.subtree_unmet[group];
                 }
             }
         }
@@ -72,8 +84,8 @@ impl Market<'_> {
 
     fn rounded(&self, weight: f64) -> f64 {
         match self.rounding {
-            Rounding::Keep => weight.max(0.0),
-            Rounding::Pool(_) => Rounding::down(weight).max(0.0),
+            QuotaRounding::Keep => weight.max(0.0),
+            QuotaRounding::Pool(_) => QuotaRounding::down(weight).max(0.0),
         }
     }
 
@@ -83,50 +95,50 @@ impl Market<'_> {
             return;
         }
         let takers = self.groups.children(group).iter().filter(|&&child| self.groups.all()[child].accepts_surplus);
-        let bid = |group, weight, lack| Bid { group, weight, lack, won: 0.0 };
-        let mut bids: Vec<_> =
-            takers.map(|&child| bid(child, self.quotas.subtree[child], self.subtree_lack[child])).collect();
-        bids.push(bid(group, self.quotas.own[group], self.lack[group]));
-        bids.retain(|bid| bid.lack > 0.0);
+        let claim = |group, weight, unmet| SurplusClaim { group, weight, unmet, granted: 0.0 };
+        let mut claims: Vec<_> =
+            takers.map(|&child| claim(child, self.quotas.subtree[child], self.subtree_unmet[child])).collect();
+        claims.push(claim(group, self.quotas.own[group], self.unmet[group]));
+        claims.retain(|claim| claim.unmet > 0.0);
         match self.rounding {
-            Rounding::Keep => {
-                let left = fill(&mut bids, amount, |bid| bid.weight);
-                fill(&mut bids, left, |bid| f64::from(bid.weight <= 0.0));
+            QuotaRounding::Keep => {
+                let left = share_by_weight(&mut claims, amount, |claim| claim.weight);
+                share_by_weight(&mut claims, left, |claim| f64::from(claim.weight <= 0.0));
             }
-            Rounding::Pool(first) => deal(&mut bids, amount, first),
+            QuotaRounding::Pool(first) => share_round_robin(&mut claims, amount, first),
         }
-        self.subtree_lack[group] -= amount;
-        for bid in bids {
-            if bid.group == group {
-                self.allotted[group] += bid.won;
-                self.lack[group] -= bid.won;
+        self.subtree_unmet[group] -= amount;
+        for claim in claims {
+            if claim.group == group {
+                self.allocated[group] += claim.granted;
+                self.unmet[group] -= claim.granted;
             } else {
-                self.hand_down(bid.group, bid.won);
+                self.hand_down(claim.group, claim.granted);
             }
         }
     }
 }
 
 /// In proportion to `weight`, and to nobody more than they lack. Returns what is left.
-fn fill(bids: &mut [Bid], mut amount: f64, weight: impl Fn(&Bid) -> f64) -> f64 {
-    let mut bids: Vec<_> = bids.iter_mut().filter(|bid| weight(bid) > 0.0).collect();
-    bids.sort_by(|a, b| (a.lack / weight(a)).total_cmp(&(b.lack / weight(b))));
-    let mut weights: f64 = bids.iter().map(|bid| weight(bid)).sum();
-    for bid in bids {
-        bid.won = bid.lack.min(amount * (weight(bid) / weights.max(weight(bid))));
-        amount -= bid.won;
-        weights -= weight(bid);
+fn share_by_weight(claims: &mut [SurplusClaim], mut amount: f64, weight: impl Fn(&SurplusClaim) -> f64) -> f64 {
+    let mut claims: Vec<_> = claims.iter_mut().filter(|claim| weight(claim) > 0.0).collect();
+    claims.sort_by(|a, b| (a.unmet / weight(a)).total_cmp(&(b.unmet / weight(b))));
+    let mut weights: f64 = claims.iter().map(|claim| weight(claim)).sum();
+    for claim in claims {
+        claim.granted = claim.unmet.min(amount * (weight(claim) / weights.max(weight(claim))));
+        amount -= claim.granted;
+        weights -= weight(claim);
     }
     amount
 }
 
 /// One each, round and round. There are fewer to deal than there are groups.
-fn deal(bids: &mut [Bid], mut amount: f64, first: usize) {
-    bids.sort_by(|a, b| b.weight.total_cmp(&a.weight).then(b.lack.total_cmp(&a.lack)));
-    bids.rotate_left(first % bids.len().max(1));
-    while amount >= 1.0 && bids.iter().any(|bid| bid.won < bid.lack) {
-        for bid in bids.iter_mut().filter(|bid| bid.won < bid.lack).take(amount as usize) {
-            bid.won += 1.0;
+fn share_round_robin(claims: &mut [SurplusClaim], mut amount: f64, first: usize) {
+    claims.sort_by(|a, b| b.weight.total_cmp(&a.weight).then(b.unmet.total_cmp(&a.unmet)));
+    claims.rotate_left(first % claims.len().max(1));
+    while amount >= 1.0 && claims.iter().any(|claim| claim.granted < claim.unmet) {
+        for claim in claims.iter_mut().filter(|claim| claim.granted < claim.unmet).take(amount as usize) {
+            claim.granted += 1.0;
             amount -= 1.0;
         }
     }

@@ -8,29 +8,29 @@ use fastrand::Rng;
 
 use super::matching::CARVED;
 use super::{expr, groups};
-use crate::finder::{Fast, Plain, Tuning};
-use crate::pair::Pairs;
-use crate::turn::Table;
-use crate::{MatchPlan, MatchPolicy, PreemptionPolicy, RoundExtent, RoundInput};
+use crate::finder::{FastFinder, FinderTuning, PlainFinder};
+use crate::planner::Planner;
+use crate::search::RoundConstants;
+use crate::{MatchPlan, MatchPolicy, PreemptionPolicy, RoundInput, RoundKind};
 
 #[test]
 fn the_fast_finder_makes_the_same_plan_as_the_plain_one() {
     let mut seen = BTreeMap::<String, usize>::new();
     for seed in 0..600 {
         let round = round(&mut Rng::with_seed(seed));
-        let pairs = Pairs::new(&round);
+        let constants = RoundConstants::new(&round);
         let never = || Duration::ZERO;
-        let plan = Table::new(&pairs, Plain, &never).allocate();
+        let plan = Planner::new(&constants, PlainFinder, &never).allocate();
         // Small pools would reach neither the memo nor the other cores.
         let chunk = if seed % 8 == 0 { 2 } else { 256 };
-        let tuning = Tuning { least_for_memo: 0, alone: chunk, chunk };
-        assert_eq!(Table::new(&pairs, Fast::new(tuning), &never).allocate(), plan, "seed {seed}");
+        let tuning = FinderTuning { min_slots_for_cache: 0, single_core_slots: chunk, chunk };
+        assert_eq!(Planner::new(&constants, FastFinder::new(tuning), &never).allocate(), plan, "seed {seed}");
         assert!(seed % 8 > 0 || round.untimed() == plan, "seed {seed}");
         check(&round, &plan, seed);
 
-        for award in &plan.awards {
-            let reasons = award.rejections.iter().map(|(_, reason)| format!("{reason:?}"));
-            let kinds = award.matches.iter().map(|found| match &round.slots[found.slot] {
+        for outcome in &plan.outcomes {
+            let reasons = outcome.rejections.iter().map(|(_, reason)| format!("{reason:?}"));
+            let kinds = outcome.matches.iter().map(|found| match &round.slots[found.slot] {
                 _ if found.claim > 0 => "carved",
                 _ if !found.victims.is_empty() => "evicted",
                 slot if slot.holder.is_some() => "preempted",
@@ -44,19 +44,19 @@ fn the_fast_finder_makes_the_same_plan_as_the_plain_one() {
 
 fn check(round: &RoundInput, plan: &MatchPlan, seed: u64) {
     let mut given = HashSet::new();
-    for (award, submitter) in plan.awards.iter().zip(&round.submitters) {
+    for (outcome, submitter) in plan.outcomes.iter().zip(&round.submitters) {
         let is_new = |found: &crate::PlannedMatch| {
             found.claim < round.slots[found.slot].claims && given.insert((found.slot, found.claim))
         };
-        assert!(award.matches.iter().all(is_new), "seed {seed}: a claim went twice");
+        assert!(outcome.matches.iter().all(is_new), "seed {seed}: a claim went twice");
         for (index, request) in submitter.requests.iter().flat_map(|all| all.iter()).enumerate() {
-            let got = award.matches.iter().filter(|found| found.request == index).count();
-            let rejections = award.rejections.iter().filter(|rejection| rejection.0 == index).count();
+            let got = outcome.matches.iter().filter(|found| found.request == index).count();
+            let rejections = outcome.rejections.iter().filter(|rejection| rejection.0 == index).count();
             assert!(got <= request.count && rejections == usize::from(got < request.count), "seed {seed}");
         }
     }
     let limited =
-        plan.awards.iter().flat_map(|award| &award.matches).filter(|found| found.limits.as_deref() == Some("x"));
+        plan.outcomes.iter().flat_map(|outcome| &outcome.matches).filter(|found| found.limits.as_deref() == Some("x"));
     assert!(limited.count() <= 2, "seed {seed}: a limit was exceeded");
 }
 
@@ -74,8 +74,8 @@ fn policy(rng: &mut Rng) -> MatchPolicy {
 }
 
 fn round(rng: &mut Rng) -> RoundInput {
-    let portion = if rng.bool() { RoundExtent::Whole } else { RoundExtent::Trickle };
-    let mut round = RoundInput { now: 2, portion, ..RoundInput::under(policy(rng)) };
+    let kind = if rng.bool() { RoundKind::Cycle } else { RoundKind::BetweenCycles };
+    let mut round = RoundInput { now: 2, kind, ..RoundInput::under(policy(rng)) };
     for _ in 0..rng.usize(1..4) {
         let ranks = ["0".to_owned(), term(rng, 1)];
         let limits = ["", "", "", r#"ConcurrencyLimits = "x""#, r#"ConcurrencyLimits = TARGET.Site == 0 ? "x" : "y""#];

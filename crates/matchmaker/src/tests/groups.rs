@@ -1,5 +1,5 @@
 use super::expr;
-use crate::{AccountingGroup, GroupQuota, GroupTree, MatchPolicy, QuotaRules, RejectReason, RoundExtent, RoundInput};
+use crate::{AccountingGroup, GroupQuota, GroupTree, MatchPolicy, QuotaRules, RejectReason, RoundInput, RoundKind};
 
 /// A quota below 1 is dynamic. `+` in the flags accepts surplus, and `~` regroups.
 pub(super) fn policy(tree: &[(&str, f64, &str)]) -> MatchPolicy {
@@ -75,8 +75,8 @@ fn autoregroup_competes_for_what_is_left_and_slots_can_tell() {
     let round = RoundInput::under(policy(&[("a", 2.0, "~"), ("b", 2.0, "")]));
     let round = round.slots(3, "Requirements = SubmitterAutoregroup").slots(4, "");
     let plan = round.member("a", 1.0, 0.0, &[(9, "")]).member("b", 1.0, 0.0, &[(9, "")]).untimed();
-    assert_eq!(Vec::from_iter(plan.awards[0].matches.iter().map(|found| found.group)), [1, 1, 0, 0, 0]);
-    assert_eq!(plan.awards[1].matches.len(), 2);
+    assert_eq!(Vec::from_iter(plan.outcomes[0].matches.iter().map(|found| found.group)), [1, 1, 0, 0, 0]);
+    assert_eq!(plan.outcomes[1].matches.len(), 2);
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn a_group_within_its_quota_gets_the_only_partitionable_slot_before_a_greedy_one
 #[test]
 fn a_single_free_slot_goes_to_the_group_furthest_below_its_quota() {
     let round =
-        RoundInput { portion: RoundExtent::Trickle, ..RoundInput::under(policy(&[("a", 6.0, "+"), ("b", 2.0, "+")])) };
+        RoundInput { kind: RoundKind::BetweenCycles, ..RoundInput::under(policy(&[("a", 6.0, "+"), ("b", 2.0, "+")])) };
     let round = round.slots(1, "").member("a", 1.0, 6.0, &[(9, "")]).member("b", 9.0, 1.0, &[(9, "")]);
     assert_eq!(round.counts(), [0, 1]);
 }
@@ -112,14 +112,16 @@ fn sites(flags: &str, sizes: &[usize]) -> RoundInput {
 
 fn by_site(round: &RoundInput, submitter: usize) -> Vec<usize> {
     let picks = round.picks(submitter);
-    (0..round.parts.len()).map(|part| picks.iter().filter(|&&slot| round.slots[slot].part == part).count()).collect()
+    (0..round.partitions.len())
+        .map(|partition| picks.iter().filter(|&&slot| round.slots[slot].partition == partition).count())
+        .collect()
 }
 
 #[test]
 fn each_site_is_split_by_the_quotas_however_the_jobs_rank_the_sites() {
     let round = sites("", &[4, 8, 2]).member("a", 1.0, 0.0, &[(99, "Rank = Site")]).member("b", 1.0, 0.0, &[(99, "")]);
     assert_eq!([0, 1].map(|submitter| by_site(&round, submitter)), [[2, 4, 1], [2, 4, 1]]);
-    assert_eq!(round.slots[round.picks(0)[0]].part, 2);
+    assert_eq!(round.slots[round.picks(0)[0]].partition, 2);
 }
 
 #[test]

@@ -12,7 +12,7 @@ fn both_requirements_must_be_true() {
     let slots = ["Big = true; Requirements = Project == 1", "Big = false", "", "Big = true; Requirements = Unknown"];
     assert_eq!(picks(MatchPolicy::default(), &slots, "Project = 1; Requirements = Big"), [0]);
     let plan = RoundInput::default().slots(1, slots[0]).user(1.0, 0.0, &[(1, "Project = 2")]).untimed();
-    assert_eq!(plan.awards[0].rejections, [(0, RejectReason::NoMatch)]);
+    assert_eq!(plan.outcomes[0].rejections, [(0, RejectReason::NoMatch)]);
 }
 
 #[test]
@@ -122,7 +122,8 @@ fn a_consumption_policy_gives_one_slot_to_several_users_at_the_cost_of_what_each
     let round = RoundInput::default().slots(1, &format!("{CARVED}; Cpus = 8; Memory = 1536"));
     let job = [(9, "RequestCpus = 2; RequestMemory = 1; Requirements = RequestMemory == 512")];
     let plan = round.user(1.0, 0.0, &job).user(1.0, 0.0, &job).untimed();
-    let matches = plan.awards.iter().map(|award| Vec::from_iter(award.matches.iter().map(|one| (one.claim, one.cost))));
+    let matches =
+        plan.outcomes.iter().map(|outcome| Vec::from_iter(outcome.matches.iter().map(|one| (one.claim, one.cost))));
     assert_eq!(Vec::from_iter(matches), [vec![(0, 2.0), (1, 2.0)], vec![(2, 2.0)]]);
 }
 

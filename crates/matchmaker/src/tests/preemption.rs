@@ -54,7 +54,7 @@ fn just_enough_dynamic_slots_make_room_and_the_lowest_ranked_go_first() {
         let round = RoundInput::under(policy(rule)).user(9.0, 0.0, &[]).slots(1, "Cpus = 1; Rank = 1");
         let round = round.children(&["Cpus = 1; CurrentRank = 1", "Cpus = 4; CurrentRank = 2", "Cpus = 1"]);
         let plan = round.user(1.0, 0.0, &[(1, &format!("Requirements = Cpus >= {cores}"))]).untimed();
-        plan.awards[1].matches.first().map(|found| found.victims.clone())
+        plan.outcomes[1].matches.first().map(|found| found.victims.clone())
     };
     assert_eq!([1, 2, 3, 4].map(|cores| pool("true", cores)), [Some(vec![]), Some(vec![2]), Some(vec![2, 0]), None]);
     assert_eq!([2, 3].map(|cores| pool("false", cores)), [Some(vec![2]), None]);

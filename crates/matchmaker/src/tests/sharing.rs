@@ -1,7 +1,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use crate::{MatchPolicy, RejectReason, RoundExtent, RoundInput};
+use crate::{MatchPolicy, RejectReason, RoundInput, RoundKind};
 
 fn pool(slots: usize) -> RoundInput {
     RoundInput::default().slots(slots, "")
@@ -43,7 +43,7 @@ fn the_share_of_an_awaited_submitter_is_left_untouched() {
     let mut round = pool(8).user(1.0, 0.0, &[]).user(1.0, 0.0, &[(9, "")]);
     round.submitters[0].requests = None;
     assert_eq!(round.counts(), [0, 4]);
-    assert_eq!(round.untimed().awards[1].rejections, [(0, RejectReason::Share)]);
+    assert_eq!(round.untimed().outcomes[1].rejections, [(0, RejectReason::Share)]);
 }
 
 #[test]
@@ -65,10 +65,10 @@ fn a_submitter_that_runs_out_of_time_leaves_its_share_to_the_others() {
     let round = round.slots(400, "").user(1.0, 0.0, &[(400, "")]).user(2.0, 0.0, &[(20, "")]);
     let readings = AtomicU64::new(0);
     let plan = round.plan(&|| Duration::from_secs(readings.fetch_add(1, Ordering::Relaxed)));
-    assert!(plan.awards[0].out_of_time && plan.awards[0].rejections.is_empty());
-    assert!((1..200).contains(&plan.awards[0].matches.len()));
-    assert!(!plan.awards[1].out_of_time);
-    assert_eq!(plan.awards[1].matches.len(), 20);
+    assert!(plan.outcomes[0].out_of_time && plan.outcomes[0].rejections.is_empty());
+    assert!((1..200).contains(&plan.outcomes[0].matches.len()));
+    assert!(!plan.outcomes[1].out_of_time);
+    assert_eq!(plan.outcomes[1].matches.len(), 20);
 }
 
 #[test]
@@ -87,8 +87,8 @@ fn each_time_limit_stops_only_those_that_it_covers() {
         }
         let readings = AtomicU64::new(0);
         let plan = round.plan(&|| Duration::from_secs(readings.fetch_add(1, Ordering::Relaxed)));
-        assert!(plan.awards[0].out_of_time);
-        assert_eq!([plan.awards[1].matches.len(), plan.awards[2].matches.len()], expected);
+        assert!(plan.outcomes[0].out_of_time);
+        assert_eq!([plan.outcomes[1].matches.len(), plan.outcomes[2].matches.len()], expected);
     }
 }
 
@@ -96,7 +96,7 @@ fn each_time_limit_stops_only_those_that_it_covers() {
 fn a_ceiling_stops_a_user_and_frees_the_share() {
     let mut round = pool(8).user(1.0, 1.0, &[(9, "")]).user(1.0, 0.0, &[(9, "")]).slots(1, "Requirements = Mine");
     round.accounts[0].ceiling = Some(3.0);
-    assert_eq!((round.counts(), round.untimed().awards[0].bound.clone()), (vec![2, 6], Some(RejectReason::Ceiling)));
+    assert_eq!((round.counts(), round.untimed().outcomes[0].bound.clone()), (vec![2, 6], Some(RejectReason::Ceiling)));
 }
 
 #[test]
@@ -111,14 +111,14 @@ fn slots_that_come_one_at_a_time_are_shared_to_within_one() {
     for priorities in [&[1.0, 3.0][..], &[1.0; 10], &[1.0, 1.01, 1.02, 2.0, 5.0, 1000.0]] {
         let mut held = vec![0.0; priorities.len()];
         for size in 1..=60 {
-            let round = RoundInput { portion: RoundExtent::Trickle, ..pool(1) };
+            let round = RoundInput { kind: RoundKind::BetweenCycles, ..pool(1) };
             let users = priorities.iter().zip(&held);
             let counts =
                 users.fold(round, |round, (&priority, &usage)| round.user(priority, usage, &[(9, "")])).counts();
             held[counts.iter().position(|&count| count == 1).unwrap()] += 1.0;
-            let parts: f64 = priorities.iter().map(|priority| 1.0 / priority).sum();
+            let partitions: f64 = priorities.iter().map(|priority| 1.0 / priority).sum();
             for (priority, held) in priorities.iter().zip(&held) {
-                assert!((held - f64::from(size) / (priority * parts)).abs() < 1.0, "{priorities:?} at {size}");
+                assert!((held - f64::from(size) / (priority * partitions)).abs() < 1.0, "{priorities:?} at {size}");
             }
         }
     }
@@ -128,5 +128,5 @@ fn slots_that_come_one_at_a_time_are_shared_to_within_one() {
 fn a_trickle_leaves_no_slot_to_rounding() {
     let round = (0..4).fold(pool(7), |round, _| round.user(1.0, 0.0, &[(9, "")]));
     assert_eq!(round.counts(), [1, 1, 1, 1]);
-    assert_eq!(RoundInput { portion: RoundExtent::Trickle, ..round }.counts(), [2, 2, 2, 1]);
+    assert_eq!(RoundInput { kind: RoundKind::BetweenCycles, ..round }.counts(), [2, 2, 2, 1]);
 }

@@ -9,7 +9,7 @@ use eyrie_wire::{Command, Message, WireError};
 
 use super::Outcome;
 use crate::Negotiator;
-use crate::accounts::{Dial, Edit};
+use crate::accountant::{AccountEdit, AdminSetting};
 
 /// A user and a factor in; an ad with `ErrorCode` out, once the change is durable.
 ///
@@ -25,10 +25,10 @@ pub(super) async fn set_factor(negotiator: Arc<Negotiator>, mut request: Command
             let asker = peer.user();
             Err(format!("{asker} is not an administrator, and PRIORITY_FACTOR_AUTHORIZATION gives them no such user"))
         }
-        Err(_) if !negotiator.accounts.lock().has_room_to_spare_for(&user) => {
+        Err(_) if !negotiator.accountant.lock().has_room_to_spare_for(&user) => {
             Err("there are so many accounts that only an administrator may open another".into())
         }
-        _ => apply(&negotiator, &peer, &user, Edit::Set(Dial::Factor, factor)).await,
+        _ => apply(&negotiator, &peer, &user, AccountEdit::Set(AdminSetting::Factor, factor)).await,
     };
     let mut reply = Ad::builder();
     match outcome {
@@ -40,14 +40,14 @@ pub(super) async fn set_factor(negotiator: Arc<Negotiator>, mut request: Command
 
 /// An ad in that starts or cancels a lease; an ad with `Success` out, once the change is durable.
 pub(super) async fn lease(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
-    let dial = match request.command() {
-        Command::MANAGE_CEILING => Dial::Ceiling,
-        Command::MANAGE_FLOOR => Dial::Floor,
-        _ => Dial::Factor,
+    let setting = match request.command() {
+        Command::MANAGE_CEILING => AdminSetting::Ceiling,
+        Command::MANAGE_FLOOR => AdminSetting::Floor,
+        _ => AdminSetting::Factor,
     };
-    let order = request.receive().await?.ad()?;
+    let lease_request = request.receive().await?.ad()?;
     let peer = request.peer().clone();
-    let outcome = match decode_lease(dial, &order) {
+    let outcome = match decode_lease(setting, &lease_request) {
         Ok((user, edit)) => apply(&negotiator, &peer, &user, edit).await,
         Err(why) => Err(why),
     };
@@ -56,23 +56,25 @@ pub(super) async fn lease(negotiator: Arc<Negotiator>, mut request: CommandReque
     answer(request, &reply).await
 }
 
-fn decode_lease(dial: Dial, order: &Ad) -> Result<(String, Edit), String> {
+fn decode_lease(setting: AdminSetting, lease_request: &Ad) -> Result<(String, AccountEdit), String> {
     let lacks = |what: &str| format!("the request needs {what}");
-    let user = order.string("Submitter").ok_or_else(|| lacks("a Submitter"))?;
-    let edit = match order.string("Action").unwrap_or_default().to_ascii_lowercase().as_str() {
-        "set" => Edit::Lease {
-            dial,
-            value: order.real(dial.attribute()).ok_or_else(|| lacks(&format!("a {}", dial.attribute())))?,
-            seconds: order.int("Duration").ok_or_else(|| lacks("a Duration"))?,
+    let user = lease_request.string("Submitter").ok_or_else(|| lacks("a Submitter"))?;
+    let edit = match lease_request.string("Action").unwrap_or_default().to_ascii_lowercase().as_str() {
+        "set" => AccountEdit::Lease {
+            setting,
+            value: lease_request
+                .real(setting.attribute())
+                .ok_or_else(|| lacks(&format!("a {}", setting.attribute())))?,
+            seconds: lease_request.int("Duration").ok_or_else(|| lacks("a Duration"))?,
         },
-        "cancel" => Edit::CancelLease(dial),
+        "cancel" => AccountEdit::CancelLease(setting),
         _ => return Err(lacks("an Action of \"set\" or \"cancel\"")),
     };
     Ok((user.into(), edit))
 }
 
 /// A user and perhaps a value in; nothing out, so a refusal shows only in the log.
-pub(super) async fn unanswered(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
+pub(super) async fn edit_without_reply(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
     let mut message = request.receive().await?;
     let user = message.string()?;
     let peer = request.peer().clone();
@@ -81,16 +83,16 @@ pub(super) async fn unanswered(negotiator: Arc<Negotiator>, mut request: Command
     Ok(AfterCommand::Close)
 }
 
-fn decode(command: Command, message: &mut Message) -> Result<Edit, WireError> {
+fn decode(command: Command, message: &mut Message) -> Result<AccountEdit, WireError> {
     Ok(match command {
-        Command::SET_PRIORITY => Edit::Priority(as_typed(message.real()?)),
-        Command::SET_FLOOR => Edit::Set(Dial::Floor, message.int()? as f64),
-        Command::SET_CEILING => Edit::Set(Dial::Ceiling, message.int()? as f64),
-        Command::SET_ACCUMUSAGE => Edit::WeightSeconds(as_typed(message.real()?)),
-        Command::SET_BEGINTIME => Edit::FirstUse(message.int()?),
-        Command::SET_LASTTIME => Edit::LastUse(message.int()?),
-        Command::RESET_USAGE => Edit::ResetUsage,
-        Command::DELETE_USER => Edit::Delete,
+        Command::SET_PRIORITY => AccountEdit::Priority(as_typed(message.real()?)),
+        Command::SET_FLOOR => AccountEdit::Set(AdminSetting::Floor, message.int()? as f64),
+        Command::SET_CEILING => AccountEdit::Set(AdminSetting::Ceiling, message.int()? as f64),
+        Command::SET_ACCUMUSAGE => AccountEdit::WeightSeconds(as_typed(message.real()?)),
+        Command::SET_BEGINTIME => AccountEdit::FirstUse(message.int()?),
+        Command::SET_LASTTIME => AccountEdit::LastUse(message.int()?),
+        Command::RESET_USAGE => AccountEdit::ResetUsage,
+        Command::DELETE_USER => AccountEdit::Delete,
         _ => return Err(WireError::Malformed("a command that edits no account")),
     })
 }
@@ -104,7 +106,7 @@ fn as_typed(received: f64) -> f64 {
 
 /// Nothing in, nothing out.
 pub(super) async fn reset_all_usage(negotiator: Arc<Negotiator>, request: CommandRequest) -> Outcome {
-    negotiator.accounts.lock().reset_all_usage(eyrie_host::now());
+    negotiator.accountant.lock().reset_all_usage(eyrie_host::now());
     tracing::info!(peer = %request.peer().socket(), "{} reset everybody's usage", request.peer().user());
     if let Err(error) = negotiator.save().await {
         tracing::warn!("{error}");
@@ -112,8 +114,8 @@ pub(super) async fn reset_all_usage(negotiator: Arc<Negotiator>, request: Comman
     Ok(AfterCommand::Close)
 }
 
-async fn apply(negotiator: &Arc<Negotiator>, peer: &Peer, user: &str, edit: Edit) -> Result<(), String> {
-    let edited = negotiator.accounts.lock().edit(user, edit, eyrie_host::now());
+async fn apply(negotiator: &Arc<Negotiator>, peer: &Peer, user: &str, edit: AccountEdit) -> Result<(), String> {
+    let edited = negotiator.accountant.lock().edit(user, edit, eyrie_host::now());
     let outcome = match edited {
         Ok(()) => negotiator.save().await.map_err(|error| format!("it is in force, but not yet saved: {error}")),
         Err(refused) => Err(refused.to_string()),

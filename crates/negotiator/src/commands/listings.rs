@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 
 use super::Outcome;
 use crate::Negotiator;
-use crate::accounts::{Accounts, Form};
+use crate::accountant::{Accountant, ListingForm};
 
 /// How long one query's constraint may be evaluated.
 const QUERY_TIME: Duration = Duration::from_secs(10);
@@ -46,11 +46,11 @@ pub(super) async fn query(negotiator: Arc<Negotiator>, mut request: CommandReque
 fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Result<Vec<Ad>, CommandError> {
     let settings = negotiator.settings();
     let is_own = command == Command::QUERY_NEGOTIATOR_ADS;
-    let accounts = if is_own { Accounts::default() } else { negotiator.accounts.lock().clone() };
-    let ad = |name| accounts.ad(name, Form::Direct, &settings.accounting, &negotiator.name);
+    let accountant = if is_own { Accountant::default() } else { negotiator.accountant.lock().clone() };
+    let ad = |name| accountant.ad(name, ListingForm::Direct, &settings.accounting, &negotiator.name);
     let ads: Box<dyn Iterator<Item = Ad>> = match command {
         Command::QUERY_NEGOTIATOR_ADS => Box::new([negotiator.ad()].into_iter()),
-        _ => Box::new(accounts.names(&settings.accounting).filter_map(ad)),
+        _ => Box::new(accountant.names(&settings.accounting).filter_map(ad)),
     };
     let start = Instant::now();
     let context = EvalContext::new(eyrie_host::now());
@@ -76,10 +76,11 @@ fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Result<Vec<A
 
 /// Nothing in; every account out, in one ad with numbered attributes.
 pub(super) async fn numbered(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
-    let form = if request.command() == Command::GET_PRIORITY_ROLLUP { Form::RolledUp } else { Form::Numbered };
+    let form =
+        if request.command() == Command::GET_PRIORITY_ROLLUP { ListingForm::RolledUp } else { ListingForm::Numbered };
     let list = move |negotiator: &Negotiator| {
-        let accounts = negotiator.accounts.lock().clone();
-        accounts.numbered(form, &negotiator.settings().accounting)
+        let accountant = negotiator.accountant.lock().clone();
+        accountant.numbered(form, &negotiator.settings().accounting)
     };
     in_turn(async { send_as_one(&negotiator, &mut request, list).await }).await
 }

@@ -3,7 +3,7 @@
 use eyrie_config::{BadKnob, Config};
 use eyrie_matchmaker::{AccountingGroup, GroupQuota, GroupTree};
 
-use crate::accounts::WORST;
+use crate::accountant::WORST_PRIORITY;
 
 const MOST_GROUPS: usize = 10_000;
 const DEEPEST: usize = 32;
@@ -35,7 +35,7 @@ pub(super) fn read(config: &Config) -> Result<GroupTree, BadKnob> {
             quota,
             accepts_surplus: config.optional(&format!("GROUP_ACCEPT_SURPLUS_{name}"))?.unwrap_or(surplus),
             autoregroup: config.optional(&format!("GROUP_AUTOREGROUP_{name}"))?.unwrap_or(autoregroup),
-            factor: number("GROUP_PRIO_FACTOR", WORST)?.filter(|&factor| factor > 0.0),
+            factor: number("GROUP_PRIO_FACTOR", WORST_PRIORITY)?.filter(|&factor| factor > 0.0),
             name: name.clone(),
         };
         if let Err(why) = groups.add(group) {

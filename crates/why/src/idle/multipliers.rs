@@ -8,7 +8,7 @@ use eyrie_classad::{Ad, Attribute, Expr, Name, ReferenceScope};
 use foldhash::fast::RandomState;
 use foldhash::{HashMap, HashSet};
 
-use crate::judge::{InTime, Judge, spread};
+use crate::evaluator::{InTime, TimedEvaluator, evenly_spread};
 use crate::report::{counted, excerpt};
 use crate::{PoolView, RequestMultiplier, RequestView, SubmitterView};
 
@@ -24,7 +24,7 @@ const MOST_NAMES: usize = 256;
 const EXAMPLES: usize = 3;
 
 /// The requests of one submitter.
-struct Queue<'a> {
+struct SubmitterRequests<'a> {
     submitter: &'a SubmitterView,
     signatures: Vec<u64>,
     /// How many of those differ.
@@ -34,9 +34,10 @@ struct Queue<'a> {
 }
 
 /// What was found stays in `found` if time runs out.
-pub(super) fn find(scene: &PoolView, judge: &Judge, found: &mut Vec<RequestMultiplier>) -> InTime<()> {
-    let submitters = scene.submitters.iter().filter(|submitter| submitter.requests.len() > 1);
-    let queues = submitters.map(|submitter| Queue::of(scene, judge, submitter)).collect::<InTime<Vec<_>>>()?;
+pub(super) fn find(pool: &PoolView, evaluator: &TimedEvaluator, found: &mut Vec<RequestMultiplier>) -> InTime<()> {
+    let submitters = pool.submitters.iter().filter(|submitter| submitter.requests.len() > 1);
+    let queues =
+        submitters.map(|submitter| SubmitterRequests::of(pool, evaluator, submitter)).collect::<InTime<Vec<_>>>()?;
     found.extend(by_the_schedd(&queues));
 
     let mut values = HashMap::<&Name, usize>::default();
@@ -53,7 +54,7 @@ pub(super) fn find(scene: &PoolView, judge: &Judge, found: &mut Vec<RequestMulti
         let skipped: HashSet<_> = within.flat_map(|(_, queues)| queues).collect();
         let mut merges = Vec::new();
         for (index, queue) in queues.iter().enumerate().filter(|(index, _)| !skipped.contains(index)) {
-            judge.tick()?;
+            evaluator.tick()?;
             merges.extend(
                 queue.without(&left_out).filter(|after| after * 2 <= queue.distinct).map(|after| (index, after)),
             );
@@ -67,7 +68,7 @@ pub(super) fn find(scene: &PoolView, judge: &Judge, found: &mut Vec<RequestMulti
     }
     found.sort_by_key(|multiplier| std::cmp::Reverse(multiplier.requests - multiplier.without));
     found.truncate(MOST_MULTIPLIERS);
-    found.iter_mut().try_for_each(|multiplier| multiplier.blame(scene, judge))
+    found.iter_mut().try_for_each(|multiplier| multiplier.find_sources(pool, evaluator))
 }
 
 /// The smaller first.
@@ -82,7 +83,7 @@ fn subsets<'a>(names: &[&'a Name]) -> Vec<Vec<&'a Name>> {
 }
 
 /// Requests that differ in nothing but which job they are: the schedd tells jobs apart by that, unasked.
-fn by_the_schedd(queues: &[Queue]) -> Option<RequestMultiplier> {
+fn by_the_schedd(queues: &[SubmitterRequests]) -> Option<RequestMultiplier> {
     let split: Vec<_> = queues.iter().filter(|queue| queue.distinct * 2 <= queue.signatures.len()).collect();
     let is_by_cluster = split.iter().all(|queue| {
         let clusters =
@@ -93,15 +94,15 @@ fn by_the_schedd(queues: &[Queue]) -> Option<RequestMultiplier> {
     RequestMultiplier::of(vec![if is_by_cluster { "ClusterId" } else { "GlobalJobId" }.into()], counts)
 }
 
-impl<'a> Queue<'a> {
-    fn of(scene: &PoolView, judge: &Judge, submitter: &'a SubmitterView) -> InTime<Self> {
+impl<'a> SubmitterRequests<'a> {
+    fn of(pool: &PoolView, evaluator: &TimedEvaluator, submitter: &'a SubmitterView) -> InTime<Self> {
         let hasher = RandomState::default();
         let count = submitter.requests.len();
-        let asked: Vec<_> = scene.significant.iter().filter(|name| !RequestView::is_shared(name)).collect();
+        let asked: Vec<_> = pool.significant.iter().filter(|name| !RequestView::is_shared(name)).collect();
         let mut signatures = vec![0_u64; count];
         let mut columns = HashMap::<&Name, Vec<u64>>::default();
         for (index, RequestView { ad, .. }) in submitter.requests.iter().enumerate() {
-            judge.tick()?;
+            evaluator.tick()?;
             let is_read = |name: &Name| ad.iter().any(|attribute| attribute.own_references().contains(name));
             let counts = |name: &Name| RequestView::is_shared(name) || asked.contains(&name) || is_read(name);
             for attribute in ad.iter().filter(|attribute| counts(attribute.name())) {
@@ -158,7 +159,7 @@ impl RequestMultiplier {
     }
 
     /// Finds who makes the attributes significant, and says what to do.
-    fn blame(&mut self, scene: &PoolView, judge: &Judge) -> InTime<()> {
+    fn find_sources(&mut self, pool: &PoolView, evaluator: &TimedEvaluator) -> InTime<()> {
         let names: Vec<_> = self.attributes.iter().map(|name| Name::new(name)).collect();
         let list = self.attributes.join(" and ");
         let is_essential = |name: &Name| {
@@ -170,7 +171,7 @@ impl RequestMultiplier {
             );
             return Ok(());
         }
-        let asked: Vec<_> = names.iter().filter(|name| scene.significant.contains(name)).collect();
+        let asked: Vec<_> = names.iter().filter(|name| pool.significant.contains(name)).collect();
         if asked.is_empty() {
             self.advice = format!(
                 "The negotiator does not ask for {list}: the jobs' own expressions or the schedd's config do, or the schedd \
@@ -179,14 +180,14 @@ impl RequestMultiplier {
             );
             return Ok(());
         }
-        for (knob, expr) in &scene.policies {
+        for (knob, expr) in &pool.policies {
             if !references(expr, &asked).is_empty() {
                 self.knobs.push((*knob).into());
             }
         }
         let mut known = HashMap::<*const Expr, Vec<(ReferenceScope, &Name)>>::default();
-        let scanned = spread(&scene.slots).try_for_each(|slot| {
-            judge.tick()?;
+        let scanned = evenly_spread(&pool.slots).try_for_each(|slot| {
+            evaluator.tick()?;
             let mut refers = |expr: &Expr, slot: &Ad| {
                 let references = known.entry(expr).or_insert_with(|| references(expr, &asked));
                 references.iter().any(|(side, name)| *side == ReferenceScope::Target || slot.get(name).is_none())

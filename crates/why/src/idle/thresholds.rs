@@ -6,7 +6,7 @@
 use eyrie_classad::{Ad, Expr, Name, ReferenceScope, Value};
 use foldhash::{HashMap, HashSet};
 
-use crate::judge::{InTime, Judge, Traced};
+use crate::evaluator::{InTime, TimedEvaluator, TracedAd};
 
 /// Those that the most jobs have.
 const MOST_THRESHOLDS: usize = 16;
@@ -17,7 +17,7 @@ pub(super) struct Comparands {
     demand: Expr,
 }
 
-pub(super) struct Threshold {
+pub(super) struct RequestThreshold {
     supply: Name,
     /// The amounts hold for a slot that has none of these. `RequestMemory` often looks for `MemoryUsage`.
     unless: Vec<Name>,
@@ -37,7 +37,7 @@ impl Comparands {
 
 /// A slot's `TARGET.demand <= supply` or `(TARGET.demand - discount) <= supply`. If it refuses a job, it refuses each
 /// that asks for more and agrees on what the rest of it reads.
-pub(super) struct Cap {
+pub(super) struct SlotCap {
     pub(super) demand: Name,
     /// `TARGET.demand`
     reference: Expr,
@@ -45,7 +45,7 @@ pub(super) struct Cap {
     pub(super) rest: Expr,
 }
 
-impl Cap {
+impl SlotCap {
     pub(super) fn of(clause: &str) -> Option<Self> {
         let (left, supply) = clause.rsplit_once(" <= ")?;
         Expr::parse(supply).ok()?.as_reference()?;
@@ -74,20 +74,20 @@ impl Cap {
 }
 
 /// What each job asks for, as far as that is a number that depends on nothing but the job. Otherwise it is NaN.
-pub(super) fn amounts(judge: &Judge, jobs: &[&Ad], cap: &Cap) -> InTime<Vec<f64>> {
+pub(super) fn amounts(evaluator: &TimedEvaluator, jobs: &[&Ad], cap: &SlotCap) -> InTime<Vec<f64>> {
     let bare = Ad::default();
     let amount = |&job: &&Ad| {
-        let slot = Traced::new(&bare);
-        let amount = exact(&cap.reference.eval(&judge.facing(&slot, job)?));
+        let slot = TracedAd::new(&bare);
+        let amount = exact(&cap.reference.eval(&evaluator.facing(&slot, job)?));
         Ok(amount.filter(|_| slot.into_read().is_some_and(|read| read.is_empty())).unwrap_or(f64::NAN))
     };
     jobs.iter().map(amount).collect()
 }
 
-impl Threshold {
+impl RequestThreshold {
     /// `clauses` gives jobs, by index, with such a clause of theirs. An amount that reads what was `opened` is unsure.
     pub(super) fn all<'c>(
-        judge: &Judge,
+        evaluator: &TimedEvaluator,
         jobs: &[&Ad],
         clauses: impl Iterator<Item = (usize, &'c Comparands)>,
         opened: &HashSet<&Name>,
@@ -95,9 +95,9 @@ impl Threshold {
         let bare = Ad::default();
         let mut found = HashMap::<_, Vec<_>>::default();
         for (job, Comparands { supply, demand }) in clauses {
-            let my = Traced::new(jobs[job]);
-            let slot = Traced::new(&bare);
-            let amount = exact(&demand.eval(&judge.facing(&my, &slot)?));
+            let my = TracedAd::new(jobs[job]);
+            let slot = TracedAd::new(&bare);
+            let amount = exact(&demand.eval(&evaluator.facing(&my, &slot)?));
             let is_sure = |read: Vec<Name>| !read.iter().any(|name| opened.contains(name));
             if let (Some(amount), Some(unless), true) = (amount, slot.into_read(), my.into_read().is_some_and(is_sure))
             {

@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 
 use eyrie_classad::{Ad, Expr, Value};
 
-use crate::judge::{InTime, Judge};
+use crate::evaluator::{InTime, TimedEvaluator};
 
 /// Each operator, and what takes its place so that the new constant itself passes.
 const OPERATORS: [(&str, &str); 7] =
     [(">=", ">="), (">", ">="), ("<=", "<="), ("<", "<="), ("==", "=="), ("=?=", "=?="), ("is", "is")];
-const LONGEST_CONSTANT: usize = 100;
+const MAX_CONSTANT_BYTES: usize = 100;
 
-pub(super) struct Comparison {
+pub(super) struct ConstantComparison {
     subject: Expr,
     operator: &'static str,
     /// `None` for a string.
@@ -22,7 +22,7 @@ pub(super) struct Comparison {
     constant_first: bool,
 }
 
-impl Comparison {
+impl ConstantComparison {
     pub(super) fn of(clause: &str) -> Option<Self> {
         OPERATORS.iter().find_map(|&(written, operator)| {
             let (left, right) = clause.split_once(&format!(" {written} "))?;
@@ -37,13 +37,13 @@ impl Comparison {
     }
 
     /// The clause with the nearest number that one of the slots has, or with their commonest string.
-    pub(super) fn nearest(&self, judge: &Judge, job: &Ad, slots: &[&Ad]) -> InTime<Option<String>> {
+    pub(super) fn nearest(&self, evaluator: &TimedEvaluator, job: &Ad, slots: &[&Ad]) -> InTime<Option<String>> {
         let mut costs = BTreeMap::<String, f64>::new();
         for &slot in slots {
-            let value = self.subject.eval(&judge.facing(job, slot)?);
+            let value = self.subject.eval(&evaluator.facing(job, slot)?);
             match (self.number, number(&value), value.as_str()) {
                 (Some(wanted), Some(found), _) => _ = costs.insert(value.to_string(), (wanted - found).abs()),
-                (None, _, Some(text)) if text.len() <= LONGEST_CONSTANT => {
+                (None, _, Some(text)) if text.len() <= MAX_CONSTANT_BYTES => {
                     *costs.entry(value.to_string()).or_default() -= 1.0
                 }
                 _ => {}

@@ -5,49 +5,54 @@ use std::collections::BTreeMap;
 use eyrie_classad::{Ad, Binding, EvalScope, Expr, Name, Value};
 use eyrie_job::attr;
 
-use super::census::{Census, LONGEST_CLAUSE, Miss, resource_of};
-use super::comparison::Comparison;
-use crate::clauses::Clauses;
-use crate::judge::{InTime, Judge};
+use super::comparison::ConstantComparison;
+use super::slot_survey::{MAX_CLAUSE_BYTES, SlotSurvey, UnmatchedSlot, resource_of};
+use crate::clauses::RequirementsClauses;
+use crate::evaluator::{InTime, TimedEvaluator};
 use crate::report::{counted, excerpt};
 use crate::slot::resources;
 use crate::{SuggestedChange, Suggestion};
 
 const MOST_SUGGESTIONS: usize = 6;
-const MOST_LEVERS: usize = 16;
+const MAX_DECIDING_REQUESTS: usize = 16;
 const MOST_CONSTANTS: usize = 16;
 /// How many of the nearest slots are tried when no single change is enough.
 const MOST_COMBINATIONS: usize = 64;
 /// Beyond any real request, and far from overflow.
 const LARGEST_REQUEST: i64 = 1 << 53;
 
-struct Search<'s> {
-    judge: &'s Judge<'s>,
+struct SuggestionSearch<'s> {
+    evaluator: &'s TimedEvaluator<'s>,
     job: &'s Ad,
-    clauses: &'s Clauses<'s>,
+    clauses: &'s RequirementsClauses<'s>,
     /// The text of each clause.
     texts: Vec<String>,
-    misses: &'s [Miss],
+    misses: &'s [UnmatchedSlot],
     noun: &'static str,
 }
 
 /// The job with one request changed, at less cost than a new ad.
-struct Trial<'t> {
+struct JobWithAmount<'t> {
     job: &'t Ad,
     request: &'t Name,
     amount: i64,
 }
 
 /// What was found stays in `found` if time runs out.
-pub(super) fn gather(judge: &Judge, job: &Ad, census: &Census, found: &mut Vec<Suggestion>) -> InTime<()> {
-    let (misses, noun) = match (census.counts.free, census.counts.busy) {
-        (0, 0) => (&census.misses, "slot"),
-        (0, _) => (&census.leftovers, "free slot"),
+pub(super) fn gather(
+    evaluator: &TimedEvaluator,
+    job: &Ad,
+    survey: &SlotSurvey,
+    found: &mut Vec<Suggestion>,
+) -> InTime<()> {
+    let (misses, noun) = match (survey.counts.free, survey.counts.busy) {
+        (0, 0) => (&survey.misses, "slot"),
+        (0, _) => (&survey.leftovers, "free slot"),
         _ => return Ok(()),
     };
-    let clauses = &census.job_clauses;
+    let clauses = &survey.job_clauses;
     let texts = clauses.list.iter().map(|clause| clause.expr.to_string()).collect();
-    let search = Search { judge, job, clauses, texts, misses, noun };
+    let search = SuggestionSearch { evaluator, job, clauses, texts, misses, noun };
     search.requests(found)?;
     search.clauses(found)?;
     if found.is_empty() {
@@ -57,18 +62,23 @@ pub(super) fn gather(judge: &Judge, job: &Ad, census: &Census, found: &mut Vec<S
     Ok(())
 }
 
-impl Search<'_> {
+impl SuggestionSearch<'_> {
     fn requests(&self, found: &mut Vec<Suggestion>) -> InTime<()> {
-        let mut levers: Vec<&Name> = Vec::new();
-        for lever in self.misses.iter().flat_map(|miss| &miss.levers) {
-            if levers.len() < MOST_LEVERS && !levers.contains(&lever) {
-                levers.push(lever);
+        let mut deciding_requests: Vec<&Name> = Vec::new();
+        for request_name in self.misses.iter().flat_map(|miss| &miss.deciding_requests) {
+            if deciding_requests.len() < MAX_DECIDING_REQUESTS && !deciding_requests.contains(&request_name) {
+                deciding_requests.push(request_name);
             }
         }
         let mut nearest = Vec::new();
-        for request in levers.into_iter().filter_map(|lever| Some(self.job.get(lever)?.name())) {
-            let slots: Vec<_> =
-                self.misses.iter().filter(|miss| miss.levers.contains(request)).map(|miss| &miss.slot).collect();
+        for request in deciding_requests.into_iter().filter_map(|request_name| Some(self.job.get(request_name)?.name()))
+        {
+            let slots: Vec<_> = self
+                .misses
+                .iter()
+                .filter(|miss| miss.deciding_requests.contains(request))
+                .map(|miss| &miss.slot)
+                .collect();
             if let Some((current, amount)) = self.nearest_amount(request, &slots)? {
                 let size = current.abs_diff(amount) as f64 / current.max(amount).max(1) as f64;
                 nearest.push((size, SuggestedChange::Set { attribute: request.to_string(), value: amount }));
@@ -89,7 +99,7 @@ impl Search<'_> {
         let least = i64::from(["Cpus", "Memory", "Disk"].iter().any(|name| name.eq_ignore_ascii_case(resource)));
         let mut best: Option<i64> = None;
         for &slot in slots {
-            let works = |amount| self.judge.matches(&Trial { job: self.job, request, amount }, slot);
+            let works = |amount| self.evaluator.matches(&JobWithAmount { job: self.job, request, amount }, slot);
             let mut probes = self.constants(slot, request)?;
             probes.extend(slot.int(resource).into_iter().chain([least]));
             probes.extend(best.map(|best| best + (current - best).signum()));
@@ -113,20 +123,20 @@ impl Search<'_> {
     }
 
     fn amount(&self, request: &Name, slot: &Ad) -> InTime<Option<i64>> {
-        let amount = self.judge.facing(self.job, slot)?.attribute(request).as_int();
+        let amount = self.evaluator.facing(self.job, slot)?.attribute(request).as_int();
         Ok(amount.filter(|amount| (0..=LARGEST_REQUEST).contains(amount)))
     }
 
     /// The numbers in those of the slot's attributes that name the request, as in `START = RequestCpus == 8`.
     fn constants(&self, slot: &Ad, request: &Name) -> InTime<Vec<i64>> {
-        self.judge.tick()?;
+        self.evaluator.tick()?;
         let mut constants = Vec::new();
-        for clause in Clauses::of(slot, &self.judge.requirements).list {
+        for clause in RequirementsClauses::of(slot, &self.evaluator.requirements).list {
             let mut names_it = false;
             clause.expr.references(&mut |_, name| names_it |= name == request);
             // That one is known to compare with what the slot has.
             if names_it && !clause.within.is("WithinResourceLimits") {
-                let text = excerpt(clause.expr, LONGEST_CLAUSE);
+                let text = excerpt(clause.expr, MAX_CLAUSE_BYTES);
                 let words = text.split(|letter: char| !letter.is_ascii_alphanumeric());
                 constants.extend(words.filter_map(|word| word.parse::<i64>().ok()));
             }
@@ -139,7 +149,7 @@ impl Search<'_> {
     fn clauses(&self, found: &mut Vec<Suggestion>) -> InTime<()> {
         let mut culprits = BTreeMap::<usize, Vec<&Ad>>::new();
         for miss in self.misses.iter().filter(|miss| !miss.refuses_job) {
-            self.judge.tick()?;
+            self.evaluator.tick()?;
             if let [first, rest @ ..] = &miss.refusing[..]
                 && rest.iter().all(|&other| self.texts[other] == self.texts[*first])
                 && !self.checks_request(*first, &miss.slot)
@@ -151,8 +161,8 @@ impl Search<'_> {
         culprits.sort_by_key(|(_, slots)| std::cmp::Reverse(slots.len()));
         culprits.truncate(MOST_SUGGESTIONS);
         for (clause, slots) in &culprits {
-            if let Some(comparison) = Comparison::of(clause)
-                && let Some(with) = comparison.nearest(self.judge, self.job, slots)?
+            if let Some(comparison) = ConstantComparison::of(clause)
+                && let Some(with) = comparison.nearest(self.evaluator, self.job, slots)?
             {
                 found.extend(
                     self.verify(vec![SuggestedChange::Replace { clause: clause.to_string(), with }], self.misses)?,
@@ -171,7 +181,7 @@ impl Search<'_> {
         self.clauses.list[clause].expr.references(&mut |_, name| names.push(name.clone()));
         let is_compared =
             |resource: &str| slot.attribute(resource).is_some() && names.iter().any(|name| name.is(resource));
-        names.iter().filter_map(resource_of).take(MOST_LEVERS).any(is_compared)
+        names.iter().filter_map(resource_of).take(MAX_DECIDING_REQUESTS).any(is_compared)
     }
 
     /// The fewest changes that fit the job to one of the nearest slots.
@@ -203,8 +213,9 @@ impl Search<'_> {
         }
         let Some(job) = self.changed(&changes) else { return Ok(changes) };
         for (index, (clause, text)) in self.clauses.list.iter().zip(&self.texts).enumerate() {
-            if !clause.expr.eval(&self.judge.facing(&job, slot)?).is_true() && !self.texts[..index].contains(text) {
-                let nearer = Comparison::of(text).map_or(Ok(None), |own| own.nearest(self.judge, &job, &[slot]))?;
+            if !clause.expr.eval(&self.evaluator.facing(&job, slot)?).is_true() && !self.texts[..index].contains(text) {
+                let nearer =
+                    ConstantComparison::of(text).map_or(Ok(None), |own| own.nearest(self.evaluator, &job, &[slot]))?;
                 let clause = text.clone();
                 changes.push(match nearer {
                     Some(with) => SuggestedChange::Replace { clause, with },
@@ -216,12 +227,14 @@ impl Search<'_> {
     }
 
     /// `None` unless the changed job matches one of the slots.
-    fn verify(&self, mut changes: Vec<SuggestedChange>, misses: &[Miss]) -> InTime<Option<Suggestion>> {
+    fn verify(&self, mut changes: Vec<SuggestedChange>, misses: &[UnmatchedSlot]) -> InTime<Option<Suggestion>> {
         let Some(job) = self.changed(&changes).filter(|_| !changes.is_empty()) else { return Ok(None) };
-        let matching =
-            misses.iter().map(|miss| self.judge.matches(&job, &miss.slot).map(usize::from)).sum::<InTime<usize>>()?;
+        let matching = misses
+            .iter()
+            .map(|miss| self.evaluator.matches(&job, &miss.slot).map(usize::from))
+            .sum::<InTime<usize>>()?;
         for change in &mut changes {
-            let shorten = |text: &mut String| *text = excerpt(&text, LONGEST_CLAUSE);
+            let shorten = |text: &mut String| *text = excerpt(&text, MAX_CLAUSE_BYTES);
             match change {
                 SuggestedChange::Set { .. } => {}
                 SuggestedChange::Replace { clause, with } => [clause, with].into_iter().for_each(shorten),
@@ -256,7 +269,7 @@ impl Search<'_> {
     }
 }
 
-impl EvalScope for Trial<'_> {
+impl EvalScope for JobWithAmount<'_> {
     fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
         if name == self.request { Some(Binding::Value(Value::Int(self.amount))) } else { self.job.lookup(name) }
     }

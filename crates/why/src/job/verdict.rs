@@ -2,25 +2,25 @@
 
 use eyrie_classad::Ad;
 
-use super::Case;
+use super::JobContext;
 use crate::report::{counted, excerpt};
 use crate::{JobOrCluster, JobReport, MatchObstacle, PoolView, Reason, ScheddContact, SlotCounts, SubmitterView};
 
-type Verdict = (Reason, String);
+type ReasonAndText = (Reason, String);
 
 /// `is_excluded` is by `NEGOTIATOR_JOB_CONSTRAINT`.
 pub(super) fn give(
-    scene: &PoolView,
-    case: &Case,
+    pool: &PoolView,
+    context: &JobContext,
     id: JobOrCluster,
     is_excluded: bool,
     slots: &SlotCounts,
 ) -> JobReport {
-    let submitter = case.submitter.map(|index| &scene.submitters[index]);
-    let (reason, explanation) = match (submitter, scene.job_constraint.filter(|_| is_excluded)) {
+    let submitter = context.submitter.map(|index| &pool.submitters[index]);
+    let (reason, explanation) = match (submitter, pool.job_constraint.filter(|_| is_excluded)) {
         (Some(submitter), None) | (Some(submitter @ SubmitterView { contact: ScheddContact::Excluded, .. }), _) => {
             let absent = submitter.contact.reason().map(|reason| (reason, of_contact(submitter)));
-            absent.or_else(|| of_slots(scene, slots)).unwrap_or_else(|| of_turn(scene, case, submitter, slots))
+            absent.or_else(|| of_slots(pool, slots)).unwrap_or_else(|| of_turn(pool, context, submitter, slots))
         }
         (_, Some(constraint)) => {
             let constraint = excerpt(constraint, 300);
@@ -34,7 +34,7 @@ pub(super) fn give(
     };
     let mut report = JobReport::new(id, reason, explanation);
     if let (Reason::ConcurrencyLimit, Some(MatchObstacle::Limit(name))) =
-        (reason, case.request.and_then(|own| own.hold.as_ref()))
+        (reason, context.request.and_then(|own| own.obstacle.as_ref()))
     {
         report.limit = Some(excerpt(name, 300));
     }
@@ -68,7 +68,7 @@ pub(super) fn of_features(job: &Ad, declining: usize) -> Option<String> {
 }
 
 /// `None` if some slot could take the job, now or later.
-fn of_slots(scene: &PoolView, slots: &SlotCounts) -> Option<Verdict> {
+fn of_slots(pool: &PoolView, slots: &SlotCounts) -> Option<ReasonAndText> {
     let examined = counted(slots.examined, "slot");
     let matching = counted(slots.matching, "slot");
     Some(if slots.total == 0 {
@@ -81,7 +81,7 @@ fn of_slots(scene: &PoolView, slots: &SlotCounts) -> Option<Verdict> {
         let accepted = slots.accepted_by_job;
         (Reason::SlotRequirements, format!("It accepts {accepted} of {examined}, but none of those accepts it."))
     } else if slots.excluded == slots.matching {
-        let constraint = scene.slot_constraint.map_or(String::new(), |constraint| excerpt(constraint, 300));
+        let constraint = pool.slot_constraint.map_or(String::new(), |constraint| excerpt(constraint, 300));
         let explanation = format!("It matches {matching}, but NEGOTIATOR_SLOT_CONSTRAINT admits none: {constraint}");
         (Reason::SlotConstraint, explanation)
     } else if slots.offline + slots.busy + slots.free == 0 {
@@ -91,25 +91,23 @@ fn of_slots(scene: &PoolView, slots: &SlotCounts) -> Option<Verdict> {
     })
 }
 
-fn of_turn(scene: &PoolView, case: &Case, submitter: &SubmitterView, slots: &SlotCounts) -> Verdict {
-    let hold = case.request.and_then(|request| request.hold.as_ref());
-    let holds = |kind: MatchObstacle| hold == Some(&kind) || submitter.bound == Some(kind);
+fn of_turn(pool: &PoolView, context: &JobContext, submitter: &SubmitterView, slots: &SlotCounts) -> ReasonAndText {
+    let obstacle = context.request.and_then(|request| request.obstacle.as_ref());
+    let holds = |kind: MatchObstacle| obstacle == Some(&kind) || submitter.bound == Some(kind);
     let user = excerpt(&submitter.user, 300);
     let usage = submitter.usage;
-    let rivals = scene
-        .submitters
-        .iter()
-        .filter(|other| other.user != submitter.user && other.contact == ScheddContact::Answered);
+    let rivals =
+        pool.submitters.iter().filter(|other| other.user != submitter.user && other.contact == ScheddContact::Answered);
     let best_rival = rivals.map(|rival| rival.priority).min_by(f64::total_cmp);
 
     // A schedd may list only the head of its queue, and the job may be one of the rest.
     let is_all_listed = submitter.idle_jobs <= submitter.requests.iter().map(|request| request.count).sum();
-    let is_served = case.request.is_some_and(|request| request.count == 0);
+    let is_served = context.request.is_some_and(|request| request.count == 0);
     if is_served && is_all_listed {
         let explanation =
             "The schedd was given a slot for it. If it stays idle, the claim fails; see the schedd's log.";
         (Reason::Matched, explanation.into())
-    } else if let Some(MatchObstacle::Limit(name)) = hold {
+    } else if let Some(MatchObstacle::Limit(name)) = obstacle {
         (Reason::ConcurrencyLimit, format!("The concurrency limit {} has no room for it.", excerpt(name, 300)))
     } else if holds(MatchObstacle::Ceiling) {
         let advice = "condor_userprio -setceiling changes it";
@@ -117,7 +115,7 @@ fn of_turn(scene: &PoolView, case: &Case, submitter: &SubmitterView, slots: &Slo
     } else if holds(MatchObstacle::Quota) {
         let group = excerpt(&submitter.group, 300);
         (Reason::Quota, format!("The quota of group {group} has no room for it; see condor_userprio -quotas."))
-    } else if hold == Some(&MatchObstacle::Share)
+    } else if obstacle == Some(&MatchObstacle::Share)
         || (holds(MatchObstacle::Share) && slots.free == 0 && slots.busy > 0 && best_rival.is_some())
     {
         let rival = best_rival.map_or(String::new(), |best| format!(" The best of the others who wait has {best:.2}."));
@@ -127,7 +125,7 @@ fn of_turn(scene: &PoolView, case: &Case, submitter: &SubmitterView, slots: &Slo
         (Reason::Offline, format!("It matches only what is offline: {}.", counted(slots.offline, "slot")))
     } else if slots.free == 0 {
         let preemption =
-            if hold == Some(&MatchObstacle::Preemption) { " The pool's policy lets it preempt none." } else { "" };
+            if obstacle == Some(&MatchObstacle::Preemption) { " The pool's policy lets it preempt none." } else { "" };
         (Reason::AllBusy, format!("It matches {}, but none has room now.{preemption}", counted(slots.busy, "slot")))
     } else {
         let free = counted(slots.free, "free slot");
@@ -136,7 +134,7 @@ fn of_turn(scene: &PoolView, case: &Case, submitter: &SubmitterView, slots: &Slo
                 Reason::OutOfTime,
                 format!("It matches {free}, but a NEGOTIATOR_MAX_TIME_PER_* limit ended the turn of {user}."),
             )
-        } else if case.request.is_none() || is_served {
+        } else if context.request.is_none() || is_served {
             let causes = "it is new, or the schedd offers only the jobs ahead of it, by a limit such as MAX_JOBS_RUNNING or \
                           MAX_CONCURRENT_UPLOADS_PER_USER";
             (Reason::NotOffered, format!("It matches {free}, but was not among the schedd's last requests: {causes}."))

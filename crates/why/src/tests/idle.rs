@@ -1,7 +1,7 @@
 use super::*;
 use crate::SlotAvailability::{Claimed, Free, Matched, Offline};
 
-fn cause(pool: &Pool) -> Reason {
+fn cause(pool: &TestPool) -> Reason {
     let causes: Vec<_> = pool.idle().causes.into_keys().collect();
     assert_eq!(causes.len(), 1, "{causes:?}");
     causes[0]
@@ -26,7 +26,7 @@ fn each_idle_slot_gets_its_cause() {
         (Matched, "", Reason::Matched),
         (Claimed, r#"Activity = "Idle""#, Reason::ClaimedIdle),
     ] {
-        let pool = Pool { slot_constraint: expr("Banned =!= true"), ..Pool::default() };
+        let pool = TestPool { slot_constraint: expr("Banned =!= true"), ..TestPool::default() };
         let jobs = ["RequestCpus = 2; Requirements = Bad =!= true", "RequestCpus = 2; Requirements = false"];
         assert_eq!(cause(&pool.with(availability, &format!("Cpus = 2; {slot}")).queue(&jobs)), expected, "{slot}");
     }
@@ -34,10 +34,10 @@ fn each_idle_slot_gets_its_cause() {
 
 #[test]
 fn a_slot_that_fits_a_job_is_idle_for_the_negotiators_reason() {
-    assert_eq!(cause(&Pool::of(&[""])), Reason::NoIdleJobs);
-    let cases: [(Edit, _); 8] = [
-        (|ann| ann.requests[0].hold = Some(MatchObstacle::Quota), Reason::Quota),
-        (|ann| ann.requests[0].hold = Some(MatchObstacle::Limit("matlab".into())), Reason::ConcurrencyLimit),
+    assert_eq!(cause(&TestPool::of(&[""])), Reason::NoIdleJobs);
+    let cases: [(SubmitterEdit, _); 8] = [
+        (|ann| ann.requests[0].obstacle = Some(MatchObstacle::Quota), Reason::Quota),
+        (|ann| ann.requests[0].obstacle = Some(MatchObstacle::Limit("matlab".into())), Reason::ConcurrencyLimit),
         (|ann| ann.bound = Some(MatchObstacle::Ceiling), Reason::Ceiling),
         (|ann| ann.requests[0].count = 0, Reason::NoIdleJobs),
         (|ann| ann.requests.clear(), Reason::NotOffered),
@@ -46,7 +46,7 @@ fn a_slot_that_fits_a_job_is_idle_for_the_negotiators_reason() {
         (|ann| (ann.contact, ann.requests) = (ScheddContact::Excluded, Vec::new()), Reason::SubmitterConstraint),
     ];
     for (change, expected) in cases {
-        let mut pool = Pool::of(&[""]).queue(&[""]);
+        let mut pool = TestPool::of(&[""]).queue(&[""]);
         change(&mut pool.submitters[0]);
         assert_eq!(cause(&pool), expected);
     }
@@ -63,8 +63,8 @@ fn cores_are_counted_once_and_summed_by_site() {
         "Cpus = 0",
         r#"Cpus = real("NaN")"#,
     ];
-    let pool =
-        Pool::of(&slots).with(Claimed, r#"GLIDEIN_Site = "north"; Cpus = 5; DynamicSlot = true; Activity = "Busy""#);
+    let pool = TestPool::of(&slots)
+        .with(Claimed, r#"GLIDEIN_Site = "north"; Cpus = 5; DynamicSlot = true; Activity = "Busy""#);
     let sites = |report: IdleReport| {
         report.sites.into_iter().map(|site| format!("{} {}", site.site, site.idle_cores)).collect::<Vec<_>>()
     };
@@ -72,13 +72,13 @@ fn cores_are_counted_once_and_summed_by_site() {
     assert_eq!((report.idle_cores, report.total_cores), (10.0, 15.0));
     assert_eq!(report.sites[0].causes, [(Reason::Retiring, 2.0), (Reason::NoIdleJobs, 3.0)].into());
     assert_eq!(sites(report), ["north 5", "south 4", "(none) 1"]);
-    assert_eq!(sites(pool.view(|scene| explain_idle(scene, expr("Cpus > 2").as_ref()))), ["true 7", "false 3"]);
+    assert_eq!(sites(pool.view(|view| explain_idle(view, expr("Cpus > 2").as_ref()))), ["true 7", "false 3"]);
 }
 
 #[test]
 fn endless_sites_are_folded_into_one_row() {
     let slots: Vec<_> = (0..2100).map(|n| format!("Site = {n}")).collect();
-    let sites = Pool::of(&slots.iter().map(String::as_str).collect::<Vec<_>>()).idle().sites;
+    let sites = TestPool::of(&slots.iter().map(String::as_str).collect::<Vec<_>>()).idle().sites;
     assert_eq!((sites.len(), &*sites[2000].site, sites[2000].idle_cores), (2001, "(others)", 100.0));
 }
 
@@ -86,7 +86,7 @@ fn endless_sites_are_folded_into_one_row() {
 fn thousands_of_amounts_cost_a_few_evaluations_when_only_the_slot_compares_them() {
     let limits =
         r#"WithinResourceLimits = (TARGET.RequestDisk - ifThenElse(Kept =?= "a (", 5, 0)) <= MY.Disk; Disk = 10"#;
-    let mut pool = Pool { ticks: Some(25_000), ..Pool::of(&[limits; 100]) };
+    let mut pool = TestPool { ticks: Some(25_000), ..TestPool::of(&[limits; 100]) };
     let jobs = (0..2000).map(|n| job(&format!("Requirements = true; RequestDisk = {}", 2100 - n)));
     pool.submitters.push(submitter("ann@x", jobs));
     assert_eq!(cause(&pool), Reason::ShortOfDisk);
@@ -94,7 +94,7 @@ fn thousands_of_amounts_cost_a_few_evaluations_when_only_the_slot_compares_them(
 
 #[test]
 fn a_slot_costs_its_distinct_refusals_and_not_every_request() {
-    let mut pool = Pool::of(&["Disk = 10; START = TARGET.Project > 2"; 100]);
+    let mut pool = TestPool::of(&["Disk = 10; START = TARGET.Project > 2"; 100]);
     let jobs = (0..2000).map(|n| job(&format!("Project = {}; RequestDisk = {}", n % 4, 100 + n)));
     pool.submitters.push(submitter("ann@x", jobs));
     // Far fewer than the 200,000 pairs.

@@ -4,7 +4,7 @@ use crate::SlotAvailability::{Claimed, Free, Matched, Offline};
 const CARVED: &str = "PartitionableSlot = true; TotalSlotCpus = 8; TotalSlotMemory = 8000; TotalSlotDisk = 1000.0";
 
 fn suggestions(slots: &[&str], job: &str) -> Vec<String> {
-    Pool::of(slots).queue(&[job]).why_first().suggestions.into_iter().map(|suggestion| suggestion.text).collect()
+    TestPool::of(slots).queue(&[job]).why_first().suggestions.into_iter().map(|suggestion| suggestion.text).collect()
 }
 
 fn counts(clauses: &[ClauseCount]) -> Vec<(&str, &str, usize, usize)> {
@@ -13,7 +13,7 @@ fn counts(clauses: &[ClauseCount]) -> Vec<(&str, &str, usize, usize)> {
 
 #[test]
 fn the_slots_decide_the_reason_in_the_order_in_which_a_job_meets_them() {
-    let mut pool = Pool { slot_constraint: expr("Banned =!= true"), ..Pool::default() }.queue(&[""]);
+    let mut pool = TestPool { slot_constraint: expr("Banned =!= true"), ..TestPool::default() }.queue(&[""]);
     assert_eq!(pool.why_first().reason, Reason::NoSlots);
     for (availability, slot, reason) in [
         (Free, "Memory = 1", Reason::JobRequirements),
@@ -38,7 +38,7 @@ fn the_slots_decide_the_reason_in_the_order_in_which_a_job_meets_them() {
 #[test]
 fn a_job_that_no_worker_can_run_is_told_which_feature_they_lack() {
     let slot = format!("START = EyrieSupportsJob; EyrieSupportsJob = {}", eyrie_support::slot_requirement());
-    let explain = |slots: &[&str], job| Pool::of(slots).queue(&[job]).why_first().explanation;
+    let explain = |slots: &[&str], job| TestPool::of(slots).queue(&[job]).why_first().explanation;
     let job = "JobUniverse = 5; OAuthServicesNeeded = \"box\"; WantDocker = true";
     let explanation = explain(&[&slot], job);
     let expected =
@@ -53,15 +53,15 @@ fn a_job_that_no_worker_can_run_is_told_which_feature_they_lack() {
 
 #[test]
 fn what_the_negotiator_found_decides_once_some_slot_matches() {
-    let cases: [(Edit, _); 14] = [
+    let cases: [(SubmitterEdit, _); 14] = [
         (|ann| ann.contact = ScheddContact::Excluded, Reason::SubmitterConstraint),
         (|ann| ann.contact = ScheddContact::Skipped, Reason::Skipped),
         (|ann| ann.contact = ScheddContact::Awaited, Reason::NotYetConsidered),
         (|ann| ann.contact = ScheddContact::Failed("refused".into()), Reason::ScheddUnreachable),
         (|ann| ann.schedd = "another".into(), Reason::NotYetConsidered),
-        (|ann| ann.requests[0].hold = Some(MatchObstacle::Limit("matlab".into())), Reason::ConcurrencyLimit),
-        (|ann| ann.requests[0].hold = Some(MatchObstacle::Quota), Reason::Quota),
-        (|ann| ann.requests[0].hold = Some(MatchObstacle::Share), Reason::Priority),
+        (|ann| ann.requests[0].obstacle = Some(MatchObstacle::Limit("matlab".into())), Reason::ConcurrencyLimit),
+        (|ann| ann.requests[0].obstacle = Some(MatchObstacle::Quota), Reason::Quota),
+        (|ann| ann.requests[0].obstacle = Some(MatchObstacle::Share), Reason::Priority),
         (|ann| ann.bound = Some(MatchObstacle::Ceiling), Reason::Ceiling),
         (|ann| ann.bound = Some(MatchObstacle::Quota), Reason::Quota),
         (|ann| (ann.requests[0].count, ann.idle_jobs) = (0, 0), Reason::Matched),
@@ -70,19 +70,19 @@ fn what_the_negotiator_found_decides_once_some_slot_matches() {
         (|ann| ann.out_of_time = true, Reason::OutOfTime),
     ];
     for (change, reason) in cases {
-        let mut pool = Pool::of(&[""]).queue(&[""]);
+        let mut pool = TestPool::of(&[""]).queue(&[""]);
         change(&mut pool.submitters[0]);
         let report = pool.why(&job(""));
         assert_eq!(report.reason, reason);
         assert_eq!(report.limit.as_deref(), (reason == Reason::ConcurrencyLimit).then_some("matlab"));
     }
-    let pool = Pool { job_constraint: expr("RequestCpus > 1"), ..Pool::of(&[""]) }.queue(&[]);
+    let pool = TestPool { job_constraint: expr("RequestCpus > 1"), ..TestPool::of(&[""]) }.queue(&[]);
     assert_eq!(pool.why(&job("")).reason, Reason::JobConstraint);
 }
 
 #[test]
 fn a_full_share_is_the_reason_only_while_somebody_else_waits() {
-    let mut pool = Pool::default().with(Claimed, "").queue(&[""]);
+    let mut pool = TestPool::default().with(Claimed, "").queue(&[""]);
     pool.submitters[0].bound = Some(MatchObstacle::Share);
     assert_eq!(pool.why_first().reason, Reason::AllBusy);
     pool.submitters.push(submitter("bob@x", [job("")]));
@@ -100,7 +100,7 @@ fn a_job_that_does_not_wait_for_a_match_says_what_it_does() {
         ("JobUniverse = 12", Reason::NotNegotiated, "local universe"),
         ("JobCoolDownExpiration = 1060", Reason::CoolingDown, "60 s"),
     ] {
-        let report = Pool::of(&[""]).why(&job(changes));
+        let report = TestPool::of(&[""]).why(&job(changes));
         assert_eq!(report.reason, reason);
         assert!(report.explanation.contains(words), "{}", report.explanation);
     }
@@ -108,11 +108,11 @@ fn a_job_that_does_not_wait_for_a_match_says_what_it_does() {
 
 #[test]
 fn a_job_is_traced_to_its_group_and_to_the_request_that_stands_for_it() {
-    let mut pool = Pool::of(&[""]).queue(&[""]);
+    let mut pool = TestPool::of(&[""]).queue(&[""]);
     let requests = ["ClusterId = 7; AutoClusterId = 1; RequestMemory = 5", "ClusterId = 8; AutoClusterId = 2"];
     pool.submitters.push(submitter("physics.ann@y", requests.map(job)));
-    pool.submitters[1].requests[0].hold = Some(MatchObstacle::Ceiling);
-    pool.submitters[1].requests[1].hold = Some(MatchObstacle::Quota);
+    pool.submitters[1].requests[0].obstacle = Some(MatchObstacle::Ceiling);
+    pool.submitters[1].requests[1].obstacle = Some(MatchObstacle::Quota);
     for (changes, reason) in [
         ("ClusterId = 7", Reason::Ceiling),
         ("AutoClusterId = 1", Reason::Ceiling),
@@ -126,9 +126,9 @@ fn a_job_is_traced_to_its_group_and_to_the_request_that_stands_for_it() {
 
 #[test]
 fn without_its_ad_a_job_is_judged_by_its_request_or_by_its_schedd() {
-    let mut pool = Pool::of(&[""]).queue(&["RequestMemory = 5000", "ProcId = 3"]);
-    let ask = |pool: &Pool, id: &str| {
-        pool.view(|scene| explain_job(scene, id.parse().unwrap(), &["SUBMIT".into()], None)).reason
+    let mut pool = TestPool::of(&[""]).queue(&["RequestMemory = 5000", "ProcId = 3"]);
+    let ask = |pool: &TestPool, id: &str| {
+        pool.view(|view| explain_job(view, id.parse().unwrap(), &["SUBMIT".into()], None)).reason
     };
     assert_eq!(
         ["1.0", "1.3", "1", "2.0"].map(|id| ask(&pool, id)),
@@ -148,7 +148,7 @@ fn clauses_are_counted_through_attributes_and_summed_by_their_text() {
         "Disk = 1; Requirements = true",
         r#"Requirements = "Broken""#,
     ];
-    let report = Pool::of(&slots).queue(&[r#"Project = "p""#]).why_first();
+    let report = TestPool::of(&slots).queue(&[r#"Project = "p""#]).why_first();
     assert_eq!(
         counts(&report.job_clauses),
         [
@@ -170,7 +170,7 @@ fn clauses_are_counted_through_attributes_and_summed_by_their_text() {
 #[test]
 fn a_partitionable_slot_is_judged_empty_and_its_children_are_not_counted() {
     let pool = |job| {
-        Pool::of(&[&format!("{CARVED}; Memory = 3000")])
+        TestPool::of(&[&format!("{CARVED}; Memory = 3000")])
             .with(Claimed, "DynamicSlot = true; Memory = 5000")
             .queue(&[job])
     };
@@ -188,8 +188,8 @@ fn an_empty_slot_has_its_devices_back() {
         GPUs_GPU_1a = [Capability = 8.6]"#;
     let wants =
         |least| format!("Wish = Capability > {least}; Requirements = countMatches(MY.Wish, TARGET.AvailableGPUs) >= 1");
-    assert_eq!(Pool::of(&[slot]).queue(&[&wants(8)]).why_first().reason, Reason::AllBusy);
-    assert_eq!(Pool::of(&[slot]).queue(&[&wants(9)]).why_first().reason, Reason::JobRequirements);
+    assert_eq!(TestPool::of(&[slot]).queue(&[&wants(8)]).why_first().reason, Reason::AllBusy);
+    assert_eq!(TestPool::of(&[slot]).queue(&[&wants(9)]).why_first().reason, Reason::JobRequirements);
 }
 
 #[test]
@@ -198,7 +198,7 @@ fn a_slot_that_refuses_only_because_it_is_taken_is_busy() {
         (Matched, r#"State = "Matched"; Requirements = false"#),
         (Claimed, r#"State = "Claimed"; START = State == "Unclaimed""#),
     ] {
-        let pool = Pool { slot_constraint: expr(r#"State == "Unclaimed""#), ..Pool::default() };
+        let pool = TestPool { slot_constraint: expr(r#"State == "Unclaimed""#), ..TestPool::default() };
         assert_eq!(pool.with(availability, slot).queue(&[""]).why_first().reason, Reason::AllBusy);
     }
 }
@@ -250,17 +250,17 @@ fn changes_are_combined_only_when_no_single_one_would_match() {
 #[test]
 fn an_analysis_that_runs_out_of_time_says_so_and_gives_an_even_sample() {
     let slots: Vec<_> = (0..1000).map(|n| if n < 500 { "" } else { "Memory = 1" }).collect();
-    let report = Pool { ticks: Some(4000), ..Pool::of(&slots) }.queue(&[""]).why_first();
+    let report = TestPool { ticks: Some(4000), ..TestPool::of(&slots) }.queue(&[""]).why_first();
     let counts = report.slots.unwrap();
     assert!(report.cut_short && report.notes[0].contains("sample"));
     assert!((50..500).contains(&counts.examined) && counts.free.abs_diff(counts.examined / 2) < 5, "{counts:?}");
-    assert_eq!(Pool { ticks: Some(0), ..Pool::of(&[""]) }.queue(&[""]).why_first().reason, Reason::NotExamined);
+    assert_eq!(TestPool { ticks: Some(0), ..TestPool::of(&[""]) }.queue(&[""]).why_first().reason, Reason::NotExamined);
 }
 
 #[test]
 fn a_report_holds_no_secret_and_no_endless_text() {
     let slot = format!(r#"ClaimId = "hush"; START = Note == "{}""#, "é".repeat(100_000));
-    let report = Pool::of(&[&slot]).queue(&[r#"Requirements = TARGET.ClaimId == "x""#]).why_first();
+    let report = TestPool::of(&[&slot]).queue(&[r#"Requirements = TARGET.ClaimId == "x""#]).why_first();
     let printed = format!("{report:?}");
     assert!(printed.contains("Note ==") && !printed.contains("hush") && printed.len() < 5000, "{printed}");
 }

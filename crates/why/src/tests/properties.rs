@@ -4,8 +4,8 @@ use eyrie_classad::EvalContext;
 use fastrand::Rng;
 
 use super::*;
-use crate::idle::{Sides, Sieve};
-use crate::judge::{Judge, spread};
+use crate::evaluator::{TimedEvaluator, evenly_spread};
+use crate::idle::{JobFinder, RequiredSides};
 
 /// Either ad may have any of these, so some read the attribute that they stand in.
 fn clause(rng: &mut Rng) -> String {
@@ -48,15 +48,16 @@ fn attributes(rng: &mut Rng, policy: &str, amount: &str) -> String {
     text
 }
 
-fn slots(rng: &mut Rng, count: usize) -> Pool {
-    (0..count).fold(Pool::default(), |pool, _| pool.with(SlotAvailability::Free, &attributes(rng, "START", "Memory")))
+fn slots(rng: &mut Rng, count: usize) -> TestPool {
+    (0..count)
+        .fold(TestPool::default(), |pool, _| pool.with(SlotAvailability::Free, &attributes(rng, "START", "Memory")))
 }
 
 fn accepts(my: &Ad, target: &Ad) -> bool {
     EvalContext::new(NOW).my(my).target(target).attribute(&Name::new("Requirements")).is_true()
 }
 
-fn matching(job: &Ad, pool: &Pool) -> usize {
+fn matching(job: &Ad, pool: &TestPool) -> usize {
     pool.slots.iter().filter(|(slot, _)| accepts(job, slot) && accepts(slot, job)).count()
 }
 
@@ -67,15 +68,16 @@ fn the_sieve_finds_the_job_that_trying_each_in_turn_finds() {
         let rng = &mut Rng::with_seed(seed);
         let count = rng.usize(..200);
         let jobs: Vec<_> = (0..count).map(|_| job(&attributes(rng, "Requirements", "RequestMemory"))).collect();
-        slots(rng, 20).view(|scene| {
-            let judge = Judge::until(scene, 1.0);
-            let mut sieve = Sieve::new(&judge, jobs.iter().collect()).ok().unwrap();
+        slots(rng, 20).view(|view| {
+            let evaluator = TimedEvaluator::until(view, 1.0);
+            let mut finder = JobFinder::new(&evaluator, jobs.iter().collect()).ok().unwrap();
             for (SlotView { ad: slot, .. }, sides) in
-                scene.slots.iter().flat_map(|slot| [(slot, Sides::Both), (slot, Sides::Job)])
+                view.slots.iter().flat_map(|slot| [(slot, RequiredSides::Both), (slot, RequiredSides::Job)])
             {
-                let plain =
-                    jobs.iter().position(|job| accepts(job, slot) && (sides == Sides::Job || accepts(slot, job)));
-                assert_eq!(sieve.first(slot, sides).ok(), Some(plain), "seed {seed}: {slot:?}");
+                let plain = jobs
+                    .iter()
+                    .position(|job| accepts(job, slot) && (sides == RequiredSides::Job || accepts(slot, job)));
+                assert_eq!(finder.first(slot, sides).ok(), Some(plain), "seed {seed}: {slot:?}");
                 late += usize::from(plain > Some(10));
             }
         });
@@ -140,7 +142,7 @@ fn no_nearer_request_than_the_suggested_one_matches() {
             )
         };
         let slots: Vec<_> = (0..8).map(slot).collect();
-        let pool = Pool::of(&slots.iter().map(String::as_str).collect::<Vec<_>>()).queue(&["RequestMemory = 150"]);
+        let pool = TestPool::of(&slots.iter().map(String::as_str).collect::<Vec<_>>()).queue(&["RequestMemory = 150"]);
         let value =
             (1..150).rev().find(|amount| matching(&job(&format!("RequestMemory = {amount}")), &pool) > 0).unwrap();
         assert_eq!(
@@ -155,7 +157,7 @@ fn no_nearer_request_than_the_suggested_one_matches() {
 fn a_spread_visits_everything_once() {
     for count in 0..300 {
         let items: Vec<_> = (0..count).collect();
-        let mut visited: Vec<_> = spread(&items).copied().collect();
+        let mut visited: Vec<_> = evenly_spread(&items).copied().collect();
         visited.sort_unstable();
         assert_eq!(visited, items);
     }
