@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 macro_rules! causes {
     ($($variant:ident = $name:literal, $fix:literal;)*) => {
+        /// The causes of refusal come first, and then those of loss.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize)]
         pub enum Cause {
             $(#[serde(rename = $name)] $variant,)*
@@ -53,7 +54,7 @@ causes! {
 }
 
 impl Cause {
-    /// Otherwise it is the loss of a worker that had been let in.
+    /// Whether the worker was kept out. Otherwise it had been let in, and was lost.
     pub fn is_refusal(self) -> bool {
         self < Self::Expired
     }

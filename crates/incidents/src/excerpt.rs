@@ -2,21 +2,25 @@
 
 use std::fmt::{self, Display, Write};
 
-/// As much of a peer's text as a report may hold. The rest is never printed, however long it is.
+/// At most `most_bytes` of a peer's text, and an ellipsis if there was more. The rest is never formatted, however long
+/// it is.
 pub fn excerpt(text: impl Display, most_bytes: usize) -> String {
-    struct BoundedText(String, usize);
+    struct BoundedText {
+        text: String,
+        most_bytes: usize,
+    }
 
     impl Write for BoundedText {
         fn write_str(&mut self, piece: &str) -> fmt::Result {
-            let end = piece.floor_char_boundary(self.1 - self.0.len());
-            self.0.push_str(&piece[..end]);
+            let end = piece.floor_char_boundary(self.most_bytes - self.text.len());
+            self.text.push_str(&piece[..end]);
             if end == piece.len() { Ok(()) } else { Err(fmt::Error) }
         }
     }
 
-    let mut out = BoundedText(String::new(), most_bytes);
+    let mut out = BoundedText { text: String::new(), most_bytes };
     if write!(out, "{text}").is_err() {
-        out.0.push('…');
+        out.text.push('…');
     }
-    out.0
+    out.text
 }

@@ -5,84 +5,30 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use eyrie_host::hash::SipHashMap;
-use serde::{Deserialize, Serialize};
 
 use crate::Cause;
 use crate::excerpt;
+use crate::report::{CauseTally, IncidentGroup, WorkerQuery, WorkerReport, WorkersReport};
 
 /// The site of a slot that names none.
 pub const NO_SITE: &str = "(none)";
 
-/// For each cause, so that a flood of one cannot push out another.
-const MOST_ENTRIES: usize = 5000;
-const MOST_NETWORKS: usize = 20_000;
-const MOST_REPORTED: usize = 200;
+/// The most workers that are remembered for each cause, so that a flood of one cause cannot push out another.
+const MAX_ENTRIES: usize = 5000;
+const MAX_NETWORKS: usize = 20_000;
+const MAX_REPORTED: usize = 200;
 
 /// One thing that happened to a worker.
 pub struct Incident<'a> {
     pub cause: Cause,
     pub address: Option<IpAddr>,
-    /// By its own word.
+    /// Its host name, as it gave it.
     pub host: Option<&'a str>,
     pub site: Option<&'a str>,
     pub detail: &'a str,
 }
 
-/// Whom a question is about: whatever has this name, or one of these addresses.
-#[derive(Deserialize, Serialize)]
-pub struct WorkerQuery {
-    /// A host's, with or without its domain, or a slot's.
-    pub name: String,
-    pub addresses: Vec<IpAddr>,
-}
-
-/// Like incidents of one worker.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct IncidentGroup {
-    pub cause: Cause,
-    pub address: Option<IpAddr>,
-    pub host: Option<String>,
-    pub site: String,
-    /// Of the latest, in Unix time.
-    pub time: i64,
-    pub first_time: i64,
-    pub count: u64,
-    /// Of the latest.
-    pub detail: String,
-    pub fix: String,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub struct WorkerReport {
-    pub worker: String,
-    /// How many of its slots the collector lists.
-    pub slots: usize,
-    /// The latest first, as in `losses`.
-    pub refusals: Vec<IncidentGroup>,
-    pub losses: Vec<IncidentGroup>,
-    /// Events beyond those listed.
-    pub left_out: usize,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub struct WorkersReport {
-    /// The most hosts first, as in `losses`.
-    pub refusals: Vec<CauseTally>,
-    pub losses: Vec<CauseTally>,
-    /// Since the start, including what the record has forgotten.
-    pub totals: BTreeMap<Cause, u64>,
-    /// Rows beyond those listed.
-    pub left_out: usize,
-}
-
-/// The events of one cause at one site. The rest is from the latest of them.
-#[derive(Debug, Deserialize, Serialize)]
-pub struct CauseTally {
-    pub hosts: usize,
-    #[serde(flatten)]
-    pub sum: IncidentGroup,
-}
-
+/// The latest incidents, by cause and worker.
 #[derive(Default)]
 pub struct IncidentLog {
     by_cause: BTreeMap<Cause, CauseLog>,
@@ -90,15 +36,21 @@ pub struct IncidentLog {
     sites: SipHashMap<IpAddr, Option<Box<str>>>,
 }
 
+/// The incidents of one cause.
 #[derive(Default)]
 struct CauseLog {
-    /// By the value that `total` had at their latest incident.
+    /// One for each worker, by the value that `total` had at its latest incident. The oldest is thus the first.
     entries: BTreeMap<u64, IncidentEntry>,
+    /// The key of each worker's entry.
     keys: SipHashMap<WorkerId, u64>,
     total: u64,
 }
 
-type WorkerId = (Option<IpAddr>, Option<Box<str>>);
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct WorkerId {
+    address: Option<IpAddr>,
+    host: Option<Box<str>>,
+}
 
 struct IncidentEntry {
     worker_id: WorkerId,
@@ -109,7 +61,7 @@ struct IncidentEntry {
     detail: Box<str>,
 }
 
-/// Where no site is known, the network stands for it.
+/// Where a worker is. Where no site is known, its network stands for one.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum WorkerLocation<'a> {
     Site(&'a str),
@@ -117,25 +69,27 @@ enum WorkerLocation<'a> {
 }
 
 impl IncidentLog {
+    /// Records an incident, or counts it with the worker's earlier ones of the same cause.
     pub fn note(&mut self, Incident { cause, address, host, site, detail }: Incident, now: i64) {
         let log = self.by_cause.entry(cause).or_default();
-        let worker_id = (address, host.map(|host| excerpt(host, 255).to_ascii_lowercase().into()));
+        let worker_id = WorkerId { address, host: host.map(|host| excerpt(host, 255).to_ascii_lowercase().into()) };
         log.total += 1;
         let earlier = log.keys.insert(worker_id.clone(), log.total).and_then(|key| log.entries.remove(&key));
         let (first_time, count) = earlier.map_or((now, 1), |earlier| (earlier.first_time, earlier.count + 1));
         let site = site.filter(|site| *site != NO_SITE).map(Into::into);
         let detail = excerpt(detail, 600).into();
         log.entries.insert(log.total, IncidentEntry { worker_id, site, first_time, time: now, count, detail });
-        if log.entries.len() > MOST_ENTRIES
+        if log.entries.len() > MAX_ENTRIES
             && let Some((_, oldest)) = log.entries.pop_first()
         {
             log.keys.remove(&oldest.worker_id);
         }
     }
 
-    /// A worker that is refused has sent no ad, so its site is taken from its neighbours that got in.
+    /// Records the site of a worker that got in. A worker that is refused has sent no ad, so its site is taken from its
+    /// neighbours.
     pub fn note_arrival(&mut self, from: IpAddr, site: &str) {
-        if self.sites.len() >= MOST_NETWORKS {
+        if self.sites.len() >= MAX_NETWORKS {
             self.sites.clear();
         }
         if site != NO_SITE {
@@ -143,25 +97,30 @@ impl IncidentLog {
         }
     }
 
+    /// How many incidents of each cause there have been.
     pub fn totals(&self) -> BTreeMap<Cause, u64> {
         Cause::ALL.iter().map(|cause| (*cause, self.by_cause.get(cause).map_or(0, |log| log.total))).collect()
     }
 
+    /// The report on one worker, of which the collector lists so many `slots`.
     pub fn about(&self, worker: &WorkerQuery, slots: usize) -> WorkerReport {
         let own = self
             .entries()
-            .filter(|(_, IncidentEntry { worker_id, .. })| worker.is(worker_id.1.as_deref(), worker_id.0));
+            .filter(|(_, IncidentEntry { worker_id, .. })| worker.is(worker_id.host.as_deref(), worker_id.address));
         let mut own = Vec::from_iter(own);
         own.sort_by_key(|(cause, entry)| (!cause.is_refusal(), Reverse(entry.time)));
-        let events = own.iter().take(MOST_REPORTED).map(|(cause, entry)| self.event(*cause, entry));
+        let events = own.iter().take(MAX_REPORTED).map(|(cause, entry)| self.event(*cause, entry));
         let (refusals, losses) = events.partition(|event| event.cause.is_refusal());
-        let left_out = own.len().saturating_sub(MOST_REPORTED);
+        let left_out = own.len().saturating_sub(MAX_REPORTED);
         WorkerReport { worker: excerpt(&worker.name, 300), slots, refusals, losses, left_out }
     }
 
+    /// The report on all workers.
     pub fn summary(&self) -> WorkersReport {
         let mut groups = SipHashMap::<_, Vec<_>>::default();
-        self.entries().for_each(|(cause, entry)| groups.entry((cause, self.location(entry))).or_default().push(entry));
+        for (cause, entry) in self.entries() {
+            groups.entry((cause, self.location(entry))).or_default().push(entry);
+        }
         let mut groups = Vec::from_iter(groups);
         groups.sort_by(|(a, of_a), (b, of_b)| {
             (!a.0.is_refusal(), Reverse(of_a.len()), a).cmp(&(!b.0.is_refusal(), Reverse(of_b.len()), b))
@@ -174,18 +133,18 @@ impl IncidentLog {
                 sum: IncidentGroup { first_time, count, ..self.event(*cause, entries.last()?) },
             })
         };
-        let tallies = groups.iter().take(MOST_REPORTED).filter_map(tally);
+        let tallies = groups.iter().take(MAX_REPORTED).filter_map(tally);
         let (refusals, losses) = tallies.partition(|tally| tally.sum.cause.is_refusal());
-        WorkersReport { refusals, losses, totals: self.totals(), left_out: groups.len().saturating_sub(MOST_REPORTED) }
+        WorkersReport { refusals, losses, totals: self.totals(), left_out: groups.len().saturating_sub(MAX_REPORTED) }
     }
 
-    /// For each cause, the oldest first.
+    /// Every entry, cause by cause, and within each the oldest first.
     fn entries(&self) -> impl Iterator<Item = (Cause, &IncidentEntry)> {
         self.by_cause.iter().flat_map(|(cause, log)| log.entries.values().map(|entry| (*cause, entry)))
     }
 
     fn event(&self, cause: Cause, entry: &IncidentEntry) -> IncidentGroup {
-        let IncidentEntry { worker_id: (address, host), first_time, time, count, detail, .. } = entry;
+        let IncidentEntry { worker_id: WorkerId { address, host }, first_time, time, count, detail, .. } = entry;
         IncidentGroup {
             cause,
             address: *address,
@@ -203,7 +162,7 @@ impl IncidentLog {
     }
 
     fn location<'a>(&'a self, entry: &'a IncidentEntry) -> WorkerLocation<'a> {
-        let network = entry.worker_id.0.map(network);
+        let network = entry.worker_id.address.map(network);
         match (entry.site.as_ref().or_else(|| self.sites.get(&network?)?.as_ref()), network) {
             (Some(site), _) => WorkerLocation::Site(site),
             (None, Some(network)) => WorkerLocation::Network(network),
@@ -212,22 +171,7 @@ impl IncidentLog {
     }
 }
 
-impl WorkerQuery {
-    /// `name` may be an address.
-    pub fn named(name: &str) -> Self {
-        let address = name.trim_matches(['[', ']']).parse().map(|address: IpAddr| address.to_canonical());
-        Self { name: excerpt(name, 1000), addresses: address.into_iter().collect() }
-    }
-
-    pub fn is(&self, host: Option<&str>, address: Option<IpAddr>) -> bool {
-        let wanted = self.name.rsplit('@').next().unwrap_or_default();
-        let is_named = |host: &str| {
-            [host, host.split('.').next().unwrap_or(host)].iter().any(|name| name.eq_ignore_ascii_case(wanted))
-        };
-        host.is_some_and(is_named) || address.is_some_and(|address| self.addresses.contains(&address))
-    }
-}
-
+/// The /24 or /64 network of an address.
 fn network(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V4(address) => Ipv4Addr::from_bits(address.to_bits() >> 8 << 8).into(),
@@ -246,7 +190,9 @@ mod tests {
     #[test]
     fn like_incidents_are_counted_and_found_by_any_of_the_workers_names() {
         let mut log = IncidentLog::default();
-        (5..8).for_each(|now| log.note(at(Cause::Authentication, [10, 0, 0, 1], "Node1.example"), now));
+        for now in 5..8 {
+            log.note(at(Cause::Authentication, [10, 0, 0, 1], "Node1.example"), now);
+        }
         log.note(at(Cause::Expired, [10, 0, 0, 1], "node1.example"), 9);
         log.note(at(Cause::Authentication, [10, 0, 0, 2], "node10.example"), 9);
         for name in ["10.0.0.1", "node1", "NODE1.example", "slot1_2@glidein_7@node1.example"] {
@@ -273,15 +219,15 @@ mod tests {
     fn a_flood_pushes_out_only_the_oldest_of_its_own_cause() {
         let mut log = IncidentLog::default();
         log.note(at(Cause::Authorization, [10, 0, 0, 1], "other"), 0);
-        for number in 0..3 * MOST_ENTRIES as u32 {
+        for number in 0..3 * MAX_ENTRIES as u32 {
             log.note(at(Cause::Authentication, Ipv4Addr::from_bits(number << 8), "flood"), 1);
             log.note(at(Cause::Authentication, [10, 0, 0, 2], "steady"), 1);
         }
-        assert_eq!(log.entries().count(), MOST_ENTRIES + 1);
-        assert_eq!(log.by_cause[&Cause::Authentication].keys.len(), MOST_ENTRIES);
+        assert_eq!(log.entries().count(), MAX_ENTRIES + 1);
+        assert_eq!(log.by_cause[&Cause::Authentication].keys.len(), MAX_ENTRIES);
         assert_eq!(log.about(&WorkerQuery::named("other"), 0).refusals.len(), 1);
-        assert_eq!(log.about(&WorkerQuery::named("steady"), 0).refusals[0].count, 3 * MOST_ENTRIES as u64);
+        assert_eq!(log.about(&WorkerQuery::named("steady"), 0).refusals[0].count, 3 * MAX_ENTRIES as u64);
         let summary = log.summary();
-        assert_eq!((summary.refusals.len(), summary.totals[&Cause::Authentication]), (MOST_REPORTED, 30_000));
+        assert_eq!((summary.refusals.len(), summary.totals[&Cause::Authentication]), (MAX_REPORTED, 30_000));
     }
 }

@@ -2,23 +2,25 @@
 
 use eyrie_classad::{Ad, Attribute, Expr, Name, ReferenceScope};
 
-const MOST_CLAUSES: usize = 256;
-const MOST_OPENED: usize = 16;
+const MAX_CLAUSES: usize = 256;
+const MAX_OPENED: usize = 16;
 
+/// One operand of a chain of `&&`.
 #[derive(Clone, Copy)]
 pub(crate) struct RequirementsClause<'a> {
     pub(crate) expr: &'a Expr,
+    /// The attribute in which it stands.
     pub(crate) within: &'a Name,
 }
 
-/// Empty if `Requirements` is a plain value or is missing.
+/// The clauses of one ad. There are none if `Requirements` is a plain value or is missing.
 #[derive(Default)]
 pub(crate) struct RequirementsClauses<'a> {
     pub(crate) list: Vec<RequirementsClause<'a>>,
-    /// The attributes that were opened. Inside one, it is itself undefined, so a clause that reads one may mean
-    /// something else on its own.
+    /// The attributes that were split. Inside an attribute, that attribute is undefined, so a clause that reads one of
+    /// these may mean something else on its own.
     pub(crate) opened: Vec<&'a Name>,
-    /// The list stops short of the last clause.
+    /// Whether the list stops short of the last clause.
     pub(crate) is_partial: bool,
 }
 
@@ -40,15 +42,18 @@ impl<'a> RequirementsClauses<'a> {
                 .and_then(|(_, name)| ad.get(name));
             match inner {
                 Some(inner) if self.may_open(inner) => self.open(ad, inner),
-                _ if self.list.len() < MOST_CLAUSES => {
+                _ if self.list.len() < MAX_CLAUSES => {
                     self.list.push(RequirementsClause { expr, within: attribute.name() })
                 }
-                _ => return self.is_partial = true,
+                _ => {
+                    self.is_partial = true;
+                    return;
+                }
             }
         }
     }
 
     fn may_open(&self, attribute: Attribute) -> bool {
-        attribute.expr().is_some() && self.opened.len() < MOST_OPENED && !self.opened.contains(&attribute.name())
+        attribute.expr().is_some() && self.opened.len() < MAX_OPENED && !self.opened.contains(&attribute.name())
     }
 }

@@ -1,4 +1,4 @@
-//! Evaluation against a deadline. One expression can be costly, so the clock is read before each.
+//! Evaluation against a deadline. One expression can be costly, so the elapsed time is checked before each.
 
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use crate::PoolView;
 
 pub(crate) struct OutOfTime;
 
+/// The result of a step that may run out of time.
 pub(crate) type InTime<T> = Result<T, OutOfTime>;
 
 pub(crate) struct TimedEvaluator<'a> {
@@ -19,7 +20,8 @@ pub(crate) struct TimedEvaluator<'a> {
 }
 
 impl<'a> TimedEvaluator<'a> {
-    /// It stops once this `fraction` of the scene's time has passed, which leaves some for the steps after it.
+    /// An evaluator that stops once this `fraction` of the time limit has passed, which leaves the rest for later
+    /// steps.
     pub(crate) fn until(pool: &PoolView<'a>, fraction: f64) -> Self {
         let deadline = pool.time_limit.mul_f64(fraction);
         Self { requirements: Name::new("Requirements"), now: pool.now, elapsed: pool.elapsed, deadline }
@@ -29,10 +31,13 @@ impl<'a> TimedEvaluator<'a> {
         if (self.elapsed)() < self.deadline { Ok(()) } else { Err(OutOfTime) }
     }
 
+    /// A context with only `MY`.
     pub(crate) fn alone<'s>(&self, my: &'s dyn EvalScope) -> InTime<EvalContext<'s>> {
-        self.tick().map(|()| EvalContext::new(self.now).my(my))
+        self.tick()?;
+        Ok(EvalContext::new(self.now).my(my))
     }
 
+    /// A context with `MY` and `TARGET`.
     pub(crate) fn facing<'s>(&self, my: &'s dyn EvalScope, target: &'s dyn EvalScope) -> InTime<EvalContext<'s>> {
         Ok(self.alone(my)?.target(target))
     }
@@ -46,6 +51,7 @@ impl<'a> TimedEvaluator<'a> {
         Ok(self.accepts(job, slot)? && self.accepts(slot, job)?)
     }
 
+    /// Whether a constraint, if there is one, is true for `ad`.
     pub(crate) fn admits(&self, constraint: Option<&Expr>, ad: &dyn EvalScope) -> InTime<bool> {
         constraint.map_or(Ok(true), |constraint| Ok(constraint.eval(&self.alone(ad)?).is_true()))
     }
@@ -74,7 +80,7 @@ pub(crate) struct TracedAd<'s> {
 }
 
 impl<'s> TracedAd<'s> {
-    const MOST_NAMES: usize = 64;
+    const MAX_NAMES: usize = 64;
 
     pub(crate) fn new(scope: &'s dyn EvalScope) -> Self {
         Self { scope, read: Mutex::new(Some(Vec::new())) }
@@ -91,7 +97,7 @@ impl EvalScope for TracedAd<'_> {
         let mut read = self.read.lock();
         match &mut *read {
             Some(names) if names.contains(name) => {}
-            Some(names) if names.len() < Self::MOST_NAMES => names.push(name.clone()),
+            Some(names) if names.len() < Self::MAX_NAMES => names.push(name.clone()),
             _ => *read = None,
         }
         self.scope.lookup(name)

@@ -1,4 +1,7 @@
 //! Why cores are idle: each slot that runs no job gets one cause, and the cores are summed by site.
+//!
+//! `job_finder` finds a waiting request that would match a slot. `multipliers` looks for attributes that make
+//! needlessly many autoclusters.
 
 mod job_finder;
 mod multipliers;
@@ -10,20 +13,20 @@ use eyrie_classad::{Ad, Expr, Value};
 pub(crate) use job_finder::{JobFinder, RequiredSides};
 
 use crate::evaluator::{InTime, TimedEvaluator, evenly_spread};
-use crate::report::excerpt;
 use crate::site::USUAL_SITE;
 use crate::{IdleReport, MatchObstacle, PoolView, Reason, SiteIdleReport, SlotAvailability, SlotView};
+use eyrie_incidents::excerpt;
 
-const MOST_SITES: usize = 2000;
-const MOST_REQUESTS: usize = 50_000;
+const MAX_SITES: usize = 2000;
+const MAX_REQUESTS: usize = 50_000;
 /// Keeps sums finite, whatever a startd says.
-const MOST_CORES: f64 = 1e9;
+const MAX_CORES: f64 = 1e9;
 /// More of a resource than any job asks for.
 const PLENTY: i64 = 1 << 50;
 const SHORTAGES: [(&str, Reason); 3] =
     [("Memory", Reason::ShortOfMemory), ("Disk", Reason::ShortOfDisk), ("Cpus", Reason::ShortOfCpus)];
 
-/// A request that waits, as slots see it, and why a slot that fits it is idle.
+/// A request that waits, as slots see it, and the reason why a slot that matches it is still idle.
 struct WaitingRequest {
     job: Ad,
     cause: Reason,
@@ -33,11 +36,11 @@ struct IdleSlot<'a> {
     slot: &'a SlotView,
     cores: f64,
     site: String,
-    /// `None` if it takes the requests to tell.
+    /// `None` until the slot has been compared with the requests, if its own state does not explain it.
     cause: Option<Reason>,
 }
 
-/// `by` gives a slot's site.
+/// Explains every idle core. `by` gives a slot's site, in place of the usual attributes.
 pub fn explain_idle(pool: &PoolView, by: Option<&Expr>) -> IdleReport {
     let usual = Expr::parse(USUAL_SITE).ok();
     let by = by.or(usual.as_ref());
@@ -48,9 +51,13 @@ pub fn explain_idle(pool: &PoolView, by: Option<&Expr>) -> IdleReport {
 
     let evaluator = TimedEvaluator::until(pool, 0.4);
     let mut idle = Vec::new();
-    let surveyed = evenly_spread(&pool.slots)
-        .map_while(|slot| count_slot(pool, &evaluator, slot, by, &mut report, &mut idle).ok())
-        .count();
+    let mut surveyed = 0;
+    for slot in evenly_spread(&pool.slots) {
+        if count_slot(pool, &evaluator, slot, by, &mut report, &mut idle).is_err() {
+            break;
+        }
+        surveyed += 1;
+    }
     if surveyed < pool.slots.len() {
         report.note_cut_short(format!(
             "Time ran out: the cores are those of an even sample, {surveyed} of {} slots.",
@@ -81,7 +88,7 @@ fn count_slot<'a>(
 ) -> InTime<()> {
     evaluator.tick()?;
     // A backfill slot offers another slot's cores a second time.
-    let is_own = |cores: &f64| *cores > 0.0 && *cores <= MOST_CORES && slot.ad.boolean("BackfillSlot") != Some(true);
+    let is_own = |cores: &f64| *cores > 0.0 && *cores <= MAX_CORES && slot.ad.boolean("BackfillSlot") != Some(true);
     let Some(cores) = slot.ad.real("Cpus").filter(is_own) else { return Ok(()) };
     let is_claimed = slot.availability == SlotAvailability::Claimed;
     if !is_claimed || slot.ad.string("Activity").as_deref() == Some("Idle") {
@@ -118,7 +125,9 @@ fn compare(pool: &PoolView, evaluator: &TimedEvaluator, idle: &mut [IdleSlot], r
             None => Reason::NotOffered,
         });
         let cause = unheard.min().unwrap_or(Reason::NoIdleJobs);
-        open.for_each(|idle| idle.cause = Some(cause));
+        for idle in open {
+            idle.cause = Some(cause);
+        }
         return Ok(());
     }
     let mut finder = JobFinder::new(evaluator, waiting.iter().map(|waiting| &waiting.job).collect())?;
@@ -132,20 +141,20 @@ fn compare(pool: &PoolView, evaluator: &TimedEvaluator, idle: &mut [IdleSlot], r
     Ok(())
 }
 
-/// Those nearest to getting a slot come first.
+/// The requests that want a slot, those nearest to getting one first.
 fn waiting(pool: &PoolView, evaluator: &TimedEvaluator, report: &mut IdleReport) -> InTime<Vec<WaitingRequest>> {
     let submitters = pool.submitters.iter().enumerate();
     let all = submitters
         .flat_map(|(index, submitter)| submitter.requests.iter().map(move |request| (index, submitter, request)));
     let all: Vec<_> = all.filter(|(_, _, request)| request.count > 0).collect();
-    if all.len() > MOST_REQUESTS {
+    if all.len() > MAX_REQUESTS {
         report.note_cut_short(format!(
-            "Slots were compared with an even sample, {MOST_REQUESTS} of {} requests.",
+            "Slots were compared with an even sample, {MAX_REQUESTS} of {} requests.",
             all.len()
         ));
     }
     let mut waiting = Vec::new();
-    for &(index, submitter, request) in evenly_spread(&all).take(MOST_REQUESTS) {
+    for &(index, submitter, request) in evenly_spread(&all).take(MAX_REQUESTS) {
         evaluator.tick()?;
         let of_obstacle = |obstacle: &MatchObstacle| match obstacle {
             MatchObstacle::IpVersion => Some(Reason::IpVersion),
@@ -165,7 +174,7 @@ fn waiting(pool: &PoolView, evaluator: &TimedEvaluator, report: &mut IdleReport)
     Ok(waiting)
 }
 
-/// For a slot that fits no request. It is short of a resource if, with plenty of that, it would fit one.
+/// Why a slot matches no request. It is short of a resource if, with plenty of that, it would match one.
 fn misfit(finder: &mut JobFinder, slot: &Ad) -> InTime<Reason> {
     let with_plenty = |shortages: &[(&str, Reason)]| {
         let mut richer = slot.edit();
@@ -188,6 +197,7 @@ fn misfit(finder: &mut JobFinder, slot: &Ad) -> InTime<Reason> {
 }
 
 impl IdleReport {
+    /// Notes that a limit ended the analysis early.
     fn note_cut_short(&mut self, note: String) {
         self.cut_short = true;
         self.notes.push(note);
@@ -205,9 +215,9 @@ impl IdleReport {
             |(site, causes): (_, BTreeMap<_, f64>)| SiteIdleReport { site, idle_cores: causes.values().sum(), causes };
         self.sites = sites.into_iter().map(site).collect();
         self.sites.sort_by(|a, b| b.idle_cores.total_cmp(&a.idle_cores));
-        if self.sites.len() > MOST_SITES {
+        if self.sites.len() > MAX_SITES {
             let mut others = BTreeMap::new();
-            for (cause, cores) in self.sites.drain(MOST_SITES..).flat_map(|site| site.causes) {
+            for (cause, cores) in self.sites.drain(MAX_SITES..).flat_map(|site| site.causes) {
                 *others.entry(cause).or_default() += cores;
             }
             self.sites.push(site(("(others)".into(), others)));

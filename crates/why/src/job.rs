@@ -1,4 +1,6 @@
-//! Why one job waits: find its submitter and its request, take a `survey` of the slots, and give the `verdict`.
+//! Why one job waits. Its `status` may say so at once. Otherwise its submitter and its request are found, a
+//! `slot_survey` compares it with every slot, `verdict` picks the reason, and `suggest` looks for a change that would
+//! match.
 
 mod comparison;
 mod slot_survey;
@@ -7,25 +9,27 @@ mod suggest;
 mod verdict;
 
 use eyrie_classad::Ad;
-use eyrie_job::attr;
+use eyrie_job::{Universe, attr};
 use slot_survey::SlotSurvey;
 pub use status::explain_status;
 
 use crate::evaluator::TimedEvaluator;
-use crate::report::{counted, excerpt};
+use crate::report::counted;
 use crate::{JobOrCluster, JobReport, PoolView, Reason, RequestView, ScheddContact, SubmitterView};
+use eyrie_incidents::excerpt;
 
 /// A job, and what the negotiator knows of it.
 struct JobContext<'a> {
     job: &'a Ad,
-    /// The ad is the job's own, and not only its request's.
+    /// Whether the ad is the job's own, and not only its request's.
     is_whole: bool,
-    /// An index into the scene's submitters.
+    /// An index into the pool's submitters.
     submitter: Option<usize>,
     request: Option<&'a RequestView>,
 }
 
-/// Without its ad, the job is sought among the requests of the `schedds`.
+/// Explains why a job of one of these `schedds` is not running. Without its ad, it is sought among the requests that
+/// they last sent.
 pub fn explain_job(pool: &PoolView, id: JobOrCluster, schedds: &[String], job: Option<&Ad>) -> JobReport {
     let schedds: foldhash::HashSet<_> = schedds.iter().map(|name| name.to_ascii_lowercase()).collect();
     let is_there = |(_, submitter): &(usize, &SubmitterView)| schedds.contains(&submitter.schedd.to_ascii_lowercase());
@@ -40,9 +44,9 @@ pub fn explain_job(pool: &PoolView, id: JobOrCluster, schedds: &[String], job: O
 
 fn from_requests(pool: &PoolView, id: JobOrCluster, submitters: &[(usize, &SubmitterView)]) -> JobReport {
     let requests = submitters.iter().flat_map(|&(index, own)| own.requests.iter().map(move |request| (index, request)));
-    let of_cluster = requests.filter(|(_, request)| number(&request.ad, "ClusterId") == Some(id.cluster.into()));
+    let of_cluster = requests.filter(|(_, request)| number(&request.ad, attr::CLUSTER_ID) == Some(id.cluster.into()));
     let is_another =
-        |request: &RequestView| id.process.is_some_and(|own| number(&request.ad, "ProcId") != Some(own.into()));
+        |request: &RequestView| id.process.is_some_and(|own| number(&request.ad, attr::PROC_ID) != Some(own.into()));
     if let Some((submitter, request)) = of_cluster.min_by_key(|(_, request)| is_another(request)) {
         let context =
             JobContext { job: &request.ad, is_whole: false, submitter: Some(submitter), request: Some(request) };
@@ -80,10 +84,11 @@ impl<'a> JobContext<'a> {
         let view = self.submitter.map_or_else(|| self.job.clone(), |submitter| pool.views.job(self.job, submitter));
         let evaluator = TimedEvaluator::until(pool, 0.6);
         let is_excluded = self.is_whole && matches!(evaluator.admits(pool.job_constraint, self.job), Ok(false));
+        let excluded_by = if is_excluded { pool.job_constraint } else { None };
         let survey = SlotSurvey::take(pool, &evaluator, &view, self.submitter);
         let counts = &survey.counts;
 
-        let mut report = verdict::give(pool, self, id, is_excluded, counts);
+        let mut report = verdict::give(pool, self, id, excluded_by, counts);
         if counts.matching == 0
             && let Some(lack) = verdict::of_features(self.job, survey.lacking_feature)
         {
@@ -112,16 +117,16 @@ impl<'a> JobContext<'a> {
 
 /// What the job's submitter may be called, the likeliest first.
 fn account_names(job: &Ad) -> Vec<String> {
-    const PARALLEL_UNIVERSE: i64 = 11;
     let names: &[&str] = match job.string(attr::ACCOUNTING_GROUP) {
-        _ if job.int(attr::JOB_UNIVERSE) == Some(PARALLEL_UNIVERSE) => &["Scheduler"],
-        Some(group) if !group.is_empty() => &["AccountingGroup"],
-        _ => &["User", "Owner"],
+        _ if Universe::of(job) == Some(Universe::Parallel) => &["Scheduler"],
+        Some(group) if !group.is_empty() => &[attr::ACCOUNTING_GROUP],
+        _ => &[attr::USER, attr::OWNER],
     };
     names.iter().filter_map(|name| job.string(name)).map(String::from).collect()
 }
 
-/// A request names only the first of its jobs. The others have its autocluster, once the schedd has worked that out.
+/// The request that stands for the job. A request names only the first of its jobs; the others have its
+/// `AutoClusterId`, once the schedd has worked that out.
 fn request_for<'a>(job: &Ad, requests: &'a [RequestView]) -> Option<&'a RequestView> {
     let by_numbers = |names: &[&str]| {
         let own: Vec<_> = names.iter().map(|name| number(job, name)).collect::<Option<_>>()?;
@@ -133,12 +138,13 @@ fn request_for<'a>(job: &Ad, requests: &'a [RequestView]) -> Option<&'a RequestV
         let mut shared = request.ad.iter().filter(|attribute| RequestView::is_shared(attribute.name()));
         shared.all(|attribute| job.get(attribute.name()).is_some_and(|own| own.text() == attribute.text()))
     };
-    by_numbers(&["ClusterId", "ProcId"])
+    by_numbers(&[attr::CLUSTER_ID, attr::PROC_ID])
         .or_else(|| by_numbers(&["AutoClusterId"]))
         .or_else(|| requests.iter().find(is_alike))
 }
 
-/// Takes only a literal, so that looking through many requests costs little whatever they hold.
+/// An attribute that is a literal integer. Evaluating nothing keeps the search through many requests cheap, whatever
+/// they hold.
 fn number(ad: &Ad, name: &str) -> Option<i64> {
     ad.attribute(name)?.text().parse().ok()
 }

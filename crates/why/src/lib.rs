@@ -1,9 +1,15 @@
-//! Explains why a job waits, why cores are idle, and why a worker is missing. No I/O and no clock.
+//! Explains why a job waits and why cores are idle, for `eyrie why`. It does no I/O and reads no clock.
+//!
+//! The negotiator describes its pool in a `pool_view`. `job` compares one job with every slot, and `idle` compares
+//! every idle slot with the waiting requests. Both split `Requirements` into `clauses`, use an `evaluator` that stops
+//! at a deadline, and end in a `report`. `slot` works out what a slot would be with no job on it, and `site` where it
+//! is.
 
 mod clauses;
 mod evaluator;
 mod idle;
 mod job;
+mod job_or_cluster;
 mod pool_view;
 mod report;
 mod site;
@@ -13,11 +19,12 @@ mod tests;
 
 pub use idle::explain_idle;
 pub use job::{explain_job, explain_status};
+pub use job_or_cluster::{BadJobOrCluster, JobOrCluster};
 pub use pool_view::{
     MatchObstacle, MatchViews, PoolView, RequestView, ScheddContact, SlotAvailability, SlotView, SubmitterView,
 };
 pub use report::{
-    ClauseCount, IdleReport, JobOrCluster, JobReport, Reason, RequestMultiplier, SiteIdleReport, SlotCounts,
-    SuggestedChange, Suggestion, WhyAnswer, WhyQuestion,
+    ClauseCount, IdleReport, JobReport, Reason, RequestMultiplier, SiteIdleReport, SlotCounts, SuggestedChange,
+    Suggestion, WhyAnswer, WhyQuestion,
 };
 pub use site::SiteNaming;

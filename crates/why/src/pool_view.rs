@@ -6,6 +6,7 @@ use eyrie_classad::{Ad, Expr, Name};
 
 use crate::Reason;
 
+/// Everything that one analysis reads.
 pub struct PoolView<'a> {
     /// The Unix time that every expression sees.
     pub now: i64,
@@ -16,7 +17,7 @@ pub struct PoolView<'a> {
     pub job_constraint: Option<&'a Expr>,
     /// The job attributes by which schedds are asked to tell jobs apart.
     pub significant: Vec<Name>,
-    /// The knobs whose expressions may read jobs.
+    /// The knobs whose expressions may read jobs, by name.
     pub policies: Vec<(&'static str, &'a Expr)>,
     pub views: &'a dyn MatchViews,
     /// How long the analysis has taken so far.
@@ -24,7 +25,8 @@ pub struct PoolView<'a> {
     pub time_limit: Duration,
 }
 
-/// Ads as matching sees them. A submitter is given by its index in [`PoolView::submitters`].
+/// Gives ads as matching sees them, with the attributes that the negotiator adds. A submitter is given by its index in
+/// [`PoolView::submitters`].
 pub trait MatchViews {
     fn slot(&self, slot: &Ad) -> Ad;
     fn job(&self, job: &Ad, submitter: usize) -> Ad;
@@ -67,19 +69,21 @@ pub struct SubmitterView {
     pub out_of_time: bool,
 }
 
+/// How the negotiator last fared with a submitter's schedd.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ScheddContact {
+    /// The schedd's first answer is still to come.
     Awaited,
     Answered,
-    /// With what went wrong.
+    /// It failed for this reason, which may be that the schedd is silent.
     Failed(String),
-    /// By `NEGOTIATOR_SUBMITTER_CONSTRAINT`.
+    /// `NEGOTIATOR_SUBMITTER_CONSTRAINT` leaves the submitter out.
     Excluded,
-    /// By the `SkipMatchmaking` of its ad.
+    /// The submitter's ad has `SkipMatchmaking`.
     Skipped,
 }
 
-/// A job that stands for others like it.
+/// A resource request: one job that stands for others like it.
 #[derive(Clone)]
 pub struct RequestView {
     pub ad: Ad,
@@ -96,7 +100,7 @@ pub enum MatchObstacle {
     Share,
     Quota,
     Ceiling,
-    /// With the limit's name.
+    /// The concurrency limit of this name.
     Limit(String),
 }
 
@@ -124,7 +128,7 @@ impl RequestView {
     /// What a schedd adds to a request for the protocol's sake.
     const BOOKKEEPING: [&str; 5] =
         ["AutoClusterId", "ServerTime", "WantMatchDiagnostics", "_condor_RESOURCE_COUNT", "WantPslotPreemption"];
-    /// A schedd sends these whether or not it tells jobs apart by them.
+    /// The attributes that a schedd sends whether or not they are significant.
     pub(crate) const IDENTITY: [&str; 3] = ["GlobalJobId", "ClusterId", "ProcId"];
 
     /// Whether all the jobs of a request agree on an attribute of its ad.

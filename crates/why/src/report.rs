@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::JobOrCluster;
+
+/// What the tool sends to the negotiator.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(tag = "about", rename_all = "snake_case")]
 pub enum WhyQuestion {
@@ -15,6 +17,7 @@ pub enum WhyQuestion {
     Idle { by: Option<String> },
 }
 
+/// What the negotiator sends back.
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum WhyAnswer<Report> {
@@ -22,16 +25,10 @@ pub enum WhyAnswer<Report> {
     Error(String),
 }
 
-/// `12.0`, or all of cluster `12`.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-pub struct JobOrCluster {
-    pub cluster: u32,
-    pub process: Option<u32>,
-}
-
 macro_rules! reasons {
     ($($variant:ident = $name:literal,)*) => {
-        /// Of two reasons why a job waits, the later has got further on the way to a slot.
+        /// Why a job waits, or why a core is idle. Of two reasons for a job, the later has got further on the way to a
+        /// slot.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
         pub enum Reason {
             $(#[serde(rename = $name)] $variant,)*
@@ -76,7 +73,7 @@ reasons! {
     OutOfTime = "out_of_time",
     NotOffered = "not_offered",
     Matched = "matched",
-    // Only cores are idle for these.
+    // The rest are reasons only for idle cores.
     ClaimedIdle = "claimed_idle",
     Retiring = "retiring",
     NoIdleJobs = "no_idle_jobs",
@@ -85,6 +82,7 @@ reasons! {
     ShortOfCpus = "short_of_cpus",
 }
 
+/// Why one job is not running.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct JobReport {
     pub job: String,
@@ -93,26 +91,26 @@ pub struct JobReport {
     pub schedd: Option<String>,
     pub submitter: Option<String>,
     pub negotiator: Option<String>,
-    /// When it last ran matching, in Unix time.
+    /// When the negotiator last ran matching, in Unix time.
     pub last_cycle: Option<i64>,
     /// The concurrency limit that is used up.
     pub limit: Option<String>,
-    /// The Unix time until which it waits for a slot of its own pool.
+    /// The Unix time until which the job waits for a slot of its own pool.
     pub until: Option<i64>,
     /// `None` if the job was not compared with the slots.
     pub slots: Option<SlotCounts>,
     /// All of the job's clauses, in their order.
     pub job_clauses: Vec<ClauseCount>,
-    /// The clauses that remove the most slots.
+    /// The clauses of slots' `Requirements` that remove the most slots.
     pub slot_clauses: Vec<ClauseCount>,
-    /// The smallest first.
+    /// Changes with which the job would match, the smallest first.
     pub suggestions: Vec<Suggestion>,
     /// A time limit ended the analysis early.
     pub cut_short: bool,
     pub notes: Vec<String>,
 }
 
-/// A partitionable slot counts once, and is judged by what it has when empty.
+/// How far the job gets with the slots. A partitionable slot counts once, and is judged by what it has when empty.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct SlotCounts {
     pub total: usize,
@@ -120,6 +118,7 @@ pub struct SlotCounts {
     pub accepted_by_job: usize,
     /// Those that accept the job too. Each is in one of the counts below.
     pub matching: usize,
+    /// Those that `NEGOTIATOR_SLOT_CONSTRAINT` leaves out.
     pub excluded: usize,
     pub other_ip_version: usize,
     pub offline: usize,
@@ -127,23 +126,25 @@ pub struct SlotCounts {
     pub free: usize,
 }
 
+/// One clause of a `Requirements`, and how many slots it keeps from the job.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct ClauseCount {
     pub clause: String,
     /// The attribute in which it stands, such as `START`.
     pub within: String,
     pub removes: usize,
-    /// The slots that nothing else removes.
+    /// How many slots this clause alone removes.
     pub alone: usize,
     /// The job's attributes that it read when it first refused.
     pub job_values: BTreeMap<String, String>,
 }
 
+/// A change to the job with which it would match some slots.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Suggestion {
     /// Such as `request_memory 3900 would match 412 slots`.
     pub text: String,
-    /// All of them together.
+    /// The edits, which must all be made.
     pub changes: Vec<SuggestedChange>,
     pub slots: usize,
 }
@@ -156,20 +157,21 @@ pub enum SuggestedChange {
     Drop { clause: String },
 }
 
+/// Why cores are idle, in the whole pool and at each site.
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub struct IdleReport {
     pub negotiator: Option<String>,
-    /// When it last ran matching, in Unix time.
+    /// When the negotiator last ran matching, in Unix time.
     pub last_cycle: Option<i64>,
     /// The expression that gave the sites.
     pub by: String,
     pub total_cores: f64,
     pub idle_cores: f64,
     pub causes: BTreeMap<Reason, f64>,
-    /// The most idle first.
+    /// The site with the most idle cores comes first.
     pub sites: Vec<SiteIdleReport>,
     pub idle_jobs: usize,
-    /// Those that the schedds' requests stand for.
+    /// How many of the idle jobs the schedds' requests stand for.
     pub offered_jobs: usize,
     pub requests: usize,
     pub multipliers: Vec<RequestMultiplier>,
@@ -185,27 +187,28 @@ pub struct SiteIdleReport {
     pub causes: BTreeMap<Reason, f64>,
 }
 
-/// Attributes without which many requests would be one.
+/// Significant attributes that split what could be a few autoclusters into many.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct RequestMultiplier {
     pub attributes: Vec<String>,
-    /// Of the submitters that it affects: their requests now, and without the attributes.
+    /// How many requests the affected submitters have now.
     pub requests: usize,
+    /// How many they would have without these attributes.
     pub without: usize,
     /// Those submitters' jobs, of which the requests may cover only the first.
     pub idle_jobs: usize,
-    /// The first few, the most affected in front.
+    /// The names of the first few, the most affected in front.
     pub submitters: Vec<String>,
     /// How many slots refer to one of the attributes, and the names of the first few.
     pub slots: usize,
     pub example_slots: Vec<String>,
-    /// The knobs that do.
+    /// The knobs that refer to one of the attributes.
     pub knobs: Vec<String>,
     pub advice: String,
 }
 
 impl JobReport {
-    /// One that says nothing about slots.
+    /// A report that says nothing about slots.
     pub fn new(job: JobOrCluster, reason: Reason, explanation: String) -> Self {
         Self {
             job: job.to_string(),
@@ -227,32 +230,6 @@ impl JobReport {
     }
 }
 
-impl JobOrCluster {
-    pub fn of(job: &eyrie_classad::Ad) -> Option<Self> {
-        let number = |name| job.int(name)?.try_into().ok();
-        Some(Self { cluster: number("ClusterId")?, process: Some(number("ProcId")?) })
-    }
-}
-
-impl FromStr for JobOrCluster {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let number = |text: &str| text.parse().map_err(|_| "expected a job such as 12.0, or a cluster such as 12");
-        match text.split_once('.') {
-            Some((cluster, process)) => Ok(Self { cluster: number(cluster)?, process: Some(number(process)?) }),
-            None => Ok(Self { cluster: number(text)?, process: None }),
-        }
-    }
-}
-
-impl Display for JobOrCluster {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.cluster)?;
-        self.process.map_or(Ok(()), |process| write!(f, ".{process}"))
-    }
-}
-
 impl Display for SuggestedChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -266,8 +243,6 @@ impl Display for SuggestedChange {
         }
     }
 }
-
-pub(crate) use eyrie_incidents::excerpt;
 
 /// `1 slot`, `2 slots`.
 pub(crate) fn counted(count: usize, noun: &str) -> String {

@@ -2,11 +2,12 @@
 
 use eyrie_classad::{Ad, EvalContext, Expr, Value};
 
-use crate::report::excerpt;
+use eyrie_incidents::{NO_SITE, excerpt};
 
+/// The attributes in which glideins usually name their site.
 pub(crate) const USUAL_SITE: &str = "GLIDEIN_Site ?: GLIDEIN_CMSSite ?: GLIDEIN_ResourceName ?: Site ?: SiteName";
-pub(crate) use eyrie_incidents::NO_SITE;
 
+/// The expression that gives a slot's site.
 #[derive(Clone, PartialEq)]
 pub struct SiteNaming(Option<Expr>);
 
@@ -16,6 +17,7 @@ impl SiteNaming {
         Self(expression.or_else(|| Expr::parse(USUAL_SITE).ok()))
     }
 
+    /// The slot's site, or `(none)`.
     pub fn of(&self, slot: &Ad) -> String {
         name(self.0.as_ref().map_or(Value::Undefined, |by| by.eval(&EvalContext::brief().my(slot))))
     }

@@ -4,15 +4,15 @@ use eyrie_classad::{Ad, AdBuilder, Expr};
 
 use crate::{SlotAvailability, SlotView};
 
-const MOST_RESOURCES: usize = 32;
-const MOST_DEVICES: usize = 256;
+const MAX_RESOURCES: usize = 32;
+const MAX_DEVICES: usize = 256;
 
 impl SlotView {
     pub(crate) fn is_dynamic(&self) -> bool {
         self.ad.boolean("DynamicSlot") == Some(true)
     }
 
-    /// It takes no more jobs, and waits for those that it has.
+    /// Whether it takes no more jobs, and waits for those that it has.
     pub(crate) fn is_retiring(&self, now: i64) -> bool {
         self.ad.real("GLIDEIN_ToRetire").is_some_and(|time| time <= now as f64)
             || self.ad.boolean("Draining") == Some(true)
@@ -32,7 +32,8 @@ impl SlotView {
         (is_taken || is_carved).then(|| empty.build())
     }
 
-    /// On its way into or out of a claim, a slot refuses every job for a moment.
+    /// Restores the usual `Requirements` of a slot that is on its way into or out of a claim, and refuses every job
+    /// meanwhile.
     fn reopen(&self, empty: &mut AdBuilder) {
         let is_passing = matches!(self.ad.string("State").as_deref(), Some("Matched" | "Preempting"));
         let is_shut = self.ad.attribute("Requirements").is_some_and(|requirements| requirements.text() == "false");
@@ -65,12 +66,16 @@ impl SlotView {
         is_carved
     }
 
-    /// `require_gpus` counts the members of `AvailableGPUs`, which name attributes such as `GPUs_GPU_1a2b`.
+    /// The list `AvailableGPUs`, or its like, with every device free. `require_gpus` counts its members, which name
+    /// attributes such as `GPUs_GPU_1a2b`.
     fn devices(&self, resource: &str) -> Option<Expr> {
         let assigned = self.ad.string(&format!("Assigned{resource}"))?;
-        let name = |id: &str| format!("{resource}_{}", id.trim().replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
-        let names: Vec<_> = assigned.split(',').take(MOST_DEVICES).map(name).collect();
-        names.iter().all(|name| self.ad.attribute(name).is_some()).then_some(())?;
+        let name =
+            |id: &str| format!("{resource}_{}", id.trim().replace(|letter: char| !letter.is_ascii_alphanumeric(), "_"));
+        let names: Vec<_> = assigned.split(',').take(MAX_DEVICES).map(name).collect();
+        if names.iter().any(|name| self.ad.attribute(name).is_none()) {
+            return None;
+        }
         Expr::parse(&format!("{{{}}}", names.join(","))).ok()
     }
 }
@@ -78,7 +83,8 @@ impl SlotView {
 /// `Cpus`, `Memory` and whatever else jobs may request of the slot.
 pub(crate) fn resources(slot: &Ad) -> Vec<String> {
     let listed = slot.string("MachineResources").unwrap_or("Cpus Memory Disk GPUs".into());
-    let is_name =
-        |word: &&str| (1..=64).contains(&word.len()) && word.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
-    listed.split([' ', ',']).filter(is_name).take(MOST_RESOURCES).map(String::from).collect()
+    let is_name = |word: &&str| {
+        (1..=64).contains(&word.len()) && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    };
+    listed.split([' ', ',']).filter(is_name).take(MAX_RESOURCES).map(String::from).collect()
 }

@@ -1,19 +1,20 @@
 //! Finds the first of many jobs that matches a slot, without trying most of them.
 //!
-//! A clause that refuses one job refuses every job that agrees with it on the attributes that the clause read.
-//! So one evaluation strikes out all of those, and a slot costs as many as there are distinct refusals.
+//! A clause that refuses one job refuses every job that agrees with it on the attributes that the clause read. So one
+//! evaluation rules out all of those, and a slot costs only as many evaluations as it has distinct refusals.
 
 use eyrie_classad::{Ad, Expr, Name};
 use foldhash::{HashMap, HashSet};
 
-use super::thresholds::{Comparands, RequestThreshold, SlotCap, amounts};
+use super::thresholds::{RequestThreshold, SlotCap, SupplyAndDemand, amounts};
 use crate::clauses::RequirementsClauses;
 use crate::evaluator::{InTime, TimedEvaluator, TracedAd};
 
-/// Bounds the memory of the columns, at about 100 MB. Without a column, jobs are struck out one by one.
-const MOST_CELLS: usize = 2_000_000;
-const MOST_DEMANDS: usize = 16;
+/// Bounds the memory of the columns at about 100 MB. Without a column, jobs are ruled out one by one.
+const MAX_CELLS: usize = 2_000_000;
+const MAX_DEMANDS: usize = 16;
 
+/// Whose `Requirements` must hold.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum RequiredSides {
     Both,
@@ -27,41 +28,42 @@ pub(crate) struct JobFinder<'a> {
     /// For each job: its clauses, each with an index into `holders`.
     clauses: Vec<Vec<(&'a Expr, usize)>>,
     /// For each text of a clause, the jobs that have it.
-    holders: Vec<JobSet>,
-    /// What was opened in any job to find its clauses.
+    holders: Vec<JobBitSet>,
+    /// The attributes that were split in any job to find its clauses.
     opened: HashSet<&'a Name>,
-    everybody: JobSet,
+    everybody: JobBitSet,
     thresholds: Vec<RequestThreshold>,
     columns: HashMap<Name, JobColumn>,
     /// For each slot clause that has refused, by address. The ad keeps the address from being reused.
     caps: HashMap<*const Expr, (Option<SlotCap>, Ad)>,
-    /// For each demand of a cap, what every job asks for.
+    /// For each attribute that a cap compares, such as `RequestMemory`, what every job asks for.
     amounts: HashMap<Name, Vec<f64>>,
 }
 
 /// The jobs, grouped by the text of one attribute.
 struct JobColumn {
     class_of: Vec<usize>,
-    classes: Vec<JobSet>,
+    classes: Vec<JobBitSet>,
 }
 
-/// The words of a bit set that are not zero, with their positions, in order.
+/// A set of jobs, by index. It keeps the words of a bit set that are not zero, each with its position, in order.
 #[derive(Default)]
-struct JobSet(Vec<(usize, u64)>);
+struct JobBitSet(Vec<(usize, u64)>);
 
+/// Why one job and the slot do not match, and so for which other jobs the same holds.
 struct SharedRefusal {
     /// If it is the job's clause, its index into `holders`.
     clause: Option<usize>,
-    /// `None` if it holds for this job only.
+    /// The job's attributes that it depends on. `None` if it holds for this job only.
     read_of_job: Option<Vec<Name>>,
-    /// It holds only for the jobs that ask for as much of this, or more.
+    /// If given, it holds only for the jobs that ask for as much of this attribute, or more.
     demand: Option<Name>,
 }
 
 impl<'a> JobFinder<'a> {
     pub(crate) fn new(evaluator: &'a TimedEvaluator<'a>, jobs: Vec<&'a Ad>) -> InTime<Self> {
         let mut clauses = Vec::<Vec<_>>::new();
-        let mut holders = Vec::<JobSet>::new();
+        let mut holders = Vec::<JobBitSet>::new();
         let mut opened = HashSet::default();
         let mut by_address = HashMap::<*const Expr, usize>::default();
         let mut by_text = HashMap::<String, _>::default();
@@ -74,26 +76,39 @@ impl<'a> JobFinder<'a> {
                 let next = by_text.len();
                 let text = || *by_text.entry(clause.expr.to_string()).or_insert(next);
                 let number = *by_address.entry(clause.expr).or_insert_with(text);
-                holders.resize_with(by_text.len(), JobSet::default);
+                holders.resize_with(by_text.len(), JobBitSet::default);
                 holders[number].push(index);
                 numbered.push((clause.expr, number));
             }
             clauses.push(numbered);
         }
-        let mut comparands = HashMap::default();
+        let mut comparisons_by_clause = HashMap::default();
         for (text, number) in by_text {
             evaluator.tick()?;
-            comparands.extend(Comparands::of(&text).map(|found| (number, found)));
+            comparisons_by_clause.extend(SupplyAndDemand::of(&text).map(|found| (number, found)));
         }
         let each = clauses.iter().enumerate().flat_map(|(job, own)| own.iter().map(move |(_, number)| (job, number)));
-        let comparisons = each.filter_map(|(job, number)| Some((job, comparands.get(number)?)));
+        let comparisons = each.filter_map(|(job, number)| Some((job, comparisons_by_clause.get(number)?)));
         let thresholds = RequestThreshold::all(evaluator, &jobs, comparisons, &opened)?;
-        let mut everybody = JobSet::default();
-        (0..jobs.len()).for_each(|job| everybody.push(job));
-        let (columns, caps, amounts) = Default::default();
-        Ok(Self { evaluator, jobs, clauses, holders, opened, everybody, thresholds, columns, caps, amounts })
+        let mut everybody = JobBitSet::default();
+        for job in 0..jobs.len() {
+            everybody.push(job);
+        }
+        Ok(Self {
+            evaluator,
+            jobs,
+            clauses,
+            holders,
+            opened,
+            everybody,
+            thresholds,
+            columns: HashMap::default(),
+            caps: HashMap::default(),
+            amounts: HashMap::default(),
+        })
     }
 
+    /// The index of the first job that matches the slot.
     pub(crate) fn first(&mut self, slot: &Ad, sides: RequiredSides) -> InTime<Option<usize>> {
         let mut of_slot = if sides == RequiredSides::Both {
             RequirementsClauses::of(slot, &self.evaluator.requirements)
@@ -130,6 +145,7 @@ impl<'a> JobFinder<'a> {
         }
     }
 
+    /// The first of the slot's clauses that refuses the job.
     fn by_slot(&mut self, job: usize, slot: &Ad, clauses: &mut RequirementsClauses) -> InTime<Option<SharedRefusal>> {
         for at in 0..clauses.list.len() {
             let expr = clauses.list[at].expr;
@@ -155,7 +171,7 @@ impl<'a> JobFinder<'a> {
     fn by_cap(&mut self, clause: &Expr, job: usize, slot: &Ad) -> InTime<Option<SharedRefusal>> {
         let known = self.caps.entry(clause).or_insert_with(|| (SlotCap::of(&clause.to_string()), slot.clone()));
         let Some(cap @ SlotCap { demand, rest, .. }) = &known.0 else { return Ok(None) };
-        if !self.amounts.contains_key(demand) && self.amounts.len() < MOST_DEMANDS {
+        if !self.amounts.contains_key(demand) && self.amounts.len() < MAX_DEMANDS {
             self.amounts.insert(demand.clone(), amounts(self.evaluator, &self.jobs, cap)?);
         }
         if self.amounts.get(demand).is_none_or(|amounts| amounts[job].is_nan()) {
@@ -166,6 +182,7 @@ impl<'a> JobFinder<'a> {
         Ok(Some(SharedRefusal { clause: None, read_of_job: target.into_read(), demand: Some(demand.clone()) }))
     }
 
+    /// The first of the job's clauses that refuses the slot.
     fn by_job(&mut self, job: usize, slot: &Ad) -> InTime<Option<SharedRefusal>> {
         for (at, &(expr, clause)) in self.clauses[job].iter().enumerate() {
             let my = TracedAd::new(self.jobs[job]);
@@ -179,7 +196,7 @@ impl<'a> JobFinder<'a> {
         Ok(None)
     }
 
-    /// Only the whole can accept.
+    /// Evaluates `Requirements` whole. A clause can refuse a match, but only the whole can confirm one.
     fn by_whole(&self, job: usize, slot: &Ad, sides: RequiredSides) -> InTime<Option<SharedRefusal>> {
         let job = TracedAd::new(self.jobs[job]);
         let is_match = self.evaluator.accepts(&job, slot)?
@@ -187,12 +204,12 @@ impl<'a> JobFinder<'a> {
         Ok((!is_match).then(|| SharedRefusal { clause: None, read_of_job: job.into_read(), demand: None }))
     }
 
-    /// Strikes out every job for which the refusal of `job` holds too.
+    /// Takes out of `candidates` every job for which the refusal of `job` holds too.
     fn rule_out(&mut self, job: usize, refusal: SharedRefusal, candidates: &mut [u64]) -> InTime<()> {
         let Some(read) = refusal.read_of_job else { return Ok(()) };
         for name in &read {
             if !self.columns.contains_key(name) {
-                if self.columns.len() * self.jobs.len() > MOST_CELLS {
+                if self.columns.len() * self.jobs.len() > MAX_CELLS {
                     return Ok(());
                 }
                 self.columns.insert(name.clone(), JobColumn::of(self.evaluator, &self.jobs, name)?);
@@ -207,7 +224,9 @@ impl<'a> JobFinder<'a> {
             if ruled_out != 0 {
                 ruled_out = sets.iter().fold(ruled_out, |bits, set| bits & set.word(word));
             }
-            if let Some(amounts) = amounts.filter(|_| ruled_out != 0) {
+            if ruled_out != 0
+                && let Some(amounts) = amounts
+            {
                 let asks_as_much = amounts[word * 64..].iter().take(64).map(|amount| *amount >= amounts[job]);
                 ruled_out &= asks_as_much.enumerate().fold(0, |bits, (at, is)| bits | u64::from(is) << at);
             }
@@ -225,7 +244,7 @@ impl JobColumn {
             evaluator.tick()?;
             let next = by_text.len();
             let class = *by_text.entry(job.get(name).map(|attribute| attribute.text())).or_insert(next);
-            column.classes.resize_with(by_text.len(), JobSet::default);
+            column.classes.resize_with(by_text.len(), JobBitSet::default);
             column.classes[class].push(index);
             column.class_of.push(class);
         }
@@ -233,8 +252,8 @@ impl JobColumn {
     }
 }
 
-impl JobSet {
-    /// In rising order.
+impl JobBitSet {
+    /// Adds a job, whose index must be higher than all before it.
     fn push(&mut self, job: usize) {
         match self.0.last_mut() {
             Some((word, bits)) if *word == job / 64 => *bits |= 1 << (job % 64),

@@ -9,31 +9,33 @@ use foldhash::fast::RandomState;
 use foldhash::{HashMap, HashSet};
 
 use crate::evaluator::{InTime, TimedEvaluator, evenly_spread};
-use crate::report::{counted, excerpt};
+use crate::report::counted;
 use crate::{PoolView, RequestMultiplier, RequestView, SubmitterView};
+use eyrie_incidents::excerpt;
 
-/// Attributes are named if they at least double the requests of some submitters, and add so many in all.
+/// Attributes are reported if they at least double the requests of some submitters, and add this many in all.
 const MANY: usize = 50;
-/// So many are enough to judge a whole queue by, if the schedd offers only its head.
+/// If a schedd offers only the head of its queue, this many added requests are enough to judge the whole queue by.
 const SAMPLE: usize = 10;
-/// Of the attributes with the most values, so many are tried alone, and so many in twos and threes.
+/// How many of the attributes with the most values are tried alone.
 const TRIED_ALONE: usize = 32;
+/// How many of them are also tried in twos and threes.
 const TRIED_TOGETHER: usize = 8;
-const MOST_MULTIPLIERS: usize = 8;
-const MOST_NAMES: usize = 256;
+const MAX_MULTIPLIERS: usize = 8;
+const MAX_NAMES: usize = 256;
 const EXAMPLES: usize = 3;
 
 /// The requests of one submitter.
 struct SubmitterRequests<'a> {
     submitter: &'a SubmitterView,
     signatures: Vec<u64>,
-    /// How many of those differ.
+    /// How many different signatures there are.
     distinct: usize,
     /// For each attribute that is not the same in all: how many values it has, and its part of each signature.
     varying: HashMap<&'a Name, (usize, Vec<u64>)>,
 }
 
-/// What was found stays in `found` if time runs out.
+/// Adds the attributes that multiply requests to `found`. What was found stays there if time runs out.
 pub(super) fn find(pool: &PoolView, evaluator: &TimedEvaluator, found: &mut Vec<RequestMultiplier>) -> InTime<()> {
     let submitters = pool.submitters.iter().filter(|submitter| submitter.requests.len() > 1);
     let queues =
@@ -67,11 +69,14 @@ pub(super) fn find(pool: &PoolView, evaluator: &TimedEvaluator, found: &mut Vec<
         }
     }
     found.sort_by_key(|multiplier| std::cmp::Reverse(multiplier.requests - multiplier.without));
-    found.truncate(MOST_MULTIPLIERS);
-    found.iter_mut().try_for_each(|multiplier| multiplier.find_sources(pool, evaluator))
+    found.truncate(MAX_MULTIPLIERS);
+    for multiplier in found {
+        multiplier.find_sources(pool, evaluator)?;
+    }
+    Ok(())
 }
 
-/// The smaller first.
+/// The sets of attributes to try leaving out, the smaller first.
 fn subsets<'a>(names: &[&'a Name]) -> Vec<Vec<&'a Name>> {
     let mut subsets: Vec<_> = names.iter().take(TRIED_ALONE).map(|&name| vec![name]).collect();
     let few = &names[..names.len().min(TRIED_TOGETHER)];
@@ -82,7 +87,8 @@ fn subsets<'a>(names: &[&'a Name]) -> Vec<Vec<&'a Name>> {
     subsets
 }
 
-/// Requests that differ in nothing but which job they are: the schedd tells jobs apart by that, unasked.
+/// Finds requests that differ in nothing but their job's id, which means that the schedd tells jobs apart by that
+/// without being asked.
 fn by_the_schedd(queues: &[SubmitterRequests]) -> Option<RequestMultiplier> {
     let split: Vec<_> = queues.iter().filter(|queue| queue.distinct * 2 <= queue.signatures.len()).collect();
     let is_by_cluster = split.iter().all(|queue| {
@@ -108,7 +114,7 @@ impl<'a> SubmitterRequests<'a> {
             for attribute in ad.iter().filter(|attribute| counts(attribute.name())) {
                 let part = hasher.hash_one((attribute.name(), attribute.text()));
                 signatures[index] = signatures[index].wrapping_add(part);
-                if columns.len() < MOST_NAMES || columns.contains_key(attribute.name()) {
+                if columns.len() < MAX_NAMES || columns.contains_key(attribute.name()) {
                     columns.entry(attribute.name()).or_insert_with(|| vec![0; count])[index] = part;
                 }
             }
@@ -118,7 +124,7 @@ impl<'a> SubmitterRequests<'a> {
         Ok(Self { submitter, distinct: distinct(signatures.iter().copied()), signatures, varying })
     }
 
-    /// How many requests there would be. `None` if one of the attributes makes no difference here.
+    /// How many requests there would be without these attributes. `None` if one of them makes no difference here.
     fn without(&self, names: &[&Name]) -> Option<usize> {
         let columns: Vec<_> = names.iter().map(|name| Some(&self.varying.get(name)?.1)).collect::<Option<_>>()?;
         let rest = |(at, whole): (usize, &u64)| columns.iter().fold(*whole, |rest, parts| rest.wrapping_sub(parts[at]));
@@ -131,7 +137,8 @@ fn distinct(hashes: impl Iterator<Item = u64>) -> usize {
 }
 
 impl RequestMultiplier {
-    /// Each submitter comes with its requests before and after. `None` if too few would merge.
+    /// Sums `counts`, which has each submitter's requests with and without the attributes. `None` if too few would
+    /// merge.
     fn of<'a>(
         attributes: Vec<String>,
         counts: impl Iterator<Item = (&'a SubmitterView, usize, usize)>,
@@ -224,11 +231,12 @@ impl RequestMultiplier {
     }
 }
 
-/// Those that may lead to the job.
+/// The expression's references to `names` that may lead to the job.
 fn references<'n>(expr: &Expr, names: &[&'n Name]) -> Vec<(ReferenceScope, &'n Name)> {
     let mut found = Vec::new();
     expr.references(&mut |side, name| {
-        if let Some(&name) = names.iter().find(|own| **own == name).filter(|_| side != ReferenceScope::My)
+        if side != ReferenceScope::My
+            && let Some(&name) = names.iter().find(|own| **own == name)
             && !found.contains(&(side, name))
         {
             found.push((side, name));

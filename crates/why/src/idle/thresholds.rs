@@ -8,24 +8,26 @@ use foldhash::{HashMap, HashSet};
 
 use crate::evaluator::{InTime, TimedEvaluator, TracedAd};
 
-/// Those that the most jobs have.
-const MOST_THRESHOLDS: usize = 16;
+/// How many thresholds are kept, of those that the most jobs have.
+const MAX_THRESHOLDS: usize = 16;
 
 /// The two sides of `TARGET.supply >= demand`.
-pub(super) struct Comparands {
+pub(super) struct SupplyAndDemand {
     supply: Name,
     demand: Expr,
 }
 
+/// What jobs ask for of one attribute of slots.
 pub(super) struct RequestThreshold {
     supply: Name,
-    /// The amounts hold for a slot that has none of these. `RequestMemory` often looks for `MemoryUsage`.
+    /// The amounts hold only for a slot that has none of these attributes. `RequestMemory` often looks for
+    /// `MemoryUsage`.
     unless: Vec<Name>,
     /// Each job with its amount, the largest first.
     demands: Vec<(f64, usize)>,
 }
 
-impl Comparands {
+impl SupplyAndDemand {
     pub(super) fn of(clause: &str) -> Option<Self> {
         let (left, right) = clause.split_once(" >= ")?;
         let left = Expr::parse(left).ok()?;
@@ -79,27 +81,31 @@ pub(super) fn amounts(evaluator: &TimedEvaluator, jobs: &[&Ad], cap: &SlotCap) -
     let amount = |&job: &&Ad| {
         let slot = TracedAd::new(&bare);
         let amount = exact(&cap.reference.eval(&evaluator.facing(&slot, job)?));
-        Ok(amount.filter(|_| slot.into_read().is_some_and(|read| read.is_empty())).unwrap_or(f64::NAN))
+        let is_of_job_alone = slot.into_read().is_some_and(|read| read.is_empty());
+        Ok(if is_of_job_alone { amount.unwrap_or(f64::NAN) } else { f64::NAN })
     };
     jobs.iter().map(amount).collect()
 }
 
 impl RequestThreshold {
-    /// `clauses` gives jobs, by index, with such a clause of theirs. An amount that reads what was `opened` is unsure.
+    /// The thresholds in `clauses`, each of which comes with its job's index. An amount that reads an attribute which
+    /// was `opened` is left out.
     pub(super) fn all<'c>(
         evaluator: &TimedEvaluator,
         jobs: &[&Ad],
-        clauses: impl Iterator<Item = (usize, &'c Comparands)>,
+        clauses: impl Iterator<Item = (usize, &'c SupplyAndDemand)>,
         opened: &HashSet<&Name>,
     ) -> InTime<Vec<Self>> {
         let bare = Ad::default();
         let mut found = HashMap::<_, Vec<_>>::default();
-        for (job, Comparands { supply, demand }) in clauses {
+        for (job, SupplyAndDemand { supply, demand }) in clauses {
             let my = TracedAd::new(jobs[job]);
             let slot = TracedAd::new(&bare);
             let amount = exact(&demand.eval(&evaluator.facing(&my, &slot)?));
             let is_sure = |read: Vec<Name>| !read.iter().any(|name| opened.contains(name));
-            if let (Some(amount), Some(unless), true) = (amount, slot.into_read(), my.into_read().is_some_and(is_sure))
+            if let Some(amount) = amount
+                && let Some(unless) = slot.into_read()
+                && my.into_read().is_some_and(is_sure)
             {
                 found.entry((supply.clone(), unless)).or_default().push((amount, job));
             }
@@ -107,16 +113,20 @@ impl RequestThreshold {
         let mut all: Vec<_> =
             found.into_iter().map(|((supply, unless), demands)| Self { supply, unless, demands }).collect();
         all.sort_by_key(|threshold| std::cmp::Reverse(threshold.demands.len()));
-        all.truncate(MOST_THRESHOLDS);
-        all.iter_mut().for_each(|threshold| threshold.demands.sort_by(|a, b| b.0.total_cmp(&a.0)));
+        all.truncate(MAX_THRESHOLDS);
+        for threshold in all.iter_mut() {
+            threshold.demands.sort_by(|a, b| b.0.total_cmp(&a.0));
+        }
         Ok(all)
     }
 
     /// The jobs that ask for more than the slot has.
     pub(super) fn refusing(&self, slot: &Ad) -> impl Iterator<Item = usize> {
         let supply = slot.get(&self.supply).and_then(|supply| exact(&Value::literal(supply.text())?));
-        let supply =
-            supply.filter(|_| self.unless.iter().all(|name| slot.get(name).is_none())).unwrap_or(f64::INFINITY);
+        let supply = match supply {
+            Some(supply) if self.unless.iter().all(|name| slot.get(name).is_none()) => supply,
+            _ => f64::INFINITY,
+        };
         self.demands.iter().take_while(move |(amount, _)| *amount > supply).map(|(_, job)| *job)
     }
 }

@@ -17,7 +17,7 @@ const MAX_CONSTANT_BYTES: usize = 100;
 pub(super) struct ConstantComparison {
     subject: Expr,
     operator: &'static str,
-    /// `None` for a string.
+    /// The constant. `None` if it is a string.
     number: Option<f64>,
     constant_first: bool,
 }
@@ -42,7 +42,9 @@ impl ConstantComparison {
         for &slot in slots {
             let value = self.subject.eval(&evaluator.facing(job, slot)?);
             match (self.number, number(&value), value.as_str()) {
-                (Some(wanted), Some(found), _) => _ = costs.insert(value.to_string(), (wanted - found).abs()),
+                (Some(wanted), Some(found), _) => {
+                    costs.insert(value.to_string(), (wanted - found).abs());
+                }
                 (None, _, Some(text)) if text.len() <= MAX_CONSTANT_BYTES => {
                     *costs.entry(value.to_string()).or_default() -= 1.0
                 }

@@ -7,10 +7,10 @@ use foldhash::HashMap;
 
 use crate::clauses::RequirementsClauses;
 use crate::evaluator::{InTime, TimedEvaluator, TracedAd, evenly_spread};
-use crate::report::excerpt;
 use crate::{ClauseCount, PoolView, SlotAvailability, SlotCounts, SlotView};
+use eyrie_incidents::excerpt;
 
-/// Clauses are told apart by so many bytes of their text.
+/// Clauses are told apart by this many bytes of their text.
 pub(super) const MAX_CLAUSE_BYTES: usize = 1000;
 const SLOT_CLAUSES_SHOWN: usize = 20;
 const VALUES_SHOWN: usize = 6;
@@ -19,7 +19,7 @@ const VALUES_SHOWN: usize = 6;
 pub(super) struct SlotSurvey<'a> {
     pub(super) counts: SlotCounts,
     pub(super) job_clauses: RequirementsClauses<'a>,
-    /// The slots that the job could be given if only they matched, as they are when empty.
+    /// The slots that the job could be given if only they matched, as they would be when empty.
     pub(super) misses: Vec<UnmatchedSlot>,
     /// The free slots that would match if they were empty, as they are now.
     pub(super) leftovers: Vec<UnmatchedSlot>,
@@ -34,24 +34,41 @@ pub(super) struct UnmatchedSlot {
     pub(super) slot: Ad,
     /// The job's clauses that refuse it, by their index.
     pub(super) refusing: Vec<usize>,
+    /// Whether the slot's own `Requirements` refuse the job.
     pub(super) refuses_job: bool,
     /// The attributes such as `RequestMemory` that every refusing clause of both sides reads.
     pub(super) deciding_requests: Vec<Name>,
 }
 
-/// Sums by a clause's text.
+/// How many slots each clause removes, by its text.
 #[derive(Default)]
 struct ClauseTally {
     counts: Vec<ClauseCount>,
     by_text: HashMap<String, usize>,
-    /// Spares printing, since slots share their expressions. The ad keeps the address from being reused.
+    /// The same by the clause's address, which spares printing it, since slots share their expressions. The ad keeps
+    /// the address from being reused.
     by_address: HashMap<*const Expr, (usize, Ad)>,
 }
 
-/// A clause that is not true. It is `None` if only the whole of `Requirements` can be blamed.
+/// A clause that is not true.
 struct ClauseRefusal {
+    /// Its index. `None` if only the whole of `Requirements` can be blamed.
     clause: Option<usize>,
     read_of_job: Vec<Name>,
+}
+
+/// The clauses of each side that keep a job and a slot apart.
+struct RefusingClauses<'p> {
+    slot_clauses: RequirementsClauses<'p>,
+    by_job: Vec<ClauseRefusal>,
+    by_slot: Vec<ClauseRefusal>,
+}
+
+/// The ad whose `Requirements` are evaluated.
+#[derive(Clone, Copy)]
+enum RefusingSide {
+    Job,
+    Slot,
 }
 
 struct JobAndSlot<'p> {
@@ -68,8 +85,12 @@ impl<'a> SlotSurvey<'a> {
         }
         let slots: Vec<_> = pool.slots.iter().filter(|slot| evaluator.tick().is_err() || !slot.is_dynamic()).collect();
         survey.counts.total = slots.len();
-        // How far it got shows in the counts.
-        _ = evenly_spread(&slots).try_for_each(|slot| survey.examine(pool, evaluator, job, submitter, slot));
+        // If time runs out, `examined` stays below `total`.
+        for slot in evenly_spread(&slots) {
+            if survey.examine(pool, evaluator, job, submitter, slot).is_err() {
+                break;
+            }
+        }
         survey
     }
 
@@ -80,6 +101,7 @@ impl<'a> SlotSurvey<'a> {
         (self.job_tally.counts, of_slots)
     }
 
+    /// Counts one slot.
     fn examine(
         &mut self,
         pool: &PoolView,
@@ -102,7 +124,8 @@ impl<'a> SlotSurvey<'a> {
             let is_offered = evaluator.admits(pool.slot_constraint, &slot.ad)?;
             is_free = is_offered && evaluator.matches(job, &view)?;
             if is_offered && is_reached && fits_empty && !is_free {
-                let miss = self.dissect(&JobAndSlot { evaluator, job, slot: &view }, false)?;
+                let pair = JobAndSlot { evaluator, job, slot: &view };
+                let miss = pair.mismatch(&self.job_clauses)?.into_miss(&view);
                 self.leftovers.push(miss);
             }
         }
@@ -118,7 +141,10 @@ impl<'a> SlotSurvey<'a> {
                 _ => &mut self.counts.busy,
             } += 1;
         } else {
-            let miss = self.dissect(&JobAndSlot { evaluator, job, slot: &empty_view }, true)?;
+            let pair = JobAndSlot { evaluator, job, slot: &empty_view };
+            let mismatch = pair.mismatch(&self.job_clauses)?;
+            self.count(&pair, &mismatch);
+            let miss = mismatch.into_miss(&empty_view);
             if let Some(supports) = empty.attribute("EyrieSupportsJob") {
                 self.lacking_feature +=
                     usize::from(!evaluator.facing(empty, job)?.attribute(supports.name()).is_true());
@@ -131,37 +157,48 @@ impl<'a> SlotSurvey<'a> {
         Ok(())
     }
 
-    fn dissect(&mut self, pair: &JobAndSlot, is_counted: bool) -> InTime<UnmatchedSlot> {
-        let slot_clauses = RequirementsClauses::of(pair.slot, &pair.evaluator.requirements);
-        let by_job = pair.refusals(&self.job_clauses, true)?;
-        let by_slot = pair.refusals(&slot_clauses, false)?;
-        if is_counted {
-            self.counts.accepted_by_job += usize::from(by_job.is_empty());
-            self.job_tally.add(pair, pair.job, &self.job_clauses, &by_job, by_slot.is_empty());
-            self.slot_tally.add(pair, pair.slot, &slot_clauses, &by_slot, by_job.is_empty());
-        }
-        let mut reads = by_job.iter().chain(&by_slot).map(|refusal| &refusal.read_of_job);
-        let mut deciding_requests: Vec<_> =
-            reads.next().into_iter().flatten().filter(|name| resource_of(name).is_some()).cloned().collect();
-        reads.for_each(|read| deciding_requests.retain(|name| read.contains(name)));
-        let refusing = by_job.iter().filter_map(|refusal| refusal.clause).collect();
-        Ok(UnmatchedSlot { slot: pair.slot.clone(), refusing, refuses_job: !by_slot.is_empty(), deciding_requests })
+    fn count(&mut self, pair: &JobAndSlot, RefusingClauses { slot_clauses, by_job, by_slot }: &RefusingClauses) {
+        self.counts.accepted_by_job += usize::from(by_job.is_empty());
+        self.job_tally.add(pair, pair.job, &self.job_clauses, by_job, by_slot);
+        self.slot_tally.add(pair, pair.slot, slot_clauses, by_slot, by_job);
     }
 }
 
-/// `Memory`, for `RequestMemory`.
+impl RefusingClauses<'_> {
+    fn into_miss(self, slot: &Ad) -> UnmatchedSlot {
+        let mut reads = self.by_job.iter().chain(&self.by_slot).map(|refusal| &refusal.read_of_job);
+        let mut deciding_requests: Vec<_> =
+            reads.next().into_iter().flatten().filter(|name| resource_of(name).is_some()).cloned().collect();
+        for read in reads {
+            deciding_requests.retain(|name| read.contains(name));
+        }
+        let refusing = self.by_job.iter().filter_map(|refusal| refusal.clause).collect();
+        UnmatchedSlot { slot: slot.clone(), refusing, refuses_job: !self.by_slot.is_empty(), deciding_requests }
+    }
+}
+
+/// The resource that an attribute requests, such as `Memory` for `RequestMemory`.
 pub(super) fn resource_of(request: &Name) -> Option<&str> {
     let (prefix, resource) = request.as_str().split_at_checked("Request".len())?;
     (prefix.eq_ignore_ascii_case("Request") && !resource.is_empty()).then_some(resource)
 }
 
-impl JobAndSlot<'_> {
-    /// Empty exactly if the side accepts the other.
-    fn refusals(&self, clauses: &RequirementsClauses, of_job: bool) -> InTime<Vec<ClauseRefusal>> {
+impl<'p> JobAndSlot<'p> {
+    fn mismatch(&self, job_clauses: &RequirementsClauses) -> InTime<RefusingClauses<'p>> {
+        let slot_clauses = RequirementsClauses::of(self.slot, &self.evaluator.requirements);
+        let by_job = self.refusals(job_clauses, RefusingSide::Job)?;
+        let by_slot = self.refusals(&slot_clauses, RefusingSide::Slot)?;
+        Ok(RefusingClauses { slot_clauses, by_job, by_slot })
+    }
+
+    /// The clauses of one side that are not true. There are none exactly if that side accepts the other.
+    fn refusals(&self, clauses: &RequirementsClauses, side: RefusingSide) -> InTime<Vec<ClauseRefusal>> {
         let refusal = |clause: Option<usize>| {
             let job = TracedAd::new(self.job);
-            let (my, target): (&dyn EvalScope, &dyn EvalScope) =
-                if of_job { (&job, self.slot) } else { (self.slot, &job) };
+            let (my, target): (&dyn EvalScope, &dyn EvalScope) = match side {
+                RefusingSide::Job => (&job, self.slot),
+                RefusingSide::Slot => (self.slot, &job),
+            };
             let holds = match clause {
                 Some(clause) => clauses.list[clause].expr.eval(&self.evaluator.facing(my, target)?).is_true(),
                 None => self.evaluator.accepts(my, target)?,
@@ -192,7 +229,7 @@ impl ClauseTally {
         owner: &Ad,
         clauses: &RequirementsClauses,
         refusals: &[ClauseRefusal],
-        other_side_accepts: bool,
+        of_other_side: &[ClauseRefusal],
     ) {
         let mut found: Vec<_> =
             refusals.iter().map(|refusal| (self.find(owner, clauses, refusal.clause), refusal)).collect();
@@ -204,10 +241,11 @@ impl ClauseTally {
                 count.job_values = pair.job_values(&refusal.read_of_job);
             }
             count.removes += 1;
-            count.alone += usize::from(other_side_accepts && found.len() == 1);
+            count.alone += usize::from(of_other_side.is_empty() && found.len() == 1);
         }
     }
 
+    /// The index of a clause's count, which is added if it is new.
     fn find(&mut self, owner: &Ad, clauses: &RequirementsClauses, clause: Option<usize>) -> usize {
         let Some(clause) = clause.map(|clause| clauses.list[clause]) else {
             let whole = owner.attribute("Requirements").map_or("undefined", |requirements| requirements.text());

@@ -1,39 +1,41 @@
 //! The jobs that are not waiting for the negotiator at all.
 
 use eyrie_classad::Ad;
-use eyrie_job::attr;
+use eyrie_job::{JobStatus, Universe, attr};
 
-use crate::report::excerpt;
 use crate::{JobOrCluster, JobReport, Reason};
+use eyrie_incidents::excerpt;
 
 /// What the job's own ad explains. `None` if it waits for a match.
 pub fn explain_status(id: JobOrCluster, job: &Ad, now: i64) -> Option<JobReport> {
     let detail = |lead: &str, name| {
         job.string(name).map_or(String::new(), |text| format!("{lead}{}", excerpt(text.trim_end_matches('.'), 1000)))
     };
-    let (reason, explanation) = match job.int(attr::JOB_STATUS) {
-        Some(2) => (Reason::Running, format!("It is running{}.", detail(" on ", "RemoteHost"))),
-        Some(3) => (Reason::Removed, format!("It was removed{}.", detail(": ", "RemoveReason"))),
-        Some(4) => (Reason::Completed, format!("It has completed{}.", ending(job))),
-        Some(5) => (Reason::Held, format!("It is held{}. condor_release lets it run.", detail(": ", "HoldReason"))),
-        Some(6) => (Reason::Running, "It has run, and is sending back its output.".into()),
-        Some(7) => (Reason::Running, format!("It is suspended{}.", detail(" on ", "RemoteHost"))),
-        _ => match (unmatched_universe(job), job.int(attr::JOB_COOL_DOWN_EXPIRATION).filter(|&end| end > now)) {
-            (Some(universe), _) => (
-                Reason::NotNegotiated,
-                format!(
-                    "The schedd starts jobs of the {universe} universe without the negotiator{}.",
-                    Some(detail(": ", "EyrieCloudProblem"))
-                        .filter(|it| !it.is_empty())
-                        .unwrap_or("; see its log".into())
-                ),
-            ),
-            (None, Some(end)) => (
-                Reason::CoolingDown,
-                format!("After its last attempt, the schedd keeps it back for {} s more.", end.saturating_sub(now)),
-            ),
-            (None, None) => return near_site_wait(id, job, now),
-        },
+    let (reason, explanation) = match JobStatus::of(job) {
+        Some(JobStatus::Running) => (Reason::Running, format!("It is running{}.", detail(" on ", "RemoteHost"))),
+        Some(JobStatus::Removed) => (Reason::Removed, format!("It was removed{}.", detail(": ", attr::REMOVE_REASON))),
+        Some(JobStatus::Completed) => (Reason::Completed, format!("It has completed{}.", ending(job))),
+        Some(JobStatus::Held) => {
+            (Reason::Held, format!("It is held{}. condor_release lets it run.", detail(": ", "HoldReason")))
+        }
+        Some(JobStatus::TransferringOutput) => (Reason::Running, "It has run, and is sending back its output.".into()),
+        Some(JobStatus::Suspended) => (Reason::Running, format!("It is suspended{}.", detail(" on ", "RemoteHost"))),
+        Some(JobStatus::Idle) | None => {
+            if let Some(universe) = unmatched_universe(job) {
+                let problem = detail(": ", "EyrieCloudProblem");
+                let problem = if problem.is_empty() { "; see its log" } else { &problem };
+                let universe = universe.name();
+                (
+                    Reason::NotNegotiated,
+                    format!("The schedd starts jobs of the {universe} universe without the negotiator{problem}."),
+                )
+            } else if let Some(end) = job.int(attr::JOB_COOL_DOWN_EXPIRATION).filter(|&end| end > now) {
+                let left = end.saturating_sub(now);
+                (Reason::CoolingDown, format!("After its last attempt, the schedd keeps it back for {left} s more."))
+            } else {
+                return near_site_wait(id, job, now);
+            }
+        }
     };
     Some(JobReport::new(id, reason, explanation))
 }
@@ -56,12 +58,12 @@ fn ending(job: &Ad) -> String {
     }
 }
 
-fn unmatched_universe(job: &Ad) -> Option<&'static str> {
-    match job.int(attr::JOB_UNIVERSE)? {
-        7 => Some("scheduler"),
-        // One with no resource yet gets it by a match.
-        9 if !job.string(attr::GRID_RESOURCE)?.contains("$$") => Some("grid"),
-        12 => Some("local"),
+/// The job's universe, if the schedd starts such jobs without a match.
+fn unmatched_universe(job: &Ad) -> Option<Universe> {
+    match Universe::of(job)? {
+        universe @ (Universe::Scheduler | Universe::Local) => Some(universe),
+        // A grid job whose resource has a `$$` gets that from a match.
+        Universe::Grid if !job.string(attr::GRID_RESOURCE)?.contains("$$") => Some(Universe::Grid),
         _ => None,
     }
 }

@@ -9,16 +9,17 @@ use super::comparison::ConstantComparison;
 use super::slot_survey::{MAX_CLAUSE_BYTES, SlotSurvey, UnmatchedSlot, resource_of};
 use crate::clauses::RequirementsClauses;
 use crate::evaluator::{InTime, TimedEvaluator};
-use crate::report::{counted, excerpt};
+use crate::report::counted;
 use crate::slot::resources;
 use crate::{SuggestedChange, Suggestion};
+use eyrie_incidents::excerpt;
 
-const MOST_SUGGESTIONS: usize = 6;
+const MAX_SUGGESTIONS: usize = 6;
 const MAX_DECIDING_REQUESTS: usize = 16;
-const MOST_CONSTANTS: usize = 16;
+const MAX_CONSTANTS: usize = 16;
 /// How many of the nearest slots are tried when no single change is enough.
-const MOST_COMBINATIONS: usize = 64;
-/// Beyond any real request, and far from overflow.
+const MAX_COMBINATIONS: usize = 64;
+/// An amount beyond any real request, and far from overflow.
 const LARGEST_REQUEST: i64 = 1 << 53;
 
 struct SuggestionSearch<'s> {
@@ -28,6 +29,7 @@ struct SuggestionSearch<'s> {
     /// The text of each clause.
     texts: Vec<String>,
     misses: &'s [UnmatchedSlot],
+    /// What a suggestion calls the slots that it would match.
     noun: &'static str,
 }
 
@@ -38,7 +40,7 @@ struct JobWithAmount<'t> {
     amount: i64,
 }
 
-/// What was found stays in `found` if time runs out.
+/// Adds suggestions to `found`. What was found stays there if time runs out.
 pub(super) fn gather(
     evaluator: &TimedEvaluator,
     job: &Ad,
@@ -58,11 +60,12 @@ pub(super) fn gather(
     if found.is_empty() {
         found.extend(search.combination()?);
     }
-    found.truncate(MOST_SUGGESTIONS);
+    found.truncate(MAX_SUGGESTIONS);
     Ok(())
 }
 
 impl SuggestionSearch<'_> {
+    /// Suggests the nearest amount of each requested resource that alone keeps the job from some slots.
     fn requests(&self, found: &mut Vec<Suggestion>) -> InTime<()> {
         let mut deciding_requests: Vec<&Name> = Vec::new();
         for request_name in self.misses.iter().flat_map(|miss| &miss.deciding_requests) {
@@ -134,14 +137,14 @@ impl SuggestionSearch<'_> {
         for clause in RequirementsClauses::of(slot, &self.evaluator.requirements).list {
             let mut names_it = false;
             clause.expr.references(&mut |_, name| names_it |= name == request);
-            // That one is known to compare with what the slot has.
+            // `WithinResourceLimits` is known to compare with what the slot has, which is tried anyway.
             if names_it && !clause.within.is("WithinResourceLimits") {
                 let text = excerpt(clause.expr, MAX_CLAUSE_BYTES);
                 let words = text.split(|letter: char| !letter.is_ascii_alphanumeric());
                 constants.extend(words.filter_map(|word| word.parse::<i64>().ok()));
             }
         }
-        let constants = constants.into_iter().filter(|&constant| constant < LARGEST_REQUEST).take(MOST_CONSTANTS);
+        let constants = constants.into_iter().filter(|&constant| constant < LARGEST_REQUEST).take(MAX_CONSTANTS);
         Ok(constants.flat_map(|constant| [constant - 1, constant, constant + 1]).collect())
     }
 
@@ -159,7 +162,7 @@ impl SuggestionSearch<'_> {
         }
         let mut culprits: Vec<_> = culprits.into_iter().map(|(clause, slots)| (&self.texts[clause], slots)).collect();
         culprits.sort_by_key(|(_, slots)| std::cmp::Reverse(slots.len()));
-        culprits.truncate(MOST_SUGGESTIONS);
+        culprits.truncate(MAX_SUGGESTIONS);
         for (clause, slots) in &culprits {
             if let Some(comparison) = ConstantComparison::of(clause)
                 && let Some(with) = comparison.nearest(self.evaluator, self.job, slots)?
@@ -175,7 +178,8 @@ impl SuggestionSearch<'_> {
         Ok(())
     }
 
-    /// An older static slot leaves it to the job to check that its request fits. Doing without that is no cure.
+    /// Whether a clause checks that a request fits the slot. An older static slot leaves that to the job, so dropping
+    /// the clause is no cure.
     fn checks_request(&self, clause: usize, slot: &Ad) -> bool {
         let mut names = Vec::new();
         self.clauses.list[clause].expr.references(&mut |_, name| names.push(name.clone()));
@@ -189,7 +193,7 @@ impl SuggestionSearch<'_> {
         let mut nearest: Vec<_> = self.misses.iter().collect();
         nearest.sort_by_key(|miss| miss.refusing.len() + usize::from(miss.refuses_job && miss.refusing.is_empty()));
         let mut fewest: Option<Vec<SuggestedChange>> = None;
-        for miss in nearest.into_iter().take(MOST_COMBINATIONS) {
+        for miss in nearest.into_iter().take(MAX_COMBINATIONS) {
             let changes = self.fit_to(&miss.slot)?;
             if fewest.as_ref().is_none_or(|fewest| changes.len() < fewest.len())
                 && self.verify(changes.clone(), std::slice::from_ref(miss))?.is_some()
@@ -226,9 +230,12 @@ impl SuggestionSearch<'_> {
         Ok(changes)
     }
 
-    /// `None` unless the changed job matches one of the slots.
+    /// Tries the changes on the slots. `None` unless the changed job matches one of them.
     fn verify(&self, mut changes: Vec<SuggestedChange>, misses: &[UnmatchedSlot]) -> InTime<Option<Suggestion>> {
-        let Some(job) = self.changed(&changes).filter(|_| !changes.is_empty()) else { return Ok(None) };
+        if changes.is_empty() {
+            return Ok(None);
+        }
+        let Some(job) = self.changed(&changes) else { return Ok(None) };
         let matching = misses
             .iter()
             .map(|miss| self.evaluator.matches(&job, &miss.slot).map(usize::from))
@@ -237,7 +244,10 @@ impl SuggestionSearch<'_> {
             let shorten = |text: &mut String| *text = excerpt(&text, MAX_CLAUSE_BYTES);
             match change {
                 SuggestedChange::Set { .. } => {}
-                SuggestedChange::Replace { clause, with } => [clause, with].into_iter().for_each(shorten),
+                SuggestedChange::Replace { clause, with } => {
+                    shorten(clause);
+                    shorten(with);
+                }
                 SuggestedChange::Drop { clause } => shorten(clause),
             }
         }
@@ -246,24 +256,30 @@ impl SuggestionSearch<'_> {
         Ok((matching > 0).then_some(Suggestion { text, changes, slots: matching }))
     }
 
-    /// `None` if its `Requirements` cannot be put together again.
+    /// The job with the changes made. `None` if its `Requirements` cannot be put together again.
     fn changed(&self, changes: &[SuggestedChange]) -> Option<Ad> {
         let mut job = self.job.edit();
         let mut edits = BTreeMap::new();
         for change in changes {
             match change {
-                SuggestedChange::Set { attribute, value } => _ = job.set(attribute, *value),
-                SuggestedChange::Replace { clause, with } => _ = edits.insert(clause, with.as_str()),
-                SuggestedChange::Drop { clause } => _ = edits.insert(clause, "true"),
+                SuggestedChange::Set { attribute, value } => {
+                    job.set(attribute, *value);
+                }
+                SuggestedChange::Replace { clause, with } => {
+                    edits.insert(clause, with.as_str());
+                }
+                SuggestedChange::Drop { clause } => {
+                    edits.insert(clause, "true");
+                }
             }
         }
         if !edits.is_empty() {
+            if self.clauses.is_partial {
+                return None;
+            }
             let clauses: Vec<_> =
                 self.texts.iter().map(|text| format!("({})", edits.get(text).unwrap_or(&&**text))).collect();
-            job.set_expr(
-                attr::REQUIREMENTS,
-                &Expr::parse(&clauses.join(" && ")).ok().filter(|_| !self.clauses.is_partial)?,
-            );
+            job.set_expr(attr::REQUIREMENTS, &Expr::parse(&clauses.join(" && ")).ok()?);
         }
         Some(job.build())
     }

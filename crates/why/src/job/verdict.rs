@@ -1,23 +1,24 @@
 //! The one reason that is given: the first obstacle on the job's way to a slot.
 
-use eyrie_classad::Ad;
+use eyrie_classad::{Ad, Expr};
 
 use super::JobContext;
-use crate::report::{counted, excerpt};
+use crate::report::counted;
 use crate::{JobOrCluster, JobReport, MatchObstacle, PoolView, Reason, ScheddContact, SlotCounts, SubmitterView};
+use eyrie_incidents::excerpt;
 
 type ReasonAndText = (Reason, String);
 
-/// `is_excluded` is by `NEGOTIATOR_JOB_CONSTRAINT`.
+/// Picks the reason. `excluded_by` is `NEGOTIATOR_JOB_CONSTRAINT`, if that is not true for the job.
 pub(super) fn give(
     pool: &PoolView,
     context: &JobContext,
     id: JobOrCluster,
-    is_excluded: bool,
+    excluded_by: Option<&Expr>,
     slots: &SlotCounts,
 ) -> JobReport {
     let submitter = context.submitter.map(|index| &pool.submitters[index]);
-    let (reason, explanation) = match (submitter, pool.job_constraint.filter(|_| is_excluded)) {
+    let (reason, explanation) = match (submitter, excluded_by) {
         (Some(submitter), None) | (Some(submitter @ SubmitterView { contact: ScheddContact::Excluded, .. }), _) => {
             let absent = submitter.contact.reason().map(|reason| (reason, of_contact(submitter)));
             absent.or_else(|| of_slots(pool, slots)).unwrap_or_else(|| of_turn(pool, context, submitter, slots))
@@ -41,6 +42,7 @@ pub(super) fn give(
     report
 }
 
+/// Says why the negotiator has no requests from the submitter.
 pub(super) fn of_contact(submitter: &SubmitterView) -> String {
     let user = excerpt(&submitter.user, 300);
     let schedd = excerpt(&submitter.schedd, 300);
@@ -67,7 +69,7 @@ pub(super) fn of_features(job: &Ad, declining: usize) -> Option<String> {
     })
 }
 
-/// `None` if some slot could take the job, now or later.
+/// The reason if no slot could take the job, now or later.
 fn of_slots(pool: &PoolView, slots: &SlotCounts) -> Option<ReasonAndText> {
     let examined = counted(slots.examined, "slot");
     let matching = counted(slots.matching, "slot");
@@ -91,6 +93,7 @@ fn of_slots(pool: &PoolView, slots: &SlotCounts) -> Option<ReasonAndText> {
     })
 }
 
+/// The reason for a job that matches some slot: what stopped it in its submitter's turn.
 fn of_turn(pool: &PoolView, context: &JobContext, submitter: &SubmitterView, slots: &SlotCounts) -> ReasonAndText {
     let obstacle = context.request.and_then(|request| request.obstacle.as_ref());
     let holds = |kind: MatchObstacle| obstacle == Some(&kind) || submitter.bound == Some(kind);

@@ -1,3 +1,5 @@
+//! The cause that each idle slot gets, and what finding it costs.
+
 use super::*;
 use crate::SlotAvailability::{Claimed, Free, Matched, Offline};
 

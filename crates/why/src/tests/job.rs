@@ -1,3 +1,5 @@
+//! The reason, the counts and the suggestions for one job.
+
 use super::*;
 use crate::SlotAvailability::{Claimed, Free, Matched, Offline};
 

@@ -1,3 +1,5 @@
+//! The attributes that are blamed for too many autoclusters.
+
 use super::*;
 
 /// 200 requests of Ann's, which differ by `vary`, in a pool that asks for `significant`.

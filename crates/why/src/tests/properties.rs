@@ -62,7 +62,7 @@ fn matching(job: &Ad, pool: &TestPool) -> usize {
 }
 
 #[test]
-fn the_sieve_finds_the_job_that_trying_each_in_turn_finds() {
+fn the_job_finder_finds_the_job_that_trying_each_in_turn_finds() {
     let mut late = 0;
     for seed in 0..60 {
         let rng = &mut Rng::with_seed(seed);
