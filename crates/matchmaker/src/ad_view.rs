@@ -1,4 +1,6 @@
-//! An ad under the attributes that stock would write into it during a cycle.
+//! An ad together with the attributes that the negotiator adds during a cycle, such as `SubmitterUserPrio`.
+//!
+//! HTCondor writes these into the ads. Here they are laid over the ads, which stay shared with the collector.
 
 use eyrie_classad::{Ad, Binding, EvalScope, Expr, Name, Value};
 use eyrie_host::hash::HashMap;
@@ -12,7 +14,7 @@ pub(crate) struct AdView<'a> {
     user: Option<UserFigures<'a>>,
 }
 
-/// A job's submitter, or the holder of a slot.
+/// The priority and usage of a job's submitter, or of the user who has claimed a slot.
 #[derive(Clone, Copy)]
 pub(crate) struct UserFigures<'a> {
     pub(crate) priority: f64,
@@ -20,8 +22,9 @@ pub(crate) struct UserFigures<'a> {
     pub(crate) usage: f64,
     /// Absent in a pool without groups.
     pub(crate) group: Option<GroupFigures<'a>>,
-    /// The group whose turn it is.
+    /// The name of the group that is negotiating.
     pub(crate) negotiating_group: &'a str,
+    /// Whether it negotiates under autoregroup.
     pub(crate) is_regrouped: bool,
 }
 
@@ -32,10 +35,10 @@ pub(crate) struct GroupFigures<'a> {
     pub(crate) quota: Option<f64>,
 }
 
-/// The attributes that the negotiator supplies. Where one has no value, the ad's own shows.
-pub(crate) struct SuppliedAttributes(HashMap<Name, Supplied>);
+/// The attributes that the negotiator supplies, by name. Where it has no value for one, the ad's own shows.
+pub(crate) struct SuppliedAttributes(HashMap<Name, SuppliedValue>);
 
-enum Supplied {
+enum SuppliedValue {
     Priority,
     Floor,
     Usage,
@@ -45,7 +48,7 @@ enum Supplied {
     NegotiatingGroup,
     IsRegrouped,
     Zero,
-    /// Another attribute of the ad.
+    /// The value of this other attribute, if the ad has it.
     Instead(Name),
     Always(Expr),
     IfMissing(Expr),
@@ -55,7 +58,7 @@ enum Supplied {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum ValueKey<'a> {
     Missing,
-    /// By address: ads share equal expressions.
+    /// An expression, known by its address, since ads share equal expressions.
     Expr(usize),
     /// A scalar, as the ad spells it.
     Literal(&'a str),
@@ -64,6 +67,7 @@ pub(crate) enum ValueKey<'a> {
     Bool(bool),
 }
 
+/// Where the value of a supplied attribute comes from.
 enum ValueSource<'a> {
     Ad(&'a Name),
     Expr(&'a Expr),
@@ -76,42 +80,45 @@ enum ValueSource<'a> {
 impl SuppliedAttributes {
     pub(crate) fn of_jobs() -> Self {
         Self::named([
-            ("SubmitterUserPrio", Supplied::Priority),
-            ("SubmittorPrio", Supplied::Priority),
-            ("SubmitterUserResourcesInUse", Supplied::Usage),
-            ("SubmitterGroup", Supplied::Group),
-            ("SubmitterGroupResourcesInUse", Supplied::GroupUsage),
-            ("SubmitterGroupQuota", Supplied::GroupQuota),
-            ("SubmitterNegotiatingGroup", Supplied::NegotiatingGroup),
-            ("SubmitterAutoregroup", Supplied::IsRegrouped),
+            ("SubmitterUserPrio", SuppliedValue::Priority),
+            ("SubmittorPrio", SuppliedValue::Priority),
+            ("SubmitterUserResourcesInUse", SuppliedValue::Usage),
+            ("SubmitterGroup", SuppliedValue::Group),
+            ("SubmitterGroupResourcesInUse", SuppliedValue::GroupUsage),
+            ("SubmitterGroupQuota", SuppliedValue::GroupQuota),
+            ("SubmitterNegotiatingGroup", SuppliedValue::NegotiatingGroup),
+            ("SubmitterAutoregroup", SuppliedValue::IsRegrouped),
         ])
     }
 
     pub(crate) fn of_slots(policy: &MatchPolicy) -> Self {
         let mut fields = Self::named([
-            ("RemoteUserPrio", Supplied::Priority),
-            ("RemoteUserFloor", Supplied::Floor),
-            ("RemoteUserResourcesInUse", Supplied::Usage),
-            ("RemoteGroup", Supplied::Group),
-            ("RemoteGroupResourcesInUse", Supplied::GroupUsage),
-            ("RemoteGroupQuota", Supplied::GroupQuota),
-            ("MachineMatchCount", Supplied::Zero),
-            ("Requirements", Supplied::Instead(Name::new("NegotiatorRequirements"))),
-            ("CurrentRank", Supplied::Instead(Name::new("PreemptingRank"))),
+            ("RemoteUserPrio", SuppliedValue::Priority),
+            ("RemoteUserFloor", SuppliedValue::Floor),
+            ("RemoteUserResourcesInUse", SuppliedValue::Usage),
+            ("RemoteGroup", SuppliedValue::Group),
+            ("RemoteGroupResourcesInUse", SuppliedValue::GroupUsage),
+            ("RemoteGroupQuota", SuppliedValue::GroupQuota),
+            ("MachineMatchCount", SuppliedValue::Zero),
+            ("Requirements", SuppliedValue::Instead(Name::new("NegotiatorRequirements"))),
+            ("CurrentRank", SuppliedValue::Instead(Name::new("PreemptingRank"))),
         ]);
         let weight = policy.slot_weight.clone();
-        let weight = weight.map(if policy.force_slot_weight { Supplied::Always } else { Supplied::IfMissing });
+        let weight =
+            weight.map(if policy.force_slot_weight { SuppliedValue::Always } else { SuppliedValue::IfMissing });
         fields.0.extend(weight.map(|weight| (Name::new("SlotWeight"), weight)));
-        fields.0.extend(policy.match_exprs.iter().map(|(name, expr)| (name.clone(), Supplied::Always(expr.clone()))));
+        fields
+            .0
+            .extend(policy.match_exprs.iter().map(|(name, expr)| (name.clone(), SuppliedValue::Always(expr.clone()))));
         fields
     }
 
     /// Whether the attribute can change in the course of a round.
     pub(crate) fn is_live(&self, name: &Name) -> bool {
-        matches!(self.0.get(name), Some(Supplied::Usage | Supplied::GroupUsage))
+        matches!(self.0.get(name), Some(SuppliedValue::Usage | SuppliedValue::GroupUsage))
     }
 
-    fn named<const N: usize>(fields: [(&str, Supplied); N]) -> Self {
+    fn named<const N: usize>(fields: [(&str, SuppliedValue); N]) -> Self {
         Self(fields.into_iter().map(|(name, field)| (Name::new(name), field)).collect())
     }
 }
@@ -141,7 +148,7 @@ impl<'a> AdView<'a> {
         })
     }
 
-    /// With the attribute's expression, unless it is a scalar.
+    /// The attribute's key, and its expression unless it is a scalar.
     pub(crate) fn key(&self, name: &Name) -> (ValueKey<'a>, Option<&'a Expr>) {
         let of_expr = |expr: &'a Expr| (ValueKey::Expr(std::ptr::from_ref(expr).addr()), Some(expr));
         let of_ad = |name| match self.ad.get(name) {
@@ -163,10 +170,10 @@ impl<'a> AdView<'a> {
         let mut ad = self.ad.edit();
         for name in self.fields.0.keys().filter(|name| self.source(name).is_some()) {
             match self.binding(name) {
-                Some(Binding::Value(value)) => _ = ad.set(name.as_str(), value),
-                Some(Binding::Expr(expr)) => _ = ad.set_expr(name.as_str(), expr),
-                None => {}
-            }
+                Some(Binding::Value(value)) => ad.set(name.as_str(), value),
+                Some(Binding::Expr(expr)) => ad.set_expr(name.as_str(), expr),
+                None => continue,
+            };
         }
         ad.build()
     }
@@ -174,18 +181,18 @@ impl<'a> AdView<'a> {
     fn source(&self, name: &Name) -> Option<ValueSource<'a>> {
         let user = self.user.as_ref();
         Some(match self.fields.0.get(name)? {
-            Supplied::Priority => ValueSource::Real(user?.priority),
-            Supplied::Floor => ValueSource::Real(user?.floor),
-            Supplied::Usage => ValueSource::Real(user?.usage),
-            Supplied::Group => ValueSource::Text(user?.group?.name),
-            Supplied::GroupUsage => ValueSource::Real(user?.group?.usage?),
-            Supplied::GroupQuota => ValueSource::Real(user?.group?.quota?),
-            Supplied::NegotiatingGroup => ValueSource::Text(user?.negotiating_group),
-            Supplied::IsRegrouped => ValueSource::Bool(user?.is_regrouped),
-            Supplied::Zero => ValueSource::Zero,
-            Supplied::Instead(other) => self.ad.get(other).map(|_| ValueSource::Ad(other))?,
-            Supplied::IfMissing(_) if self.ad.get(name).is_some() => return None,
-            Supplied::Always(expr) | Supplied::IfMissing(expr) => ValueSource::Expr(expr),
+            SuppliedValue::Priority => ValueSource::Real(user?.priority),
+            SuppliedValue::Floor => ValueSource::Real(user?.floor),
+            SuppliedValue::Usage => ValueSource::Real(user?.usage),
+            SuppliedValue::Group => ValueSource::Text(user?.group?.name),
+            SuppliedValue::GroupUsage => ValueSource::Real(user?.group?.usage?),
+            SuppliedValue::GroupQuota => ValueSource::Real(user?.group?.quota?),
+            SuppliedValue::NegotiatingGroup => ValueSource::Text(user?.negotiating_group),
+            SuppliedValue::IsRegrouped => ValueSource::Bool(user?.is_regrouped),
+            SuppliedValue::Zero => ValueSource::Zero,
+            SuppliedValue::Instead(other) => self.ad.get(other).map(|_| ValueSource::Ad(other))?,
+            SuppliedValue::IfMissing(_) if self.ad.get(name).is_some() => return None,
+            SuppliedValue::Always(expr) | SuppliedValue::IfMissing(expr) => ValueSource::Expr(expr),
         })
     }
 }
@@ -198,5 +205,20 @@ impl EvalScope for AdView<'_> {
     fn names(&self) -> Vec<Name> {
         let added = self.fields.0.keys().filter(|name| self.ad.get(name).is_none() && self.source(name).is_some());
         self.ad.names().into_iter().chain(added.cloned()).collect()
+    }
+}
+
+impl MatchPolicy {
+    /// An unclaimed slot as matching sees it.
+    pub fn slot_view(&self, slot: &Ad) -> Ad {
+        AdView::new(slot, &SuppliedAttributes::of_slots(self), None).to_ad()
+    }
+
+    /// A job as matching sees it, but for its group's usage and quota.
+    pub fn job_view(&self, job: &Ad, priority: f64, usage: f64, group: usize) -> Ad {
+        let name = self.groups.all().get(group).map_or(crate::ROOT_GROUP, |group| &group.name);
+        let group = self.has_groups().then_some(GroupFigures { name, usage: None, quota: None });
+        let user = UserFigures { priority, floor: 0.0, usage, group, negotiating_group: name, is_regrouped: false };
+        AdView::new(job, &SuppliedAttributes::of_jobs(), Some(user)).to_ad()
     }
 }

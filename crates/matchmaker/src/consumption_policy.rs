@@ -1,4 +1,5 @@
-//! Consumption policies: the slot says what a job takes of it, so one round can give it to several jobs.
+//! Consumption policies. A partitionable slot says how much of each resource a job takes, so the negotiator can give it
+//! to several jobs in one round.
 
 use eyrie_classad::{Ad, AdBuilder, Binding, EvalContext, EvalScope, Name, Value};
 
@@ -6,9 +7,10 @@ use crate::ad_view::AdView;
 
 const MAX_RESOURCES: usize = 64;
 
-/// What a partitionable slot is made of.
+/// The resources of a partitionable slot, each with its `Consumption` expression.
 pub(crate) struct ConsumptionPolicy(Vec<ConsumedResource>);
 
+/// The attribute names that concern one resource, such as `Cpus`, `RequestCpus` and `ConsumptionCpus`.
 struct ConsumedResource {
     name: Name,
     request: Name,
@@ -17,7 +19,7 @@ struct ConsumedResource {
     consumption: Name,
 }
 
-/// A job whose requests are replaced.
+/// A job as the slot's `Requirements` see it: its requests are replaced by what it would consume.
 pub(crate) struct AmendedJob<'s> {
     job: &'s AdView<'s>,
     requests: Vec<(&'s Name, f64)>,
@@ -29,13 +31,14 @@ impl ConsumptionPolicy {
         let listed = slot.string("MachineResources")?;
         let resource = |name: &str| {
             let consumption = slot.attribute(&format!("Consumption{name}"))?.name().clone();
-            let [request, corrected] = ["Request", "_condor_Request"].map(|kind| Name::new(&format!("{kind}{name}")));
+            let request = Name::new(&format!("Request{name}"));
+            let corrected = Name::new(&format!("_condor_Request{name}"));
             Some(ConsumedResource { name: Name::new(name), request, corrected, consumption })
         };
         resources(&listed).map(resource).collect::<Option<_>>().map(Self)
     }
 
-    /// What the job would take of each. `None` if that is more than the slot has, or nothing at all.
+    /// How much of each resource the job would take. `None` if that is more than the slot has, or nothing at all.
     pub(crate) fn consumption(&self, job: &AdView, slot: &AdView, now: i64) -> Option<Vec<f64>> {
         let amount = |resource: &ConsumedResource| {
             let corrected = EvalContext::new(now).my(job).attribute(&resource.corrected).as_real();
@@ -54,6 +57,7 @@ impl ConsumptionPolicy {
         AmendedJob { job, requests: requests.filter(|(name, _)| job.binding(name).is_some()).collect() }
     }
 
+    /// The slot's ad after `amounts` have been taken from it.
     pub(crate) fn leftover(&self, slot: &Ad, amounts: &[f64]) -> Ad {
         let mut rest = slot.edit();
         for (resource, amount) in self.0.iter().zip(amounts) {
@@ -69,12 +73,14 @@ pub(crate) fn resources(listed: &str) -> impl Iterator<Item = &str> {
     names.take(MAX_RESOURCES)
 }
 
+/// Sets a resource in `changed` to the slot's amount plus `by`, unless the slot lacks that resource.
 pub(crate) fn adjust(changed: &mut AdBuilder, slot: &Ad, resource: &str, by: f64) {
     if let Some(amount) = slot.real(resource) {
         changed.set(resource, number(amount + by));
     }
 }
 
+/// A whole amount stays an integer, as the startd advertises it.
 fn number(amount: f64) -> Value<'static> {
     if amount.fract() == 0.0 { Value::Int(amount as i64) } else { Value::Real(amount) }
 }

@@ -1,27 +1,41 @@
-//! The groups' turns. Quotas are divided by demand, and each group takes its part, the most starved first. What a group
-//! could not use is divided again.
+//! Negotiation by accounting groups, which is the outer loop of a round.
+//!
+//! The quotas are divided by demand, and the groups negotiate in order, the most starved first. What a group could not
+//! use is divided again.
 
 use eyrie_classad::{Ad, EvalContext};
 
-use crate::finder::Finder;
+use crate::finder::SlotFinder;
 use crate::groups::{EffectiveQuotas, QuotaRounding, allocate_quotas};
 use crate::pie::Pie;
-use crate::planner::Planner;
+use crate::planner::RoundPlanner;
 use crate::round_state::{OfferState, UsageByGroup};
 use crate::{GroupState, MatchPlan, RejectReason};
 
 /// Bounds the turns that a small `GROUP_QUOTA_ROUND_ROBIN_RATE` makes in a big pool.
-const MOST_STEPS: f64 = 1000.0;
+const MAX_STEPS: f64 = 1000.0;
 
-/// The quotas of the whole pool, or of one part. All is by group.
+/// The division of the quotas in the whole pool, or in one partition. Every list is indexed by group.
 struct QuotaDivision {
+    /// `None` for the whole pool.
     partition: Option<usize>,
     quotas: EffectiveQuotas,
     demand: Vec<f64>,
+    /// What each group may hold, with its part of the surplus.
     allocated: Vec<f64>,
 }
 
-impl<'a, F: Finder<'a>> Planner<'a, F> {
+/// How far a group may grow in one step of the round robin.
+#[derive(Clone, Copy)]
+struct RoundRobinStep {
+    /// What the group held before the first step.
+    held: f64,
+    /// The fraction of the way from `held` to its allocation.
+    reach: f64,
+}
+
+impl<'a, F: SlotFinder<'a>> RoundPlanner<'a, F> {
+    /// Runs the whole round. `members` below lists the submitters of each group.
     pub(crate) fn allocate(mut self) -> MatchPlan {
         let round = self.round;
         let policy = &self.round.policy;
@@ -37,8 +51,10 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         }
         let mut divisions = Vec::new();
         if policy.has_groups() {
-            let partitions = (0..round.partitions.len()).map(Some).chain(policy.partition_by.is_none().then_some(None));
-            divisions.extend(partitions.map(|partition| self.division(partition, &idle)));
+            divisions.extend((0..round.partitions.len()).map(|partition| self.division(Some(partition), &idle)));
+            if policy.partition_by.is_none() {
+                divisions.push(self.division(None, &idle));
+            }
             let state = |group: usize| GroupState {
                 quota: self.quotas.own[group],
                 subtree_quota: self.quotas.subtree[group],
@@ -73,13 +89,14 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         }
     }
 
-    /// Gives every group its turn. True if some group left part of what it was allotted.
+    /// Divides the quotas once, and lets every group negotiate. True if some group left a part of its allocation, so
+    /// that dividing again may help another.
     fn divide(&mut self, divisions: &mut [QuotaDivision], members: &mut [Vec<usize>]) -> bool {
         let round = self.round;
         let policy = &self.round.policy;
         self.plan.divisions += 1;
         for division in divisions.iter_mut() {
-            // A site is small, so the fractions that stock lets lie would be much of it.
+            // A partition is small, so the fractions that HTCondor leaves unused would be much of it.
             let pools = policy.ignore_weights || division.partition.is_some();
             let rounding = if pools { QuotaRounding::Pool(round.rotation) } else { QuotaRounding::Keep };
             division.allocated = allocate_quotas(&policy.groups, &division.quotas, &division.demand, rounding);
@@ -93,21 +110,26 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         let has_surplus = policy.groups.all()[1..].iter().any(|group| group.accepts_surplus);
         let gaps = (0..held.len()).map(|group| self.gap(divisions, group, has_surplus));
         let widest = gaps.fold(0.0, f64::max);
-        let step = policy.quotas.step.unwrap_or(f64::MAX).max(widest / MOST_STEPS);
+        let step = policy.quotas.step.unwrap_or(f64::MAX).max(widest / MAX_STEPS);
         let steps = (widest / step).ceil().max(1.0) as usize;
-        // A group whose requests are on their way keeps its allotment.
+        // A group whose requests have not arrived yet keeps its allocation.
         let mut is_awaited = vec![false; held.len()];
-        for submitter in self.progress.iter().filter(|submitter| submitter.is_awaited) {
-            is_awaited[round.accounts[submitter.account].group] = true;
+        for progress in self.progress.iter().filter(|progress| progress.is_awaited) {
+            is_awaited[round.accounts[progress.account].group] = true;
         }
         let is_quota_reserved =
             (1..held.len()).any(|group| is_awaited[group] && held[group] < total_allocation(divisions, group));
         for taken in 1..=steps {
-            // While every group has what it aims at, none may grow.
+            // If every group already has its allocation, none may grow.
             let reach = if taken == steps { f64::from(widest > 0.0) } else { taken as f64 * step / widest };
             for &group in &order {
                 if !(is_quota_reserved && self.is_autoregroup_root(group)) {
-                    self.negotiate_group(divisions, group, (held[group], reach), &mut members[group]);
+                    self.negotiate_group(
+                        divisions,
+                        group,
+                        RoundRobinStep { held: held[group], reach },
+                        &mut members[group],
+                    );
                 }
             }
             if self.state.open == 0 {
@@ -119,21 +141,23 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         for division in divisions {
             for (group, &held) in self.group_usage(division.partition).own.iter().enumerate() {
                 if (held < division.allocated[group] && !is_awaited[group]) || self.is_autoregroup_root(group) {
-                    (division.demand[group], is_any_left) = (held, true);
+                    division.demand[group] = held;
+                    is_any_left = true;
                 }
             }
         }
         is_any_left && self.state.open > 0 && !(is_quota_reserved && self.is_autoregroup_root(0))
     }
 
-    /// The group may go the fraction `reach` of the way from what it `held` to its bound.
+    /// Works out how much the group may hold in this step, and shares that among its `members`.
     fn negotiate_group(
         &mut self,
         divisions: &[QuotaDivision],
         group: usize,
-        (held, reach): (f64, f64),
+        step: RoundRobinStep,
         members: &mut Vec<usize>,
     ) {
+        let RoundRobinStep { held, reach } = step;
         let pool = &self.round.pool;
         let holds = self.state.pool.own[group];
         let within_reach =
@@ -170,6 +194,7 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         );
     }
 
+    /// The order in which the groups negotiate, by `GROUP_SORT_EXPR`.
     fn order(&mut self, divisions: &[QuotaDivision]) -> Vec<usize> {
         let round = self.round;
         let policy = &self.round.policy;
@@ -185,7 +210,8 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
             let context = EvalContext::new(round.now);
             let key = policy.quotas.order.as_ref().and_then(|order| order.eval(&context.my(&ad)).as_real());
             self.plan.groups[group].sort_key = key.filter(|key| key.is_finite()).unwrap_or(f32::MAX.into());
-            (self.plan.groups[group].quota, self.state.published.group_quota[group]) = (quota, quota);
+            self.plan.groups[group].quota = quota;
+            self.state.published.group_quota[group] = quota;
         }
 
         // A schedd carves a partitionable slot for as many jobs as it has. If there is not one for every group, a group
@@ -200,18 +226,17 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         let is_over_quota = |group: usize| states[group].requested > states[group].quota;
         let mut order: Vec<_> = (0..states.len()).collect();
         order.sort_by(|&a, &b| {
-            let [tier_a, tier_b] =
-                [a, b].map(|group| (self.is_autoregroup_root(group), is_scarce && is_over_quota(group)));
+            let tier = |group| (self.is_autoregroup_root(group), is_scarce && is_over_quota(group));
             let by_key = states[a].sort_key.total_cmp(&states[b].sort_key);
-            tier_a.cmp(&tier_b).then(by_key).then(is_over_quota(a).cmp(&is_over_quota(b)))
+            tier(a).cmp(&tier(b)).then(by_key).then(is_over_quota(a).cmp(&is_over_quota(b)))
         });
         order
     }
 
-    /// Says of every request that is left over why.
+    /// Finishes the plan, with the reason for every request that is left over.
     fn finish(mut self, divisions: &[QuotaDivision]) -> MatchPlan {
         let round = self.round;
-        // Whoever of a group holds least for their priority is next in line there.
+        // Within a group, the user who holds least for their priority is next in line.
         let standing = |account: usize| (self.state.usage[account] + 0.5) * round.accounts[account].priority;
         let mut next_in_line = vec![f64::MAX; round.policy.groups.all().len()];
         for submitter in self.progress.iter().filter(|submitter| submitter.is_waiting()) {
@@ -253,6 +278,7 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
             && divisions.iter().all(is_full)
     }
 
+    /// The most that the group may hold in each partition.
     fn partition_limits(&self, divisions: &[QuotaDivision], group: usize) -> Vec<f64> {
         divisions
             .iter()
@@ -265,13 +291,16 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         QuotaRounding::down(division.target(group).min(self.strict_limit(division, group)))
     }
 
-    /// The most that the group may hold for the sake of those above it, and itself, that accept no surplus.
+    /// The most that the group may hold without taking itself, or an ancestor that accepts no surplus, over its quota.
     fn strict_limit(&self, division: &QuotaDivision, group: usize) -> f64 {
         let policy = &self.round.policy;
         let group_usage = self.group_usage(division.partition);
         let room =
             |above| Some((division.quotas.strict_limit(&policy.groups, above)? - group_usage.subtree[above]).max(0.0));
-        let rooms = policy.groups.lineage(group).filter(|_| policy.quotas.strict).filter_map(room);
+        if !policy.quotas.strict {
+            return f64::MAX;
+        }
+        let rooms = policy.groups.lineage(group).filter_map(room);
         group_usage.own[group] + rooms.fold(f64::MAX, f64::min)
     }
 

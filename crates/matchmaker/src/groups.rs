@@ -1,4 +1,4 @@
-//! The tree of accounting groups.
+//! The tree of accounting groups. `quotas` works out their quotas, and `surplus` shares what they leave unused.
 
 mod quotas;
 mod surplus;
@@ -11,7 +11,7 @@ pub(crate) use surplus::{QuotaRounding, allocate_quotas};
 /// The accounting group of everybody who is in no other.
 pub const ROOT_GROUP: &str = "<none>";
 
-/// The root is first, and a parent comes before its children.
+/// The groups of `GROUP_NAMES`, each known by its index. The root is 0, and a parent comes before its children.
 #[derive(Clone, Debug)]
 pub struct GroupTree {
     groups: Vec<AccountingGroup>,
@@ -41,30 +41,42 @@ pub enum GroupQuota {
     Dynamic(f64),
 }
 
+/// The knobs that govern how quotas are divided.
 #[derive(Clone, Default)]
 pub struct QuotaRules {
-    /// Static quotas stand even if they add up to more than the parent has.
+    /// `NEGOTIATOR_ALLOW_QUOTA_OVERSUBSCRIPTION`: static quotas stand even if they add up to more than the parent has.
     pub oversubscribe: bool,
-    /// A group that accepts no surplus is held to its quota together with all below it.
+    /// `NEGOTIATOR_STRICT_ENFORCE_QUOTA`: a group that accepts no surplus is held to its quota together with its
+    /// subgroups.
     pub strict: bool,
-    /// How often quota that a group could not use is offered again. Zero counts as one.
+    /// `GROUP_QUOTA_MAX_ALLOCATION_ROUNDS`: how many times quotas may be divided in one round. Zero counts as one.
     pub divisions: usize,
-    /// Groups take turns in steps of this weight.
+    /// `GROUP_QUOTA_ROUND_ROBIN_RATE`: groups take turns in steps of this weight.
     pub step: Option<f64>,
-    /// Groups go in ascending order of this.
+    /// `GROUP_SORT_EXPR`: groups negotiate in ascending order of this.
     pub order: Option<Expr>,
 }
 
 /// What a round made of one group.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct GroupState {
-    /// For the group's own users.
+    /// The quota of the group's own users.
     pub quota: f64,
-    /// For the group and all below it.
+    /// The quota of the group together with its subgroups.
     pub subtree_quota: f64,
     /// The weight that its users hold or wait for.
     pub requested: f64,
+    /// Its value of `GROUP_SORT_EXPR`.
     pub sort_key: f64,
+}
+
+/// Why a group has no place in the tree.
+#[derive(Debug, thiserror::Error)]
+pub enum MisplacedGroup {
+    #[error("there is one of that name already")]
+    Duplicate,
+    #[error("its parent is not listed")]
+    NoParent,
 }
 
 impl Default for GroupTree {
@@ -81,14 +93,14 @@ impl Default for GroupTree {
 }
 
 impl GroupTree {
-    /// The error says why the group has no place in the tree.
-    pub fn add(&mut self, group: AccountingGroup) -> Result<(), &'static str> {
+    /// Adds a group below its parent, which must have been added before.
+    pub fn add(&mut self, group: AccountingGroup) -> Result<(), MisplacedGroup> {
         let name = group.name.to_ascii_lowercase();
         if name == ROOT_GROUP || self.by_name.contains_key(&name) {
-            return Err("there is one of that name already");
+            return Err(MisplacedGroup::Duplicate);
         }
         let parent = match name.rsplit_once('.') {
-            Some((parent, _)) => *self.by_name.get(parent).ok_or("its parent is not listed")?,
+            Some((parent, _)) => *self.by_name.get(parent).ok_or(MisplacedGroup::NoParent)?,
             None => 0,
         };
         self.groups[0].autoregroup |= group.autoregroup;
@@ -104,6 +116,7 @@ impl GroupTree {
         &self.groups
     }
 
+    /// The index of the group with exactly this name, in any case.
     pub fn named(&self, name: &str) -> Option<usize> {
         if name == ROOT_GROUP { Some(0) } else { self.by_name.get(&name.to_ascii_lowercase()).copied() }
     }

@@ -3,14 +3,16 @@
 use eyrie_host::hash::HashMap;
 
 /// The most limits that one job may name. A job that names more is never matched.
-pub(crate) const MOST_PER_JOB: usize = 256;
+pub(crate) const MAX_PER_JOB: usize = 256;
 
 /// How much there is of each. Names are in lower case.
 #[derive(Clone, Default)]
 pub struct ConcurrencyLimits {
+    /// The limits that have a knob `NAME_LIMIT`.
     pub named: HashMap<String, f64>,
-    /// For the limits `set.name` that are not named.
+    /// `CONCURRENCY_LIMIT_DEFAULT_SET`, for a limit `set.name` that has no knob of its own.
     pub sets: HashMap<String, f64>,
+    /// `CONCURRENCY_LIMIT_DEFAULT`.
     pub others: Option<f64>,
 }
 
@@ -24,11 +26,11 @@ impl ConcurrencyLimits {
     pub(crate) fn exceeded<'l>(&self, list: &'l str, in_use: &HashMap<String, f64>) -> Option<&'l str> {
         let is_full = |name: &str, amount| in_use.get(name).unwrap_or(&0.0) + amount > self.size_of_limit(name);
         let mut limits = parse_limits(list).enumerate();
-        limits.find(|&(at, (name, amount))| at >= MOST_PER_JOB || is_full(name, amount)).map(|(_, (name, _))| name)
+        limits.find(|&(at, (name, amount))| at >= MAX_PER_JOB || is_full(name, amount)).map(|(_, (name, _))| name)
     }
 }
 
-/// The names and amounts in a list such as `matlab, db.big:3`. As in stock, what is not a name is skipped.
+/// The names and amounts in a list such as `matlab, db.big:3`. As in HTCondor, what is not a name is skipped.
 pub fn parse_limits(list: &str) -> impl Iterator<Item = (&str, f64)> {
     /// Keeps sums finite, whatever a job says.
     const MAX_AMOUNT: f64 = 1e12;
@@ -41,5 +43,5 @@ pub fn parse_limits(list: &str) -> impl Iterator<Item = (&str, f64)> {
         let amount = amount.parse().ok().filter(|&amount: &f64| amount > 0.0).unwrap_or(1.0);
         name.splitn(2, '.').all(is_word).then_some((name, amount.min(MAX_AMOUNT)))
     });
-    limits.take(MOST_PER_JOB + 1)
+    limits.take(MAX_PER_JOB + 1)
 }

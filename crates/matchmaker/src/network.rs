@@ -8,7 +8,8 @@ pub struct IpProtocols {
 }
 
 impl IpProtocols {
-    /// Of an address such as `<10.0.0.1:9618?addrs=10.0.0.1-9618+[2001-db8--1]-9618>`. A host name may have either.
+    /// Reads an address such as `<10.0.0.1:9618?addrs=10.0.0.1-9618+[2001-db8--1]-9618>`. A host name may have either
+    /// version.
     pub fn of(address: &str) -> Self {
         let address = address.trim_start_matches('<');
         let (first, params) = address.split_once('?').unwrap_or((address, ""));
@@ -19,6 +20,7 @@ impl IpProtocols {
         Self { lacks_v4: v6 && !v4, lacks_v6: v4 && !v6 }
     }
 
+    /// Whether the two have an IP version in common.
     pub fn overlap(self, other: Self) -> bool {
         !(self.lacks_v4 || other.lacks_v4) || !(self.lacks_v6 || other.lacks_v6)
     }

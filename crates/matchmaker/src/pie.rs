@@ -1,36 +1,48 @@
-//! Fair share. A pie is cut in inverse proportion to priority, and each submitter takes its slice in turn.
-//! Those that want no more leave, and the pie is cut again among the rest, until nothing changes.
+//! Fair share. The pie is cut in inverse proportion to effective priority, and each submitter takes its slice in turn.
+//! Those that want no more leave, and the pie is spun again among the rest, until nothing changes.
 
 use eyrie_host::hash::HashMap;
 
-use crate::RoundKind;
-use crate::finder::Finder;
-use crate::planner::{Planner, TurnLimits};
+use crate::finder::SlotFinder;
+use crate::planner::{RoundPlanner, TurnLimits};
+use crate::{PieSlice, RoundKind};
 
-/// One group's turn.
+/// A submitter limit that no pool reaches, though the sum of many is still finite.
+const UNLIMITED: f64 = f64::MAX / 1e9;
+
+/// The slot weight that the submitters of one group share.
 #[derive(Clone, Copy)]
 pub(crate) struct Pie<'p> {
     pub(crate) group: usize,
     pub(crate) weight: f64,
     /// The most that the group may hold.
     pub(crate) quota: Option<f64>,
-    /// The same, in each part of the pool.
+    /// The most that it may hold in each partition.
     pub(crate) partitions: &'p [f64],
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum PieSpin {
-    /// For those below their floor, who get no more than that.
+    /// A spin before the first, for the users who are below their floor. They get no more than that floor.
     Floors,
     First,
     Later,
 }
 
-impl<'a, F: Finder<'a>> Planner<'a, F> {
-    /// `members` loses those who want no more.
+/// What a submitter's slice of the pie leaves it to take.
+struct FairShareLimit {
+    weight: f64,
+    /// How much of that the group's quota lets it take in unclaimed slots.
+    unclaimed: f64,
+}
+
+impl<'a, F: SlotFinder<'a>> RoundPlanner<'a, F> {
+    /// Spins the pie until nothing more is matched. The submitters that want no more are removed from `members`.
     pub(crate) fn share_pie(&mut self, pie: Pie, members: &mut Vec<usize>) {
         self.plan.pies += 1;
-        members.iter().for_each(|&submitter| self.progress[submitter].join(pie.group));
+        for &submitter in members.iter() {
+            self.progress[submitter].join(pie.group);
+        }
         let is_below_floor = |&submitter: &usize| {
             let account = self.progress[submitter].account;
             self.state.usage[account] < self.round.accounts[account].floor
@@ -45,7 +57,7 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         }
     }
 
-    /// Gives everybody a turn. True if that changed anything.
+    /// Cuts the pie once, and gives every submitter a turn. True if that matched a slot or removed a submitter.
     fn spin(&mut self, pie: Pie, members: &mut Vec<usize>, spin: PieSpin) -> bool {
         self.plan.spins += 1;
         let round = self.round;
@@ -62,26 +74,30 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         let room_at_first = room(self);
         let limit_of = |planner: &Self, submitter: usize| {
             let account = planner.progress[submitter].account;
-            let limit_of = match round.policy.ignore_priorities {
-                true => f64::MAX / 1e9,
-                false => (shares[&account] * pie.weight - planner.state.usage[account]).max(0.0),
+            let due = if round.policy.ignore_priorities {
+                UNLIMITED
+            } else {
+                (shares[&account] * pie.weight - planner.state.usage[account]).max(0.0)
             };
-            let unclaimed = limit_of.min(if is_between_cycles { room(planner) } else { room_at_first });
-            (if preempts { limit_of } else { unclaimed }, unclaimed)
+            let unclaimed = due.min(if is_between_cycles { room(planner) } else { room_at_first });
+            FairShareLimit { weight: if preempts { due } else { unclaimed }, unclaimed }
         };
-        let mut left: f64 = members.iter().map(|&submitter| limit_of(self, submitter).0).sum();
+        let mut left: f64 = members.iter().map(|&submitter| limit_of(self, submitter).weight).sum();
         if !may_preempt_by_rank && (room_at_first <= 0.0 || (left <= 0.0 && !preempts)) {
             return false;
         }
         if spin != PieSpin::Later || is_between_cycles {
-            self.sort_submitters(members, |submitter| limit_of(self, submitter).0);
+            self.sort_submitters(members, |submitter| limit_of(self, submitter).weight);
         }
         if spin == PieSpin::First {
-            shares.iter().for_each(|(&account, &share)| self.plan.shares[account] = (share, share * pie.weight));
+            for (&account, &share) in &shares {
+                self.plan.shares[account] = PieSlice { fraction: share, weight: share * pie.weight };
+            }
         }
 
         let count = members.len();
         let mut has_matched = false;
+        // Each submitter has its turn here, and stays for the next spin if this gives true.
         members.retain(|&submitter| {
             let account = self.progress[submitter].account;
             let is_awaited = self.progress[submitter].is_awaited;
@@ -93,9 +109,10 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
             if !self.progress[submitter].has_asked() {
                 return false;
             }
-            let (weight, unclaimed) = limit_of(self, submitter);
+            let FairShareLimit { weight, unclaimed } = limit_of(self, submitter);
             let weight = weight.min(left).min(if spin == PieSpin::Floors { user.floor } else { f64::MAX });
-            // What rounding leaves goes out in the first spin of the next cycle. A trickle cannot wait for that.
+            // A cycle leaves what rounding spares to the first spin of the next cycle. A round between cycles hands it
+            // out now.
             if spin == PieSpin::Later && !is_between_cycles && weight < round.least_weight {
                 return true;
             }
@@ -120,29 +137,32 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         accounts.sort_unstable();
         accounts.dedup();
         let priority = |&account: &usize| self.round.accounts[account].priority;
-        // Relative to the worst priority, round factors give exact shares.
+        // Dividing the worst priority by each makes the shares exact when the priorities are round numbers.
         let worst = accounts.iter().map(priority).fold(0.0, f64::max);
         let total: f64 = accounts.iter().map(|account| worst / priority(account)).sum();
         accounts.iter().map(|account| (*account, worst / (priority(account) * total))).collect()
     }
 
+    /// Sorts the submitters into the order in which they are served.
     fn sort_submitters(&self, members: &mut [usize], limit_of: impl Fn(usize) -> f64) {
         let place = |submitter: usize| {
             let account = self.progress[submitter].account;
             let priority = self.round.accounts[account].priority;
             let usage = self.state.usage[account];
             match self.round.kind {
-                // Between equal priorities, the one that holds less of its share.
-                RoundKind::Cycle => (
-                    priority,
-                    if usage + limit_of(submitter) > 0.0 { usage / (usage + limit_of(submitter)) } else { 2.0 },
-                ),
+                // Of two equal priorities, the one that holds less of its share goes first.
+                RoundKind::Cycle => {
+                    let share = usage + limit_of(submitter);
+                    (priority, if share > 0.0 { usage / share } else { 2.0 })
+                }
                 // The Sainte-Laguë rule, which favours neither big shares nor small ones.
                 RoundKind::BetweenCycles => ((usage + 0.5) * priority, priority),
             }
         };
         let mut placed: Vec<_> = members.iter().map(|&submitter| (place(submitter), submitter)).collect();
         placed.sort_by(|(a, _), (b, _)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
-        members.iter_mut().zip(placed).for_each(|(member, (_, submitter))| *member = submitter);
+        for (member, (_, submitter)) in members.iter_mut().zip(placed) {
+            *member = submitter;
+        }
     }
 }

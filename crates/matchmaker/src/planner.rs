@@ -1,24 +1,28 @@
-//! One submitter's turn: its requests take slots, in their order, until its slice is spent.
+//! The state of a round under way, and its innermost loop: in a submitter's turn, its resource requests take slots, in
+//! their order, until its submitter limit is reached.
 
 use std::time::Duration;
 
 use eyrie_classad::EvalContext;
 use eyrie_host::hash::HashMap;
 
-use crate::finder::Finder;
+use crate::finder::SlotFinder;
 use crate::groups::EffectiveQuotas;
 use crate::round_state::RoundState;
 use crate::search::{RoundConstants, SlotCandidate, SlotSearch};
 use crate::submitter_limit::SubmitterLimit;
 use crate::timer::{TurnTimedOut, TurnTimer};
-use crate::{MatchPlan, PlannedMatch, RejectReason, ResourceRequest, RoundInput, RoundKind, SubmitterMatches};
+use crate::{
+    MatchPlan, PieSlice, PlannedMatch, RejectReason, ResourceRequest, RoundInput, RoundKind, SubmitterDemand,
+    SubmitterMatches,
+};
 
-/// A round under way.
-pub(crate) struct Planner<'a, F> {
+/// A round under way. `group_order` and `pie` hold its outer loops.
+pub(crate) struct RoundPlanner<'a, F> {
     pub(crate) round: &'a RoundInput,
     pub(crate) quotas: EffectiveQuotas,
     pub(crate) state: RoundState,
-    /// One for each submitter.
+    /// One for each of the input's submitters.
     pub(crate) progress: Vec<SubmitterProgress>,
     pub(crate) plan: MatchPlan,
     /// Whether a slot's own rank could take it from its holder.
@@ -29,37 +33,42 @@ pub(crate) struct Planner<'a, F> {
     spent_by_schedd: HashMap<usize, Duration>,
 }
 
+/// How far one submitter has come in the round.
 pub(crate) struct SubmitterProgress {
     pub(crate) account: usize,
+    /// Whether its requests have yet to arrive.
     pub(crate) is_awaited: bool,
     /// For each request, how many more jobs want a slot.
     wanted: Vec<usize>,
-    /// For each request, a refusal that no bigger slice would lift.
+    /// For each request, a rejection that no higher submitter limit would lift.
     final_rejections: Vec<Option<RejectReason>>,
-    /// The group of its last turn. Slots can tell, so another group's turn brings new hope.
+    /// The group in which it last negotiated.
     negotiating_group: usize,
+    /// The time that its turns have taken.
     spent: Duration,
     pub(crate) outcome: SubmitterMatches,
 }
 
-/// What one turn may take.
+/// What a submitter may take in one turn.
 #[derive(Clone, Copy)]
 pub(crate) struct TurnLimits<'s> {
+    /// The submitter limit.
     pub(crate) weight: f64,
-    /// No more than this of it in unclaimed slots.
+    /// How much of that may go on unclaimed slots.
     pub(crate) unclaimed: f64,
     /// What is left below the user's ceiling.
     pub(crate) headroom: f64,
-    /// When it is spent, slots that prefer the submitter's jobs may still be taken.
+    /// Whether, once the limit is reached, it may still preempt where a slot's `Rank` prefers its jobs.
     pub(crate) may_preempt_by_rank: bool,
+    /// The most that its group may hold in each partition.
     pub(crate) partitions: &'s [f64],
 }
 
 impl SubmitterProgress {
+    /// Whether a higher limit could get it another slot.
     pub(crate) fn can_use_more(&self) -> bool {
         let mut requests = self.wanted.iter().zip(&self.final_rejections);
-        !self.outcome.out_of_time
-            && requests.any(|(&wanted, final_rejections)| wanted > 0 && final_rejections.is_none())
+        !self.outcome.out_of_time && requests.any(|(&wanted, rejection)| wanted > 0 && rejection.is_none())
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
@@ -70,6 +79,8 @@ impl SubmitterProgress {
         self.is_waiting() || !self.outcome.matches.is_empty()
     }
 
+    /// Notes the group that is now negotiating. Slots can read that, so a rejection in one group does not hold in
+    /// another.
     pub(crate) fn join(&mut self, group: usize) {
         if std::mem::replace(&mut self.negotiating_group, group) != group {
             self.final_rejections.fill(None);
@@ -77,15 +88,16 @@ impl SubmitterProgress {
     }
 }
 
-impl<'a, F: Finder<'a>> Planner<'a, F> {
+impl<'a, F: SlotFinder<'a>> RoundPlanner<'a, F> {
     pub(crate) fn new(
         constants: &'a RoundConstants<'a>,
         finder: F,
         elapsed: &'a (dyn Fn() -> Duration + Sync),
     ) -> Self {
         let round = constants.round;
-        let submitter = |input: &crate::SubmitterDemand| {
-            let wanted: Vec<_> = input.requests.iter().flat_map(|all| all.iter()).map(|one| one.count).collect();
+        let start = |input: &SubmitterDemand| {
+            let wanted: Vec<_> =
+                input.requests.iter().flat_map(|all| all.iter()).map(|request| request.count).collect();
             SubmitterProgress {
                 account: input.account,
                 is_awaited: input.requests.is_none(),
@@ -99,8 +111,8 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         let quotas = EffectiveQuotas::new(&round.policy.groups, &round.policy.quotas, round.pool.capacity);
         Self {
             state: RoundState::new(round, quotas.own.clone()),
-            progress: round.submitters.iter().map(submitter).collect(),
-            plan: MatchPlan { shares: vec![(0.0, 0.0); round.accounts.len()], ..MatchPlan::default() },
+            progress: round.submitters.iter().map(start).collect(),
+            plan: MatchPlan { shares: vec![PieSlice::default(); round.accounts.len()], ..MatchPlan::default() },
             has_claimed_slots: round.slots.iter().any(|slot| slot.holder.is_some() || !slot.children.is_empty()),
             spent_by_schedd: HashMap::default(),
             round,
@@ -111,52 +123,52 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         }
     }
 
-    /// True if it was the slice, and not the list of requests, that ended the turn.
-    pub(crate) fn serve(&mut self, submitter: usize, turn_limits: TurnLimits) -> bool {
-        self.timed(submitter, |planner, timer| planner.match_requests(submitter, turn_limits, timer)).unwrap_or(false)
+    /// Gives a submitter one turn. True if a limit ended it, and false if the submitter has nothing more to ask for.
+    pub(crate) fn serve(&mut self, submitter: usize, turn: TurnLimits) -> bool {
+        self.timed(submitter, |planner, timer| planner.match_requests(submitter, turn, timer)).unwrap_or(false)
     }
 
     fn match_requests(
         &mut self,
         submitter: usize,
-        turn_limits: TurnLimits,
+        turn: TurnLimits,
         timer: &mut TurnTimer,
     ) -> Result<bool, TurnTimedOut> {
-        let mut submitter_limit =
-            SubmitterLimit::new(turn_limits.weight, turn_limits.unclaimed, turn_limits.partitions);
-        let goes_on = turn_limits.may_preempt_by_rank && self.has_claimed_slots;
-        let is_over = |submitter_limit: &SubmitterLimit| {
-            submitter_limit.spent() >= turn_limits.headroom || (submitter_limit.is_empty() && !goes_on)
-        };
+        let mut limit = SubmitterLimit::new(turn.weight, turn.unclaimed, turn.partitions);
+        let goes_on = turn.may_preempt_by_rank && self.has_claimed_slots;
+        let is_over = |limit: &SubmitterLimit| limit.spent() >= turn.headroom || (limit.is_empty() && !goes_on);
         let keeps_lists = self.round.policy.match_lists && self.round.kind == RoundKind::Cycle;
         let mut is_held_back = false;
         for request in 0..self.progress[submitter].wanted.len() {
             let mut cursor = None;
-            submitter_limit.drop_list();
+            limit.drop_list();
             while self.progress[submitter].wanted[request] > 0
                 && self.progress[submitter].final_rejections[request].is_none()
             {
-                if is_over(&submitter_limit) {
+                if is_over(&limit) {
                     return Ok(true);
                 }
                 if cursor.is_none() || self.round.policy.live_usage {
                     self.state.publish_usage(self.round);
                     cursor = None;
                 }
-                match self.find(submitter, request, cursor.get_or_insert_default(), &submitter_limit, timer)? {
+                match self.find(submitter, request, cursor.get_or_insert_default(), &limit, timer)? {
                     Ok((candidate, found)) => {
-                        let was_empty = submitter_limit.is_empty();
-                        submitter_limit.charge(candidate.kind, candidate.cost, keeps_lists);
-                        if submitter_limit.is_empty() != was_empty {
-                            submitter_limit.drop_list();
+                        let was_empty = limit.is_empty();
+                        if keeps_lists {
+                            limit.keep_list();
+                        }
+                        limit.charge(candidate.kind, candidate.cost);
+                        if limit.is_empty() != was_empty {
+                            limit.drop_list();
                             cursor = None;
                         }
-                        let submitter = &mut self.progress[submitter];
-                        self.state.record_match(self.round, submitter.account, &found, candidate.leftover);
-                        submitter.wanted[request] -= found.jobs;
-                        submitter.outcome.matches.push(found);
+                        let progress = &mut self.progress[submitter];
+                        self.state.record_match(self.round, progress.account, &found, candidate.leftover);
+                        progress.wanted[request] -= found.jobs;
+                        progress.outcome.matches.push(found);
                     }
-                    // A later spin may bring a bigger slice, or other usages.
+                    // A later spin may bring a higher limit, or other usages.
                     Err(reason @ (RejectReason::Share | RejectReason::PreemptionRefused)) => {
                         is_held_back |= reason == RejectReason::Share;
                         break;
@@ -165,7 +177,7 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
                 }
             }
         }
-        Ok(is_held_back || submitter_limit.spent() >= turn_limits.weight.min(turn_limits.headroom))
+        Ok(is_held_back || limit.spent() >= turn.weight.min(turn.headroom))
     }
 
     /// Gives each request that is left over its reason. `partitions` is as in [`SubmitterLimit::partitions`].
@@ -193,6 +205,7 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         });
     }
 
+    /// The best slot for one job of a request.
     fn find(
         &mut self,
         submitter: usize,
@@ -211,6 +224,7 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         let protocols = input.protocols;
         let search = SlotSearch { constants, state, job, account, protocols, only_new: *only_new, submitter_limit };
 
+        // Concurrency limits that do not depend on the slot are tested once, before any slot is.
         let is_fixed = ad.get(&constants.limits).is_some_and(|limits| limits.expr().is_none());
         if is_fixed && let Some(Err(reason)) = search.limits(&job).map(|limits| search.check_concurrency(&limits)) {
             return Ok(Err(reason));
@@ -220,6 +234,7 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         }
         Ok(self.finder.best(cursor, &search, timer)?.map(|candidate| {
             let offered = &round.slots[candidate.slot];
+            // Under `NEGOTIATOR_DEPTH_FIRST`, the schedd is expected to fill a partitionable slot with these jobs.
             let is_filled =
                 round.policy.depth_first && offered.is_partitionable && offered.consumption_policy.is_none();
             let found = PlannedMatch {
@@ -236,6 +251,7 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
         }))
     }
 
+    /// Runs `work` under the `NEGOTIATOR_MAX_TIME_PER_*` limits. `None` if the submitter's time has run out.
     fn timed<T>(
         &mut self,
         submitter: usize,
@@ -271,9 +287,8 @@ impl<'a, F: Finder<'a>> Planner<'a, F> {
 fn jobs_that_fit(search: &SlotSearch, slot: usize) -> usize {
     let slot = search.slot(slot);
     let context = EvalContext::new(search.constants.round.now).my(&search.job).target(&slot);
-    let times = |(has, asks): (&str, &str)| {
+    let times = |has: &str, asks: &str| {
         slot.ad.int(has).unwrap_or(1) / context.attribute(&asks.into()).as_int().unwrap_or(1).max(1)
     };
-    let [cores, memory] = [("Cpus", "RequestCpus"), ("Memory", "RequestMemory")].map(times);
-    cores.min(memory).max(0) as usize
+    times("Cpus", "RequestCpus").min(times("Memory", "RequestMemory")).max(0) as usize
 }

@@ -1,10 +1,13 @@
-//! Making room in a partitionable slot, by preempting as many of its dynamic slots as it takes.
+//! `ALLOW_PSLOT_PREEMPTION`: making room in a partitionable slot by preempting as many of its dynamic slots as it
+//! takes.
 
 use crate::consumption_policy::{adjust, resources};
-use crate::search::{MatchKind, SlotCandidate, SlotSearch};
+use crate::search::{SlotCandidate, SlotSearch};
+use crate::submitter_limit::MatchKind;
 
 impl SlotSearch<'_, '_> {
-    /// The jobs that the slot ranks lowest go first. `None` if the job fits as it is, or never.
+    /// Chooses the dynamic slots to preempt, starting with the jobs that the slot ranks lowest. `None` if the job fits
+    /// without preemption, or would not fit even with it.
     pub(crate) fn preempt_dynamic_slots(&self, index: usize) -> Option<SlotCandidate> {
         let round = self.constants.round;
         let slot = self.slot(index);
@@ -36,7 +39,9 @@ impl SlotSearch<'_, '_> {
             }
             victims.push(at);
             let mut more = grown.edit();
-            resources(&listed).for_each(|name| adjust(&mut more, &grown, name, child.ad.real(name).unwrap_or(0.0)));
+            for name in resources(&listed) {
+                adjust(&mut more, &grown, name, child.ad.real(name).unwrap_or(0.0));
+            }
             grown = more.build();
             if self.requirements_match(&self.job, &slot.of(&grown)) {
                 let cost = round.policy.weight(&grown, round.now);

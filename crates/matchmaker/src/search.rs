@@ -1,4 +1,4 @@
-//! What one job and one slot make of each other.
+//! Whether one job and one slot match, and how the slot ranks for the job.
 
 use std::cmp::Ordering;
 
@@ -6,10 +6,10 @@ use eyrie_classad::{Ad, EvalContext, EvalScope, Expr, Name};
 
 use crate::ad_view::{AdView, GroupFigures, SuppliedAttributes, UserFigures};
 use crate::round_state::RoundState;
-use crate::submitter_limit::SubmitterLimit;
+use crate::submitter_limit::{MatchKind, SubmitterLimit};
 use crate::{IpProtocols, RejectReason, RoundInput};
 
-/// What stays the same for a whole round.
+/// What stays the same for a whole round: the input, and attribute names that are looked up often.
 pub(crate) struct RoundConstants<'a> {
     pub(crate) round: &'a RoundInput,
     pub(crate) requirements: Name,
@@ -20,7 +20,7 @@ pub(crate) struct RoundConstants<'a> {
     job_attributes: SuppliedAttributes,
 }
 
-/// One request, looking for a slot.
+/// One resource request's search for a slot.
 pub(crate) struct SlotSearch<'s, 'a> {
     pub(crate) constants: &'a RoundConstants<'a>,
     pub(crate) state: &'s RoundState,
@@ -37,32 +37,30 @@ pub(crate) struct SlotCandidate {
     pub(crate) slot: usize,
     pub(crate) kind: MatchKind,
     pub(crate) cost: f64,
+    /// What a consumption policy would leave of the slot.
     pub(crate) leftover: Option<Ad>,
+    /// The dynamic slots that would be preempted.
     pub(crate) victims: Vec<usize>,
-}
-
-/// By what right a job gets a slot. The later is preferred.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum MatchKind {
-    Priority,
-    Rank,
-    Unclaimed,
 }
 
 /// The pre-job rank, the job's rank, the post-job rank, the kind and the preemption rank. The better is the greater.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Ranks([f64; 5]);
+pub(crate) struct SlotRanks([f64; 5]);
 
 impl<'a> RoundConstants<'a> {
     pub(crate) fn new(round: &'a RoundInput) -> Self {
-        let [requirements, rank, limits, current_rank] =
-            ["Requirements", "Rank", "ConcurrencyLimits", "CurrentRank"].map(Name::new);
-        let slot_attributes = SuppliedAttributes::of_slots(&round.policy);
-        let job_attributes = SuppliedAttributes::of_jobs();
-        Self { round, requirements, rank, limits, current_rank, slot_attributes, job_attributes }
+        Self {
+            round,
+            requirements: Name::new("Requirements"),
+            rank: Name::new("Rank"),
+            limits: Name::new("ConcurrencyLimits"),
+            current_rank: Name::new("CurrentRank"),
+            slot_attributes: SuppliedAttributes::of_slots(&round.policy),
+            job_attributes: SuppliedAttributes::of_jobs(),
+        }
     }
 
-    /// A request as slots and ranks see it in the turn of `group`.
+    /// A request as slots and ranks see it while `group` negotiates.
     pub(crate) fn job(&'a self, ad: &'a Ad, account: usize, group: usize, state: &RoundState) -> AdView<'a> {
         let negotiating_group = &self.round.policy.groups.all()[group];
         let is_regrouped = group == 0 && negotiating_group.autoregroup;
@@ -104,6 +102,7 @@ impl<'s, 'a: 's> SlotSearch<'s, 'a> {
         self.state.leftovers.get(&index).map_or(slot, |(rest, _)| slot.of(rest))
     }
 
+    /// A slot's ad with the priority and usage of the account that has claimed it.
     pub(crate) fn claimed_slot(&self, slot: &'a Ad, holder: Option<usize>) -> AdView<'a> {
         AdView::new(slot, &self.constants.slot_attributes, holder.map(|holder| self.constants.user(holder, self.state)))
     }
@@ -125,7 +124,8 @@ impl<'s, 'a: 's> SlotSearch<'s, 'a> {
             .is_true()
     }
 
-    /// All that does not depend on what the submitter has taken. `agree` stands for [`Self::agree`] on a whole slot.
+    /// Tests all that does not depend on what the submitter has taken so far: `Requirements`, the network and the
+    /// preemption policy. `agree` stands for [`Self::agree`] on an uncarved slot, so that the caller can use a cache.
     pub(crate) fn candidate(&self, index: usize, agree: impl FnOnce() -> bool) -> Result<SlotCandidate, RejectReason> {
         let round = self.constants.round;
         let offered = &round.slots[index];
@@ -140,7 +140,8 @@ impl<'s, 'a: 's> SlotSearch<'s, 'a> {
                     return Err(RejectReason::NoMatch);
                 }
                 let rest = consumption_policy.leftover(slot.ad, &amounts);
-                let [before, after] = [slot.ad, &rest].map(|ad| round.policy.stated_weight(ad, round.now));
+                let before = round.policy.stated_weight(slot.ad, round.now);
+                let after = round.policy.stated_weight(&rest, round.now);
                 ((before - after).max(0.0), Some(rest))
             }
         };
@@ -160,7 +161,7 @@ impl<'s, 'a: 's> SlotSearch<'s, 'a> {
         Ok(SlotCandidate { slot: index, kind, cost, leftover, victims: Vec::new() })
     }
 
-    /// All that does.
+    /// Tests what does depend on earlier matches: the submitter limit, and the concurrency limits.
     pub(crate) fn check_limits(&self, candidate: &SlotCandidate) -> Result<(), RejectReason> {
         if !self.has_room_for(candidate.slot, candidate.kind, candidate.cost) {
             return Err(RejectReason::Share);
@@ -168,6 +169,7 @@ impl<'s, 'a: 's> SlotSearch<'s, 'a> {
         self.limits(&self.remainder(candidate.slot)).map_or(Ok(()), |list| self.check_concurrency(&list))
     }
 
+    /// Whether the submitter limit, and the group's quota in the slot's partition, have room for `cost`.
     pub(crate) fn has_room_for(&self, index: usize, kind: MatchKind, cost: f64) -> bool {
         let partition = self.constants.round.slots[index].partition;
         let group = self.constants.round.accounts[self.account].group;
@@ -192,11 +194,11 @@ impl<'s, 'a: 's> SlotSearch<'s, 'a> {
     }
 
     /// `job` and `slot` are views of this job and of the slot at `index`.
-    pub(crate) fn ranks(&self, job: &dyn EvalScope, slot: &dyn EvalScope, index: usize) -> Ranks {
+    pub(crate) fn ranks(&self, job: &dyn EvalScope, slot: &dyn EvalScope, index: usize) -> SlotRanks {
         let RoundInput { now, policy, slots, .. } = self.constants.round;
         let of_pool = |rank: Option<&Expr>| {
             let value = rank.and_then(|rank| rank.eval(&EvalContext::new(*now).my(slot).target(job)).as_real());
-            // Stock keeps these in single precision, which decides what counts as a tie.
+            // HTCondor keeps these in single precision, which decides what counts as a tie.
             value.map_or(f64::MIN, |value| f64::from(value as f32))
         };
         let of_job =
@@ -206,14 +208,15 @@ impl<'s, 'a: 's> SlotSearch<'s, 'a> {
             Some(Some(Ordering::Greater)) => MatchKind::Rank,
             Some(_) => MatchKind::Priority,
         };
-        let preemption = policy.preemption.as_ref().filter(|_| kind != MatchKind::Unclaimed);
+        let preemption = if kind == MatchKind::Unclaimed { None } else { policy.preemption.as_ref() };
         let of_victim = of_pool(preemption.and_then(|preemption| preemption.rank.as_ref()));
         let before = of_pool(policy.pre_job_rank.as_ref());
         let after = of_pool(policy.post_job_rank.as_ref());
         let ranks = [before, of_job, after, f64::from(kind as u8), of_victim];
-        Ranks(ranks.map(|rank| if rank.is_nan() { f64::MIN } else { rank }))
+        SlotRanks(ranks.map(|rank| if rank.is_nan() { f64::MIN } else { rank }))
     }
 
+    /// Whether `PREEMPTION_REQUIREMENTS` is true for a claimed slot and this job.
     pub(crate) fn holds(&self, rule: &Expr, slot: &AdView) -> bool {
         rule.eval(&self.context(slot)).is_true()
     }
@@ -222,25 +225,25 @@ impl<'s, 'a: 's> SlotSearch<'s, 'a> {
         EvalContext::new(self.constants.round.now).my(slot).target(&self.job)
     }
 
-    /// How the slot likes the job, beside the one that it has.
+    /// How the slot's `Rank` of the job compares with its `CurrentRank`.
     fn rank_against_holder(&self, job: &dyn EvalScope, slot: &dyn EvalScope) -> Option<Ordering> {
         let context = EvalContext::new(self.constants.round.now).my(slot).target(job);
-        let [new, old] =
-            [&self.constants.rank, &self.constants.current_rank].map(|name| context.attribute(name).as_real());
-        new?.partial_cmp(&old?)
+        let new = context.attribute(&self.constants.rank).as_real();
+        let current = context.attribute(&self.constants.current_rank).as_real();
+        new?.partial_cmp(&current?)
     }
 }
 
-impl Eq for Ranks {}
+impl Eq for SlotRanks {}
 
-impl Ord for Ranks {
+impl Ord for SlotRanks {
     fn cmp(&self, other: &Self) -> Ordering {
         // No rank is NaN, so the order is total.
         self.0.partial_cmp(&other.0).unwrap_or(Ordering::Equal)
     }
 }
 
-impl PartialOrd for Ranks {
+impl PartialOrd for SlotRanks {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }

@@ -1,11 +1,12 @@
-//! The job attributes that matching may read. Schedds group their jobs by these, and send nothing else.
+//! The significant attributes: those of a job that matching may read. Schedds group their jobs into autoclusters by
+//! these, and send no others in a resource request.
 
 use eyrie_classad::{Ad, Expr, Name, ReferenceScope};
 use eyrie_host::hash::{HashMap, HashSet};
 
 use crate::MatchPolicy;
 
-const MOST_NAMES: usize = 4096;
+const MAX_NAMES: usize = 4096;
 const MAX_NAME_LENGTH: usize = 256;
 
 /// Names that slots refer to without having them, but that are the negotiator's or a running job's to supply.
@@ -46,6 +47,7 @@ const NOT_FROM_JOBS: [&str; 34] = [
     "TotalJobRunTime",
 ];
 
+/// Collects the significant attributes from the slots that are added to it.
 pub struct SignificantAttributes<'a> {
     policy: &'a MatchPolicy,
     found: HashSet<Name>,
@@ -58,23 +60,28 @@ impl<'a> SignificantAttributes<'a> {
         Self { policy, found: HashSet::default(), undecided: HashMap::default() }
     }
 
-    /// `is_offered` says whether this negotiator may hand the slot out.
-    pub fn add(&mut self, slot: &'a Ad, is_offered: bool) {
-        if is_offered {
-            // A job's Requirements can lead to any attribute of the slot. Lists hold only data, and are long.
-            let attributes = slot.iter().filter(|attribute| !attribute.text().starts_with('{'));
-            let MatchPolicy { pre_job_rank, post_job_rank, preemption, match_exprs, .. } = self.policy;
-            let preemption = preemption.iter().flat_map(|rules| [&rules.requirements, &rules.rank]);
-            let ranks = [pre_job_rank, post_job_rank].into_iter().chain(preemption).flatten();
-            let ranks = ranks.chain(match_exprs.iter().map(|(_, expr)| expr));
-            attributes.filter_map(|attribute| attribute.expr()).chain(ranks).for_each(|expr| self.scan(expr, slot));
-        } else if slot.boolean("DynamicSlot") != Some(true) {
-            // A schedd fits further jobs to the slots that it holds. A dynamic slot has its parent's policy.
+    /// Adds a slot that this negotiator may hand out.
+    pub fn add_offered(&mut self, slot: &'a Ad) {
+        // A job's Requirements can lead to any attribute of the slot. Lists hold only data, and are long.
+        let attributes = slot.iter().filter(|attribute| !attribute.text().starts_with('{'));
+        let MatchPolicy { pre_job_rank, post_job_rank, preemption, match_exprs, .. } = self.policy;
+        let preemption = preemption.iter().flat_map(|rules| [&rules.requirements, &rules.rank]);
+        let ranks = [pre_job_rank, post_job_rank].into_iter().chain(preemption).flatten();
+        let ranks = ranks.chain(match_exprs.iter().map(|(_, expr)| expr));
+        for expr in attributes.filter_map(|attribute| attribute.expr()).chain(ranks) {
+            self.scan(expr, slot);
+        }
+    }
+
+    /// Adds any other slot. Its `Requirements` still matter, since a schedd fits further jobs to the slots that it holds.
+    pub fn add_unavailable(&mut self, slot: &'a Ad) {
+        // A dynamic slot has its parent's policy.
+        if slot.boolean("DynamicSlot") != Some(true) {
             self.scan_requirements(slot);
         }
     }
 
-    /// In alphabetical order.
+    /// The significant attributes, in alphabetical order.
     pub fn into_names(self) -> Vec<Name> {
         let is_added = |name: &Name| self.policy.match_exprs.iter().any(|(added, _)| added == name);
         let from_jobs = |name: &Name| !NOT_FROM_JOBS.iter().any(|other| name.is(other)) && !is_added(name);
@@ -87,7 +94,9 @@ impl<'a> SignificantAttributes<'a> {
         let mut pending: Vec<_> = slot.attribute("Requirements").into_iter().collect();
         let mut seen = HashSet::default();
         while let Some(attribute) = pending.pop() {
-            if let Some(expr) = attribute.expr().filter(|_| seen.insert(attribute.name())) {
+            if let Some(expr) = attribute.expr()
+                && seen.insert(attribute.name())
+            {
                 self.scan(expr, slot);
                 pending.extend(attribute.own_references().iter().filter_map(|name| slot.get(name)));
             }
@@ -100,19 +109,23 @@ impl<'a> SignificantAttributes<'a> {
             let mut unscoped = HashSet::default();
             expr.references(&mut |side, name| match side {
                 ReferenceScope::Target => note(found, name),
-                ReferenceScope::Unscoped => _ = unscoped.insert(name.clone()),
+                ReferenceScope::Unscoped => {
+                    unscoped.insert(name.clone());
+                }
                 ReferenceScope::My => {}
             });
             unscoped.into_iter().collect()
         });
-        undecided.extract_if(.., |name| slot.get(name).is_none()).for_each(|name| note(found, &name));
+        for name in undecided.extract_if(.., |name| slot.get(name).is_none()) {
+            note(found, &name);
+        }
     }
 }
 
-/// Leaves out what could not stand in a comma-separated list, or would swell it without bound.
+/// Adds a name, unless it could not stand in a comma-separated list or would swell that without bound.
 fn note(found: &mut HashSet<Name>, name: &Name) {
     let is_plain = name.as_str().bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    if is_plain && name.as_str().len() <= MAX_NAME_LENGTH && found.len() < MOST_NAMES {
+    if is_plain && name.as_str().len() <= MAX_NAME_LENGTH && found.len() < MAX_NAMES {
         found.insert(name.clone());
     }
 }

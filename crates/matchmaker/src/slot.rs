@@ -14,9 +14,9 @@ use crate::consumption_policy::ConsumptionPolicy;
 pub struct SlotOffer {
     pub ad: Ad,
     pub weight: f64,
-    /// An index into [`Round::partitions`](crate::Round::parts).
+    /// An index into [`RoundInput::partitions`](crate::RoundInput::parts).
     pub partition: usize,
-    /// The account that a job must preempt.
+    /// For a claimed slot, the account that a job would preempt.
     pub holder: Option<usize>,
     /// How many claim ids it has. Only a consumption policy uses more than one.
     pub claims: usize,
@@ -26,19 +26,20 @@ pub struct SlotOffer {
     pub is_new: bool,
     pub(crate) protocols: IpProtocols,
     pub(crate) is_partitionable: bool,
-    /// Of a slot with a consumption policy.
+    /// Its consumption policy, if it has one.
     pub(crate) consumption_policy: Option<Arc<ConsumptionPolicy>>,
 }
 
+/// A dynamic slot of a partitionable one.
 #[derive(Clone)]
 pub struct ChildSlot {
     pub ad: Ad,
-    /// An index into [`Round::accounts`](crate::Round::accounts).
+    /// An index into [`RoundInput::accounts`](crate::RoundInput::accounts).
     pub holder: usize,
 }
 
 impl SlotOffer {
-    /// Unclaimed, with one claim id.
+    /// An unclaimed slot with one claim id.
     pub fn new(ad: Ad, weight: f64) -> Self {
         let is_partitionable = ad.boolean("PartitionableSlot") == Some(true);
         Self {
@@ -50,7 +51,7 @@ impl SlotOffer {
             is_new: false,
             protocols: IpProtocols::of(&ad.string("MyAddress").unwrap_or_default()),
             is_partitionable,
-            consumption_policy: is_partitionable.then(|| ConsumptionPolicy::of(&ad)).flatten().map(Arc::new),
+            consumption_policy: if is_partitionable { ConsumptionPolicy::of(&ad).map(Arc::new) } else { None },
             ad,
         }
     }
@@ -62,6 +63,7 @@ pub fn holder(slot: &Ad) -> Option<Cow<'_, str>> {
     names.into_iter().find_map(|name| slot.string(name))
 }
 
+/// What a slot's `OfferState` means for matching and accounting.
 #[derive(Debug, PartialEq)]
 pub enum SlotStanding<'a> {
     Free,

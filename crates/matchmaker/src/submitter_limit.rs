@@ -1,19 +1,19 @@
-//! What a submitter may still spend in one turn.
+//! The submitter limit: how much slot weight a submitter may still take in one spin of the pie.
 
-use crate::search::MatchKind;
-
-/// It only shrinks while one list of slots is worked through.
+/// A submitter's limit, and how much of it is spent. It only shrinks while one request is served.
 pub(crate) struct SubmitterLimit<'s> {
     now: SubmitterBudgets,
-    /// What there was when the list was drawn up, once its first slot has been taken.
+    /// The state when the request took its first slot, which is when HTCondor would have drawn up its match list.
     listed: Option<SubmitterBudgets>,
-    /// The most that the submitter's group may hold in each part of the pool. Empty if parts do not matter.
+    /// The most that the submitter's group may hold in each partition. Empty if partitions do not matter.
     pub(crate) partitions: &'s [f64],
 }
 
 #[derive(Clone, Copy)]
 struct SubmitterBudgets {
+    /// For all matches, preempting or not.
     all: WeightBudget,
+    /// For the matches with unclaimed slots.
     unclaimed: WeightBudget,
 }
 
@@ -26,7 +26,8 @@ struct WeightBudget {
 impl<'s> SubmitterLimit<'s> {
     /// Of the weight `all`, only `unclaimed` may go on slots that nobody holds.
     pub(crate) fn new(all: f64, unclaimed: f64, partitions: &'s [f64]) -> Self {
-        let [all, unclaimed] = [all, unclaimed].map(|allowed| WeightBudget { spent: 0.0, allowed });
+        let all = WeightBudget { spent: 0.0, allowed: all };
+        let unclaimed = WeightBudget { spent: 0.0, allowed: unclaimed };
         Self { now: SubmitterBudgets { all, unclaimed }, listed: None, partitions }
     }
 
@@ -38,8 +39,10 @@ impl<'s> SubmitterLimit<'s> {
         self.now.all.spent >= self.now.all.allowed
     }
 
-    /// Stock lists the slots for a request once, and takes the later ones from that list on other terms than the first:
-    /// either budget will do for a preemption, and one by rank needs a budget too.
+    /// Whether a match of this kind and weight is within the limit.
+    ///
+    /// HTCondor makes one match list for a request, and tests the later slots of that list differently from the first:
+    /// either budget will do for a preemption, and a preemption by rank needs a budget too.
     pub(crate) fn has_room_for(&self, kind: MatchKind, cost: f64) -> bool {
         let Some(listed) = self.listed else { return self.now.check_limits(kind, cost) };
         let SubmitterBudgets { all, unclaimed } = self.now;
@@ -47,11 +50,17 @@ impl<'s> SubmitterLimit<'s> {
             && (unclaimed.covers(cost) || (kind != MatchKind::Unclaimed && all.covers(cost)))
     }
 
-    /// `keeps_list` says whether the request's next slot comes from the same list.
-    pub(crate) fn charge(&mut self, kind: MatchKind, cost: f64, keeps_list: bool) {
-        self.listed = self.listed.or(Some(self.now)).filter(|_| keeps_list);
+    /// Counts a match against the limit.
+    pub(crate) fn charge(&mut self, kind: MatchKind, cost: f64) {
         self.now.all.spent += cost;
-        self.now.unclaimed.spent += if kind == MatchKind::Unclaimed { cost } else { 0.0 };
+        if kind == MatchKind::Unclaimed {
+            self.now.unclaimed.spent += cost;
+        }
+    }
+
+    /// Has the request's further slots judged as from a match list. Call it before the match is counted.
+    pub(crate) fn keep_list(&mut self) {
+        self.listed.get_or_insert(self.now);
     }
 
     pub(crate) fn drop_list(&mut self) {
@@ -60,7 +69,7 @@ impl<'s> SubmitterLimit<'s> {
 }
 
 impl SubmitterBudgets {
-    /// A slot's own preference overrides every share.
+    /// A preemption by the slot's own `Rank` overrides every limit.
     fn check_limits(&self, kind: MatchKind, cost: f64) -> bool {
         match kind {
             MatchKind::Rank => true,
@@ -76,4 +85,14 @@ impl WeightBudget {
     fn covers(&self, cost: f64) -> bool {
         self.spent + cost <= self.allowed || (self.spent <= 0.0 && self.allowed > 0.0)
     }
+}
+
+/// By what right a job gets a slot. Of two slots that rank alike, the later kind is preferred.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum MatchKind {
+    /// It preempts a user of worse priority.
+    Priority,
+    /// It preempts a job that the slot's `Rank` likes less.
+    Rank,
+    Unclaimed,
 }

@@ -1,3 +1,5 @@
+//! Builders that write a small pool as text, for the tests of each topic.
+
 mod equivalence;
 mod groups;
 mod limits;

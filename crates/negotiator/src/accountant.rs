@@ -1,5 +1,9 @@
-//! What each user and group has used, and the priority that follows from it.
+//! The accountant: what each user and group has used, and the priority that follows from it.
+//!
+//! `account` is the record of one user or group, and `edit` is what an administrator can change in it. `report` turns
+//! accounts into ads, and `database` saves them. `import` and `export` read and write HTCondor's own file.
 
+mod account;
 mod database;
 mod edit;
 mod export;
@@ -12,29 +16,23 @@ mod tests;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use account::{Account, BEST_PRIORITY, is_group_name};
+pub(crate) use account::{WeightedUsage, is_user_name};
 pub(crate) use database::AccountantDb;
 pub use database::AccountsError;
-pub(crate) use edit::AdminSetting;
-use edit::LeasedValue;
-use eyrie_matchmaker::GroupState;
-pub(crate) use eyrie_matchmaker::ROOT_GROUP;
+pub(crate) use edit::{AccountEdit, AccountRefusal, AdminSetting, WORST_PRIORITY};
+use edit::{MAX_ACCOUNTS, bounded};
+use eyrie_matchmaker::{GroupState, PieSlice};
 pub(crate) use report::ListingForm;
 pub(crate) use settings::AccountantSettings;
 
-const BEST_PRIORITY: f64 = 0.5;
-/// The largest priority or factor. It keeps their product finite.
-pub(crate) const WORST_PRIORITY: f64 = 1e18;
-const MAX_ACCOUNTS: usize = 200_000;
-const MAX_NAME_LENGTH: usize = 512;
-/// For how many seconds after its last use `condor_userprio` lists an account.
-const LISTED_SECONDS: i64 = 86_400;
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Accountant {
-    /// Users and groups.
+    /// The accounts of users, and of groups.
     by_name: BTreeMap<String, Account>,
     /// The Unix time up to which usage has been charged.
     updated: i64,
+    /// How many edits there have been, counting each lease that has ended.
     edits: u64,
     /// What the last cycle made of each group.
     quotas: BTreeMap<String, GroupState>,
@@ -42,73 +40,19 @@ pub(crate) struct Accountant {
     limits: Vec<(String, f64)>,
 }
 
-/// What the accounts tell the matchmaker about one user.
+/// What the accountant tells the matchmaker about one user.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct UserTerms {
-    /// The effective priority.
+    /// The effective priority: the real priority times the priority factor.
     pub(crate) priority: f64,
     pub(crate) floor: f64,
     pub(crate) ceiling: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Account {
-    /// The real priority: a moving average of the weight held. Lower is better.
-    priority: f64,
-    /// In the order of [`AdminSetting::ALL`].
-    admin_settings: [LeasedValue; 3],
-    /// For a group, by its own users.
-    held: WeightedUsage,
-    /// For a group, by its own users and those of the groups below it. Not saved.
-    held_in_subtree: WeightedUsage,
-    slot_seconds: f64,
-    weight_seconds: f64,
-    first_use: i64,
-    last_use: i64,
-    /// The fraction of the pool that was its due in the last cycle, and that fraction's weight. Not saved.
-    share: (f64, f64),
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct WeightedUsage {
-    pub(crate) slots: i64,
-    pub(crate) weight: f64,
-}
-
-/// An administrator's change to one account.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum AccountEdit {
-    Set(AdminSetting, f64),
-    Lease { setting: AdminSetting, value: f64, seconds: i64 },
-    CancelLease(AdminSetting),
-    Priority(f64),
-    WeightSeconds(f64),
-    FirstUse(i64),
-    LastUse(i64),
-    ResetUsage,
-    Delete,
-}
-
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub(crate) enum AccountRefusal {
-    #[error("a user's name must have 1 to {MAX_NAME_LENGTH} bytes, and no white space")]
-    Name,
-    #[error("that is the name of a group")]
-    Group,
-    #[error("there are {MAX_ACCOUNTS} accounts already; remove some with condor_userprio -delete")]
-    Full,
-    #[error("the value must be a number no greater than {WORST_PRIORITY:e}")]
-    Value,
-    #[error("a lease must last at least 1 second")]
-    Duration,
-    #[error("a lease is already in effect, for {seconds} more seconds; cancel it first")]
-    Leased { seconds: i64 },
-    #[error("no {} lease is in effect", .0.word())]
-    NotLeased(AdminSetting),
-}
-
 impl Accountant {
     /// Charges everybody for what they have held since the last call, and ends the leases that have run out.
+    ///
+    /// A real priority moves halfway towards the weight held in each `PRIORITY_HALFLIFE`.
     pub(crate) fn advance(&mut self, now: i64, half_life: Duration) {
         let seconds = now.saturating_sub(std::mem::replace(&mut self.updated, now)).max(0) as f64;
         let kept = 0.5_f64.powf(seconds / half_life.as_secs_f64());
@@ -120,7 +64,9 @@ impl Accountant {
             account.weight_seconds += weight * seconds;
             if slots > 0 {
                 account.last_use = now;
-                account.first_use = if account.first_use == 0 { now } else { account.first_use };
+                if account.first_use == 0 {
+                    account.first_use = now;
+                }
             }
             for (setting, leased) in AdminSetting::ALL.iter().zip(&mut account.admin_settings) {
                 if leased.expire(now) {
@@ -138,11 +84,15 @@ impl Accountant {
         settings: &AccountantSettings,
     ) {
         self.by_name.retain(|_, account| {
-            (account.held, account.held_in_subtree, account.share) = Default::default();
+            account.held = WeightedUsage::default();
+            account.held_in_subtree = WeightedUsage::default();
+            account.share = PieSlice::default();
             !account.is_blank(self.updated)
         });
         self.make_room();
-        holders.into_iter().for_each(|(name, usage)| self.set_usage(name, usage, settings));
+        for (name, usage) in holders {
+            self.set_usage(name, usage, settings);
+        }
     }
 
     /// Replaces what one user holds, and passes the difference on to their groups.
@@ -154,7 +104,7 @@ impl Accountant {
             Err(error) => return tracing::warn!("no account is kept for {name:.80?}: {error}"),
         };
         let own = groups.of(name);
-        // As in stock, the root's account is only for those who are in no other group.
+        // As in HTCondor, the root's account is only for those who are in no other group.
         for group in groups.lineage(own).filter(|&group| group == own || group != 0) {
             let account = self.by_name.entry(groups.all()[group].name.clone()).or_insert(Account::NEW);
             account.held_in_subtree.replace_part(before, usage);
@@ -164,7 +114,7 @@ impl Accountant {
         }
     }
 
-    /// `states` runs parallel to the tree's groups.
+    /// Keeps the groups' quotas of the last cycle for the listings. `states` is indexed like the tree of groups.
     pub(crate) fn note_groups(&mut self, states: &[GroupState], settings: &AccountantSettings) {
         let groups = settings.groups.all();
         if states.len() == groups.len() {
@@ -176,14 +126,14 @@ impl Accountant {
         self.limits = in_use;
     }
 
-    /// Grows with each edit and each lease that ends.
+    /// A count that grows with each edit, and with each lease that ends.
     pub(crate) fn edits(&self) -> u64 {
         self.edits
     }
 
-    pub(crate) fn note_share(&mut self, name: &str, share: f64, pool_weight: f64) {
+    pub(crate) fn note_share(&mut self, name: &str, share: PieSlice) {
         if let Some(account) = self.by_name.get_mut(name) {
-            account.share = (share, share * pool_weight);
+            account.share = share;
         }
     }
 
@@ -210,34 +160,39 @@ impl Accountant {
                 account.admin_settings[setting as usize].lease(setting.value_of(value)?, seconds, now)?;
             }
             AccountEdit::CancelLease(setting) => {
-                _ = account.admin_settings[setting as usize].cancel().ok_or(AccountRefusal::NotLeased(setting))?
+                account.admin_settings[setting as usize].cancel().ok_or(AccountRefusal::NotLeased(setting))?;
             }
             AccountEdit::Priority(priority) => account.priority = bounded(priority)?.max(BEST_PRIORITY),
             AccountEdit::WeightSeconds(usage) => account.weight_seconds = bounded(usage)?.max(0.0),
             AccountEdit::FirstUse(time) => account.first_use = time,
             AccountEdit::LastUse(time) => account.last_use = time,
             AccountEdit::ResetUsage => account.reset_usage(now),
-            // What is held is part of the groups' sums, and must be there to be taken off them.
+            // The usage stays, since it is part of the groups' sums and will have to be taken off them.
             AccountEdit::Delete => {
                 account = Account { held: account.held, held_in_subtree: account.held_in_subtree, ..Account::NEW };
             }
         }
         match edit {
-            AccountEdit::Delete if account == Account::NEW => _ = self.by_name.remove(name),
+            AccountEdit::Delete if account == Account::NEW => {
+                self.by_name.remove(name);
+            }
             _ => *self.open(name)? = account,
         }
         self.edits += 1;
         Ok(())
     }
 
-    /// Accounts with a setting are never dropped, so whoever may make them could crowd out everybody's history.
+    /// Whether somebody who is no administrator may edit this account. An account with a setting is never dropped, so
+    /// they could otherwise crowd out everybody's history.
     pub(crate) fn has_room_to_spare_for(&self, name: &str) -> bool {
         self.by_name.len() < MAX_ACCOUNTS / 2 || self.by_name.contains_key(name)
     }
 
     pub(crate) fn reset_all_usage(&mut self, now: i64) {
         self.edits += 1;
-        self.by_name.values_mut().for_each(|account| account.reset_usage(now));
+        for account in self.by_name.values_mut() {
+            account.reset_usage(now);
+        }
     }
 
     fn open(&mut self, name: &str) -> Result<&mut Account, AccountRefusal> {
@@ -250,7 +205,8 @@ impl Accountant {
         Ok(self.by_name.entry(name.to_owned()).or_insert(Account::NEW))
     }
 
-    /// A newcomer without an account would keep the best priority for ever, so old totals give way.
+    /// Forgets the accounts that were idle longest, once the table is full. Otherwise a newcomer would get no account,
+    /// and keep the best priority for ever.
     fn make_room(&mut self) {
         if self.by_name.len() < MAX_ACCOUNTS {
             return;
@@ -259,7 +215,9 @@ impl Accountant {
         let mut idle: Vec<_> = idle.map(|(name, account)| (account.last_use, name.clone())).collect();
         idle.sort_unstable();
         idle.truncate(MAX_ACCOUNTS / 100);
-        idle.iter().for_each(|(_, name)| _ = self.by_name.remove(name));
+        for (_, name) in idle.iter() {
+            self.by_name.remove(name);
+        }
         tracing::warn!("there are {MAX_ACCOUNTS} accounts; forgetting the {} that were idle longest", idle.len());
     }
 
@@ -277,62 +235,9 @@ impl Accountant {
             }
         }
         let mut accountant = Self { by_name, updated, ..Self::default() };
-        holders.iter().for_each(|(name, usage)| accountant.set_usage(name, *usage, settings));
+        for (name, usage) in holders.iter() {
+            accountant.set_usage(name, *usage, settings);
+        }
         accountant
-    }
-}
-
-pub(crate) fn is_user_name(name: &str) -> bool {
-    (1..=MAX_NAME_LENGTH).contains(&name.len()) && name != ROOT_GROUP && !name.contains(char::is_whitespace)
-}
-
-/// Also true of a group that is no longer configured.
-fn is_group_name(name: &str) -> bool {
-    !name.contains('@')
-}
-
-fn bounded(value: f64) -> Result<f64, AccountRefusal> {
-    if value <= WORST_PRIORITY { Ok(value) } else { Err(AccountRefusal::Value) }
-}
-
-impl Account {
-    const NEW: Self = Self {
-        priority: BEST_PRIORITY,
-        admin_settings: [LeasedValue::UNSET; 3],
-        held: WeightedUsage { slots: 0, weight: 0.0 },
-        held_in_subtree: WeightedUsage { slots: 0, weight: 0.0 },
-        slot_seconds: 0.0,
-        weight_seconds: 0.0,
-        first_use: 0,
-        last_use: 0,
-        share: (0.0, 0.0),
-    };
-
-    fn setting(&self, setting: AdminSetting) -> Option<f64> {
-        self.admin_settings[setting as usize].value
-    }
-
-    /// It is matched as a new account would be, and is no longer listed.
-    fn is_dormant(&self, now: i64) -> bool {
-        let is_old = |time: i64| time == 0 || now.saturating_sub(time) > LISTED_SECONDS;
-        (self.priority, self.admin_settings) == (BEST_PRIORITY, Self::NEW.admin_settings)
-            && is_old(self.first_use.max(self.last_use))
-    }
-
-    fn is_blank(&self, now: i64) -> bool {
-        self.is_dormant(now) && self.slot_seconds == 0.0 && self.weight_seconds == 0.0
-    }
-
-    fn reset_usage(&mut self, now: i64) {
-        (self.slot_seconds, self.weight_seconds, self.first_use) = (0.0, 0.0, now);
-    }
-}
-
-impl WeightedUsage {
-    /// Replaces one part of a sum.
-    fn replace_part(&mut self, old: Self, new: Self) {
-        self.slots += new.slots - old.slots;
-        // Rounding must not leave weight behind when the last slot goes.
-        self.weight = if self.slots > 0 { (self.weight - old.weight + new.weight).max(0.0) } else { 0.0 };
     }
 }

@@ -10,14 +10,18 @@ impl Negotiator {
     pub(crate) async fn keep_advertising(&self) {
         loop {
             self.daemon.advertise(Command::UPDATE_NEGOTIATOR_AD, self.ad());
-            _ = tokio::time::timeout(self.settings().update_interval, self.announce.notified()).await;
+            tokio::select! {
+                biased;
+                () = self.announce.notified() => {}
+                () = tokio::time::sleep(self.settings().update_interval) => {}
+            }
         }
     }
 
-    /// Its ad as of now.
+    /// The negotiator ad as of now.
     pub fn ad(&self) -> Ad {
         let mut ad = self.daemon.describe();
-        ad.set("MyType", "Negotiator").set("Name", self.name.as_str());
+        ad.set("MyType", "Negotiator").set("Name", &*self.name);
         ad.set("NegotiatorIpAddr", self.daemon.address().to_string());
         self.history.lock().describe(&mut ad);
         ad.build()
@@ -26,8 +30,12 @@ impl Negotiator {
     /// Sends the accounting ads of every group, and of these users.
     pub(crate) fn advertise_accounts<'a>(&self, users: impl IntoIterator<Item = &'a str>) {
         let settings = &self.settings().accounting;
-        settings.group_names().for_each(|group| self.advertise_account(group, settings));
-        users.into_iter().for_each(|user| self.advertise_account(user, settings));
+        for group in settings.group_names() {
+            self.advertise_account(group, settings);
+        }
+        for user in users {
+            self.advertise_account(user, settings);
+        }
     }
 
     /// Sends one accounting ad, or withdraws it if there is no such account.
@@ -35,27 +43,28 @@ impl Negotiator {
         if !settings.advertise {
             return;
         }
-        let ad = self.accountant.lock().ad(name, ListingForm::Advertised, settings, &self.name);
+        let ad = self.shared.accountant.lock().ad(name, ListingForm::Advertised, settings, &self.name);
         match ad {
             Some(ad) => self.daemon.advertise(Command::UPDATE_ACCOUNTING_AD, ad),
             None => {
-                // A collector goes by these two, which make the key, so another negotiator's ad stays.
+                // These two attributes make the collector's key, so another negotiator's ad for the same user stays.
                 let mut query = invalidation("Accounting", "Name", name);
-                query.set("Name", name).set("NegotiatorName", self.name.as_str());
+                query.set("Name", name).set("NegotiatorName", &*self.name);
                 self.daemon.advertise(Command::INVALIDATE_ACCOUNTING_ADS, query.build());
             }
         }
     }
 
+    /// Invalidates the negotiator ad, and all accounting ads that came from this negotiator.
     pub(crate) fn withdraw(&self) {
         let accountant = invalidation("Accounting", "NegotiatorName", &self.name).build();
         self.daemon.advertise(Command::INVALIDATE_ACCOUNTING_ADS, accountant);
-        let own = invalidation("Negotiator", "Name", &self.name).set("Name", self.name.as_str()).build();
+        let own = invalidation("Negotiator", "Name", &self.name).set("Name", &*self.name).build();
         self.daemon.advertise(Command::INVALIDATE_NEGOTIATOR_ADS, own);
     }
 }
 
-/// Selects the ads of a type in which `attribute` is `value`.
+/// A query that selects the ads of one type in which `attribute` is `value`.
 fn invalidation(kind: &str, attribute: &str, value: &str) -> AdBuilder {
     let mut query = Ad::builder();
     query.set("MyType", "Query").set("TargetType", kind);

@@ -2,10 +2,10 @@
 
 use eyrie_store::AdRecord;
 
-/// Above the cores of any machine.
+/// The most claim ids that are read of one slot, which is more than any machine has cores.
 const MAX_CLAIM_IDS: usize = 4096;
 
-/// One, or under a consumption policy one for each job that the slot may take.
+/// The slot's one claim id, or under a consumption policy one for each job that it may take.
 pub(crate) fn of(slot: &AdRecord) -> Vec<String> {
     let Some(private) = &slot.private else { return Vec::new() };
     let mut ids: Vec<_> = match private.secrets.expose("ClaimIdList") {

@@ -22,8 +22,7 @@ const EDITS: [Command; 8] = [
     Command::DELETE_USER,
 ];
 
-type Outcome = Result<AfterCommand, CommandError>;
-
+/// Registers each command with its handler, and with the access levels that may send it.
 pub(crate) fn route(negotiator: &Arc<Negotiator>) {
     let schedds = &[AccessLevel::Daemon, AccessLevel::AdvertiseSchedd, AccessLevel::Administrator];
     add(negotiator, &[Command::RESCHEDULE], schedds, reschedule);
@@ -41,7 +40,7 @@ pub(crate) fn route(negotiator: &Arc<Negotiator>) {
     add(negotiator, &[Command::RESET_ALL_USAGE], &[AccessLevel::Administrator], edits::reset_all_usage);
 }
 
-fn add<F: Future<Output = Outcome> + Send + 'static>(
+fn add<F: Future<Output = Result<AfterCommand, CommandError>> + Send + 'static>(
     negotiator: &Arc<Negotiator>,
     commands: &[Command],
     levels: &'static [AccessLevel],
@@ -51,8 +50,8 @@ fn add<F: Future<Output = Outcome> + Send + 'static>(
     negotiator.daemon.route(commands, levels, move |request| handler(own.clone(), request));
 }
 
-/// Nothing in, nothing out. It only leaves a mark, so the schedd never waits for a cycle.
-async fn reschedule(negotiator: Arc<Negotiator>, _: CommandRequest) -> Outcome {
+/// `RESCHEDULE`: nothing in, nothing out. It only asks for a cycle, so the schedd never waits for one.
+async fn reschedule(negotiator: Arc<Negotiator>, _: CommandRequest) -> Result<AfterCommand, CommandError> {
     negotiator.want_cycle();
     Ok(AfterCommand::Close)
 }

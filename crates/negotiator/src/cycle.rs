@@ -1,4 +1,5 @@
-//! When things happen: a full cycle every interval, and in between a round for whatever has changed.
+//! The negotiator's main loop: a negotiation cycle every `NEGOTIATOR_INTERVAL`, and in between a round for whatever has
+//! changed.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,58 +13,69 @@ use eyrie_store::{AdKind, AdStore};
 use tokio::time::sleep_until;
 
 use crate::pool::PoolAds;
-use crate::pool_state::PoolState;
+use crate::pool_state::{MatchingMode, PoolState};
 use crate::protocol::{RequestListLimit, RequestOutcome};
-use crate::schedds::{ScheddConnection, ScheddExchanges};
+use crate::schedds::{ScheddConnection, ScheddExchanges, ScheddId};
+use crate::slot_inventory::SlotInventory;
 use crate::statistics::{CycleStatistics, PhaseTimer};
-use crate::submitters::{ListFreshness, ScheddId, SubmitterState};
+use crate::submitters::ListFreshness;
 use crate::{Negotiator, inform};
 
-/// How often the collector's ads are looked at. Slots are looked at only once in `IDLE_POLL_INTERVAL` while nobody waits.
+/// How often the collector's ads are looked at for changes.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How often slots are looked at while no request waits.
 const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// How long one schedd may keep the others waiting, with matching on change and without. After that its share is kept.
+/// How long one schedd may keep the others waiting, where changes are matched between cycles. After that the round goes
+/// ahead, and the shares of its submitters are kept free.
 const SCHEDD_WAIT_ON_CHANGE: Duration = Duration::from_millis(400);
+/// The same where only cycles match. It is also how long a cycle waits for its matches to be delivered.
 const SCHEDD_WAIT: Duration = Duration::from_secs(3);
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 const MAX_EXCHANGES: usize = 4096;
-const MOST_REQUESTS: usize = 10_000;
+/// The most resource requests that are read of one submitter.
+const MAX_REQUESTS: usize = 10_000;
 /// With nothing to give before the next cycle, requests are read only to tell their owners why they wait.
-const MOST_REQUESTS_IN_A_FULL_POOL: usize = 200;
-const MOST_BYTES_PER_SUBMITTER: usize = 32 << 20;
-const MOST_BYTES: usize = 1 << 30;
+const MAX_REQUESTS_IN_A_FULL_POOL: usize = 200;
+const MAX_BYTES_PER_SUBMITTER: usize = 32 << 20;
+/// The most bytes of requests that are kept of all submitters together.
+const MAX_BYTES: usize = 1 << 30;
 
 struct CycleLoop {
     negotiator: Arc<Negotiator>,
-    /// Away only while it is worked on.
+    /// `None` only while another thread works on it.
     pool_state: Option<Box<PoolState>>,
     schedds: ScheddExchanges,
-    /// The collector's ads, if matching follows their changes.
+    /// The collector's ads, if their changes are matched between cycles.
     followed_store: Option<Arc<AdStore>>,
-    /// The last cycle, and what it computed for.
-    last: Option<(Range<Instant>, Duration)>,
-    /// What has been done since the last cycle.
+    last: Option<LastCycle>,
+    /// What the rounds since the last cycle have done.
     between: CycleStatistics,
+    /// When the slots were last looked at.
     slots_seen: Instant,
-    /// The last round.
+    /// When the last round's planning began and ended.
     planned: Range<Instant>,
     /// Since when the next round has been put off.
     wanted_since: Option<Instant>,
+    /// When the accounts were last saved.
     saved: Instant,
 }
 
+struct LastCycle {
+    span: Range<Instant>,
+    /// How much of that was spent computing, rather than waiting for schedds.
+    busy: Duration,
+}
+
 pub(crate) async fn run_forever(negotiator: Arc<Negotiator>) {
-    let pool_state = Some(PoolState::new(negotiator.settings()).into());
     let now = Instant::now();
-    let (schedds, followed_store, last, between, wanted_since) = Default::default();
     let mut cycles = CycleLoop {
+        pool_state: Some(PoolState::new(negotiator.settings()).into()),
         negotiator,
-        pool_state,
-        schedds,
-        followed_store,
-        last,
-        between,
-        wanted_since,
+        schedds: ScheddExchanges::default(),
+        followed_store: None,
+        last: None,
+        between: CycleStatistics::default(),
+        wanted_since: None,
         slots_seen: now,
         planned: now..now,
         saved: now,
@@ -75,58 +87,59 @@ pub(crate) async fn run_forever(negotiator: Arc<Negotiator>) {
             cycles.catch_up().await;
         }
         let is_polling = cycles.followed_store.is_some() || cycles.pool_state().needs_round;
-        cycles
-            .wait(cycles.next_cycle().min(Instant::now() + if is_polling { POLL_INTERVAL } else { IDLE_POLL_INTERVAL }))
-            .await;
+        let pause = if is_polling { POLL_INTERVAL } else { IDLE_POLL_INTERVAL };
+        cycles.wait(cycles.next_cycle().min(Instant::now() + pause)).await;
     }
 }
 
 impl CycleLoop {
     fn next_cycle(&self) -> Instant {
-        let Some((last, work)) = &self.last else { return self.saved };
-        // Changes are matched anyway, so schedds' wishes for a cycle may take only a hundredth of the time.
-        let may_be_wanted = self.followed_store.is_none() || last.start.elapsed() > *work * 100;
+        let Some(LastCycle { span: last, busy }) = &self.last else { return self.saved };
+        // Where changes are matched anyway, the cycles that `RESCHEDULE` asks for may take only a hundredth of the
+        // time.
+        let may_be_wanted = self.followed_store.is_none() || last.start.elapsed() > *busy * 100;
         let settings = self.negotiator.settings();
         let is_outdated =
             self.followed_store.is_some() && !Arc::ptr_eq(&settings, &self.pool_state().inventory.settings);
         let is_wanted = may_be_wanted && self.negotiator.cycle_wanted.load(Ordering::Relaxed);
-        settings.pacing.next(last, is_wanted || is_outdated)
+        if is_wanted || is_outdated { settings.pacing.earliest(last) } else { settings.pacing.regular(last) }
     }
 
+    /// One negotiation cycle: read the pool, update the priorities, fetch the requests, match, deliver and publish.
     async fn cycle(&mut self) {
         let start = Instant::now();
         let settings = self.negotiator.settings();
         self.negotiator.cycle_wanted.store(false, Ordering::Relaxed);
-        let mut watch = PhaseTimer::start();
+        let mut timer = PhaseTimer::start();
         let mut statistics = CycleStatistics::new(eyrie_host::now());
         let store = self.negotiator.store.lock().clone();
-        self.followed_store = store.clone().filter(|_| settings.on_change);
+        self.followed_store = if settings.on_change { store.clone() } else { None };
         let pool = match &store {
             Some(store) => PoolAds::of(store),
             None => match PoolAds::download(&self.negotiator.daemon, Some(&settings)).await {
                 Ok(pool) => pool,
                 Err(error) => {
-                    self.last = Some((start..Instant::now(), Duration::ZERO));
+                    self.last = Some(LastCycle { span: start..Instant::now(), busy: Duration::ZERO });
                     return tracing::warn!("skipping a negotiation cycle: {error}");
                 }
             },
         };
-        statistics.reading_ads = watch.lap();
+        statistics.reading_ads = timer.lap();
 
         let used = settings.clone();
-        let is_followed = self.followed_store.is_some();
-        self.with_state(move |pool_state, negotiator| pool_state.begin_cycle(negotiator, pool, used, is_followed))
+        let mode = if self.followed_store.is_some() { MatchingMode::OnChange } else { MatchingMode::CyclesOnly };
+        self.with_state(move |pool_state, negotiator| pool_state.begin_cycle(&negotiator.shared, pool, used, mode))
             .await;
         statistics.count_slots(&self.pool_state().inventory);
-        statistics.accounting = watch.lap();
-        let surveyed = start.elapsed();
+        statistics.accounting = timer.lap();
+        let read_and_accounted = start.elapsed();
 
         self.fetch_requests(start + settings.pacing.interval).await;
         statistics.count_absent(&self.pool_state().submitters);
-        statistics.fetching = watch.lap();
+        statistics.fetching = timer.lap();
 
         let mut delivering = self.round(RoundKind::Cycle, &mut statistics).await;
-        let work = surveyed + (self.planned.end - self.planned.start);
+        let busy = read_and_accounted + (self.planned.end - self.planned.start);
         let wait_until = Instant::now() + SCHEDD_WAIT;
         while !delivering.is_empty() && Instant::now() < wait_until {
             for schedd in self.wait(Instant::now() + POLL_INTERVAL).await {
@@ -134,7 +147,7 @@ impl CycleLoop {
             }
             self.catch_up().await;
         }
-        statistics.matching = watch.lap();
+        statistics.matching = timer.lap();
 
         statistics.finish(std::mem::take(&mut self.between), eyrie_host::now());
         self.negotiator.history.lock().push(statistics, settings.history_length);
@@ -143,50 +156,61 @@ impl CycleLoop {
             self.negotiator.announce.notify_one();
         }
         self.save().await;
-        self.last = Some((start..Instant::now(), work));
+        self.last = Some(LastCycle { span: start..Instant::now(), busy });
     }
 
-    /// Asks every schedd for its requests, and waits for those that are prompt.
+    /// Asks every schedd for its resource requests, and waits for those that answer promptly.
     async fn fetch_requests(&mut self, next_cycle: Instant) {
-        let wait_until =
-            Instant::now() + if self.followed_store.is_some() { SCHEDD_WAIT_ON_CHANGE } else { SCHEDD_WAIT };
+        let wait = if self.followed_store.is_some() { SCHEDD_WAIT_ON_CHANGE } else { SCHEDD_WAIT };
+        let wait_until = Instant::now() + wait;
         let mut asked = HashSet::default();
         loop {
             self.ask(Some(&mut asked));
             let now = Instant::now();
             let submitters = &self.pool_state().submitters;
-            // While nobody else is waiting, a slow schedd holds up nobody.
-            let is_needed = submitters.iter().any(|(_, submitter)| submitter.freshness == ListFreshness::Fresh)
-                || self.negotiator.cycle_wanted.load(Ordering::Relaxed)
-                || (self.followed_store.is_some() && submitters.iter().any(|(_, submitter)| submitter.has_failed()))
-                || self
-                    .followed_store
-                    .as_ref()
-                    .is_some_and(|store| submitters.lags(&store.snapshot(&AdKind::Submitter)));
-            let deadline = if is_needed { wait_until } else { wait_until.max(next_cycle) };
-            let is_coming = |submitter: &SubmitterState| submitter.freshness == ListFreshness::BeingRead;
-            let is_expected = submitters.schedds.values().any(|schedd_state| schedd_state.is_expected(now, |_| true));
-            if now >= deadline
-                || !(is_expected || !is_needed && submitters.iter().any(|(_, submitter)| is_coming(submitter)))
-            {
+            let is_expected = submitters.schedds.values().any(|schedd| schedd.is_expected(now, |_| true));
+            let is_being_read = submitters.iter().any(|(_, submitter)| submitter.freshness == ListFreshness::BeingRead);
+            // A slow schedd is waited for until the next cycle, as long as that holds up nobody else.
+            let (deadline, is_worth_waiting) = if self.is_anybody_held_up() {
+                (wait_until, is_expected)
+            } else {
+                (wait_until.max(next_cycle), is_expected || is_being_read)
+            };
+            if now >= deadline || !is_worth_waiting {
                 return;
             }
             self.wait(deadline.min(now + POLL_INTERVAL)).await;
         }
     }
 
+    /// Whether waiting for a slow schedd delays somebody else's matches.
+    fn is_anybody_held_up(&self) -> bool {
+        let submitters = &self.pool_state().submitters;
+        let has_work_between_cycles = |store: &Arc<AdStore>| {
+            submitters.iter().any(|(_, submitter)| submitter.has_failed())
+                || submitters.lags(&store.snapshot(&AdKind::Submitter))
+        };
+        submitters.iter().any(|(_, submitter)| submitter.freshness == ListFreshness::Fresh)
+            || self.negotiator.cycle_wanted.load(Ordering::Relaxed)
+            || self.followed_store.as_ref().is_some_and(has_work_between_cycles)
+    }
+
     /// What happens between cycles. Without matching on change, that is only serving the schedds that were late.
     async fn catch_up(&mut self) {
         let now = Instant::now();
         if let Some(store) = &self.followed_store {
-            // A carved slot's rest starts when its claim is seen, so that must not wait for the next job.
+            // A partitionable slot's settling time starts when its claim is seen, so that must not wait for the next
+            // job.
             let is_pressing =
                 self.pool_state().is_anybody_waiting() || self.pool_state().pending_matches.keys().len() > 0;
             let is_due = now >= self.slots_seen + if is_pressing { POLL_INTERVAL } else { IDLE_POLL_INTERVAL };
             let slots = is_due.then(|| store.snapshot(&AdKind::Slot));
             let submitters = store.snapshot(&AdKind::Submitter);
-            self.slots_seen = if is_due { now } else { self.slots_seen };
-            self.with_state(move |pool_state, negotiator| pool_state.follow(negotiator, slots, submitters)).await;
+            if is_due {
+                self.slots_seen = now;
+            }
+            self.with_state(move |pool_state, negotiator| pool_state.follow(&negotiator.shared, slots, submitters))
+                .await;
         }
         if self.is_round_due(now) {
             let mut between = std::mem::take(&mut self.between);
@@ -201,7 +225,8 @@ impl CycleLoop {
         }
     }
 
-    /// A round is followed by a rest of its own length. A list that is about to come for the first time is waited for.
+    /// Whether to run a round between cycles now. Each round is followed by a rest of its own length, and a round waits
+    /// briefly for a submitter's first list of requests.
     fn is_round_due(&mut self, now: Instant) -> bool {
         let pool_state = self.pool_state();
         // A share that was kept for a schedd must go to the others once that has been silent for too long.
@@ -213,20 +238,24 @@ impl CycleLoop {
             schedd_state.busy_since().is_some_and(|since| now < since + SCHEDD_WAIT_ON_CHANGE)
                 && schedd_state.is_expected(now, |submitter| submitter.requests.is_none())
         });
-        let is_wanted = pool_state.needs_round || is_overdue;
-        let wanted_since = is_wanted.then(|| *self.wanted_since.get_or_insert(now));
-        wanted_since.is_some_and(|since| is_rested && (!is_newcomer_near || now >= since + SCHEDD_WAIT_ON_CHANGE))
+        if !pool_state.needs_round && !is_overdue {
+            return false;
+        }
+        let wanted_since = *self.wanted_since.get_or_insert(now);
+        is_rested && (!is_newcomer_near || now >= wanted_since + SCHEDD_WAIT_ON_CHANGE)
     }
 
-    /// Starts a conversation with each schedd that is due for one. In a cycle, each is `asked` once.
+    /// Starts to fetch the requests of each schedd that is due. In a cycle, `asked` makes sure that each is asked only
+    /// once.
     fn ask(&mut self, mut asked: Option<&mut HashSet<ScheddId>>) {
         let Some(pool_state) = self.pool_state.as_deref_mut() else { return };
         let now = Instant::now();
+        let kind = if asked.is_some() { RoundKind::Cycle } else { RoundKind::BetweenCycles };
         let has_slots = self.followed_store.is_some() || !pool_state.inventory.offers.is_empty();
         let submitters = pool_state.submitters.iter().filter(|(_, submitter)| submitter.idle_jobs > 0).count().max(1);
         let limit = RequestListLimit {
-            requests: if has_slots { MOST_REQUESTS } else { MOST_REQUESTS_IN_A_FULL_POOL },
-            bytes: MOST_BYTES_PER_SUBMITTER.min(MOST_BYTES / submitters),
+            requests: if has_slots { MAX_REQUESTS } else { MAX_REQUESTS_IN_A_FULL_POOL },
+            bytes: MAX_BYTES_PER_SUBMITTER.min(MAX_BYTES / submitters),
         };
         for (schedd, schedd_state) in &mut pool_state.submitters.schedds {
             if self.schedds.count() >= MAX_EXCHANGES {
@@ -235,28 +264,29 @@ impl CycleLoop {
             if asked.as_ref().is_some_and(|asked| asked.contains(schedd)) {
                 continue;
             }
-            let waiting = schedd_state.ask(asked.is_some(), now);
+            let waiting = schedd_state.ask(kind, now);
             if !waiting.is_empty() {
-                asked.iter_mut().for_each(|asked| _ = asked.insert(schedd.clone()));
+                if let Some(asked) = &mut asked {
+                    asked.insert(schedd.clone());
+                }
                 schedd_state.begin(now);
-                self.schedds.ask(
-                    ScheddConnection::new(schedd.clone(), &self.negotiator, &pool_state.inventory),
-                    waiting,
-                    limit,
-                );
+                self.schedds.ask(connection_to(schedd, &self.negotiator, &pool_state.inventory), waiting, limit);
             }
         }
     }
 
-    /// Plans, and starts to deliver. Returns the schedds that are being told.
+    /// Makes a plan, and starts to deliver it. Returns the schedds that are being sent something.
     async fn round(&mut self, kind: RoundKind, statistics: &mut CycleStatistics) -> HashSet<ScheddId> {
         let start = Instant::now();
         let mut counted = std::mem::take(statistics);
-        let mut outcomes_by_schedd;
-        (outcomes_by_schedd, *statistics) = self
-            .with_state(move |pool_state, negotiator| (pool_state.round(negotiator, kind, &mut counted), counted))
-            .await;
-        (self.planned, self.wanted_since) = (start..Instant::now(), None);
+        let plan = move |pool_state: &mut PoolState, negotiator: &Negotiator| {
+            let outcomes_by_schedd = pool_state.round(&negotiator.shared, &negotiator.daemon, kind, &mut counted);
+            (outcomes_by_schedd, counted)
+        };
+        let (mut outcomes_by_schedd, counted) = self.with_state(plan).await;
+        *statistics = counted;
+        self.planned = start..Instant::now();
+        self.wanted_since = None;
         let mut delivering = HashSet::default();
         let Some(pool_state) = self.pool_state.as_deref_mut() else { return delivering };
         for (schedd, schedd_state) in &mut pool_state.submitters.schedds {
@@ -266,23 +296,24 @@ impl CycleLoop {
             if outcomes().next().is_none() {
                 continue;
             }
-            for outcome in outcomes().filter(|_| pool_state.inventory.settings.inform_startd) {
-                if let RequestOutcome::Match(_, slot_match) = outcome {
-                    inform::startd(&self.negotiator, slot_match);
+            if pool_state.inventory.settings.inform_startd {
+                for outcome in outcomes() {
+                    if let RequestOutcome::Match(_, slot_match) = outcome {
+                        let Negotiator { daemon, permits, .. } = &*self.negotiator;
+                        inform::startd(daemon, permits, slot_match, pool_state.inventory.settings.timeout);
+                    }
                 }
             }
             schedd_state.begin(self.planned.end);
-            self.schedds.tell(
-                connection
-                    .unwrap_or_else(|| ScheddConnection::new(schedd.clone(), &self.negotiator, &pool_state.inventory)),
-                to_send,
-            );
+            let connection =
+                connection.unwrap_or_else(|| connection_to(schedd, &self.negotiator, &pool_state.inventory));
+            self.schedds.tell(connection, to_send);
             delivering.insert(schedd.clone());
         }
         delivering
     }
 
-    /// Sleeps until `until`, or until something happens. Returns the schedds whose conversations have ended.
+    /// Sleeps until `until`, or until something happens. Returns the schedds whose exchanges have ended.
     async fn wait(&mut self, until: Instant) -> Vec<ScheddId> {
         let finished = tokio::select! {
             biased;
@@ -292,7 +323,9 @@ impl CycleLoop {
         };
         let ended = finished.iter().map(|exchange| exchange.schedd.clone()).collect();
         self.with_state(move |pool_state, _| {
-            finished.into_iter().for_each(|exchange| pool_state.finish_exchange(exchange))
+            for exchange in finished {
+                pool_state.finish_exchange(exchange);
+            }
         })
         .await;
         ended
@@ -306,18 +339,22 @@ impl CycleLoop {
     }
 
     fn pool_state(&self) -> &PoolState {
-        self.pool_state.as_ref().expect("`work` puts it back, and is never cancelled but with the whole driver")
+        self.pool_state.as_ref().expect("`with_state` puts it back, and is cancelled only with the whole loop")
     }
 
+    /// Lends the pool's state to `work` on another thread, since all that is done with it computes.
     async fn with_state<T: Send + 'static>(
         &mut self,
         work: impl FnOnce(&mut PoolState, &Negotiator) -> T + Send + 'static,
     ) -> T {
-        let mut pool_state = self.pool_state.take().expect("as in `market`");
-        let done;
-        (done, pool_state) =
+        let mut pool_state = self.pool_state.take().expect("only one call runs at a time");
+        let (done, pool_state) =
             self.negotiator.off_thread(move |negotiator| (work(&mut pool_state, negotiator), pool_state)).await;
         self.pool_state = Some(pool_state);
         done
     }
+}
+
+fn connection_to(schedd: &ScheddId, negotiator: &Negotiator, inventory: &SlotInventory) -> ScheddConnection {
+    ScheddConnection::new(schedd.clone(), negotiator.daemon.clone(), negotiator.name.clone(), inventory)
 }

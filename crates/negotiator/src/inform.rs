@@ -1,33 +1,51 @@
 //! `NEGOTIATOR_INFORM_STARTD`: telling a startd of a match, so that it shows the slot as Matched until it is claimed.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use eyrie_host::HostLocal;
-use eyrie_wire::{Address, Command};
+use eyrie_daemon::{Daemon, DialError};
+use eyrie_store::AdRecord;
+use eyrie_wire::{Address, BadAddress, Command, WireError};
 use tokio::sync::Semaphore;
+use tokio::time::error::Elapsed;
 
-use crate::Negotiator;
+use crate::permits::NegotiatorPermits;
 use crate::protocol::SlotMatch;
 
-/// The startds that are dialled at once.
-static LINES: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(256));
+#[derive(Debug, thiserror::Error)]
+enum MatchInfoError {
+    #[error(transparent)]
+    Address(#[from] BadAddress),
+    #[error(transparent)]
+    Dial(#[from] DialError),
+    #[error(transparent)]
+    Wire(#[from] WireError),
+    #[error(transparent)]
+    TimedOut(#[from] Elapsed),
+}
 
-/// The match does not wait for it, and stands if it fails.
-pub(crate) fn startd(negotiator: &Arc<Negotiator>, slot_match: &SlotMatch) {
-    let daemon = negotiator.daemon.clone();
+/// Sends `MATCH_INFO` from a task of its own. The match does not wait for it, and stands if it fails.
+pub(crate) fn startd(
+    daemon: &Arc<Daemon>,
+    permits: &Arc<NegotiatorPermits>,
+    slot_match: &SlotMatch,
+    timeout: Duration,
+) {
+    let sender = daemon.clone();
+    let permits = permits.clone();
     let slot = slot_match.slot.clone();
     let claim = slot_match.claim.clone();
-    let time = negotiator.settings().timeout;
-    negotiator.daemon.spawn(async move {
-        let tell = async {
-            let _line = LINES.acquire().await?;
-            let address = slot.ad.string("StartdIpAddr").or_else(|| slot.ad.string("MyAddress")).unwrap_or_default();
-            let mut stream = daemon.dial(&Address::parse(&address)?, Command::MATCH_INFO, None).await?;
-            stream.send(stream.message().secret(&claim)).await?;
-            Ok::<_, Box<dyn std::error::Error + Send + Sync>>(())
-        };
-        if let Err(why) = tokio::time::timeout(time, tell).await.unwrap_or_else(|late| Err(late.into())) {
+    daemon.spawn(async move {
+        let sending = tokio::time::timeout(timeout, send(&sender, &permits.match_info, &slot, &claim));
+        if let Err(why) = sending.await.unwrap_or_else(|late| Err(late.into())) {
             tracing::warn!("cannot tell {:.200} of its match (NEGOTIATOR_INFORM_STARTD): {why}", slot.key);
         }
     });
+}
+
+async fn send(daemon: &Arc<Daemon>, permits: &Semaphore, slot: &AdRecord, claim: &str) -> Result<(), MatchInfoError> {
+    let _permit = permits.acquire().await;
+    let address = slot.ad.string("StartdIpAddr").or_else(|| slot.ad.string("MyAddress")).unwrap_or_default();
+    let mut stream = daemon.dial(&Address::parse(&address)?, Command::MATCH_INFO, None).await?;
+    Ok(stream.send(stream.message().secret(claim)).await?)
 }

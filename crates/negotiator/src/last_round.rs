@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use eyrie_host::hash::HashSet;
 use eyrie_matchmaker::{IpProtocols, RejectReason, ResourceRequest};
+use eyrie_why::ScheddContact;
 
 #[derive(Default)]
 pub(crate) struct LastRound {
@@ -32,23 +33,10 @@ pub(crate) struct SubmitterReport {
     pub(crate) group: usize,
     /// What would keep the user from one more slot, were one free: `Ceiling`, `Quota` or `Share`.
     pub(crate) bound: Option<RejectReason>,
-    /// As the schedd last sent them. A count is of the jobs that are not matched yet.
+    /// Its requests as the schedd last sent them. Each count is of the jobs that are not matched yet.
     pub(crate) requests: Arc<Vec<ResourceRequest>>,
     /// For each request, why it got no more slots. `None` if it got all, or was not reached.
     pub(crate) reasons: Vec<Option<RejectReason>>,
-    /// A time limit cut the submitter's turn short.
+    /// Whether a time limit cut the submitter's turn short.
     pub(crate) out_of_time: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum ScheddContact {
-    /// The schedd's first answer is still to come.
-    Awaited,
-    Answered,
-    /// With what went wrong, which may be that the schedd is silent.
-    Failed(String),
-    /// By `NEGOTIATOR_SUBMITTER_CONSTRAINT`.
-    Excluded,
-    /// By the `SkipMatchmaking` of its ad.
-    Skipped,
 }

@@ -1,8 +1,18 @@
-//! The negotiator role.
+//! The negotiator, which matches the schedds' idle jobs with the pool's slots.
 //!
-//! The `pool_state` holds a `inventory` of the `pool`'s slots and a `submitters` of its submitters, and has the matchmaker plan on
-//! them. The `cycle` decides when, and talks to the `schedds`. The `accountant` carry usage through time, and `commands`
-//! show and edit them.
+//! It runs a negotiation cycle every `NEGOTIATOR_INTERVAL`, and between cycles a smaller round whenever a slot comes
+//! free or a job arrives. `cycle` decides when each step happens:
+//!
+//! 1. `pool` gets the slot and submitter ads from the collector.
+//! 2. `pool_state` digests them into a `slot_inventory` and a table of `submitters`, and has the `accountant` update
+//!    the priorities.
+//! 3. `schedds` fetches each submitter's resource requests, by the messages of `protocol`.
+//! 4. `round_input` puts all that to [`eyrie_matchmaker`], which makes a plan.
+//! 5. `schedds` sends the matches with their `claim_ids`. They stay in `pending_matches` until the collector shows the
+//!    claims.
+//! 6. `advertise` publishes the `statistics` and the accounts, and `last_round` keeps the outcome for `why`.
+//!
+//! `negotiator` holds what those steps share, and `commands` serves `condor_userprio` and `condor_reschedule`.
 
 mod accountant;
 mod advertise;
@@ -11,84 +21,52 @@ mod commands;
 mod cycle;
 mod inform;
 mod last_round;
+mod negotiator;
 mod offline;
 mod pacing;
 mod pending_matches;
+mod permits;
 mod pool;
 mod pool_state;
 mod protocol;
 mod round_input;
 mod schedds;
 mod settings;
+mod shared;
 mod slot_inventory;
 mod statistics;
 mod submitters;
 mod why;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 pub use accountant::AccountsError;
-use accountant::{Accountant, AccountantDb};
-use eyrie_daemon::{CpuActivity, Daemon};
+use eyrie_daemon::Daemon;
 use eyrie_store::AdStore;
-use last_round::LastRound;
-use parking_lot::{Mutex, RwLock};
+pub use negotiator::Negotiator;
 pub use settings::NegotiatorSettings;
-use statistics::CycleHistory;
-use tokio::sync::{Notify, watch};
 
-const RESTART_PAUSE: std::time::Duration = std::time::Duration::from_secs(10);
-
-pub struct Negotiator {
-    daemon: Arc<Daemon>,
-    /// The collector's ads, if it runs in this process.
-    store: Mutex<Option<Arc<AdStore>>>,
-    name: String,
-    settings: RwLock<Arc<NegotiatorSettings>>,
-    accountant: Mutex<Accountant>,
-    /// Held while the disk is written, so never on an I/O thread.
-    database: Mutex<AccountantDb>,
-    history: Mutex<CycleHistory>,
-    last_round: Mutex<Arc<LastRound>>,
-    /// Somebody has asked for a cycle since the last one began.
-    cycle_wanted: AtomicBool,
-    /// The time of the next cycle may have changed.
-    wake: Notify,
-    /// The negotiator ad should be sent now.
-    announce: Notify,
-    stopping: watch::Sender<bool>,
-}
+/// How long matching rests after a panic.
+const RESTART_PAUSE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum NegotiatorStartError {
     #[error("the negotiator cannot start: {0}")]
-    Accountant(#[from] AccountsError),
+    Accounts(#[from] AccountsError),
 }
 
 impl Negotiator {
-    /// Without a `store`, each cycle downloads the pool from the collector.
+    /// Opens the accountant's database, and starts to negotiate and to answer commands.
+    ///
+    /// `store` holds the ads of a collector in this process. Without one, each cycle downloads the pool.
     pub fn start(
         daemon: Arc<Daemon>,
         store: Option<Arc<AdStore>>,
         settings: NegotiatorSettings,
     ) -> Result<Arc<Self>, NegotiatorStartError> {
-        let (database, accountant) = AccountantDb::open(&settings.accounting)?;
-        let (stopping, mut stopped) = watch::channel(false);
-        let negotiator = Arc::new(Self {
-            name: daemon.name(settings.name.as_deref()),
-            daemon,
-            store: Mutex::new(store),
-            settings: RwLock::new(settings.into()),
-            accountant: Mutex::new(accountant),
-            database: Mutex::new(database),
-            history: Mutex::default(),
-            last_round: Mutex::default(),
-            cycle_wanted: AtomicBool::new(false),
-            wake: Notify::new(),
-            announce: Notify::new(),
-            stopping,
-        });
+        let negotiator = Arc::new(Self::open(daemon, store, settings)?);
+        let mut stopped = negotiator.shared.stopping.subscribe();
         commands::route(&negotiator);
         why::route(&negotiator);
         let running = negotiator.clone();
@@ -102,7 +80,7 @@ impl Negotiator {
         Ok(negotiator)
     }
 
-    /// Takes effect with the next cycle. The name and the accounts file change only with a restart.
+    /// Takes new settings, from the next cycle on. The name and the accountant's database change only with a restart.
     pub fn reconfigure(&self, settings: NegotiatorSettings) {
         let old = self.settings();
         if (&old.name, &old.accounting.file) != (&settings.name, &settings.accounting.file) {
@@ -113,15 +91,16 @@ impl Negotiator {
         self.announce.notify_one();
     }
 
-    /// For when the collector of this process starts or stops. It takes effect with the next cycle.
+    /// Tells the negotiator that the collector of this process has started or stopped. It takes effect with the next
+    /// cycle.
     pub fn set_store(&self, store: Option<Arc<AdStore>>) {
         *self.store.lock() = store;
     }
 
     /// Abandons any cycle, saves the accounts and withdraws the negotiator's ads.
     pub async fn stop(self: &Arc<Self>) {
-        self.stopping.send_replace(true);
-        self.stopping.closed().await;
+        self.shared.stopping.send_replace(true);
+        self.shared.stopping.closed().await;
         if let Err(error) = self.save().await {
             tracing::error!("{error}");
         }
@@ -129,47 +108,12 @@ impl Negotiator {
         self.withdraw();
     }
 
-    /// Matching evaluates what users write. A panic there starts matching afresh, from the collector's ads, since an exit
-    /// would let one job take down the collector too, for as long as the job is queued.
+    /// Runs the cycles, and starts them afresh after a panic. Matching evaluates what users write, so exiting would let
+    /// one job keep the collector down too, for as long as it is queued.
     async fn keep_matching(self: &Arc<Self>) {
         while eyrie_daemon::contain_panics(cycle::run_forever(self.clone())).await.is_none() {
             tracing::error!("matching has failed, and starts afresh in {} s", RESTART_PAUSE.as_secs());
             tokio::time::sleep(RESTART_PAUSE).await;
-        }
-    }
-
-    fn settings(&self) -> Arc<NegotiatorSettings> {
-        self.settings.read().clone()
-    }
-
-    fn last_round(&self) -> Arc<LastRound> {
-        self.last_round.lock().clone()
-    }
-
-    fn want_cycle(&self) {
-        self.cycle_wanted.store(true, Ordering::Relaxed);
-        self.wake.notify_one();
-    }
-
-    /// Returns once the accounts, as they are now, are durable.
-    async fn save(self: &Arc<Self>) -> Result<(), AccountsError> {
-        self.off_thread(|negotiator| {
-            let mut database = negotiator.database.lock();
-            let accountant = negotiator.accountant.lock().clone();
-            database.save(accountant, &negotiator.settings().accounting)
-        })
-        .await
-    }
-
-    /// Runs what computes at length, or waits for the disk, away from the I/O threads.
-    async fn off_thread<T: Send + 'static>(self: &Arc<Self>, work: impl FnOnce(&Self) -> T + Send + 'static) -> T {
-        let negotiator = self.clone();
-        let counted = move || CpuActivity::Matching.count(|| work(&negotiator));
-        match eyrie_host::spawn_blocking(counted).await.map_err(|error| error.try_into_panic()) {
-            Ok(done) => done,
-            Err(Ok(panic)) => std::panic::resume_unwind(panic),
-            // The runtime is shutting down, and is about to drop the caller.
-            Err(Err(_)) => std::future::pending().await,
         }
     }
 }

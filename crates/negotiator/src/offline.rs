@@ -8,6 +8,7 @@ use eyrie_wire::Command;
 
 use crate::round_input::RoundBuilder;
 
+/// Merges `MachineLastMatchTime` and its kin into the collector's ad of each offline slot that the plan has matched.
 pub(crate) fn mark(daemon: &Daemon, builder: &RoundBuilder, plan: &MatchPlan) {
     // One change for each ad, since a queue to a remote collector keeps only the last.
     let mut changes = HashMap::default();
@@ -37,13 +38,16 @@ pub(crate) fn mark(daemon: &Daemon, builder: &RoundBuilder, plan: &MatchPlan) {
     }
 }
 
+/// Begins a change to a slot's ad, with the address by which HTCondor's collector finds it.
 fn addressed(slot: &Ad) -> eyrie_classad::AdBuilder {
     let mut change = Ad::builder();
-    slot.attribute("StartdIpAddr").into_iter().for_each(|address| _ = change.copy("StartdIpAddr", address));
+    if let Some(address) = slot.attribute("StartdIpAddr") {
+        change.copy("StartdIpAddr", address);
+    }
     change
 }
 
-/// The slot that speaks for the whole machine.
+/// The name of the slot that stands for the whole machine.
 fn first_slot(slot: &Ad, name: &str) -> Option<String> {
     slot.string("OfflinePrimarySlotName").map(String::from).or_else(|| {
         let (local, host) = name.split_once('@')?;

@@ -6,18 +6,23 @@ use std::time::Duration;
 use eyrie_host::Instant;
 
 pub(crate) struct CyclePacing {
-    /// From start to start, when nobody asks.
+    /// `NEGOTIATOR_INTERVAL`: from the start of one cycle to the start of the next, when nobody asks for one.
     pub(crate) interval: Duration,
-    /// From start to start, at the least.
+    /// `NEGOTIATOR_MIN_INTERVAL`: the least time from one start to the next.
     pub(crate) min_interval: Duration,
-    /// From end to start, at the least.
+    /// `NEGOTIATOR_CYCLE_DELAY`: the least time from the end of one cycle to the start of the next.
     pub(crate) delay: Duration,
 }
 
 impl CyclePacing {
-    pub(crate) fn next(&self, last: &Range<Instant>, is_wanted: bool) -> Instant {
-        let earliest = (last.start + self.min_interval).max(last.end + self.delay);
-        if is_wanted { earliest } else { earliest.max(last.start + self.interval) }
+    /// When the cycle after `last` starts if somebody asks for it.
+    pub(crate) fn earliest(&self, last: &Range<Instant>) -> Instant {
+        (last.start + self.min_interval).max(last.end + self.delay)
+    }
+
+    /// When it starts otherwise.
+    pub(crate) fn regular(&self, last: &Range<Instant>) -> Instant {
+        self.earliest(last).max(last.start + self.interval)
     }
 }
 
@@ -30,8 +35,10 @@ mod tests {
         let start = Instant::now();
         let seconds = Duration::from_secs;
         let pacing = CyclePacing { interval: seconds(60), min_interval: seconds(10), delay: seconds(5) };
-        for (took, is_wanted, next) in [(1, false, 60), (1, true, 10), (8, true, 13), (70, false, 75)] {
-            assert_eq!(pacing.next(&(start..start + seconds(took)), is_wanted), start + seconds(next));
+        for (took, earliest, regular) in [(1, 10, 60), (8, 13, 60), (70, 75, 75)] {
+            let last = start..start + seconds(took);
+            assert_eq!(pacing.earliest(&last), start + seconds(earliest));
+            assert_eq!(pacing.regular(&last), start + seconds(regular));
         }
     }
 }

@@ -1,6 +1,6 @@
-//! The claim ids that are with a schedd, though the collector does not show it yet.
+//! The matches that a schedd has been given, but whose claims the collector does not show yet.
 //!
-//! Such a slot is charged to its new user and offered to nobody else.
+//! Such a slot is charged to its new user, and offered to nobody else.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,24 +12,28 @@ use eyrie_store::AdRecord;
 use crate::claim_ids;
 use crate::slot_inventory::{MatchCharge, SlotInventory, SlotRole, UsageChange};
 
-/// An ad that still shows the claim id may have crossed the schedd's claim. After this long it has not.
+/// A newer slot ad that still has the claim id may have been sent just before the schedd's claim arrived. After this
+/// long, it means that the schedd did not claim the slot.
 const CLAIM_IN_FLIGHT_TIME: Duration = Duration::from_secs(10);
-/// A startd reports a claim at once, so after this long there was none. It is stock's `MATCH_TIMEOUT`.
+/// How long a match stays pending if no newer ad comes. A startd reports a claim at once, so by then there was none. It
+/// is HTCondor's `MATCH_TIMEOUT`.
 const MATCH_TIMEOUT: Duration = Duration::from_secs(120);
-/// How long a carved slot rests, while its new dynamic slots are advertised and the schedd uses its leftovers.
+/// How long a partitionable slot is held back after a claim, while its new dynamic slots are advertised and the schedd
+/// uses its leftovers.
 pub(crate) const PSLOT_SETTLING_TIME: Duration = Duration::from_secs(1);
 
-/// By the record's key.
+/// The pending matches of each slot, by its key in the collector.
 #[derive(Default)]
 pub(crate) struct PendingMatches(HashMap<Box<str>, Vec<PendingMatch>>);
 
 struct PendingMatch {
+    /// The slot's ad when it was matched.
     record: Arc<AdRecord>,
     claim: String,
     charge: MatchCharge,
-    /// When the schedd got it. Until then it cannot lapse.
+    /// When the schedd got it. Until then it cannot time out.
     sent: Option<Instant>,
-    /// When the claim id was first seen to be spent.
+    /// When the slot's ad was first seen without this claim id.
     spent: Option<Instant>,
 }
 
@@ -54,7 +58,7 @@ impl PendingMatches {
         self.0.entry(record.key.clone()).or_default().push(pending);
     }
 
-    /// For a census that was taken afresh.
+    /// Charges every pending match to an inventory that was made afresh.
     pub(crate) fn charge_all(&self, inventory: &mut SlotInventory) {
         for pending in self.0.values().flatten() {
             inventory.slot_usage.charge(&pending.charge, UsageChange::Add, &inventory.settings.policy.groups);
@@ -62,35 +66,40 @@ impl PendingMatches {
     }
 
     pub(crate) fn note_sent(&mut self, key: &str, claim: &str, now: Instant) {
-        let pending_matches = self.0.get_mut(key).into_iter().flatten();
-        pending_matches.filter(|pending| pending.claim == claim).for_each(|pending| pending.sent = Some(now));
+        let matches = self.0.get_mut(key).into_iter().flatten();
+        for pending in matches.filter(|pending| pending.claim == claim) {
+            pending.sent = Some(now);
+        }
     }
 
-    /// For a match that never left this process.
+    /// Cancels a match that could not be sent to its schedd.
     pub(crate) fn cancel(&mut self, inventory: &mut SlotInventory, key: &str, claim: &str) {
-        if let Some(pending_matches) = self.0.get_mut(key)
-            && release(inventory, key, pending_matches, |pending| pending.claim == claim)
+        if let Some(matches) = self.0.get_mut(key)
+            && release(inventory, key, matches, |pending| pending.claim == claim)
         {
             self.0.remove(key);
         }
     }
 
-    /// Lets go of those that the collector now shows, and of those that the schedd did not use.
+    /// Ends the matches whose claims the collector now shows, and those that the schedd did not use.
     pub(crate) fn review(&mut self, inventory: &mut SlotInventory, settling: Duration, now: Instant) {
-        self.0.retain(|key, pending_matches| {
+        self.0.retain(|key, matches| {
             let offer = inventory.offers.get(key);
             let is_matched = offer.is_some_and(|offer| offer.summary.role == SlotRole::Matched);
             let latest = offer.map(|offer| offer.record.clone());
             let is_current =
                 |pending: &PendingMatch| latest.as_ref().is_some_and(|ad| is_same_update(&pending.record, ad));
-            let unspent =
-                latest.as_ref().filter(|_| !pending_matches.iter().all(is_current)).map(|latest| claim_ids::of(latest));
-            !release(inventory, key, pending_matches, |pending| {
+            // The claim ids are read only once a newer ad has come.
+            let unspent = match &latest {
+                Some(latest) if !matches.iter().all(is_current) => claim_ids::of(latest),
+                _ => Vec::new(),
+            };
+            !release(inventory, key, matches, |pending| {
                 let age = pending.sent.map_or(Duration::ZERO, |sent| now - sent);
                 if is_matched || is_current(pending) {
                     return age >= MATCH_TIMEOUT;
                 }
-                if unspent.as_ref().is_some_and(|unspent| unspent.contains(&pending.claim)) {
+                if unspent.contains(&pending.claim) {
                     return age >= CLAIM_IN_FLIGHT_TIME;
                 }
                 let is_carved = pending.record.ad.boolean("PartitionableSlot") == Some(true);
@@ -100,24 +109,23 @@ impl PendingMatches {
     }
 }
 
-/// True if none is left.
+/// Ends those of a slot's matches that are over, and offers the slot again if none is left. True if none is left.
 fn release(
     inventory: &mut SlotInventory,
     key: &str,
-    pending_matches: &mut Vec<PendingMatch>,
+    matches: &mut Vec<PendingMatch>,
     is_over: impl FnMut(&mut PendingMatch) -> bool,
 ) -> bool {
-    for pending in pending_matches.extract_if(.., is_over) {
+    for pending in matches.extract_if(.., is_over) {
         inventory.slot_usage.charge(&pending.charge, UsageChange::Remove, &inventory.settings.policy.groups);
     }
-    if pending_matches.is_empty() && inventory.offers.get(key).is_some_and(|offer| offer.summary.role == SlotRole::Free)
-    {
+    if matches.is_empty() && inventory.offers.get(key).is_some_and(|offer| offer.summary.role == SlotRole::Free) {
         inventory.mark_new(key);
     }
-    pending_matches.is_empty()
+    matches.is_empty()
 }
 
-/// An ad that was downloaded twice is two records.
+/// Whether two records are the same update from a startd. An ad that was downloaded twice makes two records.
 fn is_same_update(old: &Arc<AdRecord>, new: &Arc<AdRecord>) -> bool {
     let stamp =
         |of: &AdRecord| ["LastHeardFrom", "UpdateSequenceNumber", "DaemonStartTime"].map(|name| of.ad.int(name));

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, Expr, Secrets, Value};
-use eyrie_daemon::Daemon;
+use eyrie_daemon::{Daemon, DialError};
 use eyrie_host::hash::HashMap;
-use eyrie_matchmaker::SlotStanding;
 use eyrie_store::{AdKind, AdRecord, AdSnapshot, AdStore, PrivateAd};
 use eyrie_wire::Command;
+use tokio::task::JoinError;
 
 use crate::NegotiatorSettings;
 
@@ -16,15 +16,25 @@ pub(crate) struct PoolAds {
     pub(crate) submitters: AdSnapshot,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum PoolDownloadError {
+    #[error(transparent)]
+    Query(#[from] DialError),
+    #[error(transparent)]
+    Join(#[from] JoinError),
+}
+
 impl PoolAds {
     pub(crate) fn of(store: &AdStore) -> Self {
         Self { slots: store.snapshot(&AdKind::Slot), submitters: store.snapshot(&AdKind::Submitter) }
     }
 
-    /// With `settings`, only what a cycle under them needs.
-    pub(crate) async fn download(daemon: &Daemon, settings: Option<&NegotiatorSettings>) -> Result<Self, String> {
-        let ask = async |command, query| daemon.query(command, &query).await.map_err(|error| error.to_string());
-        let private = ask(Command::QUERY_STARTD_PVT_ADS, query("MachinePrivate")).await?;
+    /// Queries the collector. With `settings`, it asks only for the slots and attributes that a cycle needs.
+    pub(crate) async fn download(
+        daemon: &Daemon,
+        settings: Option<&NegotiatorSettings>,
+    ) -> Result<Self, PoolDownloadError> {
+        let private = daemon.query(Command::QUERY_STARTD_PVT_ADS, &query("MachinePrivate")).await?;
         let mut public = query("Submitter,Machine").edit();
         if let Some(constraint) = settings.and_then(|settings| settings.policy.slot_constraint.as_ref()) {
             public.set_expr("MachineRequirements", constraint);
@@ -32,8 +42,8 @@ impl PoolAds {
         if let Some(Ok(projection)) = settings.and_then(projection).as_deref().map(Expr::parse) {
             public.set_expr("MachineProjection", &projection);
         }
-        let public = ask(Command::QUERY_MULTIPLE_PVT_ADS, public.build()).await?;
-        eyrie_host::spawn_blocking(|| Self::join(public, private)).await.map_err(|error| error.to_string())
+        let public = daemon.query(Command::QUERY_MULTIPLE_PVT_ADS, &public.build()).await?;
+        Ok(eyrie_host::spawn_blocking(|| Self::join(public, private)).await?)
     }
 
     pub(crate) fn slots(&self) -> impl Iterator<Item = &Arc<AdRecord>> {
@@ -65,37 +75,14 @@ impl PoolAds {
     }
 }
 
-impl crate::Negotiator {
-    /// Every slot, whole, whatever the constraints say.
-    pub(crate) async fn whole_pool(&self) -> Result<PoolAds, String> {
-        let store = self.store.lock().clone();
-        match store {
-            Some(store) => Ok(PoolAds::of(&store)),
-            None => PoolAds::download(&self.daemon, None).await,
-        }
-    }
-
-    /// Each slot in use, with the user who is charged for it.
-    pub(crate) async fn holdings(self: &Arc<Self>) -> Vec<(String, Ad)> {
-        let pool = self.whole_pool().await;
-        let Ok(pool) = pool.inspect_err(|error| tracing::warn!("cannot list the slots in use: {error}")) else {
-            return Vec::new();
-        };
-        let holding = |record: &Arc<AdRecord>| match SlotStanding::of(&record.ad) {
-            SlotStanding::Used(user) => Some((user.to_string(), record.ad.clone())),
-            _ => None,
-        };
-        self.off_thread(move |_| pool.slots().filter_map(holding).collect()).await
-    }
-}
-
 fn query(types: &str) -> Ad {
     let mut query = Ad::builder();
     query.set("MyType", "Query").set("TargetType", types).set("Requirements", true);
     query.set("SendPrivateAttributes", true).build()
 }
 
-/// Most slots are claimed. Of those that no job can take, only what they cost, and whom, is needed.
+/// A projection that trims the ads of the claimed slots that no job can preempt to what accounting reads. In a busy
+/// pool those are most slots. `None` if every ad is needed whole.
 fn projection(settings: &NegotiatorSettings) -> Option<String> {
     let policy = &settings.policy;
     let is_kept = match &policy.preemption {

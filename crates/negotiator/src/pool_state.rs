@@ -1,4 +1,6 @@
-//! What the negotiator knows of the pool. All of it computes, so it is worked on off the I/O threads.
+//! What the negotiator knows of the pool: its slots, its submitters and the pending matches.
+//!
+//! Keeping this up to date computes, so it happens away from the I/O threads. `round` matches on it.
 
 mod round;
 
@@ -9,14 +11,16 @@ use std::time::Duration;
 use eyrie_host::Instant;
 use eyrie_matchmaker::IpProtocols;
 use eyrie_store::AdSnapshot;
+use eyrie_why::ScheddContact;
 
-use crate::last_round::{LastRound, ScheddContact, SubmitterReport};
+use crate::last_round::{LastRound, SubmitterReport};
 use crate::pending_matches::{self, PendingMatches};
 use crate::pool::PoolAds;
-use crate::schedds::{ExchangeResult, FinishedExchange};
+use crate::schedds::{ExchangeResult, FinishedExchange, NegotiateError, ScheddId};
+use crate::settings::NegotiatorSettings;
+use crate::shared::SharedState;
 use crate::slot_inventory::{self, SlotInventory};
-use crate::submitters::{ScheddId, SubmitterTable};
-use crate::{Negotiator, NegotiatorSettings};
+use crate::submitters::SubmitterTable;
 
 pub(crate) struct PoolState {
     pub(crate) inventory: SlotInventory,
@@ -24,18 +28,25 @@ pub(crate) struct PoolState {
     pub(crate) pending_matches: PendingMatches,
     /// The slot keys and claim ids that are on their way to each schedd.
     in_transit: BTreeMap<ScheddId, Vec<(Box<str>, String)>>,
-    /// Whether changes are matched between cycles.
-    is_followed: bool,
-    /// Something has happened that may let an earlier request have a slot that it could not have before.
+    mode: MatchingMode,
+    /// Whether something has happened that may get a waiting request a slot, so that a round is worth running.
     pub(crate) needs_round: bool,
-    /// Slots or shares are set aside for a schedd that has yet to send its list.
+    /// Whether the last round set slots or shares aside for a submitter whose requests had yet to be read.
     has_reservations: bool,
     /// How many rounds have handed out a slot.
     rotation: usize,
-    /// When matching last ran.
+    /// When matching last ran, in Unix time.
     time: i64,
-    /// The accounts' count of edits, as last seen.
+    /// The accountant's count of edits, as last seen.
     edits: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum MatchingMode {
+    /// The collector is in this process, and its changes are matched between cycles.
+    OnChange,
+    /// As in HTCondor, the pool is read only at the start of a cycle.
+    CyclesOnly,
 }
 
 impl PoolState {
@@ -45,7 +56,7 @@ impl PoolState {
             submitters: SubmitterTable::default(),
             pending_matches: PendingMatches::default(),
             in_transit: BTreeMap::new(),
-            is_followed: false,
+            mode: MatchingMode::CyclesOnly,
             needs_round: false,
             has_reservations: false,
             rotation: 0,
@@ -54,43 +65,46 @@ impl PoolState {
         }
     }
 
-    /// Takes stock of the whole pool, and brings the accounts up to date.
+    /// Starts a cycle: reads the whole pool afresh, and has the accountant update the priorities.
     pub(crate) fn begin_cycle(
         &mut self,
-        negotiator: &Negotiator,
+        shared: &SharedState,
         pool: PoolAds,
         settings: Arc<NegotiatorSettings>,
-        is_followed: bool,
+        mode: MatchingMode,
     ) {
         let now = eyrie_host::now();
         let had_warning = self.inventory.warning.is_some();
         self.inventory = SlotInventory::take(pool.slots, settings.clone(), now);
-        if let Some(warning) = self.inventory.warning.as_ref().filter(|_| !had_warning) {
+        if !had_warning && let Some(warning) = &self.inventory.warning {
             tracing::warn!("{warning}");
         }
-        self.is_followed = is_followed;
-        if !is_followed {
+        self.mode = mode;
+        if mode == MatchingMode::CyclesOnly {
             self.inventory.stop_following();
         }
         self.pending_matches.charge_all(&mut self.inventory);
-        let settling = if is_followed { pending_matches::PSLOT_SETTLING_TIME } else { Duration::ZERO };
+        let settling = match mode {
+            MatchingMode::OnChange => pending_matches::PSLOT_SETTLING_TIME,
+            MatchingMode::CyclesOnly => Duration::ZERO,
+        };
         self.pending_matches.review(&mut self.inventory, settling, Instant::now());
         self.submitters.renew(pool.submitters, &settings, now);
 
-        let mut accountant = negotiator.accountant.lock();
+        let mut accountant = shared.accountant.lock();
         accountant.advance(now, settings.accounting.half_life);
         accountant
             .rebuild(self.users().map(|user| (user, self.inventory.slot_usage.held(user).usage)), &settings.accounting);
         self.inventory.slot_usage.changed.clear();
     }
 
-    /// Catches up with the collector.
-    pub(crate) fn follow(&mut self, negotiator: &Negotiator, slots: Option<AdSnapshot>, submitter_ads: AdSnapshot) {
+    /// Catches up with the collector's changes between cycles. Without `slots`, only submitters are looked at.
+    pub(crate) fn follow(&mut self, shared: &SharedState, slots: Option<AdSnapshot>, submitter_ads: AdSnapshot) {
         if self.submitters.follow(submitter_ads, &self.inventory.settings, eyrie_host::now()) {
             // A submitter that has left, or wants less, leaves its share to the others.
             self.inventory.slot_usage.has_gained_room = true;
             self.needs_round |= self.has_reservations;
-            self.publish(negotiator);
+            self.publish(shared);
         }
         let Some(slots) = slots else { return };
         let significant = self.inventory.significant.len();
@@ -101,9 +115,9 @@ impl PoolState {
         let handed_out = self.pending_matches.keys().len();
         self.pending_matches.review(&mut self.inventory, pending_matches::PSLOT_SETTLING_TIME, Instant::now());
         if self.pending_matches.keys().len() < handed_out {
-            self.publish(negotiator);
+            self.publish(shared);
         }
-        self.update_accounts(negotiator);
+        self.update_accounts(shared);
 
         let has_arrivals = std::mem::take(&mut self.inventory.has_arrivals);
         if self.is_anybody_waiting() {
@@ -114,13 +128,13 @@ impl PoolState {
         }
     }
 
-    /// Takes note of how a conversation has ended.
-    pub(crate) fn finish_exchange(&mut self, FinishedExchange { schedd, event, time }: FinishedExchange) {
+    /// Takes in the result of an exchange with a schedd.
+    pub(crate) fn finish_exchange(&mut self, FinishedExchange { schedd, result, time }: FinishedExchange) {
         for (key, claim) in self.in_transit.remove(&schedd).unwrap_or_default() {
             self.pending_matches.note_sent(&key, &claim, time);
         }
         let schedd_state = self.submitters.schedds.entry(schedd).or_default();
-        let (unsent, failures) = match event {
+        let (unsent, failures) = match result {
             Some(ExchangeResult::Answered(answer)) => {
                 self.needs_round = true;
                 return schedd_state.answered(*answer, &self.inventory.significant, time);
@@ -128,12 +142,14 @@ impl PoolState {
             Some(ExchangeResult::Delivered { unsent, failures }) => (unsent, failures),
             None => (
                 Vec::new(),
-                schedd_state.submitters.keys().map(|user| (user.clone(), "a fault in Eyrie".into())).collect(),
+                schedd_state.submitters.keys().map(|user| (user.clone(), Arc::new(NegotiateError::Panicked))).collect(),
             ),
         };
         schedd_state.end(time);
         for (user, why) in failures {
-            schedd_state.submitters.get_mut(&user).into_iter().for_each(|submitter| submitter.failed(&why, time));
+            if let Some(submitter) = schedd_state.submitters.get_mut(&user) {
+                submitter.failed(&why.to_string(), time);
+            }
             self.needs_round = true;
         }
         for slot_match in unsent {
@@ -151,10 +167,11 @@ impl PoolState {
         self.inventory.slot_usage.holders().chain(submitters.map(|(user, _)| user.as_str()))
     }
 
-    fn update_accounts(&mut self, negotiator: &Negotiator) {
+    /// Tells the accountant of the usage that has changed, and notices an administrator's edits.
+    fn update_accounts(&mut self, shared: &SharedState) {
         let slot_usage = &mut self.inventory.slot_usage;
         let settings = &self.inventory.settings.accounting;
-        let mut accountant = negotiator.accountant.lock();
+        let mut accountant = shared.accountant.lock();
         if !slot_usage.changed.is_empty() {
             accountant.advance(eyrie_host::now(), settings.half_life);
             for user in std::mem::take(&mut slot_usage.changed) {
@@ -162,14 +179,18 @@ impl PoolState {
             }
         }
         accountant.note_limits(slot_usage.limits.iter().map(|(name, &amount)| (name.clone(), amount)).collect());
-        slot_usage.has_gained_room |= std::mem::replace(&mut self.edits, accountant.edits()) != self.edits;
+        if accountant.edits() != self.edits {
+            self.edits = accountant.edits();
+            slot_usage.has_gained_room = true;
+        }
     }
 
-    fn publish(&self, negotiator: &Negotiator) {
+    /// Records the state of each submitter for `eyrie why`.
+    fn publish(&self, shared: &SharedState) {
         let settings = &self.inventory.settings;
         let now = Instant::now();
         let mut submitters = Vec::new();
-        let accountant = negotiator.accountant.lock();
+        let accountant = shared.accountant.lock();
         for (schedd, schedd_state) in &self.submitters.schedds {
             let silence = schedd_state
                 .silence(now)
@@ -181,7 +202,10 @@ impl PoolState {
                 schedd_name: submitter.record.ad.string("ScheddName").unwrap_or_default().into(),
                 idle_jobs: submitter.idle_jobs,
                 protocols: IpProtocols::of(&schedd.address),
-                contact: silence.clone().filter(|_| submitter.has_jobs()).unwrap_or_else(|| submitter.contact.clone()),
+                contact: match &silence {
+                    Some(silence) if submitter.has_jobs() => silence.clone(),
+                    _ => submitter.contact.clone(),
+                },
                 priority: accountant.terms(user, &settings.accounting).priority,
                 usage: self.inventory.slot_usage.held(user).against_share(),
                 group: settings.policy.groups.of(user),
@@ -193,6 +217,6 @@ impl PoolState {
         }
         let handed_out = self.pending_matches.keys().cloned().collect();
         let significant = slot_inventory::listed(&self.inventory.significant);
-        *negotiator.last_round.lock() = Arc::new(LastRound { time: self.time, submitters, handed_out, significant });
+        *shared.last_round.lock() = Arc::new(LastRound { time: self.time, submitters, handed_out, significant });
     }
 }

@@ -1,22 +1,23 @@
-//! The messages between the negotiator and a schedd.
+//! The messages of the `NEGOTIATE` command, between the negotiator and a schedd.
 //!
-//! Each submitter gets two rounds on the schedd's connection: one in which all its requests are read, and a later
-//! one in which it is told the outcome. The schedd is free to do other work in between.
+//! Each submitter gets two exchanges on the schedd's connection: one in which all its resource requests are read, and a
+//! later one in which it is told the outcome. The schedd is free to do other work in between.
 
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, Expr};
+use eyrie_classad::{Ad, AdBuilder, AdError, Expr};
+use eyrie_job::attr;
 use eyrie_matchmaker::{MatchPolicy, RejectReason, ResourceRequest};
 use eyrie_store::AdRecord;
 use eyrie_wire::{Command, OutgoingMessage, Stream, WireError};
 
-/// About 400 kB of real slot ads.
+/// How many outcomes are sent in one write, which is about 400 kB of real slot ads.
 const MESSAGES_PER_WRITE: usize = 16;
 
-/// What opens a round.
+/// The ad that opens an exchange for one submitter.
 pub(crate) struct NegotiateHeader<'a> {
     pub(crate) user: &'a str,
     pub(crate) tag: &'a str,
@@ -25,20 +26,20 @@ pub(crate) struct NegotiateHeader<'a> {
     pub(crate) constraint: Option<&'a Expr>,
 }
 
-/// How much of one submitter's list is kept.
+/// How much of one submitter's list of requests is kept.
 #[derive(Clone, Copy)]
 pub(crate) struct RequestListLimit {
     pub(crate) requests: usize,
     pub(crate) bytes: usize,
 }
 
-/// The answer to a request, which is given by its ad.
+/// The answer to one resource request, with that request's ad.
 pub(crate) enum RequestOutcome {
     Match(Ad, Box<SlotMatch>),
     Rejection(Ad, RejectReason),
 }
 
-/// One claim on a slot. It holds secrets, so it cannot be printed.
+/// A slot and its claim id, on their way to a schedd. It holds secrets, so it cannot be printed.
 pub(crate) struct SlotMatch {
     pub(crate) slot: Arc<AdRecord>,
     pub(crate) claim: String,
@@ -46,14 +47,30 @@ pub(crate) struct SlotMatch {
     pub(crate) victims: Vec<String>,
     pub(crate) limits: Option<String>,
     pub(crate) policy: Arc<MatchPolicy>,
-    /// The submitter's group, and the one in whose turn the match was made.
+    /// The submitter's group.
     pub(crate) group: usize,
+    /// The group that was negotiating when the match was made.
     pub(crate) negotiating_group: usize,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum BadResourceRequest {
+    #[error(transparent)]
+    Ad(#[from] AdError),
+    #[error("it has no ClusterId and ProcId")]
+    NoJobId,
+}
+
+/// Whether an exchange is the first on its connection.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ConnectionUse {
+    /// The handshake has already named the command.
+    First,
+    Later,
+}
+
 impl NegotiateHeader<'_> {
-    /// A connection that was dialled for this round has already named the command.
-    pub(crate) async fn send(&self, stream: &mut Stream, is_first: bool) -> Result<(), WireError> {
+    pub(crate) async fn send(&self, stream: &mut Stream, connection: ConnectionUse) -> Result<(), WireError> {
         let mut ad = Ad::builder();
         ad.set("Owner", self.user).set("SubmitterTag", self.tag);
         ad.set("AutoClusterAttrs", self.significant).set("NegotiatorName", self.negotiator);
@@ -61,14 +78,14 @@ impl NegotiateHeader<'_> {
             ad.set_expr("NegotiatorJobConstraint", constraint);
         }
         let mut message = stream.message();
-        if !is_first {
+        if connection == ConnectionUse::Later {
             message.command(Command::NEGOTIATE);
         }
         stream.send(message.ad(&ad.build())).await
     }
 }
 
-/// Reads the submitter's requests, and ends the round.
+/// Reads the submitter's requests, and ends the exchange.
 ///
 /// They are asked for in one go, because the schedd applies its own limits on matches afresh to each list.
 pub(crate) async fn fetch(stream: &mut Stream, limit: RequestListLimit) -> Result<Vec<ResourceRequest>, WireError> {
@@ -79,7 +96,7 @@ pub(crate) async fn fetch(stream: &mut Stream, limit: RequestListLimit) -> Resul
         let mut message = stream.receive().await?;
         match message.command()? {
             Command::JOB_INFO => bytes += message.remaining(),
-            // After an empty list, and only then, the schedd has ended the round by itself.
+            // After an empty list, and only then, the schedd has ended the exchange by itself.
             Command::NO_MORE_JOBS if received == 0 => return Ok(requests),
             Command::NO_MORE_JOBS => break,
             _ => return Err(WireError::Malformed("neither a request nor the end of the list")),
@@ -103,7 +120,7 @@ pub(crate) async fn fetch(stream: &mut Stream, limit: RequestListLimit) -> Resul
     Ok(requests)
 }
 
-/// Sends the verdicts, and ends the round. Those left in `outcomes` after an error were never sent.
+/// Sends the matches and rejections, and ends the exchange. Those left in `outcomes` after an error were never sent.
 pub(crate) async fn deliver(stream: &mut Stream, outcomes: &mut Vec<RequestOutcome>) -> Result<(), WireError> {
     while !outcomes.is_empty() {
         let batch = outcomes.drain(..outcomes.len().min(MESSAGES_PER_WRITE));
@@ -113,17 +130,18 @@ pub(crate) async fn deliver(stream: &mut Stream, outcomes: &mut Vec<RequestOutco
     stream.send(stream.message().command(Command::END_NEGOTIATE)).await
 }
 
-fn request(lines: &[&[u8]], previous: Option<&ResourceRequest>) -> Result<ResourceRequest, String> {
+/// Parses one request. It shares storage with the `previous` one, which is usually much like it.
+fn request(lines: &[&[u8]], previous: Option<&ResourceRequest>) -> Result<ResourceRequest, BadResourceRequest> {
     let relative = previous.map(|previous| &previous.ad);
-    let (ad, _) = Ad::from_lines(lines, relative.as_slice()).map_err(|error| error.to_string())?;
-    if number(&ad, "ClusterId").is_none() || number(&ad, "ProcId").is_none() {
-        return Err("it has no ClusterId and ProcId".into());
+    let (ad, _) = Ad::from_lines(lines, relative.as_slice())?;
+    if number(&ad, attr::CLUSTER_ID).is_none() || number(&ad, attr::PROC_ID).is_none() {
+        return Err(BadResourceRequest::NoJobId);
     }
     let count = number(&ad, "_condor_RESOURCE_COUNT").unwrap_or(1).clamp(1, 1 << 31) as usize;
     Ok(ResourceRequest { ad, count, only_new: false })
 }
 
-/// Takes only a literal: this runs on an I/O thread, where nothing that a peer wrote is evaluated.
+/// An attribute that is a literal integer. This runs on an I/O thread, where nothing that a peer wrote is evaluated.
 fn number(job: &Ad, name: &str) -> Option<i64> {
     job.attribute(name)?.text().parse().ok()
 }
@@ -131,8 +149,9 @@ fn number(job: &Ad, name: &str) -> Option<i64> {
 impl RequestOutcome {
     fn encode(&self, mut message: OutgoingMessage) -> OutgoingMessage {
         let (Self::Match(job, _) | Self::Rejection(job, _)) = self;
-        let [cluster, process, autocluster] =
-            ["ClusterId", "ProcId", "AutoClusterId"].map(|name| number(job, name).unwrap_or(-1));
+        let cluster = number(job, attr::CLUSTER_ID).unwrap_or(-1);
+        let process = number(job, attr::PROC_ID).unwrap_or(-1);
+        let autocluster = number(job, "AutoClusterId").unwrap_or(-1);
         match self {
             Self::Match(_, slot_match) => {
                 let mut ad = slot_match.describe();
@@ -164,10 +183,12 @@ impl RequestOutcome {
 
 impl SlotMatch {
     /// The slot's ad, for the schedd. An `Ad` cannot hold a private attribute, so no secret is in it.
-    fn describe(&self) -> eyrie_classad::AdBuilder {
+    fn describe(&self) -> AdBuilder {
         let mut ad = self.slot.ad.edit();
         let groups = self.policy.groups.all();
-        self.policy.match_exprs.iter().for_each(|(name, expr)| _ = ad.set_expr(name.as_str(), expr));
+        for (name, expr) in self.policy.match_exprs.iter() {
+            ad.set_expr(name.as_str(), expr);
+        }
         ad.remove("RemoteGroup").remove("MatchedConcurrencyLimits");
         ad.set("RemoteNegotiatingGroup", groups[self.negotiating_group].name.as_str());
         ad.set("RemoteAutoregroup", self.negotiating_group == 0 && groups[0].autoregroup);

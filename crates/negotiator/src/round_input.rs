@@ -1,4 +1,5 @@
-//! Puts the census, the roster and the accounts into the matchmaker's terms, and remembers what its indices stand for.
+//! Puts the slots, the submitters and their accounts into the matchmaker's terms, and remembers what its indices stand
+//! for.
 
 use std::sync::Arc;
 
@@ -6,17 +7,20 @@ use eyrie_host::hash::HashMap;
 use eyrie_matchmaker::{ChildSlot, IpProtocols, RoundInput, RoundKind, SubmitterDemand, UserShare};
 use eyrie_store::AdRecord;
 
+use crate::accountant::Accountant;
+use crate::claim_ids;
+use crate::schedds::ScheddId;
+use crate::settings::DemandUnit;
 use crate::slot_inventory::{OfferedSlot, SlotInventory, SlotRole};
-use crate::submitters::{ScheddId, SubmitterState};
-use crate::{Negotiator, claim_ids};
+use crate::submitters::{RetryScope, SubmitterState};
 
 pub(crate) struct RoundBuilder {
     pub(crate) round: RoundInput,
-    /// By account.
+    /// The name of each of the round's accounts.
     pub(crate) users: Vec<String>,
-    /// By submitter.
+    /// The schedd of each of its submitters.
     pub(crate) schedds: Vec<ScheddId>,
-    /// By slot.
+    /// Where each of its slots came from.
     pub(crate) sources: Vec<SlotSource>,
     account_of: HashMap<String, usize>,
     partition_of: HashMap<String, usize>,
@@ -41,37 +45,44 @@ impl RoundBuilder {
             limits: inventory.slot_usage.limits.clone(),
             ..RoundInput::default()
         };
-        let (users, schedds, sources, account_of, partition_of) = Default::default();
-        Self { round, users, schedds, sources, account_of, partition_of }
+        Self {
+            round,
+            users: Vec::new(),
+            schedds: Vec::new(),
+            sources: Vec::new(),
+            account_of: HashMap::default(),
+            partition_of: HashMap::default(),
+        }
     }
 
-    /// The submitters of one schedd must be added one after another.
+    /// Adds a submitter with its requests. Those of one schedd must be added one after another.
     pub(crate) fn add_submitter(
         &mut self,
         inventory: &SlotInventory,
         schedd: &ScheddId,
         user: &str,
         submitter: &SubmitterState,
-        has_gained_room: bool,
+        retry: RetryScope,
     ) {
-        let previous = self.round.submitters.last().filter(|_| self.schedds.last() == Some(schedd));
-        let is_weighted = inventory.settings.weighted_demand;
+        let previous = if self.schedds.last() == Some(schedd) { self.round.submitters.last() } else { None };
+        let unit = inventory.settings.demand_unit;
         let is_cycle = self.round.kind == RoundKind::Cycle;
-        // Slots tell of running jobs sooner than schedds do, but only if both are counted alike.
-        let is_counted_alike = is_weighted && !self.round.policy.ignore_weights;
+        // Slot ads show a running job sooner than submitter ads do, but can stand in for them only if both count in
+        // slot weight.
+        let is_counted_alike = unit == DemandUnit::SlotWeight && !self.round.policy.ignore_weights;
         let demand = SubmitterDemand {
             schedd: previous.map_or(self.schedds.len(), |previous| previous.schedd),
             account: self.account(user),
             protocols: IpProtocols::of(&schedd.address),
-            demand: submitter.demand(is_weighted),
-            running: (is_cycle && !is_counted_alike).then(|| submitter.running(is_weighted)),
-            requests: submitter.round_requests(has_gained_room),
+            demand: submitter.demand(unit),
+            running: (is_cycle && !is_counted_alike).then(|| submitter.running(unit)),
+            requests: submitter.round_requests(retry),
         };
         self.round.submitters.push(demand);
         self.schedds.push(schedd.clone());
     }
 
-    /// Whether some request has not been refused by the slots that are not new.
+    /// Whether some request must be tried on every slot, and not only on those that are new.
     pub(crate) fn needs_old_slots(&self) -> bool {
         let mut requests =
             self.round.submitters.iter().flat_map(|demand| demand.requests.iter().flat_map(|all| all.iter()));
@@ -91,8 +102,11 @@ impl RoundBuilder {
             });
         }
         let mut children = Vec::new();
-        for (name, claim) in if inventory.children.is_empty() { Vec::new() } else { claim_ids::of_children(record) } {
-            if let Some((ad, holder)) = inventory.children.get(name.as_str()).filter(|_| !claim.is_empty()) {
+        let dynamic_slots = if inventory.children.is_empty() { Vec::new() } else { claim_ids::of_children(record) };
+        for (name, claim) in dynamic_slots {
+            if !claim.is_empty()
+                && let Some((ad, holder)) = inventory.children.get(name.as_str())
+            {
                 slot.children.push(ChildSlot { ad: ad.clone(), holder: self.account(holder) });
                 children.push(claim);
             }
@@ -101,9 +115,8 @@ impl RoundBuilder {
         self.sources.push(SlotSource { record: record.clone(), partition: summary.partition.clone(), children });
     }
 
-    /// Fills in the accounts. It comes last.
-    pub(crate) fn close(&mut self, inventory: &SlotInventory, negotiator: &Negotiator) {
-        let accountant = negotiator.accountant.lock();
+    /// Fills in the priority and usage of every user. Call it after all submitters and slots have been added.
+    pub(crate) fn close(&mut self, inventory: &SlotInventory, accountant: &Accountant) {
         let settings = &inventory.settings;
         let account = |user: &String| {
             let terms = accountant.terms(user, &settings.accounting);
@@ -114,6 +127,7 @@ impl RoundBuilder {
         self.round.accounts = self.users.iter().map(account).collect();
     }
 
+    /// The index of a user's account, which is added if it is new.
     fn account(&mut self, user: &str) -> usize {
         self.account_of.get(user).copied().unwrap_or_else(|| {
             self.account_of.insert(user.to_owned(), self.users.len());

@@ -12,6 +12,7 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_matchmaker::MatchPolicy;
 use pcre2::bytes::{Regex, RegexBuilder};
 
+use self::policy::period;
 use crate::accountant::AccountantSettings;
 use crate::pacing::CyclePacing;
 
@@ -30,8 +31,7 @@ pub struct NegotiatorSettings {
     pub(crate) shutdown_margin: i64,
     /// A slot whose job is suspended is charged to nobody.
     pub(crate) discount_suspended: bool,
-    /// A group's demand is the weight of its jobs, not their number.
-    pub(crate) weighted_demand: bool,
+    pub(crate) demand_unit: DemandUnit,
     pub(crate) inform_startd: bool,
     /// How long a schedd may take over one message.
     pub(crate) timeout: Duration,
@@ -47,7 +47,14 @@ pub struct NegotiatorSettings {
     pub(crate) history_length: usize,
 }
 
-/// Job attributes by which schedds should not tell jobs apart, although slots refer to them.
+/// What a group's demand for quota is counted in.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum DemandUnit {
+    Jobs,
+    SlotWeight,
+}
+
+/// `REMOVE_SIGNIFICANT_ATTRIBUTES`: job attributes that do not define autoclusters, although slots refer to them.
 pub(crate) struct RemovedAttributes {
     names: Vec<String>,
     pattern: Option<Regex>,
@@ -74,7 +81,11 @@ impl NegotiatorSettings {
             job_constraint: config.optional("NEGOTIATOR_JOB_CONSTRAINT")?,
             shutdown_margin: config.integer("NEGOTIATOR_TRIM_SHUTDOWN_THRESHOLD")?,
             discount_suspended: config.boolean("NEGOTIATOR_DISCOUNT_SUSPENDED_RESOURCES")?,
-            weighted_demand: config.boolean("NEGOTIATOR_USE_WEIGHTED_DEMAND")?,
+            demand_unit: if config.boolean("NEGOTIATOR_USE_WEIGHTED_DEMAND")? {
+                DemandUnit::SlotWeight
+            } else {
+                DemandUnit::Jobs
+            },
             inform_startd: config.boolean("NEGOTIATOR_INFORM_STARTD")?,
             timeout: period(config, "NEGOTIATOR_TIMEOUT")?,
             time_per_schedd: period(config, "NEGOTIATOR_MAX_TIME_PER_SCHEDD")?,
@@ -98,7 +109,8 @@ impl RemovedAttributes {
     }
 }
 
-/// With a user map of this name HTCondor puts submitters into groups by their domain, and so under those groups' quotas.
+/// Refuses the user map `GROUP_PREFIX`. With it HTCondor puts submitters into groups by their domain, and so under
+/// quotas that Eyrie would not apply.
 fn refuse_group_prefix(config: &Config) -> Result<(), BadKnob> {
     const KNOB: &str = "NEGOTIATOR_CLASSAD_USER_MAP_NAMES";
     if !config.list(KNOB)?.iter().any(|name| name == "GROUP_PREFIX") {
@@ -107,11 +119,6 @@ fn refuse_group_prefix(config: &Config) -> Result<(), BadKnob> {
     let problem = "Eyrie cannot put submitters into groups by the map GROUP_PREFIX. Take it off this list, or add \
                    NEGOTIATOR to EYRIE_STOCK_DAEMONS";
     Err(config.bad(KNOB, problem))
-}
-
-fn period(config: &Config, name: &str) -> Result<Duration, BadKnob> {
-    let period = config.seconds(name)?;
-    if period.is_zero() { Err(config.bad(name, "expected at least 1 second")) } else { Ok(period) }
 }
 
 fn pattern(config: &Config, name: &str) -> Result<Option<Regex>, BadKnob> {

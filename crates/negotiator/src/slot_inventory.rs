@@ -1,4 +1,7 @@
-//! Who holds what, and which slots are on offer. It is taken afresh for each cycle, and follows changes in between.
+//! Which slots are on offer, and who holds the others. It is made afresh for each cycle, and follows the collector's
+//! changes in between.
+//!
+//! `summary` reads one slot's ad, and `slot_usage` sums the summaries.
 
 mod slot_usage;
 mod summary;
@@ -13,33 +16,34 @@ use eyrie_classad::{Ad, Name};
 use eyrie_host::hash::{HashMap, HashSet};
 use eyrie_matchmaker::{SignificantAttributes, SlotOffer};
 use eyrie_store::{AdRecord, AdSnapshot};
-pub(crate) use slot_usage::{MatchCharge, SlotUsage, UsageChange};
+pub(crate) use slot_usage::{ClaimStage, MatchCharge, SlotUsage, UsageChange};
 pub(crate) use summary::{SlotRole, SlotSummary, is_leaving};
 
 use crate::{NegotiatorSettings, claim_ids};
 
-/// A free slot that changes in one of these is worth another look before the next cycle.
+/// A free slot in which one of these attributes changes is matched again before the next cycle.
 const MATCH_RELEVANT_ATTRIBUTES: [&str; 7] =
     ["State", "Activity", "Cpus", "Memory", "Requirements", "Start", "DaemonStartTime"];
-const MOST_SIGNIFICANT: usize = 4096;
+const MAX_SIGNIFICANT: usize = 4096;
 
 pub(crate) struct SlotInventory {
     pub(crate) settings: Arc<NegotiatorSettings>,
-    /// Every ad is read at this time, so that what it added can be taken away exactly.
+    /// The time at which every ad is read, so that what an ad once added to the sums can be taken away exactly.
     now: i64,
+    /// The slot ads that the sums stand for.
     seen: AdSnapshot,
     pub(crate) slot_usage: SlotUsage,
-    /// The slots that have a role, by the record's key.
+    /// The slots that may be matched, by their key in the collector.
     pub(crate) offers: BTreeMap<Box<str>, OfferedSlot>,
-    /// The same, for the dynamic slots that may be evicted.
+    /// The dynamic slots that may be preempted to make room in their parents, by key, each with its user.
     pub(crate) children: HashMap<Box<str>, (Ad, String)>,
-    /// The keys of those that have come free, and that waiting requests have not seen.
+    /// The keys of the slots that have come free since the waiting requests were last matched.
     pub(crate) new: HashSet<Box<str>>,
-    /// One has joined those since this was last cleared.
+    /// Whether a slot has joined `new` since this was last cleared.
     pub(crate) has_arrivals: bool,
-    /// The job attributes that schedds must send. It only grows.
+    /// The significant attributes, which schedds must send with each request. The set only grows between cycles.
     pub(crate) significant: Arc<HashSet<Name>>,
-    /// About the first free slot that asks for what Eyrie lacks.
+    /// What to log about the first free slot that asks for a feature which Eyrie lacks.
     pub(crate) warning: Option<String>,
 }
 
@@ -50,6 +54,7 @@ pub(crate) struct OfferedSlot {
 }
 
 impl SlotInventory {
+    /// Reads every slot.
     pub(crate) fn take(slots: AdSnapshot, settings: Arc<NegotiatorSettings>, now: i64) -> Self {
         let mut inventory = Self {
             settings,
@@ -67,7 +72,11 @@ impl SlotInventory {
         let mut significant = SignificantAttributes::new(&settings.policy);
         for record in slots.read() {
             if let Some(summary) = SlotSummary::of(record, &settings, now) {
-                significant.add(&record.ad, summary.role.is_matched_with_jobs());
+                if summary.role.is_matched_with_jobs() {
+                    significant.add_offered(&record.ad);
+                } else {
+                    significant.add_unavailable(&record.ad);
+                }
                 inventory.slot_usage.count(&summary, UsageChange::Add, &settings.policy.groups);
                 if summary.role == SlotRole::Free && inventory.warning.is_none() {
                     inventory.warning = unsupported::warning(&record.ad);
@@ -76,12 +85,14 @@ impl SlotInventory {
             }
         }
         let mut names = significant.into_names();
-        settings.job_constraint.iter().for_each(|rule| rule.references(&mut |_, name| names.push(name.clone())));
+        if let Some(constraint) = &settings.job_constraint {
+            constraint.references(&mut |_, name| names.push(name.clone()));
+        }
         inventory.add_significant(names);
         inventory
     }
 
-    /// The work is in proportion to what has changed.
+    /// Catches up with a newer snapshot. The work is in proportion to what has changed.
     pub(crate) fn follow(&mut self, slots: AdSnapshot) {
         let settings = self.settings.clone();
         let before = std::mem::replace(&mut self.seen, slots.clone());
@@ -89,12 +100,17 @@ impl SlotInventory {
         let now = self.now;
         let mut arrivals = Vec::new();
         let mut former = HashMap::default();
-        // A slot can leave one place and come back in another, so all leave before any arrives.
+        // A slot can leave one position of the snapshot and come back in another, so all leave before any arrives.
         for [old, new] in slots.changes_since(&before) {
-            let [was, is] = [old, new].map(|record| SlotSummary::of(record?, &settings, now));
+            let was = old.and_then(|record| SlotSummary::of(record, &settings, now));
+            let is = new.and_then(|record| SlotSummary::of(record, &settings, now));
             if was != is {
-                was.iter().for_each(|was| self.slot_usage.count(was, UsageChange::Remove, groups));
-                is.iter().for_each(|is| self.slot_usage.count(is, UsageChange::Add, groups));
+                if let Some(was) = &was {
+                    self.slot_usage.count(was, UsageChange::Remove, groups);
+                }
+                if let Some(is) = &is {
+                    self.slot_usage.count(is, UsageChange::Add, groups);
+                }
             }
             if let Some(old) = old {
                 self.children.remove(&old.key);
@@ -104,16 +120,9 @@ impl SlotInventory {
         }
         let mut significant = SignificantAttributes::new(&settings.policy);
         for (record, summary) in arrivals {
-            let is_news = |old: &OfferedSlot| {
-                let differs = |name| {
-                    old.record.ad.attribute(name).map(|a| a.text()) != record.ad.attribute(name).map(|a| a.text())
-                };
-                old.summary.role != SlotRole::Free
-                    || MATCH_RELEVANT_ATTRIBUTES.into_iter().any(differs)
-                    || claim_ids::of(&old.record) != claim_ids::of(record)
-            };
-            if summary.role == SlotRole::Free && former.get(&record.key).is_none_or(is_news) {
-                significant.add(&record.ad, true);
+            let is_changed = |old: &OfferedSlot| old.differs_from(record);
+            if summary.role == SlotRole::Free && former.get(&record.key).is_none_or(is_changed) {
+                significant.add_offered(&record.ad);
                 self.mark_new(&record.key);
             }
             self.insert(record, summary);
@@ -122,22 +131,24 @@ impl SlotInventory {
         self.add_significant(significant.into_names());
     }
 
-    /// Lets go of the ads that are not on offer.
+    /// Drops the snapshot, so that the ads which are not on offer can be freed.
     pub(crate) fn stop_following(&mut self) {
         self.seen = AdSnapshot::default();
     }
 
-    /// Has the waiting requests look at a slot.
+    /// Marks a slot as new, so that the waiting requests are tried on it.
     pub(crate) fn mark_new(&mut self, key: &str) {
         self.new.insert(key.into());
         self.has_arrivals = true;
     }
 
+    /// Files a slot under its role. One without a claim id cannot be offered.
     fn insert(&mut self, record: &Arc<AdRecord>, summary: SlotSummary) {
         let claims = match &summary.role {
             SlotRole::Withheld => return,
             SlotRole::Evictable(user) => {
-                return drop(self.children.insert(record.key.clone(), (record.ad.clone(), user.clone())));
+                self.children.insert(record.key.clone(), (record.ad.clone(), user.clone()));
+                return;
             }
             SlotRole::Offline | SlotRole::Matched => 1,
             SlotRole::Free | SlotRole::Preemptable(_) => claim_ids::of(record).len(),
@@ -149,9 +160,10 @@ impl SlotInventory {
         }
     }
 
+    /// Adds significant attributes, except those that the administrator has removed.
     fn add_significant(&mut self, names: Vec<Name>) {
         for name in names {
-            let is_known = self.significant.len() >= MOST_SIGNIFICANT || self.significant.contains(&name);
+            let is_known = self.significant.len() >= MAX_SIGNIFICANT || self.significant.contains(&name);
             if !is_known && !self.settings.insignificant.contains(&name) {
                 Arc::make_mut(&mut self.significant).insert(name);
             }
@@ -159,13 +171,21 @@ impl SlotInventory {
     }
 }
 
-impl SlotRole {
-    fn is_matched_with_jobs(&self) -> bool {
-        matches!(self, Self::Free | Self::Preemptable(_) | Self::Offline)
+impl OfferedSlot {
+    /// Whether a request that this slot refused might match its next ad, which shows it as free.
+    fn differs_from(&self, next: &AdRecord) -> bool {
+        let differs = |name| text_of(&self.record.ad, name) != text_of(&next.ad, name);
+        self.summary.role != SlotRole::Free
+            || MATCH_RELEVANT_ATTRIBUTES.into_iter().any(differs)
+            || claim_ids::of(&self.record) != claim_ids::of(next)
     }
 }
 
-/// In alphabetical order, separated by commas.
+fn text_of<'a>(ad: &'a Ad, name: &str) -> Option<&'a str> {
+    ad.attribute(name).map(|attribute| attribute.text())
+}
+
+/// The names in alphabetical order, separated by commas.
 pub(crate) fn listed(names: &HashSet<Name>) -> String {
     let mut names: Vec<_> = names.iter().map(Name::as_str).collect();
     names.sort_by_cached_key(|name| name.to_ascii_lowercase());

@@ -1,4 +1,4 @@
-//! What the last cycles did, under the names that monitoring reads in stock's negotiator ad.
+//! What the last cycles did, under the names that monitoring reads in HTCondor's negotiator ad.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -7,11 +7,12 @@ use eyrie_classad::{AdBuilder, Value};
 use eyrie_host::Instant;
 use eyrie_matchmaker::{MatchPlan, RejectReason, SubmitterMatches};
 
+use crate::schedds::ScheddId;
 use crate::slot_inventory::{SlotInventory, SlotRole};
-use crate::submitters::{ListFreshness, ScheddId, SubmitterTable};
+use crate::submitters::{ListFreshness, SubmitterTable};
 
 /// The most names in one list of the ad.
-const MOST_NAMES: usize = 100;
+const MAX_NAMES: usize = 100;
 
 #[derive(Default)]
 pub(crate) struct CycleHistory {
@@ -23,7 +24,7 @@ pub(crate) struct CycleHistory {
 pub(crate) struct CycleStatistics {
     start: i64,
     end: i64,
-    /// Since the end of the cycle before.
+    /// The seconds from the end of the cycle before to the end of this one.
     period: i64,
     pub(crate) reading_ads: PhaseTime,
     pub(crate) accounting: PhaseTime,
@@ -34,7 +35,7 @@ pub(crate) struct CycleStatistics {
     schedds: BTreeSet<String>,
     submitters: BTreeSet<String>,
     idle_jobs: usize,
-    /// With those made since the cycle before, so that rates come out right.
+    /// The matches of the cycle and of the rounds since the cycle before, so that rates come out right.
     matches: usize,
     matches_on_change: usize,
     rejections: usize,
@@ -50,11 +51,14 @@ pub(crate) struct CycleStatistics {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PhaseTime {
     wall: Duration,
-    /// Of the whole process, so with whatever other roles did meanwhile.
+    /// The CPU time of the whole process, which includes whatever its other daemons did meanwhile.
     cpu: Duration,
 }
 
-pub(crate) struct PhaseTimer(Instant, Duration);
+pub(crate) struct PhaseTimer {
+    wall: Instant,
+    cpu: Duration,
+}
 
 impl CycleHistory {
     pub(crate) fn push(&mut self, mut cycle: CycleStatistics, length: usize) {
@@ -79,10 +83,11 @@ impl CycleStatistics {
 
     pub(crate) fn count_slots(&mut self, inventory: &SlotInventory) {
         let offers = inventory.offers.values().filter(|offer| offer.summary.role != SlotRole::Matched);
-        (self.total_slots, self.free_slots) = (inventory.slot_usage.slots, offers.count());
+        self.total_slots = inventory.slot_usage.slots;
+        self.free_slots = offers.count();
     }
 
-    /// The submitters whose lists have not come.
+    /// Notes the submitters and schedds whose requests have not come.
     pub(crate) fn count_absent(&mut self, submitters: &SubmitterTable) {
         for (user, submitter) in submitters.iter() {
             if submitter.has_failed() {
@@ -94,7 +99,9 @@ impl CycleStatistics {
     }
 
     pub(crate) fn count_plan(&mut self, plan: &MatchPlan) {
-        (self.divisions, self.pies, self.spins) = (plan.divisions, plan.pies, plan.spins);
+        self.divisions = plan.divisions;
+        self.pies = plan.pies;
+        self.spins = plan.spins;
     }
 
     pub(crate) fn count_outcome(
@@ -118,9 +125,10 @@ impl CycleStatistics {
         self.out_of_time.insert(user.to_owned());
     }
 
-    /// `between` is what the rounds since the cycle before did.
+    /// Ends a cycle's record, and logs it. `between` is what the rounds since the cycle before did.
     pub(crate) fn finish(&mut self, mut between: Self, end: i64) {
-        (self.end, self.matches_on_change) = (end, between.matches);
+        self.end = end;
+        self.matches_on_change = between.matches;
         self.matches += between.matches;
         self.out_of_time.append(&mut between.out_of_time);
         self.log();
@@ -182,7 +190,7 @@ impl CycleStatistics {
             ("", self.total()),
             ("Phase1", self.reading_ads),
             ("Phase2", self.accounting),
-            // Stock sorts submitters here, which takes Eyrie no time worth measuring.
+            // HTCondor sorts submitters here, which takes Eyrie no time worth measuring.
             ("Phase3", PhaseTime::default()),
             ("Phase4", self.fetching + self.matching),
             ("Prefetch", self.fetching),
@@ -195,7 +203,7 @@ impl CycleStatistics {
 }
 
 fn list(names: &BTreeSet<String>) -> String {
-    names.iter().take(MOST_NAMES).map(String::as_str).collect::<Vec<_>>().join(", ")
+    names.iter().take(MAX_NAMES).map(String::as_str).collect::<Vec<_>>().join(", ")
 }
 
 impl std::ops::Add for PhaseTime {
@@ -209,11 +217,11 @@ impl std::ops::Add for PhaseTime {
 impl PhaseTimer {
     pub(crate) fn start() -> Self {
         let used = eyrie_host::process::cpu_times();
-        Self(Instant::now(), used.user + used.system)
+        Self { wall: Instant::now(), cpu: used.user + used.system }
     }
 
     pub(crate) fn lap(&mut self) -> PhaseTime {
         let before = std::mem::replace(self, Self::start());
-        PhaseTime { wall: self.0 - before.0, cpu: self.1.saturating_sub(before.1) }
+        PhaseTime { wall: self.wall - before.wall, cpu: self.cpu.saturating_sub(before.cpu) }
     }
 }

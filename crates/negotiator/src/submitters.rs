@@ -1,4 +1,6 @@
 //! The schedds and their submitters, kept from round to round.
+//!
+//! `schedd_state` paces the exchanges with one schedd, and `submitter_state` holds one submitter's requests.
 
 mod schedd_state;
 mod submitter_state;
@@ -10,33 +12,30 @@ use std::sync::Arc;
 
 use eyrie_classad::EvalContext;
 use eyrie_store::{AdRecord, AdSnapshot};
+use eyrie_why::ScheddContact;
 pub(crate) use schedd_state::ScheddState;
-pub(crate) use submitter_state::{ListFreshness, SubmitterState};
+pub(crate) use submitter_state::{ListFreshness, MatchDelivery, RetryScope, SubmitterState};
 
 use crate::NegotiatorSettings;
 use crate::accountant::is_user_name;
-use crate::last_round::ScheddContact;
-
-/// One schedd, as this pool knows it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct ScheddId {
-    pub(crate) address: String,
-    /// The schedd's name for this pool: empty at home, else the collector that it flocks to.
-    pub(crate) tag: String,
-}
+use crate::schedds::ScheddId;
 
 #[derive(Default)]
 pub(crate) struct SubmitterTable {
+    /// The submitter ads that the table stands for.
     seen: AdSnapshot,
     pub(crate) schedds: BTreeMap<ScheddId, ScheddState>,
 }
 
 impl SubmitterTable {
-    /// A submitter whose ad is new is due to be asked. True if any ad has changed.
+    /// Catches up with the submitter ads. A submitter whose ad is new becomes due to be asked. True if any ad has
+    /// changed.
     pub(crate) fn follow(&mut self, ads: AdSnapshot, settings: &NegotiatorSettings, now: i64) -> bool {
         let before = std::mem::replace(&mut self.seen, ads.clone());
         let changes: Vec<_> = ads.changes_since(&before).collect();
-        changes.iter().filter_map(|[_, new]| *new).for_each(|record| self.enter(record, settings, now));
+        for record in changes.iter().filter_map(|[_, new]| *new) {
+            self.enter(record, settings, now);
+        }
         for old in changes.iter().filter_map(|[old, _]| *old) {
             let Some((schedd, user)) = identify(old) else { continue };
             let Some(schedd_state) = self.schedds.get_mut(&schedd) else { continue };
@@ -51,35 +50,44 @@ impl SubmitterTable {
         !changes.is_empty()
     }
 
-    /// For a cycle: everybody is asked again, and every request is tried on every slot.
+    /// Starts a cycle: every submitter will be asked again, and every request tried on every slot.
     pub(crate) fn renew(&mut self, ads: AdSnapshot, settings: &NegotiatorSettings, now: i64) {
         self.follow(ads.clone(), settings, now);
-        ads.iter().for_each(|record| self.enter(record, settings, now));
-        self.schedds.values_mut().flat_map(|schedd_state| schedd_state.submitters.values_mut()).for_each(|submitter| {
+        for record in ads.iter() {
+            self.enter(record, settings, now);
+        }
+        for submitter in self.iter_mut() {
             submitter.reasons.fill(None);
             submitter.out_of_time = false;
-        });
+        }
     }
 
-    /// For when the lists lack an attribute that slots have come to refer to.
+    /// Has the waiting requests read again, because they lack an attribute that has become significant.
     pub(crate) fn outdate(&mut self) {
-        for submitter in self.schedds.values_mut().flat_map(|schedd_state| schedd_state.submitters.values_mut()) {
+        for submitter in self.iter_mut() {
             if submitter.is_waiting() && submitter.freshness != ListFreshness::BeingRead {
-                (submitter.is_due, submitter.freshness) = (true, ListFreshness::Old);
+                submitter.is_due = true;
+                submitter.freshness = ListFreshness::Old;
                 submitter.reasons.fill(None);
             }
         }
     }
 
-    /// Whether an ad has changed since it last followed.
+    /// Whether `ads` has a change that the table has not followed yet.
     pub(crate) fn lags(&self, ads: &AdSnapshot) -> bool {
         ads.changes_since(&self.seen).next().is_some()
     }
 
+    /// Every submitter, with its name.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&String, &SubmitterState)> {
         self.schedds.values().flat_map(|schedd_state| &schedd_state.submitters)
     }
 
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut SubmitterState> {
+        self.schedds.values_mut().flat_map(|schedd| schedd.submitters.values_mut())
+    }
+
+    /// Takes in one submitter ad.
     fn enter(&mut self, record: &Arc<AdRecord>, settings: &NegotiatorSettings, now: i64) {
         let Some((schedd, user)) = identify(record) else {
             let key = &record.key;

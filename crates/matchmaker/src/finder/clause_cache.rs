@@ -1,8 +1,11 @@
-//! Evaluates each clause of `Requirements` once for each distinct tuple of the values that it reads.
+//! Evaluates each clause of `Requirements` only once for each distinct combination of the values that it reads.
 //!
-//! `Requirements` is split at `&&`, through attributes such as `START`, and never at `||`. What is known of a clause is
-//! a decision tree: a node names the attribute that evaluation read next, and has a branch for each value met so far.
-//! Values are numbered, and each attribute's numbers are kept by slot, so a known verdict touches no ad.
+//! `Requirements` is split at `&&`, also inside attributes that it names, such as `START`. Splitting such an attribute
+//! is called opening it. `||` stays whole, since `error || true` is an error.
+//!
+//! What is known of a clause is a decision tree: a node names the attribute that evaluation read next, and has a branch
+//! for each value met so far. Values are numbered, and each attribute's numbers are kept by slot, so looking up a known
+//! verdict touches no ad.
 
 use eyrie_classad::{EvalContext, Expr, Name, ReferenceScope};
 use eyrie_host::hash::HashMap;
@@ -11,28 +14,34 @@ use super::read_trace::{AdSide, ReadTrace};
 use crate::ad_view::{AdView, ValueKey};
 use crate::search::SlotSearch;
 
-/// Beyond these, a pair is evaluated whole.
-const MOST_CLAUSES: usize = 512;
+/// A `Requirements` with more clauses than this is evaluated whole.
+const MAX_CLAUSES: usize = 512;
+/// How deeply attributes are opened within each other.
 const MAX_OPEN_DEPTH: usize = 8;
-/// Beyond these, nothing more is learned. They hold one thread's memo to about 100 MB.
-const MOST_NODES: usize = 1 << 20;
-const MOST_CELLS: usize = 1 << 23;
+/// Beyond this and [`MAX_CELLS`] nothing more is cached. They hold one thread's cache to about 100 MB.
+const MAX_NODES: usize = 1 << 20;
+const MAX_CELLS: usize = 1 << 23;
 
 /// Stands for a value whose number has not been looked up yet.
 const UNREAD: u32 = 0;
 
-/// One thread's knowledge.
+/// The verdicts that one thread has cached in this round.
 pub(super) struct ClauseCache<'a> {
+    /// One for each attribute that has been read.
     columns: Vec<ValueColumn>,
     column_of: HashMap<Name, u32>,
+    /// The sum of the lengths of the columns.
     cells: usize,
+    /// Every distinct value that has been read, by its number.
     values: Vec<CachedValue<'a>>,
     value_of: HashMap<ValueKey<'a>, u32>,
+    /// The nodes of all the decision trees.
     nodes: Vec<DecisionNode>,
+    /// From a node and the number of the value read there, to the next node.
     branches: HashMap<(u32, u32), u32>,
-    /// By the clause's text, so that different `Requirements` share what they have in common.
+    /// The root of each clause's tree, by its text, so that different `Requirements` share their common clauses.
     roots: HashMap<(AdSide, String), (&'a Expr, u32)>,
-    /// By slot.
+    /// For each slot, the clause that last kept a job from it. It is tried first on the next job.
     last_refusals: Vec<Option<LastRefusal<'a>>>,
     /// The clause that has refused the current pair.
     refusal: Option<LastRefusal<'a>>,
@@ -42,20 +51,24 @@ pub(super) struct ClauseCache<'a> {
     clauses_left: usize,
 }
 
+/// The numbers of one attribute's values.
 struct ValueColumn {
     name: Name,
-    /// By slot. Empty until a slot's is read, and for an attribute that changes.
+    /// Its value in each slot. Empty until the first is read, and always for an attribute that `is_live`.
     of_slots: Vec<u32>,
+    /// Whether a slot's value can change during the round.
     is_live: bool,
-    /// Of the job of one run.
+    /// The cursor whose job was read last, and its value in that job.
     of_job: (u64, u32),
 }
 
+/// What is known of one distinct value.
 #[derive(Default)]
 struct CachedValue<'a> {
     expr: Option<&'a Expr>,
+    /// Whether it always evaluates alike, as `random()` does not. `None` until that is first needed.
     is_repeatable: Option<bool>,
-    /// As a job's attribute and as a slot's. The clause that refused last comes first.
+    /// Its clauses as an attribute of a job, and as one of a slot. The clause that refused last comes first.
     clauses: [Vec<CachedClause<'a>>; 2],
 }
 
@@ -64,7 +77,7 @@ struct CachedClause<'a> {
     expr: &'a Expr,
     root: u32,
     is_repeatable: bool,
-    /// If the clause only names an attribute of its own ad.
+    /// The column of the attribute that the clause names, if it is no more than a reference into its own ad.
     opens: Option<u32>,
 }
 
@@ -79,7 +92,8 @@ struct LastRefusal<'a> {
 #[derive(Clone, Copy)]
 enum DecisionNode {
     Unknown,
-    /// With the branch that was taken last, by its value. That is nearly always the next, too.
+    /// Evaluation next reads this column of this ad. The pair is the value met last time and the node that it led to,
+    /// which nearly always saves the lookup in `branches`.
     Read(AdSide, u32, (u32, u32)),
     Verdict(bool),
 }
@@ -87,7 +101,7 @@ enum DecisionNode {
 /// One job, and one slot that has not been carved.
 pub(super) struct JobSlotPair<'p, 's, 'a> {
     pub(super) search: &'p SlotSearch<'s, 'a>,
-    /// Changes whenever the job does.
+    /// The id of the cursor, which changes whenever the job does.
     pub(super) cursor: u64,
     pub(super) slot: usize,
 }
@@ -110,7 +124,7 @@ impl<'a> ClauseCache<'a> {
         }
     }
 
-    /// As [`SlotSearch::agree`].
+    /// Whether the `Requirements` of each hold for the other. It gives the same answer as [`SlotSearch::agree`].
     pub(super) fn requirements_match(&mut self, pair: &JobSlotPair<'_, '_, 'a>) -> bool {
         let search = pair.search;
         let requirements = self.column(pair, &search.constants.requirements);
@@ -118,7 +132,7 @@ impl<'a> ClauseCache<'a> {
         self.refusal = None;
         let agrees = !self.refuses_again(pair, requirements)
             && [AdSide::Job, AdSide::Slot].into_iter().all(|owner| {
-                self.clauses_left = MOST_CLAUSES;
+                self.clauses_left = MAX_CLAUSES;
                 self.open(pair, owner, requirements).unwrap_or_else(|| {
                     let (my, target) = pair.views(owner);
                     search.accepts(&my, &target)
@@ -156,15 +170,11 @@ impl<'a> ClauseCache<'a> {
         self.open_path.push(column);
         let mut verdicts = (0..count).map(|at| {
             let clause: CachedClause = self.values[value].clauses[owner as usize][at];
-            let opened = clause.opens.filter(|&inner| self.may_open(pair, owner, inner));
-            (
-                at,
-                if let Some(inner) = opened {
-                    self.open(pair, owner, inner)
-                } else {
-                    self.try_clause(pair, owner, clause)
-                },
-            )
+            let verdict = match clause.opens.filter(|&inner| self.may_open(pair, owner, inner)) {
+                Some(inner) => self.open(pair, owner, inner),
+                None => self.try_clause(pair, owner, clause),
+            };
+            (at, verdict)
         });
         let stop = verdicts.find(|(_, verdict)| *verdict != Some(true));
         self.open_path.pop();
@@ -173,9 +183,11 @@ impl<'a> ClauseCache<'a> {
         verdict
     }
 
+    /// Tests a clause, and remembers it for this slot if it refuses.
     fn try_clause(&mut self, pair: &JobSlotPair<'_, '_, 'a>, owner: AdSide, clause: CachedClause<'a>) -> Option<bool> {
         let verdict = self.verdict_of(pair, owner, clause);
-        // Another job may reach the same clause by another way, or not at all.
+        // The next job may reach the same clause by another path, or not at all, so a job's clause is remembered only
+        // if it stands in `Requirements` itself.
         let deepest = if owner == AdSide::Job { 1 } else { 3 };
         if verdict == Some(false) && self.open_path.len() <= deepest {
             let open_path = [0, 1, 2].map(|depth| self.open_path.get(depth).copied());
@@ -196,7 +208,7 @@ impl<'a> ClauseCache<'a> {
         whole: &'a Expr,
     ) -> Option<Vec<CachedClause<'a>>> {
         let conjuncts = whole.conjuncts();
-        if conjuncts.len() > MOST_CLAUSES || self.is_full() {
+        if conjuncts.len() > MAX_CLAUSES || self.is_full() {
             return None;
         }
         let clause = |expr: &'a Expr| {
@@ -204,7 +216,9 @@ impl<'a> ClauseCache<'a> {
             let (first, root) = *self.roots.entry((owner, expr.to_string())).or_insert((expr, next));
             // Two numbers can print alike.
             let root = if first == expr { root } else { next };
-            self.nodes.extend((root == next).then_some(DecisionNode::Unknown));
+            if root == next {
+                self.nodes.push(DecisionNode::Unknown);
+            }
             let own = expr.as_reference().filter(|(side, _)| *side != ReferenceScope::Target);
             let opens = own.map(|(_, name)| self.column(pair, name));
             CachedClause { expr, root, is_repeatable: expr.is_repeatable(), opens }
@@ -212,8 +226,10 @@ impl<'a> ClauseCache<'a> {
         Some(conjuncts.into_iter().map(clause).collect())
     }
 
-    /// Inside an attribute, that attribute is undefined. So a clause that reads one from which it was cut may mean
-    /// something else on its own, and gets no verdict.
+    /// The verdict of one clause, from its tree if possible and else by evaluating it.
+    ///
+    /// `None` if the clause reads an attribute that was opened to reach it. Inside an attribute, that attribute is
+    /// undefined, so such a clause may mean something else on its own.
     fn verdict_of(&mut self, pair: &JobSlotPair<'_, '_, 'a>, owner: AdSide, clause: CachedClause<'a>) -> Option<bool> {
         let mut node = clause.root;
         loop {
@@ -253,6 +269,7 @@ impl<'a> ClauseCache<'a> {
         Some(verdict)
     }
 
+    /// Adds to the tree at `node` the path of an evaluation that made these `reads`.
     fn learn(&mut self, pair: &JobSlotPair<'_, '_, 'a>, mut node: u32, reads: &[(AdSide, Name)], verdict: bool) {
         for (side, name) in reads {
             let column = self.column(pair, name);
@@ -271,7 +288,7 @@ impl<'a> ClauseCache<'a> {
     }
 
     fn is_full(&self) -> bool {
-        self.nodes.len().max(self.values.len()) >= MOST_NODES
+        self.nodes.len().max(self.values.len()) >= MAX_NODES
     }
 
     fn column(&mut self, pair: &JobSlotPair, name: &Name) -> u32 {
@@ -284,6 +301,7 @@ impl<'a> ClauseCache<'a> {
         self.columns.len() as u32 - 1
     }
 
+    /// The number of an attribute's value in the job or the slot.
     #[inline]
     fn value(&mut self, pair: &JobSlotPair<'_, '_, 'a>, side: AdSide, column: u32) -> u32 {
         let ValueColumn { of_slots, of_job, .. } = &self.columns[column as usize];
@@ -308,7 +326,7 @@ impl<'a> ClauseCache<'a> {
             column.of_job = (pair.cursor, value);
             return value;
         }
-        if column.of_slots.is_empty() && !column.is_live && self.cells + slots <= MOST_CELLS {
+        if column.of_slots.is_empty() && !column.is_live && self.cells + slots <= MAX_CELLS {
             column.of_slots = vec![UNREAD; slots];
             self.cells += slots;
         }
@@ -320,7 +338,7 @@ impl<'a> ClauseCache<'a> {
 }
 
 impl<'a> JobSlotPair<'_, '_, 'a> {
-    /// The owner's first.
+    /// The two ads as `MY` and `TARGET`, where `MY` is the `owner`.
     fn views(&self, owner: AdSide) -> (AdView<'a>, AdView<'a>) {
         let job = self.search.job;
         let slot = self.search.slot(self.slot);

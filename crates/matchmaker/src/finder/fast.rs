@@ -1,7 +1,7 @@
-//! Walks the slots from the best rank down, and stops at the first that fits.
+//! The finder that walks the slots from the best rank down, and stops at the first that matches.
 //!
-//! Ranking first means that most slots are never tested. When nothing fits for long, ever longer stretches go to all
-//! cores.
+//! Ranking first means that most slots are never tested. While nothing matches, ever longer stretches of the order are
+//! spread over all cores.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -11,47 +11,55 @@ use eyrie_meter::CpuActivity;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
-use super::Finder;
+use super::SlotFinder;
 use super::clause_cache::{ClauseCache, JobSlotPair};
 use super::rank_order::RankOrderCache;
 use crate::RejectReason;
 use crate::round_state::OfferState;
-use crate::search::{MatchKind, Ranks, SlotCandidate, SlotSearch};
+use crate::search::{SlotCandidate, SlotRanks, SlotSearch};
+use crate::submitter_limit::MatchKind;
 use crate::timer::{TurnTimedOut, TurnTimer};
 
 pub(crate) struct FastFinder<'a> {
     tuning: FinderTuning,
     orders: RankOrderCache<'a>,
-    /// One for each thread of the pool. The caller uses the first, while the pool rests.
+    /// One cache for each of rayon's threads. The calling thread borrows the first, which is free while rayon is idle.
     caches: Vec<Mutex<ClauseCache<'a>>>,
+    /// How many cursors have been started. It numbers them.
     cursors_started: u64,
 }
 
+/// The sizes at which the finder changes its method. Tests lower them, so that small pools reach every path.
 #[derive(Clone, Copy)]
 pub(crate) struct FinderTuning {
-    /// With fewer slots than this, a memo costs more than it saves.
+    /// With fewer slots than this, the clause cache costs more than it saves.
     pub(crate) min_slots_for_cache: usize,
-    /// How far one core searches before the others join in.
+    /// How many slots one core tests before the others join in.
     pub(crate) single_core_slots: usize,
     /// How many slots are worth sending to another core.
     pub(crate) chunk: usize,
 }
 
+/// How far the search for one request has come, so that its next job goes on from there.
 #[derive(Default)]
 pub(crate) struct RankCursor {
-    /// Zero until the first search.
+    /// Tells this request's job from others in the clause cache. Zero until the first search.
     id: u64,
+    /// The slots' indices, best rank first.
     order: Arc<[u32]>,
-    /// How much of the order has been tested as it is, and how much for room that can be made.
+    /// How many slots of `order` have been tested as they are.
     tested: usize,
+    /// How many have been tested for room that preempting dynamic slots would make.
     tested_for_preemption: usize,
-    /// The next of the order that fits, while carved slots go before it.
+    /// The next slot of `order` that matches. It waits here while carved slots outrank it.
     next_match: Option<SlotCandidate>,
-    /// Carved slots have left their places in the order.
-    carved: BinaryHeap<(Ranks, Reverse<usize>)>,
+    /// The slots from which a consumption policy has taken a part. That can change a rank, so they are ranked apart.
+    carved: BinaryHeap<(SlotRanks, Reverse<usize>)>,
     last_found: Option<usize>,
+    /// The weightiest reason for which a slot has been refused.
     reason: Option<RejectReason>,
-    /// Those that a concurrency limit refused. By the end, the share may be the weightier reason.
+    /// The slots that a concurrency limit refused. They are judged again at the end, when the submitter limit may have
+    /// become the weightier reason.
     limited: Vec<SlotCandidate>,
 }
 
@@ -68,7 +76,7 @@ impl FastFinder<'_> {
     }
 }
 
-impl<'a> Finder<'a> for FastFinder<'a> {
+impl<'a> SlotFinder<'a> for FastFinder<'a> {
     type Cursor = RankCursor;
 
     fn best(
@@ -107,7 +115,7 @@ impl<'a> Finder<'a> for FastFinder<'a> {
 }
 
 impl<'a> FastFinder<'a> {
-    /// The next slot that fits, by rank.
+    /// The next slot that matches, by rank.
     fn next(
         &self,
         cursor: &mut RankCursor,
@@ -122,7 +130,7 @@ impl<'a> FastFinder<'a> {
         let place = |candidate: &SlotCandidate| {
             (search.ranks(&search.job, &search.slot(candidate.slot), candidate.slot), Reverse(candidate.slot))
         };
-        let next_rank = cursor.next_match.as_ref().filter(|_| !cursor.carved.is_empty()).map(place);
+        let next_rank = if cursor.carved.is_empty() { None } else { cursor.next_match.as_ref().map(place) };
         while let Some(&(_, Reverse(slot))) = cursor.carved.peek().filter(|&&best| Some(best) > next_rank) {
             timer.tick()?;
             cursor.carved.pop();
@@ -137,9 +145,8 @@ impl<'a> FastFinder<'a> {
         while let Some(slot) = cursor.order.get(cursor.tested_for_preemption).map(|&slot| slot as usize) {
             timer.tick()?;
             cursor.tested_for_preemption += 1;
-            if let Some(candidate) = (search.state.slot_states[slot] == OfferState::Untouched)
-                .then(|| search.preempt_dynamic_slots(slot))
-                .flatten()
+            if search.state.slot_states[slot] == OfferState::Untouched
+                && let Some(candidate) = search.preempt_dynamic_slots(slot)
             {
                 return Ok(Some(candidate));
             }
@@ -155,7 +162,8 @@ impl<'a> FastFinder<'a> {
         search: &SlotSearch<'_, 'a>,
         timer: &mut TurnTimer,
     ) -> Result<(), TurnTimedOut> {
-        // One slot beyond the share settles the reason. After that, the price alone is enough to pass over the others.
+        // Once one slot was beyond the submitter limit, the reason for a rejection is known. From then on a slot that
+        // is too heavy is passed over without evaluating anything.
         let is_reason_known = cursor.reason >= Some(RejectReason::Share);
         let is_worth_testing = |&slot: &usize| {
             let offered = &search.constants.round.slots[slot];
@@ -197,7 +205,8 @@ impl<'a> FastFinder<'a> {
         };
         for (tested, candidate, reason) in results {
             cursor.note(reason);
-            (cursor.tested, cursor.next_match) = (cursor.tested + tested, candidate);
+            cursor.tested += tested;
+            cursor.next_match = candidate;
             if cursor.next_match.is_some() {
                 break;
             }

@@ -1,8 +1,9 @@
-//! The reference: it evaluates everything, every time. The fast finder must give the same answers.
+//! The reference finder, which evaluates everything every time. Tests check that the fast finder gives the same
+//! answers.
 
 use std::cmp::Reverse;
 
-use super::Finder;
+use super::SlotFinder;
 use crate::RejectReason;
 use crate::round_state::OfferState;
 use crate::search::{SlotCandidate, SlotSearch};
@@ -10,7 +11,7 @@ use crate::timer::{TurnTimedOut, TurnTimer};
 
 pub(crate) struct PlainFinder;
 
-impl<'a> Finder<'a> for PlainFinder {
+impl<'a> SlotFinder<'a> for PlainFinder {
     type Cursor = ();
 
     fn best(

@@ -13,27 +13,28 @@ use crate::round_state::OfferState;
 use crate::search::SlotSearch;
 use crate::timer::{TurnTimedOut, TurnTimer};
 
-/// Each costs four bytes a slot.
+/// How many orders are cached. Each costs four bytes for each slot.
 const MAX_CACHED_ORDERS: usize = 128;
 
-/// The one used last comes first.
+/// The cached orders, of which the one used last comes first.
 #[derive(Default)]
 pub(super) struct RankOrderCache<'a>(Vec<RankOrder<'a>>);
 
 struct RankOrder<'a> {
     slots: Arc<[u32]>,
-    /// So many at the front have been taken.
+    /// How many slots at the front have been handed out.
     taken: usize,
     only_new: bool,
+    /// The job for which the order was made.
     job: AdView<'a>,
-    /// What the ranks read of that job, over all slots. `None` stands for everything.
+    /// The attributes of that job that the ranks read, over all slots. `None` stands for all of them.
     read: Option<Vec<Name>>,
-    /// The edition of the usages, if the ranks may have read a holder's.
+    /// The version of the usage figures, if the ranks read the usage of a slot's user.
     version: Option<u64>,
 }
 
 impl<'a> RankOrderCache<'a> {
-    /// The order, and where its untouched slots begin. Over `chunk` slots are ranked on all cores.
+    /// The order for this search, and where its untouched slots begin. More than `chunk` slots are ranked on all cores.
     pub(super) fn of(
         &mut self,
         search: &SlotSearch<'_, 'a>,
@@ -69,7 +70,8 @@ impl<'a> RankOrder<'a> {
                 // Only a claimed slot has attributes that change.
                 let traced = offered[index].holder.map(|_| trace.of(AdSide::Slot, &slot));
                 let slot = traced.as_ref().map_or(&slot as &dyn EvalScope, |traced| traced);
-                timer.tick().map(|()| (Reverse(search.ranks(&job, slot, index)), index as u32))
+                timer.tick()?;
+                Ok((Reverse(search.ranks(&job, slot, index)), index as u32))
             };
             let ranked: Vec<_> = slots.iter().map(rank).collect::<Result<_, _>>()?;
             Ok((ranked, trace.into_reads()))
@@ -85,7 +87,9 @@ impl<'a> RankOrder<'a> {
         let mut is_live = false;
         for (ranks, reads) in chunks {
             ranked.extend(ranks);
-            read = read.filter(|_| reads.is_some());
+            if reads.is_none() {
+                read = None;
+            }
             for (side, name) in reads.into_iter().flatten() {
                 match (side, &mut read) {
                     (AdSide::Slot, _) => is_live |= search.constants.slot_attributes.is_live(&name),
@@ -105,6 +109,7 @@ impl<'a> RankOrder<'a> {
         })
     }
 
+    /// Whether the job of `search` would rank the slots just as the job of this order did.
     fn serves(&self, search: &SlotSearch<'_, 'a>) -> bool {
         let agree = |name| self.job.key(name).0 == search.job.key(name).0;
         self.only_new == search.only_new

@@ -1,12 +1,12 @@
-//! Notes what an evaluation reads. Ads that agree on those attributes give the same result, whatever the expression
-//! does: it follows references, falls through to the other ad, and computes names.
+//! Records which attributes an evaluation reads. Ads that agree on those give the same result, even if the expression
+//! follows references, falls through to the other ad, or computes names.
 
 use eyrie_classad::{Binding, EvalScope, Name};
 use parking_lot::Mutex;
 
 use crate::ad_view::AdView;
 
-const MOST_READS: usize = 128;
+const MAX_READS: usize = 128;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum AdSide {
@@ -14,9 +14,10 @@ pub(super) enum AdSide {
     Slot,
 }
 
-/// Each name once, found or not, in the order of first reading.
+/// The names that were looked up, found or not, each once and in the order of first reading.
 pub(super) struct ReadTrace(Mutex<Option<Vec<(AdSide, Name)>>>);
 
+/// An ad whose lookups are recorded.
 pub(super) struct TracedView<'t> {
     view: &'t AdView<'t>,
     side: AdSide,
@@ -43,7 +44,7 @@ impl EvalScope for TracedView<'_> {
         let mut reads = self.trace.0.lock();
         match &mut *reads {
             Some(known) if known.iter().any(|(side, read)| *side == self.side && read == name) => {}
-            Some(known) if known.len() < MOST_READS => known.push((self.side, name.clone())),
+            Some(known) if known.len() < MAX_READS => known.push((self.side, name.clone())),
             _ => *reads = None,
         }
         self.view.binding(name)

@@ -1,12 +1,12 @@
 //! Turns the configured quotas into weights, for a pool of a given size.
 
-use super::{GroupQuota, GroupTree, QuotaRules};
+use crate::{GroupQuota, GroupTree, QuotaRules};
 
-/// By group.
+/// The effective quotas in slot weight, indexed by group.
 pub(crate) struct EffectiveQuotas {
-    /// For the group's own users.
+    /// The quota of the group's own users.
     pub(crate) own: Vec<f64>,
-    /// For the group and all below it.
+    /// The quota of the group together with its subgroups.
     pub(crate) subtree: Vec<f64>,
 }
 

@@ -2,15 +2,18 @@
 //!
 //! Unused quota is offered to the nearest relatives first. Only what a whole subtree leaves goes further up.
 
-use super::{EffectiveQuotas, GroupTree};
+use super::quotas::EffectiveQuotas;
+use crate::GroupTree;
 
-/// Sums of fractions land a hair below the whole number that they stand for.
+/// A sum of fractions can land this far below the whole number that it stands for.
 const ROUNDING_ERROR: f64 = 1e-6;
 
+/// What becomes of the fractions of a slot that groups are allocated.
 #[derive(Clone, Copy)]
 pub(crate) enum QuotaRounding {
+    /// Each group keeps its fraction.
     Keep,
-    /// The fractions are pooled into whole slots. The number says who is first in line for them.
+    /// The fractions are pooled into whole slots. The number says which group is first in line for them.
     Pool(usize),
 }
 
@@ -20,6 +23,7 @@ impl QuotaRounding {
     }
 }
 
+/// The allocations while surplus is being shared. Every list is indexed by group.
 struct SurplusSharing<'a> {
     groups: &'a GroupTree,
     quotas: &'a EffectiveQuotas,
@@ -27,10 +31,11 @@ struct SurplusSharing<'a> {
     allocated: Vec<f64>,
     /// What the group's own users still lack.
     unmet: Vec<f64>,
-    /// The same, with the subtrees that accept surplus.
+    /// What they lack together with the subgroups that accept surplus.
     subtree_unmet: Vec<f64>,
 }
 
+/// One group's claim to a part of some surplus.
 #[derive(Clone, Copy)]
 struct SurplusClaim {
     group: usize,
@@ -39,6 +44,7 @@ struct SurplusClaim {
     granted: f64,
 }
 
+/// The weight that each group's own users may hold, given the `demand` of each.
 pub(crate) fn allocate_quotas(
     groups: &GroupTree,
     quotas: &EffectiveQuotas,
@@ -57,9 +63,12 @@ pub(crate) fn allocate_quotas(
     };
     sharing.share_surplus(demand, spare);
     if let QuotaRounding::Pool(_) = rounding {
-        let take_fraction =
-            |allocated: &mut f64| std::mem::replace(allocated, QuotaRounding::down(*allocated)) - *allocated;
-        let fractions = sharing.allocated.iter_mut().map(take_fraction).collect();
+        let mut fractions = Vec::with_capacity(sharing.allocated.len());
+        for allocated in &mut sharing.allocated {
+            let whole = QuotaRounding::down(*allocated);
+            fractions.push(*allocated - whole);
+            *allocated = whole;
+        }
         sharing.rounding = rounding;
         sharing.share_surplus(demand, fractions);
     }
@@ -67,6 +76,7 @@ pub(crate) fn allocate_quotas(
 }
 
 impl SurplusSharing<'_> {
+    /// Works from the leaves up. Each subtree uses what it can of its `spare` quota, and passes the rest to its parent.
     fn share_surplus(&mut self, demand: &[f64], mut spare: Vec<f64>) {
         self.unmet = demand.iter().zip(&self.allocated).map(|(demand, got)| self.rounded(demand - got)).collect();
         self.subtree_unmet = self.unmet.clone();
@@ -89,7 +99,8 @@ impl SurplusSharing<'_> {
         }
     }
 
-    /// A group's own users bid beside its children.
+    /// Divides `amount` among a group's own users and its subgroups, in proportion to their quotas. Those without a
+    /// quota get only what the others leave.
     fn hand_down(&mut self, group: usize, amount: f64) {
         if amount <= 0.0 {
             return;
@@ -119,7 +130,7 @@ impl SurplusSharing<'_> {
     }
 }
 
-/// In proportion to `weight`, and to nobody more than they lack. Returns what is left.
+/// Shares `amount` in proportion to `weight`, giving nobody more than they lack. Returns what is left.
 fn share_by_weight(claims: &mut [SurplusClaim], mut amount: f64, weight: impl Fn(&SurplusClaim) -> f64) -> f64 {
     let mut claims: Vec<_> = claims.iter_mut().filter(|claim| weight(claim) > 0.0).collect();
     claims.sort_by(|a, b| (a.unmet / weight(a)).total_cmp(&(b.unmet / weight(b))));
@@ -132,7 +143,7 @@ fn share_by_weight(claims: &mut [SurplusClaim], mut amount: f64, weight: impl Fn
     amount
 }
 
-/// One each, round and round. There are fewer to deal than there are groups.
+/// Hands out whole slots in a round robin. The loop is short, since pooling yields fewer slots than there are groups.
 fn share_round_robin(claims: &mut [SurplusClaim], mut amount: f64, first: usize) {
     claims.sort_by(|a, b| b.weight.total_cmp(&a.weight).then(b.unmet.total_cmp(&a.unmet)));
     claims.rotate_left(first % claims.len().max(1));

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use super::matching::CARVED;
 use super::{expr, groups};
 use crate::finder::{FastFinder, FinderTuning, PlainFinder};
-use crate::planner::Planner;
+use crate::planner::RoundPlanner;
 use crate::search::RoundConstants;
 use crate::{MatchPlan, MatchPolicy, PreemptionPolicy, RoundInput, RoundKind};
 
@@ -20,11 +20,11 @@ fn the_fast_finder_makes_the_same_plan_as_the_plain_one() {
         let round = round(&mut Rng::with_seed(seed));
         let constants = RoundConstants::new(&round);
         let never = || Duration::ZERO;
-        let plan = Planner::new(&constants, PlainFinder, &never).allocate();
-        // Small pools would reach neither the memo nor the other cores.
+        let plan = RoundPlanner::new(&constants, PlainFinder, &never).allocate();
+        // Small pools would reach neither the clause cache nor the other cores.
         let chunk = if seed % 8 == 0 { 2 } else { 256 };
         let tuning = FinderTuning { min_slots_for_cache: 0, single_core_slots: chunk, chunk };
-        assert_eq!(Planner::new(&constants, FastFinder::new(tuning), &never).allocate(), plan, "seed {seed}");
+        assert_eq!(RoundPlanner::new(&constants, FastFinder::new(tuning), &never).allocate(), plan, "seed {seed}");
         assert!(seed % 8 > 0 || round.untimed() == plan, "seed {seed}");
         check(&round, &plan, seed);
 
@@ -36,7 +36,9 @@ fn the_fast_finder_makes_the_same_plan_as_the_plain_one() {
                 slot if slot.holder.is_some() => "preempted",
                 _ => "matched",
             });
-            reasons.chain(kinds.map(String::from)).for_each(|outcome| *seen.entry(outcome).or_default() += 1);
+            for outcome in reasons.chain(kinds.map(String::from)) {
+                *seen.entry(outcome).or_default() += 1;
+            }
         }
     }
     assert!(seen.len() >= 11 && seen.values().all(|&count| count >= 5) && seen["matched"] > 1000, "too tame: {seen:?}");
@@ -64,11 +66,13 @@ fn policy(rng: &mut Rng) -> MatchPolicy {
     let tree = [("a", 0.5, pick(rng, &["", "+", "~"])), ("b", 3.0, pick(rng, &["", "+"]))];
     let mut policy = groups::policy(&tree[..if rng.u8(..3) == 0 { 2 } else { 0 }]);
     let any = |rng: &mut Rng| if rng.bool() { expr(&term(rng, 1)) } else { None };
-    (policy.pre_job_rank, policy.post_job_rank) = (any(rng), any(rng));
+    policy.pre_job_rank = any(rng);
+    policy.post_job_rank = any(rng);
     let preemption = PreemptionPolicy { requirements: any(rng), rank: any(rng), early: false, partitionable: true };
     policy.preemption = rng.bool().then_some(preemption);
     policy.partition_by = expr("Site").filter(|_| rng.bool());
-    (policy.live_usage, policy.limits.others) = (rng.bool(), Some(2.0));
+    policy.live_usage = rng.bool();
+    policy.limits.others = Some(2.0);
     policy.match_lists = rng.bool();
     policy
 }
@@ -85,7 +89,8 @@ fn round(rng: &mut Rng) -> RoundInput {
         let requests: Vec<_> = jobs[rng.usize(..6)..].iter().map(|job| (rng.usize(1..6), job.as_str())).collect();
         round = round.member(pick(rng, &["a", "b", ""]), rng.u8(1..4).into(), rng.u8(0..3).into(), &requests);
         let account = round.accounts.last_mut().unwrap();
-        (account.floor, account.ceiling) = (f64::from(rng.u8(..8) / 7 * 2), (rng.u8(..8) == 0).then_some(3.0));
+        account.floor = f64::from(rng.u8(..8) / 7 * 2);
+        account.ceiling = (rng.u8(..8) == 0).then_some(3.0);
 
         for _ in 0..rng.usize(1..6) {
             let weight = pick(rng, &["1", "1", "1", "0", "2", "5"]);
@@ -100,9 +105,13 @@ fn round(rng: &mut Rng) -> RoundInput {
             };
         }
     }
-    round.slots.iter_mut().for_each(|slot| slot.is_new = rng.bool());
+    for slot in round.slots.iter_mut() {
+        slot.is_new = rng.bool();
+    }
     for requests in round.submitters.iter_mut().filter_map(|submitter| submitter.requests.as_mut()) {
-        Arc::make_mut(requests).iter_mut().for_each(|request| request.only_new = rng.u8(..8) == 0);
+        for request in Arc::make_mut(requests).iter_mut() {
+            request.only_new = rng.u8(..8) == 0;
+        }
     }
     if rng.u8(..4) == 0 {
         round.submitters[0].requests = None;

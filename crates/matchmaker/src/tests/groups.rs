@@ -1,3 +1,5 @@
+//! Group quotas, surplus, autoregroup and partitions.
+
 use super::expr;
 use crate::{AccountingGroup, GroupQuota, GroupTree, MatchPolicy, QuotaRules, RejectReason, RoundInput, RoundKind};
 

@@ -1,3 +1,5 @@
+//! Concurrency limits.
+
 use crate::{ConcurrencyLimits, MatchPolicy, RejectReason, RoundInput, parse_limits};
 
 fn pool() -> RoundInput {

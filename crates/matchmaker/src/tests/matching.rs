@@ -1,3 +1,5 @@
+//! Requirements, ranks, significant attributes and consumption policies.
+
 use super::{ad, expr};
 use crate::{IpProtocols, MatchPolicy, RejectReason, RoundInput, SignificantAttributes, SlotStanding};
 
@@ -88,7 +90,12 @@ fn significant_attributes_are_those_that_some_slot_must_take_from_the_job() {
     ]
     .map(ad);
     let mut significant = SignificantAttributes::new(&policy);
-    slots.iter().for_each(|slot| significant.add(slot, SlotStanding::of(slot) == SlotStanding::Free));
+    for slot in &slots {
+        match SlotStanding::of(slot) {
+            SlotStanding::Free => significant.add_offered(slot),
+            _ => significant.add_unavailable(slot),
+        }
+    }
     let names = significant.into_names();
     assert_eq!(names.iter().map(|name| name.as_str()).collect::<Vec<_>>(), ["Cpus", "Project", "Site", "Urgency"]);
 }

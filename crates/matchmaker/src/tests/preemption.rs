@@ -1,3 +1,5 @@
+//! Preemption by priority and by rank, and of dynamic slots.
+
 use super::{ad, expr};
 use crate::{MatchPolicy, PreemptionPolicy, RejectReason, RoundInput};
 

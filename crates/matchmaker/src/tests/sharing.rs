@@ -1,7 +1,9 @@
+//! Fair share among submitters, with floors, ceilings and time limits.
+
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use crate::{MatchPolicy, RejectReason, RoundInput, RoundKind};
+use crate::{MatchPolicy, PieSlice, RejectReason, RoundInput, RoundKind};
 
 fn pool(slots: usize) -> RoundInput {
     RoundInput::default().slots(slots, "")
@@ -11,7 +13,10 @@ fn pool(slots: usize) -> RoundInput {
 fn shares_are_in_inverse_proportion_to_priority() {
     let round = pool(8).user(1500.0, 0.0, &[(8, "")]).user(500.0, 0.0, &[(8, "")]);
     assert_eq!(round.counts(), [2, 6]);
-    assert_eq!(round.untimed().shares, [(0.25, 2.0), (0.75, 6.0)]);
+    assert_eq!(
+        round.untimed().shares,
+        [PieSlice { fraction: 0.25, weight: 2.0 }, PieSlice { fraction: 0.75, weight: 6.0 }]
+    );
 }
 
 #[test]
@@ -125,7 +130,7 @@ fn slots_that_come_one_at_a_time_are_shared_to_within_one() {
 }
 
 #[test]
-fn a_trickle_leaves_no_slot_to_rounding() {
+fn a_round_between_cycles_leaves_no_slot_to_rounding() {
     let round = (0..4).fold(pool(7), |round, _| round.user(1.0, 0.0, &[(9, "")]));
     assert_eq!(round.counts(), [1, 1, 1, 1]);
     assert_eq!(RoundInput { kind: RoundKind::BetweenCycles, ..round }.counts(), [2, 2, 2, 1]);

@@ -1,4 +1,4 @@
-//! The accounts on disk, in SQLite.
+//! The accountant's database, in SQLite, and the choice at each start between it and HTCondor's file.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -7,10 +7,12 @@ use std::{fs, io};
 use eyrie_daemon::CpuActivity;
 use rusqlite::{Connection, ErrorCode, Row, Transaction, TransactionBehavior, params};
 
-use super::edit::{AdminSetting, LeasedValue, SettingLease};
+use super::Accountant;
+use super::account::{Account, WeightedUsage};
+use super::edit::{AdminSetting, LeasedValue, SettingLease, WORST_PRIORITY};
 use super::export::AccountsExport;
 use super::import::{self, AccountsImportError, ImportedAccounts};
-use super::{Account, Accountant, AccountantSettings, WORST_PRIORITY, WeightedUsage};
+use super::settings::AccountantSettings;
 
 /// Step `n` takes a file from format version `n` to `n + 1`. SQLite's `user_version` holds the version.
 const MIGRATIONS: [&str; 2] = [
@@ -44,7 +46,7 @@ const VERSION: i64 = MIGRATIONS.len() as i64;
 /// The suffix for the accounts that an import has replaced.
 const BACKUP: &str = "before-import";
 
-/// Each save goes on into the database itself, since SQLite drops a damaged write-ahead log without a word.
+/// Each save is checkpointed into the database itself, since SQLite silently drops a damaged write-ahead log.
 const PRAGMAS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
                        PRAGMA wal_autocheckpoint = 1; PRAGMA journal_size_limit = 262144";
 
@@ -53,21 +55,31 @@ pub(crate) struct AccountantDb {
     connection: Connection,
     /// What the file holds, so that only changes are written.
     saved: BTreeMap<String, Account>,
+    /// The time up to which the saved accounts are charged.
     saved_clock: i64,
     export: Option<AccountsExport>,
     postponed: Option<PostponedStart>,
 }
 
-/// What a start on a full disk has left to the first save that works. Until then stock's file is not written.
+/// What a start on a full disk has left to the first save that works. Until then HTCondor's file is not written.
 #[derive(Clone, Copy)]
 struct PostponedStart {
-    /// Stock's file was newer, and its accounts are only in memory.
+    /// HTCondor's file was newer, and its accounts are only in memory.
     is_import: bool,
+    /// The database must be copied before that import replaces its accounts.
     needs_backup: bool,
-    /// The suffix under which stock's file must be kept before it is replaced.
+    /// The suffix under which HTCondor's file must be kept before it is replaced.
     original: Option<&'static str>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum DatabaseContents {
+    /// The database is new.
+    Empty,
+    Accounts,
+}
+
+/// Why the accountant cannot read or save its accounts.
 #[derive(Debug, thiserror::Error)]
 pub enum AccountsError {
     #[error(
@@ -90,7 +102,7 @@ pub enum AccountsError {
 }
 
 impl AccountantDb {
-    /// Creates the file if there is none, and takes the accounts in stock's file if those are newer.
+    /// Creates the file if there is none, and takes the accounts in HTCondor's file if those are newer.
     pub(crate) fn open(settings: &AccountantSettings) -> Result<(Self, Accountant), AccountsError> {
         let lacks_space = |error: &rusqlite::Error| {
             matches!(error.sqlite_error_code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
@@ -118,7 +130,7 @@ impl AccountantDb {
         })
     }
 
-    /// For a full disk. `None` if the file needs a migration.
+    /// Opens the database on a full disk. `None` if it needs a migration, which would have to write.
     pub(super) fn open_without_writing(settings: &AccountantSettings) -> rusqlite::Result<Option<(Self, Accountant)>> {
         let connection = Connection::open(&settings.file)?;
         // Otherwise even reading needs room, for an index that processes share.
@@ -128,9 +140,9 @@ impl AccountantDb {
         }
         connection.execute_batch(PRAGMAS)?;
         let (saved, updated) = load(&connection)?;
-        let stock = read_htcondor_file(settings, true).ok().flatten();
-        let original = original_suffix(stock.as_ref());
-        let newer = stock.filter(|stock| stock.is_newer_than(updated));
+        let imported = read_htcondor_file(settings, DatabaseContents::Accounts).ok().flatten();
+        let original = original_suffix(imported.as_ref());
+        let newer = imported.filter(|imported| imported.is_newer_than(updated));
         let needs_backup = newer.as_ref().is_some_and(|newer| newer.clock > Some(updated));
         let postponed = Some(PostponedStart { is_import: newer.is_some(), needs_backup, original });
         let accountant =
@@ -154,23 +166,28 @@ impl AccountantDb {
                 path.display()
             );
         }
-        let stock = read_htcondor_file(settings, found != 0)?;
+        let contents = if found == 0 { DatabaseContents::Empty } else { DatabaseContents::Accounts };
+        let imported = read_htcondor_file(settings, contents)?;
         let clock = (found != 0).then(|| read_clock(&connection)).transpose().map_err(unreadable)?;
-        let newer = stock.as_ref().filter(|stock| clock.is_none_or(|clock| stock.is_newer_than(clock)));
-        // An import at the same clock only adds a stock negotiator's edits, or repeats the last import.
+        let newer = imported.as_ref().filter(|imported| clock.is_none_or(|clock| imported.is_newer_than(clock)));
+        // An import at the same clock only adds edits made under HTCondor, or repeats the last import.
         if newer.zip(clock).is_some_and(|(newer, clock)| newer.clock > Some(clock)) {
             log_backup(back_up(&connection, &path), &path);
         }
-        let (saved, updated) = migrate(&mut connection, found, newer.map(|it| &it.accountant)).map_err(unreadable)?;
+        let (saved, updated) =
+            migrate(&mut connection, found, newer.map(|newer| &newer.accountant)).map_err(unreadable)?;
         if let Some((from, newer)) = settings.htcondor_file.as_ref().zip(newer) {
             tracing::info!("imported {} accounts from {}", newer.accountant.by_name.len(), from.display());
         }
-        let export = start_export(settings, original_suffix(stock.as_ref()), !saved.is_empty());
+        let mut export = start_export(settings, original_suffix(imported.as_ref()));
+        if let Some(copy) = &mut export {
+            copy.is_stale = !saved.is_empty();
+        }
         let accountant = Accountant::restore(saved.clone(), updated, settings);
         Ok((Self { path, connection, saved, saved_clock: updated, export, postponed: None }, accountant))
     }
 
-    /// All or nothing, and durable when it returns.
+    /// Writes the accounts that have changed, all or none. They are durable when it returns.
     pub(crate) fn save(&mut self, accountant: Accountant, settings: &AccountantSettings) -> Result<(), AccountsError> {
         // An idle pool leaves the disk alone: the clock matters only while some account changes.
         if accountant.by_name != self.saved || self.postponed.is_some_and(|start| start.is_import) {
@@ -189,7 +206,7 @@ impl AccountantDb {
                 log_backup(backup, &self.path);
             }
             if let Some(start) = self.postponed.take() {
-                self.export = start_export(settings, start.original, true);
+                self.export = start_export(settings, start.original);
             }
             if let Some(copy) = &mut self.export {
                 copy.is_stale = true;
@@ -201,7 +218,7 @@ impl AccountantDb {
         Ok(())
     }
 
-    /// Brings stock's file up to the last save, however long that takes.
+    /// Brings HTCondor's file up to the last save, however long that takes.
     pub(crate) fn export_now(&mut self, settings: &AccountantSettings) {
         if let Some(copy) = &mut self.export {
             CpuActivity::Accounts.count(|| copy.renew(&self.saved, self.saved_clock, settings));
@@ -215,32 +232,39 @@ fn as_disk_full(error: io::Error) -> rusqlite::Error {
 }
 
 fn owned_htcondor_file(settings: &AccountantSettings) -> Option<&PathBuf> {
-    settings.htcondor_file.as_ref().filter(|_| settings.owns_htcondor_file)
+    if settings.owns_htcondor_file { settings.htcondor_file.as_ref() } else { None }
 }
 
-/// `None` for a file that Eyrie wrote. One that could not be read must not take the place of the original.
-fn original_suffix(stock: Option<&ImportedAccounts>) -> Option<&'static str> {
-    match stock {
-        Some(stock) if stock.is_export => None,
+/// The suffix under which HTCondor's file is kept before Eyrie first replaces it, or `None` if Eyrie wrote that file.
+/// An unreadable file gets a suffix of its own, so that it does not overwrite a good original.
+fn original_suffix(imported: Option<&ImportedAccounts>) -> Option<&'static str> {
+    match imported {
+        Some(imported) if imported.is_export => None,
         Some(_) => Some("before-eyrie"),
         None => Some("damaged"),
     }
 }
 
-fn start_export(settings: &AccountantSettings, original: Option<&str>, is_stale: bool) -> Option<AccountsExport> {
-    let path =
-        owned_htcondor_file(settings).filter(|path| original.is_none_or(|suffix| keep_original(path, suffix)))?;
-    Some(AccountsExport::new(path.clone(), is_stale))
+/// Begins to keep HTCondor's file up to date, once what it held has been saved under the suffix `original`.
+fn start_export(settings: &AccountantSettings, original: Option<&str>) -> Option<AccountsExport> {
+    let path = owned_htcondor_file(settings)?;
+    if original.is_some_and(|suffix| !keep_original(path, suffix)) {
+        return None;
+    }
+    Some(AccountsExport::new(path.clone()))
 }
 
-/// A damaged file is an error only if there are no other accounts to go on with.
+/// Reads HTCondor's file, if it could matter. Damage to it is an error only if the database has no accounts to go on
+/// with.
 fn read_htcondor_file(
     settings: &AccountantSettings,
-    has_accounts: bool,
+    database: DatabaseContents,
 ) -> Result<Option<ImportedAccounts>, AccountsError> {
-    let Some(path) = settings.htcondor_file.as_ref().filter(|_| settings.owns_htcondor_file || !has_accounts) else {
+    let has_accounts = database == DatabaseContents::Accounts;
+    let Some(path) = &settings.htcondor_file else { return Ok(None) };
+    if has_accounts && !settings.owns_htcondor_file {
         return Ok(None);
-    };
+    }
     match import::read(path, settings) {
         Err(error) if has_accounts => {
             tracing::error!(
@@ -254,14 +278,16 @@ fn read_htcondor_file(
     }
 }
 
-/// Whether stock's file is one that Eyrie has kept up, and not what was left of the time before Eyrie.
+/// Whether HTCondor's file is one that Eyrie has kept up, and not what was left of the time before Eyrie.
 fn has_current_copy(settings: &AccountantSettings) -> bool {
     let copy = owned_htcondor_file(settings).and_then(|path| import::read(path, settings).ok()?);
     copy.is_some_and(|copy| copy.is_export)
 }
 
-/// Keeps the accounts that an import replaces. The newer file may lack most of them, as when a stock negotiator was
-/// started by mistake, or a backup manager began with no replicated file. A failover must go on even if this fails.
+/// Copies the database before an import replaces its accounts. The newer file may lack most of them, as when HTCondor's
+/// negotiator was started by mistake, or a backup manager began with no replicated file.
+///
+/// The caller only logs a failure, since a failover must go on.
 fn back_up(connection: &Connection, path: &Path) -> io::Result<()> {
     let kept = path.with_added_extension(BACKUP);
     let temporary = kept.with_added_extension("new");
@@ -270,8 +296,11 @@ fn back_up(connection: &Connection, path: &Path) -> io::Result<()> {
     let written = connection.execute("VACUUM INTO ?", [temporary.to_string_lossy()]).map_err(io::Error::other);
     let renamed =
         written.and_then(|_| fs::File::open(&temporary)?.sync_data()).and_then(|()| fs::rename(&temporary, &kept));
-    // A part of a copy would only take the room that the import needs.
-    renamed.inspect_err(|_| _ = fs::remove_file(&temporary))
+    // A part of a copy would only take the room that the import needs. The first error is the one to report.
+    if renamed.is_err() {
+        let _ = fs::remove_file(&temporary);
+    }
+    renamed
 }
 
 fn log_backup(outcome: io::Result<()>, path: &Path) {
@@ -302,7 +331,8 @@ fn keep_original(path: &Path, suffix: &str) -> bool {
 fn set_aside(path: &Path) -> io::Result<PathBuf> {
     let kept = path.with_added_extension(format!("damaged-{}", eyrie_host::now()));
     for suffix in ["-wal", "-shm", ""] {
-        let [mut from, mut to] = [path.to_owned(), kept.clone()];
+        let mut from = path.to_owned();
+        let mut to = kept.clone();
         from.as_mut_os_string().push(suffix);
         to.as_mut_os_string().push(suffix);
         if from.exists() {
@@ -316,7 +346,9 @@ fn read_clock(connection: &Connection) -> rusqlite::Result<i64> {
     connection.query_row("SELECT updated FROM clock", [], |row| row.get(0))
 }
 
-/// One transaction, so that after a crash the file still has its old version and all of this is done again.
+/// Brings the database to the current version, stores what was `imported`, and returns the accounts and their clock.
+///
+/// It is one transaction, so after a crash the file still has its old version, and all of this is done again.
 fn migrate(
     connection: &mut Connection,
     from: i64,
@@ -324,7 +356,9 @@ fn migrate(
 ) -> rusqlite::Result<(BTreeMap<String, Account>, i64)> {
     connection.execute_batch(PRAGMAS)?;
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    MIGRATIONS[from as usize..].iter().try_for_each(|step| transaction.execute_batch(step))?;
+    for step in &MIGRATIONS[from as usize..] {
+        transaction.execute_batch(step)?;
+    }
     if let Some(accountant) = imported {
         transaction.execute("DELETE FROM accounts", [])?;
         write(&transaction, &BTreeMap::new(), accountant)?;
@@ -333,7 +367,8 @@ fn migrate(
     transaction.pragma_update(None, "user_version", VERSION)?;
     // A file that cannot be loaded must stay as it is.
     let loaded = load(&transaction)?;
-    transaction.commit().map(|()| loaded)
+    transaction.commit()?;
+    Ok(loaded)
 }
 
 fn write(
@@ -370,7 +405,8 @@ fn write(
     for name in saved.keys().filter(|name| !accountant.by_name.contains_key(*name)) {
         delete.execute([name])?;
     }
-    transaction.execute("UPDATE clock SET updated = ?", [accountant.updated]).map(drop)
+    transaction.execute("UPDATE clock SET updated = ?", [accountant.updated])?;
+    Ok(())
 }
 
 fn load(connection: &Connection) -> rusqlite::Result<(BTreeMap<String, Account>, i64)> {

@@ -1,5 +1,5 @@
-//! A copy of the accounts in the stock negotiator's file, `ACCOUNTANT_DATABASE_FILE`. `condor_replication` carries that
-//! file to the other managers, and a stock negotiator resumes from it.
+//! A copy of the accounts in HTCondor's own file, `ACCOUNTANT_DATABASE_FILE`. `condor_replication` carries that file to
+//! the other central managers, and HTCondor's negotiator can resume from it.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -9,35 +9,39 @@ use std::time::Duration;
 
 use eyrie_host::Instant;
 
+use super::account::Account;
 use super::edit::{AdminSetting, LeasedValue};
-use super::{Account, AccountantSettings};
+use super::settings::AccountantSettings;
 
-/// In the accountant's own record of a file that Eyrie wrote. Its value is the version of these two additions.
+/// An attribute of the accountant's own record, which marks a file that Eyrie wrote. Its value is the version of
+/// Eyrie's additions to the format.
 pub(super) const EXPORT_VERSION: &str = "EyrieExportVersion";
-/// A factor that an administrator chose, which in stock's attributes looks like a copy of the configured one.
+/// An attribute that repeats a factor which an administrator chose. HTCondor's attributes cannot tell that from a copy
+/// of the configured factor.
 pub(super) const CHOSEN_FACTOR: &str = "EyrieChosenFactor";
 
-/// A copy that takes longer than this to write is put off, so that copies take at most a twentieth of the time.
+/// After a copy that took longer than this, the next one waits for [`EXPORT_REST_FACTOR`] times as long as it took.
 const QUICK_EXPORT: Duration = Duration::from_millis(250);
 const EXPORT_REST_FACTOR: u32 = 20;
 
 pub(super) struct AccountsExport {
     path: PathBuf,
-    /// The accounts have changed since it was written.
+    /// Whether the accounts have changed since the file was written.
     pub(super) is_stale: bool,
     not_before: Instant,
 }
 
 impl AccountsExport {
-    pub(super) fn new(path: PathBuf, is_stale: bool) -> Self {
-        Self { path, is_stale, not_before: Instant::now() }
+    pub(super) fn new(path: PathBuf) -> Self {
+        Self { path, is_stale: true, not_before: Instant::now() }
     }
 
     pub(super) fn is_due(&self) -> bool {
         self.not_before <= Instant::now()
     }
 
-    /// A failure is logged, and the next call tries again: the accounts themselves are safe.
+    /// Writes the file if it needs it. A failure is only logged, since the accounts themselves are safe, and the next
+    /// call tries again.
     pub(super) fn renew(
         &mut self,
         accountant: &BTreeMap<String, Account>,
@@ -62,7 +66,7 @@ impl AccountsExport {
     }
 }
 
-/// Leaves the old file or the whole new one. A link stays a link.
+/// Replaces a file so that a crash leaves the old one or the whole new one. A symbolic link stays a link.
 fn replace(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
     eyrie_host::disk::before_write(path)?;
     let path = path.canonicalize().unwrap_or_else(|_| path.into());
@@ -75,9 +79,13 @@ fn replace(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>)
         fs::rename(&temporary, &path)
     });
     // A part of a copy is of no use, and the first error is the one to report.
-    written.inspect_err(|_| _ = fs::remove_file(&temporary))
+    if written.is_err() {
+        let _ = fs::remove_file(&temporary);
+    }
+    written
 }
 
+/// Writes the journal format that [`eyrie_store::journal`] describes.
 fn write(
     out: &mut dyn Write,
     accountant: &BTreeMap<String, Account>,
@@ -96,7 +104,7 @@ fn write(
             writeln!(out, " {attribute} {value}")?;
         }
     }
-    // Last, so that any line after it shows that a stock negotiator has had the file.
+    // This line comes last, so that any line after it shows that HTCondor's negotiator has had the file.
     writeln!(out, "103 Accountant. {EXPORT_VERSION} 1")
 }
 

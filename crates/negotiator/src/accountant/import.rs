@@ -1,18 +1,18 @@
-//! Taking over the accounts of a stock negotiator, from its `ACCOUNTANT_DATABASE_FILE`.
+//! Taking over the accounts of HTCondor's negotiator, from its `ACCOUNTANT_DATABASE_FILE`.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::path::Path;
 
+use eyrie_matchmaker::ROOT_GROUP;
 use eyrie_store::journal::{self, JournalEntry, UnreadableJournal};
 
-use super::edit::{AdminSetting, LeasedValue, SettingLease};
+use super::Accountant;
+use super::account::{Account, WeightedUsage, is_group_name, is_user_name};
+use super::edit::{AdminSetting, LeasedValue, MAX_ACCOUNTS, SettingLease, WORST_PRIORITY};
 use super::export::{CHOSEN_FACTOR, EXPORT_VERSION};
-use super::{
-    Account, Accountant, AccountantSettings, MAX_ACCOUNTS, ROOT_GROUP, WORST_PRIORITY, WeightedUsage, is_group_name,
-    is_user_name,
-};
+use super::settings::AccountantSettings;
 
 #[derive(Debug, thiserror::Error)]
 pub enum AccountsImportError {
@@ -30,20 +30,21 @@ pub(super) struct ImportedAccounts {
     pub(super) accountant: Accountant,
     /// The time up to which the file says that usage is charged.
     pub(super) clock: Option<i64>,
-    /// Eyrie wrote it, though a stock negotiator may have carried on with it.
+    /// Whether Eyrie wrote the file, though HTCondor's negotiator may have carried on with it.
     pub(super) is_export: bool,
-    /// It is just as Eyrie wrote it.
+    /// Whether it is still just as Eyrie wrote it.
     is_untouched: bool,
 }
 
 impl ImportedAccounts {
-    /// A failover, or a time under HTCondor, leaves the file with a later clock. Stock's edits do not move its clock.
+    /// Whether the file should replace a database that is charged up to `clock`. A failover, or a time under HTCondor,
+    /// leaves the file with a later clock. An edit under HTCondor leaves it with the same clock.
     pub(super) fn is_newer_than(&self, clock: i64) -> bool {
         self.clock.is_some_and(|own| own > clock || (own == clock && !self.is_untouched))
     }
 }
 
-/// `None` if there is no such file.
+/// Reads the file at `path`. `None` if there is none.
 pub(super) fn read(
     path: &Path,
     settings: &AccountantSettings,
@@ -54,7 +55,7 @@ pub(super) fn read(
         Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => return Ok(None),
         Err(error) => Err(error),
     };
-    // The slots, which may be millions, are in the collector anyway.
+    // The `Resource` records are the slots, which may be millions and are in the collector anyway.
     let contents =
         journal::read(BufReader::new(file.map_err(UnreadableJournal::Io)?), |key| !key.starts_with("Resource."))?;
     match contents.unfinished {
@@ -76,7 +77,9 @@ pub(super) fn read(
             }
             Some(("Customer", name)) if is_user_name(name) || name == ROOT_GROUP => {
                 let account = account(name, entry, settings)?;
-                by_name.extend((account != Account::NEW).then(|| (name.to_owned(), account)));
+                if account != Account::NEW {
+                    by_name.insert(name.to_owned(), account);
+                }
             }
             Some(("Customer", name)) => {
                 tracing::warn!("{}, line {}: no account can be named {name:.80?}", path.display(), entry.line);
@@ -101,7 +104,7 @@ fn account(name: &str, entry: &JournalEntry, settings: &AccountantSettings) -> R
     let mut account = Account {
         priority: or_zero("Priority")?.max(Account::NEW.priority),
         held: WeightedUsage { slots: or_zero("ResourcesUsed")? as i64, weight: or_zero("WeightedResourcesUsed")? },
-        // Stock notes apart what the claims that began or ended since its last update add or take away.
+        // HTCondor keeps the usage of the claims that began or ended since its last update in attributes of their own.
         slot_seconds: (slot_seconds + or_zero("UnchargedTime")?).max(0.0),
         weight_seconds: (weight_seconds + or_zero("WeightedUnchargedTime")?).max(0.0),
         first_use: or_zero("BeginUsageTime")? as i64,
@@ -109,8 +112,10 @@ fn account(name: &str, entry: &JournalEntry, settings: &AccountantSettings) -> R
         ..Account::NEW
     };
     // No tool sets anything on a group, so its factor is only a copy of the config's.
-    for setting in AdminSetting::ALL.into_iter().filter(|_| !is_group_name(name)) {
-        account.admin_settings[setting as usize] = read_setting(setting, entry, settings.factor(name))?;
+    if !is_group_name(name) {
+        for setting in AdminSetting::ALL {
+            account.admin_settings[setting as usize] = read_setting(setting, entry, settings.factor(name))?;
+        }
     }
     Ok(account)
 }
@@ -121,7 +126,7 @@ fn read_setting(
     configured_factor: f64,
 ) -> Result<LeasedValue, AccountsImportError> {
     let field = |suffix: &str| number(entry, &format!("{}{suffix}", setting.attribute()));
-    // Stock writes the configured factor, to six places, into every account; one under 1 stands for none.
+    // HTCondor writes the configured factor, to six places, into every account; one under 1 stands for none.
     let chosen = number(entry, CHOSEN_FACTOR)?;
     let is_choice = |&number: &f64| {
         let differs = number >= 1.0 && (number - configured_factor.max(1.0)).abs() > 1e-6;

@@ -6,13 +6,16 @@ use std::collections::VecDeque;
 use eyrie_classad::{Ad, MAX_ATTRIBUTES, Value};
 use eyrie_matchmaker::GroupQuota;
 
-use super::{Account, Accountant, AccountantSettings, AdminSetting, WeightedUsage, is_group_name};
+use super::Accountant;
+use super::account::{Account, WeightedUsage, is_group_name};
+use super::edit::AdminSetting;
+use super::settings::AccountantSettings;
 
-/// In the numbered listing, which takes about 500 bytes of one message for each.
-const MOST_NUMBERED: usize = 30_000;
+/// The most accounts in a numbered listing. Each takes about 500 bytes of its one message.
+const MAX_NUMBERED: usize = 30_000;
 const NUMBERED_PER_PIECE: usize = 1000;
 
-/// Stock describes a group a little differently in each listing, and `condor_userprio` shows the differences.
+/// HTCondor describes a group a little differently in each listing, and `condor_userprio` shows the differences.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum ListingForm {
     /// Sent to the collector.
@@ -28,7 +31,7 @@ pub(crate) enum ListingForm {
 type AccountFields = Vec<(&'static str, Value<'static>)>;
 
 impl Accountant {
-    /// The configured groups level by level, and then every other account.
+    /// The names of the configured groups, level by level, and then of every other account.
     pub(crate) fn names<'a>(&'a self, settings: &'a AccountantSettings) -> impl Iterator<Item = &'a str> {
         let groups = &settings.groups;
         let is_listed = |name: &str| groups.named(name).is_some_and(|group| groups.all()[group].name == name);
@@ -39,6 +42,7 @@ impl Accountant {
         levels.map(|group| groups.all()[group].name.as_str()).chain(others)
     }
 
+    /// One account's accounting ad. `None` if there is neither such an account nor such a group.
     pub(crate) fn ad(
         &self,
         name: &str,
@@ -69,10 +73,10 @@ impl Accountant {
         let groups = settings.groups.all().len();
         let mut names: Vec<_> = self.names(settings).take(groups).collect();
         names.extend(self.by_name.keys().map(String::as_str).filter(|name| !is_group_name(name)));
-        if names.len() > MOST_NUMBERED {
-            tracing::warn!("listing only the {MOST_NUMBERED} accounts that were used last");
+        if names.len() > MAX_NUMBERED {
+            tracing::warn!("listing only the {MAX_NUMBERED} accounts that were used last");
             names[groups..].sort_by_cached_key(|name| Reverse(self.by_name[*name].last_use));
-            names.truncate(MOST_NUMBERED);
+            names.truncate(MAX_NUMBERED);
         }
         let piece = |(index, names): (usize, &[&str])| {
             let mut ad = Ad::builder();
@@ -122,7 +126,10 @@ impl Accountant {
             fields.extend(
                 limits.map(|setting| (setting.attribute(), shown(setting, account.setting(setting), name, settings))),
             );
-            fields.extend([("SubmitterShare", account.share.0.into()), ("SubmitterLimit", account.share.1.into())]);
+            fields.extend([
+                ("SubmitterShare", account.share.fraction.into()),
+                ("SubmitterLimit", account.share.weight.into()),
+            ]);
         }
         if let Some(group) = group.map(|group| &settings.groups.all()[group]) {
             let state = self.quotas.get(&group.name).copied().unwrap_or_default();
@@ -157,7 +164,8 @@ impl Accountant {
                 total.held.replace_part(WeightedUsage::default(), part.held);
                 total.slot_seconds += part.slot_seconds;
                 total.weight_seconds += part.weight_seconds;
-                total.first_use = [total.first_use, part.first_use].into_iter().filter(|&t| t > 0).min().unwrap_or(0);
+                total.first_use =
+                    [total.first_use, part.first_use].into_iter().filter(|&time| time > 0).min().unwrap_or(0);
                 total.last_use = total.last_use.max(part.last_use);
             }
         }
@@ -176,6 +184,7 @@ fn belongs_to<'a>(name: &str, form: ListingForm, settings: &'a AccountantSetting
     &groups.all()[group].name
 }
 
+/// A setting as an ad shows it, where a number stands for one that is unset.
 fn shown(setting: AdminSetting, value: Option<f64>, name: &str, settings: &AccountantSettings) -> Value<'static> {
     match setting {
         AdminSetting::Factor => value.unwrap_or_else(|| settings.factor(name)).into(),

@@ -1,4 +1,4 @@
-//! The knobs of accounting.
+//! The accountant's knobs.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,15 +8,16 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_matchmaker::GroupTree;
 use eyrie_security::UserMap;
 
-use super::WORST_PRIORITY;
+use super::edit::WORST_PRIORITY;
 
 pub(crate) struct AccountantSettings {
+    /// The accountant's database.
     pub(crate) file: PathBuf,
-    /// The stock negotiator's, which is read when there is no `file` yet.
+    /// `ACCOUNTANT_DATABASE_FILE`, which is HTCondor's own. It is imported when there is no database yet.
     pub(super) htcondor_file: Option<PathBuf>,
     /// Whether `htcondor_file` is this negotiator's alone. It is then kept up to date, and read whenever it is the newer.
     pub(super) owns_htcondor_file: bool,
-    /// `condor_replication` carries `htcondor_file` to other managers.
+    /// Whether `condor_replication` carries `htcondor_file` to other central managers.
     pub(super) is_replicated: bool,
     pub(crate) half_life: Duration,
     pub(crate) advertise: bool,
@@ -26,7 +27,7 @@ pub(crate) struct AccountantSettings {
     remote_factor: f64,
     /// Users of any other domain are remote.
     local_domain: Option<String>,
-    /// From who asks, to the beginnings of the names whose factors they may set.
+    /// `PRIORITY_FACTOR_AUTHORIZATION`, which maps a user to the prefixes of the names whose factors they may set.
     factor_setters: UserMap,
 }
 
@@ -56,7 +57,7 @@ impl AccountantSettings {
         self.groups.all().iter().map(|group| group.name.as_str())
     }
 
-    /// Whether `asker` may, without being an administrator.
+    /// Whether `asker` may set the priority factor of `user` without being an administrator.
     pub(crate) fn may_set_factor(&self, asker: &str, user: &str) -> bool {
         let prefixes = self.factor_setters.get(asker).unwrap_or_default();
         prefixes.split(',').map(str::trim).any(|prefix| !prefix.is_empty() && user.starts_with(prefix))

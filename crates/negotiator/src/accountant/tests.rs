@@ -1,5 +1,9 @@
+//! Priorities, usage and edits, and the helpers for the tests of the database and the listings.
+
 mod files;
 mod listings;
+
+use eyrie_matchmaker::ROOT_GROUP;
 
 use super::*;
 
@@ -149,7 +153,9 @@ fn an_account_with_nothing_to_remember_goes() {
     let mut after = |day: i64, reset: bool| {
         accountant.advance(day * DAY, HALF_LIFE);
         accountant.rebuild([], &factors());
-        reset.then(|| accountant.reset_all_usage(day * DAY));
+        if reset {
+            accountant.reset_all_usage(day * DAY);
+        }
         accountant.names(&factors()).skip(1).collect::<Vec<_>>().join(" ")
     };
     assert_eq!(after(2, false), "ann@home bo@home");

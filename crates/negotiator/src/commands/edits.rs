@@ -3,18 +3,37 @@
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder};
-use eyrie_daemon::{AccessLevel, AfterCommand, CommandRequest};
+use eyrie_daemon::{AccessLevel, AfterCommand, CommandError, CommandRequest};
 use eyrie_security::Peer;
 use eyrie_wire::{Command, Message, WireError};
 
-use super::Outcome;
 use crate::Negotiator;
-use crate::accountant::{AccountEdit, AdminSetting};
+use crate::accountant::{AccountEdit, AccountRefusal, AccountsError, AdminSetting};
 
-/// A user and a factor in; an ad with `ErrorCode` out, once the change is durable.
+/// Why an edit was not made, or not saved. The tool prints it.
+#[derive(Debug, thiserror::Error)]
+enum AccountEditError {
+    #[error("{0} is not an administrator, and PRIORITY_FACTOR_AUTHORIZATION gives them no such user")]
+    NotAuthorized(String),
+    #[error("there are so many accounts that only an administrator may open another")]
+    TooManyAccounts,
+    #[error("the request needs a {0}")]
+    MissingAttribute(&'static str),
+    #[error("the request needs an Action of \"set\" or \"cancel\"")]
+    UnknownAction,
+    #[error(transparent)]
+    Refused(#[from] AccountRefusal),
+    #[error("it is in force, but not yet saved: {0}")]
+    NotSaved(#[from] AccountsError),
+}
+
+/// `SET_PRIORITYFACTOR`: a user and a factor in; an ad with `ErrorCode` out, once the change is durable.
 ///
 /// WRITE is enough to ask, since a map may let others than administrators set some users' factors.
-pub(super) async fn set_factor(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
+pub(super) async fn set_factor(
+    negotiator: Arc<Negotiator>,
+    mut request: CommandRequest,
+) -> Result<AfterCommand, CommandError> {
     let mut message = request.receive().await?;
     let user = message.string()?;
     let factor = as_typed(message.real()?);
@@ -22,24 +41,27 @@ pub(super) async fn set_factor(negotiator: Arc<Negotiator>, mut request: Command
     let outcome = match negotiator.daemon.security().authorize(&peer, &[AccessLevel::Administrator]).await {
         Err(denied) if !negotiator.settings().accounting.may_set_factor(peer.user(), &user) => {
             tracing::warn!(peer = %peer.socket(), "refusing to set a priority factor: {denied}");
-            let asker = peer.user();
-            Err(format!("{asker} is not an administrator, and PRIORITY_FACTOR_AUTHORIZATION gives them no such user"))
+            Err(AccountEditError::NotAuthorized(peer.user().into()))
         }
-        Err(_) if !negotiator.accountant.lock().has_room_to_spare_for(&user) => {
-            Err("there are so many accounts that only an administrator may open another".into())
+        Err(_) if !negotiator.shared.accountant.lock().has_room_to_spare_for(&user) => {
+            Err(AccountEditError::TooManyAccounts)
         }
         _ => apply(&negotiator, &peer, &user, AccountEdit::Set(AdminSetting::Factor, factor)).await,
     };
     let mut reply = Ad::builder();
     match outcome {
         Ok(()) => reply.set("ErrorCode", 0),
-        Err(why) => reply.set("ErrorCode", 1).set("ErrorString", why),
+        Err(why) => reply.set("ErrorCode", 1).set("ErrorString", why.to_string()),
     };
     answer(request, &reply).await
 }
 
-/// An ad in that starts or cancels a lease; an ad with `Success` out, once the change is durable.
-pub(super) async fn lease(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
+/// `MANAGE_CEILING`, `MANAGE_FLOOR` and `MANAGE_PRIORITY_FACTOR`: an ad that starts or cancels a lease in; an ad with
+/// `Success` out, once the change is durable.
+pub(super) async fn lease(
+    negotiator: Arc<Negotiator>,
+    mut request: CommandRequest,
+) -> Result<AfterCommand, CommandError> {
     let setting = match request.command() {
         Command::MANAGE_CEILING => AdminSetting::Ceiling,
         Command::MANAGE_FLOOR => AdminSetting::Floor,
@@ -52,33 +74,38 @@ pub(super) async fn lease(negotiator: Arc<Negotiator>, mut request: CommandReque
         Err(why) => Err(why),
     };
     let mut reply = Ad::builder();
-    reply.set("Success", outcome.is_ok()).set("ErrorString", outcome.err().unwrap_or_default());
+    reply
+        .set("Success", outcome.is_ok())
+        .set("ErrorString", outcome.err().map(|why| why.to_string()).unwrap_or_default());
     answer(request, &reply).await
 }
 
-fn decode_lease(setting: AdminSetting, lease_request: &Ad) -> Result<(String, AccountEdit), String> {
-    let lacks = |what: &str| format!("the request needs {what}");
-    let user = lease_request.string("Submitter").ok_or_else(|| lacks("a Submitter"))?;
+fn decode_lease(setting: AdminSetting, lease_request: &Ad) -> Result<(String, AccountEdit), AccountEditError> {
+    let user = lease_request.string("Submitter").ok_or(AccountEditError::MissingAttribute("Submitter"))?;
     let edit = match lease_request.string("Action").unwrap_or_default().to_ascii_lowercase().as_str() {
         "set" => AccountEdit::Lease {
             setting,
             value: lease_request
                 .real(setting.attribute())
-                .ok_or_else(|| lacks(&format!("a {}", setting.attribute())))?,
-            seconds: lease_request.int("Duration").ok_or_else(|| lacks("a Duration"))?,
+                .ok_or(AccountEditError::MissingAttribute(setting.attribute()))?,
+            seconds: lease_request.int("Duration").ok_or(AccountEditError::MissingAttribute("Duration"))?,
         },
         "cancel" => AccountEdit::CancelLease(setting),
-        _ => return Err(lacks("an Action of \"set\" or \"cancel\"")),
+        _ => return Err(AccountEditError::UnknownAction),
     };
     Ok((user.into(), edit))
 }
 
-/// A user and perhaps a value in; nothing out, so a refusal shows only in the log.
-pub(super) async fn edit_without_reply(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
+/// `SET_PRIORITY`, `RESET_USAGE` and the other edits that have no reply: a user and perhaps a value in; nothing out.
+pub(super) async fn edit_without_reply(
+    negotiator: Arc<Negotiator>,
+    mut request: CommandRequest,
+) -> Result<AfterCommand, CommandError> {
     let mut message = request.receive().await?;
     let user = message.string()?;
     let peer = request.peer().clone();
     let edit = decode(request.command(), &mut message)?;
+    // The protocol cannot report a refusal, and `apply` has logged it.
     _ = apply(&negotiator, &peer, &user, edit).await;
     Ok(AfterCommand::Close)
 }
@@ -104,9 +131,12 @@ fn as_typed(received: f64) -> f64 {
     close.next().unwrap_or(received)
 }
 
-/// Nothing in, nothing out.
-pub(super) async fn reset_all_usage(negotiator: Arc<Negotiator>, request: CommandRequest) -> Outcome {
-    negotiator.accountant.lock().reset_all_usage(eyrie_host::now());
+/// `RESET_ALL_USAGE`: nothing in, nothing out.
+pub(super) async fn reset_all_usage(
+    negotiator: Arc<Negotiator>,
+    request: CommandRequest,
+) -> Result<AfterCommand, CommandError> {
+    negotiator.shared.accountant.lock().reset_all_usage(eyrie_host::now());
     tracing::info!(peer = %request.peer().socket(), "{} reset everybody's usage", request.peer().user());
     if let Err(error) = negotiator.save().await {
         tracing::warn!("{error}");
@@ -114,11 +144,17 @@ pub(super) async fn reset_all_usage(negotiator: Arc<Negotiator>, request: Comman
     Ok(AfterCommand::Close)
 }
 
-async fn apply(negotiator: &Arc<Negotiator>, peer: &Peer, user: &str, edit: AccountEdit) -> Result<(), String> {
-    let edited = negotiator.accountant.lock().edit(user, edit, eyrie_host::now());
+/// Makes an edit, saves it, logs it and advertises the account.
+async fn apply(
+    negotiator: &Arc<Negotiator>,
+    peer: &Peer,
+    user: &str,
+    edit: AccountEdit,
+) -> Result<(), AccountEditError> {
+    let edited = negotiator.shared.accountant.lock().edit(user, edit, eyrie_host::now());
     let outcome = match edited {
-        Ok(()) => negotiator.save().await.map_err(|error| format!("it is in force, but not yet saved: {error}")),
-        Err(refused) => Err(refused.to_string()),
+        Ok(()) => negotiator.save().await.map_err(AccountEditError::from),
+        Err(refused) => Err(refused.into()),
     };
     match &outcome {
         Ok(()) => {
@@ -130,7 +166,7 @@ async fn apply(negotiator: &Arc<Negotiator>, peer: &Peer, user: &str, edit: Acco
     outcome
 }
 
-async fn answer(mut request: CommandRequest, reply: &AdBuilder) -> Outcome {
+async fn answer(mut request: CommandRequest, reply: &AdBuilder) -> Result<AfterCommand, CommandError> {
     let stream = request.stream()?;
     stream.send(stream.message().ad(&reply.build())).await?;
     Ok(AfterCommand::Close)
@@ -146,8 +182,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_number_reads_back_as_it_was_typed() {
-        let ends = <[_; 2]>::from(tokio::io::duplex(1024));
-        let [mut tool, mut negotiator] = ends.map(|end| Stream::new(end, Duration::from_secs(60)));
+        let (near, far) = tokio::io::duplex(1024);
+        let mut tool = Stream::new(near, Duration::from_secs(60));
+        let mut negotiator = Stream::new(far, Duration::from_secs(60));
         for typed in [0.0, 1.0, 2.0, 7.5, 0.1, 1024.0, 4242.0, 1e10, 123_456.78, 87_654_321.0] {
             tool.send(tool.message().real(typed)).await.unwrap();
             assert_eq!(as_typed(negotiator.receive().await.unwrap().real().unwrap()), typed);

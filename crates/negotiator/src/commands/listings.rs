@@ -5,30 +5,27 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, EvalContext, MAX_ATTRIBUTES, Name, Secrets};
 use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity};
-use eyrie_host::{HostLocal, Instant};
-use eyrie_store::Projection;
+use eyrie_host::Instant;
+use eyrie_matchmaker::SlotStanding;
+use eyrie_store::{AdRecord, Projection};
 use eyrie_wire::{Command, WireError};
-use tokio::sync::Semaphore;
 
-use super::Outcome;
 use crate::Negotiator;
 use crate::accountant::{Accountant, ListingForm};
 
 /// How long one query's constraint may be evaluated.
 const QUERY_TIME: Duration = Duration::from_secs(10);
-/// How long a listing may keep its turn.
-const TURN: Duration = Duration::from_secs(60);
+/// How long a listing may keep its permit.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A listing holds a copy of the accounts until its reader has taken it.
-static TURNS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(8));
-/// A list of slots may need a download of the whole pool.
-static POOL_TURN: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(1));
-
-/// One query ad in; the accounting ads, or the negotiator's own, out as from a collector.
-pub(super) async fn query(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
+/// `QUERY_ACCOUNTING_ADS` and `QUERY_NEGOTIATOR_ADS`: one query ad in; the matching ads out, as from a collector.
+pub(super) async fn query(
+    negotiator: Arc<Negotiator>,
+    mut request: CommandRequest,
+) -> Result<AfterCommand, CommandError> {
     let command = request.command();
     let mut message = request.receive().await?;
-    in_turn(async {
+    with_permit(&negotiator, async {
         let work = move |negotiator: &Negotiator| select(negotiator, command, &message.ad()?);
         let ads = compute(&negotiator, work).await?;
         let stream = request.stream()?;
@@ -46,7 +43,7 @@ pub(super) async fn query(negotiator: Arc<Negotiator>, mut request: CommandReque
 fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Result<Vec<Ad>, CommandError> {
     let settings = negotiator.settings();
     let is_own = command == Command::QUERY_NEGOTIATOR_ADS;
-    let accountant = if is_own { Accountant::default() } else { negotiator.accountant.lock().clone() };
+    let accountant = if is_own { Accountant::default() } else { negotiator.shared.accountant.lock().clone() };
     let ad = |name| accountant.ad(name, ListingForm::Direct, &settings.accounting, &negotiator.name);
     let ads: Box<dyn Iterator<Item = Ad>> = match command {
         Command::QUERY_NEGOTIATOR_ADS => Box::new([negotiator.ad()].into_iter()),
@@ -64,7 +61,9 @@ fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Result<Vec<A
     let projection = Projection::parse(&query.string("Projection").unwrap_or_default());
     let project = |ad: Ad| {
         let mut part = Ad::builder();
-        projection.of(&ad).into_iter().for_each(|attribute| _ = part.copy(attribute.name().as_str(), attribute));
+        for attribute in projection.of(&ad) {
+            part.copy(attribute.name().as_str(), attribute);
+        }
         part.build()
     };
     let selected = ads.take_while(|_| start.elapsed() < QUERY_TIME).filter(holds).take(limit).map(project).collect();
@@ -74,32 +73,54 @@ fn select(negotiator: &Negotiator, command: Command, query: &Ad) -> Result<Vec<A
     Ok(selected)
 }
 
-/// Nothing in; every account out, in one ad with numbered attributes.
-pub(super) async fn numbered(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
+/// `GET_PRIORITY` and `GET_PRIORITY_ROLLUP`: nothing in; every account out, in one ad with numbered attributes.
+pub(super) async fn numbered(
+    negotiator: Arc<Negotiator>,
+    mut request: CommandRequest,
+) -> Result<AfterCommand, CommandError> {
     let form =
         if request.command() == Command::GET_PRIORITY_ROLLUP { ListingForm::RolledUp } else { ListingForm::Numbered };
     let list = move |negotiator: &Negotiator| {
-        let accountant = negotiator.accountant.lock().clone();
+        let accountant = negotiator.shared.accountant.lock().clone();
         accountant.numbered(form, &negotiator.settings().accounting)
     };
-    in_turn(async { send_as_one(&negotiator, &mut request, list).await }).await
+    with_permit(&negotiator, async { send_as_one(&negotiator, &mut request, list).await }).await
 }
 
-/// A user in; the slots that they hold out, in one ad with numbered attributes.
-pub(super) async fn slots(negotiator: Arc<Negotiator>, mut request: CommandRequest) -> Outcome {
+/// `GET_RESLIST`: a user in; the slots that they hold out, in one ad with numbered attributes.
+pub(super) async fn slots(
+    negotiator: Arc<Negotiator>,
+    mut request: CommandRequest,
+) -> Result<AfterCommand, CommandError> {
     let user = request.receive().await?.string()?;
-    in_turn(async {
-        let _turn = POOL_TURN.acquire().await;
-        let holdings = negotiator.holdings().await;
+    with_permit(&negotiator, async {
+        let _permit = negotiator.permits.slot_listings.acquire().await;
+        let holdings = slots_in_use(&negotiator).await;
         send_as_one(&negotiator, &mut request, move |_| slots_of(&user, &holdings)).await
     })
     .await
 }
 
+/// Each slot in use, with the user who is charged for it.
+async fn slots_in_use(negotiator: &Arc<Negotiator>) -> Vec<(String, Ad)> {
+    let pool = match negotiator.whole_pool().await {
+        Ok(pool) => pool,
+        Err(error) => {
+            tracing::warn!("cannot list the slots in use: {error}");
+            return Vec::new();
+        }
+    };
+    let holding = |record: &Arc<AdRecord>| match SlotStanding::of(&record.ad) {
+        SlotStanding::Used(user) => Some((user.to_string(), record.ad.clone())),
+        _ => None,
+    };
+    negotiator.off_thread(move |_| pool.slots().filter_map(holding).collect()).await
+}
+
 fn slots_of(user: &str, holdings: &[(String, Ad)]) -> Vec<Ad> {
     const PER_PIECE: usize = MAX_ATTRIBUTES / 2;
     let entry = |slot: &Ad| {
-        // The tool cuts the name at its last `@`, where stock puts the startd's address.
+        // The tool cuts the name at its last `@`, where HTCondor puts the startd's address.
         let address = slot.string("StartdIpAddr").unwrap_or_default();
         let since = slot.int("EnteredCurrentState").unwrap_or_else(eyrie_host::now);
         (format!("{}@{address}", slot.string("Name").unwrap_or_default()), since)
@@ -116,9 +137,14 @@ fn slots_of(user: &str, holdings: &[(String, Ad)]) -> Vec<Ad> {
     slots.chunks(PER_PIECE).enumerate().map(piece).collect()
 }
 
-async fn in_turn(listing: impl Future<Output = Result<(), CommandError>>) -> Outcome {
-    let _turn = TURNS.acquire().await;
-    tokio::time::timeout(TURN, listing).await.map_err(|_| WireError::TimedOut(TURN.as_secs()))??;
+async fn with_permit(
+    negotiator: &Negotiator,
+    listing: impl Future<Output = Result<(), CommandError>>,
+) -> Result<AfterCommand, CommandError> {
+    let _permit = negotiator.permits.listings.acquire().await;
+    tokio::time::timeout(LISTING_TIMEOUT, listing)
+        .await
+        .map_err(|_| WireError::TimedOut(LISTING_TIMEOUT.as_secs()))??;
     Ok(AfterCommand::Close)
 }
 
@@ -129,6 +155,7 @@ async fn compute<T: Send + 'static>(
     negotiator.off_thread(|negotiator| CpuActivity::Queries.count(|| work(negotiator))).await
 }
 
+/// Sends the attributes of several ads as one ad, which may be larger than an [`Ad`] can be.
 async fn send_as_one(
     negotiator: &Arc<Negotiator>,
     request: &mut CommandRequest,

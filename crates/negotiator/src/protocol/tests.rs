@@ -1,3 +1,5 @@
+//! The negotiator's messages, against a schedd that is played by hand.
+
 use std::time::Duration;
 
 use super::*;
@@ -16,7 +18,9 @@ async fn fetched(jobs: &[&str], limit: RequestListLimit) -> (Vec<usize>, Vec<Com
     for job in jobs {
         let mut message = schedd.message();
         message.command(Command::JOB_INFO).int(job.split(';').count() as i64);
-        job.split(';').for_each(|line| _ = message.string(line.trim()));
+        for line in job.split(';') {
+            message.string(line.trim());
+        }
         schedd.send(message.string("").string("")).await.unwrap();
     }
     schedd.send(schedd.message().command(Command::NO_MORE_JOBS)).await.unwrap();
@@ -30,7 +34,7 @@ async fn fetched(jobs: &[&str], limit: RequestListLimit) -> (Vec<usize>, Vec<Com
 }
 
 #[tokio::test]
-async fn a_round_is_ended_unless_its_list_was_empty() {
+async fn an_exchange_is_ended_unless_its_list_was_empty() {
     let ask = Command::SEND_RESOURCE_REQUEST_LIST;
     let end = Command::END_NEGOTIATE;
     assert_eq!(fetched(&[], PLENTY).await, (vec![], vec![ask]));
@@ -45,7 +49,7 @@ async fn a_malformed_request_costs_only_itself() {
 }
 
 #[tokio::test]
-async fn no_more_than_the_ration_is_kept() {
+async fn no_more_requests_are_kept_than_the_limit_allows() {
     let jobs = ["ClusterId = 1; ProcId = 0"; 5];
     assert_eq!(fetched(&jobs, RequestListLimit { requests: 3, ..PLENTY }).await.0.len(), 3);
     assert_eq!(fetched(&jobs, RequestListLimit { bytes: 80, ..PLENTY }).await.0.len(), 2);

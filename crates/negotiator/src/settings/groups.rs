@@ -5,13 +5,13 @@ use eyrie_matchmaker::{AccountingGroup, GroupQuota, GroupTree};
 
 use crate::accountant::WORST_PRIORITY;
 
-const MOST_GROUPS: usize = 10_000;
+const MAX_GROUPS: usize = 10_000;
 const DEEPEST: usize = 32;
 
 pub(super) fn read(config: &Config) -> Result<GroupTree, BadKnob> {
     let mut names = config.list("GROUP_NAMES")?;
-    if names.len() > MOST_GROUPS || names.iter().any(|name| name.split('.').count() > DEEPEST) {
-        return Err(config.bad("GROUP_NAMES", format!("expected at most {MOST_GROUPS} groups, {DEEPEST} deep")));
+    if names.len() > MAX_GROUPS || names.iter().any(|name| name.split('.').count() > DEEPEST) {
+        return Err(config.bad("GROUP_NAMES", format!("expected at most {MAX_GROUPS} groups, {DEEPEST} deep")));
     }
     names.sort_by_cached_key(|name| name.to_ascii_lowercase());
     let surplus = config.boolean("GROUP_ACCEPT_SURPLUS")?;

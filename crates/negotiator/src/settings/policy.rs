@@ -1,12 +1,13 @@
 //! The knobs that decide who gets which slot.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use eyrie_classad::{Expr, Name};
 use eyrie_config::{BadKnob, Config};
 use eyrie_matchmaker::{GroupTree, MatchPolicy, PreemptionPolicy, QuotaRules};
 
-use super::{limits, period};
+use super::limits;
 
 const MATCH_EXPR: &str = "NegotiatorMatchExpr";
 
@@ -62,4 +63,10 @@ fn match_exprs(config: &Config) -> Result<Vec<(Name, Expr)>, BadKnob> {
         }
     }
     Ok(exprs)
+}
+
+/// A time that must not be zero.
+pub(super) fn period(config: &Config, name: &str) -> Result<Duration, BadKnob> {
+    let period = config.seconds(name)?;
+    if period.is_zero() { Err(config.bad(name, "expected at least 1 second")) } else { Ok(period) }
 }

@@ -1,47 +1,56 @@
-//! The sums over a pool's slots. Whatever is added can be taken away again.
+//! The sums over a pool's slots: its size, and what each user, group and concurrency limit holds. Whatever is added can
+//! be taken away again.
 
 use std::collections::BTreeMap;
 
 use eyrie_host::hash::{HashMap, HashSet};
 use eyrie_matchmaker::{GroupTree, PoolPartition, parse_limits};
 
-use super::SlotSummary;
+use super::summary::SlotSummary;
 use crate::accountant::WeightedUsage;
 
-/// Sums that have gone up and down by fractions end within this of zero.
+/// A sum that has gone up and down by fractions ends within this of zero.
 const ROUNDING_ERROR: f64 = 1e-7;
 
 #[derive(Default)]
 pub(crate) struct SlotUsage {
     pub(crate) slots: usize,
     pub(crate) pool: PoolPartition,
-    /// With the number of slots and charges in each.
+    /// Each partition by name, with a count of the slots and charges in it.
     partitions: HashMap<String, (isize, PoolPartition)>,
     /// How many slots have each weight. The bits of a weight sort as it does.
     weights: BTreeMap<u64, isize>,
     users: HashMap<String, UserUsage>,
+    /// How much of each concurrency limit is in use.
     pub(crate) limits: HashMap<String, f64>,
     /// The users whose holdings have changed since this was last emptied.
     pub(crate) changed: HashSet<String>,
-    /// Some quota, ceiling or limit may have gained room since this was last cleared.
+    /// Whether some quota, ceiling or limit may have gained room since this was last cleared.
     pub(crate) has_gained_room: bool,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct UserUsage {
     pub(crate) usage: WeightedUsage,
-    /// Slots that still run another job. They count against a share, so that no round preempts for it twice, but
-    /// they do not worsen a priority.
+    /// The slots on which the user's preempting claim waits. They count against the user's share, so that no round
+    /// preempts twice for it, but they do not worsen the user's priority.
     preempting: WeightedUsage,
 }
 
-/// What one claim costs.
+/// What a match costs its user, until the collector shows the claim.
 pub(crate) struct MatchCharge {
     pub(crate) user: String,
     pub(crate) weight: f64,
     pub(crate) partition: Option<String>,
     pub(crate) limits: String,
-    pub(crate) is_promise: bool,
+    pub(crate) stage: ClaimStage,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum ClaimStage {
+    Running,
+    /// It waits for another user's job to leave the slot.
+    Preempting,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,6 +82,7 @@ impl SlotUsage {
         self.weights.keys().next().map_or(0.0, |&bits| f64::from_bits(bits))
     }
 
+    /// Adds a slot to the sums, or takes it out of them.
     pub(super) fn count(&mut self, slot: &SlotSummary, sign: UsageChange, groups: &GroupTree) {
         self.slots = self.slots.saturating_add_signed(sign as isize);
         let alike = self.weights.entry(slot.weight.abs().to_bits()).or_default();
@@ -81,27 +91,28 @@ impl SlotUsage {
             self.weights.remove(&slot.weight.abs().to_bits());
         }
         self.edit_partitions(slot.partition.as_deref(), sign, |partition| {
-            shift(&mut partition.weight, slot.size.0, sign);
-            shift(&mut partition.capacity, slot.size.1, sign);
+            shift(&mut partition.weight, slot.pie_weight, sign);
+            shift(&mut partition.capacity, slot.capacity, sign);
         });
-        for (user, is_promise) in [(&slot.user, false), (&slot.preempting_user, true)] {
+        for (user, claim) in [(&slot.user, ClaimStage::Running), (&slot.preempting_user, ClaimStage::Preempting)] {
             if let Some(user) = user {
-                self.change_user(user, slot.weight, is_promise, sign);
+                self.change_user(user, slot.weight, claim, sign);
                 self.change_group(groups.of(user), slot.partition.as_deref(), slot.weight, sign);
             }
         }
         self.use_limits(&slot.limits, sign);
+        // Room is gained when a free slot comes, or a used one goes.
         self.has_gained_room |= (sign == UsageChange::Add) == slot.user.is_none();
     }
 
     pub(crate) fn charge(&mut self, charge: &MatchCharge, sign: UsageChange, groups: &GroupTree) {
-        self.change_user(&charge.user, charge.weight, charge.is_promise, sign);
+        self.change_user(&charge.user, charge.weight, charge.stage, sign);
         self.change_group(groups.of(&charge.user), charge.partition.as_deref(), charge.weight, sign);
         self.use_limits(&charge.limits, sign);
         self.has_gained_room |= sign == UsageChange::Remove;
     }
 
-    fn change_user(&mut self, user: &str, weight: f64, is_promise: bool, sign: UsageChange) {
+    fn change_user(&mut self, user: &str, weight: f64, stage: ClaimStage, sign: UsageChange) {
         if !self.changed.contains(user) {
             self.changed.insert(user.to_owned());
         }
@@ -109,7 +120,10 @@ impl SlotUsage {
             Some(held) => held,
             None => self.users.entry(user.to_owned()).or_default(),
         };
-        let usage = if is_promise { &mut held.preempting } else { &mut held.usage };
+        let usage = match stage {
+            ClaimStage::Running => &mut held.usage,
+            ClaimStage::Preempting => &mut held.preempting,
+        };
         usage.slots = (usage.slots + sign as i64).max(0);
         shift(&mut usage.weight, weight, sign);
         if held.usage.slots + held.preempting.slots == 0 {
@@ -124,6 +138,7 @@ impl SlotUsage {
         });
     }
 
+    /// Applies `edit` to the whole pool, and to the partition of this name.
     fn edit_partitions(&mut self, name: Option<&str>, sign: UsageChange, edit: impl Fn(&mut PoolPartition)) {
         edit(&mut self.pool);
         if let Some(name) = name {

@@ -11,26 +11,30 @@ const MAX_PARTITION_NAME_LENGTH: usize = 256;
 #[derive(PartialEq)]
 pub(crate) struct SlotSummary {
     pub(crate) weight: f64,
-    /// What it adds to the pie, and to the capacity that quotas divide.
-    pub(super) size: (f64, f64),
+    /// What it adds to the pie.
+    pub(super) pie_weight: f64,
+    /// What it adds to the capacity that quotas divide.
+    pub(super) capacity: f64,
     /// Its value of `EYRIE_PARTITION_BY`.
     pub(crate) partition: Option<String>,
+    /// The user who is charged for it.
     pub(super) user: Option<String>,
-    /// Who has it next, once its job has retired.
+    /// The user whose preempting claim waits for the running job to retire.
     pub(super) preempting_user: Option<String>,
-    /// The concurrency limits of both, in lower case.
+    /// The concurrency limits of both users' jobs, in lower case.
     pub(super) limits: String,
     pub(crate) role: SlotRole,
 }
 
+/// What the negotiator may do with a slot.
 #[derive(PartialEq)]
 pub(crate) enum SlotRole {
     Free,
-    /// With the user whose claim a job must beat.
+    /// Claimed by this user, but a job could preempt it.
     Preemptable(String),
-    /// A dynamic slot that may make room in its parent, with its user.
+    /// A dynamic slot of this user, which may be preempted to make room in its parent.
     Evictable(String),
-    /// It can only be marked as wanted.
+    /// Its machine is asleep, so it can only be marked as wanted.
     Offline,
     /// Its startd knows of a match, and waits for the claim.
     Matched,
@@ -38,7 +42,8 @@ pub(crate) enum SlotRole {
 }
 
 impl SlotSummary {
-    /// `None` for a slot that is no part of this negotiator's pool. The same ad at the same `now` reads the same.
+    /// `None` for a slot that is no part of this negotiator's pool. The same ad at the same `now` gives the same
+    /// summary.
     pub(super) fn of(record: &AdRecord, settings: &NegotiatorSettings, now: i64) -> Option<Self> {
         let ad = &record.ad;
         let policy = &settings.policy;
@@ -51,14 +56,16 @@ impl SlotSummary {
         let weight = policy.weight(ad, now);
         let is_carved = policy.ignore_weights && ad.boolean("PartitionableSlot") == Some(true);
         let capacity = if is_carved { ad.int("Cpus").unwrap_or(1).clamp(0, 1 << 31) as f64 } else { weight };
-        let size = if holds(&settings.pool_size_constraint) { (weight, capacity) } else { (0.0, 0.0) };
+        let (pie_weight, capacity) =
+            if holds(&settings.pool_size_constraint) { (weight, capacity) } else { (0.0, 0.0) };
         let partition = policy.partition_by.as_ref().map(|by| match by.eval(&context) {
             Value::Str(text) => text.chars().take(MAX_PARTITION_NAME_LENGTH).collect(),
             other => other.to_string().chars().take(MAX_PARTITION_NAME_LENGTH).collect(),
         });
         let mut summary = Self {
             weight,
-            size,
+            pie_weight,
+            capacity,
             partition,
             user: None,
             preempting_user: None,
@@ -80,6 +87,7 @@ impl SlotSummary {
         Some(summary)
     }
 
+    /// Fills in the users, limits and role of a claimed slot.
     fn note_claims(&mut self, ad: &Ad, user: &str, settings: &NegotiatorSettings) {
         let is_excused = settings.discount_suspended && ad.string("Activity").as_deref() == Some("Suspended");
         self.user = (!is_excused).then(|| user.to_owned());
@@ -105,5 +113,11 @@ pub(crate) fn is_leaving(slot: &Ad, margin: i64, now: i64) -> bool {
     margin > 0 && {
         let later = EvalContext::new(slot.int("MyCurrentTime").unwrap_or(now).saturating_add(margin)).my(slot);
         ["DaemonShutdown", "DaemonShutdownFast"].into_iter().any(|name| later.attribute(&name.into()).is_true())
+    }
+}
+
+impl SlotRole {
+    pub(super) fn is_matched_with_jobs(&self) -> bool {
+        matches!(self, Self::Free | Self::Preemptable(_) | Self::Offline)
     }
 }

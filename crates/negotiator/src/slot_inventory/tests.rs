@@ -1,3 +1,5 @@
+//! Reading slots, following their changes, and charging for matches that are pending.
+
 use std::time::Duration;
 
 use eyrie_host::Instant;
@@ -62,10 +64,10 @@ fn the_administrator_can_remove_significant_attributes() {
 }
 
 #[test]
-fn following_changes_gives_what_a_new_census_gives() {
+fn following_changes_gives_what_reading_every_slot_gives() {
     let knobs = "GROUP_NAMES = a, b\nEYRIE_PARTITION_BY = Site\nNEGOTIATOR_SLOT_CONSTRAINT = Cpus != 3";
     let settings = Arc::new(settings(knobs).unwrap());
-    let summary = |SlotInventory { slot_usage, offers, .. }: &SlotInventory| {
+    let figures = |SlotInventory { slot_usage, offers, .. }: &SlotInventory| {
         let held =
             ["a.ann@x", "b.ben@x"].map(|user| (slot_usage.held(user).usage, slot_usage.held(user).against_share()));
         let partitions = [slot_usage.pool.clone(), slot_usage.partition("0"), slot_usage.partition("1")];
@@ -96,7 +98,7 @@ fn following_changes_gives_what_a_new_census_gives() {
             }
             followed.follow(store.snapshot(&AdKind::Slot));
             let taken = SlotInventory::take(store.snapshot(&AdKind::Slot), settings.clone(), 0);
-            assert_eq!(summary(&followed), summary(&taken), "seed {seed}");
+            assert_eq!(figures(&followed), figures(&taken), "seed {seed}");
         }
     }
 }
@@ -135,14 +137,21 @@ fn a_slot_that_was_handed_out_is_charged_until_its_claim_shows_or_lapses() {
         let mut inventory = inventory("", &[first]);
         let mut pending_matches = PendingMatches::default();
         let start = Instant::now();
-        let charge =
-            MatchCharge { user: "ann".into(), weight: 1.0, partition: None, limits: "db".into(), is_promise: false };
+        let charge = MatchCharge {
+            user: "ann".into(),
+            weight: 1.0,
+            partition: None,
+            limits: "db".into(),
+            stage: ClaimStage::Running,
+        };
         let record = inventory.offers["s0"].record.clone();
         pending_matches.add(&mut inventory, &record, "claim0".into(), charge);
         pending_matches.review(&mut inventory, PSLOT_SETTLING_TIME, start + seconds(999));
         assert!(pending_matches.has("s0"), "it lapsed before it was sent");
         pending_matches.note_sent("s0", "claim0", start);
-        update.inspect(|(text, claim)| advertise(&mut inventory, text, claim));
+        if let Some((text, claim)) = update {
+            advertise(&mut inventory, text, claim);
+        }
         for age in [seconds(0), ends / 2, ends] {
             pending_matches.review(&mut inventory, PSLOT_SETTLING_TIME, start + age);
             let state = [

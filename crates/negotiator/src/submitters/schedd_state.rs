@@ -1,4 +1,4 @@
-//! One schedd: what it is doing, and when it may be asked again.
+//! One schedd: whether an exchange with it is under way, and when it may be asked again.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,25 +6,28 @@ use std::time::Duration;
 use eyrie_classad::Name;
 use eyrie_host::Instant;
 use eyrie_host::hash::HashSet;
+use eyrie_matchmaker::RoundKind;
 
-use super::{ListFreshness, SubmitterState};
+use super::submitter_state::{ListFreshness, SubmitterState};
 use crate::schedds::{FetchedRequests, ScheddConnection, WaitingSubmitter};
 
-/// Between cycles a schedd rests this many times as long as it worked, within these bounds.
+/// Between cycles, a schedd is left alone for this many times as long as its last exchange took, within these bounds.
 const REST_FACTOR: u32 = 3;
-const REST: (Duration, Duration) = (Duration::from_millis(400), Duration::from_secs(20));
-/// Its users' share is kept while it is silent for this long, or for three times as long as it took before.
+const MIN_REST: Duration = Duration::from_millis(400);
+const MAX_REST: Duration = Duration::from_secs(20);
+/// The shares of a silent schedd's submitters are kept free for this long, or for three times as long as its last
+/// answer took.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(crate) struct ScheddState {
-    /// By the submitter's name.
+    /// Its submitters, by name.
     pub(crate) submitters: BTreeMap<String, SubmitterState>,
-    /// The connection on which it answered, kept for the outcome.
+    /// The connection on which it sent its requests, kept for sending the outcome.
     pub(crate) connection: Option<ScheddConnection>,
-    /// When the conversation under way began.
+    /// When the exchange under way began.
     busy_since: Option<Instant>,
-    /// How long it took over its last list.
+    /// How long it took to send its last requests.
     took: Duration,
     rests_until: Option<Instant>,
 }
@@ -38,26 +41,30 @@ impl ScheddState {
         self.busy_since = Some(now);
     }
 
-    /// The submitters to ask for now. A cycle asks whether or not the schedd has rested.
-    pub(crate) fn ask(&mut self, is_cycle: bool, now: Instant) -> Vec<WaitingSubmitter> {
+    /// The submitters whose requests should be fetched now, which are marked as being read. A cycle asks even a schedd
+    /// that has not rested.
+    pub(crate) fn ask(&mut self, round: RoundKind, now: Instant) -> Vec<WaitingSubmitter> {
+        let is_cycle = round == RoundKind::Cycle;
         let is_resting = self.connection.is_some() || self.rests_until.is_some_and(|until| now < until);
         if self.busy_since.is_some() || (is_resting && !is_cycle) {
             return Vec::new();
         }
         let is_ready = |submitter: &SubmitterState| {
-            submitter.is_due && (is_cycle || submitter.backoff.is_none_or(|(_, until)| until <= now))
+            submitter.is_due && (is_cycle || submitter.backoff.is_none_or(|backoff| backoff.until <= now))
         };
         let ask = |(user, submitter): (&String, &mut SubmitterState)| {
-            (submitter.is_due, submitter.freshness) = (false, ListFreshness::BeingRead);
+            submitter.is_due = false;
+            submitter.freshness = ListFreshness::BeingRead;
             WaitingSubmitter { user: user.clone(), record: submitter.record.clone() }
         };
         let mut ready: Vec<_> = self.submitters.iter_mut().filter(|(_, submitter)| is_ready(submitter)).collect();
-        // Or a schedd that runs out of time would always fail the same users.
+        // Those that failed go first, since a schedd that runs out of time would otherwise always fail the same ones.
         ready.sort_by_key(|(_, submitter)| !submitter.has_failed());
         ready.into_iter().map(ask).collect()
     }
 
-    /// A list that lacks an attribute which is `significant` by now must be read again.
+    /// Takes in the requests that the schedd sent. If an attribute has become `significant` meanwhile, they must be
+    /// read again.
     pub(crate) fn answered(&mut self, answer: FetchedRequests, significant: &HashSet<Name>, now: Instant) {
         self.took = self.end(now);
         let is_complete = significant.is_subset(&answer.connection.significant);
@@ -69,7 +76,7 @@ impl ScheddState {
             }
             match requests {
                 Ok(requests) => submitter.answered(requests),
-                Err(why) => submitter.failed(&why, now),
+                Err(why) => submitter.failed(&why.to_string(), now),
             }
             submitter.freshness =
                 if is_complete && !submitter.has_failed() { ListFreshness::Fresh } else { ListFreshness::Old };
@@ -78,19 +85,19 @@ impl ScheddState {
         self.connection = Some(answer.connection);
     }
 
-    /// Ends a conversation of any kind, and says how long it took.
+    /// Ends an exchange of either kind, and says how long it took.
     pub(crate) fn end(&mut self, now: Instant) -> Duration {
         let took = self.busy_since.take().map_or(Duration::ZERO, |since| now - since);
-        self.rests_until = self.rests_until.max(Some(now + (took * REST_FACTOR).clamp(REST.0, REST.1)));
+        self.rests_until = self.rests_until.max(Some(now + (took * REST_FACTOR).clamp(MIN_REST, MAX_REST)));
         took
     }
 
-    /// For how long, if it has been silent for too long to keep a share for.
+    /// How long the schedd has been silent, if that is too long to keep its submitters' shares free.
     pub(crate) fn silence(&self, now: Instant) -> Option<Duration> {
         self.busy_since.map(|since| now - since).filter(|&silence| silence > SILENCE_TIMEOUT.max(self.took * 3))
     }
 
-    /// Whether lists are still to come that a plan should wait for.
+    /// Whether the requests of a submitter that `is_wanted` are on their way, so that a plan should wait for them.
     pub(crate) fn is_expected(&self, now: Instant, is_wanted: impl Fn(&SubmitterState) -> bool) -> bool {
         let is_coming = |submitter: &SubmitterState| {
             submitter.freshness == ListFreshness::BeingRead || (submitter.is_due && self.connection.is_none())

@@ -1,7 +1,9 @@
+//! When submitters are asked for their requests, and which slots those are tried on.
+
 use std::time::Duration;
 
 use eyrie_host::Instant;
-use eyrie_matchmaker::{PlannedMatch, RejectReason, ResourceRequest, SubmitterMatches};
+use eyrie_matchmaker::{PlannedMatch, RejectReason, ResourceRequest, RoundKind, SubmitterMatches};
 
 use super::*;
 use crate::pool::PoolAds;
@@ -36,7 +38,10 @@ fn only_admitted_submitters_with_idle_jobs_are_asked_and_those_that_leave_are_fo
     let mut submitters = SubmitterTable::default();
     let settings = settings("NEGOTIATOR_SUBMITTER_CONSTRAINT = Name != \"eve\"").unwrap();
     submitters.follow(ads(&[("ann", "a", 1), ("ben", "a", 0), ("eve", "a", 1), ("ann", "b", 1)]), &settings, 0);
-    let asked = submitters.schedds.values_mut().flat_map(|schedd_state| schedd_state.ask(false, Instant::now()));
+    let asked = submitters
+        .schedds
+        .values_mut()
+        .flat_map(|schedd_state| schedd_state.ask(RoundKind::BetweenCycles, Instant::now()));
     assert_eq!(Vec::from_iter(asked.map(|waiting| waiting.user)), ["ann", "ann"]);
     submitters.follow(ads(&[("ben", "a", 0)]), &settings, 0);
     assert_eq!((submitters.schedds.len(), submitters.iter().count()), (1, 1));
@@ -47,12 +52,14 @@ fn a_schedd_rests_three_times_as_long_as_it_worked_but_a_cycle_does_not_wait() {
     let millis = Duration::from_millis;
     let start = Instant::now();
     for (took, rest) in [(1, 400), (2000, 6000), (60_000, 20_000)] {
-        for (after, is_cycle, expected) in [(rest - 1, false, 0), (rest, false, 1), (0, true, 1)] {
+        for (after, round, expected) in
+            [(rest - 1, RoundKind::BetweenCycles, 0), (rest, RoundKind::BetweenCycles, 1), (0, RoundKind::Cycle, 1)]
+        {
             let mut schedd_state = schedd_state();
             schedd_state.begin(start);
-            assert!(schedd_state.ask(true, start).is_empty());
+            assert!(schedd_state.ask(RoundKind::Cycle, start).is_empty());
             schedd_state.end(start + millis(took));
-            assert_eq!(schedd_state.ask(is_cycle, start + millis(took + after)).len(), expected, "{took} {after}");
+            assert_eq!(schedd_state.ask(round, start + millis(took + after)).len(), expected, "{took} {after}");
         }
     }
 }
@@ -63,9 +70,9 @@ fn a_failing_schedd_is_tried_ever_less_often() {
     let mut now = Instant::now();
     for pause in [1, 2, 4, 8, 16, 32, 64, 64].map(Duration::from_secs) {
         schedd_state.submitters.get_mut("ann").unwrap().failed("no route", now);
-        assert!(schedd_state.ask(false, now + pause / 2).is_empty());
+        assert!(schedd_state.ask(RoundKind::BetweenCycles, now + pause / 2).is_empty());
         now += pause;
-        assert_eq!(schedd_state.ask(false, now).len(), 1);
+        assert_eq!(schedd_state.ask(RoundKind::BetweenCycles, now).len(), 1);
     }
 }
 
@@ -75,36 +82,42 @@ fn a_refused_request_sees_only_new_slots_until_it_changes_or_room_is_made() {
     let list = |memory| {
         [1, 2, 3].map(|id| request(&format!("AutoClusterId = {id}; ProcId = {memory}; M = {}", id / 3 * memory), 1))
     };
-    let scopes = |submitter: &SubmitterState, has_gained_room| {
-        Vec::from_iter(submitter.round_requests(has_gained_room).unwrap().iter().map(|one| one.only_new))
+    let scopes = |submitter: &SubmitterState, retry| {
+        Vec::from_iter(submitter.round_requests(retry).unwrap().iter().map(|one| one.only_new))
     };
     submitter.answered(list(1).into());
-    assert_eq!(scopes(&submitter, false), [false; 3]);
+    assert_eq!(scopes(&submitter, RetryScope::None), [false; 3]);
     let refused = outcome(0, &[(0, RejectReason::NoMatch), (1, RejectReason::Quota), (2, RejectReason::NoMatch)]);
-    submitter.settle(&submitter.round_requests(false).unwrap(), &refused, true);
+    submitter.settle(&submitter.round_requests(RetryScope::None).unwrap(), &refused, MatchDelivery::Sent);
     submitter.answered(list(2).into());
     assert_eq!(
-        (scopes(&submitter, false), scopes(&submitter, true)),
+        (scopes(&submitter, RetryScope::None), scopes(&submitter, RetryScope::HeldBack)),
         (vec![true, true, false], vec![true, false, false])
     );
 
-    submitter.settle(&submitter.round_requests(false).unwrap(), &outcome(0, &[(1, RejectReason::NoMatch)]), true);
+    submitter.settle(
+        &submitter.round_requests(RetryScope::None).unwrap(),
+        &outcome(0, &[(1, RejectReason::NoMatch)]),
+        MatchDelivery::Sent,
+    );
     assert_eq!(submitter.reasons[1], Some(RejectReason::Quota));
 }
 
 #[test]
 fn a_list_is_read_again_if_it_was_old_or_if_it_was_cut_short() {
-    for (delivered, matches, is_due, left) in
-        [(false, 1, true, Some(2)), (true, 1, false, Some(1)), (true, 2, true, None)]
-    {
+    for (delivery, matches, is_due, left) in [
+        (MatchDelivery::Withheld, 1, true, Some(2)),
+        (MatchDelivery::Sent, 1, false, Some(1)),
+        (MatchDelivery::Sent, 2, true, None),
+    ] {
         let mut schedd_state = schedd_state();
         let mut submitter = schedd_state
-            .ask(true, Instant::now())
+            .ask(RoundKind::Cycle, Instant::now())
             .pop()
             .and_then(|asked| schedd_state.submitters.remove(&asked.user))
             .unwrap();
         submitter.answered(vec![request("AutoClusterId = 1", 2)]);
-        submitter.settle(&submitter.round_requests(false).unwrap(), &outcome(matches, &[]), delivered);
+        submitter.settle(&submitter.round_requests(RetryScope::None).unwrap(), &outcome(matches, &[]), delivery);
         assert_eq!((submitter.is_due, submitter.requests.map(|all| all[0].count)), (is_due, left));
     }
 }
@@ -117,8 +130,8 @@ fn a_submitter_whose_matches_did_not_arrive_is_asked_again_and_first() {
     let mut schedd_state = submitters.schedds.pop_first().unwrap().1;
     let submitter = schedd_state.submitters.get_mut("zoe").unwrap();
     submitter.answered(vec![request("AutoClusterId = 1", 1)]);
-    submitter.settle(&submitter.round_requests(false).unwrap(), &outcome(1, &[]), true);
+    submitter.settle(&submitter.round_requests(RetryScope::None).unwrap(), &outcome(1, &[]), MatchDelivery::Sent);
     submitter.failed("it hung up", now);
-    let asked = schedd_state.ask(false, now + Duration::from_secs(1));
+    let asked = schedd_state.ask(RoundKind::BetweenCycles, now + Duration::from_secs(1));
     assert_eq!(Vec::from_iter(asked.into_iter().map(|waiting| waiting.user)), ["zoe", "ann"]);
 }

@@ -1,4 +1,4 @@
-//! The pool and the findings, in the terms of the analysis.
+//! The pool's ads and the last round's outcome, in the terms that [`eyrie_why`] analyses.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use eyrie_store::AdRecord;
 use eyrie_why::{MatchObstacle, MatchViews, PoolView, RequestView, SlotAvailability, SlotView, SubmitterView};
 
 use crate::NegotiatorSettings;
-use crate::last_round::{LastRound, ScheddContact, SubmitterReport};
+use crate::last_round::{LastRound, SubmitterReport};
 use crate::pool::PoolAds;
 
 const TIME_LIMIT: Duration = Duration::from_secs(5);
@@ -19,7 +19,8 @@ struct MatchmakerViews<'a> {
     submitters: &'a [SubmitterReport],
 }
 
-/// Only a record's `ad` goes into the scene, and an `Ad` cannot hold a private attribute.
+/// Runs `analyse` on a view of the pool. Only a record's `ad` goes into the view, and an `Ad` cannot hold a private
+/// attribute.
 pub(super) fn with<T>(
     pool: &PoolAds,
     last_round: &LastRound,
@@ -82,13 +83,7 @@ fn submitter(report: &SubmitterReport, policy: &MatchPolicy) -> SubmitterView {
         schedd: report.schedd_name.clone(),
         group: policy.groups.all().get(report.group).map_or(String::new(), |group| group.name.clone()),
         idle_jobs: report.idle_jobs,
-        contact: match &report.contact {
-            ScheddContact::Awaited => eyrie_why::ScheddContact::Awaited,
-            ScheddContact::Answered => eyrie_why::ScheddContact::Answered,
-            ScheddContact::Failed(why) => eyrie_why::ScheddContact::Failed(why.clone()),
-            ScheddContact::Excluded => eyrie_why::ScheddContact::Excluded,
-            ScheddContact::Skipped => eyrie_why::ScheddContact::Skipped,
-        },
+        contact: report.contact.clone(),
         priority: report.priority,
         usage: report.usage,
         bound: report.bound.as_ref().and_then(obstacle),

@@ -1,3 +1,5 @@
+//! Saving, migrating, importing and exporting the accounts, also after crashes and damage.
+
 use std::fs;
 
 use rusqlite::Connection;
@@ -5,7 +7,7 @@ use tempfile::TempDir;
 
 use super::*;
 
-const STOCK: &str = "107 1 CreationTimestamp 80000
+const HTCONDOR_FILE: &str = "107 1 CreationTimestamp 80000
 101 Accountant. * *
 103 Accountant. LastUpdateTime 86400
 101 Customer.lab * *
@@ -74,9 +76,9 @@ fn what_was_saved_is_there_without_a_clean_close() {
 }
 
 #[test]
-fn a_file_of_version_1_is_brought_up_to_date_and_an_older_one_of_stocks_is_not_read() {
+fn a_file_of_version_1_is_brought_up_to_date_and_an_older_one_of_htcondors_is_not_read() {
     let (_folder, settings) = spool();
-    put_htcondor_file(&settings, &STOCK.replace("LastUpdateTime 86400", "LastUpdateTime 800"));
+    put_htcondor_file(&settings, &HTCONDOR_FILE.replace("LastUpdateTime 86400", "LastUpdateTime 800"));
     let version_1 = "
         PRAGMA journal_mode = WAL;
         CREATE TABLE accounts (
@@ -142,7 +144,7 @@ fn save_varied_accounts(settings: &AccountantSettings) -> Accountant {
 fn a_backup_manager_takes_the_replicated_file_in_place_of_its_older_accounts() {
     let (_one, primary) = spool();
     let (_other, backup) = spool();
-    put_htcondor_file(&backup, STOCK);
+    put_htcondor_file(&backup, HTCONDOR_FILE);
     assert!(open(&backup).by_name.contains_key("lab.ann@home"));
     let accountant = save_varied_accounts(&primary);
     fs::copy(primary.htcondor_file.as_ref().unwrap(), backup.htcondor_file.as_ref().unwrap()).unwrap();
@@ -154,7 +156,7 @@ fn a_start_on_a_full_disk_takes_the_replicated_file_and_leaves_it_until_it_is_sa
     let (_one, primary) = spool();
     let (_other, mut backup) = spool();
     backup.is_replicated = true;
-    put_htcondor_file(&backup, STOCK);
+    put_htcondor_file(&backup, HTCONDOR_FILE);
     let older = open(&backup);
     let newer = save_varied_accounts(&primary);
     let replica = backup.htcondor_file.as_ref().unwrap();
@@ -177,17 +179,17 @@ fn a_start_on_a_full_disk_takes_the_replicated_file_and_leaves_it_until_it_is_sa
 }
 
 #[test]
-fn what_stock_did_between_two_moves_is_kept_and_so_is_its_first_file() {
+fn what_htcondor_did_between_two_moves_is_kept_and_so_is_its_first_file() {
     let (_folder, settings) = spool();
     let path = settings.htcondor_file.as_ref().unwrap();
-    put_htcondor_file(&settings, STOCK);
+    put_htcondor_file(&settings, HTCONDOR_FILE);
     save_varied_accounts(&settings);
-    let by_stock = "103 Customer.same@home Floor 9\n";
-    put_htcondor_file(&settings, &(fs::read_to_string(path).unwrap() + by_stock));
+    let by_htcondor = "103 Customer.same@home Floor 9\n";
+    put_htcondor_file(&settings, &(fs::read_to_string(path).unwrap() + by_htcondor));
     let accountant = open(&settings);
     assert_eq!(accountant.terms("same@home", &settings).floor, 9.0);
     assert!(accountant.by_name.contains_key("lab.cy@home") && accountant.by_name.contains_key("lab.ann@home"));
-    assert_eq!(fs::read_to_string(path.with_added_extension("before-eyrie")).unwrap(), STOCK);
+    assert_eq!(fs::read_to_string(path.with_added_extension("before-eyrie")).unwrap(), HTCONDOR_FILE);
 }
 
 #[test]
@@ -208,11 +210,11 @@ fn a_damaged_copy_does_not_replace_the_saved_original() {
     let (_folder, settings) = spool();
     let kept =
         |suffix| fs::read_to_string(settings.htcondor_file.as_ref().unwrap().with_added_extension(suffix)).unwrap();
-    put_htcondor_file(&settings, STOCK);
+    put_htcondor_file(&settings, HTCONDOR_FILE);
     let accountant = save_varied_accounts(&settings);
     put_htcondor_file(&settings, "nonsense\n");
     assert_eq!(open(&settings), accountant);
-    assert_eq!([kept("before-eyrie"), kept("damaged")], [STOCK, "nonsense\n"]);
+    assert_eq!([kept("before-eyrie"), kept("damaged")], [HTCONDOR_FILE, "nonsense\n"]);
 }
 
 #[test]
@@ -252,7 +254,7 @@ fn a_second_negotiator_leaves_the_first_ones_copy_alone() {
 #[test]
 fn absurd_numbers_in_the_file_are_brought_within_bounds() {
     let (_folder, settings) = spool();
-    put_htcondor_file(&settings, STOCK);
+    put_htcondor_file(&settings, HTCONDOR_FILE);
     open(&settings);
     fs::remove_file(settings.htcondor_file.as_ref().unwrap()).unwrap();
     let edit = "UPDATE accounts SET priority = 9e999, factor = 9e999, slots = 9223372036854775807, weight = 9e999";
@@ -264,11 +266,11 @@ fn absurd_numbers_in_the_file_are_brought_within_bounds() {
 }
 
 #[test]
-fn stocks_accounts_are_imported_once_without_its_copies_of_the_configured_factors() {
+fn htcondors_accounts_are_imported_once_without_its_copies_of_the_configured_factors() {
     let (_folder, settings) = spool();
-    put_htcondor_file(&settings, STOCK);
+    put_htcondor_file(&settings, HTCONDOR_FILE);
     let mut accountant = open(&settings);
-    assert_eq!(fs::read_to_string(settings.htcondor_file.as_ref().unwrap()).unwrap(), STOCK);
+    assert_eq!(fs::read_to_string(settings.htcondor_file.as_ref().unwrap()).unwrap(), HTCONDOR_FILE);
     assert_eq!(Vec::from_iter(accountant.by_name.keys()), ["bo@home", "lab", "lab.ann@home"]);
     let held = WeightedUsage { slots: 2, weight: 4.0 };
     let slot_seconds = 30.0;
@@ -288,18 +290,18 @@ fn stocks_accounts_are_imported_once_without_its_copies_of_the_configured_factor
 }
 
 #[test]
-fn a_damaged_file_of_stocks_imports_nothing_until_it_is_mended() {
+fn a_damaged_file_of_htcondors_imports_nothing_until_it_is_mended() {
     let (_folder, settings) = spool();
     let path = settings.htcondor_file.as_ref().unwrap();
     fs::create_dir(path).unwrap();
     assert!(refusal(&settings).contains("not a plain file"));
     fs::remove_dir(path).unwrap();
     for (text, line) in [
-        (STOCK.replace("Priority 8.0", "Priority 8,0"), 12),
-        (STOCK.replace("Floor 2", "Floor nan"), 27),
-        (STOCK.replace("106", "106\n\0\0\0"), 23),
-        (STOCK.replace('\n', "\r"), 1),
-        (format!("{STOCK}101 1.0 Job Machine\n"), 31),
+        (HTCONDOR_FILE.replace("Priority 8.0", "Priority 8,0"), 12),
+        (HTCONDOR_FILE.replace("Floor 2", "Floor nan"), 27),
+        (HTCONDOR_FILE.replace("106", "106\n\0\0\0"), 23),
+        (HTCONDOR_FILE.replace('\n', "\r"), 1),
+        (format!("{HTCONDOR_FILE}101 1.0 Job Machine\n"), 31),
     ] {
         put_htcondor_file(&settings, &text);
         let error = refusal(&settings);
@@ -307,14 +309,17 @@ fn a_damaged_file_of_stocks_imports_nothing_until_it_is_mended() {
         assert!([':', ' '].iter().any(|end| error.contains(&format!("line {line}{end}"))), "{error}");
         assert_eq!(file_version(&settings), 0);
     }
-    put_htcondor_file(&settings, &format!("\u{feff}{}105\n102 Customer.bo@home\n", STOCK.replace('\n', "\r\n\r\n")));
+    put_htcondor_file(
+        &settings,
+        &format!("\u{feff}{}105\n102 Customer.bo@home\n", HTCONDOR_FILE.replace('\n', "\r\n\r\n")),
+    );
     assert_eq!(open(&settings).by_name.len(), 3);
 }
 
 #[test]
 fn an_import_that_fails_half_way_leaves_nothing_and_is_done_again() {
     let (_folder, settings) = spool();
-    put_htcondor_file(&settings, STOCK);
+    put_htcondor_file(&settings, HTCONDOR_FILE);
     let database = Connection::open(&settings.file).unwrap();
     database.execute_batch("CREATE TABLE clock (obstacle)").unwrap();
     assert!(refusal(&settings).contains("already exists"));

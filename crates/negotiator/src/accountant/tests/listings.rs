@@ -1,3 +1,5 @@
+//! The numbered listings of `condor_userprio`.
+
 use super::*;
 
 #[test]
