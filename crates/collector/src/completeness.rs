@@ -1,4 +1,7 @@
-//! Whether a daemon that the collector does not list can be taken for dead.
+//! Whether the collector's view of the pool is complete, so that a daemon which it does not list can be taken for dead.
+//!
+//! After a start that is not so until every daemon has had time to report. The collector's ad says this in
+//! `EyrieViewComplete` and its kin.
 
 use eyrie_classad::AdBuilder;
 use parking_lot::Mutex;
@@ -9,10 +12,11 @@ pub(crate) struct ViewCompleteness(Mutex<CompletenessState>);
 
 #[derive(Default)]
 struct CompletenessState {
-    /// Every living daemon that first reported before this time is listed. 0 promises nothing.
+    /// Every living daemon that first reported before this time is listed. Zero promises nothing.
     before: i64,
-    /// When every living daemon will have reported. `None` while the top is off.
+    /// When every living daemon will have reported. `None` while the top collector is not running.
     complete_at: Option<i64>,
+    /// How many ads came from the saved state.
     restored: usize,
 }
 
@@ -24,23 +28,30 @@ impl ViewCompleteness {
         Self(Mutex::new(CompletenessState { before, complete_at: None, restored }))
     }
 
-    /// A collector of the tree starts to listen. A daemon that is silent for `lifetime` would be missing anyway.
+    /// Notes that a collector of the tree starts to listen. The view is complete after one ad `lifetime`, since a
+    /// daemon that is silent for so long would be missing anyway.
     pub(crate) fn open(&self, now: i64, lifetime: i64) {
         let mut state = self.0.lock();
         let span = lifetime.min(MAX_SILENCE);
-        // A daemon reports three times in a lifetime, and loses one update on the connection that was closed.
-        // After a longer gap its restored ad may expire before the next arrives.
+        // A daemon reports three times in a lifetime, and loses one update on the connection that was closed. So after
+        // a gap of more than a third of a lifetime, its restored ad may expire before the next one arrives.
         if !(now - span / 3..=now).contains(&state.before) {
             state.before = 0;
         }
         state.complete_at = state.complete_at.max(Some(now + span));
     }
 
-    /// A collector of the tree stops listening.
-    pub(crate) fn close(&self, now: i64, is_top: bool) {
+    /// Notes that a sub-collector stops listening.
+    pub(crate) fn close_view(&self, now: i64) {
         let mut state = self.0.lock();
         state.before = state.before(now);
-        state.complete_at = state.complete_at.filter(|_| !is_top);
+    }
+
+    /// Notes that the top collector stops listening. Time does not count until it is back.
+    pub(crate) fn close_top(&self, now: i64) {
+        let mut state = self.0.lock();
+        state.before = state.before(now);
+        state.complete_at = None;
     }
 
     pub(crate) fn before(&self, now: i64) -> i64 {
@@ -99,7 +110,7 @@ mod tests {
     #[test]
     fn time_does_not_count_while_the_collector_is_off() {
         let completeness = started(0, 5000);
-        completeness.close(6000, true);
+        completeness.close_top(6000);
         assert_eq!(completeness.before(9000), 6000);
         completeness.open(6010, 900);
         assert_eq!(said(&completeness, 6020), (false, 6000, 6910));

@@ -1,7 +1,7 @@
 //! Noticing that a worker has died, long before its ads would expire.
 //!
-//! Each startd's connection remembers the records that it brought. A newer ad from anywhere is another record, so it is
-//! never taken for one of them.
+//! When a startd's connection ends, the startd is probed, and if it has gone its ads are removed. The connection
+//! remembers the very records that it brought, so a newer ad from anywhere else is never taken for one of them.
 
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Weak};
@@ -23,21 +23,21 @@ use crate::Collector;
 /// Time for a dying worker's other sockets to close, or for a living one to send its ads again.
 const PROBE_DELAY: Duration = Duration::from_secs(1);
 const MAX_PENDING_PROBES: usize = 100_000;
-/// A place for each worker that has hung up and awaits its verdict.
+/// One permit for each worker that has hung up and is yet to be probed.
 static PROBE_PERMITS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(MAX_PENDING_PROBES));
 
-/// The ads of one connection.
+/// What the collector remembers of one startd's connection.
 struct StartdConnection {
     collector: Weak<Collector>,
     peer: Peer,
-    /// Whether the sender is the startd that its ads describe; `None` until the first.
+    /// Whether the sender is the startd that its ads describe, and no forwarder. `None` until the first ad.
     is_own: Option<bool>,
     records: SipHashSet<BroughtRecord>,
-    /// When to look for records that were invalidated, or have expired.
+    /// At this size, `records` is cleared of those that were invalidated or have expired.
     prune_at: usize,
 }
 
-/// Known by its place in memory, which is not reused while this lives.
+/// A record, compared by its address in memory, which is not reused while this lives.
 struct BroughtRecord(Weak<AdRecord>);
 
 /// What an update changed in the store.
@@ -48,6 +48,7 @@ pub(crate) struct StoredUpdate {
 }
 
 impl Collector {
+    /// Has the connection remember a startd's ad that it has just brought.
     pub(crate) fn watch_sender(self: &Arc<Self>, request: &mut CommandRequest, stored: &StoredUpdate) {
         if !matches!(stored.kind, AdKind::Slot | AdKind::StartDaemon) || !self.settings.read().probes {
             return;
@@ -67,6 +68,7 @@ impl Collector {
         }
     }
 
+    /// Probes a startd that has hung up, and removes its ads if it has gone.
     async fn remove_if_gone(self: Arc<Self>, connection: Box<StartdConnection>) {
         sleep(PROBE_DELAY).await;
         let latest = connection
@@ -97,7 +99,7 @@ impl Collector {
         }
     }
 
-    /// What a passing state could also cause must be found twice, with time between for that to pass.
+    /// Probes the startd. A result that a passing state could also cause must be found twice, with a pause between.
     async fn is_gone(&self, address: &Address, connection: &StartdConnection) -> bool {
         let probe = async || {
             let settings = self.settings();
@@ -142,7 +144,8 @@ impl StartdConnection {
         ads
     }
 
-    /// Its ads that are still the latest. A machine that is asleep is meant not to answer.
+    /// Those of its ads that the store still holds. An offline slot is left out, since a machine that is asleep is
+    /// meant not to answer.
     fn current_ads<'a>(&'a self, collector: &'a Collector) -> impl Iterator<Item = (AdKind, Arc<AdRecord>)> + 'a {
         let records = self.records.iter().filter_map(|brought| brought.0.upgrade());
         records.filter(|record| record.ad.boolean("Offline") != Some(true)).filter_map(|record| {
@@ -165,7 +168,10 @@ impl ConnectionState for StartdConnection {
             );
         };
         let probing = CpuActivity::Housekeeping.watch(Box::pin(collector.clone().remove_if_gone(self)));
-        collector.daemon.spawn_for_peer(async move { (probing.await, permit).0 });
+        collector.daemon.spawn_for_peer(async move {
+            probing.await;
+            drop(permit);
+        });
     }
 }
 

@@ -1,4 +1,4 @@
-//! What befalls workers goes into the logbook, and `EYRIE_WHY_WORKER` reads it out.
+//! Records the workers that are refused or lost in the process's incident log, and answers `EYRIE_WHY_WORKER` from it.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -14,13 +14,14 @@ use serde_json::json;
 use tokio::sync::Mutex;
 
 use crate::Collector;
-use crate::update::UpdateRefusal;
+use crate::admission::UpdateRefusal;
 
 const MAX_QUESTION: usize = 4096;
-/// An answer takes a pass over the pool, and holds the logbook for a moment.
+/// Makes answers take turns, since each takes a pass over the pool and holds the incident log for a moment.
 static TURN: HostLocal<Mutex<()>> = HostLocal::new(Mutex::default);
 
 impl Collector {
+    /// Records the site of a worker that got in, from which the site of a refused neighbour is guessed.
     pub(crate) fn note_arrival(&self, slot: &Ad, peer: &Peer) {
         if address(slot).is_some_and(|address| peer.is_startd_at(&address)) {
             let site = self.settings().sites.of(slot);
@@ -43,7 +44,7 @@ impl Collector {
         self.note_incident(cause, ad.unwrap_or(&Ad::default()), Some(peer.socket().ip()), &why.to_string());
     }
 
-    /// Without `from`, its address is the one in its ad.
+    /// Records an incident of the worker that `ad` describes. Without `from`, its address is the one in the ad.
     pub(crate) fn note_incident(&self, cause: Cause, ad: &Ad, from: Option<IpAddr>, detail: &str) {
         let site = self.settings().sites.of(ad);
         let host = host(ad);
@@ -51,7 +52,7 @@ impl Collector {
         logbook().note(Incident { cause, address, host: host.as_deref(), site: Some(&site), detail }, now());
     }
 
-    /// A worker in JSON in, or `null` for all; a report in JSON out.
+    /// `EYRIE_WHY_WORKER`: a worker in JSON in, or `null` for all; a report in JSON out.
     pub(crate) async fn serve_why(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let question = request.receive().await?.string()?;
         let worker = (question.len() <= MAX_QUESTION).then(|| serde_json::from_str(&question).ok()).flatten();

@@ -1,6 +1,7 @@
 //! The collector's ad about itself and its pool.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use eyrie_classad::{Ad, AdBuilder, Secrets};
 use eyrie_daemon::CpuActivity;
@@ -10,27 +11,7 @@ use eyrie_store::{AdKind, AdRecord, AdSnapshot};
 use eyrie_wire::Command;
 
 use crate::Collector;
-
-/// By `JobUniverse`, and last the sum.
-const UNIVERSES: [&str; 15] = [
-    "Unknown",
-    "Standard",
-    "Pipe",
-    "Linda",
-    "PVM",
-    "Vanilla",
-    "PVMD",
-    "Scheduler",
-    "MPI",
-    "Grid",
-    "Java",
-    "Parallel",
-    "Local",
-    "VM",
-    "All",
-];
-
-pub(crate) type ByUniverse = [i64; UNIVERSES.len()];
+use crate::stats::UNIVERSES;
 
 impl Collector {
     pub(crate) async fn advertise_itself(self: Arc<Self>) {
@@ -44,9 +25,12 @@ impl Collector {
                 .await;
             }
             // Its own ad must not expire, however short the pool's lifetime for ads.
-            let pause =
-                settings.update_interval.min(std::time::Duration::from_millis(settings.lifetime.unsigned_abs() * 900));
-            let _ = tokio::time::timeout(pause, self.reconfigured.notified()).await;
+            let pause = settings.update_interval.min(Duration::from_millis(settings.lifetime.unsigned_abs() * 900));
+            tokio::select! {
+                biased;
+                () = self.reconfigured.notified() => {}
+                () = tokio::time::sleep(pause) => {}
+            }
             if name != self.name() {
                 self.withdraw(&name);
             }
@@ -57,7 +41,7 @@ impl Collector {
         self.withdraw(&self.name());
     }
 
-    /// The collector ads, its own brought up to the moment.
+    /// The collector ads for a query, with this collector's own brought up to the moment.
     pub(crate) fn with_fresh_statistics(&self) -> AdSnapshot {
         if self.parent.is_some() {
             // A view's ad is not in the store if it shares its name, as by default it does.
@@ -90,11 +74,7 @@ impl Collector {
         self.daemon.advertise(Command::INVALIDATE_COLLECTOR_ADS, query);
     }
 
-    pub(crate) fn name(&self) -> String {
-        self.daemon.name(self.settings().name.as_deref())
-    }
-
-    /// Its ad as of now, without the sums over the pool.
+    /// The collector's ad as of now, without the sums over the pool.
     pub fn ad(&self) -> Ad {
         self.describe().build()
     }
@@ -137,7 +117,8 @@ impl Collector {
         for (slot, state) in slots.read().filter_map(|record| Some((&record.ad, record.ad.string("State")?))) {
             *states.entry(state).or_default() += 1;
             if let Some(count) = slot.int("JobUniverse").and_then(|number| by_universe.get_mut(number as usize)) {
-                (*count, *all) = (*count + 1, *all + 1);
+                *count += 1;
+                *all += 1;
             }
         }
         ad.set("HostsTotal", states.values().sum::<i64>());

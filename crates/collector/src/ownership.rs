@@ -1,5 +1,5 @@
-//! Whose an ad is. It belongs to the identity that sent it, so that one worker cannot take another's jobs or remove it
-//! from the pool.
+//! Who may replace or remove an ad. It belongs to the identity that sent it, so that one worker cannot take another's
+//! jobs or remove it from the pool.
 
 use eyrie_classad::Ad;
 use eyrie_daemon::AccessLevel;
@@ -31,19 +31,28 @@ impl SenderAuthority {
     /// The identity whose ad this is, if that keeps `user` from removing it. An ad that came without authentication is
     /// nobody's.
     pub(crate) fn barred_by(self, record: &AdRecord, user: &str) -> Option<String> {
-        let owner = record.ad.string("AuthenticatedIdentity").filter(|owner| self == Self::OwnAds && owner != user)?;
-        record.ad.attribute("AuthenticationMethod").map(|_| owner.into())
+        if self == Self::AllAds {
+            return None;
+        }
+        let owner = record.ad.string("AuthenticatedIdentity")?;
+        (owner != user && record.ad.attribute("AuthenticationMethod").is_some()).then(|| owner.into())
     }
 
     /// As [`SenderAuthority::barred_by`], for an update. A machine that has been away may come back under any identity.
     pub(crate) fn update_barred_by(self, record: &AdRecord, user: &str, now: i64) -> Option<String> {
-        self.barred_by(record, user).filter(|_| record.expires >= now && !crate::offline::is_away(record))
+        let owner = self.barred_by(record, user)?;
+        (record.expires >= now && !crate::offline::is_away(record)).then_some(owner)
     }
 
-    /// Readers of a query for any type tell ads apart by `MyType`, so a slot must not pass for a submitter. Readers
+    /// Whether the sender may give an ad of this kind its `MyType`.
+    ///
+    /// Readers of a query for any type tell ads apart by `MyType`, so a slot must not pass for a submitter. They
     /// evaluate it, so it must be a plain string: an expression could give them another type than it gives here.
     pub(crate) fn allows_type(self, kind: &AdKind, ad: &Ad) -> bool {
-        let Some(my_type) = ad.attribute("MyType").filter(|_| self == Self::OwnAds) else { return true };
+        if self == Self::AllAds {
+            return true;
+        }
+        let Some(my_type) = ad.attribute("MyType") else { return true };
         let unquoted = my_type.text().trim().strip_prefix('"').and_then(|text| text.strip_suffix('"'));
         let Some(my_type) = unquoted.filter(|text| !text.contains(['"', '\\'])) else { return false };
         // Nearly every update is a slot's, and needs no lookup.

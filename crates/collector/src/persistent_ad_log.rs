@@ -13,12 +13,13 @@ const SLACK: u64 = 1 << 20;
 
 pub(crate) struct PersistentAdLog {
     path: PathBuf,
-    /// Open for appending, with its length when it was last rewritten. `None` asks for a rewrite.
+    /// The file, open for appending, with its length when it was last rewritten. `None` asks for a rewrite.
     file: Option<(File, u64)>,
     /// The ads as the file knows them.
     saved: AdSnapshot,
 }
 
+/// Why `COLLECTOR_PERSISTENT_AD_LOG` cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum JournalError {
     #[error("cannot use COLLECTOR_PERSISTENT_AD_LOG {}: {cause}", .path.display())]
@@ -28,7 +29,7 @@ pub enum JournalError {
 }
 
 impl PersistentAdLog {
-    /// Also gives the ads that it holds.
+    /// Reads the file, and returns the ads that it holds as well. Nothing is written yet.
     pub(crate) fn open(path: &Path) -> Result<(Self, Vec<Ad>), JournalError> {
         let journal = Self { path: path.into(), file: None, saved: AdSnapshot::default() };
         let contents = match fs::metadata(path) {
@@ -55,16 +56,22 @@ impl PersistentAdLog {
             Some((file, was)) => self.append(&file, &ads, keep).map(|()| (file, was)),
             None => self.rewrite(&ads, keep),
         };
-        (self.file, self.saved) = (Some(written.map_err(|cause| self.failed(cause))?), ads);
+        self.file = Some(written.map_err(|cause| self.failed(cause))?);
+        self.saved = ads;
         Ok(())
     }
 
+    /// Writes the changes since the last save as one transaction.
     fn append(&self, mut file: &File, ads: &AdSnapshot, keep: impl Fn(&AdRecord) -> bool) -> io::Result<()> {
         let mut removals = Vec::new();
         let mut additions = Vec::new();
         for [old, new] in ads.changes_since(&self.saved) {
-            old.filter(|old| keep(old)).map_or(Ok(()), |old| writeln!(removals, "102 {}", key(old)))?;
-            new.filter(|new| keep(new)).map_or(Ok(()), |new| write_ad(&mut additions, new))?;
+            if let Some(old) = old.filter(|old| keep(old)) {
+                writeln!(removals, "102 {}", key(old))?;
+            }
+            if let Some(new) = new.filter(|new| keep(new)) {
+                write_ad(&mut additions, new)?;
+            }
         }
         if removals.is_empty() && additions.is_empty() {
             return Ok(());
@@ -75,10 +82,13 @@ impl PersistentAdLog {
 
     fn rewrite(&self, ads: &AdSnapshot, keep: impl Fn(&AdRecord) -> bool) -> io::Result<(File, u64)> {
         let temporary = self.path.with_added_extension("tmp");
+        // If a file is left over that cannot be removed, creating it fails with the reason.
         let _ = fs::remove_file(&temporary);
         let mut out = BufWriter::new(File::create_new(&temporary)?);
         writeln!(out, "107 1 CreationTimestamp {}", eyrie_host::now())?;
-        ads.iter().filter(|record| keep(record)).try_for_each(|record| write_ad(&mut out, record))?;
+        for record in ads.iter().filter(|record| keep(record)) {
+            write_ad(&mut out, record)?;
+        }
         let file = out.into_inner()?;
         file.sync_data()?;
         fs::rename(temporary, &self.path)?;

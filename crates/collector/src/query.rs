@@ -1,4 +1,4 @@
-//! What a query ad asks for.
+//! Reading a query ad: which kinds of ad it asks for, under what constraint, and with which attributes.
 
 use std::sync::Arc;
 
@@ -16,19 +16,29 @@ const MAX_TYPES: usize = 100;
 pub(crate) struct QueryPart {
     pub(crate) kind: AdKind,
     pub(crate) ads: AdSnapshot,
-    /// Whether it asks for the slots' private ads rather than the slots.
-    pub(crate) private: bool,
+    pub(crate) half: AdHalf,
     pub(crate) filter: QueryFilter,
 }
 
-/// Cheap to clone, so that asking for many types costs no more than asking for one.
+/// Which ads of one kind are sent, and how. It is cheap to clone, so that asking for many types costs no more than
+/// asking for one.
 #[derive(Clone)]
 pub(crate) struct QueryFilter {
     pub(crate) constraint: Option<Arc<Expr>>,
     pub(crate) prefilter: Arc<StringPrefilter>,
+    /// Whether the pool keeps absent ads.
+    has_absent: bool,
+    /// Whether those are left out, as they are unless the constraint mentions `Absent`.
     pub(crate) skip_absent: bool,
     pub(crate) columns: Arc<QueryProjection>,
     pub(crate) limit: usize,
+}
+
+/// Which of a slot's two ads a query asks for. Other kinds have only a public one.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum AdHalf {
+    Public,
+    Private,
 }
 
 pub(crate) enum QueryProjection {
@@ -37,33 +47,47 @@ pub(crate) enum QueryProjection {
     Computed(Name),
 }
 
-/// `kind` is the command's own, if it has one. The error says what is wrong with the query.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum BadQuery {
+    #[error("TargetType must list between 1 and {MAX_TYPES} types")]
+    TypeCount,
+    #[error("private ads need the command for negotiators")]
+    PrivateAds,
+    #[error("TargetType must name a type")]
+    NoType,
+}
+
+/// Splits a query by the kinds that it asks for, and takes a snapshot of each. `kind` is the command's own, if it has
+/// one.
 pub(crate) fn plan(
     command: Command,
     kind: Option<AdKind>,
     query: &Ad,
     collector: &Collector,
-    hide_absent: bool,
-) -> Result<Vec<QueryPart>, &'static str> {
+) -> Result<Vec<QueryPart>, BadQuery> {
     let target = query.string("TargetType").unwrap_or_default();
-    let general = QueryFilter::everything(hide_absent).amended(query, "", hide_absent);
-    let part = |kind: AdKind, private, filter| QueryPart { ads: collector.snapshot(&kind), kind, private, filter };
+    let general = QueryFilter::everything(collector).amended(query, "");
+    let part = |kind: AdKind, half, filter| QueryPart { ads: collector.snapshot(&kind), kind, half, filter };
     let kinds = match (command, kind) {
-        (Command::QUERY_STARTD_PVT_ADS, _) => return Ok(vec![part(AdKind::Slot, true, general)]),
+        (Command::QUERY_STARTD_PVT_ADS, _) => return Ok(vec![part(AdKind::Slot, AdHalf::Private, general)]),
         (Command::QUERY_MULTIPLE_ADS | Command::QUERY_MULTIPLE_PVT_ADS, _) => {
             let mut seen = SipHashSet::default();
             let names = target.split([',', ' ']).filter(|name| !name.is_empty() && seen.insert(name.to_lowercase()));
             let names: Vec<_> = names.take(MAX_TYPES + 1).collect();
             if !(1..=MAX_TYPES).contains(&names.len()) {
-                return Err("TargetType must list between 1 and 100 types");
+                return Err(BadQuery::TypeCount);
             }
             let one = |name: &str| {
                 let private = name.eq_ignore_ascii_case("MachinePrivate");
                 if private && command != Command::QUERY_MULTIPLE_PVT_ADS {
-                    return Err("private ads need the command for negotiators");
+                    return Err(BadQuery::PrivateAds);
                 }
-                let filter = general.clone().amended(query, name, hide_absent);
-                Ok(part(if private { AdKind::Slot } else { AdKind::named(name) }, private, filter))
+                let filter = general.clone().amended(query, name);
+                Ok(if private {
+                    part(AdKind::Slot, AdHalf::Private, filter)
+                } else {
+                    part(AdKind::named(name), AdHalf::Public, filter)
+                })
             };
             return names.into_iter().map(one).collect();
         }
@@ -73,33 +97,38 @@ pub(crate) fn plan(
             vec![AdKind::StartDaemon, AdKind::Slot]
         }
         (_, Some(kind)) => vec![kind],
-        (Command::QUERY_GENERIC_ADS, _) if target.is_empty() => return Err("TargetType must name a type"),
+        (Command::QUERY_GENERIC_ADS, _) if target.is_empty() => return Err(BadQuery::NoType),
         (Command::QUERY_GENERIC_ADS, _) => vec![AdKind::Generic(Name::new(&target))],
         _ => {
             let mut kinds = collector.store.kinds();
             // A view has an ad of its own even when the store has none.
-            kinds.extend((!kinds.contains(&AdKind::Collector)).then_some(AdKind::Collector));
+            if !kinds.contains(&AdKind::Collector) {
+                kinds.push(AdKind::Collector);
+            }
             kinds
         }
     };
-    Ok(kinds.into_iter().map(|kind| part(kind, false, general.clone())).collect())
+    Ok(kinds.into_iter().map(|kind| part(kind, AdHalf::Public, general.clone())).collect())
 }
 
 impl QueryFilter {
-    fn everything(skip_absent: bool) -> Self {
+    fn everything(collector: &Collector) -> Self {
+        let has_absent = collector.top().settings().absent.is_some();
         Self {
             constraint: None,
             prefilter: Arc::default(),
-            skip_absent,
+            has_absent,
+            skip_absent: has_absent,
             columns: Arc::new(QueryProjection::Fixed(Projection::default())),
             limit: usize::MAX,
         }
     }
 
-    /// In a query for several types, attributes that begin with a type's name override the general ones.
-    fn amended(mut self, query: &Ad, prefix: &str, hide_absent: bool) -> Self {
+    /// Applies the query's attributes whose names begin with `prefix`. In a query for several types, those that begin
+    /// with a type's name override the general ones.
+    fn amended(mut self, query: &Ad, prefix: &str) -> Self {
         if let Some(constraint) = expression(query, &format!("{prefix}Requirements")) {
-            self.skip_absent = hide_absent;
+            self.skip_absent = self.has_absent;
             constraint.references(&mut |_, name| self.skip_absent &= !name.is("Absent"));
             self.prefilter = StringPrefilter::new(&constraint).into();
             self.constraint = Some(constraint.into());

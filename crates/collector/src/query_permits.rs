@@ -1,4 +1,5 @@
-//! Who may be answered: a bounded number of readers, of which those that do not read give way.
+//! Bounds the queries that are answered at once. When there is no room, a client that does not read its answer gives
+//! way.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -14,44 +15,52 @@ use tokio::time::{sleep, timeout};
 
 /// Each query in progress holds about two slices, and a snapshot.
 pub(crate) const MAX_QUERIES: usize = 1000;
-/// How long a query may wait for a place.
+/// How long a query may wait for a permit.
 const PERMIT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A reader falls behind when it takes fewer bytes a second than this.
 const MIN_BYTES_PER_SECOND: f64 = 1e6;
-/// One that is this far behind gives its place to a query that has none.
+/// A reader that is this far behind loses its permit to a query that has none.
 const DISPLACEABLE: Duration = Duration::from_millis(500);
-/// Each snapshot keeps old ads alive, so only so many readers may hold one while they are far behind.
+/// Each snapshot keeps old ads alive, so only this many readers may hold one while they are [`FAR_BEHIND`].
 const MAX_LAGGARDS: usize = 64;
 const FAR_BEHIND: Duration = Duration::from_secs(10);
 
 const TOO_SLOW: &str =
     "it is too slow to take its answer, and so are many others; lower QUERY_TIMEOUT, or narrow ALLOW_READ";
 
-/// For the whole process. Negotiators have their own, so that no other reader can be in their way.
+/// The permits of all collectors of the process, for everybody but negotiators.
 pub(crate) static PUBLIC: HostLocal<QueryPermits> = HostLocal::new(|| QueryPermits::new(MAX_QUERIES));
+/// Negotiators have permits of their own, so that no other reader can hold up matching.
 pub(crate) static NEGOTIATORS: HostLocal<QueryPermits> = HostLocal::new(|| QueryPermits::new(MAX_QUERIES));
 
 pub(crate) struct QueryPermits {
     permits: Semaphore,
-    /// Those that are being waited for, by the time up to which each has kept pace. Removal ends the wait.
+    /// The readers that are being waited for, by the time up to which each has kept pace. Removing one ends its query.
     stalled: Mutex<BTreeMap<(Instant, u64), oneshot::Sender<()>>>,
+    /// Numbers the entries of `stalled`, to keep their keys apart.
     stalls: AtomicU64,
 }
 
+/// The right of one query to be answered.
 pub(crate) struct QueryPermit<'a> {
     readers: &'a QueryPermits,
     _permit: SemaphorePermit<'a>,
+    /// How far its reader is behind [`MIN_BYTES_PER_SECOND`].
     behind: Duration,
 }
 
-struct StalledReader<'a>(&'a QueryPermits, (Instant, u64));
+/// An entry of `stalled`, which is removed when this is dropped.
+struct StalledReader<'a> {
+    readers: &'a QueryPermits,
+    key: (Instant, u64),
+}
 
 impl QueryPermits {
     const fn new(permits: usize) -> Self {
         Self { permits: Semaphore::const_new(permits), stalled: Mutex::new(BTreeMap::new()), stalls: AtomicU64::new(0) }
     }
 
-    /// `None` if every place stays taken by a reader that reads.
+    /// Waits for a permit. `None` if all stay taken by readers that keep up.
     pub(crate) async fn admit(&self) -> Option<QueryPermit<'_>> {
         let displace = async {
             loop {
@@ -72,7 +81,7 @@ impl QueryPermits {
 }
 
 impl QueryPermit<'_> {
-    /// Waits for the reader to take `bytes`, unless others need what it holds.
+    /// Waits for the reader to take `bytes`, unless it falls so far behind that its permit goes to another query.
     pub(crate) async fn wait_for(
         &mut self,
         bytes: usize,
@@ -83,11 +92,11 @@ impl QueryPermit<'_> {
         let behind = self.behind;
         let dismissal = async {
             let (sender, displaced) = oneshot::channel();
-            let stall = StalledReader(
+            let stall = StalledReader {
                 readers,
-                (start.checked_sub(behind).unwrap_or(start), readers.stalls.fetch_add(1, Relaxed)),
-            );
-            readers.stalled.lock().insert(stall.1, sender);
+                key: (start.checked_sub(behind).unwrap_or(start), readers.stalls.fetch_add(1, Relaxed)),
+            };
+            readers.stalled.lock().insert(stall.key, sender);
             let mut displaced = pin!(displaced);
             let mut pause = FAR_BEHIND.saturating_sub(behind);
             while timeout(pause, &mut displaced).await.is_err() && !stall.is_one_too_many() {
@@ -107,15 +116,15 @@ impl QueryPermit<'_> {
 
 impl StalledReader<'_> {
     fn is_one_too_many(&self) -> bool {
-        let mut stalled = self.0.stalled.lock();
+        let mut stalled = self.readers.stalled.lock();
         let is_crowd = stalled.keys().nth(MAX_LAGGARDS).is_some_and(|(since, _)| since.elapsed() >= FAR_BEHIND);
-        is_crowd && stalled.remove(&self.1).is_some()
+        is_crowd && stalled.remove(&self.key).is_some()
     }
 }
 
 impl Drop for StalledReader<'_> {
     fn drop(&mut self) {
-        self.0.stalled.lock().remove(&self.1);
+        self.readers.stalled.lock().remove(&self.key);
     }
 }
 
@@ -133,7 +142,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn the_reader_that_is_furthest_behind_gives_its_place_to_a_newcomer() {
+    async fn the_reader_that_is_furthest_behind_gives_its_permit_to_a_newcomer() {
         static READERS: QueryPermits = QueryPermits::new(2);
         let _slow = tokio::spawn(stall(&READERS, Duration::ZERO).await);
         let slowest = tokio::spawn(stall(&READERS, FAR_BEHIND / 2).await);

@@ -14,10 +14,10 @@ use crate::Collector;
 use crate::forward::trail;
 use crate::ownership::SenderAuthority;
 
-/// Starts the trail of an invalidation that no daemon sent, so that each Eyrie parent can tell.
+/// Begins the trail of an invalidation that a collector made for a dead worker, so that each Eyrie parent can tell.
 const DEPARTED: &str = "departed";
 
-/// The ads that an invalidation meant, and that stay since other identities sent them.
+/// The ads that an invalidation matched, but that stay because other identities sent them.
 #[derive(Default)]
 pub(crate) struct SparedAds {
     count: usize,
@@ -25,8 +25,17 @@ pub(crate) struct SparedAds {
     example: Option<(String, String)>,
 }
 
+#[derive(Clone, Copy)]
+enum AdRemoval {
+    Invalidated,
+    /// A slot that expires may stay on as absent.
+    Expired {
+        now: i64,
+    },
+}
+
 impl SparedAds {
-    /// One line, however many ads a query has matched.
+    /// Logs one line, however many ads the query has matched.
     pub(crate) fn log(self, peer: &Peer) {
         let Some((name, owner)) = self.example else { return };
         let others = if self.count > 1 { format!("; so do {} more", self.count - 1) } else { String::new() };
@@ -35,7 +44,7 @@ impl SparedAds {
 }
 
 impl Collector {
-    /// A query ad in, nothing out. The connection stays open, since updates may follow on it.
+    /// `INVALIDATE_*_ADS`: a query ad in, nothing out. The connection stays open, since updates may follow on it.
     pub(crate) async fn serve_invalidation(
         self: Arc<Self>,
         mut request: CommandRequest,
@@ -58,7 +67,7 @@ impl Collector {
         Ok(request.keep_open())
     }
 
-    /// A query that names no ad must be evaluated for each, which would keep other connections waiting.
+    /// Invalidates on another thread if the query names no ad, since it must then be evaluated for each.
     async fn invalidate_for_peer(
         self: &Arc<Self>,
         kind: Option<AdKind>,
@@ -75,8 +84,8 @@ impl Collector {
         self.off_thread(CpuActivity::Updates, invalidate).await.unwrap_or_default()
     }
 
-    /// If the query names one ad, that one goes, whatever its `Requirements` say. Otherwise all that meet them go.
-    /// Those that are beyond the sender's authority stay.
+    /// Removes the ad that the query names, whatever its `Requirements` say, or else all that meet them. Those beyond
+    /// the sender's authority stay.
     pub(crate) fn invalidate(
         &self,
         kind: Option<AdKind>,
@@ -87,12 +96,17 @@ impl Collector {
         let settings = self.settings();
         let now = now();
         let mut spared = SparedAds::default();
-        let Some(kind) = target(kind, query).filter(|_| !settings.ignore_invalidations) else { return spared };
-        if trail::has(query, &self.mark) {
+        let Some(kind) = target(kind, query) else { return spared };
+        if settings.ignore_invalidations || trail::has(query, &self.mark) {
             return spared;
         }
         let is_departure = trail::has(query, DEPARTED);
-        let leave = |record: &Arc<AdRecord>| {
+        let removal = if is_departure || settings.expire_invalidated {
+            AdRemoval::Expired { now }
+        } else {
+            AdRemoval::Invalidated
+        };
+        let mut leave = |record: &Arc<AdRecord>| {
             if let Some(owner) = authority.barred_by(record, peer.user()) {
                 spared.count += 1;
                 spared.example.get_or_insert_with(|| (record.key.to_string(), owner));
@@ -100,25 +114,30 @@ impl Collector {
             }
             // A worker that died may have started again, and report to another child.
             let has_moved = is_departure && query.string("MyAddress") != record.ad.string("MyAddress");
-            if !has_moved && self.retire(&kind, record, (is_departure || settings.expire_invalidated).then_some(now)) {
+            if !has_moved && self.retire(&kind, record, removal) {
                 self.forward_invalidation(&kind, record, query);
             }
         };
         if let Ok(key) = kind.key(query) {
-            self.get(&kind, &key).inspect(leave);
+            if let Some(record) = self.get(&kind, &key) {
+                leave(&record);
+            }
         } else if let Some(requirements) = crate::query::expression(query, "Requirements") {
             let matches = |record: &&Arc<AdRecord>| requirements.eval(&EvalContext::new(now).my(&record.ad)).is_true();
-            self.snapshot(&kind).iter().filter(matches).for_each(leave);
+            for record in self.snapshot(&kind).iter().filter(matches) {
+                leave(record);
+            }
         }
         spared
     }
 
+    /// Removes the ads whose lifetime has passed.
     pub(crate) fn expire(&self, now: i64) {
         for kind in self.store.kinds() {
             for record in self.store.expired(&kind, now) {
                 debug!("the ad of {} expired", record.key);
                 let was_listed = kind == AdKind::Slot && record.ad.boolean("Absent") != Some(true);
-                if self.retire(&kind, &record, Some(now)) && was_listed {
+                if self.retire(&kind, &record, AdRemoval::Expired { now }) && was_listed {
                     let silence = now.saturating_sub(record.ad.int("LastHeardFrom").unwrap_or(now));
                     self.note_incident(
                         Cause::Expired,
@@ -131,9 +150,10 @@ impl Collector {
         }
     }
 
-    /// The ad of a dead worker goes as if it had expired, but parents are told. False if a newer ad has taken its place.
+    /// Removes the ad of a dead worker as if it had expired, but also tells the parents. False if a newer ad has taken
+    /// its place.
     pub(crate) fn remove_departed(&self, kind: &AdKind, record: &Arc<AdRecord>) -> bool {
-        let is_retired = self.retire(kind, record, Some(now()));
+        let is_retired = self.retire(kind, record, AdRemoval::Expired { now: now() });
         if is_retired {
             self.forward_invalidation(kind, record, &Ad::builder().set(trail::ATTRIBUTE, DEPARTED).build());
         }
@@ -141,27 +161,31 @@ impl Collector {
     }
 
     pub(crate) fn remove_where(&self, kind: &AdKind, is_unwanted: impl Fn(&AdRecord) -> bool) {
-        self.snapshot(kind)
-            .iter()
-            .filter(|record| is_unwanted(record))
-            .for_each(|record| _ = self.retire(kind, record, None));
+        for record in self.snapshot(kind).iter().filter(|record| is_unwanted(record)) {
+            self.retire(kind, record, AdRemoval::Invalidated);
+        }
     }
 
-    /// A slot that `expired` may stay on as absent. False if a newer ad has taken its place.
-    fn retire(&self, kind: &AdKind, record: &Arc<AdRecord>, expired: Option<i64>) -> bool {
-        let absent = expired.filter(|_| *kind == AdKind::Slot).and_then(|now| self.top().as_absent(record, now));
+    /// Removes one ad, with the startd ad that stood in for it. False if a newer ad has taken its place.
+    fn retire(&self, kind: &AdKind, record: &Arc<AdRecord>, removal: AdRemoval) -> bool {
+        let absent = match (kind, removal) {
+            (AdKind::Slot, AdRemoval::Expired { now }) => self.top().as_absent(record, now),
+            _ => None,
+        };
         let has_stand_in = *kind == AdKind::Slot && crate::stamp::daemon_ad_for_old_startd(&record.ad).is_some();
         let is_retired = self.store.replace(kind, record, absent);
-        if is_retired && has_stand_in {
-            self.store
-                .get(&AdKind::StartDaemon, &record.key)
-                .filter(|daemon| daemon.ad.string("AuthenticatedIdentity") == record.ad.string("AuthenticatedIdentity"))
-                .inspect(|ad| _ = self.store.replace(&AdKind::StartDaemon, ad, None));
+        if is_retired
+            && has_stand_in
+            && let Some(daemon) = self.store.get(&AdKind::StartDaemon, &record.key)
+            && daemon.ad.string("AuthenticatedIdentity") == record.ad.string("AuthenticatedIdentity")
+        {
+            self.store.replace(&AdKind::StartDaemon, &daemon, None);
         }
         is_retired
     }
 }
 
+/// The kind of ad that an invalidation is about, given its command's kind.
 fn target(kind: Option<AdKind>, query: &Ad) -> Option<AdKind> {
     let named = query.string("TargetType");
     match kind {

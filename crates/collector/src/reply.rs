@@ -13,17 +13,17 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 use crate::query_permits::{MAX_QUERIES, NEGOTIATORS, PUBLIC, QueryPermit};
-use crate::scan::{QueryScan, SLICE_BYTES};
+use crate::scan::{QueryScan, SLICE_BYTES, SecretDisclosure};
 use crate::{Collector, query};
 
-/// Parsing one this long would keep other connections waiting.
+/// A query longer than this is parsed away from the I/O threads.
 const LARGE_QUERY: usize = 8 << 10;
-/// Reading all of a million slots takes under a minute.
+/// The most CPU time for one query. Reading all of a million slots takes under a minute.
 const MAX_WORK: Duration = Duration::from_secs(300);
-/// Each query for sums may hold tens of megabytes.
+/// Bounds the queries for sums, each of which may hold tens of megabytes.
 static GROUPINGS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(8));
 
-/// Queries take turns here, away from the I/O threads. One that has just come goes before those under way.
+/// The threads on which queries take turns. One that has just come goes before those under way.
 static THREADS: HostLocal<io::Result<TaskThreads>> =
     HostLocal::new(|| TaskThreads::start("queries", process::cores().div_ceil(2)));
 
@@ -34,7 +34,7 @@ struct ActiveQuery {
 }
 
 impl Collector {
-    /// A query ad in; one long message out, with each matching ad and then an end mark.
+    /// `QUERY_*_ADS`: a query ad in; one long message out, with each matching ad and then an end mark.
     pub(crate) async fn serve_query(
         self: Arc<Self>,
         mut request: CommandRequest,
@@ -44,7 +44,8 @@ impl Collector {
         let command = request.command();
         let settings = self.settings();
         let is_negotiator = [Command::QUERY_STARTD_PVT_ADS, Command::QUERY_MULTIPLE_PVT_ADS].contains(&command);
-        let Some(permit) = if is_negotiator { &NEGOTIATORS } else { &PUBLIC }.admit().await else {
+        let permits = if is_negotiator { &NEGOTIATORS } else { &PUBLIC };
+        let Some(permit) = permits.admit().await else {
             self.stats.lock().drop_query(now(), settings.window);
             let why =
                 format!("{MAX_QUERIES} queries are already being answered; narrow ALLOW_READ, or add a collector");
@@ -54,22 +55,22 @@ impl Collector {
         let mut active = ActiveQuery { collector: self.clone(), permit };
         let query = read_query(message).await?;
         let trusted = [AccessLevel::Negotiator, AccessLevel::Administrator];
-        let with_secrets = query.boolean("SendPrivateAttributes") == Some(true)
+        let may_see_secrets = query.boolean("SendPrivateAttributes") == Some(true)
             && self.daemon.security().authorize(request.peer(), &trusted).await.is_ok();
-        let hide_absent = self.top().settings().absent.is_some();
+        let disclosure = if may_see_secrets { SecretDisclosure::Send } else { SecretDisclosure::Withhold };
         on_query_threads(async move {
             let ActiveQuery { collector, permit } = &mut active;
-            let refused = |why: &str| CommandError::Refused(why.into());
             let groups = query.string(GROUP_BY).map(|list| AdGroups::by(&list)).transpose();
-            let groups = groups.map_err(|why| refused(&format!("{GROUP_BY}: {why}")))?;
+            let groups = groups.map_err(|why| CommandError::Refused(format!("{GROUP_BY}: {why}")))?;
             let _permit = if groups.is_some() { Some(GROUPINGS.acquire().await) } else { None };
-            let mut parts = query::plan(command, kind, &query, collector, hide_absent).map_err(refused)?;
+            let mut parts =
+                query::plan(command, kind, &query, collector).map_err(|why| CommandError::Refused(why.to_string()))?;
             if let Some(part) = parts.iter_mut().find(|part| part.kind == AdKind::Collector) {
                 part.ads = collector.with_fresh_statistics();
             }
             let stream = request.stream()?;
             stream.set_timeout(settings.query_timeout);
-            let sending = send(QueryScan::new(query, parts, with_secrets, groups, stream.message()), stream, permit);
+            let sending = send(QueryScan::new(query, parts, disclosure, groups, stream.message()), stream, permit);
             let late = |_| WireError::TimedOut(settings.query_deadline.as_secs());
             tokio::time::timeout(settings.query_deadline, sending).await.map_err(late)?
         })
@@ -86,6 +87,7 @@ pub(crate) async fn read_query(mut message: Message) -> Result<Ad, CommandError>
     }
 }
 
+/// Sends the answer slice by slice, and lets other queries run in between.
 async fn send(mut scan: QueryScan, stream: &mut Stream, permit: &mut QueryPermit<'_>) -> Result<(), CommandError> {
     loop {
         scan.advance();

@@ -1,4 +1,4 @@
-//! The ads of a tree of collectors, which outlive them: in memory, and as a part of the saved state.
+//! Saving the ads of a tree of collectors into the master's state file, and restoring them after a restart.
 
 #[cfg(test)]
 mod tests;
@@ -13,9 +13,9 @@ use eyrie_store::{AdKind, AdRecord, AdSnapshot, AdStore, CollectorOrigin, Privat
 
 use crate::completeness::ViewCompleteness;
 use crate::forward::trail::ForwardMark;
-use crate::{CollectorSettings, stamp, update};
+use crate::{CollectorContents, CollectorSettings, admission, stamp};
 
-/// In the file a kind is its place here, counted from 2; 1 is a generic kind, and 0 ends the list.
+/// In the file a kind is its position here, counted from 2. 1 is a generic kind, and 0 ends the list.
 const KINDS: [AdKind; 13] = [
     AdKind::Slot,
     AdKind::StartDaemon,
@@ -33,15 +33,9 @@ const KINDS: [AdKind; 13] = [
 ];
 const MAX_VIEWS: usize = 100_000;
 
-#[derive(Clone, Default)]
-pub struct CollectorContents {
-    pub store: Arc<AdStore>,
-    pub(crate) completeness: Arc<ViewCompleteness>,
-    pub(crate) mark: ForwardMark,
-}
-
-/// Holdings as they were at one moment.
+/// A collector's ads as they were at one moment, ready to be written.
 pub struct SavedAds {
+    /// Every living daemon that first reported before this time is among the ads.
     before: i64,
     views: Vec<(CollectorOrigin, Box<str>)>,
     ads: Vec<(AdKind, AdSnapshot)>,
@@ -74,7 +68,7 @@ pub struct RestoreCounts {
 }
 
 impl CollectorContents {
-    /// Leaves out the ads that `own` describes.
+    /// Takes a snapshot of all ads. Writing it leaves out those that `own` describes.
     pub fn save(&self, own: &OwnAds, now: i64) -> SavedAds {
         // Read first, so that it vouches for no ad that comes after the snapshots.
         let before = self.completeness.before(now);
@@ -82,7 +76,7 @@ impl CollectorContents {
         SavedAds { before, ads, views: self.store.views(), own: own.clone() }
     }
 
-    /// Reads the ads of the tree under `top`, before it starts. They are dropped if it is not among `collectors`.
+    /// Reads the ads of the tree under `top`, before it starts. They are dropped if `top` is not among `collectors`.
     pub fn restore(
         input: &mut ArchiveReader,
         top: &str,
@@ -93,8 +87,9 @@ impl CollectorContents {
         let store = AdStore::default();
         let earlier = counts.ads;
         let before = input.int()?;
-        let under_top =
-            |name: &str| Some(lineage(collectors, name)).filter(|chain| chain.last().is_some_and(|h| h.name == top));
+        let under_top = |name: &str| {
+            Some(lineage(collectors, name)).filter(|chain| chain.last().is_some_and(|last| last.name == top))
+        };
         let top = under_top(top).unwrap_or_default();
         let mut views = vec![(CollectorOrigin::default(), top.clone())];
         for _ in 0..input.at_most(MAX_VIEWS)? {
@@ -133,9 +128,12 @@ impl CollectorContents {
 }
 
 impl SavedAds {
+    /// Writes the ads as [`CollectorContents::restore`] reads them.
     pub fn write<'a>(&'a self, out: &mut ArchiveWriter<'a>) {
         out.int(self.before).number(self.views.len() as u64);
-        self.views.iter().for_each(|(_, name)| _ = out.text(name));
+        for (_, name) in &self.views {
+            out.text(name);
+        }
         for (kind, ads) in &self.ads {
             match kind {
                 AdKind::Generic(name) => out.number(1).text(name.as_str()),
@@ -150,8 +148,9 @@ impl SavedAds {
         out.number(0);
     }
 
+    /// The ads of one kind that are saved, which are all but this process's own.
     fn kept<'a>(&self, kind: &AdKind, ads: &'a AdSnapshot) -> impl Iterator<Item = &'a Arc<AdRecord>> + use<'a> {
-        let machine = self.own.machine.clone().filter(|_| matches!(kind, AdKind::Slot | AdKind::StartDaemon));
+        let machine = if matches!(kind, AdKind::Slot | AdKind::StartDaemon) { self.own.machine.clone() } else { None };
         let may_be_own = self.own.kinds.contains(kind) || machine.is_some();
         let has_no_version = *kind == AdKind::Accounting;
         let is_own = move |ad: &Ad| {
@@ -166,7 +165,8 @@ impl SavedAds {
     }
 }
 
-/// Changes when an ad comes, goes or is replaced. To compare with an older snapshot would keep its ads in memory.
+/// The hash changes when an ad comes, goes or is replaced, so the master can tell whether to save again. Comparing with
+/// an older snapshot would keep its ads in memory.
 impl Hash for SavedAds {
     fn hash<H: Hasher>(&self, state: &mut H) {
         for record in self.ads.iter().flat_map(|(kind, ads)| self.kept(kind, ads)) {
@@ -181,10 +181,11 @@ fn lineage<'a>(collectors: &'a [StartingCollector<'a>], name: &str) -> Vec<&'a S
     std::iter::successors(find(name), |collector| find(collector.parent?)).take(collectors.len()).collect()
 }
 
-/// As for an update: to the collectors above the first, the sender is their child.
+/// Whether the ad would be admitted as an update by the first of the collectors, and by those above it.
 fn is_admitted(chain: &[&StartingCollector], kind: &AdKind, AdRecord { key, ad, .. }: &AdRecord, now: i64) -> bool {
     let Some((first, above)) = chain.split_first() else { return false };
-    let admits = |collector: &StartingCollector, ad: &Ad| update::admit(collector.settings, kind, key, ad, now).is_ok();
+    let admits =
+        |collector: &StartingCollector, ad: &Ad| admission::admit(collector.settings, kind, key, ad, now).is_ok();
     let relayed = || {
         let mut relayed = ad.edit();
         stamp::sender(&mut relayed, &Peer::family(([127, 0, 0, 1], 0).into()));
@@ -207,7 +208,9 @@ fn write_record<'a>(out: &mut ArchiveWriter<'a>, record: &'a AdRecord) {
     out.text(&record.key).int(record.expires).ad(&record.ad).secrets(&record.secrets).flag(record.private.is_some());
     if let Some(PrivateAd { rest, secrets }) = &record.private {
         out.secrets(secrets).flag(rest.is_some());
-        rest.iter().for_each(|rest| _ = out.ad(rest));
+        if let Some(rest) = rest {
+            out.ad(rest);
+        }
     }
 }
 

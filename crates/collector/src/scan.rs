@@ -5,46 +5,54 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, EvalContext, Name, Secrets};
 use eyrie_host::{Instant, now};
-use eyrie_store::{AdGroups, AdRecord, Projection};
+use eyrie_store::{AdGroups, Projection};
 use eyrie_wire::OutgoingMessage;
 
-use crate::query::{self, QueryPart, QueryProjection};
-use crate::update::INHERITED;
+use crate::private_ad;
+use crate::query::{self, AdHalf, QueryPart, QueryProjection};
 
 pub(crate) const SLICE_BYTES: usize = 128 << 10;
 const SLICE_TIME: Duration = Duration::from_millis(5);
-/// A query that has had this much is a long one, and its slices are short, so that it holds up no short one.
+/// Once a query has worked for this long, its slices become short, so that it holds up no quick one.
 const LONG_QUERY: Duration = Duration::from_millis(10);
 const SHORT_SLICE_TIME: Duration = Duration::from_micros(500);
 
 pub(crate) struct QueryScan {
     query: Ad,
     parts: VecDeque<QueryPart>,
-    /// Where in the first part to go on, and how many of its ads have been sent.
+    /// The position in the first part at which to go on.
     position: usize,
+    /// How many ads of that part have been sent.
     sent: usize,
-    /// How many more may be sent in all.
+    /// How many more ads may be sent in all.
     allowance: usize,
-    with_secrets: bool,
-    /// If the query asks for sums in place of the ads.
+    disclosure: SecretDisclosure,
+    /// The sums so far, if the query asks for those in place of the ads.
     groups: Option<AdGroups>,
     now: i64,
     pub(crate) worked: Duration,
     pub(crate) out: OutgoingMessage,
 }
 
+/// Whether the private attributes within public ads go to the reader.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum SecretDisclosure {
+    Send,
+    Withhold,
+}
+
 impl QueryScan {
     pub(crate) fn new(
         query: Ad,
         parts: Vec<QueryPart>,
-        with_secrets: bool,
+        disclosure: SecretDisclosure,
         groups: Option<AdGroups>,
         out: OutgoingMessage,
     ) -> Self {
         let parts = parts.into();
         let allowance = query::limit(&query, "LimitResults");
         let worked = Duration::ZERO;
-        Self { query, parts, position: 0, sent: 0, allowance, with_secrets, groups, now: now(), worked, out }
+        Self { query, parts, position: 0, sent: 0, allowance, disclosure, groups, now: now(), worked, out }
     }
 
     pub(crate) fn is_finished(&self) -> bool {
@@ -58,15 +66,17 @@ impl QueryScan {
         let time = if self.worked < LONG_QUERY { SLICE_TIME } else { SHORT_SLICE_TIME };
         while let Some(part) = self.parts.pop_front() {
             let filter = &part.filter;
+            let is_private = part.half == AdHalf::Private;
+            let sends_secrets = is_private || self.disclosure == SecretDisclosure::Send;
             let mut records = part.ads.sift(self.position, &filter.prefilter);
             let is_finished = loop {
-                let Some((next, record)) = records.next().filter(|_| self.allowance > 0 && self.sent < filter.limit)
-                else {
+                if self.allowance == 0 || self.sent >= filter.limit {
                     break true;
-                };
+                }
+                let Some((next, record)) = records.next() else { break true };
                 self.position = next;
-                let private = record.filter(|_| part.private).and_then(|record| private_ad(record));
-                let shown = if part.private {
+                let private = if is_private { record.and_then(|record| private_ad::of(record)) } else { None };
+                let shown = if is_private {
                     private.as_ref().map(|(ad, secrets)| (ad, *secrets))
                 } else {
                     record.map(|record| (&record.ad, &record.secrets))
@@ -76,7 +86,7 @@ impl QueryScan {
                     if filter.constraint.as_ref().is_none_or(|constraint| constraint.eval(&context).is_true())
                         && !(filter.skip_absent && context.attribute(&absent).is_true())
                     {
-                        self.write(ad, Some(secrets).filter(|_| part.private || self.with_secrets), &filter.columns);
+                        self.write(ad, sends_secrets.then_some(secrets), &filter.columns);
                     }
                 }
                 if self.out.pending() >= SLICE_BYTES || start.elapsed() > time {
@@ -88,7 +98,8 @@ impl QueryScan {
                 self.parts.push_front(part);
                 break;
             }
-            (self.position, self.sent) = (0, 0);
+            self.position = 0;
+            self.sent = 0;
         }
         while self.parts.is_empty() && self.out.pending() < SLICE_BYTES {
             let Some(group) = self.groups.as_mut().and_then(AdGroups::pop) else {
@@ -120,16 +131,7 @@ impl QueryScan {
         } else {
             self.out.int(1).attributes(projection.of(ad), &secrets);
         }
-        (self.sent, self.allowance) = (self.sent + 1, self.allowance - 1);
+        self.sent += 1;
+        self.allowance -= 1;
     }
-}
-
-/// A negotiator joins private ads to slots by name and address.
-pub(crate) fn private_ad(record: &AdRecord) -> Option<(Ad, &Secrets)> {
-    let private = record.private.as_ref()?;
-    let mut ad = private.rest.as_ref().map_or_else(Ad::builder, Ad::edit);
-    for attribute in INHERITED.iter().filter_map(|name| record.ad.attribute(name)) {
-        ad.copy(attribute.name().as_str(), attribute);
-    }
-    Some((ad.build(), &private.secrets))
 }

@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use eyrie_classad::{Expr, Name};
+use eyrie_classad::{Ad, Expr, Name};
 use eyrie_config::{BadKnob, Config};
 use eyrie_why::SiteNaming;
 use eyrie_wire::Address;
 
-use crate::forward::ForwardPolicy;
+use crate::forward::policy::{ForwardFilter, ForwardPolicy};
 
 pub struct CollectorSettings {
     pub(crate) name: Option<String>,
@@ -17,7 +17,7 @@ pub struct CollectorSettings {
     /// How long an ad outlives its last update, unless it sets `ClassAdLifetime` itself.
     pub(crate) lifetime: i64,
     pub(crate) update_interval: Duration,
-    /// Updates for which this is not true are refused.
+    /// `COLLECTOR_REQUIREMENTS`. Updates for which it is not true are refused.
     pub(crate) admit: Option<Expr>,
     /// Whether ads are stamped with `UpdatesTotal` and its kin.
     pub(crate) count_updates: bool,
@@ -25,10 +25,11 @@ pub struct CollectorSettings {
     pub(crate) ignore_invalidations: bool,
     /// Whether an invalidated ad is treated as one that expired, and so may become absent.
     pub(crate) expire_invalidated: bool,
-    /// Slots for which this is true stay, marked absent, when they expire.
+    /// `ABSENT_REQUIREMENTS`. Slots for which it is true stay, marked absent, when they expire.
     pub(crate) absent: Option<Expr>,
     pub(crate) absent_lifetime: i64,
     pub(crate) offline_lifetime: i64,
+    /// `COLLECTOR_PERSISTENT_AD_LOG`.
     pub(crate) journal: Option<PathBuf>,
     /// Whether a startd that hangs up is probed, and loses its ads if it has gone.
     pub(crate) probes: bool,
@@ -38,9 +39,9 @@ pub struct CollectorSettings {
     pub(crate) reregistration: Duration,
     /// How long a reader may take over each part of its answer.
     pub(crate) query_timeout: Duration,
-    /// How long it may take over all of it.
+    /// How long a reader may take over its whole answer.
     pub(crate) query_deadline: Duration,
-    /// The span of the `Recent` statistics.
+    /// The span of the `Recent` statistics, in seconds.
     pub(crate) window: i64,
     /// The collectors outside this process that it forwards to.
     pub(crate) parents: Vec<Address>,
@@ -89,9 +90,14 @@ impl CollectorSettings {
             sites: SiteNaming::by(config.optional("EYRIE_PARTITION_BY")?),
         })
     }
+
+    /// The last second in which an ad is alive.
+    pub(crate) fn expiry(&self, ad: &Ad, now: i64) -> i64 {
+        ad.int("LastHeardFrom").unwrap_or(now).saturating_add(ad.int("ClassAdLifetime").unwrap_or(self.lifetime))
+    }
 }
 
-/// It may wait for DNS. A broker whose name is not found is not asked.
+/// The addresses of the brokers that a probe may ask, without those whose names are not found. It may wait for DNS.
 fn probe_brokers(config: &Config) -> Result<Vec<SocketAddr>, BadKnob> {
     let knob = if config.get("EYRIE_PROBE_BROKERS")?.is_some() { "EYRIE_PROBE_BROKERS" } else { "COLLECTOR_HOST" };
     let brokers = eyrie_daemon::collectors(config, knob)?;
@@ -100,7 +106,7 @@ fn probe_brokers(config: &Config) -> Result<Vec<SocketAddr>, BadKnob> {
 }
 
 fn forwarding(config: &Config, lifetime: i64) -> Result<ForwardPolicy, BadKnob> {
-    // Forwarding is always by TCP, so a wish for UDP is left unread, and is reported.
+    // Forwarding is always by TCP, so a request for UDP is left unread, and is reported.
     let by_tcp = "UPDATE_VIEW_COLLECTOR_WITH_TCP";
     if config.explain(by_tcp).is_some_and(|setting| setting.raw.eq_ignore_ascii_case("true")) {
         config.boolean(by_tcp)?;
@@ -108,7 +114,7 @@ fn forwarding(config: &Config, lifetime: i64) -> Result<ForwardPolicy, BadKnob> 
     let filter = || {
         let watched = config.list("COLLECTOR_FORWARD_WATCH_LIST")?.iter().map(|name| Name::new(name)).collect();
         match config.optional("COLLECTOR_FORWARD_INTERVAL")?.unwrap_or(lifetime / 3) {
-            interval @ 0.. => Ok((watched, interval)),
+            interval @ 0.. => Ok(ForwardFilter { watched, interval }),
             _ => Err(config.bad("COLLECTOR_FORWARD_INTERVAL", "it must not be negative")),
         }
     };

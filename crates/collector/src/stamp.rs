@@ -4,7 +4,7 @@ use eyrie_classad::{Ad, AdBuilder};
 use eyrie_security::Peer;
 use eyrie_wire::Address;
 
-/// Readers trust these, so whatever the ad said is overwritten.
+/// Writes who sent the ad. Readers trust these attributes, so whatever the ad said is overwritten.
 pub(crate) fn sender(ad: &mut AdBuilder, peer: &Peer) {
     ad.set("AuthenticatedIdentity", peer.user());
     match peer.method() {
@@ -21,12 +21,12 @@ pub(crate) struct UpdateSequence {
     total: i64,
     sequenced: i64,
     lost: i64,
-    /// A bit for each of the last 128, the newest highest, set if it was lost.
+    /// A bit for each of the last 128 updates, the newest highest, which is set if it was lost.
     history: u128,
 }
 
 impl UpdateSequence {
-    /// The counts so far are read from the previous ad, so they need no table of their own.
+    /// The counts after `ad`. Those so far are read from the `previous` ad, so they need no table of their own.
     pub(crate) fn between(previous: Option<&Ad>, ad: &Ad) -> Self {
         let gap = previous.and_then(|previous| gap(previous, ad));
         let before = previous.filter(|previous| same_host(previous, ad)).map(Self::read).unwrap_or_default();
@@ -54,13 +54,15 @@ impl UpdateSequence {
     }
 
     fn read(ad: &Ad) -> Self {
-        let [total, sequenced, lost] =
-            ["UpdatesTotal", "UpdatesSequenced", "UpdatesLost"].map(|name| ad.int(name).unwrap_or(0));
+        let total = ad.int("UpdatesTotal").unwrap_or(0);
+        let sequenced = ad.int("UpdatesSequenced").unwrap_or(0);
+        let lost = ad.int("UpdatesLost").unwrap_or(0);
         let history = ad.string("UpdatesHistory").and_then(|digits| u128::from_str_radix(&digits, 16).ok());
         Self { gap: None, total, sequenced, lost, history: history.unwrap_or(0) }
     }
 }
 
+/// How many updates went missing between two ads of one daemon. `None` if they carry no sequence numbers.
 fn gap(previous: &Ad, ad: &Ad) -> Option<i64> {
     let position = |ad: &Ad| Some((ad.int("DaemonStartTime")?, ad.int("UpdateSequenceNumber")?));
     let (was_started, was) = position(previous)?;
@@ -78,7 +80,8 @@ fn same_host(previous: &Ad, ad: &Ad) -> bool {
     text(previous) == text(ad) || host(previous) == host(ad)
 }
 
-/// A startd before 23.2 sends no ad of its own, so its first slot stands in.
+/// A startd before 23.2 sends no ad of its own, so one is made from its first slot to stand in. `None` for any other
+/// slot.
 pub(crate) fn daemon_ad_for_old_startd(slot: &Ad) -> Option<Ad> {
     let lacks = |name| slot.attribute(name).is_none();
     if !(lacks("HasStartDaemonAd") && lacks("DynamicSlot") && slot.int("SlotID") == Some(1)) {

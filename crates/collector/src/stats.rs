@@ -1,4 +1,4 @@
-//! The collector's counters, under the names that monitoring reads from stock.
+//! The collector's counters, under the names that monitoring reads from HTCondor.
 
 use std::collections::VecDeque;
 
@@ -12,8 +12,9 @@ const STEPS: i64 = 5;
 const MAX_LABELS: usize = 100;
 
 pub(crate) struct CollectorStats {
+    /// Everything since the start.
     total: StatsPeriod,
-    /// Oldest first.
+    /// The steps of the recent window, the oldest first.
     recent: VecDeque<StatsPeriod>,
     active_queries: usize,
     peak_queries: usize,
@@ -46,7 +47,7 @@ impl CollectorStats {
         Self { total, recent, active_queries: 0, peak_queries: 0, peaks }
     }
 
-    /// `lost` is `None` for an update with nothing before it to count from.
+    /// Counts an update, and the ones that were `lost` just before it. That is `None` for a daemon's first.
     pub(crate) fn count_update(&mut self, kind: &AdKind, lost: Option<i64>, now: i64, window: i64) {
         let initial = lost.is_none().into();
         let lost = lost.unwrap_or(0);
@@ -96,7 +97,7 @@ impl CollectorStats {
             .set("StatsLastUpdateTime", now);
         ad.set("ActiveQueryWorkers", self.active_queries as i64)
             .set("ActiveQueryWorkersPeak", self.peak_queries as i64);
-        // Stock's figure is of queries that wait for a worker process.
+        // HTCondor's figure is of queries that wait for a worker process.
         self.gauge(ad, "PendingQueries", 0);
         for (prefix, periods) in [("", vec![&self.total]), ("Recent", self.recent.iter().collect())] {
             let sum = |of: &dyn Fn(&StatsPeriod) -> Option<UpdateCounts>| {
@@ -118,12 +119,16 @@ impl CollectorStats {
         }
     }
 
+    /// Moves the recent window on, and applies `count` to its latest step and to the total.
     fn in_periods(&mut self, now: i64, window: i64, count: impl Fn(&mut StatsPeriod)) {
         while self.recent.pop_front_if(|period| period.start + window <= now).is_some() {}
         if self.recent.back().is_none_or(|period| period.start + (window / STEPS).max(1) <= now) {
             self.recent.push_back(StatsPeriod { start: now, ..StatsPeriod::default() });
         }
-        self.recent.back_mut().into_iter().chain([&mut self.total]).for_each(count);
+        if let Some(latest) = self.recent.back_mut() {
+            count(latest);
+        }
+        count(&mut self.total);
     }
 }
 
@@ -146,7 +151,7 @@ impl UpdateCounts {
     }
 }
 
-/// `None` for an invented type that would not make an attribute name.
+/// The suffix of a kind's counters. `None` for an invented type that would not make an attribute name.
 fn label(kind: &AdKind) -> Option<&str> {
     let is_word =
         |name: &&str| name.len() < 100 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
@@ -167,6 +172,27 @@ fn label(kind: &AdKind) -> Option<&str> {
         AdKind::Generic(name) => Some(name.as_str()).filter(is_word)?,
     })
 }
+
+/// The name of each `JobUniverse` by its number, including those that HTCondor has retired, and last their sum.
+pub(crate) const UNIVERSES: [&str; 15] = [
+    "Unknown",
+    "Standard",
+    "Pipe",
+    "Linda",
+    "PVM",
+    "Vanilla",
+    "PVMD",
+    "Scheduler",
+    "MPI",
+    "Grid",
+    "Java",
+    "Parallel",
+    "Local",
+    "VM",
+    "All",
+];
+
+pub(crate) type ByUniverse = [i64; UNIVERSES.len()];
 
 #[cfg(test)]
 mod tests {

@@ -1,60 +1,31 @@
-//! Taking an ad in.
+//! Taking an ad in: `UPDATE_*_AD` and `MERGE_STARTD_AD`.
 
 use std::sync::Arc;
 
-use eyrie_classad::{Ad, EvalContext, Name, Secrets, peek_line, split_line};
+use eyrie_classad::{Ad, Name, Secrets, peek_line};
 use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity};
 use eyrie_host::now;
 use eyrie_security::Peer;
 use eyrie_store::{AdKind, AdRecord, PrivateAd};
-use eyrie_wire::{Command, Message, WireError};
+use eyrie_wire::{Command, Message};
 use tracing::{debug, warn};
 
+use crate::admission::{UpdateRefusal, admit};
 use crate::commands::CommandAction;
 use crate::departure::StoredUpdate;
 use crate::forward::trail;
 use crate::ownership::{SenderAuthority, may_send_own_submitter};
-use crate::{Collector, CollectorSettings, stamp};
+use crate::{Collector, private_ad, stamp};
 
-/// Reading a message this long would keep other connections waiting.
+/// A message longer than this is parsed away from the I/O threads.
 const LARGE_UPDATE: usize = 128 << 10;
-/// A private ad's copies of these are never used: a query gets the slot's.
-pub(crate) const INHERITED: [&str; 4] = ["MyType", "Name", "MyAddress", "LastHeardFrom"];
 
+/// An update as it arrived, before anything is checked.
 pub(crate) struct AdUpdate {
     pub(crate) command: Command,
     pub(crate) ad: Ad,
     pub(crate) secrets: Secrets,
     pub(crate) private: Option<PrivateAd>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum UpdateRefusal {
-    #[error("the ad named {name} is malformed: {cause}")]
-    Malformed { name: String, cause: WireError },
-    #[error("the ad needs {0}")]
-    Nameless(&'static str),
-    #[error("COLLECTOR_REQUIREMENTS is not true for {0:?}")]
-    Requirements(String),
-    #[error("MyAddress and {1} of {0:?} differ, which COLLECTOR_REQUIREMENTS forbids")]
-    TwoAddresses(String, &'static str),
-    #[error("{0:?} is another user's submitter ad")]
-    NotOwn(String),
-    #[error(
-        "the ad named {name:?} was sent by {owner}, and is theirs until it expires; give the sender another name, or \
-         remove that ad as an administrator, or grant DAEMON to a collector that forwards"
-    )]
-    AnothersAd { name: String, owner: String },
-    #[error(
-        "the MyType of {name:?} is {my_type:.80}; it must be a plain string, and no type that takes another command"
-    )]
-    WrongType { name: String, my_type: String },
-    #[error("{0:?} is the name of a collector higher up this tree; give the sender its own COLLECTOR_NAME")]
-    NameOfAncestor(String),
-    #[error("there is no slot {0:?} to merge into")]
-    NothingToMerge(String),
-    #[error(transparent)]
-    Full(#[from] eyrie_store::StoreFull),
 }
 
 impl Collector {
@@ -84,20 +55,26 @@ impl Collector {
             warn!(peer = %peer.socket(), user = peer.user(), "{command} ignored: {why}");
             self.note_refusal(&why, ad, &peer);
         };
-        let mut taken = None;
-        if let Some((update, mut outcome)) = read.and_then(|read| read.map_err(|why| refuse(why, None)).ok()) {
-            // Few updates need more authority, so the others are spared the access lists.
-            if matches!(outcome, Err(UpdateRefusal::AnothersAd { .. } | UpdateRefusal::WrongType { .. }))
-                && Box::pin(self.authority_of(&peer)).await == SenderAuthority::AllAds
-            {
-                outcome = self.take_update(&update, &peer, SenderAuthority::AllAds);
+        let mut taken = false;
+        match read {
+            Some(Ok((update, mut outcome))) => {
+                // Few updates need more authority, so the others are spared the access lists.
+                if matches!(outcome, Err(UpdateRefusal::AnothersAd { .. } | UpdateRefusal::WrongType { .. }))
+                    && Box::pin(self.authority_of(&peer)).await == SenderAuthority::AllAds
+                {
+                    outcome = self.take_update(&update, &peer, SenderAuthority::AllAds);
+                }
+                taken = outcome.is_ok();
+                match outcome {
+                    Ok(Some(stored)) => self.watch_sender(&mut request, &stored),
+                    Ok(None) => {}
+                    Err(why) => refuse(why, Some(&update.ad)),
+                }
             }
-            taken = outcome.map_err(|why| refuse(why, Some(&update.ad))).ok();
+            Some(Err(why)) => refuse(why, None),
+            // The work was cut short.
+            None => {}
         }
-        if let Some(Some(stored)) = &taken {
-            self.watch_sender(&mut request, stored);
-        }
-        let taken = taken.is_some();
         if command != Command::UPDATE_STARTD_AD_WITH_ACK && (taken || !is_open_to_all) {
             return Ok(request.keep_open());
         }
@@ -108,12 +85,15 @@ impl Collector {
         Ok(AfterCommand::Close)
     }
 
+    /// Parses an update so that its ad shares storage with the stored ads that are most like it.
     fn read(&self, command: Command, mut message: Message) -> Result<AdUpdate, UpdateRefusal> {
         let malformed =
             |name: Option<&str>, cause| UpdateRefusal::Malformed { name: name.unwrap_or("nothing").into(), cause };
         let lines = message.ad_lines().map_err(|cause| malformed(None, cause))?;
-        // Only a guess at who this is, to find the stored ads that it can share storage with.
-        let [my_type, name, address] = ["MyType", "Name", "MyAddress"].map(|name| peek_line(&lines, name));
+        // These are only a guess at who the sender is, which is enough to find the ads that it can share storage with.
+        let my_type = peek_line(&lines, "MyType");
+        let name = peek_line(&lines, "Name");
+        let address = peek_line(&lines, "MyAddress");
         let unquoted = |text| str::trim_matches(text, '"');
         let kind = kind_of(command, my_type.map(unquoted));
         let previous = kind.as_ref().zip(name).and_then(|(kind, name)| self.store.get(kind, unquoted(name)));
@@ -122,12 +102,13 @@ impl Collector {
         let (ad, secrets) = Ad::from_lines(&lines, &relatives).map_err(|cause| malformed(name, cause.into()))?;
 
         let has_private = command == Command::UPDATE_STARTD_AD && !message.is_finished();
-        let private = has_private.then(|| read_private(&mut message, previous.iter().chain(&sibling))).transpose();
+        let private = has_private.then(|| private_ad::read(&mut message, previous.iter().chain(&sibling))).transpose();
         let private = private.map_err(|cause| malformed(ad.attribute("Name").map(|name| name.text()), cause))?;
         Ok(AdUpdate { command, ad, secrets, private })
     }
 
-    /// `None` for a merge, and for a forwarded ad that is no news.
+    /// Checks, stamps, stores and forwards an ad. `None` for a merge, and for a forwarded ad that is a repeat or out of
+    /// date.
     pub(crate) fn take_update(
         &self,
         update: &AdUpdate,
@@ -158,7 +139,8 @@ impl Collector {
         stamp::sender(&mut stamped, peer);
         if command == Command::MERGE_STARTD_AD {
             self.admit(&kind, &key, &stamped.build(), peer, now)?;
-            return self.merge(key, ad, secrets).map(|()| None);
+            self.merge(key, ad, secrets)?;
+            return Ok(None);
         }
         let previous = self.store.get(&kind, &key);
         let barred_by = |record: &AdRecord| authority.update_barred_by(record, peer.user(), now);
@@ -187,7 +169,7 @@ impl Collector {
         if kind == AdKind::Negotiator && settings.only_one_negotiator {
             self.remove_where(&kind, |record| *record.key != *key);
         }
-        let expires = expiry(&ad, &settings, now);
+        let expires = settings.expiry(&ad, now);
         let origin = self.origin;
         if kind == AdKind::Slot
             && let Some(ad) = stamp::daemon_ad_for_old_startd(&ad)
@@ -214,7 +196,7 @@ impl Collector {
         Ok(Some(StoredUpdate { kind, key, replaced }))
     }
 
-    /// An ad must satisfy each collector up the tree. To those above, its sender is their child.
+    /// Tests an ad against each collector up the tree. To those above this one, the sender is their child.
     fn admit(&self, kind: &AdKind, key: &str, ad: &Ad, peer: &Peer, now: i64) -> Result<(), UpdateRefusal> {
         let mut below = self.settings();
         admit(&below, kind, key, ad, now)?;
@@ -229,15 +211,17 @@ impl Collector {
         Ok(())
     }
 
+    /// `MERGE_STARTD_AD`: sets some attributes in a slot's ad. It tries again if an update gets in between.
     fn merge(&self, key: String, changes: &Ad, secrets: &Secrets) -> Result<(), UpdateRefusal> {
         let mut changes = changes.edit();
         let kept = ["MyType", "TargetType", "AuthenticatedIdentity", "AuthenticationMethod", trail::ATTRIBUTE];
         let changes = kept.into_iter().fold(&mut changes, |changes, name| changes.remove(name)).build();
         while let Some(old) = self.get(&AdKind::Slot, &key) {
             let ad = old.ad.edit().merge(&changes).build();
-            // The slot may have its lifetime from a view.
+            // The expiry stays unless the merge renews the ad, since it may have come from the `CLASSAD_LIFETIME` of a
+            // view.
             let is_renewed = ["LastHeardFrom", "ClassAdLifetime"].iter().any(|name| changes.attribute(name).is_some());
-            let expires = if is_renewed { expiry(&ad, &self.settings(), now()) } else { old.expires };
+            let expires = if is_renewed { self.settings().expiry(&ad, now()) } else { old.expires };
             let secrets = old.secrets.merged(secrets);
             if self.store.replace(&AdKind::Slot, &old, Some(AdRecord { ad, secrets, expires, ..(*old).clone() })) {
                 self.forward_update(&AdKind::Slot, &key, None);
@@ -248,10 +232,7 @@ impl Collector {
     }
 }
 
-pub(crate) fn expiry(ad: &Ad, settings: &CollectorSettings, now: i64) -> i64 {
-    ad.int("LastHeardFrom").unwrap_or(now).saturating_add(ad.int("ClassAdLifetime").unwrap_or(settings.lifetime))
-}
-
+/// The kind of ad that an update command carries. `None` for a generic ad without a `MyType`.
 fn kind_of(command: Command, my_type: Option<&str>) -> Option<AdKind> {
     match CommandAction::of(command)? {
         CommandAction::Update(Some(AdKind::Slot))
@@ -265,47 +246,9 @@ fn kind_of(command: Command, my_type: Option<&str>) -> Option<AdKind> {
     }
 }
 
-fn read_private<'a>(
-    message: &mut Message,
-    relatives: impl Iterator<Item = &'a Arc<AdRecord>>,
-) -> Result<PrivateAd, WireError> {
-    let mut lines = message.ad_lines()?;
-    let is_inherited = |name: &str| INHERITED.iter().any(|inherited| inherited.eq_ignore_ascii_case(name));
-    lines.retain(|line| !str::from_utf8(line).ok().and_then(split_line).is_some_and(|(name, _)| is_inherited(name)));
-    let relatives: Vec<_> = relatives.filter_map(|record| record.private.as_ref()?.rest.as_ref()).collect();
-    let (rest, secrets) = Ad::from_lines(&lines, &relatives)?;
-    let has_rest = rest.iter().next().is_some();
-    Ok(PrivateAd { rest: has_rest.then_some(rest), secrets })
-}
-
-/// A submitter is named `group.user@domain`.
+/// Whether a submitter ad, which is named `group.user@domain`, is that of the user who sends it.
 fn is_own(ad: &Ad, peer: &Peer) -> bool {
     let name = ad.string("Name").unwrap_or_default();
     let owner = name.split('@').next().and_then(|name| name.rsplit('.').next());
     owner == peer.user().split('@').next()
-}
-
-pub(crate) fn admit(
-    settings: &CollectorSettings,
-    kind: &AdKind,
-    key: &str,
-    ad: &Ad,
-    now: i64,
-) -> Result<(), UpdateRefusal> {
-    let Some(requirements) = &settings.admit else { return Ok(()) };
-    // The expression may test either address, so both must be the same.
-    let other = match kind {
-        AdKind::Slot | AdKind::StartDaemon => "StartdIpAddr",
-        AdKind::Schedd | AdKind::Submitter => "ScheddIpAddr",
-        AdKind::Master => "MasterIpAddr",
-        AdKind::Negotiator => "NegotiatorIpAddr",
-        AdKind::Collector => "CollectorIpAddr",
-        _ => "MyAddress",
-    };
-    if ad.string(other).is_some_and(|address| Some(address) != ad.string("MyAddress")) {
-        return Err(UpdateRefusal::TwoAddresses(key.into(), other));
-    }
-    let nothing = Ad::default();
-    let admitted = requirements.eval(&EvalContext::new(now).my(&nothing).target(ad)).is_true();
-    if admitted { Ok(()) } else { Err(UpdateRefusal::Requirements(key.into())) }
 }

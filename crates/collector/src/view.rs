@@ -1,33 +1,14 @@
-//! A sub-collector in the same process: not a copy of its ads, but those in the one store that came in by it.
+//! Sub-collectors in the same process, which are called views. A view has no copies of its own: it sees those ads of
+//! the shared store that came in by it or by a view below it.
 
 use std::sync::Arc;
 
-use eyrie_daemon::Daemon;
 use eyrie_host::now;
 use eyrie_store::{AdKind, AdRecord, AdSnapshot};
 
-use crate::{Collector, CollectorContents, CollectorSettings};
+use crate::Collector;
 
 impl Collector {
-    /// Starts a sub-collector of `parent`. It has the ads of any earlier one with its entry in `DAEMON_LIST`.
-    pub fn start_view(daemon: Arc<Daemon>, parent: &Arc<Self>, settings: CollectorSettings) -> Arc<Self> {
-        let origin = parent.store.view(daemon.entry(), parent.origin);
-        let ads = CollectorContents {
-            store: parent.store.clone(),
-            completeness: parent.completeness.clone(),
-            ..CollectorContents::default()
-        };
-        let view = Self {
-            origin,
-            mark: parent.mark.clone(),
-            parent: Some(parent.clone()),
-            ..Self::new(daemon, ads, settings)
-        };
-        let view = Arc::new(view);
-        view.open();
-        view
-    }
-
     /// This collector, its parent, and so on to the top.
     pub(crate) fn lineage(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |collector| collector.parent.as_deref())
@@ -45,7 +26,7 @@ impl Collector {
         self.store.get(kind, key).filter(|record| self.sees(record))
     }
 
-    /// A view's takes a pass over the whole table.
+    /// The ads of one kind that this collector sees. For a view, that takes a pass over the whole table.
     pub(crate) fn snapshot(&self, kind: &AdKind) -> AdSnapshot {
         let all = self.store.snapshot(kind);
         if self.parent.is_none() {

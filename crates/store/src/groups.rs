@@ -1,8 +1,8 @@
-//! Sums over the slots that share some values.
+//! Grouping slots by the values of some expressions, and summing each group, for `eyrie status --group-by`.
 
 use std::collections::BTreeMap;
 
-use eyrie_classad::{Ad, EvalContext, Expr, Value};
+use eyrie_classad::{Ad, EvalContext, Expr, SyntaxError, Value};
 
 /// The attribute of a query that lists the expressions to group by, in a string.
 pub const GROUP_BY: &str = "EyrieGroupBy";
@@ -11,12 +11,14 @@ pub const STATES: [&str; 8] =
     ["Claimed", "Unclaimed", "Matched", "Preempting", "Owner", "Drained", "Backfill", "Other"];
 
 const MY_TYPE: &str = "EyrieGroup";
-const MOST_KEYS: usize = 8;
+const MAX_KEYS: usize = 8;
 const MAX_KEY_BYTES: usize = 1000;
-/// For the groups of one question, which is room for well over 100,000.
-const MOST_BYTES: usize = 64 << 20;
+/// The most memory for the groups of one query, which is room for well over 100,000. Further groups are summed under
+/// [`OTHERS`].
+const MAX_BYTES: usize = 64 << 20;
 const OTHERS: &str = "(others)";
 
+/// The sums of the slots that have been added, by their values of the expressions.
 pub struct AdGroups {
     by: Vec<Expr>,
     sums: BTreeMap<Vec<String>, GroupSums>,
@@ -25,20 +27,27 @@ pub struct AdGroups {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct GroupSums {
-    /// In the order of [`STATES`].
+    /// How many slots are in each of the [`STATES`].
     pub slots: [i64; STATES.len()],
     pub cpus: f64,
     /// In MiB.
     pub memory: f64,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum BadGroupBy {
+    #[error("it is no list of expressions: {0}")]
+    Syntax(#[from] SyntaxError),
+    #[error("give from 1 to {MAX_KEYS} expressions, with commas between them")]
+    Count,
+}
+
 impl AdGroups {
-    /// `list` is expressions with commas between them.
-    pub fn by(list: &str) -> Result<Self, String> {
-        let whole =
-            Expr::parse(&format!("{{{list}\n}}")).map_err(|why| format!("it is no list of expressions: {why}"))?;
-        let by = whole.as_list().filter(|by| (1..=MOST_KEYS).contains(&by.len()));
-        let by = by.ok_or(format!("give from 1 to {MOST_KEYS} expressions, with commas between them"))?;
+    /// Parses `list`, which is expressions with commas between them.
+    pub fn by(list: &str) -> Result<Self, BadGroupBy> {
+        let whole = Expr::parse(&format!("{{{list}\n}}"))?;
+        let by = whole.as_list().filter(|by| (1..=MAX_KEYS).contains(&by.len()));
+        let by = by.ok_or(BadGroupBy::Count)?;
         Ok(Self { by: by.into(), sums: BTreeMap::new(), bytes: 0 })
     }
 
@@ -75,17 +84,23 @@ impl AdGroups {
 
     pub fn total(&self) -> GroupSums {
         let mut total = GroupSums::default();
-        self.sums.values().for_each(|sums| total += *sums);
+        for sums in self.sums.values() {
+            total += *sums;
+        }
         total
     }
 
-    /// Takes out the first group, as it travels in an answer.
+    /// Removes the first group, and returns the ad in which it travels in an answer.
     pub fn pop(&mut self) -> Option<Ad> {
         let (key, sums) = self.sums.pop_first()?;
         let mut ad = Ad::builder();
         ad.set("MyType", MY_TYPE).set("Cpus", sums.cpus).set("Memory", sums.memory);
-        key.iter().enumerate().for_each(|(at, text)| _ = ad.set(&format!("Key{at}"), text.as_str()));
-        STATES.iter().zip(sums.slots).for_each(|(state, count)| _ = ad.set(state, count));
+        for (at, text) in key.iter().enumerate() {
+            ad.set(&format!("Key{at}"), text.as_str());
+        }
+        for (state, count) in STATES.iter().zip(sums.slots) {
+            ad.set(state, count);
+        }
         Some(ad.build())
     }
 
@@ -93,7 +108,7 @@ impl AdGroups {
         if !self.sums.contains_key(&key) {
             self.bytes +=
                 2 * size_of::<GroupSums>() + key.iter().map(|text| 2 * size_of::<String>() + text.len()).sum::<usize>();
-            if self.bytes > MOST_BYTES {
+            if self.bytes > MAX_BYTES {
                 key.fill(OTHERS.into());
             }
         }
@@ -118,8 +133,11 @@ impl GroupSums {
 
 impl std::ops::AddAssign for GroupSums {
     fn add_assign(&mut self, more: Self) {
-        self.slots.iter_mut().zip(more.slots).for_each(|(count, more)| *count = count.saturating_add(more));
-        (self.cpus, self.memory) = (self.cpus + more.cpus, self.memory + more.memory);
+        for (count, more) in self.slots.iter_mut().zip(more.slots) {
+            *count = count.saturating_add(more);
+        }
+        self.cpus += more.cpus;
+        self.memory += more.memory;
     }
 }
 
@@ -145,9 +163,15 @@ mod tests {
         let mut server = by();
         let mut client = by();
         let mut plain = by();
-        slots().for_each(|slot| server.add(&slot, 0));
-        std::iter::from_fn(|| server.pop()).for_each(|group| client.take(&group, 0));
-        slots().for_each(|slot| plain.take(&slot, 0));
+        for slot in slots() {
+            server.add(&slot, 0);
+        }
+        for group in std::iter::from_fn(|| server.pop()) {
+            client.take(&group, 0);
+        }
+        for slot in slots() {
+            plain.take(&slot, 0);
+        }
         assert!(client.rows().eq(plain.rows()));
         let (key, sums) = client.rows().nth(1).unwrap();
         assert_eq!((key.join("/").as_str(), sums.count(), sums.cpus, sums.memory), ("s\"0/undefined", 7, 308.0, 0.0));
@@ -156,8 +180,10 @@ mod tests {
     #[test]
     fn a_bad_list_is_refused_and_too_many_groups_become_one() {
         assert!(["", "a,", "a} ?: {b", "1,2,3,4,5,6,7,8,9"].iter().all(|list| AdGroups::by(list).is_err()));
-        let mut groups = AdGroups { bytes: MOST_BYTES - 500, ..AdGroups::by("Cpus").unwrap() };
-        slots().for_each(|slot| groups.add(&slot, 0));
+        let mut groups = AdGroups { bytes: MAX_BYTES - 500, ..AdGroups::by("Cpus").unwrap() };
+        for slot in slots() {
+            groups.add(&slot, 0);
+        }
         let rows = Vec::from_iter(groups.rows().map(|(key, sums)| (key[0].as_str(), sums.count())));
         assert_eq!(rows, [(OTHERS, 58), ("0", 1), ("1", 1)]);
     }

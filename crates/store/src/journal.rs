@@ -8,7 +8,7 @@ use std::io::{self, BufRead, Read};
 
 const MAX_LINE_BYTES: u64 = 8 << 20;
 /// For the ads and the open transaction together.
-const MOST_BYTES: usize = 2 << 30;
+const MAX_BYTES: usize = 2 << 30;
 /// About what an ad or an attribute takes beside its text.
 const OVERHEAD: usize = 128;
 
@@ -21,13 +21,16 @@ pub struct JournalContents {
     bytes: usize,
 }
 
+/// One ad of a journal.
 #[derive(Debug, PartialEq)]
 pub struct JournalEntry {
+    /// The line that made it.
     pub line: usize,
-    /// By name in lower case.
+    /// Its attributes, by name in lower case.
     pub fields: BTreeMap<String, JournalField>,
 }
 
+/// One attribute, with the line that last set it.
 #[derive(Debug, PartialEq)]
 pub struct JournalField {
     pub line: usize,
@@ -62,13 +65,13 @@ pub fn read(mut source: impl BufRead, is_wanted: impl Fn(&str) -> bool) -> Resul
             }
             ("", _) => {}
             ("106", _) => contents.unfinished = None,
-            ("105", _) | (_, false) => _ = contents.unfinished.get_or_insert(line),
+            ("105", _) | (_, false) => contents.unfinished = contents.unfinished.or(Some(line)),
             _ => {
                 pending_bytes += text.len() + OVERHEAD;
                 pending.push((line, text.to_owned()));
             }
         }
-        if contents.bytes + pending_bytes > MOST_BYTES {
+        if contents.bytes + pending_bytes > MAX_BYTES {
             return Err(UnreadableJournal::TooLarge { line });
         }
         if contents.unfinished.is_none() {

@@ -2,6 +2,7 @@
 
 use eyrie_classad::{Ad, Name};
 
+/// The collector's tables. Keys are unique within each.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum AdKind {
     Slot,
@@ -42,24 +43,28 @@ impl AdKind {
         }
     }
 
-    /// What makes two ads versions of one. The error names the attributes that the ad needs.
+    /// What makes two ads versions of the same one. The error names the attributes that the ad lacks for that.
     ///
-    /// The host is no part of it: as in stock, a daemon that moves replaces its old ad.
+    /// The host is no part of a key: as in HTCondor, a daemon that moves replaces its old ad.
     pub fn key(&self, ad: &Ad) -> Result<String, &'static str> {
         let text = |name| ad.string(name).map(String::from);
         let name_or_machine = || text("Name").or_else(|| text("Machine"));
         let and = |key: String, name| key + &ad.string(name).unwrap_or_default();
-        let addressed = |other| ["MyAddress", other].iter().any(|name| ad.string(name).is_some_and(|a| !a.is_empty()));
+        let addressed =
+            |other| ["MyAddress", other].iter().any(|name| ad.string(name).is_some_and(|address| !address.is_empty()));
         match self {
             Self::Slot | Self::StartDaemon => {
                 let slot = || ad.int("SlotID").map(|id| format!(":{id}")).unwrap_or_default();
                 text("Name").or_else(|| Some(text("Machine")? + &slot())).ok_or("Name or Machine")
             }
-            Self::Schedd | Self::Submitter => {
-                let name = name_or_machine().filter(|_| addressed("ScheddIpAddr"));
-                name.map(|name| and(name, "ScheddName")).ok_or("Name and MyAddress")
-            }
-            Self::License => name_or_machine().filter(|_| addressed("MyAddress")).ok_or("Name and MyAddress"),
+            Self::Schedd | Self::Submitter => match name_or_machine() {
+                Some(name) if addressed("ScheddIpAddr") => Ok(and(name, "ScheddName")),
+                _ => Err("Name and MyAddress"),
+            },
+            Self::License => match name_or_machine() {
+                Some(name) if addressed("MyAddress") => Ok(name),
+                _ => Err("Name and MyAddress"),
+            },
             Self::Master | Self::Collector => name_or_machine().ok_or("Name or Machine"),
             Self::CheckpointServer => text("Machine").ok_or("Machine"),
             Self::Accounting => text("Name").map(|name| and(name, "NegotiatorName")).ok_or("Name"),

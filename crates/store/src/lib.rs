@@ -1,4 +1,10 @@
-//! The live ads of a pool: sharing, snapshots and lookup. No I/O and no clock.
+//! The collector's ads in memory. It does no I/O and reads no clock.
+//!
+//! An update makes a `record`, which the `store` puts into the `table` of its `kind`. A table keeps its records in
+//! pages (`page`). A query takes a `snapshot`, which shares those pages; skips most ads with a `prefilter`; and sends a
+//! `projection` of the rest, or their sums in `groups`.
+//!
+//! `origin` lets a tree of collectors share one store. [`journal`] reads the files in which HTCondor keeps ads.
 
 mod groups;
 pub mod journal;
@@ -7,154 +13,20 @@ mod origin;
 mod page;
 mod prefilter;
 mod projection;
+mod record;
 mod snapshot;
+mod store;
+mod string_hash;
 mod table;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
-
-use eyrie_classad::{Ad, Secrets};
-use eyrie_host::hash::HashMap;
-pub use groups::{AdGroups, GROUP_BY, GroupSums, STATES};
+pub use groups::{AdGroups, BadGroupBy, GROUP_BY, GroupSums, STATES};
 pub use kind::AdKind;
 pub use origin::{CollectorOrigin, VisibleOrigins};
-use parking_lot::{Mutex, RwLock};
 pub use prefilter::StringPrefilter;
 pub use projection::Projection;
+pub use record::{AdRecord, PrivateAd};
 pub use snapshot::AdSnapshot;
-use table::AdTable;
-
-/// The most ads of one kind.
-pub const MAX_ADS: usize = 5_000_000;
-/// The most kinds at once. Each invented `MyType` is one.
-pub const MAX_KINDS: usize = 10_000;
-
-/// One daemon's or slot's latest ad.
-#[derive(Clone, Debug)]
-pub struct AdRecord {
-    /// See [`AdKind::key`].
-    pub key: Box<str>,
-    pub ad: Ad,
-    /// The private attributes that came in the ad itself.
-    pub secrets: Secrets,
-    /// The second ad that a startd sends with a slot, which holds its claim ids.
-    pub private: Option<PrivateAd>,
-    /// The last second, in Unix time, in which the ad is alive.
-    pub expires: i64,
-    pub origin: CollectorOrigin,
-}
-
-#[derive(Clone, Debug)]
-pub struct PrivateAd {
-    /// Anything else that it held, beyond what the slot's ad says.
-    pub rest: Option<Ad>,
-    pub secrets: Secrets,
-}
-
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum StoreFull {
-    #[error("the collector already holds {MAX_ADS} ads of this type")]
-    Ads,
-    #[error("the collector already holds ads of {MAX_KINDS} different types")]
-    Kinds,
-}
-
-/// Every lock in here is held for a lookup or a few pointer copies, never while an ad is read or freed.
-#[derive(Default)]
-pub struct AdStore {
-    tables: Mutex<HashMap<AdKind, AdTable>>,
-    tree: RwLock<origin::ViewTree>,
-}
-
-impl AdStore {
-    /// Puts the view of this name under `parent`. A name always gets the same origin.
-    pub fn view(&self, name: &str, parent: CollectorOrigin) -> CollectorOrigin {
-        self.tree.write().attach(name, parent)
-    }
-
-    /// Every view that there has been, with its name.
-    pub fn views(&self) -> Vec<(CollectorOrigin, Box<str>)> {
-        self.tree.read().views()
-    }
-
-    /// Whether `origin` is `view` or lies below it.
-    pub fn is_within(&self, origin: CollectorOrigin, view: CollectorOrigin) -> bool {
-        self.tree.read().is_within(origin, view)
-    }
-
-    /// As [`AdStore::is_within`], for asking about many ads.
-    pub fn visible_from(&self, view: CollectorOrigin) -> VisibleOrigins {
-        self.tree.read().visible_from(view)
-    }
-
-    /// The ads of one kind as they are now, however they change afterwards.
-    pub fn snapshot(&self, kind: &AdKind) -> AdSnapshot {
-        self.tables.lock().get(kind).map(AdTable::snapshot).unwrap_or_default()
-    }
-
-    pub fn get(&self, kind: &AdKind, key: &str) -> Option<Arc<AdRecord>> {
-        self.tables.lock().get(kind)?.get(key).cloned()
-    }
-
-    /// The latest ad from the daemon at this `MyAddress`, with which its next ad can share most of its storage.
-    pub fn latest_from(&self, kind: &AdKind, address: &str) -> Option<Arc<AdRecord>> {
-        self.tables.lock().get(kind)?.latest_from(address).cloned()
-    }
-
-    /// Stores an ad, and gives the one that it replaces.
-    pub fn put(&self, kind: &AdKind, record: AdRecord) -> Result<Option<Arc<AdRecord>>, StoreFull> {
-        let address_hash = table::address_hash(&record);
-        let mut tables = self.tables.lock();
-        if let Some(table) = tables.get_mut(kind) {
-            return table.put(record.into(), address_hash);
-        }
-        if tables.len() >= MAX_KINDS && matches!(kind, AdKind::Generic(_)) {
-            return Err(StoreFull::Kinds);
-        }
-        tables.entry(kind.clone()).or_default().put(record.into(), address_hash)
-    }
-
-    /// Replaces or removes `old`, and says so, unless a newer ad has taken its place since it was read.
-    pub fn replace(&self, kind: &AdKind, old: &Arc<AdRecord>, new: Option<AdRecord>) -> bool {
-        let new = new.map(|new| (table::address_hash(&new), Arc::new(new)));
-        let mut tables = self.tables.lock();
-        let Some(table) = tables.get_mut(kind) else { return false };
-        if !table.get(&old.key).is_some_and(|current| Arc::ptr_eq(current, old)) {
-            return false;
-        }
-        match new {
-            Some((address_hash, new)) => drop(table.put(new, address_hash)),
-            None => table.remove(&old.key),
-        }
-        if table.is_empty() {
-            tables.remove(kind);
-        }
-        true
-    }
-
-    /// Every kind of which there is an ad.
-    pub fn kinds(&self) -> Vec<AdKind> {
-        self.tables.lock().keys().cloned().collect()
-    }
-
-    pub fn count(&self, kind: &AdKind) -> usize {
-        self.tables.lock().get(kind).map_or(0, AdTable::len)
-    }
-
-    /// The ads whose time is up, for the caller to [`AdStore::replace`]. Nearly free while there are none.
-    pub fn expired(&self, kind: &AdKind, now: i64) -> Vec<Arc<AdRecord>> {
-        let Some(snapshot) = self.tables.lock().get_mut(kind).and_then(|table| table.begin_sweep(now)) else {
-            return Vec::new();
-        };
-        let mut expired = Vec::new();
-        let mut soonest = i64::MAX;
-        for record in snapshot.iter() {
-            if record.expires < now { expired.push(record.clone()) } else { soonest = soonest.min(record.expires) }
-        }
-        if let Some(table) = self.tables.lock().get_mut(kind) {
-            table.expect_expiry(soonest);
-        }
-        expired
-    }
-}
+pub use store::AdStore;
+pub use table::{MAX_ADS, MAX_KINDS, StoreFull};

@@ -7,7 +7,7 @@ pub struct CollectorOrigin(u32);
 /// The origins whose ads one collector sees: its own, and all below it.
 pub struct VisibleOrigins(Option<Vec<bool>>);
 
-/// Each view's name and parent. The view at index `n` is `Origin(n + 1)`.
+/// Each view's name and parent. The view at index `n` is `CollectorOrigin(n + 1)`.
 #[derive(Default)]
 pub(crate) struct ViewTree(Vec<(Box<str>, CollectorOrigin)>);
 
@@ -18,6 +18,7 @@ impl VisibleOrigins {
 }
 
 impl ViewTree {
+    /// Adds a view, or moves the one of that name.
     pub(crate) fn attach(&mut self, name: &str, parent: CollectorOrigin) -> CollectorOrigin {
         let at = self.0.iter().position(|(known, _)| known.eq_ignore_ascii_case(name)).unwrap_or_else(|| {
             self.0.push((name.into(), parent));

@@ -1,4 +1,4 @@
-//! The unit in which snapshots share ads with the live table.
+//! A page of 64 ads, which is the unit in which snapshots share ads with the live table.
 
 use std::sync::Arc;
 
@@ -6,24 +6,26 @@ use eyrie_classad::{Ad, Name};
 use parking_lot::Mutex;
 
 use crate::AdRecord;
-use crate::prefilter::StringHash;
+use crate::string_hash::StringHash;
 
 pub(crate) const PAGE_SIZE: usize = 64;
-/// A page keeps the marks of this many attributes, the latest that were asked for.
+/// A page caches the string hashes of this many attributes, those that were last asked for.
 const MAX_COLUMNS: usize = 8;
 
-/// In this order, so that taking a snapshot brings the way to the columns into the cache.
+/// The fields are in this order so that taking a snapshot, which touches the reference count just before them, also
+/// brings `columns` into the processor's cache.
 #[repr(C)]
 pub(crate) struct AdPage {
-    /// Filled in by queries, so that an update pays only for rubbing out its own marks.
+    /// Queries fill these in. An update only marks the cached hashes of its own ad as stale.
     columns: Mutex<Vec<HashColumn>>,
     records: [Option<Arc<AdRecord>>; PAGE_SIZE],
 }
 
+/// The cached hashes of one attribute, for each ad of the page.
 #[derive(Clone)]
 struct HashColumn {
     name: Name,
-    /// A bit for each place whose mark is yet to be read.
+    /// A bit for each position whose hash must be read again.
     stale: u64,
     hashes: [StringHash; PAGE_SIZE],
 }
@@ -38,18 +40,21 @@ impl AdPage {
     }
 
     pub(crate) fn replace(&mut self, at: usize, record: Option<Arc<AdRecord>>) -> Option<Arc<AdRecord>> {
-        self.columns.get_mut().iter_mut().for_each(|column| column.stale |= 1 << at);
+        for column in self.columns.get_mut().iter_mut() {
+            column.stale |= 1 << at;
+        }
         std::mem::replace(&mut self.records[at], record)
     }
 
-    /// Readies the ads in these places to be read.
+    /// Prefetches the ads at these positions, one bit for each.
     pub(crate) fn warm(&self, positions: u64) {
         Ad::warm(set_bits(positions).filter_map(|at| Some(&self.records[at].as_ref()?.ad)));
     }
 
-    /// The mark of one attribute in each place.
+    /// The hash of one attribute at each position.
     pub(crate) fn hashes(&self, name: &Name) -> [StringHash; PAGE_SIZE] {
-        let known = self.columns.lock().iter().find(|column| column.name == *name).map(|c| (c.stale, c.hashes));
+        let known =
+            self.columns.lock().iter().find(|column| column.name == *name).map(|column| (column.stale, column.hashes));
         let (stale, mut hashes) = known.unwrap_or((u64::MAX, [StringHash::NO_STRING; PAGE_SIZE]));
         if stale == 0 {
             return hashes;
@@ -76,6 +81,6 @@ impl Clone for AdPage {
 
 /// The positions of the bits that are set, lowest first.
 pub(crate) fn set_bits(bits: u64) -> impl Iterator<Item = usize> + Clone {
-    let rest = |bits: u64| Some(bits).filter(|bits| *bits != 0);
+    let rest = |bits: u64| (bits != 0).then_some(bits);
     std::iter::successors(rest(bits), move |bits| rest(bits & (bits - 1))).map(|bits| bits.trailing_zeros() as usize)
 }

@@ -1,32 +1,25 @@
-//! Passing over the ads that cannot meet a constraint, without reading them.
+//! Skipping the ads that cannot meet a constraint, without reading them.
 //!
 //! Most queries ask for an attribute that equals a string: a machine, a site, a state. A page keeps a short hash of
 //! such an attribute for each of its ads, so that only those with the right hash are evaluated.
 
-use std::hash::{BuildHasher, Hasher};
-use std::sync::LazyLock;
-
-use eyrie_classad::{Ad, Expr, Name, Value};
-use foldhash::quality::RandomState;
+use eyrie_classad::{Expr, Name};
 
 use crate::page::AdPage;
+use crate::string_hash::StringHash;
 
-/// Further demands would seldom remove enough ads to pay for their marks.
+/// The most attributes that are tested. More would seldom skip enough ads to pay for their hashes.
 const MAX_NAMES: usize = 4;
 
 /// What a constraint demands of an ad's strings. The default passes every ad.
 #[derive(Default)]
 pub struct StringPrefilter {
-    /// An ad must meet every demand, and meets one by having any of its marks.
+    /// An ad must meet every demand. It meets one if any of that demand's attributes has one of the listed hashes.
     demands: Vec<Vec<(Name, Vec<StringHash>)>>,
 }
 
-/// A hash of a string that ignores case, as `==` does.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct StringHash(u16);
-
 impl StringPrefilter {
-    /// For a constraint that is evaluated within each ad, with no target.
+    /// The prefilter of a constraint that is evaluated within each ad, with no target.
     pub fn new(constraint: &Expr) -> Self {
         let mut demands = Vec::new();
         let mut room = MAX_NAMES;
@@ -49,7 +42,7 @@ impl StringPrefilter {
         Self { demands }
     }
 
-    /// A bit for each place of the page whose ad may meet the constraint.
+    /// A bit for each position of the page whose ad may meet the constraint.
     pub(crate) fn pass(&self, page: &AdPage) -> u64 {
         let having = |(name, wanted): &(Name, Vec<StringHash>)| {
             let hashes = page.hashes(name);
@@ -62,31 +55,5 @@ impl StringPrefilter {
         };
         let meeting = |demand: &Vec<_>| demand.iter().map(having).fold(0, |all, some| all | some);
         self.demands.iter().fold(u64::MAX, |left, demand| if left == 0 { 0 } else { left & meeting(demand) })
-    }
-}
-
-impl StringHash {
-    pub(crate) const NO_STRING: Self = Self(0);
-    /// It may evaluate to anything.
-    const EXPRESSION: Self = Self(1);
-
-    pub(crate) fn of(ad: &Ad, name: &Name) -> Self {
-        match ad.get(name).map(|attribute| Value::literal(attribute.text())) {
-            Some(Some(Value::Str(text))) => Self::of_string(&text),
-            Some(None) => Self::EXPRESSION,
-            Some(Some(_)) | None => Self::NO_STRING,
-        }
-    }
-
-    fn of_string(text: &str) -> Self {
-        static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::default);
-        let mut hasher = SEED.build_hasher();
-        for piece in text.as_bytes().chunks(64) {
-            let folded = &mut [0; 64][..piece.len()];
-            folded.copy_from_slice(piece);
-            folded.make_ascii_lowercase();
-            hasher.write(folded);
-        }
-        Self((hasher.finish() as u16).max(Self::EXPRESSION.0 + 1))
     }
 }

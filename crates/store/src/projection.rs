@@ -23,7 +23,7 @@ impl Projection {
     }
 
     /// The named attributes, and all that their expressions refer to, so that the reader can evaluate them.
-    /// Each is spelt as it was asked for, as in stock.
+    /// Each is spelt as it was asked for, as in HTCondor.
     pub fn of<'a>(&'a self, ad: &'a Ad) -> Vec<Attribute<'a>> {
         if self.keeps_everything() {
             return ad.iter().collect();
@@ -42,6 +42,7 @@ impl Projection {
         chosen
     }
 
+    /// The private attributes that are named.
     pub fn of_secrets(&self, secrets: &Secrets) -> Secrets {
         secrets.only(|name| self.keeps_everything() || self.named.contains(name))
     }

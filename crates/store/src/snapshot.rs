@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::page::{AdPage, PAGE_SIZE, set_bits};
 use crate::{AdRecord, StringPrefilter};
 
-/// Taking one costs a pointer for every 64 ads.
+/// The ads of one kind at one moment. Taking it costs a pointer for every 64 ads.
 #[derive(Clone, Default)]
 pub struct AdSnapshot {
     pub(crate) pages: Vec<Arc<AdPage>>,
@@ -27,13 +27,14 @@ impl AdSnapshot {
         self.pages.iter().flat_map(|page| page.records().iter().flatten())
     }
 
-    /// As [`AdSnapshot::iter`], but quicker if every ad is then read.
+    /// As [`AdSnapshot::iter`], but it prefetches each page's ads, which is quicker if every one is then read.
     pub fn read(&self) -> impl Iterator<Item = &Arc<AdRecord>> {
         self.pages.iter().inspect(|page| page.warm(u64::MAX)).flat_map(|page| page.records().iter().flatten())
     }
 
-    /// The ads from a place on that pass the sieve, each with the place to go on from. So that a long scan can pause
-    /// even while nothing passes, there is also a step without an ad after each page.
+    /// The ads from position `from` on that pass the prefilter, each with the position to go on from.
+    ///
+    /// After each page there is also a step without an ad, so that a long scan can pause even while nothing passes.
     pub fn sift<'a>(
         &'a self,
         from: usize,
@@ -49,9 +50,9 @@ impl AdSnapshot {
         })
     }
 
-    /// The change feed: what `older` held and what this holds, for each place where they differ.
+    /// The old and the new record, for each position at which `older` and this snapshot differ.
     ///
-    /// However often an ad changed in between, it appears once. A place may have passed to another key.
+    /// However often an ad changed in between, it appears once. A position may have passed to another key.
     pub fn changes_since<'a>(&'a self, older: &'a Self) -> impl Iterator<Item = [Option<&'a Arc<AdRecord>>; 2]> {
         let pages = (0..self.pages.len().max(older.pages.len())).map(|at| [older.pages.get(at), self.pages.get(at)]);
         pages

@@ -1,4 +1,4 @@
-//! The ads of one kind.
+//! The ads of one kind. Each keeps its position while it is updated, and a new ad takes a position that was vacated.
 
 use std::hash::BuildHasher;
 use std::sync::{Arc, LazyLock};
@@ -8,37 +8,47 @@ use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
 use crate::page::{AdPage, PAGE_SIZE};
-use crate::{AdRecord, AdSnapshot, MAX_ADS, StoreFull};
+use crate::{AdRecord, AdSnapshot};
+
+/// The most ads of one kind.
+pub const MAX_ADS: usize = 5_000_000;
+
+/// The most kinds at once. Each invented `MyType` is one.
+pub const MAX_KINDS: usize = 10_000;
+
+/// Why an ad with a new key cannot be stored.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum StoreFull {
+    #[error("the collector already holds {MAX_ADS} ads of this type")]
+    Ads,
+    #[error("the collector already holds ads of {MAX_KINDS} different types")]
+    Kinds,
+}
 
 #[derive(Default)]
 pub(crate) struct AdTable {
     records: AdSnapshot,
+    /// The positions whose ads were removed.
     vacant: Vec<u32>,
     by_key: HashTable<KeyEntry>,
-    /// For each daemon address, by its hash: the place of its latest ad. Only a hint.
+    /// From the hash of a daemon's address to the position of its latest ad. It is only a hint, so a collision is
+    /// harmless.
     by_address: HashMap<u64, u32>,
     /// No ad expires before this.
     soonest_expiry: i64,
 }
 
+/// Where one ad is. It holds no key, since the record has that.
 struct KeyEntry {
     hash: u64,
     address_hash: u64,
     position: u32,
 }
 
-fn hash(text: &str) -> u64 {
-    static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::default);
-    SEED.hash_one(text)
-}
-
-pub(crate) fn address_hash(record: &AdRecord) -> u64 {
-    hash(record.ad.attribute("MyAddress").map_or("", |address| address.text()))
-}
-
 impl AdTable {
     pub(crate) fn snapshot(&self) -> AdSnapshot {
-        // Plain reads wait for memory together, whereas each increment would wait alone.
+        // Reading every page's count first lets the processor fetch them from memory in parallel. The atomic increments
+        // of `clone` would each wait for their own.
         std::hint::black_box(self.records.pages.iter().map(Arc::strong_count).sum::<usize>());
         self.records.clone()
     }
@@ -97,7 +107,7 @@ impl AdTable {
         }
     }
 
-    /// The ads to look through, if any may have expired. The caller reports back with `expect_expiry`.
+    /// The ads to look through, if any may have expired. The caller then reports the next expiry with `expect_expiry`.
     pub(crate) fn begin_sweep(&mut self, now: i64) -> Option<AdSnapshot> {
         (self.soonest_expiry < now).then(|| {
             self.soonest_expiry = i64::MAX;
@@ -119,6 +129,16 @@ impl AdTable {
         Arc::make_mut(&mut self.records.pages[position as usize / PAGE_SIZE])
             .replace(position as usize % PAGE_SIZE, record)
     }
+}
+
+/// The hash of an ad's `MyAddress`. The caller computes it before taking the store's lock.
+pub(crate) fn address_hash(record: &AdRecord) -> u64 {
+    hash(record.ad.attribute("MyAddress").map_or("", |address| address.text()))
+}
+
+fn hash(text: &str) -> u64 {
+    static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+    SEED.hash_one(text)
 }
 
 fn at(records: &AdSnapshot, position: u32) -> Option<&Arc<AdRecord>> {

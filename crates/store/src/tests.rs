@@ -1,5 +1,9 @@
-use std::collections::BTreeMap;
+//! The store against a plain map, and the prefilter against plain evaluation.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use eyrie_classad::{Ad, Secrets};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -49,7 +53,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), cases: 50, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_sieve_loses_no_ad_that_meets_the_constraint(
+    fn a_prefilter_loses_no_ad_that_meets_the_constraint(
         rounds in prop::collection::vec((
             prop::collection::vec((0..150u8, prop::collection::vec(prop::sample::select(&VALUES), 0..10)), 0..100),
             prop::collection::vec(constraint(), 1..8),
@@ -106,7 +110,7 @@ proptest! {
             prop_assert_eq!(&contents(&before), &follower);
             prop_assert_eq!((&contents(&after), store.count(&AdKind::Slot)), (&model, model.len()));
 
-            after.changes_since(&before).filter_map(|[old, _]| old).for_each(|old| _ = follower.remove(&old.key));
+            for old in after.changes_since(&before).filter_map(|[old, _]| old) { follower.remove(&old.key); }
             follower.extend(after.changes_since(&before).filter_map(|[_, new]| new).map(|new| (new.key.clone(), new.expires)));
             prop_assert_eq!(&follower, &model);
         }
@@ -114,7 +118,7 @@ proptest! {
 }
 
 #[test]
-fn a_sieve_passes_over_nearly_all_other_machines() {
+fn a_prefilter_passes_over_nearly_all_other_machines() {
     let snapshot: AdSnapshot = (0..=255).map(|key| Arc::new(record(key, 0))).collect();
     let constraint = eyrie_classad::Expr::parse(r#"Cpus > 0 && (Name == "x" || MyAddress == "HOST7")"#).unwrap();
     // Hashes are short, so another host or two may slip through.
@@ -144,7 +148,9 @@ fn invented_types_are_capped_and_leave_with_their_last_ad() {
     let store = AdStore::default();
     let kind = |n: usize| AdKind::named(&format!("type{n}"));
     let one = record(1, 0);
-    (0..MAX_KINDS).for_each(|n| _ = store.put(&kind(n), one.clone()).unwrap());
+    for n in 0..MAX_KINDS {
+        store.put(&kind(n), one.clone()).unwrap();
+    }
     assert_eq!(store.put(&kind(MAX_KINDS), one.clone()).unwrap_err(), StoreFull::Kinds);
     store.replace(&kind(0), &store.get(&AdKind::named("TYPE0"), "1").unwrap(), None);
     assert!(store.put(&kind(MAX_KINDS), one).is_ok());
@@ -153,7 +159,8 @@ fn invented_types_are_capped_and_leave_with_their_last_ad() {
 #[test]
 fn a_projection_brings_what_its_expressions_need_once() {
     let ad = ad(&["Start = a + MY.B + TARGET.C", "A = Start + D", "B = 1", "C = 2", "D = B", "E = 3"]);
-    let names = |list| Projection::parse(list).of(&ad).iter().map(|a| a.name().to_string()).collect::<Vec<_>>();
+    let names =
+        |list| Projection::parse(list).of(&ad).iter().map(|attribute| attribute.name().to_string()).collect::<Vec<_>>();
     assert_eq!(names("start, Missing START"), ["start", "a", "B", "D"]);
     assert_eq!(names("").len(), 6);
 }

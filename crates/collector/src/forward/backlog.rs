@@ -1,8 +1,8 @@
-//! What one parent has yet to be told, and what it may have missed. No I/O.
+//! What one parent has yet to be told, and what it may have missed.
 //!
-//! Updates are not acknowledged, and a stock collector hangs up on an ad that it refuses, losing those behind it.
-//! So items go in batches, and are kept until the parent has answered a question that followed them. A batch that
-//! fails goes again in halves, until the refused item is alone.
+//! Updates are not acknowledged, and HTCondor's collector hangs up on an ad that it refuses, losing those behind it. So
+//! items go in batches, and are kept until the parent has answered a question that followed them. A batch that fails
+//! goes again in halves, until the refused item is alone.
 
 use std::collections::BTreeMap;
 
@@ -10,30 +10,30 @@ use eyrie_classad::Ad;
 use eyrie_host::hash::{SipHashMap, SipHashSet};
 use eyrie_store::AdKind;
 
-/// The most invalidations that wait, and the fewest updates that may.
-pub(super) const MAX_WAITING: usize = 100_000;
+/// The most invalidations that may wait. As many updates may, or more in a larger pool.
+pub(crate) const MAX_WAITING: usize = 100_000;
 const MAX_BATCH: usize = 1024;
 const MAX_FAILED_ALONE: usize = 10_000;
 
-pub(super) type AdId = (AdKind, Box<str>);
+pub(crate) type AdId = (AdKind, Box<str>);
 
 /// An ad to send as it now is, or to invalidate with this query.
-pub(super) type BacklogItem = (AdId, Option<Ad>);
+pub(crate) type BacklogItem = (AdId, Option<Ad>);
 
-pub(super) struct ForwardBacklog {
+pub(crate) struct ForwardBacklog {
     updates: AdQueue<()>,
     invalidations: AdQueue<Ad>,
-    /// The parent needs every ad, so there is no point in listing them.
+    /// Whether the parent needs every ad, so that there is no point in listing the updates.
     is_behind: bool,
     max_updates: usize,
-    /// Sent, and not known to have been taken.
+    /// The items that were sent, and are not yet known to have been taken.
     batch: Vec<BacklogItem>,
     batch_size: usize,
-    /// These have failed on their own. Each goes in a batch by itself, where it harms no other.
+    /// The ads that have failed on their own. Each goes in a batch by itself, where it harms no other.
     failed_alone: SipHashSet<AdId>,
 }
 
-/// First come, first served, with one place for each ad.
+/// A queue in which each ad has at most one position.
 struct AdQueue<T> {
     items: BTreeMap<i64, (AdId, T)>,
     positions: SipHashMap<AdId, i64>,
@@ -54,7 +54,7 @@ impl Default for ForwardBacklog {
 }
 
 impl ForwardBacklog {
-    pub(super) fn update(&mut self, id: AdId) {
+    pub(crate) fn update(&mut self, id: AdId) {
         self.invalidations.remove(&id);
         self.is_behind |= self.updates.items.len() >= self.max_updates;
         if !self.is_behind {
@@ -62,7 +62,7 @@ impl ForwardBacklog {
         }
     }
 
-    pub(super) fn invalidate(&mut self, id: AdId, query: Ad) {
+    pub(crate) fn invalidate(&mut self, id: AdId, query: Ad) {
         self.updates.remove(&id);
         self.invalidations.push_back(id, query);
         // The oldest is the nearest to expiring by itself.
@@ -71,22 +71,25 @@ impl ForwardBacklog {
         }
     }
 
-    pub(super) fn fall_behind(&mut self) {
+    /// Has every ad sent again.
+    pub(crate) fn fall_behind(&mut self) {
         self.is_behind = true;
     }
 
-    /// The parent is away, or has restarted.
-    pub(super) fn start_over(&mut self) {
+    /// Forgets what the parent was told, because it is away or has restarted.
+    pub(crate) fn start_over(&mut self) {
         self.take_back();
-        (self.updates, self.is_behind, self.batch_size) = (AdQueue::new(), true, MAX_BATCH);
+        self.updates = AdQueue::new();
+        self.is_behind = true;
+        self.batch_size = MAX_BATCH;
     }
 
     /// If true, the caller must list every ad for [`ForwardBacklog::catch_up`]. Later updates are noted again.
-    pub(super) fn begin_catch_up(&mut self) -> bool {
+    pub(crate) fn begin_catch_up(&mut self) -> bool {
         self.updates.items.is_empty() && std::mem::take(&mut self.is_behind)
     }
 
-    pub(super) fn catch_up(&mut self, ids: impl IntoIterator<Item = AdId>) {
+    pub(crate) fn catch_up(&mut self, ids: impl IntoIterator<Item = AdId>) {
         for id in ids {
             self.updates.push_back(id, ());
         }
@@ -94,12 +97,12 @@ impl ForwardBacklog {
     }
 
     /// Whether anything waits for a parent that is keeping up.
-    pub(super) fn has_work(&self) -> bool {
+    pub(crate) fn has_work(&self) -> bool {
         !self.is_behind && self.first().is_some()
     }
 
     /// Moves the next item into the batch, unless there is none or the batch must be confirmed first.
-    pub(super) fn next(&mut self) -> Option<BacklogItem> {
+    pub(crate) fn next(&mut self) -> Option<BacklogItem> {
         if self.needs_confirming() {
             return None;
         }
@@ -109,21 +112,23 @@ impl ForwardBacklog {
         Some(item)
     }
 
-    pub(super) fn needs_confirming(&self) -> bool {
+    /// Whether the parent must confirm the batch before more is sent.
+    pub(crate) fn needs_confirming(&self) -> bool {
         let Some((first, _)) = self.batch.first() else { return false };
         self.batch.len() >= self.batch_size
             || [Some(first), self.first()].into_iter().flatten().any(|id| self.failed_alone.contains(id))
     }
 
-    pub(super) fn confirm(&mut self) {
+    /// Notes that the parent has taken the whole batch, and lets batches grow again.
+    pub(crate) fn confirm(&mut self) {
         for (id, _) in self.batch.drain(..) {
             self.failed_alone.remove(&id);
         }
         self.batch_size = MAX_BATCH.min(self.batch_size + self.batch_size.div_ceil(2));
     }
 
-    /// The parent hung up, and has not restarted. Gives the item that it refuses, once that is certain.
-    pub(super) fn fail(&mut self) -> Option<AdId> {
+    /// Notes that the parent hung up without restarting. Returns the ad that it refuses, once that is certain.
+    pub(crate) fn fail(&mut self) -> Option<AdId> {
         match &self.batch[..] {
             [] => {}
             [(id, _)] if self.failed_alone.contains(id) => return self.batch.pop().map(|(id, _)| id),
@@ -144,7 +149,8 @@ impl ForwardBacklog {
         self.invalidations.first().or_else(|| self.updates.first())
     }
 
-    /// Their order does not matter: invalidations go first, and an update sends only what is in the store.
+    /// Puts the batch back into the queues. The order does not matter, since invalidations go first, and an update
+    /// sends only what is in the store.
     fn take_back(&mut self) {
         while let Some((id, query)) = self.batch.pop() {
             match query {
@@ -173,17 +179,21 @@ impl<T> AdQueue<T> {
         self.insert(self.items.first_key_value().map_or(0, |(first, _)| first - 1), id, item);
     }
 
-    /// An ad that is in the line already keeps its place, so that one which changes often is not put off for ever.
+    /// An ad that is in the queue already keeps its position, so that one which changes often is not put off for ever.
     fn insert(&mut self, position: i64, id: AdId, item: T) {
         let position = *self.positions.entry(id.clone()).or_insert(position);
         self.items.insert(position, (id, item));
     }
 
     fn pop_front(&mut self) -> Option<(AdId, T)> {
-        self.items.pop_first().map(|(_, item)| item).inspect(|(id, _)| _ = self.positions.remove(id))
+        let (_, (id, item)) = self.items.pop_first()?;
+        self.positions.remove(&id);
+        Some((id, item))
     }
 
     fn remove(&mut self, id: &AdId) {
-        self.positions.remove(id).inspect(|position| _ = self.items.remove(position));
+        if let Some(position) = self.positions.remove(id) {
+            self.items.remove(&position);
+        }
     }
 }

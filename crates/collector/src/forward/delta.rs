@@ -1,10 +1,12 @@
-//! Ads as their differences from the last version that went by the same connection. No I/O.
+//! The format of `EYRIE_FORWARD`: each ad as its differences from the last version that went by the same connection.
 //!
-//! Both ends keep that version, in a numbered place. A batch is NUL-ended fields, deflated as one stream for the whole
-//! connection. Each item is `COMMAND PLACE BASE PARTS`, and then for each part its lines and an empty field. A line is
-//! `Name = value`; `-Name`; or for a secret `*Name SOURCE KEPT NEW`. A secret starts with `KEPT` bytes of its old value, or
-//! of the secret before it if `SOURCE` is 1, and its `NEW` bytes travel beside the batch. They are never compressed, since a
-//! batch's size would tell how much of them another ad had guessed.
+//! Both ends keep that version, under a number. A batch is NUL-ended fields, deflated as one stream for the whole
+//! connection. Each item is `COMMAND NUMBER BASE PARTS`, and then for each part its lines and an empty field. A line is
+//! `Name = value` to set an attribute, `-Name` to remove one, or `*Name SOURCE KEPT NEW` for a secret.
+//!
+//! A secret starts with `KEPT` bytes of its old value, or of the secret before it if `SOURCE` is 1, and its `NEW` bytes
+//! travel beside the batch. They are never compressed, since a batch's size would tell how much of them another ad had
+//! guessed.
 
 use std::io::{self, Write};
 
@@ -17,54 +19,68 @@ use flate2::write::{DeflateDecoder, DeflateEncoder};
 use super::backlog::AdId;
 
 const MAX_NUMBERS: usize = 4_000_000;
-/// Of the ads in all places when they are whole, which is about 300,000 real slots.
+/// The most bytes that the kept ads would take if each were whole, which is about 300,000 real slots.
 const MAX_KEPT_BYTES: usize = 8 << 30;
-/// Of a batch's ads when they are whole. A sender stops at half of it.
+/// The most bytes that a batch's ads would take if each were whole. A sender stops at half of it.
 const MAX_BYTES: usize = 64 << 20;
 /// A sender also stops at so many bytes of differences, to fit in one message.
 const FULL_BATCH_BYTES: usize = 2 << 20;
 const MAX_ITEMS: usize = 4096;
-/// For what is not worth keeping.
+/// The number under which an ad goes that is not worth keeping.
 const SCRATCH: usize = 0;
 
 /// An ad, and after a slot perhaps its private ad.
 pub(crate) type AdParts = Vec<(Ad, Secrets)>;
 
-pub(super) struct DeltaEncoder {
+pub(crate) struct DeltaEncoder {
     bases: BaseAds,
+    /// The number under which each ad is kept.
     numbers: SipHashMap<AdId, usize>,
+    /// The numbers that can be used again.
     free: Vec<usize>,
     /// With so many numbers in use, it is time to look for ads that have expired.
     prune_at: usize,
+    /// The number of the last ad that was sent.
     latest: usize,
     deflater: DeflateEncoder<Vec<u8>>,
     fields: String,
     secrets: String,
+    /// The size of the present batch's ads when they are whole.
     size: usize,
 }
 
-pub(super) struct DeltaDecoder {
+pub(crate) struct DeltaDecoder {
     bases: BaseAds,
     inflater: DeflateDecoder<BoundedBuffer>,
 }
 
-/// Each with its weight.
+/// The last version of each ad, with its size, by its number. Both ends have the same.
 struct BaseAds {
     all: Vec<(AdParts, usize)>,
+    /// How many more bytes may be kept.
     room: usize,
 }
 
+/// A buffer that refuses to grow beyond [`MAX_BYTES`], whatever a batch inflates to.
 #[derive(Default)]
 struct BoundedBuffer(Vec<u8>);
 
 impl DeltaEncoder {
-    pub(super) fn new() -> Self {
-        let (numbers, free, fields, secrets) = Default::default();
-        let deflater = DeflateEncoder::new(Vec::new(), Compression::default());
-        Self { bases: BaseAds::new(), numbers, free, prune_at: 0, latest: SCRATCH, deflater, fields, secrets, size: 0 }
+    pub(crate) fn new() -> Self {
+        Self {
+            bases: BaseAds::new(),
+            numbers: SipHashMap::default(),
+            free: Vec::new(),
+            prune_at: 0,
+            latest: SCRATCH,
+            deflater: DeflateEncoder::new(Vec::new(), Compression::default()),
+            fields: String::new(),
+            secrets: String::new(),
+            size: 0,
+        }
     }
 
-    pub(super) fn update(&mut self, command: Command, id: AdId, parts: AdParts) {
+    pub(crate) fn update(&mut self, command: Command, id: AdId, parts: AdParts) {
         let known = self.numbers.remove(&id);
         let size = size(&parts);
         self.free.extend(known);
@@ -79,44 +95,47 @@ impl DeltaEncoder {
         self.latest = number;
     }
 
-    pub(super) fn invalidate(&mut self, command: Command, id: &AdId, query: Ad) {
+    pub(crate) fn invalidate(&mut self, command: Command, id: &AdId, query: Ad) {
         self.free.extend(self.numbers.remove(id));
         let parts = vec![(query, Secrets::default())];
         let size = size(&parts);
         self.put(command, SCRATCH, SCRATCH, parts, size);
     }
 
-    /// Now and then, frees the places of ads that are gone.
-    pub(super) fn prune(&mut self, is_live: impl Fn(&AdId) -> bool) {
+    /// Now and then, frees the numbers of the ads that are gone.
+    pub(crate) fn prune(&mut self, is_live: impl Fn(&AdId) -> bool) {
         if self.numbers.len() > self.prune_at {
             self.free.extend(self.numbers.extract_if(|id, _| !is_live(id)).map(|(_, number)| number));
             self.prune_at = self.numbers.len() * 3 / 2 + 100;
         }
     }
 
-    pub(super) fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.size >= MAX_BYTES / 2 || self.fields.len() + self.secrets.len() >= FULL_BATCH_BYTES
     }
 
-    /// The batch, and its secrets.
-    pub(super) fn finish(&mut self) -> io::Result<(Vec<u8>, String)> {
+    /// Ends the batch, and returns it with its secrets.
+    pub(crate) fn finish(&mut self) -> io::Result<(Vec<u8>, String)> {
         self.deflater.write_all(std::mem::take(&mut self.fields).as_bytes())?;
         self.deflater.flush()?;
         self.size = 0;
         Ok((std::mem::take(self.deflater.get_mut()), std::mem::take(&mut self.secrets)))
     }
 
+    /// Writes an item as its differences from the ad numbered `base`, and keeps it under its own number.
     fn put(&mut self, command: Command, number: usize, base: usize, parts: AdParts, size: usize) {
         let fields = &mut self.fields;
-        let nothing = Default::default();
+        let nothing = (Ad::default(), Secrets::default());
         let mut field = |pieces: &[&str]| fields.extend(pieces.iter().copied().chain(["\0"]));
         field(&[&format!("{} {number} {base} {}", command.0, parts.len())]);
         for (at, (ad, secrets)) in parts.iter().enumerate() {
             let (old, old_secrets) = self.bases.all[base].0.get(at).unwrap_or(&nothing);
-            ad.beyond(old).iter().for_each(|attribute| field(&[attribute.name().as_str(), " = ", attribute.text()]));
-            old.iter()
-                .filter(|attribute| ad.get(attribute.name()).is_none())
-                .for_each(|attribute| field(&["-", attribute.name().as_str()]));
+            for attribute in ad.beyond(old).iter() {
+                field(&[attribute.name().as_str(), " = ", attribute.text()]);
+            }
+            for removed in old.iter().filter(|attribute| ad.get(attribute.name()).is_none()) {
+                field(&["-", removed.name().as_str()]);
+            }
             let mut before = String::new();
             let old_secrets = texts(old_secrets);
             for (name, text) in secrets.expose_all() {
@@ -137,12 +156,13 @@ impl DeltaEncoder {
 }
 
 impl DeltaDecoder {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { bases: BaseAds::new(), inflater: DeflateDecoder::new(BoundedBuffer::default()) }
     }
 
-    /// `None` for what no encoder makes. The two ends are then out of step for good.
-    pub(super) fn decode(&mut self, batch: &[u8], mut secrets: &str) -> Option<Vec<(Command, AdParts)>> {
+    /// The items of a batch. `None` if no encoder would have made it, after which the two ends are out of step for
+    /// good.
+    pub(crate) fn decode(&mut self, batch: &[u8], mut secrets: &str) -> Option<Vec<(Command, AdParts)>> {
         self.inflater.write_all(batch).and_then(|()| self.inflater.flush()).ok()?;
         let text = String::from_utf8(std::mem::take(&mut self.inflater.get_mut().0)).ok()?;
         let mut fields = text.split_terminator('\0');
@@ -150,16 +170,21 @@ impl DeltaDecoder {
         let mut room = MAX_BYTES;
         while let Some(heading) = fields.next() {
             let [command, number, base, count] = numbers(heading)?;
-            ((1..=2).contains(&count) && items.len() < MAX_ITEMS).then_some(())?;
+            if !(1..=2).contains(&count) || items.len() >= MAX_ITEMS {
+                return None;
+            }
             let base = &self.bases.all.get(base)?.0;
-            let nothing = Default::default();
+            let nothing = (Ad::default(), Secrets::default());
             let mut part = |at: usize| {
                 let lines = fields.by_ref().take_while(|line| !line.is_empty());
                 rebuild(base.get(at).unwrap_or(&nothing), lines, &mut secrets)
             };
             let parts = (0..count).map(&mut part).collect::<Option<AdParts>>()?;
             let size = size(&parts);
-            room = room.checked_sub(size).filter(|_| self.bases.admits(number, size))?;
+            room = room.checked_sub(size)?;
+            if !self.bases.admits(number, size) {
+                return None;
+            }
             self.bases.keep(number, parts.clone(), size);
             items.push((Command(command.try_into().ok()?), parts));
         }
@@ -167,6 +192,7 @@ impl DeltaDecoder {
     }
 }
 
+/// Applies the lines of one part to its base. `new` is the rest of the batch's secret bytes.
 fn rebuild<'a>(
     (old, old_secrets): &(Ad, Secrets),
     changes: impl Iterator<Item = &'a str>,
@@ -178,14 +204,16 @@ fn rebuild<'a>(
     let mut room = MAX_BYTES;
     let old_secrets = texts(old_secrets);
     for (count, line) in changes.enumerate() {
-        (count < 3 * eyrie_classad::MAX_ATTRIBUTES).then_some(())?;
+        if count >= 3 * eyrie_classad::MAX_ATTRIBUTES {
+            return None;
+        }
         if let Some(name) = line.strip_prefix('-') {
             ad.remove(name);
         } else if let Some((name, recipe)) = line.strip_prefix('*').and_then(|line| line.split_once(' ')) {
-            let ([source, kept, length], rest);
-            [source, kept, length] = numbers(recipe)?;
+            let [source, kept, length] = numbers(recipe)?;
             let source = if source == 1 { &before } else { old_secrets.get(name).map_or("", |old| old) };
-            (rest, *new) = new.split_at_checked(length)?;
+            let (rest, unused) = new.split_at_checked(length)?;
+            *new = unused;
             before = [source.get(..kept)?, rest].concat();
             room = room.checked_sub(before.len())?;
             lines.push(format!("{name} = {before}").into_bytes().into());
@@ -195,7 +223,8 @@ fn rebuild<'a>(
     }
     let (changed, secrets) = Ad::from_lines(&lines, &[]).ok()?;
     let ad = ad.merge(&changed).build();
-    // Each ad is an edit of another, so differences pile up. A daemon's first ad makes the best base for its others.
+    // Each ad is stored as an edit of another, so differences would pile up. An ad that has drifted far, or is a
+    // daemon's first, becomes a base of its own.
     let is_new_base = changed.attribute("MyAddress").is_some() || ad.has_drifted();
     Some((if is_new_base { ad.rebased() } else { ad }, secrets))
 }
@@ -295,7 +324,8 @@ mod tests {
         ) {
             let mut encoder = DeltaEncoder::new();
             let mut decoder = DeltaDecoder::new();
-            (encoder.bases.room, decoder.bases.room) = (room, room);
+            encoder.bases.room = room;
+            decoder.bases.room = room;
             for batch in batches {
                 let mut sent = Vec::new();
                 for (key, is_update, parts) in batch {

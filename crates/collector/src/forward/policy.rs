@@ -8,19 +8,29 @@ use eyrie_store::{AdKind, AdRecord};
 
 #[derive(Default, PartialEq)]
 pub(crate) struct ForwardPolicy {
-    /// The values of `MyType` to forward. With none, startds' and submitters' ads go.
+    /// `CONDOR_VIEW_CLASSAD_TYPES`: the values of `MyType` to forward. With none, startds' and submitters' ads go.
     pub(crate) types: Vec<String>,
-    /// With a filter, an update goes if it changes one of these, or is the first in an interval of so many seconds.
-    pub(crate) filter: Option<(Vec<Name>, i64)>,
-    /// Gives, within each ad, the list of its attributes to send.
+    /// `None` unless `COLLECTOR_FORWARD_FILTERING` is true.
+    pub(crate) filter: Option<ForwardFilter>,
+    /// `COLLECTOR_FORWARD_PROJECTION`, which gives within each ad the list of its attributes to send.
     pub(crate) projection: Option<Expr>,
+    /// Whether the private ad of a claimed slot is sent too.
     pub(crate) claimed_private_ads: bool,
     /// Whether an Eyrie parent gets only what has changed.
     pub(crate) sends_changes: bool,
 }
 
+/// An update is forwarded only if it changes a `watched` attribute, or is the first in an interval.
+#[derive(PartialEq)]
+pub(crate) struct ForwardFilter {
+    pub(crate) watched: Vec<Name>,
+    /// In seconds.
+    pub(crate) interval: i64,
+}
+
 impl ForwardPolicy {
-    pub(super) fn covers(&self, kind: &AdKind, ad: &Ad) -> bool {
+    /// Whether ads of this type are forwarded at all.
+    pub(crate) fn covers(&self, kind: &AdKind, ad: &Ad) -> bool {
         if self.types.is_empty() {
             return matches!(kind, AdKind::Slot | AdKind::StartDaemon | AdKind::Submitter);
         }
@@ -29,12 +39,13 @@ impl ForwardPolicy {
             .is_some_and(|name| is_listed(&name) || name.eq_ignore_ascii_case("Slot") && is_listed("Machine"))
     }
 
-    pub(super) fn is_news(&self, kind: &AdKind, previous: Option<&AdRecord>, record: &AdRecord) -> bool {
-        let (Some((watched, interval)), Some(previous), AdKind::Slot | AdKind::Submitter) =
-            (&self.filter, previous, kind)
-        else {
+    /// Whether this update passes the filter.
+    pub(crate) fn is_news(&self, kind: &AdKind, previous: Option<&AdRecord>, record: &AdRecord) -> bool {
+        let Some(ForwardFilter { watched, interval }) = &self.filter else { return true };
+        let Some(previous) = previous else { return true };
+        if !matches!(kind, AdKind::Slot | AdKind::Submitter) {
             return true;
-        };
+        }
         // Fixed intervals need no memory of what was sent. Each ad has its own phase, so they do not all go at once.
         let phase = i64::from(BuildHasherDefault::<DefaultHasher>::default().hash_one(&record.key) as u32);
         let period = |of: &AdRecord| of.ad.int("LastHeardFrom")?.saturating_add(phase).checked_div(*interval);

@@ -1,3 +1,5 @@
+//! The backlog against a model of a parent, and what the policy lets through.
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use eyrie_classad::{Ad, Expr, Name, Secrets};
@@ -7,7 +9,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::backlog::{AdId, ForwardBacklog, MAX_WAITING};
-use super::{ForwardPolicy, item, trail};
+use super::policy::{ForwardFilter, ForwardPolicy};
+use super::{item, trail};
 
 fn id(number: impl ToString) -> AdId {
     (AdKind::Slot, number.to_string().into())
@@ -19,7 +22,7 @@ fn slot(lines: &[&str], claim: &str) -> AdRecord {
     AdRecord { key: "a".into(), ad, secrets, private, expires: 0, origin: CollectorOrigin::default() }
 }
 
-/// A child and a parent that, like stock, hangs up on an ad that it refuses.
+/// A child and a parent that, like HTCondor, hangs up on an ad that it refuses.
 #[derive(Default)]
 struct ChildAndParent {
     backlog: ForwardBacklog,
@@ -100,7 +103,9 @@ fn an_ad_that_was_refused_before_makes_no_other_go_twice() {
     let mut pair = ChildAndParent { refused: [id(500).1].into(), ..ChildAndParent::default() };
     for version in 0..2 {
         pair.sent = 0;
-        (0..2000).for_each(|key| pair.update(key, version));
+        for key in 0..2000 {
+            pair.update(key, version);
+        }
         pair.settle();
     }
     assert_eq!((pair.sent, pair.parent.len(), &pair.reported), (2000, 1999, &pair.refused));
@@ -125,8 +130,10 @@ fn the_backlog_is_bounded_and_owes_a_catch_up_for_what_it_dropped() {
 
 #[test]
 fn a_filter_passes_watched_changes_and_one_update_in_each_interval() {
-    let policy =
-        ForwardPolicy { filter: Some((["state", "ClaimId"].map(Name::new).into(), 100)), ..ForwardPolicy::default() };
+    let policy = ForwardPolicy {
+        filter: Some(ForwardFilter { watched: ["state", "ClaimId"].map(Name::new).into(), interval: 100 }),
+        ..ForwardPolicy::default()
+    };
     let is_news = |old: &AdRecord, new: &AdRecord| policy.is_news(&AdKind::Slot, Some(old), new);
     let at = |time: i64, line, claim| slot(&[&format!("LastHeardFrom = {time}"), line], claim);
     let old = at(0, "State = 1", "x");

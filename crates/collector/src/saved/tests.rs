@@ -1,3 +1,5 @@
+//! Saving and restoring ads, also under a config that has changed.
+
 use eyrie_classad::Secrets;
 use eyrie_config::{Config, ConfigSource};
 use proptest::prelude::*;

@@ -1,4 +1,4 @@
-//! The task that serves one parent.
+//! The task that forwards to one parent.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,18 +10,21 @@ use eyrie_wire::{Command, OutgoingMessage, Stream, WireError};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
-use super::backlog::{AdId, BacklogItem};
-use super::delta::DeltaEncoder;
-use super::{ParentLink, item};
-use crate::{Collector, commands};
+use crate::Collector;
+use crate::commands::KindCommands;
+use crate::forward::backlog::{AdId, BacklogItem};
+use crate::forward::delta::DeltaEncoder;
+use crate::forward::item;
+use crate::forward::link::ParentLink;
 
-/// Bounds both a parent's wait for its catch-up and, with no connection to watch, the time to notice a restart.
+/// The longest pause between attempts to reach a parent. Without a connection to watch, the parent is also asked this
+/// often whether it has restarted.
 const MAX_PAUSE: Duration = Duration::from_secs(5);
 const MIN_PAUSE: Duration = Duration::from_millis(250);
 /// Keeps a parent that refuses everything from being dialled without rest.
 const PAUSE_AFTER_HANG_UP: Duration = Duration::from_millis(10);
 const WRITE_SIZE: usize = 128 << 10;
-/// The most items that the backlog is given while updates wait for its lock.
+/// The most items that are moved under one hold of the backlog's lock, for which updates wait.
 const CHUNK: usize = 1024;
 
 struct ForwardTask {
@@ -31,7 +34,7 @@ struct ForwardTask {
     stream: Option<Stream>,
     /// What an Eyrie parent has been told by that connection.
     encoder: Option<DeltaEncoder>,
-    /// Changes when the parent restarts. `None` while it is away.
+    /// The parent's answer to `DC_QUERY_INSTANCE`, which changes when it restarts. `None` while it is away.
     instance: Option<Vec<u8>>,
 }
 
@@ -53,17 +56,19 @@ pub(super) async fn serve(collector: Arc<Collector>, link: Arc<ParentLink>) {
 
 impl ForwardTask {
     async fn run(&mut self) {
+        // Nothing is sent until the parent has answered.
         self.await_parent().await;
         loop {
             let Err(why) = self.step().await else { continue };
-            (self.stream, self.encoder) = (None, None);
+            self.stream = None;
+            self.encoder = None;
             self.link.is_busy.send_replace(false);
             debug!("forwarding to {} was interrupted: {why}", self.link.address);
             sleep(PAUSE_AFTER_HANG_UP).await;
             if !why.may_be_refusal() {
                 self.lose_parent(&why);
             }
-            // If the parent was away, the batch is void and this finds nothing.
+            // If the parent was away or has restarted, the batch was taken back, and `fail` finds nothing.
             self.await_parent().await;
             let refused = self.link.backlog.lock().fail();
             if let Some((_, key)) = refused {
@@ -88,11 +93,13 @@ impl ForwardTask {
         let is_eyrie = self.instance.as_ref().is_some_and(|instance| instance.starts_with(EYRIE_INSTANCE.as_bytes()));
         let sends_deltas = is_eyrie && self.collector.settings().forward.sends_changes;
         if self.stream.is_some() && sends_deltas != self.encoder.is_some() {
-            (self.stream, self.encoder) = (None, None);
+            self.stream = None;
+            self.encoder = None;
             self.link.backlog.lock().start_over();
             return Ok(());
         }
-        if if sends_deltas { self.send_changes().await? } else { self.send_whole_ads().await? } {
+        let has_sent = if sends_deltas { self.send_changes().await? } else { self.send_whole_ads().await? };
+        if has_sent {
             tokio::task::yield_now().await;
             return Ok(());
         }
@@ -113,7 +120,7 @@ impl ForwardTask {
         Ok(())
     }
 
-    /// False if the backlog had nothing to give.
+    /// Sends whole ads, by HTCondor's commands. False if the backlog had nothing to give.
     async fn send_whole_ads(&mut self) -> Result<bool, ForwardError> {
         let mut messages = Vec::new();
         let mut size = 0;
@@ -132,7 +139,8 @@ impl ForwardTask {
         Ok(taken > 0)
     }
 
-    /// As [`ForwardTask::send_whole_ads`], but it waits until the parent has taken them.
+    /// Sends a batch of differences to an Eyrie parent, and waits until it has taken them. False if the backlog had
+    /// nothing to give.
     async fn send_changes(&mut self) -> Result<bool, ForwardError> {
         let Some(first) = self.link.backlog.lock().next() else { return Ok(false) };
         let mut stream = match self.stream.take() {
@@ -145,7 +153,7 @@ impl ForwardTask {
             let settings = collector.settings();
             let mut next = Some(first);
             while let Some((id, invalidation)) = next {
-                let [update, invalidate] = commands::to_change(&id.0);
+                let &KindCommands { update, invalidate, .. } = KindCommands::of(&id.0);
                 if let Some(query) = invalidation {
                     encoder.invalidate(invalidate, &id, query);
                 } else if let Some(record) = forwardable(collector, &id) {
@@ -163,12 +171,14 @@ impl ForwardTask {
             warn!("{} refuses {refused} ads; its log says why", self.link.address);
         }
         self.link.backlog.lock().confirm();
-        (self.stream, self.encoder) = (Some(stream), Some(encoder));
+        self.stream = Some(stream);
+        self.encoder = Some(encoder);
         Ok(true)
     }
 
+    /// The message for one item. `None` if its ad has gone meanwhile.
     async fn message(&mut self, (id, invalidation): BacklogItem) -> Result<Option<OutgoingMessage>, ForwardError> {
-        let [update, invalidate] = commands::to_change(&id.0);
+        let &KindCommands { update, invalidate, .. } = KindCommands::of(&id.0);
         if let Some(query) = invalidation {
             let mut message = self.begin(invalidate).await?;
             message.ad(&query);
@@ -181,7 +191,7 @@ impl ForwardTask {
         Ok(Some(message))
     }
 
-    /// A connection's first command goes with the handshake, and each later one with its payload.
+    /// Begins a message. A connection's first command goes with the handshake, and each later one with its payload.
     async fn begin(&mut self, command: Command) -> Result<OutgoingMessage, ForwardError> {
         if let Some(stream) = &self.stream {
             let mut message = stream.message();
@@ -192,7 +202,8 @@ impl ForwardTask {
         Ok(self.stream.insert(stream).message())
     }
 
-    /// The answer comes only after all that went before the question has been taken. It ends the connection.
+    /// Asks for the parent's instance id, which it sends only after it has taken all that went before. That ends the
+    /// connection.
     async fn confirm(&mut self) -> Result<(), ForwardError> {
         let mut instance = None;
         if let Some(mut stream) = self.stream.take() {
@@ -200,10 +211,13 @@ impl ForwardTask {
             instance = Some(read_instance(stream).await?);
         }
         self.link.backlog.lock().confirm();
-        instance.into_iter().for_each(|instance| self.note_instance(instance));
+        if let Some(instance) = instance {
+            self.note_instance(instance);
+        }
         Ok(())
     }
 
+    /// Dials the parent until it answers.
     async fn await_parent(&mut self) {
         let mut pause = MIN_PAUSE;
         loop {
@@ -217,6 +231,7 @@ impl ForwardTask {
         }
     }
 
+    /// Notes the parent's instance id. A parent with a new one has lost its ads, and gets them all again.
     fn note_instance(&mut self, instance: Vec<u8>) {
         if self.instance.as_ref() != Some(&instance) {
             info!("forwarding all ads to {}", self.link.address);
@@ -237,6 +252,7 @@ impl ForwardTask {
 }
 
 impl ForwardError {
+    /// Whether the parent may be alive, and have hung up on an ad.
     fn may_be_refusal(&self) -> bool {
         match self {
             Self::Dial(error) => matches!(error, DialError::Failed { .. }),
@@ -245,7 +261,7 @@ impl ForwardError {
     }
 }
 
-/// `None` for an ad that has expired meanwhile, or is absent. The parent will let it expire too.
+/// The ad to forward. `None` if it has expired meanwhile or is absent, in which case the parent lets it expire too.
 fn forwardable(collector: &Collector, (kind, key): &AdId) -> Option<Arc<AdRecord>> {
     collector.get(kind, key).filter(|record| record.ad.boolean("Absent") != Some(true))
 }
