@@ -1,4 +1,5 @@
-//! Which id belongs to whom, so that a target gets its own again after a lost connection or a restart.
+//! Which CCBID belongs to which target, so that a target gets its own again after a lost connection or a restart. It
+//! proves its claim with the cookie that came with the id.
 
 use std::io::ErrorKind;
 use std::net::IpAddr;
@@ -13,13 +14,13 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, OnceCell};
 use tracing::{info, warn};
 
-use crate::Broker;
 use crate::reconnect_file::{self, ReconnectEntry};
+use crate::settings::ReconnectFrom;
 
 const MAX_RECORDS: usize = 1_000_000;
-const RETRY: Duration = Duration::from_secs(60);
 
-/// Brokers that are configured with one file share its ledger, so that neither overwrites the other.
+/// The tables of this process. Brokers that are configured with one file share a table, so that neither overwrites the
+/// other's ids.
 static OPEN: HostLocal<Mutex<Vec<Weak<CcbIdTable>>>> = HostLocal::new(Mutex::default);
 /// The highest id that any broker of this process has given out or read.
 static LAST_ID: HostLocal<AtomicU64> = HostLocal::new(AtomicU64::default);
@@ -30,33 +31,35 @@ pub(crate) struct CcbIdTable {
     loaded: OnceCell<()>,
     table: Mutex<CcbIdRecords>,
     changed: Notify,
+    /// Held while the file is written.
     writing: Mutex<()>,
 }
 
 #[derive(Default)]
 struct CcbIdRecords {
     records: SipHashMap<u64, CcbIdRecord>,
-    /// What the file lacks; `None` if it has to be written anew.
+    /// The entries that the file lacks. `None` if it has to be written anew.
     unsaved: Option<Vec<ReconnectEntry>>,
-    /// Lines in the file that a later one overrules.
+    /// How many lines of the file a later one overrules.
     outdated: usize,
 }
 
 struct CcbIdRecord {
     ip: IpAddr,
     cookie: u64,
-    /// More than one only while a new connection takes over from the old.
+    /// How many connections use the id. That is more than one only while a new one takes over from the old.
     connections: u32,
-    /// When the latest of them ended, in seconds since the ledger was opened.
+    /// When the latest of them ended, in seconds since the table was opened.
     left: u32,
 }
 
-/// An id that is in use. Once dropped, it is kept for a while for its target's return.
+/// A CCBID that is in use. Once this is dropped, the id is kept for a while for its target's return.
 pub(crate) struct CcbIdLease {
     ccbids: Arc<CcbIdTable>,
     pub(crate) id: u64,
 }
 
+/// Why a target does not get its old CCBID back.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ReconnectRefusal {
     #[error("that id is not known here, or the cookie is wrong")]
@@ -65,44 +68,20 @@ pub(crate) enum ReconnectRefusal {
     Moved(IpAddr),
 }
 
-impl Broker {
-    pub(crate) async fn ccbids(self: &Arc<Self>) -> &Arc<CcbIdTable> {
-        let ccbids = self.ccbids.get_or_init(|| {
-            let ccbids = CcbIdTable::at(self.settings().file(&self.address()));
-            self.daemon.spawn(self.clone().save_and_sweep(ccbids.clone()));
-            ccbids
-        });
-        ccbids.load().await;
-        ccbids
-    }
-
-    async fn save_and_sweep(self: Arc<Self>, ccbids: Arc<CcbIdTable>) {
-        let mut swept = Instant::now();
-        loop {
-            let interval = self.settings().sweep_interval;
-            tokio::select! {
-                () = ccbids.changed.notified() => {}
-                () = self.reconfigured.notified() => continue,
-                () = tokio::time::sleep_until((swept + interval).into()) => {
-                    swept = Instant::now();
-                    ccbids.sweep(2 * interval);
-                }
-            }
-            while !ccbids.save().await {
-                tokio::time::sleep(RETRY).await;
-                ccbids.sweep(2 * interval);
-            }
-        }
-    }
-}
-
 impl CcbIdTable {
-    fn at(path: PathBuf) -> Arc<Self> {
+    /// The table for the reconnect file at `path`. It is not read yet.
+    pub(crate) fn at(path: PathBuf) -> Arc<Self> {
         let mut open = OPEN.lock();
         open.retain(|ccbids| ccbids.strong_count() > 0);
         open.iter().filter_map(Weak::upgrade).find(|ccbids| ccbids.path == path).unwrap_or_else(|| {
-            let (loaded, table, changed, writing) = Default::default();
-            let ccbids = Arc::new(Self { path, opened: Instant::now(), loaded, table, changed, writing });
+            let ccbids = Arc::new(Self {
+                path,
+                opened: Instant::now(),
+                loaded: OnceCell::new(),
+                table: Mutex::default(),
+                changed: Notify::new(),
+                writing: Mutex::default(),
+            });
             open.push(Arc::downgrade(&ccbids));
             ccbids
         })
@@ -112,11 +91,16 @@ impl CcbIdTable {
         &self.path
     }
 
+    /// Waits until there is something to save.
+    pub(crate) fn changed(&self) -> impl Future<Output = ()> {
+        self.changed.notified()
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.table.lock().records.len()
     }
 
-    /// A new id; `None` if every place is taken by a target that is connected.
+    /// Gives out a new CCBID. `None` if the table is full of targets that are connected.
     pub(crate) fn assign(self: &Arc<Self>, ip: IpAddr, cookie: u64) -> Option<CcbIdLease> {
         let mut table = self.table.lock();
         if table.records.len() >= MAX_RECORDS {
@@ -136,15 +120,16 @@ impl CcbIdTable {
         Some(CcbIdLease { ccbids: self.clone(), id })
     }
 
+    /// Gives a returning target its old CCBID.
     pub(crate) fn reclaim(
         self: &Arc<Self>,
         entry: ReconnectEntry,
-        from_any_ip: bool,
+        allowed: ReconnectFrom,
     ) -> Result<CcbIdLease, ReconnectRefusal> {
         let mut table = self.table.lock();
         let record = table.records.get_mut(&entry.id).filter(|record| record.cookie == entry.cookie);
         let record = record.ok_or(ReconnectRefusal::Unknown)?;
-        if record.ip != entry.ip && !from_any_ip {
+        if record.ip != entry.ip && allowed == ReconnectFrom::SameIp {
             return Err(ReconnectRefusal::Moved(record.ip));
         }
         record.connections += 1;
@@ -188,7 +173,8 @@ impl CcbIdTable {
         written.inspect_err(|_| self.table.lock().unsaved = None)
     }
 
-    async fn load(self: &Arc<Self>) {
+    /// Reads the file, the first time that it is called.
+    pub(crate) async fn load(self: &Arc<Self>) {
         let read = async || {
             let path = self.path.clone();
             let mut records = SipHashMap::default();
@@ -214,11 +200,14 @@ impl CcbIdTable {
         self.loaded.get_or_init(read).await;
     }
 
-    fn sweep(&self, keep: Duration) {
+    /// Forgets the targets that have been away for longer than `keep`.
+    pub(crate) fn sweep(&self, keep: Duration) {
         let now = self.now();
         self.table.lock().forget(|record| u64::from(now.saturating_sub(record.left)) > keep.as_secs());
     }
 
+    /// Queues an entry for the file. Once appending would make the file about twice as long as it need be, it is
+    /// rewritten.
     fn note(&self, table: &mut CcbIdRecords, entry: ReconnectEntry) {
         let most = table.records.len() + 1000;
         match &mut table.unsaved {
@@ -234,7 +223,7 @@ impl CcbIdTable {
 }
 
 impl CcbIdRecords {
-    /// Forgets some of the targets that are not connected.
+    /// Forgets those of the targets that are not connected for which `is_due` holds.
     fn forget(&mut self, is_due: impl Fn(&CcbIdRecord) -> bool) {
         if self.records.extract_if(|_, record| record.connections == 0 && is_due(record)).count() > 0 {
             self.records.shrink_to(2 * self.records.len());
@@ -246,7 +235,8 @@ impl CcbIdRecords {
 impl Drop for CcbIdLease {
     fn drop(&mut self) {
         if let Some(record) = self.ccbids.table.lock().records.get_mut(&self.id) {
-            (record.connections, record.left) = (record.connections - 1, self.ccbids.now());
+            record.connections -= 1;
+            record.left = self.ccbids.now();
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The reconnect file: a line of `IP id cookie` for each target, of which the last for an id counts.
+//! The reconnect file, in HTCondor's format: a line of `IP CCBID cookie` for each target. The last line for an id
+//! counts.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufWriter, Read, Write};
@@ -9,7 +10,7 @@ use std::path::Path;
 use nix::libc::O_NONBLOCK;
 
 const MAX_SIZE: u64 = 256 << 20;
-/// Leaves room to count on from any id that is read.
+/// A higher id in the file is skipped, so that counting on from any that is read cannot overflow.
 const MAX_ID: u64 = 1 << 62;
 
 #[derive(Clone, Copy)]
@@ -24,7 +25,14 @@ pub(crate) fn read(path: &Path, mut take: impl FnMut(ReconnectEntry)) -> io::Res
     let mut bytes = Vec::new();
     open(path, File::options().read(true))?.take(MAX_SIZE).read_to_end(&mut bytes)?;
     let lines = bytes.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
-    Ok(lines.filter(|line| parse(line).map(&mut take).is_none()).count())
+    let mut skipped = 0;
+    for line in lines {
+        match parse(line) {
+            Some(entry) => take(entry),
+            None => skipped += 1,
+        }
+    }
+    Ok(skipped)
 }
 
 pub(crate) fn append(path: &Path, entries: &[ReconnectEntry]) -> io::Result<()> {
@@ -32,7 +40,8 @@ pub(crate) fn append(path: &Path, entries: &[ReconnectEntry]) -> io::Result<()> 
     write(&open(path, File::options().append(true))?, entries)
 }
 
-/// Leaves either the old file or the new one, which only its owner can read.
+/// Replaces the file so that a crash leaves the old one or the whole new one. Only its owner can read it, since it
+/// holds the cookies.
 pub(crate) fn replace(path: &Path, entries: &[ReconnectEntry]) -> io::Result<()> {
     eyrie_host::disk::before_write(path)?;
     let temporary = path.with_added_extension("new");
@@ -52,7 +61,9 @@ fn open(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
 
 fn write(file: &File, entries: &[ReconnectEntry]) -> io::Result<()> {
     let mut out = BufWriter::new(file);
-    entries.iter().try_for_each(|ReconnectEntry { ip, id, cookie }| writeln!(out, "{ip} {id} {cookie}"))?;
+    for ReconnectEntry { ip, id, cookie } in entries {
+        writeln!(out, "{ip} {id} {cookie}")?;
+    }
     out.flush()
 }
 

@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tracing::debug;
 
 use crate::Broker;
-use crate::request::{CcbRefusal, while_waiting};
+use crate::refusal::{CcbRefusal, while_waiting};
 use crate::request_queue::RequestQueue;
 use crate::stats::{BrokerCounter, BrokerGauge};
 
@@ -29,13 +29,14 @@ pub(crate) struct PendingRelay {
     hello: Box<CcbMessage>,
 }
 
-/// One of the relays that the limits allow.
+/// Counts one relay against the limits for as long as it lives.
 struct RelayPermit {
     broker: Arc<Broker>,
     stage: BrokerGauge,
 }
 
 impl Broker {
+    /// Has the target connect to the broker, and waits until it does.
     pub(crate) async fn await_target(
         self: &Arc<Self>,
         queue: Arc<RequestQueue>,
@@ -52,7 +53,8 @@ impl Broker {
         if handshakes > limits.handshakes {
             return Err(CcbRefusal::Limit("CCB_SERVER_MAX_STREAMING_HANDSHAKES"));
         }
-        // A connect id of our own: the requester's might be guessable, or be that of another request.
+        // The broker makes a connect id of its own, since the requester's might be guessable, or be that of another
+        // request.
         let mut callback = self.daemon.expect_callback()?;
         let address = self.address().to_string();
         let mut pending = queue.push(address.clone(), callback.connect_id(), message.name.clone())?;
@@ -77,7 +79,8 @@ impl Broker {
 }
 
 impl PendingRelay {
-    /// The two ends then authenticate each other and encrypt, so the broker cannot read what it carries.
+    /// Carries bytes both ways until both ends have finished. The ends authenticate each other and encrypt, so the
+    /// broker cannot read what it carries.
     pub(crate) async fn relay(self, mut requester: Stream) {
         let Self { mut permit, target, hello } = self;
         let stats = &permit.broker.stats;
@@ -87,12 +90,13 @@ impl PendingRelay {
         stats.begin_relay();
         permit.stage = BrokerGauge::Relays;
 
-        let [(one, from_one), (two, from_two)] = [requester, target].map(Stream::into_transport);
-        let (read_one, write_one) = tokio::io::split(one);
-        let (read_two, write_two) = tokio::io::split(two);
+        let (requester, from_requester) = requester.into_transport();
+        let (target, from_target) = target.into_transport();
+        let (requester_in, requester_out) = tokio::io::split(requester);
+        let (target_in, target_out) = tokio::io::split(target);
         let count = |bytes| stats.add(BrokerCounter::RelayBytes, bytes);
-        let mut there = pin!(pump(from_one, read_one, write_two, count));
-        let mut back = pin!(pump(from_two, read_two, write_one, count));
+        let mut there = pin!(pump(from_requester, requester_in, target_out, count));
+        let mut back = pin!(pump(from_target, target_in, requester_out, count));
         let (first, rest) = tokio::select! {
             ended = &mut there => (ended, back),
             ended = &mut back => (ended, there),
@@ -104,6 +108,7 @@ impl PendingRelay {
     }
 }
 
+/// Tells the requester that it is relayed, and greets it as the target would have.
 async fn introduce(requester: &mut Stream, hello: Box<CcbMessage>) -> Result<(), WireError> {
     let mut answer = requester.message();
     let mut greeting = requester.message();
@@ -112,7 +117,8 @@ async fn introduce(requester: &mut Stream, hello: Box<CcbMessage>) -> Result<(),
     requester.send_all(&mut [answer, greeting]).await
 }
 
-/// Copies one direction to its end, which it passes on. While nothing flows it holds no buffer.
+/// Copies one direction until it ends, and passes the end on. `chunk` is what had been read already. While nothing
+/// flows it holds no buffer.
 async fn pump(
     mut chunk: Vec<u8>,
     mut from: impl AsyncRead + Unpin,

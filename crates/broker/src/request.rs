@@ -1,43 +1,18 @@
-//! `CCB_REQUEST`: an ad with a target's id in; an ad with the outcome out.
+//! `CCB_REQUEST`: an ad with a target's CCBID in; an ad with the outcome out.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity};
 use eyrie_wire::ccb::{CcbMessage, MAX_NOTE};
-use eyrie_wire::{Address, Stream, WireError};
+use eyrie_wire::{Address, Stream};
 use tracing::{debug, info};
 
 use crate::Broker;
+use crate::refusal::{CcbRefusal, while_waiting};
 use crate::request_queue::{RequestQueue, TargetFailure};
 use crate::stats::BrokerCounter;
 
 const MAX_CONNECT_ID: usize = 256;
-
-/// Told to the requester, and logged.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum CcbRefusal {
-    #[error("this collector is not a broker, since its ENABLE_CCB_SERVER is false")]
-    Off,
-    #[error("the request lacks {0}")]
-    Incomplete(&'static str),
-    #[error("the daemon is behind a tunnel of brokers, which Eyrie does not support")]
-    Tunnel,
-    #[error("no daemon is connected with the CCB id {0}; it may have exited, or have a new address")]
-    NotFound(u64),
-    #[error(transparent)]
-    TargetFailure(#[from] TargetFailure),
-    #[error("the daemon did not answer within {} s", .0.as_secs())]
-    Late(Duration),
-    #[error("both ends are hidden, and the broker's CCB_SERVER_STREAMING is false")]
-    NoRelay,
-    #[error("the broker has reached its {0}")]
-    Limit(&'static str),
-    #[error("the requester has gone")]
-    Abandoned,
-    #[error(transparent)]
-    Wire(#[from] WireError),
-}
 
 impl Broker {
     pub(crate) async fn request(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
@@ -81,13 +56,14 @@ impl Broker {
         Ok(AfterCommand::Close)
     }
 
+    /// Checks a request, and finds its target.
     fn queue_for(&self, message: &CcbMessage) -> Result<Arc<RequestQueue>, CcbRefusal> {
         if !message.route.is_empty() || message.ccbid.contains('#') {
             return Err(CcbRefusal::Tunnel);
         }
-        // A stock target exits when it is sent a request without one.
+        // HTCondor's daemons exit when they are sent a request without a connect id.
         if !(1..=MAX_CONNECT_ID).contains(&message.secret.len())
-            || !message.secret.bytes().all(|b| b.is_ascii_alphanumeric())
+            || !message.secret.bytes().all(|byte| byte.is_ascii_alphanumeric())
         {
             return Err(CcbRefusal::Incomplete("a connect id of at most 256 letters and digits"));
         }
@@ -95,30 +71,19 @@ impl Broker {
         self.targets.lock().as_ref().ok_or(CcbRefusal::Off)?.get(&id).cloned().ok_or(CcbRefusal::NotFound(id))
     }
 
+    /// Has the target connect to the requester, and waits for its report.
     async fn reverse(
         &self,
         queue: Arc<RequestQueue>,
         message: &CcbMessage,
         requester: &mut Stream,
     ) -> Result<(), CcbRefusal> {
-        // A stock target does nothing else while it looks a name up.
+        // Only an IP address is passed on, since HTCondor's daemons do nothing else while they look a name up.
         let address = Address::parse(&message.address).ok().filter(|address| !address.sockets().is_empty());
         let address = address.map(|address| address.to_string()).filter(|text| text.len() <= 4096);
         let address =
             address.ok_or(CcbRefusal::Incomplete("an IP address and port to connect to, in at most 4 KiB"))?;
         let mut pending = queue.push(address, &message.secret, message.name.clone())?;
         while_waiting(requester, self.settings().request_timeout, async { Ok(pending.report().await?) }).await
-    }
-}
-
-/// Gives up on `work` when the time is up or the requester leaves. A requester that waits has nothing to say.
-pub(crate) async fn while_waiting<T>(
-    requester: &mut Stream,
-    timeout: Duration,
-    work: impl Future<Output = Result<T, CcbRefusal>>,
-) -> Result<T, CcbRefusal> {
-    tokio::select! {
-        done = tokio::time::timeout(timeout, work) => done.unwrap_or(Err(CcbRefusal::Late(timeout))),
-        _ = requester.readable() => Err(CcbRefusal::Abandoned),
     }
 }

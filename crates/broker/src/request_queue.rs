@@ -20,24 +20,26 @@ pub(crate) struct RequestQueue {
 #[derive(Default)]
 struct RequestQueueState {
     requests: BTreeMap<u64, Box<QueuedRequest>>,
-    /// The numbers of the latest call to be placed, and to be passed on.
+    /// The number of the latest request that was queued.
     latest: u64,
+    /// The number of the latest that was sent to the target.
     sent: u64,
     is_closed: bool,
 }
 
 struct QueuedRequest {
     message: CcbMessage,
-    report: oneshot::Sender<Result<(), String>>,
+    report: oneshot::Sender<Result<(), TargetFailure>>,
 }
 
-/// A request, which is withdrawn when this is dropped.
+/// A requester's hold on its request, which is withdrawn when this is dropped.
 pub(crate) struct PendingRequest {
     queue: Arc<RequestQueue>,
     number: u64,
-    report: oneshot::Receiver<Result<(), String>>,
+    report: oneshot::Receiver<Result<(), TargetFailure>>,
 }
 
+/// Why the target did not connect.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum TargetFailure {
     #[error("the daemon has {MAX_REQUESTS} requests waiting already")]
@@ -48,6 +50,7 @@ pub(crate) enum TargetFailure {
     Failed(String),
 }
 
+/// What the target's task should do next.
 pub(crate) enum TargetStep {
     Send(Box<CcbMessage>),
     Wait,
@@ -55,7 +58,7 @@ pub(crate) enum TargetStep {
 }
 
 impl RequestQueue {
-    /// Asks the target to connect to `address`, and to show `secret` there.
+    /// Queues a request that the target connect to `address`, and show `secret` there.
     pub(crate) fn push(
         self: Arc<Self>,
         address: String,
@@ -63,8 +66,11 @@ impl RequestQueue {
         name: String,
     ) -> Result<PendingRequest, TargetFailure> {
         let mut state = self.state.lock();
-        if state.is_closed || state.requests.len() >= MAX_REQUESTS {
-            return Err(if state.is_closed { TargetFailure::Gone } else { TargetFailure::Busy });
+        if state.is_closed {
+            return Err(TargetFailure::Gone);
+        }
+        if state.requests.len() >= MAX_REQUESTS {
+            return Err(TargetFailure::Busy);
         }
         state.latest += 1;
         let number = state.latest;
@@ -94,15 +100,19 @@ impl RequestQueue {
 
     /// Passes the target's report on, if its requester is still there.
     pub(crate) fn pass_report(&self, report: CcbMessage) {
-        let (Ok(number), mut state) = (report.request.parse(), self.state.lock()) else { return };
-        // A report may be about a call of the same number on an earlier connection.
+        let Ok(number) = report.request.parse() else { return };
+        let mut state = self.state.lock();
+        // A report may be about a request of the same number on an earlier connection.
         if state.requests.get(&number).is_some_and(|queued| queued.message.secret == report.secret)
             && let Some(queued) = state.requests.remove(&number)
         {
-            let _ = queued.report.send(if report.result == Some(true) { Ok(()) } else { Err(report.error) });
+            let outcome = if report.result == Some(true) { Ok(()) } else { Err(TargetFailure::Failed(report.error)) };
+            // The requester may be leaving at this very moment.
+            let _ = queued.report.send(outcome);
         }
     }
 
+    /// Fails every request, and has the target's task hang up.
     pub(crate) fn close(&self) {
         *self.state.lock() = RequestQueueState { is_closed: true, ..RequestQueueState::default() };
         self.wake();
@@ -122,8 +132,9 @@ impl PendingRequest {
         self.number
     }
 
+    /// Waits for the target to say whether it has connected.
     pub(crate) async fn report(&mut self) -> Result<(), TargetFailure> {
-        (&mut self.report).await.map_err(|_| TargetFailure::Gone)?.map_err(TargetFailure::Failed)
+        (&mut self.report).await.map_err(|_| TargetFailure::Gone)?
     }
 }
 

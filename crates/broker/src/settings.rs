@@ -13,22 +13,31 @@ pub struct BrokerSettings {
     pub(crate) enabled: bool,
     spool: PathBuf,
     file: Option<String>,
-    pub(crate) reconnect_from_any_ip: bool,
+    pub(crate) reconnect_from: ReconnectFrom,
     /// An id is kept for two of these after its target has gone.
     pub(crate) sweep_interval: Duration,
     /// A target is tested after two of these in silence, and dropped after the third.
     pub(crate) heartbeat: Option<Duration>,
     /// How long a target may take over a request.
     pub(crate) request_timeout: Duration,
+    /// `None` if `CCB_SERVER_STREAMING` is false.
     pub(crate) relay: Option<RelayLimits>,
     /// What the `Recent` statistics cover.
     pub(crate) window: Duration,
 }
 
+/// From where a target may come back for its CCBID.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ReconnectFrom {
+    SameIp,
+    AnyIp,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct RelayLimits {
-    /// Those that are running, and those that wait for their target.
+    /// The most relays, counting those that still wait for their target.
     pub(crate) sessions: usize,
+    /// The most that may be waiting for their target.
     pub(crate) handshakes: usize,
     pub(crate) handshake_timeout: Duration,
 }
@@ -47,7 +56,10 @@ impl BrokerSettings {
             enabled: config.optional("ENABLE_CCB_SERVER")?.unwrap_or(true),
             spool: config.path("SPOOL")?,
             file: config.optional("CCB_RECONNECT_FILE")?,
-            reconnect_from_any_ip: config.optional("CCB_RECONNECT_ALLOWED_FROM_ANY_IP")?.unwrap_or(false),
+            reconnect_from: match config.optional("CCB_RECONNECT_ALLOWED_FROM_ANY_IP")? {
+                Some(true) => ReconnectFrom::AnyIp,
+                Some(false) | None => ReconnectFrom::SameIp,
+            },
             sweep_interval: config.seconds("CCB_SWEEP_INTERVAL")?.max(second),
             heartbeat: time("CCB_HEARTBEAT_INTERVAL")?,
             request_timeout: config.optional("CCB_TIMEOUT")?.unwrap_or(300 * second).max(second),

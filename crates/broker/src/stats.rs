@@ -23,6 +23,7 @@ pub(crate) enum BrokerCounter {
     RelayBytes,
 }
 
+/// The attribute of each [`BrokerCounter`], in that order.
 const COUNTS: [&str; 9] = [
     "CCBReconnects",
     "CCBRequests",
@@ -43,6 +44,7 @@ pub(crate) enum BrokerGauge {
     Ids,
 }
 
+/// The attribute of each [`BrokerGauge`], in that order.
 const GAUGES: [&str; 4] =
     ["CCBEndpointsConnected", "CCBStreamingHandshakesActive", "CCBStreamingActive", "CCBEndpointsRegistered"];
 
@@ -113,8 +115,10 @@ impl BrokerFigures {
         if self.recent.back().is_none_or(|(start, _)| start.elapsed() >= self.window / STEPS) {
             self.recent.push_back((Instant::now(), Default::default()));
         }
-        let latest = self.recent.back_mut().map(|(_, counts)| counts);
-        latest.into_iter().chain([&mut self.total]).for_each(|counts| counts[count as usize] += amount);
+        if let Some((_, latest)) = self.recent.back_mut() {
+            latest[count as usize] += amount;
+        }
+        self.total[count as usize] += amount;
     }
 
     fn age(&mut self) {
@@ -127,6 +131,7 @@ impl BrokerFigures {
 
     fn set(&mut self, gauge: BrokerGauge, level: usize) {
         let at = gauge as usize;
-        (self.levels[at], self.peaks[at]) = (level, self.peaks[at].max(level));
+        self.levels[at] = level;
+        self.peaks[at] = self.peaks[at].max(level);
     }
 }

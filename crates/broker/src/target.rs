@@ -17,7 +17,7 @@ use crate::reconnect_file::ReconnectEntry;
 use crate::request_queue::{RequestQueue, TargetStep};
 use crate::stats::{BrokerCounter, BrokerGauge};
 
-/// Calls are numbered from 1, so this marks one that only tests the target.
+/// Requests are numbered from 1, so this marks one that only tests the target.
 const PROBE: &str = "0";
 
 struct CcbTarget {
@@ -27,7 +27,7 @@ struct CcbTarget {
     stream: Stream,
     socket: SocketAddr,
     peer: Peer,
-    /// By its own word.
+    /// Its host name, as it gave it.
     host: Option<Box<str>>,
     /// When it last spoke, or was probed.
     quiet_since: Instant,
@@ -35,8 +35,10 @@ struct CcbTarget {
 }
 
 impl Broker {
-    /// An ad in, with the old id and cookie if the target has had one; an ad with the contact and cookie out.
-    /// A stock target exits on a reply that has no contact, so it is refused by hanging up.
+    /// `CCB_REGISTER`: an ad in, with the old CCBID and cookie if the target has had one; an ad with the contact and
+    /// cookie out.
+    ///
+    /// HTCondor's daemons exit on a reply that has no contact, so a target is refused by hanging up.
     pub(crate) async fn register(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let off = || CommandError::Refused("ENABLE_CCB_SERVER is false here, or the broker is stopping".into());
         request.stream()?.set_limit(MAX_NOTE);
@@ -54,7 +56,9 @@ impl Broker {
         let queue = Arc::<RequestQueue>::default();
         let stream = request.into_stream()?;
         let replaced = self.targets.lock().as_mut().ok_or_else(off)?.insert(id, queue.clone());
-        replaced.inspect(|old| old.close());
+        if let Some(old) = replaced {
+            old.close();
+        }
         self.hang_ups.lock().remove(id);
         self.stats.rise(BrokerGauge::Targets);
         let broker = self.clone();
@@ -67,13 +71,15 @@ impl Broker {
         let secret = cookie.to_string();
         target.send(&CcbMessage { ccbid, secret, ..CcbMessage::of(Command::CCB_REGISTER) }).await?;
         debug!(peer = %socket, "{} registered as CCB id {id}", message.name);
-        // A task of its own, so that what the handshake needed is freed.
+        // The target gets a task of its own, so that the memory of the handshake is freed.
         self.daemon.spawn_for_peer(async move {
             let ended = CpuActivity::Ccb.watch(std::pin::pin!(target.serve())).await;
             if matches!(ended, Err(WireError::Closed)) {
                 target.broker.hang_ups.lock().add(id);
             }
-            ended.as_ref().err().inspect(|why| target.note_loss(why));
+            if let Err(why) = &ended {
+                target.note_loss(why);
+            }
             match ended {
                 Err(why @ WireError::TimedOut(_)) => info!(peer = %target.socket, "CCB id {id} was dropped: {why}"),
                 Err(why) => debug!(peer = %target.socket, "CCB id {id} has gone: {why}"),
@@ -83,7 +89,7 @@ impl Broker {
         Ok(AfterCommand::Close)
     }
 
-    /// Its id and its cookie.
+    /// Gives the target its old CCBID if it can prove that, and else a new one. Returns the cookie as well.
     async fn assign_ccbid(
         self: &Arc<Self>,
         message: &CcbMessage,
@@ -93,7 +99,7 @@ impl Broker {
         let ip = socket.ip();
         let old_id = message.ccbid.rsplit_once('#').and_then(|(_, id)| id.parse().ok());
         if let Some((id, cookie)) = old_id.zip(message.secret.parse().ok()) {
-            match ccbids.reclaim(ReconnectEntry { ip, id, cookie }, self.settings().reconnect_from_any_ip) {
+            match ccbids.reclaim(ReconnectEntry { ip, id, cookie }, self.settings().reconnect_from) {
                 Ok(lease) => {
                     self.stats.add(BrokerCounter::Reconnects, 1);
                     return Ok((lease, cookie));
@@ -107,7 +113,7 @@ impl Broker {
     }
 }
 
-/// A target calls itself by its subsystem and its address.
+/// The host in a target's name, which is its subsystem and its address.
 fn host_in(name: &str) -> Option<Box<str>> {
     Address::parse(name.rsplit(' ').next()?).ok()?.param("alias").filter(|host| host.len() < 256).map(Into::into)
 }
@@ -120,7 +126,9 @@ impl CcbTarget {
         logbook().note(Incident { cause, address, host: self.host.as_deref(), site: None, detail }, now());
     }
 
-    /// The steps are boxed so that a target that is only waiting holds none of their state.
+    /// Sends the target its requests and reads its reports, until the connection ends.
+    ///
+    /// The steps are boxed, so that a target that is only waiting holds none of their state.
     async fn serve(&mut self) -> Result<(), WireError> {
         loop {
             if self.broker.daemon.security().is_revoked(&self.peer) {
@@ -136,7 +144,7 @@ impl CcbTarget {
             let deadline = self.quiet_since + silence.unwrap_or_default();
             if let Some(request) = request {
                 Box::pin(self.send(&request)).await?;
-                // Its reports are read between calls, or each side could end up waiting for the other to read.
+                // Its reports are read between requests, or each side could end up waiting for the other to read.
                 self.queue.wake();
             }
             let has_spoken = tokio::select! {
@@ -150,13 +158,15 @@ impl CcbTarget {
                 (false, false) => Box::pin(self.probe()).await?,
                 (false, true) => return Err(WireError::TimedOut(3 * silence.unwrap_or_default().as_secs())),
             }
-            (self.quiet_since, self.is_probed) = (Instant::now(), !has_spoken);
+            self.quiet_since = Instant::now();
+            self.is_probed = !has_spoken;
         }
     }
 
+    /// Reads one heartbeat or report.
     async fn listen(&mut self) -> Result<(), WireError> {
         let message = CcbMessage::read(&mut self.stream.receive().await?)?;
-        // Notes that were read in one go would otherwise keep this thread from other connections.
+        // Messages that were read in one go would otherwise keep this thread from other connections.
         tokio::task::consume_budget().await;
         match message.result {
             _ if message.command == Some(Command::ALIVE) => self.send(&CcbMessage::of(Command::ALIVE)).await?,
@@ -170,7 +180,8 @@ impl CcbTarget {
         Ok(())
     }
 
-    /// A target's heartbeat may be slower than ours, or off. But each one answers a request, here to call the broker.
+    /// Tests a silent target, whose heartbeat may be slower than ours, or off. Every target answers a request, so it is
+    /// asked to connect to the broker.
     async fn probe(&mut self) -> Result<(), WireError> {
         let address = self.broker.address().to_string();
         let name = "the broker, to test the connection".into();

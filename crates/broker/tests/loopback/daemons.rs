@@ -36,7 +36,8 @@ async fn instance_at(tool: &DaemonClient, address: &Address) -> Vec<u8> {
 #[tokio::test]
 async fn tools_and_daemons_are_called_back_and_hidden_daemons_are_relayed() {
     let spool = tempfile::tempdir().unwrap();
-    let (spool, broker) = (spool.path(), BrokerHost::start(spool.path(), ""));
+    let spool = spool.path();
+    let broker = BrokerHost::start(spool, "");
     let target = hidden(spool, &[&broker], "lab").await;
     let other = hidden(spool, &[&broker], "office").await;
     let address = target.daemon.address();

@@ -50,7 +50,9 @@ impl BrokerHost {
         let settings = daemon_settings(&config);
         let control = tokio::sync::mpsc::channel(1).0;
         let daemon = Daemon::start("COLLECTOR", settings, port.entrance(), Some("collector"), control);
-        ["", "collector"].into_iter().for_each(|sock| port.entrance().attach(sock, &daemon));
+        for sock in ["", "collector"] {
+            port.entrance().attach(sock, &daemon);
+        }
         let broker = Broker::start(daemon.clone(), eyrie_broker::BrokerSettings::read(&config).unwrap());
         Self { daemon, broker, _port: port }
     }
