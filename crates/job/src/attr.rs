@@ -1,4 +1,4 @@
-//! The names of a job's attributes. Those that start with `Eyrie` are Eyrie's own, and HTCondor's manual has the others.
+//! The names of a job's attributes. HTCondor's manual explains all but those that start with `Eyrie`.
 
 pub const ACCOUNTING_GROUP: &str = "AccountingGroup";
 pub const ACCT_GROUP: &str = "AcctGroup";

@@ -143,7 +143,7 @@ pub const BEGIN_EXECUTION: i64 = -78;
 pub const UPDATE: i64 = -81;
 pub const TERMINATION: i64 = -82;
 pub const STATISTICS: i64 = -84;
-/// It has no answer.
+/// This call gets no answer.
 pub const LOG_EVENT: i64 = 284;
 pub const GET_SESSIONS: i64 = 288;
 pub const NOTIFY: i64 = 304;
