@@ -2,6 +2,7 @@
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum QueueCall {
+    InitializeConnection = 10001,
     NewCluster = 10002,
     NewProc = 10003,
     DestroyCluster = 10004,
@@ -18,6 +19,7 @@ pub enum QueueCall {
     GetJobByConstraint = 10019,
     GetNextJobByConstraint = 10020,
     SetAttributeByConstraint = 10021,
+    InitializeReadOnlyConnection = 10022,
     BeginTransaction = 10023,
     AbortTransaction = 10024,
     SetTimerAttribute = 10025,
@@ -34,7 +36,8 @@ pub enum QueueCall {
 }
 
 impl QueueCall {
-    pub const ALL: [Self; 29] = [
+    pub const ALL: [Self; 31] = [
+        Self::InitializeConnection,
         Self::NewCluster,
         Self::NewProc,
         Self::DestroyCluster,
@@ -51,6 +54,7 @@ impl QueueCall {
         Self::GetJobByConstraint,
         Self::GetNextJobByConstraint,
         Self::SetAttributeByConstraint,
+        Self::InitializeReadOnlyConnection,
         Self::BeginTransaction,
         Self::AbortTransaction,
         Self::SetTimerAttribute,
