@@ -12,15 +12,18 @@ import pytest
 from pool import until
 
 pytestmark = [pytest.mark.jobs, pytest.mark.beyond]
-RESTART = "MASTER_BACKOFF_CONSTANT = 0\nMASTER_BACKOFF_FACTOR = 1\n"
+# The master starts a schedd that was killed again at once.
+RESTART_AT_ONCE = "MASTER_BACKOFF_CONSTANT = 0\nMASTER_BACKOFF_FACTOR = 1\n"
 
 
 def test_kills_at_random_moments_lose_no_job_and_finish_none_twice(pool, pytestconfig):
     pool.cm()
     pool.worker(cpus=4)
-    schedd = pool.own_schedd(RESTART)
+    schedd = pool.own_schedd(RESTART_AT_ONCE)
     first = schedd.submit(script="true")
-    acknowledged, is_over, moments = [first.id], threading.Event(), random.Random(1)
+    acknowledged = [first.id]
+    is_over = threading.Event()
+    moments = random.Random(1)
 
     def keep_submitting():
         while not is_over.is_set():
@@ -49,7 +52,8 @@ def test_kills_at_random_moments_lose_no_job_and_finish_none_twice(pool, pytestc
 
 
 def test_a_claim_that_had_no_job_is_given_up_after_a_crash(pool):
-    cm, schedd = pool.cm(), pool.own_schedd(RESTART)
+    cm = pool.cm()
+    schedd = pool.own_schedd(RESTART_AT_ONCE)
     pool.worker()
     assert schedd.submit("keep_claim_idle = 600", "true").finish() == [0]
     until(lambda: cm.run("condor_status", "-af", "State", "Activity"), "Claimed Idle\n")
@@ -59,7 +63,8 @@ def test_a_claim_that_had_no_job_is_given_up_after_a_crash(pool):
 
 def test_a_full_disk_refuses_submits_and_loses_nothing(pool):
     pool.cm()
-    worker, schedd = pool.worker(), pool.own_schedd(RESTART, start=False)
+    worker = pool.worker()
+    schedd = pool.own_schedd(RESTART_AT_ONCE, start=False)
     disk = schedd.dir / "spool"
     schedd.run("mount", "-t", "tmpfs", "-o", "size=2m,mode=777", "tmpfs", disk)
     running = schedd.start().submit(script="until [ -e /tmp/go ]; do sleep 0.2; done; echo kept")
@@ -86,10 +91,12 @@ def test_a_full_disk_refuses_submits_and_loses_nothing(pool):
 
 def test_on_a_full_disk_what_a_tool_reports_stands_before_and_after_a_crash(pool):
     pool.collector()
-    schedd = pool.own_schedd(RESTART, start=False)
+    schedd = pool.own_schedd(RESTART_AT_ONCE, start=False)
     disk = schedd.dir / "spool"
     schedd.run("mount", "-t", "tmpfs", "-o", "size=3m,mode=777", "tmpfs", disk)
-    doomed, held, parked = schedd.start().submit(count=300), schedd.submit(), schedd.submit("hold = true")
+    doomed = schedd.start().submit(count=300)
+    held = schedd.submit()
+    parked = schedd.submit("hold = true")
 
     def succeeds(*command):
         schedd.run("sh", "-c", f"! cat /dev/zero >> {disk}/filler")
@@ -142,7 +149,8 @@ def test_after_a_crash_and_a_new_address_its_own_dead_jobs_do_not_count_as_runni
 
 def test_it_takes_over_a_stock_schedds_jobs_while_one_is_running(pool):
     pool.cm()
-    worker, schedd = pool.worker(), pool.own_schedd("EYRIE_STOCK_DAEMONS = SCHEDD")
+    worker = pool.worker()
+    schedd = pool.own_schedd("EYRIE_STOCK_DAEMONS = SCHEDD")
     running = schedd.submit(script="until [ -e /tmp/go ]; do sleep 0.2; done; echo moved")
     held = schedd.submit("hold = true", "echo later", user="bob")
     until(running.starts)
@@ -158,7 +166,8 @@ def test_it_takes_over_a_stock_schedds_jobs_while_one_is_running(pool):
 
 def test_a_stock_master_runs_it_and_a_clean_restart_leaves_jobs_running(pool):
     pool.cm()
-    worker, schedd = pool.worker(), pool.host("submit", "stock", "MASTER SCHEDD", f"SCHEDD = {pool.dir}/eyrie")
+    worker = pool.worker()
+    schedd = pool.host("submit", "stock", "MASTER SCHEDD", f"SCHEDD = {pool.dir}/eyrie")
     job = schedd.submit(script="until [ -e /tmp/go ]; do sleep 0.2; done")
     here = schedd.submit("universe = scheduler", "id -un; exec sleep 600", user="bob")
     until(lambda: job.starts() and here.events("EXECUTE"))
@@ -174,7 +183,8 @@ def test_a_stock_master_runs_it_and_a_clean_restart_leaves_jobs_running(pool):
 
 def test_a_peaceful_restart_waits_for_the_running_job_and_a_forced_stop_does_not(pool):
     pool.cm()
-    worker, schedd = pool.worker(), pool.own_schedd(RESTART)
+    worker = pool.worker()
+    schedd = pool.own_schedd(RESTART_AT_ONCE)
     first = schedd.submit(script="until [ -e /tmp/go ]; do sleep 0.2; done")
     until(first.starts)
     second = schedd.submit()

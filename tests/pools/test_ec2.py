@@ -33,7 +33,8 @@ class Manager:
     """alice's `eyrie up`, with no worker of its own."""
 
     def __init__(self, pool):
-        self.host, self.eyrie = pool.desk(name="manager"), pool.dir / "eyrie"
+        self.host = pool.desk(name="manager")
+        self.eyrie = pool.dir / "eyrie"
         self.home = self.host.dir / "alice"
         (self.home / "eyrie").mkdir(parents=True)
         for name, text in (KEYS | {"eyrie/local.conf": QUICK + "DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR SCHEDD"}).items():
@@ -79,7 +80,8 @@ def test_a_stock_submit_file_starts_an_instance_and_the_job_ends_with_it(pool):
             ec2_parameter_names = Monitoring.Enabled
             ec2_parameter_Monitoring_Enabled = true""", files=KEYS | {"more": "two"})
         until(job.running, 1)
-        [launch], [instance] = cloud.ask()["launches"], cloud.instances()
+        [launch] = cloud.ask()["launches"]
+        [instance] = cloud.instances()
         assert (launch["UserData"], launch["Monitoring.Enabled"], instance["tags"]["Team"]) == ("one,two", "true", "a & <b>")
         assert job.field("EC2InstanceName", "GridJobStatus") == f"{instance['id']} running"
         key = job.dir / "key.pem"
@@ -96,13 +98,13 @@ def test_a_stock_submit_file_starts_an_instance_and_the_job_ends_with_it(pool):
         until(lambda: spot.events("JOB_ABORTED"))
         assert len(cloud.instances()) == 3
 
-        for wish, files, cause in (
+        for commands, files, cause in (
             ("", {"secret": "wrong"}, "AuthFailure"),
             ("ec2_parameter_names = Monitoring.On\nec2_parameter_Monitoring_On = true", {}, "UnknownParameter"),
             ("ec2_ebs_volumes = vol-1:/dev/sdf\nec2_availability_zone = us-east-1a", {}, "InvalidVolume"),
             (f"ec2_secret_access_key = {schedd.write('others', SECRET, 0o600)}\nskip_filechecks = true", {}, "Permission denied"),
         ):
-            job = schedd.submit(INSTANCE + wish, files=KEYS | files)
+            job = schedd.submit(INSTANCE + commands, files=KEYS | files)
             [held] = until(lambda: job.events("JOB_HELD"))
             assert cause in held["HoldReason"]
         until(lambda: cloud.instances("running"), [])
@@ -139,7 +141,8 @@ def test_lost_requests_lost_answers_and_a_changed_key_neither_leak_an_instance_n
             ec2_ebs_volumes = {made["volume"]}:/dev/sdf
             ec2_elastic_ip = {made["address"]}""", files=KEYS)
         until(job.running, 1)
-        tokens, [instance] = cloud.ask()["tokens"], cloud.instances()
+        tokens = cloud.ask()["tokens"]
+        [instance] = cloud.instances()
         assert tokens == tokens[:1] * 3 and instance["address"] == made["address"] and "/dev/sdf" in instance["devices"]
 
         (job.dir / "id").write_text(OTHER_KEY_ID)
@@ -147,7 +150,7 @@ def test_lost_requests_lost_answers_and_a_changed_key_neither_leak_an_instance_n
         until(lambda: "put back the key" in job.field("EyrieCloudProblem"))
         (job.dir / "id").write_text(KEY_ID)
         until(lambda: job.events("JOB_ABORTED"))
-        assert [it["state"] for it in cloud.instances()] == ["terminated"]
+        assert [instance["state"] for instance in cloud.instances()] == ["terminated"]
 
         cloud.ask(fail=["RequestExpired"])
         job = schedd.submit(INSTANCE, files=KEYS)
@@ -170,20 +173,21 @@ def test_lost_requests_lost_answers_and_a_changed_key_neither_leak_an_instance_n
 
 def test_an_annex_reaches_exactly_its_count_through_throttling_a_crash_and_an_interruption(rented):
     manager, cloud = rented
-    wishes = "--count", "130", "--lease", "2h", "--type", "m5.xlarge=0.2,m5.large=0.1,t3.micro,m5.metal=3"
-    plan = manager.rent(*wishes, "--dry-run")["plan"]
+    options = "--count", "130", "--lease", "2h", "--type", "m5.xlarge=0.2,m5.large=0.1,t3.micro,m5.metal=3"
+    plan = manager.rent(*options, "--dry-run")["plan"]
     assert ([kind["type"] for kind in plan["types"]], plan["highest_cost"]) == (["t3.micro", "m5.large", "m5.xlarge"], 131.3)
     with pytest.raises(ToolError, match="give --metadata-url"):
-        manager.rent(*wishes, metadata=())
+        manager.rent(*options, metadata=())
     assert manager.annex() is None
 
     cloud.ask(throttle=3, stock={"t3.micro": 0, "m5.large": 10}, stall=2)
-    manager.rent(*wishes, "--join-timeout", "0")
+    manager.rent(*options, "--join-timeout", "0")
     until(lambda: len(cloud.instances()), 110)
     manager.host.crash()
     manager.start()
     until(lambda: manager.annex()["states"], {"running": 130})
-    assert Counter((it["type"], it["lifecycle"]) for it in cloud.instances()) == {("m5.large", "spot"): 10, ("m5.xlarge", "spot"): 120}
+    rented_kinds = Counter((instance["type"], instance["lifecycle"]) for instance in cloud.instances())
+    assert rented_kinds == {("m5.large", "spot"): 10, ("m5.xlarge", "spot"): 120}
 
     first, second, *_ = cloud.instances()
     cloud.ask(interrupt=first["id"])
@@ -206,7 +210,8 @@ def test_an_annex_takes_the_cheapest_places_that_have_room_and_stops_while_listi
     until(lambda: manager.annex()["states"], {"running": 3})
 
     def launches():
-        return [(it["InstanceType"], it["SubnetId"], it.get("CreditSpecification.CpuCredits")) for it in cloud.ask()["launches"]]
+        return [(launch["InstanceType"], launch["SubnetId"], launch.get("CreditSpecification.CpuCredits"))
+                for launch in cloud.ask()["launches"]]
 
     assert launches() == [("t3.micro", b, "standard"), ("m5.large", a, None)]
     cloud.ask(end=[cloud.instances()[-1]["id"], "Server.InsufficientInstanceCapacity"])
@@ -215,7 +220,7 @@ def test_an_annex_takes_the_cheapest_places_that_have_room_and_stops_while_listi
     cloud.ask(refuse={"DescribeInstances": "UnauthorizedOperation"})
     until(lambda: "UnauthorizedOperation" in manager.host.log())
     manager.run("annex", "stop", "burst")
-    assert [it["state"] for it in cloud.instances()] == ["terminated"] * 4
+    assert [instance["state"] for instance in cloud.instances()] == ["terminated"] * 4
 
 
 def test_an_instance_that_does_not_join_is_reported_and_stops_further_launches(rented):
@@ -225,7 +230,7 @@ def test_an_instance_that_does_not_join_is_reported_and_stops_further_launches(r
     until(lambda: manager.annex()["states"], {"held": 3})
     problems = " ".join(manager.annex()["problems"])
     assert "did not join the pool within 2 s" in problems and "other instances failed to join" in problems
-    until(lambda: [it["state"] for it in cloud.instances()], ["terminated"])
+    until(lambda: [instance["state"] for instance in cloud.instances()], ["terminated"])
 
 
 def test_instances_join_by_their_user_data_run_jobs_and_leave_when_idle_or_on_notice(rented):
@@ -239,7 +244,7 @@ def test_instances_join_by_their_user_data_run_jobs_and_leave_when_idle_or_on_no
 
     jobs = manager.run("submit", "--terse", "--count", "6", "--memory", "64", "--", "sh", "-c", "hostname; sleep 5").strip()
     idle, interrupted = hosts = [manager.host.pool.desk(name=f"instance{number}") for number in (1, 2)]
-    ids = [it["id"] for it in cloud.instances()]
+    ids = [instance["id"] for instance in cloud.instances()]
     for host, instance in zip(hosts, ids):
         (host.dir / "metadata/latest/meta-data/spot").mkdir(parents=True)
         host.write("metadata/latest/meta-data/instance-id", instance)

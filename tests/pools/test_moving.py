@@ -15,7 +15,8 @@ def test_each_step_and_the_way_back_leave_a_pool_that_runs_jobs(pool):
     blocks = MANUAL.read_text().replace("/usr/bin/eyrie", f"{pool.dir}/eyrie")
     watching, collector, negotiator, own_schedd, own_startd = re.findall(r"```\n(.*?)```", blocks, re.DOTALL)
     cm = pool.host("cm", "stock", "MASTER COLLECTOR NEGOTIATOR")
-    worker, schedd = pool.worker("UPDATE_INTERVAL = 2"), pool.schedd("SCHEDD_INTERVAL = 2")
+    worker = pool.worker("UPDATE_INTERVAL = 2")
+    schedd = pool.schedd("SCHEDD_INTERVAL = 2")
 
     def are_eyrie(flag):
         return sorted("EyrieVersion" in ad for ad in cm.ads(flag))
@@ -57,7 +58,8 @@ def test_each_step_and_the_way_back_leave_a_pool_that_runs_jobs(pool):
 @pytest.mark.jobs
 def test_the_queue_goes_to_eyrie_back_and_to_eyrie_again_while_a_job_runs(pool):
     pool.cm()
-    worker, schedd = pool.worker(cpus=2), pool.own_schedd("EYRIE_STOCK_DAEMONS = SCHEDD")
+    worker = pool.worker(cpus=2)
+    schedd = pool.own_schedd("EYRIE_STOCK_DAEMONS = SCHEDD")
 
     def move(stock_daemons):
         schedd.stop()
@@ -71,7 +73,8 @@ def test_the_queue_goes_to_eyrie_back_and_to_eyrie_again_while_a_job_runs(pool):
     def bob_is_refused():
         return "disabled" in schedd.attempt("condor_submit", "-", input="executable = /bin/true\nqueue", user="bob").stderr
 
-    first, bobs = schedd.submit("hold = true", "true"), schedd.submit("hold = true", user="bob")
+    first = schedd.submit("hold = true", "true")
+    bobs = schedd.submit("hold = true", user="bob")
     schedd.run("condor_qusers", "-disable", "bob@pool.example")
     move("")
     schedd.run("condor_release", first.id, user="alice")
@@ -133,7 +136,8 @@ def test_the_live_job_queue_log_has_every_status_and_a_crash_doubles_no_job(pool
     pool.worker()
     schedd = pool.own_schedd("EYRIE_WRITE_JOB_QUEUE_LOG = true")
     log = schedd.run("condor_config_val", "JOB_QUEUE_LOG").strip()
-    waiting, job = schedd.submit("hold = true"), schedd.submit("hold = true", "true")
+    waiting = schedd.submit("hold = true")
+    job = schedd.submit("hold = true", "true")
     schedd.run("condor_release", job.id, user="alice")
     assert job.finish() == [0]
     until(lambda: f"102 {job.id}.0" in schedd.run("cat", log))

@@ -7,7 +7,8 @@ import pytest
 from pool import until
 
 pytestmark = pytest.mark.jobs
-PARKED = "requirements = false\n"
+# The start of a submit description for a job that stays idle.
+UNMATCHABLE = "requirements = false\n"
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def refusal(schedd, description, **options):
 
 
 def test_an_owner_edits_a_job_and_nobody_changes_whose_it_is(schedd):
-    job = schedd.submit(PARKED + "+Colour = 1\n+Budget = 1", count=2)
+    job = schedd.submit(UNMATCHABLE + "+Colour = 1\n+Budget = 1", count=2)
 
     def edit(user, *words):
         return schedd.attempt("condor_qedit", *words, user=user).returncode == 0
@@ -52,16 +53,16 @@ def test_an_owner_edits_a_job_and_nobody_changes_whose_it_is(schedd):
 
 
 def test_a_job_cannot_be_submitted_in_anothers_name(schedd):
-    assert refusal(schedd, PARKED + '+Owner = "bob"')
-    job = schedd.submit(PARKED + '+AuthTokenSubject = "bob"')
+    assert refusal(schedd, UNMATCHABLE + '+Owner = "bob"')
+    job = schedd.submit(UNMATCHABLE + '+AuthTokenSubject = "bob"')
     assert job.field("Owner", "User", "AuthTokenSubject") == "alice alice@pool.example undefined"
 
 
 def test_limits_and_submit_requirements_refuse_the_whole_submission(schedd):
-    assert "MAX_JOBS_PER_SUBMISSION" in refusal(schedd, PARKED + "+Doomed = true", count=51)
-    assert "ask for fewer cores" in refusal(schedd, PARKED + "+Doomed = true\nrequest_cpus = 50 + 50 * $(Process)", count=2)
+    assert "MAX_JOBS_PER_SUBMISSION" in refusal(schedd, UNMATCHABLE + "+Doomed = true", count=51)
+    assert "ask for fewer cores" in refusal(schedd, UNMATCHABLE + "+Doomed = true\nrequest_cpus = 50 + 50 * $(Process)", count=2)
     assert schedd.run("condor_q", "-allusers", "-constraint", "Doomed", "-af", "ProcId") == ""
-    assert len(schedd.submit(PARKED, count=50).field("ProcId").split()) == 50
+    assert len(schedd.submit(UNMATCHABLE, count=50).field("ProcId").split()) == 50
 
 
 @pytest.mark.beyond
@@ -83,36 +84,37 @@ def test_a_job_with_too_many_attributes_is_refused(schedd):
 
 @pytest.mark.beyond
 def test_a_spool_folder_that_another_user_left_is_not_taken_over(schedd):
-    cluster = int(schedd.submit(PARKED).id) + 1
+    cluster = int(schedd.submit(UNMATCHABLE).id) + 1
     folder = schedd.dir / f"spool/{cluster}/0/cluster{cluster}.proc0.subproc0"
     schedd.run("mkdir", "-p", folder, user="condor")
     (folder / "planted").touch()
     shutil.chown(folder, "bob")
-    assert schedd.submit(PARKED, flags=["-spool"]).id == str(cluster)
+    assert schedd.submit(UNMATCHABLE, flags=["-spool"]).id == str(cluster)
     assert folder.owner() == "alice" and (folder / "job.sh").exists() and not (folder / "planted").exists()
 
 
 @pytest.mark.beyond
 def test_what_has_no_effect_gets_a_warning(schedd):
-    job = schedd.submit(PARKED + "notification = always")
+    job = schedd.submit(UNMATCHABLE + "notification = always")
     done = schedd.attempt("condor_submit", "job.sub", user="alice", cwd=job.dir)
     assert done.returncode == 0 and "`notification` has no effect" in done.stdout + done.stderr
 
 
 def test_periodic_expressions_act_on_idle_and_held_jobs_with_stocks_codes(schedd):
-    own = schedd.submit(PARKED + """
+    own = schedd.submit(UNMATCHABLE + """
         periodic_hold = NumHolds =?= undefined
         periodic_hold_subcode = 7
         periodic_release = HoldReasonSubCode == 7
         periodic_remove = NumHolds > 0 && JobStatus == 1""")
-    system = schedd.submit(PARKED + "+Greedy = true")
+    system = schedd.submit(UNMATCHABLE + "+Greedy = true")
     until(lambda: [event.type.name for event in own.events()], ["SUBMIT", "JOB_HELD", "JOB_RELEASED", "JOB_ABORTED"])
     assert [(event["HoldReasonCode"], event["HoldReasonSubCode"]) for event in own.events("JOB_HELD")] == [(3, 7)]
     until(lambda: system.field("HoldReasonCode", "HoldReason"), "26 too greedy")
 
 
 def test_the_queue_and_the_history_are_read_from_another_host(schedd):
-    desk, job = schedd.pool.desk(), schedd.submit(PARKED + "batch_name = survey", count=3)
+    desk = schedd.pool.desk()
+    job = schedd.submit(UNMATCHABLE + "batch_name = survey", count=3)
     schedd.run("condor_rm", f"{job.id}.0", f"{job.id}.2", user="alice")
     name = ["-name", schedd.fqdn]
     until(lambda: desk.run("condor_q", *name, job.id, "-af", "ProcId", "JobBatchName"), "1 survey\n")
@@ -123,8 +125,8 @@ def test_the_queue_and_the_history_are_read_from_another_host(schedd):
 
 
 def test_each_user_sees_their_own_jobs_and_totals(schedd):
-    job = schedd.submit(PARKED, count=2, user="bob")
-    schedd.submit(PARKED)
+    job = schedd.submit(UNMATCHABLE, count=2, user="bob")
+    schedd.submit(UNMATCHABLE)
     table = schedd.run("condor_q", user="bob")
     assert "alice" not in table and "Total for bob: 2 jobs; 0 completed, 0 removed, 2 idle" in table.replace("@pool.example", "")
     assert "alice" in schedd.run("condor_q", "-allusers", "-nobatch", user="bob")
@@ -132,19 +134,19 @@ def test_each_user_sees_their_own_jobs_and_totals(schedd):
 
 
 def test_only_an_administrator_disables_a_user_who_then_cannot_submit(schedd):
-    earlier = schedd.submit(PARKED, user="bob")
+    earlier = schedd.submit(UNMATCHABLE, user="bob")
     assert schedd.attempt("condor_qusers", "-disable", "bob@pool.example", user="alice").returncode
     schedd.run("condor_qusers", "-disable", "bob@pool.example", "-reason", "unpaid")
     try:
-        assert "disabled: unpaid" in refusal(schedd, PARKED, user="bob")
+        assert "disabled: unpaid" in refusal(schedd, UNMATCHABLE, user="bob")
         assert "bob@pool.example 0" in schedd.run("condor_qusers", "-af", "User", "Enabled").splitlines()
     finally:
         schedd.run("condor_qusers", "-enable", "bob@pool.example")
-    schedd.run("condor_rm", earlier.id, schedd.submit(PARKED, user="bob").id, user="bob")
+    schedd.run("condor_rm", earlier.id, schedd.submit(UNMATCHABLE, user="bob").id, user="bob")
 
 
 def test_a_job_cannot_name_its_own_account_or_token(schedd):
-    job = schedd.submit(PARKED + '+OsUser = "bob"\n+AuthTokenSubject = "bob"\n+AuthTokenNew = "x"')
+    job = schedd.submit(UNMATCHABLE + '+OsUser = "bob"\n+AuthTokenSubject = "bob"\n+AuthTokenNew = "x"')
     assert schedd.attempt("condor_qedit", job.id, "AuthTokenNew", '"x"', user="alice").returncode
     assert job.field("OsUser", "AuthTokenSubject", "AuthTokenNew") == "undefined undefined undefined"
 
@@ -152,10 +154,10 @@ def test_a_job_cannot_name_its_own_account_or_token(schedd):
 def test_one_users_slow_expressions_hold_up_no_other_user(schedd):
     slow = 'regexp("^([a-z-]+[0-9]*)+$", Text)'
     policies = f'+Text = "{"a" * 40}."\nperiodic_hold = {slow}'
-    alices = [schedd.submit(PARKED + policies, count=50) for _ in range(10)]
+    alices = [schedd.submit(UNMATCHABLE + policies, count=50) for _ in range(10)]
     for tool in ["condor_q", "condor_rm", "condor_hold"]:
         schedd.attempt("timeout", "0.5", tool, "-constraint", slow, user="alice")
-    bobs = schedd.submit(PARKED + "+Greedy = true", user="bob")
+    bobs = schedd.submit(UNMATCHABLE + "+Greedy = true", user="bob")
     until(lambda: bobs.events("JOB_HELD"))
     schedd.run("condor_rm", bobs.id, user="bob")
     schedd.run("condor_rm", *[job.id for job in alices], user="alice")

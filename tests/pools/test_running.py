@@ -1,6 +1,7 @@
 """Eyrie's schedd and stock workers: files, policy, claims, spooling and DAGMan."""
 
 import os
+import re
 import shutil
 import signal
 import tempfile
@@ -23,13 +24,15 @@ def schedd(module_pool):
     return module_pool.own_schedd("PERIODIC_EXPR_INTERVAL = 1\nDENY_DAEMON = */worker.pool.example\nDENY_WRITE = */worker.pool.example")
 
 
-def kinds(job, *wanted):
+def logged(job, *wanted):
+    """Those of the `wanted` event types that the job's log has, in the log's order."""
     return [event.type.name for event in job.events() if event.type.name in wanted]
 
 
 def test_a_job_runs_again_until_it_succeeds_or_its_policy_holds_it(schedd):
     script = 'grep -q "^NumJobCompletions = 2" .job.ad'
-    retried, spent = schedd.submit("max_retries = 5", script), schedd.submit("max_retries = 1", script)
+    retried = schedd.submit("max_retries = 5", script)
+    spent = schedd.submit("max_retries = 1", script)
     held = schedd.submit('on_exit_hold = ExitCode == 3\non_exit_hold_reason = "three"', "exit 3")
     late = schedd.submit("allowed_execute_duration = 1")
     assert (retried.finish(), spent.finish(), len(retried.starts()), len(spent.starts())) == ([0], [1], 3, 2)
@@ -54,10 +57,26 @@ def test_a_run_that_policy_ends_is_recorded_as_stock_records_it(schedd):
         job_machine_attrs_history_length = 2
     """, 'grep -q "^MachineAttrSite1 = .north" .job.ad || exec sleep 600')
     until(lambda: held.field("HoldReasonCode", "NumHoldsByReason.JobPolicy", "VacateReasonCode", "ShadowBday"), "3 1 1009 undefined")
-    assert kinds(held, "JOB_EVICTED", "JOB_HELD") == ["JOB_HELD"]
-    assert vacated.finish() == [0] and kinds(vacated, "EXECUTE", "JOB_EVICTED") == ["EXECUTE", "JOB_EVICTED", "EXECUTE"]
+    assert logged(held, "JOB_EVICTED", "JOB_HELD") == ["JOB_HELD"]
+    assert vacated.finish() == [0] and logged(vacated, "EXECUTE", "JOB_EVICTED") == ["EXECUTE", "JOB_EVICTED", "EXECUTE"]
     until(lambda: vacated.field("NumVacates", "VacateReasonCode", "NumInputTransferStarts", "BytesRecvd > BytesSent",
                                 "ImageSize >= ImageSize_RAW", tool="condor_history"), "1 undefined 2 true true")
+
+
+def test_the_schedd_logs_each_start_eviction_hold_and_end_with_the_job_its_owner_and_its_slot(schedd):
+    job = schedd.submit(script='grep -q "^NumJobStarts = 2" .job.ad || exec sleep 600; exit 7')
+    for starts, tool in ((1, "condor_vacate_job"), (2, "condor_hold")):
+        until(lambda: len(job.starts()), starts)
+        schedd.run(tool, job.id, user="alice")
+    until(lambda: job.events("JOB_HELD"))
+    schedd.run("condor_release", job.id, user="alice")
+    assert job.finish() == [7]
+
+    def lines():
+        return re.findall(rf"the job (has started|was evicted|is held|has ended with exit code \d+).* job={job.id}\.0 owner=alice "
+                          r"slot=slot\S+@worker\.pool\.example", schedd.log())
+
+    until(lines, ["has started", "was evicted", "has started", "is held", "has started", "has ended with exit code 7"])
 
 
 def test_a_job_whose_directory_is_gone_is_held_before_it_runs(schedd):
@@ -77,7 +96,8 @@ def test_a_failing_job_of_the_scheduler_universe_cools_down(schedd):
 
 
 def test_files_move_with_the_owners_rights_and_urls_are_left_to_the_worker(schedd):
-    secret, shared = schedd.write("secret", "root's", mode=0o600), schedd.write("shared", "anyone's")
+    secret = schedd.write("secret", "root's", mode=0o600)
+    shared = schedd.write("shared", "anyone's")
     fetched = schedd.submit(f"transfer_input_files = file://{shared}", "cat shared")
     reading = schedd.submit(f"skip_filechecks = true\ntransfer_input_files = {secret}", "cat secret")
     writing = schedd.submit(f'transfer_output_files = made\ntransfer_output_remaps = "made = {shared}"', "echo mine >made")
@@ -93,7 +113,7 @@ def test_a_vacated_job_starts_again_from_the_files_that_it_saved(schedd):
     until((schedd.pool.dir / "worker/tmp/trapped").exists)
     schedd.run("condor_vacate_job", job.id, user="alice")
     assert job.finish() == [0] and job.output() == "saved\n"
-    assert kinds(job, "EXECUTE", "JOB_EVICTED") == ["EXECUTE", "JOB_EVICTED", "EXECUTE"]
+    assert logged(job, "EXECUTE", "JOB_EVICTED") == ["EXECUTE", "JOB_EVICTED", "EXECUTE"]
     until(lambda: list((schedd.dir / "spool").glob(f"*/*/cluster{job.id}.*")), [])
 
 
@@ -168,7 +188,8 @@ def test_removing_dagman_removes_its_nodes(schedd):
 
 
 def test_one_match_fills_a_partitionable_slot_up_to_the_limit_and_its_claims_are_used_again(pool):
-    cm, worker = pool.cm(), pool.worker(cpus=4, partitionable=True)
+    cm = pool.cm()
+    worker = pool.worker(cpus=4, partitionable=True)
     job = pool.own_schedd("MAX_JOBS_RUNNING = 3\nJOB_START_DELAY = 1").submit(script="until [ -e /tmp/go ]; do sleep 0.2; done", count=6)
     until(lambda: len(job.starts()), 3)
     cm.crash()
@@ -213,13 +234,14 @@ def test_a_job_leaves_a_dead_worker_within_a_minute_whatever_its_lease(pool, is_
     pool.worker(name="spare")
     doomed.crash()
     assert job.finish(timeout=60) == [0] and job.starts() == ["doomed", "spare"]
-    assert kinds(job, "JOB_DISCONNECTED", "JOB_RECONNECT_FAILED") == ["JOB_DISCONNECTED", "JOB_RECONNECT_FAILED"]
+    assert logged(job, "JOB_DISCONNECTED", "JOB_RECONNECT_FAILED") == ["JOB_DISCONNECTED", "JOB_RECONNECT_FAILED"]
 
 
 @pytest.mark.parametrize("is_schedd_away", [False, True], ids=["watched", "across-a-restart"])
 def test_a_lost_run_is_logged_as_an_eviction_unless_the_schedd_was_away(pool, is_schedd_away):
     pool.cm()
-    worker, schedd = pool.worker(), pool.own_schedd()
+    worker = pool.worker()
+    schedd = pool.own_schedd()
     job = schedd.submit("requirements = NumJobStarts =!= 1")
     until(job.starts)
     if is_schedd_away:
@@ -229,13 +251,14 @@ def test_a_lost_run_is_logged_as_an_eviction_unless_the_schedd_was_away(pool, is
         schedd.start()
     until(lambda: job.field("JobStatus", "VacateReasonCode"), "1 1008")
     ending = ["JOB_RECONNECT_FAILED"] + ["JOB_EVICTED"] * (not is_schedd_away)
-    until(lambda: kinds(job, "JOB_RECONNECT_FAILED", "JOB_EVICTED"), ending)
-    stays(lambda: kinds(job, "JOB_RECONNECT_FAILED", "JOB_EVICTED"), ending, seconds=2)
+    until(lambda: logged(job, "JOB_RECONNECT_FAILED", "JOB_EVICTED"), ending)
+    stays(lambda: logged(job, "JOB_RECONNECT_FAILED", "JOB_EVICTED"), ending, seconds=2)
 
 
 def test_a_job_outlasts_a_fault_of_the_network(pool):
     pool.cm()
-    worker, schedd = pool.worker(), pool.own_schedd("TCP_KEEPALIVE_INTERVAL = 1")
+    worker = pool.worker()
+    schedd = pool.own_schedd("TCP_KEEPALIVE_INTERVAL = 1")
     job = schedd.submit(script="until [ -e /tmp/go ]; do sleep 0.2; done")
     until(job.starts)
     worker.firewall(f"ip saddr {schedd.ip} ct state established meta l4proto tcp reject with tcp reset")
@@ -249,7 +272,8 @@ def test_a_job_outlasts_a_fault_of_the_network(pool):
 @pytest.mark.beyond
 def test_a_worker_that_fails_every_job_at_once_is_set_aside(pool):
     cm = pool.cm()
-    good, broken = pool.worker(name="good"), pool.worker(name="broken")
+    good = pool.worker(name="good")
+    broken = pool.worker(name="broken")
     until(cm.names, good.slots | broken.slots)
     schedd = pool.own_schedd()
     job = schedd.submit(script='[ "$(hostname)" = good.pool.example ] && exec sleep 600', count=20)

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use ureq::Agent;
 
-const TIMEOUT: Duration = Duration::from_secs(2);
-const MAX_REPLY: u64 = 4096;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_REPLY_BYTES: u64 = 4096;
 
+/// A client of the instance metadata service.
 pub struct InstanceMetadata {
     agent: Agent,
     url: String,
@@ -14,13 +15,14 @@ pub struct InstanceMetadata {
 
 impl InstanceMetadata {
     pub fn new(url: &str) -> Self {
-        let config = Agent::config_builder().proxy(None).max_redirects(0).timeout_global(Some(TIMEOUT));
+        let config = Agent::config_builder().proxy(None).max_redirects(0).timeout_global(Some(REQUEST_TIMEOUT));
         Self { agent: config.build().new_agent(), url: url.trim_end_matches('/').into() }
     }
 
-    /// It holds only letters, digits and dashes.
+    /// The id holds only letters, digits and dashes.
     pub fn instance_id(&self) -> Option<String> {
-        let is_plain = |id: &String| !id.is_empty() && id.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-');
+        let is_plain =
+            |id: &String| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
         self.get("instance-id").filter(is_plain)
     }
 
@@ -32,7 +34,7 @@ impl InstanceMetadata {
     /// Version 2 of the service wants a session's token. Where there is none to be had, version 1 may answer.
     fn get(&self, item: &str) -> Option<String> {
         let text = |mut reply: ureq::http::Response<ureq::Body>| {
-            let text = reply.body_mut().with_config().limit(MAX_REPLY).read_to_string().ok()?;
+            let text = reply.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_string().ok()?;
             (reply.status() == 200).then(|| text.trim().to_owned())
         };
         let session = self.agent.put(format!("{}/latest/api/token", self.url));

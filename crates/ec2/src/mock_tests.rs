@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use super::*;
 
-type Form = BTreeMap<String, String>;
+type MockForm = BTreeMap<String, String>;
 
 /// Serves each request's head, in lower case, and body. The answer is a status with more header lines, and a body.
 fn serve(answer: impl Fn(&str, &str) -> (String, String) + Send + 'static) -> String {
@@ -35,7 +35,7 @@ fn refusal(code: &str) -> String {
 }
 
 /// The members of each request that Eyrie uses, with `N` for a number, and the most items of a list.
-fn violation(form: &Form) -> Option<&'static str> {
+fn violation(form: &MockForm) -> Option<&'static str> {
     let (members, most_items) = match form["Action"].as_str() {
         "DescribeInstances" | "DescribeSubnets" => ("Filter.N.Name Filter.N.Value.N MaxResults NextToken", 200),
         "DescribeSpotPriceHistory" => ("InstanceType.N ProductDescription.N StartTime MaxResults NextToken", 1000),
@@ -54,9 +54,9 @@ fn violation(form: &Form) -> Option<&'static str> {
 }
 
 /// `answer` gives what is inside the reply, or the code of a refusal.
-fn cloud(answer: impl Fn(&Form) -> Result<String, &'static str> + Send + 'static) -> Ec2Client {
+fn cloud(answer: impl Fn(&MockForm) -> Result<String, &'static str> + Send + 'static) -> Ec2Client {
     let url = serve(move |_, body| {
-        let form: Form = serde_urlencoded::from_str(body).unwrap();
+        let form: MockForm = serde_urlencoded::from_str(body).unwrap();
         match violation(&form).map_or_else(|| answer(&form), Err) {
             Ok(inside) => ("200 OK".into(), format!("<{0}Response>{inside}</{0}Response>", form["Action"])),
             Err(code) => ("400 Bad Request".into(), refusal(code)),
@@ -109,7 +109,7 @@ fn long_lists_are_split_and_one_protected_instance_spares_no_other() {
         _ => Ok(String::new()),
     });
     assert_eq!(cloud.instances("instance-id", &ids(2500)), Ok(Vec::new()));
-    assert_eq!(Vec::from_iter(cloud.terminate(&ids(2500)).unwrap().into_iter().map(|(id, _)| id)), ["i-1234"]);
+    assert_eq!(Vec::from_iter(cloud.terminate(&ids(2500)).unwrap().into_keys()), ["i-1234"]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use eyrie_classad::Ad;
 use eyrie_config::{BadKnob, Config};
+use eyrie_daemon::{AccessLevel, CommandError, Daemon};
 use eyrie_job::attr;
 use eyrie_security::Peer;
 use pcre2::bytes::Regex;
@@ -9,7 +10,8 @@ use pcre2::bytes::Regex;
 /// The last two are the copies in which `$$()` has been filled in.
 const ENVIRONMENTS: [&str; 4] = ["Environment", "Env", "MATCH_EXP_Environment", "MATCH_EXP_Env"];
 
-pub(crate) struct Access {
+/// The knobs that say who is who to the queue.
+pub(crate) struct QueueAccess {
     uid_domain: String,
     trusts_any_domain: bool,
     /// Each with its domain.
@@ -28,16 +30,26 @@ pub(crate) enum ReadRights {
     Own(Caller),
 }
 
+/// The user on whose behalf a command runs.
 #[derive(Clone)]
 pub(crate) struct Caller {
     /// `name@domain`.
     pub(crate) user: String,
-    pub(crate) is_super: bool,
+    pub(crate) is_superuser: bool,
     /// Whether it has a name of its own in this pool.
     pub(crate) is_known: bool,
 }
 
-impl Access {
+/// Why a caller may not own jobs.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(crate) enum OwnerRefused {
+    #[error("{user} may not own jobs; authenticate as a user of the schedd's host")]
+    Unknown { user: String },
+    #[error("{user} may not own jobs, since the schedd's UID_DOMAIN is {uid_domain}; map the user into it")]
+    OtherDomain { user: String, uid_domain: String },
+}
+
+impl QueueAccess {
     pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
         const KNOB: &str = "QUEUE_SUPER_USER_MAY_IMPERSONATE";
         let uid_domain = config.text("UID_DOMAIN")?;
@@ -53,47 +65,53 @@ impl Access {
     }
 
     pub(crate) fn read_rights(&self, caller: &Caller) -> ReadRights {
-        if self.has_private_jobs && !caller.is_super { ReadRights::Own(caller.clone()) } else { ReadRights::Everything }
+        if self.has_private_jobs && !caller.is_superuser {
+            ReadRights::Own(caller.clone())
+        } else {
+            ReadRights::Everything
+        }
     }
 
     pub(crate) fn caller(&self, peer: &Peer) -> Caller {
         let user = peer.user();
         let is_known = !matches!(peer.method(), None | Some("ANONYMOUS" | "MATCH")) && !user.ends_with("@unmapped");
         let is_listed = is_known && self.superusers.iter().any(|listed| is_same_user(listed, user));
-        Caller { user: user.into(), is_super: is_listed || peer.method() == Some("FAMILY"), is_known }
+        Caller { user: user.into(), is_superuser: is_listed || peer.method() == Some("FAMILY"), is_known }
     }
 
-    /// The caller, as it asks to be taken. `has_jobs` says that of a user.
+    /// The caller as the user `name`, if it may act as that user. `has_jobs` says whether a user has jobs in the queue.
     pub(crate) fn impersonate(&self, real: &Caller, name: &str, has_jobs: impl Fn(&str) -> bool) -> Option<Caller> {
         if name.is_empty() || name == real.name() || is_same_user(name, &real.user) {
             return Some(real.clone());
         }
         let user = if name.contains('@') { name.into() } else { format!("{name}@{}", self.uid_domain) };
-        let other = Caller { user, is_super: false, is_known: true };
+        let other = Caller::ordinary_user(user);
         let is_allowed = match &self.may_impersonate {
             Some(pattern) => pattern.is_match(other.name().as_bytes()).unwrap_or(false),
             None => has_jobs(&other.user),
         };
-        (real.is_super && is_allowed).then_some(other)
+        (real.is_superuser && is_allowed).then_some(other)
     }
 
     /// The account whose rights the caller's jobs have.
-    pub(crate) fn owner<'a>(&self, caller: &'a Caller) -> Result<&'a str, String> {
+    pub(crate) fn owner<'a>(&self, caller: &'a Caller) -> Result<&'a str, OwnerRefused> {
         let user = &caller.user;
-        let domain = &self.uid_domain;
+        if !caller.is_known {
+            return Err(OwnerRefused::Unknown { user: user.clone() });
+        }
         match user.rsplit_once('@') {
-            _ if !caller.is_known => {
-                Err(format!("{user} may not own jobs; authenticate as a user of the schedd's host"))
-            }
-            Some((name, theirs)) if self.trusts_any_domain || theirs.eq_ignore_ascii_case(domain) => Ok(name),
-            _ => {
-                Err(format!("{user} may not own jobs, since the schedd's UID_DOMAIN is {domain}; map the user into it"))
-            }
+            Some((name, domain)) if self.trusts_any_domain || domain.eq_ignore_ascii_case(&self.uid_domain) => Ok(name),
+            _ => Err(OwnerRefused::OtherDomain { user: user.clone(), uid_domain: self.uid_domain.clone() }),
         }
     }
 }
 
 impl Caller {
+    pub(crate) fn ordinary_user(user: String) -> Self {
+        Self { user, is_superuser: false, is_known: true }
+    }
+
+    /// The user without the domain.
     pub(crate) fn name(&self) -> &str {
         self.user.rsplit_once('@').map_or(&self.user, |(name, _)| name)
     }
@@ -103,11 +121,12 @@ impl Caller {
     }
 
     pub(crate) fn may_change(&self, job: &Ad) -> bool {
-        self.is_super || self.owns(job)
+        self.is_superuser || self.owns(job)
     }
 }
 
 impl ReadRights {
+    /// Whether the whole job may be read.
     pub(crate) fn cover(&self, job: &Ad) -> bool {
         match self {
             Self::Everything => true,
@@ -128,6 +147,14 @@ impl ReadRights {
     }
 }
 
+/// Lets in a worker that calls in a claim's session, which holds no access level, and any other peer that holds `level`.
+pub(crate) async fn authorize_worker(daemon: &Daemon, peer: &Peer, level: AccessLevel) -> Result<(), CommandError> {
+    if peer.method() == Some("MATCH") && peer.user() == eyrie_security::WORKER {
+        return Ok(());
+    }
+    daemon.security().authorize(peer, &[level]).await.map_err(|why| CommandError::Refused(why.to_string()))
+}
+
 pub(crate) fn has_private_jobs(config: &Config) -> Result<bool, BadKnob> {
     Ok(config.optional("EYRIE_PRIVATE_JOBS")?.unwrap_or(false))
 }
@@ -144,13 +171,15 @@ mod tests {
 
     use super::*;
 
-    fn access(text: &str) -> Access {
-        Access::read(&Config::load(&ConfigSource::text(&format!("UID_DOMAIN = here\n{text}")), "SCHEDD", None).unwrap())
-            .unwrap()
+    fn access(text: &str) -> QueueAccess {
+        QueueAccess::read(
+            &Config::load(&ConfigSource::text(&format!("UID_DOMAIN = here\n{text}")), "SCHEDD", None).unwrap(),
+        )
+        .unwrap()
     }
 
-    fn caller(user: &str, is_super: bool) -> Caller {
-        Caller { user: user.into(), is_super, is_known: true }
+    fn caller(user: &str, is_superuser: bool) -> Caller {
+        Caller { user: user.into(), is_superuser, is_known: true }
     }
 
     #[test]
@@ -158,7 +187,7 @@ mod tests {
         let job = Ad::builder().set("User", "alice@here").build();
         let namesake = caller("alice@there", false);
         assert!(caller("alice@HERE", false).may_change(&job) && !namesake.may_change(&job));
-        assert!(access("").owner(&namesake).unwrap_err().contains("UID_DOMAIN"));
+        assert!(access("").owner(&namesake).unwrap_err().to_string().contains("UID_DOMAIN"));
         assert_eq!(access("TRUST_UID_DOMAIN = true").owner(&namesake), Ok("alice"));
     }
 
@@ -184,8 +213,10 @@ mod tests {
 
     #[test]
     fn only_a_superuser_acts_as_another_and_has_no_more_powers_then() {
-        let as_bob = |access: Access, is_super, has_jobs| {
-            access.impersonate(&caller("eve@here", is_super), "bob", |_| has_jobs).map(|bob| (bob.user, bob.is_super))
+        let as_bob = |access: QueueAccess, is_superuser, has_jobs| {
+            access
+                .impersonate(&caller("eve@here", is_superuser), "bob", |_| has_jobs)
+                .map(|bob| (bob.user, bob.is_superuser))
         };
         assert_eq!(as_bob(access(""), true, true), Some(("bob@here".into(), false)));
         assert_eq!((as_bob(access(""), false, true), as_bob(access(""), true, false)), (None, None));

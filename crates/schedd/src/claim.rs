@@ -1,304 +1,321 @@
-//! A claim on a slot: one task, which asks for it, runs one job after another on it, and gives it up.
+//! A claim on a slot, and the schedd's messages to the startd about it: request, activate, deactivate and release.
+//!
+//! Each message goes in the claim's own security session, so none costs an authentication.
 
-mod choice;
-mod startd;
+mod received_match;
+mod table;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, AdBuilder};
-use eyrie_daemon::{AccessLevel, AfterCommand, ClaimId, CommandError, CommandRequest};
+use eyrie_classad::{Ad, AdBuilder, Secrets};
+use eyrie_daemon::{ClaimId, DialError};
 use eyrie_host::Instant;
 use eyrie_job::attr;
-use eyrie_wire::{Address, Command};
-pub(crate) use startd::Unreached;
+use eyrie_queue::{SlotClaim, StopMode};
+use eyrie_security::SecurityError;
+use eyrie_wire::{Address, Command, Message, Stream, WireError};
+use received_match::{ACCOUNTING_ATTRIBUTES, without_negotiator_attributes};
+pub(crate) use received_match::{MATCHED_CONCURRENCY_LIMITS, MatchedSlot, ReceivedMatch};
+pub(crate) use table::ClaimTable;
 use tokio::sync::watch;
-use tracing::{debug, info, warn};
+use tokio::time::{sleep, timeout};
+use tracing::{debug, warn};
 
-use crate::Schedd;
-use crate::job::JobId;
-use crate::job::view::NEGOTIATOR_PREFIX;
-use crate::queue::{Ending, Stop, Taken};
-use crate::run::{Aftermath, Run};
-use crate::suspects::{JobKind, Terms};
+use crate::queue::TakenJob;
 
-/// The most that `keep_claim_idle` may ask for.
-const LONGEST_IDLE: Duration = Duration::from_secs(3600);
-/// A slot's ad has these from the negotiator, and the slots that are carved from it do not.
-const OF_THE_MATCH: [&str; 4] = ["RemotePool", "RemoteGroup", "RemoteNegotiatingGroup", "RemoteAutoregroup"];
-/// Only the first slot that is carved is counted against these.
-const LIMITS: &str = "MatchedConcurrencyLimits";
+/// The longest message that a worker may send. A slot's ad has 26 kB.
+const MAX_MESSAGE: usize = 1 << 20;
+/// How long a slot may take to clean up after its last job, before it accepts the next.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(30);
+/// `ACTIVATE_CLAIM` names a kind of starter, of which HTCondor has only this one left.
+const STARTER_VERSION: i64 = 2;
 
-/// A slot that may be claimed. It holds secrets, so it cannot be printed.
-pub(crate) struct Offer {
-    id: String,
-    /// The claim ids of the dynamic slots that must make room.
-    victims: Vec<String>,
-    pub(crate) slot: Ad,
-    /// The negotiator's attributes, which the slots that are carved from this one inherit.
-    notes: Ad,
-    submitter: Arc<str>,
-}
+// The startd's replies.
+const OK: i64 = 1;
+const TRY_AGAIN: i64 = 2;
+/// The claim is accepted, and the claim id and the ad of what is left of the partitionable slot follow.
+const REQUEST_CLAIM_LEFTOVERS: i64 = 3;
+const REQUEST_CLAIM_LEFTOVERS_2: i64 = 5;
+/// The claim id and the ad of the claimed slot follow, and then another reply.
+const REQUEST_CLAIM_SLOT_AD: i64 = 7;
 
-/// While it lives, the startd may call in its session.
-pub(crate) struct Claim {
-    pub(crate) schedd: Arc<Schedd>,
+/// The schedd's side of a claim. While it lives, the startd may call the schedd in the claim's session.
+pub(crate) struct ScheddClaim {
+    table: Arc<ClaimTable>,
     id: Arc<str>,
-    /// Under which it is saved.
-    number: i64,
+    /// The row id of this claim in the queue's database.
+    row: i64,
     pub(crate) session: Option<ClaimId>,
-    /// Whether each of that session and the one for files is this claim's to end.
-    has_sessions: [bool; 2],
+    // A worker chooses its sessions' ids, and may name one that exists. A claim ends only those that it has added.
+    has_added_session: bool,
+    has_added_transfer_session: bool,
     pub(crate) startd: Address,
-    /// Empty for a claim that was found again after a restart.
-    pub(crate) slot: Ad,
-    /// See [`Offer::notes`].
-    notes: Ad,
-    submitter: Arc<str>,
-    /// Whether the startd has ended it.
-    pub(crate) ended: watch::Receiver<bool>,
+    pub(crate) slot: MatchedSlot,
+    /// Becomes true when the startd ends the claim.
+    pub(crate) is_ended: watch::Receiver<bool>,
 }
 
-/// How a running job's claim is stored: the startd's address, a space, and the claim id.
-pub(crate) struct Whereabouts;
-
-impl Whereabouts {
-    pub(crate) fn text(startd: &str, id: &str) -> Arc<str> {
-        format!("{startd} {id}").into()
-    }
+/// What the startd gives for a request that it accepts.
+pub(crate) struct GrantedClaim {
+    /// The claim on the slot that the job is to run in, which may be carved from the one that was matched.
+    pub(crate) claim: ScheddClaim,
+    /// What is left of a partitionable slot. It goes to the submitter's next job, without the negotiator.
+    pub(crate) leftovers: Option<ReceivedMatch>,
 }
 
-impl Offer {
-    /// `claims` are separated by spaces.
-    pub(crate) fn new(claims: &str, slot: Ad, submitter: Arc<str>) -> Self {
-        let mut claims = claims.split_whitespace().map(String::from);
-        let mut notes = Ad::builder();
-        slot.iter()
-            .filter(|it| is_from_negotiator(it.name().as_str()))
-            .for_each(|it| _ = notes.copy(it.name().as_str(), it));
-        Self { id: claims.next().unwrap_or_default(), victims: claims.collect(), slot, notes: notes.build(), submitter }
-    }
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ClaimCommandError {
+    #[error(transparent)]
+    Dial(#[from] DialError),
+    #[error(transparent)]
+    Wire(#[from] WireError),
+    #[error("{slot:?} refused {what}; its StartLog says why")]
+    Refused { slot: String, what: &'static str },
+    #[error("it is no longer idle")]
+    JobWithdrawn,
+    /// The worker's own words are left out, since they quote the claim id.
+    #[error("Job not found at execution machine")]
+    JobNotFound,
 }
 
-fn is_from_negotiator(name: &str) -> bool {
-    OF_THE_MATCH.iter().chain(&[LIMITS]).any(|own| own.eq_ignore_ascii_case(name))
-        || name.get(..NEGOTIATOR_PREFIX.len()).is_some_and(|start| start.eq_ignore_ascii_case(NEGOTIATOR_PREFIX))
-}
-
-/// For an ad from a user or a worker.
-fn without_negotiators_words(ad: &Ad) -> AdBuilder {
-    let mut edited = ad.edit();
-    for name in ad.iter().map(|attribute| attribute.name().as_str()).filter(|name| is_from_negotiator(name)) {
-        edited.remove(name);
-    }
-    edited
-}
-
-impl Schedd {
-    /// Claims the slot, if a job wants it. `named` is the job whose request the negotiator matched it with.
-    pub(crate) fn consider(self: &Arc<Self>, offer: Offer, named: Option<JobId>) {
-        let Offer { id, victims, slot, notes, submitter } = offer;
-        let Some(startd) = slot.string("MyAddress").and_then(|address| Address::parse(&address).ok()) else {
-            return warn!("a match is passed over, since its slot has no usable MyAddress");
-        };
-        let Some(claim) = Claim::open(self, &id, startd, slot, notes, submitter) else {
-            return debug!("a match is passed over, since the schedd has that claim already or cannot keep it");
-        };
-        if let Some(job) = claim.choose(named, true) {
-            self.daemon.spawn(claim.pursue(job, victims));
-        }
-    }
-
-    /// Finds a job again that was running when the schedd stopped.
-    pub(crate) fn resume(self: &Arc<Self>, job: Taken, whereabouts: &str) {
-        let submitter = self.queue.lock().tallies.submitter(&job.ad).into();
-        match Claim::reopen(self, whereabouts, submitter) {
-            Some(claim) => self.daemon.spawn(async move {
-                Run::resume(&claim, job).await;
-                Box::pin(claim.release()).await;
-            }),
-            None => self.end_run(job.id, Ending::Lost("the schedd was restarted".into())),
-        }
-    }
-
-    /// Gives up those claims from before a restart that no job has resumed. Their slots would else idle for minutes.
-    pub(crate) fn release_orphans(self: &Arc<Self>, saved: Vec<(i64, Arc<str>)>) {
-        for (number, whereabouts) in saved {
-            if let Some(claim) = Claim::reopen(self, &whereabouts, "".into()) {
-                self.daemon.spawn(async move { claim.release().await });
-            }
-            self.save_claim(number, None);
-        }
-    }
-
-    /// `ALIVE` and `RELEASE_CLAIM`: a claim id in. To the first, the seconds until the next is due, or -1.
-    pub(crate) async fn hear_of_claim(
-        self: Arc<Self>,
-        mut request: CommandRequest,
-    ) -> Result<AfterCommand, CommandError> {
-        self.admit_worker(&request.peer().clone(), AccessLevel::Read).await?;
-        let id = request.receive().await?.secret()?;
-        let claim = self.claims.lock().get(id.as_str()).cloned();
-        if request.command() == Command::RELEASE_CLAIM {
-            claim.map(|ended| ended.send_replace(true));
-        } else {
-            let seconds = self.settings().alive_interval.as_secs() as i64;
-            let stream = request.stream()?;
-            stream.send(stream.message().int(claim.map_or(-1, |_| seconds))).await?;
-        }
-        Ok(AfterCommand::Close)
-    }
-
-    /// Each running job holds a descriptor, unless its worker is simulated in this process.
-    pub(crate) fn most_claims(&self) -> usize {
-        self.settings().max_running.min(self.daemon.client().most_connections())
-    }
-
-    pub(crate) fn suspicion(&self) -> Terms {
-        let settings = self.settings();
-        Terms { failures: settings.set_aside_after, lasts: settings.set_aside_for, now: Instant::now() }
-    }
-}
-
-impl Claim {
-    /// `None` if there is one with this id, or if its worker could not call in its session.
-    fn open(schedd: &Arc<Schedd>, id: &str, startd: Address, slot: Ad, notes: Ad, submitter: Arc<str>) -> Option<Self> {
+impl ScheddClaim {
+    /// Records and saves a claim; the startd hears nothing yet. `None` if the schedd has a claim with this id, or if the
+    /// worker would be unable to call in its session.
+    pub(crate) fn open(table: &Arc<ClaimTable>, id: &str, startd: Address, slot: MatchedSlot) -> Option<Self> {
         let id = Arc::<str>::from(id);
-        let (sender, ended) = watch::channel(false);
-        match schedd.claims.lock().entry(id.clone()) {
-            std::collections::hash_map::Entry::Occupied(_) => return None,
-            vacant => vacant.or_insert(sender),
+        let mut claim = Self {
+            is_ended: table.insert(id.clone())?,
+            table: table.clone(),
+            row: table.next_row(),
+            session: ClaimId::parse(&id).filter(|_| table.settings.get().match_password),
+            has_added_session: false,
+            has_added_transfer_session: false,
+            id,
+            startd,
+            slot,
         };
-        let session = ClaimId::parse(&id).filter(|_| schedd.settings().match_password);
-        let expect = |session: ClaimId| schedd.daemon.security().expect_worker(&session);
-        let expected = session.as_ref().map_or([Ok(false), Ok(false)], |it| [it.clone(), it.for_files()].map(expect));
-        let has_sessions = expected.each_ref().map(|outcome| matches!(outcome, Ok(true)));
-        let number = schedd.latest_claim.fetch_add(1, Relaxed) + 1;
-        let claim =
-            Self { schedd: schedd.clone(), id, number, session, has_sessions, startd, slot, notes, submitter, ended };
-        if let Some(why) = expected.iter().find_map(|outcome| outcome.as_ref().err()) {
+        if let Err(why) = claim.add_sessions() {
             warn!("a claim on {} is given up, since its worker could not call back: {why}", claim.startd);
-            schedd.daemon.spawn(async move { claim.release().await });
+            table.daemon.spawn(async move { claim.release().await });
             return None;
         }
-        schedd.save_claim(number, Some(claim.whereabouts()));
+        table.save(claim.row, &claim.to_saved());
         Some(claim)
     }
 
-    fn reopen(schedd: &Arc<Schedd>, whereabouts: &str, submitter: Arc<str>) -> Option<Self> {
-        let (startd, id) = whereabouts.split_once(' ')?;
-        Self::open(schedd, id, Address::parse(startd).ok()?, Ad::default(), Ad::default(), submitter)
+    /// Opens a claim that was saved before a restart.
+    pub(crate) fn reopen(table: &Arc<ClaimTable>, saved: &SlotClaim) -> Option<Self> {
+        Self::open(table, saved.claim_id(), Address::parse(saved.startd()).ok()?, MatchedSlot::default())
     }
 
-    pub(crate) fn whereabouts(&self) -> Arc<str> {
-        Whereabouts::text(&self.startd.to_string(), &self.id)
+    pub(crate) fn to_saved(&self) -> SlotClaim {
+        SlotClaim::new(&self.startd.to_string(), &self.id)
     }
 
-    /// The job's ad for the request for the claim. The startd accounts for the slot by some of its attributes, which
-    /// are the negotiator's to say.
-    fn with_terms_of_match(&self, job: &Ad) -> AdBuilder {
-        let mut ad = without_negotiators_words(job);
-        for attribute in OF_THE_MATCH.iter().filter_map(|name| self.slot.attribute(name)) {
-            ad.copy(attribute.name().as_str(), attribute);
-        }
-        ad
-    }
-
-    /// The claim id less its secret.
+    /// The claim id without its secret.
     pub(crate) fn public_id(&self) -> String {
         format!("{}#...", self.id.rsplit_once('#').map_or("", |(public, _)| public))
     }
 
-    async fn pursue(self, job: Taken, victims: Vec<String>) {
-        let schedd = self.schedd.clone();
-        let settings = self.schedd.settings();
-        let route = self.slot.string("RemotePool").and_then(|pool| schedd.atlas.route(&pool));
-        let settle = |id| route.iter().for_each(|route| route.settle(id));
-        let claim = match Box::pin(self.request(&job, victims)).await {
-            Ok(claim) => claim,
-            Err(why) => {
-                info!("job {} did not get its match: {why}", job.id);
-                settle(job.id);
-                return schedd.queue.lock().end(job.id, Ending::Unused, &settings.policy);
-            }
+    /// `REQUEST_CLAIM`: asks the startd for the slot, on behalf of `job`.
+    pub(crate) async fn request(
+        self,
+        job: &TakenJob,
+        preempted: Vec<String>,
+    ) -> Result<GrantedClaim, ClaimCommandError> {
+        let settings = self.table.settings.get();
+        let mut stream = self.dial(&self.startd, Command::REQUEST_CLAIM).await?;
+        let mut request = stream.message();
+        request.secret(&self.id).ad(&self.request_ad(&job.ad)).string(&self.table.daemon.address().to_string());
+        request.int(settings.alive_interval.as_secs() as i64).int(preempted.len() as i64);
+        for claim_id in &preempted {
+            request.secret(claim_id);
+        }
+        stream.send(&mut request).await?;
+
+        // The reply waits for a job on the slot that must first retire.
+        stream.set_timeout(settings.claim_timeout);
+        let mut stop = job.stop.clone();
+        let reply = tokio::select! {
+            reply = stream.receive() => reply.map_err(ClaimCommandError::from),
+            _ = stop.wait_for(Option::is_some) => Err(ClaimCommandError::JobWithdrawn),
         };
-        drop(settings);
-        let worker = claim.worker();
-        schedd.suspects.lock().note_claim(&claim.submitter, &worker, true, Instant::now());
-        let mut next = Some(job);
-        while let Some(job) = next {
-            let idle =
-                Duration::from_secs(job.ad.int(attr::KEEP_CLAIM_IDLE).unwrap_or(0).max(0) as u64).min(LONGEST_IDLE);
-            let kind = JobKind::of(&job.ad);
-            schedd.suspects.lock().note_start(&claim.submitter, &worker, kind, Instant::now());
-            let id = job.id;
-            let Aftermath { is_usable, failed_quickly } = Run::start(&claim, job).await;
-            settle(id);
-            let terms = schedd.suspicion();
-            if failed_quickly
-                .is_some_and(|failed| schedd.suspects.lock().note_run(&claim.submitter, &worker, failed, terms))
-                && schedd.suspects.lock().kinds_that_run_elsewhere(&claim.submitter).contains(&kind)
-            {
-                let submitter = &claim.submitter;
-                let seconds = terms.lasts.as_secs();
-                warn!(
-                    "{worker:?} is set aside for {seconds} s: it fails the jobs of {submitter} at once, and others do not"
-                );
-            }
-            let is_usable = is_usable && Box::pin(claim.deactivate(Stop::AtOnce)).await.unwrap_or(false);
-            next = if is_usable { Box::pin(claim.await_job(idle)).await } else { None };
-        }
-        schedd.suspects.lock().note_claim(&claim.submitter, &worker, false, Instant::now());
-        Box::pin(claim.release()).await;
-    }
-
-    async fn await_job(&self, idle: Duration) -> Option<Taken> {
-        let deadline = eyrie_host::Instant::now() + idle;
-        let mut ended = self.ended.clone();
-        while !*ended.borrow() {
-            let work = self.schedd.signals.work.notified();
-            match self.choose(None, false) {
-                None if eyrie_host::Instant::now() < deadline => {}
-                job => return job,
-            }
-            tokio::select! {
-                _ = tokio::time::timeout_at(deadline, work) => {}
-                _ = ended.changed() => {}
+        match reply {
+            Ok(reply) => self.read_grant(reply),
+            Err(why) => {
+                // The startd may still grant the request.
+                self.table.daemon.clone().spawn(async move { self.release().await });
+                Err(why)
             }
         }
-        None
     }
 
-    /// What is left of a partitionable slot goes to the submitter's next job, without the negotiator.
-    fn offer_leftovers(&self, id: &str, slot: Ad) {
-        let notes = self.notes.edit().remove(LIMITS).build();
-        let submitter = self.submitter.clone();
-        let slot = self.adopt(&slot, &notes);
-        self.schedd.consider(Offer { id: id.into(), victims: Vec::new(), slot, notes, submitter }, None);
+    /// `ACTIVATE_CLAIM`: has the startd start the job. Gives the connection, on which the starter then makes its calls.
+    pub(crate) async fn activate(&self, job: &Ad) -> Result<Stream, ClaimCommandError> {
+        let deadline = Instant::now() + CLEANUP_TIMEOUT;
+        let mut pause = Duration::from_millis(25);
+        loop {
+            let mut stream = self.dial(&self.startd, Command::ACTIVATE_CLAIM).await?;
+            stream.send(stream.message().secret(&self.id).int(STARTER_VERSION).ad(job)).await?;
+            match stream.receive().await?.int()? {
+                OK => return Ok(stream),
+                TRY_AGAIN if Instant::now() < deadline => sleep(pause).await,
+                _ => return Err(self.refusal("the job")),
+            }
+            pause = (pause * 2).min(Duration::from_secs(1));
+        }
     }
 
-    /// A slot that the startd has described, with what the negotiator said of this one.
-    fn adopt(&self, slot: &Ad, notes: &Ad) -> Ad {
-        let mut ad = without_negotiators_words(slot);
-        ad.set("MyAddress", self.startd.to_string());
-        ad.merge(notes).build()
+    /// `DEACTIVATE_CLAIM`: ends the job, if there still is one. True if the claim will take another.
+    pub(crate) async fn deactivate(&self, mode: StopMode) -> Result<bool, ClaimCommandError> {
+        let command = match mode {
+            StopMode::Graceful => Command::DEACTIVATE_CLAIM,
+            StopMode::Fast => Command::DEACTIVATE_CLAIM_FORCIBLY,
+        };
+        let mut stream = self.dial(&self.startd, command).await?;
+        stream.send(stream.message().secret(&self.id)).await?;
+        Ok(stream.receive().await?.ad()?.boolean("Start") != Some(false))
     }
 
-    fn worker(&self) -> String {
-        self.slot.string("Machine").unwrap_or_default().into()
+    /// `RELEASE_CLAIM`: gives the slot back. If that fails, the claim ends at the startd's next `ALIVE`.
+    pub(crate) async fn release(&self) {
+        if *self.is_ended.borrow() {
+            return;
+        }
+        let send = async {
+            let mut stream = self.dial(&self.startd, Command::RELEASE_CLAIM).await?;
+            Ok::<_, ClaimCommandError>(stream.send(stream.message().secret(&self.id)).await?)
+        };
+        if let Err(why) = send.await {
+            debug!("a claim is left to lapse: {why}");
+        }
+    }
+
+    /// `CA_LOCATE_STARTER`: asks the startd for the address of the job's starter.
+    pub(crate) async fn locate_starter(&self, job: &Ad) -> Result<Address, ClaimCommandError> {
+        let mut request = Ad::builder();
+        request.set("Command", "CA_LOCATE_STARTER").set(attr::GLOBAL_JOB_ID, job.value(attr::GLOBAL_JOB_ID));
+        request.set("ScheddIpAddr", self.table.daemon.address().to_string());
+        let (_, reply) = self.classad_command(&self.startd, request, &Secrets::of("ClaimId", &self.id)).await?;
+        let address = reply.string(attr::STARTER_IP_ADDR).and_then(|address| Address::parse(&address).ok());
+        Ok(address.ok_or(WireError::Missing("the starter's address"))?)
+    }
+
+    /// `CA_RECONNECT_JOB`: tells a starter where its shadow now is. Gives the connection for the starter's calls.
+    pub(crate) async fn reconnect_job(
+        &self,
+        starter: &Address,
+        mut shadow: AdBuilder,
+        transfer_key: &Secrets,
+    ) -> Result<Stream, ClaimCommandError> {
+        shadow.set("Command", "CA_RECONNECT_JOB");
+        let (stream, _) = self.classad_command(starter, shadow, transfer_key).await?;
+        Ok(stream)
+    }
+
+    fn add_sessions(&mut self) -> Result<(), SecurityError> {
+        if let Some(session) = &self.session {
+            let security = self.table.daemon.security();
+            self.has_added_session = security.expect_worker(session)?;
+            self.has_added_transfer_session = security.expect_worker(&session.for_files())?;
+        }
+        Ok(())
+    }
+
+    /// The job's ad, with the negotiator's accounting in place of the job's own, and what the schedd asks of the startd.
+    fn request_ad(&self, job: &Ad) -> Ad {
+        let mut ad = without_negotiator_attributes(job);
+        for attribute in ACCOUNTING_ATTRIBUTES.iter().filter_map(|name| self.slot.ad.attribute(name)) {
+            ad.copy(attribute.name().as_str(), attribute);
+        }
+        ad.set("StartdSendsAlives", true)
+            .set("_condor_StartdHandlesAlives", true)
+            .set(attr::SCHEDD_NAME, &*self.table.schedd_name)
+            .set("_condor_SEND_LEFTOVERS", self.table.settings.get().claim_leftovers)
+            .set("_condor_SECURE_CLAIM_ID", true)
+            .set("_condor_SEND_CLAIMED_AD", true)
+            .set("_condor_NUM_DYNAMIC_SLOTS", 1)
+            .build()
+    }
+
+    fn read_grant(mut self, mut reply: Message) -> Result<GrantedClaim, ClaimCommandError> {
+        let mut code = reply.int()?;
+        let mut carved = None;
+        while code == REQUEST_CLAIM_SLOT_AD {
+            carved.get_or_insert(self.read_slot(&mut reply)?);
+            code = reply.int()?;
+        }
+        let leftovers = match code {
+            OK => None,
+            REQUEST_CLAIM_LEFTOVERS | REQUEST_CLAIM_LEFTOVERS_2 => {
+                let (claim_id, ad) = self.read_slot(&mut reply)?;
+                let slot = self.slot.leftovers(&ad, self.startd.to_string());
+                Some(ReceivedMatch { claim_id, preempted_claims: Vec::new(), slot })
+            }
+            _ => return Err(self.refusal("the claim")),
+        };
+        if let Some((claim_id, ad)) = carved {
+            let slot = self.slot.carved(&ad, self.startd.to_string());
+            if *claim_id == *self.id {
+                self.slot = slot;
+            } else {
+                // This drops the first claim, whose id may come back with the leftovers.
+                let successor = Self::open(&self.table, &claim_id, self.startd.clone(), slot);
+                self = successor.ok_or_else(|| self.refusal("a new claim id"))?;
+            }
+        }
+        Ok(GrantedClaim { claim: self, leftovers })
+    }
+
+    /// Reads a claim id and its slot's ad, which shares storage with the matched slot's.
+    fn read_slot(&self, reply: &mut Message) -> Result<(String, Ad), WireError> {
+        let claim_id = reply.secret()?.trim_end_matches('\0').to_owned();
+        let (ad, _secrets) = Ad::from_lines(&reply.ad_lines()?, &[&self.slot.ad])?;
+        Ok((claim_id, ad))
+    }
+
+    /// `CA_CMD`: one ad each way, to the startd or the starter. Gives the connection and the reply.
+    async fn classad_command(
+        &self,
+        address: &Address,
+        mut request: AdBuilder,
+        secrets: &Secrets,
+    ) -> Result<(Stream, Ad), ClaimCommandError> {
+        let mut stream = self.dial(address, Command::CA_CMD).await?;
+        request.set("MyType", "Command").set("TargetType", "Reply");
+        stream.send(stream.message().ad_with_secrets(&request.build(), secrets)).await?;
+        let reply = stream.receive().await?.ad()?;
+        if !reply.string("Result").is_some_and(|result| result.eq_ignore_ascii_case("Success")) {
+            return Err(ClaimCommandError::JobNotFound);
+        }
+        Ok((stream, reply))
+    }
+
+    async fn dial(&self, address: &Address, command: Command) -> Result<Stream, ClaimCommandError> {
+        let limit = self.table.settings.get().contact_timeout;
+        let dialled = timeout(limit, self.table.daemon.dial(address, command, self.session.as_ref())).await;
+        let mut stream = dialled.map_err(|_| WireError::TimedOut(limit.as_secs()))??;
+        stream.set_limit(MAX_MESSAGE);
+        stream.set_timeout(limit);
+        Ok(stream)
+    }
+
+    fn refusal(&self, what: &'static str) -> ClaimCommandError {
+        ClaimCommandError::Refused { slot: self.slot.ad.string("Name").unwrap_or_default().into(), what }
     }
 }
 
-impl Drop for Claim {
+impl Drop for ScheddClaim {
     fn drop(&mut self) {
-        self.schedd.claims.lock().remove(&self.id);
-        if !self.schedd.is_stopping.load(Relaxed) {
-            self.schedd.save_claim(self.number, None);
+        self.table.remove(&self.id, self.row);
+        let Some(session) = &self.session else { return };
+        let security = self.table.daemon.security();
+        if self.has_added_session {
+            security.dismiss_worker(session);
         }
-        let sessions = self.session.iter().flat_map(|session| [session.clone(), session.for_files()]);
-        for (session, _) in sessions.zip(self.has_sessions).filter(|(_, is_ours)| *is_ours) {
-            self.schedd.daemon.security().dismiss_worker(&session);
+        if self.has_added_transfer_session {
+            security.dismiss_worker(&session.for_files());
         }
     }
 }

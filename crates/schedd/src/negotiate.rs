@@ -1,218 +1,302 @@
-//! `NEGOTIATE`: one round for one submitter. The negotiator asks for its requests, and answers with matches and
-//! rejections, perhaps in a later round. The connection stays open for the next.
+//! `NEGOTIATE`: one round of negotiation for one submitter.
+//!
+//! The negotiator asks for the submitter's resource requests, one for each autocluster. It answers with matches and
+//! rejections, in this round or a later one. The connection stays open for the next round.
+
+mod offers;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use eyrie_classad::{Ad, EvalContext, Expr, Name, Value};
-use eyrie_daemon::{AfterCommand, CommandError, CommandRequest};
-use eyrie_host::{Instant, now};
-use eyrie_job::attr;
-use eyrie_wire::{Command, Message, WireError};
+use eyrie_classad::{Ad, EvalContext, Expr, Name};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, Daemon};
+use eyrie_host::now;
+use eyrie_job::{JobId, attr, one_line};
+use eyrie_queue::{AutoclusterRequest, HomePoolEvent, QueueEvent};
+use eyrie_wire::{Command, Message, Stream, WireError};
+use offers::OfferWindow;
 
-use crate::claim::Offer;
-use crate::flock::near::Look;
-use crate::job::{JobId, one_line};
-use crate::query::expression;
-use crate::queue::Demand;
-use crate::suspects::JobKind;
-use crate::{Schedd, off_thread};
+use crate::advertise::ScheddAdvertiser;
+use crate::black_holes::BlackHoles;
+use crate::blocking::off_thread;
+use crate::claim::ReceivedMatch;
+use crate::dispatch::Dispatcher;
+use crate::flock::{Flocking, RoundResult};
+use crate::query_ad::expression;
+use crate::queue::QueueHandle;
+use crate::settings::SharedSettings;
 
 /// The most autoclusters of one submitter in one round. The rest wait until more urgent ones have gone.
 const MAX_REQUESTS: usize = 20_000;
-const MAX_BYTES: usize = 128 << 20;
-/// Real pools have about a hundred.
+const MAX_REQUEST_BYTES: usize = 128 << 20;
+/// The most significant attributes. Real pools have about a hundred.
 const MAX_SIGNIFICANT: usize = 5000;
 const MESSAGES_PER_WRITE: usize = 32;
-const PATIENCE: Duration = Duration::from_secs(600);
+/// HTCondor's negotiator does its matching in the middle of a round.
+const ROUND_TIMEOUT: Duration = Duration::from_secs(600);
 
-struct Round {
-    submitter: Arc<str>,
-    /// The negotiator's entry in `FLOCK_TO`; empty for the schedd's own pool.
-    pool: Arc<str>,
-    /// The negotiator's name, if it gives one.
-    negotiator: Option<String>,
-    /// Its place in `FLOCK_TO`, if other pools are asked too.
-    rival: Option<usize>,
-    /// The last slot, with which the next may share storage.
-    previous: Ad,
-    has_rejected: bool,
+/// The schedd's side of negotiation, with its own pool's negotiator and with those of the pools that it flocks to.
+pub(crate) struct Negotiations {
+    daemon: Arc<Daemon>,
+    settings: SharedSettings,
+    queue: QueueHandle,
+    dispatcher: Arc<Dispatcher>,
+    advertiser: Arc<ScheddAdvertiser>,
+    black_holes: Arc<BlackHoles>,
+    flocking: Arc<Flocking>,
+    offer_window: Arc<OfferWindow>,
 }
 
-impl Schedd {
-    pub(crate) async fn negotiate(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
-        let greeting = request.receive().await?.ad()?;
-        let settings = self.settings();
-        let tag = eyrie_security::negotiators_pool(request.peer()).map(Into::into).or(greeting.string("SubmitterTag"));
-        let pool: Arc<str> = tag.unwrap_or_default().into();
-        let number = settings.flock_to.iter().position(|(name, _)| **name == *pool).map(|at| at + 1);
-        let number = number.or(pool.is_empty().then_some(0));
-        let number = number.ok_or_else(|| CommandError::Refused(format!("the pool {pool:?} is not in FLOCK_TO")))?;
-        let submitter: Arc<str> = greeting.string(attr::OWNER).unwrap_or_default().into();
-        let is_asked = self.notices.lock().reach.furthest(&submitter, settings.flocking) >= number;
-        // A stock negotiator matches in the middle of a round.
-        request.stream()?.set_timeout(PATIENCE);
-        let rival = Some(number)
-            .filter(|_| number > 0 && self.notices.lock().far_pools_asked(&submitter, settings.flocking) > 1);
-        let negotiator = greeting.string("NegotiatorName").map(|name| one_line(&name));
-        let mut round = Round {
-            submitter: submitter.clone(),
-            pool,
-            negotiator,
-            rival,
-            previous: Ad::default(),
-            has_rejected: false,
+#[derive(Clone)]
+struct NegotiationRound {
+    /// The ad with which the negotiator has opened the round.
+    opening: Ad,
+    submitter: Arc<str>,
+    /// The pool's entry in `FLOCK_TO`, or the empty string for the schedd's own.
+    pool: Arc<str>,
+    pool_level: usize,
+    /// Whether the matches are compared with other pools' before any is taken.
+    has_competition: bool,
+    negotiator_name: Option<String>,
+    /// The latest matched slot, with which the next may share storage.
+    latest_slot: Ad,
+    result: RoundResult,
+}
+
+impl Negotiations {
+    pub(crate) fn new(
+        daemon: &Arc<Daemon>,
+        settings: &SharedSettings,
+        queue: &QueueHandle,
+        dispatcher: &Arc<Dispatcher>,
+        advertiser: &Arc<ScheddAdvertiser>,
+        black_holes: &Arc<BlackHoles>,
+        flocking: &Arc<Flocking>,
+    ) -> Arc<Self> {
+        let offer_window = OfferWindow {
+            daemon: daemon.clone(),
+            settings: settings.clone(),
+            queue: queue.clone(),
+            dispatcher: dispatcher.clone(),
+            gathered: parking_lot::Mutex::default(),
         };
-        let mut requests = (!is_asked).then(Default::default);
+        Arc::new(Self {
+            daemon: daemon.clone(),
+            settings: settings.clone(),
+            queue: queue.clone(),
+            dispatcher: dispatcher.clone(),
+            advertiser: advertiser.clone(),
+            black_holes: black_holes.clone(),
+            flocking: flocking.clone(),
+            offer_window: Arc::new(offer_window),
+        })
+    }
+
+    pub(crate) async fn answer_negotiate(
+        self: Arc<Self>,
+        mut request: CommandRequest,
+    ) -> Result<AfterCommand, CommandError> {
+        let opening = request.receive().await?.ad()?;
+        let mut round = self.begin_round(opening, eyrie_security::negotiators_pool(request.peer()))?;
+        request.stream()?.set_timeout(ROUND_TIMEOUT);
+        // A pool beyond the submitter's flock level hears of no job, and its matches are not taken.
+        let is_pool_asked = self.flocking.level(&round.submitter) >= round.pool_level;
+        let mut unsent = None;
         loop {
             let mut message = request.next_call().await?;
-            let most = match message.command()? {
+            let wanted = match message.command()? {
                 Command::SEND_RESOURCE_REQUEST_LIST => message.int()?.max(1) as usize,
                 Command::SEND_JOB_INFO => 1,
                 Command::END_NEGOTIATE => break,
-                _ if !is_asked => continue,
-                verdict => {
-                    self.hear(verdict, &mut message, &mut round)?;
+                answer if is_pool_asked => {
+                    self.take_answer(answer, &mut message, &mut round)?;
                     continue;
                 }
+                _ => continue,
             };
-            if requests.is_none() {
-                let schedd = self.clone();
-                let greeting = greeting.clone();
-                let submitter = submitter.clone();
-                let pool = round.pool.clone();
-                requests = Some(off_thread(move || schedd.requests(&submitter, &greeting, &pool)).await.into_iter());
+            if unsent.is_none() && is_pool_asked {
+                let negotiations = self.clone();
+                let round = round.clone();
+                unsent = Some(off_thread(move || negotiations.resource_requests(&round)).await.into_iter());
             }
-            let stream = request.stream()?;
-            let list = Vec::from_iter(requests.iter_mut().flatten().take(most));
-            for part in list.chunks(MESSAGES_PER_WRITE) {
-                let mut messages = Vec::from_iter(part.iter().map(|_| stream.message()));
-                messages.iter_mut().zip(part).for_each(|(message, ad)| _ = message.command(Command::JOB_INFO).ad(ad));
-                stream.send_all(&mut messages).await?;
-            }
-            if list.len() < most {
-                stream.send(stream.message().command(Command::NO_MORE_JOBS)).await?;
-            }
+            let requests = Vec::from_iter(unsent.iter_mut().flatten().take(wanted));
+            send_requests(request.stream()?, &requests, wanted).await?;
             // After an empty list the negotiator does not end the round itself.
-            if list.is_empty() {
+            if requests.is_empty() {
                 break;
             }
         }
-        if self.notices.lock().reach.note_round(
-            &submitter,
-            number,
-            round.has_rejected,
-            settings.flocking,
-            Instant::now(),
-        ) {
-            self.signals.reschedule.notify_one();
-            self.signals.advertise.notify_one();
-        }
+        self.flocking.note_round(&round.submitter, round.pool_level, round.result);
         Ok(request.keep_open())
     }
 
-    fn requests(&self, submitter: &str, greeting: &Ad, pool: &str) -> Vec<Ad> {
-        let is_home = pool.is_empty();
-        let mut journey = self.journey(pool);
-        let constraint = expression(greeting, "NegotiatorJobConstraint");
-        let listed = greeting.string("AutoClusterAttrs").unwrap_or_default();
-        let mut names = Vec::from_iter(listed.split([',', ' ']).filter(|name| !name.is_empty()).map(Name::new));
-        let settings = self.settings();
-        names.retain(|name| !settings.insignificant.contains(name));
-        names.extend(settings.significant.iter().cloned());
-        constraint.iter().for_each(|constraint| constraint.references(&mut |_, name| names.push(name.clone())));
-        let shunned = Value::from_iter(
-            self.suspects.lock().set_aside(submitter, self.suspicion()).into_iter().map(|it| it.to_owned().into()),
-        );
-        let shunned = Some(shunned.to_string()).filter(|list| list.contains('"'));
-        let shunning = shunned.as_ref().map(|_| self.suspects.lock().kinds_that_run_elsewhere(submitter));
-        let shunned_by = |job: &Ad| {
-            shunned.as_deref().filter(|_| shunning.as_ref().is_some_and(|kinds| kinds.contains(&JobKind::of(job))))
+    /// `proven_pool` is the pool whose capability the negotiator has used. It counts for more than what it says itself.
+    fn begin_round(&self, opening: Ad, proven_pool: Option<&str>) -> Result<NegotiationRound, CommandError> {
+        let pool: Arc<str> = proven_pool.map(Into::into).or(opening.string("SubmitterTag")).unwrap_or_default().into();
+        let Some(pool_level) = self.settings.get().flock.level_of(&pool) else {
+            return Err(CommandError::Refused(format!("the pool {pool:?} is not in FLOCK_TO")));
         };
-
-        let mut queue = self.queue.lock();
-        // Other pools leave room for what the schedd's own needs.
-        queue.distinguish_by(names, if is_home { MAX_SIGNIFICANT } else { MAX_SIGNIFICANT / 2 });
-        let room = self.most_claims().saturating_sub(queue.claimed());
-        let demands = Vec::from_iter(queue.demands(submitter).take(if room == 0 { 0 } else { MAX_REQUESTS }));
-        drop(queue);
-        let meets = |job: &Ad, constraint: &Expr| constraint.eval(&EvalContext::new(now()).my(job)).is_true();
-        let wanted =
-            demands.into_iter().filter(|demand| constraint.iter().all(|constraint| meets(&demand.job, constraint)));
-        let wanted = wanted.filter_map(|mut demand| {
-            let mut queue = self.queue.lock();
-            match &mut journey {
-                Some(journey) => demand.count = journey.count(&queue, &demand),
-                None => queue.look(demand.first).into_iter().for_each(|look| look.note_asked(demand.last, now())),
-            }
-            (demand.count > 0).then_some(demand)
-        });
-        let mut bytes = 0;
-        let fits = |demand: &Demand| {
-            bytes += demand.attributes().map(|attribute| attribute.text().len()).sum::<usize>();
-            bytes <= MAX_BYTES
-        };
-        wanted.take_while(fits).map(|demand| request(&demand, room, shunned_by(&demand.job))).collect()
+        let submitter: Arc<str> = opening.string(attr::OWNER).unwrap_or_default().into();
+        Ok(NegotiationRound {
+            has_competition: pool_level > 0
+                && self.advertiser.reachable_flock_pools(self.flocking.level(&submitter)) > 1,
+            negotiator_name: opening.string("NegotiatorName").map(|name| one_line(&name)),
+            latest_slot: Ad::default(),
+            result: RoundResult::NoRejection,
+            opening,
+            submitter,
+            pool,
+            pool_level,
+        })
     }
 
-    fn hear(self: &Arc<Self>, verdict: Command, message: &mut Message, round: &mut Round) -> Result<(), WireError> {
-        round.has_rejected |= verdict != Command::PERMISSION_AND_AD;
-        match verdict {
-            Command::PERMISSION_AND_AD => {
-                let claims = message.secret()?;
-                round.previous = Ad::from_lines(&message.ad_lines()?, &[&round.previous])?.0;
-                let [cluster, proc] =
-                    ["CLUSTER", "PROC"].map(|part| round.previous.int(&format!("_condor_RESOURCE_{part}")));
-                let named = cluster.zip(proc).and_then(|(cluster, proc)| JobId::new(cluster, proc));
-                let mut slot = round.previous.edit();
-                _ = if round.pool.is_empty() {
-                    slot.remove("RemotePool")
-                } else {
-                    slot.set("RemotePool", &*round.pool)
-                };
-                let offer = Offer::new(&claims, slot.build(), round.submitter.clone());
-                match round.rival {
-                    Some(pool) => self.compare(offer, named, pool),
-                    None => self.consider(offer, named),
-                }
+    /// What the submitter asks of this pool, most urgent first. It may regroup all idle jobs, which takes long.
+    fn resource_requests(&self, round: &NegotiationRound) -> Vec<Ad> {
+        let constraint = expression(&round.opening, "NegotiatorJobConstraint");
+        let significant = self.significant_attributes(&round.opening, constraint.as_ref());
+        // Other pools leave room for the attributes that the schedd's own needs.
+        let max_significant = if round.pool_level == 0 { MAX_SIGNIFICANT } else { MAX_SIGNIFICANT / 2 };
+        let max_claims = self.settings.get().max_claims(&self.daemon);
+        let (free_claims, autoclusters) = self.queue.with_significant(significant, max_significant, |queue| {
+            let free_claims = max_claims.saturating_sub(queue.claimed_jobs());
+            let most = if free_claims == 0 { 0 } else { MAX_REQUESTS };
+            (free_claims, Vec::from_iter(queue.resource_requests(&round.submitter).take(most)))
+        });
+
+        let excluded = self.black_holes.excluded_machines(&round.submitter);
+        let mut flock_route = self.flocking.route_to(&round.pool);
+        let mut bytes = 0;
+        let mut requests = Vec::new();
+        for mut autocluster in autoclusters {
+            let meets = |constraint: &Expr| constraint.eval(&EvalContext::new(now()).my(&autocluster.job)).is_true();
+            if !constraint.as_ref().is_none_or(meets) {
+                continue;
             }
-            Command::REJECTED_WITH_REASON => {
-                let text = message.string()?;
-                let reason = one_line(text.split('|').next().unwrap_or_default());
-                let id = text.split('|').nth(2);
-                if let Some(id) = id.and_then(JobId::parse) {
-                    let note = |_: &Ad, ad: &mut eyrie_classad::AdBuilder| {
-                        ad.set("LastRejMatchReason", reason).set("LastRejMatchTime", now());
-                        match &round.negotiator {
-                            Some(name) => ad.set("LastRejMatchNegotiator", name.as_str()),
-                            None => ad.remove("LastRejMatchNegotiator"),
-                        };
-                    };
-                    let mut queue = self.queue.lock();
-                    queue.annotate(id, note);
-                    queue.look(id).filter(|_| round.pool.is_empty()).into_iter().for_each(Look::note_refused);
-                }
+            if let Some(route) = &mut flock_route {
+                autocluster.count = self.queue.read(|queue| route.count_ready_jobs(queue, &autocluster));
+            } else {
+                let requested = HomePoolEvent::Requested { last: autocluster.last };
+                self.queue.apply(QueueEvent::HomePool(autocluster.first, requested));
             }
+            if autocluster.count == 0 {
+                continue;
+            }
+            bytes += autocluster.attributes().map(|attribute| attribute.text().len()).sum::<usize>();
+            if bytes > MAX_REQUEST_BYTES {
+                break;
+            }
+            let excluded = excluded.as_ref().and_then(|excluded| excluded.for_job(&autocluster.job));
+            requests.push(request_ad(&autocluster, free_claims, excluded));
+        }
+        requests
+    }
+
+    /// The job attributes on which this negotiator's matches may depend.
+    fn significant_attributes(&self, opening: &Ad, constraint: Option<&Expr>) -> Vec<Name> {
+        let settings = self.settings.get();
+        let listed = opening.string("AutoClusterAttrs").unwrap_or_default();
+        let mut names = Vec::from_iter(listed.split([',', ' ']).filter(|name| !name.is_empty()).map(Name::new));
+        names.retain(|name| !settings.removed_significant.contains(name));
+        names.extend(settings.added_significant.iter().cloned());
+        if let Some(constraint) = constraint {
+            constraint.references(&mut |_, name| names.push(name.clone()));
+        }
+        names
+    }
+
+    fn take_answer(
+        &self,
+        answer: Command,
+        message: &mut Message,
+        round: &mut NegotiationRound,
+    ) -> Result<(), WireError> {
+        match answer {
+            Command::PERMISSION_AND_AD => return self.take_match(message, round),
+            Command::REJECTED_WITH_REASON => self.record_rejection(&message.string()?, round),
             Command::REJECTED => {}
             _ => return Err(WireError::Malformed("a message that has no place in a negotiation")),
         }
+        round.result = RoundResult::Rejected;
         Ok(())
+    }
+
+    /// A match is the claim ids, and then the slot's ad.
+    fn take_match(&self, message: &mut Message, round: &mut NegotiationRound) -> Result<(), WireError> {
+        let claim_ids = message.secret()?;
+        let (slot, _secrets) = Ad::from_lines(&message.ad_lines()?, &[&round.latest_slot])?;
+        let cluster_and_proc = slot.int("_condor_RESOURCE_CLUSTER").zip(slot.int("_condor_RESOURCE_PROC"));
+        let matched_job = cluster_and_proc.and_then(|(cluster, proc)| JobId::new(cluster, proc));
+        let mut with_pool = slot.edit();
+        if round.pool_level == 0 {
+            with_pool.remove(attr::REMOTE_POOL);
+        } else {
+            with_pool.set(attr::REMOTE_POOL, &*round.pool);
+        }
+        let received = ReceivedMatch::new(&claim_ids, with_pool.build(), round.submitter.clone());
+        round.latest_slot = slot;
+        if round.has_competition {
+            self.offer_window.add(received, matched_job, round.pool_level);
+        } else {
+            self.dispatcher.accept_match(received, matched_job);
+        }
+        Ok(())
+    }
+
+    /// `text` has the form `reason|autocluster|job id|`.
+    fn record_rejection(&self, text: &str, round: &NegotiationRound) {
+        let mut fields = text.split('|');
+        let reason = one_line(fields.next().unwrap_or_default());
+        let Some(Ok(id)) = fields.nth(1).map(str::parse::<JobId>) else { return };
+        self.queue.update(|queue| {
+            queue.annotate(id, |job| {
+                job.ad.set(attr::LAST_REJ_MATCH_REASON, reason).set(attr::LAST_REJ_MATCH_TIME, job.now);
+                match &round.negotiator_name {
+                    Some(name) => job.ad.set(attr::LAST_REJ_MATCH_NEGOTIATOR, name.as_str()),
+                    None => job.ad.remove(attr::LAST_REJ_MATCH_NEGOTIATOR),
+                };
+            });
+            if round.pool_level == 0 {
+                queue.apply(QueueEvent::HomePool(id, HomePoolEvent::Rejected));
+            }
+        });
     }
 }
 
-/// `shunned` is a list of the machines that are set aside.
-fn request(demand: &Demand, room: usize, shunned: Option<&str>) -> Ad {
+/// Each request is a message. A list that is shorter than the negotiator `wanted` ends with a mark.
+async fn send_requests(stream: &mut Stream, requests: &[Ad], wanted: usize) -> Result<(), WireError> {
+    for batch in requests.chunks(MESSAGES_PER_WRITE) {
+        let mut messages = Vec::with_capacity(batch.len());
+        for request in batch {
+            let mut message = stream.message();
+            message.command(Command::JOB_INFO).ad(request);
+            messages.push(message);
+        }
+        stream.send_all(&mut messages).await?;
+    }
+    if requests.len() < wanted {
+        stream.send(stream.message().command(Command::NO_MORE_JOBS)).await?;
+    }
+    Ok(())
+}
+
+/// `excluded` is a ClassAd list of the machines that these jobs must avoid.
+fn request_ad(autocluster: &AutoclusterRequest, free_claims: usize, excluded: Option<&str>) -> Ad {
     let mut ad = Ad::builder();
-    demand.attributes().for_each(|attribute| _ = ad.copy(attribute.name().as_str(), attribute));
-    demand.job.attribute("GlobalJobId").map(|id| ad.copy("GlobalJobId", id));
-    ad.set(attr::CLUSTER_ID, i64::from(demand.first.cluster)).set(attr::PROC_ID, i64::from(demand.first.proc));
-    ad.set("AutoClusterId", demand.autocluster).set("_condor_RESOURCE_COUNT", demand.count.min(room) as i64);
-    ad.set("MyType", "Job").set("WantMatchDiagnostics", 2).set("WantPslotPreemption", true);
-    if let Some((requirements, shunned)) = demand.job.attribute(attr::REQUIREMENTS).zip(shunned) {
-        ad.set_text(
-            attr::REQUIREMENTS,
-            &format!("({}) && member(TARGET.Machine, {shunned}) =!= true", requirements.text()),
-        );
+    for attribute in autocluster.attributes().chain(autocluster.job.attribute(attr::GLOBAL_JOB_ID)) {
+        ad.copy(attribute.name().as_str(), attribute);
+    }
+    ad.set(attr::CLUSTER_ID, i64::from(autocluster.first.cluster))
+        .set(attr::PROC_ID, i64::from(autocluster.first.proc))
+        .set(attr::AUTO_CLUSTER_ID, autocluster.autocluster_id)
+        .set("_condor_RESOURCE_COUNT", autocluster.count.min(free_claims) as i64)
+        .set(attr::MY_TYPE, "Job")
+        .set("WantMatchDiagnostics", 2)
+        .set("WantPslotPreemption", true);
+    if let Some(excluded) = excluded
+        && let Some(requirements) = autocluster.job.attribute(attr::REQUIREMENTS)
+    {
+        let narrowed = format!("({}) && member(TARGET.Machine, {excluded}) =!= true", requirements.text());
+        ad.set_text(attr::REQUIREMENTS, &narrowed);
     }
     ad.build()
 }

@@ -5,100 +5,101 @@ use std::sync::Arc;
 
 use eyrie_classad::{Ad, EvalContext, Expr};
 use eyrie_host::now;
-use eyrie_job::attr;
-use eyrie_wire::{Stream, WireError};
+use eyrie_job::{JobId, attr};
+use eyrie_queue::{ALL_JOBS, cluster_range};
 
-use crate::Schedd;
 use crate::access::{Caller, ReadRights};
-use crate::job::JobId;
-use crate::queue::{Job, whole};
-use crate::turns::Share;
+use crate::queue::QueueHandle;
+use crate::settings::SharedSettings;
+use crate::time_slices::{CpuShare, TimeSlices};
 
-const PAGE: usize = 512;
+const JOBS_PER_PAGE: usize = 512;
 
-/// Jobs that change meanwhile are seen as they are when their page comes.
-pub(crate) struct Scan {
-    schedd: Arc<Schedd>,
-    /// `None` at the end.
+/// Starts scans of the queue.
+#[derive(Clone)]
+pub(crate) struct QueueScanner {
+    queue: QueueHandle,
+    settings: SharedSettings,
+    time_slices: TimeSlices,
+}
+
+/// One pass over the queue. Jobs that change meanwhile are seen as they are when their page comes.
+pub(crate) struct QueueScan {
+    queue: QueueHandle,
+    time_slices: TimeSlices,
+    /// The ids that are still to be looked at; `None` at the end.
     rest: Option<RangeInclusive<JobId>>,
     constraint: Option<Arc<Expr>>,
-    share: Share,
+    share: CpuShare,
     rights: ReadRights,
 }
 
-pub(crate) struct Found {
+pub(crate) struct ScannedJob {
     pub(crate) id: JobId,
     pub(crate) ad: Ad,
+    /// Its `AutoClusterId`, while it is idle.
     pub(crate) autocluster: Option<i64>,
 }
 
-impl Schedd {
-    pub(crate) fn scan(self: &Arc<Self>, constraint: Option<Expr>) -> Scan {
-        let all = JobId::default()..=JobId { cluster: u32::MAX, proc: u32::MAX };
-        let rest = Some(constraint.as_ref().and_then(only_cluster).map_or(all, whole));
-        Scan {
-            schedd: self.clone(),
-            rest,
-            constraint: constraint.map(Arc::new),
-            share: Share::of("the schedd"),
-            rights: ReadRights::Everything,
-        }
+impl QueueScanner {
+    pub(crate) fn new(queue: &QueueHandle, settings: &SharedSettings, time_slices: &TimeSlices) -> Self {
+        Self { queue: queue.clone(), settings: settings.clone(), time_slices: time_slices.clone() }
     }
 
-    /// Applies the periodic policy to one job, unless it has changed since it had this ad.
-    pub(crate) fn review(&self, id: JobId, job: &Ad) {
-        let settings = self.settings();
-        if let Some(verdict) = settings.policy.periodic(job, now()) {
-            let mut queue = self.queue.lock();
-            if queue.job(id).is_some_and(|current| current.ad.is(job)) {
-                queue.obey(id, &verdict, settings.removal);
-            }
+    /// A scan for the schedd's own purposes, which sees all of each job.
+    pub(crate) fn scan(&self, constraint: Option<Expr>) -> QueueScan {
+        self.start(constraint, CpuShare::of("the schedd"), ReadRights::Everything)
+    }
+
+    /// A scan with a caller's constraint. It runs in that caller's time slices, and sees only what that caller may.
+    pub(crate) fn scan_for(&self, caller: &Caller, constraint: Option<Expr>) -> QueueScan {
+        self.start(constraint, CpuShare::of(&caller.user), self.settings.get().access.read_rights(caller))
+    }
+
+    fn start(&self, constraint: Option<Expr>, share: CpuShare, rights: ReadRights) -> QueueScan {
+        QueueScan {
+            queue: self.queue.clone(),
+            time_slices: self.time_slices.clone(),
+            rest: Some(constraint.as_ref().and_then(only_cluster).map_or(ALL_JOBS, cluster_range)),
+            constraint: constraint.map(Arc::new),
+            share,
+            rights,
         }
     }
 }
 
-impl Scan {
-    /// Has it take that caller's turns and see only what that caller may, as it must if the constraint is the caller's.
-    pub(crate) fn on_behalf_of(self, caller: &Caller) -> Self {
-        let rights = self.schedd.settings().access.read_rights(caller);
-        Self { share: Share::of(&caller.user), rights, ..self }
-    }
-
+impl QueueScan {
     /// Gives the next page's matches, which may be none, to `work` on another thread. `None` at the end.
     pub(crate) async fn page<T: Send + 'static>(
         &mut self,
-        work: impl FnOnce(Vec<Found>) -> T + Send + 'static,
+        work: impl FnOnce(Vec<ScannedJob>) -> T + Send + 'static,
     ) -> Option<T> {
-        let rest = self.rest.take()?;
+        let ids = self.rest.take()?;
         let constraint = self.constraint.clone();
-        let schedd = self.schedd.clone();
+        let queue = self.queue.clone();
         let rights = self.rights.clone();
-        let turn = self.schedd.turns.take(&mut self.share, move |slice| {
-            let mut page = {
-                let queue = schedd.queue.lock();
-                let jobs = queue.range(rest.clone()).take(PAGE + 1);
-                let found = |(id, job): (JobId, &Job)| Found { id, ad: job.ad.clone(), autocluster: job.autocluster() };
-                Vec::from_iter(jobs.map(found)).into_iter()
-            };
+        let page = self.time_slices.run(&mut self.share, move |slice| {
+            // The one job more tells where the next page begins.
+            let mut jobs = copy_jobs(&queue, ids.clone(), JOBS_PER_PAGE + 1).into_iter();
             let context = EvalContext::new(now());
             let mut matches = Vec::new();
-            for job in page.by_ref().take(PAGE) {
-                let job = Found { ad: rights.readable_part(job.ad), ..job };
-                if constraint.as_ref().is_none_or(|it| it.eval(&context.my(&job.ad)).is_true()) {
+            for job in jobs.by_ref().take(JOBS_PER_PAGE) {
+                let job = ScannedJob { ad: rights.readable_part(job.ad), ..job };
+                if constraint.as_ref().is_none_or(|constraint| constraint.eval(&context.my(&job.ad)).is_true()) {
                     matches.push(job);
                 }
                 if constraint.is_some() && slice.is_over() {
                     break;
                 }
             }
-            (page.next().map(|next| next.id..=*rest.end()), work(matches))
+            (jobs.next().map(|next| next.id..=*ids.end()), work(matches))
         });
-        let done;
-        (self.rest, done) = turn.await;
+        let (rest, done) = page.await;
+        self.rest = rest;
         Some(done)
     }
 
-    pub(crate) async fn all(mut self) -> Vec<Found> {
+    pub(crate) async fn all(mut self) -> Vec<ScannedJob> {
         let mut found = Vec::new();
         while let Some(page) = self.page(|page| page).await {
             found.extend(page);
@@ -107,13 +108,11 @@ impl Scan {
     }
 }
 
-/// Drops `work` if the tool that waits for it hangs up.
-pub(crate) async fn while_wanted<T>(stream: &mut Stream, work: impl Future<Output = T>) -> Result<T, WireError> {
-    tokio::select! {
-        biased;
-        done = work => Ok(done),
-        Err(why) = stream.readable() => Err(why),
-    }
+fn copy_jobs(queue: &QueueHandle, ids: RangeInclusive<JobId>, most: usize) -> Vec<ScannedJob> {
+    queue.read(|queue| {
+        let jobs = queue.jobs(ids).take(most);
+        jobs.map(|(id, job)| ScannedJob { id, ad: job.ad().clone(), autocluster: job.autocluster_id() }).collect()
+    })
 }
 
 /// The cluster, if the constraint demands one, as it does when a tool is given an id.

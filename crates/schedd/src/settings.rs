@@ -1,29 +1,35 @@
 //! The schedd's knobs.
 
+pub(crate) mod flocking;
+
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr, Name};
 use eyrie_config::{BadKnob, Config};
-use eyrie_daemon::collectors;
-use eyrie_wire::Address;
+use eyrie_daemon::Daemon;
+use eyrie_queue::QueueSettings;
+use flocking::FlockSettings;
+use parking_lot::RwLock;
 
-use crate::access::Access;
-use crate::admission::Rules;
-use crate::flock;
-use crate::flock::near::Preferences;
+use crate::access::QueueAccess;
+use crate::database::{JobQueueLogSettings, QUEUE_FILE, import_obstacle};
 use crate::history::HistoryFile;
-use crate::ledger::JobQueueLogSettings;
-use crate::pace::Rate;
-use crate::policy::Policy;
-use crate::queue::Stop;
+use crate::throttle::ThrottleRate;
+use crate::user_file::read_directory_access;
 
+/// The settings in force, which a reconfig replaces. Each part of the schedd has a clone.
+#[derive(Clone)]
+pub(crate) struct SharedSettings(Arc<RwLock<Arc<ScheddSettings>>>);
+
+/// The knobs of the schedd and of its shadows. [`ScheddSettings::read`] names the knob behind each field.
 pub struct ScheddSettings {
     pub(crate) name: Option<String>,
     pub(crate) spool: PathBuf,
-    pub(crate) files: eyrie_transfer::DirectoryAccess,
-    /// A stock schedd's queue, which is imported when there is none of Eyrie's.
-    pub(crate) stock_queue: Option<JobQueueLogSettings>,
+    pub(crate) directory_access: eyrie_transfer::DirectoryAccess,
+    /// `None` if `JOB_QUEUE_LOG` is set to nothing.
+    pub(crate) job_queue_log: Option<JobQueueLogSettings>,
     pub(crate) history: Option<HistoryFile>,
     /// Jobs of the scheduler universe are told of these.
     pub(crate) address_file: Option<PathBuf>,
@@ -32,35 +38,31 @@ pub struct ScheddSettings {
     /// Where tools that root runs look for the address.
     pub(crate) super_address_file: Option<PathBuf>,
     /// What the `Requirements` of the scheduler universe read of this host.
-    pub(crate) host: Ad,
+    pub(crate) host_ad: Ad,
     pub(crate) uid_domain: String,
     pub(crate) accounting_domain: String,
-    pub(crate) access: Access,
-    pub(crate) admission: Rules,
-    pub(crate) policy: Policy,
+    pub(crate) access: QueueAccess,
+    /// Admission, policy and rounding.
+    pub(crate) queue: Arc<QueueSettings>,
     /// `None` to never look at idle and held jobs.
     pub(crate) policy_interval: Option<Duration>,
-    pub(crate) removal: Stop,
     pub(crate) only_my_jobs: bool,
-    pub(crate) sync_event_logs: bool,
+    pub(crate) user_log_sync: UserLogSync,
 
     pub(crate) update_interval: Duration,
     pub(crate) min_interval: Duration,
     pub(crate) send_reschedule: bool,
-    pub(crate) significant: Vec<Name>,
-    pub(crate) insignificant: Vec<Name>,
+    pub(crate) added_significant: Vec<Name>,
+    pub(crate) removed_significant: Vec<Name>,
     pub(crate) match_password: bool,
     pub(crate) admits_root: bool,
-    /// Each collector as it is written, which is its name in ads.
-    pub(crate) flock_to: Vec<(String, Address)>,
-    pub(crate) flocking: flock::Terms,
-    pub(crate) preferences: Preferences,
+    pub(crate) flock: FlockSettings,
     /// Between two looks at the instances of EC2 jobs.
-    pub(crate) cloud_interval: Duration,
+    pub(crate) ec2_probe_interval: Duration,
 
     pub(crate) max_running: usize,
-    pub(crate) starts: Rate,
-    pub(crate) stops: Rate,
+    pub(crate) job_start_rate: ThrottleRate,
+    pub(crate) job_stop_rate: ThrottleRate,
     pub(crate) claim_leftovers: bool,
     pub(crate) claim_timeout: Duration,
     pub(crate) contact_timeout: Duration,
@@ -79,33 +81,44 @@ pub struct ScheddSettings {
     pub(crate) max_input_mb: Option<Expr>,
     pub(crate) max_output_mb: Option<Expr>,
 
-    pub(crate) start_here: Option<Expr>,
-    pub(crate) max_here_per_owner: i64,
+    pub(crate) start_scheduler_universe: Option<Expr>,
+    pub(crate) max_scheduler_jobs_per_owner: i64,
     /// Why this config cannot be served. Only the schedd's own start fails for it.
     pub(crate) obstacle: Option<BadKnob>,
+}
+
+/// `ENABLE_USERLOG_FSYNC`
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum UserLogSync {
+    Never,
+    EachWrite,
+}
+
+impl SharedSettings {
+    pub(crate) fn new(settings: ScheddSettings) -> Self {
+        Self(Arc::new(RwLock::new(settings.into())))
+    }
+
+    pub(crate) fn get(&self) -> Arc<ScheddSettings> {
+        self.0.read().clone()
+    }
+
+    pub(crate) fn replace(&self, settings: ScheddSettings) {
+        *self.0.write() = settings.into();
+    }
 }
 
 impl ScheddSettings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
         let count = |knob| config.integer(knob).map(|count| count.max(0) as usize);
-        let seconds = |knob, usual| config.optional(knob).map(|set| set.unwrap_or(Duration::from_secs(usual)));
-        let positive = |knob, usual| seconds(knob, usual).map(|time| time.max(Duration::from_secs(1)));
+        let positive = |knob, default| positive_duration(config, knob, default);
         let names = |knob| config.list(knob).map(|names| names.iter().map(|name| Name::new(name)).collect());
-        let rate = |what| {
-            let count = config.optional::<usize>(&format!("JOB_{what}_COUNT"))?.unwrap_or(1).max(1);
-            Ok::<_, BadKnob>(Rate { count, every: config.optional(&format!("JOB_{what}_DELAY"))?.unwrap_or_default() })
-        };
-        let far = config.list("FLOCK_COLLECTOR_HOSTS")?.into_iter().zip(collectors(config, "FLOCK_COLLECTOR_HOSTS")?);
-        let flock_to = Vec::from_iter(far.take(if config.boolean("FLOCK_BY_DEFAULT")? { usize::MAX } else { 0 }));
         let update_interval = positive("SCHEDD_INTERVAL", 300)?;
-        let preferences = Preferences::read(config, &flock_to)?;
-        // Offers can be compared only if every pool is asked.
-        let least_step = if preferences.rank.is_some() { flock_to.len() } else { 1 };
         Ok(Self {
             name: config.optional("SCHEDD_NAME")?,
             spool: config.path("SPOOL")?,
-            files: crate::user_file::read_policy(config)?,
-            stock_queue: job_queue_log(config)?,
+            directory_access: read_directory_access(config)?,
+            job_queue_log: job_queue_log(config)?,
             history: HistoryFile::read(config)?,
             address_file: config.optional("SCHEDD_ADDRESS_FILE")?,
             scheduler_universe_niceness: config
@@ -114,37 +127,32 @@ impl ScheddSettings {
                 .clamp(0, 19) as i32,
             ad_file: config.optional("SCHEDD_DAEMON_AD_FILE")?,
             super_address_file: config.optional("SCHEDD_SUPER_ADDRESS_FILE")?,
-            host: host(config)?,
+            host_ad: host_ad(config)?,
             uid_domain: config.text("UID_DOMAIN")?,
             accounting_domain: config.text("ACCOUNTING_DOMAIN")?,
-            access: Access::read(config)?,
-            admission: Rules::read(config)?,
-            policy: Policy::read(config)?,
+            access: QueueAccess::read(config)?,
+            queue: Arc::new(QueueSettings::read(config)?),
             policy_interval: Some(config.seconds("PERIODIC_EXPR_INTERVAL")?).filter(|interval| !interval.is_zero()),
-            removal: if config.boolean("GRACEFULLY_REMOVE_JOBS")? { Stop::Gently } else { Stop::AtOnce },
             only_my_jobs: config.boolean("CONDOR_Q_ONLY_MY_JOBS")?,
-            sync_event_logs: config.boolean("ENABLE_USERLOG_FSYNC")?,
+            user_log_sync: if config.boolean("ENABLE_USERLOG_FSYNC")? {
+                UserLogSync::EachWrite
+            } else {
+                UserLogSync::Never
+            },
 
             update_interval,
-            flocking: flock::Terms {
-                pools: flock_to.len(),
-                least: count("MIN_FLOCK_LEVEL")?,
-                step: count("FLOCK_INCREMENT")?.max(least_step),
-                patience: update_interval.saturating_mul(2),
-            },
-            flock_to,
-            preferences,
-            cloud_interval: positive("GRIDMANAGER_JOB_PROBE_INTERVAL", 60)?,
+            flock: FlockSettings::read(config, update_interval)?,
+            ec2_probe_interval: positive("GRIDMANAGER_JOB_PROBE_INTERVAL", 60)?,
             min_interval: config.seconds("SCHEDD_MIN_INTERVAL")?.max(Duration::from_millis(100)),
             send_reschedule: config.boolean("SCHEDD_SEND_RESCHEDULE")?,
-            significant: names("ADD_SIGNIFICANT_ATTRIBUTES")?,
-            insignificant: names("REMOVE_SIGNIFICANT_ATTRIBUTES")?,
+            added_significant: names("ADD_SIGNIFICANT_ATTRIBUTES")?,
+            removed_significant: names("REMOVE_SIGNIFICANT_ATTRIBUTES")?,
             admits_root: config.optional("EYRIE_ROOT_MAY_SUBMIT")?.unwrap_or(false),
             match_password: config.boolean("SEC_ENABLE_MATCH_PASSWORD_AUTHENTICATION")?,
 
             max_running: count("MAX_JOBS_RUNNING")?,
-            starts: rate("START")?,
-            stops: rate("STOP")?,
+            job_start_rate: throttle_rate(config, "JOB_START_COUNT", "JOB_START_DELAY")?,
+            job_stop_rate: throttle_rate(config, "JOB_STOP_COUNT", "JOB_STOP_DELAY")?,
             claim_leftovers: config.boolean("CLAIM_PARTITIONABLE_LEFTOVERS")?,
             claim_timeout: positive("REQUEST_CLAIM_TIMEOUT", 1800)?,
             contact_timeout: positive("STARTD_CONTACT_TIMEOUT", 45)?,
@@ -161,8 +169,8 @@ impl ScheddSettings {
             max_input_mb: config.optional("MAX_TRANSFER_INPUT_MB")?,
             max_output_mb: config.optional("MAX_TRANSFER_OUTPUT_MB")?,
 
-            start_here: config.optional("START_SCHEDULER_UNIVERSE")?,
-            max_here_per_owner: config.integer("MAX_RUNNING_SCHEDULER_JOBS_PER_OWNER")?,
+            start_scheduler_universe: config.optional("START_SCHEDULER_UNIVERSE")?,
+            max_scheduler_jobs_per_owner: config.integer("MAX_RUNNING_SCHEDULER_JOBS_PER_OWNER")?,
             obstacle: eyrie_support::refused_knobs(config).into_iter().next(),
         })
     }
@@ -174,10 +182,25 @@ impl ScheddSettings {
 
     /// What on this host would keep the schedd from starting. It reads a stock schedd's queue, and changes nothing.
     pub fn check_host(&self, config: &Config) -> Vec<BadKnob> {
-        let own = self.spool.join(crate::QUEUE_FILE);
-        let obstacle = self.stock_queue.as_ref().and_then(|stock| crate::ledger::import_obstacle(&own, &stock.path));
+        let own = self.spool.join(QUEUE_FILE);
+        let obstacle = self.job_queue_log.as_ref().and_then(|log| import_obstacle(&own, &log.path));
         Vec::from_iter(obstacle.map(|why| config.bad("JOB_QUEUE_LOG", why)))
     }
+
+    /// The most claims that the schedd holds at once. Each running job takes a file descriptor.
+    pub(crate) fn max_claims(&self, daemon: &Daemon) -> usize {
+        self.max_running.min(daemon.client().most_connections())
+    }
+}
+
+/// At least a second.
+fn positive_duration(config: &Config, knob: &str, default_seconds: u64) -> Result<Duration, BadKnob> {
+    Ok(config.optional(knob)?.unwrap_or(Duration::from_secs(default_seconds)).max(Duration::from_secs(1)))
+}
+
+fn throttle_rate(config: &Config, count_knob: &str, delay_knob: &str) -> Result<ThrottleRate, BadKnob> {
+    let count = config.optional::<usize>(count_knob)?.unwrap_or(1).max(1);
+    Ok(ThrottleRate { count, delay: config.optional(delay_knob)?.unwrap_or_default() })
 }
 
 fn job_queue_log(config: &Config) -> Result<Option<JobQueueLogSettings>, BadKnob> {
@@ -193,7 +216,7 @@ fn job_queue_log(config: &Config) -> Result<Option<JobQueueLogSettings>, BadKnob
     }
 }
 
-fn host(config: &Config) -> Result<Ad, BadKnob> {
+fn host_ad(config: &Config) -> Result<Ad, BadKnob> {
     let mut ad = Ad::builder();
     ad.set("Arch", config.text("ARCH")?).set("OpSys", config.text("OPSYS")?);
     ad.set("Cpus", config.integer("DETECTED_CPUS")?).set("Memory", config.integer("DETECTED_MEMORY")?);

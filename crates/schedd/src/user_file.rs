@@ -8,7 +8,8 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_transfer::DirectoryAccess;
 use rustix::fs::{CWD, Mode, OFlags};
 
-pub(crate) fn read_policy(config: &Config) -> Result<DirectoryAccess, BadKnob> {
+/// Which of the submit host's directories jobs may use.
+pub(crate) fn read_directory_access(config: &Config) -> Result<DirectoryAccess, BadKnob> {
     Ok(DirectoryAccess {
         allowed_folders: config.list("LIMIT_DIRECTORY_ACCESS")?.into(),
         remaps_make_folders: config.optional("ALLOW_TRANSFER_REMAP_TO_MKDIR")?.unwrap_or(true),
