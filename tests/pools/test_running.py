@@ -76,7 +76,9 @@ def test_the_schedd_logs_each_start_eviction_hold_and_end_with_the_job_its_owner
         return re.findall(rf"the job (has started|was evicted|is held|has ended with exit code \d+).* job={job.id}\.0 owner=alice "
                           r"slot=slot\S+@worker\.pool\.example", schedd.log())
 
-    until(lines, ["has started", "was evicted", "has started", "is held", "has started", "has ended with exit code 7"])
+    vacated = ["has started", "was evicted"]
+    held = ["has started", "was evicted", "is held"]
+    until(lines, [*vacated, *held, "has started", "has ended with exit code 7"])
 
 
 def test_a_job_whose_directory_is_gone_is_held_before_it_runs(schedd):
