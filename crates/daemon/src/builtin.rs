@@ -72,6 +72,6 @@ pub(crate) fn route(daemon: &Arc<Daemon>, control: mpsc::Sender<AdminRequest>) {
 
     let this = daemon.clone();
     daemon.route(&[Command::DC_CONFIG_VAL, Command::CONFIG_VAL], &[AccessLevel::Read], move |request| {
-        crate::knobs::answer(request, this.general().config.clone())
+        crate::config_val::answer(request, this.general().config.clone())
     });
 }

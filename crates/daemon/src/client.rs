@@ -16,9 +16,9 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::NetworkSettings;
-use crate::callback::Expected;
-use crate::connection::{Carrier, PATIENCE};
+use crate::connection::{Carrier, MESSAGE_TIMEOUT};
 use crate::daemon::behind;
+use crate::reverse_connection::ExpectedConnections;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -31,7 +31,7 @@ pub struct DaemonClient {
     reply_to: Option<Address>,
     /// The public address of a daemon's port.
     port: Option<watch::Receiver<Address>>,
-    pub(crate) expected: Expected,
+    pub(crate) expected: ExpectedConnections,
     /// The collector that answered the latest query.
     pub(crate) answered: Mutex<Option<Address>>,
     /// What stands in for TCP, in a benchmark.
@@ -88,7 +88,7 @@ impl DaemonClient {
 
     /// How many connections it may dial and keep open.
     pub fn most_connections(&self) -> usize {
-        if self.simulated.get().is_some() { usize::MAX } else { crate::room::ROOM.most_dialled() }
+        if self.simulated.get().is_some() { usize::MAX } else { crate::fd_budget::FD_BUDGET.most_dialled() }
     }
 
     /// For a benchmark that needs more connections than there are descriptors: from now on `connect` makes them,
@@ -167,12 +167,12 @@ impl DaemonClient {
         let (mut stream, socket, carrier) = if let Some(pipe) = self.simulated.get().and_then(|connect| connect(&way)) {
             let unreachable = |cause| DialError::Unreachable { address: address.clone().into(), cause };
             let socket = self.sockets(&way).await.map_err(unreachable)?[0];
-            (Stream::new(pipe, PATIENCE), socket, Carrier::Direct)
+            (Stream::new(pipe, MESSAGE_TIMEOUT), socket, Carrier::Direct)
         } else if way.is_hidden() {
             Box::pin(self.through_brokers(&way)).await?
         } else {
             let (opened, socket) = self.open_port(&way).await?;
-            (Stream::new(opened, PATIENCE), socket, Carrier::Direct)
+            (Stream::new(opened, MESSAGE_TIMEOUT), socket, Carrier::Direct)
         };
         if let Some(sock) = way.sock() {
             stream.send_with_next(&mut asking_for(sock)).map_err(|cause| failed(address, cause))?;
@@ -185,7 +185,7 @@ impl DaemonClient {
     pub(crate) async fn open_to(&self, address: &Address) -> Result<(TcpStream, SocketAddr), DialError> {
         let (mut opened, socket) = self.open_port(address).await?;
         if let Some(sock) = address.sock() {
-            let asked = timeout(PATIENCE, opened.write_all(&asking_for(sock).into_clear_packet())).await;
+            let asked = timeout(MESSAGE_TIMEOUT, opened.write_all(&asking_for(sock).into_clear_packet())).await;
             let asked = asked.unwrap_or_else(|late| Err(late.into()));
             asked.map_err(|cause| DialError::Unreachable { address: address.clone().into(), cause })?;
         }

@@ -10,14 +10,14 @@ use eyrie_security::{AccessLevel, LocalEndpoint, Peer, SecurityError};
 use eyrie_wire::{MAX_MESSAGE, Stream, WireError};
 use tracing::{debug, warn};
 
-use crate::intake::{FOR_COMMAND, Intake, WRITERS};
-use crate::paced::Paced;
+use crate::batched_reads::BatchedReads;
+use crate::fd_budget::{FdPermit, TransientConnection};
+use crate::message_budget::{BudgetedSocket, FOR_COMMAND, WRITERS};
 use crate::request::Link;
-use crate::room::{Seat, Visit};
 use crate::{AfterCommand, CommandRequest, CpuActivity, Daemon, PortRouter};
 
 /// How long a peer may take over one message.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const MESSAGE_TIMEOUT: Duration = Duration::from_secs(30);
 /// While descriptors are short: how long a peer may take over its first message, and over its handshake.
 pub(crate) const FOR_OPENING: Duration = Duration::from_secs(1);
 const FOR_HANDSHAKE: Duration = Duration::from_secs(5);
@@ -25,7 +25,7 @@ const FOR_HANDSHAKE: Duration = Duration::from_secs(5);
 const MAX_UNTRUSTED: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Unserved {
+pub(crate) enum ServeError {
     #[error(transparent)]
     Security(#[from] SecurityError),
     #[error("no daemon with the shared-port name {name:?} took it: {cause}")]
@@ -47,7 +47,7 @@ struct Idle {
     link: Link,
 }
 
-pub(crate) async fn serve(socket: TcpStream, carrier: Carrier, visit: Visit, entrance: PortRouter) {
+pub(crate) async fn serve(socket: TcpStream, carrier: Carrier, visit: TransientConnection, entrance: PortRouter) {
     let Ok(from) = socket.peer_addr().map(|from| SocketAddr::new(from.ip().to_canonical(), from.port())) else {
         return;
     };
@@ -62,7 +62,7 @@ async fn pass(
     socket: TcpStream,
     from: SocketAddr,
     carrier: Carrier,
-    visit: Visit,
+    visit: TransientConnection,
     entrance: PortRouter,
 ) -> Option<Box<Idle>> {
     let served = async {
@@ -79,7 +79,7 @@ async fn pass(
 }
 
 /// One that finds no lasting place is still served while it has more to say, since a daemon sends its ads in a row.
-async fn seek_place(mut step: Result<Option<Box<Idle>>, Unserved>) -> Result<Option<Box<Idle>>, Unserved> {
+async fn seek_place(mut step: Result<Option<Box<Idle>>, ServeError>) -> Result<Option<Box<Idle>>, ServeError> {
     while let Some(mut idle) = step? {
         if idle.link.seat.stay() {
             return Ok(Some(idle));
@@ -94,7 +94,7 @@ async fn seek_place(mut step: Result<Option<Box<Idle>>, Unserved>) -> Result<Opt
     Ok(None)
 }
 
-async fn converse(mut idle: Box<Idle>) -> Result<(), Unserved> {
+async fn converse(mut idle: Box<Idle>) -> Result<(), ServeError> {
     loop {
         let mut stopped = idle.daemon.stopped.subscribe();
         tokio::select! {
@@ -113,12 +113,12 @@ async fn first_command(
     socket: TcpStream,
     from: SocketAddr,
     carrier: Carrier,
-    seat: Arc<Seat>,
+    seat: Arc<FdPermit>,
     daemon: Arc<Daemon>,
     sock: Option<String>,
-) -> Result<Option<Box<Idle>>, Unserved> {
+) -> Result<Option<Box<Idle>>, ServeError> {
     let local = socket.local_addr().map_err(WireError::from)?;
-    let mut stream = Stream::new(Intake::new(Paced::new(socket), seat.clone()), PATIENCE);
+    let mut stream = Stream::new(BudgetedSocket::new(BatchedReads::new(socket), seat.clone()), MESSAGE_TIMEOUT);
     stream.set_limit(MAX_UNTRUSTED);
     let mut first = stream.receive().await?;
     seat.allow(FOR_HANDSHAKE);
@@ -142,7 +142,7 @@ async fn first_command(
     Ok(run(daemon, CommandRequest::new(accepted, Some(Link { stream, seat, follower: None }))).await)
 }
 
-async fn next_command(mut idle: Box<Idle>) -> Result<Option<Box<Idle>>, Unserved> {
+async fn next_command(mut idle: Box<Idle>) -> Result<Option<Box<Idle>>, ServeError> {
     let mut message = idle.link.stream.receive().await.inspect_err(|why| idle.ended(why))?;
     let Idle { daemon, peer, link } = *idle;
     let accepted = daemon.security().admit(message.command()?, peer, Some(message), &*daemon).await?;
@@ -165,7 +165,7 @@ impl Idle {
     }
 }
 
-impl Unserved {
+impl ServeError {
     fn log(&self, from: SocketAddr) {
         match self.is_routine() {
             true => debug!(peer = %from, "connection ended: {self}"),
@@ -185,7 +185,7 @@ impl Unserved {
     }
 }
 
-impl From<WireError> for Unserved {
+impl From<WireError> for ServeError {
     fn from(error: WireError) -> Self {
         Self::Security(error.into())
     }

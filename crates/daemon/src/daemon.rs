@@ -14,10 +14,10 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use crate::advertise::Advertiser;
-use crate::describe::Monitor;
-use crate::room::ROOM;
-use crate::settings::General;
+use crate::advertiser::Advertiser;
+use crate::describe::SelfMonitor;
+use crate::fd_budget::FD_BUDGET;
+use crate::settings::CommonSettings;
 use crate::{
     AfterCommand, CommandError, CommandRequest, CpuActivity, DaemonClient, DaemonSettings, DialError, PortRouter,
 };
@@ -37,12 +37,12 @@ pub struct Daemon {
     pub(crate) entrance: PortRouter,
     sock: Option<String>,
     pub(crate) client: Arc<DaemonClient>,
-    general: RwLock<Arc<General>>,
+    general: RwLock<Arc<CommonSettings>>,
     routes: RwLock<BTreeMap<Command, Route>>,
     tasks: Mutex<JoinSet<Option<()>>>,
     pub(crate) stopped: watch::Sender<bool>,
     pub(crate) advertiser: Advertiser,
-    pub(crate) monitor: Monitor,
+    pub(crate) monitor: SelfMonitor,
 }
 
 tokio::task_local! {
@@ -68,7 +68,7 @@ impl Daemon {
         sock: Option<&str>,
         control: mpsc::Sender<AdminRequest>,
     ) -> Arc<Self> {
-        ROOM.read_limit();
+        FD_BUDGET.read_limit();
         let DaemonSettings { security, general, user_tables } = settings;
         user_tables.install();
         let daemon = Arc::new(Self {
@@ -84,7 +84,7 @@ impl Daemon {
             tasks: Mutex::default(),
             stopped: watch::Sender::new(false),
             advertiser: Advertiser::default(),
-            monitor: Monitor::new(),
+            monitor: SelfMonitor::new(),
         });
         daemon.advertiser.connect(&daemon.client, &daemon.general());
         crate::builtin::route(&daemon, control);
@@ -101,7 +101,7 @@ impl Daemon {
     }
 
     pub fn reconfigure(&self, settings: DaemonSettings) {
-        ROOM.read_limit();
+        FD_BUDGET.read_limit();
         settings.user_tables.install();
         self.security().reconfigure(settings.security);
         self.advertiser.connect(&self.client, &settings.general);
@@ -205,7 +205,7 @@ impl Daemon {
         self.client.query(&self.general().collectors, command, query).await
     }
 
-    pub(crate) fn general(&self) -> Arc<General> {
+    pub(crate) fn general(&self) -> Arc<CommonSettings> {
         self.general.read().clone()
     }
 

@@ -15,7 +15,7 @@ const WINDOW: Duration = Duration::from_secs(120);
 
 type Addendum = Box<dyn Fn(&mut AdBuilder) + Send>;
 
-pub(crate) struct Monitor {
+pub(crate) struct SelfMonitor {
     started: i64,
     reconfigured: watch::Sender<i64>,
     addendum: Mutex<Option<Addendum>>,
@@ -61,7 +61,7 @@ impl Daemon {
             .set("MonitorSelfSysCpuTime", latest.system as i64)
             .set("MonitorSelfImageSize", kilobytes("VmSize:"))
             .set("MonitorSelfResidentSetSize", kilobytes("VmRSS:"))
-            .set("MonitorSelfRegisteredSocketCount", crate::room::ROOM.connections() as i64)
+            .set("MonitorSelfRegisteredSocketCount", crate::fd_budget::FD_BUDGET.connections() as i64)
             .set("MonitorSelfSecuritySessions", self.security().session_count() as i64);
         describe_cpu(&mut ad, latest.user + latest.system);
         if let Some(add) = &*monitor.addendum.lock() {
@@ -111,7 +111,7 @@ fn describe_cpu(ad: &mut AdBuilder, total: f64) {
     ad.set("EyrieCpuOther", rounded(other.max(0.0))).set("EyrieCpuTotal", rounded(total));
 }
 
-impl Monitor {
+impl SelfMonitor {
     pub(crate) fn new() -> Self {
         let started = now();
         let first = Sample::take();

@@ -11,7 +11,7 @@ use eyrie_security::ClaimId;
 use eyrie_wire::Address;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
-use crate::neighbours::adopt;
+use crate::shared_port::adopt;
 
 pub struct Inheritance {
     pub parent: ParentMaster,

@@ -14,8 +14,8 @@ use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use crate::connection::{Carrier, PATIENCE};
-use crate::room::ROOM;
+use crate::connection::{Carrier, MESSAGE_TIMEOUT};
+use crate::fd_budget::FD_BUDGET;
 use crate::{InheritedSockets, NetworkSettings, PortRouter};
 
 /// What the kernel may queue for a peer beyond what is in flight. Left alone, it takes 4 MB for a reader that never reads.
@@ -121,7 +121,7 @@ async fn accept(listener: TcpListener, entrance: PortRouter) {
         match listener.accept().await {
             Ok((socket, _)) => {
                 // Meanwhile the others wait in the kernel's queue, where they take no descriptor.
-                ROOM.make_room().await;
+                FD_BUDGET.make_room().await;
                 entrance.admit(socket, Carrier::Direct);
             }
             Err(error) => pause_after(error).await,
@@ -139,9 +139,9 @@ async fn take_over(listener: UnixListener, entrance: PortRouter) {
                 continue;
             }
         };
-        ROOM.make_room().await;
+        FD_BUDGET.make_room().await;
         tokio::spawn(async move {
-            match tokio::time::timeout(PATIENCE, crate::neighbours::take_over(shared_port))
+            match tokio::time::timeout(MESSAGE_TIMEOUT, crate::shared_port::take_over(shared_port))
                 .await
                 .map_err(io::Error::from)
                 .flatten()
@@ -159,7 +159,7 @@ async fn take_over(listener: UnixListener, entrance: PortRouter) {
 async fn pause_after(error: io::Error) {
     if error.kind() != io::ErrorKind::ConnectionAborted {
         warn!("cannot accept a connection: {error}; if descriptors ran out, raise COLLECTOR_MAX_FILE_DESCRIPTORS");
-        ROOM.shed();
+        FD_BUDGET.shed();
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }

@@ -8,7 +8,7 @@ use eyrie_wire::{Address, Command, Message, Stream, WireError};
 use tokio::time::timeout;
 
 use crate::client::failed;
-use crate::race::Race;
+use crate::staggered::StaggeredAttempts;
 use crate::{DaemonClient, DialError};
 
 /// The answer to a query is one message, however large the pool.
@@ -30,7 +30,7 @@ impl DaemonClient {
         let mut order = Vec::from_iter(collectors);
         let latest = self.answered.lock().clone();
         order.sort_by_key(|address| Some(*address) != latest.as_ref());
-        let race = Race::new(HEAD_START);
+        let race = StaggeredAttempts::new(HEAD_START);
         let attempts = order.iter().map(|address| self.ask(address, command, query, &race)).collect();
         let (winner, ads) = race.run(attempts).await.map_err(|error| error.unwrap_or(DialError::NoCollector))?;
         *self.answered.lock() = Some(order[winner].clone());
@@ -42,7 +42,7 @@ impl DaemonClient {
         address: &Address,
         command: Command,
         query: &Ad,
-        race: &Race,
+        race: &StaggeredAttempts,
     ) -> Result<Vec<(Ad, Secrets)>, DialError> {
         let stream = self.dial(address, command, None).await?;
         let answer = timeout(ANSWER_TIMEOUT, download(stream, query, race)).await;
@@ -51,7 +51,7 @@ impl DaemonClient {
 }
 
 /// A long answer that keeps coming counts as progress, so that a large pool is not fetched twice.
-async fn download(mut stream: Stream, query: &Ad, race: &Race) -> Result<Vec<(Ad, Secrets)>, WireError> {
+async fn download(mut stream: Stream, query: &Ad, race: &StaggeredAttempts) -> Result<Vec<(Ad, Secrets)>, WireError> {
     stream.send(stream.message().ad(query)).await?;
     stream.set_limit(MAX_ANSWER);
     let answer = loop {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use eyrie_security::{AuthorizedCommand, Peer};
 use eyrie_wire::{Command, Message, Stream, WireError};
 
-use crate::intake::FOR_COMMAND;
-use crate::room::Seat;
+use crate::fd_budget::FdPermit;
+use crate::message_budget::FOR_COMMAND;
 
 /// While descriptors are short, how long a peer may take over a command's payload.
 const FOR_PAYLOAD: Duration = Duration::from_secs(2);
@@ -23,7 +23,7 @@ pub struct CommandRequest {
 /// What a connection keeps from one command to the next.
 pub(crate) struct Link {
     pub(crate) stream: Stream,
-    pub(crate) seat: Arc<Seat>,
+    pub(crate) seat: Arc<FdPermit>,
     pub(crate) follower: Option<Box<dyn ConnectionState>>,
 }
 

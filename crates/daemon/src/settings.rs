@@ -6,20 +6,20 @@ use eyrie_security::DaemonUserTables;
 use eyrie_wire::Address;
 
 use crate::NetworkSettings;
-use crate::reachable::Reach;
+use crate::public_address::ReachabilitySettings;
 
 /// Reading these may wait for DNS.
 pub struct DaemonSettings {
     pub security: eyrie_security::SecuritySettings,
-    pub(crate) general: General,
+    pub(crate) general: CommonSettings,
     pub(crate) user_tables: DaemonUserTables,
 }
 
-pub(crate) struct General {
+pub(crate) struct CommonSettings {
     /// For `condor_config_val` to ask about.
     pub(crate) config: Config,
     pub(crate) network: NetworkSettings,
-    pub(crate) reach: Reach,
+    pub(crate) reach: ReachabilitySettings,
     /// The collectors outside this process.
     pub(crate) collectors: Vec<Address>,
     pub(crate) update_by_tcp: bool,
@@ -35,9 +35,9 @@ impl DaemonSettings {
         let network = NetworkSettings::read(config)?;
         let user = nix::unistd::User::from_uid(nix::unistd::Uid::current()).ok().flatten();
         let user = user.filter(|user| !user.uid.is_root() && user.name != "condor");
-        let general = General {
+        let general = CommonSettings {
             config: config.clone(),
-            reach: Reach::read(config)?,
+            reach: ReachabilitySettings::read(config)?,
             collectors: collectors(config, "COLLECTOR_HOST")?.into_iter().filter(|one| !is_ours(one)).collect(),
             update_by_tcp: config.boolean("UPDATE_COLLECTOR_WITH_TCP")?,
             attributes: attributes(config)?,

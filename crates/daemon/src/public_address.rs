@@ -12,12 +12,12 @@ use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 
 use crate::Daemon;
-use crate::registration::Registration;
+use crate::ccb_listener::CcbListener;
 
 /// HTCondor's brokers expect no more than this of a target.
 const MIN_HEARTBEAT: Duration = Duration::from_secs(30);
 
-pub(crate) struct Reach {
+pub(crate) struct ReachabilitySettings {
     brokers: Vec<Address>,
     /// How long a link to a broker may be silent before it is tested.
     pub(crate) heartbeat: Option<Duration>,
@@ -27,7 +27,7 @@ pub(crate) struct Reach {
     private_ip: Option<IpAddr>,
 }
 
-impl Reach {
+impl ReachabilitySettings {
     pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
         let heartbeat = config.seconds("CCB_HEARTBEAT_INTERVAL")?;
         let resolve = |host: String| {
@@ -87,7 +87,7 @@ impl Daemon {
             while tasks.try_join_next().is_some() {}
             for broker in brokers {
                 links.entry(broker.clone()).or_insert_with(|| {
-                    tasks.spawn(self.scope(Registration::new(self.clone(), broker, news.clone()).keep()))
+                    tasks.spawn(self.scope(CcbListener::new(self.clone(), broker, news.clone()).keep()))
                 });
             }
             loop {
@@ -136,7 +136,8 @@ mod tests {
     use super::*;
 
     fn address(config: &str, contacts: &[&str]) -> String {
-        let reach = Reach::read(&Config::load(&ConfigSource::text(config), "MASTER", None).unwrap()).unwrap();
+        let reach =
+            ReachabilitySettings::read(&Config::load(&ConfigSource::text(config), "MASTER", None).unwrap()).unwrap();
         reach.address(&Address::new("10.0.0.1", 9618).with("alias", "cm"), Some("lab"), contacts).to_string()
     }
 

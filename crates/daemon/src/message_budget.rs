@@ -11,19 +11,19 @@ use eyrie_host::HostLocal;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::room::Seat;
+use crate::fd_budget::FdPermit;
 
 /// While descriptors are short: how long a command may go without sending anything, and a reader without taking any.
 pub(crate) const FOR_COMMAND: Duration = Duration::from_secs(10);
 const FOR_READER: Duration = Duration::from_secs(1);
 
 /// Apart, so that those who have proved nothing cannot use up what the pool's daemons need.
-pub(crate) static STRANGERS: HostLocal<Budget> =
-    HostLocal::new(|| Budget { free: 32 << 10, shared: 64 << 20, used: AtomicUsize::new(0) });
-pub(crate) static WRITERS: HostLocal<Budget> =
-    HostLocal::new(|| Budget { free: 64 << 10, shared: 512 << 20, used: AtomicUsize::new(0) });
+pub(crate) static STRANGERS: HostLocal<MessageBudget> =
+    HostLocal::new(|| MessageBudget { free: 32 << 10, shared: 64 << 20, used: AtomicUsize::new(0) });
+pub(crate) static WRITERS: HostLocal<MessageBudget> =
+    HostLocal::new(|| MessageBudget { free: 64 << 10, shared: 512 << 20, used: AtomicUsize::new(0) });
 
-pub(crate) struct Budget {
+pub(crate) struct MessageBudget {
     /// What each connection may hold without asking. A usual message fits, and so is never refused.
     free: usize,
     shared: usize,
@@ -32,24 +32,24 @@ pub(crate) struct Budget {
 
 /// What one connection has sent since its last command ended.
 #[derive(Default)]
-pub(crate) struct Tally(Mutex<Count>);
+pub(crate) struct UnfinishedMessage(Mutex<Count>);
 
 #[derive(Default)]
 struct Count {
-    budget: Option<&'static Budget>,
+    budget: Option<&'static MessageBudget>,
     bytes: usize,
     charged: usize,
 }
 
-pub(crate) struct Intake<T> {
+pub(crate) struct BudgetedSocket<T> {
     io: T,
-    seat: Arc<Seat>,
+    seat: Arc<FdPermit>,
     is_stalled: bool,
 }
 
-impl Tally {
+impl UnfinishedMessage {
     /// Starts afresh. `None` is for a connection whose new owner bounds what it holds.
-    pub(crate) fn charge_to(&self, budget: Option<&'static Budget>) {
+    pub(crate) fn charge_to(&self, budget: Option<&'static MessageBudget>) {
         *self.0.lock() = Count { budget, bytes: 0, charged: 0 };
     }
 
@@ -89,14 +89,14 @@ impl Drop for Count {
     }
 }
 
-impl<T> Intake<T> {
-    pub(crate) fn new(io: T, seat: Arc<Seat>) -> Self {
+impl<T> BudgetedSocket<T> {
+    pub(crate) fn new(io: T, seat: Arc<FdPermit>) -> Self {
         seat.unfinished.charge_to(Some(&STRANGERS));
         Self { io, seat, is_stalled: false }
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Intake<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for BudgetedSocket<T> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         let read = Pin::new(&mut self.io).poll_read(context, buffer);
@@ -108,7 +108,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Intake<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Intake<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for BudgetedSocket<T> {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.io).poll_write(context, bytes);
         let was_stalled = std::mem::replace(&mut self.is_stalled, written.is_pending());
@@ -137,9 +137,9 @@ mod tests {
 
     #[test]
     fn a_spent_budget_refuses_long_messages_until_one_ends_and_short_ones_never() {
-        static BUDGET: Budget = Budget { free: 10, shared: 100, used: AtomicUsize::new(0) };
+        static BUDGET: MessageBudget = MessageBudget { free: 10, shared: 100, used: AtomicUsize::new(0) };
         let holding = |bytes| {
-            let tally = Tally::default();
+            let tally = UnfinishedMessage::default();
             tally.charge_to(Some(&BUDGET));
             tally.add(bytes);
             tally.hold().map(|()| tally)

@@ -17,13 +17,13 @@ type Arrival = (Stream, SocketAddr);
 
 /// By connect id.
 #[derive(Clone, Default)]
-pub(crate) struct Expected(Arc<Mutex<SipHashMap<String, oneshot::Sender<Arrival>>>>);
+pub(crate) struct ExpectedConnections(Arc<Mutex<SipHashMap<String, oneshot::Sender<Arrival>>>>);
 
 /// A connection that is expected, for as long as this lives.
 pub struct ReverseConnection {
     connect_id: String,
     arrival: oneshot::Receiver<Arrival>,
-    expected: Expected,
+    expected: ExpectedConnections,
 }
 
 impl Daemon {
@@ -46,7 +46,7 @@ impl Daemon {
     }
 }
 
-impl Expected {
+impl ExpectedConnections {
     pub(crate) fn add(&self) -> Result<ReverseConnection, WireError> {
         let connect_id = format!("{:016x}{:016x}", unguessable()?, unguessable()?);
         let (sender, arrival) = oneshot::channel();

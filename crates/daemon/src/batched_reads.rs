@@ -20,14 +20,14 @@ const BATCH: c_int = 1 << 20;
 /// Reads in quick succession, with no reply between them, that make a trickle.
 const TRICKLE: u8 = 4;
 
-pub(crate) struct Paced {
+pub(crate) struct BatchedReads {
     socket: TcpStream,
     reads: u8,
     last_read: Instant,
     pause: Option<Pin<Box<Sleep>>>,
 }
 
-impl Paced {
+impl BatchedReads {
     pub(crate) fn new(socket: TcpStream) -> Self {
         Self { socket, reads: 0, last_read: Instant::now(), pause: None }
     }
@@ -44,7 +44,7 @@ impl Paced {
     }
 }
 
-impl AsyncRead for Paced {
+impl AsyncRead for BatchedReads {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         if let Poll::Ready(read) = Pin::new(&mut self.socket).poll_read(context, buffer) {
             let now = Instant::now();
@@ -65,7 +65,7 @@ impl AsyncRead for Paced {
     }
 }
 
-impl AsyncWrite for Paced {
+impl AsyncWrite for BatchedReads {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.reads = 0;
         self.end_pause()?;
@@ -99,7 +99,7 @@ mod tests {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut sender = tokio::net::TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         sender.set_nodelay(true).unwrap();
-        let mut paced = Paced::new(TcpStream::Real(listener.accept().await.unwrap().0));
+        let mut paced = BatchedReads::new(TcpStream::Real(listener.accept().await.unwrap().0));
         for byte in 0..20 {
             let (read, sent) = tokio::join!(biased; paced.read_u8(), sender.write_u8(byte));
             assert_eq!((read.unwrap(), sent.unwrap()), (byte, ()));

@@ -21,9 +21,9 @@ const LOOK_AGAIN: Duration = Duration::from_millis(50);
 const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
-pub(crate) static ROOM: HostLocal<Room> = HostLocal::new(|| Room::new(descriptor_limit()));
+pub(crate) static FD_BUDGET: HostLocal<FdBudget> = HostLocal::new(|| FdBudget::new(descriptor_limit()));
 
-pub(crate) struct Room {
+pub(crate) struct FdBudget {
     opened: Instant,
     state: Mutex<State>,
     vacated: Notify,
@@ -35,7 +35,7 @@ struct State {
     /// Accepted connections, of both kinds.
     connections: usize,
     /// By the place of each in memory.
-    passing: SipHashMap<usize, Arc<Seat>>,
+    passing: SipHashMap<usize, Arc<FdPermit>>,
     /// Descriptors that are not accepted connections, as last counted.
     others: usize,
     surveyed: Option<Instant>,
@@ -45,24 +45,24 @@ struct State {
 }
 
 /// One accepted connection's descriptor.
-pub(crate) struct Seat {
-    room: &'static Room,
+pub(crate) struct FdPermit {
+    room: &'static FdBudget,
     /// From when it may be closed to make room, in milliseconds since the room opened.
     due: AtomicU64,
     dismissed: Notify,
-    /// See [`crate::intake`].
-    pub(crate) unfinished: crate::intake::Tally,
+    /// See [`crate::message_budget`].
+    pub(crate) unfinished: crate::message_budget::UnfinishedMessage,
 }
 
 /// Keeps a connection among the passing ones, until it stays or this is dropped.
-pub(crate) struct Visit(pub(crate) Arc<Seat>);
+pub(crate) struct TransientConnection(pub(crate) Arc<FdPermit>);
 
 /// How many connections can stay open in a process with so many descriptors.
 pub fn lasting_connections(limit: usize) -> usize {
     State { limit, ..State::default() }.most_lasting()
 }
 
-impl Room {
+impl FdBudget {
     fn new(limit: usize) -> Self {
         Self { opened: Instant::now(), state: Mutex::new(State { limit, ..State::default() }), vacated: Notify::new() }
     }
@@ -110,14 +110,14 @@ impl Room {
         state.note_shed(count);
     }
 
-    pub(crate) fn enter(&'static self, grace: Duration) -> Visit {
+    pub(crate) fn enter(&'static self, grace: Duration) -> TransientConnection {
         let (due, dismissed, unfinished) = Default::default();
-        let seat = Arc::new(Seat { room: self, due, dismissed, unfinished });
+        let seat = Arc::new(FdPermit { room: self, due, dismissed, unfinished });
         seat.allow(grace);
         let mut state = self.state.lock();
         state.connections += 1;
         state.passing.insert(seat.place(), seat.clone());
-        Visit(seat)
+        TransientConnection(seat)
     }
 
     /// A negotiator with many schedds, or many ports, can need more than the reserve allows for.
@@ -178,7 +178,7 @@ impl State {
     }
 }
 
-impl Seat {
+impl FdPermit {
     /// It will not be closed to make room before this much time has passed.
     pub(crate) fn allow(&self, grace: Duration) {
         let due = self.room.clock().saturating_add(grace.as_millis().try_into().unwrap_or(u64::MAX));
@@ -213,19 +213,19 @@ impl Seat {
     }
 }
 
-impl Visit {
+impl TransientConnection {
     pub(crate) async fn dismissed(&self) {
         self.0.dismissed.notified().await;
     }
 }
 
-impl Drop for Visit {
+impl Drop for TransientConnection {
     fn drop(&mut self) {
         self.0.room.state.lock().passing.remove(&self.0.place());
     }
 }
 
-impl Drop for Seat {
+impl Drop for FdPermit {
     fn drop(&mut self) {
         self.room.state.lock().connections -= 1;
         self.room.vacated.notify_waiters();
@@ -240,11 +240,11 @@ mod tests {
 
     const DAY: Duration = Duration::from_secs(86_400);
 
-    fn room(limit: usize) -> &'static Room {
-        Box::leak(Box::new(Room::new(limit)))
+    fn room(limit: usize) -> &'static FdBudget {
+        Box::leak(Box::new(FdBudget::new(limit)))
     }
 
-    fn fill(room: &'static Room) -> Vec<Visit> {
+    fn fill(room: &'static FdBudget) -> Vec<TransientConnection> {
         std::iter::repeat_with(|| room.enter(DAY)).take_while(|visit| visit.0.stay()).collect()
     }
 
@@ -268,8 +268,9 @@ mod tests {
         visits[3].0.spare();
         visits[3].0.allow(Duration::ZERO);
         room.shed();
-        let is_dismissed =
-            |visit: &Visit| std::pin::pin!(visit.dismissed()).poll(&mut Context::from_waker(Waker::noop())).is_ready();
+        let is_dismissed = |visit: &TransientConnection| {
+            std::pin::pin!(visit.dismissed()).poll(&mut Context::from_waker(Waker::noop())).is_ready()
+        };
         assert_eq!(visits.each_ref().map(is_dismissed), [true, false, false, false]);
     }
 }

@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tracing::{info, warn};
 
 use crate::client::failed;
-use crate::connection::{Carrier, PATIENCE};
+use crate::connection::{Carrier, MESSAGE_TIMEOUT};
 use crate::{Daemon, DialError};
 
 /// The most connections to requesters that may be under way at once.
@@ -22,7 +22,7 @@ const MAX_CALLS: usize = 1024;
 const MAX_UNANSWERED: u8 = 2;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 
-pub(crate) struct Registration {
+pub(crate) struct CcbListener {
     daemon: Arc<Daemon>,
     broker: Address,
     /// Takes the broker and each contact that it grants.
@@ -32,7 +32,7 @@ pub(crate) struct Registration {
     cookie: String,
 }
 
-impl Registration {
+impl CcbListener {
     pub(crate) fn new(daemon: Arc<Daemon>, broker: Address, news: mpsc::Sender<(Address, String)>) -> Self {
         Self { daemon, broker, news, contact: String::new(), cookie: String::new() }
     }
@@ -133,7 +133,7 @@ fn is_same_daemon(broker: &Address, other: &Address) -> bool {
 }
 
 async fn answer(daemon: Arc<Daemon>, request: CcbMessage, carrier: Carrier) -> CcbMessage {
-    let outcome = tokio::time::timeout(PATIENCE, call(&daemon, &request, carrier)).await;
+    let outcome = tokio::time::timeout(MESSAGE_TIMEOUT, call(&daemon, &request, carrier)).await;
     let outcome = outcome.unwrap_or_else(|_| Err("the requester did not take the connection in time".into()));
     report(request, outcome.inspect_err(|why| warn!("cannot connect back to a broker's requester: {why}")))
 }

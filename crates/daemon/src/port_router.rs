@@ -12,8 +12,8 @@ use parking_lot::RwLock;
 use tokio::io::{AsyncReadExt, Interest, ReadBuf};
 use tokio::sync::watch;
 
-use crate::connection::{self, Carrier, Unserved};
-use crate::room::ROOM;
+use crate::connection::{self, Carrier, ServeError};
+use crate::fd_budget::FD_BUDGET;
 use crate::{Daemon, SharedPortForwarder};
 
 /// A packet header and a command.
@@ -94,7 +94,7 @@ impl PortRouter {
 
     /// Serves a connection on which the peer is about to speak as a client.
     pub(crate) fn admit(&self, socket: TcpStream, carrier: Carrier) {
-        let visit = ROOM.enter(connection::FOR_OPENING);
+        let visit = FD_BUDGET.enter(connection::FOR_OPENING);
         tokio::spawn(crate::contain_panics(connection::serve(socket, carrier, visit, self.clone())));
     }
 
@@ -118,9 +118,9 @@ impl PortRouter {
         &self,
         mut socket: TcpStream,
         carrier: Carrier,
-    ) -> Result<Option<(TcpStream, Arc<Daemon>, Option<String>)>, Unserved> {
-        let asked = tokio::time::timeout(connection::PATIENCE, requested_name(&mut socket)).await;
-        let asked = asked.map_err(|_| WireError::TimedOut(connection::PATIENCE.as_secs()))??;
+    ) -> Result<Option<(TcpStream, Arc<Daemon>, Option<String>)>, ServeError> {
+        let asked = tokio::time::timeout(connection::MESSAGE_TIMEOUT, requested_name(&mut socket)).await;
+        let asked = asked.map_err(|_| WireError::TimedOut(connection::MESSAGE_TIMEOUT.as_secs()))??;
         let (name, daemon, neighbours) = {
             let residents = self.0.residents.read();
             let name = asked.clone().unwrap_or_else(|| residents.default.clone());
@@ -131,9 +131,9 @@ impl PortRouter {
             (Some(daemon), _) => Ok(Some((socket, daemon, asked))),
             (None, Some(neighbours)) => match neighbours.hand_over(socket, carrier, &name) {
                 Ok(()) => Ok(None),
-                Err(cause) => Err(Unserved::NotTaken { name, cause }),
+                Err(cause) => Err(ServeError::NotTaken { name, cause }),
             },
-            (None, None) => Err(Unserved::NotTaken { name, cause: io::ErrorKind::NotFound.into() }),
+            (None, None) => Err(ServeError::NotTaken { name, cause: io::ErrorKind::NotFound.into() }),
         }
     }
 }

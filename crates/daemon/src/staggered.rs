@@ -8,12 +8,12 @@ use std::time::Duration;
 use eyrie_host::Instant;
 use parking_lot::Mutex;
 
-pub(crate) struct Race {
+pub(crate) struct StaggeredAttempts {
     head_start: Duration,
     next_start: Mutex<Instant>,
 }
 
-impl Race {
+impl StaggeredAttempts {
     pub(crate) fn new(head_start: Duration) -> Self {
         Self { head_start, next_start: Mutex::new(Instant::now()) }
     }
@@ -78,12 +78,12 @@ mod tests {
     #[tokio::test]
     async fn an_attempt_that_hangs_is_overtaken() {
         let attempts = [None, Some(Err(1)), Some(Ok(2))].map(attempt).into();
-        assert_eq!(Race::new(Duration::from_millis(1)).run(attempts).await, Ok((2, 2)));
+        assert_eq!(StaggeredAttempts::new(Duration::from_millis(1)).run(attempts).await, Ok((2, 2)));
     }
 
     #[tokio::test]
     async fn failures_forfeit_their_head_start_and_the_first_is_reported() {
         let attempts = [Some(Err(1)), Some(Err(2))].map(attempt).into();
-        assert_eq!(Race::new(Duration::from_secs(86_400)).run(attempts).await, Err(Some(1)));
+        assert_eq!(StaggeredAttempts::new(Duration::from_secs(86_400)).run(attempts).await, Err(Some(1)));
     }
 }

@@ -15,7 +15,7 @@ use tokio::task::AbortHandle;
 use tracing::warn;
 
 use crate::client::failed;
-use crate::settings::General;
+use crate::settings::CommonSettings;
 use crate::{Daemon, DaemonClient, DialError};
 
 /// The most ads that wait for one collector; the oldest go first.
@@ -184,7 +184,7 @@ fn readdressed(ad: &Ad, address: &Address) -> AdBuilder {
 
 impl Advertiser {
     /// Keeps the connections to collectors that are still listed.
-    pub(crate) fn connect(&self, client: &Arc<DaemonClient>, general: &General) {
+    pub(crate) fn connect(&self, client: &Arc<DaemonClient>, general: &CommonSettings) {
         self.capability.lock().0 = 0;
         let mut links = self.links.lock();
         let mut old = std::mem::take(&mut *links);

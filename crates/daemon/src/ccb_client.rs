@@ -10,9 +10,9 @@ use eyrie_wire::ccb::{CcbContact, CcbMessage, MAX_NOTE};
 use eyrie_wire::{Address, Command, MAX_MESSAGE, Stream, Version, WireError};
 use tokio::task::JoinSet;
 
-use crate::callback::Expected;
-use crate::connection::{Carrier, PATIENCE};
-use crate::race::Race;
+use crate::connection::{Carrier, MESSAGE_TIMEOUT};
+use crate::reverse_connection::ExpectedConnections;
+use crate::staggered::StaggeredAttempts;
 use crate::{DaemonClient, DialError};
 
 /// How long one broker, or one manner of connecting, is tried alone.
@@ -22,7 +22,7 @@ const MAX_BROKERS: usize = 8;
 const MAX_STRANGERS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Manner {
+enum CcbMethod {
     /// The daemon connects to us.
     Reversed,
     /// The daemon connects to the broker, which carries the bytes.
@@ -30,7 +30,7 @@ enum Manner {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Unbrokered {
+enum BrokerError {
     #[error(transparent)]
     Dial(#[from] DialError),
     #[error(transparent)]
@@ -39,7 +39,7 @@ enum Unbrokered {
     Refused(String),
     #[error("both ends are hidden, and only a broker of HTCondor 25.12 or later can relay")]
     TooOld,
-    #[error("the daemon did not connect back within {} s; check that it can reach this host", PATIENCE.as_secs())]
+    #[error("the daemon did not connect back within {} s; check that it can reach this host", MESSAGE_TIMEOUT.as_secs())]
     NoCallback,
 }
 
@@ -53,18 +53,20 @@ impl DaemonClient {
         contacts.truncate(MAX_BROKERS);
         let is_hidden = self.own_address().is_some_and(|own| own.is_hidden());
         let manners: &[_] = match (self.network.may_relay, is_hidden) {
-            (false, _) => &[Manner::Reversed],
-            (true, false) => &[Manner::Reversed, Manner::Relayed],
-            (true, true) => &[Manner::Relayed, Manner::Reversed],
+            (false, _) => &[CcbMethod::Reversed],
+            (true, false) => &[CcbMethod::Reversed, CcbMethod::Relayed],
+            (true, true) => &[CcbMethod::Relayed, CcbMethod::Reversed],
         };
         let mut attempts = Vec::new();
         for &manner in manners {
             attempts.extend(contacts.iter().map(|contact| self.attempt(address, contact, manner)));
         }
-        let (_, (mut stream, socket, carrier)) = Race::new(HEAD_START).run(attempts).await.map_err(|why| {
-            let why = why.unwrap_or_else(|| "its CCBID is malformed, or is a tunnel, which Eyrie cannot use".into());
-            DialError::Unreachable { address: address.clone().into(), cause: std::io::Error::other(why) }
-        })?;
+        let (_, (mut stream, socket, carrier)) =
+            StaggeredAttempts::new(HEAD_START).run(attempts).await.map_err(|why| {
+                let why =
+                    why.unwrap_or_else(|| "its CCBID is malformed, or is a tunnel, which Eyrie cannot use".into());
+                DialError::Unreachable { address: address.clone().into(), cause: std::io::Error::other(why) }
+            })?;
         stream.set_limit(MAX_MESSAGE);
         Ok((stream, socket, carrier))
     }
@@ -73,20 +75,20 @@ impl DaemonClient {
         &self,
         to: &Address,
         contact: &CcbContact,
-        manner: Manner,
+        manner: CcbMethod,
     ) -> Result<(Stream, SocketAddr, Carrier), String> {
         let connected = async {
             let ((stream, socket), carrier) = match manner {
-                Manner::Reversed => (self.reversed(to, contact).await?, Carrier::Direct),
-                Manner::Relayed => (self.relayed(contact).await?, Carrier::Broker),
+                CcbMethod::Reversed => (self.reversed(to, contact).await?, Carrier::Direct),
+                CcbMethod::Relayed => (self.relayed(contact).await?, Carrier::Broker),
             };
             Ok((stream, socket, carrier))
         };
-        let connected = tokio::time::timeout(PATIENCE, connected).await.unwrap_or(Err(Unbrokered::NoCallback));
+        let connected = tokio::time::timeout(MESSAGE_TIMEOUT, connected).await.unwrap_or(Err(BrokerError::NoCallback));
         connected.map_err(|why| format!("its broker {}:{}: {why}", contact.broker.host(), contact.broker.port()))
     }
 
-    async fn reversed(&self, to: &Address, contact: &CcbContact) -> Result<(Stream, SocketAddr), Unbrokered> {
+    async fn reversed(&self, to: &Address, contact: &CcbContact) -> Result<(Stream, SocketAddr), BrokerError> {
         let mut callback = self.expected.add()?;
         let mut listening = JoinSet::new();
         let here = match self.own_address() {
@@ -108,10 +110,10 @@ impl DaemonClient {
         Ok(arrival.await)
     }
 
-    async fn relayed(&self, contact: &CcbContact) -> Result<(Stream, SocketAddr), Unbrokered> {
+    async fn relayed(&self, contact: &CcbContact) -> Result<(Stream, SocketAddr), BrokerError> {
         let (mut broker, peer) = self.dial_broker(contact).await?;
         if peer.version() < Version::RELAYS {
-            return Err(Unbrokered::TooOld);
+            return Err(BrokerError::TooOld);
         }
         let callback = self.expected.add()?;
         let here = self.own_address().unwrap_or_else(|| self.network.address(0));
@@ -156,8 +158,8 @@ fn request(contact: &CcbContact, here: &Address, connect_id: &str) -> CcbMessage
     CcbMessage { ccbid, address, secret: connect_id.into(), name: "Eyrie".into(), ..CcbMessage::default() }
 }
 
-fn granted(answer: CcbMessage) -> Result<(), Unbrokered> {
-    if answer.result == Some(true) { Ok(()) } else { Err(Unbrokered::Refused(answer.error)) }
+fn granted(answer: CcbMessage) -> Result<(), BrokerError> {
+    if answer.result == Some(true) { Ok(()) } else { Err(BrokerError::Refused(answer.error)) }
 }
 
 async fn hello(stream: &mut Stream) -> Result<CcbMessage, WireError> {
@@ -168,9 +170,9 @@ async fn hello(stream: &mut Stream) -> Result<CcbMessage, WireError> {
     }
 }
 
-async fn take_callbacks(listener: TcpListener, expected: Expected) {
-    async fn greet(socket: TcpStream, from: SocketAddr, expected: Expected) -> Result<(), WireError> {
-        let mut stream = Stream::new(socket, PATIENCE);
+async fn take_callbacks(listener: TcpListener, expected: ExpectedConnections) {
+    async fn greet(socket: TcpStream, from: SocketAddr, expected: ExpectedConnections) -> Result<(), WireError> {
+        let mut stream = Stream::new(socket, MESSAGE_TIMEOUT);
         stream.set_limit(MAX_NOTE);
         let hello = hello(&mut stream).await?;
         expected.deliver(&hello, stream, from);
