@@ -15,13 +15,14 @@ use tokio::time::Sleep;
 
 /// The most that this delays a message.
 const PAUSE: Duration = Duration::from_millis(25);
-/// This much ends a pause early, so that pacing never limits throughput.
-const BATCH: c_int = 1 << 20;
+/// This much ends a pause early, so that batching never limits throughput.
+const BATCH_BYTES: c_int = 1 << 20;
 /// Reads in quick succession, with no reply between them, that make a trickle.
-const TRICKLE: u8 = 4;
+const TRICKLE_READS: u8 = 4;
 
 pub(crate) struct BatchedReads {
     socket: TcpStream,
+    /// How many reads have come in quick succession.
     reads: u8,
     last_read: Instant,
     pause: Option<Pin<Box<Sleep>>>,
@@ -32,7 +33,8 @@ impl BatchedReads {
         Self { socket, reads: 0, last_read: Instant::now(), pause: None }
     }
 
-    fn wake_for(&self, bytes: c_int) -> io::Result<()> {
+    /// The kernel reports the socket as readable only once so many bytes have come.
+    fn set_low_water_mark(&self, bytes: c_int) -> io::Result<()> {
         match &self.socket {
             TcpStream::Real(socket) => Ok(nix::sys::socket::setsockopt(socket, option::LowWater, &bytes)?),
             TcpStream::Simulated(_) => Ok(()),
@@ -40,7 +42,7 @@ impl BatchedReads {
     }
 
     fn end_pause(&mut self) -> io::Result<()> {
-        self.pause.take().map_or(Ok(()), |_| self.wake_for(1))
+        if self.pause.take().is_some() { self.set_low_water_mark(1) } else { Ok(()) }
     }
 }
 
@@ -52,8 +54,8 @@ impl AsyncRead for BatchedReads {
             self.last_read = now;
             return Poll::Ready(read.and_then(|()| self.end_pause()));
         }
-        if self.pause.is_none() && self.reads >= TRICKLE && self.last_read.elapsed() < PAUSE {
-            self.wake_for(BATCH)?;
+        if self.pause.is_none() && self.reads >= TRICKLE_READS && self.last_read.elapsed() < PAUSE {
+            self.set_low_water_mark(BATCH_BYTES)?;
             self.pause = Some(Box::pin(tokio::time::sleep(PAUSE)));
         }
         if let Some(pause) = &mut self.pause {
@@ -99,10 +101,11 @@ mod tests {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut sender = tokio::net::TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         sender.set_nodelay(true).unwrap();
-        let mut paced = BatchedReads::new(TcpStream::Real(listener.accept().await.unwrap().0));
+        let mut batched = BatchedReads::new(TcpStream::Real(listener.accept().await.unwrap().0));
         for byte in 0..20 {
-            let (read, sent) = tokio::join!(biased; paced.read_u8(), sender.write_u8(byte));
-            assert_eq!((read.unwrap(), sent.unwrap()), (byte, ()));
+            let (read, sent) = tokio::join!(biased; batched.read_u8(), sender.write_u8(byte));
+            sent.unwrap();
+            assert_eq!(read.unwrap(), byte);
         }
     }
 }

@@ -4,7 +4,7 @@ use eyrie_config::Config;
 use eyrie_wire::{Command, OutgoingMessage, VERSION};
 use pcre2::bytes::RegexBuilder;
 
-use crate::{AfterCommand, CommandError, CommandRequest};
+use crate::request::{AfterCommand, CommandError, CommandRequest};
 
 const MAX_QUESTION: usize = 1000;
 
@@ -21,7 +21,7 @@ pub(crate) async fn answer(mut request: CommandRequest, config: Config) -> Resul
     let write = move || {
         match name.strip_prefix('?') {
             _ if command == Command::CONFIG_VAL => {
-                _ = reply.string(value(&config, &name).as_deref().unwrap_or("Not defined"))
+                reply.string(value(&config, &name).as_deref().unwrap_or("Not defined"));
             }
             Some(question) => list(&config, question, &mut reply),
             None => describe(&config, &name, &mut reply),
@@ -38,6 +38,7 @@ fn value(config: &Config, name: &str) -> Option<String> {
     config.lenient(name).ok()?.value
 }
 
+/// Writes the knob's value, its line, where that line is, its default and its count of uses.
 fn describe(config: &Config, name: &str, reply: &mut OutgoingMessage) {
     let Some(setting) = config.explain(name) else {
         reply.null_string();
@@ -49,10 +50,11 @@ fn describe(config: &Config, name: &str, reply: &mut OutgoingMessage) {
         Some(default) => reply.string(default),
         None => reply.null_string(),
     };
-    // Stock's count of uses, which Eyrie does not keep.
+    // A stock daemon counts the uses of each knob. Eyrie does not.
     reply.string("0");
 }
 
+/// Answers `?names:PATTERN` with the names of the matching knobs.
 fn list(config: &Config, question: &str, reply: &mut OutgoingMessage) {
     let (what, pattern) = question.split_once(':').unwrap_or((question, ""));
     if what != "names" {
@@ -63,14 +65,18 @@ fn list(config: &Config, question: &str, reply: &mut OutgoingMessage) {
         return summarize(config, reply);
     }
     // The limit keeps a pattern that backtracks without end from taking long over each name.
-    match RegexBuilder::new().caseless(true).build(&format!("(*LIMIT_MATCH=10000){pattern}")) {
-        Err(error) => _ = reply.string(&format!("!error:regex:0: {error}")),
-        Ok(pattern) => {
-            let names = config.names().into_iter().filter(|name| pattern.is_match(name.as_bytes()).unwrap_or(false));
-            if names.map(|name| _ = reply.string(&name)).count() == 0 {
-                reply.string("");
-            }
+    let pattern = match RegexBuilder::new().caseless(true).build(&format!("(*LIMIT_MATCH=10000){pattern}")) {
+        Ok(pattern) => pattern,
+        Err(error) => {
+            reply.string(&format!("!error:regex:0: {error}"));
+            return;
         }
+    };
+    let mut names = config.names().into_iter().filter(|name| pattern.is_match(name.as_bytes()).unwrap_or(false));
+    // An empty list is written as one empty name.
+    reply.string(&names.next().unwrap_or_default());
+    for name in names {
+        reply.string(&name);
     }
 }
 
@@ -83,7 +89,11 @@ fn summarize(config: &Config, reply: &mut OutgoingMessage) {
     });
     let mut changed: Vec<_> = changed.collect();
     changed.sort();
-    for run in changed.chunk_by(|a, b| a.0 == b.0) {
-        run.iter().fold(reply.string(&format!("#{}", run[0].0)), |reply, (_, name)| reply.string(name));
+    for run in changed.chunk_by(|(file, _), (next_file, _)| file == next_file) {
+        let (file, _) = &run[0];
+        reply.string(&format!("#{file}"));
+        for (_, name) in run {
+            reply.string(name);
+        }
     }
 }

@@ -1,107 +1,105 @@
-//! The life of an accepted TCP connection.
+//! The life of an accepted TCP connection: its routing, its handshake, its first command, and any commands after that.
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use eyrie_host::net::TcpStream;
-use eyrie_security::{AccessLevel, LocalEndpoint, Peer, SecurityError};
+use eyrie_meter::CpuActivity;
+use eyrie_security::{AccessLevel, CommandTable, LocalEndpoint, Peer, SecurityError};
 use eyrie_wire::{MAX_MESSAGE, Stream, WireError};
 use tracing::{debug, warn};
 
 use crate::batched_reads::BatchedReads;
-use crate::fd_budget::{FdPermit, TransientConnection};
-use crate::message_budget::{BudgetedSocket, FOR_COMMAND, WRITERS};
-use crate::request::Link;
-use crate::{AfterCommand, CommandRequest, CpuActivity, Daemon, PortRouter};
+use crate::budgeted_socket::BudgetedSocket;
+use crate::dispatcher::CommandDispatcher;
+use crate::fd_budget::{FdPermit, TransientConnection, grace};
+use crate::message_budget::WRITERS_BUDGET;
+use crate::network::{Carrier, MESSAGE_TIMEOUT};
+use crate::request::{AcceptedConnection, AfterCommand, CommandRequest};
+use crate::routing_table::{RouteError, RoutedConnection, RoutingTable};
 
-/// How long a peer may take over one message.
-pub(crate) const MESSAGE_TIMEOUT: Duration = Duration::from_secs(30);
-/// While descriptors are short: how long a peer may take over its first message, and over its handshake.
-pub(crate) const FOR_OPENING: Duration = Duration::from_secs(1);
-const FOR_HANDSHAKE: Duration = Duration::from_secs(5);
 /// The longest message from a peer that may do no more than read, or has yet to say who it is.
-const MAX_UNTRUSTED: usize = 1 << 20;
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum ServeError {
-    #[error(transparent)]
-    Security(#[from] SecurityError),
-    #[error("no daemon with the shared-port name {name:?} took it: {cause}")]
-    NotTaken { name: String, cause: io::Error },
-}
-
-/// How a connection's bytes travel.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Carrier {
-    Direct,
-    /// A broker relays them, so the other end of the socket is not the peer.
-    Broker,
-}
+const MAX_UNTRUSTED_MESSAGE: usize = 1 << 20;
 
 /// A connection between two commands.
-struct Idle {
-    daemon: Arc<Daemon>,
+struct IdleConnection {
+    daemon: Arc<CommandDispatcher>,
     peer: Peer,
-    link: Link,
+    connection: AcceptedConnection,
 }
 
-pub(crate) async fn serve(socket: TcpStream, carrier: Carrier, visit: TransientConnection, entrance: PortRouter) {
+/// What is left after a command: the connection, if its handler has kept it open.
+type CommandResult = Result<Option<Box<IdleConnection>>, SecurityError>;
+
+pub(crate) async fn serve(
+    socket: TcpStream,
+    carrier: Carrier,
+    transient: TransientConnection,
+    daemons: Arc<RoutingTable>,
+) {
     let Ok(from) = socket.peer_addr().map(|from| SocketAddr::new(from.ip().to_canonical(), from.port())) else {
         return;
     };
-    // The steps are boxed so that a connection that is only waiting holds none of their state.
-    let Some(idle) = Box::pin(pass(socket, from, carrier, visit, entrance)).await else { return };
-    let scope = idle.daemon.clone();
-    scope.scope(async move { converse(idle).await.unwrap_or_else(|why| why.log(from)) }).await;
+    // Each stage is boxed, so that a connection that is only waiting holds none of their state.
+    let Some(idle) = Box::pin(serve_transient(socket, from, carrier, transient, daemons)).await else { return };
+    let daemon = idle.daemon.clone();
+    daemon.scope(async move { serve_lasting(idle).await.unwrap_or_else(|why| log_end(&why, from)) }).await;
 }
 
-/// Serves it until it ends, is closed to make room, or becomes a lasting connection.
-async fn pass(
+/// Serves the connection until it ends, is closed to make room, or becomes a lasting one.
+async fn serve_transient(
     socket: TcpStream,
     from: SocketAddr,
     carrier: Carrier,
-    visit: TransientConnection,
-    entrance: PortRouter,
-) -> Option<Box<Idle>> {
+    transient: TransientConnection,
+    daemons: Arc<RoutingTable>,
+) -> Option<Box<IdleConnection>> {
     let served = async {
-        let routed = CpuActivity::Handshakes.watch(Box::pin(entrance.route(socket, carrier))).await;
-        let (socket, daemon, sock) = routed.map_err(|why| why.log(from)).ok()??;
-        let first = Box::pin(first_command(socket, from, carrier, visit.0.clone(), daemon.clone(), sock));
-        daemon.scope(async { seek_place(first.await).await.map_err(|why| why.log(from)).ok()? }).await
+        let routed = match CpuActivity::Handshakes.watch(Box::pin(daemons.route(socket, carrier))).await {
+            Ok(routed) => routed?,
+            Err(why) => {
+                log_unrouted(why, from);
+                return None;
+            }
+        };
+        let daemon = routed.daemon.clone();
+        let first = Box::pin(first_command(routed, from, carrier, transient.permit.clone()));
+        let lasting = async { become_lasting(first.await).await.inspect_err(|why| log_end(why, from)).ok()? };
+        daemon.scope(lasting).await
     };
     tokio::select! {
         biased;
         idle = served => idle,
-        () = visit.dismissed() => None,
+        () = transient.shed() => None,
     }
 }
 
-/// One that finds no lasting place is still served while it has more to say, since a daemon sends its ads in a row.
-async fn seek_place(mut step: Result<Option<Box<Idle>>, ServeError>) -> Result<Option<Box<Idle>>, ServeError> {
-    while let Some(mut idle) = step? {
-        if idle.link.seat.stay() {
+/// A connection that cannot become a lasting one is still served while it has more to say, since a daemon sends its ads
+/// in a row.
+async fn become_lasting(mut last_command: CommandResult) -> CommandResult {
+    while let Some(mut idle) = last_command? {
+        if idle.connection.permit.try_make_lasting() {
             return Ok(Some(idle));
         }
-        let Ok(readable) = tokio::time::timeout(FOR_OPENING, idle.link.stream.readable()).await else {
-            idle.link.seat.turn_away(idle.peer.socket());
+        let Ok(readable) = tokio::time::timeout(grace::FIRST_MESSAGE, idle.connection.stream.readable()).await else {
+            idle.connection.permit.note_turned_away(idle.peer.socket());
             break;
         };
-        readable.inspect_err(|why| idle.ended(why))?;
-        step = CpuActivity::Updates.watch(Box::pin(next_command(idle))).await;
+        readable.inspect_err(|why| idle.note_end(why))?;
+        last_command = CpuActivity::Updates.watch(Box::pin(next_command(idle))).await;
     }
     Ok(None)
 }
 
-async fn converse(mut idle: Box<Idle>) -> Result<(), ServeError> {
+async fn serve_lasting(mut idle: Box<IdleConnection>) -> Result<(), SecurityError> {
     loop {
-        let mut stopped = idle.daemon.stopped.subscribe();
+        let mut is_stopped = idle.daemon.is_stopped();
         tokio::select! {
             biased;
-            readable = idle.link.stream.readable() => readable.inspect_err(|why| idle.ended(why))?,
-            // Its peer must learn that now, or it would lose its next update.
-            _ = stopped.wait_for(|stopped| *stopped) => return Ok(()),
+            readable = idle.connection.stream.readable() => readable.inspect_err(|why| idle.note_end(why))?,
+            // The peer must learn now that the daemon has stopped, or it would lose its next update.
+            _ = is_stopped.wait_for(|is_stopped| *is_stopped) => return Ok(()),
         }
         // Only updates keep a connection open.
         let Some(next) = CpuActivity::Updates.watch(Box::pin(next_command(idle))).await? else { return Ok(()) };
@@ -110,83 +108,87 @@ async fn converse(mut idle: Box<Idle>) -> Result<(), ServeError> {
 }
 
 async fn first_command(
-    socket: TcpStream,
+    routed: RoutedConnection,
     from: SocketAddr,
     carrier: Carrier,
-    seat: Arc<FdPermit>,
-    daemon: Arc<Daemon>,
-    sock: Option<String>,
-) -> Result<Option<Box<Idle>>, ServeError> {
+    permit: Arc<FdPermit>,
+) -> CommandResult {
+    let RoutedConnection { socket, daemon, sock } = routed;
     let local = socket.local_addr().map_err(WireError::from)?;
-    let mut stream = Stream::new(BudgetedSocket::new(BatchedReads::new(socket), seat.clone()), MESSAGE_TIMEOUT);
-    stream.set_limit(MAX_UNTRUSTED);
+    let mut stream = Stream::new(BudgetedSocket::new(BatchedReads::new(socket), permit.clone()), MESSAGE_TIMEOUT);
+    stream.set_limit(MAX_UNTRUSTED_MESSAGE);
     let mut first = stream.receive().await?;
-    seat.allow(FOR_HANDSHAKE);
+
+    permit.grant(grace::HANDSHAKE);
     let address = daemon.address();
     // A stock shared port keeps the name that was asked for to itself.
-    let is_relayed = carrier == Carrier::Broker;
-    let us = LocalEndpoint { socket: local, sock: sock.as_deref().or(address.sock()), address: &address, is_relayed };
+    let sock = sock.as_deref().or(address.sock());
+    let us = LocalEndpoint { socket: local, sock, address: &address, is_relayed: carrier == Carrier::Broker };
     let handshake = Box::pin(daemon.security().accept(&mut stream, (first.command()?, first), from, &us, &*daemon));
     let Some(accepted) = CpuActivity::Handshakes.watch(handshake).await? else {
         return Ok(None);
     };
-    seat.allow(FOR_COMMAND);
-    let levels = eyrie_security::CommandTable::levels(&*daemon, accepted.command).unwrap_or_default();
+
+    permit.grant(grace::COMMAND);
+    let levels = daemon.levels(accepted.command).unwrap_or_default();
     if !levels.iter().any(|level| matches!(level, AccessLevel::Allow | AccessLevel::Read)) {
         stream.set_limit(MAX_MESSAGE);
-        seat.unfinished.charge_to(Some(&WRITERS));
+        permit.unfinished.charge_to(Some(&WRITERS_BUDGET));
     }
     if levels.iter().all(|level| matches!(level, AccessLevel::Negotiator | AccessLevel::Administrator)) {
-        seat.spare();
+        permit.exempt();
     }
-    Ok(run(daemon, CommandRequest::new(accepted, Some(Link { stream, seat, follower: None }))).await)
+    Ok(handle(daemon, CommandRequest::new(accepted, Some(AcceptedConnection { stream, permit, state: None }))).await)
 }
 
-async fn next_command(mut idle: Box<Idle>) -> Result<Option<Box<Idle>>, ServeError> {
-    let mut message = idle.link.stream.receive().await.inspect_err(|why| idle.ended(why))?;
-    let Idle { daemon, peer, link } = *idle;
+/// A later command needs no handshake, but is authorized on its own.
+async fn next_command(mut idle: Box<IdleConnection>) -> CommandResult {
+    let mut message = idle.connection.stream.receive().await.inspect_err(|why| idle.note_end(why))?;
+    let IdleConnection { daemon, peer, connection } = *idle;
     let accepted = daemon.security().admit(message.command()?, peer, Some(message), &*daemon).await?;
-    Ok(run(daemon, CommandRequest::new(accepted, Some(link))).await)
+    Ok(handle(daemon, CommandRequest::new(accepted, Some(connection))).await)
 }
 
-async fn run(daemon: Arc<Daemon>, request: CommandRequest) -> Option<Box<Idle>> {
+async fn handle(daemon: Arc<CommandDispatcher>, request: CommandRequest) -> Option<Box<IdleConnection>> {
     let AfterCommand::KeepOpen(request) = daemon.handle(request).await else { return None };
-    let (peer, link) = request.into_parts()?;
-    link.seat.unfinished.clear();
-    Some(Box::new(Idle { daemon, peer, link }))
+    let (peer, connection) = request.into_parts()?;
+    connection.permit.unfinished.clear();
+    Some(Box::new(IdleConnection { daemon, peer, connection }))
 }
 
-impl Idle {
-    fn ended(&mut self, why: &WireError) {
-        let is_orderly = matches!(why, WireError::Closed | WireError::Truncated);
-        if let Some(follower) = self.link.follower.take().filter(|_| is_orderly) {
-            follower.hung_up();
+impl IdleConnection {
+    /// Tells the role if the peer has closed the connection in good order.
+    fn note_end(&mut self, why: &WireError) {
+        if let Some(state) = self.connection.state.take()
+            && matches!(why, WireError::Closed | WireError::Truncated)
+        {
+            state.hung_up();
         }
     }
 }
 
-impl ServeError {
-    fn log(&self, from: SocketAddr) {
-        match self.is_routine() {
-            true => debug!(peer = %from, "connection ended: {self}"),
-            false => warn!(peer = %from, "connection dropped: {self}"),
-        }
-    }
-
-    /// Glideins vanish all the time, and a stock daemon tries its family's session on any local peer first.
-    fn is_routine(&self) -> bool {
-        match self {
-            Self::Security(SecurityError::UnknownSession | SecurityError::Wire(WireError::Closed)) => true,
-            Self::Security(SecurityError::Wire(WireError::Io(error))) => {
-                matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::TimedOut)
-            }
-            _ => false,
-        }
+fn log_unrouted(why: RouteError, from: SocketAddr) {
+    match why {
+        RouteError::Wire(why) => log_end(&why.into(), from),
+        RouteError::NotTaken { .. } => warn!(peer = %from, "connection dropped: {why}"),
     }
 }
 
-impl From<WireError> for ServeError {
-    fn from(error: WireError) -> Self {
-        Self::Security(error.into())
+fn log_end(why: &SecurityError, from: SocketAddr) {
+    if is_routine(why) {
+        debug!(peer = %from, "connection ended: {why}");
+    } else {
+        warn!(peer = %from, "connection dropped: {why}");
+    }
+}
+
+/// Glideins vanish all the time, and a stock daemon tries its family's session on any local peer first.
+fn is_routine(why: &SecurityError) -> bool {
+    match why {
+        SecurityError::UnknownSession | SecurityError::Wire(WireError::Closed) => true,
+        SecurityError::Wire(WireError::Io(error)) => {
+            matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::TimedOut)
+        }
+        _ => false,
     }
 }

@@ -7,9 +7,10 @@ use eyrie_incidents::{Cause, Incident, IncidentLog};
 use eyrie_security::{AccessDenied, SecurityError};
 use parking_lot::{Mutex, MutexGuard};
 
+/// Locks the record, which `eyrie why` reads.
 pub fn logbook() -> MutexGuard<'static, IncidentLog> {
-    static LOGBOOK: HostLocal<Mutex<IncidentLog>> = HostLocal::new(Mutex::default);
-    LOGBOOK.lock()
+    static INCIDENT_LOG: HostLocal<Mutex<IncidentLog>> = HostLocal::new(Mutex::default);
+    INCIDENT_LOG.lock()
 }
 
 pub(crate) fn note_refusal(from: SocketAddr, host: Option<&str>, why: &SecurityError) {
@@ -26,7 +27,7 @@ pub(crate) fn note_refusal(from: SocketAddr, host: Option<&str>, why: &SecurityE
     note(cause, from, host, &why.to_string());
 }
 
-pub(crate) fn note_no_room(from: SocketAddr) {
+pub(crate) fn note_no_descriptor(from: SocketAddr) {
     note(Cause::Overload, from, None, "there was no descriptor to spare for a lasting connection");
 }
 

@@ -13,21 +13,28 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 use crate::shared_port::adopt;
 
+/// The words that announce a socket in `CONDOR_INHERIT`.
+const TCP_SOCKET: &str = "1";
+const UDP_SOCKET: &str = "2";
+
+/// The contents of `CONDOR_INHERIT` and `CONDOR_PRIVATE_INHERIT`.
 pub struct Inheritance {
     pub parent: ParentMaster,
     pub sockets: InheritedSockets,
 }
 
+/// The master that started this process.
 #[derive(Clone)]
 pub struct ParentMaster {
     pub pid: i32,
     pub address: Option<Address>,
-    /// For commands between the master and this daemon.
+    /// The security session for commands between the master and this daemon.
     pub session: Option<ClaimId>,
+    /// The security session that all daemons of that master share.
     pub family: Option<ClaimId>,
 }
 
-/// They are bound already.
+/// A command port's sockets, which are bound already: by the master, or by this process before it gave up root.
 #[derive(Default)]
 pub struct InheritedSockets {
     /// The daemon's name on the shared port, and the socket over which connections are passed to it.
@@ -37,7 +44,8 @@ pub struct InheritedSockets {
 }
 
 impl Inheritance {
-    /// `None` if no master started this process, and on any later call. Call it before opening any file.
+    /// The result is `None` if no master started this process, and on any later call.
+    /// Call it before opening any file.
     pub fn take() -> io::Result<Option<Self>> {
         static TAKEN: AtomicBool = AtomicBool::new(false);
         let Some(public) = std::env::var("CONDOR_INHERIT").ok().filter(|_| !TAKEN.swap(true, Relaxed)) else {
@@ -51,6 +59,7 @@ impl Inheritance {
         let mut words = public.split(' ');
         let pid = words.next().and_then(|digits| digits.parse().ok()).ok_or_else(broken)?;
         let address = words.next().and_then(|text| Address::parse(text).ok());
+        // A list of other sockets, which a master never passes, ends with a 0. The command sockets follow.
         let mut words = words.skip_while(|word| *word != "0").skip(1);
         let mut sockets = InheritedSockets::default();
         let mut adopted = Vec::new();
@@ -72,8 +81,8 @@ impl Inheritance {
                 Some((path, state)) => {
                     sockets.shared = Some((path.rsplit('/').next().unwrap_or(path).into(), socket(state)?))
                 }
-                None if word == "1" => sockets.tcp.push(socket(words.next().unwrap_or_default())?),
-                None if word == "2" => sockets.udp.push(socket(words.next().unwrap_or_default())?),
+                None if word == TCP_SOCKET => sockets.tcp.push(socket(words.next().unwrap_or_default())?),
+                None if word == UDP_SOCKET => sockets.udp.push(socket(words.next().unwrap_or_default())?),
                 None => break,
             }
         }
@@ -98,6 +107,6 @@ impl InheritedSockets {
 
     /// The daemon's name on the shared port, if it is behind one.
     pub fn sock(&self) -> Option<&str> {
-        self.shared.as_ref().map(|shared| shared.0.as_str())
+        self.shared.as_ref().map(|(sock, _)| sock.as_str())
     }
 }

@@ -1,6 +1,8 @@
-//! This host's addresses, and how its sockets are set up.
+//! This host's addresses, a daemon's address on it, and how its sockets are set up.
 
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,18 +10,24 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_host::dns;
 use eyrie_host::net::interfaces;
 use eyrie_wire::Address;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::sync::watch;
 
+/// How long a peer may take over one message.
+pub(crate) const MESSAGE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The knobs that choose this host's name and IP addresses, and its sockets' options.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NetworkSettings {
     pub(crate) hostname: String,
     /// One for each enabled IP version, the preferred one first. Never empty.
     pub(crate) ips: Vec<IpAddr>,
-    pub(crate) bind_all: bool,
-    pub(crate) prefer_outbound_ipv4: bool,
+    pub(crate) binds_all_interfaces: bool,
+    pub(crate) prefers_outbound_ipv4: bool,
     pub(crate) backlog: i32,
     /// How long a connection may be silent before the kernel asks whether its peer is still there.
     pub(crate) keepalive: Option<Duration>,
-    /// Holds the fragments that arrive while the daemon is busy.
+    /// The size of the buffer that holds the fragments that arrive while the daemon is busy.
     pub(crate) udp_buffer: usize,
     /// Daemons that name the same private network are dialled without their brokers.
     pub(crate) private_name: Option<String>,
@@ -27,6 +35,23 @@ pub struct NetworkSettings {
     pub(crate) may_relay: bool,
     /// Where a collector that the config gives port 0 writes the address that it got.
     pub(crate) collector_address_file: Option<PathBuf>,
+}
+
+/// How a connection's bytes travel.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Carrier {
+    Direct,
+    /// A broker relays them, so the other end of the socket is not the peer.
+    Broker,
+}
+
+/// Where one daemon listens: at a port, and under a name of its own if the port is shared.
+#[derive(Clone)]
+pub(crate) struct DaemonAddress {
+    /// The address for programs on the same host, which need no broker.
+    pub(crate) direct: Address,
+    public_port: watch::Receiver<Address>,
+    sock: Option<String>,
 }
 
 impl NetworkSettings {
@@ -47,8 +72,8 @@ impl NetworkSettings {
         Ok(Self {
             hostname: config.text("FULL_HOSTNAME")?,
             ips,
-            bind_all: config.boolean("BIND_ALL_INTERFACES")?,
-            prefer_outbound_ipv4: config.optional("PREFER_OUTBOUND_IPV4")?.unwrap_or(true),
+            binds_all_interfaces: config.boolean("BIND_ALL_INTERFACES")?,
+            prefers_outbound_ipv4: config.optional("PREFER_OUTBOUND_IPV4")?.unwrap_or(true),
             backlog: backlog.clamp(1, i32::MAX.into()) as i32,
             // The kernel takes no more than about nine hours, and 0 asks for its default of two.
             keepalive: (keepalive >= 0)
@@ -68,26 +93,59 @@ impl NetworkSettings {
 
     /// Whether the address's host is this one. It may wait for DNS.
     pub fn is_local(&self, address: &Address) -> bool {
-        let others = interfaces().into_iter().map(|(_, ip)| ip).filter(|_| self.bind_all);
+        let others = interfaces().into_iter().map(|(_, ip)| ip).filter(|_| self.binds_all_interfaces);
         let own: Vec<_> = others.chain(self.ips.iter().copied()).collect();
-        let is_own = |socket: SocketAddr| own.contains(&socket.ip()) || self.bind_all && socket.ip().is_loopback();
+        let is_own =
+            |socket: SocketAddr| own.contains(&socket.ip()) || self.binds_all_interfaces && socket.ip().is_loopback();
         address.host().eq_ignore_ascii_case(&self.hostname)
             || dns::lookup(address.host(), 0).is_ok_and(|sockets| sockets.into_iter().any(is_own))
+    }
+
+    /// Sets the options that every TCP socket has. Accepted sockets inherit them from their listener.
+    pub(crate) fn set_tcp_options(&self, socket: &impl AsFd) -> io::Result<()> {
+        let socket = SockRef::from(socket);
+        socket.set_tcp_nodelay(true)?;
+        if let Some(idle) = self.keepalive {
+            let probes = TcpKeepalive::new().with_time(idle).with_interval(Duration::from_secs(5)).with_retries(5);
+            socket.set_tcp_keepalive(&probes)?;
+        }
+        Ok(())
     }
 
     /// Where to bind a socket of `ip`'s version; `None` if that version is off.
     pub(crate) fn bind_ip(&self, ip: IpAddr) -> Option<IpAddr> {
         let own = self.ips.iter().find(|own| own.is_ipv4() == ip.is_ipv4())?;
-        Some(match (self.bind_all, own) {
-            (true, IpAddr::V4(_)) => Ipv4Addr::UNSPECIFIED.into(),
-            (true, IpAddr::V6(_)) => Ipv6Addr::UNSPECIFIED.into(),
-            (false, _) => *own,
+        Some(match own {
+            _ if !self.binds_all_interfaces => *own,
+            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         })
     }
 }
 
+impl DaemonAddress {
+    pub(crate) fn new(direct_port: &Address, public_port: watch::Receiver<Address>, sock: Option<&str>) -> Self {
+        Self { direct: with_sock(direct_port.clone(), sock), public_port, sock: sock.map(String::from) }
+    }
+
+    /// The address to advertise, which changes with the brokers that the port is registered at.
+    pub(crate) fn public(&self) -> Address {
+        let port = self.public_port.borrow().clone();
+        with_sock(port, self.sock.as_deref())
+    }
+}
+
+/// The address of the daemon that goes by `sock` behind a shared port.
+fn with_sock(mut port: Address, sock: Option<&str>) -> Address {
+    let Some(sock) = sock else { return port };
+    if let Some(private) = port.param("PrivAddr").and_then(|text| Address::parse(text).ok()) {
+        port = port.with("PrivAddr", private.with("sock", sock).to_string());
+    }
+    port.with("noUDP", "").with("sock", sock)
+}
+
 /// The IP address that a knob means by an address, or by a list of interface names and addresses with a `*` in each.
-pub(crate) fn interface(patterns: &str) -> Option<IpAddr> {
+pub(crate) fn find_interface(patterns: &str) -> Option<IpAddr> {
     let matches = |text: &str| {
         patterns.split([',', ' ']).any(|pattern| match pattern.split_once('*') {
             Some((start, end)) => text.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),

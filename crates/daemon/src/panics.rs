@@ -62,44 +62,56 @@ pub fn daemon_runtime(io_threads: usize) -> std::io::Result<Runtime> {
         .build()?;
     // Threads take their work from one queue. An early `spawn_blocking` could otherwise go to an I/O thread that is slow
     // to start, and leave the I/O to the thread with the other name.
-    for () in ready_rx.iter().take(io_threads) {}
+    for _ in 0..io_threads {
+        ready_rx.recv().map_err(std::io::Error::other)?;
+    }
     Ok(runtime)
 }
 
 /// Runs work for one peer. If it panics, it is dropped, the result is `None`, and the process goes on.
 pub fn contain_panics<F: Future>(work: F) -> impl Future<Output = Option<F::Output>> {
-    Caught { work, is_contained: true }
+    CatchPanic { work, effect: PanicEffect::EndsWork }
 }
 
 /// As [`contain_panics`], for work that does not wait.
 pub fn contain_panics_in<T>(work: impl FnOnce() -> T) -> Option<T> {
-    catch(true, work)
+    catch(PanicEffect::EndsWork, work)
 }
 
 /// Runs a task that its daemon needs. This also sees a panic that the task passes on from another thread, for which
 /// no hook is called.
 pub(crate) fn exit_on_panic(task: impl Future<Output = ()>) -> impl Future<Output = Option<()>> {
-    Caught { work: task, is_contained: false }
+    CatchPanic { work: task, effect: PanicEffect::EndsProcess }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum PanicEffect {
+    EndsWork,
+    EndsProcess,
 }
 
 pin_project! {
-    struct Caught<F> {
+    struct CatchPanic<F> {
         #[pin]
         work: F,
-        is_contained: bool,
+        effect: PanicEffect,
     }
 }
 
-impl<F: Future> Future for Caught<F> {
+impl<F: Future> Future for CatchPanic<F> {
     type Output = Option<F::Output>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        catch(*this.is_contained, || this.work.poll(context)).map_or(Poll::Ready(None), |polled| polled.map(Some))
+        match catch(*this.effect, || this.work.poll(context)) {
+            Some(polled) => polled.map(Some),
+            None => Poll::Ready(None),
+        }
     }
 }
 
-fn catch<T>(is_contained: bool, work: impl FnOnce() -> T) -> Option<T> {
+fn catch<T>(effect: PanicEffect, work: impl FnOnce() -> T) -> Option<T> {
+    let is_contained = effect == PanicEffect::EndsWork;
     let was_contained = IS_CONTAINED.replace(is_contained);
     let outcome = catch_unwind(AssertUnwindSafe(work));
     IS_CONTAINED.set(was_contained);
@@ -128,7 +140,8 @@ fn log(message: String) {
     }
 }
 
-/// Waking another thread costs more than most messages do, and queries, signing and matching need cores too.
+/// How many threads should do I/O: half of the cores. Waking another thread costs more than most messages do,
+/// and queries, signing and matching need cores too.
 pub fn io_threads() -> usize {
     eyrie_host::process::cores().div_ceil(2)
 }
@@ -157,7 +170,7 @@ mod tests {
         let blocking = || tokio::task::spawn_blocking(|| panic!("on purpose"));
         match scenario {
             "task" => drop(tokio::spawn(async { panic!("on purpose") }).await),
-            "thread" => drop(std::thread::Builder::new().name("saver".into()).spawn(|| panic!()).unwrap().join()),
+            "thread" => drop(std::thread::Builder::new().name("database".into()).spawn(|| panic!()).unwrap().join()),
             "passed on" => {
                 exit_on_panic(async { std::panic::resume_unwind(blocking().await.unwrap_err().into_panic()) }).await;
             }

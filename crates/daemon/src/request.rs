@@ -2,29 +2,24 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::time::Duration;
 
 use eyrie_security::{AuthorizedCommand, Peer};
 use eyrie_wire::{Command, Message, Stream, WireError};
 
-use crate::fd_budget::FdPermit;
-use crate::message_budget::FOR_COMMAND;
-
-/// While descriptors are short, how long a peer may take over a command's payload.
-const FOR_PAYLOAD: Duration = Duration::from_secs(2);
+use crate::fd_budget::{FdPermit, grace};
 
 /// One authorized command.
 pub struct CommandRequest {
     accepted: AuthorizedCommand,
-    /// `None` if it came by UDP.
-    link: Option<Link>,
+    /// It is `None` if the command came by UDP.
+    connection: Option<AcceptedConnection>,
 }
 
 /// What a connection keeps from one command to the next.
-pub(crate) struct Link {
+pub(crate) struct AcceptedConnection {
     pub(crate) stream: Stream,
-    pub(crate) seat: Arc<FdPermit>,
-    pub(crate) follower: Option<Box<dyn ConnectionState>>,
+    pub(crate) permit: Arc<FdPermit>,
+    pub(crate) state: Option<Box<dyn ConnectionState>>,
 }
 
 /// What a role remembers of a connection from one command to the next.
@@ -37,11 +32,11 @@ pub trait ConnectionState: Any + Send + Sync {
 /// What becomes of the connection.
 pub enum AfterCommand {
     Close,
-    /// Wait for another command from the same peer, for as long as it takes if there are descriptors to spare.
+    /// Wait for another command from the same peer, for as long as it takes if there are descriptors to exempt.
     KeepOpen(Box<CommandRequest>),
 }
 
-/// Logged with the peer's name, and the connection is closed.
+/// Why a handler failed. The error is logged with the peer's name, and the connection is closed.
 #[derive(Debug, thiserror::Error)]
 pub enum CommandError {
     #[error(transparent)]
@@ -53,8 +48,8 @@ pub enum CommandError {
 }
 
 impl CommandRequest {
-    pub(crate) fn new(accepted: AuthorizedCommand, link: Option<Link>) -> Self {
-        Self { accepted, link }
+    pub(crate) fn new(accepted: AuthorizedCommand, connection: Option<AcceptedConnection>) -> Self {
+        Self { accepted, connection }
     }
 
     pub fn command(&self) -> Command {
@@ -70,59 +65,65 @@ impl CommandRequest {
         if let Some(payload) = self.accepted.payload.take() {
             return Ok(payload);
         }
-        let link = self.link.as_mut().ok_or(CommandError::NeedsTcp)?;
-        link.seat.allow(FOR_PAYLOAD);
-        let message = link.stream.receive().await?;
-        link.seat.allow(FOR_COMMAND);
+        let connection = self.connection.as_mut().ok_or(CommandError::NeedsTcp)?;
+        connection.permit.grant(grace::PAYLOAD);
+        let message = connection.stream.receive().await?;
+        connection.permit.grant(grace::COMMAND);
         Ok(message)
     }
 
     /// As [`CommandRequest::receive`], in a long conversation: what came before no longer counts as an unfinished message.
     pub async fn next_call(&mut self) -> Result<Message, CommandError> {
-        self.link.iter().for_each(|link| link.seat.unfinished.clear());
+        if let Some(connection) = &self.connection {
+            connection.permit.unfinished.clear();
+        }
         self.receive().await
     }
 
+    /// The connection, for the reply. A command that came by UDP has none.
     pub fn stream(&mut self) -> Result<&mut Stream, CommandError> {
-        Ok(&mut self.link.as_mut().ok_or(CommandError::NeedsTcp)?.stream)
+        Ok(&mut self.connection.as_mut().ok_or(CommandError::NeedsTcp)?.stream)
     }
 
     /// Takes the connection away from the daemon, which reads no more commands from it.
     pub fn into_stream(self) -> Result<Stream, CommandError> {
-        let link = self.link.ok_or(CommandError::NeedsTcp)?;
-        link.seat.unfinished.charge_to(None);
-        Ok(link.stream)
+        let connection = self.connection.ok_or(CommandError::NeedsTcp)?;
+        connection.permit.unfinished.charge_to(None);
+        Ok(connection.stream)
     }
 
     /// As [`CommandRequest::into_stream`], for a transfer that may be long and must not be closed to make room.
     pub fn into_lasting_stream(self) -> Result<Stream, CommandError> {
-        self.link.iter().for_each(|link| link.seat.spare());
+        if let Some(connection) = &self.connection {
+            connection.permit.exempt();
+        }
         self.into_stream()
     }
 
     /// Asks for a place among the lasting connections, before [`CommandRequest::into_stream`]. False if descriptors are too
     /// short, which is logged.
     pub fn stay(&self) -> bool {
-        let Some(Link { seat, .. }) = &self.link else { return false };
-        let may_stay = seat.stay();
-        if !may_stay {
-            seat.turn_away(self.peer().socket());
+        let Some(AcceptedConnection { permit, .. }) = &self.connection else { return false };
+        let is_lasting = permit.try_make_lasting();
+        if !is_lasting {
+            permit.note_turned_away(self.peer().socket());
         }
-        may_stay
+        is_lasting
     }
 
-    /// The connection's follower, which `make` gives if it has none yet. `None` over UDP.
+    /// The role's state for this connection, which `make` gives if there is none yet. The result is `None` over UDP.
     pub fn follower<F: ConnectionState>(&mut self, make: impl FnOnce(&Peer) -> F) -> Option<&mut F> {
-        let follower = &mut self.link.as_mut()?.follower;
-        let follower: &mut dyn Any = &mut **follower.get_or_insert_with(|| Box::new(make(&self.accepted.peer)));
-        follower.downcast_mut()
+        let state = &mut self.connection.as_mut()?.state;
+        let state: &mut dyn Any = &mut **state.get_or_insert_with(|| Box::new(make(&self.accepted.peer)));
+        state.downcast_mut()
     }
 
+    /// The result of a handler whose peer may send another command on this connection.
     pub fn keep_open(self) -> AfterCommand {
         AfterCommand::KeepOpen(Box::new(self))
     }
 
-    pub(crate) fn into_parts(self) -> Option<(Peer, Link)> {
-        Some((self.accepted.peer, self.link?))
+    pub(crate) fn into_parts(self) -> Option<(Peer, AcceptedConnection)> {
+        Some((self.accepted.peer, self.connection?))
     }
 }

@@ -5,28 +5,30 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_security::DaemonUserTables;
 use eyrie_wire::Address;
 
-use crate::NetworkSettings;
-use crate::public_address::ReachabilitySettings;
+use crate::collector_updater::UpdateProtocol;
+use crate::network::NetworkSettings;
+use crate::reachability::ReachabilitySettings;
 
-/// Reading these may wait for DNS.
+/// The settings that every daemon has. Reading them may wait for DNS.
 pub struct DaemonSettings {
     pub security: eyrie_security::SecuritySettings,
-    pub(crate) general: CommonSettings,
+    pub(crate) common: CommonSettings,
     pub(crate) user_tables: DaemonUserTables,
 }
 
+/// The part of the settings that the daemon keeps, and replaces at a reconfig.
 pub(crate) struct CommonSettings {
-    /// For `condor_config_val` to ask about.
+    /// The whole config, which `condor_config_val` may ask about.
     pub(crate) config: Config,
     pub(crate) network: NetworkSettings,
-    pub(crate) reach: ReachabilitySettings,
+    pub(crate) reachability: ReachabilitySettings,
     /// The collectors outside this process.
     pub(crate) collectors: Vec<Address>,
-    pub(crate) update_by_tcp: bool,
+    update_by_tcp: bool,
     /// What `<SUBSYS>_ATTRS` and the host add to the daemon's ad.
     pub(crate) attributes: Ad,
     /// The name of a daemon that is given none.
-    pub(crate) default_name: String,
+    default_name: String,
 }
 
 impl DaemonSettings {
@@ -35,10 +37,13 @@ impl DaemonSettings {
         let network = NetworkSettings::read(config)?;
         let user = nix::unistd::User::from_uid(nix::unistd::Uid::current()).ok().flatten();
         let user = user.filter(|user| !user.uid.is_root() && user.name != "condor");
-        let general = CommonSettings {
+        let common = CommonSettings {
             config: config.clone(),
-            reach: ReachabilitySettings::read(config)?,
-            collectors: collectors(config, "COLLECTOR_HOST")?.into_iter().filter(|one| !is_ours(one)).collect(),
+            reachability: ReachabilitySettings::read(config, collectors(config, "CCB_ADDRESS")?)?,
+            collectors: collectors(config, "COLLECTOR_HOST")?
+                .into_iter()
+                .filter(|collector| !is_ours(collector))
+                .collect(),
             update_by_tcp: config.boolean("UPDATE_COLLECTOR_WITH_TCP")?,
             attributes: attributes(config)?,
             default_name: user.map(|user| format!("{}@", user.name)).unwrap_or_default() + &network.hostname,
@@ -46,9 +51,27 @@ impl DaemonSettings {
         };
         Ok(Self {
             security: eyrie_security::SecuritySettings::read(config)?,
-            general,
+            common,
             user_tables: DaemonUserTables::read(config)?,
         })
+    }
+}
+
+impl CommonSettings {
+    /// The `Name` for the daemon's ad, given the value of a knob such as `MASTER_NAME`.
+    pub(crate) fn daemon_name(&self, configured: Option<&str>) -> String {
+        let host = &self.network.hostname;
+        let short_host = host.split('.').next().unwrap_or(host);
+        match configured {
+            None => self.default_name.clone(),
+            Some(name) if name.contains('@') => name.into(),
+            Some(name) if name.eq_ignore_ascii_case(host) || name.eq_ignore_ascii_case(short_host) => host.clone(),
+            Some(name) => format!("{name}@{host}"),
+        }
+    }
+
+    pub(crate) fn update_protocol(&self, collector: &Address) -> UpdateProtocol {
+        if !self.update_by_tcp && collector.takes_udp() { UpdateProtocol::Udp } else { UpdateProtocol::Tcp }
     }
 }
 

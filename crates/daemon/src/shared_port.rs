@@ -1,4 +1,4 @@
-//! Passing connections between processes on one host, as HTCondor's shared port does.
+//! Passes connections between processes on one host, as HTCondor's shared port does.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use eyrie_host::net::TcpStream;
+use eyrie_wire::{Command, OutgoingMessage};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 
-use crate::connection::Carrier;
+use crate::network::Carrier;
 
 /// A packet that holds only the command `SHARED_PORT_PASS_SOCK`. One byte with the descriptor follows it.
 const ANNOUNCEMENT: [u8; 13] = [1, 0, 0, 0, 8, 0, 0, 0, 0, 0, 0, 0, 76];
@@ -19,7 +20,7 @@ const ANNOUNCEMENT: [u8; 13] = [1, 0, 0, 0, 8, 0, 0, 0, 0, 0, 0, 0, 76];
 const DIRECT: u8 = b'D';
 const RELAYED: u8 = b'R';
 
-/// Where stock daemons wait for connections.
+/// Passes connections to the stock daemons behind a shared port, each of which listens on a Unix socket.
 #[derive(Clone)]
 pub struct SharedPortForwarder {
     /// `CONDOR_PRIVATE_SHARED_PORT_COOKIE`: a secret, so that no stranger can pose as a daemon.
@@ -29,11 +30,10 @@ pub struct SharedPortForwarder {
 }
 
 impl SharedPortForwarder {
-    /// It never waits: a daemon that is stuck loses the connections that its queue cannot hold.
-    pub(crate) fn hand_over(&self, connection: TcpStream, carrier: Carrier, name: &str) -> io::Result<()> {
-        let is_name =
-            !name.starts_with('.') && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-        if !is_name || name.is_empty() {
+    /// Passes a connection to the daemon called `name`. It never waits: a daemon that is stuck loses the
+    /// connections that its queue cannot hold.
+    pub(crate) fn pass(&self, connection: TcpStream, carrier: Carrier, name: &str) -> io::Result<()> {
+        if name.is_empty() || name.starts_with('.') || !is_sock_name(name) {
             return Err(io::ErrorKind::NotFound.into());
         }
         let TcpStream::Real(connection) = connection else { return Err(io::ErrorKind::NotFound.into()) };
@@ -60,8 +60,20 @@ impl SharedPortForwarder {
     }
 }
 
-/// The other end of [`SharedPortForwarder::hand_over`], for running behind a shared port. Only Eyrie's names the carrier.
-pub(crate) async fn take_over(mut shared_port: UnixStream) -> io::Result<(TcpStream, Option<Carrier>)> {
+/// Writes the message that asks a shared port for the daemon called `sock`.
+pub(crate) fn write_connect_request(message: &mut OutgoingMessage, sock: &str) {
+    const NO_DEADLINE: i64 = -1;
+    const MORE_ARGUMENTS: i64 = 0;
+    message.command(Command::SHARED_PORT_CONNECT).string(sock).string("Eyrie").int(NO_DEADLINE).int(MORE_ARGUMENTS);
+}
+
+pub(crate) fn is_sock_name(name: &str) -> bool {
+    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+}
+
+/// The other end of [`SharedPortForwarder::pass`], for a daemon behind another process's shared port. Only Eyrie's
+/// shared port names the carrier.
+pub(crate) async fn receive_connection(mut shared_port: UnixStream) -> io::Result<(TcpStream, Option<Carrier>)> {
     shared_port.read_exact(&mut [0; ANNOUNCEMENT.len()]).await?;
     let mut byte = [0];
     let receive = || {
@@ -85,7 +97,7 @@ pub(crate) async fn take_over(mut shared_port: UnixStream) -> io::Result<(TcpStr
     Ok((TcpStream::Real(tokio::net::TcpStream::from_std(connection)?), carrier))
 }
 
-/// Only for an open descriptor that another process has just passed to this one, and only once.
+/// Call it only for an open descriptor that another process has just passed to this one, and only once.
 #[expect(unsafe_code, reason = "the kernel hands over a descriptor as a bare number")]
 pub(crate) fn adopt(descriptor: RawFd) -> OwnedFd {
     // SAFETY: nothing else in this process knows of the descriptor.

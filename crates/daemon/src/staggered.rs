@@ -1,4 +1,4 @@
-//! Trying several ways to one end, so that a way that hangs costs only a moment.
+//! Starts several attempts position the same thing, one shortly after another, so that one that hangs costs only a moment.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -9,6 +9,7 @@ use eyrie_host::Instant;
 use parking_lot::Mutex;
 
 pub(crate) struct StaggeredAttempts {
+    /// How long an attempt runs alone before the next one starts.
     head_start: Duration,
     next_start: Mutex<Instant>,
 }
@@ -35,18 +36,18 @@ impl StaggeredAttempts {
         let mut alarm = pin!(tokio::time::sleep(Duration::ZERO));
         poll_fn(|context| {
             loop {
-                let mut at = 0;
+                let mut position = 0;
                 let mut is_due = running.is_empty();
-                while let Some((index, attempt)) = running.get_mut(at) {
+                while let Some((index, attempt)) = running.get_mut(position) {
                     match attempt.as_mut().poll(context) {
-                        Poll::Ready(Ok(won)) => return Poll::Ready(Ok((*index, won))),
+                        Poll::Ready(Ok(success)) => return Poll::Ready(Ok((*index, success))),
                         Poll::Ready(Err(error)) => {
-                            if running.remove(at).0 == 0 {
+                            if running.remove(position).0 == 0 {
                                 first_error = Some(error);
                             }
                             is_due = true;
                         }
-                        Poll::Pending => at += 1,
+                        Poll::Pending => position += 1,
                     }
                 }
                 if waiting.len() == 0 {

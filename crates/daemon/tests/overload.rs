@@ -26,7 +26,7 @@ fn config() -> Config {
 /// It answers each update with the size of its payload.
 fn start() -> (Arc<Daemon>, CommandPort) {
     let (daemon, port) = unattached();
-    port.entrance().attach("", &daemon);
+    daemon.attach_to(port.entrance(), "");
     (daemon, port)
 }
 
@@ -65,7 +65,7 @@ async fn a_worker_that_comes_while_the_daemon_is_starting_waits_for_it() {
     let (daemon, port) = unattached();
     let early = tokio::spawn(update(&daemon, &config(), 1));
     tokio::time::sleep(Duration::from_millis(200)).await;
-    port.entrance().attach("", &daemon);
+    daemon.attach_to(port.entrance(), "");
     early.await.unwrap();
 }
 

@@ -26,8 +26,8 @@ pub fn before_write(path: &Path) -> io::Result<()> {
 
 /// Measures the file system that holds `path`. It blocks.
 pub fn space(path: &Path) -> io::Result<DiskSpace> {
-    if let Some(space) = simulated::with(|host| host.disk_space(path)) {
-        return Ok(space);
+    if let Some((total_bytes, free_bytes)) = simulated::with(|host| (host.disk_total_bytes(), host.disk_free_bytes())) {
+        return Ok(DiskSpace { total_bytes, free_bytes, total_inodes: 0, free_inodes: 0 });
     }
     let disk = rustix::fs::statvfs(path)?;
     Ok(DiskSpace {

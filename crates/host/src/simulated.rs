@@ -32,7 +32,8 @@ pub trait SimulatedHost: Send + Sync {
 
     /// See [`crate::disk::before_write`].
     fn before_write(&self, path: &Path) -> io::Result<()>;
-    fn disk_space(&self, path: &Path) -> crate::disk::DiskSpace;
+    fn disk_total_bytes(&self) -> u64;
+    fn disk_free_bytes(&self) -> u64;
 
     fn ip(&self) -> IpAddr;
     fn ip_of(&self, name: &str) -> Option<IpAddr>;

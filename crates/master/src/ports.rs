@@ -112,7 +112,7 @@ impl OpenPorts {
     /// Takes a daemon off the shared port, and closes its own.
     pub(crate) async fn close_for(&mut self, name: &str, daemon: &Arc<Daemon>) {
         for port in self.open.values() {
-            port.entrance().detach(daemon);
+            daemon.detach_from(port.entrance());
         }
         if let Some(port) = self.open.remove(&PortOwner::Daemon(name.into())) {
             port.close().await;

@@ -192,7 +192,7 @@ impl RunningDaemons {
         for DaemonPort { router, sock } in &ports {
             // Behind another process's shared port, every connection that arrives is for this daemon.
             let sock = if router.is_shared() { sock.as_deref() } else { None };
-            router.attach(sock.unwrap_or_default(), &daemon);
+            daemon.attach_to(router, sock.unwrap_or_default());
         }
         // One registration with a broker serves every daemon behind a shared port.
         if first.sock.is_none() || name == MASTER {

@@ -11,6 +11,7 @@ use std::time::Duration;
 use eyrie_host::Instant;
 use eyrie_host::process::thread_cpu_time;
 
+/// A kind of work. Its name is part of the attribute that reports it, such as `EyrieCpuUpdates`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CpuActivity {
     Handshakes,
@@ -23,6 +24,7 @@ pub enum CpuActivity {
     Accounts,
 }
 
+/// The total of each activity. CPU time belongs to the real process, so a simulated one counts none.
 static NANOSECONDS: [AtomicU64; CpuActivity::ALL.len()] = [const { AtomicU64::new(0) }; CpuActivity::ALL.len()];
 
 thread_local! {
@@ -61,7 +63,7 @@ impl CpuActivity {
         })
     }
 
-    /// Since the process started.
+    /// The CPU time that has counted for this activity since the process started.
     pub fn total(self) -> Duration {
         Duration::from_nanos(NANOSECONDS[self as usize].load(Relaxed))
     }
@@ -82,7 +84,7 @@ mod tests {
 
     use super::*;
 
-    const SPELL: Duration = Duration::from_millis(20);
+    const UNIT: Duration = Duration::from_millis(20);
 
     fn burn(time: Duration) {
         let start = thread_cpu_time();
@@ -92,27 +94,27 @@ mod tests {
     #[test]
     fn time_counts_once_for_the_innermost_activity_and_sleep_not_at_all() {
         CpuActivity::Matching.count(|| {
-            burn(SPELL);
-            CpuActivity::Accounts.count(|| burn(3 * SPELL));
-            std::thread::sleep(3 * SPELL);
+            burn(UNIT);
+            CpuActivity::Accounts.count(|| burn(3 * UNIT));
+            std::thread::sleep(3 * UNIT);
         });
-        assert!((SPELL..2 * SPELL).contains(&CpuActivity::Matching.total()), "{:?}", CpuActivity::Matching.total());
-        assert!((3 * SPELL..4 * SPELL).contains(&CpuActivity::Accounts.total()), "{:?}", CpuActivity::Accounts.total());
+        assert!((UNIT..2 * UNIT).contains(&CpuActivity::Matching.total()), "{:?}", CpuActivity::Matching.total());
+        assert!((3 * UNIT..4 * UNIT).contains(&CpuActivity::Accounts.total()), "{:?}", CpuActivity::Accounts.total());
     }
 
     #[test]
     fn a_task_counts_only_while_it_is_polled() {
         for activity in [CpuActivity::Queries, CpuActivity::Updates] {
             let mut task = Box::pin(activity.watch(poll_fn(|_| {
-                burn(SPELL);
+                burn(UNIT);
                 Poll::<()>::Pending
             })));
             let start = Instant::now();
             assert!(task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
             let polled = start.elapsed();
-            burn(SPELL);
+            burn(UNIT);
             drop(task);
-            assert!((SPELL..polled + SPELL / 2).contains(&activity.total()), "{activity:?}: {:?}", activity.total());
+            assert!((UNIT..polled + UNIT / 2).contains(&activity.total()), "{activity:?}: {:?}", activity.total());
         }
     }
 }

@@ -188,7 +188,7 @@ impl DaemonProcess {
 
 impl ListeningDaemon {
     fn open(&self) {
-        self.port.entrance().attach("", &self.daemon);
+        self.daemon.attach_to(self.port.entrance(), "");
         self.daemon.stay_reachable();
     }
 }

@@ -8,7 +8,6 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use eyrie_host::disk::DiskSpace;
 use eyrie_host::simulated::{Connecting, LocalValue, SimulatedHost, SimulatedListener, SimulatedUdpSocket};
 use fastrand::Rng;
 use parking_lot::Mutex;
@@ -121,9 +120,12 @@ impl SimulatedHost for VirtualHost {
         if lifeline.machine.is_disk_full(now) { Err(io::Error::from_raw_os_error(ENOSPC)) } else { Ok(()) }
     }
 
-    fn disk_space(&self, _: &Path) -> DiskSpace {
-        let free_bytes = if self.lifeline.machine.is_disk_full(self.lifeline.now()) { 0 } else { DISK_BYTES };
-        DiskSpace { total_bytes: DISK_BYTES, free_bytes, total_inodes: 0, free_inodes: 0 }
+    fn disk_total_bytes(&self) -> u64 {
+        DISK_BYTES
+    }
+
+    fn disk_free_bytes(&self) -> u64 {
+        if self.lifeline.machine.is_disk_full(self.lifeline.now()) { 0 } else { DISK_BYTES }
     }
 
     fn ip(&self) -> IpAddr {

@@ -51,7 +51,7 @@ impl SimulatedSchedd {
         let settings = eyrie_daemon::DaemonSettings::read(config, |_| true)?;
         let control = tokio::sync::mpsc::channel(1).0;
         let daemon = Daemon::start("SCHEDD", settings, port.entrance(), None, control);
-        port.entrance().attach("", &daemon);
+        daemon.attach_to(port.entrance(), "");
         let queue = SimulatedQueue::new(jobs).map_err(WireError::from)?;
         let state = Arc::new(Mutex::new(SimulatedScheddState {
             queue,

@@ -72,7 +72,7 @@ ENABLE_HISTORY_ROTATION = false
         let control = tokio::sync::mpsc::channel(1).0;
         let daemon = Daemon::start("SCHEDD", settings, port.entrance(), None, control);
         Schedd::start(daemon.clone(), eyrie_schedd::ScheddSettings::read(&config)?)?;
-        port.entrance().attach("", &daemon);
+        daemon.attach_to(port.entrance(), "");
         Ok(Self { daemon, _port: port, _threads: threads, _spool: spool })
     }
 

@@ -51,7 +51,7 @@ impl BrokerHost {
         let control = tokio::sync::mpsc::channel(1).0;
         let daemon = Daemon::start("COLLECTOR", settings, port.entrance(), Some("collector"), control);
         for sock in ["", "collector"] {
-            port.entrance().attach(sock, &daemon);
+            daemon.attach_to(port.entrance(), sock);
         }
         let broker = Broker::start(daemon.clone(), eyrie_broker::BrokerSettings::read(&config).unwrap());
         Self { daemon, broker, _port: port }

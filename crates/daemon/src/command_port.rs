@@ -9,24 +9,30 @@ use std::time::Duration;
 use eyrie_classad::Ad;
 use eyrie_host::net::{TcpListener, UdpSocket};
 use eyrie_wire::Address;
-use socket2::{Domain, Socket, TcpKeepalive, Type};
-use tokio::net::UnixListener;
+use socket2::{Domain, Socket, Type};
+use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use crate::connection::{Carrier, MESSAGE_TIMEOUT};
 use crate::fd_budget::FD_BUDGET;
-use crate::{InheritedSockets, NetworkSettings, PortRouter};
+use crate::inherit::InheritedSockets;
+use crate::network::{Carrier, MESSAGE_TIMEOUT, NetworkSettings};
+use crate::port_router::PortRouter;
+use crate::{shared_port, udp};
 
+/// How often the address of a stock shared port is read again.
+const ADDRESS_FILE_INTERVAL: Duration = Duration::from_secs(2);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 /// What the kernel may queue for a peer beyond what is in flight. Left alone, it takes 4 MB for a reader that never reads.
-const MAX_UNSENT: u32 = 512 << 10;
+const MAX_UNSENT_BYTES: u32 = 512 << 10;
 
-/// Stops listening when dropped. Connections that are open stay so.
+/// Accepts connections and datagrams until it is dropped. Connections that are open then stay so.
 pub struct CommandPort {
-    entrance: PortRouter,
+    router: PortRouter,
     listeners: JoinSet<()>,
 }
 
+/// Why a port could not be bound.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {protocol} {socket}: {cause}{}", match .cause.kind() {
     io::ErrorKind::AddrInUse => "; stop what holds the port, or choose another",
@@ -41,72 +47,74 @@ pub struct ListenError {
 
 impl CommandPort {
     /// Binds every enabled IP version; port 0 takes any that is free. Peers wait until it is [`CommandPort::open`].
-    pub fn bind(network: &NetworkSettings, mut number: u16, udp: bool) -> Result<InheritedSockets, ListenError> {
+    pub fn bind(network: &NetworkSettings, mut number: u16, with_udp: bool) -> Result<InheritedSockets, ListenError> {
         let mut sockets = InheritedSockets::default();
         for ip in network.ips.iter().filter_map(|&ip| network.bind_ip(ip)) {
             let socket = SocketAddr::new(ip, number);
             let (listener, socket) =
-                tcp(network, socket).map_err(|cause| ListenError { protocol: "TCP", socket, cause })?;
+                bind_tcp(network, socket).map_err(|cause| ListenError { protocol: "TCP", socket, cause })?;
             number = socket.port();
             sockets.tcp.push(listener.into());
-            if udp {
+            if with_udp {
                 let bound =
-                    datagram(network, socket).map_err(|cause| ListenError { protocol: "UDP", socket, cause })?;
+                    bind_udp(network, socket).map_err(|cause| ListenError { protocol: "UDP", socket, cause })?;
                 sockets.udp.push(bound.into());
             }
         }
         Ok(sockets)
     }
 
-    /// Serves once its entrance has a daemon. Behind a stock shared port, `shared_port_ad` is the file that tells its address.
+    /// The port serves once a daemon is attached to it. Behind a stock shared port, `shared_port_ad` is the file that tells
+    /// that port's address.
     pub fn open(
         network: &NetworkSettings,
         sockets: InheritedSockets,
         shared_port_ad: Option<&Path>,
     ) -> io::Result<Self> {
-        let ready = |descriptor: OwnedFd| {
+        let nonblocking = |descriptor: OwnedFd| {
             let socket = Socket::from(descriptor);
             socket.set_nonblocking(true).and_then(|()| socket.set_cloexec(true)).map(|()| socket)
         };
-        let tcp = sockets.tcp.into_iter().map(|socket| tokio::net::TcpListener::from_std(ready(socket)?.into()));
+        let tcp = sockets.tcp.into_iter().map(|socket| tokio::net::TcpListener::from_std(nonblocking(socket)?.into()));
         let tcp = tcp.collect::<io::Result<Vec<_>>>()?;
-        let behind = sockets.shared.zip(shared_port_ad);
-        let entrance = PortRouter::new(match (&behind, tcp.first()) {
+        let behind_shared_port = sockets.shared.zip(shared_port_ad);
+        let router = PortRouter::new(match (&behind_shared_port, tcp.first()) {
             (Some((_, file)), _) => address_in(file)?,
             (None, Some(listener)) => network.address(listener.local_addr()?.port()),
             (None, None) => return Err(io::Error::other("there is no socket to listen on")),
         });
         let mut listeners = JoinSet::new();
         for listener in tcp {
-            // Accepted sockets inherit these, which saves system calls on each.
-            tune(network, &socket2::SockRef::from(&listener))?;
-            socket2::SockRef::from(&listener).set_tcp_notsent_lowat(MAX_UNSENT)?;
-            listeners.spawn(accept(TcpListener::Real(listener), entrance.clone()));
+            // Accepted sockets inherit these options, which saves system calls on each.
+            network.set_tcp_options(&listener)?;
+            socket2::SockRef::from(&listener).set_tcp_notsent_lowat(MAX_UNSENT_BYTES)?;
+            listeners.spawn(accept(TcpListener::Real(listener), router.clone()));
         }
         for socket in sockets.udp {
-            let socket = tokio::net::UdpSocket::from_std(ready(socket)?.into())?;
-            listeners.spawn(crate::udp::serve(UdpSocket::Real(socket), entrance.clone()));
+            let socket = tokio::net::UdpSocket::from_std(nonblocking(socket)?.into())?;
+            listeners.spawn(udp::serve(UdpSocket::Real(socket), router.clone()));
         }
-        if let Some(((_, socket), file)) = behind {
-            listeners.spawn(take_over(UnixListener::from_std(ready(socket)?.into())?, entrance.clone()));
-            listeners.spawn(follow(file.into(), entrance.clone()));
+        if let Some(((_, socket), file)) = behind_shared_port {
+            listeners.spawn(accept_passed(UnixListener::from_std(nonblocking(socket)?.into())?, router.clone()));
+            listeners.spawn(follow_address_file(file.into(), router.clone()));
         }
-        Ok(Self { entrance, listeners })
+        Ok(Self { router, listeners })
     }
 
     /// Binds and opens a port of a simulated host, whose sockets have no descriptors and no options.
     pub async fn open_simulated(network: &NetworkSettings, number: u16) -> io::Result<Self> {
         let listener = TcpListener::bind(SocketAddr::new(network.ips[0], number)).await?;
         let bound = listener.local_addr()?;
-        let entrance = PortRouter::new(network.address(bound.port()));
+        let router = PortRouter::new(network.address(bound.port()));
         let mut listeners = JoinSet::new();
-        listeners.spawn(accept(listener, entrance.clone()));
-        listeners.spawn(crate::udp::serve(UdpSocket::bind(bound).await?, entrance.clone()));
-        Ok(Self { entrance, listeners })
+        listeners.spawn(accept(listener, router.clone()));
+        listeners.spawn(udp::serve(UdpSocket::bind(bound).await?, router.clone()));
+        Ok(Self { router, listeners })
     }
 
+    /// The way to attach daemons to the port.
     pub fn entrance(&self) -> &PortRouter {
-        &self.entrance
+        &self.router
     }
 
     /// Returns once the number is free again.
@@ -115,60 +123,62 @@ impl CommandPort {
     }
 }
 
-async fn accept(listener: TcpListener, entrance: PortRouter) {
-    entrance.opened().await;
+async fn accept(listener: TcpListener, router: PortRouter) {
+    router.opened().await;
     loop {
         match listener.accept().await {
             Ok((socket, _)) => {
                 // Meanwhile the others wait in the kernel's queue, where they take no descriptor.
                 FD_BUDGET.make_room().await;
-                entrance.admit(socket, Carrier::Direct);
+                router.serve(socket, Carrier::Direct);
             }
             Err(error) => pause_after(error).await,
         }
     }
 }
 
-async fn take_over(listener: UnixListener, entrance: PortRouter) {
-    entrance.opened().await;
+/// Takes the connections that another process's shared port passes on.
+async fn accept_passed(listener: UnixListener, router: PortRouter) {
+    router.opened().await;
     loop {
-        let (shared_port, entrance) = match listener.accept().await {
-            Ok((shared_port, _)) => (shared_port, entrance.clone()),
-            Err(error) => {
-                pause_after(error).await;
-                continue;
+        match listener.accept().await {
+            Ok((shared_port, _)) => {
+                FD_BUDGET.make_room().await;
+                tokio::spawn(serve_passed(shared_port, router.clone()));
             }
-        };
-        FD_BUDGET.make_room().await;
-        tokio::spawn(async move {
-            match tokio::time::timeout(MESSAGE_TIMEOUT, crate::shared_port::take_over(shared_port))
-                .await
-                .map_err(io::Error::from)
-                .flatten()
-            {
-                Ok((socket, carrier)) => {
-                    let carrier = carrier.unwrap_or_else(|| entrance.infer_carrier(&socket));
-                    entrance.admit(socket, carrier);
-                }
-                Err(why) => warn!("a connection from the shared port was lost: {why}"),
-            }
-        });
+            Err(error) => pause_after(error).await,
+        }
+    }
+}
+
+async fn serve_passed(shared_port: UnixStream, router: PortRouter) {
+    let received = tokio::time::timeout(MESSAGE_TIMEOUT, shared_port::receive_connection(shared_port)).await;
+    match received.map_err(io::Error::from).flatten() {
+        Ok((socket, carrier)) => {
+            let carrier = carrier.unwrap_or_else(|| router.infer_carrier(&socket));
+            router.serve(socket, carrier);
+        }
+        Err(why) => warn!("a connection from the shared port was lost: {why}"),
     }
 }
 
 async fn pause_after(error: io::Error) {
     if error.kind() != io::ErrorKind::ConnectionAborted {
         warn!("cannot accept a connection: {error}; if descriptors ran out, raise COLLECTOR_MAX_FILE_DESCRIPTORS");
-        FD_BUDGET.shed();
-        tokio::time::sleep(Duration::from_millis(100)).await;
+        FD_BUDGET.shed_overdue();
+        tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
     }
 }
 
 /// A stock shared port's address changes when it registers with a broker.
-async fn follow(file: PathBuf, entrance: PortRouter) {
+async fn follow_address_file(file: PathBuf, router: PortRouter) {
     loop {
-        tokio::time::sleep(Duration::from_secs(2)).await;
-        address_in(&file).into_iter().for_each(|address| entrance.publish(address));
+        tokio::time::sleep(ADDRESS_FILE_INTERVAL).await;
+        let file = file.clone();
+        // While the shared port restarts, its file may be missing. Its last address is then the best guess.
+        if let Ok(Ok(address)) = eyrie_host::spawn_blocking(move || address_in(&file)).await {
+            router.set_public(address);
+        }
     }
 }
 
@@ -179,7 +189,7 @@ fn address_in(file: &Path) -> io::Result<Address> {
     address.ok_or_else(|| io::Error::other(format!("{} does not give the shared port's address", file.display())))
 }
 
-fn tcp(network: &NetworkSettings, at: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+fn bind_tcp(network: &NetworkSettings, at: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
     let socket = unbound(at, Type::STREAM)?;
     socket.set_reuse_address(true)?;
     socket.bind(&at.into())?;
@@ -188,7 +198,7 @@ fn tcp(network: &NetworkSettings, at: SocketAddr) -> io::Result<(Socket, SocketA
     Ok((socket, bound))
 }
 
-fn datagram(network: &NetworkSettings, at: SocketAddr) -> io::Result<Socket> {
+fn bind_udp(network: &NetworkSettings, at: SocketAddr) -> io::Result<Socket> {
     let socket = unbound(at, Type::DGRAM)?;
     socket.set_recv_buffer_size(network.udp_buffer)?;
     socket.bind(&at.into())?;
@@ -201,10 +211,4 @@ fn unbound(at: SocketAddr, kind: Type) -> io::Result<Socket> {
         socket.set_only_v6(true)?;
     }
     Ok(socket)
-}
-
-pub(crate) fn tune(network: &NetworkSettings, socket: &Socket) -> io::Result<()> {
-    socket.set_tcp_nodelay(true)?;
-    let probes = TcpKeepalive::new().with_interval(Duration::from_secs(5)).with_retries(5);
-    network.keepalive.map_or(Ok(()), |idle| socket.set_tcp_keepalive(&probes.with_time(idle)))
 }
