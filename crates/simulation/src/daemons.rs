@@ -119,6 +119,7 @@ impl DaemonProcess {
     async fn run_manager(&self) -> Result<(), StartError> {
         let listening = self.listen("COLLECTOR", PORT).await?;
         let ListeningDaemon { config, daemon, .. } = &listening;
+        self.record.lock().collector_starts.push(self.process.lifeline.now());
         let contents = CollectorContents::default();
         let collector =
             Collector::start(daemon.clone(), contents.clone(), CollectorSettings::read(config, Vec::new())?)?;

@@ -8,6 +8,7 @@
 //! `docs/simulation.md` says how to run seeds and how to follow up a failure.
 #![cfg(test)]
 
+mod bypasses;
 mod daemons;
 mod host;
 mod lifeline;

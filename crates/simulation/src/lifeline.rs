@@ -3,6 +3,7 @@
 //! From the moment of a crash the process can do nothing that another could see. Its tasks may still be polled until the
 //! pool drops them, but its sockets, its disk and its threads no longer answer.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -93,7 +94,7 @@ impl Lifeline {
         self.end("exits", Network::close_all);
     }
 
-    fn end(&self, how: &str, disconnect: fn(&mut Network, std::net::IpAddr, Duration)) {
+    fn end(&self, how: &str, disconnect: fn(&mut Network, IpAddr, Duration)) {
         if self.is_alive() {
             let now = self.now();
             self.state.lock().ended = Some(now);

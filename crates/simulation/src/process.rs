@@ -4,6 +4,7 @@
 //! process at least once a second. A timer still fires at its exact time by the process's clock, and what the process
 //! then sends only seems to have been slow on the network.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,6 +24,15 @@ pub(crate) const TURN: Duration = Duration::from_millis(1);
 /// The pause before a process's next turn grows from the first of these to the second while nothing arrives for it.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(64);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+thread_local! {
+    static RUNNING: RefCell<Option<Arc<Lifeline>>> = const { RefCell::new(None) };
+}
+
+/// The process that has the present turn on this thread, or had the last one.
+pub(crate) fn running_process() -> Option<Arc<Lifeline>> {
+    RUNNING.with_borrow(Clone::clone)
+}
 
 pub(crate) struct VirtualProcess {
     pub(crate) handle: ProcessHandle,
@@ -81,6 +91,7 @@ impl VirtualProcess {
 
     fn take_turn(&mut self, now: Duration, event: impl FnOnce()) {
         let _host = enter(self.host.clone());
+        RUNNING.set(Some(self.handle.lifeline.clone()));
         fastrand::seed(self.rng.u64(..));
         let now_inside = self.handle.lifeline.instant(now);
         self.runtime.as_ref().expect("only `drop` takes the runtime").block_on(async {
@@ -97,6 +108,7 @@ impl VirtualProcess {
 impl Drop for VirtualProcess {
     fn drop(&mut self) {
         let _host = enter(self.host.clone());
+        RUNNING.set(Some(self.handle.lifeline.clone()));
         let Some(runtime) = self.runtime.take() else { return };
         let context = runtime.enter();
         self.handle.lifeline.exit();

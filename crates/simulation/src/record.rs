@@ -17,6 +17,8 @@ pub(crate) struct PoolRecord {
     pub(crate) edits: Vec<RecordedEdit>,
     /// In the order of their starts on each worker.
     pub(crate) runs: Vec<ProgramRun>,
+    /// When the collector started, each time with no ads.
+    pub(crate) collector_starts: Vec<Duration>,
     /// Why a daemon could not start, though nothing was wrong with its machine.
     pub(crate) start_failure: Option<String>,
     /// What the users last saw that was still to be done.

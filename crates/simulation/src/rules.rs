@@ -122,11 +122,12 @@ fn check_leases(runs: &[ProgramRun]) -> Result<(), Violation> {
 
 fn check_slots(scenario: &Scenario, record: &PoolRecord) -> Result<(), Violation> {
     for run in &record.runs {
-        let neighbours = Vec::from_iter(running_beside(record, run).filter(|other| other.worker == run.worker));
-        if neighbours.iter().filter(|other| other.slot == run.slot).count() > 1 {
+        let on_worker = record.runs.iter().filter(|other| other.worker == run.worker);
+        let running = Vec::from_iter(on_worker.filter(|other| other.is_running_at(run.started)));
+        if running.iter().filter(|other| other.slot == run.slot).count() > 1 {
             return PoolRule::SlotsAreNotOverbooked.broken(format!("{run} shares its slot"));
         }
-        let cpus: u32 = neighbours.iter().map(|other| record.jobs[&other.job].plan.cpus).sum();
+        let cpus: u32 = running.iter().map(|other| record.jobs[&other.job].plan.cpus).sum();
         let total = scenario.workers[run.worker].cpus;
         if cpus > total {
             return PoolRule::SlotsAreNotOverbooked.broken(format!("with {run}, jobs have {cpus} CPUs of {total}"));
@@ -135,21 +136,21 @@ fn check_slots(scenario: &Scenario, record: &PoolRecord) -> Result<(), Violation
     Ok(())
 }
 
+/// As in HTCondor, the negotiator counts a limit's users among the slots that the collector lists. A collector that has
+/// restarted lists no slot until its worker reports again, so each run that spans a restart may go uncounted once.
 fn check_limits(scenario: &Scenario, record: &PoolRecord) -> Result<(), Violation> {
     let needs_license = |run: &&ProgramRun| record.jobs[&run.job].plan.needs_license;
+    let licensed_at = |time| record.runs.iter().filter(needs_license).filter(|run| run.is_running_at(time)).count();
     for run in record.runs.iter().filter(needs_license) {
-        let used = running_beside(record, run).filter(needs_license).count();
-        if used > scenario.licenses as usize {
+        let restarts = record.collector_starts.iter().filter(|start| **start <= run.started);
+        let uncounted: usize = restarts.map(|start| licensed_at(*start)).sum();
+        let used = licensed_at(run.started);
+        if used > scenario.licenses as usize + uncounted {
             let evidence = format!("with {run}, jobs use {used} licenses of {}", scenario.licenses);
             return PoolRule::LimitsAreNotOverbooked.broken(evidence);
         }
     }
     Ok(())
-}
-
-/// The runs that are under way when `run` starts. It is one of them, unless it takes no time.
-fn running_beside<'a>(record: &'a PoolRecord, run: &ProgramRun) -> impl Iterator<Item = &'a ProgramRun> {
-    record.runs.iter().filter(|other| other.is_running_at(run.started))
 }
 
 fn check_history_has_jobs_once(history: &[Ad]) -> Result<BTreeMap<JobId, &Ad>, Violation> {

@@ -10,10 +10,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 use tracing::Level;
+use tracing::subscriber::DefaultGuard;
+use tracing_subscriber::fmt::TestWriter;
 use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::writer::MakeWriterExt;
 
 use crate::machine::PoolMachine;
 use crate::pool::SimulatedPool;
+use crate::process::running_process;
 use crate::record::PoolRecord;
 use crate::rules::{self, PoolRule, Violation};
 use crate::scenario::{MachineRole, Scenario};
@@ -68,9 +72,7 @@ pub(crate) fn run(scenario: &Scenario, log_level: Option<Level>) -> SimulationRe
     thread.expect("a thread can be started").install(|| match log_level {
         None => play(scenario, Trace::default(), |_| {}),
         Some(level) => {
-            let stamp: fn(&mut Writer) -> fmt::Result = write_time_and_machine;
-            let log = tracing_subscriber::fmt().with_max_level(level).with_timer(stamp).with_target(false);
-            let _log = tracing::subscriber::set_default(log.with_test_writer().finish());
+            let _logs = print_logs(level);
             play(scenario, Trace::printed(), |user_log| println!("The user log:\n{user_log}"))
         }
     })
@@ -115,10 +117,13 @@ fn note_panics() {
     });
 }
 
-/// Begins a log line as the trace begins its own. A simulation starts at midnight.
-fn write_time_and_machine(line: &mut Writer) -> fmt::Result {
-    let time = eyrie_host::local_time().time().duration_since(Default::default()).as_secs_f64();
-    let ip = eyrie_host::net::interfaces().first().map(|(_, ip)| *ip);
-    let name = ip.and_then(eyrie_host::dns::reverse_lookup).unwrap_or_default();
-    write!(line, "{time:9.3} {:10}", name.split('.').next().unwrap_or_default())
+/// Prints the daemons' logs until the result is dropped. What a process logs after its crash is left out.
+fn print_logs(level: Level) -> DefaultGuard {
+    let stamp: fn(&mut Writer) -> fmt::Result = |line| match running_process() {
+        Some(process) => write!(line, "{:9.3} {:10}", process.now().as_secs_f64(), process.machine.name),
+        None => Ok(()),
+    };
+    let writer = TestWriter::new().with_filter(|_| running_process().is_some_and(|process| process.is_alive()));
+    let log = tracing_subscriber::fmt().with_max_level(level).with_timer(stamp).with_target(false);
+    tracing::subscriber::set_default(log.with_writer(writer).finish())
 }

@@ -46,11 +46,12 @@ fn seeds_keep_every_rule() {
     );
 }
 
+/// Runs a scenario with the daemons' logs.
 fn replay(scenario: &Scenario) {
     let level = std::env::var(LOG_LEVEL).map_or(Level::INFO, |level| level.parse().expect("it is a level of the log"));
     println!("{:?}", scenario.workers);
     if let Err(violation) = run(scenario, Some(level)).verdict {
-        panic!("Seed {} fails: {violation}", scenario.seed);
+        panic!("With the faults {:?}, {violation}", scenario.faults);
     }
 }
 
@@ -68,7 +69,7 @@ fn one_job_survives_a_crash_at_each_step() {
             scenarios.push(Scenario { faults: vec![(Duration::ZERO, crash)], ..Scenario::one_job() });
         }
     }
-    println!("There are {} steps.", scenarios.len());
+    println!("The schedd and the worker take {} steps.", scenarios.len());
     for (scenario, verdict) in scenarios.iter().zip(run_all(&scenarios, |report| report.verdict)) {
         if verdict.is_err() {
             replay(scenario);
