@@ -5,10 +5,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The crates whose code runs in a simulated process.
+/// The crates whose code runs in a simulated daemon.
 const CRATES: [&str; 17] = [
     "broker",
-    "client",
     "collector",
     "daemon",
     "incidents",
@@ -17,6 +16,7 @@ const CRATES: [&str; 17] = [
     "meter",
     "negotiator",
     "os_user",
+    "queue",
     "schedd",
     "security",
     "startd",
@@ -42,7 +42,7 @@ const BYPASSES: [(&str, &str); 16] = [
     ("to_socket_addrs", "dns::lookup"),
     ("available_parallelism", "process::cores"),
     ("std::process::id", "process::id"),
-    ("Semaphore::const_new", "HostLocal"),
+    ("Semaphore = Semaphore::const_new", "HostLocal"),
     ("rand::rand_bytes(", "fill_secret"),
 ];
 
