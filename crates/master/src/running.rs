@@ -46,7 +46,7 @@ pub(crate) struct RunningDaemon {
     /// The collector of this process that it reports to; for a collector, the one that it is a view of.
     local_collector: Option<String>,
     role: RunningRole,
-    _address_file: Option<AddressFile>,
+    _address_files: Vec<AddressFile>,
 }
 
 enum RunningRole {
@@ -199,8 +199,8 @@ impl RunningDaemons {
             daemon.stay_reachable();
         }
         info!(log = name, "{name} is at {}", daemon.address());
-        let address_file = spec.address_file.map(AddressFile::new);
-        if let Some(file) = &address_file {
+        let address_files = Vec::from_iter(spec.address_files.into_iter().map(AddressFile::new));
+        for file in &address_files {
             file.write_address(&daemon.direct_address());
         }
         self.daemons.push(RunningDaemon {
@@ -211,7 +211,7 @@ impl RunningDaemons {
             endpoint: spec.endpoint,
             local_collector: spec.local_collector,
             role,
-            _address_file: address_file,
+            _address_files: address_files,
         });
         Ok(())
     }

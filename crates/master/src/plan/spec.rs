@@ -24,7 +24,7 @@ pub struct DaemonSpec {
     pub name: String,
     pub config: Config,
     pub(crate) endpoint: Endpoint,
-    pub(crate) address_file: Option<PathBuf>,
+    pub(crate) address_files: Vec<PathBuf>,
     pub(crate) log: Option<LogFileSettings>,
     /// The daemon that turns this one on and off, as HAD does a negotiator.
     pub(crate) controller: Option<String>,
@@ -110,7 +110,7 @@ impl DaemonDraft {
             name: self.entry.name.clone(),
             config: config.clone(),
             endpoint: self.endpoint.clone(),
-            address_file: address_file_path(config, config.subsystem(), config.local_name())?,
+            address_files: self.address_files()?,
             log: LogFileSettings::read(config, master)?,
             controller: controller_of(master, &self.entry.name)?,
             local_collector: local_collector.map(|collector| collector.entry.name.clone()),
@@ -118,6 +118,16 @@ impl DaemonDraft {
             daemon,
             role,
         })
+    }
+
+    fn address_files(&self) -> Result<Vec<PathBuf>, BadKnob> {
+        let local_name = self.config.local_name();
+        let mut files = Vec::from_iter(address_file_path(&self.config, self.config.subsystem(), local_name)?);
+        if self.is_collector() {
+            // HTCondor's tools look for a collector on port 0 in this file alone when root runs them.
+            files.extend(address_file_path(&self.config, "COLLECTOR_SUPER", local_name)?);
+        }
+        Ok(files)
     }
 
     fn is_collector(&self) -> bool {
