@@ -98,7 +98,7 @@ def test_a_server_offers_ssl_only_once_it_has_a_certificate_and_takes_up_a_renew
         return (ping(desk, "READ") or {}).get("Authenticated using")
 
     until(method, "PASSWORD")
-    assert "SSL cannot be used as a server" in cm.log()
+    until(lambda: "SSL cannot be used as a server" in cm.log())
     for ca, expected in (("ca", "SSL"), ("other-ca", "PASSWORD")):
         certificate(pool.dir, cm.fqdn, ca)
         cm.signal("HUP")
@@ -122,7 +122,8 @@ def test_a_proxy_stands_for_its_owner_where_proxies_are_allowed(pool):
     cm.configure("AUTH_SSL_ALLOW_CLIENT_PROXY = true\nSEC_DEFAULT_AUTHENTICATION_METHODS = GSI, SSL")
     cm.signal("HUP")
     assert until(lambda: ping(desk, "READ"), timeout=20)["Remote Mapping"] == "operator@people.example"
-    assert not status(desk) and "GSI is skipped" in cm.log()
+    assert not status(desk)
+    until(lambda: "GSI is skipped" in cm.log())
 
 
 def test_a_folder_of_cas_counts_only_those_that_are_hashed(pool):

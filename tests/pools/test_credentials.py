@@ -116,4 +116,4 @@ def test_a_method_that_eyrie_lacks_is_reported_and_admits_nobody(pool):
     cm = pool.collector("SEC_WRITE_AUTHENTICATION_METHODS = KERBEROS")
     until(lambda: ping(cm, "READ"))
     assert not ping(cm, "WRITE") and ping(cm, "DAEMON")
-    assert "does not have KERBEROS" in cm.log()
+    until(lambda: "does not have KERBEROS" in cm.log())

@@ -64,7 +64,7 @@ def test_out_of_descriptors_newcomers_are_shed_and_a_job_still_runs_through_the_
     assert cm.ping("ADMINISTRATOR", f"<{cm.ip}:{pool.port}>", timeout=20)
     assert pool.schedd().submit(script="true").finish() == [0]
     assert all(map(is_open, kept))
-    assert 1 <= cm.log().count("Raise COLLECTOR_MAX_FILE_DESCRIPTORS") <= 3
+    assert until(lambda: cm.log().count("Raise COLLECTOR_MAX_FILE_DESCRIPTORS")) <= 3
     assert "Too many open files" not in cm.log()
 
     for link in kept:
@@ -89,7 +89,7 @@ def test_a_thousand_readers_that_never_read_lock_nobody_out(pool, dial):
     assert statistic(cm, "DroppedQueries") == 0
     # The 64 that may lag, and this query.
     until(lambda: statistic(cm, "ActiveQueryWorkers"), 65, timeout=40)
-    assert 1 <= cm.log().count("too slow to take its answer") < 30
+    assert until(lambda: cm.log().count("too slow to take its answer")) < 30
 
 
 def test_a_full_disk_stops_nothing_not_even_a_restart_and_is_reported_once(pool):

@@ -87,6 +87,7 @@ def test_had_turns_the_negotiator_on_and_its_death_turns_it_off(pool):
         MASTER_NEGOTIATOR_CONTROLLER = HAD
     """)
     until(lambda: cm.names("-negotiator"), {cm.fqdn})
+    until(lambda: "NEGOTIATOR is at" in cm.log())
     assert cm.log().index("got CHILD_ON") < cm.log().index("NEGOTIATOR is at")
     until(lambda: cm.names("-defrag"))
     os.kill(cm.pid_of("condor_had"), signal.SIGKILL)
@@ -116,8 +117,9 @@ def test_it_gives_up_root_and_keeps_its_logs_limits_and_keys(pool):
     until(lambda: desk.ping("DAEMON", address))
     for _ in range(8):
         desk.ping("CONFIG", f"<{cm.ip}:{pool.port}?sock=collector7>")
+    cm.stop()
     assert {"MasterLog", "CollectorLog", "Collector7Log", "Collector7Log.old"} <= set(os.listdir(cm.dir / "logs"))
-    assert "ALLOW_CONFIG" in (cm.dir / "logs/Collector7Log").read_text()
+    assert "ALLOW_CONFIG" in (cm.dir / "logs/Collector7Log.old").read_text()
 
 
 def test_the_shared_port_waits_for_a_client_that_sends_a_byte_at_a_time(pool):
@@ -220,12 +222,12 @@ def test_a_big_tree_is_one_process_and_a_hidden_worker_under_it_runs_a_job(pool,
     assert f"C{count - 1} is at" in (cm.dir / f"log/Old{count - 1}Log").read_text()
 
 
-def test_it_exits_when_its_keeper_dies_but_not_when_that_is_asked_to_stop(pool):
+def test_it_exits_when_its_root_helper_dies_but_not_when_that_is_asked_to_stop(pool):
     cm, desk = with_schedd(pool), pool.desk()
-    keeper = cm.pid_of("eyrie keeper")
-    os.kill(keeper, signal.SIGTERM)
+    helper = cm.pid_of("eyrie keeper")
+    os.kill(helper, signal.SIGTERM)
     stays(lambda: desk.names("-schedd"), {cm.fqdn}, seconds=2)
-    os.kill(keeper, signal.SIGKILL)
+    os.kill(helper, signal.SIGKILL)
     assert cm.process.wait(30) == 1
     cm.crash()
     assert "its keeper process has ended" in cm.log()
@@ -242,4 +244,4 @@ def test_a_collector_that_cannot_start_does_not_keep_a_reconfig_from_stock_daemo
     """)
     cm.run("condor_reconfig")
     until(lambda: cm.names("-schedd", "-constraint", "Colour == 7"))
-    assert "in use" in cm.log()
+    until(lambda: "in use" in cm.log())

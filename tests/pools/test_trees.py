@@ -128,8 +128,8 @@ def test_updates_and_invalidations_on_one_connection_leave_the_exact_set_at_a_pa
         kept = {n for n in range(1500) if n % 3 != first or n >= 1470}
         until(lambda: [cm.names(), lenient.names()], [{f"s{n}" for n in kept}] * 2)
         until(top.names, {f"s{n}" for n in kept if n % 300 != 8})
-    assert set(re.findall(r'refuses the ad of "s(\d+)"', cm.log())) == {"8", "308", "608", "908", "1208"}
-    assert cm.log().count("forwarding all ads") == 2
+    until(lambda: set(re.findall(r'refuses the ad of "s(\d+)"', cm.log())), {"8", "308", "608", "908", "1208"})
+    until(lambda: cm.log().count("forwarding all ads"), 2)
     stays(lambda: values(top, "UpdatesTotal"), values(top, "UpdatesTotal"), seconds=2)
 
 

@@ -33,7 +33,7 @@ def test_a_malformed_ad_costs_only_itself_and_is_logged_with_its_sender(pool):
         result = None""")
     until(desk.names, {"first", "backslash", "last"})
     assert desk.run("condor_status", "-constraint", 'Name == "backslash"', "-af", "OSIssue") == "\\S\n"
-    [line] = [line for line in cm.log().splitlines() if "broken" in line]
+    [line] = until(lambda: [line for line in cm.log().splitlines() if "broken" in line])
     assert desk.ip in line and "ClaimId" in line and "hush" not in cm.log()
 
 
@@ -43,7 +43,7 @@ def test_a_flood_of_malformed_ads_is_logged_at_a_bounded_rate(pool):
         connect(port).sendall(message(UPDATE_STARTD_AD, slot("bad", "A = (")) * 3000 + message(UPDATE_STARTD_AD, slot("good")))
         result = None""")
     until(desk.names, {"good"})
-    assert 0 < cm.log().count("malformed") < 30
+    assert until(lambda: cm.log().count("malformed")) < 30
 
 
 def test_acknowledged_and_merged_updates(pool):

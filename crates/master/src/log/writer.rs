@@ -1,17 +1,21 @@
 //! The thread that takes lines from the queue, and writes each to its daemon's file and to standard error.
 
 use std::collections::HashMap;
-use std::io::Write;
-use std::time::Duration;
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use nix::libc::PIPE_BUF;
 
 use super::file::LogFile;
 use super::line::{LineRenderer, LogLine};
 use super::queue::{LogBatch, LogQueue};
 use super::settings::{LogOutputs, StderrUse};
 
-/// Lines gather for this long after a write. A busy daemon then neither wakes the writer nor makes a system call for
-/// each of them.
-const BATCH_PAUSE: Duration = Duration::from_millis(5);
+/// Up to this many writes in a second, a line is written as soon as it comes.
+const PROMPT_WRITES_PER_SECOND: u32 = 100;
+/// Beyond that, lines gather for this long after each write. A busy daemon then neither wakes the writer nor makes a
+/// system call for each of them.
+const BATCH_PAUSE: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub(super) struct LogWriter {
@@ -26,9 +30,18 @@ pub(super) struct LogWriter {
 
 impl LogWriter {
     pub(super) fn run(mut self, queue: &LogQueue) {
+        let mut second_began = Instant::now();
+        let mut writes = 0;
         loop {
             queue.write_batch(|batch| self.write(batch));
-            std::thread::sleep(BATCH_PAUSE);
+            if second_began.elapsed() >= Duration::from_secs(1) {
+                second_began = Instant::now();
+                writes = 0;
+            }
+            writes += 1;
+            if writes > PROMPT_WRITES_PER_SECOND {
+                std::thread::sleep(BATCH_PAUSE);
+            }
         }
     }
 
@@ -66,7 +79,7 @@ impl LogWriter {
             }
         }
         // There is nowhere left to report that standard error cannot be written.
-        let _ = std::io::stderr().write_all(for_stderr.as_bytes());
+        let _ = write_whole_lines(&mut io::stderr(), &for_stderr);
     }
 
     fn set_outputs(&mut self, outputs: LogOutputs) {
@@ -85,5 +98,47 @@ impl LogWriter {
             self.file_of_daemon.insert(daemon, index);
             self.default_file = index;
         }
+    }
+}
+
+/// The master and its children share standard error. If that is a pipe, only a write of at most `PIPE_BUF` bytes is safe
+/// from being mixed with another's, so each write ends with the last line that fits.
+fn write_whole_lines(sink: &mut impl Write, lines: &str) -> io::Result<()> {
+    let is_newline = |byte: &u8| *byte == b'\n';
+    let mut rest = lines.as_bytes();
+    while !rest.is_empty() {
+        let last_that_fits = rest[..rest.len().min(PIPE_BUF)].iter().rposition(is_newline);
+        let newline = last_that_fits.or_else(|| rest.iter().position(is_newline));
+        let (now, later) = rest.split_at(newline.map_or(rest.len(), |index| index + 1));
+        sink.write_all(now)?;
+        rest = later;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The length of each write.
+    struct WriteLengths(Vec<usize>);
+
+    impl Write for WriteLengths {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0.push(bytes.len());
+            Ok(bytes.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_write_to_standard_error_holds_whole_lines_and_fits_a_pipe_unless_one_line_does_not() {
+        let lines = [2000, 2000, 2000, 5000, 10].map(|length| "x".repeat(length - 1) + "\n").concat();
+        let mut writes = WriteLengths(Vec::new());
+        write_whole_lines(&mut writes, &lines).unwrap();
+        assert_eq!(writes.0, [4000, 2000, 5000, 10]);
     }
 }
