@@ -4,15 +4,18 @@ use std::collections::{BTreeMap, HashSet};
 
 use eyrie_config::{Config, KnobOrigin, RawKnob};
 
-use crate::refused::{asks_for_something, is_slot_type, split_prefix, value_of};
-use crate::{KNOBS, NameReader, SupportStatus, refused_knobs};
+use crate::refused::refused_knobs;
+use crate::setting::{asks_for_something, is_slot_type, split_prefix, value_of};
+use crate::table::{KNOBS, NameReader, SupportStatus};
 
+/// A line of the config that has no effect.
 #[derive(Clone, Debug)]
 pub struct DroppedSetting {
     pub setting: RawKnob,
     pub reason: DropReason,
 }
 
+/// Why a setting has no effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DropReason {
     /// HTCondor would act on it. This has the table's reason, if it gives one.
@@ -23,9 +26,11 @@ pub enum DropReason {
     Unlisted,
     /// The table has no such name, and no other setting mentions it.
     Unknown,
-    /// It may be for a program that Eyrie does not play on this host, but the table does not spell out its name.
+    /// It may be for a program that Eyrie does not replace on this host, but the table does not spell out its name.
     Foreign,
+    /// HTCondor itself no longer acts on it, for this reason.
     Obsolete(&'static str),
+    /// Nothing is lost without it, for this reason.
     Needless(&'static str),
 }
 
@@ -33,6 +38,7 @@ pub enum DropReason {
 ///
 /// Each daemon must have read its settings already, since a name outside the table counts as used if it was asked for.
 pub fn dropped_settings(daemons: &[&Config]) -> Vec<DroppedSetting> {
+    // A schedd or a startd has two views of the config: its own, and that of its shadows or starters.
     let views = Vec::from_iter(daemons.iter().flat_map(|&daemon| [daemon].into_iter().chain(daemon.part())));
     let mut settings = BTreeMap::new();
     for view in &views {
@@ -49,8 +55,10 @@ pub fn dropped_settings(daemons: &[&Config]) -> Vec<DroppedSetting> {
     for (key, (view, setting)) in settings.iter().filter(|(key, _)| !refused.contains(*key)) {
         let (prefix, name) = split_prefix(key);
         let readers = Vec::from_iter(views.iter().filter_map(|view| reader_under(prefix, view)));
-        let usage = Usage { is_read: read.contains(key), is_mentioned: mentioned.contains(name), readers };
-        dropped.extend(reason(view, setting, &usage).map(|reason| DroppedSetting { setting: setting.clone(), reason }));
+        let usage = SettingUsage { is_read: read.contains(key), is_mentioned: mentioned.contains(name), readers };
+        if let Some(reason) = drop_reason(view, setting, &usage) {
+            dropped.push(DroppedSetting { setting: setting.clone(), reason });
+        }
     }
     dropped
 }
@@ -74,7 +82,9 @@ impl DropReason {
     }
 }
 
-struct Usage {
+/// What became of a setting on this host.
+struct SettingUsage {
+    /// Whether a daemon asked for it.
     is_read: bool,
     /// Whether another setting's value has its name, as a macro or in a list.
     is_mentioned: bool,
@@ -82,25 +92,28 @@ struct Usage {
     readers: Vec<NameReader>,
 }
 
-fn reason(view: &Config, setting: &RawKnob, usage: &Usage) -> Option<DropReason> {
+fn drop_reason(view: &Config, setting: &RawKnob, usage: &SettingUsage) -> Option<DropReason> {
     let (prefix, name) = split_prefix(&setting.name);
-    if KNOBS.find(prefix).is_some_and(|entry| entry.row.is_obsolete) {
-        return KNOBS.find(prefix)?.row.reason.map(DropReason::Obsolete);
+    // The prefix may be that of a daemon that HTCondor no longer has.
+    if let Some(entry) = KNOBS.find(prefix)
+        && entry.row.is_obsolete
+    {
+        return entry.row.reason.map(DropReason::Obsolete);
     }
     // HTCondor's templates define many macros for the administrator to use or not.
     let is_template = matches!(setting.origin, KnobOrigin::Template { .. });
     let is_used = usage.is_read || usage.is_mentioned;
-    // An administrator's own macro may happen to fit a pattern.
-    let Some(entry) = KNOBS.find(name).filter(|entry| !(entry.is_pattern() && is_used)) else {
-        return (!is_used && !is_template).then_some(if usage.readers.is_empty() {
-            DropReason::Foreign
-        } else {
-            DropReason::Unknown
-        });
+    let entry = match KNOBS.find(name) {
+        // An administrator's own macro may happen to fit a pattern.
+        Some(entry) if entry.is_pattern() && is_used => return None,
+        Some(entry) => entry,
+        None if is_used || is_template => return None,
+        None if usage.readers.is_empty() => return Some(DropReason::Foreign),
+        None => return Some(DropReason::Unknown),
     };
     let row = entry.row;
     if row.is_obsolete {
-        return row.reason.map(DropReason::Obsolete).filter(|_| !usage.is_mentioned);
+        return if usage.is_mentioned { None } else { row.reason.map(DropReason::Obsolete) };
     }
     if !usage.readers.iter().any(|&reader| entry.concerns(reader)) {
         return entry.is_pattern().then_some(DropReason::Foreign);
@@ -112,8 +125,9 @@ fn reason(view: &Config, setting: &RawKnob, usage: &Usage) -> Option<DropReason>
             Some(if row.readers == [NameReader::Master] { DropReason::Foreign } else { DropReason::Unlisted })
         }
         SupportStatus::Honoured => {
-            let is_for_part = matches!(NameReader::named(prefix), Some(NameReader::Shadow | NameReader::Starter));
-            (is_for_part || is_slot_type(prefix)).then_some(DropReason::Prefix)
+            let is_for_shadow_or_starter =
+                matches!(NameReader::named(prefix), Some(NameReader::Shadow | NameReader::Starter));
+            (is_for_shadow_or_starter || is_slot_type(prefix)).then_some(DropReason::Prefix)
         }
         SupportStatus::Needless => row.reason.map(DropReason::Needless),
         // A refused knob that gets here asks for nothing, or for more access than Eyrie gives.
@@ -134,6 +148,7 @@ fn reader_under(prefix: &str, view: &Config) -> Option<NameReader> {
     applies.then_some(reader)
 }
 
+/// The words in the settings' values, in upper case. A setting that only adds to itself does not mention itself.
 fn mentioned_names<'a>(settings: impl Iterator<Item = &'a RawKnob>) -> HashSet<String> {
     let words = settings.flat_map(|setting| {
         let words = setting.raw.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');

@@ -4,13 +4,10 @@ use std::fmt;
 use std::sync::LazyLock;
 
 use eyrie_classad::{Ad, Name, Value};
+use eyrie_job::Universe;
 
-use crate::refused::lacking_function;
-use crate::{ATTRIBUTES, NameReader, SupportStatus, TableRow};
-
-const VANILLA: i64 = 5;
-const SCHEDULER: i64 = 7;
-const GRID: i64 = 9;
+use crate::functions::lacking_function;
+use crate::table::{ATTRIBUTES, NameReader, SupportStatus, TableRow};
 
 /// Something that a job asks for, by an attribute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,28 +25,31 @@ pub struct JobFeature {
 pub struct UnsupportedJob(pub JobFeature);
 
 /// An attribute that is refused or reported. Every job is checked against all of them, so the names are interned once.
-struct Limitation {
+struct AttributeLimitation {
     attribute: Name,
     feature: JobFeature,
     row: &'static TableRow,
 }
 
-static LIMITATIONS: LazyLock<Vec<Limitation>> = LazyLock::new(|| {
-    let rows = ATTRIBUTES.rows().iter().filter(|row| row.status >= SupportStatus::Reported);
-    let limitations = rows.flat_map(|row| {
-        row.forms.iter().map(move |&form| {
-            let (attribute, command) = form.split_once(':').map_or((form, None), |(name, by)| (name, Some(by)));
+static LIMITATIONS: LazyLock<Vec<AttributeLimitation>> = LazyLock::new(|| {
+    let mut limitations = Vec::new();
+    for row in ATTRIBUTES.rows().iter().filter(|row| row.status >= SupportStatus::Reported) {
+        for &form in &row.forms {
+            let (attribute, command) = match form.split_once(':') {
+                Some((attribute, command)) => (attribute, Some(command)),
+                None => (form, None),
+            };
             let feature = JobFeature { name: row.reason.unwrap_or(attribute), attribute, command };
-            Limitation { attribute: Name::new(attribute), feature, row }
-        })
-    });
-    limitations.collect()
+            limitations.push(AttributeLimitation { attribute: Name::new(attribute), feature, row });
+        }
+    }
+    limitations
 });
 
 /// Fails for a job that Eyrie's schedd cannot serve. Which grid resources it has is for the schedd to say.
 pub fn check_job(job: &Ad) -> Result<(), UnsupportedJob> {
     let universe = universe(job);
-    if !matches!(universe, Some(VANILLA | SCHEDULER | GRID)) {
+    if !matches!(universe, Some(Universe::Vanilla | Universe::Scheduler | Universe::Grid)) {
         return Err(UnsupportedJob(universe_feature(universe)));
     }
     // HTCondor's shadow signs these with the user's keys.
@@ -58,12 +58,13 @@ pub fn check_job(job: &Ad) -> Result<(), UnsupportedJob> {
             return Err(UnsupportedJob(JobFeature { name: "s3:// and gs:// URLs", attribute, command: None }));
         }
     }
-    asked_for(job, SupportStatus::Refused, NameReader::Schedd)
-        .next()
-        .map_or(Ok(()), |feature| Err(UnsupportedJob(feature)))
+    match asked_for(job, SupportStatus::Refused, NameReader::Schedd).next() {
+        Some(feature) => Err(UnsupportedJob(feature)),
+        None => Ok(()),
+    }
 }
 
-/// The same for one attribute that is about to be set to `text`.
+/// Fails if Eyrie's schedd could not serve a job whose attribute `name` were set to `text`.
 pub fn check_attribute(name: &str, text: &str) -> Result<(), UnsupportedJob> {
     let mut refused = limitations(SupportStatus::Refused, NameReader::Schedd);
     match refused.find(|limitation| limitation.feature.attribute.eq_ignore_ascii_case(name)) {
@@ -74,48 +75,47 @@ pub fn check_attribute(name: &str, text: &str) -> Result<(), UnsupportedJob> {
 
 /// A warning about all that the job asks for and can run without, but does not get from Eyrie.
 pub fn ignored_features(job: &Ad) -> Option<String> {
-    let warnings = [(NameReader::Schedd, "in Eyrie's schedd"), (NameReader::Starter, "on Eyrie's workers")].map(
-        |(reader, place)| {
-            let mut names = Vec::from_iter(
-                asked_for(job, SupportStatus::Reported, reader)
-                    .map(|feature| feature.command.unwrap_or(feature.attribute)),
-            );
-            names.extend(reported_by_ending(job, reader));
-            names.into_iter().map(move |name| format!("`{name}` has no effect {place}"))
-        },
-    );
-    Some(Vec::from_iter(warnings.into_iter().flatten().chain(lacking_functions(job))).join("; "))
-        .filter(|warning| !warning.is_empty())
+    let mut warnings = Vec::new();
+    for (reader, place) in [(NameReader::Schedd, "in Eyrie's schedd"), (NameReader::Starter, "on Eyrie's workers")] {
+        let features = asked_for(job, SupportStatus::Reported, reader);
+        let mut names = Vec::from_iter(features.map(|feature| feature.command.unwrap_or(feature.attribute)));
+        names.extend(reported_by_ending(job, reader));
+        warnings.extend(names.into_iter().map(|name| format!("`{name}` has no effect {place}")));
+    }
+    warnings.extend(lacking_functions(job));
+    (!warnings.is_empty()).then(|| warnings.join("; "))
 }
 
 /// What keeps the job from every slot of Eyrie's.
 pub fn lacked_by_workers(job: &Ad) -> Vec<JobFeature> {
     let universe = universe(job);
-    let other_universe = (universe != Some(VANILLA)).then(|| universe_feature(universe));
+    let other_universe = (universe != Some(Universe::Vanilla)).then(|| universe_feature(universe));
     other_universe.into_iter().chain(asked_for(job, SupportStatus::Refused, NameReader::Starter)).collect()
 }
 
 /// A slot's `EyrieSupportsJob`, which is false for a job that needs what Eyrie's workers lack.
 pub fn slot_requirement() -> String {
-    let clauses = limitations(SupportStatus::Refused, NameReader::Starter).map(|limitation| {
+    let mut clauses = vec![format!("TARGET.JobUniverse =?= {}", Universe::Vanilla.number())];
+    for limitation in limitations(SupportStatus::Refused, NameReader::Starter) {
         let attribute = limitation.feature.attribute;
-        // `==` lets a number stand for a boolean, as HTCondor's starter does.
-        match limitation.row.is_boolean {
-            true => format!("(TARGET.{attribute} == true) =!= true"),
-            false => format!("(TARGET.{attribute} ?: \"\") =?= \"\""),
-        }
-    });
-    Vec::from_iter([format!("TARGET.JobUniverse =?= {VANILLA}")].into_iter().chain(clauses)).join(" && ")
+        clauses.push(if limitation.row.is_boolean {
+            // `==` lets a number stand for a boolean, as HTCondor's starter does.
+            format!("(TARGET.{attribute} == true) =!= true")
+        } else {
+            format!("(TARGET.{attribute} ?: \"\") =?= \"\"")
+        });
+    }
+    clauses.join(" && ")
 }
 
-fn limitations(status: SupportStatus, reader: NameReader) -> impl Iterator<Item = &'static Limitation> {
+fn limitations(status: SupportStatus, reader: NameReader) -> impl Iterator<Item = &'static AttributeLimitation> {
     LIMITATIONS
         .iter()
         .filter(move |limitation| limitation.row.status == status && limitation.row.readers.contains(&reader))
 }
 
 fn asked_for(job: &Ad, status: SupportStatus, reader: NameReader) -> impl Iterator<Item = JobFeature> {
-    let is_asked_for = |limitation: &&Limitation| {
+    let is_asked_for = |limitation: &&AttributeLimitation| {
         job.get(&limitation.attribute).is_some_and(|attribute| limitation.is_asked_for_by(attribute.text()))
     };
     limitations(status, reader).filter(is_asked_for).map(|limitation| limitation.feature)
@@ -147,7 +147,7 @@ fn reported_by_ending(job: &Ad, reader: NameReader) -> Vec<&str> {
     names
 }
 
-impl Limitation {
+impl AttributeLimitation {
     /// An expression always counts, since its value may change.
     fn is_asked_for_by(&self, text: &str) -> bool {
         match Value::literal(text) {
@@ -159,19 +159,20 @@ impl Limitation {
     }
 }
 
-fn universe(job: &Ad) -> Option<i64> {
-    job.attribute("JobUniverse")?.text().parse().ok()
+/// Only a plain number counts, since an expression could later give another universe than the one that was checked.
+fn universe(job: &Ad) -> Option<Universe> {
+    Universe::from_number(job.attribute("JobUniverse")?.text().parse().ok()?)
 }
 
-fn universe_feature(universe: Option<i64>) -> JobFeature {
+fn universe_feature(universe: Option<Universe>) -> JobFeature {
     let name = match universe {
-        Some(SCHEDULER) => "the scheduler universe",
-        Some(GRID) => "the grid universe",
-        Some(10) => "the java universe",
-        Some(11) => "the parallel universe",
-        Some(12) => "the local universe",
-        Some(13) => "the vm universe",
-        _ => "the job's universe",
+        Some(Universe::Scheduler) => "the scheduler universe",
+        Some(Universe::Grid) => "the grid universe",
+        Some(Universe::Java) => "the java universe",
+        Some(Universe::Parallel) => "the parallel universe",
+        Some(Universe::Local) => "the local universe",
+        Some(Universe::Vm) => "the vm universe",
+        Some(Universe::Vanilla) | None => "the job's universe",
     };
     JobFeature { name, attribute: "JobUniverse", command: Some("universe") }
 }

@@ -1,7 +1,8 @@
 //! What Eyrie does with each knob, submit command and job attribute of HTCondor.
 //!
 //! `table.txt` gives every name a [`SupportStatus`]. The daemons, `eyrie doctor`, `eyrie submit`, a slot's `Requirements`
-//! and the compatibility page all read it, so nothing is accepted and then ignored.
+//! and the compatibility page all read it, so nothing is accepted and then ignored. To add a knob, a submit command or
+//! a job feature, move its name to an `honoured` row there; the head of the file explains the rows.
 //!
 //! ```
 //! use eyrie_config::{Config, ConfigSource};
@@ -13,8 +14,10 @@
 //! ```
 
 mod dropped;
+mod functions;
 mod jobs;
 mod refused;
+mod setting;
 mod table;
 #[cfg(test)]
 mod tests;

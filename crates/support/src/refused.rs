@@ -1,8 +1,10 @@
 //! The settings on which a daemon must not start: those that confine or forbid something that Eyrie would allow.
 
-use eyrie_config::{BadKnob, Config, FromKnob, LoadError, RawKnob};
+use eyrie_config::{BadKnob, Config, LoadError, RawKnob};
 
-use crate::{FUNCTIONS, KNOBS, NameReader, SupportStatus, TableEntry, TableRow};
+use crate::functions::lacking_function;
+use crate::setting::{asks_for_something, is_slot_type, list_items, split_prefix, value_of};
+use crate::table::{KNOBS, NameReader, SupportStatus, TableEntry};
 
 /// Lets a schedd's config answer for its shadows, and a startd's for its starters. Any other is returned as it is.
 ///
@@ -31,39 +33,7 @@ pub fn refused_knobs(config: &Config) -> Vec<BadKnob> {
 /// `view` is the daemon's config, or that of its shadow or starter.
 fn refusal(daemon: &Config, view: &Config, setting: &RawKnob) -> Option<BadKnob> {
     let reader = NameReader::named(view.subsystem())?;
-    let (prefix, name) = split_prefix(&setting.name);
-    // A knob of the shadow or the starter may also have the prefix of the daemon that plays it.
-    let part = daemon.part().and_then(|part| NameReader::named(part.subsystem())).filter(|_| !prefix.is_empty());
-    let entry =
-        KNOBS.find(name).filter(|entry| entry.concerns(reader) || part.is_some_and(|part| entry.concerns(part)))?;
-    // HTCondor starts each starter under the local name of its slot's type.
-    let is_for_slot_type = reader == NameReader::Starter && is_slot_type(prefix);
-    if !is_for_slot_type && view.explain(name)?.name != setting.name {
-        return None;
-    }
-    let is_shared = prefix.is_empty()
-        && daemon.explain(name).is_some_and(|own| own.origin == setting.origin || own.name != setting.name);
-    let is_for_part_alone = view.subsystem() != daemon.subsystem() && !is_shared && entry.concerns(reader);
-    let problem = match entry.row.status {
-        SupportStatus::Refused => {
-            let is_asked = match access_list_of_part(&entry) {
-                Some((list, part)) => part == reader && is_stricter(daemon, list, &value_of(view, setting)?),
-                None => asks_for_something(entry.row, &value_of(view, setting)?),
-            };
-            is_asked.then(|| format!("Eyrie cannot do this: {}", entry.row.reason.unwrap_or_default()))?
-        }
-        SupportStatus::Honoured if entry.row.is_guard && is_for_part_alone => {
-            let scope =
-                if is_for_slot_type { "one type of slot".into() } else { view.subsystem().to_lowercase() + "s" };
-            is_stricter(daemon, name, &value_of(view, setting)?)
-                .then(|| format!("Eyrie cannot apply this to {scope} alone; set {name} to it without a prefix"))?
-        }
-        SupportStatus::Honoured => {
-            let value = value_of(view, setting)?;
-            format!("Eyrie has no function {}, so this would only give `error`", lacking_function(&value, reader)?)
-        }
-        _ => return None,
-    };
+    let problem = problem_with(daemon, view, reader, setting)?;
     let cure = match reader {
         NameReader::Submit => "use condor_submit".into(),
         NameReader::Master => "run Eyrie's daemons under a stock master".into(),
@@ -72,31 +42,48 @@ fn refusal(daemon: &Config, view: &Config, setting: &RawKnob) -> Option<BadKnob>
     Some(view.bad(&setting.name, format!("{problem}. Remove it, or {cure}")))
 }
 
-/// The first function that an expression calls, of those that this daemon has in HTCondor and lacks in Eyrie.
-pub(crate) fn lacking_function(expression: &str, reader: NameReader) -> Option<&str> {
-    let (before_last_bracket, _) = expression.rsplit_once('(')?;
-    let is_in_name = |letter: char| letter.is_ascii_alphanumeric() || letter == '_';
-    let mut called =
-        before_last_bracket.split('(').filter_map(|text| text.trim_end().rsplit(|it| !is_in_name(it)).next());
-    called.find(|name| FUNCTIONS.find(name).is_some_and(|entry| entry.concerns(reader)))
-}
-
-/// `None` if it is empty. A value that cannot be expanded is taken as it is written, and so is never harmless.
-pub(crate) fn value_of(config: &Config, setting: &RawKnob) -> Option<String> {
-    Some(config.expanded(setting)).filter(|value| !value.is_empty())
-}
-
-pub(crate) fn asks_for_something(row: &TableRow, value: &str) -> bool {
-    if let Some(word) = row.listing {
-        return items(value).any(|item| item.eq_ignore_ascii_case(word));
+/// Why Eyrie cannot do what the setting asks of this reader, if it cannot.
+fn problem_with(daemon: &Config, view: &Config, reader: NameReader, setting: &RawKnob) -> Option<String> {
+    let (prefix, name) = split_prefix(&setting.name);
+    let entry = KNOBS.find(name)?;
+    // A knob of the shadow or the starter may also have the prefix of the daemon that stands for it.
+    let shadow_or_starter = daemon.part().and_then(|part| NameReader::named(part.subsystem()));
+    let has_daemons_prefix = !prefix.is_empty() && shadow_or_starter.is_some_and(|part| entry.concerns(part));
+    if !entry.concerns(reader) && !has_daemons_prefix {
+        return None;
     }
-    // An expression that reads the job may be false here, where there is none, and true for some job.
-    let mut words = value.split(|letter: char| !letter.is_alphabetic()).filter(|word| !word.is_empty());
-    let is_constant = words.all(|word| word.eq_ignore_ascii_case("true") || word.eq_ignore_ascii_case("false"));
-    let as_boolean =
-        bool::from_knob(value).ok().filter(|_| is_constant).map(|is_true| if is_true { "true" } else { "false" });
-    let is_harmless = |item: &str| row.harmless.iter().any(|harmless| harmless.eq_ignore_ascii_case(item));
-    !(as_boolean.is_some_and(is_harmless) || items(value).all(is_harmless))
+    let is_for_slot_type = reader == NameReader::Starter && is_slot_type(prefix);
+    let is_in_force = is_for_slot_type || view.explain(name)?.name == setting.name;
+    if !is_in_force {
+        return None;
+    }
+    let is_daemons_too = view.subsystem() == daemon.subsystem()
+        || prefix.is_empty()
+            && daemon.explain(name).is_some_and(|own| own.origin == setting.origin || own.name != setting.name);
+
+    match entry.row.status {
+        SupportStatus::Refused => {
+            let value = value_of(view, setting)?;
+            let is_asked_for = match split_access_list(&entry) {
+                Some((list, owner)) => owner == reader && is_stricter(daemon, list, &value),
+                None => asks_for_something(entry.row, &value),
+            };
+            is_asked_for.then(|| format!("Eyrie cannot do this: {}", entry.row.reason.unwrap_or_default()))
+        }
+        // In Eyrie a daemon has one value of such a knob, for itself and for all its shadows or starters.
+        SupportStatus::Honoured if entry.row.is_guard && !is_daemons_too && entry.concerns(reader) => {
+            let scope =
+                if is_for_slot_type { "one type of slot".into() } else { view.subsystem().to_lowercase() + "s" };
+            is_stricter(daemon, name, &value_of(view, setting)?)
+                .then(|| format!("Eyrie cannot apply this to {scope} alone; set {name} to it without a prefix"))
+        }
+        SupportStatus::Honoured => {
+            let value = value_of(view, setting)?;
+            let function = lacking_function(&value, reader)?;
+            Some(format!("Eyrie has no function {function}, so this would only give `error`"))
+        }
+        SupportStatus::Needless | SupportStatus::Reported => None,
+    }
 }
 
 /// Whether a shadow or starter with this value could forbid something that its daemon's own value allows.
@@ -110,7 +97,7 @@ fn is_stricter(daemon: &Config, name: &str, value: &str) -> bool {
     let mut spellings = [for_daemon, name.clone()].into_iter().chain(for_any_level);
     let own = spellings.find_map(|knob| daemon.get(&knob).ok().flatten()).unwrap_or_default();
     let includes = |outer: &str, inner: &str| {
-        items(inner).all(|item| items(outer).any(|listed| listed == "*" || listed.eq_ignore_ascii_case(item)))
+        list_items(inner).all(|item| list_items(outer).any(|listed| listed == "*" || listed.eq_ignore_ascii_case(item)))
     };
     if own == value {
         false
@@ -126,25 +113,15 @@ fn is_stricter(daemon: &Config, name: &str, value: &str) -> bool {
     }
 }
 
-/// `ALLOW_WRITE` and the shadow, for `ALLOW_WRITE_SHADOW`.
-fn access_list_of_part<'a>(entry: &TableEntry<'a>) -> Option<(&'a str, NameReader)> {
-    let (list, part) = entry.name.rsplit_once('_').filter(|_| entry.form.contains("<LEVEL>"))?;
-    Some((list, NameReader::named(part)?))
+/// `ALLOW_WRITE_SHADOW` gives `ALLOW_WRITE` and the shadow.
+fn split_access_list<'a>(entry: &TableEntry<'a>) -> Option<(&'a str, NameReader)> {
+    if !entry.form.contains("<LEVEL>") {
+        return None;
+    }
+    let (list, owner) = entry.name.rsplit_once('_')?;
+    Some((list, NameReader::named(owner)?))
 }
 
 fn is_read_only_by(name: &str, reader: NameReader) -> bool {
     KNOBS.find(name).is_some_and(|entry| entry.row.readers == [reader])
-}
-
-pub(crate) fn is_slot_type(prefix: &str) -> bool {
-    prefix.to_ascii_uppercase().strip_prefix("SLOT_TYPE_").is_some_and(|number| number.parse::<u32>().is_ok())
-}
-
-/// The prefix is empty if there is none.
-pub(crate) fn split_prefix(name: &str) -> (&str, &str) {
-    name.split_once('.').unwrap_or(("", name))
-}
-
-fn items(list: &str) -> impl Iterator<Item = &str> {
-    list.split(|letter: char| letter == ',' || letter.is_whitespace()).filter(|item| !item.is_empty())
 }

@@ -1,15 +1,20 @@
 //! The rows of `table.txt`, and finding the one that a name belongs to.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
+/// What each daemon does with a config knob.
 pub static KNOBS: LazyLock<TableSection> = LazyLock::new(|| TableSection::parse("[knobs]"));
 /// What `eyrie submit` does with a command. One that it passes on for another to judge is named by its attribute.
 pub static COMMANDS: LazyLock<TableSection> = LazyLock::new(|| TableSection::parse("[commands]"));
+/// What the schedd and the workers do with an attribute of a job's ad.
 pub static ATTRIBUTES: LazyLock<TableSection> = LazyLock::new(|| TableSection::parse("[attributes]"));
+/// The ClassAd functions that only some of HTCondor's daemons have.
 pub static FUNCTIONS: LazyLock<TableSection> = LazyLock::new(|| TableSection::parse("[functions]"));
 
 const TABLE: &str = include_str!("../table.txt");
+/// What `<DAEMON>`, `<PART>` and `<LEVEL>` stand for in a name.
 const DAEMONS: [&str; 5] = ["MASTER", "COLLECTOR", "NEGOTIATOR", "SCHEDD", "STARTD"];
 const PARTS: [&str; 3] = ["SHADOW", "STARTER", "SHARED_PORT"];
 const LEVELS: [&str; 12] = [
@@ -27,6 +32,7 @@ const LEVELS: [&str; 12] = [
     "ADVERTISE_MASTER",
 ];
 
+/// What Eyrie does with a name, from the best to the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SupportStatus {
     /// Eyrie acts on it.
@@ -69,10 +75,13 @@ pub struct TableRow {
     pub harmless: Vec<&'static str>,
     /// If there is one, a value asks for something only by listing this word.
     pub listing: Option<&'static str>,
+    /// The knob confines something, so a prefix that Eyrie cannot apply to it is refused.
     pub is_guard: bool,
+    /// HTCondor itself no longer acts on the knob.
     pub is_obsolete: bool,
+    /// The attribute asks for something only when it is true.
     pub is_boolean: bool,
-    /// As the table has them.
+    /// The names, as the table has them.
     pub forms: Vec<&'static str>,
 }
 
@@ -80,9 +89,9 @@ pub struct TableRow {
 #[derive(Clone, Copy, Debug)]
 pub struct TableEntry<'a> {
     pub row: &'a TableRow,
-    /// As the table has it, such as `MAX_<DAEMON>_LOG`.
+    /// The name as the table has it, such as `MAX_<DAEMON>_LOG`.
     pub form: &'static str,
-    /// In upper case, such as `MAX_SCHEDD_LOG`.
+    /// The name in upper case, such as `MAX_SCHEDD_LOG`.
     pub name: &'a str,
     /// The daemon that was filled in, which is then the only reader.
     pub daemon: Option<NameReader>,
@@ -91,13 +100,15 @@ pub struct TableEntry<'a> {
 /// The knobs, the commands, the attributes or the ClassAd functions.
 pub struct TableSection {
     rows: Vec<TableRow>,
-    exact: HashMap<String, Position>,
-    /// The most exact comes first.
-    patterns: Vec<(String, Position)>,
+    /// The names without `*`, in upper case.
+    exact: HashMap<String, TablePosition>,
+    /// The names with `*`, the most exact first.
+    patterns: Vec<(String, TablePosition)>,
 }
 
+/// Where in the table a name comes from.
 #[derive(Clone, Copy)]
-struct Position {
+struct TablePosition {
     row: usize,
     form: &'static str,
     daemon: Option<NameReader>,
@@ -111,17 +122,20 @@ impl TableSection {
     /// The entry that a name, in any case and without a prefix, falls under.
     pub fn find(&self, name: &str) -> Option<TableEntry<'_>> {
         let name = name.to_ascii_uppercase();
-        let by_pattern = || self.patterns.iter().find(|(pattern, _)| fits(pattern, &name)).map(|(text, at)| (text, at));
-        self.exact.get_key_value(&name).or_else(by_pattern).map(|(name, position)| self.entry(name, position))
+        if let Some((name, position)) = self.exact.get_key_value(&name) {
+            return Some(self.entry(name, position));
+        }
+        let (pattern, position) = self.patterns.iter().find(|(pattern, _)| fits(pattern, &name))?;
+        Some(self.entry(pattern, position))
     }
 
-    /// In no order.
+    /// Every name of the section, in no order.
     pub fn entries(&self) -> impl Iterator<Item = TableEntry<'_>> {
         let patterns = self.patterns.iter().map(|(pattern, position)| (pattern, position));
         self.exact.iter().chain(patterns).map(|(name, position)| self.entry(name, position))
     }
 
-    fn entry<'a>(&'a self, name: &'a str, position: &Position) -> TableEntry<'a> {
+    fn entry<'a>(&'a self, name: &'a str, position: &TablePosition) -> TableEntry<'a> {
         TableEntry { row: &self.rows[position.row], form: position.form, name, daemon: position.daemon }
     }
 
@@ -139,7 +153,7 @@ impl TableSection {
         for (row, forms) in rows.iter().map(|row| &row.forms).enumerate() {
             for &form in forms {
                 for (name, daemon) in fill_in(form) {
-                    let position = Position { row, form, daemon };
+                    let position = TablePosition { row, form, daemon };
                     // A name that is spelt out overrides one that was filled in.
                     if form.contains('<') {
                         names.entry(name).or_insert(position);
@@ -150,7 +164,7 @@ impl TableSection {
             }
         }
         let mut patterns = Vec::from_iter(names.extract_if(|name, _| name.contains('*')));
-        patterns.sort_by_cached_key(|(pattern, _)| (usize::MAX - pattern.replace('*', "").len(), pattern.clone()));
+        patterns.sort_by_cached_key(|(pattern, _)| (Reverse(pattern.replace('*', "").len()), pattern.clone()));
         Self { rows, exact: names, patterns }
     }
 }
@@ -160,6 +174,7 @@ impl TableEntry<'_> {
         self.name.contains('*')
     }
 
+    /// Whether that daemon or tool acts on this name in HTCondor.
     pub fn concerns(&self, reader: NameReader) -> bool {
         let is_daemon = reader < NameReader::Submit;
         match self.daemon {
@@ -207,7 +222,7 @@ impl TableRow {
 }
 
 impl NameReader {
-    /// By its word in the table, or by its subsystem.
+    /// The reader with this word in the table, or with this subsystem.
     pub fn named(name: &str) -> Option<Self> {
         Some(match name.to_ascii_lowercase().as_str() {
             "all" => Self::All,
@@ -245,11 +260,15 @@ fn fill_in(form: &str) -> Vec<(String, Option<NameReader>)> {
     names.iter().flat_map(|(name, daemon)| LEVELS.map(|level| (name.replace("<LEVEL>", level), *daemon))).collect()
 }
 
-/// `*` stands for any text. The cost is linear in the name.
+/// Whether the name fits the pattern, in which `*` stands for any text. The cost is linear in the name.
 fn fits(pattern: &str, name: &str) -> bool {
     let mut pieces = pattern.split('*');
     let start = pieces.next().unwrap_or_default();
     let end = pieces.next_back().unwrap_or_default();
-    let middle = name.strip_prefix(start).and_then(|rest| rest.strip_suffix(end));
-    middle.and_then(|middle| pieces.try_fold(middle, |rest, piece| Some(rest.split_once(piece)?.1))).is_some()
+    let Some(mut rest) = name.strip_prefix(start).and_then(|rest| rest.strip_suffix(end)) else { return false };
+    for piece in pieces {
+        let Some((_, after)) = rest.split_once(piece) else { return false };
+        rest = after;
+    }
+    true
 }

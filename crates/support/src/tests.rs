@@ -1,3 +1,5 @@
+//! The table as a whole, and what follows from it for settings and for jobs.
+
 use std::collections::HashSet;
 
 use eyrie_classad::{Ad, EvalContext, Expr};
