@@ -14,7 +14,7 @@ use eyrie_host::Instant;
 use tokio::sync::watch;
 
 use crate::order::StopMode;
-use crate::readiness::{DaemonProcess, DaemonState, DaemonStatus};
+use crate::readiness::{DaemonInstance, DaemonState, DaemonStatus};
 use goal::{ChildGoal, ChildPhase};
 pub(crate) use settings::ChildSettings;
 use watcher::ChildWatcher;
@@ -121,7 +121,7 @@ impl ChildDaemon {
         }
     }
 
-    fn process(&self) -> Option<DaemonProcess> {
+    fn process(&self) -> Option<DaemonInstance> {
         match *self.phase.borrow() {
             ChildPhase::Running(process) => Some(process),
             _ => None,

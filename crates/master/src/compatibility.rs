@@ -39,7 +39,7 @@ when its value asks for something. To keep it, list that daemon in `EYRIE_STOCK_
 which retries Pelican downloads, is passed over. A name that is not on this page is
 reported, unless another setting uses it. ChildDaemon daemons and tools on the same host may still act on a knob that Eyrie reports.
 
-The schedd plays its shadows, and the startd its starters. A knob that only a shadow or a starter reads is honoured with the
+Eyrie's schedd does the work of its shadows, and its startd that of its starters. A knob that only a shadow or a starter reads is honoured with the
 prefix `SHADOW.` or `STARTER.`, and inside `if $(IsShadow)` or `if $(IsStarter)`. So is `SYSTEM_PERIODIC_*`. Another knob that the
 daemon reads too, such as a security setting, has a single value in Eyrie. Its prefixed form is refused if it could forbid more than the daemon's own value
 does, and is otherwise reported. The same goes for a starter's knob with a prefix such as `SLOT_TYPE_1.`.
@@ -74,7 +74,7 @@ Where the schedd lists ALLOW second, that admits only a worker that calls in the
 
 #[tokio::test]
 async fn the_page_is_up_to_date() {
-    let page = format!("{PREFACE}{}{}{COMMANDS_OF_DAEMONS}{}", knobs(), jobs(), commands().await);
+    let page = format!("{PREFACE}{}{}{COMMANDS_OF_DAEMONS}{}", knob_sections(), job_sections(), command_table().await);
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/compatibility.md");
     if std::env::var_os("EYRIE_REWRITE").is_some() {
         std::fs::write(&path, &page).unwrap();
@@ -82,7 +82,8 @@ async fn the_page_is_up_to_date() {
     assert!(std::fs::read_to_string(path).unwrap() == page, "run `EYRIE_REWRITE=1 cargo test compatibility`");
 }
 
-async fn commands() -> String {
+/// Starts one of each daemon, and lists the commands that they route.
+async fn command_table() -> String {
     let folder = tempfile::tempdir().unwrap();
     let config = folder.path().join("condor_config");
     let local = folder.path().display();
@@ -99,26 +100,28 @@ async fn commands() -> String {
         has_stock_master: false,
     };
     let processes = [start(ProcessRole::Master).await, start(child("SCHEDD")).await, start(child("STARTD")).await];
-    let mut answered = BTreeMap::<_, Vec<_>>::new();
-    for running in processes.iter().flat_map(|supervisor| supervisor.in_process.all()) {
+    let daemons = Vec::from_iter(processes.iter().flat_map(|supervisor| supervisor.in_process.all()));
+
+    let mut daemons_by_command = BTreeMap::<_, Vec<_>>::new();
+    for running in &daemons {
         for (command, levels) in running.daemon.all() {
             let levels = Vec::from_iter(levels.iter().map(ToString::to_string)).join(", ");
-            answered.entry((levels, command.to_string())).or_default().push(running.name.to_lowercase());
+            daemons_by_command.entry((levels, command.to_string())).or_default().push(running.name.to_lowercase());
         }
     }
     let mut rows = BTreeMap::<_, Vec<_>>::new();
-    for ((levels, command), daemons) in answered {
-        rows.entry((if daemons.len() == 5 { "all".into() } else { daemons.join(", ") }, levels))
-            .or_default()
-            .push(command);
+    for ((levels, command), names) in daemons_by_command {
+        let names = if names.len() == daemons.len() { "all".into() } else { names.join(", ") };
+        rows.entry((names, levels)).or_default().push(command);
     }
-    let row = |((daemons, levels), commands): ((String, String), Vec<String>)| {
-        format!("| {daemons} | {levels} | {} |\n", listed(&commands))
-    };
-    format!("\n| Daemon | Level | Commands |\n|---|---|---|\n{}", String::from_iter(rows.into_iter().map(row)))
+    let mut text = String::from("\n| Daemon | Level | Commands |\n|---|---|---|\n");
+    for ((names, levels), commands) in rows {
+        writeln!(text, "| {names} | {levels} | {} |", code_spans(&commands)).unwrap();
+    }
+    text
 }
 
-fn knobs() -> String {
+fn knob_sections() -> String {
     let mut text = String::from(KNOBS_PREFACE);
     for (title, readers) in [
         ("Every daemon", &[NameReader::All][..]),
@@ -136,11 +139,11 @@ fn knobs() -> String {
     }
     let functions = Vec::from_iter(FUNCTIONS.rows().iter().flat_map(|row| &row.forms));
     text + "\n### Functions\n\nA negotiator's or startd's knob is refused if it calls one of the functions that HTCondor adds there:\n"
-        + &listed(&functions)
+        + &code_spans(&functions)
         + ".\n"
 }
 
-fn jobs() -> String {
+fn job_sections() -> String {
     let mut text =
         format!("{COMMANDS_PREFACE}{}{ATTRIBUTES_PREFACE}", table(COMMANDS.rows().iter(), "For", "Commands"));
     for (title, reader) in [("In the schedd", NameReader::Schedd), ("On a worker", NameReader::Starter)] {
@@ -170,11 +173,11 @@ fn table<'a>(rows: impl Iterator<Item = &'a TableRow>, reason_title: &str, names
     let mut text = format!("\n| Status | {reason_title} | {names_title} |\n|---|---|---|\n");
     for ((status, reason, condition), mut names) in merged {
         names.sort();
-        writeln!(text, "| {status:?}{condition} | {} | {} |", reason.replace('*', "\\*"), listed(&names)).unwrap();
+        writeln!(text, "| {status:?}{condition} | {} | {} |", reason.replace('*', "\\*"), code_spans(&names)).unwrap();
     }
     text
 }
 
-fn listed(names: &[impl AsRef<str>]) -> String {
+fn code_spans(names: &[impl AsRef<str>]) -> String {
     Vec::from_iter(names.iter().map(|name| format!("`{}`", name.as_ref()))).join(" ")
 }

@@ -60,8 +60,6 @@ pub enum MasterPlacement {
     Terminal,
 }
 
-type Variables = Vec<(String, String)>;
-
 /// Runs the daemons as `condor_master` would. In the background, the caller's process returns once they have started.
 ///
 /// Call this before any thread is started.
@@ -161,7 +159,7 @@ impl MasterFlags {
         Ok(knobs)
     }
 
-    fn config_variable(&self) -> Variables {
+    fn config_variable(&self) -> Vec<(String, String)> {
         Vec::from_iter(self.config.clone().map(|file| ("CONDOR_CONFIG".to_owned(), file)))
     }
 
@@ -171,7 +169,7 @@ impl MasterFlags {
 }
 
 /// Lets several masters share one config, by adding this host's address and this process's id to their folders.
-fn dynamic_folders(config: &Config) -> anyhow::Result<Variables> {
+fn dynamic_folders(config: &Config) -> anyhow::Result<Vec<(String, String)>> {
     let pid = std::process::id();
     let suffix = format!("{}-{pid}", config.text("IP_ADDRESS")?);
     let mut variables = Vec::new();

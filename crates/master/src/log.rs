@@ -3,7 +3,7 @@
 //! The thread that logs only formats the message and puts it in a bounded queue. A thread of the log's own does all
 //! the writing, so a slow disk or a terminal that nobody reads delays no daemon.
 //!
-//! `tracing` macros → [`QueueLayer`] ([`rate_limit`], [`full_disk`]) → [`queue`] → [`writer`] → [`file`]
+//! `tracing` macros → `QueueLayer`, with `rate_limit` and `full_disk` → `queue` → `writer` → `file`
 
 mod file;
 mod full_disk;
@@ -30,7 +30,7 @@ use line::LogLine;
 use queue::LogQueue;
 use rate_limit::LogRateLimiter;
 pub(crate) use settings::{LogFileSettings, LogFormat, LogOutputs, StderrUse, log_level, log_path};
-use writer::LogWriter;
+use writer::DaemonLogWriter;
 
 /// How long an exit waits for the last lines, if the disk or the reader of standard error hangs.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -44,7 +44,7 @@ pub(crate) fn start() -> io::Result<()> {
     let subscriber = tracing_subscriber::registry().with(level_filter).with(QueueLayer::default());
     tracing::subscriber::set_global_default(subscriber).map_err(io::Error::other)?;
     LEVEL.get_or_init(|| level);
-    std::thread::Builder::new().name("log".into()).spawn(|| LogWriter::default().run(&QUEUE))?;
+    std::thread::Builder::new().name("log".into()).spawn(|| DaemonLogWriter::default().run(&QUEUE))?;
     flush_at_exit();
     Ok(())
 }
@@ -60,6 +60,11 @@ pub(crate) fn configure(level: LevelFilter, outputs: LogOutputs) {
         tracing::warn!("the log's level stays as it was: {why}");
     }
     QUEUE.set_outputs(outputs);
+}
+
+/// Whether lines go to the daemons' files yet.
+pub(crate) fn is_configured() -> bool {
+    QUEUE.is_open()
 }
 
 /// Waits until every line that has been logged is written.

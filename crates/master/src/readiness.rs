@@ -22,7 +22,7 @@ pub(crate) struct DaemonStatus {
     pub(crate) name: String,
     pub(crate) state: DaemonState,
     /// `None` unless it is running.
-    pub(crate) process: Option<DaemonProcess>,
+    pub(crate) process: Option<DaemonInstance>,
     /// What it last said with `DC_SET_READY`.
     pub(crate) ready_state: Option<String>,
     pub(crate) locator: DaemonLocator,
@@ -40,9 +40,9 @@ pub(crate) enum DaemonState {
     Dead,
 }
 
-/// The process that a daemon runs in, which the master shares with the collectors and the negotiator.
+/// One run of a daemon. The collectors and the negotiator have the process id of their master.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct DaemonProcess {
+pub(crate) struct DaemonInstance {
     pub(crate) pid: u32,
     /// When the daemon started, in Unix time.
     pub(crate) start_time: i64,

@@ -47,7 +47,7 @@ pub(crate) struct RootHelperSetup {
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RootHelperError {
-    #[error("Eyrie's keeper process has gone; restart Eyrie")]
+    #[error("Eyrie's root helper, `eyrie keeper`, has gone; restart Eyrie")]
     Gone,
     /// The root helper's own words for why it did not do what it was asked.
     #[error("{0}")]

@@ -69,7 +69,7 @@ pub(crate) fn supervise(
     log::start()?;
     info!("Eyrie {} is starting", env!("CARGO_PKG_VERSION"));
     let is_child = options.inheritance.is_some();
-    let is_stderr_unread = is_child || options.helper_setup.stderr == StderrUse::LinesWithoutFile;
+    let logs_only_to_files = options.helper_setup.stderr == StderrUse::LinesWithoutFile;
 
     let runtime = eyrie_daemon::daemon_runtime(eyrie_daemon::io_threads())?;
     let outcome = runtime.block_on(async {
@@ -78,12 +78,13 @@ pub(crate) fn supervise(
         anyhow::Ok(supervisor.run().await)
     });
     runtime.shutdown_timeout(BLOCKING_WORK_TIMEOUT);
+    // The caller prints the error on standard error, which under a master, or in the background, nobody may ever read.
     if let Err(why) = &outcome
-        && is_stderr_unread
+        && (is_child || logs_only_to_files && log::is_configured())
     {
         error!("{why:#}");
     }
-    // The caller prints the error, which must come after the lines that led to it.
+    // The lines that led to the error must be printed before it.
     log::flush();
     Ok(if outcome? == SupervisorExit::Retired && is_child { EXIT_NO_RESTART.into() } else { ExitCode::SUCCESS })
 }

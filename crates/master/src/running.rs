@@ -23,7 +23,7 @@ use crate::master_daemon::MasterDaemon;
 use crate::order::{OrderSender, StopMode};
 use crate::plan::{DaemonSpec, RoleSettings};
 use crate::ports::{DaemonPort, OpenPorts};
-use crate::readiness::{DaemonLocator, DaemonProcess, DaemonState, DaemonStatus};
+use crate::readiness::{DaemonInstance, DaemonLocator, DaemonState, DaemonStatus};
 use crate::saved_state::SavedState;
 
 pub(crate) struct RunningDaemons {
@@ -271,7 +271,7 @@ impl RunningDaemon {
         DaemonStatus {
             name: self.name.clone(),
             state: DaemonState::Alive,
-            process: Some(DaemonProcess { pid: std::process::id(), start_time: self.daemon.start_time() }),
+            process: Some(DaemonInstance { pid: std::process::id(), start_time: self.daemon.start_time() }),
             ready_state: None,
             locator: DaemonLocator { address_file: None, assigned: Some(self.daemon.direct_address()) },
         }

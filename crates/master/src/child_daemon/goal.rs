@@ -4,7 +4,7 @@ use eyrie_host::Instant;
 
 use super::settings::ChildSettings;
 use crate::order::StopMode;
-use crate::readiness::DaemonProcess;
+use crate::readiness::DaemonInstance;
 
 /// What the supervisor wants of a child.
 #[derive(Clone)]
@@ -28,7 +28,7 @@ pub(super) enum ChildPhase {
     Stopped,
     /// The root helper has been asked to start it.
     Spawning,
-    Running(DaemonProcess),
+    Running(DaemonInstance),
     /// It has ended by itself or could not start, and waits for its next try.
     Failed,
 }

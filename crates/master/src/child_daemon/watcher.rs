@@ -17,7 +17,7 @@ use tracing::{error, info, warn};
 use super::goal::{ChildGoal, ChildPhase};
 use super::settings::ChildSettings;
 use crate::order::{MasterOrder, OrderSender, StopMode, WhichDaemons};
-use crate::readiness::DaemonProcess;
+use crate::readiness::DaemonInstance;
 use crate::root_helper::{ChildInheritance, RootHelper, RootHelperError};
 
 /// The exit status with which a daemon asks not to be started again.
@@ -115,7 +115,7 @@ impl ChildWatcher {
         self.phase.send_replace(ChildPhase::Spawning);
         let pid = self.env.root_helper.start_child(&self.name, inheritance).await?;
         info!("{} has started, as process {pid}", self.name);
-        self.set_phase(ChildPhase::Running(DaemonProcess { pid, start_time: eyrie_host::now() }));
+        self.set_phase(ChildPhase::Running(DaemonInstance { pid, start_time: eyrie_host::now() }));
         self.follow(pid, goal_at_start).await
     }
 

@@ -66,6 +66,10 @@ impl LogQueue {
         self.has_batch.notify_one();
     }
 
+    pub(super) fn is_open(&self) -> bool {
+        self.state.lock().is_open
+    }
+
     /// Waits until the lines that have been logged so far are written, or the time is up.
     pub(super) fn flush(&self, timeout: Duration) {
         let mut state = self.state.lock();

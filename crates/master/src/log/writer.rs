@@ -18,7 +18,7 @@ const PROMPT_WRITES_PER_SECOND: u32 = 100;
 const BATCH_PAUSE: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
-pub(super) struct LogWriter {
+pub(super) struct DaemonLogWriter {
     renderer: LineRenderer,
     files: Vec<LogFile>,
     /// For each daemon, the index of its file, if it has one.
@@ -28,7 +28,7 @@ pub(super) struct LogWriter {
     stderr: StderrUse,
 }
 
-impl LogWriter {
+impl DaemonLogWriter {
     pub(super) fn run(mut self, queue: &LogQueue) {
         let mut second_began = Instant::now();
         let mut writes = 0;

@@ -166,10 +166,10 @@ impl SupervisorOptions {
     }
 
     pub(super) fn start_root_helper(&self, key_paths: Vec<PathBuf>) -> anyhow::Result<RootHelper> {
-        RootHelper::start(&self.helper_setup, key_paths).context("cannot start the keeper")
+        RootHelper::start(&self.helper_setup, key_paths).context("cannot start the root helper")
     }
 
-    /// Becomes the condor user, if this is root. A process that faces the network for good leaves a root helper behind.
+    /// Becomes the condor user, if this is root. A process that gives root up for good leaves a root helper behind.
     fn drop_root(&self, plan: &MasterPlan) -> anyhow::Result<Option<RootHelper>> {
         if self.root_policy == RootPolicy::StayRoot || !Uid::current().is_root() {
             return Ok(None);
