@@ -1,6 +1,7 @@
 //! The `eyrie` program, run as a user runs it.
 
 mod bench;
+mod condor_master;
 mod config;
 mod doctor;
 mod eval;
