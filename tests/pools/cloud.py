@@ -92,9 +92,10 @@ class Server:
             made |= {"volume": self.backend.create_volume(1, zone).id, "address": self.backend.allocate_address("vpc").public_ip}
         self.faults |= orders
         instances = [{
-            "id": it.id, "state": it.state, "type": it.instance_type, "key": it.key_name, "lifecycle": it.lifecycle,
-            "tags": {tag["key"]: tag["value"] for tag in it.get_tags()}, "address": it.public_ip, "devices": list(it.block_device_mapping),
-        } for it in self.backend.all_instances()]
+            "id": instance.id, "state": instance.state, "type": instance.instance_type, "key": instance.key_name,
+            "lifecycle": instance.lifecycle, "tags": {tag["key"]: tag["value"] for tag in instance.get_tags()},
+            "address": instance.public_ip, "devices": list(instance.block_device_mapping),
+        } for instance in self.backend.all_instances()]
         respond("200 OK", [])
         seen = {"instances": instances, "launches": self.launches, "tokens": self.tokens, "keys": list(self.backend.key_pairs)}
         return [json.dumps(seen | made).encode()]

@@ -9,7 +9,7 @@ from pool import stays, until
 
 pytestmark = [pytest.mark.wan, pytest.mark.beyond]
 
-# Nothing here may wait for a cycle, or for the schedd's patience with a silent pool.
+# Nothing here may wait for a cycle, or for the schedd to give up on a silent pool.
 CALM = "NEGOTIATOR_INTERVAL = 300\nSCHEDD_INTERVAL = 300\n"
 MIB = 1 << 20
 

@@ -114,7 +114,7 @@ def unlisted(job, stock, facts):
         if name == "events: order":
             for difference in listed:
                 expected, seen = difference.rewrite(expected), difference.rewrite(seen)
-        is_excused = part in lacking or detail in ("by chance", *by_chance) or any(it.covers(name) for it in listed)
+        is_excused = part in lacking or detail in ("by chance", *by_chance) or any(difference.covers(name) for difference in listed)
         if expected != seen and not is_excused:
             yield name, expected, seen
 
@@ -122,7 +122,7 @@ def unlisted(job, stock, facts):
 def contrast(expected, seen):
     """The two values in words. Of two lists of events, or two records, it gives only the parts that differ."""
     if isinstance(expected, list) and isinstance(seen, list):
-        changes = [it for it in difflib.SequenceMatcher(None, expected, seen).get_opcodes() if it[0] != "equal"]
+        changes = [opcode for opcode in difflib.SequenceMatcher(None, expected, seen).get_opcodes() if opcode[0] != "equal"]
         return "; ".join(f"stock {expected[a:b]}, here {seen[c:d]}" for _, a, b, c, d in changes)
     if isinstance(expected, dict) and isinstance(seen, dict):
         expected, seen = ({key: value for key, value in one.items() if other.get(key) != value}

@@ -29,7 +29,7 @@ result += map(answer, [put(b'{"about": "idle"}') for _ in range(40)])
 
 
 @pytest.fixture(autouse=True)
-def eyrie_plays_the_manager(request):
+def eyrie_is_the_manager(request):
     if "cm" not in request.config.software.roles:
         pytest.skip("stock HTCondor does not do this")
 

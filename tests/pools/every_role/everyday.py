@@ -13,7 +13,7 @@ PYTHON = "/usr/bin/python3"
 WEB_PORT = 8080
 
 # Seconds for a short job to be matched, run and recorded. It is also how long a job that never starts takes to fail.
-PATIENCE = 25
+JOB_TIMEOUT = 25
 
 # A line of a job's script that waits for Job.go().
 PAUSE = 'until [ -e "$SUBMITTED_FROM/go" ]; do sleep 0.2; done'
@@ -125,10 +125,10 @@ class Job(Cluster):
 
     def begin(self):
         """Wait until the first job runs."""
-        until(self.starts, timeout=PATIENCE)
-        until(lambda: "2" in self.queued("JobStatus"), timeout=PATIENCE)
+        until(self.starts, timeout=JOB_TIMEOUT)
+        until(lambda: "2" in self.queued("JobStatus"), timeout=JOB_TIMEOUT)
 
-    def outcome(self, timeout=PATIENCE, through_holds=False):
+    def outcome(self, timeout=JOB_TIMEOUT, through_holds=False):
         """Wait until all jobs are in the history or one is held. Returns the exit codes, or "held: REASON"."""
         def seen():
             queue = self.queued("JobStatus", "HoldReason")

@@ -10,7 +10,7 @@ from pool import until
 
 
 def family(host):
-    """pid -> command line of everything that the host's daemons have started."""
+    """The command line, by process id, of everything that the host's daemons have started."""
     found, todo = {}, [host.process.pid]
     while todo:
         pid = todo.pop()
@@ -24,13 +24,13 @@ def family(host):
 
 
 def pid_of(host, role):
-    """role: serve, keeper, schedd, startd."""
+    """The process id of `eyrie ROLE`, such as `eyrie schedd`, or of the stock daemon in its place."""
     stock = {"serve": "condor_master"}.get(role, f"condor_{role}")
     def look():
         for pid, line in family(host).items():
             words = line.split()
             if words and (os.path.basename(words[0]) == stock or
-                          os.path.basename(words[0]) in ("eyrie", "exe") and words[1:2] == [role]):
+                          os.path.basename(words[0]) == "eyrie" and words[1:2] == [role]):
                 return pid
     return until(look, timeout=40)
 
@@ -49,7 +49,7 @@ def unthrottle(host):
 
 
 def tmpfs(host, path, size, owner="condor", mode="755"):
-    """Only the host sees it; outside it is at seen(host, path)."""
+    """Mount a small disk that only the host sees."""
     host.run("sh", "-ec", f"mkdir -p {path}; mount -t tmpfs -o size={size},mode={mode} tmpfs {path}; chown {owner}: {path}")
 
 

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from everyday import HUNGRY, PATIENCE, PAUSE, PLUGIN, PYTHON, SCHEDD, WORKER, plugins, submit, warm_up, web_server
+from everyday import HUNGRY, JOB_TIMEOUT, PAUSE, PLUGIN, PYTHON, SCHEDD, WORKER, plugins, submit, warm_up, web_server
 
 from pool import certificate, stays, until
 
@@ -39,7 +39,7 @@ def schedd(site, module_pool):
 
 
 @pytest.fixture
-def eyrie_plays_the_worker(request):
+def eyrie_is_the_worker(request):
     if "execute" not in request.config.software.roles:
         pytest.skip("stock HTCondor does not do this")
 
@@ -126,7 +126,7 @@ time.sleep(6)
 
 
 @pytest.mark.beyond
-def test_memory_shared_by_forks_counts_once(eyrie_plays_the_worker, schedd):
+def test_memory_shared_by_forks_counts_once(eyrie_is_the_worker, schedd):
     """Eight processes that share 100 MB use about 100 MB, so a policy on MemoryUsage leaves them alone in 384.
 
     Beyond: stock counts so only in a cgroup, which these hosts do not have. Without one it adds up resident sizes.
@@ -285,7 +285,7 @@ def test_job_submitted_with_a_token_names_it(schedd):
 def test_release_by_the_count_of_holds_for_one_reason(schedd):
     """A policy that reads NumHoldsByReason retries a failed transfer twice, and then leaves the job held."""
     job = submit(schedd, "transfer_output_files = never-written\nperiodic_release = NumHoldsByReason.TransferOutputError < 3")
-    until(lambda: job.events("JOB_HELD"), timeout=PATIENCE)
+    until(lambda: job.events("JOB_HELD"), timeout=JOB_TIMEOUT)
     until(lambda: job.events("JOB_RELEASED"), timeout=8)
     until(lambda: job.queued("JobStatus", "NumHoldsByReason.TransferOutputError"), ["5 3"])
     stays(lambda: len(job.events("JOB_HELD")), 3, seconds=3)
@@ -305,10 +305,10 @@ def test_events_reach_a_log_whose_folder_was_briefly_away(schedd):
     job.begin()
     (job.dir / "mount").rename(job.dir / "away")
     job.go()
-    until(lambda: job.read("out.0"), "done\n", timeout=PATIENCE)
+    until(lambda: job.read("out.0"), "done\n", timeout=JOB_TIMEOUT)
     stays(lambda: job.read("events.log"), None, seconds=3)
     (job.dir / "away").rename(job.dir / "mount")
-    assert job.finish(timeout=PATIENCE) == [0]
+    assert job.finish(timeout=JOB_TIMEOUT) == [0]
 
 
 # What accounting probes, dashboards and users' own reports read from a finished job.

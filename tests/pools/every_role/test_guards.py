@@ -30,7 +30,7 @@ ALLOW_DAEMON = condor@*
 ALLOW_ADMINISTRATOR = condor@*
 ALLOW_ADVERTISE_STARTD = condor@*, glidein@pool.example
 """
-PATIENCE = 120
+STEP_TIMEOUT = 120
 stock_too = pytest.mark.beyond  # HTCondor 25.14 has the same gap
 
 
@@ -41,7 +41,7 @@ def whole_pool(pool, config="", **options):
 
 def serves(host, kind):
     """False if the daemon stays away, as Eyrie's does for a guard that it lacks."""
-    until(lambda: host.names("-master"), timeout=PATIENCE)
+    until(lambda: host.names("-master"), timeout=STEP_TIMEOUT)
     try:
         return until(lambda: host.names(kind), timeout=60)
     except AssertionError:
@@ -51,7 +51,7 @@ def serves(host, kind):
 def outcome(job):
     """The first event that ends or stops the job."""
     ends = ("JOB_TERMINATED", "JOB_HELD", "SHADOW_EXCEPTION", "REMOTE_ERROR", "JOB_EVICTED")
-    return until(lambda: [e.type.name for e in job.events() if e.type.name in ends], timeout=PATIENCE)[0]
+    return until(lambda: [e.type.name for e in job.events() if e.type.name in ends], timeout=STEP_TIMEOUT)[0]
 
 
 def tried(job):
@@ -81,13 +81,13 @@ def dummy(host, name, user, group=None, mode=0o600):
 
 def take_over(host):
     """Stop a stock host, and start the software under test on the same folders."""
-    host.stop(timeout=PATIENCE)
+    host.stop(timeout=STEP_TIMEOUT)
     host.kind, host.stock = "submit", host.pool.software.stock
     host.env["PATH"] = f"{host.stock}/bin:{host.stock}/sbin:{harness.SYSTEM_PATH}"
     host.env.update(("OPENSSL_MODULES", str(path)) for path in host.stock.glob("lib/*/ossl-modules"))
     host.configure(f"RELEASE_DIR = {host.stock}\nDAEMON_LIST = {ALL}")
     host.start()
-    until(lambda: host.run("condor_q", "-totals"), timeout=PATIENCE)
+    until(lambda: host.run("condor_q", "-totals"), timeout=STEP_TIMEOUT)
 
 
 # Guards of the config that must hold, or else keep the daemon from starting.
@@ -124,7 +124,7 @@ def test_knobs_for_the_starter_alone(pool):
     if not serves(host.start(), "-startd"):
         return
     job = host.submit(script="id -un")
-    job.finish(PATIENCE)
+    job.finish(STEP_TIMEOUT)
     assert job.output().split() == ["wrapped", "nobody"]
 
 
@@ -133,7 +133,7 @@ def test_a_submit_requirement_sees_the_token(pool):
         SUBMIT_REQUIREMENT_NAMES = Who
         SUBMIT_REQUIREMENT_Who = AuthTokenSubject =!= "bob@pool.example"
     """, security=TOKENS, password=None)
-    until(lambda: host.run("condor_q", "-totals"), timeout=PATIENCE)
+    until(lambda: host.run("condor_q", "-totals"), timeout=STEP_TIMEOUT)
 
     def submits(user):
         home = folder(host, user, user)
@@ -153,21 +153,21 @@ def test_a_relay_does_not_put_a_schedd_in_the_workers_uid_domain(pool):
     domain = "UID_DOMAIN = cm.pool.example\nALLOW_WRITE = $(ALLOW_WRITE), *@cm.pool.example\n"
     hidden = domain + "CCB_ADDRESS = $(COLLECTOR_HOST)\n"
     cm = pool.cm()
-    until(lambda: cm.names("-master"), timeout=PATIENCE)
+    until(lambda: cm.names("-master"), timeout=STEP_TIMEOUT)
     hosts = pool.worker(hidden, cpus=2, start=False), pool.schedd(hidden, name="relayed", start=False)
     for host in hosts:
         host.refuse_inbound()
         host.start()
     jobs = [schedd.submit(script="id -un") for schedd in (pool.schedd(domain, name="direct"), hosts[1])]
     for job in jobs:
-        job.finish(PATIENCE)
+        job.finish(STEP_TIMEOUT)
     assert [job.output() for job in jobs] == ["nobody\n", "nobody\n"]
 
 
 def test_a_job_cannot_say_what_only_the_negotiator_may(pool):
     host = whole_pool(pool)
     host.submit('+RemoteGroup = "group_x"\n+RemotePool = "elsewhere"')
-    until(lambda: host.names("-claimed"), timeout=PATIENCE)
+    until(lambda: host.names("-claimed"), timeout=STEP_TIMEOUT)
     assert host.run("condor_status", "-claimed", "-af", "RemoteGroup", "RemotePool").split() == ["undefined"] * 2
     until(lambda: host.run("condor_status", "-submitters", "-af", "RunningJobs", "FlockedJobs").split(), ["1", "0"], 30)
 
@@ -178,7 +178,7 @@ def test_a_worker_does_not_take_osuser_from_a_schedd_that_does_not_guard_it(pool
     pool.host("cm", "stock", "MASTER COLLECTOR NEGOTIATOR")
     pool.worker()
     job = pool.host("submit", "stock", "MASTER SCHEDD", stock="previous").submit('+OsUser = "bob"', "id -un")
-    job.finish(PATIENCE)
+    job.finish(STEP_TIMEOUT)
     assert job.output() == "alice\n"
 
 
@@ -187,7 +187,7 @@ def test_a_worker_does_not_take_osuser_from_a_schedd_that_does_not_guard_it(pool
 
 def test_a_disabled_user_stays_out_after_a_takeover(pool):
     host = pool.host("cm", "stock", "MASTER COLLECTOR SCHEDD", SLOTS)
-    until(lambda: host.run("condor_q", "-totals"), timeout=PATIENCE)
+    until(lambda: host.run("condor_q", "-totals"), timeout=STEP_TIMEOUT)
     host.submit("hold = true", user="bob")
     host.run("condor_qusers", "-disable", "bob@pool.example", "-reason", "banned")
     with pytest.raises(ToolError, match="(?i)disabled"):
@@ -201,10 +201,10 @@ def test_a_disabled_user_stays_out_after_a_takeover(pool):
 def test_an_imported_job_runs_as_its_owner_whatever_its_osuser(pool):
     """To HTCondor 23.9, OsUser is an attribute like any other."""
     host = pool.host("cm", "stock", "MASTER COLLECTOR SCHEDD", SLOTS, stock="previous")
-    until(lambda: host.run("condor_q", "-totals"), timeout=PATIENCE)
+    until(lambda: host.run("condor_q", "-totals"), timeout=STEP_TIMEOUT)
     job = host.submit('+OsUser = "bob"', "id -un")
     take_over(host)
-    job.finish(PATIENCE)
+    job.finish(STEP_TIMEOUT)
     assert job.output() == "alice\n"
 
 
@@ -226,7 +226,7 @@ def from_a_shell(module_pool):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(harness, "INIT", harness.INIT.replace('"$@"', f'setsid keyctl session - {start} "$@"'))
         host.start()
-    until(host.names, timeout=PATIENCE)
+    until(host.names, timeout=STEP_TIMEOUT)
     yield host
     os.close(terminal), os.close(master)
 
@@ -245,7 +245,7 @@ echo "environment=$(env | grep -E 'DUMMY|INHERIT|PRIVATE' | cut -d= -f1 | xargs)
 @pytest.fixture(scope="module", params=["scheduler", "vanilla"])
 def seen(request, from_a_shell):
     job = from_a_shell.submit(f"universe = {request.param}", PROBE)
-    job.finish(PATIENCE)
+    job.finish(STEP_TIMEOUT)
     print(job.output())
     return dict(line.split("=", 1) for line in job.output().splitlines())
 
@@ -275,7 +275,7 @@ def test_a_job_has_the_usual_umask(seen):
 
 
 def test_the_daemons_make_no_file_that_anyone_may_write(from_a_shell):
-    from_a_shell.submit("universe = scheduler", "true").finish(PATIENCE)
+    from_a_shell.submit("universe = scheduler", "true").finish(STEP_TIMEOUT)
     found = from_a_shell.run("find", "log", "spool", "(", "-type", "f", "-o", "-type", "d", ")", "-perm", "-002")
     assert found.split() == []
 
@@ -285,7 +285,7 @@ def test_a_job_cannot_opt_out_of_its_private_tmp(from_a_shell):
     host.write("tmp/shared", "the host's\n")
     look = "arguments = /tmp/shared\ntransfer_executable = false\nexecutable = "
     plain, roundabout = host.submit(look + "/bin/cat"), host.submit(look + "/tmp/../bin/cat")
-    plain.finish(PATIENCE), outcome(roundabout)
+    plain.finish(STEP_TIMEOUT), outcome(roundabout)
     assert (plain.output(), text(roundabout.dir / "out.0")) == ("", "")
 
 
@@ -325,7 +325,7 @@ def test_an_ec2_key_is_read_with_its_owners_rights(from_a_shell):
     shutil.chown(key, "condor", "condor")
     job = host.submit(f"""universe = grid\ngrid_resource = ec2 http://127.0.0.1:{host.pool.new_port()}\nec2_ami_id = none
         ec2_access_key_id = job.sh\nec2_secret_access_key = job.sh\n+EC2AccessKeyId = "{key}"\n+EC2SecretAccessKey = "{key}" """)
-    assert "Permission denied" in until(lambda: job.events("JOB_HELD"), timeout=PATIENCE)[0]["HoldReason"]
+    assert "Permission denied" in until(lambda: job.events("JOB_HELD"), timeout=STEP_TIMEOUT)[0]["HoldReason"]
     host.attempt("condor_rm", "-forcex", job.id)
 
 
@@ -335,7 +335,7 @@ def test_spooled_files_are_their_owners_alone(from_a_shell):
     dummy(host, "spooling/in", "alice")
     job = "executable = /bin/cat\ninput = in\noutput = out\nshould_transfer_files = YES\nrequest_memory = 64\nqueue\n"
     number = host.run("condor_submit", "-terse", "-spool", "-", input=job, user="alice", cwd=home).split(".")[0].strip()
-    until(lambda: host.run("condor_q", number, "-af", "JobStatus"), "4\n", PATIENCE)
+    until(lambda: host.run("condor_q", number, "-af", "JobStatus"), "4\n", STEP_TIMEOUT)
     host.attempt("condor_transfer_data", number, user="bob", cwd=other)
     assert host.attempt("grep", "-rls", "dummy secret", "spool", other, user="bob").stdout == ""
     assert text(home / "out") == ""
@@ -367,9 +367,9 @@ def test_only_its_owner_changes_a_job_and_not_whose_it_is(from_a_shell):
 def test_no_user_sees_a_claim_id(from_a_shell):
     host = from_a_shell
     job = host.submit(script="cat .job.ad .machine.ad; env; sleep 15")
-    until(job.running, 1, PATIENCE)
+    until(job.running, 1, STEP_TIMEOUT)
     shown = host.run("condor_q", "-all", "-long", user="bob") + host.run("condor_status", "-any", "-long", user="bob")
-    job.finish(PATIENCE)
+    job.finish(STEP_TIMEOUT)
     shown += job.output() + host.run("condor_history", "-long", user="bob") + text(job.dir / "events.log")
     claim = r"#\[[^]]*\][0-9a-f]{20}"
 
@@ -385,7 +385,7 @@ def test_no_user_sees_a_claim_id(from_a_shell):
 @pytest.fixture
 def glidein(pool):
     cm = pool.collector(security=TOKENS, password=None)
-    until(lambda: cm.names("-master"), timeout=PATIENCE)
+    until(lambda: cm.names("-master"), timeout=STEP_TIMEOUT)
     desk = pool.desk(security=TOKENS, password=None)
     token = cm.run("condor_token_create", "-identity", "glidein@pool.example", "-authz", "ADVERTISE_STARTD")
     desk.write("tokens.d/token", token, 0o600)

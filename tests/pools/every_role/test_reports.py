@@ -54,10 +54,10 @@ def tool(job, name, *args):
     return job.host.run(name, job.id, *args, user="alice", cwd=job.dir).strip()
 
 
-def fate(job, timeout=90):
+def outcome(job, timeout=90):
     """The exit code, "removed", or "held: REASON", whichever comes first."""
     ends = ("JOB_TERMINATED", "JOB_ABORTED", "JOB_HELD")
-    event = until(lambda: [it for it in job.events() if it.type.name in ends], timeout=timeout)[0]
+    event = until(lambda: [event for event in job.events() if event.type.name in ends], timeout=timeout)[0]
     if event.type.name == "JOB_HELD":
         return f"held: {event['HoldReason']}"
     return "removed" if event.type.name == "JOB_ABORTED" else event.get("ReturnValue")
@@ -94,7 +94,7 @@ def test_time_limit_on_remote_wall_clock_time(schedd):
     """Nextflow writes a task's time limit against RemoteWallClockTime; it must stop a job in its first run."""
     job = submit(schedd, "periodic_remove = (RemoteWallClockTime - CumulativeSuspensionTime) > 5",
                  "sleep 30; touch HERE/finished")
-    assert (fate(job), (job.dir / "finished").exists()) == ("removed", False)
+    assert (outcome(job), (job.dir / "finished").exists()) == ("removed", False)
 
 
 def test_releases_bounded_by_holds_of_one_kind(schedd):
@@ -127,13 +127,13 @@ def test_wrapper_that_fails_sends_the_job_back(pool):
         exit 1\n""", mode=0o755)
     worker.start()
     job = submit(pool.schedd(), script="echo ran")
-    assert (fate(job), job.output()) == (0, "ran\n")
+    assert (outcome(job), job.output()) == (0, "ran\n")
 
 
 def test_stack_limit(schedd):
     """Jobs crashed at a site that gave them an 8 MB stack; HTCondor lifts that limit, or sets the job's stack_size."""
     usual, own = (submit(schedd, text, "ulimit -s; ulimit -Hs") for text in ("", "stack_size = 33554432"))
-    assert (fate(usual), fate(own)) == (0, 0)
+    assert (outcome(usual), outcome(own)) == (0, 0)
     soft, hard = usual.output().split()
     assert (soft == hard or int(soft) > 100_000, own.output().split()[0]) == (True, "32768"), usual.output()
 
@@ -141,7 +141,7 @@ def test_stack_limit(schedd):
 def test_remote_initial_directory(schedd):
     """Pegasus sends jobs on a shared file system to their work folder with remote_initialdir."""
     job = submit(schedd, "should_transfer_files = NO\nremote_initialdir = HERE/work", "touch result", "mkdir work")
-    assert (fate(job), [str(it.relative_to(job.dir)) for it in job.dir.rglob("result")]) == (0, ["work/result"])
+    assert (outcome(job), [str(path.relative_to(job.dir)) for path in job.dir.rglob("result")]) == (0, ["work/result"])
 
 
 def test_job_without_gpus_is_shown_none(schedd):
@@ -149,7 +149,7 @@ def test_job_without_gpus_is_shown_none(schedd):
     schedd.pool.worker('START = TARGET.Plain =?= true', name="plain")
     jobs = [submit(schedd, text, 'echo "${CUDA_VISIBLE_DEVICES-every GPU}"') for text in (
         "request_gpus = 1", "", '+Plain = true\nrequirements = Machine == "plain.pool.example"')]
-    assert [fate(job) for job in jobs] == [0, 0, 0] and jobs[0].output() in ("GPU-aaaa\n", "GPU-bbbb\n")
+    assert [outcome(job) for job in jobs] == [0, 0, 0] and jobs[0].output() in ("GPU-aaaa\n", "GPU-bbbb\n")
     assert ["GPU" in job.output() for job in jobs[1:]] == [False, False]
 
 
@@ -173,7 +173,7 @@ def test_saved_state_survives_an_interruption(schedd, how):
 def test_suspended_time_is_counted(schedd):
     """Time limits leave out CumulativeSuspensionTime, and workflow tools watch for suspended jobs."""
     job = submit(schedd, "+Naps = true", "for n in 1 2 3 4 5 6; do sleep 1; done")
-    assert fate(job) == 0 and job.events("JOB_SUSPENDED") and job.events("JOB_UNSUSPENDED")
+    assert outcome(job) == 0 and job.events("JOB_SUSPENDED") and job.events("JOB_UNSUSPENDED")
     ad = recorded(job)
     assert (ad.get("TotalSuspensions"), ad.get("CumulativeSuspensionTime", 0) >= 10) == (1, True)
 
@@ -214,7 +214,7 @@ def test_memory_request_grows_after_a_hold(schedd):
         periodic_hold = JobStatus == 2 && MemoryUsage > MemoryProvisioned
     """, """[ -e HERE/begun ] && pause=4 || pause=60; touch HERE/begun
         exec python3 -c "import time; data = b'x' * 200_000_000; time.sleep($pause)" """)
-    assert str(fate(job)).startswith("held")
+    assert str(outcome(job)).startswith("held")
     if job.events("JOB_HELD")[0]["HoldReasonCode"] == 34:  # The worker was quicker than the policy.
         tool(job, "condor_qedit", "RequestMemory", "3 * MemoryUsage")
     time.sleep(3)
@@ -232,7 +232,7 @@ def test_site_attributes_of_a_resizable_job(schedd):
         +Where = "$$([ifThenElse(Site is undefined, \\"nowhere\\", Site)])"
         arguments = $$(Site:nowhere) $$(Cpus) $$(Rack:none)
     """, 'echo "$@" $OMP_NUM_THREADS')
-    assert (fate(job), job.output()) == (0, "north 2 none 2\n")
+    assert (outcome(job), job.output()) == (0, "north 2 none 2\n")
     ad = recorded(job)
     assert [ad.get(name) for name in ("MATCH_EXP_Where", "MATCH_Site", "MachineAttrSite0")] == ["north"] * 3
 
@@ -242,19 +242,19 @@ def test_pipe_or_dead_link_among_the_outputs(schedd, where):
     """A named pipe in the sandbox hung the transfer of outputs; a link to nowhere is its nearest kin."""
     job = submit(schedd, "transfer_output_files = work" if where == "work" else "",
                  f"mkdir work; cd {where}; touch 1.r 2.r 3.r 4.r; mkfifo pipe; ln -s gone latest; touch 5.r 6.r 7.r 8.r")
-    assert (fate(job), len(list((job.dir / where).glob("*.r")))) == (0, 8)
+    assert (outcome(job), len(list((job.dir / where).glob("*.r")))) == (0, 8)
 
 
 def test_execute_duration_without_file_transfer(schedd):
     """allowed_execute_duration was not enforced for a job that transferred no input."""
     job = submit(schedd, "should_transfer_files = NO\nallowed_execute_duration = 4", "sleep 40")
-    assert str(fate(job)).startswith("held") and job.events("JOB_HELD")[0]["HoldReasonCode"] == 47
+    assert str(outcome(job)).startswith("held") and job.events("JOB_HELD")[0]["HoldReasonCode"] == 47
 
 
 def test_history_has_what_accounting_reads(schedd):
     """Grid accounting prints fixed columns from the history, among them the sizes before rounding."""
     job = submit(schedd, script="sleep 4")
-    assert fate(job) == 0
+    assert outcome(job) == 0
     wanted = """GlobalJobId Owner RemoteWallClockTime RemoteUserCpu RemoteSysCpu JobStartDate EnteredCurrentStatus
                 ResidentSetSize_RAW ImageSize_RAW DiskUsage_RAW RequestCpus LastRemoteHost""".split()
     assert [name for name in wanted if name not in recorded(job)] == []
@@ -316,7 +316,7 @@ def test_history_finds_a_job_by_its_id(schedd):
     """A search of the history by id stopped early, at an unrelated job; `since` failed in the bindings."""
     slow, removed, quick = submit(schedd, script="sleep 6"), submit(schedd, "hold = true"), submit(schedd)
     tool(removed, "condor_rm")
-    assert (fate(slow), fate(quick)) == (0, 0) and recorded(slow)
+    assert (outcome(slow), outcome(quick)) == (0, 0) and recorded(slow)
     for job, remote in itertools.product((slow, removed, quick), ((), ("-name", schedd.fqdn))):
         assert schedd.run("condor_history", *remote, f"{job.id}.0", "-af", "ClusterId").split() == [job.id]
     assert int(slow.id) in schedd.python(f"""
@@ -335,14 +335,14 @@ def test_job_that_saves_its_state_and_exits_to_go_on(pool):
         cat state""")
     has_begun(job)
     tool(job, "condor_vacate_job")
-    assert (fate(job), job.output()) == (0, "saved\nsaved\nxx")
+    assert (outcome(job), job.output()) == (0, "saved\nsaved\nxx")
 
 
 def test_outputs_go_into_a_linked_folder(schedd):
     """Users make their results folder a link to bigger storage, and name it in transfer_output_files."""
     job = submit(schedd, "transfer_output_files = results", "mkdir results; echo made >results/file",
                  "mkdir storage; ln -s storage results")
-    assert fate(job) == 0 and (job.dir / "storage/file").read_text() == "made\n"
+    assert outcome(job) == 0 and (job.dir / "storage/file").read_text() == "made\n"
 
 
 @pytest.mark.parametrize("layout", [
@@ -358,7 +358,7 @@ def test_slot_layouts_that_pilots_write(pool, layout):
     common = "NUM_CPUS = 4\nMEMORY = 4096\nNUM_SLOTS_TYPE_1 = 1\nSLOT_TYPE_1_PARTITIONABLE = true\n"
     ours, oracle = (pool.host(kind, kind, "MASTER STARTD", common + layout) for kind in ("execute", "stock"))
     def slots(host):
-        return sorted([ad["Name"].split("@")[0], *(ad.get(it, 0) for it in "SlotType Cpus Memory GPUs ioslot".split())]
+        return sorted([ad["Name"].split("@")[0], *(ad.get(name, 0) for name in "SlotType Cpus Memory GPUs ioslot".split())]
                       for ad in cm.ads("-constraint", f'Machine == "{host.fqdn}"'))
     until(lambda: slots(oracle))
     time.sleep(3)
