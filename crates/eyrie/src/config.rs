@@ -8,7 +8,7 @@ use serde_json::json;
 
 /// Exit status: 0 if every knob has a value, 1 if one is undefined or empty, 2 if the config is broken.
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct ConfigArgs {
     /// Knobs to print, one value a line
     #[arg(value_name = "NAME", required_unless_present = "dump")]
     names: Vec<String>,
@@ -34,40 +34,40 @@ pub(crate) struct Args {
     json: bool,
 }
 
-const UNDEFINED: u8 = 1;
-const BROKEN: u8 = 2;
+const EXIT_UNDEFINED: u8 = 1;
+const EXIT_BROKEN: u8 = 2;
 
-pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(args: ConfigArgs) -> anyhow::Result<ExitCode> {
     let config = match Config::load(&ConfigSource::from_process(), &args.subsystem, args.local_name.as_deref()) {
         Ok(config) => config,
         Err(error) => {
-            note(format_args!("error: {error}"));
-            return Ok(BROKEN.into());
+            print_to_stderr(format_args!("error: {error}"));
+            return Ok(EXIT_BROKEN.into());
         }
     };
     for warning in config.warnings() {
-        note(format_args!("warning: {warning}"));
+        print_to_stderr(format_args!("warning: {warning}"));
     }
     Ok(report(&config, &args, &mut BufWriter::new(io::stdout().lock()))?.into())
 }
 
-fn report(config: &Config, args: &Args, out: &mut impl Write) -> io::Result<u8> {
+fn report(config: &Config, args: &ConfigArgs, out: &mut impl Write) -> io::Result<u8> {
     let mut status = 0;
     let mut printed = 0;
     for name in selected_names(config, args) {
-        let knob = match Knob::read(config, name) {
+        let knob = match KnobLookup::read(config, name) {
             Ok(knob) => knob,
             // Going on would repeat the cost and the message for each knob that uses the broken one.
             Err(error) => {
-                note(format_args!("error: {error}"));
-                status = BROKEN;
+                print_to_stderr(format_args!("error: {error}"));
+                status = EXIT_BROKEN;
                 break;
             }
         };
         if knob.value.is_none() && args.dump.is_none() {
             let cause = knob.setting.as_ref().map(|setting| format!(" (it is empty: {})", setting.origin));
-            note(format_args!("Not defined: {}{}", knob.name, cause.unwrap_or_default()));
-            status = UNDEFINED;
+            print_to_stderr(format_args!("Not defined: {}{}", knob.name, cause.unwrap_or_default()));
+            status = EXIT_UNDEFINED;
         }
         if args.json {
             write!(out, "{}\n  {}", if printed == 0 { "[" } else { "," }, knob.to_json())?;
@@ -79,7 +79,7 @@ fn report(config: &Config, args: &Args, out: &mut impl Write) -> io::Result<u8> 
         printed += 1;
     }
     match (args.json, printed, status) {
-        (false, ..) | (true, 0, BROKEN) => {}
+        (false, ..) | (true, 0, EXIT_BROKEN) => {}
         (true, 0, _) => writeln!(out, "[]")?,
         (true, ..) => writeln!(out, "\n]")?,
     }
@@ -87,24 +87,24 @@ fn report(config: &Config, args: &Args, out: &mut impl Write) -> io::Result<u8> 
     Ok(status)
 }
 
-fn selected_names(config: &Config, args: &Args) -> Vec<String> {
+fn selected_names(config: &Config, args: &ConfigArgs) -> Vec<String> {
     let Some(pattern) = args.dump.as_deref().map(str::to_ascii_uppercase) else { return args.names.clone() };
     config.names().into_iter().filter(|name| name.to_ascii_uppercase().contains(&pattern)).collect()
 }
 
-struct Knob {
+struct KnobLookup {
     name: String,
     value: Option<String>,
     setting: Option<RawKnob>,
 }
 
-impl Knob {
+impl KnobLookup {
     fn read(config: &Config, name: String) -> Result<Self, BadKnob> {
         // Like condor_config_val, look up the winning spelling afresh, which lets LOCALNAME.SUBSYSTEM.NAME win.
         let winner = config.explain(&name).map_or_else(|| name.clone(), |setting| setting.name);
         let expanded = config.lenient(&winner)?;
         if let Some(fault) = expanded.fault {
-            note(format_args!("warning: {fault}"));
+            print_to_stderr(format_args!("warning: {fault}"));
         }
         Ok(Self { name, value: expanded.value, setting: config.explain(&winner) })
     }
@@ -141,6 +141,6 @@ impl Knob {
 }
 
 /// Unlike `eprintln!`, this does not panic when standard error is closed.
-fn note(message: std::fmt::Arguments) {
+fn print_to_stderr(message: std::fmt::Arguments) {
     let _ = writeln!(io::stderr(), "{message}");
 }

@@ -2,34 +2,10 @@
 
 use std::path::Path;
 use std::process::{Child, Command, ExitCode, Stdio};
-use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
-use eyrie_classad::Ad;
-use eyrie_config::{Config, ConfigSource};
-use eyrie_daemon::{DaemonClient, NetworkSettings, collectors};
-use eyrie_swarm::{GlideinCatalog, SimulatedSchedd, SlotLayout, Swarm, SwarmPlan};
-use eyrie_wire::{Address, Command as Wire};
 
-/// Nothing is saved, since the last demo's glideins are not coming back.
-pub(crate) const MANAGER_CONFIG: &str = "\
-EYRIE_HTTP_NOTICE = This is a demo: its glideins, users and jobs are simulated.
-EYRIE_SNAPSHOT_INTERVAL = 0
-NEGOTIATOR_INTERVAL = 5
-GROUP_NAMES = physics, biology, climate
-GROUP_QUOTA_DYNAMIC_physics = 0.45
-GROUP_QUOTA_DYNAMIC_biology = 0.35
-GROUP_QUOTA_DYNAMIC_climate = 0.2
-GROUP_ACCEPT_SURPLUS = true
-";
-
-const GROUPS: [&str; 8] = ["physics", "physics", "physics", "physics", "biology", "biology", "climate", "climate"];
-/// Its two connections each fit within the usual limit of 1024 descriptors.
-const GLIDEINS: usize = 300;
-const ROUND: Duration = Duration::from_secs(5);
-
-/// The demo ends when this is dropped, or when its parent dies.
+/// Starts the demo's process. It ends when the handle is dropped, or when its parent dies.
 pub(crate) fn start(config: &Path) -> anyhow::Result<Child> {
     let mut command = Command::new(std::env::current_exe()?);
     command.arg("demo").env("CONDOR_CONFIG", config).stdin(Stdio::piped()).spawn().context("cannot start the demo")
@@ -41,67 +17,9 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
         let orphaned = tokio::task::spawn_blocking(|| std::io::copy(&mut std::io::stdin(), &mut std::io::sink()));
         tokio::select! {
             _ = orphaned => Ok(ExitCode::SUCCESS),
-            failure = play() => failure.context("the demo has stopped").map(|()| ExitCode::FAILURE),
+            Err(error) = eyrie_swarm::run_demo(eyrie_personal_pool::DOMAIN) => Err(error).context("the demo has stopped"),
         }
     });
     runtime.shutdown_background();
     outcome
-}
-
-async fn play() -> anyhow::Result<()> {
-    let config = |subsystem, overrides: &[(&str, &str)]| {
-        let variables = overrides.iter().map(|(knob, value)| (format!("_CONDOR_{knob}"), value.to_string()));
-        Config::load(&ConfigSource::from_process().with_variables(&Vec::from_iter(variables)), subsystem, None)
-    };
-    let by_token = ("SEC_CLIENT_AUTHENTICATION_METHODS", "IDTOKENS");
-    let startd = config("STARTD", &[by_token])?;
-    let schedd = config("SCHEDD", &[by_token])?;
-    let pool = collectors(&startd, "COLLECTOR_HOST")?;
-    let users =
-        GROUPS.iter().zip(1..).map(|(group, number)| format!("{group}.simulated{number}@{}", crate::up::DOMAIN));
-    let users = Vec::from_iter(users);
-    let catalog = Arc::new(GlideinCatalog::generated(1).for_demo(users.clone()));
-    let plan = |first, glideins| SwarmPlan {
-        first,
-        update_interval: Some(Duration::from_secs(120)),
-        job_time: Some(Duration::from_secs(200)),
-        lifetime: Some(Duration::from_secs(400)),
-        ..SwarmPlan::quiet(
-            catalog.clone(),
-            SlotLayout::new(glideins * SlotLayout::SLOTS_PER_GLIDEIN, glideins, first),
-            pool.clone(),
-        )
-    };
-    let swarm =
-        |plan, config: &Config| anyhow::Ok(Swarm::start(plan, eyrie_security::SecuritySettings::read(config)?)?);
-
-    let steady = swarm(plan(0, GLIDEINS * 2 / 3), &startd)?;
-    steady.set_churning(true);
-    let without_keys = [by_token, ("SEC_PASSWORD_DIRECTORY", "/nonexistent"), ("SEC_TOKEN_DIRECTORY", "/nonexistent")];
-    let _refused = swarm(plan(9_000_000, 2), &config("STARTD", &without_keys)?)?;
-    let client = DaemonClient::new(eyrie_security::SecuritySettings::read(&schedd)?, NetworkSettings::read(&schedd)?);
-    let schedd = SimulatedSchedd::start("simulated-schedd", 0, &schedd)?;
-    let mut latecomers = Vec::new();
-    for round in 0_usize.. {
-        if round % 2 == 1 && latecomers.len() < 20 {
-            latecomers.push(swarm(plan(400_000 * (1 + latecomers.len() as u64), GLIDEINS / 60), &startd)?);
-            latecomers.last().inspect(|swarm| swarm.set_churning(true));
-        }
-        let tide = 1.0 + (round as f64 / 6.0).sin() / 2.0;
-        schedd.refill((600.0 * tide) as usize, &users)?;
-        // The manager may be off for a while.
-        if let Ok(slots) = claimed_slots(&client, &pool).await {
-            schedd.pretend_to_use(&slots);
-            let _ = schedd.advertise(&pool[0]).await;
-        }
-        tokio::time::sleep(ROUND).await;
-    }
-    Ok(())
-}
-
-/// The simulated schedd claims nothing, so its running jobs are made from the slots that bear its users' names.
-async fn claimed_slots(client: &DaemonClient, pool: &[Address]) -> anyhow::Result<Vec<Ad>> {
-    let mut query = Ad::builder();
-    query.set_text("Requirements", "RemoteUser isnt undefined").set("Projection", "Name RemoteUser Cpus Memory");
-    Ok(client.query(pool, Wire::QUERY_STARTD_ADS, &query.build()).await?.into_iter().map(|(ad, _)| ad).collect())
 }

@@ -17,7 +17,7 @@ use eyrie_config::{BadKnob, Config, ConfigFinding, ConfigSource, KnobOrigin, Loa
 
 /// It reads CONDOR_CONFIG, and changes nothing. Exit status: 1 if a daemon would not start, or on another error.
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct DoctorArgs {
     /// On a worker: also try each step of joining the pool
     #[arg(long)]
     connect: bool,
@@ -31,7 +31,7 @@ pub(crate) struct Args {
     json: bool,
 }
 
-pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(args: DoctorArgs) -> anyhow::Result<ExitCode> {
     let source = ConfigSource::from_process();
     let mut steps = Vec::new();
     let mut findings = examine(&source, args.workers);

@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::SystemTime;
 
 use anyhow::{Context as _, anyhow, bail, ensure};
 use eyrie_classad::{Ad, AdError, EvalContext, Expr, MAX_ATTRIBUTES, Name, split_line};
@@ -14,7 +13,7 @@ use serde_json::json;
 
 /// Exit status: 0 if every expression parsed, whatever its value; 1 if one did not, or if a file is unusable.
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct EvalArgs {
     /// Expressions in the daemons' syntax, after the options
     #[arg(value_name = "EXPR", required_unless_present = "file", allow_hyphen_values = true)]
     expressions: Vec<String>,
@@ -36,7 +35,7 @@ pub(crate) struct Args {
     json: bool,
 }
 
-pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(args: EvalArgs) -> anyhow::Result<ExitCode> {
     // Expressions may start with `-`, so clap takes everything after the first for another. `--json` would parse.
     let is_option = |word: &&String| matches!(word.split('=').next(), Some("--json" | "--my" | "--target" | "--file"));
     if let Some(option) = args.expressions.iter().find(is_option) {
@@ -44,7 +43,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let my = args.my.as_deref().map(read_ad).transpose()?;
     let target = args.target.as_deref().map(read_ad).transpose()?;
-    let context = EvalContext::new(SystemTime::UNIX_EPOCH.elapsed()?.as_secs().try_into()?);
+    let context = EvalContext::new(eyrie_host::now());
     let context = my.as_ref().map_or(context, |ad| context.my(ad));
     let context = target.as_ref().map_or(context, |ad| context.target(ad));
 
@@ -56,7 +55,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(report(&sources, &context, &args, &mut BufWriter::new(io::stdout().lock()))?)
 }
 
-fn report(sources: &[&str], context: &EvalContext<'_>, args: &Args, out: &mut impl Write) -> io::Result<ExitCode> {
+fn report(sources: &[&str], context: &EvalContext<'_>, args: &EvalArgs, out: &mut impl Write) -> io::Result<ExitCode> {
     let mut status = ExitCode::SUCCESS;
     let mut objects = Vec::new();
     for (source, number) in sources.iter().zip(1..) {
@@ -136,5 +135,9 @@ fn parse_long(text: &str) -> anyhow::Result<Vec<(Name, Expr)>> {
 
 fn build(attributes: &[(Name, Expr)]) -> anyhow::Result<Ad> {
     ensure!(attributes.len() <= MAX_ATTRIBUTES, AdError::TooManyAttributes(attributes.len()));
-    Ok(attributes.iter().fold(&mut Ad::builder(), |ad, (name, expr)| ad.set_expr(name.as_str(), expr)).build())
+    let mut ad = Ad::builder();
+    for (name, expr) in attributes {
+        ad.set_expr(name.as_str(), expr);
+    }
+    Ok(ad.build())
 }

@@ -1,36 +1,23 @@
 //! `eyrie glidein`: a startd for a borrowed machine. Its config and its token are only in its memory.
 
-mod isolation;
-mod places;
-mod size;
-
-use std::fmt::Write;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use eyrie_classad::Value;
+use anyhow::Context;
 use eyrie_config::read_text;
-use eyrie_exec::quote_path;
-use eyrie_security::KeyReader;
-pub(crate) use places::Places;
-use size::Size;
+use eyrie_glidein::{AddressList, GlideinConfig, GlideinSpec, GlideinToken, TempWorkFolder};
 
 use crate::duration::parse_duration;
-use crate::workspace::Workspace;
-
-/// It names no real folder.
-const TOKENS: &str = "/proc/self/eyrie-tokens";
 
 /// It runs the pool's jobs until its time is up, or until SIGTERM. It needs no open port.
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct GlideinArgs {
     /// The collector, or several to pick from: cm:9618,cm2:9620-9639 or cm:9618?sock=collector1-40
     #[arg(long, value_name = "HOST:PORT")]
-    pool: Places,
+    pool: AddressList,
 
     /// A file with a token of the pool that allows ADVERTISE_STARTD, or - for standard input
     #[arg(long, value_name = "FILE")]
@@ -38,10 +25,10 @@ pub(crate) struct Args {
 
     /// The connection brokers to pick two from, in the form of --pool [default: the collector]
     #[arg(long, value_name = "HOST:PORT")]
-    broker: Option<Places>,
+    broker: Option<AddressList>,
 
     /// The name of this site, as GLIDEIN_Site
-    #[arg(long, value_name = "NAME", value_parser = site)]
+    #[arg(long, value_name = "NAME", value_parser = parse_site)]
     site: Option<String>,
 
     /// Be gone after this long, such as 12h; no job starts in the last fifth [default: the batch job's time, if known]
@@ -73,121 +60,46 @@ pub(crate) struct Args {
     no_isolation: bool,
 
     /// Set a knob of the startd, such as START
-    #[arg(long, value_name = "KNOB=VALUE", value_parser = knob)]
+    #[arg(long, value_name = "KNOB=VALUE", value_parser = parse_knob)]
     set: Vec<String>,
 }
 
-/// The one secret that it has.
-struct HeldToken(String);
-
-pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(args: GlideinArgs) -> anyhow::Result<ExitCode> {
     eyrie_master::reset_umask_and_descriptors();
     let is_piped = args.token == Path::new("-");
     let token = if is_piped { read_text(io::stdin()) } else { File::open(&args.token).and_then(read_text) };
     let token = token.with_context(|| format!("cannot read the token in {}", args.token.display()))?;
-    ensure!(
-        token.lines().any(|line| line.trim().starts_with("eyJ") && line.split('.').count() == 3),
-        "{} holds no token; make one on the manager with `eyrie token create`",
-        args.token.display()
-    );
-    eyrie_security::use_vault(Box::new(HeldToken(token)));
+    let token = GlideinToken::new(token).with_context(|| {
+        format!("{} holds no token; make one on the manager with `eyrie token create`", args.token.display())
+    })?;
+    token.install();
 
     let within = args.dir.clone().unwrap_or_else(std::env::temp_dir);
-    let folder = Workspace::new(&within);
+    let folder = TempWorkFolder::new(&within);
     let folder = folder.with_context(|| format!("cannot make a folder in {}; give another --dir", within.display()))?;
     let token_file = args.token.canonicalize().ok().filter(|path| !is_piped && path.is_file());
-    let knobs = knobs(&args, folder.path(), token_file.as_deref())?;
-    let mut pool = args.pool.in_turn();
-    let mut brokers = args.broker.map(Places::in_turn);
-    eyrie_master::run_glidein(move || {
-        let collector = pool.next().unwrap_or_default();
-        let brokers = brokers.as_mut().map_or(collector.clone(), |brokers| Vec::from_iter(brokers.take(2)).join(" "));
-        format!("COLLECTOR_HOST = {collector}\nCCB_ADDRESS = {brokers}\n{knobs}")
-    })
+    let mut config = GlideinConfig::new(GlideinSpec {
+        pool: args.pool,
+        brokers: args.broker,
+        site: args.site,
+        lifetime: args.lifetime,
+        idle_exit: args.idle_exit,
+        cpus: args.cpus,
+        memory: args.memory,
+        folder: folder.path().into(),
+        token_file,
+        shared: args.share,
+        isolates_jobs: !args.no_isolation,
+        extra_knobs: args.set,
+    })?;
+    eyrie_master::run_glidein(move || config.next_text())
 }
 
-fn knobs(args: &Args, folder: &Path, token_file: Option<&Path>) -> anyhow::Result<String> {
-    let plain = |path: &Path| {
-        let text = path.to_str().filter(|text| !text.contains(['$', '\n', '\r']));
-        text.map(String::from)
-            .with_context(|| format!("a config cannot name {path:?}; use a path without $ or line breaks"))
-    };
-    let shared = args.share.iter().map(|path| {
-        let whole = path.metadata().and_then(|_| std::path::absolute(path));
-        Ok(quote_path(&plain(&whole.with_context(|| format!("cannot share {}", path.display()))?)?))
-    });
-    let mut text = format!(
-        "\
-LOCAL_DIR = {folder}
-LOG = $(LOCAL_DIR)
-SPOOL = $(LOCAL_DIR)
-EXECUTE = $(LOCAL_DIR)/execute
-LOCAL_CONFIG_FILE =
-LOCAL_CONFIG_DIR =
-CONDOR_IDS = 0.0
-STARTD_LOG = 2>
-STARTD_ADDRESS_FILE =
-STARTD_NAME = glidein_{name:08x}
-USE_SHARED_PORT = false
-FILESYSTEM_DOMAIN = $(STARTD_NAME).invalid
-STARTER_ALLOW_RUNAS_OWNER = false
-MachineMaxVacateTime = 20
-STARTD_NOCLAIM_SHUTDOWN = {idle}
-SEC_TOKEN_DIRECTORY = {TOKENS}
-SEC_DEFAULT_AUTHENTICATION = REQUIRED
-SEC_DEFAULT_AUTHENTICATION_METHODS = IDTOKENS
-SEC_READ_AUTHENTICATION = OPTIONAL
-SEC_USE_FAMILY_SESSION = false
-ALLOW_READ = *
-EYRIE_SNAPSHOT_INTERVAL = 0
-EYRIE_HIDE_FROM_JOBS = {hidden}
-EYRIE_JOBS_MAY_READ = {shared}
-{isolation}",
-        folder = plain(folder)?,
-        name = fastrand::u32(..),
-        idle = args.idle_exit.as_secs_f64().ceil(),
-        hidden = token_file.map(plain).transpose()?.as_deref().map(quote_path).unwrap_or_default(),
-        shared = shared.collect::<anyhow::Result<Vec<_>>>()?.join(", "),
-        isolation = if args.no_isolation { String::new() } else { isolation::knobs()? },
-    );
-    let given = Size::of_this_process();
-    let sizes = [
-        ("NUM_CPUS", args.cpus.map(u64::from).or(given.cpus)),
-        ("MEMORY", args.memory.map(u64::from).or(given.memory)),
-        ("DISK", given.disk),
-        ("EYRIE_STARTD_LIFETIME", args.lifetime.map(|time| time.as_secs().max(1)).or(given.seconds)),
-        (
-            "EYRIE_STARTD_REJOIN_AFTER",
-            args.broker.iter().chain([&args.pool]).any(Places::has_several).then(|| fastrand::u64(15..30)),
-        ),
-    ];
-    sizes.iter().try_for_each(|(knob, value)| value.map_or(Ok(()), |value| writeln!(text, "{knob} = {value}")))?;
-    if let Some(site) = &args.site {
-        writeln!(text, "GLIDEIN_Site = {}\nSTARTD_ATTRS = GLIDEIN_Site", Value::from(site.as_str()))?;
-    }
-    if args.pool.is_loopback() {
-        text += "NETWORK_INTERFACE = 127.0.0.1\nBIND_ALL_INTERFACES = false\nENABLE_IPV6 = false\n";
-    }
-    Ok(text + &args.set.join("\n"))
-}
-
-fn site(text: &str) -> Result<String, &'static str> {
+fn parse_site(text: &str) -> Result<String, &'static str> {
     let is_plain = !text.is_empty() && !text.contains(|letter: char| letter.is_control() || "$\\\"".contains(letter));
     is_plain.then(|| text.into()).ok_or("a site's name cannot be empty, or have $, \\ or \" in it")
 }
 
-fn knob(text: &str) -> Result<String, &'static str> {
+fn parse_knob(text: &str) -> Result<String, &'static str> {
     (text.contains('=') && !text.contains('\n')).then(|| text.into()).ok_or("expected KNOB=VALUE, on one line")
-}
-
-impl KeyReader for HeldToken {
-    fn read(&self, path: &Path, _: bool) -> Result<Vec<u8>, String> {
-        path.starts_with(TOKENS)
-            .then(|| self.0.clone().into())
-            .ok_or_else(|| format!("{}: a glidein has only its token", path.display()))
-    }
-
-    fn list(&self, folder: &Path) -> Vec<String> {
-        Vec::from_iter((folder == Path::new(TOKENS)).then(|| "token".into()))
-    }
 }

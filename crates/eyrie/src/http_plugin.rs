@@ -11,14 +11,14 @@ use eyrie_urls::{PluginReport, PluginRequest};
 
 /// HTCondor's plugins take long options with one dash.
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct HttpPluginArgs {
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     words: Vec<String>,
 }
 
-pub(crate) fn run(Args { words }: Args) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(HttpPluginArgs { words }: HttpPluginArgs) -> anyhow::Result<ExitCode> {
     let after = |flag| words.windows(2).find(|pair| pair[0] == flag).map(|pair| &pair[1]);
-    let (Some(infile), Some(outfile)) = (after("-infile"), after("-outfile")) else {
+    let Some((infile, outfile)) = after("-infile").zip(after("-outfile")) else {
         bail!("expected -infile FILE -outfile FILE")
     };
     let variables = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));

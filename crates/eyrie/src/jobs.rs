@@ -3,12 +3,12 @@
 mod act;
 mod annex;
 mod batches;
-mod command_line;
 mod history;
 mod job_table;
 mod queue;
 mod selection;
 mod submit;
+mod submit_flags;
 mod wait;
 
 use std::process::ExitCode;
@@ -18,7 +18,7 @@ use eyrie_client::JobAction;
 use crate::tool::block_on;
 
 #[derive(clap::Subcommand)]
-pub(crate) enum Command {
+pub(crate) enum JobsCommand {
     /// Submit the jobs of a submit file, or a command
     Submit(Box<submit::SubmitArgs>),
     /// List the jobs in the queue
@@ -41,15 +41,15 @@ pub(crate) enum Command {
     Annex(Box<annex::AnnexArgs>),
 }
 
-pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(command: JobsCommand) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Submit(args) => block_on(submit::run(*args)),
-        Command::Q(args) => block_on(queue::run(args)),
-        Command::History(args) => block_on(history::run(args)),
-        Command::Hold(args) => block_on(act::run(JobAction::Hold, args)),
-        Command::Release(args) => block_on(act::run(JobAction::Release, args)),
-        Command::Rm(args) => block_on(act::run(JobAction::Remove, args)),
-        Command::Wait(args) => block_on(wait::run(args)),
-        Command::Annex(args) => block_on(annex::run(*args)),
+        JobsCommand::Submit(args) => block_on(submit::run(*args)),
+        JobsCommand::Q(args) => block_on(queue::run(args)),
+        JobsCommand::History(args) => block_on(history::run(args)),
+        JobsCommand::Hold(args) => block_on(act::run(JobAction::Hold, args)),
+        JobsCommand::Release(args) => block_on(act::run(JobAction::Release, args)),
+        JobsCommand::Rm(args) => block_on(act::run(JobAction::Remove, args)),
+        JobsCommand::Wait(args) => block_on(wait::run(args)),
+        JobsCommand::Annex(args) => block_on(annex::run(*args)),
     }
 }

@@ -16,7 +16,6 @@ mod token;
 mod tool;
 mod up;
 mod why;
-mod workspace;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -39,28 +38,28 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run a pool on this machine, with no config
-    Up(up::Args),
+    Up(up::UpArgs),
     /// Lend this machine to a pool, with no config and no root
-    Glidein(glidein::Args),
+    Glidein(glidein::GlideinArgs),
     /// Run the daemons of an HTCondor config, in place of condor_master
     ///
     /// It reads CONDOR_CONFIG and stays in the foreground. SIGHUP applies a new config; SIGTERM stops it. Through a link named
     /// condor_master, Eyrie takes that program's flags instead.
     Serve,
     /// Check a config without starting it
-    Doctor(doctor::Args),
+    Doctor(doctor::DoctorArgs),
     /// List the pool
-    Status(status::Args),
+    Status(status::StatusArgs),
     #[command(flatten)]
-    Jobs(jobs::Command),
+    Jobs(jobs::JobsCommand),
     /// Explain why a job waits, why cores are idle, or why a worker is missing
-    Why(why::Args),
+    Why(why::WhyArgs),
     /// Make, list and approve tokens
-    Token(token::Args),
+    Token(token::TokenArgs),
     /// Print the values of config knobs
-    Config(config::Args),
+    Config(config::ConfigArgs),
     /// Evaluate ClassAd expressions
-    Eval(eval::Args),
+    Eval(eval::EvalArgs),
     /// Measure a manager under a simulated pool, beside HTCondor's if that is installed
     Bench(eyrie_bench::BenchArgs),
     /// Print a shell's completions for this command
@@ -80,7 +79,7 @@ enum Command {
     },
     /// The startd's file transfer plugin for http:// and https://
     #[command(hide = true)]
-    HttpPlugin(http_plugin::Args),
+    HttpPlugin(http_plugin::HttpPluginArgs),
 }
 
 fn run() -> anyhow::Result<ExitCode> {

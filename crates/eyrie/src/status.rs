@@ -18,7 +18,7 @@ use crate::tool::{PoolOption, block_on};
 
 /// It finds the pool, and its own credentials, through CONDOR_CONFIG.
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct StatusArgs {
     /// What to list; by default the daemons and the slots
     view: Option<StatusView>,
 
@@ -56,7 +56,7 @@ enum StatusView {
     Shares,
 }
 
-pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(args: StatusArgs) -> anyhow::Result<ExitCode> {
     let is_of_slots = matches!(args.view, None | Some(StatusView::Slots | StatusView::Totals));
     ensure!(is_of_slots || args.group_by.is_empty(), "--group-by sums slots, and goes with no other view");
     let pool = args.pool.client()?;
@@ -73,7 +73,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-impl Args {
+impl StatusArgs {
     async fn render(&self, pool: &PoolClient, style: PageStyle) -> anyhow::Result<Vec<u8>> {
         if !self.group_by.is_empty() {
             return self.render_groups(pool, &self.group_by.join(", "), style).await;

@@ -35,7 +35,7 @@ const REQUEST_COLUMNS: [(&str, &str); 7] = [
 
 /// It finds the pool, its keys and its tokens through CONDOR_CONFIG.
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct TokenArgs {
     #[command(subcommand)]
     action: TokenCommand,
 }
@@ -83,7 +83,7 @@ struct TokenListOptions {
     json: bool,
 }
 
-pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(args: TokenArgs) -> anyhow::Result<ExitCode> {
     let settings = || anyhow::Ok(SecuritySettings::read(&load_tool_config("TOOL")?)?);
     match args.action {
         TokenCommand::Create { identity, scopes, lifetime, key } => {

@@ -15,7 +15,7 @@ use crate::tool::{PoolOption, block_on};
 
 /// It finds the pool, and its own credentials, through CONDOR_CONFIG.
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct WhyArgs {
     #[command(subcommand)]
     subject: WhySubject,
 }
@@ -71,7 +71,7 @@ struct WhyOptions {
     json: bool,
 }
 
-pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(args: WhyArgs) -> anyhow::Result<ExitCode> {
     block_on(explain(args.subject))
 }
 

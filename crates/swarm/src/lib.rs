@@ -7,6 +7,7 @@
 //! All of them take their slot ads from a [`GlideinCatalog`].
 
 mod ads;
+mod demo;
 mod feed;
 mod glidein;
 mod jobs;
@@ -20,6 +21,7 @@ mod swarm;
 mod workers;
 
 pub use ads::{BadDump, GlideinCatalog};
+pub use demo::{DEMO_MANAGER_CONFIG, run_demo};
 pub use feed::UpdateFeed;
 pub use glidein::dies_abruptly;
 pub use layout::SlotLayout;

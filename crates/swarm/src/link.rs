@@ -33,6 +33,8 @@ pub enum SwarmError {
     Listen(#[from] eyrie_daemon::ListenError),
     #[error(transparent)]
     Knob(#[from] eyrie_config::BadKnob),
+    #[error(transparent)]
+    Config(#[from] eyrie_config::LoadError),
     #[error("{0} is not an IPv4 loopback address, and the swarm talks to no other")]
     NotLoopback(Box<Address>),
     #[error("the session is not encrypted, and the swarm needs that; set SEC_DEFAULT_ENCRYPTION = REQUIRED")]

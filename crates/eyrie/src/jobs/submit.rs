@@ -1,4 +1,4 @@
-//! `eyrie submit`
+//! `eyrie submit`: the jobs of a submit file, or of a command.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -10,6 +10,7 @@ use std::process::ExitCode;
 use anyhow::{Context, bail, ensure};
 use eyrie_classad::{Ad, path_from_text, text_from_os};
 use eyrie_client::{QueueError, SubmitJobsError, SubmitReceipt, count_of_jobs, load_tool_config, wait_for_jobs};
+use eyrie_command_job::{CommandJobOptions, CommandJobs, describe_command};
 use eyrie_config::read_text;
 use eyrie_job::attr;
 use eyrie_submit::{Submission, SubmitDescription, SubmitSettings, SubmittedJob};
@@ -18,7 +19,7 @@ use eyrie_transfer::command::{LAYOUT, spare_folder};
 use eyrie_why::JobOrCluster;
 use serde_json::json;
 
-use super::command_line::{self, CommandJobs, Flags};
+use super::submit_flags::SubmitFlags;
 use super::wait;
 use crate::output::{print_json, print_message};
 use crate::tool::ScheddOptions;
@@ -67,82 +68,113 @@ pub(crate) struct SubmitArgs {
     schedd: ScheddOptions,
 
     #[command(flatten)]
-    flags: Flags,
+    flags: SubmitFlags,
 }
 
 pub(super) async fn run(args: SubmitArgs) -> anyhow::Result<ExitCode> {
-    let folder = std::env::current_dir().context("cannot tell the current folder")?;
-    // A file's name may have a `=` too.
-    let (overrides, files): (Vec<_>, Vec<_>) =
-        args.words.iter().partition(|word| word.contains('=') && !Path::new(word).is_file());
     let words = Vec::from_iter(args.command.iter().map(|word| text_from_os(word).into_owned()));
-    let mut description = match (&files[..], words.split_first()) {
-        ([], Some((program, arguments))) => {
-            command_line::describe(program, arguments, args.count.unwrap_or(1), &folder)?
-        }
-        ([file], None) => read(file, &folder)?,
-        _ => bail!("expected one submit file, or a command after `--`"),
-    };
-    overrides.iter().filter_map(|word| word.split_once('=')).for_each(|(name, value)| description.set(name, value));
-    args.flags.apply(&mut description);
-
+    let description = describe(&args, &words)?;
     let config = load_tool_config("SUBMIT")?;
     let settings = SubmitSettings::read(&config)?;
-    let mut submission = Submission::new(&description, &settings)?;
-    let allows_getenv = config.optional("SUBMIT_ALLOW_GETENV")?.unwrap_or(true);
-    let command = words.first().map(|program| CommandJobs::new(program, &args.env, allows_getenv, args.dry_run));
-    let mut command = command.transpose()?;
-    let mut results = Vec::new();
-    let is_empty = submission.is_finished();
-    let next_job = |cluster| {
-        let Some(mut job) = submission.next_job(cluster)? else { return Ok(None) };
-        if let Some(command) = &mut command {
-            job = command.adapt(job)?;
-        }
-        results.extend(args.wait.then(|| JobResults::of(&job)));
-        Ok(Some(job))
+    let submission = Submission::new(&description, &settings)?;
+    let options = CommandJobOptions {
+        variables: &args.env,
+        allows_getenv: config.optional("SUBMIT_ALLOW_GETENV")?.unwrap_or(true),
+        is_dry_run: args.dry_run,
+        before_consuming_stdin: || {
+            print_message(
+                "note",
+                "reading standard input to its end for the job; if it is not for the job, add </dev/null",
+            );
+        },
     };
-    let outcome = match is_empty {
-        true => Err(anyhow::anyhow!("there is nothing to submit: no `queue` statement has any jobs")),
-        false if args.dry_run => print_ads(next_job, args.json).map(|()| None),
-        false => send(next_job, &args.schedd).await.map(Some),
+    let command = words.first().map(|program| CommandJobs::new(program, options)).transpose()?;
+    let mut jobs = JobSource { submission, command, results: args.wait.then(Vec::new) };
+
+    if jobs.submission.is_finished() {
+        jobs.print_warnings(None);
+        bail!("there is nothing to submit: no `queue` statement has any jobs");
+    }
+    if args.dry_run {
+        let printed = print_ads(&mut jobs, args.json);
+        jobs.print_warnings(None);
+        printed?;
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let sent = send(&mut jobs, &args.schedd).await;
+    let may_be_queued = sent.as_ref().err().is_none_or(is_in_doubt);
+    let script_files = match &mut jobs.command {
+        Some(command) if may_be_queued => command.keep_files(),
+        _ => Vec::new(),
     };
-    let may_be_queued = outcome.as_ref().err().is_none_or(is_in_doubt);
-    let script_files = command.as_mut().filter(|_| may_be_queued).map(CommandJobs::keep_files).unwrap_or_default();
-    let mut warnings = submission.warnings();
-    warnings.extend(command.iter().flat_map(CommandJobs::warnings));
-    warnings.extend(outcome.iter().flatten().filter_map(|(receipt, _)| receipt.warning.clone()));
-    warnings.iter().for_each(|warning| print_message("warning", warning));
-    match outcome? {
-        None => {}
-        Some((SubmitReceipt { cluster, jobs, .. }, schedd)) if args.json => {
-            print_json(&json!({"schedd": schedd, "cluster": cluster, "jobs": jobs, "warnings": warnings}))?;
-        }
-        Some((SubmitReceipt { cluster, jobs: count, .. }, _)) if args.wait => {
-            writeln!(io::stderr(), "Waiting for {} of cluster {cluster}.", count_of_jobs(count.into()))?;
-            let ids = [JobOrCluster { cluster, process: None }];
-            let jobs = wait_for_jobs(&args.schedd.pool_client()?, args.schedd.name.as_deref(), &ids, None).await?;
-            show(&results)?;
-            if wait::all_succeeded(&jobs) {
-                for file in script_files {
-                    // Eyrie's schedd may have removed it already. HTCondor's leaves it.
-                    let _ = fs::remove_file(file);
-                }
-            } else {
-                wait::write_summary(&mut io::stderr(), &jobs)?;
-                command.iter().flat_map(CommandJobs::hints).for_each(|hint| print_message("note", hint));
-                return Ok(wait::UNSUCCESSFUL.into());
-            }
-        }
-        Some((receipt, _)) if args.terse => writeln!(io::stdout(), "{}", receipt.cluster)?,
-        Some((receipt, _)) => {
-            writeln!(io::stdout(), "{} submitted to cluster {}.", count_of_jobs(receipt.jobs.into()), receipt.cluster)?
-        }
+    let warnings = jobs.print_warnings(sent.as_ref().ok().and_then(|(receipt, _)| receipt.warning.clone()));
+    let (SubmitReceipt { cluster, jobs: count, .. }, schedd) = sent?;
+    if args.json {
+        print_json(&json!({"schedd": schedd, "cluster": cluster, "jobs": count, "warnings": warnings}))?;
+    } else if args.wait {
+        writeln!(io::stderr(), "Waiting for {} of cluster {cluster}.", count_of_jobs(count.into()))?;
+        return wait_and_show(cluster, &jobs, &script_files, &args.schedd).await;
+    } else if args.terse {
+        writeln!(io::stdout(), "{cluster}")?;
+    } else {
+        writeln!(io::stdout(), "{} submitted to cluster {cluster}.", count_of_jobs(count.into()))?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn read(file: &str, folder: &Path) -> anyhow::Result<SubmitDescription> {
+/// Makes the jobs one at a time.
+struct JobSource<'a> {
+    submission: Submission<'a>,
+    /// `None` if the jobs are those of a submit file.
+    command: Option<CommandJobs>,
+    /// Where each job leaves its output. It is kept only for `--wait`.
+    results: Option<Vec<JobResults>>,
+}
+
+impl JobSource<'_> {
+    fn next_job(&mut self, cluster: u32) -> anyhow::Result<Option<SubmittedJob>> {
+        let Some(mut job) = self.submission.next_job(cluster)? else { return Ok(None) };
+        if let Some(command) = &mut self.command {
+            job = command.adapt(job)?;
+        }
+        if let Some(results) = &mut self.results {
+            results.push(JobResults::of(&job));
+        }
+        Ok(Some(job))
+    }
+
+    /// Prints the warnings about the jobs that were made, and gives them for `--json`.
+    fn print_warnings(&self, of_schedd: Option<String>) -> Vec<String> {
+        let mut warnings = self.submission.warnings();
+        warnings.extend(self.command.iter().flat_map(CommandJobs::warnings));
+        warnings.extend(of_schedd);
+        for warning in &warnings {
+            print_message("warning", warning);
+        }
+        warnings
+    }
+}
+
+/// Gives the description of the submit file, or of the `command`, with the overrides of the command line.
+fn describe(args: &SubmitArgs, command: &[String]) -> anyhow::Result<SubmitDescription> {
+    let folder = std::env::current_dir().context("cannot tell the current folder")?;
+    // A file's name may have a `=` too.
+    let (overrides, files): (Vec<_>, Vec<_>) =
+        args.words.iter().partition(|word| word.contains('=') && !Path::new(word).is_file());
+    let mut description = match (&files[..], command.split_first()) {
+        ([], Some((program, arguments))) => describe_command(program, arguments, args.count.unwrap_or(1), &folder)?,
+        ([file], None) => read_submit_file(file, &folder)?,
+        _ => bail!("expected one submit file, or a command after `--`"),
+    };
+    for (name, value) in overrides.iter().filter_map(|word| word.split_once('=')) {
+        description.set(name, value);
+    }
+    args.flags.apply(&mut description);
+    Ok(description)
+}
+
+fn read_submit_file(file: &str, folder: &Path) -> anyhow::Result<SubmitDescription> {
     let text = if file == "-" { read_text(io::stdin()) } else { File::open(file).and_then(read_text) };
     let text = text.with_context(|| format!("cannot read {file}"))?;
     ensure!(
@@ -153,12 +185,9 @@ fn read(file: &str, folder: &Path) -> anyhow::Result<SubmitDescription> {
 }
 
 /// Gives the schedd's receipt and its name.
-async fn send(
-    next_job: impl FnMut(u32) -> anyhow::Result<Option<SubmittedJob>>,
-    options: &ScheddOptions,
-) -> anyhow::Result<(SubmitReceipt, String)> {
+async fn send(jobs: &mut JobSource<'_>, options: &ScheddOptions) -> anyhow::Result<(SubmitReceipt, String)> {
     let schedd = options.find(&options.pool_client()?).await?;
-    match schedd.submit(next_job).await {
+    match schedd.submit(|cluster| jobs.next_job(cluster)).await {
         Ok(receipt) => Ok((receipt, schedd.name)),
         Err(SubmitJobsError::Job(error)) => Err(error),
         Err(SubmitJobsError::Queue { schedd, cause }) => Err(cause).context(format!("cannot submit to {schedd}")),
@@ -168,6 +197,30 @@ async fn send(
 /// Whether the jobs may be in the queue in spite of the error.
 fn is_in_doubt(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(QueueError::InDoubt(..)))
+}
+
+/// The rest of `--wait`. The `script_files` of a command are removed once its jobs have succeeded.
+async fn wait_and_show(
+    cluster: u32,
+    source: &JobSource<'_>,
+    script_files: &[PathBuf],
+    options: &ScheddOptions,
+) -> anyhow::Result<ExitCode> {
+    let ids = [JobOrCluster { cluster, process: None }];
+    let jobs = wait_for_jobs(&options.pool_client()?, options.name.as_deref(), &ids, None).await?;
+    show(source.results.as_deref().unwrap_or_default())?;
+    if !wait::all_succeeded(&jobs) {
+        wait::write_summary(&mut io::stderr(), &jobs)?;
+        for hint in source.command.iter().flat_map(CommandJobs::hints) {
+            print_message("note", hint);
+        }
+        return Ok(wait::UNSUCCESSFUL.into());
+    }
+    for file in script_files {
+        // Eyrie's schedd may have removed it already. HTCondor's leaves it.
+        let _ = fs::remove_file(file);
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Where `--wait` finds what a job has left.
@@ -192,7 +245,7 @@ impl JobResults {
     }
 }
 
-/// Each file once. That of a job which never ran is missing.
+/// Prints the jobs' output and error, each file once. That of a job which never ran is missing.
 fn show(results: &[JobResults]) -> io::Result<()> {
     let mut shown = HashSet::new();
     for job in results {
@@ -202,27 +255,43 @@ fn show(results: &[JobResults]) -> io::Result<()> {
                 io::copy(&mut File::open(path)?, stream)?;
             }
         }
-        job.spare_folder.as_deref().map_or(Ok(()), command_line::tell_of_spare_folder)?;
+        if let Some(folder) = &job.spare_folder {
+            tell_of_spare_folder(folder)?;
+        }
     }
     Ok(())
 }
 
+/// Tells of the outputs of a job that has ended which are in its spare folder. HTCondor's schedd puts them all there.
+fn tell_of_spare_folder(folder: &Path) -> io::Result<()> {
+    match fs::remove_dir(folder) {
+        Err(why) if why.kind() == io::ErrorKind::DirectoryNotEmpty => {
+            print_message("note", &format!("files that the job made are in {}", folder.display()));
+            Ok(())
+        }
+        Err(why) if why.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
+}
+
 /// Each job is printed as it is made, so that any number of them fits in memory.
-fn print_ads(mut next_job: impl FnMut(u32) -> anyhow::Result<Option<SubmittedJob>>, json: bool) -> anyhow::Result<()> {
+fn print_ads(jobs: &mut JobSource, json: bool) -> anyhow::Result<()> {
     let object = |ad: &Ad| {
         let object: serde_json::Value =
             ad.iter().map(|attribute| (attribute.name().as_str(), attribute.to_json())).collect();
         printable_json(&object.to_string())
     };
     let lines = |ad: &Ad| {
-        let mut lines: Vec<_> =
-            ad.iter().map(|it| printable(&format!("{} = {}", it.name(), it.text())) + "\n").collect();
+        let mut lines: Vec<_> = ad
+            .iter()
+            .map(|attribute| printable(&format!("{} = {}", attribute.name(), attribute.text())) + "\n")
+            .collect();
         lines.sort_by_key(|line| line.to_ascii_lowercase());
         lines.concat()
     };
     let mut out = BufWriter::new(io::stdout().lock());
     let mut is_first = true;
-    while let Some(job) = next_job(DRY_CLUSTER)? {
+    while let Some(job) = jobs.next_job(DRY_CLUSTER)? {
         match (json, std::mem::take(&mut is_first)) {
             (true, true) => write!(out, "{{\"cluster\": {}, \"jobs\": [\n{}", object(&job.cluster), object(&job.own))?,
             (true, false) => write!(out, ",\n{}", object(&job.own))?,

@@ -18,7 +18,9 @@ pub(super) fn job(out: &mut dyn Write, reports: &NegotiatorReports<JobReport>) -
     write_line(out, &report.explanation)?;
     if !report.suggestions.is_empty() {
         writeln!(out, "\nThe smallest changes:")?;
-        report.suggestions.iter().try_for_each(|suggestion| write_line(out, &format!("  {}", suggestion.text)))?;
+        for suggestion in &report.suggestions {
+            write_line(out, &format!("  {}", suggestion.text))?;
+        }
     }
     if let Some(slots) = report.slots.as_ref().filter(|slots| slots.examined > 0) {
         writeln!(out, "\n{}", slot_summary(slots))?;
@@ -101,7 +103,9 @@ pub(super) fn idle(mut out: &mut dyn Write, reports: &NegotiatorReports<IdleRepo
                 report.sites.iter().map(|site| row(&site.site, site.idle_cores, &site.causes)).chain(total),
             )?;
         }
-        report.multipliers.iter().try_for_each(|found| write_multiplier(out, found))?;
+        for found in &report.multipliers {
+            write_multiplier(out, found)?;
+        }
         write_notes(out, &report.notes)?;
     }
     Ok(())

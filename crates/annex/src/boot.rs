@@ -4,45 +4,48 @@ use std::net::IpAddr;
 
 use shell_words::{join, quote};
 
+use crate::error::BadAnnexOption;
+
 /// The instance's metadata service.
 #[derive(Clone)]
-pub(super) struct MetadataService {
+pub struct MetadataService {
     url: String,
     address: IpAddr,
 }
 
-pub(super) struct Boot<'a> {
-    pub(super) lease_end: i64,
+/// What an instance's user data is made from.
+pub(crate) struct BootScript<'a> {
+    pub(crate) lease_end: i64,
     /// A URL of the program, and its digest.
-    pub(super) download: Option<(&'a str, &'a str)>,
-    /// For `eyrie glidein`.
-    pub(super) arguments: &'a [String],
-    pub(super) token: &'a str,
-    pub(super) metadata: Option<MetadataService>,
+    pub(crate) download: Option<(&'a str, &'a str)>,
+    /// The arguments of `eyrie glidein`.
+    pub(crate) arguments: &'a [String],
+    pub(crate) token: &'a str,
+    pub(crate) metadata: Option<MetadataService>,
     /// Whether jobs may ask the metadata service, which also serves this script with its token.
-    pub(super) shares_metadata: bool,
+    pub(crate) shares_metadata: bool,
 }
 
 impl MetadataService {
-    pub(super) fn parse(url: &str) -> Result<Self, &'static str> {
+    pub fn parse(url: &str) -> Result<Self, BadAnnexOption> {
         let host = url.strip_prefix("http://").unwrap_or_default().trim_end_matches('/');
         let address = host.parse::<std::net::SocketAddr>().map(|socket| socket.ip());
         let address = address.or_else(|_| host.trim_matches(['[', ']']).parse());
-        Ok(Self { url: url.into(), address: address.map_err(|_| "expected http://ADDRESS or http://ADDRESS:PORT")? })
+        Ok(Self { url: url.into(), address: address.map_err(|_| BadAnnexOption::MetadataUrl)? })
     }
 
     /// Only an instance of AWS's own is known to have one, so no other endpoint's instance is sent to that address.
-    pub(super) fn of_endpoint(endpoint: &str) -> Option<Self> {
+    pub(crate) fn of_endpoint(endpoint: &str) -> Option<Self> {
         let host = endpoint.split_once("://")?.1.split(['/', ':']).next()?.to_ascii_lowercase();
         let is_aws = [".amazonaws.com", ".amazonaws.com.cn", ".api.aws"].iter().any(|domain| host.ends_with(domain));
-        is_aws.then(|| Self::parse("http://169.254.169.254").ok()).flatten()
+        if is_aws { Self::parse("http://169.254.169.254").ok() } else { None }
     }
 }
 
-impl Boot<'_> {
-    /// However it ends, the instance is shut down, which terminates it. So it needs no word from the schedd.
+impl BootScript<'_> {
+    /// However the script ends, the instance is shut down, which terminates it. So it needs no word from the schedd.
     /// A reboot would lose the glidein and the timer, so that ends in a shutdown too.
-    pub(super) fn script(&self) -> String {
+    pub(crate) fn script(&self) -> String {
         let lease_end = self.lease_end;
         format!(
             r#"#!/bin/sh
@@ -112,7 +115,7 @@ mod tests {
     use super::*;
 
     fn script(lease_end: i64, download: Option<(&str, &str)>, arguments: &[String], token: &str) -> String {
-        Boot { lease_end, download, arguments, token, metadata: None, shares_metadata: false }.script()
+        BootScript { lease_end, download, arguments, token, metadata: None, shares_metadata: false }.script()
     }
 
     #[test]
@@ -121,7 +124,8 @@ mod tests {
         let run = |ip: &str, watcher: &str, glidein: &str| {
             let metadata = MetadataService::parse("http://127.0.0.1:1").ok();
             let lease_end = eyrie_host::now() + 600;
-            let boot = Boot { lease_end, download: None, arguments: &[], token: "", metadata, shares_metadata: false };
+            let boot =
+                BootScript { lease_end, download: None, arguments: &[], token: "", metadata, shares_metadata: false };
             let stand_ins = format!(
                 r#"cd "$TMPDIR"; mkfifo ready
                 shutdown() {{ [ "$2" != now ] || echo off; }}; sleep() {{ echo waits; }}; ip() {{ echo "$5"; {ip}; }}

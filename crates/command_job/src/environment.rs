@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use anyhow::{Context, ensure};
+use crate::error::CommandJobError;
 
 /// These describe the submit host or this login, and the worker has its own. A `*` stands for any ending.
 const HOST_ONLY: &str = "_ HOME USER USERNAME LOGNAME UID EUID PPID PWD OLDPWD SHLVL SHELLOPTS BASHOPTS BASH_ENV BASH_FUNC_* ENV \
@@ -17,39 +17,36 @@ const HOST_ONLY: &str = "_ HOME USER USERNAME LOGNAME UID EUID PPID PWD OLDPWD S
 /// A name looks like that of a secret if one of its words, between underscores, is one of these.
 const SECRET_WORDS: &str =
     "KEY KEYS PASS PWD PW PAT AUTH AUTHORIZATION BEARER JWT CREDS COOKIE DSN SESSION WEBHOOK PIN";
-/// Or if one of its words ends in one of these.
+/// So does a name if one of its words ends in one of these.
 const SECRET_ENDINGS: &str = "TOKEN SECRET SECRETS PASSWORD PASSWD PASSPHRASE CREDENTIAL CREDENTIALS APIKEY ACCESSKEY SECRETKEY PRIVATEKEY AUTHKEY";
 /// How well-known kinds of token begin.
 const SECRET_BEGINNINGS: &str = "ghp_ gho_ ghs_ github_pat_ glpat- xoxb- xoxp- sk- hf_ pypi- AKIA AIza eyJ";
-const SHORTEST_TOKEN: usize = 20;
+const MIN_TOKEN_LENGTH: usize = 20;
 
-pub(super) struct Environment {
-    pub(super) variables: BTreeMap<String, OsString>,
+/// The variables that the job gets.
+pub(crate) struct CommandEnvironment {
+    pub(crate) variables: BTreeMap<String, OsString>,
     /// The names of those that look like secrets, and stay here.
-    pub(super) withheld: Vec<String>,
+    pub(crate) withheld: Vec<String>,
 }
 
-impl Environment {
+impl CommandEnvironment {
     /// `asked` are the values of `--env`: `NAME` or `NAME=VALUE`. Unless `sends_all`, only those are sent.
-    pub(super) fn choose(
+    pub(crate) fn choose(
         exported: impl IntoIterator<Item = (OsString, OsString)>,
         asked: &[OsString],
         sends_all: bool,
-    ) -> anyhow::Result<Self> {
+    ) -> Result<Self, CommandJobError> {
         let exported = exported.into_iter().filter_map(|(name, value)| Some((shell_name(&name)?.to_owned(), value)));
         let exported = BTreeMap::from_iter(exported);
         let mut variables = BTreeMap::new();
         for entry in asked {
             let mut parts = entry.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
             let name = parts.next().and_then(shell_name);
-            let name =
-                name.context("--env takes NAME or NAME=VALUE, where a name has letters, digits and underscores")?;
+            let name = name.ok_or(CommandJobError::BadVariableName)?;
             let value = parts.next().or(exported.get(name).map(OsString::as_os_str));
-            ensure!(
-                value.is_some(),
-                "--env {name}: no such variable is exported; export it, or write --env {name}=VALUE"
-            );
-            variables.extend(value.map(|value| (name.to_owned(), value.to_owned())));
+            let value = value.ok_or_else(|| CommandJobError::NotExported(name.into()))?;
+            variables.insert(name.to_owned(), value.to_owned());
         }
         let mut withheld = Vec::new();
         for (name, value) in exported {
@@ -89,11 +86,11 @@ fn looks_secret(name: &str, value: &str) -> bool {
     };
     let has_password = |after_scheme: &str| {
         let authority = after_scheme.split('/').next().unwrap_or_default();
-        authority.rsplit_once('@').is_some_and(|(user, _)| user.contains(':') || user.len() >= SHORTEST_TOKEN)
+        authority.rsplit_once('@').is_some_and(|(user, _)| user.contains(':') || user.len() >= MIN_TOKEN_LENGTH)
     };
     let lower = value.to_ascii_lowercase();
     name.to_ascii_uppercase().split('_').any(is_secret_word)
-        || value.len() >= SHORTEST_TOKEN && SECRET_BEGINNINGS.split(' ').any(|start| value.starts_with(start))
+        || value.len() >= MIN_TOKEN_LENGTH && SECRET_BEGINNINGS.split(' ').any(|start| value.starts_with(start))
         || ["private key-----", "password=", "token=", "secret=", "accountkey="].iter().any(|mark| lower.contains(mark))
         || value.split("://").skip(1).any(has_password)
 }
@@ -102,9 +99,13 @@ fn looks_secret(name: &str, value: &str) -> bool {
 mod tests {
     use super::*;
 
-    fn choose(exported: &[(&str, &str)], asked: &[&str], sends_all: bool) -> anyhow::Result<Environment> {
+    fn choose(
+        exported: &[(&str, &str)],
+        asked: &[&str],
+        sends_all: bool,
+    ) -> Result<CommandEnvironment, CommandJobError> {
         let exported = exported.iter().map(|(name, value)| (name.into(), value.into()));
-        Environment::choose(exported, &Vec::from_iter(asked.iter().map(OsString::from)), sends_all)
+        CommandEnvironment::choose(exported, &Vec::from_iter(asked.iter().map(OsString::from)), sends_all)
     }
 
     #[test]

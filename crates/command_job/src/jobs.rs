@@ -1,27 +1,26 @@
 //! What makes the job of a command do what the shell would: its files, its variables and its standard input.
 //!
 //! The submit language makes an ordinary job of the command, with all of the user's own commands applied. That job is then
-//! changed to start through a [script](super::script), and to be sent the files that its words [name](super::named).
+//! changed to start through a [script](crate::script), and to be sent the files that its words [name](crate::named_files).
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, bail, ensure};
 use eyrie_classad::{Ad, AdBuilder, path_from_text, text_from_os};
-use eyrie_job::attr;
+use eyrie_job::{Universe, attr};
 use eyrie_submit::SubmittedJob;
 use eyrie_transfer::command::{self, SCRIPT_PREFIX, STDIN_SUFFIX, WORK_FOLDER};
 use tempfile::TempPath;
 
-use super::environment::Environment;
-use super::named::{self, Finder, Named, fits_a_list, normalized};
-use super::script::{ProgramPlace, Script};
-use super::stdin::Stdin;
-use crate::output::print_message;
+use crate::environment::CommandEnvironment;
+use crate::error::{CommandJobError, StdinError};
+use crate::named_files::{self, NamedFileFinder, NamedFiles, fits_a_list, normalized};
+use crate::script::{ProgramPlace, StartScript, with_line_breaks, without_line_breaks};
+use crate::stdin::InheritedStdin;
 
 const NULL_FILE: &str = "/dev/null";
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ksh"];
@@ -35,13 +34,26 @@ const OWN_OUTPUT_RULES: [&str; 6] = [
     attr::SUCCESS_CHECKPOINT_EXIT_CODE,
 ];
 
-pub(in crate::jobs) struct CommandJobs {
+/// How a command's jobs are made.
+pub struct CommandJobOptions<'a> {
+    /// The values of `--env`: `NAME` or `NAME=VALUE`.
+    pub variables: &'a [OsString],
+    /// Whether the shell's other variables are sent too, as `SUBMIT_ALLOW_GETENV` decides.
+    pub allows_getenv: bool,
+    /// A dry run writes nothing and reads no input.
+    pub is_dry_run: bool,
+    /// It is called before a standard input that may never end is read to its end, so that the user can be told.
+    pub before_consuming_stdin: fn(),
+}
+
+/// Adapts the jobs of one command. Dropping it removes the files that it wrote, unless they are kept.
+pub struct CommandJobs {
     /// Whether the user wrote the program's path, rather than a name to be found in `PATH`.
     has_path: bool,
-    environment: Environment,
-    /// A dry run writes nothing and reads no input.
+    environment: CommandEnvironment,
     is_dry_run: bool,
-    finder: Finder,
+    before_consuming_stdin: fn(),
+    finder: NamedFileFinder,
     first: Option<FirstJob>,
     warnings: BTreeSet<String>,
     lacks_input: bool,
@@ -51,7 +63,7 @@ pub(in crate::jobs) struct CommandJobs {
 }
 
 struct FirstJob {
-    /// As the submit language made it.
+    /// Its ad as the submit language made it.
     plain: Ad,
     /// The cluster's ad as it is submitted.
     cluster: Ad,
@@ -60,21 +72,17 @@ struct FirstJob {
 }
 
 /// The command's program.
-struct Program {
+struct CommandProgram {
     path: PathBuf,
     places: Vec<ProgramPlace>,
     is_sent: bool,
 }
 
 impl CommandJobs {
-    /// `asked` are the values of `--env`.
-    pub(in crate::jobs) fn new(
-        program: &str,
-        asked: &[OsString],
-        allows_getenv: bool,
-        is_dry_run: bool,
-    ) -> anyhow::Result<Self> {
-        let environment = Environment::choose(std::env::vars_os(), asked, allows_getenv)?;
+    /// `program` is the first word of the command.
+    pub fn new(program: &str, options: CommandJobOptions) -> Result<Self, CommandJobError> {
+        let CommandJobOptions { variables, allows_getenv, is_dry_run, before_consuming_stdin } = options;
+        let environment = CommandEnvironment::choose(std::env::vars_os(), variables, allows_getenv)?;
         let mut warnings = BTreeSet::new();
         if !allows_getenv {
             warnings.insert("SUBMIT_ALLOW_GETENV is false, so the job gets only the variables that --env names".into());
@@ -89,7 +97,8 @@ impl CommandJobs {
             has_path: program.contains('/'),
             environment,
             is_dry_run,
-            finder: Finder::new(),
+            before_consuming_stdin,
+            finder: NamedFileFinder::new(),
             first: None,
             warnings,
             lacks_input: false,
@@ -98,8 +107,8 @@ impl CommandJobs {
         })
     }
 
-    /// For each job of the cluster, in order.
-    pub(in crate::jobs) fn adapt(&mut self, job: SubmittedJob) -> anyhow::Result<SubmittedJob> {
+    /// Gives the job as it is submitted. Call it for each job of the cluster, in order.
+    pub fn adapt(&mut self, job: SubmittedJob) -> Result<SubmittedJob, CommandJobError> {
         let plain = job.whole();
         let has_image = [attr::WANT_DOCKER, attr::WANT_CONTAINER].iter().any(|name| plain.boolean(name) == Some(true));
         if has_image || plain.attribute(attr::GRID_RESOURCE).is_some() {
@@ -108,14 +117,17 @@ impl CommandJobs {
             return Ok(job);
         }
         let folder = path_from_text(&plain.string(attr::IWD).unwrap_or_default());
-        let folder = folder.canonicalize().with_context(|| format!("cannot use the folder {}", folder.display()))?;
+        let folder = folder.canonicalize().map_err(|cause| CommandJobError::Folder { path: folder.clone(), cause })?;
         let program = self.program(&plain, &folder)?;
         let mut changes = Ad::builder();
         self.name_files(&plain, &folder, &program, &mut changes)?;
 
         let is_first = self.first.is_none();
         let first = match self.first.take() {
-            Some(first) => check_against_first(&plain, &first.plain).map(|()| first)?,
+            Some(first) => {
+                check_against_first(&plain, &first.plain)?;
+                first
+            }
             None => self.prepare(&job, &folder, &program)?,
         };
         let first = self.first.insert(first);
@@ -137,7 +149,7 @@ impl CommandJobs {
         let mut own = job.own.edit();
         // What the first job changed, this one must undo unless it changes it too.
         let undone = [attr::SHOULD_TRANSFER_FILES, "Requirements"].into_iter().filter_map(|name| plain.attribute(name));
-        for attribute in undone.filter(|it| changes.get(it.name()).is_none()).chain(changes.iter()) {
+        for attribute in undone.filter(|old| changes.get(old.name()).is_none()).chain(changes.iter()) {
             match first.cluster.get(attribute.name()).is_some_and(|shared| shared.text() == attribute.text()) {
                 true => own.remove(attribute.name().as_str()),
                 false => own.copy(attribute.name().as_str(), attribute),
@@ -146,12 +158,12 @@ impl CommandJobs {
         Ok(SubmittedJob { cluster: first.cluster.clone(), own: own.build() })
     }
 
-    pub(in crate::jobs) fn warnings(&self) -> impl Iterator<Item = String> {
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
         self.warnings.iter().cloned()
     }
 
     /// What may explain why a job has failed.
-    pub(in crate::jobs) fn hints(&self) -> Vec<&'static str> {
+    pub fn hints(&self) -> Vec<&'static str> {
         let shares = |first: &FirstJob| first.cluster.string(attr::SHOULD_TRANSFER_FILES).as_deref() == Some("NO");
         let files =
             "a worker that cannot see this folder has only the files that the command names; --transfer sends more";
@@ -161,11 +173,11 @@ impl CommandJobs {
     }
 
     /// The jobs are, or may be, in the queue. Gives the files that must stay until they have left it.
-    pub(in crate::jobs) fn keep_files(&mut self) -> Vec<PathBuf> {
+    pub fn keep_files(&mut self) -> Vec<PathBuf> {
         self.files.drain(..).filter_map(|file| file.keep().ok()).collect()
     }
 
-    fn program(&self, job: &Ad, folder: &Path) -> anyhow::Result<Program> {
+    fn program(&self, job: &Ad, folder: &Path) -> Result<CommandProgram, CommandJobError> {
         let path = normalized(&folder.join(path_from_text(&job.string(attr::CMD).unwrap_or_default())));
         let found = fs::symlink_metadata(&path).ok();
         let is_wanted = job.boolean(attr::TRANSFER_EXECUTABLE) != Some(false);
@@ -173,38 +185,50 @@ impl CommandJobs {
         let copy = || ProgramPlace::CopyOf(path.clone());
         let (places, is_sent) = match path.strip_prefix(folder) {
             _ if text_from_os(&path).contains("$$") => {
-                bail!("$$() does not work in a command's program; use a submit file")
+                return Err(CommandJobError::MatchMacroInProgram);
             }
             _ if self.has_path && !is_wanted => (vec![here()], false),
             Ok(relative) if self.has_path => (vec![ProgramPlace::At(relative.into())], true),
-            _ if self.has_path && named::is_system(&path) => (vec![here(), copy()], true),
+            _ if self.has_path && named_files::is_system(&path) => (vec![here(), copy()], true),
             _ if self.has_path => (vec![copy()], true),
             // Systems differ in where they keep their programs. But another `python` than the user's own is not the same.
-            _ if named::is_system(&path) => {
+            _ if named_files::is_system(&path) => {
                 (vec![here(), ProgramPlace::InPath(path.file_name().unwrap_or_default().into())], false)
             }
-            _ if found.is_some_and(|found| found.is_file() && named::is_own(&found)) => (vec![here(), copy()], true),
+            _ if found.is_some_and(|found| found.is_file() && named_files::is_own(&found)) => {
+                (vec![here(), copy()], true)
+            }
             _ => (vec![here()], false),
         };
         let is_executable = path.metadata().is_ok_and(|found| found.permissions().mode() & 0o111 != 0);
-        ensure!(is_executable || !is_sent, "{} is not executable; use chmod +x", path.display());
-        Ok(Program { path, places, is_sent })
+        if is_sent && !is_executable {
+            return Err(CommandJobError::NotExecutable(path));
+        }
+        Ok(CommandProgram { path, places, is_sent })
     }
 
     /// Sets the attributes that say which files go to a worker and come back.
-    fn name_files(&mut self, job: &Ad, folder: &Path, program: &Program, ad: &mut AdBuilder) -> anyhow::Result<()> {
-        let words = job.arguments().map_err(|why| anyhow!("the command's arguments are wrong: {why}"))?;
-        let mut named = Named::default();
+    fn name_files(
+        &mut self,
+        job: &Ad,
+        folder: &Path,
+        program: &CommandProgram,
+        ad: &mut AdBuilder,
+    ) -> Result<(), CommandJobError> {
+        let words = job.arguments().map_err(|why| CommandJobError::Arguments(why.to_string()))?;
+        let mut named = NamedFiles::default();
         let is_shell = |path: &Path| SHELLS.iter().any(|shell| path.ends_with(shell));
         let has_shell = is_shell(&program.path) || words.iter().any(|word| is_shell(word.as_ref()));
         let mut marked = Vec::new();
         for (at, word) in words.iter().enumerate() {
             let option = at.checked_sub(1).map(|before| &words[before]);
             let is_script = has_shell && option.is_some_and(|option| option.starts_with('-') && option.ends_with('c'));
-            let lines = super::with_line_breaks(word);
-            marked.push(super::without_line_breaks(&self.finder.read_word(&lines, is_script, folder, &mut named)));
+            let lines = with_line_breaks(word);
+            marked.push(without_line_breaks(&self.finder.read_word(&lines, is_script, folder, &mut named)));
         }
-        if job.string(attr::SHOULD_TRANSFER_FILES).as_deref() == Some("NO") || job.int(attr::JOB_UNIVERSE) != Some(5) {
+        if job.string(attr::SHOULD_TRANSFER_FILES).as_deref() == Some("NO")
+            || Universe::of(job) != Some(Universe::Vanilla)
+        {
             return Ok(());
         }
 
@@ -250,9 +274,7 @@ impl CommandJobs {
                 None if has_work_folder => more.push(path.as_path()),
                 None if *path == program.path => {}
                 None => {
-                    _ = self
-                        .warnings
-                        .insert(format!("{} cannot be sent to a job that lists its outputs", path.display()))
+                    self.warnings.insert(format!("{} cannot be sent to a job that lists its outputs", path.display()));
                 }
             }
         }
@@ -279,13 +301,18 @@ impl CommandJobs {
         Ok(())
     }
 
-    fn require_shared_files(&mut self, job: &Ad, must_transfer: bool, ad: &mut AdBuilder) -> anyhow::Result<()> {
-        let what = format!(
-            "the command names your home folder, over {} GiB or over {} files, which are sent only if --transfer names them",
-            named::MAX_BYTES >> 30,
-            named::MAX_FILES
-        );
-        ensure!(!must_transfer && job.string(attr::SHOULD_TRANSFER_FILES).as_deref() == Some("IF_NEEDED"), "{what}");
+    /// For a command that names too much to send: the job may run only where its files are.
+    fn require_shared_files(
+        &mut self,
+        job: &Ad,
+        must_transfer: bool,
+        ad: &mut AdBuilder,
+    ) -> Result<(), CommandJobError> {
+        let what =
+            CommandJobError::TooMuchToSend { max_gib: named_files::MAX_BYTES >> 30, max_files: named_files::MAX_FILES };
+        if must_transfer || job.string(attr::SHOULD_TRANSFER_FILES).as_deref() != Some("IF_NEEDED") {
+            return Err(what);
+        }
         self.warnings.insert(format!("{what}; the job waits for a worker that can see your files"));
         let requirements = job.attribute(attr::REQUIREMENTS).map_or("true", |requirements| requirements.text());
         ad.set_text(attr::REQUIREMENTS, &format!("({requirements}) && TARGET.FileSystemDomain == MY.FileSystemDomain"));
@@ -294,7 +321,12 @@ impl CommandJobs {
     }
 
     /// Writes the script, and takes the standard input.
-    fn prepare(&mut self, job: &SubmittedJob, folder: &Path, program: &Program) -> anyhow::Result<FirstJob> {
+    fn prepare(
+        &mut self,
+        job: &SubmittedJob,
+        folder: &Path,
+        program: &CommandProgram,
+    ) -> Result<FirstJob, CommandJobError> {
         let plain = job.whole();
         let mut first = FirstJob {
             plain: plain.clone(),
@@ -308,21 +340,22 @@ impl CommandJobs {
         let beside_output = stream(&plain, "Out").and_then(|output| Some(folder.join(output).parent()?.to_owned()));
         let mut builder = tempfile::Builder::new();
         builder.prefix(SCRIPT_PREFIX).permissions(Permissions::from_mode(0o700));
-        let others =
-            || beside_output.into_iter().chain([std::env::temp_dir()]).find_map(|it| builder.tempfile_in(it).ok());
+        let others = || {
+            beside_output.into_iter().chain([std::env::temp_dir()]).find_map(|other| builder.tempfile_in(other).ok())
+        };
         let script = builder.tempfile_in(folder).or_else(|why| others().ok_or(why));
-        let (mut file, path) = script.context("cannot make the script that starts the command")?.into_parts();
+        let (mut file, path) = script.map_err(CommandJobError::CreateScript)?.into_parts();
         first.script = path.to_path_buf();
         self.files.push(path);
 
         if stream(&plain, "In").is_none() {
-            first.stdin = self.take_stdin(&first.script).context("cannot give the job its standard input")?;
+            first.stdin = self.take_stdin(&first.script).map_err(CommandJobError::Stdin)?;
         }
         // The user's own `environment` and `getenv` are in the ad, and come first.
         for (name, _) in plain.environment().unwrap_or_default() {
             self.environment.variables.remove(&name);
         }
-        let script = Script {
+        let script = StartScript {
             folder,
             has_work_folder: has_work_folder(&plain),
             home: self.finder.home.as_deref(),
@@ -334,29 +367,28 @@ impl CommandJobs {
         };
         // An empty script, after a loss of power, would pass for a command that succeeded.
         let written = file.write_all(&script.text()).and_then(|()| file.sync_data());
-        written.with_context(|| format!("cannot write {}", first.script.display()))?;
+        written.map_err(|cause| CommandJobError::WriteScript { path: first.script.clone(), cause })?;
         Ok(first)
     }
 
-    /// Gives the file that holds it.
-    fn take_stdin(&mut self, script: &Path) -> anyhow::Result<Option<PathBuf>> {
-        let stream = match Stdin::examine()? {
-            Stdin::Nothing => return Ok(None),
-            Stdin::File(path) => return Ok(Some(path)),
-            Stdin::Silent { is_pipeline } => {
+    /// Gives the file that holds the standard input, if there is any input.
+    fn take_stdin(&mut self, script: &Path) -> Result<Option<PathBuf>, StdinError> {
+        let stream = match InheritedStdin::examine()? {
+            InheritedStdin::Nothing => return Ok(None),
+            InheritedStdin::File(path) => return Ok(Some(path)),
+            InheritedStdin::Silent { is_pipeline } => {
                 self.lacks_input = true;
                 let warning =
                     "nothing came on standard input in time, so the job cannot read it; write it to a file first";
-                self.warnings.extend(is_pipeline.then(|| warning.into()));
+                if is_pipeline {
+                    self.warnings.insert(warning.into());
+                }
                 return Ok(None);
             }
-            Stdin::Stream(stream) => stream,
+            InheritedStdin::Stream(stream) => stream,
         };
         if stream.is_consumed() {
-            print_message(
-                "note",
-                "reading standard input to its end for the job; if it is not for the job, add </dev/null",
-            );
+            (self.before_consuming_stdin)();
         }
         let mut path = script.as_os_str().to_owned();
         path.push(STDIN_SUFFIX);
@@ -365,18 +397,6 @@ impl CommandJobs {
         stream.copy_to(&mut copy)?;
         copy.sync_data()?;
         Ok(Some(path.into()))
-    }
-}
-
-/// Tells of the outputs of a job that has ended which are in its spare folder. HTCondor's schedd puts them all there.
-pub(in crate::jobs) fn tell_of_spare_folder(folder: &Path) -> io::Result<()> {
-    match fs::remove_dir(folder) {
-        Err(why) if why.kind() == io::ErrorKind::DirectoryNotEmpty => {
-            print_message("note", &format!("files that the job made are in {}", folder.display()));
-            Ok(())
-        }
-        Err(why) if why.kind() == io::ErrorKind::NotFound => Ok(()),
-        removed => removed,
     }
 }
 
@@ -390,23 +410,22 @@ fn stream(job: &Ad, attribute: &str) -> Option<PathBuf> {
 }
 
 /// The jobs of a cluster share one script, and must not share their streams.
-fn check_against_first(job: &Ad, first: &Ad) -> anyhow::Result<()> {
+fn check_against_first(job: &Ad, first: &Ad) -> Result<(), CommandJobError> {
     let is_same = |attribute| job.string(attribute) == first.string(attribute);
-    ensure!(
-        is_same("Cmd") && is_same("Iwd"),
-        "the jobs of a command have one program and one folder; use a submit file"
-    );
+    if !is_same(attr::CMD) || !is_same(attr::IWD) {
+        return Err(CommandJobError::JobsDiffer);
+    }
     for (attribute, flag) in [("Out", "--output"), ("Err", "--error")] {
         if let Some(path) =
             stream(job, attribute).filter(|path| is_same(attribute) && !text_from_os(path).contains("$$("))
         {
-            bail!("each job would overwrite {}; put '$(Process)' in the name that {flag} gives", path.display());
+            return Err(CommandJobError::SharedStream { path, flag });
         }
     }
     Ok(())
 }
 
-/// As an ad holds them.
+/// Joins the words as the attribute `Arguments` holds them.
 fn join_arguments(words: &[String]) -> String {
     let quoted = eyrie_submit::quote_words(words);
     quoted[1..quoted.len() - 1].replace("\"\"", "\"")

@@ -10,24 +10,25 @@ use tempfile::TempDir;
 
 const PREFIX: &str = "eyrie-work-";
 
-/// Dropping it removes it.
-pub(crate) struct Workspace {
+/// A folder with an `execute` subfolder. Dropping it removes the folder.
+pub struct TempWorkFolder {
     folder: TempDir,
     /// It tells others that the folder is in use.
     _lock: File,
 }
 
-impl Workspace {
-    /// It first clears away those of this user whose process has crashed.
-    pub(crate) fn new(within: &Path) -> io::Result<Self> {
+impl TempWorkFolder {
+    /// Makes a new folder. It first clears away those of this user whose process has crashed.
+    pub fn new(within: &Path) -> io::Result<Self> {
         let within = within.canonicalize()?;
         for entry in fs::read_dir(&within).into_iter().flatten().flatten() {
             let is_ours = entry.file_name().to_string_lossy().starts_with(PREFIX)
-                && entry.metadata().is_ok_and(|it| it.is_dir() && it.uid() == Uid::current().as_raw());
+                && entry.metadata().is_ok_and(|found| found.is_dir() && found.uid() == Uid::current().as_raw());
             // It gets its subfolder only once it is locked.
             let execute = entry.path().join("execute");
             if is_ours && execute.exists() && File::open(entry.path()).is_ok_and(|lock| lock.try_lock().is_ok()) {
                 eyrie_startd::clear_jobs(&execute);
+                // What cannot be removed is tried again by the next one.
                 let _ = fs::remove_dir_all(entry.path());
             }
         }
@@ -35,20 +36,20 @@ impl Workspace {
         let lock = File::open(&folder)?;
         // Some network file systems have no locks, and nothing is ever cleared there.
         let _ = lock.lock();
-        let workspace = Self { folder, _lock: lock };
-        fs::create_dir(workspace.execute())?;
+        let work_folder = Self { folder, _lock: lock };
+        fs::create_dir(work_folder.execute())?;
         // Under root, the jobs' user must get through.
-        [workspace.path(), &workspace.execute()]
-            .iter()
-            .try_for_each(|it| fs::set_permissions(it, PermissionsExt::from_mode(0o711)))?;
-        Ok(workspace)
+        for path in [work_folder.path(), &work_folder.execute()] {
+            fs::set_permissions(path, PermissionsExt::from_mode(0o711))?;
+        }
+        Ok(work_folder)
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    pub fn path(&self) -> &Path {
         self.folder.path()
     }
 
-    pub(crate) fn execute(&self) -> PathBuf {
+    pub fn execute(&self) -> PathBuf {
         self.path().join("execute")
     }
 }
@@ -61,9 +62,9 @@ mod tests {
     fn the_next_one_clears_what_a_crash_left_and_spares_what_is_in_use() {
         let within = tempfile::tempdir().unwrap();
         let crashed = within.path().join("eyrie-work-old");
-        let live = Workspace::new(within.path()).unwrap();
+        let live = TempWorkFolder::new(within.path()).unwrap();
         fs::create_dir_all(crashed.join("execute/eyrie_1_0/data")).unwrap();
-        let _next = Workspace::new(within.path()).unwrap();
+        let _next = TempWorkFolder::new(within.path()).unwrap();
         assert!(live.execute().exists() && !crashed.exists());
     }
 }

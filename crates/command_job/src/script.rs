@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use eyrie_transfer::command::WORK_FOLDER;
 
 /// In the job's arguments, it stands before each absolute path of which a worker may have only a copy.
-pub(super) const ROOT_MARK: &str = "%EYRIE_ROOT%";
+pub(crate) const ROOT_MARK: &str = "%EYRIE_ROOT%";
 /// These stand for the line breaks that an ad cannot hold.
-pub(super) const LINE_MARKS: [(&str, &str); 2] = [("\n", "%EYRIE_NEWLINE%"), ("\r", "%EYRIE_RETURN%")];
+pub(crate) const LINE_MARKS: [(&str, &str); 2] = [("\n", "%EYRIE_NEWLINE%"), ("\r", "%EYRIE_RETURN%")];
 
 /// Enters the copy of `$eyrie_folder`. Only Eyrie's schedd sends that. With any other, the inputs are at the top.
 const ENTER_COPY: &str = r#"if ! [ . -ef "$eyrie_folder" ]; then
@@ -36,6 +36,7 @@ const MOVE_HOME: &str = r#"if ! [ . -ef "$eyrie_folder" ] && { $eyrie_names_home
 fi
 "#;
 
+/// A shell function that replaces each `$1` in `$eyrie_word` with `$2`.
 const REPLACE: &str = r#"eyrie_replace() {
     eyrie_rest=$eyrie_word eyrie_word=
     while :; do
@@ -47,7 +48,7 @@ const REPLACE: &str = r#"eyrie_replace() {
 "#;
 
 /// One of the places where the command's program may be.
-pub(super) enum ProgramPlace {
+pub(crate) enum ProgramPlace {
     /// An absolute path on the worker, or a relative one in the command's folder.
     At(PathBuf),
     /// The copy that was sent of the program at this absolute path.
@@ -56,25 +57,26 @@ pub(super) enum ProgramPlace {
     InPath(OsString),
 }
 
-pub(super) struct Script<'a> {
+/// What the script is made from.
+pub(crate) struct StartScript<'a> {
     /// The job's `Iwd`.
-    pub(super) folder: &'a Path,
+    pub(crate) folder: &'a Path,
     /// Whether a worker that cannot see that folder runs the command in a copy, rather than in its scratch folder.
-    pub(super) has_work_folder: bool,
-    pub(super) home: Option<&'a Path>,
+    pub(crate) has_work_folder: bool,
+    pub(crate) home: Option<&'a Path>,
     /// Whether the command is sent files that it reaches through `HOME`.
-    pub(super) names_home: bool,
-    pub(super) program: &'a Path,
-    /// The first that has it is used.
-    pub(super) places: &'a [ProgramPlace],
-    pub(super) variables: &'a BTreeMap<String, OsString>,
+    pub(crate) names_home: bool,
+    pub(crate) program: &'a Path,
+    /// The first of these that has the program is used.
+    pub(crate) places: &'a [ProgramPlace],
+    pub(crate) variables: &'a BTreeMap<String, OsString>,
     /// A command that reads its standard input must then fail, rather than take it for empty.
-    pub(super) lacks_input: bool,
+    pub(crate) lacks_input: bool,
 }
 
-impl Script<'_> {
-    pub(super) fn text(&self) -> Vec<u8> {
-        let mut text = Text::default();
+impl StartScript<'_> {
+    pub(crate) fn text(&self) -> Vec<u8> {
+        let mut text = ShellText::default();
         text.put("#!/bin/sh\n# `eyrie submit` wrote this to start a job. It can be removed once the job has left the queue.\n");
         text.put("eyrie_root= eyrie_work=").quoted(WORK_FOLDER).put(" eyrie_folder=").quoted(self.folder).put("\n");
         if self.has_work_folder {
@@ -116,16 +118,25 @@ impl Script<'_> {
     }
 }
 
-#[derive(Default)]
-struct Text(Vec<u8>);
+/// Puts the [`LINE_MARKS`] in place of line breaks.
+pub(crate) fn without_line_breaks(word: &str) -> String {
+    LINE_MARKS.iter().fold(word.into(), |word, (line_break, mark)| word.replace(line_break, mark))
+}
 
-impl Text {
+pub(crate) fn with_line_breaks(word: &str) -> String {
+    LINE_MARKS.iter().fold(word.into(), |word, (line_break, mark)| word.replace(mark, line_break))
+}
+
+#[derive(Default)]
+struct ShellText(Vec<u8>);
+
+impl ShellText {
     fn put(&mut self, code: &str) -> &mut Self {
         self.0.extend(code.bytes());
         self
     }
 
-    /// As one word of the shell, whatever bytes it has.
+    /// Appends one word of the shell, whatever bytes it has.
     fn quoted(&mut self, word: impl AsRef<OsStr>) -> &mut Self {
         let pieces = Vec::from_iter(word.as_ref().as_bytes().split(|byte| *byte == b'\''));
         self.put("'").0.extend(pieces.join(&b"'\\''"[..]));

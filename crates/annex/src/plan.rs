@@ -5,47 +5,50 @@ use std::fmt::{self, Display};
 use eyrie_ec2::{LAUNCH_BURST, LAUNCHES_PER_SECOND, SpotPrice, Subnet, is_burstable};
 use serde::Serialize;
 
+use crate::error::BadAnnexOption;
+
 /// AWS's list prices, in dollars an hour: for a public IPv4 address, and for a vCPU of Linux that runs on bought credits.
 const ADDRESS_PRICE: f64 = 0.005;
 const CREDIT_PRICE: f64 = 0.05;
 /// EC2 charges for at least this many seconds.
-const SHORTEST_BILL: u64 = 60;
+const MIN_BILLED_SECONDS: u64 = 60;
 
+/// A type of instance, and its price if that is known.
 #[derive(Clone, Serialize)]
-pub(super) struct Kind {
+pub struct InstanceType {
     #[serde(rename = "type")]
-    pub(super) name: String,
+    pub(crate) name: String,
     /// In dollars an hour, as all prices are.
-    pub(super) price: Option<f64>,
+    pub(crate) price: Option<f64>,
 }
 
 /// What the user asks for.
 #[derive(Clone)]
-pub(super) struct Terms {
-    pub(super) kinds: Vec<Kind>,
-    pub(super) max_price: f64,
-    pub(super) is_spot: bool,
-    pub(super) has_unlimited_credits: bool,
-    pub(super) count: u32,
-    pub(super) slots: Option<u32>,
-    pub(super) lease_s: u64,
+pub(crate) struct AnnexTerms {
+    pub(crate) kinds: Vec<InstanceType>,
+    pub(crate) max_price: f64,
+    pub(crate) is_spot: bool,
+    pub(crate) has_unlimited_credits: bool,
+    pub(crate) count: u32,
+    pub(crate) slots: Option<u32>,
+    pub(crate) lease_s: u64,
     /// With none, the instances go to the default VPC.
-    pub(super) subnets: Vec<String>,
+    pub(crate) subnets: Vec<String>,
     /// With none, any zone will do.
-    pub(super) zones: Vec<String>,
+    pub(crate) zones: Vec<String>,
 }
 
 /// What EC2 has told.
 #[derive(Default)]
-pub(super) struct Market {
-    pub(super) prices: Vec<SpotPrice>,
+pub(crate) struct SpotMarket {
+    pub(crate) prices: Vec<SpotPrice>,
     /// The user's, or else the default ones. `None` if EC2 was not asked, or would not tell.
-    pub(super) subnets: Option<Vec<Subnet>>,
+    pub(crate) subnets: Option<Vec<Subnet>>,
 }
 
 /// A type in one place.
 #[derive(Clone, Serialize)]
-struct Offer {
+struct InstanceOffer {
     #[serde(rename = "type")]
     name: String,
     /// `None` if the price is the same, or is the highest, wherever the instance lands.
@@ -54,19 +57,20 @@ struct Offer {
     price: f64,
 }
 
+/// What an annex would rent. It prints as a few sentences, and serializes as the `plan` of `--json`.
 #[derive(Serialize)]
-pub(super) struct Plan {
+pub struct AnnexPlan {
     count: u32,
     slots: Option<u32>,
     lease_s: u64,
     /// The bid, if they are spot instances.
     spot_price: Option<f64>,
     /// Each with the price of its best offer, the cheapest first.
-    pub(super) types: Vec<Kind>,
+    pub(crate) types: Vec<InstanceType>,
     /// In the order in which they are tried.
-    offers: Vec<Offer>,
-    /// Those that cost more than the cap, or have no price.
-    left_out: Vec<Kind>,
+    offers: Vec<InstanceOffer>,
+    /// The types that cost more than the cap, or have no price.
+    left_out: Vec<InstanceType>,
     /// `None` if no type is burstable.
     cpu_credits: Option<&'static str>,
     /// How long EC2's default rate takes to admit all launches.
@@ -79,20 +83,28 @@ pub(super) struct Plan {
     highest_cost: f64,
 }
 
-impl Kind {
-    /// `m5.large`, or `m5.large=0.096`.
-    pub(super) fn parse(text: &str) -> Result<Self, &'static str> {
+impl InstanceType {
+    /// Reads `m5.large`, or `m5.large=0.096`.
+    pub fn parse(text: &str) -> Result<Self, BadAnnexOption> {
         let (name, stated) = text.split_once('=').map_or((text, None), |(name, stated)| (name, Some(stated)));
-        Ok(Self { name: super::name(name)?, price: stated.map(price).transpose()? })
+        Ok(Self { name: parse_name(name)?, price: stated.map(parse_price).transpose()? })
     }
 }
 
-pub(super) fn price(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|price| (1e-6..1e6).contains(price)).ok_or("expected dollars an hour, such as 0.05")
+/// Reads a price in dollars an hour.
+pub fn parse_price(text: &str) -> Result<f64, BadAnnexOption> {
+    text.parse().ok().filter(|price| (1e-6..1e6).contains(price)).ok_or(BadAnnexOption::Price)
 }
 
-impl Terms {
-    pub(super) fn cpu_credits(&self) -> &'static str {
+/// Checks the name of an annex, a type or a subnet. It goes into a path, a submit description and a script as it is.
+pub fn parse_name(text: &str) -> Result<String, BadAnnexOption> {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    let is_fit = is_plain && text.len() <= 64 && text.starts_with(|letter: char| letter.is_ascii_alphanumeric());
+    if is_fit { Ok(text.into()) } else { Err(BadAnnexOption::Name) }
+}
+
+impl AnnexTerms {
+    pub(crate) fn cpu_credits(&self) -> &'static str {
         if self.has_unlimited_credits { "unlimited" } else { "standard" }
     }
 
@@ -111,8 +123,8 @@ impl Terms {
         self.zones.is_empty() || self.zones.contains(zone)
     }
 
-    fn offers(&self, kind: &Kind, market: &Market) -> Vec<Offer> {
-        let anywhere = |price| Offer { name: kind.name.clone(), zone: None, subnet: None, price };
+    fn offers(&self, kind: &InstanceType, market: &SpotMarket) -> Vec<InstanceOffer> {
+        let anywhere = |price| InstanceOffer { name: kind.name.clone(), zone: None, subnet: None, price };
         let prices = market.prices.iter().filter(|spot| spot.instance_type == kind.name && self.allows(&spot.zone));
         match (kind.price, &market.subnets) {
             (Some(stated), _) => vec![anywhere(stated)],
@@ -120,11 +132,13 @@ impl Terms {
             (None, Some(subnets)) => {
                 let mut offers = Vec::new();
                 for spot in prices {
-                    offers.extend(subnets.iter().filter(|subnet| subnet.zone == spot.zone).map(|subnet| Offer {
-                        zone: Some(spot.zone.clone()),
-                        // A default subnet goes by its zone, since EC2 takes no security group's name with a subnet.
-                        subnet: (!self.subnets.is_empty()).then(|| subnet.id.clone()),
-                        ..anywhere(spot.price)
+                    offers.extend(subnets.iter().filter(|subnet| subnet.zone == spot.zone).map(|subnet| {
+                        InstanceOffer {
+                            zone: Some(spot.zone.clone()),
+                            // A default subnet goes by its zone, since EC2 takes no security group's name with a subnet.
+                            subnet: (!self.subnets.is_empty()).then(|| subnet.id.clone()),
+                            ..anywhere(spot.price)
+                        }
                     }));
                 }
                 offers
@@ -133,12 +147,12 @@ impl Terms {
     }
 }
 
-impl Plan {
-    pub(super) fn new(terms: &Terms, market: &Market) -> Self {
+impl AnnexPlan {
+    pub(crate) fn new(terms: &AnnexTerms, market: &SpotMarket) -> Self {
         let mut offers = Vec::from_iter(terms.kinds.iter().flat_map(|kind| terms.offers(kind, market)));
-        let with_credits = |offer: &Offer| offer.price + terms.credit_price(&offer.name);
+        let with_credits = |offer: &InstanceOffer| offer.price + terms.credit_price(&offer.name);
         offers.sort_by(|a, b| with_credits(a).total_cmp(&with_credits(b)));
-        let best = |kind: &Kind| offers.iter().position(|offer| offer.name == kind.name);
+        let best = |kind: &InstanceType| offers.iter().position(|offer| offer.name == kind.name);
         let mut kinds = terms.kinds.clone();
         kinds.sort_by_key(|kind| best(kind).unwrap_or(usize::MAX));
         for kind in &mut kinds {
@@ -149,14 +163,14 @@ impl Plan {
         offers.retain(|offer| offer.price <= terms.max_price);
 
         // A spot price may rise as far as the bid.
-        let rent = |offer: &Offer| if terms.is_spot { terms.max_price } else { offer.price };
+        let rent = |offer: &InstanceOffer| if terms.is_spot { terms.max_price } else { offer.price };
         let rates = offers.iter().map(|offer| (rent(offer), terms.credit_price(&offer.name)));
         let (rent, credits) = rates.max_by(|a, b| (a.0 + a.1).total_cmp(&(b.0 + b.1))).unwrap_or_default();
         let subnets =
             market.subnets.as_ref().map(|all| Vec::from_iter(all.iter().filter(|subnet| terms.allows(&subnet.zone))));
         let is_private = subnets.as_ref().is_some_and(|all| all.iter().all(|subnet| !subnet.gives_public_addresses));
         let address = if is_private { 0.0 } else { ADDRESS_PRICE };
-        let hours = f64::from(terms.count) * terms.lease_s.max(SHORTEST_BILL) as f64 / 3600.0;
+        let hours = f64::from(terms.count) * terms.lease_s.max(MIN_BILLED_SECONDS) as f64 / 3600.0;
         Self {
             count: terms.count,
             slots: terms.slots,
@@ -167,7 +181,8 @@ impl Plan {
             offers,
             left_out,
             launch_s: terms.count.saturating_sub(LAUNCH_BURST).div_ceil(LAUNCHES_PER_SECOND).into(),
-            free_addresses: subnets.map(|all| all.iter().map(|it| it.free_addresses).fold(0, u64::saturating_add)),
+            free_addresses: subnets
+                .map(|all| all.iter().map(|subnet| subnet.free_addresses).fold(0, u64::saturating_add)),
             credits_cost: credits * hours,
             addresses_cost: address * hours,
             highest_cost: rent * hours + credits * hours + address * hours,
@@ -175,8 +190,8 @@ impl Plan {
     }
 
     /// The value for `ec2_instance_type`.
-    pub(super) fn placements(&self) -> String {
-        let placed = |offer: &Offer| match offer.subnet.as_ref().or(offer.zone.as_ref()) {
+    pub(crate) fn placements(&self) -> String {
+        let placed = |offer: &InstanceOffer| match offer.subnet.as_ref().or(offer.zone.as_ref()) {
             Some(place) => format!("{}@{place}", offer.name),
             None => offer.name.clone(),
         };
@@ -203,18 +218,18 @@ impl Plan {
     }
 }
 
-impl Display for Plan {
+impl Display for AnnexPlan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let market =
             self.spot_price.map_or("on demand".into(), |bid| format!("on the spot market at up to ${bid} an hour"));
         let slots = self.slots.map_or("one partitionable slot".into(), |slots| format!("{slots} slots"));
         let hours = self.lease_s as f64 / 3600.0;
         writeln!(f, "{} instances {market}, with {slots} each, for {hours:.2} hours.", self.count)?;
-        let tried = self.offers.iter().map(|Offer { name, zone, price, .. }| match zone {
+        let tried = self.offers.iter().map(|InstanceOffer { name, zone, price, .. }| match zone {
             Some(zone) => format!("{name} in {zone} (${price})"),
             None => format!("{name} (${price})"),
         });
-        let left_out = self.left_out.iter().map(|Kind { name, price }| match price {
+        let left_out = self.left_out.iter().map(|InstanceType { name, price }| match price {
             Some(price) => format!("{name} (${price})"),
             None => format!("{name} (no price)"),
         });
@@ -238,9 +253,9 @@ impl Display for Plan {
 mod tests {
     use super::*;
 
-    fn terms(kinds: &str) -> Terms {
-        Terms {
-            kinds: kinds.split(',').map(|text| Kind::parse(text).unwrap()).collect(),
+    fn terms(kinds: &str) -> AnnexTerms {
+        AnnexTerms {
+            kinds: kinds.split(',').map(|text| InstanceType::parse(text).unwrap()).collect(),
             max_price: 1.0,
             is_spot: true,
             has_unlimited_credits: false,
@@ -252,8 +267,8 @@ mod tests {
         }
     }
 
-    fn cents(terms: &Terms, market: &Market) -> f64 {
-        (Plan::new(terms, market).highest_cost * 100.0).round()
+    fn cents(terms: &AnnexTerms, market: &SpotMarket) -> f64 {
+        (AnnexPlan::new(terms, market).highest_cost * 100.0).round()
     }
 
     fn subnet(zone: &str) -> Subnet {
@@ -263,13 +278,13 @@ mod tests {
     #[test]
     fn the_cheapest_come_first_and_the_cost_assumes_the_dearest_with_its_credits_and_address() {
         let spot = terms("dear=3,fair=0.5,unknown,t3.2xlarge=0.25");
-        let on_demand = Terms { is_spot: false, ..spot.clone() };
-        let unlimited = Terms { has_unlimited_credits: true, ..on_demand.clone() };
-        let unknown = Market::default();
-        assert_eq!(Plan::new(&spot, &unknown).placements(), "t3.2xlarge,fair");
-        assert_eq!(Plan::new(&unlimited, &unknown).placements(), "fair,t3.2xlarge");
+        let on_demand = AnnexTerms { is_spot: false, ..spot.clone() };
+        let unlimited = AnnexTerms { has_unlimited_credits: true, ..on_demand.clone() };
+        let unknown = SpotMarket::default();
+        assert_eq!(AnnexPlan::new(&spot, &unknown).placements(), "t3.2xlarge,fair");
+        assert_eq!(AnnexPlan::new(&unlimited, &unknown).placements(), "fair,t3.2xlarge");
         assert_eq!([&spot, &on_demand, &unlimited].map(|terms| cents(terms, &unknown)), [2010.0, 1010.0, 1310.0]);
-        assert_eq!(cents(&spot, &Market { subnets: Some(vec![subnet("a")]), ..unknown }), 2000.0);
+        assert_eq!(cents(&spot, &SpotMarket { subnets: Some(vec![subnet("a")]), ..unknown }), 2000.0);
     }
 
     #[test]
@@ -277,20 +292,24 @@ mod tests {
         let prices = [("m", "a", 0.1), ("m", "b", 2.0), ("m", "c", 0.4), ("c", "b", 0.3), ("c", "c", 0.5)];
         let prices =
             prices.map(|(kind, zone, price)| SpotPrice { instance_type: kind.into(), zone: zone.into(), price });
-        let market = Market { prices: prices.into(), subnets: Some(vec![subnet("b"), subnet("c")]) };
+        let market = SpotMarket { prices: prices.into(), subnets: Some(vec![subnet("b"), subnet("c")]) };
         let by_default = terms("m,c");
-        let named = Terms { subnets: vec!["subnet-b".into(), "subnet-c".into()], ..by_default.clone() };
-        assert_eq!(Plan::new(&by_default, &market).placements(), "c@b,m@c,c@c");
-        assert_eq!(Plan::new(&named, &market).placements(), "c@subnet-b,m@subnet-c,c@subnet-c");
-        assert!(Plan::new(&named, &market).to_string().contains("addresses for only 8"));
-        assert_eq!(Plan::new(&Terms { zones: vec!["c".into()], ..by_default }, &market).placements(), "m@c,c@c");
-        assert_eq!(Plan::new(&named, &Market { subnets: None, ..market }).placements(), "c");
+        let named = AnnexTerms { subnets: vec!["subnet-b".into(), "subnet-c".into()], ..by_default.clone() };
+        assert_eq!(AnnexPlan::new(&by_default, &market).placements(), "c@b,m@c,c@c");
+        assert_eq!(AnnexPlan::new(&named, &market).placements(), "c@subnet-b,m@subnet-c,c@subnet-c");
+        assert!(AnnexPlan::new(&named, &market).to_string().contains("addresses for only 8"));
+        assert_eq!(
+            AnnexPlan::new(&AnnexTerms { zones: vec!["c".into()], ..by_default }, &market).placements(),
+            "m@c,c@c"
+        );
+        assert_eq!(AnnexPlan::new(&named, &SpotMarket { subnets: None, ..market }).placements(), "c");
     }
 
     #[test]
     fn the_plan_says_how_much_of_the_lease_the_launches_take() {
-        let told =
-            |count, lease_s| Plan::new(&Terms { count, lease_s, ..terms("m=1") }, &Market::default()).to_string();
+        let told = |count, lease_s| {
+            AnnexPlan::new(&AnnexTerms { count, lease_s, ..terms("m=1") }, &SpotMarket::default()).to_string()
+        };
         assert!(told(10_000, 7200).contains("takes 75 minutes of the lease.\n"));
         assert!(told(10_000, 3600).contains("before more than 8200 have started"));
         assert!(!told(1000, 3600).contains("launching"));

@@ -6,18 +6,20 @@ use std::path::Path;
 use eyrie_classad::Ad;
 use nix::unistd::{SysconfVar, gethostname, sysconf};
 
+/// What the glidein may use. What is `None` is left to the startd's own defaults.
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Size {
-    pub(super) cpus: Option<u64>,
+pub(crate) struct GlideinSize {
+    pub(crate) cpus: Option<u64>,
     /// In MiB.
-    pub(super) memory: Option<u64>,
+    pub(crate) memory: Option<u64>,
     /// In KiB.
-    pub(super) disk: Option<u64>,
-    pub(super) seconds: Option<u64>,
+    pub(crate) disk: Option<u64>,
+    /// How long it may still run.
+    pub(crate) seconds: Option<u64>,
 }
 
 /// What a glidein can learn of where it runs.
-struct Surroundings<'a> {
+struct BatchEnvironment<'a> {
     variable: &'a dyn Fn(&str) -> Option<String>,
     read_file: &'a dyn Fn(&str) -> Option<String>,
     host: String,
@@ -30,11 +32,11 @@ struct Surroundings<'a> {
     now: i64,
 }
 
-impl Size {
-    pub(super) fn of_this_process() -> Self {
+impl GlideinSize {
+    pub(crate) fn of_this_process() -> Self {
         let allowed_cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
         let memory = nix::sys::sysinfo::sysinfo().map_or(0, |machine| machine.ram_total());
-        let surroundings = Surroundings {
+        let environment = BatchEnvironment {
             variable: &|name| std::env::var(name).ok(),
             read_file: &|path| fs::read_to_string(path).ok(),
             host: gethostname().unwrap_or_default().to_string_lossy().into(),
@@ -47,12 +49,12 @@ impl Size {
             allowed_memory: memory_of_cgroup().unwrap_or(memory).min(memory) >> 20,
             now: eyrie_host::now(),
         };
-        surroundings.size()
+        environment.size()
     }
 }
 
-impl Surroundings<'_> {
-    fn size(&self) -> Size {
+impl BatchEnvironment<'_> {
+    fn size(&self) -> GlideinSize {
         let slot = self.file_named_by("_CONDOR_MACHINE_AD").unwrap_or_default();
         let lines = Vec::from_iter(slot.lines().filter(|line| !line.trim().is_empty()));
         let (slot, _) = Ad::from_lines(&lines, &[]).unwrap_or_default();
@@ -70,7 +72,7 @@ impl Surroundings<'_> {
         };
         let end = of_slot("GLIDEIN_ToDie").or(self.number("SLURM_JOB_END_TIME"));
         let left = end.map(|end| end.saturating_sub(self.now as u64).clamp(1, u32::MAX.into()));
-        Size {
+        GlideinSize {
             cpus: cpus.or(Some(self.allowed_cores)),
             memory: of_slot("Memory").or_else(of_slurm).or(Some(share)).filter(|memory| *memory > 0),
             disk: of_slot("Disk"),
@@ -78,7 +80,7 @@ impl Surroundings<'_> {
         }
     }
 
-    /// Those on this host. `LSB_DJOB_NUMPROC` and `NSLOTS` count all hosts of the job, so the lists of hosts come first.
+    /// The batch job's cores on this host. `LSB_DJOB_NUMPROC` and `NSLOTS` count all hosts of the job, so the lists of hosts come first.
     fn batch_cores(&self, tasks: u64) -> Option<u64> {
         let of_slurm = || Some((self.number("SLURM_CPUS_ON_NODE")? / tasks).max(1));
         let of_lsf = || {
@@ -141,7 +143,7 @@ fn tasks_of_node(list: &str, mut node: u64) -> Option<u64> {
     None
 }
 
-/// In bytes: the least limit of its cgroup and those above, in either version.
+/// The lowest memory limit, in bytes, of this process's cgroup and those above it, in either version of cgroups.
 fn memory_of_cgroup() -> Option<u64> {
     let own = fs::read_to_string("/proc/self/cgroup").ok()?;
     let mut limits = Vec::new();
@@ -160,8 +162,8 @@ mod tests {
     use super::*;
 
     /// On a machine of 16 cores and 16,000 MiB. Every file holds `file`.
-    fn size(variables: &str, file: &str, allowed_memory: u64) -> Size {
-        let surroundings = Surroundings {
+    fn size(variables: &str, file: &str, allowed_memory: u64) -> GlideinSize {
+        let environment = BatchEnvironment {
             variable: &|name| {
                 variables.split(';').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
             },
@@ -173,16 +175,19 @@ mod tests {
             allowed_memory,
             now: 1000,
         };
-        surroundings.size()
+        environment.size()
     }
 
     #[test]
     fn the_innermost_batch_system_gives_the_size() {
         let slurm = "SLURM_CPUS_ON_NODE=4;SLURM_MEM_PER_CPU=500;SLURM_MEM_PER_NODE=0;SLURM_JOB_END_TIME=4600;_CONDOR_MACHINE_AD=f";
-        let expected = Size { cpus: Some(4), memory: Some(2000), disk: None, seconds: Some(3600) };
+        let expected = GlideinSize { cpus: Some(4), memory: Some(2000), disk: None, seconds: Some(3600) };
         assert_eq!(size(slurm, "not an ad", 16_000), expected);
         let slot = "Cpus = 2\r\n\r\nMemory = 700\r\nDisk = 9\r\n";
-        assert_eq!(size(slurm, slot, 16_000), Size { cpus: Some(2), memory: Some(700), disk: Some(9), ..expected });
+        assert_eq!(
+            size(slurm, slot, 16_000),
+            GlideinSize { cpus: Some(2), memory: Some(700), disk: Some(9), ..expected }
+        );
     }
 
     #[test]

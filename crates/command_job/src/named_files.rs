@@ -11,11 +11,11 @@ use std::path::{Component, Path, PathBuf};
 use eyrie_classad::{path_from_text, text_from_os};
 use nix::unistd::{AccessFlags, access, geteuid};
 
-use super::script::ROOT_MARK;
+use crate::script::ROOT_MARK;
 
 /// The most that is sent without `--transfer`.
-pub(super) const MAX_BYTES: u64 = 4 << 30;
-pub(super) const MAX_FILES: u64 = 20_000;
+pub(crate) const MAX_BYTES: u64 = 4 << 30;
+pub(crate) const MAX_FILES: u64 = 20_000;
 /// Every worker has these, and what is in them is its own.
 const SYSTEM_FOLDERS: [&str; 12] =
     ["/bin", "/sbin", "/lib", "/lib64", "/usr", "/etc", "/dev", "/proc", "/sys", "/run", "/nix", "/cvmfs"];
@@ -24,33 +24,34 @@ const STICKY: u32 = 0o1000;
 
 /// What the words of one job name, by absolute paths.
 #[derive(Default)]
-pub(super) struct Named {
-    pub(super) inputs: BTreeSet<PathBuf>,
-    pub(super) outputs: BTreeSet<PathBuf>,
+pub(crate) struct NamedFiles {
+    pub(crate) inputs: BTreeSet<PathBuf>,
+    pub(crate) outputs: BTreeSet<PathBuf>,
     /// These exist here, but are not the user's own, so the worker must have them too.
-    pub(super) foreign: BTreeSet<PathBuf>,
+    pub(crate) foreign: BTreeSet<PathBuf>,
     /// Whether a script reaches one of them through `~` or `$HOME`.
-    pub(super) uses_home: bool,
+    pub(crate) uses_home: bool,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Size {
-    pub(super) bytes: u64,
+pub(crate) struct InputSize {
+    pub(crate) bytes: u64,
     files: u64,
 }
 
-pub(super) struct Finder {
-    pub(super) home: Option<PathBuf>,
-    sizes: HashMap<PathBuf, Size>,
+/// Finds and measures the files that words name. It remembers sizes from one job to the next.
+pub(crate) struct NamedFileFinder {
+    pub(crate) home: Option<PathBuf>,
+    sizes: HashMap<PathBuf, InputSize>,
 }
 
-impl Finder {
-    pub(super) fn new() -> Self {
+impl NamedFileFinder {
+    pub(crate) fn new() -> Self {
         Self { home: std::env::home_dir().and_then(|home| home.canonicalize().ok()), sizes: HashMap::new() }
     }
 
     /// Adds what `word` names. Gives the word with [`ROOT_MARK`] before each absolute path that a worker gets a copy of.
-    pub(super) fn read_word(&self, word: &str, is_script: bool, folder: &Path, named: &mut Named) -> String {
+    pub(crate) fn read_word(&self, word: &str, is_script: bool, folder: &Path, named: &mut NamedFiles) -> String {
         let mut marks = BTreeSet::new();
         let is_one_path = folder.join(path_from_text(word)).exists();
         for piece in if is_one_path { vec![word] } else { pieces(word) } {
@@ -81,8 +82,8 @@ impl Finder {
         marked
     }
 
-    /// Whether a worker gets the path, or the folder for it.
-    fn add(&self, given: &Path, folder: &Path, named: &mut Named) -> bool {
+    /// Notes one path as an input or an output. Says whether a worker gets it, or the folder for it.
+    fn add(&self, given: &Path, folder: &Path, named: &mut NamedFiles) -> bool {
         let path = normalized(&folder.join(given));
         let is_inside = path.starts_with(folder);
         if given.as_os_str().is_empty() || !is_inside && is_system(&path) {
@@ -94,7 +95,11 @@ impl Finder {
                 return false;
             }
             let is_sent = is_near || is_own(&found) && found.mode() & STICKY == 0;
-            if is_sent { &mut named.inputs } else { &mut named.foreign }.insert(path);
+            if is_sent {
+                named.inputs.insert(path);
+            } else {
+                named.foreign.insert(path);
+            }
             return is_sent;
         }
         let Some((above, found)) = path.ancestors().find_map(|above| Some((above, fs::metadata(above).ok()?))) else {
@@ -107,23 +112,23 @@ impl Finder {
         found.is_dir() && is_writable
     }
 
-    /// `None` if it is too much to send unasked. So is the user's home, with its keys, and any folder above that.
-    pub(super) fn size<'a>(&mut self, paths: impl IntoIterator<Item = &'a PathBuf>) -> Option<Size> {
-        let mut total = Size::default();
+    /// The size of these paths, or `None` if it is too much to send unasked. So is the user's home, with its keys, and any folder above that.
+    pub(crate) fn size<'a>(&mut self, paths: impl IntoIterator<Item = &'a PathBuf>) -> Option<InputSize> {
+        let mut total = InputSize::default();
         for path in paths {
             if self.home.as_ref().is_some_and(|home| path.canonicalize().is_ok_and(|real| home.starts_with(real))) {
                 return None;
             }
-            let size = self.sizes.entry(path.clone()).or_insert_with(|| Size::of(path));
+            let size = self.sizes.entry(path.clone()).or_insert_with(|| InputSize::of(path));
             total.bytes = total.bytes.saturating_add(size.bytes);
             total.files += size.files;
         }
-        Some(total).filter(Size::is_allowed)
+        total.is_allowed().then_some(total)
     }
 }
 
-impl Size {
-    /// It stops counting once there is too much.
+impl InputSize {
+    /// Measures a file or a folder. It stops counting once there is too much.
     fn of(path: &Path) -> Self {
         let mut size = Self::default();
         let mut paths = vec![(path.to_owned(), true)];
@@ -173,28 +178,30 @@ fn matches(pattern: &str, folder: &Path) -> impl Iterator<Item = PathBuf> {
     glob::glob_with(&pattern.to_string_lossy(), options).into_iter().flatten().flatten()
 }
 
-/// Without `.` and `..`, as a worker that has no links will read it.
-pub(super) fn normalized(path: &Path) -> PathBuf {
+/// The path without `.` and `..`, as a worker that has no links will read it.
+pub(crate) fn normalized(path: &Path) -> PathBuf {
     let mut plain = PathBuf::new();
     for part in path.components() {
         match part {
-            Component::ParentDir => _ = plain.pop(),
+            Component::ParentDir => {
+                plain.pop();
+            }
             part => plain.push(part),
         }
     }
     plain
 }
 
-pub(super) fn is_system(path: &Path) -> bool {
+pub(crate) fn is_system(path: &Path) -> bool {
     path.parent().is_none() || SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
 }
 
-pub(super) fn is_own(found: &Metadata) -> bool {
+pub(crate) fn is_own(found: &Metadata) -> bool {
     found.uid() == geteuid().as_raw()
 }
 
 /// Whether it can be an entry of `TransferInput`.
-pub(super) fn fits_a_list(name: &str) -> bool {
+pub(crate) fn fits_a_list(name: &str) -> bool {
     !name.is_empty()
         && name.trim() == name
         && !name.contains(|letter: char| letter.is_control() || ",\\\"".contains(letter))
@@ -232,8 +239,8 @@ mod tests {
             (&absolute, false, &["beside"], &[]),
         ];
         for (word, is_script, inputs, outputs) in cases {
-            let mut named = Named::default();
-            let marked = Finder::new().read_word(word, is_script, &folder, &mut named);
+            let mut named = NamedFiles::default();
+            let marked = NamedFileFinder::new().read_word(word, is_script, &folder, &mut named);
             let paths = |names: &[&str]| BTreeSet::from_iter(names.iter().map(|name| top.join(name)));
             assert_eq!((named.inputs, named.outputs), (paths(inputs), paths(outputs)), "{word}");
             assert_eq!(
