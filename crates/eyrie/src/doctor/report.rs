@@ -3,21 +3,20 @@
 use std::io::{self, BufWriter, Write};
 
 use eyrie_config::{ConfigFinding, KnobOrigin, Severity};
+use eyrie_doctor::JoinStepResult;
+use eyrie_terminal::{Colour, paint, printable, printable_json, table};
 use serde_json::json;
 
-use super::connect::Tried;
-use eyrie_terminal::{Colour, paint, printable, printable_json, table};
-
-pub(super) fn print(findings: &[ConfigFinding], steps: &[Tried], as_json: bool) -> io::Result<()> {
+pub(super) fn print(findings: &[ConfigFinding], steps: &[JoinStepResult], as_json: bool) -> io::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     if as_json {
-        let report = json!({"findings": Vec::from_iter(findings.iter().map(object)), "steps": steps});
+        let report = json!({"findings": Vec::from_iter(findings.iter().map(to_json)), "steps": steps});
         writeln!(out, "{}", printable_json(&format!("{report:#}")))?;
         return out.flush();
     }
     if !steps.is_empty() {
-        let row = |tried: &Tried| {
-            [tried.knob, &tried.server, tried.step, tried.status, &tried.detail].map(String::from).into()
+        let row = |tried: &JoinStepResult| {
+            [tried.knob, &tried.server, tried.step, tried.status.word(), &tried.detail].map(String::from).into()
         };
         table(&mut out, &["For", "Server", "Step", "Status", "Detail"], steps.iter().map(row))?;
         writeln!(out)?;
@@ -34,7 +33,9 @@ pub(super) fn print(findings: &[ConfigFinding], steps: &[Tried], as_json: bool) 
                 printable(&format!("{}{place}", knob.as_deref().unwrap_or("config")))
             )?;
         }
-        alike[0].message.lines().try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
+        for line in alike[0].message.lines() {
+            writeln!(out, "  {}", printable(line))?;
+        }
         for same in alike.chunk_by(|a, b| a.fix == b.fix) {
             writeln!(out, "  Fix: {}", printable(&same[0].fix))?;
         }
@@ -45,7 +46,7 @@ pub(super) fn print(findings: &[ConfigFinding], steps: &[Tried], as_json: bool) 
     out.flush()
 }
 
-fn object(ConfigFinding { severity, check, knob, origin, message, fix }: &ConfigFinding) -> serde_json::Value {
+fn to_json(ConfigFinding { severity, check, knob, origin, message, fix }: &ConfigFinding) -> serde_json::Value {
     let (file, line) = origin.as_ref().and_then(KnobOrigin::place).unzip();
     json!({"severity": style(*severity).0, "check": check, "knob": knob, "file": file, "line": line, "message": message, "fix": fix})
 }

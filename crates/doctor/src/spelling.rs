@@ -2,8 +2,8 @@
 
 use eyrie_support::KNOBS;
 
-/// `name` is in upper case, has no prefix, and is not itself spelt out in the table.
-pub(super) fn meant(name: &str) -> Option<&'static str> {
+/// The nearest known knob, if it is near enough. `name` is in upper case, has no prefix, and is not itself spelt out in the table.
+pub(crate) fn meant(name: &str) -> Option<&'static str> {
     // A name that fits a pattern, such as that of some daemon's log, is likelier to be meant as it is.
     let most = match name.len() {
         ..6 => 0,

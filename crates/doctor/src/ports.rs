@@ -6,14 +6,13 @@ use std::net::TcpListener;
 use eyrie_config::Severity::Error;
 use eyrie_config::{Config, ConfigFinding};
 use eyrie_daemon::CommandPort;
-
 use eyrie_master::MasterPlan;
 
 const HTTP: &str = "EYRIE_HTTP_ADDRESS";
 /// Only ports below this can need a privilege. No other is tried, lest a daemon that is starting find it taken.
 const FIRST_ORDINARY_PORT: u16 = 1024;
 
-pub(super) fn review(plan: &MasterPlan, master: &Config) -> Vec<ConfigFinding> {
+pub(crate) fn review(plan: &MasterPlan, master: &Config) -> Vec<ConfigFinding> {
     let error =
         |knob: &str, message: String| master.finding((Error, "listen"), knob, message, format!("Change {knob}."));
     let mut findings = Vec::new();

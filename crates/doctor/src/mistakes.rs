@@ -6,26 +6,26 @@ use std::collections::HashMap;
 
 use eyrie_config::Severity::Error;
 use eyrie_config::{BadKnob, Config, ConfigFinding, ConfigSource, KnobOrigin};
-
-use super::broken;
 use eyrie_master::{MasterPlan, PlanError, ProcessRole};
 
+use crate::findings::{invalid, of_bad_knob, of_load_error};
+
 /// Each reading may run the commands that the config includes.
-const MOST_READINGS: usize = 100;
+const MAX_READINGS: usize = 100;
 /// What is tried in place of a bad value, in turn. Most knobs may be unset; the rest take a number or a list.
 const STAND_INS: [Option<&str>; 3] = [None, Some("1"), Some("")];
 
 /// The config without its mistakes, as far as it could be read.
 #[derive(Default)]
-pub(super) struct Reading {
-    pub(super) findings: Vec<ConfigFinding>,
-    pub(super) master: Option<Config>,
-    pub(super) plan: Option<MasterPlan>,
+pub(crate) struct CorrectedConfig {
+    pub(crate) findings: Vec<ConfigFinding>,
+    pub(crate) master: Option<Config>,
+    pub(crate) plan: Option<MasterPlan>,
     /// What the daemons warned of while they read it.
-    pub(super) logged: Vec<String>,
+    pub(crate) logged: Vec<String>,
 }
 
-struct Corrections {
+struct ConfigCorrections {
     source: ConfigSource,
     /// How many stand-ins each knob has had, by its name in upper case.
     attempts: HashMap<String, usize>,
@@ -33,11 +33,15 @@ struct Corrections {
     findings: Vec<ConfigFinding>,
 }
 
-pub(super) fn read_past(source: &ConfigSource) -> Reading {
-    let mut corrections =
-        Corrections { source: source.clone(), attempts: HashMap::new(), skipped: Vec::new(), findings: Vec::new() };
-    let mut reading = Reading::default();
-    for _ in 0..MOST_READINGS {
+pub(crate) fn read_past(source: &ConfigSource) -> CorrectedConfig {
+    let mut corrections = ConfigCorrections {
+        source: source.clone(),
+        attempts: HashMap::new(),
+        skipped: Vec::new(),
+        findings: Vec::new(),
+    };
+    let mut reading = CorrectedConfig::default();
+    for _ in 0..MAX_READINGS {
         let (plan, logged) = eyrie_master::log::capture(|| MasterPlan::read(&corrections.source, &ProcessRole::Master));
         reading.logged = logged;
         let is_corrected = match plan {
@@ -52,21 +56,21 @@ pub(super) fn read_past(source: &ConfigSource) -> Reading {
             break;
         }
     }
-    Reading {
+    CorrectedConfig {
         master: Config::load(&corrections.source, "MASTER", None).ok(),
         findings: corrections.findings,
         ..reading
     }
 }
 
-impl Corrections {
-    /// False if the knob has been taken out before.
+impl ConfigCorrections {
+    /// Notes a refused knob, and takes it out. False if the knob has been taken out before.
     fn refuse(&mut self, daemon: &str, knob: &BadKnob) -> bool {
         let fix = format!("Until then the {} does not start.", daemon.to_lowercase());
-        self.replace(knob, ConfigFinding { severity: Error, check: "refused", fix, ..broken(&knob.clone().into()) })
+        self.replace(knob, ConfigFinding { severity: Error, check: "refused", fix, ..of_bad_knob(knob) })
     }
 
-    /// False if there is no way past the mistake.
+    /// Notes the mistake, and takes it out. False if there is no way past the mistake.
     fn correct(&mut self, why: PlanError) -> bool {
         if let Some(knob) = why.knob() {
             let refusals =
@@ -74,28 +78,28 @@ impl Corrections {
             if refusals.is_ok_and(|refusals| refusals.iter().any(|refusal| refusal.name() == knob.name())) {
                 return self.refuse("MASTER", knob);
             }
-            return self.replace(knob, broken(&knob.clone().into())) || self.leave_out_daemon(&why);
+            return self.replace(knob, of_bad_knob(knob)) || self.leave_out_daemon(&why);
         }
         let PlanError::Load(why) = why else {
             let is_left_out = self.leave_out_daemon(&why);
-            self.findings.push(broken(&why.into()));
+            self.findings.push(invalid(why.to_string()));
             return is_left_out;
         };
         let line = why.origin().and_then(KnobOrigin::place);
         let Some(line) = line.map(|(file, line)| KnobOrigin::Line { file: file.into(), line }) else {
-            self.findings.push(broken(&why.into()));
+            self.findings.push(of_load_error(&why));
             return false;
         };
         if self.skipped.contains(&line) {
             return false;
         }
-        self.findings.push(broken(&why.into()));
+        self.findings.push(of_load_error(&why));
         self.source = self.source.skipping(line.clone());
         self.skipped.push(line);
         true
     }
 
-    /// The finding counts only the first time, since later ones are about a stand-in.
+    /// Gives the knob its next stand-in. The finding counts only the first time, since later ones are about a stand-in.
     fn replace(&mut self, knob: &BadKnob, finding: ConfigFinding) -> bool {
         let attempts = self.attempts.entry(knob.name().to_ascii_uppercase()).or_default();
         if *attempts == 0 {
@@ -107,7 +111,7 @@ impl Corrections {
         true
     }
 
-    /// So that one daemon's mistake does not hide those of the daemons after it.
+    /// Takes the daemon out of `DAEMON_LIST`, so that its mistake does not hide those of the daemons after it.
     fn leave_out_daemon(&mut self, why: &PlanError) -> bool {
         let Some(daemon) = why.daemon() else { return false };
         let listed = Config::load(&self.source, "MASTER", None).ok().and_then(|master| master.list("DAEMON_LIST").ok());

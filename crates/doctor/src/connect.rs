@@ -1,26 +1,71 @@
-//! `--connect`: joining the pool as this host's startd would, a step at a time.
+//! Trying to join the pool as this host's startd would, a step at a time.
 
 use eyrie_config::Severity::Error;
-use eyrie_config::{Config, ConfigFinding, ConfigSource};
+use eyrie_config::{BadKnob, Config, ConfigFinding, ConfigSource, LoadError};
 use eyrie_daemon::{DaemonClient, JoinStep, NetworkSettings, collectors};
 use serde::Serialize;
 
+use crate::findings::{invalid, of_bad_knob, of_load_error};
+
+/// How one step of joining went, at one server.
 #[derive(Serialize)]
-pub(super) struct Tried {
+pub struct JoinStepResult {
     /// The knob that names the server.
-    pub(super) knob: &'static str,
-    pub(super) server: String,
-    pub(super) step: &'static str,
-    /// `ok`, `failed` or `skipped`.
-    pub(super) status: &'static str,
-    pub(super) detail: String,
+    pub knob: &'static str,
+    pub server: String,
+    pub step: &'static str,
+    pub status: JoinStepStatus,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum JoinStepStatus {
+    Ok,
+    Failed,
+    /// An earlier step failed, or this one is not configured.
+    Skipped,
+}
+
+impl JoinStepStatus {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Failed => "failed",
+            Self::Skipped => "skipped",
+        }
+    }
+}
+
+/// Why joining could not even be tried.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum JoinTrialError {
+    #[error(transparent)]
+    Load(#[from] LoadError),
+    #[error(transparent)]
+    Knob(#[from] BadKnob),
+    #[error(transparent)]
+    Runtime(#[from] std::io::Error),
+}
+
+impl JoinTrialError {
+    pub(crate) fn to_finding(&self) -> ConfigFinding {
+        match self {
+            Self::Load(error) => of_load_error(error),
+            Self::Knob(knob) => of_bad_knob(knob),
+            Self::Runtime(error) => invalid(error.to_string()),
+        }
+    }
 }
 
 const STEPS: [JoinStep; 5] =
     [JoinStep::Name, JoinStep::Tcp, JoinStep::Authentication, JoinStep::Authorization, JoinStep::Ccb];
 
 /// Adds a finding for each step that fails.
-pub(super) fn rehearse(source: &ConfigSource, findings: &mut Vec<ConfigFinding>) -> anyhow::Result<Vec<Tried>> {
+pub(crate) fn try_to_join(
+    source: &ConfigSource,
+    findings: &mut Vec<ConfigFinding>,
+) -> Result<Vec<JoinStepResult>, JoinTrialError> {
     let config = Config::load(source, "STARTD", None)?;
     let client = DaemonClient::new(eyrie_security::SecuritySettings::read(&config)?, NetworkSettings::read(&config)?);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -31,7 +76,13 @@ pub(super) fn rehearse(source: &ConfigSource, findings: &mut Vec<ConfigFinding>)
             return Err(config.bad(knob, "it must name the pool's collector").into());
         } else if servers.is_empty() {
             let detail = "CCB_ADDRESS is not set, so schedds must be able to dial this host".into();
-            tried.push(Tried { knob, server: String::new(), step: name(JoinStep::Ccb), status: "skipped", detail });
+            tried.push(JoinStepResult {
+                knob,
+                server: String::new(),
+                step: name(JoinStep::Ccb),
+                status: JoinStepStatus::Skipped,
+                detail,
+            });
         }
         for server in servers {
             let mut outcomes = match knob {
@@ -41,8 +92,8 @@ pub(super) fn rehearse(source: &ConfigSource, findings: &mut Vec<ConfigFinding>)
             .into_iter();
             for &step in steps {
                 let (status, detail) = match outcomes.next() {
-                    None => ("skipped", String::new()),
-                    Some((_, Ok(found))) => ("ok", found),
+                    None => (JoinStepStatus::Skipped, String::new()),
+                    Some((_, Ok(found))) => (JoinStepStatus::Ok, found),
                     Some((_, Err(why))) => {
                         findings.push(failure(
                             &config,
@@ -50,10 +101,10 @@ pub(super) fn rehearse(source: &ConfigSource, findings: &mut Vec<ConfigFinding>)
                             step,
                             format!("At {server}, {} fails: {why}.", name(step)),
                         ));
-                        ("failed", why)
+                        (JoinStepStatus::Failed, why)
                     }
                 };
-                tried.push(Tried { knob, server: server.to_string(), step: name(step), status, detail });
+                tried.push(JoinStepResult { knob, server: server.to_string(), step: name(step), status, detail });
             }
         }
     }
@@ -62,7 +113,13 @@ pub(super) fn rehearse(source: &ConfigSource, findings: &mut Vec<ConfigFinding>)
 }
 
 fn name(step: JoinStep) -> &'static str {
-    ["name", "tcp", "authentication", "authorization", "ccb"][step as usize]
+    match step {
+        JoinStep::Name => "name",
+        JoinStep::Tcp => "tcp",
+        JoinStep::Authentication => "authentication",
+        JoinStep::Authorization => "authorization",
+        JoinStep::Ccb => "ccb",
+    }
 }
 
 fn failure(config: &Config, server_knob: &str, step: JoinStep, message: String) -> ConfigFinding {

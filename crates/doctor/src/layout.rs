@@ -2,18 +2,17 @@
 
 use eyrie_config::ConfigFinding;
 use eyrie_config::Severity::{Error, Info, Warning};
+use eyrie_master::{DaemonSpec, MasterPlan};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::Uid;
 
-use eyrie_master::{DaemonSpec, MasterPlan};
-
-/// A glidein's startd and master each keep one for updates, and it has one for CCB.
+/// A glidein's startd and master each keep a connection for updates, and it has one for CCB.
 const DESCRIPTORS_PER_WORKER: usize = 3;
 /// Without `--workers`, room for fewer is worth a warning.
 const SMALL_POOL: usize = 3000;
 
-pub(super) fn review(plan: &MasterPlan, workers: Option<u32>) -> Vec<ConfigFinding> {
-    let collectors = Vec::from_iter(plan.in_process.iter().filter(|member| member.is_collector()));
+pub(crate) fn review(plan: &MasterPlan, workers: Option<u32>) -> Vec<ConfigFinding> {
+    let collectors = Vec::from_iter(plan.in_process.iter().filter(|daemon| daemon.is_collector()));
     let Some(top) = collectors.first() else { return Vec::new() };
     let views = collectors.iter().filter(|collector| collector.local_collector.is_some()).count();
     let mut findings = Vec::from_iter(descriptors(plan, top, workers));
@@ -33,23 +32,27 @@ pub(super) fn review(plan: &MasterPlan, workers: Option<u32>) -> Vec<ConfigFindi
     findings
 }
 
+/// Finds a collector that is told to forward its ads to itself.
 fn forwarding(
-    DaemonSpec { name, config, forwards_to_itself, local_collector: above, .. }: &DaemonSpec,
+    DaemonSpec { name, config, forwards_to_itself, local_collector, .. }: &DaemonSpec,
     views: usize,
 ) -> Option<ConfigFinding> {
     let is_child = config.local_name().is_some();
-    let (severity, effect, fix) = match () {
-        // A whole tree usually shares one CONDOR_VIEW_HOST, which names its top.
-        () if !forwards_to_itself || views > 0 && !is_child => return None,
-        () if is_child && above.is_none() && config.list("CONDOR_VIEW_HOST").is_ok_and(|hosts| hosts.len() == 1) => {
-            (Error, "so its ads reach no other collector", "Name the main collector there.")
-        }
-        () => (Warning, "which is skipped", "Remove that entry, unless sub-collectors share this file."),
+    // A whole tree usually shares one CONDOR_VIEW_HOST, which names its top.
+    if !forwards_to_itself || views > 0 && !is_child {
+        return None;
+    }
+    let has_one_view_host = config.list("CONDOR_VIEW_HOST").is_ok_and(|hosts| hosts.len() == 1);
+    let (severity, effect, fix) = if is_child && local_collector.is_none() && has_one_view_host {
+        (Error, "so its ads reach no other collector", "Name the main collector there.")
+    } else {
+        (Warning, "which is skipped", "Remove that entry, unless sub-collectors share this file.")
     };
     let message = format!("{name} is told to forward to itself, {effect}.");
     Some(config.finding((severity, "forwards_to_itself"), "CONDOR_VIEW_HOST", message, fix))
 }
 
+/// Finds an old way of giving a sub-collector its own log.
 fn log_recipe(DaemonSpec { name, config, .. }: &DaemonSpec) -> Option<ConfigFinding> {
     let knob = format!("{name}_ENVIRONMENT");
     let local = config.local_name()?;
@@ -59,6 +62,7 @@ fn log_recipe(DaemonSpec { name, config, .. }: &DaemonSpec) -> Option<ConfigFind
     Some(config.finding((Warning, "obsolete"), &knob, message, fix))
 }
 
+/// Checks that the limit on descriptors leaves room for the workers.
 fn descriptors(plan: &MasterPlan, top: &DaemonSpec, workers: Option<u32>) -> Option<ConfigFinding> {
     let hard = getrlimit(Resource::RLIMIT_NOFILE).ok()?.1;
     let wanted = plan.process.descriptors.unwrap_or(hard);

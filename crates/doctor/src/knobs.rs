@@ -4,13 +4,13 @@ use eyrie_config::ConfigFinding;
 use eyrie_config::Severity::{Info, Warning};
 use eyrie_support::{DropReason, DroppedSetting};
 
-use super::spelling;
+use crate::spelling;
 
 /// A config with more than this is not written by hand, and each costs a search of all the names.
-const MOST_SPELT: usize = 5000;
+const MAX_SPELLING_CHECKS: usize = 5000;
 
-pub(super) fn review(dropped: &[DroppedSetting]) -> Vec<ConfigFinding> {
-    dropped.iter().enumerate().filter_map(|(index, dropped)| finding(dropped, index < MOST_SPELT)).collect()
+pub(crate) fn review(dropped: &[DroppedSetting]) -> Vec<ConfigFinding> {
+    dropped.iter().enumerate().filter_map(|(index, dropped)| finding(dropped, index < MAX_SPELLING_CHECKS)).collect()
 }
 
 fn finding(DroppedSetting { setting, reason }: &DroppedSetting, checks_spelling: bool) -> Option<ConfigFinding> {

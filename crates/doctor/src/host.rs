@@ -5,15 +5,16 @@ use std::path::{Path, PathBuf};
 
 use eyrie_config::Severity::Error;
 use eyrie_config::{Config, ConfigFinding};
+use eyrie_master::{DaemonSpec, MasterPlan};
 use eyrie_os_user::OsUser;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, Uid, User, faccessat};
 
-use eyrie_master::{DaemonSpec, MasterPlan};
+use crate::findings::{invalid, of_bad_knob};
 
 /// Who must be able to write in a folder.
 #[derive(Clone, Copy)]
-enum Writer<'a> {
+enum FolderWriter<'a> {
     /// The user who starts the daemons.
     ThisUser,
     /// The user that the daemons become when root starts them.
@@ -21,14 +22,14 @@ enum Writer<'a> {
 }
 
 /// A folder without which a daemon does not start.
-struct Needed<'a> {
+struct NeededFolder<'a> {
     config: &'a Config,
     knob: &'static str,
     path: PathBuf,
-    writer: Writer<'a>,
+    writer: FolderWriter<'a>,
 }
 
-pub(super) fn review(plan: &MasterPlan, master: &Config) -> Vec<ConfigFinding> {
+pub(crate) fn review(plan: &MasterPlan, master: &Config) -> Vec<ConfigFinding> {
     let account = plan
         .process
         .account
@@ -38,21 +39,21 @@ pub(super) fn review(plan: &MasterPlan, master: &Config) -> Vec<ConfigFinding> {
     let made = if has_children { &["LOG", "SPOOL", "LOCK", "RUN", "EXECUTE"][..] } else { &["LOG", "SPOOL"] };
     let mut findings = Vec::from_iter(made.iter().filter_map(|knob| can_be_made(master, knob)));
     let made = Vec::from_iter(made.iter().filter_map(|knob| master.path(knob).ok()));
-    let daemons = account.as_ref().map_or(Writer::ThisUser, Writer::Daemons);
+    let daemons = account.as_ref().map_or(FolderWriter::ThisUser, FolderWriter::Daemons);
     let mut needed = Vec::new();
     if has_children && master.boolean("USE_SHARED_PORT").is_ok_and(|is_used| is_used) {
-        needed.extend(Needed::folder_of_file(master, "SHARED_PORT_DAEMON_AD_FILE", daemons));
+        needed.extend(NeededFolder::folder_of_file(master, "SHARED_PORT_DAEMON_AD_FILE", daemons));
     }
-    for config in plan.in_process.iter().chain(&plan.eyrie_children).map(|member| &member.config) {
+    for config in plan.in_process.iter().chain(&plan.eyrie_children).map(|daemon| &daemon.config) {
         match config.subsystem() {
             "NEGOTIATOR" => {
-                let own_file = Needed::folder_of_file(config, "EYRIE_ACCOUNTS_FILE", daemons);
-                needed.extend(own_file.or_else(|| Needed::folder(config, "SPOOL", daemons)));
+                let own_file = NeededFolder::folder_of_file(config, "EYRIE_ACCOUNTS_FILE", daemons);
+                needed.extend(own_file.or_else(|| NeededFolder::folder(config, "SPOOL", daemons)));
             }
-            "SCHEDD" => needed.extend(Needed::folder(config, "SPOOL", daemons)),
+            "SCHEDD" => needed.extend(NeededFolder::folder(config, "SPOOL", daemons)),
             "STARTD" => {
                 // The startd takes up root again to make a job's folder.
-                needed.extend(Needed::folder(config, "EXECUTE", Writer::ThisUser));
+                needed.extend(NeededFolder::folder(config, "EXECUTE", FolderWriter::ThisUser));
                 findings.extend(slot_users(config));
                 findings.extend(config.optional::<String>("USER_JOB_WRAPPER").ok().flatten().and_then(|wrapper| {
                     program(config, "USER_JOB_WRAPPER", Some(Path::new(&wrapper)), "no job could start")
@@ -63,14 +64,17 @@ pub(super) fn review(plan: &MasterPlan, master: &Config) -> Vec<ConfigFinding> {
     }
     findings.extend(needed.iter().filter_map(|needed| needed.review(&made)));
     let obstacles = plan.eyrie_children.iter().flat_map(DaemonSpec::check_host);
-    findings.extend(obstacles.map(|obstacle| super::broken(&obstacle)));
+    findings.extend(obstacles.map(|obstacle| match obstacle.downcast_ref() {
+        Some(knob) => of_bad_knob(knob),
+        None => invalid(format!("{obstacle:#}")),
+    }));
     let stock = plan.programs.iter();
     findings
         .extend(stock.filter_map(|(name, path)| program(master, name, path.as_deref(), "that daemon cannot start")));
     findings
 }
 
-/// For a folder that the master makes if it is not there.
+/// Checks a folder that the master makes if it is not there.
 fn can_be_made(master: &Config, knob: &str) -> Option<ConfigFinding> {
     let path = std::path::absolute(master.path(knob).ok()?).ok()?;
     let nearest = path.ancestors().find(|folder| folder.symlink_metadata().is_ok())?;
@@ -83,12 +87,12 @@ fn can_be_made(master: &Config, knob: &str) -> Option<ConfigFinding> {
     Some(about_folder(master, knob, &problem))
 }
 
-impl<'a> Needed<'a> {
-    fn folder(config: &'a Config, knob: &'static str, writer: Writer<'a>) -> Option<Self> {
+impl<'a> NeededFolder<'a> {
+    fn folder(config: &'a Config, knob: &'static str, writer: FolderWriter<'a>) -> Option<Self> {
         Some(Self { config, knob, path: config.optional(knob).ok()??, writer })
     }
 
-    fn folder_of_file(config: &'a Config, knob: &'static str, writer: Writer<'a>) -> Option<Self> {
+    fn folder_of_file(config: &'a Config, knob: &'static str, writer: FolderWriter<'a>) -> Option<Self> {
         let file = Self::folder(config, knob, writer)?;
         Some(Self { path: std::path::absolute(&file.path).ok()?.parent()?.into(), ..file })
     }
@@ -102,10 +106,10 @@ impl<'a> Needed<'a> {
             return (!is_made).then(|| about_folder(self.config, self.knob, &problem));
         }
         let (uid, outcome) = match self.writer {
-            Writer::ThisUser => (Uid::effective().as_raw(), may_write(&path)),
+            FolderWriter::ThisUser => (Uid::effective().as_raw(), may_write(&path)),
             // The account has no further groups here, so a folder that a group may write gets the benefit of the doubt.
-            Writer::Daemons(_) if path.metadata().is_ok_and(|found| found.mode() & 0o020 != 0) => return None,
-            Writer::Daemons(account) => (account.uid.as_raw(), account.act(|| may_write(&path)).ok()?),
+            FolderWriter::Daemons(_) if path.metadata().is_ok_and(|found| found.mode() & 0o020 != 0) => return None,
+            FolderWriter::Daemons(account) => (account.uid.as_raw(), account.act(|| may_write(&path)).ok()?),
         };
         let problem = format!("User {uid} cannot write in {}: {}", path.display(), outcome.err()?.desc());
         Some(about_folder(self.config, self.knob, &problem))
@@ -121,7 +125,7 @@ fn about_folder(config: &Config, knob: &str, problem: &str) -> ConfigFinding {
     config.finding((Error, "folder"), knob, format!("{problem}."), fix)
 }
 
-/// Without root, every job runs as the startd's own user.
+/// Checks the accounts that slots run jobs as. Without root, every job runs as the startd's own user.
 fn slot_users(config: &Config) -> Vec<ConfigFinding> {
     let is_slot_user = |knob: &String| {
         let knob = knob.to_ascii_uppercase();
