@@ -6,13 +6,14 @@ import { slots } from "./slots.js";
 import { jobs, workers } from "./why.js";
 
 const VIEWS = new Map(Object.entries({ overview, slots, queue, jobs, workers }));
-const PAUSE = 2000;
+const REFRESH_MILLISECONDS = 2000;
 const find = (selector) => document.querySelector(selector);
 
 /** A view has `elements`, and may have `update`, which gets each new summary. */
 let view;
 let summary;
 
+/** Gets one route of the API, with the token if the user has given one. */
 async function ask(path, parameters = {}) {
   const given = Object.entries(parameters).filter(([, value]) => value !== null && value !== undefined);
   const token = sessionStorage.getItem("token");
@@ -26,10 +27,11 @@ async function ask(path, parameters = {}) {
 
 function showLogin(refusal) {
   Object.assign(find("#refusal"), { hidden: !refusal, textContent: refusal });
-  [find("#login").hidden, find("main").hidden] = [false, true];
+  find("#login").hidden = false;
+  find("main").hidden = true;
 }
 
-function open() {
+function openView() {
   const [wanted, query] = location.hash.slice(1).split(/\?(.*)/);
   const name = VIEWS.has(wanted) ? wanted : "overview";
   for (const tab of document.querySelectorAll("nav a")) tab.ariaCurrent = tab.hash === `#${name}` ? "page" : null;
@@ -57,13 +59,14 @@ find("#login").onsubmit = (event) => {
   // A header can hold nothing else, and neither does a token.
   sessionStorage.setItem("token", event.target.token.value.replace(/[^\w.=-]/g, ""));
   event.target.reset();
-  [find("#login").hidden, find("main").hidden] = [true, false];
-  open();
+  find("#login").hidden = true;
+  find("main").hidden = false;
+  openView();
   refresh();
 };
-addEventListener("hashchange", open);
-open();
+addEventListener("hashchange", openView);
+openView();
 while (true) {
   if (!document.hidden && find("#login").hidden) await refresh();
-  await new Promise((wake) => setTimeout(wake, PAUSE));
+  await new Promise((wake) => setTimeout(wake, REFRESH_MILLISECONDS));
 }

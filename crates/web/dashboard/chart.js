@@ -2,7 +2,11 @@
 
 import { clock, largest, make, number, tinted } from "./elements.js";
 
-const [LEFT, TOP, BOTTOM, HEIGHT] = [50, 8, 20, 168];
+// The plot's margins and height, in pixels.
+const LEFT = 50;
+const TOP = 8;
+const BOTTOM = 20;
+const HEIGHT = 168;
 
 function shape(tag, attributes, text) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -43,10 +47,12 @@ export class Chart {
     const { times, series, format } = this;
     const width = this.plot.clientWidth;
     if (width === 0 || times.length === 0) return;
-    const [start, end] = [Math.min(times[0], times.at(-1) - 10), times.at(-1)];
+    const end = times.at(-1);
+    const start = Math.min(times[0], end - 10);
     let floor = times.map(() => 0);
     const bands = series.map(({ values, tint }) => {
-      const [low, high] = [floor, values.map((value, at) => value + floor[at])];
+      const low = floor;
+      const high = values.map((value, at) => value + low[at]);
       if (this.stacked) floor = high;
       return { low, high, tint };
     });

@@ -13,7 +13,7 @@ const STATE_TINTS = {
 export const STATES = Object.keys(STATE_TINTS);
 export const stateTint = (state) => STATE_TINTS[STATES.includes(state) ? state : "Other"];
 
-/** `kind` is a tag and its classes, as in "p.quiet". */
+/** Makes an element. `kind` is a tag and its classes, as in "p.quiet". */
 export function make(kind, properties, ...children) {
   const [tag, ...classes] = kind.split(".");
   const element = Object.assign(document.createElement(tag), properties);
@@ -52,7 +52,7 @@ export function attributes(ad) {
   return table(["Attribute", "Value"], rows);
 }
 
-/** `parts` are amounts with their tints, and `mark` is a limit to show. */
+/** A stacked bar. `parts` are amounts with their tints, and `mark` is a limit to show. */
 export function bar(parts, whole, mark) {
   const share = (amount) => `${100 * amount / (whole || 1)}%`;
   const element = make("div.bar");
@@ -67,7 +67,8 @@ export function bar(parts, whole, mark) {
  */
 export function form(view, parameters, fields, action, kept = {}) {
   const inputs = Object.entries(fields).map(([name, field]) => {
-    const [[placeholder, ...choices], value] = [[field].flat(), parameters.get(name) ?? ""];
+    const [placeholder, ...choices] = [field].flat();
+    const value = parameters.get(name) ?? "";
     if (choices.length === 0) return make("input", { name, placeholder, ariaLabel: placeholder, value, spellcheck: false });
     const options = choices.map((choice) => make("option", { selected: choice === value }, choice));
     return make("select", { name, ariaLabel: name }, make("option", { value: "" }, placeholder), options);
@@ -75,25 +76,25 @@ export function form(view, parameters, fields, action, kept = {}) {
   const onsubmit = (event) => {
     event.preventDefault();
     const filled = inputs.map((input) => [input.name, input.value.trim()]).filter(([, value]) => value);
-    const [before, after] = [location.hash, `#${view}?${new URLSearchParams([...Object.entries(kept), ...filled])}`];
-    if (before === after) dispatchEvent(new Event("hashchange"));
-    location.hash = after;
+    const address = `#${view}?${new URLSearchParams([...Object.entries(kept), ...filled])}`;
+    if (address === location.hash) dispatchEvent(new Event("hashchange"));
+    location.hash = address;
   };
   return make("form.controls", { onsubmit }, inputs, make("button", {}, action));
 }
 
-/** A place that gets what `draw` gives, or its error. `refresh` draws it again. */
+/** An element that shows what `draw` gives, or its error. `refresh` draws it again. */
 export function pending(draw) {
-  const place = make("div", {}, quiet("Asking…"));
-  place.refresh = async () => {
+  const element = make("div", {}, quiet("Asking…"));
+  element.refresh = async () => {
     const content = await draw().catch((error) => make("p.error", {}, error.message));
     const keep = (part) => part !== null;
     const next = make("div", {}, [content].flat().filter(keep));
     // Replacing what has not changed would undo a selection, or a click that is under way.
-    if (!next.isEqualNode(place)) place.replaceChildren(...next.childNodes);
+    if (!next.isEqualNode(element)) element.replaceChildren(...next.childNodes);
   };
-  place.refresh();
-  return place;
+  element.refresh();
+  return element;
 }
 
 export const number = (amount) => amount.toLocaleString("en", { maximumFractionDigits: Math.abs(amount) < 10 ? 2 : 0 });

@@ -9,7 +9,7 @@ const TINTS = ["blue", "green", "amber", "violet", "teal", "pink", "olive", "red
 const ACTIVITIES = ["updates", "handshakes", "queries", "matching", "ccb", "housekeeping", "forwarding", "accounts", "other"];
 const ROWS = 8;
 /** Rates are averaged over so many seconds, or one join would be a spike. */
-const WINDOW = 20;
+const RATE_SECONDS = 20;
 
 export function overview(ask, parameters) {
   const [, span] = SPANS.find(([, span]) => span === Number(parameters.get("span"))) ?? SPANS[0];
@@ -19,7 +19,7 @@ export function overview(ask, parameters) {
   const charts = {
     states: new Chart("Slots by state"),
     sites: new Chart("Slots by site"),
-    moves: new Chart("Joins and departures", { stacked: false }),
+    churn: new Chart("Joins and departures", { stacked: false }),
     jobs: new Chart("Jobs"),
     cpu: new Chart("The manager's CPU", { format: (cores) => `${number(100 * cores)}%`, least: 0.004 }),
     cycles: new Chart("Negotiation cycles", { format: seconds, least: 0.004 }),
@@ -45,7 +45,7 @@ export function overview(ask, parameters) {
     make("div.controls", {}, SPANS.map(choice)),
     card("third", "Slots by state", "", charts.states.element),
     card("third", "Slots by site", "the largest", charts.sites.element),
-    card("third", "Joins and departures", "workers a minute", charts.moves.element),
+    card("third", "Joins and departures", "workers a minute", charts.churn.element),
     card("third", "Queues", "jobs", charts.jobs.element),
     card("third", "Negotiation", "time for a cycle", charts.cycles.element),
     card("third", "The manager's CPU", "of one core", charts.cpu.element),
@@ -58,18 +58,18 @@ export function overview(ask, parameters) {
 }
 
 function figures({ slots, states, workers, sites, cpus, jobs, schedds, cycle, memory_bytes, connections }) {
-  const some = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+  const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
   return [
     ["Slots", number(slots), `${number(Math.round(100 * states.Claimed / (slots || 1)))}% claimed`],
-    ["Workers", number(workers), `${some(cpus, "core")} at ${some(sites.length, "site")}`],
-    ["Running jobs", number(jobs.running), some(schedds, "schedd")],
+    ["Workers", number(workers), `${counted(cpus, "core")} at ${counted(sites.length, "site")}`],
+    ["Running jobs", number(jobs.running), counted(schedds, "schedd")],
     ["Idle jobs", number(jobs.idle), `${number(jobs.held)} held`],
     [
       "Last cycle",
       cycle ? seconds(cycle.seconds) : "–",
       cycle ? `${number(cycle.matches + cycle.matches_on_change)} matched` : "no negotiator has run",
     ],
-    ["The manager's memory", `${number(memory_bytes / 1e6)} MB`, some(connections, "connection")],
+    ["The manager's memory", `${number(memory_bytes / 1e6)} MB`, counted(connections, "connection")],
   ];
 }
 
@@ -77,26 +77,26 @@ function plot(charts, samples, summary) {
   const times = samples.map(({ time }) => time);
   const series = (name, tint, read) => ({ name, tint, values: samples.map(read) });
   const rate = (read) => (sample, at) => {
-    const earlier = samples[Math.max(0, Math.min(at - 1, times.findLastIndex((time) => time <= sample.time - WINDOW)))];
-    return Math.max(0, read(sample) - read(earlier)) / Math.max(WINDOW, sample.time - earlier.time);
+    const earlier = samples[Math.max(0, Math.min(at - 1, times.findLastIndex((time) => time <= sample.time - RATE_SECONDS)))];
+    return Math.max(0, read(sample) - read(earlier)) / Math.max(RATE_SECONDS, sample.time - earlier.time);
   };
-  const seen = ({ values }, at) => at < 2 || values.some((value) => value > 0);
-  charts.states.show(times, STATES.map((state) => series(state, stateTint(state), ({ states }) => states[state])).filter(seen));
+  const isShown = ({ values }, at) => at < 2 || values.some((value) => value > 0);
+  charts.states.show(times, STATES.map((state) => series(state, stateTint(state), ({ states }) => states[state])).filter(isShown));
 
   // By name, so that two sites of one size do not keep swapping colours.
   const names = summary.sites.slice(0, 6).map(({ site }) => site).sort();
   const count = (sample, site) => Object.hasOwn(sample.sites, site) ? sample.sites[site] : 0;
   charts.sites.show(times, names.map((site, at) => series(site, TINTS[at], (sample) => count(sample, site))));
-  charts.moves.show(times, [
+  charts.churn.show(times, [
     series("Joins", "green", rate(({ joins }) => 60 * joins)),
     series("Departures", "amber", rate(({ departures }) => 60 * departures)),
     series("Refusals", "red", rate(({ refusals }) => 60 * refusals)),
   ]);
   const statuses = [["Running", "blue"], ["Idle", "amber"], ["Held", "red"]];
-  charts.jobs.show(times, statuses.map(([name, tint]) => series(name, tint, ({ jobs }) => jobs[name.toLowerCase()])).filter(seen));
+  charts.jobs.show(times, statuses.map(([name, tint]) => series(name, tint, ({ jobs }) => jobs[name.toLowerCase()])).filter(isShown));
   charts.cycles.show(times, [series("Last cycle", "violet", ({ cycle_seconds }) => cycle_seconds ?? 0)]);
   const use = (name, at) => series(name, TINTS[at] ?? "grey", rate(({ cpu_seconds }) => cpu_seconds[name]));
-  charts.cpu.show(times, ACTIVITIES.map(use).filter(seen));
+  charts.cpu.show(times, ACTIVITIES.map(use).filter(isShown));
 }
 
 function tables({ sites, submitters, groups, users }) {

@@ -2,12 +2,12 @@
 
 import { attributes, badge, card, form, link, make, number, pending, quiet, table } from "./elements.js";
 
-const PAGE = 50;
-const MOST_SCHEDDS = 1000;
+const PAGE_ROWS = 50;
+const MAX_SCHEDDS = 1000;
 /** Each answer costs the schedd a pass over its queue, so only every so many summaries bring a new one. */
-const EVERY = 5;
-/** A slower answer than so many milliseconds is renewed only on demand. */
-const SLOW = 1000;
+const SUMMARIES_PER_REFRESH = 5;
+/** A slower answer than so many milliseconds is refreshed only on demand. */
+const SLOW_MILLISECONDS = 1000;
 const TINTS = {
   idle: "amber",
   running: "blue",
@@ -20,35 +20,45 @@ const TINTS = {
 const TOTALS = ["jobs", "running", "idle", "held", "completed", "removed"];
 
 export function queue(ask, parameters) {
-  const [schedd, id] = [parameters.get("schedd"), parameters.get("id")];
-  if (schedd === null) return renewed(() => schedds(ask), (content) => [card("whole", "Schedds", "choose one to see its jobs", content)]);
+  const schedd = parameters.get("schedd");
+  const id = parameters.get("id");
+  if (schedd === null) {
+    return selfRefreshing(() => schedds(ask), (content) => [card("whole", "Schedds", "choose one to see its jobs", content)]);
+  }
   if (id !== null) {
-    return renewed(() => whole(ask, schedd, id), (content) => [card("whole", `Job ${id}`, link("queue", { schedd }, schedd), content)]);
+    return selfRefreshing(
+      () => wholeAd(ask, schedd, id),
+      (content) => [card("whole", `Job ${id}`, link("queue", { schedd }, schedd), content)],
+    );
   }
   const tiles = TOTALS.map((name) => make("div.tile", {}, total(schedd, name), make("strong", {}, "–")));
   const show = (totals) => TOTALS.forEach((name, at) => tiles[at].lastChild.textContent = number(totals[name]));
   const fields = { owner: "Owner", status: ["Any status", ...Object.keys(TINTS)], constraint: "Constraint, such as RequestMemory > 1000" };
   const filter = form("queue", parameters, fields, "Filter", { schedd });
   const frame = (content) => [...tiles, card("whole", `Jobs of ${schedd}`, link("queue", {}, "all schedds"), filter, content)];
-  return renewed(() => page(ask, parameters, show), frame);
+  return selfRefreshing(() => page(ask, parameters, show), frame);
 }
 
 /** A view that is drawn again while that is cheap, and never twice at once. */
-function renewed(draw, frame) {
-  let [summaries, took] = [0, Infinity];
+function selfRefreshing(draw, frame) {
+  let summaries = 0;
+  let took = Infinity;
   const content = pending(() => {
     const start = performance.now();
     took = Infinity;
     return draw().finally(() => took = performance.now() - start);
   });
-  return { elements: frame(content), update: () => void (++summaries % EVERY === 0 && took < SLOW && content.refresh()) };
+  return {
+    elements: frame(content),
+    update: () => void (++summaries % SUMMARIES_PER_REFRESH === 0 && took < SLOW_MILLISECONDS && content.refresh()),
+  };
 }
 
 const total = (schedd, name) =>
   name === "jobs" ? link("queue", { schedd }, "All jobs") : link("queue", { schedd, status: name }, name[0].toUpperCase() + name.slice(1));
 
 async function schedds(ask) {
-  const { total, ads } = await ask("schedds", { limit: MOST_SCHEDDS });
+  const { total, ads } = await ask("schedds", { limit: MAX_SCHEDDS });
   const count = (value) => typeof value === "number" ? value : "";
   const row = (
     ad,
@@ -60,12 +70,14 @@ async function schedds(ask) {
 }
 
 async function page(ask, parameters, showTotals) {
-  const wish = Object.fromEntries([...parameters].filter(([name]) => ["schedd", "owner", "status", "constraint", "after"].includes(name)));
-  const { totals, jobs, next } = await ask("jobs", { ...wish, limit: PAGE });
-  const { after, ...first } = wish;
+  const filters = Object.fromEntries(
+    [...parameters].filter(([name]) => ["schedd", "owner", "status", "constraint", "after"].includes(name)),
+  );
+  const { totals, jobs, next } = await ask("jobs", { ...filters, limit: PAGE_ROWS });
+  const { after, ...first } = filters;
   showTotals(totals);
   const row = (job) => [
-    link("queue", { schedd: wish.schedd, id: job.id }, job.id),
+    link("queue", { schedd: filters.schedd, id: job.id }, job.id),
     job.owner && link("queue", { ...first, owner: job.owner }, job.owner),
     job.batch,
     status(job),
@@ -75,23 +87,23 @@ async function page(ask, parameters, showTotals) {
     job.gpus || null,
     job.memory,
     job.disk && Math.ceil(job.disk / 1024),
-    make("span.long", {}, whereabouts(wish.schedd, job)),
+    make("span.long", {}, hostOrReason(filters.schedd, job)),
   ];
   const headings = ["Job", "Owner", "Batch", "Status", "Submitted", "Since", "#Cores", "#GPUs", "#MiB", "#Disk MiB", "Host or reason"];
-  const turns = [after && link("queue", first, "← First page"), next && link("queue", { ...first, after: next }, "Next page →")];
-  return [table(headings, jobs.map(row), "No job matches."), make("p.pages", {}, turns)];
+  const pageLinks = [after && link("queue", first, "← First page"), next && link("queue", { ...first, after: next }, "Next page →")];
+  return [table(headings, jobs.map(row), "No job matches."), make("p.pages", {}, pageLinks)];
 }
 
-async function whole(ask, schedd, id) {
+async function wholeAd(ask, schedd, id) {
   const job = await ask("job", { schedd, id });
   return [
-    make("p", {}, status(job), " ", whereabouts(schedd, job)),
+    make("p", {}, status(job), " ", hostOrReason(schedd, job)),
     job.withheld.length ? quiet(`Not shown, as it may hold secrets: ${job.withheld.join(", ")}.`) : null,
     attributes(job.ad),
   ];
 }
 
-function whereabouts(schedd, { id, status, host, hold_reason }) {
+function hostOrReason(schedd, { id, status, host, hold_reason }) {
   if (status === "idle") return link("jobs", { id, schedd }, "Why is it idle?");
   if (status === "held") return hold_reason;
   return host && Object.assign(link("slots", { name: host }, host.split("@").at(-1)), { title: host });

@@ -2,22 +2,22 @@
 
 import { attributes, badge, card, form, link, make, number, pending, quiet, stateTint, table } from "./elements.js";
 
-const PAGE = 50;
+const PAGE_ROWS = 50;
 /** A search takes a pass over the pool, so only every so many summaries bring a new one. */
-const EVERY = 3;
+const SUMMARIES_PER_REFRESH = 3;
 
 export function slots(ask, parameters) {
   const name = parameters.get("name");
-  const content = pending(() => name === null ? page(ask, parameters) : whole(ask, name));
+  const content = pending(() => name === null ? page(ask, parameters) : wholeAd(ask, name));
   const fields = { search: "Name, site, user or state", constraint: "Constraint, such as Cpus > 4 && HasSingularity" };
   const elements = [card("whole", name ?? "Slots", "", name === null ? form("slots", parameters, fields, "Search") : null, content)];
   let summaries = 0;
-  return { elements, update: () => ++summaries % EVERY === 0 && content.refresh() };
+  return { elements, update: () => ++summaries % SUMMARIES_PER_REFRESH === 0 && content.refresh() };
 }
 
 async function page(ask, parameters) {
-  const wish = Object.fromEntries([...parameters].filter(([name]) => ["search", "constraint", "after"].includes(name)));
-  const { total, next, ads } = await ask("slots", { ...wish, limit: PAGE });
+  const filters = Object.fromEntries([...parameters].filter(([name]) => ["search", "constraint", "after"].includes(name)));
+  const { total, next, ads } = await ask("slots", { ...filters, limit: PAGE_ROWS });
   const row = (ad) => [
     link("slots", { name: shown(ad.Name) }, shown(ad.Name)),
     ad.EyrieSite,
@@ -26,10 +26,10 @@ async function page(ask, parameters) {
   ];
   const headings = ["Name", "Site", "State", "Activity", "Type", "#Cores", "#MiB", "User"];
   const found = quiet(`${number(total)} ${total === 1 ? "slot" : "slots"}`);
-  return [found, table(headings, ads.map(row), ""), next && make("p", {}, link("slots", { ...wish, after: next }, "Next page →"))];
+  return [found, table(headings, ads.map(row), ""), next && make("p", {}, link("slots", { ...filters, after: next }, "Next page →"))];
 }
 
-async function whole(ask, name) {
+async function wholeAd(ask, name) {
   // In the daemons' syntax a backslash escapes only a quote.
   const { ads: [ad] } = await ask("slots", { constraint: `Name =?= "${name.replaceAll('"', '\\"')}"`, attributes: "*" });
   if (!ad) return make("p", {}, "This slot is not in the pool. ", link("workers", { name }, "Ask why."));

@@ -5,7 +5,8 @@ import { badge, bar, card, clock, form, largest, link, make, number, pending, qu
 const TINTS = ["amber", "violet", "teal", "pink", "olive", "red", "blue", "green"];
 
 export function jobs(ask, parameters) {
-  const [id, schedd] = [parameters.get("id"), parameters.get("schedd")];
+  const id = parameters.get("id");
+  const schedd = parameters.get("schedd");
   const answer = id === null ? null : pending(async () => job(await ask("why/job", { id, schedd })));
   const fields = { id: "Job, such as 12.0", schedd: "Schedd, if there are several" };
   const elements = [

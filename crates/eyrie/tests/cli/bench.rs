@@ -82,6 +82,8 @@ fn a_real_negotiator_fills_a_rented_pool() {
 #[test]
 fn a_refresh_is_forwarded_in_a_thirtieth_of_the_bytes() {
     let (figures, _) = bench("forward --slots 200");
-    let [changes, whole] = [0, 1].map(|at| figures["contestants"][at]["refresh_bytes"].as_f64().unwrap());
+    let refresh_bytes = |contestant: usize| figures["contestants"][contestant]["refresh_bytes"].as_f64().unwrap();
+    let changes = refresh_bytes(0);
+    let whole = refresh_bytes(1);
     assert!(changes * 30.0 < whole, "{figures}");
 }

@@ -1,3 +1,5 @@
+//! `eyrie config`.
+
 use std::process::{Command, Stdio};
 
 use serde_json::json;

@@ -7,9 +7,9 @@ use std::path::Path;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::rig::{Pool, eyrie};
+use crate::harness::{TestPool, eyrie};
 
-const SOUND: &str = "\
+const SOUND_CONFIG: &str = "\
 ETC = .
 LOCAL_DIR = .
 USER_CONFIG_FILE =
@@ -38,7 +38,7 @@ fn examine(folder: &Path, arguments: &[&str]) -> Value {
 fn findings(more: impl AsRef<[u8]>) -> Vec<Value> {
     let folder = TempDir::new().unwrap();
     for (name, bytes, mode) in
-        [("condor_config", SOUND.as_bytes(), 0o644), ("more", more.as_ref(), 0o644), ("key", b"k", 0o600)]
+        [("condor_config", SOUND_CONFIG.as_bytes(), 0o644), ("more", more.as_ref(), 0o644), ("key", b"k", 0o600)]
     {
         fs::write(folder.path().join(name), bytes).unwrap();
         fs::set_permissions(folder.path().join(name), PermissionsExt::from_mode(mode)).unwrap();
@@ -142,15 +142,16 @@ fn one_run_finds_all_that_would_stop_any_daemon() {
         ("JOB_TRANSFORM_NAMES = Mine", "refused JOB_TRANSFORM_NAMES"),
         ("EXECUTE = key", "folder EXECUTE"),
     ];
-    let errors = |more: &str| {
+    let error_text = |more: &str| {
         let found = brief(format!("{ALL}{more}"));
-        let mut errors = Vec::from_iter(found.split("; ").filter_map(|it| it.strip_prefix("error ")).map(String::from));
-        errors.sort();
-        errors
+        let mut error_text =
+            Vec::from_iter(found.split("; ").filter_map(|finding| finding.strip_prefix("error ")).map(String::from));
+        error_text.sort();
+        error_text
     };
     let mut expected = mistakes.map(|(_, error)| error);
     expected.sort();
-    assert_eq!(errors(&mistakes.map(|(lines, _)| lines).join("\n")), expected);
+    assert_eq!(error_text(&mistakes.map(|(lines, _)| lines).join("\n")), expected);
     assert_eq!(brief(format!("{ALL}STARTER.EXECUTE = /scratch")), "warning not_honoured STARTER.EXECUTE");
 }
 
@@ -165,7 +166,7 @@ fn a_finding_has_its_file_and_line() {
 
 #[test]
 fn connect_stops_at_the_step_that_fails() {
-    let pool = Pool::up("DENY_ADVERTISE_MASTER = banned@*");
+    let pool = TestPool::manager_only("DENY_ADVERTISE_MASTER = banned@*");
     let worker = TempDir::new().unwrap();
     let conf = pool.folder.path().join("worker.conf");
     let token = worker.path().join("banned/token");

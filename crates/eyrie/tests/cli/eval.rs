@@ -1,3 +1,5 @@
+//! `eyrie eval`.
+
 use std::process::{Command, Stdio};
 
 /// Runs `eyrie eval` in a directory that holds `files`. Gives the exit status, standard output and standard error.

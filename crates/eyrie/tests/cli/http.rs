@@ -9,32 +9,32 @@ use eyrie_swarm::SimulatedSchedd;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
-use crate::rig::{Pool, errors, eyrie, slot, until};
+use crate::harness::{TestPool, error_text, eyrie, slot, wait_until};
 
 /// HTTP/1.0, so that a body comes as it is.
-fn open(pool: &Pool, line: &str, headers: &str) -> BufReader<TcpStream> {
+fn open(pool: &TestPool, line: &str, headers: &str) -> BufReader<TcpStream> {
     let mut socket = TcpStream::connect(&pool.dashboard).unwrap();
     write!(socket, "{line} HTTP/1.0\r\n{headers}\r\n\r\n").unwrap();
     BufReader::new(socket)
 }
 
-fn request(pool: &Pool, line: &str, headers: &str) -> (u16, String) {
+fn request(pool: &TestPool, line: &str, headers: &str) -> (u16, String) {
     let mut text = String::new();
     open(pool, line, headers).read_to_string(&mut text).unwrap();
     (text[9..12].parse().unwrap(), text.split_once("\r\n\r\n").unwrap().1.into())
 }
 
-fn get(pool: &Pool, path: &str) -> (u16, String) {
+fn get(pool: &TestPool, path: &str) -> (u16, String) {
     request(pool, &format!("GET {path}"), "Host: localhost")
 }
 
-pub(crate) fn json(pool: &Pool, path: &str) -> Value {
+pub(crate) fn json(pool: &TestPool, path: &str) -> Value {
     serde_json::from_str(&get(pool, path).1).unwrap()
 }
 
 #[test]
 fn pages_hold_each_slot_once_although_others_arrive_meanwhile() {
-    let pool = Pool::up("");
+    let pool = TestPool::manager_only("");
     let names = Vec::from_iter((10..35).map(|number| format!("n{number}")));
     assert!(names.iter().rev().all(|name| pool.advertise(&slot(name))));
     let mut seen = Vec::new();
@@ -51,12 +51,12 @@ fn pages_hold_each_slot_once_although_others_arrive_meanwhile() {
 }
 
 /// A simulated schedd named `ap` with so many idle jobs, one that runs for ann, and one of hers that is held.
-fn schedd(pool: &Pool, runtime: &Runtime, jobs: usize) -> SimulatedSchedd {
+fn schedd(pool: &TestPool, runtime: &Runtime, jobs: usize) -> SimulatedSchedd {
     let config = Config::load(&ConfigSource::file(pool.folder.path().join("condor_config")), "SCHEDD", None).unwrap();
     let schedd = runtime.block_on(async { SimulatedSchedd::start("ap", jobs, &config) }).unwrap();
     schedd.pretend_to_use(&[Ad::builder().set("Name", "slot1@w").set("RemoteUser", "ann@here").build()]);
     runtime.block_on(schedd.advertise(&pool.address)).unwrap();
-    until(|| json(pool, "/api/v1/schedds")["total"] == 1);
+    wait_until(|| json(pool, "/api/v1/schedds")["total"] == 1);
     schedd
 }
 
@@ -66,7 +66,7 @@ fn ids(page: &Value) -> Vec<&str> {
 
 #[test]
 fn pages_of_jobs_skip_none_although_the_schedd_lists_them_out_of_order() {
-    let pool = Pool::up("");
+    let pool = TestPool::manager_only("");
     let runtime = Runtime::new().unwrap();
     // Five in each cluster, of which the first sample holds only four.
     let _schedd = schedd(&pool, &runtime, 2500);
@@ -81,7 +81,7 @@ fn pages_of_jobs_skip_none_although_the_schedd_lists_them_out_of_order() {
 
 #[test]
 fn jobs_are_filtered_and_opened_without_their_environment() {
-    let pool = Pool::up("");
+    let pool = TestPool::manager_only("");
     let runtime = Runtime::new().unwrap();
     let schedd = schedd(&pool, &runtime, 4);
     for (filter, expected) in [
@@ -105,7 +105,7 @@ fn jobs_are_filtered_and_opened_without_their_environment() {
 
 #[test]
 fn what_cannot_be_answered_gets_its_status_and_its_reason() {
-    let pool = Pool::up("EYRIE_HTTP_HOSTS = pool.example");
+    let pool = TestPool::manager_only("EYRIE_HTTP_HOSTS = pool.example");
     for (line, headers, status, reason) in [
         ("GET /healthz", "Host: POOL.example:80", 200, "ok"),
         ("GET /", "Host: [::1]:9680", 200, "<title>"),
@@ -139,10 +139,10 @@ fn what_cannot_be_answered_gets_its_status_and_its_reason() {
 
 #[test]
 fn no_route_shows_a_private_attribute_or_lets_one_be_guessed() {
-    let pool = Pool::up("");
+    let pool = TestPool::manager_only("");
     assert!(pool.advertise(&slot("a")));
     for path in ["slots?attributes=*", "slots?attributes=Name,ClaimId", "groups?by=ClaimId", "why/idle?by=ClaimId"] {
-        until(|| get(&pool, &format!("/api/v1/{path}")).0 == 200);
+        wait_until(|| get(&pool, &format!("/api/v1/{path}")).0 == 200);
         assert!(!get(&pool, &format!("/api/v1/{path}")).1.contains("hush"), "{path}");
     }
     assert_eq!(json(&pool, "/api/v1/slots?constraint=ClaimId%20isnt%20undefined")["total"], 0);
@@ -150,12 +150,12 @@ fn no_route_shows_a_private_attribute_or_lets_one_be_guessed() {
 
 #[test]
 fn where_tokens_are_demanded_only_a_good_one_with_read_is_let_in() {
-    let mut pool = Pool::up("EYRIE_HTTP_REQUIRE_TOKEN = true\nDENY_READ = mallory@*");
+    let mut pool = TestPool::manager_only("EYRIE_HTTP_REQUIRE_TOKEN = true\nDENY_READ = mallory@*");
     let token = |arguments: &[&str]| pool.run(&[&["token", "create"], arguments].concat()).trim().to_string();
     let good = token(&["ann", "--scope", "READ"]);
     let denied = token(&["mallory"]);
     let forged = format!("{}.{}", good.rsplit_once('.').unwrap().0, denied.rsplit_once('.').unwrap().1);
-    let status = |pool: &Pool, path: &str, token: &str| {
+    let status = |pool: &TestPool, path: &str, token: &str| {
         request(pool, &format!("GET {path}"), &format!("Host: localhost\r\nAuthorization: Bearer {token}")).0
     };
     let unsigned = format!("{}.", good.rsplit_once('.').unwrap().0);
@@ -180,7 +180,7 @@ fn where_tokens_are_demanded_only_a_good_one_with_read_is_let_in() {
 
 #[test]
 fn the_change_stream_gives_what_is_there_and_then_what_changes() {
-    let pool = Pool::up("");
+    let pool = TestPool::manager_only("");
     assert!(pool.advertise(&slot("a")));
     let lines = open(&pool, "GET /api/v1/changes?initial=true&attributes=Cpus", "Host: localhost").lines();
     let data =
@@ -193,26 +193,26 @@ fn the_change_stream_gives_what_is_there_and_then_what_changes() {
 
 #[test]
 fn metrics_escape_their_labels_and_have_only_so_many() {
-    let pool = Pool::up("");
+    let pool = TestPool::manager_only("");
     let sites = (0..150).map(|number| if number < 3 { "a\"b\nc".into() } else { format!("site{number}") });
     assert!(
         sites.enumerate().all(|(at, site)| pool.advertise(&slot(&at.to_string()).edit().set("Site", site).build()))
     );
-    until(|| json(&pool, "/api/v1/summary")["slots"] == 150);
+    wait_until(|| json(&pool, "/api/v1/summary")["slots"] == 150);
     let text = get(&pool, "/metrics").1;
     let sites = Vec::from_iter(text.lines().filter_map(|line| line.strip_prefix("eyrie_site_slots{site=")));
     assert_eq!((sites.len(), sites[0], sites[99]), (100, r#""a\"b\nc"} 3"#, r#""(others)"} 49"#));
     assert!(text.contains("eyrie_slots{state=\"Unclaimed\"} 150\n"));
-    until(|| json(&pool, "/api/v1/history")["samples"].as_array().unwrap().last().unwrap()["slots"] == 150);
+    wait_until(|| json(&pool, "/api/v1/history")["samples"].as_array().unwrap().last().unwrap()["slots"] == 150);
 }
 
 #[test]
 fn http_closes_with_its_knob_and_a_taken_port_is_named() {
-    let mut pool = Pool::up("");
+    let mut pool = TestPool::manager_only("");
     let other = tempfile::TempDir::new().unwrap();
     let arguments = ["up", "--port", "0", "--dir", other.path().to_str().unwrap(), "--http-port"];
     let second = eyrie(other.path(), &arguments).arg(pool.dashboard.rsplit(':').next().unwrap()).output().unwrap();
-    assert!(errors(second).contains("EYRIE_HTTP_ADDRESS"));
+    assert!(error_text(second).contains("EYRIE_HTTP_ADDRESS"));
     let mut stream = open(&pool, "GET /api/v1/changes", "Host: localhost");
     assert!(stream.by_ref().lines().any(|line| line.unwrap() == "event: sync"));
     pool.reconfigure("EYRIE_HTTP_ADDRESS =");

@@ -6,28 +6,29 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use eyrie_classad::Ad;
+use eyrie_job::QueueCall;
 use eyrie_wire::{Stream, WireError};
 use tempfile::TempDir;
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 
-use crate::rig::{errors, eyrie};
+use crate::harness::{error_text, eyrie};
 
-struct Schedd {
+struct ScriptedSchedd {
     folder: TempDir,
     _runtime: Runtime,
 }
 
 /// What the schedd does with one connection.
-enum Turn {
+enum ScriptedReply {
     List(Vec<Ad>),
     HangUp,
     /// It takes one job, and hangs up at the commit.
-    Collapse,
+    HangUpAtCommit,
 }
 
-impl Schedd {
-    fn play(turns: Vec<Turn>) -> Self {
+impl ScriptedSchedd {
+    fn start(replies: Vec<ScriptedReply>) -> Self {
         let folder = TempDir::new().unwrap();
         let runtime = Runtime::new().unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
@@ -40,9 +41,9 @@ impl Schedd {
         );
         fs::write(folder.path().join("condor_config"), config).unwrap();
         runtime.spawn(async move {
-            for turn in turns {
+            for reply in replies {
                 let stream = Stream::new(listener.accept().await.unwrap().0, Duration::from_secs(60));
-                turn.take(stream).await.unwrap();
+                reply.give(stream).await.unwrap();
             }
         });
         Self { folder, _runtime: runtime }
@@ -53,8 +54,8 @@ impl Schedd {
     }
 }
 
-impl Turn {
-    async fn take(self, mut stream: Stream) -> Result<(), WireError> {
+impl ScriptedReply {
+    async fn give(self, mut stream: Stream) -> Result<(), WireError> {
         stream.receive().await?;
         match self {
             Self::List(jobs) => {
@@ -63,9 +64,9 @@ impl Turn {
                 }
             }
             Self::HangUp => {}
-            Self::Collapse => {
+            Self::HangUpAtCommit => {
                 stream.send_all(&mut [12, 0].map(|number| std::mem::take(stream.message().int(number)))).await?;
-                while stream.receive().await?.int()? != 10007 {}
+                while stream.receive().await?.int()? != QueueCall::CommitTransactionNoFlags.number() {}
             }
         }
         Ok(())
@@ -81,7 +82,11 @@ fn job(process: i64, status: i64, more: &[&str]) -> Ad {
 
 #[test]
 fn a_watch_shows_progress_through_a_restart_to_the_end() {
-    let schedd = Schedd::play(vec![Turn::List(vec![job(2, 2, &[]), job(3, 1, &[])]), Turn::HangUp, Turn::List(vec![])]);
+    let schedd = ScriptedSchedd::start(vec![
+        ScriptedReply::List(vec![job(2, 2, &[]), job(3, 1, &[])]),
+        ScriptedReply::HangUp,
+        ScriptedReply::List(vec![]),
+    ]);
     let mut watch = schedd.eyrie(&["q", "--all", "--watch=1"]).stdout(Stdio::piped()).spawn().unwrap();
     let lines = BufReader::new(watch.stdout.take().unwrap()).lines().map(Result::unwrap);
     let lines: Vec<_> = lines.filter(|line| line.starts_with("12 ") || line.starts_with("error")).take(3).collect();
@@ -94,8 +99,8 @@ fn a_watch_shows_progress_through_a_restart_to_the_end() {
 #[test]
 fn a_job_cannot_steer_a_terminal_or_break_the_table() {
     let odd = ["HoldReason = \"a\x1b[2Jb\"", "QDate = 9223372036854775807", "RemoteWallClockTime = -1e300"];
-    let listing = || Turn::List(vec![job(0, 5, &odd), job(-1, 1, &[]), Ad::default()]);
-    let schedd = Schedd::play(vec![listing(), listing(), listing(), listing()]);
+    let listing = || ScriptedReply::List(vec![job(0, 5, &odd), job(-1, 1, &[]), Ad::default()]);
+    let schedd = ScriptedSchedd::start(vec![listing(), listing(), listing(), listing()]);
     for arguments in [&["q"][..], &["q", "--jobs"], &["history"], &["wait", "12.0"]] {
         let printed = String::from_utf8(schedd.eyrie(arguments).output().unwrap().stdout).unwrap();
         assert!(printed.contains("a\\u{1b}[2Jb") && !printed.contains('\x1b'), "{printed}");
@@ -113,8 +118,14 @@ fn a_wait_outlasts_a_restart_and_reads_the_ends_from_the_history() {
     let mut early = Vec::from_iter(ends.iter().zip(0..).map(|(end, process)| job(process, 4, end)));
     // By the time that the last job ends, the others have left the history.
     let late = early.split_off(3);
-    let running = Turn::List(vec![job(3, 2, &[])]);
-    let schedd = Schedd::play(vec![running, Turn::List(early), Turn::HangUp, Turn::List(vec![]), Turn::List(late)]);
+    let running = ScriptedReply::List(vec![job(3, 2, &[])]);
+    let schedd = ScriptedSchedd::start(vec![
+        running,
+        ScriptedReply::List(early),
+        ScriptedReply::HangUp,
+        ScriptedReply::List(vec![]),
+        ScriptedReply::List(late),
+    ]);
     let output = schedd.eyrie(&["wait", "12"]).output().unwrap();
     assert_eq!(String::from_utf8_lossy(&output.stdout), "12.2 failed: signal 9\n4 jobs: 3 completed, 1 failed.\n");
     assert_eq!(output.status.code(), Some(3));
@@ -122,23 +133,23 @@ fn a_wait_outlasts_a_restart_and_reads_the_ends_from_the_history() {
 
 #[test]
 fn a_wait_does_not_vouch_for_jobs_that_the_history_has_lost() {
-    let history = || Turn::List(vec![job(3, 4, &["ExitCode = 0"])]);
-    let schedd = Schedd::play(vec![Turn::List(vec![]), history(), history(), history()]);
-    assert!(errors(schedd.eyrie(&["wait", "12"]).output().unwrap()).contains("lacks 3 jobs of cluster 12"));
+    let history = || ScriptedReply::List(vec![job(3, 4, &["ExitCode = 0"])]);
+    let schedd = ScriptedSchedd::start(vec![ScriptedReply::List(vec![]), history(), history(), history()]);
+    assert!(error_text(schedd.eyrie(&["wait", "12"]).output().unwrap()).contains("lacks 3 jobs of cluster 12"));
 }
 
 #[test]
 fn a_lost_submission_says_whether_it_may_have_been_stored() {
-    let schedd = Schedd::play(vec![Turn::HangUp, Turn::Collapse]);
+    let schedd = ScriptedSchedd::start(vec![ScriptedReply::HangUp, ScriptedReply::HangUpAtCommit]);
     let submit =
-        || errors(schedd.eyrie(&["submit", "--", "/bin/sh"]).current_dir(schedd.folder.path()).output().unwrap());
+        || error_text(schedd.eyrie(&["submit", "--", "/bin/sh"]).current_dir(schedd.folder.path()).output().unwrap());
     assert!(submit().contains("no job was submitted"));
     assert!(submit().contains("while it stored cluster 12; look in the queue"));
 }
 
 #[test]
 fn an_action_needs_to_be_told_its_jobs() {
-    let schedd = Schedd::play(vec![]);
+    let schedd = ScriptedSchedd::start(vec![]);
     for arguments in
         [&["rm"][..], &["hold", "--all", "12"], &["release", "12", "--reason", "a\nb"], &["q", "--pool", "localhost"]]
     {

@@ -7,11 +7,11 @@ use eyrie_wire::Command as Wire;
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-use crate::rig::{Pool, errors, eyrie, slot};
+use crate::harness::{TestPool, error_text, eyrie, slot};
 
 #[test]
 fn status_lists_what_was_advertised_and_sigterm_ends_it_cleanly() {
-    let mut pool = Pool::up("");
+    let mut pool = TestPool::manager_only("");
     assert!(pool.status(&[]).contains("No slots"));
     assert!(["slot10@a", "slot2@a", "\u{1b}[2Jevil"].iter().all(|name| pool.advertise(&slot(name))));
     let table = pool.status(&[]);
@@ -22,12 +22,12 @@ fn status_lists_what_was_advertised_and_sigterm_ends_it_cleanly() {
 
     pool.signal(Signal::SIGTERM);
     assert!(pool.process.wait().unwrap().success());
-    assert!(errors(eyrie(pool.folder.path(), &["status"]).output().unwrap()).contains("cannot connect"));
+    assert!(error_text(eyrie(pool.folder.path(), &["status"]).output().unwrap()).contains("cannot connect"));
 }
 
 #[test]
 fn a_new_config_applies_without_losing_ads_and_a_bad_one_does_not() {
-    let mut pool = Pool::up("NO_SUCH_KNOB = 1");
+    let mut pool = TestPool::manager_only("NO_SUCH_KNOB = 1");
     assert!(pool.logged("does not act on").contains("NO_SUCH_KNOB"));
     assert!(pool.advertise(&slot("early")));
     assert!(pool.reconfigure("COLLECTOR_REQUIREMENTS = Name != \"late\"").contains("new config is in force"));
@@ -39,7 +39,7 @@ fn a_new_config_applies_without_losing_ads_and_a_bad_one_does_not() {
 
 #[test]
 fn queries_honour_constraint_projection_and_limit_for_each_type() {
-    let pool = Pool::up("");
+    let pool = TestPool::manager_only("");
     assert!(["a", "b", "c"].iter().all(|name| pool.advertise(&slot(name))));
     let several = [
         r#"TargetType = "Machine, Collector, machine""#,
@@ -56,7 +56,7 @@ fn queries_honour_constraint_projection_and_limit_for_each_type() {
 
 #[test]
 fn a_reader_gets_no_secrets_by_asking_for_them() {
-    let pool = Pool::up("DENY_ADMINISTRATOR = *\nDENY_NEGOTIATOR = *");
+    let pool = TestPool::manager_only("DENY_ADMINISTRATOR = *\nDENY_NEGOTIATOR = *");
     assert!(pool.advertise(&slot("a")));
     let ads = pool.query(Wire::QUERY_ANY_ADS, &["SendPrivateAttributes = true"]);
     assert!(ads.len() > 1 && ads.iter().all(|(_, secrets)| secrets.is_empty()));
@@ -64,7 +64,7 @@ fn a_reader_gets_no_secrets_by_asking_for_them() {
 
 #[test]
 fn nonsense_on_the_port_is_logged_with_its_sender_and_costs_nothing_else() {
-    let mut pool = Pool::up("");
+    let mut pool = TestPool::manager_only("");
     TcpStream::connect(pool.address.sockets()[0]).unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
     assert!(pool.logged("not HTCondor's protocol").contains("peer=127.0.0.1"));
     assert!(pool.advertise(&slot("a")));
@@ -72,7 +72,7 @@ fn nonsense_on_the_port_is_logged_with_its_sender_and_costs_nothing_else() {
 
 #[test]
 fn a_restart_closes_update_connections_so_that_no_update_is_lost() {
-    let pool = Pool::up("");
+    let pool = TestPool::manager_only("");
     pool.runtime.block_on(async {
         let mut updates = pool.client.dial(&pool.address, Wire::UPDATE_STARTD_AD, None).await.unwrap();
         updates.send(updates.message().ad(&slot("a"))).await.unwrap();
@@ -83,7 +83,7 @@ fn a_restart_closes_update_connections_so_that_no_update_is_lost() {
 
 #[test]
 fn the_negotiator_does_not_work_from_the_ads_of_a_collector_that_is_off() {
-    let mut pool = Pool::up("NEGOTIATOR_INTERVAL = 1\nNEGOTIATOR_MIN_INTERVAL = 1");
+    let mut pool = TestPool::manager_only("NEGOTIATOR_INTERVAL = 1\nNEGOTIATOR_MIN_INTERVAL = 1");
     pool.runtime.block_on(async {
         let master = pool.address.clone().with("sock", "master");
         let mut order = pool.client.dial(&master, Wire::DAEMON_OFF, None).await.unwrap();
@@ -94,7 +94,7 @@ fn the_negotiator_does_not_work_from_the_ads_of_a_collector_that_is_off() {
 
 #[test]
 fn a_stranger_cannot_stay_connected_by_sending_a_submitter_ad() {
-    let mut pool = Pool::up("SEC_CLIENT_NEGOTIATION = NEVER");
+    let mut pool = TestPool::manager_only("SEC_CLIENT_NEGOTIATION = NEVER");
     pool.runtime.block_on(async {
         let mut stream = pool.client.dial(&pool.address, Wire::UPDATE_OWN_SUBMITTOR_AD, None).await.unwrap();
         stream.send(stream.message().ad(&slot("unauthenticated"))).await.unwrap();
@@ -106,17 +106,18 @@ fn a_stranger_cannot_stay_connected_by_sending_a_submitter_ad() {
 #[test]
 fn the_collector_may_keep_its_port_to_itself() {
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let pool =
-        Pool::up(&format!("COLLECTOR_PORT = {port}\nCOLLECTOR_HOST = 127.0.0.1\nCOLLECTOR_USES_SHARED_PORT = false"));
+    let pool = TestPool::manager_only(&format!(
+        "COLLECTOR_PORT = {port}\nCOLLECTOR_HOST = 127.0.0.1\nCOLLECTOR_USES_SHARED_PORT = false"
+    ));
     assert!(pool.status(&[]).contains("Collector"));
 }
 
 #[test]
 fn what_keeps_it_from_starting_is_named() {
-    let pool = Pool::up("");
+    let pool = TestPool::manager_only("");
     let folder = pool.folder.path();
     let other = TempDir::new().unwrap();
-    let run = |arguments: &[&str]| errors(eyrie(folder, arguments).output().unwrap());
+    let run = |arguments: &[&str]| error_text(eyrie(folder, arguments).output().unwrap());
     assert!(run(&["up", "--dir", folder.to_str().unwrap()]).contains("another `eyrie up`"));
     assert!(
         run(&["up", "--dir", other.path().to_str().unwrap(), "--port", &pool.address.port().to_string()])
@@ -129,7 +130,7 @@ fn what_keeps_it_from_starting_is_named() {
 
 #[test]
 fn a_json_log_has_nothing_but_objects_from_its_first_line() {
-    let mut pool = Pool::up("EYRIE_LOG_FORMAT = JSON\nCOLLECTOR_REQUIREMENTS = Cpus < 1");
+    let mut pool = TestPool::manager_only("EYRIE_LOG_FORMAT = JSON\nCOLLECTOR_REQUIREMENTS = Cpus < 1");
     assert!(!pool.advertise(&slot("a\"\\b")));
     let mut lines = std::iter::repeat_with(|| serde_json::from_str::<serde_json::Value>(&pool.logged("")).unwrap());
     assert!(lines.next().unwrap()["message"].as_str().unwrap().ends_with("is starting"));
@@ -140,21 +141,21 @@ fn a_json_log_has_nothing_but_objects_from_its_first_line() {
 
 #[test]
 fn a_client_that_does_not_authenticate_may_not_read() {
-    let mut pool = Pool::up("TOOL.SEC_CLIENT_NEGOTIATION = NEVER");
+    let mut pool = TestPool::manager_only("TOOL.SEC_CLIENT_NEGOTIATION = NEVER");
     assert!(!eyrie(pool.folder.path(), &["status"]).output().unwrap().status.success());
     assert!(pool.logged("refused").contains("READ requires authentication"));
 }
 
 #[test]
 fn accounts_that_cannot_be_opened_cost_only_the_negotiator() {
-    let mut pool = Pool::up("EYRIE_ACCOUNTS_FILE = $(LOCAL_DIR)/worker.conf");
+    let mut pool = TestPool::manager_only("EYRIE_ACCOUNTS_FILE = $(LOCAL_DIR)/worker.conf");
     assert!(pool.logged("NEGOTIATOR cannot start").contains("cannot read the accounts"));
     assert!(pool.advertise(&slot("a")));
 }
 
 #[test]
 fn wait_learns_from_the_event_log_what_no_history_tells() {
-    let pool = Pool::whole("HISTORY =");
+    let pool = TestPool::with_every_role("HISTORY =");
     let job = "executable = /bin/sh\narguments = \"-c 'exit $(Process)'\"\nlog = events\n\
                request_memory = 32\nhold = $CHOICE(Process, false, false, true)\nqueue 3\n";
     std::fs::write(pool.folder.path().join("job.sub"), job).unwrap();

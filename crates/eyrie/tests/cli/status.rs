@@ -7,10 +7,10 @@ use eyrie_classad::Ad;
 use eyrie_wire::Command;
 use serde_json::json;
 
-use crate::rig::{Pool, errors, eyrie, slot, until};
+use crate::harness::{TestPool, error_text, eyrie, slot, wait_until};
 
-fn pool_of_two_sites() -> Pool {
-    let pool = Pool::up(
+fn pool_of_two_sites() -> TestPool {
+    let pool = TestPool::manager_only(
         "GROUP_NAMES = physics\nGROUP_QUOTA_physics = 3\nNEGOTIATOR_INTERVAL = 1\nNEGOTIATOR_MIN_INTERVAL = 1",
     );
     for (name, site, state) in [("a", "north", "Claimed"), ("b", "north", "Unclaimed"), ("c", "south", "Drained")] {
@@ -35,7 +35,7 @@ Total  3      1        1          1        12    6
     assert_eq!((&some["groups"][0]["key"], &some["total"]["slots"]), (&json!(["north", "true"]), &json!(2)));
     assert_eq!(pool.json(&["status", "totals"])["total"]["cpus"], 12.0);
     let misused = eyrie(pool.folder.path(), &["status", "schedds", "--group-by", "Site"]).output().unwrap();
-    assert!(errors(misused).contains("sums slots"));
+    assert!(error_text(misused).contains("sums slots"));
 }
 
 #[test]
@@ -57,9 +57,9 @@ fn each_view_lists_its_own_ads_under_the_constraint() {
             stream.send(stream.message().ad(&ad.build())).await.unwrap();
         }
     });
-    until(|| pool.json(&["status", "schedds"])["schedds"][0]["TotalIdleJobs"] == 7);
-    until(|| pool.json(&["status", "submitters"])["submitters"][0]["HeldJobs"] == 5);
-    until(|| {
+    wait_until(|| pool.json(&["status", "schedds"])["schedds"][0]["TotalIdleJobs"] == 7);
+    wait_until(|| pool.json(&["status", "submitters"])["submitters"][0]["HeldJobs"] == 5);
+    wait_until(|| {
         pool.json(&["status", "shares", "--constraint", "Name == \"physics\""])["shares"][0]["EffectiveQuota"] == 3.0
     });
     assert!(!pool.status(&["shares"]).contains('\u{1b}'));
@@ -67,7 +67,7 @@ fn each_view_lists_its_own_ads_under_the_constraint() {
 
 #[test]
 fn a_watch_shows_each_change_and_outlives_the_manager() {
-    let pool = Pool::up("");
+    let pool = TestPool::manager_only("");
     let mut watch = eyrie(pool.folder.path(), &["status", "slots", "--watch", "1", "--json"])
         .stdout(Stdio::piped())
         .spawn()

@@ -6,7 +6,7 @@ use std::process::Output;
 use serde_json::{Value as Json, json};
 use tempfile::TempDir;
 
-use crate::rig::{errors, eyrie};
+use crate::harness::{error_text, eyrie};
 
 fn submit(file: &str, arguments: &[&str]) -> Output {
     let folder = TempDir::new().unwrap();
@@ -55,7 +55,7 @@ fn a_command_keeps_its_words_but_for_two_macros() {
 #[test]
 fn a_dry_run_cannot_steer_a_terminal() {
     let output = submit("shell = a\x1b[2Jb\n\x1b[2J = 1", &["--dry-run", "job.sub"]);
-    assert!(!errors(output).contains('\x1b'));
+    assert!(!error_text(output).contains('\x1b'));
     let printed = String::from_utf8(submit("shell = a\x1b[2Jb", &["--dry-run", "job.sub"]).stdout).unwrap();
     assert!(printed.starts_with("Arguments = \"-c a\\u{1b}[2Jb\"\n"), "{printed}");
 }
@@ -79,7 +79,7 @@ fn mistakes_are_found_before_a_schedd_is_needed() {
         ("", &["--dry-run", "--env", "NOT_EXPORTED", "--", "sh"], "no such variable is exported"),
         ("shell = true", &["job.sub"], "no schedd runs on this host"),
     ] {
-        let printed = errors(submit(file, arguments));
+        let printed = error_text(submit(file, arguments));
         assert!(printed.contains(message), "{printed}");
     }
 }

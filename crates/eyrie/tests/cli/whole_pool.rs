@@ -3,16 +3,16 @@
 use std::fs;
 use std::process::{Command, Output, Stdio};
 
-use crate::rig::{Pool, errors, eyrie, until};
+use crate::harness::{TestPool, error_text, eyrie, wait_until};
 
-fn run(pool: &Pool, flags: &[&str], script: &str) -> Output {
+fn run(pool: &TestPool, flags: &[&str], script: &str) -> Output {
     let mut submit = eyrie(pool.folder.path(), &[&["submit", "--wait"], flags, &["--", "sh", "-c", script]].concat());
     submit.env("PATH", "/usr/bin:/bin").current_dir(pool.folder.path()).output().unwrap()
 }
 
 #[test]
 fn a_job_runs_and_its_output_and_its_failure_come_back() {
-    let pool = Pool::whole("");
+    let pool = TestPool::with_every_role("");
     fs::write(pool.folder.path().join("name"), "world").unwrap();
     let done =
         run(&pool, &["--count", "2", "--transfer", "name"], r#"test "$(id -u)" != 0 && echo "$(cat name) $(Process)""#);
@@ -24,7 +24,7 @@ fn a_job_runs_and_its_output_and_its_failure_come_back() {
 }
 
 /// Runs `script` in a new folder of the pool's, where `e` stands for `eyrie submit --wait`. Gives its output and its errors.
-fn shell(pool: &Pool, folder: &str, script: &str) -> (String, String) {
+fn shell(pool: &TestPool, folder: &str, script: &str) -> (String, String) {
     let folder = pool.folder.path().join(folder);
     fs::create_dir(&folder).unwrap();
     let mut shell = Command::new("/bin/sh");
@@ -40,7 +40,7 @@ fn shell(pool: &Pool, folder: &str, script: &str) -> (String, String) {
 
 #[test]
 fn a_command_gives_what_the_shell_would_on_a_worker_that_cannot_see_its_files() {
-    let pool = Pool::whole("STARTD.FILESYSTEM_DOMAIN = elsewhere.invalid");
+    let pool = TestPool::with_every_role("STARTD.FILESYSTEM_DOMAIN = elsewhere.invalid");
     let cases = [
         (r"mkdir in; echo A >in/a; echo B >../b; echo C >c; e -- cat in/a ../b $PWD/c", "A\nB\nC\n", ""),
         (r"printf '#!/bin/sh\ncat ${1#*=}' >run; chmod +x run; echo A >a,b; e -- ./run --in=a,b", "A\n", ""),
@@ -75,12 +75,12 @@ fn a_command_gives_what_the_shell_would_on_a_worker_that_cannot_see_its_files() 
     });
     let is_script = |entry: fs::DirEntry| entry.file_name().to_string_lossy().starts_with(".eyrie-");
     let folders = (0..cases.len()).map(|number| pool.folder.path().join(format!("case{number}")));
-    until(|| !folders.clone().flat_map(|folder| fs::read_dir(folder).unwrap().flatten()).any(is_script));
+    wait_until(|| !folders.clone().flat_map(|folder| fs::read_dir(folder).unwrap().flatten()).any(is_script));
 }
 
 #[test]
 fn the_streams_of_a_command_that_is_held_or_removed_come_back() {
-    let pool = Pool::whole("STARTD.FILESYSTEM_DOMAIN = elsewhere.invalid");
+    let pool = TestPool::with_every_role("STARTD.FILESYSTEM_DOMAIN = elsewhere.invalid");
     for action in ["hold", "rm"] {
         let script = format!(
             r#"id=$("$EYRIE" submit --terse -- sh -c 'echo so far; touch half; exec sleep 6000.'$$)
@@ -93,7 +93,7 @@ fn the_streams_of_a_command_that_is_held_or_removed_come_back() {
 
 #[test]
 fn a_glidein_joins_runs_a_job_and_leaves_when_it_is_idle() {
-    let pool = Pool::whole("DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR SCHEDD");
+    let pool = TestPool::with_every_role("DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR SCHEDD");
     let place = format!("127.0.0.1:{}", pool.address.port());
     let token = pool.folder.path().join("glidein.token");
     let join = |token: &str| {
@@ -102,11 +102,11 @@ fn a_glidein_joins_runs_a_job_and_leaves_when_it_is_idle() {
             &["glidein", "--pool", &place, "--token", token, "--site", "annex", "--idle-exit", "10"],
         )
     };
-    assert!(errors(join("/dev/null").output().unwrap()).contains("holds no token"));
+    assert!(error_text(join("/dev/null").output().unwrap()).contains("holds no token"));
 
     let mut glidein = join("-").stdin(fs::File::open(token).unwrap()).stderr(Stdio::null()).spawn().unwrap();
     let done = run(&pool, &["--memory", "64"], "grep GLIDEIN_Site $_CONDOR_MACHINE_AD");
     assert_eq!(String::from_utf8_lossy(&done.stdout), "GLIDEIN_Site = \"annex\"\n");
     assert!(glidein.wait().unwrap().success());
-    until(|| !pool.status(&[]).contains("glidein_"));
+    wait_until(|| !pool.status(&[]).contains("glidein_"));
 }

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 const MANAGER: &str = "DAEMON_LIST = MASTER, COLLECTOR, NEGOTIATOR\n";
 
-pub(crate) struct Pool {
+pub(crate) struct TestPool {
     pub(crate) folder: TempDir,
     pub(crate) process: Child,
     log: Lines<BufReader<ChildStderr>>,
@@ -31,7 +31,8 @@ pub(crate) fn eyrie(folder: &Path, arguments: &[&str]) -> Command {
     command
 }
 
-pub(crate) fn errors(output: Output) -> String {
+/// The standard error of a command that must have failed.
+pub(crate) fn error_text(output: Output) -> String {
     assert_eq!(output.status.code(), Some(1));
     String::from_utf8(output.stderr).unwrap()
 }
@@ -40,13 +41,13 @@ pub(crate) fn slot(name: &str) -> Ad {
     Ad::builder().set("MyType", "Machine").set("Name", name).set("State", "Unclaimed").set("Cpus", 4).build()
 }
 
-impl Pool {
-    /// With neither a schedd nor a startd.
-    pub(crate) fn up(local: &str) -> Self {
-        Self::whole(&format!("{MANAGER}{local}"))
+impl TestPool {
+    /// Starts a pool with neither a schedd nor a startd. `local` is the text of its `local.conf`.
+    pub(crate) fn manager_only(local: &str) -> Self {
+        Self::with_every_role(&format!("{MANAGER}{local}"))
     }
 
-    pub(crate) fn whole(local: &str) -> Self {
+    pub(crate) fn with_every_role(local: &str) -> Self {
         let folder = TempDir::new().unwrap();
         std::fs::write(folder.path().join("local.conf"), local).unwrap();
         let mut up = eyrie(folder.path(), &["up", "--port", "0", "--dir", folder.path().to_str().unwrap()]);
@@ -69,7 +70,7 @@ impl Pool {
         }
     }
 
-    /// Whether the collector took it.
+    /// Sends a slot ad, and says whether the collector took it.
     pub(crate) fn advertise(&self, ad: &Ad) -> bool {
         self.runtime.block_on(async {
             let mut stream = self.client.dial(&self.address, Wire::UPDATE_STARTD_AD_WITH_ACK, None).await.unwrap();
@@ -114,16 +115,17 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for TestPool {
     fn drop(&mut self) {
+        // A test may have stopped it already.
         let _ = self.process.kill().and_then(|()| self.process.wait());
     }
 }
 
 /// Polls for a minute at most.
-pub(crate) fn until(mut is_so: impl FnMut() -> bool) {
+pub(crate) fn wait_until(mut condition: impl FnMut() -> bool) {
     for _ in 0..600 {
-        if is_so() {
+        if condition() {
             return;
         }
         std::thread::sleep(std::time::Duration::from_millis(100));
