@@ -14,14 +14,14 @@ use crate::error::{AnnexLookupError, AnnexStopError};
 use crate::files::user_data_folder;
 
 const ATTRIBUTES: [&str; 8] = [
-    "EyrieAnnex",
-    "EyrieLeaseEnd",
+    attr::EYRIE_ANNEX,
+    attr::EYRIE_LEASE_END,
     attr::EC2_USER_DATA_FILE,
     attr::JOB_STATUS,
-    "GridJobStatus",
-    "EyrieInstanceType",
-    "EyrieCloudProblem",
-    "HoldReason",
+    attr::GRID_JOB_STATUS,
+    attr::EYRIE_INSTANCE_TYPE,
+    attr::EYRIE_CLOUD_PROBLEM,
+    attr::HOLD_REASON,
 ];
 const MAX_PROBLEMS: usize = 10;
 const STOP_POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -91,7 +91,7 @@ pub(crate) async fn find_annexes(
 ) -> Result<BTreeMap<String, AnnexStatus>, AnnexLookupError> {
     let mut annexes = BTreeMap::<String, AnnexStatus>::new();
     let query = JobQuery { constraint: &jobs_of(pool, name)?, projection: &ATTRIBUTES, limit: None };
-    let add = |job: Ad| annexes.entry(job.string("EyrieAnnex").unwrap_or_default().into()).or_default().add(&job);
+    let add = |job: Ad| annexes.entry(job.string(attr::EYRIE_ANNEX).unwrap_or_default().into()).or_default().add(&job);
     schedd.queue(query, add).await?;
     Ok(annexes)
 }
@@ -104,10 +104,10 @@ fn jobs_of(pool: &PoolClient, name: Option<&str>) -> Result<Expr, AnnexLookupErr
 impl AnnexStatus {
     fn add(&mut self, job: &Ad) {
         self.user_data = job.string(attr::EC2_USER_DATA_FILE).unwrap_or_default().as_ref().into();
-        self.lease_end = job.int("EyrieLeaseEnd");
-        let instance_state = job.string("GridJobStatus");
+        self.lease_end = job.int(attr::EYRIE_LEASE_END);
+        let instance_state = job.string(attr::GRID_JOB_STATUS);
         if instance_state.is_some()
-            && let Some(kind) = job.string("EyrieInstanceType")
+            && let Some(kind) = job.string(attr::EYRIE_INSTANCE_TYPE)
         {
             *self.types.entry(kind.into()).or_default() += 1;
         }
@@ -118,7 +118,7 @@ impl AnnexStatus {
         };
         *self.states.entry(state.into()).or_default() += 1;
         if self.problems.len() < MAX_PROBLEMS
-            && let Some(problem) = job.string("HoldReason").or(job.string("EyrieCloudProblem"))
+            && let Some(problem) = job.string(attr::HOLD_REASON).or(job.string(attr::EYRIE_CLOUD_PROBLEM))
         {
             self.problems.insert(problem.into());
         }

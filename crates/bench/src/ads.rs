@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use eyrie_swarm::{SlotLayout, UpdateFeed};
+use eyrie_swarm::{GlideinLayout, UpdateFeed};
 use serde::Serialize;
 use serde_json::json;
 
@@ -63,7 +63,7 @@ pub(super) async fn run(args: &AdsScenario, testbed: &Testbed<'_>) -> anyhow::Re
 async fn measure(slots: usize, refreshes: usize, limit: u64, testbed: &Testbed<'_>) -> anyhow::Result<AdCosts> {
     let server = BenchServer::start(testbed, &ManagerProgram::Eyrie, "CLASSAD_LIFETIME = 86400")?;
     let observer = PoolObserver::new(testbed, &server).await?;
-    let layout = SlotLayout::new(slots, slots.div_ceil(SlotLayout::SLOTS_PER_GLIDEIN), testbed.options.seed);
+    let layout = GlideinLayout::new(slots, slots.div_ceil(GlideinLayout::SLOTS_PER_GLIDEIN), testbed.options.seed);
     let mut feed =
         UpdateFeed::new(testbed.catalog.clone(), layout, server.address.clone(), testbed.security("STARTD")?)?;
     let mut cpu = Vec::new();

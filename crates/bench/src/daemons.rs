@@ -8,7 +8,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use eyrie_swarm::{SlotLayout, Swarm, SwarmCounts, SwarmPlan};
+use eyrie_swarm::{GlideinLayout, Swarm, SwarmCounts, SwarmPlan};
 use eyrie_wire::Address;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
@@ -169,7 +169,7 @@ pub(super) async fn work(
     options: &BenchOptions,
     runtime: &tokio::runtime::Handle,
 ) -> anyhow::Result<()> {
-    let layout = SlotLayout::new(args.daemons as usize, args.daemons as usize, options.seed);
+    let layout = GlideinLayout::new(args.daemons as usize, args.daemons as usize, options.seed);
     let plan = SwarmPlan {
         first: args.first.into(),
         ccb: false,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use eyrie_swarm::{SlotLayout, UpdateFeed};
+use eyrie_swarm::{GlideinLayout, UpdateFeed};
 use serde::Serialize;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -85,7 +85,8 @@ async fn measure(
     let child = BenchServer::start(testbed, program, &format!("{COLLECTOR}\nCONDOR_VIEW_HOST = {place}\n{knobs}"))?;
     PoolObserver::new(testbed, &child).await?;
 
-    let layout = SlotLayout::new(args.slots, args.slots.div_ceil(SlotLayout::SLOTS_PER_GLIDEIN), testbed.options.seed);
+    let layout =
+        GlideinLayout::new(args.slots, args.slots.div_ceil(GlideinLayout::SLOTS_PER_GLIDEIN), testbed.options.seed);
     let mut feed =
         UpdateFeed::new(testbed.catalog.clone(), layout, child.address.clone(), testbed.security("STARTD")?)?;
     let mut rounds = [0.0; 2];

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use eyrie_config::{Config, ConfigSource};
 use eyrie_security::{Security, TokenSpec};
-use eyrie_swarm::{GlideinCatalog, SlotLayout, Swarm, SwarmPlan};
+use eyrie_swarm::{GlideinCatalog, GlideinLayout, Swarm, SwarmPlan};
 use eyrie_wire::Address;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tempfile::TempDir;
@@ -69,18 +69,18 @@ impl<'a> Testbed<'a> {
     }
 
     /// Spreads the slots over `glideins`, or else over as many as a real pool has, if their connections fit.
-    pub(super) fn layout(&self, slots: usize, glideins: Option<usize>) -> anyhow::Result<SlotLayout> {
+    pub(super) fn layout(&self, slots: usize, glideins: Option<usize>) -> anyhow::Result<GlideinLayout> {
         let most = self.most_connections() / 2;
-        let glideins = glideins.unwrap_or(slots.div_ceil(SlotLayout::SLOTS_PER_GLIDEIN).min(most)).min(slots);
+        let glideins = glideins.unwrap_or(slots.div_ceil(GlideinLayout::SLOTS_PER_GLIDEIN).min(most)).min(slots);
         ensure!(
             glideins <= most,
             "{glideins} glideins need more than {} descriptors; ask for at most {most}, or raise `ulimit -Hn`",
             self.descriptors
         );
-        Ok(SlotLayout::new(slots, glideins, self.options.seed))
+        Ok(GlideinLayout::new(slots, glideins, self.options.seed))
     }
 
-    pub(super) fn plan(&self, layout: SlotLayout, collectors: &[Address]) -> SwarmPlan {
+    pub(super) fn plan(&self, layout: GlideinLayout, collectors: &[Address]) -> SwarmPlan {
         SwarmPlan::quiet(self.catalog.clone(), layout, collectors.into())
     }
 

@@ -100,7 +100,7 @@ impl ScheddClient {
 impl JobAction {
     fn reason_attribute(self) -> &'static str {
         match self {
-            Self::Hold => "HoldReason",
+            Self::Hold => attr::HOLD_REASON,
             Self::Release => attr::RELEASE_REASON,
             Self::Remove => attr::REMOVE_REASON,
         }

@@ -15,28 +15,28 @@ const MAX_TEXT_CHARACTERS: usize = 500;
 const ATTRIBUTES: [&str; 25] = [
     attr::CLUSTER_ID,
     attr::PROC_ID,
-    "Owner",
+    attr::OWNER,
     attr::JOB_BATCH_NAME,
     attr::JOB_STATUS,
-    "QDate",
-    "EnteredCurrentStatus",
-    "TotalSubmitProcs",
-    "Cmd",
+    attr::Q_DATE,
+    attr::ENTERED_CURRENT_STATUS,
+    attr::TOTAL_SUBMIT_PROCS,
+    attr::CMD,
     "EyrieProgram",
-    "Iwd",
+    attr::IWD,
     attr::USER_LOG,
-    "Args",
-    "Arguments",
+    attr::ARGS,
+    attr::ARGUMENTS,
     attr::REMOTE_WALL_CLOCK_TIME,
     attr::SHADOW_BDAY,
     attr::JOB_CURRENT_START_DATE,
-    "RemoteHost",
-    "LastRemoteHost",
-    "HoldReason",
+    attr::REMOTE_HOST,
+    attr::LAST_REMOTE_HOST,
+    attr::HOLD_REASON,
     attr::REMOVE_REASON,
-    "ExitBySignal",
-    "ExitCode",
-    "ExitSignal",
+    attr::EXIT_BY_SIGNAL,
+    attr::EXIT_CODE,
+    attr::EXIT_SIGNAL,
     attr::JOB_SUCCESS_EXIT_CODE,
 ];
 
@@ -123,8 +123,8 @@ impl JobSummary {
         let process = number(attr::PROC_ID)?;
         let status = JobStatus::from_number(ad.int(attr::JOB_STATUS)?);
         let has_ended = status == Some(JobStatus::Completed);
-        let was_killed = ad.boolean("ExitBySignal") == Some(true);
-        let exit_code = ad.int("ExitCode").filter(|_| has_ended && !was_killed);
+        let was_killed = ad.boolean(attr::EXIT_BY_SIGNAL) == Some(true);
+        let exit_code = ad.int(attr::EXIT_CODE).filter(|_| has_ended && !was_killed);
         let success_code = ad.int(attr::JOB_SUCCESS_EXIT_CODE).unwrap_or(0);
         let has_failed = was_killed || exit_code.is_some_and(|code| code != success_code);
         let state = match status {
@@ -143,24 +143,26 @@ impl JobSummary {
             id: format!("{cluster}.{process}"),
             cluster,
             process,
-            owner: text("Owner").unwrap_or_default(),
+            owner: text(attr::OWNER).unwrap_or_default(),
             batch: text(attr::JOB_BATCH_NAME),
             state,
-            submitted: ad.int("QDate").unwrap_or(0),
-            since: ad.int("EnteredCurrentStatus").unwrap_or(0),
+            submitted: ad.int(attr::Q_DATE).unwrap_or(0),
+            since: ad.int(attr::ENTERED_CURRENT_STATUS).unwrap_or(0),
             run_seconds: ad.int(attr::REMOTE_WALL_CLOCK_TIME).unwrap_or(0).saturating_add(this_run).max(0),
-            command: text("EyrieProgram").or_else(|| text("Cmd")).unwrap_or_default(),
-            arguments: text("Arguments").or_else(|| text("Args")).unwrap_or_default(),
-            slot: text("RemoteHost").filter(|_| is_active).or_else(|| text("LastRemoteHost").filter(|_| has_ended)),
+            command: text("EyrieProgram").or_else(|| text(attr::CMD)).unwrap_or_default(),
+            arguments: text(attr::ARGUMENTS).or_else(|| text(attr::ARGS)).unwrap_or_default(),
+            slot: text(attr::REMOTE_HOST)
+                .filter(|_| is_active)
+                .or_else(|| text(attr::LAST_REMOTE_HOST).filter(|_| has_ended)),
             reason: match state {
-                ReportedState::Held => text("HoldReason"),
+                ReportedState::Held => text(attr::HOLD_REASON),
                 ReportedState::Removed => text(attr::REMOVE_REASON),
                 _ => None,
             },
             exit_code,
-            signal: ad.int("ExitSignal").filter(|_| has_ended && was_killed),
-            cluster_size: number("TotalSubmitProcs"),
-            has_slot: ad.string("RemoteHost").is_some(),
+            signal: ad.int(attr::EXIT_SIGNAL).filter(|_| has_ended && was_killed),
+            cluster_size: number(attr::TOTAL_SUBMIT_PROCS),
+            has_slot: ad.string(attr::REMOTE_HOST).is_some(),
             event_log: ad
                 .string(attr::USER_LOG)
                 .map(|log| path_from_text(&ad.string(attr::IWD).unwrap_or_default()).join(path_from_text(&log))),

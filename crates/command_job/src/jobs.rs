@@ -137,7 +137,7 @@ impl CommandJobs {
             .set(attr::IWD, &*text_from_os(&folder));
         changes.set(command::PROGRAM, &*text_from_os(&program.path));
         // HTCondor's workers look for an input that has a relative path under its last name.
-        let stdin = first.stdin.clone().or(stream(&plain, "In").map(|path| folder.join(path)));
+        let stdin = first.stdin.clone().or(stream(&plain, attr::IN).map(|path| folder.join(path)));
         if let Some(stdin) = stdin.filter(|_| first.stdin.is_some() || plain.boolean(attr::TRANSFER_IN) != Some(false))
         {
             changes.set(attr::IN, &*text_from_os(&stdin)).set(attr::TRANSFER_IN, true).set(attr::STREAM_IN, false);
@@ -148,7 +148,8 @@ impl CommandJobs {
         }
         let mut own = job.own.edit();
         // What the first job changed, this one must undo unless it changes it too.
-        let undone = [attr::SHOULD_TRANSFER_FILES, "Requirements"].into_iter().filter_map(|name| plain.attribute(name));
+        let undone =
+            [attr::SHOULD_TRANSFER_FILES, attr::REQUIREMENTS].into_iter().filter_map(|name| plain.attribute(name));
         for attribute in undone.filter(|old| changes.get(old.name()).is_none()).chain(changes.iter()) {
             match first.cluster.get(attribute.name()).is_some_and(|shared| shared.text() == attribute.text()) {
                 true => own.remove(attribute.name().as_str()),
@@ -337,7 +338,7 @@ impl CommandJobs {
         if self.is_dry_run {
             return Ok(first);
         }
-        let beside_output = stream(&plain, "Out").and_then(|output| Some(folder.join(output).parent()?.to_owned()));
+        let beside_output = stream(&plain, attr::OUT).and_then(|output| Some(folder.join(output).parent()?.to_owned()));
         let mut builder = tempfile::Builder::new();
         builder.prefix(SCRIPT_PREFIX).permissions(Permissions::from_mode(0o700));
         let others = || {
@@ -348,7 +349,7 @@ impl CommandJobs {
         first.script = path.to_path_buf();
         self.files.push(path);
 
-        if stream(&plain, "In").is_none() {
+        if stream(&plain, attr::IN).is_none() {
             first.stdin = self.take_stdin(&first.script).map_err(CommandJobError::Stdin)?;
         }
         // The user's own `environment` and `getenv` are in the ad, and come first.
@@ -415,7 +416,7 @@ fn check_against_first(job: &Ad, first: &Ad) -> Result<(), CommandJobError> {
     if !is_same(attr::CMD) || !is_same(attr::IWD) {
         return Err(CommandJobError::JobsDiffer);
     }
-    for (attribute, flag) in [("Out", "--output"), ("Err", "--error")] {
+    for (attribute, flag) in [(attr::OUT, "--output"), (attr::ERR, "--error")] {
         if let Some(path) =
             stream(job, attribute).filter(|path| is_same(attribute) && !text_from_os(path).contains("$$("))
         {

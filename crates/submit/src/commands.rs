@@ -42,28 +42,28 @@ const MAX_OWN_ATTRIBUTES: usize = 10_000;
 
 /// The counts that are 0 in a new job.
 const COUNTERS: [&str; 16] = [
-    "CommittedSlotTime",
-    "CommittedSuspensionTime",
-    "CommittedTime",
-    "CumulativeSlotTime",
-    "CumulativeSuspensionTime",
+    attr::COMMITTED_SLOT_TIME,
+    attr::COMMITTED_SUSPENSION_TIME,
+    attr::COMMITTED_TIME,
+    attr::CUMULATIVE_SLOT_TIME,
+    attr::CUMULATIVE_SUSPENSION_TIME,
     attr::CURRENT_HOSTS,
-    "ExitStatus",
+    attr::EXIT_STATUS,
     attr::JOB_NOTIFICATION,
     attr::JOB_PRIO,
     attr::LAST_SUSPENSION_TIME,
-    "NumCkpts",
+    attr::NUM_CKPTS,
     attr::NUM_JOB_COMPLETIONS,
-    "NumJobStarts",
-    "NumRestarts",
-    "NumSystemHolds",
-    "TotalSuspensions",
+    attr::NUM_JOB_STARTS,
+    attr::NUM_RESTARTS,
+    attr::NUM_SYSTEM_HOLDS,
+    attr::TOTAL_SUSPENSIONS,
 ];
 /// The times that are 0 in a new job.
 const CLOCKS: [&str; 5] = [
-    "CumulativeRemoteSysCpu",
-    "CumulativeRemoteUserCpu",
-    "RemoteSysCpu",
+    attr::CUMULATIVE_REMOTE_SYS_CPU,
+    attr::CUMULATIVE_REMOTE_USER_CPU,
+    attr::REMOTE_SYS_CPU,
     attr::REMOTE_USER_CPU,
     attr::REMOTE_WALL_CLOCK_TIME,
 ];
@@ -99,13 +99,19 @@ impl PatternCommands {
 /// What a job has before any of its commands is read.
 pub(crate) fn base(settings: &SubmitSettings, now: i64) -> Result<Ad, SubmitError> {
     let mut ad = Ad::builder();
-    ad.set("MyType", "Job").set("TargetType", "Machine").set("CondorVersion", VERSION).set("CondorPlatform", PLATFORM);
+    ad.set(attr::MY_TYPE, "Job")
+        .set(attr::TARGET_TYPE, "Machine")
+        .set("CondorVersion", VERSION)
+        .set("CondorPlatform", PLATFORM);
     // The schedd fills in the owner that it has authenticated.
     ad.set(attr::OWNER, Value::Undefined)
-        .set("QDate", now)
-        .set("EnteredCurrentStatus", now)
+        .set(attr::Q_DATE, now)
+        .set(attr::ENTERED_CURRENT_STATUS, now)
         .set(attr::JOB_STATUS, JobStatus::Idle);
-    ad.set(attr::MIN_HOSTS, 1).set(attr::MAX_HOSTS, 1).set("ExitBySignal", false).set(attr::LEAVE_JOB_IN_QUEUE, false);
+    ad.set(attr::MIN_HOSTS, 1)
+        .set(attr::MAX_HOSTS, 1)
+        .set(attr::EXIT_BY_SIGNAL, false)
+        .set(attr::LEAVE_JOB_IN_QUEUE, false);
     for name in COUNTERS {
         ad.set(name, 0);
     }

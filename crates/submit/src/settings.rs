@@ -10,10 +10,10 @@ const MACROS: [&str; 7] = ["ARCH", "OPSYS", "OPSYSANDVER", "OPSYSMAJORVER", "OPS
 
 /// The attribute that each knob gives its default to.
 const DEFAULTS: [(&str, &str); 4] = [
-    ("RequestCpus", "JOB_DEFAULT_REQUESTCPUS"),
-    ("RequestMemory", "JOB_DEFAULT_REQUESTMEMORY"),
+    (attr::REQUEST_CPUS, "JOB_DEFAULT_REQUESTCPUS"),
+    (attr::REQUEST_MEMORY, "JOB_DEFAULT_REQUESTMEMORY"),
     (attr::REQUEST_DISK, "JOB_DEFAULT_REQUESTDISK"),
-    ("RequestGPUs", "JOB_DEFAULT_REQUESTGPUS"),
+    (attr::REQUEST_GPUS, "JOB_DEFAULT_REQUESTGPUS"),
 ];
 
 /// The knobs that `condor_submit` reads.

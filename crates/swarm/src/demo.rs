@@ -10,7 +10,7 @@ use eyrie_daemon::{DaemonClient, DialError, NetworkSettings, collectors};
 use eyrie_security::SecuritySettings;
 use eyrie_wire::{Address, Command};
 
-use crate::{GlideinCatalog, SimulatedSchedd, SlotLayout, Swarm, SwarmError, SwarmPlan};
+use crate::{GlideinCatalog, GlideinLayout, SimulatedSchedd, Swarm, SwarmError, SwarmPlan};
 
 /// What the demo adds to the manager's config. Nothing is saved, since the last demo's glideins are not coming back.
 pub const DEMO_MANAGER_CONFIG: &str = "\
@@ -50,7 +50,7 @@ pub async fn run_demo(domain: &str) -> Result<Infallible, SwarmError> {
         lifetime: Some(Duration::from_secs(400)),
         ..SwarmPlan::quiet(
             catalog.clone(),
-            SlotLayout::new(glideins * SlotLayout::SLOTS_PER_GLIDEIN, glideins, first),
+            GlideinLayout::new(glideins * GlideinLayout::SLOTS_PER_GLIDEIN, glideins, first),
             pool.clone(),
         )
     };

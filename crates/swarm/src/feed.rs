@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 
 use crate::ads::SimulatedStartd;
 use crate::link::{ClosedPort, PeerLocation};
-use crate::{GlideinCatalog, SlotLayout, SwarmError};
+use crate::{GlideinCatalog, GlideinLayout, SwarmError};
 
 const CONNECTIONS: usize = 4;
 
@@ -22,7 +22,7 @@ pub struct UpdateFeed {
 
 struct UpdateSource {
     catalog: Arc<GlideinCatalog>,
-    layout: SlotLayout,
+    layout: GlideinLayout,
     collector: Address,
     security: Security,
     port: ClosedPort,
@@ -32,7 +32,7 @@ struct UpdateSource {
 impl UpdateFeed {
     pub fn new(
         catalog: Arc<GlideinCatalog>,
-        layout: SlotLayout,
+        layout: GlideinLayout,
         collector: Address,
         security: eyrie_security::SecuritySettings,
     ) -> Result<Self, SwarmError> {

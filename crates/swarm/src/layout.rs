@@ -2,9 +2,9 @@
 
 /// The number of slots of each glidein, by its position. A glidein that leaves is replaced by one of the same size.
 #[derive(Clone)]
-pub struct SlotLayout(pub(crate) Vec<u32>);
+pub struct GlideinLayout(pub(crate) Vec<u32>);
 
-impl SlotLayout {
+impl GlideinLayout {
     /// The mean of real pools.
     pub const SLOTS_PER_GLIDEIN: usize = 5;
 
@@ -39,7 +39,7 @@ impl SlotLayout {
 #[test]
 fn every_slot_has_a_glidein_and_every_glidein_a_slot() {
     for (slots, glideins, positions) in [(0, 3, 0), (1, 0, 1), (7, 7, 7), (5, 9, 5), (9, 1, 1), (100_000, 9500, 9500)] {
-        let layout = SlotLayout::new(slots, glideins, 1);
+        let layout = GlideinLayout::new(slots, glideins, 1);
         assert_eq!((layout.slots(), layout.glideins()), (slots, positions));
         assert!(!layout.0.contains(&0));
     }

@@ -24,7 +24,7 @@ pub use ads::{BadDump, GlideinCatalog};
 pub use demo::{DEMO_MANAGER_CONFIG, run_demo};
 pub use feed::UpdateFeed;
 pub use glidein::dies_abruptly;
-pub use layout::SlotLayout;
+pub use layout::GlideinLayout;
 pub use link::SwarmError;
 pub use requester::call_back;
 pub use schedd::{NegotiationProgress, SimulatedSchedd};

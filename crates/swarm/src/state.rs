@@ -10,12 +10,12 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, watch};
 
 use crate::link::ClosedPort;
-use crate::{GlideinCatalog, SlotLayout};
+use crate::{GlideinCatalog, GlideinLayout};
 
 /// How many glideins a swarm has, where they report, and how they behave.
 pub struct SwarmPlan {
     pub catalog: Arc<GlideinCatalog>,
-    pub layout: SlotLayout,
+    pub layout: GlideinLayout,
     /// Glideins are dealt out to these in turn.
     pub collectors: Vec<Address>,
     /// The number of the first glidein, so that several swarms can share a pool.
@@ -34,7 +34,7 @@ pub struct SwarmPlan {
 /// A glidein that is connected, and has sent all its slots.
 #[derive(Clone)]
 pub struct ConnectedGlidein {
-    /// Its position in the [`SlotLayout`].
+    /// Its position in the [`GlideinLayout`].
     pub position: usize,
     pub machine: Arc<str>,
     pub slots: usize,
@@ -83,7 +83,7 @@ pub(crate) struct SwarmOrders {
 
 impl SwarmPlan {
     /// Nearby glideins that register, send their slots, and then wait.
-    pub fn quiet(catalog: Arc<GlideinCatalog>, layout: SlotLayout, collectors: Vec<Address>) -> Self {
+    pub fn quiet(catalog: Arc<GlideinCatalog>, layout: GlideinLayout, collectors: Vec<Address>) -> Self {
         Self {
             catalog,
             layout,

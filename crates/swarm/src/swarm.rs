@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 
 use crate::link::{ClosedPort, loopback};
 use crate::state::{ConnectedGlidein, SwarmCounts, SwarmPlan, SwarmState};
-use crate::{SlotLayout, SwarmError, glidein};
+use crate::{GlideinLayout, SwarmError, glidein};
 
 /// Real glideins have a CPU each. With more handshakes under way than this, the swarm's own queue would make the
 /// server time them out.
@@ -42,7 +42,7 @@ impl Swarm {
         Ok(Self { _glideins: positions.collect(), shared })
     }
 
-    pub fn layout(&self) -> &SlotLayout {
+    pub fn layout(&self) -> &GlideinLayout {
         &self.shared.plan.layout
     }
 

@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 use crate::access::RequestCredentials;
 use crate::connection::HttpConnection;
 use crate::listing::{AdListRoute, ShownAttributes};
-use crate::reply::{self, HttpError, Response};
+use crate::reply::{self, ErrorReply, Response};
 use crate::state::{MAX_STREAMS, WebState};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -48,11 +48,11 @@ pub(crate) fn open(
     connection: Arc<HttpConnection>,
     credentials: RequestCredentials,
     params: ChangesParams,
-) -> Result<Response, HttpError> {
+) -> Result<Response, ErrorReply> {
     let list = AdListRoute::named(params.list.as_deref().unwrap_or("slots"));
-    let list = list.ok_or_else(|| HttpError::bad_request("list: expected slots, schedds, submitters or the like"))?;
+    let list = list.ok_or_else(|| ErrorReply::bad_request("list: expected slots, schedds, submitters or the like"))?;
     let permit = state.streams.clone().try_acquire_owned();
-    let permit = permit.map_err(|_| HttpError::unavailable(format!("{MAX_STREAMS} streams are open already")))?;
+    let permit = permit.map_err(|_| ErrorReply::unavailable(format!("{MAX_STREAMS} streams are open already")))?;
     let (sender, body) = Channel::new(1);
     let columns = list.columns(params.attributes.as_deref())?;
     let seen = params.initial.then(AdSnapshot::default);

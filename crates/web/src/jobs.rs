@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
 use crate::listing::expression;
-use crate::reply::{self, HttpError, Response};
+use crate::reply::{self, ErrorReply, Response};
 use crate::source::DashboardSource;
 
 const MAX_JOBS: usize = 200;
@@ -25,16 +25,20 @@ const MAX_SAMPLES: usize = 12;
 
 /// `getenv` copies a user's tokens into these, and a client may be someone whom the schedd itself would not admit.
 /// The last two are the copies in which `$$()` has been filled in.
-const WITHHELD: [&str; 4] = ["Environment", "Env", "MATCH_EXP_Environment", "MATCH_EXP_Env"];
+const WITHHELD: [&str; 4] = [attr::ENVIRONMENT, attr::ENV, "MATCH_EXP_Environment", "MATCH_EXP_Env"];
 
-const TEXTS: [(&str, &str); 4] =
-    [("owner", "Owner"), ("batch", attr::JOB_BATCH_NAME), ("host", "RemoteHost"), ("hold_reason", "HoldReason")];
+const TEXTS: [(&str, &str); 4] = [
+    ("owner", attr::OWNER),
+    ("batch", attr::JOB_BATCH_NAME),
+    ("host", attr::REMOTE_HOST),
+    ("hold_reason", attr::HOLD_REASON),
+];
 const NUMBERS: [(&str, &str); 6] = [
-    ("submitted", "QDate"),
-    ("status_since", "EnteredCurrentStatus"),
-    ("cpus", "RequestCpus"),
+    ("submitted", attr::Q_DATE),
+    ("status_since", attr::ENTERED_CURRENT_STATUS),
+    ("cpus", attr::REQUEST_CPUS),
     ("gpus", "RequestGpus"),
-    ("memory", "RequestMemory"),
+    ("memory", attr::REQUEST_MEMORY),
     ("disk", attr::REQUEST_DISK),
 ];
 
@@ -57,11 +61,11 @@ pub(crate) struct JobParams {
 }
 
 /// Answers `/api/v1/jobs`. It blocks.
-pub(crate) fn page(manager: &dyn DashboardSource, params: JobPageParams) -> Result<Response, HttpError> {
+pub(crate) fn page(manager: &dyn DashboardSource, params: JobPageParams) -> Result<Response, ErrorReply> {
     let filter = params.filter()?;
     let limit = params.limit.unwrap_or(100);
     if !(1..=MAX_JOBS).contains(&limit) {
-        return Err(HttpError::bad_request(format!("limit: expected a number from 1 to {MAX_JOBS}")));
+        return Err(ErrorReply::bad_request(format!("limit: expected a number from 1 to {MAX_JOBS}")));
     }
     // The job after the page shows that there is another page.
     let (mut jobs, summary) = lowest(&QueueReader::find(manager, &params.schedd)?, &filter, limit + 1)?;
@@ -71,13 +75,13 @@ pub(crate) fn page(manager: &dyn DashboardSource, params: JobPageParams) -> Resu
 }
 
 /// Answers `/api/v1/job`. It blocks.
-pub(crate) fn one(manager: &dyn DashboardSource, params: JobParams) -> Result<Response, HttpError> {
+pub(crate) fn one(manager: &dyn DashboardSource, params: JobParams) -> Result<Response, ErrorReply> {
     let id = id_in("id", &params.id)?;
     let constraint = format!("ClusterId == {} && ProcId == {}", id.cluster, id.proc);
     let mut found = None;
     QueueReader::find(manager, &params.schedd)?.list(&constraint, &[], 1, |job| found = Some(job))?;
     let gone = || format!("the queue of {} has no job {id}; it may have ended", params.schedd);
-    let job = found.ok_or_else(|| HttpError(StatusCode::NOT_FOUND, gone()))?;
+    let job = found.ok_or_else(|| ErrorReply(StatusCode::NOT_FOUND, gone()))?;
     let (withheld, shown): (Vec<_>, Vec<_>) = job.iter().partition(|attribute| is_withheld(attribute.name().as_str()));
     let mut answer = row(id, &job);
     answer["ad"] = shown.iter().map(|attribute| (attribute.name().as_str(), attribute.to_json())).collect();
@@ -89,7 +93,7 @@ pub(crate) fn one(manager: &dyn DashboardSource, params: JobParams) -> Result<Re
 ///
 /// HTCondor's schedd walks a hash table, so its limit gives some jobs and not the first. But the first are no higher than the lowest
 /// of those, so each sample narrows the next, until one is short and thus complete.
-fn lowest(schedd: &QueueReader, filter: &str, count: usize) -> Result<(BTreeMap<JobId, Json>, Ad), HttpError> {
+fn lowest(schedd: &QueueReader, filter: &str, count: usize) -> Result<(BTreeMap<JobId, Json>, Ad), ErrorReply> {
     let columns = TEXTS.iter().chain(&NUMBERS).map(|(_, attribute)| *attribute);
     let projection = Vec::from_iter(columns.chain([attr::CLUSTER_ID, attr::PROC_ID, attr::JOB_STATUS]));
     let most = if schedd.lists_in_order { count } else { SAMPLE_JOBS };
@@ -115,20 +119,20 @@ fn lowest(schedd: &QueueReader, filter: &str, count: usize) -> Result<(BTreeMap<
 }
 
 impl JobPageParams {
-    fn filter(&self) -> Result<String, HttpError> {
+    fn filter(&self) -> Result<String, ErrorReply> {
         let mut clauses = vec!["true".to_string()];
         if let Some(after) = &self.after {
             clauses.push(beyond('>', id_in("after", after)?));
         }
         if let Some(owner) = &self.owner {
             if owner.contains(|letter: char| letter.is_control() || ['"', '\\'].contains(&letter)) {
-                return Err(HttpError::bad_request("owner: expected a name such as ann or ann@example.org"));
+                return Err(ErrorReply::bad_request("owner: expected a name such as ann or ann@example.org"));
             }
-            clauses.push(format!("{} == \"{owner}\"", if owner.contains('@') { "User" } else { "Owner" }));
+            clauses.push(format!("{} == \"{owner}\"", if owner.contains('@') { attr::USER } else { attr::OWNER }));
         }
         if let Some(status) = &self.status {
             let unknown = || {
-                HttpError::bad_request(format!(
+                ErrorReply::bad_request(format!(
                     "status: expected one of {}",
                     JobStatus::ALL.map(status_word).join(", ")
                 ))
@@ -148,7 +152,7 @@ impl JobPageParams {
 }
 
 /// The schedd evaluates a constraint in the whole ad, where it could spell out a hidden value a letter at a time.
-fn check_reach(constraint: &Expr) -> Result<(), HttpError> {
+fn check_reach(constraint: &Expr) -> Result<(), ErrorReply> {
     let mut hidden = None;
     constraint.references(&mut |_, name| {
         if is_private(name.as_str()) || is_withheld(name.as_str()) {
@@ -160,17 +164,17 @@ fn check_reach(constraint: &Expr) -> Result<(), HttpError> {
         None if constraint.is_dynamic() => "name each attribute plainly, outside eval(), lists and nested ads".into(),
         None => return Ok(()),
     };
-    Err(HttpError::bad_request(format!("constraint: {why}")))
+    Err(ErrorReply::bad_request(format!("constraint: {why}")))
 }
 
 fn is_withheld(name: &str) -> bool {
     WITHHELD.iter().any(|withheld| withheld.eq_ignore_ascii_case(name))
 }
 
-fn id_in(parameter: &str, text: &str) -> Result<JobId, HttpError> {
+fn id_in(parameter: &str, text: &str) -> Result<JobId, ErrorReply> {
     match text.parse() {
         Ok(JobOrCluster { cluster, process: Some(proc) }) => Ok(JobId { cluster, proc }),
-        _ => Err(HttpError::bad_request(format!("{parameter}: expected a job such as 12.0"))),
+        _ => Err(ErrorReply::bad_request(format!("{parameter}: expected a job such as 12.0"))),
     }
 }
 

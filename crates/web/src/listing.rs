@@ -11,7 +11,7 @@ use eyrie_why::SiteNaming;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use crate::reply::{self, HttpError, Response};
+use crate::reply::{self, ErrorReply, Response};
 
 const MAX_ADS: usize = 1000;
 /// A page ends with the ad that takes it past this.
@@ -64,11 +64,11 @@ impl AdListRoute {
             .map(|(_, kind, usual_attributes)| Self { kind, usual_attributes })
     }
 
-    pub(crate) fn columns(&self, attributes: Option<&str>) -> Result<ShownAttributes, HttpError> {
+    pub(crate) fn columns(&self, attributes: Option<&str>) -> Result<ShownAttributes, ErrorReply> {
         let names = attributes.unwrap_or(self.usual_attributes).split([',', ' ']).filter(|name| !name.is_empty());
         let names = Vec::from_iter(names.map(Name::new));
         if names.len() > MAX_ATTRIBUTES {
-            return Err(HttpError::bad_request(format!("attributes: name at most {MAX_ATTRIBUTES}, or * for all")));
+            return Err(ErrorReply::bad_request(format!("attributes: name at most {MAX_ATTRIBUTES}, or * for all")));
         }
         Ok(ShownAttributes((attributes != Some("*")).then(|| AttributePicker::new(names))))
     }
@@ -79,11 +79,11 @@ impl AdListRoute {
         store: &AdStore,
         sites: &SiteNaming,
         params: AdPageParams,
-    ) -> Result<Response, HttpError> {
+    ) -> Result<Response, ErrorReply> {
         let columns = self.columns(params.attributes.as_deref())?;
         let limit = params.limit.unwrap_or(100);
         if !(1..=MAX_ADS).contains(&limit) {
-            return Err(HttpError::bad_request(format!("limit: expected a number from 1 to {MAX_ADS}")));
+            return Err(ErrorReply::bad_request(format!("limit: expected a number from 1 to {MAX_ADS}")));
         }
         let search = params.search.unwrap_or_default().to_lowercase();
         let snapshot = store.snapshot(&self.kind);
@@ -132,12 +132,12 @@ impl ShownAttributes {
     }
 }
 
-pub(crate) fn groups(store: &AdStore, params: GroupsParams) -> Result<Response, HttpError> {
-    let mut groups = AdGroups::by(&params.by).map_err(|why| HttpError::bad_request(format!("by: {why}")))?;
+pub(crate) fn groups(store: &AdStore, params: GroupsParams) -> Result<Response, ErrorReply> {
+    let mut groups = AdGroups::by(&params.by).map_err(|why| ErrorReply::bad_request(format!("by: {why}")))?;
     let now = now();
     scan(&store.snapshot(&AdKind::Slot), params.constraint.as_deref(), |record| groups.add(&record.ad, now))?;
     if groups.rows().nth(MAX_GROUPS).is_some() {
-        return Err(HttpError::bad_request(format!("there are over {MAX_GROUPS} groups; add a constraint")));
+        return Err(ErrorReply::bad_request(format!("there are over {MAX_GROUPS} groups; add a constraint")));
     }
     Ok(reply::json(&groups_as_json(&groups)))
 }
@@ -152,15 +152,15 @@ pub fn groups_as_json(groups: &AdGroups) -> Json {
     json!({"by": by, "groups": Json::from_iter(groups.rows().map(row)), "total": row((&[], &groups.total()))})
 }
 
-pub(crate) fn expression(parameter: &str, text: Option<&str>) -> Result<Option<Expr>, HttpError> {
-    text.map(Expr::parse).transpose().map_err(|why| HttpError::bad_request(format!("{parameter}: {why}")))
+pub(crate) fn expression(parameter: &str, text: Option<&str>) -> Result<Option<Expr>, ErrorReply> {
+    text.map(Expr::parse).transpose().map_err(|why| ErrorReply::bad_request(format!("{parameter}: {why}")))
 }
 
 fn scan<'a>(
     ads: &'a AdSnapshot,
     constraint: Option<&str>,
     mut take: impl FnMut(&'a Arc<AdRecord>),
-) -> Result<(), HttpError> {
+) -> Result<(), ErrorReply> {
     let constraint = expression("constraint", constraint)?;
     let start = Instant::now();
     let now = now();
@@ -171,7 +171,7 @@ fn scan<'a>(
             take(record);
         }
         if start.elapsed() > SCAN_TIMEOUT {
-            return Err(HttpError::bad_request(format!("this takes over {} s; simplify it", SCAN_TIMEOUT.as_secs())));
+            return Err(ErrorReply::bad_request(format!("this takes over {} s; simplify it", SCAN_TIMEOUT.as_secs())));
         }
     }
     Ok(())

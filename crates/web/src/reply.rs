@@ -7,15 +7,15 @@ use hyper::body::Bytes;
 use hyper::header::{self, HeaderValue};
 use serde::Serialize;
 
-pub(crate) type Body = Either<Full<Bytes>, Channel<Bytes>>;
-pub(crate) type Response = hyper::Response<Body>;
+pub(crate) type ResponseBody = Either<Full<Bytes>, Channel<Bytes>>;
+pub(crate) type Response = hyper::Response<ResponseBody>;
 
 /// Nothing is loaded from elsewhere, and no markup in an ad could run even if it got into the page.
 const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
 /// A request that cannot be answered, and why.
-pub(crate) struct HttpError(pub(crate) StatusCode, pub(crate) String);
+pub(crate) struct ErrorReply(pub(crate) StatusCode, pub(crate) String);
 
 pub(crate) fn whole(kind: &'static str, bytes: impl Into<Bytes>) -> Response {
     of(kind, Either::Left(Full::new(bytes.into())))
@@ -26,7 +26,7 @@ pub(crate) fn json(value: &impl Serialize) -> Response {
     whole("application/json", serde_json::to_string(value).unwrap_or_default() + "\n")
 }
 
-pub(crate) fn of(kind: &'static str, body: Body) -> Response {
+pub(crate) fn of(kind: &'static str, body: ResponseBody) -> Response {
     let headers = [
         (header::CONTENT_TYPE, kind),
         (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
@@ -39,7 +39,7 @@ pub(crate) fn of(kind: &'static str, body: Body) -> Response {
     response
 }
 
-impl HttpError {
+impl ErrorReply {
     pub(crate) fn bad_request(why: impl Into<String>) -> Self {
         Self(StatusCode::BAD_REQUEST, why.into())
     }

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use crate::access::{self, RequestCredentials};
 use crate::connection::HttpConnection;
-use crate::reply::{self, HttpError, Response};
+use crate::reply::{self, ErrorReply, Response};
 use crate::source::WhyQuery;
 use crate::state::WebState;
 use crate::summary::PoolSummary;
@@ -57,20 +57,20 @@ struct WhyWorkerParams {
 }
 
 pub(crate) async fn answer(state: Arc<WebState>, connection: Arc<HttpConnection>, request: Parts) -> Response {
-    route(state, connection, &request).await.unwrap_or_else(HttpError::into_response)
+    route(state, connection, &request).await.unwrap_or_else(ErrorReply::into_response)
 }
 
-async fn route(state: Arc<WebState>, connection: Arc<HttpConnection>, request: &Parts) -> Result<Response, HttpError> {
+async fn route(state: Arc<WebState>, connection: Arc<HttpConnection>, request: &Parts) -> Result<Response, ErrorReply> {
     access::check_host(&state, request)?;
     if ![Method::GET, Method::HEAD].contains(&request.method) {
-        return Err(HttpError(StatusCode::METHOD_NOT_ALLOWED, "this server is read-only; use GET".into()));
+        return Err(ErrorReply(StatusCode::METHOD_NOT_ALLOWED, "this server is read-only; use GET".into()));
     }
     let path = request.uri.path();
     if let Some((_, kind, text)) = PAGES.iter().find(|(known, ..)| *known == path) {
         return Ok(reply::whole(kind, *text));
     }
     if path == "/healthz" {
-        state.manager().ok_or_else(|| HttpError::unavailable("the collector is off"))?;
+        state.manager().ok_or_else(|| ErrorReply::unavailable("the collector is off"))?;
         return Ok(reply::whole("text/plain; charset=utf-8", "ok\n"));
     }
     access::check_origin(request)?;
@@ -78,7 +78,7 @@ async fn route(state: Arc<WebState>, connection: Arc<HttpConnection>, request: &
     let manager = credentials.admit(&state).await?;
     let why = |permits, question| {
         let manager = manager.clone();
-        let answer = move || manager.explain(question).map_err(|why| HttpError(StatusCode::BAD_GATEWAY, why));
+        let answer = move || manager.explain(question).map_err(|why| ErrorReply(StatusCode::BAD_GATEWAY, why));
         run_with_permit(permits, move || answer().map(|report| reply::json(&report)))
     };
     match path.strip_prefix("/api/v1/").unwrap_or(path) {
@@ -105,7 +105,7 @@ async fn route(state: Arc<WebState>, connection: Arc<HttpConnection>, request: &
         }
         "why/job" => {
             let WhyJobParams { id, schedd } = parameters(request)?;
-            let id = id.parse().map_err(|why| HttpError::bad_request(format!("id: {why}")))?;
+            let id = id.parse().map_err(|why| ErrorReply::bad_request(format!("id: {why}")))?;
             why(&state.questions, WhyQuery::Job { id, schedd, reach: credentials.reach(&state).await }).await
         }
         "why/idle" => {
@@ -118,7 +118,7 @@ async fn route(state: Arc<WebState>, connection: Arc<HttpConnection>, request: &
             why(&state.scans, WhyQuery::Worker(name.as_deref().map(WorkerQuery::named))).await
         }
         name => {
-            let nowhere = || HttpError(StatusCode::NOT_FOUND, "there is nothing here; try /api/v1/summary".into());
+            let nowhere = || ErrorReply(StatusCode::NOT_FOUND, "there is nothing here; try /api/v1/summary".into());
             let list = listing::AdListRoute::named(name).ok_or_else(nowhere)?;
             let params = parameters(request)?;
             let sites = state.settings().sites.clone();
@@ -127,27 +127,27 @@ async fn route(state: Arc<WebState>, connection: Arc<HttpConnection>, request: &
     }
 }
 
-fn parameters<T: DeserializeOwned>(request: &Parts) -> Result<T, HttpError> {
+fn parameters<T: DeserializeOwned>(request: &Parts) -> Result<T, ErrorReply> {
     let query = request.uri.query().unwrap_or_default();
-    serde_urlencoded::from_str(query).map_err(|why| HttpError::bad_request(format!("in the parameters: {why}")))
+    serde_urlencoded::from_str(query).map_err(|why| ErrorReply::bad_request(format!("in the parameters: {why}")))
 }
 
 /// The latest summary. The first is ready a moment after the start.
-async fn summary(state: &WebState) -> Result<Arc<PoolSummary>, HttpError> {
+async fn summary(state: &WebState) -> Result<Arc<PoolSummary>, ErrorReply> {
     let mut summaries = state.summary.subscribe();
     let first = timeout(PERMIT_TIMEOUT, summaries.wait_for(Option::is_some)).await;
     first
         .ok()
         .and_then(|summary| summary.ok()?.clone())
-        .ok_or_else(|| HttpError::unavailable("the pool is still being counted"))
+        .ok_or_else(|| ErrorReply::unavailable("the pool is still being counted"))
 }
 
 /// Waits for a permit, and runs the work off the I/O threads. The work keeps its permit even if its client leaves.
 async fn run_with_permit(
     permits: &Arc<Semaphore>,
-    work: impl FnOnce() -> Result<Response, HttpError> + Send + 'static,
-) -> Result<Response, HttpError> {
-    let busy = || HttpError::unavailable("other requests are being answered; try again");
+    work: impl FnOnce() -> Result<Response, ErrorReply> + Send + 'static,
+) -> Result<Response, ErrorReply> {
+    let busy = || ErrorReply::unavailable("other requests are being answered; try again");
     let permit = timeout(PERMIT_TIMEOUT, permits.clone().acquire_owned()).await.map_err(|_| busy())?;
     let counted = move || {
         let _permit = permit;

@@ -234,12 +234,12 @@ impl JobResults {
     fn of(job: &SubmittedJob) -> Self {
         let path = |name| path_from_text(&job.own.string(name).or(job.cluster.string(name)).unwrap_or_default());
         let number = |name| job.own.int(name).or(job.cluster.int(name));
-        let folder = path("Iwd");
+        let folder = path(attr::IWD);
         let spare =
             || folder.join(spare_folder(number(attr::CLUSTER_ID).unwrap_or(0), number(attr::PROC_ID).unwrap_or(0)));
         Self {
-            output: folder.join(path("Out")),
-            error: folder.join(path("Err")),
+            output: folder.join(path(attr::OUT)),
+            error: folder.join(path(attr::ERR)),
             spare_folder: number(LAYOUT).map(|_| spare()),
         }
     }

@@ -125,7 +125,10 @@ fn write_notes(out: &mut dyn Write, notes: &[String]) -> io::Result<()> {
     if !notes.is_empty() {
         writeln!(out)?;
     }
-    notes.iter().try_for_each(|note| write_line(out, &format!("Note: {note}")))
+    for note in notes {
+        write_line(out, &format!("Note: {note}"))?;
+    }
+    Ok(())
 }
 
 fn write_line(out: &mut dyn Write, text: &str) -> io::Result<()> {

@@ -59,7 +59,7 @@ pub(super) fn read(draft: &mut JobDraft, tags: &[String]) -> Result<(), SubmitEr
         .ad
         .set(attr::TRANSFER_EXECUTABLE, false)
         .set(attr::ARGUMENTS, "")
-        .set("ExecutableSize", 0)
+        .set(attr::EXECUTABLE_SIZE, 0)
         .set(attr::IMAGE_SIZE, 0);
     for names in TEXTS {
         if let Some(line) = draft.find(&names)? {

@@ -22,19 +22,19 @@ struct StreamCommands {
 
 const STREAMS: [StreamCommands; 3] = [
     StreamCommands {
-        attribute: "In",
+        attribute: attr::IN,
         file: ["input", "stdin"],
         transfer: ["transfer_input", attr::TRANSFER_IN],
         stream: ["stream_input", attr::STREAM_IN],
     },
     StreamCommands {
-        attribute: "Out",
+        attribute: attr::OUT,
         file: ["output", "stdout"],
         transfer: ["transfer_output", attr::TRANSFER_OUT],
         stream: ["stream_output", attr::STREAM_OUT],
     },
     StreamCommands {
-        attribute: "Err",
+        attribute: attr::ERR,
         file: ["error", "stderr"],
         transfer: ["transfer_error", attr::TRANSFER_ERR],
         stream: ["stream_error", attr::STREAM_ERR],
@@ -42,7 +42,7 @@ const STREAMS: [StreamCommands; 3] = [
 ];
 
 pub(super) fn folder(draft: &mut JobDraft) -> Result<(), SubmitError> {
-    if let Some(line) = draft.find(&["initialdir", "Iwd", "initial_dir", "job_iwd"])? {
+    if let Some(line) = draft.find(&["initialdir", attr::IWD, "initial_dir", "job_iwd"])? {
         draft.folder = draft.submit_folder.join(path_from_text(&line.value));
         draft.macros.set_folder(&draft.folder);
         if !draft.folder.is_dir() {
@@ -74,7 +74,7 @@ pub(super) fn streams(draft: &mut JobDraft) -> Result<i64, SubmitError> {
         };
         draft.ad.set(stream[1], is_streamed == Some(true));
         match *attribute {
-            "In" => size = input(draft, &line, &line.value)?,
+            attr::IN => size = input(draft, &line, &line.value)?,
             _ => output(draft, &line)?,
         }
     }

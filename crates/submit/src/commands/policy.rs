@@ -28,7 +28,7 @@ pub(super) fn read(draft: &mut JobDraft, universe: SubmitUniverse) -> Result<(),
             .ad
             .set(attr::JOB_STATUS, JobStatus::Held)
             .set(attr::HOLD_REASON_CODE, HoldCode::SUBMITTED_ON_HOLD)
-            .set("HoldReason", "submitted with hold = true");
+            .set(attr::HOLD_REASON, "submitted with hold = true");
     }
     if let Some(line) = draft.find(&["notification", attr::JOB_NOTIFICATION])? {
         draft.ad.set(attr::JOB_NOTIFICATION, line.choice(&NOTIFICATIONS)?);

@@ -70,7 +70,7 @@ pub(super) fn executable(draft: &mut JobDraft, has_image: bool) -> Result<i64, S
         }
         None => size,
     };
-    draft.ad.set(attr::CMD, command).set("ExecutableSize", size).set(attr::IMAGE_SIZE, image_size);
+    draft.ad.set(attr::CMD, command).set(attr::EXECUTABLE_SIZE, size).set(attr::IMAGE_SIZE, image_size);
     if !is_transferred {
         draft.ad.set(attr::TRANSFER_EXECUTABLE, false);
     }
@@ -80,7 +80,7 @@ pub(super) fn executable(draft: &mut JobDraft, has_image: bool) -> Result<i64, S
 /// Gives the job's `Cmd`, and whether that is transferred.
 fn named_executable(draft: &mut JobDraft, has_image: bool) -> Result<(String, bool), SubmitError> {
     let is_transferred = draft.boolean(&["transfer_executable", attr::TRANSFER_EXECUTABLE])?.unwrap_or(true);
-    match draft.find(&["executable", "Cmd"])? {
+    match draft.find(&["executable", attr::CMD])? {
         None if has_image => Ok((String::new(), false)),
         None => {
             Err(draft.error("the job has nothing to run; add `executable = FILE` or `shell = COMMAND` before `queue`"))
@@ -116,7 +116,7 @@ fn defect(path: &Path) -> Option<String> {
 }
 
 fn arguments(draft: &mut JobDraft) -> Result<(), SubmitError> {
-    match draft.find(&["arguments", "Args"])? {
+    match draft.find(&["arguments", attr::ARGS])? {
         None => draft.ad.set(attr::ARGUMENTS, ""),
         Some(line) if line.value.starts_with('"') => draft.ad.set(
             attr::ARGUMENTS,

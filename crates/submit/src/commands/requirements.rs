@@ -110,7 +110,7 @@ impl RequirementClauses<'_> {
 
     fn add_written(&mut self, expr: &Expr) {
         expr.references(&mut |side, name| {
-            if side != ReferenceScope::My || name.is("Requirements") {
+            if side != ReferenceScope::My || name.is(attr::REQUIREMENTS) {
                 self.tested.insert(name.as_str().to_ascii_lowercase());
             }
         });
@@ -136,10 +136,10 @@ impl RequirementClauses<'_> {
             (true, false) if universe != SubmitUniverse::Scheduler => self.add(ENOUGH_DISK),
             (true, _) => self.add("(TARGET.Disk >= RequestDisk)"),
         }
-        if self.asks_over("RequestMemory", 1.0) {
+        if self.asks_over(attr::REQUEST_MEMORY, 1.0) {
             self.add("(TARGET.Memory >= RequestMemory)");
         }
-        if self.asks_over("RequestCpus", 1.0) && !self.tests("cpus") {
+        if self.asks_over(attr::REQUEST_CPUS, 1.0) && !self.tests("cpus") {
             self.add("(TARGET.Cpus >= RequestCpus)");
         }
     }

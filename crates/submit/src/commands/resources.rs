@@ -10,10 +10,10 @@ use crate::{SubmitError, SubmitSettings};
 
 /// A command, its attribute, and the unit of that if it is a size.
 const STANDARD: [(&str, &str, Option<u64>); 4] = [
-    ("request_cpus", "RequestCpus", None),
-    ("request_memory", "RequestMemory", Some(MIB)),
+    ("request_cpus", attr::REQUEST_CPUS, None),
+    ("request_memory", attr::REQUEST_MEMORY, Some(MIB)),
     ("request_disk", attr::REQUEST_DISK, Some(KIB)),
-    ("request_gpus", "RequestGPUs", None),
+    ("request_gpus", attr::REQUEST_GPUS, None),
 ];
 
 /// These misspelt requests get a warning. As custom resources they would leave the job idle for ever.
@@ -49,7 +49,7 @@ pub(super) fn defaults(ad: &mut AdBuilder, settings: &SubmitSettings) -> Result<
 }
 
 pub(super) fn read(draft: &mut JobDraft, custom: &[String]) -> Result<(), SubmitError> {
-    let mut wants_gpus = draft.settings.requests.iter().any(|(name, _)| *name == "RequestGPUs");
+    let mut wants_gpus = draft.settings.requests.iter().any(|(name, _)| *name == attr::REQUEST_GPUS);
     for (command, attribute, unit) in STANDARD {
         let Some(line) = draft.find(&[command, attribute])? else { continue };
         if let Some(unit) = unit

@@ -132,8 +132,8 @@ impl SampleInventor {
             self.set(format!("PILOT_{tool}_Failures"), 0);
             self.set(format!("PILOT_{tool}_Policy"), "\"PREFERRED\"");
             self.set(format!("PILOT_{tool}_Source"), "\"system\"");
-            if choice % 10 > 0 && self.host.u8(..50) > 0 {
-                self.set(format!("Has{tool}"), (choice >> 8) % 8 > 0);
+            if !choice.is_multiple_of(10) && self.host.u8(..50) > 0 {
+                self.set(format!("Has{tool}"), !(choice >> 8).is_multiple_of(8));
                 self.set(format!("{tool}Version"), format!("\"{lower} version 3.{}.1-2.el9\"", (choice >> 16) % 5));
                 self.set(format!("{tool}Path"), format!("\"/opt/software/v{}/bin/{lower}\"", (choice >> 24) % 3));
             }

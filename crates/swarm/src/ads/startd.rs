@@ -205,7 +205,7 @@ impl<'a> SimulatedStartd<'a> {
             SlotFact::Routes => self.routes(ad),
             SlotFact::PublicClaim => ad.format(format_args!("\"{}#{}#{}#...\"", self.address, self.born, job % 99_991)),
             SlotFact::State => ad.text(if is_claimed { "\"Claimed\"" } else { "\"Unclaimed\"" }),
-            SlotFact::Activity => ad.text(if is_claimed && job % 23 > 0 { "\"Busy\"" } else { "\"Idle\"" }),
+            SlotFact::Activity => ad.text(if is_claimed && !job.is_multiple_of(23) { "\"Busy\"" } else { "\"Idle\"" }),
             SlotFact::SlotType => ad.text(["\"Static\"", "\"Partitionable\"", "\"Dynamic\""][self.kind(slot) as usize]),
             SlotFact::IsPartitionable | SlotFact::IsDynamic => ad.text("true"),
             SlotFact::DynamicId => ad.number(slot as u64),

@@ -7,7 +7,7 @@ use eyrie_classad::{Ad, Secrets};
 use eyrie_wire::{Cipher, Protection, SessionKey, Stream};
 
 use super::*;
-use crate::SlotLayout;
+use crate::GlideinLayout;
 
 const NOW: i64 = 1_800_000_000;
 
@@ -35,7 +35,7 @@ fn lines(ad: &Ad) -> HashSet<String> {
 #[tokio::test]
 async fn generated_ads_are_as_large_and_as_varied_as_real_ones() {
     let catalog = GlideinCatalog::generated(1);
-    let layout = SlotLayout::new(600, 120, 1);
+    let layout = GlideinLayout::new(600, 120, 1);
     let mut attributes = 0;
     let mut bytes = 0;
     let mut changed = 0;

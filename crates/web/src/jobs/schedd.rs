@@ -11,7 +11,7 @@ use hyper::StatusCode;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout_at};
 
-use crate::reply::HttpError;
+use crate::reply::ErrorReply;
 use crate::source::DashboardSource;
 
 /// The time for all the queries of one request together.
@@ -27,12 +27,12 @@ pub(super) struct QueueReader {
 
 impl QueueReader {
     /// A client gives only a name, so the manager dials nothing that the collector was not told of.
-    pub(super) fn find(manager: &dyn DashboardSource, name: &str) -> Result<Self, HttpError> {
+    pub(super) fn find(manager: &dyn DashboardSource, name: &str) -> Result<Self, ErrorReply> {
         let schedds = manager.store().snapshot(&AdKind::Schedd);
         let is_named = |ad: &&Ad| ad.string("Name").is_some_and(|own| own.eq_ignore_ascii_case(name));
         let Some(ad) = schedds.iter().map(|record| &record.ad).find(is_named) else {
             let why = format!("the collector knows no schedd named {name}; /api/v1/schedds lists those it does");
-            return Err(HttpError(StatusCode::NOT_FOUND, why));
+            return Err(ErrorReply(StatusCode::NOT_FOUND, why));
         };
         let address = Address::parse(&ad.string("MyAddress").unwrap_or_default())
             .map_err(|why| failure(name, format!("its address is {why}")))?;
@@ -49,13 +49,14 @@ impl QueueReader {
         projection: &[&str],
         limit: usize,
         visit: impl FnMut(Ad),
-    ) -> Result<Ad, HttpError> {
-        let constraint = Expr::parse(constraint).map_err(|why| HttpError::bad_request(format!("constraint: {why}")))?;
+    ) -> Result<Ad, ErrorReply> {
+        let constraint =
+            Expr::parse(constraint).map_err(|why| ErrorReply::bad_request(format!("constraint: {why}")))?;
         let query = JobQuery { constraint: &constraint, projection, limit: Some(limit) };
         let Ok(listed) = Handle::current().block_on(timeout_at(self.deadline, self.schedd.queue(query, visit))) else {
             let why =
                 format!("the schedd {} did not finish in {} s; try again", self.schedd.name, REQUEST_TIMEOUT.as_secs());
-            return Err(HttpError(StatusCode::GATEWAY_TIMEOUT, why));
+            return Err(ErrorReply(StatusCode::GATEWAY_TIMEOUT, why));
         };
         listed.map_err(|error| match error.cause {
             JobQueryFailure::Refused { code, reason: None } => self.failure(format!("error {code}")),
@@ -63,11 +64,11 @@ impl QueueReader {
         })
     }
 
-    pub(super) fn failure(&self, why: impl Display) -> HttpError {
+    pub(super) fn failure(&self, why: impl Display) -> ErrorReply {
         failure(&self.schedd.name, why)
     }
 }
 
-fn failure(schedd: &str, why: impl Display) -> HttpError {
-    HttpError(StatusCode::BAD_GATEWAY, format!("cannot read the queue of {schedd}: {why}"))
+fn failure(schedd: &str, why: impl Display) -> ErrorReply {
+    ErrorReply(StatusCode::BAD_GATEWAY, format!("cannot read the queue of {schedd}: {why}"))
 }
