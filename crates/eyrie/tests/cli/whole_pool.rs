@@ -3,6 +3,11 @@
 use std::fs;
 use std::process::{Command, Output, Stdio};
 
+use eyrie_classad::Expr;
+use eyrie_client::{EditError, JobQuery, PoolClient};
+use eyrie_config::{Config, ConfigSource};
+use eyrie_job::{JobId, attr};
+
 use crate::harness::{TestPool, error_text, eyrie, wait_until};
 
 fn run(pool: &TestPool, flags: &[&str], script: &str) -> Output {
@@ -109,4 +114,24 @@ fn a_glidein_joins_runs_a_job_and_leaves_when_it_is_idle() {
     assert_eq!(String::from_utf8_lossy(&done.stdout), "GLIDEIN_Site = \"annex\"\n");
     assert!(glidein.wait().unwrap().success());
     wait_until(|| !pool.status(&[]).contains("glidein_"));
+}
+
+#[test]
+fn the_client_edits_a_job_and_is_refused_for_one_that_does_not_exist() {
+    let pool = TestPool::with_every_role("");
+    let mut submit = eyrie(pool.folder.path(), &["submit", "--hold", "--", "/bin/sh"]);
+    assert!(submit.current_dir(pool.folder.path()).output().unwrap().status.success());
+    let config = Config::load(&ConfigSource::file(pool.folder.path().join("condor_config")), "TOOL", None).unwrap();
+    pool.runtime.block_on(async {
+        let schedd = PoolClient::new(config, None).unwrap().find_schedd(None).await.unwrap();
+        let seven = Expr::parse("7").unwrap();
+        schedd.edit(JobId { cluster: 1, proc: 0 }, attr::JOB_PRIO, &seven).await.unwrap();
+        let refused = schedd.edit(JobId { cluster: 2, proc: 0 }, attr::JOB_PRIO, &seven).await;
+        assert!(matches!(refused, Err(EditError::Refused(_))), "{refused:?}");
+
+        let query = JobQuery { constraint: &Expr::parse("true").unwrap(), projection: &[attr::JOB_PRIO], limit: None };
+        let mut priorities = Vec::new();
+        schedd.queue(query, |job| priorities.push(job.int(attr::JOB_PRIO))).await.unwrap();
+        assert_eq!(priorities, [Some(7)]);
+    });
 }
