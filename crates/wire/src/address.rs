@@ -4,8 +4,6 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 
-use crate::ccb::CcbContact;
-
 const MAX_LENGTH: usize = 16 * 1024;
 
 /// Where a daemon listens, and how to reach it.
@@ -25,7 +23,7 @@ impl Address {
         Self { host: host.into(), port, params: BTreeMap::new() }
     }
 
-    /// The address of a daemon that listens at all of `sockets`, best first.
+    /// The address of a daemon that listens at all of these sockets, best first.
     pub fn of(first: SocketAddr, others: &[SocketAddr]) -> Self {
         let one = |socket: &SocketAddr| socket.to_string().replace(':', "-");
         let all: Vec<_> = [&first].into_iter().chain(others).map(one).collect();
@@ -86,12 +84,12 @@ impl Address {
         self
     }
 
-    /// Whether it is reached through a broker.
+    /// Whether the daemon is reached through CCB.
     pub fn is_hidden(&self) -> bool {
         self.param("CCBID").is_some_and(|contacts| !contacts.is_empty())
     }
 
-    /// The brokers that lead to it.
+    /// The brokers that lead to the daemon.
     pub fn contacts(&self) -> Vec<CcbContact> {
         self.param("CCBID").unwrap_or_default().split(' ').filter_map(CcbContact::parse).collect()
     }
@@ -130,7 +128,7 @@ impl Address {
         ["noUDP", "sock", "CCBID"].iter().all(|key| !self.params.contains_key(*key))
     }
 
-    /// Every IP address and port that it names. Empty if the host is a name, which must be looked up.
+    /// Every IP address and port that the address names. Empty if the host is a name, which must be looked up.
     pub fn sockets(&self) -> Vec<SocketAddr> {
         let listed = self.param("addrs").into_iter().flat_map(|all| all.split('+'));
         let mut sockets: Vec<_> = listed.filter_map(|one| one.replace('-', ":").parse().ok()).collect();
@@ -154,6 +152,27 @@ impl fmt::Display for Address {
             }
         }
         f.write_char('>')
+    }
+}
+
+/// One way to a daemon behind CCB: a broker, and the daemon's CCBID there.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CcbContact {
+    pub broker: Address,
+    pub id: u64,
+}
+
+impl CcbContact {
+    /// Reads `host:port?key=value#number`. A tunnel's contact, which has several numbers, is not one.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (broker, id) = text.split_once('#')?;
+        Some(Self { broker: Address::parse(broker).ok()?, id: id.parse().ok()? })
+    }
+}
+
+impl fmt::Display for CcbContact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}#{}", self.broker.to_string().trim_matches(['<', '>']), self.id)
     }
 }
 

@@ -1,13 +1,14 @@
-//! What a broker, its targets and their requesters say to each other.
+//! The messages of CCB, the connection broker: what a broker, its targets and their requesters say to each other.
 
 use eyrie_classad::{Ad, Secrets, Value, split_line};
 
-use crate::{Address, Command, Message, OutgoingMessage, WireError};
+pub use crate::address::CcbContact;
+use crate::{Command, Message, OutgoingMessage, WireError};
 
 /// The longest message of the protocol. It has room for the longest address.
 pub const MAX_NOTE: usize = 40 << 10;
 
-/// One message. Each step of the protocol uses a few of the fields; the rest stay empty, and are not sent.
+/// One message of CCB. Each step of the protocol uses a few of the fields; the rest stay empty, and are not sent.
 #[derive(Clone, Default)]
 pub struct CcbMessage {
     pub command: Option<Command>,
@@ -17,7 +18,7 @@ pub struct CcbMessage {
     pub secret: String,
     /// Where the target is to connect to.
     pub address: String,
-    /// For the peer's log.
+    /// The sender's name, for the peer's log.
     pub name: String,
     pub request: String,
     pub result: Option<bool>,
@@ -27,13 +28,6 @@ pub struct CcbMessage {
     pub is_relayed: bool,
     /// The further hops of a tunnel.
     pub route: String,
-}
-
-/// One way to a hidden daemon: a broker, and the daemon's number there.
-#[derive(Clone, Debug, PartialEq)]
-pub struct CcbContact {
-    pub broker: Address,
-    pub id: u64,
 }
 
 impl CcbMessage {
@@ -50,34 +44,38 @@ impl CcbMessage {
         if message.remaining() > MAX_NOTE {
             return Err(WireError::TooLong(MAX_NOTE));
         }
-        let mut note = Self::default();
+        let mut fields = Self::default();
         for line in message.ad_lines()? {
             let line = String::from_utf8_lossy(line);
             let Some((name, text)) = split_line(&line) else { continue };
             let string = || Value::literal(text).and_then(Value::into_str).unwrap_or_default().into_owned();
             let is_true = text.eq_ignore_ascii_case("true");
             match name.to_ascii_lowercase().as_str() {
-                "command" => note.command = text.parse().ok().map(Command),
-                "ccbid" => note.ccbid = string(),
-                "claimid" => note.secret = string(),
-                "myaddress" => note.address = string(),
-                "name" => note.name = printable(&string()),
-                "requestid" => note.request = string(),
-                "result" => note.result = Some(is_true),
-                "errorstring" => note.error = printable(&string()),
-                "ccbstreamingrequired" => note.wants_relay = is_true,
-                "proxymode" => note.is_relayed = is_true,
-                "ccbroute" => note.route = string(),
+                "command" => fields.command = text.parse().ok().map(Command),
+                "ccbid" => fields.ccbid = string(),
+                "claimid" => fields.secret = string(),
+                "myaddress" => fields.address = string(),
+                "name" => fields.name = printable(&string()),
+                "requestid" => fields.request = string(),
+                "result" => fields.result = Some(is_true),
+                "errorstring" => fields.error = printable(&string()),
+                "ccbstreamingrequired" => fields.wants_relay = is_true,
+                "proxymode" => fields.is_relayed = is_true,
+                "ccbroute" => fields.route = string(),
                 _ => {}
             }
         }
-        Ok(note)
+        Ok(fields)
     }
 
     pub fn write<'a>(&self, message: &'a mut OutgoingMessage) -> &'a mut OutgoingMessage {
         let mut ad = Ad::builder();
-        self.command.map(|command| ad.set("Command", command.0));
-        self.result.map(|result| ad.set("Result", result));
+        if let Some(command) = self.command {
+            ad.set("Command", command.0);
+        }
+        if let Some(result) = self.result {
+            ad.set("Result", result);
+        }
         let strings = [
             ("CCBID", &self.ccbid),
             ("MyAddress", &self.address),
@@ -89,28 +87,14 @@ impl CcbMessage {
         for (name, text) in strings.into_iter().filter(|(_, text)| !text.is_empty()) {
             ad.set(name, text.as_str());
         }
-        for (name, _) in [("CCBStreamingRequired", self.wants_relay), ("ProxyMode", self.is_relayed)]
-            .into_iter()
-            .filter(|(_, is_set)| *is_set)
-        {
-            ad.set(name, true);
+        if self.wants_relay {
+            ad.set("CCBStreamingRequired", true);
+        }
+        if self.is_relayed {
+            ad.set("ProxyMode", true);
         }
         let secrets = if self.secret.is_empty() { Secrets::default() } else { Secrets::of("ClaimId", &self.secret) };
         message.ad_with_secrets(&ad.build(), &secrets)
-    }
-}
-
-impl CcbContact {
-    /// Reads `host:port?key=value#number`. A tunnel's contact, which has several numbers, is not one.
-    pub fn parse(text: &str) -> Option<Self> {
-        let (broker, id) = text.split_once('#')?;
-        Some(Self { broker: Address::parse(broker).ok()?, id: id.parse().ok()? })
-    }
-}
-
-impl std::fmt::Display for CcbContact {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}#{}", self.broker.to_string().trim_matches(['<', '>']), self.id)
     }
 }
 
@@ -129,6 +113,7 @@ fn printable(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Address;
 
     fn read(write: impl FnOnce(&mut OutgoingMessage)) -> CcbMessage {
         let mut message = OutgoingMessage::new(None);
@@ -150,7 +135,7 @@ mod tests {
     }
 
     #[test]
-    fn expressions_in_a_note_are_not_evaluated() {
+    fn expressions_in_a_message_are_not_evaluated() {
         let got = read(|message| _ = message.int(2).string(r#"ccbid = strcat("4", "2")"#).string(r#"NAME = "a""#));
         assert_eq!((&*got.ccbid, &*got.name), ("", "a"));
     }

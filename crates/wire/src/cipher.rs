@@ -11,8 +11,8 @@ use openssl::provider::Provider;
 
 use crate::WireError;
 
-pub(crate) const TAG: usize = 16;
-pub(crate) const IV: usize = 16;
+pub(crate) const TAG_LENGTH: usize = 16;
+pub(crate) const IV_LENGTH: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cipher {
@@ -21,6 +21,7 @@ pub enum Cipher {
     TripleDes,
 }
 
+/// The key of a security session. It prints only its cipher.
 #[derive(Clone)]
 pub struct SessionKey {
     cipher: Cipher,
@@ -75,7 +76,9 @@ impl SessionKey {
         let length = material.len().min(if cipher == Cipher::Aes { 32 } else { 24 });
         let mut bytes = [0; 32];
         // 3DES repeats a short key to fill its 24 bytes.
-        bytes.iter_mut().zip(material[..length].iter().cycle()).for_each(|(to, from)| *to = *from);
+        for (byte, source) in bytes.iter_mut().zip(material[..length].iter().cycle()) {
+            *byte = *source;
+        }
         Self { cipher, bytes, length: length as u8 }
     }
 
@@ -88,7 +91,7 @@ impl SessionKey {
         Self::new(cipher, self.material())
     }
 
-    /// For saving a session.
+    /// The secret bytes, for saving a session.
     pub fn expose(&self) -> &[u8] {
         self.material()
     }
@@ -97,19 +100,19 @@ impl SessionKey {
         &self.bytes[..self.length.into()]
     }
 
-    /// The legacy integrity check.
-    pub(crate) fn signature(&self, body: &[u8]) -> Result<[u8; TAG], ErrorStack> {
+    /// The integrity check that goes with Blowfish and 3DES.
+    pub(crate) fn signature(&self, body: &[u8]) -> Result<[u8; TAG_LENGTH], ErrorStack> {
         let mut hasher = Hasher::new(MessageDigest::md5())?;
         hasher.update(self.material())?;
         hasher.update(body)?;
-        let mut signature = [0; TAG];
+        let mut signature = [0; TAG_LENGTH];
         signature.copy_from_slice(&hasher.finish()?);
         Ok(signature)
     }
 
     pub(crate) fn verify(&self, body: &[u8], signature: &[u8]) -> Result<(), WireError> {
-        let good = signature.len() == TAG && openssl::memcmp::eq(&self.signature(body)?, signature);
-        if good { Ok(()) } else { Err(WireError::Forged) }
+        let is_right = signature.len() == TAG_LENGTH && openssl::memcmp::eq(&self.signature(body)?, signature);
+        if is_right { Ok(()) } else { Err(WireError::Forged) }
     }
 }
 
@@ -129,10 +132,10 @@ impl Protection {
     }
 }
 
-/// Blowfish or 3DES as a stream, which starts afresh with each message.
-pub(crate) struct Legacy(CipherCtx);
+/// Blowfish or 3DES as a stream, which starts anew with each message.
+pub(crate) struct LegacyCipher(CipherCtx);
 
-impl Legacy {
+impl LegacyCipher {
     pub(crate) fn new(key: &SessionKey, encrypt: bool) -> Result<Self, ErrorStack> {
         let init = if encrypt { CipherCtxRef::encrypt_init } else { CipherCtxRef::decrypt_init };
         let material = if key.cipher == Cipher::TripleDes { &key.bytes[..24] } else { key.material() };
@@ -149,13 +152,13 @@ impl Legacy {
 }
 
 /// AES-256-GCM for both directions of one connection.
-pub(crate) struct Gcm(CipherCtx);
+pub(crate) struct AesGcm(CipherCtx);
 
-impl Gcm {
+impl AesGcm {
     pub(crate) fn new(key: &SessionKey) -> Result<Self, ErrorStack> {
         let mut context = CipherCtx::new()?;
         context.encrypt_init(Some(Cipher::Aes.algorithm()?), None, None)?;
-        context.set_iv_length(IV)?;
+        context.set_iv_length(IV_LENGTH)?;
         context.encrypt_init(None, Some(&key.bytes), None)?;
         Ok(Self(context))
     }
@@ -163,16 +166,16 @@ impl Gcm {
     /// Appends the ciphertext and its tag to `out`.
     pub(crate) fn seal(
         &mut self,
-        iv: &[u8; IV],
-        bound: &[u8],
+        iv: &[u8; IV_LENGTH],
+        associated_data: &[u8],
         text: &[u8],
         out: &mut Vec<u8>,
     ) -> Result<(), ErrorStack> {
         self.0.encrypt_init(None, None, Some(iv))?;
-        self.0.cipher_update(bound, None)?;
+        self.0.cipher_update(associated_data, None)?;
         self.0.cipher_update_vec(text, out)?;
         self.0.cipher_final(&mut [])?;
-        let mut tag = [0; TAG];
+        let mut tag = [0; TAG_LENGTH];
         self.0.tag(&mut tag)?;
         out.extend(tag);
         Ok(())
@@ -181,14 +184,14 @@ impl Gcm {
     /// Appends the plain text to `out`.
     pub(crate) fn open(
         &mut self,
-        iv: &[u8; IV],
-        bound: &[u8],
+        iv: &[u8; IV_LENGTH],
+        associated_data: &[u8],
         body: &[u8],
         out: &mut Vec<u8>,
     ) -> Result<(), WireError> {
-        let (text, tag) = body.split_last_chunk::<TAG>().ok_or(WireError::Forged)?;
+        let (text, tag) = body.split_last_chunk::<TAG_LENGTH>().ok_or(WireError::Forged)?;
         self.0.decrypt_init(None, None, Some(iv))?;
-        self.0.cipher_update(bound, None)?;
+        self.0.cipher_update(associated_data, None)?;
         self.0.cipher_update_vec(text, out)?;
         self.0.set_tag(tag)?;
         self.0.cipher_final(&mut []).map(drop).map_err(|_| WireError::Forged)

@@ -6,26 +6,26 @@ use std::time::Duration;
 
 use eyrie_host::Instant;
 
-use crate::cipher::TAG;
+use crate::cipher::TAG_LENGTH;
 use crate::{Cipher, MAX_MESSAGE, Message, OutgoingMessage, Protection, SessionKey, WireError};
 
-const FRAGMENT: &[u8; 8] = b"MaGic6.0";
-const SECURED: &[u8; 4] = b"CRAP";
+const FRAGMENT_MAGIC: &[u8; 8] = b"MaGic6.0";
+const SECURITY_MAGIC: &[u8; 4] = b"CRAP";
 const SIGNED: u16 = 1;
 const ENCRYPTED: u16 = 2;
 const FRAGMENT_SIZE: usize = 1000;
 
 /// Unfinished messages are dropped, oldest first, past either bound.
 const MAX_WAIT: Duration = Duration::from_secs(10);
-const MAX_HELD: usize = 64 << 20;
+const MAX_HELD_BYTES: usize = 64 << 20;
 /// What holding a fragment costs beside its bytes.
-const OVERHEAD: usize = 512;
+const FRAGMENT_OVERHEAD: usize = 512;
 
 /// A whole message that came by UDP, still encrypted.
 #[derive(Default)]
 pub struct Datagram {
     session: Option<String>,
-    signature: Option<[u8; TAG]>,
+    signature: Option<[u8; TAG_LENGTH]>,
     encrypted: bool,
     body: Vec<u8>,
 }
@@ -33,15 +33,15 @@ pub struct Datagram {
 /// Puts fragments together, in whatever order they come.
 #[derive(Default)]
 pub struct Reassembler {
-    unfinished: eyrie_host::hash::SipHashMap<MessageId, Unfinished>,
+    unfinished: eyrie_host::hash::SipHashMap<MessageId, UnfinishedMessage>,
     by_age: VecDeque<(Instant, MessageId)>,
-    held: usize,
+    held_bytes: usize,
 }
 
 type MessageId = (SocketAddr, [u8; 12]);
 
 #[derive(Default)]
-struct Unfinished {
+struct UnfinishedMessage {
     fragments: BTreeMap<u16, Datagram>,
     last: Option<u16>,
     cost: usize,
@@ -51,7 +51,7 @@ impl Reassembler {
     /// Takes one UDP packet, and gives a message if that completes one.
     pub fn take(&mut self, packet: &[u8], from: SocketAddr, now: Instant) -> Result<Option<Datagram>, WireError> {
         self.evict(now);
-        let Some(rest) = packet.strip_prefix(FRAGMENT) else { return Datagram::parse(packet).map(Some) };
+        let Some(rest) = packet.strip_prefix(FRAGMENT_MAGIC) else { return Datagram::parse(packet).map(Some) };
         let short = || WireError::Missing("a fragment header");
         let (&[is_last, high, low, _, _], rest) = rest.split_first_chunk().ok_or_else(short)?;
         let (&id, rest) = rest.split_first_chunk().ok_or_else(short)?;
@@ -61,14 +61,14 @@ impl Reassembler {
 
         let message = self.unfinished.entry(id).or_insert_with(|| {
             self.by_age.push_back((now, id));
-            self.held += OVERHEAD;
-            Unfinished::default()
+            self.held_bytes += FRAGMENT_OVERHEAD;
+            UnfinishedMessage::default()
         });
         if message.cost + rest.len() > MAX_MESSAGE {
             return Err(WireError::TooLong(MAX_MESSAGE));
         }
-        message.cost += rest.len() + OVERHEAD;
-        self.held += rest.len() + OVERHEAD;
+        message.cost += rest.len() + FRAGMENT_OVERHEAD;
+        self.held_bytes += rest.len() + FRAGMENT_OVERHEAD;
         message.fragments.insert(number, fragment);
         message.last = message.last.or((is_last != 0).then_some(number));
         let highest = message.fragments.last_key_value().map(|last| *last.0);
@@ -84,15 +84,16 @@ impl Reassembler {
     }
 
     fn evict(&mut self, now: Instant) {
-        while let Some((_, id)) = self.by_age.pop_front_if(|(since, _)| self.held > MAX_HELD || *since + MAX_WAIT < now)
+        while let Some((_, id)) =
+            self.by_age.pop_front_if(|(since, _)| self.held_bytes > MAX_HELD_BYTES || *since + MAX_WAIT < now)
         {
-            self.held -= OVERHEAD;
+            self.held_bytes -= FRAGMENT_OVERHEAD;
             self.forget(&id);
         }
     }
 
-    fn forget(&mut self, id: &MessageId) -> Option<Unfinished> {
-        self.unfinished.remove(id).inspect(|message| self.held -= message.cost)
+    fn forget(&mut self, id: &MessageId) -> Option<UnfinishedMessage> {
+        self.unfinished.remove(id).inspect(|message| self.held_bytes -= message.cost)
     }
 }
 
@@ -122,7 +123,7 @@ impl Datagram {
     }
 
     fn parse(bytes: &[u8]) -> Result<Self, WireError> {
-        let Some(mut rest) = bytes.strip_prefix(SECURED) else {
+        let Some(mut rest) = bytes.strip_prefix(SECURITY_MAGIC) else {
             return Ok(Self { body: bytes.into(), ..Self::default() });
         };
         let mut take = |count: usize| rest.split_off(..count).ok_or(WireError::Missing("a security header"));
@@ -140,7 +141,7 @@ impl Datagram {
         };
         if flags & SIGNED != 0 && signer > 0 {
             name(take(signer.into())?)?;
-            datagram.signature = take(TAG)?.try_into().ok();
+            datagram.signature = take(TAG_LENGTH)?.try_into().ok();
         }
         if flags & ENCRYPTED != 0 && encrypter > 0 {
             name(take(encrypter.into())?)?;
@@ -156,7 +157,8 @@ pub fn seal_datagrams(mut message: OutgoingMessage, session: &str) -> Result<Vec
     let mut security = Vec::new();
     if message.protection().is_some_and(|protection| protection.encrypt) {
         let length = u16::try_from(session.len()).map_err(|_| WireError::Malformed("an overlong session id"))?;
-        security = [SECURED, &ENCRYPTED.to_be_bytes()[..], &[0, 0], &length.to_be_bytes(), session.as_bytes()].concat();
+        security =
+            [SECURITY_MAGIC, &ENCRYPTED.to_be_bytes()[..], &[0, 0], &length.to_be_bytes(), session.as_bytes()].concat();
     }
     let mut id = [0; 12];
     eyrie_host::fill_secret(&mut id, openssl::rand::rand_bytes)?;
@@ -166,7 +168,7 @@ pub fn seal_datagrams(mut message: OutgoingMessage, session: &str) -> Result<Vec
             .map(|(number, piece)| {
                 let last = [u8::from(number + 1 == count)];
                 let length = ((security.len() + piece.len()) as u16).to_be_bytes();
-                [&FRAGMENT[..], &last, &(number as u16).to_be_bytes(), &length, &id, &security, piece].concat()
+                [&FRAGMENT_MAGIC[..], &last, &(number as u16).to_be_bytes(), &length, &id, &security, piece].concat()
             })
             .collect()),
         _ => Err(WireError::TooLong(MAX_MESSAGE)),

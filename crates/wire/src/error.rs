@@ -1,3 +1,5 @@
+//! The errors of reading and writing messages.
+
 use eyrie_classad::AdError;
 
 /// Why bytes could not be read or written. No variant quotes what the peer sent.

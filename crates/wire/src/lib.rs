@@ -1,4 +1,7 @@
 //! HTCondor's CEDAR protocol: framing, ciphers, the ad codec and addresses. It opens no sockets.
+//!
+//! A [`Stream`] turns the `packet`s of a TCP connection into [`Message`]s, under a session's `cipher`, and sends
+//! [`OutgoingMessage`]s. A `datagram` does the same for UDP. A request opens with a [`Command`].
 
 mod address;
 pub mod ccb;

@@ -2,7 +2,7 @@
 
 use eyrie_classad::{Ad, AdError, MAX_ATTRIBUTES, Secrets, text_from_bytes};
 
-use crate::cipher::Legacy;
+use crate::cipher::LegacyCipher;
 use crate::{Cipher, Command, Protection, WireError};
 
 /// Stands in an ad where the next line is encrypted on its own.
@@ -12,27 +12,34 @@ pub(crate) const NULL_STRING: u8 = 0o255;
 /// A whole message, read from front to back.
 pub struct Message {
     bytes: Vec<u8>,
-    at: usize,
+    position: usize,
     /// Strings carry their length exactly when they travel encrypted.
-    sized: bool,
+    strings_have_lengths: bool,
     /// Set when there is a key but only secrets are encrypted.
-    secrets: Option<Legacy>,
+    secret_cipher: Option<LegacyCipher>,
 }
 
 impl Message {
     pub(crate) fn new(mut bytes: Vec<u8>, protection: Option<&Protection>) -> Result<Self, WireError> {
         let mut secrets = None;
-        if let Some(Protection { key, encrypt, .. }) = protection.filter(|p| p.key.cipher() != Cipher::Aes) {
-            let mut cipher = Legacy::new(key, false)?;
+        if let Some(Protection { key, encrypt, .. }) =
+            protection.filter(|protection| protection.key.cipher() != Cipher::Aes)
+        {
+            let mut cipher = LegacyCipher::new(key, false)?;
             if *encrypt { cipher.apply(&mut bytes)? } else { secrets = Some(cipher) }
         }
-        Ok(Self { bytes, at: 0, sized: protection.is_some_and(Protection::encrypts), secrets })
+        Ok(Self {
+            bytes,
+            position: 0,
+            strings_have_lengths: protection.is_some_and(Protection::encrypts),
+            secret_cipher: secrets,
+        })
     }
 
     /// Lets a message that came in the clear reveal the secrets in it.
     pub fn unlock_secrets(&mut self, protection: &Protection) -> Result<(), WireError> {
-        if !self.sized && protection.key.cipher() != Cipher::Aes {
-            self.secrets = Some(Legacy::new(&protection.key, false)?);
+        if !self.strings_have_lengths && protection.key.cipher() != Cipher::Aes {
+            self.secret_cipher = Some(LegacyCipher::new(&protection.key, false)?);
         }
         Ok(())
     }
@@ -43,12 +50,12 @@ impl Message {
     }
 
     pub fn remaining(&self) -> usize {
-        self.bytes.len() - self.at
+        self.bytes.len() - self.position
     }
 
     pub fn int(&mut self) -> Result<i64, WireError> {
-        let bytes = *self.bytes[self.at..].first_chunk().ok_or(WireError::Missing("a number"))?;
-        self.at += bytes.len();
+        let bytes = *self.bytes[self.position..].first_chunk().ok_or(WireError::Missing("a number"))?;
+        self.position += bytes.len();
         Ok(i64::from_be_bytes(bytes))
     }
 
@@ -79,14 +86,14 @@ impl Message {
 
     /// A string that is encrypted whenever the session has a key.
     pub fn secret(&mut self) -> Result<String, WireError> {
-        let Some(mut cipher) = self.secrets.take() else { return self.string() };
+        let Some(mut cipher) = self.secret_cipher.take() else { return self.string() };
         cipher.apply(self.take(8)?)?;
-        self.at -= 8;
+        self.position -= 8;
         let count = self.length()?;
         let secret = self.take(count)?;
         cipher.apply(secret)?;
         let secret = text_from_bytes(&secret[..count.saturating_sub(1)]).into();
-        self.secrets = Some(cipher);
+        self.secret_cipher = Some(cipher);
         Ok(secret)
     }
 
@@ -105,38 +112,38 @@ impl Message {
         if count > MAX_ATTRIBUTES {
             return Err(AdError::TooManyAttributes(count).into());
         }
-        if self.secrets.is_some() {
+        if self.secret_cipher.is_some() {
             self.reveal_secret_lines(count)?;
         }
-        let mut rest = &self.bytes[self.at..];
-        let sized = self.sized;
+        let mut rest = &self.bytes[self.position..];
+        let has_length = self.strings_have_lengths;
         let mut lines = Vec::with_capacity(count.min(rest.len()));
         while lines.len() < count {
-            let line = next_text(&mut rest, sized)?;
+            let line = next_text(&mut rest, has_length)?;
             if line != SECRET_MARK.as_bytes() {
                 lines.push(line);
             }
         }
         // Two strings that once held the ad's types follow, except in a few replies.
         if !rest.is_empty() {
-            next_text(&mut rest, sized)?;
-            next_text(&mut rest, sized)?;
+            next_text(&mut rest, has_length)?;
+            next_text(&mut rest, has_length)?;
         }
-        self.at = self.bytes.len() - rest.len();
+        self.position = self.bytes.len() - rest.len();
         Ok(lines)
     }
 
-    /// Decrypts them in place and blanks their lengths, so that they read like any other line.
+    /// Decrypts the secret lines of an ad in place and blanks their lengths, so that they read like any other line.
     fn reveal_secret_lines(&mut self, count: usize) -> Result<(), WireError> {
-        let start = self.at;
+        let start = self.position;
         for _ in 0..count {
             if self.text()? == SECRET_MARK.as_bytes() {
-                let length = self.at..self.at + 8;
+                let length = self.position..self.position + 8;
                 self.secret()?;
                 self.bytes[length].fill(b' ');
             }
         }
-        self.at = start;
+        self.position = start;
         Ok(())
     }
 
@@ -145,23 +152,23 @@ impl Message {
     }
 
     fn take(&mut self, count: usize) -> Result<&mut [u8], WireError> {
-        let taken = self.bytes[self.at..].get_mut(..count).ok_or(WireError::Missing("more bytes"))?;
-        self.at += count;
+        let taken = self.bytes[self.position..].get_mut(..count).ok_or(WireError::Missing("more bytes"))?;
+        self.position += count;
         Ok(taken)
     }
 
     fn text(&mut self) -> Result<&[u8], WireError> {
-        let mut rest = &self.bytes[self.at..];
-        let text = next_text(&mut rest, self.sized)?;
-        self.at = self.bytes.len() - rest.len();
+        let mut rest = &self.bytes[self.position..];
+        let text = next_text(&mut rest, self.strings_have_lengths)?;
+        self.position = self.bytes.len() - rest.len();
         Ok(text)
     }
 }
 
 /// Takes one string, without its end, off the front of `rest`.
 #[inline(always)]
-pub(crate) fn next_text<'a>(rest: &mut &'a [u8], sized: bool) -> Result<&'a [u8], WireError> {
-    let split = if sized {
+pub(crate) fn next_text<'a>(rest: &mut &'a [u8], has_length: bool) -> Result<&'a [u8], WireError> {
+    let split = if has_length {
         rest.split_first_chunk().and_then(|(length, rest)| rest.split_at_checked(u64::from_be_bytes(*length) as usize))
     } else {
         let end = if rest.first() == Some(&NULL_STRING) { Some(0) } else { memchr::memchr(0, rest) };

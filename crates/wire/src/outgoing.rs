@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use eyrie_classad::{Ad, Attribute, Secrets, bytes_from_text, may_hold_stray_bytes, text_from_bytes};
 
-use crate::cipher::Legacy;
+use crate::cipher::LegacyCipher;
 use crate::message::{NULL_STRING, SECRET_MARK, next_text};
 use crate::{Cipher, Command, Protection, WireError};
 
@@ -16,16 +16,20 @@ const USUAL_LINE: usize = 56;
 pub struct OutgoingMessage {
     bytes: Vec<u8>,
     protection: Option<Protection>,
-    sized: bool,
+    strings_have_lengths: bool,
     /// What to encrypt when there is a key but only secrets are encrypted.
-    secrets: Vec<Range<usize>>,
-    /// Runs on from one part of a long message to the next.
-    legacy: Option<Legacy>,
+    secret_ranges: Vec<Range<usize>>,
+    /// The state of Blowfish or 3DES, which runs on from one part of a long message to the next.
+    legacy_cipher: Option<LegacyCipher>,
 }
 
 impl OutgoingMessage {
     pub fn new(protection: Option<&Protection>) -> Self {
-        Self { protection: protection.cloned(), sized: protection.is_some_and(Protection::encrypts), ..Self::default() }
+        Self {
+            protection: protection.cloned(),
+            strings_have_lengths: protection.is_some_and(Protection::encrypts),
+            ..Self::default()
+        }
     }
 
     /// The bytes written and not yet sent.
@@ -69,12 +73,12 @@ impl OutgoingMessage {
 
     /// The string ends at its first NUL, if it has one.
     pub fn string(&mut self, text: &str) -> &mut Self {
-        self.text(self.sized, [&bytes_from_text(until_nul(text))])
+        self.text(self.strings_have_lengths, [&bytes_from_text(until_nul(text))])
     }
 
     /// What stands for "no value" in the answer to a config query.
     pub fn null_string(&mut self) -> &mut Self {
-        if self.sized { self.blob(&[NULL_STRING]) } else { self.bytes(&[NULL_STRING]) }
+        if self.strings_have_lengths { self.blob(&[NULL_STRING]) } else { self.bytes(&[NULL_STRING]) }
     }
 
     /// A string that is encrypted whenever the session has a key.
@@ -93,8 +97,8 @@ impl OutgoingMessage {
 
     /// An ad made of just these attributes.
     pub fn attributes<'a>(&mut self, public: impl IntoIterator<Item = Attribute<'a>>, secrets: &Secrets) -> &mut Self {
-        let sized = self.sized;
-        self.bare_attributes(public, secrets).text(sized, []).text(sized, [])
+        let has_length = self.strings_have_lengths;
+        self.bare_attributes(public, secrets).text(has_length, []).text(has_length, [])
     }
 
     /// As [`OutgoingMessage::attributes`], for the few replies that leave out an ad's two closing strings.
@@ -109,7 +113,10 @@ impl OutgoingMessage {
         self.reserve(public.size_hint().1.unwrap_or(0) * USUAL_LINE);
         self.int(0);
         public.for_each(|attribute| {
-            self.text(self.sized, [attribute.name().line_start().as_bytes(), attribute.text().as_bytes()]);
+            self.text(
+                self.strings_have_lengths,
+                [attribute.name().line_start().as_bytes(), attribute.text().as_bytes()],
+            );
             count += 1;
         });
         self.restore_stray_bytes(start + 8);
@@ -137,15 +144,15 @@ impl OutgoingMessage {
         }
         let written = self.bytes.split_off(start);
         let mut rest = &written[..];
-        while let Ok(line) = next_text(&mut rest, self.sized) {
-            self.text(self.sized, [&bytes_from_text(&text_from_bytes(line))]);
+        while let Ok(line) = next_text(&mut rest, self.strings_have_lengths) {
+            self.text(self.strings_have_lengths, [&bytes_from_text(&text_from_bytes(line))]);
         }
     }
 
     #[inline(always)]
-    fn text<const N: usize>(&mut self, sized: bool, pieces: [&[u8]; N]) -> &mut Self {
+    fn text<const N: usize>(&mut self, has_length: bool, pieces: [&[u8]; N]) -> &mut Self {
         let length = pieces.iter().map(|piece| piece.len()).sum::<usize>() + 1;
-        if sized {
+        if has_length {
             self.int(length as i64);
         }
         for piece in pieces {
@@ -159,25 +166,25 @@ impl OutgoingMessage {
         let start = self.bytes.len();
         self.text(self.protection.is_some(), pieces);
         if self.encrypts_secrets_alone() {
-            self.secrets.push(start..self.bytes.len());
+            self.secret_ranges.push(start..self.bytes.len());
         }
         self
     }
 
     fn encrypts_secrets_alone(&self) -> bool {
-        self.protection.is_some() && !self.sized
+        self.protection.is_some() && !self.strings_have_lengths
     }
 
     /// Hands over what is pending, under the legacy cipher if there is one, and forgets it.
     pub(crate) fn drain<T>(&mut self, take: impl FnOnce(&[u8]) -> Result<T, WireError>) -> Result<T, WireError> {
         if let Some(Protection { key, encrypt, .. }) =
-            self.protection.as_ref().filter(|p| p.key.cipher() != Cipher::Aes)
+            self.protection.as_ref().filter(|protection| protection.key.cipher() != Cipher::Aes)
         {
-            let cipher = match &mut self.legacy {
+            let cipher = match &mut self.legacy_cipher {
                 Some(cipher) => cipher,
-                unset => unset.insert(Legacy::new(key, true)?),
+                unset => unset.insert(LegacyCipher::new(key, true)?),
             };
-            for range in self.secrets.drain(..).chain(encrypt.then_some(0..self.bytes.len())) {
+            for range in self.secret_ranges.drain(..).chain(encrypt.then_some(0..self.bytes.len())) {
                 cipher.apply(&mut self.bytes[range])?;
             }
         }

@@ -2,18 +2,19 @@
 
 use openssl::sha::Sha256;
 
-use crate::cipher::{Gcm, IV, TAG};
+use crate::cipher::{AesGcm, IV_LENGTH, TAG_LENGTH};
 use crate::{Cipher, Protection, SessionKey, WireError};
 
-const HEADER: usize = 5;
+const HEADER_LENGTH: usize = 5;
 const MAX_BODY: usize = 1 << 20;
 /// Peers stop hashing the clear part of a connection here.
 const MAX_TRANSCRIPT: usize = 1 << 20;
 
-pub(crate) enum Packets {
-    Clear(Box<[Transcript; 2]>),
+/// Frames and checks the packets of one connection, in both directions.
+pub(crate) enum PacketCodec {
+    Clear(Box<[ClearTranscript; 2]>),
     Signed(SessionKey),
-    Sealed { gcm: Gcm, directions: [Direction; 2] },
+    Encrypted { gcm: AesGcm, directions: [GcmDirection; 2] },
 }
 
 const SENT: usize = 0;
@@ -21,21 +22,20 @@ const RECEIVED: usize = 1;
 
 /// What went one way in the clear. The first encrypted packet vouches for it, so nobody can have altered it.
 #[derive(Default)]
-pub(crate) struct Transcript {
+pub(crate) struct ClearTranscript {
     hash: Sha256,
     length: usize,
 }
 
-pub(crate) enum Direction {
-    /// Holds the hashes of what this direction's sender sent and received.
+/// The state of AES-GCM in one direction.
+pub(crate) enum GcmDirection {
+    /// No packet has been encrypted yet. This holds the hashes of what this direction's sender sent and received.
     Unused(Box<[u8; 64]>),
-    Running {
-        base: [u8; IV],
-        count: u32,
-    },
+    /// Each packet's IV is the first one, `base`, plus the count of packets so far.
+    Running { base: [u8; IV_LENGTH], count: u32 },
 }
 
-impl Packets {
+impl PacketCodec {
     pub(crate) fn new() -> Self {
         Self::Clear(Box::default())
     }
@@ -43,12 +43,14 @@ impl Packets {
     pub(crate) fn protect(&mut self, protection: &Protection) -> Result<(), WireError> {
         let Self::Clear(transcripts) = self else { return Err(WireError::Malformed("a second key exchange")) };
         if protection.key.cipher() == Cipher::Aes {
-            let [sent, received] = std::mem::take(&mut **transcripts).map(Transcript::finish);
+            let [sent, received] = std::mem::take(&mut **transcripts).map(ClearTranscript::finish);
             let unused = |first: [u8; 32], second: [u8; 32]| {
-                Direction::Unused(Box::new(std::array::from_fn(|at| if at < 32 { first[at] } else { second[at - 32] })))
+                GcmDirection::Unused(Box::new(std::array::from_fn(
+                    |at| if at < 32 { first[at] } else { second[at - 32] },
+                )))
             };
             let directions = [unused(sent, received), unused(received, sent)];
-            *self = Self::Sealed { gcm: Gcm::new(&protection.key)?, directions };
+            *self = Self::Encrypted { gcm: AesGcm::new(&protection.key)?, directions };
         } else if protection.sign {
             *self = Self::Signed(protection.key.clone());
         }
@@ -56,10 +58,10 @@ impl Packets {
     }
 
     /// Appends one packet to `out`.
-    pub(crate) fn write(&mut self, body: &[u8], last: bool, out: &mut Vec<u8>) -> Result<(), WireError> {
+    pub(crate) fn write(&mut self, body: &[u8], is_last: bool, out: &mut Vec<u8>) -> Result<(), WireError> {
         let header = |length: usize| {
             let [a, b, c, d] = (length as u32).to_be_bytes();
-            [last.into(), a, b, c, d]
+            [is_last.into(), a, b, c, d]
         };
         match self {
             Self::Clear(transcripts) => {
@@ -73,18 +75,18 @@ impl Packets {
                 out.extend(key.signature(body)?);
                 out.extend(body);
             }
-            Self::Sealed { gcm, directions } => match &mut directions[SENT] {
-                Direction::Unused(hashes) => {
-                    let header = header(IV + body.len() + TAG);
-                    let mut base = [0; IV];
+            Self::Encrypted { gcm, directions } => match &mut directions[SENT] {
+                GcmDirection::Unused(hashes) => {
+                    let header = header(IV_LENGTH + body.len() + TAG_LENGTH);
+                    let mut base = [0; IV_LENGTH];
                     openssl::rand::rand_bytes(&mut base)?;
                     out.extend(header);
                     out.extend(base);
                     gcm.seal(&base, &[&hashes[..], &header].concat(), body, out)?;
-                    directions[SENT] = Direction::Running { base, count: 1 };
+                    directions[SENT] = GcmDirection::Running { base, count: 1 };
                 }
-                Direction::Running { base, count } => {
-                    let header = header(body.len() + TAG);
+                GcmDirection::Running { base, count } => {
+                    let header = header(body.len() + TAG_LENGTH);
                     out.extend(header);
                     gcm.seal(&next_iv(base, count)?, &header, body, out)?;
                 }
@@ -98,7 +100,9 @@ impl Packets {
         match *bytes {
             [11..=255, ..] => Err(WireError::NotCedar),
             [_, a, b, c, d, ..] => match u32::from_be_bytes([a, b, c, d]) as usize {
-                body @ 1..=MAX_BODY => Ok(Some(HEADER + body + if matches!(self, Self::Signed(_)) { TAG } else { 0 })),
+                body @ 1..=MAX_BODY => {
+                    Ok(Some(HEADER_LENGTH + body + if matches!(self, Self::Signed(_)) { TAG_LENGTH } else { 0 }))
+                }
                 _ => Err(WireError::NotCedar),
             },
             _ => Ok(None),
@@ -107,31 +111,31 @@ impl Packets {
 
     /// Appends the body of one whole packet to `message`, and says whether it was the message's last.
     pub(crate) fn read(&mut self, packet: &[u8], message: &mut Vec<u8>) -> Result<bool, WireError> {
-        let (header, body) = packet.split_at(HEADER);
+        let (header, body) = packet.split_at(HEADER_LENGTH);
         match self {
             Self::Clear(transcripts) => {
                 transcripts[RECEIVED].add(packet);
                 message.extend(body);
             }
             Self::Signed(key) => {
-                let (signature, body) = body.split_at(TAG);
+                let (signature, body) = body.split_at(TAG_LENGTH);
                 key.verify(body, signature)?;
                 message.extend(body);
             }
-            Self::Sealed { gcm, directions } => match &mut directions[RECEIVED] {
-                Direction::Unused(hashes) => {
+            Self::Encrypted { gcm, directions } => match &mut directions[RECEIVED] {
+                GcmDirection::Unused(hashes) => {
                     let (&base, body) = body.split_first_chunk().ok_or(WireError::Forged)?;
                     gcm.open(&base, &[&hashes[..], header].concat(), body, message)?;
-                    directions[RECEIVED] = Direction::Running { base, count: 1 };
+                    directions[RECEIVED] = GcmDirection::Running { base, count: 1 };
                 }
-                Direction::Running { base, count } => gcm.open(&next_iv(base, count)?, header, body, message)?,
+                GcmDirection::Running { base, count } => gcm.open(&next_iv(base, count)?, header, body, message)?,
             },
         }
         Ok(header[0] != 0)
     }
 }
 
-fn next_iv(base: &[u8; IV], count: &mut u32) -> Result<[u8; IV], WireError> {
+fn next_iv(base: &[u8; IV_LENGTH], count: &mut u32) -> Result<[u8; IV_LENGTH], WireError> {
     let mut iv = *base;
     let first = u32::from_be_bytes([iv[0], iv[1], iv[2], iv[3]]).wrapping_add(*count);
     iv[..4].copy_from_slice(&first.to_be_bytes());
@@ -139,7 +143,7 @@ fn next_iv(base: &[u8; IV], count: &mut u32) -> Result<[u8; IV], WireError> {
     Ok(iv)
 }
 
-impl Transcript {
+impl ClearTranscript {
     fn add(&mut self, packet: &[u8]) {
         if self.length < MAX_TRANSCRIPT {
             self.hash.update(packet);
