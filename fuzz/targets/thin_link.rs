@@ -12,13 +12,13 @@ use flate2::write::DeflateEncoder;
 mod delta;
 
 mod backlog {
-    pub type Id = u8;
+    pub type AdId = u8;
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let _ = delta::Decoder::new().decode(input, "");
+    let _ = delta::DeltaDecoder::new().decode(input, "");
 
-    let mut decoder = delta::Decoder::new();
+    let mut decoder = delta::DeltaDecoder::new();
     let mut deflater = DeflateEncoder::new(Vec::new(), Compression::none());
     let mut pieces = input.split(|&byte| byte == 0xFF);
     while let Some(fields) = pieces.next() {
